@@ -1,0 +1,62 @@
+"""The `cluster` fixture, and an order of tests that starts each kind of cluster once."""
+
+import os
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import pytest
+
+from harness import KINDS, Cluster, lab
+
+KEEP = os.environ.get("LAB_KEEP") == "1"
+# Set while a test has the lab, and left set if it fails.
+SPOILED = pytest.StashKey[bool]()
+PASSED = pytest.StashKey[bool]()
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if "cluster" not in metafunc.fixturenames:
+        return
+    marker = metafunc.definition.get_closest_marker("on")
+    if not marker or not marker.args or not set(marker.args) <= set(KINDS):
+        pytest.fail(f"{metafunc.definition.nodeid} needs @pytest.mark.on(...) with some of {KINDS}", pytrace=False)
+    metafunc.parametrize("cluster", marker.args, indirect=True)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    running = lab.running_kind() if KEEP else None
+    order = [None, *sorted(KINDS, key=lambda kind: kind != running)]
+    items.sort(key=lambda item: order.index(item.callspec.params.get("cluster") if hasattr(item, "callspec") else None))
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
+    report = (yield).get_result()
+    if report.when == "call":
+        item.stash[PASSED] = report.passed
+    cluster = getattr(item, "funcargs", {}).get("cluster")
+    if report.failed and report.when != "teardown" and cluster:
+        report.sections.append(("the masters", cluster.diagnostics()))
+
+
+@pytest.fixture
+def cluster(request: pytest.FixtureRequest) -> Iterator[Cluster]:
+    """A healthy cluster with the binary installed. It keeps the changes of earlier tests that passed."""
+    binary = os.environ.get("QUORATE_BINARY")
+    if not binary:
+        pytest.fail("run these tests through tests/lab/run", pytrace=False)
+    session = request.config.stash
+    if lab.running_kind() != request.param or (session.get(SPOILED, False) and not KEEP):
+        lab.start(request.param)
+    session[SPOILED] = True
+    cluster = Cluster(request.param)
+    try:
+        cluster.reset()
+    except AssertionError:
+        print(cluster.diagnostics())
+        raise
+    cluster.install(binary)
+    yield cluster
+    cluster.kill_started()
+    session[SPOILED] = not request.node.stash.get(PASSED, False)

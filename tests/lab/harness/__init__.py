@@ -1,0 +1,35 @@
+"""What a test needs to drive the lab and to watch it."""
+
+from .cluster import Cluster
+from .command import Background, Result
+from .cronjob import CronJob
+from .lab import KINDS, KUBEADM_1_20, KUBEADM_1_34, PLATFORM9
+from .master import AGENTS, APISERVER, COMPONENTS, CONTROLLER_MANAGER, ETCD, SCHEDULER, Master, Process
+from .observer import Observer
+from .timeline import Disruption, Overlap, Sample, Span
+from .waiting import wait_for
+
+__all__ = [
+    "AGENTS",
+    "APISERVER",
+    "COMPONENTS",
+    "CONTROLLER_MANAGER",
+    "ETCD",
+    "KINDS",
+    "KUBEADM_1_20",
+    "KUBEADM_1_34",
+    "PLATFORM9",
+    "SCHEDULER",
+    "Background",
+    "Cluster",
+    "CronJob",
+    "Disruption",
+    "Master",
+    "Observer",
+    "Overlap",
+    "Process",
+    "Result",
+    "Sample",
+    "Span",
+    "wait_for",
+]

@@ -1,0 +1,25 @@
+"""Waiting on a condition, never on the clock."""
+
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def wait_for(condition: Callable[[], T | None], deadline: float, what: str, *, interval: float = 0.25) -> T:
+    """Returns the condition's first true value within `deadline` seconds.
+
+    A failed assertion or checked command inside the condition means "not yet"; the last one is reported.
+    """
+    end = time.monotonic() + deadline
+    while True:
+        try:
+            if value := condition():
+                return value
+            last = repr(value)
+        except AssertionError as error:
+            last = str(error)
+        if time.monotonic() > end:
+            raise AssertionError(f"waited {deadline:g} s for {what}; last saw: {last}")
+        time.sleep(interval)

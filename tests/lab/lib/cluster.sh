@@ -1,0 +1,122 @@
+# shellcheck shell=bash
+# The cluster as a whole: starting it, installing quorate on it, and removing every trace of it.
+
+node_names() { on 1 kubectl --request-timeout 5s get nodes -o name; }
+nodes_registered() { [[ $(node_names | wc -l) == "$(setting count)" ]]; }
+wait_for_nodes() { until_ok 240 "the nodes to register" nodes_registered; }
+
+mirror_pods() { on 1 kubectl --request-timeout 5s -n kube-system get pods -o wide --no-headers 2>/dev/null; }
+nodes_ready() { [[ $(on 1 kubectl --request-timeout 5s get nodes --no-headers | grep -cw Ready) == "$(setting count)" ]]; }
+has_mirror_pods() { [[ $(mirror_pods | grep -cE "^\S+-(m$1|$(address "$1")) ") == "$2" ]]; }
+
+pods_ready() { # pods_ready COUNT
+  local late
+  [[ $(mirror_pods | grep -cE ' ([0-9])/\1 +Running') != "$1" ]] || return 0
+  # The 1.20 kubelet reports a passed start-up probe only when it next syncs the pod, a minute later
+  # unless the mirror pod changes.
+  mapfile -t late < <(mirror_pods | grep -vE ' ([0-9])/\1 +Running' | cut -d' ' -f1)
+  on 1 kubectl -n kube-system annotate --overwrite pods "${late[@]}" "lab.invalid/nudge=$((SECONDS / 3))"
+  return 1
+}
+
+wait_for_mirror_pods() { # wait_for_mirror_pods PODS_PER_MASTER KUBELET_UNIT
+  local n
+  # A kubelet that tried to publish its pods before its node existed would not try again for a minute.
+  for n in $(masters); do
+    (until_ok 4 "mirror pods" has_mirror_pods "$n" "$1") 2>/dev/null || on "$n" systemctl restart "$2"
+  done
+  until_ok 240 "the nodes to be Ready" nodes_ready
+  until_ok 240 "the mirror pods to be Ready" pods_ready $(($1 * $(setting count)))
+}
+
+create_master() { # create_master N
+  create_disk "$1"
+  copy_image_store "$1"
+  "$(setting flavour)_write_disk" "$1"
+  boot "$1"
+}
+
+abandon_start() {
+  local code=$? n
+  trap '' INT TERM HUP
+  set +e
+  jobs -p | xargs -r kill 2>/dev/null
+  wait
+  if ((code < 128)); then
+    for n in $(masters); do ! is_on "$n" || on "$n" journalctl --no-pager -n 15 | cut -c -240 >&2; done
+  fi
+  say "the start did not finish; cleaning up"
+  down
+  exit "$code"
+}
+
+up() { # up VERSION [--flavour NAME] [--masters N]
+  local version=$1 flavour=kubeadm count=3
+  shift
+  while (($#)); do
+    (($# >= 2)) || usage
+    case $1 in
+      --flavour) flavour=$2 ;;
+      --masters) count=$2 ;;
+      *) usage ;;
+    esac
+    shift 2
+  done
+  require_version "$version"
+  [[ $flavour == kubeadm || $flavour == platform9 ]] || die "unknown flavour $flavour; use kubeadm or platform9"
+  [[ $flavour == kubeadm || $version == 1.20.3 ]] || die "the platform9 flavour runs 1.20.3 only"
+  [[ $count == [1-9] ]] || die "--masters takes 1 to 9"
+  claim
+  require_free
+  fetch "$version"
+  down # a reboot of the host leaves the disks behind
+
+  mkdir "$LAB/nodes"
+  echo "$version" >"$LAB/nodes/version"
+  echo "$flavour" >"$LAB/nodes/flavour"
+  echo "$count" >"$LAB/nodes/count"
+  trap abandon_start EXIT
+  trap 'exit 130' INT
+  trap 'exit 143' TERM HUP
+  say "starting $count $flavour masters on Kubernetes $version"
+  prepare_cgroups
+  create_network
+  build_image_store
+  on_each create_master
+  "${flavour}_start"
+  touch "$LAB/nodes/ready"
+  trap - EXIT INT TERM HUP
+  say "up after $SECONDS s"
+}
+
+down() {
+  local node
+  if [[ ! -d $LAB/nodes ]]; then
+    ! is_up || die "the running lab does not keep its state in $LAB; set LAB_DIR to its folder"
+    return 0
+  fi
+  for node in "$LAB"/nodes/m[1-9]; do
+    [[ ! -d $node ]] || power_off "${node##*/m}"
+  done
+  restore_cgroups
+  remove_network
+  rm -rf --one-file-system "$LAB/nodes"
+}
+
+status() {
+  is_up && [[ -f $LAB/nodes/ready ]] || return 1
+  echo "$(setting flavour) $(setting version) $(setting count)"
+}
+
+install_quorate() { # install_quorate BINARY
+  local n
+  [[ -f $1 ]] || die "$1 is not a file"
+  status >/dev/null || die "no lab is up"
+  for n in $(masters); do
+    if is_on "$n"; then # a rename leaves a running copy alone, where a write would fail
+      on "$n" sh -ec 'cd /usr/local/bin; cat >.quorate; chmod 755 .quorate; mv .quorate quorate' <"$1"
+    else
+      install -m 755 "$1" "$(disk "$n")/usr/local/bin/quorate"
+    fi
+  done
+}

@@ -1,0 +1,52 @@
+# shellcheck shell=bash
+# What every master's disk holds before its first boot, whatever the flavour.
+
+disk() { echo "$LAB/nodes/m$1/upper"; }
+image_store() { echo "$(release_dir "$(setting version)")/containerd"; }
+
+create_disk() { # create_disk N
+  local disk name n
+  disk=$(disk "$1")
+  mkdir -p "$LAB/nodes/m$1"/{work,root} "$disk"/{usr/local/bin,root/.kube} \
+    "$disk"/etc/{containerd,cni/net.d,systemd/system/multi-user.target.wants,systemd/journald.conf.d}
+  for name in kubelet kubeadm kubectl etcdctl; do ln -s "/lab/bin/$name" "$disk/usr/local/bin/$name"; done
+  install -m 755 "$HERE/master/start-kubelet" "$disk/usr/local/bin/"
+  install -m 644 "$HERE/master/containerd.toml" "$disk/etc/containerd/config.toml"
+  echo '{"cniVersion":"0.3.1","name":"lo","type":"loopback"}' >"$disk/etc/cni/net.d/lo.conf"
+  printf '[Journal]\nReadKMsg=no\nAudit=\n' >"$disk/etc/systemd/journald.conf.d/lab.conf"
+  echo "m$1" >"$disk/etc/hostname"
+  : >"$disk/etc/resolv.conf"
+  tr -d - </proc/sys/kernel/random/uuid >"$disk/etc/machine-id"
+  echo "127.0.0.1 localhost" >"$disk/etc/hosts"
+  for n in $(masters); do echo "$(address "$n") m$n"; done >>"$disk/etc/hosts"
+  for name in {systemd-{sysctl,modules-load,binfmt,pstore},console-getty,getty-static,e2scrub_reap}.service \
+    {apt-daily,apt-daily-upgrade,e2scrub_all,fstrim}.timer systemd-journald-audit.socket; do
+    ln -s /dev/null "$disk/etc/systemd/system/$name"
+  done
+}
+
+kubelet_config() { # kubelet_config STATIC_POD_PATH CLIENT_CA
+  sed -e "s|@STATIC_POD_PATH@|$1|" -e "s|@CLIENT_CA@|$2|" "$HERE/master/kubelet.yaml"
+}
+
+# Unpacking the images is the slowest step of a start, so one master does it once for the cache.
+build_image_store() {
+  [[ ! -d $(image_store) ]] || return 0
+  create_disk 1
+  boot 1
+  on 1 ctr -n k8s.io images import /lab/images.tar >/dev/null
+  on 1 systemctl stop containerd
+  power_off 1
+  mv "$LAB/nodes/m1/containerd" "$(image_store)"
+  rm -rf "$LAB/nodes/m1"
+}
+
+# Layers never change and are shared through hard links; containerd's databases do, and are copied.
+copy_image_store() { # copy_image_store N
+  local store database
+  store=$(image_store)
+  cp -al "$store" "$LAB/nodes/m$1/containerd"
+  while read -r database; do
+    cp --remove-destination "$store/$database" "$LAB/nodes/m$1/containerd/$database"
+  done < <(find "$store" -maxdepth 2 -name '*.db' -printf '%P\n')
+}

@@ -1,0 +1,61 @@
+# shellcheck shell=bash
+# Where the lab keeps its state, who may use it, and how it waits.
+
+LAB=${LAB_DIR:-/var/tmp/quorate-lab}
+NS=quorate-lab
+PATH=$PATH:/usr/local/sbin:/usr/local/bin:/usr/sbin:/sbin
+umask 022
+
+say() { echo "lab: $*" >&2; }
+die() {
+  say "$@"
+  exit 1
+}
+
+require_root() { ((EUID == 0)) || die "the lab needs root; run it with sudo"; }
+
+# Root runs what it finds in this folder, and /var/tmp lets anyone create it first.
+open_state() {
+  require_root
+  LAB=${LAB%/}
+  [[ $LAB == /* ]] || LAB=$PWD/$LAB
+  [[ -e $LAB || -L $LAB ]] || install -d -m 700 "$LAB"
+  [[ -d $LAB && ! -L $LAB && -O $LAB ]] || die "$LAB is not a folder that root owns; remove it or set LAB_DIR"
+  (((8#$(stat -c %a "$LAB") & 8#022) == 0)) || die "users other than root can write to $LAB; change that or set LAB_DIR"
+  export LAB_DIR=$LAB
+}
+
+# Namespace names are global, so the lock is too, whatever LAB_DIR says. Children inherit the claim.
+claim() {
+  [[ -z ${LAB_CLAIMED:-} ]] || return 0
+  exec 9>>"/run/$NS.lock"
+  flock -n 9 || die "the lab is in use by process $(<"/run/$NS.lock"); wait for it to end"
+  echo $$ >"/run/$NS.lock"
+  export LAB_CLAIMED=$$
+}
+
+is_up() { [[ -e /run/netns/$NS ]]; }
+require_free() { ! is_up || die "a lab is already up and was left alone. If it is yours, run: $HERE/lab down"; }
+require_version() { [[ $1 == 1.20.3 || $1 == 1.34.3 ]] || die "unknown version $1; use 1.20.3 or 1.34.3"; }
+require_master() { [[ $1 == [1-9] && -d $LAB/nodes/m$1 ]] || die "there is no master $1; is the lab up?"; }
+
+setting() { cat "$LAB/nodes/$1"; } # setting version|flavour|count
+masters() { seq "$(setting count)"; }
+
+until_ok() { # until_ok SECONDS WHAT COMMAND...
+  local limit=$1 what=$2 end=$((SECONDS + $1))
+  shift 2
+  until "$@" >/dev/null 2>&1; do
+    ((SECONDS < end)) || die "waited $limit s for $what"
+    sleep 0.3
+  done
+}
+
+on_each() { # on_each FUNCTION: call it with each master's number, all at once
+  local n pid pids=()
+  for n in $(masters); do
+    "$1" "$n" &
+    pids+=($!)
+  done
+  for pid in "${pids[@]}"; do wait "$pid"; done
+}
