@@ -65,10 +65,10 @@ def test_the_observer_sees_two_masters_down_and_quorum_lost(cluster):
     with Observer(cluster) as seen:
         m3.power_off()
         wait_for(lambda: seen.intervals(m3), 10, "m3 to be seen down")
-        assert not seen.overlaps([ETCD])
+        assert not seen.overlaps([ETCD], restarts_only=True)
         m2.power_off()
         wait_for(seen.quorum_losses, 20, "the loss of quorum")
-    assert {"m2", "m3"} in [{o.first.master, o.second.master} for o in seen.overlaps([ETCD])]
+    assert {"m2", "m3"} in [{o.first.master, o.second.master} for o in seen.overlaps([ETCD], restarts_only=True)]
     assert m1.process(ETCD)
     m2.boot()
     m3.boot()

@@ -7,7 +7,7 @@ from pathlib import Path
 from .cronjob import CronJob
 from .lab import MASTERS, lab
 from .master import AGENTS, COMPONENTS, Master
-from .probe import is_healthy
+from .probe import KUBELET, is_healthy
 from .waiting import wait_for
 
 DIAGNOSTICS = """
@@ -51,7 +51,9 @@ class Cluster:
     def problems(self) -> Iterator[str]:
         """Why the cluster is not healthy. Mirror pods lag, so they do not count."""
         for master in self:
-            yield from (f"{name} on {master} is not healthy" for name in COMPONENTS if not is_healthy(master, name))
+            for name in (*COMPONENTS, KUBELET):
+                if not is_healthy(master, name):
+                    yield f"{name} on {master} is not healthy"
             if self.is_platform9:
                 yield from self._agent_problems(master)
         for node in self.m1.kubectl_json("get", "nodes")["items"]:

@@ -83,9 +83,13 @@ class Observer:
         """When any of the master's components was disrupted."""
         return timeline.merged(self.disruptions(master, components))
 
-    def overlaps(self, components: Collection[str] = COMPONENTS) -> list[Overlap]:
-        """When two masters were disrupted at once, and in which components."""
-        return timeline.overlaps(self.disruptions(components=components))
+    def overlaps(self, components: Collection[str] = COMPONENTS, *, restarts_only: bool = False) -> list[Overlap]:
+        """When two masters were disrupted at once, and in which components.
+
+        `restarts_only` leaves out processes that kept running, such as an apiserver stalled by an election.
+        """
+        found = self.disruptions(components=components)
+        return timeline.overlaps(d for d in found if d.restarted or not restarts_only)
 
     def quorum_losses(self) -> list[Span]:
         return timeline.quorum_losses(self.samples(components=[ETCD]))

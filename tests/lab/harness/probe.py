@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from .master import APISERVER, CONTROLLER_MANAGER, ETCD, PF9_CERTS, Master
 
 CLONE_NEWNET = 0x40000000
+KUBELET = "kubelet"
 TIMEOUT = 1.5
 
 
@@ -29,8 +30,10 @@ class Probe:
 
     def _connect(self) -> http.client.HTTPConnection:
         platform9 = self._master.is_platform9
-        if self._component == ETCD:  # its /health does a linearizable read
+        if self._component == ETCD:  # its /health does a read that needs quorum
             return http.client.HTTPConnection("127.0.0.1", 2379 if platform9 else 2381, timeout=TIMEOUT)
+        if self._component == KUBELET:
+            return http.client.HTTPConnection("127.0.0.1", 10248, timeout=TIMEOUT)
         # The controller-manager and scheduler sign their own certificates.
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE

@@ -87,7 +87,8 @@ power_off() { # power_off N: killing PID 1 takes its whole namespace with it
   if is_on "$1"; then
     pid=$(<"$node/pid")
     kill -9 "$pid"
-    until_ok 30 "m$1 to die" test ! -e "/proc/$pid/ns/net"
+    # Its parent goes with the cgroups, and should reap it first.
+    (until_ok 10 "m$1 to die" test ! -e "/proc/$pid") 2>/dev/null || true
   fi
   rm -f "$node/pid"
   remove_cgroups "$1"

@@ -1,6 +1,9 @@
 apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
 staticPodPath: @STATIC_POD_PATH@
+# A kubelet that has just started often reports NotReady, until its next update.
+nodeStatusUpdateFrequency: 2s
+nodeStatusReportFrequency: 5m
 cgroupDriver: cgroupfs
 cgroupsPerQOS: false
 enforceNodeAllocatable: []

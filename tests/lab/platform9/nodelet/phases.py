@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from . import certs, node, services
-from .host import PhaseError, has_fault, is_active, settings
+from .host import PhaseError, has_fault, is_active, settings, wait_for
 from .render import render
 
 
@@ -36,6 +36,11 @@ def start_etcd() -> None:
     services.start_etcd()
 
 
+def wait_for_services() -> None:
+    node.wait_for_api()
+    wait_for(lambda: services.answers("http://127.0.0.1:10248/healthz"), 60, "the kubelet")
+
+
 def drain() -> None:
     if has_fault("fail-stop"):
         raise PhaseError("the fail-stop fault is on")
@@ -55,7 +60,7 @@ PHASES = (
         lambda: services.stop_unit("pf9-kubelet"),
         lambda: is_active("pf9-kubelet"),
     ),
-    Phase("Wait for k8s services and network to be up", node.wait_for_api, check=node.api_healthy),
+    Phase("Wait for k8s services and network to be up", wait_for_services, check=node.api_healthy),
     Phase("Uncordon node", node.uncordon, check=node.note_cordon),
     Phase("Drain all pods (stop only operation)", stop=drain),
 )

@@ -26,7 +26,7 @@ def with_extra_flags(template: str, settings: dict[str, str]) -> str:
         containers[1]["command"].append("--enable-admission-plugins=NodeRestriction")
     except (yaml.YAMLError, LookupError, TypeError) as error:
         raise PhaseError(f"cannot build the master pod: {error}") from error
-    return yaml.safe_dump(pod, width=1 << 16)
+    return str(yaml.safe_dump(pod, width=1 << 16))
 
 
 def fill(text: str, settings: dict[str, str]) -> str:

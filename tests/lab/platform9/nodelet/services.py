@@ -63,9 +63,9 @@ def configure_etcd() -> None:
     ETCD_ENV.write_text("".join(f"ETCD_{name}={value}\n" for name, value in values.items()))
 
 
-def etcd_healthy() -> bool:
+def answers(url: str) -> bool:
     try:
-        with urllib.request.urlopen("http://127.0.0.1:2379/health", timeout=2):
+        with urllib.request.urlopen(url, timeout=2):
             return True
     except OSError:
         return False
@@ -77,7 +77,7 @@ def start_etcd() -> None:
             *("systemd-run", "--collect", "--unit", ETCD_UNIT),
             *("-p", f"EnvironmentFile={ETCD_ENV}", "-p", "TimeoutStopSec=10", "/lab/bin/etcd"),
         )
-    wait_for(etcd_healthy, 900, "etcd")
+    wait_for(lambda: answers("http://127.0.0.1:2379/health"), 900, "etcd")
 
 
 def start_kubelet() -> None:
