@@ -1,0 +1,66 @@
+//! Reading YAML within fixed limits: as typed values, or as a tree of byte spans.
+
+mod read;
+pub mod tree;
+
+pub use read::{decode, or_default, read};
+
+pub const MAX_BYTES: usize = 10 * 1024 * 1024;
+const MAX_DEPTH: usize = 64;
+const MAX_NODES: usize = 100_000;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the file is over the size limit of 10 MiB")]
+    TooLarge,
+    #[error("line {line}: over the nesting limit of {MAX_DEPTH} levels")]
+    TooDeep { line: usize },
+    #[error("line {line}: over the node limit of {MAX_NODES} keys and values")]
+    TooManyNodes { line: usize },
+    #[error("over the limit on alias expansion; write the repeated parts out")]
+    AliasExpansion,
+    #[error("the file is UTF-16; save it as UTF-8")]
+    Utf16,
+    #[error("line {line}: the file is not valid UTF-8; save it as UTF-8")]
+    NotUtf8 { line: usize },
+    #[error("the file is empty")]
+    Empty,
+    #[error("line {line}: a second YAML document starts here; keep one document in a file")]
+    SeveralDocuments { line: usize },
+    #[error("line {line}, column {column}: {message}")]
+    At { line: usize, column: usize, message: String },
+    #[error("{0}")]
+    Invalid(String),
+}
+
+/// The known word that `word` is most likely a mistyping of.
+pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    // Distance is quadratic, and nothing this long is a slip of the fingers.
+    if word.len() > 128 {
+        return None;
+    }
+    let word = word.to_lowercase();
+    known
+        .into_iter()
+        .filter_map(|candidate| {
+            let lower = candidate.to_lowercase();
+            let distance = strsim::damerau_levenshtein(&word, &lower);
+            let close = distance <= (word.len() / 3).max(1);
+            (close || (word.len() >= 4 && lower.contains(&word))).then_some((distance, candidate))
+        })
+        .min_by_key(|(distance, _)| *distance)
+        .map(|(_, candidate)| candidate)
+}
+
+/// Says that `word` is not a known `what`, with the likely one and all the others.
+pub fn unknown(what: &str, word: &str, known: &[&str]) -> String {
+    let hint = nearest(word, known.iter().copied())
+        .map(|near| format!("; did you mean `{near}`?"))
+        .unwrap_or_default();
+    format!("unknown {what} `{}`{hint} (known: {})", word.escape_debug(), known.join(", "))
+}
+
+/// Splits off the byte-order mark, if there is one.
+pub fn split_bom(text: &str) -> (&str, &str) {
+    text.split_at(if text.starts_with('\u{feff}') { '\u{feff}'.len_utf8() } else { 0 })
+}

@@ -1,0 +1,152 @@
+//! A document as a tree that knows where each scalar is in the text.
+
+use std::ops::Range;
+
+use granit_parser::{Event, Parser, ScalarStyle, StructureStyle};
+
+use super::{Error, MAX_BYTES, MAX_DEPTH, MAX_NODES};
+
+#[derive(Debug)]
+pub struct Node {
+    pub kind: Kind,
+    /// A scalar's bytes, with its quotes but without a block header. For a collection, only the
+    /// start means anything.
+    pub span: Range<usize>,
+    pub line: usize,
+    pub anchored: bool,
+    pub tagged: bool,
+    /// A list's items, or a mapping's keys and values in turn.
+    pub children: Vec<Node>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Kind {
+    Scalar { value: String, style: Style },
+    List { flow: bool },
+    Mapping,
+    Alias,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Style {
+    Plain,
+    Single,
+    Double,
+    Block,
+}
+
+impl Node {
+    pub fn entries(&self) -> impl Iterator<Item = (&Node, &Node)> {
+        let children = if self.kind == Kind::Mapping { &self.children[..] } else { &[] };
+        children.as_chunks().0.iter().map(|[key, value]| (key, value))
+    }
+
+    pub fn entry(&self, name: &str) -> Option<(&Node, &Node)> {
+        self.entries().find(|(key, _)| key.text() == Some(name))
+    }
+
+    pub fn get(&self, name: &str) -> Option<&Node> {
+        self.entry(name).map(|(_, value)| value)
+    }
+
+    pub fn text(&self) -> Option<&str> {
+        match &self.kind {
+            Kind::Scalar { value, .. } => Some(value),
+            _ => None,
+        }
+    }
+
+    pub fn style(&self) -> Option<Style> {
+        match self.kind {
+            Kind::Scalar { style, .. } => Some(style),
+            _ => None,
+        }
+    }
+
+    /// Whether nothing at all was written here, as opposed to an explicit `null` or `~`.
+    pub fn is_omitted(&self, text: &str) -> bool {
+        self.style() == Some(Style::Plain)
+            && matches!(self.text(), Some("" | "~"))
+            && text.get(self.span.clone()) != Some("~")
+    }
+}
+
+/// Parses the one document of `text`, which must have no byte-order mark.
+pub fn parse(text: &str) -> Result<Node, Error> {
+    if text.len() > MAX_BYTES {
+        return Err(Error::TooLarge);
+    }
+    let mut open: Vec<Node> = Vec::new();
+    let mut root = None;
+    let mut nodes = 0;
+    let options = granit_parser::options! { emit_comments: false };
+    for event in Parser::new_from_str_with_options(text, options) {
+        let (event, span) = event.map_err(scan_error)?;
+        let line = span.start.line();
+        let node = |kind| Node {
+            kind,
+            span: span.byte_range().unwrap_or_default(),
+            line,
+            anchored: event.anchor_id().is_some_and(|id| id != 0),
+            tagged: event.tag().is_some(),
+            children: Vec::new(),
+        };
+        nodes += usize::from(event.is_node());
+        if nodes > MAX_NODES {
+            return Err(Error::TooManyNodes { line });
+        }
+        let finished = match &event {
+            Event::Scalar { value, style, .. } => {
+                Some(node(Kind::Scalar { value: value.to_string(), style: style_of(*style) }))
+            }
+            Event::Alias { .. } => Some(node(Kind::Alias)),
+            Event::SequenceStart { style, .. } => {
+                open.push(node(Kind::List { flow: *style == StructureStyle::Flow }));
+                None
+            }
+            Event::MappingStart { .. } => {
+                open.push(node(Kind::Mapping));
+                None
+            }
+            Event::SequenceEnd { .. } | Event::MappingEnd { .. } => open.pop(),
+            _ => None,
+        };
+        if open.len() > MAX_DEPTH {
+            return Err(Error::TooDeep { line });
+        }
+        match (finished, open.last_mut()) {
+            (None, _) => {}
+            (Some(node), Some(parent)) => parent.children.push(node),
+            // A stray `---` at the end of the file.
+            (Some(node), None) if root.is_some() && node.is_omitted(text) => {}
+            (Some(node), None) if root.is_some() => {
+                return Err(Error::SeveralDocuments { line: node.line });
+            }
+            (Some(node), None) => root = Some(node),
+        }
+    }
+    root.filter(|node| !node.is_omitted(text)).ok_or(Error::Empty)
+}
+
+fn style_of(style: ScalarStyle) -> Style {
+    match style {
+        ScalarStyle::Plain { .. } => Style::Plain,
+        ScalarStyle::SingleQuoted { .. } => Style::Single,
+        ScalarStyle::DoubleQuoted { .. } => Style::Double,
+        _ => Style::Block,
+    }
+}
+
+fn scan_error(error: granit_parser::ScanError) -> Error {
+    let line = error.marker().line();
+    // The scanner looks ahead through flow collections, so it can hit its own limit before ours.
+    if matches!(error.kind(), granit_parser::ErrorKind::RecursionLimitExceeded) {
+        return Error::TooDeep { line };
+    }
+    let mut message = error.info();
+    // An unquoted version range, `>=1.20`, ends up here.
+    if message.contains("block scalar, did not find expected comment") {
+        message = "a value that starts with `>` or `|` needs quotes".into();
+    }
+    Error::At { line, column: error.marker().col() + 1, message }
+}
