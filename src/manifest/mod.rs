@@ -1,0 +1,68 @@
+//! Static-pod manifests: reading them, and editing them without disturbing another byte.
+
+mod arguments;
+mod editor;
+mod launch;
+mod list;
+mod pod;
+mod probe;
+#[cfg(test)]
+mod properties;
+mod scalar;
+#[cfg(test)]
+mod tests;
+
+pub use editor::edit;
+pub use pod::{Container, Pod};
+pub use probe::{Probe, ProbeAction};
+
+use crate::change::Component;
+use crate::yaml;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Yaml(#[from] yaml::Error),
+    #[error("not a pod manifest: {0}")]
+    NotAPod(String),
+    #[error("line {line}: this is an unrendered template; edit the file that it renders to")]
+    Template { line: usize },
+    #[error("the manifest does not run {component}; it has {present}")]
+    Absent { component: Component, present: String },
+    #[error("more than one container runs {component}: {containers}")]
+    Ambiguous { component: Component, containers: String },
+    #[error("line {line}: cannot edit {component} safely: {reason}")]
+    Unsafe { line: usize, component: Component, reason: String },
+}
+
+impl Error {
+    /// Whether the edit was declined, as opposed to the input being unreadable.
+    pub fn is_refusal(&self) -> bool {
+        match self {
+            Self::Yaml(error) => matches!(error, yaml::Error::SeveralDocuments { .. }),
+            Self::NotAPod(_) => false,
+            Self::Template { .. }
+            | Self::Absent { .. }
+            | Self::Ambiguous { .. }
+            | Self::Unsafe { .. } => true,
+        }
+    }
+}
+
+/// Whether something fills `value` in later: `__NAME__` by nodelet, or `$(VAR)` by the kubelet.
+pub fn has_placeholder(value: &str) -> bool {
+    let is_name = |name: &str| {
+        name.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
+            && name.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c))
+    };
+    let pieces: Vec<_> = value.split("__").collect();
+    let enclosed = pieces.get(1..pieces.len() - 1).unwrap_or_default();
+    // `$$` is the kubelet's escape for a literal dollar.
+    let unescaped = value.replace("$$", " ");
+    let mut variables = unescaped.split("$(").skip(1).filter_map(|rest| rest.split_once(')'));
+    enclosed.iter().any(|name| is_name(name)) || variables.any(|(name, _)| is_name(name))
+}
+
+fn has_template_markup(text: &str) -> bool {
+    text.contains("{{") || text.contains("{%")
+}
