@@ -1,0 +1,11 @@
+# Masters built by kubeadm, or by a tool that drives it. The kubelet restarts a pod when its
+# manifest changes, and the apiserver's own flags say how to reach etcd.
+apiVersion: quorate/v1
+kind: Profile
+name: kubeadm
+detect:
+  - /etc/kubernetes/manifests
+  - /etc/kubernetes/admin.conf
+manifests: /etc/kubernetes/manifests
+kubelet: kubelet.service
+kubeconfig: /etc/kubernetes/admin.conf

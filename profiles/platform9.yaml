@@ -1,0 +1,68 @@
+# Platform9 masters. nodelet renders one three-container pod from a template, and only its own
+# restart, which takes the whole node down and up, renders it again.
+apiVersion: quorate/v1
+kind: Profile
+name: platform9
+detect:
+  - /opt/pf9/nodelet/nodeletd
+  - /opt/pf9/pf9-kube/conf/masterconfig
+manifests: /etc/pf9/kube.d/master.yaml
+kubelet: pf9-kubelet.service
+kubeconfig: /etc/pf9/kube.d/kubeconfigs/admin.yaml
+
+# The apiserver's plain loopback port leads to no other member.
+etcd:
+  endpoints: [https://127.0.0.1:4001]
+  ca: /etc/pf9/kube.d/certs/etcdctl/etcd/ca.crt
+  cert: /etc/pf9/kube.d/certs/etcdctl/etcd/request.crt
+  key: /etc/pf9/kube.d/certs/etcdctl/etcd/request.key
+
+environment:
+  - /etc/pf9/kube.env
+  - /etc/pf9/kube_extra_opts.env
+  - /etc/pf9/kube_override.env
+
+template:
+  # Every host has both files and uses one.
+  byOs:
+    centos: /opt/pf9/pf9-kube/conf/masterconfig/base/centos/master.yaml
+    rhel: /opt/pf9/pf9-kube/conf/masterconfig/base/centos/master.yaml
+    ubuntu: /opt/pf9/pf9-kube/conf/masterconfig/base/ubuntu/master.yaml
+  rewrites: [__K8S_REGISTRY__]
+  appends:
+    kube-apiserver: [--enable-admission-plugins=NodeRestriction]
+  flagVariables:
+    kube-apiserver: API_SERVER_FLAGS
+    kube-controller-manager: CONTROLLER_MANAGER_FLAGS
+    kube-scheduler: SCHEDULER_FLAGS
+
+agents:
+  # The host agent goes first, because it starts nodeletd again.
+  units: [pf9-hostagent.service, pf9-nodeletd.service]
+  # A fresh nodeletd that sees one failed check rebuilds the node and deletes its certificates.
+  check: [/opt/pf9/nodelet/nodeletd, phases, status]
+  status:
+    file: /var/opt/pf9/kube_status
+    writer: pf9-nodeletd.service
+    timestamp: status_check_timestamp
+    ready:
+      pf9_kube_node_state: ok
+      pf9_kube_service_state: "true"
+    busy:
+      pf9_kube_node_state: [converging, retrying]
+    matchesEnvironment:
+      pf9_cluster_id: CLUSTER_ID
+      pf9_cluster_role: ROLE
+
+restart:
+  command: [/opt/pf9/nodelet/nodeletd, phases, restart]
+  disrupts: [etcd, kube-apiserver, kube-controller-manager, kube-scheduler]
+  waitsFor: [kube-apiserver]
+  refusesSwapUnless: ALLOW_SWAP
+  quote:
+    - "Error starting phase:"
+    - Failed to cleanly stop pf9 kube
+    - cannot run this command while
+  notes:
+    - "The restart drains this node: it deletes pods, ignores disruption budgets and discards emptyDir data."
+    - It moves the virtual IP away, undoes a cordon that nodelet has not yet recorded, and applies any pending edit of /etc/pf9/kube*.env.

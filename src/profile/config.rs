@@ -1,0 +1,196 @@
+//! The host's configuration: fragments as written, merged in order, then laid over a profile.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use super::{ApiVersion, Error, EtcdAccess, Profile};
+use crate::yaml;
+
+#[derive(Debug, Clone, Copy, Deserialize)]
+enum Kind {
+    Config,
+}
+
+/// One file. Everything is optional.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Fragment {
+    #[serde(rename = "apiVersion")]
+    _api_version: Option<ApiVersion>,
+    #[serde(rename = "kind")]
+    _kind: Option<Kind>,
+    pub profile: Option<String>,
+    node: Option<String>,
+    state_dir: Option<PathBuf>,
+    key_file: Option<PathBuf>,
+    manifests: Option<PathBuf>,
+    template: Option<PathBuf>,
+    kubeconfig: Option<PathBuf>,
+    etcd: EtcdAccess,
+    timeouts: TimeoutsFragment,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct TimeoutsFragment {
+    #[serde(with = "humantime_serde")]
+    settle: Option<Duration>,
+    #[serde(with = "humantime_serde")]
+    verify: Option<Duration>,
+    #[serde(with = "humantime_serde")]
+    kubelet: Option<Duration>,
+    #[serde(with = "humantime_serde")]
+    restart: Option<Duration>,
+    #[serde(with = "humantime_serde")]
+    agents: Option<Duration>,
+    #[serde(with = "humantime_serde")]
+    cluster: Option<Duration>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Timeouts {
+    /// How long a new process must stay healthy.
+    pub settle: Duration,
+    /// For the components to come up.
+    pub verify: Duration,
+    /// For the kubelet to act on a manifest, before it is restarted once.
+    pub kubelet: Duration,
+    /// For the restart command. nodelet's own waits add up to 32 minutes.
+    pub restart: Duration,
+    /// For a host agent to stop, start or converge.
+    pub agents: Duration,
+    /// For etcd to answer, or for a peer's unknown health to become known.
+    pub cluster: Duration,
+}
+
+/// Everything that quorate knows of this host before it looks at the cluster.
+#[derive(Debug, Clone)]
+pub struct Settings {
+    pub node: String,
+    pub profile: Profile,
+    pub state_dir: PathBuf,
+    pub key_file: Option<PathBuf>,
+    pub timeouts: Timeouts,
+}
+
+impl EtcdAccess {
+    pub fn over(self, base: Self) -> Self {
+        Self {
+            endpoints: if self.endpoints.is_empty() { base.endpoints } else { self.endpoints },
+            ca: self.ca.or(base.ca),
+            cert: self.cert.or(base.cert),
+            key: self.key.or(base.key),
+        }
+    }
+}
+
+impl Fragment {
+    pub fn parse(text: &str) -> Result<Self, Error> {
+        let blank = |line: &str| matches!(line.trim().chars().next(), None | Some('#'));
+        if text.lines().all(blank) {
+            return Ok(Self::default());
+        }
+        let fragment: Self = yaml::read(text)?;
+        if fragment.node.as_ref().is_some_and(|node| node.is_empty() || node.contains(['/', ' '])) {
+            return Err(Error::Invalid("node must be a name with no space or slash".into()));
+        }
+        if let Some(url) = fragment.etcd.endpoints.iter().find(|url| !url.contains("://")) {
+            return Err(Error::Invalid(format!("etcd endpoint `{url}` needs https:// or http://")));
+        }
+        Ok(fragment)
+    }
+
+    /// This fragment, with `base` filling in what it leaves out.
+    pub fn over(self, base: Self) -> Self {
+        let (ours, theirs) = (self.timeouts, base.timeouts);
+        Self {
+            profile: self.profile.or(base.profile),
+            node: self.node.or(base.node),
+            state_dir: self.state_dir.or(base.state_dir),
+            key_file: self.key_file.or(base.key_file),
+            manifests: self.manifests.or(base.manifests),
+            template: self.template.or(base.template),
+            kubeconfig: self.kubeconfig.or(base.kubeconfig),
+            etcd: self.etcd.over(base.etcd),
+            timeouts: TimeoutsFragment {
+                settle: ours.settle.or(theirs.settle),
+                verify: ours.verify.or(theirs.verify),
+                kubelet: ours.kubelet.or(theirs.kubelet),
+                restart: ours.restart.or(theirs.restart),
+                agents: ours.agents.or(theirs.agents),
+                cluster: ours.cluster.or(theirs.cluster),
+            },
+            ..Self::default()
+        }
+    }
+
+    pub fn timeouts(&self) -> Result<Timeouts, Error> {
+        let or = |given: Option<Duration>, seconds| given.unwrap_or(Duration::from_secs(seconds));
+        let timeouts = Timeouts {
+            settle: or(self.timeouts.settle, 5),
+            verify: or(self.timeouts.verify, 6 * 60),
+            kubelet: or(self.timeouts.kubelet, 90),
+            restart: or(self.timeouts.restart, 40 * 60),
+            agents: or(self.timeouts.agents, 10 * 60),
+            cluster: or(self.timeouts.cluster, 2 * 60),
+        };
+        if timeouts.verify <= timeouts.settle {
+            return Err(Error::Invalid(
+                "timeouts.verify must be longer than timeouts.settle, or no change can pass".into(),
+            ));
+        }
+        Ok(timeouts)
+    }
+
+    pub fn settle_on(self, mut profile: Profile, hostname: &str) -> Result<Settings, Error> {
+        let timeouts = self.timeouts()?;
+        profile.manifests = self.manifests.unwrap_or(profile.manifests);
+        profile.kubeconfig = self.kubeconfig.unwrap_or(profile.kubeconfig);
+        profile.etcd = self.etcd.over(profile.etcd);
+        if let Some(path) = self.template {
+            profile.template.get_or_insert_default().path = Some(path);
+        }
+        profile.validate()?;
+        Ok(Settings {
+            node: self.node.unwrap_or_else(|| hostname.to_lowercase()),
+            profile,
+            state_dir: self.state_dir.unwrap_or_else(|| "/var/lib/quorate".into()),
+            key_file: self.key_file,
+            timeouts,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::profile::built_in;
+
+    #[test]
+    fn a_later_fragment_wins_key_by_key() {
+        let first = Fragment::parse("node: a\ntimeouts: {settle: 9s, verify: 1m}").unwrap();
+        let second = Fragment::parse("timeouts: {verify: 2m}\netcd: {ca: /ca}").unwrap();
+        let settings = second.over(first).settle_on(built_in("platform9"), "host").unwrap();
+        assert_eq!(settings.node, "a");
+        assert_eq!(settings.timeouts.settle, Duration::from_secs(9));
+        assert_eq!(settings.timeouts.verify, Duration::from_secs(120));
+        assert_eq!(settings.profile.etcd.ca, Some("/ca".into()));
+        assert_eq!(settings.profile.etcd.endpoints, ["https://127.0.0.1:4001"]);
+    }
+
+    #[test]
+    fn a_file_of_comments_changes_nothing() {
+        let fragment = Fragment::parse("# nothing\n\n").unwrap();
+        let settings = fragment.settle_on(built_in("kubeadm"), "M1").unwrap();
+        assert_eq!(settings.node, "m1");
+        assert_eq!(settings.timeouts.settle, Duration::from_secs(5));
+    }
+
+    #[test]
+    fn time_outs_that_no_change_could_meet_are_refused() {
+        let fragment = Fragment::parse("timeouts: {settle: 10m}").unwrap();
+        assert!(fragment.timeouts().unwrap_err().to_string().contains("longer than"));
+    }
+}

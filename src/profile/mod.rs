@@ -1,0 +1,220 @@
+//! Profiles: how one kind of master keeps its manifests, restarts, and reaches its cluster.
+
+pub mod config;
+pub mod environment;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use serde::Deserialize;
+
+use crate::change::Component;
+use crate::yaml;
+
+/// In the order of detection: a Platform9 host may also have kubeadm's folders.
+const BUILT_IN: [&str; 2] =
+    [include_str!("../../profiles/platform9.yaml"), include_str!("../../profiles/kubeadm.yaml")];
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Yaml(#[from] yaml::Error),
+    #[error("{0}")]
+    Invalid(String),
+}
+
+#[derive(Debug, Clone, Copy, Deserialize)]
+enum ApiVersion {
+    #[serde(rename = "quorate/v1")]
+    V1,
+}
+
+#[derive(Debug, Clone, Copy, Deserialize)]
+enum Kind {
+    Profile,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct Profile {
+    #[serde(rename = "apiVersion")]
+    _api_version: ApiVersion,
+    #[serde(rename = "kind")]
+    _kind: Kind,
+    pub name: String,
+    /// The profile fits a host that has all of these paths.
+    #[serde(default)]
+    pub detect: Vec<PathBuf>,
+    /// The kubelet's `staticPodPath`: a directory or a single file.
+    pub manifests: PathBuf,
+    pub kubelet: String,
+    pub kubeconfig: PathBuf,
+    #[serde(default)]
+    pub etcd: EtcdAccess,
+    /// Shell files of `NAME=value` lines; later files win.
+    #[serde(default)]
+    pub environment: Vec<PathBuf>,
+    pub template: Option<Template>,
+    #[serde(default)]
+    pub agents: Agents,
+    /// Without one, the kubelet restarts a pod when its manifest changes.
+    pub restart: Option<Restart>,
+}
+
+/// What is left out comes from the apiserver's `--etcd-*` flags.
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct EtcdAccess {
+    #[serde(default)]
+    pub endpoints: Vec<String>,
+    pub ca: Option<PathBuf>,
+    pub cert: Option<PathBuf>,
+    pub key: Option<PathBuf>,
+}
+
+/// The file to edit, where the host renders its manifest from one.
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct Template {
+    pub path: Option<PathBuf>,
+    /// By `ID` in `/etc/os-release`, when there is no `path`.
+    #[serde(default)]
+    pub by_os: BTreeMap<String, PathBuf>,
+    /// Placeholders that the host fills in within the template itself.
+    #[serde(default)]
+    pub rewrites: Vec<String>,
+    /// Arguments that rendering always adds.
+    #[serde(default)]
+    pub appends: BTreeMap<Component, Vec<String>>,
+    /// Environment variables whose flags land after the template's, and so win.
+    #[serde(default)]
+    pub flag_variables: BTreeMap<Component, String>,
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Agents {
+    /// Stopped in this order and restored in reverse. A unit that the host lacks is passed over.
+    #[serde(default)]
+    pub units: Vec<String>,
+    /// Must exit 0 before any unit is started again.
+    pub check: Option<Vec<String>>,
+    pub status: Option<AgentStatus>,
+}
+
+/// A JSON file in which a host agent reports on the node.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct AgentStatus {
+    pub file: PathBuf,
+    /// The unit that writes the file. While it is down, the file means nothing.
+    pub writer: String,
+    /// The field with the time of the last check, in seconds since the epoch.
+    pub timestamp: String,
+    pub ready: BTreeMap<String, String>,
+    /// Values under which the writer must not be stopped.
+    #[serde(default)]
+    pub busy: BTreeMap<String, Vec<String>>,
+    /// Fields that must equal an environment variable, or a fresh agent rebuilds the node.
+    #[serde(default)]
+    pub matches_environment: BTreeMap<String, String>,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct Restart {
+    pub command: Vec<String>,
+    /// What goes down, whichever component was edited.
+    #[serde(default)]
+    pub disrupts: BTreeSet<Component>,
+    /// Components that the command cannot finish without. If one keeps crashing, it is cut short.
+    #[serde(default)]
+    pub waits_for: BTreeSet<Component>,
+    /// The command fails with swap on, unless this environment variable is `true`.
+    pub refuses_swap_unless: Option<String>,
+    /// How the lines of output begin that are safe to show. The rest may hold private keys.
+    #[serde(default)]
+    pub quote: Vec<String>,
+    /// Shown in every plan.
+    #[serde(default)]
+    pub notes: Vec<String>,
+}
+
+impl Profile {
+    pub fn parse(text: &str) -> Result<Self, Error> {
+        let profile: Self = yaml::read(text)?;
+        profile.validate()?;
+        Ok(profile)
+    }
+
+    pub fn built_in() -> Result<Vec<Self>, Error> {
+        BUILT_IN.into_iter().map(Self::parse).collect()
+    }
+
+    pub fn rewrites(&self) -> &[String] {
+        self.template.as_ref().map_or(&[], |template| &template.rewrites)
+    }
+
+    fn validate(&self) -> Result<(), Error> {
+        let invalid = |reason: String| Err(Error::Invalid(reason));
+        let restart = self.restart.as_ref().map(|restart| &restart.command);
+        for (key, command) in
+            [("restart.command", restart), ("agents.check", self.agents.check.as_ref())]
+        {
+            if command.is_some_and(|argv| !argv.first().is_some_and(|path| path.starts_with('/'))) {
+                return invalid(format!("{key} must begin with an absolute path"));
+            }
+        }
+        for unit in self.agents.units.iter().chain([&self.kubelet]) {
+            if !unit.contains('.') || unit.contains('/') {
+                return invalid(format!("`{unit}` is not a full unit name like kubelet.service"));
+            }
+        }
+        if let Some(template) = &self.template {
+            if self.restart.is_none() {
+                return invalid("a template needs a restart.command that renders it".into());
+            }
+            if template.path.is_none() && template.by_os.is_empty() {
+                return invalid("template needs a path or byOs".into());
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+pub fn built_in(name: &str) -> Profile {
+    Profile::built_in().unwrap().into_iter().find(|profile| profile.name == name).unwrap()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn refusal(extra: &str) -> String {
+        Profile::parse(&format!("{}{extra}\n", BUILT_IN[1])).unwrap_err().to_string()
+    }
+
+    #[test]
+    fn platform9_is_tried_first_and_stops_the_host_agent_before_nodeletd() {
+        let profiles = Profile::built_in().unwrap();
+        assert_eq!(profiles[0].name, "platform9");
+        assert_eq!(profiles[0].agents.units, ["pf9-hostagent.service", "pf9-nodeletd.service"]);
+    }
+
+    #[test]
+    fn a_command_is_never_looked_up_in_the_path() {
+        assert!(refusal("restart: {command: [nodeletd]}").contains("absolute path"));
+        assert!(refusal("agents: {check: []}").contains("absolute path"));
+    }
+
+    #[test]
+    fn a_template_that_nothing_renders_is_refused() {
+        assert!(refusal("template: {path: /t.yaml}").contains("restart.command"));
+    }
+
+    #[test]
+    fn a_mistyped_key_gets_a_suggestion() {
+        assert!(refusal("agent: {}").contains("agents"));
+    }
+}
