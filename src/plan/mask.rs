@@ -1,0 +1,80 @@
+//! Hiding secret-looking values in text that leaves the root-only journal.
+
+use std::sync::LazyLock;
+
+use regex_lite::{Captures, Regex};
+
+use crate::pattern;
+
+const MASK: &str = "<masked>";
+const SECRET_NAME: &str =
+    r"(?i)(password|passwd|secret|token|credential|api[-_]?key|access[-_]?key)s?$";
+
+static NAME: LazyLock<Regex> = LazyLock::new(|| pattern(SECRET_NAME));
+/// `name=value`, and the same as a YAML pair or as two items of a list.
+static PAIR: LazyLock<Regex> = LazyLock::new(|| {
+    pattern(r#"([\w-]+)(=|["']?,?\s*\n[-+ ]\s*(?:- |"?value"?: )["']?)([^\s"'-][^\s"']*)"#)
+});
+static URL_PASSWORD: LazyLock<Regex> = LazyLock::new(|| pattern(r"(://[^/\s:@]+:)[^/\s]+@"));
+static BLOB: LazyLock<Regex> = LazyLock::new(|| pattern(r"[A-Za-z0-9+/]{100,}={0,2}"));
+
+/// Paths and switches are no secrets, whatever the flag is called.
+fn is_secret(name: &str, value: &str) -> bool {
+    NAME.is_match(name) && !value.starts_with('/') && !matches!(value, "true" | "false")
+}
+
+/// Keeps the lines of `text`, so that a masked diff still lines up.
+pub fn mask(text: &str) -> String {
+    let mut masked = String::new();
+    let mut rest = text;
+    // A harmless pair's value may hold the next name, as in `--extra=token=abc`.
+    while let Some(pair) = PAIR.captures(rest) {
+        let Some(value) = pair.get(3) else { break };
+        masked.push_str(&rest[..value.start()]);
+        if is_secret(&pair[1], value.as_str()) {
+            masked.push_str(MASK);
+            rest = &rest[value.end()..];
+        } else {
+            rest = &rest[value.start()..];
+        }
+    }
+    masked.push_str(rest);
+    let masked = URL_PASSWORD.replace_all(&masked, |url: &Captures| format!("{}{MASK}@", &url[1]));
+    BLOB.replace_all(&masked, MASK).into_owned()
+}
+
+/// A setting's values as they may be shown.
+pub fn values(name: &str, values: &[String]) -> String {
+    let show = |value: &String| if is_secret(name, value) { MASK.into() } else { mask(value) };
+    match values {
+        [] => "unset".into(),
+        _ => values.iter().map(show).collect::<Vec<_>>().join(", "),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn secrets_in_flags_variables_and_urls_are_masked() {
+        for text in [
+            "+    - \"--oidc-client-secret=hunter2\"",
+            "+    - --extra=token=hunter2",
+            "     - --password\n+    - hunter2",
+            "     - name: DB_PASSWORD\n       value: \"hunter2\"",
+            "       value: http://bob:hunter2@proxy:3128",
+        ] {
+            assert!(!mask(text).contains("hunter2"), "{text}");
+            assert_eq!(mask(text).lines().count(), text.lines().count());
+        }
+        assert_eq!(mask(&"Ab9+".repeat(40)), MASK);
+    }
+
+    #[test]
+    fn paths_switches_and_ordinary_values_stay() {
+        let text = "- --token-auth-file=/etc/t.csv\n- --use-service-account-credentials=true\n\
+                    - --authentication-token-webhook-cache-ttl=2m\n- --etcd-servers=https://a:1\n";
+        assert_eq!(mask(text), text);
+    }
+}

@@ -1,0 +1,144 @@
+use super::*;
+use crate::change::{parse_version, recipe};
+use crate::profile::built_in;
+
+const TEMPLATE: &str = include_str!("../../tests/fixtures/platform9-master.yaml");
+const KCM: Component = Component::ControllerManager;
+const GATE: &str = "--feature-gates=CronJobControllerV2=true";
+
+fn source(path: &str, text: &str) -> Source {
+    Source { path: path.into(), text: text.into(), pod: Pod::parse(text).unwrap() }
+}
+
+fn pod(component: Component, flags: &str) -> String {
+    format!(
+        "apiVersion: v1\nkind: Pod\nmetadata: {{name: {component}}}\nspec:\n  containers:\n  \
+         - name: {component}\n    image: i\n    command: [{component}, {flags}]\n"
+    )
+}
+
+fn facts(text: &str, running: &[&str]) -> Facts {
+    Facts {
+        sources: vec![source("/m.yaml", text)],
+        unreadable: vec![],
+        appended: vec![],
+        running: vec![(KCM, running.iter().map(ToString::to_string).collect())],
+        version: Ok(parse_version("v1.20.3").unwrap()),
+    }
+}
+
+fn set(component: Component, flag: &str) -> Change {
+    Change::inline(None, component, &[], &[flag.into()], &[]).unwrap()
+}
+
+fn cure(facts: &Facts) -> Result<Plan, Error> {
+    apply(&recipe("cronjob-controller-v2").unwrap(), &built_in("platform9"), facts)
+}
+
+fn on_kubeadm(change: &Change, facts: &Facts) -> Plan {
+    apply(change, &built_in("kubeadm"), facts).unwrap()
+}
+
+#[test]
+fn on_platform9_one_added_line_takes_the_whole_node_down() {
+    let plan = cure(&facts(TEMPLATE, &[])).unwrap();
+    assert_eq!(plan.files[0].after.lines().count(), TEMPLATE.lines().count() + 1);
+    assert_eq!(plan.restarts, [KCM].into());
+    assert_eq!(plan.disrupts, Component::ALL.into());
+}
+
+#[test]
+fn on_kubeadm_only_the_component_and_its_dependants_are_disrupted() {
+    let disrupts = |c| on_kubeadm(&set(c, "v=3"), &facts(&pod(c, "--v=2"), &[])).disrupts;
+    assert_eq!(disrupts(KCM), [KCM].into());
+    assert_eq!(
+        disrupts(Component::Apiserver),
+        [Component::Apiserver, KCM, Component::Scheduler].into()
+    );
+    assert_eq!(disrupts(Component::Etcd), Component::ALL.into());
+}
+
+#[test]
+fn there_is_nothing_to_do_only_when_file_and_process_both_match() {
+    let cured = cure(&facts(TEMPLATE, &[])).unwrap().files.remove(0).after;
+    assert!(cure(&facts(&cured, &[GATE])).unwrap().is_empty());
+    assert!(!cure(&facts(TEMPLATE, &[GATE])).unwrap().is_empty());
+    let stale = cure(&facts(&cured, &[])).unwrap();
+    assert!(stale.files.is_empty());
+    assert_eq!(stale.restarts, [KCM].into());
+}
+
+#[test]
+fn a_version_outside_when_or_an_unknown_one_is_refused() {
+    let mut facts = facts(TEMPLATE, &[]);
+    facts.version = Ok(parse_version("v1.34.3").unwrap());
+    assert!(cure(&facts).unwrap_err().to_string().contains("1.34.3"));
+    facts.version = Err("the API is down".into());
+    assert!(matches!(cure(&facts), Err(Error::NoVersion { .. })));
+}
+
+#[test]
+fn a_flag_that_overrides_ours_is_refused_and_one_that_does_not_is_let_be() {
+    let mut facts = facts(TEMPLATE, &[]);
+    let append =
+        |arg: &str| Appended { component: KCM, origin: "X in /e".into(), args: vec![arg.into()] };
+    facts.appended = vec![append("--feature-gates=Other=false")];
+    assert!(cure(&facts).is_ok());
+    facts.appended.push(append("--feature-gates=CronJobControllerV2=false"));
+    assert!(cure(&facts).unwrap_err().to_string().starts_with("X in /e sets feature gate"));
+}
+
+#[test]
+fn what_rendering_always_adds_is_not_mistaken_for_drift() {
+    let flag = "--enable-admission-plugins=AlwaysPullImages";
+    let mut facts = facts(&pod(Component::Apiserver, flag), &[]);
+    let rendered = vec![flag.into(), "--enable-admission-plugins=NodeRestriction".into()];
+    facts.running = vec![(Component::Apiserver, rendered)];
+    let plan = apply(&set(Component::Apiserver, flag), &built_in("platform9"), &facts).unwrap();
+    assert!(plan.is_empty());
+}
+
+#[test]
+fn a_backup_beside_the_manifest_is_refused_naming_both() {
+    let mut facts = facts(&pod(KCM, "--v=2"), &[]);
+    facts.sources.push(source("/m.yaml.bak", &pod(KCM, "--v=1")));
+    assert!(cure(&facts).unwrap_err().to_string().starts_with("/m.yaml and /m.yaml.bak"));
+}
+
+#[test]
+fn a_placeholder_is_not_expected_of_a_process() {
+    let plan = on_kubeadm(&set(KCM, "v=3"), &facts(&pod(KCM, "--v=__LEVEL__"), &[]));
+    assert_eq!((&plan.expects[0].before, &plan.expects[0].after), (&None, &Some(vec!["3".into()])));
+}
+
+#[test]
+fn the_digest_changes_with_any_byte_of_the_manifest() {
+    let digest = |text: &str| cure(&facts(text, &[])).unwrap().digest(&built_in("platform9"));
+    assert_eq!(digest(TEMPLATE), digest(TEMPLATE));
+    assert_ne!(digest(TEMPLATE), digest(&format!("{TEMPLATE}# later\n")));
+}
+
+fn revert_onto(now: &str) -> Result<Plan, Error> {
+    let done = on_kubeadm(&set(KCM, "v=3"), &facts(&pod(KCM, "--v, '2'"), &[]));
+    let now = done.files[0].after.replace("]\n", now);
+    revert(&done.files, &done.expects, &built_in("kubeadm"), &facts(&now, &["--v=3"]))
+}
+
+#[test]
+fn a_revert_restores_the_bytes_of_an_untouched_file() {
+    let plan = revert_onto("]\n").unwrap();
+    assert_eq!(plan.files[0].after, pod(KCM, "--v, '2'"));
+    assert_eq!(plan.expects[0].after, Some(vec!["2".into()]));
+}
+
+#[test]
+fn a_revert_keeps_a_later_change_to_another_flag() {
+    let plan = revert_onto(", --later=1]\n").unwrap();
+    assert!(plan.files[0].after.contains("--later=1"));
+    assert_eq!(plan.expects[0].after, Some(vec!["2".into()]));
+}
+
+#[test]
+fn a_revert_refuses_to_undo_a_later_change_to_the_same_flag() {
+    assert!(revert_onto(", --v=9]\n").unwrap_err().to_string().contains("changed again"));
+}
