@@ -1,0 +1,125 @@
+//! Container logs under `/var/log/pods`: the only trace of a process that died in a tenth of a
+//! second, and the place where it said why.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use jiff::Timestamp;
+use regex_lite::Regex;
+
+use super::files;
+use crate::manifest::{Container, Pod};
+use crate::pattern;
+use crate::plan::mask::mask;
+
+const ROOT: &str = "/var/log/pods";
+
+/// One start of a container that has written something.
+#[derive(Debug, Clone)]
+pub struct Attempt {
+    /// The pod's log directory. Its name ends in a hash of the manifest.
+    pub pod: String,
+    pub log: PathBuf,
+    pub written: Timestamp,
+}
+
+/// A static container's attempts, oldest first.
+pub fn attempts(pod: &Pod, container: &Container) -> Vec<Attempt> {
+    let prefix = format!("{}_{}-", pod.namespace, pod.name);
+    let list = |directory: &Path| files::list(directory).unwrap_or_default();
+    let mut attempts = Vec::new();
+    for directory in list(Path::new(ROOT)) {
+        let name = directory.file_name().unwrap_or_default().to_string_lossy();
+        if !name.starts_with(&prefix) {
+            continue;
+        }
+        attempts.extend(list(&directory.join(&container.name)).into_iter().filter_map(|log| {
+            let metadata = fs::metadata(&log).ok().filter(|metadata| metadata.len() > 0)?;
+            let written = metadata.modified().ok()?.try_into().ok()?;
+            (log.extension()? == "log").then(|| Attempt { pod: name.to_string(), log, written })
+        }));
+    }
+    attempts.sort_by_key(|attempt| attempt.written);
+    attempts
+}
+
+impl Attempt {
+    /// The line that best says why the container ended.
+    pub fn last_words(&self, since: Timestamp) -> Option<String> {
+        last_words(&files::tail(&self.log).ok()?, since)
+    }
+}
+
+static FATAL: LazyLock<Regex> = LazyLock::new(|| {
+    pattern(concat!(
+        r#"^F\d{4} |^Error: |^panic: |"command failed"|"level":"(fatal|panic)"| C \| "#,
+        r#"|^flag provided but not defined|^invalid (boolean )?value|error verifying flags"#,
+    ))
+});
+static ROUTINE: LazyLock<Regex> = LazyLock::new(|| pattern(r#"^[IW]\d{4} |"level":"info""#));
+
+fn last_words(log: &str, since: Timestamp) -> Option<String> {
+    // The kubelet appends to the log of an earlier pod that had the same manifest.
+    let lines: Vec<String> = log
+        .lines()
+        .filter_map(message)
+        .filter(|(at, text)| *at >= since && !text.is_empty())
+        .map(|(_, text)| text)
+        .collect();
+    let last = |wanted: &dyn Fn(&str) -> bool| lines.iter().rev().find(|line| wanted(line));
+    let line = last(&|line| FATAL.is_match(line))
+        .or_else(|| last(&|line| !ROUTINE.is_match(line)))
+        .or(lines.last())?;
+    let line = line.split(r#","stacktrace":"#).next().unwrap_or(line);
+    Some(mask(line).chars().filter(|c| !c.is_control()).take(500).collect())
+}
+
+/// One line in containerd's format or in Docker's.
+fn message(line: &str) -> Option<(Timestamp, String)> {
+    if line.starts_with('{') {
+        let entry: serde_json::Value = serde_json::from_str(line).ok()?;
+        return Some((entry["time"].as_str()?.parse().ok()?, entry["log"].as_str()?.trim().into()));
+    }
+    let mut fields = line.splitn(4, ' ');
+    Some((fields.next()?.parse().ok()?, fields.nth(2)?.trim().into()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn words(lines: &[&str]) -> String {
+        let log: String =
+            lines.iter().map(|line| format!("2026-01-02T00:00:01.5Z stderr F {line}\n")).collect();
+        let earlier = "2026-01-01T00:00:00Z stderr F F0101 leaderelection lost\n";
+        last_words(&format!("{earlier}{log}"), "2026-01-02T00:00:00Z".parse().unwrap()).unwrap()
+    }
+
+    #[test]
+    fn the_fatal_line_is_found_among_stacks_and_usage() {
+        assert_eq!(
+            words(&["F0102 bad CIDR", "goroutine 1 [running]:", "main.go:1"]),
+            "F0102 bad CIDR"
+        );
+        assert_eq!(
+            words(&["Error: unknown flag: --x", "Usage:", "--v"]),
+            "Error: unknown flag: --x"
+        );
+    }
+
+    #[test]
+    fn otherwise_the_last_line_that_is_not_routine() {
+        assert_eq!(
+            words(&["I0102 start", "open /x: no such file", "I0102 bye"]),
+            "open /x: no such file"
+        );
+    }
+
+    #[test]
+    fn docker_logs_are_read_and_secrets_masked() {
+        let log =
+            r#"{"log":"Error: bad --token=abc\n","stream":"stderr","time":"2026-01-02T00:00:01Z"}"#;
+        assert_eq!(last_words(log, Timestamp::UNIX_EPOCH).unwrap(), "Error: bad --token=<masked>");
+    }
+}

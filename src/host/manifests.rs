@@ -1,0 +1,108 @@
+//! The manifests that the kubelet runs, and the files that they come from.
+
+use std::path::{Path, PathBuf};
+
+use super::{Error, detect, files};
+use crate::cause;
+use crate::change::{Component, Flags};
+use crate::manifest::{Container, Pod};
+use crate::plan::{Appended, Source};
+use crate::profile::environment::split_flags;
+use crate::profile::{Profile, Template};
+
+#[derive(Debug, Default)]
+pub struct Manifests {
+    pub sources: Vec<Source>,
+    /// Why each other file is not a pod.
+    pub unreadable: Vec<String>,
+}
+
+impl Manifests {
+    /// What the kubelet sees now: every file that is not hidden, whatever its extension.
+    pub fn live(profile: &Profile) -> Self {
+        let root = &profile.manifests;
+        let paths = if root.is_dir() { files::list(root) } else { Ok(vec![root.clone()]) };
+        match paths {
+            Ok(paths) => Self::read(paths.into_iter().filter(|path| !path.is_dir())),
+            Err(error) => Self { sources: vec![], unreadable: vec![cause::chain(&error)] },
+        }
+    }
+
+    /// What a change edits: the template if the host has one.
+    pub fn editable(profile: &Profile) -> Result<Self, Error> {
+        match &profile.template {
+            Some(template) => Ok(Self::read([template_path(template)?])),
+            None => Ok(Self::live(profile)),
+        }
+    }
+
+    fn read(paths: impl IntoIterator<Item = PathBuf>) -> Self {
+        let mut found = Self::default();
+        for path in paths {
+            let parsed = files::read(&path)
+                .and_then(|text| Ok((Pod::parse(&text).map_err(Error::content(&path))?, text)));
+            match parsed {
+                Ok((pod, text)) => found.sources.push(Source { path, text, pod }),
+                Err(error) => found.unreadable.push(cause::chain(&error)),
+            }
+        }
+        found
+    }
+
+    pub fn find(&self, component: Component) -> Option<(&Pod, &Container)> {
+        self.sources.iter().find_map(|source| Some((&source.pod, source.pod.container(component)?)))
+    }
+
+    pub fn flags(&self, component: Component) -> Flags {
+        Flags::parse(&self.find(component).and_then(|(_, c)| c.arguments()).unwrap_or_default())
+    }
+
+    /// Where on the host the file is that one of a component's flags names.
+    pub fn host_file(&self, component: Component, flag: &str) -> Option<PathBuf> {
+        let (pod, container) = self.find(component)?;
+        pod.host_path(container, self.flags(component).last(flag)?)
+    }
+}
+
+fn template_path(template: &Template) -> Result<PathBuf, Error> {
+    if let Some(path) = &template.path {
+        return Ok(path.clone());
+    }
+    let release = detect::environment(&[Path::new("/etc/os-release")])?;
+    let id = release.value("ID").unwrap_or("unknown");
+    // A guess could cost a full drain for no change, since every host has every template.
+    template.by_os.get(id).cloned().ok_or_else(|| {
+        Error::Unrecognised(format!(
+            "the profile does not say which template a `{id}` host uses; \
+             set `template: PATH` in /etc/quorate/config.yaml"
+        ))
+    })
+}
+
+/// What rendering will put after the template's own arguments.
+pub fn appended(
+    profile: &Profile,
+    editable: &Manifests,
+    live: &Manifests,
+) -> Result<Vec<Appended>, Error> {
+    let Some(template) = &profile.template else { return Ok(Vec::new()) };
+    let environment = detect::environment(&profile.environment)?;
+    let mut appended = Vec::new();
+    for (&component, name) in &template.flag_variables {
+        if let Some(variable) = environment.get(name) {
+            let origin = format!("{name} in {}", variable.file.display());
+            appended.push(Appended { component, origin, args: split_flags(&variable.value) });
+        }
+    }
+    for component in Component::ALL {
+        // Cloud overlays add `args`, which follow all of `command`.
+        if let (Some((_, base)), Some((_, rendered))) =
+            (editable.find(component), live.find(component))
+            && base.args.is_empty()
+        {
+            let origin = format!("the overlay that adds `args` to {}", profile.manifests.display());
+            appended.push(Appended { component, origin, args: rendered.args.clone() });
+        }
+    }
+    Ok(appended)
+}

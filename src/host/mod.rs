@@ -1,0 +1,50 @@
+//! Effects on this machine: files, processes and systemd.
+
+pub mod agents;
+pub mod command;
+pub mod detect;
+pub mod files;
+pub mod logs;
+pub mod manifests;
+pub mod process;
+pub mod systemd;
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot {action} {}", .path.display())]
+    Io { action: &'static str, path: PathBuf, source: io::Error },
+    #[error("{}", .path.display())]
+    Content { path: PathBuf, source: Box<dyn std::error::Error + Send + Sync> },
+    #[error(
+        "{} can be written by someone other than root, and configuration can name commands to run; \
+         make root its owner and only writer",
+        .0.display()
+    )]
+    Untrusted(PathBuf),
+    #[error("{0}")]
+    Unrecognised(String),
+    #[error("cannot talk to systemd")]
+    Bus(#[from] zbus::Error),
+    #[error("cannot {action} {unit}: {reason}")]
+    Job { action: &'static str, unit: String, reason: String },
+}
+
+impl Error {
+    pub fn io(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |source| Self::Io { action, path: path.into(), source }
+    }
+
+    pub fn content<E>(path: &Path) -> impl FnOnce(E) -> Self
+    where
+        E: std::error::Error + Send + Sync + 'static,
+    {
+        move |source| Self::Content { path: path.into(), source: source.into() }
+    }
+
+    pub fn is_not_found(&self) -> bool {
+        matches!(self, Self::Io { source, .. } if source.kind() == io::ErrorKind::NotFound)
+    }
+}
