@@ -1,0 +1,236 @@
+//! The Kubernetes API, asked through any apiserver that answers. Objects are read into small types
+//! of our own that hold for every version from 1.20 on.
+
+use std::cell::RefCell;
+use std::net::{IpAddr, SocketAddr};
+use std::path::Path;
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use jiff::Timestamp;
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use secrecy::ExposeSecret;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::http::{Http, PATIENCE};
+use super::tls::{self, Pem, Trust};
+use super::{Error, network};
+use crate::cause;
+use crate::manifest::Pod;
+
+pub struct Api {
+    http: Http,
+    /// The one that answered last comes first.
+    servers: RefCell<Vec<String>>,
+}
+
+/// Who leads the controller-managers or the schedulers.
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Lease {
+    #[serde(default)]
+    pub holder_identity: String,
+    pub renew_time: Option<Timestamp>,
+    pub acquire_time: Option<Timestamp>,
+}
+
+/// The API's picture of a static pod. It can lag by over a minute.
+#[derive(Debug)]
+pub struct Mirror {
+    pub node: String,
+    pub address: Option<IpAddr>,
+    pub pod: Pod,
+    pub ready_containers: Vec<String>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct CronJob {
+    pub spec: CronJobSpec,
+    pub status: CronJobStatus,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct CronJobSpec {
+    pub schedule: String,
+    pub time_zone: Option<String>,
+    pub suspend: bool,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct CronJobStatus {
+    pub last_schedule_time: Option<Timestamp>,
+}
+
+impl Api {
+    pub async fn open(path: &Path) -> Result<Self, Error> {
+        let bad =
+            |error: kube::config::KubeconfigError| Error::credentials(path)(cause::root(&error));
+        let file = Kubeconfig::read_from(path).map_err(bad)?;
+        let options = KubeConfigOptions::default();
+        let config = kube::Config::from_custom_kubeconfig(file, &options).await.map_err(bad)?;
+
+        // Each apiserver is dialled by address, and its certificate may have only the shared name.
+        let host = config.cluster_url.host().map(|host| network::unbracket(host).to_owned());
+        let trust = match config.root_cert.clone() {
+            Some(roots) => Trust::Roots {
+                roots: roots.into_iter().map(Into::into).collect(),
+                alias: config.tls_server_name.clone().or(host),
+            },
+            None if config.accept_invalid_certs => Trust::Anyone,
+            None => return Err(Error::credentials(path)("it names no certificate authority")),
+        };
+        let user = &config.auth_info;
+        let key_data = user.client_key_data.as_ref().map(|key| key.expose_secret());
+        let certificate =
+            pem(path, user.client_certificate_data.as_deref(), &user.client_certificate)?;
+        let tls = tls::client(trust, certificate.zip(pem(path, key_data, &user.client_key)?))?;
+        let server = config.cluster_url.to_string().trim_end_matches('/').to_owned();
+        Ok(Self { http: Http::new(tls, Some(&config))?, servers: RefCell::new(vec![server]) })
+    }
+
+    /// Another apiserver to fall back on.
+    pub fn add_server(&self, server: SocketAddr) {
+        let url = format!("https://{server}");
+        if !self.servers.borrow().contains(&url) {
+            self.servers.borrow_mut().push(url);
+        }
+    }
+
+    /// Asks one apiserver, and no other, whether it serves.
+    pub async fn health(&self, server: SocketAddr) -> Result<(), String> {
+        let ask =
+            async |path| self.http.get(&format!("https://{server}/{path}"), &[], PATIENCE).await;
+        match ask("readyz").await? {
+            reply if reply.status == 404 => ask("healthz").await?.healthy(),
+            reply => reply.healthy(),
+        }
+    }
+
+    /// The version that one apiserver runs.
+    pub async fn version(&self, server: SocketAddr) -> Result<String, String> {
+        let reply = self.http.get(&format!("https://{server}/version"), &[], PATIENCE).await?;
+        reply.healthy()?;
+        let info: Value = serde_json::from_str(&reply.body).map_err(|error| error.to_string())?;
+        Ok(info["gitVersion"].as_str().unwrap_or_default().into())
+    }
+
+    pub async fn lease(&self, namespace: &str, name: &str) -> Result<Option<Lease>, Error> {
+        let path = format!("/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases/{name}");
+        if let Some(mut lease) = self.get::<Value>(&path).await? {
+            return Ok(serde_json::from_value(lease["spec"].take()).ok());
+        }
+        // Old clusters keep the same record in an annotation.
+        let path = format!("/api/v1/namespaces/{namespace}/endpoints/{name}");
+        let endpoints = self.get::<Value>(&path).await?.unwrap_or_default();
+        let record =
+            &endpoints["metadata"]["annotations"]["control-plane.alpha.kubernetes.io/leader"];
+        Ok(record.as_str().and_then(|record| serde_json::from_str(record).ok()))
+    }
+
+    /// The addresses that the live apiservers advertise.
+    pub async fn apiservers(&self) -> Result<Vec<IpAddr>, Error> {
+        let path = "/api/v1/namespaces/default/endpoints/kubernetes";
+        let endpoints = self.get::<Value>(path).await?.unwrap_or_default();
+        let addresses = items(&endpoints["subsets"]).flat_map(|subset| items(&subset["addresses"]));
+        Ok(addresses.filter_map(|address| address["ip"].as_str()?.parse().ok()).collect())
+    }
+
+    pub async fn mirrors(&self) -> Result<Vec<Mirror>, Error> {
+        let (mut mirrors, mut next) = (Vec::new(), String::new());
+        loop {
+            let path = format!("/api/v1/namespaces/kube-system/pods?limit=100&continue={next}");
+            let page = self.get::<Value>(&path).await?.unwrap_or_default();
+            mirrors.extend(items(&page["items"]).filter_map(Mirror::read));
+            match page["metadata"]["continue"].as_str() {
+                Some(token) if !token.is_empty() => next = token.into(),
+                _ => return Ok(mirrors),
+            }
+        }
+    }
+
+    pub async fn cron_job(&self, namespace: &str, name: &str) -> Result<Option<CronJob>, Error> {
+        for version in ["v1", "v1beta1"] {
+            let path = format!("/apis/batch/{version}/namespaces/{namespace}/cronjobs/{name}");
+            if let Some(found) = self.get(&path).await? {
+                return Ok(Some(found));
+            }
+        }
+        Ok(None)
+    }
+
+    /// `None` for an object that does not exist.
+    async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>, Error> {
+        let failed = |reason| Error::Request { path: path.into(), reason };
+        let servers = self.servers.borrow().clone();
+        let mut reasons = Vec::new();
+        for server in servers {
+            let reply =
+                self.http.get(&format!("{server}{path}"), &[], Duration::from_secs(5)).await;
+            match reply {
+                // A starting apiserver denies everything until its caches have filled.
+                Ok(reply) if matches!(reply.status, 401 | 403 | 429 | 500..) => {
+                    let status: Value = serde_json::from_str(&reply.body).unwrap_or_default();
+                    let message = status["message"].as_str().unwrap_or_default();
+                    reasons.push(format!("{server}: HTTP {} {message}", reply.status));
+                }
+                Ok(reply) => {
+                    self.servers.borrow_mut().sort_by_key(|other| *other != server);
+                    if reply.status == 404 {
+                        return Ok(None);
+                    }
+                    reply.healthy().map_err(failed)?;
+                    return serde_json::from_str(&reply.body).map_err(|e| failed(e.to_string()));
+                }
+                Err(reason) => reasons.push(format!("{server}: {reason}")),
+            }
+        }
+        Err(Error::Unavailable { service: "the Kubernetes API", reasons })
+    }
+}
+
+impl Lease {
+    /// Holders call themselves `HOSTNAME_UUID`.
+    pub fn host(&self) -> &str {
+        self.holder_identity.split('_').next().unwrap_or_default()
+    }
+}
+
+impl Mirror {
+    fn read(item: &Value) -> Option<Self> {
+        item["metadata"]["annotations"].get("kubernetes.io/config.mirror")?;
+        let manifest = serde_json::json!({
+            "apiVersion": "v1", "kind": "Pod",
+            "metadata": {"name": item["metadata"]["name"]}, "spec": item["spec"],
+        });
+        let ready = items(&item["status"]["containerStatuses"]).filter(|c| c["ready"] == true);
+        Some(Self {
+            node: item["spec"]["nodeName"].as_str()?.into(),
+            address: item["status"]["hostIP"].as_str().and_then(|ip| ip.parse().ok()),
+            pod: Pod::parse(&manifest.to_string()).ok()?,
+            ready_containers: ready.filter_map(|c| Some(c["name"].as_str()?.into())).collect(),
+        })
+    }
+}
+
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+/// A credential that a kubeconfig either embeds or names.
+fn pem<'a>(
+    kubeconfig: &'a Path,
+    embedded: Option<&str>,
+    file: &'a Option<String>,
+) -> Result<Option<Pem<'a>>, Error> {
+    let Some(data) = embedded else {
+        return file.as_ref().map(|path| Pem::read(path.as_ref())).transpose();
+    };
+    let data: String = data.split_whitespace().collect();
+    let bytes = BASE64_STANDARD.decode(data).map_err(Error::credentials(kubeconfig))?;
+    Ok(Some(Pem { bytes, origin: kubeconfig }))
+}

@@ -1,0 +1,164 @@
+//! The lock protocol, as pure functions from the board to the writes of one transaction.
+//!
+//! The lock has no lease. If it expired, the next master would start while this one is broken.
+
+#[cfg(test)]
+mod tests;
+
+use jiff::Timestamp;
+
+use super::records::{Board, Claimant, Failure, Holder, Lock, Override, Proof, Write};
+
+const MOST_FAILURES: usize = 100;
+const MOST_OVERRIDES: usize = 20;
+
+#[derive(Debug, Clone)]
+pub struct Claim {
+    pub who: Claimant,
+    /// Runs on this node that need a person, and whose lock this run takes over.
+    pub inherits: Vec<String>,
+}
+
+/// What a run leaves for the other masters as it ends or gives up.
+#[derive(Debug, Default)]
+pub struct Parting {
+    pub proof: Option<Proof>,
+    /// By the pseudonym of the change: its failure, or `None` now that it has worked.
+    pub verdict: Option<(String, Option<Failure>)>,
+    pub broke_glass: Option<Override>,
+}
+
+impl Claim {
+    pub fn holder<'a>(&self, board: &'a Board) -> Option<&'a Holder> {
+        let Lock::Held(holder) = &board.lock else { return None };
+        (holder.who.run == self.who.run || self.inherits.contains(&holder.who.run))
+            .then_some(holder)
+    }
+
+    /// Takes the lock if it is this run's turn, or says what stands in the way.
+    pub fn take(&self, board: &Board, step: &str, now: Timestamp) -> Result<Vec<Write>, String> {
+        if self.holder(board).is_some() {
+            return Ok(Vec::new());
+        }
+        if board.lock != Lock::Free {
+            return Err(describe(board, now));
+        }
+        match board.present.first() {
+            Some(first) if first.run != self.who.run => {
+                Err(format!("{} is ahead in the queue, with {}", first.node, first.change))
+            }
+            _ => {
+                let (who, step) = (self.who.clone(), step.into());
+                Ok(vec![Write::Lock(Holder { who, step, since: now, needs_person: false })])
+            }
+        }
+    }
+
+    /// Puts the current step on the lock. `None` if the lock is no longer this run's.
+    pub fn advance(&self, board: &Board, step: &str, needs_person: bool) -> Option<Vec<Write>> {
+        let old = self.holder(board)?;
+        let new =
+            Holder { who: self.who.clone(), step: step.into(), since: old.since, needs_person };
+        Some(if new == *old { Vec::new() } else { vec![Write::Lock(new)] })
+    }
+
+    /// Ends this run's part. That also acknowledges a forced release: the node will not act again.
+    pub fn release(&self, board: &Board, parting: &Parting) -> Vec<Write> {
+        let mut writes = parting.writes(board);
+        // Deleting a free lock's empty key defeats an attempt of ours that is still on its way.
+        if self.holder(board).is_some() || board.lock == Lock::Free {
+            writes.push(Write::Unlock);
+        }
+        writes.push(Write::Up { node: self.who.node.clone() });
+        writes
+    }
+
+    /// Keeps the lock for a person.
+    pub fn give_up(&self, board: &Board, step: &str, parting: &Parting) -> Vec<Write> {
+        let mut writes = parting.writes(board);
+        writes.extend(self.advance(board, step, true).into_iter().flatten());
+        writes
+    }
+}
+
+impl Parting {
+    fn writes(&self, board: &Board) -> Vec<Write> {
+        let mut writes: Vec<_> = self.proof.iter().cloned().map(Write::Prove).collect();
+        match self.verdict.clone() {
+            Some((change, Some(failure))) => {
+                let others = board.failures.iter().filter(|(other, _)| **other != change);
+                let oldest = others.min_by_key(|(_, failure)| failure.at);
+                let surplus = oldest.filter(|_| board.failures.len() >= MOST_FAILURES);
+                writes.extend(surplus.map(|(old, _)| Write::Forgive { change: old.clone() }));
+                writes.push(Write::Fail { change, failure });
+            }
+            Some((change, None)) => writes.push(Write::Forgive { change }),
+            None => {}
+        }
+        writes.extend(self.broke_glass.iter().flat_map(|record| record_override(board, record)));
+        writes
+    }
+}
+
+/// Frees the lock against its holder, who may only be paused. Unless the operator vouches that the
+/// node is fenced, it counts as down until it acknowledges.
+pub fn force(board: &Board, record: &Override, fenced: bool) -> Vec<Write> {
+    let mut writes = record_override(board, record);
+    writes.push(Write::Unlock);
+    writes.extend(record.subject.clone().filter(|_| !fenced).map(Write::Down));
+    writes
+}
+
+/// Stops counting an old holder as down, on the operator's word that it cannot act.
+pub fn fence(board: &Board, record: &Override) -> Vec<Write> {
+    let mut writes = record_override(board, record);
+    writes.extend(record.subject.iter().map(|who| Write::Up { node: who.node.clone() }));
+    writes
+}
+
+fn record_override(board: &Board, record: &Override) -> Vec<Write> {
+    if board.overrides.contains(record) {
+        return Vec::new();
+    }
+    let surplus = (board.overrides.len() + 1).saturating_sub(MOST_OVERRIDES);
+    let forgotten = board.overrides[..surplus].iter().cloned().map(Write::Forget);
+    forgotten.chain([Write::Record(record.clone())]).collect()
+}
+
+/// Who holds the lock, at which step, and whether that run is alive.
+pub fn describe(board: &Board, now: Timestamp) -> String {
+    let holder = match &board.lock {
+        Lock::Free => return "the lock is free".into(),
+        Lock::Unreadable(why) => {
+            return format!("the lock has a record that cannot be trusted: {why}");
+        }
+        Lock::Held(holder) => holder,
+    };
+    let Claimant { node, run, change, .. } = &holder.who;
+    let state = match (board.is_present(run), holder.needs_person) {
+        (true, _) => "running",
+        (false, true) => "it failed and needs a person",
+        (false, false) => "its process is gone",
+    };
+    // Whole minutes, so that a waiter's line does not change at every look.
+    let held = match now.duration_since(holder.since).as_mins() {
+        ..1 => String::new(),
+        minutes => format!(" for {minutes} min"),
+    };
+    format!("{node} holds the lock{held}: {change}, run {run}, step {} ({state})", holder.step)
+}
+
+/// How to free a lock that will not come free by itself.
+pub fn advice(board: &Board) -> Option<String> {
+    const FORCE: &str = "`quorate lock release --force --reason TEXT`";
+    match &board.lock {
+        Lock::Held(Holder { who, .. }) if !board.is_present(&who.run) => Some(format!(
+            "Run `quorate recover` on {}. If that master is lost for good, use {FORCE}.",
+            who.node
+        )),
+        Lock::Unreadable(_) => Some(format!(
+            "Check that all masters have the same key and release. If no run is under way, use {FORCE}."
+        )),
+        _ => None,
+    }
+}

@@ -1,0 +1,37 @@
+//! Effects on the cluster: etcd, the records that masters share there, and the Kubernetes API.
+
+pub mod api;
+pub mod etcd;
+pub mod http;
+pub mod ledger;
+pub mod lock;
+pub mod network;
+pub mod presence;
+pub mod records;
+pub mod seal;
+mod tls;
+
+use std::path::{Path, PathBuf};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot use {}: {reason}", .path.display())]
+    Credentials { path: PathBuf, reason: String },
+    #[error("{0}")]
+    Setup(String),
+    /// One line for each server that was asked.
+    #[error("{service} did not answer\n{}", .reasons.join("\n"))]
+    Unavailable { service: &'static str, reasons: Vec<String> },
+    #[error("etcd has a NOSPACE alarm and takes no writes")]
+    NoSpace,
+    #[error("quorate's records in etcd kept changing while they were being updated")]
+    Contended,
+    #[error("GET {path}: {reason}")]
+    Request { path: String, reason: String },
+}
+
+impl Error {
+    fn credentials<E: ToString>(path: &Path) -> impl FnOnce(E) -> Self {
+        move |error| Self::Credentials { path: path.into(), reason: error.to_string() }
+    }
+}

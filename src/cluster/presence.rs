@@ -1,0 +1,57 @@
+//! The leased key that shows a run to be alive and gives it its place in the queue. It never
+//! decides who holds the lock.
+
+use std::cell::Cell;
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::task::{JoinHandle, spawn_local};
+
+use super::Error;
+use super::ledger::Ledger;
+use super::records::{Claimant, Write};
+
+const TTL: Duration = Duration::from_secs(10);
+
+pub struct Presence {
+    ledger: Rc<Ledger>,
+    lease: Rc<Cell<i64>>,
+    keeper: JoinHandle<()>,
+}
+
+impl Presence {
+    pub async fn announce(ledger: Rc<Ledger>, who: Claimant) -> Result<Self, Error> {
+        let lease = Rc::new(Cell::new(publish(&ledger, &who).await?));
+        let keeper = spawn_local(keep(ledger.clone(), who, lease.clone()));
+        Ok(Self { ledger, lease, keeper })
+    }
+
+    /// Leaves at once, so that the next in the queue need not wait for the lease to expire.
+    pub async fn withdraw(self) {
+        self.keeper.abort();
+        let _ = tokio::time::timeout(TTL / 2, self.ledger.etcd.revoke(self.lease.get())).await;
+    }
+}
+
+impl Drop for Presence {
+    fn drop(&mut self) {
+        self.keeper.abort();
+    }
+}
+
+async fn publish(ledger: &Ledger, who: &Claimant) -> Result<i64, Error> {
+    let lease = ledger.etcd.grant(TTL).await?;
+    ledger.update(|_| (vec![Write::Present { who: who.clone(), lease }], lease)).await
+}
+
+async fn keep(ledger: Rc<Ledger>, who: Claimant, lease: Rc<Cell<i64>>) {
+    loop {
+        tokio::time::sleep(TTL / 5).await;
+        // A pause or an outage can outlast the lease.
+        if matches!(ledger.etcd.renew(lease.get()).await, Ok(false))
+            && let Ok(fresh) = publish(&ledger, &who).await
+        {
+            lease.set(fresh);
+        }
+    }
+}

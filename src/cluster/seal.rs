@@ -1,0 +1,117 @@
+//! Authenticating records in an etcd that others can write to.
+//!
+//! The seal covers the record's place: its key, the revision that created the key, and the number
+//! of writes since. etcd never repeats a place, so a copy of an old record is valid nowhere.
+
+use std::path::Path;
+
+use ring::{hkdf, hmac};
+use rustls::pki_types::PrivateKeyDer;
+use rustls::pki_types::pem::PemObject;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use super::Error;
+
+const FORMAT: u32 = 1;
+const SHORTEST_SECRET: usize = 32;
+
+pub struct Key(hmac::Key);
+
+#[derive(Debug, Clone, Copy)]
+pub struct Place<'a> {
+    pub key: &'a str,
+    pub created: i64,
+    pub version: i64,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Envelope<'a> {
+    format: u32,
+    #[serde(borrow)]
+    body: &'a RawValue,
+    mac: String,
+}
+
+impl Key {
+    /// From a file that every master has and nobody else does.
+    pub fn read(path: &Path) -> Result<Self, Error> {
+        let bytes = std::fs::read(path).map_err(Error::credentials(path))?;
+        if bytes.trim_ascii().len() < SHORTEST_SECRET {
+            return Err(Error::credentials(path)("a key needs at least 32 bytes"));
+        }
+        // Copies of one key may differ in their line ends.
+        Ok(match PrivateKeyDer::from_pem_slice(&bytes) {
+            Ok(der) => Self::derive(der.secret_der()),
+            Err(_) => Self::derive(bytes.trim_ascii()),
+        })
+    }
+
+    pub fn derive(secret: &[u8]) -> Self {
+        let extracted = hkdf::Salt::new(hkdf::HKDF_SHA256, b"quorate").extract(secret);
+        let expanded = extracted.expand(&[b"etcd records"], hmac::HMAC_SHA256);
+        Self(expanded.expect("one block is within HKDF's limit").into())
+    }
+
+    /// A name for `text` that tells an outsider nothing about it, not even by guessing.
+    pub fn pseudonym(&self, text: &str) -> String {
+        hex::encode(&hmac::sign(&self.0, format!("name\n{text}").as_bytes()).as_ref()[..16])
+    }
+
+    pub fn seal(&self, place: Place, record: &impl Serialize) -> Vec<u8> {
+        let body = serde_json::value::to_raw_value(record).expect("records have only string keys");
+        let mac = hex::encode(hmac::sign(&self.0, &signed(place, &body)));
+        serde_json::to_vec(&Envelope { format: FORMAT, body: &body, mac }).expect("as above")
+    }
+
+    pub fn open<T: DeserializeOwned>(&self, place: Place, value: &[u8]) -> Result<T, String> {
+        let envelope: Envelope =
+            serde_json::from_slice(value).map_err(|_| "it is not a quorate record")?;
+        if envelope.format != FORMAT {
+            return Err(format!("it has format {}, from a newer quorate", envelope.format));
+        }
+        let mac = hex::decode(&envelope.mac).unwrap_or_default();
+        hmac::verify(&self.0, &signed(place, envelope.body), &mac).map_err(
+            |_| "it was not written with this master's key, or is a copy of an old record",
+        )?;
+        serde_json::from_str(envelope.body.get()).map_err(|error| error.to_string())
+    }
+}
+
+fn signed(Place { key, created, version }: Place, body: &RawValue) -> Vec<u8> {
+    format!("record {FORMAT}\n{key}\n{created}\n{version}\n{body}").into_bytes()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PLACE: Place = Place { key: "/quorate/state/lock", created: 7, version: 2 };
+
+    #[test]
+    fn a_record_of_format_1_opens() {
+        let stored = r#"{"format":1,"body":"m1","mac":"9d59c615de2cc614e888d5afec4c5bd0480057404552edcc1904143e3a395b9c"}"#;
+        assert_eq!(Key::derive(b"secret").open(PLACE, stored.as_bytes()), Ok("m1".to_owned()));
+    }
+
+    #[test]
+    fn another_key_or_an_altered_body_is_rejected() {
+        let sealed = String::from_utf8(Key::derive(b"ours").seal(PLACE, &"m1")).unwrap();
+        assert!(Key::derive(b"ours").open::<String>(PLACE, sealed.as_bytes()).is_ok());
+        assert!(Key::derive(b"theirs").open::<String>(PLACE, sealed.as_bytes()).is_err());
+        let altered = sealed.replace("m1", "m2");
+        assert!(Key::derive(b"ours").open::<String>(PLACE, altered.as_bytes()).is_err());
+    }
+
+    #[test]
+    fn a_record_cannot_be_replayed_or_moved() {
+        let key = Key::derive(b"ours");
+        let sealed = key.seal(PLACE, &"m1");
+        let written_again = Place { version: 3, ..PLACE };
+        let deleted_and_recreated = Place { created: 9, ..PLACE };
+        for place in [written_again, deleted_and_recreated, Place { key: "/other", ..PLACE }] {
+            assert!(key.open::<String>(place, &sealed).is_err());
+        }
+    }
+}
