@@ -1,0 +1,176 @@
+//! Whether this master may go down: a step may not take etcd below quorum, or stop the last working
+//! copy of a component. What is already broken never blocks its own repair.
+
+use super::{Check, Verdict};
+use crate::change::Component;
+
+const ALLOW_OUTAGE: &str = "Pass --allow-outage to accept the outage.";
+
+#[derive(Debug, Clone)]
+pub struct Voter {
+    pub name: String,
+    pub label: String,
+    pub local: bool,
+    pub health: Result<(), String>,
+    /// It lost the lock by force and may stop itself at any moment.
+    pub marked_down: bool,
+}
+
+/// What is known of a component on another master, and from where.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Copy {
+    Up(String),
+    Down(String),
+    Unknown(String),
+}
+
+pub fn quorum(node: &str, voters: &[Voter], allow_outage: bool) -> Check {
+    let check = |verdict, summary: String| Check::new("quorum", verdict, summary);
+    let (total, needed) = (voters.len(), voters.len() / 2 + 1);
+    let Some(local) = voters.iter().find(|voter| voter.local) else {
+        return check(Verdict::Pass, format!("{node} runs no etcd voter"));
+    };
+    let others = || voters.iter().filter(|voter| !voter.local);
+    let answering = others().filter(|voter| voter.health.is_ok()).count();
+    let lost: Vec<_> =
+        others().filter(|voter| voter.health.is_err() || voter.marked_down).collect();
+    let left = total - 1 - lost.len();
+    let evidence = lost.iter().map(|voter| match &voter.health {
+        Err(reason) => format!("{}: {reason}", voter.label),
+        Ok(()) => format!("{}: counted as down since its lock was released by force", voter.label),
+    });
+    let tally = format!("{left} of {total} voters; quorum needs {needed}");
+    if left >= needed {
+        let verdict = if lost.is_empty() { Verdict::Pass } else { Verdict::Warn };
+        return check(verdict, format!("restarting etcd on {node} leaves {tally}"))
+            .evidence(evidence);
+    }
+    // A voter answers only as part of a quorum. If too few others do to make one, the local member
+    // is voting, whatever its own probe said.
+    let local_votes = local.health.is_ok() || (1..needed).contains(&answering);
+    if !local_votes {
+        return check(
+            Verdict::Warn,
+            format!("etcd on {node} is already down, so this can only help"),
+        );
+    }
+    let summary = format!("restarting etcd on {node} would leave {tally}");
+    if total <= 2 && lost.is_empty() {
+        return unavoidable("quorum", summary, allow_outage);
+    }
+    let next = match lost.iter().find(|voter| voter.health.is_err()) {
+        Some(voter) => format!("Bring {} back, then run this again.", voter.name),
+        None => {
+            "Run `quorate recover` on that master, or `quorate lock fence` if it cannot act.".into()
+        }
+    };
+    check(Verdict::Fail, summary).evidence(evidence).next(next)
+}
+
+pub fn last_copy(
+    node: &str,
+    component: Component,
+    works_here: bool,
+    elsewhere: &[Copy],
+    allow_outage: bool,
+) -> Check {
+    let check = |verdict, summary: String| Check::new(component, verdict, summary);
+    if let Some(Copy::Up(source)) = elsewhere.iter().find(|copy| matches!(copy, Copy::Up(_))) {
+        return check(Verdict::Pass, format!("another copy works: {source}"));
+    }
+    if !works_here {
+        return check(
+            Verdict::Warn,
+            format!("it is already down on {node}, so this can only help"),
+        );
+    }
+    if elsewhere.is_empty() {
+        return unavoidable(component, format!("{node} runs the only {component}"), allow_outage);
+    }
+    let evidence =
+        elsewhere.iter().map(|(Copy::Up(why) | Copy::Down(why) | Copy::Unknown(why))| why.clone());
+    let refusal = if elsewhere.iter().any(|copy| matches!(copy, Copy::Unknown(_))) {
+        check(Verdict::Unknown, format!("no other master is known to have a working {component}"))
+    } else {
+        check(Verdict::Fail, format!("{node} runs the last working {component}"))
+    };
+    refusal.evidence(evidence).next(format!("Repair {component} on another master first."))
+}
+
+fn unavoidable(name: impl ToString, summary: String, allowed: bool) -> Check {
+    if allowed {
+        Check::new(name, Verdict::Warn, format!("{summary}; the outage is allowed"))
+    } else {
+        Check::new(name, Verdict::Fail, summary).next(ALLOW_OUTAGE)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Verdict::{Fail, Pass, Unknown, Warn};
+    use super::*;
+
+    /// The first is local. `+` is healthy, `-` is down, `m` is healthy and marked down.
+    fn judge(states: &str, allow_outage: bool) -> Check {
+        let voter = |(index, state): (usize, char)| Voter {
+            name: format!("m{}", index + 1),
+            label: format!("m{}", index + 1),
+            local: index == 0,
+            health: if state == '-' { Err("connection refused".into()) } else { Ok(()) },
+            marked_down: state == 'm',
+        };
+        quorum("m1", &states.chars().enumerate().map(voter).collect::<Vec<_>>(), allow_outage)
+    }
+
+    #[test]
+    fn a_restart_that_would_lose_quorum_names_the_dead_member() {
+        let check = judge("++-", false);
+        assert_eq!(
+            check.summary,
+            "restarting etcd on m1 would leave 1 of 3 voters; quorum needs 2"
+        );
+        assert_eq!(check.evidence, ["m3: connection refused"]);
+        assert_eq!(check.verdict, Fail);
+    }
+
+    #[test]
+    fn five_members_can_spare_one_more_than_three() {
+        let verdicts = ["+++", "++++-", "+++--", "+++-"].map(|s| judge(s, false).verdict);
+        assert_eq!(verdicts, [Pass, Warn, Fail, Fail]);
+    }
+
+    #[test]
+    fn a_marked_member_counts_as_down_however_healthy_it_looks() {
+        assert_eq!(judge("++m", false).verdict, Fail);
+    }
+
+    #[test]
+    fn a_broken_member_may_repair_itself() {
+        assert_eq!(["-++", "-+m", "---"].map(|s| judge(s, false).verdict), [Pass, Warn, Warn]);
+    }
+
+    #[test]
+    fn a_slow_local_member_is_not_taken_for_a_broken_one() {
+        assert_eq!(judge("-+-", false).verdict, Fail);
+    }
+
+    #[test]
+    fn allow_outage_covers_only_an_outage_that_cannot_be_avoided() {
+        assert_eq!(["+", "++"].map(|s| judge(s, false).verdict), [Fail, Fail]);
+        assert_eq!(["+", "++", "++-"].map(|s| judge(s, true).verdict), [Warn, Warn, Fail]);
+    }
+
+    #[test]
+    fn the_last_working_copy_is_never_stopped() {
+        let judge = |here, copies: &[Copy], allow| {
+            last_copy("m1", Component::Scheduler, here, copies, allow).verdict
+        };
+        let (up, down) = (Copy::Up(String::new()), Copy::Down(String::new()));
+        let all_down = [down.clone(), down.clone()];
+        assert_eq!(judge(true, &[down.clone(), up], false), Pass);
+        assert_eq!(judge(true, &[down, Copy::Unknown(String::new())], true), Unknown);
+        assert_eq!(judge(true, &all_down, true), Fail);
+        assert_eq!(judge(false, &all_down, false), Warn);
+        assert_eq!((judge(true, &[], false), judge(true, &[], true)), (Fail, Warn));
+    }
+}

@@ -1,0 +1,106 @@
+//! Whether a leader holds steady. Some flags kill only the copy that wins the election.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use super::startup::Progress;
+use crate::change::{Component, Flags};
+use crate::cluster::api::Lease;
+
+/// One hand-over is the restart itself, and one more may be chance.
+const MOST_LEADERS: usize = 3;
+
+/// The namespace and name of a component's lease, unless it holds no election.
+pub fn lease_name(component: Component, flags: &Flags) -> Option<(String, String)> {
+    let elects = matches!(component, Component::ControllerManager | Component::Scheduler)
+        && flags.last("leader-elect") != Some("false");
+    let namespace = flags.last("leader-elect-resource-namespace").unwrap_or("kube-system");
+    let name = flags.last("leader-elect-resource-name").unwrap_or(component.name());
+    elects.then(|| (namespace.into(), name.into()))
+}
+
+/// Compares a holder's renewals only with each other, so clocks need not agree.
+#[derive(Debug)]
+pub struct Term {
+    settle: Duration,
+    /// The holder, and its first renewal that we saw.
+    current: Option<(String, Timestamp)>,
+    leaders: usize,
+}
+
+impl Term {
+    pub fn new(settle: Duration) -> Self {
+        Self { settle, current: None, leaders: 0 }
+    }
+
+    pub fn observe(&mut self, lease: Option<&Lease>) -> Progress {
+        let held = lease.filter(|lease| !lease.holder_identity.is_empty());
+        let Some((lease, renewed)) = held.and_then(|lease| Some((lease, lease.renew_time?))) else {
+            return Progress::Waiting("there is no leader".into());
+        };
+        if self.current.as_ref().is_some_and(|(holder, _)| *holder != lease.holder_identity) {
+            self.current = None;
+        }
+        let (_, first) = self.current.get_or_insert_with(|| {
+            self.leaders += 1;
+            (lease.holder_identity.clone(), renewed)
+        });
+        if self.leaders > MOST_LEADERS {
+            return Progress::Failed(
+                "keeps losing its leader: each copy that wins the election stops".into(),
+            );
+        }
+        // A new leader starts its controllers one by one, and any of them may be the fatal one.
+        let is_new = lease
+            .acquire_time
+            .is_some_and(|won| first.duration_since(won).unsigned_abs() < self.settle);
+        let needed = if is_new { self.settle * 2 } else { self.settle };
+        match renewed.duration_since(*first).unsigned_abs() {
+            held if held >= needed => Progress::Done,
+            Duration::ZERO => Progress::Waiting("waiting for a leader to renew its lease".into()),
+            _ => Progress::Waiting(format!("{} leads; watching that it holds", lease.host())),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each is a holder, when it won, and when it renewed.
+    fn after(readings: &[(&str, i64, i64)]) -> Progress {
+        let mut term = Term::new(Duration::from_secs(5));
+        let observe = |&(holder, won, renewed): &(&str, i64, i64)| {
+            term.observe(Some(&Lease {
+                holder_identity: holder.into(),
+                acquire_time: Timestamp::from_second(won).ok(),
+                renew_time: Timestamp::from_second(renewed).ok(),
+            }))
+        };
+        readings.iter().map(observe).collect::<Vec<_>>().pop().unwrap()
+    }
+
+    #[test]
+    fn an_old_leader_that_goes_on_renewing_is_steady() {
+        assert_eq!(after(&[("a", 0, 100), ("a", 0, 106)]), Progress::Done);
+    }
+
+    #[test]
+    fn the_lease_of_a_dead_leader_is_not_steady() {
+        assert!(matches!(after(&[("a", 0, 100); 50]), Progress::Waiting(_)));
+    }
+
+    #[test]
+    fn a_new_leader_must_hold_for_twice_as_long() {
+        let handed_over = |last| after(&[("a", 0, 90), ("b", 100, 100), ("b", 100, last)]);
+        assert!(matches!(handed_over(106), Progress::Waiting(_)));
+        assert_eq!(handed_over(110), Progress::Done);
+    }
+
+    #[test]
+    fn leaders_that_die_one_after_another_fail() {
+        let deaths = [("a", 0, 1), ("b", 20, 21), ("c", 40, 41), ("d", 60, 61)];
+        assert!(matches!(after(&deaths), Progress::Failed(_)));
+    }
+}

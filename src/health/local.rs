@@ -1,0 +1,203 @@
+//! Looking at this master's components: the process itself, its health endpoint, and its pod's own
+//! probes. The mirror pod is never asked.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::rc::Rc;
+
+use crate::change::{Component, Flags, Setting};
+use crate::cluster::api::Api;
+use crate::cluster::etcd::{Etcd, Member};
+use crate::cluster::http::{Http, PATIENCE};
+use crate::host::manifests::Manifests;
+use crate::host::process::Process;
+use crate::manifest::{Container, Probe, ProbeAction, has_placeholder};
+
+#[derive(Debug, Clone)]
+pub struct Sighting {
+    /// The process that runs with the arguments in the manifest.
+    pub process: Option<Process>,
+    /// Whether one runs with other arguments.
+    pub stale: bool,
+    pub health: Result<(), String>,
+    pub probes: Result<(), String>,
+}
+
+impl Sighting {
+    /// It serves, with whatever arguments.
+    pub fn works(&self) -> bool {
+        self.health.is_ok()
+    }
+
+    /// It is what the manifest says, and the kubelet will let it live.
+    pub fn sound(&self) -> Result<(), String> {
+        match (&self.process, self.stale) {
+            (Some(_), _) => self.health.clone().and(self.probes.clone()),
+            (None, true) => Err("the old process still runs".into()),
+            (None, false) => Err("no process".into()),
+        }
+    }
+}
+
+/// The node at one moment. A client that could not be set up carries the reason.
+pub struct Node {
+    pub live: Manifests,
+    pub processes: Vec<Process>,
+    pub http: Http,
+    pub api: Result<Rc<Api>, String>,
+    pub etcd: Result<Rc<Etcd>, String>,
+}
+
+impl Node {
+    pub fn member(&self) -> Option<Member> {
+        self.etcd.as_ref().ok()?.members().into_iter().find(Member::is_local)
+    }
+
+    /// What this master is meant to run. etcd may live outside any pod.
+    pub fn components(&self) -> BTreeSet<Component> {
+        let here = |component: &Component| {
+            self.live.find(*component).is_some()
+                || (*component == Component::Etcd && self.member().is_some())
+        };
+        Component::ALL.into_iter().filter(here).collect()
+    }
+
+    pub async fn sight(&self, component: Component) -> Sighting {
+        let container = self.live.find(component).map(|(_, container)| container);
+        let intended = container.and_then(Container::arguments).map(|args| Flags::parse(&args));
+        let running = || self.processes.iter().filter(|process| process.component == component);
+        let as_intended = |process: &&Process| {
+            intended.as_ref().is_none_or(|flags| runs_with(&Flags::parse(&process.args), flags))
+        };
+        let process = running().filter(as_intended).min_by_key(|process| process.age).cloned();
+        let stale = process.is_none() && running().next().is_some();
+
+        let health = match process.as_ref().or(running().next()) {
+            Some(process) => self.health(component, &Flags::parse(&process.args)).await,
+            // etcd outside a pod may run under any name.
+            None if component == Component::Etcd => {
+                self.health(component, &Flags::parse(&[])).await
+            }
+            None => Err("no process".into()),
+        };
+        let mut probes = Ok(());
+        for probe in container.iter().flat_map(|container| &container.probes) {
+            if probes.is_ok() && health.is_ok() {
+                probes = self.probe(probe).await;
+            }
+        }
+        Sighting { process, stale, health, probes }
+    }
+
+    async fn health(&self, component: Component, flags: &Flags) -> Result<(), String> {
+        let server = SocketAddr::new(bind_address(flags), secure_port(component, flags));
+        let outcome = match component {
+            Component::Etcd => {
+                let member = self.member().ok_or("this master is not among etcd's members")?;
+                return self.etcd.clone()?.health(&member).await;
+            }
+            Component::Apiserver => self.api.clone()?.health(server).await,
+            _ => healthz(&self.http, component, flags, server.ip()).await.flatten(),
+        };
+        outcome.map_err(|reason| format!("{server}: {reason}"))
+    }
+
+    /// As the kubelet would run it, for a pod in the host's network.
+    async fn probe(&self, probe: &Probe) -> Result<(), String> {
+        let own =
+            self.member().and_then(|member| member.address).unwrap_or(Ipv4Addr::LOCALHOST.into());
+        let authority = |host: &Option<String>, port: u16| match host {
+            Some(host) if host.contains(':') => format!("[{host}]:{port}"),
+            Some(host) => format!("{host}:{port}"),
+            None => SocketAddr::new(own, port).to_string(),
+        };
+        let (target, outcome) = match &probe.action {
+            ProbeAction::Http { https, host, port, path, headers } => {
+                let scheme = if *https { "https" } else { "http" };
+                let url = format!(
+                    "{scheme}://{}/{}",
+                    authority(host, *port),
+                    path.trim_start_matches('/')
+                );
+                let outcome = self.http.get(&url, headers, PATIENCE).await;
+                (url, outcome.and_then(|reply| reply.healthy()))
+            }
+            ProbeAction::Tcp { host, port } => {
+                let target = authority(host, *port);
+                let outcome =
+                    tokio::time::timeout(PATIENCE, tokio::net::TcpStream::connect(&target)).await;
+                (target, outcome.ok().and_then(Result::ok).map(drop).ok_or("no connection".into()))
+            }
+            ProbeAction::Other => return Ok(()),
+        };
+        outcome.map_err(|reason| format!("its {} probe, {target}: {reason}", probe.kind))
+    }
+}
+
+/// Whether a process has exactly a manifest's flags, but for values that the kubelet expands.
+fn runs_with(process: &Flags, manifest: &Flags) -> bool {
+    process.names().chain(manifest.names()).all(|name| {
+        let setting = Setting::Flag(name.into());
+        let intended = manifest.read(&setting);
+        intended.iter().any(|value| has_placeholder(value) || value.contains("$$"))
+            || process.read(&setting) == intended
+    })
+}
+
+/// Where a process on this master can be reached.
+pub fn bind_address(flags: &Flags) -> IpAddr {
+    let bound = flags.last("bind-address").and_then(|address| address.parse::<IpAddr>().ok());
+    bound.filter(|address| !address.is_unspecified()).unwrap_or(Ipv4Addr::LOCALHOST.into())
+}
+
+pub fn secure_port(component: Component, flags: &Flags) -> u16 {
+    flags.last("secure-port").and_then(|port| port.parse().ok()).unwrap_or(match component {
+        Component::Etcd => 2379,
+        Component::Apiserver => 6443,
+        Component::ControllerManager => 10257,
+        Component::Scheduler => 10259,
+    })
+}
+
+/// Asks a controller-manager or scheduler. The outer error is that it did not answer at all.
+pub async fn healthz(
+    http: &Http,
+    component: Component,
+    flags: &Flags,
+    address: IpAddr,
+) -> Result<Result<(), String>, String> {
+    let (scheme, port) = match secure_port(component, flags) {
+        0 => {
+            let usual = if component == Component::Scheduler { 10251 } else { 10252 };
+            ("http", flags.last("port").and_then(|port| port.parse().ok()).unwrap_or(usual))
+        }
+        port => ("https", port),
+    };
+    let url = format!("{scheme}://{}/healthz", SocketAddr::new(address, port));
+    Ok(http.get(&url, &[], PATIENCE).await?.healthy())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn flags(line: &str) -> Flags {
+        Flags::parse(&line.split(' ').map(Into::into).collect::<Vec<_>>())
+    }
+
+    #[test]
+    fn a_process_with_a_flag_more_or_less_is_not_the_manifests() {
+        assert!(runs_with(&flags("--a=1 --b"), &flags("--b --a 1")));
+        assert!(!runs_with(&flags("--a=1 --b"), &flags("--a=1")));
+        assert!(!runs_with(&flags("--a=1"), &flags("--a=1 --b")));
+        assert!(runs_with(&flags("--a=192.0.2.1"), &flags("--a=$(POD_IP)")));
+    }
+
+    #[test]
+    fn a_component_is_asked_where_its_own_flags_make_it_listen() {
+        let bound = flags("--bind-address=192.0.2.1 --secure-port=443");
+        assert_eq!(bind_address(&bound).to_string(), "192.0.2.1");
+        assert_eq!(secure_port(Component::Apiserver, &bound), 443);
+        assert_eq!(bind_address(&flags("--bind-address=::")).to_string(), "127.0.0.1");
+    }
+}

@@ -1,0 +1,53 @@
+//! Checks that turn observations into verdicts.
+
+pub mod gate;
+pub mod leader;
+pub mod local;
+pub mod peers;
+pub mod startup;
+
+use serde::Serialize;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    Pass,
+    Warn,
+    /// Waited on, then refused.
+    Unknown,
+    Fail,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Check {
+    pub name: String,
+    pub verdict: Verdict,
+    pub summary: String,
+    pub evidence: Vec<String>,
+    /// What the operator can do about it.
+    pub next: Option<String>,
+}
+
+impl Check {
+    pub fn new(name: impl ToString, verdict: Verdict, summary: impl Into<String>) -> Self {
+        Self {
+            name: name.to_string(),
+            verdict,
+            summary: summary.into(),
+            evidence: vec![],
+            next: None,
+        }
+    }
+
+    pub fn evidence(self, evidence: impl IntoIterator<Item = String>) -> Self {
+        Self { evidence: evidence.into_iter().collect(), ..self }
+    }
+
+    pub fn next(self, next: impl Into<String>) -> Self {
+        Self { next: Some(next.into()), ..self }
+    }
+
+    pub fn blocks(&self) -> bool {
+        matches!(self.verdict, Verdict::Unknown | Verdict::Fail)
+    }
+}

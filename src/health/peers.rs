@@ -1,0 +1,192 @@
+//! Finding the other masters and learning how they are. In order of trust: asking a peer directly,
+//! a lease that it renews, the proof that it published with the lock, and last its mirror pods.
+
+use std::net::{IpAddr, SocketAddr};
+
+use futures_util::future::join_all;
+use jiff::{SignedDuration, Timestamp};
+use tokio::sync::OnceCell;
+
+use super::gate::{Copy, Voter};
+use super::leader;
+use super::local::{self, Node};
+use crate::cause;
+use crate::change::{Change, Component, Flags};
+use crate::cluster::api::Mirror;
+use crate::cluster::etcd::{Etcd, Member};
+use crate::cluster::network;
+use crate::cluster::records::{Board, Proof};
+use crate::host::detect;
+use crate::plan::own_flags;
+use crate::profile::Profile;
+
+/// A proof stands in for mirror pods for as long as they may lag.
+const PROOF_LIFE: SignedDuration = SignedDuration::from_mins(3);
+/// A live leader renews every two seconds.
+const LEASE_LIFE: SignedDuration = SignedDuration::from_secs(6);
+
+#[derive(Debug, Clone)]
+pub struct Peer {
+    pub name: String,
+    pub address: IpAddr,
+}
+
+#[derive(Debug, Default)]
+pub struct Masters {
+    /// This master's address, as the others know it.
+    pub own: Option<IpAddr>,
+    pub peers: Vec<Peer>,
+}
+
+/// The etcd members where etcd runs on the masters, and otherwise the advertised apiservers.
+pub async fn masters(node: &Node) -> Result<Masters, String> {
+    let all: Vec<Peer> = if node.member().is_some() {
+        let members = node.etcd.clone()?.members().into_iter();
+        members.filter_map(|m| Some(Peer { address: m.address?, name: m.master() })).collect()
+    } else {
+        let addresses = node.api.clone()?.apiservers().await.map_err(|e| cause::chain(&e))?;
+        addresses.into_iter().map(|address| Peer { name: address.to_string(), address }).collect()
+    };
+    let (own, peers): (Vec<_>, _) =
+        all.into_iter().partition(|peer| network::is_local(peer.address));
+    Ok(Masters { own: own.first().map(|own| own.address), peers })
+}
+
+pub async fn voters(etcd: &Etcd, board: &Board) -> Vec<Voter> {
+    let ask = async |member: Member| Voter {
+        // An election, which the last master's restart may have caused, fails one read.
+        health: match etcd.health(&member).await {
+            Ok(()) => Ok(()),
+            Err(_) => etcd.health(&member).await,
+        },
+        label: member.label(),
+        local: member.is_local(),
+        marked_down: board.is_marked_down(member.address, &member.name),
+        name: member.master(),
+    };
+    join_all(etcd.members().into_iter().filter(|member| member.voter).map(ask)).await
+}
+
+/// One round of questions to the other masters. Each is asked at most once.
+pub struct Survey<'a> {
+    node: &'a Node,
+    board: &'a Board,
+    peers: Vec<(Peer, OnceCell<Result<(), String>>)>,
+    mirrors: OnceCell<Result<Vec<Mirror>, String>>,
+}
+
+impl<'a> Survey<'a> {
+    pub fn new(node: &'a Node, board: &'a Board, peers: &[Peer]) -> Self {
+        let peers = peers.iter().map(|peer| (peer.clone(), OnceCell::new())).collect();
+        Self { node, board, peers, mirrors: OnceCell::new() }
+    }
+
+    /// A component's state on each peer, in the order of the peers.
+    pub async fn copies(&self, component: Component) -> Vec<Copy> {
+        let ask = self.peers.iter().map(|(peer, apiserver)| self.copy(component, peer, apiserver));
+        join_all(ask).await
+    }
+
+    /// The other master that leads, which proves one working copy without naming its address.
+    pub async fn leader_elsewhere(&self, component: Component) -> Option<Copy> {
+        let (namespace, name) = leader::lease_name(component, &self.node.live.flags(component))?;
+        let lease = self.node.api.as_ref().ok()?.lease(&namespace, &name).await.ok()??;
+        let host = lease.host();
+        let fresh = Timestamp::now().duration_since(lease.renew_time?).abs() < LEASE_LIFE;
+        let elsewhere = !host.is_empty() && !host.eq_ignore_ascii_case(&detect::hostname());
+        // A marker names a node, which need not be the lease's host name, so any marker is doubt.
+        (fresh && elsewhere && self.board.down.is_empty())
+            .then(|| Copy::Up(format!("{host} leads")))
+    }
+
+    /// The peers that are not known to run with a change.
+    pub async fn lacking(
+        &self,
+        change: &Change,
+        pseudonym: &str,
+        profile: &Profile,
+    ) -> Vec<String> {
+        let mut lacking = Vec::new();
+        for (peer, _) in &self.peers {
+            let proven = |proof: &Proof| proof.changes.contains(pseudonym);
+            let has_it = match (self.fresh_proof(peer), self.mirrors_of(peer).await) {
+                (Some(proof), _) => proven(proof),
+                (None, Ok(mirrors)) if !mirrors.is_empty() => change.edits.iter().all(|edit| {
+                    let mut containers =
+                        mirrors.iter().filter_map(|m| m.pod.container(edit.component));
+                    let args = containers.next().and_then(|container| container.arguments());
+                    args.is_some_and(|args| edit.holds(&own_flags(profile, edit.component, &args)))
+                }),
+                (None, _) => self.board.proof_of(peer.address).is_some_and(proven),
+            };
+            lacking.extend((!has_it).then(|| peer.name.clone()));
+        }
+        lacking
+    }
+
+    async fn copy(
+        &self,
+        component: Component,
+        peer: &Peer,
+        apiserver: &OnceCell<Result<(), String>>,
+    ) -> Copy {
+        let say = |what: &str| format!("{} {what}", peer.name);
+        if self.board.is_marked_down(Some(peer.address), &peer.name) {
+            return Copy::Down(say("counts as down since its lock was released by force"));
+        }
+        // A copy cannot work without its own apiserver, and a dead master's records outlive it.
+        if let Err(reason) = apiserver.get_or_init(|| self.ask_apiserver(peer)).await {
+            return Copy::Down(say(&format!("has no working apiserver: {reason}")));
+        }
+        if component == Component::Apiserver {
+            return Copy::Up(say("answers"));
+        }
+        let flags = self.node.live.flags(component);
+        // Most listen on loopback alone, so silence proves nothing.
+        if !listens_on_loopback(&flags) {
+            match local::healthz(&self.node.http, component, &flags, peer.address).await {
+                Ok(Ok(())) => return Copy::Up(say("answers")),
+                Ok(Err(reason)) => return Copy::Down(say(&format!("answers {reason}"))),
+                Err(_) => {}
+            }
+        }
+        match self.fresh_proof(peer).map(|proof| proof.healthy.contains(&component)) {
+            Some(true) => return Copy::Up(say("proved it on releasing the lock")),
+            Some(false) => return Copy::Unknown(say("did not have it on releasing the lock")),
+            None => {}
+        }
+        let ready = |mirror: &&Mirror| {
+            mirror
+                .pod
+                .container(component)
+                .is_some_and(|c| mirror.ready_containers.contains(&c.name))
+        };
+        match self.mirrors_of(peer).await {
+            Ok(mirrors) if mirrors.iter().any(ready) => Copy::Up(say("has a ready mirror pod")),
+            Ok(_) => Copy::Unknown(say("has no ready mirror pod")),
+            Err(reason) => Copy::Unknown(say(&format!("cannot be looked up: {reason}"))),
+        }
+    }
+
+    async fn ask_apiserver(&self, peer: &Peer) -> Result<(), String> {
+        let flags = self.node.live.flags(Component::Apiserver);
+        let port = local::secure_port(Component::Apiserver, &flags);
+        self.node.api.clone()?.health(SocketAddr::new(peer.address, port)).await
+    }
+
+    fn fresh_proof(&self, peer: &Peer) -> Option<&Proof> {
+        let proof = self.board.proof_of(peer.address)?;
+        (Timestamp::now().duration_since(proof.at).abs() < PROOF_LIFE).then_some(proof)
+    }
+
+    async fn mirrors_of(&self, peer: &Peer) -> Result<Vec<&Mirror>, String> {
+        let list = async || self.node.api.clone()?.mirrors().await.map_err(|e| cause::chain(&e));
+        let all = self.mirrors.get_or_init(list).await.as_ref()?;
+        Ok(all.iter().filter(|m| m.address == Some(peer.address) || m.node == peer.name).collect())
+    }
+}
+
+fn listens_on_loopback(flags: &Flags) -> bool {
+    let bound = flags.last("bind-address").and_then(|address| address.parse::<IpAddr>().ok());
+    bound.is_some_and(|address| address.is_loopback())
+}
