@@ -1,0 +1,254 @@
+//! Commands and flags. Scripts depend on all of them.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
+
+use crate::change::Component;
+
+const EXIT_CODES: &str = "\
+Exit codes:
+   0  done, or nothing to do           5  failed, and was rolled back
+   1  unexpected error                 6  failed and needs a person; the lock is kept
+   2  bad usage or input               7  applied, but an outcome in `verify` was not seen
+   3  refused by a check              10  `plan --exit-code`: there is something to change
+   4  the lock was not free in time";
+
+/// Changes a Kubernetes control plane one master at a time, proves that the change runs, and rolls
+/// back if it does not.
+#[derive(Debug, Parser)]
+#[command(version, after_help = EXIT_CODES)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    /// How to print the result
+    #[arg(
+        short,
+        long,
+        global = true,
+        default_value = "text",
+        value_name = "FORMAT",
+        help_heading = "Global options"
+    )]
+    pub output: Format,
+    /// When to use colour
+    #[arg(
+        long,
+        global = true,
+        default_value = "auto",
+        value_name = "WHEN",
+        help_heading = "Global options"
+    )]
+    pub color: Color,
+    /// Where config.yaml, config.d/ and profiles/ are
+    #[arg(
+        long,
+        global = true,
+        default_value = "/etc/quorate",
+        value_name = "DIR",
+        help_heading = "Global options"
+    )]
+    pub config_dir: PathBuf,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Show the diff, the steps and the checks of a change; touch nothing
+    Plan {
+        /// Print only the diff against this file, as a patch; needs no cluster and no root
+        #[arg(long, value_name = "FILE")]
+        manifest: Option<PathBuf>,
+        /// Exit 10 if there is something to change
+        #[arg(long)]
+        exit_code: bool,
+        #[command(flatten)]
+        change: ChangeArgs,
+    },
+    /// Print a manifest with a change made to it; the file is left alone
+    Edit {
+        /// The manifest or template to read
+        #[arg(long, value_name = "FILE")]
+        manifest: PathBuf,
+        #[command(flatten)]
+        change: ChangeArgs,
+    },
+    /// Change this master
+    Apply {
+        #[command(flatten)]
+        options: RunArgs,
+        /// Wait no longer than this for the change's `verify` outcomes [default: as long as they need]
+        #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+        verify_wait: Option<Duration>,
+        #[command(flatten)]
+        change: ChangeArgs,
+    },
+    /// Undo a change on this master
+    Revert {
+        /// The change's name, or the run that applied it
+        name: String,
+        #[command(flatten)]
+        options: RunArgs,
+    },
+    /// Carry on a run that was interrupted or needs a person
+    Recover(RecoverArgs),
+    /// Show this master, its peers and the lock
+    Status,
+    /// List this master's runs, or show one
+    History {
+        /// The run to show in full
+        run: Option<String>,
+    },
+    /// Inspect or clear the cluster's lock
+    #[command(subcommand)]
+    Lock(LockCommand),
+    /// Check change, config and profile files
+    Validate {
+        /// `-` is standard input
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
+    },
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "The change")]
+#[command(group = ArgGroup::new("source").required(true).args(["file", "recipe", "component"]))]
+#[command(group = ArgGroup::new("inline").multiple(true).conflicts_with_all(["file", "recipe"]))]
+pub struct ChangeArgs {
+    /// A change file, or `-` for standard input
+    #[arg(short, long, value_name = "FILE")]
+    pub file: Option<PathBuf>,
+    /// A bundled change, such as cronjob-controller-v2
+    #[arg(long, value_name = "NAME")]
+    pub recipe: Option<String>,
+    /// The component to change inline: kube-apiserver, kube-controller-manager, kube-scheduler or etcd
+    #[arg(long, value_name = "NAME")]
+    pub component: Option<Component>,
+    /// Set a feature gate, keeping the others
+    #[arg(long, value_name = "K=V", group = "inline")]
+    pub feature_gate: Vec<String>,
+    /// Set a flag
+    #[arg(long, value_name = "NAME[=VALUE]", group = "inline", allow_hyphen_values = true)]
+    pub set_flag: Vec<String>,
+    /// Remove a flag
+    #[arg(long, value_name = "NAME", group = "inline", allow_hyphen_values = true)]
+    pub remove_flag: Vec<String>,
+    /// What to call an inline change in `history` and `revert`
+    #[arg(long, value_name = "NAME", group = "inline")]
+    pub name: Option<String>,
+}
+
+#[derive(Debug, Args)]
+pub struct RunArgs {
+    /// Show the plan and stop
+    #[arg(long)]
+    pub dry_run: bool,
+    #[command(flatten)]
+    pub waiting: Waiting,
+    #[command(flatten)]
+    pub permits: Permits,
+}
+
+#[derive(Debug, Args)]
+pub struct Waiting {
+    /// Do not ask first; needed when there is no terminal
+    #[arg(short, long)]
+    pub yes: bool,
+    /// How long to queue for the lock
+    #[arg(long, default_value = "1h", value_name = "DURATION", value_parser = humantime::parse_duration)]
+    pub lock_wait: Duration,
+}
+
+#[derive(Debug, Default, Args)]
+pub struct Permits {
+    /// Go ahead only if the plan has this digest
+    #[arg(long, value_name = "DIGEST")]
+    pub expect: Option<String>,
+    /// Try a change that has failed on some master
+    #[arg(long)]
+    pub retry: bool,
+    /// Accept an outage that cannot be avoided: one master, or etcd on two
+    #[arg(long)]
+    pub allow_outage: bool,
+    /// If etcd cannot give a lock, change this master without one
+    #[arg(long, requires = "reason")]
+    pub break_glass: bool,
+    /// Why the glass is broken, for the record
+    #[arg(long, value_name = "TEXT", requires = "break_glass", value_parser = reason)]
+    pub reason: Option<String>,
+}
+
+#[derive(Debug, Args)]
+pub struct RecoverArgs {
+    /// Go on to the new configuration
+    #[arg(long, conflicts_with = "undo")]
+    pub finish: bool,
+    /// Go back to the old one
+    #[arg(long)]
+    pub undo: bool,
+    #[command(flatten)]
+    pub waiting: Waiting,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum LockCommand {
+    /// Show who holds the lock and who waits for it
+    Status,
+    /// Take the lock from its holder, which then counts as down until it runs `recover`
+    Release {
+        /// Required: `recover` on the holder is the safe way
+        #[arg(long, required = true)]
+        force: bool,
+        /// Why, for the record
+        #[arg(long, value_name = "TEXT", value_parser = reason)]
+        reason: String,
+        /// Vouch that the holder's run cannot act again, so that it need not count as down
+        #[arg(long)]
+        fenced: bool,
+        /// Do not ask first; needed when there is no terminal
+        #[arg(short, long)]
+        yes: bool,
+    },
+    /// Vouch that a run whose lock was released by force cannot act again
+    Fence {
+        /// The master that counts as down
+        node: String,
+        /// Why, for the record
+        #[arg(long, value_name = "TEXT", value_parser = reason)]
+        reason: String,
+        /// Do not ask first; needed when there is no terminal
+        #[arg(short, long)]
+        yes: bool,
+    },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
+}
+
+#[derive(Debug, Clone, Copy, ValueEnum)]
+pub enum Color {
+    Auto,
+    Always,
+    Never,
+}
+
+impl Color {
+    pub fn set(self) {
+        match self {
+            Self::Auto => {}
+            Self::Always => anstream::ColorChoice::Always.write_global(),
+            Self::Never => anstream::ColorChoice::Never.write_global(),
+        }
+    }
+}
+
+fn reason(text: &str) -> Result<String, &'static str> {
+    match text.trim() {
+        "" => Err("say why, for whoever reads the record"),
+        text if text.len() > 1000 => Err("keep it within 1000 bytes"),
+        text => Ok(text.into()),
+    }
+}

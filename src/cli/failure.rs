@@ -1,0 +1,91 @@
+//! The one place where errors become exit codes.
+
+use std::error::Error;
+
+use serde_json::json;
+
+use super::output::{BAD, Report, paint};
+use crate::run::event::{Cause, Fault};
+use crate::{cause, cluster, host};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Exit {
+    Done = 0,
+    Error = 1,
+    Usage = 2,
+    Refused = 3,
+    LockBusy = 4,
+    RolledBack = 5,
+    NeedsPerson = 6,
+    OutcomeNotSeen = 7,
+    Pending = 10,
+}
+
+impl Exit {
+    /// How a message with this code begins.
+    fn word(self) -> &'static str {
+        match self {
+            Self::Refused => "refused",
+            Self::LockBusy => "locked",
+            Self::RolledBack => "rolled back",
+            Self::NeedsPerson => "needs a person",
+            Self::OutcomeNotSeen => "not seen",
+            Self::Done | Self::Error | Self::Usage | Self::Pending => "error",
+        }
+    }
+
+    /// A headline, with the other lines indented under it.
+    pub fn say(self, message: &str) -> String {
+        format!(
+            "{} {}\n",
+            paint(BAD, format_args!("{}:", self.word())),
+            message.replace('\n', "\n  ")
+        )
+    }
+}
+
+/// A command that ended before it had a result.
+#[derive(Debug)]
+pub struct Failure {
+    pub exit: Exit,
+    pub message: String,
+}
+
+impl Failure {
+    pub fn new(exit: Exit, message: impl Into<String>) -> Self {
+        Self { exit, message: message.into() }
+    }
+
+    pub fn input(error: impl Error + 'static) -> Self {
+        Self::new(Exit::Usage, cause::chain(&error))
+    }
+
+    pub fn into_report(self) -> Report {
+        let Self { exit, message } = self;
+        Report::new("Error", json!({}), String::new()).failing(exit, message)
+    }
+}
+
+impl From<Fault> for Failure {
+    fn from(Fault { cause, message }: Fault) -> Self {
+        match cause {
+            Cause::Refused | Cause::Cancelled => {
+                Self::new(Exit::Refused, message + "\nNothing was changed.")
+            }
+            Cause::LockBusy => Self::new(Exit::LockBusy, message + "\nNothing was changed."),
+            Cause::Moot | Cause::Broke | Cause::Error => Self::new(Exit::Error, message),
+        }
+    }
+}
+
+impl From<host::Error> for Failure {
+    fn from(error: host::Error) -> Self {
+        Fault::from(error).into()
+    }
+}
+
+impl From<cluster::Error> for Failure {
+    fn from(error: cluster::Error) -> Self {
+        Fault::from(error).into()
+    }
+}

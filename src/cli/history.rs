@@ -1,0 +1,117 @@
+//! `history`: who changed what on this master, and how it came out.
+
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+use super::failure::{Exit, Failure};
+use super::output::{Report, paint_diff, table, word};
+use super::verdict;
+use crate::run::event::Event;
+use crate::run::journal::Run;
+use crate::run::master::Master;
+use crate::run::state::State;
+
+pub fn history(master: &Master, id: Option<&str>) -> Result<Report, Failure> {
+    let (runs, busy) = (master.store.runs()?, master.store.is_busy());
+    let driven =
+        runs.iter().rfind(|run| run.state.is_open()).filter(|_| busy).map(|run| &run.start.run);
+    let alive = |run: &Run| driven == Some(&run.start.run);
+    if let Some(id) = id {
+        let run = runs.iter().find(|run| run.start.run == id);
+        let run = run.ok_or_else(|| {
+            Failure::new(Exit::Usage, format!("there is no run {id} here; see `quorate history`"))
+        })?;
+        return detail(run, alive(run));
+    }
+    let row = |run: &Run| {
+        let (start, glass) = (&run.start, if run.state.unlocked { " (break-glass)" } else { "" });
+        let (action, name) = (start.goal.action().into(), start.goal.change().name.clone());
+        [
+            start.run.clone(),
+            start.user.clone(),
+            action,
+            name,
+            verdict::standing(run, alive(run)) + glass,
+        ]
+    };
+    let text = match &runs.iter().map(row).collect::<Vec<_>>()[..] {
+        [] => format!("no runs on {}\n", master.settings.node),
+        rows => table(["RUN", "BY", "ACTION", "CHANGE", "OUTCOME"], rows),
+    };
+    let runs: Vec<_> = runs.iter().map(|run| verdict::summary(run, alive(run))).collect();
+    Ok(Report::new("History", json!({"node": master.settings.node, "runs": runs}), text))
+}
+
+fn detail(run: &Run, alive: bool) -> Result<Report, Failure> {
+    let (start, state) = (&run.start, &run.state);
+    let mut json = verdict::summary(run, alive);
+    let mut text = format!(
+        "run {}: {} by {} at {:.0}: {}\njournal and backups: {}\n",
+        start.run,
+        start.goal.title(),
+        start.user,
+        start.at,
+        verdict::standing(run, alive),
+        run.directory.display()
+    );
+    if let Some(reason) = json["breakGlass"].as_str() {
+        text += &format!("made without the lock: {reason}\n");
+    }
+    let diffs: Vec<_> =
+        run.files()?.into_iter().map(|file| (file.masked_diff(), file.path)).collect();
+    text.extend(diffs.iter().map(|(diff, _)| format!("\n{}", paint_diff(diff))));
+    json["files"] = diffs.iter().map(|(diff, path)| json!({"path": path, "diff": diff})).collect();
+
+    let steps = steps(run);
+    let row = |step: &Value| {
+        let result = step["failure"]
+            .as_str()
+            .map_or("ok".into(), |why| why.lines().next().unwrap_or(why).to_owned());
+        [
+            word(&step["step"]),
+            format!("{:.1}s", step["seconds"].as_f64().unwrap_or_default()),
+            result,
+        ]
+    };
+    text += &format!(
+        "\n{}",
+        table(["STEP", "TOOK", "RESULT"], &steps.iter().map(row).collect::<Vec<_>>())
+    );
+    text.extend(
+        [&state.fault, &state.later_fault]
+            .into_iter()
+            .flatten()
+            .map(|fault| format!("\n{}\n", fault.message)),
+    );
+    text.extend(
+        state
+            .outcomes
+            .iter()
+            .map(|f| format!("\n{}: {} ({})\n", f.outcome, word(f.result), f.detail)),
+    );
+    json["steps"] = steps.into();
+    Ok(Report::new("Run", json, text))
+}
+
+/// Each step that came to an end.
+fn steps(run: &Run) -> Vec<Value> {
+    let (mut state, mut began, mut steps) =
+        (State::new(&run.start), Timestamp::UNIX_EPOCH, Vec::new());
+    for record in &run.records {
+        let ended = match &record.event {
+            Event::Began { .. } => {
+                began = record.at;
+                None
+            }
+            Event::Done { step } => Some((step, None)),
+            Event::Failed { step, fault } => Some((step, Some(&fault.message))),
+            _ => None,
+        };
+        steps.extend(ended.map(|(step, failure)| {
+            let seconds = record.at.duration_since(began).as_millis() as f64 / 1000.0;
+            json!({"step": step.going(state.direction), "began": began, "seconds": seconds, "failure": failure})
+        }));
+        state.apply(record);
+    }
+    steps
+}

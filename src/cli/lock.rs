@@ -1,0 +1,127 @@
+//! `lock`: inspecting the cluster's lock, and going around it.
+
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+use super::failure::{Exit, Failure};
+use super::operator::{self, Operator};
+use super::output::{Report, WARY, paint, tell};
+use crate::cluster::lock;
+use crate::cluster::records::{Board, Claimant, Lock, Override};
+use crate::run::master::Master;
+
+pub async fn status(master: &Master) -> Result<Report, Failure> {
+    let board = master.board().await?;
+    let mut text = text(&board);
+    for Override { action, subject, by, reason, at } in &board.overrides {
+        let subject = subject.as_ref().map(|who| format!(" of {}", who.node)).unwrap_or_default();
+        text += &format!("{at:.0}: {action}{subject} by {by}: {reason}\n");
+    }
+    Ok(Report::new("Lock", json(&board), text))
+}
+
+pub fn json(board: &Board) -> Value {
+    let (state, holder) = match &board.lock {
+        Lock::Free => ("free", None),
+        Lock::Unreadable(_) => ("unreadable", None),
+        Lock::Held(holder) => {
+            let mut json = json!(holder);
+            json["alive"] = board.is_present(&holder.who.run).into();
+            ("held", Some(json))
+        }
+    };
+    json!({
+        "state": state,
+        "holder": holder,
+        "waiters": board.waiters().collect::<Vec<_>>(),
+        "countedDown": board.down,
+        "failures": board.failures.values().collect::<Vec<_>>(),
+        "overrides": board.overrides,
+        "rejected": board.rejected,
+    })
+}
+
+pub fn text(board: &Board) -> String {
+    let mut lines = vec![lock::describe(board, Timestamp::now())];
+    lines.extend(lock::advice(board).map(|advice| format!("  {advice}")));
+    lines.extend(board.waiters().map(|who| format!("  {} waits, with {}", who.node, who.change)));
+    lines.extend(board.down.iter().map(|Claimant { node, .. }| {
+        let how = format!("`quorate recover` there, or `quorate lock fence {node} --reason TEXT`");
+        paint(
+            WARY,
+            format_args!(
+                "{node} counts as down since its lock was released by force; clear that with {how}"
+            ),
+        )
+    }));
+    lines.extend(board.failures.values().map(|failure| {
+        let reason = failure.reason.lines().next().unwrap_or_default();
+        format!("{} failed on {} and needs --retry: {reason}", failure.who.change, failure.who.node)
+    }));
+    lines.extend(board.rejected.iter().map(|why| paint(WARY, format_args!("ignored {why}"))));
+    lines.into_iter().map(|line| line + "\n").collect()
+}
+
+fn record(master: &Master, action: &str, subject: Option<Claimant>, reason: String) -> Override {
+    let by = format!("{}@{}", operator::name(), master.settings.node);
+    tracing::warn!(
+        run = subject.as_ref().map(|who| who.run.as_str()),
+        "{action} asked for by {by}: {reason}"
+    );
+    Override { action: action.into(), subject, by, reason, at: Timestamp::now() }
+}
+
+fn holder(board: &Board) -> Option<Claimant> {
+    if let Lock::Held(holder) = &board.lock { Some(holder.who.clone()) } else { None }
+}
+
+pub async fn release(
+    master: &Master,
+    reason: String,
+    fenced: bool,
+    yes: bool,
+) -> Result<Report, Failure> {
+    let (operator, ledger) = (Operator::attend(yes)?, master.ledger().await?);
+    let shown = ledger.read().await?;
+    if shown.lock != Lock::Free {
+        tell(&format!("{}\n", lock::describe(&shown, Timestamp::now())));
+        operator.confirm("Release it by force? This does not stop or repair that master.").await?;
+        let action = if fenced { "forced-release-fenced" } else { "forced-release" };
+        let record = record(master, action, holder(&shown), reason);
+        let decide = |board: &Board| match &board.lock {
+            _ if board.overrides.contains(&record) => (Vec::new(), true),
+            Lock::Free => (Vec::new(), true),
+            _ if holder(board) != record.subject => (Vec::new(), false),
+            _ => (lock::force(board, &record, fenced), true),
+        };
+        if !ledger.update(decide).await? {
+            return Err(Failure::new(
+                Exit::Refused,
+                "the lock changed hands meanwhile\nNothing was changed. See `quorate lock status`.",
+            ));
+        }
+    }
+    status(master).await
+}
+
+pub async fn fence(
+    master: &Master,
+    node: &str,
+    reason: String,
+    yes: bool,
+) -> Result<Report, Failure> {
+    let (operator, ledger) = (Operator::attend(yes)?, master.ledger().await?);
+    let marked = ledger.read().await?.down.into_iter().find(|who| who.node == node);
+    let marked = marked.ok_or_else(|| {
+        Failure::new(
+            Exit::Usage,
+            format!("{node} does not count as down; see `quorate lock status`"),
+        )
+    })?;
+    operator
+        .confirm(&format!("Are you sure that run {} on {node} cannot act again?", marked.run))
+        .await?;
+    let record = record(master, "fenced", Some(marked), reason);
+    ledger.update(|board| (lock::fence(board, &record), ())).await?;
+    status(master).await
+}

@@ -1,0 +1,106 @@
+//! The command line: arguments in, and results out for people or as JSON.
+
+mod args;
+mod change;
+mod failure;
+mod history;
+mod lock;
+mod offline;
+mod operator;
+mod output;
+mod plan;
+mod progress;
+mod run;
+mod status;
+mod validate;
+mod verdict;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
+
+use crate::host::detect;
+use crate::run::master::Master;
+use args::{Cli, Command, LockCommand};
+use failure::{Exit, Failure};
+use output::Report;
+
+/// Runs the `quorate` command with this process's arguments.
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    cli.color.set();
+    let format = cli.output;
+    let report = dispatch(cli).unwrap_or_else(Failure::into_report);
+    ExitCode::from(report.print(format) as u8)
+}
+
+fn dispatch(cli: Cli) -> Result<Report, Failure> {
+    match &cli.command {
+        Command::Edit { change, manifest } => offline::edit(change, manifest),
+        Command::Plan { change, manifest: Some(manifest), exit_code } => {
+            offline::plan(change, manifest, *exit_code)
+        }
+        Command::Validate { files } => validate::validate(files),
+        _ => tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .map_err(|error| Failure::new(Exit::Error, format!("cannot start: {error}")))
+            .and_then(|runtime| {
+                let result = tokio::task::LocalSet::new().block_on(&runtime, on_master(cli));
+                // A name lookup that hangs must not keep the process from ending.
+                runtime.shutdown_background();
+                result
+            }),
+    }
+}
+
+async fn on_master(cli: Cli) -> Result<Report, Failure> {
+    let master = || {
+        if !nix::unistd::geteuid().is_root() {
+            let hint = "`plan --manifest FILE`, `edit` and `validate` work as any user.";
+            return Err(Failure::new(
+                Exit::Usage,
+                format!("this command needs root; use sudo\n{hint}"),
+            ));
+        }
+        log_to_journal();
+        Ok(Master::new(detect::settings(&cli.config_dir).map_err(Failure::input)?)?)
+    };
+    match cli.command {
+        Command::Plan { change, exit_code, .. } => {
+            let goal = run::Wish::Apply(change::load(&change)?);
+            plan::plan(&master()?, &goal, &args::Permits::default(), exit_code).await
+        }
+        Command::Apply { change, options, verify_wait } => {
+            let wish = run::Wish::Apply(change::load(&change)?);
+            run::change(&master()?, wish, options, verify_wait).await
+        }
+        Command::Revert { name, options } => {
+            run::change(&master()?, run::Wish::Revert(name), options, None).await
+        }
+        Command::Recover(options) => run::recover(&master()?, options).await,
+        Command::Status => status::status(&master()?).await,
+        Command::History { run } => history::history(&master()?, run.as_deref()),
+        Command::Lock(LockCommand::Status) => lock::status(&master()?).await,
+        Command::Lock(LockCommand::Release { reason, fenced, yes, .. }) => {
+            lock::release(&master()?, reason, fenced, yes).await
+        }
+        Command::Lock(LockCommand::Fence { node, reason, yes }) => {
+            lock::fence(&master()?, &node, reason, yes).await
+        }
+        Command::Edit { .. } | Command::Validate { .. } => unreachable!("these need no master"),
+    }
+}
+
+/// Without a journal, the progress on standard error is the log.
+fn log_to_journal() {
+    if let Ok(journal) = tracing_journald::layer() {
+        let ours = Targets::new().with_target("quorate", LevelFilter::DEBUG);
+        let journal = journal
+            .with_field_prefix(Some("QUORATE".into()))
+            .with_syslog_identifier("quorate".into());
+        tracing_subscriber::registry().with(journal.with_filter(ours)).init();
+    }
+}

@@ -1,0 +1,124 @@
+//! Results go to standard output, and everything else to standard error.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use anstyle::{AnsiColor, Style};
+use serde_json::{Value, json};
+
+use super::args::Format;
+use super::failure::Exit;
+
+pub const GOOD: Style = AnsiColor::Green.on_default();
+pub const WARY: Style = AnsiColor::Yellow.on_default();
+pub const BAD: Style = AnsiColor::Red.on_default().bold();
+pub const STRONG: Style = Style::new().bold();
+pub const FAINT: Style = Style::new().dimmed();
+
+/// A command's result in both forms.
+pub struct Report {
+    kind: &'static str,
+    json: Value,
+    text: String,
+    /// The text is a file or a patch, whose every byte counts.
+    verbatim: bool,
+    exit: Exit,
+    error: Option<String>,
+}
+
+impl Report {
+    pub fn new(kind: &'static str, json: Value, text: String) -> Self {
+        Self { kind, json, text, verbatim: false, exit: Exit::Done, error: None }
+    }
+
+    pub fn verbatim(self) -> Self {
+        Self { verbatim: true, ..self }
+    }
+
+    pub fn exiting(self, exit: Exit) -> Self {
+        Self { exit, ..self }
+    }
+
+    pub fn failing(self, exit: Exit, message: String) -> Self {
+        Self { exit, error: Some(message), ..self }
+    }
+
+    pub fn print(self, format: Format) -> Exit {
+        let written = match format {
+            Format::Text if self.verbatim => io::stdout().write_all(self.text.as_bytes()),
+            Format::Text => anstream::stdout().write_all(self.text.as_bytes()),
+            Format::Json => {
+                let mut document = json!({"apiVersion": "quorate/v1", "kind": self.kind});
+                let ending = json!({"exitCode": self.exit as u8, "error": self.error});
+                for (key, value) in
+                    [&self.json, &ending].into_iter().filter_map(Value::as_object).flatten()
+                {
+                    document[key] = value.clone();
+                }
+                writeln!(io::stdout(), "{document:#}")
+            }
+        };
+        if let Some(message) = &self.error {
+            tell(&self.exit.say(message));
+        }
+        match written.and_then(|()| io::stdout().flush()) {
+            // A file or patch cut short must not pass for a whole one. A run's code stands even if
+            // nobody is left to read about it.
+            Err(error) if self.verbatim && error.kind() != io::ErrorKind::BrokenPipe => {
+                tell(&Exit::Error.say(&format!("cannot write the result: {error}")));
+                Exit::Error
+            }
+            _ => self.exit,
+        }
+    }
+}
+
+/// Writes to standard error, which may have gone with an SSH connection.
+pub fn tell(text: &str) {
+    let _ = anstream::stderr().write_all(text.as_bytes());
+}
+
+pub fn paint(style: Style, text: impl Display) -> String {
+    format!("{style}{text}{style:#}")
+}
+
+pub fn stdout_has_colour() -> bool {
+    anstream::AutoStream::choice(&io::stdout()) != anstream::ColorChoice::Never
+}
+
+pub fn paint_diff(diff: &str) -> String {
+    let paint_line = |(index, line): (usize, &str)| {
+        let style = match line.as_bytes().first() {
+            _ if index < 2 => STRONG,
+            Some(b'+') => GOOD,
+            Some(b'-') => AnsiColor::Red.on_default(),
+            Some(b'@') => AnsiColor::Cyan.on_default(),
+            _ => return line.to_owned(),
+        };
+        let text = line.trim_end_matches(['\r', '\n']);
+        paint(style, text) + &line[text.len()..]
+    };
+    diff.split_inclusive('\n').enumerate().map(paint_line).collect()
+}
+
+/// Columns as wide as their widest cell, under a faint heading.
+pub fn table<const N: usize>(heading: [&str; N], rows: &[[String; N]]) -> String {
+    let heading = heading.map(|title| paint(FAINT, title));
+    let rows = || [&heading].into_iter().chain(rows);
+    let width = |cell: &String| anstream::adapter::strip_str(cell).to_string().chars().count();
+    let widths: [usize; N] =
+        std::array::from_fn(|i| rows().map(|row| width(&row[i])).max().unwrap_or(0));
+    let line = |row: &[String; N]| {
+        let cells = row
+            .iter()
+            .zip(widths)
+            .map(|(cell, wide)| cell.clone() + &" ".repeat(wide + 2 - width(cell)));
+        cells.collect::<String>().trim_end().to_owned() + "\n"
+    };
+    rows().map(line).collect()
+}
+
+/// The name that a value has in JSON, so that people and scripts see the same word.
+pub fn word(value: impl serde::Serialize) -> String {
+    json!(value).as_str().unwrap_or_default().into()
+}

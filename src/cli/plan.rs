@@ -1,0 +1,214 @@
+//! `plan` on a master: the diff, the steps and the checks.
+
+use serde_json::json;
+
+use super::args::Permits;
+use super::failure::{Exit, Failure};
+use super::output::{BAD, FAINT, GOOD, Report, STRONG, WARY, paint, paint_diff, word};
+use super::run::Wish;
+use crate::health::{Check, Verdict};
+use crate::plan::{Plan, mask};
+use crate::run::event::{Consent, Fault, Goal};
+use crate::run::journal::Run;
+use crate::run::master::Master;
+use crate::run::outcomes;
+use crate::run::preflight::{self, Proposal, cluster, refusal};
+use crate::run::state::Phase;
+use crate::run::steps::list;
+
+/// A plan with all that the operator should know before agreeing to it.
+pub struct Review {
+    pub goal: Goal,
+    pub proposal: Proposal,
+    pub consent: Consent,
+    checks: Vec<Check>,
+}
+
+pub async fn plan(
+    master: &Master,
+    wish: &Wish,
+    permits: &Permits,
+    exit_code: bool,
+) -> Result<Report, Failure> {
+    let review =
+        Review::new(master, wish.goal(master)?, permits, master.store.open_run()?.as_ref()).await?;
+    let report = Report::new("Plan", review.json(master), review.text(master));
+    Ok(match review.refusal().map(Failure::from) {
+        Some(failure) => report.failing(failure.exit, failure.message),
+        None if exit_code && !review.proposal.plan.is_empty() => report.exiting(Exit::Pending),
+        None => report,
+    })
+}
+
+impl Review {
+    pub async fn new(
+        master: &Master,
+        goal: Goal,
+        permits: &Permits,
+        open: Option<&Run>,
+    ) -> Result<Self, Fault> {
+        let proposal = preflight::propose(master, &goal).await?;
+        let mut consent = Consent {
+            expect: permits.expect.clone(),
+            retry: None,
+            allow_outage: permits.allow_outage,
+            break_glass: permits.reason.clone().filter(|_| permits.break_glass),
+        };
+        let mut checks = Vec::from_iter(open.map(open_run));
+        if !proposal.plan.is_empty() {
+            proposal.require_digest(&consent)?;
+            if permits.retry
+                && let Ok(board) = master.board().await
+            {
+                consent.retry =
+                    cluster::failure(master, &goal, &board).await.map(|failure| failure.who.run);
+            }
+            let own_runs = open.map(Run::lineage).unwrap_or_default();
+            checks.extend(
+                preflight::checks(master, &goal, &proposal.plan, &consent, &own_runs).await,
+            );
+        }
+        Ok(Self { goal, proposal, consent, checks })
+    }
+
+    /// What is merely unknown is left for the run to wait on.
+    pub fn refusal(&self) -> Option<Fault> {
+        refusal(self.checks.iter().filter(|check| check.verdict == Verdict::Fail))
+    }
+
+    pub fn json(&self, master: &Master) -> serde_json::Value {
+        let Proposal { plan, digest, version } = &self.proposal;
+        let files: Vec<_> =
+            plan.files.iter().map(|f| json!({"path": f.path, "diff": f.masked_diff()})).collect();
+        json!({
+            "node": master.settings.node,
+            "profile": master.profile().name,
+            "kubernetes": version.as_ref().map(ToString::to_string),
+            "action": self.goal.action(),
+            "change": self.goal.change().name,
+            "changed": !plan.is_empty(),
+            "files": files,
+            "restarts": plan.restarts,
+            "disrupts": plan.disrupts,
+            "steps": self.steps(master),
+            "notes": notes(master, plan),
+            "checks": self.checks,
+            "digest": digest,
+        })
+    }
+
+    pub fn text(&self, master: &Master) -> String {
+        let Proposal { plan, digest, version } = &self.proposal;
+        let (title, node) = (self.goal.title(), &master.settings.node);
+        let heading = |title: &str| format!("\n{}\n", paint(STRONG, title));
+        let checks: String = self.checks.iter().map(check_lines).collect();
+        if plan.is_empty() {
+            return format!(
+                "nothing to do: on {node}, the file and the running process already match {title}\n{checks}"
+            );
+        }
+        let version = version.as_ref().map_or("unknown".into(), ToString::to_string);
+        let mut text = format!(
+            "{} on {node} ({}, Kubernetes {version})\n",
+            paint(STRONG, title),
+            master.profile().name
+        );
+        for file in &plan.files {
+            text += &format!("\n{}", paint_diff(&file.masked_diff()));
+        }
+        if plan.files.is_empty() {
+            text += &format!(
+                "\nThe file already matches, but no process of {} runs with it.\n",
+                list(&plan.restarts)
+            );
+        }
+        text += &heading("Steps");
+        for (index, step) in self.steps(master).iter().enumerate() {
+            text += &format!("  {}. {step}\n", index + 1);
+        }
+        text += &format!("{}  {} on {node}\n", heading("Disrupts"), list(&plan.disrupts));
+        for note in notes(master, plan) {
+            text += &format!("  {}\n", paint(WARY, note));
+        }
+        format!("{text}{}{checks}\nPlan digest: {digest}\n", heading("Checks"))
+    }
+
+    fn steps(&self, master: &Master) -> Vec<String> {
+        let (plan, profile) = (&self.proposal.plan, master.profile());
+        if plan.is_empty() {
+            return Vec::new();
+        }
+        let (units, paths) =
+            (&profile.agents.units, list(plan.files.iter().map(|file| file.path.display())));
+        let changing = plan.expects.iter().filter(|e| e.after != e.before || plan.files.is_empty());
+        let settings = changing.map(|e| match &e.after {
+            Some(values) => {
+                format!("{} {}", e.setting, mask::values(&e.setting.to_string(), values))
+            }
+            None => format!("{} as rendered", e.setting),
+        });
+        let settle = humantime::format_duration(master.settings.timeouts.settle);
+        let outcomes = self.goal.outcomes();
+        let steps = [
+            Some("take the cluster's lock, then plan and check again".into()),
+            (!units.is_empty()).then(|| format!("stop {}", list(units))),
+            (!paths.is_empty()).then(|| format!("back up and write {paths}")),
+            Some(match &profile.restart {
+                Some(restart) => format!("run {}", restart.command.join(" ")),
+                None => "let the kubelet replace the pod".into(),
+            }),
+            Some(format!(
+                "prove that {} stays healthy for {settle} with {}",
+                list(&plan.restarts),
+                list(settings)
+            )),
+            (!units.is_empty())
+                .then(|| "restore the host agents, and wait for their report".into()),
+            Some("verify the node and quorum, then release the lock".into()),
+            (!outcomes.is_empty()).then(|| {
+                format!(
+                    "on the last master, see that {}",
+                    list(outcomes.iter().map(outcomes::title))
+                )
+            }),
+        ];
+        steps.into_iter().flatten().collect()
+    }
+}
+
+fn notes<'a>(master: &'a Master, plan: &Plan) -> &'a [String] {
+    master
+        .profile()
+        .restart
+        .as_ref()
+        .filter(|_| !plan.is_empty())
+        .map_or(&[], |restart| &restart.notes)
+}
+
+fn open_run(run: &Run) -> Check {
+    let summary = match run.state.phase {
+        Phase::NeedsPerson => {
+            format!("run {} needs a person; a change here takes over its lock", run.start.run)
+        }
+        _ => format!(
+            "run {} has not ended; it comes first, and this plan may then differ",
+            run.start.run
+        ),
+    };
+    Check::new("run", Verdict::Warn, summary)
+}
+
+fn check_lines(check: &Check) -> String {
+    let style = match check.verdict {
+        Verdict::Pass => GOOD,
+        Verdict::Warn | Verdict::Unknown => WARY,
+        Verdict::Fail => BAD,
+    };
+    let verdict = paint(style, format_args!("{:7}", word(check.verdict)));
+    let details = check
+        .evidence
+        .iter()
+        .chain(&check.next)
+        .map(|line| format!("{:12}{}\n", "", paint(FAINT, line)));
+    format!("  {verdict} {}: {}\n{}", check.name, check.summary, details.collect::<String>())
+}

@@ -1,0 +1,171 @@
+//! `status`: this master, its peers and the lock. It shows all that it can, whatever is down.
+
+use serde_json::{Value, json};
+
+use super::failure::Failure;
+use super::output::{BAD, GOOD, Report, STRONG, WARY, paint, table, word};
+use super::{lock, verdict};
+use crate::cause;
+use crate::change::Component;
+use crate::cluster::records::Board;
+use crate::health::gate::Copy;
+use crate::health::local::Node;
+use crate::health::peers::{self, Survey};
+use crate::host::agents;
+use crate::host::systemd::{Systemd, UnitState};
+use crate::run::master::Master;
+
+struct Row {
+    name: String,
+    local: bool,
+    components: Vec<(Component, Copy)>,
+}
+
+pub async fn status(master: &Master) -> Result<Report, Failure> {
+    let (name, profile) = (&master.settings.node, &master.profile().name);
+    let (node, board) =
+        (master.node().await, master.board().await.map_err(|error| cause::chain(&error)));
+    let rows = rows(name, &node, board.as_ref().unwrap_or(&Board::default())).await;
+    let units = units(master).await;
+    let (runs, alive) = (master.store.runs()?, master.store.is_busy());
+    let open = runs.iter().rfind(|run| run.state.is_open());
+
+    let mut text = format!("{} ({profile})\n\n{}", paint(STRONG, name), grid(&rows));
+    for unit in &units {
+        let held =
+            if unit["held"] == true { paint(WARY, ", held by quorate") } else { String::new() };
+        text += &format!("{}: {}{held}\n", word(&unit["unit"]), word(&unit["state"]));
+    }
+    if let Some(run) = open.or(runs.last()) {
+        let which = if open.is_some() { "open" } else { "last" };
+        text += &format!(
+            "{which} run {} ({}): {}\n",
+            run.start.run,
+            run.start.goal.title(),
+            verdict::standing(run, alive)
+        );
+        if open.is_some() && !alive {
+            text += &format!(
+                "  See `quorate history {}`, then run `quorate recover`.\n",
+                run.start.run
+            );
+        }
+    }
+    text += &board.as_ref().map_or_else(
+        |reason| format!("the lock cannot be read: {}\n", reason.replace('\n', "\n  ")),
+        lock::text,
+    );
+
+    let json = json!({
+        "node": name,
+        "profile": profile,
+        "masters": rows.iter().map(Row::json).collect::<Vec<_>>(),
+        "agents": units,
+        "openRun": open.map(|run| verdict::summary(run, alive)),
+        "lastRun": runs.last().map(|run| verdict::summary(run, alive)),
+        "lock": board.as_ref().map_or_else(|reason| json!({"state": "unknown", "reason": reason}), lock::json),
+    });
+    Ok(Report::new("Status", json, text))
+}
+
+async fn rows(name: &str, node: &Node, board: &Board) -> Vec<Row> {
+    let mut own = Row { name: name.into(), local: true, components: Vec::new() };
+    for component in node.components() {
+        let sighting = node.sight(component).await;
+        let state = match (&sighting.health, &sighting.process) {
+            (Err(reason), _) => Copy::Down(format!("{name}: {reason}")),
+            (Ok(()), Some(process)) => Copy::Up(format!("pid {}", process.identity.pid)),
+            (Ok(()), None) => Copy::Up("it does not run with the manifest's arguments".into()),
+        };
+        own.components.push((component, state));
+    }
+    let peers = peers::masters(node).await.unwrap_or_default().peers;
+    let mut rows: Vec<_> = peers
+        .iter()
+        .map(|peer| Row { name: peer.name.clone(), local: false, components: Vec::new() })
+        .collect();
+    let survey = Survey::new(node, board, &peers);
+    let voters = async {
+        match &node.etcd {
+            Ok(etcd) => peers::voters(etcd, board).await,
+            Err(_) => Vec::new(),
+        }
+    };
+    let (voters, _) = tokio::join!(voters, survey.copies(Component::Apiserver));
+    for row in &mut rows {
+        let voter = voters.iter().find(|voter| voter.name == row.name);
+        row.components.extend(voter.map(|voter| match &voter.health {
+            Ok(()) => (Component::Etcd, Copy::Up(format!("{} answers", voter.label))),
+            Err(reason) => (Component::Etcd, Copy::Down(format!("{}: {reason}", voter.label))),
+        }));
+    }
+    for component in [Component::Apiserver, Component::ControllerManager, Component::Scheduler] {
+        for (row, copy) in rows.iter_mut().zip(survey.copies(component).await) {
+            row.components.push((component, copy));
+        }
+    }
+    rows.insert(0, own);
+    rows
+}
+
+async fn units(master: &Master) -> Vec<Value> {
+    let mut units = Vec::new();
+    for unit in &master.profile().agents.units {
+        let state = match async { Systemd::connect().await?.state(unit).await }.await {
+            Ok(UnitState::Missing) => "missing",
+            Ok(UnitState::Running) => "running",
+            Ok(UnitState::Stopping | UnitState::Stopped) => "stopped",
+            Err(_) => "unknown",
+        };
+        units.push(json!({"unit": unit, "state": state, "held": agents::is_held(unit)}));
+    }
+    units
+}
+
+fn parts(copy: &Copy) -> (&'static str, anstyle::Style, &str) {
+    match copy {
+        Copy::Up(why) => ("up", GOOD, why),
+        Copy::Down(why) => ("down", BAD, why),
+        Copy::Unknown(why) => ("unknown", WARY, why),
+    }
+}
+
+/// A line for each master, then the reason for whatever is not up.
+fn grid(rows: &[Row]) -> String {
+    let cells = |row: &Row| {
+        let [etcd, api, controllers, scheduler] = Component::ALL.map(|component| {
+            let copy = row
+                .components
+                .iter()
+                .find(|(other, _)| *other == component)
+                .map(|(_, copy)| parts(copy));
+            copy.map_or("-".into(), |(state, style, _)| paint(style, state))
+        });
+        [
+            row.name.clone() + if row.local { " (here)" } else { "" },
+            etcd,
+            api,
+            controllers,
+            scheduler,
+        ]
+    };
+    let heading = ["MASTER", "ETCD", "APISERVER", "CONTROLLER-MANAGER", "SCHEDULER"];
+    let unwell = rows
+        .iter()
+        .flat_map(|row| &row.components)
+        .filter(|(_, copy)| !matches!(copy, Copy::Up(_)));
+    let reasons: String =
+        unwell.map(|(component, copy)| format!("  {component}: {}\n", parts(copy).2)).collect();
+    format!("{}{reasons}\n", table(heading, &rows.iter().map(cells).collect::<Vec<_>>()))
+}
+
+impl Row {
+    fn json(&self) -> Value {
+        let entry = |(component, copy): &(Component, Copy)| {
+            let (state, _, detail) = parts(copy);
+            (component.to_string(), json!({"state": state, "detail": detail}))
+        };
+        let components: serde_json::Map<_, _> = self.components.iter().map(entry).collect();
+        json!({"name": self.name, "local": self.local, "components": components})
+    }
+}

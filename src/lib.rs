@@ -1,0 +1,21 @@
+//! quorate changes a Kubernetes control plane one master at a time. Its interface is the command
+//! line; `docs/architecture.md` is the map of these modules.
+
+mod cause;
+mod change;
+mod cli;
+mod cluster;
+mod health;
+mod host;
+mod manifest;
+mod plan;
+mod profile;
+mod run;
+mod yaml;
+
+pub use cli::main;
+
+/// Compiles a regular expression that is written in the source.
+fn pattern(source: &str) -> regex_lite::Regex {
+    regex_lite::Regex::new(source).expect("patterns in the source are valid")
+}

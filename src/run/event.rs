@@ -1,0 +1,272 @@
+//! What a journal holds. These types are a stored format (`docs/formats.md`): a field may be added
+//! if it has a default, and none may change.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::change::{Change, Component, Outcome};
+use crate::plan::Expectation;
+use crate::{cause, cluster, host};
+
+pub const FORMAT: u32 = 1;
+
+/// A journal's first line.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Start {
+    pub format: u32,
+    pub run: String,
+    /// Orders this node's runs, whatever its clock does.
+    pub sequence: u64,
+    pub at: Timestamp,
+    pub node: String,
+    pub user: String,
+    pub boot: String,
+    pub goal: Goal,
+    pub consent: Consent,
+    /// Runs that needed a person, whose lock and stopped agents this run takes over; newest first.
+    pub inherits: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Goal {
+    Apply(Change),
+    Revert { run: String, change: Change },
+}
+
+/// What the operator agreed to.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Consent {
+    /// The digest of the plan that was reviewed.
+    pub expect: Option<String>,
+    /// The failed run that `--retry` excuses. One that fails while this run waits is not excused.
+    pub retry: Option<String>,
+    pub allow_outage: bool,
+    /// The reason given with `--break-glass`.
+    pub break_glass: Option<String>,
+}
+
+/// Every later line.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    pub at: Timestamp,
+    #[serde(flatten)]
+    pub event: Event,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "event", rename_all = "kebab-case")]
+pub enum Event {
+    Began {
+        step: Step,
+    },
+    Done {
+        step: Step,
+    },
+    Failed {
+        step: Step,
+        fault: Fault,
+    },
+    /// etcd could not give a lock, and the operator broke the glass.
+    Unlocked,
+    /// The backups are on disk.
+    Planned(Planned),
+    /// The host agents as found, before the first is stopped.
+    Agents {
+        units: Vec<Unit>,
+    },
+    /// The files are about to be written. `outgoing` has the log directory of each pod that is to
+    /// be replaced, whose crashes are not the new pod's.
+    Writing {
+        outgoing: BTreeMap<Component, String>,
+    },
+    /// What comes next takes processes down.
+    Disrupting,
+    RestartingKubelet,
+    Resumed {
+        direction: Direction,
+        boot: String,
+        user: String,
+    },
+    /// What came of the change's `verify` list, after the run had ended.
+    Outcomes {
+        outcomes: Vec<Finding>,
+    },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Step {
+    Lock,
+    Check,
+    BackUp,
+    StopAgents,
+    Write,
+    Restart,
+    Verify,
+    RestoreAgents,
+    VerifyNode,
+    /// Leaves the node safe for a person: agents stopped, the lock kept and marked.
+    Hold,
+    Release,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Direction {
+    Forward,
+    Undo,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Fault {
+    pub cause: Cause,
+    pub message: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Cause {
+    /// A check said no.
+    Refused,
+    LockBusy,
+    Cancelled,
+    /// Under the lock there was nothing left to do.
+    Moot,
+    /// The node did not come up as intended. Only this is shared with the other masters.
+    Broke,
+    Error,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Planned {
+    pub digest: String,
+    pub files: Vec<Backup>,
+    pub expects: Vec<Expectation>,
+    pub restarts: BTreeSet<Component>,
+    pub disrupts: BTreeSet<Component>,
+    /// What was in order before the run.
+    pub sound: BTreeSet<Component>,
+    /// What must work before the lock is released. Whatever else was broken may stay so.
+    pub required: BTreeSet<Component>,
+}
+
+/// The SHA-256 of both versions of a file. The bytes lie beside the journal.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Backup {
+    pub path: PathBuf,
+    pub before: String,
+    pub after: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Unit {
+    pub name: String,
+    pub running: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Finding {
+    pub outcome: String,
+    pub result: Seen,
+    pub detail: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Seen {
+    Seen,
+    NotSeen,
+    Skipped,
+}
+
+impl Goal {
+    pub fn change(&self) -> &Change {
+        let (Self::Apply(change) | Self::Revert { change, .. }) = self;
+        change
+    }
+
+    pub fn action(&self) -> &'static str {
+        match self {
+            Self::Apply(_) => "apply",
+            Self::Revert { .. } => "revert",
+        }
+    }
+
+    pub fn title(&self) -> String {
+        match self {
+            Self::Apply(change) => change.name.clone(),
+            Self::Revert { change, .. } => format!("the revert of {}", change.name),
+        }
+    }
+
+    pub fn outcomes(&self) -> &[Outcome] {
+        match self {
+            Self::Apply(change) => &change.verify,
+            Self::Revert { .. } => &[],
+        }
+    }
+
+    /// The same on every master for the same edits, under any name.
+    pub fn identity(&self) -> String {
+        format!("{} {}", self.action(), self.change().digest())
+    }
+}
+
+impl Step {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Lock => "lock",
+            Self::Check => "check",
+            Self::BackUp => "back-up",
+            Self::StopAgents => "stop-agents",
+            Self::Write => "write",
+            Self::Restart => "restart",
+            Self::Verify => "verify",
+            Self::RestoreAgents => "restore-agents",
+            Self::VerifyNode => "verify-node",
+            Self::Hold => "hold",
+            Self::Release => "release",
+        }
+    }
+
+    /// As the lock, the log and `status` show it.
+    pub fn going(self, direction: Direction) -> String {
+        match direction {
+            Direction::Undo if self < Self::Hold => format!("undo-{}", self.name()),
+            _ => self.name().into(),
+        }
+    }
+}
+
+impl Direction {
+    pub fn pick<T>(self, before: T, after: T) -> T {
+        match self {
+            Self::Forward => after,
+            Self::Undo => before,
+        }
+    }
+}
+
+impl Fault {
+    pub fn new(cause: Cause, message: impl Into<String>) -> Self {
+        Self { cause, message: message.into() }
+    }
+}
+
+impl From<host::Error> for Fault {
+    fn from(error: host::Error) -> Self {
+        Self::new(Cause::Error, cause::chain(&error))
+    }
+}
+
+impl From<cluster::Error> for Fault {
+    fn from(error: cluster::Error) -> Self {
+        Self::new(Cause::Error, cause::chain(&error))
+    }
+}

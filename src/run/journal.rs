@@ -1,0 +1,185 @@
+//! One run on disk: its journal, a line of JSON for each record, and its backups.
+
+use std::fs::{self, OpenOptions};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use jiff::Timestamp;
+use ring::digest::{SHA256, digest};
+
+use super::event::{Backup, Event, FORMAT, Record, Start};
+use super::state::State;
+use crate::host::{Error, files};
+use crate::plan::FileEdit;
+
+const JOURNAL: &str = "journal.jsonl";
+
+#[derive(Debug, thiserror::Error)]
+enum Damage {
+    #[error("it has format {0}, from a newer quorate")]
+    Newer(u64),
+    #[error("line {0} is damaged or from a newer quorate")]
+    Line(usize, #[source] serde_json::Error),
+    #[error("it does not match the digest in the journal")]
+    Digest,
+}
+
+#[derive(Debug)]
+pub struct Run {
+    pub directory: PathBuf,
+    pub start: Start,
+    pub records: Vec<Record>,
+    pub state: State,
+    /// Where the last whole line ends.
+    length: u64,
+}
+
+impl Run {
+    pub fn create(directory: PathBuf, start: Start) -> Result<Self, Error> {
+        let path = directory.join(JOURNAL);
+        let line = serde_json::to_string(&start).map_err(Error::content(&path))? + "\n";
+        files::create_directory(&directory, 0o700)?;
+        files::create(&path, &line, 0o600)?;
+        let state = State::new(&start);
+        Ok(Self { directory, start, records: Vec::new(), state, length: line.len() as u64 })
+    }
+
+    /// `None` for a directory whose run was killed before it had a journal.
+    pub fn load(directory: PathBuf) -> Result<Option<Self>, Error> {
+        let path = directory.join(JOURNAL);
+        if !path.try_exists().unwrap_or(directory.is_dir()) {
+            return Ok(None);
+        }
+        let bytes = fs::read(&path).map_err(Error::io("read", &path))?;
+        let (start, records, length) = parse(&bytes).map_err(Error::content(&path))?;
+        let mut state = State::new(&start);
+        records.iter().for_each(|record| state.apply(record));
+        Ok(Some(Self { directory, start, records, state, length }))
+    }
+
+    /// Returns once the event would survive a power cut.
+    pub fn record(&mut self, event: Event) -> Result<(), Error> {
+        let path = self.directory.join(JOURNAL);
+        let record = Record { at: Timestamp::now(), event };
+        let line = serde_json::to_string(&record).map_err(Error::content(&path))? + "\n";
+        let append = || {
+            let file = OpenOptions::new().write(true).open(&path)?;
+            file.set_len(self.length)?;
+            file.write_all_at(line.as_bytes(), self.length)?;
+            file.sync_data()
+        };
+        append().map_err(Error::io("write", &path))?;
+        self.length += line.len() as u64;
+        self.state.apply(&record);
+        self.records.push(record);
+        Ok(())
+    }
+
+    /// This run, and those that it took over from.
+    pub fn lineage(&self) -> Vec<String> {
+        [std::slice::from_ref(&self.start.run), &self.start.inherits].concat()
+    }
+
+    pub fn back_up(&self, edits: &[FileEdit]) -> Result<Vec<Backup>, Error> {
+        let save = |(index, edit): (usize, &FileEdit)| {
+            files::create(&self.copy(index, &edit.path, "before"), &edit.before, 0o600)?;
+            files::create(&self.copy(index, &edit.path, "after"), &edit.after, 0o600)?;
+            Ok(Backup {
+                path: edit.path.clone(),
+                before: sum(&edit.before),
+                after: sum(&edit.after),
+            })
+        };
+        edits.iter().enumerate().map(save).collect()
+    }
+
+    /// Both versions of each file, checked against their digests.
+    pub fn files(&self) -> Result<Vec<FileEdit>, Error> {
+        let load = |(index, backup): (usize, &Backup)| {
+            let read = |side, expected: &str| {
+                let path = self.copy(index, &backup.path, side);
+                let text = fs::read_to_string(&path).map_err(Error::io("read", &path))?;
+                if sum(&text) == expected {
+                    Ok(text)
+                } else {
+                    Err(Error::content(&path)(Damage::Digest))
+                }
+            };
+            let (before, after) = (read("before", &backup.before)?, read("after", &backup.after)?);
+            Ok(FileEdit { path: backup.path.clone(), before, after })
+        };
+        self.state.planned.iter().flat_map(|planned| &planned.files).enumerate().map(load).collect()
+    }
+
+    pub fn copy(&self, index: usize, of: &Path, side: &str) -> PathBuf {
+        let name = of.file_name().unwrap_or_default().to_string_lossy();
+        self.directory.join(format!("{index}-{name}.{side}"))
+    }
+}
+
+fn sum(text: &str) -> String {
+    hex::encode(digest(&SHA256, text.as_bytes()))
+}
+
+fn parse(bytes: &[u8]) -> Result<(Start, Vec<Record>, u64), Damage> {
+    let mut lines: Vec<&[u8]> = bytes.split_inclusive(|byte| *byte == b'\n').collect();
+    // A power cut can leave part of a last line, or zeros in its place. Its effect had not begun.
+    let json = |line: &[u8]| serde_json::from_slice::<serde_json::Value>(line);
+    lines.pop_if(|last| !last.ends_with(b"\n") || json(last).is_err());
+
+    let first = lines.first().copied().unwrap_or_default();
+    let format = json(first).ok().and_then(|start| start["format"].as_u64());
+    if let Some(format) = format.filter(|format| *format > FORMAT.into()) {
+        return Err(Damage::Newer(format));
+    }
+    let start = serde_json::from_slice(first).map_err(|error| Damage::Line(1, error))?;
+    let record = |(index, line): (usize, &&[u8])| {
+        serde_json::from_slice(line).map_err(|error| Damage::Line(index + 1, error))
+    };
+    let records = lines.iter().enumerate().skip(1).map(record).collect::<Result<_, _>>()?;
+    Ok((start, records, lines.iter().map(|line| line.len() as u64).sum()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::run::state::{Outcome, Phase};
+
+    /// Written by a real run in the lab. Every later release must open it.
+    const STORED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/run-format-1");
+
+    fn stored_journal() -> String {
+        fs::read_to_string(Path::new(STORED).join(JOURNAL)).unwrap()
+    }
+
+    #[test]
+    fn a_run_of_format_1_opens_whole() {
+        let run = Run::load(STORED.into()).unwrap().unwrap();
+        assert_eq!(run.state.phase, Phase::Ended(Outcome::RolledBack));
+        assert_eq!(run.records.len() + 1, stored_journal().lines().count());
+        assert_ne!(run.files().unwrap()[0].before, run.files().unwrap()[0].after);
+    }
+
+    #[test]
+    fn a_torn_last_line_is_dropped() {
+        let whole = parse(stored_journal().as_bytes()).unwrap();
+        for tail in ["{\"at\":", "\0\0\0\0\n"] {
+            assert_eq!(parse((stored_journal() + tail).as_bytes()).unwrap(), whole);
+        }
+    }
+
+    #[test]
+    fn damage_before_the_end_and_a_newer_format_are_errors() {
+        let damaged = stored_journal().replacen("\"began\"", "", 1);
+        assert!(matches!(parse(damaged.as_bytes()), Err(Damage::Line(2, _))));
+        let newer = stored_journal().replacen("\"format\":1", "\"format\":2", 1);
+        assert!(matches!(parse(newer.as_bytes()), Err(Damage::Newer(2))));
+    }
+
+    #[test]
+    fn an_altered_backup_is_never_restored() {
+        let mut run = Run::load(STORED.into()).unwrap().unwrap();
+        run.state.planned.as_mut().unwrap().files[0].before = sum("other bytes");
+        assert!(crate::cause::chain(&run.files().unwrap_err()).contains("digest"));
+    }
+}

@@ -1,0 +1,152 @@
+//! This master, with its clients. Each is set up on first use and tried again after a failure,
+//! because a rollback must go ahead without any of them.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::rc::Rc;
+
+use tokio::sync::OnceCell;
+
+use super::store::Store;
+use crate::cause;
+use crate::change::Component;
+use crate::cluster::Error;
+use crate::cluster::api::Api;
+use crate::cluster::etcd::Etcd;
+use crate::cluster::http::Http;
+use crate::cluster::ledger::Ledger;
+use crate::cluster::records::Board;
+use crate::cluster::seal::Key;
+use crate::health::local::{self, Node};
+use crate::host::manifests::Manifests;
+use crate::host::process;
+use crate::profile::config::Settings;
+use crate::profile::{EtcdAccess, Profile};
+
+/// Where the service-account signing key is named, in order of preference.
+const KEY_FLAGS: [(Component, &str); 2] = [
+    (Component::ControllerManager, "service-account-private-key-file"),
+    (Component::Apiserver, "service-account-signing-key-file"),
+];
+
+pub struct Master {
+    pub settings: Settings,
+    pub store: Store,
+    http: Http,
+    api: OnceCell<Rc<Api>>,
+    etcd: OnceCell<Rc<Etcd>>,
+    ledger: OnceCell<Rc<Ledger>>,
+}
+
+impl Master {
+    pub fn new(settings: Settings) -> Result<Self, Error> {
+        Ok(Self {
+            store: Store::new(settings.state_dir.clone()),
+            settings,
+            http: Http::anonymous()?,
+            api: OnceCell::new(),
+            etcd: OnceCell::new(),
+            ledger: OnceCell::new(),
+        })
+    }
+
+    pub fn profile(&self) -> &Profile {
+        &self.settings.profile
+    }
+
+    /// A fresh look at the manifests and the processes.
+    pub async fn node(&self) -> Node {
+        let etcd = self.etcd().await.map_err(|error| cause::chain(&error));
+        let api = self.api().await.map_err(|error| cause::chain(&error));
+        let live = Manifests::live(self.profile());
+        if let Ok(api) = &api {
+            let flags = live.flags(Component::Apiserver);
+            let port = local::secure_port(Component::Apiserver, &flags);
+            let members = etcd.iter().flat_map(|etcd| etcd.members()).collect::<Vec<_>>();
+            let stacked = members.iter().any(|member| member.is_local());
+            let peers = members.iter().filter(|_| stacked).filter_map(|member| member.address);
+            for address in [local::bind_address(&flags)].into_iter().chain(peers) {
+                api.add_server(SocketAddr::new(address, port));
+            }
+        }
+        Node { live, processes: process::components(), http: self.http.clone(), api, etcd }
+    }
+
+    pub async fn api(&self) -> Result<Rc<Api>, Error> {
+        let open = async || Ok(Rc::new(Api::open(&self.profile().kubeconfig).await?));
+        self.api.get_or_try_init(open).await.cloned()
+    }
+
+    /// A client is kept only once it has worked: its settings may come from the broken manifest.
+    pub async fn etcd(&self) -> Result<Rc<Etcd>, Error> {
+        let connect = async || {
+            let etcd = Etcd::new(&self.etcd_access(), self.store.members())?;
+            etcd.refresh_members().await?;
+            Ok(Rc::new(etcd))
+        };
+        self.etcd.get_or_try_init(connect).await.cloned()
+    }
+
+    pub async fn ledger(&self) -> Result<Rc<Ledger>, Error> {
+        let open = async || {
+            let derived = || self.key_source().map(|(_, _, path)| path);
+            let path = self.settings.key_file.clone().or_else(derived).ok_or_else(|| {
+                Error::Setup(
+                    "no manifest names the service-account signing key; set keyFile".into(),
+                )
+            })?;
+            Ok(Rc::new(Ledger { key: Key::read(&path)?, etcd: self.etcd().await? }))
+        };
+        self.ledger.get_or_try_init(open).await.cloned()
+    }
+
+    pub async fn board(&self) -> Result<Board, Error> {
+        self.ledger().await?.read().await
+    }
+
+    /// The flag that leads to the key for etcd records, and the file that it names.
+    pub fn key_source(&self) -> Option<(Component, &'static str, PathBuf)> {
+        // A template that failed to render leaves no manifest.
+        let places = [
+            Manifests::live(self.profile()),
+            Manifests::editable(self.profile()).unwrap_or_default(),
+        ];
+        places.iter().find_map(|manifests| {
+            KEY_FLAGS
+                .into_iter()
+                .find_map(|(c, flag)| Some((c, flag, manifests.host_file(c, flag)?)))
+        })
+    }
+
+    fn etcd_access(&self) -> EtcdAccess {
+        let live = Manifests::live(self.profile());
+        let file = |flag| live.host_file(Component::Apiserver, flag);
+        let list = |component, flag| {
+            let flags = live.flags(component);
+            flags
+                .last(flag)
+                .iter()
+                .flat_map(|list| list.split(','))
+                .map(Into::into)
+                .collect::<Vec<String>>()
+        };
+        let mut endpoints = list(Component::Apiserver, "etcd-servers");
+        // If the only endpoint is the local member and that is down, the founding members may answer.
+        if let [only] = &endpoints.clone()[..]
+            && let Some((_, port)) = only.rsplit_once(':')
+        {
+            let founders = list(Component::Etcd, "initial-cluster");
+            let hosts =
+                founders.iter().filter_map(|entry| entry.split_once('=')?.1.rsplit_once(':'));
+            endpoints
+                .extend(hosts.map(|(host, _)| format!("{host}:{port}")).filter(|url| url != only));
+        }
+        let from_flags = EtcdAccess {
+            endpoints,
+            ca: file("etcd-cafile"),
+            cert: file("etcd-certfile"),
+            key: file("etcd-keyfile"),
+        };
+        self.profile().etcd.clone().over(from_flags)
+    }
+}

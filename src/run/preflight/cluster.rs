@@ -1,0 +1,149 @@
+//! Checks of the cluster: the lock, failures on other masters, quorum and the last working copies.
+
+use std::collections::BTreeSet;
+
+use jiff::Timestamp;
+
+use crate::cause;
+use crate::change::Component;
+use crate::cluster::records::{Board, Failure, Lock};
+use crate::cluster::{Error, lock};
+use crate::health::gate::{self, Copy};
+use crate::health::peers::{self, Survey};
+use crate::health::{Check, Verdict};
+use crate::run::event::{Consent, Goal};
+use crate::run::master::Master;
+
+pub async fn checks(
+    master: &Master,
+    goal: &Goal,
+    disrupts: &BTreeSet<Component>,
+    consent: &Consent,
+    own_runs: &[String],
+) -> Vec<Check> {
+    let foreign = |board: &Board| match &board.lock {
+        Lock::Free => false,
+        Lock::Held(holder) => !own_runs.contains(&holder.who.run),
+        Lock::Unreadable(_) => true,
+    };
+    let (board, mut checks) = match master.board().await {
+        Ok(board) => {
+            let full = async { master.etcd().await?.is_full().await }.await.unwrap_or(false);
+            let lock = match (full, foreign(&board)) {
+                (true, _) => no_lock(&Error::NoSpace, consent),
+                (_, true) => {
+                    Check::new("lock", Verdict::Warn, lock::describe(&board, Timestamp::now()))
+                        .evidence(lock::advice(&board))
+                }
+                _ => Check::new("lock", Verdict::Pass, "no other master holds it"),
+            };
+            (board, vec![lock])
+        }
+        Err(error) if consent.break_glass.is_none() => return vec![no_lock(&error, consent)],
+        Err(error) => (Board::default(), vec![no_lock(&error, consent)]),
+    };
+    if !board.rejected.is_empty() {
+        let summary = "records in etcd that fail their seal are ignored";
+        checks.push(Check::new("records", Verdict::Warn, summary).evidence(board.rejected.clone()));
+    }
+    checks.extend(
+        failure(master, goal, &board).await.map(|failure| failed_before(&failure, consent)),
+    );
+
+    let mut gates = gates(master, &board, disrupts, consent).await;
+    // Another master's run makes the cluster look unwell. Only a look under the lock counts.
+    if gates.iter().any(Check::blocks)
+        && (foreign(&board) || master.board().await.is_ok_and(|now| foreign(&now)))
+    {
+        for gate in gates.iter_mut().filter(|gate| gate.blocks()) {
+            (gate.verdict, gate.next) =
+                (Verdict::Unknown, Some("It is checked again under the lock.".into()));
+        }
+    }
+    checks.extend(gates);
+    checks
+}
+
+/// The failure that a master has shared for this goal.
+pub async fn failure(master: &Master, goal: &Goal, board: &Board) -> Option<Failure> {
+    if board.failures.is_empty() {
+        return None;
+    }
+    board.failures.get(&master.ledger().await.ok()?.key.pseudonym(&goal.identity())).cloned()
+}
+
+fn failed_before(failure: &Failure, consent: &Consent) -> Check {
+    let summary = format!("this change failed on {} in run {}", failure.who.node, failure.who.run);
+    let check = |verdict| {
+        Check::new("failure", verdict, summary).evidence(failure.reason.lines().map(Into::into))
+    };
+    if consent.retry.as_ref() == Some(&failure.who.run) {
+        check(Verdict::Warn)
+    } else {
+        check(Verdict::Fail).next("Fix the change, or pass --retry to try it here all the same.")
+    }
+}
+
+fn no_lock(error: &Error, consent: &Consent) -> Check {
+    let check = |verdict| {
+        Check::new("lock", verdict, "etcd cannot give a lock")
+            .evidence(cause::chain(error).lines().map(Into::into))
+    };
+    match consent.break_glass {
+        Some(_) => check(Verdict::Warn),
+        None => check(Verdict::Fail)
+            .next("If this change is the repair, pass --break-glass --reason TEXT to change this master alone."),
+    }
+}
+
+/// Whether `disrupts` may go down on this master now.
+pub async fn gates(
+    master: &Master,
+    board: &Board,
+    disrupts: &BTreeSet<Component>,
+    consent: &Consent,
+) -> Vec<Check> {
+    let name = &master.settings.node;
+    let mut checks = Vec::new();
+    let etcd = async {
+        let etcd = master.etcd().await?;
+        etcd.refresh_members().await.map(|()| etcd)
+    };
+    match (etcd.await, disrupts.contains(&Component::Etcd)) {
+        (_, false) => {}
+        (Ok(etcd), true) => {
+            let voters = peers::voters(&etcd, board).await;
+            checks.push(gate::quorum(name, &voters, consent.allow_outage));
+        }
+        (Err(error), true) => checks.push(
+            Check::new("quorum", Verdict::Unknown, "etcd's members cannot be listed")
+                .evidence(cause::chain(&error).lines().map(Into::into)),
+        ),
+    }
+
+    let node = master.node().await;
+    let here = node.components();
+    // Taking an etcd member down without finding it among the members would be taking it blind.
+    if disrupts.contains(&Component::Etcd)
+        && node.etcd.is_ok()
+        && node.member().is_none()
+        && node.processes.iter().any(|process| process.component == Component::Etcd)
+    {
+        let summary = "etcd runs here, but no member advertises an address of this host";
+        checks.push(Check::new("member", Verdict::Fail, summary));
+    }
+    let masters = peers::masters(&node).await;
+    let survey = Survey::new(&node, board, masters.as_ref().map_or(&[], |masters| &masters.peers));
+    for &component in
+        disrupts.intersection(&here).filter(|component| **component != Component::Etcd)
+    {
+        let mut copies = survey.copies(component).await;
+        copies.extend(masters.as_ref().err().map(|reason| Copy::Unknown(reason.clone())));
+        if !copies.is_empty() && !copies.iter().any(|copy| matches!(copy, Copy::Up(_))) {
+            copies.extend(survey.leader_elsewhere(component).await);
+        }
+        let works = node.sight(component).await.works();
+        checks.push(gate::last_copy(name, component, works, &copies, consent.allow_outage));
+    }
+    checks
+}

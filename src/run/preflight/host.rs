@@ -1,0 +1,152 @@
+//! Checks of this host: what would make the restart fail only after the node is already down.
+
+use std::path::Path;
+
+use nix::unistd::{AccessFlags, access};
+
+use crate::cause;
+use crate::change::Setting;
+use crate::health::{Check, Verdict};
+use crate::host::agents::Report;
+use crate::host::systemd::{Systemd, UnitState};
+use crate::host::{Error, detect};
+use crate::manifest::ProbeAction;
+use crate::plan::Plan;
+use crate::profile::Profile;
+use crate::run::master::Master;
+
+pub async fn checks(master: &Master, plan: &Plan) -> Vec<Check> {
+    let mut checks = components(master, plan).await;
+    checks.extend(writable(plan).into_iter().chain(record_key(master, plan)));
+    match units(master.profile()).await {
+        Ok(found) => checks.extend(found),
+        Err(error) => checks.push(Check::new("host", Verdict::Fail, cause::chain(&error))),
+    }
+    checks
+}
+
+async fn components(master: &Master, plan: &Plan) -> Vec<Check> {
+    let node = master.node().await;
+    let (mut broken, mut unprobed) = (Vec::new(), Vec::new());
+    for component in node.components() {
+        let sighting = node.sight(component).await;
+        broken.extend(sighting.health.err().map(|reason| format!("{component}: {reason}")));
+    }
+    for (_, container) in plan.restarts.iter().filter_map(|component| node.live.find(*component)) {
+        let other =
+            container.probes.iter().filter(|probe| matches!(probe.action, ProbeAction::Other));
+        unprobed
+            .extend(other.map(|probe| format!("the {} probe of {}", probe.kind, container.name)));
+    }
+    let mut checks = vec![match broken.len() {
+        0 => Check::new("node", Verdict::Pass, "every component here works"),
+        _ => Check::new("node", Verdict::Warn, "this master is already unwell").evidence(broken),
+    }];
+    if !unprobed.is_empty() {
+        let summary =
+            "only HTTP and TCP probes are run; the health endpoint stands in for the rest";
+        checks.push(Check::new("probes", Verdict::Warn, summary).evidence(unprobed));
+    }
+    checks
+}
+
+fn writable(plan: &Plan) -> Option<Check> {
+    plan.files.iter().find_map(|file| {
+        let directory = file.path.parent()?;
+        let errno = access(directory, AccessFlags::W_OK).err()?;
+        let summary = format!("cannot write in {}: {}", directory.display(), errno.desc());
+        Some(Check::new("files", Verdict::Fail, summary))
+    })
+}
+
+/// With another key, this master could not read its own lock after an interruption.
+fn record_key(master: &Master, plan: &Plan) -> Option<Check> {
+    let (component, flag, path) =
+        master.key_source().filter(|_| master.settings.key_file.is_none())?;
+    let setting = Setting::Flag(flag.into());
+    plan.expects
+        .iter()
+        .find(|e| e.component == component && e.setting == setting && e.before != e.after)?;
+    let summary = format!("{setting} also leads quorate to the key for its records in etcd");
+    let next = format!(
+        "First set `keyFile: {}` in /etc/quorate/config.yaml on every master.",
+        path.display()
+    );
+    Some(Check::new("key", Verdict::Fail, summary).next(next))
+}
+
+async fn units(profile: &Profile) -> Result<Vec<Check>, Error> {
+    let systemd = Systemd::connect().await?;
+    let mut checks = vec![restart(profile, &systemd).await?];
+    if !profile.agents.units.is_empty() {
+        checks.push(agents(profile, &systemd).await?);
+    }
+    Ok(checks)
+}
+
+async fn restart(profile: &Profile, systemd: &Systemd) -> Result<Check, Error> {
+    let check = |verdict, summary: String| Check::new("restart", verdict, summary);
+    let Some(restart) = &profile.restart else {
+        let kubelet = &profile.kubelet;
+        return Ok(match systemd.state(kubelet).await? {
+            UnitState::Running => check(Verdict::Pass, format!("{kubelet} runs")),
+            _ => {
+                check(Verdict::Fail, format!("{kubelet} is not running, so nothing would restart"))
+                    .next("Start it, then run this again.")
+            }
+        });
+    };
+    let programs = restart
+        .command
+        .first()
+        .into_iter()
+        .chain(profile.agents.check.iter().flat_map(|c| c.first()));
+    for program in programs {
+        if let Err(errno) = access(Path::new(program), AccessFlags::X_OK) {
+            return Ok(check(Verdict::Fail, format!("cannot run {program}: {}", errno.desc())));
+        }
+    }
+    if let Some(variable) = &restart.refuses_swap_unless
+        && detect::swap_is_on()?
+        && detect::environment(&profile.environment)?.value(variable) != Some("true")
+    {
+        let summary = "swap is on, so the restart would fail after taking the node down".into();
+        return Ok(
+            check(Verdict::Fail, summary).next(format!("Turn swap off, or set {variable}=true."))
+        );
+    }
+    Ok(check(Verdict::Pass, format!("`{}` can run", restart.command.join(" "))))
+}
+
+async fn agents(profile: &Profile, systemd: &Systemd) -> Result<Check, Error> {
+    let check = |verdict, summary: String| Check::new("agents", verdict, summary);
+    let mut running = Vec::new();
+    for unit in &profile.agents.units {
+        if systemd.state(unit).await? == UnitState::Running {
+            running.push(unit.as_str());
+        }
+    }
+    if running.is_empty() {
+        return Ok(check(Verdict::Pass, "none is running".into()));
+    }
+    if let Some(rules) = &profile.agents.status {
+        let report = match Report::read(rules) {
+            Ok(report) => report,
+            Err(reason) => return Ok(check(Verdict::Unknown, reason)),
+        };
+        if let Some(reason) = report.busy().filter(|_| running.contains(&rules.writer.as_str())) {
+            let summary = format!("{} is at work and must not be stopped", rules.writer);
+            return Ok(check(Verdict::Unknown, summary)
+                .evidence([reason])
+                .next("Wait for it to finish."));
+        }
+        if let Some(reason) = report.foreign(&detect::environment(&profile.environment)?) {
+            let summary =
+                format!("{} would rebuild this node when it is started again", rules.writer);
+            return Ok(check(Verdict::Unknown, summary)
+                .evidence([reason])
+                .next("Wait for it to converge."));
+        }
+    }
+    Ok(check(Verdict::Pass, format!("{} can be stopped", running.join(" and "))))
+}

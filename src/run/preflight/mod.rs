@@ -1,0 +1,102 @@
+//! Planning on a live master, and the checks that come before a run. All of it only reads, and a
+//! run does all of it again under the lock.
+
+pub mod cluster;
+pub mod host;
+
+use std::net::SocketAddr;
+
+use super::event::{Cause, Consent, Fault, Goal};
+use super::master::Master;
+use crate::cause;
+use crate::change::{Component, parse_version};
+use crate::health::Check;
+use crate::health::local::{self, Node};
+use crate::host::manifests::{self, Manifests};
+use crate::plan::{self, Facts, Plan};
+
+pub struct Proposal {
+    pub plan: Plan,
+    pub digest: String,
+    pub version: Option<semver::Version>,
+}
+
+pub async fn propose(master: &Master, goal: &Goal) -> Result<Proposal, Fault> {
+    let refused =
+        |error: &(dyn std::error::Error + 'static)| Fault::new(Cause::Refused, cause::chain(error));
+    let (profile, node) = (master.profile(), master.node().await);
+    let editable = Manifests::editable(profile).map_err(|error| refused(&error))?;
+    let facts = Facts {
+        appended: manifests::appended(profile, &editable, &node.live)?,
+        sources: editable.sources,
+        unreadable: editable.unreadable,
+        version: running_version(&node).await,
+        running: node
+            .processes
+            .into_iter()
+            .map(|process| (process.component, process.args))
+            .collect(),
+    };
+    let plan = match goal {
+        Goal::Apply(change) => plan::apply(change, profile, &facts),
+        Goal::Revert { run, .. } => {
+            let done = master.store.run(run)?;
+            let expects = done.state.planned.as_ref().map_or(&[][..], |planned| &planned.expects);
+            plan::revert(&done.files()?, expects, profile, &facts)
+        }
+    };
+    let plan = plan.map_err(|error| refused(&error))?;
+    Ok(Proposal { digest: plan.digest(profile), plan, version: facts.version.ok() })
+}
+
+/// `own_runs` are those on this node whose lock counts as ours.
+pub async fn checks(
+    master: &Master,
+    goal: &Goal,
+    plan: &Plan,
+    consent: &Consent,
+    own_runs: &[String],
+) -> Vec<Check> {
+    let mut checks = host::checks(master, plan).await;
+    checks.extend(cluster::checks(master, goal, &plan.disrupts, consent, own_runs).await);
+    checks
+}
+
+impl Proposal {
+    pub fn require_digest(&self, consent: &Consent) -> Result<(), Fault> {
+        match &consent.expect {
+            Some(expected) if !expected.eq_ignore_ascii_case(&self.digest) => Err(Fault::new(
+                Cause::Refused,
+                format!("the plan is now {}, not the {expected} that was reviewed", self.digest),
+            )),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// The first line says what is wrong, and the rest give the evidence and the next step.
+pub fn refusal<'a>(blocking: impl IntoIterator<Item = &'a Check>) -> Option<Fault> {
+    let lines =
+        |check: &'a Check| [&check.summary].into_iter().chain(&check.evidence).chain(&check.next);
+    let lines: Vec<&str> = blocking.into_iter().flat_map(lines).map(String::as_str).collect();
+    (!lines.is_empty()).then(|| Fault::new(Cause::Refused, lines.join("\n")))
+}
+
+/// This master's own apiserver is asked: in an upgrade its peers run another version. If it is
+/// down, the tag in the manifest that the kubelet runs will do. A template's is a placeholder.
+async fn running_version(node: &Node) -> Result<semver::Version, String> {
+    let flags = node.live.flags(Component::Apiserver);
+    let server = SocketAddr::new(
+        local::bind_address(&flags),
+        local::secure_port(Component::Apiserver, &flags),
+    );
+    let asked = async { node.api.clone()?.version(server).await }.await;
+    let tag = || {
+        let image = &node.live.find(Component::Apiserver)?.1.image;
+        parse_version(image.split('@').next()?.rsplit_once(':')?.1)
+    };
+    match asked {
+        Ok(version) => parse_version(&version).ok_or(format!("the apiserver says `{version}`")),
+        Err(reason) => tag().ok_or(format!("{server}: {reason}")),
+    }
+}

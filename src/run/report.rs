@@ -1,0 +1,79 @@
+//! Telling the operator and the system journal what a run is doing.
+
+use std::cell::{Cell, RefCell};
+
+/// Something that shows progress. It must never fail or block: the terminal may be gone.
+pub trait Reporter {
+    fn begin(&self, label: &str);
+    /// What the step is waiting for.
+    fn detail(&self, text: &str);
+    fn note(&self, text: &str);
+    fn end(&self, failure: Option<&str>);
+}
+
+pub struct Voice<'a> {
+    reporter: &'a dyn Reporter,
+    /// The run and the step.
+    at: RefCell<(String, String)>,
+    shown: Cell<bool>,
+    last_detail: RefCell<String>,
+}
+
+impl<'a> Voice<'a> {
+    pub fn new(reporter: &'a dyn Reporter) -> Self {
+        Self {
+            reporter,
+            at: RefCell::default(),
+            shown: Cell::new(false),
+            last_detail: RefCell::default(),
+        }
+    }
+
+    pub fn begin(&self, run: &str, step: &str, label: Option<String>) {
+        self.at.replace((run.into(), step.into()));
+        self.last_detail.take();
+        self.shown.set(label.is_some());
+        if let Some(label) = label {
+            tracing::info!(run, step, "{label}");
+            self.reporter.begin(&label);
+        }
+    }
+
+    pub fn detail(&self, text: &str) {
+        if self.last_detail.replace(text.into()) != text {
+            let (run, step) = &*self.at.borrow();
+            tracing::debug!(run, step, "{text}");
+            self.reporter.detail(text);
+        }
+    }
+
+    pub fn note(&self, text: &str) {
+        let (run, step) = &*self.at.borrow();
+        tracing::warn!(run, step, "{text}");
+        self.reporter.note(text);
+    }
+
+    pub fn end(&self, failure: Option<&str>) {
+        let (run, step) = &*self.at.borrow();
+        match failure {
+            Some(reason) => tracing::error!(run, step, "{step} failed: {reason}"),
+            None if self.shown.get() => tracing::info!(run, step, "{step} done"),
+            None => return,
+        }
+        if !self.shown.get() {
+            self.reporter.begin(step);
+        }
+        self.reporter.end(failure);
+    }
+}
+
+#[cfg(test)]
+pub struct Silent;
+
+#[cfg(test)]
+impl Reporter for Silent {
+    fn begin(&self, _: &str) {}
+    fn detail(&self, _: &str) {}
+    fn note(&self, _: &str) {}
+    fn end(&self, _: Option<&str>) {}
+}

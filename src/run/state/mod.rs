@@ -1,0 +1,216 @@
+//! The one transition function of a run. Recovery replays the journal through it.
+//!
+//! A rollback is the same steps over again, towards the old bytes.
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use serde::Serialize;
+
+use super::event::{Cause, Direction, Event, Fault, Finding, Planned, Record, Start, Step, Unit};
+use crate::change::Component;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Phase {
+    /// This step is next or under way.
+    At(Step),
+    NeedsPerson,
+    Ended(Outcome),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Outcome {
+    Applied,
+    /// It failed, and the rollback was verified.
+    RolledBack,
+    /// It was interrupted, and `recover` undid it.
+    Undone,
+    /// A corrective run took it over.
+    Superseded,
+    // In the rest, nothing was touched.
+    Unchanged,
+    Refused,
+    LockBusy,
+    Cancelled,
+    Error,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct State {
+    pub phase: Phase,
+    pub direction: Direction,
+    /// Counts the goes at the steps from `StopAgents` on. Each has its own restart command.
+    pub pass: u32,
+    /// An agent or a file may have been changed.
+    pub touched: bool,
+    /// A process may have been stopped.
+    pub disrupted: bool,
+    pub unlocked: bool,
+    /// A person asked for this pass after an earlier one had given up.
+    pub second_try: bool,
+    pub kubelet_restarted: bool,
+    pub planned: Option<Planned>,
+    pub agents: Option<Vec<Unit>>,
+    pub outgoing: BTreeMap<Component, String>,
+    pub written_at: Timestamp,
+    /// Why it stopped going forward.
+    pub fault: Option<Fault>,
+    /// Why the rollback, or the release, did not succeed.
+    pub later_fault: Option<Fault>,
+    pub outcomes: Vec<Finding>,
+    boot: String,
+    heir: bool,
+}
+
+impl State {
+    pub fn new(start: &Start) -> Self {
+        Self {
+            phase: Phase::At(Step::Lock),
+            direction: Direction::Forward,
+            pass: 1,
+            touched: false,
+            disrupted: false,
+            unlocked: false,
+            second_try: false,
+            kubelet_restarted: false,
+            planned: None,
+            agents: None,
+            outgoing: BTreeMap::new(),
+            written_at: start.at,
+            fault: None,
+            later_fault: None,
+            outcomes: Vec::new(),
+            boot: start.boot.clone(),
+            heir: !start.inherits.is_empty(),
+        }
+    }
+
+    pub fn is_open(&self) -> bool {
+        !matches!(self.phase, Phase::Ended(_))
+    }
+
+    /// What `recover` does when it is not told: it finishes a run that got as far as restarting
+    /// something, and undoes any other.
+    pub fn natural_direction(&self) -> Direction {
+        match self.phase {
+            Phase::At(Step::Release) => self.direction,
+            _ if self.disrupted => self.direction,
+            _ => Direction::Undo,
+        }
+    }
+
+    pub fn apply(&mut self, record: &Record) {
+        match &record.event {
+            Event::Began { .. } => {}
+            Event::Done { step } => self.phase = self.after(*step),
+            Event::Failed { step, fault } => self.fail(*step, fault.clone()),
+            Event::Unlocked => self.unlocked = true,
+            Event::Planned(planned) => self.planned = Some(planned.clone()),
+            Event::Agents { units } => {
+                self.agents = Some(units.clone());
+                self.touch();
+            }
+            Event::Writing { outgoing } => {
+                self.outgoing.extend(outgoing.clone());
+                self.written_at = record.at;
+                self.touch();
+            }
+            Event::Disrupting => (self.touched, self.disrupted) = (true, true),
+            Event::RestartingKubelet => self.kubelet_restarted = true,
+            Event::Resumed { direction, boot, .. } => {
+                let rebooted = std::mem::replace(&mut self.boot, boot.clone()) != *boot;
+                self.resume(*direction, rebooted);
+            }
+            Event::Outcomes { outcomes } => self.outcomes.clone_from(outcomes),
+        }
+    }
+
+    fn touch(&mut self) {
+        self.touched = true;
+        // An heir starts on a broken node, so no way out may skip the proof.
+        self.disrupted |= self.heir;
+    }
+
+    fn after(&mut self, step: Step) -> Phase {
+        let only_tidying = self.direction == Direction::Undo && !self.disrupted;
+        Phase::At(match step {
+            Step::Lock => Step::Check,
+            Step::Check => Step::BackUp,
+            Step::BackUp => Step::StopAgents,
+            Step::StopAgents => Step::Write,
+            Step::Write if only_tidying => Step::RestoreAgents,
+            Step::Write => Step::Restart,
+            Step::Restart => Step::Verify,
+            Step::Verify => Step::RestoreAgents,
+            Step::RestoreAgents => Step::VerifyNode,
+            Step::VerifyNode => Step::Release,
+            Step::Hold => return Phase::NeedsPerson,
+            Step::Release => {
+                self.later_fault = None;
+                return Phase::Ended(self.outcome());
+            }
+        })
+    }
+
+    fn fail(&mut self, step: Step, fault: Fault) {
+        match (step, self.direction) {
+            (Step::Hold, _) => self.phase = Phase::NeedsPerson,
+            (Step::Release, _) => self.later_fault = Some(fault),
+            (_, Direction::Undo) => {
+                self.later_fault = Some(fault);
+                self.phase = Phase::At(Step::Hold);
+            }
+            (_, Direction::Forward) => {
+                self.fault = Some(fault);
+                self.begin_pass(Direction::Undo, false);
+            }
+        }
+    }
+
+    fn resume(&mut self, direction: Direction, rebooted: bool) {
+        let step = match self.phase {
+            Phase::Ended(_) | Phase::At(Step::Release) => return,
+            Phase::NeedsPerson | Phase::At(Step::Hold) => None,
+            Phase::At(step) => Some(step),
+        };
+        // A reboot ends a restart command, and leaves down whatever the held agents would start.
+        let lost_ground = rebooted && step <= Some(Step::RestoreAgents);
+        self.disrupted |= self.touched && lost_ground;
+        if step.is_none() || direction != self.direction || lost_ground || !self.touched {
+            self.begin_pass(direction, step.is_none());
+        }
+    }
+
+    fn begin_pass(&mut self, direction: Direction, second_try: bool) {
+        self.direction = direction;
+        self.pass += 1;
+        (self.second_try, self.kubelet_restarted, self.later_fault) = (second_try, false, None);
+        if direction == Direction::Forward {
+            self.fault = None;
+        }
+        self.phase = Phase::At(match (direction, self.touched, self.disrupted) {
+            (Direction::Forward, false, _) => Step::Lock,
+            (Direction::Undo, false, _) => Step::Release,
+            (Direction::Undo, true, false) => Step::Write,
+            (_, true, _) => Step::StopAgents,
+        });
+    }
+
+    /// What the run will have come to once the lock is released.
+    pub fn outcome(&self) -> Outcome {
+        match (self.direction, self.fault.as_ref().map(|fault| fault.cause)) {
+            (Direction::Forward, _) => Outcome::Applied,
+            (Direction::Undo, None) => Outcome::Undone,
+            (Direction::Undo, Some(_)) if self.touched => Outcome::RolledBack,
+            (Direction::Undo, Some(Cause::Refused)) => Outcome::Refused,
+            (Direction::Undo, Some(Cause::LockBusy)) => Outcome::LockBusy,
+            (Direction::Undo, Some(Cause::Cancelled)) => Outcome::Cancelled,
+            (Direction::Undo, Some(Cause::Moot)) => Outcome::Unchanged,
+            (Direction::Undo, Some(Cause::Broke | Cause::Error)) => Outcome::Error,
+        }
+    }
+}

@@ -1,0 +1,202 @@
+//! The real driver and journal, with a model of a node in place of the effects.
+
+use super::*;
+use crate::change::recipe;
+use crate::run::driver::{Steps, drive};
+use crate::run::event::{Consent, Goal};
+use crate::run::journal::Run;
+use crate::run::report::{Silent, Voice};
+use crate::run::store::Store;
+
+#[derive(Debug, Clone, PartialEq)]
+struct Model {
+    locked: bool,
+    agents_run: bool,
+    file_is_new: bool,
+    process_is_new: bool,
+}
+
+const OLD: Model =
+    Model { locked: false, agents_run: true, file_is_new: false, process_is_new: false };
+const NEW: Model = Model { file_is_new: true, process_is_new: true, ..OLD };
+
+struct Node {
+    model: Model,
+    failing: Vec<(Direction, Step)>,
+    /// Each moment at which the power could go: the count of records, and the node.
+    moments: Vec<(usize, Model)>,
+}
+
+impl Node {
+    fn new(model: Model, failing: &[(Direction, Step)]) -> Self {
+        Self { model, failing: failing.into(), moments: vec![] }
+    }
+
+    fn effect(&mut self, run: &mut Run, intent: Option<Event>, change: impl FnOnce(&mut Model)) {
+        self.moments.push((run.records.len(), self.model.clone()));
+        if let Some(intent) = intent {
+            run.record(intent).unwrap();
+            self.moments.push((run.records.len(), self.model.clone()));
+        }
+        change(&mut self.model);
+        self.moments.push((run.records.len(), self.model.clone()));
+    }
+}
+
+impl Steps for Node {
+    fn label(&self, _: Step, _: &Run) -> Option<String> {
+        None
+    }
+
+    async fn perform(&mut self, step: Step, run: &mut Run) -> Result<(), Fault> {
+        self.moments.push((run.records.len() - 1, self.model.clone()));
+        let direction = run.state.direction;
+        if self.failing.contains(&(direction, step)) {
+            return Err(Fault::new(
+                if step == Step::Check { Cause::Refused } else { Cause::Broke },
+                "no",
+            ));
+        }
+        if (Step::StopAgents..=Step::RestoreAgents).contains(&step) {
+            assert!(self.model.locked, "{step:?} without the lock");
+        }
+        let writing = Event::Writing { outgoing: BTreeMap::new() };
+        match step {
+            Step::Lock => self.effect(run, None, |m| m.locked = true),
+            Step::StopAgents | Step::Hold => {
+                self.effect(run, Some(Event::Agents { units: vec![] }), |m| m.agents_run = false);
+            }
+            Step::Write => {
+                self.effect(run, Some(writing), |m| m.file_is_new = direction.pick(false, true))
+            }
+            Step::Restart => {
+                assert!(!self.model.agents_run, "a restart with the agents running");
+                self.effect(run, Some(Event::Disrupting), |m| m.process_is_new = m.file_is_new);
+            }
+            Step::RestoreAgents => self.effect(run, None, |m| m.agents_run = true),
+            Step::Release => self.effect(run, None, |m| m.locked = false),
+            _ => self.effect(run, None, |_| {}),
+        }
+        Ok(())
+    }
+}
+
+struct Bench {
+    store: Store,
+    _directory: tempfile::TempDir,
+}
+
+impl Bench {
+    fn new() -> Self {
+        // Thousands of syncs are quick only in memory.
+        let directory = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
+        Self { store: Store::new(directory.path().into()), _directory: directory }
+    }
+
+    fn begin(&self, inherits: Option<&Run>) -> Run {
+        let goal = Goal::Apply(recipe("cronjob-controller-v2").unwrap());
+        self.store.begin("m1", "root", goal, Consent::default(), inherits).unwrap()
+    }
+
+    async fn run(&self, node: &mut Node) -> Run {
+        let mut run = self.begin(None);
+        drive(&mut run, node, &Voice::new(&Silent)).await.unwrap();
+        run
+    }
+
+    async fn recover(
+        &self,
+        node: &mut Node,
+        direction: Option<Direction>,
+        boot: Option<&str>,
+    ) -> Run {
+        let mut run = self.store.open_run().unwrap().unwrap();
+        let direction = direction.unwrap_or(run.state.natural_direction());
+        let boot = boot.map_or(run.start.boot.clone(), Into::into);
+        run.record(Event::Resumed { direction, boot, user: "root".into() }).unwrap();
+        drive(&mut run, node, &Voice::new(&Silent)).await.unwrap();
+        run
+    }
+}
+
+const CRASH: (Direction, Step) = (Direction::Forward, Step::Verify);
+
+fn restarts(run: &Run) -> usize {
+    run.records.iter().filter(|record| record.event == Event::Disrupting).count()
+}
+
+#[tokio::test]
+async fn a_failure_at_any_step_leaves_the_node_as_it_was() {
+    use Step::*;
+    for step in [Lock, Check, BackUp, StopAgents, Write, Restart, Verify, RestoreAgents, VerifyNode]
+    {
+        let mut node = Node::new(OLD, &[(Direction::Forward, step)]);
+        let run = Bench::new().run(&mut node).await;
+        assert_eq!(node.model, OLD, "{step:?}");
+        assert_eq!(run.state.phase == Phase::Ended(Outcome::RolledBack), step > StopAgents);
+        assert_eq!(restarts(&run), if step > Restart { 2 } else { 0 }, "{step:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_run_cut_at_any_moment_ends_wholly_old_or_wholly_new() {
+    for failing in [&[][..], &[CRASH]] {
+        let (bench, mut whole) = (Bench::new(), Node::new(OLD, failing));
+        let path = bench.run(&mut whole).await.directory.join("journal.jsonl");
+        let journal = std::fs::read_to_string(&path).unwrap();
+        for (records, model) in whole.moments {
+            for direction in [None, Some(Direction::Forward), Some(Direction::Undo)] {
+                for boot in [None, Some("another")] {
+                    let kept: String = journal.split_inclusive('\n').take(records + 1).collect();
+                    std::fs::write(&path, kept + r#"{"at":"20"#).unwrap();
+                    let mut node = Node::new(model.clone(), failing);
+                    let run = bench.recover(&mut node, direction, boot).await;
+
+                    let applied = run.state.phase == Phase::Ended(Outcome::Applied);
+                    assert!(!run.state.is_open() && (!applied || failing.is_empty()));
+                    assert_eq!(node.model, if applied { NEW } else { OLD }, "cut at {records}");
+                    assert_eq!(bench.store.runs().unwrap()[0].state, run.state);
+                }
+            }
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_failed_rollback_keeps_the_lock_and_the_agents_stopped_until_recovery() {
+    let bench = Bench::new();
+    let mut node = Node::new(OLD, &[CRASH, (Direction::Undo, Step::VerifyNode)]);
+    assert_eq!(bench.run(&mut node).await.state.phase, Phase::NeedsPerson);
+    assert_eq!(node.model, Model { locked: true, agents_run: false, ..OLD });
+
+    node.failing.clear();
+    assert_eq!(
+        bench.recover(&mut node, None, None).await.state.phase,
+        Phase::Ended(Outcome::RolledBack)
+    );
+    assert_eq!(node.model, OLD);
+}
+
+#[tokio::test]
+async fn a_lock_that_cannot_be_released_undoes_nothing() {
+    let bench = Bench::new();
+    let mut node = Node::new(OLD, &[(Direction::Forward, Step::Release)]);
+    assert_eq!(bench.run(&mut node).await.state.phase, Phase::At(Step::Release));
+    node.failing.clear();
+    assert_eq!(restarts(&bench.recover(&mut node, None, None).await), 1);
+    assert_eq!(node.model, NEW);
+}
+
+#[tokio::test]
+async fn a_corrective_run_takes_over_only_once_it_touches_the_node() {
+    let bench = Bench::new();
+    let mut node = Node::new(OLD, &[CRASH, (Direction::Undo, Step::Verify)]);
+    let stuck = bench.run(&mut node).await;
+    for (failing, still_open) in [(vec![(Direction::Forward, Step::Check)], true), (vec![], false)]
+    {
+        node.failing = failing;
+        drive(&mut bench.begin(Some(&stuck)), &mut node, &Voice::new(&Silent)).await.unwrap();
+        assert_eq!(bench.store.open_run().unwrap().is_some(), still_open);
+    }
+    assert_eq!(bench.store.runs().unwrap()[0].state.phase, Phase::Ended(Outcome::Superseded));
+}

@@ -1,0 +1,165 @@
+//! What each step does to a real master.
+
+mod agents;
+mod check;
+mod locking;
+mod restart;
+mod verify;
+mod write;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use tokio::sync::watch;
+
+use super::driver::Steps;
+use super::event::{Cause, Direction, Fault, Planned, Step};
+use super::journal::Run;
+use super::master::Master;
+use super::preflight::Proposal;
+use super::report::Voice;
+use crate::change::Component;
+use crate::cluster::presence::Presence;
+use crate::host::process::Identity;
+use crate::profile::Profile;
+use crate::profile::config::Timeouts;
+
+/// How often anything that is waited for is looked at.
+const TICK: Duration = Duration::from_millis(250);
+
+/// Whatever is kept here is lost in a crash, so no step may depend on it for safety.
+pub struct Live<'a> {
+    master: &'a Master,
+    voice: &'a Voice<'a>,
+    lock_wait: Duration,
+    /// Becomes true when the operator interrupts. It is heeded only until the node is touched.
+    cancelled: watch::Receiver<bool>,
+    presence: Option<Presence>,
+    /// False only while no attempt on the lock can have reached etcd.
+    may_hold_lock: bool,
+    /// How often this process has queued for the lock.
+    turns: u32,
+    proposal: Option<Proposal>,
+    proven: BTreeMap<Component, Identity>,
+    /// The other masters that lacked the change when the lock was released, if that is known.
+    pub lacking: Option<Vec<String>>,
+}
+
+impl<'a> Live<'a> {
+    pub fn new(
+        master: &'a Master,
+        voice: &'a Voice<'a>,
+        run: &Run,
+        lock_wait: Duration,
+        cancelled: watch::Receiver<bool>,
+    ) -> Self {
+        Self {
+            master,
+            voice,
+            lock_wait,
+            cancelled,
+            presence: None,
+            may_hold_lock: !run.records.is_empty(),
+            turns: 0,
+            proposal: None,
+            proven: BTreeMap::new(),
+            lacking: None,
+        }
+    }
+
+    fn profile(&self) -> &'a Profile {
+        self.master.profile()
+    }
+
+    fn timeouts(&self) -> Timeouts {
+        self.master.settings.timeouts
+    }
+
+    async fn dispatch(&mut self, step: Step, run: &mut Run) -> Result<(), Fault> {
+        if (Step::StopAgents..Step::Hold).contains(&step) {
+            self.confirm_lock(run, step, false).await?;
+        }
+        match step {
+            Step::Lock => self.take_lock(run).await,
+            Step::Check => self.check(run).await,
+            Step::BackUp => self.back_up(run).await,
+            Step::StopAgents => self.stop_agents(run).await,
+            Step::Write => self.write(run).await,
+            Step::Restart => self.restart(run).await,
+            Step::Verify => self.verify(run).await,
+            Step::RestoreAgents => self.restore_agents(run).await,
+            Step::VerifyNode => self.verify_node(run).await,
+            Step::Hold => self.hold(run).await,
+            Step::Release => self.release(run).await,
+        }
+    }
+}
+
+impl Steps for Live<'_> {
+    fn label(&self, step: Step, run: &Run) -> Option<String> {
+        let (profile, planned) = (self.profile(), run.state.planned.as_ref());
+        let has_agents = !profile.agents.units.is_empty();
+        let undoing = run.state.direction == Direction::Undo;
+        let paths = || {
+            let paths =
+                planned.iter().flat_map(|planned| &planned.files).map(|file| file.path.display());
+            Some(list(paths)).filter(|paths| !paths.is_empty())
+        };
+        let label = match step {
+            Step::Lock => "take the lock".into(),
+            Step::Check => "plan and check again under the lock".into(),
+            Step::BackUp => "back up".into(),
+            Step::StopAgents => {
+                has_agents.then(|| format!("stop {}", list(&profile.agents.units)))?
+            }
+            Step::Write => format!("{} {}", if undoing { "restore" } else { "write" }, paths()?),
+            Step::Restart => format!("run {}", profile.restart.as_ref()?.command.join(" ")),
+            Step::Verify => format!("prove {}", list(&planned?.restarts)),
+            Step::RestoreAgents => has_agents.then(|| "restore the host agents".to_owned())?,
+            Step::VerifyNode => "verify the node and quorum".into(),
+            Step::Hold => return Some("hold the node for a person".into()),
+            Step::Release => return run.state.touched.then(|| "release the lock".into()),
+        };
+        Some(if undoing { format!("undo: {label}") } else { label })
+    }
+
+    async fn perform(&mut self, step: Step, run: &mut Run) -> Result<(), Fault> {
+        if run.state.touched || step > Step::BackUp {
+            return self.dispatch(step, run).await;
+        }
+        let mut cancelled = self.cancelled.clone();
+        tokio::select! {
+            biased;
+            Ok(_) = cancelled.wait_for(|cancelled| *cancelled) => Err(Fault::new(Cause::Cancelled, "interrupted")),
+            result = self.dispatch(step, run) => result,
+        }
+    }
+}
+
+pub fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+}
+
+fn planned(run: &Run) -> Result<Planned, Fault> {
+    run.state.planned.clone().ok_or_else(|| Fault::new(Cause::Error, "the journal has no plan"))
+}
+
+fn broke(message: impl Into<String>) -> Fault {
+    Fault::new(Cause::Broke, message)
+}
+
+fn span(duration: Duration) -> impl std::fmt::Display {
+    humantime::format_duration(duration)
+}
+
+/// The components that work now.
+async fn working(master: &Master) -> BTreeSet<Component> {
+    let node = master.node().await;
+    let mut working = BTreeSet::new();
+    for component in node.components() {
+        if node.sight(component).await.works() {
+            working.insert(component);
+        }
+    }
+    working
+}

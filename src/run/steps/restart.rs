@@ -1,0 +1,159 @@
+//! Running the profile's restart command, or adopting the one that is already running.
+
+use std::time::{Duration, Instant};
+
+use tokio::time::sleep;
+
+use super::verify::{Watch, unmet};
+use super::{Live, TICK, broke, planned, span};
+use crate::host::command::Command;
+use crate::host::manifests::Manifests;
+use crate::host::systemd::{Main, Systemd};
+use crate::run::event::{Cause, Event, Fault, Step};
+use crate::run::journal::Run;
+
+fn command(run: &Run, pass: u32) -> Command {
+    Command {
+        unit: format!("quorate-{}-restart-{pass}.service", run.start.run),
+        output: run.directory.join(format!("restart-{pass}.log")),
+    }
+}
+
+impl Live<'_> {
+    pub(super) async fn restart(&mut self, run: &mut Run) -> Result<(), Fault> {
+        let Some(restart) = &self.profile().restart else { return Ok(()) };
+        let command = command(run, run.state.pass);
+        if command.state(&Systemd::connect().await?).await?.is_some() {
+            self.voice
+                .note(&format!("adopting {}, which the interrupted run started", command.unit));
+        } else {
+            self.clear_to_disrupt(run, Step::Restart).await?;
+            run.record(Event::Disrupting)?;
+            command.launch(&Systemd::connect().await?, &restart.command).await?;
+        }
+
+        let (run, planned) = (&*run, planned(run)?);
+        let mut watch = Watch::new(
+            self,
+            run,
+            &planned,
+            planned.restarts.intersection(&restart.waits_for).copied(),
+        );
+        let crash_loop = async || {
+            // Until the manifest is rendered, whatever stops is the old pod.
+            let rendered = unmet(
+                self.profile(),
+                &planned,
+                run.state.direction,
+                &Manifests::live(self.profile()),
+            )
+            .is_none();
+            match watch.look_if(rendered).await {
+                Err(fault) if watch.saw_exit() => Err(fault),
+                _ => Ok(()),
+            }
+        };
+        let ended = self.await_command(&command, self.timeouts().restart, crash_loop).await?;
+
+        let (line, quoted) = (restart.command.join(" "), command.quote(&restart.quote));
+        let how = match ended {
+            // Exit 0 proves nothing, with or without a complaint. The next step decides.
+            Main::Exited(0) => {
+                quoted
+                    .iter()
+                    .for_each(|text| self.voice.note(&format!("it exited 0, but said: {text}")));
+                return Ok(());
+            }
+            Main::Exited(code) => format!("exited with {code}"),
+            Main::Killed(signal) => format!("was killed by signal {signal}"),
+            Main::Running { .. } => "is still running".into(),
+        };
+        let output =
+            format!("Its output, which may hold private keys, is in {}.", command.output.display());
+        let lines = [format!("`{line}` {how}")].into_iter().chain(quoted);
+        let words = Watch::new(self, run, &planned, planned.restarts.iter().copied())
+            .last_words_of_the_dead()
+            .await;
+        Err(broke(lines.chain(words).chain([output]).collect::<Vec<_>>().join("\n")))
+    }
+
+    /// Waits for a command to end. It is killed whole once it is older than `limit`, or when
+    /// `meanwhile` fails.
+    pub(super) async fn await_command(
+        &self,
+        command: &Command,
+        limit: Duration,
+        mut meanwhile: impl AsyncFnMut() -> Result<(), Fault>,
+    ) -> Result<Main, Fault> {
+        let began = Instant::now();
+        let fault = loop {
+            match async { command.state(&Systemd::connect().await?).await }.await {
+                Ok(Some(Main::Running { age })) if age >= limit => {
+                    let output = command.output.display();
+                    break broke(format!(
+                        "the command did not end within {} and was killed\nIts output is in {output}.",
+                        span(limit)
+                    ));
+                }
+                Ok(Some(Main::Running { .. })) => {}
+                Ok(Some(ended)) => return Ok(ended),
+                Ok(None) => {
+                    return Err(Fault::new(
+                        Cause::Error,
+                        format!("someone stopped {}", command.unit),
+                    ));
+                }
+                Err(error) if began.elapsed() >= limit => return Err(error.into()),
+                // The command runs on while the bus restarts.
+                Err(_) => {}
+            }
+            if let Err(fault) = meanwhile().await {
+                break fault;
+            }
+            sleep(TICK * 2).await;
+        };
+        command.kill(&Systemd::connect().await?).await?;
+        Err(fault)
+    }
+
+    /// Two restart commands must never overlap, and the command itself has no lock.
+    pub(super) async fn await_earlier_commands(&self, run: &Run) -> Result<(), Fault> {
+        if self.profile().restart.is_none() {
+            return Ok(());
+        }
+        let mut earlier: Vec<_> = (1..run.state.pass).map(|pass| command(run, pass)).collect();
+        for id in &run.start.inherits {
+            let stuck = self.master.store.run(id)?;
+            earlier.extend((1..=stuck.state.pass).map(|pass| command(&stuck, pass)));
+        }
+        for command in earlier {
+            let running = async || {
+                Ok::<_, Fault>(matches!(
+                    command.state(&Systemd::connect().await?).await?,
+                    Some(Main::Running { .. })
+                ))
+            };
+            if running().await? {
+                self.voice.detail(&format!("waiting for {} to end", command.unit));
+                let ended =
+                    self.await_command(&command, self.timeouts().restart, async || Ok(())).await;
+                if running().await? {
+                    ended?;
+                }
+            }
+            command.clear(&Systemd::connect().await?).await?;
+        }
+        Ok(())
+    }
+
+    /// A finished unit stays only so that recovery can read its exit status.
+    pub(super) async fn clear_commands(&self, run: &Run) {
+        if self.profile().restart.is_some() && run.state.disrupted {
+            let clear =
+                async { command(run, run.state.pass).clear(&Systemd::connect().await?).await };
+            if let Err(error) = clear.await {
+                self.voice.note(&crate::cause::chain(&error));
+            }
+        }
+    }
+}

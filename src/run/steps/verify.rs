@@ -1,0 +1,324 @@
+//! Proof from the processes that the node runs as intended.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use tokio::time::sleep;
+
+use super::{Live, TICK, broke, planned, span};
+use crate::change::Component;
+use crate::health::leader::{self, Term};
+use crate::health::local::Node;
+use crate::health::startup::{Progress, Startup};
+use crate::host::logs::{self, Attempt};
+use crate::host::manifests::Manifests;
+use crate::host::process::Identity;
+use crate::host::systemd::Systemd;
+use crate::plan::{mask, own_flags, upstream};
+use crate::profile::Profile;
+use crate::run::event::{Direction, Event, Fault, Planned, Step};
+use crate::run::journal::Run;
+use crate::run::master::Master;
+use crate::run::state::State;
+
+/// The first setting that the manifest which the kubelet runs does not have as this side needs it.
+pub(super) fn unmet(
+    profile: &Profile,
+    planned: &Planned,
+    direction: Direction,
+    live: &Manifests,
+) -> Option<String> {
+    planned.expects.iter().find_map(|expectation| {
+        let (component, setting) = (expectation.component, &expectation.setting);
+        let Some(args) = live.find(component).and_then(|(_, container)| container.arguments())
+        else {
+            let lines = [format!("nothing in {} runs {component}", profile.manifests.display())];
+            return Some([&lines[..], &live.unreadable].concat().join("\n"));
+        };
+        let found = own_flags(profile, component, &args).read(setting);
+        let wanted = direction.pick(&expectation.before, &expectation.after);
+        let wanted = wanted.as_ref().filter(|wanted| **wanted != found)?;
+        let show = |values| mask::values(&setting.to_string(), values);
+        let path = profile.manifests.display();
+        Some(format!(
+            "in {path}, {setting} of {component} is {} and should be {}",
+            show(&found),
+            show(wanted)
+        ))
+    })
+}
+
+/// Components on their way up.
+pub(super) struct Watch<'a> {
+    master: &'a Master,
+    state: State,
+    startups: BTreeMap<Component, Startup>,
+    processes: BTreeMap<Component, Identity>,
+    /// Those whose new process has served.
+    serving: Vec<Component>,
+}
+
+impl<'a> Watch<'a> {
+    pub fn new(
+        live: &Live<'a>,
+        run: &Run,
+        planned: &Planned,
+        components: impl Iterator<Item = Component>,
+    ) -> Self {
+        let state = run.state.clone();
+        // Only a lone component that the kubelet has just replaced has no excuse for an exit.
+        let alone =
+            live.profile().restart.is_none() && planned.restarts.len() == 1 && state.pass == 1;
+        let startup = |component| {
+            let alive_is_enough = state.unlocked && !planned.sound.contains(&component);
+            (component, Startup::new(live.timeouts().settle, usize::from(!alone), alive_is_enough))
+        };
+        let startups = components.map(startup).collect();
+        Self {
+            master: live.master,
+            state,
+            startups,
+            processes: BTreeMap::new(),
+            serving: Vec::new(),
+        }
+    }
+
+    pub fn saw_exit(&self) -> bool {
+        self.startups.values().any(Startup::has_exited)
+    }
+
+    pub async fn look_if(&mut self, worthwhile: bool) -> Result<(), Fault> {
+        if worthwhile && !self.startups.is_empty() {
+            self.look().await?;
+        }
+        Ok(())
+    }
+
+    /// The node as seen, and what each component that is not yet proven is waiting for.
+    async fn look(&mut self) -> Result<(Node, Vec<String>), Fault> {
+        let live = Manifests::live(self.master.profile());
+        let attempts: BTreeMap<_, _> =
+            self.startups.keys().map(|&c| (c, self.attempt(&live, c))).collect();
+        let node = self.master.node().await;
+        let mut waiting = Vec::new();
+        for (component, attempt) in attempts {
+            let sighting = node.sight(component).await;
+            let mut upstream_works = true;
+            if sighting.process.as_ref().map(|p| p.identity)
+                != self.processes.get(&component).copied()
+                || sighting.process.is_none()
+            {
+                for needed in
+                    upstream(component).iter().filter(|needed| node.components().contains(needed))
+                {
+                    upstream_works = upstream_works && node.sight(*needed).await.works();
+                }
+            }
+            self.processes
+                .extend(sighting.process.as_ref().map(|process| (component, process.identity)));
+            if sighting.sound().is_ok() && !self.serving.contains(&component) {
+                self.serving.push(component);
+            }
+            let log = attempt.as_ref().map(|attempt| attempt.log.to_string_lossy());
+            let Some(startup) = self.startups.get_mut(&component) else { continue };
+            match startup.observe(Instant::now(), &sighting, log.as_deref(), upstream_works) {
+                Progress::Done => {}
+                Progress::Waiting(reason) => waiting.push(format!("{component}: {reason}")),
+                Progress::Failed(how) => {
+                    let words =
+                        startup.has_exited().then(|| self.last_words(&live, component)).flatten();
+                    return Err(broke(
+                        [format!("{component} {how}")]
+                            .into_iter()
+                            .chain(words)
+                            .collect::<Vec<_>>()
+                            .join(": "),
+                    ));
+                }
+            }
+        }
+        Ok((node, waiting))
+    }
+
+    /// The newest log of the pod that this pass brought in.
+    fn attempt(&self, live: &Manifests, component: Component) -> Option<Attempt> {
+        let (pod, container) = live.find(component)?;
+        logs::attempts(pod, container).into_iter().rfind(|attempt| {
+            attempt.written >= self.state.written_at
+                && self.state.outgoing.get(&component) != Some(&attempt.pod)
+        })
+    }
+
+    fn last_words(&self, live: &Manifests, component: Component) -> Option<String> {
+        let attempt = self.attempt(live, component)?;
+        Some(format!(
+            "{}\nIts log is {}.",
+            attempt.last_words(self.state.written_at)?,
+            attempt.log.display()
+        ))
+    }
+
+    pub async fn last_words_of_the_dead(&self) -> Vec<String> {
+        let node = self.master.node().await;
+        let dead = |component: &&Component| {
+            !node.processes.iter().any(|process| process.component == **component)
+        };
+        let words = |component: &Component| {
+            Some(format!("{component} exited: {}", self.last_words(&node.live, *component)?))
+        };
+        self.startups.keys().filter(dead).filter_map(words).collect()
+    }
+
+    fn not_begun(&self) -> Option<Component> {
+        self.startups
+            .iter()
+            .find(|(_, startup)| !startup.has_begun())
+            .map(|(component, _)| *component)
+    }
+}
+
+impl Live<'_> {
+    pub(super) async fn verify(&mut self, run: &mut Run) -> Result<(), Fault> {
+        let (planned, began, timeouts) = (planned(run)?, Instant::now(), self.timeouts());
+        let mut watch = Watch::new(self, run, &planned, planned.restarts.iter().copied());
+        let mut terms = BTreeMap::new();
+        loop {
+            self.require_manifest(run, &planned)?;
+            let (node, mut waiting) = watch.look().await?;
+            let up = waiting.is_empty();
+            for &component in &watch.serving {
+                let term = terms.entry(component).or_insert_with(|| Term::new(timeouts.settle));
+                waiting.extend(
+                    self.follow_leader(run, &planned, &node, component, term, began).await?,
+                );
+            }
+            if up && waiting.is_empty() {
+                waiting = self.unsettled(&planned, &node).await;
+            }
+            let Some(reason) = waiting.first() else {
+                self.proven = watch.processes;
+                return Ok(());
+            };
+            self.voice.detail(reason);
+
+            if began.elapsed() >= timeouts.verify {
+                let waited = span(timeouts.verify);
+                let headline = match watch.not_begun() {
+                    Some(component) => format!(
+                        "the kubelet did not start the new {component} in {waited}; see `journalctl -u {}`",
+                        self.profile().kubelet
+                    ),
+                    None => format!("the node was not healthy after {waited}"),
+                };
+                let lines = [vec![headline], waiting, watch.last_words_of_the_dead().await];
+                return Err(broke(lines.concat().join("\n")));
+            }
+            // With nothing written, or on a second try, the kubelet has had its time already.
+            let overdue = began.elapsed() >= timeouts.kubelet
+                || run.state.second_try
+                || planned.files.is_empty();
+            if overdue
+                && self.profile().restart.is_none()
+                && !run.state.kubelet_restarted
+                && watch.not_begun().is_some()
+            {
+                self.restart_kubelet(run).await?;
+            }
+            sleep(TICK).await;
+        }
+    }
+
+    /// The one escalation. It clears a stuck pod worker and any crash back-off, and stops no container.
+    async fn restart_kubelet(&mut self, run: &mut Run) -> Result<(), Fault> {
+        self.confirm_lock(run, Step::Verify, false).await?;
+        let kubelet = &self.profile().kubelet;
+        self.voice.note(&format!("the kubelet has not started the pod; restarting {kubelet} once"));
+        run.record(Event::RestartingKubelet)?;
+        Ok(Systemd::connect().await?.restart(kubelet, self.timeouts().agents).await?)
+    }
+
+    fn require_manifest(&self, run: &Run, planned: &Planned) -> Result<(), Fault> {
+        let profile = self.profile();
+        let Some(reason) = unmet(profile, planned, run.state.direction, &Manifests::live(profile))
+        else {
+            return Ok(());
+        };
+        Err(broke(match profile.template {
+            Some(_) => format!("the restart did not render the template as intended: {reason}"),
+            None => format!("the manifest was changed under this run: {reason}"),
+        }))
+    }
+
+    /// What the component's election is waiting for, if anything.
+    async fn follow_leader(
+        &self,
+        run: &Run,
+        planned: &Planned,
+        node: &Node,
+        component: Component,
+        term: &mut Term,
+        began: Instant,
+    ) -> Result<Option<String>, Fault> {
+        let Some((namespace, name)) = leader::lease_name(component, &node.live.flags(component))
+        else {
+            return Ok(None);
+        };
+        let undoing = run.state.direction == Direction::Undo;
+        let lease =
+            async { node.api.clone()?.lease(&namespace, &name).await.map_err(|e| e.to_string()) }
+                .await;
+        let progress = match lease {
+            Ok(lease) => term.observe(lease.as_ref()),
+            // An API that was down before, or is down during a rollback, cannot be waited for.
+            Err(_) if undoing || !planned.required.contains(&Component::Apiserver) => {
+                Progress::Done
+            }
+            Err(reason) => Progress::Waiting(reason),
+        };
+        // The old bytes are all that a rollback has. If other masters keep the election from
+        // settling, holding the lock would only keep them from being repaired.
+        let excused = undoing || run.state.unlocked;
+        match progress {
+            Progress::Done => Ok(None),
+            Progress::Failed(_) if excused => Ok(None),
+            Progress::Waiting(_) if excused && began.elapsed() >= self.timeouts().verify / 2 => {
+                Ok(None)
+            }
+            Progress::Waiting(reason) => Ok(Some(format!("{component}: {reason}"))),
+            Progress::Failed(how) => Err(broke(format!("{component} {how}"))),
+        }
+    }
+
+    /// Why each other required component is not yet steady. A restart can take its neighbours down.
+    async fn unsettled(&self, planned: &Planned, node: &Node) -> Vec<String> {
+        let mut reasons = Vec::new();
+        for &component in planned.required.difference(&planned.restarts) {
+            let sighting = node.sight(component).await;
+            let young =
+                sighting.process.is_some_and(|process| process.age < self.timeouts().settle);
+            let reason = sighting.health.err().or(young.then(|| "just started".into()));
+            reasons.extend(reason.map(|reason| format!("{component}: {reason}")));
+        }
+        reasons
+    }
+
+    /// The last look before the lock goes. The local etcd member's health is a linearizable read,
+    /// so it proves quorum too. Anything that is not as `verify` left it is proven over again.
+    pub(super) async fn verify_node(&mut self, run: &mut Run) -> Result<(), Fault> {
+        if !run.state.disrupted {
+            return Ok(());
+        }
+        let (planned, node) = (planned(run)?, self.master.node().await);
+        self.require_manifest(run, &planned)?;
+        let mut steady = self.unsettled(&planned, &node).await.is_empty();
+        for &component in &planned.restarts {
+            let sighting = node.sight(component).await;
+            let same = sighting
+                .process
+                .as_ref()
+                .is_some_and(|p| self.proven.get(&component) == Some(&p.identity));
+            steady &= same && sighting.sound().is_ok();
+        }
+        if steady { Ok(()) } else { self.verify(run).await }
+    }
+}

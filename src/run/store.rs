@@ -1,0 +1,117 @@
+//! The state directory: this node's runs, and the lock that allows one at a time.
+
+use std::fs::{File, TryLockError};
+use std::path::PathBuf;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::event::{Consent, FORMAT, Goal, Start};
+use super::journal::Run;
+use super::state::{Outcome, Phase};
+use crate::cluster::etcd::Member;
+use crate::host::{Error, files, process};
+
+pub struct Store {
+    root: PathBuf,
+}
+
+/// The right to run on this node. The kernel takes it back when the process ends.
+pub struct Turn(#[expect(dead_code, reason = "held for its lock")] File);
+
+#[derive(Serialize, Deserialize)]
+struct Remembered {
+    format: u32,
+    members: Vec<Member>,
+}
+
+impl Store {
+    pub fn new(root: PathBuf) -> Self {
+        Self { root }
+    }
+
+    pub fn exists(&self) -> bool {
+        self.root.is_dir()
+    }
+
+    /// `None` while another process has it. The directory itself is locked, so asking writes nothing.
+    pub fn try_turn(&self) -> Result<Option<Turn>, Error> {
+        files::create_directory(&self.root, 0o700)?;
+        // Backups become manifests, so whoever can write here is root.
+        files::require_trusted(&self.root)?;
+        let directory = File::open(&self.root).map_err(Error::io("open", &self.root))?;
+        match directory.try_lock() {
+            Ok(()) => Ok(Some(Turn(directory))),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(error)) => Err(Error::io("lock", &self.root)(error)),
+        }
+    }
+
+    pub fn is_busy(&self) -> bool {
+        File::open(&self.root).is_ok_and(|directory| directory.try_lock_shared().is_err())
+    }
+
+    /// Oldest first.
+    pub fn runs(&self) -> Result<Vec<Run>, Error> {
+        let loaded = files::list(&self.root.join("runs"))?.into_iter().map(Run::load);
+        let mut runs: Vec<Run> = loaded.filter_map(Result::transpose).collect::<Result<_, _>>()?;
+        runs.sort_by_key(|run| run.start.sequence);
+        // Derived rather than written, so that the hand-over is one record in one journal.
+        let heirs = runs.iter().filter(|run| run.state.touched);
+        let superseded: Vec<String> = heirs.flat_map(|run| run.start.inherits.clone()).collect();
+        for run in runs.iter_mut().filter(|run| superseded.contains(&run.start.run)) {
+            run.state.phase = Phase::Ended(Outcome::Superseded);
+        }
+        Ok(runs)
+    }
+
+    pub fn run(&self, id: &str) -> Result<Run, Error> {
+        let directory = self.root.join("runs").join(id);
+        Run::load(directory.clone())?
+            .ok_or_else(|| Error::io("read", &directory)(std::io::ErrorKind::NotFound.into()))
+    }
+
+    /// The newest run that has not ended.
+    pub fn open_run(&self) -> Result<Option<Run>, Error> {
+        Ok(self.runs()?.into_iter().rfind(|run| run.state.is_open()))
+    }
+
+    pub fn begin(
+        &self,
+        node: &str,
+        user: &str,
+        goal: Goal,
+        consent: Consent,
+        stuck: Option<&Run>,
+    ) -> Result<Run, Error> {
+        let at = Timestamp::now();
+        let salt = ring::rand::generate::<[u8; 4]>(&ring::rand::SystemRandom::new())
+            .map_err(|_| Error::Unrecognised("the kernel gives no random numbers".into()))?;
+        let id = format!("{}-{}", at.strftime("%Y%m%d-%H%M%S"), hex::encode(salt.expose()));
+        let start = Start {
+            format: FORMAT,
+            run: id.clone(),
+            sequence: self.runs()?.last().map_or(1, |run| run.start.sequence + 1),
+            at,
+            node: node.into(),
+            user: user.into(),
+            boot: process::boot_id(),
+            goal,
+            consent,
+            inherits: stuck.map(Run::lineage).unwrap_or_default(),
+        };
+        Run::create(self.root.join("runs").join(id), start)
+    }
+
+    /// etcd's members as of the last run. It is only a cache, so a bad file reads as empty.
+    pub fn members(&self) -> Vec<Member> {
+        let text = files::read(&self.root.join("members.json")).unwrap_or_default();
+        let remembered = serde_json::from_str::<Remembered>(&text).ok();
+        remembered.filter(|file| file.format == FORMAT).map(|file| file.members).unwrap_or_default()
+    }
+
+    pub fn remember(&self, members: Vec<Member>) -> Result<(), Error> {
+        let text = serde_json::json!(Remembered { format: FORMAT, members }).to_string();
+        files::create(&self.root.join("members.json"), &text, 0o600)
+    }
+}
