@@ -1,0 +1,91 @@
+"""Changes that tests apply, and what must be the same after a change that came to nothing."""
+
+import itertools
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from .master import APISERVER, CONTROLLER_MANAGER, ETCD, SCHEDULER, Master
+
+RECIPE = ("--recipe", "cronjob-controller-v2")
+CONFIG = "/etc/quorate/config.d/test.yaml"
+
+# The cluster remembers a failed change and a master keeps a good one, so no value is used twice.
+_numbers = itertools.count(int(time.time()) % 100_000 * 10)
+
+_HARMLESS = {
+    ETCD: "snapshot-count=1{}",
+    APISERVER: "event-ttl=1{}s",
+    CONTROLLER_MANAGER: "terminated-pod-gc-threshold=1{}",
+    SCHEDULER: "http2-max-streams-per-connection=1{}",
+}
+# Each parses, and then makes the component exit with an error that repeats the value.
+_FATAL = {
+    ETCD: "cipher-suites=NO_SUCH_{}",
+    APISERVER: "audit-policy-file=/no-such-{}",
+    CONTROLLER_MANAGER: "client-ca-file=/no-such-{}",
+    SCHEDULER: "client-ca-file=/no-such-{}",
+}
+
+
+@dataclass(frozen=True)
+class Change:
+    component: str
+    flag: str
+    """With its dashes and value, as a process shows it."""
+
+    @property
+    def value(self) -> str:
+        return self.flag.partition("=")[2]
+
+    def __iter__(self) -> Iterator[str]:
+        """Its inline form: `master.quorate("apply", *change)`."""
+        return iter(("--component", self.component, "--set-flag", self.flag))
+
+    def runs_on(self, master: Master) -> bool:
+        return self.flag in master.argv(self.component)
+
+
+def harmless(component: str = CONTROLLER_MANAGER) -> Change:
+    return Change(component, "--" + _HARMLESS[component].format(next(_numbers)))
+
+
+def fatal(component: str = CONTROLLER_MANAGER) -> Change:
+    return Change(component, "--" + _FATAL[component].format(next(_numbers)))
+
+
+def configuration(master: Master, component: str = CONTROLLER_MANAGER) -> dict[str, Any]:
+    """The file with its owner and mode, the running arguments, and the host agents."""
+    path = master.manifest_path(component)
+    return {
+        "bytes": master.read(path),
+        "owner and mode": master.run("stat", "-c", "%u:%g %a", path).expect().stdout,
+        "argv": master.argv(component),
+        "agents": master.agent_states(),
+        "holds": master.sh("find /etc/systemd/system -name '*quorate*'").expect().stdout,
+    }
+
+
+def lock(master: Master) -> Any:
+    return master.quorate("lock", "status", "-o", "json").expect().json()
+
+
+def etcd_records(master: Master) -> Any:
+    """quorate's keys with their revisions, as etcdctl reads them."""
+    return master.etcdctl("get", "--prefix", "/quorate/", "-w", "json").expect().json().get("kvs", [])
+
+
+@contextmanager
+def replaced(master: Master, path: str, content: str) -> Iterator[None]:
+    """Gives a file other content, or creates it, for the length of a block."""
+    old = master.read(path) if master.exists(path) else None
+    master.write(path, content)
+    try:
+        yield
+    finally:
+        if old is None:
+            master.run("rm", "-f", path)
+        else:
+            master.write(path, old)

@@ -1,0 +1,102 @@
+"""The ways in which nodelet misleads or punishes."""
+
+import re
+from base64 import b64decode
+from datetime import datetime
+
+import pytest
+
+from harness import AGENTS, PLATFORM9, wait_for
+from harness.changes import CONFIG, configuration, etcd_records, harmless, replaced
+
+pytestmark = pytest.mark.on(PLATFORM9)
+
+
+def refused(master, change):
+    before = configuration(master)
+    error = master.quorate("apply", *change, "--yes", "-o", "json").expect(3).json()["error"]
+    assert configuration(master) == before
+    assert master.events("restart") == []
+    return error
+
+
+@pytest.mark.core
+def test_what_would_fail_after_the_drain_is_refused_before_it(cluster):
+    m1, change = cluster.m1, harmless()
+    override = f'export CONTROLLER_MANAGER_FLAGS="--v=2,{change.flag}9"\n'
+    with replaced(m1, "/etc/pf9/kube_override.env", override):
+        assert refused(m1, change).startswith("CONTROLLER_MANAGER_FLAGS in /etc/pf9/kube_override.env sets")
+    with replaced(m1, "/etc/os-release", "ID=rocky\n"):
+        assert "which template a `rocky` host uses" in refused(m1, change)
+    m1.set_swap(on=True)
+    assert refused(m1, change).startswith("swap is on")
+
+
+def test_a_restart_that_does_nothing_and_exits_0_is_not_believed(cluster):
+    m2, before = cluster.m2, configuration(cluster.m2)
+    m2.set_fault("lie")
+    result = m2.quorate("apply", *harmless(), "--yes", "-o", "json").expect(5).json()
+    assert result["failure"].startswith("the restart did not render the template")
+    assert configuration(m2) == before
+
+
+def test_a_failed_stop_is_reported_and_the_process_decides(cluster):
+    m3, change = cluster.m3, harmless()
+    m3.set_fault("fail-stop")
+    assert "Failed to cleanly stop pf9 kube" in m3.quorate("apply", *change, "--yes").expect(0).stderr
+    assert change.runs_on(m3)
+
+
+def test_a_hung_restart_is_killed_with_its_children(cluster):
+    m2, before = cluster.m2, configuration(cluster.m2)
+    m2.set_fault("hang")
+    with replaced(m2, CONFIG, "timeouts: {restart: 10s}\n"):
+        run = m2.start_quorate("apply", *harmless(), "--yes")
+        run.wait_for_output("  run /opt/pf9/nodelet/nodeletd")
+        pids = wait_for(lambda: in_restart_unit(m2), 10, "the command and its child")
+        assert "did not end within 10s and was killed" in run.wait().expect(6).stderr
+    assert not [pid for pid in pids if m2.exists(f"/proc/{pid}")]
+    m2.clear_fault("hang")
+    m2.quorate("recover", "--yes").expect(0)
+    assert configuration(m2) == before
+    assert m2.run("systemctl", "list-units", "--all", "--no-legend", "quorate-*").expect().stdout == ""
+
+
+def in_restart_unit(master):
+    """Its processes, once there is more than one."""
+    listing = master.run("ps", "-eo", "pid,unit:100").expect().stdout
+    pids = re.findall(r"(\d+) quorate-\S+-restart-1\.service", listing)
+    return pids if len(pids) > 1 and master.events("hanging") else None
+
+
+def test_the_lock_is_held_through_a_second_restart_by_the_agents_and_no_key_leaks(cluster):
+    m3, change = cluster.m3, harmless()
+    m3.set_fault("second-restart")
+    result = m3.quorate("apply", *change, "--yes", "-o", "json").expect(0)
+    run = result.json()["run"]
+    (recovered,) = m3.events("recovered")
+    steps = m3.quorate("history", run, "-o", "json").expect().json()["steps"]
+    assert steps[-1]["step"] == "release"
+    assert datetime.fromisoformat(steps[-1]["began"]).timestamp() > recovered["time"]
+    assert change.runs_on(m3)
+
+    log = f"/var/lib/quorate/runs/{run}/restart-1.log"
+    assert m3.run("stat", "-c", "%U %a", log).expect().stdout == "root 600\n"
+    key = re.search(r"[A-Za-z0-9+/]{200,}", m3.read(log))[0][:100]
+    journal = m3.run("journalctl", "-a", "-o", "export").expect().stdout
+    records = "".join(b64decode(record.get("value", "")).decode() for record in etcd_records(m3))
+    assert key not in result.output + journal + records
+
+
+def test_agents_are_left_as_they_were_found(cluster):
+    m1 = cluster.m1
+    # Standalone nodelet has no host agent.
+    unit = m1.run("systemctl", "show", "--value", "-p", "FragmentPath", AGENTS[0]).expect().stdout.strip()
+    m1.sh(f"systemctl stop {AGENTS[0]} && mv {unit} /root/unit && systemctl daemon-reload").expect()
+    m1.quorate("apply", *harmless(), "--yes").expect(0)
+    assert m1.agent_states() == {AGENTS[0]: "inactive", AGENTS[1]: "active"}
+
+    m1.sh(f"mv /root/unit {unit} && systemctl daemon-reload && systemctl stop {AGENTS[1]}").expect()
+    before = configuration(m1)
+    m1.quorate("revert", m1.quorate("status", "-o", "json").json()["lastRun"]["change"], "--yes").expect(0)
+    assert m1.agent_states() == before["agents"] == dict.fromkeys(AGENTS, "inactive")

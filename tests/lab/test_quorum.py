@@ -1,0 +1,45 @@
+"""Changes while other masters are down."""
+
+import pytest
+
+from harness import CONTROLLER_MANAGER, ETCD, KINDS, KUBEADM_1_34, wait_for
+from harness.changes import configuration, fatal, harmless, lock
+
+
+@pytest.mark.core
+@pytest.mark.on(*KINDS)
+def test_restarting_etcd_is_refused_while_a_member_is_off(cluster):
+    m1, _, m3 = cluster
+    # On Platform9 every change restarts etcd.
+    component = CONTROLLER_MANAGER if cluster.is_platform9 else ETCD
+    before = configuration(m1, component), m1.process(ETCD)
+    m3.power_off()
+    wait_for(lambda: m1.etcdctl("endpoint", "health").code == 0, 30, "the other two to have a leader")
+
+    result = m1.quorate("apply", *harmless(component), "--yes", "--allow-outage", "-o", "json").expect(3).json()
+    headline, member, *_ = result["error"].splitlines()
+    assert headline == "restarting etcd on m1 would leave 1 of 3 voters; quorum needs 2"
+    assert m3.address in member
+    assert cluster.is_platform9 or member.startswith("m3 ")
+    assert (configuration(m1, component), m1.process(ETCD)) == before
+
+    status = m1.quorate("status", "-o", "json").expect().json()
+    assert [master["components"][ETCD]["state"] for master in status["masters"]] == ["up", "up", "down"]
+
+
+@pytest.mark.on(KUBEADM_1_34)
+def test_with_quorum_lost_the_glass_is_broken_once_and_the_next_repair_takes_the_lock(cluster):
+    m1, m2, _ = cluster
+    broken, path = fatal(ETCD), m1.manifest_path(ETCD)
+    for master in (m1, m2):
+        master.write(path, master.read(path).replace("    - etcd\n", f"    - etcd\n    - {broken.flag}\n"))
+    wait_for(lambda: not m1.process(ETCD) and not m2.process(ETCD), 90, "two members to stop")
+    repair = ("apply", "--component", ETCD, "--remove-flag", "cipher-suites", "--yes")
+
+    assert "--break-glass" in m1.quorate(*repair).expect(3).stderr
+    first = m1.quorate(*repair, "--break-glass", "--reason", "two members down", "-o", "json").expect(0).json()
+    assert first["breakGlass"] == "two members down"
+    # m2's own member is still down, so its lock goes through the others.
+    assert m2.quorate(*repair, "-o", "json").expect(0).json()["breakGlass"] is None
+    assert lock(m2)["overrides"][-1]["reason"] == "two members down"
+    cluster.wait_healthy()

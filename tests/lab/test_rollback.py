@@ -1,0 +1,163 @@
+"""Changes that break a master."""
+
+import signal
+
+import pytest
+
+from harness import (
+    AGENTS,
+    APISERVER,
+    CONTROLLER_MANAGER,
+    ETCD,
+    KINDS,
+    KUBEADM_1_20,
+    KUBEADM_1_34,
+    PLATFORM9,
+    SCHEDULER,
+    Observer,
+    wait_for,
+)
+from harness.changes import CONFIG, Change, configuration, fatal, harmless, lock, replaced
+
+
+def rolls_back_and_warns_the_others(cluster, component):
+    m1, m2, _ = cluster
+    change, before = fatal(component), configuration(m1, component)
+    with Observer(cluster) as seen:
+        result = m1.quorate("apply", *change, "--yes", "-o", "json").expect(5).json()
+
+    # A time-out would be reported in other words.
+    assert result["failure"].startswith(f"{component} exited: ")
+    assert change.value in result["failure"].splitlines()[0]
+    assert configuration(m1, component) == before
+    assert not seen.quorum_losses()
+    assert lock(m2)["state"] == "free"
+
+    pids = m2.pids()
+    refusal = m2.quorate("apply", *change, "--name", "renamed", "--yes").expect(3).stderr
+    assert f"failed on m1 in run {result['run']}" in refusal
+    assert change.value in refusal.partition("refused:")[2]
+    assert m2.pids() == pids
+    m2.quorate("apply", *change, "--retry", "--dry-run").expect(0)
+
+
+@pytest.mark.core
+@pytest.mark.on(*KINDS)
+def test_a_crashing_controller_manager_is_rolled_back(cluster):
+    rolls_back_and_warns_the_others(cluster, CONTROLLER_MANAGER)
+    if cluster.is_platform9:
+        assert [end["code"] for end in cluster.m1.events("exit") if end["verb"] == "restart"] == [0, 0]
+
+
+@pytest.mark.on(*KINDS)
+def test_a_crashing_apiserver_is_rolled_back(cluster):
+    rolls_back_and_warns_the_others(cluster, APISERVER)
+
+
+@pytest.mark.on(KUBEADM_1_20, KUBEADM_1_34)
+def test_a_crashing_etcd_is_rolled_back(cluster):
+    rolls_back_and_warns_the_others(cluster, ETCD)
+
+
+@pytest.mark.on(KUBEADM_1_20)
+def test_a_flag_that_breaks_only_the_probes_is_rolled_back(cluster):
+    before = configuration(cluster.m2, APISERVER)
+    change = Change(APISERVER, "--anonymous-auth=false")
+    result = cluster.m2.quorate("apply", *change, "--yes", "-o", "json").expect(5).json()
+    assert "probe" in result["failure"]
+    assert "HTTP 401" in result["failure"]
+    assert configuration(cluster.m2, APISERVER) == before
+
+
+def assert_needs_a_person(cluster, master):
+    holder = lock(cluster.m3)["holder"]
+    assert (holder["node"], holder["needsPerson"], holder["alive"]) == (master.name, True, False)
+    refusal = cluster.m3.quorate("apply", *harmless(), "--yes", "--lock-wait", "1s").expect(4).stderr
+    assert "needs a person" in refusal
+
+
+@pytest.mark.on(KUBEADM_1_20, KUBEADM_1_34)
+def test_a_failed_rollback_keeps_the_lock_until_recover_ends_the_run(cluster):
+    m1 = cluster.m1
+    before, overrides = configuration(m1, SCHEDULER), lock(m1)["overrides"]
+    # The running scheduler has read its kubeconfig. No later one can, whatever its flags.
+    with replaced(m1, "/etc/kubernetes/scheduler.conf", "{"):
+        result = m1.quorate("apply", *fatal(SCHEDULER), "--yes", "-o", "json").expect(6).json()
+        assert "scheduler.conf" in result["rollbackFailure"]
+        assert_needs_a_person(cluster, m1)
+
+    assert m1.quorate("recover", "--yes", "-o", "json").expect(0).json()["outcome"] == "rolled-back"
+    assert configuration(m1, SCHEDULER) == before
+    assert (lock(m1)["state"], lock(m1)["overrides"]) == ("free", overrides)
+
+
+@pytest.mark.on(PLATFORM9)
+def test_after_a_failed_rollback_the_agents_stay_stopped_across_a_reboot_until_recover(cluster):
+    m1 = cluster.m1
+    before, overrides = configuration(m1), lock(m1)["overrides"]
+    m1.set_fault("fail-start")
+    result = m1.quorate("apply", *harmless(), "--yes", "-o", "json").expect(6).json()
+    assert "Error starting phase" in result["failure"]
+    assert_needs_a_person(cluster, m1)
+
+    m1.power_off()
+    m1.boot()
+    m1.run("systemctl", "is-system-running", "--wait")
+    assert m1.agent_states() == dict.fromkeys(AGENTS, "inactive")
+
+    m1.clear_fault("fail-start")
+    assert m1.quorate("recover", "--yes", "-o", "json").expect(0).json()["outcome"] == "rolled-back"
+    assert configuration(m1) == before
+    assert m1.events("full-recovery") == []
+    assert (lock(m1)["state"], lock(m1)["overrides"]) == ("free", overrides)
+
+
+@pytest.mark.on(KUBEADM_1_34)
+def test_someone_elses_edit_is_kept_and_a_corrective_change_inherits_the_lock(cluster):
+    m2, change = cluster.m2, fatal(SCHEDULER)
+    path = m2.manifest_path(SCHEDULER)
+    run = m2.start_quorate("apply", *change, "--yes")
+    run.wait_for_output("prove kube-scheduler")
+    run.signal(signal.SIGSTOP)
+    theirs = m2.read(path) + "# somebody's note\n"
+    m2.write(path, theirs)
+    run.signal(signal.SIGCONT)
+    assert "someone else edited" in run.wait().expect(6).stderr
+    assert m2.read(path) == theirs
+
+    m2.quorate("apply", *harmless(), "--yes", "--expect", "0" * 32).expect(3)
+    assert_needs_a_person(cluster, m2)
+    m2.quorate("apply", "--component", SCHEDULER, "--remove-flag", "client-ca-file", "--yes").expect(0)
+    assert lock(m2)["state"] == "free"
+    history = m2.quorate("history", "-o", "json").expect().json()["runs"]
+    assert [run["outcome"] for run in history[-2:]] == ["superseded", "applied"]
+
+
+@pytest.mark.on(KUBEADM_1_34)
+def test_a_stuck_kubelet_is_restarted_once(cluster):
+    m3, change = cluster.m3, harmless(SCHEDULER)
+    m3.run("systemctl", "kill", "--kill-whom=main", "--signal=STOP", "kubelet").expect()
+    with replaced(m3, CONFIG, "timeouts: {kubelet: 5s}\n"):
+        result = m3.quorate("apply", *change, "--yes").expect(0)
+    assert result.stderr.count("restarting kubelet.service once") == 1
+    assert change.runs_on(m3)
+
+
+@pytest.mark.on(KUBEADM_1_34)
+def test_a_flag_that_kills_only_the_leader_fails_where_it_leads(cluster):
+    m1, m2, m3 = cluster
+    path, before = m1.manifest_path(), configuration(m1)
+    killer = ("--set-flag", "allocate-node-cidrs=true", "--set-flag", "cluster-cidr=10.244.0.0/33")
+    # Only m1's copy can win: the others stand for another election, and stay healthy.
+    elsewhere = Change(CONTROLLER_MANAGER, "--leader-elect-resource-namespace=nowhere")
+    originals = {master: master.read(path) for master in (m2, m3)}
+    for master, text in originals.items():
+        master.write(path, text.replace("    - --leader-elect=true\n", f"    - {elsewhere.flag}\n"))
+    wait_for(lambda: elsewhere.runs_on(m2) and elsewhere.runs_on(m3), 90, "the others to leave the election")
+
+    result = m1.quorate("apply", "--component", CONTROLLER_MANAGER, *killer, "--yes", "-o", "json").expect(5).json()
+    assert "10.244.0.0/33" in result["failure"]
+    assert configuration(m1) == before
+    for master, text in originals.items():
+        master.write(path, text)
+    wait_for(lambda: all(m.argv(CONTROLLER_MANAGER) and not elsewhere.runs_on(m) for m in originals), 90, "their return")
