@@ -1,5 +1,6 @@
 //! Commands and flags. Scripts depend on all of them.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -243,6 +244,13 @@ impl Color {
             Self::Never => anstream::ColorChoice::Never.write_global(),
         }
     }
+}
+
+/// For a command line that did not parse: a script that asked for JSON still gets it.
+pub fn asks_for_json(args: impl Iterator<Item = OsString>) -> bool {
+    let line = args.map(|arg| format!(" {}", arg.to_string_lossy())).collect::<String>() + " ";
+    let forms = [" -o json ", " -ojson ", " -o=json ", " --output json ", " --output=json "];
+    forms.iter().any(|form| line.contains(form))
 }
 
 fn reason(text: &str) -> Result<String, &'static str> {

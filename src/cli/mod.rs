@@ -29,7 +29,15 @@ use output::Report;
 
 /// Runs the `quorate` command with this process's arguments.
 pub fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) if error.use_stderr() && args::asks_for_json(std::env::args_os()) => {
+            let message = error.to_string().trim_start_matches("error: ").trim_end().to_owned();
+            let report = Failure::new(Exit::Usage, message).into_report();
+            return ExitCode::from(report.print(args::Format::Json) as u8);
+        }
+        Err(error) => error.exit(),
+    };
     cli.color.set();
     let format = cli.output;
     let report = dispatch(cli).unwrap_or_else(Failure::into_report);

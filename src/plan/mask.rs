@@ -13,7 +13,7 @@ const SECRET_NAME: &str =
 static NAME: LazyLock<Regex> = LazyLock::new(|| pattern(SECRET_NAME));
 /// `name=value`, and the same as a YAML pair or as two items of a list.
 static PAIR: LazyLock<Regex> = LazyLock::new(|| {
-    pattern(r#"([\w-]+)(=|["']?,?\s*\n[-+ ]\s*(?:- |"?value"?: )["']?)([^\s"'-][^\s"']*)"#)
+    pattern(r#"([\w-]+)(=|["']?,?\s*\n\s*(?:- |"?value"?: )["']?)([^\s"'-][^\s"']*)"#)
 });
 static URL_PASSWORD: LazyLock<Regex> = LazyLock::new(|| pattern(r"(://[^/\s:@]+:)[^/\s]+@"));
 static BLOB: LazyLock<Regex> = LazyLock::new(|| pattern(r"[A-Za-z0-9+/]{100,}={0,2}"));
@@ -61,7 +61,7 @@ mod tests {
         for text in [
             "+    - \"--oidc-client-secret=hunter2\"",
             "+    - --extra=token=hunter2",
-            "     - --password\n+    - hunter2",
+            "     - --password\n     - hunter2",
             "     - name: DB_PASSWORD\n       value: \"hunter2\"",
             "       value: http://bob:hunter2@proxy:3128",
         ] {

@@ -1,0 +1,160 @@
+//! The commands that need no master, run as a user runs them.
+
+use std::fs;
+use std::io::Write;
+use std::process::{Command, Stdio};
+
+use serde_json::Value;
+
+const TEMPLATE: &str = "tests/fixtures/platform9-master.yaml";
+const CURE: [&str; 2] = ["--recipe", "cronjob-controller-v2"];
+const ADDED: &str = "        - \"--feature-gates=CronJobControllerV2=true\"\n";
+
+struct Ran {
+    code: i32,
+    stdout: String,
+    stderr: String,
+}
+
+fn run(program: &str, args: &[&str], stdin: &str) -> Ran {
+    let mut command = Command::new(program);
+    command.args(args).env_remove("CLICOLOR_FORCE");
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut child = command.spawn().expect("the program starts");
+    // A command that refuses its arguments closes the pipe unread.
+    let _ = child.stdin.take().expect("it is piped").write_all(stdin.as_bytes());
+    let output = child.wait_with_output().expect("the program ends");
+    let text = |bytes| String::from_utf8(bytes).expect("the output is UTF-8");
+    let code = output.status.code().expect("it was not killed");
+    Ran { code, stdout: text(output.stdout), stderr: text(output.stderr) }
+}
+
+fn quorate(parts: &[&[&str]], stdin: &str) -> Ran {
+    run(env!("CARGO_BIN_EXE_quorate"), &parts.concat(), stdin)
+}
+
+fn template() -> String {
+    fs::read_to_string(TEMPLATE).expect("the fixture is there")
+}
+
+fn cured(manifest: &str) -> String {
+    quorate(&[&["edit", "--manifest", "-"], &CURE], manifest).stdout
+}
+
+#[test]
+fn the_recipe_adds_one_line_to_the_controller_manager() {
+    let edited = cured(&template());
+    assert_eq!(edited.replacen(ADDED, "", 1), template());
+    let pod: serde_yaml::Value = serde_yaml::from_str(&edited).unwrap();
+    let command = pod["spec"]["containers"][0]["command"].as_sequence().unwrap();
+    assert_eq!(command[0], "kube-controller-manager");
+    assert_eq!(command.last().unwrap(), "--feature-gates=CronJobControllerV2=true");
+}
+
+#[test]
+fn an_offline_plan_is_a_patch_that_gives_what_edit_prints() {
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("master.yaml");
+    let name = path.to_str().unwrap();
+    let lf = template();
+    let stray_return = lf.replace("spec:\n", "# a\r# b\nspec:\n");
+    for text in
+        [lf.replace('\n', "\r\n"), lf.trim_end().into(), format!("\u{feff}{lf}"), stray_return, lf]
+    {
+        fs::write(&path, &text).unwrap();
+        let plan = quorate(&[&["plan", "--manifest", name], &CURE], "");
+        assert_eq!((plan.code, fs::read_to_string(&path).unwrap()), (0, text.clone()));
+        assert_eq!(run("patch", &["--binary", name], &plan.stdout).code, 0);
+        assert_eq!(fs::read_to_string(&path).unwrap(), cured(&text));
+    }
+}
+
+#[test]
+fn exit_code_says_whether_there_is_something_to_change() {
+    let plan =
+        |manifest: &str| quorate(&[&["plan", "--exit-code", "--manifest", "-"], &CURE], manifest);
+    assert_eq!(plan(&template()).code, 10);
+    let again = plan(&cured(&template()));
+    assert_eq!((again.code, again.stdout.as_str()), (0, ""));
+}
+
+#[test]
+fn the_diff_is_coloured_only_when_asked_or_on_a_terminal() {
+    let plan =
+        |color| quorate(&[&["plan", "--manifest", TEMPLATE, "--color", color], &CURE], "").stdout;
+    assert!(plan("always").contains(&format!("\x1b[32m+{}\x1b[0m\n", ADDED.trim_end())));
+    assert!(!plan("auto").contains('\x1b'));
+}
+
+#[test]
+fn a_file_a_recipe_and_the_inline_form_make_the_same_edit() {
+    let edit = ["edit", "--manifest", TEMPLATE];
+    let inline =
+        ["--component", "kube-controller-manager", "--feature-gate", "CronJobControllerV2=true"];
+    let file = fs::read_to_string("recipes/cronjob-controller-v2.yaml").unwrap();
+    assert_eq!(quorate(&[&edit, &inline], "").stdout, cured(&template()));
+    assert_eq!(quorate(&[&edit, &["-f", "-"]], &file).stdout, cured(&template()));
+}
+
+#[test]
+fn inline_flags_may_be_written_with_their_dashes() {
+    let change =
+        ["--component", "kube-scheduler", "--set-flag", "--v=7", "--remove-flag", "--leader-elect"];
+    let edited = quorate(&[&["edit", "--manifest", TEMPLATE], &change], "").stdout;
+    let scheduler = edited.split("- \"kube-scheduler\"").nth(1).unwrap();
+    assert!(scheduler.contains("\"--v=7\"") && !scheduler.contains("leader-elect"));
+}
+
+#[test]
+fn bad_input_exits_2_and_an_unsafe_edit_exits_3_each_with_its_cause() {
+    let etcd = ["--component", "etcd", "--set-flag", "x=1"];
+    let cases: [(&[&str], &str, i32, &str); 6] = [
+        (&["--recipe", "cronjob-controler-v2"], TEMPLATE, 2, "cronjob-controller-v2"),
+        (&["-f", "no-such.yaml"], TEMPLATE, 2, "cannot read no-such.yaml"),
+        (&CURE, "Cargo.toml", 2, "Cargo.toml"),
+        (&["--component", "etcd"], TEMPLATE, 2, "changes nothing"),
+        (&["--recipe", "x", "--set-flag", "v=1"], TEMPLATE, 2, "cannot be used with"),
+        (&etcd, TEMPLATE, 3, "etcd"),
+    ];
+    for (change, manifest, code, cause) in cases {
+        let ran = quorate(&[&["edit", "--manifest", manifest], change], "");
+        assert_eq!((ran.code, ran.stdout.as_str()), (code, ""), "{change:?}");
+        assert!(ran.stderr.contains(cause), "{}", ran.stderr);
+    }
+}
+
+#[test]
+fn json_output_is_one_document_with_the_exit_code_even_for_bad_usage() {
+    let document = |args: &[&str]| {
+        let ran = quorate(&[&["plan", "--manifest", TEMPLATE, "-o", "json"], args], "");
+        let json: Value = serde_json::from_str(&ran.stdout).unwrap();
+        assert_eq!(
+            (&json["apiVersion"], &json["exitCode"]),
+            (&"quorate/v1".into(), &ran.code.into())
+        );
+        json
+    };
+    let plan = document(&CURE);
+    assert_eq!((&plan["kind"], &plan["changed"]), (&"Plan".into(), &true.into()));
+    assert!(plan["files"][0]["diff"].as_str().unwrap().contains(ADDED));
+    assert!(document(&["--recipe", "none"])["error"].as_str().unwrap().contains("none"));
+    assert!(document(&["--no-such-flag"])["error"].as_str().unwrap().contains("--no-such-flag"));
+}
+
+#[test]
+fn validate_knows_each_kind_of_file_and_points_at_a_mistake() {
+    let shipped =
+        ["recipes/cronjob-controller-v2.yaml", "profiles/kubeadm.yaml", "profiles/platform9.yaml"];
+    let valid = quorate(&[&["validate", "-"], &shipped], "timeouts: {settle: 10s}\n");
+    assert_eq!(valid.code, 0, "{}", valid.stderr);
+    let kinds: Vec<_> = valid.stdout.lines().filter_map(|line| line.rsplit(' ').next()).collect();
+    assert_eq!(kinds, ["Config", "Change", "Profile", "Profile"]);
+
+    let change = fs::read_to_string(shipped[0]).unwrap().replace("featureGates", "featureGate");
+    let line = change.lines().position(|line| line.contains("featureGate")).unwrap() + 1;
+    let invalid = quorate(&[&["validate", "-"]], &change);
+    assert_eq!(invalid.code, 2);
+    assert!(
+        invalid.stderr.contains(&format!("line {line}")) && invalid.stderr.contains("featureGates")
+    );
+}
