@@ -56,6 +56,10 @@ agents:
 
 restart:
   command: [/opt/pf9/nodelet/nodeletd, phases, restart]
+  # nodeletd runs each phase through sudo, and a unit has no terminal.
+  precheck:
+    command: [/usr/bin/sudo, -n, /bin/true]
+    advice: If sudoers has `requiretty`, add `Defaults:root !requiretty`.
   disrupts: [etcd, kube-apiserver, kube-controller-manager, kube-scheduler]
   waitsFor: [kube-apiserver]
   refusesSwapUnless: ALLOW_SWAP

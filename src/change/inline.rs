@@ -26,15 +26,24 @@ impl Change {
         }
         wanted.extend(remove.iter().map(|flag| (Setting::Flag(flag.clone()), None)));
 
-        let mut change = Change {
-            name: String::new(),
+        let edit = Edit::new(component, wanted)?;
+        let name = name.unwrap_or_else(|| default_name(&edit));
+        check_name("change name", &name)?;
+        Ok(Change {
+            name,
             description: None,
             when: When::default(),
-            edits: vec![Edit::new(component, wanted)?],
+            edits: vec![edit],
             verify: Vec::new(),
-        };
-        change.name = name.unwrap_or_else(|| format!("inline-{}", &change.digest()[..8]));
-        check_name("change name", &change.name)?;
-        Ok(change)
+        })
     }
+}
+
+/// After the first setting and never its value, since names are shown to all and stored in etcd.
+fn default_name(edit: &Edit) -> String {
+    let first = edit.settings().map(|(Setting::Flag(name) | Setting::Gate(name), _)| name).next();
+    let words =
+        first.into_iter().flat_map(|name| name.split(['-', '.'])).filter(|word| !word.is_empty());
+    let name = ["inline"].into_iter().chain(words).collect::<Vec<_>>().join("-").to_lowercase();
+    name.chars().take(63).collect::<String>().trim_end_matches('-').into()
 }

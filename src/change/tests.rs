@@ -23,7 +23,7 @@ fn the_digest_is_pinned_and_ignores_name_and_form() {
     );
     let gates = words("CronJobControllerV2=True");
     let inline = Change::inline(None, Component::ControllerManager, &gates, &[], &[]).unwrap();
-    assert_eq!(inline.name, format!("inline-{}", &bundled.digest()[..8]));
+    assert_eq!(inline.name, "inline-cronjobcontrollerv2");
 }
 
 #[test]

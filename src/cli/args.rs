@@ -187,6 +187,9 @@ pub struct RecoverArgs {
     /// Go back to the old one
     #[arg(long)]
     pub undo: bool,
+    /// Accept an outage that cannot be avoided: one master, or etcd on two
+    #[arg(long)]
+    pub allow_outage: bool,
     #[command(flatten)]
     pub waiting: Waiting,
 }

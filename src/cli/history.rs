@@ -44,7 +44,8 @@ pub fn history(master: &Master, id: Option<&str>) -> Result<Report, Failure> {
 
 fn detail(run: &Run, alive: bool) -> Result<Report, Failure> {
     let (start, state) = (&run.start, &run.state);
-    let mut json = verdict::summary(run, alive);
+    let summary = verdict::summary(run, alive);
+    let mut json = json!(summary);
     let mut text = format!(
         "run {}: {} by {} at {:.0}: {}\njournal and backups: {}\n",
         start.run,
@@ -54,7 +55,7 @@ fn detail(run: &Run, alive: bool) -> Result<Report, Failure> {
         verdict::standing(run, alive),
         run.directory.display()
     );
-    if let Some(reason) = json["breakGlass"].as_str() {
+    if let Some(reason) = summary.break_glass {
         text += &format!("made without the lock: {reason}\n");
     }
     let diffs: Vec<_> =

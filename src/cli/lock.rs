@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 use super::failure::{Exit, Failure};
 use super::operator::{self, Operator};
 use super::output::{Report, WARY, paint, tell};
-use crate::cluster::lock;
-use crate::cluster::records::{Board, Claimant, Lock, Override};
+use crate::cluster::records::{Board, Claimant, Holder, Lock, Override, Write};
+use crate::cluster::{Error, lock};
 use crate::run::master::Master;
 
 pub async fn status(master: &Master) -> Result<Report, Failure> {
@@ -20,23 +20,36 @@ pub async fn status(master: &Master) -> Result<Report, Failure> {
     Ok(Report::new("Lock", json(&board), text))
 }
 
+/// Spelled out, so that the stored records and this output can each grow without the other.
 pub fn json(board: &Board) -> Value {
+    let about = |who: &Claimant, mut more: Value| {
+        (more["node"], more["address"]) = (json!(who.node), json!(who.address));
+        (more["run"], more["change"]) = (json!(who.run), json!(who.change));
+        more
+    };
+    let who = |who: &Claimant| about(who, json!({}));
     let (state, holder) = match &board.lock {
         Lock::Free => ("free", None),
         Lock::Unreadable(_) => ("unreadable", None),
-        Lock::Held(holder) => {
-            let mut json = json!(holder);
-            json["alive"] = board.is_present(&holder.who.run).into();
-            ("held", Some(json))
+        Lock::Held(Holder { who, step, since, needs_person }) => {
+            let alive = board.is_present(&who.run);
+            let more =
+                json!({"step": step, "since": since, "alive": alive, "needsPerson": needs_person});
+            ("held", Some(about(who, more)))
         }
     };
+    let failures =
+        board.failures.values().map(|f| about(&f.who, json!({"reason": f.reason, "at": f.at})));
+    let overrides = board.overrides.iter().map(|Override { action, subject, by, reason, at }| {
+        json!({"action": action, "subject": subject.as_ref().map(who), "by": by, "reason": reason, "at": at})
+    });
     json!({
         "state": state,
         "holder": holder,
-        "waiters": board.waiters().collect::<Vec<_>>(),
-        "countedDown": board.down,
-        "failures": board.failures.values().collect::<Vec<_>>(),
-        "overrides": board.overrides,
+        "waiters": board.waiters().map(who).collect::<Vec<_>>(),
+        "countedDown": board.down.iter().map(who).collect::<Vec<_>>(),
+        "failures": failures.collect::<Vec<_>>(),
+        "overrides": overrides.collect::<Vec<_>>(),
         "rejected": board.rejected,
     })
 }
@@ -94,7 +107,23 @@ pub async fn release(
             _ if holder(board) != record.subject => (Vec::new(), false),
             _ => (lock::force(board, &record, fenced), true),
         };
-        if !ledger.update(decide).await? {
+        let released = match ledger.update(decide).await {
+            // A full etcd takes neither the record nor a marker, but does take a deletion.
+            Err(Error::NoSpace) if fenced => {
+                let unlock = |board: &Board| {
+                    let (mut writes, unchanged) = decide(board);
+                    writes.retain(|write| *write == Write::Unlock);
+                    (writes, unchanged)
+                };
+                ledger.update(unlock).await?
+            }
+            Err(Error::NoSpace) => {
+                let message = "etcd is full, so the holder cannot be marked as down\nMake sure that its run cannot act, then add --fenced.";
+                return Err(Failure::new(Exit::Refused, message));
+            }
+            other => other?,
+        };
+        if !released {
             return Err(Failure::new(
                 Exit::Refused,
                 "the lock changed hands meanwhile\nNothing was changed. See `quorate lock status`.",

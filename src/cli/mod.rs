@@ -2,6 +2,7 @@
 
 mod args;
 mod change;
+mod desk;
 mod failure;
 mod history;
 mod lock;
@@ -14,6 +15,7 @@ mod run;
 mod status;
 mod validate;
 mod verdict;
+mod wish;
 
 use std::process::ExitCode;
 
@@ -26,6 +28,7 @@ use crate::run::master::Master;
 use args::{Cli, Command, LockCommand};
 use failure::{Exit, Failure};
 use output::Report;
+use wish::Wish;
 
 /// Runs the `quorate` command with this process's arguments.
 pub fn main() -> ExitCode {
@@ -78,15 +81,15 @@ async fn on_master(cli: Cli) -> Result<Report, Failure> {
     };
     match cli.command {
         Command::Plan { change, exit_code, .. } => {
-            let goal = run::Wish::Apply(change::load(&change)?);
+            let goal = Wish::Apply(change::load(&change)?);
             plan::plan(&master()?, &goal, &args::Permits::default(), exit_code).await
         }
         Command::Apply { change, options, verify_wait } => {
-            let wish = run::Wish::Apply(change::load(&change)?);
+            let wish = Wish::Apply(change::load(&change)?);
             run::change(&master()?, wish, options, verify_wait).await
         }
         Command::Revert { name, options } => {
-            run::change(&master()?, run::Wish::Revert(name), options, None).await
+            run::change(&master()?, Wish::Revert(name), options, None).await
         }
         Command::Recover(options) => run::recover(&master()?, options).await,
         Command::Status => status::status(&master()?).await,

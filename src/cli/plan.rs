@@ -5,7 +5,7 @@ use serde_json::json;
 use super::args::Permits;
 use super::failure::{Exit, Failure};
 use super::output::{BAD, FAINT, GOOD, Report, STRONG, WARY, paint, paint_diff, word};
-use super::run::Wish;
+use super::wish::Wish;
 use crate::health::{Check, Verdict};
 use crate::plan::{Plan, mask};
 use crate::run::event::{Consent, Fault, Goal};

@@ -1,10 +1,12 @@
 //! How a run came out: what happened, what state things are in, and what to do next.
 
+use jiff::Timestamp;
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::failure::{Exit, Failure};
 use super::output::{GOOD, Report, paint, word};
-use crate::run::event::{Cause, Direction, Event, Fault, Goal, Seen, Step};
+use crate::run::event::{Cause, Direction, Event, Finding, Goal, Observed, Step};
 use crate::run::journal::Run;
 use crate::run::master::Master;
 use crate::run::state::{Outcome, Phase};
@@ -30,51 +32,81 @@ pub fn standing(run: &Run, alive: bool) -> String {
     }
 }
 
-pub fn summary(run: &Run, alive: bool) -> Value {
-    let (start, state) = (&run.start, &run.state);
-    let message = |fault: &Option<Fault>| fault.as_ref().map(|fault| fault.message.clone());
-    let released =
-        run.records.iter().rfind(|record| record.event == Event::Done { step: Step::Release });
-    json!({
-        "run": start.run,
-        "node": start.node,
-        "user": start.user,
-        "action": start.goal.action(),
-        "change": start.goal.change().name,
-        "started": start.at,
-        "ended": released.map(|record| record.at),
-        "outcome": outcome(run, alive),
-        "changed": state.phase == Phase::Ended(Outcome::Applied),
-        "step": if let Phase::At(step) = state.phase { Some(step.going(state.direction)) } else { None },
-        "failure": message(&state.fault),
-        "rollbackFailure": message(&state.later_fault),
-        "breakGlass": start.consent.break_glass.as_ref().filter(|_| state.unlocked),
-        "verify": state.outcomes,
-    })
+/// A run in JSON. Every key is always there.
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Summary<'a> {
+    run: Option<&'a str>,
+    node: &'a str,
+    user: Option<&'a str>,
+    action: Option<&'a str>,
+    change: Option<&'a str>,
+    started: Option<Timestamp>,
+    ended: Option<Timestamp>,
+    outcome: String,
+    changed: bool,
+    step: Option<String>,
+    failure: Option<&'a str>,
+    rollback_failure: Option<&'a str>,
+    pub break_glass: Option<&'a str>,
+    pending_masters: Option<&'a [String]>,
+    verify: Vec<Value>,
 }
 
-pub fn unchanged(master: &Master, goal: &Goal, text: String) -> Report {
-    let json = json!({
-        "run": null, "node": master.settings.node, "action": goal.action(), "change": goal.change().name,
-        "outcome": Outcome::Unchanged, "changed": false,
-    });
-    Report::new("Run", json, text)
+pub fn summary(run: &Run, alive: bool) -> Summary<'_> {
+    let (start, state) = (&run.start, &run.state);
+    let released = Event::Done { step: Step::Release };
+    let finding =
+        |f: &Finding| json!({"outcome": f.outcome, "result": f.result, "detail": f.detail});
+    Summary {
+        run: Some(&start.run),
+        node: &start.node,
+        user: Some(&start.user),
+        action: Some(start.goal.action()),
+        change: Some(&start.goal.change().name),
+        started: Some(start.at),
+        ended: run.records.iter().rfind(|record| record.event == released).map(|record| record.at),
+        outcome: outcome(run, alive),
+        changed: state.phase == Phase::Ended(Outcome::Applied),
+        step: if let Phase::At(step) = state.phase {
+            Some(step.going(state.direction))
+        } else {
+            None
+        },
+        failure: state.fault.as_ref().map(|fault| fault.message.as_str()),
+        rollback_failure: state.later_fault.as_ref().map(|fault| fault.message.as_str()),
+        break_glass: start.consent.break_glass.as_deref().filter(|_| state.unlocked),
+        pending_masters: None,
+        verify: state.outcomes.iter().map(finding).collect(),
+    }
+}
+
+/// For a command that needed no run.
+pub fn unchanged(master: &Master, goal: Option<&Goal>, text: String) -> Report {
+    let summary = Summary {
+        node: &master.settings.node,
+        action: goal.map(Goal::action),
+        change: goal.map(|goal| goal.change().name.as_str()),
+        outcome: word(Outcome::Unchanged),
+        ..Summary::default()
+    };
+    Report::new("Run", json!(summary), text)
 }
 
 /// `aim` is the way that the command set out to go: a rollback that was asked for is a success.
 pub fn report(run: &Run, lacking: Option<Vec<String>>, aim: Direction) -> Report {
     let (state, node, title) = (&run.state, &run.start.node, run.start.goal.title());
-    let mut json = summary(run, false);
-    json["pendingMasters"] = json!(lacking);
+    let summary = Summary { pending_masters: lacking.as_deref(), ..summary(run, false) };
+    let (json, fault, later) = (
+        json!(summary),
+        summary.failure.unwrap_or_default(),
+        summary.rollback_failure.unwrap_or_default(),
+    );
     let say = |text: String| Report::new("Run", json.clone(), text);
     let fail = |exit, lines: &[&str]| {
         let lines: Vec<_> = lines.iter().copied().filter(|line| !line.is_empty()).collect();
         say(String::new()).failing(exit, lines.join("\n"))
     };
-    let message = |fault: &Option<Fault>| {
-        fault.as_ref().map(|fault| fault.message.clone()).unwrap_or_default()
-    };
-    let (fault, later) = (message(&state.fault), message(&state.later_fault));
 
     match state.phase {
         Phase::Ended(Outcome::Applied) => applied(run, lacking, say),
@@ -90,7 +122,7 @@ pub fn report(run: &Run, lacking: Option<Vec<String>>, aim: Direction) -> Report
             } else {
                 ""
             };
-            fail(Exit::RolledBack, &[&fault, &back, refused])
+            fail(Exit::RolledBack, &[fault, &back, refused])
         }
         Phase::Ended(outcome) => match state
             .fault
@@ -113,7 +145,7 @@ pub fn report(run: &Run, lacking: Option<Vec<String>>, aim: Direction) -> Report
             );
             fail(
                 Exit::NeedsPerson,
-                &[&headline, &fault, &later, "Run `quorate recover` here once etcd answers."],
+                &[&headline, fault, later, "Run `quorate recover` here once that is put right."],
             )
         }
         Phase::At(_) | Phase::NeedsPerson => {
@@ -129,10 +161,10 @@ pub fn report(run: &Run, lacking: Option<Vec<String>>, aim: Direction) -> Report
                 .agents
                 .as_ref()
                 .map_or("", |_| "The host agents stay stopped, also across a reboot.");
-            let lock = if state.unlocked {
-                ""
-            } else {
-                "The lock is kept, so no other master will be changed."
+            let lock = match (state.unlocked, state.lock_lost) {
+                (true, _) => "",
+                (_, true) => "This run no longer has the lock, which was released by force.",
+                _ => "The lock is kept, so no other master will be changed.",
             };
             let next =
                 "Fix the cause and run `quorate recover`, or apply a corrective change here.";
@@ -140,8 +172,8 @@ pub fn report(run: &Run, lacking: Option<Vec<String>>, aim: Direction) -> Report
                 Exit::NeedsPerson,
                 &[
                     &headline,
-                    &labelled("the change", &fault),
-                    &labelled("the rollback", &later),
+                    &labelled("the change", fault),
+                    &labelled("the rollback", later),
                     lock,
                     agents,
                     next,
@@ -177,7 +209,7 @@ fn applied(run: &Run, lacking: Option<Vec<String>>, say: impl Fn(String) -> Repo
             finding.detail
         );
     }
-    match outcomes.iter().find(|finding| finding.result == Seen::NotSeen) {
+    match outcomes.iter().find(|finding| finding.result == Observed::NotSeen) {
         Some(missed) => say(text).failing(
             Exit::OutcomeNotSeen,
             format!("{}\nThe change stays, and the master is healthy.", missed.outcome),

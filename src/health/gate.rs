@@ -39,6 +39,13 @@ pub fn quorum(node: &str, voters: &[Voter], allow_outage: bool) -> Check {
         Err(reason) => format!("{}: {reason}", voter.label),
         Ok(()) => format!("{}: counted as down since its lock was released by force", voter.label),
     });
+    // Either quorum is gone, or the voters cannot be reached where they say that they are.
+    if local.health.is_err() && answering == 0 {
+        let reasons = voters
+            .iter()
+            .filter_map(|voter| Some(format!("{}: {}", voter.label, voter.health.as_ref().err()?)));
+        return check(Verdict::Unknown, "no etcd voter answers".into()).evidence(reasons);
+    }
     let tally = format!("{left} of {total} voters; quorum needs {needed}");
     if left >= needed {
         let verdict = if lost.is_empty() { Verdict::Pass } else { Verdict::Warn };
@@ -47,7 +54,7 @@ pub fn quorum(node: &str, voters: &[Voter], allow_outage: bool) -> Check {
     }
     // A voter answers only as part of a quorum. If too few others do to make one, the local member
     // is voting, whatever its own probe said.
-    let local_votes = local.health.is_ok() || (1..needed).contains(&answering);
+    let local_votes = local.health.is_ok() || answering < needed;
     if !local_votes {
         return check(
             Verdict::Warn,
@@ -146,7 +153,12 @@ mod tests {
 
     #[test]
     fn a_broken_member_may_repair_itself() {
-        assert_eq!(["-++", "-+m", "---"].map(|s| judge(s, false).verdict), [Pass, Warn, Warn]);
+        assert_eq!(["-++", "-+m"].map(|s| judge(s, false).verdict), [Pass, Warn]);
+    }
+
+    #[test]
+    fn silence_from_every_voter_does_not_prove_that_quorum_is_lost() {
+        assert_eq!(judge("---", false).verdict, Unknown);
     }
 
     #[test]

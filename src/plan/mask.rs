@@ -4,6 +4,7 @@ use std::sync::LazyLock;
 
 use regex_lite::{Captures, Regex};
 
+use super::Expectation;
 use crate::pattern;
 
 const MASK: &str = "<masked>";
@@ -43,6 +44,18 @@ pub fn mask(text: &str) -> String {
     BLOB.replace_all(&masked, MASK).into_owned()
 }
 
+/// Hides the secret values of these settings wherever they stand in `text`.
+pub fn hide<'a>(text: &str, expects: impl IntoIterator<Item = &'a Expectation>) -> String {
+    let mut text = text.to_owned();
+    for Expectation { setting, before, after, .. } in expects {
+        let values = before.iter().chain(after).flatten().filter(|value| !value.is_empty());
+        for secret in values.filter(|value| is_secret(&setting.to_string(), value)) {
+            text = text.replace(secret, MASK);
+        }
+    }
+    text
+}
+
 /// A setting's values as they may be shown.
 pub fn values(name: &str, values: &[String]) -> String {
     let show = |value: &String| if is_secret(name, value) { MASK.into() } else { mask(value) };
@@ -69,6 +82,20 @@ mod tests {
             assert_eq!(mask(text).lines().count(), text.lines().count());
         }
         assert_eq!(mask(&"Ab9+".repeat(40)), MASK);
+    }
+
+    #[test]
+    fn a_secret_that_a_component_quotes_by_itself_is_hidden() {
+        let expectation = Expectation {
+            component: crate::change::Component::Apiserver,
+            setting: crate::change::Setting::Flag("x-token".into()),
+            before: Some(vec![]),
+            after: Some(vec!["hunter2".into()]),
+        };
+        assert_eq!(
+            hide("invalid argument \"hunter2\"", [&expectation]),
+            "invalid argument \"<masked>\""
+        );
     }
 
     #[test]

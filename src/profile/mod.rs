@@ -124,6 +124,7 @@ pub struct AgentStatus {
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct Restart {
     pub command: Vec<String>,
+    pub precheck: Option<Precheck>,
     /// What goes down, whichever component was edited.
     #[serde(default)]
     pub disrupts: BTreeSet<Component>,
@@ -138,6 +139,16 @@ pub struct Restart {
     /// Shown in every plan.
     #[serde(default)]
     pub notes: Vec<String>,
+}
+
+/// A harmless command that is run as the restart would be, before anything is touched.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Precheck {
+    pub command: Vec<String>,
+    /// What to do if it fails.
+    #[serde(default)]
+    pub advice: String,
 }
 
 impl Profile {
@@ -157,10 +168,15 @@ impl Profile {
 
     fn validate(&self) -> Result<(), Error> {
         let invalid = |reason: String| Err(Error::Invalid(reason));
-        let restart = self.restart.as_ref().map(|restart| &restart.command);
-        for (key, command) in
-            [("restart.command", restart), ("agents.check", self.agents.check.as_ref())]
-        {
+        let restart = self.restart.as_ref();
+        for (key, command) in [
+            ("restart.command", restart.map(|restart| &restart.command)),
+            (
+                "restart.precheck.command",
+                restart.and_then(|restart| Some(&restart.precheck.as_ref()?.command)),
+            ),
+            ("agents.check", self.agents.check.as_ref()),
+        ] {
             if command.is_some_and(|argv| !argv.first().is_some_and(|path| path.starts_with('/'))) {
                 return invalid(format!("{key} must begin with an absolute path"));
             }

@@ -74,6 +74,8 @@ pub enum Event {
     },
     /// etcd could not give a lock, and the operator broke the glass.
     Unlocked,
+    /// The run gave up, and found that its lock had been released by force.
+    LockLost,
     /// The backups are on disk.
     Planned(Planned),
     /// The host agents as found, before the first is stopped.
@@ -88,10 +90,12 @@ pub enum Event {
     /// What comes next takes processes down.
     Disrupting,
     RestartingKubelet,
+    #[serde(rename_all = "camelCase")]
     Resumed {
         direction: Direction,
         boot: String,
         user: String,
+        allow_outage: bool,
     },
     /// What came of the change's `verify` list, after the run had ended.
     Outcomes {
@@ -173,13 +177,13 @@ pub struct Unit {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Finding {
     pub outcome: String,
-    pub result: Seen,
+    pub result: Observed,
     pub detail: String,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Seen {
+pub enum Observed {
     Seen,
     NotSeen,
     Skipped,

@@ -18,7 +18,9 @@ const JOURNAL: &str = "journal.jsonl";
 enum Damage {
     #[error("it has format {0}, from a newer quorate")]
     Newer(u64),
-    #[error("line {0} is damaged or from a newer quorate")]
+    #[error(
+        "line {0} is damaged or from a newer quorate; if that run has ended, move its folder away"
+    )]
     Line(usize, #[source] serde_json::Error),
     #[error("it does not match the digest in the journal")]
     Digest,

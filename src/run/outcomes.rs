@@ -7,7 +7,7 @@ use croner::parser::CronParser;
 use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp};
 
-use super::event::{Finding, Seen};
+use super::event::{Finding, Observed};
 use super::master::Master;
 use super::report::Voice;
 use crate::cause;
@@ -39,27 +39,32 @@ pub async fn await_outcome(
     let (mut deadline, mut first_seen) = (began + GRACE, None);
     loop {
         let status = match async { master.api().await?.cron_job(namespace, name).await }.await {
-            Ok(None) => return finding(Seen::Skipped, "it does not exist"),
-            Ok(Some(job)) if job.spec.suspend => return finding(Seen::NotSeen, "it is suspended"),
+            Ok(None) => return finding(Observed::Skipped, "it does not exist"),
+            Ok(Some(job)) if job.spec.suspend => {
+                return finding(Observed::NotSeen, "it is suspended");
+            }
             Ok(Some(job)) => {
                 let last = job.status.last_schedule_time;
                 // A controller that catches up records the firing that was missed, which is past.
                 let advanced = last > *first_seen.get_or_insert(last);
                 if let Some(last) = last.filter(|last| advanced || *last >= since) {
-                    return finding(Seen::Seen, &format!("it started the Job due at {last}"));
+                    return finding(Observed::Seen, &format!("it started the Job due at {last}"));
                 }
                 match next_firing(&job.spec, began) {
                     Ok(next) => {
                         deadline = next + GRACE;
                         format!("its next Job is due at {next}")
                     }
-                    Err(reason) => return finding(Seen::NotSeen, &reason),
+                    Err(reason) => return finding(Observed::NotSeen, &reason),
                 }
             }
             Err(error) => cause::chain(&error),
         };
         if Timestamp::now() >= deadline.min(limit) {
-            return finding(Seen::NotSeen, &format!("no Job by {:.0}; {status}", Timestamp::now()));
+            return finding(
+                Observed::NotSeen,
+                &format!("no Job by {:.0}; {status}", Timestamp::now()),
+            );
         }
         voice.detail(&status);
         tokio::time::sleep(Duration::from_secs(1)).await;

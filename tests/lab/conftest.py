@@ -20,7 +20,11 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     marker = metafunc.definition.get_closest_marker("on")
     if not marker or not marker.args or not set(marker.args) <= set(KINDS):
         pytest.fail(f"{metafunc.definition.nodeid} needs @pytest.mark.on(...) with some of {KINDS}", pytrace=False)
-    metafunc.parametrize("cluster", marker.args, indirect=True)
+    core = marker.kwargs.get("core", ())
+    if not set(core) <= set(marker.args):
+        pytest.fail(f"{metafunc.definition.nodeid} is core on a kind that it does not run on", pytrace=False)
+    kinds = [pytest.param(kind, marks=[pytest.mark.core] if kind in core else []) for kind in marker.args]
+    metafunc.parametrize("cluster", kinds, indirect=True)
 
 
 @pytest.hookimpl(trylast=True)

@@ -85,8 +85,10 @@ def test_three_etcd_changes_at_once_never_cost_quorum(cluster):
     change = harmless(ETCD)
     with Observer(cluster) as seen:
         apply_everywhere_at_once(cluster, *change)
-    outages = sorted((found for master in cluster for found in seen.disruptions(master, [ETCD]) if found.restarted),
-                     key=lambda found: found.start)
+    outages = sorted(
+        (found for master in cluster for found in seen.disruptions(master, [ETCD]) if found.restarted),
+        key=lambda found: found.start,
+    )
     assert {found.master for found in outages} == {"m1", "m2", "m3"}
     assert all(first.end <= second.start for first, second in pairwise(outages))
     assert not seen.quorum_losses()

@@ -28,6 +28,8 @@ def test_what_would_fail_after_the_drain_is_refused_before_it(cluster):
         assert refused(m1, change).startswith("CONTROLLER_MANAGER_FLAGS in /etc/pf9/kube_override.env sets")
     with replaced(m1, "/etc/os-release", "ID=rocky\n"):
         assert "which template a `rocky` host uses" in refused(m1, change)
+    with replaced(m1, "/etc/sudoers.d/tty", "Defaults requiretty\n"):
+        assert "!requiretty" in refused(m1, change)
     m1.set_swap(on=True)
     assert refused(m1, change).startswith("swap is on")
 

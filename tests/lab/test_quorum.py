@@ -2,12 +2,11 @@
 
 import pytest
 
-from harness import CONTROLLER_MANAGER, ETCD, KINDS, KUBEADM_1_34, wait_for
+from harness import CONTROLLER_MANAGER, ETCD, KINDS, KUBEADM_1_20, KUBEADM_1_34, wait_for
 from harness.changes import configuration, fatal, harmless, lock
 
 
-@pytest.mark.core
-@pytest.mark.on(*KINDS)
+@pytest.mark.on(*KINDS, core=[KUBEADM_1_34])
 def test_restarting_etcd_is_refused_while_a_member_is_off(cluster):
     m1, _, m3 = cluster
     # On Platform9 every change restarts etcd.
@@ -43,3 +42,20 @@ def test_with_quorum_lost_the_glass_is_broken_once_and_the_next_repair_takes_the
     assert m2.quorate(*repair, "-o", "json").expect(0).json()["breakGlass"] is None
     assert lock(m2)["overrides"][-1]["reason"] == "two members down"
     cluster.wait_healthy()
+
+
+@pytest.mark.on(KUBEADM_1_20)
+def test_a_full_etcd_is_given_room_by_breaking_the_glass(cluster):
+    m3 = cluster.m3
+    quota = ("apply", "--component", ETCD, "--yes", "--set-flag")
+    m3.quorate(*quota, "quota-backend-bytes=30000000").expect(0)
+
+    def is_full():
+        return "space exceeded" in m3.etcdctl("put", "/filler", "x" * 130_000).stderr
+
+    wait_for(is_full, 180, "etcd to fill", interval=0)
+    assert "NOSPACE" in m3.quorate(*quota, "quota-backend-bytes=2000000000").expect(3).stderr
+    m3.quorate(*quota, "quota-backend-bytes=2000000000", "--break-glass", "--reason", "etcd is full").expect(0)
+    m3.etcdctl("alarm", "disarm").expect()
+    cluster.wait_healthy()
+    assert lock(m3)["state"] == "free"

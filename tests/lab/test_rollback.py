@@ -41,8 +41,7 @@ def rolls_back_and_warns_the_others(cluster, component):
     m2.quorate("apply", *change, "--retry", "--dry-run").expect(0)
 
 
-@pytest.mark.core
-@pytest.mark.on(*KINDS)
+@pytest.mark.on(*KINDS, core=[PLATFORM9, KUBEADM_1_34])
 def test_a_crashing_controller_manager_is_rolled_back(cluster):
     rolls_back_and_warns_the_others(cluster, CONTROLLER_MANAGER)
     if cluster.is_platform9:
@@ -160,4 +159,6 @@ def test_a_flag_that_kills_only_the_leader_fails_where_it_leads(cluster):
     assert configuration(m1) == before
     for master, text in originals.items():
         master.write(path, text)
-    wait_for(lambda: all(m.argv(CONTROLLER_MANAGER) and not elsewhere.runs_on(m) for m in originals), 90, "their return")
+    wait_for(
+        lambda: all(m.argv(CONTROLLER_MANAGER) and not elsewhere.runs_on(m) for m in originals), 90, "their return"
+    )

@@ -101,11 +101,8 @@ impl Etcd {
     /// A voter proves itself with a linearizable read, which it can serve only as part of a
     /// quorum. A learner can prove no more than that it answers.
     pub async fn health(&self, member: &Member) -> Result<(), String> {
-        if !member.voter {
-            let list = |c| async { ClusterClient::new(c).member_list(wire::Empty {}).await };
-            return self.one(&member.endpoint, list).await.map(drop);
-        }
-        let request = wire::RangeRequest { key: b"/quorate/health".into(), range_end: vec![] };
+        let (key, serializable) = (b"/quorate/health".into(), !member.voter);
+        let request = wire::RangeRequest { key, range_end: vec![], serializable };
         let read = |c| async { KvClient::new(c).range(request).await };
         self.one(&member.endpoint, read).await.map(drop)
     }
@@ -122,7 +119,7 @@ impl Etcd {
     /// Every key under a prefix that ends in a slash.
     pub async fn list(&self, prefix: &str) -> Result<Vec<wire::KeyValue>, Error> {
         let range_end = format!("{}0", prefix.trim_end_matches('/')).into_bytes();
-        let request = &wire::RangeRequest { key: prefix.into(), range_end };
+        let request = &wire::RangeRequest { key: prefix.into(), range_end, serializable: false };
         Ok(self.any(|c| async { KvClient::new(c).range(request.clone()).await }).await?.kvs)
     }
 

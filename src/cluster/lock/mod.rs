@@ -57,8 +57,8 @@ impl Claim {
     /// Puts the current step on the lock. `None` if the lock is no longer this run's.
     pub fn advance(&self, board: &Board, step: &str, needs_person: bool) -> Option<Vec<Write>> {
         let old = self.holder(board)?;
-        let new =
-            Holder { who: self.who.clone(), step: step.into(), since: old.since, needs_person };
+        let who = Claimant { address: self.who.address.or(old.who.address), ..self.who.clone() };
+        let new = Holder { who, step: step.into(), since: old.since, needs_person };
         Some(if new == *old { Vec::new() } else { vec![Write::Lock(new)] })
     }
 
@@ -98,6 +98,16 @@ impl Parting {
         writes.extend(self.broke_glass.iter().flat_map(|record| record_override(board, record)));
         writes
     }
+}
+
+/// From a node whose runs have all ended: clears its marker, and a lock that one of those runs took
+/// without ever hearing that it had.
+pub fn acknowledge(board: &Board, node: &str, ended: &[String]) -> Vec<Write> {
+    let marked = board.down.iter().any(|who| who.node == node);
+    let orphaned = matches!(&board.lock, Lock::Held(holder) if ended.contains(&holder.who.run));
+    let writes =
+        [marked.then(|| Write::Up { node: node.into() }), orphaned.then_some(Write::Unlock)];
+    writes.into_iter().flatten().collect()
 }
 
 /// Frees the lock against its holder, who may only be paused. Unless the operator vouches that the

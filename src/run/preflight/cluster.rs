@@ -46,9 +46,7 @@ pub async fn checks(
         let summary = "records in etcd that fail their seal are ignored";
         checks.push(Check::new("records", Verdict::Warn, summary).evidence(board.rejected.clone()));
     }
-    checks.extend(
-        failure(master, goal, &board).await.map(|failure| failed_before(&failure, consent)),
-    );
+    checks.extend(failed_before(master, goal, &board, consent).await);
 
     let mut gates = gates(master, &board, disrupts, consent).await;
     // Another master's run makes the cluster look unwell. Only a look under the lock counts.
@@ -72,16 +70,22 @@ pub async fn failure(master: &Master, goal: &Goal, board: &Board) -> Option<Fail
     board.failures.get(&master.ledger().await.ok()?.key.pseudonym(&goal.identity())).cloned()
 }
 
-fn failed_before(failure: &Failure, consent: &Consent) -> Check {
+pub async fn failed_before(
+    master: &Master,
+    goal: &Goal,
+    board: &Board,
+    consent: &Consent,
+) -> Option<Check> {
+    let failure = failure(master, goal, board).await?;
     let summary = format!("this change failed on {} in run {}", failure.who.node, failure.who.run);
     let check = |verdict| {
         Check::new("failure", verdict, summary).evidence(failure.reason.lines().map(Into::into))
     };
-    if consent.retry.as_ref() == Some(&failure.who.run) {
+    Some(if consent.retry.as_ref() == Some(&failure.who.run) {
         check(Verdict::Warn)
     } else {
         check(Verdict::Fail).next("Fix the change, or pass --retry to try it here all the same.")
-    }
+    })
 }
 
 fn no_lock(error: &Error, consent: &Consent) -> Check {

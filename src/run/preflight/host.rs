@@ -18,7 +18,9 @@ use crate::run::master::Master;
 pub async fn checks(master: &Master, plan: &Plan) -> Vec<Check> {
     let mut checks = components(master, plan).await;
     checks.extend(writable(plan).into_iter().chain(record_key(master, plan)));
-    match units(master.profile()).await {
+    let repairing =
+        checks.iter().any(|check| check.name == "node" && check.verdict != Verdict::Pass);
+    match units(master.profile(), repairing).await {
         Ok(found) => checks.extend(found),
         Err(error) => checks.push(Check::new("host", Verdict::Fail, cause::chain(&error))),
     }
@@ -75,11 +77,11 @@ fn record_key(master: &Master, plan: &Plan) -> Option<Check> {
     Some(Check::new("key", Verdict::Fail, summary).next(next))
 }
 
-async fn units(profile: &Profile) -> Result<Vec<Check>, Error> {
+async fn units(profile: &Profile, repairing: bool) -> Result<Vec<Check>, Error> {
     let systemd = Systemd::connect().await?;
     let mut checks = vec![restart(profile, &systemd).await?];
     if !profile.agents.units.is_empty() {
-        checks.push(agents(profile, &systemd).await?);
+        checks.push(agents(profile, &systemd, repairing).await?);
     }
     Ok(checks)
 }
@@ -118,7 +120,7 @@ async fn restart(profile: &Profile, systemd: &Systemd) -> Result<Check, Error> {
     Ok(check(Verdict::Pass, format!("`{}` can run", restart.command.join(" "))))
 }
 
-async fn agents(profile: &Profile, systemd: &Systemd) -> Result<Check, Error> {
+async fn agents(profile: &Profile, systemd: &Systemd, repairing: bool) -> Result<Check, Error> {
     let check = |verdict, summary: String| Check::new("agents", verdict, summary);
     let mut running = Vec::new();
     for unit in &profile.agents.units {
@@ -146,6 +148,16 @@ async fn agents(profile: &Profile, systemd: &Systemd) -> Result<Check, Error> {
             return Ok(check(Verdict::Unknown, summary)
                 .evidence([reason])
                 .next("Wait for it to converge."));
+        }
+        // With every component working, the cause is elsewhere, and the run would be blamed for it.
+        if let Err(reason) = report.ready_since(0)
+            && !repairing
+            && running.contains(&rules.writer.as_str())
+        {
+            let summary = format!("{} does not report a healthy node", rules.writer);
+            return Ok(check(Verdict::Unknown, summary)
+                .evidence([reason])
+                .next("Put that right first."));
         }
     }
     Ok(check(Verdict::Pass, format!("{} can be stopped", running.join(" and "))))

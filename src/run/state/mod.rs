@@ -50,6 +50,8 @@ pub struct State {
     /// A process may have been stopped.
     pub disrupted: bool,
     pub unlocked: bool,
+    pub lock_lost: bool,
+    pub allow_outage: bool,
     /// A person asked for this pass after an earlier one had given up.
     pub second_try: bool,
     pub kubelet_restarted: bool,
@@ -75,6 +77,8 @@ impl State {
             touched: false,
             disrupted: false,
             unlocked: false,
+            lock_lost: false,
+            allow_outage: start.consent.allow_outage,
             second_try: false,
             kubelet_restarted: false,
             planned: None,
@@ -105,10 +109,12 @@ impl State {
 
     pub fn apply(&mut self, record: &Record) {
         match &record.event {
-            Event::Began { .. } => {}
+            // The journal outranks `after`, so a release that adds a step reads old runs rightly.
+            Event::Began { step } => self.phase = Phase::At(*step),
             Event::Done { step } => self.phase = self.after(*step),
             Event::Failed { step, fault } => self.fail(*step, fault.clone()),
             Event::Unlocked => self.unlocked = true,
+            Event::LockLost => self.lock_lost = true,
             Event::Planned(planned) => self.planned = Some(planned.clone()),
             Event::Agents { units } => {
                 self.agents = Some(units.clone());
@@ -121,7 +127,9 @@ impl State {
             }
             Event::Disrupting => (self.touched, self.disrupted) = (true, true),
             Event::RestartingKubelet => self.kubelet_restarted = true,
-            Event::Resumed { direction, boot, .. } => {
+            Event::Resumed { direction, boot, allow_outage, .. } => {
+                self.allow_outage |= allow_outage;
+                self.lock_lost = false;
                 let rebooted = std::mem::replace(&mut self.boot, boot.clone()) != *boot;
                 self.resume(*direction, rebooted);
             }

@@ -113,7 +113,8 @@ impl Bench {
         let mut run = self.store.open_run().unwrap().unwrap();
         let direction = direction.unwrap_or(run.state.natural_direction());
         let boot = boot.map_or(run.start.boot.clone(), Into::into);
-        run.record(Event::Resumed { direction, boot, user: "root".into() }).unwrap();
+        run.record(Event::Resumed { direction, boot, user: "root".into(), allow_outage: false })
+            .unwrap();
         drive(&mut run, node, &Voice::new(&Silent)).await.unwrap();
         run
     }

@@ -7,8 +7,7 @@ use tokio::time::sleep;
 
 use super::{Live, TICK, broke, span};
 use crate::host::agents::{self, Report};
-use crate::host::command::Command;
-use crate::host::systemd::{Main, Systemd, UnitState};
+use crate::host::systemd::{Systemd, UnitState};
 use crate::profile::AgentStatus;
 use crate::run::event::{Cause, Direction, Event, Fault, Step, Unit};
 use crate::run::journal::Run;
@@ -24,8 +23,8 @@ impl Live<'_> {
             if units.is_empty() {
                 return Ok(());
             }
-            self.confirm_lock(run, Step::StopAgents, run.state.direction == Direction::Forward)
-                .await?;
+            let needed = self.needs_etcd(run).await;
+            self.confirm_lock(run, Step::StopAgents, needed).await?;
             run.record(Event::Agents { units })?;
         }
         self.keep_agents_stopped(run).await
@@ -33,8 +32,10 @@ impl Live<'_> {
 
     async fn find_agents(&self, run: &Run) -> Result<Vec<Unit>, Fault> {
         // They are stopped now, and only the run that stopped them knows how they were.
-        if let Some(stuck) = run.start.inherits.first() {
-            return Ok(self.master.store.run(stuck)?.state.agents.unwrap_or_default());
+        for stuck in &run.start.inherits {
+            if let Some(units) = self.master.store.run(stuck)?.state.agents {
+                return Ok(units);
+            }
         }
         let mut units = Vec::new();
         for name in &self.profile().agents.units {
@@ -69,7 +70,7 @@ impl Live<'_> {
         Ok(())
     }
 
-    /// Stopping the agent kills whatever it is in the middle of.
+    /// Stopping the agent kills whatever it is in the middle of, which may be a whole restart.
     async fn await_idle(&self, systemd: &Systemd, rules: &AgentStatus) -> Result<(), Fault> {
         let began = Instant::now();
         while systemd.state(&rules.writer).await? == UnitState::Running {
@@ -77,8 +78,8 @@ impl Live<'_> {
             let Some(reason) = Report::read(rules).map_or_else(Some, |report| report.busy()) else {
                 break;
             };
-            if began.elapsed() >= self.timeouts().agents {
-                let waited = span(self.timeouts().agents);
+            if began.elapsed() >= self.timeouts().restart {
+                let waited = span(self.timeouts().restart);
                 return Err(Fault::new(
                     Cause::Refused,
                     format!("{} is still at work after {waited}: {reason}", rules.writer),
@@ -110,7 +111,8 @@ impl Live<'_> {
             self.voice.detail(&format!("starting {name}"));
             systemd.start(name, self.timeouts().agents).await?;
         }
-        if let Some(rules) = rules {
+        // An agent that was never stopped, on a node that was never restarted, has nothing to say.
+        if let Some(rules) = rules.filter(|_| run.state.disrupted || !watching) {
             self.await_ready(rules, started).await?;
         }
         let systemd = Systemd::connect().await?;
@@ -126,36 +128,24 @@ impl Live<'_> {
     }
 
     async fn pass_check(&self, run: &Run, argv: &[String]) -> Result<(), Fault> {
-        let command = Command {
-            unit: format!("quorate-{}-check.service", run.start.run),
-            output: run.directory.join("check.log"),
-        };
-        let line = argv.join(" ");
-        for attempt in 1..=CHECK_TRIES {
-            self.voice.detail(&format!("running {line}"));
-            let systemd = Systemd::connect().await?;
-            if !matches!(command.state(&systemd).await?, Some(Main::Running { .. })) {
-                command.clear(&systemd).await?;
-                command.launch(&systemd, argv).await?;
+        let (line, mut attempt) = (argv.join(" "), 1);
+        self.voice.detail(&format!("running {line}"));
+        while let Err(output) = self.run_check(run, "check", argv).await? {
+            if attempt == CHECK_TRIES {
+                let headline =
+                    format!("`{line}` finds the node unhealthy, so its agents would rebuild it");
+                return Err(broke(format!("{headline}\nIts output is in {}.", output.display())));
             }
-            let ended = self.await_command(&command, self.timeouts().agents, async || Ok(())).await;
-            command.clear(&Systemd::connect().await?).await?;
-            if ended? == Main::Exited(0) {
-                return Ok(());
-            }
-            if attempt < CHECK_TRIES {
-                sleep(self.timeouts().settle * attempt).await;
-            }
+            sleep(self.timeouts().settle * attempt).await;
+            attempt += 1;
         }
-        Err(broke(format!(
-            "`{line}` says that the node is not healthy, so its agents would rebuild it\nIts output is in {}.",
-            command.output.display()
-        )))
+        Ok(())
     }
 
     /// A fresh agent may restart the whole node once more. That must happen under the lock.
     async fn await_ready(&self, rules: &AgentStatus, started: Timestamp) -> Result<(), Fault> {
-        let began = Instant::now();
+        let (began, timeouts) = (Instant::now(), self.timeouts());
+        let mut limit = timeouts.agents;
         loop {
             let state = async { Systemd::connect().await?.state(&rules.writer).await }.await;
             let ready = match state {
@@ -165,8 +155,11 @@ impl Live<'_> {
                 _ => Err(format!("{} is not running", rules.writer)),
             };
             let Err(reason) = ready else { return Ok(()) };
-            if began.elapsed() >= self.timeouts().agents {
-                let waited = span(self.timeouts().agents);
+            if Report::read(rules).is_ok_and(|report| report.busy().is_some()) {
+                limit = timeouts.agents + timeouts.restart;
+            }
+            if began.elapsed() >= limit {
+                let waited = span(limit);
                 return Err(broke(format!(
                     "the host agents did not report a healthy node in {waited}: {reason}"
                 )));

@@ -7,7 +7,7 @@ use tokio::time::sleep;
 
 use super::{Live, TICK, planned};
 use crate::health::{Check, Verdict};
-use crate::run::event::{Cause, Direction, Event, Fault, Planned, Step};
+use crate::run::event::{Cause, Consent, Direction, Event, Fault, Planned, Step};
 use crate::run::journal::Run;
 use crate::run::preflight::{self, cluster, refusal};
 
@@ -15,6 +15,7 @@ impl Live<'_> {
     pub(super) async fn check(&mut self, run: &Run) -> Result<(), Fault> {
         let start = &run.start;
         let own_runs = run.lineage();
+        self.precheck(run).await?;
         let began = Instant::now();
         loop {
             let proposal = preflight::propose(self.master, &start.goal).await?;
@@ -29,39 +30,85 @@ impl Live<'_> {
                 &start.consent,
                 &own_runs,
             );
-            if self.passes(run, checks.await, began).await? {
+            if self.passes(run, checks.await, !run.state.unlocked, began).await? {
                 self.proposal = Some(proposal);
                 return Ok(());
             }
         }
     }
 
+    /// Tries, harmlessly, what the restart command will need when it runs as a unit.
+    async fn precheck(&self, run: &Run) -> Result<(), Fault> {
+        let Some(precheck) =
+            self.profile().restart.as_ref().and_then(|restart| restart.precheck.as_ref())
+        else {
+            return Ok(());
+        };
+        self.run_check(run, "precheck", &precheck.command).await?.map_err(|output| {
+            let (line, output) = (precheck.command.join(" "), output.display());
+            let message = format!(
+                "`{line}` fails here, and so would the restart\nIts output is in {output}.\n{}",
+                precheck.advice
+            );
+            Fault::new(Cause::Refused, message)
+        })
+    }
+
     /// The last look before something is stopped: quorum and the other copies, then the lock.
     pub(super) async fn clear_to_disrupt(&mut self, run: &Run, step: Step) -> Result<(), Fault> {
-        let (disrupts, began) = (planned(run)?.disrupts, Instant::now());
-        let forward = run.state.direction == Direction::Forward;
+        let (planned, began) = (planned(run)?, Instant::now());
+        let consent = Consent { allow_outage: run.state.allow_outage, ..run.start.consent.clone() };
         loop {
-            // If the lock has to be queued for, the cluster is another by the time it is ours.
-            self.confirm_lock(run, step, forward).await?;
+            let strict = self.needs_etcd(run).await;
+            self.confirm_lock(run, step, strict).await?;
             let board = self.master.board().await.unwrap_or_default();
-            let gates = cluster::gates(self.master, &board, &disrupts, &run.start.consent).await;
-            if self.passes(run, gates, began).await? && self.kept_lock(run, step, forward).await? {
+            let mut checks = cluster::gates(self.master, &board, &planned.disrupts, &consent).await;
+            match run.state.direction {
+                // If the lock was lost for a while, the change may have failed elsewhere meanwhile.
+                Direction::Forward if !run.state.disrupted => {
+                    checks.extend(
+                        cluster::failed_before(self.master, &run.start.goal, &board, &consent)
+                            .await,
+                    );
+                }
+                // A copy that has failed its proof is not a working one, however it answers.
+                Direction::Undo
+                    if run
+                        .state
+                        .fault
+                        .as_ref()
+                        .is_some_and(|fault| fault.cause == Cause::Broke) =>
+                {
+                    checks.retain(|check| {
+                        !planned.restarts.iter().any(|failed| check.name == failed.name())
+                    });
+                }
+                _ => {}
+            }
+            // If the lock has to be queued for, the cluster is another by the time it is ours.
+            if self.passes(run, checks, strict, began).await?
+                && self.kept_lock(run, step, strict).await?
+            {
                 return Ok(());
             }
         }
     }
 
-    /// `false` means "look again". What cannot be known never holds up a rollback or a repair
-    /// without etcd; what is known to cost quorum does.
-    async fn passes(&self, run: &Run, checks: Vec<Check>, began: Instant) -> Result<bool, Fault> {
-        let undoing = run.state.direction == Direction::Undo;
-        let fails = |check: &&Check| check.verdict == Verdict::Fail;
-        let blocks =
-            |check: &&Check| fails(check) || (check.blocks() && !undoing && !run.state.unlocked);
-        let Some(fault) = refusal(checks.iter().filter(blocks)) else { return Ok(true) };
-        if (!undoing && checks.iter().any(|check| fails(&check)))
-            || began.elapsed() >= self.timeouts().cluster
-        {
+    /// `false` means "look again". Unless `strict`, what cannot be known is no obstacle. A
+    /// rollback waits even on a failed check, since its only other way out is a person.
+    async fn passes(
+        &self,
+        run: &Run,
+        checks: Vec<Check>,
+        strict: bool,
+        began: Instant,
+    ) -> Result<bool, Fault> {
+        self.heed_interrupt(run)?;
+        let fails = |check: &Check| check.verdict == Verdict::Fail;
+        let blocking = checks.iter().filter(|check| fails(check) || (strict && check.blocks()));
+        let Some(fault) = refusal(blocking) else { return Ok(true) };
+        let settled = run.state.direction == Direction::Forward && checks.iter().any(fails);
+        if settled || began.elapsed() >= self.timeouts().cluster {
             return Err(fault);
         }
         self.voice.detail(fault.message.lines().next().unwrap_or_default());
@@ -79,8 +126,16 @@ impl Live<'_> {
             sound.extend(sighting.sound().is_ok().then_some(component));
             required.extend(sighting.works().then_some(component));
         }
-        if let Some(stuck) = run.start.inherits.first() {
-            required.extend(planned(&self.master.store.run(stuck)?)?.required);
+        for stuck in &run.start.inherits {
+            required.extend(
+                self.master
+                    .store
+                    .run(stuck)?
+                    .state
+                    .planned
+                    .into_iter()
+                    .flat_map(|plan| plan.required),
+            );
         }
         if let Ok(etcd) = &node.etcd {
             self.master.store.remember(etcd.members())?;

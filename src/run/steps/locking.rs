@@ -1,6 +1,5 @@
-//! Taking the lock, making sure of it, and giving it back.
+//! Taking the lock, and making sure of it.
 
-use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
@@ -8,19 +7,17 @@ use tokio::time::{sleep, timeout};
 
 use super::{Live, TICK, span, working};
 use crate::cause;
+use crate::change::Component;
 use crate::cluster::Error;
-use crate::cluster::ledger::Ledger;
-use crate::cluster::lock::{self, Claim, Parting};
+use crate::cluster::lock::{self, Claim};
 use crate::cluster::presence::Presence;
-use crate::cluster::records::{Claimant, Failure, Lock, Override, Proof, Write};
-use crate::health::peers::{self, Survey};
-use crate::plan::mask::mask;
-use crate::plan::own_flags;
-use crate::run::event::{Cause, Direction, Event, Fault, Goal, Step};
+use crate::cluster::records::{Claimant, Lock};
+use crate::health::peers;
+use crate::run::event::{Cause, Direction, Event, Fault, Step};
 use crate::run::journal::Run;
 
 /// How long a step that can do without etcd waits for it: once round three members.
-const COURTESY: Duration = Duration::from_secs(10);
+pub(super) const COURTESY: Duration = Duration::from_secs(10);
 
 enum Standing {
     Ours,
@@ -28,11 +25,15 @@ enum Standing {
 }
 
 impl Live<'_> {
-    async fn claim(&self, run: &Run) -> Claim {
-        let masters = peers::masters(&self.master.node().await).await.unwrap_or_default();
+    pub(super) async fn claim(&self, run: &Run) -> Claim {
+        let node = self.master.node().await;
+        let masters = peers::masters(&node).await.unwrap_or_default();
+        // With external etcd, a master whose apiserver is down is on no list.
+        let advertised =
+            || node.live.flags(Component::Apiserver).last("advertise-address")?.parse().ok();
         let who = Claimant {
             node: run.start.node.clone(),
-            address: masters.own,
+            address: masters.own.or_else(advertised),
             run: run.start.run.clone(),
             change: run.start.goal.title(),
         };
@@ -57,8 +58,9 @@ impl Live<'_> {
         }
     }
 
-    /// Waits for this run's turn. With `or_do_without`, an etcd that cannot give a lock ends the
-    /// wait with the inner error, unless it shows that another run holds one.
+    /// Waits for this run's turn. With `or_do_without`, an etcd that keeps failing ends the wait
+    /// with the inner error, unless another run held the lock when it was last seen: that run's
+    /// own restart may be why etcd fails.
     async fn queue(
         &mut self,
         run: &Run,
@@ -68,7 +70,12 @@ impl Live<'_> {
         let (claim, began) = (self.claim(run).await, Instant::now());
         let step = step.going(run.state.direction);
         self.turns += 1;
+        let (mut taken, mut answered) = (false, began);
         loop {
+            self.heed_interrupt(run)?;
+            if or_do_without && let Ok(board) = self.master.board().await {
+                taken = board.lock != Lock::Free && claim.holder(&board).is_none();
+            }
             let attempt = async {
                 self.announce(&claim).await?;
                 let ledger = self.master.ledger().await?;
@@ -84,8 +91,11 @@ impl Live<'_> {
             };
             let (obstacle, advice) = match attempt.await {
                 Ok(None) => return Ok(Ok(())),
-                Ok(Some(obstacle)) => obstacle,
-                Err(error) if or_do_without && !self.held_by_another(&claim).await => {
+                Ok(Some(obstacle)) => {
+                    (taken, answered) = (true, Instant::now());
+                    obstacle
+                }
+                Err(error) if or_do_without && !taken && answered.elapsed() >= COURTESY => {
                     return Ok(Err(cause::chain(&error).replace('\n', "; ")));
                 }
                 Err(error) => (cause::chain(&error), None),
@@ -101,9 +111,13 @@ impl Live<'_> {
         }
     }
 
-    async fn held_by_another(&self, claim: &Claim) -> bool {
-        let board = self.master.board().await;
-        board.is_ok_and(|board| board.lock != Lock::Free && claim.holder(&board).is_none())
+    /// Whether a step that stops something must first hear from etcd. A rollback need not, and nor
+    /// need a run whose node is already down: with one or two masters, so is etcd.
+    pub(super) async fn needs_etcd(&self, run: &Run) -> bool {
+        let state = &run.state;
+        state.direction == Direction::Forward
+            && !state.unlocked
+            && !(state.disrupted && self.is_unwell(run).await)
     }
 
     /// Puts the step on the lock, and queues again if the lock was taken away. Unless `needed`, an
@@ -114,11 +128,12 @@ impl Live<'_> {
         step: Step,
         needed: bool,
     ) -> Result<(), Fault> {
-        if run.state.unlocked {
-            return Ok(());
-        }
         let began = Instant::now();
         loop {
+            self.heed_interrupt(run)?;
+            if run.state.unlocked {
+                return Ok(());
+            }
             let reason = match timeout(COURTESY, self.standing(run, step)).await {
                 Ok(Ok(Standing::Ours)) => return Ok(()),
                 Ok(Ok(Standing::Lost { marked_down })) => {
@@ -180,111 +195,14 @@ impl Live<'_> {
         Ok(standing)
     }
 
-    async fn is_unwell(&self, run: &Run) -> bool {
+    pub(super) async fn is_unwell(&self, run: &Run) -> bool {
         let working = working(self.master).await;
         run.state.planned.as_ref().is_some_and(|planned| !planned.required.is_subset(&working))
     }
 
-    async fn withdraw(&mut self) {
+    pub(super) async fn withdraw(&mut self) {
         if let Some(presence) = self.presence.take() {
             presence.withdraw().await;
         }
-    }
-
-    pub(super) async fn hold(&mut self, run: &mut Run) -> Result<(), Fault> {
-        let held = self.keep_agents_stopped(run).await;
-        let mark = async {
-            let (claim, ledger) = (self.claim(run).await, self.master.ledger().await?);
-            let parting = self.parting(run, &claim, &ledger).await;
-            ledger.update(|board| (claim.give_up(board, Step::Hold.name(), &parting), ())).await
-        };
-        if !matches!(timeout(COURTESY * 3, mark).await, Ok(Ok(()))) {
-            self.voice.note("etcd did not take the failure; the lock stays as it was");
-        }
-        self.withdraw().await;
-        held
-    }
-
-    pub(super) async fn release(&mut self, run: &mut Run) -> Result<(), Fault> {
-        self.clear_commands(run).await;
-        let must = (self.may_hold_lock && !run.state.unlocked)
-            || (run.state.touched && !run.start.inherits.is_empty());
-        let began = Instant::now();
-        let released = loop {
-            match self.try_release(run).await {
-                Ok(()) => break Ok(()),
-                Err(_) if !must => break Ok(()),
-                Err(error) if began.elapsed() >= self.timeouts().cluster => break Err(error.into()),
-                Err(error) => self.voice.detail(&cause::chain(&error)),
-            }
-            sleep(TICK).await;
-        };
-        self.withdraw().await;
-        released
-    }
-
-    async fn try_release(&mut self, run: &Run) -> Result<(), Error> {
-        let (mut claim, ledger) = (self.claim(run).await, self.master.ledger().await?);
-        let parting = self.parting(run, &claim, &ledger).await;
-        if let (Goal::Apply(change), Direction::Forward, true) =
-            (&run.start.goal, run.state.direction, run.state.touched)
-        {
-            let (node, board) = (self.master.node().await, ledger.read().await?);
-            if let Ok(masters) = peers::masters(&node).await {
-                let pseudonym = ledger.key.pseudonym(&run.start.goal.identity());
-                let survey = Survey::new(&node, &board, &masters.peers);
-                self.lacking = Some(survey.lacking(change, &pseudonym, self.profile()).await);
-            }
-        }
-        // An heir that touched nothing leaves the old run as it was, with its lock or its marker.
-        let steps_back = !run.state.touched && !std::mem::take(&mut claim.inherits).is_empty();
-        let stays = |write: &Write| !(steps_back && matches!(write, Write::Up { .. }));
-        let release =
-            |board: &_| claim.release(board, &parting).into_iter().filter(stays).collect();
-        ledger.update(|board| (release(board), ())).await
-    }
-
-    async fn parting(&self, run: &Run, claim: &Claim, ledger: &Ledger) -> Parting {
-        if !run.state.touched {
-            return Parting::default();
-        }
-        let (who, at) = (claim.who.clone(), Timestamp::now());
-        let change = ledger.key.pseudonym(&run.start.goal.identity());
-        let verdict = match (&run.state.fault, run.state.direction) {
-            (Some(Fault { cause: Cause::Broke, message }), _) => {
-                Some((change, Some(Failure { who: who.clone(), reason: mask(message), at })))
-            }
-            (_, Direction::Forward) => Some((change, None)),
-            (_, Direction::Undo) => None,
-        };
-        let reason = run.start.consent.break_glass.clone().filter(|_| run.state.unlocked);
-        let broke_glass = reason.map(|reason| Override {
-            action: "break-glass".into(),
-            subject: Some(who.clone()),
-            by: run.start.user.clone(),
-            reason,
-            at: run.start.at,
-        });
-        let (healthy, changes) = (working(self.master).await, self.changes_in_effect(ledger).await);
-        let proof = Proof { node: who.node, address: who.address, at, healthy, changes };
-        Parting { proof: Some(proof), verdict, broke_glass }
-    }
-
-    /// Judged from the processes, since a later change or an upgrade may have undone any of them.
-    async fn changes_in_effect(&self, ledger: &Ledger) -> BTreeSet<String> {
-        let processes = self.master.node().await.processes;
-        let in_effect = |goal: &Goal| {
-            matches!(goal, Goal::Apply(_))
-                && goal.change().edits.iter().all(|edit| {
-                    let mut own =
-                        processes.iter().filter(|process| process.component == edit.component);
-                    own.any(|process| {
-                        edit.holds(&own_flags(self.profile(), edit.component, &process.args))
-                    })
-                })
-        };
-        let goals =
-            self.master.store.runs().unwrap_or_default().into_iter().map(|run| run.start.goal);
-        goals.filter(in_effect).map(|goal| ledger.key.pseudonym(&goal.identity())).collect()
     }
 }

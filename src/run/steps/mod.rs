@@ -3,14 +3,16 @@
 mod agents;
 mod check;
 mod locking;
+mod parting;
 mod restart;
 mod verify;
+mod watch;
 mod write;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use tokio::sync::watch;
+use tokio::sync::watch::Receiver;
 
 use super::driver::Steps;
 use super::event::{Cause, Direction, Fault, Planned, Step};
@@ -21,6 +23,7 @@ use super::report::Voice;
 use crate::change::Component;
 use crate::cluster::presence::Presence;
 use crate::host::process::Identity;
+use crate::plan::mask;
 use crate::profile::Profile;
 use crate::profile::config::Timeouts;
 
@@ -33,7 +36,7 @@ pub struct Live<'a> {
     voice: &'a Voice<'a>,
     lock_wait: Duration,
     /// Becomes true when the operator interrupts. It is heeded only until the node is touched.
-    cancelled: watch::Receiver<bool>,
+    cancelled: Receiver<bool>,
     presence: Option<Presence>,
     /// False only while no attempt on the lock can have reached etcd.
     may_hold_lock: bool,
@@ -51,7 +54,7 @@ impl<'a> Live<'a> {
         voice: &'a Voice<'a>,
         run: &Run,
         lock_wait: Duration,
-        cancelled: watch::Receiver<bool>,
+        cancelled: Receiver<bool>,
     ) -> Self {
         Self {
             master,
@@ -73,6 +76,13 @@ impl<'a> Live<'a> {
 
     fn timeouts(&self) -> Timeouts {
         self.master.settings.timeouts
+    }
+
+    fn heed_interrupt(&self, run: &Run) -> Result<(), Fault> {
+        if *self.cancelled.borrow() && !run.state.touched {
+            return Err(Fault::new(Cause::Cancelled, "interrupted"));
+        }
+        Ok(())
     }
 
     async fn dispatch(&mut self, step: Step, run: &mut Run) -> Result<(), Fault> {
@@ -124,15 +134,10 @@ impl Steps for Live<'_> {
     }
 
     async fn perform(&mut self, step: Step, run: &mut Run) -> Result<(), Fault> {
-        if run.state.touched || step > Step::BackUp {
-            return self.dispatch(step, run).await;
-        }
-        let mut cancelled = self.cancelled.clone();
-        tokio::select! {
-            biased;
-            Ok(_) = cancelled.wait_for(|cancelled| *cancelled) => Err(Fault::new(Cause::Cancelled, "interrupted")),
-            result = self.dispatch(step, run) => result,
-        }
+        let result = self.dispatch(step, run).await;
+        // A component may quote a bad value with no hint that it is a secret.
+        let expects = run.state.planned.iter().flat_map(|planned| &planned.expects);
+        result.map_err(|fault| Fault::new(fault.cause, mask::hide(&fault.message, expects)))
     }
 }
 

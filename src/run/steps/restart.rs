@@ -1,10 +1,12 @@
 //! Running the profile's restart command, or adopting the one that is already running.
 
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use tokio::time::sleep;
 
-use super::verify::{Watch, unmet};
+use super::verify::unmet;
+use super::watch::Watch;
 use super::{Live, TICK, broke, planned, span};
 use crate::host::command::Command;
 use crate::host::manifests::Manifests;
@@ -27,7 +29,16 @@ impl Live<'_> {
             self.voice
                 .note(&format!("adopting {}, which the interrupted run started", command.unit));
         } else {
-            self.clear_to_disrupt(run, Step::Restart).await?;
+            if let Err(fault) = self.clear_to_disrupt(run, Step::Restart).await {
+                // A person may have put the node right meanwhile. That must not wait on a dead peer.
+                let in_order =
+                    run.state.disrupted && self.is_as_intended(run)? && !self.is_unwell(run).await;
+                if !in_order {
+                    return Err(fault);
+                }
+                self.voice.note("a restart is not safe now, and the node looks right without one");
+                return Ok(());
+            }
             run.record(Event::Disrupting)?;
             command.launch(&Systemd::connect().await?, &restart.command).await?;
         }
@@ -41,13 +52,7 @@ impl Live<'_> {
         );
         let crash_loop = async || {
             // Until the manifest is rendered, whatever stops is the old pod.
-            let rendered = unmet(
-                self.profile(),
-                &planned,
-                run.state.direction,
-                &Manifests::live(self.profile()),
-            )
-            .is_none();
+            let rendered = self.is_as_intended(run)?;
             match watch.look_if(rendered).await {
                 Err(fault) if watch.saw_exit() => Err(fault),
                 _ => Ok(()),
@@ -75,6 +80,33 @@ impl Live<'_> {
             .last_words_of_the_dead()
             .await;
         Err(broke(lines.chain(words).chain([output]).collect::<Vec<_>>().join("\n")))
+    }
+
+    /// Whether the manifest that the kubelet runs has this side's settings.
+    fn is_as_intended(&self, run: &Run) -> Result<bool, Fault> {
+        let live = Manifests::live(self.profile());
+        Ok(unmet(self.profile(), &planned(run)?, run.state.direction, &live).is_none())
+    }
+
+    /// Runs a short command to its end. The inner error is where the output of a failure lies.
+    pub(super) async fn run_check(
+        &self,
+        run: &Run,
+        name: &str,
+        argv: &[String],
+    ) -> Result<Result<(), PathBuf>, Fault> {
+        let command = Command {
+            unit: format!("quorate-{}-{name}.service", run.start.run),
+            output: run.directory.join(format!("{name}.log")),
+        };
+        let systemd = Systemd::connect().await?;
+        if !matches!(command.state(&systemd).await?, Some(Main::Running { .. })) {
+            command.clear(&systemd).await?;
+            command.launch(&systemd, argv).await?;
+        }
+        let ended = self.await_command(&command, self.timeouts().agents, async || Ok(())).await;
+        command.clear(&Systemd::connect().await?).await?;
+        Ok(if ended? == Main::Exited(0) { Ok(()) } else { Err(command.output) })
     }
 
     /// Waits for a command to end. It is killed whole once it is older than `limit`, or when

@@ -5,21 +5,18 @@ use std::time::Instant;
 
 use tokio::time::sleep;
 
+use super::watch::Watch;
 use super::{Live, TICK, broke, planned, span};
 use crate::change::Component;
 use crate::health::leader::{self, Term};
 use crate::health::local::Node;
-use crate::health::startup::{Progress, Startup};
-use crate::host::logs::{self, Attempt};
+use crate::health::startup::Progress;
 use crate::host::manifests::Manifests;
-use crate::host::process::Identity;
 use crate::host::systemd::Systemd;
-use crate::plan::{mask, own_flags, upstream};
+use crate::plan::{mask, own_flags};
 use crate::profile::Profile;
 use crate::run::event::{Direction, Event, Fault, Planned, Step};
 use crate::run::journal::Run;
-use crate::run::master::Master;
-use crate::run::state::State;
 
 /// The first setting that the manifest which the kubelet runs does not have as this side needs it.
 pub(super) fn unmet(
@@ -46,135 +43,6 @@ pub(super) fn unmet(
             show(wanted)
         ))
     })
-}
-
-/// Components on their way up.
-pub(super) struct Watch<'a> {
-    master: &'a Master,
-    state: State,
-    startups: BTreeMap<Component, Startup>,
-    processes: BTreeMap<Component, Identity>,
-    /// Those whose new process has served.
-    serving: Vec<Component>,
-}
-
-impl<'a> Watch<'a> {
-    pub fn new(
-        live: &Live<'a>,
-        run: &Run,
-        planned: &Planned,
-        components: impl Iterator<Item = Component>,
-    ) -> Self {
-        let state = run.state.clone();
-        // Only a lone component that the kubelet has just replaced has no excuse for an exit.
-        let alone =
-            live.profile().restart.is_none() && planned.restarts.len() == 1 && state.pass == 1;
-        let startup = |component| {
-            let alive_is_enough = state.unlocked && !planned.sound.contains(&component);
-            (component, Startup::new(live.timeouts().settle, usize::from(!alone), alive_is_enough))
-        };
-        let startups = components.map(startup).collect();
-        Self {
-            master: live.master,
-            state,
-            startups,
-            processes: BTreeMap::new(),
-            serving: Vec::new(),
-        }
-    }
-
-    pub fn saw_exit(&self) -> bool {
-        self.startups.values().any(Startup::has_exited)
-    }
-
-    pub async fn look_if(&mut self, worthwhile: bool) -> Result<(), Fault> {
-        if worthwhile && !self.startups.is_empty() {
-            self.look().await?;
-        }
-        Ok(())
-    }
-
-    /// The node as seen, and what each component that is not yet proven is waiting for.
-    async fn look(&mut self) -> Result<(Node, Vec<String>), Fault> {
-        let live = Manifests::live(self.master.profile());
-        let attempts: BTreeMap<_, _> =
-            self.startups.keys().map(|&c| (c, self.attempt(&live, c))).collect();
-        let node = self.master.node().await;
-        let mut waiting = Vec::new();
-        for (component, attempt) in attempts {
-            let sighting = node.sight(component).await;
-            let mut upstream_works = true;
-            if sighting.process.as_ref().map(|p| p.identity)
-                != self.processes.get(&component).copied()
-                || sighting.process.is_none()
-            {
-                for needed in
-                    upstream(component).iter().filter(|needed| node.components().contains(needed))
-                {
-                    upstream_works = upstream_works && node.sight(*needed).await.works();
-                }
-            }
-            self.processes
-                .extend(sighting.process.as_ref().map(|process| (component, process.identity)));
-            if sighting.sound().is_ok() && !self.serving.contains(&component) {
-                self.serving.push(component);
-            }
-            let log = attempt.as_ref().map(|attempt| attempt.log.to_string_lossy());
-            let Some(startup) = self.startups.get_mut(&component) else { continue };
-            match startup.observe(Instant::now(), &sighting, log.as_deref(), upstream_works) {
-                Progress::Done => {}
-                Progress::Waiting(reason) => waiting.push(format!("{component}: {reason}")),
-                Progress::Failed(how) => {
-                    let words =
-                        startup.has_exited().then(|| self.last_words(&live, component)).flatten();
-                    return Err(broke(
-                        [format!("{component} {how}")]
-                            .into_iter()
-                            .chain(words)
-                            .collect::<Vec<_>>()
-                            .join(": "),
-                    ));
-                }
-            }
-        }
-        Ok((node, waiting))
-    }
-
-    /// The newest log of the pod that this pass brought in.
-    fn attempt(&self, live: &Manifests, component: Component) -> Option<Attempt> {
-        let (pod, container) = live.find(component)?;
-        logs::attempts(pod, container).into_iter().rfind(|attempt| {
-            attempt.written >= self.state.written_at
-                && self.state.outgoing.get(&component) != Some(&attempt.pod)
-        })
-    }
-
-    fn last_words(&self, live: &Manifests, component: Component) -> Option<String> {
-        let attempt = self.attempt(live, component)?;
-        Some(format!(
-            "{}\nIts log is {}.",
-            attempt.last_words(self.state.written_at)?,
-            attempt.log.display()
-        ))
-    }
-
-    pub async fn last_words_of_the_dead(&self) -> Vec<String> {
-        let node = self.master.node().await;
-        let dead = |component: &&Component| {
-            !node.processes.iter().any(|process| process.component == **component)
-        };
-        let words = |component: &Component| {
-            Some(format!("{component} exited: {}", self.last_words(&node.live, *component)?))
-        };
-        self.startups.keys().filter(dead).filter_map(words).collect()
-    }
-
-    fn not_begun(&self) -> Option<Component> {
-        self.startups
-            .iter()
-            .find(|(_, startup)| !startup.has_begun())
-            .map(|(component, _)| *component)
-    }
 }
 
 impl Live<'_> {

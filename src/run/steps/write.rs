@@ -15,8 +15,9 @@ impl Live<'_> {
     pub(super) async fn write(&mut self, run: &mut Run) -> Result<(), Fault> {
         let (planned, direction, edits) = (planned(run)?, run.state.direction, run.files()?);
         let write_restarts = self.profile().restart.is_none();
-        let disrupts = write_restarts
-            && (direction == Direction::Forward || !self.due(run, &planned, &edits)?.is_empty());
+        // With no file to write, the first pass may still get the kubelet to replace the pod.
+        let first = direction == Direction::Forward && !run.state.disrupted;
+        let disrupts = write_restarts && (first || !self.due(run, &planned, &edits)?.is_empty());
         if disrupts {
             self.clear_to_disrupt(run, Step::Write).await?;
         }

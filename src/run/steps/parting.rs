@@ -1,0 +1,151 @@
+//! The end of a run: giving the lock back with what the others should know, or keeping it.
+
+use std::collections::BTreeSet;
+use std::time::Instant;
+
+use jiff::Timestamp;
+use tokio::time::{sleep, timeout};
+
+use super::locking::COURTESY;
+use super::{Live, TICK, list, working};
+use crate::cluster::Error;
+use crate::cluster::ledger::Ledger;
+use crate::cluster::lock::{Claim, Parting};
+use crate::cluster::records::{Board, Failure, Override, Proof, Write};
+use crate::health::peers::{self, Survey};
+use crate::plan::mask::mask;
+use crate::plan::own_flags;
+use crate::run::event::{Cause, Direction, Event, Fault, Goal, Step};
+use crate::run::journal::Run;
+
+impl Live<'_> {
+    pub(super) async fn hold(&mut self, run: &mut Run) -> Result<(), Fault> {
+        let held = self.keep_agents_stopped(run).await;
+        let mark = async {
+            let (claim, ledger) = (self.claim(run).await, self.master.ledger().await?);
+            let parting = self.parting(run, &claim, &ledger).await;
+            let give_up = |board: &Board| {
+                (claim.give_up(board, Step::Hold.name(), &parting), claim.holder(board).is_some())
+            };
+            ledger.update(give_up).await
+        };
+        match timeout(COURTESY * 3, mark).await {
+            Ok(Ok(true)) => {}
+            Ok(Ok(false)) => run.record(Event::LockLost)?,
+            _ => self.voice.note("etcd did not take the failure; the lock stays as it was"),
+        }
+        self.withdraw().await;
+        held
+    }
+
+    pub(super) async fn release(&mut self, run: &mut Run) -> Result<(), Fault> {
+        self.clear_commands(run).await;
+        let inherited = run.state.touched && !run.start.inherits.is_empty();
+        let must = inherited || (self.may_hold_lock && !run.state.unlocked);
+        let began = Instant::now();
+        let released = loop {
+            match self.try_release(run).await {
+                Err(fault) if must && began.elapsed() < self.timeouts().cluster => {
+                    self.voice.detail(&fault.message)
+                }
+                Err(fault) if must => break Err(fault),
+                _ => break Ok(()),
+            }
+            sleep(TICK * 4).await;
+        };
+        self.withdraw().await;
+        released
+    }
+
+    async fn try_release(&mut self, run: &Run) -> Result<(), Fault> {
+        let (mut claim, ledger) = (self.claim(run).await, self.master.ledger().await?);
+        let (parting, board) = (self.parting(run, &claim, &ledger).await, ledger.read().await?);
+        // Hours and a reboot may lie between the last verification and a resumed release.
+        if let (Some(proof), Some(planned)) = (&parting.proof, &run.state.planned)
+            && run.state.disrupted
+            && claim.holder(&board).is_some()
+            && !planned.required.is_subset(&proof.healthy)
+        {
+            let unwell = list(planned.required.difference(&proof.healthy));
+            return Err(Fault::new(Cause::Refused, format!("not working here now: {unwell}")));
+        }
+        if run.state.touched && run.state.direction == Direction::Forward {
+            self.lacking = self.lacking(run, &ledger, &board).await;
+        }
+        // An heir that touched nothing leaves the old run as it was, with its lock or its marker.
+        let steps_back = !run.state.touched && !std::mem::take(&mut claim.inherits).is_empty();
+        let release = async |deletes_only: bool| {
+            let wanted = |write: &Write| match write {
+                Write::Up { .. } => !steps_back,
+                Write::Unlock => true,
+                _ => !deletes_only,
+            };
+            let writes =
+                |board: &_| claim.release(board, &parting).into_iter().filter(wanted).collect();
+            ledger.update(|board| (writes(board), ())).await
+        };
+        match release(false).await {
+            // A lock kept now would keep out the very change that raises the quota.
+            Err(Error::NoSpace) => {
+                release(true).await?;
+                self.voice
+                    .note("etcd is full, so the other masters were not told how this run ended");
+                Ok(())
+            }
+            other => Ok(other?),
+        }
+    }
+
+    /// Asked under the lock, so that exactly one of several runs finds itself the last.
+    async fn lacking(&self, run: &Run, ledger: &Ledger, board: &Board) -> Option<Vec<String>> {
+        let Goal::Apply(change) = &run.start.goal else { return None };
+        let node = self.master.node().await;
+        let peers = peers::masters(&node).await.ok()?.peers;
+        let pseudonym = ledger.key.pseudonym(&run.start.goal.identity());
+        Some(Survey::new(&node, board, &peers).lacking(change, &pseudonym, self.profile()).await)
+    }
+
+    async fn parting(&self, run: &Run, claim: &Claim, ledger: &Ledger) -> Parting {
+        if !run.state.touched {
+            return Parting::default();
+        }
+        let (who, at) = (claim.who.clone(), Timestamp::now());
+        let change = ledger.key.pseudonym(&run.start.goal.identity());
+        let verdict = match (&run.state.fault, run.state.direction) {
+            (Some(Fault { cause: Cause::Broke, message }), _) => {
+                Some((change, Some(Failure { who: who.clone(), reason: mask(message), at })))
+            }
+            (_, Direction::Forward) => Some((change, None)),
+            (_, Direction::Undo) => None,
+        };
+        let reason = run.start.consent.break_glass.clone().filter(|_| run.state.unlocked);
+        let broke_glass = reason.map(|reason| Override {
+            action: "break-glass".into(),
+            subject: Some(who.clone()),
+            by: run.start.user.clone(),
+            reason,
+            at: run.start.at,
+        });
+        let (healthy, changes) = (working(self.master).await, self.changes_in_effect(ledger).await);
+        let proof = Proof { node: who.node, address: who.address, at, healthy, changes };
+        Parting { proof: Some(proof), verdict, broke_glass }
+    }
+
+    /// Judged from the processes, since a later change or an upgrade may have undone any of them.
+    async fn changes_in_effect(&self, ledger: &Ledger) -> BTreeSet<String> {
+        let processes = self.master.node().await.processes;
+        let in_effect = |goal: &Goal| {
+            matches!(goal, Goal::Apply(_))
+                && goal.change().edits.iter().all(|edit| {
+                    let mut own =
+                        processes.iter().filter(|process| process.component == edit.component);
+                    own.any(|process| {
+                        edit.holds(&own_flags(self.profile(), edit.component, &process.args))
+                    })
+                })
+        };
+        let goals =
+            self.master.store.runs().unwrap_or_default().into_iter().map(|run| run.start.goal);
+        goals.filter(in_effect).map(|goal| ledger.key.pseudonym(&goal.identity())).collect()
+    }
+}
