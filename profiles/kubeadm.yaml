@@ -9,3 +9,6 @@ detect:
 manifests: /etc/kubernetes/manifests
 kubelet: kubelet.service
 kubeconfig: /etc/kubernetes/admin.conf
+sideFiles:
+  - /etc/kubernetes
+  - /var/log/kubernetes

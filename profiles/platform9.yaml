@@ -22,6 +22,12 @@ environment:
   - /etc/pf9/kube_extra_opts.env
   - /etc/pf9/kube_override.env
 
+# Not /etc/pf9/kube.d, which a restart rebuilds.
+sideFiles:
+  - /etc/kubernetes
+  - /var/log/kubernetes
+  - /var/opt/pf9/kube/apiserver-config
+
 template:
   # Every host has both files and uses one.
   byOs:

@@ -158,3 +158,49 @@ fn validate_knows_each_kind_of_file_and_points_at_a_mistake() {
         invalid.stderr.contains(&format!("line {line}")) && invalid.stderr.contains("featureGates")
     );
 }
+
+#[test]
+fn recipes_are_listed_and_each_prints_as_a_valid_change_file() {
+    let listed: Value =
+        serde_json::from_str(&quorate(&[&["recipes", "-o", "json"]], "").stdout).unwrap();
+    let recipes = listed["recipes"].as_array().unwrap();
+    assert_eq!(recipes.len(), fs::read_dir("recipes").unwrap().count());
+    for name in recipes.iter().map(|recipe| recipe["name"].as_str().unwrap()) {
+        assert!(quorate(&[&["recipes"]], "").stdout.contains(name));
+        let file = quorate(&[&["recipes", name]], "").stdout;
+        assert_eq!(quorate(&[&["validate", "-"]], &file).code, 0, "{name}");
+    }
+}
+
+#[test]
+fn offline_a_change_gives_the_manifest_its_own_part_and_says_what_is_left_out() {
+    let edit = ["edit", "--recipe", "metrics-bind-address", "--manifest"];
+    let etcd = "tests/fixtures/kubeadm-etcd.yaml";
+    let without = quorate(&[&edit, &[etcd]], "");
+    assert!(without.code == 2 && without.stderr.contains("--node-address"), "{}", without.stderr);
+    let with =
+        quorate(&[&edit, &[etcd, "--node-address", "192.0.2.7", "--param", "etcdPort=9"]], "");
+    assert!(
+        with.stdout.contains("--listen-metrics-urls=http://127.0.0.1:2381,http://192.0.2.7:9\n")
+    );
+    assert!(with.stderr.contains("kube-scheduler is not for this manifest"));
+    assert_eq!(quorate(&[&edit, &[TEMPLATE]], "").code, 0);
+}
+
+#[test]
+fn a_change_file_gives_the_same_edit_however_it_was_saved() {
+    let clean = fs::read_to_string("recipes/audit-logging.yaml").unwrap();
+    let edited = |change: &str| quorate(&[&["edit", "-f", "-", "--manifest", TEMPLATE]], change);
+    let expected = edited(&clean);
+    assert!(expected.stdout.contains("audit.log") && expected.stderr.contains("policy.yaml"));
+    let json = serde_yaml::from_str::<Value>(&clean).unwrap().to_string();
+    for saved in [
+        clean.replace('\n', "\r\n"),
+        format!("\u{feff}---\n{clean}\n\n---\n"),
+        format!("%YAML 1.1\n---\n{clean}...\n"),
+        clean.replace('\n', " \n").trim_end().into(),
+        json,
+    ] {
+        assert_eq!(edited(&saved).stdout, expected.stdout, "{saved}");
+    }
+}

@@ -8,7 +8,19 @@ use serde::{Deserialize, Serialize};
 use super::Error;
 use crate::yaml;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    schemars::JsonSchema,
+)]
 pub enum Component {
     #[serde(rename = "etcd")]
     Etcd,
@@ -67,7 +79,7 @@ impl FromStr for Component {
 
     fn from_str(name: &str) -> Result<Self, Error> {
         Self::named(name).ok_or_else(|| {
-            Error::Unknown(yaml::unknown("component", name, &Self::ALL.map(Self::name)))
+            Error::Invalid(yaml::unknown("component", name, &Self::ALL.map(Self::name)))
         })
     }
 }

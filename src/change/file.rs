@@ -1,147 +1,290 @@
-//! The written shape of a change, and the way between it and the validated types.
+//! The written shape of a change. The comments here are the descriptions in its JSON Schema.
 
 use std::collections::BTreeMap;
 
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
-use super::flags::canonical;
-use super::{Change, Component, Edit, Error, Outcome, Setting, When, check_name};
-use crate::yaml::{self, tree};
+use super::Component;
+use crate::yaml::or_default;
 
-#[derive(Serialize, Deserialize)]
-enum ApiVersion {
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum ApiVersion {
+    #[default]
     #[serde(rename = "quorate/v1")]
     V1,
 }
 
-#[derive(Serialize, Deserialize)]
-enum Kind {
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Kind {
+    #[default]
     Change,
 }
 
-#[derive(Serialize, Deserialize)]
+/// A change to a Kubernetes control plane.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
+#[schemars(title = "quorate change")]
 pub struct ChangeFile {
-    api_version: ApiVersion,
-    kind: Kind,
-    name: String,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    description: Option<String>,
-    #[serde(default, deserialize_with = "yaml::or_default", skip_serializing_if = "is_default")]
-    when: When,
-    edits: Vec<Edit>,
-    #[serde(default, deserialize_with = "yaml::or_default", skip_serializing_if = "Vec::is_empty")]
-    verify: Vec<Outcome>,
+    pub api_version: ApiVersion,
+    pub kind: Kind,
+    /// What `history` and `revert` call the change.
+    pub name: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub description: Option<String>,
+    /// Values that `--param NAME=VALUE` gives, and that edits use as `${params.NAME}`.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    pub parameters: BTreeMap<String, Parameter>,
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    pub when: WhenFile,
+    pub edits: Vec<EditFile>,
+    /// What should be seen once every master has the change.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    pub verify: Vec<OutcomeFile>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Parameter {
+    pub description: Option<String>,
+    pub default: Option<Text>,
+    /// With no default, it may still be left out. A setting that is nothing but it is then dropped.
+    pub optional: bool,
+    /// A regular expression for the whole value.
+    pub pattern: Option<String>,
+    /// Shown by `recipes`, and used by `validate`.
+    pub example: Option<Text>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct WhenFile {
+    /// The versions that the change is for, such as ">=1.20, <1.21".
+    pub kubernetes: Option<Text>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub enum OutcomeFile {
+    /// NAMESPACE/NAME of a CronJob that should create a Job.
+    CronJobSchedules(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct EditFile {
-    component: Component,
-    #[serde(default, deserialize_with = "yaml::or_default", skip_serializing_if = "is_default")]
-    flags: FlagsFile,
-    #[serde(
-        default,
-        deserialize_with = "yaml::or_default",
-        skip_serializing_if = "BTreeMap::is_empty"
-    )]
-    feature_gates: BTreeMap<String, Option<bool>>,
+    pub component: Component,
+    /// Pass this edit over where no pod runs the component.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub if_present: bool,
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    pub flags: FlagsFile,
+    /// Gates to merge into --feature-gates. null removes one.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    pub feature_gates: BTreeMap<String, Option<bool>>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub image: Option<String>,
+    /// Environment variables. null removes one.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    pub env: Pairs,
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    pub resources: ResourcesFile,
+    /// Keys to lay over each probe. null removes the probe.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    pub probes: BTreeMap<ProbeKind, Option<ProbeFile>>,
+    /// The pod's labels. null removes one.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    pub labels: Pairs,
+    /// The pod's annotations. null removes one.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    pub annotations: Pairs,
+    /// Paths on the host to mount into the container.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    pub volumes: Vec<VolumeFile>,
+    /// Files and directories on the host that the component uses.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    pub files: Vec<SideFileFile>,
+    /// Restart the component even if nothing changes.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub restart: bool,
 }
 
-#[derive(Default, PartialEq, Serialize, Deserialize)]
+pub type Pairs = BTreeMap<String, Option<Text>>;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub struct FlagsFile {
+    /// Flags with one value each.
+    #[serde(deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    #[schemars(with = "BTreeMap<String, Text>")]
+    pub set: Pairs,
+    /// Flags whose every occurrence goes.
+    #[serde(deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    pub remove: Vec<String>,
+    /// Flags that are given once for each of these values, in this order.
+    #[serde(deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    pub repeat: BTreeMap<String, Vec<Text>>,
+    /// By flag, entries to add to its comma list.
+    #[serde(deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    pub add_members: BTreeMap<String, Vec<Text>>,
+    /// By flag, entries to take out of its comma list.
+    #[serde(deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    pub remove_members: BTreeMap<String, Vec<Text>>,
+    /// By flag, keys to merge into its key=value list. null removes one.
+    #[serde(deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    pub keys: BTreeMap<String, Pairs>,
+}
+
+/// Quantities such as `cpu: 250m`. null removes one.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-struct FlagsFile {
-    #[serde(deserialize_with = "yaml::or_default", skip_serializing_if = "BTreeMap::is_empty")]
-    set: BTreeMap<String, Option<String>>,
-    #[serde(deserialize_with = "yaml::or_default", skip_serializing_if = "Vec::is_empty")]
-    remove: Vec<String>,
+pub struct ResourcesFile {
+    #[serde(deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    pub requests: Pairs,
+    #[serde(deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    pub limits: Pairs,
+}
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
+#[serde(rename_all = "lowercase")]
+pub enum ProbeKind {
+    Liveness,
+    Readiness,
+    Startup,
+}
+
+/// As in a pod. A handler replaces the probe's other handlers.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub struct ProbeFile {
+    pub http_get: Option<HttpGet>,
+    pub tcp_socket: Option<TcpSocket>,
+    pub exec: Option<Exec>,
+    pub initial_delay_seconds: Option<u16>,
+    pub period_seconds: Option<u16>,
+    pub timeout_seconds: Option<u16>,
+    pub success_threshold: Option<u16>,
+    pub failure_threshold: Option<u16>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct HttpGet {
+    pub host: Option<String>,
+    pub path: Option<String>,
+    pub port: Option<Text>,
+    pub scheme: Option<Scheme>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum Scheme {
+    Http,
+    Https,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct TcpSocket {
+    pub host: Option<String>,
+    pub port: Option<Text>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Exec {
+    pub command: Vec<Text>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct VolumeFile {
+    pub name: String,
+    pub host_path: Option<String>,
+    /// Where the container sees it. The default is hostPath.
+    pub mount_path: Option<String>,
+    #[serde(default)]
+    pub read_only: bool,
+    pub path_type: Option<PathType>,
+    /// Unmount it, and remove the volume unless another container uses it.
+    #[serde(default)]
+    pub absent: bool,
+}
+
+/// What the kubelet requires hostPath to be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum PathType {
+    Directory,
+    DirectoryOrCreate,
+    File,
+    FileOrCreate,
+    Socket,
+}
+
+/// It takes one of content, source, directory and absent.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SideFileFile {
+    pub path: String,
+    pub content: Option<String>,
+    /// A file on the master to copy. A relative path starts at the change file's directory.
+    pub source: Option<String>,
+    #[serde(default)]
+    pub directory: bool,
+    #[serde(default)]
+    pub absent: bool,
+    /// In octal, such as "0640".
+    pub mode: Option<Text>,
+    /// USER or USER:GROUP, as names or numbers.
+    pub owner: Option<Text>,
+    /// Never show the content, and keep it from other users.
+    #[serde(default)]
+    pub secret: bool,
+}
+
+/// A scalar as it was typed: `0644`, `1.10` and `yes` keep their text.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Text(pub String);
+
+impl JsonSchema for Text {
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        "Text".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({"type": ["string", "number", "boolean"]})
+    }
+}
+
+impl EditFile {
+    pub fn new(component: Component) -> Self {
+        Self {
+            component,
+            if_present: false,
+            flags: FlagsFile::default(),
+            feature_gates: BTreeMap::new(),
+            image: None,
+            env: Pairs::new(),
+            resources: ResourcesFile::default(),
+            probes: BTreeMap::new(),
+            labels: Pairs::new(),
+            annotations: Pairs::new(),
+            volumes: Vec::new(),
+            files: Vec::new(),
+            restart: false,
+        }
+    }
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
-pub fn parse(text: &str) -> Result<Change, Error> {
-    let file: ChangeFile = yaml::read(text)?;
-    refuse_omitted_values(yaml::split_bom(text).1)?;
-    file.try_into()
-}
-
-/// YAML reads a forgotten value as null, which would remove a gate or lift the version check.
-fn refuse_omitted_values(text: &str) -> Result<(), Error> {
-    let root = tree::parse(text)?;
-    let edits = root.get("edits").into_iter().flat_map(|edits| &edits.children);
-    let gates = edits
-        .filter_map(|edit| edit.get("featureGates"))
-        .map(|gates| (gates, "write true, false, or null to remove the gate"));
-    let when = root.get("when").map(|when| (when, "write a range such as \">=1.20, <1.21\""));
-    for (mapping, advice) in gates.chain(when) {
-        if let Some((key, _)) = mapping.entries().find(|(_, value)| value.is_omitted(text)) {
-            let name = key.text().unwrap_or_default().into();
-            return Err(Error::Omitted { line: key.line, key: name, advice });
-        }
-    }
-    Ok(())
-}
-
-impl TryFrom<ChangeFile> for Change {
-    type Error = Error;
-
-    fn try_from(file: ChangeFile) -> Result<Self, Error> {
-        let ChangeFile { name, description, when, edits, verify, .. } = file;
-        check_name("change name", &name)?;
-        if let Some(text) = &description
-            && text.contains(|c: char| c.is_control() && c != '\n')
-        {
-            return Err(Error::malformed("description", text, "it holds a control character"));
-        }
-        if edits.is_empty() {
-            return Err(Error::NoEdits);
-        }
-        Ok(Change { name, description, when, edits: Edit::merge(edits)?, verify })
-    }
-}
-
-impl From<Change> for ChangeFile {
-    fn from(change: Change) -> Self {
-        let Change { name, description, when, edits, verify } = change;
-        let (api_version, kind) = (ApiVersion::V1, Kind::Change);
-        ChangeFile { api_version, kind, name, description, when, edits, verify }
-    }
-}
-
-impl TryFrom<EditFile> for Edit {
-    type Error = Error;
-
-    fn try_from(file: EditFile) -> Result<Self, Error> {
-        let mut wanted = Vec::new();
-        for (name, value) in file.flags.set {
-            let value = value.ok_or_else(|| Error::NoValue(canonical(&name)))?;
-            wanted.push((Setting::Flag(name), Some(value)));
-        }
-        wanted.extend(file.flags.remove.into_iter().map(|name| (Setting::Flag(name), None)));
-        for (name, on) in file.feature_gates {
-            wanted.push((Setting::Gate(name), on.map(|on| on.to_string())));
-        }
-        Edit::new(file.component, wanted)
-    }
-}
-
-impl From<Edit> for EditFile {
-    fn from(edit: Edit) -> Self {
-        let mut flags = FlagsFile::default();
-        let mut feature_gates = BTreeMap::new();
-        for (setting, value) in edit.settings() {
-            match (setting.clone(), value) {
-                (Setting::Flag(name), None) => flags.remove.push(name),
-                (Setting::Flag(name), Some(value)) => {
-                    flags.set.insert(name, Some(value.into()));
-                }
-                (Setting::Gate(name), value) => {
-                    feature_gates.insert(name, value.map(|on| on == "true"));
-                }
-            }
-        }
-        EditFile { component: edit.component, flags, feature_gates }
-    }
+/// The JSON Schema, in the draft that editors know best.
+pub fn schema() -> Schema {
+    let generator = schemars::generate::SchemaSettings::draft07().into_generator();
+    generator.into_root_schema_for::<ChangeFile>()
 }

@@ -4,6 +4,38 @@ use super::Setting;
 
 pub const FEATURE_GATES: &str = "feature-gates";
 
+/// Flags whose repeats add up, so that keeping only one would silently drop the others.
+pub const APPENDING: [&str; 28] = [
+    "admission-control",
+    "api-audiences",
+    "authorization-mode",
+    "cipher-suites",
+    "controllers",
+    "cors-allowed-origins",
+    "disable-admission-plugins",
+    "disabled-metrics",
+    "emulated-version",
+    "enable-admission-plugins",
+    "etcd-servers",
+    "etcd-servers-overrides",
+    "feature-gates",
+    "kubelet-preferred-address-types",
+    "oidc-required-claim",
+    "oidc-signing-algs",
+    "requestheader-allowed-names",
+    "requestheader-extra-headers-prefix",
+    "requestheader-group-headers",
+    "requestheader-uid-headers",
+    "requestheader-username-headers",
+    "runtime-config",
+    "service-account-api-audiences",
+    "service-account-issuer",
+    "service-account-key-file",
+    "tls-cipher-suites",
+    "tls-sni-cert-key",
+    "watch-cache-sizes",
+];
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Flags(Vec<Occurrence>);
 
@@ -40,24 +72,29 @@ impl Flags {
         Flags(found)
     }
 
-    /// A flag's values in order, or a gate's effective value. Empty when it is absent.
+    /// A flag's values in order, or an entry's effective value. Empty when it is absent.
     pub fn read(&self, setting: &Setting) -> Vec<String> {
-        match setting {
-            Setting::Flag(name) => {
-                let mut values: Vec<_> = self.named(name).map(|flag| flag.value.clone()).collect();
-                values.dedup();
-                values
-            }
-            Setting::Gate(name) => self
-                .named(FEATURE_GATES)
-                .flat_map(|flag| flag.value.split(','))
-                .filter_map(gate_entry)
-                .filter(|(gate, _)| gate == name)
-                .last()
-                .map(|(_, value)| go_bool(value).map_or(value.into(), |on| on.to_string()))
-                .into_iter()
-                .collect(),
+        let Some(name) = setting.flag() else { return Vec::new() };
+        if setting.entry().is_none() {
+            let mut values: Vec<_> = self.named(name).map(|flag| flag.value.clone()).collect();
+            values.dedup();
+            return values;
         }
+        let entries = self.effective(name).into_iter().flat_map(Occurrence::entries);
+        let value = entries.filter_map(|entry| entry_value(setting, entry)).last();
+        Vec::from_iter(value.map(|value| match (setting, go_bool(value)) {
+            (Setting::Gate(_), Some(on)) => on.to_string(),
+            _ => value.into(),
+        }))
+    }
+
+    /// The occurrences that count: all of them if they add up, and otherwise the last.
+    pub fn effective(&self, name: &str) -> Vec<&Occurrence> {
+        let mut found: Vec<_> = self.named(name).collect();
+        if !APPENDING.contains(&name) {
+            found.drain(..found.len().saturating_sub(1));
+        }
+        found
     }
 
     pub fn last(&self, name: &str) -> Option<&str> {
@@ -85,10 +122,33 @@ pub fn is_value(word: &str) -> bool {
     word.strip_prefix('-').is_none_or(|rest| rest.chars().next().is_none_or(|c| c.is_ascii_digit()))
 }
 
-/// The name and value of one `Name=value` entry. `kube:Name` is the same gate as `Name`.
-pub fn gate_entry(entry: &str) -> Option<(&str, &str)> {
-    let (name, value) = entry.split_once('=')?;
-    Some((name.trim().trim_start_matches("kube:"), value.trim()))
+impl Occurrence {
+    pub fn entries(&self) -> impl Iterator<Item = &str> {
+        self.value.splitn(if holds_one_entry(&self.name) { 1 } else { usize::MAX }, ',')
+    }
+}
+
+/// Whether a flag takes one entry for each occurrence, commas and all.
+pub fn holds_one_entry(flag: &str) -> bool {
+    matches!(flag, "oidc-required-claim" | "service-account-issuer" | "service-account-key-file")
+}
+
+/// What `setting` would call a list's entry. `kube:Name` is the same gate as `Name`.
+pub fn entry_name<'a>(setting: &Setting, entry: &'a str) -> &'a str {
+    let key = entry.split_once('=').map_or(entry, |(key, _)| key).trim();
+    match setting {
+        Setting::Member { .. } => entry.trim(),
+        Setting::Gate(_) => key.trim_start_matches("kube:"),
+        _ => key,
+    }
+}
+
+/// The value that a list's entry gives `setting`, if it is that setting's entry.
+pub fn entry_value<'a>(setting: &Setting, entry: &'a str) -> Option<&'a str> {
+    (Some(entry_name(setting, entry)) == setting.entry()).then(|| match setting {
+        Setting::Member { .. } => "true",
+        _ => entry.split_once('=').map_or("", |(_, value)| value.trim()),
+    })
 }
 
 pub(super) fn canonical(name: &str) -> String {

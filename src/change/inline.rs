@@ -1,49 +1,77 @@
 //! A change given on the command line.
 
-use super::{Change, Component, Edit, Error, Setting, When, check_name};
+use super::file::{ChangeFile, EditFile, Text};
+use super::flags::go_bool;
+use super::{Change, Component, Error, Setting};
 
-impl Change {
-    pub fn inline(
-        name: Option<String>,
-        component: Component,
-        gates: &[String],
-        set: &[String],
-        remove: &[String],
-    ) -> Result<Change, Error> {
-        let mut wanted = Vec::new();
-        for entry in gates.iter().flat_map(|list| list.split(',')) {
+#[derive(Debug, Default)]
+pub struct Inline<'a> {
+    pub name: Option<&'a str>,
+    pub gates: &'a [String],
+    pub set: &'a [String],
+    pub remove: &'a [String],
+    pub add_members: &'a [String],
+    pub remove_members: &'a [String],
+    pub restart: bool,
+}
+
+impl Inline<'_> {
+    pub fn change(&self, component: Component) -> Result<Change, Error> {
+        // An edit for each argument, so that two which disagree are noticed.
+        let mut edits = Vec::new();
+        let mut add = |fill: &dyn Fn(&mut EditFile)| {
+            let mut edit = EditFile::new(component);
+            fill(&mut edit);
+            edits.push(edit);
+        };
+        for entry in self.gates.iter().flat_map(|list| list.split(',')) {
             let rule = "write NAME=true, NAME=false, or NAME=null to remove the gate";
-            let (gate, value) = entry
-                .split_once('=')
-                .ok_or_else(|| Error::malformed("feature gate", entry, rule))?;
+            let malformed = || Error::malformed("feature gate", entry, rule);
+            let (gate, value) = entry.split_once('=').ok_or_else(malformed)?;
             let value = Some(value.trim()).filter(|value| *value != "null");
-            wanted.push((Setting::Gate(gate.trim().into()), value.map(String::from)));
+            let on = value.map(|value| go_bool(value).ok_or_else(malformed)).transpose()?;
+            add(&|edit| edit.feature_gates = [(gate.trim().into(), on)].into());
         }
-        for entry in set {
+        for entry in self.set {
             // Never written bare: a flag that does need a value would swallow the next argument.
             let (flag, value) = entry.split_once('=').unwrap_or((entry, "true"));
-            wanted.push((Setting::Flag(flag.into()), Some(value.into())));
+            add(&|edit| edit.flags.set = [(flag.into(), Some(Text(value.into())))].into());
         }
-        wanted.extend(remove.iter().map(|flag| (Setting::Flag(flag.clone()), None)));
+        for flag in self.remove {
+            add(&|edit| edit.flags.remove = vec![flag.clone()]);
+        }
+        for (entries, adding) in [(self.add_members, true), (self.remove_members, false)] {
+            for entry in entries {
+                let malformed = || Error::malformed("list member", entry, "write FLAG=MEMBER");
+                let (flag, members) = entry.split_once('=').ok_or_else(malformed)?;
+                add(&|edit| {
+                    let flags = &mut edit.flags;
+                    let lists =
+                        if adding { &mut flags.add_members } else { &mut flags.remove_members };
+                    lists.insert(flag.into(), vec![Text(members.into())]);
+                });
+            }
+        }
+        add(&|edit| edit.restart = self.restart);
 
-        let edit = Edit::new(component, wanted)?;
-        let name = name.unwrap_or_else(|| default_name(&edit));
-        check_name("change name", &name)?;
-        Ok(Change {
-            name,
-            description: None,
-            when: When::default(),
-            edits: vec![edit],
-            verify: Vec::new(),
-        })
+        let mut file = ChangeFile { name: "inline".into(), edits, ..ChangeFile::default() };
+        file.name = match self.name {
+            Some(name) => name.into(),
+            None => default_name(&file.clone().try_into()?),
+        };
+        file.try_into()
     }
 }
 
-/// After the first setting and never its value, since names are shown to all and stored in etcd.
-fn default_name(edit: &Edit) -> String {
-    let first = edit.settings().map(|(Setting::Flag(name) | Setting::Gate(name), _)| name).next();
-    let words =
-        first.into_iter().flat_map(|name| name.split(['-', '.'])).filter(|word| !word.is_empty());
+/// After a setting and never its value, since names are shown to all and stored in etcd.
+fn default_name(change: &Change) -> String {
+    let settings = change.edits.iter().flat_map(|edit| edit.settings.keys());
+    let names = settings.filter_map(|setting| match setting {
+        Setting::Gate(name) => Some((1, name.as_str())),
+        other => Some((0, other.flag()?)),
+    });
+    let first = names.min().map_or("restart", |(_, name)| name);
+    let words = first.split(['-', '.']).filter(|word| !word.is_empty());
     let name = ["inline"].into_iter().chain(words).collect::<Vec<_>>().join("-").to_lowercase();
     name.chars().take(63).collect::<String>().trim_end_matches('-').into()
 }

@@ -1,23 +1,33 @@
 //! Changes: what to edit, on which versions, and what should follow.
 
+mod compile;
 mod component;
 mod edit;
-mod file;
+pub mod file;
 pub mod flags;
 mod inline;
 mod outcome;
+mod quantity;
+mod read;
 mod recipe;
+mod rules;
+mod setting;
 #[cfg(test)]
-mod tests;
+pub mod tests;
+mod variables;
 mod when;
 
 use serde::{Deserialize, Serialize};
 
 pub use component::Component;
-pub use edit::{Edit, Setting};
+pub use edit::{Body, Edit, SideFile, Volume};
 pub use flags::Flags;
+pub use inline::Inline;
 pub use outcome::Outcome;
-pub use recipe::recipe;
+pub use quantity::quantity;
+pub use recipe::Recipe;
+pub use setting::{Field, Setting, Wants};
+pub use variables::{Given, NodeValues};
 pub use when::{When, parse_version};
 
 use crate::yaml;
@@ -27,11 +37,12 @@ pub enum Error {
     #[error(transparent)]
     Yaml(#[from] yaml::Error),
     #[error("{0}")]
-    Unknown(String),
+    Invalid(String),
     #[error("{what} `{}` is not valid: {rule}", .text.escape_debug())]
     Malformed { what: &'static str, text: String, rule: &'static str },
-    #[error("line {line}: `{key}` has no value; {advice}")]
-    Omitted { line: usize, key: String, advice: &'static str },
+    /// With the keys that lead to the cause in the file, innermost first.
+    #[error("{cause}")]
+    Under { keys: Vec<String>, cause: Box<Error> },
     #[error(
         "--{0} has no value; write `true` for a flag that takes none, \"\" for an empty value, \
          or list it under `remove`"
@@ -39,19 +50,35 @@ pub enum Error {
     NoValue(String),
     #[error("the change has no edits")]
     NoEdits,
-    #[error("the edit of {0} changes nothing; give it a flag or a feature gate")]
+    #[error("the edit of {0} changes nothing")]
     EmptyEdit(Component),
-    #[error("{setting} of {component} is both {first} and {second}; keep one")]
-    Contradiction { component: Component, setting: Setting, first: String, second: String },
-    #[error("{0} has both the whole --feature-gates flag and single gates edited; keep one")]
-    GatesTwice(Component),
-    #[error("{0} would need several values, and an edit can give it only one")]
-    SeveralValues(Setting),
+    #[error("{what} of {component} is edited twice, to different ends; keep one")]
+    Contradiction { component: Component, what: String },
+    #[error("--{flag} of {component} is edited in two ways, such as whole and by entry; keep one")]
+    TwoWays { component: Component, flag: String },
+    #[error("the change uses ${{node.{0}}}, which is not known here")]
+    NoNodeValue(String),
 }
 
 impl Error {
     fn malformed(what: &'static str, text: &str, rule: &'static str) -> Self {
         Self::Malformed { what, text: text.chars().take(80).collect(), rule }
+    }
+
+    pub fn lacks_node_value(&self) -> bool {
+        match self {
+            Self::Under { cause, .. } => cause.lacks_node_value(),
+            other => matches!(other, Self::NoNodeValue(_)),
+        }
+    }
+
+    fn under(self, key: impl ToString) -> Self {
+        let (mut keys, cause) = match self {
+            Self::Under { keys, cause } => (keys, cause),
+            cause => (Vec::new(), Box::new(cause)),
+        };
+        keys.push(key.to_string());
+        Self::Under { keys, cause }
     }
 }
 
@@ -64,11 +91,26 @@ pub struct Change {
     /// One for each component, in the order of [`Component::ALL`].
     pub edits: Vec<Edit>,
     pub verify: Vec<Outcome>,
+    written: Box<file::ChangeFile>,
+}
+
+impl From<Change> for file::ChangeFile {
+    fn from(change: Change) -> Self {
+        *change.written
+    }
 }
 
 impl Change {
-    pub fn parse(text: &str) -> Result<Change, Error> {
-        file::parse(text)
+    /// The part that is for one manifest, and the components that it leaves out. A change with no
+    /// part for it stays whole, for the editor to refuse.
+    pub fn narrowed(mut self, has: impl Fn(Component) -> bool) -> (Change, Vec<Component>) {
+        if !self.edits.iter().any(|edit| has(edit.component)) {
+            return (self, Vec::new());
+        }
+        self.written.edits.retain(|edit| has(edit.component));
+        let others = self.edits.extract_if(.., |edit| !has(edit.component));
+        let others = others.map(|edit| edit.component).collect();
+        (self, others)
     }
 
     /// Identifies what the change does, whatever it is called and however it is written.
@@ -76,25 +118,9 @@ impl Change {
     /// Digests are stored. Each effect is one line, so a new kind of edit adds lines of its own and
     /// leaves the digests of existing changes alone.
     pub fn digest(&self) -> String {
-        let mut lines = Vec::new();
-        for edit in &self.edits {
-            for (setting, values) in edit.wants() {
-                lines.push(format!("{}\n", serde_json::json!([edit.component, setting, values])));
-            }
-        }
+        let effects = self.edits.iter().flat_map(Edit::effects);
+        let mut lines: Vec<_> = effects.map(|effect| format!("{effect}\n")).collect();
         lines.sort();
         hex::encode(ring::digest::digest(&ring::digest::SHA256, lines.concat().as_bytes()))
     }
-}
-
-fn check_name(what: &'static str, name: &str) -> Result<(), Error> {
-    let inner = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
-    let label = |part: &str| {
-        !part.is_empty() && part.chars().all(inner) && part.trim_matches('-').len() == part.len()
-    };
-    if name.len() <= 63 && name.split('.').all(label) {
-        return Ok(());
-    }
-    let rule = "use at most 63 lower-case letters and digits, with `-` or `.` between them";
-    Err(Error::malformed(what, name, rule))
 }

@@ -1,14 +1,51 @@
 //! The changes bundled in the binary.
 
-use super::{Change, Error};
+use std::path::Path;
+
+use super::file::ChangeFile;
+use super::{Change, Error, Given};
 use crate::yaml;
 
-const RECIPES: [(&str, &str); 1] =
-    [("cronjob-controller-v2", include_str!("../../recipes/cronjob-controller-v2.yaml"))];
+#[derive(Debug, Clone, Copy)]
+pub struct Recipe {
+    pub name: &'static str,
+    pub text: &'static str,
+}
 
-pub fn recipe(name: &str) -> Result<Change, Error> {
-    match RECIPES.iter().find(|(known, _)| *known == name) {
-        Some((_, text)) => Change::parse(text),
-        None => Err(Error::Unknown(yaml::unknown("recipe", name, &RECIPES.map(|(name, _)| name)))),
+macro_rules! recipes {
+    ($($name:literal),*) => {
+        &[$(Recipe { name: $name, text: include_str!(concat!("../../recipes/", $name, ".yaml")) }),*]
+    };
+}
+
+impl Recipe {
+    pub const ALL: &[Recipe] = recipes![
+        "admission-plugins",
+        "audit-logging",
+        "cis-control-plane",
+        "cronjob-controller-v2",
+        "etcd-quota",
+        "metrics-bind-address",
+        "oidc",
+        "terminated-pod-gc"
+    ];
+
+    pub fn named(name: &str) -> Result<Recipe, Error> {
+        Self::ALL.iter().find(|recipe| recipe.name == name).copied().ok_or_else(|| {
+            let names: Vec<_> = Self::ALL.iter().map(|recipe| recipe.name).collect();
+            Error::Invalid(yaml::unknown("recipe", name, &names))
+        })
+    }
+
+    pub fn written(self) -> Result<ChangeFile, Error> {
+        Ok(yaml::read(self.text)?)
+    }
+
+    pub fn change(self, parameters: &[String]) -> Result<Change, Error> {
+        Change::read(self.text, Given::Pairs(parameters), Path::new("/")).map_err(|error| {
+            // The lines of a bundled file mean nothing to someone who passed a bad parameter.
+            let Error::Yaml(yaml::Error::At { message, .. }) = error else { return error };
+            Error::Invalid(format!("{message}\nSee `quorate recipes {}`.", self.name))
+        })
     }
 }

@@ -1,3 +1,5 @@
+use std::path::Path;
+
 use super::*;
 
 const HEAD: &str = "apiVersion: quorate/v1\nkind: Change\nname: test\n";
@@ -6,8 +8,21 @@ fn words(line: &str) -> Vec<String> {
     line.split_whitespace().map(String::from).collect()
 }
 
+fn parse(text: &str) -> Result<Change, Error> {
+    Change::read(text, Given::Pairs(&[]), Path::new("/changes"))
+}
+
+pub fn recipe(name: &str) -> Change {
+    Recipe::named(name).unwrap().change(&[]).unwrap()
+}
+
+/// A change of one component, from the inside of a flow mapping.
+pub fn change_of(component: Component, body: &str) -> Change {
+    parse(&format!("{HEAD}edits: [{{component: {component}, {body}}}]")).unwrap()
+}
+
 fn with_edit(body: &str) -> Result<Change, Error> {
-    Change::parse(&format!("{HEAD}edits:\n- component: etcd\n  {body}\n"))
+    parse(&format!("{HEAD}edits:\n- component: etcd\n  {body}\n"))
 }
 
 fn with_range(range: &str) -> Result<Change, Error> {
@@ -16,23 +31,25 @@ fn with_range(range: &str) -> Result<Change, Error> {
 
 #[test]
 fn the_digest_is_pinned_and_ignores_name_and_form() {
-    let bundled = recipe("cronjob-controller-v2").unwrap();
+    let bundled = recipe("cronjob-controller-v2");
     assert_eq!(
         bundled.digest(),
         "66bd15f7750dc834fc274166647d98b24e57cc03fb92e9101f057b373ca2c73d"
     );
     let gates = words("CronJobControllerV2=True");
-    let inline = Change::inline(None, Component::ControllerManager, &gates, &[], &[]).unwrap();
+    let inline =
+        Inline { gates: &gates, ..Inline::default() }.change(Component::ControllerManager).unwrap();
+    assert_eq!(inline.digest(), bundled.digest());
     assert_eq!(inline.name, "inline-cronjobcontrollerv2");
 }
 
 #[test]
 fn a_change_round_trips_through_json_in_the_shape_of_its_file() {
     let body = "flags: {set: {a: '', b: 'null'}, remove: [c]}\n  featureGates: {A: null, B: false}";
-    for change in [recipe("cronjob-controller-v2").unwrap(), with_edit(body).unwrap()] {
+    for change in [recipe("cronjob-controller-v2"), with_edit(body).unwrap()] {
         let json = serde_json::to_string(&change).unwrap();
         assert_eq!(serde_json::from_str::<Change>(&json).unwrap(), change);
-        assert_eq!(Change::parse(&json).unwrap(), change);
+        assert_eq!(parse(&json).unwrap(), change);
     }
 }
 
@@ -40,7 +57,7 @@ fn a_change_round_trips_through_json_in_the_shape_of_its_file() {
 fn flag_values_keep_the_text_as_typed() {
     for typed in ["0644", "1.10", "yes", "1e3", "True", "0x1F", "1_000", ".inf", "2001-01-01"] {
         let change = with_edit(&format!("flags: {{set: {{--a_b: {typed}}}}}")).unwrap();
-        assert_eq!(change.edits[0].wants(), [(Setting::Flag("a-b".into()), words(typed))]);
+        assert_eq!(change.edits[0].settings[&Setting::Flag("a-b".into())], words(typed));
     }
 }
 
@@ -54,7 +71,7 @@ fn a_section_with_everything_commented_out_is_empty() {
 fn edits_of_one_component_are_merged() {
     let change = with_edit("flags: {remove: [a]}\n- {component: etcd, flags: {remove: [b]}}");
     let edits = change.unwrap().edits;
-    assert_eq!((edits.len(), edits[0].wants().len()), (1, 2));
+    assert_eq!((edits.len(), edits[0].settings.len()), (1, 2));
 }
 
 #[test]
@@ -63,16 +80,36 @@ fn mistakes_in_a_file_are_explained() {
         ("flag: {}", "line 6, column 3: unknown key `flag`; did you mean `flags`?"),
         ("flags: {}", "changes nothing"),
         ("flags:\n    set:\n      v:", "--v has no value"),
-        ("featureGates:\n    A:", "line 7: `A` has no value"),
+        ("featureGates:\n    A:", "line 7, column 5: `A` has no value"),
         ("featureGates: {A: maybe}", "expected true or false"),
         ("flags: {set: [v]}", "expected `key: value` pairs"),
         ("flags: {remove: [v]}\nwhen:\n  kubernetes: >=1.20", "needs quotes"),
         ("featureGates: {'A=B': true}", "letters and digits"),
-        ("flags: {set: {v: 1}, remove: [--v]}", "both set to `1` and removed"),
-        ("flags: {set: {v: 1}}\n- {component: etcd, flags: {set: {v: 2}}}", "both set to"),
+        ("flags: {set: {v: 1}, remove: [--v]}", "--v of etcd is edited twice"),
+        (
+            "flags: {set: {v: 1}}\n- {component: etcd, flags: {set: {v: 2}}}",
+            "line 7, column 35: --v of etcd",
+        ),
         ("flags: {remove: [v=2]}", "give the name alone"),
         ("flags: {set: {v: \"a\\nb\"}}", "control character"),
-        ("flags: {remove: [feature_gates]}\n  featureGates: {A: true}", "whole --feature-gates"),
+        ("flags: {remove: [feature_gates]}\n  featureGates: {A: true}", "in two ways"),
+        ("flags: {addMembers: {feature-gates: [A=true]}}", "under `featureGates`"),
+        ("flags: {keys: {runtime-config: {a: 'x,y'}}}", "column 35: a comma"),
+        ("flags: {repeat: {a: [x, x]}}", "each once"),
+        ("env:\n    A:", "line 7, column 5: `A` has no value"),
+        ("image: 'a b'", "line 6, column 3: image `a b` is not valid"),
+        ("labels: {a: 'no spaces'}", "line 6, column 12: label"),
+        ("resources: {limits: {memroy: 1Gi}}", "did you mean `memory`?"),
+        ("resources: {limits: {memory: 1GB}}", "quantity `1GB`"),
+        ("probes: {liveness: {timeout: 3}}", "did you mean `timeoutSeconds`?"),
+        ("volumes: [{name: a, hostPath: relative}]", "line 6, column 23: path"),
+        ("volumes: [{name: a, hostPath: /a, readonly: true}]", "did you mean `readOnly`?"),
+        ("files: [{path: /a/../b, content: x}]", "without `..`"),
+        ("files: [{path: /a}]", "takes one of"),
+        ("files: [{path: /a, content: x, mode: 420}]", "in octal"),
+        ("files: [{path: /a, content: x, mode: 0644, secret: true}]", "read a secret"),
+        ("flags: {set: {a: '${node.adress}'}}", "did you mean `address`?"),
+        ("flags: {set: {a: '${params.x}'}}", "declares none"),
         ("flags: {remove: [v]}\n- component: apiserver", "did you mean `kube-apiserver`?"),
         ("flags: {remove: [v]}\nverify: [{cronJobSchedules: a}]", "NAMESPACE/NAME"),
         ("flags: {remove: [v]}\nverify: [{cronjobSchedule: a/b}]", "did you mean"),
@@ -81,14 +118,15 @@ fn mistakes_in_a_file_are_explained() {
         let message = with_edit(body).unwrap_err().to_string();
         assert!(message.contains(expected), "{body}: {message}");
     }
-    assert!(matches!(Change::parse(&format!("{HEAD}edits: []")), Err(Error::NoEdits)));
-    assert!(recipe("audit").unwrap_err().to_string().contains("cronjob-controller-v2"));
+    assert!(parse(&format!("{HEAD}edits: []")).unwrap_err().to_string().contains("no edits"));
+    assert!(Recipe::named("audit").unwrap_err().to_string().contains("mean `audit-logging`?"));
 }
 
 #[test]
 fn a_name_cannot_be_a_path() {
     for name in ["", "../x", "a/b", "A", "-a", "a..b"] {
-        assert!(Change::inline(Some(name.into()), Component::Etcd, &[], &words("v"), &[]).is_err());
+        let inline = Inline { name: Some(name), restart: true, ..Inline::default() };
+        assert!(inline.change(Component::Etcd).is_err());
     }
 }
 
@@ -120,11 +158,64 @@ fn flags_are_read_as_the_component_reads_them() {
 }
 
 #[test]
-fn an_edit_is_rebuilt_from_its_wants_unless_a_flag_has_several_values() {
-    let edit = &with_edit("flags: {set: {a: 1}}\n  featureGates: {A: ~}").unwrap().edits[0];
-    assert_eq!(&Edit::from_wants(Component::Etcd, &edit.wants()).unwrap(), edit);
-    let several = [(Setting::Flag("a".into()), words("1 2"))];
-    assert!(matches!(Edit::from_wants(Component::Etcd, &several), Err(Error::SeveralValues(_))));
+fn every_recipe_is_valid_with_its_examples_and_survives_the_journal() {
+    let folder = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/recipes")).unwrap();
+    assert_eq!(folder.count(), Recipe::ALL.len());
+    for recipe in Recipe::ALL {
+        let change = Change::read(recipe.text, Given::Examples, Path::new("/")).unwrap();
+        assert_eq!(change.name, recipe.name);
+        let stored = serde_json::to_string(&change).unwrap();
+        assert_eq!(serde_json::from_str::<Change>(&stored).unwrap(), change);
+    }
+}
+
+#[test]
+fn parameters_are_required_checked_and_defaulted() {
+    let oidc = |given| Recipe::named("oidc").unwrap().change(&words(given));
+    for (given, expected) in [
+        ("clientId=k", "needs --param issuerUrl=https://"),
+        ("clientId=k issuerUrl=http://a", "must match https"),
+        ("clientID=k", "did you mean `clientId`?"),
+        ("clientId", "NAME=VALUE"),
+    ] {
+        let message = oidc(given).unwrap_err().to_string();
+        assert!(message.contains(expected), "{given}: {message}");
+    }
+    let settings = oidc("clientId=a=b issuerUrl=https://a").unwrap().edits.remove(0).settings;
+    let value = |flag: &str| settings.get(&Setting::Flag(flag.into())).map(|values| &*values[0]);
+    let values = ["oidc-client-id", "oidc-groups-prefix", "oidc-ca-file"].map(value);
+    assert_eq!(values, [Some("a=b"), Some("oidc:"), None]);
+}
+
+#[test]
+fn node_values_are_filled_in_on_each_master_and_other_variables_never() {
+    let change = change_of(
+        Component::Etcd,
+        "flags: {set: {a: 'http://${node.address}:1/${node.name}/${HOME}'}}",
+    );
+    let on = |address: &str| {
+        let node = NodeValues { name: Some("m1".into()), address: address.parse().ok() };
+        change.on(&node).map(|change| change.edits[0].settings[0][0].clone())
+    };
+    assert_eq!(on("192.0.2.1").unwrap(), "http://192.0.2.1:1/m1/${HOME}");
+    assert_eq!(on("2001:db8::1").unwrap(), "http://[2001:db8::1]:1/m1/${HOME}");
+    assert!(on("unknown").unwrap_err().lacks_node_value());
+}
+
+#[test]
+fn a_relative_source_starts_at_the_change_file() {
+    let change = change_of(Component::Etcd, "files: [{path: /a, source: keys/k}]");
+    assert_eq!(
+        change.edits[0].files[0].as_ref().unwrap().body,
+        Body::Source("/changes/keys/k".into())
+    );
+}
+
+#[test]
+fn the_published_schema_is_current() {
+    let published = include_str!("../../schema/change.json");
+    let current = format!("{:#}\n", serde_json::json!(file::schema()));
+    assert!(published == current, "run `cargo run -q schema > schema/change.json`");
 }
 
 #[test]

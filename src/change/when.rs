@@ -3,14 +3,11 @@
 use std::fmt;
 
 use semver::{Comparator, Version};
-use serde::{Deserialize, Serialize};
 
 use super::Error;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct When {
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kubernetes: Option<Range>,
 }
 
@@ -25,8 +22,7 @@ impl When {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Range {
     text: String,
     alternatives: Vec<Vec<Comparator>>,
@@ -51,12 +47,6 @@ impl TryFrom<String> for Range {
             }
             _ => Err(Error::malformed("version range", &text, "write 1.20 or \">=1.20, <1.21\"")),
         }
-    }
-}
-
-impl From<Range> for String {
-    fn from(range: Range) -> String {
-        range.text
     }
 }
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
 
 use crate::change::Component;
+use crate::host::sandbox;
 
 const EXIT_CODES: &str = "\
 Exit codes:
@@ -64,6 +65,8 @@ pub enum Command {
         #[arg(long)]
         exit_code: bool,
         #[command(flatten)]
+        node: NodeArgs,
+        #[command(flatten)]
         change: ChangeArgs,
     },
     /// Print a manifest with a change made to it; the file is left alone
@@ -71,6 +74,8 @@ pub enum Command {
         /// The manifest or template to read
         #[arg(long, value_name = "FILE")]
         manifest: PathBuf,
+        #[command(flatten)]
+        node: NodeArgs,
         #[command(flatten)]
         change: ChangeArgs,
     },
@@ -109,6 +114,16 @@ pub enum Command {
         #[arg(required = true, value_name = "FILE")]
         files: Vec<PathBuf>,
     },
+    /// List the bundled changes, or print one
+    Recipes {
+        /// The recipe to print, as a change file
+        name: Option<String>,
+    },
+    /// Print the JSON Schema of change files
+    Schema,
+    /// Part of a rehearsal, and no interface
+    #[command(name = sandbox::COMMAND, hide = true)]
+    Sandbox { pid: u32, argv: Vec<String> },
 }
 
 #[derive(Debug, Args)]
@@ -119,9 +134,12 @@ pub struct ChangeArgs {
     /// A change file, or `-` for standard input
     #[arg(short, long, value_name = "FILE")]
     pub file: Option<PathBuf>,
-    /// A bundled change, such as cronjob-controller-v2
+    /// A bundled change; `quorate recipes` lists them
     #[arg(long, value_name = "NAME")]
     pub recipe: Option<String>,
+    /// Give a parameter of the file or recipe its value
+    #[arg(long, value_name = "NAME=VALUE", conflicts_with = "component")]
+    pub param: Vec<String>,
     /// The component to change inline: kube-apiserver, kube-controller-manager, kube-scheduler or etcd
     #[arg(long, value_name = "NAME")]
     pub component: Option<Component>,
@@ -134,9 +152,28 @@ pub struct ChangeArgs {
     /// Remove a flag
     #[arg(long, value_name = "NAME", group = "inline", allow_hyphen_values = true)]
     pub remove_flag: Vec<String>,
+    /// Add to a flag's comma list
+    #[arg(long, value_name = "FLAG=MEMBER", group = "inline", allow_hyphen_values = true)]
+    pub add_member: Vec<String>,
+    /// Take out of a flag's comma list
+    #[arg(long, value_name = "FLAG=MEMBER", group = "inline", allow_hyphen_values = true)]
+    pub remove_member: Vec<String>,
+    /// Restart the component even if nothing changes
+    #[arg(long, group = "inline")]
+    pub restart: bool,
     /// What to call an inline change in `history` and `revert`
     #[arg(long, value_name = "NAME", group = "inline")]
     pub name: Option<String>,
+}
+
+#[derive(Debug, Args)]
+pub struct NodeArgs {
+    /// With --manifest: the value of ${node.name}
+    #[arg(long, value_name = "NAME", requires = "manifest")]
+    pub node_name: Option<String>,
+    /// With --manifest: the value of ${node.address}
+    #[arg(long, value_name = "IP", requires = "manifest")]
+    pub node_address: Option<std::net::IpAddr>,
 }
 
 #[derive(Debug, Args)]

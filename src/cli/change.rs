@@ -4,23 +4,33 @@ use std::path::Path;
 
 use super::args::ChangeArgs;
 use super::failure::{Exit, Failure};
-use crate::change::{self, Change};
+use crate::change::{Change, Given, Inline, Recipe};
 use crate::host::{Error, files};
 
 pub fn load(args: &ChangeArgs) -> Result<Change, Failure> {
     match (&args.file, &args.recipe, args.component) {
         (Some(path), ..) => {
-            Change::parse(&read(path)?).map_err(|e| Failure::input(Error::content(label(path))(e)))
+            // A run is carried on from anywhere, so a relative `source` is settled here.
+            let whole = std::path::absolute(path).map_err(Failure::input)?;
+            let directory = whole.parent().unwrap_or(&whole);
+            Change::read(&read(path)?, Given::Pairs(&args.param), directory)
+                .map_err(|error| Failure::input(Error::content(label(path))(error)))
         }
-        (_, Some(name), _) => change::recipe(name).map_err(Failure::input),
-        (.., Some(component)) => Change::inline(
-            args.name.clone(),
-            component,
-            &args.feature_gate,
-            &args.set_flag,
-            &args.remove_flag,
-        )
-        .map_err(Failure::input),
+        (_, Some(name), _) => Recipe::named(name)
+            .and_then(|recipe| recipe.change(&args.param))
+            .map_err(Failure::input),
+        (.., Some(component)) => {
+            let inline = Inline {
+                name: args.name.as_deref(),
+                gates: &args.feature_gate,
+                set: &args.set_flag,
+                remove: &args.remove_flag,
+                add_members: &args.add_member,
+                remove_members: &args.remove_member,
+                restart: args.restart,
+            };
+            inline.change(component).map_err(Failure::input)
+        }
         _ => Err(Failure::new(Exit::Usage, "name a change with -f, --recipe or --component")),
     }
 }

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use super::failure::{Exit, Failure};
 use super::output::{Report, paint_diff, table, word};
 use super::verdict;
+use crate::plan::diff;
 use crate::run::event::Event;
 use crate::run::journal::Run;
 use crate::run::master::Master;
@@ -58,10 +59,10 @@ fn detail(run: &Run, alive: bool) -> Result<Report, Failure> {
     if let Some(reason) = summary.break_glass {
         text += &format!("made without the lock: {reason}\n");
     }
-    let diffs: Vec<_> =
-        run.files()?.into_iter().map(|file| (file.masked_diff(), file.path)).collect();
-    text.extend(diffs.iter().map(|(diff, _)| format!("\n{}", paint_diff(diff))));
-    json["files"] = diffs.iter().map(|(diff, path)| json!({"path": path, "diff": diff})).collect();
+    let done = run.done()?;
+    let diffs = diff::masked(&done.files, &done.side);
+    text.extend(diffs.iter().map(|(_, diff)| format!("\n{}", paint_diff(diff))));
+    json["files"] = diffs.iter().map(|(path, diff)| json!({"path": path, "diff": diff})).collect();
 
     let steps = steps(run);
     let row = |step: &Value| {

@@ -11,6 +11,7 @@ mod operator;
 mod output;
 mod plan;
 mod progress;
+mod recipes;
 mod run;
 mod status;
 mod validate;
@@ -23,7 +24,7 @@ use clap::Parser;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
-use crate::host::detect;
+use crate::host::{detect, sandbox};
 use crate::run::master::Master;
 use args::{Cli, Command, LockCommand};
 use failure::{Exit, Failure};
@@ -41,6 +42,11 @@ pub fn main() -> ExitCode {
         }
         Err(error) => error.exit(),
     };
+    if let Command::Sandbox { pid, argv } = &cli.command {
+        let Err(error) = sandbox::enter(*pid, argv);
+        output::tell(&format!("cannot set up a sandbox: {error}\n"));
+        return ExitCode::from(sandbox::NOT_STARTED);
+    }
     cli.color.set();
     let format = cli.output;
     let report = dispatch(cli).unwrap_or_else(Failure::into_report);
@@ -49,10 +55,12 @@ pub fn main() -> ExitCode {
 
 fn dispatch(cli: Cli) -> Result<Report, Failure> {
     match &cli.command {
-        Command::Edit { change, manifest } => offline::edit(change, manifest),
-        Command::Plan { change, manifest: Some(manifest), exit_code } => {
-            offline::plan(change, manifest, *exit_code)
+        Command::Edit { change, node, manifest } => offline::edit(change, node, manifest),
+        Command::Plan { change, node, manifest: Some(manifest), exit_code } => {
+            offline::plan(change, node, manifest, *exit_code)
         }
+        Command::Recipes { name } => recipes::recipes(name.as_deref()),
+        Command::Schema => Ok(recipes::schema()),
         Command::Validate { files } => validate::validate(files),
         _ => tokio::runtime::Builder::new_current_thread()
             .enable_all()
@@ -101,7 +109,13 @@ async fn on_master(cli: Cli) -> Result<Report, Failure> {
         Command::Lock(LockCommand::Fence { node, reason, yes }) => {
             lock::fence(&master()?, &node, reason, yes).await
         }
-        Command::Edit { .. } | Command::Validate { .. } => unreachable!("these need no master"),
+        Command::Edit { .. }
+        | Command::Validate { .. }
+        | Command::Recipes { .. }
+        | Command::Schema
+        | Command::Sandbox { .. } => {
+            unreachable!("these need no master")
+        }
     }
 }
 

@@ -4,21 +4,28 @@ use std::path::Path;
 
 use serde_json::json;
 
-use super::args::ChangeArgs;
+use super::args::{ChangeArgs, NodeArgs};
 use super::change::{self, is_stdin, label};
 use super::failure::{Exit, Failure};
 use super::output::{Report, paint_diff, stdout_has_colour, tell};
+use crate::cause;
+use crate::change::{Edit, NodeValues};
+use crate::manifest::{self, Pod};
 use crate::plan::diff;
-use crate::{cause, manifest};
 
-pub fn edit(change: &ChangeArgs, path: &Path) -> Result<Report, Failure> {
-    let (name, before, after) = edited(change, path)?;
+pub fn edit(change: &ChangeArgs, node: &NodeArgs, path: &Path) -> Result<Report, Failure> {
+    let (name, before, after) = edited(change, node, path)?;
     let json = json!({"change": name, "path": path, "changed": before != after, "manifest": after});
     Ok(Report::new("Manifest", json, after).verbatim())
 }
 
-pub fn plan(change: &ChangeArgs, path: &Path, exit_code: bool) -> Result<Report, Failure> {
-    let (name, before, after) = edited(change, path)?;
+pub fn plan(
+    change: &ChangeArgs,
+    node: &NodeArgs,
+    path: &Path,
+    exit_code: bool,
+) -> Result<Report, Failure> {
+    let (name, before, after) = edited(change, node, path)?;
     let (patch, changed) = (diff::unified(path, &before, &after), before != after);
     if !changed {
         tell(&format!("{} already has {name}\n", label(path).display()));
@@ -31,7 +38,11 @@ pub fn plan(change: &ChangeArgs, path: &Path, exit_code: bool) -> Result<Report,
 }
 
 /// The change's name, and the manifest before and after it.
-fn edited(args: &ChangeArgs, path: &Path) -> Result<(String, String, String), Failure> {
+fn edited(
+    args: &ChangeArgs,
+    node: &NodeArgs,
+    path: &Path,
+) -> Result<(String, String, String), Failure> {
     if is_stdin(path) && args.file.as_deref().is_some_and(is_stdin) {
         return Err(Failure::new(
             Exit::Usage,
@@ -39,10 +50,30 @@ fn edited(args: &ChangeArgs, path: &Path) -> Result<(String, String, String), Fa
         ));
     }
     let (change, before) = (change::load(args)?, change::read(path)?);
-    let after = manifest::edit(&before, &change.edits).map_err(|error| {
+    let node = NodeValues { name: node.node_name.clone(), address: node.node_address };
+    let blame = |error: manifest::Error| {
         let exit = if error.is_refusal() { Exit::Refused } else { Exit::Usage };
         Failure::new(exit, format!("{}: {}", label(path).display(), cause::chain(&error)))
-    })?;
+    };
+    let pod = Pod::parse(&before).map_err(blame)?;
+    let (change, elsewhere) = change.narrowed(|component| pod.container(component).is_some());
+    for component in elsewhere {
+        tell(&format!("note: the edit of {component} is not for this manifest, and is left out\n"));
+    }
+    let edits = change
+        .on(&node)
+        .map_err(|error| match error {
+            error if error.lacks_node_value() => {
+                Failure::new(Exit::Usage, format!("{error}\nPass --node-name or --node-address."))
+            }
+            error => Failure::input(error),
+        })?
+        .edits;
+    let after = manifest::edit(&before, &edits).map_err(blame)?;
+    edits
+        .iter()
+        .flat_map(|edit| notes(&pod, edit))
+        .for_each(|note| tell(&format!("note: {note}\n")));
     if let Some(range) = &change.when.kubernetes {
         tell(&format!(
             "note: {} is for Kubernetes {range}; only a master can check that\n",
@@ -50,4 +81,18 @@ fn edited(args: &ChangeArgs, path: &Path) -> Result<(String, String, String), Fa
         ));
     }
     Ok((change.name, before, after))
+}
+
+/// What the manifest alone does not show.
+fn notes(pod: &Pod, edit: &Edit) -> Vec<String> {
+    let files = edit
+        .files
+        .keys()
+        .map(|path| format!("only `apply` deals with the side file {}", path.display()));
+    let restart = edit.restart.then(|| format!("only `apply` restarts {}", edit.component));
+    manifest::near_misses(&pod.flags(edit.component), edit)
+        .into_iter()
+        .chain(files)
+        .chain(restart)
+        .collect()
 }

@@ -87,9 +87,10 @@ pub fn stdout_has_colour() -> bool {
 }
 
 pub fn paint_diff(diff: &str) -> String {
+    let header = diff.lines().take_while(|line| !line.starts_with("@@")).count();
     let paint_line = |(index, line): (usize, &str)| {
         let style = match line.as_bytes().first() {
-            _ if index < 2 => STRONG,
+            _ if index < header => STRONG,
             Some(b'+') => GOOD,
             Some(b'-') => AnsiColor::Red.on_default(),
             Some(b'@') => AnsiColor::Cyan.on_default(),

@@ -7,7 +7,7 @@ use super::failure::{Exit, Failure};
 use super::output::{BAD, FAINT, GOOD, Report, STRONG, WARY, paint, paint_diff, word};
 use super::wish::Wish;
 use crate::health::{Check, Verdict};
-use crate::plan::{Plan, mask};
+use crate::plan::{Plan, Stage, diff, mask};
 use crate::run::event::{Consent, Fault, Goal};
 use crate::run::journal::Run;
 use crate::run::master::Master;
@@ -55,6 +55,9 @@ impl Review {
             break_glass: permits.reason.clone().filter(|_| permits.break_glass),
         };
         let mut checks = Vec::from_iter(open.map(open_run));
+        checks.extend(
+            proposal.plan.hints.iter().map(|hint| Check::new("change", Verdict::Warn, hint)),
+        );
         if !proposal.plan.is_empty() {
             proposal.require_digest(&consent)?;
             if permits.retry
@@ -78,8 +81,8 @@ impl Review {
 
     pub fn json(&self, master: &Master) -> serde_json::Value {
         let Proposal { plan, digest, version } = &self.proposal;
-        let files: Vec<_> =
-            plan.files.iter().map(|f| json!({"path": f.path, "diff": f.masked_diff()})).collect();
+        let diffs = diff::masked(&plan.files, &plan.side).into_iter();
+        let files: Vec<_> = diffs.map(|(path, diff)| json!({"path": path, "diff": diff})).collect();
         json!({
             "node": master.settings.node,
             "profile": master.profile().name,
@@ -113,14 +116,16 @@ impl Review {
             paint(STRONG, title),
             master.profile().name
         );
-        for file in &plan.files {
-            text += &format!("\n{}", paint_diff(&file.masked_diff()));
-        }
-        if plan.files.is_empty() {
-            text += &format!(
-                "\nThe file already matches, but no process of {} runs with it.\n",
-                list(&plan.restarts)
-            );
+        let diffs = diff::masked(&plan.files, &plan.side);
+        text.extend(diffs.iter().map(|(_, diff)| format!("\n{}", paint_diff(diff))));
+        if diffs.is_empty() {
+            text += &match &plan.restarts - &plan.renews {
+                stale if stale.is_empty() => "\nNo file changes.\n".into(),
+                stale => format!(
+                    "\nThe file already matches, but no process of {} runs with it.\n",
+                    list(stale)
+                ),
+            };
         }
         text += &heading("Steps");
         for (index, step) in self.steps(master).iter().enumerate() {
@@ -138,30 +143,13 @@ impl Review {
         if plan.is_empty() {
             return Vec::new();
         }
-        let (units, paths) =
-            (&profile.agents.units, list(plan.files.iter().map(|file| file.path.display())));
-        let changing = plan.expects.iter().filter(|e| e.after != e.before || plan.files.is_empty());
-        let settings = changing.map(|e| match &e.after {
-            Some(values) => {
-                format!("{} {}", e.setting, mask::values(&e.setting.to_string(), values))
-            }
-            None => format!("{} as rendered", e.setting),
-        });
-        let settle = humantime::format_duration(master.settings.timeouts.settle);
-        let outcomes = self.goal.outcomes();
-        let steps = [
+        let (units, outcomes) = (&profile.agents.units, self.goal.outcomes());
+        let opening = [
             Some("take the cluster's lock, then plan and check again".into()),
             (!units.is_empty()).then(|| format!("stop {}", list(units))),
-            (!paths.is_empty()).then(|| format!("back up and write {paths}")),
-            Some(match &profile.restart {
-                Some(restart) => format!("run {}", restart.command.join(" ")),
-                None => "let the kubelet replace the pod".into(),
-            }),
-            Some(format!(
-                "prove that {} stays healthy for {settle} with {}",
-                list(&plan.restarts),
-                list(settings)
-            )),
+        ];
+        let stages = plan.stages.iter().flat_map(|stage| stage_steps(master, plan, stage));
+        let closing = [
             (!units.is_empty())
                 .then(|| "restore the host agents, and wait for their report".into()),
             Some("verify the node and quorum, then release the lock".into()),
@@ -172,8 +160,42 @@ impl Review {
                 )
             }),
         ];
-        steps.into_iter().flatten().collect()
+        opening.into_iter().chain(stages).chain(closing).flatten().collect()
     }
+}
+
+fn stage_steps(master: &Master, plan: &Plan, stage: &Stage) -> [Option<String>; 3] {
+    let manifests = plan.files.iter().map(|file| &file.path).filter(|p| stage.paths.contains(*p));
+    let side = plan.side.iter().map(|file| &file.path).filter(|p| stage.paths.contains(*p));
+    let rewritten = manifests.clone().next().is_some();
+    let paths = list(manifests.chain(side).map(|path| path.display()));
+    let expects = plan.expects.iter().filter(|e| stage.restarts.contains(&e.component));
+    let settings =
+        list(expects.filter(|e| e.after != e.before || !rewritten).map(|e| match &e.after {
+            Some(values) if e.setting.field().is_some() && !values.is_empty() => {
+                e.setting.to_string()
+            }
+            Some(values) => {
+                format!("{} {}", e.setting, mask::values(&e.setting.to_string(), values))
+            }
+            None => format!("{} as rendered", e.setting),
+        }));
+    let (restarts, settle) = (list(&stage.restarts), master.settings.timeouts.settle);
+    let proof = format!("stays healthy for {}", humantime::format_duration(settle));
+    [
+        (!paths.is_empty()).then(|| format!("back up and write {paths}")),
+        Some(match &master.profile().restart {
+            Some(restart) => format!("run {}", restart.command.join(" ")),
+            None if rewritten || stage.restarts.is_disjoint(&plan.renews) => {
+                "let the kubelet replace the pod".into()
+            }
+            None => format!("stop {restarts}, for the kubelet to start again"),
+        }),
+        Some(match settings.is_empty() {
+            true => format!("prove that a new process of {restarts} {proof}"),
+            false => format!("prove that {restarts} {proof} with {settings}"),
+        }),
+    ]
 }
 
 fn notes<'a>(master: &'a Master, plan: &Plan) -> &'a [String] {

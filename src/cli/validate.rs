@@ -8,7 +8,7 @@ use serde_json::json;
 use super::change::{label, read};
 use super::failure::{Exit, Failure};
 use super::output::Report;
-use crate::change::Change;
+use crate::change::{Change, Given};
 use crate::profile::Profile;
 use crate::profile::config::Fragment;
 use crate::{cause, yaml};
@@ -44,7 +44,9 @@ fn check(path: &Path) -> Result<&'static str, String> {
     let glance: Glance = yaml::read(&text).unwrap_or_default();
     let checked = match (glance.kind.as_deref(), glance.edits) {
         (Some("Change"), _) | (None, Some(_)) => {
-            Change::parse(&text).map(|_| "Change").map_err(|e| cause::chain(&e))
+            Change::read(&text, Given::Examples, Path::new("/"))
+                .map(|_| "Change")
+                .map_err(|e| cause::chain(&e))
         }
         (Some("Profile"), _) => {
             Profile::parse(&text).map(|_| "Profile").map_err(|e| cause::chain(&e))

@@ -40,8 +40,9 @@ impl Wish {
                 .filter(|run| [&run.start.run, &run.start.goal.change().name].contains(&name))
         };
         // A later run that only restarted has no old bytes to go back to.
-        let edited = named()
-            .find(|run| run.state.planned.as_ref().is_some_and(|plan| !plan.files.is_empty()));
+        let edited = named().find(|run| {
+            run.state.planned.as_ref().is_some_and(|plan| plan.paths().next().is_some())
+        });
         match (edited, named().next()) {
             (Some(run), _) => Ok(Goal::Revert {
                 run: run.start.run.clone(),
@@ -49,7 +50,7 @@ impl Wish {
             }),
             (None, Some(_)) => Err(Failure::new(
                 Exit::Refused,
-                format!("the file already had {name}, so there is no backup to go back to"),
+                format!("{name} changed no file here, so there is no backup to go back to"),
             )),
             (None, None) => {
                 let near = yaml::nearest(

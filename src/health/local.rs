@@ -1,23 +1,26 @@
 //! Looking at this master's components: the process itself, its health endpoint, and its pod's own
 //! probes. The mirror pod is never asked.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
 use std::rc::Rc;
+
+use serde::{Deserialize, Serialize};
 
 use crate::change::{Component, Flags, Setting};
 use crate::cluster::api::Api;
 use crate::cluster::etcd::{Etcd, Member};
 use crate::cluster::http::{Http, PATIENCE};
 use crate::host::manifests::Manifests;
-use crate::host::process::Process;
+use crate::host::process::{Identity, Process};
 use crate::manifest::{Container, Probe, ProbeAction, has_placeholder};
 
 #[derive(Debug, Clone)]
 pub struct Sighting {
     /// The process that runs with the arguments in the manifest.
     pub process: Option<Process>,
-    /// Whether one runs with other arguments.
+    /// Whether only an older one runs.
     pub stale: bool,
     pub health: Result<(), String>,
     pub probes: Result<(), String>,
@@ -39,10 +42,31 @@ impl Sighting {
     }
 }
 
+/// What a run has done away with, however much it looks like what the manifest asks for. It is
+/// part of the journal's format.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Retired {
+    /// By uid.
+    pub pods: BTreeMap<Component, String>,
+    pub processes: Vec<Identity>,
+    pub logs: Vec<PathBuf>,
+}
+
+impl Retired {
+    fn includes(&self, process: &Process) -> bool {
+        // A process whose pod can no longer be read is on its way out.
+        let in_pod = |uid: &String| process.pod().is_none_or(|own| own == *uid);
+        self.processes.contains(&process.identity)
+            || self.pods.get(&process.component).is_some_and(in_pod)
+    }
+}
+
 /// The node at one moment. A client that could not be set up carries the reason.
 pub struct Node {
     pub live: Manifests,
     pub processes: Vec<Process>,
+    pub retired: Retired,
     pub http: Http,
     pub api: Result<Rc<Api>, String>,
     pub etcd: Result<Rc<Etcd>, String>,
@@ -62,12 +86,24 @@ impl Node {
         Component::ALL.into_iter().filter(here).collect()
     }
 
+    /// The address by which the other masters know this one.
+    pub fn address(&self) -> Option<IpAddr> {
+        let running =
+            self.processes.iter().filter(|process| process.component == Component::Apiserver);
+        let mut flags =
+            running.map(|p| Flags::parse(&p.args)).chain([self.live.flags(Component::Apiserver)]);
+        let advertised = flags.find_map(|flags| flags.last("advertise-address")?.parse().ok());
+        // Some masters advertise a shared, virtual address, and no etcd member can.
+        self.member().and_then(|member| member.address).or(advertised)
+    }
+
     pub async fn sight(&self, component: Component) -> Sighting {
         let container = self.live.find(component).map(|(_, container)| container);
         let intended = container.and_then(Container::arguments).map(|args| Flags::parse(&args));
         let running = || self.processes.iter().filter(|process| process.component == component);
         let as_intended = |process: &&Process| {
             intended.as_ref().is_none_or(|flags| runs_with(&Flags::parse(&process.args), flags))
+                && !self.retired.includes(process)
         };
         let process = running().filter(as_intended).min_by_key(|process| process.age).cloned();
         let stale = process.is_none() && running().next().is_some();

@@ -4,6 +4,7 @@ pub mod gate;
 pub mod leader;
 pub mod local;
 pub mod peers;
+pub mod rehearsal;
 pub mod startup;
 
 use serde::Serialize;

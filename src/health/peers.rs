@@ -11,7 +11,7 @@ use super::gate::{Copy, Voter};
 use super::leader;
 use super::local::{self, Node};
 use crate::cause;
-use crate::change::{Change, Component, Flags};
+use crate::change::{Change, Component, Edit, Flags, NodeValues};
 use crate::cluster::api::Mirror;
 use crate::cluster::etcd::{Etcd, Member};
 use crate::cluster::network;
@@ -109,15 +109,28 @@ impl<'a> Survey<'a> {
         let mut lacking = Vec::new();
         for (peer, _) in &self.peers {
             let proven = |proof: &Proof| proof.changes.contains(pseudonym);
-            let has_it = match (self.fresh_proof(peer), self.mirrors_of(peer).await) {
-                (Some(proof), _) => proven(proof),
-                (None, Ok(mirrors)) if !mirrors.is_empty() => change.edits.iter().all(|edit| {
-                    let mut containers =
-                        mirrors.iter().filter_map(|m| m.pod.container(edit.component));
-                    let args = containers.next().and_then(|container| container.arguments());
-                    args.is_some_and(|args| edit.holds(&own_flags(profile, edit.component, &args)))
-                }),
-                (None, _) => self.board.proof_of(peer.address).is_some_and(proven),
+            let on_peer = |mirror: &Mirror| {
+                change.on(&NodeValues {
+                    name: Some(mirror.node.clone()),
+                    address: Some(peer.address),
+                })
+            };
+            let mirrors = self.mirrors_of(peer).await.unwrap_or_default();
+            let edits = mirrors.first().and_then(|mirror| on_peer(mirror).ok()).map(|c| c.edits);
+            let shows = |edit: &Edit| {
+                let container = mirrors.iter().find_map(|m| m.pod.container(edit.component));
+                let args = container.map(|container| container.arguments().unwrap_or_default());
+                args.map_or(edit.if_present, |args| {
+                    edit.arguments_hold(&own_flags(profile, edit.component, &args))
+                })
+            };
+            let recorded = self.board.proof_of(peer.address).is_some_and(proven);
+            let has_it = match (self.fresh_proof(peer), edits) {
+                // A mirror pod shows arguments. For the rest there is only the peer's own word.
+                (None, Some(edits)) => {
+                    edits.iter().all(|edit| shows(edit) && (edit.is_only_arguments() || recorded))
+                }
+                _ => recorded,
             };
             lacking.extend((!has_it).then(|| peer.name.clone()));
         }

@@ -120,6 +120,7 @@ mod tests {
         let process = Process {
             identity,
             component: Component::Scheduler,
+            launcher: vec![],
             args: vec![],
             age: Duration::ZERO,
         };

@@ -19,7 +19,7 @@ pub fn settings(directory: &Path) -> Result<Settings, Error> {
     }
     profiles.extend(Profile::built_in().map_err(Error::content(directory))?);
     let profile = choose(profiles, config.profile.as_deref(), directory)?;
-    config.settle_on(profile, &hostname()).map_err(Error::content(directory))
+    config.settle_on(profile, &hostname(), directory).map_err(Error::content(directory))
 }
 
 pub fn hostname() -> String {

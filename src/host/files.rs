@@ -76,7 +76,7 @@ pub fn replace(path: &Path, content: &str) -> Result<(), Error> {
     let write = || {
         let path = fs::canonicalize(path)?;
         let old = File::open(&path)?;
-        swap_in(&path, content, |new| {
+        swap_in(&path, content.as_bytes(), |new| {
             let metadata = old.metadata()?;
             fchown(new, Some(metadata.uid()), Some(metadata.gid()))?;
             copy_attributes(&old, new)?;
@@ -87,8 +87,8 @@ pub fn replace(path: &Path, content: &str) -> Result<(), Error> {
 }
 
 /// Writes a file of quorate's own in one step.
-pub fn create(path: &Path, content: &str, mode: u32) -> Result<(), Error> {
-    swap_in(path, content, |new| new.set_permissions(Permissions::from_mode(mode)))
+pub fn create(path: &Path, content: impl AsRef<[u8]>, mode: u32) -> Result<(), Error> {
+    swap_in(path, content.as_ref(), |new| new.set_permissions(Permissions::from_mode(mode)))
         .map_err(Error::io("write", path))
 }
 
@@ -112,9 +112,9 @@ pub fn remove(path: &Path) -> Result<(), Error> {
     }
 }
 
-fn swap_in(
+pub(super) fn swap_in(
     path: &Path,
-    content: &str,
+    content: &[u8],
     finish: impl FnOnce(&File) -> io::Result<()>,
 ) -> io::Result<()> {
     // The kubelet passes over dot files, and nodelet over names that do not end in `.yaml`.
@@ -125,7 +125,7 @@ fn swap_in(
         // A draft left by a crash is removed, not opened: it could be a link to anywhere.
         let _ = fs::remove_file(&draft);
         let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
-        file.write_all(content.as_bytes())?;
+        file.write_all(content)?;
         finish(&file)?;
         file.sync_all()?;
         fs::rename(&draft, path)?;
@@ -134,7 +134,7 @@ fn swap_in(
     write().inspect_err(|_| drop(fs::remove_file(&draft)))
 }
 
-fn copy_attributes(old: &File, new: &File) -> io::Result<()> {
+pub(super) fn copy_attributes(old: &File, new: &File) -> io::Result<()> {
     let names = match old.list_xattr() {
         Err(error) if error.kind() == io::ErrorKind::Unsupported => return Ok(()),
         other => other?,
@@ -147,7 +147,7 @@ fn copy_attributes(old: &File, new: &File) -> io::Result<()> {
     Ok(())
 }
 
-fn sync_parent(path: &Path) -> io::Result<()> {
+pub(super) fn sync_parent(path: &Path) -> io::Result<()> {
     File::open(path.parent().unwrap_or(path))?.sync_all()
 }
 
@@ -165,6 +165,29 @@ mod tests {
         assert_eq!(read(&path).unwrap(), "new");
         assert_eq!(fs::metadata(&path).unwrap().mode() & 0o777, 0o440);
         assert_eq!(fs::read_dir(directory.path()).unwrap().count(), 1);
+    }
+
+    #[test]
+    fn a_reader_never_sees_half_a_file_and_extended_attributes_stay() {
+        // Beside the test's binary, since an older tmpfs takes no extended attributes.
+        let directory =
+            tempfile::tempdir_in(std::env::current_exe().unwrap().parent().unwrap()).unwrap();
+        let path = directory.path().join("etcd.yaml");
+        create(&path, "old", 0o600).unwrap();
+        xattr::set(&path, "user.label", b"kept").unwrap();
+        let reader = File::open(&path).unwrap();
+        replace(&path, "new").unwrap();
+        assert_eq!(read_from(reader, &path).unwrap(), "old");
+        assert_eq!(xattr::get(&path, "user.label").unwrap().unwrap(), b"kept");
+
+        let while_writing = |_: &File| {
+            assert_eq!(
+                (list(directory.path()).unwrap(), read(&path).unwrap()),
+                (vec![path.clone()], "new".into())
+            );
+            Ok(())
+        };
+        swap_in(&path, b"newer", while_writing).unwrap();
     }
 
     #[test]

@@ -67,6 +67,11 @@ fn last_words(log: &str, since: Timestamp) -> Option<String> {
         .filter(|(at, text)| *at >= since && !text.is_empty())
         .map(|(_, text)| text)
         .collect();
+    complaint(&lines.iter().map(String::as_str).collect::<Vec<_>>())
+}
+
+/// The line of a component's output that best says what it objects to.
+pub fn complaint(lines: &[&str]) -> Option<String> {
     let last = |wanted: &dyn Fn(&str) -> bool| lines.iter().rev().find(|line| wanted(line));
     let line = last(&|line| FATAL.is_match(line))
         .or_else(|| last(&|line| !ROUTINE.is_match(line)))

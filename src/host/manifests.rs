@@ -3,12 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use super::{Error, detect, files};
-use crate::cause;
 use crate::change::{Component, Flags};
-use crate::manifest::{Container, Pod};
+use crate::manifest::{self, Container, Pod};
 use crate::plan::{Appended, Source};
 use crate::profile::environment::split_flags;
 use crate::profile::{Profile, Template};
+use crate::{cause, yaml};
 
 #[derive(Debug, Default)]
 pub struct Manifests {
@@ -40,7 +40,7 @@ impl Manifests {
         let mut found = Self::default();
         for path in paths {
             let parsed = files::read(&path)
-                .and_then(|text| Ok((Pod::parse(&text).map_err(Error::content(&path))?, text)));
+                .and_then(|text| Ok((first_pod(&text).map_err(Error::content(&path))?, text)));
             match parsed {
                 Ok((pod, text)) => found.sources.push(Source { path, text, pod }),
                 Err(error) => found.unreadable.push(cause::chain(&error)),
@@ -54,7 +54,7 @@ impl Manifests {
     }
 
     pub fn flags(&self, component: Component) -> Flags {
-        Flags::parse(&self.find(component).and_then(|(_, c)| c.arguments()).unwrap_or_default())
+        self.find(component).map_or_else(|| Flags::parse(&[]), |(pod, _)| pod.flags(component))
     }
 
     /// Where on the host the file is that one of a component's flags names.
@@ -62,6 +62,17 @@ impl Manifests {
         let (pod, container) = self.find(component)?;
         pod.host_path(container, self.flags(component).last(flag)?)
     }
+}
+
+/// The kubelet runs a file's first document, and ignores the rest.
+fn first_pod(text: &str) -> Result<Pod, manifest::Error> {
+    Pod::parse(text).or_else(|error| {
+        let manifest::Error::Yaml(yaml::Error::SeveralDocuments { .. }) = error else {
+            return Err(error);
+        };
+        let mut markers = text.match_indices("\n---").take(2);
+        markers.find_map(|(at, _)| Pod::parse(&text[..at]).ok()).ok_or(error)
+    })
 }
 
 fn template_path(template: &Template) -> Result<PathBuf, Error> {

@@ -7,6 +7,9 @@ pub mod files;
 pub mod logs;
 pub mod manifests;
 pub mod process;
+pub mod runtime;
+pub mod sandbox;
+pub mod side;
 pub mod systemd;
 
 use std::io;

@@ -1,15 +1,18 @@
 //! Control-plane processes, as `/proc` shows them.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
-use nix::unistd::{SysconfVar, sysconf};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::{Pid, SysconfVar, sysconf};
+use serde::{Deserialize, Serialize};
 
-use crate::change::Component;
+use crate::change::{Component, Flags};
 
 /// A pid with its start time, since pids are reused.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
     pub pid: u32,
     pub started: u64,
@@ -19,9 +22,47 @@ pub struct Identity {
 pub struct Process {
     pub identity: Identity,
     pub component: Component,
-    /// The arguments after the binary.
+    /// The words that start it: its binary, and for hyperkube a command.
+    pub launcher: Vec<String>,
+    /// The arguments after those.
     pub args: Vec<String>,
     pub age: Duration,
+}
+
+impl Process {
+    pub fn environment(&self) -> BTreeMap<String, String> {
+        let bytes = fs::read(format!("/proc/{}/environ", self.identity.pid)).unwrap_or_default();
+        let text = String::from_utf8_lossy(&bytes);
+        let pairs = text.split('\0').filter_map(|entry| entry.split_once('='));
+        pairs.map(|(name, value)| (name.into(), value.into())).collect()
+    }
+
+    /// The uid of its pod, which changes with the manifest. The kubelet's own mounts show it.
+    pub fn pod(&self) -> Option<String> {
+        let mounts = fs::read_to_string(format!("/proc/{}/mountinfo", self.identity.pid)).ok()?;
+        mounts.split("/pods/").skip(1).find_map(|rest| {
+            let (uid, rest) = rest.split_once('/')?;
+            (rest.starts_with("etc-hosts ") || rest.starts_with("containers/")).then(|| uid.into())
+        })
+    }
+
+    pub fn is_alive(&self) -> bool {
+        let Identity { pid, .. } = self.identity;
+        inspect(pid, Path::new(&format!("/proc/{pid}")))
+            .is_some_and(|now| now.identity == self.identity)
+    }
+
+    /// Does nothing if it has gone, or if its pid is now another's.
+    pub fn signal(&self, signal: Signal) {
+        if self.is_alive() {
+            let _ = kill(Pid::from_raw(self.identity.pid.cast_signed()), signal);
+        }
+    }
+
+    /// Whether there is anything at a path in its container.
+    pub fn sees(&self, path: &str) -> bool {
+        fs::symlink_metadata(format!("/proc/{}/root{path}", self.identity.pid)).is_ok()
+    }
 }
 
 /// The components that run as root's pods do, in the host's network. A tenant's own apiserver or
@@ -38,10 +79,25 @@ pub fn components() -> Vec<Process> {
         .collect()
 }
 
-fn inspect(pid: u32, directory: &Path) -> Option<Process> {
+/// A flag of this host's kubelet.
+pub fn kubelet_flag(name: &str) -> Option<String> {
+    let host_network = fs::read_link("/proc/1/ns/net").ok();
+    fs::read_dir("/proc").ok()?.flatten().map(|entry| entry.path()).find_map(|directory| {
+        let argv = argv(&directory).filter(|argv| {
+            argv.first().is_some_and(|program| Path::new(program).ends_with("kubelet"))
+        })?;
+        let value = Flags::parse(&argv[1..]).last(name)?.to_owned();
+        (fs::read_link(directory.join("ns/net")).ok() == host_network).then_some(value)
+    })
+}
+
+fn argv(directory: &Path) -> Option<Vec<String>> {
     let cmdline = fs::read(directory.join("cmdline")).ok()?;
-    let argv: Vec<String> =
-        String::from_utf8_lossy(&cmdline).split_terminator('\0').map(Into::into).collect();
+    Some(String::from_utf8_lossy(&cmdline).split_terminator('\0').map(Into::into).collect())
+}
+
+fn inspect(pid: u32, directory: &Path) -> Option<Process> {
+    let argv = argv(directory)?;
     let (component, args) = Component::launched_by(&argv)?;
 
     let stat = fs::read_to_string(directory.join("stat")).ok()?;
@@ -49,7 +105,14 @@ fn inspect(pid: u32, directory: &Path) -> Option<Process> {
     let started: u64 = stat.rsplit_once(')')?.1.split_whitespace().nth(19)?.parse().ok()?;
     let ticks = sysconf(SysconfVar::CLK_TCK).ok()??;
     let age = uptime()?.saturating_sub(Duration::from_secs_f64(started as f64 / ticks as f64));
-    Some(Process { identity: Identity { pid, started }, component, args: args.to_vec(), age })
+    let launcher = argv[..argv.len() - args.len()].to_vec();
+    Some(Process {
+        identity: Identity { pid, started },
+        component,
+        launcher,
+        args: args.to_vec(),
+        age,
+    })
 }
 
 fn uptime() -> Option<Duration> {

@@ -1,42 +1,10 @@
 //! Decides which arguments to replace, add and remove. Knows nothing of YAML.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
-use super::has_placeholder;
-use crate::change::flags::{FEATURE_GATES, Occurrence, gate_entry, is_value};
+use super::lists;
+use crate::change::flags::{APPENDING, Occurrence, is_value};
 use crate::change::{Edit, Flags, Setting};
-
-/// Flags whose repeats add up, so that keeping only one would silently drop the others.
-const APPENDING: [&str; 28] = [
-    "admission-control",
-    "api-audiences",
-    "authorization-mode",
-    "cipher-suites",
-    "controllers",
-    "cors-allowed-origins",
-    "disable-admission-plugins",
-    "disabled-metrics",
-    "emulated-version",
-    "enable-admission-plugins",
-    "etcd-servers",
-    "etcd-servers-overrides",
-    "feature-gates",
-    "kubelet-preferred-address-types",
-    "oidc-required-claim",
-    "oidc-signing-algs",
-    "requestheader-allowed-names",
-    "requestheader-extra-headers-prefix",
-    "requestheader-group-headers",
-    "requestheader-uid-headers",
-    "requestheader-username-headers",
-    "runtime-config",
-    "service-account-api-audiences",
-    "service-account-issuer",
-    "service-account-key-file",
-    "tls-cipher-suites",
-    "tls-sni-cert-key",
-    "watch-cache-sizes",
-];
 
 /// Indices count from the component's first argument, in the list as the earlier steps left it.
 #[derive(Debug)]
@@ -54,50 +22,35 @@ pub struct Refusal {
 /// The steps after which `edit` holds; none if it already does.
 pub fn plan(arguments: &[String], edit: &Edit) -> Result<Vec<Step>, Refusal> {
     let flags = Flags::parse(arguments);
-    let mut draft = Draft { arguments, changed: BTreeMap::new(), added: Vec::new() };
-    let mut gates = Vec::new();
-    for (setting, value) in edit.settings() {
-        let current = flags.read(setting);
-        let holds = current.iter().map(String::as_str).eq(value);
-        match setting {
-            // Also when it seems to hold: a placeholder may hide the gate.
-            Setting::Gate(name) => {
-                refuse_opaque_gates(&flags)?;
-                gates.extend((!holds).then_some((name.as_str(), value)));
+    let mut line = Line { arguments, changed: BTreeMap::new(), added: BTreeMap::new() };
+    let mut entries = BTreeMap::<_, Vec<_>>::new();
+    for (setting, values) in edit.arguments() {
+        let (current, value) = (flags.read(setting), values.first().map(String::as_str));
+        match (setting, setting.flag()) {
+            (Setting::Flag(_) | Setting::Repeated(_), _) if current == *values => {}
+            (Setting::Flag(name), _) => line.flag(&flags, name, value, current.len())?,
+            (Setting::Repeated(name), _) => line.repeat(&flags, name, values),
+            (_, name) => {
+                entries.entry(name.unwrap_or_default()).or_default().push((setting, value))
             }
-            Setting::Flag(_) if holds => {}
-            Setting::Flag(name) => draft.flag(&flags, name, value, current.len())?,
         }
     }
-    draft.gates(&flags, &gates);
-    Ok(draft.steps())
-}
-
-fn refuse_opaque_gates(flags: &Flags) -> Result<(), Refusal> {
-    let opaque = |entry: &str| {
-        has_placeholder(entry) || (!entry.trim().is_empty() && gate_entry(entry).is_none())
-    };
-    match flags.named(FEATURE_GATES).find(|flag| flag.value.split(',').any(opaque)) {
-        None => Ok(()),
-        Some(flag) => Err(Refusal {
-            index: flag.index,
-            reason: format!(
-                "the gate list {:?} holds a placeholder or an entry that is not NAME=VALUE; \
-                 set the gate where the list comes from",
-                flag.value
-            ),
-        }),
+    for (name, wanted) in entries {
+        line.list(&flags, name, lists::merge(&flags, name, &wanted)?);
     }
+    Ok(line.steps())
 }
 
-struct Draft<'a> {
+/// A command line, and what is to become of it.
+struct Line<'a> {
     arguments: &'a [String],
     /// `None` removes the argument.
     changed: BTreeMap<usize, Option<String>>,
-    added: Vec<String>,
+    /// By the argument that they go before.
+    added: BTreeMap<usize, Vec<String>>,
 }
 
-impl Draft<'_> {
+impl Line<'_> {
     fn flag(
         &mut self,
         flags: &Flags,
@@ -111,40 +64,55 @@ impl Draft<'_> {
                 Some(last) if values_now > 1 && APPENDING.contains(&name) => {
                     let reason = format!(
                         "--{name} is given {values_now} values that add up, and setting it would \
-                         drop them; merge them by hand, or remove the flag first"
+                         drop them; list all that it should have under `repeat`, or edit its members"
                     );
                     return Err(Refusal { index: last.index, reason });
                 }
                 Some(last) => self.set(last, value),
-                None => self.added.push(format!("--{name}={value}")),
+                None => self.add(None, name, value),
             }
         }
         found.into_iter().for_each(|flag| self.remove(flag));
         Ok(())
     }
 
-    fn gates(&mut self, flags: &Flags, wanted: &[(&str, Option<&str>)]) {
-        let found: Vec<_> = flags.named(FEATURE_GATES).collect();
-        let entries = |flag: &&Occurrence| flag.value.split(',').map(String::from).collect();
-        let mut lists: Vec<Vec<String>> = found.iter().map(entries).collect();
-        if lists.is_empty() {
-            lists.push(Vec::new());
-        }
-        // Mixing `kube:Gate` with bare `Gate` entries is fatal.
-        let prefix = if found.iter().any(|flag| flag.value.contains(':')) { "kube:" } else { "" };
-        for (name, value) in wanted {
-            merge_gate(&mut lists, name, *value, prefix);
-        }
-        for (index, list) in lists.iter().enumerate() {
-            let value = list.join(",");
-            match found.get(index) {
-                Some(flag) if flag.value == value => {}
-                Some(flag) if !value.contains('=') => self.remove(flag),
-                Some(flag) => self.set(flag, &value),
-                None if list.is_empty() => {}
-                None => self.added.push(format!("--{FEATURE_GATES}={value}")),
+    /// Keeps each occurrence that is already in its turn.
+    fn repeat(&mut self, flags: &Flags, name: &str, values: &[String]) {
+        let mut found: VecDeque<_> = flags.named(name).collect();
+        let behind = found.back().map(|last| last.index + 1 + usize::from(last.two_items));
+        for (index, value) in values.iter().enumerate() {
+            if let Some(at) = found.iter().position(|flag| flag.value == *value) {
+                found.drain(..=at).take(at).for_each(|flag| self.remove(flag));
+            } else if let Some(spare) = found.pop_front_if(|f| !values[index..].contains(&f.value))
+            {
+                self.set(spare, value);
+            } else {
+                self.add(found.front().map(|next| next.index).or(behind), name, value);
             }
         }
+        found.into_iter().for_each(|flag| self.remove(flag));
+    }
+
+    /// `values` has one for each effective occurrence, and then any new ones.
+    fn list(&mut self, flags: &Flags, name: &str, values: Vec<Option<String>>) {
+        let found = flags.effective(name);
+        let behind = found.last().map(|last| last.index + 1 + usize::from(last.two_items));
+        for (index, value) in values.iter().enumerate() {
+            match (found.get(index), value) {
+                (Some(flag), Some(value)) => self.set(flag, value),
+                (Some(flag), None) if APPENDING.contains(&name) => self.remove(flag),
+                // An overruled occurrence must not come into force.
+                (Some(_), None) => flags.named(name).for_each(|flag| self.remove(flag)),
+                (None, Some(value)) => self.add(behind, name, value),
+                (None, None) => {}
+            }
+        }
+    }
+
+    /// Always as one word: a boolean takes no second one.
+    fn add(&mut self, before: Option<usize>, name: &str, value: &str) {
+        let end = self.arguments.iter().take_while(|word| *word != "--").count();
+        self.added.entry(before.unwrap_or(end)).or_default().push(format!("--{name}={value}"));
     }
 
     fn set(&mut self, flag: &Occurrence, value: &str) {
@@ -170,36 +138,18 @@ impl Draft<'_> {
         self.changed.extend((flag.index..=last).map(|index| (index, None)));
     }
 
-    /// Additions go first, while their neighbours are still there to copy the style from; the
-    /// rest go from the end backwards, so that no step moves a later step's argument.
-    fn steps(self) -> Vec<Step> {
-        let end = self.arguments.iter().take_while(|word| *word != "--").count();
-        let added = (end..).zip(self.added).map(|(index, word)| Step::Insert(index, word));
-        let changed = self.changed.into_iter().rev().map(|(index, word)| match word {
-            Some(word) => Step::Replace(index, word),
-            None => Step::Remove(index),
-        });
-        added.chain(changed).collect()
-    }
-}
-
-fn merge_gate(lists: &mut [Vec<String>], name: &str, value: Option<&str>, prefix: &str) {
-    let is_gate = |entry: &str| gate_entry(entry).is_some_and(|(gate, _)| gate == name);
-    let Some(value) = value else {
-        lists.iter_mut().for_each(|list| list.retain(|entry| !is_gate(entry)));
-        return;
-    };
-    let mut present = false;
-    for entry in lists.iter_mut().flatten().filter(|entry| is_gate(entry)) {
-        let old = entry.split_once('=').map_or("", |(_, old)| old.trim_start());
-        entry.replace_range(entry.len() - old.len().., value);
-        present = true;
-    }
-    if let Some(list) = lists.last_mut().filter(|_| !present) {
-        if list == &[""] {
-            list.clear();
+    /// From the end backwards, so that no step moves a later step's argument, and an addition's
+    /// neighbour is still there to copy the style from.
+    fn steps(mut self) -> Vec<Step> {
+        let mut steps = Vec::new();
+        for index in (0..=self.arguments.len()).rev() {
+            steps.extend(self.changed.remove(&index).map(|word| match word {
+                Some(word) => Step::Replace(index, word),
+                None => Step::Remove(index),
+            }));
+            let added = (index..).zip(self.added.remove(&index).unwrap_or_default());
+            steps.extend(added.map(|(index, word)| Step::Insert(index, word)));
         }
-        let at = list.iter().rposition(|entry| entry.contains('=')).map_or(0, |last| last + 1);
-        list.insert(at, format!("{prefix}{name}={value}"));
+        steps
     }
 }

@@ -1,202 +1,155 @@
 //! Carries edits out on a manifest's text, and proves that nothing else changed.
 
-use serde::de::IgnoredAny;
-use serde_json::Value;
+use std::collections::BTreeSet;
 
-use super::arguments::{self, Step};
-use super::list::List;
-use super::{Container, Error, Pod, has_template_markup, launch};
-use crate::change::flags::FEATURE_GATES;
-use crate::change::{Component, Edit, Flags, Setting};
-use crate::yaml::tree::{self, Kind, Node};
-use crate::yaml::{self, split_bom};
-
-/// Each step parses the text again, so this bounds the time that a degenerate file can take.
-const MAX_STEPS: usize = 500;
+use super::command::{self, Word};
+use super::draft::{Draft, Refusal};
+use super::pod::blame_template;
+use super::volumes::{self, Conflict, Fields};
+use super::{Container, Error, Pod, fields, has_template_markup};
+use crate::change::{Component, Edit, Field, Flags, Setting};
+use crate::yaml::split_bom;
 
 /// Makes all of `edits` or none. Where they all hold already, the text comes back unchanged.
 pub fn edit(text: &str, edits: &[Edit]) -> Result<String, Error> {
     let (bom, body) = split_bom(text);
-    let mut body = body.to_string();
-    let mut pod = Pod::parse(text)?;
+    let (mut body, mut pod) = (body.to_string(), Pod::parse(text)?);
     for edit in edits {
-        (body, pod) = edit_component(body, pod, edit)?;
+        let index = find(&pod, edit.component)?;
+        let draft = Draft::new(&body).map_err(|error| blame_template(&body, error))?;
+        let place = index.to_string();
+        let at = ["spec", "containers", &place];
+        if let Some(word) = unrendered_word(&pod.containers[index], edit) {
+            return Err(Error::Template {
+                line: draft.line(&Word::find(&draft, &at, word).path(&at)),
+            });
+        }
+        let edited =
+            edit_container(draft, &pod, index, edit).map_err(|Refusal { line, reason }| {
+                Error::Unsafe { line, component: edit.component, reason }
+            })?;
+        (body, pod) = edited.unwrap_or((body, pod));
     }
     Ok(format!("{bom}{body}"))
 }
 
-fn edit_component(text: String, pod: Pod, edit: &Edit) -> Result<(String, Pod), Error> {
-    let target = Target::find(&pod, edit.component)?;
-    let root = tree::parse(&text)?;
-    let container = &pod.containers[target.index];
-    let refuse = |word: usize, reason: &str| target.refusal(target.line(&root, word), reason);
+/// All that `edit` decides in this pod.
+pub fn settings(pod: &Pod, edit: &Edit) -> Vec<Setting> {
+    let fields = pod.container(edit.component).and_then(|c| wanted_fields(pod, c, edit).ok());
+    let fields = fields.unwrap_or_default().into_keys().map(Setting::Field);
+    edit.arguments().map(|(setting, _)| setting.clone()).chain(fields).collect()
+}
 
-    if let Some(word) = unrendered_word(container, edit) {
-        return Err(Error::Template { line: target.line(&root, word) });
-    }
-    let (Some(start), Some(before)) = (launch::first_argument(container), container.arguments())
-    else {
-        let reason = "a shell script or an unknown program starts it, so its flags are not in a \
-                      list; edit that command by hand";
-        return Err(refuse(0, reason));
+/// Whether `pod` has all that `edit` wants of it, its arguments aside.
+pub fn fields_hold(pod: &Pod, edit: &Edit) -> bool {
+    let holds = |(field, wanted): (&Field, &Option<serde_json::Value>)| {
+        let meaning = |value| fields::meaning(field, value);
+        pod.field(edit.component, field).map(meaning) == wanted.as_ref().map(meaning)
     };
-    let steps = arguments::plan(&before, edit)
-        .map_err(|refusal| refuse(start + refusal.index, &refusal.reason))?;
-    if steps.is_empty() {
-        return Ok((text, pod));
-    }
-    if steps.len() > MAX_STEPS {
-        return Err(refuse(0, &format!("more than {MAX_STEPS} of its arguments would change")));
+    let wanted = pod.container(edit.component).and_then(|c| wanted_fields(pod, c, edit).ok());
+    wanted.is_some_and(|wanted| wanted.iter().all(holds))
+}
+
+/// `None` if the pod would mean what it did: the kubelet would restart nothing for such an edit.
+fn edit_container(
+    mut draft: Draft,
+    pod: &Pod,
+    index: usize,
+    edit: &Edit,
+) -> Result<Option<(String, Pod)>, Refusal> {
+    let (component, container, place) = (edit.component, &pod.containers[index], index.to_string());
+    let at = ["spec", "containers", &place];
+    let line = draft.line(&at);
+    let refuse = |reason: String| Refusal { line, reason };
+
+    let wanted = wanted_fields(pod, container, edit)
+        .map_err(|(field, reason)| fields::refusal(&draft, index, &field, reason))?;
+    command::edit(&mut draft, &at, container, edit)?;
+    for (field, value) in &wanted {
+        fields::write(&mut draft, index, field, value.as_ref())?;
     }
 
-    let mut intended: Value = yaml::read(&text)?;
-    let mut edited = text.clone();
-    for step in &steps {
-        edited = target.take_step(&edited, &mut intended, start, step)?;
-    }
-    let is_json = |text: &str| serde_json::from_str::<IgnoredAny>(text).is_ok();
-    let as_intended = yaml::read::<Value>(&edited).is_ok_and(|actual| actual == intended)
-        && (is_json(&edited) || !is_json(&text));
-    let proven = Pod::parse(&edited).ok().filter(|pod| {
-        let after = pod.container(edit.component).and_then(Container::arguments);
-        as_intended && after.is_some_and(|after| only_edit_took_effect(edit, &before, &after))
+    let proven = draft.finish().and_then(|text| Some((Pod::parse(&text).ok()?, text)));
+    let proven = proven.filter(|(after, _)| {
+        after.index(component) == Some(index)
+            && only_edit_took_effect(edit, &pod.flags(component), &after.flags(component))
     });
-    match proven {
-        Some(pod) => Ok((edited, pod)),
-        None => Err(refuse(0, "the edited text would not read back as intended; edit it by hand")),
+    let (after, text) = proven.ok_or_else(|| {
+        refuse("the edited text would not read back as intended; edit it by hand".into())
+    })?;
+    let (old, new) = (pod.flags(component), after.flags(component));
+    let differs = |setting: &Setting| match setting.field() {
+        Some(_) => pod.read(component, setting) != after.read(component, setting),
+        None => old.read(setting) != new.read(setting),
+    };
+    let changed: Vec<_> = settings(pod, edit).into_iter().filter(differs).collect();
+    if let Some(fault) = after.faults().difference(&pod.faults()).next() {
+        return Err(refuse(format!("with this change, {fault}")));
     }
+    let mut flags = changed.iter().filter_map(Setting::flag).filter(|flag| *flag != "config-file");
+    if let (Component::Etcd, Some(file), Some(flag)) =
+        (component, after.etcd_config_file(), flags.next())
+    {
+        return Err(refuse(format!(
+            "it takes its settings from {file}, and would ignore --{flag}; change it there"
+        )));
+    }
+    Ok((!changed.is_empty()).then_some((text, after)))
+}
+
+fn wanted_fields(pod: &Pod, container: &Container, edit: &Edit) -> Result<Fields, Conflict> {
+    let mut wanted = Fields::new();
+    for (setting, values) in &edit.settings {
+        let value = values.first().and_then(|json| serde_json::from_str(json).ok());
+        wanted.extend(setting.field().map(|field| (field.clone(), value)));
+    }
+    for (kind, patch) in &edit.probes {
+        let field = Field::Probe(kind.clone());
+        let old = pod.field(edit.component, &field);
+        wanted.insert(field, patch.as_ref().map(|patch| fields::patched_probe(old, patch)));
+    }
+    wanted.extend(volumes::fields(pod, container, edit)?);
+    Ok(wanted)
 }
 
 /// Markup that the edit itself wrote does not count, or a second run would be refused.
 fn unrendered_word(container: &Container, edit: &Edit) -> Option<usize> {
-    let values = || edit.settings().filter_map(|(_, value)| value);
-    let ours = |word: &str| values().any(|v| has_template_markup(v) && word.ends_with(v));
-    container.argv().iter().position(|word| has_template_markup(word) && !ours(word))
+    let entries = edit
+        .arguments()
+        .flat_map(|(setting, values)| values.iter().map(String::as_str).chain(setting.entry()));
+    let ours: Vec<_> = entries.filter(|text| has_template_markup(text)).collect();
+    let theirs =
+        |word: &String| ours.iter().fold(word.clone(), |word, ours| word.replace(ours, ""));
+    container.argv().iter().position(|word| has_template_markup(&theirs(word)))
 }
 
 /// Removing an argument can hand a stray word to the bare flag before it.
-fn only_edit_took_effect(edit: &Edit, before: &[String], after: &[String]) -> bool {
-    let (before, after) = (Flags::parse(before), Flags::parse(after));
-    let touched = |name: &str| {
-        edit.settings().any(|(setting, _)| match setting {
-            Setting::Flag(flag) => flag == name,
-            Setting::Gate(_) => name == FEATURE_GATES,
-        })
-    };
+fn only_edit_took_effect(edit: &Edit, before: &Flags, after: &Flags) -> bool {
+    let touched: BTreeSet<_> = edit.settings.keys().filter_map(Setting::flag).collect();
     let untouched = |flags: &Flags| -> Vec<_> {
-        let rest = flags.all().iter().filter(|flag| !touched(&flag.name));
+        let rest = flags.all().iter().filter(|flag| !touched.contains(flag.name.as_str()));
         rest.map(|flag| (flag.name.clone(), flag.value.clone())).collect()
     };
-    edit.holds(&after) && untouched(&before) == untouched(&after)
+    edit.arguments_hold(after) && untouched(before) == untouched(after)
 }
 
-/// The container being edited.
-struct Target {
-    component: Component,
-    index: usize,
-}
-
-impl Target {
-    fn find(pod: &Pod, component: Component) -> Result<Target, Error> {
-        let containers = pod.containers.iter().enumerate();
-        let found: Vec<_> = containers.filter(|(_, c)| c.component == Some(component)).collect();
-        match found[..] {
-            [(index, _)] => Ok(Target { component, index }),
-            [] => {
-                let describe = |container: &Container| match container.component {
-                    Some(component) => component.to_string(),
-                    None => format!("container {:?}", container.name),
-                };
-                let present: Vec<_> = pod.containers.iter().map(describe).collect();
-                Err(Error::Absent { component, present: present.join(", ") })
-            }
-            _ => {
-                let names: Vec<_> = found.iter().map(|(_, c)| format!("{:?}", c.name)).collect();
-                Err(Error::Ambiguous { component, containers: names.join(", ") })
-            }
-        }
-    }
-
-    fn refusal(&self, line: usize, reason: &str) -> Error {
-        Error::Unsafe { line, component: self.component, reason: reason.into() }
-    }
-
-    /// The nodes from the root to the container, as far as they are written out.
-    fn path<'a>(&self, root: &'a Node) -> [Option<&'a Node>; 4] {
-        let spec = root.get("spec");
-        let containers = spec.and_then(|spec| spec.get("containers"));
-        [Some(root), spec, containers, containers.and_then(|list| list.children.get(self.index))]
-    }
-
-    /// The line of a word of the command line, or of the nearest thing to it.
-    fn line(&self, root: &Node, word: usize) -> usize {
-        let nearest = self.path(root).into_iter().flatten().last().unwrap_or(root);
-        let lists = ["command", "args"].into_iter().filter_map(|key| nearest.get(key));
-        lists.flat_map(|list| &list.children).nth(word).unwrap_or(nearest).line
-    }
-
-    fn refuse_shared<'a>(&self, nodes: impl IntoIterator<Item = &'a Node>) -> Result<(), Error> {
-        for node in nodes {
-            let (line, what) = match node.entry("<<") {
-                Some((key, _)) => (key.line, "a merge key"),
-                None if node.kind == Kind::Alias => (node.line, "an alias"),
-                None if node.anchored => (node.line, "an anchor"),
-                None if node.tagged => (node.line, "a tag"),
-                None => continue,
+/// The index of the one container that runs `component`.
+fn find(pod: &Pod, component: Component) -> Result<usize, Error> {
+    let containers = pod.containers.iter().enumerate();
+    let found: Vec<_> = containers.filter(|(_, c)| c.component == Some(component)).collect();
+    match found[..] {
+        [(index, _)] => Ok(index),
+        [] => {
+            let describe = |container: &Container| match container.component {
+                Some(component) => component.to_string(),
+                None => format!("container {:?}", container.name),
             };
-            let reason = format!(
-                "{what} is on the way to its flags, so an edit could mean more than it says; \
-                 write that part out plainly"
-            );
-            return Err(self.refusal(line, &reason));
+            let present: Vec<_> = pod.containers.iter().map(describe).collect();
+            Err(Error::Absent { component, present: present.join(", ") })
         }
-        Ok(())
-    }
-
-    /// Takes one step in the text, and the same step in the `intended` document.
-    fn take_step(
-        &self,
-        text: &str,
-        intended: &mut Value,
-        start: usize,
-        step: &Step,
-    ) -> Result<String, Error> {
-        let root = tree::parse(text)
-            .map_err(|_| self.refusal(1, "the edited text would not parse; edit it by hand"))?;
-        let path = self.path(&root);
-        self.refuse_shared(path.into_iter().flatten())?;
-        let container = path[3].unwrap_or(&root);
-        let lists = ["command", "args"].map(|key| container.get(key));
-        self.refuse_shared(lists.into_iter().flatten().filter(|list| list.kind == Kind::Alias))?;
-
-        let (Step::Replace(index, _) | Step::Insert(index, _) | Step::Remove(index)) = step;
-        let word = start + index;
-        let in_command = lists[0].map_or(0, |list| list.children.len());
-        // A new argument joins the list of the one before it.
-        let extends_command = matches!(step, Step::Insert(..)) && word == in_command && word > 0;
-        let (name, at) = if word < in_command || extends_command {
-            ("command", word)
-        } else {
-            ("args", word - in_command)
-        };
-        let no_list = || self.refusal(container.line, "it has no `command` or `args` list");
-        let (key, node) = container.entry(name).ok_or_else(no_list)?;
-        self.refuse_shared([node].into_iter().chain(&node.children))?;
-        let list = List::new(text, key, node).ok_or_else(no_list)?;
-        let values = intended
-            .pointer_mut(&format!("/spec/containers/{}/{name}", self.index))
-            .and_then(Value::as_array_mut)
-            .filter(|values| values.len() == node.children.len());
-
-        let spliced = values.and_then(|values| match step {
-            Step::Replace(_, new) => list.replace(at, new).inspect(|_| values[at] = (**new).into()),
-            Step::Insert(_, new) => {
-                list.insert(at, new).inspect(|_| values.insert(at, (**new).into()))
-            }
-            Step::Remove(_) => list.remove(at).inspect(|_| _ = values.remove(at)),
-        });
-        spliced.ok_or_else(|| {
-            self.refusal(self.line(&root, word), "the list's layout is unusual; edit it by hand")
-        })
+        _ => {
+            let names: Vec<_> = found.iter().map(|(_, c)| format!("{:?}", c.name)).collect();
+            Err(Error::Ambiguous { component, containers: names.join(", ") })
+        }
     }
 }

@@ -1,6 +1,8 @@
 //! Which component a container runs, and where that component's own arguments begin.
 
 use super::Container;
+use super::script::{self, Invocation, Passing};
+use super::shell::{self, Doubt};
 use crate::change::Component;
 
 /// Programs that run the rest of their command line unchanged.
@@ -39,18 +41,51 @@ fn runs(containers: &[Container], component: Component) -> bool {
     containers.iter().any(|container| container.component == Some(component))
 }
 
-/// The index, in `command` followed by `args`, of the component's first own argument.
-pub fn first_argument(container: &Container) -> Option<usize> {
-    let component = container.component?;
-    let argv = container.argv();
+/// Where a component's own arguments are. Indices count through `command` and then `args`.
+pub enum Launch {
+    /// They are the words from this one on.
+    List(usize),
+    Script(usize, Invocation),
+    /// This word is a script that cannot be followed.
+    Doubtful(usize, Doubt),
+    Unknown,
+}
+
+pub fn launch(container: &Container) -> Launch {
+    let (Some(component), argv) = (container.component, container.argv()) else {
+        return Launch::Unknown;
+    };
     if let Some((_, start)) = by_binary(&argv) {
-        return Some(start);
+        return Launch::List(start);
     }
-    if argv.iter().any(|word| is_shell(word)) {
-        return None;
+    let Some(shell) = argv.iter().position(|word| is_shell(word)) else {
+        return unwrapped(container, component, &argv).map_or(Launch::Unknown, Launch::List);
+    };
+    let Some(word) = script_word(&argv, shell) else { return Launch::Unknown };
+    match script::find(&argv[word], component) {
+        Ok(Passing::Written(invocation)) => Launch::Script(word, invocation),
+        // The word behind a script is its `$0`.
+        Ok(Passing::Through) if word + 2 <= argv.len() => Launch::List(word + 2),
+        Ok(Passing::Through) => Launch::Unknown,
+        Err(doubt) => Launch::Doubtful(word, doubt),
     }
+}
+
+/// The first word behind the shell's options, if `-c` is among them.
+fn script_word(argv: &[String], shell: usize) -> Option<usize> {
+    let has = |word: &str, letter| {
+        word.starts_with(['-', '+']) && !word.starts_with("--") && word.contains(letter)
+    };
+    let is_option = |at: &usize| argv[*at].starts_with(['-', '+']) || has(&argv[at - 1], 'o');
+    let word = (shell + 1..argv.len()).find(|at| !is_option(at))?;
+    let inline = argv[shell..word].iter().any(|option| has(option, 'c'));
+    (inline && !argv[shell].ends_with(".sh")).then_some(word)
+}
+
+/// The first argument, where neither a known wrapper nor a shell comes before it.
+fn unwrapped(container: &Container, component: Component, argv: &[String]) -> Option<usize> {
     // The container's name vouches for a wrapper that is not on the list.
-    if let Some((_, start)) = find_binary(&argv).filter(|(found, _)| *found == component) {
+    if let Some((_, start)) = find_binary(argv).filter(|(found, _)| *found == component) {
         return Some(start);
     }
     if !container.command.is_empty() {
@@ -72,7 +107,7 @@ fn is_shell(word: &str) -> bool {
     !word.starts_with('-') && (SHELLS.contains(&base_name(word)) || word.ends_with(".sh"))
 }
 
-fn by_binary(argv: &[String]) -> Option<(Component, usize)> {
+pub fn by_binary(argv: &[String]) -> Option<(Component, usize)> {
     let wrapped = WRAPPERS.contains(&base_name(argv.first()?));
     (wrapped || Component::launched_by(argv).is_some()).then(|| find_binary(argv)).flatten()
 }
@@ -87,11 +122,11 @@ fn find_binary(argv: &[String]) -> Option<(Component, usize)> {
 }
 
 fn by_script(argv: &[String]) -> Option<Component> {
-    let shell = argv.iter().position(|word| is_shell(word))?;
-    let script = argv[shell + 1..].join("\n").replace("\\\n", " ");
+    let program = argv.iter().position(|word| is_shell(word))?;
+    let script = argv[program + 1..].join("\n").replace("\\\n", " ");
     script.split(['\n', ';', '&', '|', '(']).find_map(|statement| {
         let words = statement.split_whitespace();
-        let command = words.skip_while(|word| *word == "exec" || word.contains('='));
+        let command = words.skip_while(|word| shell::is_keyword(word) || word.contains('='));
         by_binary(&command.map(String::from).collect::<Vec<_>>()).map(|(component, _)| component)
     })
 }

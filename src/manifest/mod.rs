@@ -1,19 +1,29 @@
 //! Static-pod manifests: reading them, and editing them without disturbing another byte.
 
 mod arguments;
+mod collection;
+mod command;
+mod draft;
 mod editor;
+mod faults;
+mod fields;
+mod house;
 mod launch;
-mod list;
+mod lists;
 mod pod;
 mod probe;
-#[cfg(test)]
-mod properties;
 mod scalar;
+mod script;
+mod shell;
 #[cfg(test)]
 mod tests;
+mod text;
+mod volumes;
 
-pub use editor::edit;
-pub use pod::{Container, Pod};
+pub use editor::{edit, fields_hold, settings};
+pub use faults::etcd_variable;
+pub use lists::near_misses;
+pub use pod::{Container, Mount, Pod};
 pub use probe::{Probe, ProbeAction};
 
 use crate::change::Component;

@@ -1,12 +1,15 @@
 //! The parts of a pod that quorate needs. Everything else in the manifest is ignored.
 
 use std::path::{Component as Part, Path, PathBuf};
+use std::time::Duration;
 
 use serde::Deserialize;
+use serde_json::Value;
 
+use super::launch::{self, Launch};
 use super::probe::{PortSpec, ProbeSpec};
-use super::{Error, Probe, has_template_markup, launch};
-use crate::change::Component;
+use super::{Error, Probe, has_template_markup};
+use crate::change::{Component, Flags};
 use crate::yaml;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -15,6 +18,8 @@ pub struct Pod {
     pub namespace: String,
     pub containers: Vec<Container>,
     volumes: Vec<Volume>,
+    /// All of it, or null if a part that is otherwise ignored cannot be read.
+    pub(super) document: Value,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,7 +30,7 @@ pub struct Container {
     pub command: Vec<String>,
     pub args: Vec<String>,
     pub probes: Vec<Probe>,
-    mounts: Vec<Mount>,
+    pub mounts: Vec<Mount>,
 }
 
 #[derive(Default, Deserialize)]
@@ -74,9 +79,11 @@ struct ContainerSpec {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Mount {
-    name: String,
-    mount_path: String,
+pub struct Mount {
+    pub name: String,
+    pub mount_path: String,
+    /// Any value, because a template may have a placeholder there.
+    read_only: Value,
     sub_path: Option<String>,
     sub_path_expr: Option<String>,
 }
@@ -91,6 +98,8 @@ struct Volume {
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 struct HostPath {
     path: Option<PathBuf>,
+    #[serde(rename = "type")]
+    kind: Option<String>,
 }
 
 impl Pod {
@@ -113,6 +122,7 @@ impl Pod {
             namespace: namespace.unwrap_or_else(|| "default".into()),
             containers,
             volumes: spec.volumes,
+            document: yaml::read(text).unwrap_or_default(),
         })
     }
 
@@ -120,16 +130,31 @@ impl Pod {
         self.containers.iter().find(|container| container.component == Some(component))
     }
 
+    pub fn flags(&self, component: Component) -> Flags {
+        Flags::parse(&self.container(component).and_then(Container::arguments).unwrap_or_default())
+    }
+
+    /// With a `uid` of its own, the kubelet takes an edited pod for the same one.
+    pub fn has_fixed_uid(&self) -> bool {
+        self.document["metadata"]["uid"].as_str().is_some_and(|uid| !uid.is_empty())
+    }
+
+    /// How long a container is given to exit.
+    pub fn grace(&self) -> Duration {
+        Duration::from_secs(
+            self.document["spec"]["terminationGracePeriodSeconds"].as_u64().unwrap_or(30),
+        )
+    }
+
+    /// What the kubelet requires a mount's path on the host to be, such as `Directory`.
+    pub fn path_type(&self, mount: &Mount) -> Option<&str> {
+        let volume = self.volumes.iter().find(|volume| volume.name == mount.name)?;
+        volume.host_path.as_ref()?.kind.as_deref().filter(|_| mount.sub_path.is_none())
+    }
+
     /// Where `path` in the container is on the host, if a hostPath mount puts it there.
     pub fn host_path(&self, container: &Container, path: &str) -> Option<PathBuf> {
-        let path = normalise(path);
-        let (mount, rest) = container
-            .mounts
-            .iter()
-            .filter_map(|mount| {
-                Some((mount, path.strip_prefix(normalise(&mount.mount_path)).ok()?))
-            })
-            .min_by_key(|(_, rest)| rest.components().count())?;
+        let (mount, rest) = container.mount_over(path)?;
         if mount.sub_path_expr.is_some() {
             return None;
         }
@@ -137,7 +162,7 @@ impl Pod {
         let mut resolved = volume.host_path.as_ref()?.path.clone()?;
         // Part by part: joining an empty path would leave a trailing slash on a mounted file.
         resolved.extend(Path::new(mount.sub_path.as_deref().unwrap_or_default()));
-        resolved.extend(rest);
+        resolved.extend(&rest);
         Some(resolved)
     }
 }
@@ -163,9 +188,22 @@ impl Container {
         }
     }
 
-    /// The component's own arguments, or `None` when a script stands between them and the manifest.
+    /// The component's own arguments, unless something unreadable stands between them and the pod.
     pub fn arguments(&self) -> Option<Vec<String>> {
-        launch::first_argument(self).map(|start| self.argv().split_off(start))
+        match launch::launch(self) {
+            Launch::List(start) => Some(self.argv().split_off(start)),
+            Launch::Script(_, invocation) => Some(invocation.arguments()),
+            Launch::Doubtful(..) | Launch::Unknown => None,
+        }
+    }
+
+    /// The innermost mount that `path` is in, and the rest of the path.
+    pub fn mount_over(&self, path: &str) -> Option<(&Mount, PathBuf)> {
+        let path = normalise(path);
+        let within = |mount: &Mount| path.strip_prefix(normalise(&mount.mount_path)).ok();
+        let mounts =
+            self.mounts.iter().filter_map(|mount| Some((mount, within(mount)?.to_owned())));
+        mounts.min_by_key(|(_, rest)| rest.components().count())
     }
 
     pub(super) fn argv(&self) -> Vec<String> {
@@ -173,8 +211,14 @@ impl Container {
     }
 }
 
+impl Mount {
+    pub fn is_read_only(&self) -> bool {
+        self.read_only == true
+    }
+}
+
 /// A syntax error in a template is better explained by the markup than by the parser.
-fn blame_template(text: &str, error: yaml::Error) -> Error {
+pub(super) fn blame_template(text: &str, error: yaml::Error) -> Error {
     let markup = |line: &str| has_template_markup(line) && !line.trim_start().starts_with('#');
     match (&error, text.lines().position(markup)) {
         (yaml::Error::At { .. }, Some(index)) => Error::Template { line: index + 1 },
@@ -183,7 +227,7 @@ fn blame_template(text: &str, error: yaml::Error) -> Error {
 }
 
 /// Resolves `..` by the text alone, so that a path cannot seem to be inside a mount that it leaves.
-fn normalise(path: &str) -> PathBuf {
+pub(super) fn normalise(path: &str) -> PathBuf {
     let mut clean = PathBuf::from("/");
     for part in Path::new(path).components() {
         match part {

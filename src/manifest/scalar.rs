@@ -1,6 +1,9 @@
 //! Writing a string so that Kubernetes, which reads YAML 1.1, reads the same string back.
 
-use crate::yaml::tree::Style;
+use std::ops::Range;
+
+use super::text::{indentation, with_breaks_of};
+use crate::yaml::tree::{Node, Style};
 
 /// `value` in the preferred style if that is safe, and otherwise in double quotes.
 pub fn render(value: &str, preferred: Style, in_flow: bool) -> String {
@@ -16,7 +19,7 @@ fn needs_escape(c: char) -> bool {
     c.is_control() || matches!(c, '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}')
 }
 
-fn is_plain_safe(value: &str, in_flow: bool) -> bool {
+pub fn is_plain_safe(value: &str, in_flow: bool) -> bool {
     const KEYWORDS: [&str; 9] = ["y", "n", "yes", "no", "on", "off", "true", "false", "null"];
     // Whatever starts otherwise may be a number, a date or an indicator.
     let word = value.strip_prefix("--").or(value.strip_prefix('-')).unwrap_or(value);
@@ -25,7 +28,11 @@ fn is_plain_safe(value: &str, in_flow: bool) -> bool {
         || value.contains(": ")
         || value.contains(" #")
         || (in_flow && value.contains([',', '[', ']', '{', '}', '?', ':']));
-    word.starts_with(|c: char| c.is_ascii_alphabetic() || c == '/') && !misread
+    // A quantity with a unit is no number to YAML, and nor is an address.
+    let unit = value.trim_start_matches(|c: char| c.is_ascii_digit());
+    let quantity = unit != value && ["m", "M", "G", "Ki", "Mi", "Gi", "Ti"].contains(&unit);
+    let textual = word.starts_with(|c: char| c.is_ascii_alphabetic() || c == '/');
+    (textual || quantity || value.parse::<std::net::Ipv4Addr>().is_ok()) && !misread
 }
 
 /// Uses only the escapes that YAML and JSON share.
@@ -34,10 +41,67 @@ fn double_quoted(value: &str) -> String {
     for c in value.chars() {
         match c {
             '"' | '\\' => text.extend(['\\', c]),
+            '\n' => text.push_str("\\n"),
             _ if needs_escape(c) => text.push_str(&format!("\\u{:04x}", u32::from(c))),
             _ => text.push(c),
         }
     }
     text.push('"');
     text
+}
+
+/// `text` with a part of the string `node` replaced. The part ends behind a visible character.
+pub fn splice(text: &str, node: &Node, part: Range<usize>, new: &str) -> Option<String> {
+    let source = locate(text, node, part)?;
+    let new = match node.style()? {
+        Style::Double => double_quoted(new).strip_prefix('"')?.strip_suffix('"')?.into(),
+        Style::Single => new.replace('\'', "''"),
+        Style::Plain => new.into(),
+        Style::Block => {
+            let first = visible(text, node)?.first()?.start;
+            new.replace('\n', &format!("\n{}", indentation(text, first)))
+        }
+    };
+    let new = with_breaks_of(text, source.start, &new);
+    Some(format!("{}{new}{}", &text[..source.start], &text[source.end..]))
+}
+
+/// Where a part of a string is written. Folding only ever changes blanks, so the visible
+/// characters of a value and of its source correspond one to one.
+pub fn locate(text: &str, node: &Node, part: Range<usize>) -> Option<Range<usize>> {
+    let (value, written) = (node.text()?, visible(text, node)?);
+    let count = |end| Some(value.get(..end)?.chars().filter(|c| !c.is_ascii_whitespace()).count());
+    let behind = |count: usize| Some(written.get(count.checked_sub(1)?)?.end);
+    let start = match value.get(part.clone())?.starts_with(|c: char| !c.is_ascii_whitespace()) {
+        true => written.get(count(part.start)?)?.start,
+        false => behind(count(part.start)?)?,
+    };
+    Some(start..behind(count(part.end)?)?)
+}
+
+/// The source of each character of a string that is not blank.
+fn visible(text: &str, node: &Node) -> Option<Vec<Range<usize>>> {
+    let style = node.style()?;
+    let quote = usize::from(matches!(style, Style::Single | Style::Double));
+    let (mut at, end) = (node.span.start + quote, node.span.end.checked_sub(quote)?);
+    let mut found = Vec::new();
+    while let Some(next) = text.get(at..end)?.chars().next() {
+        let (length, blank) = match (style, next, text.as_bytes().get(at + 1)) {
+            (Style::Single, '\'', _) => (2, false),
+            (Style::Double, '\\', Some(kind @ (b'x' | b'u' | b'U'))) => {
+                let digits = match kind {
+                    b'x' => 2,
+                    b'u' => 4,
+                    _ => 8,
+                };
+                let code = u8::from_str_radix(text.get(at + 2..at + 2 + digits)?, 16);
+                (2 + digits, code.is_ok_and(|code| code.is_ascii_whitespace()))
+            }
+            (Style::Double, '\\', Some(kind)) => (2, b"nrtf \t\r\n".contains(kind)),
+            _ => (next.len_utf8(), next.is_ascii_whitespace()),
+        };
+        found.extend((!blank).then_some(at..at + length));
+        at += length;
+    }
+    Some(found)
 }

@@ -5,8 +5,8 @@ use std::path::Path;
 use similar::TextDiff;
 use similar::udiff::UnifiedDiffHunk;
 
-use super::FileEdit;
 use super::mask::mask;
+use super::{Entry, FileEdit, SideEdit};
 
 const CONTEXT: usize = 3;
 
@@ -21,6 +21,43 @@ impl FileEdit {
     pub fn masked_diff(&self) -> String {
         render(&self.path, [&self.before, &self.after], [&mask(&self.before), &mask(&self.after)])
     }
+}
+
+impl SideEdit {
+    /// A line on what happens to the path, and then the diff of any content that may be shown.
+    pub fn masked_diff(&self) -> String {
+        let form =
+            |entry: &Entry| format!("mode {:04o}, owner {}:{}", entry.mode, entry.uid, entry.gid);
+        let directory = self.before.iter().chain(&self.after).any(Entry::is_directory);
+        let kind = if directory {
+            "directory"
+        } else if self.secret {
+            "secret file"
+        } else {
+            "file"
+        };
+        let path = self.path.display();
+        let headline = match (self.before.as_ref().map(form), self.after.as_ref().map(form)) {
+            (None, Some(new)) => format!("create {kind} {path} ({new})"),
+            (Some(old), Some(new)) if old != new => {
+                format!("change {kind} {path} (from {old} to {new})")
+            }
+            (Some(_), Some(_)) => format!("change {kind} {path}"),
+            (_, None) => format!("remove {kind} {path}"),
+        };
+        let [before, after] = [&self.before, &self.after].map(|entry| {
+            let content = entry.as_ref().and_then(|entry| entry.content.as_deref());
+            String::from_utf8_lossy(content.filter(|_| !self.secret).unwrap_or_default())
+                .into_owned()
+        });
+        headline + "\n" + &FileEdit { path: self.path.clone(), before, after }.masked_diff()
+    }
+}
+
+/// Each path with its diff for people and logs.
+pub fn masked<'a>(files: &'a [FileEdit], side: &'a [SideEdit]) -> Vec<(&'a Path, String)> {
+    let files = files.iter().map(|file| (&*file.path, file.masked_diff()));
+    files.chain(side.iter().map(|file| (&*file.path, file.masked_diff()))).collect()
 }
 
 fn render(path: &Path, compared: [&str; 2], shown: [&str; 2]) -> String {

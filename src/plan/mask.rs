@@ -14,8 +14,14 @@ const SECRET_NAME: &str =
 static NAME: LazyLock<Regex> = LazyLock::new(|| pattern(SECRET_NAME));
 /// `name=value`, and the same as a YAML pair or as two items of a list.
 static PAIR: LazyLock<Regex> = LazyLock::new(|| {
-    pattern(r#"([\w-]+)(=|["']?,?\s*\n\s*(?:- |"?value"?: )["']?)([^\s"'-][^\s"']*)"#)
+    pattern(concat!(
+        r#"([\w-]+)(=|["']?(?:,?\s*\n\s*(?:- |"?value"?: )|, *"?value"?: ?)["']?)"#,
+        r#"([^\s"'-][^\s"']*)"#
+    ))
 });
+/// `name: value` at the start of a line, as an annotation has it.
+static KEYED: LazyLock<Regex> =
+    LazyLock::new(|| pattern(r#"(?m)^([ \t-]*"?([\w./-]+)"?: +["']?)([^\s"'{\[][^\r\n"']*)"#));
 static URL_PASSWORD: LazyLock<Regex> = LazyLock::new(|| pattern(r"(://[^/\s:@]+:)[^/\s]+@"));
 static BLOB: LazyLock<Regex> = LazyLock::new(|| pattern(r"[A-Za-z0-9+/]{100,}={0,2}"));
 
@@ -40,6 +46,9 @@ pub fn mask(text: &str) -> String {
         }
     }
     masked.push_str(rest);
+    let masked = KEYED.replace_all(&masked, |pair: &Captures| {
+        format!("{}{}", &pair[1], if is_secret(&pair[2], &pair[3]) { MASK } else { &pair[3] })
+    });
     let masked = URL_PASSWORD.replace_all(&masked, |url: &Captures| format!("{}{MASK}@", &url[1]));
     BLOB.replace_all(&masked, MASK).into_owned()
 }
@@ -76,6 +85,8 @@ mod tests {
             "+    - --extra=token=hunter2",
             "     - --password\n     - hunter2",
             "     - name: DB_PASSWORD\n       value: \"hunter2\"",
+            "    env: [{name: DB_PASSWORD, value: hunter2}]",
+            "    example.com/api-token: hunter2",
             "       value: http://bob:hunter2@proxy:3128",
         ] {
             assert!(!mask(text).contains("hunter2"), "{text}");

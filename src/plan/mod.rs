@@ -2,22 +2,30 @@
 //! disrupt, and what the processes must show afterwards. Nothing here does I/O.
 
 pub mod diff;
+mod drafts;
+mod facts;
 pub mod mask;
 mod revert;
 pub mod rewrite;
+mod side;
+mod stages;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
-use ring::digest::{Context, SHA256};
+use ring::digest::{Context, SHA256, digest};
 use serde::{Deserialize, Serialize};
 
-use crate::change::{Change, Component, Edit, Flags, Setting};
+use crate::change::{self, Change, Component, Flags, Setting};
 use crate::manifest::{self, Pod};
 use crate::profile::Profile;
-pub use revert::revert;
+use drafts::Drafts;
+pub use facts::{Appended, Facts, Running, Source};
+pub use revert::{Done, revert};
+pub use side::{Disk, Entry, SideEdit};
+pub use stages::Stage;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -36,36 +44,12 @@ pub enum Error {
     Overridden { component: Component, setting: Setting, origin: String },
     #[error("cannot edit {}", .path.display())]
     Edit { path: PathBuf, source: manifest::Error },
+    #[error("cannot write {}: {reason}", .path.display())]
+    SideFile { path: PathBuf, reason: String },
+    #[error(transparent)]
+    Change(#[from] change::Error),
     #[error("cannot revert: {0}")]
     Irreversible(String),
-}
-
-/// A manifest or template as it is on disk.
-#[derive(Debug, Clone)]
-pub struct Source {
-    pub path: PathBuf,
-    pub text: String,
-    pub pod: Pod,
-}
-
-/// Arguments that rendering puts after a template's own.
-#[derive(Debug, Clone)]
-pub struct Appended {
-    pub component: Component,
-    pub origin: String,
-    pub args: Vec<String>,
-}
-
-#[derive(Debug)]
-pub struct Facts {
-    /// The files that may be edited.
-    pub sources: Vec<Source>,
-    /// Why other files beside them could not be read as pods.
-    pub unreadable: Vec<String>,
-    pub appended: Vec<Appended>,
-    /// The arguments of each running process.
-    pub running: Vec<(Component, Vec<String>)>,
-    pub version: Result<semver::Version, String>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -89,11 +73,39 @@ pub struct Expectation {
 pub struct Plan {
     /// Only files whose bytes change.
     pub files: Vec<FileEdit>,
+    pub side: Vec<SideEdit>,
     pub expects: Vec<Expectation>,
-    /// Components that must come back with other arguments.
+    /// Components that must come back changed.
     pub restarts: BTreeSet<Component>,
-    /// Those, and all that go down with them.
+    /// Those of them whose pod changes in more than its arguments.
+    pub replaces: BTreeSet<Component>,
+    /// Those of them that need a new process even if their pod stays.
+    pub renews: BTreeSet<Component>,
+    /// All of them, and all that go down with them.
     pub disrupts: BTreeSet<Component>,
+    pub stages: Vec<Stage>,
+    /// How each of `restarts` will be started.
+    pub intended: BTreeMap<Component, Intended>,
+    /// What the operator may not expect.
+    pub hints: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Intended {
+    pub was: Pod,
+    pub pod: Pod,
+    /// With what rendering adds. Placeholders are still in them.
+    pub flags: Flags,
+    /// The names of the flags that the edit adds, alters or removes.
+    pub changed: BTreeSet<String>,
+}
+
+impl Intended {
+    /// The old image and the new, if they differ.
+    pub fn images(&self, component: Component) -> Option<(&str, &str)> {
+        let [old, new] = [&self.was, &self.pod].map(|pod| pod.container(component));
+        Some((&*old?.image, &*new?.image)).filter(|(old, new)| old != new)
+    }
 }
 
 impl Plan {
@@ -110,6 +122,21 @@ impl Plan {
             serde_json::json!([files, self.expects, self.disrupts, profile.agents.units, command]);
         let mut hash = Context::new(&SHA256);
         hash.update(approved.to_string().as_bytes());
+        for SideEdit { path, before, after, .. } in &self.side {
+            let [before, after] = [before, after].map(|entry| {
+                let Entry { content, mode, uid, gid } = entry.as_ref()?;
+                Some((
+                    content.as_ref().map(|bytes| hex::encode(digest(&SHA256, bytes))),
+                    mode,
+                    uid,
+                    gid,
+                ))
+            });
+            hash.update(
+                serde_json::json!([path.to_string_lossy(), before, after]).to_string().as_bytes(),
+            );
+        }
+        self.renews.iter().for_each(|component| hash.update(component.name().as_bytes()));
         hex::encode(&hash.finish().as_ref()[..16])
     }
 }
@@ -145,158 +172,27 @@ pub fn apply(change: &Change, profile: &Profile, facts: &Facts) -> Result<Plan, 
             version.map_err(|why| Error::NoVersion { name: name(), reason: why.clone() })?;
         change.when.check(version).map_err(|reason| Error::When { name: name(), reason })?;
     }
-    let mut drafts = Drafts::new(facts);
-    for edit in &change.edits {
+    let mut edits = change.on(&facts.node)?.edits;
+    let mut drafts = Drafts::new(facts, profile);
+    let passed_over = |edit: &change::Edit| edit.if_present && facts.surely_lacks(edit.component);
+    // A change that is all passed over is refused for its first component.
+    if !edits.iter().all(passed_over) {
+        let skipped = edits.extract_if(.., |edit| passed_over(edit)).map(|edit| edit.component);
+        drafts
+            .hints
+            .extend(skipped.map(|c| format!("no pod here runs {c}, so its edit is passed over")));
+    }
+    for edit in &edits {
+        let (component, pod) = (edit.component, drafts.current(edit.component)?.pod.clone());
+        drafts.hints.extend(manifest::near_misses(&pod.flags(component), edit));
+        drafts.settings.extend(manifest::settings(&pod, edit).into_iter().map(|s| (component, s)));
+        drafts.asked.extend(edit.restart.then_some(component));
         drafts.edit(edit)?;
         drafts.refuse_overrides(edit)?;
-    }
-    let settings = change
-        .edits
-        .iter()
-        .flat_map(|edit| edit.wants().into_iter().map(|(setting, _)| (edit.component, setting)));
-    drafts.into_plan(settings, profile)
-}
-
-impl Facts {
-    fn source(&self, component: Component) -> Result<&Source, Error> {
-        let mut holders = self.sources.iter().filter(|s| s.pod.container(component).is_some());
-        let Some(first) = holders.next() else {
-            let unreadable = self.unreadable.iter().map(|why| format!("\n{why}")).collect();
-            return Err(Error::Absent { component, unreadable });
-        };
-        let same_pod = |other: &&Source| {
-            other.path != first.path
-                && (&other.pod.name, &other.pod.namespace)
-                    == (&first.pod.name, &first.pod.namespace)
-        };
-        match holders.next().or_else(|| self.sources.iter().find(same_pod)) {
-            Some(second) => Err(Error::Shadowed {
-                component,
-                first: first.path.clone(),
-                second: second.path.clone(),
-            }),
-            None => Ok(first),
+        for (path, file) in &edit.files {
+            drafts.sides.want(component, path, file.as_ref())?;
         }
     }
-
-    fn appended_to(&self, component: Component) -> impl Iterator<Item = &Appended> {
-        self.appended.iter().filter(move |appended| appended.component == component)
-    }
-
-    /// The flags that a process started from `pod` would have.
-    fn flags(&self, pod: &Pod, component: Component) -> Flags {
-        let mut args = pod.container(component).and_then(|c| c.arguments()).unwrap_or_default();
-        args.extend(self.appended_to(component).flat_map(|appended| appended.args.clone()));
-        Flags::parse(&args)
-    }
-}
-
-/// The files as they are being edited.
-struct Drafts<'a> {
-    facts: &'a Facts,
-    texts: BTreeMap<PathBuf, String>,
-    /// Components whose own arguments were changed; a pod may hold others too.
-    edited: BTreeSet<Component>,
-}
-
-impl<'a> Drafts<'a> {
-    fn new(facts: &'a Facts) -> Self {
-        Self { facts, texts: BTreeMap::new(), edited: BTreeSet::new() }
-    }
-
-    fn text<'s>(&'s self, source: &'s Source) -> &'s str {
-        self.texts.get(&source.path).unwrap_or(&source.text)
-    }
-
-    fn flags(&self, component: Component) -> Result<Flags, Error> {
-        let source = self.facts.source(component)?;
-        let pod = Pod::parse(self.text(source))
-            .map_err(|error| Error::Edit { path: source.path.clone(), source: error })?;
-        Ok(self.facts.flags(&pod, component))
-    }
-
-    fn edit(&mut self, edit: &Edit) -> Result<(), Error> {
-        let source = self.facts.source(edit.component)?;
-        let text = manifest::edit(self.text(source), std::slice::from_ref(edit))
-            .map_err(|error| Error::Edit { path: source.path.clone(), source: error })?;
-        if text != self.text(source) {
-            self.edited.insert(edit.component);
-            self.texts.insert(source.path.clone(), text);
-        }
-        Ok(())
-    }
-
-    fn refuse_overrides(&self, edit: &Edit) -> Result<(), Error> {
-        let component = edit.component;
-        let flags = self.flags(component)?;
-        for (setting, wanted) in edit.wants() {
-            let sets_it = |a: &&Appended| !Flags::parse(&a.args).read(&setting).is_empty();
-            if flags.read(&setting) != wanted
-                && let Some(appended) = self.facts.appended_to(component).filter(sets_it).last()
-            {
-                return Err(Error::Overridden {
-                    component,
-                    setting,
-                    origin: appended.origin.clone(),
-                });
-            }
-        }
-        Ok(())
-    }
-
-    fn into_plan(
-        self,
-        settings: impl Iterator<Item = (Component, Setting)>,
-        profile: &Profile,
-    ) -> Result<Plan, Error> {
-        let mut plan = Plan { restarts: self.edited.clone(), ..Plan::default() };
-        for (component, setting) in settings {
-            let read = |flags: Flags| {
-                Some(flags.read(&setting))
-                    .filter(|values| !values.iter().any(|value| manifest::has_placeholder(value)))
-            };
-            let before = read(self.facts.flags(&self.facts.source(component)?.pod, component));
-            let after = read(self.flags(component)?);
-            plan.expects.push(Expectation { component, setting, before, after });
-        }
-        for component in Component::ALL {
-            let expects = || plan.expects.iter().filter(|e| e.component == component);
-            let matches = |(running, args): &(Component, Vec<String>)| {
-                let flags = own_flags(profile, component, args);
-                *running == component
-                    && expects()
-                        .all(|e| e.after.as_ref().is_none_or(|v| *v == flags.read(&e.setting)))
-            };
-            if expects().next().is_some() && !self.facts.running.iter().any(matches) {
-                plan.restarts.insert(component);
-            }
-        }
-        if !plan.is_empty() {
-            plan.disrupts = self.disrupted_by(&plan.restarts, profile)?;
-        }
-        for source in &self.facts.sources {
-            let after = self.text(source);
-            if after != source.text {
-                let (path, before) = (source.path.clone(), source.text.clone());
-                plan.files.push(FileEdit { path, before, after: after.into() });
-            }
-        }
-        Ok(plan)
-    }
-
-    fn disrupted_by(
-        &self,
-        restarts: &BTreeSet<Component>,
-        profile: &Profile,
-    ) -> Result<BTreeSet<Component>, Error> {
-        let mut stopped: BTreeSet<_> =
-            profile.restart.iter().flat_map(|restart| restart.disrupts.clone()).collect();
-        for &component in restarts {
-            // The kubelet replaces a whole pod, whichever container changed.
-            let pod = &self.facts.source(component)?.pod;
-            stopped.extend(pod.containers.iter().filter_map(|container| container.component));
-        }
-        let follows = |c: &Component| upstream(*c).iter().any(|needed| stopped.contains(needed));
-        Ok(Component::ALL.into_iter().filter(|c| stopped.contains(c) || follows(c)).collect())
-    }
+    drafts.sides.complete()?;
+    drafts.into_plan()
 }

@@ -1,55 +1,71 @@
 //! Planning the reverse of a finished run.
 
-use super::{Drafts, Error, Expectation, Facts, FileEdit, Plan, rewrite};
-use crate::change::{Component, Edit, Flags};
+use super::drafts::Drafts;
+use super::{Error, Expectation, Facts, FileEdit, Plan, SideEdit, rewrite};
+use crate::change::{Component, Edit, Setting, Wants};
 use crate::manifest::Pod;
 use crate::profile::Profile;
 
+/// What a run did.
+#[derive(Debug, Default)]
+pub struct Done {
+    pub files: Vec<FileEdit>,
+    pub side: Vec<SideEdit>,
+    pub expects: Vec<Expectation>,
+}
+
 /// A file that nobody has touched since gets its old bytes back. In any other, only the run's own
 /// settings are put back, so that later changes stay.
-pub fn revert(
-    files: &[FileEdit],
-    expects: &[Expectation],
-    profile: &Profile,
-    facts: &Facts,
-) -> Result<Plan, Error> {
-    let mut drafts = Drafts::new(facts);
+pub fn revert(done: &Done, profile: &Profile, facts: &Facts) -> Result<Plan, Error> {
+    let mut drafts = Drafts::new(facts, profile);
     for component in Component::ALL {
-        let settings = expects.iter().filter(|e| e.component == component).map(|e| &e.setting);
-        if settings.clone().next().is_none() {
+        let expects = done.expects.iter().filter(|e| e.component == component);
+        let settings: Vec<_> = expects.map(|e| &e.setting).collect();
+        if settings.is_empty() {
             continue;
         }
         let source = facts.source(component)?;
-        let Some(file) = files.iter().find(|file| file.path == source.path) else { continue };
-        let flags = |text: &str| {
-            let pod = Pod::parse(text)
-                .map_err(|source| Error::Edit { path: file.path.clone(), source })?;
-            let args = pod.container(component).and_then(|container| container.arguments());
-            Ok::<_, Error>(Flags::parse(&args.unwrap_or_default()))
-        };
-        let (before, after, now) =
-            (flags(&file.before)?, flags(&file.after)?, flags(&source.text)?);
-
+        let Some(file) = done.files.iter().find(|file| file.path == source.path) else { continue };
         if rewrite::same(&file.after, &source.text, profile.rewrites()) {
-            drafts.texts.insert(file.path.clone(), file.before.clone());
-            drafts.edited.extend((before != after).then_some(component));
+            drafts.put(file.path.clone(), file.before.clone())?;
             continue;
         }
-        let mut wants = Vec::new();
-        for setting in settings.filter(|s| before.read(s) != after.read(s)) {
-            if now.read(setting) == after.read(setting) {
-                wants.push((setting.clone(), before.read(setting)));
-            } else if now.read(setting) != before.read(setting) {
-                return Err(Error::Irreversible(format!(
-                    "{setting} of {component} has been changed again since; revert that change first"
-                )));
-            }
-        }
+        let wants = old_values(file, &source.pod, component, &settings)?;
         if !wants.is_empty() {
-            let edit = Edit::from_wants(component, &wants)
-                .map_err(|error| Error::Irreversible(error.to_string()))?;
-            drafts.edit(&edit)?;
+            drafts.edit(&Edit::new(component, wants))?;
         }
     }
-    drafts.into_plan(expects.iter().map(|e| (e.component, e.setting.clone())), profile)
+    drafts.settings = done.expects.iter().map(|e| (e.component, e.setting.clone())).collect();
+    drafts.hints = drafts.sides.reverse(&done.side)?;
+    drafts.into_plan()
+}
+
+fn old_values(
+    file: &FileEdit,
+    now: &Pod,
+    component: Component,
+    settings: &[&Setting],
+) -> Result<Wants, Error> {
+    let parse =
+        |text| Pod::parse(text).map_err(|source| Error::Edit { path: file.path.clone(), source });
+    let (before, after, mut wants) = (parse(&file.before)?, parse(&file.after)?, Wants::new());
+    for &setting in settings {
+        let [old, new, current] = [&before, &after, now].map(|pod| pod.read(component, setting));
+        if old == new || current == old {
+            continue;
+        } else if current != new {
+            return Err(Error::Irreversible(format!(
+                "{setting} of {component} has been changed again since; revert that change first"
+            )));
+        }
+        match setting {
+            Setting::Flag(name) => wants.insert(Setting::Repeated(name.clone()), old),
+            Setting::Field(field) => {
+                let written = before.field(component, field).map(ToString::to_string);
+                wants.insert(setting.clone(), Vec::from_iter(written))
+            }
+            _ => wants.insert(setting.clone(), old),
+        };
+    }
+    Ok(wants)
 }

@@ -1,6 +1,6 @@
 //! The host's configuration: fragments as written, merged in order, then laid over a profile.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::Deserialize;
@@ -28,6 +28,7 @@ pub struct Fragment {
     manifests: Option<PathBuf>,
     template: Option<PathBuf>,
     kubeconfig: Option<PathBuf>,
+    side_files: Vec<PathBuf>,
     etcd: EtcdAccess,
     timeouts: TimeoutsFragment,
 }
@@ -70,6 +71,7 @@ pub struct Timeouts {
 pub struct Settings {
     pub node: String,
     pub profile: Profile,
+    pub config_dir: PathBuf,
     pub state_dir: PathBuf,
     pub key_file: Option<PathBuf>,
     pub timeouts: Timeouts,
@@ -113,6 +115,7 @@ impl Fragment {
             manifests: self.manifests.or(base.manifests),
             template: self.template.or(base.template),
             kubeconfig: self.kubeconfig.or(base.kubeconfig),
+            side_files: [base.side_files, self.side_files].concat(),
             etcd: self.etcd.over(base.etcd),
             timeouts: TimeoutsFragment {
                 settle: ours.settle.or(theirs.settle),
@@ -144,10 +147,16 @@ impl Fragment {
         Ok(timeouts)
     }
 
-    pub fn settle_on(self, mut profile: Profile, hostname: &str) -> Result<Settings, Error> {
+    pub fn settle_on(
+        self,
+        mut profile: Profile,
+        hostname: &str,
+        config_dir: &Path,
+    ) -> Result<Settings, Error> {
         let timeouts = self.timeouts()?;
         profile.manifests = self.manifests.unwrap_or(profile.manifests);
         profile.kubeconfig = self.kubeconfig.unwrap_or(profile.kubeconfig);
+        profile.side_files.extend(self.side_files);
         profile.etcd = self.etcd.over(profile.etcd);
         if let Some(path) = self.template {
             profile.template.get_or_insert_default().path = Some(path);
@@ -156,6 +165,7 @@ impl Fragment {
         Ok(Settings {
             node: self.node.unwrap_or_else(|| hostname.to_lowercase()),
             profile,
+            config_dir: config_dir.into(),
             state_dir: self.state_dir.unwrap_or_else(|| "/var/lib/quorate".into()),
             key_file: self.key_file,
             timeouts,
@@ -172,7 +182,8 @@ mod tests {
     fn a_later_fragment_wins_key_by_key() {
         let first = Fragment::parse("node: a\ntimeouts: {settle: 9s, verify: 1m}").unwrap();
         let second = Fragment::parse("timeouts: {verify: 2m}\netcd: {ca: /ca}").unwrap();
-        let settings = second.over(first).settle_on(built_in("platform9"), "host").unwrap();
+        let settings =
+            second.over(first).settle_on(built_in("platform9"), "host", Path::new("/c")).unwrap();
         assert_eq!(settings.node, "a");
         assert_eq!(settings.timeouts.settle, Duration::from_secs(9));
         assert_eq!(settings.timeouts.verify, Duration::from_secs(120));
@@ -183,7 +194,7 @@ mod tests {
     #[test]
     fn a_file_of_comments_changes_nothing() {
         let fragment = Fragment::parse("# nothing\n\n").unwrap();
-        let settings = fragment.settle_on(built_in("kubeadm"), "M1").unwrap();
+        let settings = fragment.settle_on(built_in("kubeadm"), "M1", Path::new("/c")).unwrap();
         assert_eq!(settings.node, "m1");
         assert_eq!(settings.timeouts.settle, Duration::from_secs(5));
     }

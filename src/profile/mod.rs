@@ -54,6 +54,9 @@ pub struct Profile {
     /// Shell files of `NAME=value` lines; later files win.
     #[serde(default)]
     pub environment: Vec<PathBuf>,
+    /// The directories that side files may go under.
+    #[serde(default)]
+    pub side_files: Vec<PathBuf>,
     pub template: Option<Template>,
     #[serde(default)]
     pub agents: Agents,
@@ -185,6 +188,9 @@ impl Profile {
             if !unit.contains('.') || unit.contains('/') {
                 return invalid(format!("`{unit}` is not a full unit name like kubelet.service"));
             }
+        }
+        if let Some(path) = self.side_files.iter().find(|path| !path.is_absolute()) {
+            return invalid(format!("sideFiles: {} is not a full path", path.display()));
         }
         if let Some(template) = &self.template {
             if self.restart.is_none() {

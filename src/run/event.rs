@@ -8,7 +8,9 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::change::{Change, Component, Outcome};
-use crate::plan::Expectation;
+use crate::health::local::Retired;
+use crate::host::process::Identity;
+use crate::plan::{Expectation, Stage};
 use crate::{cause, cluster, host};
 
 pub const FORMAT: u32 = 1;
@@ -77,7 +79,7 @@ pub enum Event {
     /// The run gave up, and found that its lock had been released by force.
     LockLost,
     /// The backups are on disk.
-    Planned(Planned),
+    Planned(Box<Planned>),
     /// The host agents as found, before the first is stopped.
     Agents {
         units: Vec<Unit>,
@@ -87,6 +89,8 @@ pub enum Event {
     Writing {
         outgoing: BTreeMap<Component, String>,
     },
+    /// None of this counts as the new configuration, for the rest of the pass.
+    Retiring(Retired),
     /// What comes next takes processes down.
     Disrupting,
     RestartingKubelet,
@@ -147,7 +151,7 @@ pub enum Cause {
     Error,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Planned {
     pub digest: String,
     pub files: Vec<Backup>,
@@ -158,6 +162,44 @@ pub struct Planned {
     pub sound: BTreeSet<Component>,
     /// What must work before the lock is released. Whatever else was broken may stay so.
     pub required: BTreeSet<Component>,
+    #[serde(default)]
+    pub side: Vec<SideBackup>,
+    /// With none, everything is one stage.
+    #[serde(default)]
+    pub stages: Vec<Stage>,
+    #[serde(default)]
+    pub replaces: BTreeSet<Component>,
+    #[serde(default)]
+    pub renews: BTreeSet<Component>,
+    /// What ran before anything was touched.
+    #[serde(default)]
+    pub found: BTreeMap<Component, Found>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Found {
+    pub process: Identity,
+    /// Its pod's uid.
+    pub pod: Option<String>,
+}
+
+/// A side file on each side of the run. `None` is nothing there.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct SideBackup {
+    pub path: PathBuf,
+    pub before: Option<Stored>,
+    pub after: Option<Stored>,
+    pub secret: bool,
+    pub readers: BTreeSet<Component>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Stored {
+    /// `None` for a directory.
+    pub digest: Option<String>,
+    pub mode: u32,
+    pub uid: u32,
+    pub gid: u32,
 }
 
 /// The SHA-256 of both versions of a file. The bytes lie beside the journal.
@@ -219,6 +261,12 @@ impl Goal {
     /// The same on every master for the same edits, under any name.
     pub fn identity(&self) -> String {
         format!("{} {}", self.action(), self.change().digest())
+    }
+}
+
+impl Planned {
+    pub fn paths(&self) -> impl Iterator<Item = &PathBuf> {
+        self.files.iter().map(|file| &file.path).chain(self.side.iter().map(|file| &file.path))
     }
 }
 

@@ -2,15 +2,13 @@
 
 use std::fs::{self, OpenOptions};
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use jiff::Timestamp;
-use ring::digest::{SHA256, digest};
 
-use super::event::{Backup, Event, FORMAT, Record, Start};
+use super::event::{Event, FORMAT, Record, Start};
 use super::state::State;
 use crate::host::{Error, files};
-use crate::plan::FileEdit;
 
 const JOURNAL: &str = "journal.jsonl";
 
@@ -22,8 +20,6 @@ enum Damage {
         "line {0} is damaged or from a newer quorate; if that run has ended, move its folder away"
     )]
     Line(usize, #[source] serde_json::Error),
-    #[error("it does not match the digest in the journal")]
-    Digest,
 }
 
 #[derive(Debug)]
@@ -81,46 +77,6 @@ impl Run {
     pub fn lineage(&self) -> Vec<String> {
         [std::slice::from_ref(&self.start.run), &self.start.inherits].concat()
     }
-
-    pub fn back_up(&self, edits: &[FileEdit]) -> Result<Vec<Backup>, Error> {
-        let save = |(index, edit): (usize, &FileEdit)| {
-            files::create(&self.copy(index, &edit.path, "before"), &edit.before, 0o600)?;
-            files::create(&self.copy(index, &edit.path, "after"), &edit.after, 0o600)?;
-            Ok(Backup {
-                path: edit.path.clone(),
-                before: sum(&edit.before),
-                after: sum(&edit.after),
-            })
-        };
-        edits.iter().enumerate().map(save).collect()
-    }
-
-    /// Both versions of each file, checked against their digests.
-    pub fn files(&self) -> Result<Vec<FileEdit>, Error> {
-        let load = |(index, backup): (usize, &Backup)| {
-            let read = |side, expected: &str| {
-                let path = self.copy(index, &backup.path, side);
-                let text = fs::read_to_string(&path).map_err(Error::io("read", &path))?;
-                if sum(&text) == expected {
-                    Ok(text)
-                } else {
-                    Err(Error::content(&path)(Damage::Digest))
-                }
-            };
-            let (before, after) = (read("before", &backup.before)?, read("after", &backup.after)?);
-            Ok(FileEdit { path: backup.path.clone(), before, after })
-        };
-        self.state.planned.iter().flat_map(|planned| &planned.files).enumerate().map(load).collect()
-    }
-
-    pub fn copy(&self, index: usize, of: &Path, side: &str) -> PathBuf {
-        let name = of.file_name().unwrap_or_default().to_string_lossy();
-        self.directory.join(format!("{index}-{name}.{side}"))
-    }
-}
-
-fn sum(text: &str) -> String {
-    hex::encode(digest(&SHA256, text.as_bytes()))
 }
 
 fn parse(bytes: &[u8]) -> Result<(Start, Vec<Record>, u64), Damage> {
@@ -144,6 +100,8 @@ fn parse(bytes: &[u8]) -> Result<(Start, Vec<Record>, u64), Damage> {
 
 #[cfg(test)]
 mod tests {
+    use std::path::Path;
+
     use super::*;
     use crate::run::state::{Outcome, Phase};
 
@@ -181,7 +139,7 @@ mod tests {
     #[test]
     fn an_altered_backup_is_never_restored() {
         let mut run = Run::load(STORED.into()).unwrap().unwrap();
-        run.state.planned.as_mut().unwrap().files[0].before = sum("other bytes");
+        run.state.planned.as_mut().unwrap().files[0].before = "0".repeat(64);
         assert!(crate::cause::chain(&run.files().unwrap_err()).contains("digest"));
     }
 }

@@ -9,7 +9,7 @@ use tokio::sync::OnceCell;
 
 use super::store::Store;
 use crate::cause;
-use crate::change::Component;
+use crate::change::{Component, NodeValues};
 use crate::cluster::Error;
 use crate::cluster::api::Api;
 use crate::cluster::etcd::Etcd;
@@ -17,9 +17,10 @@ use crate::cluster::http::Http;
 use crate::cluster::ledger::Ledger;
 use crate::cluster::records::Board;
 use crate::cluster::seal::Key;
-use crate::health::local::{self, Node};
+use crate::health::local::{self, Node, Retired};
 use crate::host::manifests::Manifests;
 use crate::host::process;
+use crate::host::side::Folders;
 use crate::profile::config::Settings;
 use crate::profile::{EtcdAccess, Profile};
 
@@ -69,7 +70,33 @@ impl Master {
                 api.add_server(SocketAddr::new(address, port));
             }
         }
-        Node { live, processes: process::components(), http: self.http.clone(), api, etcd }
+        let (processes, retired) = (process::components(), Retired::default());
+        Node { live, processes, retired, http: self.http.clone(), api, etcd }
+    }
+
+    pub fn values(&self, node: &Node) -> NodeValues {
+        NodeValues { name: Some(self.settings.node.clone()), address: node.address() }
+    }
+
+    /// Where side files may go.
+    pub fn folders(&self) -> Folders {
+        let profile = self.profile();
+        let templates = profile.template.iter().flat_map(|t| t.path.iter().chain(t.by_os.values()));
+        let reserved = [
+            (
+                profile.manifests.clone(),
+                "is the static pod path, where the kubelet takes every file for a pod",
+            ),
+            (self.settings.state_dir.clone(), "holds quorate's journals"),
+            (self.settings.config_dir.clone(), "is quorate's own configuration"),
+        ];
+        let edited =
+            templates.map(|path| (path.clone(), "is a template, which is edited in place"));
+        let key = self.key_path().map(|path| (path, "is the key for quorate's records in etcd"));
+        Folders {
+            allowed: profile.side_files.clone(),
+            reserved: reserved.into_iter().chain(edited).chain(key).collect(),
+        }
     }
 
     pub async fn api(&self) -> Result<Rc<Api>, Error> {
@@ -89,8 +116,7 @@ impl Master {
 
     pub async fn ledger(&self) -> Result<Rc<Ledger>, Error> {
         let open = async || {
-            let derived = || self.key_source().map(|(_, _, path)| path);
-            let path = self.settings.key_file.clone().or_else(derived).ok_or_else(|| {
+            let path = self.key_path().ok_or_else(|| {
                 Error::Setup(
                     "no manifest names the service-account signing key; set keyFile".into(),
                 )
@@ -102,6 +128,10 @@ impl Master {
 
     pub async fn board(&self) -> Result<Board, Error> {
         self.ledger().await?.read().await
+    }
+
+    fn key_path(&self) -> Option<PathBuf> {
+        self.settings.key_file.clone().or_else(|| self.key_source().map(|(_, _, path)| path))
     }
 
     /// The flag that leads to the key for etcd records, and the file that it names.

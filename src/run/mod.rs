@@ -1,5 +1,6 @@
 //! The journalled state machine that carries a plan out on this master, or undoes it.
 
+mod backups;
 pub mod driver;
 pub mod event;
 pub mod journal;

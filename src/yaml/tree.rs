@@ -1,5 +1,6 @@
 //! A document as a tree that knows where each scalar is in the text.
 
+use std::collections::HashSet;
 use std::ops::Range;
 
 use granit_parser::{Event, Parser, ScalarStyle, StructureStyle};
@@ -9,11 +10,13 @@ use super::{Error, MAX_BYTES, MAX_DEPTH, MAX_NODES};
 #[derive(Debug)]
 pub struct Node {
     pub kind: Kind,
-    /// A scalar's bytes, with its quotes but without a block header. For a collection, only the
-    /// start means anything.
+    /// A scalar's bytes, with its quotes but without a block header, or a flow collection's with
+    /// its brackets. For a block collection it means nothing.
     pub span: Range<usize>,
     pub line: usize,
-    pub anchored: bool,
+    anchor: Option<usize>,
+    /// Whether an alias repeats it elsewhere.
+    pub shared: bool,
     pub tagged: bool,
     /// A list's items, or a mapping's keys and values in turn.
     pub children: Vec<Node>,
@@ -23,7 +26,7 @@ pub struct Node {
 pub enum Kind {
     Scalar { value: String, style: Style },
     List { flow: bool },
-    Mapping,
+    Mapping { flow: bool },
     Alias,
 }
 
@@ -37,7 +40,7 @@ pub enum Style {
 
 impl Node {
     pub fn entries(&self) -> impl Iterator<Item = (&Node, &Node)> {
-        let children = if self.kind == Kind::Mapping { &self.children[..] } else { &[] };
+        let children = if self.is_mapping() { &self.children[..] } else { &[] };
         children.as_chunks().0.iter().map(|[key, value]| (key, value))
     }
 
@@ -47,6 +50,30 @@ impl Node {
 
     pub fn get(&self, name: &str) -> Option<&Node> {
         self.entry(name).map(|(_, value)| value)
+    }
+
+    /// A list's item, by its index as text.
+    pub fn item(&self, index: &str) -> Option<&Node> {
+        self.children.get(index.parse::<usize>().ok()?).filter(|_| !self.is_mapping())
+    }
+
+    pub fn is_mapping(&self) -> bool {
+        matches!(self.kind, Kind::Mapping { .. })
+    }
+
+    pub fn is_flow(&self) -> bool {
+        matches!(self.kind, Kind::List { flow: true } | Kind::Mapping { flow: true })
+    }
+
+    pub fn error(&self, text: &str, message: String) -> Error {
+        let before = text.get(..self.span.start).unwrap_or_default();
+        let column = 1 + before.chars().rev().take_while(|c| *c != '\n').count();
+        Error::At { line: self.line, column, message }
+    }
+
+    fn mark_shared(&mut self, aliased: &HashSet<usize>) {
+        self.shared = self.anchor.is_some_and(|anchor| aliased.contains(&anchor));
+        self.children.iter_mut().for_each(|child| child.mark_shared(aliased));
     }
 
     pub fn text(&self) -> Option<&str> {
@@ -78,7 +105,7 @@ pub fn parse(text: &str) -> Result<Node, Error> {
     }
     let mut open: Vec<Node> = Vec::new();
     let mut root = None;
-    let mut nodes = 0;
+    let (mut nodes, mut aliased) = (0, HashSet::new());
     let options = granit_parser::options! { emit_comments: false };
     for event in Parser::new_from_str_with_options(text, options) {
         let (event, span) = event.map_err(scan_error)?;
@@ -87,7 +114,8 @@ pub fn parse(text: &str) -> Result<Node, Error> {
             kind,
             span: span.byte_range().unwrap_or_default(),
             line,
-            anchored: event.anchor_id().is_some_and(|id| id != 0),
+            anchor: event.anchor_id().filter(|id| *id != 0),
+            shared: false,
             tagged: event.tag().is_some(),
             children: Vec::new(),
         };
@@ -99,16 +127,23 @@ pub fn parse(text: &str) -> Result<Node, Error> {
             Event::Scalar { value, style, .. } => {
                 Some(node(Kind::Scalar { value: value.to_string(), style: style_of(*style) }))
             }
-            Event::Alias { .. } => Some(node(Kind::Alias)),
+            Event::Alias { .. } => {
+                aliased.extend(event.alias_id());
+                Some(node(Kind::Alias))
+            }
             Event::SequenceStart { style, .. } => {
                 open.push(node(Kind::List { flow: *style == StructureStyle::Flow }));
                 None
             }
-            Event::MappingStart { .. } => {
-                open.push(node(Kind::Mapping));
+            Event::MappingStart { style, .. } => {
+                open.push(node(Kind::Mapping { flow: *style == StructureStyle::Flow }));
                 None
             }
-            Event::SequenceEnd { .. } | Event::MappingEnd { .. } => open.pop(),
+            Event::SequenceEnd { .. } | Event::MappingEnd { .. } => open.pop().map(|mut closed| {
+                // The closing token's span runs on over the blanks and comment behind it.
+                closed.span.end = span.byte_range().unwrap_or_default().start + 1;
+                closed
+            }),
             _ => None,
         };
         if open.len() > MAX_DEPTH {
@@ -125,7 +160,9 @@ pub fn parse(text: &str) -> Result<Node, Error> {
             (Some(node), None) => root = Some(node),
         }
     }
-    root.filter(|node| !node.is_omitted(text)).ok_or(Error::Empty)
+    let mut root = root.filter(|node| !node.is_omitted(text)).ok_or(Error::Empty)?;
+    root.mark_shared(&aliased);
+    Ok(root)
 }
 
 fn style_of(style: ScalarStyle) -> Style {

@@ -107,6 +107,11 @@ impl Etcd {
         self.one(&member.endpoint, read).await.map(drop)
     }
 
+    pub async fn database_size(&self, member: &Member) -> Result<i64, String> {
+        let status = |c| async { MaintenanceClient::new(c).status(wire::Empty {}).await };
+        Ok(self.one(&member.endpoint, status).await?.db_size)
+    }
+
     pub async fn is_full(&self) -> Result<bool, Error> {
         let reply = self.any(|c| async { MaintenanceClient::new(c).alarm(wire::Empty {}).await });
         Ok(reply

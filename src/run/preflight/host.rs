@@ -18,6 +18,13 @@ use crate::run::master::Master;
 pub async fn checks(master: &Master, plan: &Plan) -> Vec<Check> {
     let mut checks = components(master, plan).await;
     checks.extend(writable(plan).into_iter().chain(record_key(master, plan)));
+    // Rendering may supply what a template lacks.
+    if master.profile().template.is_none() {
+        let faults = plan.intended.values().flat_map(|intended| intended.pod.faults());
+        checks.extend(faults.map(|fault| {
+            Check::new("pod", Verdict::Fail, format!("the pod is not valid: {fault}"))
+        }));
+    }
     let repairing =
         checks.iter().any(|check| check.name == "node" && check.verdict != Verdict::Pass);
     match units(master.profile(), repairing).await {
@@ -34,7 +41,15 @@ async fn components(master: &Master, plan: &Plan) -> Vec<Check> {
         let sighting = node.sight(component).await;
         broken.extend(sighting.health.err().map(|reason| format!("{component}: {reason}")));
     }
-    for (_, container) in plan.restarts.iter().filter_map(|component| node.live.find(*component)) {
+    // A template's ports may be placeholders.
+    let rendered = |c| {
+        node.live
+            .find(c)
+            .map(|(_, container)| container)
+            .filter(|_| master.profile().template.is_some())
+    };
+    for container in plan.intended.iter().filter_map(|(c, i)| rendered(*c).or(i.pod.container(*c)))
+    {
         let other =
             container.probes.iter().filter(|probe| matches!(probe.action, ProbeAction::Other));
         unprobed
@@ -44,6 +59,10 @@ async fn components(master: &Master, plan: &Plan) -> Vec<Check> {
         0 => Check::new("node", Verdict::Pass, "every component here works"),
         _ => Check::new("node", Verdict::Warn, "this master is already unwell").evidence(broken),
     }];
+    if !node.live.unreadable.is_empty() {
+        let summary = "the kubelet reads files here that are not pods, or not valid ones";
+        checks.push(Check::new("manifests", Verdict::Warn, summary).evidence(node.live.unreadable));
+    }
     if !unprobed.is_empty() {
         let summary =
             "only HTTP and TCP probes are run; the health endpoint stands in for the rest";
@@ -53,8 +72,9 @@ async fn components(master: &Master, plan: &Plan) -> Vec<Check> {
 }
 
 fn writable(plan: &Plan) -> Option<Check> {
-    plan.files.iter().find_map(|file| {
-        let directory = file.path.parent()?;
+    let paths = plan.files.iter().map(|file| &file.path).chain(plan.side.iter().map(|f| &f.path));
+    paths.into_iter().find_map(|path| {
+        let directory = path.ancestors().skip(1).find(|directory| directory.exists())?;
         let errno = access(directory, AccessFlags::W_OK).err()?;
         let summary = format!("cannot write in {}: {}", directory.display(), errno.desc());
         Some(Check::new("files", Verdict::Fail, summary))

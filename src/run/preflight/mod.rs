@@ -3,6 +3,9 @@
 
 pub mod cluster;
 pub mod host;
+pub mod image;
+mod paths;
+mod rehearsal;
 
 use std::net::SocketAddr;
 
@@ -13,7 +16,8 @@ use crate::change::{Component, parse_version};
 use crate::health::Check;
 use crate::health::local::{self, Node};
 use crate::host::manifests::{self, Manifests};
-use crate::plan::{self, Facts, Plan};
+use crate::host::process::Process;
+use crate::plan::{self, Facts, Plan, Running};
 
 pub struct Proposal {
     pub plan: Plan,
@@ -31,22 +35,22 @@ pub async fn propose(master: &Master, goal: &Goal) -> Result<Proposal, Fault> {
         sources: editable.sources,
         unreadable: editable.unreadable,
         version: running_version(&node).await,
-        running: node
-            .processes
-            .into_iter()
-            .map(|process| (process.component, process.args))
-            .collect(),
+        node: master.values(&node),
+        running: node.processes.iter().map(running).collect(),
+        live: node.live.sources.into_iter().map(|source| source.pod).collect(),
+        disk: Box::new(master.folders()),
     };
     let plan = match goal {
         Goal::Apply(change) => plan::apply(change, profile, &facts),
-        Goal::Revert { run, .. } => {
-            let done = master.store.run(run)?;
-            let expects = done.state.planned.as_ref().map_or(&[][..], |planned| &planned.expects);
-            plan::revert(&done.files()?, expects, profile, &facts)
-        }
+        Goal::Revert { run, .. } => plan::revert(&master.store.run(run)?.done()?, profile, &facts),
     };
     let plan = plan.map_err(|error| refused(&error))?;
     Ok(Proposal { digest: plan.digest(profile), plan, version: facts.version.ok() })
+}
+
+fn running(process: &Process) -> Running {
+    let Process { component, args, age, .. } = process.clone();
+    Running { component, args, environment: process.environment(), age }
 }
 
 /// `own_runs` are those on this node whose lock counts as ours.
@@ -57,7 +61,8 @@ pub async fn checks(
     consent: &Consent,
     own_runs: &[String],
 ) -> Vec<Check> {
-    let mut checks = host::checks(master, plan).await;
+    let mut checks = rehearsal::checks(&master.node().await, plan).await;
+    checks.extend(host::checks(master, plan).await);
     checks.extend(cluster::checks(master, goal, &plan.disrupts, consent, own_runs).await);
     checks
 }
@@ -91,10 +96,7 @@ async fn running_version(node: &Node) -> Result<semver::Version, String> {
         local::secure_port(Component::Apiserver, &flags),
     );
     let asked = async { node.api.clone()?.version(server).await }.await;
-    let tag = || {
-        let image = &node.live.find(Component::Apiserver)?.1.image;
-        parse_version(image.split('@').next()?.rsplit_once(':')?.1)
-    };
+    let tag = || image::version(&node.live.find(Component::Apiserver)?.1.image);
     match asked {
         Ok(version) => parse_version(&version).ok_or(format!("the apiserver says `{version}`")),
         Err(reason) => tag().ok_or(format!("{server}: {reason}")),

@@ -5,13 +5,14 @@
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use serde::Serialize;
 
 use super::event::{Cause, Direction, Event, Fault, Finding, Planned, Record, Start, Step, Unit};
 use crate::change::Component;
+use crate::health::local::Retired;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Phase {
@@ -45,6 +46,9 @@ pub struct State {
     pub direction: Direction,
     /// Counts the goes at the steps from `StopAgents` on. Each has its own restart command.
     pub pass: u32,
+    /// The stage that is being written and proven. A rollback takes all that were reached at once.
+    pub stage: usize,
+    reached: usize,
     /// An agent or a file may have been changed.
     pub touched: bool,
     /// A process may have been stopped.
@@ -58,6 +62,9 @@ pub struct State {
     pub planned: Option<Planned>,
     pub agents: Option<Vec<Unit>>,
     pub outgoing: BTreeMap<Component, String>,
+    pub retired: Retired,
+    /// This stage has already chosen the processes that must go.
+    pub retired_processes: bool,
     pub written_at: Timestamp,
     /// Why it stopped going forward.
     pub fault: Option<Fault>,
@@ -74,6 +81,10 @@ impl State {
             phase: Phase::At(Step::Lock),
             direction: Direction::Forward,
             pass: 1,
+            stage: 0,
+            reached: 0,
+            retired: Retired::default(),
+            retired_processes: false,
             touched: false,
             disrupted: false,
             unlocked: false,
@@ -107,6 +118,31 @@ impl State {
         }
     }
 
+    /// The plan, as far as the run has come. Until the last stage, a component that is yet to be
+    /// changed need not work.
+    pub fn in_play(&self) -> Option<Planned> {
+        let mut planned = self.planned.clone()?;
+        let count = self.direction.pick(self.reached, self.stage) + 1;
+        if count < planned.stages.len() {
+            let stages = &planned.stages[..count];
+            planned.restarts.retain(|c| stages.iter().any(|stage| stage.restarts.contains(c)));
+            planned.expects.retain(|expectation| planned.restarts.contains(&expectation.component));
+            let reached = |path| stages.iter().any(|stage| stage.paths.contains(&path));
+            planned.files.retain(|file| reached(file.path.clone()));
+            planned.side.retain(|file| reached(file.path.clone()));
+            if self.direction == Direction::Forward {
+                planned.required.clone_from(&planned.restarts);
+            }
+        }
+        Some(planned)
+    }
+
+    /// The components of the stage that is under way, or that was when the run turned back.
+    pub fn restarting(&self) -> BTreeSet<Component> {
+        let Some(planned) = &self.planned else { return BTreeSet::new() };
+        planned.stages.get(self.stage).map_or(&planned.restarts, |stage| &stage.restarts).clone()
+    }
+
     pub fn apply(&mut self, record: &Record) {
         match &record.event {
             // The journal outranks `after`, so a release that adds a step reads old runs rightly.
@@ -115,7 +151,7 @@ impl State {
             Event::Failed { step, fault } => self.fail(*step, fault.clone()),
             Event::Unlocked => self.unlocked = true,
             Event::LockLost => self.lock_lost = true,
-            Event::Planned(planned) => self.planned = Some(planned.clone()),
+            Event::Planned(planned) => self.planned = Some(Planned::clone(planned)),
             Event::Agents { units } => {
                 self.agents = Some(units.clone());
                 self.touch();
@@ -124,6 +160,12 @@ impl State {
                 self.outgoing.extend(outgoing.clone());
                 self.written_at = record.at;
                 self.touch();
+            }
+            Event::Retiring(Retired { pods, processes, logs }) => {
+                self.retired_processes |= self.phase == Phase::At(Step::Restart);
+                self.retired.pods.extend(pods.clone());
+                self.retired.processes.extend(processes);
+                self.retired.logs.extend(logs.clone());
             }
             Event::Disrupting => (self.touched, self.disrupted) = (true, true),
             Event::RestartingKubelet => self.kubelet_restarted = true,
@@ -145,6 +187,7 @@ impl State {
 
     fn after(&mut self, step: Step) -> Phase {
         let only_tidying = self.direction == Direction::Undo && !self.disrupted;
+        let stages = self.planned.as_ref().map_or(0, |planned| planned.stages.len());
         Phase::At(match step {
             Step::Lock => Step::Check,
             Step::Check => Step::BackUp,
@@ -153,6 +196,12 @@ impl State {
             Step::Write if only_tidying => Step::RestoreAgents,
             Step::Write => Step::Restart,
             Step::Restart => Step::Verify,
+            Step::Verify if self.direction == Direction::Forward && self.stage + 1 < stages => {
+                self.stage += 1;
+                self.reached = self.reached.max(self.stage);
+                (self.kubelet_restarted, self.retired_processes) = (false, false);
+                Step::Write
+            }
             Step::Verify => Step::RestoreAgents,
             Step::RestoreAgents => Step::VerifyNode,
             Step::VerifyNode => Step::Release,
@@ -197,8 +246,9 @@ impl State {
         self.direction = direction;
         self.pass += 1;
         (self.second_try, self.kubelet_restarted, self.later_fault) = (second_try, false, None);
+        (self.retired, self.retired_processes) = (Retired::default(), false);
         if direction == Direction::Forward {
-            self.fault = None;
+            (self.fault, self.stage) = (None, 0);
         }
         self.phase = Phase::At(match (direction, self.touched, self.disrupted) {
             (Direction::Forward, false, _) => Step::Lock,

@@ -1,7 +1,8 @@
 //! The real driver and journal, with a model of a node in place of the effects.
 
 use super::*;
-use crate::change::recipe;
+use crate::change::tests::recipe;
+use crate::plan::Stage;
 use crate::run::driver::{Steps, drive};
 use crate::run::event::{Consent, Goal};
 use crate::run::journal::Run;
@@ -94,7 +95,7 @@ impl Bench {
     }
 
     fn begin(&self, inherits: Option<&Run>) -> Run {
-        let goal = Goal::Apply(recipe("cronjob-controller-v2").unwrap());
+        let goal = Goal::Apply(recipe("cronjob-controller-v2"));
         self.store.begin("m1", "root", goal, Consent::default(), inherits).unwrap()
     }
 
@@ -200,4 +201,34 @@ async fn a_corrective_run_takes_over_only_once_it_touches_the_node() {
         assert_eq!(bench.store.open_run().unwrap().is_some(), still_open);
     }
     assert_eq!(bench.store.runs().unwrap()[0].state.phase, Phase::Ended(Outcome::Superseded));
+}
+
+#[test]
+fn stages_go_forward_one_by_one_and_a_rollback_takes_all_that_were_ever_reached() {
+    use Component::{Apiserver, Etcd, Scheduler};
+    let stage = |component| Stage { restarts: [component].into(), ..Stage::default() };
+    let planned = Planned {
+        restarts: [Etcd, Apiserver, Scheduler].into(),
+        required: Component::ALL.into(),
+        stages: [Etcd, Apiserver, Scheduler].map(stage).into(),
+        ..Planned::default()
+    };
+    let bench = Bench::new();
+    let mut run = bench.begin(None);
+    let mut after = |event| {
+        run.record(event).unwrap();
+        let Planned { restarts, required, .. } = run.state.in_play().unwrap();
+        (run.state.phase, restarts.len(), required.len())
+    };
+    after(Event::Planned(planned.into()));
+    assert_eq!(after(Event::Disrupting).1, 1);
+    assert_eq!(after(Event::Done { step: Step::Verify }), (Phase::At(Step::Write), 2, 2));
+
+    let (boot, user) = ("another".into(), "root".into());
+    let rebooted =
+        Event::Resumed { direction: Direction::Forward, boot, user, allow_outage: false };
+    assert_eq!(after(rebooted), (Phase::At(Step::StopAgents), 1, 1));
+    let failed = Event::Failed { step: Step::Verify, fault: Fault::new(Cause::Broke, "no") };
+    assert_eq!(after(failed), (Phase::At(Step::StopAgents), 2, 4));
+    assert_eq!(after(Event::Done { step: Step::Verify }).0, Phase::At(Step::RestoreAgents));
 }

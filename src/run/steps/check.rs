@@ -1,15 +1,16 @@
 //! The checks under the lock, and the backup that ends them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use tokio::time::sleep;
 
 use super::{Live, TICK, planned};
 use crate::health::{Check, Verdict};
-use crate::run::event::{Cause, Consent, Direction, Event, Fault, Planned, Step};
+use crate::plan::Plan;
+use crate::run::event::{Cause, Consent, Direction, Event, Fault, Found, Planned, Step};
 use crate::run::journal::Run;
-use crate::run::preflight::{self, cluster, refusal};
+use crate::run::preflight::{self, cluster, image, refusal};
 
 impl Live<'_> {
     pub(super) async fn check(&mut self, run: &Run) -> Result<(), Fault> {
@@ -31,9 +32,19 @@ impl Live<'_> {
                 &own_runs,
             );
             if self.passes(run, checks.await, !run.state.unlocked, began).await? {
+                self.pull_images(run, &proposal.plan).await?;
                 self.proposal = Some(proposal);
                 return Ok(());
             }
+        }
+    }
+
+    async fn pull_images(&self, run: &Run, plan: &Plan) -> Result<(), Fault> {
+        let mut cancelled = self.cancelled.clone();
+        let pull = image::pull(plan, self.timeouts().agents, |text| self.voice.detail(text));
+        tokio::select! {
+            pulled = pull => pulled.map_err(|reason| Fault::new(Cause::Refused, reason)),
+            Ok(_) = cancelled.wait_for(|cancelled| *cancelled) => self.heed_interrupt(run),
         }
     }
 
@@ -79,9 +90,8 @@ impl Live<'_> {
                         .as_ref()
                         .is_some_and(|fault| fault.cause == Cause::Broke) =>
                 {
-                    checks.retain(|check| {
-                        !planned.restarts.iter().any(|failed| check.name == failed.name())
-                    });
+                    let failed = run.state.restarting();
+                    checks.retain(|check| !failed.iter().any(|failed| check.name == failed.name()));
                 }
                 _ => {}
             }
@@ -140,15 +150,27 @@ impl Live<'_> {
         if let Ok(etcd) = &node.etcd {
             self.master.store.remember(etcd.members())?;
         }
+        let processes = node.processes.iter().filter(|p| plan.restarts.contains(&p.component));
+        let found: BTreeMap<_, _> =
+            processes.map(|p| (p.component, Found { process: p.identity, pod: p.pod() })).collect();
+        // Where one pod cannot be told from the next, the process has to be.
+        let untold = plan.replaces.iter().filter(|c| found.get(c).is_some_and(|f| f.pod.is_none()));
+        let renews = plan.renews.iter().chain(untold).copied().collect();
+        let (files, side) = run.back_up(&plan)?;
         let planned = Planned {
             digest: proposal.digest,
-            files: run.back_up(&plan.files)?,
+            files,
+            side,
+            stages: plan.stages,
+            replaces: plan.replaces,
+            renews,
+            found,
             expects: plan.expects,
             restarts: plan.restarts,
             disrupts: plan.disrupts,
             sound,
             required,
         };
-        Ok(run.record(Event::Planned(planned))?)
+        Ok(run.record(Event::Planned(planned.into()))?)
     }
 }

@@ -4,6 +4,7 @@ mod agents;
 mod check;
 mod locking;
 mod parting;
+mod renew;
 mod restart;
 mod verify;
 mod watch;
@@ -107,13 +108,15 @@ impl<'a> Live<'a> {
 
 impl Steps for Live<'_> {
     fn label(&self, step: Step, run: &Run) -> Option<String> {
-        let (profile, planned) = (self.profile(), run.state.planned.as_ref());
+        let (profile, planned) = (self.profile(), run.state.in_play().unwrap_or_default());
         let has_agents = !profile.agents.units.is_empty();
         let undoing = run.state.direction == Direction::Undo;
+        let restarting = if undoing { planned.restarts.clone() } else { run.state.restarting() };
         let paths = || {
+            let stage = planned.stages.get(run.state.stage).filter(|_| !undoing);
             let paths =
-                planned.iter().flat_map(|planned| &planned.files).map(|file| file.path.display());
-            Some(list(paths)).filter(|paths| !paths.is_empty())
+                planned.paths().filter(|path| stage.is_none_or(|s| s.paths.contains(*path)));
+            Some(list(paths.map(|path| path.display()))).filter(|paths| !paths.is_empty())
         };
         let label = match step {
             Step::Lock => "take the lock".into(),
@@ -123,8 +126,12 @@ impl Steps for Live<'_> {
                 has_agents.then(|| format!("stop {}", list(&profile.agents.units)))?
             }
             Step::Write => format!("{} {}", if undoing { "restore" } else { "write" }, paths()?),
-            Step::Restart => format!("run {}", profile.restart.as_ref()?.command.join(" ")),
-            Step::Verify => format!("prove {}", list(&planned?.restarts)),
+            Step::Restart => match (&profile.restart, &restarting & &planned.renews) {
+                (Some(restart), _) => format!("run {}", restart.command.join(" ")),
+                (None, renewed) if renewed.is_empty() => return None,
+                (None, renewed) => format!("restart {}", list(renewed)),
+            },
+            Step::Verify => format!("prove {}", list(restarting)),
             Step::RestoreAgents => has_agents.then(|| "restore the host agents".to_owned())?,
             Step::VerifyNode => "verify the node and quorum".into(),
             Step::Hold => return Some("hold the node for a person".into()),
@@ -146,7 +153,7 @@ pub fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
 }
 
 fn planned(run: &Run) -> Result<Planned, Fault> {
-    run.state.planned.clone().ok_or_else(|| Fault::new(Cause::Error, "the journal has no plan"))
+    run.state.in_play().ok_or_else(|| Fault::new(Cause::Error, "the journal has no plan"))
 }
 
 fn broke(message: impl Into<String>) -> Fault {

@@ -1,6 +1,6 @@
 //! The end of a run: giving the lock back with what the others should know, or keeping it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use jiff::Timestamp;
@@ -8,11 +8,13 @@ use tokio::time::{sleep, timeout};
 
 use super::locking::COURTESY;
 use super::{Live, TICK, list, working};
+use crate::change::Edit;
 use crate::cluster::Error;
 use crate::cluster::ledger::Ledger;
 use crate::cluster::lock::{Claim, Parting};
 use crate::cluster::records::{Board, Failure, Override, Proof, Write};
 use crate::health::peers::{self, Survey};
+use crate::manifest;
 use crate::plan::mask::mask;
 use crate::plan::own_flags;
 use crate::run::event::{Cause, Direction, Event, Fault, Goal, Step};
@@ -133,19 +135,29 @@ impl Live<'_> {
 
     /// Judged from the processes, since a later change or an upgrade may have undone any of them.
     async fn changes_in_effect(&self, ledger: &Ledger) -> BTreeSet<String> {
-        let processes = self.master.node().await.processes;
-        let in_effect = |goal: &Goal| {
-            matches!(goal, Goal::Apply(_))
-                && goal.change().edits.iter().all(|edit| {
-                    let mut own =
-                        processes.iter().filter(|process| process.component == edit.component);
-                    own.any(|process| {
-                        edit.holds(&own_flags(self.profile(), edit.component, &process.args))
-                    })
-                })
+        let (node, runs) = (self.master.node().await, self.master.store.runs().unwrap_or_default());
+        let shows = |edit: &Edit| {
+            let Some((pod, _)) = node.live.find(edit.component) else { return edit.if_present };
+            let mut own =
+                node.processes.iter().filter(|process| process.component == edit.component);
+            own.any(|p| edit.arguments_hold(&own_flags(self.profile(), edit.component, &p.args)))
+                && manifest::fields_hold(pod, edit)
         };
-        let goals =
-            self.master.store.runs().unwrap_or_default().into_iter().map(|run| run.start.goal);
+        // No process shows a side file or a restart, so for those the last run's word counts.
+        let mut standing = BTreeMap::new();
+        for run in
+            runs.iter().filter(|run| run.state.touched && run.state.direction == Direction::Forward)
+        {
+            standing
+                .insert(run.start.goal.change().digest(), matches!(run.start.goal, Goal::Apply(_)));
+        }
+        let in_effect = |goal: &&Goal| {
+            let Goal::Apply(change) = goal else { return false };
+            let stands = standing.get(&change.digest()) == Some(&true);
+            let holds = |edit: &Edit| shows(edit) && (stands || edit.is_only_arguments());
+            change.on(&self.master.values(&node)).is_ok_and(|change| change.edits.iter().all(holds))
+        };
+        let goals = runs.iter().map(|run| &run.start.goal);
         goals.filter(in_effect).map(|goal| ledger.key.pseudonym(&goal.identity())).collect()
     }
 }

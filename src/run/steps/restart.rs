@@ -23,7 +23,7 @@ fn command(run: &Run, pass: u32) -> Command {
 
 impl Live<'_> {
     pub(super) async fn restart(&mut self, run: &mut Run) -> Result<(), Fault> {
-        let Some(restart) = &self.profile().restart else { return Ok(()) };
+        let Some(restart) = &self.profile().restart else { return self.stop_processes(run).await };
         let command = command(run, run.state.pass);
         if command.state(&Systemd::connect().await?).await?.is_some() {
             self.voice
@@ -31,13 +31,19 @@ impl Live<'_> {
         } else {
             if let Err(fault) = self.clear_to_disrupt(run, Step::Restart).await {
                 // A person may have put the node right meanwhile. That must not wait on a dead peer.
-                let in_order =
-                    run.state.disrupted && self.is_as_intended(run)? && !self.is_unwell(run).await;
+                let in_order = run.state.disrupted
+                    && self.is_as_intended(run)?
+                    && self.outdated(run).await?.processes.is_empty()
+                    && !self.is_unwell(run).await;
                 if !in_order {
                     return Err(fault);
                 }
                 self.voice.note("a restart is not safe now, and the node looks right without one");
                 return Ok(());
+            }
+            let outdated = self.outdated(run).await?;
+            if !outdated.processes.is_empty() {
+                run.record(Event::Retiring(outdated))?;
             }
             run.record(Event::Disrupting)?;
             command.launch(&Systemd::connect().await?, &restart.command).await?;

@@ -27,12 +27,15 @@ pub(super) fn unmet(
 ) -> Option<String> {
     planned.expects.iter().find_map(|expectation| {
         let (component, setting) = (expectation.component, &expectation.setting);
-        let Some(args) = live.find(component).and_then(|(_, container)| container.arguments())
-        else {
+        let Some((pod, container)) = live.find(component) else {
             let lines = [format!("nothing in {} runs {component}", profile.manifests.display())];
             return Some([&lines[..], &live.unreadable].concat().join("\n"));
         };
-        let found = own_flags(profile, component, &args).read(setting);
+        let found = match (setting.field(), container.arguments()) {
+            (Some(_), _) => pod.read(component, setting),
+            (None, Some(args)) => own_flags(profile, component, &args).read(setting),
+            (None, None) => return Some(format!("the flags of {component} can no longer be read")),
+        };
         let wanted = direction.pick(&expectation.before, &expectation.after);
         let wanted = wanted.as_ref().filter(|wanted| **wanted != found)?;
         let show = |values| mask::values(&setting.to_string(), values);
@@ -81,10 +84,10 @@ impl Live<'_> {
                 let lines = [vec![headline], waiting, watch.last_words_of_the_dead().await];
                 return Err(broke(lines.concat().join("\n")));
             }
-            // With nothing written, or on a second try, the kubelet has had its time already.
+            // With nothing written or stopped, or on a second try, the kubelet has had its time.
             let overdue = began.elapsed() >= timeouts.kubelet
                 || run.state.second_try
-                || planned.files.is_empty();
+                || planned.files.is_empty() && run.state.retired.processes.is_empty();
             if overdue
                 && self.profile().restart.is_none()
                 && !run.state.kubelet_restarted

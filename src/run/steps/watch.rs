@@ -66,7 +66,7 @@ impl<'a> Watch<'a> {
         let live = Manifests::live(self.master.profile());
         let attempts: BTreeMap<_, _> =
             self.startups.keys().map(|&c| (c, self.attempt(&live, c))).collect();
-        let node = self.master.node().await;
+        let node = Node { retired: self.state.retired.clone(), ..self.master.node().await };
         let mut waiting = Vec::new();
         for (component, attempt) in attempts {
             let sighting = node.sight(component).await;
@@ -112,6 +112,7 @@ impl<'a> Watch<'a> {
         let (pod, container) = live.find(component)?;
         logs::attempts(pod, container).into_iter().rfind(|attempt| {
             attempt.written >= self.state.written_at
+                && !self.state.retired.logs.contains(&attempt.log)
                 && self.state.outgoing.get(&component) != Some(&attempt.pod)
         })
     }

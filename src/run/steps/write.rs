@@ -1,32 +1,80 @@
 //! Bringing the files to one side of the run, without overwriting anybody's later edit.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
+use super::renew::outgoing_pods;
 use super::verify::unmet;
 use super::{Live, planned};
-use crate::change::{Flags, Setting};
-use crate::host::{files, logs};
+use crate::change::Component;
+use crate::health::local::Node;
+use crate::host::{files, logs, side};
 use crate::manifest::Pod;
-use crate::plan::{FileEdit, rewrite};
+use crate::plan::{Entry, FileEdit, SideEdit, rewrite};
 use crate::run::event::{Cause, Direction, Event, Fault, Planned, Step};
 use crate::run::journal::Run;
 
+/// What still has to be written.
+struct Due {
+    manifests: Vec<FileEdit>,
+    side: Vec<SideEdit>,
+}
+
 impl Live<'_> {
     pub(super) async fn write(&mut self, run: &mut Run) -> Result<(), Fault> {
-        let (planned, direction, edits) = (planned(run)?, run.state.direction, run.files()?);
+        let (planned, direction) = (planned(run)?, run.state.direction);
         let write_restarts = self.profile().restart.is_none();
         // With no file to write, the first pass may still get the kubelet to replace the pod.
-        let first = direction == Direction::Forward && !run.state.disrupted;
-        let disrupts = write_restarts && (first || !self.due(run, &planned, &edits)?.is_empty());
+        let first =
+            direction == Direction::Forward && (!run.state.disrupted || run.state.stage > 0);
+        let disrupts = write_restarts && (first || !self.due(run, &planned)?.manifests.is_empty());
         if disrupts {
             self.clear_to_disrupt(run, Step::Write).await?;
         }
 
-        let node = self.master.node().await;
-        let replacing = !self.due(run, &planned, &edits)?.is_empty()
-            || unmet(self.profile(), &planned, direction, &node.live).is_some();
+        let mut node = self.master.node().await;
+        let retired = outgoing_pods(run, &planned, &node);
+        node.retired = retired.clone();
+        let outgoing = self.outgoing_logs(run, &planned, &node).await?;
+        run.record(Event::Writing { outgoing })?;
+        if write_restarts && !retired.pods.is_empty() {
+            run.record(Event::Retiring(retired))?;
+        }
+        if disrupts {
+            run.record(Event::Disrupting)?;
+        }
+        // Compared once more, with nothing slow between the look and the write. At every moment,
+        // each file that a manifest names is there.
+        let due = self.due(run, &planned)?;
+        for edit in &due.side {
+            if let Some(entry) = direction.pick(&edit.before, &edit.after) {
+                side::put(&edit.path, entry)?;
+            }
+        }
+        for edit in &due.manifests {
+            files::replace(&edit.path, direction.pick(&edit.before, &edit.after))?;
+        }
+        let mut removed =
+            due.side.iter().rev().filter(|e| direction.pick(&e.before, &e.after).is_none());
+        Ok(removed.try_for_each(|edit| side::remove(&edit.path))?)
+    }
+
+    /// The log directory of each pod that is about to be replaced.
+    async fn outgoing_logs(
+        &self,
+        run: &Run,
+        planned: &Planned,
+        node: &Node,
+    ) -> Result<BTreeMap<Component, String>, Fault> {
+        let due = self.due(run, planned)?.manifests;
+        let rewritten: Vec<_> =
+            due.iter().filter_map(|edit| Pod::parse(&edit.before).ok()).collect();
+        let unrendered = self.profile().restart.is_some()
+            && unmet(self.profile(), planned, run.state.direction, &node.live).is_some();
         let mut outgoing = BTreeMap::new();
         for &component in &planned.restarts {
+            let replacing =
+                unrendered || rewritten.iter().any(|pod| pod.container(component).is_some());
             if let Some((pod, container)) = node.live.find(component)
                 && (replacing || node.sight(component).await.stale)
             {
@@ -34,62 +82,71 @@ impl Live<'_> {
                     .extend(logs::attempts(pod, container).pop().map(|last| (component, last.pod)));
             }
         }
-        run.record(Event::Writing { outgoing })?;
-        if disrupts {
-            run.record(Event::Disrupting)?;
-        }
-        // Compared once more, with nothing slow between the look and the write.
-        for edit in self.due(run, &planned, &edits)? {
-            files::replace(&edit.path, direction.pick(&edit.before, &edit.after))?;
-        }
-        Ok(())
+        Ok(outgoing)
     }
 
-    /// The files that still have to be written.
-    fn due<'e>(
-        &self,
-        run: &Run,
-        planned: &Planned,
-        edits: &'e [FileEdit],
-    ) -> Result<Vec<&'e FileEdit>, Fault> {
+    fn due(&self, run: &Run, planned: &Planned) -> Result<Due, Fault> {
         let direction = run.state.direction;
-        let mut due = Vec::new();
-        for (index, edit) in edits.iter().enumerate() {
+        let mut due = Due { manifests: Vec::new(), side: Vec::new() };
+        for (index, edit) in run.files()?.into_iter().enumerate() {
+            if !planned.files.iter().any(|file| file.path == edit.path) {
+                continue;
+            }
             let (target, origin) =
                 direction.pick((&edit.before, &edit.after), (&edit.after, &edit.before));
             let current = files::read(&edit.path)?;
             let is = |known: &str| rewrite::same(known, &current, self.profile().rewrites());
             if is(origin) && !is(target) {
-                due.push(edit);
+                due.manifests.push(edit);
             } else if !is(target) && !reads_as(&current, target, planned) {
-                let path = edit.path.display();
-                return Err(Fault::new(
-                    Cause::Refused,
-                    match direction {
-                        Direction::Forward => {
-                            format!("someone else edited {path} after this run planned its change")
-                        }
-                        Direction::Undo => format!(
-                            "someone else edited {path} during this run, and quorate does not overwrite that\n\
-                             Take the change out of it by hand. The old version is {}.",
-                            run.copy(index, &edit.path, "before").display()
-                        ),
-                    },
-                ));
+                return Err(foreign_edit(run, &edit.path, Some(index)));
             }
+        }
+        for (index, edit) in run.side_files()? {
+            if !planned.side.iter().any(|file| file.path == edit.path) {
+                continue;
+            }
+            let (target, origin) =
+                direction.pick((&edit.before, &edit.after), (&edit.after, &edit.before));
+            let current = side::look(&edit.path)?;
+            // Only content can be lost. A directory is made in steps, and the kubelet makes some.
+            let content = |entry: &Option<Entry>| entry.as_ref().and_then(|e| e.content.clone());
+            if ![target, origin].map(content).contains(&content(&current)) {
+                let copy = content(&edit.before).map(|_| index);
+                return Err(foreign_edit(run, &edit.path, copy));
+            }
+            due.side.extend((current != *target).then_some(edit.clone()));
         }
         Ok(due)
     }
 }
 
+fn foreign_edit(run: &Run, path: &Path, copy: Option<usize>) -> Fault {
+    let old = match copy {
+        Some(index) => format!("The old version is {}.", run.copy(index, path, "before").display()),
+        None => "It was not there before.".into(),
+    };
+    let path = path.display();
+    let message = match run.state.direction {
+        Direction::Forward => {
+            format!("someone else edited {path} after this run planned its change")
+        }
+        Direction::Undo => format!(
+            "someone else edited {path} during this run, and quorate does not overwrite that\n\
+             Take the change out of it by hand. {old}"
+        ),
+    };
+    Fault::new(Cause::Refused, message)
+}
+
 /// Whether somebody's version of a file already has this run's settings as `target` has them.
 fn reads_as(current: &str, target: &str, planned: &Planned) -> bool {
     let (Ok(current), Ok(target)) = (Pod::parse(current), Pod::parse(target)) else { return false };
-    let read = |pod: &Pod, component, setting: &Setting| {
-        Some(Flags::parse(&pod.container(component)?.arguments()?).read(setting))
-    };
-    planned
-        .expects
-        .iter()
-        .all(|e| read(&current, e.component, &e.setting) == read(&target, e.component, &e.setting))
+    planned.expects.iter().all(|e| {
+        let read = |pod: &Pod| {
+            let readable = pod.container(e.component).map(|c| c.arguments().is_some());
+            (readable, pod.read(e.component, &e.setting))
+        };
+        read(&current) == read(&target)
+    })
 }

@@ -1,30 +1,53 @@
-use super::*;
-use crate::change::{Change, Edit, recipe};
+mod fields;
+mod lists;
+mod properties;
+mod scripts;
 
-const PLATFORM9: &str = include_str!("../../tests/fixtures/platform9-master.yaml");
-const KUBEADM: &str = include_str!("../../tests/fixtures/kubeadm-controller-manager.yaml");
-const ETCD: &str = include_str!("../../tests/fixtures/kubeadm-etcd.yaml");
+use super::*;
+use crate::change::tests::{change_of, recipe};
+use crate::change::{Edit, Inline};
+
+const PLATFORM9: &str = include_str!("../../../tests/fixtures/platform9-master.yaml");
+const KUBEADM: &str = include_str!("../../../tests/fixtures/kubeadm-controller-manager.yaml");
+const ETCD: &str = include_str!("../../../tests/fixtures/kubeadm-etcd.yaml");
 const HEAD: &str = "kind: Pod\nspec:\n  containers:\n  - name: kube-apiserver\n    ";
 
 /// `Name=value` is a gate, `name=value` sets a flag, and `name` alone removes one.
-pub(super) fn edits(wanted: &[&str]) -> Vec<Edit> {
+fn edits(wanted: &[&str]) -> Vec<Edit> {
     let (gates, flags): (Vec<_>, Vec<_>) =
         wanted.iter().map(|word| word.to_string()).partition(|w| w.starts_with(char::is_uppercase));
     let (set, remove): (Vec<_>, Vec<_>) = flags.into_iter().partition(|word| word.contains('='));
-    Change::inline(None, Component::Apiserver, &gates, &set, &remove).unwrap().edits
+    let inline = Inline { gates: &gates, set: &set, remove: &remove, ..Inline::default() };
+    inline.change(Component::Apiserver).unwrap().edits
+}
+
+fn written(body: &str) -> Vec<Edit> {
+    change_of(Component::Apiserver, body).edits
 }
 
 #[track_caller]
 fn check(before: &str, wanted: &[&str], after: &str) {
-    let edited = edit(&format!("{HEAD}{before}\n"), &edits(wanted)).unwrap();
+    check_edits(before, &edits(wanted), after);
+}
+
+#[track_caller]
+fn check_edits(before: &str, edits: &[Edit], after: &str) {
+    let edited = edit(&format!("{HEAD}{before}\n"), edits).unwrap();
     assert_eq!(edited, format!("{HEAD}{after}\n"));
-    assert_eq!(edit(&edited, &edits(wanted)).unwrap(), edited);
+    assert_eq!(edit(&edited, edits).unwrap(), edited);
     serde_yaml::from_str::<serde_yaml::Value>(&edited).unwrap();
+}
+
+#[track_caller]
+fn refusal(body: &str, edits: &[Edit]) -> String {
+    let error = edit(&format!("{HEAD}{body}\n"), edits).unwrap_err();
+    assert!(error.is_refusal(), "{body}: {error}");
+    error.to_string()
 }
 
 #[test]
 fn the_recipe_is_one_added_line_in_the_style_of_its_neighbours() {
-    let change = recipe("cronjob-controller-v2").unwrap();
+    let change = recipe("cronjob-controller-v2");
     for (text, line) in [
         (PLATFORM9, "        - \"--feature-gates=CronJobControllerV2=true\"\n"),
         (KUBEADM, "    - --feature-gates=CronJobControllerV2=true\n"),
@@ -48,7 +71,7 @@ fn a_flag_is_set_in_place_leaving_one_value() {
 fn a_removed_flag_takes_its_value_with_it() {
     check("args: [--a, x, --b]", &["a"], "args: [--b]");
     check("args: # c\n    - --a\n    - x", &["a"], "args: [] # c");
-    check("args: []", &["a=1"], "args: [\"--a=1\"]");
+    check("args: []", &["a=1"], "args: [--a=1]");
 }
 
 #[test]
@@ -80,28 +103,26 @@ fn only_the_components_own_arguments_are_touched() {
 fn block_scalars_and_folded_lines_are_edited_whole() {
     let folded = "args:\n    - >-\n      --a=1\n\n    image: x";
     check(folded, &["a=2"], "args:\n    - --a=2\n\n    image: x");
-    check(folded, &["b=2"], "args:\n    - >-\n      --a=1\n    - \"--b=2\"\n\n    image: x");
+    check(folded, &["b=2"], "args:\n    - >-\n      --a=1\n    - --b=2\n\n    image: x");
     check("args:\n    - --a=x\n      y\n    - --b", &["a"], "args:\n    - --b");
 }
 
 #[test]
 fn what_cannot_be_edited_safely_is_refused_with_its_line() {
     for (body, wanted, reason) in [
-        ("command: [sh, -c, exec kube-apiserver --v=1]", "v=2", "shell script"),
+        ("command: [sh, -c, exec kube-apiserver $FLAGS]", "v=2", "shell script"),
         ("command: [/start.sh, --v=1]", "v=2", "shell script"),
-        ("args: &shared [--v=1]", "v=2", "an anchor"),
+        ("args: &shared [--v=1]\n  - {name: b, args: *shared}", "v=2", "an anchor"),
         ("<<: {args: [--v=1]}", "v=2", "a merge key"),
         ("args: [{{ flags }}]", "v=2", "unrendered template"),
         ("args: ['--a={{ .A }}']", "v=2", "unrendered template"),
         ("args: [--feature-gates=__GATES__]", "A=null", "placeholder"),
         ("args: [--api-audiences=a, --api-audiences=b]", "api-audiences=c", "add up"),
-        ("args: [--a, --b=1, stray]", "b", "as intended"),
     ] {
-        let error = edit(&format!("{HEAD}{body}\n"), &edits(&[wanted])).unwrap_err();
-        let message = error.to_string();
-        assert!(error.is_refusal(), "{body}: {message}");
+        let message = refusal(body, &edits(&[wanted]));
         assert!(message.starts_with("line 5: ") && message.contains(reason), "{body}: {message}");
     }
+    assert!(refusal("args: [--a, --b=1, stray]", &edits(&["b"])).contains("as intended"));
     assert!(edit(&format!("{ETCD}---\n{ETCD}"), &edits(&["v"])).unwrap_err().is_refusal());
 }
 
@@ -156,4 +177,11 @@ fn paths_resolve_through_the_longest_mount() {
 fn placeholders_are_told_from_lookalikes() {
     assert!(["__A_B__", "x=__http_proxy__/y", "$(HOST):1"].into_iter().all(has_placeholder));
     assert!(!["", "a__b", "____", "$$(HOST)", "$(", "$HOME"].into_iter().any(has_placeholder));
+}
+
+#[test]
+fn an_anchor_or_a_merge_key_that_is_not_in_the_way_is_let_be() {
+    check("args: &unused [--v=1]", &["v=2"], "args: &unused [--v=2]");
+    let merged = "<<: {image: &i x}\n    workingDir: *i\n    args: ";
+    check(&format!("{merged}[--v=1]"), &["v=2"], &format!("{merged}[--v=2]"));
 }

@@ -1,8 +1,14 @@
-use super::*;
-use crate::change::{parse_version, recipe};
-use crate::profile::built_in;
+mod side;
 
-const TEMPLATE: &str = include_str!("../../tests/fixtures/platform9-master.yaml");
+use std::time::Duration;
+
+use super::*;
+use crate::change::tests::{change_of, recipe};
+use crate::change::{Inline, NodeValues, parse_version};
+use crate::profile::built_in;
+use side::Files;
+
+const TEMPLATE: &str = include_str!("../../../tests/fixtures/platform9-master.yaml");
 const KCM: Component = Component::ControllerManager;
 const GATE: &str = "--feature-gates=CronJobControllerV2=true";
 
@@ -17,22 +23,30 @@ fn pod(component: Component, flags: &str) -> String {
     )
 }
 
+fn process(component: Component, args: &[&str]) -> Running {
+    let args = args.iter().map(ToString::to_string).collect();
+    Running { component, args, environment: BTreeMap::new(), age: Duration::from_secs(60) }
+}
+
 fn facts(text: &str, running: &[&str]) -> Facts {
     Facts {
         sources: vec![source("/m.yaml", text)],
         unreadable: vec![],
         appended: vec![],
-        running: vec![(KCM, running.iter().map(ToString::to_string).collect())],
+        live: vec![Pod::parse(text).unwrap()],
+        running: vec![process(KCM, running)],
+        node: NodeValues::default(),
+        disk: Box::new(Files::default()),
         version: Ok(parse_version("v1.20.3").unwrap()),
     }
 }
 
 fn set(component: Component, flag: &str) -> Change {
-    Change::inline(None, component, &[], &[flag.into()], &[]).unwrap()
+    Inline { set: &[flag.into()], ..Inline::default() }.change(component).unwrap()
 }
 
 fn cure(facts: &Facts) -> Result<Plan, Error> {
-    apply(&recipe("cronjob-controller-v2").unwrap(), &built_in("platform9"), facts)
+    apply(&recipe("cronjob-controller-v2"), &built_in("platform9"), facts)
 }
 
 fn on_kubeadm(change: &Change, facts: &Facts) -> Plan {
@@ -92,8 +106,8 @@ fn a_flag_that_overrides_ours_is_refused_and_one_that_does_not_is_let_be() {
 fn what_rendering_always_adds_is_not_mistaken_for_drift() {
     let flag = "--enable-admission-plugins=AlwaysPullImages";
     let mut facts = facts(&pod(Component::Apiserver, flag), &[]);
-    let rendered = vec![flag.into(), "--enable-admission-plugins=NodeRestriction".into()];
-    facts.running = vec![(Component::Apiserver, rendered)];
+    let rendered = [flag, "--enable-admission-plugins=NodeRestriction"];
+    facts.running = vec![process(Component::Apiserver, &rendered)];
     let plan = apply(&set(Component::Apiserver, flag), &built_in("platform9"), &facts).unwrap();
     assert!(plan.is_empty());
 }
@@ -118,10 +132,14 @@ fn the_digest_changes_with_any_byte_of_the_manifest() {
     assert_ne!(digest(TEMPLATE), digest(&format!("{TEMPLATE}# later\n")));
 }
 
+fn record(plan: Plan) -> Done {
+    Done { files: plan.files, side: plan.side, expects: plan.expects }
+}
+
 fn revert_onto(now: &str) -> Result<Plan, Error> {
     let done = on_kubeadm(&set(KCM, "v=3"), &facts(&pod(KCM, "--v, '2'"), &[]));
     let now = done.files[0].after.replace("]\n", now);
-    revert(&done.files, &done.expects, &built_in("kubeadm"), &facts(&now, &["--v=3"]))
+    revert(&record(done), &built_in("kubeadm"), &facts(&now, &["--v=3"]))
 }
 
 #[test]
@@ -141,4 +159,84 @@ fn a_revert_keeps_a_later_change_to_another_flag() {
 #[test]
 fn a_revert_refuses_to_undo_a_later_change_to_the_same_flag() {
     assert!(revert_onto(", --v=9]\n").unwrap_err().to_string().contains("changed again"));
+}
+
+#[test]
+fn a_revert_puts_back_every_kind_of_edit_beside_a_later_change() {
+    let old = pod(KCM, "--a=1, --a=2, '--controllers=*'") + "    env: [{name: E, value: old}]\n";
+    let change = change_of(
+        KCM,
+        "flags: {remove: [a], addMembers: {controllers: [x]}}, env: {E: new}, image: j, \
+         resources: {limits: {cpu: 1}}, volumes: [{name: v, hostPath: /v}], labels: {l: x}",
+    );
+    let done = record(on_kubeadm(&change, &facts(&old, &[])));
+    let now = facts(&(done.files[0].after.clone() + "  priority: 1\n"), &[]);
+    let reverted = revert(&done, &built_in("kubeadm"), &now).unwrap().files.remove(0).after;
+    assert!(reverted.contains("priority: 1"));
+    let [old, reverted] = [old, reverted].map(|text| Pod::parse(&text).unwrap());
+    assert_eq!(done.expects.len(), 8);
+    for Expectation { setting, .. } in &done.expects {
+        assert_eq!(reverted.read(KCM, setting), old.read(KCM, setting), "{setting}");
+    }
+}
+
+fn separate_pods() -> Facts {
+    let sources = Component::ALL.map(|c| source(&format!("/{c}"), &pod(c, "--v=1")));
+    let running = Component::ALL.map(|component| process(component, &["--v=1"]));
+    Facts { sources: sources.into(), running: running.into(), ..facts(TEMPLATE, &[]) }
+}
+
+#[test]
+fn components_restart_after_what_they_depend_on_unless_a_command_restarts_the_node() {
+    let others = [Component::Apiserver, Component::Scheduler, Component::Etcd]
+        .map(|component| format!("}}, {{component: {component}, restart: true"));
+    let change = change_of(KCM, &format!("restart: true{}", others.concat()));
+    let order = |profile| -> Vec<_> {
+        let plan = apply(&change, &built_in(profile), &separate_pods()).unwrap();
+        plan.stages.into_iter().map(|stage| Vec::from_iter(stage.restarts)).collect()
+    };
+    assert_eq!(
+        order("kubeadm"),
+        [&Component::ALL[..1], &Component::ALL[1..2], &Component::ALL[2..]]
+    );
+    assert_eq!(order("platform9"), [Component::ALL]);
+}
+
+#[test]
+fn an_edit_that_changes_no_meaning_leaves_nothing_to_do() {
+    let text = pod(KCM, "--profiling")
+        + "    resources: {limits: {memory: 1Gi}}\n    livenessProbe: {tcpSocket: {port: 1}}\n";
+    let change = change_of(
+        KCM,
+        "flags: {set: {profiling: true}}, probes: {liveness: {periodSeconds: 10}}, \
+         resources: {limits: {memory: 1024Mi}, requests: {memory: 1Gi}}",
+    );
+    let plan = on_kubeadm(&change, &facts(&text, &["--profiling"]));
+    assert!(plan.is_empty() && plan.files.is_empty());
+}
+
+#[test]
+fn a_variable_that_the_process_lacks_is_still_to_do() {
+    let text = pod(KCM, "--v=1") + "    env: [{name: A, value: b}]\n";
+    let (change, mut facts) = (change_of(KCM, "env: {A: b}"), facts(&text, &[]));
+    assert_eq!(on_kubeadm(&change, &facts).replaces, [KCM].into());
+    facts.running[0].environment.insert("A".into(), "b".into());
+    assert!(on_kubeadm(&change, &facts).is_empty());
+}
+
+#[test]
+fn an_optional_edit_is_passed_over_only_where_its_component_surely_is_not() {
+    let change = change_of(KCM, "restart: true}, {component: etcd, ifPresent: true, restart: true");
+    let mut facts = facts(&pod(KCM, "--v=1"), &[]);
+    assert!(on_kubeadm(&change, &facts).hints[0].contains("passed over"));
+    facts.unreadable.push("/m/etcd.yaml: line 3: bad".into());
+    assert!(matches!(apply(&change, &built_in("kubeadm"), &facts), Err(Error::Absent { .. })));
+}
+
+#[test]
+fn a_member_that_rendering_always_adds_cannot_be_removed() {
+    let body = "flags: {removeMembers: {enable-admission-plugins: [NodeRestriction]}}";
+    let change = change_of(Component::Apiserver, body);
+    let refusal = apply(&change, &built_in("platform9"), &facts(TEMPLATE, &[]));
+    assert!(matches!(refusal, Err(Error::Overridden { .. })));
 }

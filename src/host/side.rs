@@ -1,0 +1,228 @@
+//! Side files on this host: where they may go, and reading and writing them.
+
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::io::{self, ErrorKind, Read};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use nix::fcntl::OFlag;
+
+use super::{Error, files};
+use crate::plan::{Disk, Entry};
+use crate::{cause, yaml};
+
+pub struct Folders {
+    pub allowed: Vec<PathBuf>,
+    /// Places that are closed even within those, each with the reason.
+    pub reserved: Vec<(PathBuf, &'static str)>,
+}
+
+impl Disk for Folders {
+    fn place(&self, path: &Path) -> Result<PathBuf, String> {
+        let real = resolve(path).map_err(|error| error.to_string())?;
+        let is_in = |folder: &Path| resolve(folder).is_ok_and(|folder| real.starts_with(folder));
+        let mut reserved = self.reserved.iter();
+        if let Some((folder, reason)) = reserved.find(|(f, _)| is_in(f) || path.starts_with(f)) {
+            return Err(format!("{} {reason}", folder.display()));
+        }
+        if self.allowed.iter().any(|folder| is_in(folder)) {
+            return Ok(real);
+        }
+        let allowed: Vec<_> = self.allowed.iter().map(|path| path.display().to_string()).collect();
+        let link = if real == path {
+            String::new()
+        } else {
+            format!("it leads to {}, and ", real.display())
+        };
+        Err(format!(
+            "{link}side files may go only under [{}]\nTo allow more, set `sideFiles` in /etc/quorate/config.yaml.",
+            allowed.join(", ")
+        ))
+    }
+
+    fn look(&self, path: &Path) -> Result<Option<Entry>, String> {
+        look(path).map_err(|error| cause::chain(&error))
+    }
+
+    fn children(&self, directory: &Path) -> Vec<PathBuf> {
+        let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+        entries.map(|entry| entry.path()).collect()
+    }
+
+    fn age(&self, path: &Path) -> Option<Duration> {
+        fs::metadata(path).ok()?.modified().ok()?.elapsed().ok()
+    }
+
+    fn owner(&self, name: &str) -> Result<(u32, Option<u32>), String> {
+        let (user, group) = name.split_once(':').map_or((name, None), |(u, g)| (u, Some(g)));
+        Ok((id("/etc/passwd", user)?, group.map(|group| id("/etc/group", group)).transpose()?))
+    }
+}
+
+/// Read from the file, since a static binary cannot use the host's name services.
+fn id(table: &str, name: &str) -> Result<u32, String> {
+    let listed = || {
+        let text = fs::read_to_string(table).ok()?;
+        let fields = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
+        fields.split(':').nth(1)?.parse().ok()
+    };
+    let id = name.parse().ok().filter(|id| *id != u32::MAX).or_else(listed);
+    id.ok_or(format!("{table} has no `{name}`; give the id as a number"))
+}
+
+/// Follows links as far as the path exists.
+pub fn resolve(path: &Path) -> io::Result<PathBuf> {
+    match (fs::canonicalize(path), path.parent().zip(path.file_name())) {
+        (Err(error), Some((parent, name))) if error.kind() == ErrorKind::NotFound => {
+            if path.is_symlink() {
+                return Err(io::Error::other(format!("{} is a link to nothing", path.display())));
+            }
+            Ok(resolve(parent)?.join(name))
+        }
+        (result, _) => result,
+    }
+}
+
+pub fn look(path: &Path) -> Result<Option<Entry>, Error> {
+    let read = || {
+        // Opening a pipe or a device could block, or do something.
+        let metadata = fs::metadata(path)?;
+        let mut content = None;
+        if !metadata.is_dir() {
+            if !metadata.is_file() {
+                return Err(io::Error::other("it is neither a file nor a directory"));
+            }
+            let limit = yaml::MAX_BYTES as u64;
+            if File::open(path)?.take(limit + 1).read_to_end(content.insert(Vec::new()))? as u64
+                > limit
+            {
+                return Err(io::Error::other(yaml::Error::TooLarge));
+            }
+        }
+        Ok(Entry {
+            content,
+            mode: metadata.mode() & 0o7777,
+            uid: metadata.uid(),
+            gid: metadata.gid(),
+        })
+    };
+    match read() {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        other => other.map(Some).map_err(Error::io("read", path)),
+    }
+}
+
+/// Makes a path that was resolved when it was planned hold `entry`.
+pub fn put(path: &Path, entry: &Entry) -> Result<(), Error> {
+    let dress = |file: &File| {
+        fchown(file, Some(entry.uid), Some(entry.gid))?;
+        file.set_permissions(Permissions::from_mode(entry.mode))
+    };
+    let write = || {
+        require_unmoved(path)?;
+        let Some(content) = &entry.content else {
+            if !path.is_dir() {
+                DirBuilder::new().mode(0o700).create(path)?;
+            }
+            let flags = OFlag::O_DIRECTORY | OFlag::O_NOFOLLOW;
+            let directory = File::options().read(true).custom_flags(flags.bits()).open(path)?;
+            dress(&directory)?;
+            directory.sync_all()?;
+            return files::sync_parent(path);
+        };
+        let old = File::open(path).ok();
+        files::swap_in(path, content, |new| {
+            old.map_or(Ok(()), |old| files::copy_attributes(&old, new))?;
+            dress(new)
+        })
+    };
+    write().map_err(Error::io("write", path))
+}
+
+/// A directory stays if anything is in it: that may be a log which the component has written.
+pub fn remove(path: &Path) -> Result<(), Error> {
+    require_unmoved(path).map_err(Error::io("remove", path))?;
+    if !path.is_dir() {
+        return files::remove(path);
+    }
+    match fs::remove_dir(path) {
+        Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => Ok(()),
+        other => other.and_then(|()| files::sync_parent(path)).map_err(Error::io("remove", path)),
+    }
+}
+
+fn require_unmoved(path: &Path) -> io::Result<()> {
+    match resolve(path)? {
+        real if real == path => Ok(()),
+        real => Err(io::Error::other(format!("it now leads to {}", real.display()))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    fn folders() -> (tempfile::TempDir, PathBuf, Folders) {
+        let directory = tempfile::tempdir().unwrap();
+        let root = directory.path().canonicalize().unwrap().join("allowed");
+        fs::create_dir_all(root.join("manifests")).unwrap();
+        let reserved = vec![(root.join("manifests"), "is the static pod path")];
+        (directory, root.clone(), Folders { allowed: vec![root], reserved })
+    }
+
+    #[test]
+    fn a_side_file_goes_only_under_an_allowed_directory_and_never_among_the_manifests() {
+        let (outside, root, folders) = folders();
+        symlink(root.join("manifests"), root.join("in")).unwrap();
+        symlink(outside.path(), root.join("out")).unwrap();
+        symlink("/nowhere/at/all", root.join("dangling")).unwrap();
+        assert_eq!(folders.place(&root.join("new/policy.yaml")), Ok(root.join("new/policy.yaml")));
+        for (path, reason) in [
+            ("allowed/manifests/policy.yaml", "static pod path"),
+            ("allowed/in/policy.yaml", "static pod path"),
+            ("allowed/out/f", "it leads to"),
+            ("allowed/dangling/f", "link to nothing"),
+            ("allowed-too/f", "only under"),
+        ] {
+            let message = folders.place(&root.with_file_name(path)).unwrap_err();
+            assert!(message.contains(reason), "{path}: {message}");
+        }
+    }
+
+    #[test]
+    fn what_is_put_is_found_and_a_directory_goes_only_when_empty() {
+        let (_outside, root, _) = folders();
+        let own = look(&root).unwrap().unwrap();
+        let (directory, file) = (root.join("d"), root.join("d/f"));
+        let entries = [(&directory, None, 0o750), (&file, Some(vec![0, 255]), 0o640)];
+        for (path, content, mode) in entries {
+            let entry = Entry { content, mode, ..own.clone() };
+            put(path, &entry).unwrap();
+            assert_eq!(look(path).unwrap(), Some(entry));
+        }
+        remove(&directory).unwrap();
+        assert!(file.exists());
+        remove(&file).and_then(|()| remove(&directory)).unwrap();
+        assert!(!directory.exists());
+    }
+
+    #[test]
+    fn a_link_that_appears_after_planning_is_not_followed() {
+        let (outside, root, _) = folders();
+        let entry = Entry { content: Some(vec![]), ..look(&root).unwrap().unwrap() };
+        symlink(outside.path(), root.join("d")).unwrap();
+        assert!(
+            cause::chain(&put(&root.join("d/f"), &entry).unwrap_err()).contains("now leads to")
+        );
+    }
+
+    #[test]
+    fn owners_are_names_or_numbers() {
+        let (_, _, folders) = folders();
+        assert_eq!(folders.owner("root:12"), Ok((0, Some(12))));
+        assert!(folders.owner("no-such-user").is_err());
+    }
+}

@@ -1,0 +1,122 @@
+//! Merging gates, members and keys into the comma lists that flags hold.
+
+use super::arguments::Refusal;
+use super::has_placeholder;
+use crate::change::flags::{Occurrence, entry_name, entry_value, holds_one_entry};
+use crate::change::{Edit, Flags, Setting};
+use crate::yaml;
+
+/// Lists that are not empty when their flag is absent, so that a first member would replace the
+/// rest, and taking out the last would bring them back.
+const DEFAULTED: [&str; 15] = [
+    "advertise-client-urls",
+    "api-audiences",
+    "authorization-mode",
+    "cipher-suites",
+    "controllers",
+    "initial-advertise-peer-urls",
+    "kubelet-preferred-address-types",
+    "listen-client-urls",
+    "listen-peer-urls",
+    "log-outputs",
+    "oidc-signing-algs",
+    "requestheader-allowed-names",
+    "service-account-key-file",
+    "service-cluster-ip-range",
+    "tls-cipher-suites",
+];
+
+/// The value for each effective occurrence of a flag, and then for new ones. `None` removes it.
+pub fn merge(
+    flags: &Flags,
+    name: &str,
+    wanted: &[(&Setting, Option<&str>)],
+) -> Result<Vec<Option<String>>, Refusal> {
+    let found = flags.effective(name);
+    // Also when the edit seems to hold: a placeholder may hide the entry.
+    refuse_opaque(&found, wanted[0].0)?;
+    let entries = |flag: &&Occurrence| flag.entries().map(String::from).collect();
+    let mut lists: Vec<Vec<String>> = found.iter().map(entries).collect();
+    // Mixing `kube:Gate` with bare `Gate` entries is fatal.
+    let prefix = if found.iter().any(|flag| flag.value.contains(':')) { "kube:" } else { "" };
+    for (setting, value) in wanted {
+        if !flags.read(setting).iter().map(String::as_str).eq(*value) {
+            merge_entry(&mut lists, setting, *value, prefix);
+        }
+    }
+    let value = |(index, list): (usize, &Vec<String>)| {
+        let untouched = |value: &String| found.get(index).is_some_and(|flag| flag.value == *value);
+        Some(list.join(","))
+            .filter(|value| !value.trim_matches([',', ' ']).is_empty() || untouched(value))
+    };
+    let values: Vec<_> = lists.iter().enumerate().map(value).collect();
+    if DEFAULTED.contains(&name) && (found.is_empty() || values.iter().all(Option::is_none)) {
+        let reason = format!(
+            "without --{name} the component uses a default that the manifest does not show; \
+             set or remove the whole flag"
+        );
+        return Err(Refusal { index: found.first().map_or(0, |flag| flag.index), reason });
+    }
+    Ok(values)
+}
+
+fn refuse_opaque(found: &[&Occurrence], setting: &Setting) -> Result<(), Refusal> {
+    let opaque = |entry: &str| match setting {
+        Setting::Gate(_) => {
+            has_placeholder(entry) || !(entry.trim().is_empty() || entry.contains('='))
+        }
+        _ => has_placeholder(entry) && entry.trim().starts_with(['_', '$']),
+    };
+    let Some(flag) = found.iter().find(|flag| flag.entries().any(opaque)) else { return Ok(()) };
+    let reason = format!(
+        "--{} holds a placeholder or an entry that cannot be read, so {setting} may be hidden in \
+         it; make the change where the list comes from",
+        flag.name
+    );
+    Err(Refusal { index: flag.index, reason })
+}
+
+fn merge_entry(lists: &mut Vec<Vec<String>>, setting: &Setting, value: Option<&str>, prefix: &str) {
+    let is_ours = |entry: &str| entry_value(setting, entry).is_some();
+    let Some(value) = value else {
+        return lists.iter_mut().for_each(|list| list.retain(|entry| !is_ours(entry)));
+    };
+    let mut present = false;
+    for entry in lists.iter_mut().flatten().filter(|entry| is_ours(entry)) {
+        *entry = match entry.split_once('=') {
+            Some((_, old)) => format!("{}{value}", &entry[..entry.len() - old.trim_start().len()]),
+            None => format!("{entry}={value}"),
+        };
+        present = true;
+    }
+    let new = match (setting, setting.entry().unwrap_or_default()) {
+        (Setting::Member { .. }, member) => member.into(),
+        (Setting::Gate(_), gate) => format!("{prefix}{gate}={value}"),
+        (_, key) => format!("{key}={value}"),
+    };
+    match lists.last_mut().filter(|_| !setting.flag().is_some_and(holds_one_entry)) {
+        _ if present => {}
+        Some(list) if list == &[""] => *list = vec![new],
+        Some(list) => {
+            let last = list.iter().rposition(|entry| !entry.trim().is_empty());
+            list.insert(last.map_or(0, |last| last + 1), new);
+        }
+        None => lists.push(vec![new]),
+    }
+}
+
+/// Removing what is not there is no error, and so a mistyped name would pass for success. A new
+/// key is no error either, and the component may not check it.
+pub fn near_misses(flags: &Flags, edit: &Edit) -> Vec<String> {
+    let miss = |(setting, values): (&Setting, &Vec<String>)| {
+        let suspect = values.is_empty() || matches!(setting, Setting::Key { .. });
+        let name = setting.flag().filter(|_| suspect && flags.read(setting).is_empty())?;
+        let entries = flags.named(name).flat_map(Occurrence::entries);
+        let near = match setting.entry() {
+            Some(entry) => yaml::nearest(entry, entries.map(|e| entry_name(setting, e)))?.into(),
+            None => format!("--{}", yaml::nearest(name, flags.names())?),
+        };
+        Some(format!("{} has no {setting}; did you mean {near}?", edit.component))
+    };
+    edit.arguments().filter_map(miss).collect()
+}

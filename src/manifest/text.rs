@@ -1,0 +1,47 @@
+//! Lines and columns around a byte offset.
+
+pub fn line_start(text: &str, at: usize) -> usize {
+    text[..at].rfind('\n').map_or(0, |newline| newline + 1)
+}
+
+/// Before the line's break, whether that is LF or CRLF.
+pub fn line_end(text: &str, at: usize) -> usize {
+    let end = text[at..].find('\n').map_or(text.len(), |offset| at + offset);
+    end - usize::from(text[at..end].ends_with('\r'))
+}
+
+pub fn column(text: &str, at: usize) -> usize {
+    at - line_start(text, at)
+}
+
+/// The blanks that begin the line.
+pub fn indentation(text: &str, at: usize) -> &str {
+    let line = &text[line_start(text, at)..at];
+    &line[..line.len() - line.trim_start_matches([' ', '\t']).len()]
+}
+
+pub fn begins_line(text: &str, at: usize) -> bool {
+    indentation(text, at).len() == column(text, at)
+}
+
+/// The `-` of a block item, which may be lines above the item's text.
+pub fn dash_before(text: &str, item: usize) -> Option<usize> {
+    let mut end = item;
+    loop {
+        let start = line_start(text, end);
+        let line = text[start..end].trim_start_matches(' ');
+        if line.starts_with('-') {
+            return Some(end - line.len());
+        }
+        end = start.checked_sub(1)?;
+    }
+}
+
+/// `new` with the line breaks that `text` has at `at`.
+pub fn with_breaks_of(text: &str, at: usize, new: &str) -> String {
+    let crlf = match &text[line_end(text, at)..] {
+        "" => text.contains("\r\n"),
+        rest => rest.starts_with('\r'),
+    };
+    if crlf { new.replace('\n', "\r\n") } else { new.into() }
+}

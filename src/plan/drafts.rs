@@ -1,0 +1,163 @@
+//! The files as they are being edited, and what follows from the edits.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use super::side::Sides;
+use super::{
+    Error, Expectation, Facts, FileEdit, Intended, Plan, Running, Source, own_flags, stages,
+    upstream,
+};
+use crate::change::{Component, Edit, Field, Flags, Setting};
+use crate::manifest::{self, Pod};
+use crate::profile::Profile;
+
+pub struct Drafts<'a> {
+    facts: &'a Facts,
+    profile: &'a Profile,
+    edited: BTreeMap<PathBuf, Source>,
+    /// All that the run decides, whether or not it is so already.
+    pub settings: Vec<(Component, Setting)>,
+    pub sides: Sides<'a>,
+    /// Components to restart, whatever else happens.
+    pub asked: BTreeSet<Component>,
+    pub hints: Vec<String>,
+}
+
+impl<'a> Drafts<'a> {
+    pub fn new(facts: &'a Facts, profile: &'a Profile) -> Self {
+        Self {
+            facts,
+            profile,
+            edited: BTreeMap::new(),
+            settings: Vec::new(),
+            sides: Sides::new(&*facts.disk),
+            asked: BTreeSet::new(),
+            hints: Vec::new(),
+        }
+    }
+
+    pub fn current(&self, component: Component) -> Result<&Source, Error> {
+        let source = self.facts.source(component)?;
+        Ok(self.edited.get(&source.path).unwrap_or(source))
+    }
+
+    pub fn edit(&mut self, edit: &Edit) -> Result<(), Error> {
+        let Source { path, text, .. } = self.current(edit.component)?;
+        let text = manifest::edit(text, std::slice::from_ref(edit))
+            .map_err(|source| Error::Edit { path: path.clone(), source })?;
+        self.put(path.clone(), text)
+    }
+
+    pub fn put(&mut self, path: PathBuf, text: String) -> Result<(), Error> {
+        let pod = Pod::parse(&text).map_err(|source| Error::Edit { path: path.clone(), source })?;
+        self.edited.insert(path.clone(), Source { path, text, pod });
+        Ok(())
+    }
+
+    pub fn refuse_overrides(&self, edit: &Edit) -> Result<(), Error> {
+        let component = edit.component;
+        let flags = self.facts.flags(&self.current(component)?.pod, component);
+        let always = self.profile.template.as_ref().and_then(|t| t.appends.get(&component));
+        for (setting, wanted) in edit.arguments() {
+            let sets_it = |args: &[String]| !Flags::parse(args).read(setting).is_empty();
+            let appended = self.facts.appended_to(component).filter(|a| sets_it(&a.args)).last();
+            let origin = match appended.filter(|_| flags.read(setting) != *wanted) {
+                Some(appended) => appended.origin.clone(),
+                None if wanted.is_empty()
+                    && setting.entry().is_some()
+                    && always.is_some_and(|args| sets_it(args)) =>
+                {
+                    "the program that renders the template".into()
+                }
+                None => continue,
+            };
+            return Err(Error::Overridden { component, setting: setting.clone(), origin });
+        }
+        Ok(())
+    }
+
+    pub fn into_plan(self) -> Result<Plan, Error> {
+        let mut plan = Plan { renews: self.asked.clone(), ..Plan::default() };
+        for (component, setting) in self.settings.iter().cloned() {
+            let (old, new) = (&self.facts.source(component)?.pod, &self.current(component)?.pod);
+            let [before, after] = [old, new].map(|pod| {
+                Some(self.facts.read(pod, component, &setting))
+                    .filter(|values| !values.iter().any(|value| manifest::has_placeholder(value)))
+            });
+            let edited = old.read(component, &setting) != new.read(component, &setting);
+            let expectation = Expectation { component, setting, before, after };
+            if edited || !self.facts.processes(component).any(|p| self.shows(p, &expectation)) {
+                plan.restarts.insert(component);
+                if expectation.setting.field().is_some() {
+                    let renewed =
+                        if new.has_fixed_uid() { &mut plan.renews } else { &mut plan.replaces };
+                    renewed.insert(component);
+                }
+            }
+            plan.expects.push(expectation);
+        }
+        plan.renews.extend(self.sides.readers_to_restart(self.facts));
+        plan.restarts.extend(&plan.renews);
+        // With no process, the kubelet is the one to start it, and from the same pod.
+        plan.replaces.retain(|c| self.facts.processes(*c).next().is_some());
+
+        for source in &self.facts.sources {
+            if let Some(edited) = self.edited.get(&source.path).filter(|e| e.text != source.text) {
+                let (path, before) = (source.path.clone(), source.text.clone());
+                plan.files.push(FileEdit { path, before, after: edited.text.clone() });
+            }
+        }
+        let mut homes = Vec::new();
+        for &component in &plan.restarts {
+            plan.intended.insert(component, self.intended(component)?);
+            homes.push((component, self.facts.source(component)?));
+        }
+        plan.disrupts = disrupted(&homes, self.profile);
+        plan.side = self.sides.edits();
+        plan.stages = stages::order(&homes, &plan.side, self.profile);
+        plan.hints = self.hints;
+        Ok(plan)
+    }
+
+    /// A process shows its arguments and its environment. For the rest, the pod that the kubelet
+    /// was given has to do.
+    fn shows(&self, process: &Running, expectation: &Expectation) -> bool {
+        let Expectation { component, setting, after: Some(after), .. } = expectation else {
+            return true;
+        };
+        let given = || {
+            let mut pods = self.facts.live.iter().filter(|pod| pod.container(*component).is_some());
+            pods.any(|pod| pod.read(*component, setting) == *after)
+        };
+        match (setting.field(), &after[..]) {
+            (None, _) => own_flags(self.profile, *component, &process.args).read(setting) == *after,
+            (Some(Field::Env(name)), [value]) if !value.contains('$') => {
+                process.environment.get(name) == Some(value) && given()
+            }
+            (Some(_), _) => given(),
+        }
+    }
+
+    fn intended(&self, component: Component) -> Result<Intended, Error> {
+        let (was, pod) = (&self.facts.source(component)?.pod, &self.current(component)?.pod);
+        let (old, flags) = (self.facts.flags(was, component), self.facts.flags(pod, component));
+        let differs = |name: &&str| {
+            let flag = Setting::Flag((*name).into());
+            old.read(&flag) != flags.read(&flag)
+        };
+        let changed = old.names().chain(flags.names()).filter(differs).map(Into::into).collect();
+        Ok(Intended { was: was.clone(), pod: pod.clone(), flags, changed })
+    }
+}
+
+fn disrupted(restarts: &[(Component, &Source)], profile: &Profile) -> BTreeSet<Component> {
+    let mut stopped = BTreeSet::new();
+    for (_, source) in restarts {
+        stopped.extend(profile.restart.iter().flat_map(|restart| restart.disrupts.clone()));
+        // The kubelet replaces a whole pod, whichever container changed.
+        stopped.extend(source.pod.containers.iter().filter_map(|container| container.component));
+    }
+    let follows = |c: &Component| upstream(*c).iter().any(|needed| stopped.contains(needed));
+    Component::ALL.into_iter().filter(|c| stopped.contains(c) || follows(c)).collect()
+}

@@ -1,0 +1,100 @@
+//! What planning knows of a master.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::Error;
+use super::side::Disk;
+use crate::change::{Component, Flags, NodeValues, Setting};
+use crate::manifest::Pod;
+
+/// A manifest or template as it is on disk.
+#[derive(Debug, Clone)]
+pub struct Source {
+    pub path: PathBuf,
+    pub text: String,
+    pub pod: Pod,
+}
+
+/// Arguments that rendering puts after a template's own.
+#[derive(Debug, Clone)]
+pub struct Appended {
+    pub component: Component,
+    pub origin: String,
+    pub args: Vec<String>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Running {
+    pub component: Component,
+    pub args: Vec<String>,
+    pub environment: BTreeMap<String, String>,
+    pub age: Duration,
+}
+
+pub struct Facts {
+    /// The files that may be edited.
+    pub sources: Vec<Source>,
+    /// Why other files beside them could not be read as pods.
+    pub unreadable: Vec<String>,
+    pub appended: Vec<Appended>,
+    /// The pods that the kubelet is given. With a template, these are not the sources.
+    pub live: Vec<Pod>,
+    pub running: Vec<Running>,
+    pub version: Result<semver::Version, String>,
+    pub node: NodeValues,
+    pub disk: Box<dyn Disk>,
+}
+
+impl Facts {
+    pub(super) fn source(&self, component: Component) -> Result<&Source, Error> {
+        let mut holders = self.sources.iter().filter(|s| s.pod.container(component).is_some());
+        let Some(first) = holders.next() else {
+            let unreadable = self.unreadable.iter().map(|why| format!("\n{why}")).collect();
+            return Err(Error::Absent { component, unreadable });
+        };
+        let same_pod = |other: &&Source| {
+            other.path != first.path
+                && (&other.pod.name, &other.pod.namespace)
+                    == (&first.pod.name, &first.pod.namespace)
+        };
+        match holders.next().or_else(|| self.sources.iter().find(same_pod)) {
+            Some(second) => Err(Error::Shadowed {
+                component,
+                first: first.path.clone(),
+                second: second.path.clone(),
+            }),
+            None => Ok(first),
+        }
+    }
+
+    /// An unreadable file may be the very manifest, unless it is plainly about something else.
+    pub(super) fn surely_lacks(&self, component: Component) -> bool {
+        matches!(self.source(component), Err(Error::Absent { .. }))
+            && (self.unreadable.is_empty() || self.processes(component).next().is_none())
+            && !self.unreadable.iter().any(|why| why.contains(component.name()))
+    }
+
+    pub(super) fn processes(&self, component: Component) -> impl Iterator<Item = &Running> {
+        self.running.iter().filter(move |process| process.component == component)
+    }
+
+    pub(super) fn appended_to(&self, component: Component) -> impl Iterator<Item = &Appended> {
+        self.appended.iter().filter(move |appended| appended.component == component)
+    }
+
+    /// The flags that a process started from `pod` would have.
+    pub(super) fn flags(&self, pod: &Pod, component: Component) -> Flags {
+        let mut args = pod.container(component).and_then(|c| c.arguments()).unwrap_or_default();
+        args.extend(self.appended_to(component).flat_map(|appended| appended.args.clone()));
+        Flags::parse(&args)
+    }
+
+    pub(super) fn read(&self, pod: &Pod, component: Component, setting: &Setting) -> Vec<String> {
+        match setting.field() {
+            Some(_) => pod.read(component, setting),
+            None => self.flags(pod, component).read(setting),
+        }
+    }
+}

@@ -1,0 +1,215 @@
+//! Planning the files and directories that go with a manifest.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use super::{Error, Facts};
+use crate::change::{Body, Component, SideFile};
+
+/// What a file holds that is a secret, whether or not the change says so.
+const SECRET_MARKS: [&str; 6] =
+    ["PRIVATE KEY", "EncryptionConfig", "client-key-data", "token:", "password", "secret:"];
+
+/// The host's files, as far as planning needs them. An error is a reason, for the operator.
+pub trait Disk {
+    /// Where a side file really goes, if it may go there.
+    fn place(&self, path: &Path) -> Result<PathBuf, String>;
+    fn look(&self, path: &Path) -> Result<Option<Entry>, String>;
+    fn children(&self, directory: &Path) -> Vec<PathBuf>;
+    /// The time since a file was written.
+    fn age(&self, path: &Path) -> Option<Duration>;
+    /// The ids for `USER` or `USER:GROUP`.
+    fn owner(&self, name: &str) -> Result<(u32, Option<u32>), String>;
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Entry {
+    /// `None` for a directory.
+    pub content: Option<Vec<u8>>,
+    pub mode: u32,
+    pub uid: u32,
+    pub gid: u32,
+}
+
+/// One path on each side of a run. `None` is nothing there.
+#[derive(Debug, Clone, PartialEq)]
+pub struct SideEdit {
+    pub path: PathBuf,
+    pub before: Option<Entry>,
+    pub after: Option<Entry>,
+    pub secret: bool,
+    pub readers: BTreeSet<Component>,
+}
+
+impl Entry {
+    pub fn is_directory(&self) -> bool {
+        self.content.is_none()
+    }
+
+    fn is_private(&self) -> bool {
+        self.mode & 0o004 == 0
+    }
+
+    fn looks_secret(&self) -> bool {
+        let text = str::from_utf8(self.content.as_deref().unwrap_or_default());
+        text.map_or(true, |text| SECRET_MARKS.iter().any(|mark| text.contains(mark)))
+    }
+}
+
+/// The side files of one plan, those that are right already among them.
+pub struct Sides<'a> {
+    disk: &'a dyn Disk,
+    wanted: BTreeMap<PathBuf, SideEdit>,
+}
+
+impl<'a> Sides<'a> {
+    pub fn new(disk: &'a dyn Disk) -> Self {
+        Self { disk, wanted: BTreeMap::new() }
+    }
+
+    pub fn want(
+        &mut self,
+        reader: Component,
+        path: &Path,
+        file: Option<&SideFile>,
+    ) -> Result<(), Error> {
+        let refuse = |reason| Error::SideFile { path: path.into(), reason };
+        let path = self.disk.place(path).map_err(refuse)?;
+        let before = self.disk.look(&path).map_err(refuse)?;
+        let (after, secret) = match file {
+            Some(file) => self
+                .entry(file, before.as_ref())
+                .map(|(new, secret)| (Some(new), secret))
+                .map_err(refuse)?,
+            None => {
+                (None, before.as_ref().is_some_and(|old| old.is_private() || old.looks_secret()))
+            }
+        };
+        let edit = SideEdit { path: path.clone(), before, after, secret, readers: [reader].into() };
+        let known = self.wanted.entry(path).or_insert_with(|| edit.clone());
+        if known.after != edit.after {
+            return Err(refuse("the change gives it two different forms".into()));
+        }
+        known.readers.insert(reader);
+        known.secret |= secret;
+        Ok(())
+    }
+
+    /// What `file` comes to, and whether its content must be kept from view.
+    fn entry(&self, file: &SideFile, old: Option<&Entry>) -> Result<(Entry, bool), String> {
+        let (content, private) = match &file.body {
+            Body::Directory => (None, false),
+            Body::Content(text) => (Some(text.clone().into_bytes()), false),
+            Body::Source(path) => {
+                let source = self.disk.look(path)?.filter(|source| !source.is_directory());
+                let source = source
+                    .ok_or(format!("its source, {}, is no file on this master", path.display()))?;
+                (source.content.clone(), source.is_private())
+            }
+        };
+        let (uid, gid) = old.map_or((0, 0), |old| (old.uid, old.gid));
+        let owner = file.owner.as_deref().map(|name| self.disk.owner(name)).transpose()?;
+        let (uid, gid) = owner.map_or((uid, gid), |(uid, group)| (uid, group.unwrap_or(gid)));
+        let mut new = Entry { content, mode: 0, uid, gid };
+        let secret = file.secret || private || new.looks_secret();
+        new.mode = match (file.mode, old) {
+            (_, Some(old)) if old.is_directory() != new.is_directory() => {
+                return Err(format!(
+                    "it is a {} now",
+                    if old.is_directory() { "directory" } else { "file" }
+                ));
+            }
+            (Some(mode), _) => mode,
+            (None, Some(old)) if file.secret => old.mode & !0o007,
+            (None, Some(old)) => old.mode,
+            (None, None) => {
+                (if new.is_directory() { 0o755 } else { 0o644 })
+                    & if secret { 0o700 } else { 0o777 }
+            }
+        };
+        // Content that is written out in the change, and not called a secret, vouches for the file.
+        let vouched = matches!(file.body, Body::Content(_));
+        let hidden = old.is_some_and(|old| old.looks_secret() || old.is_private() && !vouched);
+        Ok((new, secret || hidden))
+    }
+
+    /// Adds the directories that the files need, and refuses to remove one that is not empty.
+    pub fn complete(&mut self) -> Result<(), Error> {
+        for edit in self.wanted.clone().into_values() {
+            let refuse = |reason| Error::SideFile { path: edit.path.clone(), reason };
+            if edit.after.is_none() {
+                if let Some(child) = self.staying_in(&edit.path) {
+                    return Err(refuse(format!("it still holds {}", child.display())));
+                }
+                continue;
+            }
+            for parent in edit.path.ancestors().skip(1) {
+                if !self.wanted.contains_key(parent)
+                    && self.disk.look(parent).map_err(refuse)?.is_some()
+                {
+                    break;
+                }
+                let made = self.wanted.entry(parent.into()).or_insert_with(|| SideEdit {
+                    path: parent.into(),
+                    before: None,
+                    after: Some(Entry { content: None, mode: 0o755, uid: 0, gid: 0 }),
+                    secret: false,
+                    readers: BTreeSet::new(),
+                });
+                if !made.after.as_ref().is_some_and(Entry::is_directory) {
+                    return Err(refuse(format!("{} would be no directory", parent.display())));
+                }
+                made.readers.extend(&edit.readers);
+            }
+        }
+        Ok(())
+    }
+
+    /// Plans the reverse of `done`. The answer names the directories that have to stay.
+    pub fn reverse(&mut self, done: &[SideEdit]) -> Result<Vec<String>, Error> {
+        let mut kept = Vec::new();
+        for edit in done.iter().rev() {
+            let refuse = |reason| Error::SideFile { path: edit.path.clone(), reason };
+            let (path, now) = (edit.path.display(), self.disk.look(&edit.path).map_err(refuse)?);
+            let made_here = edit.before.is_none() && now.as_ref().is_some_and(Entry::is_directory);
+            if now == edit.before {
+                continue;
+            } else if made_here && self.staying_in(&edit.path).is_some() {
+                kept.push(format!("{path} stays, since it is not empty"));
+                continue;
+            } else if !made_here && now != edit.after {
+                return Err(Error::Irreversible(format!(
+                    "{path} has been changed again since; revert that change first"
+                )));
+            }
+            let reverse = SideEdit { before: now, after: edit.before.clone(), ..edit.clone() };
+            self.wanted.insert(edit.path.clone(), reverse);
+        }
+        Ok(kept)
+    }
+
+    fn staying_in(&self, directory: &Path) -> Option<PathBuf> {
+        let stays =
+            |child: &PathBuf| self.wanted.get(child).is_none_or(|edit| edit.after.is_some());
+        self.disk.children(directory).into_iter().find(stays)
+    }
+
+    /// Those of files that change, and those whose process is older than its file.
+    pub fn readers_to_restart(&self, facts: &Facts) -> BTreeSet<Component> {
+        let due = |edit: &SideEdit, reader: Component| {
+            let is_file = edit.after.as_ref().is_some_and(|entry| !entry.is_directory());
+            let age = self.disk.age(&edit.path).filter(|_| is_file);
+            edit.before != edit.after
+                || age.is_some_and(|age| facts.processes(reader).all(|process| process.age > age))
+        };
+        let readers =
+            self.wanted.values().flat_map(|edit| edit.readers.iter().map(move |r| (edit, *r)));
+        readers.filter(|(edit, reader)| due(edit, *reader)).map(|(_, reader)| reader).collect()
+    }
+
+    /// Each directory comes before what is in it.
+    pub fn edits(&self) -> Vec<SideEdit> {
+        self.wanted.values().filter(|edit| edit.before != edit.after).cloned().collect()
+    }
+}

@@ -1,0 +1,42 @@
+//! The order of restarts: each component only once what it depends on has been proven.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::{SideEdit, Source, upstream};
+use crate::change::Component;
+use crate::profile::Profile;
+
+/// Components that restart together, and the files that are written for them.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Stage {
+    pub restarts: BTreeSet<Component>,
+    pub paths: BTreeSet<PathBuf>,
+}
+
+/// A pod cannot be restarted in parts, and nor can a node that a command restarts.
+pub fn order(
+    restarts: &[(Component, &Source)],
+    side: &[SideEdit],
+    profile: &Profile,
+) -> Vec<Stage> {
+    let mut stages = BTreeMap::<usize, Stage>::new();
+    for (component, source) in restarts {
+        let together = restarts.iter().filter(|(_, other)| other.path == source.path);
+        let depth = together.map(|(component, _)| upstream(*component).len()).min();
+        let stage =
+            stages.entry(depth.filter(|_| profile.restart.is_none()).unwrap_or(0)).or_default();
+        stage.restarts.insert(*component);
+        stage.paths.insert(source.path.clone());
+    }
+    let mut stages: Vec<_> = stages.into_values().collect();
+    for edit in side {
+        // A file is there for its first reader, and until its last one is replaced.
+        let mut readers = stages.iter_mut().filter(|s| !s.restarts.is_disjoint(&edit.readers));
+        let stage = if edit.after.is_some() { readers.next() } else { readers.last() };
+        stage.into_iter().for_each(|stage| _ = stage.paths.insert(edit.path.clone()));
+    }
+    stages
+}

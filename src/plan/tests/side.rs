@@ -1,0 +1,139 @@
+use std::path::Path;
+
+use super::*;
+
+/// Each path with its entry and age. Only `/etc` is there to begin with.
+#[derive(Clone, Default)]
+pub struct Files(BTreeMap<PathBuf, (Entry, u64)>);
+
+impl Disk for Files {
+    fn place(&self, path: &Path) -> Result<PathBuf, String> {
+        Ok(path.into())
+    }
+
+    fn look(&self, path: &Path) -> Result<Option<Entry>, String> {
+        let etc = (path == "/etc").then(|| entry(None, 0o755));
+        Ok(self.0.get(path).map(|(entry, _)| entry.clone()).or(etc))
+    }
+
+    fn children(&self, directory: &Path) -> Vec<PathBuf> {
+        self.0.keys().filter(|path| path.parent() == Some(directory)).cloned().collect()
+    }
+
+    fn age(&self, path: &Path) -> Option<Duration> {
+        self.0.get(path).map(|(_, age)| Duration::from_secs(*age))
+    }
+
+    fn owner(&self, _: &str) -> Result<(u32, Option<u32>), String> {
+        Ok((7, None))
+    }
+}
+
+fn entry(content: Option<&str>, mode: u32) -> Entry {
+    Entry { content: content.map(Into::into), mode, uid: 0, gid: 0 }
+}
+
+impl Files {
+    fn with(mut self, path: &str, content: Option<&str>, mode: u32, age: u64) -> Self {
+        self.0.insert(path.into(), (entry(content, mode), age));
+        self
+    }
+
+    fn facts(self) -> Facts {
+        Facts { disk: Box::new(self), ..facts(&pod(KCM, "--v=1"), &["--v=1"]) }
+    }
+
+    fn plan(self, files: &str) -> Result<Plan, Error> {
+        apply(&change_of(KCM, &format!("files: [{files}]")), &built_in("kubeadm"), &self.facts())
+    }
+}
+
+fn shown(plan: &Plan) -> String {
+    plan.side.iter().map(SideEdit::masked_diff).collect()
+}
+
+#[test]
+fn a_side_file_alone_restarts_its_component_and_brings_its_directories() {
+    let plan = Files::default().plan("{path: /etc/a/f, content: \"x\\n\", owner: etcd}").unwrap();
+    assert_eq!((plan.files.len(), &plan.renews), (0, &[KCM].into()));
+    assert_eq!(
+        shown(&plan),
+        "create directory /etc/a (mode 0755, owner 0:0)\n\
+         create file /etc/a/f (mode 0644, owner 7:0)\n--- /etc/a/f\n+++ /etc/a/f\n@@ -0,0 +1 @@\n+x\n"
+    );
+}
+
+#[test]
+fn a_file_that_is_right_needs_a_restart_only_if_the_process_is_older() {
+    let plan = |age| {
+        Files::default()
+            .with("/etc/f", Some("x"), 0o600, age)
+            .plan("{path: /etc/f, content: x}")
+            .unwrap()
+    };
+    assert!(plan(61).is_empty());
+    assert_eq!((plan(59).side.len(), plan(59).renews), (0, [KCM].into()));
+}
+
+#[test]
+fn a_secret_is_never_shown_however_it_comes_or_goes() {
+    let files = Files::default().with("/etc/private", Some("hunter2"), 0o600, 99);
+    for wanted in [
+        "{path: /etc/f, content: hunter2, secret: true}",
+        "{path: /etc/f, content: 'BEGIN PRIVATE KEY hunter2'}",
+        "{path: /etc/f, source: /etc/private}",
+        "{path: /etc/private, absent: true}",
+    ] {
+        let plan = files.clone().plan(wanted).unwrap();
+        assert!(
+            shown(&plan).contains("secret file") && !shown(&plan).contains("hunter2"),
+            "{wanted}"
+        );
+        assert!(plan.side[0].after.as_ref().is_none_or(|entry| entry.mode == 0o600), "{wanted}");
+    }
+}
+
+#[test]
+fn the_digest_covers_a_sources_content() {
+    let digest = |content| {
+        let files = Files::default().with("/s", Some(content), 0o600, 99);
+        files.plan("{path: /etc/f, source: /s}").unwrap().digest(&built_in("kubeadm"))
+    };
+    assert_ne!(digest("a"), digest("b"));
+}
+
+#[test]
+fn what_would_lose_something_is_refused() {
+    let files =
+        Files::default().with("/etc/d", None, 0o755, 99).with("/etc/d/f", Some("x"), 0o644, 99);
+    for (wanted, reason) in [
+        ("{path: /etc/d, absent: true}", "still holds /etc/d/f"),
+        ("{path: /etc/d, content: x}", "is a directory now"),
+        ("{path: /etc/g, source: /nowhere}", "no file on this master"),
+        ("{path: /etc/n, content: x}, {path: /etc/n/f, content: x}", "no directory"),
+    ] {
+        let message = files.clone().plan(wanted).unwrap_err().to_string();
+        assert!(message.contains(reason), "{wanted}: {message}");
+    }
+    assert!(files.plan("{path: /etc/d, absent: true}, {path: /etc/d/f, absent: true}").is_ok());
+}
+
+#[test]
+fn a_revert_removes_what_the_run_made_and_keeps_what_came_later() {
+    let done = record(Files::default().plan("{path: /etc/d/f, content: x}").unwrap());
+    let made =
+        Files::default().with("/etc/d", None, 0o755, 99).with("/etc/d/f", Some("x"), 0o644, 99);
+    let undo = |files: Files| revert(&done, &built_in("kubeadm"), &files.facts());
+
+    assert_eq!(undo(made.clone()).unwrap().side.len(), 2);
+    let with_log = undo(made.clone().with("/etc/d/log", Some("y"), 0o600, 1)).unwrap();
+    assert_eq!(
+        (with_log.side.len(), &*with_log.hints[0]),
+        (1, "/etc/d stays, since it is not empty")
+    );
+    assert!(matches!(
+        undo(made.with("/etc/d/f", Some("later"), 0o644, 1)),
+        Err(Error::Irreversible(_))
+    ));
+    assert!(undo(Files::default()).unwrap().is_empty());
+}

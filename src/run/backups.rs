@@ -1,0 +1,110 @@
+//! Both versions of every file that a run writes, kept beside its journal.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use ring::digest::{SHA256, digest};
+
+use super::event::{Backup, SideBackup, Stored};
+use super::journal::Run;
+use crate::host::{Error, files};
+use crate::plan::{Done, Entry, FileEdit, Plan, SideEdit};
+
+#[derive(Debug, thiserror::Error)]
+#[error("it does not match the digest in the journal")]
+struct Altered;
+
+impl Run {
+    pub fn back_up(&self, plan: &Plan) -> Result<(Vec<Backup>, Vec<SideBackup>), Error> {
+        let manifest = |(index, edit): (usize, &FileEdit)| {
+            let save = |side, text: &str| self.save(index, &edit.path, side, text.as_bytes());
+            let (before, after) = (save("before", &edit.before)?, save("after", &edit.after)?);
+            Ok::<_, Error>(Backup { path: edit.path.clone(), before, after })
+        };
+        let side_file = |(index, edit): (usize, &SideEdit)| {
+            let save = |side, entry: &Option<Entry>| {
+                let Some(Entry { content, mode, uid, gid }) = entry.clone() else {
+                    return Ok(None);
+                };
+                let digest = content.map(|bytes| self.save(index, &edit.path, side, &bytes));
+                Ok::<_, Error>(Some(Stored { digest: digest.transpose()?, mode, uid, gid }))
+            };
+            let (before, after) = (save("before", &edit.before)?, save("after", &edit.after)?);
+            let SideEdit { path, secret, readers, .. } = edit.clone();
+            Ok::<_, Error>(SideBackup { path, before, after, secret, readers })
+        };
+        Ok((
+            plan.files.iter().enumerate().map(manifest).collect::<Result<_, _>>()?,
+            (plan.files.len()..).zip(&plan.side).map(side_file).collect::<Result<_, _>>()?,
+        ))
+    }
+
+    /// Both versions of each manifest, checked against their digests.
+    pub fn files(&self) -> Result<Vec<FileEdit>, Error> {
+        let load = |(index, backup): (usize, &Backup)| {
+            let read = |side, digest: &str| {
+                let bytes = self.load_copy(index, &backup.path, side, digest)?;
+                String::from_utf8(bytes).map_err(Error::content(&backup.path))
+            };
+            let (before, after) = (read("before", &backup.before)?, read("after", &backup.after)?);
+            Ok(FileEdit { path: backup.path.clone(), before, after })
+        };
+        self.state.planned.iter().flat_map(|planned| &planned.files).enumerate().map(load).collect()
+    }
+
+    /// The same for side files, each with the number of its copies.
+    pub fn side_files(&self) -> Result<Vec<(usize, SideEdit)>, Error> {
+        let Some(planned) = &self.state.planned else { return Ok(Vec::new()) };
+        let load = |(index, backup): (usize, &SideBackup)| {
+            let read = |side, stored: &Option<Stored>| {
+                let Some(Stored { digest, mode, uid, gid }) = stored.clone() else {
+                    return Ok(None);
+                };
+                let content = digest.map(|sum| self.load_copy(index, &backup.path, side, &sum));
+                Ok::<_, Error>(Some(Entry { content: content.transpose()?, mode, uid, gid }))
+            };
+            let (before, after) = (read("before", &backup.before)?, read("after", &backup.after)?);
+            let SideBackup { path, secret, readers, .. } = backup.clone();
+            Ok((index, SideEdit { path, before, after, secret, readers }))
+        };
+        (planned.files.len()..).zip(&planned.side).map(load).collect()
+    }
+
+    pub fn done(&self) -> Result<Done, Error> {
+        Ok(Done {
+            files: self.files()?,
+            side: self.side_files()?.into_iter().map(|(_, edit)| edit).collect(),
+            expects: self
+                .state
+                .planned
+                .iter()
+                .flat_map(|planned| planned.expects.clone())
+                .collect(),
+        })
+    }
+
+    pub fn copy(&self, index: usize, of: &Path, side: &str) -> PathBuf {
+        let name = of.file_name().unwrap_or_default().to_string_lossy();
+        self.directory.join(format!("{index}-{name}.{side}"))
+    }
+
+    fn save(&self, index: usize, of: &Path, side: &str, bytes: &[u8]) -> Result<String, Error> {
+        files::create(&self.copy(index, of, side), bytes, 0o600).map(|()| sum(bytes))
+    }
+
+    fn load_copy(
+        &self,
+        index: usize,
+        of: &Path,
+        side: &str,
+        digest: &str,
+    ) -> Result<Vec<u8>, Error> {
+        let path = self.copy(index, of, side);
+        let bytes = fs::read(&path).map_err(Error::io("read", &path))?;
+        if sum(&bytes) == digest { Ok(bytes) } else { Err(Error::content(&path)(Altered)) }
+    }
+}
+
+fn sum(bytes: &[u8]) -> String {
+    hex::encode(digest(&SHA256, bytes))
+}

@@ -1,0 +1,150 @@
+//! Refusing arguments that a component would not start with, before anything restarts.
+
+use crate::change::{Component, Field, Flags, Setting};
+use crate::health::local::Node;
+use crate::health::{Check, Verdict, rehearsal};
+use crate::host::process::Process;
+use crate::host::{logs, sandbox};
+use crate::manifest::etcd_variable;
+use crate::plan::{Intended, Plan, mask};
+use crate::yaml;
+
+use super::image;
+use super::paths::Paths;
+
+const QUOTA: &str = "quota-backend-bytes";
+const DEFAULT_QUOTA: i64 = 2 << 30;
+
+pub async fn checks(node: &Node, plan: &Plan) -> Vec<Check> {
+    let mut checks = Vec::new();
+    for (&component, intended) in &plan.intended {
+        let process = node.processes.iter().find(|process| process.component == component);
+        let asked = match process {
+            _ if intended.images(component).is_some() => {
+                Err("the binary is another in the new image".into())
+            }
+            Some(process) => ask(process, &intended.flags).await,
+            None => Err("it is not running, so its binary cannot be reached".into()),
+        };
+        checks.push(asked.unwrap_or_else(|reason| {
+            Check::new(
+                "rehearsal",
+                Verdict::Warn,
+                format!("{component} could not be asked about its new arguments"),
+            )
+            .evidence([reason])
+        }));
+        let sees = |path: &str| process.map(|process| process.sees(path));
+        checks.extend(Paths { component, intended, side: &plan.side, sees: &sees }.checks());
+        checks.extend(image::checks(component, intended).await);
+        if component == Component::Etcd {
+            checks.extend(set_elsewhere(intended, process));
+            checks.extend(quota(node, intended).await);
+        }
+    }
+    for check in &mut checks {
+        for line in [&mut check.summary].into_iter().chain(&mut check.evidence) {
+            *line = mask::hide(line, &plan.expects);
+        }
+    }
+    checks
+}
+
+async fn ask(process: &Process, intended: &Flags) -> Result<Check, String> {
+    let (component, running) = (process.component, Flags::parse(&process.args));
+    let check = |verdict, summary: String| Check::new("rehearsal", verdict, summary);
+    let help = async || sandbox::ask(process, &["--help".into()]).await.map(|answer| answer.output);
+    let complaint =
+        |output: &str| logs::complaint(&output.lines().collect::<Vec<_>>()).unwrap_or_default();
+
+    let answer = sandbox::ask(process, &rehearsal::command_line(intended, &running)).await?;
+    if !answer.accepted {
+        // The arguments that it runs with are known to be good, so they test the rehearsal itself.
+        let control = sandbox::ask(process, &rehearsal::command_line(&running, &running)).await?;
+        if !control.accepted {
+            return Err(format!(
+                "it rejects its present arguments too: {}",
+                complaint(&control.output)
+            ));
+        }
+        let complaint = complaint(&answer.output);
+        let near = rehearsal::suggestion(&complaint, &help().await.unwrap_or_default());
+        let rejected = check(Verdict::Fail, format!("{component} rejects its new arguments"));
+        return Ok(Check { next: near.map(did_you_mean), ..rejected.evidence([complaint]) });
+    }
+
+    // The apiserver looks its plugins up only after it has handled --version.
+    let in_use: Vec<_> = rehearsal::plugins_named(&running).collect();
+    let added: Vec<_> =
+        rehearsal::plugins_named(intended).filter(|name| !in_use.contains(name)).collect();
+    if !added.is_empty() {
+        let help = help().await?;
+        let known = rehearsal::plugins(&help).ok_or("its help lists no admission plugins")?;
+        if let Some(unknown) = added.into_iter().find(|name| !known.contains(name)) {
+            let next = yaml::nearest(unknown, known).map(did_you_mean);
+            return Ok(Check {
+                next,
+                ..check(Verdict::Fail, format!("{component} has no admission plugin {unknown}"))
+            });
+        }
+    }
+    Ok(check(Verdict::Pass, format!("{component} accepts its new arguments")))
+}
+
+fn did_you_mean(name: impl std::fmt::Display) -> String {
+    format!("Did you mean {name}?")
+}
+
+/// etcd ignores its flags when it has a config file, and refuses one that repeats a variable.
+fn set_elsewhere(intended: &Intended, process: Option<&Process>) -> Option<Check> {
+    let refuse = |summary: String| {
+        Check::new("etcd-settings", Verdict::Fail, summary).next("Change it there.")
+    };
+    // The editor has dealt with the pod's own variables. These come from an image or a script.
+    let mut environment = process.map(Process::environment).unwrap_or_default();
+    environment
+        .retain(|name, _| intended.was.field(Component::Etcd, &Field::Env(name.clone())).is_none());
+    let file = intended
+        .flags
+        .last("config-file")
+        .or(environment.get("ETCD_CONFIG_FILE").map(String::as_str));
+    intended.changed.iter().filter(|name| *name != "config-file").find_map(|name| {
+        let variable = etcd_variable(name);
+        if let Some(file) = file.filter(|file| !file.is_empty()) {
+            Some(refuse(format!("etcd takes its settings from {file}, and would ignore --{name}")))
+        } else {
+            let clash = intended.flags.last(name).is_some()
+                && environment.get(&variable).is_some_and(|v| !v.is_empty());
+            clash.then(|| {
+                refuse(format!(
+                    "etcd has {variable} in its environment, and would not start with --{name} too"
+                ))
+            })
+        }
+    })
+}
+
+/// A quota below the database's size raises NOSPACE for the whole cluster at the next write.
+async fn quota(node: &Node, intended: &Intended) -> Option<Check> {
+    intended.changed.iter().find(|name| *name == QUOTA)?;
+    let quota =
+        match intended.flags.read(&Setting::Flag(QUOTA.into())).last().map(|value| value.parse()) {
+            None | Some(Ok(0)) => DEFAULT_QUOTA,
+            Some(Ok(quota)) if quota > 0 => quota,
+            Some(_) => return None,
+        };
+    let size =
+        async { node.etcd.clone()?.database_size(&node.member().ok_or("it is no member")?).await }
+            .await;
+    let check = |verdict, summary: String| Check::new("quota", verdict, summary);
+    Some(match size {
+        Ok(size) if size < quota => {
+            check(Verdict::Pass, format!("the database has {size} bytes of {quota}"))
+        }
+        Ok(size) => {
+            check(Verdict::Fail, format!("a quota of {quota} bytes is below the database's {size}"))
+                .next("Choose a larger quota, or compact and defragment first.")
+        }
+        Err(reason) => check(Verdict::Warn, format!("the database's size is unknown: {reason}")),
+    })
+}
