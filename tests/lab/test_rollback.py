@@ -126,7 +126,7 @@ def test_someone_elses_edit_is_kept_and_a_corrective_change_inherits_the_lock(cl
 
     m2.quorate("apply", *harmless(), "--yes", "--expect", "0" * 32).expect(3)
     assert_needs_a_person(cluster, m2)
-    m2.quorate("apply", "--component", SCHEDULER, "--remove-flag", "client-ca-file", "--yes").expect(0)
+    m2.quorate("apply", "--component", SCHEDULER, "--remove-flag", "tls-min-version", "--yes").expect(0)
     assert lock(m2)["state"] == "free"
     history = m2.quorate("history", "-o", "json").expect().json()["runs"]
     assert [run["outcome"] for run in history[-2:]] == ["superseded", "applied"]

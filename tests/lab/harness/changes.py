@@ -1,6 +1,7 @@
 """Changes that tests apply, and what must be the same after a change that came to nothing."""
 
 import itertools
+import json
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,9 +25,9 @@ _HARMLESS = {
 # Each parses, and then makes the component exit with an error that repeats the value.
 _FATAL = {
     ETCD: "cipher-suites=NO_SUCH_{}",
-    APISERVER: "audit-policy-file=/no-such-{}",
-    CONTROLLER_MANAGER: "client-ca-file=/no-such-{}",
-    SCHEDULER: "client-ca-file=/no-such-{}",
+    APISERVER: "tls-min-version=NoSuch{}",
+    CONTROLLER_MANAGER: "tls-min-version=NoSuch{}",
+    SCHEDULER: "tls-min-version=NoSuch{}",
 }
 
 
@@ -89,3 +90,8 @@ def replaced(master: Master, path: str, content: str) -> Iterator[None]:
             master.run("rm", "-f", path)
         else:
             master.write(path, old)
+
+
+def written(name: str, *edits: dict[str, Any]) -> str:
+    """A change file, for `-f -`."""
+    return json.dumps({"apiVersion": "quorate/v1", "kind": "Change", "name": name, "edits": edits})

@@ -91,7 +91,7 @@ class Master:
         return None
 
     def process(self, component: str) -> Process | None:
-        """The running component, from /proc. A trial run of its binary with --version is not it."""
+        """The running component, from /proc. A rehearsal of its binary is not it."""
         if root := self.root:
             with suppress(OSError):
                 pids = sorted(int(entry.name) for entry in (root / "proc").iterdir() if entry.name.isdigit())
@@ -101,7 +101,7 @@ class Master:
     def process_at(self, pid: int, component: str) -> Process | None:
         with suppress(OSError):
             argv = Path(f"{self.root}/proc/{pid}/cmdline").read_text(errors="replace").split("\0")[:-1]
-            if argv and Path(argv[0]).name == component and "--version" not in argv:
+            if argv and Path(argv[0]).name == component and not {"--version", "--help"} & set(argv):
                 return Process(pid, tuple(argv))
         return None
 

@@ -1,0 +1,154 @@
+"""Changes that are refused before anything restarts."""
+
+import json
+
+import pytest
+
+from harness import (
+    APISERVER,
+    CONTROLLER_MANAGER,
+    ETCD,
+    KINDS,
+    KUBEADM_1_20,
+    KUBEADM_1_34,
+    SCHEDULER,
+    wait_for,
+)
+from harness.changes import configuration, etcd_records, replaced, written
+
+
+def refusal(master, component, *edit):
+    """Why `apply` refuses, having made sure that it touched nothing."""
+
+    def traces():
+        return configuration(master, component), master.pids(), etcd_records(master)
+
+    before = traces()
+    error = master.quorate("apply", "--component", component, *edit, "--yes", "-o", "json").expect(3).json()["error"]
+    assert traces() == before
+    return error
+
+
+def refusal_of(master, **edit):
+    before = configuration(master, edit["component"]), master.pids()
+    result = master.quorate("apply", "-f", "-", "--yes", "-o", "json", stdin=written("bad", edit)).expect(3).json()
+    assert (configuration(master, edit["component"]), master.pids()) == before
+    return result["error"] or result["failure"]
+
+
+def checks(master, component, flag, name):
+    plan = master.quorate("plan", "--component", component, "--set-flag", flag, "-o", "json").expect(0).json()
+    return [check for check in plan["checks"] if check["name"] == name]
+
+
+@pytest.mark.core
+@pytest.mark.on(*KINDS)
+def test_the_component_itself_refuses_an_unknown_gate_or_flag_and_a_bad_value(cluster):
+    m2 = cluster.m2
+    for component in (APISERVER, CONTROLLER_MANAGER, SCHEDULER):
+        gate = refusal(m2, component, "--feature-gate", "RotateKubeletServerCertificat=true")
+        assert "unrecognized feature gate: RotateKubeletServerCertificat" in gate
+        assert "Did you mean RotateKubeletServerCertificate?" in gate
+        assert "Did you mean --profiling?" in refusal(m2, component, "--set-flag", "profilin=false")
+        assert 'invalid argument "maybe"' in refusal(m2, component, "--set-flag", "profiling=maybe")
+        assert [check["verdict"] for check in checks(m2, component, "v=7", "rehearsal")] == ["pass"]
+
+
+@pytest.mark.on(KUBEADM_1_34)
+def test_a_locked_gate_is_refused_in_the_components_own_words(cluster):
+    error = refusal(cluster.m2, CONTROLLER_MANAGER, "--feature-gate", "SidecarContainers=false")
+    assert "feature is locked to true" in error
+
+
+@pytest.mark.on(*KINDS)
+def test_an_unknown_admission_plugin_is_refused(cluster):
+    flag = "enable-admission-plugins=NodeRestriction,AlwaysPullImage"
+    assert "Did you mean AlwaysPullImages?" in refusal(cluster.m2, APISERVER, "--set-flag", flag)
+    assert checks(cluster.m2, APISERVER, flag + "s", "rehearsal")[0]["verdict"] == "pass"
+
+
+@pytest.mark.on(KUBEADM_1_20, KUBEADM_1_34)
+def test_paths_are_followed_through_the_mounts(cluster):
+    m2 = cluster.m2
+    with replaced(m2, "/etc/kubernetes/audit/policy.yaml", "{}"):
+        error = refusal(m2, APISERVER, "--set-flag", "audit-policy-file=/etc/kubernetes/audit/policy.yaml")
+    assert "Mount /etc/kubernetes/audit into kube-apiserver" in error
+    assert "does not exist" in refusal(m2, APISERVER, "--set-flag", "oidc-ca-file=/etc/kubernetes/pki/absent.crt")
+    assert checks(m2, APISERVER, "oidc-ca-file=/etc/kubernetes/pki/ca.crt", "paths") == []
+
+    (log,) = checks(m2, APISERVER, "audit-log-path=/var/log/audit/api.log", "paths")
+    assert (log["verdict"], log["next"]) == ("warn", "Mount /var/log/audit into kube-apiserver from a hostPath volume.")
+
+
+@pytest.mark.on(KUBEADM_1_20, KUBEADM_1_34)
+def test_etcd_refuses_an_unknown_flag_a_small_quota_and_a_flag_that_a_file_overrules(cluster):
+    m2 = cluster.m2
+    assert "Did you mean --snapshot-count?" in refusal(m2, ETCD, "--set-flag", "snapshot-cont=5")
+    assert "is below the database's" in refusal(m2, ETCD, "--set-flag", "quota-backend-bytes=4096")
+    both = ("--set-flag", "config-file=/etc/kubernetes/pki/etcd/ca.crt", "--set-flag", "max-wals=6")
+    assert "would ignore --max-wals" in refusal(m2, ETCD, *both)
+
+
+@pytest.mark.on(KUBEADM_1_20)
+def test_an_etcd_started_by_a_script_is_edited_unless_the_script_sets_the_flags_variable(cluster):
+    m2 = cluster.m2
+    path, old = m2.manifest_path(ETCD), m2.process(ETCD)
+    original = m2.read(path)
+    pod = m2.kubectl_json("create", "--dry-run=client", "-f", path)
+    (container,) = pod["spec"]["containers"]
+    script = "export ETCD_MAX_SNAPSHOTS=6; exec " + " ".join(container["command"])
+    container["command"] = ["/shell/sh", "-c", script]
+    container["volumeMounts"].append({"name": "shell", "mountPath": "/shell/sh"})
+    pod["spec"]["volumes"].append({"name": "shell", "hostPath": {"path": "/usr/bin/dash"}})
+    for folder in ("/lib", "/lib64"):
+        container["volumeMounts"].append({"name": folder[1:], "mountPath": folder, "readOnly": True})
+        pod["spec"]["volumes"].append({"name": folder[1:], "hostPath": {"path": folder}})
+    m2.write(path, json.dumps(pod, indent=2))
+    wait_for(lambda: m2.process(ETCD) not in (None, old), 120, "etcd to start from the script")
+    cluster.wait_healthy()
+
+    assert "ETCD_MAX_SNAPSHOTS in its environment" in refusal(m2, ETCD, "--set-flag", "max-snapshots=7")
+    m2.quorate("apply", "--component", ETCD, "--set-flag", "max-wals=7", "--yes").expect(0)
+    assert "--max-wals=7" in m2.argv(ETCD)
+    m2.write(path, original)
+    wait_for(lambda: m2.argv(ETCD) == old.argv, 120, "etcd to be as it was")
+
+
+@pytest.mark.on(KUBEADM_1_20, KUBEADM_1_34)
+def test_an_image_that_cannot_be_pulled_or_is_another_etcd_minor_is_refused(cluster):
+    m2 = cluster.m2
+    assert "cannot be pulled" in refusal_of(m2, component=SCHEDULER, image="127.0.0.1:1/kube-scheduler:v1")
+    assert "to 3.1" in refusal_of(m2, component=ETCD, image="127.0.0.1:1/etcd:3.1.0")
+
+
+@pytest.mark.on(KUBEADM_1_34)
+def test_a_side_file_among_the_manifests_or_outside_the_allowed_directories_is_refused(cluster):
+    for path, reason in [
+        ("/etc/kubernetes/manifests/policy.yaml", "static pod path"),
+        ("/etc/kubernetes/pki/sa.key", "key for quorate's records"),
+        ("/opt/policy.yaml", "only under"),
+    ]:
+        assert reason in refusal_of(cluster.m2, component=APISERVER, files=[{"path": path, "content": "{}"}])
+
+
+@pytest.mark.on(KUBEADM_1_34)
+def test_a_file_whose_first_document_shadows_the_manifest_is_refused(cluster):
+    m2 = cluster.m2
+    path = m2.manifest_path(SCHEDULER)
+    # The same pod, so that the kubelet restarts nothing. It does when either file goes.
+    with replaced(m2, path + ".old", m2.read(path) + "---\nkind: Note\n"):
+        assert f"{path} and {path}.old both define" in refusal(m2, SCHEDULER, "--set-flag", "v=5")
+
+
+@pytest.mark.on(KUBEADM_1_34)
+def test_a_rehearsal_has_no_network_no_privileges_and_nothing_to_write_to(cluster):
+    m2 = cluster.m2
+    # Any process will do as the container, and a shell can say what it is allowed.
+    shell = m2.start("unshare", "--mount", "bash", "-c", "echo ready; sleep 600; :")
+    shell.wait_for_output("ready")
+    script = "id -u; grep -E 'CapEff|NoNewPrivs' /proc/self/status; ip -o link | cut -d: -f2; touch /tmp/x /dev/shm/x"
+    inside = m2.run("env", "PATH=/usr/bin:/bin", "quorate", "internal-sandbox", str(shell.pid), "--", "bash", "-c", script)
+    assert inside.stdout.split()[:6] == ["65534", "CapEff:", "0" * 16, "NoNewPrivs:", "1", "lo"]
+    assert "eth0" not in inside.stdout
+    assert inside.stderr.count("Read-only file system") == 2
+    m2.run("nsenter", "-t", str(shell.pid), "-m", "touch", "/tmp/still-writable").expect()
