@@ -46,6 +46,7 @@ edits:
       - name: audit-log
         hostPath: ${params.logDir}
         pathType: DirectoryOrCreate
+        readOnly: false
     files:
       - path: ${params.logDir}
         directory: true

@@ -156,7 +156,8 @@ impl Edit {
         for ((section, lists), present) in lists.into_iter().zip([true, false]) {
             each(section, lists, |name, texts| {
                 let flag = list_flag(name)?;
-                texts.iter().flat_map(|Text(text)| text.split(',')).try_for_each(|member| {
+                let most = if holds_one_entry(&flag) { 1 } else { usize::MAX };
+                texts.iter().flat_map(|Text(text)| text.splitn(most, ',')).try_for_each(|member| {
                     let (flag, member) = (flag.clone(), rules::MEMBER.check(member.trim())?);
                     self.want(Setting::Member { flag, member }, present.then(|| "true".into()))
                 })

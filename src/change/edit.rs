@@ -29,7 +29,8 @@ pub struct Edit {
 pub struct Volume {
     pub host_path: String,
     pub mount_path: String,
-    pub read_only: bool,
+    /// Unstated, an existing mount stays as it is.
+    pub read_only: Option<bool>,
     pub path_type: Option<PathType>,
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use indexmap::IndexMap;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
@@ -109,7 +110,8 @@ pub struct EditFile {
     pub restart: bool,
 }
 
-pub type Pairs = BTreeMap<String, Option<Text>>;
+/// In the order written, since a variable can refer only to earlier ones.
+pub type Pairs = IndexMap<String, Option<Text>>;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
@@ -205,8 +207,8 @@ pub struct VolumeFile {
     pub host_path: Option<String>,
     /// Where the container sees it. The default is hostPath.
     pub mount_path: Option<String>,
-    #[serde(default)]
-    pub read_only: bool,
+    /// Unstated, a new mount is writable and an existing one stays as it is.
+    pub read_only: Option<bool>,
     pub path_type: Option<PathType>,
     /// Unmount it, and remove the volume unless another container uses it.
     #[serde(default)]

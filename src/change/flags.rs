@@ -130,7 +130,13 @@ impl Occurrence {
 
 /// Whether a flag takes one entry for each occurrence, commas and all.
 pub fn holds_one_entry(flag: &str) -> bool {
-    matches!(flag, "oidc-required-claim" | "service-account-issuer" | "service-account-key-file")
+    matches!(
+        flag,
+        "oidc-required-claim"
+            | "service-account-issuer"
+            | "service-account-key-file"
+            | "tls-sni-cert-key"
+    )
 }
 
 /// What `setting` would call a list's entry. `kube:Name` is the same gate as `Name`.
@@ -155,7 +161,7 @@ pub(super) fn canonical(name: &str) -> String {
     name.trim_start_matches('-').replace('_', "-")
 }
 
-pub(super) fn go_bool(text: &str) -> Option<bool> {
+pub fn go_bool(text: &str) -> Option<bool> {
     match text {
         "1" | "t" | "T" | "true" | "True" | "TRUE" => Some(true),
         "0" | "f" | "F" | "false" | "False" | "FALSE" => Some(false),

@@ -28,7 +28,7 @@ macro_rules! rule {
 }
 
 rule!(GATE, "feature gate", "[A-Za-z][A-Za-z0-9]*", "use letters and digits only");
-rule!(MEMBER, "list member", r"[^\s,]+", "it must not be empty, or hold a space");
+rule!(MEMBER, "list member", r"\S+", "it must not be empty, or hold a space");
 rule!(KEY, "key", r"[^\s,=]+", "it must not be empty, or hold a space, a comma or `=`");
 rule!(IMAGE, "image", r"[\w][\w./:@-]*", "write REPOSITORY:TAG or REPOSITORY@DIGEST");
 rule!(ENV, "variable", r"[A-Za-z_][\w.-]*", "use a letter, then letters, digits, `_`, `-` or `.`");

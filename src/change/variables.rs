@@ -14,6 +14,9 @@ use crate::{pattern, yaml};
 
 static VARIABLE: LazyLock<Regex> = LazyLock::new(|| pattern(r"\$\{(params|node)\.([^{}]*)\}"));
 
+static MISTYPED: LazyLock<Regex> =
+    LazyLock::new(|| pattern(r"\$\{(\s*(param|parameters?|nodes)|\s+(params|node))\.[^{}]*\}"));
+
 /// What `${node.name}` and `${node.address}` stand for, where that is known.
 #[derive(Debug, Clone, Default)]
 pub struct NodeValues {
@@ -165,6 +168,13 @@ fn fill_text(text: &str, scope: &str, lookup: Lookup) -> Result<Option<String>, 
     let (mut filled, mut done) = (String::new(), 0);
     if !text.contains("${") {
         return Ok(Some(text.into()));
+    }
+    if let Some(found) = MISTYPED.find(text).filter(|_| scope == "params") {
+        return Err(Error::malformed(
+            "variable",
+            found.as_str(),
+            "write ${params.NAME} or ${node.NAME}",
+        ));
     }
     for found in VARIABLE.captures_iter(text).filter(|found| &found[1] == scope) {
         let Some(whole) = found.get(0) else { continue };

@@ -53,7 +53,7 @@ impl Attempt {
 
 static FATAL: LazyLock<Regex> = LazyLock::new(|| {
     pattern(concat!(
-        r#"^F\d{4} |^Error: |^panic: |"command failed"|"level":"(fatal|panic)"| C \| "#,
+        r#"^F\d{4} |^Error: |^panic: |^fatal error: |"command failed"|"level":"(fatal|panic)"| C \| "#,
         r#"|^flag provided but not defined|^invalid (boolean )?value|error verifying flags"#,
     ))
 });
@@ -107,6 +107,7 @@ mod tests {
             words(&["F0102 bad CIDR", "goroutine 1 [running]:", "main.go:1"]),
             "F0102 bad CIDR"
         );
+        assert_eq!(words(&["fatal error: bad", "runtime stack:", "asm.s:1"]), "fatal error: bad");
         assert_eq!(
             words(&["Error: unknown flag: --x", "Usage:", "--v"]),
             "Error: unknown flag: --x"

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use super::lists;
-use crate::change::flags::{APPENDING, Occurrence, is_value};
+use super::{is_placeholder, lists};
+use crate::change::flags::{APPENDING, Occurrence, go_bool, is_value};
 use crate::change::{Edit, Flags, Setting};
 
 /// Indices count from the component's first argument, in the list as the earlier steps left it.
@@ -59,6 +59,13 @@ impl Line<'_> {
         values_now: usize,
     ) -> Result<(), Refusal> {
         let mut found: Vec<_> = flags.named(name).collect();
+        let may_be_boolean = value.is_none_or(|value| matches!(value, "true" | "false"));
+        let unclear = |flag: &&&Occurrence| flag.two_items && is_placeholder(&flag.value);
+        if let Some(flag) = found.iter().find(unclear).filter(|_| may_be_boolean) {
+            let reason =
+                format!("the placeholder behind --{name} may be its value, or further flags");
+            return Err(Refusal { index: flag.index, reason });
+        }
         if let Some(value) = value {
             match found.pop() {
                 Some(last) if values_now > 1 && APPENDING.contains(&name) => {
@@ -119,7 +126,8 @@ impl Line<'_> {
         if flag.value == value {
             return;
         }
-        if flag.two_items && is_value(value) {
+        // A boolean takes no second word.
+        if flag.two_items && is_value(value) && go_bool(value).is_none_or(|_| value.len() == 1) {
             self.changed.insert(flag.index + 1, Some(value.into()));
             return;
         }

@@ -118,7 +118,9 @@ impl Collection<'_> {
         if !self.node.is_flow() {
             // The first key of a list's item shares its line with the dash.
             if !begins_line(self.text, span.start) {
-                return self.spliced([cut(span.start..self.span(index + 1)?.start)]);
+                let next = self.span(index + 1)?.start;
+                let commented = self.text.get(line_end(self.text, span.end)..next)?.contains('#');
+                return self.spliced([cut(span.start..if commented { span.end } else { next })]);
             }
             let lines = cut(self.lines(span)?);
             if index > 0 || self.member(1).is_some() {

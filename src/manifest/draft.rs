@@ -9,11 +9,12 @@ use serde_json::{Value, json};
 use super::collection::Collection;
 use super::house::{House, is_sorted};
 use super::scalar;
+use super::text::line_end;
 use crate::yaml;
-use crate::yaml::tree::{self, Kind, Node};
+use crate::yaml::tree::{self, Kind, Node, Style};
 
 /// Each step parses the text again, so this bounds the time that a degenerate file can take.
-const MAX_STEPS: usize = 500;
+pub const MAX_STEPS: usize = 500;
 const UNUSUAL: &str = "the layout here is unusual; edit it by hand";
 
 /// Keys, and indices as text, from the root.
@@ -83,12 +84,23 @@ impl Draft {
                 let mut stale = old.keys().filter(|key| !new.contains_key(*key));
                 stale.try_for_each(|key| self.remove(&[path, &[key]].concat()))
             }
+            (Some(Value::Array(old)), Value::Array(new)) if !old.is_empty() => {
+                for (index, item) in new.iter().enumerate() {
+                    match index < old.len() {
+                        true => self.assign(&[path, &[&index.to_string()]].concat(), item)?,
+                        false => self.insert(path, index, item)?,
+                    }
+                }
+                (new.len()..old.len())
+                    .rev()
+                    .try_for_each(|index| self.remove(&[path, &[&index.to_string()]].concat()))
+            }
             (Some(_), _) => {
                 let (collection, index) = self.member(path)?;
                 let text = collection.replace(index, value);
                 self.step(path, text, path, |old| *old = value.clone())
             }
-            (None, _) if self.get(parent).is_none_or(is_empty) => {
+            (None, _) if self.get(parent).is_none_or(is_empty) && !self.holds_comment(parent) => {
                 self.assign(parent, &json!({*last: value}))
             }
             (None, _) => {
@@ -111,7 +123,11 @@ impl Draft {
 
     pub fn insert(&mut self, list: Path, index: usize, value: &Value) -> Result<(), Refusal> {
         let items = match self.get(list) {
-            Some(Value::Array(items)) if !items.is_empty() || value.is_string() => items.len(),
+            Some(Value::Array(items))
+                if !items.is_empty() || value.is_string() || self.holds_comment(list) =>
+            {
+                items.len()
+            }
             Some(other) if !is_empty(other) => return Err(self.refusal(list, "this is not a list")),
             _ => return self.assign(list, &json!([value])),
         };
@@ -140,7 +156,31 @@ impl Draft {
         let whole = self.get(path).and_then(Value::as_str).unwrap_or_default();
         let value = whole.get(..range.start).zip(whole.get(range.end..));
         let value = value.map(|(head, tail)| format!("{head}{new}{tail}"));
+        let in_flow = self.member(path)?.0.node.is_flow();
+        if let (Some(Style::Plain), Some(value)) = (self.node(path)?.1.style(), &value)
+            && !scalar::is_plain_safe(value, in_flow)
+        {
+            return self.assign(path, &value.as_str().into());
+        }
         self.step(path, text.filter(|_| value.is_some()), path, |old| *old = value.into())
+    }
+
+    /// Removes a key whose collection has been emptied, unless that would take a comment along.
+    pub fn prune(&mut self, path: Path) -> Result<(), Refusal> {
+        if !self.get(path).is_some_and(is_empty) || self.holds_comment(path) {
+            return Ok(());
+        }
+        let (key, node) = self.node(path)?;
+        let start = key.unwrap_or(node).span.start;
+        let commented = self.text[start..line_end(&self.text, start)].contains('#');
+        if commented && !self.member(path)?.0.node.is_flow() { Ok(()) } else { self.remove(path) }
+    }
+
+    fn holds_comment(&self, path: Path) -> bool {
+        let brackets = self.node(path).ok().filter(|(_, node)| node.is_flow());
+        brackets
+            .and_then(|(_, node)| self.text.get(node.span.clone()))
+            .is_some_and(|inside| inside.contains('#'))
     }
 
     fn step(
@@ -156,6 +196,12 @@ impl Draft {
         }
         let unusual = self.refusal(blamed, UNUSUAL);
         let parsed = text.and_then(|text| Some((tree::parse(&text).ok()?, text)));
+        if parsed
+            .as_ref()
+            .is_some_and(|(root, text)| ends_open(root, text) != ends_open(&self.root, &self.text))
+        {
+            return Err(self.refusal(blamed, "the file ends in a block of text with no final newline, which would change; add one"));
+        }
         let value = changed.iter().try_fold(&mut self.intended, |value, key| match value {
             Value::Array(items) => items.get_mut(key.parse::<usize>().ok()?),
             _ => value.get_mut(key),
@@ -222,7 +268,18 @@ impl Draft {
     }
 }
 
-pub fn is_empty(value: &Value) -> bool {
+/// Parsers differ on whether such a block ends in a newline. To Kubernetes it does not, until a
+/// line follows it.
+fn ends_open(root: &Node, text: &str) -> bool {
+    let last =
+        std::iter::successors(Some(root), |node| node.children.last()).last().unwrap_or(root);
+    last.style() == Some(Style::Block)
+        && last.text().is_some_and(|value| value.ends_with('\n'))
+        && text.get(last.span.end..).is_some_and(|rest| rest.is_empty())
+        && !text.ends_with('\n')
+}
+
+fn is_empty(value: &Value) -> bool {
     value.is_null() || *value == json!({}) || *value == json!([])
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::command::{self, Word};
-use super::draft::{Draft, Refusal};
+use super::draft::{Draft, MAX_STEPS, Refusal};
 use super::pod::blame_template;
 use super::volumes::{self, Conflict, Fields};
 use super::{Container, Error, Pod, fields, has_template_markup};
@@ -62,6 +62,9 @@ fn edit_container(
     let line = draft.line(&at);
     let refuse = |reason: String| Refusal { line, reason };
 
+    if edit.settings.len() + edit.volumes.len() > MAX_STEPS {
+        return Err(refuse(format!("it takes more than {MAX_STEPS} edits")));
+    }
     let wanted = wanted_fields(pod, container, edit)
         .map_err(|(field, reason)| fields::refusal(&draft, index, &field, reason))?;
     command::edit(&mut draft, &at, container, edit)?;
@@ -88,7 +91,7 @@ fn edit_container(
     }
     let mut flags = changed.iter().filter_map(Setting::flag).filter(|flag| *flag != "config-file");
     if let (Component::Etcd, Some(file), Some(flag)) =
-        (component, after.etcd_config_file(), flags.next())
+        (component, after.etcd_setting("config-file"), flags.next())
     {
         return Err(refuse(format!(
             "it takes its settings from {file}, and would ignore --{flag}; change it there"

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
-use super::Pod;
 use super::fields::HANDLERS;
+use super::{Container, Pod};
 use crate::change::{Component, Field, Setting, quantity};
 
 impl Pod {
@@ -30,21 +30,27 @@ impl Pod {
     }
 
     fn etcd_clashes(&self) -> Vec<String> {
+        let argv = self.container(Component::Etcd).map(Container::argv).unwrap_or_default();
         let clash = |name: &str| {
             let variable = etcd_variable(name);
             let value = self.read(Component::Etcd, &Setting::Field(Field::Env(variable.clone())));
-            value.iter().any(|value| !value.is_empty()).then(|| {
-                format!("etcd has {variable} in its `env`, and does not start with --{name} too")
-            })
+            let assignment = format!("{variable}=");
+            let mut words = argv.iter().flat_map(|word| word.split([' ', '\t', '\n', ';']));
+            let place = match value.iter().any(|value| !value.is_empty()) {
+                true => "`env`",
+                false => words.any(|word| word.starts_with(&assignment)).then_some("script")?,
+            };
+            Some(format!(
+                "etcd has {variable} in its {place}, and does not start with --{name} too"
+            ))
         };
         self.flags(Component::Etcd).names().filter_map(clash).collect()
     }
 
-    /// The file that etcd takes all its settings from, if it has one.
-    pub fn etcd_config_file(&self) -> Option<String> {
-        let variable = Setting::Field(Field::Env(etcd_variable("config-file")));
-        let ways = [variable, Setting::Flag("config-file".into())];
-        ways.iter().flat_map(|way| self.read(Component::Etcd, way)).rfind(|path| !path.is_empty())
+    /// One of etcd's settings, from its flag or from its variable.
+    pub fn etcd_setting(&self, flag: &str) -> Option<String> {
+        let ways = [Setting::Field(Field::Env(etcd_variable(flag))), Setting::Flag(flag.into())];
+        ways.iter().flat_map(|way| self.read(Component::Etcd, way)).rfind(|value| !value.is_empty())
     }
 }
 

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::Pod;
-use super::draft::{Draft, Refusal, is_empty};
+use super::draft::{Draft, Refusal};
 use super::pod::normalise;
 use crate::change::{Component, Field, Setting, quantity};
 
@@ -158,7 +158,7 @@ pub fn write(
         },
     }
     spare.iter().rev().try_for_each(|key| draft.remove(&[&parent, &[&**key][..]].concat()))?;
-    if draft.get(&parent).is_some_and(is_empty) { draft.remove(&parent) } else { Ok(()) }
+    draft.prune(&parent)
 }
 
 /// Blames a field, or the nearest thing to it that is written.

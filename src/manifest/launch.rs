@@ -6,7 +6,9 @@ use super::shell::{self, Doubt};
 use crate::change::Component;
 
 /// Programs that run the rest of their command line unchanged.
-const WRAPPERS: [&str; 10] = [
+const WRAPPERS: [&str; 12] = [
+    "nohup",
+    "timeout",
     "go-runner",
     "kube-log-runner",
     "env",

@@ -1,7 +1,8 @@
 //! Merging gates, members and keys into the comma lists that flags hold.
 
 use super::arguments::Refusal;
-use super::has_placeholder;
+use super::shell::EXPANSION;
+use super::{has_placeholder, is_placeholder};
 use crate::change::flags::{Occurrence, entry_name, entry_value, holds_one_entry};
 use crate::change::{Edit, Flags, Setting};
 use crate::yaml;
@@ -50,6 +51,18 @@ pub fn merge(
             .filter(|value| !value.trim_matches([',', ' ']).is_empty() || untouched(value))
     };
     let values: Vec<_> = lists.iter().enumerate().map(value).collect();
+    // Of `x` and `-x`, the first wins.
+    let members = lists.iter().flatten().filter(|_| name == "controllers");
+    let mut added = wanted.iter().filter_map(|(setting, value)| value.and(setting.entry()));
+    if let Some(member) = added.find(|new| {
+        members
+            .clone()
+            .any(|old| old != new && old.trim_start_matches('-') == new.trim_start_matches('-'))
+    }) {
+        let reason =
+            format!("--{name} also has the opposite of {member}; remove that in the same change");
+        return Err(Refusal { index: found.first().map_or(0, |flag| flag.index), reason });
+    }
     if DEFAULTED.contains(&name) && (found.is_empty() || values.iter().all(Option::is_none)) {
         let reason = format!(
             "without --{name} the component uses a default that the manifest does not show; \
@@ -65,7 +78,7 @@ fn refuse_opaque(found: &[&Occurrence], setting: &Setting) -> Result<(), Refusal
         Setting::Gate(_) => {
             has_placeholder(entry) || !(entry.trim().is_empty() || entry.contains('='))
         }
-        _ => has_placeholder(entry) && entry.trim().starts_with(['_', '$']),
+        _ => is_placeholder(entry) || entry.contains(EXPANSION),
     };
     let Some(flag) = found.iter().find(|flag| flag.entries().any(opaque)) else { return Ok(()) };
     let reason = format!(

@@ -73,6 +73,11 @@ pub fn has_placeholder(value: &str) -> bool {
     enclosed.iter().any(|name| is_name(name)) || variables.any(|(name, _)| is_name(name))
 }
 
+/// Whether a placeholder may stand for all of `value`, and not just for a part.
+fn is_placeholder(value: &str) -> bool {
+    has_placeholder(value) && value.trim().starts_with(['_', '$'])
+}
+
 fn has_template_markup(text: &str) -> bool {
     text.contains("{{") || text.contains("{%")
 }

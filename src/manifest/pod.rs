@@ -219,7 +219,11 @@ impl Mount {
 
 /// A syntax error in a template is better explained by the markup than by the parser.
 pub(super) fn blame_template(text: &str, error: yaml::Error) -> Error {
-    let markup = |line: &str| has_template_markup(line) && !line.trim_start().starts_with('#');
+    // Markup in quotes breaks nothing. A script may begin a line with `${`, but not at the margin.
+    let markup = |line: &str| {
+        line.starts_with("${")
+            || has_template_markup(line.split(['#', '"', '\'']).next().unwrap_or_default())
+    };
     match (&error, text.lines().position(markup)) {
         (yaml::Error::At { .. }, Some(index)) => Error::Template { line: index + 1 },
         _ => error.into(),

@@ -55,6 +55,7 @@ pub fn splice(text: &str, node: &Node, part: Range<usize>, new: &str) -> Option<
     let source = locate(text, node, part)?;
     let new = match node.style()? {
         Style::Double => double_quoted(new).strip_prefix('"')?.strip_suffix('"')?.into(),
+        _ if new.contains(|c| needs_escape(c) && !c.is_ascii_whitespace()) => return None,
         Style::Single => new.replace('\'', "''"),
         Style::Plain => new.into(),
         Style::Block => {

@@ -27,7 +27,8 @@ pub fn find(script: &str, component: Component) -> Result<Passing, Doubt> {
         let words = &words[words.iter().take_while(prefix).count()..];
         let argv: Vec<_> = words.iter().map(|word| word.value.clone()).collect();
         let (_, first) = launch::by_binary(&argv).filter(|(found, _)| *found == component)?;
-        Some(&words[first - 1..])
+        let asks = argv[first..].iter().any(|word| word == "--version" || word == "--help");
+        (!asks).then(|| &words[first - 1..])
     });
     let words = launches.next().ok_or_else(|| Doubt::new(0, "does not plainly run it"))?;
     if let Some(second) = launches.next() {
@@ -45,12 +46,16 @@ pub fn find(script: &str, component: Component) -> Result<Passing, Doubt> {
     {
         return Ok(Passing::Through);
     }
-    // An expansion behind `--name=` is that flag's value. Any other could be any flags at all.
-    let open = |word: &&Word| {
+    // An expansion is a flag's value behind `--name=`, or as the one quoted word behind `--name`.
+    let open = |[previous, word]: &&[Word; 2]| {
+        let quoted = source(word).starts_with('"')
+            && source(word).ends_with('"')
+            && !source(word).contains('@');
+        let second = quoted && previous.value.starts_with("--") && !previous.value.contains('=');
         let head = word.value.split_once(EXPANSION).map(|(head, _)| head);
-        head.is_some_and(|head| !(head.starts_with('-') && head.contains('=')))
+        head.is_some_and(|head| !(second || head.starts_with('-') && head.contains('=')))
     };
-    if let Some(word) = words[1..].iter().find(open) {
+    if let Some([_, word]) = words.array_windows().find(open) {
         let reason = format!("passes it {}, which could hold any flags", source(word));
         return Err(Doubt::new(word.span.start, reason));
     }

@@ -38,7 +38,7 @@ pub fn commands(script: &str) -> Result<Vec<Vec<Word>>, Doubt> {
             '<' if rest.starts_with("<<") => return Err(Doubt::new(at, "has a here-document")),
             '<' | '>' | '&' if next != '&' || rest.starts_with("&>") => {
                 // The 2 of `2>&1` is no argument.
-                words.pop_if(|word| word.span.end == at && word.value.parse::<u8>().is_ok());
+                words.pop_if(|word| script[word.span.start..at].parse::<u8>().is_ok());
                 scanner.at += rest.len() - rest.trim_start_matches(['<', '>', '&', '|']).len();
                 redirecting = true;
             }
@@ -118,7 +118,9 @@ impl<'a> Scanner<'a> {
                     value += EXPANSION;
                 }
                 // bash makes two words of `{a,b}`.
-                Some('{') if !quoted && !value.is_empty() => value += EXPANSION,
+                Some('{') if !quoted && !self.rest().starts_with(char::is_whitespace) => {
+                    value += EXPANSION
+                }
                 Some(c) => value.push(c),
             }
         }
@@ -129,6 +131,10 @@ impl<'a> Scanner<'a> {
         let start = self.at - 1;
         let inside = match (opening, self.rest().chars().next()) {
             ('`', _) => self.take_through('`')?,
+            _ if self.rest().starts_with("((") => {
+                let sum = &self.take_through(')')?[2..];
+                self.take_through(')').map(|_| sum)?
+            }
             (_, Some('(')) => &self.take_through(')')?[1..],
             (_, Some('{')) => &self.take_through('}')?[1..],
             (_, Some('\'')) => return Err(Doubt::new(start, "has a $'...' string")),

@@ -39,8 +39,8 @@ pub fn fields(pod: &Pod, container: &Container, edit: &Edit) -> Result<Fields, C
                 .map_err(|why| (place.clone(), why))?;
             mount = existing.clone();
         }
-        if volume.read_only || mount["readOnly"] == true {
-            mount["readOnly"] = volume.read_only.into();
+        if let Some(read_only) = volume.read_only.filter(|on| *on || mount["readOnly"] == true) {
+            mount["readOnly"] = read_only.into();
         }
         // A matching mount under another name is used as it is.
         if mount["name"] == *name {
@@ -74,10 +74,10 @@ fn refuse_other_mount(
     let difference = match pod.host_path(container, at) {
         Some(path) if path != Path::new(&wanted.host_path) => format!("from {}", path.display()),
         None => "from no path on the host".into(),
-        Some(_) if other == name || (existing["readOnly"] == true) == wanted.read_only => {
+        Some(_) if other == name || wanted.read_only != Some(existing["readOnly"] != true) => {
             return Ok(());
         }
-        Some(_) => if wanted.read_only { "for writing" } else { "read-only" }.into(),
+        Some(_) => if wanted.read_only == Some(true) { "for writing" } else { "read-only" }.into(),
     };
     Err(format!(
         "volume {other} is already mounted at {at}, {difference}, and a second mount there would \

@@ -6,7 +6,6 @@ use std::path::PathBuf;
 use super::side::Sides;
 use super::{
     Error, Expectation, Facts, FileEdit, Intended, Plan, Running, Source, own_flags, stages,
-    upstream,
 };
 use crate::change::{Component, Edit, Field, Flags, Setting};
 use crate::manifest::{self, Pod};
@@ -89,7 +88,10 @@ impl<'a> Drafts<'a> {
             let expectation = Expectation { component, setting, before, after };
             if edited || !self.facts.processes(component).any(|p| self.shows(p, &expectation)) {
                 plan.restarts.insert(component);
-                if expectation.setting.field().is_some() {
+                // Arguments that hold a placeholder would not tell the old process from the new.
+                let unseen =
+                    edited && (expectation.before.is_none() || expectation.after.is_none());
+                if unseen || expectation.setting.field().is_some() {
                     let renewed =
                         if new.has_fixed_uid() { &mut plan.renews } else { &mut plan.replaces };
                     renewed.insert(component);
@@ -113,9 +115,9 @@ impl<'a> Drafts<'a> {
             plan.intended.insert(component, self.intended(component)?);
             homes.push((component, self.facts.source(component)?));
         }
-        plan.disrupts = disrupted(&homes, self.profile);
         plan.side = self.sides.edits();
         plan.stages = stages::order(&homes, &plan.side, self.profile);
+        plan.disrupts = plan.stages.iter().flat_map(|stage| stage.disrupts.clone()).collect();
         plan.hints = self.hints;
         Ok(plan)
     }
@@ -149,15 +151,4 @@ impl<'a> Drafts<'a> {
         let changed = old.names().chain(flags.names()).filter(differs).map(Into::into).collect();
         Ok(Intended { was: was.clone(), pod: pod.clone(), flags, changed })
     }
-}
-
-fn disrupted(restarts: &[(Component, &Source)], profile: &Profile) -> BTreeSet<Component> {
-    let mut stopped = BTreeSet::new();
-    for (_, source) in restarts {
-        stopped.extend(profile.restart.iter().flat_map(|restart| restart.disrupts.clone()));
-        // The kubelet replaces a whole pod, whichever container changed.
-        stopped.extend(source.pod.containers.iter().filter_map(|container| container.component));
-    }
-    let follows = |c: &Component| upstream(*c).iter().any(|needed| stopped.contains(needed));
-    Component::ALL.into_iter().filter(|c| stopped.contains(c) || follows(c)).collect()
 }

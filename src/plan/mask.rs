@@ -40,7 +40,10 @@ pub fn mask(text: &str) -> String {
         masked.push_str(&rest[..value.start()]);
         if is_secret(&pair[1], value.as_str()) {
             masked.push_str(MASK);
-            rest = &rest[value.end()..];
+            // A variable's value may have several words.
+            let line = rest[value.end()..].find(['\r', '\n', '"', '\'', '}']);
+            let more = line.unwrap_or(rest.len() - value.end());
+            rest = &rest[value.end() + if pair[2].contains("value") { more } else { 0 }..];
         } else {
             rest = &rest[value.start()..];
         }
@@ -86,6 +89,7 @@ mod tests {
             "     - --password\n     - hunter2",
             "     - name: DB_PASSWORD\n       value: \"hunter2\"",
             "    env: [{name: DB_PASSWORD, value: hunter2}]",
+            "     - name: DB_PASSWORD\n       value: two hunter2",
             "    example.com/api-token: hunter2",
             "       value: http://bob:hunter2@proxy:3128",
         ] {

@@ -184,10 +184,10 @@ pub fn apply(change: &Change, profile: &Profile, facts: &Facts) -> Result<Plan, 
     }
     for edit in &edits {
         let (component, pod) = (edit.component, drafts.current(edit.component)?.pod.clone());
+        drafts.edit(edit)?;
         drafts.hints.extend(manifest::near_misses(&pod.flags(component), edit));
         drafts.settings.extend(manifest::settings(&pod, edit).into_iter().map(|s| (component, s)));
         drafts.asked.extend(edit.restart.then_some(component));
-        drafts.edit(edit)?;
         drafts.refuse_overrides(edit)?;
         for (path, file) in &edit.files {
             drafts.sides.want(component, path, file.as_ref())?;

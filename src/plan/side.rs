@@ -8,14 +8,22 @@ use super::{Error, Facts};
 use crate::change::{Body, Component, SideFile};
 
 /// What a file holds that is a secret, whether or not the change says so.
-const SECRET_MARKS: [&str; 6] =
-    ["PRIVATE KEY", "EncryptionConfig", "client-key-data", "token:", "password", "secret:"];
+const SECRET_MARKS: [&str; 7] = [
+    "private key",
+    "encryptionconfig",
+    "client-key-data",
+    "token:",
+    "password",
+    "secret:",
+    "secret =",
+];
 
 /// The host's files, as far as planning needs them. An error is a reason, for the operator.
 pub trait Disk {
     /// Where a side file really goes, if it may go there.
     fn place(&self, path: &Path) -> Result<PathBuf, String>;
     fn look(&self, path: &Path) -> Result<Option<Entry>, String>;
+    fn is_link(&self, path: &Path) -> bool;
     fn children(&self, directory: &Path) -> Vec<PathBuf>;
     /// The time since a file was written.
     fn age(&self, path: &Path) -> Option<Duration>;
@@ -53,6 +61,7 @@ impl Entry {
 
     fn looks_secret(&self) -> bool {
         let text = str::from_utf8(self.content.as_deref().unwrap_or_default());
+        let text = text.map(str::to_lowercase);
         text.map_or(true, |text| SECRET_MARKS.iter().any(|mark| text.contains(mark)))
     }
 }
@@ -75,6 +84,11 @@ impl<'a> Sides<'a> {
         file: Option<&SideFile>,
     ) -> Result<(), Error> {
         let refuse = |reason| Error::SideFile { path: path.into(), reason };
+        if file.is_none() && self.disk.is_link(path) {
+            return Err(refuse(
+                "it is a link; name the file that it leads to, or remove it by hand".into(),
+            ));
+        }
         let path = self.disk.place(path).map_err(refuse)?;
         let before = self.disk.look(&path).map_err(refuse)?;
         let (after, secret) = match file {
@@ -82,10 +96,10 @@ impl<'a> Sides<'a> {
                 .entry(file, before.as_ref())
                 .map(|(new, secret)| (Some(new), secret))
                 .map_err(refuse)?,
-            None => {
-                (None, before.as_ref().is_some_and(|old| old.is_private() || old.looks_secret()))
-            }
+            None => (None, false),
         };
+        let secret =
+            secret || before.as_ref().is_some_and(|old| old.is_private() || old.looks_secret());
         let edit = SideEdit { path: path.clone(), before, after, secret, readers: [reader].into() };
         let known = self.wanted.entry(path).or_insert_with(|| edit.clone());
         if known.after != edit.after {
@@ -121,17 +135,16 @@ impl<'a> Sides<'a> {
                 ));
             }
             (Some(mode), _) => mode,
-            (None, Some(old)) if file.secret => old.mode & !0o007,
+            (None, Some(old)) if file.secret || secret && old.content != new.content => {
+                old.mode & !0o007
+            }
             (None, Some(old)) => old.mode,
             (None, None) => {
                 (if new.is_directory() { 0o755 } else { 0o644 })
                     & if secret { 0o700 } else { 0o777 }
             }
         };
-        // Content that is written out in the change, and not called a secret, vouches for the file.
-        let vouched = matches!(file.body, Body::Content(_));
-        let hidden = old.is_some_and(|old| old.looks_secret() || old.is_private() && !vouched);
-        Ok((new, secret || hidden))
+        Ok((new, secret))
     }
 
     /// Adds the directories that the files need, and refuses to remove one that is not empty.

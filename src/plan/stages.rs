@@ -13,6 +13,8 @@ use crate::profile::Profile;
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Stage {
     pub restarts: BTreeSet<Component>,
+    /// Those, and all that go down with them.
+    pub disrupts: BTreeSet<Component>,
     pub paths: BTreeSet<PathBuf>,
 }
 
@@ -29,6 +31,7 @@ pub fn order(
         let stage =
             stages.entry(depth.filter(|_| profile.restart.is_none()).unwrap_or(0)).or_default();
         stage.restarts.insert(*component);
+        stage.disrupts.extend(disrupted(source, profile));
         stage.paths.insert(source.path.clone());
     }
     let mut stages: Vec<_> = stages.into_values().collect();
@@ -39,4 +42,14 @@ pub fn order(
         stage.into_iter().for_each(|stage| _ = stage.paths.insert(edit.path.clone()));
     }
     stages
+}
+
+/// The kubelet replaces a whole pod, whichever container changed.
+fn disrupted(source: &Source, profile: &Profile) -> impl Iterator<Item = Component> {
+    let mut stopped: BTreeSet<_> =
+        source.pod.containers.iter().filter_map(|c| c.component).collect();
+    stopped.extend(profile.restart.iter().flat_map(|restart| &restart.disrupts));
+    Component::ALL.into_iter().filter(move |component| {
+        stopped.contains(component) || upstream(*component).iter().any(|c| stopped.contains(c))
+    })
 }

@@ -88,6 +88,7 @@ fn reword(error: &Cause) -> Error {
             "expected a single value; quote it if it holds brackets or a colon".into()
         }
         Cause::InvalidScalar { ty: "boolean", .. } => "expected true or false, unquoted".into(),
+        Cause::InvalidScalar { ty: "u16", .. } => "expected a whole number from 0 to 65535".into(),
         other => UserMessageFormatter.format_message(other).into_owned(),
     };
     match place {

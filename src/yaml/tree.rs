@@ -141,7 +141,8 @@ pub fn parse(text: &str) -> Result<Node, Error> {
             }
             Event::SequenceEnd { .. } | Event::MappingEnd { .. } => open.pop().map(|mut closed| {
                 // The closing token's span runs on over the blanks and comment behind it.
-                closed.span.end = span.byte_range().unwrap_or_default().start + 1;
+                closed.span.end =
+                    span.byte_range().unwrap_or_default().start + usize::from(closed.is_flow());
                 closed
             }),
             _ => None,
@@ -184,6 +185,9 @@ fn scan_error(error: granit_parser::ScanError) -> Error {
     // An unquoted version range, `>=1.20`, ends up here.
     if message.contains("block scalar, did not find expected comment") {
         message = "a value that starts with `>` or `|` needs quotes".into();
+    }
+    if message.contains("anchor or alias") {
+        message += "; a value that starts with `*` or `&` needs quotes";
     }
     Error::At { line, column: error.marker().col() + 1, message }
 }

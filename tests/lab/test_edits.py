@@ -5,7 +5,17 @@ from pathlib import Path
 
 import pytest
 
-from harness import APISERVER, CONTROLLER_MANAGER, ETCD, KINDS, KUBEADM_1_20, KUBEADM_1_34, SCHEDULER, Observer
+from harness import (
+    APISERVER,
+    CONTROLLER_MANAGER,
+    ETCD,
+    KINDS,
+    KUBEADM_1_20,
+    KUBEADM_1_34,
+    SCHEDULER,
+    Observer,
+    wait_for,
+)
 from harness.changes import configuration, etcd_records, fatal, harmless, lock, written
 
 FOLDER = "/etc/kubernetes/scheduler"
@@ -137,7 +147,9 @@ def test_several_components_restart_in_order_and_a_late_failure_undoes_them_all(
 @pytest.mark.on(KUBEADM_1_34)
 def test_a_run_that_is_killed_between_its_stages_is_finished_by_recover(cluster):
     m2, first = cluster.m2, harmless(APISERVER)
-    change = written("two", setting(first), {"component": CONTROLLER_MANAGER, "restart": True, "env": {"A": first.value}})
+    change = written(
+        "two", setting(first), {"component": CONTROLLER_MANAGER, "restart": True, "env": {"A": first.value}}
+    )
     run = m2.start_quorate("apply", "-f", "-", "--yes", stdin=change)
     run.wait_for_output("prove kube-apiserver")
     run.signal(signal.SIGKILL)
@@ -148,3 +160,22 @@ def test_a_run_that_is_killed_between_its_stages_is_finished_by_recover(cluster)
     assert first.runs_on(m2)
     assert f"A={first.value}" in m2.read(f"/proc/{m2.process(CONTROLLER_MANAGER).pid}/environ")
     assert lock(m2)["state"] == "free"
+
+
+@pytest.mark.on(KUBEADM_1_34)
+def test_a_manifest_that_was_put_right_by_hand_is_accepted_by_recover(cluster):
+    m1 = cluster.m1
+    path = m1.manifest_path(SCHEDULER)
+    theirs = m1.read(path).replace("    tier: control-plane\n", "    tier: control-plane\n    mine: too\n")
+    change = written("limit", {"component": SCHEDULER, "env": {"GOMEMLIMIT": "lots"}})
+    run = m1.start_quorate("apply", "-f", "-", "--yes", stdin=change)
+    run.wait_for_output("prove kube-scheduler")
+    run.signal(signal.SIGSTOP)
+    m1.write(path, m1.read(path) + "# somebody's note\n")
+    run.signal(signal.SIGCONT)
+    assert "someone else edited" in run.wait().expect(6).stderr
+
+    m1.write(path, theirs)
+    wait_for(lambda: m1.process(SCHEDULER), 90, "their pod")
+    m1.quorate("recover", "--yes").expect(0)
+    assert m1.read(path) == theirs

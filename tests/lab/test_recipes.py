@@ -108,4 +108,6 @@ def test_etcd_quota(cluster):
 
 @pytest.mark.on(PLATFORM9)
 def test_a_recipe_for_an_etcd_that_is_in_no_pod_is_refused(cluster):
-    assert "no static pod on this master runs etcd" in cluster.m1.quorate("plan", "--recipe=etcd-quota").expect(3).stderr
+    assert (
+        "no static pod on this master runs etcd" in cluster.m1.quorate("plan", "--recipe=etcd-quota").expect(3).stderr
+    )

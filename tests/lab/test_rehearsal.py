@@ -85,6 +85,8 @@ def test_etcd_refuses_an_unknown_flag_a_small_quota_and_a_flag_that_a_file_overr
     m2 = cluster.m2
     assert "Did you mean --snapshot-count?" in refusal(m2, ETCD, "--set-flag", "snapshot-cont=5")
     assert "is below the database's" in refusal(m2, ETCD, "--set-flag", "quota-backend-bytes=4096")
+    assert "is below the database's" in refusal_of(m2, component=ETCD, env={"ETCD_QUOTA_BACKEND_BYTES": "4096"})
+    assert "another place on the host" in refusal(m2, ETCD, "--set-flag", "data-dir=/var/lib/etcd/new")
     both = ("--set-flag", "config-file=/etc/kubernetes/pki/etcd/ca.crt", "--set-flag", "max-wals=6")
     assert "would ignore --max-wals" in refusal(m2, ETCD, *both)
 
@@ -96,7 +98,8 @@ def test_an_etcd_started_by_a_script_is_edited_unless_the_script_sets_the_flags_
     original = m2.read(path)
     pod = m2.kubectl_json("create", "--dry-run=client", "-f", path)
     (container,) = pod["spec"]["containers"]
-    script = "export ETCD_MAX_SNAPSHOTS=6; exec " + " ".join(container["command"])
+    # Spelled so that only the process shows the variable, as when a script reads it from a file.
+    script = "export ETCD_MAX_SNAPSHOTS''=6; exec " + " ".join(container["command"])
     container["command"] = ["/shell/sh", "-c", script]
     container["volumeMounts"].append({"name": "shell", "mountPath": "/shell/sh"})
     pod["spec"]["volumes"].append({"name": "shell", "hostPath": {"path": "/usr/bin/dash"}})
@@ -147,7 +150,9 @@ def test_a_rehearsal_has_no_network_no_privileges_and_nothing_to_write_to(cluste
     shell = m2.start("unshare", "--mount", "bash", "-c", "echo ready; sleep 600; :")
     shell.wait_for_output("ready")
     script = "id -u; grep -E 'CapEff|NoNewPrivs' /proc/self/status; ip -o link | cut -d: -f2; touch /tmp/x /dev/shm/x"
-    inside = m2.run("env", "PATH=/usr/bin:/bin", "quorate", "internal-sandbox", str(shell.pid), "--", "bash", "-c", script)
+    inside = m2.run(
+        "env", "PATH=/usr/bin:/bin", "quorate", "internal-sandbox", str(shell.pid), "--", "bash", "-c", script
+    )
     assert inside.stdout.split()[:6] == ["65534", "CapEff:", "0" * 16, "NoNewPrivs:", "1", "lo"]
     assert "eth0" not in inside.stdout
     assert inside.stderr.count("Read-only file system") == 2

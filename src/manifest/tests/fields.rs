@@ -140,7 +140,44 @@ fn an_etcd_flag_that_is_set_elsewhere_is_refused_saying_where() {
     let (flag, variable) =
         ("flags: {set: {max-wals: 6}}", "]\n    env: [{name: ETCD_MAX_WALS, value: '5'}]");
     assert!(attempt(variable, flag).unwrap_err().contains("ETCD_MAX_WALS in its `env`"));
+    let script = "x]\n  - command: [sh, -c, ETCD_MAX_WALS=5 etcd]";
+    assert!(attempt(script, flag).unwrap_err().contains("in its script"));
     assert!(attempt(", --max-wals=5]", "env: {ETCD_MAX_WALS: 6}").is_err());
     assert!(attempt(", --config-file=/e.yml]", flag).unwrap_err().contains("from /e.yml"));
     assert!(attempt(variable, "flags: {set: {max-wals: 6}}, env: {ETCD_MAX_WALS: null}").is_ok());
+}
+
+#[test]
+fn comments_outlive_the_entries_around_them() {
+    for (before, wanted, after) in [
+        ("env: # why\n    - name: A", "env: {A: null}", "env: [] # why"),
+        (
+            "env: [\n     # old\n     ]",
+            "env: {A: b}",
+            "env: [{name: A, value: b}\n     # old\n     ]",
+        ),
+        (
+            "startupProbe:\n      exec:\n        command:\n        - a # why\n        - b",
+            "probes: {startup: {exec: {command: [a, c, d]}}}",
+            "startupProbe:\n      exec:\n        command:\n        - a # why\n        - c\n        - d",
+        ),
+    ] {
+        check_edits(before, &written(wanted), after);
+    }
+}
+
+#[test]
+fn new_variables_keep_their_order_and_a_read_only_mount_stays_so() {
+    let wanted = written("env: {Z: a, B: $(Z)}");
+    check_edits(
+        "env: [{name: A}]",
+        &wanted,
+        "env: [{name: A}, {name: Z, value: a}, {name: B, value: \"$(Z)\"}]",
+    );
+    let read_only = MOUNTED.replace("/log/}", "/log/, readOnly: true}");
+    check_edits(
+        &read_only,
+        &written("volumes: [{name: logs, hostPath: /var/log, mountPath: /log}]"),
+        &read_only,
+    );
 }

@@ -12,6 +12,8 @@ fn members_join_and_leave_a_list_and_the_rest_keep_their_order() {
     check("--a Z,B,", "addMembers: {a: [A]}, removeMembers: {a: [Z]}", "--a B,A,");
     check("--v=1", "addMembers: {a: [A]}", "--v=1 --a=A");
     check("--v=1 --a=A", "removeMembers: {a: [A]}", "--v=1");
+    let sni = "--tls-sni-cert-key=a,b";
+    check(sni, "addMembers: {tls-sni-cert-key: ['c,d']}", &format!("{sni} --tls-sni-cert-key=c,d"));
     check("--a=http://__IP__:1", "addMembers: {a: [B]}", "--a=http://__IP__:1,B");
 }
 
@@ -61,6 +63,7 @@ fn a_list_whose_members_cannot_be_seen_is_refused() {
             "removeMembers: {authorization-mode: [RBAC]}",
             "uses a default",
         ),
+        ("'--controllers=*,-x'", "addMembers: {controllers: [x]}", "the opposite"),
         ("--runtime-config=__CONFIG__", "keys: {runtime-config: {a: b}}", "placeholder"),
     ] {
         let message = refusal(&format!("args: [{args}]"), &written(&format!("flags: {{{flags}}}")));

@@ -64,6 +64,7 @@ fn a_flag_is_set_in_place_leaving_one_value() {
     check("args: [--v=1, --a, --v=3]", &["v=2"], "args: [--a, --v=2]");
     check("args: [--a_b, x, -v4]", &["a-b=0644", "v=2"], "args: [--a_b, \"0644\", -v=2]");
     check("args: [--a, x]", &["a=-y"], "args: [--a=-y]");
+    check("args: [--a, 'true']", &["a=false"], "args: [--a=false]");
     check("args: [--a]", &["a=true"], "args: [--a]");
 }
 
@@ -116,12 +117,14 @@ fn what_cannot_be_edited_safely_is_refused_with_its_line() {
         ("<<: {args: [--v=1]}", "v=2", "a merge key"),
         ("args: [{{ flags }}]", "v=2", "unrendered template"),
         ("args: ['--a={{ .A }}']", "v=2", "unrendered template"),
+        ("args: [--a, __MORE__]", "a", "further flags"),
         ("args: [--feature-gates=__GATES__]", "A=null", "placeholder"),
         ("args: [--api-audiences=a, --api-audiences=b]", "api-audiences=c", "add up"),
     ] {
         let message = refusal(body, &edits(&[wanted]));
         assert!(message.starts_with("line 5: ") && message.contains(reason), "{body}: {message}");
     }
+    assert!(refusal("env:\n${VARIABLES}\n    - name: A", &edits(&["b"])).contains("unrendered"));
     assert!(refusal("args: [--a, --b=1, stray]", &edits(&["b"])).contains("as intended"));
     assert!(edit(&format!("{ETCD}---\n{ETCD}"), &edits(&["v"])).unwrap_err().is_refusal());
 }
@@ -184,4 +187,16 @@ fn an_anchor_or_a_merge_key_that_is_not_in_the_way_is_let_be() {
     check("args: &unused [--v=1]", &["v=2"], "args: &unused [--v=2]");
     let merged = "<<: {image: &i x}\n    workingDir: *i\n    args: ";
     check(&format!("{merged}[--v=1]"), &["v=2"], &format!("{merged}[--v=2]"));
+}
+
+#[test]
+fn a_block_of_text_at_an_unterminated_end_is_never_given_a_newline() {
+    let text = format!("{HEAD}args:\n    - >\n      --a=1");
+    assert!(edit(&text, &edits(&["b=2"])).unwrap_err().to_string().contains("no final newline"));
+    assert!(edit(&text.replace('>', ">-"), &edits(&["b=2"])).is_ok());
+}
+
+#[test]
+fn a_syntax_error_is_not_blamed_on_markup_in_quotes() {
+    assert!(!Pod::parse(&format!("{HEAD}image: '{{{{x}}}}'\n   bad: [")).unwrap_err().is_refusal());
 }

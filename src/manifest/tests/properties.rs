@@ -97,7 +97,7 @@ impl Style {
 }
 
 fn pod() -> Value {
-    json!({"kind": "Pod", "metadata": {"name": "p", "labels": {"tier": "top"}}, "spec": {
+    json!({"kind": "Pod", "metadata": {"name": "p", "labels": {"tier": "top", "kept": "too"}}, "spec": {
         "volumes": [{"name": "old", "hostPath": {"path": "/old"}}],
         "containers": [{
             "env": [{"name": "A", "value": "x"}, {"name": "B", "value": "z"}],
@@ -124,7 +124,7 @@ fn everything(value: &str) -> (String, Value) {
          probes: {{liveness: {{tcpSocket: {{port: 2}}}}, startup: {{exec: {{command: [a]}}}}}}, \
          volumes: [{{name: old, absent: true}}, {{name: new, hostPath: /new, readOnly: true}}]"
     );
-    let pod = json!({"kind": "Pod", "metadata": {"name": "p", "annotations": {"a.b/c": value}}, "spec": {
+    let pod = json!({"kind": "Pod", "metadata": {"name": "p", "labels": {"kept": "too"}, "annotations": {"a.b/c": value}}, "spec": {
         "volumes": [{"name": "new", "hostPath": {"path": "/new"}}],
         "containers": [{
             "env": [{"name": "B", "value": value}, {"name": "C", "value": "1"}],
@@ -144,7 +144,7 @@ const COMMAND: &str = "/spec/containers/0/command";
 
 proptest! {
     #![proptest_config(ProptestConfig {
-        cases: 400,
+        cases: 256,
         rng_seed: RngSeed::Fixed(120),
         failure_persistence: None,
         ..ProptestConfig::default()

@@ -58,6 +58,7 @@ fn an_unclear_script_is_refused_with_the_line_that_makes_it_so() {
         ("shift\nkube-apiserver \"$@\"", "passes it \"$@\""),
         ("if a; then kube-apiserver\nelse kube-apiserver; fi", "more than one place"),
         ("kube-apiserver\ncat <<END", "here-document"),
+        ("true\nkube-apiserver {--a,--v=1}", "passes it {"),
         ("kube-apiserver\neval x", "uses `eval`"),
         ("kube-apiserver\nf() { :; }", "a function"),
         ("kube-apiserver \\\n--a='x", "closing"),
@@ -69,11 +70,30 @@ fn an_unclear_script_is_refused_with_the_line_that_makes_it_so() {
         );
     }
     let merged = written("flags: {addMembers: {a: [B]}}");
-    assert!(refusal(&block("kube-apiserver --a=x$Y"), &merged).contains("fills in"));
+    assert!(refusal(&block("kube-apiserver --a=x$Y"), &merged).contains("placeholder"));
 }
 
 #[test]
 fn other_edits_do_not_depend_on_the_script() {
     let script = block("kube-apiserver $FLAGS");
     check_edits(&script, &written("image: new"), &format!("{script}\n    image: new"));
+}
+
+#[test]
+fn only_the_line_that_starts_the_server_is_edited() {
+    let script = |v| {
+        block(&format!(
+            "N=$((1+2)); kube-apiserver --version\nnohup kube-apiserver --a \"$A\" --v {v}>log"
+        ))
+    };
+    check(&script("\"2\""), &["v=x"], &script("x"));
+}
+
+#[test]
+fn a_plain_script_gets_quotes_when_it_needs_them() {
+    check(
+        "command: [sh, -c, kube-apiserver]",
+        &["a=x,y"],
+        "command: [sh, -c, \"kube-apiserver --a=x,y\"]",
+    );
 }

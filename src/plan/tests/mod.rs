@@ -123,6 +123,8 @@ fn a_backup_beside_the_manifest_is_refused_naming_both() {
 fn a_placeholder_is_not_expected_of_a_process() {
     let plan = on_kubeadm(&set(KCM, "v=3"), &facts(&pod(KCM, "--v=__LEVEL__"), &[]));
     assert_eq!((&plan.expects[0].before, &plan.expects[0].after), (&None, &Some(vec!["3".into()])));
+    let variable = on_kubeadm(&set(KCM, "v=$(LEVEL)"), &facts(&pod(KCM, "--v=1"), &["--v=1"]));
+    assert_eq!(variable.replaces, [KCM].into());
 }
 
 #[test]
@@ -199,6 +201,8 @@ fn components_restart_after_what_they_depend_on_unless_a_command_restarts_the_no
         order("kubeadm"),
         [&Component::ALL[..1], &Component::ALL[1..2], &Component::ALL[2..]]
     );
+    let stages = on_kubeadm(&change, &separate_pods()).stages;
+    assert_eq!(Vec::from_iter(stages.iter().map(|stage| stage.disrupts.len())), [4, 3, 2]);
     assert_eq!(order("platform9"), [Component::ALL]);
 }
 

@@ -16,6 +16,10 @@ impl Disk for Files {
         Ok(self.0.get(path).map(|(entry, _)| entry.clone()).or(etc))
     }
 
+    fn is_link(&self, path: &Path) -> bool {
+        path.ends_with("link")
+    }
+
     fn children(&self, directory: &Path) -> Vec<PathBuf> {
         self.0.keys().filter(|path| path.parent() == Some(directory)).cloned().collect()
     }
@@ -77,12 +81,19 @@ fn a_file_that_is_right_needs_a_restart_only_if_the_process_is_older() {
 
 #[test]
 fn a_secret_is_never_shown_however_it_comes_or_goes() {
-    let files = Files::default().with("/etc/private", Some("hunter2"), 0o600, 99);
+    let files = Files::default().with("/etc/private", Some("hunter2"), 0o600, 99).with(
+        "/etc/public",
+        Some(""),
+        0o604,
+        99,
+    );
     for wanted in [
         "{path: /etc/f, content: hunter2, secret: true}",
         "{path: /etc/f, content: 'BEGIN PRIVATE KEY hunter2'}",
         "{path: /etc/f, source: /etc/private}",
         "{path: /etc/private, absent: true}",
+        "{path: /etc/private, content: other}",
+        "{path: /etc/public, source: /etc/private}",
     ] {
         let plan = files.clone().plan(wanted).unwrap();
         assert!(
@@ -108,6 +119,7 @@ fn what_would_lose_something_is_refused() {
         Files::default().with("/etc/d", None, 0o755, 99).with("/etc/d/f", Some("x"), 0o644, 99);
     for (wanted, reason) in [
         ("{path: /etc/d, absent: true}", "still holds /etc/d/f"),
+        ("{path: /etc/link, absent: true}", "is a link"),
         ("{path: /etc/d, content: x}", "is a directory now"),
         ("{path: /etc/g, source: /nowhere}", "no file on this master"),
         ("{path: /etc/n, content: x}, {path: /etc/n/f, content: x}", "no directory"),

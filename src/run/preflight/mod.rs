@@ -2,6 +2,7 @@
 //! run does all of it again under the lock.
 
 pub mod cluster;
+mod etcd;
 pub mod host;
 pub mod image;
 mod paths;

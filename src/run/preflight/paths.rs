@@ -29,8 +29,11 @@ impl Paths<'_> {
     pub fn checks(&self) -> Vec<Check> {
         let Intended { was, pod, flags, changed } = self.intended;
         let Some(container) = pod.container(self.component) else { return Vec::new() };
-        let values =
-            flags.all().iter().flat_map(|f| f.value.split(',').map(|path| (&f.name, path)));
+        let values = flags.all().iter().flat_map(|flag| {
+            // That flag has host names behind its files.
+            let files = flag.value.split_once(':').filter(|_| flag.name == "tls-sni-cert-key");
+            files.map_or(&*flag.value, |(files, _)| files).split(',').map(|path| (&flag.name, path))
+        });
         let paths = values.filter(|(_, path)| path.starts_with('/') && !has_placeholder(path));
         let affected = paths.filter(|(name, path)| {
             let removed = |file: PathBuf| self.planned(&file).is_some_and(|e| e.after.is_none());
@@ -52,7 +55,6 @@ impl Paths<'_> {
     }
 
     fn output(&self, container: &Container, name: &str, path: &str) -> Option<Check> {
-        let was = self.leads(&self.intended.was, path);
         match (self.leads(&self.intended.pod, path), container.mount_over(path)) {
             (_, Some((mount, _))) if mount.is_read_only() => Some(check(
                 Verdict::Fail,
@@ -61,12 +63,10 @@ impl Paths<'_> {
             (Some(_), _) => None,
             (None, _) if path.starts_with("/dev/") => None,
             (None, _) => {
-                let lost = matches!(name, "data-dir" | "wal-dir") && was.is_some();
                 let summary = format!(
                     "--{name}={path} is in no mount, so what is written there goes with the container"
                 );
-                let verdict = if lost { Verdict::Fail } else { Verdict::Warn };
-                Some(check(verdict, summary).next(self.advice(name, path)))
+                Some(check(Verdict::Warn, summary).next(self.advice(name, path)))
             }
         }
     }
@@ -202,6 +202,8 @@ mod tests {
         let body = "flags: {set: {oidc-ca-file: /pki/new.crt}}";
         assert!(verdicts(body, &[]).contains("@/new.crt, which does not exist"));
         assert_eq!(verdicts(body, &[("new.crt", true)]), "");
+        let sni = "flags: {set: {tls-sni-cert-key: '/pki/ca.crt,/pki/key:api.example.com'}}";
+        assert_eq!(verdicts(sni, &[("key", true)]), "");
         assert!(
             verdicts("restart: true", &[("ca.crt", false)]).starts_with("Fail: --client-ca-file")
         );

@@ -1,19 +1,15 @@
 //! Refusing arguments that a component would not start with, before anything restarts.
 
-use crate::change::{Component, Field, Flags, Setting};
+use crate::change::{Component, Flags};
 use crate::health::local::Node;
 use crate::health::{Check, Verdict, rehearsal};
 use crate::host::process::Process;
 use crate::host::{logs, sandbox};
-use crate::manifest::etcd_variable;
-use crate::plan::{Intended, Plan, mask};
+use crate::plan::{Plan, mask};
 use crate::yaml;
 
-use super::image;
 use super::paths::Paths;
-
-const QUOTA: &str = "quota-backend-bytes";
-const DEFAULT_QUOTA: i64 = 2 << 30;
+use super::{etcd, image};
 
 pub async fn checks(node: &Node, plan: &Plan) -> Vec<Check> {
     let mut checks = Vec::new();
@@ -38,8 +34,7 @@ pub async fn checks(node: &Node, plan: &Plan) -> Vec<Check> {
         checks.extend(Paths { component, intended, side: &plan.side, sees: &sees }.checks());
         checks.extend(image::checks(component, intended).await);
         if component == Component::Etcd {
-            checks.extend(set_elsewhere(intended, process));
-            checks.extend(quota(node, intended).await);
+            checks.extend(etcd::checks(node, intended, process).await);
         }
     }
     for check in &mut checks {
@@ -93,58 +88,4 @@ async fn ask(process: &Process, intended: &Flags) -> Result<Check, String> {
 
 fn did_you_mean(name: impl std::fmt::Display) -> String {
     format!("Did you mean {name}?")
-}
-
-/// etcd ignores its flags when it has a config file, and refuses one that repeats a variable.
-fn set_elsewhere(intended: &Intended, process: Option<&Process>) -> Option<Check> {
-    let refuse = |summary: String| {
-        Check::new("etcd-settings", Verdict::Fail, summary).next("Change it there.")
-    };
-    // The editor has dealt with the pod's own variables. These come from an image or a script.
-    let mut environment = process.map(Process::environment).unwrap_or_default();
-    environment
-        .retain(|name, _| intended.was.field(Component::Etcd, &Field::Env(name.clone())).is_none());
-    let file = intended
-        .flags
-        .last("config-file")
-        .or(environment.get("ETCD_CONFIG_FILE").map(String::as_str));
-    intended.changed.iter().filter(|name| *name != "config-file").find_map(|name| {
-        let variable = etcd_variable(name);
-        if let Some(file) = file.filter(|file| !file.is_empty()) {
-            Some(refuse(format!("etcd takes its settings from {file}, and would ignore --{name}")))
-        } else {
-            let clash = intended.flags.last(name).is_some()
-                && environment.get(&variable).is_some_and(|v| !v.is_empty());
-            clash.then(|| {
-                refuse(format!(
-                    "etcd has {variable} in its environment, and would not start with --{name} too"
-                ))
-            })
-        }
-    })
-}
-
-/// A quota below the database's size raises NOSPACE for the whole cluster at the next write.
-async fn quota(node: &Node, intended: &Intended) -> Option<Check> {
-    intended.changed.iter().find(|name| *name == QUOTA)?;
-    let quota =
-        match intended.flags.read(&Setting::Flag(QUOTA.into())).last().map(|value| value.parse()) {
-            None | Some(Ok(0)) => DEFAULT_QUOTA,
-            Some(Ok(quota)) if quota > 0 => quota,
-            Some(_) => return None,
-        };
-    let size =
-        async { node.etcd.clone()?.database_size(&node.member().ok_or("it is no member")?).await }
-            .await;
-    let check = |verdict, summary: String| Check::new("quota", verdict, summary);
-    Some(match size {
-        Ok(size) if size < quota => {
-            check(Verdict::Pass, format!("the database has {size} bytes of {quota}"))
-        }
-        Ok(size) => {
-            check(Verdict::Fail, format!("a quota of {quota} bytes is below the database's {size}"))
-                .next("Choose a larger quota, or compact and defragment first.")
-        }
-        Err(reason) => check(Verdict::Warn, format!("the database's size is unknown: {reason}")),
-    })
 }

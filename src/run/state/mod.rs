@@ -6,6 +6,7 @@
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 
 use jiff::Timestamp;
 use serde::Serialize;
@@ -62,6 +63,8 @@ pub struct State {
     pub planned: Option<Planned>,
     pub agents: Option<Vec<Unit>>,
     pub outgoing: BTreeMap<Component, String>,
+    /// Those that the run may have written.
+    side_files: BTreeSet<PathBuf>,
     pub retired: Retired,
     /// This stage has already chosen the processes that must go.
     pub retired_processes: bool,
@@ -83,6 +86,7 @@ impl State {
             pass: 1,
             stage: 0,
             reached: 0,
+            side_files: BTreeSet::new(),
             retired: Retired::default(),
             retired_processes: false,
             touched: false,
@@ -134,6 +138,13 @@ impl State {
                 planned.required.clone_from(&planned.restarts);
             }
         }
+        match (self.direction, planned.stages.get(self.stage)) {
+            (Direction::Forward, Some(stage)) => planned.disrupts.clone_from(&stage.disrupts),
+            (Direction::Forward, None) => {}
+            (Direction::Undo, _) => {
+                planned.side.retain(|file| self.side_files.contains(&file.path))
+            }
+        }
         Some(planned)
     }
 
@@ -158,6 +169,8 @@ impl State {
             }
             Event::Writing { outgoing } => {
                 self.outgoing.extend(outgoing.clone());
+                let side = self.in_play().into_iter().flat_map(|planned| planned.side);
+                self.side_files.extend(side.map(|file| file.path));
                 self.written_at = record.at;
                 self.touch();
             }
@@ -243,10 +256,13 @@ impl State {
     }
 
     fn begin_pass(&mut self, direction: Direction, second_try: bool) {
+        // A pod that an earlier pass wrote away is still not wanted.
+        let pods = std::mem::take(&mut self.retired).pods;
+        self.retired.pods.extend(pods.into_iter().filter(|_| direction == self.direction));
         self.direction = direction;
         self.pass += 1;
         (self.second_try, self.kubelet_restarted, self.later_fault) = (second_try, false, None);
-        (self.retired, self.retired_processes) = (Retired::default(), false);
+        self.retired_processes = false;
         if direction == Direction::Forward {
             (self.fault, self.stage) = (None, 0);
         }

@@ -196,8 +196,16 @@ impl Live<'_> {
     }
 
     pub(super) async fn is_unwell(&self, run: &Run) -> bool {
-        let working = working(self.master).await;
-        run.state.planned.as_ref().is_some_and(|planned| !planned.required.is_subset(&working))
+        let (state, working) = (&run.state, working(self.master).await);
+        state.planned.as_ref().is_some_and(|planned| match (state.direction, state.stage) {
+            // What an earlier stage has knocked over is no excuse to cut corners in a later one.
+            (Direction::Forward, 1..) => planned
+                .stages
+                .iter()
+                .take(state.stage)
+                .any(|stage| !stage.restarts.is_subset(&working)),
+            _ => !planned.required.is_subset(&working),
+        })
     }
 
     pub(super) async fn withdraw(&mut self) {

@@ -82,18 +82,28 @@ fn to_renew(run: &Run, planned: &Planned, by_command: bool) -> BTreeSet<Componen
     match run.state.direction {
         Direction::Forward => &components & &run.state.restarting(),
         // A restart with no edit has nothing to go back to.
-        Direction::Undo if planned.files.is_empty() && planned.side.is_empty() => BTreeSet::new(),
-        Direction::Undo => &components & &planned.restarts,
+        Direction::Undo => {
+            let edited =
+                planned.expects.iter().filter(|e| e.before != e.after || e.before.is_none());
+            let readers = planned.side.iter().flat_map(|file| file.readers.iter().copied());
+            &components & &edited.map(|e| e.component).chain(readers).collect()
+        }
     }
 }
 
 /// The pods that this side of the run does away with, by their uid.
-pub(super) fn outgoing_pods(run: &Run, planned: &Planned, node: &Node) -> Retired {
+pub(super) fn outgoing_pods(
+    run: &Run,
+    planned: &Planned,
+    node: &Node,
+    rewritten: &BTreeSet<Component>,
+) -> Retired {
     let outgoing = |&component: &Component| {
         let original = planned.found.get(&component)?.pod.clone()?;
         let pod = match run.state.direction {
             Direction::Forward => original,
-            Direction::Undo if planned.files.is_empty() => return None,
+            // Somebody may have put the manifest right already, in a form of their own.
+            Direction::Undo if !rewritten.contains(&component) => return None,
             Direction::Undo => {
                 let own = node.processes.iter().filter(|process| process.component == component);
                 own.filter_map(Process::pod).find(|pod| *pod != original)?

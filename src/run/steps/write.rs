@@ -1,6 +1,6 @@
 //! Bringing the files to one side of the run, without overwriting anybody's later edit.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use super::renew::outgoing_pods;
@@ -33,9 +33,15 @@ impl Live<'_> {
         }
 
         let mut node = self.master.node().await;
-        let retired = outgoing_pods(run, &planned, &node);
+        let pods = self
+            .due(run, &planned)?
+            .manifests
+            .into_iter()
+            .flat_map(|edit| Pod::parse(&edit.before));
+        let rewritten = pods.flat_map(|pod| pod.containers).filter_map(|c| c.component).collect();
+        let retired = outgoing_pods(run, &planned, &node, &rewritten);
         node.retired = retired.clone();
-        let outgoing = self.outgoing_logs(run, &planned, &node).await?;
+        let outgoing = self.outgoing_logs(run, &planned, &node, &rewritten).await;
         run.record(Event::Writing { outgoing })?;
         if write_restarts && !retired.pods.is_empty() {
             run.record(Event::Retiring(retired))?;
@@ -65,16 +71,13 @@ impl Live<'_> {
         run: &Run,
         planned: &Planned,
         node: &Node,
-    ) -> Result<BTreeMap<Component, String>, Fault> {
-        let due = self.due(run, planned)?.manifests;
-        let rewritten: Vec<_> =
-            due.iter().filter_map(|edit| Pod::parse(&edit.before).ok()).collect();
+        rewritten: &BTreeSet<Component>,
+    ) -> BTreeMap<Component, String> {
         let unrendered = self.profile().restart.is_some()
             && unmet(self.profile(), planned, run.state.direction, &node.live).is_some();
         let mut outgoing = BTreeMap::new();
         for &component in &planned.restarts {
-            let replacing =
-                unrendered || rewritten.iter().any(|pod| pod.container(component).is_some());
+            let replacing = unrendered || rewritten.contains(&component);
             if let Some((pod, container)) = node.live.find(component)
                 && (replacing || node.sight(component).await.stale)
             {
@@ -82,7 +85,7 @@ impl Live<'_> {
                     .extend(logs::attempts(pod, container).pop().map(|last| (component, last.pod)));
             }
         }
-        Ok(outgoing)
+        outgoing
     }
 
     fn due(&self, run: &Run, planned: &Planned) -> Result<Due, Fault> {
