@@ -14,7 +14,7 @@ from harness import (
     SCHEDULER,
     wait_for,
 )
-from harness.changes import configuration, etcd_records, replaced, written
+from harness.changes import configuration, etcd_records, harmless, replaced, written
 
 
 def refusal(master, component, *edit):
@@ -138,9 +138,11 @@ def test_a_side_file_among_the_manifests_or_outside_the_allowed_directories_is_r
 def test_a_file_whose_first_document_shadows_the_manifest_is_refused(cluster):
     m2 = cluster.m2
     path = m2.manifest_path(SCHEDULER)
-    # The same pod, so that the kubelet restarts nothing. It does when either file goes.
     with replaced(m2, path + ".old", m2.read(path) + "---\nkind: Note\n"):
-        assert f"{path} and {path}.old both define" in refusal(m2, SCHEDULER, "--set-flag", "v=5")
+        result = m2.quorate("apply", "--component", SCHEDULER, "--set-flag", "v=5", "--yes").expect(3)
+    assert f"{path} and {path}.old both define" in result.stderr
+    # The kubelet has taken the two for different pods, and needs a rescan to settle.
+    m2.quorate("apply", *harmless(SCHEDULER), "--yes").expect(0)
 
 
 @pytest.mark.on(KUBEADM_1_34)
@@ -150,9 +152,7 @@ def test_a_rehearsal_has_no_network_no_privileges_and_nothing_to_write_to(cluste
     shell = m2.start("unshare", "--mount", "bash", "-c", "echo ready; sleep 600; :")
     shell.wait_for_output("ready")
     script = "id -u; grep -E 'CapEff|NoNewPrivs' /proc/self/status; ip -o link | cut -d: -f2; touch /tmp/x /dev/shm/x"
-    inside = m2.run(
-        "env", "PATH=/usr/bin:/bin", "quorate", "internal-sandbox", str(shell.pid), "--", "bash", "-c", script
-    )
+    inside = m2.run("quorate", "internal-sandbox", str(shell.pid), "--", "bash", "-c", script)
     assert inside.stdout.split()[:6] == ["65534", "CapEff:", "0" * 16, "NoNewPrivs:", "1", "lo"]
     assert "eth0" not in inside.stdout
     assert inside.stderr.count("Read-only file system") == 2
