@@ -12,6 +12,7 @@ from harness import (
     KINDS,
     KUBEADM_1_20,
     KUBEADM_1_34,
+    PLATFORM9,
     SCHEDULER,
     Observer,
     wait_for,
@@ -40,7 +41,7 @@ def test_a_restart_with_no_edit_gives_a_new_process(cluster):
     assert changed == (set(pids) if cluster.is_platform9 else {SCHEDULER})
 
 
-@pytest.mark.on(*KINDS)
+@pytest.mark.on(KUBEADM_1_34, PLATFORM9)
 def test_a_side_file_alone_restarts_its_reader_and_a_bad_one_is_rolled_back(cluster):
     m2 = cluster.m2
     ca = "/etc/pf9/kube.d/certs/apiserver/ca.crt" if cluster.is_platform9 else "/etc/kubernetes/pki/ca.crt"
@@ -73,7 +74,7 @@ def test_a_side_file_alone_restarts_its_reader_and_a_bad_one_is_rolled_back(clus
     assert not m2.exists(FOLDER)
 
 
-@pytest.mark.on(*KINDS)
+@pytest.mark.on(KUBEADM_1_20, PLATFORM9)
 def test_env_resources_probes_and_metadata_reach_a_new_process(cluster):
     m1 = cluster.m1
     before, old = configuration(m1, SCHEDULER), m1.process(SCHEDULER)

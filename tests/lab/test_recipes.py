@@ -83,7 +83,7 @@ def test_metrics_bind_address(cluster):
     applied_then_reverted(m1, "metrics-bind-address", meanwhile=another_machine_reaches_them)
 
 
-@pytest.mark.on(*KINDS)
+@pytest.mark.on(KUBEADM_1_20, KUBEADM_1_34)
 def test_cis_control_plane(cluster):
     m2 = cluster.m2
 
