@@ -12,6 +12,9 @@ use crate::yaml::split_bom;
 
 /// Makes all of `edits` or none. Where they all hold already, the text comes back unchanged.
 pub fn edit(text: &str, edits: &[Edit]) -> Result<String, Error> {
+    if text.contains('\r') && !text.contains('\n') {
+        return Ok(edit(&text.replace('\r', "\n"), edits)?.replace('\n', "\r"));
+    }
     let (bom, body) = split_bom(text);
     let (mut body, mut pod) = (body.to_string(), Pod::parse(text)?);
     for edit in edits {

@@ -130,6 +130,7 @@ mod tests {
     fn duplicate_keys_and_second_documents_are_refused_with_their_line() {
         assert_eq!(refusal("a: 1\na: 2\n"), "line 2, column 1: duplicate key `a`");
         assert!(refusal("a: 1\n---\nb: 2\n").starts_with("line 3: a second"));
+        assert!(refusal("a:\u{a0}1\nb: 2\n").contains("line 1 has a no-break space"));
         assert_eq!(refusal("# nothing\n"), "the file is empty");
     }
 

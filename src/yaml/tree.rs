@@ -108,7 +108,7 @@ pub fn parse(text: &str) -> Result<Node, Error> {
     let (mut nodes, mut aliased) = (0, HashSet::new());
     let options = granit_parser::options! { emit_comments: false };
     for event in Parser::new_from_str_with_options(text, options) {
-        let (event, span) = event.map_err(scan_error)?;
+        let (event, span) = event.map_err(|error| scan_error(text, error))?;
         let line = span.start.line();
         let node = |kind| Node {
             kind,
@@ -175,7 +175,7 @@ fn style_of(style: ScalarStyle) -> Style {
     }
 }
 
-fn scan_error(error: granit_parser::ScanError) -> Error {
+fn scan_error(text: &str, error: granit_parser::ScanError) -> Error {
     let line = error.marker().line();
     // The scanner looks ahead through flow collections, so it can hit its own limit before ours.
     if matches!(error.kind(), granit_parser::ErrorKind::RecursionLimitExceeded) {
@@ -185,6 +185,11 @@ fn scan_error(error: granit_parser::ScanError) -> Error {
     // An unquoted version range, `>=1.20`, ends up here.
     if message.contains("block scalar, did not find expected comment") {
         message = "a value that starts with `>` or `|` needs quotes".into();
+    }
+    // Pasted from a web page, it looks like any other space, and breaks that line or the next.
+    let mut near = text.lines().zip(1..).take(line).skip(line.saturating_sub(2));
+    if let Some((_, number)) = near.find(|(text, _)| text.contains('\u{a0}')) {
+        message += &format!("; line {number} has a no-break space, which YAML takes for a letter");
     }
     if message.contains("anchor or alias") {
         message += "; a value that starts with `*` or `&` needs quotes";

@@ -200,3 +200,11 @@ fn a_block_of_text_at_an_unterminated_end_is_never_given_a_newline() {
 fn a_syntax_error_is_not_blamed_on_markup_in_quotes() {
     assert!(!Pod::parse(&format!("{HEAD}image: '{{{{x}}}}'\n   bad: [")).unwrap_err().is_refusal());
 }
+
+#[test]
+fn lines_that_end_in_a_bare_return_still_do() {
+    let edits = recipe("cronjob-controller-v2").edits;
+    let [text, expected] =
+        [KUBEADM, &edit(KUBEADM, &edits).unwrap()].map(|text| text.replace('\n', "\r"));
+    assert_eq!(edit(&text, &edits).unwrap(), expected);
+}
