@@ -78,6 +78,7 @@ fn edit_container(
     let proven = draft.finish().and_then(|text| Some((Pod::parse(&text).ok()?, text)));
     let proven = proven.filter(|(after, _)| {
         after.index(component) == Some(index)
+            && after.containers[index].arguments().is_some() == container.arguments().is_some()
             && only_edit_took_effect(edit, &pod.flags(component), &after.flags(component))
     });
     let (after, text) = proven.ok_or_else(|| {

@@ -11,7 +11,7 @@ use crate::change::{Component, Field, Setting, quantity};
 
 impl Pod {
     pub fn faults(&self) -> BTreeSet<String> {
-        let spec = &self.document["spec"];
+        let spec = &self.document()["spec"];
         let volumes = || texts(&spec["volumes"], "name");
         let mut faults: BTreeSet<_> =
             repeats(volumes()).map(|name| format!("there are two volumes named {name}")).collect();

@@ -64,7 +64,7 @@ impl Pod {
     /// A field as it is written.
     pub fn field(&self, component: Component, field: &Field) -> Option<&Value> {
         let place = Place::of(field, self.index(component)?);
-        let parent = self.document.pointer(&format!("/{}", place.parent.join("/")));
+        let parent = self.document().pointer(&format!("/{}", place.parent.join("/")));
         place.found(parent).pop().map(|(_, value)| value).filter(|value| !value.is_null())
     }
 
@@ -79,7 +79,7 @@ impl Pod {
     }
 
     pub fn pull_policy(&self, component: Component) -> Option<&str> {
-        self.document["spec"]["containers"][self.index(component)?]["imagePullPolicy"].as_str()
+        self.document()["spec"]["containers"][self.index(component)?]["imagePullPolicy"].as_str()
     }
 }
 

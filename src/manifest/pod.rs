@@ -1,6 +1,7 @@
 //! The parts of a pod that quorate needs. Everything else in the manifest is ignored.
 
 use std::path::{Component as Part, Path, PathBuf};
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use serde::Deserialize;
@@ -12,14 +13,14 @@ use super::{Error, Probe, has_template_markup};
 use crate::change::{Component, Flags};
 use crate::yaml;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub struct Pod {
     pub name: String,
     pub namespace: String,
     pub containers: Vec<Container>,
     volumes: Vec<Volume>,
-    /// All of it, or null if a part that is otherwise ignored cannot be read.
-    pub(super) document: Value,
+    text: String,
+    document: OnceLock<Value>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -122,8 +123,15 @@ impl Pod {
             namespace: namespace.unwrap_or_else(|| "default".into()),
             containers,
             volumes: spec.volumes,
-            document: yaml::read(text).unwrap_or_default(),
+            text: text.into(),
+            document: OnceLock::new(),
         })
+    }
+
+    /// All of it, or null if a part that is otherwise ignored cannot be read. Most readers of a
+    /// pod never ask.
+    pub(super) fn document(&self) -> &Value {
+        self.document.get_or_init(|| yaml::read(&self.text).unwrap_or_default())
     }
 
     pub fn container(&self, component: Component) -> Option<&Container> {
@@ -136,13 +144,13 @@ impl Pod {
 
     /// With a `uid` of its own, the kubelet takes an edited pod for the same one.
     pub fn has_fixed_uid(&self) -> bool {
-        self.document["metadata"]["uid"].as_str().is_some_and(|uid| !uid.is_empty())
+        self.document()["metadata"]["uid"].as_str().is_some_and(|uid| !uid.is_empty())
     }
 
     /// How long a container is given to exit.
     pub fn grace(&self) -> Duration {
         Duration::from_secs(
-            self.document["spec"]["terminationGracePeriodSeconds"].as_u64().unwrap_or(30),
+            self.document()["spec"]["terminationGracePeriodSeconds"].as_u64().unwrap_or(30),
         )
     }
 
@@ -164,6 +172,12 @@ impl Pod {
         resolved.extend(Path::new(mount.sub_path.as_deref().unwrap_or_default()));
         resolved.extend(&rest);
         Some(resolved)
+    }
+}
+
+impl PartialEq for Pod {
+    fn eq(&self, other: &Self) -> bool {
+        self.text == other.text
     }
 }
 

@@ -58,7 +58,7 @@ fn mount_at(path: &str) -> Field {
 }
 
 fn mounts_in(pod: &Pod) -> impl Iterator<Item = &Value> {
-    let lists = ["containers", "initContainers"].map(|key| pod.document["spec"][key].as_array());
+    let lists = ["containers", "initContainers"].map(|key| pod.document()["spec"][key].as_array());
     let containers = lists.into_iter().flatten().flatten();
     containers.filter_map(|container| container["volumeMounts"].as_array()).flatten()
 }

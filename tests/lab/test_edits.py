@@ -131,17 +131,17 @@ def test_a_new_image_is_pulled_before_the_old_pod_stops(cluster):
 @pytest.mark.on(KUBEADM_1_20)
 def test_several_components_restart_in_order_and_a_late_failure_undoes_them_all(cluster):
     m1, order = cluster.m1, (ETCD, APISERVER, SCHEDULER)
-    before = [configuration(m1, name) for name in order]
+    before, pids = [configuration(m1, name) for name in order], m1.pids()
     edits = map(setting, (fatal(SCHEDULER), harmless(APISERVER), harmless(ETCD)))
     with Observer(cluster) as seen:
         result = apply(m1, "three", *edits, code=5)
 
     assert result["failure"].startswith("kube-scheduler exited: ")
     assert [configuration(m1, name) for name in order] == before
-    etcd, apiserver = (next(d for d in seen.disruptions(m1, [name]) if d.restarted) for name in order[:2])
     steps = m1.quorate("history", result["run"], "-o", "json").expect().json()["steps"]
     assert [step["failure"] is None for step in steps if step["step"] == "verify"] == [True, True, False]
-    assert etcd.start < apiserver.start
+    new_etcd = next(s for s in seen.samples(m1, [ETCD]) if s.healthy and s.pid != pids[ETCD])
+    assert {s.pid for s in seen.samples(m1, [APISERVER]) if s.time <= new_etcd.time} == {pids[APISERVER]}
     assert not seen.quorum_losses()
 
 

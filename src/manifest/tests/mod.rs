@@ -125,6 +125,7 @@ fn what_cannot_be_edited_safely_is_refused_with_its_line() {
         assert!(message.starts_with("line 5: ") && message.contains(reason), "{body}: {message}");
     }
     assert!(refusal("env:\n${VARIABLES}\n    - name: A", &edits(&["b"])).contains("unrendered"));
+    assert!(refusal("args: [--b=1, stray]", &edits(&["b"])).contains("as intended"));
     assert!(refusal("args: [--a, --b=1, stray]", &edits(&["b"])).contains("as intended"));
     assert!(edit(&format!("{ETCD}---\n{ETCD}"), &edits(&["v"])).unwrap_err().is_refusal());
 }
