@@ -15,13 +15,15 @@ use crate::plan::mask::mask;
 
 const ROOT: &str = "/var/log/pods";
 
-/// One start of a container that has written something.
+/// One start of a container.
 #[derive(Debug, Clone)]
 pub struct Attempt {
     /// The pod's log directory. Its name ends in a hash of the manifest.
     pub pod: String,
     pub log: PathBuf,
     pub written: Timestamp,
+    /// A log is empty from before its process starts until that says something.
+    pub spoke: bool,
 }
 
 /// A static container's attempts, oldest first.
@@ -35,9 +37,15 @@ pub fn attempts(pod: &Pod, container: &Container) -> Vec<Attempt> {
             continue;
         }
         attempts.extend(list(&directory.join(&container.name)).into_iter().filter_map(|log| {
-            let metadata = fs::metadata(&log).ok().filter(|metadata| metadata.len() > 0)?;
+            let metadata = fs::metadata(&log).ok()?;
             let written = metadata.modified().ok()?.try_into().ok()?;
-            (log.extension()? == "log").then(|| Attempt { pod: name.to_string(), log, written })
+            let spoke = metadata.len() > 0;
+            (log.extension()? == "log").then(|| Attempt {
+                pod: name.to_string(),
+                log,
+                written,
+                spoke,
+            })
         }));
     }
     attempts.sort_by_key(|attempt| attempt.written);

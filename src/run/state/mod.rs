@@ -256,9 +256,13 @@ impl State {
     }
 
     fn begin_pass(&mut self, direction: Direction, second_try: bool) {
-        // A pod that an earlier pass wrote away is still not wanted.
-        let pods = std::mem::take(&mut self.retired).pods;
-        self.retired.pods.extend(pods.into_iter().filter(|_| direction == self.direction));
+        // What an earlier pass wrote away is still not wanted, unless the run has turned round.
+        self.retired =
+            Retired { pods: std::mem::take(&mut self.retired.pods), ..Retired::default() };
+        if direction != self.direction {
+            self.retired.pods.clear();
+            self.outgoing.clear();
+        }
         self.direction = direction;
         self.pass += 1;
         (self.second_try, self.kubelet_restarted, self.later_fault) = (second_try, false, None);

@@ -232,3 +232,13 @@ fn stages_go_forward_one_by_one_and_a_rollback_takes_all_that_were_ever_reached(
     assert_eq!(after(failed), (Phase::At(Step::StopAgents), 2, 4));
     assert_eq!(after(Event::Done { step: Step::Verify }).0, Phase::At(Step::RestoreAgents));
 }
+
+#[test]
+fn the_pod_that_a_change_wrote_away_is_watched_again_in_the_rollback() {
+    let bench = Bench::new();
+    let mut run = bench.begin(None);
+    run.record(Event::Writing { outgoing: [(Component::Scheduler, "old".into())].into() }).unwrap();
+    run.record(Event::Failed { step: Step::Verify, fault: Fault::new(Cause::Broke, "no") })
+        .unwrap();
+    assert!(run.state.outgoing.is_empty());
+}

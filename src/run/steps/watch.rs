@@ -111,7 +111,8 @@ impl<'a> Watch<'a> {
     fn attempt(&self, live: &Manifests, component: Component) -> Option<Attempt> {
         let (pod, container) = live.find(component)?;
         logs::attempts(pod, container).into_iter().rfind(|attempt| {
-            attempt.written >= self.state.written_at
+            attempt.spoke
+                && attempt.written >= self.state.written_at
                 && !self.state.retired.logs.contains(&attempt.log)
                 && self.state.outgoing.get(&component) != Some(&attempt.pod)
         })

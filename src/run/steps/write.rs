@@ -81,8 +81,14 @@ impl Live<'_> {
             if let Some((pod, container)) = node.live.find(component)
                 && (replacing || node.sight(component).await.stale)
             {
-                outgoing
-                    .extend(logs::attempts(pod, container).pop().map(|last| (component, last.pod)));
+                // A rollback returns to the pod that the run found, so that one is not on its way out.
+                let found = planned.found.get(&component).and_then(|found| found.pod.as_ref());
+                let returns = |log: &String| {
+                    run.state.direction == Direction::Undo
+                        && found.is_some_and(|uid| log.ends_with(uid))
+                };
+                let last = logs::attempts(pod, container).pop().map(|last| last.pod);
+                outgoing.extend(last.filter(|log| !returns(log)).map(|log| (component, log)));
             }
         }
         outgoing
