@@ -6,8 +6,9 @@ from typing import Any
 
 import pytest
 
-from harness import KINDS, Cluster, lab
+from harness import Cluster, lab
 
+KINDS = (*lab.KINDS, lab.EXTERNAL)
 KEEP = os.environ.get("LAB_KEEP") == "1"
 # Set while a test has the lab, and left set if it fails.
 SPOILED = pytest.StashKey[bool]()

@@ -3,7 +3,7 @@
 from .cluster import Cluster
 from .command import Background, Result
 from .cronjob import CronJob
-from .lab import KINDS, KUBEADM_1_20, KUBEADM_1_34, PLATFORM9
+from .lab import EXTERNAL, KINDS, KUBEADM_1_20, KUBEADM_1_34, PLATFORM9
 from .master import AGENTS, APISERVER, COMPONENTS, CONTROLLER_MANAGER, ETCD, SCHEDULER, Master, Process
 from .observer import Observer
 from .timeline import Disruption, Overlap, Sample, Span
@@ -15,6 +15,7 @@ __all__ = [
     "COMPONENTS",
     "CONTROLLER_MANAGER",
     "ETCD",
+    "EXTERNAL",
     "KINDS",
     "KUBEADM_1_20",
     "KUBEADM_1_34",

@@ -11,6 +11,8 @@ KUBEADM_1_20 = "kubeadm-1.20.3"
 PLATFORM9 = "platform9-1.20.3"
 KUBEADM_1_34 = "kubeadm-1.34.3"
 KINDS = (KUBEADM_1_20, PLATFORM9, KUBEADM_1_34)
+# With etcd as a plain-text service. Only tests that name it run there.
+EXTERNAL = "external-1.34.3"
 MASTERS = 3
 
 

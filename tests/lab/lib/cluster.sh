@@ -63,8 +63,8 @@ up() { # up VERSION [--flavour NAME] [--masters N]
     shift 2
   done
   require_version "$version"
-  [[ $flavour == kubeadm || $flavour == platform9 ]] || die "unknown flavour $flavour; use kubeadm or platform9"
-  [[ $flavour == kubeadm || $version == 1.20.3 ]] || die "the platform9 flavour runs 1.20.3 only"
+  [[ $flavour =~ ^(kubeadm|external|platform9)$ ]] || die "unknown flavour $flavour; use kubeadm, external or platform9"
+  [[ $flavour != platform9 || $version == 1.20.3 ]] || die "the platform9 flavour runs 1.20.3 only"
   [[ $count == [1-9] ]] || die "--masters takes 1 to 9"
   claim
   require_free

@@ -6,11 +6,18 @@ kubeadm_phase() { # kubeadm_phase N PHASE...
   output=$(on "$1" kubeadm init phase "${@:2}" --config /etc/kubernetes/kubeadm.yaml 2>&1) || die "m$1: $output"
 }
 
+etcd_peers() { # etcd_peers SCHEME
+  local n
+  for n in $(masters); do echo "m$n=$1://$(address "$n"):2380"; done | paste -sd,
+}
+
+has_etcd_pod() { [[ $(setting flavour) == kubeadm ]]; }
+
 kubeadm_config() { # kubeadm_config N
-  local version peers n api=v1beta4 extra etcd
+  local version peers api=v1beta4 extra etcd
   version=$(setting version)
   etcd=$("$(release_dir "$version")/bin/etcd" --version | awk 'NR == 1 { print $3 }')
-  peers=$(for n in $(masters); do echo "m$n=https://$(address "$n"):2380"; done | paste -sd,)
+  peers=$(etcd_peers https)
   extra="[{name: initial-cluster, value: \"$peers\"}]"
   [[ $version != 1.20.* ]] || api=v1beta2 extra="{initial-cluster: \"$peers\"}"
   cat <<END
@@ -60,10 +67,14 @@ kubeadm_share_keys() {
 kubeadm_start_master() { # kubeadm_start_master N
   kubeadm_phase "$1" certs all
   kubeadm_phase "$1" kubeconfig all
-  kubeadm_phase "$1" etcd local
-  # A restarted 1.20 kubelet evicts etcd over this request while its Node lists no storage yet.
-  on "$1" sed -i '/ephemeral-storage:/d' /etc/kubernetes/manifests/etcd.yaml
+  if has_etcd_pod; then
+    kubeadm_phase "$1" etcd local
+    # A restarted 1.20 kubelet evicts etcd over this request while its Node lists no storage yet.
+    on "$1" sed -i '/ephemeral-storage:/d' /etc/kubernetes/manifests/etcd.yaml
+  fi
   kubeadm_phase "$1" control-plane all
+  # Open watches keep a stopping apiserver alive until it is killed, which by default takes 30 s.
+  on "$1" sed -i 's/^  hostNetwork: true/&\n  terminationGracePeriodSeconds: 5/' /etc/kubernetes/manifests/kube-apiserver.yaml
   on "$1" systemctl enable -q --now kubelet
 }
 
@@ -79,5 +90,5 @@ kubeadm_start() {
   on 1 kubectl label nodes --all node-role.kubernetes.io/control-plane= >/dev/null
   on 1 kubectl annotate nodes --all kubeadm.alpha.kubernetes.io/cri-socket=unix:///run/containerd/containerd.sock >/dev/null
   kubeadm_phase 1 upload-config all
-  wait_for_mirror_pods 4 kubelet
+  wait_for_mirror_pods "$(on 1 ls /etc/kubernetes/manifests | wc -l)" kubelet
 }
