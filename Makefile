@@ -5,7 +5,7 @@ BINARY := $(or $(CARGO_TARGET_DIR),target)/debug/quorate
 SETTINGS := FLAVOUR LAB_DIR LAB_KEEP LAB_BINARIES LAB_KUBERNETES_URL LAB_ETCD_URL
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo) env $(foreach name,$(SETTINGS),$(if $($(name)),$(name)='$($(name))'))
 
-.PHONY: build demo unit test test-full fuzz bench lint
+.PHONY: build demo unit test test-full fuzz bench bench-health lint
 .NOTPARALLEL:
 
 build:
@@ -34,6 +34,10 @@ fuzz:
 bench:
 	cargo build --locked --release
 	/usr/bin/python3 tests/bench/editor.py $(subst /debug/,/release/,$(BINARY))
+
+bench-health:
+	cargo build --locked --release
+	$(AS_ROOT) tests/bench/health $(subst /debug/,/release/,$(BINARY))
 
 lint:
 	cargo fmt --check

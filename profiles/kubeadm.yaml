@@ -12,3 +12,9 @@ kubeconfig: /etc/kubernetes/admin.conf
 sideFiles:
   - /etc/kubernetes
   - /var/log/kubernetes
+renewCertificates:
+  - kubeadm certs renew all
+  - quorate apply --component etcd --restart
+  - quorate apply --component kube-apiserver --restart
+  - quorate apply --component kube-controller-manager --restart
+  - quorate apply --component kube-scheduler --restart

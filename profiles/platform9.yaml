@@ -22,6 +22,13 @@ environment:
   - /etc/pf9/kube_extra_opts.env
   - /etc/pf9/kube_override.env
 
+endpointVariable: MASTER_IP
+
+renewCertificates:
+  - systemctl stop pf9-hostagent pf9-nodeletd
+  - /opt/pf9/nodelet/nodeletd phases restart --regen-certs
+  - /opt/pf9/nodelet/nodeletd phases status && systemctl start pf9-hostagent
+
 # Not /etc/pf9/kube.d, which a restart rebuilds.
 sideFiles:
   - /etc/kubernetes

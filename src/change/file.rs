@@ -69,6 +69,10 @@ pub struct WhenFile {
 pub enum OutcomeFile {
     /// NAMESPACE/NAME of a CronJob that should create a Job.
     CronJobSchedules(String),
+    /// A URL that should answer a GET with a status below 400.
+    HttpAnswers(String),
+    /// A path on the master at which there should be something.
+    FileAppears(String),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -34,6 +34,12 @@ rule!(IMAGE, "image", r"[\w][\w./:@-]*", "write REPOSITORY:TAG or REPOSITORY@DIG
 rule!(ENV, "variable", r"[A-Za-z_][\w.-]*", "use a letter, then letters, digits, `_`, `-` or `.`");
 rule!(METADATA_KEY, "key", "({DOMAIN}/)?{LABEL}", "write NAME or DOMAIN/NAME, as Kubernetes does");
 rule!(LABEL_VALUE, "label", "({LABEL})?", "use at most 63 letters, digits, `-`, `_` or `.`");
+rule!(
+    URL,
+    "URL",
+    r"https?://[^\s/@$]+(/[^\s$]*)?",
+    "write http://HOST/PATH or https://HOST/PATH, with no credentials or variables"
+);
 rule!(OWNER, "owner", r"\w[\w.-]*(:\w[\w.-]*)?", "write USER or USER:GROUP");
 rule!(
     VOLUME,

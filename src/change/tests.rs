@@ -116,6 +116,8 @@ fn mistakes_in_a_file_are_explained() {
         ("flags: {remove: [v]}\n- component: apiserver", "did you mean `kube-apiserver`?"),
         ("flags: {remove: [v]}\nverify: [{cronJobSchedules: a}]", "NAMESPACE/NAME"),
         ("flags: {remove: [v]}\nverify: [{cronjobSchedule: a/b}]", "did you mean"),
+        ("restart: true\nverify: [{httpAnswers: 'ftp://a'}]", "write http://HOST"),
+        ("restart: true\nverify: [{fileAppears: a}]", "full path"),
         ("flags: {remove: [v]}\nwhen:\n  kubernetes:", "`kubernetes` has no value"),
     ] {
         let message = with_edit(body).unwrap_err().to_string();

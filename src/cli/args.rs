@@ -100,6 +100,16 @@ pub enum Command {
     Recover(RecoverArgs),
     /// Show this master, its peers and the lock
     Status,
+    /// Check the whole control plane; exit 3 if a check fails or cannot be made
+    Health {
+        /// Look again and again, for this long, until it is healthy
+        #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+        wait: Option<Duration>,
+        #[command(flatten)]
+        look: Look,
+    },
+    /// Name known faults, and the commands that cure them; run none
+    Doctor(Look),
     /// List this master's runs, or show one
     History {
         /// The run to show in full
@@ -164,6 +174,13 @@ pub struct ChangeArgs {
     /// What to call an inline change in `history` and `revert`
     #[arg(long, value_name = "NAME", group = "inline")]
     pub name: Option<String>,
+}
+
+#[derive(Debug, Args)]
+pub struct Look {
+    /// The deadline for one look at everything
+    #[arg(long, default_value = "10s", value_name = "DURATION", value_parser = humantime::parse_duration)]
+    pub timeout: Duration,
 }
 
 #[derive(Debug, Args)]

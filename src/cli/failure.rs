@@ -23,7 +23,7 @@ pub enum Exit {
 
 impl Exit {
     /// How a message with this code begins.
-    fn word(self) -> &'static str {
+    pub fn word(self) -> &'static str {
         match self {
             Self::Refused => "refused",
             Self::LockBusy => "locked",
@@ -33,15 +33,11 @@ impl Exit {
             Self::Done | Self::Error | Self::Usage | Self::Pending => "error",
         }
     }
+}
 
-    /// A headline, with the other lines indented under it.
-    pub fn say(self, message: &str) -> String {
-        format!(
-            "{} {}\n",
-            paint(BAD, format_args!("{}:", self.word())),
-            message.replace('\n', "\n  ")
-        )
-    }
+/// A headline, with the other lines indented under it.
+pub fn say(word: &str, message: &str) -> String {
+    format!("{} {}\n", paint(BAD, format_args!("{word}:")), message.replace('\n', "\n  "))
 }
 
 /// A command that ended before it had a result.

@@ -3,7 +3,9 @@
 mod args;
 mod change;
 mod desk;
+mod doctor;
 mod failure;
+mod health;
 mod history;
 mod lock;
 mod offline;
@@ -100,6 +102,8 @@ async fn on_master(cli: Cli) -> Result<Report, Failure> {
             run::change(&master()?, Wish::Revert(name), options, None).await
         }
         Command::Recover(options) => run::recover(&master()?, options).await,
+        Command::Health { wait, look } => Ok(health::health(&master()?, look.timeout, wait).await),
+        Command::Doctor(look) => Ok(doctor::doctor(&master()?, look.timeout).await),
         Command::Status => status::status(&master()?).await,
         Command::History { run } => history::history(&master()?, run.as_deref()),
         Command::Lock(LockCommand::Status) => lock::status(&master()?).await,

@@ -5,7 +5,7 @@ use std::io::{self, IsTerminal};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
-use super::failure::{Exit, Failure};
+use super::failure::{Exit, Failure, say};
 use super::output::tell;
 
 pub fn name() -> String {
@@ -48,10 +48,10 @@ impl Operator {
                 "\ninterrupted: a run that has touched this master goes on to a safe end; interrupt again to leave it\n",
             );
             next().await;
-            tell(
-                &Exit::NeedsPerson
-                    .say("the run was left where it stood\nRun `quorate recover` on this master."),
-            );
+            tell(&say(
+                Exit::NeedsPerson.word(),
+                "the run was left where it stood\nRun `quorate recover` on this master.",
+            ));
             std::process::exit(Exit::NeedsPerson as i32);
         });
         Ok(Self { yes, cancelled })

@@ -7,7 +7,8 @@ use anstyle::{AnsiColor, Style};
 use serde_json::{Value, json};
 
 use super::args::Format;
-use super::failure::Exit;
+use super::failure::{Exit, say};
+use crate::health::{Check, Verdict};
 
 pub const GOOD: Style = AnsiColor::Green.on_default();
 pub const WARY: Style = AnsiColor::Yellow.on_default();
@@ -24,11 +25,13 @@ pub struct Report {
     verbatim: bool,
     exit: Exit,
     error: Option<String>,
+    /// How the error begins, if not as its exit code says.
+    headword: Option<&'static str>,
 }
 
 impl Report {
     pub fn new(kind: &'static str, json: Value, text: String) -> Self {
-        Self { kind, json, text, verbatim: false, exit: Exit::Done, error: None }
+        Self { kind, json, text, verbatim: false, exit: Exit::Done, error: None, headword: None }
     }
 
     pub fn verbatim(self) -> Self {
@@ -41,6 +44,10 @@ impl Report {
 
     pub fn failing(self, exit: Exit, message: String) -> Self {
         Self { exit, error: Some(message), ..self }
+    }
+
+    pub fn headed(self, word: &'static str) -> Self {
+        Self { headword: Some(word), ..self }
     }
 
     pub fn print(self, format: Format) -> Exit {
@@ -59,13 +66,13 @@ impl Report {
             }
         };
         if let Some(message) = &self.error {
-            tell(&self.exit.say(message));
+            tell(&say(self.headword.unwrap_or(self.exit.word()), message));
         }
         match written.and_then(|()| io::stdout().flush()) {
             // A file or patch cut short must not pass for a whole one. A run's code stands even if
             // nobody is left to read about it.
             Err(error) if self.verbatim && error.kind() != io::ErrorKind::BrokenPipe => {
-                tell(&Exit::Error.say(&format!("cannot write the result: {error}")));
+                tell(&say(Exit::Error.word(), &format!("cannot write the result: {error}")));
                 Exit::Error
             }
             _ => self.exit,
@@ -102,21 +109,50 @@ pub fn paint_diff(diff: &str) -> String {
     diff.split_inclusive('\n').enumerate().map(paint_line).collect()
 }
 
-/// Columns as wide as their widest cell, under a faint heading.
+/// Columns under a faint heading.
 pub fn table<const N: usize>(heading: [&str; N], rows: &[[String; N]]) -> String {
     let heading = heading.map(|title| paint(FAINT, title));
-    let rows = || [&heading].into_iter().chain(rows);
+    columns(&[&heading].into_iter().chain(rows).map(|row| row.to_vec()).collect::<Vec<_>>())
+}
+
+/// Each as wide as its widest cell.
+pub fn columns(rows: &[Vec<String>]) -> String {
     let width = |cell: &String| anstream::adapter::strip_str(cell).to_string().chars().count();
-    let widths: [usize; N] =
-        std::array::from_fn(|i| rows().map(|row| width(&row[i])).max().unwrap_or(0));
-    let line = |row: &[String; N]| {
+    let widest = |index| rows.iter().filter_map(|row| row.get(index)).map(width).max().unwrap_or(0);
+    let widths: Vec<usize> = (0..rows.first().map_or(0, Vec::len)).map(widest).collect();
+    let line = |row: &Vec<String>| {
         let cells = row
             .iter()
-            .zip(widths)
+            .zip(&widths)
             .map(|(cell, wide)| cell.clone() + &" ".repeat(wide + 2 - width(cell)));
         cells.collect::<String>().trim_end().to_owned() + "\n"
     };
-    rows().map(line).collect()
+    rows.iter().map(line).collect()
+}
+
+pub fn verdict_word(verdict: Verdict) -> String {
+    let style = match verdict {
+        Verdict::Pass => GOOD,
+        Verdict::Warn | Verdict::Unknown => WARY,
+        Verdict::Fail => BAD,
+    };
+    paint(style, word(verdict))
+}
+
+pub fn check_lines(check: &Check) -> String {
+    let (verdict, gap) = (verdict_word(check.verdict), 8 - word(check.verdict).len());
+    let details = check
+        .evidence
+        .iter()
+        .chain(&check.next)
+        .map(|line| format!("{:12}{}\n", "", paint(FAINT, line)));
+    format!(
+        "  {verdict}{:gap$}{}: {}\n{}",
+        "",
+        check.name,
+        check.summary,
+        details.collect::<String>()
+    )
 }
 
 /// The name that a value has in JSON, so that people and scripts see the same word.

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::args::Permits;
 use super::failure::{Exit, Failure};
-use super::output::{BAD, FAINT, GOOD, Report, STRONG, WARY, paint, paint_diff, word};
+use super::output::{Report, STRONG, WARY, check_lines, paint, paint_diff};
 use super::wish::Wish;
 use crate::health::{Check, Verdict};
 use crate::plan::{Plan, Stage, diff, mask};
@@ -218,19 +218,4 @@ fn open_run(run: &Run) -> Check {
         ),
     };
     Check::new("run", Verdict::Warn, summary)
-}
-
-fn check_lines(check: &Check) -> String {
-    let style = match check.verdict {
-        Verdict::Pass => GOOD,
-        Verdict::Warn | Verdict::Unknown => WARY,
-        Verdict::Fail => BAD,
-    };
-    let verdict = paint(style, format_args!("{:7}", word(check.verdict)));
-    let details = check
-        .evidence
-        .iter()
-        .chain(&check.next)
-        .map(|line| format!("{:12}{}\n", "", paint(FAINT, line)));
-    format!("  {verdict} {}: {}\n{}", check.name, check.summary, details.collect::<String>())
 }

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use secrecy::ExposeSecret;
 use serde::Deserialize;
@@ -22,18 +22,23 @@ use crate::manifest::Pod;
 
 pub struct Api {
     http: Http,
+    /// The server that the kubeconfig names.
+    pub configured: String,
     /// The one that answered last comes first.
     servers: RefCell<Vec<String>>,
 }
 
 /// Who leads the controller-managers or the schedulers.
-#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Lease {
     #[serde(default)]
     pub holder_identity: String,
     pub renew_time: Option<Timestamp>,
     pub acquire_time: Option<Timestamp>,
+    pub lease_duration_seconds: Option<i64>,
+    #[serde(default, alias = "leaderTransitions")]
+    pub lease_transitions: u64,
 }
 
 /// The API's picture of a static pod. It can lag by over a minute.
@@ -58,12 +63,20 @@ pub struct CronJobSpec {
     pub schedule: String,
     pub time_zone: Option<String>,
     pub suspend: bool,
+    pub starting_deadline_seconds: Option<i64>,
 }
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct CronJobStatus {
     pub last_schedule_time: Option<Timestamp>,
+}
+
+#[derive(Deserialize)]
+struct Page {
+    #[serde(default)]
+    metadata: Value,
+    items: Option<Vec<Box<serde_json::value::RawValue>>>,
 }
 
 impl Api {
@@ -90,7 +103,11 @@ impl Api {
             pem(path, user.client_certificate_data.as_deref(), &user.client_certificate)?;
         let tls = tls::client(trust, certificate.zip(pem(path, key_data, &user.client_key)?))?;
         let server = config.cluster_url.to_string().trim_end_matches('/').to_owned();
-        Ok(Self { http: Http::new(tls, Some(&config))?, servers: RefCell::new(vec![server]) })
+        Ok(Self {
+            http: Http::new(tls, Some(&config))?,
+            configured: server.clone(),
+            servers: RefCell::new(vec![server]),
+        })
     }
 
     /// Another apiserver to fall back on.
@@ -103,8 +120,11 @@ impl Api {
 
     /// Asks one apiserver, and no other, whether it serves.
     pub async fn health(&self, server: SocketAddr) -> Result<(), String> {
-        let ask =
-            async |path| self.http.get(&format!("https://{server}/{path}"), &[], PATIENCE).await;
+        self.health_at(&format!("https://{server}")).await
+    }
+
+    pub async fn health_at(&self, url: &str) -> Result<(), String> {
+        let ask = async |path| self.http.get(&format!("{url}/{path}"), &[], PATIENCE).await;
         match ask("readyz").await? {
             reply if reply.status == 404 => ask("healthz").await?.healthy(),
             reply => reply.healthy(),
@@ -117,6 +137,22 @@ impl Api {
         reply.healthy()?;
         let info: Value = serde_json::from_str(&reply.body).map_err(|error| error.to_string())?;
         Ok(info["gitVersion"].as_str().unwrap_or_default().into())
+    }
+
+    /// How far an apiserver's clock is ahead of this one, and by how much that may be wrong.
+    pub async fn skew(
+        &self,
+        server: SocketAddr,
+    ) -> Result<(SignedDuration, SignedDuration), String> {
+        let sent = Timestamp::now();
+        let reply = self.http.get(&format!("https://{server}/version"), &[], PATIENCE).await?;
+        // The header drops the fraction of a second.
+        let (flight, half) =
+            (Timestamp::now().duration_since(sent) / 2, SignedDuration::from_millis(500));
+        Ok((
+            reply.date.ok_or("it sends no date")?.duration_since(sent + flight) + half,
+            flight + half,
+        ))
     }
 
     pub async fn lease(&self, namespace: &str, name: &str) -> Result<Option<Lease>, Error> {
@@ -141,16 +177,32 @@ impl Api {
     }
 
     pub async fn mirrors(&self) -> Result<Vec<Mirror>, Error> {
-        let (mut mirrors, mut next) = (Vec::new(), String::new());
-        loop {
-            let path = format!("/api/v1/namespaces/kube-system/pods?limit=100&continue={next}");
-            let page = self.get::<Value>(&path).await?.unwrap_or_default();
-            mirrors.extend(items(&page["items"]).filter_map(Mirror::read));
-            match page["metadata"]["continue"].as_str() {
+        let mut mirrors = Vec::new();
+        self.each("/api/v1/namespaces/kube-system/pods", |item| {
+            mirrors.extend(Mirror::read(&item))
+        })
+        .await?;
+        Ok(mirrors)
+    }
+
+    /// Visits a list's items, with one page in memory and one item parsed at a time. A list that
+    /// the server does not have is empty.
+    pub async fn each(&self, path: &str, mut visit: impl FnMut(Value)) -> Result<(), Error> {
+        let mut next = String::new();
+        while let Some(page) =
+            self.get::<Page>(&format!("{path}?limit=250&continue={next}")).await?
+        {
+            page.items
+                .iter()
+                .flatten()
+                .flat_map(|item| serde_json::from_str(item.get()))
+                .for_each(&mut visit);
+            match page.metadata["continue"].as_str() {
                 Some(token) if !token.is_empty() => next = token.into(),
-                _ => return Ok(mirrors),
+                _ => break,
             }
         }
+        Ok(())
     }
 
     pub async fn cron_job(&self, namespace: &str, name: &str) -> Result<Option<CronJob>, Error> {
@@ -201,7 +253,7 @@ impl Lease {
 }
 
 impl Mirror {
-    fn read(item: &Value) -> Option<Self> {
+    pub fn read(item: &Value) -> Option<Self> {
         item["metadata"]["annotations"].get("kubernetes.io/config.mirror")?;
         let manifest = serde_json::json!({
             "apiVersion": "v1", "kind": "Pod",
@@ -217,7 +269,7 @@ impl Mirror {
     }
 }
 
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
+pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
 }
 

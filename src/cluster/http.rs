@@ -5,6 +5,7 @@ use std::time::Duration;
 use http_body_util::{BodyExt, Limited};
 use hyper_rustls::HttpsConnectorBuilder;
 use hyper_util::rt::TokioExecutor;
+use jiff::fmt::rfc2822::DateTimeParser;
 use kube::client::{Body, ConfigExt};
 use rustls::ClientConfig;
 
@@ -17,6 +18,7 @@ pub const PATIENCE: Duration = Duration::from_secs(3);
 
 pub struct Reply {
     pub status: u16,
+    pub date: Option<jiff::Timestamp>,
     pub body: String,
 }
 
@@ -62,9 +64,18 @@ impl Http {
             }
             let response = self.0.send(request.body(Body::empty())?).await?;
             let status = response.status().as_u16();
+            let date = response
+                .headers()
+                .get("date")
+                .map(|date| DateTimeParser::new().parse_timestamp(date));
+            let date = date.and_then(Result::ok);
             let body =
                 Limited::new(response.into_body(), LARGEST_REPLY).collect().await?.to_bytes();
-            Ok::<_, tower::BoxError>(Reply { status, body: String::from_utf8_lossy(&body).into() })
+            Ok::<_, tower::BoxError>(Reply {
+                status,
+                date,
+                body: String::from_utf8_lossy(&body).into(),
+            })
         };
         match tokio::time::timeout(within, exchange).await {
             Ok(reply) => reply.map_err(|error| cause::root(error.as_ref())),

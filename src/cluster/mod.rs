@@ -1,6 +1,7 @@
 //! Effects on the cluster: etcd, the records that masters share there, and the Kubernetes API.
 
 pub mod api;
+pub mod certificates;
 pub mod etcd;
 pub mod http;
 pub mod ledger;

@@ -76,6 +76,7 @@ mod tests {
                 holder_identity: holder.into(),
                 acquire_time: Timestamp::from_second(won).ok(),
                 renew_time: Timestamp::from_second(renewed).ok(),
+                ..Lease::default()
             }))
         };
         readings.iter().map(observe).collect::<Vec<_>>().pop().unwrap()

@@ -1,10 +1,14 @@
 //! Checks that turn observations into verdicts.
 
+pub mod doctor;
+pub mod exam;
 pub mod gate;
 pub mod leader;
 pub mod local;
+pub mod observe;
 pub mod peers;
 pub mod rehearsal;
+pub mod schedule;
 pub mod startup;
 
 use serde::Serialize;

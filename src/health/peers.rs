@@ -199,7 +199,7 @@ impl<'a> Survey<'a> {
     }
 }
 
-fn listens_on_loopback(flags: &Flags) -> bool {
+pub fn listens_on_loopback(flags: &Flags) -> bool {
     let bound = flags.last("bind-address").and_then(|address| address.parse::<IpAddr>().ok());
     bound.is_some_and(|address| address.is_loopback())
 }

@@ -46,6 +46,12 @@ impl Process {
         })
     }
 
+    /// In user and kernel mode together.
+    pub fn cpu_time(&self) -> Option<Duration> {
+        let directory = format!("/proc/{}", self.identity.pid);
+        in_seconds(stat_field(Path::new(&directory), 14)? + stat_field(Path::new(&directory), 15)?)
+    }
+
     pub fn is_alive(&self) -> bool {
         let Identity { pid, .. } = self.identity;
         inspect(pid, Path::new(&format!("/proc/{pid}")))
@@ -100,11 +106,8 @@ fn inspect(pid: u32, directory: &Path) -> Option<Process> {
     let argv = argv(directory)?;
     let (component, args) = Component::launched_by(&argv)?;
 
-    let stat = fs::read_to_string(directory.join("stat")).ok()?;
-    // The start time is field 22; the name before it, in brackets, may hold spaces.
-    let started: u64 = stat.rsplit_once(')')?.1.split_whitespace().nth(19)?.parse().ok()?;
-    let ticks = sysconf(SysconfVar::CLK_TCK).ok()??;
-    let age = uptime()?.saturating_sub(Duration::from_secs_f64(started as f64 / ticks as f64));
+    let started = stat_field(directory, 22)?;
+    let age = uptime()?.saturating_sub(in_seconds(started)?);
     let launcher = argv[..argv.len() - args.len()].to_vec();
     Some(Process {
         identity: Identity { pid, started },
@@ -113,6 +116,16 @@ fn inspect(pid: u32, directory: &Path) -> Option<Process> {
         args: args.to_vec(),
         age,
     })
+}
+
+/// By its number in proc(5). The second field, a name in brackets, may hold spaces.
+fn stat_field(directory: &Path, number: usize) -> Option<u64> {
+    let stat = fs::read_to_string(directory.join("stat")).ok()?;
+    stat.rsplit_once(')')?.1.split_whitespace().nth(number - 3)?.parse().ok()
+}
+
+fn in_seconds(ticks: u64) -> Option<Duration> {
+    Some(Duration::from_secs_f64(ticks as f64 / sysconf(SysconfVar::CLK_TCK).ok()?? as f64))
 }
 
 fn uptime() -> Option<Duration> {

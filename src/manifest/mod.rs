@@ -25,6 +25,7 @@ pub use faults::etcd_variable;
 pub use lists::near_misses;
 pub use pod::{Container, Mount, Pod};
 pub use probe::{Probe, ProbeAction};
+pub use shell::quote as shell_word;
 
 use crate::change::Component;
 use crate::yaml;

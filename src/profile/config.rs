@@ -1,5 +1,6 @@
 //! The host's configuration: fragments as written, merged in order, then laid over a profile.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -11,6 +12,44 @@ use crate::yaml;
 #[derive(Debug, Clone, Copy, Deserialize)]
 enum Kind {
     Config,
+}
+
+/// The checks of `health` that can be made gates.
+pub const CHECKS: [&str; 24] = [
+    "node",
+    "workers",
+    "masters",
+    "clock",
+    "pods",
+    "etcd",
+    "etcd-lag",
+    "etcd-size",
+    "etcd-quorum",
+    "etcd-leader",
+    "etcd-alarms",
+    "etcd-data",
+    "kube-apiserver",
+    "endpoint",
+    "kube-controller-manager",
+    "kube-scheduler",
+    "controller-manager-leader",
+    "scheduler-leader",
+    "configuration",
+    "manifest",
+    "shadow",
+    "cpu",
+    "certificates",
+    "disk",
+];
+
+/// The mildest verdict of a check that blocks a change.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Blocks {
+    Warn,
+    Unknown,
+    Fail,
+    Never,
 }
 
 /// One file. Everything is optional.
@@ -30,6 +69,7 @@ pub struct Fragment {
     kubeconfig: Option<PathBuf>,
     side_files: Vec<PathBuf>,
     etcd: EtcdAccess,
+    gates: BTreeMap<String, Blocks>,
     timeouts: TimeoutsFragment,
 }
 
@@ -74,6 +114,7 @@ pub struct Settings {
     pub config_dir: PathBuf,
     pub state_dir: PathBuf,
     pub key_file: Option<PathBuf>,
+    pub gates: BTreeMap<String, Blocks>,
     pub timeouts: Timeouts,
 }
 
@@ -101,6 +142,9 @@ impl Fragment {
         if let Some(url) = fragment.etcd.endpoints.iter().find(|url| !url.contains("://")) {
             return Err(Error::Invalid(format!("etcd endpoint `{url}` needs https:// or http://")));
         }
+        if let Some(name) = fragment.gates.keys().find(|name| !CHECKS.contains(&name.as_str())) {
+            return Err(Error::Invalid(yaml::unknown("gate", name, &CHECKS)));
+        }
         Ok(fragment)
     }
 
@@ -117,6 +161,7 @@ impl Fragment {
             kubeconfig: self.kubeconfig.or(base.kubeconfig),
             side_files: [base.side_files, self.side_files].concat(),
             etcd: self.etcd.over(base.etcd),
+            gates: base.gates.into_iter().chain(self.gates).collect(),
             timeouts: TimeoutsFragment {
                 settle: ours.settle.or(theirs.settle),
                 verify: ours.verify.or(theirs.verify),
@@ -127,6 +172,12 @@ impl Fragment {
             },
             ..Self::default()
         }
+    }
+
+    /// A restart makes either of the default two worse: it elects a leader, and it writes.
+    pub fn gates(&self) -> BTreeMap<String, Blocks> {
+        let defaults = ["etcd-data", "disk"].map(|name| (name.into(), Blocks::Fail));
+        defaults.into_iter().chain(self.gates.clone()).collect()
     }
 
     pub fn timeouts(&self) -> Result<Timeouts, Error> {
@@ -153,7 +204,7 @@ impl Fragment {
         hostname: &str,
         config_dir: &Path,
     ) -> Result<Settings, Error> {
-        let timeouts = self.timeouts()?;
+        let (timeouts, gates) = (self.timeouts()?, self.gates());
         profile.manifests = self.manifests.unwrap_or(profile.manifests);
         profile.kubeconfig = self.kubeconfig.unwrap_or(profile.kubeconfig);
         profile.side_files.extend(self.side_files);
@@ -168,6 +219,7 @@ impl Fragment {
             config_dir: config_dir.into(),
             state_dir: self.state_dir.unwrap_or_else(|| "/var/lib/quorate".into()),
             key_file: self.key_file,
+            gates,
             timeouts,
         })
     }

@@ -54,6 +54,11 @@ pub struct Profile {
     /// Shell files of `NAME=value` lines; later files win.
     #[serde(default)]
     pub environment: Vec<PathBuf>,
+    /// The variable with the address that clients share, where the kubeconfig has another.
+    pub endpoint_variable: Option<String>,
+    /// Commands for `doctor` to print. quorate does not run them.
+    #[serde(default)]
+    pub renew_certificates: Vec<String>,
     /// The directories that side files may go under.
     #[serde(default)]
     pub side_files: Vec<PathBuf>,

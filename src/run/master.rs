@@ -4,6 +4,7 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::rc::Rc;
+use std::time::Duration;
 
 use tokio::sync::OnceCell;
 
@@ -18,6 +19,7 @@ use crate::cluster::ledger::Ledger;
 use crate::cluster::records::Board;
 use crate::cluster::seal::Key;
 use crate::health::local::{self, Node, Retired};
+use crate::health::observe::{Deadline, Observations, observe};
 use crate::host::manifests::Manifests;
 use crate::host::process;
 use crate::host::side::Folders;
@@ -33,7 +35,7 @@ const KEY_FLAGS: [(Component, &str); 2] = [
 pub struct Master {
     pub settings: Settings,
     pub store: Store,
-    http: Http,
+    pub http: Http,
     api: OnceCell<Rc<Api>>,
     etcd: OnceCell<Rc<Etcd>>,
     ledger: OnceCell<Rc<Ledger>>,
@@ -57,7 +59,30 @@ impl Master {
 
     /// A fresh look at the manifests and the processes.
     pub async fn node(&self) -> Node {
-        let etcd = self.etcd().await.map_err(|error| cause::chain(&error));
+        self.node_with(self.etcd().await.map_err(|error| cause::chain(&error))).await
+    }
+
+    /// One look at the whole control plane, within `timeout`.
+    pub async fn observe(&self, timeout: Duration) -> Observations {
+        let (began, chain) = (tokio::time::Instant::now(), |error: Error| cause::chain(&error));
+        let etcd = async {
+            let (known, etcd) = (self.etcd.initialized(), self.etcd().await.map_err(chain)?);
+            // The members as last heard of are better than none.
+            if known {
+                let _ = etcd.refresh_members().await;
+            }
+            Ok(etcd)
+        };
+        // A silent etcd must leave time for everything else.
+        let node = self.node_with(Deadline(began + timeout / 2).ask(etcd).await).await;
+        let board = async {
+            node.etcd.as_ref()?;
+            self.board().await.map_err(chain)
+        };
+        observe(&self.settings, &node, board, Deadline(began + timeout)).await
+    }
+
+    async fn node_with(&self, etcd: Result<Rc<Etcd>, String>) -> Node {
         let api = self.api().await.map_err(|error| cause::chain(&error));
         let live = Manifests::live(self.profile());
         if let Ok(api) = &api {
@@ -148,7 +173,7 @@ impl Master {
         })
     }
 
-    fn etcd_access(&self) -> EtcdAccess {
+    pub fn etcd_access(&self) -> EtcdAccess {
         let live = Manifests::live(self.profile());
         let file = |flag| live.host_file(Component::Apiserver, flag);
         let list = |component, flag| {

@@ -15,6 +15,7 @@ from harness import (
     Observer,
 )
 from harness.changes import RECIPE, configuration, etcd_records, harmless, lock
+from harness.diagnosis import fault
 
 GATE = "--feature-gates=CronJobControllerV2=true"
 
@@ -29,6 +30,8 @@ def apply_everywhere_at_once(cluster, *change):
 def test_three_applies_at_once_take_turns_and_cure_the_cronjob(cluster):
     cronjob = cluster.stuck_cronjob()
     before = [configuration(master) for master in cluster]
+    (step,) = fault(cluster.m2, "stuck-cronjob")["cure"]
+    assert step["command"].split() == ["quorate", "apply", *RECIPE]
     with Observer(cluster) as seen:
         results = apply_everywhere_at_once(cluster, *RECIPE)
 
@@ -36,6 +39,7 @@ def test_three_applies_at_once_take_turns_and_cure_the_cronjob(cluster):
     assert not seen.overlaps()
     assert not seen.quorum_losses()
     assert cronjob.wait_for_job(10)
+    assert not fault(cluster.m2, "stuck-cronjob")
     results.sort(key=lambda result: result["ended"])
     assert [len(result["pendingMasters"]) for result in results] == [2, 1, 0]
     assert [[found["result"] for found in result["verify"]] for result in results] == [[], [], ["seen"]]

@@ -1,5 +1,6 @@
 //! An etcd client that fails over: one channel for each member, and a deadline on every call.
 
+mod maintenance;
 mod member;
 
 use std::cell::RefCell;
@@ -9,19 +10,19 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use hyper_rustls::HttpsConnectorBuilder;
 use rustls::ClientConfig;
+use tonic::Response;
 use tonic::transport::{Channel, Endpoint};
-use tonic::{Response, Status};
 
 use super::Error;
 use super::http::PATIENCE;
 use super::tls::{self, Pem, Trust};
 use crate::cause;
 use crate::profile::EtcdAccess;
+pub use maintenance::Status;
 pub use member::Member;
 use wire::cluster_client::ClusterClient;
 use wire::kv_client::KvClient;
 use wire::lease_client::LeaseClient;
-use wire::maintenance_client::MaintenanceClient;
 
 pub mod wire {
     tonic::include_proto!("etcdserverpb");
@@ -102,29 +103,15 @@ impl Etcd {
     /// quorum. A learner can prove no more than that it answers.
     pub async fn health(&self, member: &Member) -> Result<(), String> {
         let (key, serializable) = (b"/quorate/health".into(), !member.voter);
-        let request = wire::RangeRequest { key, range_end: vec![], serializable };
+        let request = wire::RangeRequest { key, serializable, ..Default::default() };
         let read = |c| async { KvClient::new(c).range(request).await };
         self.one(&member.endpoint, read).await.map(drop)
-    }
-
-    pub async fn database_size(&self, member: &Member) -> Result<i64, String> {
-        let status = |c| async { MaintenanceClient::new(c).status(wire::Empty {}).await };
-        Ok(self.one(&member.endpoint, status).await?.db_size)
-    }
-
-    pub async fn is_full(&self) -> Result<bool, Error> {
-        let reply = self.any(|c| async { MaintenanceClient::new(c).alarm(wire::Empty {}).await });
-        Ok(reply
-            .await?
-            .alarms
-            .iter()
-            .any(|found| found.alarm() == wire::alarm_member::Kind::Nospace))
     }
 
     /// Every key under a prefix that ends in a slash.
     pub async fn list(&self, prefix: &str) -> Result<Vec<wire::KeyValue>, Error> {
         let range_end = format!("{}0", prefix.trim_end_matches('/')).into_bytes();
-        let request = &wire::RangeRequest { key: prefix.into(), range_end, serializable: false };
+        let request = &wire::RangeRequest { key: prefix.into(), range_end, ..Default::default() };
         Ok(self.any(|c| async { KvClient::new(c).range(request.clone()).await }).await?.kvs)
     }
 
@@ -144,7 +131,8 @@ impl Etcd {
         self.any(|c| async move {
             let requests = futures_util::stream::iter([wire::LeaseRequest { id }]);
             let mut replies = LeaseClient::new(c).lease_keep_alive(requests).await?.into_inner();
-            let reply = replies.message().await?.ok_or_else(|| Status::unavailable("no reply"))?;
+            let reply =
+                replies.message().await?.ok_or_else(|| tonic::Status::unavailable("no reply"))?;
             Ok(Response::new(reply.ttl > 0))
         })
         .await
@@ -157,7 +145,7 @@ impl Etcd {
 
     async fn any<T, F>(&self, call: impl Fn(Channel) -> F) -> Result<T, Error>
     where
-        F: Future<Output = Result<Response<T>, Status>>,
+        F: Future<Output = Result<Response<T>, tonic::Status>>,
     {
         let endpoints = self.endpoints.borrow().clone();
         let mut reasons = Vec::new();
@@ -177,13 +165,25 @@ impl Etcd {
 
     async fn one<T, F>(&self, endpoint: &str, call: impl FnOnce(Channel) -> F) -> Result<T, String>
     where
-        F: Future<Output = Result<Response<T>, Status>>,
+        F: Future<Output = Result<Response<T>, tonic::Status>>,
     {
-        let reason = match tokio::time::timeout(PATIENCE, call(self.channel(endpoint)?)).await {
+        self.one_within(endpoint, PATIENCE, call).await
+    }
+
+    async fn one_within<T, F>(
+        &self,
+        endpoint: &str,
+        patience: Duration,
+        call: impl FnOnce(Channel) -> F,
+    ) -> Result<T, String>
+    where
+        F: Future<Output = Result<Response<T>, tonic::Status>>,
+    {
+        let reason = match tokio::time::timeout(patience, call(self.channel(endpoint)?)).await {
             Ok(Ok(reply)) => return Ok(reply.into_inner()),
             Ok(Err(status)) => std::error::Error::source(&status)
                 .map_or_else(|| status.message().to_owned(), cause::root),
-            Err(_) => format!("no answer in {} s", PATIENCE.as_secs()),
+            Err(_) => format!("no answer in {} s", patience.as_secs()),
         };
         // After a power cut the old connection would hang for minutes.
         self.channels.borrow_mut().remove(endpoint);

@@ -49,17 +49,21 @@ pub async fn checks(
     checks.extend(failed_before(master, goal, &board, consent).await);
 
     let mut gates = gates(master, &board, disrupts, consent).await;
-    // Another master's run makes the cluster look unwell. Only a look under the lock counts.
     if gates.iter().any(Check::blocks)
         && (foreign(&board) || master.board().await.is_ok_and(|now| foreign(&now)))
     {
-        for gate in gates.iter_mut().filter(|gate| gate.blocks()) {
-            (gate.verdict, gate.next) =
-                (Verdict::Unknown, Some("It is checked again under the lock.".into()));
-        }
+        defer(&mut gates);
     }
     checks.extend(gates);
     checks
+}
+
+/// Another master's run makes the cluster look unwell. Only a look under the lock counts.
+pub fn defer(gates: &mut [Check]) {
+    for gate in gates.iter_mut().filter(|gate| gate.blocks()) {
+        (gate.verdict, gate.next) =
+            (Verdict::Unknown, Some("It is checked again under the lock.".into()));
+    }
 }
 
 /// The failure that a master has shared for this goal.

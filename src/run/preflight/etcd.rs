@@ -79,10 +79,9 @@ async fn quota(node: &Node, intended: &Intended) -> Option<Check> {
         Some(Ok(quota)) if quota > 0 => quota,
         Some(_) => return None,
     };
-    let size =
-        async { node.etcd.clone()?.database_size(&node.member().ok_or("it is no member")?).await };
+    let size = async { node.etcd.clone()?.status(&node.member().ok_or("it is no member")?).await };
     let check = |verdict, summary: String| Check::new("quota", verdict, summary);
-    Some(match size.await {
+    Some(match size.await.map(|status| status.size) {
         Ok(size) if size < quota => {
             check(Verdict::Pass, format!("the database has {size} bytes of {quota}"))
         }

@@ -3,6 +3,7 @@
 
 pub mod cluster;
 mod etcd;
+pub mod gates;
 pub mod host;
 pub mod image;
 mod paths;
@@ -14,8 +15,8 @@ use super::event::{Cause, Consent, Fault, Goal};
 use super::master::Master;
 use crate::cause;
 use crate::change::{Component, parse_version};
-use crate::health::Check;
 use crate::health::local::{self, Node};
+use crate::health::{Check, Verdict};
 use crate::host::manifests::{self, Manifests};
 use crate::host::process::Process;
 use crate::plan::{self, Facts, Plan, Running};
@@ -62,9 +63,21 @@ pub async fn checks(
     consent: &Consent,
     own_runs: &[String],
 ) -> Vec<Check> {
-    let mut checks = rehearsal::checks(&master.node().await, plan).await;
+    let node = master.node().await;
+    let mut repairing = matches!(goal, Goal::Revert { .. }) || consent.break_glass.is_some();
+    for &component in &plan.restarts {
+        repairing |= node.sight(component).await.sound().is_err();
+    }
+    let mut checks = rehearsal::checks(&node, plan).await;
     checks.extend(host::checks(master, plan).await);
-    checks.extend(cluster::checks(master, goal, &plan.disrupts, consent, own_runs).await);
+    let (mut health, cluster) = tokio::join!(
+        gates::before(master, repairing),
+        cluster::checks(master, goal, &plan.disrupts, consent, own_runs),
+    );
+    if cluster.iter().any(|check| check.name == "lock" && check.verdict == Verdict::Warn) {
+        cluster::defer(&mut health);
+    }
+    checks.extend(health.into_iter().chain(cluster));
     checks
 }
 
@@ -90,7 +103,7 @@ pub fn refusal<'a>(blocking: impl IntoIterator<Item = &'a Check>) -> Option<Faul
 
 /// This master's own apiserver is asked: in an upgrade its peers run another version. If it is
 /// down, the tag in the manifest that the kubelet runs will do. A template's is a placeholder.
-async fn running_version(node: &Node) -> Result<semver::Version, String> {
+pub async fn running_version(node: &Node) -> Result<semver::Version, String> {
     let flags = node.live.flags(Component::Apiserver);
     let server = SocketAddr::new(
         local::bind_address(&flags),

@@ -15,8 +15,9 @@ use crate::host::manifests::Manifests;
 use crate::host::systemd::Systemd;
 use crate::plan::{mask, own_flags};
 use crate::profile::Profile;
-use crate::run::event::{Direction, Event, Fault, Planned, Step};
+use crate::run::event::{Direction, Event, Fault, Goal, Planned, Step};
 use crate::run::journal::Run;
+use crate::run::preflight::{gates, refusal};
 
 /// The first setting that the manifest which the kubelet runs does not have as this side needs it.
 pub(super) fn unmet(
@@ -173,12 +174,30 @@ impl Live<'_> {
         reasons
     }
 
+    /// What was not held against a repair before it is not held against it afterwards.
+    async fn pass_gates(&self, run: &Run) -> Result<(), Fault> {
+        let (planned, began) = (planned(run)?, Instant::now());
+        let gated = run.state.direction == Direction::Forward
+            && matches!(run.start.goal, Goal::Apply(_))
+            && run.start.consent.break_glass.is_none()
+            && planned.restarts.is_subset(&planned.sound);
+        while gated && let Some(fault) = refusal(&gates::after(self.master).await) {
+            if began.elapsed() >= self.timeouts().cluster {
+                return Err(broke(fault.message));
+            }
+            self.voice.detail(fault.message.lines().next().unwrap_or_default());
+            sleep(TICK * 4).await;
+        }
+        Ok(())
+    }
+
     /// The last look before the lock goes. The local etcd member's health is a linearizable read,
     /// so it proves quorum too. Anything that is not as `verify` left it is proven over again.
     pub(super) async fn verify_node(&mut self, run: &mut Run) -> Result<(), Fault> {
         if !run.state.disrupted {
             return Ok(());
         }
+        self.pass_gates(run).await?;
         let (planned, node) = (planned(run)?, self.master.node().await);
         self.require_manifest(run, &planned)?;
         let mut steady = self.unsettled(&planned, &node).await.is_empty();

@@ -1,0 +1,56 @@
+//! `doctor`: known faults, and the commands that cure them.
+
+use std::time::Duration;
+
+use serde_json::json;
+
+use super::output::{BAD, FAINT, Report, paint};
+use crate::health::doctor::{Fault, Patient};
+use crate::health::observe::Deadline;
+use crate::health::{exam, schedule};
+use crate::run::master::Master;
+use crate::run::preflight::running_version;
+use crate::run::steps::list;
+
+pub async fn doctor(master: &Master, timeout: Duration) -> Report {
+    let deadline = Deadline(tokio::time::Instant::now() + timeout);
+    let cron_jobs = deadline.ask(async {
+        let node = master.node().await;
+        Ok((running_version(&node).await?, schedule::stuck_jobs(&*node.api?).await?))
+    });
+    let (seen, cron_jobs) = tokio::join!(master.observe(timeout), cron_jobs);
+    let mut unchecked = Vec::from_iter(cron_jobs.as_ref().err().map(|_| "CronJobs"));
+    unchecked.extend(seen.etcd.is_err().then_some("etcd's quota"));
+    unchecked.extend(seen.board.is_err().then_some("the lock"));
+    let (version, stuck) = cron_jobs.ok().unzip();
+    let (profile, etcd, stuck) =
+        (master.profile(), &master.etcd_access(), &stuck.unwrap_or_default());
+    let faults = Patient { seen: &seen, profile, etcd, version, stuck }.faults();
+
+    let mut text: String = faults.iter().map(lines).collect::<Vec<_>>().join("\n");
+    if faults.is_empty() {
+        text += &format!("no known fault on {}\n", master.settings.node);
+        if exam::judge(&seen).iter().any(|finding| finding.check.blocks()) {
+            text += "The control plane is not healthy all the same; see `quorate health`.\n";
+        }
+    }
+    if !unchecked.is_empty() {
+        text += &format!("Could not look at {}.\n", list(&unchecked));
+    }
+    Report::new(
+        "Diagnosis",
+        json!({"node": master.settings.node, "faults": faults, "unchecked": unchecked}),
+        text,
+    )
+}
+
+fn lines(fault: &Fault) -> String {
+    let mut text = format!("{} {}\n", paint(BAD, format_args!("{}:", fault.name)), fault.summary);
+    text.extend(fault.evidence.iter().map(|line| format!("  {}\n", paint(FAINT, line))));
+    for steps in fault.cure.chunk_by(|a, b| a.on == b.on) {
+        text += &format!("  As root, on {}:\n", steps[0].on);
+        text.extend(steps.iter().map(|step| format!("      {}\n", step.command)));
+    }
+    text.extend(fault.advice.iter().map(|advice| format!("  {advice}\n")));
+    text
+}

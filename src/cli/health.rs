@@ -1,0 +1,74 @@
+//! `health`: every check of the control plane, as a table with a column for each master.
+
+use std::time::{Duration, Instant};
+
+use indexmap::{IndexMap, IndexSet};
+use serde_json::json;
+
+use super::failure::Exit;
+use super::output::{Report, STRONG, check_lines, columns, paint, verdict_word};
+use crate::health::exam::{self, Finding};
+use crate::health::{Check, Verdict};
+use crate::run::master::Master;
+use crate::run::steps::list;
+
+pub async fn health(master: &Master, timeout: Duration, wait: Option<Duration>) -> Report {
+    let began = Instant::now();
+    let findings = loop {
+        let findings = exam::judge(&master.observe(timeout).await);
+        if !findings.iter().any(|f| f.check.blocks())
+            || wait.is_none_or(|wait| began.elapsed() >= wait)
+        {
+            break findings;
+        }
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    };
+    let mut masters: IndexSet<_> =
+        findings.iter().filter_map(|finding| finding.master.as_deref()).collect();
+    masters.sort();
+    let blocking: IndexSet<_> =
+        findings.iter().filter(|f| f.check.blocks()).map(|f| &f.check.name).collect();
+    let json = json!({"node": master.settings.node, "healthy": blocking.is_empty(), "masters": masters, "checks": findings});
+    let report = Report::new("Health", json, text(&findings, &masters));
+    if blocking.is_empty() {
+        report
+    } else {
+        report.failing(Exit::Refused, list(blocking)).headed("not healthy")
+    }
+}
+
+fn text(findings: &[Finding], masters: &IndexSet<&str>) -> String {
+    let (mut grid, mut overall) = (IndexMap::<_, Vec<String>>::new(), Vec::new());
+    for Finding { master, check } in findings {
+        match master.as_deref().and_then(|name| masters.get_index_of(name)) {
+            Some(column) => {
+                grid.entry(&check.name).or_insert_with(|| vec!["-".into(); masters.len()])[column] =
+                    verdict_word(check.verdict)
+            }
+            None => overall.push(vec![
+                check.name.clone(),
+                verdict_word(check.verdict),
+                check.summary.clone(),
+            ]),
+        }
+    }
+    let heading =
+        ["MASTER"].into_iter().chain(masters.iter().copied()).map(|title| paint(STRONG, title));
+    let rows = grid.into_iter().map(|(name, cells)| [vec![name.clone()], cells].concat());
+    let grid: Vec<_> = [heading.collect()].into_iter().chain(rows).collect();
+
+    let detail = |Finding { master, check }: &Finding| {
+        let name = master
+            .as_ref()
+            .map_or(check.name.clone(), |master| format!("{} on {master}", check.name));
+        check_lines(&Check { name, ..check.clone() })
+    };
+    let details: String =
+        findings.iter().filter(|f| f.check.verdict != Verdict::Pass).map(detail).collect();
+    format!(
+        "{}\n{}{}{details}",
+        columns(&grid),
+        columns(&overall),
+        if details.is_empty() { "" } else { "\n" }
+    )
+}

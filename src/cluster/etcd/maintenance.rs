@@ -1,0 +1,98 @@
+//! What a member says of itself.
+
+use std::time::Duration;
+
+use super::wire::kv_client::KvClient;
+use super::wire::maintenance_client::MaintenanceClient;
+use super::{Error, Etcd, Member, wire};
+use crate::cluster::http::{Http, PATIENCE};
+
+/// Hashing reads the whole database. The caller has the real deadline.
+const WHOLE_READ: Duration = Duration::from_secs(600);
+
+/// A member's own view, which proves no quorum.
+#[derive(Debug, Clone, Default)]
+pub struct Status {
+    pub cluster: u64,
+    pub id: u64,
+    /// 0 if it knows of none.
+    pub leader: u64,
+    pub revision: i64,
+    pub applied: u64,
+    pub size: i64,
+    pub in_use: i64,
+}
+
+impl Etcd {
+    pub async fn status(&self, member: &Member) -> Result<Status, String> {
+        let ask = |c| async { MaintenanceClient::new(c).status(wire::Empty {}).await };
+        let reply = self.one(&member.endpoint, ask).await?;
+        let header = reply.header.unwrap_or_default();
+        Ok(Status {
+            cluster: header.cluster_id,
+            id: header.member_id,
+            leader: reply.leader,
+            revision: header.revision,
+            // Before 3.4 there is only the first of each pair.
+            applied: Some(reply.raft_applied_index)
+                .filter(|index| *index > 0)
+                .unwrap_or(reply.raft_index),
+            in_use: Some(reply.db_size_in_use).filter(|size| *size > 0).unwrap_or(reply.db_size),
+            size: reply.db_size,
+        })
+    }
+
+    /// Before 3.6, only the metrics tell.
+    pub async fn quota(&self, member: &Member) -> Result<i64, String> {
+        let http = Http::new(self.tls.clone(), None).map_err(|error| error.to_string())?;
+        let metrics = http
+            .get(&format!("{}/metrics", member.endpoint.trim_end_matches('/')), &[], PATIENCE)
+            .await?;
+        let line = metrics
+            .body
+            .lines()
+            .find_map(|line| line.strip_prefix("etcd_server_quota_backend_bytes "));
+        let quota = line.and_then(|number| number.parse::<f64>().ok()).filter(|quota| *quota > 0.0);
+        quota.map(|quota| quota as i64).ok_or("its metrics do not give the quota".into())
+    }
+
+    /// The hash of all history up to a revision, and the revision at which that history starts.
+    pub async fn hash(&self, member: &Member, revision: i64) -> Result<(u32, i64), String> {
+        let ask = |c| async move {
+            MaintenanceClient::new(c).hash_kv(wire::HashKvRequest { revision }).await
+        };
+        let reply = self.one_within(&member.endpoint, WHOLE_READ, ask).await?;
+        Ok((reply.hash, reply.compact_revision))
+    }
+
+    /// How many keys the member itself has at a revision.
+    pub async fn count(&self, member: &Member, revision: i64) -> Result<i64, String> {
+        let request = wire::RangeRequest {
+            key: vec![0],
+            range_end: vec![0],
+            revision,
+            serializable: true,
+            count_only: true,
+        };
+        let ask = |c| async { KvClient::new(c).range(request).await };
+        Ok(self.one_within(&member.endpoint, WHOLE_READ, ask).await?.count)
+    }
+
+    /// Each kind once.
+    pub async fn alarms(&self) -> Result<Vec<String>, Error> {
+        let reply =
+            self.any(|c| async { MaintenanceClient::new(c).alarm(wire::Empty {}).await }).await?;
+        let raised = reply
+            .alarms
+            .iter()
+            .map(|found| found.alarm())
+            .filter(|kind| *kind != wire::alarm_member::Kind::None);
+        let kinds: std::collections::BTreeSet<_> =
+            raised.map(|kind| kind.as_str_name().to_owned()).collect();
+        Ok(kinds.into_iter().collect())
+    }
+
+    pub async fn is_full(&self) -> Result<bool, Error> {
+        Ok(self.alarms().await?.iter().any(|alarm| alarm == "NOSPACE"))
+    }
+}

@@ -1,0 +1,156 @@
+//! Whether the masters are configured alike, and whether this one runs what its files say.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::components::mirror_of;
+use super::{Finding, joined, unlisted};
+use crate::change::{Component, Flags, Setting};
+use crate::health::observe::{MasterView, Observations};
+use crate::health::{Check, Verdict};
+use crate::manifest::{Container, has_placeholder};
+use crate::plan::mask;
+
+/// They record how each member joined.
+const HISTORY: [&str; 2] = ["initial-cluster", "initial-cluster-state"];
+
+/// By flag, and under `image`.
+type Values = BTreeMap<String, Vec<String>>;
+
+pub fn judge(seen: &Observations) -> Vec<Finding> {
+    vec![across(seen).overall(), here(seen).on(&seen.masters[0])]
+}
+
+fn across(seen: &Observations) -> Check {
+    let mirrors = match &seen.pods {
+        Ok(pods) => &pods.mirrors,
+        Err(reason) => return unlisted("configuration", "the other masters' pods", reason),
+    };
+    let (mut differences, mut unseen) = (Vec::new(), BTreeSet::new());
+    for component in Component::ALL {
+        let Some(own) = seen.host.live.iter().find_map(|source| source.pod.container(component))
+        else {
+            continue;
+        };
+        let mut copies = vec![(&seen.masters[0], values(own))];
+        for master in &seen.masters[1..] {
+            match mirror_of(mirrors, component, master) {
+                Some((_, container)) => copies.push((master, values(container))),
+                None => _ = unseen.insert(&master.name),
+            }
+        }
+        let names: BTreeSet<_> = copies.iter().flat_map(|(_, values)| values.keys()).collect();
+        let differing = names
+            .into_iter()
+            .filter_map(|name| Some(format!("{component} {name}: {}", difference(name, &copies)?)));
+        differences.extend(differing);
+    }
+    match (differences.len(), unseen.len()) {
+        (0, 0) => Check::pass("configuration", "the masters have the same flags and images"),
+        (0, _) => Check::new(
+            "configuration",
+            Verdict::Unknown,
+            format!("mirror pods of {} are missing", joined(unseen)),
+        )
+        .next("They lag a restart by up to 2 min."),
+        _ => Check::new("configuration", Verdict::Warn, "the masters differ")
+            .evidence(differences)
+            .next("Apply the change on the other masters, or revert it."),
+    }
+}
+
+fn values(container: &Container) -> Values {
+    let flags = Flags::parse(&container.arguments().unwrap_or_default());
+    let names = flags.names().filter(|name| !HISTORY.contains(name));
+    let entries = names.map(|name| (format!("--{name}"), flags.read(&Setting::Flag(name.into()))));
+    entries.chain([("image".into(), vec![container.image.clone()])]).collect()
+}
+
+/// Each value with the masters that have it, unless they differ only in naming themselves.
+fn difference(name: &str, copies: &[(&MasterView, Values)]) -> Option<String> {
+    let written = |values: &Values| values.get(name).cloned().unwrap_or_default();
+    let neutral = |(master, values): &(&MasterView, Values)| -> Vec<_> {
+        let member = values.get("--name").into_iter().flatten().cloned();
+        let node = master
+            .node
+            .iter()
+            .flat_map(|n| n.addresses.iter().map(ToString::to_string).chain([n.name.clone()]));
+        let own: Vec<_> =
+            node.chain(member).chain([master.name.clone(), master.address.to_string()]).collect();
+        written(values)
+            .iter()
+            .map(|value| own.iter().fold(value.clone(), |value, own| without(&value, own)))
+            .collect()
+    };
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    copies
+        .iter()
+        .for_each(|(master, values)| groups.entry(written(values)).or_default().push(&master.name));
+    let alike = groups.len() == 1 || copies.iter().all(|copy| neutral(copy) == neutral(&copies[0]));
+    let group = |(values, masters): (Vec<String>, _)| {
+        format!("{} on {}", mask::values(name, &values), joined(masters))
+    };
+    (!alike).then(|| groups.into_iter().map(group).collect::<Vec<_>>().join("; "))
+}
+
+/// Only as a whole word: `192.0.2.1` is not in `192.0.2.11`.
+fn without(value: &str, own: &str) -> String {
+    let (mut neutral, mut done) = (String::new(), 0);
+    for (at, _) in value.match_indices(own) {
+        let around = [value[..at].chars().last(), value[at + own.len()..].chars().next()];
+        if !around.into_iter().flatten().any(char::is_alphanumeric) {
+            neutral += &value[done..at];
+            neutral += "<own>";
+            done = at + own.len();
+        }
+    }
+    neutral + &value[done..]
+}
+
+fn here(seen: &Observations) -> Check {
+    let (mut stale, mut unrendered) = (Vec::new(), Vec::new());
+    for (&component, running) in &seen.host.running {
+        let flags = |sources: &[crate::plan::Source]| {
+            sources
+                .iter()
+                .find(|s| s.pod.container(component).is_some())
+                .map(|s| s.pod.flags(component))
+        };
+        let line = |name: &str, file: &[String], process: &[String]| {
+            let (file, process) = (mask::values(name, file), mask::values(name, process));
+            format!("{component} --{name}: {file} in the file, {process} in the process")
+        };
+        let read = |file: &Flags, name: &str| {
+            let [file, process] =
+                [file, running].map(|flags| flags.read(&Setting::Flag(name.into())));
+            (!file.iter().any(|value| has_placeholder(value) || value.contains("$$")))
+                .then_some((file, process))
+        };
+        // Where a script hides the arguments, there is nothing to compare.
+        if let Some(live) = flags(&seen.host.live).filter(|live| !live.all().is_empty()) {
+            for name in live.names().chain(running.names()).collect::<BTreeSet<_>>() {
+                stale.extend(
+                    read(&live, name).filter(|(a, b)| a != b).map(|(a, b)| line(name, &a, &b)),
+                );
+            }
+        }
+        // Rendering adds arguments, and so only those of the template count.
+        if let Some(template) = flags(&seen.host.templates) {
+            for name in template.names() {
+                let lacking =
+                    read(&template, name).filter(|(a, b)| !a.iter().all(|value| b.contains(value)));
+                unrendered.extend(lacking.map(|(a, b)| line(name, &a, &b)));
+            }
+        }
+    }
+    match (stale.len(), unrendered.len()) {
+        (0, 0) => Check::pass("manifest", "the processes have the files' arguments"),
+        (0, _) => {
+            Check::new("manifest", Verdict::Warn, "the template has an edit that does not run yet")
+                .evidence(unrendered)
+                .next("The next restart brings it in. Apply it with quorate, or take it out.")
+        }
+        _ => Check::new("manifest", Verdict::Fail, "what runs is not what the manifest says")
+            .evidence(stale)
+            .next("The kubelet may be about to restart it. If not, see the kubelet's journal."),
+    }
+}

@@ -1,0 +1,59 @@
+//! From what was observed to a verdict on each check. Nothing here does I/O.
+
+mod components;
+mod drift;
+mod etcd;
+mod host;
+mod nodes;
+#[cfg(test)]
+pub mod tests;
+
+use serde::Serialize;
+
+use super::observe::{MasterView, Observations};
+use super::{Check, Verdict};
+pub use etcd::{NEAR_QUOTA, size};
+pub use host::{EXPIRY_WARNING, shadows};
+
+/// A check of one master, or of the cluster.
+#[derive(Debug, Clone, Serialize)]
+pub struct Finding {
+    pub master: Option<String>,
+    #[serde(flatten)]
+    pub check: Check,
+}
+
+pub fn judge(seen: &Observations) -> Vec<Finding> {
+    [nodes::judge, etcd::judge, components::judge, drift::judge, host::judge]
+        .iter()
+        .flat_map(|judge| judge(seen))
+        .collect()
+}
+
+impl Check {
+    fn pass(name: impl ToString, summary: impl Into<String>) -> Self {
+        Self::new(name, Verdict::Pass, summary)
+    }
+
+    /// The reason may have several lines.
+    fn because(name: impl ToString, verdict: Verdict, summary: &str, reason: &str) -> Self {
+        Self::new(name, verdict, summary).evidence(reason.lines().map(Into::into))
+    }
+
+    fn on(self, master: &MasterView) -> Finding {
+        Finding { master: Some(master.name.clone()), check: self }
+    }
+
+    fn overall(self) -> Finding {
+        Finding { master: None, check: self }
+    }
+}
+
+fn unlisted(name: impl ToString, what: &str, reason: &str) -> Check {
+    Check::because(name, Verdict::Unknown, &format!("{what} cannot be read"), reason)
+        .next("Bring the API back first.")
+}
+
+fn joined(items: impl IntoIterator<Item = impl ToString>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+}

@@ -1,0 +1,102 @@
+//! Looking at the whole control plane at once. Every question has the same deadline, and one that
+//! gets no answer leaves its reason in place of the answer.
+
+mod etcd;
+mod host;
+mod masters;
+mod pods;
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+
+use jiff::Timestamp;
+use tokio::time::{Instant, timeout_at};
+
+use super::leader;
+use super::local::{self, Node};
+use crate::cause;
+use crate::change::Component;
+use crate::cluster::api::Lease;
+use crate::cluster::records::Board;
+use crate::profile::config::Settings;
+#[cfg(test)]
+pub use etcd::Copy;
+pub use etcd::{EtcdView, MemberView};
+pub use host::{Certificate, Disk, HostView};
+pub use masters::{MasterView, NodeView};
+pub use pods::{PodView, Pods};
+
+/// An answer, or why there is none.
+pub type Seen<T> = Result<T, String>;
+
+pub struct Observations {
+    pub at: Timestamp,
+    /// This master is first.
+    pub masters: Vec<MasterView>,
+    pub nodes: Seen<Vec<NodeView>>,
+    pub etcd: Seen<EtcdView>,
+    /// The address that clients share, and its health.
+    pub endpoint: Option<(String, Seen<()>)>,
+    pub leases: BTreeMap<Component, Seen<Option<Lease>>>,
+    pub pods: Seen<Pods>,
+    pub board: Seen<Board>,
+    pub host: HostView,
+}
+
+#[derive(Clone, Copy)]
+pub struct Deadline(pub Instant);
+
+impl Deadline {
+    pub async fn ask<T>(self, question: impl Future<Output = Seen<T>>) -> Seen<T> {
+        timeout_at(self.0, question)
+            .await
+            .unwrap_or_else(|_| Err("no answer by the deadline".into()))
+    }
+}
+
+pub async fn observe(
+    settings: &Settings,
+    node: &Node,
+    board: impl Future<Output = Seen<Board>>,
+    deadline: Deadline,
+) -> Observations {
+    let lease = async |component| {
+        let (namespace, name) = leader::lease_name(component, &node.live.flags(component))?;
+        let read = async {
+            node.api.clone()?.lease(&namespace, &name).await.map_err(|e| cause::chain(&e))
+        };
+        Some((component, deadline.ask(read).await))
+    };
+    let endpoint = async {
+        let (api, url) = (node.api.as_ref().ok()?, shared_endpoint(settings, node)?);
+        let health = deadline.ask(api.health_at(&url)).await;
+        Some((url, health))
+    };
+    let ((masters, nodes), etcd, endpoint, controllers, schedulers, pods, board, host) = tokio::join!(
+        masters::observe(&settings.node, node, deadline),
+        etcd::observe(node, deadline),
+        endpoint,
+        lease(Component::ControllerManager),
+        lease(Component::Scheduler),
+        deadline.ask(pods::observe(node)),
+        deadline.ask(board),
+        host::observe(settings, node, deadline),
+    );
+    let leases = controllers.into_iter().chain(schedulers).collect();
+    Observations { at: Timestamp::now(), masters, nodes, etcd, endpoint, leases, pods, board, host }
+}
+
+fn shared_endpoint(settings: &Settings, node: &Node) -> Option<String> {
+    let profile = &settings.profile;
+    let Some(variable) = &profile.endpoint_variable else {
+        return node.api.as_ref().ok().map(|api| api.configured.clone());
+    };
+    let environment = crate::host::detect::environment(&profile.environment).ok()?;
+    let port = local::secure_port(Component::Apiserver, &node.live.flags(Component::Apiserver));
+    Some(match environment.value(variable).filter(|host| !host.is_empty())? {
+        host if let Ok(address) = host.parse() => {
+            format!("https://{}", SocketAddr::new(address, port))
+        }
+        host => format!("https://{host}:{port}"),
+    })
+}

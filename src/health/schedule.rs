@@ -1,0 +1,121 @@
+//! When a CronJob fires, and whether the first CronJob controller has given up on it.
+
+use croner::parser::CronParser;
+use jiff::tz::TimeZone;
+use jiff::{SignedDuration, Timestamp};
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::cause;
+use crate::cluster::api::{Api, CronJob, CronJobSpec};
+
+const MOST_MISSED: usize = 100;
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct StuckJob {
+    pub namespace: String,
+    pub name: String,
+    pub since: Timestamp,
+    /// A `startingDeadlineSeconds` that would get it going.
+    pub deadline: i64,
+}
+
+pub async fn stuck_jobs(api: &Api) -> Result<Vec<StuckJob>, String> {
+    let (mut stuck, now) = (Vec::new(), Timestamp::now());
+    // Every version with that controller serves this version of the API.
+    let listed =
+        api.each("/apis/batch/v1beta1/cronjobs", |item| stuck.extend(as_stuck(&item, now))).await;
+    listed.map(|()| stuck).map_err(|error| cause::chain(&error))
+}
+
+fn as_stuck(item: &Value, now: Timestamp) -> Option<StuckJob> {
+    let CronJob { spec, status } =
+        CronJob::deserialize(item).ok().filter(|job| !job.spec.suspend)?;
+    let text = |key: &str| item["metadata"][key].as_str();
+    let since = status.last_schedule_time.or_else(|| text("creationTimestamp")?.parse().ok())?;
+    let deadline = spec
+        .starting_deadline_seconds
+        .and_then(|s| now.checked_sub(SignedDuration::from_secs(s)).ok());
+    let firings = std::iter::successors(Some(since.max(deadline.unwrap_or(since))), |at| {
+        next_firing(&spec, *at).ok()
+    });
+    let missed: Vec<_> =
+        firings.skip(1).take_while(|at| *at <= now).take(MOST_MISSED + 1).collect();
+    let span = missed.get(MOST_MISSED)?.duration_since(missed[0]).as_secs();
+    // The controller looks every 10 s, so a shorter deadline would miss starts.
+    let deadline = (span / 2).clamp(20, 200);
+    Some(StuckJob {
+        namespace: text("namespace")?.into(),
+        name: text("name")?.into(),
+        since,
+        deadline,
+    })
+}
+
+/// With no zone given, a schedule is in the controller-manager's, which in its container is UTC.
+pub fn next_firing(spec: &CronJobSpec, after: Timestamp) -> Result<Timestamp, String> {
+    let unreadable =
+        |error: &dyn std::fmt::Display| format!("its schedule `{}`: {error}", spec.schedule);
+    let (mut zone, mut schedule) = (spec.time_zone.as_deref(), spec.schedule.trim());
+    if let Some(rest) = schedule.strip_prefix("CRON_TZ=").or(schedule.strip_prefix("TZ=")) {
+        let (name, rest) = rest.split_once(' ').unwrap_or((rest, ""));
+        (zone, schedule) = (Some(name), rest.trim());
+    }
+    if let Some(interval) = schedule.strip_prefix("@every ") {
+        let interval: SignedDuration =
+            interval.trim().parse().map_err(|error| unreadable(&error))?;
+        return after.checked_add(interval).map_err(|error| unreadable(&error));
+    }
+    let zone = zone.map_or(Ok(TimeZone::UTC), TimeZone::get).map_err(|error| unreadable(&error))?;
+    // Kubernetes takes `5/15` for `5-59/15`.
+    let cron = CronParser::builder()
+        .sloppy_ranges(true)
+        .build()
+        .parse(&schedule.replace("@midnight", "@daily"));
+    let next =
+        cron.and_then(|cron| cron.find_next_occurrence(&after.to_zoned_datetime(zone), false));
+    next.map(|next| next.timestamp()).map_err(|error| unreadable(&error))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn next(schedule: &str) -> Result<String, String> {
+        let spec = CronJobSpec { schedule: schedule.into(), ..CronJobSpec::default() };
+        next_firing(&spec, "2026-03-02T10:00:30Z".parse().unwrap()).map(|next| next.to_string())
+    }
+
+    #[test]
+    fn the_wait_follows_the_schedule() {
+        assert_eq!(next("* * * * *").unwrap(), "2026-03-02T10:01:00Z");
+        assert_eq!(next("5/15 * * * ?").unwrap(), "2026-03-02T10:05:00Z");
+        assert_eq!(next("@midnight").unwrap(), "2026-03-03T00:00:00Z");
+        assert_eq!(next("@every 1h30m").unwrap(), "2026-03-02T11:30:30Z");
+        assert_eq!(next("CRON_TZ=UTC 30 4 * * SUN").unwrap(), "2026-03-08T04:30:00Z");
+    }
+
+    #[test]
+    fn a_schedule_that_never_fires_is_not_waited_for() {
+        assert!(next("0 0 30 2 *").unwrap_err().contains("0 0 30 2 *"));
+    }
+
+    #[test]
+    fn a_cron_job_is_stuck_past_100_missed_starts_within_its_deadline() {
+        let is_stuck = |minutes: i64, deadline: Option<i64>, suspend: bool| {
+            let now: Timestamp = "2026-03-02T10:00:30Z".parse().unwrap();
+            let item = serde_json::json!({
+                "metadata": {"namespace": "a", "name": "b"},
+                "spec": {"schedule": "* * * * *", "startingDeadlineSeconds": deadline, "suspend": suspend},
+                "status": {"lastScheduleTime": now - SignedDuration::from_mins(minutes)},
+            });
+            as_stuck(&item, now).map(|job| job.deadline)
+        };
+        assert_eq!([100, 101].map(|minutes| is_stuck(minutes, None, false)), [None, Some(200)]);
+        assert_eq!(
+            [200, 9000].map(|seconds| is_stuck(500, Some(seconds), false)),
+            [None, Some(200)]
+        );
+        assert_eq!(is_stuck(500, None, true), None);
+    }
+}
