@@ -43,6 +43,9 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
     cluster = getattr(item, "funcargs", {}).get("cluster")
     if report.failed and report.when != "teardown" and cluster:
         report.sections.append(("the masters", cluster.diagnostics()))
+    # The summary may be an hour away.
+    if report.failed and (terminal := item.config.pluginmanager.get_plugin("terminalreporter")):
+        terminal.write_line(f"\n{report.longreprtext}")
 
 
 @pytest.fixture
