@@ -14,7 +14,3 @@ sideFiles:
   - /var/log/kubernetes
 renewCertificates:
   - kubeadm certs renew all
-  - quorate apply --component etcd --restart
-  - quorate apply --component kube-apiserver --restart
-  - quorate apply --component kube-controller-manager --restart
-  - quorate apply --component kube-scheduler --restart

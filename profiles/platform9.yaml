@@ -28,6 +28,9 @@ renewCertificates:
   - systemctl stop pf9-hostagent pf9-nodeletd
   - /opt/pf9/nodelet/nodeletd phases restart --regen-certs
   - /opt/pf9/nodelet/nodeletd phases status && systemctl start pf9-hostagent
+renewalAdvice: >-
+  This drains the node, stops its etcd outside quorate's lock and deletes its certificates, which only a reachable
+  Vault can issue again. First see that `quorate health` can spare a voter.
 
 # Not /etc/pf9/kube.d, which a restart rebuilds.
 sideFiles:

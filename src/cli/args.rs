@@ -110,6 +110,9 @@ pub enum Command {
     },
     /// Name known faults, and the commands that cure them; run none
     Doctor(Look),
+    /// Make room in a full etcd
+    #[command(subcommand)]
+    Etcd(EtcdCommand),
     /// List this master's runs, or show one
     History {
         /// The run to show in full
@@ -246,6 +249,25 @@ pub struct RecoverArgs {
     pub allow_outage: bool,
     #[command(flatten)]
     pub waiting: Waiting,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum EtcdCommand {
+    /// Give each member's free space back, one member at a time
+    Defrag {
+        /// First drop the history; clients that watch from an old revision list again
+        #[arg(long)]
+        compact: bool,
+        /// Do not ask first; needed when there is no terminal
+        #[arg(short, long)]
+        yes: bool,
+    },
+    /// Clear a NOSPACE alarm
+    Disarm {
+        /// Do not ask first; needed when there is no terminal
+        #[arg(short, long)]
+        yes: bool,
+    },
 }
 
 #[derive(Debug, Subcommand)]

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::output::{BAD, FAINT, Report, paint};
 use crate::health::doctor::{Fault, Patient};
-use crate::health::observe::Deadline;
+use crate::health::observe::{Deadline, Depth};
 use crate::health::{exam, schedule};
 use crate::run::master::Master;
 use crate::run::preflight::running_version;
@@ -18,14 +18,13 @@ pub async fn doctor(master: &Master, timeout: Duration) -> Report {
         let node = master.node().await;
         Ok((running_version(&node).await?, schedule::stuck_jobs(&*node.api?).await?))
     });
-    let (seen, cron_jobs) = tokio::join!(master.observe(timeout), cron_jobs);
+    let (seen, cron_jobs) = tokio::join!(master.observe(timeout, Depth::Quick), cron_jobs);
     let mut unchecked = Vec::from_iter(cron_jobs.as_ref().err().map(|_| "CronJobs"));
     unchecked.extend(seen.etcd.is_err().then_some("etcd's quota"));
     unchecked.extend(seen.board.is_err().then_some("the lock"));
     let (version, stuck) = cron_jobs.ok().unzip();
-    let (profile, etcd, stuck) =
-        (master.profile(), &master.etcd_access(), &stuck.unwrap_or_default());
-    let faults = Patient { seen: &seen, profile, etcd, version, stuck }.faults();
+    let (profile, stuck) = (master.profile(), &stuck.unwrap_or_default());
+    let faults = Patient { seen: &seen, profile, version, stuck }.faults();
 
     let mut text: String = faults.iter().map(lines).collect::<Vec<_>>().join("\n");
     if faults.is_empty() {

@@ -69,7 +69,9 @@ impl From<Fault> for Failure {
                 Self::new(Exit::Refused, message + "\nNothing was changed.")
             }
             Cause::LockBusy => Self::new(Exit::LockBusy, message + "\nNothing was changed."),
-            Cause::Moot | Cause::Broke | Cause::Error => Self::new(Exit::Error, message),
+            Cause::Moot | Cause::Broke | Cause::Gated | Cause::Error => {
+                Self::new(Exit::Error, message)
+            }
         }
     }
 }

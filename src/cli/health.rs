@@ -8,18 +8,23 @@ use serde_json::json;
 use super::failure::Exit;
 use super::output::{Report, STRONG, check_lines, columns, paint, verdict_word};
 use crate::health::exam::{self, Finding};
+use crate::health::observe::Depth;
 use crate::health::{Check, Verdict};
 use crate::run::master::Master;
 use crate::run::steps::list;
 
 pub async fn health(master: &Master, timeout: Duration, wait: Option<Duration>) -> Report {
     let began = Instant::now();
+    let look = async |depth| exam::judge(&master.observe(timeout, depth).await);
+    let is_healthy = |findings: &[Finding]| !findings.iter().any(|finding| finding.check.blocks());
     let findings = loop {
-        let findings = exam::judge(&master.observe(timeout).await);
-        if !findings.iter().any(|f| f.check.blocks())
-            || wait.is_none_or(|wait| began.elapsed() >= wait)
-        {
-            break findings;
+        let is_last = wait.is_none_or(|wait| began.elapsed() >= wait);
+        // An etcd that is unwell should not be made to read all its data every second.
+        if is_last || is_healthy(&look(Depth::Quick).await) {
+            let findings = look(Depth::Thorough).await;
+            if is_last || is_healthy(&findings) {
+                break findings;
+            }
         }
         tokio::time::sleep(Duration::from_secs(1)).await;
     };

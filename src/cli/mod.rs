@@ -4,6 +4,7 @@ mod args;
 mod change;
 mod desk;
 mod doctor;
+mod etcd;
 mod failure;
 mod health;
 mod history;
@@ -28,7 +29,7 @@ use tracing_subscriber::prelude::*;
 
 use crate::host::{detect, sandbox};
 use crate::run::master::Master;
-use args::{Cli, Command, LockCommand};
+use args::{Cli, Command, EtcdCommand, LockCommand};
 use failure::{Exit, Failure};
 use output::Report;
 use wish::Wish;
@@ -104,6 +105,10 @@ async fn on_master(cli: Cli) -> Result<Report, Failure> {
         Command::Recover(options) => run::recover(&master()?, options).await,
         Command::Health { wait, look } => Ok(health::health(&master()?, look.timeout, wait).await),
         Command::Doctor(look) => Ok(doctor::doctor(&master()?, look.timeout).await),
+        Command::Etcd(EtcdCommand::Defrag { compact, yes }) => {
+            etcd::defrag(&master()?, compact, yes).await
+        }
+        Command::Etcd(EtcdCommand::Disarm { yes }) => etcd::disarm(&master()?, yes).await,
         Command::Status => status::status(&master()?).await,
         Command::History { run } => history::history(&master()?, run.as_deref()),
         Command::Lock(LockCommand::Status) => lock::status(&master()?).await,

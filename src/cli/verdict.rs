@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::failure::{Exit, Failure};
 use super::output::{GOOD, Report, paint, word};
-use crate::run::event::{Cause, Direction, Event, Finding, Goal, Observed, Step};
+use crate::run::event::{Direction, Event, Fault, Finding, Goal, Observed, Step};
 use crate::run::journal::Run;
 use crate::run::master::Master;
 use crate::run::state::{Outcome, Phase};
@@ -114,8 +114,7 @@ pub fn report(run: &Run, lacking: Option<Vec<String>>, aim: Direction) -> Report
             say(format!("nothing to do: {node} already matches {title}\n"))
         }
         Phase::Ended(Outcome::RolledBack) if aim == Direction::Forward => {
-            let shared = state.fault.as_ref().is_some_and(|fault| fault.cause == Cause::Broke)
-                && !state.unlocked;
+            let shared = state.fault.as_ref().is_some_and(Fault::is_shared) && !state.unlocked;
             let back = format!("{node} is back on its old configuration, and that was verified.");
             let refused = if shared {
                 "Every master now refuses this change unless --retry is passed."

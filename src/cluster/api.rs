@@ -39,6 +39,9 @@ pub struct Lease {
     pub lease_duration_seconds: Option<i64>,
     #[serde(default, alias = "leaderTransitions")]
     pub lease_transitions: u64,
+    /// By this master's clock.
+    #[serde(skip, default = "Timestamp::now")]
+    pub read_at: Timestamp,
 }
 
 /// The API's picture of a static pod. It can lag by over a minute.
@@ -124,7 +127,9 @@ impl Api {
     }
 
     pub async fn health_at(&self, url: &str) -> Result<(), String> {
-        let ask = async |path| self.http.get(&format!("{url}/{path}"), &[], PATIENCE).await;
+        // With etcd silent, two sub-checks take 2 s each before the answer names them.
+        let patience = Duration::from_secs(5);
+        let ask = async |path| self.http.get(&format!("{url}/{path}"), &[], patience).await;
         match ask("readyz").await? {
             reply if reply.status == 404 => ask("healthz").await?.healthy(),
             reply => reply.healthy(),

@@ -68,6 +68,15 @@ pub fn hide<'a>(text: &str, expects: impl IntoIterator<Item = &'a Expectation>) 
     text
 }
 
+/// The same for the secret values among a component's flags.
+pub fn hide_flags(text: &str, flags: &crate::change::Flags) -> String {
+    let secrets = flags
+        .all()
+        .iter()
+        .filter(|flag| !flag.value.is_empty() && is_secret(&flag.name, &flag.value));
+    secrets.fold(text.into(), |text: String, flag| text.replace(&flag.value, MASK))
+}
+
 /// A setting's values as they may be shown.
 pub fn values(name: &str, values: &[String]) -> String {
     let show = |value: &String| if is_secret(name, value) { MASK.into() } else { mask(value) };

@@ -88,6 +88,8 @@ struct TimeoutsFragment {
     agents: Option<Duration>,
     #[serde(with = "humantime_serde")]
     cluster: Option<Duration>,
+    #[serde(with = "humantime_serde")]
+    health: Option<Duration>,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -104,6 +106,8 @@ pub struct Timeouts {
     pub agents: Duration,
     /// For etcd to answer, or for a peer's unknown health to become known.
     pub cluster: Duration,
+    /// For one look at the health gates.
+    pub health: Duration,
 }
 
 /// Everything that quorate knows of this host before it looks at the cluster.
@@ -169,15 +173,15 @@ impl Fragment {
                 restart: ours.restart.or(theirs.restart),
                 agents: ours.agents.or(theirs.agents),
                 cluster: ours.cluster.or(theirs.cluster),
+                health: ours.health.or(theirs.health),
             },
             ..Self::default()
         }
     }
 
-    /// A restart makes either of the default two worse: it elects a leader, and it writes.
+    /// A restart elects a leader, which may be the member with the wrong data.
     pub fn gates(&self) -> BTreeMap<String, Blocks> {
-        let defaults = ["etcd-data", "disk"].map(|name| (name.into(), Blocks::Fail));
-        defaults.into_iter().chain(self.gates.clone()).collect()
+        [("etcd-data".into(), Blocks::Fail)].into_iter().chain(self.gates.clone()).collect()
     }
 
     pub fn timeouts(&self) -> Result<Timeouts, Error> {
@@ -189,6 +193,7 @@ impl Fragment {
             restart: or(self.timeouts.restart, 40 * 60),
             agents: or(self.timeouts.agents, 10 * 60),
             cluster: or(self.timeouts.cluster, 2 * 60),
+            health: or(self.timeouts.health, 10),
         };
         if timeouts.verify <= timeouts.settle {
             return Err(Error::Invalid(

@@ -59,6 +59,7 @@ pub struct Profile {
     /// Commands for `doctor` to print. quorate does not run them.
     #[serde(default)]
     pub renew_certificates: Vec<String>,
+    pub renewal_advice: Option<String>,
     /// The directories that side files may go under.
     #[serde(default)]
     pub side_files: Vec<PathBuf>,

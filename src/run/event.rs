@@ -146,8 +146,10 @@ pub enum Cause {
     Cancelled,
     /// Under the lock there was nothing left to do.
     Moot,
-    /// The node did not come up as intended. Only this is shared with the other masters.
+    /// The node did not come up as intended.
     Broke,
+    /// It did, and then a health gate blocked.
+    Gated,
     Error,
 }
 
@@ -306,6 +308,11 @@ impl Direction {
 }
 
 impl Fault {
+    /// Whether the change itself is to blame, so that the other masters should hear of it.
+    pub fn is_shared(&self) -> bool {
+        matches!(self.cause, Cause::Broke | Cause::Gated)
+    }
+
     pub fn new(cause: Cause, message: impl Into<String>) -> Self {
         Self { cause, message: message.into() }
     }

@@ -19,7 +19,7 @@ use crate::cluster::ledger::Ledger;
 use crate::cluster::records::Board;
 use crate::cluster::seal::Key;
 use crate::health::local::{self, Node, Retired};
-use crate::health::observe::{Deadline, Observations, observe};
+use crate::health::observe::{Deadline, Depth, Observations, observe};
 use crate::host::manifests::Manifests;
 use crate::host::process;
 use crate::host::side::Folders;
@@ -63,7 +63,7 @@ impl Master {
     }
 
     /// One look at the whole control plane, within `timeout`.
-    pub async fn observe(&self, timeout: Duration) -> Observations {
+    pub async fn observe(&self, timeout: Duration, depth: Depth) -> Observations {
         let (began, chain) = (tokio::time::Instant::now(), |error: Error| cause::chain(&error));
         let etcd = async {
             let (known, etcd) = (self.etcd.initialized(), self.etcd().await.map_err(chain)?);
@@ -79,7 +79,7 @@ impl Master {
             node.etcd.as_ref()?;
             self.board().await.map_err(chain)
         };
-        observe(&self.settings, &node, board, Deadline(began + timeout)).await
+        observe(&self.settings, &node, board, Deadline(began + timeout), depth).await
     }
 
     async fn node_with(&self, etcd: Result<Rc<Etcd>, String>) -> Node {

@@ -40,6 +40,7 @@ def test_a_master_that_is_cut_off_is_named_and_still_reports_on_itself(cluster):
     fires(m1, APISERVER, "m3", "fail")
     fires(m1, "node", "m3", "fail")
     m1.quorate("health", "--wait", "2s").expect(3)
+    assert "m3 (" in m1.quorate("etcd", "defrag", "--yes").expect(3).stderr
 
     alone = verdicts(m3)
     assert "etcd" in alone[APISERVER, "m3"]["evidence"][0]
@@ -127,3 +128,18 @@ def test_doctor_cures_a_nospace_alarm_through_to_disarming_it(cluster):
     cure(cluster, m2, "etcd-quota")
     m2.etcdctl("del", "/filler").expect()
     assert verdicts(m2)["etcd-alarms", None]["verdict"] == "pass"
+    sizes = m2.quorate("etcd", "defrag", "--compact", "--yes", "-o", "json").expect(0).json()["members"]
+    assert [member["after"] < member["before"] / 2 for member in sizes] == [True] * 3
+
+
+@pytest.mark.on(KUBEADM_1_34)
+def test_a_gate_that_blocks_after_a_change_has_it_rolled_back(cluster):
+    m1, change = cluster.m1, harmless(SCHEDULER)
+    with replaced(m1, CONFIG, "gates: {node: warn}\ntimeouts: {cluster: 10s}\n"):
+        run = m1.start_quorate("apply", *change, "--yes")
+        run.wait_for_output("prove kube-scheduler")
+        m1.kubectl("cordon", "m3").expect()
+        result = run.wait()
+        m1.kubectl("uncordon", "m3").expect()
+    assert "node on m3: it is cordoned" in result.expect(5).stderr
+    assert not change.runs_on(m1)

@@ -1,7 +1,9 @@
-//! What a member says of itself.
+//! What a member says of itself, and making room in it.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
+use super::wire::alarm_member::Kind;
 use super::wire::kv_client::KvClient;
 use super::wire::maintenance_client::MaintenanceClient;
 use super::{Error, Etcd, Member, wire};
@@ -78,18 +80,48 @@ impl Etcd {
         Ok(self.one_within(&member.endpoint, WHOLE_READ, ask).await?.count)
     }
 
+    /// Drops the history before a revision. That it is gone already is no error.
+    pub async fn compact(&self, member: &Member, revision: i64) -> Result<(), String> {
+        let ask = |c| async move {
+            KvClient::new(c).compact(wire::CompactionRequest { revision, physical: true }).await
+        };
+        match self.one_within(&member.endpoint, WHOLE_READ, ask).await {
+            Err(reason) if !reason.contains("has been compacted") => Err(reason),
+            _ => Ok(()),
+        }
+    }
+
+    /// The member serves nothing meanwhile.
+    pub async fn defragment(&self, member: &Member) -> Result<(), String> {
+        let ask = |c| async { MaintenanceClient::new(c).defragment(wire::Empty {}).await };
+        self.one_within(&member.endpoint, WHOLE_READ, ask).await.map(drop)
+    }
+
+    async fn alarm(&self, request: wire::AlarmRequest) -> Result<Vec<wire::AlarmMember>, Error> {
+        Ok(self
+            .any(|c| async move { MaintenanceClient::new(c).alarm(request).await })
+            .await?
+            .alarms)
+    }
+
     /// Each kind once.
     pub async fn alarms(&self) -> Result<Vec<String>, Error> {
-        let reply =
-            self.any(|c| async { MaintenanceClient::new(c).alarm(wire::Empty {}).await }).await?;
-        let raised = reply
-            .alarms
-            .iter()
-            .map(|found| found.alarm())
-            .filter(|kind| *kind != wire::alarm_member::Kind::None);
-        let kinds: std::collections::BTreeSet<_> =
-            raised.map(|kind| kind.as_str_name().to_owned()).collect();
+        let raised = self.alarm(wire::AlarmRequest::default()).await?;
+        let raised = raised.iter().map(|found| found.alarm()).filter(|kind| *kind != Kind::None);
+        let kinds: BTreeSet<_> = raised.map(|kind| kind.as_str_name().to_owned()).collect();
         Ok(kinds.into_iter().collect())
+    }
+
+    /// Clears NOSPACE, and no other alarm.
+    pub async fn disarm(&self) -> Result<(), Error> {
+        let raised = self.alarm(wire::AlarmRequest::default()).await?;
+        for wire::AlarmMember { member_id, alarm } in
+            raised.into_iter().filter(|found| found.alarm() == Kind::Nospace)
+        {
+            let action = wire::alarm_request::Action::Deactivate.into();
+            self.alarm(wire::AlarmRequest { action, member_id, alarm }).await?;
+        }
+        Ok(())
     }
 
     pub async fn is_full(&self) -> Result<bool, Error> {

@@ -33,9 +33,8 @@ pub fn judge(seen: &Observations) -> Vec<Finding> {
             _ => elsewhere(seen, component, master).on(master),
         }));
     }
-    findings.extend(
-        seen.leases.iter().map(|(component, lease)| leader(*component, lease, seen.at).overall()),
-    );
+    findings
+        .extend(seen.leases.iter().map(|(component, lease)| leader(*component, lease).overall()));
     findings.push(lock(&seen.board, seen.at).overall());
     findings
 }
@@ -100,7 +99,7 @@ pub fn mirror_of<'a>(
     own.find_map(|view| Some((view, view.mirror.pod.container(component)?)))
 }
 
-fn leader(component: Component, lease: &Seen<Option<Lease>>, now: Timestamp) -> Check {
+fn leader(component: Component, lease: &Seen<Option<Lease>>) -> Check {
     let name = format!("{}-leader", component.name().trim_start_matches("kube-"));
     let fail = |summary: String| {
         Check::new(&name, Verdict::Fail, summary).next("Run `quorate doctor` on each master.")
@@ -110,7 +109,7 @@ fn leader(component: Component, lease: &Seen<Option<Lease>>, now: Timestamp) -> 
         Ok(_) => return fail("nobody leads".into()),
         Err(reason) => return unlisted(&name, "the lease", reason),
     };
-    let age = now.duration_since(lease.renew_time.unwrap_or(Timestamp::UNIX_EPOCH));
+    let age = lease.read_at.duration_since(lease.renew_time.unwrap_or(Timestamp::UNIX_EPOCH));
     if age > SignedDuration::from_secs(lease.lease_duration_seconds.unwrap_or(15)) {
         return fail(format!(
             "{} led, and last renewed its lease {} s ago",

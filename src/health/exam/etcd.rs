@@ -31,7 +31,8 @@ pub fn judge(seen: &Observations) -> Vec<Finding> {
         let checks = [member(view)].into_iter().chain(of_status);
         findings.extend(checks.map(|check| Finding { master: Some(name.clone()), check }));
     }
-    findings.extend([quorum(etcd), leader(etcd), alarms(etcd), data(etcd)].map(Check::overall));
+    findings.extend([quorum(etcd), leader(etcd), alarms(etcd)].map(Check::overall));
+    findings.extend(etcd.revision.map(|revision| data(etcd, revision).overall()));
     findings
 }
 
@@ -150,8 +151,8 @@ fn alarms(etcd: &EtcdView) -> Check {
     }
 }
 
-fn data(etcd: &EtcdView) -> Check {
-    let serving = etcd.members.iter().filter(|view| view.health.is_ok());
+fn data(etcd: &EtcdView, revision: i64) -> Check {
+    let serving = etcd.members.iter().filter(|view| view.can_be_compared());
     let copies: Vec<_> = serving.clone().filter_map(|view| view.copy.as_ref().ok()).collect();
     let evidence = serving.clone().map(|view| match &view.copy {
         Ok(copy) => format!(
@@ -164,7 +165,7 @@ fn data(etcd: &EtcdView) -> Check {
         Err(reason) => format!("{}: {reason}", view.member.master()),
     });
     let pairs = || copies.iter().flat_map(|a| copies.iter().map(move |b| (a, b)));
-    let revision = etcd.revision;
+
     if pairs().any(|(a, b)| a.keys != b.keys || a.compacted == b.compacted && a.hash != b.hash) {
         return Check::new(
             "etcd-data",

@@ -34,9 +34,14 @@ pub fn shadows(sources: &[Source]) -> Vec<(&Source, &Source)> {
                 .filter_map(|c| c.component)
                 .any(|c| b.pod.container(c).is_some())
     };
-    // A copy is named after its original, with something added.
+    // A copy is named after its original, with something added or with another extension.
     let rank = |source: &Source| {
+        let extension = source.path.extension().unwrap_or_default();
         (
+            ["yaml", "yml", "json"]
+                .iter()
+                .position(|usual| extension == *usual)
+                .unwrap_or(usize::MAX),
             source.path.file_stem() != Some(source.pod.name.as_ref()),
             source.path.as_os_str().len(),
             source.path.clone(),

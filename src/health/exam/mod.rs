@@ -12,6 +12,7 @@ use serde::Serialize;
 
 use super::observe::{MasterView, Observations};
 use super::{Check, Verdict};
+pub use components::mirror_of;
 pub use etcd::{NEAR_QUOTA, size};
 pub use host::{EXPIRY_WARNING, shadows};
 

@@ -45,7 +45,7 @@ pub fn source(path: &str, component: Component, flag: &str) -> Source {
 }
 
 /// The mirror pods, with m3's scheduler as `alter` leaves it.
-fn pods(alter: impl Fn(&mut Value)) -> Result<Pods, String> {
+pub fn pods(alter: impl Fn(&mut Value)) -> Result<Pods, String> {
     let mut pods = Pods::default();
     for (n, component) in (1..=3).flat_map(|n| Component::ALL.map(|component| (n, component))) {
         let mut item = pod(component, n, "--v=2");
@@ -91,8 +91,12 @@ pub fn healthy() -> Observations {
         quota: Some(100),
         copy: Ok(Copy { compacted: 1, hash: 7, keys: 9 }),
     };
-    let lease =
-        Lease { holder_identity: "m2_x".into(), renew_time: Some(now()), ..Lease::default() };
+    let lease = Lease {
+        holder_identity: "m2_x".into(),
+        renew_time: Some(now()),
+        read_at: now(),
+        ..Lease::default()
+    };
     let sighting = Sighting { process: None, stale: false, health: Ok(()), probes: Ok(()) };
     let live =
         Component::ALL.map(|component| source(&format!("/m/{component}.yaml"), component, "--v=2"));
@@ -103,7 +107,7 @@ pub fn healthy() -> Observations {
         etcd: Ok(EtcdView {
             members: (1..=3).map(member).collect(),
             alarms: Ok(vec![]),
-            revision: 3,
+            revision: Some(3),
         }),
         endpoint: Some(("https://shared".into(), Ok(()))),
         leases: [(SCHEDULER, Ok(Some(lease)))].into(),
@@ -191,7 +195,10 @@ fn nodes_roles_members_and_clocks_are_checked() {
 #[test]
 fn etcd_is_checked_member_by_member_and_as_a_whole() {
     fires(&[("etcd", Fail), ("etcd-quorum", Fail)], |seen| etcd(seen).members[2].health = no());
-    fires(&[("etcd-quorum", Warn)], |seen| etcd(seen).members[2].member.voter = false);
+    fires(&[("etcd-quorum", Warn)], |seen| {
+        let learner = &mut etcd(seen).members[2];
+        (learner.member.voter, learner.copy) = (false, no());
+    });
     fires(&[("etcd-leader", Fail)], |seen| status(seen).leader = 0);
     fires(&[("etcd-leader", Fail)], |seen| status(seen).cluster = 1);
     fires(&[("etcd-lag", Warn)], |seen| status(seen).applied = 3000);
@@ -224,8 +231,16 @@ fn components_leaders_and_the_lock_are_checked() {
     });
     fires(&[("scheduler-leader", Fail)], |seen| seen.leases = [(SCHEDULER, Ok(None))].into());
     fires(&[("scheduler-leader", Fail)], |seen| {
+        seen.leases
+            .values_mut()
+            .flatten()
+            .flatten()
+            .for_each(|lease| lease.read_at += SignedDuration::from_secs(16));
+    });
+    // The rest of the look may take long after the lease was read.
+    fires(&[], |seen| {
         seen.host.certificates[0].expires += EXPIRY_WARNING;
-        seen.at += SignedDuration::from_secs(16);
+        seen.at += SignedDuration::from_secs(60);
     });
     fires(&[("lock", Fail)], abandon_lock);
 }

@@ -2,7 +2,7 @@
 
 use futures_util::future::join_all;
 
-use super::{Deadline, Seen};
+use super::{Deadline, Depth, Seen};
 use crate::cause;
 use crate::cluster::etcd::{Etcd, Member, Status};
 use crate::health::local::Node;
@@ -11,8 +11,8 @@ pub struct EtcdView {
     pub members: Vec<MemberView>,
     /// Such as `NOSPACE`.
     pub alarms: Seen<Vec<String>>,
-    /// The revision at which the members' data was compared.
-    pub revision: i64,
+    /// The revision at which the members' data was compared, if it was.
+    pub revision: Option<i64>,
 }
 
 pub struct MemberView {
@@ -31,7 +31,14 @@ pub struct Copy {
     pub keys: i64,
 }
 
-pub async fn observe(node: &Node, deadline: Deadline) -> Seen<EtcdView> {
+impl MemberView {
+    /// A learner refuses to hash.
+    pub fn can_be_compared(&self) -> bool {
+        self.member.voter && self.health.is_ok()
+    }
+}
+
+pub async fn observe(node: &Node, deadline: Deadline, depth: Depth) -> Seen<EtcdView> {
     let etcd = &*node.etcd.clone()?;
     let ask = async |member: Member| {
         let (health, status, quota) = tokio::join!(
@@ -50,36 +57,50 @@ pub async fn observe(node: &Node, deadline: Deadline) -> Seen<EtcdView> {
     let alarms = deadline.ask(async { etcd.alarms().await.map_err(|error| cause::chain(&error)) });
     let (mut members, alarms) = tokio::join!(join_all(etcd.members().into_iter().map(ask)), alarms);
 
-    // A compaction can pass between two members' answers. A true difference is there every time.
-    let mut revision = 0;
-    for _ in 0..3 {
-        revision = compare(etcd, &mut members, deadline).await;
-        let mut copies = members.iter().filter(|view| view.health.is_ok()).map(|view| &view.copy);
-        let first = copies.next();
-        if first.is_none_or(|first| first.is_ok() && copies.all(|copy| copy == first)) {
-            break;
-        }
-    }
+    let revision = match depth {
+        Depth::Quick => None,
+        Depth::Thorough => Some(compare(etcd, &mut members, deadline).await),
+    };
     Ok(EtcdView { members, alarms, revision })
 }
 
-/// At the newest revision that all of them have, so that writes meanwhile make no difference.
+/// A compaction can pass between two members' answers. A true difference is there every time.
 async fn compare(etcd: &Etcd, members: &mut [MemberView], deadline: Deadline) -> i64 {
-    let mut members: Vec<_> = members.iter_mut().filter(|view| view.health.is_ok()).collect();
+    let mut members: Vec<_> = members.iter_mut().filter(|view| view.can_be_compared()).collect();
+    let (mut revision, mut whole) = (0, false);
+    for _ in 0..3 {
+        let (at, copies) = copies(etcd, &members, deadline).await;
+        let (complete, alike) =
+            (copies.iter().all(Result::is_ok), copies.windows(2).all(|pair| pair[0] == pair[1]));
+        // A try that runs out of time must not erase a difference that an earlier one found.
+        if complete || !whole {
+            members.iter_mut().zip(copies).for_each(|(view, copy)| view.copy = copy);
+            (revision, whole) = (at, complete);
+        }
+        if complete && alike || deadline.has_passed() {
+            break;
+        }
+    }
+    revision
+}
+
+/// At the newest revision that all of them have, so that writes meanwhile make no difference.
+async fn copies(
+    etcd: &Etcd,
+    members: &[&mut MemberView],
+    deadline: Deadline,
+) -> (i64, Vec<Seen<Copy>>) {
     let statuses =
         join_all(members.iter().map(|view| deadline.ask(etcd.status(&view.member)))).await;
-    let Some(revision) = statuses.into_iter().flatten().map(|status| status.revision).min() else {
-        return 0;
+    let revision = statuses.into_iter().flatten().map(|status| status.revision).min();
+    let ask = async |member: &Member| {
+        let revision = revision.ok_or("it gives no status")?;
+        let (hash, keys) = tokio::join!(etcd.hash(member, revision), etcd.count(member, revision));
+        let (hash, compacted) = hash?;
+        Ok(Copy { compacted, hash, keys: keys? })
     };
-    let ask = async |view: &mut MemberView| {
-        let copy = async {
-            let (hash, keys) =
-                tokio::join!(etcd.hash(&view.member, revision), etcd.count(&view.member, revision));
-            let (hash, compacted) = hash?;
-            Ok(Copy { compacted, hash, keys: keys? })
-        };
-        view.copy = deadline.ask(copy).await;
-    };
-    join_all(members.iter_mut().map(|view| ask(view))).await;
-    revision
+    (
+        revision.unwrap_or_default(),
+        join_all(members.iter().map(|view| deadline.ask(ask(&view.member)))).await,
+    )
 }

@@ -15,7 +15,7 @@ use crate::cluster::certificates;
 use crate::health::local::{Node, Sighting};
 use crate::host::logs;
 use crate::host::manifests::Manifests;
-use crate::plan::Source;
+use crate::plan::{Source, mask};
 use crate::profile::config::Settings;
 
 const CPU_SAMPLE: Duration = Duration::from_millis(300);
@@ -61,12 +61,10 @@ pub async fn observe(settings: &Settings, node: &Node, deadline: Deadline) -> Ho
     let last_words =
         Component::ALL.into_iter().filter(|c| !running.contains_key(c)).filter_map(|component| {
             let (pod, container) = node.live.find(component)?;
+            let last = logs::attempts(pod, container).into_iter().rfind(|attempt| attempt.spoke)?;
             Some((
                 component,
-                logs::attempts(pod, container)
-                    .iter()
-                    .rfind(|attempt| attempt.spoke)?
-                    .last_words(Timestamp::UNIX_EPOCH)?,
+                mask::hide_flags(&last.last_words(Timestamp::UNIX_EPOCH)?, &pod.flags(component)),
             ))
         });
     let templates = settings

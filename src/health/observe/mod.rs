@@ -46,7 +46,18 @@ pub struct Observations {
 #[derive(Clone, Copy)]
 pub struct Deadline(pub Instant);
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Depth {
+    Quick,
+    /// Also compares etcd's data, for which each member reads all of it.
+    Thorough,
+}
+
 impl Deadline {
+    fn has_passed(self) -> bool {
+        Instant::now() >= self.0
+    }
+
     pub async fn ask<T>(self, question: impl Future<Output = Seen<T>>) -> Seen<T> {
         timeout_at(self.0, question)
             .await
@@ -59,6 +70,7 @@ pub async fn observe(
     node: &Node,
     board: impl Future<Output = Seen<Board>>,
     deadline: Deadline,
+    depth: Depth,
 ) -> Observations {
     let lease = async |component| {
         let (namespace, name) = leader::lease_name(component, &node.live.flags(component))?;
@@ -74,7 +86,7 @@ pub async fn observe(
     };
     let ((masters, nodes), etcd, endpoint, controllers, schedulers, pods, board, host) = tokio::join!(
         masters::observe(&settings.node, node, deadline),
-        etcd::observe(node, deadline),
+        etcd::observe(node, deadline, depth),
         endpoint,
         lease(Component::ControllerManager),
         lease(Component::Scheduler),

@@ -1,19 +1,24 @@
 //! The checks of `quorate health`, as gates before and after a change.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
+use crate::change::Component;
 use crate::health::exam::{self, Finding};
+use crate::health::observe::Depth;
 use crate::health::{Check, Verdict};
+use crate::plan::Plan;
 use crate::profile::config::Blocks;
 use crate::run::master::Master;
 
-const DEADLINE: Duration = Duration::from_secs(10);
+/// A restart makes these worse or sets them off, so they are no reason for another.
+const ONLY_BEFORE: [&str; 4] = ["configuration", "disk", "etcd-data", "pods"];
 
 /// A repair is never blocked: what it repairs may be the very cause.
-pub async fn before(master: &Master, repairing: bool) -> Vec<Check> {
-    let gates = if repairing { &BTreeMap::new() } else { &master.settings.gates };
-    let (blocking, others) = sort(exam::judge(&master.observe(DEADLINE).await), gates);
+pub async fn before(master: &Master, plan: &Plan, repairing: bool) -> Vec<Check> {
+    let gates = gates(master, |_| !repairing);
+    let mut findings = look(master, &gates).await;
+    findings.retain_mut(|finding| !is_addressed(&mut finding.check, plan));
+    let (blocking, others) = sort(findings, &gates);
     let summary = match (others.len(), blocking.len()) {
         (0, 0) => Check::new("health", Verdict::Pass, "every check of the control plane passes"),
         (0, _) => return blocking,
@@ -29,10 +34,41 @@ pub async fn before(master: &Master, repairing: bool) -> Vec<Check> {
 
 /// The gates that would keep the next master from following.
 pub async fn after(master: &Master) -> Vec<Check> {
+    let gates = gates(master, |name| !ONLY_BEFORE.contains(&name));
+    if gates.is_empty() { Vec::new() } else { sort(look(master, &gates).await, &gates).0 }
+}
+
+fn gates(master: &Master, counts: impl Fn(&str) -> bool) -> BTreeMap<String, Blocks> {
     let mut gates = master.settings.gates.clone();
-    // Until the last master has the change, they are meant to differ.
-    gates.remove("configuration");
-    sort(exam::judge(&master.observe(DEADLINE).await), &gates).0
+    gates.retain(|name, from| *from != Blocks::Never && counts(name));
+    gates
+}
+
+async fn look(master: &Master, gates: &BTreeMap<String, Blocks>) -> Vec<Finding> {
+    let depth = if gates.contains_key("etcd-data") { Depth::Thorough } else { Depth::Quick };
+    exam::judge(&master.observe(master.settings.timeouts.health, depth).await)
+}
+
+/// Takes out of a check what the plan is about to put right, and says whether that was all.
+fn is_addressed(check: &mut Check, plan: &Plan) -> bool {
+    match (&*check.name, check.verdict) {
+        ("etcd-size", _) => plan
+            .intended
+            .get(&Component::Etcd)
+            .is_some_and(|etcd| etcd.changed.contains("quota-backend-bytes")),
+        ("configuration", Verdict::Warn) => {
+            for (&component, intended) in &plan.intended {
+                let flags = intended.changed.iter().map(|name| format!("--{name}"));
+                for name in flags.chain(intended.images(component).map(|_| "image".into())) {
+                    check
+                        .evidence
+                        .retain(|line| !line.starts_with(&format!("{component} {name}: ")));
+                }
+            }
+            check.evidence.is_empty()
+        }
+        _ => false,
+    }
 }
 
 /// What does not pass: first what blocks, then the rest.
@@ -62,7 +98,7 @@ fn sort(findings: Vec<Finding>, gates: &BTreeMap<String, Blocks>) -> (Vec<Check>
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::health::exam::tests::healthy;
+    use crate::health::exam::tests::{healthy, pods};
     use crate::profile::config::{CHECKS, Fragment};
 
     fn blocks(config: &str, name: &str, verdict: Verdict) -> Option<Verdict> {
@@ -89,6 +125,25 @@ mod tests {
         assert!(
             Fragment::parse("gates: {pod: warn}").unwrap_err().to_string().contains("mean `pods`?")
         );
+    }
+
+    #[test]
+    fn the_difference_that_a_plan_ends_does_not_block_it() {
+        let mut seen = healthy();
+        seen.pods = pods(|pod| pod["spec"]["containers"][0]["command"][3] = "--v=5".into());
+        let differs =
+            exam::judge(&seen).into_iter().find(|f| f.check.name == "configuration").unwrap().check;
+        for (flag, addressed) in [("v", true), ("vmodule", false)] {
+            let (component, pod) = (Component::Scheduler, seen.host.live[3].pod.clone());
+            let intended = crate::plan::Intended {
+                flags: pod.flags(component),
+                was: pod.clone(),
+                pod,
+                changed: [flag.into()].into(),
+            };
+            let plan = Plan { intended: [(component, intended)].into(), ..Plan::default() };
+            assert_eq!(is_addressed(&mut differs.clone(), &plan), addressed);
+        }
     }
 
     #[test]

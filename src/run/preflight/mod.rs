@@ -65,13 +65,15 @@ pub async fn checks(
 ) -> Vec<Check> {
     let node = master.node().await;
     let mut repairing = matches!(goal, Goal::Revert { .. }) || consent.break_glass.is_some();
+    let runs = master.store.runs().unwrap_or_default();
+    repairing |= runs.iter().any(|run| run.state.phase == super::state::Phase::NeedsPerson);
     for &component in &plan.restarts {
         repairing |= node.sight(component).await.sound().is_err();
     }
     let mut checks = rehearsal::checks(&node, plan).await;
     checks.extend(host::checks(master, plan).await);
     let (mut health, cluster) = tokio::join!(
-        gates::before(master, repairing),
+        gates::before(master, plan, repairing),
         cluster::checks(master, goal, &plan.disrupts, consent, own_runs),
     );
     if cluster.iter().any(|check| check.name == "lock" && check.verdict == Verdict::Warn) {

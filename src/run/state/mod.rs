@@ -288,7 +288,7 @@ impl State {
             (Direction::Undo, Some(Cause::LockBusy)) => Outcome::LockBusy,
             (Direction::Undo, Some(Cause::Cancelled)) => Outcome::Cancelled,
             (Direction::Undo, Some(Cause::Moot)) => Outcome::Unchanged,
-            (Direction::Undo, Some(Cause::Broke | Cause::Error)) => Outcome::Error,
+            (Direction::Undo, Some(Cause::Broke | Cause::Gated | Cause::Error)) => Outcome::Error,
         }
     }
 }

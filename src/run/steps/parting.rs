@@ -114,8 +114,8 @@ impl Live<'_> {
         let (who, at) = (claim.who.clone(), Timestamp::now());
         let change = ledger.key.pseudonym(&run.start.goal.identity());
         let verdict = match (&run.state.fault, run.state.direction) {
-            (Some(Fault { cause: Cause::Broke, message }), _) => {
-                Some((change, Some(Failure { who: who.clone(), reason: mask(message), at })))
+            (Some(fault), _) if fault.is_shared() => {
+                Some((change, Some(Failure { who: who.clone(), reason: mask(&fault.message), at })))
             }
             (_, Direction::Forward) => Some((change, None)),
             (_, Direction::Undo) => None,

@@ -15,7 +15,7 @@ use crate::host::manifests::Manifests;
 use crate::host::systemd::Systemd;
 use crate::plan::{mask, own_flags};
 use crate::profile::Profile;
-use crate::run::event::{Direction, Event, Fault, Goal, Planned, Step};
+use crate::run::event::{Cause, Direction, Event, Fault, Goal, Planned, Step};
 use crate::run::journal::Run;
 use crate::run::preflight::{gates, refusal};
 
@@ -180,10 +180,11 @@ impl Live<'_> {
         let gated = run.state.direction == Direction::Forward
             && matches!(run.start.goal, Goal::Apply(_))
             && run.start.consent.break_glass.is_none()
+            && run.start.inherits.is_empty()
             && planned.restarts.is_subset(&planned.sound);
         while gated && let Some(fault) = refusal(&gates::after(self.master).await) {
             if began.elapsed() >= self.timeouts().cluster {
-                return Err(broke(fault.message));
+                return Err(Fault::new(Cause::Gated, fault.message));
             }
             self.voice.detail(fault.message.lines().next().unwrap_or_default());
             sleep(TICK * 4).await;
