@@ -112,13 +112,17 @@ def test_the_last_master_reports_each_outcome_and_keeps_the_change(cluster):
             "kind": "Change",
             "name": "with-outcomes",
             "edits": [{"component": SCHEDULER, "flags": {"set": dict([flag.flag.split("=")])}}],
-            "verify": [{"cronJobSchedules": f"default/{name}"} for name in ("live", "absent", "suspended")],
+            "verify": [
+                *({"cronJobSchedules": f"default/{name}"} for name in ("live", "absent", "suspended")),
+                {"httpAnswers": "https://127.0.0.1:10259/healthz"},
+                {"fileAppears": "/etc/hostname"},
+            ],
         }
     )
     for master in (m1, m2):
         assert master.quorate("apply", "-f", "-", "--yes", "-o", "json", stdin=change).expect(0).json()["verify"] == []
     last = m3.quorate("apply", "-f", "-", "--yes", "-o", "json", stdin=change).expect(7).json()
-    assert [found["result"] for found in last["verify"]] == ["seen", "skipped", "not-seen"]
+    assert [found["result"] for found in last["verify"]] == ["seen", "skipped", "not-seen", "seen", "seen"]
     assert last["outcome"] == "applied"
     assert flag.runs_on(m3)
     m1.kubectl("delete", "cronjob", "live", "suspended").expect()

@@ -15,7 +15,7 @@ from harness import (
     SCHEDULER,
     wait_for,
 )
-from harness.changes import CONFIG, fatal, harmless, replaced, written
+from harness.changes import CONFIG, fatal, harmless, replaced
 from harness.diagnosis import cure, fault, fires, verdicts
 
 
@@ -93,7 +93,8 @@ def test_a_missing_role_a_cordon_and_a_certificate_about_to_expire_are_warned_of
 
     path = "/etc/kubernetes/pki/front-proxy-client.crt"
     signer = "-CA front-proxy-ca.crt -CAkey front-proxy-ca.key -set_serial 7"
-    brief = m1.sh(f"cd /etc/kubernetes/pki; openssl x509 -in {path} {signer} -days 5").expect().stdout
+    request = "openssl req -new -key front-proxy-client.key -subj /CN=front-proxy-client"
+    brief = m1.sh(f"cd /etc/kubernetes/pki; {request} | openssl x509 -req {signer} -days 5").expect().stdout
     with replaced(m1, path, brief):
         assert fires(m1, "certificates", "m1", "warn")["evidence"][0].startswith(path)
         m1.run(*fault(m1, "certificates")["cure"][0]["command"].split()).expect()
@@ -101,21 +102,13 @@ def test_a_missing_role_a_cordon_and_a_certificate_about_to_expire_are_warned_of
 
 
 @pytest.mark.on(KUBEADM_1_34)
-def test_doctor_ends_an_abandoned_run_and_outcomes_are_looked_for(cluster):
+def test_doctor_ends_an_abandoned_run(cluster):
     m1, m2, _ = cluster
     run = m1.start_quorate("apply", *harmless(SCHEDULER), "--yes")
     run.wait_for_output("prove kube-scheduler")
     run.signal(signal.SIGKILL)
     fires(m2, "lock", None, "fail")
     cure(cluster, m2, "abandoned-lock")
-
-    # The others have this flag already, so m1 is the last to take it.
-    change = written("outcomes", {"component": SCHEDULER, "flags": {"set": {"leader-elect": "true"}}})
-    outcomes = '"verify": [{"httpAnswers": "https://127.0.0.1:10259/healthz"}, {"fileAppears": "/no/such/file"}]}'
-    m1.quorate("apply", "--component", SCHEDULER, "--remove-flag", "leader-elect", "--yes").expect(0)
-    apply = ("apply", "-f", "-", "--yes", "--verify-wait", "2s", "-o", "json")
-    result = m1.quorate(*apply, stdin=f"{change[:-1]}, {outcomes}").expect(7).json()
-    assert [outcome["result"] for outcome in result["verify"]] == ["seen", "not-seen"]
 
 
 @pytest.mark.on(KUBEADM_1_20)
