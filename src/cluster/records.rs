@@ -4,10 +4,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::change::Component;
+
+/// A proof stands in for mirror pods for as long as they may lag.
+const PROOF_LIFE: SignedDuration = SignedDuration::from_mins(3);
 
 /// A run that wants the lock or has it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -118,6 +121,10 @@ impl Board {
         self.down
             .iter()
             .any(|who| who.node == name || (address.is_some() && who.address == address))
+    }
+
+    pub fn fresh_proof(&self, address: IpAddr, now: Timestamp) -> Option<&Proof> {
+        self.proof_of(address).filter(|proof| now.duration_since(proof.at).abs() < PROOF_LIFE)
     }
 
     pub fn proof_of(&self, address: IpAddr) -> Option<&Proof> {

@@ -20,8 +20,6 @@ use crate::host::detect;
 use crate::plan::own_flags;
 use crate::profile::Profile;
 
-/// A proof stands in for mirror pods for as long as they may lag.
-const PROOF_LIFE: SignedDuration = SignedDuration::from_mins(3);
 /// A live leader renews every two seconds.
 const LEASE_LIFE: SignedDuration = SignedDuration::from_secs(6);
 
@@ -188,8 +186,7 @@ impl<'a> Survey<'a> {
     }
 
     fn fresh_proof(&self, peer: &Peer) -> Option<&Proof> {
-        let proof = self.board.proof_of(peer.address)?;
-        (Timestamp::now().duration_since(proof.at).abs() < PROOF_LIFE).then_some(proof)
+        self.board.fresh_proof(peer.address, Timestamp::now())
     }
 
     async fn mirrors_of(&self, peer: &Peer) -> Result<Vec<&Mirror>, String> {

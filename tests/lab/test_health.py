@@ -21,7 +21,9 @@ from harness.diagnosis import cure, fault, fires, verdicts
 
 @pytest.mark.on(*KINDS, EXTERNAL, core=[KUBEADM_1_34])
 def test_a_healthy_cluster_passes_from_every_master_even_while_etcd_is_busy(cluster):
-    cluster.m1.quorate("health", "--wait", "3m").expect(0)
+    # Earlier tests edit manifests by hand, and each master sees only the others through mirror pods.
+    for master in cluster:
+        master.quorate("health", "--wait", "3m").expect(0)
     writer = cluster.m1.start("bash", "-c", "while kubectl annotate --overwrite ns default n=$RANDOM; do :; done")
     for master in [*cluster] * 3:
         report = master.quorate("health", "-o", "json").expect(0).json()

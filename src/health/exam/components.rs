@@ -77,10 +77,14 @@ fn elsewhere(seen: &Observations, component: Component, master: &MasterView) -> 
     else {
         return check(Verdict::Fail, "it has no mirror pod");
     };
+    let proof = seen.board.iter().find_map(|board| board.fresh_proof(master.address, seen.at));
     match stopped.iter().find(|(name, _)| *name == container.name) {
         Some((_, reason)) => check(Verdict::Fail, &format!("its mirror pod says {reason}")),
         None if mirror.ready_containers.contains(&container.name) => {
             Check::pass(component, "its mirror pod is ready")
+        }
+        None if proof.is_some_and(|proof| proof.healthy.contains(&component)) => {
+            Check::pass(component, "its master has just proved it; its mirror pod lags")
         }
         None => check(
             Verdict::Unknown,

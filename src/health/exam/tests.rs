@@ -9,7 +9,7 @@ use super::*;
 use crate::change::{Component, Flags};
 use crate::cluster::api::Lease;
 use crate::cluster::etcd::{Member, Status};
-use crate::cluster::records::{Board, Claimant, Holder, Lock};
+use crate::cluster::records::{Board, Claimant, Holder, Lock, Proof};
 use crate::health::local::Sighting;
 use crate::health::observe::{
     Certificate, Copy, Disk, EtcdView, HostView, MemberView, NodeView, Pods,
@@ -188,6 +188,22 @@ fn nodes_roles_members_and_clocks_are_checked() {
         fires(&[("clock", verdict)], |seen| {
             seen.masters[1].skew =
                 Some((SignedDuration::from_secs(seconds), SignedDuration::from_secs(1)))
+        });
+    }
+}
+
+#[test]
+fn a_fresh_proof_stands_in_for_a_mirror_pod_that_lags() {
+    for (minutes, expected) in [(1, &[][..]), (4, &[("kube-scheduler", Unknown)])] {
+        fires(expected, |seen| {
+            seen.pods = pods(|pod| pod["status"]["containerStatuses"][0]["ready"] = false.into());
+            seen.board.as_mut().unwrap().proofs.push(Proof {
+                node: "m3".into(),
+                address: Some(seen.masters[2].address),
+                at: now() - SignedDuration::from_mins(minutes),
+                healthy: [SCHEDULER].into(),
+                changes: Default::default(),
+            });
         });
     }
 }
