@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use jiff::Timestamp;
 use regex_lite::Regex;
 
-use super::files;
+use super::{files, process};
 use crate::manifest::{Container, Pod};
 use crate::pattern;
 use crate::plan::mask::mask;
@@ -52,11 +52,34 @@ pub fn attempts(pod: &Pod, container: &Container) -> Vec<Attempt> {
     attempts
 }
 
-impl Attempt {
-    /// The line that best says why the container ended.
-    pub fn last_words(&self, since: Timestamp) -> Option<String> {
-        last_words(&files::tail(&self.log).ok()?, since)
-    }
+/// The line that best says why a container ended, and its log. Only attempts that `count` are read.
+pub fn why_it_ended(
+    pod: &Pod,
+    container: &Container,
+    since: Timestamp,
+    counts: impl Fn(&Attempt) -> bool,
+) -> Option<(String, PathBuf)> {
+    let runs = || {
+        process::components().iter().any(|process| Some(process.component) == container.component)
+    };
+    let ran = runs();
+    let read = |Attempt { log, .. }| (files::tail(&log).unwrap_or_default(), log);
+    let newest =
+        attempts(pod, container).into_iter().rev().filter(counts).take(2).map(read).collect();
+    of_the_ended(newest, ran || runs(), since)
+}
+
+/// The kubelet starts a container again at once, and the first lines of that one are no cause.
+fn of_the_ended(
+    newest_first: Vec<(String, PathBuf)>,
+    one_runs: bool,
+    since: Timestamp,
+) -> Option<(String, PathBuf)> {
+    let running = usize::from(one_runs && newest_first.len() > 1);
+    newest_first
+        .into_iter()
+        .skip(running)
+        .find_map(|(text, log)| Some((last_words(&text, since)?, log)))
 }
 
 static FATAL: LazyLock<Regex> = LazyLock::new(|| {
@@ -128,6 +151,17 @@ mod tests {
             words(&["I0102 start", "open /x: no such file", "I0102 bye"]),
             "open /x: no such file"
         );
+    }
+
+    #[test]
+    fn a_container_that_has_started_again_is_not_quoted() {
+        let log = |line: &str| (format!("2026-01-02T00:00:01Z stderr F {line}"), PathBuf::new());
+        let quote = |one_runs| {
+            of_the_ended(vec![log("second"), log("first")], one_runs, Timestamp::UNIX_EPOCH)
+                .unwrap()
+                .0
+        };
+        assert_eq!([quote(true), quote(false)], ["first", "second"]);
     }
 
     #[test]

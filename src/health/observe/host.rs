@@ -61,11 +61,8 @@ pub async fn observe(settings: &Settings, node: &Node, deadline: Deadline) -> Ho
     let last_words =
         Component::ALL.into_iter().filter(|c| !running.contains_key(c)).filter_map(|component| {
             let (pod, container) = node.live.find(component)?;
-            let last = logs::attempts(pod, container).into_iter().rfind(|attempt| attempt.spoke)?;
-            Some((
-                component,
-                mask::hide_flags(&last.last_words(Timestamp::UNIX_EPOCH)?, &pod.flags(component)),
-            ))
+            let (words, _) = logs::why_it_ended(pod, container, Timestamp::UNIX_EPOCH, |_| true)?;
+            Some((component, mask::hide_flags(&words, &pod.flags(component))))
         });
     let templates = settings
         .profile

@@ -110,21 +110,23 @@ impl<'a> Watch<'a> {
     /// The newest log of the pod that this pass brought in.
     fn attempt(&self, live: &Manifests, component: Component) -> Option<Attempt> {
         let (pod, container) = live.find(component)?;
-        logs::attempts(pod, container).into_iter().rfind(|attempt| {
-            attempt.spoke
-                && attempt.written >= self.state.written_at
-                && !self.state.retired.logs.contains(&attempt.log)
-                && self.state.outgoing.get(&component) != Some(&attempt.pod)
-        })
+        logs::attempts(pod, container)
+            .into_iter()
+            .rfind(|attempt| attempt.spoke && self.is_new(component, attempt))
+    }
+
+    fn is_new(&self, component: Component, attempt: &Attempt) -> bool {
+        attempt.written >= self.state.written_at
+            && !self.state.retired.logs.contains(&attempt.log)
+            && self.state.outgoing.get(&component) != Some(&attempt.pod)
     }
 
     fn last_words(&self, live: &Manifests, component: Component) -> Option<String> {
-        let attempt = self.attempt(live, component)?;
-        Some(format!(
-            "{}\nIts log is {}.",
-            attempt.last_words(self.state.written_at)?,
-            attempt.log.display()
-        ))
+        let (pod, container) = live.find(component)?;
+        let (words, log) = logs::why_it_ended(pod, container, self.state.written_at, |attempt| {
+            self.is_new(component, attempt)
+        })?;
+        Some(format!("{words}\nIts log is {}.", log.display()))
     }
 
     pub async fn last_words_of_the_dead(&self) -> Vec<String> {
