@@ -85,7 +85,8 @@ def test_etcd_refuses_an_unknown_flag_a_small_quota_and_a_flag_that_a_file_overr
     m2 = cluster.m2
     assert "Did you mean --snapshot-count?" in refusal(m2, ETCD, "--set-flag", "snapshot-cont=5")
     assert "is below the database's" in refusal(m2, ETCD, "--set-flag", "quota-backend-bytes=4096")
-    assert "is below the database's" in refusal_of(m2, component=ETCD, env={"ETCD_QUOTA_BACKEND_BYTES": "4096"})
+    by_variable = {"env": {"ETCD_QUOTA_BACKEND_BYTES": "4096"}, "flags": {"remove": ["quota-backend-bytes"]}}
+    assert "is below the database's" in refusal_of(m2, component=ETCD, **by_variable)
     assert "another place on the host" in refusal(m2, ETCD, "--set-flag", "data-dir=/var/lib/etcd/new")
     both = ("--set-flag", "config-file=/etc/kubernetes/pki/etcd/ca.crt", "--set-flag", "max-wals=6")
     assert "would ignore --max-wals" in refusal(m2, ETCD, *both)
