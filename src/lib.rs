@@ -1,6 +1,7 @@
 //! quorate changes a Kubernetes control plane one master at a time. Its interface is the command
 //! line; `docs/architecture.md` is the map of these modules.
 
+mod agent;
 mod cause;
 mod change;
 mod cli;

@@ -13,7 +13,7 @@ use super::file::{
 use super::flags::{FEATURE_GATES, holds_one_entry};
 use super::rules::{self, one_line};
 use super::{
-    Body, Change, Component, Edit, Error, Field, Outcome, Setting, SideFile, Volume, When,
+    Body, Change, Component, Edit, Error, Field, Outcome, Setting, SideFile, Volume, When, passes,
     variables,
 };
 
@@ -46,12 +46,13 @@ impl TryFrom<ChangeFile> for Change {
                 return Err(error.under(index.unwrap_or_default()).under("edits"));
             }
         }
-        if edits.is_empty() {
+        let passes = passes::compile(&file)?;
+        if edits.is_empty() && passes.is_empty() {
             return under("edits", Err(Error::NoEdits));
         }
         let (name, description) = (file.name.clone(), file.description.clone());
         let edits = edits.into_values().collect();
-        Ok(Change { name, description, when, edits, verify, written: Box::new(file) })
+        Ok(Change { name, description, when, edits, passes, verify, written: Box::new(file) })
     }
 }
 
@@ -269,7 +270,10 @@ fn volume(file: &VolumeFile) -> Result<Option<Volume>, Error> {
 
 fn side_file(file: &SideFileFile) -> Result<Option<SideFile>, Error> {
     let body = match (&file.content, &file.source, file.directory, file.absent) {
-        (Some(content), None, false, false) => Body::Content(content.clone()),
+        (Some(content), None, false, false) => content_of(content, &file.secrets)?,
+        _ if !file.secrets.is_empty() => {
+            return Err(Error::Invalid("`secrets` goes with content".into()));
+        }
         (None, Some(source), false, false) => Body::Source(source.into()),
         (None, None, true, false) => Body::Directory,
         (None, None, false, true) => return Ok(None),
@@ -279,8 +283,30 @@ fn side_file(file: &SideFileFile) -> Result<Option<SideFile>, Error> {
             return Err(Error::Invalid(message.into()));
         }
     };
-    let mode = file.mode.as_ref().map(|Text(text)| rules::mode(text, file.secret)).transpose();
+    let secret = file.secret || !file.secrets.is_empty();
+    let mode = file.mode.as_ref().map(|Text(text)| rules::mode(text, secret)).transpose();
     let owner = file.owner.as_ref().map(|Text(text)| rules::OWNER.check(text)).transpose();
     let (mode, owner) = (under("mode", mode)?, under("owner", owner)?);
-    Ok(Some(SideFile { body, mode, owner, secret: file.secret }))
+    Ok(Some(SideFile { body, mode, owner, secret }))
+}
+
+fn content_of(content: &str, secrets: &BTreeMap<String, String>) -> Result<Body, Error> {
+    let mut keys = BTreeMap::new();
+    each("secrets", secrets, |name, path| {
+        let placeholder = format!("${{secret.{name}}}");
+        if !content.contains(&placeholder) {
+            return Err(Error::Invalid(format!("the content has no {placeholder}")));
+        }
+        keys.insert(placeholder, rules::path(path)?.into());
+        Ok(())
+    })?;
+    let rest = keys.keys().fold(content.to_owned(), |rest, known| rest.replace(known, ""));
+    match (rest.contains("${secret."), keys.is_empty()) {
+        (true, _) => {
+            Err(Error::Invalid("it uses a secret that `secrets` does not list".into())
+                .under("content"))
+        }
+        (_, true) => Ok(Body::Content(content.into())),
+        _ => Ok(Body::Template(content.into(), keys)),
+    }
 }

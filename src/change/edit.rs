@@ -1,5 +1,6 @@
 //! What a change wants of one component.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use indexmap::IndexMap;
@@ -49,6 +50,8 @@ pub enum Body {
     /// A file on the master to copy.
     Source(PathBuf),
     Directory,
+    /// Content, and the file on the master that fills in each placeholder.
+    Template(String, BTreeMap<String, PathBuf>),
 }
 
 impl Edit {

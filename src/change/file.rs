@@ -38,10 +38,35 @@ pub struct ChangeFile {
     pub parameters: BTreeMap<String, Parameter>,
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
     pub when: WhenFile,
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
     pub edits: Vec<EditFile>,
+    /// In place of `edits`: each pass is finished on every master before the next begins.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    pub passes: Vec<PassFile>,
+    /// What the agent does when a master loses the change.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub on_drift: OnDrift,
     /// What should be seen once every master has the change.
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
     pub verify: Vec<OutcomeFile>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct PassFile {
+    pub name: String,
+    /// Once it has begun, neither it nor an earlier pass is ever undone.
+    #[serde(default)]
+    pub irreversible: bool,
+    pub edits: Vec<EditFile>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum OnDrift {
+    #[default]
+    Report,
+    Reapply,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -235,6 +260,9 @@ pub enum PathType {
 pub struct SideFileFile {
     pub path: String,
     pub content: Option<String>,
+    /// By name, files on the master that each hold one key, for `${secret.NAME}` in content.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    pub secrets: BTreeMap<String, String>,
     /// A file on the master to copy. A relative path starts at the change file's directory.
     pub source: Option<String>,
     #[serde(default)]

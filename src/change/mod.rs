@@ -7,6 +7,7 @@ pub mod file;
 pub mod flags;
 mod inline;
 mod outcome;
+mod passes;
 mod quantity;
 mod read;
 mod recipe;
@@ -90,6 +91,8 @@ pub struct Change {
     pub when: When,
     /// One for each component, in the order of [`Component::ALL`].
     pub edits: Vec<Edit>,
+    /// With these there are no `edits`.
+    passes: Vec<passes::Pass>,
     pub verify: Vec<Outcome>,
     written: Box<file::ChangeFile>,
 }

@@ -20,7 +20,8 @@ impl Change {
         let compile = || {
             refuse_omitted_values(text, &root)?;
             file = variables::bind(file, given)?;
-            let files = file.edits.iter_mut().flat_map(|edit| &mut edit.files);
+            let in_passes = file.passes.iter_mut().flat_map(|pass| &mut pass.edits);
+            let files = file.edits.iter_mut().chain(in_passes).flat_map(|edit| &mut edit.files);
             for source in files.filter_map(|file| file.source.as_mut()) {
                 *source = directory.join(&source).to_string_lossy().into_owned();
             }
@@ -32,7 +33,9 @@ impl Change {
 
 /// YAML reads a forgotten value as null, which would remove something or lift the version check.
 fn refuse_omitted_values(text: &str, root: &tree::Node) -> Result<(), Error> {
-    let edits = root.get("edits").into_iter().flat_map(|edits| &edits.children);
+    let passes = root.get("passes").into_iter().flat_map(|passes| &passes.children);
+    let edits =
+        passes.chain([root]).filter_map(|node| node.get("edits")).flat_map(|edits| &edits.children);
     let sections = edits.flat_map(|edit| REMOVING.into_iter().flat_map(|path| select(edit, path)));
     let sections = sections.map(|section| (section, "give it one, or write null to remove it"));
     let when = root.get("when").map(|when| (when, "write a range such as \">=1.20, <1.21\""));

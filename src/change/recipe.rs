@@ -24,6 +24,7 @@ impl Recipe {
         "audit-logging",
         "cis-control-plane",
         "cronjob-controller-v2",
+        "encryption-at-rest",
         "etcd-quota",
         "metrics-bind-address",
         "oidc",

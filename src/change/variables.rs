@@ -110,6 +110,9 @@ pub fn bind(mut file: ChangeFile, given: Given) -> Result<ChangeFile, Error> {
     }
     let lookup = |name: &str, _: &str| values.get(name).cloned().ok_or_else(|| unknown(name));
     file.edits = fill_edits(&file.edits, "params", &lookup)?;
+    each("passes", file.passes.iter_mut().enumerate(), |_, pass| {
+        fill_edits(&pass.edits, "params", &lookup).map(|edits| pass.edits = edits)
+    })?;
     Ok(file)
 }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
 
+use super::rollout::RolloutArgs;
 use crate::change::Component;
 use crate::host::sandbox;
 
@@ -89,6 +90,8 @@ pub enum Command {
         #[command(flatten)]
         change: ChangeArgs,
     },
+    /// Change every master, one at a time, through their agents
+    Rollout(Box<RolloutArgs>),
     /// Undo a change on this master
     Revert {
         /// The change's name, or the run that applied it
@@ -99,7 +102,18 @@ pub enum Command {
     /// Carry on a run that was interrupted or needs a person
     Recover(RecoverArgs),
     /// Show this master, its peers and the lock
-    Status,
+    Status {
+        /// Follow the rollout or the agent's run that is under way, and end as it does
+        #[arg(long)]
+        follow: bool,
+    },
+    /// Compare this master with the changes that it should have; exit 3 if one is lost
+    Drift,
+    /// Print the applied changes in another tool's terms
+    #[command(subcommand)]
+    Export(ExportCommand),
+    /// Serve as this master's agent; quorate.service runs this
+    Agent,
     /// Check the whole control plane; exit 3 if a check fails or cannot be made
     Health {
         /// Look again and again, for this long, until it is healthy
@@ -249,6 +263,16 @@ pub struct RecoverArgs {
     pub allow_outage: bool,
     #[command(flatten)]
     pub waiting: Waiting,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum ExportCommand {
+    /// Print the part of a ClusterConfiguration with which kubeadm keeps them
+    Kubeadm {
+        /// Print patches instead, or write them into DIR
+        #[arg(long, value_name = "DIR")]
+        patches: Option<Option<PathBuf>>,
+    },
 }
 
 #[derive(Debug, Subcommand)]

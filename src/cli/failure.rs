@@ -6,6 +6,7 @@ use serde_json::json;
 
 use super::output::{BAD, Report, paint};
 use crate::run::event::{Cause, Fault};
+use crate::run::order::Mishap;
 use crate::{cause, cluster, host};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -72,6 +73,17 @@ impl From<Fault> for Failure {
             Cause::Moot | Cause::Broke | Cause::Gated | Cause::Error => {
                 Self::new(Exit::Error, message)
             }
+        }
+    }
+}
+
+impl From<Mishap> for Failure {
+    fn from(mishap: Mishap) -> Self {
+        let advice =
+            "The run stopped there, and the lock is kept. Make room, then run `quorate recover`.";
+        match mishap {
+            Mishap::Untouched(fault) => fault.into(),
+            Mishap::Stranded(reason) => Self::new(Exit::NeedsPerson, format!("{reason}\n{advice}")),
         }
     }
 }

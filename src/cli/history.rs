@@ -59,6 +59,8 @@ fn detail(run: &Run, alive: bool) -> Result<Report, Failure> {
     if let Some(reason) = summary.break_glass {
         text += &format!("made without the lock: {reason}\n");
     }
+    text.extend(start.part.iter().map(|part| format!("part of rollout {}\n", part.rollout)));
+    text.extend(summary.snapshot.map(|path| format!("snapshot of etcd: {}\n", path.display())));
     let done = run.done()?;
     let diffs = diff::masked(&done.files, &done.side);
     text.extend(diffs.iter().map(|(_, diff)| format!("\n{}", paint_diff(diff))));

@@ -4,7 +4,9 @@ mod args;
 mod change;
 mod desk;
 mod doctor;
+mod drift;
 mod etcd;
+mod export;
 mod failure;
 mod health;
 mod history;
@@ -15,6 +17,7 @@ mod output;
 mod plan;
 mod progress;
 mod recipes;
+mod rollout;
 mod run;
 mod status;
 mod validate;
@@ -29,7 +32,7 @@ use tracing_subscriber::prelude::*;
 
 use crate::host::{detect, sandbox};
 use crate::run::master::Master;
-use args::{Cli, Command, EtcdCommand, LockCommand};
+use args::{Cli, Command, EtcdCommand, ExportCommand, LockCommand};
 use failure::{Exit, Failure};
 use output::Report;
 use wish::Wish;
@@ -80,14 +83,7 @@ fn dispatch(cli: Cli) -> Result<Report, Failure> {
 
 async fn on_master(cli: Cli) -> Result<Report, Failure> {
     let master = || {
-        if !nix::unistd::geteuid().is_root() {
-            let hint = "`plan --manifest FILE`, `edit` and `validate` work as any user.";
-            return Err(Failure::new(
-                Exit::Usage,
-                format!("this command needs root; use sudo\n{hint}"),
-            ));
-        }
-        log_to_journal();
+        start_as_root()?;
         Ok(Master::new(detect::settings(&cli.config_dir).map_err(Failure::input)?)?)
     };
     match cli.command {
@@ -109,7 +105,18 @@ async fn on_master(cli: Cli) -> Result<Report, Failure> {
             etcd::defrag(&master()?, compact, yes).await
         }
         Command::Etcd(EtcdCommand::Disarm { yes }) => etcd::disarm(&master()?, yes).await,
-        Command::Status => status::status(&master()?).await,
+        Command::Status { follow: false } => status::status(&master()?).await,
+        Command::Status { follow: true } => status::follow(&master()?).await,
+        Command::Rollout(args) => rollout::rollout(*args, master).await,
+        Command::Drift => drift::drift(&master()?).await,
+        Command::Export(ExportCommand::Kubeadm { patches }) => {
+            export::kubeadm(&master()?, patches).await
+        }
+        Command::Agent => {
+            start_as_root()?;
+            crate::agent::serve(cli.config_dir).await?;
+            Ok(Report::new("Agent", serde_json::json!({}), String::new()))
+        }
         Command::History { run } => history::history(&master()?, run.as_deref()),
         Command::Lock(LockCommand::Status) => lock::status(&master()?).await,
         Command::Lock(LockCommand::Release { reason, fenced, yes, .. }) => {
@@ -126,6 +133,18 @@ async fn on_master(cli: Cli) -> Result<Report, Failure> {
             unreachable!("these need no master")
         }
     }
+}
+
+fn start_as_root() -> Result<(), Failure> {
+    if !nix::unistd::geteuid().is_root() {
+        let hint = "`plan --manifest FILE`, `edit` and `validate` work as any user.";
+        return Err(Failure::new(
+            Exit::Usage,
+            format!("this command needs root; use sudo\n{hint}"),
+        ));
+    }
+    log_to_journal();
+    Ok(())
 }
 
 /// Without a journal, the progress on standard error is the log.

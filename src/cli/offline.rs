@@ -56,24 +56,31 @@ fn edited(
         Failure::new(exit, format!("{}: {}", label(path).display(), cause::chain(&error)))
     };
     let pod = Pod::parse(&before).map_err(blame)?;
-    let (change, elsewhere) = change.narrowed(|component| pod.container(component).is_some());
-    for component in elsewhere {
-        tell(&format!("note: the edit of {component} is not for this manifest, and is left out\n"));
+    let mut after = before.clone();
+    for pass in change.passes() {
+        let (pass, elsewhere) =
+            pass.change.narrowed(|component| pod.container(component).is_some());
+        for component in elsewhere {
+            tell(&format!(
+                "note: the edit of {component} is not for this manifest, and is left out\n"
+            ));
+        }
+        let edits = pass
+            .on(&node)
+            .map_err(|error| match error {
+                error if error.lacks_node_value() => Failure::new(
+                    Exit::Usage,
+                    format!("{error}\nPass --node-name or --node-address."),
+                ),
+                error => Failure::input(error),
+            })?
+            .edits;
+        after = manifest::edit(&after, &edits).map_err(blame)?;
+        edits
+            .iter()
+            .flat_map(|edit| notes(&pod, edit))
+            .for_each(|note| tell(&format!("note: {note}\n")));
     }
-    let edits = change
-        .on(&node)
-        .map_err(|error| match error {
-            error if error.lacks_node_value() => {
-                Failure::new(Exit::Usage, format!("{error}\nPass --node-name or --node-address."))
-            }
-            error => Failure::input(error),
-        })?
-        .edits;
-    let after = manifest::edit(&before, &edits).map_err(blame)?;
-    edits
-        .iter()
-        .flat_map(|edit| notes(&pod, edit))
-        .for_each(|note| tell(&format!("note: {note}\n")));
     if let Some(range) = &change.when.kubernetes {
         tell(&format!(
             "note: {} is for Kubernetes {range}; only a master can check that\n",

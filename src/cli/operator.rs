@@ -1,6 +1,8 @@
 //! The person at the other end: who they are, what they agree to, and their Ctrl-C.
 
+use std::cell::Cell;
 use std::io::{self, IsTerminal};
+use std::rc::Rc;
 
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
@@ -25,6 +27,8 @@ pub fn require_reachable(yes: bool) -> Result<(), Failure> {
 pub struct Operator {
     yes: bool,
     pub cancelled: watch::Receiver<bool>,
+    /// The run is in the agent's hands.
+    delegated: Rc<Cell<bool>>,
 }
 
 impl Operator {
@@ -39,7 +43,9 @@ impl Operator {
         let (mut interrupt, mut terminate) =
             (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
         let (cancel, cancelled) = watch::channel(false);
-        tokio::spawn(async move {
+        let delegated = Rc::new(Cell::new(false));
+        let is_delegated = delegated.clone();
+        tokio::task::spawn_local(async move {
             let mut next =
                 async || tokio::select! { _ = interrupt.recv() => (), _ = terminate.recv() => () };
             next().await;
@@ -48,13 +54,24 @@ impl Operator {
                 "\ninterrupted: a run that has touched this master goes on to a safe end; interrupt again to leave it\n",
             );
             next().await;
-            tell(&say(
-                Exit::NeedsPerson.word(),
-                "the run was left where it stood\nRun `quorate recover` on this master.",
-            ));
-            std::process::exit(Exit::NeedsPerson as i32);
+            let (exit, message) = match is_delegated.get() {
+                true => (
+                    Exit::Error,
+                    "the agent carries on with the run\nSee `quorate status --follow`.",
+                ),
+                false => (
+                    Exit::NeedsPerson,
+                    "the run was left where it stood\nRun `quorate recover` on this master.",
+                ),
+            };
+            tell(&say(exit.word(), message));
+            std::process::exit(exit as i32);
         });
-        Ok(Self { yes, cancelled })
+        Ok(Self { yes, cancelled, delegated })
+    }
+
+    pub fn delegate(&self) {
+        self.delegated.set(true);
     }
 
     pub fn is_asked(&self) -> bool {
@@ -62,25 +79,26 @@ impl Operator {
     }
 
     pub async fn confirm(&self, question: &str) -> Result<(), Failure> {
-        let agreed = self.yes || {
-            tell(&format!("{question} [y/N] "));
-            let answer = tokio::task::spawn_blocking(|| io::stdin().lines().next()?.ok());
-            let answer = self.unless_cancelled(answer).await.and_then(Result::ok).flatten();
-            answer
-                .is_some_and(|answer| matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"))
-        };
-        if agreed {
-            Ok(())
-        } else {
-            Err(Failure::new(Exit::Refused, "you did not agree\nNothing was changed."))
-        }
-    }
-
-    pub async fn unless_cancelled<T>(&self, work: impl Future<Output = T>) -> Option<T> {
         let mut cancelled = self.cancelled.clone();
         tokio::select! {
-            result = work => Some(result),
-            Ok(_) = cancelled.wait_for(|cancelled| *cancelled) => None,
+                    biased;
+                    answer = ask(self.yes, question) => answer,
+            Ok(_) = cancelled.wait_for(|cancelled| *cancelled) => Err(declined()),
         }
     }
+}
+
+/// Leaves Ctrl-C as it is.
+pub async fn ask(yes: bool, question: &str) -> Result<(), Failure> {
+    if yes {
+        return Ok(());
+    }
+    tell(&format!("{question} [y/N] "));
+    let answer = tokio::task::spawn_blocking(|| io::stdin().lines().next()?.ok()).await;
+    let answer = answer.ok().flatten().unwrap_or_default().trim().to_lowercase();
+    if matches!(answer.as_str(), "y" | "yes") { Ok(()) } else { Err(declined()) }
+}
+
+fn declined() -> Failure {
+    Failure::new(Exit::Refused, "you did not agree\nNothing was changed.")
 }

@@ -34,6 +34,10 @@ impl Report {
         Self { kind, json, text, verbatim: false, exit: Exit::Done, error: None, headword: None }
     }
 
+    pub fn adding(self, text: &str) -> Self {
+        Self { text: self.text + text, ..self }
+    }
+
     pub fn verbatim(self) -> Self {
         Self { verbatim: true, ..self }
     }

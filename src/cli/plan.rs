@@ -6,22 +6,29 @@ use super::args::Permits;
 use super::failure::{Exit, Failure};
 use super::output::{Report, STRONG, WARY, check_lines, paint, paint_diff};
 use super::wish::Wish;
-use crate::health::{Check, Verdict};
 use crate::plan::{Plan, Stage, diff, mask};
-use crate::run::event::{Consent, Fault, Goal};
+use crate::run::event::Consent;
 use crate::run::journal::Run;
 use crate::run::master::Master;
 use crate::run::outcomes;
-use crate::run::preflight::{self, Proposal, cluster, refusal};
-use crate::run::state::Phase;
+use crate::run::preflight::Proposal;
+use crate::run::review::Review;
 use crate::run::steps::list;
 
-/// A plan with all that the operator should know before agreeing to it.
-pub struct Review {
-    pub goal: Goal,
-    pub proposal: Proposal,
-    pub consent: Consent,
-    checks: Vec<Check>,
+pub async fn review(
+    master: &Master,
+    wish: &Wish,
+    permits: &Permits,
+    open: Option<&Run>,
+) -> Result<Review, Failure> {
+    let consent = Consent {
+        expect: permits.expect.clone(),
+
+        allow_outage: permits.allow_outage,
+        break_glass: permits.reason.clone().filter(|_| permits.break_glass),
+        ..Consent::default()
+    };
+    Ok(Review::new(master, wish.goal(master)?, consent, permits.retry, open).await?)
 }
 
 pub async fn plan(
@@ -30,8 +37,7 @@ pub async fn plan(
     permits: &Permits,
     exit_code: bool,
 ) -> Result<Report, Failure> {
-    let review =
-        Review::new(master, wish.goal(master)?, permits, master.store.open_run()?.as_ref()).await?;
+    let review = review(master, wish, permits, master.store.open_run()?.as_ref()).await?;
     let report = Report::new("Plan", review.json(master), review.text(master));
     Ok(match review.refusal().map(Failure::from) {
         Some(failure) => report.failing(failure.exit, failure.message),
@@ -41,44 +47,6 @@ pub async fn plan(
 }
 
 impl Review {
-    pub async fn new(
-        master: &Master,
-        goal: Goal,
-        permits: &Permits,
-        open: Option<&Run>,
-    ) -> Result<Self, Fault> {
-        let proposal = preflight::propose(master, &goal).await?;
-        let mut consent = Consent {
-            expect: permits.expect.clone(),
-            retry: None,
-            allow_outage: permits.allow_outage,
-            break_glass: permits.reason.clone().filter(|_| permits.break_glass),
-        };
-        let mut checks = Vec::from_iter(open.map(open_run));
-        checks.extend(
-            proposal.plan.hints.iter().map(|hint| Check::new("change", Verdict::Warn, hint)),
-        );
-        if !proposal.plan.is_empty() {
-            proposal.require_digest(&consent)?;
-            if permits.retry
-                && let Ok(board) = master.board().await
-            {
-                consent.retry =
-                    cluster::failure(master, &goal, &board).await.map(|failure| failure.who.run);
-            }
-            let own_runs = open.map(Run::lineage).unwrap_or_default();
-            checks.extend(
-                preflight::checks(master, &goal, &proposal.plan, &consent, &own_runs).await,
-            );
-        }
-        Ok(Self { goal, proposal, consent, checks })
-    }
-
-    /// What is merely unknown is left for the run to wait on.
-    pub fn refusal(&self) -> Option<Fault> {
-        refusal(self.checks.iter().filter(|check| check.verdict == Verdict::Fail))
-    }
-
     pub fn json(&self, master: &Master) -> serde_json::Value {
         let Proposal { plan, digest, version } = &self.proposal;
         let diffs = diff::masked(&plan.files, &plan.side).into_iter();
@@ -146,6 +114,7 @@ impl Review {
         let (units, outcomes) = (&profile.agents.units, self.goal.outcomes());
         let opening = [
             Some("take the cluster's lock, then plan and check again".into()),
+            master.wants_snapshot(plan).then(|| "save and verify a snapshot of etcd".into()),
             (!units.is_empty()).then(|| format!("stop {}", list(units))),
         ];
         let stages = plan.stages.iter().flat_map(|stage| stage_steps(master, plan, stage));
@@ -205,17 +174,4 @@ fn notes<'a>(master: &'a Master, plan: &Plan) -> &'a [String] {
         .as_ref()
         .filter(|_| !plan.is_empty())
         .map_or(&[], |restart| &restart.notes)
-}
-
-fn open_run(run: &Run) -> Check {
-    let summary = match run.state.phase {
-        Phase::NeedsPerson => {
-            format!("run {} needs a person; a change here takes over its lock", run.start.run)
-        }
-        _ => format!(
-            "run {} has not ended; it comes first, and this plan may then differ",
-            run.start.run
-        ),
-    };
-    Check::new("run", Verdict::Warn, summary)
 }

@@ -6,12 +6,14 @@ use super::args::{RecoverArgs, RunArgs};
 use super::desk::Desk;
 use super::failure::{Exit, Failure};
 use super::output::{Report, tell};
-use super::plan::{self, Review};
+use super::plan;
 use super::wish::Wish;
 use super::{operator, verdict};
 use crate::cluster::lock;
-use crate::run::event::{Direction, Step};
+use crate::run::applied;
+use crate::run::event::{Direction, Goal, Step};
 use crate::run::master::Master;
+use crate::run::order::{Outcomes, Task};
 use crate::run::state::Phase;
 
 pub async fn change(
@@ -26,23 +28,26 @@ pub async fn change(
     let desk = Desk::new(master, &options.waiting)?;
     // With nothing to do, not even the state directory is made.
     let mut turn = if master.store.exists() { Some(desk.await_turn().await?) } else { None };
-    if let Some(mut run) =
-        master.store.open_run()?.filter(|run| run.state.phase != Phase::NeedsPerson)
+    if let Some(run) = master.store.open_run()?.filter(|run| run.state.phase != Phase::NeedsPerson)
+        && let Some(held) = turn.take()
     {
         let direction = run.state.natural_direction();
-        desk.resume(&mut run, direction, false).await?;
+        let task = desk.agree_to_resume(&run, direction, false).await?;
         if direction == Direction::Forward && wish.is(&run.start.goal) {
-            return desk.see_through(run, turn, direction, verify_wait).await;
+            return desk.see_through(task, held, direction, verify_wait).await;
         }
-        desk.drive(&mut run).await?;
+        let run = master.store.run(&desk.submit(task, held, Outcomes::Skip).await?.run)?;
         tell(&format!("run {}: {}\n\n", run.start.run, verdict::standing(&run, false)));
+        turn = Some(desk.await_turn().await?);
     }
     // What is still open cannot end by itself. This change may be what it needs.
     let stuck = master.store.open_run()?;
 
-    let mut review =
-        Review::new(master, wish.goal(master)?, &options.permits, stuck.as_ref()).await?;
+    let mut review = plan::review(master, &wish, &options.permits, stuck.as_ref()).await?;
     if review.proposal.plan.is_empty() {
+        if let Goal::Revert { change, .. } = &review.goal {
+            applied::withdraw(&master.store, &change.name, &operator::name())?;
+        }
         return Ok(match &stuck {
             Some(run) => verdict::report(run, None, Direction::Forward),
             None => verdict::unchanged(master, Some(&review.goal), review.text(master)),
@@ -56,29 +61,19 @@ pub async fn change(
     if desk.operator.is_asked() {
         review.consent.expect = Some(review.proposal.digest.clone());
     }
-    if turn.is_none() {
-        turn = Some(desk.await_turn().await?);
-        if master.store.open_run()?.is_some() {
-            return Err(Failure::new(
-                Exit::Refused,
-                "another run began on this master meanwhile; see `quorate status`",
-            ));
-        }
-    }
-    let run = master.store.begin(
-        &master.settings.node,
-        &operator::name(),
-        review.goal,
-        review.consent,
-        stuck.as_ref(),
-    )?;
-    desk.see_through(run, turn, Direction::Forward, verify_wait).await
+    let turn = match turn {
+        Some(turn) => turn,
+        None => desk.await_turn().await?,
+    };
+    let stuck = stuck.map(|run| run.start.run);
+    let task = Task::Begin { goal: review.goal.into(), consent: review.consent, stuck, part: None };
+    desk.see_through(task, turn, Direction::Forward, verify_wait).await
 }
 
 pub async fn recover(master: &Master, options: RecoverArgs) -> Result<Report, Failure> {
     let desk = Desk::new(master, &options.waiting)?;
     let turn = desk.await_turn().await?;
-    let Some(mut run) = master.store.open_run()? else { return acknowledge(master).await };
+    let Some(run) = master.store.open_run()? else { return acknowledge(master).await };
     let direction = match (options.finish, options.undo) {
         (true, _) => Direction::Forward,
         (_, true) => Direction::Undo,
@@ -91,9 +86,9 @@ pub async fn recover(master: &Master, options: RecoverArgs) -> Result<Report, Fa
         );
         return Err(Failure::new(Exit::Refused, message));
     }
-    desk.resume(&mut run, direction, options.allow_outage).await?;
+    let task = desk.agree_to_resume(&run, direction, options.allow_outage).await?;
     let heir = !run.start.inherits.is_empty();
-    let report = desk.see_through(run, Some(turn), direction, None).await?;
+    let report = desk.see_through(task, turn, direction, None).await?;
     // A corrective run that came to nothing leaves the run before it as it was.
     Ok(match master.store.open_run()?.filter(|_| heir) {
         Some(stuck) => verdict::report(&stuck, None, Direction::Forward),

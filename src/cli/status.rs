@@ -4,21 +4,48 @@ use serde_json::{Value, json};
 
 use super::failure::Failure;
 use super::output::{BAD, GOOD, Report, STRONG, WARY, paint, table, word};
-use super::{lock, verdict};
+use super::progress::Progress;
+use super::{desk, lock, rollout, verdict};
+use crate::agent::client::{Client, Heard};
 use crate::cause;
 use crate::change::Component;
 use crate::cluster::records::Board;
+use crate::cluster::rollout::Phase;
 use crate::health::gate::Copy;
 use crate::health::local::Node;
 use crate::health::peers::{self, Survey};
 use crate::host::agents;
 use crate::host::systemd::{Systemd, UnitState};
+use crate::run::event::Direction;
 use crate::run::master::Master;
+use crate::run::order::Ending;
 
 struct Row {
     name: String,
     local: bool,
     components: Vec<(Component, Copy)>,
+}
+
+/// With nothing under way, this is `status`.
+pub async fn follow(master: &Master) -> Result<Report, Failure> {
+    let board = master.board().await.unwrap_or_default();
+    if let Some(newest) =
+        board.rollouts.recent.last().filter(|rollout| !matches!(rollout.phase, Phase::Ended(_)))
+    {
+        return rollout::follow(master, &newest.id).await;
+    }
+    let heard = match Client::connect().await {
+        Some(agent) => agent.follow(&Progress::default()).await,
+        None => Heard::Nothing,
+    };
+    match heard {
+        Heard::Nothing => status(master).await,
+        Heard::Silence => Err(desk::agent_went_away()),
+        Heard::Result(result) => {
+            let Ending { run, lacking } = result?;
+            Ok(verdict::report(&master.store.run(&run)?, lacking, Direction::Forward))
+        }
+    }
 }
 
 pub async fn status(master: &Master) -> Result<Report, Failure> {
@@ -56,8 +83,26 @@ pub async fn status(master: &Master) -> Result<Report, Failure> {
         lock::text,
     );
 
+    let serving = Client::connect().await.is_some();
+    let live: Vec<_> =
+        board.iter().flat_map(|board| &board.agents).map(|agent| &agent.node).collect();
+    text += if serving { "the agent runs" } else { "the agent does not run" };
+    text += &if live.is_empty() {
+        "\n".into()
+    } else {
+        format!("; live agents: {}\n", crate::run::steps::list(&live))
+    };
+    let newest = board
+        .iter()
+        .flat_map(|board| &board.rollouts.recent)
+        .rfind(|rollout| !rollout.terms.dry_run);
+    text.extend(newest.map(|newest| rollout::headline(newest) + "\n"));
+
     let json = json!({
         "node": name,
+        "agentRuns": serving,
+        "liveAgents": live,
+        "rollout": newest.map(|r| json!({"id": r.id, "change": r.change, "state": r.state()})),
         "profile": profile,
         "masters": rows.iter().map(Row::json).collect::<Vec<_>>(),
         "agents": units,

@@ -50,6 +50,8 @@ pub struct Summary<'a> {
     rollback_failure: Option<&'a str>,
     pub break_glass: Option<&'a str>,
     pending_masters: Option<&'a [String]>,
+    rollout: Option<&'a str>,
+    pub snapshot: Option<&'a std::path::Path>,
     verify: Vec<Value>,
 }
 
@@ -77,6 +79,8 @@ pub fn summary(run: &Run, alive: bool) -> Summary<'_> {
         rollback_failure: state.later_fault.as_ref().map(|fault| fault.message.as_str()),
         break_glass: start.consent.break_glass.as_deref().filter(|_| state.unlocked),
         pending_masters: None,
+        rollout: start.part.as_ref().map(|part| part.rollout.as_str()),
+        snapshot: state.snapshot.as_deref(),
         verify: state.outcomes.iter().map(finding).collect(),
     }
 }

@@ -2,9 +2,10 @@
 
 use super::failure::{Exit, Failure};
 use crate::change::Change;
+use crate::run::applied;
 use crate::run::event::Goal;
+use crate::run::journal::Run;
 use crate::run::master::Master;
-use crate::run::state::{Outcome, Phase};
 use crate::yaml;
 
 pub enum Wish {
@@ -25,38 +26,37 @@ impl Wish {
 
     pub fn goal(&self, master: &Master) -> Result<Goal, Failure> {
         let name = match self {
+            Self::Apply(change) if change.has_passes() => {
+                let why = format!(
+                    "{} has passes, each of which must reach every master before the next",
+                    change.name
+                );
+                return Err(Failure::new(
+                    Exit::Usage,
+                    format!("{why}\nUse `quorate rollout`, with --dry-run for the plan."),
+                ));
+            }
             Self::Apply(change) => return Ok(Goal::Apply(change.clone())),
             Self::Revert(name) => name,
         };
-        let mut runs = master.store.runs()?;
-        // A run that a corrective change took over may have left its edit in place.
-        runs.retain(|run| {
-            matches!(run.start.goal, Goal::Apply(_))
-                && matches!(run.state.phase, Phase::Ended(Outcome::Applied | Outcome::Superseded))
-        });
-        let named = || {
-            runs.iter()
-                .rev()
-                .filter(|run| [&run.start.run, &run.start.goal.change().name].contains(&name))
-        };
-        // A later run that only restarted has no old bytes to go back to.
-        let edited = named().find(|run| {
-            run.state.planned.as_ref().is_some_and(|plan| plan.paths().next().is_some())
-        });
-        match (edited, named().next()) {
-            (Some(run), _) => Ok(Goal::Revert {
-                run: run.start.run.clone(),
-                change: run.start.goal.change().clone(),
-            }),
+        let runs = master.store.runs()?;
+        let named =
+            || applied::applying(&runs).filter(|run| run.start.run == *name || run.name() == name);
+        if named().any(|run| run.name() == name && run.pass() > 0) {
+            let why = format!("{name} has passes, which one master cannot undo by itself");
+            return Err(Failure::new(
+                Exit::Refused,
+                format!("{why}\nUse `quorate rollout revert {name}`."),
+            ));
+        }
+        match (named().find_map(Run::reverse), named().next()) {
+            (Some(goal), _) => Ok(goal),
             (None, Some(_)) => Err(Failure::new(
                 Exit::Refused,
                 format!("{name} changed no file here, so there is no backup to go back to"),
             )),
             (None, None) => {
-                let near = yaml::nearest(
-                    name,
-                    runs.iter().map(|run| run.start.goal.change().name.as_str()),
-                );
+                let near = yaml::nearest(name, applied::applying(&runs).map(Run::name));
                 let hint = near.map_or("See `quorate history`.".into(), |near| {
                     format!("Did you mean `{near}`?")
                 });

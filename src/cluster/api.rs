@@ -220,6 +220,20 @@ impl Api {
         Ok(None)
     }
 
+    /// The object must have a name, so that trying the next server cannot make two.
+    pub async fn create(&self, path: &str, object: &Value) -> Result<(), Error> {
+        let servers = self.servers.borrow().clone();
+        let mut reasons = Vec::new();
+        for server in servers {
+            match self.http.post(&format!("{server}{path}"), object).await {
+                Ok(reply) if matches!(reply.status, 200..300 | 409) => return Ok(()),
+                Ok(reply) => reasons.push(format!("{server}: HTTP {}", reply.status)),
+                Err(reason) => reasons.push(format!("{server}: {reason}")),
+            }
+        }
+        Err(Error::Unavailable { service: "the Kubernetes API", reasons })
+    }
+
     /// `None` for an object that does not exist.
     async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>, Error> {
         let failed = |reason| Error::Request { path: path.into(), reason };

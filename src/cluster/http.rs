@@ -1,4 +1,4 @@
-//! One GET with a deadline, for the API and for health endpoints.
+//! One request with a deadline, for the API and for health endpoints.
 
 use std::time::Duration;
 
@@ -57,12 +57,25 @@ impl Http {
         headers: &[(String, String)],
         within: Duration,
     ) -> Result<Reply, String> {
+        let request = headers
+            .iter()
+            .fold(http::Request::get(url), |request, (name, value)| request.header(name, value));
+        self.send(request, Body::empty(), within).await
+    }
+
+    pub async fn post(&self, url: &str, object: &serde_json::Value) -> Result<Reply, String> {
+        let request = http::Request::post(url).header("content-type", "application/json");
+        self.send(request, object.to_string().into_bytes().into(), PATIENCE).await
+    }
+
+    async fn send(
+        &self,
+        request: http::request::Builder,
+        body: Body,
+        within: Duration,
+    ) -> Result<Reply, String> {
         let exchange = async {
-            let mut request = http::Request::get(url).header("user-agent", "quorate");
-            for (name, value) in headers {
-                request = request.header(name, value);
-            }
-            let response = self.0.send(request.body(Body::empty())?).await?;
+            let response = self.0.send(request.header("user-agent", "quorate").body(body)?).await?;
             let status = response.status().as_u16();
             let date = response
                 .headers()

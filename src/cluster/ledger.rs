@@ -3,13 +3,19 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
 use super::Error;
 use super::etcd::Etcd;
 use super::etcd::wire::{self, KeyValue, request_op::Request};
 use super::records::{Board, Lock, Override, Write};
+use super::rollout::Rollouts;
 use super::seal::{Key, Place};
 
 const PREFIX: &str = "/quorate/state/";
+/// Records that are too large to read at every look, by rollout.
+const PAPERS: &str = "/quorate/rollouts/";
 const LOCK: &str = "/quorate/state/lock";
 
 pub struct Ledger {
@@ -21,7 +27,7 @@ type Stored = BTreeMap<String, KeyValue>;
 
 impl Ledger {
     pub async fn read(&self) -> Result<Board, Error> {
-        Ok(decode(&self.key, &self.fetch().await?))
+        Ok(decode(&self.key, &self.fetch(PREFIX).await?))
     }
 
     /// Carries out what `decide` makes of the board, provided that neither the lock nor any key it
@@ -32,7 +38,7 @@ impl Ledger {
         mut decide: impl FnMut(&Board) -> (Vec<Write>, T),
     ) -> Result<T, Error> {
         for _ in 0..20 {
-            let stored = self.fetch().await?;
+            let stored = self.fetch(PREFIX).await?;
             let (writes, answer) = decide(&decode(&self.key, &stored));
             let (transaction, complete) = encode(&self.key, &stored, &writes);
             if transaction.success.is_empty() || (self.etcd.commit(&transaction).await? && complete)
@@ -43,9 +49,78 @@ impl Ledger {
         Err(Error::Contended)
     }
 
-    async fn fetch(&self) -> Result<Stored, Error> {
-        let entries = self.etcd.list(PREFIX).await?.into_iter();
+    /// As `update`, for the rollouts alone. Papers go with the rollout that they belong to.
+    pub async fn update_rollouts<T>(
+        &self,
+        mut decide: impl FnMut(&mut Rollouts, &Board) -> T,
+    ) -> Result<T, Error> {
+        let decide = |board: &Board| {
+            let mut rollouts = board.rollouts.clone();
+            let answer = decide(&mut rollouts, board);
+            let dropped = &board.rollouts.ids() - &rollouts.ids();
+            (
+                Vec::from_iter((rollouts != board.rollouts).then_some(Write::Rollouts(rollouts))),
+                (answer, dropped),
+            )
+        };
+        let (answer, dropped) = self.update(decide).await?;
+        for id in dropped {
+            self.discard(&id).await;
+        }
+        Ok(answer)
+    }
+
+    pub async fn file(
+        &self,
+        rollout: &str,
+        name: &str,
+        paper: &impl Serialize,
+    ) -> Result<(), Error> {
+        let folder = format!("{PAPERS}{rollout}/");
+        let target = [(format!("{folder}{name}"), Some(serde_json::json!(paper)), 0)];
+        for _ in 0..20 {
+            let (transaction, complete) =
+                transact(&self.key, &self.fetch(&folder).await?, &target, None);
+            if self.etcd.commit(&transaction).await? && complete {
+                return Ok(());
+            }
+        }
+        Err(Error::Contended)
+    }
+
+    pub async fn paper<T: DeserializeOwned>(&self, rollout: &str, name: &str) -> Result<T, Error> {
+        let key = format!("{PAPERS}{rollout}/{name}");
+        let stored = self.fetch(&format!("{PAPERS}{rollout}/")).await?;
+        let entry =
+            stored.get(&key).ok_or_else(|| Error::Record(format!("{key} is not in etcd")))?;
+        let place = Place { key: &key, created: entry.create_revision, version: entry.version };
+        self.key
+            .open(place, &entry.value)
+            .map_err(|reason| Error::Record(format!("{key}: {reason}")))
+    }
+
+    /// Papers that stay behind do no harm, so a failure is not reported.
+    pub async fn discard(&self, rollout: &str) {
+        let _ = self.etcd.clear(&format!("{PAPERS}{rollout}/")).await;
+    }
+
+    pub async fn watch(&self) -> Result<Watch, Error> {
+        Ok(Watch(self.etcd.watch(PREFIX).await?))
+    }
+
+    async fn fetch(&self, prefix: &str) -> Result<Stored, Error> {
+        let entries = self.etcd.list(prefix).await?.into_iter();
         Ok(entries.map(|entry| (String::from_utf8_lossy(&entry.key).into(), entry)).collect())
+    }
+}
+
+/// A hint that the board has changed. It is no substitute for reading it now and then.
+pub struct Watch(tonic::Streaming<wire::Empty>);
+
+impl Watch {
+    /// `false` once the watch has broken.
+    pub async fn changed(&mut self) -> bool {
+        matches!(self.0.message().await, Ok(Some(_)))
     }
 }
 
@@ -63,6 +138,8 @@ fn decode(key: &Key, stored: &Stored) -> Board {
                 Ok(())
             }
             ("present", _) => key.open(place, value).map(|who| board.present.push(who)),
+            ("agent", _) => key.open(place, value).map(|who| board.agents.push(who)),
+            ("rollouts", "") => key.open(place, value).map(|all| board.rollouts = all),
             ("down", _) => key.open(place, value).map(|who| board.down.push(who)),
             ("proof", _) => key.open(place, value).map(|proof| board.proofs.push(proof)),
             ("override", _) => key.open(place, value).map(|record| board.overrides.push(record)),
@@ -77,10 +154,18 @@ fn decode(key: &Key, stored: &Stored) -> Board {
     board
 }
 
-/// The transaction for `writes`, and whether it is the whole of them. A seal covers the revision
-/// that created its key, so missing keys are first created empty, which reads as absent.
 fn encode(key: &Key, stored: &Stored, writes: &[Write]) -> (wire::TxnRequest, bool) {
-    let changes: Vec<_> = writes.iter().map(target).collect();
+    transact(key, stored, &writes.iter().map(target).collect::<Vec<_>>(), Some(LOCK))
+}
+
+/// The transaction for `changes`, and whether it is the whole of them. A seal covers the revision
+/// that created its key, so missing keys are first created empty, which reads as absent.
+fn transact(
+    key: &Key,
+    stored: &Stored,
+    changes: &[Target],
+    unchanged: Option<&str>,
+) -> (wire::TxnRequest, bool) {
     let missing = |(name, body, _): &&Target| body.is_some() && !stored.contains_key(name);
     let complete = !changes.iter().any(|change| missing(&change));
 
@@ -92,7 +177,7 @@ fn encode(key: &Key, stored: &Stored, writes: &[Write]) -> (wire::TxnRequest, bo
             mod_revision: Some(stored.get(name).map_or(0, |entry| entry.mod_revision)),
         });
     };
-    guard(LOCK);
+    unchanged.into_iter().for_each(&mut guard);
     let mut requests = Vec::new();
     for (name, body, lease) in changes.iter().filter(|change| complete || missing(change)) {
         guard(name);
@@ -106,9 +191,10 @@ fn encode(key: &Key, stored: &Stored, writes: &[Write]) -> (wire::TxnRequest, bo
                 put(key.seal(place, body))
             }
             (Some(_), None) => put(Vec::new()),
-            (None, Some(_)) => {
-                Request::Delete(wire::DeleteRangeRequest { key: name.as_str().into() })
-            }
+            (None, Some(_)) => Request::Delete(wire::DeleteRangeRequest {
+                key: name.as_str().into(),
+                range_end: Vec::new(),
+            }),
             (None, None) => continue,
         });
     }
@@ -127,6 +213,8 @@ fn target(write: &Write) -> Target {
         Write::Lock(holder) => ("lock".into(), Some(json!(holder))),
         Write::Unlock => ("lock".into(), None),
         Write::Present { who, .. } => (format!("present/{}", who.run), Some(json!(who))),
+        Write::Attend { who, .. } => (format!("agent/{}", who.node), Some(json!(who))),
+        Write::Rollouts(all) => ("rollouts".into(), Some(json!(all))),
         Write::Down(who) => (format!("down/{}", who.node), Some(json!(who))),
         Write::Up { node } => (format!("down/{node}"), None),
         Write::Fail { change, failure } => (format!("failed/{change}"), Some(json!(failure))),
@@ -135,7 +223,11 @@ fn target(write: &Write) -> Target {
         Write::Record(record) => (of_override(record), Some(json!(record))),
         Write::Forget(record) => (of_override(record), None),
     };
-    let lease = if let Write::Present { lease, .. } = write { *lease } else { 0 };
+    let lease = if let Write::Present { lease, .. } | Write::Attend { lease, .. } = write {
+        *lease
+    } else {
+        0
+    };
     (format!("{PREFIX}{path}"), body, lease)
 }
 

@@ -9,6 +9,7 @@ pub mod lock;
 pub mod network;
 pub mod presence;
 pub mod records;
+pub mod rollout;
 pub mod seal;
 mod tls;
 
@@ -27,6 +28,8 @@ pub enum Error {
     NoSpace,
     #[error("quorate's records in etcd kept changing while they were being updated")]
     Contended,
+    #[error("{0}")]
+    Record(String),
     #[error("GET {path}: {reason}")]
     Request { path: String, reason: String },
 }

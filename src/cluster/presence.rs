@@ -1,5 +1,5 @@
-//! The leased key that shows a run to be alive and gives it its place in the queue. It never
-//! decides who holds the lock.
+//! The leased key that shows a run or an agent to be alive, and gives a run its place in the queue.
+//! It never decides who holds the lock.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -9,7 +9,7 @@ use tokio::task::{JoinHandle, spawn_local};
 
 use super::Error;
 use super::ledger::Ledger;
-use super::records::{Claimant, Write};
+use super::records::Write;
 
 const TTL: Duration = Duration::from_secs(10);
 
@@ -20,7 +20,11 @@ pub struct Presence {
 }
 
 impl Presence {
-    pub async fn announce(ledger: Rc<Ledger>, who: Claimant) -> Result<Self, Error> {
+    /// `who` makes the record for a lease.
+    pub async fn announce(
+        ledger: Rc<Ledger>,
+        who: impl Fn(i64) -> Write + 'static,
+    ) -> Result<Self, Error> {
         let lease = Rc::new(Cell::new(publish(&ledger, &who).await?));
         let keeper = spawn_local(keep(ledger.clone(), who, lease.clone()));
         Ok(Self { ledger, lease, keeper })
@@ -39,12 +43,12 @@ impl Drop for Presence {
     }
 }
 
-async fn publish(ledger: &Ledger, who: &Claimant) -> Result<i64, Error> {
+async fn publish(ledger: &Ledger, who: &impl Fn(i64) -> Write) -> Result<i64, Error> {
     let lease = ledger.etcd.grant(TTL).await?;
-    ledger.update(|_| (vec![Write::Present { who: who.clone(), lease }], lease)).await
+    ledger.update(|_| (vec![who(lease)], lease)).await
 }
 
-async fn keep(ledger: Rc<Ledger>, who: Claimant, lease: Rc<Cell<i64>>) {
+async fn keep(ledger: Rc<Ledger>, who: impl Fn(i64) -> Write, lease: Rc<Cell<i64>>) {
     loop {
         tokio::time::sleep(TTL / 5).await;
         // A pause or an outage can outlast the lease.

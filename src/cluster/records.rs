@@ -7,6 +7,7 @@ use std::net::IpAddr;
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
+use super::rollout::Rollouts;
 use crate::change::Component;
 
 /// A proof stands in for mirror pods for as long as they may lag.
@@ -52,6 +53,14 @@ pub struct Proof {
     pub changes: BTreeSet<String>,
 }
 
+/// A master whose agent is alive.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Attendant {
+    pub node: String,
+    pub address: Option<IpAddr>,
+    pub version: String,
+}
+
 /// A person going around the lock.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Override {
@@ -86,6 +95,8 @@ pub struct Board {
     pub proofs: Vec<Proof>,
     /// Oldest first.
     pub overrides: Vec<Override>,
+    pub agents: Vec<Attendant>,
+    pub rollouts: Rollouts,
     /// Keys that were ignored, each with the reason.
     pub rejected: Vec<String>,
 }
@@ -103,11 +114,17 @@ pub enum Write {
     Prove(Proof),
     Record(Override),
     Forget(Override),
+    Attend { who: Attendant, lease: i64 },
+    Rollouts(Rollouts),
 }
 
 impl Board {
     pub fn is_present(&self, run: &str) -> bool {
         self.present.iter().any(|who| who.run == run)
+    }
+
+    pub fn has_agent(&self, node: &str) -> bool {
+        self.agents.iter().any(|agent| agent.node == node)
     }
 
     /// Those in the queue, first first.

@@ -97,6 +97,12 @@ pub fn kubelet_flag(name: &str) -> Option<String> {
     })
 }
 
+pub fn is_running(program: &str) -> bool {
+    let directories = fs::read_dir("/proc").into_iter().flatten().flatten();
+    let mut programs = directories.filter_map(|entry| argv(&entry.path())?.into_iter().next());
+    programs.any(|path| Path::new(&path).ends_with(program))
+}
+
 fn argv(directory: &Path) -> Option<Vec<String>> {
     let cmdline = fs::read(directory.join("cmdline")).ok()?;
     Some(String::from_utf8_lossy(&cmdline).split_terminator('\0').map(Into::into).collect())

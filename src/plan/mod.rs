@@ -3,10 +3,14 @@
 
 pub mod diff;
 mod drafts;
+pub mod drift;
 mod facts;
+pub mod kubeadm;
 pub mod mask;
+mod passes;
 mod revert;
 pub mod rewrite;
+pub mod secrets;
 mod side;
 mod stages;
 #[cfg(test)]
@@ -23,6 +27,7 @@ use crate::manifest::{self, Pod};
 use crate::profile::Profile;
 use drafts::Drafts;
 pub use facts::{Appended, Facts, Running, Source};
+pub use passes::passes;
 pub use revert::{Done, revert};
 pub use side::{Disk, Entry, SideEdit};
 pub use stages::Stage;

@@ -60,10 +60,13 @@ impl Entry {
     }
 
     fn looks_secret(&self) -> bool {
-        let text = str::from_utf8(self.content.as_deref().unwrap_or_default());
-        let text = text.map(str::to_lowercase);
-        text.map_or(true, |text| SECRET_MARKS.iter().any(|mark| text.contains(mark)))
+        str::from_utf8(self.content.as_deref().unwrap_or_default()).map_or(true, looks_secret)
     }
+}
+
+pub fn looks_secret(text: &str) -> bool {
+    let text = text.to_lowercase();
+    SECRET_MARKS.iter().any(|mark| text.contains(mark))
 }
 
 /// The side files of one plan, those that are right already among them.
@@ -115,6 +118,12 @@ impl<'a> Sides<'a> {
         let (content, private) = match &file.body {
             Body::Directory => (None, false),
             Body::Content(text) => (Some(text.clone().into_bytes()), false),
+            Body::Template(text, keys) => {
+                let fill = |text: String, (placeholder, path): (&String, &PathBuf)| {
+                    self.key(path).map(|key| text.replace(placeholder, &key))
+                };
+                (Some(keys.iter().try_fold(text.clone(), fill)?.into_bytes()), true)
+            }
             Body::Source(path) => {
                 let source = self.disk.look(path)?.filter(|source| !source.is_directory());
                 let source = source
@@ -145,6 +154,23 @@ impl<'a> Sides<'a> {
             }
         };
         Ok((new, secret))
+    }
+
+    /// One word, so that it cannot break the file around it and end up in a parser's error.
+    fn key(&self, path: &Path) -> Result<String, String> {
+        let wrong = |what: &str| format!("its key, {}, {what}", path.display());
+        let file = self.disk.look(path)?.filter(|file| !file.is_directory());
+        let file = file.ok_or_else(|| wrong("is no file on this master"))?;
+        let key = file.content.as_deref().unwrap_or_default().trim_ascii();
+        if !file.is_private() {
+            Err(wrong("can be read by every user; chmod it to 0600"))
+        } else if key.is_empty()
+            || !key.iter().all(|c| c.is_ascii_alphanumeric() || b"+/=_.-".contains(c))
+        {
+            Err(wrong("must be one line of base64 or hex"))
+        } else {
+            Ok(String::from_utf8_lossy(key).into())
+        }
     }
 
     /// Adds the directories that the files need, and refuses to remove one that is not empty.

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
+use super::agent::AgentSettings;
 use super::{ApiVersion, Error, EtcdAccess, Profile};
 use crate::yaml;
 
@@ -71,6 +72,8 @@ pub struct Fragment {
     etcd: EtcdAccess,
     gates: BTreeMap<String, Blocks>,
     timeouts: TimeoutsFragment,
+    snapshots: Option<usize>,
+    agent: AgentSettings,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -120,6 +123,9 @@ pub struct Settings {
     pub key_file: Option<PathBuf>,
     pub gates: BTreeMap<String, Blocks>,
     pub timeouts: Timeouts,
+    /// How many snapshots of etcd to keep. With none, none is taken.
+    pub snapshots: usize,
+    pub agent: AgentSettings,
 }
 
 impl EtcdAccess {
@@ -149,6 +155,7 @@ impl Fragment {
         if let Some(name) = fragment.gates.keys().find(|name| !CHECKS.contains(&name.as_str())) {
             return Err(Error::Invalid(yaml::unknown("gate", name, &CHECKS)));
         }
+        fragment.agent.validate()?;
         Ok(fragment)
     }
 
@@ -165,6 +172,8 @@ impl Fragment {
             kubeconfig: self.kubeconfig.or(base.kubeconfig),
             side_files: [base.side_files, self.side_files].concat(),
             etcd: self.etcd.over(base.etcd),
+            snapshots: self.snapshots.or(base.snapshots),
+            agent: self.agent.over(base.agent),
             gates: base.gates.into_iter().chain(self.gates).collect(),
             timeouts: TimeoutsFragment {
                 settle: ours.settle.or(theirs.settle),
@@ -226,6 +235,8 @@ impl Fragment {
             key_file: self.key_file,
             gates,
             timeouts,
+            snapshots: self.snapshots.unwrap_or(3),
+            agent: self.agent,
         })
     }
 }

@@ -1,7 +1,9 @@
 //! Profiles: how one kind of master keeps its manifests, restarts, and reaches its cluster.
 
+pub mod agent;
 pub mod config;
 pub mod environment;
+pub mod window;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;

@@ -31,6 +31,18 @@ pub struct Start {
     pub consent: Consent,
     /// Runs that needed a person, whose lock and stopped agents this run takes over; newest first.
     pub inherits: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub part: Option<Part>,
+}
+
+/// A run's place in a rollout.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Part {
+    pub rollout: String,
+    pub round: u32,
+    /// The pass of the change that the run applies or reverts.
+    pub pass: usize,
+    pub irreversible: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -51,6 +63,9 @@ pub struct Consent {
     pub allow_outage: bool,
     /// The reason given with `--break-glass`.
     pub break_glass: Option<String>,
+    /// A rollout is undoing a change that failed, and that every other copy may be dying of.
+    #[serde(default)]
+    pub after_failure: bool,
 }
 
 /// Every later line.
@@ -104,6 +119,14 @@ pub enum Event {
     /// What came of the change's `verify` list, after the run had ended.
     Outcomes {
         outcomes: Vec<Finding>,
+    },
+    /// A revert found the change gone already, so it is no longer watched for drift.
+    Withdrawn {
+        user: String,
+    },
+    /// A verified snapshot of etcd is on disk.
+    Snapshot {
+        path: PathBuf,
     },
 }
 

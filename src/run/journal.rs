@@ -73,6 +73,15 @@ impl Run {
         Ok(())
     }
 
+    pub fn name(&self) -> &str {
+        &self.start.goal.change().name
+    }
+
+    /// A run outside a rollout is its change's only pass.
+    pub fn pass(&self) -> usize {
+        self.start.part.as_ref().map_or(0, |part| part.pass)
+    }
+
     /// This run, and those that it took over from.
     pub fn lineage(&self) -> Vec<String> {
         [std::slice::from_ref(&self.start.run), &self.start.inherits].concat()

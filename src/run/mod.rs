@@ -1,13 +1,17 @@
 //! The journalled state machine that carries a plan out on this master, or undoes it.
 
+pub mod applied;
 mod backups;
+pub mod drift;
 pub mod driver;
 pub mod event;
 pub mod journal;
 pub mod master;
+pub mod order;
 pub mod outcomes;
 pub mod preflight;
 pub mod report;
+pub mod review;
 pub mod state;
 pub mod steps;
 pub mod store;

@@ -67,10 +67,8 @@ impl<'a> Voice<'a> {
     }
 }
 
-#[cfg(test)]
 pub struct Silent;
 
-#[cfg(test)]
 impl Reporter for Silent {
     fn begin(&self, _: &str) {}
     fn detail(&self, _: &str) {}

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::event::{Consent, FORMAT, Goal, Start};
+use super::event::{Consent, FORMAT, Goal, Part, Start};
 use super::journal::Run;
 use super::state::{Outcome, Phase};
 use crate::cluster::etcd::Member;
@@ -23,6 +23,13 @@ pub struct Turn(#[expect(dead_code, reason = "held for its lock")] File);
 struct Remembered {
     format: u32,
     members: Vec<Member>,
+}
+
+/// For a run or a rollout.
+pub fn new_id(at: Timestamp) -> Result<String, Error> {
+    let salt = ring::rand::generate::<[u8; 4]>(&ring::rand::SystemRandom::new())
+        .map_err(|_| Error::Unrecognised("the kernel gives no random numbers".into()))?;
+    Ok(format!("{}-{}", at.strftime("%Y%m%d-%H%M%S"), hex::encode(salt.expose())))
 }
 
 impl Store {
@@ -83,11 +90,10 @@ impl Store {
         goal: Goal,
         consent: Consent,
         stuck: Option<&Run>,
+        part: Option<Part>,
     ) -> Result<Run, Error> {
         let at = Timestamp::now();
-        let salt = ring::rand::generate::<[u8; 4]>(&ring::rand::SystemRandom::new())
-            .map_err(|_| Error::Unrecognised("the kernel gives no random numbers".into()))?;
-        let id = format!("{}-{}", at.strftime("%Y%m%d-%H%M%S"), hex::encode(salt.expose()));
+        let id = new_id(at)?;
         let start = Start {
             format: FORMAT,
             run: id.clone(),
@@ -99,6 +105,7 @@ impl Store {
             goal,
             consent,
             inherits: stuck.map(Run::lineage).unwrap_or_default(),
+            part,
         };
         Run::create(self.root.join("runs").join(id), start)
     }

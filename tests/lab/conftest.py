@@ -6,9 +6,9 @@ from typing import Any
 
 import pytest
 
-from harness import Cluster, lab
+from harness import Cluster, agent, lab
 
-KINDS = (*lab.KINDS, lab.EXTERNAL)
+KINDS = (*lab.KINDS, lab.EXTERNAL, lab.ONE_MASTER, lab.FIVE_MASTERS)
 KEEP = os.environ.get("LAB_KEEP") == "1"
 # Set while a test has the lab, and left set if it fails.
 SPOILED = pytest.StashKey[bool]()
@@ -68,3 +68,11 @@ def cluster(request: pytest.FixtureRequest) -> Iterator[Cluster]:
     yield cluster
     cluster.kill_started()
     session[SPOILED] = not request.node.stash.get(PASSED, False)
+
+
+@pytest.fixture
+def agents(cluster: Cluster) -> Iterator[None]:
+    """quorate.service runs on every master, for this test alone."""
+    agent.start(cluster)
+    yield
+    agent.stop(cluster)

@@ -104,6 +104,30 @@ impl Etcd {
             .alarms)
     }
 
+    /// Only the leader can be asked.
+    pub async fn move_leader(&self, leader: &Member, target_id: u64) -> Result<(), String> {
+        let ask = |c| async move {
+            MaintenanceClient::new(c).move_leader(wire::MoveLeaderRequest { target_id }).await
+        };
+        self.one(&leader.endpoint, ask).await.map(drop)
+    }
+
+    /// A member's whole database, followed by its SHA-256.
+    pub async fn snapshot(
+        &self,
+        member: &Member,
+        to: &mut impl std::io::Write,
+    ) -> Result<(), String> {
+        let ask = move |c| async move {
+            let mut parts = MaintenanceClient::new(c).snapshot(wire::Empty {}).await?.into_inner();
+            while let Some(part) = parts.message().await? {
+                to.write_all(&part.blob)?;
+            }
+            Ok(tonic::Response::new(()))
+        };
+        self.one_within(&member.endpoint, WHOLE_READ, ask).await
+    }
+
     /// Each kind once.
     pub async fn alarms(&self) -> Result<Vec<String>, Error> {
         let raised = self.alarm(wire::AlarmRequest::default()).await?;

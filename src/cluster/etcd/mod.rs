@@ -8,6 +8,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use futures_util::{StreamExt, stream};
 use hyper_rustls::HttpsConnectorBuilder;
 use rustls::ClientConfig;
 use tonic::Response;
@@ -26,6 +27,11 @@ use wire::lease_client::LeaseClient;
 
 pub mod wire {
     tonic::include_proto!("etcdserverpb");
+}
+
+/// The first key after those under a prefix that ends in a slash.
+fn past(prefix: &str) -> Vec<u8> {
+    format!("{}0", prefix.trim_end_matches('/')).into_bytes()
 }
 
 pub struct Etcd {
@@ -110,9 +116,32 @@ impl Etcd {
 
     /// Every key under a prefix that ends in a slash.
     pub async fn list(&self, prefix: &str) -> Result<Vec<wire::KeyValue>, Error> {
-        let range_end = format!("{}0", prefix.trim_end_matches('/')).into_bytes();
-        let request = &wire::RangeRequest { key: prefix.into(), range_end, ..Default::default() };
+        let request = &wire::RangeRequest {
+            key: prefix.into(),
+            range_end: past(prefix),
+            ..Default::default()
+        };
         Ok(self.any(|c| async { KvClient::new(c).range(request.clone()).await }).await?.kvs)
+    }
+
+    /// Gives a message for each write under such a prefix from now on. It can fall silent for good.
+    pub async fn watch(&self, prefix: &str) -> Result<tonic::Streaming<wire::Empty>, Error> {
+        let create = wire::watch_request::Create { key: prefix.into(), range_end: past(prefix) };
+        let request = &wire::WatchRequest { create_request: Some(create) };
+        self.any(|c| async {
+            let requests = stream::iter([request.clone()]).chain(stream::pending());
+            let mut replies = wire::watch_client::WatchClient::new(c).watch(requests).await?;
+            replies.get_mut().message().await?;
+            Ok(replies)
+        })
+        .await
+    }
+
+    pub async fn clear(&self, prefix: &str) -> Result<(), Error> {
+        let delete = wire::DeleteRangeRequest { key: prefix.into(), range_end: past(prefix) };
+        let success =
+            vec![wire::RequestOp { request: Some(wire::request_op::Request::Delete(delete)) }];
+        self.commit(&wire::TxnRequest { compare: Vec::new(), success }).await.map(drop)
     }
 
     /// A transaction that timed out may have committed, and then its repeat fails its comparisons.
@@ -129,7 +158,7 @@ impl Etcd {
     /// `false` once the lease has expired.
     pub async fn renew(&self, id: i64) -> Result<bool, Error> {
         self.any(|c| async move {
-            let requests = futures_util::stream::iter([wire::LeaseRequest { id }]);
+            let requests = stream::iter([wire::LeaseRequest { id }]);
             let mut replies = LeaseClient::new(c).lease_keep_alive(requests).await?.into_inner();
             let reply =
                 replies.message().await?.ok_or_else(|| tonic::Status::unavailable("no reply"))?;

@@ -1,3 +1,5 @@
+mod drift;
+mod passes;
 mod side;
 
 use std::time::Duration;

@@ -38,7 +38,7 @@ fn entry(content: Option<&str>, mode: u32) -> Entry {
 }
 
 impl Files {
-    fn with(mut self, path: &str, content: Option<&str>, mode: u32, age: u64) -> Self {
+    pub fn with(mut self, path: &str, content: Option<&str>, mode: u32, age: u64) -> Self {
         self.0.insert(path.into(), (entry(content, mode), age));
         self
     }

@@ -66,8 +66,13 @@ pub fn defer(gates: &mut [Check]) {
     }
 }
 
+/// The run that `--retry` excuses.
+pub async fn failed_run(master: &Master, goal: &Goal) -> Option<String> {
+    Some(failure(master, goal, &master.board().await.ok()?).await?.who.run)
+}
+
 /// The failure that a master has shared for this goal.
-pub async fn failure(master: &Master, goal: &Goal, board: &Board) -> Option<Failure> {
+async fn failure(master: &Master, goal: &Goal, board: &Board) -> Option<Failure> {
     if board.failures.is_empty() {
         return None;
     }
@@ -142,9 +147,12 @@ pub async fn gates(
     }
     let masters = peers::masters(&node).await;
     let survey = Survey::new(&node, board, masters.as_ref().map_or(&[], |masters| &masters.peers));
-    for &component in
-        disrupts.intersection(&here).filter(|component| **component != Component::Etcd)
-    {
+    let guarded = |component: &&Component| match component {
+        Component::Etcd => false,
+        Component::Apiserver => true,
+        Component::ControllerManager | Component::Scheduler => !consent.after_failure,
+    };
+    for &component in disrupts.intersection(&here).filter(guarded) {
         let mut copies = survey.copies(component).await;
         copies.extend(masters.as_ref().err().map(|reason| Copy::Unknown(reason.clone())));
         if !copies.is_empty() && !copies.iter().any(|copy| matches!(copy, Copy::Up(_))) {

@@ -2,6 +2,7 @@
 //! run does all of it again under the lock.
 
 pub mod cluster;
+mod encryption;
 mod etcd;
 pub mod gates;
 pub mod host;
@@ -27,12 +28,14 @@ pub struct Proposal {
     pub version: Option<semver::Version>,
 }
 
-pub async fn propose(master: &Master, goal: &Goal) -> Result<Proposal, Fault> {
-    let refused =
-        |error: &(dyn std::error::Error + 'static)| Fault::new(Cause::Refused, cause::chain(error));
+pub fn refused(error: &(dyn std::error::Error + 'static)) -> Fault {
+    Fault::new(Cause::Refused, cause::chain(error))
+}
+
+pub async fn facts(master: &Master) -> Result<Facts, Fault> {
     let (profile, node) = (master.profile(), master.node().await);
     let editable = Manifests::editable(profile).map_err(|error| refused(&error))?;
-    let facts = Facts {
+    Ok(Facts {
         appended: manifests::appended(profile, &editable, &node.live)?,
         sources: editable.sources,
         unreadable: editable.unreadable,
@@ -41,7 +44,11 @@ pub async fn propose(master: &Master, goal: &Goal) -> Result<Proposal, Fault> {
         running: node.processes.iter().map(running).collect(),
         live: node.live.sources.into_iter().map(|source| source.pod).collect(),
         disk: Box::new(master.folders()),
-    };
+    })
+}
+
+pub async fn propose(master: &Master, goal: &Goal) -> Result<Proposal, Fault> {
+    let (profile, facts) = (master.profile(), facts(master).await?);
     let plan = match goal {
         Goal::Apply(change) => plan::apply(change, profile, &facts),
         Goal::Revert { run, .. } => plan::revert(&master.store.run(run)?.done()?, profile, &facts),
@@ -72,6 +79,7 @@ pub async fn checks(
     }
     let mut checks = rehearsal::checks(&node, plan).await;
     checks.extend(host::checks(master, plan).await);
+    checks.extend(encryption::check(&node, plan));
     let (mut health, cluster) = tokio::join!(
         gates::before(master, plan, repairing),
         cluster::checks(master, goal, &plan.disrupts, consent, own_runs),
@@ -81,6 +89,12 @@ pub async fn checks(
     }
     checks.extend(health.into_iter().chain(cluster));
     checks
+}
+
+/// For a later pass, whose files are not there yet: only what the binaries say of its arguments.
+pub async fn rehearse(master: &Master, plan: &Plan) -> Option<Fault> {
+    let checks = rehearsal::checks(&master.node().await, plan).await;
+    refusal(checks.iter().filter(|check| check.name == "rehearsal" && check.blocks()))
 }
 
 impl Proposal {

@@ -74,6 +74,8 @@ pub struct State {
     /// Why the rollback, or the release, did not succeed.
     pub later_fault: Option<Fault>,
     pub outcomes: Vec<Finding>,
+    pub withdrawn: bool,
+    pub snapshot: Option<PathBuf>,
     boot: String,
     heir: bool,
 }
@@ -103,6 +105,8 @@ impl State {
             fault: None,
             later_fault: None,
             outcomes: Vec::new(),
+            withdrawn: false,
+            snapshot: None,
             boot: start.boot.clone(),
             heir: !start.inherits.is_empty(),
         }
@@ -110,6 +114,12 @@ impl State {
 
     pub fn is_open(&self) -> bool {
         !matches!(self.phase, Phase::Ended(_))
+    }
+
+    /// It cannot go on until somebody puts something right.
+    pub fn is_stuck(&self) -> bool {
+        self.phase == Phase::NeedsPerson
+            || self.phase == Phase::At(Step::Release) && self.later_fault.is_some()
     }
 
     /// What `recover` does when it is not told: it finishes a run that got as far as restarting
@@ -189,6 +199,8 @@ impl State {
                 self.resume(*direction, rebooted);
             }
             Event::Outcomes { outcomes } => self.outcomes.clone_from(outcomes),
+            Event::Withdrawn { .. } => self.withdrawn = true,
+            Event::Snapshot { path } => self.snapshot = Some(path.clone()),
         }
     }
 

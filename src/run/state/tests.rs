@@ -96,7 +96,7 @@ impl Bench {
 
     fn begin(&self, inherits: Option<&Run>) -> Run {
         let goal = Goal::Apply(recipe("cronjob-controller-v2"));
-        self.store.begin("m1", "root", goal, Consent::default(), inherits).unwrap()
+        self.store.begin("m1", "root", goal, Consent::default(), inherits, None).unwrap()
     }
 
     async fn run(&self, node: &mut Node) -> Run {

@@ -6,6 +6,7 @@ use std::time::Instant;
 use tokio::time::sleep;
 
 use super::{Live, TICK, planned};
+use crate::change::Component;
 use crate::health::{Check, Verdict};
 use crate::plan::Plan;
 use crate::run::event::{Cause, Consent, Direction, Event, Fault, Found, Planned, Step};
@@ -96,10 +97,13 @@ impl Live<'_> {
                 _ => {}
             }
             // If the lock has to be queued for, the cluster is another by the time it is ours.
-            if self.passes(run, checks, strict, began).await?
-                && self.kept_lock(run, step, strict).await?
-            {
-                return Ok(());
+            if self.passes(run, checks, strict, began).await? {
+                if planned.disrupts.contains(&Component::Etcd) {
+                    self.hand_over_etcd(&board).await;
+                }
+                if self.kept_lock(run, step, strict).await? {
+                    return Ok(());
+                }
             }
         }
     }
@@ -146,6 +150,9 @@ impl Live<'_> {
                     .into_iter()
                     .flat_map(|plan| plan.required),
             );
+        }
+        if self.master.wants_snapshot(&plan) {
+            self.snapshot(run, &node, sound.contains(&Component::Etcd)).await?;
         }
         if let Ok(etcd) = &node.etcd {
             self.master.store.remember(etcd.members())?;

@@ -11,7 +11,7 @@ use crate::change::Component;
 use crate::cluster::Error;
 use crate::cluster::lock::{self, Claim};
 use crate::cluster::presence::Presence;
-use crate::cluster::records::{Claimant, Lock};
+use crate::cluster::records::{Claimant, Lock, Write};
 use crate::health::peers;
 use crate::run::event::{Cause, Direction, Event, Fault, Step};
 use crate::run::journal::Run;
@@ -42,8 +42,9 @@ impl Live<'_> {
 
     async fn announce(&mut self, claim: &Claim) -> Result<(), Error> {
         if self.presence.is_none() {
-            self.presence =
-                Some(Presence::announce(self.master.ledger().await?, claim.who.clone()).await?);
+            let who = claim.who.clone();
+            let record = move |lease| Write::Present { who: who.clone(), lease };
+            self.presence = Some(Presence::announce(self.master.ledger().await?, record).await?);
         }
         Ok(())
     }

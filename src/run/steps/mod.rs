@@ -2,10 +2,12 @@
 
 mod agents;
 mod check;
+mod leadership;
 mod locking;
 mod parting;
 mod renew;
 mod restart;
+mod snapshot;
 mod verify;
 mod watch;
 mod write;
@@ -27,6 +29,7 @@ use crate::host::process::Identity;
 use crate::plan::mask;
 use crate::profile::Profile;
 use crate::profile::config::Timeouts;
+pub use write::settle_files;
 
 /// How often anything that is waited for is looked at.
 const TICK: Duration = Duration::from_millis(250);
@@ -165,7 +168,7 @@ fn span(duration: Duration) -> impl std::fmt::Display {
 }
 
 /// The components that work now.
-async fn working(master: &Master) -> BTreeSet<Component> {
+pub async fn working(master: &Master) -> BTreeSet<Component> {
     let node = master.node().await;
     let mut working = BTreeSet::new();
     for component in node.components() {

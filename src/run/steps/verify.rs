@@ -149,7 +149,8 @@ impl Live<'_> {
         };
         // The old bytes are all that a rollback has. If other masters keep the election from
         // settling, holding the lock would only keep them from being repaired.
-        let excused = undoing || run.state.unlocked;
+        let excused =
+            undoing || run.state.unlocked || matches!(run.start.goal, Goal::Revert { .. });
         match progress {
             Progress::Done => Ok(None),
             Progress::Failed(_) if excused => Ok(None),

@@ -11,8 +11,10 @@ use crate::health::local::Node;
 use crate::host::{files, logs, side};
 use crate::manifest::Pod;
 use crate::plan::{Entry, FileEdit, SideEdit, rewrite};
+use crate::profile::Profile;
 use crate::run::event::{Cause, Direction, Event, Fault, Planned, Step};
 use crate::run::journal::Run;
+use crate::run::state::Phase;
 
 /// What still has to be written.
 struct Due {
@@ -27,14 +29,14 @@ impl Live<'_> {
         // With no file to write, the first pass may still get the kubelet to replace the pod.
         let first =
             direction == Direction::Forward && (!run.state.disrupted || run.state.stage > 0);
-        let disrupts = write_restarts && (first || !self.due(run, &planned)?.manifests.is_empty());
+        let disrupts =
+            write_restarts && (first || !due(self.profile(), run, &planned)?.manifests.is_empty());
         if disrupts {
             self.clear_to_disrupt(run, Step::Write).await?;
         }
 
         let mut node = self.master.node().await;
-        let pods = self
-            .due(run, &planned)?
+        let pods = due(self.profile(), run, &planned)?
             .manifests
             .into_iter()
             .flat_map(|edit| Pod::parse(&edit.before));
@@ -49,20 +51,8 @@ impl Live<'_> {
         if disrupts {
             run.record(Event::Disrupting)?;
         }
-        // Compared once more, with nothing slow between the look and the write. At every moment,
-        // each file that a manifest names is there.
-        let due = self.due(run, &planned)?;
-        for edit in &due.side {
-            if let Some(entry) = direction.pick(&edit.before, &edit.after) {
-                side::put(&edit.path, entry)?;
-            }
-        }
-        for edit in &due.manifests {
-            files::replace(&edit.path, direction.pick(&edit.before, &edit.after))?;
-        }
-        let mut removed =
-            due.side.iter().rev().filter(|e| direction.pick(&e.before, &e.after).is_none());
-        Ok(removed.try_for_each(|edit| side::remove(&edit.path))?)
+        // Compared once more, with nothing slow between the look and the write.
+        due(self.profile(), run, &planned)?.write(direction)
     }
 
     /// The log directory of each pod that is about to be replaced.
@@ -93,41 +83,72 @@ impl Live<'_> {
         }
         outgoing
     }
+}
 
-    fn due(&self, run: &Run, planned: &Planned) -> Result<Due, Fault> {
-        let direction = run.state.direction;
-        let mut due = Due { manifests: Vec::new(), side: Vec::new() };
-        for (index, edit) in run.files()?.into_iter().enumerate() {
-            if !planned.files.iter().any(|file| file.path == edit.path) {
-                continue;
-            }
-            let (target, origin) =
-                direction.pick((&edit.before, &edit.after), (&edit.after, &edit.before));
-            let current = files::read(&edit.path)?;
-            let is = |known: &str| rewrite::same(known, &current, self.profile().rewrites());
-            if is(origin) && !is(target) {
-                due.manifests.push(edit);
-            } else if !is(target) && !reads_as(&current, target, planned) {
-                return Err(foreign_edit(run, &edit.path, Some(index)));
-            }
-        }
-        for (index, edit) in run.side_files()? {
-            if !planned.side.iter().any(|file| file.path == edit.path) {
-                continue;
-            }
-            let (target, origin) =
-                direction.pick((&edit.before, &edit.after), (&edit.after, &edit.before));
-            let current = side::look(&edit.path)?;
-            // Only content can be lost. A directory is made in steps, and the kubelet makes some.
-            let content = |entry: &Option<Entry>| entry.as_ref().and_then(|e| e.content.clone());
-            if ![target, origin].map(content).contains(&content(&current)) {
-                let copy = content(&edit.before).map(|_| index);
-                return Err(foreign_edit(run, &edit.path, copy));
-            }
-            due.side.extend((current != *target).then_some(edit.clone()));
-        }
-        Ok(due)
+/// At boot, before anything reads them: brings the files of an interrupted run to the side that
+/// recovery will go to. The journal already has the intent, so nothing is added to it.
+pub fn settle_files(profile: &Profile, mut run: Run) -> Result<(), Fault> {
+    let mut last_step =
+        run.records.iter().rev().take_while(|record| !matches!(record.event, Event::Began { .. }));
+    let was_writing = last_step.any(|record| matches!(record.event, Event::Writing { .. }));
+    run.state.direction = run.state.natural_direction();
+    let under_way = matches!(run.state.phase, Phase::At(step) if step < Step::Hold);
+    if under_way && run.state.touched && run.state.direction.pick(true, was_writing) {
+        due(profile, &run, &planned(&run)?)?.write(run.state.direction)?;
     }
+    Ok(())
+}
+
+impl Due {
+    /// At every moment, each file that a manifest names is there.
+    fn write(&self, direction: Direction) -> Result<(), Fault> {
+        for edit in &self.side {
+            if let Some(entry) = direction.pick(&edit.before, &edit.after) {
+                side::put(&edit.path, entry)?;
+            }
+        }
+        for edit in &self.manifests {
+            files::replace(&edit.path, direction.pick(&edit.before, &edit.after))?;
+        }
+        let mut removed =
+            self.side.iter().rev().filter(|e| direction.pick(&e.before, &e.after).is_none());
+        Ok(removed.try_for_each(|edit| side::remove(&edit.path))?)
+    }
+}
+
+fn due(profile: &Profile, run: &Run, planned: &Planned) -> Result<Due, Fault> {
+    let direction = run.state.direction;
+    let mut due = Due { manifests: Vec::new(), side: Vec::new() };
+    for (index, edit) in run.files()?.into_iter().enumerate() {
+        if !planned.files.iter().any(|file| file.path == edit.path) {
+            continue;
+        }
+        let (target, origin) =
+            direction.pick((&edit.before, &edit.after), (&edit.after, &edit.before));
+        let current = files::read(&edit.path)?;
+        let is = |known: &str| rewrite::same(known, &current, profile.rewrites());
+        if is(origin) && !is(target) {
+            due.manifests.push(edit);
+        } else if !is(target) && !reads_as(&current, target, planned) {
+            return Err(foreign_edit(run, &edit.path, Some(index)));
+        }
+    }
+    for (index, edit) in run.side_files()? {
+        if !planned.side.iter().any(|file| file.path == edit.path) {
+            continue;
+        }
+        let (target, origin) =
+            direction.pick((&edit.before, &edit.after), (&edit.after, &edit.before));
+        let current = side::look(&edit.path)?;
+        // Only content can be lost. A directory is made in steps, and the kubelet makes some.
+        let content = |entry: &Option<Entry>| entry.as_ref().and_then(|e| e.content.clone());
+        if ![target, origin].map(content).contains(&content(&current)) {
+            let copy = content(&edit.before).map(|_| index);
+            return Err(foreign_edit(run, &edit.path, copy));
+        }
+        due.side.extend((current != *target).then_some(edit.clone()));
+    }
+    Ok(due)
 }
 
 fn foreign_edit(run: &Run, path: &Path, copy: Option<usize>) -> Fault {

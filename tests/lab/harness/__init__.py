@@ -3,7 +3,7 @@
 from .cluster import Cluster
 from .command import Background, Result
 from .cronjob import CronJob
-from .lab import EXTERNAL, KINDS, KUBEADM_1_20, KUBEADM_1_34, PLATFORM9
+from .lab import EXTERNAL, FIVE_MASTERS, KINDS, KUBEADM_1_20, KUBEADM_1_34, ONE_MASTER, PLATFORM9
 from .master import AGENTS, APISERVER, COMPONENTS, CONTROLLER_MANAGER, ETCD, SCHEDULER, Master, Process
 from .observer import Observer
 from .timeline import Disruption, Overlap, Sample, Span
@@ -16,9 +16,11 @@ __all__ = [
     "CONTROLLER_MANAGER",
     "ETCD",
     "EXTERNAL",
+    "FIVE_MASTERS",
     "KINDS",
     "KUBEADM_1_20",
     "KUBEADM_1_34",
+    "ONE_MASTER",
     "PLATFORM9",
     "SCHEDULER",
     "Background",

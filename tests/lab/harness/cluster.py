@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .cronjob import CronJob
-from .lab import MASTERS, lab
+from .lab import lab, parts
 from .master import AGENTS, COMPONENTS, Master
 from .probe import KUBELET, is_healthy
 from .waiting import wait_for
@@ -25,10 +25,10 @@ class Cluster:
 
     def __init__(self, kind: str) -> None:
         self.kind = kind
-        self.flavour, self.version = kind.split("-")
+        self.flavour, self.version, count = parts(kind)
         self.is_platform9 = self.flavour == "platform9"
-        self.masters = [Master(number, self.flavour) for number in range(1, MASTERS + 1)]
-        self.m1, self.m2, self.m3 = self.masters
+        self.masters = [Master(number, self.flavour) for number in range(1, count + 1)]
+        self.m1, self.m2, self.m3, *_ = [*self.masters, Master(2, self.flavour), Master(3, self.flavour)]
 
     def __iter__(self) -> Iterator[Master]:
         return iter(self.masters)

@@ -13,7 +13,15 @@ KUBEADM_1_34 = "kubeadm-1.34.3"
 KINDS = (KUBEADM_1_20, PLATFORM9, KUBEADM_1_34)
 # With etcd as a plain-text service. Only tests that name it run there.
 EXTERNAL = "external-1.34.3"
-MASTERS = 3
+# The same goes for these, whose last part is the number of masters.
+ONE_MASTER = "kubeadm-1.34.3-1"
+FIVE_MASTERS = "kubeadm-1.34.3-5"
+
+
+def parts(kind: str) -> tuple[str, str, int]:
+    """The flavour, the version and the number of masters."""
+    flavour, version, count, *_ = [*kind.split("-"), "3"]
+    return flavour, version, int(count)
 
 
 def lab(*args: str | int | Path) -> None:
@@ -30,12 +38,12 @@ def lab(*args: str | int | Path) -> None:
 
 
 def running_kind() -> str | None:
-    """The kind of the lab that is up, if it is one that tests can use."""
+    """The kind of the lab that is up."""
     words = subprocess.run([SCRIPT, "status"], stdout=subprocess.PIPE, text=True, check=False).stdout.split()
-    return f"{words[0]}-{words[1]}" if words[2:] == [str(MASTERS)] else None
+    return "-".join(words).removesuffix("-3") or None
 
 
 def start(kind: str) -> None:
-    flavour, version = kind.split("-")
+    flavour, version, count = parts(kind)
     lab("down")
-    lab("up", version, "--flavour", flavour, "--masters", MASTERS)
+    lab("up", version, "--flavour", flavour, "--masters", count)

@@ -1,0 +1,37 @@
+# Example Prometheus rules for the agent's metrics.
+groups:
+  - name: quorate
+    rules:
+      - alert: QuorateNeedsPerson
+        expr: quorate_run_needs_person == 1
+        labels: {severity: critical}
+        annotations:
+          summary: A change and its rollback failed on {{ $labels.instance }}. See `quorate status` there.
+      - alert: QuorateRolloutHalted
+        expr: max by (change) (quorate_rollout_state{state="halted"}) == 1
+        labels: {severity: critical}
+        annotations:
+          summary: The rollout of {{ $labels.change }} has halted. See `quorate rollout status`.
+      - alert: QuorateLockAbandoned
+        expr: max(quorate_lock_abandoned) == 1
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: The run that holds the lock is gone. See `quorate lock status`.
+      - alert: QuorateDrift
+        expr: quorate_change_state{state="drifted"} == 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has lost {{ $labels.change }}. See `quorate drift` there."
+      - alert: QuorateRejectedRecords
+        expr: max(quorate_rejected_records) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Something without the masters' key has written to quorate's records in etcd.
+      - alert: QuorateAgentUnwell
+        expr: quorate_agent_misconfigured == 1 or quorate_etcd_reachable == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The agent on {{ $labels.instance }} cannot work. See `systemctl status quorate` there.

@@ -1,0 +1,84 @@
+//! A command's end of the agent's socket.
+
+use std::path::Path;
+use std::time::Duration;
+
+use tokio::net::UnixStream;
+use tokio::sync::watch::Receiver;
+
+use super::feed::Line;
+use super::socket::{self, Incoming, Outgoing, Request};
+use crate::run::order::{Ending, Mishap, Order};
+use crate::run::report::Reporter;
+
+pub struct Client {
+    incoming: Incoming,
+    outgoing: Outgoing,
+}
+
+/// What came of following a run.
+pub enum Heard {
+    Nothing,
+    /// The agent ended in the middle of it.
+    Silence,
+    Result(Result<Ending, Mishap>),
+}
+
+impl Client {
+    /// `None` unless an agent of this version answers.
+    pub async fn connect() -> Option<Self> {
+        let greet = async {
+            let (mut incoming, outgoing) =
+                socket::split(UnixStream::connect(socket::PATH).await.ok()?);
+            (incoming.next::<String>().await? == socket::VERSION)
+                .then_some(Self { incoming, outgoing })
+        };
+        tokio::time::timeout(Duration::from_secs(5), greet).await.ok()?
+    }
+
+    pub async fn order(
+        self,
+        config_dir: &Path,
+        order: Order,
+        reporter: &dyn Reporter,
+        cancelled: Receiver<bool>,
+    ) -> Heard {
+        let config_dir = std::path::absolute(config_dir).unwrap_or_else(|_| config_dir.into());
+        self.ask(Request::Order { config_dir, order: order.into() }, reporter, cancelled).await
+    }
+
+    pub async fn follow(self, reporter: &dyn Reporter) -> Heard {
+        self.ask(Request::Follow, reporter, super::never_cancelled()).await
+    }
+
+    async fn ask(
+        mut self,
+        request: Request,
+        reporter: &dyn Reporter,
+        mut cancelled: Receiver<bool>,
+    ) -> Heard {
+        let (mut heard, mut called_off) = (Heard::Nothing, false);
+        if self.outgoing.send(&request).await.is_err() {
+            return heard;
+        }
+        loop {
+            let line = tokio::select! {
+                line = self.incoming.next() => line,
+                true = async { cancelled.wait_for(|cancelled| *cancelled).await.is_ok() }, if !called_off => {
+                    called_off = true;
+                    let _ = self.outgoing.send(&Request::Cancel).await;
+                    continue;
+                }
+            };
+            match line {
+                None => return heard,
+                Some(Line::Opened) => heard = Heard::Silence,
+                Some(Line::Begin(label)) => reporter.begin(&label),
+                Some(Line::Detail(text)) => reporter.detail(&text),
+                Some(Line::Note(text)) => reporter.note(&text),
+                Some(Line::End(failure)) => reporter.end(failure.as_deref()),
+                Some(Line::Finished(result)) => return Heard::Result(result),
+            }
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! One duty in a rollout, from the moment it is given to its report. Each can be done twice.
+
+mod proof;
+mod review;
+mod turn;
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::sync::watch::Receiver;
+use tokio::time::sleep;
+
+use super::Agent;
+use super::notice::Notice;
+use crate::change::Change;
+use crate::cluster::Error;
+use crate::cluster::records::Board;
+use crate::cluster::rollout::{CHANGE, Duty, Report, Rollout, Seat, Task};
+use crate::plan::mask::mask;
+use crate::plan::{self, Plan};
+use crate::run::event::{Cause, Consent, Fault, Goal};
+use crate::run::master::Master;
+use crate::run::{applied, preflight};
+
+const TICK: Duration = Duration::from_secs(1);
+
+pub(super) struct Errand {
+    pub agent: Rc<Agent>,
+    pub master: Master,
+    /// As it was when the duty was given.
+    pub rollout: Rollout,
+    pub duty: Duty,
+    pub cancelled: Receiver<bool>,
+}
+
+/// The agent whose write brings a rollout to rest is the one that says so.
+pub(super) async fn amend(
+    agent: &Agent,
+    master: &Master,
+    id: &str,
+    change: impl Fn(&mut Rollout, &Board),
+) -> Result<(), Error> {
+    let ledger = master.ledger().await?;
+    let moved = ledger.update_rollouts(|all, board| {
+        all.amend(id, |rollout| {
+            let was = rollout.state();
+            change(rollout, board);
+            Notice::of_rollout(rollout).filter(|_| was != rollout.state())
+        })
+    });
+    moved.await?.flatten().into_iter().for_each(|notice| notice.send(agent));
+    Ok(())
+}
+
+impl Errand {
+    pub async fn run(self) {
+        let report = match self.duty.task {
+            Task::Review => self.review().await,
+            Task::Await => Ok(self.await_leave().await),
+            Task::Run => self.take_turn().await,
+            Task::Verify => self.verify().await,
+            Task::Outcomes => self.outcomes().await,
+        };
+        let failed = |fault: Fault| match fault.cause {
+            Cause::LockBusy => Report::LockedOut(fault.message),
+            _ => Report::Failed { reason: mask(&fault.message), touched: false },
+        };
+        self.tell(report.unwrap_or_else(failed)).await;
+    }
+
+    fn seat(&self) -> Seat {
+        self.rollout.seats.iter().find(|seat| seat.node == self.node()).cloned().unwrap_or_default()
+    }
+
+    fn node(&self) -> &str {
+        &self.master.settings.node
+    }
+
+    async fn tell(&self, report: Report) {
+        let hear =
+            |rollout: &mut Rollout, _: &Board| rollout.hear(self.node(), self.duty, report.clone());
+        while amend(&self.agent, &self.master, &self.rollout.id, hear).await.is_err() {
+            sleep(TICK).await;
+        }
+    }
+
+    /// etcd may be in the middle of a restart, which is no reason to fail a rollout.
+    async fn patiently<T>(&self, ask: impl AsyncFn() -> Result<T, Error>) -> Result<T, Fault> {
+        loop {
+            match ask().await {
+                Err(Error::Unavailable { .. } | Error::Contended) => sleep(TICK).await,
+                other => return Ok(other?),
+            }
+        }
+    }
+
+    async fn change(&self) -> Result<Change, Fault> {
+        self.patiently(async || self.master.ledger().await?.paper(&self.rollout.id, CHANGE).await)
+            .await
+    }
+
+    /// The pass of the change that is being applied or reverted.
+    fn pass(&self) -> usize {
+        match self.rollout.reverts {
+            true => self.rollout.passes.len().saturating_sub(self.rollout.pass + 1),
+            false => self.rollout.pass,
+        }
+    }
+
+    /// `None` where there is nothing to revert.
+    async fn goal(&self) -> Result<Option<Goal>, Fault> {
+        let rollout = &self.rollout;
+        if !rollout.reverts && !rollout.backing {
+            let pass = self.change().await?.passes().into_iter().nth(rollout.pass);
+            let pass =
+                pass.ok_or_else(|| Fault::new(Cause::Error, "the change has no such pass"))?;
+            return Ok(Some(Goal::Apply(pass.change)));
+        }
+        let runs = self.master.store.runs()?;
+        let mut own = applied::applying(&runs).filter(|run| {
+            let of_this_rollout =
+                run.start.part.as_ref().is_some_and(|part| part.rollout == rollout.id);
+            run.name() == rollout.change
+                && run.pass() == self.pass()
+                && (rollout.reverts || of_this_rollout)
+        });
+        Ok(own.find_map(|run| run.reverse()))
+    }
+
+    fn consent(&self) -> Consent {
+        let Rollout { terms, backing, fault, .. } = &self.rollout;
+        Consent {
+            allow_outage: terms.allow_outage,
+            after_failure: *backing && fault.is_some(),
+            ..Consent::default()
+        }
+    }
+
+    /// Only a person's `resume` gets a rollback past its own earlier failure.
+    fn retries(&self) -> bool {
+        self.rollout.terms.retry || self.rollout.retried || self.rollout.backing
+    }
+
+    /// For this pass and, where they can be foreseen, those after it.
+    async fn plans(&self) -> Result<Vec<Plan>, Fault> {
+        if self.rollout.reverts {
+            return Ok(match self.goal().await? {
+                Some(goal) => vec![preflight::propose(&self.master, &goal).await?.plan],
+                None => Vec::new(),
+            });
+        }
+        let passes = self.change().await?.passes().into_iter().skip(self.rollout.pass);
+        let changes: Vec<_> = passes.map(|pass| pass.change).collect();
+        let facts = preflight::facts(&self.master).await?;
+        plan::passes(&changes, self.master.profile(), facts)
+            .map_err(|error| preflight::refused(&error))
+    }
+}

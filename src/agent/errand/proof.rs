@@ -1,0 +1,104 @@
+//! After a pass: each master proves itself and the elections, all at the same time. After the last,
+//! each reports the change's outcomes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
+
+use futures_util::future::join_all;
+use tokio::time::sleep;
+
+use super::{Errand, TICK};
+use crate::change::Component;
+use crate::cluster::rollout::{Report, Sighted};
+use crate::health::leader::{self, Term};
+use crate::health::startup::Progress;
+use crate::run::event::{Cause, Fault};
+use crate::run::outcomes::await_outcome;
+use crate::run::preflight::{gates, refusal};
+use crate::run::report::{Silent, Voice};
+
+impl Errand {
+    pub(super) async fn verify(&self) -> Result<Report, Fault> {
+        let (began, limit) = (Instant::now(), self.master.settings.timeouts.verify);
+        let (worked, mut terms) = (self.seat().worked, BTreeMap::new());
+        loop {
+            let mut doubts = self.doubts(&worked, &mut terms).await?;
+            if doubts.is_empty() && !self.rollout.backing && !self.rollout.reverts {
+                let plans = self.plans().await?;
+                let lost = plans.first().is_some_and(|plan| {
+                    plan.files.len() + plan.side.len() > 0 || !plan.restarts.is_subset(&plan.renews)
+                });
+                if lost {
+                    return Err(Fault::new(Cause::Broke, "it no longer runs with the change"));
+                }
+                doubts
+                    .extend(refusal(&gates::after(&self.master).await).map(|fault| fault.message));
+            }
+            if doubts.is_empty() {
+                return Ok(Report::Done);
+            } else if began.elapsed() >= limit {
+                let waited = humantime::format_duration(limit);
+                return Err(Fault::new(
+                    Cause::Broke,
+                    format!("it was not healthy after {waited}\n{}", doubts.join("\n")),
+                ));
+            }
+            sleep(TICK).await;
+        }
+    }
+
+    /// Whatever worked before the rollout must have settled, and have a leader that holds.
+    async fn doubts(
+        &self,
+        worked: &BTreeSet<Component>,
+        terms: &mut BTreeMap<Component, Term>,
+    ) -> Result<Vec<String>, Fault> {
+        let (node, settle) = (self.master.node().await, self.master.settings.timeouts.settle);
+        let mut doubts = Vec::new();
+        for &component in worked {
+            let sighting = node.sight(component).await;
+            let young = sighting.process.is_some_and(|process| process.age < settle);
+            let doubt = sighting.health.err().or(young.then(|| "just started".into()));
+            doubts.extend(doubt.map(|doubt| format!("{component}: {doubt}")));
+
+            let Some((namespace, name)) =
+                leader::lease_name(component, &node.live.flags(component))
+            else {
+                continue;
+            };
+            let lease = async {
+                node.api.clone()?.lease(&namespace, &name).await.map_err(|e| e.to_string())
+            };
+            let term = terms.entry(component).or_insert_with(|| Term::new(settle));
+            match lease.await.map_or_else(Progress::Waiting, |lease| term.observe(lease.as_ref())) {
+                Progress::Done => {}
+                Progress::Waiting(reason) => doubts.push(format!("{component}: {reason}")),
+                Progress::Failed(how) => {
+                    return Err(Fault::new(Cause::Broke, format!("{component} {how}")));
+                }
+            }
+        }
+        Ok(doubts)
+    }
+
+    /// These never fail a rollout.
+    pub(super) async fn outcomes(&self) -> Result<Report, Fault> {
+        let change = if self.rollout.reverts { None } else { self.change().await.ok() };
+        let voice = Voice::new(&Silent);
+        let runs = self.master.store.runs().unwrap_or_default();
+        let own = runs.iter().rfind(|run| {
+            run.start.part.as_ref().is_some_and(|part| part.rollout == self.rollout.id)
+        });
+        let since = own.map_or(self.rollout.at, |run| run.state.written_at);
+        let sight = async |outcome| {
+            let finding =
+                await_outcome(&self.master, &voice, outcome, since, self.rollout.terms.verify_wait)
+                    .await;
+            let result = serde_json::json!(finding.result).as_str().unwrap_or_default().into();
+            Sighted { outcome: finding.outcome, result, detail: finding.detail }
+        };
+        Ok(Report::Outcomes(
+            join_all(change.iter().flat_map(|change| &change.verify).map(sight)).await,
+        ))
+    }
+}

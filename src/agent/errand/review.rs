@@ -1,0 +1,158 @@
+//! Planning, rehearsing and checking a pass, before any master is touched by it.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Instant;
+
+use ring::digest::{SHA256, digest};
+
+use super::{Errand, TICK};
+use crate::change::Component;
+use crate::cluster::rollout::{self, Plans, Report, plans_of};
+use crate::cluster::seal::Key;
+use crate::health::{Check, Verdict, leader};
+use crate::host::{detect, side};
+use crate::plan::mask::mask;
+use crate::plan::{Plan, diff, secrets};
+use crate::run::event::{Cause, Fault, Goal};
+use crate::run::journal::Run;
+use crate::run::review::Review;
+use crate::run::steps::working;
+use crate::run::{applied, preflight};
+
+/// In characters, so that ten passes fit into one of etcd's requests.
+const LONGEST_DIFF: usize = 30_000;
+
+impl Errand {
+    pub(super) async fn review(&self) -> Result<Report, Fault> {
+        let (master, rollout) = (&self.master, &self.rollout);
+        let refuse = |message: String| Err(Fault::new(Cause::Refused, message));
+        let open = master.store.open_run()?;
+        if let Some(run) = open.as_ref().filter(|run| run.state.is_stuck()) {
+            return refuse(format!(
+                "run {} needs a person; see `quorate status` there",
+                run.start.run
+            ));
+        }
+        let ledger = self.patiently(async || master.ledger().await).await?;
+        let plans = self.plans().await?;
+        let first = plans.first().filter(|plan| !plan.is_empty());
+        let (mut warnings, mut refusal) = (Vec::new(), None);
+        if first.is_some()
+            && let Some(goal) = self.goal().await?
+        {
+            let review = self.once_known(goal, open.as_ref()).await?;
+            refusal = preflight::refusal(blocking(&review));
+            let doubts = review
+                .checks
+                .iter()
+                .filter(|check| matches!(check.verdict, Verdict::Warn | Verdict::Unknown));
+            warnings.extend(doubts.map(|check| {
+                mask(&[std::slice::from_ref(&check.summary), &check.evidence].concat().join("\n"))
+            }));
+            warnings
+                .extend(master.profile().restart.iter().flat_map(|restart| restart.notes.clone()));
+        }
+        if rollout.reverts && plans.is_empty() {
+            warnings
+                .push(format!("no run there applied {}, so it is left as it is", rollout.change));
+        }
+        for later in plans.iter().skip(1) {
+            refusal = refusal.or(preflight::rehearse(master, later).await);
+        }
+        if rollout.pass == 0 {
+            let paper = Plans { diffs: plans.iter().map(describe).collect(), warnings };
+            self.patiently(async || ledger.file(&rollout.id, &plans_of(self.node()), &paper).await)
+                .await?;
+        }
+        refusal.map_or(Ok(()), Err)?;
+
+        let plan = first.map(|plan| ledger.key.pseudonym(&plan.digest(master.profile())));
+        let reviewed = rollout.terms.expect.get(self.node()).filter(|_| rollout.pass == 0);
+        if reviewed.is_some_and(|reviewed| reviewed != plan.as_deref().unwrap_or_default()) {
+            return refuse("the plan is no longer the one that was reviewed".into());
+        }
+        if rollout.reverts && first.is_none() && self.pass() == 0 && !rollout.terms.dry_run {
+            applied::withdraw(&master.store, &rollout.change, &rollout.by)?;
+        }
+        Ok(Report::Reviewed(rollout::Review {
+            plan,
+            leads: self.leads(first.unwrap_or(&Plan::default())).await,
+            works: working(master).await,
+            sources: self.sources(&ledger.key).await?,
+        }))
+    }
+
+    /// What is unknown is waited on here, before the other masters have been through a restart for it.
+    async fn once_known(&self, goal: Goal, open: Option<&Run>) -> Result<Review, Fault> {
+        let began = Instant::now();
+        loop {
+            let review =
+                Review::new(&self.master, goal.clone(), self.consent(), self.retries(), open)
+                    .await?;
+            let settled = review.refusal().is_some() || blocking(&review).next().is_none();
+            if settled || began.elapsed() >= self.master.settings.timeouts.cluster {
+                return Ok(review);
+            }
+            tokio::time::sleep(TICK * 2).await;
+        }
+    }
+
+    /// Leading what is being changed outweighs leading all that only goes down with it.
+    async fn leads(&self, plan: &Plan) -> usize {
+        let (node, mut weight) = (self.master.node().await, 0);
+        for &component in &plan.disrupts {
+            let leads = async {
+                if component == Component::Etcd {
+                    let status = node.etcd.as_ref().ok()?.status(&node.member()?).await.ok()?;
+                    return Some(status.leader == status.id);
+                }
+                let (namespace, name) = leader::lease_name(component, &node.live.flags(component))?;
+                let lease = node.api.as_ref().ok()?.lease(&namespace, &name).await.ok()??;
+                Some(lease.host().eq_ignore_ascii_case(&detect::hostname()))
+            };
+            if leads.await == Some(true) {
+                weight += if plan.restarts.contains(&component) { Component::ALL.len() } else { 1 };
+            }
+        }
+        weight
+    }
+
+    pub(super) async fn sources(&self, key: &Key) -> Result<BTreeMap<PathBuf, String>, Fault> {
+        let mut sources = BTreeMap::new();
+        if !self.rollout.reverts {
+            for path in secrets::sources(&self.change().await?) {
+                let content = side::look(&path)?.and_then(|file| file.content).unwrap_or_default();
+                sources.insert(
+                    path,
+                    key.pseudonym(&hex::encode(digest(&SHA256, content.trim_ascii()))),
+                );
+            }
+        }
+        Ok(sources)
+    }
+}
+
+/// While another run has the lock, the cluster looks unwell, and only a look under the lock counts.
+fn blocking(review: &Review) -> impl Iterator<Item = &Check> {
+    let deferred =
+        review.checks.iter().any(|check| check.name == "lock" && check.verdict == Verdict::Warn);
+    review
+        .checks
+        .iter()
+        .filter(move |check| check.verdict == Verdict::Fail || check.blocks() && !deferred)
+}
+
+fn describe(plan: &Plan) -> String {
+    let diffs: String =
+        diff::masked(&plan.files, &plan.side).into_iter().map(|(_, diff)| diff).collect();
+    match diffs.char_indices().nth(LONGEST_DIFF) {
+        Some((end, _)) => {
+            format!("{}\n(cut short; `quorate plan` there shows it all)\n", &diffs[..end])
+        }
+        None if diffs.is_empty() && !plan.is_empty() => {
+            format!("No file changes, and {} restarts.\n", crate::run::steps::list(&plan.restarts))
+        }
+        None => diffs,
+    }
+}

@@ -1,0 +1,172 @@
+//! This master's turn in a rollout: an ordinary run, whose journal says what to report.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::time::sleep;
+
+use super::{Errand, TICK};
+use crate::agent::restraint;
+use crate::cluster::rollout::Report;
+use crate::plan::mask::mask;
+use crate::run::event::{Cause, Fault, Goal, Part};
+use crate::run::journal::Run;
+use crate::run::order::{Mishap, Order, Outcomes, Task, await_turn};
+use crate::run::preflight::{self, cluster};
+use crate::run::report::Silent;
+use crate::run::state::{Outcome, Phase};
+
+const RESTRAINED_FOR: Duration = Duration::from_secs(5);
+
+impl Errand {
+    /// Nothing holds a rollback back.
+    pub(super) async fn await_leave(&self) -> Report {
+        let (rollout, mut told) = (&self.rollout, String::new());
+        if rollout.backing {
+            return Report::Ready;
+        }
+        if rollout.has_touched() && !rollout.terms.between.is_zero() {
+            let pause = humantime::format_duration(rollout.terms.between);
+            self.tell(Report::Waiting(format!("pausing for {pause} between masters"))).await;
+            sleep(rollout.terms.between).await;
+        }
+        loop {
+            let check = async {
+                let master = self.agent.master().map_err(|fault| fault.message)?;
+                restraint::check(&master, &rollout.terms.windows, &rollout.change).await
+            };
+            let Err(reason) = check.await else { return Report::Ready };
+            if reason != told {
+                self.tell(Report::Waiting(reason.clone())).await;
+                told = reason;
+            }
+            sleep(RESTRAINED_FOR).await;
+        }
+    }
+
+    pub(super) async fn take_turn(&self) -> Result<Report, Fault> {
+        let mut told = None;
+        loop {
+            // While a journal cannot be read, nobody knows whether this master has been touched.
+            let report = match self.own_run() {
+                Ok(Some(run)) => report(&run),
+                Ok(None) => self.begin().await?,
+                Err(fault) => Some(Report::Stuck(fault.message)),
+            };
+            match report {
+                Some(Report::Stuck(_)) if report == told => {}
+                Some(stuck @ Report::Stuck(_)) => {
+                    self.tell(stuck.clone()).await;
+                    told = Some(stuck);
+                }
+                Some(report) => return Ok(report),
+                None => {}
+            }
+            sleep(TICK / 4).await;
+        }
+    }
+
+    fn own_run(&self) -> Result<Option<Run>, Fault> {
+        let is_ours =
+            |part: &Part| part.rollout == self.rollout.id && part.round == self.duty.round;
+        Ok(self
+            .master
+            .store
+            .runs()?
+            .into_iter()
+            .rfind(|run| run.start.part.as_ref().is_some_and(is_ours)))
+    }
+
+    /// The review may be days old. Returns the digest that a person agreed to, if one was asked.
+    async fn as_reviewed(&self, goal: &Goal) -> Result<Option<String>, Fault> {
+        let (ledger, seat) = (self.master.ledger().await?, self.seat());
+        let stale = |what: String| {
+            Err(Fault::new(
+                Cause::Refused,
+                format!("{what} has changed since every master planned"),
+            ))
+        };
+        let sources = self.sources(&ledger.key).await?;
+        if let Some(path) =
+            sources.keys().find(|path| sources.get(*path) != seat.review.sources.get(*path))
+        {
+            return stale(path.display().to_string());
+        }
+        // A restart that was cut short may have rewritten the template.
+        if self.rollout.terms.expect.is_empty() || self.rollout.retried || seat.interruptions > 0 {
+            return Ok(None);
+        }
+        let digest = preflight::propose(&self.master, goal).await?.digest;
+        if seat.review.plan == Some(ledger.key.pseudonym(&digest)) {
+            Ok(Some(digest))
+        } else {
+            stale("the plan".into())
+        }
+    }
+
+    /// `None` means "look at the journals again".
+    async fn begin(&self) -> Result<Option<Report>, Fault> {
+        let (master, rollout) = (&self.master, &self.rollout);
+        let Some(goal) = self.goal().await? else { return Ok(Some(Report::Done)) };
+        let turn = await_turn(master, rollout.terms.lock_wait, &Silent, &self.cancelled).await?;
+        match master.store.open_run()? {
+            Some(run) if run.state.is_stuck() => {
+                return Err(Fault::new(
+                    Cause::Refused,
+                    format!("run {} needs a person", run.start.run),
+                ));
+            }
+            Some(_) => return Ok(None),
+            None => {}
+        }
+        let board = self.patiently(async || master.board().await).await?;
+        if board.rollouts.get(&rollout.id).and_then(|now| now.duty(self.node())) != Some(self.duty)
+        {
+            return Ok(Some(Report::Interrupted));
+        }
+        let mut consent = self.consent();
+        if !rollout.backing {
+            consent.expect = self.as_reviewed(&goal).await?;
+        }
+        if self.retries() {
+            consent.retry = cluster::failed_run(master, &goal).await;
+        }
+        let irreversible = matches!(goal, Goal::Apply(_)) && rollout.pinned > rollout.pass;
+        let part = Some(Part {
+            rollout: rollout.id.clone(),
+            round: self.duty.round,
+            pass: self.pass(),
+            irreversible,
+        });
+        let order = Order {
+            task: Task::Begin { goal: goal.into(), consent, stuck: None, part },
+            user: rollout.by.clone(),
+            lock_wait: rollout.terms.lock_wait,
+            outcomes: Outcomes::Skip,
+        };
+        match self.agent.work(master, order, turn, Rc::default(), self.cancelled.clone()).await {
+            Err(Mishap::Untouched(fault)) => Err(fault),
+            Err(Mishap::Stranded(reason)) => Ok(Some(Report::Stuck(reason))),
+            Ok(_) => Ok(None),
+        }
+    }
+}
+
+/// `None` while the run goes on, in the hands of recovery or of a person.
+fn report(run: &Run) -> Option<Report> {
+    let state = &run.state;
+    let faults = [&state.fault, &state.later_fault].into_iter().flatten();
+    let reason = mask(&faults.map(|fault| fault.message.as_str()).collect::<Vec<_>>().join("\n"));
+    Some(match state.phase {
+        _ if state.is_stuck() => {
+            Report::Stuck(format!("run {} needs a person: {reason}", run.start.run))
+        }
+        Phase::Ended(Outcome::Applied) => Report::Changed,
+        Phase::Ended(Outcome::Unchanged) => Report::Done,
+        Phase::Ended(Outcome::Undone | Outcome::Cancelled) => Report::Interrupted,
+        Phase::Ended(Outcome::LockBusy) => Report::LockedOut(reason),
+        Phase::Ended(Outcome::Superseded) => Report::Overtaken(reason),
+        Phase::Ended(_) => Report::Failed { reason, touched: state.touched },
+        Phase::At(_) | Phase::NeedsPerson => return None,
+    })
+}

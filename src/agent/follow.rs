@@ -1,0 +1,152 @@
+//! Watching the records in etcd, and keeping one errand going for each duty that they give this
+//! master.
+
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use tokio::sync::watch;
+use tokio::task::{JoinHandle, spawn_local};
+use tokio::time::{sleep, timeout};
+
+use super::errand::{Errand, amend};
+use super::notice::Notice;
+use super::{Agent, socket};
+use crate::cluster::presence::Presence;
+use crate::cluster::records::{Attendant, Board, Write};
+use crate::cluster::rollout::{Duty, Task};
+use crate::run::event::Fault;
+use crate::run::master::Master;
+
+/// A connection is made anew this often, with the configuration and certificates of the day.
+const LIFE: Duration = Duration::from_secs(600);
+
+struct Running {
+    rollout: String,
+    duty: Duty,
+    handle: JoinHandle<()>,
+    cancel: watch::Sender<bool>,
+}
+
+#[derive(Default)]
+struct Follower {
+    errands: Vec<Running>,
+    reported: Vec<String>,
+}
+
+pub(super) async fn keep(agent: &Rc<Agent>) {
+    let (mut follower, mut complained) = (Follower::default(), false);
+    loop {
+        if let Err(fault) = follower.attend(agent).await {
+            if agent.picture.borrow_mut().board.take().is_some() || !complained {
+                tracing::warn!("cannot follow rollouts: {}", fault.message);
+                complained = true;
+            }
+            sleep(Duration::from_secs(2)).await;
+        }
+    }
+}
+
+impl Follower {
+    async fn attend(&mut self, agent: &Rc<Agent>) -> Result<(), Fault> {
+        let (master, began) = (agent.master()?, Instant::now());
+        let ledger = master.ledger().await?;
+        // With them, the next start can do without this master's own member. A run writes them too.
+        if master.store.members() != ledger.etcd.members()
+            && let Ok(Some(_turn)) = master.store.try_turn()
+        {
+            let _ = master.store.remember(ledger.etcd.members());
+        }
+        let mut watch = ledger.watch().await?;
+        while began.elapsed() < LIFE {
+            let board = ledger.read().await?;
+            agent.picture.borrow_mut().board = Some(board.clone());
+            self.report_rejected(agent, &board);
+            self.dispatch(agent, &master.settings.node, &board);
+            announce(agent, &master, &board).await;
+            pass_over_the_absent(agent, &master, &board).await?;
+            let period =
+                Duration::from_secs(if board.rollouts.active().is_some() { 2 } else { 10 });
+            if timeout(period, watch.changed()).await == Ok(false) {
+                break;
+            }
+        }
+        sleep(Duration::from_millis(250)).await;
+        Ok(())
+    }
+
+    fn report_rejected(&mut self, agent: &Agent, board: &Board) {
+        let new: Vec<_> =
+            board.rejected.iter().filter(|record| !self.reported.contains(record)).collect();
+        if let Some(first) = new.first() {
+            let more =
+                if new.len() > 1 { format!(", and {} more", new.len() - 1) } else { String::new() };
+            Notice::warning("RecordRejected", "", &format!("ignoring {first}{more}")).send(agent);
+        }
+        self.reported.clone_from(&board.rejected);
+    }
+
+    fn dispatch(&mut self, agent: &Rc<Agent>, node: &str, board: &Board) {
+        self.errands.retain(|errand| !errand.handle.is_finished());
+        for errand in &self.errands {
+            let rollout = board
+                .rollouts
+                .get(&errand.rollout)
+                .filter(|rollout| rollout.duty(node) == Some(errand.duty));
+            match (errand.duty.task, rollout) {
+                // A run is only ever asked to stop, and heeds that until it has touched the master.
+                (Task::Run, _) if rollout.is_none_or(|r| r.aborted_by.is_some() && !r.backing) => {
+                    errand.cancel.send_replace(true);
+                }
+                (_, None) => errand.handle.abort(),
+                _ => {}
+            }
+        }
+        for rollout in &board.rollouts.recent {
+            let is_new = |duty: &Duty| {
+                !self.errands.iter().any(|e| e.rollout == rollout.id && e.duty == *duty)
+            };
+            let Some(duty) = rollout.duty(node).filter(is_new) else { continue };
+            let Ok(master) = agent.master() else { continue };
+            let (cancel, cancelled) = watch::channel(false);
+            let errand =
+                Errand { agent: agent.clone(), master, rollout: rollout.clone(), duty, cancelled };
+            self.errands.push(Running {
+                rollout: rollout.id.clone(),
+                duty,
+                handle: spawn_local(errand.run()),
+                cancel,
+            });
+        }
+    }
+}
+
+/// A full etcd gives no lease, and must still be followed.
+async fn announce(agent: &Agent, master: &Master, board: &Board) {
+    let node = &master.settings.node;
+    if board.has_agent(node) && agent.presence.borrow().is_some() {
+        return;
+    }
+    let who = Attendant {
+        node: node.clone(),
+        address: master.node().await.address(),
+        version: socket::VERSION.into(),
+    };
+    let record = move |lease| Write::Attend { who: who.clone(), lease };
+    if let Ok(presence) = async { Presence::announce(master.ledger().await?, record).await }.await {
+        agent.presence.replace(Some(presence));
+    }
+}
+
+async fn pass_over_the_absent(agent: &Agent, master: &Master, board: &Board) -> Result<(), Fault> {
+    for rollout in &board.rollouts.recent {
+        let mut without = rollout.clone();
+        without.miss(|node| node == master.settings.node || board.has_agent(node));
+        if without != *rollout {
+            amend(agent, master, &rollout.id, |rollout, board| {
+                rollout.miss(|node| node == master.settings.node || board.has_agent(node));
+            })
+            .await?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,104 @@
+//! Recovering a run whose process is gone.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use super::{Agent, LOCK_WAIT, never_cancelled};
+use crate::cluster::etcd::Member;
+use crate::cluster::lock;
+use crate::host::process;
+use crate::run::event::Fault;
+use crate::run::order::{Order, Outcomes, Task};
+use crate::run::state::Phase;
+use crate::run::steps::settle_files;
+
+const PERIOD: Duration = Duration::from_secs(5);
+const NETWORK_WAIT: Duration = Duration::from_secs(120);
+const LONGEST_PAUSE: Duration = Duration::from_secs(600);
+
+/// Once anything runs, a write would restart it, and that is for the run to do after its checks.
+pub(super) fn at_boot(agent: &Agent) {
+    let settle = || {
+        let master = agent.master()?;
+        let asleep = process::components().is_empty() && !process::is_running("kubelet");
+        if asleep
+            && let Some(_turn) = master.store.try_turn()?
+            && let Some(run) = master.store.open_run()?
+        {
+            settle_files(master.profile(), run)?;
+        }
+        Ok::<_, Fault>(())
+    };
+    if let Err(fault) = settle() {
+        tracing::error!("cannot look for an interrupted run: {}", fault.message);
+    }
+}
+
+pub(super) async fn keep(agent: &Rc<Agent>) {
+    let _ = tokio::time::timeout(NETWORK_WAIT, await_network(agent)).await;
+    let mut pause = PERIOD;
+    loop {
+        let mended = mend(agent).await;
+        agent.picture.borrow_mut().damaged =
+            mended.as_ref().err().map(|fault| fault.message.clone());
+        pause = match mended {
+            // Each try adds to the journal, and what stopped the last one may last.
+            Ok(true) => LONGEST_PAUSE.min(pause * 2),
+            Ok(false) | Err(_) => PERIOD,
+        };
+        tokio::time::sleep(pause).await;
+    }
+}
+
+/// The unit starts too early to wait for the network, and a restart command needs it.
+async fn await_network(agent: &Agent) {
+    while let Ok(master) = agent.master()
+        && master.store.open_run().is_ok_and(|run| run.is_some())
+        && !master.store.members().iter().any(Member::is_local)
+        && master.etcd().await.is_err()
+    {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+}
+
+/// Whether a run was resumed.
+async fn mend(agent: &Agent) -> Result<bool, Fault> {
+    let master = agent.master()?;
+    let runs = master.store.runs()?;
+    agent.picture.borrow_mut().count(&runs);
+    let ended: Vec<_> = runs.iter().map(|run| run.start.run.clone()).collect();
+    let owes_word = |board: &_| !lock::acknowledge(board, &master.settings.node, &ended).is_empty();
+    let has_work = match runs.iter().rfind(|run| run.state.is_open()) {
+        Some(open) => open.state.phase != Phase::NeedsPerson,
+        None => agent.picture.borrow().board.as_ref().is_some_and(owes_word),
+    };
+    let Some(turn) = has_work.then(|| master.store.try_turn()).transpose()?.flatten() else {
+        return Ok(false);
+    };
+    match master.store.open_run()? {
+        Some(run) if run.state.phase == Phase::NeedsPerson => Ok(false),
+        Some(run) => {
+            tracing::warn!(run = run.start.run, "recovering {}", run.start.goal.title());
+            let task = Task::Resume {
+                direction: run.state.natural_direction(),
+                run: run.start.run,
+                allow_outage: false,
+            };
+            let order = Order {
+                task,
+                user: "agent:recovery".into(),
+                lock_wait: LOCK_WAIT,
+                outcomes: Outcomes::Skip,
+            };
+            let _ = agent.work(&master, order, turn, Rc::default(), never_cancelled()).await;
+            Ok(true)
+        }
+        None => {
+            let acknowledge =
+                |board: &_| (lock::acknowledge(board, &master.settings.node, &ended), ());
+            // If etcd does not answer, the next look tries again.
+            let _ = async { master.ledger().await?.update(acknowledge).await }.await;
+            Ok(false)
+        }
+    }
+}

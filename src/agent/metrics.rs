@@ -1,0 +1,183 @@
+//! Prometheus metrics, over HTTP and as a file for node_exporter.
+
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::Registry;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::{JoinHandle, spawn_local};
+use tokio::time::{sleep, timeout};
+
+use super::picture::Picture;
+use super::{Agent, socket};
+use crate::cause;
+use crate::cluster::records::Lock;
+use crate::host::files;
+
+const PERIOD: Duration = Duration::from_secs(10);
+
+type Labels = Vec<(&'static str, String)>;
+
+/// Follows the configuration. A port that is taken is tried again, and stops nothing else.
+pub(super) async fn keep(agent: &Rc<Agent>) {
+    let (mut server, mut complaints): (Option<(SocketAddr, JoinHandle<()>)>, _) =
+        (None, Vec::new());
+    loop {
+        let settings = agent.master().map(|master| master.settings.agent).unwrap_or_default();
+        let (address, mut troubles) = (settings.metrics_address(), Vec::new());
+        if let Some((_, old)) = server.take_if(|(bound, _)| Some(*bound) != address) {
+            old.abort();
+        }
+        if let Some(address) = address.filter(|_| server.is_none()) {
+            match TcpListener::bind(address).await {
+                Ok(listener) => {
+                    server = Some((address, spawn_local(serve(agent.clone(), listener))))
+                }
+                Err(error) => troubles.push(format!("cannot serve metrics on {address}: {error}")),
+            }
+        }
+        if let Some(path) = &settings.metrics_file {
+            let text = render(&agent.picture.borrow(), Timestamp::now());
+            troubles
+                .extend(files::create(path, text, 0o644).err().map(|error| cause::chain(&error)));
+        }
+        troubles
+            .iter()
+            .filter(|new| !complaints.contains(*new))
+            .for_each(|trouble| tracing::warn!("{trouble}"));
+        complaints = troubles;
+        sleep(PERIOD).await;
+    }
+}
+
+/// One client at a time, so that none can use up the descriptors that a run needs.
+async fn serve(agent: Rc<Agent>, listener: TcpListener) {
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) => drop(timeout(Duration::from_secs(2), answer(&agent, stream)).await),
+            Err(_) => sleep(Duration::from_secs(1)).await,
+        }
+    }
+}
+
+async fn answer(agent: &Agent, mut stream: TcpStream) -> std::io::Result<()> {
+    let mut head = BufReader::new((&mut stream).take(16 << 10)).lines();
+    let request = head.next_line().await?.unwrap_or_default();
+    while head.next_line().await?.is_some_and(|line| !line.is_empty()) {}
+    let (status, body) = match request.split([' ', '?']).take(2).eq(["GET", "/metrics"]) {
+        true => ("200 OK", render(&agent.picture.borrow(), Timestamp::now())),
+        false => ("404 Not Found", "See /metrics.\n".into()),
+    };
+    let kind = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+    let head = format!(
+        "HTTP/1.1 {status}\r\nContent-Type: {kind}\r\nContent-Length: {}\r\nConnection: close",
+        body.len()
+    );
+    stream.write_all(format!("{head}\r\n\r\n{body}").as_bytes()).await
+}
+
+fn render(picture: &Picture, now: Timestamp) -> String {
+    let mut registry = Registry::with_prefix("quorate");
+    let mut gauge = |name, help, samples: Vec<(Labels, i64)>| {
+        let family = Family::<Labels, Gauge>::default();
+        samples.iter().for_each(|(labels, value)| _ = family.get_or_create(labels).set(*value));
+        registry.register(name, help, family);
+    };
+    let plain = |value: i64| vec![(Labels::new(), value)];
+    let state = |change: &str, state: &str| {
+        (vec![("change", change.to_owned()), ("state", state.to_owned())], 1)
+    };
+    gauge(
+        "agent_info",
+        "The agent's version",
+        vec![(vec![("version", socket::VERSION.into())], 1)],
+    );
+    gauge(
+        "agent_misconfigured",
+        "Whether its configuration or a journal cannot be read",
+        plain(picture.trouble().is_some().into()),
+    );
+    gauge(
+        "etcd_reachable",
+        "Whether it can read quorate's records",
+        plain(picture.board.is_some().into()),
+    );
+    gauge(
+        "run_needs_person",
+        "Whether a run on this master needs a person",
+        plain(picture.stuck.is_some().into()),
+    );
+    let drift = picture
+        .drift
+        .iter()
+        .map(|d| state(&d.change, serde_json::json!(d.state).as_str().unwrap_or_default()));
+    gauge("change_state", "How each applied change stands on this master", drift.collect());
+    if let Some(board) = &picture.board {
+        let (held, abandoned) = match &board.lock {
+            Lock::Free => (0, false),
+            Lock::Held(holder) => (
+                now.duration_since(holder.since).as_secs().max(1),
+                !board.is_present(&holder.who.run),
+            ),
+            Lock::Unreadable(_) => (0, true),
+        };
+        gauge("lock_held_seconds", "For how long the lock has been held, or 0", plain(held));
+        gauge("lock_abandoned", "Whether no live run is behind the lock", plain(abandoned.into()));
+        gauge(
+            "rejected_records",
+            "Records in etcd that fail their seal",
+            plain(board.rejected.len() as i64),
+        );
+        let newest = board.rollouts.recent.iter().rfind(|rollout| !rollout.terms.dry_run);
+        gauge(
+            "rollout_state",
+            "How the newest rollout stands",
+            Vec::from_iter(newest.map(|r| state(&r.change, r.state()))),
+        );
+    }
+    let runs = Family::<Labels, Counter>::default();
+    for (outcome, count) in &picture.runs {
+        runs.get_or_create(&vec![("outcome", outcome.clone())]).inc_by(*count);
+    }
+    registry.register("runs", "Runs that have ended on this master", runs);
+    let mut text = String::new();
+    // Writing to a string cannot fail.
+    let _ = prometheus_client::encoding::text::encode(&mut text, &registry);
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cluster::records::Board;
+
+    #[test]
+    fn every_metric_in_the_example_rules_exists() {
+        let mut board = Board::default();
+        board.rollouts.recent.push(Default::default());
+        let drift = crate::plan::drift::Drift {
+            change: "gc".into(),
+            state: crate::plan::drift::Standing::Drifted,
+            details: vec![],
+            overridden: false,
+        };
+        let picture = Picture { board: Some(board), drift: vec![drift], ..Picture::default() };
+        let text = render(&picture, Timestamp::UNIX_EPOCH);
+        assert!(
+            text.contains("quorate_change_state{change=\"gc\",state=\"drifted\"} 1\n"),
+            "{text}"
+        );
+        let (rules, name) =
+            (include_str!("../../packaging/alerts.yaml"), crate::pattern(r"quorate_\w+"));
+        assert!(name.find_iter(rules).count() > 5);
+        for name in name.find_iter(rules) {
+            assert!(text.contains(&format!("\n{}", name.as_str())), "{}", name.as_str());
+        }
+    }
+}

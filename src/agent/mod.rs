@@ -1,0 +1,142 @@
+//! The service on each master. It keeps nothing that matters in memory, so the way to stop it is
+//! to end it, and the way to recover is to start it.
+
+pub mod client;
+mod drift;
+mod errand;
+mod feed;
+mod follow;
+mod mend;
+mod metrics;
+mod notice;
+mod picture;
+mod reapply;
+mod restraint;
+pub mod roster;
+mod socket;
+
+use std::cell::RefCell;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::time::Duration;
+
+use sd_notify::NotifyState;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch::Receiver;
+
+use crate::cause;
+use crate::cluster::presence::Presence;
+use crate::host::{self, detect};
+use crate::run::event::{Cause, Fault};
+use crate::run::master::Master;
+use crate::run::order::{Ending, Mishap, Order};
+use crate::run::store::Turn;
+use feed::Feed;
+use notice::Notice;
+use picture::Picture;
+
+/// As the commands' default.
+const LOCK_WAIT: Duration = Duration::from_secs(3600);
+
+struct Agent {
+    config_dir: PathBuf,
+    /// Of the newest run.
+    feed: RefCell<Rc<Feed>>,
+    picture: RefCell<Picture>,
+    presence: RefCell<Option<Presence>>,
+}
+
+/// Returns when it is told to stop.
+pub async fn serve(config_dir: PathBuf) -> Result<(), host::Error> {
+    // A task that has died must not leave the rest looking alive.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
+    let listen = |kind| signal(kind).map_err(host::Error::io("listen for", Path::new("signals")));
+    let (mut terminate, mut interrupt) =
+        (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
+    let socket = socket::bind()?;
+    let agent = Rc::new(Agent {
+        config_dir,
+        feed: RefCell::default(),
+        picture: RefCell::default(),
+        presence: RefCell::default(),
+    });
+    mend::at_boot(&agent);
+    // The kubelet and the host agents have been waiting for this.
+    let _ = sd_notify::notify(&[NotifyState::Ready]);
+    tokio::select! {
+        () = socket::serve(&agent, socket) => {}
+        () = mend::keep(&agent) => {}
+        () = follow::keep(&agent) => {}
+        () = drift::keep(&agent) => {}
+        () = metrics::keep(&agent) => {}
+        () = agent.heartbeat() => {}
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+    let _ = sd_notify::notify(&[NotifyState::Stopping]);
+    // A run under way must not go on while this waits for etcd.
+    if let Some(presence) = agent.presence.take().filter(|_| !agent.feed.borrow().is_live()) {
+        presence.withdraw().await;
+    }
+    Ok(())
+}
+
+/// Each piece of work gets its own, and with it today's configuration and certificates.
+fn open_master(config_dir: &Path) -> Result<Master, Fault> {
+    let settings = detect::settings(config_dir)
+        .map_err(|error| Fault::new(Cause::Refused, cause::chain(&error)))?;
+    Ok(Master::new(settings)?)
+}
+
+impl Agent {
+    fn master(&self) -> Result<Master, Fault> {
+        let master = open_master(&self.config_dir);
+        self.picture.borrow_mut().misconfigured =
+            master.as_ref().err().map(|fault| fault.message.clone());
+        master
+    }
+
+    async fn work(
+        &self,
+        master: &Master,
+        order: Order,
+        turn: Turn,
+        feed: Rc<Feed>,
+        cancelled: Receiver<bool>,
+    ) -> Result<Ending, Mishap> {
+        feed.open();
+        self.feed.replace(feed.clone());
+        let result = order.carry_out(master, turn, &*feed, cancelled).await;
+        let notice = match &result {
+            Ok(ending) => master.store.run(&ending.run).ok().and_then(|run| Notice::of_run(&run)),
+            Err(mishap) => Some(Notice::warning("RunFailed", "", mishap.message())),
+        };
+        notice.into_iter().for_each(|notice| notice.send(self));
+        feed.finish(result.clone());
+        result
+    }
+
+    /// Everything shares one thread, so this stops if anything blocks it.
+    async fn heartbeat(&self) {
+        let period = sd_notify::watchdog_enabled().map_or(Duration::MAX, |limit| limit / 2);
+        let mut shown = String::new();
+        loop {
+            let status = self.picture.borrow().headline(self.feed.borrow().step());
+            if status != shown {
+                let _ = sd_notify::notify(&[NotifyState::Status(&status)]);
+                shown = status;
+            }
+            let _ = sd_notify::notify(&[NotifyState::Watchdog]);
+            tokio::time::sleep(period.min(Duration::from_secs(1))).await;
+        }
+    }
+}
+
+/// For work that nobody can call off.
+fn never_cancelled() -> Receiver<bool> {
+    tokio::sync::watch::channel(false).1
+}

@@ -1,0 +1,59 @@
+//! A change in ordered passes. Each is a change of its own, under the name of the whole.
+
+use super::compile::{each, under};
+use super::file::{ChangeFile, OnDrift, PassFile};
+use super::{Change, Error, rules};
+
+const MOST_PASSES: usize = 10;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Pass {
+    pub name: String,
+    pub irreversible: bool,
+    pub change: Change,
+}
+
+impl Change {
+    /// A change with plain `edits` is its own only pass.
+    pub fn passes(&self) -> Vec<Pass> {
+        if self.has_passes() {
+            return self.passes.clone();
+        }
+        vec![Pass { name: self.name.clone(), irreversible: false, change: self.clone() }]
+    }
+
+    pub fn has_passes(&self) -> bool {
+        !self.passes.is_empty()
+    }
+
+    pub fn reapplies(&self) -> bool {
+        self.written.on_drift == OnDrift::Reapply
+    }
+}
+
+pub fn compile(file: &ChangeFile) -> Result<Vec<Pass>, Error> {
+    let refuse = |key, why: &str| under(key, Err(Error::Invalid(why.into())));
+    match file.passes.len() {
+        0 => return Ok(Vec::new()),
+        _ if !file.edits.is_empty() => return refuse("passes", "give edits or passes, not both"),
+        _ if file.on_drift == OnDrift::Reapply => {
+            return refuse("onDrift", "one master cannot apply passes again by itself");
+        }
+        1..=MOST_PASSES => {}
+        _ => return refuse("passes", &format!("a change has at most {MOST_PASSES} passes")),
+    }
+    let mut passes = Vec::new();
+    each("passes", file.passes.iter().enumerate(), |_, written| {
+        let PassFile { name, irreversible, edits } = written.clone();
+        under("name", rules::name("pass name", &name))?;
+        let part = ChangeFile {
+            name: file.name.clone(),
+            when: file.when.clone(),
+            edits,
+            ..ChangeFile::default()
+        };
+        passes.push(Pass { name, irreversible, change: part.try_into()? });
+        Ok(())
+    })?;
+    Ok(passes)
+}

@@ -1,0 +1,56 @@
+//! `drift`: whether this master still has the changes that were applied.
+
+use serde_json::json;
+
+use super::failure::{Exit, Failure};
+use super::output::{BAD, FAINT, GOOD, Report, WARY, paint, table, tell, word};
+use crate::plan::drift::{Drift, Standing};
+use crate::run::drift::{self, Wanted};
+use crate::run::master::Master;
+use crate::run::steps::list;
+
+pub async fn wanted(master: &Master) -> Result<Vec<Wanted>, Failure> {
+    let board = master.board().await.ok();
+    if board.is_none() {
+        tell("note: etcd does not answer, so only this master's own runs count\n");
+    }
+    Ok(drift::wanted(master, board.as_ref()).await?)
+}
+
+pub async fn drift(master: &Master) -> Result<Report, Failure> {
+    let (node, verdicts) =
+        (&master.settings.node, drift::compare(master, &wanted(master).await?).await?);
+    let rows = |drift: &Drift| {
+        let style = match drift.state {
+            Standing::Holds => GOOD,
+            Standing::Retired => FAINT,
+            Standing::Unknown => WARY,
+            Standing::Drifted => BAD,
+        };
+        let mut details = drift.details.iter().cloned();
+        let first = [
+            drift.change.clone(),
+            paint(style, word(drift.state)),
+            details.next().unwrap_or_default(),
+        ];
+        [first]
+            .into_iter()
+            .chain(details.map(|detail| [String::new(), String::new(), detail]))
+            .collect::<Vec<_>>()
+    };
+    let text = match &verdicts.iter().flat_map(rows).collect::<Vec<_>>()[..] {
+        [] => format!("no change has been applied to {node}\n"),
+        rows => table(["CHANGE", "STATE", "DETAIL"], rows),
+    };
+    let report = Report::new("Drift", json!({"node": node, "changes": verdicts}), text);
+    let lost = list(
+        verdicts.iter().filter(|drift| drift.state >= Standing::Unknown).map(|drift| &drift.change),
+    );
+    if lost.is_empty() {
+        return Ok(report);
+    }
+    let message = format!(
+        "{node} is not known to have {lost}\nApply it again, or end the watch with `revert`, or with `rollout revert` if it was rolled out."
+    );
+    Ok(report.failing(Exit::Refused, message).headed("drifted"))
+}

@@ -1,0 +1,97 @@
+//! `rollout`: writing the record that the agents follow, and steering it.
+
+mod args;
+mod result;
+mod start;
+mod watch;
+
+use super::failure::{Exit, Failure};
+use super::output::Report;
+use super::{change, operator};
+use crate::cluster::rollout::Rollout;
+use crate::run::master::Master;
+pub use args::RolloutArgs;
+use args::{Command, Form, Sure};
+pub use result::headline;
+use watch::Watch;
+
+pub async fn rollout(
+    args: RolloutArgs,
+    master: impl FnOnce() -> Result<Master, Failure>,
+) -> Result<Report, Failure> {
+    let Some(command) = args.command else {
+        let change = start::sendable(change::load(&args.change)?)?;
+        return start::change(&master()?, change, &args.terms, args.progress).await;
+    };
+    let (master, by) = (&master()?, &operator::name());
+    let watch = async |id: &str| Watch::new(args.progress).until_rest(master, id).await;
+    match command {
+        Command::Revert { name, terms } => {
+            start::revert(master, &name, &terms, args.progress).await
+        }
+        Command::Status { id, follow } => {
+            let board = master.board().await?;
+            let mut recent = board.rollouts.recent.iter().rev();
+            let found = recent
+                .find(|r| id.as_ref().map_or(!r.terms.dry_run || r.is_active(), |id| r.id == *id));
+            match (found, id) {
+                (Some(found), _) if follow => {
+                    Ok(result::ended(master, &watch(&found.id).await?).await)
+                }
+                (Some(found), _) => Ok(result::status(master, found, &board).await),
+                (None, Some(id)) => {
+                    Err(Failure::new(Exit::Usage, format!("{id} is not among the recent rollouts")))
+                }
+                (None, None) => Ok(result::none(&board)),
+            }
+        }
+        Command::Pause => {
+            let paused =
+                steer(master, "Pause", &Sure { yes: true }, |rollout| rollout.pause(by)).await?;
+            Ok(result::status(master, &paused, &master.board().await?).await)
+        }
+        Command::Resume(sure) => {
+            let resumed = steer(master, "Resume", &sure, Rollout::resume).await?;
+            Ok(result::ended(master, &watch(&resumed.id).await?).await)
+        }
+        Command::Abort { force: true, sure } => {
+            let ended = steer(master, "Abandon", &sure, |rollout| rollout.abandon(by)).await?;
+            Ok(result::status(master, &ended, &master.board().await?).await)
+        }
+        Command::Abort { force: false, sure } => {
+            let aborted = steer(master, "Abort", &sure, |rollout| rollout.abort(by)).await?;
+            let ended = watch(&aborted.id).await?;
+            // A rollback that was asked for is a success.
+            match ended.state() {
+                "aborted" => Ok(result::status(master, &ended, &master.board().await?).await),
+                _ => Ok(result::ended(master, &ended).await),
+            }
+        }
+    }
+}
+
+pub async fn follow(master: &Master, id: &str) -> Result<Report, Failure> {
+    Ok(result::ended(master, &Watch::new(Form::Auto).until_rest(master, id).await?).await)
+}
+
+async fn steer(
+    master: &Master,
+    verb: &str,
+    sure: &Sure,
+    act: impl Fn(&mut Rollout),
+) -> Result<Rollout, Failure> {
+    operator::require_reachable(sure.yes)?;
+    let none = || Failure::new(Exit::Refused, "no rollout is under way");
+    let active = master.board().await?.rollouts.active().cloned().ok_or_else(none)?;
+    operator::ask(sure.yes, &format!("{}\n{verb} it?", headline(&active))).await?;
+    let steer = |rollout: &mut Rollout| {
+        if rollout.is_active() {
+            act(rollout);
+        }
+        rollout.clone()
+    };
+    let steered =
+        master.ledger().await?.update_rollouts(|all, _| all.amend(&active.id, steer)).await?;
+    tracing::info!(rollout = active.id, "{}, by {}", verb.to_lowercase(), operator::name());
+    steered.ok_or_else(none)
+}

@@ -1,0 +1,259 @@
+//! A rollout as people and scripts see it.
+
+use std::collections::BTreeMap;
+
+use indexmap::IndexMap;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::cli::failure::Exit;
+use crate::cli::output::{BAD, GOOD, Report, STRONG, WARY, paint, paint_diff, table};
+use crate::cluster::records::{Board, Lock};
+use crate::cluster::rollout::{End, Mark, Pause, Phase, Plans, Rollout, Seat, Sighted, plans_of};
+use crate::run::master::Master;
+use crate::run::steps::list;
+
+#[derive(Debug, PartialEq, Serialize)]
+pub struct Row {
+    pub node: String,
+    pub state: &'static str,
+    pub detail: String,
+}
+
+pub fn headline(rollout: &Rollout) -> String {
+    let pass = match rollout
+        .passes
+        .get(rollout.pass)
+        .filter(|_| rollout.passes.len() > 1 && rollout.is_active())
+    {
+        Some(pass) => {
+            format!(", pass {} of {} ({})", rollout.pass + 1, rollout.passes.len(), pass.name)
+        }
+        None => String::new(),
+    };
+    let pause = match rollout.pause.as_ref().filter(|_| rollout.is_active()) {
+        Some(Pause::By(user)) => format!(" (pause asked for by {user})"),
+        Some(Pause::Canary) => " after the canary".into(),
+        Some(Pause::Failure) | None => String::new(),
+    };
+    format!(
+        "rollout {} of {}, by {}{pass}: {}{pause}",
+        rollout.id,
+        rollout.title(),
+        rollout.by,
+        rollout.state()
+    )
+}
+
+pub fn rows(rollout: &Rollout, board: &Board) -> Vec<Row> {
+    let row = |seat: &Seat| {
+        let step = match &board.lock {
+            Lock::Held(holder) if seat.mark == Mark::Running && holder.who.node == seat.node => {
+                Some(holder.step.clone())
+            }
+            _ => None,
+        };
+        let absent = (rollout.is_active() && !board.has_agent(&seat.node))
+            .then(|| "its agent is gone".into());
+        let detail = seat.note.clone().or(absent).or(step).unwrap_or_default();
+        Row { node: seat.node.clone(), state: standing(rollout, seat), detail }
+    };
+    let mut rows: Vec<_> = rollout.seats.iter().map(row).collect();
+    rows.sort_by(|a, b| a.node.cmp(&b.node));
+    rows
+}
+
+fn standing(rollout: &Rollout, seat: &Seat) -> &'static str {
+    match (seat.mark, rollout.phase) {
+        (Mark::Stuck, _) => "needs-person",
+        (Mark::Failed, _) => "failed",
+        (Mark::Running, _) if rollout.backing || rollout.reverts => "reverting",
+        (Mark::Running, _) => "changing",
+        (Mark::Due, Phase::Review) => "planning",
+        (Mark::Due, Phase::Change) => "waiting",
+        (Mark::Due, Phase::Verify) => "verifying",
+        (_, Phase::Review | Phase::Ended(End::Planned)) if seat.review.plan.is_some() => "ready",
+        _ if !seat.changed.is_empty() && rollout.reverts => "reverted",
+        _ if !seat.changed.is_empty() => "changed",
+        _ if seat.touched => "rolled-back",
+        _ => "unchanged",
+    }
+}
+
+pub fn grid(rows: &[Row]) -> String {
+    let cells = |row: &Row| {
+        let style = match row.state {
+            "changed" | "reverted" | "ready" | "unchanged" => GOOD,
+            "needs-person" | "failed" => BAD,
+            _ => WARY,
+        };
+        [
+            row.node.clone(),
+            paint(style, row.state),
+            row.detail.lines().next().unwrap_or_default().into(),
+        ]
+    };
+    table(["MASTER", "STATE", "DETAIL"], &rows.iter().map(cells).collect::<Vec<_>>())
+}
+
+/// By master. One that could not plan has none.
+pub async fn plans(master: &Master, rollout: &Rollout) -> BTreeMap<String, Plans> {
+    let mut plans = BTreeMap::new();
+    for seat in &rollout.seats {
+        let paper =
+            async { master.ledger().await?.paper(&rollout.id, &plans_of(&seat.node)).await };
+        plans.extend(paper.await.ok().map(|paper| (seat.node.clone(), paper)));
+    }
+    plans
+}
+
+/// Each diff and warning once, with the masters that it is for.
+pub fn fold(rollout: &Rollout, plans: &BTreeMap<String, Plans>) -> String {
+    let mut text = String::new();
+    for (index, pass) in rollout.passes.iter().enumerate() {
+        let label = match (rollout.passes.len(), pass.irreversible) {
+            (_, true) => format!(", pass {} ({}), which can never be undone", index + 1, pass.name),
+            (1, _) => String::new(),
+            _ => format!(", pass {} ({})", index + 1, pass.name),
+        };
+        let diffs = plans.iter().filter_map(|(node, plans)| Some((node, plans.diffs.get(index)?)));
+        for (diff, nodes) in alike(diffs) {
+            let diff = if diff.is_empty() { "nothing to do\n".into() } else { paint_diff(diff) };
+            text +=
+                &format!("{}\n{diff}\n", paint(STRONG, format_args!("on {}{label}:", list(nodes))));
+        }
+    }
+    for (warning, nodes) in alike(
+        plans.iter().flat_map(|(node, plans)| plans.warnings.iter().map(move |text| (node, text))),
+    ) {
+        text += &format!(
+            "{} on {}: {}\n",
+            paint(WARY, "warn"),
+            list(nodes),
+            warning.replace('\n', "\n    ")
+        );
+    }
+    text
+}
+
+fn alike<'a>(
+    texts: impl Iterator<Item = (&'a String, &'a String)>,
+) -> IndexMap<&'a String, Vec<&'a String>> {
+    let mut groups = IndexMap::<_, Vec<_>>::new();
+    texts.for_each(|(node, text)| groups.entry(text).or_default().push(node));
+    groups
+}
+
+fn rejected(board: &Board) -> String {
+    board
+        .rejected
+        .iter()
+        .map(|record| format!("{} ignoring {record}\n", paint(WARY, "warn")))
+        .collect()
+}
+
+pub fn none(board: &Board) -> Report {
+    let json = json!({"id": null, "state": "none", "masters": [], "rejected": board.rejected});
+    Report::new("Rollout", json, format!("there has been no rollout\n{}", rejected(board)))
+}
+
+/// Exits 0, however it stands.
+pub async fn status(master: &Master, rollout: &Rollout, board: &Board) -> Report {
+    let report = describe(master, rollout, board).await;
+    report.adding(
+        &[&rollout.fault, &rollout.later_fault]
+            .into_iter()
+            .flatten()
+            .map(|fault| format!("{fault}\n"))
+            .collect::<String>(),
+    )
+}
+
+async fn describe(master: &Master, rollout: &Rollout, board: &Board) -> Report {
+    let (rows, plans) = (rows(rollout, board), plans(master, rollout).await);
+    let mut text = if rollout.terms.dry_run { fold(rollout, &plans) } else { String::new() };
+    text += &format!("{}\n{}", headline(rollout), grid(&rows));
+    let sighted = || {
+        rollout
+            .seats
+            .iter()
+            .flat_map(|seat| seat.outcomes.iter().map(|sighted| (&seat.node, sighted)))
+    };
+    let line =
+        |s: &Sighted| format!("{}: {} ({})", s.outcome, s.result.replace('-', " "), s.detail);
+    let lines: Vec<_> = sighted().map(|(node, sighted)| (node, line(sighted))).collect();
+    for (line, mut nodes) in alike(lines.iter().map(|(node, line)| (*node, line))) {
+        nodes.sort();
+        text += &format!("on {}: {line}\n", list(nodes));
+    }
+    if rollout.pause == Some(Pause::Canary) && rollout.is_active() {
+        text += "Go on with `quorate rollout resume`, or go back with `quorate rollout abort`.\n";
+    }
+    let with_plans = |row: &Row| {
+        let Plans { diffs, warnings } = plans.get(&row.node).cloned().unwrap_or_default();
+        json!({"node": row.node, "state": row.state, "detail": row.detail, "diffs": diffs, "warnings": warnings})
+    };
+    let verify = |(node, s): (_, &Sighted)| json!({"node": node, "outcome": s.outcome, "result": s.result, "detail": s.detail});
+    let json = json!({
+        "id": rollout.id,
+        "change": rollout.change,
+        "action": if rollout.reverts { "revert" } else { "apply" },
+        "user": rollout.by,
+        "started": rollout.at,
+        "state": rollout.state(),
+        "pass": rollout.pass + 1,
+        "passes": rollout.passes,
+        "masters": rows.iter().map(with_plans).collect::<Vec<Value>>(),
+        "failure": rollout.fault,
+        "rollbackFailure": rollout.later_fault,
+        "verify": sighted().map(verify).collect::<Vec<_>>(),
+        "rejected": board.rejected,
+    });
+    Report::new("Rollout", json, text + &rejected(board))
+}
+
+/// With the exit code that it has earned.
+pub async fn ended(master: &Master, rollout: &Rollout) -> Report {
+    let report = describe(master, rollout, &master.board().await.unwrap_or_default()).await;
+    let aborted = rollout.aborted_by.iter().map(|user| format!("{user} aborted it"));
+    let undoing =
+        rollout.later_fault.iter().map(|fault| format!("the rollback failed too: {fault}"));
+    let stuck = rollout.seats.iter().filter(|seat| seat.mark == Mark::Stuck);
+    let stuck =
+        stuck.map(|seat| format!("{}: {}", seat.node, seat.note.as_deref().unwrap_or_default()));
+    let causes: Vec<_> =
+        rollout.fault.iter().cloned().chain(aborted).chain(undoing).chain(stuck).collect();
+    let (exit, advice) = match rollout.phase {
+        Phase::Ended(End::Refused) if rollout.locked_out && rollout.aborted_by.is_none() => {
+            (Exit::LockBusy, "Nothing was changed.")
+        }
+        Phase::Ended(End::Refused) => (Exit::Refused, "Nothing was changed."),
+        Phase::Ended(End::RolledBack) => (
+            Exit::RolledBack,
+            "Every master is back on its old configuration, and that was verified.",
+        ),
+        Phase::Ended(End::Abandoned) => (
+            Exit::NeedsPerson,
+            "It ended with some masters changed. Roll it out again to bring the others level.",
+        ),
+        _ if rollout.is_busy() => (
+            Exit::NeedsPerson,
+            "Fix the cause and run `quorate recover` there. The rollout then goes on by itself.",
+        ),
+        _ if rollout.needs_person() => (
+            Exit::NeedsPerson,
+            "It has halted. Fix the cause and run `quorate rollout resume`, or `quorate rollout abort`.",
+        ),
+        _ => {
+            let mut sighted = rollout.seats.iter().flat_map(|seat| &seat.outcomes);
+            return match sighted.find(|sighted| sighted.result == "not-seen") {
+                Some(missed) => report.failing(
+                    Exit::OutcomeNotSeen,
+                    format!("{}\nThe change stays, and the masters are healthy.", missed.outcome),
+                ),
+                None => report,
+            };
+        }
+    };
+    report.failing(exit, format!("{}\n{advice}", causes.join("\n")))
+}

@@ -1,0 +1,132 @@
+//! Following a rollout from its record. Ending this, in any way, stops nothing.
+
+use std::io::{self, IsTerminal};
+use std::time::{Duration, Instant};
+
+use indicatif::{ProgressBar, ProgressStyle};
+use jiff::Timestamp;
+use serde_json::json;
+
+use super::args::Form;
+use super::result::{self, Row, headline};
+use crate::cli::failure::{Exit, Failure};
+use crate::cli::output::{FAINT, paint, tell};
+use crate::cluster::rollout::{Pause, Phase, Rollout};
+use crate::run::master::Master;
+
+const PERIOD: Duration = Duration::from_millis(500);
+
+pub struct Watch {
+    form: Form,
+    table: Option<ProgressBar>,
+    /// Whether the diffs are still to be shown, once every master has planned.
+    pub shows_plans: bool,
+    began: Instant,
+    heading: String,
+    rows: Vec<Row>,
+}
+
+impl Watch {
+    pub fn new(form: Form) -> Self {
+        let live = form == Form::Auto
+            && io::stderr().is_terminal()
+            && std::env::var("TERM").is_ok_and(|term| term != "dumb");
+        let style = ProgressStyle::with_template("{msg}")
+            .unwrap_or_else(|_| ProgressStyle::default_spinner());
+        let table = live.then(|| ProgressBar::new_spinner().with_style(style));
+        Self {
+            form,
+            table,
+            shows_plans: false,
+            began: Instant::now(),
+            heading: String::new(),
+            rows: Vec::new(),
+        }
+    }
+
+    /// Returns once it has ended, or waits for a person whom it was not told to expect.
+    pub async fn until_rest(&mut self, master: &Master, id: &str) -> Result<Rollout, Failure> {
+        let mut answers = true;
+        loop {
+            let Ok(board) = master.board().await else {
+                if std::mem::take(&mut answers) {
+                    self.note("etcd does not answer; waiting for it");
+                }
+                tokio::time::sleep(PERIOD).await;
+                continue;
+            };
+            answers = true;
+            let gone = || {
+                Failure::new(
+                    Exit::Error,
+                    format!(
+                        "the record of rollout {id} is gone from etcd, or fails its seal\nSee `quorate status` on each master."
+                    ),
+                )
+            };
+            let rollout = board.rollouts.get(id).ok_or_else(gone)?;
+            if (rollout.phase != Phase::Review || rollout.pass > 0)
+                && std::mem::take(&mut self.shows_plans)
+            {
+                self.show_plans(master, rollout).await;
+            }
+            self.show(rollout, result::rows(rollout, &board));
+            let at_canary = rollout.pause == Some(Pause::Canary) && rollout.state() == "paused";
+            if matches!(rollout.phase, Phase::Ended(_)) || rollout.needs_person() || at_canary {
+                self.table.iter().for_each(ProgressBar::finish_and_clear);
+                return Ok(rollout.clone());
+            }
+            tokio::time::sleep(PERIOD).await;
+        }
+    }
+
+    pub fn note(&self, text: &str) {
+        self.emit("note", json!({"message": text}), &format!("{text}\n"));
+    }
+
+    async fn show_plans(&self, master: &Master, rollout: &Rollout) {
+        let plans = result::plans(master, rollout).await;
+        self.emit(
+            "plans",
+            json!({"rollout": rollout.id, "plans": plans}),
+            &format!("\n{}", result::fold(rollout, &plans)),
+        );
+    }
+
+    fn show(&mut self, rollout: &Rollout, rows: Vec<Row>) {
+        let (heading, seconds) = (headline(rollout), self.began.elapsed().as_secs());
+        let clock = paint(FAINT, format_args!("{:3}:{:02}", seconds / 60, seconds % 60));
+        if let Some(table) = &self.table {
+            let hint = paint(
+                FAINT,
+                "Ctrl-C only stops watching; `quorate status --follow` watches again.",
+            );
+            return table.set_message(format!("{heading} {clock}\n{}{hint}", result::grid(&rows)));
+        }
+        if heading != self.heading {
+            let event =
+                json!({"rollout": rollout.id, "state": rollout.state(), "pass": rollout.pass + 1});
+            self.emit("rollout", event, &format!("{clock}  {heading}\n"));
+        }
+        for row in rows.iter().filter(|row| !self.rows.contains(row)) {
+            let event = json!({"rollout": rollout.id, "node": row.node, "state": row.state, "detail": row.detail});
+            let detail =
+                row.detail.lines().next().map(|line| format!(" ({line})")).unwrap_or_default();
+            self.emit(
+                "master",
+                event,
+                &format!("{clock}    {}: {}{detail}\n", row.node, row.state),
+            );
+        }
+        (self.heading, self.rows) = (heading, rows);
+    }
+
+    fn emit(&self, name: &str, mut event: serde_json::Value, text: &str) {
+        (event["event"], event["at"]) = (name.into(), json!(Timestamp::now()));
+        match (self.form, &self.table) {
+            (Form::Json, _) => tell(&format!("{event}\n")),
+            (_, Some(table)) => table.suspend(|| tell(text)),
+            (_, None) => tell(text),
+        }
+    }
+}

@@ -1,0 +1,292 @@
+//! A rollout is a record in etcd that every agent follows. These types are a stored format
+//! (`docs/formats.md`): a field may be added if it has a default, and none may change.
+
+mod protocol;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::change::{Change, Component};
+use crate::profile::window::Window;
+
+pub use protocol::{Duty, Report, Task};
+
+/// The name of the paper with the change. Each master's diffs are under `plans/NODE`.
+pub const CHANGE: &str = "change";
+pub const LARGEST_CHANGE: usize = 1 << 20;
+const MOST_RECENT: usize = 10;
+
+pub fn plans_of(node: &str) -> String {
+    format!("plans/{node}")
+}
+
+/// One key holds them all, so that one comparison keeps two from starting at once.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Rollouts {
+    /// Oldest first.
+    pub recent: Vec<Rollout>,
+    /// The changes that every master should have, oldest first.
+    pub standing: Vec<Standing>,
+    /// By name, changes with a pass that must never be undone.
+    pub pinned: BTreeSet<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Standing {
+    pub change: String,
+    pub rollout: String,
+    pub at: Timestamp,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Rollout {
+    pub id: String,
+    pub change: String,
+    /// It reverts the change, last pass first.
+    pub reverts: bool,
+    pub by: String,
+    pub at: Timestamp,
+    pub terms: Terms,
+    pub passes: Vec<PassHead>,
+    /// In the order of this pass.
+    pub seats: Vec<Seat>,
+    pub phase: Phase,
+    pub pass: usize,
+    /// Rises with each phase and each turn, so that a late report fits no duty.
+    pub round: u32,
+    /// It has turned round, and is undoing what it did.
+    pub backing: bool,
+    pub pause: Option<Pause>,
+    /// A person has resumed it after a failure, which is as good as `--retry`.
+    pub retried: bool,
+    /// How many passes are never to be undone.
+    pub pinned: usize,
+    pub aborted_by: Option<String>,
+    /// A master did not get the lock in time.
+    pub locked_out: bool,
+    pub fault: Option<String>,
+    /// Why it could not undo everything.
+    pub later_fault: Option<String>,
+}
+
+/// What the operator asked for.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Terms {
+    pub dry_run: bool,
+    /// By master, the pseudonym of the plans that were reviewed.
+    pub expect: BTreeMap<String, String>,
+    pub retry: bool,
+    pub allow_outage: bool,
+    pub only_halt: bool,
+    /// Pause once this many masters have been changed.
+    pub canary: Option<usize>,
+    #[serde(with = "humantime_serde")]
+    pub between: Duration,
+    pub windows: Vec<Window>,
+    #[serde(with = "humantime_serde")]
+    pub lock_wait: Duration,
+    #[serde(with = "humantime_serde")]
+    pub verify_wait: Option<Duration>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct PassHead {
+    pub name: String,
+    pub irreversible: bool,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Seat {
+    pub node: String,
+    /// Where it stands in this phase.
+    pub mark: Mark,
+    /// What it waits for, or why it failed.
+    pub note: Option<String>,
+    pub review: Review,
+    /// What worked before the first pass.
+    pub worked: BTreeSet<Component>,
+    /// The passes that it has, from this rollout.
+    pub changed: BTreeSet<usize>,
+    pub touched: bool,
+    pub interruptions: u32,
+    pub outcomes: Vec<Sighted>,
+}
+
+/// What a master made of a pass before anything was touched.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Review {
+    /// The pseudonym of its plans, if this pass has something to do there.
+    pub plan: Option<String>,
+    /// How much of what goes down it leads. Lower goes first.
+    pub leads: usize,
+    pub works: BTreeSet<Component>,
+    /// The pseudonym of each file that the change reads there.
+    pub sources: BTreeMap<PathBuf, String>,
+}
+
+/// One item of a change's `verify` list.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Sighted {
+    pub outcome: String,
+    pub result: String,
+    pub detail: String,
+}
+
+/// A master's diffs and warnings, with secrets masked.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Plans {
+    /// One for each pass.
+    pub diffs: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+/// The paper that says what to apply. A rollout that reverts has none.
+pub type Paper = Change;
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Mark {
+    #[default]
+    Due,
+    Running,
+    /// Its run needs a person.
+    Stuck,
+    Done,
+    Failed,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Phase {
+    #[default]
+    Review,
+    Change,
+    Verify,
+    /// Every master has the change, and another rollout may start.
+    Outcomes,
+    Ended(End),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum End {
+    Done,
+    Unchanged,
+    /// A dry run passed.
+    Planned,
+    /// Nothing was touched.
+    Refused,
+    RolledBack,
+    /// A person ended it where it stood.
+    Abandoned,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Pause {
+    By(String),
+    Canary,
+    Failure,
+}
+
+impl Rollouts {
+    pub fn active(&self) -> Option<&Rollout> {
+        self.recent.iter().find(|rollout| rollout.is_active())
+    }
+
+    pub fn get(&self, id: &str) -> Option<&Rollout> {
+        self.recent.iter().find(|rollout| rollout.id == id)
+    }
+
+    /// Those whose papers are needed.
+    pub fn ids(&self) -> BTreeSet<String> {
+        let standing = self.standing.iter().map(|standing| &standing.rollout);
+        self.recent.iter().map(|rollout| &rollout.id).chain(standing).cloned().collect()
+    }
+
+    /// The error is the rollout that stands in the way.
+    pub fn start(&mut self, rollout: &Rollout) -> Result<(), Box<Rollout>> {
+        match (self.get(&rollout.id), self.active()) {
+            (Some(_), _) => {}
+            (None, Some(active)) => return Err(active.clone().into()),
+            (None, None) => {
+                let last = rollout.passes.iter().rposition(|pass| pass.irreversible);
+                let pinned = last
+                    .filter(|_| self.pinned.contains(&rollout.change))
+                    .map_or(0, |last| last + 1);
+                self.recent.push(Rollout { pinned, ..rollout.clone() });
+                self.recent.drain(..self.recent.len().saturating_sub(MOST_RECENT));
+            }
+        }
+        Ok(())
+    }
+
+    /// Changes one rollout, and keeps what outlasts it in the same write.
+    pub fn amend<T>(&mut self, id: &str, amend: impl FnOnce(&mut Rollout) -> T) -> Option<T> {
+        let rollout = self.recent.iter_mut().find(|rollout| rollout.id == id)?;
+        let (was_active, answer) = (rollout.is_active(), amend(rollout));
+        self.pinned.extend((rollout.pinned > 0).then(|| rollout.change.clone()));
+        let everywhere =
+            matches!(rollout.phase, Phase::Outcomes | Phase::Ended(End::Done | End::Unchanged));
+        if was_active && everywhere && !rollout.terms.dry_run {
+            self.standing.retain(|standing| standing.change != rollout.change);
+            let standing =
+                Standing { change: rollout.change.clone(), rollout: id.into(), at: rollout.at };
+            self.standing.extend((!rollout.reverts).then_some(standing));
+        }
+        Some(answer)
+    }
+}
+
+impl Rollout {
+    pub fn is_active(&self) -> bool {
+        !matches!(self.phase, Phase::Outcomes | Phase::Ended(_))
+    }
+
+    pub fn title(&self) -> String {
+        if self.reverts { format!("the revert of {}", self.change) } else { self.change.clone() }
+    }
+
+    /// Nothing more happens until a person acts.
+    pub fn needs_person(&self) -> bool {
+        self.is_active()
+            && (self.pause == Some(Pause::Failure)
+                || self.seats.iter().any(|seat| seat.mark == Mark::Stuck))
+    }
+
+    /// One word for scripts and metrics.
+    pub fn state(&self) -> &'static str {
+        match self.phase {
+            _ if self.needs_person() => "halted",
+            Phase::Ended(End::Done) => "done",
+            Phase::Ended(End::Unchanged) => "unchanged",
+            Phase::Ended(End::Planned) => "planned",
+            Phase::Ended(End::Refused | End::RolledBack) if self.aborted_by.is_some() => "aborted",
+            Phase::Ended(End::Refused) => "refused",
+            Phase::Ended(End::RolledBack) => "rolled-back",
+            Phase::Ended(End::Abandoned) => "abandoned",
+            Phase::Outcomes => "awaiting-outcomes",
+            Phase::Review => "planning",
+            Phase::Verify => "verifying",
+            Phase::Change if self.pause.is_some() && !self.is_busy() => "paused",
+            Phase::Change if self.backing => "rolling-back",
+            Phase::Change => "changing",
+        }
+    }
+
+    /// Whether a master is in the middle of its turn.
+    pub fn is_busy(&self) -> bool {
+        self.seats.iter().any(|seat| matches!(seat.mark, Mark::Running | Mark::Stuck))
+    }
+}

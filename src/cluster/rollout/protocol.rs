@@ -1,0 +1,310 @@
+//! How a rollout moves on, as pure functions. There is no coordinator: whoever reports last in a
+//! phase begins the next, in the same write.
+
+use super::{End, Mark, Pause, Phase, Review, Rollout, Seat, Sighted};
+
+const MOST_INTERRUPTIONS: u32 = 3;
+const LONGEST_NOTE: usize = 2000;
+
+/// What a master has to do now. A report counts only while its duty is still the same.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Duty {
+    pub round: u32,
+    pub task: Task,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Task {
+    Review,
+    /// It is next, and begins once nothing on the host holds it back.
+    Await,
+    Run,
+    Verify,
+    Outcomes,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Report {
+    Waiting(String),
+    Reviewed(Review),
+    Ready,
+    Changed,
+    /// A run that had nothing to do, or a verification that passed.
+    Done,
+    /// The run was cut short and undone, through no fault of the change.
+    Interrupted,
+    Stuck(String),
+    Failed {
+        reason: String,
+        touched: bool,
+    },
+    /// The lock was not free in time.
+    LockedOut(String),
+    /// A corrective change took the run over, and may have kept its edit.
+    Overtaken(String),
+    Outcomes(Vec<Sighted>),
+}
+
+impl Rollout {
+    pub fn duty(&self, node: &str) -> Option<Duty> {
+        let seat = self.seats.iter().find(|seat| seat.node == node)?;
+        let is_next = || self.seats.iter().find(|seat| seat.mark != Mark::Done) == Some(seat);
+        let task = match (self.phase, seat.mark) {
+            _ if self.pause == Some(Pause::Failure) => return None,
+            (Phase::Review, Mark::Due) => Task::Review,
+            (Phase::Change, Mark::Due) if self.pause.is_none() && is_next() => Task::Await,
+            (Phase::Change, Mark::Running | Mark::Stuck) => Task::Run,
+            (Phase::Verify, Mark::Due) => Task::Verify,
+            (Phase::Outcomes, Mark::Due) => Task::Outcomes,
+            _ => return None,
+        };
+        Some(Duty { round: self.round, task })
+    }
+
+    pub fn hear(&mut self, node: &str, duty: Duty, report: Report) {
+        let current = self.duty(node) == Some(duty);
+        let Some(seat) = self.seats.iter_mut().find(|seat| current && seat.node == node) else {
+            return;
+        };
+        let brief = |text: String| Some(text.chars().take(LONGEST_NOTE).collect());
+        (seat.mark, seat.note) = match report {
+            Report::Waiting(reason) => (seat.mark, brief(reason)),
+            Report::Reviewed(review) => {
+                if self.pass == 0 {
+                    seat.worked.clone_from(&review.works);
+                }
+                seat.review = review;
+                (Mark::Done, None)
+            }
+            Report::Ready => {
+                self.round += 1;
+                if !self.backing && self.passes[self.pass].irreversible {
+                    self.pinned = self.pinned.max(self.pass + 1);
+                }
+                (Mark::Running, None)
+            }
+            Report::Changed => {
+                seat.touched = true;
+                if self.backing {
+                    seat.changed.remove(&self.pass)
+                } else {
+                    seat.changed.insert(self.pass)
+                };
+                (Mark::Done, None)
+            }
+            Report::Done => {
+                if self.backing && self.phase == Phase::Change {
+                    seat.changed.remove(&self.pass);
+                }
+                (Mark::Done, None)
+            }
+            Report::Interrupted => {
+                seat.interruptions += 1;
+                match seat.interruptions {
+                    ..MOST_INTERRUPTIONS => (Mark::Due, None),
+                    _ => (Mark::Failed, Some("its run keeps being interrupted".into())),
+                }
+            }
+            Report::Stuck(reason) => (Mark::Stuck, brief(reason)),
+            Report::Failed { reason, touched } => {
+                seat.touched |= touched;
+                (Mark::Failed, brief(reason))
+            }
+            Report::LockedOut(reason) => {
+                self.locked_out = true;
+                (Mark::Failed, brief(reason))
+            }
+            Report::Overtaken(reason) => {
+                seat.touched = true;
+                seat.changed.insert(self.pass);
+                (Mark::Failed, brief(reason))
+            }
+            Report::Outcomes(outcomes) => {
+                seat.outcomes = outcomes;
+                (Mark::Done, None)
+            }
+        };
+        self.advance();
+    }
+
+    /// Stops waiting for masters without an agent, where that loses nothing. A turn, and the proof
+    /// of a change, are always waited for.
+    pub fn miss(&mut self, is_alive: impl Fn(&str) -> bool) {
+        let mark = match self.phase {
+            Phase::Review if !self.has_touched() => Mark::Failed,
+            Phase::Verify if self.backing => Mark::Done,
+            Phase::Outcomes => Mark::Done,
+            // The others need not keep a bad change for its sake.
+            Phase::Change if self.backing && !self.is_busy() => {
+                return self
+                    .seats
+                    .sort_by_key(|seat| seat.mark == Mark::Due && !is_alive(&seat.node));
+            }
+            _ => return,
+        };
+        for seat in
+            self.seats.iter_mut().filter(|seat| seat.mark == Mark::Due && !is_alive(&seat.node))
+        {
+            (seat.mark, seat.note) = (mark, Some("its agent is gone".into()));
+        }
+        self.advance();
+    }
+
+    pub fn pause(&mut self, by: &str) {
+        self.pause.get_or_insert_with(|| Pause::By(by.into()));
+    }
+
+    /// After a failure, what failed is tried again.
+    pub fn resume(&mut self) {
+        if self.pause.take() == Some(Pause::Failure) {
+            self.round += 1;
+            if self.backing {
+                self.later_fault = None;
+            } else {
+                (self.fault, self.retried) = (None, true);
+            }
+            for seat in self
+                .seats
+                .iter_mut()
+                .filter(|seat| seat.mark == Mark::Failed || self.phase == Phase::Review)
+            {
+                (seat.mark, seat.note, seat.interruptions) = (Mark::Due, None, 0);
+            }
+        }
+    }
+
+    /// Turns round, once the master that is at work has finished.
+    pub fn abort(&mut self, by: &str) {
+        if self.backing {
+            return self.resume();
+        }
+        self.aborted_by.get_or_insert_with(|| by.into());
+        self.pause = None;
+        self.advance();
+    }
+
+    pub fn abandon(&mut self, by: &str) {
+        self.aborted_by = Some(by.into());
+        self.phase = Phase::Ended(if self.has_touched() || self.is_busy() {
+            End::Abandoned
+        } else {
+            End::Refused
+        });
+    }
+
+    pub fn has_touched(&self) -> bool {
+        self.seats.iter().any(|seat| seat.touched)
+    }
+
+    fn advance(&mut self) {
+        if self.is_busy()
+            || self.pause == Some(Pause::Failure)
+            || matches!(self.phase, Phase::Ended(_))
+        {
+            return;
+        }
+        let waiting = self.seats.iter().any(|seat| seat.mark == Mark::Due);
+        let failures = self.seats.iter().filter(|seat| seat.mark == Mark::Failed);
+        let failures: Vec<_> = failures
+            .map(|seat| format!("{}: {}", seat.node, seat.note.as_deref().unwrap_or_default()))
+            .collect();
+        if self.aborted_by.is_some() && !self.backing && self.is_active() {
+            return self.turn_round();
+        }
+        // Every master gets to say what it has against a change.
+        let still_reviewing = waiting && self.phase == Phase::Review;
+        if !failures.is_empty() && !still_reviewing {
+            return self.fail(failures.join("\n"));
+        }
+        if self.phase == Phase::Change && !self.backing {
+            let changed = self.seats.iter().filter(|seat| !seat.changed.is_empty()).count();
+            let more_to_come = waiting || self.pass + 1 < self.passes.len();
+            if self.terms.canary.take_if(|canary| changed >= *canary).is_some() && more_to_come {
+                self.pause.get_or_insert(Pause::Canary);
+            }
+        }
+        if waiting {
+            return;
+        }
+        match (self.phase, self.backing) {
+            (Phase::Review, _) => self.begin_pass(),
+            (Phase::Change, false) => self.enter(Phase::Verify, |_| true),
+            (Phase::Change, true) => self.undo_next(),
+            (Phase::Verify, false) => self.next_pass(),
+            (Phase::Verify, true) => self.phase = Phase::Ended(End::RolledBack),
+            (Phase::Outcomes | Phase::Ended(_), _) => self.phase = Phase::Ended(End::Done),
+        }
+    }
+
+    fn enter(&mut self, phase: Phase, is_due: impl Fn(&Seat) -> bool) {
+        (self.phase, self.round) = (phase, self.round + 1);
+        for seat in &mut self.seats {
+            (seat.mark, seat.note) = (if is_due(seat) { Mark::Due } else { Mark::Done }, None);
+        }
+    }
+
+    fn begin_pass(&mut self) {
+        if let Some(difference) = self.differing_source() {
+            return self.fail(difference);
+        }
+        if self.terms.dry_run {
+            self.phase = Phase::Ended(End::Planned);
+        } else if self.seats.iter().all(|seat| seat.review.plan.is_none()) {
+            self.next_pass();
+        } else {
+            // Standbys go first, so that each leader hands over once, to a master that is done.
+            self.seats.sort_by_key(|seat| (seat.review.leads, seat.node.clone()));
+            self.enter(Phase::Change, |seat| seat.review.plan.is_some());
+        }
+    }
+
+    fn differing_source(&self) -> Option<String> {
+        let (first, others) = self.seats.split_first()?;
+        first.review.sources.iter().find_map(|(path, digest)| {
+            let odd = others.iter().find(|seat| seat.review.sources.get(path) != Some(digest))?;
+            Some(format!("{} is not the same on {} and {}", path.display(), first.node, odd.node))
+        })
+    }
+
+    fn next_pass(&mut self) {
+        if self.pass + 1 < self.passes.len() {
+            self.pass += 1;
+            self.enter(Phase::Review, |_| true);
+        } else if self.has_touched() {
+            self.enter(Phase::Outcomes, |_| true);
+        } else {
+            self.phase = Phase::Ended(End::Unchanged);
+        }
+    }
+
+    fn fail(&mut self, reason: String) {
+        *(if self.backing { &mut self.later_fault } else { &mut self.fault }) = Some(reason);
+        let changed = self.seats.iter().any(|seat| !seat.changed.is_empty());
+        let cannot_undo = self.terms.only_halt || self.reverts || self.pinned > 0;
+        if self.backing || changed && cannot_undo {
+            self.pause = Some(Pause::Failure);
+        } else {
+            self.turn_round();
+        }
+    }
+
+    fn turn_round(&mut self) {
+        (self.backing, self.pause) = (true, None);
+        self.seats.reverse();
+        self.undo_next();
+    }
+
+    fn undo_next(&mut self) {
+        let newest = self.seats.iter().filter_map(|seat| seat.changed.last().copied()).max();
+        match newest {
+            Some(pass) if pass >= self.pinned && !self.reverts => {
+                self.pass = pass;
+                self.enter(Phase::Change, |seat| seat.changed.contains(&pass));
+            }
+            // What is pinned, or has been reverted, stays.
+            Some(_) => self.phase = Phase::Ended(End::Abandoned),
+            None if self.has_touched() => self.enter(Phase::Verify, |_| true),
+            None => self.phase = Phase::Ended(End::Refused),
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! The `agent` section of the configuration.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use serde::Deserialize;
+
+use super::Error;
+use super::window::Window;
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct AgentSettings {
+    /// With any, the agent begins to change this master only inside one.
+    pub windows: Option<Vec<Window>>,
+    /// While it fails, the agent begins no change here.
+    pub blocker: Option<Vec<String>>,
+    pub notify: Option<Vec<String>>,
+    metrics_address: Option<String>,
+    pub metrics_file: Option<PathBuf>,
+    #[serde(with = "humantime_serde")]
+    rescan: Option<Duration>,
+    #[serde(with = "humantime_serde")]
+    quiet: Option<Duration>,
+}
+
+impl AgentSettings {
+    pub(super) fn over(self, base: Self) -> Self {
+        Self {
+            windows: self.windows.or(base.windows),
+            blocker: self.blocker.or(base.blocker),
+            notify: self.notify.or(base.notify),
+            metrics_address: self.metrics_address.or(base.metrics_address),
+            metrics_file: self.metrics_file.or(base.metrics_file),
+            rescan: self.rescan.or(base.rescan),
+            quiet: self.quiet.or(base.quiet),
+        }
+    }
+
+    pub(super) fn validate(&self) -> Result<(), Error> {
+        let invalid = |reason: String| Err(Error::Invalid(format!("agent.{reason}")));
+        for (key, argv) in [("blocker", &self.blocker), ("notify", &self.notify)] {
+            if argv
+                .as_ref()
+                .is_some_and(|argv| !argv.first().is_some_and(|path| path.starts_with('/')))
+            {
+                return invalid(format!("{key} must begin with an absolute path"));
+            }
+        }
+        if let Some(reason) = self
+            .windows
+            .iter()
+            .flatten()
+            .find_map(|window| window.is_open(Timestamp::UNIX_EPOCH).err())
+        {
+            return invalid(format!("windows: {reason}"));
+        }
+        if self.metrics_address().is_none() && self.metrics_address.as_deref() != Some("off") {
+            return invalid("metricsAddress must be like 127.0.0.1:9436, or `off`".into());
+        }
+        if self.rescan() < Duration::from_secs(1) {
+            return invalid("rescan must be at least 1s".into());
+        }
+        Ok(())
+    }
+
+    pub fn metrics_address(&self) -> Option<SocketAddr> {
+        self.metrics_address.as_deref().unwrap_or("127.0.0.1:9436").parse().ok()
+    }
+
+    /// How often the files are compared when nothing says that they have changed.
+    pub fn rescan(&self) -> Duration {
+        self.rescan.unwrap_or(Duration::from_secs(60))
+    }
+
+    /// How long the manifests must have been left alone before a change is applied again.
+    pub fn quiet(&self) -> Duration {
+        self.quiet.unwrap_or(Duration::from_secs(5 * 60))
+    }
+}

@@ -1,0 +1,186 @@
+//! An order to begin or resume a run, carried out by the command itself or by the agent.
+
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch::Receiver;
+
+use super::driver::drive;
+use super::event::{Cause, Consent, Direction, Event, Fault, Finding, Goal, Observed, Part};
+use super::journal::Run;
+use super::master::Master;
+use super::outcomes;
+use super::report::{Reporter, Voice};
+use super::state::{Outcome, Phase};
+use super::steps::Live;
+use super::store::Turn;
+use crate::host::process;
+use crate::{cause, host};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Order {
+    pub task: Task,
+    pub user: String,
+    pub lock_wait: Duration,
+    pub outcomes: Outcomes,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Task {
+    /// `stuck` is the open run that the new one was planned to take over.
+    Begin {
+        goal: Box<Goal>,
+        consent: Consent,
+        stuck: Option<String>,
+        part: Option<Part>,
+    },
+    Resume {
+        run: String,
+        direction: Direction,
+        allow_outage: bool,
+    },
+}
+
+/// Whether the last master to take a change waits for its `verify` list.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub enum Outcomes {
+    Skip,
+    Await { limit: Option<Duration> },
+}
+
+/// The rest is in the run's journal.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Ending {
+    pub run: String,
+    /// The other masters that still lack the change, if that is known.
+    pub lacking: Option<Vec<String>>,
+}
+
+/// Why an order has no ending.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Mishap {
+    Untouched(Fault),
+    /// The journal could not be written in the middle of a run.
+    Stranded(String),
+}
+
+impl From<host::Error> for Mishap {
+    fn from(error: host::Error) -> Self {
+        Self::Untouched(error.into())
+    }
+}
+
+impl Mishap {
+    pub fn message(&self) -> &str {
+        let (Self::Untouched(Fault { message, .. }) | Self::Stranded(message)) = self;
+        message
+    }
+}
+
+pub async fn await_turn(
+    master: &Master,
+    limit: Duration,
+    reporter: &dyn Reporter,
+    cancelled: &Receiver<bool>,
+) -> Result<Turn, Fault> {
+    let (began, mut told) = (Instant::now(), false);
+    loop {
+        if let Some(turn) = master.store.try_turn()? {
+            return Ok(turn);
+        }
+        let busy = format!("another quorate command is at work on {}", master.settings.node);
+        if began.elapsed() >= limit || *cancelled.borrow() {
+            return Err(Fault::new(Cause::LockBusy, format!("{busy}; see `quorate status`")));
+        }
+        if !told && began.elapsed() > Duration::from_millis(500) {
+            reporter.note(&format!("waiting: {busy}"));
+            told = true;
+        }
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+}
+
+impl Order {
+    pub async fn carry_out(
+        self,
+        master: &Master,
+        turn: Turn,
+        reporter: &dyn Reporter,
+        cancelled: Receiver<bool>,
+    ) -> Result<Ending, Mishap> {
+        let mut run = self.task.open(master, &self.user)?;
+        let voice = Voice::new(reporter);
+        let mut live = Live::new(master, &voice, &run, self.lock_wait, cancelled.clone());
+        match drive(&mut run, &mut live, &voice).await {
+            Ok(()) => {}
+            Err(error) if run.state.touched => return Err(Mishap::Stranded(cause::chain(&error))),
+            Err(error) => return Err(error.into()),
+        }
+        // An outcome may be a day away, and the next run need not wait for it.
+        drop(turn);
+        if let Outcomes::Await { limit } = self.outcomes
+            && run.start.part.is_none()
+            && run.state.phase == Phase::Ended(Outcome::Applied)
+            && live.lacking.as_ref().is_some_and(Vec::is_empty)
+        {
+            check_outcomes(master, &mut run, &voice, limit, cancelled).await?;
+        }
+        Ok(Ending { run: run.start.run, lacking: live.lacking })
+    }
+}
+
+impl Task {
+    /// The turn may have been given up since the task was decided on.
+    fn open(self, master: &Master, user: &str) -> Result<Run, Mishap> {
+        let open = master.store.open_run()?;
+        let id = open.as_ref().map(|run| run.start.run.clone());
+        match (self, open) {
+            (Self::Begin { goal, consent, stuck, part }, open) if stuck == id => {
+                Ok(master.store.begin(
+                    &master.settings.node,
+                    user,
+                    *goal,
+                    consent,
+                    open.as_ref(),
+                    part,
+                )?)
+            }
+            (Self::Resume { run, direction, allow_outage }, Some(mut open))
+                if run == open.start.run =>
+            {
+                let (boot, user) = (process::boot_id(), user.into());
+                open.record(Event::Resumed { direction, boot, user, allow_outage })?;
+                Ok(open)
+            }
+            _ => Err(Mishap::Untouched(Fault::new(
+                Cause::Refused,
+                "another run began or ended on this master meanwhile; see `quorate status`",
+            ))),
+        }
+    }
+}
+
+async fn check_outcomes(
+    master: &Master,
+    run: &mut Run,
+    voice: &Voice<'_>,
+    limit: Option<Duration>,
+    mut cancelled: Receiver<bool>,
+) -> Result<(), host::Error> {
+    let mut findings = Vec::new();
+    for outcome in run.start.goal.outcomes() {
+        let title = outcomes::title(outcome);
+        voice.begin(&run.start.run, "outcome", Some(format!("see that {title}")));
+        let wait = outcomes::await_outcome(master, voice, outcome, run.state.written_at, limit);
+        let finding = tokio::select! {
+            finding = wait => finding,
+            Ok(_) = cancelled.wait_for(|cancelled| *cancelled) => {
+                let detail = "the wait was interrupted".into();
+                Finding { outcome: title, result: Observed::NotSeen, detail }
+            }
+        };
+        voice.end((finding.result == Observed::NotSeen).then_some(&finding.detail));
+        findings.push(finding);
+    }
+    if findings.is_empty() { Ok(()) } else { run.record(Event::Outcomes { outcomes: findings }) }
+}

@@ -1,0 +1,75 @@
+//! A plan with all that somebody should know before agreeing to it.
+
+use super::event::{Consent, Fault, Goal};
+use super::journal::Run;
+use super::master::Master;
+use super::preflight::{self, Proposal, cluster, refusal};
+use super::state::Phase;
+use crate::health::{Check, Verdict};
+
+pub struct Review {
+    pub goal: Goal,
+    pub proposal: Proposal,
+    pub consent: Consent,
+    pub checks: Vec<Check>,
+}
+
+impl Review {
+    pub async fn new(
+        master: &Master,
+        goal: Goal,
+        mut consent: Consent,
+        retry: bool,
+        open: Option<&Run>,
+    ) -> Result<Self, Fault> {
+        let proposal = preflight::propose(master, &goal).await?;
+        let mut checks = Vec::from_iter(open.map(open_run));
+        checks.extend(
+            proposal.plan.hints.iter().map(|hint| Check::new("change", Verdict::Warn, hint)),
+        );
+        if !proposal.plan.is_empty() {
+            proposal.require_digest(&consent)?;
+            if retry {
+                consent.retry = cluster::failed_run(master, &goal).await;
+            }
+            let own_runs = open.map(Run::lineage).unwrap_or_default();
+            checks.extend(pinned(master, &goal).await);
+            checks.extend(
+                preflight::checks(master, &goal, &proposal.plan, &consent, &own_runs).await,
+            );
+        }
+        Ok(Self { goal, proposal, consent, checks })
+    }
+
+    /// What is merely unknown is left for the run to wait on.
+    pub fn refusal(&self) -> Option<Fault> {
+        refusal(self.checks.iter().filter(|check| check.verdict == Verdict::Fail))
+    }
+}
+
+pub fn never_undone(name: &str) -> String {
+    format!("{name} has a pass that must never be undone, and that pass has begun")
+}
+
+async fn pinned(master: &Master, goal: &Goal) -> Option<Check> {
+    let Goal::Revert { change, .. } = goal else { return None };
+    let pins = |run: &Run| {
+        run.name() == change.name && run.start.part.as_ref().is_some_and(|part| part.irreversible)
+    };
+    let pinned = master.store.runs().is_ok_and(|runs| runs.iter().any(pins))
+        || master.board().await.is_ok_and(|board| board.rollouts.pinned.contains(&change.name));
+    pinned.then(|| Check::new("pinned", Verdict::Fail, never_undone(&change.name)))
+}
+
+fn open_run(run: &Run) -> Check {
+    let summary = match run.state.phase {
+        Phase::NeedsPerson => {
+            format!("run {} needs a person; a change here takes over its lock", run.start.run)
+        }
+        _ => format!(
+            "run {} has not ended; it comes first, and this plan may then differ",
+            run.start.run
+        ),
+    };
+    Check::new("run", Verdict::Warn, summary)
+}

@@ -1,0 +1,72 @@
+"""A client that writes all the time, and fails over between the masters."""
+
+import http.client
+import json
+import ssl
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Self
+
+from .cluster import Cluster
+from .master import Master
+from .probe import enter_network
+
+PATH = "/api/v1/namespaces/default/configmaps"
+
+
+class Writer:
+    """Each write asks each master at most once."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster, self._stop = cluster, threading.Event()
+        self._label = f"w{time.time_ns()}"
+        self.acknowledged: set[str] = set()
+        self.unserved: list[list[str]] = []
+        self.failovers = 0
+        pki = f"{cluster.m1.root}/etc/kubernetes/pki"
+        self._tls = ssl.create_default_context(cafile=f"{pki}/ca.crt")
+        self._tls.load_cert_chain(f"{pki}/apiserver-kubelet-client.crt", f"{pki}/apiserver-kubelet-client.key")
+
+    def __enter__(self) -> Self:
+        thread = ThreadPoolExecutor(1, initializer=enter_network, initargs=(self._cluster.m1,))
+        self._work = thread.submit(self._write_until_stopped)
+        thread.shutdown(wait=False)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop.set()
+        self._work.result()
+
+    def _write_until_stopped(self) -> None:
+        masters = list(self._cluster)
+        while not self._stop.wait(0.2):
+            name, errors = f"{self._label}-{time.time_ns()}", list[str]()
+            while len(errors) < len(masters) and (error := self._create(masters[0], name)):
+                errors.append(f"{time.strftime('%T')} {masters[0]}: {error}")
+                masters.append(masters.pop(0))
+                self.failovers += 1
+            if len(errors) == len(masters):
+                self.unserved.append(errors)
+            else:
+                self.acknowledged.add(name)
+
+    def _create(self, master: Master, name: str) -> str | None:
+        body = json.dumps({"metadata": {"name": name, "labels": {"writer": self._label}}})
+        connection = http.client.HTTPSConnection(master.address, 6443, timeout=3, context=self._tls)
+        try:
+            connection.request("POST", PATH, body, {"Content-Type": "application/json"})
+            status = connection.getresponse().status
+        except (OSError, http.client.HTTPException) as error:
+            return repr(error)
+        finally:
+            connection.close()
+        # A conflict is an earlier try that got through.
+        return None if status in (http.HTTPStatus.CREATED, http.HTTPStatus.CONFLICT) else f"HTTP {status}"
+
+    def collect(self) -> set[str]:
+        """The names that the cluster has. They are then deleted."""
+        master, selector = self._cluster.m1, f"writer={self._label}"
+        names = {item["metadata"]["name"] for item in master.kubectl_json("get", "cm", "-l", selector)["items"]}
+        master.run("kubectl", "delete", "--raw", f"{PATH}?labelSelector={selector}").expect()
+        return names

@@ -1,0 +1,79 @@
+"""The service: runs that outlive their command, recovery with no help, and drift."""
+
+import json
+
+import pytest
+
+from harness import KUBEADM_1_34, SCHEDULER, agent, wait_for
+from harness.changes import CONFIG, harmless, lock, replaced
+
+pytestmark = pytest.mark.usefixtures("agents")
+
+
+def shown(master):
+    return master.run("systemctl", "show", "--value", "-p", "StatusText", "quorate").expect().stdout
+
+
+def drift(master, name):
+    changes = master.run("quorate", "drift", "-o", "json").json()["changes"]
+    return next((change["state"] for change in changes if change["change"] == name), None)
+
+
+@pytest.mark.on(KUBEADM_1_34, core=[KUBEADM_1_34])
+def test_the_agent_carries_on_a_run_whose_command_was_killed_and_tells_of_it(cluster):
+    m1, change = cluster.m1, harmless(SCHEDULER)
+    assert m1.sh("stat -c %a /run/quorate /run/quorate/agent.sock").stdout.split() == ["700", "600"]
+    settings = "agent: {notify: [/bin/sh, -c, 'cat >>/run/notices; exit 1'], metricsFile: /run/quorate.prom}\n"
+    with replaced(m1, CONFIG, settings):
+        command = m1.start_quorate("apply", *change, "--name", "followed", "--yes")
+        command.wait_for_output("          prove kube-scheduler")
+        command.kill()
+        wait_for(lambda: "prove kube-scheduler" in shown(m1), 10, "the step in `systemctl status`")
+        followed = m1.quorate("status", "--follow", "-o", "json").expect(0)
+        assert followed.json()["outcome"] == "applied" and "take the lock" in followed.stderr
+        agent.wait_for_event(m1, "ChangeApplied", followed.json()["run"])
+        wait_for(lambda: followed.json()["run"] in m1.read("/run/notices"), 30, "the notice")
+        wait_for(lambda: 'change="followed",state="holds"' in m1.read("/run/quorate.prom"), 30, "the metrics file")
+    assert change.runs_on(m1) and 'quorate_runs_total{outcome="applied"}' in agent.metrics(m1)
+
+
+@pytest.mark.on(KUBEADM_1_34)
+def test_an_agent_that_is_killed_in_mid_run_starts_again_and_finishes_it(cluster):
+    m2, change = cluster.m2, harmless(SCHEDULER)
+    command = m2.start_quorate("apply", *change, "--yes")
+    command.wait_for_output("          prove kube-scheduler")
+    m2.sh("systemctl kill -s KILL quorate").expect()
+    assert "the agent ended before the run did" in command.wait().expect(1).stderr
+    wait_for(lambda: lock(m2)["state"] == "free", 180, "the lock to be released", interval=2)
+    assert change.runs_on(m2)
+
+
+@pytest.mark.on(KUBEADM_1_34)
+def test_drift_is_reported_and_mended_and_exported_patches_keep_a_change(cluster):
+    m3, flag = cluster.m3, harmless(SCHEDULER)
+    edits = [{"component": SCHEDULER, "flags": {"set": dict([flag.flag.split("=")])}}]
+    change = {"apiVersion": "quorate/v1", "kind": "Change", "name": "kept", "onDrift": "reapply", "edits": edits}
+    config = "/etc/kubernetes/kubeadm.yaml"
+    regenerate = f"kubeadm init phase control-plane scheduler --config {config}"
+    m3.quorate("apply", "-f", "-", "--yes", stdin=json.dumps(change)).expect(0)
+    wait_for(lambda: 'change="kept",state="holds"' in agent.metrics(m3), 30, "the change to be watched")
+
+    m3.sh(regenerate).expect()
+    agent.wait_for_event(m3, "Drifted", flag.value, deadline=15)
+    assert "kept" in m3.quorate("drift").expect(3).stderr
+    wait_for(lambda: "a manifest was written" in m3.sh("journalctl -t quorate").stdout, 15, "it to hold back")
+    with replaced(m3, CONFIG, "agent: {quiet: 15s, rescan: 2s}\n"):
+        m3.sh("systemctl restart quorate").expect()
+        agent.wait_for_event(m3, "ChangeApplied", "by agent:drift", deadline=180)
+    assert flag.runs_on(m3)
+
+    assert flag.value in m3.quorate("export", "kubeadm").expect(0).stdout
+    m3.quorate("export", "kubeadm", "--patches", "/root/patches").expect(0)
+    plain = m3.read(config)
+    with replaced(m3, config, plain.replace("\n---\n", "\npatches: {directory: /root/patches}\n---\n")):
+        m3.sh(f"rm {m3.manifest_path(SCHEDULER)}; {regenerate}").expect()
+    assert flag.flag in m3.read(m3.manifest_path(SCHEDULER)) and drift(m3, "kept") == "holds"
+    m3.sh(regenerate).expect()
+    wait_for(lambda: m3.argv(SCHEDULER) and not flag.runs_on(m3), 90, "the scheduler as kubeadm writes it")
+    m3.quorate("revert", "kept", "--yes").expect(0)
+    assert drift(m3, "kept") is None

@@ -1,0 +1,251 @@
+"""One command, every master."""
+
+import json
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import pytest
+
+from harness import (
+    APISERVER,
+    CONTROLLER_MANAGER,
+    ETCD,
+    EXTERNAL,
+    FIVE_MASTERS,
+    KUBEADM_1_20,
+    KUBEADM_1_34,
+    ONE_MASTER,
+    PLATFORM9,
+    SCHEDULER,
+    Observer,
+    agent,
+    wait_for,
+)
+from harness.changes import CONFIG, configuration, etcd_records, harmless, lock, replaced, written
+from harness.writer import Writer
+
+pytestmark = pytest.mark.usefixtures("agents")
+JSON = ("--yes", "-o", "json")
+GATE = "--feature-gates=CronJobControllerV2=true"
+
+
+def edit(change):
+    return {"component": change.component, "flags": {"set": dict([change.flag.split("=")])}}
+
+
+def states(report):
+    return sorted(master["state"] for master in report["masters"])
+
+
+def lease(master, component):
+    return master.kubectl_json("-n", "kube-system", "get", "lease", component)["spec"]
+
+
+@pytest.mark.on(KUBEADM_1_20, PLATFORM9, core=[KUBEADM_1_20])
+def test_one_command_over_ssh_cures_the_cronjob_although_the_client_is_killed(cluster):
+    m1, m2, m3 = cluster
+    if any(GATE in master.argv(CONTROLLER_MANAGER) for master in cluster):
+        m1.quorate("rollout", "revert", "cronjob-controller-v2", "--yes").expect(0)
+    cronjob = cluster.stuck_cronjob()
+    with Observer(cluster) as seen:
+        recipe = Path("recipes/cronjob-controller-v2.yaml").read_text()
+        client = m2.start(*agent.open_ssh(m2, m1), "sudo", "quorate", "rollout", "--yes", "-f", "-", stdin=recipe)
+        client.wait_for_output(": changed", 300)
+        client.kill()
+        assert agent.rollout(m3)["state"] == "changing"
+        report = m3.quorate("status", "--follow", "-o", "json").expect(0).json()
+
+    assert (report["state"], report["user"], states(report)) == ("done", "sre", ["changed"] * 3)
+    assert [found["result"] for found in report["verify"]] == ["seen"] * 3
+    assert all(GATE in master.argv(CONTROLLER_MANAGER) for master in cluster)
+    assert not seen.overlaps(restarts_only=True) and not seen.quorum_losses()
+    assert cronjob.wait_for_job(10)
+    assert m1.quorate("rollout", "-f", "-", *JSON, stdin=recipe).expect(0).json()["state"] == "unchanged"
+    cronjob.delete()
+
+
+@pytest.mark.on(KUBEADM_1_20)
+def test_a_client_is_always_served_while_etcd_and_the_apiserver_restart(cluster):
+    changes = harmless(ETCD), harmless(APISERVER)
+    with Observer(cluster) as seen, Writer(cluster) as writer:
+        change = written("both", *map(edit, changes))
+        report = cluster.m1.quorate("rollout", "-f", "-", *JSON, stdin=change, deadline=900).expect(0).json()
+
+    assert writer.unserved == [] and writer.failovers > 0
+    assert len(writer.acknowledged) > 100 and writer.acknowledged <= writer.collect()
+    assert not seen.quorum_losses()
+    assert all(change.runs_on(master) for change in changes for master in cluster)
+    assert any("moved etcd's leadership" in master.sh("journalctl -t quorate").stdout for master in cluster)
+    for master in cluster:
+        run = master.quorate("history", "-o", "json").json()["runs"][-1]
+        assert run["rollout"] == report["id"]
+        assert (
+            master.run("etcdctl", "snapshot", "status", run["snapshot"], "-w", "json").expect().json()["totalKey"] > 0
+        )
+
+
+@pytest.mark.on(KUBEADM_1_20)
+def test_a_flag_that_kills_only_the_leader_is_reverted_everywhere(cluster):
+    m1, before = cluster.m1, [configuration(master) for master in cluster]
+    flags = {"set": {"allocate-node-cidrs": True, "cluster-cidr": "10.244.0.0/33"}}
+    change = written("kills-leaders", {"component": CONTROLLER_MANAGER, "flags": flags})
+    report = m1.quorate("rollout", "-f", "-", *JSON, stdin=change, deadline=1200).expect(5).json()
+
+    assert report["state"] == "rolled-back"
+    assert [configuration(master) for master in cluster] == before
+    first, renewals = lease(m1, CONTROLLER_MANAGER), set()
+    wait_for(lambda: renewals.add(lease(m1, CONTROLLER_MANAGER)["renewTime"]) or len(renewals) > 6, 60, "renewals")
+    assert lease(m1, CONTROLLER_MANAGER)["holderIdentity"] == first["holderIdentity"]
+    assert lock(m1)["state"] == "free"
+
+
+@pytest.mark.on(KUBEADM_1_34, PLATFORM9)
+def test_a_master_that_loses_power_holds_the_others_out_and_finishes_once_it_boots(cluster):
+    change = harmless(SCHEDULER)
+    cluster.m1.start_quorate("rollout", *change, "--yes").wait_for_output(": changing")
+    name = agent.wait_for_seat(cluster.m1, "changing", "restart" if cluster.is_platform9 else "verify")["node"]
+    (victim,), others = ([m for m in cluster if (m.name == name) == hit] for hit in (True, False))
+    victim.power_off()
+
+    agent.wait_for_seat(others[0], "changing", "its agent is gone")
+    wait_for(lambda: not lock(others[0])["holder"]["alive"], 30, "the holder to be missed")
+    assert lock(others[0])["holder"]["node"] == name
+    assert not any(change.runs_on(master) for master in others)
+    victim.boot()
+    report = others[0].quorate("status", "--follow", "-o", "json", deadline=900).expect(0).json()
+    assert (report["state"], states(report)) == ("done", ["changed"] * 3)
+    assert all(change.runs_on(master) for master in cluster)
+    assert lock(victim)["state"] == "free"
+
+
+@pytest.mark.on(KUBEADM_1_34)
+def test_two_rollouts_started_at_once_do_not_interleave(cluster):
+    changes = {cluster.m1: harmless(SCHEDULER), cluster.m2: harmless(CONTROLLER_MANAGER)}
+    commands = [master.start_quorate("rollout", *change, *JSON) for master, change in changes.items()]
+    ids = {command.wait(900).expect(0).json()["id"] for command in commands}
+    runs = [run for m in cluster for run in m.quorate("history", "-o", "json").json()["runs"] if run["rollout"] in ids]
+    order = [run["rollout"] for run in sorted(runs, key=lambda run: datetime.fromisoformat(run["started"]))]
+    assert order == [order[0]] * 3 + [order[-1]] * 3 and len(ids) == 2
+    assert all(change.runs_on(master) for change in changes.values() for master in cluster)
+
+
+@pytest.mark.on(FIVE_MASTERS, EXTERNAL)
+def test_the_leader_goes_last(cluster):
+    change, leader = harmless(SCHEDULER), lease(cluster.m1, SCHEDULER)["holderIdentity"].split("_")[0]
+    result = cluster.m2.quorate("rollout", *change, *JSON, "--progress", "json", deadline=900).expect(0)
+    events = [json.loads(line) for line in result.stderr.splitlines()]
+    changing = list(dict.fromkeys(e["node"] for e in events if e["event"] == "master" and e["state"] == "changing"))
+    assert (len(changing), changing[-1]) == (len(cluster.masters), leader)
+    assert all(change.runs_on(master) for master in cluster)
+
+
+@pytest.mark.on(ONE_MASTER)
+def test_a_lone_master_needs_leave_for_an_outage_and_comes_through_a_restart_of_etcd(cluster):
+    change = harmless(ETCD)
+    assert "--allow-outage" in cluster.m1.quorate("rollout", *change, "--yes").expect(3).stderr
+    assert cluster.m1.quorate("rollout", *change, *JSON, "--allow-outage").expect(0).json()["state"] == "done"
+    assert change.runs_on(cluster.m1)
+
+
+@pytest.mark.on(KUBEADM_1_34, core=[KUBEADM_1_34])
+def test_no_master_is_touched_unless_all_pass(cluster):
+    m1, m2, m3 = cluster
+    change, before = harmless(), [(configuration(master), master.pids()) for master in cluster]
+    folded = m1.quorate("rollout", *change, "--dry-run").expect(0).stdout
+    assert "on m1, m2, m3:" in folded and folded.count(f"+    - {change.flag}\n") == 1
+
+    refusal = m1.quorate("rollout", "--component", SCHEDULER, "--set-flag", "profilin=false", "--yes").expect(3)
+    assert refusal.stderr.count("Did you mean --profiling?") == 3
+    copy = written("copy", {**edit(change), "files": [{"path": "/etc/kubernetes/copy", "source": "/root/original"}]})
+    with replaced(m1, "/root/original", "text"), replaced(m2, "/root/original", "text"):
+        assert m1.quorate("rollout", "-f", "-", *JSON, stdin=copy).expect(3).json()["failure"].startswith("m3: ")
+    secret = {"component": SCHEDULER, "files": [{"path": "/etc/kubernetes/t", "content": "s3cret", "secret": True}]}
+    assert "stored in etcd" in m1.quorate("rollout", "-f", "-", "--yes", stdin=written("s", secret)).expect(2).stderr
+    m3.sh("systemctl stop quorate").expect()
+    assert "no live agent on m3" in m1.quorate("rollout", *change, "--yes").expect(3).stderr
+    assert [(configuration(master), master.pids()) for master in cluster] == before
+
+
+@pytest.mark.on(KUBEADM_1_34)
+def test_a_window_a_blocker_a_canary_and_a_pause_hold_it_and_an_abort_reverts_it(cluster):
+    m1, m2, m3 = cluster
+    change, before = harmless(SCHEDULER), [configuration(master, SCHEDULER) for master in cluster]
+    closed = f"{datetime.now(UTC) + timedelta(days=3):%a} 01:00-02:00 Europe/Berlin"
+    waiting = m1.start_quorate("rollout", *change, "--yes", "--window", closed)
+    agent.wait_for_seat(m2, "waiting", closed)
+    m2.quorate("rollout", *change, "--yes", "--lock-wait", "0s").expect(4)
+    m2.quorate("rollout", "abort", "--yes").expect(0)
+    waiting.wait().expect(3)
+
+    blocker = "agent: {blocker: [/bin/sh, -c, 'echo 2 alerts fire; exit 1']}\n"
+    with replaced(m1, CONFIG, blocker), replaced(m2, CONFIG, blocker), replaced(m3, CONFIG, blocker):
+        canary = m1.start_quorate("rollout", *change, *JSON, "--canary", "--between", "1h")
+        agent.wait_for_seat(m2, "waiting", "2 alerts fire")
+    report = canary.wait().expect(0).json()
+    assert (report["state"], states(report)) == ("paused", ["changed", "waiting", "waiting"])
+    resumed = m3.start_quorate("rollout", "resume", "--yes")
+    agent.wait_for_seat(m2, "waiting", "between masters")
+    assert m2.quorate("rollout", "pause", "-o", "json").expect(0).json()["state"] == "paused"
+    assert sum(change.runs_on(master) for master in cluster) == 1
+
+    assert m2.quorate("rollout", "abort", *JSON).expect(0).json()["state"] == "aborted"
+    resumed.wait().expect(5)
+    assert [configuration(master, SCHEDULER) for master in cluster] == before
+
+
+@pytest.mark.on(KUBEADM_1_34)
+def test_a_record_without_the_masters_key_is_ignored_and_reported(cluster):
+    m1, key = cluster.m1, "/quorate/state/rollouts"
+    m1.quorate("rollout", *harmless(), "--dry-run").expect(0)
+    record = json.loads(m1.etcdctl("get", key, "--print-value-only").expect().stdout)
+    planned = record["body"]["recent"][-1]
+    planned["terms"]["dryRun"], planned["phase"] = False, "change"
+    for seat in planned["seats"]:
+        seat["mark"] = "due"
+    before = [master.quorate("history").stdout for master in cluster]
+    m1.etcdctl("put", key, json.dumps(record)).expect()
+
+    for master in cluster:
+        agent.wait_for_event(master, "RecordRejected", key)
+        assert "\nquorate_rejected_records 1\n" in agent.metrics(master)
+    report = agent.rollout(m1)
+    assert report["state"] == "none" and key in report["rejected"][0]
+    assert [master.quorate("history").stdout for master in cluster] == before
+    m1.etcdctl("del", key).expect()
+
+
+@pytest.mark.on(KUBEADM_1_34)
+def test_the_encryption_recipe_encrypts_secrets_and_cannot_be_undone(cluster):
+    m1, _, m3 = cluster
+    recipe, path = ("--recipe", "encryption-at-rest"), "/etc/kubernetes/encryption.key"
+    key, other = (m1.sh("head -c 32 /dev/urandom | base64").stdout.strip() for _ in range(2))
+
+    def place(key, *masters):
+        for master in masters:
+            master.sh(f"umask 077; echo {key} >{path}").expect()
+
+    place(key, *cluster)
+    place(other, m3)
+    outputs = [m1.quorate("rollout", *recipe, "--yes").expect(3)]
+    assert f"{path} is not the same" in outputs[0].stderr
+    place(key, m3)
+    outputs.append(m1.quorate("rollout", *recipe, "--yes", deadline=1500).expect(0))
+
+    m1.kubectl("create", "secret", "generic", "sealed", "--from-literal=k=plain-text").expect()
+    stored = m1.etcdctl("get", "/registry/secrets/default/sealed").expect().stdout
+    assert "k8s:enc:secretbox:v1:key1:" in stored and "plain-text" not in stored
+    for master in cluster:
+        secret = m1.kubectl_json("get", "secret", "sealed", f"--server=https://{master.address}:6443")
+        assert secret["data"]["k"] == "cGxhaW4tdGV4dA=="
+        runs = master.quorate("history", "-o", "json").json()["runs"][-2:]
+        outputs += [master.quorate("history", run["run"]).expect() for run in runs]
+        outputs.append(master.sh("journalctl -o verbose; cat /var/lib/quorate/runs/*/journal.jsonl").expect())
+    outputs.append(m1.etcdctl("get", "--prefix", "/").expect())
+    assert etcd_records(m1) and not any(key in output.output for output in outputs)
+
+    assert m1.quorate("rollout", *recipe, *JSON).expect(0).json()["state"] == "unchanged"
+    assert "never be undone" in m1.quorate("rollout", "revert", "encryption-at-rest", "--yes").expect(3).stderr
+    assert "never be undone" in m3.quorate("revert", runs[-1]["run"], "--yes").expect(3).stderr
+    place(other, *cluster)
+    assert "would lose the key" in m1.quorate("rollout", *recipe, "--yes").expect(3).stderr
+    place(key, *cluster)
