@@ -86,7 +86,6 @@ def test_a_restart_takes_the_whole_master_down_and_renders_its_own_template(clus
     with Observer(cluster) as seen:
         stop_agents(m2)
         result = m2.run(*RESTART).expect()
-        m2.write(m2.manifest_path(), template)
         m2.run(NODELETD, "phases", "status").expect()
         m2.run("systemctl", "start", "pf9-hostagent").expect()
         cluster.wait_healthy()
