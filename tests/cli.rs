@@ -204,3 +204,28 @@ fn a_change_file_gives_the_same_edit_however_it_was_saved() {
         assert_eq!(edited(&saved).stdout, expected.stdout, "{saved}");
     }
 }
+
+#[test]
+fn a_rollout_refuses_what_cannot_travel_before_it_needs_a_master() {
+    let with_file = |file: String| {
+        let edits = format!("[{{component: etcd, files: [{{path: /etc/kubernetes/f, {file}}}]}}]");
+        let change = format!("apiVersion: quorate/v1\nkind: Change\nname: f\nedits: {edits}\n");
+        quorate(&[&["rollout", "--yes", "-f", "-"]], &change)
+    };
+    let secret = with_file("content: hunter2, secret: true".into());
+    assert_eq!(secret.code, 2);
+    assert!(secret.stderr.contains("stored in etcd") && !secret.stderr.contains("hunter2"));
+    let large = with_file(format!("content: {}", "x".repeat(1 << 20)));
+    assert_eq!((large.code, large.stderr.contains("1 MiB")), (2, true));
+}
+
+#[test]
+fn an_offline_edit_makes_every_pass() {
+    let pass = |name, flag| {
+        format!("{{name: {name}, edits: [{{component: kube-scheduler, flags: {{set: {flag}}}}}]}}")
+    };
+    let passes = [pass("one", "{a: 1, b: 1}"), pass("two", "{b: 2}")].join(", ");
+    let change = format!("apiVersion: quorate/v1\nkind: Change\nname: p\npasses: [{passes}]\n");
+    let edited = quorate(&[&["edit", "--manifest", TEMPLATE, "-f", "-"]], &change).stdout;
+    assert_eq!(["--a=1", "--b=1", "--b=2"].map(|flag| edited.contains(flag)), [true, false, true]);
+}

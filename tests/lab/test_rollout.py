@@ -140,11 +140,13 @@ def test_the_leader_goes_last(cluster):
 
 
 @pytest.mark.on(ONE_MASTER)
-def test_a_lone_master_needs_leave_for_an_outage_and_comes_through_a_restart_of_etcd(cluster):
+def test_a_lone_master_needs_leave_for_an_outage_and_a_yes_on_a_terminal(cluster):
     change = harmless(ETCD)
     assert "--allow-outage" in cluster.m1.quorate("rollout", *change, "--yes").expect(3).stderr
-    assert cluster.m1.quorate("rollout", *change, *JSON, "--allow-outage").expect(0).json()["state"] == "done"
-    assert change.runs_on(cluster.m1)
+    command = f"TERM=xterm quorate rollout {' '.join(change)} --allow-outage"
+    screen = cluster.m1.run("script", "-qec", command, "/dev/null", stdin="y\n").expect(0).stdout
+    assert screen.index(change.flag) < screen.index("Change m1? [y/N]") < screen.rindex("Ctrl-C only stops watching")
+    assert change.runs_on(cluster.m1) and agent.rollout(cluster.m1)["state"] == "done"
 
 
 @pytest.mark.on(KUBEADM_1_34, core=[KUBEADM_1_34])

@@ -16,6 +16,7 @@ use crate::cluster::rollout::{CHANGE, LARGEST_CHANGE, Paper, PassHead, Rollout, 
 use crate::plan::secrets;
 use crate::run::master::Master;
 use crate::run::review::never_undone;
+use crate::run::steps::list;
 use crate::run::{applied, store};
 
 /// Refuses what must not, or cannot, travel through etcd.
@@ -115,7 +116,11 @@ async fn start(
     let id = launch(master, draft.clone(), paper, &watch).await?;
     let mut ended = watch.until_rest(master, &id).await?;
     if !args.dry_run && ended.state() == "planned" {
-        operator::ask(false, &format!("Change {} masters?", ended.seats.len())).await?;
+        operator::ask(
+            false,
+            &format!("Change {}?", list(ended.seats.iter().map(|seat| &seat.node))),
+        )
+        .await?;
         draft.terms.dry_run = false;
         draft.terms.expect = ended
             .seats
