@@ -147,6 +147,10 @@ pub async fn gates(
     }
     let masters = peers::masters(&node).await;
     let survey = Survey::new(&node, board, masters.as_ref().map_or(&[], |masters| &masters.peers));
+    // A standby answers with no API behind it. That must not block the repair of what it needs.
+    let repairs_apiserver = disrupts.contains(&Component::Apiserver)
+        && here.contains(&Component::Apiserver)
+        && !node.sight(Component::Apiserver).await.works();
     let guarded = |component: &&Component| match component {
         Component::Etcd => false,
         Component::Apiserver => true,
@@ -158,7 +162,7 @@ pub async fn gates(
         if !copies.is_empty() && !copies.iter().any(|copy| matches!(copy, Copy::Up(_))) {
             copies.extend(survey.leader_elsewhere(component).await);
         }
-        let works = node.sight(component).await.works();
+        let works = !repairs_apiserver && node.sight(component).await.works();
         checks.push(gate::last_copy(name, component, works, &copies, consent.allow_outage));
     }
     checks
