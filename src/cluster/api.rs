@@ -132,6 +132,9 @@ impl Api {
         let ask = async |path| self.http.get(&format!("{url}/{path}"), &[], patience).await;
         match ask("readyz").await? {
             reply if reply.status == 404 => ask("healthz").await?.healthy(),
+            reply if reply.status == 403 => {
+                Err("HTTP 403, as from one that has not yet read its permissions from etcd".into())
+            }
             reply => reply.healthy(),
         }
     }

@@ -37,6 +37,8 @@ def test_a_healthy_cluster_passes_from_every_master_even_while_etcd_is_busy(clus
 def test_a_master_that_is_cut_off_is_named_and_still_reports_on_itself(cluster):
     m1, _, m3 = cluster
     m3.cut()
+    # Soon the kubelet restarts this apiserver, and the new one answers nobody.
+    assert "failing etcd" in fires(m3, APISERVER, "m3", "fail")["evidence"][0]
     assert m3.address in fires(m1, "etcd", "m3", "fail")["evidence"][0]
     assert "one more failure" in fires(m1, "etcd-quorum", None, "fail")["summary"]
     fires(m1, APISERVER, "m3", "fail")
@@ -94,8 +96,9 @@ def test_a_missing_role_a_cordon_and_a_certificate_about_to_expire_are_warned_of
         m1.kubectl(*undo.split()).expect()
 
     path = "/etc/kubernetes/pki/front-proxy-client.crt"
-    signer = "-CA front-proxy-ca.crt -CAkey front-proxy-ca.key -set_serial 7"
+    signer = "-CA front-proxy-ca.crt -CAkey front-proxy-ca.key -set_serial 7 -copy_extensions copy"
     request = "openssl req -new -key front-proxy-client.key -subj /CN=front-proxy-client"
+    request += " -addext extendedKeyUsage=clientAuth"
     brief = m1.sh(f"cd /etc/kubernetes/pki; {request} | openssl x509 -req {signer} -days 5").expect().stdout
     with replaced(m1, path, brief):
         assert fires(m1, "certificates", "m1", "warn")["evidence"][0].startswith(path)
