@@ -21,14 +21,14 @@ use crate::run::{applied, store};
 
 /// Refuses what must not, or cannot, travel through etcd.
 pub fn sendable(change: Change) -> Result<Change, Failure> {
+    if serde_json::json!(change).to_string().len() > LARGEST_CHANGE {
+        let message = "the change is over the limit of 1 MiB for a rollout\nPut large files on each master, and name them with `source`.";
+        return Err(Failure::new(Exit::Usage, message));
+    }
     if let Some(part) = secrets::inline(&change) {
         let advice = "Put it in a file on each master, and name that with `source` or `secrets`.";
         let message =
             format!("{part} looks like a secret, and a rollout is stored in etcd\n{advice}");
-        return Err(Failure::new(Exit::Usage, message));
-    }
-    if serde_json::json!(change).to_string().len() > LARGEST_CHANGE {
-        let message = "the change is over the limit of 1 MiB for a rollout\nPut large files on each master, and name them with `source`.";
         return Err(Failure::new(Exit::Usage, message));
     }
     Ok(change)
