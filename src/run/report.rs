@@ -43,7 +43,8 @@ impl<'a> Voice<'a> {
         if self.last_detail.replace(text.into()) != text {
             let (run, step) = &*self.at.borrow();
             tracing::debug!(run, step, "{text}");
-            self.reporter.detail(text);
+            // A step with nothing to show on this host may still have to wait for the lock.
+            if self.shown.get() { self.reporter.detail(text) } else { self.reporter.note(text) }
         }
     }
 
