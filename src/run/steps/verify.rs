@@ -95,6 +95,7 @@ impl Live<'_> {
                 && watch.not_begun().is_some()
             {
                 self.restart_kubelet(run).await?;
+                watch = Watch::new(self, run, &planned, planned.restarts.iter().copied());
             }
             sleep(TICK).await;
         }

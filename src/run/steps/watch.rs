@@ -33,9 +33,12 @@ impl<'a> Watch<'a> {
         components: impl Iterator<Item = Component>,
     ) -> Self {
         let state = run.state.clone();
-        // Only a lone component that the kubelet has just replaced has no excuse for an exit.
-        let alone =
-            live.profile().restart.is_none() && planned.restarts.len() == 1 && state.pass == 1;
+        // Only a lone component that the kubelet has just replaced has no excuse for an exit. A
+        // kubelet that has itself just started may start the new pod while the old one has the port.
+        let alone = live.profile().restart.is_none()
+            && planned.restarts.len() == 1
+            && state.pass == 1
+            && !state.kubelet_restarted;
         let startup = |component| {
             let alive_is_enough = state.unlocked && !planned.sound.contains(&component);
             (component, Startup::new(live.timeouts().settle, usize::from(!alone), alive_is_enough))
