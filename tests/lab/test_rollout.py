@@ -41,7 +41,7 @@ def lease(master, component):
     return master.kubectl_json("-n", "kube-system", "get", "lease", component)["spec"]
 
 
-@pytest.mark.on(KUBEADM_1_20, PLATFORM9, core=[KUBEADM_1_20])
+@pytest.mark.on(KUBEADM_1_20, PLATFORM9)
 def test_one_command_over_ssh_cures_the_cronjob_although_the_client_is_killed(cluster):
     m1, m2, m3 = cluster
     if any(GATE in master.argv(CONTROLLER_MANAGER) for master in cluster):
