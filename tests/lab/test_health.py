@@ -100,10 +100,11 @@ def test_a_missing_role_a_cordon_and_a_certificate_about_to_expire_are_warned_of
     request = "openssl req -new -key front-proxy-client.key -subj /CN=front-proxy-client"
     request += " -addext extendedKeyUsage=clientAuth"
     brief = m1.sh(f"cd /etc/kubernetes/pki; {request} | openssl x509 -req {signer} -days 5").expect().stdout
-    with replaced(m1, path, brief):
-        assert fires(m1, "certificates", "m1", "warn")["evidence"][0].startswith(path)
-        m1.run(*fault(m1, "certificates")["cure"][0]["command"].split()).expect()
-        assert not fault(m1, "certificates")
+    # The cure makes a new key too, so the old certificate must not come back.
+    m1.write(path, brief)
+    assert fires(m1, "certificates", "m1", "warn")["evidence"][0].startswith(path)
+    m1.run(*fault(m1, "certificates")["cure"][0]["command"].split()).expect()
+    assert not fault(m1, "certificates")
 
 
 @pytest.mark.on(KUBEADM_1_34)
