@@ -20,3 +20,8 @@ pub use cli::main;
 fn pattern(source: &str) -> regex_lite::Regex {
     regex_lite::Regex::new(source).expect("patterns in the source are valid")
 }
+
+/// The name that a value has in JSON, so that people and scripts see the same word.
+pub(crate) fn word(value: impl serde::Serialize) -> String {
+    serde_json::json!(value).as_str().unwrap_or_default().into()
+}

@@ -113,10 +113,7 @@ fn render(picture: &Picture, now: Timestamp) -> String {
         "Whether a run on this master needs a person",
         plain(picture.stuck.is_some().into()),
     );
-    let drift = picture
-        .drift
-        .iter()
-        .map(|d| state(&d.change, serde_json::json!(d.state).as_str().unwrap_or_default()));
+    let drift = picture.drift.iter().map(|d| state(&d.change, &crate::word(d.state)));
     gauge("change_state", "How each applied change stands on this master", drift.collect());
     if let Some(board) = &picture.board {
         let (held, abandoned) = match &board.lock {

@@ -27,8 +27,7 @@ impl Picture {
         self.runs.clear();
         for run in runs {
             if let Phase::Ended(outcome) = run.state.phase {
-                let word = serde_json::json!(outcome).as_str().unwrap_or_default().into();
-                *self.runs.entry(word).or_default() += 1;
+                *self.runs.entry(crate::word(outcome)).or_default() += 1;
             }
         }
         self.stuck = runs.iter().rfind(|run| run.state.is_stuck()).map(|run| run.start.run.clone());

@@ -1,7 +1,7 @@
 //! Results go to standard output, and everything else to standard error.
 
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 
 use anstyle::{AnsiColor, Style};
 use serde_json::{Value, json};
@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use super::args::Format;
 use super::failure::{Exit, say};
 use crate::health::{Check, Verdict};
+pub(super) use crate::word;
 
 pub const GOOD: Style = AnsiColor::Green.on_default();
 pub const WARY: Style = AnsiColor::Yellow.on_default();
@@ -159,7 +160,7 @@ pub fn check_lines(check: &Check) -> String {
     )
 }
 
-/// The name that a value has in JSON, so that people and scripts see the same word.
-pub fn word(value: impl serde::Serialize) -> String {
-    json!(value).as_str().unwrap_or_default().into()
+/// Whether standard error can be redrawn.
+pub fn is_live() -> bool {
+    io::stderr().is_terminal() && std::env::var("TERM").is_ok_and(|term| term != "dumb")
 }

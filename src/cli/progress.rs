@@ -1,12 +1,11 @@
 //! Steps as they happen: a spinner with the elapsed time on a terminal, and plain lines elsewhere.
 
 use std::cell::RefCell;
-use std::io::{self, IsTerminal};
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::output::{BAD, FAINT, GOOD, WARY, paint, tell};
+use super::output::{BAD, FAINT, GOOD, WARY, is_live, paint, tell};
 use crate::run::report::Reporter;
 
 #[derive(Default)]
@@ -34,8 +33,7 @@ impl Current {
 
 impl Reporter for Progress {
     fn begin(&self, label: &str) {
-        let live =
-            io::stderr().is_terminal() && std::env::var("TERM").is_ok_and(|term| term != "dumb");
+        let live = is_live();
         let spinner = live.then(|| {
             let style = ProgressStyle::with_template(
                 "{spinner:>4} {elapsed:>7}  {prefix}  {wide_msg:.dim}",

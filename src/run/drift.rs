@@ -22,9 +22,8 @@ pub async fn wanted(master: &Master, board: Option<&Board>) -> Result<Vec<Wanted
     let (mut own, mut wanted) = (applied::standing(&runs), Vec::new());
     for standing in board.iter().flat_map(|board| &board.rollouts.standing) {
         own.retain(|run| {
-            let its_part =
-                run.start.part.as_ref().is_some_and(|part| part.rollout == standing.rollout);
-            run.name() != standing.change || !its_part && run.start.at > standing.at
+            run.name() != standing.change
+                || !run.is_part_of(&standing.rollout) && run.start.at > standing.at
         });
         if own.iter().all(|run| run.name() != standing.change) {
             let paper: Paper = master.ledger().await?.paper(&standing.rollout, CHANGE).await?;

@@ -77,6 +77,10 @@ impl Run {
         &self.start.goal.change().name
     }
 
+    pub fn is_part_of(&self, rollout: &str) -> bool {
+        self.start.part.as_ref().is_some_and(|part| part.rollout == rollout)
+    }
+
     /// A run outside a rollout is its change's only pass.
     pub fn pass(&self) -> usize {
         self.start.part.as_ref().map_or(0, |part| part.pass)

@@ -118,11 +118,9 @@ impl Errand {
         }
         let runs = self.master.store.runs()?;
         let mut own = applied::applying(&runs).filter(|run| {
-            let of_this_rollout =
-                run.start.part.as_ref().is_some_and(|part| part.rollout == rollout.id);
             run.name() == rollout.change
                 && run.pass() == self.pass()
-                && (rollout.reverts || of_this_rollout)
+                && (rollout.reverts || run.is_part_of(&rollout.id))
         });
         Ok(own.find_map(|run| run.reverse()))
     }
@@ -136,7 +134,7 @@ impl Errand {
         }
     }
 
-    /// Only a person's `resume` gets a rollback past its own earlier failure.
+    /// Whether a failure that a master has shared is excused. For a rollback it always is.
     fn retries(&self) -> bool {
         self.rollout.terms.retry || self.rollout.retried || self.rollout.backing
     }

@@ -86,15 +86,13 @@ impl Errand {
         let change = if self.rollout.reverts { None } else { self.change().await.ok() };
         let voice = Voice::new(&Silent);
         let runs = self.master.store.runs().unwrap_or_default();
-        let own = runs.iter().rfind(|run| {
-            run.start.part.as_ref().is_some_and(|part| part.rollout == self.rollout.id)
-        });
+        let own = runs.iter().rfind(|run| run.is_part_of(&self.rollout.id));
         let since = own.map_or(self.rollout.at, |run| run.state.written_at);
         let sight = async |outcome| {
             let finding =
                 await_outcome(&self.master, &voice, outcome, since, self.rollout.terms.verify_wait)
                     .await;
-            let result = serde_json::json!(finding.result).as_str().unwrap_or_default().into();
+            let result = crate::word(finding.result);
             Sighted { outcome: finding.outcome, result, detail: finding.detail }
         };
         Ok(Report::Outcomes(

@@ -1,6 +1,5 @@
 //! Following a rollout from its record. Ending this, in any way, stops nothing.
 
-use std::io::{self, IsTerminal};
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
@@ -10,7 +9,7 @@ use serde_json::json;
 use super::args::Form;
 use super::result::{self, Row, headline};
 use crate::cli::failure::{Exit, Failure};
-use crate::cli::output::{FAINT, paint, tell};
+use crate::cli::output::{FAINT, is_live, paint, tell};
 use crate::cluster::rollout::{Pause, Phase, Rollout};
 use crate::run::master::Master;
 
@@ -28,9 +27,7 @@ pub struct Watch {
 
 impl Watch {
     pub fn new(form: Form) -> Self {
-        let live = form == Form::Auto
-            && io::stderr().is_terminal()
-            && std::env::var("TERM").is_ok_and(|term| term != "dumb");
+        let live = form == Form::Auto && is_live();
         let style = ProgressStyle::with_template("{msg}")
             .unwrap_or_else(|_| ProgressStyle::default_spinner());
         let table = live.then(|| ProgressBar::new_spinner().with_style(style));
