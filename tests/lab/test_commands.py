@@ -4,12 +4,11 @@ import json
 
 import pytest
 
-from harness import APISERVER, CONTROLLER_MANAGER, KINDS, KUBEADM_1_20, KUBEADM_1_34, SCHEDULER
+from harness import APISERVER, CONTROLLER_MANAGER, KINDS, KUBEADM_1_20, KUBEADM_1_34, PLATFORM9, SCHEDULER
 from harness.changes import CONFIG, configuration, etcd_records, harmless, replaced
 
 
-@pytest.mark.core
-@pytest.mark.on(*KINDS)
+@pytest.mark.on(*KINDS, core=[PLATFORM9, KUBEADM_1_34])
 def test_plan_shows_the_diff_and_touches_nothing(cluster):
     m2, change = cluster.m2, harmless(SCHEDULER)
 

@@ -25,8 +25,7 @@ def apply_everywhere_at_once(cluster, *change):
     return [run.wait(900).expect(0).json() for run in runs]
 
 
-@pytest.mark.core
-@pytest.mark.on(KUBEADM_1_20, PLATFORM9)
+@pytest.mark.on(KUBEADM_1_20, PLATFORM9, core=[PLATFORM9])
 def test_three_applies_at_once_take_turns_and_cure_the_cronjob(cluster):
     cronjob = cluster.stuck_cronjob()
     before = [configuration(master) for master in cluster]
@@ -56,8 +55,7 @@ def test_three_applies_at_once_take_turns_and_cure_the_cronjob(cluster):
     cronjob.delete()
 
 
-@pytest.mark.core
-@pytest.mark.on(KUBEADM_1_20, PLATFORM9)
+@pytest.mark.on(KUBEADM_1_20, PLATFORM9, core=[PLATFORM9])
 def test_a_second_apply_writes_locks_and_restarts_nothing(cluster):
     m1 = cluster.m1
     m1.quorate("apply", *RECIPE, "--yes").expect(0)

@@ -41,8 +41,7 @@ def checks(master, component, flag, name):
     return [check for check in plan["checks"] if check["name"] == name]
 
 
-@pytest.mark.core
-@pytest.mark.on(*KINDS)
+@pytest.mark.on(*KINDS, core=[KUBEADM_1_34])
 def test_the_component_itself_refuses_an_unknown_gate_or_flag_and_a_bad_value(cluster):
     m2 = cluster.m2
     for component in (APISERVER, CONTROLLER_MANAGER, SCHEDULER):
