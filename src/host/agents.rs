@@ -33,6 +33,7 @@ pub async fn hold(systemd: &Systemd, units: &[&str]) -> Result<(), Error> {
 pub async fn lift(systemd: &Systemd, units: &[&str]) -> Result<(), Error> {
     for path in units.iter().map(|unit| drop_in(unit)) {
         files::remove(&path)?;
+        files::discard_draft(&path);
         // The directory stays if it has drop-ins that are not ours.
         let _ = path.parent().map(std::fs::remove_dir);
     }

@@ -119,13 +119,28 @@ pub fn remove(path: &Path) -> Result<(), Error> {
     }
 }
 
+/// The kubelet passes over dot files, and nodelet over names that do not end in `.yaml`.
+fn draft_of(path: &Path) -> PathBuf {
+    hidden(path, ".quorate")
+}
+
+/// Removes what a crash has left of a write to `path`. Nothing reads that, so a failure only warns.
+pub fn discard_draft(path: &Path) {
+    let draft = draft_of(&fs::canonicalize(path).unwrap_or_else(|_| path.into()));
+    // A read-only disk refuses to remove even what is not there.
+    if draft.symlink_metadata().is_ok()
+        && let Err(error) = remove(&draft)
+    {
+        tracing::warn!("{}", crate::cause::chain(&error));
+    }
+}
+
 pub(super) fn swap_in(
     path: &Path,
     content: &[u8],
     finish: impl FnOnce(&File) -> io::Result<()>,
 ) -> io::Result<()> {
-    // The kubelet passes over dot files, and nodelet over names that do not end in `.yaml`.
-    let draft = hidden(path, ".quorate");
+    let draft = draft_of(path);
     let write = || {
         // A draft left by a crash is removed, not opened: it could be a link to anywhere.
         let _ = fs::remove_file(&draft);
@@ -170,6 +185,22 @@ mod tests {
         assert_eq!(read(&path).unwrap(), "new");
         assert_eq!(fs::metadata(&path).unwrap().mode() & 0o777, 0o440);
         assert_eq!(fs::read_dir(directory.path()).unwrap().count(), 1);
+    }
+
+    #[test]
+    fn a_draft_is_discarded_beside_a_file_a_links_target_or_a_file_that_never_came() {
+        let directory = tempfile::tempdir().unwrap();
+        let at = |name| directory.path().join(name);
+        create(&at("real"), "old", 0o600).unwrap();
+        std::os::unix::fs::symlink(at("real"), at("link")).unwrap();
+        for (path, draft) in
+            [("real", ".real.quorate"), ("link", ".real.quorate"), ("new", ".new.quorate")]
+        {
+            fs::write(at(draft), "left by a crash").unwrap();
+            discard_draft(&at(path));
+            assert!(!at(draft).exists(), "{path}");
+        }
+        assert_eq!(read(&at("link")).unwrap(), "old");
     }
 
     #[test]

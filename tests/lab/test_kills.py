@@ -1,11 +1,12 @@
 """A run that is killed, or loses its disk, at each point. strace does it, so the binary has no hooks."""
 
 from collections import Counter
+from pathlib import PurePosixPath
 
 import pytest
 
 from harness import KUBEADM_1_34, PLATFORM9, SCHEDULER, campaign, wait_for
-from harness.changes import CONFIG, configuration, fatal, harmless, has_only, lock
+from harness.changes import CONFIG, configuration, fatal, harmless, has_only, lock, written
 
 # A record is written between the first two. A file changes at the next two, and is then synced.
 # Every effect through etcd or systemd lies between two records.
@@ -14,10 +15,10 @@ DISK_FAULTS = {"pwrite64": "ENOSPC", "rename": "EROFS"}
 TEAR = "truncate -s -7 $(ls -t /var/lib/quorate/runs/*/journal.jsonl | head -1)"
 
 
-def traced(master, injection, *args):
+def traced(master, injection, *args, only=None):
     calls = ",".join({*KILLS, *DISK_FAULTS})
     options = ("-qq", "-o", "/run/trace", "-e", f"trace={calls}", *(("-e", f"inject={injection}") if injection else ()))
-    result = master.start("strace", *options, "quorate", *args, "--yes").wait()
+    result = master.start("strace", *options, *(("-P", only) if only else ()), "quorate", *args, "--yes").wait()
     print(result)
     return result.code
 
@@ -44,6 +45,26 @@ def test_a_run_that_is_cut_at_any_point_ends_wholly_old_or_wholly_new(cluster, m
     print(f"{hits} faults struck, of {len(points)} points")
     # A run may make a few calls fewer than the one that was counted.
     assert hits >= wanted * 0.9
+
+
+@pytest.mark.on(KUBEADM_1_34, PLATFORM9, core=[KUBEADM_1_34])
+def test_a_rollback_leaves_nothing_of_a_file_that_was_half_written(cluster):
+    m2, folder = cluster.m2, "/etc/kubernetes/half"
+    edit = {
+        "component": SCHEDULER,
+        "files": [{"path": f"{folder}/key", "secret": True, "content": "hunter2"}],
+        "volumes": [{"name": "half", "hostPath": folder}],
+    }
+    m2.write("/run/half.json", written("half", edit))
+    old = configuration(m2, SCHEDULER)
+    holds = [f"/etc/systemd/system/{unit}.service.d/50-quorate-hold.conf" for unit in old["agents"]]
+    for path in map(PurePosixPath, [*holds, f"{folder}/key", m2.manifest_path(SCHEDULER)]):
+        draft = str(path.with_name(f".{path.name}.quorate"))
+        traced(m2, "rename:signal=KILL", "apply", "-f", "/run/half.json", only=draft)
+        assert m2.exists(draft)
+        m2.quorate("recover", "--undo", "--yes").expect(0)
+        assert configuration(m2, SCHEDULER) == old
+        assert not m2.exists(folder)
 
 
 def survives(cluster, master, make, point, dice):

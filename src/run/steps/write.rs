@@ -26,6 +26,8 @@ struct Due {
 impl Live<'_> {
     pub(super) async fn write(&mut self, run: &mut Run) -> Result<(), Fault> {
         let (planned, direction) = (planned(run)?, run.state.direction);
+        // A file whose write was cut short is still old, so a rollback does not write it again.
+        planned.paths().for_each(|path| files::discard_draft(path));
         let write_restarts = self.profile().restart.is_none();
         // With no file to write, the first go may still get the kubelet to replace the pod.
         let first =
