@@ -1,12 +1,12 @@
 //! The written shape of a change. The comments here are the descriptions in its JSON Schema.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use indexmap::IndexMap;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
-use super::Component;
+use super::{Component, Guard};
 use crate::yaml::or_default;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -43,6 +43,9 @@ pub struct ChangeFile {
     /// In place of `edits`: each pass is finished on every master before the next begins.
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
     pub passes: Vec<PassFile>,
+    /// Checks that would refuse this change, and whose risk is meant.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    pub accept: BTreeSet<Guard>,
     /// What the agent does when a master loses the change.
     #[serde(default, skip_serializing_if = "is_default")]
     pub on_drift: OnDrift,

@@ -5,6 +5,7 @@ mod component;
 mod edit;
 pub mod file;
 pub mod flags;
+mod guard;
 mod inline;
 mod outcome;
 mod passes;
@@ -18,11 +19,14 @@ pub mod tests;
 mod variables;
 mod when;
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
 pub use component::Component;
 pub use edit::{Body, Edit, SideFile, Volume};
 pub use flags::{Flags, go_bool};
+pub use guard::Guard;
 pub use inline::Inline;
 pub use outcome::Outcome;
 pub use quantity::quantity;
@@ -104,6 +108,10 @@ impl From<Change> for file::ChangeFile {
 }
 
 impl Change {
+    pub fn accepts(&self) -> &BTreeSet<Guard> {
+        &self.written.accept
+    }
+
     /// The part that is for one manifest, and the components that it leaves out. A change with no
     /// part for it stays whole, for the editor to refuse.
     pub fn narrowed(mut self, has: impl Fn(Component) -> bool) -> (Change, Vec<Component>) {

@@ -49,6 +49,7 @@ pub fn compile(file: &ChangeFile) -> Result<Vec<Pass>, Error> {
         let part = ChangeFile {
             name: file.name.clone(),
             when: file.when.clone(),
+            accept: file.accept.clone(),
             edits,
             ..ChangeFile::default()
         };

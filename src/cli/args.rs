@@ -260,6 +260,9 @@ pub struct Permits {
     /// Accept an outage that cannot be avoided: one master, or etcd on two
     #[arg(long)]
     pub allow_outage: bool,
+    /// Go past a check that refuses the change; the refusal gives its name
+    #[arg(long, value_name = "CHECK", value_delimiter = ',', hide_possible_values = true)]
+    pub accept: Vec<crate::change::Guard>,
     /// If etcd cannot give a lock, change this master without one
     #[arg(long, requires = "reason")]
     pub break_glass: bool,

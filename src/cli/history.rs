@@ -59,6 +59,9 @@ fn detail(run: &Run, alive: bool) -> Result<Report, Failure> {
     if let Some(reason) = summary.break_glass {
         text += &format!("made without the lock: {reason}\n");
     }
+    if !summary.accepted.is_empty() {
+        text += &format!("checks accepted: {}\n", crate::list(&summary.accepted));
+    }
     text.extend(start.part.iter().map(|part| format!("part of rollout {}\n", part.rollout)));
     text.extend(summary.snapshot.map(|path| format!("snapshot of etcd: {}\n", path.display())));
     let done = run.done()?;

@@ -23,6 +23,7 @@ pub async fn review(
 ) -> Result<Review, Failure> {
     let consent = Consent {
         expect: permits.expect.clone(),
+        accept: permits.accept.iter().copied().collect(),
 
         allow_outage: permits.allow_outage,
         break_glass: permits.reason.clone().filter(|_| permits.break_glass),

@@ -14,6 +14,8 @@ pub mod startup;
 
 use serde::Serialize;
 
+use crate::change::Guard;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Verdict {
@@ -32,6 +34,9 @@ pub struct Check {
     pub evidence: Vec<String>,
     /// What the operator can do about it.
     pub next: Option<String>,
+    /// The name under which `--accept` gets past it, if that can.
+    #[serde(skip)]
+    pub guard: Option<Guard>,
 }
 
 impl Check {
@@ -42,7 +47,13 @@ impl Check {
             summary: summary.into(),
             evidence: vec![],
             next: None,
+            guard: None,
         }
+    }
+
+    /// A refusal that the operator can accept by name.
+    pub fn guard(guard: Guard, summary: impl Into<String>) -> Self {
+        Self { guard: Some(guard), ..Self::new(guard, Verdict::Fail, summary) }
     }
 
     pub fn evidence(self, evidence: impl IntoIterator<Item = String>) -> Self {

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::goal::Goal;
-use crate::change::Component;
+use crate::change::{Component, Guard};
 use crate::health::local::Retired;
 use crate::host::process::Identity;
 use crate::plan::{Expectation, Stage};
@@ -60,6 +60,12 @@ pub struct Consent {
     /// A rollout is undoing a change that failed, and that every other copy may be dying of.
     #[serde(default)]
     pub after_failure: bool,
+    /// From `--accept`, and from the change's own `accept`.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub accept: BTreeSet<Guard>,
+    /// A rollout has turned round, and is putting back what was there before it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub rolling_back: bool,
 }
 
 /// Every later line.

@@ -136,7 +136,8 @@ impl Task {
         let open = master.store.open_run()?;
         let id = open.as_ref().map(|run| run.start.run.clone());
         match (self, open) {
-            (Self::Begin { goal, consent, stuck, part }, open) if stuck == id => {
+            (Self::Begin { goal, mut consent, stuck, part }, open) if stuck == id => {
+                consent.adopt(&goal);
                 Ok(master.store.begin(
                     &master.settings.node,
                     user,

@@ -24,6 +24,7 @@ impl Review {
         retry: bool,
         open: Option<&Run>,
     ) -> Result<Self, Fault> {
+        consent.adopt(&goal);
         let proposal = proposal::propose(master, &goal).await?;
         let mut checks = Vec::from_iter(open.map(open_run));
         checks.extend(

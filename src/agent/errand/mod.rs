@@ -134,6 +134,8 @@ impl Errand {
         let Rollout { terms, backing, fault, .. } = &self.rollout;
         Consent {
             allow_outage: terms.allow_outage,
+            accept: terms.accept.clone(),
+            rolling_back: *backing,
             after_failure: *backing && fault.is_some(),
             ..Consent::default()
         }

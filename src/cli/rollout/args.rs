@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use clap::{Args, Subcommand, ValueEnum};
 
+use crate::change::Guard;
 use crate::cli::args::{ChangeArgs, Waiting};
 use crate::profile::window::Window;
 
@@ -83,6 +84,9 @@ pub struct TermsArgs {
     /// Accept an outage that cannot be avoided: one master, or etcd on two
     #[arg(long)]
     pub allow_outage: bool,
+    /// Go past a check that refuses the change; the refusal gives its name
+    #[arg(long, value_name = "CHECK", value_delimiter = ',', hide_possible_values = true)]
+    pub accept: Vec<Guard>,
     /// Wait no longer than this for the change's `verify` outcomes [default: as long as they need]
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
     pub verify_wait: Option<Duration>,

@@ -112,6 +112,7 @@ async fn start(
         expect: Default::default(),
         retry: args.retry,
         allow_outage: args.allow_outage,
+        accept: args.accept.iter().copied().collect(),
         only_halt: args.halt_only,
         canary: args.canary.map(Into::into),
         between: args.between,

@@ -12,7 +12,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::change::{Change, Component};
+use crate::change::{Change, Component, Guard};
 use crate::profile::window::Window;
 
 pub use protocol::{Duty, Report, Task};
@@ -86,6 +86,8 @@ pub struct Terms {
     pub expect: BTreeMap<String, String>,
     pub retry: bool,
     pub allow_outage: bool,
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub accept: BTreeSet<Guard>,
     pub only_halt: bool,
     /// Pause once this many masters have been changed.
     pub canary: Option<usize>,

@@ -1,5 +1,6 @@
 //! The checks that come before a run. They only read, and a run does them all again under the lock.
 
+mod accept;
 pub mod cluster;
 mod encryption;
 mod etcd;
@@ -52,7 +53,7 @@ pub async fn checks(
         cluster::defer(&mut health);
     }
     checks.extend(health.into_iter().chain(cluster));
-    checks
+    checks.into_iter().map(|check| consent.weigh(check)).collect()
 }
 
 /// For a later pass, whose files are not there yet: only what the binaries say of its arguments.

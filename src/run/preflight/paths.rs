@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::change::Component;
+use crate::change::{Component, Guard};
 use crate::health::{Check, Verdict};
 use crate::manifest::{Container, Mount, Pod, has_placeholder};
 use crate::plan::{Intended, SideEdit};
@@ -67,7 +67,7 @@ impl Paths<'_> {
                     "--{name}={path} is in no mount, so what is written there goes \
                      with the container"
                 );
-                Some(check(Verdict::Warn, summary).next(self.advice(name, path)))
+                Some(Check::guard(Guard::Paths, summary).next(self.advice(name, path)))
             }
         }
     }
@@ -118,10 +118,13 @@ impl Paths<'_> {
             (kind, Some(directory)) if !kind.is_empty() && kind.starts_with("Dir") != directory => {
                 fail(format!("volume {name} has the type {kind}, which {shown} is not"))
             }
-            ("", None) => Some(check(
-                Verdict::Warn,
-                format!("{shown} does not exist, so volume {name} will be an empty directory"),
-            )),
+            ("", None) => Some(
+                Check::guard(
+                    Guard::Paths,
+                    format!("{shown} does not exist, so volume {name} would be an empty directory"),
+                )
+                .next("Correct the path, or give the volume `pathType: DirectoryOrCreate`."),
+            ),
             _ => None,
         }
     }
@@ -190,11 +193,11 @@ mod tests {
     }
 
     #[test]
-    fn an_input_that_is_not_mounted_is_refused_and_an_output_is_warned_of_naming_the_mount() {
+    fn an_input_or_an_output_that_is_not_mounted_is_refused_naming_the_mount() {
         let said =
             verdicts("flags: {set: {audit-log-path: /log/a, audit-policy-file: /etc/a/p}}", &[]);
         let lines: Vec<_> = said.lines().collect();
-        assert!(lines[0].starts_with("Warn") && lines[0].contains("Mount /log into"), "{said}");
+        assert!(lines[0].starts_with("Fail") && lines[0].contains("Mount /log into"), "{said}");
         assert!(lines[1].starts_with("Fail") && lines[1].contains("Mount /etc/a into"), "{said}");
     }
 
@@ -216,6 +219,7 @@ mod tests {
             ("volumes: [{name: pki, absent: true}]", "--client-ca-file=/pki/ca.crt is in no mount"),
             ("flags: {set: {audit-log-path: /pki/log}}", "read-only mount at /pki"),
             ("volumes: [{name: v, hostPath: '@/no', pathType: File}]", "needs @/no"),
+            ("volumes: [{name: v, hostPath: '@/no'}]", "would be an empty directory"),
             ("volumes: [{name: v, hostPath: '@/ca.crt', pathType: Directory}]", "has the type"),
             ("volumes: [{name: v, hostPath: '@', mountPath: /pki/v}]", "cannot be created"),
         ] {
