@@ -75,8 +75,9 @@ def test_paths_are_followed_through_the_mounts(cluster):
     assert "does not exist" in refusal(m2, APISERVER, "--set-flag", "oidc-ca-file=/etc/kubernetes/pki/absent.crt")
     assert checks(m2, APISERVER, "oidc-ca-file=/etc/kubernetes/pki/ca.crt", "paths") == []
 
-    (log,) = checks(m2, APISERVER, "audit-log-path=/var/log/audit/api.log", "paths")
-    assert (log["verdict"], log["next"]) == ("warn", "Mount /var/log/audit into kube-apiserver from a hostPath volume.")
+    lost = ("--set-flag", "audit-log-path=/var/log/audit/api.log")
+    assert "Mount /var/log/audit into kube-apiserver from a hostPath volume." in refusal(m2, APISERVER, *lost)
+    assert "(accepted)" in m2.quorate("plan", "--component", APISERVER, *lost, "--accept", "paths").expect().stdout
 
 
 @pytest.mark.on(KUBEADM_1_20, KUBEADM_1_34)
