@@ -3,7 +3,7 @@
 BINARY := $(or $(CARGO_TARGET_DIR),target)/debug/quorate
 RELEASE = $(or $(CARGO_TARGET_DIR),target)/$(shell rustc -vV | sed -n 's/^host: //p')/release/quorate
 # sudo drops the environment, so the lab's settings are passed by name.
-SETTINGS := FLAVOUR LAB_DIR LAB_KEEP LAB_BINARIES LAB_KUBERNETES_URL LAB_ETCD_URL CAMPAIGN_SEED BENCH_ROUNDS
+SETTINGS := FLAVOUR LAB_DIR LAB_SLOT LAB_KEEP LAB_BINARIES LAB_KUBERNETES_URL LAB_ETCD_URL CAMPAIGN_SEED BENCH_ROUNDS
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo) env $(foreach name,$(SETTINGS),$(if $($(name)),$(name)='$($(name))'))
 
 .PHONY: build packages demo unit test test-packages test-full fuzz kills chaos model-check bench bench-editor bench-health lint

@@ -7,6 +7,9 @@ from pathlib import Path
 SCRIPT = Path(__file__).resolve().parents[1] / "lab"
 SOURCE = SCRIPT.parents[2]
 STATE = Path(os.environ.get("LAB_DIR") or "/var/tmp/quorate-lab")
+_SUFFIX = "2" if os.environ.get("LAB_SLOT") == "2" else ""
+NAMESPACE = f"quorate-lab{_SUFFIX}"
+NODES = STATE / f"nodes{_SUFFIX}"
 
 KUBEADM_1_20 = "kubeadm-1.20.3"
 PLATFORM9 = "platform9-1.20.3"

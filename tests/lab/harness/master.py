@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .command import Background, Result
-from .lab import STATE, lab
+from .lab import NODES, lab
 from .waiting import wait_for
 
 ETCD = "etcd"
@@ -87,7 +87,7 @@ class Master:
     def root(self) -> Path | None:
         """Its file system from the host, while it is on. Absolute symbolic links below it lead to the host."""
         with suppress(OSError):
-            return Path("/proc", (STATE / "nodes" / self.name / "pid").read_text().strip(), "root")
+            return Path("/proc", (NODES / self.name / "pid").read_text().strip(), "root")
         return None
 
     def process(self, component: str) -> Process | None:

@@ -6,6 +6,7 @@ import os
 import ssl
 from concurrent.futures import ThreadPoolExecutor
 
+from .lab import NAMESPACE
 from .master import APISERVER, CONTROLLER_MANAGER, ETCD, PF9_CERTS, Master
 
 CLONE_NEWNET = 0x40000000
@@ -15,7 +16,7 @@ TIMEOUT = 1.5
 
 def enter_network(master: Master | None) -> None:
     """Moves the calling thread, and only it, for good. With no master, it moves to the bridge."""
-    with open(f"/run/netns/quorate-lab-{master.name}" if master else "/run/netns/quorate-lab") as namespace:
+    with open(f"/run/netns/{NAMESPACE}-{master.name}" if master else f"/run/netns/{NAMESPACE}") as namespace:
         if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), CLONE_NEWNET) != 0:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 

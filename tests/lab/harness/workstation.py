@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .cluster import Cluster
 from .command import Background, Result
-from .lab import SOURCE
+from .lab import NAMESPACE, SOURCE
 
 ACCOUNT = """
 id sre || useradd -m -p '*' sre
@@ -37,7 +37,7 @@ class Workstation:
 
     def command(self, *argv: str) -> list[str]:
         settings = (f"HOME={self.folder}", f"PATH={self.folder}/bin:/usr/bin:/bin", "LC_ALL=C.UTF-8")
-        return ["ip", "netns", "exec", "quorate-lab", "env", "-i", "-C", str(self.folder), *settings, *argv]
+        return ["ip", "netns", "exec", NAMESPACE, "env", "-i", "-C", str(self.folder), *settings, *argv]
 
     def start(self, *argv: str, stdin: str = "") -> Background:
         return Background(None, self.command(*argv), stdin)

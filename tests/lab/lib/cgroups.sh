@@ -8,26 +8,28 @@ is_cgroup_v2() { [[ -f /sys/fs/cgroup/cgroup.controllers ]]; }
 prepare_cgroups() {
   local controller
   if ! is_cgroup_v2; then
-    cat /proc/self/cgroup >"$LAB/nodes/cgroups"
+    cat /proc/self/cgroup >"$NODES/cgroups"
     return
   fi
-  echo 0::/ >"$LAB/nodes/cgroups"
+  echo 0::/ >"$NODES/cgroups"
   for controller in cpu memory pids; do
     grep -qw "$controller" /sys/fs/cgroup/cgroup.subtree_control && continue
     if echo "+$controller" 2>/dev/null >/sys/fs/cgroup/cgroup.subtree_control; then
-      echo "$controller" >>"$LAB/nodes/enabled-controllers"
+      echo "$controller" >>"$LAB/enabled-controllers"
     else
       say "the host's root cgroup cannot pass down the $controller controller; containers may not start"
     fi
   done
 }
 
+# The root cgroup is shared, so the last lab to end restores it.
 restore_cgroups() {
   local controller
-  [[ -f $LAB/nodes/enabled-controllers ]] || return 0
+  [[ -f $LAB/enabled-controllers ]] && ! is_any_up || return 0
   while read -r controller; do # the kernel refuses if something else has come to rely on it
     echo "-$controller" 2>/dev/null >/sys/fs/cgroup/cgroup.subtree_control || true
-  done <"$LAB/nodes/enabled-controllers"
+  done <"$LAB/enabled-controllers"
+  rm -f "$LAB/enabled-controllers"
 }
 
 hierarchy_name() { # hierarchy_name CONTROLLERS: its folder under /sys/fs/cgroup
@@ -39,7 +41,7 @@ cgroups_of() { # cgroups_of N: the master's own group in each mounted hierarchy
   while IFS=: read -r _ controllers path; do
     mount=/sys/fs/cgroup/$(hierarchy_name "$controllers")
     [[ ! -d $mount ]] || echo "$mount${path%/}/$NS-m$1"
-  done <"$LAB/nodes/cgroups"
+  done <"$NODES/cgroups"
 }
 
 join_cgroups() { # join_cgroups N: move the calling shell there
@@ -71,7 +73,7 @@ mount_cgroups() { # mount_cgroups TARGET, from inside the master's cgroup namesp
       *) mount -t cgroup -o "$controllers" cgroup "$1/$name" ;;
     esac
     [[ $name != *,* ]] || for alias in ${name//,/ }; do ln -s "$name" "$1/$alias"; done
-  done <"$LAB/nodes/cgroups"
+  done <"$NODES/cgroups"
 }
 
 empty_and_remove() { # empty_and_remove GROUP

@@ -71,46 +71,46 @@ up() { # up VERSION [--flavour NAME] [--masters N]
   fetch "$version"
   down # a reboot of the host leaves the disks behind
 
-  mkdir "$LAB/nodes"
-  echo "$version" >"$LAB/nodes/version"
-  echo "$flavour" >"$LAB/nodes/flavour"
-  echo "$count" >"$LAB/nodes/count"
+  mkdir "$NODES"
+  echo "$version" >"$NODES/version"
+  echo "$flavour" >"$NODES/flavour"
+  echo "$count" >"$NODES/count"
   trap abandon_start EXIT
   trap 'exit 130' INT
   trap 'exit 143' TERM HUP
   say "starting $count $flavour masters on Kubernetes $version"
-  prepare_cgroups
   create_network
+  prepare_cgroups
   build_image_store
   on_each create_master
   "${flavour}_start"
-  touch "$LAB/nodes/ready"
+  touch "$NODES/ready"
   trap - EXIT INT TERM HUP
   say "up after $SECONDS s"
 }
 
 down() {
   local node
-  if [[ ! -d $LAB/nodes ]]; then
+  if [[ ! -d $NODES ]]; then
     ! is_up || die "the running lab does not keep its state in $LAB; set LAB_DIR to its folder"
     return 0
   fi
-  for node in "$LAB"/nodes/m[1-9]; do
+  for node in "$NODES"/m[1-9]; do
     [[ ! -d $node ]] || power_off "${node##*/m}"
   done
-  restore_cgroups
   remove_network
-  rm -rf --one-file-system "$LAB/nodes"
+  restore_cgroups
+  rm -rf --one-file-system "$NODES"
 }
 
 status() {
-  is_up && [[ -f $LAB/nodes/ready ]] || return 1
+  is_up && [[ -f $NODES/ready ]] || return 1
   echo "$(setting flavour) $(setting version) $(setting count)"
 }
 
 # A master that has the same binary from a package is left as it is.
 install_quorate() { # install_quorate BINARY
-  local n sum folder=$LAB/nodes/package
+  local n sum folder=$NODES/package
   [[ -f $1 ]] || die "$1 is not a file"
   status >/dev/null || die "no lab is up"
   sum=$(md5sum <"$1")

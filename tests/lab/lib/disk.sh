@@ -1,13 +1,13 @@
 # shellcheck shell=bash
 # What every master's disk holds before its first boot, whatever the flavour.
 
-disk() { echo "$LAB/nodes/m$1/upper"; }
+disk() { echo "$NODES/m$1/upper"; }
 image_store() { echo "$(release_dir "$(setting version)")/containerd"; }
 
 create_disk() { # create_disk N
   local disk name n
   disk=$(disk "$1")
-  mkdir -p "$LAB/nodes/m$1"/{work,root} "$disk"/{usr/local/bin,root/.kube} \
+  mkdir -p "$NODES/m$1"/{work,root} "$disk"/{usr/local/bin,root/.kube} \
     "$disk"/etc/{containerd,cni/net.d,systemd/system/multi-user.target.wants,systemd/journald.conf.d}
   for name in kubelet kubeadm kubectl etcdctl; do ln -s "/lab/bin/$name" "$disk/usr/local/bin/$name"; done
   install -m 755 "$HERE/master/start-kubelet" "$disk/usr/local/bin/"
@@ -37,16 +37,16 @@ build_image_store() {
   on 1 ctr -n k8s.io images import /lab/images.tar >/dev/null
   on 1 systemctl stop containerd
   power_off 1
-  mv "$LAB/nodes/m1/containerd" "$(image_store)"
-  rm -rf "$LAB/nodes/m1"
+  mv -T "$NODES/m1/containerd" "$(image_store)" 2>/dev/null || [[ -d $(image_store) ]] # the other slot was first
+  rm -rf "$NODES/m1"
 }
 
 # Layers never change and are shared through hard links; containerd's databases do, and are copied.
 copy_image_store() { # copy_image_store N
   local store database
   store=$(image_store)
-  cp -al "$store" "$LAB/nodes/m$1/containerd"
+  cp -al "$store" "$NODES/m$1/containerd"
   while read -r database; do
-    cp --remove-destination "$store/$database" "$LAB/nodes/m$1/containerd/$database"
+    cp --remove-destination "$store/$database" "$NODES/m$1/containerd/$database"
   done < <(find "$store" -maxdepth 2 -name '*.db' -printf '%P\n')
 }

@@ -9,7 +9,7 @@ give_back() {
     wait "$child" || true
   fi
   if [[ ${LAB_KEEP:-} == 1 ]]; then
-    ! is_up || say "the lab is still up; end it with: $HERE/lab down"
+    ! is_up || say "the lab is still up; end it with: $(down_command)"
   else
     "$HERE/lab" down
   fi

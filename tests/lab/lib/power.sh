@@ -2,10 +2,10 @@
 # Booting a master as a set of namespaces with systemd as PID 1, entering it, and killing it.
 
 # The network namespace tells the master's init from an unrelated process that reuses its id.
-is_on() { [[ -s $LAB/nodes/m$1/pid && /proc/$(<"$LAB/nodes/m$1/pid")/ns/net -ef /run/netns/$NS-m$1 ]]; }
+is_on() { [[ -s $NODES/m$1/pid && /proc/$(<"$NODES/m$1/pid")/ns/net -ef /run/netns/$NS-m$1 ]]; }
 
 exec_on() { # exec_on N COMMAND...
-  local node=$LAB/nodes/m$1
+  local node=$NODES/m$1
   is_on "$1" || die "m$1 is powered off"
   shift
   exec nsenter -t "$(<"$node/pid")" -a env -i HOME=/root TERM="${TERM:-dumb}" \
@@ -43,7 +43,7 @@ mount_dev() { # mount_dev TARGET
 }
 
 become_init() { # become_init N: runs inside the new namespaces
-  local node=$LAB/nodes/m$1 root=$LAB/nodes/m$1/root dir
+  local node=$NODES/m$1 root=$NODES/m$1/root dir
   (($$ == 1)) || die "become-init is internal; use boot"
   mount --make-rprivate /
   mount -t overlay overlay -o "lowerdir=$ROOTFS,upperdir=$node/upper,workdir=$node/work" "$root"
@@ -67,7 +67,7 @@ become_init() { # become_init N: runs inside the new namespaces
 }
 
 boot() { # boot N
-  local node=$LAB/nodes/m$1 parent
+  local node=$NODES/m$1 parent
   ! is_on "$1" || return 0
   power_off "$1"
   (
@@ -83,7 +83,7 @@ boot() { # boot N
 }
 
 power_off() { # power_off N: killing PID 1 takes its whole namespace with it
-  local node=$LAB/nodes/m$1 pid
+  local node=$NODES/m$1 pid
   if is_on "$1"; then
     pid=$(<"$node/pid")
     kill -9 "$pid"

@@ -2,7 +2,7 @@
 # Where the lab keeps its state, who may use it, and how it waits.
 
 LAB=${LAB_DIR:-/var/tmp/quorate-lab}
-NS=quorate-lab
+SLOT=${LAB_SLOT:-1}
 PATH=$PATH:/usr/local/sbin:/usr/local/bin:/usr/sbin:/sbin
 umask 022
 
@@ -23,23 +23,31 @@ open_state() {
   [[ -d $LAB && ! -L $LAB && -O $LAB ]] || die "$LAB is not a folder that root owns; remove it or set LAB_DIR"
   (((8#$(stat -c %a "$LAB") & 8#022) == 0)) || die "users other than root can write to $LAB; change that or set LAB_DIR"
   export LAB_DIR=$LAB
+  # The two slots share the cache, and nothing else.
+  case $SLOT in
+    1) NS=quorate-lab NODES=$LAB/nodes ;;
+    2) NS=quorate-lab2 NODES=$LAB/nodes2 ;;
+    *) die "LAB_SLOT is $SLOT; use 1 or 2" ;;
+  esac
 }
 
 # Namespace names are global, so the lock is too, whatever LAB_DIR says. Children inherit the claim.
 claim() {
-  [[ -z ${LAB_CLAIMED:-} ]] || return 0
+  [[ ${LAB_CLAIMED:-} != "$NS" ]] || return 0
   exec 9>>"/run/$NS.lock"
-  flock -n 9 || die "the lab is in use by process $(<"/run/$NS.lock"); wait for it to end"
+  flock -n 9 || die "lab $SLOT is in use by process $(<"/run/$NS.lock"); wait for it to end, or set LAB_SLOT"
   echo $$ >"/run/$NS.lock"
-  export LAB_CLAIMED=$$
+  export LAB_CLAIMED=$NS
 }
 
 is_up() { [[ -e /run/netns/$NS ]]; }
-require_free() { ! is_up || die "a lab is already up and was left alone. If it is yours, run: $HERE/lab down"; }
+is_any_up() { [[ -e /run/netns/quorate-lab || -e /run/netns/quorate-lab2 ]]; }
+down_command() { echo "LAB_SLOT=$SLOT $HERE/lab down"; }
+require_free() { ! is_up || die "lab $SLOT is already up and was left alone. If it is yours, run: $(down_command)"; }
 require_version() { [[ $1 == 1.20.3 || $1 == 1.34.3 ]] || die "unknown version $1; use 1.20.3 or 1.34.3"; }
-require_master() { [[ $1 == [1-9] && -d $LAB/nodes/m$1 ]] || die "there is no master $1; is the lab up?"; }
+require_master() { [[ $1 == [1-9] && -d $NODES/m$1 ]] || die "there is no master $1; is the lab up?"; }
 
-setting() { cat "$LAB/nodes/$1"; } # setting version|flavour|count
+setting() { cat "$NODES/$1"; } # setting version|flavour|count
 masters() { seq "$(setting count)"; }
 
 until_ok() { # until_ok SECONDS WHAT COMMAND...
