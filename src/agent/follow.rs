@@ -10,10 +10,10 @@ use tokio::time::{sleep, timeout};
 
 use super::errand::{Errand, amend};
 use super::notice::Notice;
-use super::{Agent, socket};
+use super::{Agent, roster, socket};
 use crate::cluster::presence::Presence;
 use crate::cluster::records::{Attendant, Board, Write};
-use crate::cluster::rollout::{Duty, Task};
+use crate::cluster::rollout::{Duty, Report, Rollout, Task};
 use crate::run::event::Fault;
 use crate::run::master::Master;
 
@@ -64,6 +64,7 @@ impl Follower {
             self.dispatch(agent, &master.settings.node, &board);
             announce(agent, &master, &board).await;
             pass_over_the_absent(agent, &master, &board).await?;
+            report_upgrade(agent, &master, &board).await?;
             let period =
                 Duration::from_secs(if board.rollouts.active().is_some() { 2 } else { 10 });
             if timeout(period, watch.changed()).await == Ok(false) {
@@ -98,6 +99,9 @@ impl Follower {
                     errand.cancel.send_replace(true);
                 }
                 (_, None) => errand.handle.abort(),
+                (_, Some(rollout)) if awaited_upgrade(board, rollout, node).is_some() => {
+                    errand.handle.abort();
+                }
                 _ => {}
             }
         }
@@ -106,6 +110,9 @@ impl Follower {
                 !self.errands.iter().any(|e| e.rollout == rollout.id && e.duty == *duty)
             };
             let Some(duty) = rollout.duty(node).filter(is_new) else { continue };
+            if awaited_upgrade(board, rollout, node).is_some() {
+                continue;
+            }
             let Ok(master) = agent.master() else { continue };
             let (cancel, cancelled) = watch::channel(false);
             let errand = Errand {
@@ -155,4 +162,41 @@ async fn pass_over_the_absent(agent: &Agent, master: &Master, board: &Board) -> 
         }
     }
     Ok(())
+}
+
+/// While an upgrade is half done, no master begins its turn. A rollback goes ahead.
+fn awaited_upgrade(board: &Board, rollout: &Rollout, node: &str) -> Option<String> {
+    rollout.duty(node).filter(|duty| duty.task == Task::Await && !rollout.backing)?;
+    roster::mixed_versions(&board.agents, socket::VERSION)
+}
+
+async fn report_upgrade(agent: &Agent, master: &Master, board: &Board) -> Result<(), Fault> {
+    let node = &master.settings.node;
+    if let Some(rollout) = board.rollouts.active()
+        && let Some((duty, reason)) = rollout.duty(node).zip(awaited_upgrade(board, rollout, node))
+    {
+        let waits = |rollout: &mut Rollout, _: &Board| {
+            rollout.hear(node, duty, Report::Waiting(reason.clone()));
+        };
+        amend(agent, master, &rollout.id, waits).await?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cluster::rollout::{Phase, Seat};
+
+    #[test]
+    fn a_half_done_upgrade_holds_the_next_turn_and_never_a_rollback() {
+        let seats = vec![Seat { node: "m1".into(), ..Seat::default() }];
+        let mut rollout = Rollout { seats, phase: Phase::Change, ..Rollout::default() };
+        let older = Attendant { node: "m2".into(), address: None, version: "0.2.0".into() };
+        let board = Board { agents: vec![older], ..Board::default() };
+        assert!(awaited_upgrade(&board, &rollout, "m1").unwrap().contains("upgrade m2 (0.2.0)"));
+        assert_eq!(awaited_upgrade(&Board::default(), &rollout, "m1"), None);
+        rollout.backing = true;
+        assert_eq!(awaited_upgrade(&board, &rollout, "m1"), None);
+    }
 }

@@ -1,5 +1,8 @@
 //! Who takes part in a rollout: every master, or nobody.
 
+use semver::Version;
+
+use super::socket::VERSION;
 use crate::cluster::records::Attendant;
 use crate::cluster::rollout::Seat;
 use crate::health::observe::{Depth, MasterView};
@@ -24,7 +27,26 @@ pub async fn seats(master: &Master) -> Result<Vec<Seat>, Fault> {
             list(missing)
         )));
     }
+    if let Some(reason) = mixed_versions(&agents, VERSION) {
+        return Err(refuse(format!(
+            "{reason}\nNothing was changed. If the package there is new already, run \
+             `systemctl reload quorate` there."
+        )));
+    }
     Ok(agents.into_iter().map(|agent| Seat { node: agent.node, ..Seat::default() }).collect())
+}
+
+/// Says what to upgrade, unless every agent has the version of this process. An older agent
+/// would skip the checks that a newer one relies on it for.
+pub(super) fn mixed_versions(agents: &[Attendant], own: &str) -> Option<String> {
+    let versions = agents.iter().map(|agent| agent.version.as_str());
+    let newest = versions.chain([own]).max_by_key(|version| Version::parse(version).ok())?;
+    let older = agents.iter().filter(|agent| agent.version != newest);
+    let mut older: Vec<_> =
+        older.map(|agent| format!("{} ({})", agent.node, agent.version)).collect();
+    older.extend((own != newest).then(|| format!("this program ({own})")));
+    (!older.is_empty())
+        .then(|| format!("quorate's versions differ: upgrade {} to {newest}", list(older)))
 }
 
 /// One agent answers for one master, even where masters advertise the same address.
@@ -50,6 +72,37 @@ fn without_agent<'a>(masters: &'a [MasterView], agents: &[Attendant]) -> Vec<&'a
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn to_upgrade(versions: [&str; 3], own: &str) -> Option<String> {
+        let agent = |(node, version): (&str, &str)| Attendant {
+            node: node.into(),
+            address: None,
+            version: version.into(),
+        };
+        let agents: Vec<_> = ["m1", "m2", "m3"].into_iter().zip(versions).map(agent).collect();
+        Some(mixed_versions(&agents, own)?.split_once(": ")?.1.into())
+    }
+
+    #[test]
+    fn every_agent_that_is_older_than_the_newest_version_is_named() {
+        assert_eq!(to_upgrade(["0.3.0"; 3], "0.3.0"), None);
+        assert_eq!(
+            to_upgrade(["0.9.0", "0.10.0", "0.2.0"], "0.10.0").unwrap(),
+            "upgrade m1 (0.9.0), m3 (0.2.0) to 0.10.0"
+        );
+    }
+
+    #[test]
+    fn agents_that_agree_must_also_have_the_version_of_the_command() {
+        assert_eq!(
+            to_upgrade(["0.2.0"; 3], "0.3.0").unwrap(),
+            "upgrade m1 (0.2.0), m2 (0.2.0), m3 (0.2.0) to 0.3.0"
+        );
+        assert_eq!(
+            to_upgrade(["0.4.0"; 3], "0.3.0").unwrap(),
+            "upgrade this program (0.3.0) to 0.4.0"
+        );
+    }
 
     #[test]
     fn an_agent_is_found_by_name_or_address_and_counts_once() {
