@@ -2,12 +2,14 @@
 
 import time
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
 from harness import APISERVER, ETCD, KUBEADM_1_34, PLATFORM9, SCHEDULER, Observer, agent, campaign, faults, wait_for
 from harness.changes import CONFIG, configuration, harmless, has_only, lock
 from harness.probe import is_healthy
+from harness.results import digest
 from harness.writer import Writer
 
 ENDED = ("done", "rolled-back", "refused", "aborted")
@@ -15,12 +17,16 @@ ENDED = ("done", "rolled-back", "refused", "aborted")
 
 @pytest.mark.on(KUBEADM_1_34, PLATFORM9, core=[KUBEADM_1_34])
 @pytest.mark.usefixtures("agents")
-def test_no_fault_costs_quorum_or_a_write_or_leaves_a_master_broken_in_silence(cluster):
-    dice, deck, tally, writes = campaign.dice(cluster.kind), [], Counter(), 0
+def test_no_fault_costs_quorum_or_a_write_or_leaves_a_master_broken_in_silence(cluster, binary):
+    # Each build meets other faults, and the same ones every time.
+    dice = campaign.dice(cluster.kind, usual_seed=digest([Path(binary)])[:8])
+    rounds, possible, deck, tally, writes = campaign.rounds(1), faults.possible(cluster), [], Counter(), 0
+    if rounds < len(possible):  # or else every round might roll back
+        possible = [fault for fault in possible if fault not in faults.MAY_STOP_A_ROLLOUT]
     for master in cluster:
         master.write(CONFIG, "timeouts: {settle: 2s, restart: 90s, kubelet: 15s}\n")
-    for number in range(campaign.rounds(1)):
-        deck = deck or dice.sample(faults.possible(cluster), k=len(faults.possible(cluster)))
+    for number in range(rounds):
+        deck = deck or dice.sample(possible, k=len(possible))
         slow = [APISERVER] if cluster.is_platform9 else [APISERVER, ETCD]
         fault, change = deck.pop(), harmless(dice.choice([SCHEDULER] * 6 + slow))
         turn, delay, length = dice.randrange(3), dice.uniform(0, 25 if cluster.is_platform9 else 6), dice.uniform(3, 25)
@@ -37,6 +43,7 @@ def test_no_fault_costs_quorum_or_a_write_or_leaves_a_master_broken_in_silence(c
         tally[fault.__name__, halted, report["state"]] += 1
         writes += len(writer.acknowledged)
 
+        assert fault in faults.MAY_STOP_A_ROLLOUT or (halted, report["state"]) == (False, "done"), report
         for loss in seen.quorum_losses():
             assert fault is faults.partition and is_rejoining(seen, victim, loss, healed), loss
         assert lock(cluster.m1)["state"] == "free"

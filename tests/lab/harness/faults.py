@@ -117,6 +117,8 @@ def lying_nodeletd(_: Cluster, victim: Master) -> AbstractContextManager[None]:
 
 # These act on a restart as it begins.
 EARLY = (hung_nodeletd, lying_nodeletd)
+# After these a rollout may rightly turn round or call a person. It must get past any other by itself.
+MAY_STOP_A_ROLLOUT = (hung_nodeletd, lying_nodeletd, hand_edit, forced_release, partition)
 
 
 def possible(cluster: Cluster) -> list[Fault]:
