@@ -3,10 +3,10 @@
 BINARY := $(or $(CARGO_TARGET_DIR),target)/debug/quorate
 RELEASE = $(or $(CARGO_TARGET_DIR),target)/$(shell rustc -vV | sed -n 's/^host: //p')/release/quorate
 # sudo drops the environment, so the lab's settings are passed by name.
-SETTINGS := FLAVOUR LAB_DIR LAB_SLOT LAB_KEEP LAB_BINARIES LAB_KUBERNETES_URL LAB_ETCD_URL CAMPAIGN_SEED BENCH_ROUNDS
+SETTINGS := FLAVOUR LAB_DIR LAB_SLOT LAB_KEEP LAB_BINARIES LAB_RELEASE_BINARY LAB_KUBERNETES_URL LAB_ETCD_URL CAMPAIGN_SEED BENCH_ROUNDS
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo) env $(foreach name,$(SETTINGS),$(if $($(name)),$(name)='$($(name))'))
 
-.PHONY: build packages demo unit test test-packages test-full fuzz kills chaos model-check bench bench-editor bench-health lint
+.PHONY: build packages demo fetch unit test test-lab test-packages test-full fuzz kills chaos model-check bench bench-editor bench-health lint lint-without-clippy
 .NOTPARALLEL:
 
 build:
@@ -18,19 +18,26 @@ packages:
 demo: build
 	$(AS_ROOT) tests/lab/demo $(BINARY)
 
+fetch:
+	$(AS_ROOT) tests/lab/lab fetch 1.34.3
+	$(AS_ROOT) tests/lab/lab fetch 1.20.3
+
 unit:
 	cargo test --locked
 
 # The command-line tests build the binary.
 test: unit
-	$(AS_ROOT) tests/lab/run $(BINARY) -v -m core
+	$(AS_ROOT) tests/lab/run --two-labs $(BINARY) -v -m core
+
+test-lab: build
+	$(AS_ROOT) tests/lab/run --two-labs $(BINARY) -v -m 'not repeat'
 
 test-packages: packages
 	$(AS_ROOT) tests/packages/run
 
 test-full: unit test-packages
 	tests/packages/from-git
-	$(AS_ROOT) tests/lab/run $(RELEASE) -v
+	$(AS_ROOT) tests/lab/run --two-labs $(RELEASE) -v
 
 # Needs a nightly toolchain and cargo-fuzz.
 FUZZ_SECONDS ?= 600
@@ -62,10 +69,13 @@ bench-editor: packages
 bench-health: packages
 	$(AS_ROOT) tests/bench/run $(RELEASE) 1.34.3 health
 
-lint:
+lint: lint-without-clippy
+	cargo clippy --locked --all-targets -- -D warnings
+
+lint-without-clippy:
 	cargo fmt --check
 	cargo fmt --check --manifest-path fuzz/Cargo.toml
-	cargo clippy --locked --all-targets -- -D warnings
+	cargo check --locked --manifest-path fuzz/Cargo.toml --no-default-features
 	cargo deny --locked check licenses sources
 	git grep -lE '^#!.*\b(ba)?sh\b|^# shellcheck' -- .ci packaging tests | xargs shellcheck -x
 	ruff check --no-cache

@@ -2,17 +2,30 @@
 
 import os
 from collections.abc import Generator, Iterator
+from pathlib import Path
 from typing import Any
 
 import pytest
 
 from harness import Cluster, agent, lab
+from resume import Resume
 
-KINDS = (*lab.KINDS, lab.EXTERNAL, lab.ONE_MASTER, lab.FIVE_MASTERS)
+# Two labs work through these from opposite ends, so that only the kind where they meet is started twice.
+KINDS = (lab.KUBEADM_1_34, lab.ONE_MASTER, lab.EXTERNAL, lab.KUBEADM_1_20, lab.PLATFORM9, lab.FIVE_MASTERS)
 KEEP = os.environ.get("LAB_KEEP") == "1"
 # Set while a test has the lab, and left set if it fails.
 SPOILED = pytest.StashKey[bool]()
 PASSED = pytest.StashKey[bool]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--afresh", action="store_true", help="forget which cases of this command have passed")
+    parser.addoption("--keep-passes", action="store_true", help="count passes with another binary or other tests")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if binary := os.environ.get("QUORATE_BINARY"):
+        config.pluginmanager.register(Resume(config, Path(binary)))
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -24,14 +37,20 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     core = marker.kwargs.get("core", ())
     if not set(core) <= set(marker.args):
         pytest.fail(f"{metafunc.definition.nodeid} is core on a kind that it does not run on", pytrace=False)
-    kinds = [pytest.param(kind, marks=[pytest.mark.core] if kind in core else []) for kind in marker.args]
-    metafunc.parametrize("cluster", kinds, indirect=True)
+
+    def marks(kind: str) -> list[pytest.MarkDecorator]:
+        if kind in core:
+            return [pytest.mark.core]
+        return [pytest.mark.repeat] if kind == lab.KUBEADM_1_20 and lab.KUBEADM_1_34 in marker.args else []
+
+    metafunc.parametrize("cluster", [pytest.param(kind, marks=marks(kind)) for kind in marker.args], indirect=True)
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     running = lab.running_kind() if KEEP else None
-    order = [None, *sorted(KINDS, key=lambda kind: kind != running)]
+    kinds = reversed(KINDS) if lab.IS_SECOND_SLOT else KINDS
+    order = [None, *sorted(kinds, key=lambda kind: kind != running)]
     items.sort(key=lambda item: order.index(item.callspec.params.get("cluster") if hasattr(item, "callspec") else None))
 
 
@@ -67,6 +86,7 @@ def cluster(request: pytest.FixtureRequest, binary: str) -> Iterator[Cluster]:
         print(cluster.diagnostics())
         raise
     cluster.install(binary)
+    cluster.set_timeouts(short=not request.node.get_closest_marker("default_timeouts"))
     yield cluster
     cluster.kill_started()
     session[SPOILED] = not request.node.stash.get(PASSED, False)

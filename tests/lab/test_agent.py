@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from harness import KUBEADM_1_34, SCHEDULER, agent, wait_for
+from harness import KUBEADM_1_34, ONE_MASTER, SCHEDULER, agent, wait_for
 from harness.changes import CONFIG, harmless, lock, replaced
 
 pytestmark = pytest.mark.usefixtures("agents")
@@ -20,6 +20,7 @@ def drift(master, name):
 
 
 @pytest.mark.on(KUBEADM_1_34, core=[KUBEADM_1_34])
+@pytest.mark.default_timeouts
 def test_the_agent_carries_on_a_run_whose_command_was_killed_and_tells_of_it(cluster):
     m1, change = cluster.m1, harmless(SCHEDULER)
     assert m1.sh("stat -c %a /run/quorate /run/quorate/agent.sock").stdout.split() == ["700", "600"]
@@ -37,15 +38,15 @@ def test_the_agent_carries_on_a_run_whose_command_was_killed_and_tells_of_it(clu
     assert change.runs_on(m1) and 'quorate_runs_total{outcome="applied"}' in agent.metrics(m1)
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(ONE_MASTER)
 def test_an_agent_that_is_killed_in_mid_run_starts_again_and_finishes_it(cluster):
-    m2, change = cluster.m2, harmless(SCHEDULER)
-    command = m2.start_quorate("apply", *change, "--yes")
+    m1, change = cluster.m1, harmless(SCHEDULER)
+    command = m1.start_quorate("apply", *change, "--yes", "--allow-outage")
     command.wait_for_output("          prove kube-scheduler")
-    m2.sh("systemctl kill -s KILL quorate").expect()
+    m1.sh("systemctl kill -s KILL quorate").expect()
     assert "the agent ended before the run did" in command.wait().expect(1).stderr
-    wait_for(lambda: lock(m2)["state"] == "free", 180, "the lock to be released", interval=2)
-    assert change.runs_on(m2)
+    wait_for(lambda: lock(m1)["state"] == "free", 180, "the lock to be released", interval=2)
+    assert change.runs_on(m1)
 
 
 @pytest.mark.on(KUBEADM_1_34)

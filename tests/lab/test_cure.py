@@ -26,6 +26,7 @@ def apply_everywhere_at_once(cluster, *change):
 
 
 @pytest.mark.on(KUBEADM_1_20, PLATFORM9, core=[PLATFORM9])
+@pytest.mark.default_timeouts
 def test_three_applies_at_once_take_turns_and_cure_the_cronjob(cluster):
     cronjob = cluster.stuck_cronjob()
     before = [configuration(master) for master in cluster]
@@ -83,6 +84,7 @@ def test_the_recipe_is_refused_on_a_version_that_has_no_such_gate(cluster):
 
 
 @pytest.mark.on(KUBEADM_1_20, KUBEADM_1_34)
+@pytest.mark.default_timeouts
 def test_three_etcd_changes_at_once_never_cost_quorum(cluster):
     change = harmless(ETCD)
     with Observer(cluster) as seen:

@@ -12,6 +12,7 @@ from harness import (
     KINDS,
     KUBEADM_1_20,
     KUBEADM_1_34,
+    ONE_MASTER,
     PLATFORM9,
     SCHEDULER,
     Observer,
@@ -112,20 +113,20 @@ def test_a_variable_that_kills_the_component_is_rolled_back(cluster):
     assert configuration(m3, SCHEDULER) == before
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(ONE_MASTER)
 def test_a_new_image_is_pulled_before_the_old_pod_stops(cluster):
-    m3 = cluster.m3
-    listing = m3.run("ctr", "-n", "k8s.io", "images", "ls", "name~=lab.invalid/kube-scheduler:").expect().stdout
+    m1 = cluster.m1
+    listing = m1.run("ctr", "-n", "k8s.io", "images", "ls", "name~=lab.invalid/kube-scheduler:").expect().stdout
     kind, digest = listing.splitlines()[1].split()[1:3]
-    registry = m3.start("python3", "-", kind, digest, stdin=(Path(__file__).parent / "lib/registry.py").read_text())
+    registry = m1.start("python3", "-", kind, digest, stdin=(Path(__file__).parent / "lib/registry.py").read_text())
     registry.wait_for_output("ready")
-    old = m3.process(SCHEDULER)
+    old = m1.process(SCHEDULER)
     change = written("image", {"component": SCHEDULER, "image": "127.0.0.1:5000/kube-scheduler:new"})
 
-    progress = m3.quorate("apply", "-f", "-", "--yes", stdin=change).expect(0).stderr
+    progress = m1.quorate("apply", "-f", "-", "--yes", "--allow-outage", stdin=change).expect(0).stderr
     assert "pulling 127.0.0.1:5000/kube-scheduler:new" in progress
-    assert m3.process(SCHEDULER) not in (None, old)
-    m3.quorate("revert", "image", "--yes").expect(0)
+    assert m1.process(SCHEDULER) not in (None, old)
+    m1.quorate("revert", "image", "--yes", "--allow-outage").expect(0)
 
 
 @pytest.mark.on(KUBEADM_1_20)

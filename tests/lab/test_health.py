@@ -132,6 +132,7 @@ def test_doctor_cures_a_nospace_alarm_through_to_disarming_it(cluster):
 
 
 @pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.default_timeouts
 def test_a_gate_that_blocks_after_a_change_has_it_rolled_back(cluster):
     m1, change = cluster.m1, harmless(SCHEDULER)
     with replaced(m1, CONFIG, "gates: {node: warn}\ntimeouts: {cluster: 10s}\n"):

@@ -6,7 +6,7 @@ from datetime import datetime
 
 import pytest
 
-from harness import KUBEADM_1_34, PLATFORM9, agent, wait_for
+from harness import KUBEADM_1_34, ONE_MASTER, PLATFORM9, agent, wait_for
 from harness.changes import CONFIG, lock, replaced
 from harness.jobs import FOLDER, firmware, installed, runs, standing, written
 
@@ -67,7 +67,7 @@ def test_a_failing_job_is_suspended_loudly_and_a_bad_file_stops_no_other(cluster
     m1.run("rm", "/run/mended").expect()
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(ONE_MASTER)
 def test_a_command_is_killed_at_its_time_out_never_overlaps_and_outlives_its_caller(cluster):
     m1 = cluster.m1
     with installed([m1], written(command=shell("sleep 987 & wait"), timeout="3s")) as name:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import KUBEADM_1_34, PLATFORM9, SCHEDULER, Workstation, agent, wait_for
+from harness import KUBEADM_1_34, ONE_MASTER, PLATFORM9, SCHEDULER, Workstation, agent, wait_for
 from harness.changes import CONFIG, configuration, fatal, harmless, lock, replaced, written
 from harness.package import DEB, RPM, purge
 
@@ -27,6 +27,7 @@ def kubernetes_files(master):
 
 @pytest.mark.on(KUBEADM_1_34)
 @pytest.mark.parametrize("form", [pytest.param(DEB, marks=pytest.mark.core), RPM], ids=lambda form: form.name)
+@pytest.mark.default_timeouts
 def test_a_package_is_installed_and_then_upgraded_and_removed_in_the_middle_of_runs(cluster, form, binary, tmp_path):
     m3, first, second = cluster.m3, form.pack(binary, tmp_path), form.pack(binary, tmp_path, revision=2)
     purge(m3)
@@ -59,16 +60,16 @@ def test_a_package_is_installed_and_then_upgraded_and_removed_in_the_middle_of_r
     form.remove(m3).wait().expect(0)
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(ONE_MASTER)
 def test_a_purge_takes_the_state_and_leaves_manifests_and_side_files(cluster):
-    m2, path = cluster.m2, "/etc/kubernetes/outlives-quorate"
+    m1, path = cluster.m1, "/etc/kubernetes/outlives-quorate"
     change = written("side", {"component": SCHEDULER, "files": [{"path": path, "content": "text"}]})
-    m2.quorate("apply", "-f", "-", "--yes", stdin=change).expect(0)
-    before = kubernetes_files(m2), m2.pids()
-    purge(m2)
-    assert (kubernetes_files(m2), m2.pids()) == before and m2.read(path) == "text"
-    assert not m2.exists("/var/lib/quorate") and not m2.exists(CONFFILE)
-    assert m2.sh("find /etc/systemd /lib/systemd /usr/share -name '*quorate*'").stdout == ""
+    m1.quorate("apply", "-f", "-", "--yes", "--allow-outage", stdin=change).expect(0)
+    before = kubernetes_files(m1), m1.pids()
+    purge(m1)
+    assert (kubernetes_files(m1), m1.pids()) == before and m1.read(path) == "text"
+    assert not m1.exists("/var/lib/quorate") and not m1.exists(CONFFILE)
+    assert m1.sh("find /etc/systemd /lib/systemd /usr/share -name '*quorate*'").stdout == ""
 
 
 @pytest.mark.on(KUBEADM_1_34)
@@ -106,6 +107,7 @@ def blocks(page):
 
 
 @pytest.mark.on(KUBEADM_1_34, PLATFORM9)
+@pytest.mark.default_timeouts
 def test_the_quick_start_works_as_written(cluster, binary, tmp_path):
     station = Workstation(cluster, tmp_path, administrator=True)
     for master in cluster:

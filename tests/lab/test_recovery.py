@@ -80,6 +80,7 @@ def test_the_next_change_first_finishes_a_run_that_lost_power(cluster):
 
 
 @pytest.mark.on(KUBEADM_1_20)
+@pytest.mark.default_timeouts
 def test_a_hang_up_or_one_interrupt_does_not_stop_a_run_but_does_end_a_wait(cluster):
     m1, m2, _ = cluster
     change = harmless(SCHEDULER)

@@ -11,6 +11,7 @@ from harness import (
     KINDS,
     KUBEADM_1_20,
     KUBEADM_1_34,
+    ONE_MASTER,
     SCHEDULER,
     wait_for,
 )
@@ -146,15 +147,15 @@ def test_a_file_whose_first_document_shadows_the_manifest_is_refused(cluster):
     m2.quorate("apply", *harmless(SCHEDULER), "--yes").expect(0)
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(ONE_MASTER)
 def test_a_rehearsal_has_no_network_no_privileges_and_nothing_to_write_to(cluster):
-    m2 = cluster.m2
+    m1 = cluster.m1
     # Any process will do as the container, and a shell can say what it is allowed.
-    shell = m2.start("unshare", "--mount", "bash", "-c", "echo ready; sleep 600; :")
+    shell = m1.start("unshare", "--mount", "bash", "-c", "echo ready; sleep 600; :")
     shell.wait_for_output("ready")
     script = "id -u; grep -E 'CapEff|NoNewPrivs' /proc/self/status; ip -o link | cut -d: -f2; touch /tmp/x /dev/shm/x"
-    inside = m2.run("quorate", "internal-sandbox", str(shell.pid), "--", "bash", "-c", script)
+    inside = m1.run("quorate", "internal-sandbox", str(shell.pid), "--", "bash", "-c", script)
     assert inside.stdout.split()[:6] == ["65534", "CapEff:", "0" * 16, "NoNewPrivs:", "1", "lo"]
     assert "eth0" not in inside.stdout
     assert inside.stderr.count("Read-only file system") == 2
-    m2.run("nsenter", "-t", str(shell.pid), "-m", "touch", "/tmp/still-writable").expect()
+    m1.run("nsenter", "-t", str(shell.pid), "-m", "touch", "/tmp/still-writable").expect()

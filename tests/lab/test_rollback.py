@@ -12,6 +12,7 @@ from harness import (
     KINDS,
     KUBEADM_1_20,
     KUBEADM_1_34,
+    ONE_MASTER,
     PLATFORM9,
     SCHEDULER,
     Observer,
@@ -59,6 +60,7 @@ def test_a_crashing_etcd_is_rolled_back(cluster):
 
 
 @pytest.mark.on(KUBEADM_1_20)
+@pytest.mark.default_timeouts
 def test_a_flag_that_breaks_only_the_probes_is_rolled_back(cluster):
     before = configuration(cluster.m2, APISERVER)
     change = Change(APISERVER, "--anonymous-auth=false")
@@ -132,14 +134,14 @@ def test_someone_elses_edit_is_kept_and_a_corrective_change_inherits_the_lock(cl
     assert [run["outcome"] for run in history[-2:]] == ["superseded", "applied"]
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(ONE_MASTER)
 def test_a_stuck_kubelet_is_restarted_once(cluster):
-    m3, change = cluster.m3, harmless(SCHEDULER)
-    m3.run("systemctl", "kill", "--kill-whom=main", "--signal=STOP", "kubelet").expect()
-    with replaced(m3, CONFIG, "timeouts: {kubelet: 5s}\n"):
-        result = m3.quorate("apply", *change, "--yes").expect(0)
+    m1, change = cluster.m1, harmless(SCHEDULER)
+    m1.run("systemctl", "kill", "--kill-whom=main", "--signal=STOP", "kubelet").expect()
+    with replaced(m1, CONFIG, "timeouts: {kubelet: 5s}\n"):
+        result = m1.quorate("apply", *change, "--yes", "--allow-outage").expect(0)
     assert result.stderr.count("restarting kubelet.service once") == 1
-    assert change.runs_on(m3)
+    assert change.runs_on(m1)
 
 
 @pytest.mark.on(KUBEADM_1_34)
@@ -163,6 +165,7 @@ def test_an_apiserver_that_delays_its_shutdown_is_not_taken_for_a_stuck_kubelet(
 
 
 @pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.default_timeouts
 def test_a_flag_that_kills_only_the_leader_fails_where_it_leads(cluster):
     m1, m2, m3 = cluster
     path, before = m1.manifest_path(), configuration(m1)
@@ -199,6 +202,7 @@ def test_a_change_is_proven_and_rolled_back_where_mirror_pods_are_rejected(clust
 
 
 @pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.default_timeouts
 def test_the_lock_is_kept_until_a_neighbour_that_went_down_meanwhile_works_again(cluster):
     m3 = cluster.m3
     run = m3.start_quorate("apply", *harmless(SCHEDULER), "--yes")

@@ -43,6 +43,7 @@ def lease(master, component):
 
 
 @pytest.mark.on(KUBEADM_1_20, PLATFORM9)
+@pytest.mark.default_timeouts
 def test_one_command_over_ssh_cures_the_cronjob_although_the_client_is_killed(cluster, tmp_path):
     m1, _, m3 = cluster
     if any(GATE in master.argv(CONTROLLER_MANAGER) for master in cluster):
@@ -66,6 +67,7 @@ def test_one_command_over_ssh_cures_the_cronjob_although_the_client_is_killed(cl
 
 
 @pytest.mark.on(KUBEADM_1_20)
+@pytest.mark.default_timeouts
 def test_a_client_is_always_served_while_etcd_and_the_apiserver_restart(cluster):
     changes = harmless(ETCD), harmless(APISERVER)
     with Observer(cluster) as seen, Writer(cluster) as writer:
@@ -86,6 +88,7 @@ def test_a_client_is_always_served_while_etcd_and_the_apiserver_restart(cluster)
 
 
 @pytest.mark.on(KUBEADM_1_20)
+@pytest.mark.default_timeouts
 def test_a_flag_that_kills_only_the_leader_is_reverted_everywhere(cluster):
     m1, before = cluster.m1, [configuration(master) for master in cluster]
     flags = {"set": {"allocate-node-cidrs": True, "cluster-cidr": "10.244.0.0/33"}}
@@ -101,6 +104,7 @@ def test_a_flag_that_kills_only_the_leader_is_reverted_everywhere(cluster):
 
 
 @pytest.mark.on(KUBEADM_1_34, PLATFORM9)
+@pytest.mark.default_timeouts
 def test_a_master_that_loses_power_holds_the_others_out_and_finishes_once_it_boots(cluster):
     change = harmless(SCHEDULER)
     cluster.m1.start_quorate("rollout", *change, "--yes").wait_for_output(": changing")

@@ -66,6 +66,7 @@ def credentials(master):
 
 
 @pytest.mark.on(KUBEADM_1_20, KUBEADM_1_34)
+@pytest.mark.default_timeouts
 def test_certificates_near_expiry_are_renewed_on_every_master_with_the_api_always_served(cluster):
     for master in cluster:
         master.run("bash", "-ec", AGE).expect()

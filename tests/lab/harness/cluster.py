@@ -10,6 +10,11 @@ from .master import AGENTS, COMPONENTS, Master
 from .probe import KUBELET, is_healthy
 from .waiting import wait_for
 
+TIMEOUTS = "/etc/quorate/config.d/00-lab.yaml"
+# The kubelet's cuts short a long crash back-off, and leaves a kubelet that is only slow alone.
+SHORT_TIMEOUTS = "timeouts: {settle: 2s, kubelet: 40s}\n"
+# Disabling reloads systemd, which is slow even when there is nothing to disable.
+DISABLE_AGENT = "if systemctl is-enabled -q quorate; then systemctl disable -q quorate; fi && systemctl stop quorate"
 DIAGNOSTICS = """
 ps -eo pid,etimes,args --cols 170 | grep -E 'kube|etcd|pf9|quorate' | grep -v -e grep -e containerd-shim
 systemctl --failed --no-legend
@@ -40,7 +45,15 @@ class Cluster:
         """With dpkg. The agent, which that starts, is left off."""
         lab("install", binary)
         for master in self:
-            master.sh("systemctl disable -q --now quorate").expect()
+            master.sh(DISABLE_AGENT).expect()
+
+    def set_timeouts(self, *, short: bool) -> None:
+        """A test's own settings, in a file that sorts later, win over these."""
+        for master in self:
+            if short:
+                master.write(TIMEOUTS, SHORT_TIMEOUTS)
+            else:
+                master.run("rm", "-f", TIMEOUTS).expect()
 
     def cronjob(self, name: str = "kube-system/ip-reconciler") -> CronJob:
         """Reached through m1's apiserver."""

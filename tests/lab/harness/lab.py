@@ -7,7 +7,8 @@ from pathlib import Path
 SCRIPT = Path(__file__).resolve().parents[1] / "lab"
 SOURCE = SCRIPT.parents[2]
 STATE = Path(os.environ.get("LAB_DIR") or "/var/tmp/quorate-lab")
-_SUFFIX = "2" if os.environ.get("LAB_SLOT") == "2" else ""
+IS_SECOND_SLOT = os.environ.get("LAB_SLOT") == "2"
+_SUFFIX = "2" if IS_SECOND_SLOT else ""
 NAMESPACE = f"quorate-lab{_SUFFIX}"
 NODES = STATE / f"nodes{_SUFFIX}"
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .command import Background
-from .lab import SOURCE
+from .lab import SOURCE, lab
 from .master import Master
 
 
@@ -33,6 +33,11 @@ class Format:
 DEB = Format("deb", "dpkg --install", "dpkg --remove")
 # Debian's rpm knows of no /bin/sh.
 RPM = Format("rpm", "rpm --upgrade --nodeps", "rpm --erase")
+
+
+def last_release(folder: Path) -> Path:
+    lab("pack-release", folder)
+    return next(folder.glob("*.deb"))
 
 
 def purge(master: Master) -> None:
