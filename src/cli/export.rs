@@ -1,8 +1,9 @@
 //! `export kubeadm`: the applied changes, in a form that survives `kubeadm upgrade`.
 
-use std::path::PathBuf;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::failure::{Exit, Failure};
 use super::output::{Report, tell};
@@ -21,50 +22,55 @@ pub async fn kubeadm(master: &Master, patches: Option<Option<PathBuf>>) -> Resul
         .map(|wanted| &wanted.change)
         .filter(|change| change.when.check(&version).is_ok())
         .collect();
-    let export = Export::new(&changes, &facts).map_err(|error| proposal::refused(&error))?;
-    let (mut json, mut text) = (json!({"node": master.settings.node}), String::new());
-    let (omitted, form) = match patches {
+    let mut export = Export::new(&changes, &facts).map_err(|error| proposal::refused(&error))?;
+    let (whole, unwritten) = export.patches();
+    let withheld = export.withhold_secrets();
+    let mut json = json!({"node": master.settings.node});
+    let (text, omitted, withheld, form) = match patches {
         None => {
             let (configuration, omitted) = export.configuration(version.minor);
-            text = serde_saphyr::to_string(&configuration)
+            let text = serde_saphyr::to_string(&configuration)
                 .map_err(|error| Failure::new(Exit::Error, error.to_string()))?;
             json["configuration"] = configuration;
-            (omitted, "a ClusterConfiguration")
+            (text, omitted, withheld, "a ClusterConfiguration")
         }
-        Some(folder) => {
+        Some(None) => {
             let (patches, omitted) = export.patches();
-            for (name, patch) in &patches {
-                text += &match &folder {
-                    Some(folder) => {
-                        let folder = std::path::absolute(folder).map_err(Failure::input)?;
-                        files::create_directory(&folder, 0o700)?;
-                        files::create(&folder.join(name), format!("{patch:#}\n"), 0o600)?;
-                        format!("wrote {}\n", folder.join(name).display())
-                    }
-                    None => format!("# {name}\n{patch:#}\n"),
-                };
-            }
-            // One from an earlier export would bring back a change that has been reverted.
-            for path in folder
-                .iter()
-                .map(|folder| files::list(folder))
-                .collect::<Result<Vec<_>, _>>()?
-                .concat()
-            {
-                let name = path.file_name().unwrap_or_default().to_string_lossy();
-                if Export::is_patch(&name) && !patches.contains_key(&*name) {
-                    files::remove(&path)?;
-                    text += &format!("removed {}\n", path.display());
-                }
-            }
+            let text = patches.iter().map(|(name, patch)| format!("# {name}\n{patch:#}\n"));
             json["patches"] = json!(patches);
-            (omitted, "a patch")
+            (text.collect(), omitted, withheld, "a patch")
+        }
+        Some(Some(folder)) => {
+            json["patches"] = json!(export.patches().0);
+            (write_patches(&folder, &whole)?, unwritten, Vec::new(), "a patch")
         }
     };
     if changes.is_empty() {
         tell("note: no change has been applied\n");
     }
     omitted.iter().for_each(|what| tell(&format!("note: {form} cannot express {what}\n")));
-    json["omitted"] = json!(omitted);
+    for what in &withheld {
+        tell(&format!("note: {what} may be a secret, so only `--patches DIR` exports it\n"));
+    }
+    json["omitted"] = json!([omitted, withheld].concat());
     Ok(Report::new("Export", json, text).verbatim())
+}
+
+/// The answer has a line for each file that was written or removed.
+fn write_patches(folder: &Path, patches: &BTreeMap<String, Value>) -> Result<String, Failure> {
+    let (folder, mut text) = (std::path::absolute(folder).map_err(Failure::input)?, String::new());
+    for (name, patch) in patches {
+        files::create_directory(&folder, 0o700)?;
+        files::create(&folder.join(name), format!("{patch:#}\n"), 0o600)?;
+        text += &format!("wrote {}\n", folder.join(name).display());
+    }
+    // One from an earlier export would bring back a change that has been reverted.
+    for path in files::list(&folder)? {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        if Export::is_patch(&name) && !patches.contains_key(&*name) {
+            files::remove(&path)?;
+            text += &format!("removed {}\n", path.display());
+        }
+    }
+    Ok(text)
 }

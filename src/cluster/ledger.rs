@@ -77,7 +77,7 @@ impl Ledger {
         paper: &impl Serialize,
     ) -> Result<(), Error> {
         let folder = format!("{PAPERS}{rollout}/");
-        let target = [(format!("{folder}{name}"), Some(serde_json::json!(paper)), 0)];
+        let target = [(format!("{folder}{name}"), Some(self.key.encrypt(paper)?), 0)];
         for _ in 0..20 {
             let (transaction, complete) =
                 transact(&self.key, &self.fetch(&folder).await?, &target, None);
@@ -96,6 +96,7 @@ impl Ledger {
         let place = Place { key: &key, created: entry.create_revision, version: entry.version };
         self.key
             .open(place, &entry.value)
+            .and_then(|body| self.key.decrypt(body))
             .map_err(|reason| Error::Record(format!("{key}: {reason}")))
     }
 

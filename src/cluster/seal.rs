@@ -5,16 +5,22 @@
 
 use std::path::Path;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
+use ring::rand::{self, SystemRandom};
 use ring::{hkdf, hmac};
 use rustls::pki_types::PrivateKeyDer;
 use rustls::pki_types::pem::PemObject;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
+use serde_json::{Value, json};
 
 use super::Error;
 
 const FORMAT: u32 = 1;
+/// The one field of an encrypted body. Its name has the version.
+const ENCRYPTED: &str = "encrypted1";
 const SHORTEST_SECRET: usize = 32;
 
 pub struct Key(hmac::Key);
@@ -79,6 +85,37 @@ impl Key {
     }
 }
 
+/// For records that may hold a secret which nobody has recognised.
+impl Key {
+    pub fn encrypt(&self, record: &impl Serialize) -> Result<Value, Error> {
+        let failed = |_| Error::Setup("a record for etcd could not be encrypted".into());
+        let nonce: [u8; NONCE_LEN] = rand::generate(&SystemRandom::new()).map_err(failed)?.expose();
+        let (once, mut bytes) =
+            (Nonce::assume_unique_for_key(nonce), json!(record).to_string().into_bytes());
+        self.cipher().seal_in_place_append_tag(once, Aad::empty(), &mut bytes).map_err(failed)?;
+        Ok(json!({ENCRYPTED: BASE64_STANDARD.encode([&nonce[..], &bytes].concat())}))
+    }
+
+    /// A body from 0.2.0 is not encrypted.
+    pub fn decrypt<T: DeserializeOwned>(&self, body: Value) -> Result<T, String> {
+        let Some(text) = body[ENCRYPTED].as_str() else {
+            return serde_json::from_value(body).map_err(|error| error.to_string());
+        };
+        let mut bytes = BASE64_STANDARD.decode(text).map_err(|error| error.to_string())?;
+        let plain = bytes.split_first_chunk_mut().and_then(|(nonce, rest)| {
+            let nonce = Nonce::assume_unique_for_key(*nonce);
+            self.cipher().open_in_place(nonce, Aad::empty(), rest).ok()
+        });
+        serde_json::from_slice(plain.ok_or("it was not encrypted with this master's key")?)
+            .map_err(|error| error.to_string())
+    }
+
+    fn cipher(&self) -> LessSafeKey {
+        let key = UnboundKey::new(&CHACHA20_POLY1305, hmac::sign(&self.0, b"cipher").as_ref());
+        LessSafeKey::new(key.expect("a SHA-256 digest is as long as the cipher's key"))
+    }
+}
+
 fn signed(Place { key, created, version }: Place, body: &RawValue) -> Vec<u8> {
     format!("record {FORMAT}\n{key}\n{created}\n{version}\n{body}").into_bytes()
 }
@@ -102,6 +139,17 @@ mod tests {
         assert!(Key::derive(b"theirs").open::<String>(PLACE, sealed.as_bytes()).is_err());
         let altered = sealed.replace("m1", "m2");
         assert!(Key::derive(b"ours").open::<String>(PLACE, altered.as_bytes()).is_err());
+    }
+
+    #[test]
+    fn an_encrypted_body_opens_only_with_the_masters_key() {
+        let (ours, record) = (Key::derive(b"ours"), json!({"content": "hunter2,admin,1"}));
+        let body = ours.encrypt(&record).unwrap();
+        let stored = BASE64_STANDARD.decode(body[ENCRYPTED].as_str().unwrap()).unwrap();
+        assert!(!String::from_utf8_lossy(&stored).contains("hunter2"));
+        assert!(Key::derive(b"theirs").decrypt::<Value>(body.clone()).is_err());
+        assert_eq!(ours.decrypt(body), Ok(record.clone()));
+        assert_eq!(ours.decrypt(record.clone()), Ok(record));
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Duration;
 
@@ -35,6 +36,11 @@ impl Process {
         let text = String::from_utf8_lossy(&bytes);
         let pairs = text.split('\0').filter_map(|entry| entry.split_once('='));
         pairs.map(|(name, value)| (name.into(), value.into())).collect()
+    }
+
+    /// The user that it runs as.
+    pub fn uid(&self) -> u32 {
+        fs::metadata(format!("/proc/{}", self.identity.pid)).map_or(0, |entry| entry.uid())
     }
 
     /// The uid of its pod, which changes with the manifest. The kubelet's own mounts show it.

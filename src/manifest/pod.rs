@@ -147,6 +147,16 @@ impl Pod {
         self.document()["metadata"]["uid"].as_str().is_some_and(|uid| !uid.is_empty())
     }
 
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
+    pub fn user(&self, component: Component) -> Option<u32> {
+        let spec = &self.document()["spec"];
+        let stated = |part: &Value| part["securityContext"]["runAsUser"].as_u64()?.try_into().ok();
+        stated(&spec["containers"][self.index(component)?]).or_else(|| stated(spec))
+    }
+
     /// How long a container is given to exit.
     pub fn grace(&self) -> Duration {
         Duration::from_secs(

@@ -6,7 +6,7 @@ use similar::algorithms::{Capture, Compact, Replace, myers};
 use similar::group_diff_ops;
 use similar::udiff::UnifiedHunkHeader;
 
-use super::mask::mask;
+use super::mask::{self, mask};
 use super::{Entry, FileEdit, SideEdit};
 
 const CONTEXT: usize = 3;
@@ -20,7 +20,8 @@ impl FileEdit {
     /// The diff for people and logs. Whole files are masked, because a secret's name can lie just
     /// outside a hunk, but the real lines are compared, so that a changed secret still shows.
     pub fn masked_diff(&self) -> String {
-        render(&self.path, [&self.before, &self.after], [&mask(&self.before), &mask(&self.after)])
+        let [before, after] = [&self.before, &self.after].map(|text| mask::manifest(text));
+        render(&self.path, [&self.before, &self.after], [&before, &after])
     }
 }
 
@@ -46,12 +47,21 @@ impl SideEdit {
             (Some(_), Some(_)) => format!("change {kind} {path}"),
             (_, None) => format!("remove {kind} {path}"),
         };
-        let [before, after] = [&self.before, &self.after].map(|entry| {
-            let content = entry.as_ref().and_then(|entry| entry.content.as_deref());
-            String::from_utf8_lossy(content.filter(|_| !self.secret).unwrap_or_default())
-                .into_owned()
+        headline + "\n" + &self.content_diff()
+    }
+
+    fn content_diff(&self) -> String {
+        let contents = [&self.before, &self.after].map(|entry| {
+            entry.as_ref().and_then(|entry| entry.content.as_deref()).unwrap_or_default()
         });
-        headline + "\n" + &FileEdit { path: self.path.clone(), before, after }.masked_diff()
+        if self.secret || contents[0] == contents[1] {
+            return String::new();
+        }
+        if !self.before.iter().chain(&self.after).all(Entry::is_harmless) {
+            return "(its content is not shown, since it may hold a secret)\n".into();
+        }
+        let [before, after] = contents.map(String::from_utf8_lossy);
+        render(&self.path, [&before, &after], [&mask(&before), &mask(&after)])
     }
 }
 
@@ -87,9 +97,9 @@ mod tests {
 
     #[test]
     fn a_secret_is_masked_even_when_its_name_is_outside_the_hunk() {
-        let before = "- name: API_TOKEN\n  value: hunter2\na:\nb:\n- --password=one\n".to_owned();
+        let before = "- name: ANY\n  value: hunter2\n- a\n- b\n- --password=one\n".to_owned();
         let edit = FileEdit { path: "m".into(), after: before.replace("one", "two"), before };
-        let hunk = "@@ -2,4 +2,4 @@\n   value: <masked>\n a:\n b:\n\
+        let hunk = "@@ -2,4 +2,4 @@\n   value: <masked>\n - a\n - b\n\
                     -- --password=<masked>\n+- --password=<masked>\n";
         assert_eq!(edit.masked_diff(), format!("--- m\n+++ m\n{hunk}"));
     }

@@ -31,6 +31,7 @@ pub struct Running {
     pub args: Vec<String>,
     pub environment: BTreeMap<String, String>,
     pub age: Duration,
+    pub uid: u32,
 }
 
 pub struct Facts {
@@ -78,6 +79,12 @@ impl Facts {
 
     pub(super) fn processes(&self, component: Component) -> impl Iterator<Item = &Running> {
         self.running.iter().filter(move |process| process.component == component)
+    }
+
+    /// Whom a component runs as. Its image decides, unless its pod does.
+    pub(super) fn user(&self, component: Component) -> u32 {
+        let stated = self.source(component).ok().and_then(|source| source.pod.user(component));
+        stated.or_else(|| Some(self.processes(component).next()?.uid)).unwrap_or(0)
     }
 
     pub(super) fn appended_to(&self, component: Component) -> impl Iterator<Item = &Appended> {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use indexmap::IndexSet;
 use serde_json::{Value, json};
 
-use super::{Error, Facts};
+use super::{Error, Facts, mask};
 use crate::change::flags::{APPENDING, FEATURE_GATES};
 use crate::change::{Change, Component, Field, Setting};
 use crate::manifest::{self, Pod};
@@ -33,6 +33,21 @@ impl Export {
             }
         }
         Ok(Self(pods))
+    }
+
+    /// Takes out each setting that may hold a secret, and names them.
+    pub fn withhold_secrets(&mut self) -> Vec<String> {
+        let mut withheld = Vec::new();
+        for (&component, (pod, settings)) in &mut self.0 {
+            settings.retain(|setting| {
+                // One entry of a list may be exported with all the others.
+                let whole = setting.flag().map_or(setting.clone(), |f| Setting::Flag(f.into()));
+                let public = mask::is_public(&whole.to_string(), &pod.read(component, &whole));
+                withheld.extend((!public).then(|| format!("{setting} of {component}")));
+                public
+            });
+        }
+        withheld
     }
 
     /// The part of a ClusterConfiguration to merge into the cluster's, and what it cannot say.

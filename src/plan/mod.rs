@@ -5,6 +5,7 @@ pub mod diff;
 mod drafts;
 pub mod drift;
 mod facts;
+mod harmless;
 pub mod kubeadm;
 pub mod mask;
 mod passes;
@@ -195,7 +196,7 @@ pub fn apply(change: &Change, profile: &Profile, facts: &Facts) -> Result<Plan, 
         drafts.asked.extend(edit.restart.then_some(component));
         drafts.refuse_overrides(edit)?;
         for (path, file) in &edit.files {
-            drafts.sides.want(component, path, file.as_ref())?;
+            drafts.sides.want((component, facts.user(component)), path, file.as_ref())?;
         }
     }
     drafts.sides.complete()?;

@@ -11,20 +11,20 @@ fn edits(change: &Change) -> impl Iterator<Item = Edit> {
     change.passes().into_iter().flat_map(|pass| pass.change.edits)
 }
 
-/// The first part of a change that must not travel through etcd.
+/// The first part of a change that is evidently a secret, and so must not travel through etcd.
 pub fn inline(change: &Change) -> Option<String> {
     let shows = |text: &str| mask(text) != text;
     let holds_one = |file: &SideFile| match &file.body {
         Body::Content(text) => file.secret || looks_secret(text) || shows(text),
         Body::Template(text, keys) => {
-            shows(&keys.keys().fold(text.clone(), |text, key| text.replace(key, "/")))
+            shows(&keys.keys().fold(text.clone(), |text, key| text.replace(key, "true")))
                 || text.contains("PRIVATE KEY")
         }
         Body::Source(_) | Body::Directory => false,
     };
     let in_edit = |edit: Edit| {
         let settings = edit.settings.iter().filter(|(setting, values)| {
-            !values.is_empty() && mask::values(&setting.to_string(), values) != values.join(", ")
+            values.iter().any(|value| mask::is_secret(&setting.to_string(), value) || shows(value))
         });
         let probes =
             edit.probes.iter().filter(|(_, probe)| shows(&serde_json::json!(probe).to_string()));

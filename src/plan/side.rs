@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::{Error, Facts};
+use super::{Error, Facts, harmless};
 use crate::change::{Body, Component, SideFile};
 
 /// What a file holds that is a secret, whether or not the change says so.
@@ -59,14 +59,23 @@ impl Entry {
         self.mode & 0o004 == 0
     }
 
+    pub fn is_harmless(&self) -> bool {
+        self.content.as_deref().is_none_or(harmless::file)
+    }
+
+    /// Somebody keeps it from other users, and it may well hold a secret.
+    fn is_guarded(&self) -> bool {
+        self.is_private() && (self.is_directory() || !self.is_harmless())
+    }
+
     fn looks_secret(&self) -> bool {
         str::from_utf8(self.content.as_deref().unwrap_or_default()).map_or(true, looks_secret)
     }
 }
 
 pub fn looks_secret(text: &str) -> bool {
-    let text = text.to_lowercase();
-    SECRET_MARKS.iter().any(|mark| text.contains(mark))
+    let lower = text.to_lowercase();
+    SECRET_MARKS.iter().any(|mark| lower.contains(mark)) && !harmless::file(text.as_bytes())
 }
 
 /// The side files of one plan, those that are right already among them.
@@ -80,9 +89,10 @@ impl<'a> Sides<'a> {
         Self { disk, wanted: BTreeMap::new() }
     }
 
+    /// `user` is whom the reader runs as.
     pub fn want(
         &mut self,
-        reader: Component,
+        (reader, user): (Component, u32),
         path: &Path,
         file: Option<&SideFile>,
     ) -> Result<(), Error> {
@@ -96,25 +106,31 @@ impl<'a> Sides<'a> {
         let before = self.disk.look(&path).map_err(refuse)?;
         let (after, secret) = match file {
             Some(file) => self
-                .entry(file, before.as_ref())
+                .entry(file, before.as_ref(), user)
                 .map(|(new, secret)| (Some(new), secret))
                 .map_err(refuse)?,
             None => (None, false),
         };
         let secret =
-            secret || before.as_ref().is_some_and(|old| old.is_private() || old.looks_secret());
+            secret || before.as_ref().is_some_and(|old| old.is_guarded() || old.looks_secret());
         let edit = SideEdit { path: path.clone(), before, after, secret, readers: [reader].into() };
         let known = self.wanted.entry(path).or_insert_with(|| edit.clone());
         if known.after != edit.after {
-            return Err(refuse("the change gives it two different forms".into()));
+            let advice = "where its readers run as different users, state `mode` and `owner`";
+            return Err(refuse(format!("the change gives it two different forms; {advice}")));
         }
         known.readers.insert(reader);
         known.secret |= secret;
         Ok(())
     }
 
-    /// What `file` comes to, and whether its content must be kept from view.
-    fn entry(&self, file: &SideFile, old: Option<&Entry>) -> Result<(Entry, bool), String> {
+    /// What `file` comes to, and whether it is taken for a secret.
+    fn entry(
+        &self,
+        file: &SideFile,
+        old: Option<&Entry>,
+        user: u32,
+    ) -> Result<(Entry, bool), String> {
         let (content, private) = match &file.body {
             Body::Directory => (None, false),
             Body::Content(text) => (Some(text.clone().into_bytes()), false),
@@ -128,10 +144,12 @@ impl<'a> Sides<'a> {
                 let source = self.disk.look(path)?.filter(|source| !source.is_directory());
                 let source = source
                     .ok_or(format!("its source, {}, is no file on this master", path.display()))?;
-                (source.content.clone(), source.is_private())
+                (source.content.clone(), source.is_guarded())
             }
         };
-        let (uid, gid) = old.map_or((0, 0), |old| (old.uid, old.gid));
+        // With the default mode, only its owner can read it.
+        let first_owner = if file.mode.is_none() { user } else { 0 };
+        let (uid, gid) = old.map_or((first_owner, 0), |old| (old.uid, old.gid));
         let owner = file.owner.as_deref().map(|name| self.disk.owner(name)).transpose()?;
         let (uid, gid) = owner.map_or((uid, gid), |(uid, group)| (uid, group.unwrap_or(gid)));
         let mut new = Entry { content, mode: 0, uid, gid };
@@ -148,10 +166,9 @@ impl<'a> Sides<'a> {
                 old.mode & !0o007
             }
             (None, Some(old)) => old.mode,
-            (None, None) => {
-                (if new.is_directory() { 0o755 } else { 0o644 })
-                    & if secret { 0o700 } else { 0o777 }
-            }
+            (None, None) if !new.is_directory() => 0o600,
+            (None, None) if secret => 0o700,
+            (None, None) => 0o755,
         };
         Ok((new, secret))
     }

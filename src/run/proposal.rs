@@ -54,7 +54,7 @@ pub async fn propose(master: &Master, goal: &Goal) -> Result<Proposal, Fault> {
 
 fn running(process: &Process) -> Running {
     let Process { component, args, age, .. } = process.clone();
-    Running { component, args, environment: process.environment(), age }
+    Running { component, args, environment: process.environment(), age, uid: process.uid() }
 }
 
 impl Proposal {

@@ -62,7 +62,7 @@ pub async fn observe(settings: &Settings, node: &Node, deadline: Deadline) -> Ho
         Component::ALL.into_iter().filter(|c| !running.contains_key(c)).filter_map(|component| {
             let (pod, container) = node.live.find(component)?;
             let (words, _) = logs::why_it_ended(pod, container, Timestamp::UNIX_EPOCH, |_| true)?;
-            Some((component, mask::hide_flags(&words, &pod.flags(component))))
+            Some((component, mask::hide_launch(&words, pod, component)))
         });
     let templates = settings
         .profile

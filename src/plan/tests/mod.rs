@@ -27,7 +27,7 @@ fn pod(component: Component, flags: &str) -> String {
 
 fn process(component: Component, args: &[&str]) -> Running {
     let args = args.iter().map(ToString::to_string).collect();
-    Running { component, args, environment: BTreeMap::new(), age: Duration::from_secs(60) }
+    Running { component, args, environment: BTreeMap::new(), age: Duration::from_secs(60), uid: 0 }
 }
 
 fn facts(text: &str, running: &[&str]) -> Facts {

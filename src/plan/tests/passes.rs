@@ -68,6 +68,8 @@ fn only_a_secret_that_is_written_out_cannot_travel() {
         "files: [{path: /etc/t, content: x, secret: true}]",
         "files: [{path: /etc/t, content: '-----BEGIN PRIVATE KEY-----'}]",
         "env: {DB_PASSWORD: hunter2}",
+        "env: {OS_PASS: /hunter2}",
+        r#"files: [{path: /etc/t, content: '{"aadClientSecret": "x"}'}]"#,
         "flags: {set: {client-secret: hunter2}}",
     ] {
         assert!(secrets::inline(&change_of(KCM, body)).is_some(), "{body}");

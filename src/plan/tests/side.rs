@@ -63,8 +63,67 @@ fn a_side_file_alone_restarts_its_component_and_brings_its_directories() {
     assert_eq!(
         shown(&plan),
         "create directory /etc/a (mode 0755, owner 0:0)\n\
-         create file /etc/a/f (mode 0644, owner 7:0)\n--- /etc/a/f\n+++ /etc/a/f\n@@ -0,0 +1 @@\n+x\n"
+         create file /etc/a/f (mode 0600, owner 7:0)\n\
+         (its content is not shown, since it may hold a secret)\n"
     );
+}
+
+#[test]
+fn content_of_an_unknown_kind_is_neither_shown_nor_left_for_other_users() {
+    let files = Files::default().with("/etc/public", Some("hunter2,admin,1"), 0o644, 99);
+    for wanted in [
+        "{path: /etc/f, content: 'hunter2,admin,1'}",
+        r#"{path: /etc/f, content: '{"aadClientSecret": "hunter2"}'}"#,
+        "{path: /etc/f, content: '{apiVersion: example.com/v1, kind: Policy, a: hunter2}'}",
+        "{path: /etc/f, source: /etc/public}",
+        "{path: /etc/public, absent: true}",
+    ] {
+        let plan = files.clone().plan(wanted).unwrap();
+        assert!(!shown(&plan).contains("hunter2"), "{wanted}");
+        assert!(plan.side[0].after.as_ref().is_none_or(|entry| entry.mode == 0o600), "{wanted}");
+    }
+}
+
+#[test]
+fn an_audit_policy_is_shown_and_may_be_rolled_out_though_its_file_is_private() {
+    let policy = |level| {
+        format!(
+            "apiVersion: audit.k8s.io/v1\nkind: Policy\nrules:\n# No password is logged.\n\
+             - level: {level}\n  resources:\n  - resources:\n    - secrets\n    - configmaps\n"
+        )
+    };
+    let wanted = format!("{{path: /etc/f, content: {:?}}}", policy("Metadata"));
+    let files = Files::default().with("/etc/f", Some(&policy("None")), 0o600, 99);
+    assert!(shown(&files.plan(&wanted).unwrap()).contains("-- level: None\n+- level: Metadata\n"));
+    assert_eq!(secrets::inline(&change_of(KCM, &format!("files: [{wanted}]"))), None);
+}
+
+#[test]
+fn a_new_file_belongs_to_the_user_that_its_component_runs_as() {
+    let owner = |facts: &Facts, rest: &str| {
+        let change = change_of(KCM, &format!("files: [{{path: /etc/f, content: x, {rest}}}]"));
+        on_kubeadm(&change, facts).side[0].after.clone().unwrap().uid
+    };
+    let rootless = facts(&(pod(KCM, "--v=1") + "  securityContext: {runAsUser: 998}\n"), &[]);
+    assert_eq!([owner(&rootless, ""), owner(&rootless, "mode: '0644'")], [998, 0]);
+    let mut by_image = Files::default().facts();
+    by_image.running[0].uid = 1001;
+    assert_eq!(owner(&by_image, ""), 1001);
+}
+
+#[test]
+fn an_export_for_all_to_read_leaves_out_what_may_be_a_secret() {
+    let change = change_of(
+        KCM,
+        "env: {ANY: hunter2, GOMAXPROCS: 4}, flags: {set: {client-secret: /hunter2, v: 7}}",
+    );
+    let mut export = kubeadm::Export::new(&[&change], &Files::default().facts()).unwrap();
+    let whole = format!("{:?}", export.patches());
+    assert_eq!(whole.matches("hunter2").count(), 2, "{whole}");
+    assert_eq!(export.withhold_secrets().len(), 2);
+    for text in [format!("{:?}", export.configuration(34)), format!("{:?}", export.patches())] {
+        assert!(!text.contains("hunter2") && text.contains("GOMAXPROCS"), "{text}");
+    }
 }
 
 #[test]
@@ -134,7 +193,7 @@ fn what_would_lose_something_is_refused() {
 fn a_revert_removes_what_the_run_made_and_keeps_what_came_later() {
     let done = record(Files::default().plan("{path: /etc/d/f, content: x}").unwrap());
     let made =
-        Files::default().with("/etc/d", None, 0o755, 99).with("/etc/d/f", Some("x"), 0o644, 99);
+        Files::default().with("/etc/d", None, 0o755, 99).with("/etc/d/f", Some("x"), 0o600, 99);
     let undo = |files: Files| revert(&done, &built_in("kubeadm"), &files.facts());
 
     assert_eq!(undo(made.clone()).unwrap().side.len(), 2);
