@@ -160,6 +160,37 @@ fn validate_knows_each_kind_of_file_and_points_at_a_mistake() {
 }
 
 #[test]
+fn validate_names_a_duplicate_key_a_limit_or_missing_quotes_whatever_the_kind() {
+    let change = "apiVersion: quorate/v1\nkind: Change\nname: a\n";
+    let aliases =
+        format!("env: &e {{{}}}", (0..1000).map(|n| format!("A{n}: b, ")).collect::<String>());
+    let repeats = "- {component: etcd, env: *e}\n".repeat(200);
+    for (text, cause) in [
+        (format!("{change}name: b\n"), "duplicate key `name`"),
+        (format!("{change}edits:\n- {{component: etcd, {aliases}}}\n{repeats}"), "alias expansion"),
+        ("kind: Job\nschedule: */5 * * * *\n".into(), "write `schedule: \"*/5 * * * *\"`"),
+    ] {
+        let ran = quorate(&[&["validate", "-"]], &text);
+        assert!(ran.code == 2 && ran.stderr.contains(cause), "{}", ran.stderr);
+    }
+}
+
+#[test]
+fn no_option_reads_a_capital_m_as_months() {
+    for option in [
+        "apply --lock-wait",
+        "apply --verify-wait",
+        "rollout --between",
+        "rollout --verify-wait",
+        "health --wait",
+        "doctor --timeout",
+    ] {
+        let ran = quorate(&[&option.split(' ').collect::<Vec<_>>(), &["10M"]], "");
+        assert!(ran.code == 2 && ran.stderr.contains("10m for minutes"), "{}", ran.stderr);
+    }
+}
+
+#[test]
 fn recipes_are_listed_and_each_prints_as_a_valid_change_file() {
     let listed: Value =
         serde_json::from_str(&quorate(&[&["recipes", "-o", "json"]], "").stdout).unwrap();

@@ -1,6 +1,6 @@
 //! From the written shape to validated types. Each error carries the keys that lead to its cause.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::hash::Hash;
 
@@ -291,17 +291,18 @@ fn side_file(file: &SideFileFile) -> Result<Option<SideFile>, Error> {
 }
 
 fn content_of(content: &str, secrets: &BTreeMap<String, String>) -> Result<Body, Error> {
+    let uses = content.split("${secret.").skip(1);
+    let used: BTreeSet<_> = uses.map(|rest| rest.split_once('}').map(|(name, _)| name)).collect();
     let mut keys = BTreeMap::new();
     each("secrets", secrets, |name, path| {
         let placeholder = format!("${{secret.{name}}}");
-        if !content.contains(&placeholder) {
+        if !used.contains(&Some(name.as_str())) {
             return Err(Error::Invalid(format!("the content has no {placeholder}")));
         }
         keys.insert(placeholder, rules::path(path)?.into());
         Ok(())
     })?;
-    let rest = keys.keys().fold(content.to_owned(), |rest, known| rest.replace(known, ""));
-    match (rest.contains("${secret."), keys.is_empty()) {
+    match (used.len() > keys.len(), keys.is_empty()) {
         (true, _) => {
             Err(Error::Invalid("it uses a secret that `secrets` does not list".into())
                 .under("content"))

@@ -139,6 +139,24 @@ pub fn holds_one_entry(flag: &str) -> bool {
     )
 }
 
+/// Whether an entry may hold a comma, and is then put in double quotes.
+pub fn takes_quoted_entries(flag: &str) -> bool {
+    matches!(flag, "cors-allowed-origins" | "requestheader-allowed-names")
+}
+
+/// What a word processor makes of `-` and `--`.
+pub fn is_typographic_dash(c: char) -> bool {
+    matches!(c, '\u{2010}'..='\u{2015}' | '\u{2212}')
+}
+
+/// Where further flags start within what should be one argument.
+pub fn joined_flags(word: &str) -> impl Iterator<Item = usize> {
+    word.match_indices("--").map(|(at, _)| at).filter(|at| {
+        word[..*at].trim_end_matches(['"', '\'']).ends_with(char::is_whitespace)
+            && word[at + 2..].starts_with(|c: char| c.is_ascii_lowercase())
+    })
+}
+
 /// What `setting` would call a list's entry. `kube:Name` is the same gate as `Name`.
 pub fn entry_name<'a>(setting: &Setting, entry: &'a str) -> &'a str {
     let key = entry.split_once('=').map_or(entry, |(key, _)| key).trim();
@@ -157,7 +175,7 @@ pub fn entry_value<'a>(setting: &Setting, entry: &'a str) -> Option<&'a str> {
     })
 }
 
-pub(super) fn canonical(name: &str) -> String {
+pub fn canonical(name: &str) -> String {
     name.trim_start_matches('-').replace('_', "-")
 }
 

@@ -2,7 +2,7 @@
 
 use super::file::{ChangeFile, EditFile, Text};
 use super::flags::go_bool;
-use super::{Change, Component, Error, Setting};
+use super::{Change, Component, Error, Setting, slips};
 
 #[derive(Debug, Default)]
 pub struct Inline<'a> {
@@ -35,6 +35,12 @@ impl Inline<'_> {
         for entry in self.set {
             // Never written bare: a flag that does need a value would swallow the next argument.
             let (flag, value) = entry.split_once('=').unwrap_or((entry, "true"));
+            if let Some((name, _)) = flag.trim_start().split_once([' ', ':']) {
+                let name = name.escape_debug();
+                let message =
+                    format!("--set-flag takes NAME=VALUE; write {name}=VALUE, with no space");
+                return Err(Error::Invalid(message));
+            }
             add(&|edit| edit.flags.set = [(flag.into(), Some(Text(value.into())))].into());
         }
         for flag in self.remove {
@@ -55,6 +61,7 @@ impl Inline<'_> {
         add(&|edit| edit.restart = self.restart);
 
         let mut file = ChangeFile { name: "inline".into(), edits, ..ChangeFile::default() };
+        slips::check(&file)?;
         file.name = match self.name {
             Some(name) => name.into(),
             None => default_name(&file.clone().try_into()?),

@@ -14,6 +14,7 @@ mod read;
 mod recipe;
 mod rules;
 mod setting;
+mod slips;
 #[cfg(test)]
 pub mod tests;
 mod variables;

@@ -3,8 +3,9 @@
 use std::path::Path;
 
 use super::file::ChangeFile;
+use super::flags::{canonical, holds_one_entry};
 use super::variables::{self, Given};
-use super::{Change, Error};
+use super::{Change, Error, slips};
 use crate::yaml::{self, tree};
 
 /// The sections of an edit in which null removes something.
@@ -14,12 +15,15 @@ const REMOVING: [&str; 7] =
 impl Change {
     /// A relative `source` starts at `directory`.
     pub fn read(text: &str, given: Given, directory: &Path) -> Result<Change, Error> {
-        let mut file: ChangeFile = yaml::read(text)?;
         let text = yaml::split_bom(text).1;
-        let root = tree::parse(text)?;
+        let root = yaml::parse_input(text)?;
+        edits(&root).try_for_each(|edit| refuse_other_shapes(text, edit))?;
+        let mut file: ChangeFile = yaml::read_input(text)?;
         let compile = || {
             refuse_omitted_values(text, &root)?;
+            edits(&root).try_for_each(|edit| refuse_folded_values(text, edit))?;
             file = variables::bind(file, given)?;
+            slips::check(&file)?;
             let in_passes = file.passes.iter_mut().flat_map(|pass| &mut pass.edits);
             let files = file.edits.iter_mut().chain(in_passes).flat_map(|edit| &mut edit.files);
             for source in files.filter_map(|file| file.source.as_mut()) {
@@ -31,12 +35,78 @@ impl Change {
     }
 }
 
+fn edits(root: &tree::Node) -> impl Iterator<Item = &tree::Node> {
+    let passes = root.get("passes").into_iter().flat_map(|passes| &passes.children);
+    passes.chain([root]).filter_map(|node| node.get("edits")).flat_map(|edits| &edits.children)
+}
+
+/// What is written as in a pod or a kubeadm file gets the form that a change has for it.
+fn refuse_other_shapes(text: &str, edit: &tree::Node) -> Result<(), yaml::Error> {
+    let is_list = |node: &tree::Node| matches!(node.kind, tree::Kind::List { .. });
+    let refuse = |key: &tree::Node, advice: String| Err(key.error(text, advice));
+    let mut flags = select(edit, "flags/set").into_iter().flat_map(tree::Node::entries);
+    if let Some((key, list)) = flags.find(|(_, value)| is_list(value)) {
+        let flag = canonical(key.text().unwrap_or_default());
+        let items: Vec<_> = list.children.iter().filter_map(tree::Node::text).collect();
+        let joined = yaml::if_showable(format!("{flag}: \"{}\"", items.join(",")));
+        let form = match holds_one_entry(&flag) {
+            true => "put this list under `repeat`".into(),
+            false => format!("write `{}`", joined.unwrap_or(format!("{flag}: A,B"))),
+        };
+        return refuse(key, format!("under `set`, a flag has one value; {form}"));
+    }
+    let volumes = edit.get("volumes").into_iter().flat_map(|volumes| &volumes.children);
+    if let Some((key, source)) =
+        volumes.filter_map(|volume| volume.entry("hostPath")).find(|(_, value)| value.is_mapping())
+    {
+        let part = |name| source.get(name).and_then(tree::Node::text);
+        let kind = part("type").map(|kind| format!(" and `pathType: {kind}`")).unwrap_or_default();
+        let path = part("path").unwrap_or("/PATH");
+        return refuse(key, format!("hostPath is the path itself; write `hostPath: {path}`{kind}"));
+    }
+    let pairs = [
+        (edit.entry("env"), "NAME: VALUE"),
+        (edit.entry("featureGates"), "NAME: true"),
+        (edit.get("flags").and_then(|flags| flags.entry("set")), "NAME: VALUE"),
+        (edit.entry("flags"), "set: {NAME: VALUE}"),
+    ];
+    for ((key, value), form) in pairs.into_iter().filter_map(|(entry, form)| Some((entry?, form))) {
+        if is_list(value) && !value.children.is_empty()
+            || value.text().is_some_and(|t| t.contains('='))
+        {
+            return refuse(
+                key,
+                format!("expected `key: value` pairs under this, such as `{form}`"),
+            );
+        }
+    }
+    Ok(())
+}
+
+/// YAML joins the lines of a value with spaces, and a line that is too deep is one of them.
+fn refuse_folded_values(text: &str, edit: &tree::Node) -> Result<(), yaml::Error> {
+    let sections = ["flags/set", "flags/repeat", "flags/keys"].map(|path| select(edit, path));
+    for (key, values) in sections.into_iter().flatten().flat_map(tree::Node::entries) {
+        let flag = canonical(key.text().unwrap_or_default());
+        let is_folded = |node: &&tree::Node| {
+            node.text().is_some_and(|value| !slips::may_be_folded(&flag, value))
+                && text.get(node.span.clone()).is_some_and(|written| written.trim().contains('\n'))
+        };
+        if let Some(folded) = values.descendants().find(is_folded) {
+            let message = format!(
+                "the value of --{flag} runs on into the next line, which YAML joins to it with a \
+                 space; write the value on one line"
+            );
+            return Err(folded.error(text, message));
+        }
+    }
+    Ok(())
+}
+
 /// YAML reads a forgotten value as null, which would remove something or lift the version check.
 fn refuse_omitted_values(text: &str, root: &tree::Node) -> Result<(), Error> {
-    let passes = root.get("passes").into_iter().flat_map(|passes| &passes.children);
-    let edits =
-        passes.chain([root]).filter_map(|node| node.get("edits")).flat_map(|edits| &edits.children);
-    let sections = edits.flat_map(|edit| REMOVING.into_iter().flat_map(|path| select(edit, path)));
+    let sections =
+        edits(root).flat_map(|edit| REMOVING.into_iter().flat_map(|path| select(edit, path)));
     let sections = sections.map(|section| (section, "give it one, or write null to remove it"));
     let when = root.get("when").map(|when| (when, "write a range such as \">=1.20, <1.21\""));
     for (section, advice) in sections.chain(when) {

@@ -79,6 +79,15 @@ fn mistakes_in_a_file_are_explained() {
     for (body, expected) in [
         ("flag: {}", "line 6, column 3: unknown key `flag`; did you mean `flags`?"),
         ("flags: {}", "changes nothing"),
+        ("flags: {set: {tls-cipher-suites: [A, B]}}", "write `tls-cipher-suites: \"A,B\"`"),
+        ("flags: {set: {service-account-issuer: [a, b]}}", "under `repeat`"),
+        (
+            "volumes: [{name: a, hostPath: {path: /a, type: File}}]",
+            "`hostPath: /a` and `pathType: File`",
+        ),
+        ("env: [{name: A, value: b}]", "such as `NAME: VALUE`"),
+        ("restart: true\n- component: [etcd, kube-apiserver]", "expected a single name"),
+        ("restart: true\n- restart: true", "the key `component` is missing"),
         ("flags:\n    set:\n      v:", "--v has no value"),
         ("featureGates:\n    A:", "line 7, column 5: `A` has no value"),
         ("featureGates: {A: maybe}", "expected true or false"),
@@ -125,6 +134,85 @@ fn mistakes_in_a_file_are_explained() {
     }
     assert!(parse(&format!("{HEAD}edits: []")).unwrap_err().to_string().contains("no edits"));
     assert!(Recipe::named("audit").unwrap_err().to_string().contains("mean `audit-logging`?"));
+}
+
+/// As a journal or etcd gives it back.
+pub fn stored(component: Component, body: &str) -> Change {
+    crate::yaml::read(&format!("{HEAD}edits: [{{component: {component}, {body}}}]")).unwrap()
+}
+
+#[test]
+fn a_slip_is_refused_where_it_is_typed_and_still_opens_where_it_was_stored() {
+    for (body, expected) in [
+        ("flags: {set: {a: “kube”}}", "--a has a typographic quote, “ (U+201C) as character 1"),
+        ("flags: {set: {a: '\"kube\"'}}", "has quotes (\")"),
+        ("flags: {repeat: {a: [\"hd='x'\"]}}", "has quotes (')"),
+        ("flags: {set: {a: 'kube '}}", "ends with a space"),
+        ("flags: {keys: {a: {b: \"ku\\u200bbe\"}}}", "invisible character (U+200B) as character 3"),
+        ("flags: {addMembers: {a: [kube–login]}}", "a typographic dash"),
+        ("flags: {set: {a: '{{ id }}'}}", "holds `{{`"),
+        ("flags: {set: {a: '1 --b=2'}}", "holds another flag"),
+        ("flags: {set: {api-audiences: 'a, b'}}", "a space beside a comma"),
+        ("env: {A: \"x\\u00a0y\"}", "(U+00A0)"),
+        ("volumes: [{name: a, hostPath: '/a '}]", "hostPath ends with a space"),
+        ("resources: {requests: {cpu: 256M}}", "did you mean 256m?"),
+        ("resources: {requests: {cpu: 250}}", "did you mean 250m?"),
+        ("resources: {limits: {memory: 512m}}", "did you mean 512Mi?"),
+        ("resources: {limits: {ephemeral-storage: 2}}", "did you mean 2Gi?"),
+        ("flags: {set: {a: !env ID}}", "no tag `!env`"),
+    ] {
+        let message = with_edit(body).unwrap_err().to_string();
+        assert!(message.starts_with("line 6, ") && message.contains(expected), "{body}: {message}");
+        let change = stored(Component::Etcd, body);
+        let again: Change = serde_json::from_str(&serde_json::json!(change).to_string()).unwrap();
+        assert!(again.on(&NodeValues::default()).is_ok(), "{body}");
+    }
+}
+
+#[test]
+fn a_slip_is_refused_on_the_command_line_too() {
+    let refusal = |entry: &str| {
+        let inline = Inline { set: &[entry.into()], ..Inline::default() };
+        inline.change(Component::Apiserver).unwrap_err().to_string()
+    };
+    assert!(refusal("oidc-client-id={{ id }}").contains("holds `{{`"));
+    assert!(refusal("–event-ttl=2h").contains("typographic dash"));
+    assert!(refusal("event-ttl 2h").ends_with("NAME=VALUE; write event-ttl=VALUE, with no space"));
+    let text = format!(
+        "{HEAD}parameters: {{id: {{}}}}\npasses: [{{name: p, edits: [{{component: etcd, env: {{A: '${{params.id}}'}}}}]}}]"
+    );
+    let passed = Change::read(&text, Given::Pairs(&words("id=“kube”")), Path::new("/"));
+    assert!(passed.unwrap_err().to_string().contains("typographic quote"));
+}
+
+#[test]
+fn lines_that_yaml_joins_into_one_argument_are_refused() {
+    for (flags, line) in [
+        ("set:\n      tls-cipher-suites: >-\n        A,\n        B", 9),
+        ("set:\n      audit-log-path: /a\n        audit-log-maxage=30", 8),
+        ("repeat:\n      service-account-issuer:\n      - a\n       - b", 10),
+    ] {
+        let message = with_edit(&format!("flags:\n    {flags}")).unwrap_err().to_string();
+        assert!(
+            message.starts_with(&format!("line {line}, ")) && message.contains("joins"),
+            "{message}"
+        );
+    }
+}
+
+#[test]
+fn spaces_quotes_and_amounts_that_are_meant_are_accepted() {
+    for body in [
+        "flags: {repeat: {oidc-required-claim: ['org=Acme, Inc – O’Brien team']}}",
+        "flags: {set: {log-rotation-config-json: '{\"maxsize\": 100, \"compress\": true}'}}",
+        "flags: {set: {cors-allowed-origins: '\"//a{1,2}$\"', oidc-username-prefix: '-', a: ''}}",
+        "flags: {addMembers: {a: ['A, B']}, removeMembers: {b: ['\"C']}}",
+        "flags:\n    set:\n      feature-gates: >-\n        A=true,\n        B=true\n      a: >-\n        b c",
+        "annotations: {a: '“{{ b }}” '}\n  files: [{path: /a, content: '{{ b }} '}]",
+        "resources: {requests: {cpu: 0.5, memory: 0}, limits: {cpu: 128, memory: 1288490188800m}}",
+    ] {
+        with_edit(body).unwrap_or_else(|error| panic!("{body}: {error}"));
+    }
 }
 
 #[test]

@@ -10,6 +10,7 @@ use super::jobs::JobsCommand;
 use super::rollout::RolloutArgs;
 use crate::change::Component;
 use crate::host::sandbox;
+use crate::profile::duration;
 
 const EXIT_CODES: &str = "\
 Exit codes:
@@ -86,7 +87,7 @@ pub enum Command {
         #[command(flatten)]
         options: RunArgs,
         /// Wait no longer than this for the change's `verify` outcomes [default: as long as they need]
-        #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+        #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
         verify_wait: Option<Duration>,
         #[command(flatten)]
         change: ChangeArgs,
@@ -121,7 +122,7 @@ pub enum Command {
     /// Check the whole control plane; exit 3 if a check fails or cannot be made
     Health {
         /// Look again and again, for this long, until it is healthy
-        #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+        #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
         wait: Option<Duration>,
         #[command(flatten)]
         look: Look,
@@ -160,7 +161,7 @@ pub enum Command {
     /// End this master's open run and stop the agent, or say why quorate cannot be removed now
     PrepareRemoval {
         /// How long to wait for a run that is under way
-        #[arg(long, default_value = "1h", value_name = "DURATION", value_parser = humantime::parse_duration)]
+        #[arg(long, default_value = "1h", value_name = "DURATION", value_parser = duration::parse)]
         wait: Duration,
     },
     /// Write the man pages; part of packaging, and no interface
@@ -214,7 +215,7 @@ pub struct ChangeArgs {
 #[derive(Debug, Args)]
 pub struct Look {
     /// The deadline for one look at everything
-    #[arg(long, default_value = "10s", value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[arg(long, default_value = "10s", value_name = "DURATION", value_parser = duration::parse)]
     pub timeout: Duration,
 }
 
@@ -245,7 +246,7 @@ pub struct Waiting {
     #[arg(short, long)]
     pub yes: bool,
     /// How long to queue for the lock
-    #[arg(long, default_value = "1h", value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[arg(long, default_value = "1h", value_name = "DURATION", value_parser = duration::parse)]
     pub lock_wait: Duration,
 }
 

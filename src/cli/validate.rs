@@ -2,7 +2,6 @@
 
 use std::path::{Path, PathBuf};
 
-use serde::Deserialize;
 use serde_json::json;
 
 use super::change::{label, read};
@@ -14,14 +13,6 @@ use crate::profile::Profile;
 use crate::profile::config::Fragment;
 use crate::spelling;
 use crate::{cause, yaml};
-
-/// Enough of a file to tell what it is meant to be.
-#[derive(Default, Deserialize)]
-struct Glance {
-    kind: Option<String>,
-    edits: Option<serde::de::IgnoredAny>,
-    schedule: Option<serde::de::IgnoredAny>,
-}
 
 pub fn validate(paths: &[PathBuf]) -> Result<Report, Failure> {
     let (mut files, mut text, mut errors) = (Vec::new(), String::new(), Vec::new());
@@ -48,30 +39,30 @@ fn check(path: &Path) -> Result<&'static str, String> {
     if text.trim().is_empty() {
         return Err(blame("it is empty".into()));
     }
-    // If even this fails, the proper parse fails too and says why.
-    let glance: Glance = yaml::read(&text).unwrap_or_default();
-    let checked = match (glance.kind.as_deref(), glance.edits) {
-        (Some("Change"), _) | (None, Some(_)) => {
-            Change::read(&text, Given::Examples, Path::new("/"))
-                .map(|_| "Change")
-                .map_err(|e| cause::chain(&e))
+    let root = match yaml::parse_input(yaml::split_bom(&text).1) {
+        Err(yaml::Error::Empty) => None,
+        parsed => Some(parsed.map_err(|error| blame(error.to_string()))?),
+    };
+    let get = |key| root.as_ref().and_then(|root| root.get(key));
+    let kind = match get("kind").and_then(|kind| kind.text()) {
+        Some(kind) => kind,
+        None if get("edits").or(get("passes")).is_some() => "Change",
+        None if get("schedule").is_some() => "Job",
+        None => "Config",
+    };
+    let checked = match kind {
+        "Change" => Change::read(&text, Given::Examples, Path::new("/"))
+            .map(|_| "Change")
+            .map_err(|e| cause::chain(&e)),
+        "Job" => {
+            Job::read(&text, jiff::Timestamp::now()).map(|_| "Job").map_err(|e| cause::chain(&e))
         }
-        (Some("Job"), _) | (None, _) if glance.schedule.is_some() || glance.kind.is_some() => {
-            Job::parse(&text)
-                .and_then(|job| job.firing_after(jiff::Timestamp::now()))
-                .map(|_| "Job")
-                .map_err(|e| cause::chain(&e))
-        }
-        (Some("Profile"), _) => {
-            Profile::parse(&text).map(|_| "Profile").map_err(|e| cause::chain(&e))
-        }
-        (Some("Config") | None, _) => Fragment::parse(&text)
+        "Profile" => Profile::parse(&text).map(|_| "Profile").map_err(|e| cause::chain(&e)),
+        "Config" => Fragment::parse(&text)
             .and_then(|config| config.timeouts())
             .map(|_| "Config")
             .map_err(|e| cause::chain(&e)),
-        (Some(other), _) => {
-            Err(spelling::unknown("kind", other, &["Change", "Config", "Job", "Profile"]))
-        }
+        other => Err(spelling::unknown("kind", other, &["Change", "Config", "Job", "Profile"])),
     };
     checked.map_err(blame)
 }

@@ -68,6 +68,10 @@ impl Manifests {
 
 /// The kubelet runs a file's first document, and ignores the rest.
 fn first_pod(text: &str) -> Result<Pod, manifest::Error> {
+    if yaml::opens_with_empty_document(text) {
+        let reason = "its first document is empty, and the kubelet reads no other";
+        return Err(manifest::Error::NotAPod(reason.into()));
+    }
     Pod::parse(text).or_else(|error| {
         let manifest::Error::Yaml(yaml::Error::SeveralDocuments { .. }) = error else {
             return Err(error);

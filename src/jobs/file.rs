@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use super::schedule::{self, Schedule};
 use crate::change::file::Text;
-use crate::profile::require_absolute;
-use crate::profile::{ApiVersion, Error};
+use crate::profile::typed::{require_absolute, require_command};
+use crate::profile::{ApiVersion, Error, duration};
 use crate::run::event::Consent;
 use crate::spelling;
 use crate::yaml;
@@ -55,6 +55,17 @@ struct File {
     reboot_if: Option<Vec<String>>,
     #[serde(default)]
     allow_outage: bool,
+}
+
+/// Read first from a typed file, to refuse what `File` must still take from a stored one.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[expect(dead_code, reason = "reading them is the check")]
+struct TypedDurations {
+    catch_up: Option<duration::Typed>,
+    timeout: Option<duration::Typed>,
+    lock_wait: Option<duration::Typed>,
+    backoff: Option<duration::Typed>,
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -114,13 +125,22 @@ pub struct Job {
 }
 
 impl Job {
+    /// A file as a person typed it.
+    pub fn read(text: &str, now: Timestamp) -> Result<Self, Error> {
+        yaml::read_input::<TypedDurations>(text)?;
+        let file: File = yaml::read_input(text)?;
+        file.refuse_slips().map_err(Error::Invalid)?;
+        file.compile(text).map_err(Error::Invalid)?.firing_after(now)
+    }
+
+    /// The file that an attempt has kept, which an earlier release may have accepted.
     pub fn parse(text: &str) -> Result<Self, Error> {
         let file: File = yaml::read(text)?;
         file.compile(text).map_err(Error::Invalid)
     }
 
     /// Refuses a schedule that has no firing left, whatever is drawn for it.
-    pub fn firing_after(self, now: Timestamp) -> Result<Self, Error> {
+    fn firing_after(self, now: Timestamp) -> Result<Self, Error> {
         let invalid =
             |reason: &str| Error::Invalid(format!("schedule `{}`: {reason}", self.expression));
         // February is the month that a draw could make a day miss.
@@ -149,6 +169,22 @@ impl Job {
 }
 
 impl File {
+    fn commands(&self) -> [(&str, Option<&Vec<String>>); 3] {
+        [("command", &self.command), ("guard", &self.guard), ("rebootIf", &self.reboot_if)]
+            .map(|(key, argv)| (key, argv.as_ref()))
+    }
+
+    fn refuse_slips(&self) -> Result<(), String> {
+        self.commands().into_iter().try_for_each(|(key, argv)| require_command(key, argv))?;
+        for name in ["olderThan", "delay"].into_iter().filter(|_| self.builtin.is_some()) {
+            if let Some(Text(text)) = self.parameters.get(name) {
+                duration::parse(text)
+                    .map_err(|reason| format!("the parameter {name}: {reason}"))?;
+            }
+        }
+        Ok(())
+    }
+
     fn compile(self, text: &str) -> Result<Job, String> {
         if !crate::pattern("^[a-z0-9]([-a-z0-9.]{0,61}[a-z0-9])?$").is_match(&self.name) {
             let name = self.name.escape_debug();
@@ -203,11 +239,7 @@ impl File {
     }
 
     fn command_task(&self, argv: &[String]) -> Result<Task, String> {
-        for (key, argv) in
-            [("command", &self.command), ("guard", &self.guard), ("rebootIf", &self.reboot_if)]
-        {
-            require_absolute(key, argv.as_ref())?;
-        }
+        self.commands().into_iter().try_for_each(|(key, argv)| require_absolute(key, argv))?;
         let variable = crate::pattern("^[A-Za-z_][A-Za-z0-9_]*$");
         for (name, value) in &self.parameters {
             if !variable.is_match(name) || value.0.contains(char::is_control) {
@@ -261,13 +293,10 @@ impl File {
         }
     }
 
-    fn parameter<T: FromStr<Err: std::fmt::Display>>(
-        &self,
-        name: &str,
-        default: &str,
-    ) -> Result<T, String> {
+    fn parameter<T: FromStr>(&self, name: &str, default: &str) -> Result<T, String> {
         let text = self.parameters.get(name).map_or(default, |value| &value.0);
-        text.parse().map_err(|error| format!("the parameter {name} is `{text}`: {error}"))
+        text.parse()
+            .map_err(|_| format!("the parameter {name} is `{text}`; write it like {default}"))
     }
 }
 
@@ -276,11 +305,46 @@ mod tests {
     use super::*;
     use crate::jobs::tests::{START, job};
 
+    fn file(schedule: &str, rest: &str) -> String {
+        format!("{{apiVersion: quorate/v1, kind: Job, name: x, schedule: '{schedule}', {rest}}}")
+    }
+
     fn refusal(schedule: &str, rest: &str) -> String {
-        let text = format!(
-            "{{apiVersion: quorate/v1, kind: Job, name: x, schedule: '{schedule}', {rest}}}"
-        );
-        Job::parse(&text).and_then(|job| job.firing_after(START)).unwrap_err().to_string()
+        Job::read(&file(schedule, rest), START).unwrap_err().to_string()
+    }
+
+    #[test]
+    fn a_slip_is_refused_in_a_file_and_still_opens_from_an_attempt() {
+        for (rest, reason) in [
+            ("command: [/a], timeout: 10M", "write 10m for minutes"),
+            ("command: [/a], catchUp: 1h5M", "write 1h5m for minutes"),
+            (
+                "builtin: delete-terminated-pods, parameters: {olderThan: 5M}",
+                "write 5m for minutes",
+            ),
+            ("command: [/usr/bin/crictl rmi --prune]", r#"["/usr/bin/crictl", "rmi", "--prune"]"#),
+            ("command: [/a], guard: [/bin/test -f /x]", "guard is not run by a shell"),
+            ("command: [/a, !env B]", "no tag `!env`"),
+        ] {
+            let message = refusal("@daily", rest);
+            assert!(message.contains(reason), "{rest}: {message}");
+            assert!(Job::parse(&file("@daily", rest)).is_ok(), "{rest}");
+        }
+    }
+
+    #[test]
+    fn a_mistake_in_a_schedule_names_its_field() {
+        for (schedule, reason) in [
+            ("0 24 * * *", "the hour is 0 to 23, not `24`"),
+            ("60 R * * *", "the minute is 0 to 59, not `60`"),
+            ("0 3 * * FRY", "the weekday is 0 to 7 or SUN to SAT, not `FRY`"),
+            ("0 0 3 ? * 0", "the weekday is 1 to 7 or SUN to SAT, not `0`"),
+            ("0 3 * *", "five fields"),
+            ("@reboot", "five fields"),
+        ] {
+            let message = refusal(schedule, "command: [/a]");
+            assert!(message.contains(reason), "{message}");
+        }
     }
 
     #[test]
@@ -309,11 +373,13 @@ mod tests {
         for (rest, reason) in [
             ("", "either `command` or `builtin`"),
             ("command: [true]", "absolute path"),
+            ("command: [/a], maxFailures: '3'", "expected a whole number of 0 or more, unquoted"),
+            ("command: [/a], runOn: [one-master]", "expected a single name"),
             ("command: [/a], timezone: UTC", "timeZone"),
             ("command: [/a], timeZone: Mars/Base", "no time zone"),
             ("command: [/a], reboot: true, disruptive: false", "is disruptive"),
             ("command: [/a], parameters: {a-b: 1}", "`a-b`"),
-            ("command: [/a], timeout: 500years", "at most a year"),
+            ("command: [/a], timeout: 5years", "at most a year"),
             ("builtin: renew-certificates, parameters: {day: 1}", "mean `days`"),
             ("builtin: renew-certificates, parameters: {days: -1}", "days is `-1`"),
             ("builtin: renew-certificates, runOn: one-master", "of its own"),
@@ -329,8 +395,8 @@ mod tests {
         let paths = crate::host::detect::yaml_files("jobs".as_ref()).unwrap();
         assert_eq!(paths.len(), 5);
         for path in paths {
-            let job = Job::parse(&std::fs::read_to_string(&path).unwrap()).unwrap();
-            assert_eq!(path.file_stem().unwrap(), &*job.firing_after(START).unwrap().name);
+            let job = Job::read(&std::fs::read_to_string(&path).unwrap(), START).unwrap();
+            assert_eq!(path.file_stem().unwrap(), &*job.name);
         }
     }
 }

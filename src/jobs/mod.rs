@@ -40,7 +40,7 @@ pub fn load(config_dir: &Path) -> Loaded {
         Vec::new()
     });
     for path in paths {
-        match detect::read_trusted(&path, |text| Job::parse(text)?.firing_after(Timestamp::now())) {
+        match detect::read_trusted(&path, |text| Job::read(text, Timestamp::now())) {
             Ok(job) if loaded.jobs.iter().any(|earlier| earlier.name == job.name) => {
                 let reason =
                     format!("{}: an earlier file has a job called {}", path.display(), job.name);

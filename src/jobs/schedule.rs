@@ -40,14 +40,50 @@ pub fn resolve(expression: &str, mut pick: impl FnMut(RangeInclusive<u32>) -> u3
     fields.collect::<Vec<_>>().join(" ")
 }
 
+fn parse(resolved: &str) -> Option<Cron> {
+    let quartz = is_quartz(resolved);
+    // Quartz writes `0/15`, and counts weekdays from 1 on Sunday.
+    let parser = CronParser::builder().sloppy_ranges(quartz).alternative_weekdays(quartz);
+    parser.fixed_time_rule(FixedTimeRule::NoWildcard).build().parse(resolved).ok()
+}
+
+/// The parser does not say which field it objects to, so each is tried by itself.
+fn mistake(resolved: &str) -> String {
+    const DATE: [&str; 4] = [
+        "the minute is 0 to 59",
+        "the hour is 0 to 23",
+        "the day is 1 to 31",
+        "the month is 1 to 12 or JAN to DEC",
+    ];
+    let fields: Vec<_> = resolved.split_whitespace().collect();
+    let rules = match fields.len() {
+        5 => [&DATE[..], &["the weekday is 0 to 7 or SUN to SAT"]].concat(),
+        6 | 7 => {
+            let last = ["the weekday is 1 to 7 or SUN to SAT", "the year is like 2030"];
+            [&["the second is 0 to 59"], &DATE[..], &last].concat()
+        }
+        _ => Vec::new(),
+    };
+    let wrong = fields.iter().zip(rules).enumerate().find(|(index, (field, _))| {
+        let mut alone = vec!["*"; fields.len()];
+        alone[*index] = field;
+        parse(&alone.join(" ")).is_none()
+    });
+    match wrong {
+        Some((_, (field, rule))) if field.contains('/') => {
+            format!("{rule}, and a step is written like */5 or 1-11/2, not `{field}`")
+        }
+        Some((_, (field, rule))) => format!("{rule}, not `{field}`"),
+        None => "write five fields (minute, hour, day, month and weekday), Quartz's six or seven, \
+                 or a name such as @daily"
+            .into(),
+    }
+}
+
 impl Schedule {
     /// `resolved` has no `R` left in it.
     pub fn new(resolved: &str, zone: TimeZone) -> Result<Self, String> {
-        let quartz = is_quartz(resolved);
-        // Quartz writes `0/15`, and counts weekdays from 1 on Sunday.
-        let parser = CronParser::builder().sloppy_ranges(quartz).alternative_weekdays(quartz);
-        let cron = parser.fixed_time_rule(FixedTimeRule::NoWildcard).build().parse(resolved);
-        Ok(Self { cron: cron.map_err(|error| error.to_string())?, zone })
+        Ok(Self { cron: parse(resolved).ok_or_else(|| mistake(resolved))?, zone })
     }
 
     pub fn next(&self, after: Timestamp) -> Option<Timestamp> {

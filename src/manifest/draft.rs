@@ -238,7 +238,7 @@ impl Draft {
             match node.kind {
                 Kind::Alias => Some((line, "an alias")),
                 _ if node.shared => Some((line, "an anchor that other places share")),
-                _ => node.tagged.then_some((line, "a tag")),
+                _ => node.tag.as_ref().map(|_| (line, "a tag")),
             }
         });
         let merged = last.entry("<<").filter(|_| !whole).map(|(key, _)| (key.line, "a merge key"));

@@ -7,8 +7,8 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::Deserialize;
 
-use super::Error;
 use super::window::Window;
+use super::{Error, duration, typed};
 
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
@@ -20,9 +20,9 @@ pub struct AgentSettings {
     pub notify: Option<Vec<String>>,
     metrics_address: Option<String>,
     pub metrics_file: Option<PathBuf>,
-    #[serde(with = "humantime_serde")]
+    #[serde(deserialize_with = "duration::optional")]
     rescan: Option<Duration>,
-    #[serde(with = "humantime_serde")]
+    #[serde(deserialize_with = "duration::optional")]
     quiet: Option<Duration>,
 }
 
@@ -42,8 +42,9 @@ impl AgentSettings {
     pub(super) fn validate(&self) -> Result<(), Error> {
         let invalid = |reason: String| Err(Error::Invalid(format!("agent.{reason}")));
         for (key, argv) in [("blocker", &self.blocker), ("notify", &self.notify)] {
-            super::require_absolute(key, argv.as_ref()).or_else(invalid)?;
+            typed::require_command(key, argv.as_ref()).or_else(invalid)?;
         }
+        typed::require_full_paths("metricsFile", &self.metrics_file).or_else(invalid)?;
         if let Some(reason) = self
             .windows
             .iter()

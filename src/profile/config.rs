@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use super::agent::AgentSettings;
-use super::{ApiVersion, Error, EtcdAccess, Profile};
+use super::{ApiVersion, Error, EtcdAccess, Profile, duration, typed};
 use crate::spelling;
 use crate::yaml;
 
@@ -69,30 +69,35 @@ pub struct Fragment {
     manifests: Option<PathBuf>,
     template: Option<PathBuf>,
     kubeconfig: Option<PathBuf>,
+    #[serde(deserialize_with = "yaml::or_default")]
     side_files: Vec<PathBuf>,
+    #[serde(deserialize_with = "yaml::or_default")]
     etcd: EtcdAccess,
+    #[serde(deserialize_with = "yaml::or_default")]
     gates: BTreeMap<String, Blocks>,
+    #[serde(deserialize_with = "yaml::or_default")]
     timeouts: TimeoutsFragment,
     snapshots: Option<usize>,
+    #[serde(deserialize_with = "yaml::or_default")]
     agent: AgentSettings,
 }
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct TimeoutsFragment {
-    #[serde(with = "humantime_serde")]
+    #[serde(deserialize_with = "duration::optional")]
     settle: Option<Duration>,
-    #[serde(with = "humantime_serde")]
+    #[serde(deserialize_with = "duration::optional")]
     verify: Option<Duration>,
-    #[serde(with = "humantime_serde")]
+    #[serde(deserialize_with = "duration::optional")]
     kubelet: Option<Duration>,
-    #[serde(with = "humantime_serde")]
+    #[serde(deserialize_with = "duration::optional")]
     restart: Option<Duration>,
-    #[serde(with = "humantime_serde")]
+    #[serde(deserialize_with = "duration::optional")]
     agents: Option<Duration>,
-    #[serde(with = "humantime_serde")]
+    #[serde(deserialize_with = "duration::optional")]
     cluster: Option<Duration>,
-    #[serde(with = "humantime_serde")]
+    #[serde(deserialize_with = "duration::optional")]
     health: Option<Duration>,
 }
 
@@ -130,6 +135,11 @@ pub struct Settings {
 }
 
 impl EtcdAccess {
+    pub(super) fn validate(&self) -> Result<(), String> {
+        typed::require_urls("etcd.endpoints", &self.endpoints)?;
+        typed::require_full_paths("etcd", [&self.ca, &self.cert, &self.key].into_iter().flatten())
+    }
+
     pub fn over(self, base: Self) -> Self {
         Self {
             endpoints: if self.endpoints.is_empty() { base.endpoints } else { self.endpoints },
@@ -142,17 +152,24 @@ impl EtcdAccess {
 
 impl Fragment {
     pub fn parse(text: &str) -> Result<Self, Error> {
-        let blank = |line: &str| matches!(line.trim().chars().next(), None | Some('#'));
-        if text.lines().all(blank) {
-            return Ok(Self::default());
-        }
-        let fragment: Self = yaml::read(text)?;
+        let fragment: Self = match yaml::read_input(text) {
+            Err(yaml::Error::Empty) => Self::default(),
+            read => read?,
+        };
         if fragment.node.as_ref().is_some_and(|node| node.is_empty() || node.contains(['/', ' '])) {
             return Err(Error::Invalid("node must be a name with no space or slash".into()));
         }
-        if let Some(url) = fragment.etcd.endpoints.iter().find(|url| !url.contains("://")) {
-            return Err(Error::Invalid(format!("etcd endpoint `{url}` needs https:// or http://")));
+        for (key, path) in [
+            ("stateDir", &fragment.state_dir),
+            ("keyFile", &fragment.key_file),
+            ("manifests", &fragment.manifests),
+            ("template", &fragment.template),
+            ("kubeconfig", &fragment.kubeconfig),
+        ] {
+            typed::require_full_paths(key, path).map_err(Error::Invalid)?;
         }
+        typed::require_full_paths("sideFiles", &fragment.side_files).map_err(Error::Invalid)?;
+        fragment.etcd.validate().map_err(Error::Invalid)?;
         if let Some(name) = fragment.gates.keys().find(|name| !CHECKS.contains(&name.as_str())) {
             return Err(Error::Invalid(spelling::unknown("gate", name, &CHECKS)));
         }
@@ -292,5 +309,39 @@ mod tests {
     fn time_outs_that_no_change_could_meet_are_refused() {
         let fragment = Fragment::parse("timeouts: {settle: 10m}").unwrap();
         assert!(fragment.timeouts().unwrap_err().to_string().contains("longer than"));
+    }
+
+    #[test]
+    fn a_section_with_all_its_keys_commented_out_is_no_section() {
+        for text in [
+            "timeouts:\n#  settle: 9s\nagent:\ngates:\nsideFiles:\netcd:\n",
+            "etcd:\n  endpoints:\n",
+            "---\n",
+        ] {
+            let fragment = Fragment::parse(text).unwrap();
+            assert_eq!(format!("{fragment:?}"), format!("{:?}", Fragment::default()));
+        }
+    }
+
+    #[test]
+    fn what_only_a_shell_would_understand_is_shown_its_right_form() {
+        for (text, expected) in [
+            (
+                "stateDir: ~/q",
+                "stateDir: `~/q` is not a full path; write it from `/`, such as /root/q",
+            ),
+            ("keyFile: key", "not a full path"),
+            ("etcd: {ca: $HOME/ca}", "not a full path"),
+            ("agent: {metricsFile: m.prom}", "agent.metricsFile"),
+            ("etcd: {endpoints: ['https://a:1,https://b:1']}", r#"["https://a:1", "https://b:1"]"#),
+            ("agent: {notify: [/bin/mail root]}", r#"["/bin/mail", "root"]"#),
+            ("node: a\ntimeouts:\n  verify: 10M", "line 3, column 11: `10M` is no duration"),
+            ("agent: {quiet: 5M}", "write 5m for minutes"),
+            ("timeouts: {settle: 5}", "such as 90s"),
+            ("snapshots: '3'", "a whole number of 0 or more, unquoted"),
+        ] {
+            let message = Fragment::parse(text).unwrap_err().to_string();
+            assert!(message.contains(expected), "{text}: {message}");
+        }
     }
 }

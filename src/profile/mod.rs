@@ -2,7 +2,9 @@
 
 pub mod agent;
 pub mod config;
+pub mod duration;
 pub mod environment;
+pub mod typed;
 pub mod window;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -46,30 +48,30 @@ pub struct Profile {
     _kind: Kind,
     pub name: String,
     /// The profile fits a host that has all of these paths.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "yaml::or_default")]
     pub detect: Vec<PathBuf>,
     /// The kubelet's `staticPodPath`: a directory or a single file.
     pub manifests: PathBuf,
     pub kubelet: String,
     pub kubeconfig: PathBuf,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "yaml::or_default")]
     pub etcd: EtcdAccess,
     /// Shell files of `NAME=value` lines; later files win.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "yaml::or_default")]
     pub environment: Vec<PathBuf>,
     /// The variable with the address that clients share, where the kubeconfig has another.
     pub endpoint_variable: Option<String>,
     /// Commands for `doctor` to print. quorate does not run them.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "yaml::or_default")]
     pub renew_certificates: Vec<String>,
     pub renewal_advice: Option<String>,
     /// Rewrites this master's certificates where they lie, and restarts nothing. A job runs it.
     pub renew_command: Option<Vec<String>>,
     /// The directories that side files may go under.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "yaml::or_default")]
     pub side_files: Vec<PathBuf>,
     pub template: Option<Template>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "yaml::or_default")]
     pub agents: Agents,
     /// Without one, the kubelet restarts a pod when its manifest changes.
     pub restart: Option<Restart>,
@@ -83,7 +85,7 @@ pub struct Profile {
 pub struct Gap {
     pub components: BTreeSet<Component>,
     /// For the kubelet to clear up, once the process has gone.
-    #[serde(with = "humantime_serde")]
+    #[serde(deserialize_with = "duration::required")]
     pub pause: std::time::Duration,
     /// Whether a leader that has gone gives up its lease, so that no standby waits for the expiry.
     #[serde(default)]
@@ -94,7 +96,7 @@ pub struct Gap {
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct EtcdAccess {
-    #[serde(default)]
+    #[serde(default, deserialize_with = "yaml::or_default")]
     pub endpoints: Vec<String>,
     pub ca: Option<PathBuf>,
     pub cert: Option<PathBuf>,
@@ -107,16 +109,16 @@ pub struct EtcdAccess {
 pub struct Template {
     pub path: Option<PathBuf>,
     /// By `ID` in `/etc/os-release`, when there is no `path`.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "yaml::or_default")]
     pub by_os: BTreeMap<String, PathBuf>,
     /// Placeholders that the host fills in within the template itself.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "yaml::or_default")]
     pub rewrites: Vec<String>,
     /// Arguments that rendering always adds.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "yaml::or_default")]
     pub appends: BTreeMap<Component, Vec<String>>,
     /// Environment variables whose flags land after the template's, and so win.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "yaml::or_default")]
     pub flag_variables: BTreeMap<Component, String>,
 }
 
@@ -124,7 +126,7 @@ pub struct Template {
 #[serde(deny_unknown_fields)]
 pub struct Agents {
     /// Stopped in this order and restored in reverse. A unit that the host lacks is passed over.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "yaml::or_default")]
     pub units: Vec<String>,
     /// Must exit 0 before any unit is started again.
     pub check: Option<Vec<String>>,
@@ -142,10 +144,10 @@ pub struct AgentStatus {
     pub timestamp: String,
     pub ready: BTreeMap<String, String>,
     /// Values under which the writer must not be stopped.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "yaml::or_default")]
     pub busy: BTreeMap<String, Vec<String>>,
     /// Fields that must equal an environment variable, or a fresh agent rebuilds the node.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "yaml::or_default")]
     pub matches_environment: BTreeMap<String, String>,
 }
 
@@ -155,18 +157,18 @@ pub struct Restart {
     pub command: Vec<String>,
     pub precheck: Option<Precheck>,
     /// What goes down, whichever component was edited.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "yaml::or_default")]
     pub disrupts: BTreeSet<Component>,
     /// Components that the command cannot finish without. If one keeps crashing, it is cut short.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "yaml::or_default")]
     pub waits_for: BTreeSet<Component>,
     /// The command fails with swap on, unless this environment variable is `true`.
     pub refuses_swap_unless: Option<String>,
     /// How the lines of output begin that are safe to show. The rest may hold private keys.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "yaml::or_default")]
     pub quote: Vec<String>,
     /// Shown in every plan.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "yaml::or_default")]
     pub notes: Vec<String>,
 }
 
@@ -182,7 +184,7 @@ pub struct Precheck {
 
 impl Profile {
     pub fn parse(text: &str) -> Result<Self, Error> {
-        let profile: Self = yaml::read(text)?;
+        let profile: Self = yaml::read_input(text)?;
         profile.validate()?;
         Ok(profile)
     }
@@ -220,15 +222,25 @@ impl Profile {
             ("agents.check", self.agents.check.as_ref()),
             ("renewCommand", self.renew_command.as_ref()),
         ] {
-            require_absolute(key, command).or_else(invalid)?;
+            typed::require_command(key, command).or_else(invalid)?;
         }
+        let status = self.agents.status.as_ref().map(|status| &status.file);
+        for (key, paths) in [
+            ("detect", self.detect.iter().collect()),
+            ("manifests", vec![&self.manifests]),
+            ("kubeconfig", vec![&self.kubeconfig]),
+            ("environment", self.environment.iter().collect()),
+            ("sideFiles", self.side_files.iter().collect()),
+            ("template", self.templates().collect()),
+            ("agents.status.file", Vec::from_iter(status)),
+        ] {
+            typed::require_full_paths(key, paths).or_else(invalid)?;
+        }
+        self.etcd.validate().or_else(invalid)?;
         for unit in self.agents.units.iter().chain([&self.kubelet]) {
             if !unit.contains('.') || unit.contains('/') {
                 return invalid(format!("`{unit}` is not a full unit name like kubelet.service"));
             }
-        }
-        if let Some(path) = self.side_files.iter().find(|path| !path.is_absolute()) {
-            return invalid(format!("sideFiles: {} is not a full path", path.display()));
         }
         if self.gap.as_ref().is_some_and(|gap| {
             gap.components.iter().any(|c| matches!(c, Component::Etcd | Component::Apiserver))
@@ -244,14 +256,6 @@ impl Profile {
             }
         }
         Ok(())
-    }
-}
-
-/// What root runs must not depend on `PATH`.
-pub fn require_absolute(key: &str, command: Option<&Vec<String>>) -> Result<(), String> {
-    match command.map(|argv| argv.first().is_some_and(|path| path.starts_with('/'))) {
-        Some(false) => Err(format!("{key} must begin with an absolute path")),
-        _ => Ok(()),
     }
 }
 

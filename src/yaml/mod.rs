@@ -1,9 +1,11 @@
 //! Reading YAML within fixed limits: as typed values, or as a tree of byte spans.
 
+mod input;
 mod read;
 pub mod tree;
 
-pub use read::{decode, or_default, read};
+pub use input::{flow_list, if_showable, parse_input, read_input};
+pub use read::{decode, opens_with_empty_document, or_default, read};
 
 pub const MAX_BYTES: usize = 10 * 1024 * 1024;
 const MAX_DEPTH: usize = 64;

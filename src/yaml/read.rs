@@ -1,11 +1,15 @@
 //! Typed reads, with errors worded for the person who wrote the file.
 
+use std::borrow::Cow;
+
 use serde::de::{Deserialize, DeserializeOwned, Deserializer};
+use serde_saphyr::Error as Cause;
 use serde_saphyr::budget::BudgetBreach;
-use serde_saphyr::{Error as Cause, MessageFormatter, UserMessageFormatter};
 
 use super::{Error, MAX_BYTES, MAX_DEPTH, MAX_NODES, split_bom, tree};
 use crate::spelling::unknown;
+
+pub(super) const EXPECTED_LIST: &str = "expected a list";
 
 pub fn decode(bytes: Vec<u8>) -> Result<String, Error> {
     if bytes.len() > MAX_BYTES {
@@ -26,8 +30,12 @@ pub fn decode(bytes: Vec<u8>) -> Result<String, Error> {
 
 pub fn read<T: DeserializeOwned>(text: &str) -> Result<T, Error> {
     let (_, text) = split_bom(text);
-    // The tree does not expand aliases, so a budget that breaks after this was broken by them.
     tree::parse(text)?;
+    deserialize(text)
+}
+
+/// `text` has been parsed as a tree. That expands no aliases, so only they can break a budget here.
+pub(super) fn deserialize<T: DeserializeOwned>(text: &str) -> Result<T, Error> {
     let options = serde_saphyr::options! {
         budget: serde_saphyr::budget! {
             max_depth: MAX_DEPTH,
@@ -40,7 +48,7 @@ pub fn read<T: DeserializeOwned>(text: &str) -> Result<T, Error> {
         non_finite_float_policy: serde_saphyr::NonFiniteFloatPolicy::AsString,
         with_snippet: false,
     };
-    serde_saphyr::from_str_with_options(without_stray_markers(text), options)
+    serde_saphyr::from_str_with_options(&without_stray_markers(text), options)
         .map_err(|error| reword(&error))
 }
 
@@ -54,18 +62,31 @@ where
     Option::deserialize(deserializer).map(Option::unwrap_or_default)
 }
 
-/// Drops each final `---` that has no document after it.
-fn without_stray_markers(text: &str) -> &str {
-    let (mut end, mut start) = (text.len(), text.len());
-    for line in text.split_inclusive('\n').rev() {
-        start -= line.len();
-        match line.split('#').next().unwrap_or_default().trim_end() {
-            "---" => end = start,
-            "" => {}
-            _ => break,
-        }
+/// Whether a reader that takes only a file's first document, as the kubelet does, finds nothing.
+pub fn opens_with_empty_document(text: &str) -> bool {
+    markers(split_bom(text).1.split_inclusive('\n')).filter(|(marker, _)| *marker == "---").count()
+        > 1
+}
+
+/// The document markers that come before any content, each with the length of the lines up to its end.
+fn markers<'a>(lines: impl Iterator<Item = &'a str>) -> impl Iterator<Item = (&'a str, usize)> {
+    let contents = lines.scan(0, |length, line| {
+        *length += line.len();
+        Some((line.split('#').next().unwrap_or_default().trim_end(), *length))
+    });
+    contents
+        .take_while(|(content, _)| matches!(*content, "" | "---" | "..."))
+        .filter(|(content, _)| !content.is_empty())
+}
+
+/// Drops the empty documents at both ends, and keeps the numbers of the lines between them.
+fn without_stray_markers(text: &str) -> Cow<'_, str> {
+    let tail = markers(text.split_inclusive('\n').rev()).last().map_or(0, |(_, length)| length);
+    let text = &text[..text.len() - tail];
+    match markers(text.split_inclusive('\n')).last() {
+        Some((_, head)) => ("\n".repeat(text[..head].lines().count()) + &text[head..]).into(),
+        None => text.into(),
     }
-    &text[..end]
 }
 
 fn reword(error: &Cause) -> Error {
@@ -84,13 +105,32 @@ fn reword(error: &Cause) -> Error {
             format!("duplicate key `{}`", key.escape_debug())
         }
         Cause::Unexpected { expected: "mapping start", .. } => "expected `key: value` pairs".into(),
-        Cause::Unexpected { expected: "sequence start", .. } => "expected a list".into(),
+        Cause::Unexpected { expected: "sequence start", .. } => EXPECTED_LIST.into(),
         Cause::Unexpected { expected: "string scalar", .. } => {
-            "expected a single value; quote it if it holds brackets or a colon".into()
+            "expected a single value, not a list or `key: value` pairs; a value that ends in a \
+             colon needs quotes"
+                .into()
+        }
+        Cause::ExternallyTaggedEnumExpectedScalarOrMapping { .. }
+        | Cause::ExpectedStringKeyForExternallyTaggedEnum { .. }
+        | Cause::UnexpectedValueForUnitEnumVariant { .. } => "expected a single name".into(),
+        Cause::ExpectedMappingEndAfterEnumVariantValue { .. } => {
+            "expected one key in this item; start another item with `- `".into()
         }
         Cause::InvalidScalar { ty: "boolean", .. } => "expected true or false, unquoted".into(),
-        Cause::InvalidScalar { ty: "u16", .. } => "expected a whole number from 0 to 65535".into(),
-        other => UserMessageFormatter.format_message(other).into_owned(),
+        Cause::InvalidScalar { ty: "u16", .. } => {
+            "expected a whole number from 0 to 65535, unquoted".into()
+        }
+        Cause::InvalidScalar { ty, .. } if ty.starts_with(['u', 'i']) => {
+            "expected a whole number of 0 or more, unquoted".into()
+        }
+        Cause::NullIntoString { .. } => "a value is missing here".into(),
+        Cause::SerdeMissingField { field, .. } => format!("the key `{field}` is missing"),
+        Cause::DuplicateMappingKey { .. } => "duplicate key".into(),
+        Cause::MergeValueNotMapOrSeqOfMaps { .. } => "`<<` takes `key: value` pairs".into(),
+        // Our own words, or the YAML parser's. The rest of the library's are about Rust.
+        Cause::Message { msg, .. } | Cause::ExternalMessage { msg, .. } => msg.clone(),
+        _ => "this kind of value does not belong here".into(),
     };
     match place {
         Some((line, column)) => Error::At { line, column, message },
@@ -112,6 +152,14 @@ mod tests {
     fn a_bom_crlf_and_a_stray_document_marker_change_nothing() {
         let value: Value = read("\u{feff}---\r\nmode: 0644\r\n---\r\n").unwrap();
         assert_eq!(value, json!({"mode": 420}));
+    }
+
+    #[test]
+    fn empty_documents_do_not_count_and_move_no_line() {
+        let head = "---\n# licence\n...\n--- # one\n\n---\n";
+        assert_eq!(read::<Value>(&format!("{head}a: 1\n...\n---\n")).unwrap(), json!({"a": 1}));
+        assert!(refusal(&format!("{head}a: 1\na: 2\n")).starts_with("line 8, "));
+        assert!(opens_with_empty_document(head) && !opens_with_empty_document("# a\n---\nb:\n---"));
     }
 
     #[test]

@@ -17,9 +17,16 @@ pub struct Node {
     anchor: Option<usize>,
     /// Whether an alias repeats it elsewhere.
     pub shared: bool,
-    pub tagged: bool,
+    pub tag: Option<Box<Tag>>,
     /// A list's items, or a mapping's keys and values in turn.
     pub children: Vec<Node>,
+}
+
+#[derive(Debug)]
+pub struct Tag {
+    pub written: String,
+    /// Whether YAML itself gives it a meaning, as it does `!!str`.
+    pub standard: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -42,6 +49,14 @@ impl Node {
     pub fn entries(&self) -> impl Iterator<Item = (&Node, &Node)> {
         let children = if self.is_mapping() { &self.children[..] } else { &[] };
         children.as_chunks().0.iter().map(|[key, value]| (key, value))
+    }
+
+    /// Itself and all below it, in the order of the text.
+    pub fn descendants(&self) -> impl Iterator<Item = &Node> {
+        let mut waiting = vec![self];
+        std::iter::from_fn(move || {
+            waiting.pop().inspect(|node| waiting.extend(node.children.iter().rev()))
+        })
     }
 
     pub fn entry(&self, name: &str) -> Option<(&Node, &Node)> {
@@ -116,7 +131,12 @@ pub fn parse(text: &str) -> Result<Node, Error> {
             line,
             anchor: event.anchor_id().filter(|id| *id != 0),
             shared: false,
-            tagged: event.tag().is_some(),
+            tag: event.tag().map(|tag| {
+                let written = format!("{}{}", tag.original_handle(), tag.suffix());
+                let standard =
+                    tag.is_yaml_core_schema() || matches!(&*written, "!!binary" | "!!merge");
+                Box::new(Tag { written, standard })
+            }),
             children: Vec::new(),
         };
         nodes += usize::from(event.is_node());
@@ -153,15 +173,15 @@ pub fn parse(text: &str) -> Result<Node, Error> {
         match (finished, open.last_mut()) {
             (None, _) => {}
             (Some(node), Some(parent)) => parent.children.push(node),
-            // A stray `---` at the end of the file.
-            (Some(node), None) if root.is_some() && node.is_omitted(text) => {}
+            // A stray `---` opens a document with nothing in it.
+            (Some(node), None) if node.is_omitted(text) => {}
             (Some(node), None) if root.is_some() => {
                 return Err(Error::SeveralDocuments { line: node.line });
             }
             (Some(node), None) => root = Some(node),
         }
     }
-    let mut root = root.filter(|node| !node.is_omitted(text)).ok_or(Error::Empty)?;
+    let mut root = root.ok_or(Error::Empty)?;
     root.mark_shared(&aliased);
     Ok(root)
 }

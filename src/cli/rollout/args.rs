@@ -6,6 +6,7 @@ use clap::{Args, Subcommand, ValueEnum};
 
 use crate::change::Guard;
 use crate::cli::args::{ChangeArgs, Waiting};
+use crate::profile::duration;
 use crate::profile::window::Window;
 
 #[derive(Debug, Args)]
@@ -70,7 +71,7 @@ pub struct TermsArgs {
     #[arg(long, value_name = "COUNT", num_args = 0..=1, default_missing_value = "1", value_parser = clap::value_parser!(u8).range(1..))]
     pub canary: Option<u8>,
     /// Wait this long between masters
-    #[arg(long, default_value = "0s", value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[arg(long, default_value = "0s", value_name = "DURATION", value_parser = duration::parse)]
     pub between: Duration,
     /// Begin on a master only inside a window, such as "Mon-Fri 22:00-02:00 Europe/Berlin"
     #[arg(long, value_name = "WINDOW")]
@@ -88,7 +89,7 @@ pub struct TermsArgs {
     #[arg(long, value_name = "CHECK", value_delimiter = ',', hide_possible_values = true)]
     pub accept: Vec<Guard>,
     /// Wait no longer than this for the change's `verify` outcomes [default: as long as they need]
-    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
     pub verify_wait: Option<Duration>,
 }
 

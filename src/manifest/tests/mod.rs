@@ -4,8 +4,8 @@ mod properties;
 mod scripts;
 
 use super::*;
-use crate::change::tests::{change_of, recipe};
-use crate::change::{Edit, Inline};
+use crate::change::tests::{change_of, recipe, stored};
+use crate::change::{Edit, Setting};
 
 const PLATFORM9: &str = include_str!("../../../tests/fixtures/platform9-master.yaml");
 const KUBEADM: &str = include_str!("../../../tests/fixtures/kubeadm-controller-manager.yaml");
@@ -14,15 +14,18 @@ const HEAD: &str = "kind: Pod\nspec:\n  containers:\n  - name: kube-apiserver\n 
 
 /// `Name=value` is a gate, `name=value` sets a flag, and `name` alone removes one.
 fn edits(wanted: &[&str]) -> Vec<Edit> {
-    let (gates, flags): (Vec<_>, Vec<_>) =
-        wanted.iter().map(|word| word.to_string()).partition(|w| w.starts_with(char::is_uppercase));
-    let (set, remove): (Vec<_>, Vec<_>) = flags.into_iter().partition(|word| word.contains('='));
-    let inline = Inline { gates: &gates, set: &set, remove: &remove, ..Inline::default() };
-    inline.change(Component::Apiserver).unwrap().edits
+    let want = |word: &&str| match word.split_once('=') {
+        Some((name, value)) if name.starts_with(char::is_uppercase) => {
+            (Setting::Gate(name.into()), Vec::from_iter((value != "null").then(|| value.into())))
+        }
+        Some((name, value)) => (Setting::Flag(name.into()), vec![value.into()]),
+        None => (Setting::Flag((*word).into()), Vec::new()),
+    };
+    vec![Edit::new(Component::Apiserver, wanted.iter().map(want).collect())]
 }
 
 fn written(body: &str) -> Vec<Edit> {
-    change_of(Component::Apiserver, body).edits
+    stored(Component::Apiserver, body).edits
 }
 
 #[track_caller]

@@ -1,0 +1,167 @@
+//! Reading a file that a person has typed. YAML makes something of many slips, and refuses others
+//! in its own words. What is stored is read without these checks, so that it always opens.
+
+use std::sync::LazyLock;
+
+use regex_lite::Regex;
+use serde::de::DeserializeOwned;
+use serde_json::json;
+
+use super::read::{EXPECTED_LIST, deserialize};
+use super::tree::{self, Kind, Node, Style};
+use super::{Error, split_bom};
+use crate::pattern;
+
+/// What comes before an unquoted value on its line, and the value.
+static UNQUOTED: LazyLock<Regex> =
+    LazyLock::new(|| pattern(r#"^ *((?:- +)*[\w./-]+: +|(?:- +)+)([^"'#\s].*?)(?:\s+#.*|\s*)$"#));
+
+static SECRET: LazyLock<Regex> = LazyLock::new(|| pattern("(?i)pass|token|secret|key|auth|://.*@"));
+
+pub fn read_input<T: DeserializeOwned>(text: &str) -> Result<T, Error> {
+    let text = split_bom(text).1;
+    let root = parse_input(text)?;
+    deserialize(text).map_err(|error| match error {
+        Error::At { line, column, mut message } if message == EXPECTED_LIST => {
+            message.extend(as_list(&root, line).map(|form| format!("; write `{form}`")));
+            Error::At { line, column, message }
+        }
+        other => other,
+    })
+}
+
+/// `text` must have no byte-order mark.
+pub fn parse_input(text: &str) -> Result<Node, Error> {
+    let root = tree::parse(text).map_err(|error| match error {
+        Error::At { line, column, message } => {
+            Error::At { line, column, message: explain(text, line).unwrap_or(message) }
+        }
+        other => other,
+    })?;
+    root.descendants().try_for_each(|node| refuse_slip(text, node))?;
+    Ok(root)
+}
+
+/// `example`, unless it may hold a secret or is too long to read.
+pub fn if_showable(example: String) -> Option<String> {
+    Some(example).filter(|text| text.len() <= 300 && !SECRET.is_match(text))
+}
+
+fn refuse_slip(text: &str, node: &Node) -> Result<(), Error> {
+    if let Some(tag) = node.tag.as_ref().filter(|tag| !tag.standard) {
+        let message = format!(
+            "quorate knows no tag `{}`; write the value itself, in quotes if it starts with `!`",
+            tag.written
+        );
+        return Err(node.error(text, message));
+    }
+    let items = if node.kind == (Kind::List { flow: false }) { &node.children[..] } else { &[] };
+    for item in items.iter().filter(|item| item.style() == Some(Style::Plain)) {
+        let lines = text.get(item.span.clone()).unwrap_or_default().lines().zip(item.line..);
+        if let Some((written, line)) =
+            lines.skip(1).find(|(written, _)| written.trim_start().starts_with("- "))
+        {
+            let message = "this item is indented deeper than the one above, so YAML joins the \
+                           two; line them up";
+            return Err(Error::At { line, column: indent(written) + 1, message: message.into() });
+        }
+    }
+    Ok(())
+}
+
+/// Why the parser stopped at line `number`, if that line shows it.
+fn explain(text: &str, number: usize) -> Option<String> {
+    let mut lines: Vec<_> = text.lines().take(number).collect();
+    let line = lines.pop().filter(|line| line.len() <= 4096 && !line.contains('\u{a0}'))?;
+    let found = UNQUOTED.captures(line)?;
+    let (head, value) = (&found[1], &found[2]);
+    if tree::parse(line).is_ok() {
+        let above = lines.iter().rfind(|line| !matches!(line.trim().get(..1), None | Some("#")))?;
+        let whole = UNQUOTED.captures(above).filter(|found| !found[2].starts_with(['|', '>']))?;
+        let key_column =
+            indent(above) + whole[1].len() - whole[1].trim_start_matches(['-', ' ']).len();
+        let deeper = whole[1].contains(':') && indent(line) > key_column;
+        return deeper
+            .then(|| "this line is indented deeper than the one above; line them up".into());
+    }
+    let quoted = format!("{head}{}", json!(value));
+    // A bracket most likely opens a collection, whose mistake is further on.
+    (!value.starts_with(['[', '{']) || value.starts_with("[::")).then(|| {
+        let example = if_showable(quoted).unwrap_or_else(|| format!("{head}\"...\""));
+        format!("this value needs quotes; write `{example}`")
+    })
+}
+
+/// The single value on `line`, as the list that was expected.
+fn as_list(root: &Node, line: usize) -> Option<String> {
+    let mut entries = root.descendants().flat_map(Node::entries).filter(|(_, v)| v.line == line);
+    let (key, value) = entries.find_map(|(key, value)| key.text().zip(value.text()))?;
+    let alone = entries.all(|(_, value)| value.text().is_none());
+    let items =
+        if value.starts_with('/') { value.split_whitespace().collect() } else { vec![value] };
+    if_showable(format!("{key}: {}", flow_list(items))).filter(|_| alone)
+}
+
+/// A list as it would be typed on one line.
+pub fn flow_list<'a>(items: impl IntoIterator<Item = &'a str>) -> String {
+    let quoted: Vec<_> = items.into_iter().map(|item| json!(item).to_string()).collect();
+    format!("[{}]", quoted.join(", "))
+}
+
+fn indent(line: &str) -> usize {
+    line.len() - line.trim_start().len()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use serde_json::Value;
+
+    use super::*;
+
+    fn refusal(text: &str) -> String {
+        read_input::<Value>(text).unwrap_err().to_string()
+    }
+
+    #[test]
+    fn a_value_that_needs_quotes_is_shown_with_them() {
+        for value in ["*/5 * * * *", "oidc:", "::", "-", "@daily", ">=1.20", "a: b", "[::]:80"] {
+            let message = refusal(&format!("x:\n  a: 1\n  b-c: {value} # why\n  d: 2\n"));
+            assert!(message.starts_with("line 3, "), "{value}: {message}");
+            assert!(message.ends_with(&format!("write `b-c: \"{value}\"`")), "{message}");
+        }
+        assert!(refusal("a:\n- *\n").ends_with("write `- \"*\"`"));
+    }
+
+    #[test]
+    fn a_value_that_may_be_a_secret_is_not_shown() {
+        assert!(refusal("DB_PASSWORD: *hunter2\n").ends_with("write `DB_PASSWORD: \"...\"`"));
+    }
+
+    #[test]
+    fn a_tag_is_refused_unless_yaml_itself_defines_it() {
+        assert!(
+            refusal("a: 1\nb: !env ID\n").contains("line 2, column 9: quorate knows no tag `!env`")
+        );
+        assert!(refusal("a: !vault {b: c}\n").contains("`!vault`"));
+        assert_eq!(
+            read_input::<Value>("a: !!str 1\nb: '!x'").unwrap(),
+            json!({"a": "1", "b": "!x"})
+        );
+    }
+
+    #[test]
+    fn a_line_that_is_too_deep_is_named() {
+        assert!(refusal("a:\n- b\n - c\n").starts_with("line 3, column 2: this item is indented"));
+        let message = refusal("a:\n  b: 1\n   c: 2\n");
+        assert!(message.starts_with("line 3") && message.contains("indented deeper"), "{message}");
+        assert!(read_input::<Value>("a:\n- b - c\n- |\n  x\n  - y\n").is_ok());
+    }
+
+    #[test]
+    fn a_single_value_is_shown_as_the_list_that_was_expected() {
+        let error = read_input::<BTreeMap<String, Vec<String>>>("command: /bin/rm -f x\n");
+        assert!(error.unwrap_err().to_string().ends_with(r#"`command: ["/bin/rm", "-f", "x"]`"#));
+    }
+}
