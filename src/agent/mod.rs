@@ -1,6 +1,7 @@
 //! The service on each master. It keeps nothing that matters in memory, so the way to stop it is
 //! to end it, and the way to recover is to start it.
 
+mod absence;
 pub mod client;
 mod drift;
 mod errand;
@@ -15,6 +16,7 @@ mod model;
 mod notice;
 mod picture;
 mod reapply;
+pub mod recall;
 mod restraint;
 pub mod roster;
 mod socket;
@@ -81,7 +83,9 @@ pub async fn serve(config_dir: PathBuf) -> Result<(), host::Error> {
         () = socket::serve(&agent, socket) => {}
         () = mend::keep(&agent) => {}
         () = follow::keep(&agent) => {}
+        () = absence::keep(&agent) => {}
         () = drift::keep(&agent) => {}
+        () = recall::keep(&agent) => {}
         () = jobs::keep(&agent) => {}
         () = metrics::keep(&agent) => {}
         () = agent.heartbeat() => {}
@@ -121,9 +125,22 @@ impl Agent {
         feed: Rc<Feed>,
         cancelled: Receiver<bool>,
     ) -> Result<Ending, Mishap> {
+        self.work_if(async || Ok(()), master, order, turn, feed, cancelled).await
+    }
+
+    /// `admit` is asked under the lock, before the master is touched.
+    async fn work_if(
+        &self,
+        admit: impl AsyncFn() -> Result<(), String>,
+        master: &Master,
+        order: Order,
+        turn: Turn,
+        feed: Rc<Feed>,
+        cancelled: Receiver<bool>,
+    ) -> Result<Ending, Mishap> {
         feed.open();
         self.feed.replace(feed.clone());
-        let result = order.carry_out(master, turn, &*feed, cancelled).await;
+        let result = order.carry_out_if(admit, master, turn, &*feed, cancelled).await;
         let notice = match &result {
             Ok(ending) => master.store.run(&ending.run).ok().and_then(|run| Notice::of_run(&run)),
             Err(mishap) => Some(Notice::warning("RunFailed", "", mishap.message())),

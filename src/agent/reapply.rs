@@ -19,9 +19,11 @@ use crate::run::journal::Run;
 use crate::run::master::Master;
 use crate::run::order::{Order, Outcomes, Task};
 use crate::run::review::Review;
+use crate::run::state::{Outcome, Phase};
 
 const USER: &str = "agent:drift";
 const MOST_TRIES: u32 = 3;
+const HELD_BACK: Phase = Phase::Ended(Outcome::Cancelled);
 /// A change that held for this long was not being fought over.
 const PEACE: SignedDuration = SignedDuration::from_hours(7 * 24);
 
@@ -91,13 +93,15 @@ async fn reapply(agent: &Agent, master: &Master, wanted: &Wanted) -> Result<(), 
         return Err("a person reverted it on this master".into());
     }
     let tries = runs.iter().rev().take_while(|run| run.start.user == USER);
+    let tries = tries.filter(|run| run.state.phase != HELD_BACK);
     let (tries, untouched): (Vec<_>, Vec<_>) = tries.partition(|run| run.state.touched);
     let starts = |runs: &[&Run]| Vec::from_iter(runs.iter().map(|run| run.start.at));
     back_off(&starts(&tries), quiet, Timestamp::now())?;
     // A run that was refused, or found the lock taken, delays the next but does not count.
     back_off(&starts(&untouched[..untouched.len().min(1)]), quiet, Timestamp::now())?;
     no_upgrade(master, quiet).await?;
-    restraint::check(master, &[], name).await?;
+    let admit = async || restraint::check(agent, &[], name).await;
+    admit().await?;
 
     let goal = Goal::Apply(wanted.change.clone());
     let review = Review::new(master, goal, Consent::default(), false, None)
@@ -109,7 +113,7 @@ async fn reapply(agent: &Agent, master: &Master, wanted: &Wanted) -> Result<(), 
     let consent = Consent { expect: Some(review.proposal.digest), ..review.consent };
     let task = Task::Begin { goal: review.goal.into(), consent, stuck: None, part: None };
     let order = Order { task, user: USER.into(), lock_wait: LOCK_WAIT, outcomes: Outcomes::Skip };
-    let ended = agent.work(master, order, turn, Rc::default(), never_cancelled()).await;
+    let ended = agent.work_if(admit, master, order, turn, Rc::default(), never_cancelled()).await;
     ended.map(drop).map_err(|mishap| mishap.message().into())
 }
 

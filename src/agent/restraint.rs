@@ -3,13 +3,15 @@
 use jiff::Timestamp;
 use serde_json::json;
 
+use super::Agent;
 use super::hook::call;
 use crate::list;
 use crate::profile::window::Window;
-use crate::run::master::Master;
 
 /// `windows` are a rollout's own. One of them and one of the host's must be open.
-pub async fn check(master: &Master, windows: &[Window], change: &str) -> Result<(), String> {
+pub(super) async fn check(agent: &Agent, windows: &[Window], change: &str) -> Result<(), String> {
+    // A freeze may be the configuration of a moment ago.
+    let master = agent.master().map_err(|fault| fault.message)?;
     let settings = &master.settings.agent;
     for windows in [windows, settings.windows.as_deref().unwrap_or_default()] {
         let open: Vec<_> = windows

@@ -44,7 +44,7 @@ impl Scheduled<'_> {
         if rollouts.active().is_some_and(|rollout| rollout.state() != State::Paused) {
             return Ok(Err("a rollout is under way".into()));
         }
-        Ok(restraint::check(&self.agent.master()?, &[], &job.name).await)
+        Ok(restraint::check(self.agent, &[], &job.name).await)
     }
 
     async fn turn(&self, job: &Job) -> Result<Result<Turn, String>, Fault> {
@@ -109,8 +109,11 @@ impl Hands for Scheduled<'_> {
             let order =
                 Order { task, user: attempt.user.clone(), lock_wait, outcomes: Outcomes::Skip };
             let (cancel, cancelled) = watch::channel(false);
+            let admit = async || self.leave(job).await.map_err(|fault| fault.message)?;
+            let work =
+                self.agent.work_if(admit, self.master, order, turn, Rc::default(), cancelled);
             let ended = tokio::select! {
-                ended = self.agent.work(self.master, order, turn, Rc::default(), cancelled) => ended,
+                ended = work => ended,
                 never = self.call_off_if_held(job, cancel) => never,
             };
             let run = ended.map_err(|mishap| Fault::new(Cause::Error, mishap.message()))?.run;

@@ -81,8 +81,8 @@ impl<'a> Desk<'a> {
         aim: Direction,
         limit: Option<Duration>,
     ) -> Result<Report, Failure> {
-        let Ending { run, lacking } = self.submit(task, turn, Outcomes::Await { limit }).await?;
-        Ok(verdict::report(&self.master.store.run(&run)?, lacking, aim))
+        let ending = self.submit(task, turn, Outcomes::Await { limit }).await?;
+        verdict::ended(self.master, ending, aim).await
     }
 }
 

@@ -18,7 +18,6 @@ use crate::host::agents;
 use crate::host::systemd::{Systemd, UnitState};
 use crate::run::event::Direction;
 use crate::run::master::Master;
-use crate::run::order::Ending;
 
 struct Row {
     name: String,
@@ -41,10 +40,7 @@ pub async fn follow(master: &Master) -> Result<Report, Failure> {
     match heard {
         Heard::Nothing => status(master).await,
         Heard::Silence => Err(desk::agent_went_away()),
-        Heard::Result(result) => {
-            let Ending { run, lacking } = result?;
-            Ok(verdict::report(&master.store.run(&run)?, lacking, Direction::Forward))
-        }
+        Heard::Result(result) => verdict::ended(master, result?, Direction::Forward).await,
     }
 }
 

@@ -6,10 +6,12 @@ use serde_json::{Value, json};
 
 use super::failure::{Exit, Failure};
 use super::output::{GOOD, Report, paint, word};
+use crate::agent::recall;
 use crate::run::event::{Direction, Event, Fault, Finding, Observed, Step};
 use crate::run::goal::Goal;
 use crate::run::journal::Run;
 use crate::run::master::Master;
+use crate::run::order::Ending;
 use crate::run::state::{Outcome, Phase};
 
 /// One word for scripts. `alive` is whether a process is driving the run.
@@ -99,8 +101,25 @@ pub fn unchanged(master: &Master, goal: Option<&Goal>, text: String) -> Report {
     Report::new("Run", json!(summary), text)
 }
 
+/// As `report`, with what the run's failure means for the other masters.
+pub async fn ended(master: &Master, ending: Ending, aim: Direction) -> Result<Report, Failure> {
+    let run = master.store.run(&ending.run)?;
+    let mut elsewhere = Vec::new();
+    if run.state.fault.as_ref().is_some_and(Fault::is_shared)
+        && !run.state.unlocked
+        && let Ok(board) = master.board().await
+    {
+        elsewhere = recall::advice(&board, |failure| failure.who.run == ending.run);
+    }
+    Ok(describe(&run, ending.lacking, aim, &elsewhere.join("\n")))
+}
+
 /// `aim` is the way that the command set out to go: a rollback that was asked for is a success.
 pub fn report(run: &Run, lacking: Option<Vec<String>>, aim: Direction) -> Report {
+    describe(run, lacking, aim, "")
+}
+
+fn describe(run: &Run, lacking: Option<Vec<String>>, aim: Direction, elsewhere: &str) -> Report {
     let (state, node, title) = (&run.state, &run.start.node, run.start.goal.title());
     let summary = Summary { pending_masters: lacking.as_deref(), ..summary(run, false) };
     let (json, fault, later) = (
@@ -110,7 +129,8 @@ pub fn report(run: &Run, lacking: Option<Vec<String>>, aim: Direction) -> Report
     );
     let say = |text: String| Report::new("Run", json.clone(), text);
     let fail = |exit, lines: &[&str]| {
-        let lines: Vec<_> = lines.iter().copied().filter(|line| !line.is_empty()).collect();
+        let lines: Vec<_> =
+            lines.iter().copied().chain([elsewhere]).filter(|line| !line.is_empty()).collect();
         say(String::new()).failing(exit, lines.join("\n"))
     };
 

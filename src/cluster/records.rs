@@ -41,6 +41,9 @@ pub struct Failure {
     pub who: Claimant,
     pub reason: String,
     pub at: Timestamp,
+    /// A copy with the change died as the leader, so the masters that stand by with it give it up.
+    #[serde(default, rename = "killsLeader", skip_serializing_if = "Option::is_none")]
+    pub kills_leader: Option<Component>,
 }
 
 /// What a master saw of itself as it released the lock.

@@ -11,6 +11,8 @@ use crate::cluster::api::Lease;
 
 /// One hand-over is the restart itself, and one more may be chance.
 const MOST_LEADERS: usize = 3;
+/// Reads after the component's name.
+pub const KEEPS_LOSING: &str = "keeps losing its leader: each copy that wins the election stops";
 
 /// The namespace and name of a component's lease, unless it holds no election.
 pub fn lease_name(component: Component, flags: &Flags) -> Option<(String, String)> {
@@ -21,10 +23,21 @@ pub fn lease_name(component: Component, flags: &Flags) -> Option<(String, String
     elects.then(|| (namespace.into(), name.into()))
 }
 
-/// From a component's own metrics.
-pub fn says_it_leads(component: Component, metrics: &str) -> bool {
-    let sample = format!("leader_election_master_status{{name=\"{component}\"}} 1");
-    metrics.lines().any(|line| line == sample)
+/// From a component's own metrics, if they tell.
+pub fn says_it_leads(component: Component, metrics: &str) -> Option<bool> {
+    let name = format!("leader_election_master_status{{name=\"{component}\"}} ");
+    metrics.lines().find_map(|line| line.strip_prefix(&name)).map(|value| value == "1")
+}
+
+/// `since` is by that host's clock, as the time of the win is.
+pub fn was_won_on(lease: &Lease, host: &str, since: Timestamp) -> bool {
+    lease.host().eq_ignore_ascii_case(host) && lease.acquire_time.is_some_and(|won| won >= since)
+}
+
+/// A new leader starts its controllers one by one, and any of them may be the fatal one.
+pub fn has_held(lease: &Lease, settle: Duration) -> bool {
+    let times = lease.acquire_time.zip(lease.renew_time);
+    times.is_none_or(|(won, renewed)| renewed.duration_since(won).unsigned_abs() >= settle * 2)
 }
 
 /// Compares a holder's renewals only with each other, so clocks need not agree.
@@ -36,17 +49,28 @@ pub struct Term {
     leaders: usize,
     /// Whether one renewal is enough to show that a leader lives.
     retrospective: bool,
+    /// Whether somebody else will see to it that a new leader holds for twice the settle time.
+    provisional: bool,
 }
 
 impl Term {
     pub fn new(settle: Duration) -> Self {
-        Self { settle, current: None, leaders: 0, retrospective: false }
+        Self { settle, current: None, leaders: 0, retrospective: false, provisional: false }
+    }
+
+    /// A rollout proves a new leader itself, while its next master is being changed.
+    pub fn in_run(settle: Duration, of_rollout: bool) -> Self {
+        Self { provisional: of_rollout, ..Self::new(settle) }
     }
 
     /// For when nothing has restarted since each master's own proof. One renewal then shows that a
     /// leader lives, and its lease for how long it has.
     pub fn since_won(settle: Duration) -> Self {
         Self { retrospective: true, ..Self::new(settle) }
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.leaders > MOST_LEADERS
     }
 
     pub fn observe(&mut self, lease: Option<&Lease>) -> Progress {
@@ -61,21 +85,17 @@ impl Term {
             self.leaders += 1;
             (lease.holder_identity.clone(), renewed)
         });
-        if self.leaders > MOST_LEADERS {
-            return Progress::Failed(
-                "keeps losing its leader: each copy that wins the election stops".into(),
-            );
+        let first = *first;
+        if self.has_failed() {
+            return Progress::Failed(KEEPS_LOSING.into());
         }
-        // A new leader starts its controllers one by one, and any of them may be the fatal one.
-        let proven = lease
-            .acquire_time
-            .is_none_or(|won| renewed.duration_since(won).unsigned_abs() >= self.settle * 2);
+        let proven = self.provisional || has_held(lease, self.settle);
         let needed = if self.retrospective && lease.acquire_time.is_some() {
             Duration::ZERO
         } else {
             self.settle
         };
-        match renewed.duration_since(*first).unsigned_abs() {
+        match renewed.duration_since(first).unsigned_abs() {
             held if proven && held >= needed && !held.is_zero() => Progress::Done,
             Duration::ZERO => Progress::Waiting("waiting for a leader to renew its lease".into()),
             _ => Progress::Waiting(format!("{} leads; watching that it holds", lease.host())),
@@ -92,8 +112,27 @@ mod tests {
         let leads = |sample| {
             says_it_leads(Component::Scheduler, &format!("leader_election_master_status{sample}\n"))
         };
-        assert!(leads(r#"{name="kube-scheduler"} 1"#));
-        assert!(!leads(r#"{name="kube-scheduler"} 0"#) && !leads(r#"{name="another"} 1"#));
+        assert_eq!(leads(r#"{name="kube-scheduler"} 1"#), Some(true));
+        assert_eq!(leads(r#"{name="kube-scheduler"} 0"#), Some(false));
+        assert_eq!(leads(r#"{name="another"} 1"#), None);
+    }
+
+    #[test]
+    fn a_lease_that_was_won_before_a_process_started_is_not_its_own() {
+        let started = Timestamp::from_second(100).unwrap();
+        let is_own = |holder, won| was_won_on(&lease(holder, won, 200), "M1", started);
+        assert_eq!(
+            [is_own("m1_a", 101), is_own("m1_a", 99), is_own("m2_a", 101)],
+            [true, false, false]
+        );
+    }
+
+    #[test]
+    fn a_run_in_a_rollout_watches_a_new_leader_for_the_settle_time_alone() {
+        let mut term = Term::in_run(Duration::from_secs(5), true);
+        let done =
+            [100, 104, 106].map(|at| term.observe(Some(&lease("a", 100, at))) == Progress::Done);
+        assert_eq!(done, [false, false, true]);
     }
 
     #[test]

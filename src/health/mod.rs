@@ -2,6 +2,7 @@
 //! `rehearsal` and `startup` only judge, and do no I/O.
 
 pub mod doctor;
+pub mod election;
 pub mod exam;
 pub mod gate;
 pub mod leader;

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::command::Script;
-use crate::change::{Change, Outcome};
+use crate::change::{Change, Component, Outcome};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -28,6 +28,8 @@ pub enum Work {
     Command { script: Script, reboot: Option<Script> },
     /// Renews them if one expires within this many days.
     Certificates { days: u32 },
+    /// A rollout ends this master's leader, so that a changed copy can lead.
+    HandOver { component: Component },
 }
 
 impl Goal {

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch::Receiver;
 
-use super::driver::drive;
-use super::event::{Cause, Consent, Direction, Event, Fault, Finding, Observed, Part};
+use super::driver::{Steps, drive};
+use super::event::{Cause, Consent, Direction, Event, Fault, Finding, Observed, Part, Step};
 use super::goal::Goal;
 use super::journal::Run;
 use super::master::Master;
@@ -109,10 +109,24 @@ impl Order {
         reporter: &dyn Reporter,
         cancelled: Receiver<bool>,
     ) -> Result<Ending, Mishap> {
+        self.carry_out_if(async || Ok(()), master, turn, reporter, cancelled).await
+    }
+
+    /// The run is cancelled, with the master untouched, if `admit` objects once it has the lock.
+    pub async fn carry_out_if(
+        self,
+        admit: impl AsyncFn() -> Result<(), String>,
+        master: &Master,
+        turn: Turn,
+        reporter: &dyn Reporter,
+        cancelled: Receiver<bool>,
+    ) -> Result<Ending, Mishap> {
         let mut run = self.task.open(master, &self.user)?;
         let voice = Voice::new(reporter);
-        let mut live = Live::new(master, &voice, &run, self.lock_wait, cancelled.clone());
-        match drive(&mut run, &mut live, &voice).await {
+        let live = Live::new(master, &voice, &run, self.lock_wait, cancelled.clone());
+        let mut admitted = Admitted { steps: live, admit };
+        let (driven, live) = (drive(&mut run, &mut admitted, &voice).await, admitted.steps);
+        match driven {
             Ok(()) => {}
             Err(error) if run.state.touched => return Err(Mishap::Stranded(cause::chain(&error))),
             Err(error) => return Err(error.into()),
@@ -127,6 +141,25 @@ impl Order {
             check_outcomes(master, &run, &voice, limit, cancelled).await?;
         }
         Ok(Ending { run: run.start.run, lacking: live.lacking })
+    }
+}
+
+struct Admitted<S, F> {
+    steps: S,
+    admit: F,
+}
+
+impl<S: Steps, F: AsyncFn() -> Result<(), String>> Steps for Admitted<S, F> {
+    fn label(&self, step: Step, run: &Run) -> Option<String> {
+        self.steps.label(step, run)
+    }
+
+    /// The queue may have taken hours, and the checks, an image and a snapshot take minutes more.
+    async fn perform(&mut self, step: Step, run: &mut Run) -> Result<(), Fault> {
+        if matches!(step, Step::Check | Step::StopAgents) && !run.state.touched {
+            (self.admit)().await.map_err(|reason| Fault::new(Cause::Cancelled, reason))?;
+        }
+        self.steps.perform(step, run).await
     }
 }
 
@@ -189,4 +222,55 @@ async fn check_outcomes(
     }
     // Another command may have added to the journal meanwhile.
     master.store.run(&run.start.run)?.record(Event::Outcomes { outcomes: findings })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+    use crate::change::tests::recipe;
+    use crate::run::report::Silent;
+    use crate::run::store::Store;
+
+    /// Stopping the agents is the first step that touches a master.
+    struct Host<'a>(&'a Cell<Option<Step>>);
+
+    impl Steps for Host<'_> {
+        fn label(&self, _: Step, _: &Run) -> Option<String> {
+            None
+        }
+
+        async fn perform(&mut self, step: Step, run: &mut Run) -> Result<(), Fault> {
+            self.0.set(Some(step));
+            if step == Step::StopAgents {
+                run.record(Event::Agents { units: Vec::new() })?;
+            }
+            Ok(())
+        }
+    }
+
+    async fn with_a_freeze_during(step: Step) -> (Phase, bool) {
+        let (folder, reached) = (tempfile::tempdir().unwrap(), Cell::new(None));
+        let goal = Goal::Apply(recipe("cronjob-controller-v2"));
+        let store = Store::new(folder.path().into());
+        let mut run = store.begin("m1", "root", goal, Consent::default(), None, None).unwrap();
+        let admit =
+            async || if reached.get() >= Some(step) { Err("frozen".into()) } else { Ok(()) };
+        let mut steps = Admitted { steps: Host(&reached), admit };
+        drive(&mut run, &mut steps, &Voice::new(&Silent)).await.unwrap();
+        assert_eq!(reached.get(), Some(Step::Release));
+        (run.state.phase, run.state.touched)
+    }
+
+    #[tokio::test]
+    async fn a_freeze_holds_a_run_back_until_it_has_touched_the_master() {
+        for step in [Step::Lock, Step::BackUp] {
+            assert_eq!(with_a_freeze_during(step).await, (Phase::Ended(Outcome::Cancelled), false));
+        }
+        assert_eq!(
+            with_a_freeze_during(Step::StopAgents).await,
+            (Phase::Ended(Outcome::Applied), true)
+        );
+    }
 }

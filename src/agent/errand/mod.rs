@@ -1,6 +1,7 @@
 //! One duty in a rollout, from the moment it is given to its report. Each can be done twice.
 
 mod proof;
+mod report;
 mod review;
 pub(super) mod turn;
 
@@ -9,7 +10,6 @@ use std::time::Duration;
 
 use tokio::sync::OnceCell;
 use tokio::sync::watch::Receiver;
-use tokio::time::sleep;
 
 use super::Agent;
 use super::notice::Notice;
@@ -79,24 +79,6 @@ impl Errand {
 
     fn node(&self) -> &str {
         &self.master.settings.node
-    }
-
-    async fn tell(&self, report: Report) {
-        let hear =
-            |rollout: &mut Rollout, _: &Board| rollout.hear(self.node(), self.duty, report.clone());
-        while amend(&self.agent, &self.master, &self.rollout.id, hear).await.is_err() {
-            sleep(TICK).await;
-        }
-    }
-
-    /// etcd may be in the middle of a restart, which is no reason to fail a rollout.
-    async fn patiently<T>(&self, ask: impl AsyncFn() -> Result<T, Error>) -> Result<T, Fault> {
-        loop {
-            match ask().await {
-                Err(Error::Unavailable { .. } | Error::Contended) => sleep(TICK).await,
-                other => return Ok(other?),
-            }
-        }
     }
 
     async fn change(&self) -> Result<Change, Fault> {

@@ -19,10 +19,24 @@ use crate::run::report::{Silent, Voice};
 
 impl Errand {
     pub(super) async fn verify(&self) -> Result<Report, Fault> {
+        let mut terms = BTreeMap::new();
+        let verified = self.prove(&mut terms).await;
+        match &verified {
+            Ok(_) => self.take_back_failure().await,
+            Err(fault) if fault.is_shared() => {
+                let leaderless = terms.iter().find(|(_, term)| term.has_failed());
+                self.share(fault, leaderless.map(|(component, _)| *component)).await;
+            }
+            Err(_) => {}
+        }
+        verified
+    }
+
+    async fn prove(&self, terms: &mut BTreeMap<Component, Term>) -> Result<Report, Fault> {
         let (began, limit) = (Instant::now(), self.master.settings.timeouts.verify);
-        let (worked, mut terms) = (self.seat().worked, BTreeMap::new());
+        let worked = self.seat().worked;
         loop {
-            let mut doubts = self.doubts(&worked, &mut terms).await?;
+            let mut doubts = self.doubts(&worked, terms).await?;
             if doubts.is_empty() && !self.rollout.backing && !self.rollout.reverts {
                 let plans = self.plans().await?;
                 let lost = plans.first().is_some_and(|plan| {
@@ -43,7 +57,7 @@ impl Errand {
                     format!("it was not healthy after {waited}\n{}", doubts.join("\n")),
                 ));
             }
-            sleep(TICK / 2).await;
+            sleep(TICK / 4).await;
         }
     }
 

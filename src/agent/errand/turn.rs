@@ -33,16 +33,26 @@ impl Errand {
             sleep(rollout.terms.between).await;
         }
         loop {
-            let check = async {
-                let master = self.agent.master().map_err(|fault| fault.message)?;
-                restraint::check(&master, &rollout.terms.windows, &rollout.change).await
-            };
-            let Err(reason) = check.await else { return Report::Ready };
+            let Err(reason) = self.admit().await else { return Report::Ready };
             if reason != told {
                 self.tell(Report::Waiting(reason.clone())).await;
                 told = reason;
             }
             sleep(RESTRAINED_FOR).await;
+        }
+    }
+
+    async fn admit(&self) -> Result<(), String> {
+        let rollout = &self.rollout;
+        if rollout.backing {
+            return Ok(());
+        }
+        restraint::check(&self.agent, &rollout.terms.windows, &rollout.change).await?;
+        let picture = self.agent.picture.borrow();
+        let now = picture.board.as_ref().and_then(|board| board.rollouts.get(&rollout.id));
+        match now.and_then(|now| now.pause.as_ref()) {
+            Some(_) => Err("the rollout is paused".into()),
+            None => Ok(()),
         }
     }
 
@@ -151,7 +161,8 @@ impl Errand {
             lock_wait: rollout.terms.lock_wait,
             outcomes: Outcomes::Skip,
         };
-        match self.agent.work(master, order, turn, Rc::default(), self.cancelled.clone()).await {
+        let (admit, cancelled) = (async || self.admit().await, self.cancelled.clone());
+        match self.agent.work_if(admit, master, order, turn, Rc::default(), cancelled).await {
             Err(Mishap::Untouched(fault)) => Err(fault),
             Err(Mishap::Stranded(reason)) => Ok(Some(Report::Stuck(reason))),
             // The next master waits for this, so it does not wait for the next look.
@@ -172,7 +183,8 @@ pub fn report(run: &str, state: &State) -> Option<Report> {
         _ if state.is_stuck() => Report::Stuck(format!("run {run} needs a person: {reason}")),
         Phase::Ended(Outcome::Applied) => Report::Changed,
         Phase::Ended(Outcome::Unchanged) => Report::Done,
-        Phase::Ended(Outcome::Undone | Outcome::Cancelled) => Report::Interrupted,
+        Phase::Ended(Outcome::Undone) => Report::Interrupted,
+        Phase::Ended(Outcome::Cancelled) => Report::HeldBack(reason),
         Phase::Ended(Outcome::LockBusy) => Report::LockedOut(reason),
         Phase::Ended(Outcome::Superseded) => Report::Overtaken(reason),
         Phase::Ended(_) => Report::Failed { reason, touched: state.touched },

@@ -49,7 +49,16 @@ pub async fn rollout(
         Command::Pause => {
             let paused =
                 steer(master, "Pause", &Sure { yes: true }, |rollout| rollout.pause(by)).await?;
-            Ok(result::status(master, &paused, &master.board().await?).await)
+            let report = result::status(master, &paused, &master.board().await?).await;
+            Ok(match paused.backing && paused.pause.is_none() {
+                true => report.failing(
+                    Exit::Refused,
+                    "the rollout is rolling back, and a rollback is never paused\n\
+                     `quorate rollout abort --force` ends it where it stands."
+                        .into(),
+                ),
+                false => report,
+            })
         }
         Command::Resume(sure) => {
             let resumed = steer(master, "Resume", &sure, Rollout::resume).await?;

@@ -6,9 +6,10 @@ use indexmap::IndexMap;
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use crate::agent::recall;
 use crate::cli::failure::Exit;
 use crate::cli::output::{BAD, GOOD, Report, STRONG, WARY, paint, paint_diff, table};
-use crate::cluster::records::{Board, Lock};
+use crate::cluster::records::{Board, Failure, Lock};
 use crate::cluster::rollout::{End, Mark, Pause, Phase, Plans, Rollout, Seat, Sighted, plans_of};
 use crate::list;
 use crate::run::master::Master;
@@ -227,7 +228,9 @@ async fn describe(master: &Master, rollout: &Rollout, board: &Board) -> Report {
 
 /// With the exit code that it has earned.
 pub async fn ended(master: &Master, rollout: &Rollout) -> Report {
-    let report = describe(master, rollout, &master.board().await.unwrap_or_default()).await;
+    let board = master.board().await.unwrap_or_default();
+    let report = describe(master, rollout, &board).await;
+    let is_lost = |seat: &Seat| seat.mark == Mark::Stuck && !board.has_agent(&seat.node);
     let aborted = rollout.aborted_by.iter().map(|user| format!("{user} aborted it"));
     let undoing =
         rollout.later_fault.iter().map(|fault| format!("the rollback failed too: {fault}"));
@@ -249,6 +252,11 @@ pub async fn ended(master: &Master, rollout: &Rollout) -> Report {
             Exit::NeedsPerson,
             "It ended with some masters changed. Roll it out again to bring the others level.",
         ),
+        _ if rollout.seats.iter().any(is_lost) => (
+            Exit::NeedsPerson,
+            "Start the agent there, and the rollout goes on by itself. If that master is gone for \
+             good, run `quorate rollout abort --force`.",
+        ),
         _ if rollout.is_busy() => (
             Exit::NeedsPerson,
             "Fix the cause and run `quorate recover` there. The rollout then goes on by itself.",
@@ -269,5 +277,7 @@ pub async fn ended(master: &Master, rollout: &Rollout) -> Report {
             };
         }
     };
-    report.failing(exit, format!("{}\n{advice}", causes.join("\n")))
+    let own = |failure: &Failure| failure.who.change == rollout.change && failure.at >= rollout.at;
+    let elsewhere = if rollout.is_active() { Vec::new() } else { recall::advice(&board, own) };
+    report.failing(exit, [causes, vec![advice.into()], elsewhere].concat().join("\n"))
 }

@@ -85,6 +85,12 @@ impl Etcd {
         Ok(etcd)
     }
 
+    /// A copy for another runtime, which cannot use this one's connections.
+    pub fn disconnected(&self) -> Self {
+        let (endpoints, members) = (self.endpoints.clone(), self.members.clone());
+        Self { tls: self.tls.clone(), endpoints, channels: RefCell::default(), members }
+    }
+
     /// The members as last heard of.
     pub fn members(&self) -> Vec<Member> {
         self.members.borrow().clone()

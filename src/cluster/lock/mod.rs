@@ -84,7 +84,7 @@ impl Claim {
 }
 
 impl Parting {
-    fn writes(&self, board: &Board) -> Vec<Write> {
+    pub fn writes(&self, board: &Board) -> Vec<Write> {
         let mut writes: Vec<_> = self.proof.iter().cloned().map(Write::Prove).collect();
         match self.verdict.clone() {
             Some((change, Some(failure))) => {

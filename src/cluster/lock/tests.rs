@@ -88,7 +88,8 @@ fn only_the_holder_or_its_heir_can_release() {
 fn a_failure_appears_in_the_transaction_that_frees_the_lock() {
     let m1 = claim("m1");
     let mut store = held_by(&m1);
-    let failure = Failure { who: m1.who.clone(), reason: "crashed".into(), at: NOW };
+    let failure =
+        Failure { who: m1.who.clone(), reason: "crashed".into(), at: NOW, kills_leader: None };
     let parting = Parting { verdict: Some(("c".into(), Some(failure))), ..Parting::default() };
     let release = store.prepare(&m1.release(&store.board(), &parting));
     assert!(store.board().failures.is_empty() && store.board().lock != Lock::Free);

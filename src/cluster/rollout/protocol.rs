@@ -1,6 +1,8 @@
 //! How a rollout moves on, as pure functions. There is no coordinator: whoever reports last in a
 //! phase begins the next, in the same write.
 
+use std::time::Duration;
+
 use super::{End, Mark, Pause, Phase, Review, Rollout, Seat, Sighted};
 
 const MOST_INTERRUPTIONS: u32 = 3;
@@ -33,6 +35,8 @@ pub enum Report {
     Done,
     /// The run was cut short and undone, through no fault of the change.
     Interrupted,
+    /// By the time that it had the lock, it was no longer free to begin.
+    HeldBack(String),
     Stuck(String),
     Failed {
         reason: String,
@@ -105,6 +109,7 @@ impl Rollout {
                     _ => (Mark::Failed, Some("its run keeps being interrupted".into())),
                 }
             }
+            Report::HeldBack(reason) => (Mark::Due, brief(reason)),
             Report::Stuck(reason) => (Mark::Stuck, brief(reason)),
             Report::Failed { reason, touched } => {
                 seat.touched |= touched;
@@ -127,8 +132,25 @@ impl Rollout {
         self.advance();
     }
 
-    /// Stops waiting for masters without an agent, where that loses nothing. A turn, and the proof
-    /// of a change, are always waited for.
+    /// Whether the rollout waits for a master that is not in the middle of its turn.
+    pub fn awaits(&self, node: &str) -> bool {
+        self.duty(node).is_some_and(|duty| duty.task != Task::Run)
+    }
+
+    /// For a master whose agent has not come back. What it has not proven counts as failed.
+    pub fn give_up_on(&mut self, node: &str, waited: Duration) {
+        let Some(duty) = self.duty(node).filter(|_| self.awaits(node)) else { return };
+        let reason = format!("its agent has been gone for {}", humantime::format_duration(waited));
+        if self.backing && self.phase == Phase::Change {
+            // It is given its turn, so that the rollback needs no word from anybody once it is back.
+            self.hear(node, duty, Report::Ready);
+            self.hear(node, Duty { round: self.round, task: Task::Run }, Report::Stuck(reason));
+        } else {
+            self.hear(node, duty, Report::Failed { reason, touched: false });
+        }
+    }
+
+    /// Stops waiting for masters without an agent, where that loses nothing.
     pub fn miss(&mut self, is_alive: impl Fn(&str) -> bool) {
         let mark = match self.phase {
             Phase::Review if !self.has_touched() => Mark::Failed,
@@ -150,8 +172,11 @@ impl Rollout {
         self.advance();
     }
 
+    /// Nothing holds back a rollback.
     pub fn pause(&mut self, by: &str) {
-        self.pause.get_or_insert_with(|| Pause::By(by.into()));
+        if !self.backing {
+            self.pause.get_or_insert_with(|| Pause::By(by.into()));
+        }
     }
 
     /// After a failure, what failed is tried again.

@@ -221,3 +221,58 @@ fn a_record_of_format_1_opens_whole() {
     let all: Rollouts = serde_json::from_str(stored).unwrap();
     assert_eq!(serde_json::json!(all), serde_json::from_str::<serde_json::Value>(stored).unwrap());
 }
+
+#[test]
+fn a_pause_never_holds_back_a_rollback() {
+    let mut rollout = rollout(&[false], Terms { canary: Some(2), ..Terms::default() });
+    smoothly(&mut rollout);
+    rollout.abort("ann");
+    let turns = play(&mut rollout, |rollout, _, _| {
+        rollout.pause("bob");
+        None
+    });
+    assert_eq!((turns.as_str(), rollout.state()), ("m3-0 m2-0", State::Aborted));
+}
+
+#[test]
+fn a_turn_that_is_held_back_is_neither_a_failure_nor_an_interruption() {
+    let (mut rollout, mut freezes) = (rollout(&[false], Terms::default()), 0..5);
+    play(&mut rollout, |_, node, task| {
+        let frozen = (node, task) == ("m3", Task::Run) && freezes.next().is_some();
+        frozen.then(|| Report::HeldBack("blocked".into()))
+    });
+    assert_eq!((freezes.next(), rollout.state()), (None, State::Done));
+}
+
+/// Plays until m3 is given `task` in `pass`, and then gives up on it.
+fn losing_m3_at(rollout: &mut Rollout, task: Task, pass: usize) {
+    play(rollout, |r, node, given| {
+        if (node, given, r.pass, r.backing) == ("m3", task, pass, false) {
+            r.give_up_on("m3", Duration::from_secs(360));
+        }
+        None
+    });
+}
+
+#[test]
+fn an_agent_that_stays_away_fails_the_rollout_in_every_phase_but_its_own_turn() {
+    for (task, pass) in [(Task::Await, 0), (Task::Verify, 0), (Task::Review, 1)] {
+        let mut rollout = rollout(&[false, false], Terms::default());
+        losing_m3_at(&mut rollout, task, pass);
+        assert_eq!(rollout.state(), State::RolledBack, "{task:?}");
+        assert_eq!(rollout.fault.unwrap(), "m3: its agent has been gone for 6m");
+    }
+    let mut in_turn = rollout(&[false], Terms::default());
+    losing_m3_at(&mut in_turn, Task::Run, 0);
+    assert_eq!(in_turn.state(), State::Done);
+}
+
+#[test]
+fn a_rollback_halts_for_an_agent_that_stays_away_and_ends_once_it_is_back() {
+    let mut rollout = rollout(&[false], Terms { canary: Some(1), ..Terms::default() });
+    smoothly(&mut rollout);
+    rollout.abort("ann");
+    rollout.give_up_on("m2", Duration::from_secs(360));
+    assert_eq!(rollout.state(), State::Halted);
+    assert_eq!((smoothly(&mut rollout).as_str(), rollout.state()), ("m2-0", State::Aborted));
+}

@@ -2,6 +2,7 @@
 
 mod accept;
 pub mod cluster;
+mod election;
 mod encryption;
 mod etcd;
 pub mod gates;
@@ -35,6 +36,7 @@ pub async fn checks(
         repairing |= node.sight(component).await.sound().is_err();
     }
     let mut checks = edited_pods(&node, plan).await;
+    checks.extend(election::checks(&node, plan).await);
     checks.extend(host::checks(master, plan).await);
     // A job repairs nothing. A renewal would be blamed for what is broken, and so would its rollback.
     repairing &= goal.work().is_none();

@@ -1,14 +1,17 @@
 //! The quick way to replace a controller-manager or scheduler: its manifest is set aside until the
 //! old pod has ended. No rollback, revert or repair takes this short cut.
 
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
+use tokio::net::TcpStream;
+use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
 use super::Live;
-use crate::change::{Component, Flags};
-use crate::health::leader;
-use crate::health::local::Node;
+use crate::change::Component;
+use crate::health::election::{Evidence, Leadership};
+use crate::health::local::{Node, bind_address, secure_port};
 use crate::host::aside::Aside;
 use crate::host::process::Process;
 use crate::manifest::Pod;
@@ -20,14 +23,8 @@ use crate::run::journal::Run;
 
 /// Longer than this, and the gap has gained nothing.
 const LONGEST_EXIT: Duration = Duration::from_secs(10);
-
-/// A lease that an outgoing process holds.
-pub(super) struct Held {
-    process: Process,
-    namespace: String,
-    name: String,
-    holder: String,
-}
+/// How long a lease is kept for a new process that may never come up.
+const LONGEST_START: Duration = Duration::from_secs(5);
 
 pub(super) fn components(edits: &[FileEdit]) -> Vec<Component> {
     let pods = edits.iter().flat_map(|edit| Pod::parse(&edit.before));
@@ -37,21 +34,6 @@ pub(super) fn components(edits: &[FileEdit]) -> Vec<Component> {
 fn outgoing<'a>(node: &'a Node, edits: &[FileEdit]) -> Vec<&'a Process> {
     let components = components(edits);
     node.processes.iter().filter(|process| components.contains(&process.component)).collect()
-}
-
-/// The process itself must say that it leads: the holder's name shows only a host name, which
-/// masters may share. It is asked last, and a process that has lost its lease exits.
-async fn held_by(node: &Node, process: &Process) -> Option<Held> {
-    let (component, flags) = (process.component, Flags::parse(&process.args));
-    let (namespace, name) = leader::lease_name(component, &flags)?;
-    let holder = node.api.as_ref().ok()?.lease(&namespace, &name).await.ok()??.holder_identity;
-    let leads = leader::says_it_leads(component, &node.metrics(component, &flags).await?);
-    (leads && !holder.is_empty()).then_some(Held {
-        process: process.clone(),
-        namespace,
-        name,
-        holder,
-    })
 }
 
 impl<'a> Live<'a> {
@@ -73,12 +55,12 @@ impl<'a> Live<'a> {
     }
 
     /// Asked early, since nothing slow may come between the last look at the lock and the write.
-    pub(super) async fn leases_to_release(&self, run: &Run, edits: &[FileEdit]) -> Vec<Held> {
+    pub(super) async fn leases_to_release(&self, run: &Run, edits: &[FileEdit]) -> Vec<Leadership> {
         let mut leases = Vec::new();
         if self.gap_for(run, edits).is_some_and(|gap| gap.release_lease) {
             let node = self.master.node().await;
-            for process in outgoing(&node, edits) {
-                leases.extend(held_by(&node, process).await);
+            for component in components(edits) {
+                leases.extend(node.leadership(component, Evidence::Metrics).await);
             }
         }
         leases
@@ -89,18 +71,20 @@ impl<'a> Live<'a> {
         gap: &Gap,
         node: &Node,
         edits: &[FileEdit],
-        leases: &[Held],
+        leases: &[Leadership],
     ) -> Result<(), Fault> {
         let asides: Vec<_> =
             edits.iter().map(|edit| Aside::take(&edit.path)).collect::<Result<_, _>>()?;
         if self.await_exit(&outgoing(node, edits)).await {
-            let _ = tokio::join!(
-                sleep(gap.pause),
-                timeout(gap.pause, self.release_leases(node, leases))
-            );
+            sleep(gap.pause).await;
         }
         let mut pairs = asides.into_iter().zip(edits);
-        Ok(pairs.try_for_each(|(aside, edit)| aside.replace(&edit.before, &edit.after))?)
+        pairs.try_for_each(|(aside, edit)| aside.replace(&edit.before, &edit.after))?;
+        // The run goes on meanwhile, so that a crash is still seen at once.
+        for old in leases {
+            spawn_local(pass_to_successor(self.master.node().await, old.clone()));
+        }
+        Ok(())
     }
 
     /// Whether they have all gone in time.
@@ -115,21 +99,20 @@ impl<'a> Live<'a> {
         }
         true
     }
+}
 
-    /// If it fails, a lease expires as it would have.
-    async fn release_leases(&self, node: &Node, leases: &[Held]) {
-        let Ok(api) = &node.api else { return };
-        for Held { process, namespace, name, holder } in
-            leases.iter().filter(|held| !held.process.is_alive())
-        {
-            let component = process.component;
-            match api.release_lease(namespace, name, holder).await {
-                Ok(true) => self
-                    .voice
-                    .note(&format!("released the lease of the old {component}, which has exited")),
-                Ok(false) => {}
-                Err(error) => tracing::warn!("cannot release the lease of {component}: {error}"),
-            }
+/// A standby asks for the lease every few seconds, and a starting process asks at once, moments after
+/// it has opened its port. Freed at just that time, the lease goes to the new process, which is then
+/// proven as a leader with no further restart.
+async fn pass_to_successor(node: Node, old: Leadership) {
+    let component = old.process.component;
+    let flags = node.live.flags(component);
+    let server = SocketAddr::new(bind_address(&flags), secure_port(component, &flags));
+    let listens = async {
+        while TcpStream::connect(server).await.is_err() {
+            sleep(Duration::from_millis(10)).await;
         }
-    }
+    };
+    let _ = timeout(LONGEST_START, listens).await;
+    old.release(&node).await;
 }

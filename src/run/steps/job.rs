@@ -145,6 +145,9 @@ pub(super) fn label(step: Step, run: &Run) -> Option<Option<String>> {
             (forward && reboot.is_some()).then(|| "reboot, if that is needed".into())
         }
         (Work::Command { .. }, Step::Verify) => Some("prove that the master works".into()),
+        (Work::HandOver { component }, _) if super::handover::STEPS.contains(&step) => {
+            super::handover::label(step, run, *component)
+        }
         _ => return None,
     })
 }

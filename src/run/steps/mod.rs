@@ -5,6 +5,7 @@ mod backup;
 mod check;
 mod clearance;
 mod gap;
+mod handover;
 mod job;
 mod leadership;
 mod locking;
@@ -54,6 +55,7 @@ pub struct Live<'a> {
     /// How often this process has queued for the lock.
     turns: u32,
     proposal: Option<Proposal>,
+    lost_leader: Option<parting::LostLeader>,
     proven: BTreeMap<Component, Identity>,
     /// The other masters that lacked the change when the lock was released, if that is known.
     pub lacking: Option<Vec<String>>,
@@ -76,6 +78,7 @@ impl<'a> Live<'a> {
             may_hold_lock: !run.records.is_empty(),
             turns: 0,
             proposal: None,
+            lost_leader: None,
             proven: BTreeMap::new(),
             lacking: None,
         }
@@ -100,6 +103,11 @@ impl<'a> Live<'a> {
         if (Step::StopAgents..Step::Hold).contains(&step) {
             aside::restore(&self.profile().manifests)?;
             self.confirm_lock(run, step, false).await?;
+        }
+        if let Some(&Work::HandOver { component }) = run.start.goal.work()
+            && handover::STEPS.contains(&step)
+        {
+            return self.hand_over(step, run, component).await;
         }
         match step {
             Step::Lock => self.take_lock(run).await,
@@ -166,6 +174,9 @@ impl Steps for Live<'_> {
 
     async fn perform(&mut self, step: Step, run: &mut Run) -> Result<(), Fault> {
         let result = self.dispatch(step, run).await;
+        if let Err(fault) = &result {
+            self.look_for_lost_leader(run, fault).await;
+        }
         // A component may quote a bad value with no hint that it is a secret.
         let expects = run.state.planned.iter().flat_map(|planned| &planned.expects);
         result.map_err(|fault| Fault::new(fault.cause, mask::hide(&fault.message, expects)))

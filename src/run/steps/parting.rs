@@ -8,12 +8,14 @@ use tokio::time::{sleep, timeout};
 
 use super::locking::COURTESY;
 use super::{Live, TICK, working};
-use crate::change::Edit;
+use crate::change::{Component, Edit};
 use crate::cluster::Error;
 use crate::cluster::ledger::Ledger;
 use crate::cluster::lock::{Claim, Parting};
 use crate::cluster::records::{Board, Failure, Override, Proof, Write};
+use crate::health::leader;
 use crate::health::peers::{self, Survey};
+use crate::host::detect;
 use crate::list;
 use crate::manifest;
 use crate::plan::mask::mask;
@@ -23,7 +25,45 @@ use crate::run::goal::Goal;
 use crate::run::journal::Run;
 use crate::run::state::Labour;
 
+/// A leader that seems to have died of the change.
+pub(super) struct LostLeader {
+    component: Component,
+    /// Known only by its host name, which masters may share. It is cleared if it still leads later.
+    suspect: Option<String>,
+}
+
 impl Live<'_> {
+    /// Asked as the run fails, while a dead leader's name is still on the lease.
+    pub(super) async fn look_for_lost_leader(&mut self, run: &Run, fault: &Fault) {
+        if run.state.direction == Direction::Undo || fault.cause != Cause::Broke {
+            return;
+        }
+        let (master, written_at) = (self.master, run.state.written_at);
+        let look = async |component| {
+            if fault.message == format!("{component} {}", leader::KEEPS_LOSING) {
+                return Some(LostLeader { component, suspect: None });
+            }
+            let (node, now) = (master.node().await, Timestamp::now());
+            let lease = node.lease(component).await?.ok()??;
+            let won_since = |since| leader::was_won_on(&lease, &detect::hostname(), since);
+            let mut own = node.processes.iter().filter(|process| process.component == component);
+            let died = won_since(written_at) && !own.any(|process| won_since(now - process.age));
+            died.then_some(LostLeader { component, suspect: Some(lease.holder_identity) })
+        };
+        // A leader also exits when its apiserver does, and the message then has another's name.
+        let blamed = |component: &Component| fault.message.starts_with(component.name());
+        let elected = [Component::ControllerManager, Component::Scheduler];
+        if let Some(component) = elected.into_iter().find(blamed) {
+            self.lost_leader = timeout(TICK * 4, look(component)).await.ok().flatten();
+        }
+    }
+
+    async fn kills_leader(&self) -> Option<Component> {
+        let LostLeader { component, suspect } = self.lost_leader.as_ref()?;
+        let lease = self.master.node().await.lease(*component).await.and_then(|l| l.ok()?);
+        let still_leads = lease.is_some_and(|lease| Some(lease.holder_identity) == *suspect);
+        (!still_leads).then_some(*component)
+    }
     pub(super) async fn hold(&mut self, run: &mut Run) -> Result<(), Fault> {
         let held = self.keep_agents_stopped(run).await;
         let mark = async {
@@ -124,7 +164,8 @@ impl Live<'_> {
             .filter(|fault| fault.is_shared() && run.state.labour != Labour::NotBegun);
         let verdict = match (harm.or(run.state.fault.as_ref()), run.state.direction) {
             (Some(fault), _) if fault.is_shared() => {
-                Some((change, Some(Failure { who: who.clone(), reason: mask(&fault.message), at })))
+                let (reason, kills_leader) = (mask(&fault.message), self.kills_leader().await);
+                Some((change, Some(Failure { who: who.clone(), reason, at, kills_leader })))
             }
             (_, Direction::Forward) => Some((change, None)),
             (_, Direction::Undo) => None,

@@ -72,7 +72,9 @@ impl Live<'_> {
             let (node, mut waiting) = watch.look().await?;
             let up = waiting.is_empty();
             for &component in &watch.serving {
-                let term = terms.entry(component).or_insert_with(|| Term::new(timeouts.settle));
+                let term = terms
+                    .entry(component)
+                    .or_insert_with(|| Term::in_run(timeouts.settle, run.start.part.is_some()));
                 waiting.extend(
                     self.follow_leader(run, &planned, &node, component, term, began).await?,
                 );
