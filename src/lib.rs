@@ -14,6 +14,8 @@ mod plan;
 mod profile;
 mod run;
 mod spelling;
+#[cfg(test)]
+mod stored_formats;
 mod yaml;
 
 pub use cli::main;

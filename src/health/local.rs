@@ -49,7 +49,6 @@ impl Sighting {
 /// Old pods, processes and logs, which must not pass for the new ones. It is part of the
 /// journal's format.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Retired {
     /// By uid.
     pub pods: BTreeMap<Component, String>,

@@ -5,7 +5,6 @@ use std::collections::BTreeSet;
 use jiff::{SignedDuration, Timestamp};
 use proptest::prelude::*;
 
-use super::book::Book;
 use super::diary::{Diary, Report, Stage};
 use super::standing::View;
 use super::{Job, rules};
@@ -332,20 +331,4 @@ proptest! {
         let distinct: BTreeSet<_> = world.ran.iter().map(|(master, firing)| ((!shared).then_some(master), firing)).collect();
         prop_assert_eq!(distinct.len(), world.ran.len());
     }
-}
-
-#[test]
-fn a_diary_and_a_record_of_format_1_open_whole() {
-    let fixtures = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/job-format-1");
-    let stored = |name| {
-        serde_json::from_str::<serde_json::Value>(
-            &std::fs::read_to_string(format!("{fixtures}/{name}")).unwrap(),
-        )
-        .unwrap()
-    };
-    let diary = Book { name: "x".into(), directory: fixtures.into() }.read().unwrap();
-    assert_eq!(serde_json::json!(diary), stored("diary.json")["diary"]);
-    assert!(Job::parse(&diary.attempt.unwrap().job).is_ok());
-    let shared: Shared = serde_json::from_value(stored("record.json")).unwrap();
-    assert_eq!(serde_json::json!(shared), stored("record.json"));
 }

@@ -28,7 +28,6 @@ pub fn plans_of(node: &str) -> String {
 
 /// One key holds them all, so that one comparison keeps two from starting at once.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Rollouts {
     /// Oldest first.
     pub recent: Vec<Rollout>,
@@ -46,7 +45,7 @@ pub struct Standing {
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[serde(rename_all = "camelCase")]
 pub struct Rollout {
     pub id: String,
     pub change: String,
@@ -79,7 +78,7 @@ pub struct Rollout {
 
 /// What the operator asked for.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[serde(rename_all = "camelCase")]
 pub struct Terms {
     pub dry_run: bool,
     /// By master, the pseudonym of the plans that were reviewed.
@@ -107,7 +106,7 @@ pub struct PassHead {
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[serde(rename_all = "camelCase")]
 pub struct Seat {
     pub node: String,
     /// Where it stands in this phase.
@@ -126,7 +125,6 @@ pub struct Seat {
 
 /// What a master made of a pass before anything was touched.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Review {
     /// The pseudonym of its plans, if this pass has something to do there.
     pub plan: Option<String>,

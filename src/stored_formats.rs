@@ -1,0 +1,233 @@
+//! Everything that release 0.2.0 stored opens whole. `tests/lab/record` made the samples with that
+//! release, and they are never edited.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use crate::cluster::jobs::Shared;
+use crate::cluster::records::{Attendant, Claimant, Failure, Holder, Override, Proof};
+use crate::cluster::rollout::{Paper, Plans, Rollouts};
+use crate::cluster::seal::{Key, Place};
+use crate::host::files;
+use crate::jobs::Job;
+use crate::jobs::book::Book;
+use crate::run::event::Event;
+use crate::run::journal::Run;
+use crate::run::state::Phase;
+use crate::run::store::Store;
+
+const MASTERS: [&str; 4] = ["kubeadm/m1", "kubeadm/m2", "kubeadm/m3", "platform9/m1"];
+
+fn sample(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/formats-0.2.0").join(path)
+}
+
+fn folder(path: &Path) -> Vec<PathBuf> {
+    let entries = files::list(path).unwrap();
+    assert!(!entries.is_empty(), "{} has no samples", path.display());
+    entries
+}
+
+fn json_lines(path: &Path) -> Vec<Value> {
+    let text = fs::read_to_string(path).unwrap();
+    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+fn runs(master: &str) -> Vec<Run> {
+    Store::new(sample(master)).runs().unwrap()
+}
+
+fn key() -> Key {
+    Key::read(&sample("kubeadm/key")).unwrap()
+}
+
+/// The path to the first stored value that `read` lacks. It may have fields that are newer.
+fn first_loss(stored: &Value, read: &Value) -> Option<String> {
+    let under = |name: &dyn ToString, rest: String| format!("/{}{rest}", name.to_string());
+    match (stored, read) {
+        (Value::Object(stored), Value::Object(read)) => stored.iter().find_map(|(name, value)| {
+            let loss = read.get(name).map_or(Some(String::new()), |read| first_loss(value, read));
+            Some(under(name, loss?))
+        }),
+        (Value::Array(stored), Value::Array(read)) if stored.len() == read.len() => {
+            (0..stored.len()).find_map(|at| Some(under(&at, first_loss(&stored[at], &read[at])?)))
+        }
+        _ => (stored != read).then(String::new),
+    }
+}
+
+#[track_caller]
+fn assert_whole(stored: &Value, read: impl Serialize) {
+    let read = json!(read);
+    assert_eq!(first_loss(stored, &read), None, "stored: {stored}\n  read: {read}");
+}
+
+fn assert_whole_journal(run: &Run) {
+    let stored = json_lines(&run.directory.join("journal.jsonl"));
+    assert_whole(&stored[0], &run.start);
+    assert_whole(&json!(stored[1..]), &run.records);
+}
+
+#[test]
+fn a_dropped_or_altered_value_is_a_loss_and_a_new_field_is_not() {
+    let stored = json!({"a": [{"b": 1, "c": null}]});
+    let loss = |read| first_loss(&stored, &read);
+    assert_eq!(loss(json!({"a": [{"b": 1, "c": null, "new": 2}]})), None);
+    assert_eq!(loss(json!({"a": [{"b": 1}]})).unwrap(), "/a/0/c");
+    assert_eq!(loss(json!({"a": [{"b": 2, "c": null}]})).unwrap(), "/a/0/b");
+    assert_eq!(loss(json!({"a": []})).unwrap(), "/a");
+}
+
+#[test]
+fn every_journal_and_backup_opens_whole() {
+    for master in MASTERS {
+        let runs = runs(master);
+        assert_eq!(runs.len(), folder(&sample(master).join("runs")).len());
+        for run in runs {
+            assert_whole_journal(&run);
+            let done = run.done().unwrap();
+            let side = done.side.iter().flat_map(|edit| [&edit.before, &edit.after]).flatten();
+            let copies = 2 * done.files.len() + side.filter(|file| file.content.is_some()).count();
+            assert_eq!(copies + 1, folder(&run.directory).len(), "{}", run.name());
+        }
+    }
+}
+
+#[test]
+fn the_journal_of_a_renewal_of_certificates_opens_whole() {
+    for directory in folder(&sample("kubeadm/without-backups/runs")) {
+        assert_whole_journal(&Run::load(directory).unwrap().unwrap());
+    }
+}
+
+#[test]
+fn every_run_replays_to_the_end_that_it_had() {
+    let end = |run: Run| match run.state.phase {
+        Phase::Ended(outcome) => format!("{} {}", run.start.goal.action(), crate::word(outcome)),
+        open => panic!("{} is at {open:?}", run.name()),
+    };
+    let ends = MASTERS.map(|master| crate::list(runs(master).into_iter().map(end)));
+    let expected = [
+        "apply applied, revert applied, apply rolled-back, apply undone, apply applied, \
+         apply applied, apply rolled-back, apply applied, revert applied, job applied",
+        "apply applied, apply applied, apply lock-busy",
+        "apply applied, apply applied",
+        "apply rolled-back, apply applied",
+    ];
+    assert_eq!(ends, expected);
+}
+
+#[test]
+fn the_events_that_no_sample_has_open_whole() {
+    for stored in [
+        json!({"event": "unlocked"}),
+        json!({"event": "lock-lost"}),
+        json!({"event": "withdrawn", "user": "root"}),
+        json!({"event": "rebooting"}),
+    ] {
+        assert_whole(&stored, serde_json::from_value::<Event>(stored.clone()).unwrap());
+    }
+}
+
+#[test]
+fn the_members_of_etcd_open_whole() {
+    for master in MASTERS {
+        let stored = &json_lines(&sample(master).join("members.json"))[0];
+        assert_whole(&stored["members"], Store::new(sample(master)).members());
+    }
+}
+
+#[test]
+fn the_state_of_each_job_opens_whole_with_the_file_of_its_open_attempt() {
+    let mut attempts = Vec::new();
+    for directory in folder(&sample("kubeadm/m1/jobs")) {
+        let stored = &json_lines(&directory.join("diary.json"))[0];
+        let diary = Book { name: "job".into(), directory }.read().unwrap();
+        assert_whole(&stored["diary"], &diary);
+        attempts.extend(diary.attempt);
+    }
+    assert!(!attempts.is_empty());
+    for attempt in attempts {
+        Job::parse(&attempt.job).unwrap();
+    }
+}
+
+/// The records that were in etcd at three moments, as `etcdctl` gave them.
+fn records() -> Vec<Value> {
+    folder(&sample("kubeadm/etcd")).iter().flat_map(|moment| json_lines(moment)).collect()
+}
+
+fn open<T: DeserializeOwned + Serialize>(record: &Value) -> T {
+    let place = Place {
+        key: record["key"].as_str().unwrap(),
+        created: record["create_revision"].as_i64().unwrap(),
+        version: record["version"].as_i64().unwrap(),
+    };
+    let value = record["value"].as_str().unwrap();
+    let read = key().open(place, value.as_bytes()).unwrap();
+    assert_whole(&serde_json::from_str::<Value>(value).unwrap()["body"], &read);
+    read
+}
+
+#[test]
+fn every_kind_of_record_in_etcd_passes_its_seal_and_opens_whole() {
+    let mut kinds = BTreeSet::new();
+    for record in records() {
+        let path: Vec<_> = record["key"].as_str().unwrap().split('/').collect();
+        let kind = if path[2] == "rollouts" { path[4] } else { path[3] };
+        match kind {
+            "lock" => _ = open::<Holder>(&record),
+            "present" | "down" => _ = open::<Claimant>(&record),
+            "failed" => _ = open::<Failure>(&record),
+            "proof" => _ = open::<Proof>(&record),
+            "override" => _ = open::<Override>(&record),
+            "agent" => _ = open::<Attendant>(&record),
+            "job" => _ = open::<Shared>(&record),
+            "rollouts" => _ = open::<Rollouts>(&record),
+            "change" => _ = open::<Paper>(&record),
+            "plans" => _ = open::<Plans>(&record),
+            other => panic!("no type reads {other}"),
+        }
+        kinds.insert(kind.to_owned());
+    }
+    let all = "agent, change, down, failed, job, lock, override, plans, present, proof, rollouts";
+    assert_eq!(crate::list(kinds), all);
+}
+
+#[test]
+fn a_change_that_failed_is_still_known_by_the_same_key() {
+    let failed = runs("kubeadm/m1").into_iter().find(|run| run.name() == "crashes").unwrap();
+    let name = format!("/quorate/state/failed/{}", key().pseudonym(&failed.start.goal.identity()));
+    assert!(records().iter().any(|record| record["key"] == name));
+}
+
+#[test]
+fn a_field_that_the_release_always_wrote_is_never_guessed() {
+    fn assert_required<T: DeserializeOwned>(whole: Value, fields: &[&str]) {
+        assert!(serde_json::from_value::<T>(whole.clone()).is_ok());
+        for pointer in fields {
+            let (object, field) = pointer.rsplit_once('/').unwrap();
+            let mut damaged = whole.clone();
+            damaged.pointer_mut(object).unwrap().as_object_mut().unwrap().remove(field).unwrap();
+            assert!(serde_json::from_value::<T>(damaged).is_err(), "{pointer}");
+        }
+    }
+    let record = records().into_iter().find(|record| record["key"] == "/quorate/state/rollouts");
+    assert_required::<Rollouts>(
+        json!(open::<Rollouts>(&record.unwrap())),
+        &[
+            "/pinned",
+            "/recent/0/phase",
+            "/recent/0/terms/dryRun",
+            "/recent/0/seats/0/mark",
+            "/recent/0/seats/0/review/works",
+        ],
+    );
+    let run = runs("kubeadm/m1").remove(0);
+    assert_required::<Event>(json!(Event::Retiring(run.state.retired)), &["/processes"]);
+}
