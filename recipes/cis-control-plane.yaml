@@ -7,11 +7,11 @@ description: >-
   which needs signed kubelet certificates, and audit logging and encryption at rest.
 parameters:
   terminatedPods:
-    description: How many finished pods the cluster keeps.
+    description: How many finished pods the cluster keeps. Unless you give it, any threshold that is set stays.
     default: 1000
     pattern: '[1-9]\d*'
   tlsMinVersion:
-    description: The oldest TLS version that the apiserver accepts.
+    description: The oldest TLS version that the apiserver accepts. Unless you give it, 1.3 stays.
     default: VersionTLS12
     pattern: VersionTLS1[23]
 when:
@@ -23,23 +23,46 @@ edits:
       set:
         profiling: false
         service-account-lookup: true
-        tls-min-version: ${params.tlsMinVersion}
       addMembers:
         enable-admission-plugins: [NodeRestriction]
       removeMembers:
         enable-admission-plugins: [AlwaysAdmit]
         disable-admission-plugins: [NamespaceLifecycle, NodeRestriction, ServiceAccount]
+  - component: kube-apiserver
+    ifPresent: true
+    unless:
+      - {flags: [tls-min-version], matches: VersionTLS13, notGiven: tlsMinVersion}
+    flags:
+      set:
+        tls-min-version: ${params.tlsMinVersion}
   - component: kube-controller-manager
     ifPresent: true
     flags:
       set:
-        bind-address: 127.0.0.1
         profiling: false
-        terminated-pod-gc-threshold: ${params.terminatedPods}
         use-service-account-credentials: true
+  - component: kube-controller-manager
+    ifPresent: true
+    unless:
+      - {flags: [terminated-pod-gc-threshold], notGiven: terminatedPods}
+    flags:
+      set:
+        terminated-pod-gc-threshold: ${params.terminatedPods}
+  - component: kube-controller-manager
+    ifPresent: true
+    unless: &loopback
+      - {flags: [bind-address], matches: '127\..*|::1'}
+    flags:
+      set:
+        bind-address: 127.0.0.1
   - component: kube-scheduler
     ifPresent: true
     flags:
       set:
-        bind-address: 127.0.0.1
         profiling: false
+  - component: kube-scheduler
+    ifPresent: true
+    unless: *loopback
+    flags:
+      set:
+        bind-address: 127.0.0.1

@@ -6,11 +6,16 @@ description: >-
   If it has stopped already, apply this with --break-glass on every master, then run `etcdctl alarm disarm`.
 parameters:
   bytes:
-    description: The quota. etcd advises 8 GiB at most.
-    default: 8589934592
+    description: The quota. etcd advises 8Gi at most. Unless you give it, a larger one stays.
+    default: 8Gi
+    unit: bytes
     pattern: '[1-9]\d*'
 edits:
   - component: etcd
+    unless:
+      - {flags: [quota-backend-bytes], atLeast: "${params.bytes}", notGiven: bytes}
+      # Below zero, etcd has no quota at all.
+      - {flags: [quota-backend-bytes], matches: '-[1-9]\d*', notGiven: bytes}
     flags:
       set:
         quota-backend-bytes: ${params.bytes}

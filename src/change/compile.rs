@@ -20,7 +20,7 @@ use super::{
 impl TryFrom<ChangeFile> for Change {
     type Error = Error;
 
-    fn try_from(file: ChangeFile) -> Result<Self, Error> {
+    fn try_from(mut file: ChangeFile) -> Result<Self, Error> {
         under("name", rules::name("change name", &file.name))?;
         let description = file.description.as_deref().unwrap_or_default().replace('\n', "");
         under("description", one_line("description", &description))?;
@@ -33,9 +33,13 @@ impl TryFrom<ChangeFile> for Change {
 
         let mut edits = BTreeMap::new();
         each("edits", file.edits.iter().enumerate(), |_, written| {
+            variables::check_node_values(written)?;
+            written.check_conditions()?;
+            if written.is_ruled_out() || written.refuse.is_some() {
+                return Ok(());
+            }
             let fresh = || Edit { if_present: true, ..Edit::new(written.component, [].into()) };
             let edit = edits.entry(written.component).or_insert_with(fresh);
-            variables::check_node_values(written)?;
             edit.add(written)?;
             if edit.is_empty() { Err(Error::EmptyEdit(edit.component)) } else { Ok(()) }
         })?;
@@ -50,6 +54,7 @@ impl TryFrom<ChangeFile> for Change {
         if edits.is_empty() && passes.is_empty() {
             return under("edits", Err(Error::NoEdits));
         }
+        file.edits.retain(|edit| !edit.is_ruled_out());
         let name = file.name.clone();
         let edits = edits.into_values().collect();
         Ok(Change { name, when, edits, passes, verify, written: Box::new(file) })
@@ -98,7 +103,7 @@ impl Edit {
         })
     }
 
-    fn add(&mut self, file: &EditFile) -> Result<(), Error> {
+    pub(super) fn add(&mut self, file: &EditFile) -> Result<(), Error> {
         let component = self.component;
         self.if_present &= file.if_present;
         self.restart |= file.restart;

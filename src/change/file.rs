@@ -83,6 +83,14 @@ pub struct Parameter {
     pub pattern: Option<String>,
     /// Shown by `recipes`, and used by `validate`.
     pub example: Option<Text>,
+    /// It takes a quantity such as 8Gi, and the edits get the plain number.
+    pub unit: Option<Unit>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Unit {
+    Bytes,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -110,6 +118,16 @@ pub struct EditFile {
     /// Pass this edit over where no pod runs the component.
     #[serde(default, skip_serializing_if = "is_default")]
     pub if_present: bool,
+    /// Make this edit only where one of these is met.
+    #[serde(rename = "if", default, deserialize_with = "or_default")]
+    #[serde(skip_serializing_if = "is_default")]
+    pub only_if: Vec<ConditionFile>,
+    /// Keep what is there, where one of these is met.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    pub unless: Vec<ConditionFile>,
+    /// In place of editing, refuse the change with this reason.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub refuse: Option<String>,
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
     pub flags: FlagsFile,
     /// Gates to merge into --feature-gates. null removes one.
@@ -140,6 +158,33 @@ pub struct EditFile {
     /// Restart the component even if nothing changes.
     #[serde(default, skip_serializing_if = "is_default")]
     pub restart: bool,
+}
+
+/// It is met when all of its keys are.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub struct ConditionFile {
+    /// One of these flags of the component has a value before the change.
+    #[serde(deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    pub flags: Vec<String>,
+    /// A regular expression that the whole of that value matches.
+    #[serde(skip_serializing_if = "is_default")]
+    pub matches: Option<Text>,
+    /// A regular expression that the whole of that value does not match.
+    #[serde(skip_serializing_if = "is_default")]
+    pub other_than: Option<Text>,
+    /// That value is a whole number, and no less than this.
+    #[serde(skip_serializing_if = "is_default")]
+    pub at_least: Option<Text>,
+    /// A path that exists on the master. A last `*` stands for any end of the name.
+    #[serde(skip_serializing_if = "is_default")]
+    pub file: Option<String>,
+    /// NAME or NAME=VALUE, which --param gave.
+    #[serde(skip_serializing_if = "is_default")]
+    pub given: Option<String>,
+    /// NAME or NAME=VALUE, which --param did not give.
+    #[serde(skip_serializing_if = "is_default")]
+    pub not_given: Option<String>,
 }
 
 /// In the order written, since a variable can refer only to earlier ones.
@@ -301,6 +346,9 @@ impl EditFile {
         Self {
             component,
             if_present: false,
+            only_if: Vec::new(),
+            unless: Vec::new(),
+            refuse: None,
             flags: FlagsFile::default(),
             feature_gates: BTreeMap::new(),
             image: None,

@@ -2,6 +2,7 @@
 
 mod compile;
 mod component;
+mod conditions;
 mod edit;
 pub mod file;
 pub mod flags;
@@ -17,6 +18,7 @@ mod setting;
 mod slips;
 #[cfg(test)]
 pub mod tests;
+mod typed;
 mod variables;
 mod when;
 
@@ -94,7 +96,7 @@ pub struct Change {
     pub name: String,
 
     pub when: When,
-    /// One for each component, in the order of [`Component::ALL`].
+    /// One for each component, in the order of [`Component::ALL`]. Conditions may leave parts out.
     pub edits: Vec<Edit>,
     /// With these there are no `edits`.
     passes: Vec<passes::Pass>,
@@ -130,7 +132,7 @@ impl Change {
     /// Digests are stored. Each effect is one line, so a new kind of edit adds lines of its own and
     /// leaves the digests of existing changes alone.
     pub fn digest(&self) -> String {
-        let effects = self.edits.iter().flat_map(Edit::effects);
+        let effects = self.edits.iter().flat_map(Edit::effects).chain(self.conditional_effects());
         let mut lines: Vec<_> = effects.map(|effect| format!("{effect}\n")).collect();
         lines.sort();
         hex::encode(ring::digest::digest(&ring::digest::SHA256, lines.concat().as_bytes()))

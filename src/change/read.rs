@@ -15,7 +15,7 @@ const REMOVING: [&str; 7] =
 impl Change {
     /// A relative `source` starts at `directory`.
     pub fn read(text: &str, given: Given, directory: &Path) -> Result<Change, Error> {
-        let text = yaml::split_bom(text).1;
+        let text = &variables::fill_typed(yaml::split_bom(text).1, given)?;
         let root = yaml::parse_input(text)?;
         edits(&root).try_for_each(|edit| refuse_other_shapes(text, edit))?;
         let mut file: ChangeFile = yaml::read_input(text)?;
@@ -126,7 +126,7 @@ fn select<'a>(node: &'a tree::Node, path: &str) -> Vec<&'a tree::Node> {
     })
 }
 
-fn locate(text: &str, root: &tree::Node, error: Error) -> Error {
+pub(super) fn locate(text: &str, root: &tree::Node, error: Error) -> Error {
     let Error::Under { keys, cause } = error else { return error };
     let (mut blamed, mut node) = (root, root);
     for key in keys.iter().rev() {

@@ -5,11 +5,13 @@ use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
 use regex_lite::Regex;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::compile::{each, under};
-use super::file::{ChangeFile, EditFile, Parameter, Text};
-use super::{Change, Error};
+use super::file::{ChangeFile, EditFile, Parameter, Text, Unit};
+use super::{Change, Error, conditions, quantity, read, typed};
 use crate::spelling;
 use crate::{pattern, yaml};
 
@@ -38,10 +40,11 @@ pub enum Given<'a> {
 type Lookup<'a> = &'a dyn Fn(&str, &str) -> Result<Option<String>, Error>;
 
 impl Change {
-    /// The edits for one master. Digests are taken from the change as it was before this.
+    /// With one master's node values. Digests are taken from the change as it was before this.
     pub fn on(&self, node: &NodeValues) -> Result<Change, Error> {
         let mut file = (*self.written).clone();
-        file.edits = fill_edits(&file.edits, "node", &|name, before| node.get(name, before))?;
+        let edits = fill_part(&file.edits, "node", &|name, before| node.get(name, before));
+        file.edits = under("edits", edits)?;
         file.try_into()
     }
 }
@@ -80,40 +83,92 @@ pub fn check_node_values(edit: &EditFile) -> Result<(), Error> {
     fill(json!(edit), "node", &|name, before| NodeValues::any().get(name, before)).map(drop)
 }
 
+/// Every declared parameter's value, and which of them the user gave.
+pub struct Values {
+    /// `None` is an optional parameter that is not set.
+    values: BTreeMap<String, Option<String>>,
+    passed: BTreeMap<String, String>,
+}
+
+impl Values {
+    fn new(declared: &BTreeMap<String, Parameter>, given: Given) -> Result<Self, Error> {
+        let values = declared.keys().map(|name| (name.clone(), None)).collect();
+        let mut all = Self { values, passed: BTreeMap::new() };
+        for pair in if let Given::Pairs(pairs) = given { pairs } else { &[] } {
+            let malformed = || Error::malformed("--param", pair, "write NAME=VALUE");
+            let (name, value) = pair.split_once('=').ok_or_else(malformed)?;
+            all.get(name)?;
+            if all.passed.insert(name.into(), value.into()).is_some_and(|earlier| earlier != value)
+            {
+                return Err(Error::Invalid(format!("--param {name} is given twice")));
+            }
+        }
+        for (name, parameter) in declared {
+            let shape = conditions::whole(parameter.pattern.as_deref().unwrap_or(".*"));
+            let shape = under("parameters", under(name, under("pattern", shape)))?;
+            let passed = all.passed.get(name).map(String::as_str);
+            all.values.insert(name.clone(), parameter.value(name, passed, given, &shape)?);
+        }
+        Ok(all)
+    }
+
+    pub fn get(&self, name: &str) -> Result<Option<String>, Error> {
+        self.values.get(name).cloned().ok_or_else(|| {
+            let names: Vec<_> = self.values.keys().map(String::as_str).collect();
+            Error::Invalid(match names.len() {
+                0 => format!("there is no parameter `{name}`; this change declares none"),
+                _ => spelling::unknown("parameter", name, &names),
+            })
+        })
+    }
+
+    /// Takes `NAME` or `NAME=VALUE`.
+    fn was_given(&self, pair: &str) -> Result<bool, Error> {
+        let (name, wanted) = pair.split_once('=').map_or((pair, None), |(n, v)| (n, Some(v)));
+        self.get(name)?;
+        Ok(self.passed.get(name).is_some_and(|value| wanted.is_none_or(|wanted| wanted == value)))
+    }
+
+    fn fill<T: Serialize + DeserializeOwned>(&self, part: &T) -> Result<T, Error> {
+        fill_part(part, "params", &|name, _| self.get(name))
+    }
+
+    fn bind(&self, edits: &mut Vec<EditFile>) -> Result<(), Error> {
+        let settle = |_: &usize, edit: &mut EditFile| edit.settle(&|pair| self.was_given(pair));
+        each("edits", edits.iter_mut().enumerate(), settle)?;
+        under("edits", self.fill(edits)).map(|filled| *edits = filled)
+    }
+}
+
+/// The file's text, with the parameters filled in that stand for a switch, a number or a choice.
+pub fn fill_typed(text: &str, given: Given) -> Result<String, Error> {
+    #[derive(Deserialize)]
+    struct Declarations {
+        #[serde(default, deserialize_with = "yaml::or_default")]
+        parameters: BTreeMap<String, Parameter>,
+    }
+    if !text.contains("${params.") {
+        return Ok(text.into());
+    }
+    let root = yaml::parse_input(text)?;
+    let uses = typed::uses(&root);
+    if uses.is_empty() {
+        return Ok(text.into());
+    }
+    let values = Values::new(&yaml::read_input::<Declarations>(text)?.parameters, given);
+    typed::fill(text, &uses, &values.map_err(|error| read::locate(text, &root, error))?)
+}
+
 /// The file with its parameters filled in, and no longer declared.
 pub fn bind(mut file: ChangeFile, given: Given) -> Result<ChangeFile, Error> {
-    let declared = std::mem::take(&mut file.parameters);
-    let names: Vec<_> = declared.keys().map(String::as_str).collect();
-    let unknown = |name: &str| match names.len() {
-        0 => Error::Invalid(format!("there is no parameter `{name}`; this change declares none")),
-        _ => Error::Invalid(spelling::unknown("parameter", name, &names)),
-    };
-    let mut passed = BTreeMap::new();
-    for pair in if let Given::Pairs(pairs) = given { pairs } else { &[] } {
-        let malformed = || Error::malformed("--param", pair, "write NAME=VALUE");
-        let (name, value) = pair.split_once('=').ok_or_else(malformed)?;
-        declared.get(name).ok_or_else(|| unknown(name))?;
-        if passed.insert(name, value).is_some_and(|earlier| earlier != value) {
-            return Err(Error::Invalid(format!("--param {name} is given twice")));
-        }
-    }
-    let mut shapes = BTreeMap::new();
-    each("parameters", &declared, |name, parameter| {
-        let shape = Regex::new(&format!("^(?:{})$", parameter.pattern.as_deref().unwrap_or(".*")));
-        let invalid = |error| Error::Invalid(format!("not a regular expression: {error}"));
-        shapes.insert(name.as_str(), under("pattern", shape.map_err(invalid))?);
-        Ok(())
-    })?;
-    let mut values = BTreeMap::new();
-    for (name, parameter) in &declared {
-        let passed = passed.get(name.as_str()).copied();
-        values.insert(name.as_str(), parameter.value(name, passed, given, &shapes[name.as_str()])?);
-    }
-    let lookup = |name: &str, _: &str| values.get(name).cloned().ok_or_else(|| unknown(name));
-    file.edits = fill_edits(&file.edits, "params", &lookup)?;
-    each("passes", file.passes.iter_mut().enumerate(), |_, pass| {
-        fill_edits(&pass.edits, "params", &lookup).map(|edits| pass.edits = edits)
-    })?;
+    let values = Values::new(&std::mem::take(&mut file.parameters), given)?;
+    values.bind(&mut file.edits)?;
+    each("passes", file.passes.iter_mut().enumerate(), |_, pass| values.bind(&mut pass.edits))?;
+    file.when = under("when", values.fill(&file.when))?;
+    // An outcome whose optional parameter is left out comes back empty.
+    let outcomes = under("verify", values.fill(&json!(file.verify)))?;
+    let outcomes = outcomes.as_array().into_iter().flatten();
+    file.verify = outcomes.filter_map(|outcome| Deserialize::deserialize(outcome).ok()).collect();
     Ok(file)
 }
 
@@ -128,13 +183,20 @@ impl Parameter {
         let [default, example] =
             [&self.default, &self.example].map(|text| text.as_ref().map(|Text(text)| &**text));
         let about = self.description.as_ref().map(|text| format!("\n{text}")).unwrap_or_default();
-        match (passed.or(default), given) {
-            (Some(value), _) if shape.is_match(value) => Ok(Some(value.into())),
+        let invalid = |rule: &str| Error::Invalid(format!("parameter {name} must {rule}{about}"));
+        let plain = |value: &str| match self.unit {
+            Some(Unit::Bytes) => bytes(value)
+                .ok_or_else(|| invalid("be a number of bytes, such as 8Gi, 500M or 8589934592")),
+            None => Ok(value.to_owned()),
+        };
+        match (passed.or(default).map(plain).transpose()?, given) {
+            (Some(value), _) if shape.is_match(&value) => Ok(Some(value)),
             (Some(_), _) => {
-                let shape = self.pattern.as_deref().unwrap_or("one line");
-                Err(Error::Invalid(format!("parameter {name} must match {shape}{about}")))
+                Err(invalid(&format!("match {}", self.pattern.as_deref().unwrap_or("one line"))))
             }
-            (None, Given::Examples) => Ok(Some(example.unwrap_or("example").into())),
+            (None, Given::Examples) => {
+                plain(example.unwrap_or(self.unit.map_or("example", |_| "1"))).map(Some)
+            }
             (None, _) if self.optional => Ok(None),
             (None, _) => Err(Error::Invalid(format!(
                 "this change needs --param {name}={}{about}",
@@ -144,8 +206,17 @@ impl Parameter {
     }
 }
 
-fn fill_edits(edits: &[EditFile], scope: &str, lookup: Lookup) -> Result<Vec<EditFile>, Error> {
-    let filled = under("edits", fill(json!(edits), scope, lookup))?.unwrap_or_default();
+/// To Kubernetes `500m` is half a byte, which nobody means.
+fn bytes(text: &str) -> Option<String> {
+    let thousandths = quantity(text).filter(|_| !text.ends_with('m'))?;
+    i64::try_from(thousandths.div_ceil(1000)).ok().map(|bytes| bytes.to_string())
+}
+
+fn fill_part<T>(part: &T, scope: &str, lookup: Lookup) -> Result<T, Error>
+where
+    T: Serialize + DeserializeOwned,
+{
+    let filled = fill(json!(part), scope, lookup)?.unwrap_or_default();
     serde_json::from_value(filled).map_err(|error| Error::Invalid(error.to_string()))
 }
 

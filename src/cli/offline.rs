@@ -11,7 +11,7 @@ use super::output::{Report, paint_diff, stdout_has_colour, tell};
 use crate::cause;
 use crate::change::{Edit, NodeValues};
 use crate::manifest::{self, Pod};
-use crate::plan::diff;
+use crate::plan::{self, Current, Resolved, diff};
 
 pub fn edit(change: &ChangeArgs, node: &NodeArgs, path: &Path) -> Result<Report, Failure> {
     let (name, before, after) = edited(change, node, path)?;
@@ -55,9 +55,9 @@ fn edited(
         let exit = if error.is_refusal() { Exit::Refused } else { Exit::Usage };
         Failure::new(exit, format!("{}: {}", label(path).display(), cause::chain(&error)))
     };
-    let pod = Pod::parse(&before).map_err(blame)?;
     let mut after = before.clone();
     for pass in change.passes() {
+        let pod = Pod::parse(&after).map_err(blame)?;
         let (pass, elsewhere) =
             pass.change.narrowed(|component| pod.container(component).is_some());
         for component in elsewhere {
@@ -65,20 +65,14 @@ fn edited(
                 "note: the edit of {component} is not for this manifest, and is left out\n"
             ));
         }
-        let edits = pass
-            .on(&node)
-            .map_err(|error| match error {
-                error if error.lacks_node_value() => Failure::new(
-                    Exit::Usage,
-                    format!("{error}\nPass --node-name or --node-address."),
-                ),
-                error => Failure::input(error),
-            })?
-            .edits;
+        let resolved = Current::Pods(vec![&pod], &node).resolve(&pass);
+        let Resolved { edits, kept, .. } =
+            resolved.and_then(Resolved::unless_refused).map_err(unresolved)?;
         after = manifest::edit(&after, &edits).map_err(blame)?;
         edits
             .iter()
             .flat_map(|edit| notes(&pod, edit))
+            .chain(kept)
             .for_each(|note| tell(&format!("note: {note}\n")));
     }
     if let Some(range) = &change.when.kubernetes {
@@ -88,6 +82,16 @@ fn edited(
         ));
     }
     Ok((change.name, before, after))
+}
+
+fn unresolved(error: plan::Error) -> Failure {
+    match error {
+        plan::Error::Change(error) if error.lacks_node_value() => {
+            Failure::new(Exit::Usage, format!("{error}\nPass --node-name or --node-address."))
+        }
+        plan::Error::Change(error) => Failure::input(error),
+        error => Failure::new(Exit::Refused, error.to_string()),
+    }
 }
 
 /// What the manifest alone does not show.

@@ -33,10 +33,10 @@ pub fn recipes(name: Option<&str>) -> Result<Report, Failure> {
 
 fn describe(file: &ChangeFile) -> Value {
     let parameter = |(name, parameter): (&String, &Parameter)| {
-        let Parameter { description, default, optional, pattern, example } = parameter;
+        let Parameter { description, default, optional, pattern, example, unit } = parameter;
         json!({
             "name": name, "description": description, "required": default.is_none() && !optional,
-            "default": default, "pattern": pattern, "example": example,
+            "default": default, "pattern": pattern, "example": example, "unit": unit,
         })
     };
     json!({

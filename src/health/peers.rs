@@ -16,7 +16,7 @@ use crate::cluster::etcd::{Etcd, Member};
 use crate::cluster::network;
 use crate::cluster::records::{Board, Proof};
 use crate::host::detect;
-use crate::plan::own_flags;
+use crate::plan::{Current, Resolved, own_flags};
 use crate::profile::Profile;
 
 /// A live leader renews every two seconds.
@@ -105,13 +105,13 @@ impl<'a> Survey<'a> {
         let mut lacking = Vec::new();
         for (peer, _) in &self.peers {
             let proven = |proof: &Proof| proof.changes.contains(pseudonym);
-            let on_peer = |mirror: &Mirror| {
-                change.on(&NodeValues {
-                    name: Some(mirror.node.clone()),
-                    address: Some(peer.address),
-                })
-            };
             let mirrors = self.mirrors_of(peer).await.unwrap_or_default();
+            let on_peer = |mirror: &Mirror| {
+                let node =
+                    NodeValues { name: Some(mirror.node.clone()), address: Some(peer.address) };
+                let pods = mirrors.iter().map(|mirror| &mirror.pod).collect();
+                Current::Pods(pods, &node).resolve(change).and_then(Resolved::unless_refused)
+            };
             let edits = mirrors.first().and_then(|mirror| on_peer(mirror).ok()).map(|c| c.edits);
             let shows = |edit: &Edit| {
                 let container = mirrors.iter().find_map(|m| m.pod.container(edit.component));

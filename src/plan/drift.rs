@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
-use super::{Entry, Facts};
+use super::{Current, Entry, Facts, Resolved};
 use crate::cause;
 use crate::change::flags::APPENDING;
 use crate::change::{Body, Change, Component, Edit, Setting};
@@ -60,15 +60,14 @@ fn one(change: &Change, facts: &Facts, later: &mut BTreeSet<Subject>) -> Drift {
         (_, Ok(Err(reason))) => return verdict(Standing::Retired, vec![reason]),
         _ => {}
     }
-    let decided = change.on(&facts.node).map_err(Into::into).and_then(|change| {
-        let edits = change
-            .edits
-            .iter()
-            .filter(|edit| !(edit.if_present && facts.surely_lacks(edit.component)));
-        edits.map(|edit| decided(edit, facts)).collect::<Result<Vec<_>, _>>()
+    let decided = Current::Master(facts).resolve(change).and_then(|resolved| {
+        let Resolved { mut edits, refusals, .. } = resolved;
+        edits.retain(|edit| !(edit.if_present && facts.surely_lacks(edit.component)));
+        let decided = edits.iter().map(|edit| decided(edit, facts));
+        Ok((decided.collect::<Result<Vec<_>, _>>()?.concat(), refusals))
     });
-    let decided = match decided {
-        Ok(decided) => decided.concat(),
+    let (decided, refusals) = match decided {
+        Ok(found) => found,
         Err(error) => return verdict(Standing::Unknown, vec![cause::chain(&error)]),
     };
     let (overridden, own): (Vec<_>, Vec<_>) = decided
@@ -76,7 +75,7 @@ fn one(change: &Change, facts: &Facts, later: &mut BTreeSet<Subject>) -> Drift {
         .partition(|(subject, _)| later.iter().any(|other| subject.overlaps(other)));
     let (subjects, lost): (Vec<_>, Vec<_>) = own.into_iter().unzip();
     later.extend(subjects);
-    let lost: Vec<_> = lost.into_iter().flatten().collect();
+    let lost: Vec<_> = lost.into_iter().flatten().chain(refusals).collect();
     let state = if lost.is_empty() { Standing::Holds } else { Standing::Drifted };
     Drift { overridden: overridden.iter().any(|(_, lost)| lost.is_some()), ..verdict(state, lost) }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use indexmap::IndexSet;
 use serde_json::{Value, json};
 
-use super::{Error, Facts, mask};
+use super::{Current, Error, Facts, mask};
 use crate::change::flags::{APPENDING, FEATURE_GATES};
 use crate::change::{Change, Component, Field, Setting};
 use crate::manifest::{self, Pod};
@@ -17,7 +17,7 @@ impl Export {
     pub fn new(changes: &[&Change], facts: &Facts) -> Result<Self, Error> {
         let (mut pods, mut texts) = (BTreeMap::new(), BTreeMap::new());
         for change in changes {
-            for edit in change.on(&facts.node)?.edits {
+            for edit in Current::Master(facts).resolve(change)?.edits {
                 if edit.if_present && facts.surely_lacks(edit.component) {
                     continue;
                 }

@@ -1,6 +1,7 @@
 //! Planning: a goal, a profile and facts about the host become the edits to make, what they
 //! disrupt, and what the processes must show afterwards. It sees the host only through `Facts`.
 
+mod conditions;
 pub mod diff;
 mod drafts;
 pub mod drift;
@@ -26,6 +27,7 @@ use serde::{Deserialize, Serialize};
 use crate::change::{self, Change, Component, Flags, Setting};
 use crate::manifest::{self, Pod};
 use crate::profile::Profile;
+pub use conditions::{Current, Resolved};
 use drafts::Drafts;
 pub use facts::{Appended, Facts, Running, Source};
 pub use passes::passes;
@@ -48,6 +50,13 @@ pub enum Error {
     Shadowed { component: Component, first: PathBuf, second: PathBuf },
     #[error("{origin} sets {setting} for {component} and wins over the template; change it there")]
     Overridden { component: Component, setting: Setting, origin: String },
+    #[error("{}", .0.join("\n"))]
+    Refused(Vec<String>),
+    #[error(
+        "the change depends on --{flag} of {component}, for which the manifest has only a \
+         placeholder; give the parameter that sets it, or plan on a master where it runs"
+    )]
+    Undecided { component: Component, flag: String },
     #[error("cannot edit {}", .path.display())]
     Edit { path: PathBuf, source: manifest::Error },
     #[error("cannot write {}: {reason}", .path.display())]
@@ -178,11 +187,13 @@ pub fn apply(change: &Change, profile: &Profile, facts: &Facts) -> Result<Plan, 
             version.map_err(|why| Error::NoVersion { name: name(), reason: why.clone() })?;
         change.when.check(version).map_err(|reason| Error::When { name: name(), reason })?;
     }
-    let mut edits = change.on(&facts.node)?.edits;
+    let resolved = Current::Master(facts).resolve(change)?;
+    let Resolved { mut edits, kept, .. } = resolved.unless_refused()?;
     let mut drafts = Drafts::new(facts, profile);
+    drafts.hints = kept;
     let passed_over = |edit: &change::Edit| edit.if_present && facts.surely_lacks(edit.component);
     // A change that is all passed over is refused for its first component.
-    if !edits.iter().all(passed_over) {
+    if !change.edits.iter().all(passed_over) {
         let skipped = edits.extract_if(.., |edit| passed_over(edit)).map(|edit| edit.component);
         drafts
             .hints

@@ -1,5 +1,6 @@
 mod drift;
 mod passes;
+mod recipes;
 mod side;
 
 use std::time::Duration;

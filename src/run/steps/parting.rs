@@ -19,7 +19,7 @@ use crate::host::detect;
 use crate::list;
 use crate::manifest;
 use crate::plan::mask::mask;
-use crate::plan::own_flags;
+use crate::plan::{Current, Resolved, own_flags};
 use crate::run::event::{Cause, Direction, Event, Fault, Step};
 use crate::run::goal::Goal;
 use crate::run::journal::Run;
@@ -206,7 +206,9 @@ impl Live<'_> {
             let Goal::Apply(change) = goal else { return false };
             let stands = standing.get(&change.digest()) == Some(&true);
             let holds = |edit: &Edit| shows(edit) && (stands || edit.is_only_arguments());
-            change.on(&self.master.values(&node)).is_ok_and(|change| change.edits.iter().all(holds))
+            let pods = node.live.sources.iter().map(|source| &source.pod).collect();
+            let resolved = Current::Pods(pods, &self.master.values(&node)).resolve(change);
+            resolved.and_then(Resolved::unless_refused).is_ok_and(|r| r.edits.iter().all(holds))
         };
         let goals = runs.iter().map(|run| &run.start.goal);
         goals.filter(in_effect).map(|goal| ledger.key.pseudonym(&goal.identity())).collect()

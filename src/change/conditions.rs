@@ -1,0 +1,147 @@
+//! An edit's `if`, `unless` and `refuse`. What they ask of parameters is settled when a change is
+//! read. What they ask of a master stays in the change, for planning to settle there.
+
+use std::collections::BTreeMap;
+
+use regex_lite::Regex;
+use serde_json::{Value, json};
+
+use super::compile::{each, under};
+use super::file::{ConditionFile, EditFile, Text};
+use super::{Change, Component, Edit, Error, rules};
+
+/// Whether the user gave `NAME`, or `NAME=VALUE`.
+pub type WasGiven<'a> = &'a dyn Fn(&str) -> Result<bool, Error>;
+
+/// What a condition asks of a flag's value.
+pub struct ValueTest {
+    matches: Option<Regex>,
+    other_than: Option<Regex>,
+    at_least: Option<i64>,
+}
+
+impl ValueTest {
+    pub fn takes_any(&self) -> bool {
+        self.matches.is_none() && self.other_than.is_none() && self.at_least.is_none()
+    }
+
+    pub fn passes(&self, value: &str) -> bool {
+        self.matches.as_ref().is_none_or(|shape| shape.is_match(value))
+            && self.other_than.as_ref().is_none_or(|shape| !shape.is_match(value))
+            && self.at_least.is_none_or(|least| value.parse().is_ok_and(|n: i64| n >= least))
+    }
+}
+
+/// A regular expression for the whole of a value.
+pub fn whole(pattern: &str) -> Result<Regex, Error> {
+    Regex::new(&format!("^(?:{pattern})$"))
+        .map_err(|error| Error::Invalid(format!("not a regular expression: {error}")))
+}
+
+impl ConditionFile {
+    pub fn value_test(&self) -> Result<ValueTest, Error> {
+        let shape = |text: &Option<Text>| text.as_ref().map(|Text(text)| whole(text)).transpose();
+        let number = |Text(text): &Text| {
+            text.parse().map_err(|_| Error::malformed("number", text, "write a whole number"))
+        };
+        Ok(ValueTest {
+            matches: under("matches", shape(&self.matches))?,
+            other_than: under("otherThan", shape(&self.other_than))?,
+            at_least: under("atLeast", self.at_least.as_ref().map(number).transpose())?,
+        })
+    }
+
+    fn asks_of_master(&self) -> bool {
+        !self.flags.is_empty() || self.file.is_some()
+    }
+
+    fn check(&self) -> Result<(), Error> {
+        each("flags", self.flags.iter().enumerate(), |_, name| rules::flag(name).map(drop))?;
+        under("file", self.file.as_deref().map(rules::path).transpose())?;
+        self.value_test().map(drop)
+    }
+
+    fn parameters_allow(&self, was_given: WasGiven) -> Result<bool, Error> {
+        let compares = [&self.matches, &self.other_than, &self.at_least].map(Option::is_some);
+        if self.flags.is_empty() && compares.contains(&true) {
+            return Err(Error::Invalid("matches, otherThan and atLeast go with `flags`".into()));
+        } else if *self == Self::default() {
+            return Err(Error::Invalid("a condition takes flags, file, given or notGiven".into()));
+        }
+        let given = under("given", self.given.as_deref().map(was_given).transpose())?;
+        let not_given = under("notGiven", self.not_given.as_deref().map(was_given).transpose())?;
+        Ok(given != Some(false) && not_given != Some(true))
+    }
+}
+
+impl EditFile {
+    pub fn is_conditional(&self) -> bool {
+        !self.only_if.is_empty() || !self.unless.is_empty() || self.refuse.is_some()
+    }
+
+    /// Drops the conditions that the parameters decide. An edit that they rule out leaves an empty
+    /// one behind, so that errors in later edits still find their line.
+    pub(super) fn settle(&mut self, was_given: WasGiven) -> Result<(), Error> {
+        let possible = |key, conditions: &[ConditionFile]| {
+            let mut possible = Vec::new();
+            each(key, conditions.iter().enumerate(), |_, condition| {
+                possible.extend(condition.parameters_allow(was_given)?.then(|| condition.clone()));
+                Ok(())
+            })?;
+            Ok::<_, Error>(possible)
+        };
+        let (only_if, unless) = (possible("if", &self.only_if)?, possible("unless", &self.unless)?);
+        let impossible = only_if.is_empty() && !self.only_if.is_empty();
+        (self.only_if, self.unless) = (only_if, unless);
+        if impossible || self.is_ruled_out() {
+            *self = Self { unless: vec![ConditionFile::default()], ..Self::new(self.component) };
+        } else if !self.only_if.iter().all(ConditionFile::asks_of_master) {
+            self.only_if.clear();
+        }
+        Ok(())
+    }
+
+    pub(super) fn is_ruled_out(&self) -> bool {
+        !self.unless.iter().all(ConditionFile::asks_of_master)
+    }
+
+    pub(super) fn check_conditions(&self) -> Result<(), Error> {
+        each("if", self.only_if.iter().enumerate(), |_, condition| condition.check())?;
+        each("unless", self.unless.iter().enumerate(), |_, condition| condition.check())?;
+        let Some(reason) = &self.refuse else { return Ok(()) };
+        if !Edit::merge([self])?.iter().all(|edit| edit.effects().is_empty()) {
+            let message = "an edit that refuses can change nothing; make it two edits";
+            return under("refuse", Err(Error::Invalid(message.into())));
+        }
+        under("refuse", rules::one_line("reason", reason.trim_end()).map(drop))
+    }
+}
+
+impl Edit {
+    /// One for each component, whatever their conditions say.
+    pub fn merge<'a>(files: impl IntoIterator<Item = &'a EditFile>) -> Result<Vec<Edit>, Error> {
+        let mut edits = BTreeMap::<Component, Edit>::new();
+        for file in files {
+            let fresh = || Edit { if_present: true, ..Edit::new(file.component, [].into()) };
+            edits.entry(file.component).or_insert_with(fresh).add(file)?;
+        }
+        Ok(edits.into_values().collect())
+    }
+}
+
+impl Change {
+    /// The edits one by one, with their conditions.
+    pub fn written_edits(&self) -> &[EditFile] {
+        &self.written.edits
+    }
+
+    /// For the digest: one item for each conditional edit, and so none for a change that has none.
+    pub(super) fn conditional_effects(&self) -> impl Iterator<Item = Value> {
+        self.written.edits.iter().filter(|file| file.is_conditional()).map(|file| {
+            let edits = Edit::merge([file]).unwrap_or_default();
+            let effects = edits.iter().flat_map(Edit::effects).map(|effect| effect.to_string());
+            let effects = std::collections::BTreeSet::from_iter(effects);
+            json!([file.component, "if", file.only_if, file.unless, file.refuse, effects])
+        })
+    }
+}

@@ -1,0 +1,203 @@
+//! Which of a change's edits are made on one master, given what is set there.
+
+use std::path::Path;
+
+use super::{Error, Facts, mask};
+use crate::change::file::{ConditionFile, EditFile, SideFileFile, VolumeFile};
+use crate::change::{Change, Component, Edit, Flags, NodeValues};
+use crate::manifest::{self, Pod, etcd_variable, has_placeholder};
+
+/// What conditions are judged by.
+pub enum Current<'a> {
+    Master(&'a Facts),
+    /// With no processes and no files to look at.
+    Pods(Vec<&'a Pod>, &'a NodeValues),
+}
+
+#[derive(Debug, Default)]
+pub struct Resolved {
+    pub edits: Vec<Edit>,
+    /// What stays as it is, and why.
+    pub kept: Vec<String>,
+    pub refusals: Vec<String>,
+}
+
+impl Resolved {
+    pub fn unless_refused(self) -> Result<Self, Error> {
+        if self.refusals.is_empty() { Ok(self) } else { Err(Error::Refused(self.refusals)) }
+    }
+}
+
+impl Current<'_> {
+    pub fn resolve(&self, change: &Change) -> Result<Resolved, Error> {
+        let change = change.on(match self {
+            Self::Master(facts) => &facts.node,
+            Self::Pods(_, node) => node,
+        })?;
+        let (mut resolved, mut made) = (Resolved::default(), Vec::new());
+        for file in change.written_edits() {
+            let first_met = |conditions| self.first_met(file.component, conditions);
+            if !file.only_if.is_empty() && first_met(&file.only_if)?.is_none() {
+                continue;
+            }
+            match (first_met(&file.unless)?, &file.refuse) {
+                (None, Some(reason)) => resolved.refusals.push(reason.trim_end().into()),
+                (Some(_), Some(_)) => {}
+                (None, None) if file.unless.is_empty() => made.push(file.clone()),
+                (None, None) => made.push(self.sparing_files(file.clone(), &mut resolved.kept)),
+                (Some((condition, found)), None) => {
+                    let edit = Edit::merge([file])?.remove(0);
+                    match self.as_made_before(file, &edit) {
+                        Some(file) => made.push(self.sparing_files(file, &mut resolved.kept)),
+                        None => resolved.kept.push(left_out(&edit, condition, &found)),
+                    }
+                }
+            }
+        }
+        resolved.edits = Edit::merge(&made)?;
+        Ok(resolved)
+    }
+
+    /// The condition, and what was found that meets it.
+    fn first_met<'c>(
+        &self,
+        component: Component,
+        conditions: &'c [ConditionFile],
+    ) -> Result<Option<(&'c ConditionFile, String)>, Error> {
+        for condition in conditions {
+            let flag = self.flag_that_passes(component, condition)?;
+            let file = condition.file.as_deref().and_then(|pattern| self.file_like(pattern));
+            if flag.is_some() != condition.flags.is_empty()
+                && file.is_some() == condition.file.is_some()
+            {
+                return Ok(flag.or(file).map(|found| (condition, found)));
+            }
+        }
+        Ok(None)
+    }
+
+    fn flag_that_passes(
+        &self,
+        component: Component,
+        condition: &ConditionFile,
+    ) -> Result<Option<String>, Error> {
+        let test = condition.value_test()?;
+        for flag in condition.flags.iter().map(|flag| flag.trim_start_matches('-')) {
+            let Some(value) = self.value(component, flag) else { continue };
+            if has_placeholder(&value) && !test.takes_any() {
+                return Err(Error::Undecided { component, flag: flag.into() });
+            } else if test.passes(&value) {
+                let value = mask::values(&format!("--{flag}"), &[value]);
+                return Ok(Some(format!("{component} has --{flag}={value}")));
+            }
+        }
+        Ok(None)
+    }
+
+    fn file_like(&self, pattern: &str) -> Option<String> {
+        let Self::Master(facts) = self else { return None };
+        let folder = Path::new(pattern.trim_end_matches('/')).parent()?;
+        let fits = |path: &&std::path::PathBuf| match pattern.strip_suffix('*') {
+            Some(start) => path.to_string_lossy().starts_with(start),
+            None => *path == Path::new(pattern),
+        };
+        let children = facts.disk.children(folder);
+        children.iter().filter(fits).min().map(|path| format!("{} exists", path.display()))
+    }
+
+    fn pod(&self, component: Component) -> Option<&Pod> {
+        match self {
+            Self::Master(facts) => facts.source(component).ok().map(|source| &source.pod),
+            Self::Pods(pods, _) => pods.iter().copied().find(|p| p.container(component).is_some()),
+        }
+    }
+
+    /// The value that is in force, wherever it is set. An empty one is none.
+    fn value(&self, component: Component, flag: &str) -> Option<String> {
+        let of = |flags: &Flags| {
+            let values: Vec<_> = flags.effective(flag).iter().map(|f| f.value.as_str()).collect();
+            Some(values.join(",")).filter(|value| !value.is_empty())
+        };
+        let (pod, is_etcd) = (self.pod(component)?, component == Component::Etcd);
+        let variable = pod.etcd_setting(flag).filter(|_| is_etcd);
+        let Self::Master(facts) = self else { return of(&pod.flags(component)).or(variable) };
+
+        let process = facts.processes(component).min_by_key(|process| process.age);
+        let inherited = process.and_then(|process| process.environment.get(&etcd_variable(flag)));
+        let inherited = inherited.filter(|value| is_etcd && !value.is_empty()).cloned();
+        let written = of(&facts.flags(pod, component)).or(variable).or(inherited.clone())?;
+        let rendered = facts.live.iter().find(|pod| pod.container(component).is_some());
+        match (has_placeholder(&written), process, rendered) {
+            (true, Some(process), _) => of(&Flags::parse(&process.args)).or(inherited),
+            (true, None, Some(rendered)) if !is_etcd => of(&rendered.flags(component)),
+            _ => Some(written),
+        }
+    }
+
+    /// An edit often meets its own `unless` once it has been made. It must go on counting then, or
+    /// nobody would notice a lost mount, and an export would lack it. So where its flags are as it
+    /// says, it may still add the volumes and files that are missing, and alter nothing.
+    fn as_made_before(&self, file: &EditFile, edit: &Edit) -> Option<EditFile> {
+        let pod = self.pod(edit.component)?;
+        let container = pod.container(edit.component)?;
+        let but_volumes = Edit { volumes: [].into(), ..edit.clone() };
+        if edit.arguments().next().is_none()
+            || edit.restart
+            || !edit.arguments_hold(&pod.flags(edit.component))
+            || !manifest::fields_hold(pod, &but_volumes)
+        {
+            return None;
+        }
+        let volume = |volume: &VolumeFile| {
+            let host = Path::new(volume.host_path.as_deref()?);
+            let at = volume.mount_path.as_ref().or(volume.host_path.as_ref())?;
+            let is_below = |mount: &manifest::Mount| Path::new(&mount.mount_path).starts_with(at);
+            let Some((mount, rest)) = container.mount_over(at) else {
+                return (!container.mounts.iter().any(is_below)).then(|| volume.clone());
+            };
+            let same = mount.name == volume.name
+                && rest.as_os_str().is_empty()
+                && pod.host_path(container, at)? == host;
+            same.then(|| VolumeFile { read_only: None, path_type: None, ..volume.clone() })
+        };
+        let volumes = file.volumes.iter().map(volume).collect::<Option<_>>()?;
+        let missing = |side: &&SideFileFile| !side.directory || self.look(side).is_none();
+        let files = file.files.iter().filter(missing).cloned().collect();
+        Some(EditFile { volumes, files, ..file.clone() })
+    }
+
+    /// A file with other content is somebody's, even if no flag names it now.
+    fn sparing_files(&self, mut file: EditFile, kept: &mut Vec<String>) -> EditFile {
+        let parameter = file.unless.iter().find_map(|condition| condition.not_given.as_deref());
+        file.files.retain(|side| {
+            let found = self.look(side).and_then(|entry| entry.content);
+            let spared = found.is_some() && found != side.content.clone().map(String::into_bytes);
+            kept.extend(spared.then(|| {
+                format!("{} exists, and stays as it is{}", side.path, how_to_set(parameter))
+            }));
+            !spared
+        });
+        file
+    }
+
+    /// What cannot be read is left for planning to refuse.
+    fn look(&self, side: &SideFileFile) -> Option<super::Entry> {
+        let Self::Master(Facts { disk, .. }) = self else { return None };
+        disk.look(&disk.place(Path::new(&side.path)).ok()?).ok()?
+    }
+}
+
+fn left_out(edit: &Edit, condition: &ConditionFile, found: &str) -> String {
+    let flags = indexmap::IndexSet::<_>::from_iter(edit.settings.keys().filter_map(|s| s.flag()));
+    let flags: Vec<_> = flags.iter().map(|flag| format!("--{flag}")).collect();
+    let advice = how_to_set(condition.not_given.as_deref());
+    match &flags[..] {
+        [] => format!("{found}, so an edit is left out{advice}"),
+        [flag] if found.contains(&format!(" {flag}=")) => format!("{found}, which stays{advice}"),
+        _ => format!("{found}, so the edit of {} is left out{advice}", flags.join(", ")),
+    }
+}
+
+fn how_to_set(parameter: Option<&str>) -> String {
+    parameter.map(|name| format!("; to change that, give --param {name}=VALUE")).unwrap_or_default()
+}
