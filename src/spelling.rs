@@ -1,14 +1,17 @@
 //! Finding the word that somebody meant.
 
+/// Distance is quadratic, and nothing this long is a slip of the fingers.
+const LONGEST: usize = 128;
+
 /// The known word that `word` is most likely a mistyping of.
 pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    // Distance is quadratic, and nothing this long is a slip of the fingers.
-    if word.len() > 128 {
+    if word.len() > LONGEST {
         return None;
     }
     let word = word.to_lowercase();
     known
         .into_iter()
+        .filter(|candidate| candidate.len() <= LONGEST)
         .filter_map(|candidate| {
             let lower = candidate.to_lowercase();
             let distance = strsim::damerau_levenshtein(&word, &lower);
@@ -19,10 +22,101 @@ pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Opti
         .map(|(_, candidate)| candidate)
 }
 
+/// Whether `typed` is `name` but for a slip of the fingers. This is far stricter than `nearest`,
+/// since real names come in families: `etcd-cafile` and `etcd-keyfile`, or `etcd-1` and `etcd-2`.
+pub fn is_slip(typed: &str, name: &str) -> bool {
+    let digits = |text: &str| text.replace(|c: char| !c.is_ascii_digit(), "");
+    let longer = typed.len().max(name.len());
+    if typed == name || longer > LONGEST || digits(typed) != digits(name) {
+        return false;
+    }
+    let (mut a, mut b) = (&words(typed)[..], &words(name)[..]);
+    while a.first().is_some_and(|word| Some(word) == b.first()) {
+        (a, b) = (&a[1..], &b[1..]);
+    }
+    while a.last().is_some_and(|word| Some(word) == b.last()) {
+        (a, b) = (&a[..a.len() - 1], &b[..b.len() - 1]);
+    }
+    let (a, b) = (a.concat(), b.concat());
+    a == b || !are_opposites(&a, &b) && are_close(&a, &b)
+}
+
+/// In lower case, from a name in any of `a-b`, `A_B` and `aB`.
+fn words(name: &str) -> Vec<String> {
+    let letters: Vec<_> = name.chars().collect();
+    let runs = letters.split(|c| !c.is_alphanumeric());
+    let words = runs.flat_map(|run| run.chunk_by(|a, b| !(a.is_lowercase() && b.is_uppercase())));
+    words.map(|word| String::from_iter(word).to_lowercase()).collect()
+}
+
+fn are_opposites(a: &str, b: &str) -> bool {
+    let root = |word| ["un", "in", "ex"].iter().find_map(|prefix| str::strip_prefix(word, prefix));
+    root(a).unwrap_or(a) == root(b).unwrap_or(b)
+        || matches!((a.min(b), a.max(b)), ("http", "https") | ("abac", "rbac"))
+}
+
+fn are_close(a: &str, b: &str) -> bool {
+    let letters = |word: &str| word.chars().filter(|c| c.is_alphabetic()).count();
+    let stem = |word| ["ing", "ion", "e"].iter().find_map(|end| str::strip_suffix(word, end));
+    let slips = match letters(a).max(letters(b)) {
+        ..3 => return false,
+        3..6 => 1,
+        _ => 2,
+    };
+    strsim::osa_distance(a, b) <= slips || stem(a).unwrap_or(a) == stem(b).unwrap_or(b)
+}
+
 /// Says that `word` is not a known `what`, with the likely one and all the others.
 pub fn unknown(what: &str, word: &str, known: &[&str]) -> String {
     let hint = nearest(word, known.iter().copied())
         .map(|near| format!("; did you mean `{near}`?"))
         .unwrap_or_default();
     format!("unknown {what} `{}`{hint} (known: {})", word.escape_debug(), known.join(", "))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slip_of_the_fingers_is_one() {
+        for (typed, name) in [
+            ("profilng", "profiling"),
+            ("profile", "profiling"),
+            ("event-tll", "event-ttl"),
+            ("audit-log-max-age", "audit-log-maxage"),
+            ("authorisation-mode", "authorization-mode"),
+            ("leader-election", "leader-elect"),
+            ("enable-admission-plugin", "enable-admission-plugins"),
+            ("noderestriction", "NodeRestriction"),
+            ("CronJobControlerV2", "CronJobControllerV2"),
+        ] {
+            assert!(is_slip(typed, name), "{typed}");
+        }
+    }
+
+    #[test]
+    fn real_names_of_one_family_are_no_slips_of_each_other() {
+        for (a, b) in [
+            ("tls-cert-file", "tls-private-key-file"),
+            ("audit-log-maxage", "audit-log-maxsize"),
+            ("etcd-cafile", "etcd-keyfile"),
+            ("insecure-port", "secure-port"),
+            ("tls-min-version", "tls-max-version"),
+            ("peer-crl-file", "peer-cert-file"),
+            ("concurrent-gc-syncs", "concurrent-rc-syncs"),
+            ("node-cidr-mask-size-ipv4", "node-cidr-mask-size-ipv6"),
+            ("webhook-cache-authorized-ttl", "webhook-cache-unauthorized-ttl"),
+            ("enable-admission-plugins", "disable-admission-plugins"),
+            ("etcd-servers", "etcd-servers-overrides"),
+            ("https://10.0.0.2:2379", "https://10.0.0.3:2379"),
+            ("https://etcd-a:2379", "https://etcd-b:2379"),
+            ("http://127.0.0.1:2379", "https://127.0.0.1:2379"),
+            ("InternalIP", "ExternalIP"),
+            ("ABAC", "RBAC"),
+            ("RS256", "ES256"),
+        ] {
+            assert!(!is_slip(a, b) && !is_slip(b, a), "{a}");
+        }
+    }
 }

@@ -1,8 +1,15 @@
 //! A component's arguments, read as the component reads them.
 
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+
 use super::Setting;
 
 pub const FEATURE_GATES: &str = "feature-gates";
+
+/// Plain ones, and a word processor's.
+pub const QUOTES: [char; 6] = ['"', '\'', '“', '”', '‘', '’'];
 
 /// Flags whose repeats add up, so that keeping only one would silently drop the others.
 pub const APPENDING: [&str; 28] = [
@@ -37,7 +44,11 @@ pub const APPENDING: [&str; 28] = [
 ];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Flags(Vec<Occurrence>);
+pub struct Flags {
+    all: Arc<[Occurrence]>,
+    /// By name, the places in `all`.
+    places: Arc<IndexMap<String, Vec<usize>>>,
+}
 
 /// One appearance of a flag among the arguments.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -69,7 +80,11 @@ impl Flags {
             };
             found.push(Occurrence { name: canonical(name), value: value.into(), index, two_items });
         }
-        Flags(found)
+        let mut places = IndexMap::<_, Vec<_>>::new();
+        for (place, flag) in found.iter().enumerate() {
+            places.entry(flag.name.clone()).or_default().push(place);
+        }
+        Flags { all: found.into(), places: places.into() }
     }
 
     /// A flag's values in order, or an entry's effective value. Empty when it is absent.
@@ -103,23 +118,25 @@ impl Flags {
 
     /// Each flag's name once, in order of first appearance.
     pub fn names(&self) -> impl Iterator<Item = &str> {
-        let mut seen = std::collections::HashSet::new();
-        self.0.iter().map(|flag| flag.name.as_str()).filter(move |name| seen.insert(*name))
+        self.places.keys().map(String::as_str)
     }
 
     pub fn all(&self) -> &[Occurrence] {
-        &self.0
+        &self.all
     }
 
     pub fn named<'a>(&'a self, name: &str) -> impl Iterator<Item = &'a Occurrence> + use<'a> {
-        let name = canonical(name);
-        self.0.iter().filter(move |flag| flag.name == name)
+        self.places.get(&canonical(name)).into_iter().flatten().map(|place| &self.all[*place])
     }
 }
 
 /// Whether `word`, after a flag with no `=`, is that flag's value rather than another flag.
 pub fn is_value(word: &str) -> bool {
-    word.strip_prefix('-').is_none_or(|rest| rest.chars().next().is_none_or(|c| c.is_ascii_digit()))
+    let bare = word.trim_start().trim_start_matches(QUOTES);
+    let is_mistyped_flag = bare.starts_with(is_typographic_dash) || bare.starts_with("--");
+    let rest = word.strip_prefix('-');
+    !is_mistyped_flag
+        && rest.is_none_or(|rest| rest.chars().next().is_none_or(|c| c.is_ascii_digit()))
 }
 
 impl Occurrence {
@@ -152,7 +169,7 @@ pub fn is_typographic_dash(c: char) -> bool {
 /// Where further flags start within what should be one argument.
 pub fn joined_flags(word: &str) -> impl Iterator<Item = usize> {
     word.match_indices("--").map(|(at, _)| at).filter(|at| {
-        word[..*at].trim_end_matches(['"', '\'']).ends_with(char::is_whitespace)
+        word[..*at].trim_end_matches(QUOTES).ends_with(char::is_whitespace)
             && word[at + 2..].starts_with(|c: char| c.is_ascii_lowercase())
     })
 }

@@ -2,15 +2,15 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use super::{is_placeholder, lists};
+use super::{is_placeholder, lists, typos};
 use crate::change::flags::{APPENDING, Occurrence, go_bool, is_value};
 use crate::change::{Edit, Flags, Setting};
 
-/// Indices count from the component's first argument, in the list as the earlier steps left it.
+/// Indices count from the component's first argument, before any step.
 #[derive(Debug)]
 pub enum Step {
     Replace(usize, String),
-    Insert(usize, String),
+    Insert(usize, Vec<String>),
     Remove(usize),
 }
 
@@ -21,8 +21,11 @@ pub struct Refusal {
 
 /// The steps after which `edit` holds; none if it already does.
 pub fn plan(arguments: &[String], edit: &Edit) -> Result<Vec<Step>, Refusal> {
-    let flags = Flags::parse(arguments);
-    let mut line = Line { arguments, changed: BTreeMap::new(), added: BTreeMap::new() };
+    let sound = typos::repaired(arguments, edit)?;
+    let flags = Flags::parse(&sound);
+    let repairs = (0..sound.len()).filter(|index| sound[*index] != arguments[*index]);
+    let changed = repairs.map(|index| (index, Some(sound[index].clone()))).collect();
+    let mut line = Line { arguments: &sound, changed, added: BTreeMap::new() };
     let mut entries = BTreeMap::<_, Vec<_>>::new();
     for (setting, values) in edit.arguments() {
         let (current, value) = (flags.read(setting), values.first().map(String::as_str));
@@ -155,8 +158,7 @@ impl Line<'_> {
                 Some(word) => Step::Replace(index, word),
                 None => Step::Remove(index),
             }));
-            let added = (index..).zip(self.added.remove(&index).unwrap_or_default());
-            steps.extend(added.map(|(index, word)| Step::Insert(index, word)));
+            steps.extend(self.added.remove(&index).map(|words| Step::Insert(index, words)));
         }
         steps
     }

@@ -1,6 +1,6 @@
 //! Splices in a list or a mapping, in its own style. A member is an item, or a key with its value.
 //!
-//! Each method returns the whole new text, or `None` for a layout it does not know. None of them
+//! Each method returns its splices in order, or `None` for a layout it does not know. None of them
 //! is trusted: the result is read again.
 
 use std::ops::Range;
@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::house::House;
 use super::text::{
-    begins_line, column, dash_before, indentation, line_end, line_start, with_breaks_of,
+    Splice, begins_line, column, dash_before, indentation, line_end, line_start, with_breaks_of,
 };
 use crate::yaml::tree::{Kind, Node, Style};
 
@@ -27,8 +27,8 @@ struct OwnLine {
 }
 
 impl Collection<'_> {
-    pub fn replace(&self, index: usize, value: &Value) -> Option<String> {
-        let (key, old) = self.member(index)?;
+    pub fn replace(&self, index: usize, value: &Value) -> Option<Vec<Splice>> {
+        let (key, old) = self.node.member(index)?;
         let (span, flow) = (self.span(index)?, self.node.is_flow());
         if let (Some(style), Some(new)) = (old.style(), value.as_str())
             && !old.is_omitted(self.text)
@@ -38,29 +38,29 @@ impl Collection<'_> {
                 let header = &self.text[span.start..line_end(self.text, span.start)];
                 start = span.start + header.rfind(['|', '>']).filter(|_| !header.contains('#'))?;
             }
-            return self.spliced([(start..span.end, self.house.string(new, style, flow))]);
+            return self.splices([(start..span.end, self.house.string(new, style, flow))]);
         }
         let Some(key) = key.filter(|_| !flow) else {
             let start = old.span.start.min(span.end);
             let new = self.house.flow(value, flow, indentation(self.text, span.start));
-            return self.spliced([(start..span.end, new)]);
+            return self.splices([(start..span.end, new)]);
         };
         let old = self.after_colon(key)?..span.end;
         let new = self.house.under_key(value, column(self.text, span.start));
         if !new.starts_with('\n') {
-            return self.spliced([(old, new)]);
+            return self.splices([(old, new)]);
         }
         // A comment on the key's line stays on it.
         let end = line_end(self.text, span.end);
-        self.spliced([(old, String::new()), (end..end, new)])
+        self.splices([(old, String::new()), (end..end, new)])
     }
 
-    pub fn insert(&self, index: usize, key: Option<&str>, value: &Value) -> Option<String> {
+    pub fn insert(&self, index: usize, key: Option<&str>, value: &Value) -> Option<Vec<Splice>> {
         if self.node.is_flow() {
             return self.insert_in_flow(index, key, value);
         }
         let neighbour = index.saturating_sub(1);
-        let (span, (_, like)) = (self.span(neighbour)?, self.member(neighbour)?);
+        let (span, (_, like)) = (self.span(neighbour)?, self.node.member(neighbour)?);
         let at = column(self.text, span.start);
         let new = match key {
             Some(key) => {
@@ -76,23 +76,28 @@ impl Collection<'_> {
             }
         };
         if index == 0 {
-            return self.spliced([(span.start..span.start, format!("{new}\n{:at$}", ""))]);
+            return self.splices([(span.start..span.start, format!("{new}\n{:at$}", ""))]);
         }
         let mut end = line_end(self.text, span.end);
         if key.is_some() || value.is_object() {
             end = self.past_comments_of_member(end, at, key.is_some());
         }
-        self.spliced([(end..end, format!("\n{:at$}{new}", ""))])
+        self.splices([(end..end, format!("\n{:at$}{new}", ""))])
     }
 
-    fn insert_in_flow(&self, index: usize, key: Option<&str>, value: &Value) -> Option<String> {
+    fn insert_in_flow(
+        &self,
+        index: usize,
+        key: Option<&str>,
+        value: &Value,
+    ) -> Option<Vec<Splice>> {
         let member = |at: usize| {
             let key = key.map(|key| self.house.key(key, true) + ": ").unwrap_or_default();
             key + &self.house.flow(value, true, indentation(self.text, at))
         };
         if self.node.children.is_empty() {
             let at = self.node.span.start + 1;
-            return self.spliced([(at..at, member(at))]);
+            return self.splices([(at..at, member(at))]);
         }
         let neighbour = index.saturating_sub(1);
         let span = self.span(neighbour)?;
@@ -100,19 +105,19 @@ impl Collection<'_> {
         let own_line = self.own_line(neighbour);
         if index == 0 {
             let gap = own_line.map_or(" ".into(), |_| format!("\n{indent}"));
-            return self.spliced([(span.start..span.start, format!("{new},{gap}"))]);
+            return self.splices([(span.start..span.start, format!("{new},{gap}"))]);
         }
         let after = span.end..span.end;
         if let Some(OwnLine { comma }) = own_line {
             let (before, behind) = if comma { ("", ",") } else { (",", "") };
             let (end, line) = (line_end(self.text, span.end), format!("\n{indent}{new}{behind}"));
-            return self.spliced([(after, before.into()), (end..end, line)]);
+            return self.splices([(after, before.into()), (end..end, line)]);
         }
         let separator = self.gap_before(neighbour).map_or(", ", |gap| &self.text[gap]);
-        self.spliced([(after, separator.replace('\r', "") + &new)])
+        self.splices([(after, separator.replace('\r', "") + &new)])
     }
 
-    pub fn remove(&self, index: usize) -> Option<String> {
+    pub fn remove(&self, index: usize) -> Option<Vec<Splice>> {
         let span = self.span(index)?;
         let cut = |range: Range<usize>| (range, String::new());
         if !self.node.is_flow() {
@@ -120,56 +125,45 @@ impl Collection<'_> {
             if !begins_line(self.text, span.start) {
                 let next = self.span(index + 1)?.start;
                 let commented = self.text.get(line_end(self.text, span.end)..next)?.contains('#');
-                return self.spliced([cut(span.start..if commented { span.end } else { next })]);
+                return self.splices([cut(span.start..if commented { span.end } else { next })]);
             }
             let lines = cut(self.lines(span)?);
-            if index > 0 || self.member(1).is_some() {
-                return self.spliced([lines]);
+            if index > 0 || self.node.member(1).is_some() {
+                return self.splices([lines]);
             }
             // A key with nothing under it is null, and would leave nothing to add to later.
             let at = self.after_colon(self.key?)?;
             let empty = if self.node.is_mapping() { " {}" } else { " []" };
-            return self.spliced([(at..at, empty.into()), lines]);
+            return self.splices([(at..at, empty.into()), lines]);
         }
         if let Some(OwnLine { comma }) = self.own_line(index) {
             let lines = cut(self.lines(span)?);
             if comma || index == 0 {
-                return self.spliced([lines]);
+                return self.splices([lines]);
             }
             // JSON forbids the trailing comma that would be left.
             let at = self.comma_after(index - 1)?;
-            return self.spliced([cut(at..at + 1), lines]);
+            return self.splices([cut(at..at + 1), lines]);
         }
         let range = match (self.gap_before(index), self.gap_before(index + 1)) {
             (Some(before), _) => before.start..span.end,
             (None, Some(after)) => span.start..after.end,
             (None, None) => span.start..self.comma_after(index).map_or(span.end, |at| at + 1),
         };
-        self.spliced([cut(range)])
+        self.splices([cut(range)])
     }
 
-    /// The ranges must be in order and must not overlap.
-    fn spliced<const N: usize>(&self, splices: [(Range<usize>, String); N]) -> Option<String> {
-        let (mut text, mut done) = (String::new(), 0);
-        for (range, new) in splices {
+    fn splices<const N: usize>(&self, splices: [Splice; N]) -> Option<Vec<Splice>> {
+        let with_breaks = |(range, new): Splice| {
             self.text.get(range.clone())?;
-            text += self.text.get(done..range.start)?;
-            text += &with_breaks_of(self.text, range.start, &new);
-            done = range.end;
-        }
-        Some(text + &self.text[done..])
-    }
-
-    fn member(&self, index: usize) -> Option<(Option<&Node>, &Node)> {
-        match self.node.is_mapping() {
-            true => self.node.entries().nth(index).map(|(key, value)| (Some(key), value)),
-            false => self.node.children.get(index).map(|item| (None, item)),
-        }
+            Some((range.clone(), with_breaks_of(self.text, range.start, &new)))
+        };
+        splices.into_iter().map(with_breaks).collect()
     }
 
     /// From a member's key, dash or first byte to its last byte.
     fn span(&self, index: usize) -> Option<Range<usize>> {
-        let (key, value) = self.member(index)?;
+        let (key, value) = self.node.member(index)?;
         let mut first = start(key.unwrap_or(value))?;
         if self.node.kind == (Kind::List { flow: false }) {
             first = dash_before(self.text, first)?;
@@ -220,7 +214,7 @@ impl Collection<'_> {
         let rest = rest.strip_prefix(',').unwrap_or(rest).trim_start();
         let alone =
             begins_line(self.text, span.start) && (rest.is_empty() || rest.starts_with('#'));
-        (alone && (comma || self.member(index + 1).is_none())).then_some(OwnLine { comma })
+        (alone && (comma || self.node.member(index + 1).is_none())).then_some(OwnLine { comma })
     }
 
     /// What separates a flow member from the one before, unless a comment is part of it.

@@ -4,6 +4,7 @@ use super::Container;
 use super::arguments::{self, Step};
 use super::draft::{Draft, Path, Refusal};
 use super::launch::{self, Launch};
+use super::script::Invocation;
 use super::shell::Doubt;
 use crate::change::Edit;
 
@@ -19,7 +20,13 @@ pub fn edit(
     }
     let start = match launch::launch(container) {
         Launch::List(start) => start,
-        Launch::Script(..) | Launch::Doubtful(..) => return in_script(draft, at, container, edit),
+        Launch::Script(word, invocation) => {
+            let script = Word::find(draft, at, word);
+            return in_script(draft, &script.path(at), &invocation, edit);
+        }
+        Launch::Doubtful(word, doubt) => {
+            return Err(doubted(draft, &Word::find(draft, at, word).path(at), doubt));
+        }
         Launch::Unknown => {
             let reason = "a shell script or a program that is not in the manifest gives it its \
                           flags; edit that by hand";
@@ -34,46 +41,32 @@ pub fn edit(
             draft.assign(&Word::find(draft, at, start + index).path(at), &new.as_str().into())
         }
         Step::Remove(index) => draft.remove(&Word::find(draft, at, start + index).path(at)),
-        Step::Insert(index, new) => {
-            let (list, index) = Word::place_for(draft, at, start + index);
+        Step::Insert(index, words) => (start + index..).zip(words).try_for_each(|(index, new)| {
+            let (list, index) = Word::place_for(draft, at, index);
             draft.insert(&[at, &[list]].concat(), index, &new.as_str().into())
-        }
+        }),
     })
 }
 
 fn in_script(
     draft: &mut Draft,
-    at: Path,
-    container: &Container,
+    path: Path,
+    invocation: &Invocation,
     edit: &Edit,
 ) -> Result<(), Refusal> {
-    let refuse = |draft: &Draft, word: usize, Doubt { at: byte, reason }| Refusal {
-        line: draft.line_within(&Word::find(draft, at, word).path(at), byte),
+    let steps = arguments::plan(&invocation.arguments(), edit).map_err(|refusal| Refusal {
+        line: draft.line_within(path, invocation.position(refusal.index)),
+        reason: refusal.reason,
+    })?;
+    let parts: Result<Vec<_>, _> = steps.iter().rev().map(|step| invocation.splice(step)).collect();
+    let parts = parts.map_err(|doubt| doubted(draft, path, doubt))?;
+    if parts.is_empty() { Ok(()) } else { draft.splice(path, &parts) }
+}
+
+fn doubted(draft: &Draft, script: Path, Doubt { at, reason }: Doubt) -> Refusal {
+    Refusal {
+        line: draft.line_within(script, at),
         reason: format!("the shell script that starts it {reason}; edit it by hand"),
-    };
-    let (mut container, mut steps) = (container.clone(), None);
-    // Each step moves the words behind it, so the script is read afresh.
-    loop {
-        let (word, invocation) = match launch::launch(&container) {
-            Launch::Script(word, invocation) => (word, invocation),
-            Launch::Doubtful(word, doubt) => return Err(refuse(draft, word, doubt)),
-            _ => return Err(refuse(draft, 0, Doubt::new(0, "would no longer be clear"))),
-        };
-        let place = Word::find(draft, at, word);
-        let path = place.path(at);
-        if steps.is_none() {
-            let planned =
-                arguments::plan(&invocation.arguments(), edit).map_err(|refusal| Refusal {
-                    line: draft.line_within(&path, invocation.position(refusal.index)),
-                    reason: refusal.reason,
-                });
-            steps = Some(planned?.into_iter());
-        }
-        let Some(step) = steps.as_mut().and_then(Iterator::next) else { return Ok(()) };
-        let (part, new) = invocation.splice(&step).map_err(|doubt| refuse(draft, word, doubt))?;
-        draft.splice(&path, part.clone(), &new)?;
-        let mut words = container.command.iter_mut().chain(&mut container.args);
-        words.nth(word).into_iter().for_each(|script| script.replace_range(part.clone(), &new));
     }
 }
 

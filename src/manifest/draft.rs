@@ -1,19 +1,17 @@
 //! A document under edit. Every step is taken twice, in the text and in the value that the text
 //! should come to, and the two are compared at the end.
 
-use std::ops::Range;
-
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
-use super::collection::Collection;
-use super::house::{House, is_sorted};
-use super::scalar;
-use super::text::line_end;
+use super::house::{is_sorted, sorts_keys};
+use super::pending::{Round, Stop, Task, slot_for_item};
+use super::scalar::{self, Written};
+use super::text::{Splice, line_end, spliced};
 use crate::yaml;
 use crate::yaml::tree::{self, Kind, Node, Style};
 
-/// Each step parses the text again, so this bounds the time that a degenerate file can take.
+/// Each step searches one collection, so this bounds the time that a degenerate file can take.
 pub const MAX_STEPS: usize = 500;
 const UNUSUAL: &str = "the layout here is unusual; edit it by hand";
 
@@ -28,6 +26,8 @@ pub struct Refusal {
 pub struct Draft {
     text: String,
     root: Node,
+    /// What `text` and `root` still lack.
+    pending: Task,
     intended: Value,
     was_json: bool,
     steps: usize,
@@ -36,13 +36,16 @@ pub struct Draft {
 impl Draft {
     pub fn new(text: &str) -> Result<Draft, yaml::Error> {
         let (root, intended) = (tree::parse(text)?, yaml::read(text)?);
-        Ok(Draft { text: text.into(), root, intended, was_json: is_json(text), steps: 0 })
+        let (pending, was_json) = (Task::Keep, is_json(text));
+        Ok(Draft { text: text.into(), root, pending, intended, was_json, steps: 0 })
     }
 
     /// The text, if it reads back as intended.
-    pub fn finish(self) -> Option<String> {
-        let as_intended = yaml::read::<Value>(&self.text).is_ok_and(|read| read == self.intended);
-        (as_intended && (!self.was_json || is_json(&self.text))).then_some(self.text)
+    pub fn finish(mut self) -> Result<Option<String>, Refusal> {
+        self.write_pending()?;
+        let as_intended = self.steps == 0
+            || yaml::read::<Value>(&self.text).is_ok_and(|read| read == self.intended);
+        Ok((as_intended && (!self.was_json || is_json(&self.text))).then_some(self.text))
     }
 
     pub fn get(&self, path: Path) -> Option<&Value> {
@@ -58,13 +61,13 @@ impl Draft {
     }
 
     pub fn line(&self, path: Path) -> usize {
-        self.trail(path).last().map_or(1, |(key, node)| key.unwrap_or(node).line)
+        self.trail(path).last().map_or(1, |stop| stop.key.unwrap_or(stop.node).line)
     }
 
     /// The line of a byte of the string at `path`.
     pub fn line_within(&self, path: Path, at: usize) -> usize {
-        let source =
-            self.node(path).ok().and_then(|(_, node)| scalar::locate(&self.text, node, at..at + 1));
+        let written = self.stop(path).ok().and_then(|stop| Written::of(&self.text, stop.node));
+        let source = written.and_then(|written| written.locate(at..at + 1));
         source.map_or_else(
             || self.line(path),
             |source| 1 + self.text[..source.start].matches('\n').count(),
@@ -76,8 +79,11 @@ impl Draft {
         let Some((last, parent)) = path.split_last() else {
             return Err(self.refusal(path, UNUSUAL));
         };
+        if self.get(path) == Some(value) {
+            return Ok(());
+        }
+        self.catch_up(path)?;
         match (self.get(path).cloned(), value) {
-            (Some(old), _) if old == *value => Ok(()),
             (Some(Value::Object(old)), Value::Object(new)) if !old.is_empty() => {
                 new.iter()
                     .try_for_each(|(key, value)| self.assign(&[path, &[key]].concat(), value))?;
@@ -96,32 +102,29 @@ impl Draft {
                     .try_for_each(|index| self.remove(&[path, &[&index.to_string()]].concat()))
             }
             (Some(_), _) => {
-                let (collection, index) = self.member(path)?;
-                let text = collection.replace(index, value);
-                self.step(path, text, path, |old| *old = value.clone())
+                let slot = self.stop(path)?.slot;
+                self.tasks(parent)?[slot] = Task::Replace(value.clone());
+                self.step(path, |old| *old = value.clone())
             }
             (None, _) if self.get(parent).is_none_or(is_empty) && !self.holds_comment(parent) => {
                 self.assign(parent, &json!({*last: value}))
             }
             (None, _) => {
-                let collection = self.collection(parent)?;
-                let in_order = collection.house.sorted && is_sorted(collection.node);
-                let keys = collection.node.entries().map(|(key, _)| key.text());
-                let index = keys.take_while(|key| !in_order || *key < Some(last)).count();
-                let text = collection.insert(index, Some(last), value);
-                self.step(
-                    parent,
-                    text.filter(|_| collection.node.is_mapping()),
-                    parent,
-                    |mapping| {
-                        mapping[last] = value.clone();
-                    },
-                )
+                let mapping = self.stop(parent)?;
+                if !mapping.node.is_mapping() {
+                    return Err(self.refusal(parent, UNUSUAL));
+                }
+                let in_order = sorts_keys(&self.root) && is_sorted(mapping.node);
+                let slot = in_order.then(|| mapping.slot_in_order(last));
+                let (tasks, new) = (self.tasks(parent)?, Some((*last).into()));
+                tasks.insert(slot.unwrap_or(tasks.len()), Task::Insert(new, value.clone()));
+                self.step(parent, |mapping| mapping[last] = value.clone())
             }
         }
     }
 
     pub fn insert(&mut self, list: Path, index: usize, value: &Value) -> Result<(), Refusal> {
+        self.catch_up(&[list, &["new"]].concat())?;
         let items = match self.get(list) {
             Some(Value::Array(items))
                 if !items.is_empty() || value.is_string() || self.holds_comment(list) =>
@@ -131,8 +134,12 @@ impl Draft {
             Some(other) if !is_empty(other) => return Err(self.refusal(list, "this is not a list")),
             _ => return self.assign(list, &json!([value])),
         };
-        let text = self.collection(list)?.insert(index, None, value).filter(|_| index <= items);
-        self.step(list, text, list, |list| {
+        if index > items {
+            return Err(self.refusal(list, UNUSUAL));
+        }
+        let tasks = self.tasks(list)?;
+        tasks.insert(slot_for_item(tasks, index), Task::Insert(None, value.clone()));
+        self.step(list, |list| {
             list.as_array_mut().into_iter().for_each(|items| items.insert(index, value.clone()));
         })
     }
@@ -141,99 +148,133 @@ impl Draft {
         let Some((last, parent)) = path.split_last().filter(|_| self.get(path).is_some()) else {
             return Ok(());
         };
-        let (collection, index) = self.member(path)?;
-        let text = collection.remove(index);
-        self.step(path, text, parent, |parent| match parent {
-            Value::Array(items) => drop(items.remove(index)),
-            Value::Object(entries) => drop(entries.shift_remove(*last)),
+        self.catch_up(path)?;
+        let slot = self.stop(path)?.slot;
+        self.tasks(parent)?[slot] = Task::Remove;
+        self.step(parent, |parent| match (parent, last.parse()) {
+            (Value::Array(items), Ok(index)) => drop(items.remove(index)),
+            (Value::Object(entries), _) => drop(entries.shift_remove(*last)),
             _ => {}
         })
     }
 
-    /// Replaces a part of a string, and leaves the rest as it is folded and quoted.
-    pub fn splice(&mut self, path: Path, range: Range<usize>, new: &str) -> Result<(), Refusal> {
-        let text = scalar::splice(&self.text, self.node(path)?.1, range.clone(), new);
-        let whole = self.get(path).and_then(Value::as_str).unwrap_or_default();
-        let value = whole.get(..range.start).zip(whole.get(range.end..));
-        let value = value.map(|(head, tail)| format!("{head}{new}{tail}"));
-        let in_flow = self.member(path)?.0.node.is_flow();
-        if let (Some(Style::Plain), Some(value)) = (self.node(path)?.1.style(), &value)
-            && !scalar::is_plain_safe(value, in_flow)
-        {
-            return self.assign(path, &value.as_str().into());
+    /// Replaces parts of a string, in order, and leaves the rest as it is folded and quoted.
+    pub fn splice(&mut self, path: Path, parts: &[Splice]) -> Result<(), Refusal> {
+        self.write_pending()?;
+        let (node, line) = (self.stop(path)?.node, self.line(path));
+        let value = node.text().and_then(|whole| spliced(whole, parts.iter().cloned()));
+        let value = value.ok_or_else(|| unusual(line))?;
+        let in_flow = self.stop(&path[..path.len() - 1])?.node.is_flow();
+        if node.style() == Some(Style::Plain) && !scalar::is_plain_safe(&value, in_flow) {
+            return self.assign(path, &value.into());
         }
-        self.step(path, text.filter(|_| value.is_some()), path, |old| *old = value.into())
+        let written = Written::of(&self.text, node).ok_or_else(|| unusual(line))?;
+        let splices: Option<_> = parts.iter().map(|part| written.splice(part)).collect();
+        self.write(splices.ok_or_else(|| unusual(line))?)?;
+        self.step(path, |old| *old = value.into())
     }
 
     /// Removes a key whose collection has been emptied, unless that would take a comment along.
     pub fn prune(&mut self, path: Path) -> Result<(), Refusal> {
-        if !self.get(path).is_some_and(is_empty) || self.holds_comment(path) {
+        if !self.get(path).is_some_and(is_empty) {
             return Ok(());
         }
-        let (key, node) = self.node(path)?;
+        self.catch_up(path)?;
+        if self.holds_comment(path) {
+            return Ok(());
+        }
+        let Stop { key, node, .. } = self.stop(path)?;
         let start = key.unwrap_or(node).span.start;
         let commented = self.text[start..line_end(&self.text, start)].contains('#');
-        if commented && !self.member(path)?.0.node.is_flow() { Ok(()) } else { self.remove(path) }
+        let in_flow = self.stop(&path[..path.len() - 1])?.node.is_flow();
+        if commented && !in_flow { Ok(()) } else { self.remove(path) }
     }
 
     fn holds_comment(&self, path: Path) -> bool {
-        let brackets = self.node(path).ok().filter(|(_, node)| node.is_flow());
+        let brackets = self.stop(path).ok().filter(|stop| stop.node.is_flow());
         brackets
-            .and_then(|(_, node)| self.text.get(node.span.clone()))
+            .and_then(|stop| self.text.get(stop.node.span.clone()))
             .is_some_and(|inside| inside.contains('#'))
     }
 
-    fn step(
-        &mut self,
-        blamed: Path,
-        text: Option<String>,
-        changed: Path,
-        change: impl FnOnce(&mut Value),
-    ) -> Result<(), Refusal> {
+    /// Takes a step in the value.
+    fn step(&mut self, changed: Path, change: impl FnOnce(&mut Value)) -> Result<(), Refusal> {
         self.steps += 1;
         if self.steps > MAX_STEPS {
-            return Err(self.refusal(blamed, format!("it takes more than {MAX_STEPS} edits")));
-        }
-        let unusual = self.refusal(blamed, UNUSUAL);
-        let parsed = text.and_then(|text| Some((tree::parse(&text).ok()?, text)));
-        if parsed
-            .as_ref()
-            .is_some_and(|(root, text)| ends_open(root, text) != ends_open(&self.root, &self.text))
-        {
-            return Err(self.refusal(
-                blamed,
-                "the file ends in a block of text with no final newline, which would \
-                 change; add one",
-            ));
+            return Err(self.refusal(changed, format!("it takes more than {MAX_STEPS} edits")));
         }
         let value = changed.iter().try_fold(&mut self.intended, |value, key| match value {
             Value::Array(items) => items.get_mut(key.parse::<usize>().ok()?),
             _ => value.get_mut(key),
         });
-        let (parsed, value) = parsed.zip(value).ok_or(unusual)?;
-        (self.root, self.text) = parsed;
-        change(value);
+        value.map(change).ok_or_else(|| self.refusal(changed, UNUSUAL))
+    }
+
+    /// The tasks for the members of the collection at `path`.
+    fn tasks(&mut self, path: Path) -> Result<&mut Vec<Task>, Refusal> {
+        self.stop(path)?;
+        let trail = self.trail(path);
+        let route: Vec<_> =
+            trail[1..].iter().map(|stop| (stop.slot, stop.node.members())).collect();
+        let top = self.pending.enter(self.root.members());
+        Ok(route.into_iter().fold(top, |tasks, (slot, members)| tasks[slot].enter(members)))
+    }
+
+    /// Writes what is pending, if a step at `path` depends on how that comes out.
+    fn catch_up(&mut self, path: Path) -> Result<(), Refusal> {
+        let trail = self.trail(path);
+        let reached = trail.len() - 1;
+        let depends = match trail[reached].task {
+            Task::Keep => false,
+            Task::Enter(_) if reached < path.len() => {
+                let is_new = self.get(&path[..=reached]).is_some();
+                is_new || self.get(&path[..reached]).is_some_and(is_empty)
+            }
+            _ => true,
+        };
+        if depends { self.write_pending() } else { Ok(()) }
+    }
+
+    fn write_pending(&mut self) -> Result<(), Refusal> {
+        while self.pending != Task::Keep {
+            let round = Round::take(&self.text, &self.root, &mut self.pending).map_err(unusual)?;
+            self.write(round.splices)?;
+        }
         Ok(())
     }
 
-    /// The keys and nodes from the root along `path`, as far as they are written out.
-    fn trail(&self, path: Path) -> Vec<(Option<&Node>, &Node)> {
-        let mut trail = vec![(None, &self.root)];
-        for step in path {
-            let (_, node) = trail[trail.len() - 1];
-            let entry = node.entry(step).map(|(key, value)| (Some(key), value));
-            let Some(next) = entry.or_else(|| Some((None, node.item(step)?))) else { break };
-            trail.push(next);
+    fn write(&mut self, splices: Vec<Splice>) -> Result<(), Refusal> {
+        let above = splices.first().and_then(|(range, _)| self.text.get(..range.start));
+        let line = 1 + above.unwrap_or_default().matches('\n').count();
+        let text = spliced(&self.text, splices).ok_or_else(|| unusual(line))?;
+        let root = tree::parse(&text).map_err(|error| match error {
+            yaml::Error::TooLarge | yaml::Error::TooManyNodes { .. } => {
+                Refusal { line, reason: format!("with this change, {error}") }
+            }
+            _ => unusual(line),
+        })?;
+        if ends_open(&root, &text) != ends_open(&self.root, &self.text) {
+            let reason = "the file ends in a block of text with no final newline, which would \
+                          change; add one";
+            return Err(Refusal { line, reason: reason.into() });
         }
-        trail
+        (self.root, self.text) = (root, text);
+        Ok(())
+    }
+
+    /// The nodes from the root along `path`, as far as they are written out.
+    fn trail(&self, path: Path) -> Vec<Stop<'_>> {
+        let root = Stop { key: None, node: &self.root, task: &self.pending, slot: 0 };
+        let mut steps = path.iter();
+        std::iter::successors(Some(root), |stop| stop.member(steps.next()?)).collect()
     }
 
     /// The node at `path`, if it is written there and nowhere else.
-    fn node(&self, path: Path) -> Result<(Option<&Node>, &Node), Refusal> {
+    fn stop(&self, path: Path) -> Result<Stop<'_>, Refusal> {
         let trail = self.trail(path);
-        let (key, last) = trail[trail.len() - 1];
+        let last = trail[trail.len() - 1];
         let whole = trail.len() > path.len();
-        let obstacle = trail.iter().find_map(|(key, node)| {
+        let obstacle = trail.iter().find_map(|Stop { key, node, .. }| {
             let line = key.unwrap_or(node).line;
             match node.kind {
                 Kind::Alias => Some((line, "an alias")),
@@ -241,8 +282,8 @@ impl Draft {
                 _ => node.tag.as_ref().map(|_| (line, "a tag")),
             }
         });
-        let merged = last.entry("<<").filter(|_| !whole).map(|(key, _)| (key.line, "a merge key"));
-        match obstacle.or(merged) {
+        let merged = || Some((last.node.entry("<<").filter(|_| !whole)?.0.line, "a merge key"));
+        match obstacle.or_else(merged) {
             Some((line, what)) => Err(Refusal {
                 line,
                 reason: format!(
@@ -250,26 +291,14 @@ impl Draft {
                      write that part out plainly"
                 ),
             }),
-            None if whole => Ok((key, last)),
+            None if whole => Ok(last),
             None => Err(self.refusal(path, UNUSUAL)),
         }
     }
+}
 
-    fn collection(&self, path: Path) -> Result<Collection<'_>, Refusal> {
-        let (key, node) = self.node(path)?;
-        let house = House::of(&self.text, &self.root, node);
-        Ok(Collection { text: &self.text, house, key, node })
-    }
-
-    /// The collection that holds `path`, and the place in it.
-    fn member(&self, path: Path) -> Result<(Collection<'_>, usize), Refusal> {
-        let (_, node) = self.node(path)?;
-        let collection = self.collection(&path[..path.len() - 1])?;
-        let child = collection.node.children.iter().position(|child| std::ptr::eq(child, node));
-        let index = child.ok_or_else(|| self.refusal(path, UNUSUAL))?;
-        let per_member = if collection.node.is_mapping() { 2 } else { 1 };
-        Ok((collection, index / per_member))
-    }
+fn unusual(line: usize) -> Refusal {
+    Refusal { line, reason: UNUSUAL.into() }
 }
 
 /// Parsers differ on whether such a block ends in a newline. To Kubernetes it does not, until a

@@ -6,9 +6,10 @@ use super::command::{self, Word};
 use super::draft::{Draft, MAX_STEPS, Refusal};
 use super::pod::blame_template;
 use super::volumes::{self, Conflict, Fields};
-use super::{Container, Error, Pod, fields, has_template_markup};
+use super::{Container, Error, Pod, fields, has_template_markup, typos};
+use crate::change::flags::canonical;
 use crate::change::{Component, Edit, Field, Flags, Setting};
-use crate::yaml::split_bom;
+use crate::yaml::{self, split_bom};
 
 /// Makes all of `edits` or none. Where they all hold already, the text comes back unchanged.
 pub fn edit(text: &str, edits: &[Edit]) -> Result<String, Error> {
@@ -32,6 +33,10 @@ pub fn edit(text: &str, edits: &[Edit]) -> Result<String, Error> {
                 Error::Unsafe { line, component: edit.component, reason }
             })?;
         (body, pod) = edited.unwrap_or((body, pod));
+        if bom.len() + body.len() > yaml::MAX_BYTES {
+            let reason = format!("with this change, {}", yaml::Error::TooLarge);
+            return Err(Error::Unsafe { line: 1, component: edit.component, reason });
+        }
     }
     Ok(format!("{bom}{body}"))
 }
@@ -65,7 +70,8 @@ fn edit_container(
     let line = draft.line(&at);
     let refuse = |reason: String| Refusal { line, reason };
 
-    if edit.settings.len() + edit.volumes.len() > MAX_STEPS {
+    let values: usize = edit.settings.values().map(|values| values.len().max(1)).sum();
+    if values + edit.volumes.len() > MAX_STEPS {
         return Err(refuse(format!("it takes more than {MAX_STEPS} edits")));
     }
     let wanted = wanted_fields(pod, container, edit)
@@ -75,11 +81,13 @@ fn edit_container(
         fields::write(&mut draft, index, field, value.as_ref())?;
     }
 
-    let proven = draft.finish().and_then(|text| Some((Pod::parse(&text).ok()?, text)));
+    let arguments = container.arguments().unwrap_or_default();
+    let meant = Flags::parse(&typos::repaired(&arguments, edit).unwrap_or(arguments));
+    let proven = draft.finish()?.and_then(|text| Some((Pod::parse(&text).ok()?, text)));
     let proven = proven.filter(|(after, _)| {
         after.index(component) == Some(index)
             && after.containers[index].arguments().is_some() == container.arguments().is_some()
-            && only_edit_took_effect(edit, &pod.flags(component), &after.flags(component))
+            && only_edit_took_effect(edit, &meant, &after.flags(component))
     });
     let (after, text) = proven.ok_or_else(|| {
         refuse("the edited text would not read back as intended; edit it by hand".into())
@@ -101,7 +109,8 @@ fn edit_container(
             "it takes its settings from {file}, and would ignore --{flag}; change it there"
         )));
     }
-    Ok((!changed.is_empty()).then_some((text, after)))
+    let is_repaired = after.typos(component).len() < pod.typos(component).len();
+    Ok((!changed.is_empty() || is_repaired).then_some((text, after)))
 }
 
 fn wanted_fields(pod: &Pod, container: &Container, edit: &Edit) -> Result<Fields, Conflict> {
@@ -119,15 +128,23 @@ fn wanted_fields(pod: &Pod, container: &Container, edit: &Edit) -> Result<Fields
     Ok(wanted)
 }
 
-/// Markup that the edit itself wrote does not count, or a second run would be refused.
+/// Markup does not count in a flag that the edit replaces or removes, since it may have been
+/// written by mistake. Nor does an entry that the edit itself wrote.
 fn unrendered_word(container: &Container, edit: &Edit) -> Option<usize> {
+    let is_replaced = |word: &str| {
+        let name = word.split_once('=').map(|(name, _)| canonical(name)).unwrap_or_default();
+        let ways = [Setting::Flag(name.clone()), Setting::Repeated(name)];
+        ways.iter().any(|way| edit.settings.contains_key(way))
+    };
     let entries = edit
         .arguments()
         .flat_map(|(setting, values)| values.iter().map(String::as_str).chain(setting.entry()));
     let ours: Vec<_> = entries.filter(|text| has_template_markup(text)).collect();
     let theirs =
         |word: &String| ours.iter().fold(word.clone(), |word, ours| word.replace(ours, ""));
-    container.argv().iter().position(|word| has_template_markup(&theirs(word)))
+    container.argv().iter().position(|word| {
+        has_template_markup(word) && !is_replaced(word) && has_template_markup(&theirs(word))
+    })
 }
 
 /// Removing an argument can hand a stray word to the bare flag before it.

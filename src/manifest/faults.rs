@@ -31,14 +31,18 @@ impl Pod {
 
     fn etcd_clashes(&self) -> Vec<String> {
         let argv = self.container(Component::Etcd).map(Container::argv).unwrap_or_default();
+        let words = argv.iter().flat_map(|word| word.split([' ', '\t', '\n', ';']));
+        let assigned: BTreeSet<_> =
+            words.filter_map(|word| Some(word.split_once('=')?.0)).collect();
+        let declared = self.siblings(Component::Etcd, &Field::Env(String::new()));
+        let declared = BTreeSet::from_iter(declared);
         let clash = |name: &str| {
             let variable = etcd_variable(name);
-            let value = self.read(Component::Etcd, &Setting::Field(Field::Env(variable.clone())));
-            let assignment = format!("{variable}=");
-            let mut words = argv.iter().flat_map(|word| word.split([' ', '\t', '\n', ';']));
-            let place = match value.iter().any(|value| !value.is_empty()) {
+            let values =
+                || self.read(Component::Etcd, &Setting::Field(Field::Env(variable.clone())));
+            let place = match declared.contains(&*variable) && !values().concat().is_empty() {
                 true => "`env`",
-                false => words.any(|word| word.starts_with(&assignment)).then_some("script")?,
+                false => assigned.contains(&*variable).then_some("script")?,
             };
             Some(format!(
                 "etcd has {variable} in its {place}, and does not start with --{name} too"

@@ -68,6 +68,18 @@ impl Pod {
         place.found(parent).pop().map(|(_, value)| value).filter(|value| !value.is_null())
     }
 
+    /// The names of all that is written where `field` would be.
+    pub(super) fn siblings(&self, component: Component, field: &Field) -> Vec<&str> {
+        let place = Place::of(field, self.index(component).unwrap_or_default());
+        match (self.document().pointer(&format!("/{}", place.parent.join("/"))), place.slot) {
+            (Some(Value::Object(entries)), _) => entries.keys().map(String::as_str).collect(),
+            (Some(Value::Array(items)), Slot::Item(key, _)) => {
+                items.iter().filter_map(|item| item[key].as_str()).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+
     /// A setting's values, in a form that is equal exactly when the kubelet sees no difference.
     pub fn read(&self, component: Component, setting: &Setting) -> Vec<String> {
         let Some(field) = setting.field() else { return self.flags(component).read(setting) };

@@ -16,7 +16,7 @@ pub struct House {
     /// From a dash to its item.
     gap: usize,
     /// Whether keys are in alphabetical order, as Go writes them.
-    pub sorted: bool,
+    sorted: bool,
     key_style: Style,
     pub style: Style,
 }
@@ -40,7 +40,7 @@ impl House {
             unit: distance(first_key(root), spec.and_then(first_key)).unwrap_or(2).clamp(1, 8),
             offset: distance(key.map(|key| column(text, key.span.start)), dash).unwrap_or(0),
             gap: distance(dash, container.and_then(first_key)).unwrap_or(2).clamp(2, 8),
-            sorted: container.is_some_and(|node| node.entries().count() > 2 && is_sorted(node)),
+            sorted: sorts_keys(root),
             key_style,
             style: usual_style(near).or_else(|| usual_style(root)).unwrap_or(Style::Double),
         }
@@ -109,6 +109,11 @@ impl House {
         }
         entries
     }
+}
+
+pub fn sorts_keys(root: &Node) -> bool {
+    let container = root.get("spec").and_then(|spec| spec.get("containers")?.children.first());
+    container.is_some_and(|node| node.entries().count() > 2 && is_sorted(node))
 }
 
 pub fn is_sorted(mapping: &Node) -> bool {

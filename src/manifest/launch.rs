@@ -4,6 +4,7 @@ use super::Container;
 use super::script::{self, Invocation, Passing};
 use super::shell::{self, Doubt};
 use crate::change::Component;
+use crate::change::flags::is_value;
 
 /// Programs that run the rest of their command line unchanged.
 const WRAPPERS: [&str; 12] = [
@@ -96,7 +97,7 @@ fn unwrapped(container: &Container, component: Component, argv: &[String]) -> Op
     // The image's entrypoint is the binary, or is hyperkube and takes the server's name first.
     match argv.first() {
         Some(word) if component.name().strip_prefix("kube-") == Some(word) => Some(1),
-        Some(word) if word == "-c" || !word.starts_with('-') => None,
+        Some(word) if word == "-c" || is_value(word) => None,
         _ => Some(0),
     }
 }

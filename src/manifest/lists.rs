@@ -3,7 +3,7 @@
 use super::arguments::Refusal;
 use super::shell::EXPANSION;
 use super::{has_placeholder, is_placeholder};
-use crate::change::flags::{Occurrence, entry_name, entry_value, holds_one_entry};
+use crate::change::flags::{Occurrence, QUOTES, entry_name, entry_value, holds_one_entry};
 use crate::change::{Edit, Flags, Setting};
 use crate::spelling;
 
@@ -74,6 +74,15 @@ pub fn merge(
 }
 
 fn refuse_opaque(found: &[&Occurrence], setting: &Setting) -> Result<(), Refusal> {
+    let quoted = |entry: &str| entry.trim_start().starts_with(QUOTES);
+    if let Some(flag) = found.iter().find(|flag| flag.entries().any(quoted)) {
+        let reason = format!(
+            "--{} has quotes in its list, which hide where the entries begin and end; set the \
+             whole flag",
+            flag.name
+        );
+        return Err(Refusal { index: flag.index, reason });
+    }
     let opaque = |entry: &str| match setting {
         Setting::Gate(_) => {
             has_placeholder(entry) || !(entry.trim().is_empty() || entry.contains('='))

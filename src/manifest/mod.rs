@@ -10,6 +10,7 @@ mod fields;
 mod house;
 mod launch;
 mod lists;
+mod pending;
 mod pod;
 mod probe;
 mod scalar;
@@ -18,6 +19,7 @@ mod shell;
 #[cfg(test)]
 mod tests;
 mod text;
+mod typos;
 mod volumes;
 
 pub use editor::{edit, fields_hold, settings};
@@ -26,6 +28,7 @@ pub use lists::near_misses;
 pub use pod::{Container, Mount, Pod};
 pub use probe::{Probe, ProbeAction};
 pub use shell::quote as shell_word;
+pub use typos::Typo;
 
 use crate::change::Component;
 use crate::yaml;

@@ -21,6 +21,7 @@ pub struct Pod {
     volumes: Vec<Volume>,
     text: String,
     document: OnceLock<Value>,
+    flags: [OnceLock<Flags>; Component::ALL.len()],
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -125,6 +126,7 @@ impl Pod {
             volumes: spec.volumes,
             text: text.into(),
             document: OnceLock::new(),
+            flags: Default::default(),
         })
     }
 
@@ -139,7 +141,9 @@ impl Pod {
     }
 
     pub fn flags(&self, component: Component) -> Flags {
-        Flags::parse(&self.container(component).and_then(Container::arguments).unwrap_or_default())
+        let arguments = || self.container(component).and_then(Container::arguments);
+        let parse = || Flags::parse(&arguments().unwrap_or_default());
+        self.flags[component as usize].get_or_init(parse).clone()
     }
 
     /// With a `uid` of its own, the kubelet takes an edited pod for the same one.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::text::{indentation, with_breaks_of};
+use super::text::{Splice, indentation, with_breaks_of};
 use crate::yaml::tree::{Node, Style};
 
 /// `value` in the preferred style if that is safe, and otherwise in double quotes.
@@ -50,34 +50,49 @@ fn double_quoted(value: &str) -> String {
     text
 }
 
-/// `text` with a part of the string `node` replaced. The part ends behind a visible character.
-pub fn splice(text: &str, node: &Node, part: Range<usize>, new: &str) -> Option<String> {
-    let source = locate(text, node, part)?;
-    let new = match node.style()? {
-        Style::Double => double_quoted(new).strip_prefix('"')?.strip_suffix('"')?.into(),
-        _ if new.contains(|c| needs_escape(c) && !c.is_ascii_whitespace()) => return None,
-        Style::Single => new.replace('\'', "''"),
-        Style::Plain => new.into(),
-        Style::Block => {
-            let first = visible(text, node)?.first()?.start;
-            new.replace('\n', &format!("\n{}", indentation(text, first)))
-        }
-    };
-    let new = with_breaks_of(text, source.start, &new);
-    Some(format!("{}{new}{}", &text[..source.start], &text[source.end..]))
+/// A string, and where it is written. Folding only ever changes blanks, so the visible characters
+/// of a value and of its source correspond one to one.
+pub struct Written<'a> {
+    text: &'a str,
+    value: &'a str,
+    style: Style,
+    in_value: Vec<usize>,
+    in_text: Vec<Range<usize>>,
 }
 
-/// Where a part of a string is written. Folding only ever changes blanks, so the visible
-/// characters of a value and of its source correspond one to one.
-pub fn locate(text: &str, node: &Node, part: Range<usize>) -> Option<Range<usize>> {
-    let (value, written) = (node.text()?, visible(text, node)?);
-    let count = |end| Some(value.get(..end)?.chars().filter(|c| !c.is_ascii_whitespace()).count());
-    let behind = |count: usize| Some(written.get(count.checked_sub(1)?)?.end);
-    let start = match value.get(part.clone())?.starts_with(|c: char| !c.is_ascii_whitespace()) {
-        true => written.get(count(part.start)?)?.start,
-        false => behind(count(part.start)?)?,
-    };
-    Some(start..behind(count(part.end)?)?)
+impl<'a> Written<'a> {
+    pub fn of(text: &'a str, node: &'a Node) -> Option<Self> {
+        let (value, style, in_text) = (node.text()?, node.style()?, visible(text, node)?);
+        let shown = value.char_indices().filter(|(_, c)| !c.is_ascii_whitespace());
+        Some(Self { text, value, style, in_value: shown.map(|(at, _)| at).collect(), in_text })
+    }
+
+    /// From a splice of the string to one of the text. Its part ends behind a visible character.
+    pub fn splice(&self, (part, new): &Splice) -> Option<Splice> {
+        let source = self.locate(part.clone())?;
+        let new = match self.style {
+            Style::Double => double_quoted(new).strip_prefix('"')?.strip_suffix('"')?.into(),
+            _ if new.contains(|c| needs_escape(c) && !c.is_ascii_whitespace()) => return None,
+            Style::Single => new.replace('\'', "''"),
+            Style::Plain => new.into(),
+            Style::Block => {
+                let first = self.in_text.first()?.start;
+                new.replace('\n', &format!("\n{}", indentation(self.text, first)))
+            }
+        };
+        Some((source.clone(), with_breaks_of(self.text, source.start, &new)))
+    }
+
+    pub fn locate(&self, part: Range<usize>) -> Option<Range<usize>> {
+        let count = |end| self.in_value.partition_point(|at| *at < end);
+        let behind = |count: usize| Some(self.in_text.get(count.checked_sub(1)?)?.end);
+        let is_visible = |c: char| !c.is_ascii_whitespace();
+        let start = match self.value.get(part.clone())?.starts_with(is_visible) {
+            true => self.in_text.get(count(part.start))?.start,
+            false => behind(count(part.start))?,
+        };
+        Some(start..behind(count(part.end))?)
+    }
 }
 
 /// The source of each character of a string that is not blank.

@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::arguments::Step;
 use super::launch;
 use super::shell::{self, Doubt, EXPANSION, Word};
+use super::text::Splice;
 use crate::change::Component;
 
 /// How a script gives the component its arguments.
@@ -73,18 +74,22 @@ impl Invocation {
     }
 
     /// The part of the script to replace, and its new text.
-    pub fn splice(&self, step: &Step) -> Result<(Range<usize>, String), Doubt> {
+    pub fn splice(&self, step: &Step) -> Result<Splice, Doubt> {
+        let filled_in =
+            |index| Doubt::new(self.position(index), "fills in a part of this value itself");
         match step {
-            Step::Replace(index, new) | Step::Insert(index, new) if new.contains(EXPANSION) => {
-                Err(Doubt::new(self.position(*index), "fills in a part of this value itself"))
-            }
+            Step::Replace(index, new) if new.contains(EXPANSION) => Err(filled_in(*index)),
+            Step::Insert(index, new) if new.concat().contains(EXPANSION) => Err(filled_in(*index)),
             Step::Replace(index, new) => {
                 Ok((self.words[index + 1].span.clone(), shell::quote(new)))
             }
             Step::Insert(index, new) => {
                 let (at, gap) = (self.words[*index].span.end, self.gap_before(*index));
                 let gap = gap.map_or(" ", |gap| &self.script[gap]);
-                Ok((at..at, format!("{gap}{}", shell::quote(new))))
+                Ok((
+                    at..at,
+                    new.iter().map(|word| format!("{gap}{}", shell::quote(word))).collect(),
+                ))
             }
             Step::Remove(index) => {
                 let span = &self.words[index + 1].span;

@@ -1,5 +1,22 @@
 //! Lines and columns around a byte offset.
 
+use std::ops::Range;
+
+/// A part of a text, and what takes its place.
+pub type Splice = (Range<usize>, String);
+
+/// `None` unless the splices are in order and apart.
+pub fn spliced(text: &str, splices: impl IntoIterator<Item = Splice>) -> Option<String> {
+    let (mut result, mut done) = (String::with_capacity(text.len()), 0);
+    for (range, new) in splices {
+        text.get(range.clone())?;
+        result += text.get(done..range.start)?;
+        result += &new;
+        done = range.end;
+    }
+    Some(result + &text[done..])
+}
+
 pub fn line_start(text: &str, at: usize) -> usize {
     text[..at].rfind('\n').map_or(0, |newline| newline + 1)
 }
@@ -39,6 +56,9 @@ pub fn dash_before(text: &str, item: usize) -> Option<usize> {
 
 /// `new` with the line breaks that `text` has at `at`.
 pub fn with_breaks_of(text: &str, at: usize, new: &str) -> String {
+    if !new.contains('\n') {
+        return new.into();
+    }
     let crlf = match &text[line_end(text, at)..] {
         "" => text.contains("\r\n"),
         rest => rest.starts_with('\r'),

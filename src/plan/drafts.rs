@@ -99,6 +99,18 @@ impl<'a> Drafts<'a> {
             }
             plan.expects.push(expectation);
         }
+        // No setting shows that a mistyped argument has gone.
+        for component in Component::ALL {
+            let (Ok(old), Ok(new)) = (self.facts.source(component), self.current(component)) else {
+                continue;
+            };
+            if old.pod.typos(component).len() != new.pod.typos(component).len() {
+                plan.restarts.insert(component);
+                let renewed =
+                    if new.pod.has_fixed_uid() { &mut plan.renews } else { &mut plan.replaces };
+                renewed.insert(component);
+            }
+        }
         plan.renews.extend(self.sides.readers_to_restart(self.facts));
         plan.restarts.extend(&plan.renews);
         // With no process, the kubelet is the one to start it, and from the same pod.

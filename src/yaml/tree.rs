@@ -72,6 +72,18 @@ impl Node {
         self.children.get(index.parse::<usize>().ok()?).filter(|_| !self.is_mapping())
     }
 
+    /// An item, or a key with its value.
+    pub fn member(&self, index: usize) -> Option<(Option<&Node>, &Node)> {
+        match self.is_mapping() {
+            true => Some((self.children.get(2 * index), self.children.get(2 * index + 1)?)),
+            false => Some((None, self.children.get(index)?)),
+        }
+    }
+
+    pub fn members(&self) -> usize {
+        self.children.len() / if self.is_mapping() { 2 } else { 1 }
+    }
+
     pub fn is_mapping(&self) -> bool {
         matches!(self.kind, Kind::Mapping { .. })
     }
@@ -113,11 +125,18 @@ impl Node {
     }
 }
 
+#[cfg(test)]
+thread_local! {
+    pub static PARSES: std::cell::Cell<usize> = const { std::cell::Cell::new(0) };
+}
+
 /// Parses the one document of `text`, which must have no byte-order mark.
 pub fn parse(text: &str) -> Result<Node, Error> {
     if text.len() > MAX_BYTES {
         return Err(Error::TooLarge);
     }
+    #[cfg(test)]
+    PARSES.set(PARSES.get() + 1);
     let mut open: Vec<Node> = Vec::new();
     let mut root = None;
     let (mut nodes, mut aliased) = (0, HashSet::new());

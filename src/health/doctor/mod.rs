@@ -4,6 +4,7 @@ mod crash;
 mod quota;
 #[cfg(test)]
 mod tests;
+mod typos;
 
 use jiff::Timestamp;
 use serde::Serialize;
@@ -14,7 +15,8 @@ use super::schedule::StuckJob;
 use crate::change::{Component, Flags, Setting};
 use crate::cluster::lock;
 use crate::cluster::records::Lock;
-use crate::manifest::shell_word;
+use crate::manifest::{Pod, is_expanded, shell_word};
+use crate::plan::mask;
 use crate::profile::Profile;
 
 const GATE: &str = "CronJobControllerV2";
@@ -70,11 +72,19 @@ impl Fault {
     }
 }
 
+/// The option that sets a flag, unless its value is a secret or is filled in later.
+fn set_flag(name: &str, value: &str) -> Option<String> {
+    let can_be_shown = mask::values(name, &[value.into()]) == value && !is_expanded(value);
+    can_be_shown.then(|| format!("--set-flag {}", shell_word(&format!("{name}={value}"))))
+}
+
 impl Patient<'_> {
     pub fn faults(&self) -> Vec<Fault> {
         let etcd = self.seen.etcd.as_ref().ok().and_then(|etcd| self.quota(etcd));
         let single = [self.cron_jobs(), etcd, self.certificates(), self.lock()];
-        self.shadows().chain(self.crashes()).chain(single.into_iter().flatten()).collect()
+        let typos = Component::ALL.into_iter().filter_map(|component| self.typos(component));
+        let local = self.shadows().chain(typos).chain(self.crashes());
+        local.chain(single.into_iter().flatten()).collect()
     }
 
     fn cron_jobs(&self) -> Option<Fault> {
@@ -133,9 +143,13 @@ impl Patient<'_> {
         })
     }
 
-    fn flags(&self, component: Component) -> Option<Flags> {
+    fn pod(&self, component: Component) -> Option<&Pod> {
         let mut pods = self.seen.host.live.iter().map(|source| &source.pod);
-        Some(pods.find(|pod| pod.container(component).is_some())?.flags(component))
+        pods.find(|pod| pod.container(component).is_some())
+    }
+
+    fn flags(&self, component: Component) -> Option<Flags> {
+        Some(self.pod(component)?.flags(component))
     }
 
     fn certificates(&self) -> Option<Fault> {

@@ -1,7 +1,7 @@
 //! Each fault, and the commands that it leads to.
 
 use super::*;
-use crate::health::exam::tests::{abandon_lock, etcd, healthy, source, status};
+use crate::health::exam::tests::{abandon_lock, etcd, healthy, pods, source, status};
 use crate::profile::built_in;
 
 /// The commands for a cluster of one minor version, with one stuck CronJob or with another fault.
@@ -55,7 +55,6 @@ fn the_copy_is_moved_and_never_the_manifest() {
 #[test]
 fn a_crash_is_blamed_on_a_flag_only_if_the_error_names_it() {
     for (flag, words, edit) in [
-        ("--profilin=false", "Error: unknown flag: --profilin", Some("--remove-flag profilin")),
         (
             "--tls-min-version=NoSuch",
             "unknown tls version \"NoSuch\"",
@@ -79,6 +78,93 @@ fn a_crash_is_blamed_on_a_flag_only_if_the_error_names_it() {
             Vec::from_iter(
                 edit.map(|edit| format!("quorate apply --component kube-scheduler {edit}"))
             )
+        );
+    }
+}
+
+/// What is prescribed for a scheduler that has `own` flags, where its peers have theirs.
+fn prescribed(own: &[&str], peers: Option<&[&str]>, words: &str) -> Vec<String> {
+    let pod = |flags: &[&str]| {
+        let command = [&["kube-scheduler"], flags].concat();
+        let pod = serde_json::json!({"kind": "Pod", "spec": {"containers": [{"name": "c", "command": command}]}});
+        Pod::parse(&pod.to_string()).unwrap()
+    };
+    let commands = cure(34, |seen| {
+        seen.host.live[3].pod = pod(own);
+        seen.host.last_words.insert(Component::Scheduler, words.into());
+        seen.pods = peers.ok_or_else(String::new).and_then(|flags| {
+            let mut pods = pods(|_| {})?;
+            pods.mirrors
+                .iter_mut()
+                .for_each(|view| view.mirror.pod.containers = pod(flags).containers);
+            Ok(pods)
+        });
+    });
+    commands
+        .iter()
+        .map(|command| command.replace("quorate apply --component kube-scheduler ", ""))
+        .collect()
+}
+
+#[test]
+fn a_mistyped_name_is_corrected_with_or_without_peers() {
+    let (own, words) =
+        (["--authorisation-mode=Node,RBAC"], "Error: unknown flag: --authorisation-mode");
+    for peers in [Some(&["--authorization-mode=Node,RBAC"][..]), Some(&[]), None] {
+        assert_eq!(
+            prescribed(&own, peers, words),
+            ["--remove-flag authorisation-mode --set-flag authorization-mode=Node,RBAC"]
+        );
+    }
+    assert_eq!(
+        prescribed(
+            &["--event-tll=2h", "--secur-port=1"],
+            Some(&["--event-ttl=1h", "--secure-port=1"]),
+            "unknown flag: --event-tll"
+        ),
+        [
+            "--remove-flag event-tll --set-flag event-ttl=2h --remove-flag secur-port --set-flag secure-port=1"
+        ]
+    );
+    assert_eq!(
+        prescribed(
+            &["--feature-gates=kube:WatchLst=false"],
+            Some(&["--feature-gates=WatchList=false"]),
+            "unrecognized feature gate: WatchLst"
+        ),
+        ["--feature-gate WatchLst=null,WatchList=false"]
+    );
+}
+
+#[test]
+fn an_unknown_flag_is_dropped_only_to_become_like_the_peers() {
+    let cure = |peers| prescribed(&["--authz=RBAC"], peers, "Error: unknown flag: --authz");
+    assert_eq!(cure(Some(&[])), ["--remove-flag authz"]);
+    assert_eq!(
+        cure(Some(&["--authorization-mode=RBAC"])),
+        ["--remove-flag authz --set-flag authorization-mode=RBAC"]
+    );
+    assert!(cure(Some(&["--token=hunter2"])).is_empty());
+    assert!(cure(None).is_empty());
+    assert!(
+        prescribed(&["--feature-gates=A=false"], None, "unrecognized feature gate: A").is_empty()
+    );
+}
+
+#[test]
+fn a_flag_that_is_not_what_it_looks_like_is_written_as_it_was_meant() {
+    for (own, expected) in [
+        (&["--event-ttl 2h"][..], Some("--set-flag event-ttl=2h")),
+        (&["--profiling", "–event-ttl=2h"], Some("--set-flag event-ttl=2h")),
+        (&["--event-ttl 2h", "--event-ttl=3h"], Some("--set-flag event-ttl=3h")),
+        (&["--feature-gates=\"A=true\""], Some("--set-flag feature-gates=A=true")),
+        (&["--a=1 - --b=2"], Some("--set-flag a=1 --set-flag b=2")),
+        (&["--api-audiences a", "--api-audiences=b"], None),
+        (&["--password hunter2"], None),
+    ] {
+        assert_eq!(
+            prescribed(own, Some(&[]), "Error: unknown flag: --event-ttl 2h"),
+            Vec::from_iter(expected)
         );
     }
 }

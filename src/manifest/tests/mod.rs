@@ -2,6 +2,8 @@ mod fields;
 mod lists;
 mod properties;
 mod scripts;
+mod size;
+mod typos;
 
 use super::*;
 use crate::change::tests::{change_of, recipe, stored};

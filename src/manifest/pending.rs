@@ -1,0 +1,161 @@
+//! The steps that a draft has taken in its value and not yet in its text.
+//!
+//! A splice is worked out from a parse of the text, and a parse costs as much as the text is long.
+//! So one parse serves a round of all the splices that lie apart. Of a run of new members a round
+//! writes the middle one, and of a run of removals every other one, so that the number of rounds
+//! is the logarithm of the number of steps.
+
+use std::cell::LazyCell;
+
+use serde_json::Value;
+
+use super::collection::Collection;
+use super::house::House;
+use super::text::Splice;
+use crate::yaml::tree::Node;
+
+/// What is to become of a node.
+#[derive(Clone, PartialEq)]
+pub enum Task {
+    Keep,
+    /// One task for each member that is written, with the new ones between them.
+    Enter(Vec<Task>),
+    Replace(Value),
+    Remove,
+    /// With its key, in a mapping.
+    Insert(Option<String>, Value),
+}
+
+/// A node on the way to an edit.
+#[derive(Clone, Copy)]
+pub struct Stop<'a> {
+    pub key: Option<&'a Node>,
+    pub node: &'a Node,
+    pub task: &'a Task,
+    /// The place of the task among those of its parent.
+    pub slot: usize,
+}
+
+impl<'a> Stop<'a> {
+    /// A member that is written, by its key or by the index that it has once all tasks are done.
+    pub fn member(&self, step: &str) -> Option<Stop<'a>> {
+        let tasks = match self.task {
+            Task::Keep => None,
+            Task::Enter(tasks) => Some(tasks),
+            _ => return None,
+        };
+        let index = match self.node.is_mapping() {
+            true => self.node.entries().position(|(key, _)| key.text() == Some(step))?,
+            false => step.parse().ok()?,
+        };
+        let (slot, written) = match tasks {
+            None => (index, index),
+            Some(tasks) if self.node.is_mapping() => (nth(tasks, index, Task::is_written)?, index),
+            Some(tasks) => {
+                let slot = nth(tasks, index, Task::stays).filter(|at| tasks[*at].is_written())?;
+                (slot, tasks[..slot].iter().filter(|task| task.is_written()).count())
+            }
+        };
+        let (key, node) = self.node.member(written)?;
+        Some(Stop { key, node, task: tasks.map_or(&Task::Keep, |tasks| &tasks[slot]), slot })
+    }
+
+    /// Where a new key goes among keys that are in order.
+    pub fn slot_in_order(&self, new: &str) -> usize {
+        let mut written = self.node.entries().map(|(key, _)| key.text());
+        let Task::Enter(tasks) = self.task else {
+            return written.take_while(|key| *key < Some(new)).count();
+        };
+        let keys = tasks.iter().map(|task| match task {
+            Task::Insert(key, _) => key.as_deref(),
+            _ => written.next().flatten(),
+        });
+        keys.take_while(|key| *key < Some(new)).count()
+    }
+}
+
+/// Where an item goes that is to have this index.
+pub fn slot_for_item(tasks: &[Task], index: usize) -> usize {
+    index.checked_sub(1).and_then(|above| nth(tasks, above, Task::stays)).map_or(0, |at| at + 1)
+}
+
+fn nth(tasks: &[Task], n: usize, counts: fn(&Task) -> bool) -> Option<usize> {
+    (0..tasks.len()).filter(|slot| counts(&tasks[*slot])).nth(n)
+}
+
+impl Task {
+    /// The tasks for the members of a collection that has this many.
+    pub fn enter(&mut self, members: usize) -> &mut Vec<Task> {
+        match self {
+            Self::Enter(tasks) => tasks,
+            _ => {
+                *self = Self::Enter(vec![Self::Keep; members]);
+                self.enter(members)
+            }
+        }
+    }
+
+    fn is_written(&self) -> bool {
+        !matches!(self, Self::Insert(..))
+    }
+
+    fn stays(&self) -> bool {
+        !matches!(self, Self::Remove)
+    }
+}
+
+/// The splices of one round, in the order of the text.
+pub struct Round<'a> {
+    text: &'a str,
+    root: &'a Node,
+    pub splices: Vec<Splice>,
+}
+
+impl<'a> Round<'a> {
+    /// Takes what it will do out of `tasks`. The error is the line of a layout that is not known.
+    pub fn take(text: &'a str, root: &'a Node, tasks: &mut Task) -> Result<Self, usize> {
+        let mut round = Round { text, root, splices: Vec::new() };
+        round.gather(None, root, tasks).map(|()| round)
+    }
+
+    fn gather(&mut self, key: Option<&Node>, node: &Node, task: &mut Task) -> Result<(), usize> {
+        let Task::Enter(tasks) = task else { return Ok(()) };
+        let (text, root) = (self.text, self.root);
+        let collection =
+            LazyCell::new(|| Collection { text, house: House::of(text, root, node), key, node });
+        // A new member copies its neighbour's style, so removals wait for it.
+        let may_remove = tasks.iter().all(Task::is_written);
+        let (mut index, mut removed) = (0, Vec::<usize>::new());
+        for run in tasks.chunk_by_mut(|a, b| !a.is_written() && !b.is_written()) {
+            let task = &mut run[run.len() / 2];
+            let (at, member) = (index, node.member(index));
+            index += usize::from(task.is_written());
+            let line = member.map_or(node.line, |(key, value)| key.unwrap_or(value).line);
+            let splices = match task {
+                Task::Insert(key, value) => collection.insert(at, key.as_deref(), value),
+                Task::Replace(value) => collection.replace(at, value),
+                Task::Remove if may_remove && removed.last().is_none_or(|last| last + 1 < at) => {
+                    collection.remove(at)
+                }
+                Task::Remove | Task::Keep => continue,
+                Task::Enter(_) => {
+                    let (key, value) = member.ok_or(line)?;
+                    self.gather(key, value, task)?;
+                    continue;
+                }
+            };
+            let splices = splices.ok_or(line)?;
+            if self.splices.last().is_none_or(|(last, _)| last.end < splices[0].0.start) {
+                self.splices.extend(splices);
+                removed.extend((!task.stays()).then_some(at));
+                *task = Task::Keep;
+            }
+        }
+        let mut slots = 0..;
+        tasks.retain(|_| slots.next().is_some_and(|slot| removed.binary_search(&slot).is_err()));
+        if tasks.iter().all(|task| *task == Task::Keep) {
+            *task = Task::Keep;
+        }
+        Ok(())
+    }
+}
