@@ -1,6 +1,7 @@
 # All that quorate asks of the Kubernetes API, for when it should not use the master's admin
 # kubeconfig. Make a kubeconfig for the user `quorate`, and name it as `kubeconfig` in config.yaml.
-# Leave out `quorate-pod-clean-up` unless that job runs.
+# Leave out `quorate-pod-clean-up` unless that job runs. Without `quorate-client-proof`, a change that
+# restarts the apiserver takes `--accept clients`.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: quorate}
@@ -63,4 +64,34 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata: {name: quorate-pod-clean-up}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: quorate-pod-clean-up}
+subjects: [{apiGroup: rbac.authorization.k8s.io, kind: User, name: quorate}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: quorate-client-proof}
+rules:
+  - {apiGroups: [""], resources: [namespaces], resourceNames: [kube-system], verbs: [get]}
+  # quorate asks for their names alone, but no right covers only that.
+  - {apiGroups: [""], resources: [secrets], verbs: [list]}
+  - {apiGroups: [apiregistration.k8s.io], resources: [apiservices], verbs: [list]}
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
+    verbs: [list]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: quorate-client-proof}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: quorate-client-proof}
+subjects: [{apiGroup: rbac.authorization.k8s.io, kind: User, name: quorate}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: quorate-client-proof, namespace: kube-public}
+rules:
+  - {apiGroups: [""], resources: [serviceaccounts/token], resourceNames: [default], verbs: [create]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: quorate-client-proof, namespace: kube-public}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: quorate-client-proof}
 subjects: [{apiGroup: rbac.authorization.k8s.io, kind: User, name: quorate}]

@@ -22,7 +22,9 @@ use crate::cause;
 use crate::manifest::Pod;
 
 pub struct Api {
-    http: Http,
+    pub http: Http,
+    /// Checks the apiserver's certificate as `http` does, and shows it no credentials.
+    pub anonymous: Http,
     /// A controller-manager or scheduler signs its own certificate. So it is shown the kubeconfig's
     /// certificate, which gives nothing away, and never a token.
     pub for_components: Http,
@@ -111,6 +113,7 @@ impl Api {
         let identity = certificate.zip(pem(path, key_data, &user.client_key)?);
         let server = config.cluster_url.to_string().trim_end_matches('/').to_owned();
         Ok(Self {
+            anonymous: Http::new(tls::client(trust.clone(), None)?, None)?,
             http: Http::new(tls::client(trust, identity.clone())?, Some(&config))?,
             for_components: Http::new(tls::client(Trust::Anyone, identity)?, None)?,
             configured: server.clone(),

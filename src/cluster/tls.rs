@@ -35,6 +35,7 @@ impl<'a> Pem<'a> {
     }
 }
 
+#[derive(Clone)]
 pub enum Trust {
     /// The server must chain to these, under the name that was dialled or under `alias`.
     Roots { roots: Vec<CertificateDer<'static>>, alias: Option<String> },

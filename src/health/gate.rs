@@ -74,6 +74,31 @@ pub fn quorum(node: &str, voters: &[Voter], allow_outage: bool) -> Check {
     check(Verdict::Fail, summary).evidence(evidence).next(next)
 }
 
+/// A voter, and whether its peers can dial it.
+pub struct Listener {
+    pub label: String,
+    pub local: bool,
+    pub serves: bool,
+    pub listens: Result<(), String>,
+}
+
+/// Members that nobody can dial still work, by dialling one that listens. Without that one, they
+/// cannot reach each other.
+pub fn only_listener(node: &str, voters: &[Listener]) -> Option<Check> {
+    let (own, others): (Vec<_>, Vec<_>) = voters.iter().filter(|v| v.serves).partition(|v| v.local);
+    let deaf = others.iter().map(|v| Some(format!("{}: {}", v.label, v.listens.as_ref().err()?)));
+    let deaf: Vec<_> =
+        deaf.collect::<Option<_>>().filter(|_| others.len() > 1 && !own.is_empty())?;
+    let summary = format!(
+        "restarting etcd on {node} would cost quorum: the other voters reach each other only through it"
+    );
+    Some(
+        Check::new("quorum", Verdict::Fail, summary)
+            .evidence(deaf)
+            .next("Correct listen-peer-urls on one of them first."),
+    )
+}
+
 pub fn last_copy(
     node: &str,
     component: Component,
@@ -170,6 +195,22 @@ mod tests {
     fn allow_outage_covers_only_an_outage_that_cannot_be_avoided() {
         assert_eq!(["+", "++"].map(|s| judge(s, false).verdict), [Fail, Fail]);
         assert_eq!(["+", "++", "++-"].map(|s| judge(s, true).verdict), [Warn, Warn, Fail]);
+    }
+
+    #[test]
+    fn the_only_member_that_can_be_dialled_stays_and_the_others_may_be_repaired() {
+        let blocks = |listening: [bool; 3]| {
+            let voter = |(index, listens): (usize, bool)| Listener {
+                label: String::new(),
+                local: index == 0,
+                serves: true,
+                listens: listens.then_some(()).ok_or(String::new()),
+            };
+            only_listener("m1", &Vec::from_iter(listening.into_iter().enumerate().map(voter)))
+                .is_some()
+        };
+        assert!(blocks([true, false, false]));
+        assert!(!blocks([false, true, false]) && !blocks([true, true, false]));
     }
 
     #[test]

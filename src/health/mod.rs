@@ -1,6 +1,7 @@
 //! Observing the control plane, and judging what was seen. `exam`, `doctor`, `gate`, `leader`,
 //! `rehearsal` and `startup` only judge, and do no I/O.
 
+pub mod clients;
 pub mod doctor;
 pub mod election;
 pub mod exam;
@@ -9,8 +10,10 @@ pub mod leader;
 pub mod local;
 pub mod observe;
 pub mod peers;
+pub mod raft;
 pub mod rehearsal;
 pub mod schedule;
+pub mod stall;
 pub mod startup;
 
 use serde::Serialize;

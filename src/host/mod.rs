@@ -5,6 +5,7 @@ pub mod aside;
 pub mod command;
 pub mod detect;
 pub mod files;
+pub mod kubelet;
 pub mod logs;
 pub mod manifests;
 pub mod memory;
@@ -14,6 +15,7 @@ pub mod runtime;
 pub mod sandbox;
 pub mod side;
 pub mod systemd;
+mod usage;
 
 use std::io;
 use std::path::{Path, PathBuf};

@@ -9,7 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use super::goal::Goal;
 use crate::change::{Component, Guard};
+use crate::health::clients::Ability;
 use crate::health::local::Retired;
+use crate::health::raft::Links;
 use crate::host::process::Identity;
 use crate::plan::{Expectation, Stage};
 use crate::{cause, cluster, host};
@@ -206,6 +208,12 @@ pub struct Planned {
     /// What ran before anything was touched.
     #[serde(default)]
     pub found: BTreeMap<Component, Found>,
+    /// What worked through the apiserver, and must work again.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub clients: Vec<Ability>,
+    /// The peers that the etcd member had, and must have again.
+    #[serde(default, skip_serializing_if = "Links::is_empty")]
+    pub etcd_links: Links,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

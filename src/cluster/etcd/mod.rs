@@ -2,6 +2,7 @@
 
 mod maintenance;
 mod member;
+mod peers;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -21,6 +22,7 @@ use crate::cause;
 use crate::profile::EtcdAccess;
 pub use maintenance::Status;
 pub use member::Member;
+pub use peers::PeerUrl;
 use wire::cluster_client::ClusterClient;
 use wire::kv_client::KvClient;
 use wire::lease_client::LeaseClient;

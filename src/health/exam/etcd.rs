@@ -44,6 +44,13 @@ fn statuses(etcd: &EtcdView) -> impl Iterator<Item = (&MemberView, &Status)> + C
 fn member(view: &MemberView) -> Check {
     let role = if view.member.voter { "voter" } else { "learner" };
     match &view.health {
+        Ok(()) if let Err(reason) = &view.listens => Check::because(
+            "etcd",
+            Verdict::Fail,
+            &format!("the {role} is out of its peers' reach"),
+            reason,
+        )
+        .next("Correct its listen-peer-urls with `quorate apply` there."),
         Ok(()) => Check::pass("etcd", format!("the {role} serves reads")),
         Err(reason) => {
             let verdict = if view.member.voter { Verdict::Fail } else { Verdict::Warn };

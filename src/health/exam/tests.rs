@@ -80,6 +80,7 @@ pub fn healthy() -> Observations {
             voter: true,
         },
         health: Ok(()),
+        listens: Ok(()),
         status: Ok(Status {
             id: n.into(),
             leader: 2,
@@ -317,4 +318,13 @@ fn with_the_api_down_etcd_and_this_master_are_still_judged() {
     let passes =
         |name| judge(&seen).iter().any(|f| f.check.name == name && f.check.verdict == Pass);
     assert!(["etcd-data", "kube-scheduler", "certificates", "manifest"].into_iter().all(passes));
+}
+
+#[test]
+fn a_member_that_serves_and_cannot_be_dialled_fails() {
+    let mut seen = healthy();
+    seen.etcd.as_mut().unwrap().members[1].listens = Err("nothing listens".into());
+    let failing = judge(&seen).into_iter().filter(|finding| finding.check.verdict == Verdict::Fail);
+    let failing: Vec<_> = failing.map(|found| (found.master, found.check.name)).collect();
+    assert_eq!(failing, [(Some("m2".into()), "etcd".into())]);
 }

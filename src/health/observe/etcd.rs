@@ -18,6 +18,8 @@ pub struct EtcdView {
 pub struct MemberView {
     pub member: Member,
     pub health: Seen<()>,
+    /// Whether its peers can dial it. Only a master with a member of its own is let through to try.
+    pub listens: Seen<()>,
     pub status: Seen<Status>,
     pub quota: Option<i64>,
     pub copy: Seen<Copy>,
@@ -40,8 +42,12 @@ impl MemberView {
 
 pub async fn observe(node: &Node, deadline: Deadline, depth: Depth) -> Seen<EtcdView> {
     let etcd = &*node.etcd.clone()?;
+    let known = tokio::sync::OnceCell::new();
+    let urls = async || node.member().and(etcd.peer_urls().await.ok()).unwrap_or_default();
+
     let ask = async |member: Member| {
-        let (health, status, quota) = tokio::join!(
+        let (listens, health, status, quota) = tokio::join!(
+            deadline.ask(async { member.listens_to_peers(known.get_or_init(urls).await).await }),
             deadline.ask(etcd.health(&member)),
             deadline.ask(etcd.status(&member)),
             deadline.ask(etcd.quota(&member)),
@@ -49,6 +55,7 @@ pub async fn observe(node: &Node, deadline: Deadline, depth: Depth) -> Seen<Etcd
         MemberView {
             member,
             health,
+            listens,
             status,
             quota: quota.ok(),
             copy: Err("it does not answer".into()),

@@ -2,13 +2,15 @@
 
 use std::collections::BTreeSet;
 
+use futures_util::future::join_all;
 use jiff::Timestamp;
 
 use crate::cause;
 use crate::change::Component;
+use crate::cluster::etcd::{Etcd, Member};
 use crate::cluster::records::{Board, Failure, Lock};
 use crate::cluster::{Error, lock};
-use crate::health::gate::{self, Copy};
+use crate::health::gate::{self, Copy, Listener};
 use crate::health::peers::{self, Survey};
 use crate::health::{Check, Verdict};
 use crate::run::event::Consent;
@@ -123,6 +125,21 @@ fn no_lock(error: &Error, consent: &Consent) -> Check {
     }
 }
 
+async fn only_listener(name: &str, etcd: &Etcd) -> Option<Check> {
+    let urls = etcd.peer_urls().await.ok()?;
+    let voters = etcd.members().into_iter().filter(|member| member.voter);
+    let ask = async |member: Member| {
+        let (listens, serves) = tokio::join!(member.listens_to_peers(&urls), etcd.health(&member));
+        Listener {
+            label: member.label(),
+            local: member.is_local(),
+            serves: serves.is_ok(),
+            listens,
+        }
+    };
+    gate::only_listener(name, &join_all(voters.map(ask)).await)
+}
+
 /// Whether `disrupts` may go down on this master now.
 pub async fn gates(
     master: &Master,
@@ -140,7 +157,9 @@ pub async fn gates(
         (_, false) => {}
         (Ok(etcd), true) => {
             let voters = peers::voters(&etcd, board).await;
-            checks.push(gate::quorum(name, &voters, consent.allow_outage));
+            let quorum = gate::quorum(name, &voters, consent.allow_outage);
+            let split = if quorum.blocks() { None } else { only_listener(name, &etcd).await };
+            checks.push(split.unwrap_or(quorum));
         }
         (Err(error), true) => checks.push(
             Check::new("quorum", Verdict::Unknown, "etcd's members cannot be listed")

@@ -1,10 +1,12 @@
 //! The checks that come before a run. They only read, and a run does them all again under the lock.
 
 mod accept;
+mod access;
 pub mod cluster;
 mod election;
 mod encryption;
 mod etcd;
+mod etcd_urls;
 pub mod gates;
 pub mod host;
 pub mod image;
@@ -47,6 +49,8 @@ pub async fn checks(
         unwell.for_each(|check| check.verdict = Verdict::Unknown);
     }
     checks.extend(encryption::check(&node, plan));
+    checks.extend(masked(access::checks(master, &node, goal, plan).await, plan));
+    checks.extend(etcd_urls::checks(&node, plan).await);
     let (mut health, cluster) = tokio::join!(
         gates::before(master, goal, plan, repairing),
         cluster::checks(master, goal, &plan.disrupts, consent, own_runs),

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Live;
+use super::member::note_links;
 use crate::change::Component;
 use crate::run::event::{Cause, Event, Fault, Found, Planned};
 use crate::run::journal::Run;
@@ -28,6 +29,14 @@ impl Live<'_> {
                     .into_iter()
                     .flat_map(|plan| plan.required),
             );
+        }
+        let guarded = &plan.disrupts & &sound;
+        let (mut clients, mut etcd_links) = Default::default();
+        if guarded.contains(&Component::Apiserver) {
+            clients = self.note_clients(run, &node).await?;
+        }
+        if guarded.contains(&Component::Etcd) && plan.restarts.contains(&Component::Etcd) {
+            etcd_links = note_links(run, &node).await;
         }
         if self.master.wants_snapshot(&plan) {
             self.snapshot(run, &node, sound.contains(&Component::Etcd)).await?;
@@ -55,6 +64,8 @@ impl Live<'_> {
             disrupts: plan.disrupts,
             sound,
             required,
+            clients,
+            etcd_links,
         };
         Ok(run.record(Event::Planned(planned.into()))?)
     }

@@ -5,11 +5,20 @@ use std::time::Instant;
 use tokio::time::sleep;
 
 use super::{Live, TICK, planned};
+use crate::cause;
 use crate::change::Component;
+use crate::cluster::Error;
+use crate::cluster::records::Board;
 use crate::health::{Check, Verdict};
 use crate::run::event::{Cause, Consent, Direction, Fault, Step};
 use crate::run::journal::Run;
 use crate::run::preflight::{cluster, refusal};
+
+/// A master that lost the lock by force counts as down, and only the records say which that is.
+fn unreadable(error: &Error) -> Check {
+    Check::new("records", Verdict::Unknown, "quorate's records in etcd cannot be read")
+        .evidence(cause::chain(error).lines().map(Into::into))
+}
 
 impl Live<'_> {
     /// The last look before something is stopped: quorum and the other copies, then the lock.
@@ -17,10 +26,17 @@ impl Live<'_> {
         let (planned, began) = (planned(run)?, Instant::now());
         let consent = Consent { allow_outage: run.state.allow_outage, ..run.start.consent.clone() };
         loop {
+            if self.undoes_without_etcd(run).await {
+                return Ok(());
+            }
             let strict = self.needs_etcd(run).await;
             self.confirm_lock(run, step, strict).await?;
-            let board = self.master.board().await.unwrap_or_default();
+            let (board, unread) = match self.master.board().await {
+                Ok(board) => (board, None),
+                Err(error) => (Board::default(), Some(unreadable(&error))),
+            };
             let mut checks = cluster::gates(self.master, &board, &planned.disrupts, &consent).await;
+            checks.extend(unread);
             match run.state.direction {
                 // If the lock was lost for a while, the change may have failed elsewhere meanwhile.
                 Direction::Forward if !run.state.disrupted => {

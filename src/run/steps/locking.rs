@@ -1,6 +1,9 @@
 //! Taking the lock, and making sure of it.
 
+use std::rc::Rc;
 use std::time::{Duration, Instant};
+
+use futures_util::future::select_ok;
 
 use jiff::Timestamp;
 use tokio::time::{sleep, timeout};
@@ -8,6 +11,7 @@ use tokio::time::{sleep, timeout};
 use super::{Live, TICK, span, working};
 use crate::cause;
 use crate::cluster::Error;
+use crate::cluster::etcd::Etcd;
 use crate::cluster::lock::{self, Claim};
 use crate::cluster::presence::Presence;
 use crate::cluster::records::{Claimant, Lock, Write};
@@ -115,6 +119,30 @@ impl Live<'_> {
         state.needs_etcd(true) || state.needs_etcd(false) && !self.is_unwell(run).await
     }
 
+    /// Whether this is a rollback, and no member of etcd serves. Nobody can then take the lock, and
+    /// there is no quorum to keep, so each question to etcd would only prolong the outage.
+    pub(super) async fn undoes_without_etcd(&mut self, run: &Run) -> bool {
+        if run.state.direction == Direction::Forward {
+            return false;
+        }
+        if self.etcd_silent_at.is_some_and(|at| at.elapsed() < COURTESY) {
+            return true;
+        }
+        let remembered = || Etcd::new(&self.master.etcd_access(), self.master.store.members());
+        let known = timeout(TICK, self.master.etcd()).await.ok().and_then(Result::ok);
+        let Some(etcd) = known.or_else(|| remembered().ok().map(Rc::new)) else { return false };
+        // An election fails one read.
+        let serves = async |member| match etcd.health(&member).await {
+            Ok(()) => Ok(()),
+            Err(_) => etcd.health(&member).await,
+        };
+        let reads: Vec<_> =
+            etcd.members().into_iter().map(|member| Box::pin(serves(member))).collect();
+        let silent = !reads.is_empty() && select_ok(reads).await.is_err();
+        self.etcd_silent_at = silent.then(Instant::now);
+        silent
+    }
+
     /// Puts the step on the lock, and queues again if the lock was taken away. Unless `needed`, an
     /// etcd that does not answer is no obstacle: a rollback needs nothing but the node.
     pub(super) async fn confirm_lock(
@@ -126,7 +154,7 @@ impl Live<'_> {
         let began = Instant::now();
         loop {
             self.heed_interrupt(run)?;
-            if run.state.unlocked {
+            if run.state.unlocked || self.undoes_without_etcd(run).await {
                 return Ok(());
             }
             let reason = match timeout(COURTESY, self.standing(run, step)).await {

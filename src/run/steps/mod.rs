@@ -4,11 +4,14 @@ mod agents;
 mod backup;
 mod check;
 mod clearance;
+mod clients;
+mod early_failure;
 mod gap;
 mod handover;
 mod job;
 mod leadership;
 mod locking;
+mod member;
 mod parting;
 mod renew;
 mod restart;
@@ -18,7 +21,7 @@ mod watch;
 mod write;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::sync::watch::Receiver;
 
@@ -54,6 +57,8 @@ pub struct Live<'a> {
     may_hold_lock: bool,
     /// How often this process has queued for the lock.
     turns: u32,
+    /// When a rollback last found that no member of etcd serves.
+    etcd_silent_at: Option<Instant>,
     proposal: Option<Proposal>,
     lost_leader: Option<parting::LostLeader>,
     proven: BTreeMap<Component, Identity>,
@@ -77,6 +82,7 @@ impl<'a> Live<'a> {
             presence: None,
             may_hold_lock: !run.records.is_empty(),
             turns: 0,
+            etcd_silent_at: None,
             proposal: None,
             lost_leader: None,
             proven: BTreeMap::new(),

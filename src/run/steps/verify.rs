@@ -5,6 +5,8 @@ use std::time::{Duration, Instant};
 
 use tokio::time::sleep;
 
+use super::clients::ClientProof;
+use super::member::MemberProof;
 use super::watch::Watch;
 use super::{Live, TICK, broke, planned, span};
 use crate::change::{Component, Flags};
@@ -67,10 +69,19 @@ impl Live<'_> {
         let (planned, began, timeouts) = (planned(run)?, Instant::now(), self.timeouts());
         let mut watch = Watch::new(self, run, &planned, planned.restarts.iter().copied());
         let (mut terms, delay) = (BTreeMap::new(), shutdown_delay(&planned));
+        let mut member = MemberProof::new(run, &planned);
+        let mut clients = ClientProof::new(self, run, &planned);
         loop {
             self.require_manifest(run, &planned)?;
             let (node, mut waiting) = watch.look().await?;
             let up = waiting.is_empty();
+            waiting.extend(member.look(&node).await?);
+            // Until then, it would be the old processes that answer.
+            let is_back =
+                |c: &Component| !planned.restarts.contains(c) || watch.serving.contains(c);
+            if [Component::Etcd, Component::Apiserver].iter().all(is_back) {
+                waiting.extend(clients.look(&node).await?);
+            }
             for &component in &watch.serving {
                 let term = terms
                     .entry(component)

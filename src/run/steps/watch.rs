@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
+use super::early_failure::EarlyFailure;
 use super::{Live, broke};
 use crate::change::Component;
 use crate::health::local::Node;
@@ -20,6 +21,7 @@ pub(super) struct Watch<'a> {
     master: &'a Master,
     state: State,
     startups: BTreeMap<Component, Startup>,
+    early_failure: EarlyFailure,
     pub processes: BTreeMap<Component, Identity>,
     /// Those whose new process has served.
     pub serving: Vec<Component>,
@@ -48,6 +50,7 @@ impl<'a> Watch<'a> {
             master: live.master,
             state,
             startups,
+            early_failure: EarlyFailure::new(&live.profile().kubelet),
             processes: BTreeMap::new(),
             serving: Vec::new(),
         }
@@ -70,7 +73,7 @@ impl<'a> Watch<'a> {
         let attempts: BTreeMap<_, _> =
             self.startups.keys().map(|&c| (c, self.attempt(&live, c))).collect();
         let node = Node { retired: self.state.retired.clone(), ..self.master.node().await };
-        let mut waiting = Vec::new();
+        let (mut waiting, mut sightings) = (Vec::new(), BTreeMap::new());
         for (component, attempt) in attempts {
             let sighting = node.sight(component).await;
             let mut upstream_works = true;
@@ -106,7 +109,9 @@ impl<'a> Watch<'a> {
                     ));
                 }
             }
+            sightings.insert(component, sighting);
         }
+        self.early_failure.look(&self.state, &node, &sightings).await?;
         Ok((node, waiting))
     }
 

@@ -1,0 +1,55 @@
+//! Where etcd's members reach each other.
+
+use std::net::SocketAddr;
+
+use futures_util::future::join_all;
+use http::Uri;
+
+use super::wire::cluster_client::ClusterClient;
+use super::{Error, Etcd, Member, wire};
+use crate::cluster::http::PATIENCE;
+use crate::cluster::network;
+
+/// A URL that the cluster has on record for a member. Only `etcdctl member update` changes it.
+#[derive(Debug, Clone, PartialEq)]
+pub struct PeerUrl {
+    pub member: String,
+    pub url: String,
+    pub https: bool,
+    pub address: SocketAddr,
+}
+
+impl Etcd {
+    pub async fn peer_urls(&self) -> Result<Vec<PeerUrl>, Error> {
+        let list = self.any(|c| async { ClusterClient::new(c).member_list(wire::Empty {}).await });
+        let members = list.await?.members;
+        let urls = members.iter().flat_map(|member| {
+            member.peer_urls.iter().map(|url| PeerUrl::resolve(&member.name, url))
+        });
+        Ok(join_all(urls).await.into_iter().flatten().collect())
+    }
+}
+
+impl PeerUrl {
+    pub async fn resolve(member: &str, url: &str) -> Option<Self> {
+        let parsed: Uri = url.parse().ok()?;
+        let address = SocketAddr::new(network::resolve(parsed.host()?).await?, parsed.port_u16()?);
+        let https = parsed.scheme_str() == Some("https");
+        Some(Self { member: member.into(), url: url.into(), https, address })
+    }
+}
+
+impl Member {
+    /// Whether the member takes a connection at any of its own among `urls`.
+    pub async fn listens_to_peers(&self, urls: &[PeerUrl]) -> Result<(), String> {
+        let mut outcome = Ok(());
+        for PeerUrl { url, address, .. } in urls.iter().filter(|url| url.member == self.name) {
+            let connect = tokio::time::timeout(PATIENCE, tokio::net::TcpStream::connect(address));
+            if let Ok(Ok(_)) = connect.await {
+                return Ok(());
+            }
+            outcome = Err(format!("nothing listens at its peer URL, {url}"));
+        }
+        outcome
+    }
+}

@@ -1,0 +1,129 @@
+//! Whether this master's etcd member and its peers reach each other.
+//!
+//! A member that nobody can dial still serves its clients, through the connections that it makes
+//! itself. So health proves nothing here. The kernel's table of connections does: a peer that
+//! reaches a member keeps a stream open to it, and one that is turned away does not.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use procfs_core::net::{TcpNetEntries, TcpState};
+use procfs_core::{ExplicitSystemInfo, FromReadSI};
+use serde::{Deserialize, Serialize};
+
+use crate::cluster::etcd::PeerUrl;
+use crate::cluster::network;
+
+/// A connection that is refused in the handshake is gone long before this.
+const LASTING: Duration = Duration::from_millis(500);
+
+/// The peers that this member has lasting connections with. It is part of the journal's format.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Links {
+    /// The addresses from which it has been dialled.
+    pub inbound: BTreeSet<IpAddr>,
+    pub outbound: BTreeSet<IpAddr>,
+}
+
+/// This end, and the other.
+type Connection = (SocketAddr, SocketAddr);
+
+impl Links {
+    pub async fn observe(urls: &[PeerUrl]) -> Self {
+        let first = established();
+        tokio::time::sleep(LASTING).await;
+        let (own, others): (Vec<_>, Vec<_>) =
+            urls.iter().map(|url| url.address).partition(|address| network::is_local(address.ip()));
+        Self::among(first.intersection(&established()), &own, &others)
+    }
+
+    fn among<'a>(
+        connections: impl Iterator<Item = &'a Connection>,
+        own: &[SocketAddr],
+        others: &[SocketAddr],
+    ) -> Self {
+        let mut links = Self::default();
+        for (local, remote) in connections {
+            if others.contains(remote) {
+                links.outbound.insert(remote.ip());
+            } else if own.contains(local) && !network::is_local(remote.ip()) {
+                links.inbound.insert(remote.ip());
+            }
+        }
+        links
+    }
+
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    /// What has been lost since `before`. `down` peers are not expected back, and a peer with
+    /// several addresses may dial from any, so they are counted.
+    pub fn lost_since(&self, before: &Self, down: usize) -> Option<String> {
+        let lost = |was: &BTreeSet<IpAddr>, is: &BTreeSet<IpAddr>| {
+            (is.len() + down < was.len()).then(|| crate::list(was.difference(is)))
+        };
+        let inbound = lost(&before.inbound, &self.inbound)
+            .map(|who| format!("its peers at {who} do not reach it"));
+        inbound.or_else(|| {
+            lost(&before.outbound, &self.outbound)
+                .map(|who| format!("it does not reach its peers at {who}"))
+        })
+    }
+}
+
+fn established() -> BTreeSet<Connection> {
+    // Of these, only the byte order matters to the table.
+    let system = ExplicitSystemInfo {
+        boot_time_secs: 0,
+        ticks_per_second: 0,
+        page_size: 0,
+        is_little_endian: cfg!(target_endian = "little"),
+    };
+    let tables =
+        ["/proc/net/tcp", "/proc/net/tcp6"].map(|path| TcpNetEntries::from_file(path, &system));
+    let plain = |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
+    let entries = tables.into_iter().flatten().flat_map(|table| table.0);
+    let entries = entries.filter(|entry| entry.state == TcpState::Established);
+    entries.map(|entry| (plain(entry.local_address), plain(entry.remote_address))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn links(connections: &[(&str, &str)]) -> Links {
+        let at = |address: &str| format!("198.51.100.{address}").parse().unwrap();
+        let connections: Vec<_> = connections.iter().map(|(a, b)| (at(a), at(b))).collect();
+        Links::among(connections.iter(), &[at("1:2380")], &[at("2:2380"), at("3:2380")])
+    }
+
+    const OUT: [(&str, &str); 2] = [("1:40001", "2:2380"), ("1:40002", "3:2380")];
+    const IN: [(&str, &str); 2] = [("1:2380", "2:40003"), ("1:2380", "3:40004")];
+
+    #[test]
+    fn a_member_that_only_dials_out_has_lost_its_peers() {
+        let before = links(&[OUT, IN].concat());
+        let clients = [("1:2379", "2:40005"), ("1:2390", "3:40006")];
+        let lost = links(&[OUT, clients].concat()).lost_since(&before, 0).unwrap();
+        assert_eq!(lost, "its peers at 198.51.100.2, 198.51.100.3 do not reach it");
+        assert!(links(&IN).lost_since(&before, 0).unwrap().starts_with("it does not reach"));
+        assert_eq!(before.lost_since(&before, 0), None);
+    }
+
+    #[test]
+    fn a_peer_that_has_gone_down_meanwhile_is_not_waited_for() {
+        let (before, now) = (links(&[OUT, IN].concat()), links(&[OUT[0], IN[0]]));
+        assert_eq!([0, 1].map(|down| now.lost_since(&before, down).is_some()), [true, false]);
+    }
+
+    #[test]
+    fn the_kernels_table_shows_a_connection() {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let client = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        assert!(
+            established().contains(&(client.local_addr().unwrap(), client.peer_addr().unwrap()))
+        );
+    }
+}

@@ -1,0 +1,127 @@
+//! Why the kubelet does not start a static pod. It says so only in its own log: the container has
+//! none yet, and a mirror pod needs the API.
+
+use std::path::Path;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use regex_lite::Regex;
+
+use crate::manifest::Pod;
+use crate::pattern;
+use crate::plan::mask::mask;
+
+/// The kubelet does not try these again until the manifest changes.
+static REJECTED: LazyLock<Regex> =
+    LazyLock::new(|| pattern(r"Failed to admit pod|Pod admission denied|invalid pod: "));
+/// It does try these again, with no better luck unless the fault was the moment's.
+static NOT_STARTED: LazyLock<Regex> = LazyLock::new(|| {
+    pattern(concat!(
+        r"MountVolume\.SetUp failed|with (CreatePodSandboxError|CreateContainer\w*Error",
+        r"|RunContainerError|ErrImage\w+|InvalidImageName)",
+    ))
+});
+
+#[derive(Debug, PartialEq)]
+pub enum Complaint {
+    Rejected(String),
+    NotStarted(String),
+}
+
+/// Empty where the unit logs elsewhere than to the journal.
+pub async fn log_since(unit: &str, since: Timestamp) -> String {
+    let since = format!("--since={}", since.strftime("%F %T"));
+    let mut command = tokio::process::Command::new("journalctl");
+    command.env("TZ", "UTC").args(["--no-pager", "--output=cat", "--unit", unit, &since]);
+    let output = tokio::time::timeout(Duration::from_secs(3), command.kill_on_drop(true).output());
+    let output = output.await.ok().and_then(Result::ok).map(|output| output.stdout);
+    String::from_utf8_lossy(&output.unwrap_or_default()).into()
+}
+
+/// The newest about a pod, leaving out those about its predecessor, whose uid is `outgoing`.
+pub fn complaint(
+    log: &str,
+    manifest: &Path,
+    pod: &Pod,
+    outgoing: Option<&str>,
+) -> Option<Complaint> {
+    let node =
+        super::process::kubelet_flag("hostname-override").unwrap_or_else(super::detect::hostname);
+    about(
+        log,
+        &manifest.to_string_lossy(),
+        &format!("{}-{}", pod.name, node.to_lowercase()),
+        outgoing,
+    )
+}
+
+fn about(log: &str, manifest: &str, name: &str, outgoing: Option<&str>) -> Option<Complaint> {
+    let named = pattern(&format!(
+        r#"["/ ]{}[\\"_]|"{}\\?""#,
+        regex_lite::escape(name),
+        regex_lite::escape(manifest)
+    ));
+    let lines = log.lines().rev().filter(|line| line.contains(name) || line.contains(manifest));
+    let mut lines =
+        lines.filter(|line| named.is_match(line) && outgoing.is_none_or(|uid| !line.contains(uid)));
+    lines.find_map(|line| {
+        let quote =
+            |from: usize| mask(&line[from..].replace("\\\"", "\"")).chars().take(500).collect();
+        let rejected = REJECTED.find(line).map(|found| Complaint::Rejected(quote(found.start())));
+        let cause = || NOT_STARTED.find(line).map(|found| found.start());
+        rejected.or_else(|| {
+            let from = cause()?;
+            Some(Complaint::NotStarted(quote(if line[from..].starts_with("with ") {
+                from + 5
+            } else {
+                from
+            })))
+        })
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn of(line: &str) -> Option<Complaint> {
+        about(line, "/manifests/etcd.yaml", "etcd-m1", Some("0ld"))
+    }
+
+    #[test]
+    fn a_rejection_is_recognised_in_the_words_of_old_and_new_kubelets() {
+        for line in [
+            "predicate.go:113] Failed to admit pod etcd-m1_kube-system(a1) - no memory",
+            r#""Pod admission denied" podUID="a1" pod="kube-system/etcd-m1" message="no memory""#,
+            r#"err="can't process config file \"/manifests/etcd.yaml\": invalid pod: [no memory]""#,
+            r#""Could not process manifest file" err="invalid pod: [no memory]" path="/manifests/etcd.yaml""#,
+        ] {
+            assert!(
+                matches!(of(line), Some(Complaint::Rejected(why)) if why.contains("no memory")),
+                "{line}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_container_that_cannot_start_is_quoted_with_its_cause() {
+        let line = r#"err="failed to \"StartContainer\" for \"etcd\" with RunContainerError: \"too low\"" pod="kube-system/etcd-m1""#;
+        assert!(
+            matches!(of(line), Some(Complaint::NotStarted(why)) if why.starts_with("RunContainerError: \"too low"))
+        );
+    }
+
+    #[test]
+    fn a_back_off_another_pod_and_the_outgoing_one_are_no_cause() {
+        for line in [
+            r#"for \"etcd\" with CrashLoopBackOff: \"back-off 10s\"" pod="kube-system/etcd-m1""#,
+            r#""Pod admission denied" podUID="a1" pod="tenant/my-etcd-m1""#,
+            r#""Pod admission denied" podUID="a1" pod="kube-system/etcd-m11""#,
+            r#"with RunContainerError: x" pod="kube-system/etcd-m1" podUID="0ld""#,
+            r#""Failed creating a mirror pod" err="pods \"etcd-m1\" is forbidden""#,
+        ] {
+            assert_eq!(of(line), None, "{line}");
+        }
+    }
+}

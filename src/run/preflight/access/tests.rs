@@ -1,0 +1,157 @@
+use std::rc::Rc;
+
+use super::*;
+use crate::change::{Flags, Guard};
+use crate::health::Verdict;
+
+const KUBEADM: &str = "--authorization-mode=Node,RBAC --client-ca-file=/ca \
+    --enable-admission-plugins=NodeRestriction --requestheader-allowed-names=front-proxy-client \
+    --requestheader-client-ca-file=/proxy-ca --service-account-issuer=old \
+    --service-account-key-file=/key --service-account-signing-key-file=/signing";
+
+const FILES: [(&str, &str); 5] = [
+    ("/ca", include_str!("../../../../tests/fixtures/authorities/first.crt")),
+    ("/renewed-ca", include_str!("../../../../tests/fixtures/authorities/first-renewed.crt")),
+    ("/proxy-ca", include_str!("../../../../tests/fixtures/authorities/second.crt")),
+    ("/open", "authorizers: [{type: RBAC}, {type: AlwaysAllow}]"),
+    ("/closed", "authorizers: [{type: Node}, {type: RBAC}]"),
+];
+
+fn keys(names: &str) -> String {
+    let block = |name| format!("-----BEGIN PUBLIC KEY-----\nAAA{name}\n-----END PUBLIC KEY-----\n");
+    names.chars().map(block).collect()
+}
+
+/// `/key` holds a key for each letter of `trusted`, and `/keyX` the key X.
+fn config(flags: &str, trusted: &'static str) -> Config<'static> {
+    let files = move |path: &str| match path.strip_prefix("/key") {
+        Some(names) => Some(keys(if names.is_empty() { trusted } else { names })),
+        None => FILES.iter().find(|(name, _)| *name == path).map(|(_, text)| text.to_string()),
+    };
+    Config {
+        flags: Flags::parse(&flags.split_whitespace().map(Into::into).collect::<Vec<_>>()),
+        files: Rc::new(move |path| files(path).map(String::into_bytes)),
+    }
+}
+
+fn refusals(before: &Config, after: &Config, reverts: bool) -> Vec<Guard> {
+    let (opened, lost) =
+        judge(&Transition { before, after, reverts, reverts_last_signer: reverts });
+    opened.iter().chain(&lost).map(|check| check.guard.unwrap()).collect()
+}
+
+/// Of kubeadm's flags with one text replaced by another, or with none, with the other added.
+fn of_edit(old: &str, new: &str) -> Vec<Guard> {
+    assert!(KUBEADM.contains(old));
+    let after = if old.is_empty() { format!("{KUBEADM} {new}") } else { KUBEADM.replace(old, new) };
+    refusals(&config(KUBEADM, "A"), &config(&after, "A"), false)
+}
+
+#[test]
+fn what_swaps_the_data_opens_access_or_voids_credentials_is_refused() {
+    use Guard::*;
+    for (old, new, guard) in [
+        ("", "--etcd-prefix=/other", Storage),
+        ("", "--etcd-prefix=", Storage),
+        ("", "--etcd-servers-overrides=/secrets#https://other:2379", Storage),
+        ("issuer=old", "issuer=new", Tokens),
+        ("", "--api-audiences=other", Tokens),
+        ("file=/key", "file=/keyB", Tokens),
+        ("--service-account-key-file=/key", "", Tokens),
+        ("--authorization-mode=Node,RBAC", "", Authorization),
+        ("Node,RBAC", "Node,RBAC,AlwaysAllow", Authorization),
+        ("--authorization-mode=Node,RBAC", "--authorization-config=/open", Authorization),
+        ("Node,RBAC", "RBAC", Authorization),
+        ("Node,RBAC", "Node", Authorization),
+        ("NodeRestriction", "AlwaysPullImages", Authorization),
+        ("", "--disable-admission-plugins=ValidatingAdmissionWebhook", Authorization),
+        ("", "--insecure-port=8080", Authorization),
+        ("", "--service-account-lookup=false", Authentication),
+        ("names=front-proxy-client", "names=", Authentication),
+        ("--client-ca-file=/ca", "--client-ca-file=/proxy-ca", ClientCertificates),
+        ("--client-ca-file=/ca", "", ClientCertificates),
+    ] {
+        assert_eq!(of_edit(old, new), [guard], "{old} to {new}");
+    }
+}
+
+#[test]
+fn ordinary_changes_and_the_safe_ways_pass() {
+    for (old, new) in [
+        ("", "--event-ttl=2h --anonymous-auth=false --insecure-port=0"),
+        ("", "--etcd-prefix=/registry/"),
+        ("", "--etcd-servers-overrides=/events#https://events:2379"),
+        ("", "--service-account-issuer=new"),
+        ("", "--api-audiences=old,vault"),
+        ("", "--service-account-key-file=/keyB"),
+        ("file=/key", "file=/keyBA"),
+        ("Node,RBAC", "Node,Webhook,RBAC"),
+        ("--authorization-mode=Node,RBAC", "--authorization-config=/closed"),
+        ("NodeRestriction", "NodeRestriction,AlwaysPullImages"),
+        ("--client-ca-file=/ca", "--client-ca-file=/renewed-ca"),
+    ] {
+        assert_eq!(of_edit(old, new), [], "{old} to {new}");
+    }
+}
+
+#[test]
+fn a_cluster_that_is_open_already_can_still_be_changed_and_closed() {
+    for after in ["--event-ttl=2h", "--authorization-mode=Node,RBAC"] {
+        assert_eq!(refusals(&config("", ""), &config(after, ""), false), []);
+    }
+}
+
+#[test]
+fn anonymous_access_comes_back_only_by_a_revert_and_no_revert_turns_authorization_off() {
+    let (closed, usual) =
+        (config(&format!("{KUBEADM} --anonymous-auth=false"), "A"), config(KUBEADM, "A"));
+    assert_eq!(refusals(&closed, &usual, false), [Guard::Authentication]);
+    assert_eq!(refusals(&closed, &usual, true), []);
+    let open = config(&KUBEADM.replace("Node,RBAC", "AlwaysAllow"), "A");
+    assert_eq!(refusals(&usual, &open, true), [Guard::Authorization]);
+}
+
+#[test]
+fn an_issuer_or_key_that_only_verifies_goes_only_if_it_never_signed() {
+    let usual = config(KUBEADM, "A");
+    for both in
+        [config(&format!("{KUBEADM} --service-account-issuer=new"), "A"), config(KUBEADM, "AB")]
+    {
+        assert_eq!(refusals(&both, &usual, false), [Guard::Tokens]);
+        assert_eq!(refusals(&both, &usual, true), []);
+    }
+    let signing = config(&format!("--service-account-issuer=new {KUBEADM}"), "A");
+    assert_eq!(refusals(&signing, &usual, true), [Guard::Tokens]);
+}
+
+#[test]
+fn an_issuer_signs_only_once_every_peer_accepts_it() {
+    let second = format!("{KUBEADM} --service-account-issuer=new");
+    let first = config(&format!("--service-account-issuer=new {KUBEADM}"), "A");
+    assert_eq!(tokens::new_issuer(&config(KUBEADM, ""), &first).unwrap(), "new");
+    assert_eq!(tokens::new_issuer(&config(KUBEADM, ""), &config(&second, "")), None);
+    let verdict = |flags: &str, may_lag| {
+        let peer = Peer { name: "m2".into(), config: config(flags, ""), may_lag };
+        tokens::known_to_peers("new", &Ok(vec![peer])).map(|check| check.verdict)
+    };
+    assert_eq!(verdict(&second, false), None);
+    assert_eq!(verdict(KUBEADM, false), Some(Verdict::Fail));
+    assert_eq!(verdict(KUBEADM, true), Some(Verdict::Unknown));
+    assert!(tokens::known_to_peers("new", &Err(String::new())).unwrap().blocks());
+}
+
+#[test]
+fn etcd_keeps_asking_for_certificates() {
+    let closed =
+        "--client-cert-auth=true --trusted-ca-file=/ca --listen-client-urls=https://a:2379";
+    let opens = |before, after: &str| {
+        !authentication::opens_etcd(&config(before, ""), &config(after, "")).is_empty()
+    };
+    assert!(opens(closed, "--listen-client-urls=https://a:2379"));
+    assert!(opens(closed, &format!("{closed},http://127.0.0.1:4001")));
+    assert!(!opens(
+        closed,
+        &format!("{closed},https://b:2379 --listen-metrics-urls=http://a:2381")
+    ));
+    assert!(!opens("--listen-client-urls=http://a:2379", "--listen-client-urls=http://b:2379"));
+}

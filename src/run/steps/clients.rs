@@ -1,0 +1,114 @@
+//! Holding a restarted apiserver to what its clients could do before.
+
+use std::time::{Duration, Instant};
+
+use tokio::time::sleep;
+
+use super::{Live, TICK, broke};
+use crate::change::{Component, Guard};
+use crate::health::clients::{self, Ability, Apiserver, Proof};
+use crate::health::local::Node;
+use crate::health::startup::Progress;
+use crate::health::{Check, peers};
+use crate::host::{detect, process};
+use crate::run::event::{Direction, Fault, Planned};
+use crate::run::goal::{Goal, Work};
+use crate::run::journal::Run;
+use crate::run::preflight::refusal;
+
+const APISERVER: Component = Component::Apiserver;
+/// An answer may be lost in an election, or to a moment's load.
+const TRIES: u32 = 3;
+const UNANSWERED: Duration = Duration::from_secs(30);
+
+impl Live<'_> {
+    /// A repair goes ahead even if nothing can be noted.
+    pub(super) async fn note_clients(&self, run: &Run, node: &Node) -> Result<Vec<Ability>, Fault> {
+        let (consent, goal) = (&run.start.consent, &run.start.goal);
+        // The node's state is not the one to keep, or nothing could bring that back.
+        let pointless = !run.start.inherits.is_empty()
+            || matches!(goal.work(), Some(Work::Command { .. }))
+            || consent.accepts(Guard::Clients);
+        let Some(api) = node.api.as_ref().ok().filter(|_| !pointless) else {
+            return Ok(Vec::new());
+        };
+        self.voice.detail("noting what works through the apiserver");
+        let server = Apiserver { api, address: node.apiserver() };
+        let masters = peers::masters(node).await.unwrap_or_default();
+        let peers: Vec<_> = masters.peers.iter().map(|peer| peer.address).collect();
+        let kubeconfig = process::kubelet_flag("kubeconfig").map(Into::into);
+        let name = process::kubelet_flag("hostname-override").unwrap_or_else(detect::hostname);
+        let mut tries = 1;
+        let reason = loop {
+            match clients::note(server, &peers, kubeconfig.clone(), &name.to_lowercase()).await {
+                Ok(mut abilities) => {
+                    abilities.retain(|ability| !ability.guards().any(|g| consent.accepts(g)));
+                    return Ok(abilities);
+                }
+                Err(reason) if tries == TRIES => break reason,
+                Err(_) => tries += 1,
+            }
+            sleep(TICK * 4).await;
+        };
+        let summary = "what works through the apiserver cannot be noted, so it could not be proven";
+        if consent.break_glass.is_some() || matches!(goal, Goal::Revert { .. }) {
+            self.voice.note(&format!("{summary}: {reason}"));
+            return Ok(Vec::new());
+        }
+        let check = Check::guard(Guard::Clients, summary)
+            .evidence([reason])
+            .next("If quorate has an account of its own, apply its rbac.yaml again.");
+        refusal([&consent.weigh(check)]).map_or(Ok(Vec::new()), Err)
+    }
+}
+
+/// The proof for one go at verifying.
+pub(super) struct ClientProof {
+    abilities: Vec<Ability>,
+    proof: Proof,
+    /// The process for which all has been shown.
+    shown_for: Option<process::Identity>,
+}
+
+impl ClientProof {
+    pub fn new(live: &Live, run: &Run, planned: &Planned) -> Self {
+        let mut abilities = planned.clients.clone();
+        abilities.retain(|ability| {
+            planned.disrupts.contains(&APISERVER)
+                && (run.state.direction == Direction::Forward || ability.is_local())
+        });
+        // A restart command may have drained the very pod that serves a webhook.
+        let timeout = match live.profile().restart {
+            Some(_) => live.timeouts().cluster,
+            None => live.timeouts().cluster.min(UNANSWERED),
+        };
+        Self { abilities, proof: Proof::new(timeout), shown_for: None }
+    }
+
+    /// What is still waited for. It is asked from the moment that the apiserver serves, so that
+    /// harm does not last for the settle time.
+    pub async fn look(&mut self, node: &Node) -> Result<Option<String>, Fault> {
+        let Some(api) = node.api.as_ref().ok().filter(|_| !self.abilities.is_empty()) else {
+            return Ok(None);
+        };
+        let sighting = node.sight(APISERVER).await;
+        let process = sighting.process.as_ref().map(|process| process.identity);
+        if let Err(reason) = sighting.sound() {
+            self.shown_for = None;
+            return Ok(Some(format!("{APISERVER}: {reason}")));
+        } else if process == self.shown_for {
+            return Ok(None);
+        }
+        let losses = Apiserver { api, address: node.apiserver() }.losses(&self.abilities).await;
+        match self.proof.observe(Instant::now(), &losses) {
+            Progress::Done => {
+                self.shown_for = process;
+                Ok(None)
+            }
+            Progress::Waiting(reason) => Ok(Some(format!("{APISERVER}: {reason}"))),
+            Progress::Failed(reasons) => {
+                Err(broke(format!("{APISERVER} runs, but not for its clients: {reasons}")))
+            }
+        }
+    }
+}
