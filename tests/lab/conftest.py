@@ -2,13 +2,11 @@
 
 import os
 from collections.abc import Generator, Iterator
-from pathlib import Path
 from typing import Any
 
 import pytest
 
 from harness import Cluster, agent, lab
-from resume import Resume
 
 # Two labs work through these from opposite ends, so that only the kind where they meet is started twice.
 KINDS = (lab.KUBEADM_1_34, lab.ONE_MASTER, lab.EXTERNAL, lab.KUBEADM_1_20, lab.PLATFORM9, lab.FIVE_MASTERS)
@@ -16,16 +14,6 @@ KEEP = os.environ.get("LAB_KEEP") == "1"
 # Set while a test has the lab, and left set if it fails.
 SPOILED = pytest.StashKey[bool]()
 PASSED = pytest.StashKey[bool]()
-
-
-def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--afresh", action="store_true", help="forget which cases of this command have passed")
-    parser.addoption("--keep-passes", action="store_true", help="count passes with another binary or other tests")
-
-
-def pytest_configure(config: pytest.Config) -> None:
-    if binary := os.environ.get("QUORATE_BINARY"):
-        config.pluginmanager.register(Resume(config, Path(binary)))
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

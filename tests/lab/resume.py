@@ -16,6 +16,15 @@ from harness.results import Result, Results, digest, wall_time
 INPUTS = ("tests/lab", "packaging", "systemd", "profiles", "recipes", "jobs", "examples", "docs", "README.md")
 
 
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--afresh", action="store_true", help="forget which cases of this command have passed")
+    parser.addoption("--keep-passes", action="store_true", help="count passes with another binary or other tests")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.pluginmanager.register(Resume(config, Path(os.environ["QUORATE_BINARY"])))
+
+
 def short_name(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 

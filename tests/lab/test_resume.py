@@ -38,7 +38,7 @@ def run(tmp_path):
         for name in (*faults, "ran"):
             (tmp_path / name).write_text("")
         settings |= {"LAB_DIR": tmp_path, "QUORATE_BINARY": "binary", "PYTHONPATH": Path(__file__).parent}
-        command = [sys.executable, "-B", "-m", "pytest", "-p", "conftest", *options]
+        command = [sys.executable, "-B", "-m", "pytest", "-p", "resume", *options]
         code = subprocess.run(command, cwd=tmp_path, env={"PATH": os.environ["PATH"], **settings}).returncode
         for name in faults:
             (tmp_path / name).unlink()
