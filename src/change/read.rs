@@ -85,19 +85,30 @@ fn refuse_other_shapes(text: &str, edit: &tree::Node) -> Result<(), yaml::Error>
 
 /// YAML joins the lines of a value with spaces, and a line that is too deep is one of them.
 fn refuse_folded_values(text: &str, edit: &tree::Node) -> Result<(), yaml::Error> {
+    let refuse = |what: String, node: &tree::Node, may_be_folded: &dyn Fn(&str) -> bool| {
+        let is_folded = |node: &&tree::Node| {
+            node.text().is_some_and(|value| !may_be_folded(value))
+                && text.get(node.span.clone()).is_some_and(|written| written.trim().contains('\n'))
+        };
+        let Some(folded) = node.descendants().find(is_folded) else { return Ok(()) };
+        let message = format!(
+            "{what} runs on into the next line, which YAML joins to it with a space; write the \
+             value on one line"
+        );
+        Err(folded.error(text, message))
+    };
     let sections = ["flags/set", "flags/repeat", "flags/keys"].map(|path| select(edit, path));
     for (key, values) in sections.into_iter().flatten().flat_map(tree::Node::entries) {
         let flag = canonical(key.text().unwrap_or_default());
-        let is_folded = |node: &&tree::Node| {
-            node.text().is_some_and(|value| !slips::may_be_folded(&flag, value))
-                && text.get(node.span.clone()).is_some_and(|written| written.trim().contains('\n'))
-        };
-        if let Some(folded) = values.descendants().find(is_folded) {
-            let message = format!(
-                "the value of --{flag} runs on into the next line, which YAML joins to it with a \
-                 space; write the value on one line"
-            );
-            return Err(folded.error(text, message));
+        refuse(format!("the value of --{flag}"), values, &|v| slips::may_be_folded(&flag, v))?;
+    }
+    // Elsewhere, a value in quotes or a block may be meant to have several lines.
+    let lists = ["volumes", "files"].into_iter().filter_map(|key| edit.get(key));
+    let items = lists.flat_map(|list| &list.children).chain(edit.get("env"));
+    for (key, value) in items.flat_map(tree::Node::entries) {
+        let key = key.text().unwrap_or_default();
+        if value.style() == Some(tree::Style::Plain) && key != "content" {
+            refuse(format!("the value of {key}"), value, &|_| false)?;
         }
     }
     Ok(())

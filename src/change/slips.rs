@@ -135,6 +135,7 @@ fn likely_amount(resource: &str, text: &str) -> Option<String> {
         ("cpu", "m") => return None,
         // Machines have 128 or 192 processors, and people ask for 100m or 250m.
         ("cpu", "") if whole <= 1024 && (whole < 100 || !whole.is_multiple_of(50)) => return None,
+        ("cpu", _) if number.len() == 1 => "",
         ("cpu", _) => "m",
         _ if whole >= 1_000_000 => return None,
         (_, "") if whole <= 64 => "Gi",

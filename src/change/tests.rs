@@ -157,6 +157,7 @@ fn a_slip_is_refused_where_it_is_typed_and_still_opens_where_it_was_stored() {
         ("volumes: [{name: a, hostPath: '/a '}]", "hostPath ends with a space"),
         ("resources: {requests: {cpu: 256M}}", "did you mean 256m?"),
         ("resources: {requests: {cpu: 250}}", "did you mean 250m?"),
+        ("resources: {limits: {cpu: 2Gi}}", "did you mean 2?"),
         ("resources: {limits: {memory: 512m}}", "did you mean 512Mi?"),
         ("resources: {limits: {ephemeral-storage: 2}}", "did you mean 2Gi?"),
         ("flags: {set: {a: !env ID}}", "no tag `!env`"),
@@ -191,6 +192,7 @@ fn lines_that_yaml_joins_into_one_argument_are_refused() {
         ("set:\n      tls-cipher-suites: >-\n        A,\n        B", 9),
         ("set:\n      audit-log-path: /a\n        audit-log-maxage=30", 8),
         ("repeat:\n      service-account-issuer:\n      - a\n       - b", 10),
+        ("remove: [v]\n  env:\n    A: b\n      C=d", 9),
     ] {
         let message = with_edit(&format!("flags:\n    {flags}")).unwrap_err().to_string();
         assert!(

@@ -23,7 +23,8 @@ pub fn read_input<T: DeserializeOwned>(text: &str) -> Result<T, Error> {
     let root = parse_input(text)?;
     deserialize(text).map_err(|error| match error {
         Error::At { line, column, mut message } if message == EXPECTED_LIST => {
-            message.extend(as_list(&root, line).map(|form| format!("; write `{form}`")));
+            message
+                .extend(as_list(text, &root, line, column).map(|form| format!("; write `{form}`")));
             Error::At { line, column, message }
         }
         other => other,
@@ -55,6 +56,10 @@ fn refuse_slip(text: &str, node: &Node) -> Result<(), Error> {
         );
         return Err(node.error(text, message));
     }
+    if node.is_flow() && text.get(node.span.clone()).is_some_and(|source| source.starts_with("{{"))
+    {
+        return Err(node.error(text, "this is a template; render it first".into()));
+    }
     let items = if node.kind == (Kind::List { flow: false }) { &node.children[..] } else { &[] };
     for item in items.iter().filter(|item| item.style() == Some(Style::Plain)) {
         let lines = text.get(item.span.clone()).unwrap_or_default().lines().zip(item.line..);
@@ -73,6 +78,12 @@ fn refuse_slip(text: &str, node: &Node) -> Result<(), Error> {
 fn explain(text: &str, number: usize) -> Option<String> {
     let mut lines: Vec<_> = text.lines().take(number).collect();
     let line = lines.pop().filter(|line| line.len() <= 4096 && !line.contains('\u{a0}'))?;
+    if line.trim_start().starts_with("```") {
+        return Some("this line is Markdown's, and no part of the file; take it out".into());
+    }
+    if line[..indent(line)].contains('\t') {
+        return Some("this line is indented with a tab; YAML takes only spaces".into());
+    }
     let found = UNQUOTED.captures(line)?;
     let (head, value) = (&found[1], &found[2]);
     if tree::parse(line).is_ok() {
@@ -92,14 +103,16 @@ fn explain(text: &str, number: usize) -> Option<String> {
     })
 }
 
-/// The single value on `line`, as the list that was expected.
-fn as_list(root: &Node, line: usize) -> Option<String> {
-    let mut entries = root.descendants().flat_map(Node::entries).filter(|(_, v)| v.line == line);
-    let (key, value) = entries.find_map(|(key, value)| key.text().zip(value.text()))?;
-    let alone = entries.all(|(_, value)| value.text().is_none());
+/// The single value at this place, as the list that was expected.
+fn as_list(text: &str, root: &Node, line: usize, column: usize) -> Option<String> {
+    let above: usize = text.split_inclusive('\n').take(line.checked_sub(1)?).map(str::len).sum();
+    let start = above + text[above..].char_indices().nth(column.checked_sub(1)?)?.0;
+    let entries = root.descendants().flat_map(Node::entries);
+    let mut here = entries.filter(|(_, value)| value.span.start == start);
+    let (key, value) = here.find_map(|(key, value)| key.text().zip(value.text()))?;
     let items =
         if value.starts_with('/') { value.split_whitespace().collect() } else { vec![value] };
-    if_showable(format!("{key}: {}", flow_list(items))).filter(|_| alone)
+    if_showable(format!("{key}: {}", flow_list(items)))
 }
 
 /// A list as it would be typed on one line.
@@ -160,8 +173,17 @@ mod tests {
     }
 
     #[test]
+    fn what_came_along_from_an_editor_a_chat_or_a_template_is_named() {
+        assert!(refusal("a:\n\tb: 1\n").contains("with a tab"));
+        assert!(refusal("```yaml\na: 1\n```\n").contains("Markdown"));
+        assert!(refusal("a: {{ b }}\n").contains("render it first"));
+    }
+
+    #[test]
     fn a_single_value_is_shown_as_the_list_that_was_expected() {
-        let error = read_input::<BTreeMap<String, Vec<String>>>("command: /bin/rm -f x\n");
-        assert!(error.unwrap_err().to_string().ends_with(r#"`command: ["/bin/rm", "-f", "x"]`"#));
+        let refusal =
+            |text| read_input::<BTreeMap<String, Vec<String>>>(text).unwrap_err().to_string();
+        assert!(refusal("command: /bin/rm -f x").ends_with(r#"`command: ["/bin/rm", "-f", "x"]`"#));
+        assert!(refusal("verify:\n  a: b").ends_with(EXPECTED_LIST));
     }
 }

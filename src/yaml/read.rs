@@ -100,6 +100,9 @@ fn reword(error: &Cause) -> Error {
         | Cause::AliasExpansionLimitExceeded { .. }
         | Cause::AliasReplayStackDepthExceeded { .. } => return Error::AliasExpansion,
         Cause::SerdeUnknownField { field, expected, .. } => unknown("key", field, expected),
+        Cause::SerdeUnknownVariant { variant, expected, .. } if variant == "~" => {
+            format!("a value is missing here (known: {})", expected.join(", "))
+        }
         Cause::SerdeUnknownVariant { variant, expected, .. } => unknown("value", variant, expected),
         Cause::DuplicateMappingKey { key: Some(key), .. } => {
             format!("duplicate key `{}`", key.escape_debug())
