@@ -135,14 +135,16 @@ def test_two_rollouts_started_at_once_do_not_interleave(cluster):
 
 
 @pytest.mark.on(FIVE_MASTERS, EXTERNAL)
-def test_the_leader_goes_last(cluster):
+def test_the_leader_goes_first_and_a_changed_copy_leads_before_the_last_master_begins(cluster):
     change, leader = harmless(), lease(cluster.m1, CONTROLLER_MANAGER)["holderIdentity"].split("_")[0]
     result = cluster.m2.quorate("rollout", *change, *JSON, "--progress", "json", deadline=900).expect(0)
     events = [json.loads(line) for line in result.stderr.splitlines()]
     changing = list(dict.fromkeys(e["node"] for e in events if e["event"] == "master" and e["state"] == "changing"))
-    assert (len(changing), changing[-1]) == (len(cluster.masters), leader)
-    released = [m.name for m in cluster if "released the lease" in m.sh("journalctl -t quorate -S -5min").stdout]
-    assert released == [leader]
+    assert (len(changing), changing[0]) == (len(cluster.masters), leader)
+    last = next(master for master in cluster if master.name == changing[-1])
+    began = last.quorate("history", "-o", "json").json()["runs"][-1]["started"]
+    won = lease(cluster.m1, CONTROLLER_MANAGER)["acquireTime"]
+    assert datetime.fromisoformat(won) < datetime.fromisoformat(began)
     assert all(change.runs_on(master) for master in cluster)
 
 
@@ -200,6 +202,29 @@ def test_a_window_a_blocker_a_canary_and_a_pause_hold_it_and_an_abort_reverts_it
     assert m2.quorate("rollout", "abort", *JSON).expect(0).json()["state"] == "aborted"
     resumed.wait().expect(5)
     assert [configuration(master, SCHEDULER) for master in cluster] == before
+
+
+@pytest.mark.on(KUBEADM_1_34)
+def test_a_freeze_holds_a_master_that_already_waits_for_the_lock_and_an_agent_that_stays_away_ends_it(cluster):
+    m1, m2, m3 = cluster
+    change, before = harmless(SCHEDULER), [(configuration(master, SCHEDULER), master.pids()) for master in cluster]
+    settings = "agent: {blocker: [/bin/sh, -c, '! cat /etc/freeze']}\ntimeouts: {verify: 15s}\n"
+    with replaced(m1, CONFIG, settings), replaced(m2, CONFIG, settings), replaced(m3, CONFIG, settings):
+        # A lock that cannot be read counts as held.
+        m1.etcdctl("put", "/quorate/state/lock", "held").expect()
+        rollout = m1.start_quorate("rollout", *change, *JSON)
+        name = agent.wait_for_seat(m1, "changing")["node"]
+        first = next(master for master in cluster if master.name == name)
+        wait_for(lambda: lock(m1)["waiters"], 60, "it to queue")
+        with replaced(first, "/etc/freeze", "year-end freeze"):
+            m1.etcdctl("del", "/quorate/state/lock").expect()
+            assert agent.wait_for_seat(m1, "waiting", "year-end freeze")["node"] == name
+            assert lock(m1)["state"] == "free"
+            first.sh("systemctl stop quorate").expect()
+        report = rollout.wait(120).expect(3).json()
+
+    assert report["failure"] == f"{name}: its agent has been gone for 15s"
+    assert [(configuration(master, SCHEDULER), master.pids()) for master in cluster] == before
 
 
 @pytest.mark.on(KUBEADM_1_34)

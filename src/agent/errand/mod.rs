@@ -1,5 +1,6 @@
 //! One duty in a rollout, from the moment it is given to its report. Each can be done twice.
 
+mod election;
 mod proof;
 mod report;
 mod review;
@@ -63,6 +64,7 @@ impl Errand {
             Task::Review => self.review().await,
             Task::Await => Ok(self.await_leave().await),
             Task::Run => self.take_turn().await,
+            Task::Lead(component) => self.elect(component).await,
             Task::Verify => self.verify().await,
             Task::Outcomes => self.outcomes().await,
         };
@@ -75,6 +77,11 @@ impl Errand {
 
     fn seat(&self) -> Seat {
         self.rollout.seats.iter().find(|seat| seat.node == self.node()).cloned().unwrap_or_default()
+    }
+
+    /// As the agent last saw it.
+    fn latest(&self) -> Option<Rollout> {
+        self.agent.picture.borrow().board.as_ref()?.rollouts.get(&self.rollout.id).cloned()
     }
 
     fn node(&self) -> &str {

@@ -34,10 +34,12 @@ impl Errand {
 
     async fn prove(&self, terms: &mut BTreeMap<Component, Term>) -> Result<Report, Fault> {
         let (began, limit) = (Instant::now(), self.master.settings.timeouts.verify);
-        let worked = self.seat().worked;
+        let (worked, mut checked) =
+            (self.seat().worked, self.rollout.backing || self.rollout.reverts);
         loop {
-            let mut doubts = self.doubts(&worked, terms).await?;
-            if doubts.is_empty() && !self.rollout.backing && !self.rollout.reverts {
+            // The leaders' next renewals are on their way while the rest is checked.
+            let (mut doubts, elections) = self.doubts(&worked, terms).await?;
+            if doubts.is_empty() && !checked {
                 let plans = self.plans().await?;
                 let lost = plans.first().is_some_and(|plan| {
                     plan.files.len() + plan.side.len() > 0 || !plan.restarts.is_subset(&plan.renews)
@@ -47,7 +49,9 @@ impl Errand {
                 }
                 doubts
                     .extend(refusal(&gates::after(&self.master).await).map(|fault| fault.message));
+                checked = doubts.is_empty();
             }
+            doubts.extend(elections);
             if doubts.is_empty() {
                 return Ok(Report::Done);
             } else if began.elapsed() >= limit {
@@ -66,22 +70,22 @@ impl Errand {
         &self,
         worked: &BTreeSet<Component>,
         terms: &mut BTreeMap<Component, Term>,
-    ) -> Result<Vec<String>, Fault> {
+    ) -> Result<(Vec<String>, Vec<String>), Fault> {
         let (node, settle) = (self.master.node().await, self.master.settings.timeouts.settle);
-        let mut doubts = Vec::new();
+        let (mut doubts, mut elections) = (Vec::new(), Vec::new());
         for &component in worked {
             doubts.extend(node.unsettled(component, settle).await);
             let Some(lease) = node.lease(component).await else { continue };
             let term = terms.entry(component).or_insert_with(|| Term::since_won(settle));
             match lease.map_or_else(Progress::Waiting, |lease| term.observe(lease.as_ref())) {
                 Progress::Done => {}
-                Progress::Waiting(reason) => doubts.push(format!("{component}: {reason}")),
+                Progress::Waiting(reason) => elections.push(format!("{component}: {reason}")),
                 Progress::Failed(how) => {
                     return Err(Fault::new(Cause::Broke, format!("{component} {how}")));
                 }
             }
         }
-        Ok(doubts)
+        Ok((doubts, elections))
     }
 
     /// These never fail a rollout.

@@ -1,6 +1,6 @@
 //! Planning, rehearsing and checking a pass, before any master is touched by it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::Instant;
 
@@ -10,7 +10,9 @@ use super::{Errand, TICK};
 use crate::change::Component;
 use crate::cluster::rollout::{self, Plans, Report, plans_of};
 use crate::cluster::seal::Key;
-use crate::health::{Check, Verdict};
+use crate::health::election::Evidence;
+use crate::health::local::Node;
+use crate::health::{Check, Verdict, leader};
 use crate::host::{detect, side};
 use crate::plan::mask::mask;
 use crate::plan::{Plan, diff, secrets};
@@ -76,10 +78,21 @@ impl Errand {
         if rollout.reverts && first.is_none() && self.pass() == 0 && !rollout.terms.dry_run {
             applied::withdraw(&master.store, &rollout.change, &rollout.by)?;
         }
+        let (node, nothing) = (master.node().await, Plan::default());
+        let first = first.unwrap_or(&nothing);
+        let elects = self.elects(&node, first);
+        let (leads, keeps_lead, works) = tokio::join!(
+            self.leads(&node, first),
+            self.keeps_lead(&node, first, &elects),
+            working(master)
+        );
         Ok(Report::Reviewed(rollout::Review {
             plan,
-            leads: self.leads(first.unwrap_or(&Plan::default())).await,
-            works: working(master).await,
+            leads,
+            works,
+            elects,
+            keeps_lead,
+            host: detect::hostname(),
             sources: self.sources(&ledger.key).await?,
         }))
     }
@@ -99,9 +112,41 @@ impl Errand {
         }
     }
 
+    /// Those whose changed copy stays in its election. A revert returns to what has led before.
+    fn elects(&self, node: &Node, plan: &Plan) -> BTreeSet<Component> {
+        let stays = |&component: &Component| {
+            let before = leader::lease_name(component, &node.live.flags(component));
+            let after =
+                plan.intended.get(&component).map(|new| leader::lease_name(component, &new.flags));
+            before.is_some() && after.is_none_or(|after| after == before)
+        };
+        plan.restarts
+            .iter()
+            .copied()
+            .filter(|component| !self.rollout.reverts && stays(component))
+            .collect()
+    }
+
+    /// Only a restart across the gap passes the lease on.
+    async fn keeps_lead(&self, node: &Node, plan: &Plan, elects: &BTreeSet<Component>) -> bool {
+        let profile = self.master.profile();
+        let passes_lease = profile.restart.is_none()
+            && !plan.files.is_empty()
+            && profile
+                .gap
+                .as_ref()
+                .is_some_and(|gap| gap.release_lease && plan.disrupts.is_subset(&gap.components));
+        for &component in elects.iter().filter(|_| passes_lease) {
+            if node.leadership(component, Evidence::Metrics).await.is_some() {
+                return true;
+            }
+        }
+        false
+    }
+
     /// Leading what is being changed outweighs leading all that only goes down with it.
-    async fn leads(&self, plan: &Plan) -> usize {
-        let (node, mut weight) = (self.master.node().await, 0);
+    async fn leads(&self, node: &Node, plan: &Plan) -> usize {
+        let mut weight = 0;
         for &component in &plan.disrupts {
             let leads = async {
                 if component == Component::Etcd {

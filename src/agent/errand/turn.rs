@@ -7,7 +7,7 @@ use tokio::time::{sleep, timeout};
 
 use super::{Errand, TICK};
 use crate::agent::restraint;
-use crate::cluster::rollout::Report;
+use crate::cluster::rollout::{self, Report};
 use crate::plan::mask::mask;
 use crate::run::event::{Cause, Fault, Part};
 use crate::run::goal::Goal;
@@ -23,15 +23,20 @@ const RESTRAINED_FOR: Duration = Duration::from_secs(5);
 impl Errand {
     /// Nothing holds a rollback back.
     pub(super) async fn await_leave(&self) -> Report {
-        let (rollout, mut told) = (&self.rollout, String::new());
-        if rollout.backing {
-            return Report::Ready;
+        let rollout = &self.rollout;
+        if let Some(leader) = self.leader_to_go_first().await {
+            return Report::Yielded(leader);
         }
-        if rollout.has_touched() && !rollout.terms.between.is_zero() {
+        if !rollout.backing && rollout.has_touched() && !rollout.terms.between.is_zero() {
             let pause = humantime::format_duration(rollout.terms.between);
             self.tell(Report::Waiting(format!("pausing for {pause} between masters"))).await;
             sleep(rollout.terms.between).await;
         }
+        self.await_admission().await
+    }
+
+    pub(super) async fn await_admission(&self) -> Report {
+        let mut told = String::new();
         loop {
             let Err(reason) = self.admit().await else { return Report::Ready };
             if reason != told {
@@ -48,9 +53,7 @@ impl Errand {
             return Ok(());
         }
         restraint::check(&self.agent, &rollout.terms.windows, &rollout.change).await?;
-        let picture = self.agent.picture.borrow();
-        let now = picture.board.as_ref().and_then(|board| board.rollouts.get(&rollout.id));
-        match now.and_then(|now| now.pause.as_ref()) {
+        match self.latest().and_then(|now| now.pause) {
             Some(_) => Err("the rollout is paused".into()),
             None => Ok(()),
         }
@@ -124,7 +127,11 @@ impl Errand {
     /// `None` means "look at the journals again".
     async fn begin(&self) -> Result<Option<Report>, Fault> {
         let (master, rollout) = (&self.master, &self.rollout);
-        let Some(goal) = self.goal().await? else { return Ok(Some(Report::Done)) };
+        let goal = match rollout.phase {
+            rollout::Phase::Lead(component) => Some(self.hand_over(component)),
+            _ => self.goal().await?,
+        };
+        let Some(goal) = goal else { return Ok(Some(Report::Done)) };
         let turn = await_turn(master, rollout.terms.lock_wait, &Silent, &self.cancelled).await?;
         match master.store.open_run()? {
             Some(run) if run.state.is_stuck() => {
@@ -142,7 +149,7 @@ impl Errand {
             return Ok(Some(Report::Interrupted));
         }
         let mut consent = self.consent();
-        if !rollout.backing {
+        if !rollout.backing && goal.change().is_some() {
             consent.expect = self.as_reviewed(&goal).await?;
         }
         if self.retries() {

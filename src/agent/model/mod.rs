@@ -13,6 +13,8 @@ use world::{Action, World};
 #[derive(Clone, Copy)]
 struct Rules {
     masters: usize,
+    /// The first master keeps the lead through its turn, and the last has to hand it over.
+    leader: usize,
     faults: u8,
 
     /// The design that was rejected: the lock goes when its holder's lease does.
@@ -26,7 +28,7 @@ impl Model for Rules {
     type Action = Action;
 
     fn init_states(&self) -> Vec<World> {
-        vec![World::new(self.masters, self.faults)]
+        vec![World::new(self.masters, self.leader, self.faults)]
     }
 
     fn actions(&self, _: &World, actions: &mut Vec<Action>) {
@@ -72,6 +74,10 @@ impl Model for Rules {
                     _ => true,
                 },
             ),
+            Property::always(
+                "the last unchanged copy stays until a changed one has led",
+                |_, world: &World| world.change_has_led || world.changed() < world.masters.len(),
+            ),
             Property::sometimes("a rollout is done", |_, world: &World| {
                 world.rollout.state() == State::Done
             }),
@@ -83,10 +89,10 @@ impl Model for Rules {
 }
 
 /// `make model-check` allows more faults than there is time for on every change.
-fn check(masters: usize) -> impl Checker<Rules> {
+fn check(masters: usize, leader: usize) -> impl Checker<Rules> {
     let faults =
         std::env::var(format!("FAULTS_ON_{masters}")).map_or(1, |given| given.parse().unwrap());
-    let rules = Rules { masters, faults, expiry: false };
+    let rules = Rules { masters, leader, faults, expiry: false };
     let checker = rules.checker().threads(2).spawn_dfs().join();
     let line = format!(
         "{masters} masters, {} faults: {} states\n",
@@ -99,17 +105,17 @@ fn check(masters: usize) -> impl Checker<Rules> {
 
 #[test]
 fn three_masters_are_safe_and_never_wait_in_silence() {
-    check(3).assert_properties();
+    check(3, 2).assert_properties();
 }
 
 #[test]
 fn five_masters_are_safe_and_never_wait_in_silence() {
-    check(5).assert_properties();
+    check(5, 0).assert_properties();
 }
 
 #[test]
 fn a_lock_that_expires_lets_two_masters_go_down_at_once() {
-    let rules = Rules { masters: 3, faults: 1, expiry: true };
+    let rules = Rules { masters: 3, leader: 0, faults: 1, expiry: true };
     let actions =
         rules.checker().spawn_bfs().join().assert_any_discovery(ONE_AT_A_TIME).into_actions();
     assert!(actions.contains(&Action::Expire), "{actions:?}");

@@ -56,7 +56,8 @@ pub fn rows(rollout: &Rollout, board: &Board) -> Vec<Row> {
         };
         let absent = (rollout.is_active() && !board.has_agent(&seat.node))
             .then(|| "its agent is gone".into());
-        let detail = seat.note.clone().or(absent).or(step).unwrap_or_default();
+        let election = election(rollout, seat);
+        let detail = seat.note.clone().or(absent).or(election).or(step).unwrap_or_default();
         Row { node: seat.node.clone(), state: standing(rollout, seat), detail }
     };
     let mut rows: Vec<_> = rollout.seats.iter().map(row).collect();
@@ -69,6 +70,7 @@ fn standing(rollout: &Rollout, seat: &Seat) -> &'static str {
         (Mark::Stuck, _) => "needs-person",
         (Mark::Failed, _) => "failed",
         (Mark::Running, _) if rollout.backing || rollout.reverts => "reverting",
+        (_, Phase::Lead(component)) if rollout.is_unchanged(seat, component) => "waiting",
         (Mark::Running, _) => "changing",
         (Mark::Due, Phase::Review) => "planning",
         (Mark::Due, Phase::Change) => "waiting",
@@ -78,6 +80,17 @@ fn standing(rollout: &Rollout, seat: &Seat) -> &'static str {
         _ if !seat.changed.is_empty() => "changed",
         _ if seat.touched => "rolled-back",
         _ => "unchanged",
+    }
+}
+
+fn election(rollout: &Rollout, seat: &Seat) -> Option<String> {
+    let Phase::Lead(component) = rollout.phase else { return None };
+    match seat.mark {
+        Mark::Running => Some(format!("ending its {component}, so that a changed one can lead")),
+        Mark::Due if rollout.is_unchanged(seat, component) => {
+            Some(format!("until a changed {component} has led"))
+        }
+        _ => None,
     }
 }
 

@@ -1,6 +1,7 @@
 //! A rollout is a record in etcd that every agent follows. These types are a stored format
 //! (`docs/formats.md`): a field may be added if it has a default, and none may change.
 
+mod election;
 mod protocol;
 #[cfg(test)]
 mod tests;
@@ -74,6 +75,12 @@ pub struct Rollout {
     pub fault: Option<String>,
     /// Why it could not undo everything.
     pub later_fault: Option<String>,
+    /// The components of which a changed copy has led and held, in this pass.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub led: BTreeSet<Component>,
+    /// How many leaders have been ended for a changed copy to win.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub hand_overs: usize,
 }
 
 /// What the operator asked for.
@@ -133,6 +140,19 @@ pub struct Review {
     pub works: BTreeSet<Component>,
     /// The pseudonym of each file that the change reads there.
     pub sources: BTreeMap<PathBuf, String>,
+    /// The components that the pass changes there, and that elect a leader.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub elects: BTreeSet<Component>,
+    /// It leads one of them, and its restart passes the lease to its own new process.
+    #[serde(default, rename = "keepsLead", skip_serializing_if = "is_default")]
+    pub keeps_lead: bool,
+    /// Its host name, which is all that a lease says of its holder.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub host: String,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 /// One item of a change's `verify` list.
@@ -172,6 +192,8 @@ pub enum Phase {
     #[default]
     Review,
     Change,
+    /// Between two turns, until a changed copy of this component has led and held.
+    Lead(Component),
     Verify,
     /// Every master has the change, and another rollout may start.
     Outcomes,
@@ -307,9 +329,11 @@ impl Rollout {
             Phase::Outcomes => State::AwaitingOutcomes,
             Phase::Review => State::Planning,
             Phase::Verify => State::Verifying,
-            Phase::Change if self.pause.is_some() && !self.is_busy() => State::Paused,
+            Phase::Change | Phase::Lead(_) if self.pause.is_some() && !self.is_busy() => {
+                State::Paused
+            }
             Phase::Change if self.backing => State::RollingBack,
-            Phase::Change => State::Changing,
+            Phase::Change | Phase::Lead(_) => State::Changing,
         }
     }
 

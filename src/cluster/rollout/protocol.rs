@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use super::{End, Mark, Pause, Phase, Review, Rollout, Seat, Sighted};
+use crate::change::Component;
 
 const MOST_INTERRUPTIONS: u32 = 3;
 const LONGEST_NOTE: usize = 2000;
@@ -20,7 +21,10 @@ pub enum Task {
     Review,
     /// It is next, and begins once nothing on the host holds it back.
     Await,
+    /// A run under the lock. In the phase `Lead`, all that it does is end this master's leader.
     Run,
+    /// A changed copy reports once it has led, and an unchanged one asks for a run if it leads.
+    Lead(Component),
     Verify,
     Outcomes,
 }
@@ -29,8 +33,11 @@ pub enum Task {
 pub enum Report {
     Waiting(String),
     Reviewed(Review),
+    /// It lets this master have the next turn.
+    Yielded(String),
     Ready,
     Changed,
+    Led,
     /// A run that had nothing to do, or a verification that passed.
     Done,
     /// The run was cut short and undone, through no fault of the change.
@@ -57,7 +64,12 @@ impl Rollout {
             _ if self.pause == Some(Pause::Failure) => return None,
             (Phase::Review, Mark::Due) => Task::Review,
             (Phase::Change, Mark::Due) if self.pause.is_none() && is_next() => Task::Await,
-            (Phase::Change, Mark::Running | Mark::Stuck) => Task::Run,
+            (Phase::Change | Phase::Lead(_), Mark::Running | Mark::Stuck) => Task::Run,
+            (Phase::Lead(component), Mark::Due) => {
+                let may_hand_over = self.pause.is_none() && !self.is_busy();
+                (may_hand_over || !self.is_unchanged(seat, component))
+                    .then_some(Task::Lead(component))?
+            }
             (Phase::Verify, Mark::Due) => Task::Verify,
             (Phase::Outcomes, Mark::Due) => Task::Outcomes,
             _ => return None,
@@ -66,7 +78,8 @@ impl Rollout {
     }
 
     pub fn hear(&mut self, node: &str, duty: Duty, report: Report) {
-        let current = self.duty(node) == Some(duty);
+        let (current, exhausted) = (self.duty(node) == Some(duty), self.out_of_hand_overs());
+        let electing = if let Phase::Lead(component) = self.phase { Some(component) } else { None };
         let Some(seat) = self.seats.iter_mut().find(|seat| current && seat.node == node) else {
             return;
         };
@@ -80,9 +93,24 @@ impl Rollout {
                 seat.review = review;
                 (Mark::Done, None)
             }
+            Report::Yielded(first) => {
+                return self.seats.sort_by_key(|seat| seat.mark == Mark::Due && seat.node != first);
+            }
+            Report::Led => {
+                self.led.extend(electing);
+                (Mark::Done, None)
+            }
+            Report::Ready if exhausted.is_some() => (Mark::Failed, exhausted),
+            // A hand-over leaves the master's copy unchanged, and it may win again.
+            Report::Changed | Report::Done if electing.is_some() => {
+                seat.touched |= report == Report::Changed;
+                self.hand_overs += 1;
+                (Mark::Due, None)
+            }
+            Report::Overtaken(reason) if electing.is_some() => (Mark::Failed, brief(reason)),
             Report::Ready => {
                 self.round += 1;
-                if !self.backing && self.passes[self.pass].irreversible {
+                if !self.backing && electing.is_none() && self.passes[self.pass].irreversible {
                     self.pinned = self.pinned.max(self.pass + 1);
                 }
                 (Mark::Running, None)
@@ -99,6 +127,10 @@ impl Rollout {
             Report::Done => {
                 if self.backing && self.phase == Phase::Change {
                     seat.changed.remove(&self.pass);
+                } else if self.phase == Phase::Change {
+                    // Somebody has applied the change there since the review.
+                    seat.review.plan = None;
+                    seat.review.elects.clear();
                 }
                 (Mark::Done, None)
             }
@@ -182,7 +214,7 @@ impl Rollout {
     /// After a failure, what failed is tried again.
     pub fn resume(&mut self) {
         if self.pause.take() == Some(Pause::Failure) {
-            self.round += 1;
+            (self.round, self.hand_overs) = (self.round + 1, 0);
             if self.backing {
                 self.later_fault = None;
             } else {
@@ -243,15 +275,19 @@ impl Rollout {
         }
         if self.phase == Phase::Change && !self.backing {
             let changed = self.seats.iter().filter(|seat| !seat.changed.is_empty()).count();
+            let at_canary = self.terms.canary.is_some_and(|canary| changed >= canary);
+            if let Some(component) = self.unproven_leader(at_canary) {
+                return self.begin_election(component);
+            }
             let more_to_come = waiting || self.pass + 1 < self.passes.len();
-            if self.terms.canary.take_if(|canary| changed >= *canary).is_some() && more_to_come {
+            if self.terms.canary.take_if(|_| at_canary).is_some() && more_to_come {
                 self.pause.get_or_insert(Pause::Canary);
             }
         }
-        if waiting {
-            return;
-        }
         match (self.phase, self.backing) {
+            (Phase::Lead(component), _) if self.led.contains(&component) => self.take_turns(),
+            (Phase::Lead(_), _) => {}
+            _ if waiting => {}
             (Phase::Review, _) => self.begin_pass(),
             (Phase::Change, false) => self.enter(Phase::Verify, |_| true),
             (Phase::Change, true) => self.undo_next(),
@@ -261,7 +297,7 @@ impl Rollout {
         }
     }
 
-    fn enter(&mut self, phase: Phase, is_due: impl Fn(&Seat) -> bool) {
+    pub(super) fn enter(&mut self, phase: Phase, is_due: impl Fn(&Seat) -> bool) {
         (self.phase, self.round) = (phase, self.round + 1);
         for seat in &mut self.seats {
             (seat.mark, seat.note) = (if is_due(seat) { Mark::Due } else { Mark::Done }, None);
@@ -277,10 +313,22 @@ impl Rollout {
         } else if self.seats.iter().all(|seat| seat.review.plan.is_none()) {
             self.next_pass();
         } else {
-            // Standbys go first, so that each leader hands over once, to a master that is done.
-            self.seats.sort_by_key(|seat| (seat.review.leads, seat.node.clone()));
-            self.enter(Phase::Change, |seat| seat.review.plan.is_some());
+            // A leader that keeps the lead proves the change as it takes it. Any other goes last,
+            // so that it hands over once, to a master that is done.
+            self.seats.sort_by_key(|seat| {
+                (!seat.review.keeps_lead, seat.review.leads, seat.node.clone())
+            });
+            self.led.clear();
+            self.take_turns();
         }
+    }
+
+    fn take_turns(&mut self) {
+        let pass = self.pass;
+        self.enter(Phase::Change, |seat| {
+            seat.review.plan.is_some() && !seat.changed.contains(&pass)
+        });
+        self.advance();
     }
 
     fn differing_source(&self) -> Option<String> {

@@ -4,7 +4,7 @@ use super::{Master, NOW, Run, World, name};
 use crate::agent::errand::turn;
 use crate::cluster::lock::{Claim, Parting};
 use crate::cluster::records::Claimant;
-use crate::cluster::rollout::{Report, Task};
+use crate::cluster::rollout::{self, Report, Task};
 use crate::health::gate::{self, Voter};
 use crate::run::event::{Cause, Direction, Event, FORMAT, Start, Step};
 use crate::run::goal::Goal;
@@ -52,12 +52,16 @@ impl World {
             (Task::Run, None) => {
                 return master.open().is_none().then(|| self.begin(m, Some(duty.round)));
             }
+            (Task::Lead(_), _) if self.leader != m => return None,
+            (Task::Lead(_), _) if master.has_change => Report::Led,
+            (Task::Lead(_), _) => Report::Ready,
             (Task::Outcomes, _) => Report::Outcomes(Vec::new()),
             (Task::Verify | Task::Review, _) if master.down => {
                 Report::Failed { reason: String::new(), touched: false }
             }
             (Task::Verify | Task::Review, _) => Report::Done,
         };
+        self.change_has_led |= report == Report::Led;
         // The second is a report whose reply was lost.
         (0..2).for_each(|_| self.rollout.hear(&name(m), duty, report.clone()));
         Some(())
@@ -80,8 +84,10 @@ impl World {
                 run.record(Event::Writing { outgoing: [].into() });
                 run.record(Event::Disrupting);
                 self.masters[m].down = true;
-                if run.round.is_some() {
-                    self.masters[m].has_change = forward != self.rollout.backing;
+                match self.rollout.phase {
+                    _ if run.round.is_none() => {}
+                    rollout::Phase::Lead(_) => self.leader = 0,
+                    _ => self.masters[m].has_change = forward != self.rollout.backing,
                 }
                 run.end(step, None);
             }

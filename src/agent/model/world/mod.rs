@@ -5,9 +5,11 @@ mod agent;
 
 use std::hash::{Hash, Hasher};
 use std::mem::discriminant;
+use std::time::Duration;
 
 use jiff::Timestamp;
 
+use crate::change::Component;
 use crate::cluster::lock::{self, Claim};
 use crate::cluster::records::{Board, Lock, Override, Write};
 use crate::cluster::rollout::{Duty, PassHead, Report, Review, Rollout, Seat, Task};
@@ -25,6 +27,8 @@ pub enum Action {
     Acknowledge(usize),
     /// The lease of an agent that is dead or cut off runs out.
     Lapse(usize),
+    /// The others have waited long enough for it.
+    GiveUp(usize),
     // Repairs, which may never come.
     Boot(usize),
     Heal(usize),
@@ -36,8 +40,10 @@ pub enum Action {
     /// For longer than its lease.
     Pause(usize),
     LoseReply(usize),
-    /// A proof fails, or the wait for the lock ends.
+    /// A proof fails, the wait for the lock ends, or a freeze has begun during that wait.
     Fail(usize),
+    /// Its changed copy wins the election, and dies.
+    DieLeading(usize),
     /// `lock release --force`, against a holder that may still run.
     Force,
     Expire,
@@ -45,7 +51,7 @@ pub enum Action {
 
 impl Action {
     pub fn work(master: usize) -> impl Iterator<Item = Self> {
-        [Self::Step, Self::Duty, Self::Apply, Self::Acknowledge, Self::Lapse]
+        [Self::Step, Self::Duty, Self::Apply, Self::Acknowledge, Self::Lapse, Self::GiveUp]
             .into_iter()
             .map(move |action| action(master))
     }
@@ -55,9 +61,17 @@ impl Action {
     }
 
     pub fn faults(master: usize) -> impl Iterator<Item = Self> {
-        [Self::Crash, Self::PowerCut, Self::Partition, Self::Pause, Self::LoseReply, Self::Fail]
-            .into_iter()
-            .map(move |action| action(master))
+        [
+            Self::Crash,
+            Self::PowerCut,
+            Self::Partition,
+            Self::Pause,
+            Self::LoseReply,
+            Self::Fail,
+            Self::DieLeading,
+        ]
+        .into_iter()
+        .map(move |action| action(master))
     }
 }
 
@@ -91,6 +105,9 @@ pub struct World {
     pub rollout: Rollout,
     pub masters: Vec<Master>,
     pub forced: bool,
+    /// Only a hand-over moves the lead, and the first master, which is changed by then, wins it.
+    leader: usize,
+    pub change_has_led: bool,
     faults: u8,
 }
 
@@ -143,19 +160,21 @@ impl Master {
 
 impl World {
     /// Every master has passed its review, and a person is about to `apply` something on the last.
-    pub fn new(count: usize, faults: u8) -> Self {
+    pub fn new(count: usize, leader: usize, faults: u8) -> Self {
         let seats =
             (0..count).map(|master| Seat { node: name(master), ..Seat::default() }).collect();
         let mut rollout =
             Rollout { seats, passes: vec![PassHead::default()], ..Rollout::default() };
         for node in (0..count).map(name) {
-            let review = Review { plan: Some(String::new()), ..Review::default() };
+            let (works, elects) = ([Component::Scheduler].into(), [Component::Scheduler].into());
+            let review = Review { plan: Some(String::new()), works, elects, ..Review::default() };
             rollout.hear(&node, Duty { round: 0, task: Task::Review }, Report::Reviewed(review));
         }
         let masters = (0..count)
             .map(|master| Master { wishes: master + 1 == count, ..Master::default() })
             .collect();
-        Self { board: Board::default(), rollout, masters, forced: false, faults }
+        let board = Board::default();
+        Self { board, rollout, masters, forced: false, leader, change_has_led: false, faults }
     }
 
     /// `None` if it cannot happen, or changes nothing.
@@ -163,18 +182,29 @@ impl World {
         use Action::*;
         let is_fault = matches!(
             action,
-            Crash(_) | PowerCut(_) | Partition(_) | Pause(_) | LoseReply(_) | Fail(_) | Force
+            Crash(_)
+                | PowerCut(_)
+                | Partition(_)
+                | Pause(_)
+                | LoseReply(_)
+                | Fail(_)
+                | DieLeading(_)
+                | Force
         );
         let possible = match action {
             _ if is_fault && self.faults == 0 => false,
             Step(m) | Fail(m) | Pause(m) | LoseReply(m) | Recover(m) => {
                 !self.masters[m].dead && self.masters[m].open().is_some()
             }
-            Duty(m) | Acknowledge(m) | Partition(m) => !self.masters[m].is_gone(),
+            Duty(m) => !self.masters[m].is_gone() && self.rollout.duty(&name(m)).is_some(),
+            Acknowledge(m) => !self.masters[m].is_gone() && !self.acknowledgement(m).is_empty(),
+            Partition(m) => !self.masters[m].is_gone(),
             Apply(m) => {
                 !self.masters[m].dead && self.masters[m].wishes && self.masters[m].open().is_none()
             }
+            DieLeading(m) => self.leader == m && self.masters[m].has_change && !self.change_has_led,
             Lapse(m) => self.masters[m].is_gone(),
+            GiveUp(m) => self.masters[m].is_gone() && self.rollout.awaits(&name(m)),
             Boot(m) => self.masters[m].dead,
             Heal(m) => self.masters[m].cut_off,
             Crash(m) | PowerCut(m) => !self.masters[m].dead,
@@ -194,12 +224,7 @@ impl World {
                 self.masters[m].wishes = false;
                 self.begin(m, None);
             }
-            Action::Acknowledge(m) => {
-                self.masters[m].open().is_none().then_some(())?;
-                let ended =
-                    self.masters[m].runs.iter().map(|run| run.claim.who.run.clone()).collect();
-                self.commit(lock::acknowledge(&self.board, &name(m), &ended));
-            }
+            Action::Acknowledge(m) => self.commit(self.acknowledgement(m)),
             Action::Lapse(m) | Action::Pause(m) => {
                 self.withdraw(m);
                 let gone: Vec<_> = (0..self.masters.len())
@@ -207,6 +232,18 @@ impl World {
                     .map(name)
                     .collect();
                 self.rollout.miss(|node| !gone.iter().any(|name| name == node));
+            }
+            Action::GiveUp(m) => {
+                // The limit is far longer than any step takes.
+                let at_work = |other| {
+                    self.after(Action::Step(other)).or_else(|| self.after(Action::Duty(other)))
+                };
+                (0..self.masters.len()).find_map(at_work).is_none().then_some(())?;
+                self.rollout.give_up_on(&name(m), Duration::ZERO);
+            }
+            Action::DieLeading(m) => {
+                let failed = Report::Failed { reason: String::new(), touched: false };
+                self.rollout.hear(&name(m), self.rollout.duty(&name(m))?, failed);
             }
             Action::Boot(m) | Action::Recover(m) => {
                 let by_person = action == Action::Recover(m);
@@ -242,6 +279,9 @@ impl World {
                 let run = self.masters[m].runs.last_mut()?;
                 match run.state.phase {
                     Phase::At(Step::Lock) => run.end(Step::Lock, Some(Cause::LockBusy)),
+                    Phase::At(Step::Check) if run.round.is_some() && !self.rollout.backing => {
+                        run.end(Step::Check, Some(Cause::Cancelled))
+                    }
                     Phase::At(Step::Verify) => run.end(Step::Verify, Some(Cause::Broke)),
                     _ => return None,
                 }
@@ -264,6 +304,14 @@ impl World {
             }
         }
         Some(())
+    }
+
+    fn acknowledgement(&self, m: usize) -> Vec<Write> {
+        if self.masters[m].open().is_some() {
+            return Vec::new();
+        }
+        let ended = self.masters[m].runs.iter().map(|run| run.claim.who.run.clone()).collect();
+        lock::acknowledge(&self.board, &name(m), &ended)
     }
 
     fn withdraw(&mut self, m: usize) {
@@ -315,8 +363,12 @@ impl World {
                     })
                 })
         };
-        let on_duty: Vec<_> =
-            (0..self.masters.len()).filter(|&m| self.rollout.duty(&name(m)).is_some()).collect();
+        // Whoever watches an election waits only for the master that hands over.
+        let is_on_duty = |&m: &usize| {
+            let watches = |duty: Duty| matches!(duty.task, Task::Lead(_)) && self.rollout.is_busy();
+            self.rollout.duty(&name(m)).is_some_and(|duty| !watches(duty))
+        };
+        let on_duty: Vec<_> = (0..self.masters.len()).filter(is_on_duty).collect();
         (0..self.masters.len())
             .filter(|&m| self.masters[m].open().is_some() || on_duty.contains(&m))
             .all(explained)
@@ -327,7 +379,8 @@ impl World {
 /// All that decides what can happen next. Texts, times and the count of passes do not.
 impl Hash for World {
     fn hash<H: Hasher>(&self, hasher: &mut H) {
-        let Self { board, rollout, masters, forced, faults } = self;
+        let Self { board, rollout, masters, forced, leader, change_has_led, faults } = self;
+        (leader, change_has_led, &rollout.led).hash(hasher);
         let holder = if let Lock::Held(holder) = &board.lock {
             Some((&holder.who.run, holder.needs_person))
         } else {

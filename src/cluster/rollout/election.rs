@@ -1,0 +1,64 @@
+//! When a rollout stops to see a changed controller-manager or scheduler lead. Some flags kill only
+//! the leader, and a standby passes every other proof.
+
+use super::{Mark, Phase, Rollout, Seat};
+use crate::change::Component;
+
+/// The winner of an election is a matter of chance, and may be any of the unchanged copies.
+const HAND_OVERS_PER_MASTER: usize = 4;
+
+impl Rollout {
+    /// Whether a master's copy is still to be changed in this pass.
+    pub fn is_unchanged(&self, seat: &Seat, component: Component) -> bool {
+        seat.review.elects.contains(&component) && !seat.changed.contains(&self.pass)
+    }
+
+    /// Whether a master has a copy that can win the election.
+    fn is_candidate(&self, seat: &Seat, component: Component) -> bool {
+        seat.review.works.contains(&component)
+            || seat.review.elects.contains(&component) && !self.is_unchanged(seat, component)
+    }
+
+    /// A component whose changed copy has to lead now: the next turn would take the last unchanged
+    /// one, or a person is about to judge the canary.
+    pub(super) fn unproven_leader(&self, at_canary: bool) -> Option<Component> {
+        let next = self.seats.iter().find(|seat| seat.mark == Mark::Due)?;
+        let is_due = |&component: &Component| {
+            let candidates = self.seats.iter().filter(|seat| self.is_candidate(seat, component));
+            let (unchanged, changed): (Vec<_>, Vec<_>) =
+                candidates.partition(|seat| self.is_unchanged(seat, component));
+            !changed.is_empty() && (unchanged == [next] || at_canary && !unchanged.is_empty())
+        };
+        Component::ALL.into_iter().filter(|component| !self.led.contains(component)).find(is_due)
+    }
+
+    /// Whether leaders go first in this pass, and one of them has had its turn.
+    pub fn follows_leaders(&self) -> bool {
+        !self.backing && self.seats.iter().any(|s| s.review.keeps_lead && s.mark == Mark::Done)
+    }
+
+    /// Who should go before `node`, given the hosts that lead. If a standby has got the lease, its
+    /// own turn is one more chance for a changed copy to win, at the cost of no further restart.
+    pub fn leader_to_go_first(&self, node: &str, hosts: &[String]) -> Option<String> {
+        let leads = |seat: &&Seat| {
+            seat.mark == Mark::Due
+                && hosts.iter().any(|h| h.eq_ignore_ascii_case(&seat.review.host))
+        };
+        self.seats.iter().find(leads).map(|seat| seat.node.clone()).filter(|first| first != node)
+    }
+
+    pub(super) fn begin_election(&mut self, component: Component) {
+        let candidates = self.seats.iter().filter(|seat| self.is_candidate(seat, component));
+        let nodes: Vec<_> = candidates.map(|seat| seat.node.clone()).collect();
+        self.hand_overs = 0;
+        self.enter(Phase::Lead(component), |seat| nodes.contains(&seat.node));
+    }
+
+    /// Why no further leader is ended, once enough have been.
+    pub(super) fn out_of_hand_overs(&self) -> Option<String> {
+        let (Phase::Lead(component), count) = (self.phase, self.hand_overs) else { return None };
+        (count >= HAND_OVERS_PER_MASTER * self.seats.len()).then(|| {
+            format!("no changed {component} won any of {count} elections, so none was seen to lead")
+        })
+    }
+}
