@@ -23,6 +23,10 @@ fn pattern(source: &str) -> regex_lite::Regex {
     regex_lite::Regex::new(source).unwrap()
 }
 
+fn word(value: impl serde::Serialize) -> String {
+    json!(value).as_str().unwrap().into()
+}
+
 /// An edit, the one place that it may touch (`*` is its container), and what must then be there.
 const CASES: [(&str, &str, &str); 14] = [
     ("flags: {set: {v: '7', new: 'a: b #c'}}", "", ""),
