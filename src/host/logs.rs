@@ -90,6 +90,10 @@ static FATAL: LazyLock<Regex> = LazyLock::new(|| {
 });
 static ROUTINE: LazyLock<Regex> = LazyLock::new(|| pattern(r#"^[IW]\d{4} |"level":"info""#));
 
+pub fn is_routine(line: &str) -> bool {
+    ROUTINE.is_match(line)
+}
+
 fn last_words(log: &str, since: Timestamp) -> Option<String> {
     // The kubelet appends to the log of an earlier pod that had the same manifest.
     let lines: Vec<String> = log
@@ -105,7 +109,7 @@ fn last_words(log: &str, since: Timestamp) -> Option<String> {
 pub fn complaint(lines: &[&str]) -> Option<String> {
     let last = |wanted: &dyn Fn(&str) -> bool| lines.iter().rev().find(|line| wanted(line));
     let line = last(&|line| FATAL.is_match(line))
-        .or_else(|| last(&|line| !ROUTINE.is_match(line)))
+        .or_else(|| last(&|line| !is_routine(line)))
         .or(lines.last())?;
     let line = line.split(r#","stacktrace":"#).next().unwrap_or(line);
     Some(mask(line).chars().filter(|c| !c.is_control()).take(500).collect())

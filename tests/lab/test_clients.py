@@ -81,7 +81,7 @@ def test_webhooks_and_aggregated_apis_must_answer_and_the_probes_leave_nothing_b
     with extension(m1):
         before, stored, sent = configuration(m1, APISERVER), keys(), dry_runs()
         proxy = written("proxy", {"component": APISERVER, "env": {"HTTPS_PROXY": "http://127.0.0.1:1"}})
-        m1.quorate("plan", "-f", "-", "--allow-outage", stdin=proxy).expect(0)
+        m1.quorate("apply", "--dry-run", "-f", "-", "--allow-outage", stdin=proxy).expect(0)
         assert dry_runs() == sent
 
         result = m1.quorate("apply", "-f", "-", "--yes", "--allow-outage", "-o", "json", stdin=proxy).expect(5).json()

@@ -136,5 +136,7 @@ fn complaint(node: &Node, component: Component, since: Timestamp) -> Option<Stri
     let (pod, container) = node.live.find(component)?;
     let newest = logs::attempts(pod, container).pop()?.log;
     let (words, log) = logs::why_it_ended(pod, container, since, |attempt| attempt.log == newest)?;
-    Some(format!("\nIt says: {words}\nIts log is {}.", log.display()))
+    let words =
+        if logs::is_routine(&words) { String::new() } else { format!("\nIt says: {words}") };
+    Some(format!("{words}\nIts log is {}.", log.display()))
 }

@@ -11,7 +11,7 @@ mod tokens;
 
 use jiff::Timestamp;
 
-use crate::change::{Component, Setting};
+use crate::change::{Component, Guard, Setting};
 
 use crate::health::Check;
 use crate::health::local::Node;
@@ -33,6 +33,12 @@ struct Transition<'a> {
     reverts_last_signer: bool,
 }
 
+/// What a transition would do.
+struct Harm {
+    opened: Vec<Check>,
+    lost: Vec<Check>,
+}
+
 pub async fn checks(master: &Master, node: &Node, goal: &Goal, plan: &Plan) -> Vec<Check> {
     let reverts = matches!(goal, Goal::Revert { .. });
     let mut checks = Vec::new();
@@ -46,37 +52,55 @@ pub async fn checks(master: &Master, node: &Node, goal: &Goal, plan: &Plan) -> V
     let from = |before: &Config| {
         judge(&Transition { before, after: &after, reverts, reverts_last_signer })
     };
-    let (mut opened, mut lost) = from(&before);
+    let own = from(&before);
     checks.extend(storage::other_cluster(node, &before, &after).await);
     let sound = node.sight(APISERVER).await.sound().is_ok();
     let new_signer = tokens::new_issuer(&before, &after);
-    if sound && opened.is_empty() && lost.is_empty() && new_signer.is_none() {
+    if sound && own.opened.is_empty() && own.lost.is_empty() && new_signer.is_none() {
         return checks;
     }
 
     let peers = peers(master, node, &before, sound).await;
-    // A master that has strayed is repaired by becoming like the others, whatever it loses by that.
     let known = peers.as_deref().unwrap_or_default();
-    if !known.is_empty() {
-        let on_peers: Vec<_> = known.iter().flat_map(|peer| from(&peer.config).1).collect();
-        lost.retain(|check| on_peers.iter().any(|other| other.guard == check.guard));
-    } else if !sound && reverts {
-        lost.clear();
-    }
-    if !sound {
-        // What a broken apiserver was meant to allow can only be read from the others.
-        opened = match known.first() {
-            Some(peer) => from(&peer.config).0,
-            None => Vec::from_iter(authorization::allows_everything(&after)),
-        };
-    }
-    checks.extend(opened.into_iter().chain(lost));
+    let on_peers: Vec<_> = known.iter().map(|peer| from(&peer.config)).collect();
+    checks.extend(match sound {
+        true => of_sound(own, &on_peers),
+        false => of_broken(own, &on_peers, &after, reverts),
+    });
     checks.extend(new_signer.and_then(|issuer| tokens::known_to_peers(&issuer, &peers)));
     checks
 }
 
-/// What would be opened, and what would be lost.
-fn judge(change: &Transition) -> (Vec<Check>, Vec<Check>) {
+/// A master that has strayed is repaired by becoming like the others, whatever it loses by that.
+fn of_sound(own: Harm, on_peers: &[Harm]) -> Vec<Check> {
+    let is_real = |check: &Check| {
+        on_peers.is_empty() || on_peers.iter().any(|peer| has_guard_of(&peer.lost, check))
+    };
+    own.opened.into_iter().chain(own.lost.into_iter().filter(is_real)).collect()
+}
+
+/// What a broken apiserver was meant to allow and to serve can only be read from the others.
+fn of_broken(own: Harm, on_peers: &[Harm], after: &Config, reverts: bool) -> Vec<Check> {
+    let Some((first, others)) = on_peers.split_first() else {
+        let lost = own.lost.into_iter().filter(|_| !reverts);
+        return lost.chain(authorization::allows_everything(after)).collect();
+    };
+    // The others may be half-way through a change that this master has not had yet.
+    let lost = first.lost.iter();
+    let lost = lost.filter(|c| c.guard == Some(Guard::Storage) || has_guard_of(&own.lost, c));
+    let on_all = |check: &&Check| {
+        others
+            .iter()
+            .all(|peer| has_guard_of(&peer.opened, check) || has_guard_of(&peer.lost, check))
+    };
+    first.opened.iter().chain(lost).filter(on_all).cloned().collect()
+}
+
+fn has_guard_of(checks: &[Check], check: &Check) -> bool {
+    checks.iter().any(|other| other.guard == check.guard)
+}
+
+fn judge(change: &Transition) -> Harm {
     let opened = [authorization::opened(change), authentication::opened(change)];
     let lost = [
         storage::swapped(change),
@@ -84,7 +108,7 @@ fn judge(change: &Transition) -> (Vec<Check>, Vec<Check>) {
         authorization::lost(change),
         authentication::lost(change),
     ];
-    (opened.concat(), lost.concat())
+    Harm { opened: opened.concat(), lost: lost.concat() }
 }
 
 /// The other apiservers, as their mirror pods show them. Their files are taken to be as here.

@@ -1,7 +1,7 @@
 use std::rc::Rc;
 
 use super::*;
-use crate::change::{Flags, Guard};
+use crate::change::Flags;
 use crate::health::Verdict;
 
 const KUBEADM: &str = "--authorization-mode=Node,RBAC --client-ca-file=/ca \
@@ -35,7 +35,7 @@ fn config(flags: &str, trusted: &'static str) -> Config<'static> {
 }
 
 fn refusals(before: &Config, after: &Config, reverts: bool) -> Vec<Guard> {
-    let (opened, lost) =
+    let Harm { opened, lost } =
         judge(&Transition { before, after, reverts, reverts_last_signer: reverts });
     opened.iter().chain(&lost).map(|check| check.guard.unwrap()).collect()
 }
@@ -92,6 +92,38 @@ fn ordinary_changes_and_the_safe_ways_pass() {
     ] {
         assert_eq!(of_edit(old, new), [], "{old} to {new}");
     }
+}
+
+#[test]
+fn a_repair_may_make_a_master_like_its_peers_and_nothing_else() {
+    let refusals = |sound, own: &str, after: &str, peers: &[&str]| {
+        let after = config(after, "A");
+        let from = |before: &str| {
+            let before = &config(before, "A");
+            judge(&Transition { before, after: &after, reverts: false, reverts_last_signer: false })
+        };
+        let on_peers = Vec::from_iter(peers.iter().map(|peer| from(peer)));
+        let checks = match sound {
+            true => of_sound(from(own), &on_peers),
+            false => of_broken(from(own), &on_peers, &after, false),
+        };
+        Vec::from_iter(checks.iter().filter_map(|check| check.guard))
+    };
+    let strayed = &format!("{KUBEADM} --etcd-prefix=/other");
+    for sound in [true, false] {
+        assert_eq!(refusals(sound, strayed, KUBEADM, &[KUBEADM, KUBEADM]), []);
+        assert_eq!(refusals(sound, strayed, KUBEADM, &[strayed, strayed]), [Guard::Storage]);
+    }
+    let mistyped = |flag: &str| format!("{KUBEADM} --etcd-prefix=/other").replace(flag, "--typo");
+    for (flag, guard) in
+        [("--authorization-mode", Guard::Authorization), ("--etcd-prefix", Guard::Storage)]
+    {
+        assert_eq!(refusals(false, &mistyped(flag), &mistyped(flag), &[strayed, strayed]), [guard]);
+    }
+    let alone = mistyped("--authorization-mode");
+    assert_eq!(refusals(false, &alone, &alone, &[]), [Guard::Authorization]);
+    let ahead = &format!("{KUBEADM} --service-account-issuer=new");
+    assert_eq!(refusals(false, KUBEADM, KUBEADM, &[ahead, ahead]), []);
 }
 
 #[test]
