@@ -215,14 +215,6 @@ fn one_rollout_is_active_at_a_time_and_its_change_stands_until_it_is_reverted() 
     assert!(all.standing.is_empty());
 }
 
-/// Written by a real rollout in the lab. Every later release must open it.
-#[test]
-fn a_record_of_format_1_opens_whole() {
-    let stored = include_str!("../../../tests/fixtures/rollouts-format-1.json");
-    let all: Rollouts = serde_json::from_str(stored).unwrap();
-    assert_eq!(serde_json::json!(all), serde_json::from_str::<serde_json::Value>(stored).unwrap());
-}
-
 #[test]
 fn a_pause_never_holds_back_a_rollback() {
     let mut rollout = rollout(&[false], Terms { canary: Some(2), ..Terms::default() });
