@@ -124,6 +124,23 @@ fn bad_input_exits_2_and_an_unsafe_edit_exits_3_each_with_its_cause() {
 }
 
 #[test]
+fn a_mistyped_removal_is_refused_unless_accepted_and_a_repeated_one_has_nothing_to_do() {
+    let remove = |command, flag, manifest: &str, more: &[&str]| {
+        let change = ["--component", "etcd", "--remove-flag", flag];
+        quorate(&[&[command, "--manifest", "-"], &change, more], manifest)
+    };
+    let manifest = "kind: Pod\nspec:\n  containers:\n  - command: [etcd, --peer-cert-file=a, --peer-crl-file=b]\n";
+    for command in ["plan", "edit"] {
+        let refused = remove(command, "peer-cert-fiel", manifest, &[]);
+        assert_eq!((refused.code, refused.stdout.as_str()), (3, ""));
+        assert!(refused.stderr.contains("did you mean --peer-cert-file?"), "{}", refused.stderr);
+        assert_eq!(remove(command, "peer-cert-fiel", manifest, &["--accept", "spelling"]).code, 0);
+    }
+    let removed = remove("edit", "peer-crl-file", manifest, &[]).stdout;
+    assert_eq!(remove("plan", "peer-crl-file", &removed, &["--exit-code"]).code, 0);
+}
+
+#[test]
 fn json_output_is_one_document_with_the_exit_code_even_for_bad_usage() {
     let document = |args: &[&str]| {
         let ran = quorate(&[&["plan", "--manifest", TEMPLATE, "-o", "json"], args], "");

@@ -227,6 +227,10 @@ pub struct NodeArgs {
     /// With --manifest: the value of ${node.address}
     #[arg(long, value_name = "IP", requires = "manifest")]
     pub node_address: Option<std::net::IpAddr>,
+    /// Go past a check that refuses the change; the refusal gives its name
+    #[arg(long, value_name = "CHECK", value_delimiter = ',', hide_possible_values = true)]
+    #[arg(requires = "manifest")]
+    pub accept: Vec<crate::change::Guard>,
 }
 
 #[derive(Debug, Args)]

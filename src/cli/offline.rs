@@ -10,8 +10,11 @@ use super::failure::{Exit, Failure};
 use super::output::{Report, paint_diff, stdout_has_colour, tell};
 use crate::cause;
 use crate::change::{Edit, NodeValues};
+use crate::health::spelling;
 use crate::manifest::{self, Pod};
 use crate::plan::{self, Current, Resolved, diff};
+use crate::run::event::Consent;
+use crate::run::preflight::refusal;
 
 pub fn edit(change: &ChangeArgs, node: &NodeArgs, path: &Path) -> Result<Report, Failure> {
     let (name, before, after) = edited(change, node, path)?;
@@ -50,6 +53,8 @@ fn edited(
         ));
     }
     let (change, before) = (change::load(args)?, change::read(path)?);
+    let accept = node.accept.iter().chain(change.accepts()).copied().collect();
+    let consent = Consent { accept, ..Consent::default() };
     let node = NodeValues { name: node.node_name.clone(), address: node.node_address };
     let blame = |error: manifest::Error| {
         let exit = if error.is_refusal() { Exit::Refused } else { Exit::Usage };
@@ -69,9 +74,14 @@ fn edited(
         let Resolved { edits, kept, .. } =
             resolved.and_then(Resolved::unless_refused).map_err(unresolved)?;
         after = manifest::edit(&after, &edits).map_err(blame)?;
+        let misses = edits.iter().flat_map(|edit| pod.near_misses(edit));
+        let checks = misses.filter_map(|miss| spelling::judge(&miss, ""));
+        let checks: Vec<_> = checks.map(|check| consent.weigh(check)).collect();
+        refusal(checks.iter().filter(|check| check.blocks())).map_or(Ok(()), Err)?;
         edits
             .iter()
-            .flat_map(|edit| notes(&pod, edit))
+            .flat_map(notes)
+            .chain(checks.into_iter().map(|check| check.summary))
             .chain(kept)
             .for_each(|note| tell(&format!("note: {note}\n")));
     }
@@ -95,15 +105,11 @@ fn unresolved(error: plan::Error) -> Failure {
 }
 
 /// What the manifest alone does not show.
-fn notes(pod: &Pod, edit: &Edit) -> Vec<String> {
+fn notes(edit: &Edit) -> Vec<String> {
     let files = edit
         .files
         .keys()
         .map(|path| format!("only `apply` deals with the side file {}", path.display()));
     let restart = edit.restart.then(|| format!("only `apply` restarts {}", edit.component));
-    manifest::near_misses(&pod.flags(edit.component), edit)
-        .into_iter()
-        .chain(files)
-        .chain(restart)
-        .collect()
+    files.chain(restart).collect()
 }

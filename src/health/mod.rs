@@ -13,6 +13,7 @@ pub mod peers;
 pub mod raft;
 pub mod rehearsal;
 pub mod schedule;
+pub mod spelling;
 pub mod stall;
 pub mod startup;
 

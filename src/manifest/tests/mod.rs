@@ -1,5 +1,6 @@
 mod fields;
 mod lists;
+mod near_miss;
 mod properties;
 mod scripts;
 mod size;

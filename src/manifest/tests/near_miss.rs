@@ -1,0 +1,40 @@
+use super::*;
+
+fn slips(pod: &str, body: &str) -> Vec<String> {
+    let misses = Pod::parse(&format!("{HEAD}{pod}\n")).unwrap().near_misses(&written(body)[0]);
+    misses.into_iter().filter(|miss| miss.is_slip).map(|miss| miss.near).collect()
+}
+
+#[test]
+fn a_removal_that_nearly_matches_gets_the_name_that_is_there() {
+    let pod = "args: [--profiling, --plugins=Alpha, --k=batch/v1=true, --feature-gates=Gate=true]\n    \
+               env: [{name: GOMAXPROCS}]\n  volumes: [{name: audit-log}]\n\
+               metadata: {labels: {tier: a}, annotations: {a.io/scrape: a}}";
+    for (body, near) in [
+        ("flags: {remove: [profilng, other]}", "--profiling"),
+        ("flags: {removeMembers: {plugins: [Alpah]}}", "Alpha"),
+        ("flags: {removeMembers: {plugin: [Alpha, Beta]}}", "--plugins"),
+        ("flags: {keys: {k: {bacth/v1: null}}}", "batch/v1"),
+        ("featureGates: {Gates: null}", "Gate"),
+        ("env: {GOMAXPROC: null}", "GOMAXPROCS"),
+        ("labels: {teir: null}", "tier"),
+        ("annotations: {a.io/scrap: null}", "a.io/scrape"),
+        ("volumes: [{name: audit-logs, absent: true}]", "audit-log"),
+    ] {
+        assert_eq!(slips(pod, body), [near], "{body}");
+    }
+}
+
+#[test]
+fn what_is_there_or_is_named_by_the_same_change_is_no_near_miss() {
+    let pod = "args: [--authorization-mode=RBAC, '--event-ttl 2h', --event-ttls=1, --k=batch/v1=true]\n    \
+               env: [{name: HTTP_PROXY}]";
+    for body in [
+        "flags: {remove: [authorisation-mode], set: {authorization-mode: RBAC}}",
+        "flags: {remove: [event-ttl]}",
+        "flags: {keys: {k: {bacth/v1: false}}}",
+        "env: {http_proxy: null}",
+    ] {
+        assert_eq!(slips(pod, body), [""; 0], "{body}");
+    }
+}
