@@ -10,6 +10,15 @@ use serde_json::Value;
 use crate::cause;
 use crate::cluster::api::{Api, items};
 
+/// By API group and kind, the controllers that have no further use for a pod once it has ended.
+const DONE_WITH_ENDED_PODS: [(&str, &str); 4] = [
+    ("", "ReplicationController"),
+    ("apps", "DaemonSet"),
+    ("apps", "ReplicaSet"),
+    ("apps", "StatefulSet"),
+];
+const JOB: (&str, &str) = ("batch", "Job");
+
 pub struct Expired {
     namespace: String,
     name: String,
@@ -53,6 +62,13 @@ fn text(value: &Value) -> String {
     value.as_str().unwrap_or_default().into()
 }
 
+/// An owner's API group and kind.
+fn kind(owner: &Value) -> (&str, &str) {
+    let version = owner["apiVersion"].as_str().unwrap_or_default();
+    let group = version.split_once('/').map_or("", |(group, _)| group);
+    (group, owner["kind"].as_str().unwrap_or_default())
+}
+
 fn is_finished(job: &Value) -> bool {
     items(&job["status"]["conditions"])
         .any(|c| c["status"] == "True" && (c["type"] == "Complete" || c["type"] == "Failed"))
@@ -78,8 +94,11 @@ fn as_expired(pod: &Value, older_than: Duration, now: Timestamp) -> Option<Expir
         && metadata["annotations"].get("kubernetes.io/config.mirror").is_none()
         && metadata["deletionTimestamp"].is_null()
         && last.checked_add(older_than).is_ok_and(|due| due <= now);
-    let jobs = items(&metadata["ownerReferences"]).filter(|owner| owner["kind"] == "Job");
-    expired.then(|| Expired {
+    let owners = || items(&metadata["ownerReferences"]);
+    // Any other controller may count its pods, as a Job does, and cannot be asked if it is done.
+    let known = |kind| kind == JOB || DONE_WITH_ENDED_PODS.contains(&kind);
+    let jobs = owners().filter(|owner| kind(owner) == JOB);
+    (expired && owners().map(kind).all(known)).then(|| Expired {
         namespace: text(&metadata["namespace"]),
         name: text(&metadata["name"]),
         uid: text(&metadata["uid"]),
@@ -118,6 +137,20 @@ mod tests {
         assert!(!expires(
             |pod| pod["metadata"]["managedFields"] = json!([{"time": "2026-12-25T11:59:00Z"}])
         ));
+    }
+
+    #[test]
+    fn a_pod_stays_if_any_owner_may_still_count_it() {
+        let owned_by = |owners: &[(&str, &str)]| {
+            let owner =
+                |(version, kind): &(&str, &str)| json!({"apiVersion": version, "kind": kind});
+            expires(|pod| pod["metadata"]["ownerReferences"] = owners.iter().map(owner).collect())
+        };
+        let (replicas, workflow) =
+            (("apps/v1", "ReplicaSet"), ("argoproj.io/v1alpha1", "Workflow"));
+        assert!(owned_by(&[replicas]) && owned_by(&[("v1", "ReplicationController")]));
+        assert!(!owned_by(&[workflow]) && !owned_by(&[replicas, workflow]));
+        assert!(!owned_by(&[("batch.volcano.sh/v1alpha1", "Job")]));
     }
 
     #[test]
