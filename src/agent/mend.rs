@@ -7,13 +7,15 @@ use std::time::Duration;
 use super::picture::Glimpse;
 use super::{Agent, LOCK_WAIT, never_cancelled};
 use crate::cluster::etcd::Member;
-use crate::cluster::lock;
-use crate::host::{aside, process};
-use crate::run::event::Fault;
+use crate::host::{aside, memory, process};
+use crate::run::event::{Cause, Fault};
+use crate::run::journal::Run;
+use crate::run::master::Master;
 use crate::run::order::{Order, Outcomes, Task};
+use crate::run::recovery::{self, OpenRun};
 use crate::run::state::Phase;
 use crate::run::steps::settle_files;
-use crate::run::store::Stamp;
+use crate::run::store::{Stamp, Turn};
 
 const PERIOD: Duration = Duration::from_secs(5);
 const NETWORK_WAIT: Duration = Duration::from_secs(120);
@@ -27,6 +29,8 @@ pub(super) fn at_boot(agent: &Agent) {
         if let Some(_turn) = master.try_turn()?
             && asleep
             && let Some(run) = master.store.open_run()?
+            // Otherwise it may have ended, and etcd cannot be asked yet.
+            && (!run.predates_notes || !recovery::held_agents(&master).is_empty())
         {
             settle_files(master.profile(), run)?;
         }
@@ -42,8 +46,8 @@ pub(super) async fn keep(agent: &Rc<Agent>) {
     let (mut pause, mut known) = (PERIOD, None);
     loop {
         let mended = mend(agent, &mut known).await;
-        agent.picture.borrow_mut().damaged =
-            mended.as_ref().err().map(|fault| fault.message.clone());
+        let failure = mended.as_ref().err().map(|fault| fault.message.clone());
+        agent.picture.borrow_mut().damaged = failure.or_else(|| known.as_ref()?.damage.clone());
         pause = match mended {
             // Each try adds to the journal, and what stopped the last one may last.
             Ok(true) => LONGEST_PAUSE.min(pause * 2),
@@ -53,12 +57,14 @@ pub(super) async fn keep(agent: &Rc<Agent>) {
     }
 }
 
-/// The unit starts too early to wait for the network, and a restart command needs it.
+/// The unit starts too early to wait for the network, and a restart command needs it. Whether a run
+/// of 0.2.0's is open at all, only etcd can tell.
 async fn await_network(agent: &Agent) {
     while let Ok(master) = agent.master()
-        && master.store.open_run().is_ok_and(|run| run.is_some())
-        && !master.store.members().iter().any(Member::is_local)
-        && master.etcd().await.is_err()
+        && let Ok(Some(run)) = master.store.open_run()
+        && (run.predates_notes || !master.store.members().iter().any(Member::is_local))
+        && (!run.predates_notes || recovery::held_agents(&master).is_empty())
+        && master.board().await.is_err()
     {
         tokio::time::sleep(Duration::from_secs(1)).await;
     }
@@ -68,7 +74,31 @@ async fn await_network(agent: &Agent) {
 struct Known {
     stamp: Stamp,
     ended: BTreeSet<String>,
-    open: Option<Phase>,
+    /// A run is open, and does not wait for a person.
+    interrupted: bool,
+    /// A run is open, or may be.
+    open: bool,
+    damage: Option<String>,
+    /// Whether etcd answered when the journals were last examined and tidied, if they have been.
+    examined: Option<bool>,
+}
+
+impl Known {
+    fn read(agent: &Agent, master: &Master, stamp: Stamp) -> Result<Self, Fault> {
+        let scan = master.store.scan(|run| Some(Glimpse::of(run)))?;
+        agent.picture.borrow_mut().count(&scan);
+        let (ended, open): (Vec<_>, Vec<_>) =
+            scan.runs.into_iter().partition(|run| matches!(run.phase, Phase::Ended(_)));
+        let damaged = scan.damaged.iter().filter(|run| run.ended).map(|run| run.id.clone());
+        Ok(Self {
+            stamp,
+            ended: ended.into_iter().map(|run| run.id).chain(damaged).collect(),
+            interrupted: open.last().is_some_and(|run| run.phase != Phase::NeedsPerson),
+            open: !open.is_empty() || scan.damaged.iter().any(|run| !run.ended),
+            damage: scan.damaged.last().map(ToString::to_string),
+            examined: None,
+        })
+    }
 }
 
 /// Whether a run was resumed.
@@ -78,51 +108,49 @@ async fn mend(agent: &Agent, known: &mut Option<Known>) -> Result<bool, Fault> {
         master.try_turn()?;
     }
     // A run that has ended stays so. An idle look then costs no more as the history grows.
-    let stamp =
-        master.store.stamp_without(known.as_ref().map_or(&BTreeSet::new(), |known| &known.ended));
-    let Known { ended, open, .. } = match known.take().filter(|known| known.stamp == stamp) {
+    let settled = known.as_ref().filter(|known| known.damage.is_none()).map(|known| &known.ended);
+    let stamp = master.store.stamp_without(settled.unwrap_or(&BTreeSet::new()));
+    let known = match known.take().filter(|known| known.stamp == stamp) {
         Some(same) => known.insert(same),
-        None => {
-            let runs = master.store.gather(|run| Some(Glimpse::of(run)))?;
-            agent.picture.borrow_mut().count(&runs);
-            let (ended, open): (Vec<_>, Vec<_>) =
-                runs.into_iter().partition(|run| matches!(run.phase, Phase::Ended(_)));
-            let ended = ended.into_iter().map(|run| run.id).collect();
-            known.insert(Known { stamp, ended, open: open.last().map(|run| run.phase) })
-        }
+        None => known.insert(Known::read(agent, &master, stamp)?),
     };
-    let owes_word = |board: &_| !lock::acknowledge(board, &master.settings.node, ended).is_empty();
-    let has_work = match open {
-        Some(phase) => *phase != Phase::NeedsPerson,
-        None => agent.picture.borrow().board.as_ref().is_some_and(owes_word),
-    };
+    let acknowledge = |board: &_| recovery::acknowledge(board, &master.settings.node, &known.ended);
+    let owed = agent.picture.borrow().board.as_ref().map(|board| !acknowledge(board).is_empty());
+    let unexamined = master.store.exists() && known.examined != Some(owed.is_some());
+    let has_work = known.interrupted || unexamined || !known.open && owed == Some(true);
     let Some(turn) = has_work.then(|| master.try_turn()).transpose()?.flatten() else {
         return Ok(false);
     };
-    match master.store.open_run()? {
-        Some(run) if run.state.phase == Phase::NeedsPerson => Ok(false),
-        Some(run) => {
-            tracing::warn!(run = run.start.run, "recovering {}", run.start.goal.title());
-            let task = Task::Resume {
-                direction: run.state.natural_direction(),
-                run: run.start.run,
-                allow_outage: false,
-            };
-            let order = Order {
-                task,
-                user: "agent:recovery".into(),
-                lock_wait: LOCK_WAIT,
-                outcomes: Outcomes::Skip,
-            };
-            let _ = agent.work(&master, order, turn, Rc::default(), never_cancelled()).await;
-            Ok(true)
+    match recovery::examine(&master, &turn).await? {
+        OpenRun::Interrupted(run) if run.state.phase != Phase::NeedsPerson => {
+            resume(agent, &master, &run, turn).await;
+            return Ok(true);
         }
-        None => {
-            let acknowledge =
-                |board: &_| (lock::acknowledge(board, &master.settings.node, ended), ());
+        OpenRun::Unconfirmed(run) => {
+            return Err(Fault::new(Cause::Refused, recovery::unconfirmed(&run)));
+        }
+        OpenRun::Interrupted(_) | OpenRun::Damaged(_) => {}
+        OpenRun::None if unexamined => recovery::tidy(&master, &turn).await,
+        OpenRun::None => {
             // If etcd does not answer, the next look tries again.
-            let _ = async { master.ledger().await?.update(acknowledge).await }.await;
-            Ok(false)
+            let write = |board: &_| (acknowledge(board), ());
+            let _ = async { master.ledger().await?.update(write).await }.await;
         }
     }
+    *known = Known::read(agent, &master, std::mem::take(&mut known.stamp))?;
+    known.examined = Some(owed.is_some());
+    memory::trim();
+    Ok(false)
+}
+
+async fn resume(agent: &Agent, master: &Master, run: &Run, turn: Turn) {
+    tracing::warn!(run = run.start.run, "recovering {}", run.start.goal.title());
+    let task = Task::Resume {
+        direction: run.state.natural_direction(),
+        run: run.start.run.clone(),
+        allow_outage: false,
+    };
+    let user = "agent:recovery".into();
+    let order = Order { task, user, lock_wait: LOCK_WAIT, outcomes: Outcomes::Skip };
+    let _ = agent.work(master, order, turn, Rc::default(), never_cancelled()).await;
 }

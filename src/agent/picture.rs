@@ -8,6 +8,7 @@ use crate::jobs::standing;
 use crate::plan::drift::{Drift, Standing};
 use crate::run::journal::Run;
 use crate::run::state::Phase;
+use crate::run::store::Scan;
 
 #[derive(Default)]
 pub struct Picture {
@@ -41,14 +42,17 @@ impl Glimpse {
 }
 
 impl Picture {
-    pub fn count(&mut self, runs: &[Glimpse]) {
-        self.runs.clear();
-        for run in runs {
-            if let Phase::Ended(outcome) = run.phase {
-                *self.runs.entry(crate::word(outcome)).or_default() += 1;
-            }
+    pub fn count(&mut self, scan: &Scan<Glimpse>) {
+        self.runs.clone_from(&scan.pruned.outcomes);
+        let ended =
+            |run: &Glimpse| if let Phase::Ended(how) = run.phase { Some(how) } else { None };
+        let damaged = scan.damaged.iter().filter_map(|run| run.outcome);
+        for outcome in scan.runs.iter().filter_map(ended).chain(damaged) {
+            *self.runs.entry(crate::word(outcome)).or_default() += 1;
         }
-        self.stuck = runs.iter().rfind(|run| run.is_stuck).map(|run| run.id.clone());
+        let stuck = scan.runs.iter().filter(|run| run.is_stuck).map(|run| &run.id);
+        let unknown = scan.damaged.iter().filter(|run| !run.ended).map(|run| &run.id);
+        self.stuck = stuck.chain(unknown).next_back().cloned();
     }
 
     pub fn trouble(&self) -> Option<&String> {

@@ -80,6 +80,7 @@ async fn give_up(agent: &Agent, change: &str) -> Result<(), Fault> {
     let (ledger, runs) = (master.ledger().await?, master.store.changes()?);
     let is_fatal = |goal: &Goal| ledger.key.pseudonym(&goal.identity()) == change;
     let Some(run) = applied_by_hand(&runs, is_fatal) else { return Ok(()) };
+    master.store.require_intact(run.name())?;
     // Somebody may get it through with `--retry` while this waits.
     let still_stands = async || {
         let board = ledger.read().await?;

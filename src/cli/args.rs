@@ -284,6 +284,9 @@ pub struct RecoverArgs {
     /// Go back to the old one
     #[arg(long)]
     pub undo: bool,
+    /// Give up the runs whose journals are damaged, and leave the files as they are
+    #[arg(long, conflicts_with_all = ["finish", "undo"])]
+    pub abandon: bool,
     /// Accept an outage that cannot be avoided: one master, or etcd on two
     #[arg(long)]
     pub allow_outage: bool,

@@ -49,6 +49,10 @@ pub async fn drift(master: &Master) -> Result<Report, Failure> {
     if lost.is_empty() {
         return Ok(report);
     }
+    if let Some(run) = master.store.damaged()?.iter().rfind(|run| run.may_have_changed()) {
+        let message = format!("{node} is not known to have {lost}\n{}", run.advice());
+        return Ok(report.failing(Exit::Refused, message).headed("drifted"));
+    }
     let message = format!(
         "{node} is not known to have {lost}\n\
          Apply it again, or end the watch with `revert`, or with `rollout \

@@ -1,28 +1,53 @@
 //! `etcd defrag` and `etcd disarm`: the cures for a full etcd, on hosts that have no `etcdctl`.
 
-use jiff::Timestamp;
+use std::time::Duration;
+
 use serde_json::json;
 
 use super::failure::{Exit, Failure};
 use super::operator::{self, Operator};
 use super::output::{Report, tell};
-use crate::cluster::lock;
-use crate::cluster::records::Lock;
+use super::progress::Progress;
 use crate::health::exam::size;
 use crate::health::peers;
+use crate::run::defrag::DefragLock;
 use crate::run::master::Master;
+use crate::run::order::await_turn;
+
+/// The agent takes this master's turn for a moment now and then.
+const TURN_WAIT: Duration = Duration::from_secs(10);
 
 pub async fn defrag(master: &Master, compact: bool, yes: bool) -> Result<Report, Failure> {
-    let (operator, etcd) = (Operator::attend(yes)?, master.etcd().await?);
+    let operator = Operator::attend(yes)?;
+    master.etcd().await?;
     operator.confirm("Defragment each member in turn? Each serves nothing meanwhile.").await?;
     tracing::warn!("{} defragments etcd", operator::name());
-    let (mut members, mut text) = (Vec::new(), String::new());
+    let turn = await_turn(master, TURN_WAIT, &Progress::default(), &operator.cancelled).await?;
+    let mut lock = DefragLock::new(master, turn).await?;
+    let report = defrag_each(master, &mut lock, &operator, compact).await;
+    let Err(error) = lock.release().await else { return report };
+    let message = format!(
+        "the lock could not be released: {}\nRun `quorate recover` here once etcd answers.",
+        crate::cause::chain(&error)
+    );
+    let failure = report.err().map(|failure| failure.message + "\n").unwrap_or_default();
+    Err(Failure::new(Exit::NeedsPerson, failure + &message))
+}
+
+async fn defrag_each(
+    master: &Master,
+    lock: &mut DefragLock<'_>,
+    operator: &Operator,
+    compact: bool,
+) -> Result<Report, Failure> {
+    let (etcd, mut members, mut text) = (master.etcd().await?, Vec::new(), String::new());
     for member in etcd.members().into_iter().filter(|member| member.voter) {
         if *operator.cancelled.borrow() {
             return Err(Failure::new(Exit::Refused, "interrupted"));
         }
-        require_calm(master).await?;
         let name = member.master();
+        lock.take(&name).await?.map_err(|obstacle| Failure::new(Exit::LockBusy, obstacle))?;
+        require_every_voter(master).await?;
         tell(&format!("defragmenting {name}\n"));
         let sizes = async {
             let before = etcd.status(&member).await?;
@@ -41,13 +66,8 @@ pub async fn defrag(master: &Master, compact: bool, yes: bool) -> Result<Report,
     Ok(Report::new("Defragmentation", json!({"members": members}), text))
 }
 
-/// A full etcd gives no lock, so this can only look at it.
-async fn require_calm(master: &Master) -> Result<(), Failure> {
-    let board = master.board().await?;
-    if board.lock != Lock::Free {
-        return Err(Failure::new(Exit::LockBusy, lock::describe(&board, Timestamp::now())));
-    }
-    let voters = peers::voters(&*master.etcd().await?, &board).await;
+async fn require_every_voter(master: &Master) -> Result<(), Failure> {
+    let voters = peers::voters(&*master.etcd().await?, &master.board().await?).await;
     match voters.iter().find(|voter| voter.health.is_err() || voter.marked_down) {
         Some(voter) => Err(Failure::new(
             Exit::Refused,

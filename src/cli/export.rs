@@ -13,6 +13,10 @@ use crate::run::master::Master;
 use crate::run::proposal;
 
 pub async fn kubeadm(master: &Master, patches: Option<Option<PathBuf>>) -> Result<Report, Failure> {
+    // The next upgrade would drop whatever change is left out.
+    if let Some(run) = master.store.damaged()?.iter().find(|run| run.may_have_changed()) {
+        return Err(Failure::new(Exit::Refused, crate::host::Error::from(run).to_string()));
+    }
     let (wanted, facts) = (super::drift::wanted(master).await?, proposal::facts(master).await?);
     let version = facts.version.clone().map_err(|why| {
         Failure::new(Exit::Refused, format!("the Kubernetes version is unknown: {why}"))

@@ -11,11 +11,19 @@ use crate::health::exam::{self, Finding};
 use crate::health::observe::Depth;
 use crate::health::{Check, Verdict};
 use crate::list;
+use crate::run::damage;
 use crate::run::master::Master;
 
 pub async fn health(master: &Master, timeout: Duration, wait: Option<Duration>) -> Report {
     let began = Instant::now();
-    let look = async |depth| exam::judge(&master.observe(timeout, depth).await);
+    let look = async |depth| {
+        let seen = master.observe(timeout, depth).await;
+        let own = |check| Finding { master: Some(seen.masters[0].name.clone()), check };
+        exam::judge(&seen)
+            .into_iter()
+            .chain(damage::check(&master.store).map(own))
+            .collect::<Vec<_>>()
+    };
     let is_healthy = |findings: &[Finding]| !findings.iter().any(|finding| finding.check.blocks());
     let findings = loop {
         let is_last = wait.is_none_or(|wait| began.elapsed() >= wait);

@@ -4,20 +4,25 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::failure::{Exit, Failure};
-use super::output::{Report, paint_diff, table, word};
+use super::output::{Report, WARY, paint, paint_diff, table, word};
 use super::verdict;
 use crate::plan::diff;
+use crate::run::damage::Damaged;
 use crate::run::event::Event;
 use crate::run::journal::Run;
 use crate::run::master::Master;
 use crate::run::state::State;
+use crate::run::store::Scan;
 
 pub fn history(master: &Master, id: Option<&str>) -> Result<Report, Failure> {
-    let (runs, busy) = (master.store.runs()?, master.store.is_busy());
+    let (Scan { runs, damaged, pruned }, busy) = (master.store.scan(Some)?, master.store.is_busy());
     let driven =
         runs.iter().rfind(|run| run.state.is_open()).filter(|_| busy).map(|run| &run.start.run);
     let alive = |run: &Run| driven == Some(&run.start.run);
     if let Some(id) = id {
+        if let Some(run) = damaged.iter().find(|run| run.id == id) {
+            return Err(crate::host::Error::from(run).into());
+        }
         let run = runs.iter().find(|run| run.start.run == id);
         let run = run.ok_or_else(|| {
             Failure::new(Exit::Usage, format!("there is no run {id} here; see `quorate history`"))
@@ -35,12 +40,35 @@ pub fn history(master: &Master, id: Option<&str>) -> Result<Report, Failure> {
             verdict::standing(run, alive(run)) + glass,
         ]
     };
-    let text = match &runs.iter().map(row).collect::<Vec<_>>()[..] {
+    let mut text = match &runs.iter().map(row).collect::<Vec<_>>()[..] {
+        [] if !damaged.is_empty() => String::new(),
         [] => format!("no runs on {}\n", master.settings.node),
         rows => table(["RUN", "BY", "ACTION", "CHANGE", "OUTCOME"], rows),
     };
-    let runs: Vec<_> = runs.iter().map(|run| verdict::summary(run, alive(run))).collect();
-    Ok(Report::new("History", json!({"node": master.settings.node, "runs": runs}), text))
+    let pruned: u64 = pruned.outcomes.values().sum();
+    if pruned > 0 {
+        text += &format!("older runs that are no longer kept: {pruned}\n");
+    }
+    text.extend(damaged.iter().map(warning));
+    let json = json!({
+        "node": master.settings.node,
+        "runs": Vec::from_iter(runs.iter().map(|run| verdict::summary(run, alive(run)))),
+        "damaged": damage(&damaged),
+        "pruned": pruned,
+    });
+    Ok(Report::new("History", json, text))
+}
+
+pub fn warning(run: &Damaged) -> String {
+    format!("{}\n  {}\n", paint(WARY, run), run.advice().replace('\n', "\n  "))
+}
+
+pub fn damage(runs: &[Damaged]) -> Value {
+    let entry = |run: &Damaged| {
+        let (change, reason) = (run.goal().map(|goal| goal.name()), run.damage.to_string());
+        json!({"run": run.id, "change": change, "ended": run.ended, "reason": reason})
+    };
+    runs.iter().map(entry).collect()
 }
 
 fn detail(run: &Run, alive: bool) -> Result<Report, Failure> {

@@ -10,7 +10,7 @@ use super::args::Waiting;
 use super::desk::Desk;
 use super::failure::{Exit, Failure};
 use super::output::Report;
-use super::run::acknowledge;
+use super::run::{acknowledge, open_run};
 use crate::host::detect;
 use crate::host::systemd::{Systemd, UnitState};
 use crate::run::master::Master;
@@ -50,7 +50,8 @@ async fn finish_work(master: &Master, wait: Duration) -> Result<Turn, Failure> {
     require_no_rollout(master).await?;
     let desk = Desk::new(master, &Waiting { yes: true, lock_wait: wait })?;
     let mut turn = desk.await_turn().await?;
-    if let Some(run) = master.store.open_run()?.filter(|run| !run.state.is_stuck()) {
+    let open = open_run(master, &turn, false).await.map_err(|failure| refusal(failure.message))?;
+    if let Some(run) = open.filter(|run| !run.state.is_stuck()) {
         let task = desk.agree_to_resume(&run, run.state.natural_direction(), false).await?;
         desk.submit(task, turn, Outcomes::Skip).await?;
         turn = desk.await_turn().await?;

@@ -9,13 +9,16 @@ use super::output::{Report, tell};
 use super::plan;
 use super::wish::Wish;
 use super::{operator, verdict};
-use crate::cluster::lock;
 use crate::run::applied;
 use crate::run::event::{Direction, Step};
 use crate::run::goal::Goal;
+use crate::run::journal::Run;
 use crate::run::master::Master;
 use crate::run::order::{Outcomes, Task};
+use crate::run::recovery::{self, OpenRun};
 use crate::run::state::Phase;
+use crate::run::store::Turn;
+use crate::{host, list};
 
 pub async fn change(
     master: &Master,
@@ -29,7 +32,11 @@ pub async fn change(
     let desk = Desk::new(master, &options.waiting)?;
     // With nothing to do, not even the state directory is made.
     let mut turn = if master.store.exists() { Some(desk.await_turn().await?) } else { None };
-    if let Some(run) = master.store.open_run()?.filter(|run| run.state.phase != Phase::NeedsPerson)
+    let open = match &turn {
+        Some(turn) => open_run(master, turn, false).await?,
+        None => None,
+    };
+    if let Some(run) = open.filter(|run| run.state.phase != Phase::NeedsPerson)
         && let Some(held) = turn.take()
     {
         let direction = run.state.natural_direction();
@@ -71,16 +78,37 @@ pub async fn change(
     desk.see_through(task, turn, Direction::Forward, verify_wait).await
 }
 
+/// The open run. Unless a person has `chosen` a direction, only one that is known to be open.
+pub async fn open_run(master: &Master, turn: &Turn, chosen: bool) -> Result<Option<Run>, Failure> {
+    let message = match recovery::examine(master, turn).await? {
+        OpenRun::None => return Ok(None),
+        OpenRun::Unconfirmed(run) if !chosen => recovery::unconfirmed(&run),
+        OpenRun::Interrupted(run) | OpenRun::Unconfirmed(run) => return Ok(Some(*run)),
+        OpenRun::Damaged(run) => host::Error::from(&*run).to_string(),
+    };
+    Err(Failure::new(Exit::NeedsPerson, message))
+}
+
 pub async fn recover(master: &Master, options: RecoverArgs) -> Result<Report, Failure> {
     let desk = Desk::new(master, &options.waiting)?;
     let turn = desk.await_turn().await?;
-    let Some(run) = master.store.open_run()? else { return acknowledge(master).await };
+    if options.abandon {
+        return abandon(master, &desk, &turn).await;
+    }
+    let chosen = options.finish || options.undo;
+    let Some(run) = open_run(master, &turn, chosen).await? else {
+        recovery::tidy(master, &turn).await;
+        return acknowledge(master).await;
+    };
     let direction = match (options.finish, options.undo) {
         (true, _) => Direction::Forward,
         (_, true) => Direction::Undo,
         _ => run.state.natural_direction(),
     };
-    if run.state.phase == Phase::At(Step::Release) && direction != run.state.direction {
+    if run.state.phase == Phase::At(Step::Release)
+        && direction != run.state.direction
+        && !run.state.can_turn_at_release()
+    {
         let message = format!(
             "run {} has only the lock left to release\nRun `quorate recover` with no direction.",
             run.start.run
@@ -91,23 +119,49 @@ pub async fn recover(master: &Master, options: RecoverArgs) -> Result<Report, Fa
     let heir = !run.start.inherits.is_empty();
     let report = desk.see_through(task, turn, direction, None).await?;
     // A corrective run that came to nothing leaves the run before it as it was.
-    Ok(match master.store.open_run()?.filter(|_| heir) {
+    Ok(match if heir { master.store.open_run()? } else { None } {
         Some(stuck) => verdict::report(&stuck, None, Direction::Forward),
         None => report,
     })
 }
 
+async fn abandon(master: &Master, desk: &Desk<'_>, turn: &Turn) -> Result<Report, Failure> {
+    recovery::examine(master, turn).await?;
+    let damaged = master.store.damaged()?;
+    if damaged.is_empty() {
+        return Ok(verdict::unchanged(
+            master,
+            None,
+            "nothing to do: no journal is damaged\n".into(),
+        ));
+    }
+    let ids = list(damaged.iter().map(|run| &run.id));
+    desk.operator
+        .confirm(&format!("Give up {ids}? What they did cannot be reverted then."))
+        .await?;
+    tracing::warn!("{} gives up the damaged runs {ids}", operator::name());
+    let held = recovery::held_agents(master);
+    let moved = recovery::abandon(master, &operator::name(), turn).await?;
+    let mut text: String =
+        moved.iter().map(|path| format!("gave up the run now in {}\n", path.display())).collect();
+    if held != recovery::held_agents(master) {
+        text += &format!("{} can be started again, and must be if they ran before\n", list(held));
+    }
+    Ok(verdict::unchanged(master, None, text))
+}
+
 /// With no open run this master will not act, which is all that the others wait to hear.
 pub async fn acknowledge(master: &Master) -> Result<Report, Failure> {
-    let node = &master.settings.node;
-    let ended = master.store.gather(|run| Some(run.start.run))?.into_iter().collect();
+    let (node, scan) = (&master.settings.node, master.store.scan(|run| Some(run.start.run))?);
+    let ended =
+        scan.runs.into_iter().chain(scan.damaged.iter().map(|run| run.id.clone())).collect();
     let mut cleared = false;
     let clear = |board: &_| {
-        let writes = lock::acknowledge(board, node, &ended);
+        let writes = recovery::acknowledge(board, node, &ended);
         cleared |= !writes.is_empty();
         (writes, ())
     };
-    let text = match async { master.ledger().await?.update(clear).await }.await {
+    let mut text = match async { master.ledger().await?.update(clear).await }.await {
         Ok(()) if cleared => {
             format!("{node} has no open run, and the other masters now know that\n")
         }
@@ -116,5 +170,6 @@ pub async fn acknowledge(master: &Master) -> Result<Report, Failure> {
             "nothing to do: {node} has no open run, and etcd could not be asked about the lock\n"
         ),
     };
+    text.extend(scan.damaged.iter().map(super::history::warning));
     Ok(verdict::unchanged(master, None, text))
 }

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::failure::Failure;
 use super::output::{BAD, GOOD, Report, STRONG, WARY, paint, table, word};
 use super::progress::Progress;
-use super::{desk, lock, rollout, verdict};
+use super::{desk, history, lock, rollout, verdict};
 use crate::agent::client::{Client, Heard};
 use crate::cause;
 use crate::change::Component;
@@ -18,6 +18,7 @@ use crate::host::agents;
 use crate::host::systemd::{Systemd, UnitState};
 use crate::run::event::Direction;
 use crate::run::master::Master;
+use crate::run::store::Scan;
 
 struct Row {
     name: String,
@@ -50,7 +51,7 @@ pub async fn status(master: &Master) -> Result<Report, Failure> {
         (master.node().await, master.board().await.map_err(|error| cause::chain(&error)));
     let rows = rows(name, &node, board.as_ref().unwrap_or(&Board::default())).await;
     let units = units(master).await;
-    let (runs, alive) = (master.store.runs()?, master.store.is_busy());
+    let (Scan { runs, damaged, .. }, alive) = (master.store.scan(Some)?, master.store.is_busy());
     let open = runs.iter().rfind(|run| run.state.is_open());
 
     let mut text = format!("{} ({profile})\n\n{}", paint(STRONG, name), grid(&rows));
@@ -74,6 +75,7 @@ pub async fn status(master: &Master) -> Result<Report, Failure> {
             );
         }
     }
+    text.extend(damaged.iter().map(history::warning));
     text += &board.as_ref().map_or_else(
         |reason| format!("the lock cannot be read: {}\n", reason.replace('\n', "\n  ")),
         lock::text,
@@ -104,6 +106,7 @@ pub async fn status(master: &Master) -> Result<Report, Failure> {
         "agents": units,
         "openRun": open.map(|run| verdict::summary(run, alive)),
         "lastRun": runs.last().map(|run| verdict::summary(run, alive)),
+        "damaged": history::damage(&damaged),
         "lock": board.as_ref().map_or_else(|reason| json!({
             "state": "unknown",
             "reason": reason,

@@ -39,6 +39,8 @@ impl Wish {
             Self::Apply(change) => return Ok(Goal::Apply(change.clone())),
             Self::Revert(name) => name,
         };
+        let refuse = |error: crate::host::Error| Failure::new(Exit::Refused, error.to_string());
+        master.store.require_intact(name).map_err(refuse)?;
         let runs = master.store.changes()?;
         let named =
             || applied::applying(&runs).filter(|run| run.start.run == *name || run.name() == name);
@@ -56,6 +58,9 @@ impl Wish {
                 format!("{name} changed no file here, so there is no backup to go back to"),
             )),
             (None, None) => {
+                if let Some(run) = master.store.damaged()?.iter().find(|run| run.id == *name) {
+                    return Err(refuse(run.into()));
+                }
                 let near = spelling::nearest(name, applied::applying(&runs).map(Run::name));
                 let hint = near.map_or("See `quorate history`.".into(), |near| {
                     format!("Did you mean `{near}`?")

@@ -8,8 +8,11 @@ use std::time::Duration;
 use zbus::Variant;
 
 use super::systemd::{Main, Systemd, UnitState};
-use super::{Error, files};
+use super::{Error, files, reserve};
 use crate::plan::mask::mask;
+
+/// Like the units themselves, it takes no disk space and is gone after a boot.
+const LAUNCHERS: &str = "/run/quorate-commands";
 
 #[derive(Debug, Clone)]
 pub struct Command {
@@ -33,25 +36,24 @@ impl Command {
     }
 
     pub async fn launch(&self, systemd: &Systemd, argv: &[String]) -> Result<(), Error> {
-        self.launch_as(systemd, &argv.join(" "), argv, &BTreeMap::new()).await
+        self.launch_with(systemd, argv, &BTreeMap::new()).await
     }
 
-    /// Any user can ask systemd for the title, the arguments and the environment.
-    pub async fn launch_as(
+    /// Any user can ask systemd for a unit's arguments and environment, and each version of it
+    /// expands `$` and `%` in its own way. So it is told only the name of a file that root can read.
+    pub async fn launch_with(
         &self,
         systemd: &Systemd,
-        title: &str,
         argv: &[String],
         environment: &BTreeMap<String, String>,
     ) -> Result<(), Error> {
-        files::create(&self.output, "", 0o600)?;
-        // systemd 219 cannot send output to a file, so a shell does and then gets out of the way.
-        let output = self.output.to_string_lossy();
-        let shell = ["/bin/sh", "-c", r#"exec "$@" >>"$0" 2>&1"#, &output];
-        let words = shell.into_iter().chain(argv.iter().map(String::as_str));
-        let words: Vec<String> = words.map(|word| word.replace('$', "$$")).collect();
-        let mut properties = vec![
-            ("Description", Variant::from(format!("quorate: {title}"))),
+        let script = launcher_script(&self.output, argv, environment)?;
+        reserve::open(&self.output).map_err(Error::io("write", &self.output))?;
+        files::create_directory(Path::new(LAUNCHERS), 0o700)?;
+        files::create(&self.launcher(), script, 0o600)?;
+        let words = vec!["/bin/sh".to_owned(), self.launcher().to_string_lossy().into()];
+        let properties = [
+            ("Description", Variant::from("quorate: a host command")),
             ("ExecStart", Variant::from(vec![("/bin/sh", words, false)])),
             // Naming the user sets HOME and LOGNAME, as in an operator's shell.
             ("User", Variant::from("root")),
@@ -59,12 +61,11 @@ impl Command {
             // What a finished command leaves running is meant to run.
             ("KillMode", Variant::from("process")),
         ];
-        if !environment.is_empty() {
-            let pairs: Vec<_> =
-                environment.iter().map(|(name, value)| format!("{name}={value}")).collect();
-            properties.push(("Environment", Variant::from(pairs)));
-        }
         systemd.start_transient(&self.unit, &properties).await
+    }
+
+    fn launcher(&self) -> PathBuf {
+        Path::new(LAUNCHERS).join(&self.unit)
     }
 
     /// Kills the command and all that it started.
@@ -79,13 +80,33 @@ impl Command {
             systemd.stop(&self.unit, Duration::from_secs(120)).await?;
         }
         systemd.reset(&self.unit).await;
-        Ok(())
+        files::remove(&self.launcher())
     }
 
     /// The lines of output that begin as one of `safe` does.
     pub fn quote(&self, safe: &[String]) -> Vec<String> {
         quote(&files::tail(&self.output).unwrap_or_default(), safe)
     }
+}
+
+/// systemd 219 cannot send output to a file, so a shell does and then gets out of the way.
+fn launcher_script(
+    output: &Path,
+    argv: &[String],
+    environment: &BTreeMap<String, String>,
+) -> Result<String, Error> {
+    let literal = |word: &str| format!("'{}'", word.replace('\'', r"'\''"));
+    let mut script = format!("exec >>{} 2>&1\n", literal(&output.to_string_lossy()));
+    for (name, value) in environment {
+        script += &format!("export {}\n", literal(&format!("{name}={value}")));
+    }
+    script +=
+        &format!("exec {}\n", Vec::from_iter(argv.iter().map(|word| literal(word))).join(" "));
+    // A shell would drop it, and run something else.
+    if script.contains('\0') {
+        return Err(Error::Unrecognised("a command cannot have a NUL character in it".into()));
+    }
+    Ok(script)
 }
 
 fn quote(output: &str, safe: &[String]) -> Vec<String> {
@@ -102,6 +123,22 @@ fn quote(output: &str, safe: &[String]) -> Vec<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn arguments_and_parameters_reach_a_command_exactly_as_they_were_written() {
+        let folder = tempfile::tempdir().unwrap();
+        let (output, launcher) = (folder.path().join("it's.log"), folder.path().join("launcher"));
+        let odd = "%s %% $HOME $$ `id` 'a' \"b\" \\n;\n*";
+        let argv = ["/bin/sh", "-c", r#"printf '%s|%s' "$1" "$ODD" >&2; exit 7"#, "", odd];
+        let environment = [("ODD".into(), odd.into())].into();
+        let script = launcher_script(&output, &argv.map(Into::into), &environment).unwrap();
+        std::fs::write(&launcher, script).unwrap();
+
+        let status = std::process::Command::new("/bin/sh").arg(launcher).status().unwrap();
+        assert_eq!(status.code(), Some(7));
+        assert_eq!(files::read(&output).unwrap(), format!("{odd}|{odd}"));
+        assert!(launcher_script(&output, &["a\0b".into()], &environment).is_err());
+    }
 
     #[test]
     fn only_declared_lines_leave_the_output() {

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use xattr::FileExt;
 
-use super::Error;
+use super::{Error, reserve};
 use crate::yaml;
 
 pub fn read(path: &Path) -> Result<String, Error> {
@@ -140,18 +140,29 @@ pub(super) fn swap_in(
     content: &[u8],
     finish: impl FnOnce(&File) -> io::Result<()>,
 ) -> io::Result<()> {
+    if let Some((file, spare)) = reserve::spare_with(path, content) {
+        return finish(&file).and_then(|()| move_in(&file, &spare, path));
+    }
     let draft = draft_of(path);
     let write = || {
-        // A draft left by a crash is removed, not opened: it could be a link to anywhere.
-        let _ = fs::remove_file(&draft);
-        let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
+        let mut file = create_anew(&draft)?;
         file.write_all(content)?;
         finish(&file)?;
-        file.sync_all()?;
-        fs::rename(&draft, path)?;
-        sync_parent(path)
+        move_in(&file, &draft, path)
     };
     write().inspect_err(|_| drop(fs::remove_file(&draft)))
+}
+
+/// What a crash has left is removed, not opened: it could be a link to anywhere.
+pub(super) fn create_anew(path: &Path) -> io::Result<File> {
+    let _ = fs::remove_file(path);
+    OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)
+}
+
+pub(super) fn move_in(file: &File, from: &Path, to: &Path) -> io::Result<()> {
+    file.sync_all()?;
+    fs::rename(from, to)?;
+    sync_parent(to)
 }
 
 pub(super) fn copy_attributes(old: &File, new: &File) -> io::Result<()> {

@@ -4,12 +4,14 @@ pub mod agents;
 pub mod aside;
 pub mod command;
 pub mod detect;
+pub mod eviction;
 pub mod files;
 pub mod kubelet;
 pub mod logs;
 pub mod manifests;
 pub mod memory;
 pub mod process;
+pub mod reserve;
 pub mod resolver;
 pub mod runtime;
 pub mod sandbox;
@@ -50,6 +52,11 @@ impl Error {
         E: std::error::Error + Send + Sync + 'static,
     {
         move |source| Self::Content { path: path.into(), source: source.into() }
+    }
+
+    pub fn is_disk_full(&self) -> bool {
+        use io::ErrorKind::{QuotaExceeded, StorageFull};
+        matches!(self, Self::Io { source, .. } if matches!(source.kind(), StorageFull | QuotaExceeded))
     }
 
     pub fn is_not_found(&self) -> bool {

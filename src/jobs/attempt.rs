@@ -195,6 +195,10 @@ impl Going<'_> {
         let store = &self.master.store;
         let is_ours = |run: &Run| matches!(&run.start.goal, Goal::Job { attempt, .. } if *attempt == self.attempt.id);
         let own_run = || store.newest(is_ours);
+        // The attempt must end all the same, or the job would never run again.
+        if let Some(run) = store.damaged()?.iter().find(|run| run.goal() == Some(&goal)) {
+            return Ok(Report::new(Ending::Failed, run.to_string()));
+        }
         let mut refusal = None;
         if own_run()?.is_none() && !self.stale {
             refusal = hands.run(self.job, &self.attempt, goal).await.err();

@@ -1,5 +1,7 @@
 //! What this master's runs, oldest first, say about the changes that it has.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use super::event::Event;
 use super::goal::Goal;
 use super::journal::Run;
@@ -8,34 +10,53 @@ use super::store::Store;
 use crate::host::Error;
 
 /// The runs whose change should still hold.
-pub fn standing(runs: &[Run]) -> Vec<&Run> {
-    let mut standing: Vec<&Run> = Vec::new();
-    let cancels_out =
-        |run| runs.iter().any(|other| rolls_back(other, run) || rolls_back(run, other));
-    let changes = runs.iter().filter(|run| run.start.goal.change().is_some() && !cancels_out(run));
-    for run in changes.filter(|run| run.state.phase == Phase::Ended(Outcome::Applied)) {
-        standing.retain(|old| old.name() != run.name() || old.pass() < run.pass());
-        standing.extend(Some(run).filter(|_| matches!(run.start.goal, Goal::Apply(_))));
+pub fn standing<'a>(runs: impl IntoIterator<Item = &'a Run>) -> Vec<&'a Run> {
+    let mut by_name: BTreeMap<&str, Vec<&Run>> = BTreeMap::new();
+    for run in effective(runs) {
+        let passes = by_name.entry(run.name()).or_default();
+        passes.retain(|old| old.pass() < run.pass());
+        passes.extend(Some(run).filter(|_| matches!(run.start.goal, Goal::Apply(_))));
     }
+    let mut standing: Vec<_> = by_name.into_values().flatten().collect();
     standing.retain(|run| !run.state.withdrawn);
+    standing.sort_by_key(|run| run.start.sequence);
     standing
 }
 
+/// The runs that applied or reverted a change, but for those of a rollout that turned round.
+pub(super) fn effective<'a>(runs: impl IntoIterator<Item = &'a Run>) -> Vec<&'a Run> {
+    let mut runs = Vec::from_iter(runs);
+    let cancelled: BTreeSet<&str> = rollbacks(&runs).into_iter().flatten().collect();
+    runs.retain(|run| {
+        run.start.goal.change().is_some()
+            && run.state.phase == Phase::Ended(Outcome::Applied)
+            && !cancelled.contains(&*run.start.run)
+    });
+    runs
+}
+
 /// Newest first. A run that a corrective change took over may have left its edit in place.
-pub fn applying(runs: &[Run]) -> impl Iterator<Item = &Run> {
-    runs.iter().rev().filter(|run| {
+pub fn applying<'a>(runs: impl IntoIterator<Item = &'a Run>) -> impl Iterator<Item = &'a Run> {
+    let runs = Vec::from_iter(runs);
+    let cancelled: BTreeSet<&str> = rollbacks(&runs).into_iter().flatten().collect();
+    runs.into_iter().rev().filter(move |run| {
         matches!(run.start.goal, Goal::Apply(_))
-            && !runs.iter().any(|later| rolls_back(later, run))
+            && !cancelled.contains(&*run.start.run)
             && matches!(run.state.phase, Phase::Ended(Outcome::Applied | Outcome::Superseded))
     })
 }
 
-/// A rollout that turns round leaves the master as if it had never come.
-fn rolls_back(later: &Run, run: &Run) -> bool {
-    let parts = later.start.part.as_ref().zip(run.start.part.as_ref());
-    parts.is_some_and(|(a, b)| a.rollout == b.rollout)
-        && matches!(&later.start.goal, Goal::Revert { run: id, .. } if *id == run.start.run)
-        && later.state.phase == Phase::Ended(Outcome::Applied)
+/// By id, each run that a rollout took back, with the run that did so. A rollout that turns round
+/// leaves the master as if it had never come.
+pub(super) fn rollbacks<'a>(runs: &[&'a Run]) -> Vec<[&'a str; 2]> {
+    let rollout = |run: &&'a Run| Some((&*run.start.run, &run.start.part.as_ref()?.rollout));
+    let rollouts: BTreeMap<&str, &String> = runs.iter().filter_map(rollout).collect();
+    let pair = |later: &&'a Run| {
+        let Goal::Revert { run, .. } = &later.start.goal else { return None };
+        let applied = later.state.phase == Phase::Ended(Outcome::Applied);
+        (applied && later.is_part_of(rollouts.get(&**run)?)).then_some([&**run, &*later.start.run])
+    };
+    runs.iter().filter_map(pair).collect()
 }
 
 /// For a revert with nothing to do.
@@ -83,7 +104,8 @@ mod tests {
         let rolled_out = applied(Goal::Apply(change()), Some("r"));
         let back = Goal::Revert { run: rolled_out.start.run.clone(), change: change() };
         let runs = [own, rolled_out, applied(back, Some("r"))];
-        let ids = |runs| Vec::from_iter(standing(runs).iter().map(|run| run.start.run.clone()));
+        let ids =
+            |runs: &[Run]| Vec::from_iter(standing(runs).iter().map(|run| run.start.run.clone()));
         assert_eq!(ids(&runs[..2]), [&*runs[1].start.run]);
         assert_eq!(ids(&runs), [&*runs[0].start.run]);
     }

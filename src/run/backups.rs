@@ -49,6 +49,18 @@ impl Run {
         self.record(Event::Planned(planned.into()))
     }
 
+    /// For when there is no room to keep what a command has written: puts the old side files back,
+    /// and takes them for both versions.
+    pub fn restore_side_files(&mut self) -> Result<(), Error> {
+        let Some(planned) = &mut self.state.planned else { return Ok(()) };
+        planned.side.iter_mut().for_each(|backup| backup.after.clone_from(&backup.before));
+        let planned = planned.clone();
+        for (_, edit) in self.side_files()? {
+            edit.before.map_or(Ok(()), |entry| side::put(&edit.path, &entry))?;
+        }
+        self.record(Event::Planned(planned.into()))
+    }
+
     /// Both versions of each manifest, checked against their digests.
     pub fn files(&self) -> Result<Vec<FileEdit>, Error> {
         let load = |(index, backup): (usize, &Backup)| {
@@ -73,7 +85,9 @@ impl Run {
                 let content = digest.map(|sum| self.load_copy(index, &backup.path, side, &sum));
                 Ok::<_, Error>(Some(Entry { content: content.transpose()?, mode, uid, gid }))
             };
-            let (before, after) = (read("before", &backup.before)?, read("after", &backup.after)?);
+            let before = read("before", &backup.before)?;
+            let same = backup.after == backup.before;
+            let after = if same { before.clone() } else { read("after", &backup.after)? };
             let SideBackup { path, secret, readers, .. } = backup.clone();
             Ok((index, SideEdit { path, before, after, secret, readers }))
         };
@@ -127,6 +141,6 @@ impl Run {
     }
 }
 
-fn sum(bytes: &[u8]) -> String {
+pub(super) fn sum(bytes: &[u8]) -> String {
     hex::encode(digest(&SHA256, bytes))
 }

@@ -10,6 +10,7 @@ use tokio::time::sleep;
 use super::event::{Cause, Fault};
 use crate::cause;
 use crate::host::command::Command;
+use crate::host::files;
 use crate::host::systemd::{Main, Systemd};
 
 /// An operator's command, from a job file. It is part of the journal's format.
@@ -34,13 +35,9 @@ impl Script {
                 format!(r#": >"$0" && exec timeout -sKILL {} "$@""#, self.timeout.as_secs() + 10);
             let shell =
                 ["/bin/sh".into(), "-c".into(), wrapper, mark(command).to_string_lossy().into()];
+            files::create(&command.output, "", 0o600)?;
             command
-                .launch_as(
-                    &systemd,
-                    &self.argv[0],
-                    &[&shell, &self.argv[..]].concat(),
-                    &self.environment,
-                )
+                .launch_with(&systemd, &[&shell, &self.argv[..]].concat(), &self.environment)
                 .await
         };
         start.await.map_err(|error| cause::chain(&error))

@@ -40,9 +40,11 @@ pub async fn wanted(master: &Master, board: Option<&Board>) -> Result<Vec<Wanted
 }
 
 pub async fn compare(master: &Master, wanted: &[Wanted]) -> Result<Vec<Drift>, Fault> {
-    if wanted.is_empty() {
-        return Ok(Vec::new());
-    }
     let changes: Vec<_> = wanted.iter().map(|wanted| &wanted.change).collect();
-    Ok(drift::compare(&changes, &proposal::facts(master).await?))
+    let mut verdicts = match changes.is_empty() {
+        true => Vec::new(),
+        false => drift::compare(&changes, &proposal::facts(master).await?),
+    };
+    master.store.damaged()?.iter().for_each(|run| run.add_doubt(&mut verdicts));
+    Ok(verdicts)
 }

@@ -24,6 +24,7 @@ pub async fn drive(
     let result = advance(run, steps, voice).await;
     if result.is_err() && !run.state.touched {
         // A full disk on an untouched master is no reason to keep the others out.
+        run.release_reserve();
         let _ = steps.perform(Step::Release, run).await;
     }
     result
@@ -37,6 +38,10 @@ async fn advance(
     while let Phase::At(step) = run.state.phase {
         run.record(Event::Began { step })?;
         voice.begin(&run.start.run, &step.going(run.state.direction), steps.label(step, run));
+        if step == Step::Release {
+            // The next to hold the lock must find nothing of this run's beside the manifests.
+            run.release_reserve();
+        }
         let result = steps.perform(step, run).await;
         voice.end(result.as_ref().err().map(|fault| fault.message.as_str()));
         let stranded = result.is_err() && step == Step::Release;

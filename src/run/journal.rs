@@ -1,26 +1,21 @@
 //! One run on disk: its journal, a line of JSON for each record, and its backups.
 
 use std::fs::{self, OpenOptions};
+use std::io::ErrorKind;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use jiff::Timestamp;
 
-use super::event::{Event, FORMAT, Record, Start};
-use super::state::State;
-use crate::host::{Error, files};
+use super::damage::{Damage, Damaged};
+use super::end::EndNote;
+use super::event::{Event, FORMAT, Record, Start, Step};
+use super::lines;
+use super::state::{Outcome, Phase, State};
+use crate::cause;
+use crate::host::{Error, files, reserve};
 
 pub(super) const JOURNAL: &str = "journal.jsonl";
-
-#[derive(Debug, thiserror::Error)]
-enum Damage {
-    #[error("it has format {0}, from a newer quorate")]
-    Newer(u64),
-    #[error(
-        "line {0} is damaged or from a newer quorate; if that run has ended, move its folder away"
-    )]
-    Line(usize, #[source] serde_json::Error),
-}
 
 #[derive(Debug)]
 pub struct Run {
@@ -28,48 +23,127 @@ pub struct Run {
     pub start: Start,
     pub records: Vec<Record>,
     pub state: State,
+    /// 0.2.0 wrote the last line. It left no note when a run ended, so such a journal that reads as
+    /// open may only have been cut short.
+    pub predates_notes: bool,
+    pub(super) has_note: bool,
     /// Where the last whole line ends.
-    length: u64,
+    pub(super) length: u64,
 }
 
 impl Run {
+    /// Leaves nothing behind unless the journal has room for the whole run.
     pub fn create(directory: PathBuf, start: Start) -> Result<Self, Error> {
         let path = directory.join(JOURNAL);
-        let line = serde_json::to_string(&start).map_err(Error::content(&path))? + "\n";
-        files::create_directory(&directory, 0o700)?;
-        files::create(&path, &line, 0o600)?;
-        let state = State::new(&start);
-        Ok(Self { directory, start, records: Vec::new(), state, length: line.len() as u64 })
+        let line = lines::encode(&start).map_err(Error::content(&path))?;
+        let run = Self { length: line.len() as u64, ..Self::empty(directory, start) };
+        files::create_directory(&run.directory, 0o700)?;
+        files::create(&path, &line, 0o600)
+            .and_then(|()| run.reserve_journal())
+            .inspect_err(|_| drop(fs::remove_dir_all(&run.directory)))?;
+        Ok(run)
+    }
+
+    pub(super) fn empty(directory: PathBuf, start: Start) -> Self {
+        let (state, records) = (State::new(&start), Vec::new());
+        Self { directory, start, records, state, predates_notes: false, has_note: false, length: 0 }
     }
 
     /// `None` for a directory whose run was killed before it had a journal.
     pub fn load(directory: PathBuf) -> Result<Option<Self>, Error> {
-        let path = directory.join(JOURNAL);
-        if !path.try_exists().unwrap_or(directory.is_dir()) {
-            return Ok(None);
+        Self::read(directory).map_err(|damaged| (&*damaged).into())
+    }
+
+    /// As `load`, with what is still known of a damaged run.
+    pub(super) fn read(directory: PathBuf) -> Result<Option<Self>, Box<Damaged>> {
+        // The note first: a journal only grows, so it is then never the shorter for a race.
+        let note = EndNote::read(&directory);
+        let (bytes, parsed) = match fs::read(directory.join(JOURNAL)) {
+            Err(error) if error.kind() == ErrorKind::NotFound && note.is_none() => return Ok(None),
+            Err(_) if !directory.is_dir() => return Ok(None),
+            Err(error) => (Vec::new(), Err(Damage::Unreadable(cause::chain(&error)))),
+            Ok(bytes) => {
+                let parsed = Self::parse(directory.clone(), &bytes);
+                (bytes, parsed)
+            }
+        };
+        let checked = parsed.and_then(|run| run.checked_against(note.as_ref(), &bytes));
+        checked.map(Some).map_err(|damage| salvage(directory, damage, note, &bytes).into())
+    }
+
+    fn parse(directory: PathBuf, bytes: &[u8]) -> Result<Self, Damage> {
+        let mut lines: Vec<&[u8]> = lines::split(bytes).collect();
+        // A power cut can leave part of a last line, or zeros in its place. Its effect had not begun.
+        lines.pop_if(|last| !last.ends_with(b"\n") || last.contains(&0));
+
+        let first = lines.first().copied().unwrap_or_default();
+        let format = lines::decode::<Versioned>(first).map(|start| start.format);
+        if let Some(format) = format.filter(|format| *format > FORMAT.into()) {
+            return Err(Damage::Newer(format));
         }
-        let bytes = fs::read(&path).map_err(Error::io("read", &path))?;
-        let (start, records, length) = parse(&bytes).map_err(Error::content(&path))?;
-        let mut state = State::new(&start);
-        records.iter().for_each(|record| state.apply(record));
-        Ok(Some(Self { directory, start, records, state, length }))
+        let mut run = Self::empty(directory, lines::decode(first).ok_or(Damage::Line(1))?);
+        run.take_in(first, None);
+        for (number, line) in (2..).zip(&lines[1..]) {
+            match lines::decode(line) {
+                Some(record) => run.take_in(line, Some(record)),
+                // Whatever it said, to release the lock again does no harm.
+                None if number == lines.len() && run.state.phase == Phase::At(Step::Release) => {}
+                None => return Err(Damage::Line(number)),
+            }
+        }
+        Ok(run)
+    }
+
+    fn take_in(&mut self, line: &[u8], record: Option<Record>) {
+        self.length += line.len() as u64;
+        self.predates_notes = !lines::has_checksum(line);
+        record.iter().for_each(|record| self.state.apply(record));
+        self.records.extend(record);
+    }
+
+    fn checked_against(mut self, note: Option<&EndNote>, bytes: &[u8]) -> Result<Self, Damage> {
+        let Some(note) = note else { return Ok(self) };
+        if note.outcome() == Some(Outcome::Superseded) {
+            self.state.phase = Phase::Ended(Outcome::Superseded);
+        }
+        if note.contradicts(bytes) || self.state.is_open() {
+            return Err(Damage::Altered);
+        }
+        Ok(Self { has_note: note.is_readable(), ..self })
     }
 
     /// Returns once the event would survive a power cut.
     pub fn record(&mut self, event: Event) -> Result<(), Error> {
         let path = self.directory.join(JOURNAL);
         let record = Record { at: Timestamp::now(), event };
-        let line = serde_json::to_string(&record).map_err(Error::content(&path))? + "\n";
+        let line = lines::encode(&record).map_err(Error::content(&path))?;
         let append = || {
             let file = OpenOptions::new().write(true).open(&path)?;
-            file.set_len(self.length)?;
+            // A torn line is blanked, since truncating would free the space that is set aside.
+            if let torn @ 1.. = file.metadata()?.len().saturating_sub(self.length) {
+                file.write_all_at(&vec![0; torn as usize], self.length)?;
+                file.sync_data()?;
+            }
             file.write_all_at(line.as_bytes(), self.length)?;
             file.sync_data()
         };
         append().map_err(Error::io("write", &path))?;
-        self.length += line.len() as u64;
-        self.state.apply(&record);
-        self.records.push(record);
+        self.take_in(line.as_bytes(), Some(record));
+        // The run has ended with or without its note, which `Store::note_ends` writes if this fails.
+        if let Err(error) = self.note_end() {
+            tracing::warn!("{}", cause::chain(&error));
+        }
+        Ok(())
+    }
+
+    /// Does nothing while the run is open.
+    pub(super) fn note_end(&mut self) -> Result<(), Error> {
+        let Phase::Ended(outcome) = self.state.phase else { return Ok(()) };
+        let path = self.directory.join(JOURNAL);
+        let trimmed = reserve::open(&path).and_then(|file| file.set_len(self.length));
+        let bytes = trimmed.and_then(|()| fs::read(&path)).map_err(Error::io("read", &path))?;
+        EndNote::write(&self.directory, Some(&self.start), Some(outcome), Some(&bytes))?;
+        self.has_note = true;
         Ok(())
     }
 
@@ -92,23 +166,23 @@ impl Run {
     }
 }
 
-fn parse(bytes: &[u8]) -> Result<(Start, Vec<Record>, u64), Damage> {
-    let mut lines: Vec<&[u8]> = bytes.split_inclusive(|byte| *byte == b'\n').collect();
-    // A power cut can leave part of a last line, or zeros in its place. Its effect had not begun.
-    let json = |line: &[u8]| serde_json::from_slice::<serde_json::Value>(line);
-    lines.pop_if(|last| !last.ends_with(b"\n") || json(last).is_err());
+#[derive(serde::Deserialize)]
+struct Versioned {
+    format: u64,
+}
 
-    let first = lines.first().copied().unwrap_or_default();
-    let format = json(first).ok().and_then(|start| start["format"].as_u64());
-    if let Some(format) = format.filter(|format| *format > FORMAT.into()) {
-        return Err(Damage::Newer(format));
+fn salvage(directory: PathBuf, damage: Damage, note: Option<EndNote>, bytes: &[u8]) -> Damaged {
+    let released = Event::Done { step: Step::Release };
+    let mut records = lines::split(bytes).filter_map(lines::decode::<Record>);
+    let first = || lines::decode(lines::split(bytes).next()?);
+    Damaged {
+        id: directory.file_name().unwrap_or_default().to_string_lossy().into(),
+        directory,
+        damage,
+        start: note.as_ref().and_then(EndNote::start).or_else(first),
+        outcome: note.as_ref().and_then(EndNote::outcome),
+        ended: note.is_some() || records.any(|record| record.event == released),
     }
-    let start = serde_json::from_slice(first).map_err(|error| Damage::Line(1, error))?;
-    let record = |(index, line): (usize, &&[u8])| {
-        serde_json::from_slice(line).map_err(|error| Damage::Line(index + 1, error))
-    };
-    let records = lines.iter().enumerate().skip(1).map(record).collect::<Result<_, _>>()?;
-    Ok((start, records, lines.iter().map(|line| line.len() as u64).sum()))
 }
 
 #[cfg(test)]
@@ -116,13 +190,16 @@ mod tests {
     use std::path::Path;
 
     use super::*;
-    use crate::run::state::{Outcome, Phase};
 
     /// Written by a real run in the lab. Every later release must open it.
     const STORED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/run-format-1");
 
     fn stored_journal() -> String {
         fs::read_to_string(Path::new(STORED).join(JOURNAL)).unwrap()
+    }
+
+    fn parse(bytes: &[u8]) -> Result<(Vec<Record>, u64), Damage> {
+        Run::parse(PathBuf::new(), bytes).map(|run| (run.records, run.length))
     }
 
     #[test]
@@ -144,7 +221,7 @@ mod tests {
     #[test]
     fn damage_before_the_end_and_a_newer_format_are_errors() {
         let damaged = stored_journal().replacen("\"began\"", "", 1);
-        assert!(matches!(parse(damaged.as_bytes()), Err(Damage::Line(2, _))));
+        assert!(matches!(parse(damaged.as_bytes()), Err(Damage::Line(2))));
         let newer = stored_journal().replacen("\"format\":1", "\"format\":2", 1);
         assert!(matches!(parse(newer.as_bytes()), Err(Damage::Newer(2))));
     }

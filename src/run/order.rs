@@ -10,11 +10,11 @@ use super::event::{Cause, Consent, Direction, Event, Fault, Finding, Observed, P
 use super::goal::Goal;
 use super::journal::Run;
 use super::master::Master;
-use super::outcomes;
 use super::report::{Reporter, Voice};
 use super::state::{Outcome, Phase};
 use super::steps::Live;
 use super::store::Turn;
+use super::{outcomes, recovery, reserve};
 use crate::host::process;
 use crate::{cause, host};
 
@@ -131,6 +131,7 @@ impl Order {
             Err(error) if run.state.touched => return Err(Mishap::Stranded(cause::chain(&error))),
             Err(error) => return Err(error.into()),
         }
+        recovery::tidy(master, &turn).await;
         // An outcome may be a day away, and the next run need not wait for it.
         drop(turn);
         if let Outcomes::Await { limit } = self.outcomes
@@ -171,20 +172,17 @@ impl Task {
         match (self, open) {
             (Self::Begin { goal, mut consent, stuck, part }, open) if stuck == id => {
                 consent.adopt(&goal);
-                Ok(master.store.begin(
-                    &master.settings.node,
-                    user,
-                    *goal,
-                    consent,
-                    open.as_ref(),
-                    part,
-                )?)
+                let node = &master.settings.node;
+                let begun = master.store.begin(node, user, *goal, consent, open.as_ref(), part);
+                begun.map_err(|error| Mishap::Untouched(reserve::refusal(error)))
             }
             (Self::Resume { run, direction, allow_outage }, Some(mut open))
                 if run == open.start.run =>
             {
                 let (boot, user) = (process::boot_id(), user.into());
                 open.record(Event::Resumed { direction, boot, user, allow_outage })?;
+                // Some of it may have been used. A full disk must not hold up a recovery, though.
+                let _ = open.reserve(master.profile());
                 Ok(open)
             }
             _ => Err(Mishap::Untouched(Fault::new(

@@ -1,23 +1,39 @@
 //! The state directory: this node's runs, and the lock that allows one at a time.
 
+#[cfg(test)]
+pub mod tests;
+
 use std::collections::BTreeSet;
-use std::fs::{File, TryLockError};
+use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::damage::Damaged;
 use super::event::{Consent, FORMAT, Part, Start};
 use super::goal::Goal;
 use super::id::new_id;
 use super::journal::{JOURNAL, Run};
+use super::prune::Pruned;
 use super::state::{Outcome, Phase};
 use crate::cluster::etcd::Member;
 use crate::host::{Error, files, process};
 
+/// How many notes are made up for at a time, since each is synced.
+const NOTES_AT_ONCE: usize = 200;
+
 pub struct Store {
-    root: PathBuf,
+    pub(super) root: PathBuf,
+}
+
+/// One reading of all the journals.
+pub struct Scan<T> {
+    /// What was taken from each run that can be read, oldest first.
+    pub runs: Vec<T>,
+    pub damaged: Vec<Damaged>,
+    pub pruned: Pruned,
 }
 
 /// The right to run on this node, or to run one job there. The kernel takes it back when the process ends.
@@ -38,7 +54,7 @@ impl Turn {
     }
 }
 
-#[derive(PartialEq)]
+#[derive(Default, PartialEq)]
 pub struct Stamp(Vec<(PathBuf, u64, Option<SystemTime>)>);
 
 #[derive(Serialize, Deserialize)]
@@ -58,50 +74,149 @@ impl Store {
 
     /// `None` while another process has it.
     pub fn try_turn(&self) -> Result<Option<Turn>, Error> {
-        Turn::try_take(&self.root)
+        let turn = Turn::try_take(&self.root)?;
+        if turn.is_some() {
+            // Only a run that was killed leaves one, and it holds every Secret.
+            let _ = fs::remove_file(self.snapshot_draft());
+        }
+        Ok(turn)
+    }
+
+    pub fn snapshots(&self) -> PathBuf {
+        self.root.join("snapshots")
+    }
+
+    pub fn snapshot_draft(&self) -> PathBuf {
+        self.snapshots().join(".draft")
     }
 
     pub fn is_busy(&self) -> bool {
         File::open(&self.root).is_ok_and(|directory| directory.try_lock_shared().is_err())
     }
 
-    /// Oldest first.
+    /// Those that can be read, oldest first.
+    #[cfg(test)]
     pub fn runs(&self) -> Result<Vec<Run>, Error> {
         self.gather(Some)
     }
 
-    /// The runs that applied or reverted a change, oldest first. Those of jobs may far outnumber them.
+    /// The runs that applied or reverted a change, oldest first. Those of jobs may far outnumber
+    /// them. Whoever acts on one change must first call `require_intact`.
     pub fn changes(&self) -> Result<Vec<Run>, Error> {
         self.gather(|run| run.start.goal.change().is_some().then_some(run))
     }
 
+    /// An error if it is a damaged one, as far as its first line tells: that must not pass for none.
     pub fn newest(&self, wanted: impl Fn(&Run) -> bool) -> Result<Option<Run>, Error> {
-        Ok(self.gather(|run| wanted(&run).then_some(run))?.pop())
+        let Scan { mut runs, damaged, .. } = self.scan(|run| wanted(&run).then_some(run))?;
+        let newest = runs.pop();
+        let is_wanted = |damaged: &&Damaged| {
+            damaged.sequence() > newest.as_ref().map(|run| run.start.sequence)
+                && damaged.outline().is_some_and(|run| wanted(&run))
+        };
+        damaged.iter().rfind(is_wanted).map_or(Ok(newest), |damaged| Err(damaged.into()))
     }
 
-    /// What `keep` takes from each run, oldest first. A long history is never in memory at once.
+    pub fn damaged(&self) -> Result<Vec<Damaged>, Error> {
+        Ok(self.scan(|_| None::<()>)?.damaged)
+    }
+
+    /// An error if a damaged run may have had the last word on a change, or may have pinned it.
+    pub fn require_intact(&self, name: &str) -> Result<(), Error> {
+        let applied = |run: Run| {
+            let counts = run.name() == name && run.state.phase == Phase::Ended(Outcome::Applied);
+            counts.then(|| (run.start.sequence, run.pass()))
+        };
+        let Scan { runs, damaged, .. } = self.scan(applied)?;
+        let matters = |start: &Start| {
+            let (pass, pins) = start.part.as_ref().map_or((0, false), |p| (p.pass, p.irreversible));
+            let overtaken = runs.iter().any(|later| later.0 > start.sequence && later.1 <= pass);
+            start.goal.name() == name && (pins || !overtaken)
+        };
+        let mut changed = damaged.iter().filter(|damaged| damaged.may_have_changed());
+        let unknown = changed.find(|damaged| damaged.start.as_ref().is_some_and(matters));
+        unknown.map_or(Ok(()), |damaged| Err(damaged.into()))
+    }
+
+    /// What `keep` takes from each run that can be read, oldest first.
     pub fn gather<T>(&self, keep: impl Fn(Run) -> Option<T>) -> Result<Vec<T>, Error> {
+        Ok(self.scan(keep)?.runs)
+    }
+
+    /// A long history is never in memory at once.
+    pub fn scan<T>(&self, keep: impl Fn(Run) -> Option<T>) -> Result<Scan<T>, Error> {
+        loop {
+            let scan = self.scan_once(&keep)?;
+            // Otherwise it may have seen some of the runs that were being pruned, or half of one.
+            if scan.pruned == self.pruned() {
+                return Ok(scan);
+            }
+        }
+    }
+
+    fn scan_once<T>(&self, keep: &impl Fn(Run) -> Option<T>) -> Result<Scan<T>, Error> {
         let take = |run: Run| {
             let sequence = run.start.sequence;
             Some((sequence, keep(run)?))
         };
-        let (mut kept, mut open, mut superseded) = (Vec::new(), Vec::new(), BTreeSet::new());
+        let (pruned, mut newest) = (self.pruned(), Newest::default());
+        let (mut kept, mut open, mut damaged) = (Vec::new(), Vec::new(), Vec::new());
+        let mut superseded = BTreeSet::new();
         for directory in files::list(&self.root.join("runs"))? {
-            let Some(run) = Run::load(directory)? else { continue };
-            if run.state.touched {
-                superseded.extend(run.start.inherits.iter().cloned());
+            if pruned.is_removing(&directory) {
+                continue;
             }
-            if run.state.is_open() { open.push(run) } else { kept.extend(take(run)) }
+            match Run::read(directory) {
+                Ok(None) => {}
+                Ok(Some(run)) => {
+                    newest.consider(&run.start);
+                    if run.state.touched {
+                        superseded.extend(run.start.inherits.iter().cloned());
+                    }
+                    if run.state.is_open() { open.push(run) } else { kept.extend(take(run)) }
+                }
+                Err(run) => {
+                    run.start.iter().for_each(|start| newest.consider(start));
+                    damaged.push(*run);
+                }
+            }
         }
         for mut run in open {
-            // Derived rather than written, so that the hand-over is one record in one journal.
+            // Derived at first, so that the hand-over is one record in one journal.
             if superseded.contains(&run.start.run) {
                 run.state.phase = Phase::Ended(Outcome::Superseded);
+            } else if newest.shows_ended(&run.start.run, Some(run.start.sequence)) {
+                damaged.push(Damaged::truncated(run));
+                continue;
             }
             kept.extend(take(run));
         }
+        for run in &mut damaged {
+            run.ended |=
+                superseded.contains(&run.id) || newest.shows_ended(&run.id, run.sequence());
+        }
         kept.sort_by_key(|(sequence, _)| *sequence);
-        Ok(kept.into_iter().map(|(_, taken)| taken).collect())
+        damaged.sort_by_key(Damaged::sequence);
+        Ok(Scan { runs: kept.into_iter().map(|(_, taken)| taken).collect(), damaged, pruned })
+    }
+
+    /// Writes the notes that ended runs lack: they were 0.2.0's, superseded, or killed at the end.
+    pub fn note_ends(&self, _: &Turn) -> Result<(), Error> {
+        let lacking = |run: Run| (!run.has_note).then_some((run.start.run, run.state.phase));
+        let Scan { runs, damaged, .. } = self.scan(lacking)?;
+        // A superseded run's spares may be those of the run that is open.
+        if damaged.iter().any(|run| !run.ended)
+            || runs.iter().any(|(_, phase)| !matches!(phase, Phase::Ended(_)))
+        {
+            return Ok(());
+        }
+        for (id, phase) in runs.iter().rev().take(NOTES_AT_ONCE) {
+            let mut run = self.run(id)?;
+            run.state.phase = *phase;
+            run.release_reserve();
+            run.note_end()?;
+        }
+        Ok(())
     }
 
     /// Equal for as long as no journal has changed, and far cheaper than reading them.
@@ -127,9 +242,15 @@ impl Store {
             .ok_or_else(|| Error::io("read", &directory)(std::io::ErrorKind::NotFound.into()))
     }
 
-    /// The newest run that has not ended.
+    /// The newest run that has not ended. An error if that may be a damaged one.
     pub fn open_run(&self) -> Result<Option<Run>, Error> {
-        self.newest(|run| run.state.is_open())
+        self.open_runs()?.next().map_err(|damaged| (&*damaged).into())
+    }
+
+    pub fn open_runs(&self) -> Result<Scan<Run>, Error> {
+        let mut scan = self.scan(|run| run.state.is_open().then_some(run))?;
+        scan.damaged.retain(|run| !run.ended);
+        Ok(scan)
     }
 
     pub fn begin(
@@ -146,10 +267,7 @@ impl Store {
         let start = Start {
             format: FORMAT,
             run: id.clone(),
-            sequence: self
-                .gather(|run| Some(run.start.sequence))?
-                .last()
-                .map_or(1, |last| last + 1),
+            sequence: self.last_sequence()? + 1,
             at,
             node: node.into(),
             user: user.into(),
@@ -162,6 +280,12 @@ impl Store {
         Run::create(self.root.join("runs").join(id), start)
     }
 
+    fn last_sequence(&self) -> Result<u64, Error> {
+        let Scan { runs, damaged, pruned } = self.scan(|run| Some(run.start.sequence))?;
+        let damaged = damaged.iter().filter_map(Damaged::sequence);
+        Ok(runs.into_iter().chain(damaged).fold(pruned.sequence, u64::max))
+    }
+
     /// etcd's members as of the last run. It is only a cache, so a bad file reads as empty.
     pub fn members(&self) -> Vec<Member> {
         let text = files::read(&self.root.join("members.json")).unwrap_or_default();
@@ -172,5 +296,45 @@ impl Store {
     pub fn remember(&self, members: Vec<Member>) -> Result<(), Error> {
         let text = serde_json::json!(Remembered { format: FORMAT, members }).to_string();
         files::create(&self.root.join("members.json"), &text, 0o600)
+    }
+}
+
+impl Scan<Run> {
+    /// Of the open runs, the one that comes first.
+    pub fn next(mut self) -> Result<Option<Run>, Box<Damaged>> {
+        let run = self.runs.pop();
+        // Only a run that is stuck can have been taken over.
+        let is_older = |damaged: &Damaged| {
+            run.as_ref().is_some_and(|run| {
+                !run.state.is_stuck() || run.start.inherits.contains(&damaged.id)
+            })
+        };
+        let damaged = self.damaged.into_iter().rfind(|damaged| !is_older(damaged));
+        damaged.map_or(Ok(run), |damaged| Err(damaged.into()))
+    }
+}
+
+/// The run with the highest sequence number. It began only when every other had ended, except for
+/// those that it took over.
+#[derive(Default)]
+struct Newest {
+    sequence: u64,
+    id: String,
+    inherits: Vec<String>,
+}
+
+impl Newest {
+    fn consider(&mut self, start: &Start) {
+        if start.sequence > self.sequence {
+            let (id, inherits) = (start.run.clone(), start.inherits.clone());
+            *self = Self { sequence: start.sequence, id, inherits };
+        }
+    }
+
+    /// Where the sequence number is lost, the id still tells the second in which the run began.
+    fn shows_ended(&self, id: &String, sequence: Option<u64>) -> bool {
+        let began = [id, &self.id].map(|id| Some(id.rsplit_once('-')?.0));
+        let earlier = matches!(began, [Some(own), Some(newest)] if own < newest);
+        sequence.map_or(earlier, |sequence| sequence < self.sequence) && !self.inherits.contains(id)
     }
 }

@@ -8,9 +8,9 @@ import pytest
 from harness import KUBEADM_1_34, PLATFORM9, SCHEDULER, campaign, wait_for
 from harness.changes import CONFIG, configuration, fatal, harmless, has_only, lock, written
 
-# A record is written between the first two. A file changes at the next two, and is then synced.
+# A record is written by the first, and synced by the second. A file changes at the next two, and is then synced.
 # Every effect through etcd or systemd lies between two records.
-KILLS = ("ftruncate", "fdatasync", "rename", "unlink", "fsync")
+KILLS = ("pwrite64", "fdatasync", "rename", "unlink", "fsync")
 DISK_FAULTS = {"pwrite64": "ENOSPC", "rename": "EROFS"}
 TEAR = "truncate -s -7 $(ls -t /var/lib/quorate/runs/*/journal.jsonl | head -1)"
 

@@ -167,8 +167,9 @@ def test_a_manifest_that_is_set_aside_comes_back_even_if_no_journal_can_be_read(
     wait_for(lambda: not m3.exists(path), 60, "the gap", interval=0.05)
     run.kill()
     assert not m3.exists(path)
-    with replaced(m3, "/var/lib/quorate/runs/damaged/journal.jsonl", "{}\n"):
-        assert "damaged" in m3.quorate("recover", "--yes").expect(1).stderr
+    journal = m3.sh("ls -t /var/lib/quorate/runs/*/journal.jsonl | head -1").expect().stdout.strip()
+    with replaced(m3, journal, "{}\n"):
+        assert "damaged" in m3.quorate("recover", "--yes").expect(6).stderr
         assert m3.read(path) == before["bytes"]
     m3.quorate("recover", "--undo", "--yes").expect(0)
     assert configuration(m3, SCHEDULER) == before

@@ -110,6 +110,7 @@ impl Errand {
                 pass.ok_or_else(|| Fault::new(Cause::Error, "the change has no such pass"))?;
             return Ok(Some(Goal::Apply(pass.change)));
         }
+        self.master.store.require_intact(&rollout.change)?;
         let runs = self.master.store.changes()?;
         let mut own = applied::applying(&runs).filter(|run| {
             run.name() == rollout.change

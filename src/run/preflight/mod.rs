@@ -51,6 +51,7 @@ pub async fn checks(
     checks.extend(encryption::check(&node, plan));
     checks.extend(masked(access::checks(master, &node, goal, plan).await, plan));
     checks.extend(etcd_urls::checks(&node, plan).await);
+    checks.extend(super::snapshots::check(master, &node, goal, plan, consent).await);
     let (mut health, cluster) = tokio::join!(
         gates::before(master, goal, plan, repairing),
         cluster::checks(master, goal, &plan.disrupts, consent, own_runs),

@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use jiff::Timestamp;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::event::{Cause, Direction, Event, Fault, Finding, Planned, Record, Start, Step, Unit};
 use crate::change::Component;
@@ -23,7 +23,7 @@ pub enum Phase {
     Ended(Outcome),
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Outcome {
     Applied,
@@ -134,6 +134,15 @@ impl State {
 
     pub fn is_open(&self) -> bool {
         !matches!(self.phase, Phase::Ended(_))
+    }
+
+    pub fn is_superseded(&self) -> bool {
+        self.phase == Phase::Ended(Outcome::Superseded)
+    }
+
+    /// Whether a run that has only the lock left to release has anything to turn round.
+    pub fn can_turn_at_release(&self) -> bool {
+        self.touched && self.reversible
     }
 
     /// It cannot go on until somebody puts something right.
@@ -287,15 +296,17 @@ impl State {
     }
 
     fn resume(&mut self, direction: Direction, rebooted: bool) {
+        let turns = direction != self.direction;
         let step = match self.phase {
-            Phase::Ended(_) | Phase::At(Step::Release) => return,
+            Phase::Ended(_) => return,
+            Phase::At(Step::Release) if !turns || !self.can_turn_at_release() => return,
             Phase::NeedsPerson | Phase::At(Step::Hold) => None,
             Phase::At(step) => Some(step),
         };
         // A reboot ends a restart command, and leaves down whatever the held agents would start.
         let lost_ground = rebooted && step <= Some(Step::RestoreAgents);
         self.disrupted |= self.touched && lost_ground;
-        if step.is_none() || direction != self.direction || lost_ground || !self.touched {
+        if step.is_none() || turns || lost_ground || !self.touched {
             self.begin_go(direction, step.is_none());
         }
     }

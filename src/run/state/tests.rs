@@ -59,6 +59,10 @@ impl Steps for Node {
                 "no",
             ));
         }
+        // A run that turns round at its release queues again, if the release had gone through.
+        let releasing = Event::Began { step: Step::Release };
+        self.model.locked |=
+            step == Step::StopAgents && run.records.iter().any(|record| record.event == releasing);
         if (Step::StopAgents..=Step::RestoreAgents).contains(&step) {
             assert!(self.model.locked, "{step:?} without the lock");
         }
@@ -151,6 +155,7 @@ async fn a_run_cut_at_any_moment_ends_wholly_old_or_wholly_new() {
             for direction in [None, Some(Direction::Forward), Some(Direction::Undo)] {
                 for boot in [None, Some("another")] {
                     let kept: String = journal.split_inclusive('\n').take(records + 1).collect();
+                    let _ = std::fs::remove_file(path.with_file_name(crate::run::end::NOTE));
                     std::fs::write(&path, kept + r#"{"at":"20"#).unwrap();
                     let mut node = Node::new(model.clone(), failing);
                     let run = bench.recover(&mut node, direction, boot).await;
@@ -188,6 +193,15 @@ async fn a_lock_that_cannot_be_released_undoes_nothing() {
     node.failing.clear();
     assert_eq!(restarts(&bench.recover(&mut node, None, None).await), 1);
     assert_eq!(node.model, NEW);
+}
+
+#[tokio::test]
+async fn a_run_that_is_stuck_at_the_release_can_be_undone() {
+    let bench = Bench::new();
+    let mut node = Node::new(OLD, &[(Direction::Forward, Step::Release)]);
+    assert!(bench.run(&mut node).await.state.is_stuck());
+    let run = bench.recover(&mut node, Some(Direction::Undo), None).await;
+    assert_eq!((run.state.phase, node.model), (Phase::Ended(Outcome::Undone), OLD));
 }
 
 #[tokio::test]

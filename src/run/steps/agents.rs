@@ -52,7 +52,13 @@ impl Live<'_> {
     pub(super) async fn keep_agents_stopped(&self, run: &Run) -> Result<(), Fault> {
         let Some(units) = &run.state.agents else { return Ok(()) };
         let systemd = Systemd::connect().await?;
-        agents::hold(&systemd, &names(units)).await?;
+        match agents::hold(&systemd, &names(units)).await {
+            // They are stopped all the same, if only until the next boot.
+            Err(error) if error.is_disk_full() && run.state.direction == Direction::Undo => {
+                self.voice.note(&crate::cause::chain(&error))
+            }
+            other => other?,
+        }
         for Unit { name, .. } in units {
             if let Some(rules) =
                 self.profile().agents.status.as_ref().filter(|rules| rules.writer == *name)

@@ -7,6 +7,7 @@ use super::member::note_links;
 use crate::change::Component;
 use crate::run::event::{Cause, Event, Fault, Found, Planned};
 use crate::run::journal::Run;
+use crate::run::reserve::refusal;
 
 impl Live<'_> {
     pub(super) async fn back_up(&mut self, run: &mut Run) -> Result<(), Fault> {
@@ -42,7 +43,7 @@ impl Live<'_> {
             self.snapshot(run, &node, sound.contains(&Component::Etcd)).await?;
         }
         if let Ok(etcd) = &node.etcd {
-            self.master.store.remember(etcd.members())?;
+            self.master.store.remember(etcd.members()).map_err(refusal)?;
         }
         let processes = node.processes.iter().filter(|p| plan.restarts.contains(&p.component));
         let found: BTreeMap<_, _> =
@@ -50,7 +51,7 @@ impl Live<'_> {
         // Where one pod cannot be told from the next, the process has to be.
         let untold = plan.replaces.iter().filter(|c| found.get(c).is_some_and(|f| f.pod.is_none()));
         let renews = plan.renews.iter().chain(untold).copied().collect();
-        let (files, side) = run.back_up(&plan)?;
+        let (files, side) = run.back_up(&plan).map_err(refusal)?;
         let planned = Planned {
             digest: proposal.digest,
             files,
@@ -67,6 +68,7 @@ impl Live<'_> {
             clients,
             etcd_links,
         };
-        Ok(run.record(Event::Planned(planned.into()))?)
+        run.record(Event::Planned(planned.into())).map_err(refusal)?;
+        run.reserve(self.profile()).map_err(refusal)
     }
 }

@@ -41,7 +41,10 @@ impl Live<'_> {
         }
         if run.state.labour == Labour::Begun {
             let mut ended = self.script(work)?.finish(&command).await;
-            run.adopt_side_files()?;
+            match run.adopt_side_files() {
+                Err(error) if error.is_disk_full() && !forward => run.restore_side_files()?,
+                other => other?,
+            }
             if let Work::Certificates { days } = work {
                 let files = run.done()?.side;
                 ended = ended.and_then(|()| certificates::judge(&files, *days));

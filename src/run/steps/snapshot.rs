@@ -5,7 +5,6 @@ use std::io::{self, Read};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use nix::sys::statvfs::statvfs;
 use ring::digest::{Context, SHA256, SHA256_OUTPUT_LEN};
 
 use super::Live;
@@ -15,12 +14,10 @@ use crate::health::local::Node;
 use crate::host::files;
 use crate::plan::Plan;
 use crate::run::event::{Cause, Event, Fault};
-use crate::run::goal::Goal;
 use crate::run::journal::Run;
 use crate::run::master::Master;
-
-/// etcd may be on the same disk.
-const HEADROOM: u64 = 256 << 20;
+use crate::run::preflight::refusal;
+use crate::run::snapshots::{self, Room};
 
 impl Master {
     pub fn wants_snapshot(&self, plan: &Plan) -> bool {
@@ -41,25 +38,36 @@ impl Live<'_> {
         etcd_is_sound: bool,
     ) -> Result<(), Fault> {
         self.voice.detail("saving a snapshot of etcd");
-        let repairs = !etcd_is_sound
-            || !run.start.inherits.is_empty()
-            || run.start.consent.break_glass.is_some()
-            || matches!(run.start.goal, Goal::Revert { .. });
-        let folder = self.master.settings.state_dir.join("snapshots");
-        let (draft, path) = (
-            folder.join(".draft"),
-            folder.join(format!("{:06}-{}.db", run.start.sequence, run.start.run)),
+        let (start, store, kept) = (&run.start, &self.master.store, self.master.settings.snapshots);
+        let repairs = snapshots::is_repair(
+            &start.goal,
+            &start.consent,
+            etcd_is_sound,
+            !start.inherits.is_empty(),
         );
-        files::create_directory(&folder, 0o700)?;
-        let saved = save(node, &draft, &path).await;
+        let (folder, draft) = (store.snapshots(), store.snapshot_draft());
+        let path = folder.join(format!("{:06}-{}.db", start.sequence, start.run));
+        let saved = async {
+            let check = Room::measure(self.master, node).await?.check();
+            // A repair takes no risk for its snapshot, whatever has been accepted.
+            let check = if repairs { check } else { start.consent.weigh(check) };
+            if let Some(fault) = refusal([&check].into_iter().filter(|check| check.blocks())) {
+                return Err(fault.message);
+            }
+            let prepared = snapshots::make_way(&folder, kept);
+            prepared.map_err(|error| cause::chain(&error))?;
+            save(node, &draft, &path).await
+        };
+        let saved = saved.await;
         files::remove(&draft)?;
         match saved {
             Ok(()) => {
-                prune(&folder, &path, self.master.settings.snapshots)?;
+                snapshots::prune(&folder, &path, kept)?;
                 self.voice.note(&format!("saved and verified {}", path.display()));
                 run.record(Event::Snapshot { path })?;
             }
             Err(reason) if repairs => {
+                let reason = reason.lines().next().unwrap_or_default();
                 self.voice.note(&format!("going on with no snapshot of etcd: {reason}"))
             }
             Err(reason) => {
@@ -76,15 +84,7 @@ impl Live<'_> {
 
 async fn save(node: &Node, draft: &Path, path: &Path) -> Result<(), String> {
     let (etcd, say) = (node.etcd.clone()?, |error: io::Error| cause::chain(&error));
-    let mut members = etcd.members();
-    members.sort_by_key(|member| !member.is_local());
-    let mut source = None;
-    for member in members.iter().filter(|member| member.voter) {
-        if source.is_none() && etcd.health(member).await.is_ok() {
-            source = Some(member);
-        }
-    }
-    let source = source.ok_or("no member is healthy")?;
+    let source = &snapshots::source(&etcd).await?;
     let mut file = OpenOptions::new()
         .write(true)
         .create(true)
@@ -92,11 +92,6 @@ async fn save(node: &Node, draft: &Path, path: &Path) -> Result<(), String> {
         .mode(0o600)
         .open(draft)
         .map_err(say)?;
-    let space = statvfs(draft).map_err(|errno| errno.desc())?;
-    let needed = etcd.status(source).await?.size.unsigned_abs() + HEADROOM;
-    if space.blocks_available() * space.fragment_size() < needed {
-        return Err(format!("{} MiB must be free for {}", needed >> 20, path.display()));
-    }
     etcd.snapshot(source, &mut file).await?;
     let (draft, path): (PathBuf, PathBuf) = (draft.into(), path.into());
     let keep = move || {
@@ -125,15 +120,6 @@ fn verify(path: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// `newest` is kept whatever the clock said when the others were written.
-fn prune(folder: &Path, newest: &Path, kept: usize) -> Result<(), crate::host::Error> {
-    let ours = crate::pattern(r"/\d{6,}-\d{8}-\d{6}-[0-9a-f]{8}\.db$");
-    let mut all = files::list(folder)?;
-    all.retain(|path| ours.is_match(&path.to_string_lossy()));
-    all.sort_by_key(|path| (path == newest, path.metadata().and_then(|file| file.modified()).ok()));
-    all.iter().rev().skip(kept).try_for_each(|path| files::remove(path))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -150,18 +136,5 @@ mod tests {
             fs::write(folder.path().join("s"), bytes).unwrap();
             assert_eq!(verify(&folder.path().join("s")).is_ok(), good);
         }
-    }
-
-    #[test]
-    fn the_newest_snapshots_and_other_peoples_files_are_kept() {
-        let folder = tempfile::tempdir().unwrap();
-        let ours = |n| folder.path().join(format!("00000{n}-20261225-120000-0123abcd.db"));
-        let theirs = folder.path().join("before-upgrade.db");
-        for path in [theirs.clone(), ours(1), ours(2), ours(3)] {
-            fs::write(path, "").unwrap();
-        }
-        File::open(ours(3)).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
-        prune(folder.path(), &ours(3), 2).unwrap();
-        assert_eq!(files::list(folder.path()).unwrap(), [ours(2), ours(3), theirs]);
     }
 }

@@ -1,0 +1,128 @@
+//! How much of a disk must stay free for this host's kubelet to evict no pods.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use nix::sys::statvfs::statvfs;
+use serde::Deserialize;
+
+use super::{files, process};
+use crate::change::quantity;
+use crate::yaml;
+
+const NODEFS: &str = "nodefs.available";
+const IMAGEFS: &str = "imagefs.available";
+const DEFAULTS: [(&str, &str); 2] = [(NODEFS, "10%"), (IMAGEFS, "15%")];
+const IMAGE_STORES: [&str; 3] = ["/var/lib/containerd", "/var/lib/docker", "/var/lib/containers"];
+
+/// By signal.
+type Thresholds = BTreeMap<String, String>;
+
+/// What the kubelet's configuration says of eviction.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Config {
+    eviction_hard: Option<Thresholds>,
+    eviction_soft: Option<Thresholds>,
+    merge_default_eviction_settings: bool,
+}
+
+/// For the file system of `path`, which has `size` bytes. Where the kubelet's settings cannot be
+/// read, its defaults count.
+pub fn threshold(path: &Path, size: u64) -> u64 {
+    let root = process::kubelet_flag("root-dir").unwrap_or("/var/lib/kubelet".into());
+    let stores = IMAGE_STORES.into_iter().map(Path::new).filter(|store| store.exists());
+    let stores: Vec<_> = stores.collect();
+    let nodefs = is_same_disk(path, Path::new(&root));
+    let imagefs =
+        stores.iter().any(|store| is_same_disk(path, store)) || stores.is_empty() && nodefs;
+
+    let read = |path: &PathBuf| yaml::read(&files::read(path).ok()?).ok();
+    let main = process::kubelet_flag("config").and_then(|path| read(&path.into()));
+    let folder = process::kubelet_flag("config-dir").map(PathBuf::from);
+    let drop_ins = folder.iter().flat_map(|folder| files::list(folder)).flatten();
+    let drop_ins = drop_ins.filter(|path| path.extension().is_some_and(|end| end == "conf"));
+    let in_force = in_force(
+        main.unwrap_or_default(),
+        drop_ins.filter_map(|path| read(&path)),
+        ["eviction-hard", "eviction-soft"].map(process::kubelet_flag),
+    );
+    let signals = [nodefs.then_some(NODEFS), imagefs.then_some(IMAGEFS)];
+    signals.into_iter().flatten().map(|signal| in_bytes(&in_force, signal, size)).max().unwrap_or(0)
+}
+
+/// Free and total bytes. A path that is not there yet will be on the disk of the folder above it.
+pub fn space(path: &Path) -> Option<[u64; 2]> {
+    let space = path.ancestors().find_map(|path| statvfs(path).ok())?;
+    Some([space.blocks_available(), space.blocks()].map(|count| count * space.fragment_size()))
+}
+
+/// Judged by the space, since subvolumes and overlays share theirs under different device numbers.
+pub fn is_same_disk(a: &Path, b: &Path) -> bool {
+    space(a).zip(space(b)).is_none_or(|([free_a, size_a], [free_b, size_b])| {
+        size_a == size_b && free_a.abs_diff(free_b) <= size_a / 1000
+    })
+}
+
+/// The hard and the soft thresholds. Naming one hard signal in the main file turns the others off.
+fn in_force(
+    main: Config,
+    drop_ins: impl Iterator<Item = Config>,
+    flags: [Option<String>; 2],
+) -> [Thresholds; 2] {
+    let mut hard = Thresholds::new();
+    if main.eviction_hard.is_none() || main.merge_default_eviction_settings {
+        hard.extend(DEFAULTS.map(|(signal, amount)| (signal.into(), amount.into())));
+    }
+    let mut both = [hard, Thresholds::new()];
+    for config in [main].into_iter().chain(drop_ins) {
+        both[0].extend(config.eviction_hard.unwrap_or_default());
+        both[1].extend(config.eviction_soft.unwrap_or_default());
+    }
+    for (thresholds, flag) in both.iter_mut().zip(flags) {
+        if let Some(flag) = flag {
+            let pairs = flag.split(',').filter_map(|pair| pair.split_once('<'));
+            *thresholds = pairs.map(|(a, b)| (a.trim().into(), b.trim().into())).collect();
+        }
+    }
+    both
+}
+
+fn in_bytes(in_force: &[Thresholds], signal: &str, size: u64) -> u64 {
+    let bytes = |amount: &String| match amount.strip_suffix('%') {
+        // To the kubelet, this means none.
+        Some("100") => None,
+        Some(percent) => Some((size as f64 * percent.parse::<f64>().ok()? / 100.0) as u64),
+        None => u64::try_from(quantity(amount)? / 1000).ok(),
+    };
+    in_force.iter().filter_map(|thresholds| bytes(thresholds.get(signal)?)).max().unwrap_or(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// For the node's and the images' disk, each of 1000 bytes.
+    fn thresholds(main: &str, drop_in: &str, flag: Option<&str>) -> [u64; 2] {
+        let read = |keys| yaml::read(&format!("{{kind: KubeletConfiguration, {keys}}}")).unwrap();
+        let found = in_force(read(main), [read(drop_in)].into_iter(), [flag.map(Into::into), None]);
+        [NODEFS, IMAGEFS].map(|signal| in_bytes(&found, signal, 1000))
+    }
+
+    #[test]
+    fn thresholds_are_read_as_the_kubelet_reads_them() {
+        let own = "evictionHard: {nodefs.available: 5%}";
+        assert_eq!(thresholds("", "", None), [100, 150]);
+        assert_eq!(thresholds(own, "", None), [50, 0]);
+        assert_eq!(
+            thresholds(&format!("{own}, mergeDefaultEvictionSettings: true"), "", None),
+            [50, 150]
+        );
+        assert_eq!(thresholds("", own, None), [50, 150]);
+        assert_eq!(thresholds(own, "evictionSoft: {nodefs.available: 0.5Ki}", None), [512, 0]);
+        assert_eq!(
+            thresholds(own, "", Some("imagefs.available<20%,nodefs.available<100%")),
+            [0, 200]
+        );
+    }
+}

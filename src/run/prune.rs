@@ -1,0 +1,221 @@
+//! Removing the runs that nothing needs any more.
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fs;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::applied;
+use super::damage::Damaged;
+use super::goal::Goal;
+use super::journal::Run;
+use super::state::{Outcome, Phase};
+use super::store::{Store, Turn};
+use crate::cluster::records::{Board, Lock};
+use crate::cluster::rollout::Rollout;
+use crate::host::{Error, files};
+
+const FORMAT: u32 = 1;
+/// So many of the newest runs stay for `history`, whatever they did.
+const RECENT: usize = 100;
+/// Of one change, enough for the agent to count its tries at applying it again.
+const TRIES: usize = 5;
+/// How many values of one flag can be gone back through, by reverting one change after another.
+const REVERTS: usize = 20;
+
+/// What is remembered of the runs that have gone.
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Pruned {
+    format: u32,
+    /// The highest that any of them had.
+    pub sequence: u64,
+    pub outcomes: BTreeMap<String, u64>,
+    /// Runs that count as gone, though their folders may still be there. Some runs make sense only
+    /// together, so all go in one step.
+    removing: BTreeSet<String>,
+}
+
+impl Pruned {
+    pub fn is_removing(&self, directory: &Path) -> bool {
+        directory.file_name().is_some_and(|id| self.removing.contains(&*id.to_string_lossy()))
+    }
+
+    fn add(&mut self, sequence: Option<u64>, outcome: Option<Outcome>) {
+        self.sequence = self.sequence.max(sequence.unwrap_or_default());
+        if let Some(outcome) = outcome {
+            *self.outcomes.entry(crate::word(outcome)).or_default() += 1;
+        }
+    }
+}
+
+impl Store {
+    /// Only counters depend on it, so a bad file reads as empty.
+    pub(super) fn pruned(&self) -> Pruned {
+        let text = files::read(&self.pruned_path()).unwrap_or_default();
+        serde_json::from_str(&text).unwrap_or_default()
+    }
+
+    fn pruned_path(&self) -> PathBuf {
+        self.root.join("pruned.json")
+    }
+
+    fn save(&self, pruned: &mut Pruned) -> Result<(), Error> {
+        pruned.format = FORMAT;
+        files::create(&self.pruned_path(), serde_json::json!(pruned).to_string(), 0o600)
+    }
+
+    pub(super) fn may_have_surplus(&self) -> bool {
+        files::list(&self.root.join("runs")).is_ok_and(|runs| runs.len() > RECENT)
+    }
+
+    pub(super) fn prune(&self, board: &Board, _: &Turn) -> Result<(), Error> {
+        let scan = self.scan(|run| Some(Run { records: Vec::new(), ..run }))?;
+        let (needed, mut pruned) = (needed(&scan.runs, &scan.damaged, board), scan.pruned);
+        for run in scan.runs.iter().filter(|run| !needed.contains(&*run.start.run)) {
+            let Phase::Ended(outcome) = run.state.phase else { continue };
+            pruned.add(Some(run.start.sequence), Some(outcome));
+            pruned.removing.extend(run.directory.file_name().map(|id| id.to_string_lossy().into()));
+        }
+        if pruned.removing.is_empty() || pruned.format > FORMAT {
+            return Ok(());
+        }
+        self.save(&mut pruned)?;
+        for id in std::mem::take(&mut pruned.removing) {
+            let directory = self.root.join("runs").join(id);
+            match fs::remove_dir_all(&directory) {
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                other => other.map_err(Error::io("remove", &directory))?,
+            }
+        }
+        let synced = fs::File::open(self.root.join("runs")).and_then(|runs| runs.sync_all());
+        synced.map_err(Error::io("sync", &self.root))?;
+        self.save(&mut pruned)
+    }
+
+    /// Takes a damaged run out of the history. Its backups may be needed, so it is not deleted.
+    pub(super) fn set_aside(&self, run: &Damaged) -> Result<PathBuf, Error> {
+        let (folder, mut pruned) = (self.root.join("abandoned"), self.pruned());
+        files::create_directory(&folder, 0o700)?;
+        let target = folder.join(&run.id);
+        let moved = fs::rename(&run.directory, &target).and_then(|()| files::sync_parent(&target));
+        moved.map_err(Error::io("move", &run.directory))?;
+        pruned.add(run.sequence(), run.outcome);
+        self.save(&mut pruned).map(|()| target)
+    }
+}
+
+/// By id, the runs that must stay. `runs` come oldest first.
+fn needed<'a>(runs: &'a [Run], damaged: &[Damaged], board: &'a Board) -> BTreeSet<&'a str> {
+    let mut kept: Vec<&Run> = runs.iter().rev().take(RECENT).collect();
+    kept.extend(in_use(runs, damaged, board));
+    // If a rollout turns round, what stood before it stands again.
+    let before = |active: &Rollout| runs.iter().filter(|run| !run.is_part_of(&active.id)).collect();
+    let views = [Some(Vec::from_iter(runs)), board.rollouts.active().map(before)];
+    kept.extend(views.iter().flatten().flat_map(|view| in_effect(view, board)));
+    let pins = |run: &&Run| run.start.part.as_ref().is_some_and(|part| part.irreversible);
+    kept.extend(newest_of_each(runs.iter().filter(pins)));
+    // A job looks for the run of its open attempt, which is its newest.
+    kept.extend(newest_of_each(runs.iter().filter(|run| run.start.goal.work().is_some())));
+    kept.extend(only_copies(runs));
+
+    // A change that stays in the history must not stand again because its revert has gone.
+    let names: BTreeSet<&str> = kept.iter().map(|run| run.name()).collect();
+    for view in views.into_iter().flatten() {
+        let last_words = newest_of_each(applied::effective(view));
+        kept.extend(last_words.filter(|run| names.contains(run.name())));
+    }
+    let mut ids: BTreeSet<&str> = kept.iter().map(|run| &*run.start.run).collect();
+    for pair in applied::rollbacks(&Vec::from_iter(runs)) {
+        if pair.iter().any(|id| ids.contains(id)) {
+            ids.extend(pair);
+        }
+    }
+    ids
+}
+
+/// What a recovery, the lock or a rollout refers to.
+fn in_use<'a>(runs: &'a [Run], damaged: &[Damaged], board: &Board) -> Vec<&'a Run> {
+    let mut ids: BTreeSet<String> = damaged.iter().flat_map(Damaged::lineage).collect();
+    for run in runs.iter().filter(|run| run.state.is_open()) {
+        ids.extend(run.lineage());
+        if let Goal::Revert { run, .. } = &run.start.goal {
+            ids.insert(run.clone());
+        }
+    }
+    if let Lock::Held(holder) = &board.lock {
+        ids.insert(holder.who.run.clone());
+    }
+    let is_used = |run: &&Run| {
+        ids.contains(&run.start.run)
+            // It may be what shows that an older run was superseded.
+            || run.start.inherits.iter().any(|id| ids.contains(id))
+            || board.rollouts.recent.iter().any(|rollout| run.is_part_of(&rollout.id))
+    };
+    runs.iter().filter(is_used).collect()
+}
+
+/// What `drift`, `revert` and the agent read of the changes that this master has or should have.
+fn in_effect<'a>(runs: &[&'a Run], board: &'a Board) -> Vec<&'a Run> {
+    let mut kept = without_overridden(applied::standing(runs.iter().copied()));
+    let applying = || applied::applying(runs.iter().copied());
+    let superseded = applying().filter(|run| run.state.is_superseded());
+    let rolled_out = board.rollouts.standing.iter().map(|standing| &*standing.change);
+    let names: BTreeSet<&str> =
+        kept.iter().copied().chain(superseded).map(Run::name).chain(rolled_out).collect();
+
+    let reversible = applying().filter(|run| run.reverse().is_some()).collect::<Vec<_>>();
+    let targets = newest_of_each(reversible.into_iter().rev());
+    kept.extend(targets.filter(|run| names.contains(run.name())));
+    let mut counts: BTreeMap<(&str, bool), usize> = BTreeMap::new();
+    for run in runs.iter().rev().filter(|run| names.contains(run.name())) {
+        let count = counts.entry((run.name(), run.state.touched)).or_default();
+        *count += 1;
+        kept.extend((*count <= TRIES).then_some(*run));
+    }
+    kept
+}
+
+/// Leaves out the changes that only set flags, each of which many later changes have set again.
+/// Nothing of those is in force, and `drift` has nothing to compare.
+fn without_overridden(standing: Vec<&Run>) -> Vec<&Run> {
+    let (mut later, mut kept) = (HashMap::new(), Vec::new());
+    for run in standing.into_iter().rev() {
+        let Some(change) = run.start.goal.change() else { continue };
+        let mut overridden = !change.edits.is_empty();
+        for edit in &change.edits {
+            overridden &= edit.is_only_arguments();
+            for (setting, _) in edit.arguments() {
+                let count: &mut usize = later.entry((edit.component, setting)).or_default();
+                overridden &= *count >= REVERTS;
+                // A change that may retire, or may not have applied, hides nothing for good.
+                *count += usize::from(change.when.kubernetes.is_none() && !edit.if_present);
+            }
+        }
+        kept.extend((!overridden).then_some(run));
+    }
+    kept
+}
+
+/// For each change or job, and each pass. `runs` come oldest first.
+fn newest_of_each<'a>(runs: impl IntoIterator<Item = &'a Run>) -> impl Iterator<Item = &'a Run> {
+    let by_name = runs.into_iter().map(|run| ((run.name(), run.pass()), run));
+    by_name.collect::<BTreeMap<_, _>>().into_values()
+}
+
+/// The newest run with each version of a side file that quorate has replaced, and with each
+/// version of a secret one. A key that was in use for a moment may be all that opens some data.
+fn only_copies(runs: &[Run]) -> impl Iterator<Item = &Run> {
+    let mut by_digest = BTreeMap::new();
+    for run in runs.iter().filter(|run| run.state.touched) {
+        for file in run.state.planned.iter().flat_map(|planned| &planned.side) {
+            let versions = file.before.iter().chain(file.after.iter().filter(|_| file.secret));
+            by_digest.extend(versions.filter_map(|stored| Some((stored.digest.as_ref()?, run))));
+        }
+    }
+    by_digest.into_values()
+}
