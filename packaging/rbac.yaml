@@ -12,6 +12,8 @@ rules:
   - {nonResourceURLs: [/metrics], verbs: [get]}
   # For `doctor`, and for a change's `verify`.
   - {apiGroups: [batch], resources: [cronjobs], verbs: [get, list]}
+  # Only for lowering --terminated-pod-gc-threshold before Kubernetes 1.25.
+  - {apiGroups: ["", batch], resources: [pods, jobs], verbs: [list]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

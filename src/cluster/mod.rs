@@ -8,6 +8,7 @@ pub mod jobs;
 pub mod ledger;
 pub mod lock;
 pub mod network;
+pub mod oidc;
 pub mod presence;
 pub mod records;
 pub mod rollout;

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use super::side::Sides;
 use super::{
-    Error, Expectation, Facts, FileEdit, Intended, Plan, Running, Source, own_flags, stages,
+    Error, Expectation, Facts, FileEdit, Intended, Origin, Plan, Running, Source, own_flags, stages,
 };
 use crate::change::{Component, Edit, Field, Flags, Setting};
 use crate::manifest::{self, Pod};
@@ -96,6 +96,9 @@ impl<'a> Drafts<'a> {
                         if new.has_fixed_uid() { &mut plan.renews } else { &mut plan.replaces };
                     renewed.insert(component);
                 }
+            } else if !self.facts.processes(component).any(|p| self.runs_with(p, &expectation)) {
+                // The kubelet may have no pod to replace, so only a new process settles it.
+                plan.renews.insert(component);
             }
             plan.expects.push(expectation);
         }
@@ -134,8 +137,8 @@ impl<'a> Drafts<'a> {
         Ok(plan)
     }
 
-    /// A process shows its arguments and its environment. For the rest, the pod that the kubelet
-    /// was given has to do.
+    /// A process shows its arguments and its environment. The rest must at least be in the pod
+    /// that the kubelet was given.
     fn shows(&self, process: &Running, expectation: &Expectation) -> bool {
         let Expectation { component, setting, after: Some(after), .. } = expectation else {
             return true;
@@ -150,6 +153,21 @@ impl<'a> Drafts<'a> {
                 process.environment.get(name) == Some(value) && given()
             }
             (Some(_), _) => given(),
+        }
+    }
+
+    /// Whether a field that the kubelet was given has also reached the process.
+    fn runs_with(&self, process: &Running, expectation: &Expectation) -> bool {
+        let Expectation { component, setting, after, .. } = expectation;
+        let (Some(field), Origin::Earlier(container)) = (setting.field(), &process.origin) else {
+            return true;
+        };
+        match (field, after.as_deref()) {
+            (Field::Env(name), Some([])) => !process.environment.contains_key(name),
+            (Field::Env(name), Some([value])) => process.environment.get(name) == Some(value),
+            _ => container.as_ref().is_some_and(|container| {
+                self.facts.live.iter().any(|pod| container.proves(pod, *component, field))
+            }),
         }
     }
 

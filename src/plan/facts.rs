@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::Error;
+use super::container::RunningContainer;
 use super::side::Disk;
 use crate::change::{Component, Flags, NodeValues, Setting};
 use crate::manifest::Pod;
@@ -32,6 +33,17 @@ pub struct Running {
     pub environment: BTreeMap<String, String>,
     pub age: Duration,
     pub uid: u32,
+    pub origin: Origin,
+}
+
+/// Whether a process comes from the manifest as the kubelet has it now.
+#[derive(Debug, Clone)]
+pub enum Origin {
+    /// It started after that file last changed, and only the kubelet starts it.
+    CurrentManifest,
+    /// It is older than the file, so the kubelet may not have acted on that. With what the runtime
+    /// says of it, if that answers.
+    Earlier(Option<RunningContainer>),
 }
 
 pub struct Facts {

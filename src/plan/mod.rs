@@ -2,6 +2,7 @@
 //! disrupt, and what the processes must show afterwards. It sees the host only through `Facts`.
 
 mod conditions;
+mod container;
 pub mod diff;
 mod drafts;
 pub mod drift;
@@ -28,8 +29,9 @@ use crate::change::{self, Change, Component, Flags, Setting};
 use crate::manifest::{self, Pod};
 use crate::profile::Profile;
 pub use conditions::{Current, Resolved};
+pub use container::{Limits, RunningContainer, RunningMount};
 use drafts::Drafts;
-pub use facts::{Appended, Facts, Running, Source};
+pub use facts::{Appended, Facts, Origin, Running, Source};
 pub use passes::passes;
 pub use revert::{Done, revert};
 pub use side::{Disk, Entry, SideEdit};

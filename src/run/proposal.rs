@@ -1,5 +1,12 @@
 //! Planning on a live master: gathering the facts, and the plan that they lead to.
 
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use jiff::Timestamp;
+
 use super::certificates;
 use super::event::{Cause, Consent, Fault};
 use super::goal::{Goal, Work};
@@ -10,7 +17,8 @@ use crate::change::{Component, parse_version};
 use crate::health::local::Node;
 use crate::host::manifests::{self, Manifests};
 use crate::host::process::Process;
-use crate::plan::{self, Facts, Plan, Running};
+use crate::host::runtime;
+use crate::plan::{self, Facts, Origin, Plan, Running};
 
 pub struct Proposal {
     pub plan: Plan,
@@ -31,7 +39,7 @@ pub async fn facts(master: &Master) -> Result<Facts, Fault> {
         unreadable: editable.unreadable,
         version: running_version(&node).await,
         node: master.values(&node),
-        running: node.processes.iter().map(running).collect(),
+        running: join_all(node.processes.iter().map(|process| running(process, &node.live))).await,
         live: node.live.sources.into_iter().map(|source| source.pod).collect(),
         disk: Box::new(master.folders()),
     })
@@ -52,9 +60,28 @@ pub async fn propose(master: &Master, goal: &Goal) -> Result<Proposal, Fault> {
     Ok(Proposal { digest: plan.digest(profile), plan, version: facts.version.ok() })
 }
 
-fn running(process: &Process) -> Running {
+async fn running(process: &Process, live: &Manifests) -> Running {
     let Process { component, args, age, .. } = process.clone();
-    Running { component, args, environment: process.environment(), age, uid: process.uid() }
+    let origin = origin(process, live).await;
+    Running { component, args, environment: process.environment(), age, uid: process.uid(), origin }
+}
+
+async fn origin(process: &Process, live: &Manifests) -> Origin {
+    let mut sources = live.sources.iter();
+    let found = sources.find_map(|s| Some((&s.path, s.pod.container(process.component)?)));
+    let Some((manifest, container)) = found else { return Origin::Earlier(None) };
+    if unchanged_for(manifest).is_some_and(|time| process.age < time) {
+        return Origin::CurrentManifest;
+    }
+    let Some(pod) = process.pod() else { return Origin::Earlier(None) };
+    Origin::Earlier(runtime::container(&pod, &container.name).await.ok())
+}
+
+/// By the inode's time, since `mv` and `cp -p` bring the time of an older file along.
+fn unchanged_for(path: &Path) -> Option<Duration> {
+    let file = path.metadata().ok()?;
+    let changed = Timestamp::new(file.ctime(), file.ctime_nsec().try_into().ok()?).ok()?;
+    Timestamp::now().duration_since(changed).try_into().ok()
 }
 
 impl Proposal {

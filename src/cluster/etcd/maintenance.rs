@@ -23,6 +23,7 @@ pub struct Status {
     pub applied: u64,
     pub size: i64,
     pub in_use: i64,
+    pub version: String,
 }
 
 impl Etcd {
@@ -41,6 +42,7 @@ impl Etcd {
                 .unwrap_or(reply.raft_index),
             in_use: Some(reply.db_size_in_use).filter(|size| *size > 0).unwrap_or(reply.db_size),
             size: reply.db_size,
+            version: reply.version,
         })
     }
 

@@ -82,6 +82,7 @@ pub fn healthy() -> Observations {
         health: Ok(()),
         listens: Ok(()),
         status: Ok(Status {
+            version: "3.5.9".into(),
             id: n.into(),
             leader: 2,
             applied: 5000,

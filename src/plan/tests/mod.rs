@@ -1,6 +1,7 @@
 mod drift;
 mod passes;
 mod recipes;
+mod running;
 mod side;
 
 use std::time::Duration;
@@ -28,7 +29,8 @@ fn pod(component: Component, flags: &str) -> String {
 
 fn process(component: Component, args: &[&str]) -> Running {
     let args = args.iter().map(ToString::to_string).collect();
-    Running { component, args, environment: BTreeMap::new(), age: Duration::from_secs(60), uid: 0 }
+    let (age, origin) = (Duration::from_secs(60), Origin::CurrentManifest);
+    Running { component, args, environment: BTreeMap::new(), age, uid: 0, origin }
 }
 
 fn facts(text: &str, running: &[&str]) -> Facts {

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use crate::change::go_bool;
-use crate::change::{Component, Field};
+use super::image;
+use crate::change::{Component, Field, Guard, go_bool, parse_version};
 use crate::cluster::etcd::DEFAULT_QUOTA;
 use crate::health::local::Node;
 use crate::health::{Check, Verdict};
 use crate::host::process::Process;
-use crate::manifest::{Pod, etcd_variable};
+use crate::manifest::{Pod, etcd_variable, has_placeholder};
 use crate::plan::Intended;
 
 const ETCD: Component = Component::Etcd;
@@ -20,6 +20,7 @@ pub async fn checks(node: &Node, intended: &Intended, process: Option<&Process>)
         set_elsewhere(intended, environment),
         data(&intended.was, &intended.pod, process.is_some()),
         quota(node, intended).await,
+        minor_version(node, intended).await,
     ];
     checks.into_iter().flatten().collect()
 }
@@ -76,19 +77,55 @@ fn data(was: &Pod, pod: &Pod, running: bool) -> Option<Check> {
     })
 }
 
-/// A quota below the database's size raises NOSPACE for the whole cluster at the next write.
+/// A member that is down is known by what the others run.
+async fn minor_version(node: &Node, intended: &Intended) -> Option<Check> {
+    let (old, new) = intended.images(ETCD)?;
+    let running = async {
+        let etcd = node.etcd.as_ref().ok()?;
+        for member in node.member().into_iter().chain(etcd.members()) {
+            if let Ok(status) = etcd.status(&member).await {
+                return parse_version(&status.version);
+            }
+        }
+        None
+    };
+    image::etcd_fit(old, new, running.await)
+}
+
 async fn quota(node: &Node, intended: &Intended) -> Option<Check> {
     let [old, new] =
         [&intended.was, &intended.pod].map(|pod| pod.etcd_setting("quota-backend-bytes"));
-    let quota = match new.as_ref().map(|value| value.parse()) {
-        _ if old == new => return None,
-        None | Some(Ok(0)) => DEFAULT_QUOTA,
-        Some(Ok(quota)) if quota > 0 => quota,
-        Some(_) => return None,
+    if old == new {
+        return None;
+    }
+    let status =
+        async { node.etcd.clone()?.status(&node.member().ok_or("it is no member")?).await };
+    let size = status.await.map(|status| status.size);
+    let size = size.or_else(|reason| size_on_disk(&intended.pod).ok_or(reason));
+    judge_quota(old.as_deref(), new.as_deref(), size)
+}
+
+fn size_on_disk(pod: &Pod) -> Option<i64> {
+    let data = pod.host_path(pod.container(ETCD)?, &pod.etcd_setting("data-dir")?)?;
+    data.join("member/snap/db").metadata().ok()?.len().try_into().ok()
+}
+
+/// A quota below the database's size raises NOSPACE for the whole cluster at the next write.
+fn judge_quota(old: Option<&str>, new: Option<&str>, size: Result<i64, String>) -> Option<Check> {
+    const NO_LIMIT: i64 = i64::MAX;
+    let bytes = |value: Option<&str>| match value.map_or(Ok(0), str::parse).ok()? {
+        0 => Some(DEFAULT_QUOTA),
+        ..0 => Some(NO_LIMIT),
+        bytes => Some(bytes),
     };
-    let size = async { node.etcd.clone()?.status(&node.member().ok_or("it is no member")?).await };
+    if let Some(placeholder) = new.filter(|value| has_placeholder(value)) {
+        let summary = format!("a quota of {placeholder} may be below the database's size");
+        return Some(Check::guard(Guard::Quota, summary).next("Give the quota as a number."));
+    }
+    // etcd itself rejects what is no number.
+    let quota = bytes(new).filter(|quota| *quota != NO_LIMIT)?;
     let check = |verdict, summary: String| Check::new("quota", verdict, summary);
-    Some(match size.await.map(|status| status.size) {
+    Some(match size {
         Ok(size) if size < quota => {
             check(Verdict::Pass, format!("the database has {size} bytes of {quota}"))
         }
@@ -96,7 +133,15 @@ async fn quota(node: &Node, intended: &Intended) -> Option<Check> {
             check(Verdict::Fail, format!("a quota of {quota} bytes is below the database's {size}"))
                 .next("Choose a larger quota, or compact and defragment first.")
         }
-        Err(reason) => check(Verdict::Warn, format!("the database's size is unknown: {reason}")),
+        Err(_) if bytes(old).is_some_and(|old| old <= quota) => {
+            check(Verdict::Pass, format!("a quota of {quota} bytes is no lower than the old one"))
+        }
+        Err(reason) => {
+            let summary = format!("a quota of {quota} bytes may be below the database's size");
+            Check::guard(Guard::Quota, summary)
+                .evidence([format!("the size is unknown: {reason}")])
+                .next("Bring this member up first, or keep the quota at least as large as it is.")
+        }
     })
 }
 
@@ -138,6 +183,31 @@ mod tests {
             verdict("flags: {remove: [data-dir]}, env: {ETCD_DATA_DIR: /data/}", true),
             None
         );
+    }
+
+    #[test]
+    fn only_a_quota_that_may_be_lower_needs_the_size() {
+        let unknown = |old, new| judge_quota(old, new, Err("down".into())).map(|check| check.guard);
+        let (refused, passed) = (Some(Some(Guard::Quota)), Some(None));
+        assert_eq!(unknown(None, Some("4294967296")), passed);
+        assert_eq!(unknown(Some("1000"), None), passed);
+        assert_eq!(unknown(Some("1000"), Some("-1")), None);
+        assert_eq!(unknown(None, Some("1000")), refused);
+        assert_eq!(unknown(Some("4294967296"), Some("0")), refused);
+        assert_eq!(unknown(Some("-1"), Some("4294967296")), refused);
+        assert_eq!(unknown(None, Some("$(QUOTA)")), refused);
+        let known = |size| judge_quota(None, Some("1000"), Ok(size)).unwrap().verdict;
+        assert_eq!([999, 1000].map(known), [Verdict::Pass, Verdict::Fail]);
+    }
+
+    #[test]
+    fn the_size_of_a_stopped_etcd_is_read_from_its_file() {
+        let data = tempfile::tempdir().unwrap();
+        let pod = Pod::parse(&OLD.replace("/var/lib/etcd", data.path().to_str().unwrap())).unwrap();
+        assert_eq!(size_on_disk(&pod), None);
+        std::fs::create_dir_all(data.path().join("member/snap")).unwrap();
+        std::fs::write(data.path().join("member/snap/db"), [0; 7]).unwrap();
+        assert_eq!(size_on_disk(&pod), Some(7));
     }
 
     #[test]

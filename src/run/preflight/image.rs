@@ -1,15 +1,17 @@
 //! A new image must be on the node before the old pod stops, and must suit the data.
 
-use crate::change::{Component, parse_version};
+use semver::Version;
+
+use crate::change::{Component, Guard, parse_version};
 use crate::health::{Check, Verdict};
 use crate::host::runtime;
 use crate::manifest::has_placeholder;
 use crate::plan::Intended;
 
-pub async fn checks(component: Component, intended: &Intended) -> Vec<Check> {
-    let Some((old, new)) = intended.images(component) else { return Vec::new() };
+pub async fn presence(component: Component, intended: &Intended) -> Option<Check> {
+    let (_, new) = intended.images(component)?;
     let check = |verdict, summary: String| Check::new("image", verdict, summary);
-    let presence = match is_present(new).await {
+    Some(match is_present(new).await {
         Ok(true) => check(Verdict::Pass, format!("{new} is on this master")),
         Ok(false) if intended.pod.pull_policy(component) == Some("Never") => {
             check(Verdict::Fail, format!("{new} is not on this master, and the pod never pulls"))
@@ -18,26 +20,29 @@ pub async fn checks(component: Component, intended: &Intended) -> Vec<Check> {
             "It is pulled before anything is touched, and the change is refused if that fails.",
         ),
         Err(reason) => check(Verdict::Warn, format!("{new} cannot be looked for: {reason}")),
-    };
-    let minor = |image| version(image).map(|version| (version.major, version.minor));
-    let fit = match (component, minor(old), minor(new)) {
-        (Component::Etcd, Some(from), Some(to)) if from != to => Some(
-            check(
-                Verdict::Fail,
-                format!("etcd would go from {}.{} to {}.{}", from.0, from.1, to.0, to.1),
-            )
-            .next(
-                "Another minor version changes the data, so no rollback could undo it. \
-                 Upgrade etcd with the cluster's own tool.",
-            ),
-        ),
-        (Component::Etcd, None, _) | (Component::Etcd, _, None) => Some(check(
-            Verdict::Warn,
-            "the tags do not show that both etcd images are of one minor version".into(),
-        )),
-        _ => None,
-    };
-    [presence].into_iter().chain(fit).collect()
+    })
+}
+
+/// `running` is what etcd itself says, which outweighs the old tag.
+pub fn etcd_fit(old: &str, new: &str, running: Option<Version>) -> Option<Check> {
+    let [old_digest, new_digest] = [old, new].map(|image| image.split('@').nth(1));
+    if old_digest.is_some() && old_digest == new_digest {
+        return None;
+    }
+    let minor = |version: Version| format!("{}.{}", version.major, version.minor);
+    let risk = "Another minor version changes the data, so no rollback could undo it.";
+    let unknown =
+        |image| Check::guard(Guard::Image, format!("{image} does not show etcd's version"));
+    match (running.or_else(|| version(old)).map(minor), version(new).map(minor)) {
+        (Some(from), Some(to)) => (from != to).then(|| {
+            Check::new("image", Verdict::Fail, format!("etcd would go from {from} to {to}"))
+                .next(format!("{risk} Upgrade etcd with the cluster's own tool."))
+        }),
+        (_, None) => Some(unknown(new).next(format!(
+            "{risk} Give a tag with the version, which may stand before a digest: etcd:3.5.9@sha256:..."
+        ))),
+        (None, _) => Some(unknown(old).next(format!("{risk} Bring up a member that can be asked."))),
+    }
 }
 
 pub async fn is_present(image: &str) -> Result<bool, String> {
@@ -48,12 +53,34 @@ pub async fn is_present(image: &str) -> Result<bool, String> {
 }
 
 /// The version in an image's tag.
-pub fn version(image: &str) -> Option<semver::Version> {
+pub fn version(image: &str) -> Option<Version> {
     parse_version(image.split('@').next()?.rsplit('/').next()?.split_once(':')?.1)
 }
 
 #[cfg(test)]
 mod tests {
+    use super::*;
+
+    #[test]
+    fn an_etcd_image_must_be_known_to_have_the_same_minor_version() {
+        let judge = |old, new, running: &str| {
+            etcd_fit(old, new, parse_version(running)).map(|check| (check.verdict, check.guard))
+        };
+        let (unknown, other) = ((Verdict::Fail, Some(Guard::Image)), (Verdict::Fail, None));
+        assert_eq!(judge("etcd:3.5.1", "mirror/etcd:3.5.9-0", ""), None);
+        assert_eq!(judge("etcd:3.5.1", "etcd:3.6.0", ""), Some(other));
+        assert_eq!(judge("etcd:3.5.1", "etcd:latest", "3.5.1"), Some(unknown));
+        assert_eq!(judge("etcd@sha256:1", "etcd:3.5.9", ""), Some(unknown));
+        assert_eq!(judge("etcd@sha256:1", "etcd:3.5.9", "3.5.1"), None);
+        assert_eq!(judge("etcd@sha256:1", "etcd:3.6.0", "3.5.1"), Some(other));
+        assert_eq!(judge("etcd@sha256:1", "mirror/etcd@sha256:1", ""), None);
+    }
+
+    #[test]
+    fn a_mistyped_etcd_tag_can_be_put_back_to_what_the_cluster_runs() {
+        assert_eq!(etcd_fit("etcd:35.9", "etcd:3.5.9", parse_version("3.5.9")), None);
+    }
+
     #[test]
     fn a_version_comes_from_the_tag_and_never_from_a_port_or_a_digest() {
         let minor = |image| super::version(image).map(|version| version.minor);

@@ -10,7 +10,9 @@ mod etcd_urls;
 pub mod gates;
 pub mod host;
 pub mod image;
+mod oidc;
 mod paths;
+mod pod_gc;
 mod rehearsal;
 
 use super::event::{Cause, Consent, Fault};
@@ -39,6 +41,10 @@ pub async fn checks(
     }
     let mut checks = edited_pods(&node, plan).await;
     checks.extend(election::checks(&node, plan).await);
+    // These ask other machines, and nothing may delay a rollback.
+    if !consent.rolling_back {
+        checks.extend(effects_elsewhere(&node, plan, repairing).await);
+    }
     checks.extend(host::checks(master, plan).await);
     // A job repairs nothing. A renewal would be blamed for what is broken, and so would its rollback.
     repairing &= goal.work().is_none();
@@ -81,10 +87,26 @@ async fn edited_pods(node: &Node, plan: &Plan) -> Vec<Check> {
         checks.push(rehearsal::check(component, intended, process).await);
         let sees = |path: &str| process.map(|process| process.sees(path));
         checks.extend(Paths { component, intended, side: &plan.side, sees: &sees }.checks());
-        checks.extend(image::checks(component, intended).await);
+        checks.extend(image::presence(component, intended).await);
         if component == Component::Etcd {
             checks.extend(etcd::checks(node, intended, process).await);
         }
+    }
+    masked(checks, plan)
+}
+
+/// The harm that a component would do to others while it passes every health check itself.
+async fn effects_elsewhere(node: &Node, plan: &Plan, repairing: bool) -> Vec<Check> {
+    let mut checks = Vec::new();
+    for (&component, intended) in &plan.intended {
+        let process = node.processes.iter().find(|process| process.component == component);
+        checks.extend(match component {
+            Component::Apiserver => {
+                oidc::Apiserver { intended, side: &plan.side, process }.check(repairing).await
+            }
+            Component::ControllerManager => pod_gc::check(node, intended, process).await,
+            Component::Etcd | Component::Scheduler => None,
+        });
     }
     masked(checks, plan)
 }
