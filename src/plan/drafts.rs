@@ -76,6 +76,26 @@ impl<'a> Drafts<'a> {
         Ok(())
     }
 
+    /// A file in one of the edit's volumes would never be read if another mount lay over it.
+    pub fn refuse_hidden_files(&self, edit: &Edit) -> Result<(), Error> {
+        let pod = &self.current(edit.component)?.pod;
+        let Some(container) = pod.container(edit.component) else { return Ok(()) };
+        let written = edit.files.iter().filter(|(_, file)| file.is_some());
+        for path in written.map(|(path, _)| path) {
+            let seen_at = edit.volumes.values().flatten().filter_map(|volume| {
+                let rest = path.strip_prefix(&volume.host_path).ok()?;
+                Some(format!("{}/{}", volume.mount_path, rest.display()))
+            });
+            let is_hidden = |at: &String| pod.host_path(container, at).as_ref() != Some(path);
+            let seen_at: Vec<_> = seen_at.collect();
+            if let Some(at) = seen_at.first().filter(|_| seen_at.iter().all(is_hidden)) {
+                let reason = format!("another mount lies over {at}, so it would never be read");
+                return Err(Error::SideFile { path: path.clone(), reason });
+            }
+        }
+        Ok(())
+    }
+
     pub fn into_plan(self) -> Result<Plan, Error> {
         let mut plan = Plan { renews: self.asked.clone(), ..Plan::default() };
         for (component, setting) in self.settings.iter().cloned() {

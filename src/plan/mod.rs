@@ -208,6 +208,7 @@ pub fn apply(change: &Change, profile: &Profile, facts: &Facts) -> Result<Plan, 
         drafts.settings.extend(manifest::settings(&pod, edit).into_iter().map(|s| (component, s)));
         drafts.asked.extend(edit.restart.then_some(component));
         drafts.refuse_overrides(edit)?;
+        drafts.refuse_hidden_files(edit)?;
         for (path, file) in &edit.files {
             drafts.sides.want((component, facts.user(component)), path, file.as_ref())?;
         }

@@ -271,6 +271,14 @@ fn a_policy_is_replaced_only_when_a_level_is_given() {
     assert!(refusal.to_string().contains("outside policyDir"));
 }
 
+#[test]
+fn a_new_policy_that_an_old_mount_would_hide_is_refused() {
+    let text = audited_by_hand().replace("name: audit-policy", "name: p");
+    let level = |text: &str| plan("audit-logging level=Request", &master(text, Files::default()));
+    assert!(level(&text).unwrap_err().to_string().contains("another mount lies over"));
+    assert!(level(&text.replace("/srv/p", POLICY)).is_ok());
+}
+
 /// The manifest and the files that `audit-logging` leaves on a master that had no auditing.
 fn audited_by_recipe() -> (String, Files) {
     let plan = plan("audit-logging", &master(&with_flags(API, "--v=1"), Files::default())).unwrap();
