@@ -23,6 +23,8 @@ use crate::run::goal::{Goal, Work};
 struct Candidate {
     process: Identity,
     started: Timestamp,
+    /// A scheduler frees its lease as it exits, and so leaves no other sign of having led.
+    seen_leading: bool,
 }
 
 impl Errand {
@@ -89,7 +91,7 @@ impl Errand {
     }
 
     async fn prove_as_leader(&self, component: Component) -> Result<Report, Fault> {
-        let (settle, mut watched) = (self.master.settings.timeouts.settle, None);
+        let (settle, mut watched) = (self.master.settings.timeouts.settle, None::<Candidate>);
         loop {
             let (node, now) = (self.master.node().await, Timestamp::now());
             if let Some(candidate) = watched
@@ -99,9 +101,15 @@ impl Errand {
                 return Err(fault);
             }
             let own = node.processes.iter().find(|process| process.component == component);
-            watched = own.map(|own| Candidate { process: own.identity, started: now - own.age });
+            let leadership = node.leadership(component, self.evidence()).await;
+            watched = own.map(|own| Candidate {
+                process: own.identity,
+                started: now - own.age,
+                seen_leading: leadership.is_some()
+                    || watched.is_some_and(|was| was.process == own.identity && was.seen_leading),
+            });
             if let Some(Candidate { started, .. }) = watched
-                && let Some(own) = node.leadership(component, self.evidence()).await
+                && let Some(own) = leadership
                 // The lease was read first, and may still have been the last leader's.
                 && own.lease.acquire_time.is_none_or(|won| won >= started - settle)
                 && leader::has_held(&own.lease, settle)
@@ -125,7 +133,7 @@ impl Errand {
             return None;
         }
         let lease = node.lease(component).await?.ok()??;
-        let led = leader::was_won_on(&lease, &detect::hostname(), was.started);
+        let led = was.seen_leading || leader::was_won_on(&lease, &detect::hostname(), was.started);
         if !led || !node.sight(Component::Apiserver).await.works() {
             return None;
         }

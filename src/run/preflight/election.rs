@@ -1,17 +1,36 @@
 //! Refusing a change under which this master's controller-manager or scheduler would lead beside
 //! another master's.
 
+use std::path::PathBuf;
+
+use serde_json::Value;
+
 use crate::change::{Component, Flags, Guard};
 use crate::health::local::Node;
 use crate::health::{Check, leader, peers};
+use crate::host::files;
 use crate::plan::Plan;
+use crate::yaml;
+
+/// The flags that choose an election, each with its field in the scheduler's `--config`.
+const SETTINGS: [(&str, &str); 4] = [
+    ("leader-elect", "leaderElect"),
+    ("leader-elect-resource-lock", "resourceLock"),
+    ("leader-elect-resource-name", "resourceName"),
+    ("leader-elect-resource-namespace", "resourceNamespace"),
+];
 
 pub async fn checks(node: &Node, plan: &Plan) -> Vec<Check> {
     let mut checks = Vec::new();
     for (&component, intended) in &plan.intended {
-        let before = node.live.flags(component);
-        let Some(how) = departure(component, &before, &intended.flags) else { continue };
-        if is_alone_or_rejoins(node, component, &intended.flags).await {
+        let old = node.live.host_file(component, "config").and_then(|path| files::read(&path).ok());
+        let path = intended.flags.last("config").zip(intended.pod.container(component));
+        let path = path.and_then(|(path, container)| intended.pod.host_path(container, path));
+        let new = path.and_then(|path| content_after(plan, path));
+        let (before, after) =
+            (in_force(&node.live.flags(component), old), in_force(&intended.flags, new));
+        let Some(how) = departure(component, &before, &after) else { continue };
+        if is_alone_or_rejoins(node, component, &after).await {
             continue;
         }
         let summary = format!("{component} would {how}, and lead beside another master's copy");
@@ -21,6 +40,29 @@ pub async fn checks(node: &Node, plan: &Plan) -> Vec<Check> {
         ));
     }
     checks
+}
+
+fn content_after(plan: &Plan, path: PathBuf) -> Option<String> {
+    let path = path.canonicalize().unwrap_or(path);
+    match plan.side.iter().find(|edit| edit.path == path) {
+        Some(edit) => String::from_utf8(edit.after.clone()?.content?).ok(),
+        None => files::read(&path).ok(),
+    }
+}
+
+/// The election's settings as flags. One that is given wins over the file.
+fn in_force(flags: &Flags, config: Option<String>) -> Flags {
+    let config: Value = config.and_then(|text| yaml::read(&text).ok()).unwrap_or_default();
+    let argument = |(flag, field): (&str, &str)| {
+        let value = match (flags.last(flag), &config["leaderElection"][field]) {
+            (Some(given), _) => given.to_owned(),
+            (None, Value::Bool(on)) => on.to_string(),
+            (None, Value::String(text)) if !text.is_empty() => text.clone(),
+            _ => return None,
+        };
+        Some(format!("--{flag}={value}"))
+    };
+    Flags::parse(&Vec::from_iter(SETTINGS.into_iter().filter_map(argument)))
 }
 
 /// A master that had left the election may return to the one that all the others are in.
@@ -34,7 +76,11 @@ async fn is_alone_or_rejoins(node: &Node, component: Component, after: &Flags) -
         let theirs =
             mirrors.iter().filter(|m| m.address == Some(peer.address) || m.node == peer.name);
         let mut copies = theirs.filter(|mirror| mirror.pod.container(component).is_some());
-        copies.next().is_some_and(|copy| share_a_lock(component, &copy.pod.flags(component), after))
+        // What another master's file says cannot be seen from here.
+        let flags = copies.next().map(|copy| copy.pod.flags(component));
+        flags.is_some_and(|flags| {
+            flags.last("config").is_none() && share_a_lock(component, &flags, after)
+        })
     })
 }
 
@@ -85,6 +131,18 @@ mod tests {
         );
         assert!(departs("-resource-namespace=old", "=true").is_some());
         assert!(departs("-resource-lock=endpoints", "=true").is_some());
+    }
+
+    #[test]
+    fn the_schedulers_file_can_leave_the_election_too_unless_a_flag_overrules_it() {
+        let departs = |args: &[String], fields: &str| {
+            let config = format!("leaderElection: {{{fields}}}");
+            let after = in_force(&Flags::parse(args), Some(config));
+            departure(Component::Scheduler, &Flags::parse(&[]), &after).is_some()
+        };
+        assert!(departs(&[], "leaderElect: false") && departs(&[], "resourceName: new"));
+        assert!(!departs(&[], "leaderElect: true, resourceName: kube-scheduler"));
+        assert!(!departs(&["--leader-elect=true".into()], "leaderElect: false"));
     }
 
     #[test]
