@@ -19,7 +19,7 @@ const SECRET_MARKS: [&str; 7] = [
 ];
 
 /// The host's files, as far as planning needs them. An error is a reason, for the operator.
-pub trait Disk {
+pub trait Disk: Send {
     /// Where a side file really goes, if it may go there.
     fn place(&self, path: &Path) -> Result<PathBuf, String>;
     fn look(&self, path: &Path) -> Result<Option<Entry>, String>;

@@ -45,11 +45,24 @@ pub async fn facts(master: &Master) -> Result<Facts, Fault> {
     })
 }
 
+/// Planning a large change takes seconds, in which the one thread has leases to renew and metrics to serve.
+pub async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    let ended = tokio::task::spawn_blocking(work).await;
+    ended.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
+}
+
 pub async fn propose(master: &Master, goal: &Goal) -> Result<Proposal, Fault> {
     let (profile, facts) = (master.profile(), facts(master).await?);
+    let version = facts.version.clone().ok();
     let plan = match goal {
-        Goal::Apply(change) => plan::apply(change, profile, &facts),
-        Goal::Revert { run, .. } => plan::revert(&master.store.run(run)?.done()?, profile, &facts),
+        Goal::Apply(change) => {
+            let (change, profile) = (change.clone(), profile.clone());
+            off_thread(move || plan::apply(&change, &profile, &facts)).await
+        }
+        Goal::Revert { run, .. } => {
+            let (done, profile) = (master.store.run(run)?.done()?, profile.clone());
+            off_thread(move || plan::revert(&done, &profile, &facts)).await
+        }
         Goal::Job { work: Work::Certificates { days }, .. } => {
             Ok(certificates::plan(master, *days, &facts).await?)
         }
@@ -57,7 +70,7 @@ pub async fn propose(master: &Master, goal: &Goal) -> Result<Proposal, Fault> {
         Goal::Job { .. } => Ok(Plan { disrupts: Component::ALL.into(), ..Plan::default() }),
     };
     let plan = plan.map_err(|error| refused(&error))?;
-    Ok(Proposal { digest: plan.digest(profile), plan, version: facts.version.ok() })
+    Ok(Proposal { digest: plan.digest(profile), plan, version })
 }
 
 async fn running(process: &Process, live: &Manifests) -> Running {

@@ -147,7 +147,9 @@ impl Errand {
         let passes = self.change().await?.passes().into_iter().skip(self.rollout.pass);
         let changes: Vec<_> = passes.map(|pass| pass.change).collect();
         let facts = proposal::facts(&self.master).await?;
-        plan::passes(&changes, self.master.profile(), facts)
+        let profile = self.master.profile().clone();
+        proposal::off_thread(move || plan::passes(&changes, &profile, facts))
+            .await
             .map_err(|error| proposal::refused(&error))
     }
 }
