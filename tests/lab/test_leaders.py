@@ -1,7 +1,5 @@
 """A controller-manager or scheduler is proven as the leader, since some flags kill only that."""
 
-import json
-
 import pytest
 
 from harness import CONTROLLER_MANAGER, KUBEADM_1_34, PLATFORM9, SCHEDULER, Observer, wait_for
@@ -98,5 +96,5 @@ def test_a_change_that_would_make_two_leaders_is_refused(cluster):
         change = ("--component", SCHEDULER, "--set-flag", flag)
         refusal = cluster.m1.quorate("rollout", *change, "--dry-run", "-o", "json").expect(3).json()
         assert "lead beside another master's copy" in refusal["failure"]
-    accepted = cluster.m1.quorate("plan", *change, "--accept", "leader-election", "-o", "json").expect(0)
-    assert "(accepted)" in json.dumps(accepted.json())
+    accepted = cluster.m1.quorate("apply", *change, "--dry-run", "--accept", "leader-election").expect(0)
+    assert "(accepted)" in accepted.output
