@@ -52,7 +52,7 @@ fn words(name: &str) -> Vec<String> {
 fn are_opposites(a: &str, b: &str) -> bool {
     let root = |word| ["un", "in", "ex"].iter().find_map(|prefix| str::strip_prefix(word, prefix));
     root(a).unwrap_or(a) == root(b).unwrap_or(b)
-        || matches!((a.min(b), a.max(b)), ("http", "https") | ("abac", "rbac"))
+        || matches!((a.min(b), a.max(b)), ("http", "https") | ("abac", "rbac") | ("pv", "pvc"))
 }
 
 fn are_close(a: &str, b: &str) -> bool {
@@ -114,6 +114,7 @@ mod tests {
             ("http://127.0.0.1:2379", "https://127.0.0.1:2379"),
             ("InternalIP", "ExternalIP"),
             ("ABAC", "RBAC"),
+            ("pv-protection", "pvc-protection"),
             ("RS256", "ES256"),
         ] {
             assert!(!is_slip(a, b) && !is_slip(b, a), "{a}");

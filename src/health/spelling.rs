@@ -7,8 +7,8 @@ use crate::manifest::NearMiss;
 /// A name in the component's help is no slip. One that is not there may still be of a flag that is
 /// hidden or has been retired, so the help never makes a slip of it.
 pub fn judge(miss: &NearMiss, help: &str) -> Option<Check> {
-    // A word in lower case could be there as prose.
-    let is_distinct = miss.name.starts_with("--") || miss.name.contains(char::is_uppercase);
+    // A plain word in lower case could be there as prose.
+    let is_distinct = miss.name.contains(|c: char| c == '-' || c.is_uppercase());
     let mut words = help.split(|c: char| !(c.is_alphanumeric() || "-_".contains(c)));
     if is_distinct && words.any(|word| word == miss.name) {
         return None;

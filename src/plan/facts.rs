@@ -105,6 +105,9 @@ impl Facts {
 
     /// The flags that a process started from `pod` would have.
     pub(super) fn flags(&self, pod: &Pod, component: Component) -> Flags {
+        if self.appended_to(component).next().is_none() {
+            return pod.flags(component);
+        }
         let mut args = pod.container(component).and_then(|c| c.arguments()).unwrap_or_default();
         args.extend(self.appended_to(component).flat_map(|appended| appended.args.clone()));
         Flags::parse(&args)

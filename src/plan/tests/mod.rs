@@ -249,3 +249,10 @@ fn a_member_that_rendering_always_adds_cannot_be_removed() {
     let refusal = apply(&change, &built_in("platform9"), &facts(TEMPLATE, &[]));
     assert!(matches!(refusal, Err(Error::Overridden { .. })));
 }
+
+#[test]
+fn removing_a_mistyped_argument_restarts_a_process_that_never_had_it() {
+    let facts = facts(&pod(KCM, "--v=1, '--node-monitor-period 2s'"), &["--v=1"]);
+    let plan = on_kubeadm(&change_of(KCM, "flags: {remove: [node-monitor-period]}"), &facts);
+    assert!(plan.replaces.contains(&KCM));
+}
