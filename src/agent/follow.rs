@@ -11,8 +11,9 @@ use tokio::time::{sleep, timeout};
 use super::errand::{Errand, amend};
 use super::notice::Notice;
 use super::{Agent, roster, socket};
+use crate::cluster::Error;
 use crate::cluster::presence::Presence;
-use crate::cluster::records::{Attendant, Board, Write};
+use crate::cluster::records::{Attendant, Board, Rejected, Write};
 use crate::cluster::rollout::{Duty, Report, Rollout, Task};
 use crate::run::event::Fault;
 use crate::run::master::Master;
@@ -30,7 +31,8 @@ struct Running {
 #[derive(Default)]
 struct Follower {
     errands: Vec<Running>,
-    reported: Vec<String>,
+    reported: Vec<Rejected>,
+    restored: bool,
 }
 
 pub(super) async fn keep(agent: &Rc<Agent>) {
@@ -56,19 +58,25 @@ impl Follower {
         {
             let _ = master.store.remember(ledger.etcd.members());
         }
-        let mut watch = ledger.watch().await?;
+        let (mut watch, key_path) = (ledger.watch().await?, master.key_path());
         while began.elapsed() < LIFE {
-            let board = ledger.read().await?;
+            let mut board = ledger.sync().await?;
             agent.picture.borrow_mut().board = Some(board.clone());
             self.report_rejected(agent, &board);
+            self.report_restore(agent, &board);
+            if board.current_rollouts().is_err() {
+                board.rollouts = Default::default();
+            }
             self.dispatch(agent, &master.settings.node, &board);
             announce(agent, &master, &board).await;
             pass_over_the_absent(agent, &master, &board).await?;
             report_upgrade(agent, &master, &board).await?;
             let period =
                 Duration::from_secs(if board.rollouts.active().is_some() { 2 } else { 10 });
-            if timeout(period, watch.changed()).await == Ok(false) {
-                break;
+            match timeout(period, watch.changed()).await {
+                Ok(true) => {}
+                Err(_) if agent.master()?.key_path() == key_path => {}
+                _ => break,
             }
         }
         sleep(Duration::from_millis(250)).await;
@@ -81,9 +89,17 @@ impl Follower {
         if let Some(first) = new.first() {
             let more =
                 if new.len() > 1 { format!(", and {} more", new.len() - 1) } else { String::new() };
-            Notice::warning("RecordRejected", "", &format!("ignoring {first}{more}")).send(agent);
+            Notice::warning("RecordRejected", "", &format!("cannot read {first}{more}"))
+                .send(agent);
         }
         self.reported.clone_from(&board.rejected);
+    }
+
+    fn report_restore(&mut self, agent: &Agent, board: &Board) {
+        if board.restored && !self.restored {
+            Notice::warning("EtcdRestored", "", &Error::Restored.to_string()).send(agent);
+        }
+        self.restored = board.restored;
     }
 
     fn dispatch(&mut self, agent: &Rc<Agent>, node: &str, board: &Board) {
@@ -135,14 +151,16 @@ impl Follower {
 
 /// A full etcd gives no lease, and must still be followed.
 async fn announce(agent: &Agent, master: &Master, board: &Board) {
-    let node = &master.settings.node;
-    if board.has_agent(node) && agent.presence.borrow().is_some() {
+    let (node, key_id) = (&master.settings.node, Some(board.key_id.clone()));
+    let is_own = |who: &Attendant| who.node == *node && who.key_id == key_id;
+    if board.agents.iter().any(is_own) && agent.presence.borrow().is_some() {
         return;
     }
     let who = Attendant {
         node: node.clone(),
         address: master.node().await.address(),
         version: socket::VERSION.into(),
+        key_id,
     };
     let record = move |lease| Write::Attend { who: who.clone(), lease };
     if let Ok(presence) = async { Presence::announce(master.ledger().await?, record).await }.await {
@@ -192,7 +210,8 @@ mod tests {
     fn a_half_done_upgrade_holds_the_next_turn_and_never_a_rollback() {
         let seats = vec![Seat { node: "m1".into(), ..Seat::default() }];
         let mut rollout = Rollout { seats, phase: Phase::Change, ..Rollout::default() };
-        let older = Attendant { node: "m2".into(), address: None, version: "0.2.0".into() };
+        let older =
+            Attendant { node: "m2".into(), version: "0.2.0".into(), ..Attendant::default() };
         let board = Board { agents: vec![older], ..Board::default() };
         assert!(awaited_upgrade(&board, &rollout, "m1").unwrap().contains("upgrade m2 (0.2.0)"));
         assert_eq!(awaited_upgrade(&Board::default(), &rollout, "m1"), None);

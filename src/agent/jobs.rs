@@ -12,6 +12,7 @@ use super::notice::Notice;
 use super::{Agent, upkeep};
 use crate::cause;
 use crate::cluster::jobs::{Ending, Outcome};
+use crate::cluster::records::PREFIX;
 use crate::host::{self, files, process};
 use crate::jobs::attempt::carry_on;
 use crate::jobs::book::Book;
@@ -82,8 +83,10 @@ impl Keeper {
         job: Option<&Job>,
     ) -> Result<Option<Standing>, host::Error> {
         let (now, turn) = (Timestamp::now(), book.try_turn()?);
-        let shared =
-            agent.picture.borrow().board.as_ref().map(|board| board.jobs.get(&book.name).cloned());
+        let shared = agent.picture.borrow().board.as_ref().and_then(|board| {
+            board.require_current(&format!("{PREFIX}job/{}", book.name)).ok()?;
+            Some(board.jobs.get(&book.name).cloned())
+        });
         let (informed, shared) = (shared.is_some(), shared.flatten());
         let id = new_id(now)?;
         let diary = book.update(|diary| {

@@ -75,7 +75,7 @@ impl Reapplier {
 async fn reapply(agent: &Agent, master: &Master, wanted: &Wanted) -> Result<(), Hold> {
     let (name, quiet) = (&wanted.change.name, master.settings.agent.quiet());
     let board = agent.picture.borrow().board.clone().ok_or("etcd does not answer")?;
-    if board.rollouts.active().is_some() {
+    if board.current_rollouts().map_err(|error| error.to_string())?.active().is_some() {
         return Err("a rollout is under way".into());
     }
     let rolled_out = board

@@ -18,7 +18,15 @@ pub async fn seats(master: &Master) -> Result<Vec<Seat>, Fault> {
     {
         return Err(refuse(format!("the masters cannot be listed: {reason}")));
     }
-    let mut agents = master.board().await?.agents;
+    let board = master.board().await?;
+    if let others @ [_, ..] = &board.unreadable_agents()[..] {
+        return Err(refuse(format!(
+            "the agent on {} has another key than this master, or an older release\n\
+             Give every master the same key file and release.",
+            list(others)
+        )));
+    }
+    let mut agents = board.agents;
     agents.sort_by(|a, b| a.node.cmp(&b.node));
     let missing = without_agent(&seen.masters, &agents);
     if !missing.is_empty() {
@@ -29,7 +37,7 @@ pub async fn seats(master: &Master) -> Result<Vec<Seat>, Fault> {
     }
     if let Some(reason) = mixed_versions(&agents, VERSION) {
         return Err(refuse(format!(
-            "{reason}\nNothing was changed. If the package there is new already, run \
+            "{reason}\nIf the package there is new already, run \
              `systemctl reload quorate` there."
         )));
     }
@@ -76,8 +84,8 @@ mod tests {
     fn to_upgrade(versions: [&str; 3], own: &str) -> Option<String> {
         let agent = |(node, version): (&str, &str)| Attendant {
             node: node.into(),
-            address: None,
             version: version.into(),
+            ..Attendant::default()
         };
         let agents: Vec<_> = ["m1", "m2", "m3"].into_iter().zip(versions).map(agent).collect();
         Some(mixed_versions(&agents, own)?.split_once(": ")?.1.into())
@@ -108,7 +116,7 @@ mod tests {
     fn an_agent_is_found_by_name_or_address_and_counts_once() {
         let mut masters = crate::health::exam::tests::healthy().masters;
         let agent =
-            |node: &str, address| Attendant { node: node.into(), address, version: String::new() };
+            |node: &str, address| Attendant { node: node.into(), address, ..Attendant::default() };
         let agents = [agent("m1", None), agent("another-name", Some(masters[1].address))];
         assert_eq!(without_agent(&masters, &agents), ["m3"]);
         masters[2].address = masters[1].address;

@@ -33,14 +33,11 @@ impl Scheduled<'_> {
         {
             return Err(Fault::new(Cause::Cancelled, format!("{user} has suspended it")));
         }
-        let rollouts = self
-            .agent
-            .picture
-            .borrow()
-            .board
-            .as_ref()
-            .map(|board| board.rollouts.clone())
-            .unwrap_or_default();
+        let board = self.agent.picture.borrow().board.clone().unwrap_or_default();
+        let rollouts = match board.known_rollouts() {
+            Ok(rollouts) => rollouts,
+            Err(error) => return Ok(Err(error.to_string())),
+        };
         if rollouts.active().is_some_and(|rollout| rollout.state() != State::Paused) {
             return Ok(Err("a rollout is under way".into()));
         }

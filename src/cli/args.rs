@@ -140,6 +140,9 @@ pub enum Command {
     /// Inspect or clear the cluster's lock
     #[command(subcommand)]
     Lock(LockCommand),
+    /// See to quorate's records in etcd, after damage, a new key or a restore
+    #[command(subcommand)]
+    Records(super::records::RecordsCommand),
     /// Check change, job, config and profile files
     Validate {
         /// `-` is standard input
@@ -385,7 +388,7 @@ pub fn asks_for_json(args: impl Iterator<Item = OsString>) -> bool {
     forms.iter().any(|form| line.contains(form))
 }
 
-fn reason(text: &str) -> Result<String, &'static str> {
+pub(super) fn reason(text: &str) -> Result<String, &'static str> {
     match text.trim() {
         "" => Err("say why, for whoever reads the record"),
         text if text.len() > 1000 => Err("keep it within 1000 bytes"),

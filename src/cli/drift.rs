@@ -4,16 +4,20 @@ use serde_json::json;
 
 use super::failure::{Exit, Failure};
 use super::output::{BAD, FAINT, GOOD, Report, WARY, paint, table, tell, word};
+use crate::cluster::Error;
 use crate::list;
 use crate::plan::drift::{Drift, Standing};
 use crate::run::drift::{self, Wanted};
 use crate::run::master::Master;
 
 pub async fn wanted(master: &Master) -> Result<Vec<Wanted>, Failure> {
-    let board = master.board().await.ok();
-    if board.is_none() {
-        tell("note: etcd does not answer, so only this master's own runs count\n");
-    }
+    let board = match master.board().await {
+        Err(Error::Unavailable { .. } | Error::Setup(_)) => {
+            tell("note: etcd does not answer, so only this master's own runs count\n");
+            None
+        }
+        other => Some(other?),
+    };
     Ok(drift::wanted(master, board.as_ref()).await?)
 }
 

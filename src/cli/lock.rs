@@ -57,6 +57,8 @@ pub fn json(board: &Board) -> Value {
         "failures": failures.collect::<Vec<_>>(),
         "overrides": overrides.collect::<Vec<_>>(),
         "rejected": board.rejected,
+        "etcdRestored": board.restored,
+        "trustsReplacedKey": board.trusts_replaced_key,
     })
 }
 
@@ -64,7 +66,8 @@ pub fn text(board: &Board) -> String {
     let mut lines = vec![lock::describe(board, Timestamp::now())];
     lines.extend(lock::advice(board).map(|advice| format!("  {advice}")));
     lines.extend(board.waiters().map(|who| format!("  {} waits, with {}", who.node, who.change)));
-    lines.extend(board.down.iter().map(|Claimant { node, .. }| {
+    let forced_out = board.down.iter().filter(|who| board.unreadable_marker(&who.node).is_none());
+    lines.extend(forced_out.map(|Claimant { node, .. }| {
         let how = format!("`quorate recover` there, or `quorate lock fence {node} --reason TEXT`");
         paint(
             WARY,
@@ -77,11 +80,32 @@ pub fn text(board: &Board) -> String {
         let reason = failure.reason.lines().next().unwrap_or_default();
         format!("{} failed on {} and needs --retry: {reason}", failure.who.change, failure.who.node)
     }));
-    lines.extend(board.rejected.iter().map(|why| paint(WARY, format_args!("ignored {why}"))));
-    lines.into_iter().map(|line| line + "\n").collect()
+    lines.into_iter().map(|line| line + "\n").collect::<String>() + &warnings(board)
 }
 
-fn record(master: &Master, action: &str, subject: Option<Claimant>, reason: String) -> Override {
+/// What a person has to do about the records.
+pub fn warnings(board: &Board) -> String {
+    let warning = |text: String| paint(WARY, text.replace('\n', "\n  ")) + "\n";
+    let unreadable = board.rejected.iter().map(|rejected| format!("cannot read {rejected}"));
+    let mut lines: Vec<_> = unreadable.collect();
+    if let Some((line, rejected)) = lines.last_mut().zip(board.rejected.last()) {
+        *line += &format!("\n{}", rejected.cure());
+    }
+    lines.extend(board.restored.then(|| Error::Restored.to_string()));
+    lines.extend(board.trusts_replaced_key.then(|| {
+        "quorate still trusts a key that has been replaced on this master\nOnce every master has \
+         the new key, end that with `quorate records rekey --reason TEXT`."
+            .into()
+    }));
+    lines.into_iter().map(warning).collect()
+}
+
+pub fn record(
+    master: &Master,
+    action: &str,
+    subject: Option<Claimant>,
+    reason: String,
+) -> Override {
     let by = format!("{}@{}", operator::name(), master.settings.node);
     tracing::warn!(
         run = subject.as_ref().map(|who| who.run.as_str()),

@@ -19,6 +19,7 @@ mod output;
 mod plan;
 mod progress;
 mod recipes;
+mod records;
 mod removal;
 mod rollout;
 mod run;
@@ -129,6 +130,7 @@ async fn on_master(cli: Cli) -> Result<Report, Failure> {
             removal::prepare(&cli.config_dir, wait).await
         }
         Command::History { run } => history::history(&master()?, run.as_deref()),
+        Command::Records(command) => records::records(&master()?, command).await,
         Command::Lock(LockCommand::Status) => lock::status(&master()?).await,
         Command::Lock(LockCommand::Release { reason, fenced, yes, .. }) => {
             lock::release(&master()?, reason, fenced, yes).await

@@ -1,33 +1,67 @@
 //! Reading the records from etcd, and changing them by compare-and-swap.
 
-use std::collections::BTreeMap;
+mod maintenance;
+#[cfg(test)]
+pub mod simulated;
+#[cfg(test)]
+mod tests;
+mod transaction;
+mod view;
+
+use std::cell::RefCell;
+use std::path::PathBuf;
 use std::rc::Rc;
 
+use jiff::Timestamp;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Error;
-use super::etcd::Etcd;
-use super::etcd::wire::{self, KeyValue, request_op::Request};
-use super::records::{Board, Lock, Override, Write};
+use super::etcd::{Etcd, Listing, wire};
+use super::memory::MemoryFile;
+use super::records::{Board, PREFIX, Write};
+use super::restore::Epoch;
 use super::rollout::Rollouts;
-use super::seal::{Key, Place};
+use super::seal::Key;
+use transaction::Target;
+use view::View;
 
-const PREFIX: &str = "/quorate/state/";
 /// Records that are too large to read at every look, by rollout.
 const PAPERS: &str = "/quorate/rollouts/";
-const LOCK: &str = "/quorate/state/lock";
+const MOST_TRIES: usize = 20;
 
 pub struct Ledger {
     pub etcd: Rc<Etcd>,
+    /// For keyed hashes. It seals nothing.
     pub key: Key,
+    key_file: Option<PathBuf>,
+    /// The key file's, as last read.
+    configured: RefCell<Key>,
+    /// Trusted by this process alone, for a rekeying.
+    old_key: RefCell<Option<Key>>,
+    memory: MemoryFile,
 }
 
-type Stored = BTreeMap<String, KeyValue>;
-
 impl Ledger {
+    pub async fn open(
+        etcd: Rc<Etcd>,
+        key_file: Option<PathBuf>,
+        configured: Key,
+        memory: MemoryFile,
+    ) -> Result<Self, Error> {
+        let (key, configured) = (configured.clone(), configured.into());
+        let ledger = Self { etcd, key, key_file, configured, old_key: None.into(), memory };
+        Ok(Self { key: ledger.view().await?.keyring.naming, ..ledger })
+    }
+
+    /// Writes nothing, here or in etcd.
     pub async fn read(&self) -> Result<Board, Error> {
-        Ok(decode(&self.key, &self.fetch(PREFIX).await?))
+        Ok(self.view().await?.board())
+    }
+
+    /// As `read`, and also brings the key and the epoch up to date, here and in etcd.
+    pub async fn sync(&self) -> Result<Board, Error> {
+        Ok(self.synced_view().await?.board())
     }
 
     /// Carries out what `decide` makes of the board, provided that neither the lock nor any key it
@@ -37,12 +71,11 @@ impl Ledger {
         &self,
         mut decide: impl FnMut(&Board) -> (Vec<Write>, T),
     ) -> Result<T, Error> {
-        for _ in 0..20 {
-            let stored = self.fetch(PREFIX).await?;
-            let (writes, answer) = decide(&decode(&self.key, &stored));
-            let (transaction, complete) = encode(&self.key, &stored, &writes);
-            if transaction.success.is_empty() || (self.etcd.commit(&transaction).await? && complete)
-            {
+        for _ in 0..MOST_TRIES {
+            let view = self.synced_view().await?;
+            let board = view.board();
+            let (writes, answer) = decide(&board);
+            if self.commit(&view, &view.targets(&board, &writes)?).await? {
                 return Ok(answer);
             }
         }
@@ -76,12 +109,11 @@ impl Ledger {
         name: &str,
         paper: &impl Serialize,
     ) -> Result<(), Error> {
-        let folder = format!("{PAPERS}{rollout}/");
-        let target = [(format!("{folder}{name}"), Some(self.key.encrypt(paper)?), 0)];
-        for _ in 0..20 {
-            let (transaction, complete) =
-                transact(&self.key, &self.fetch(&folder).await?, &target, None);
-            if self.etcd.commit(&transaction).await? && complete {
+        let key = paper_key(rollout, name);
+        for _ in 0..MOST_TRIES {
+            let view = self.view_with_papers(rollout).await?;
+            view.open::<serde_json::Value>(&key).transpose()?;
+            if self.commit(&view, &[view.put_paper(&key, paper)]).await? {
                 return Ok(());
             }
         }
@@ -89,30 +121,73 @@ impl Ledger {
     }
 
     pub async fn paper<T: DeserializeOwned>(&self, rollout: &str, name: &str) -> Result<T, Error> {
-        let key = format!("{PAPERS}{rollout}/{name}");
-        let stored = self.fetch(&format!("{PAPERS}{rollout}/")).await?;
-        let entry =
-            stored.get(&key).ok_or_else(|| Error::Record(format!("{key} is not in etcd")))?;
-        let place = Place { key: &key, created: entry.create_revision, version: entry.version };
-        self.key
-            .open(place, &entry.value)
-            .and_then(|body| self.key.decrypt(body))
-            .map_err(|reason| Error::Record(format!("{key}: {reason}")))
+        Ok(self.view_with_papers(rollout).await?.paper(&paper_key(rollout, name))?)
     }
 
     /// Papers that stay behind do no harm, so a failure is not reported.
     pub async fn discard(&self, rollout: &str) {
-        let _ = self.etcd.clear(&format!("{PAPERS}{rollout}/")).await;
+        let folder = paper_key(rollout, "");
+        if self.view_with_papers(rollout).await.is_ok_and(|view| view.opens_all_under(&folder)) {
+            let _ = self.etcd.clear(&folder).await;
+        }
     }
 
     pub async fn watch(&self) -> Result<Watch, Error> {
         Ok(Watch(self.etcd.watch(PREFIX).await?))
     }
 
-    async fn fetch(&self, prefix: &str) -> Result<Stored, Error> {
-        let entries = self.etcd.list(prefix).await?.into_iter();
-        Ok(entries.map(|entry| (String::from_utf8_lossy(&entry.key).into(), entry)).collect())
+    async fn view(&self) -> Result<View, Error> {
+        if let Some(Ok(key)) = self.key_file.as_deref().map(Key::read) {
+            self.configured.replace(key);
+        }
+        // Before etcd is read, so that what is remembered is never newer than what is read.
+        let memory = self.memory.load()?;
+        let listing = self.etcd.listing(PREFIX).await?;
+        let (configured, old_key) = (self.configured.borrow(), self.old_key.borrow());
+        Ok(View::new(listing, configured.clone(), old_key.clone(), memory))
     }
+
+    async fn view_with_papers(&self, rollout: &str) -> Result<View, Error> {
+        let mut view = self.view().await?;
+        view.add(self.etcd.list(&paper_key(rollout, "")).await?);
+        Ok(view)
+    }
+
+    async fn synced_view(&self) -> Result<View, Error> {
+        for _ in 0..MOST_TRIES {
+            let view = self.view().await?;
+            self.memory.replace(view.remembered.as_ref(), &view.memory());
+            let first = match view.needs_first_epoch() {
+                true => Some(self.new_epoch(String::new()).await?),
+                false => None,
+            };
+            let upkeep = view.upkeep(first);
+            match self.commit(&view, &upkeep).await {
+                Ok(_) if upkeep.is_empty() => return Ok(view),
+                // A full etcd still takes the deletion that frees the lock.
+                Err(Error::NoSpace) => return Ok(view),
+                other => other?,
+            };
+        }
+        Err(Error::Contended)
+    }
+
+    /// The index is read before the revision, so other clients' writes can only lower the result.
+    async fn new_epoch(&self, salt: String) -> Result<Epoch, Error> {
+        let Listing { raft_index, .. } = self.etcd.listing(PREFIX).await?;
+        let Listing { revision, .. } = self.etcd.listing(PREFIX).await?;
+        Ok(Epoch::new(Timestamp::now(), raft_index - revision, salt))
+    }
+
+    /// `false` means "look again".
+    async fn commit(&self, view: &View, targets: &[Target]) -> Result<bool, Error> {
+        let (transaction, complete) = view.transaction(targets);
+        Ok(transaction.success.is_empty() || self.etcd.commit(&transaction).await? && complete)
+    }
+}
+
+fn paper_key(rollout: &str, name: &str) -> String {
+    format!("{PAPERS}{rollout}/{name}")
 }
 
 /// A hint that the board has changed. It is no substitute for reading it now and then.
@@ -122,176 +197,5 @@ impl Watch {
     /// `false` once the watch has broken.
     pub async fn changed(&mut self) -> bool {
         matches!(self.0.message().await, Ok(Some(_)))
-    }
-}
-
-fn decode(key: &Key, stored: &Stored) -> Board {
-    let mut board = Board::default();
-    let mut entries: Vec<_> = stored.iter().filter(|(_, entry)| !entry.value.is_empty()).collect();
-    entries.sort_by_key(|(_, entry)| entry.create_revision);
-    for (name, entry) in entries {
-        let place = Place { key: name, created: entry.create_revision, version: entry.version };
-        let value = &entry.value;
-        let path = &name[PREFIX.len()..];
-        let opened = match path.split_once('/').unwrap_or((path, "")) {
-            ("lock", "") => {
-                board.lock = key.open(place, value).map_or_else(Lock::Unreadable, Lock::Held);
-                Ok(())
-            }
-            ("present", _) => key.open(place, value).map(|who| board.present.push(who)),
-            ("agent", _) => key.open(place, value).map(|who| board.agents.push(who)),
-            ("rollouts", "") => key.open(place, value).map(|all| board.rollouts = all),
-            ("down", _) => key.open(place, value).map(|who| board.down.push(who)),
-            ("proof", _) => key.open(place, value).map(|proof| board.proofs.push(proof)),
-            ("override", _) => key.open(place, value).map(|record| board.overrides.push(record)),
-            ("failed", change) => key
-                .open(place, value)
-                .map(|failure| drop(board.failures.insert(change.into(), failure))),
-            ("job", job) => {
-                key.open(place, value).map(|shared| drop(board.jobs.insert(job.into(), shared)))
-            }
-            // A later release may keep more here.
-            _ => Ok(()),
-        };
-        board.rejected.extend(opened.err().map(|reason| format!("{name}: {reason}")));
-    }
-    board
-}
-
-fn encode(key: &Key, stored: &Stored, writes: &[Write]) -> (wire::TxnRequest, bool) {
-    transact(key, stored, &writes.iter().map(target).collect::<Vec<_>>(), Some(LOCK))
-}
-
-/// The transaction for `changes`, and whether it is the whole of them. A seal covers the revision
-/// that created its key, so missing keys are first created empty, which reads as absent.
-fn transact(
-    key: &Key,
-    stored: &Stored,
-    changes: &[Target],
-    unchanged: Option<&str>,
-) -> (wire::TxnRequest, bool) {
-    let missing = |(name, body, _): &&Target| body.is_some() && !stored.contains_key(name);
-    let complete = !changes.iter().any(|change| missing(&change));
-
-    let mut transaction = wire::TxnRequest::default();
-    let mut guard = |name: &str| {
-        transaction.compare.push(wire::Compare {
-            target: wire::compare::Target::Mod.into(),
-            key: name.into(),
-            mod_revision: Some(stored.get(name).map_or(0, |entry| entry.mod_revision)),
-        });
-    };
-    unchanged.into_iter().for_each(&mut guard);
-    let mut requests = Vec::new();
-    for (name, body, lease) in changes.iter().filter(|change| complete || missing(change)) {
-        guard(name);
-        let put = |value| {
-            Request::Put(wire::PutRequest { key: name.as_str().into(), value, lease: *lease })
-        };
-        requests.push(match (body, stored.get(name)) {
-            (Some(body), Some(old)) => {
-                let place =
-                    Place { key: name, created: old.create_revision, version: old.version + 1 };
-                put(key.seal(place, body))
-            }
-            (Some(_), None) => put(Vec::new()),
-            (None, Some(_)) => Request::Delete(wire::DeleteRangeRequest {
-                key: name.as_str().into(),
-                range_end: Vec::new(),
-            }),
-            (None, None) => continue,
-        });
-    }
-    transaction.success =
-        requests.into_iter().map(|r| wire::RequestOp { request: Some(r) }).collect();
-    (transaction, complete)
-}
-
-/// A key, its new body unless it is to be deleted, and its lease or 0.
-type Target = (String, Option<serde_json::Value>, i64);
-
-fn target(write: &Write) -> Target {
-    use serde_json::json;
-    let of_override = |record: &Override| format!("override/{}", record.at.as_nanosecond());
-    let (path, body) = match write {
-        Write::Lock(holder) => ("lock".into(), Some(json!(holder))),
-        Write::Unlock => ("lock".into(), None),
-        Write::Present { who, .. } => (format!("present/{}", who.run), Some(json!(who))),
-        Write::Attend { who, .. } => (format!("agent/{}", who.node), Some(json!(who))),
-        Write::Rollouts(all) => ("rollouts".into(), Some(json!(all))),
-        Write::Job { name, shared } => (format!("job/{name}"), Some(json!(shared))),
-        Write::Down(who) => (format!("down/{}", who.node), Some(json!(who))),
-        Write::Up { node } => (format!("down/{node}"), None),
-        Write::Fail { change, failure } => (format!("failed/{change}"), Some(json!(failure))),
-        Write::Forgive { change } => (format!("failed/{change}"), None),
-        Write::Prove(proof) => (format!("proof/{}", proof.node), Some(json!(proof))),
-        Write::Record(record) => (of_override(record), Some(json!(record))),
-        Write::Forget(record) => (of_override(record), None),
-    };
-    let lease = if let Write::Present { lease, .. } | Write::Attend { lease, .. } = write {
-        *lease
-    } else {
-        0
-    };
-    (format!("{PREFIX}{path}"), body, lease)
-}
-
-/// etcd's transactions on a map, so that tests of the protocol use the real encoding.
-#[cfg(test)]
-pub mod simulated {
-    use super::*;
-
-    pub struct Store {
-        key: Key,
-        pub stored: Stored,
-        revision: i64,
-    }
-
-    impl Store {
-        pub fn new() -> Self {
-            Self { key: Key::derive(b"masters"), stored: Stored::new(), revision: 1 }
-        }
-
-        pub fn board(&self) -> Board {
-            decode(&self.key, &self.stored)
-        }
-
-        /// The transaction that completes `writes`, not yet sent.
-        pub fn prepare(&mut self, writes: &[Write]) -> wire::TxnRequest {
-            loop {
-                match encode(&self.key, &self.stored, writes) {
-                    (transaction, true) => return transaction,
-                    (creation, false) => assert!(self.commit(&creation)),
-                }
-            }
-        }
-
-        pub fn write(&mut self, writes: &[Write]) {
-            let transaction = self.prepare(writes);
-            assert!(self.commit(&transaction));
-        }
-
-        pub fn commit(&mut self, transaction: &wire::TxnRequest) -> bool {
-            let name = |key: &[u8]| String::from_utf8(key.into()).unwrap();
-            let revision_of = |key| self.stored.get(&name(key)).map_or(0, |e| e.mod_revision);
-            if transaction.compare.iter().any(|c| Some(revision_of(&c.key)) != c.mod_revision) {
-                return false;
-            }
-            self.revision += 1;
-            for request in transaction.success.iter().filter_map(|op| op.request.as_ref()) {
-                match request {
-                    Request::Delete(delete) => drop(self.stored.remove(&name(&delete.key))),
-                    Request::Put(put) => {
-                        let fresh =
-                            KeyValue { create_revision: self.revision, ..KeyValue::default() };
-                        let entry = self.stored.entry(name(&put.key)).or_insert(fresh);
-                        entry.version += 1;
-                        entry.mod_revision = self.revision;
-                        entry.value.clone_from(&put.value);
-                    }
-                }
-            }
-            true
-        }
     }
 }

@@ -5,15 +5,19 @@ pub mod certificates;
 pub mod etcd;
 pub mod http;
 pub mod jobs;
+mod keyring;
 pub mod ledger;
 pub mod lock;
+pub mod memory;
 pub mod network;
 pub mod oidc;
 pub mod presence;
 pub mod records;
+pub mod restore;
 pub mod rollout;
 pub mod seal;
 mod tls;
+mod unknown_fields;
 
 use std::path::{Path, PathBuf};
 
@@ -30,8 +34,16 @@ pub enum Error {
     NoSpace,
     #[error("quorate's records in etcd kept changing while they were being updated")]
     Contended,
-    #[error("{0}")]
-    Record(String),
+    #[error("cannot read {}\n{}", .0, .0.cure())]
+    Unreadable(records::Rejected),
+    #[error(
+        "etcd has been restored from a snapshot, so quorate's records there are out of date\n\
+         Rollouts, one-master jobs and the repair of drift wait. Look at `quorate drift` on each \
+         master, then run `quorate records confirm-restore --reason TEXT`."
+    )]
+    Restored,
+    #[error("this master's key file has a key that was retired\nGive it the other masters' key.")]
+    RetiredKey,
     #[error("{method} {path}: {reason}")]
     Request { method: &'static str, path: String, reason: String },
     #[error(
@@ -41,7 +53,18 @@ pub enum Error {
     Denied { user: String, verb: String, resource: String },
 }
 
+impl From<records::Rejected> for Error {
+    fn from(rejected: records::Rejected) -> Self {
+        Self::Unreadable(rejected)
+    }
+}
+
 impl Error {
+    /// Whether it lasts until a person has seen to the records.
+    pub fn is_refusal(&self) -> bool {
+        matches!(self, Self::Unreadable(_) | Self::Restored | Self::RetiredKey)
+    }
+
     fn request(method: &'static str, path: &str) -> impl FnOnce(String) -> Self {
         move |reason| Self::Request { method, path: path.into(), reason }
     }

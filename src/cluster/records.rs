@@ -2,14 +2,24 @@
 //! a field may be added if it has a default, and none may change.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 use std::net::IpAddr;
 
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
+use super::Error;
 use super::jobs::Shared;
 use super::rollout::Rollouts;
+use super::seal::Flaw;
 use crate::change::Component;
+
+pub const PREFIX: &str = "/quorate/state/";
+pub const LOCK: &str = "/quorate/state/lock";
+pub const ROLLOUTS: &str = "/quorate/state/rollouts";
+pub const EPOCH: &str = "/quorate/state/epoch";
+/// Copies of records that could not be read.
+pub const ASIDE: &str = "/quorate/aside/";
 
 /// A proof stands in for mirror pods for as long as they may lag.
 const PROOF_LIFE: SignedDuration = SignedDuration::from_mins(3);
@@ -58,17 +68,21 @@ pub struct Proof {
 }
 
 /// A master whose agent is alive.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Attendant {
     pub node: String,
     pub address: Option<IpAddr>,
     pub version: String,
+    /// Of the key in its key file.
+    #[serde(default, rename = "keyId", skip_serializing_if = "Option::is_none")]
+    pub key_id: Option<String>,
 }
 
-/// A person going around the lock.
+/// A person going around the lock, or seeing to the records.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Override {
-    /// `forced-release`, `forced-release-fenced`, `fenced` or `break-glass`.
+    /// `forced-release`, `forced-release-fenced`, `fenced`, `break-glass`, or the name of a
+    /// `records` command.
     pub action: String,
     /// The run that it was done to, if that is known.
     pub subject: Option<Claimant>,
@@ -84,6 +98,13 @@ pub enum Lock {
     Held(Holder),
     /// Counts as held: it may be a master with another key or a newer quorate.
     Unreadable(String),
+}
+
+/// A record that cannot be read.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Rejected {
+    pub key: String,
+    pub flaw: Flaw,
 }
 
 /// All the records at one revision.
@@ -103,8 +124,14 @@ pub struct Board {
     pub rollouts: Rollouts,
     /// By name.
     pub jobs: BTreeMap<String, Shared>,
-    /// Keys that were ignored, each with the reason.
-    pub rejected: Vec<String>,
+    /// None of these is in the fields above, except that a marker counts all the same.
+    pub rejected: Vec<Rejected>,
+    /// etcd was restored from a snapshot, and no person has confirmed that yet.
+    pub restored: bool,
+    pub ever_restored: bool,
+    /// Of the key in this master's key file.
+    pub key_id: String,
+    pub trusts_replaced_key: bool,
 }
 
 /// One part of a transaction.
@@ -123,9 +150,102 @@ pub enum Write {
     Attend { who: Attendant, lease: i64 },
     Rollouts(Rollouts),
     Job { name: String, shared: Box<Shared> },
+    SetAside { key: String },
+}
+
+impl Claimant {
+    pub fn unknown(node: &str, address: Option<IpAddr>) -> Self {
+        Self { node: node.into(), address, run: "unknown".into(), change: "unknown".into() }
+    }
+}
+
+impl Rejected {
+    pub fn of(key: &str) -> impl FnOnce(Flaw) -> Self {
+        move |flaw| Self { key: key.into(), flaw }
+    }
+
+    /// The rest of its key, if it is a record of that kind.
+    pub fn name_as(&self, kind: &str) -> Option<&str> {
+        self.key.strip_prefix(PREFIX)?.strip_prefix(kind)?.strip_prefix('/')
+    }
+
+    pub fn cure(&self) -> String {
+        let first = match self.flaw {
+            Flaw::Missing | Flaw::Garbled => "To go on",
+            Flaw::Format(_) | Flaw::Body(_) => "Upgrade quorate here. To go on",
+            Flaw::Seal => {
+                "Check that every master has the same key file. If the key was replaced, start \
+                 the agent on a master that had the old one, or run `quorate records rekey \
+                 --old-key FILE --reason TEXT`. To go on"
+            }
+        };
+        format!("{first} without it, run `quorate records set-aside {} --reason TEXT`.", self.key)
+    }
+}
+
+impl fmt::Display for Rejected {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}: {}", self.key, self.flaw)
+    }
+}
+
+impl Serialize for Rejected {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
 }
 
 impl Board {
+    pub fn rejection(&self, key: &str) -> Option<&Rejected> {
+        self.rejected.iter().find(|rejected| rejected.key == key)
+    }
+
+    fn require_readable(&self, key: &str) -> Result<(), Error> {
+        self.rejection(key).map_or(Ok(()), |rejected| Err(rejected.clone().into()))
+    }
+
+    /// For whatever must not take an unreadable record for an empty one.
+    pub fn known_rollouts(&self) -> Result<&Rollouts, Error> {
+        self.require_readable(ROLLOUTS).map(|()| &self.rollouts)
+    }
+
+    /// Whether a record may be acted on or rewritten. With no epoch, a restore cannot be ruled out.
+    pub fn require_current(&self, key: &str) -> Result<(), Error> {
+        self.require_readable(key)?;
+        self.require_readable(EPOCH)?;
+        if self.restored { Err(Error::Restored) } else { Ok(()) }
+    }
+
+    pub fn current_rollouts(&self) -> Result<&Rollouts, Error> {
+        self.require_current(ROLLOUTS).map(|()| &self.rollouts)
+    }
+
+    /// One that cannot be read counts. If it has another key, its name may be that of any change.
+    pub fn failure(&self, change: &str) -> Option<Failure> {
+        let may_be_it = |rejected: &&Rejected| {
+            let name = rejected.name_as("failed");
+            name.is_some_and(|name| name == change || rejected.flaw == Flaw::Seal)
+        };
+        let stand_in = |rejected: &Rejected| Failure {
+            who: Claimant::unknown("some master", None),
+            reason: Error::from(rejected.clone()).to_string(),
+            at: Timestamp::UNIX_EPOCH,
+            kills_leader: None,
+        };
+        let unreadable = || self.rejected.iter().find(may_be_it).map(stand_in);
+        self.failures.get(change).cloned().or_else(unreadable)
+    }
+
+    /// The masters whose live agent has another key, it seems.
+    pub fn unreadable_agents(&self) -> Vec<&str> {
+        let other_key = self.rejected.iter().filter(|rejected| rejected.flaw == Flaw::Seal);
+        other_key.filter_map(|rejected| rejected.name_as("agent")).collect()
+    }
+
+    pub fn unreadable_marker(&self, node: &str) -> Option<&Rejected> {
+        self.rejected.iter().find(|rejected| rejected.name_as("down") == Some(node))
+    }
+
     pub fn is_present(&self, run: &str) -> bool {
         self.present.iter().any(|who| who.run == run)
     }

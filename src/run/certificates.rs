@@ -91,7 +91,7 @@ fn is_renewable(master: &Master, path: &Path) -> bool {
         && !["crt", "pem"]
             .iter()
             .any(|ending| expiry(&certificate(ending)).is_some_and(|(_, authority)| authority))
-        && master.key_source().is_none_or(|(_, _, key)| key != path)
+        && master.signing_key_path().is_none_or(|key| key != path)
 }
 
 /// Whether what the command wrote is worth a restart.

@@ -331,6 +331,7 @@ impl From<host::Error> for Fault {
 
 impl From<cluster::Error> for Fault {
     fn from(error: cluster::Error) -> Self {
-        Self::new(Cause::Error, cause::chain(&error))
+        let cause = if error.is_refusal() { Cause::Refused } else { Cause::Error };
+        Self::new(cause, cause::chain(&error))
     }
 }

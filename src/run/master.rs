@@ -15,6 +15,7 @@ use crate::cluster::api::Api;
 use crate::cluster::etcd::Etcd;
 use crate::cluster::http::Http;
 use crate::cluster::ledger::Ledger;
+use crate::cluster::memory::MemoryFile;
 use crate::cluster::records::Board;
 use crate::cluster::seal::Key;
 use crate::health::local::{Node, Retired};
@@ -157,12 +158,15 @@ impl Master {
 
     pub async fn ledger(&self) -> Result<Rc<Ledger>, Error> {
         let open = async || {
-            let path = self.key_path().ok_or_else(|| {
-                Error::Setup(
-                    "no manifest names the service-account signing key; set keyFile".into(),
-                )
-            })?;
-            Ok(Rc::new(Ledger { key: Key::read(&path)?, etcd: self.etcd().await? }))
+            let (path, memory) =
+                (self.key_path(), MemoryFile { state_dir: self.settings.state_dir.clone() });
+            let unnamed = "no manifest names the service-account signing key; set keyFile";
+            let key = match path.as_deref().map_or(Err(Error::Setup(unnamed.into())), Key::read) {
+                // The flag that names the key may be what needs repair.
+                Err(error) if self.settings.key_file.is_none() => memory.sealing_key().ok_or(error),
+                other => other,
+            }?;
+            Ok(Rc::new(Ledger::open(self.etcd().await?, path, key, memory).await?))
         };
         self.ledger.get_or_try_init(open).await.cloned()
     }
@@ -171,21 +175,19 @@ impl Master {
         self.ledger().await?.read().await
     }
 
-    fn key_path(&self) -> Option<PathBuf> {
-        self.settings.key_file.clone().or_else(|| self.key_source().map(|(_, _, path)| path))
+    /// The file with the key for the records in etcd.
+    pub fn key_path(&self) -> Option<PathBuf> {
+        self.settings.key_file.clone().or_else(|| self.signing_key_path())
     }
 
-    /// The flag that leads to the key for etcd records, and the file that it names.
-    pub fn key_source(&self) -> Option<(Component, &'static str, PathBuf)> {
+    pub fn signing_key_path(&self) -> Option<PathBuf> {
         // A template that failed to render leaves no manifest.
         let places = [
             Manifests::live(self.profile()),
             Manifests::editable(self.profile()).unwrap_or_default(),
         ];
         places.iter().find_map(|manifests| {
-            KEY_FLAGS
-                .into_iter()
-                .find_map(|(c, flag)| Some((c, flag, manifests.host_file(c, flag)?)))
+            KEY_FLAGS.into_iter().find_map(|(c, flag)| manifests.host_file(c, flag))
         })
     }
 

@@ -7,6 +7,7 @@ use super::master::Master;
 use super::preflight::{self, cluster, refusal};
 use super::proposal::{self, Proposal};
 use super::state::Phase;
+use crate::cluster::records::ROLLOUTS;
 use crate::health::{Check, Verdict};
 
 pub struct Review {
@@ -59,9 +60,16 @@ async fn pinned(master: &Master, goal: &Goal) -> Option<Check> {
     let pins = |run: &Run| {
         run.name() == change.name && run.start.part.as_ref().is_some_and(|part| part.irreversible)
     };
+    let board = master.board().await.unwrap_or_default();
     let pinned = master.store.changes().is_ok_and(|runs| runs.iter().any(pins))
-        || master.board().await.is_ok_and(|board| board.rollouts.pinned.contains(&change.name));
-    pinned.then(|| Check::new("pinned", Verdict::Fail, never_undone(&change.name)))
+        || board.rollouts.pinned.contains(&change.name);
+    if pinned {
+        return Some(Check::new("pinned", Verdict::Fail, never_undone(&change.name)));
+    }
+    let unreadable = board.rejection(ROLLOUTS)?;
+    let summary = format!("{} may have a pass that must never be undone", change.name);
+    let check = Check::new("pinned", Verdict::Fail, summary);
+    Some(check.evidence([format!("cannot read {unreadable}")]).next(unreadable.cure()))
 }
 
 fn open_run(run: &Run) -> Check {

@@ -41,6 +41,7 @@ pub async fn rollout(
                 }
                 (Some(found), _) => Ok(result::status(master, found, &board).await),
                 (None, Some(id)) => {
+                    board.known_rollouts()?;
                     Err(Failure::new(Exit::Usage, format!("{id} is not among the recent rollouts")))
                 }
                 (None, None) => Ok(result::none(&board)),
@@ -92,7 +93,7 @@ async fn steer(
 ) -> Result<Rollout, Failure> {
     operator::require_reachable(sure.yes)?;
     let none = || Failure::new(Exit::Refused, "no rollout is under way");
-    let active = master.board().await?.rollouts.active().cloned().ok_or_else(none)?;
+    let active = master.board().await?.current_rollouts()?.active().cloned().ok_or_else(none)?;
     operator::ask(sure.yes, &format!("{}\n{verb} it?", headline(&active))).await?;
     let steer = |rollout: &mut Rollout| {
         if rollout.is_active() {

@@ -8,8 +8,10 @@ use serde_json::{Value, json};
 
 use crate::agent::recall;
 use crate::cli::failure::Exit;
+use crate::cli::lock::warnings;
 use crate::cli::output::{BAD, GOOD, Report, STRONG, WARY, paint, paint_diff, table};
 use crate::cluster::records::{Board, Failure, Lock};
+use crate::cluster::restore;
 use crate::cluster::rollout::{End, Mark, Pause, Phase, Plans, Rollout, Seat, Sighted, plans_of};
 use crate::list;
 use crate::run::master::Master;
@@ -67,6 +69,7 @@ pub fn rows(rollout: &Rollout, board: &Board) -> Vec<Row> {
 
 fn standing(rollout: &Rollout, seat: &Seat) -> &'static str {
     match (seat.mark, rollout.phase) {
+        _ if rollout.fault.as_deref() == Some(restore::INTERRUPTED) => "unknown",
         (Mark::Stuck, _) => "needs-person",
         (Mark::Failed, _) => "failed",
         (Mark::Running, _) if rollout.backing || rollout.reverts => "reverting",
@@ -158,17 +161,19 @@ fn alike<'a>(
     groups
 }
 
-fn rejected(board: &Board) -> String {
-    board
-        .rejected
-        .iter()
-        .map(|record| format!("{} ignoring {record}\n", paint(WARY, "warn")))
-        .collect()
-}
-
 pub fn none(board: &Board) -> Report {
-    let json = json!({"id": null, "state": "none", "masters": [], "rejected": board.rejected});
-    Report::new("Rollout", json, format!("there has been no rollout\n{}", rejected(board)))
+    let (state, text) = match board.known_rollouts() {
+        Ok(_) => ("none", "there has been no rollout"),
+        Err(_) => ("unreadable", "the rollouts are not known"),
+    };
+    let json = json!({
+        "id": null,
+        "state": state,
+        "masters": [],
+        "rejected": board.rejected,
+        "etcdRestored": board.restored,
+    });
+    Report::new("Rollout", json, format!("{text}\n{}", warnings(board)))
 }
 
 /// Exits 0, however it stands.
@@ -235,8 +240,9 @@ async fn describe(master: &Master, rollout: &Rollout, board: &Board) -> Report {
         "rollbackFailure": rollout.later_fault,
         "verify": sighted().map(verify).collect::<Vec<_>>(),
         "rejected": board.rejected,
+        "etcdRestored": board.restored,
     });
-    Report::new("Rollout", json, text + &rejected(board))
+    Report::new("Rollout", json, text + &warnings(board))
 }
 
 /// With the exit code that it has earned.

@@ -53,7 +53,8 @@ pub async fn revert(
     args: &TermsArgs,
     form: Form,
 ) -> Result<Report, Failure> {
-    let (rollouts, runs) = (master.board().await?.rollouts, master.store.changes()?);
+    let (rollouts, runs) =
+        (master.board().await?.current_rollouts()?.clone(), master.store.changes()?);
     if rollouts.pinned.contains(name) {
         return Err(Failure::new(Exit::Refused, never_undone(name)));
     }
@@ -152,7 +153,7 @@ async fn launch(
 ) -> Result<String, Failure> {
     let (ledger, began, mut told) = (master.ledger().await?, Instant::now(), String::new());
     loop {
-        let Some(other) = ledger.read().await?.rollouts.active().cloned() else {
+        let Some(other) = ledger.read().await?.current_rollouts()?.active().cloned() else {
             rollout.seats = roster::seats(master).await?;
             rollout.at = Timestamp::now();
             rollout.id = id::new_id(rollout.at)?;

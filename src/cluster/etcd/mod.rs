@@ -26,6 +26,7 @@ pub use peers::PeerUrl;
 use wire::cluster_client::ClusterClient;
 use wire::kv_client::KvClient;
 use wire::lease_client::LeaseClient;
+use wire::maintenance_client::MaintenanceClient;
 
 /// In bytes, where `--quota-backend-bytes` is not given.
 pub const DEFAULT_QUOTA: i64 = 2 << 30;
@@ -37,6 +38,17 @@ pub mod wire {
 /// The first key after those under a prefix that ends in a slash.
 fn past(prefix: &str) -> Vec<u8> {
     format!("{}0", prefix.trim_end_matches('/')).into_bytes()
+}
+
+fn under(prefix: &str) -> wire::RangeRequest {
+    wire::RangeRequest { key: prefix.into(), range_end: past(prefix), ..Default::default() }
+}
+
+pub struct Listing {
+    pub entries: Vec<wire::KeyValue>,
+    pub revision: i64,
+    /// Of the same member a moment later, so no lower than it was at that revision.
+    pub raft_index: i64,
 }
 
 pub struct Etcd {
@@ -127,12 +139,19 @@ impl Etcd {
 
     /// Every key under a prefix that ends in a slash.
     pub async fn list(&self, prefix: &str) -> Result<Vec<wire::KeyValue>, Error> {
-        let request = &wire::RangeRequest {
-            key: prefix.into(),
-            range_end: past(prefix),
-            ..Default::default()
-        };
-        Ok(self.any(|c| async { KvClient::new(c).range(request.clone()).await }).await?.kvs)
+        Ok(self.any(|c| async { KvClient::new(c).range(under(prefix)).await }).await?.kvs)
+    }
+
+    /// As `list`, with how far etcd's history has come.
+    pub async fn listing(&self, prefix: &str) -> Result<Listing, Error> {
+        self.any(|c| async {
+            let range = KvClient::new(c.clone()).range(under(prefix)).await?.into_inner();
+            let status = MaintenanceClient::new(c).status(wire::Empty {}).await?;
+            let revision = range.header.unwrap_or_default().revision;
+            let entries = range.kvs;
+            Ok(status.map(|s| Listing { entries, revision, raft_index: s.raft_index as i64 }))
+        })
+        .await
     }
 
     /// Gives a message for each write under such a prefix from now on. It can fall silent for good.

@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 
 use jiff::Timestamp;
 
-use super::records::{Board, Claimant, Failure, Holder, Lock, Override, Proof, Write};
+use super::records::{Board, Claimant, Failure, Holder, LOCK, Lock, Override, Proof, Write};
 
 const MOST_FAILURES: usize = 100;
 const MOST_OVERRIDES: usize = 20;
@@ -105,7 +105,8 @@ impl Parting {
 /// From a node whose runs have all ended: clears its marker, and a lock that one of those runs took
 /// without ever hearing that it had.
 pub fn acknowledge(board: &Board, node: &str, ended: &BTreeSet<String>) -> Vec<Write> {
-    let marked = board.down.iter().any(|who| who.node == node);
+    let marked =
+        board.down.iter().any(|who| who.node == node) && board.unreadable_marker(node).is_none();
     let orphaned = matches!(&board.lock, Lock::Held(holder) if ended.contains(&holder.who.run));
     let writes =
         [marked.then(|| Write::Up { node: node.into() }), orphaned.then_some(Write::Unlock)];
@@ -116,6 +117,9 @@ pub fn acknowledge(board: &Board, node: &str, ended: &BTreeSet<String>) -> Vec<W
 /// node is fenced, it counts as down until it acknowledges.
 pub fn force(board: &Board, record: &Override, fenced: bool) -> Vec<Write> {
     let mut writes = record_override(board, record);
+    if let Lock::Unreadable(_) = board.lock {
+        writes.push(Write::SetAside { key: LOCK.into() });
+    }
     writes.push(Write::Unlock);
     writes.extend(record.subject.clone().filter(|_| !fenced).map(Write::Down));
     writes
@@ -124,11 +128,14 @@ pub fn force(board: &Board, record: &Override, fenced: bool) -> Vec<Write> {
 /// Stops counting an old holder as down, on the operator's word that it cannot act.
 pub fn fence(board: &Board, record: &Override) -> Vec<Write> {
     let mut writes = record_override(board, record);
-    writes.extend(record.subject.iter().map(|who| Write::Up { node: who.node.clone() }));
+    writes.extend(record.subject.iter().map(|who| match board.unreadable_marker(&who.node) {
+        Some(marker) => Write::SetAside { key: marker.key.clone() },
+        None => Write::Up { node: who.node.clone() },
+    }));
     writes
 }
 
-fn record_override(board: &Board, record: &Override) -> Vec<Write> {
+pub fn record_override(board: &Board, record: &Override) -> Vec<Write> {
     if board.overrides.contains(record) {
         return Vec::new();
     }

@@ -134,15 +134,6 @@ fn a_lock_record_that_fails_its_seal_keeps_everyone_out() {
 }
 
 #[test]
-fn any_other_record_that_fails_its_seal_is_ignored_and_reported() {
-    let mut store = Store::new();
-    store.write(&[Write::Down(claim("m1").who)]);
-    store.stored.values_mut().for_each(|entry| entry.version += 1);
-    assert!(store.board().down.is_empty());
-    assert!(store.board().rejected[0].starts_with("/quorate/state/down/m1"));
-}
-
-#[test]
 fn a_lock_body_of_format_1_reads() {
     let body = r#"{"node":"m1","address":"192.0.2.11","run":"r","change":"c","step":"write",
                    "since":"2026-01-01T00:00:00Z","needsPerson":true}"#;

@@ -46,8 +46,11 @@ pub async fn checks(
         Err(error) => (Board::default(), vec![no_lock(&error, consent)]),
     };
     if !board.rejected.is_empty() {
-        let summary = "records in etcd that fail their seal are ignored";
-        checks.push(Check::new("records", Verdict::Warn, summary).evidence(board.rejected.clone()));
+        let summary = "some records in etcd cannot be read; see `quorate lock status`";
+        checks.push(
+            Check::new("records", Verdict::Warn, summary)
+                .evidence(board.rejected.iter().map(ToString::to_string)),
+        );
     }
     checks.extend(failed_before(master, goal, &board, consent).await);
 
@@ -81,10 +84,10 @@ pub async fn failed_run(master: &Master, goal: &Goal) -> Option<String> {
 
 /// The failure that a master has shared for this goal.
 async fn failure(master: &Master, goal: &Goal, board: &Board) -> Option<Failure> {
-    if board.failures.is_empty() {
+    if board.failures.is_empty() && board.rejected.is_empty() {
         return None;
     }
-    board.failures.get(&master.ledger().await.ok()?.key.pseudonym(&goal.identity())).cloned()
+    board.failure(&master.ledger().await.ok()?.key.pseudonym(&goal.identity()))
 }
 
 pub async fn failed_before(

@@ -5,7 +5,6 @@ use std::path::Path;
 use nix::unistd::{AccessFlags, access};
 
 use crate::cause;
-use crate::change::Setting;
 use crate::health::{Check, Verdict};
 use crate::host::agents::Report;
 use crate::host::systemd::{Systemd, UnitState};
@@ -17,7 +16,7 @@ use crate::run::master::Master;
 
 pub async fn checks(master: &Master, plan: &Plan) -> Vec<Check> {
     let mut checks = components(master, plan).await;
-    checks.extend(writable(plan).into_iter().chain(record_key(master, plan)));
+    checks.extend(writable(plan));
     // Rendering may supply what a template lacks.
     if master.profile().template.is_none() {
         let faults = plan.intended.values().flat_map(|intended| intended.pod.faults());
@@ -79,22 +78,6 @@ fn writable(plan: &Plan) -> Option<Check> {
         let summary = format!("cannot write in {}: {}", directory.display(), errno.desc());
         Some(Check::new("files", Verdict::Fail, summary))
     })
-}
-
-/// With another key, this master could not read its own lock after an interruption.
-fn record_key(master: &Master, plan: &Plan) -> Option<Check> {
-    let (component, flag, path) =
-        master.key_source().filter(|_| master.settings.key_file.is_none())?;
-    let setting = Setting::Flag(flag.into());
-    plan.expects
-        .iter()
-        .find(|e| e.component == component && e.setting == setting && e.before != e.after)?;
-    let summary = format!("{setting} also leads quorate to the key for its records in etcd");
-    let next = format!(
-        "First set `keyFile: {}` in /etc/quorate/config.yaml on every master.",
-        path.display()
-    );
-    Some(Check::new("key", Verdict::Fail, summary).next(next))
 }
 
 async fn units(profile: &Profile, repairing: bool) -> Result<Vec<Check>, Error> {

@@ -1,0 +1,172 @@
+//! `records`: what a person can do about quorate's records in etcd. Each use is recorded.
+
+use std::path::{Path, PathBuf};
+
+use clap::{Args, Subcommand};
+
+use super::failure::{Exit, Failure};
+use super::output::{Report, tell};
+use super::{lock, operator};
+use crate::cluster::ledger::Ledger;
+use crate::cluster::lock::record_override;
+use crate::cluster::records::{ASIDE, Board};
+use crate::cluster::seal::{Flaw, Key};
+use crate::list;
+use crate::run::master::Master;
+
+#[derive(Debug, Subcommand)]
+pub enum RecordsCommand {
+    /// Move records that cannot be read out of the way, and keep a copy of each in etcd
+    SetAside {
+        /// The key in etcd, as the refusal or `status` gives it
+        #[arg(value_name = "KEY", required_unless_present = "all")]
+        keys: Vec<String>,
+        /// Every record that cannot be read, but for the lock
+        #[arg(long, conflicts_with = "keys")]
+        all: bool,
+        #[command(flatten)]
+        why: Why,
+    },
+    /// Seal every record with today's key, and stop trusting the key that it replaced
+    Rekey {
+        /// Also take over the records that were sealed with this earlier key file
+        #[arg(long, value_name = "FILE")]
+        old_key: Option<PathBuf>,
+        #[command(flatten)]
+        why: Why,
+    },
+    /// Let rollouts and jobs go on after etcd was restored from a snapshot
+    ConfirmRestore {
+        #[command(flatten)]
+        why: Why,
+    },
+}
+
+#[derive(Debug, Args)]
+pub struct Why {
+    /// Why, for the record
+    #[arg(long, value_name = "TEXT", value_parser = super::args::reason)]
+    reason: String,
+    /// Do not ask first; needed when there is no terminal
+    #[arg(short, long)]
+    yes: bool,
+}
+
+pub async fn records(master: &Master, command: RecordsCommand) -> Result<Report, Failure> {
+    let (RecordsCommand::SetAside { why, .. }
+    | RecordsCommand::Rekey { why, .. }
+    | RecordsCommand::ConfirmRestore { why }) = &command;
+    operator::require_reachable(why.yes)?;
+    let session = Session { master, ledger: &*master.ledger().await?, why };
+    match &command {
+        RecordsCommand::SetAside { keys, .. } => session.set_aside(keys).await?,
+        RecordsCommand::Rekey { old_key, .. } => session.rekey(old_key.as_deref()).await?,
+        RecordsCommand::ConfirmRestore { .. } => session.confirm_restore().await?,
+    }
+    lock::status(master).await
+}
+
+struct Session<'a> {
+    master: &'a Master,
+    ledger: &'a Ledger,
+    why: &'a Why,
+}
+
+impl Session<'_> {
+    /// With no `keys`, all of them.
+    async fn set_aside(&self, keys: &[String]) -> Result<(), Failure> {
+        let mut chosen = self.ledger.unreadable().await?;
+        if let Some(key) = keys.iter().find(|key| chosen.iter().all(|record| record.key != **key)) {
+            let message = format!(
+                "{key} is not among the records that cannot be read\nNothing was changed. \
+                 `quorate lock status` lists them, and `quorate lock release` frees the lock."
+            );
+            return Err(Failure::new(Exit::Usage, message));
+        }
+        chosen.retain(|record| keys.is_empty() || keys.contains(&record.key));
+        if chosen.is_empty() {
+            tell("nothing to do: every record can be read\n");
+            return Ok(());
+        }
+        if chosen.iter().any(|record| record.flaw == Flaw::Seal) {
+            // The other masters may read these perfectly well.
+            require_same_key(self.ledger.read().await?.unreadable_agents())?;
+        }
+        let lines: String = chosen.iter().map(|record| format!("{record}\n")).collect();
+        let question = format!(
+            "{lines}What these say will no longer count. That may be a rollout under way, or a \
+             change that must never be reverted. Set them aside?"
+        );
+        let more = Some(chosen.len() - 1).filter(|more| *more > 0);
+        let more = more.map(|more| format!(" and {more} more")).unwrap_or_default();
+        self.agree("set-aside", &question, &format!(" ({}{more})", chosen[0].key)).await?;
+        for record in &chosen {
+            self.ledger.set_aside(&record.key).await?;
+        }
+        tell(&format!("the copies are under {ASIDE} in etcd\n"));
+        Ok(())
+    }
+
+    async fn rekey(&self, old_key: Option<&Path>) -> Result<(), Failure> {
+        if let Some(path) = old_key {
+            let look = async || {
+                Ok::<_, Failure>((self.ledger.unreadable().await?, self.ledger.read().await?.lock))
+            };
+            let before = look().await?;
+            self.ledger.trust(Key::read(path).map_err(Failure::input)?);
+            if look().await? == before {
+                let message = format!(
+                    "{} opens no record that cannot be read without it\nNothing was changed.",
+                    path.display()
+                );
+                return Err(Failure::new(Exit::Refused, message));
+            }
+        }
+        let board = self.ledger.read().await?;
+        if old_key.is_none() && !board.trusts_replaced_key {
+            tell("nothing to do: the records have today's key, and no other is trusted\n");
+            return Ok(());
+        }
+        require_same_key(agents_with_another_key(&board))?;
+        let question = "A master that still has the old key file will no longer read the records. \
+            Does every master have the new one?";
+        self.agree("rekey", question, "").await?;
+        Ok(self.ledger.rekey().await?)
+    }
+
+    async fn confirm_restore(&self) -> Result<(), Failure> {
+        if !self.ledger.read().await?.restored {
+            tell("nothing to do: no restore of etcd waits to be confirmed\n");
+            return Ok(());
+        }
+        let question = "A rollout that the snapshot holds stays ended. Jobs go on, and so does the \
+            repair of drift. Confirm the restore?";
+        self.agree("confirm-restore", question, "").await?;
+        Ok(self.ledger.confirm_restore().await?)
+    }
+
+    async fn agree(&self, action: &str, question: &str, detail: &str) -> Result<(), Failure> {
+        operator::ask(self.why.yes, question).await?;
+        let record = lock::record(self.master, action, None, self.why.reason.clone() + detail);
+        Ok(self.ledger.update(|board| (record_override(board, &record), ())).await?)
+    }
+}
+
+fn agents_with_another_key(board: &Board) -> Vec<&str> {
+    let others = board.agents.iter().filter(|agent| agent.key_id.as_ref() != Some(&board.key_id));
+    others.map(|agent| agent.node.as_str()).chain(board.unreadable_agents()).collect()
+}
+
+fn require_same_key(mut others: Vec<&str>) -> Result<(), Failure> {
+    if others.is_empty() {
+        return Ok(());
+    }
+    others.sort_unstable();
+    let message = format!(
+        "the agent on {} has another key than this master, or an older release\n\
+         Nothing was changed. Give every master the same key file and release. An agent notices a \
+         new key within 10 s.",
+        list(others)
+    );
+    Err(Failure::new(Exit::Refused, message))
+}

@@ -1,0 +1,116 @@
+use serde_json::{Value, json};
+
+use super::*;
+
+const MARKER: &str = "/quorate/state/down/m3";
+
+fn set_aside(store: &Store) -> Vec<&[u8]> {
+    let copies = store.stored.iter().filter(|(name, _)| name.starts_with(ASIDE));
+    copies.map(|(_, entry)| &entry.value[..]).collect()
+}
+
+#[test]
+fn an_unreadable_record_is_not_rewritten_until_it_has_been_set_aside() {
+    for (key, write) in [
+        (ROLLOUTS, Write::Rollouts(rollouts())),
+        (EPOCH, Write::Rollouts(rollouts())),
+        ("/quorate/state/job/j", job()),
+    ] {
+        for value in [&b"garbled"[..], b"", br#"{"format":2,"body":{},"mac":""}"#] {
+            let ((mut store, [mut m1, ..]), writes) = (cluster(), [write.clone()]);
+            store.put(key, value);
+            let refusal = m1.write(&mut store, &writes).unwrap_err().to_string();
+            assert!(refusal.contains(&format!("records set-aside {key}")), "{refusal}");
+            assert_eq!(store.stored[key].value, value);
+
+            m1.write(&mut store, &[Write::SetAside { key: key.into() }]).unwrap();
+            m1.write(&mut store, &writes).unwrap();
+            assert_eq!(set_aside(&store), [value]);
+        }
+    }
+}
+
+#[test]
+fn an_unreadable_marker_counts_as_down_by_name_and_by_address() {
+    let (mut store, [m1, ..]) = cluster();
+    store.put(MARKER, b"garbled");
+    store.put("/quorate/state/down/192.0.2.12", b"garbled");
+    let board = m1.read(&store);
+    assert!(board.is_marked_down(None, "m3") && !board.is_marked_down(None, "m1"));
+    assert!(board.is_marked_down("192.0.2.12".parse().ok(), "a-uuid"));
+    assert_eq!(lock::acknowledge(&board, "m3", &[].into()), []);
+}
+
+#[test]
+fn a_release_goes_ahead_and_loses_nothing_that_it_cannot_read() {
+    let (mut store, [mut m1, ..]) = cluster();
+    let keys = ["down/m1", "failed/x", "proof/m1"].map(|path| format!("{PREFIX}{path}"));
+    keys.iter().for_each(|key| store.put(key, key.as_bytes()));
+    let proof = json!({"node": "m1", "at": NOW, "healthy": [], "changes": []});
+    let parting = lock::Parting {
+        proof: Some(serde_json::from_value(proof).unwrap()),
+        verdict: Some(("x".into(), None)),
+        ..Default::default()
+    };
+    let writes =
+        lock::Claim { who: who("m1"), inherits: vec![] }.release(&m1.read(&store), &parting);
+    m1.write(&mut store, &writes).unwrap();
+    let board = m1.read(&store);
+    assert_eq!((board.lock, board.proofs.len(), board.rejected.len()), (Lock::Free, 1, 2));
+    assert_eq!(set_aside(&store), [keys[2].as_bytes()]);
+}
+
+#[test]
+fn a_forced_release_and_a_fencing_keep_a_copy_of_what_they_cannot_read() {
+    let (mut store, [mut m1, ..]) = cluster();
+    store.put(LOCK, b"lock");
+    store.put(MARKER, b"marker");
+    let (action, by, reason) = Default::default();
+    let record = Override { action, subject: None, by, reason, at: NOW };
+    let force = lock::force(&m1.read(&store), &record, false);
+    m1.write(&mut store, &force).unwrap();
+    let fence = lock::fence(&m1.read(&store), &Override { subject: Some(who("m3")), ..record });
+    m1.write(&mut store, &fence).unwrap();
+    assert_eq!((m1.read(&store).lock, m1.read(&store).down), (Lock::Free, vec![]));
+    assert_eq!(set_aside(&store), [&b"marker"[..], b"lock"]);
+}
+
+#[test]
+fn a_garbled_failure_counts_for_its_own_change_and_one_with_another_key_for_any() {
+    let (mut store, [m1, ..]) = cluster();
+    store.put("/quorate/state/failed/x", b"garbled");
+    assert!(m1.read(&store).failure("x").is_some() && m1.read(&store).failure("y").is_none());
+    assert!(Client::new("another").read(&store).failure("y").is_some());
+}
+
+#[test]
+fn a_rewrite_keeps_the_fields_of_a_later_release_with_the_parts_that_they_belong_to() {
+    let (mut store, [mut m1, ..]) = cluster();
+    let mut later = json!(rollouts());
+    later["quota"] = json!(3);
+    later["recent"][0]["terms"]["soak"] = json!("1h");
+    later["recent"][0]["seats"][0]["zone"] = json!("a");
+    put_sealed(&m1, &mut store, ROLLOUTS, &later);
+
+    let mut all = m1.read(&store).rollouts;
+    all.recent[0].seats.reverse();
+    all.recent.insert(0, Rollout { id: "another".into(), ..Rollout::default() });
+    m1.write(&mut store, &[Write::Rollouts(all.clone())]).unwrap();
+    let mut expected = json!(all);
+    expected["quota"] = json!(3);
+    expected["recent"][1]["terms"]["soak"] = json!("1h");
+    expected["recent"][1]["seats"][1]["zone"] = json!("a");
+    assert_eq!(m1.view(&store).require(ROLLOUTS), Ok(expected));
+}
+
+#[test]
+fn the_fields_of_one_claim_do_not_pass_to_the_next() {
+    let ((mut store, [mut m1, ..]), key) = (cluster(), "/quorate/state/job/j");
+    let mut later = json!(m1.read(&store).jobs["j"]);
+    (later["claim"]["attempt"], later["claim"]["pid"]) = (json!("earlier"), json!(7));
+    later["owner"] = json!("ops");
+    put_sealed(&m1, &mut store, key, &later);
+    m1.write(&mut store, &[job()]).unwrap();
+    let now: Value = m1.view(&store).require(key).unwrap();
+    assert_eq!((now["claim"].get("pid"), &now["owner"]), (None, &json!("ops")));
+}
