@@ -127,6 +127,7 @@ pub async fn tidy(master: &Master, turn: &Turn) {
     if master.store.may_have_surplus()
         && let Ok(board) = master.board().await
         && board.rejected.is_empty()
+        && !board.restored
     {
         pruned = master.store.prune(&board, turn);
     }
