@@ -96,7 +96,10 @@ impl Master {
 
     async fn node_with(&self, etcd: Result<Rc<Etcd>, String>) -> Node {
         let api = self.api().await.map_err(|error| cause::chain(&error));
-        let (live, processes) = (Manifests::live(self.profile()), process::components());
+        let live = Manifests::live(self.profile());
+        let members = etcd.as_ref().map_or_else(|_| self.store.members(), |etcd| etcd.members());
+        let member = members.iter().find(|member| member.is_local());
+        let processes = process::own(&live, member.and_then(|member| member.socket()));
         let node = Node {
             live,
             processes,

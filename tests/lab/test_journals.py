@@ -12,6 +12,13 @@ STATE = "/var/lib/quorate"
 YES = ("--yes", "--allow-outage")
 JSON = ("-o", "json")
 KUBELET_CONFIG = "/etc/kubernetes/kubelet.yaml"
+OTHER_ETCD = (
+    "/lab/bin/etcd",
+    "--data-dir=/run/other-etcd",
+    "--listen-client-urls=http://127.0.0.1:22379",
+    "--advertise-client-urls=http://127.0.0.1:22379",
+    "--listen-peer-urls=http://127.0.0.1:22380",
+)
 
 
 def apply(master, name, change):
@@ -160,6 +167,19 @@ def test_a_rollback_ends_although_its_disks_are_kept_full(cluster):
         if cluster.is_platform9:
             assert m1.sh(f"test -s {STATE}/runs/*/restart-2.log").code == 0
     m1.run("rmdir", folder).expect()
+
+
+@pytest.mark.on(ONE_MASTER)
+def test_another_etcd_on_the_host_is_neither_judged_nor_signalled(cluster):
+    m1 = cluster.m1
+    other, member = m1.start(*OTHER_ETCD), m1.process(ETCD)
+    other.wait_for_output("serving")
+    checks = m1.quorate("health", *JSON).json()["checks"]
+    assert [check["verdict"] for check in checks if check["name"] == "manifest"] == ["pass"]
+    m1.quorate("apply", "-f", "-", *YES, stdin=written("again", {"component": ETCD, "restart": True})).expect()
+    assert other.running and not m1.process_at(member.pid, ETCD)
+    other.kill()
+    m1.run("rm", "-r", "/run/other-etcd").expect()
 
 
 @pytest.mark.on(ONE_MASTER)

@@ -37,6 +37,11 @@ impl Member {
         self.address.is_some_and(network::is_local)
     }
 
+    /// Where it serves clients.
+    pub fn socket(&self) -> Option<std::net::SocketAddr> {
+        Some((self.address?, self.endpoint.parse::<Uri>().ok()?.port_u16()?).into())
+    }
+
     /// What to call its master. Platform9 names members by UUID, which tells a person nothing.
     pub fn master(&self) -> String {
         let is_uuid =
