@@ -243,7 +243,12 @@ impl World {
             }
             Action::DieLeading(m) => {
                 let failed = Report::Failed { reason: String::new(), touched: false };
-                self.rollout.hear(&name(m), self.rollout.duty(&name(m))?, failed);
+                // In its own turn, it is the run's proof that fails.
+                let duty = self
+                    .rollout
+                    .duty(&name(m))
+                    .filter(|duty| matches!(duty.task, Task::Lead(_)))?;
+                self.rollout.hear(&name(m), duty, failed);
             }
             Action::Boot(m) | Action::Recover(m) => {
                 let by_person = action == Action::Recover(m);
