@@ -60,7 +60,6 @@ pub struct Consent {
     /// The reason given with `--break-glass`.
     pub break_glass: Option<String>,
     /// A rollout is undoing a change that failed, and that every other copy may be dying of.
-    #[serde(default)]
     pub after_failure: bool,
     /// From `--accept`, and from the change's own `accept`.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
@@ -196,17 +195,12 @@ pub struct Planned {
     pub sound: BTreeSet<Component>,
     /// What must work before the lock is released. Whatever else was broken may stay so.
     pub required: BTreeSet<Component>,
-    #[serde(default)]
     pub side: Vec<SideBackup>,
     /// With none, everything is one stage.
-    #[serde(default)]
     pub stages: Vec<Stage>,
-    #[serde(default)]
     pub replaces: BTreeSet<Component>,
-    #[serde(default)]
     pub renews: BTreeSet<Component>,
     /// What ran before anything was touched.
-    #[serde(default)]
     pub found: BTreeMap<Component, Found>,
     /// What worked through the apiserver, and must work again.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
