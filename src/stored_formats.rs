@@ -9,14 +9,16 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use crate::cluster::etcd::wire::KeyValue;
 use crate::cluster::jobs::Shared;
-use crate::cluster::records::{Attendant, Claimant, Failure, Holder, Override, Proof};
+use crate::cluster::ledger::simulated::{self, Client};
+use crate::cluster::records::{Attendant, Claimant, Failure, Holder, Lock, Override, Proof};
 use crate::cluster::rollout::{Paper, Plans, Rollouts};
 use crate::cluster::seal::{Key, Place};
 use crate::host::files;
 use crate::jobs::Job;
 use crate::jobs::book::Book;
-use crate::run::event::Event;
+use crate::run::event::{Consent, Event, Planned};
 use crate::run::journal::Run;
 use crate::run::state::Phase;
 use crate::run::store::Store;
@@ -200,6 +202,38 @@ fn every_kind_of_record_in_etcd_passes_its_seal_and_opens_whole() {
 }
 
 #[test]
+fn an_upgraded_master_takes_over_the_records_with_the_lock_held_and_none_rejected() {
+    let records = json_lines(&sample("kubeadm/etcd/held-lock.jsonl"));
+    let mut etcd = simulated::Store::new();
+    for record in &records {
+        let number = |name: &str| record[name].as_i64().unwrap();
+        let entry = KeyValue {
+            value: record["value"].as_str().unwrap().into(),
+            create_revision: number("create_revision"),
+            mod_revision: number("mod_revision"),
+            version: number("version"),
+            ..KeyValue::default()
+        };
+        etcd.revision = etcd.revision.max(entry.mod_revision);
+        etcd.stored.insert(record["key"].as_str().unwrap().into(), entry);
+    }
+    etcd.raft_index += etcd.revision;
+    let named = |name: &str| {
+        let key = format!("/quorate/state/{name}");
+        records.iter().find(|record| record["key"] == key).unwrap()
+    };
+
+    let mut master = Client { key: key(), ..Client::new("") };
+    for board in [master.read(&etcd), master.sync(&mut etcd)] {
+        assert!(board.rejected.is_empty() && !board.restored, "{board:?}");
+        assert_eq!(board.lock, Lock::Held(open(named("lock"))));
+        assert_eq!(board.rollouts, open::<Rollouts>(named("rollouts")));
+        let counts = [board.agents.len(), board.failures.len(), board.jobs.len()];
+        assert_eq!(counts, [3, 2, 2]);
+    }
+}
+
+#[test]
 fn a_change_that_failed_is_still_known_by_the_same_key() {
     let failed = runs("kubeadm/m1").into_iter().find(|run| run.name() == "crashes").unwrap();
     let name = format!("/quorate/state/failed/{}", key().pseudonym(&failed.start.goal.identity()));
@@ -229,5 +263,8 @@ fn a_field_that_the_release_always_wrote_is_never_guessed() {
         ],
     );
     let run = runs("kubeadm/m1").remove(0);
+    assert_required::<Consent>(json!(run.start.consent), &["/afterFailure"]);
+    let fields = ["/side", "/stages", "/replaces", "/renews", "/found"];
+    assert_required::<Planned>(json!(run.state.planned), &fields);
     assert_required::<Event>(json!(Event::Retiring(run.state.retired)), &["/processes"]);
 }
