@@ -51,6 +51,9 @@ if [ "$1" = 0 ]; then
 fi
 
 %postun
+if [ "$1" = 0 ] && [ -d /var/lib/quorate/runs ]; then
+  echo "quorate: the files that it replaced may hold keys, and are kept as /var/lib/quorate/runs/*/*.before" >&2
+fi
 if [ "$1" = 0 ] && [ -d /run/systemd/system ]; then
   systemctl daemon-reload || :
 fi

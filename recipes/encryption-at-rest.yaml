@@ -5,7 +5,8 @@ description: >-
   Encrypts Secrets in etcd, with `rollout`.
   First put the same key on every master, readable by root alone: head -c 32 /dev/urandom | base64.
   Keep a copy elsewhere, since no backup of etcd is of use without it.
-  Old Secrets are encrypted when they are next written.
+  Old Secrets are rewritten, etcd is compacted and defragmented,
+  and snapshots that hold them in clear are replaced.
 parameters:
   keyFile:
     description: Where each master has the key.
@@ -19,6 +20,7 @@ parameters:
     pattern: secretbox|aescbc
 when:
   kubernetes: ">=1.13"
+keepEncryption: true
 passes:
   # Every apiserver must be able to decrypt before any of them encrypts.
   - name: read
@@ -66,3 +68,5 @@ passes:
                           - name: key1
                             secret: ${secret.key}
                     - identity: {}
+  - name: rewrite
+    reencrypt: [secrets]

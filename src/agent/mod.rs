@@ -4,6 +4,7 @@
 mod absence;
 pub mod client;
 mod drift;
+mod encryption;
 mod errand;
 mod feed;
 mod follow;
@@ -85,6 +86,7 @@ pub async fn serve(config_dir: PathBuf) -> Result<(), host::Error> {
         () = follow::keep(&agent) => {}
         () = absence::keep(&agent) => {}
         () = drift::keep(&agent) => {}
+        () = encryption::keep(&agent) => {}
         () = recall::keep(&agent) => {}
         () = jobs::keep(&agent) => {}
         () = metrics::keep(&agent) => {}

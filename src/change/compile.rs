@@ -51,7 +51,7 @@ impl TryFrom<ChangeFile> for Change {
             }
         }
         let passes = passes::compile(&file)?;
-        if edits.is_empty() && passes.is_empty() {
+        if edits.is_empty() && passes.is_empty() && file.reencrypt.is_empty() {
             return under("edits", Err(Error::NoEdits));
         }
         file.edits.retain(|edit| !edit.is_ruled_out());

@@ -46,6 +46,12 @@ pub struct ChangeFile {
     /// Checks that would refuse this change, and whose risk is meant.
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
     pub accept: BTreeSet<Guard>,
+    /// Refuse where the apiserver has an encryption file that none of the passes writes.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub keep_encryption: bool,
+    /// Only a pass has this, as a change of its own.
+    #[serde(skip)]
+    pub reencrypt: Vec<String>,
     /// What the agent does when a master loses the change.
     #[serde(default, skip_serializing_if = "is_default")]
     pub on_drift: OnDrift,
@@ -61,7 +67,11 @@ pub struct PassFile {
     /// Once it has begun, neither it nor an earlier pass is ever undone.
     #[serde(default)]
     pub irreversible: bool,
+    #[serde(default)]
     pub edits: Vec<EditFile>,
+    /// In place of `edits`: resources, such as secrets, to rewrite with the key that writes now.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub reencrypt: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

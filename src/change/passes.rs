@@ -26,6 +26,15 @@ impl Change {
         !self.passes.is_empty()
     }
 
+    /// The resources that this pass rewrites with the present key.
+    pub fn reencrypts(&self) -> &[String] {
+        &self.written.reencrypt
+    }
+
+    pub fn keeps_encryption(&self) -> bool {
+        self.written.keep_encryption
+    }
+
     pub fn reapplies(&self) -> bool {
         self.written.on_drift == OnDrift::Reapply
     }
@@ -34,6 +43,7 @@ impl Change {
 pub fn compile(file: &ChangeFile) -> Result<Vec<Pass>, Error> {
     let refuse = |key, why: &str| under(key, Err(Error::Invalid(why.into())));
     match file.passes.len() {
+        0 if file.keep_encryption => return refuse("keepEncryption", "it goes with passes"),
         0 => return Ok(Vec::new()),
         _ if !file.edits.is_empty() => return refuse("passes", "give edits or passes, not both"),
         _ if file.on_drift == OnDrift::Reapply => {
@@ -44,13 +54,19 @@ pub fn compile(file: &ChangeFile) -> Result<Vec<Pass>, Error> {
     }
     let mut passes = Vec::new();
     each("passes", file.passes.iter().enumerate(), |_, written| {
-        let PassFile { name, irreversible, edits } = written.clone();
+        let PassFile { name, irreversible, edits, reencrypt } = written.clone();
+        if !edits.is_empty() && !reencrypt.is_empty() {
+            let why = "a pass has edits or reencrypt, not both";
+            return under("reencrypt", Err(Error::Invalid(why.into())));
+        }
+        each("reencrypt", reencrypt.iter().enumerate(), |_, it| rules::name("resource", it))?;
         under("name", rules::name("pass name", &name))?;
         let part = ChangeFile {
             name: file.name.clone(),
             when: file.when.clone(),
             accept: file.accept.clone(),
             edits,
+            reencrypt,
             ..ChangeFile::default()
         };
         passes.push(Pass { name, irreversible, change: part.try_into()? });

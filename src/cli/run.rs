@@ -10,6 +10,7 @@ use super::plan;
 use super::wish::Wish;
 use super::{operator, verdict};
 use crate::run::applied;
+use crate::run::encryption::running;
 use crate::run::event::{Direction, Step};
 use crate::run::goal::Goal;
 use crate::run::journal::Run;
@@ -51,6 +52,7 @@ pub async fn change(
     // What is still open cannot end by itself. This change may be what it needs.
     let stuck = master.store.open_run()?;
 
+    running::publish_if_encrypting(master).await;
     let mut review = plan::review(master, &wish, &options.permits, stuck.as_ref()).await?;
     if review.proposal.plan.is_empty() {
         if let Goal::Revert { change, .. } = &review.goal {

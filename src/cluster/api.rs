@@ -1,6 +1,8 @@
 //! The Kubernetes API, asked through any apiserver that answers. Objects are read into small types
 //! of our own that hold for every version from 1.20 on.
 
+mod encryption;
+
 use std::cell::RefCell;
 use std::net::{IpAddr, SocketAddr};
 use std::path::Path;

@@ -6,7 +6,8 @@ use similar::algorithms::{Capture, Compact, Replace, myers};
 use similar::group_diff_ops;
 use similar::udiff::UnifiedHunkHeader;
 
-use super::mask::{self, mask};
+use super::encryption::Config;
+use super::mask::{self, MASK, mask};
 use super::{Entry, FileEdit, SideEdit};
 
 const CONTEXT: usize = 3;
@@ -54,6 +55,9 @@ impl SideEdit {
         let contents = [&self.before, &self.after].map(|entry| {
             entry.as_ref().and_then(|entry| entry.content.as_deref()).unwrap_or_default()
         });
+        if let Some(diff) = self.keys_diff(contents) {
+            return diff;
+        }
         if self.secret || contents[0] == contents[1] {
             return String::new();
         }
@@ -62,6 +66,16 @@ impl SideEdit {
         }
         let [before, after] = contents.map(String::from_utf8_lossy);
         render(&self.path, [&before, &after], [&mask(&before), &mask(&after)])
+    }
+
+    /// For an encryption file. The secrets are compared, so that a changed one still shows.
+    fn keys_diff(&self, contents: [&[u8]; 2]) -> Option<String> {
+        let configs = contents.map(Config::parse);
+        configs.iter().flatten().next()?;
+        let configs = configs.map(Option::unwrap_or_default);
+        let [before, after] = configs.each_ref().map(|config| config.outline(|secret| secret));
+        let [old, new] = configs.each_ref().map(|config| config.outline(|_| MASK));
+        Some(render(&self.path, [&before, &after], [&old, &new]))
     }
 }
 

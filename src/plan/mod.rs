@@ -6,6 +6,7 @@ mod container;
 pub mod diff;
 mod drafts;
 pub mod drift;
+pub mod encryption;
 mod facts;
 mod harmless;
 pub mod kubeadm;

@@ -8,6 +8,7 @@ pub mod damage;
 pub mod defrag;
 pub mod drift;
 pub mod driver;
+pub mod encryption;
 mod end;
 pub mod event;
 pub mod goal;

@@ -128,7 +128,7 @@ pub fn prune(folder: &Path, newest: &Path, kept: usize) -> Result<(), Error> {
     newest_first(folder, Some(newest))?.iter().skip(kept).try_for_each(|path| files::remove(path))
 }
 
-fn newest_first(folder: &Path, newest: Option<&Path>) -> Result<Vec<PathBuf>, Error> {
+pub fn newest_first(folder: &Path, newest: Option<&Path>) -> Result<Vec<PathBuf>, Error> {
     let ours = crate::pattern(r"/\d{6,}-\d{8}-\d{6}-[0-9a-f]{8}\.db$");
     let mut all = files::list(folder)?;
     all.retain(|path| ours.is_match(&path.to_string_lossy()));

@@ -61,13 +61,15 @@ def test_a_package_is_installed_and_then_upgraded_and_removed_in_the_middle_of_r
 
 
 @pytest.mark.on(ONE_MASTER)
-def test_a_purge_takes_the_state_and_leaves_manifests_and_side_files(cluster):
+def test_a_purge_takes_the_state_and_leaves_manifests_side_files_and_what_they_replaced(cluster):
     m1, path = cluster.m1, "/etc/kubernetes/outlives-quorate"
+    m1.write(path, "a retired key")
     change = written("side", {"component": SCHEDULER, "files": [{"path": path, "content": "text"}]})
     m1.quorate("apply", "-f", "-", "--yes", "--allow-outage", stdin=change).expect(0)
     before = kubernetes_files(m1), m1.pids()
     purge(m1)
     assert (kubernetes_files(m1), m1.pids()) == before and m1.read(path) == "text"
+    assert m1.sh("cat /var/backups/quorate/*/*-outlives-quorate.before").stdout == "a retired key"
     assert not m1.exists("/var/lib/quorate") and not m1.exists(CONFFILE)
     assert m1.sh("find /etc/systemd /lib/systemd /usr/share -name '*quorate*'").stdout == ""
 

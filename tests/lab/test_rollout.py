@@ -22,7 +22,7 @@ from harness import (
     agent,
     wait_for,
 )
-from harness.changes import CONFIG, configuration, etcd_records, harmless, lock, replaced, written
+from harness.changes import CONFIG, configuration, harmless, lock, replaced, written
 from harness.writer import Writer
 
 pytestmark = pytest.mark.usefixtures("agents")
@@ -246,40 +246,3 @@ def test_a_record_without_the_masters_key_is_ignored_and_reported(cluster):
     assert report["state"] == "none" and key in report["rejected"][0]
     assert [master.quorate("history").stdout for master in cluster] == before
     m1.etcdctl("del", key).expect()
-
-
-@pytest.mark.on(KUBEADM_1_34)
-def test_the_encryption_recipe_encrypts_secrets_and_cannot_be_undone(cluster):
-    m1, _, m3 = cluster
-    recipe, path = ("--recipe", "encryption-at-rest"), "/etc/kubernetes/encryption.key"
-    key, other = (m1.sh("head -c 32 /dev/urandom | base64").stdout.strip() for _ in range(2))
-
-    def place(key, *masters):
-        for master in masters:
-            master.sh(f"umask 077; echo {key} >{path}").expect()
-
-    place(key, *cluster)
-    place(other, m3)
-    outputs = [m1.quorate("rollout", *recipe, "--yes").expect(3)]
-    assert f"{path} is not the same" in outputs[0].stderr
-    place(key, m3)
-    outputs.append(m1.quorate("rollout", *recipe, "--yes", deadline=1500).expect(0))
-
-    m1.kubectl("create", "secret", "generic", "sealed", "--from-literal=k=plain-text").expect()
-    stored = m1.etcdctl("get", "/registry/secrets/default/sealed").expect().stdout
-    assert "k8s:enc:secretbox:v1:key1:" in stored and "plain-text" not in stored
-    for master in cluster:
-        secret = m1.kubectl_json("get", "secret", "sealed", f"--server=https://{master.address}:6443")
-        assert secret["data"]["k"] == "cGxhaW4tdGV4dA=="
-        runs = master.quorate("history", "-o", "json").json()["runs"][-2:]
-        outputs += [master.quorate("history", run["run"]).expect() for run in runs]
-        outputs.append(master.sh("journalctl -o verbose; cat /var/lib/quorate/runs/*/journal.jsonl").expect())
-    outputs.append(m1.etcdctl("get", "--prefix", "/").expect())
-    assert etcd_records(m1) and not any(key in output.output for output in outputs)
-
-    assert m1.quorate("rollout", *recipe, *JSON).expect(0).json()["state"] == "unchanged"
-    assert "never be undone" in m1.quorate("rollout", "revert", "encryption-at-rest", "--yes").expect(3).stderr
-    assert "never be undone" in m3.quorate("revert", runs[-1]["run"], "--yes").expect(3).stderr
-    place(other, *cluster)
-    assert "would lose the key" in m1.quorate("rollout", *recipe, "--yes").expect(3).stderr
-    place(key, *cluster)

@@ -1,6 +1,7 @@
 //! One duty in a rollout, from the moment it is given to its report. Each can be done twice.
 
 mod election;
+mod encryption;
 mod proof;
 mod report;
 mod review;

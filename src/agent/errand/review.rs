@@ -40,8 +40,9 @@ impl Errand {
         let ledger = self.patiently(async || master.ledger().await).await?;
         let plans = self.plans().await?;
         let first = plans.first().filter(|plan| !plan.is_empty());
-        let (mut warnings, mut refusal) = (Vec::new(), None);
-        if first.is_some()
+        let (mut warnings, mut refusal) = (Vec::new(), self.review_encryption(&plans).await?);
+        if refusal.is_none()
+            && first.is_some()
             && let Some(goal) = self.goal().await?
         {
             let review = self.once_known(goal, open.as_ref()).await?;
@@ -64,7 +65,8 @@ impl Errand {
             refusal = refusal.or(preflight::rehearse(master, later).await);
         }
         if rollout.pass == 0 {
-            let paper = Plans { diffs: plans.iter().map(describe).collect(), warnings };
+            let diffs = self.with_rewrites(plans.iter().map(describe).collect()).await?;
+            let paper = Plans { diffs, warnings };
             self.patiently(async || ledger.file(&rollout.id, &plans_of(self.node()), &paper).await)
                 .await?;
         }
@@ -87,6 +89,7 @@ impl Errand {
             working(master)
         );
         Ok(Report::Reviewed(rollout::Review {
+            reencrypted: self.reencrypt().await?,
             plan,
             leads,
             works,

@@ -77,6 +77,7 @@ impl Etcd {
             revision,
             serializable: true,
             count_only: true,
+            limit: 0,
         };
         let ask = |c| async { KvClient::new(c).range(request).await };
         Ok(self.one_within(&member.endpoint, WHOLE_READ, ask).await?.count)

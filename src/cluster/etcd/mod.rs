@@ -2,6 +2,7 @@
 
 mod maintenance;
 mod member;
+mod pages;
 mod peers;
 
 use std::cell::RefCell;

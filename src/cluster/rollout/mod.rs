@@ -140,6 +140,9 @@ pub struct Review {
     pub works: BTreeSet<Component>,
     /// The pseudonym of each file that the change reads there.
     pub sources: BTreeMap<PathBuf, String>,
+    /// A `reencrypt` pass found something to do.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub reencrypted: bool,
     /// The components that the pass changes there, and that elect a leader.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub elects: BTreeSet<Component>,

@@ -90,6 +90,8 @@ impl Rollout {
                 if self.pass == 0 {
                     seat.worked.clone_from(&review.works);
                 }
+                seat.touched |= review.reencrypted;
+                seat.changed.extend(review.reencrypted.then_some(self.pass));
                 seat.review = review;
                 (Mark::Done, None)
             }

@@ -28,10 +28,15 @@ fn config(plan: &Plan) -> String {
 fn each_pass_is_planned_on_the_one_before_and_no_diff_shows_the_key() {
     let plans = encrypt(&pod(Component::Apiserver, "--v=1"), disk(0o600)).unwrap();
     assert_eq!([plans[0].files.len(), plans[1].files.len()], [1, 0]);
-    for plan in &plans {
+    for plan in &plans[..2] {
         assert!(config(plan).contains(KEY));
         assert!(!format!("{:?}", diff::masked(&plan.files, &plan.side)).contains(KEY));
     }
+
+    assert!(plans[1].side[0].masked_diff().ends_with(
+        " secrets:\n-  write identity (no encryption)\n-  read  secretbox key key1: <masked>\n\
+         +  write secretbox key key1: <masked>\n+  read  identity (no encryption)\n"
+    ));
 
     let done = disk(0o600).with("/etc/kubernetes/encryption", None, 0o755, 900).with(
         CONFIG,

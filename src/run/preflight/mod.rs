@@ -4,7 +4,7 @@ mod accept;
 mod access;
 pub mod cluster;
 mod election;
-mod encryption;
+pub mod encryption;
 mod etcd;
 mod etcd_urls;
 pub mod gates;
@@ -54,7 +54,7 @@ pub async fn checks(
             .filter(|check| check.name == "node" && check.verdict == Verdict::Warn);
         unwell.for_each(|check| check.verdict = Verdict::Unknown);
     }
-    checks.extend(encryption::check(&node, plan));
+    checks.extend(encryption::check(master, &node, plan).await);
     checks.extend(masked(access::checks(master, &node, goal, plan).await, plan));
     checks.extend(etcd_urls::checks(&node, plan).await);
     checks.extend(super::snapshots::check(master, &node, goal, plan, consent).await);

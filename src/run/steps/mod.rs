@@ -6,6 +6,7 @@ mod check;
 mod clearance;
 mod clients;
 mod early_failure;
+mod encryption;
 mod gap;
 mod handover;
 mod job;
@@ -40,6 +41,7 @@ use crate::list;
 use crate::plan::mask;
 use crate::profile::Profile;
 use crate::profile::config::Timeouts;
+pub use snapshot::save as save_snapshot;
 pub use write::settle_files;
 
 /// How often anything that is waited for is looked at.
@@ -132,11 +134,17 @@ impl<'a> Live<'a> {
                 Some(Work::Command { reboot, .. }) => self.reboot(run, reboot.as_ref()).await,
                 _ => self.restart(run).await,
             },
-            Step::Verify => self.verify(run).await,
+            Step::Verify => {
+                self.verify(run).await?;
+                self.confirm_old_keys(run).await
+            }
             Step::RestoreAgents => self.restore_agents(run).await,
             Step::VerifyNode => self.verify_node(run).await,
             Step::Hold => self.hold(run).await,
-            Step::Release => self.release(run).await,
+            Step::Release => {
+                self.publish_keys(run).await;
+                self.release(run).await
+            }
         }
     }
 }

@@ -82,7 +82,7 @@ impl Live<'_> {
     }
 }
 
-async fn save(node: &Node, draft: &Path, path: &Path) -> Result<(), String> {
+pub async fn save(node: &Node, draft: &Path, path: &Path) -> Result<(), String> {
     let (etcd, say) = (node.etcd.clone()?, |error: io::Error| cause::chain(&error));
     let source = &snapshots::source(&etcd).await?;
     let mut file = OpenOptions::new()

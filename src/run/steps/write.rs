@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
+use super::encryption::one_way;
 use super::gap::components;
 use super::renew::outgoing_pods;
 use super::verify::unmet;
@@ -32,11 +33,16 @@ impl Live<'_> {
         // With no file to write, the first go may still get the kubelet to replace the pod.
         let first =
             direction == Direction::Forward && (!run.state.disrupted || run.state.stage > 0);
-        let edits = due(self.profile(), run, &planned)?.manifests;
+        let Due { manifests: edits, side } = due(self.profile(), run, &planned)?;
         let disrupts = write_restarts && (first || !edits.is_empty());
         let leases = self.leases_to_release(run, &edits).await;
         if disrupts {
             self.clear_to_disrupt(run, Step::Write).await?;
+        }
+        match direction {
+            Direction::Forward => self.note_etcd_revision(run).await?,
+            Direction::Undo if edits.is_empty() && side.is_empty() => {}
+            Direction::Undo => self.require_old_keys_suffice(run).await?,
         }
 
         let mut node = self.master.node().await;
@@ -104,7 +110,12 @@ pub fn settle_files(profile: &Profile, mut run: Run) -> Result<(), Fault> {
     let was_writing = last_step.any(|record| matches!(record.event, Event::Writing { .. }));
     run.state.direction = run.state.natural_direction();
     let under_way = matches!(run.state.phase, Phase::At(step) if step < Step::Hold);
-    if under_way && run.state.touched && run.state.direction.pick(true, was_writing) {
+    // Only etcd can tell whether an encryption key may go, so that is left to the recovery.
+    let may_write = match run.state.direction {
+        Direction::Forward => was_writing,
+        Direction::Undo => !run.state.disrupted || one_way(profile, &run)?.is_none(),
+    };
+    if under_way && run.state.touched && may_write {
         due(profile, &run, &planned(&run)?)?.write(run.state.direction)?;
     }
     Ok(())

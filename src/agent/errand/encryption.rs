@@ -1,0 +1,87 @@
+//! A rollout's part in encryption at rest. A `reencrypt` pass edits nothing, and its review comes
+//! only once every master has proven the passes before it, so its work is done there.
+
+use super::Errand;
+use crate::cluster::records::Claimant;
+use crate::cluster::rollout::Report;
+use crate::plan::Plan;
+use crate::plan::encryption::Resource;
+use crate::run::encryption::history::Cleanup;
+use crate::run::encryption::reencrypt::{self, Share};
+use crate::run::encryption::running;
+use crate::run::encryption::stored::Storage;
+use crate::run::event::{Cause, Fault};
+use crate::run::preflight::{self, encryption::check_passes};
+
+impl Errand {
+    /// Publishes this master's keys for the others' reviews, and refuses what it can foresee.
+    pub(super) async fn review_encryption(&self, plans: &[Plan]) -> Result<Option<Fault>, Fault> {
+        running::publish_if_encrypting(&self.master).await;
+        if self.rollout.reverts || self.rollout.pass > 0 {
+            return Ok(None);
+        }
+        let (change, node) = (self.change().await?, self.master.node().await);
+        let mut consent = self.consent();
+        consent.accept.extend(change.accepts());
+        let check = check_passes(&node, &change, plans, self.rollout.seats.len() == 1);
+        let check = check.map(|check| consent.weigh(check));
+        Ok(preflight::refusal(check.iter().filter(|check| check.blocks())))
+    }
+
+    /// The diffs of all passes, with a few words for each that only rewrites.
+    pub(super) async fn with_rewrites(&self, mut diffs: Vec<String>) -> Result<Vec<String>, Fault> {
+        for (diff, resources) in diffs.iter_mut().zip(self.to_reencrypt().await?) {
+            if !resources.is_empty() {
+                *diff = format!(
+                    "All {} that are under another key are rewritten.\nIf etcd still has some in \
+                     clear, it is compacted and defragmented, and such snapshots are replaced.\n",
+                    crate::list(resources)
+                );
+            }
+        }
+        Ok(diffs)
+    }
+
+    /// Whether this pass rewrote or removed anything that is stored.
+    pub(super) async fn reencrypt(&self) -> Result<bool, Fault> {
+        match self.to_reencrypt().await?.get(self.rollout.pass) {
+            Some(resources) if !resources.is_empty() && !self.rollout.terms.dry_run => {
+                self.rewrite(resources).await.map_err(|reason| Fault::new(Cause::Refused, reason))
+            }
+            _ => Ok(false),
+        }
+    }
+
+    /// By pass.
+    async fn to_reencrypt(&self) -> Result<Vec<Vec<Resource>>, Fault> {
+        let passes = if self.rollout.reverts { Vec::new() } else { self.change().await?.passes() };
+        let resources = |names: &[String]| names.iter().map(|name| name.as_str().into()).collect();
+        Ok(passes.iter().map(|pass| resources(pass.change.reencrypts())).collect())
+    }
+
+    async fn rewrite(&self, resources: &[Resource]) -> Result<bool, String> {
+        let (master, rollout) = (&self.master, &self.rollout);
+        self.tell(Report::Waiting(format!("rewriting {}", crate::list(resources)))).await;
+        let config = reencrypt::common_config(master, resources).await?;
+        let node = master.node().await;
+        let (storage, api) = (Storage::of(&node)?, node.api.clone()?);
+        let index = rollout.seats.iter().position(|seat| seat.node == self.node());
+        let share = Share { index: index.unwrap_or_default(), of: rollout.seats.len() };
+        let (mut changed, mut folders) = (false, Vec::new());
+        for resource in resources {
+            changed |= reencrypt::rewrite((&storage, &api), &config, resource, share).await?;
+            if !config.writer(resource).prefix.is_clear() {
+                folders.extend(storage.folders(resource)?);
+            }
+        }
+        if !folders.is_empty() {
+            self.tell(Report::Waiting("removing old copies that are in clear".into())).await;
+            let (run, change) = (rollout.id.clone(), rollout.title());
+            let who = Claimant { node: self.node().into(), address: node.address(), run, change };
+            let lock_wait = rollout.terms.lock_wait.max(master.settings.timeouts.verify);
+            let consent = self.consent();
+            changed |= Cleanup { master, folders, who, lock_wait, consent }.run().await?;
+        }
+        Ok(changed)
+    }
+}

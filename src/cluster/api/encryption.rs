@@ -1,0 +1,56 @@
+//! What encryption at rest needs of the API.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use http::Method;
+use serde_json::Value;
+
+use super::{Api, Error};
+
+/// The metrics of a large cluster run to many megabytes.
+const METRICS_TIMEOUT: Duration = Duration::from_secs(10);
+
+impl Api {
+    /// The lines of one apiserver's metrics that change when it may have read its encryption file.
+    pub async fn encryption_metrics(&self, server: SocketAddr) -> Result<Vec<String>, String> {
+        const START: &str = "process_start_time_seconds ";
+        let url = format!("https://{server}/metrics");
+        let reply = self.http.get(&url, &[], METRICS_TIMEOUT).await?;
+        reply.healthy()?;
+        let wanted = |line: &&str| {
+            line.starts_with(START) || line.starts_with("apiserver_encryption_config_controller_")
+        };
+        let lines: Vec<String> = reply.body.lines().filter(wanted).map(Into::into).collect();
+        let has_start = lines.iter().any(|line| line.starts_with(START));
+        if has_start { Ok(lines) } else { Err("its metrics do not say when it started".into()) }
+    }
+
+    /// The path of a group's preferred version.
+    pub async fn group_path(&self, group: &str) -> Result<String, Error> {
+        if group.is_empty() {
+            return Ok("/api/v1".into());
+        }
+        let path = format!("/apis/{group}");
+        let found = self.get::<Value>(&path).await?.unwrap_or_default();
+        let version = found["preferredVersion"]["version"].as_str();
+        let missing = || Error::request("GET", &path)("there is no such group".into());
+        Ok(format!("{path}/{}", version.ok_or_else(missing)?))
+    }
+
+    /// Puts an object back as it is, which the apiserver stores if its writing key is another.
+    /// One that somebody else has written meanwhile needs no more.
+    pub async fn rewrite(&self, path: &str) -> Result<(), Error> {
+        let failed = Error::request("PUT", path);
+        let Some(object) = self.get::<Value>(path).await? else {
+            return Err(failed("the API does not have it".into()));
+        };
+        let reply =
+            self.ask(path, async |url| self.http.write(Method::PUT, url, &object).await).await?;
+        if matches!(reply.status, 200 | 409) {
+            return Ok(());
+        }
+        let status: Value = serde_json::from_str(&reply.body).unwrap_or_default();
+        Err(failed(format!("HTTP {} {}", reply.status, status["message"].as_str().unwrap_or(""))))
+    }
+}

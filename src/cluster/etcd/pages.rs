@@ -1,0 +1,38 @@
+//! Reading a large range a page at a time.
+
+use super::wire::kv_client::KvClient;
+use super::{Error, Etcd, past, wire};
+
+/// A value may be over a megabyte.
+const PAGE: usize = 50;
+
+/// The keys under a prefix that ends in a slash. The pages are not of one revision, so that a
+/// compaction cannot cut them off.
+pub struct Pages<'a> {
+    etcd: &'a Etcd,
+    next: Option<Vec<u8>>,
+    end: Vec<u8>,
+}
+
+impl Etcd {
+    pub fn pages(&self, prefix: &str) -> Pages<'_> {
+        Pages { etcd: self, next: Some(prefix.into()), end: past(prefix) }
+    }
+}
+
+impl Pages<'_> {
+    pub async fn next(&mut self) -> Result<Option<Vec<wire::KeyValue>>, Error> {
+        let Some(key) = self.next.take() else { return Ok(None) };
+        let (range_end, limit) = (self.end.clone(), PAGE as i64);
+        let request = &wire::RangeRequest { key, range_end, limit, ..Default::default() };
+        let read = |channel| async {
+            KvClient::new(channel)
+                .max_decoding_message_size(usize::MAX)
+                .range(request.clone())
+                .await
+        };
+        let page = self.etcd.any(read).await?.kvs;
+        self.next = page.get(PAGE - 1).map(|last| [&last.key[..], &[0]].concat());
+        Ok(Some(page))
+    }
+}

@@ -1,0 +1,68 @@
+//! Finding the apiserver's encryption file on each side of an edit.
+
+use std::path::PathBuf;
+
+use crate::change::Component::Apiserver;
+use crate::host::manifests::Manifests;
+use crate::host::side;
+use crate::manifest::Pod;
+use crate::plan::encryption::{Config, FLAG};
+use crate::plan::{Entry, SideEdit};
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Location {
+    /// The apiserver has no such flag.
+    None,
+    Host(PathBuf),
+    /// A path in the container that no mount puts on the host.
+    Container(String),
+}
+
+impl Location {
+    pub fn in_pod(pod: &Pod) -> Self {
+        let flags = pod.flags(Apiserver);
+        let Some(path) = flags.last(FLAG).filter(|path| !path.is_empty()) else {
+            return Self::None;
+        };
+        match pod.container(Apiserver).and_then(|container| pod.host_path(container, path)) {
+            Some(host) => Self::Host(side::resolve(&host).unwrap_or(host)),
+            None => Self::Container(path.into()),
+        }
+    }
+
+    pub fn live(live: &Manifests) -> Self {
+        live.find(Apiserver).map_or(Self::None, |(pod, _)| Self::in_pod(pod))
+    }
+}
+
+/// The configuration before and after, or why it cannot be read. `pods` are the apiserver's, if
+/// they are edited.
+pub fn around(
+    live: &Manifests,
+    pods: Option<[&Pod; 2]>,
+    side: &[SideEdit],
+) -> [Result<Config, String>; 2] {
+    // A template may lack the flag that its rendering has.
+    let moved = pods.map(|pods| pods.map(Location::in_pod)).filter(|[old, new]| old != new);
+    let [before, after] = moved.unwrap_or_else(|| [Location::live(live), Location::live(live)]);
+    [read(&before, side, |edit| &edit.before), read(&after, side, |edit| &edit.after)]
+}
+
+fn read(
+    location: &Location,
+    side: &[SideEdit],
+    version: fn(&SideEdit) -> &Option<Entry>,
+) -> Result<Config, String> {
+    let path = match location {
+        Location::None => return Ok(Config::default()),
+        Location::Container(path) => return Err(format!("{path} is in no mount from the host")),
+        Location::Host(path) => path,
+    };
+    let entry = match side.iter().find(|edit| edit.path == *path) {
+        Some(edit) => version(edit).clone(),
+        None => side::look(path).map_err(|error| crate::cause::chain(&error))?,
+    };
+    let (content, path) = (entry.and_then(|entry| entry.content), path.display());
+    Config::parse(&content.ok_or(format!("{path} is no file"))?)
+        .ok_or(format!("{path} is not a valid EncryptionConfiguration"))
+}

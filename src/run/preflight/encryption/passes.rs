@@ -1,0 +1,64 @@
+//! What can be said of a change's encryption files before its first pass.
+
+use super::ADD_SECOND;
+use crate::change::Component::Apiserver;
+use crate::change::{Change, Guard};
+use crate::health::local::Node;
+use crate::health::{Check, Verdict};
+use crate::plan::encryption::Config;
+use crate::plan::{Entry, Plan, SideEdit};
+use crate::run::encryption::files::{self, Location};
+
+/// `plans` has one for each pass.
+pub fn check_passes(node: &Node, change: &Change, plans: &[Plan], alone: bool) -> Option<Check> {
+    let replaced = replaced_file(&Location::live(&node.live), plans);
+    let kept = replaced.filter(|_| change.keeps_encryption()).map(|path| {
+        let summary = format!("{} does not replace the encryption file {path}", change.name);
+        Check::new(Guard::Encryption, Verdict::Fail, summary).next(
+            "That file may have other keys or resources. Edit it with a change of your own, in \
+             which a `reencrypt` pass rewrites what is stored.",
+        )
+    });
+    let [current, _] = files::around(&node.live, None, &[]);
+    kept.or_else(|| hasty_writer(current.ok()?, plans).filter(|_| !alone))
+}
+
+fn config(entry: &Option<Entry>) -> Option<Config> {
+    Config::parse(entry.as_ref()?.content.as_ref()?)
+}
+
+fn written(plan: &Plan) -> impl Iterator<Item = (&SideEdit, Config)> {
+    plan.side.iter().filter_map(|edit| Some((edit, config(&edit.after)?)))
+}
+
+/// An encryption file that is there, that no pass writes, and that would go out of use.
+pub(super) fn replaced_file(live: &Location, plans: &[Plan]) -> Option<String> {
+    let edits = || plans.iter().flat_map(written).map(|(edit, _)| edit);
+    let content = |entry: &Option<Entry>| entry.as_ref().and_then(|entry| entry.content.clone());
+    let own: Vec<_> = edits().map(|edit| content(&edit.after)).collect();
+    let foreign = |edit: &&SideEdit| edit.before.is_some() && !own.contains(&content(&edit.before));
+    let pods = plans.iter().filter_map(|plan| plan.intended.get(&Apiserver));
+    let moves = pods.map(|pod| Location::in_pod(&pod.pod)).any(|new| new != *live);
+    match live {
+        Location::Host(path) if moves => Some(path.display().to_string()),
+        Location::Container(path) => Some(path.clone()),
+        _ => edits().find(foreign).map(|edit| edit.path.display().to_string()),
+    }
+}
+
+/// A later pass that writes with a key which the pass before it cannot read with.
+pub(super) fn hasty_writer(mut current: Config, plans: &[Plan]) -> Option<Check> {
+    for (index, plan) in plans.iter().enumerate() {
+        let Some((_, next)) = written(plan).next() else { continue };
+        if let Some((resource, key)) = next.unreadable_by(&current).first().filter(|_| index > 0) {
+            let summary = format!(
+                "pass {} would write {resource} with {}, which the other masters cannot read by then",
+                index + 1,
+                key.prefix
+            );
+            return Some(Check::guard(Guard::Encryption, summary).next(ADD_SECOND));
+        }
+        current = next;
+    }
+    None
+}
