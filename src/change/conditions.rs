@@ -135,6 +135,19 @@ impl Change {
         &self.written.edits
     }
 
+    /// With no conditions on the edits that were made. What they wrote is the change's own, and must
+    /// not pass for something that was there and is to be kept.
+    pub fn as_made(&self, was_made: impl Fn(&Edit) -> bool, wrote: impl Fn(&str) -> bool) -> Self {
+        let mut written = (*self.written).clone();
+        for file in written.edits.iter_mut().filter(|file| file.is_conditional()) {
+            if Edit::merge([&*file]).is_ok_and(|edits| edits.iter().all(&was_made)) {
+                (file.only_if, file.unless) = Default::default();
+                file.files.retain(|side| side.directory || wrote(&side.path));
+            }
+        }
+        written.try_into().unwrap_or_else(|_| self.clone())
+    }
+
     /// For the digest: one item for each conditional edit, and so none for a change that has none.
     pub(super) fn conditional_effects(&self) -> impl Iterator<Item = Value> {
         self.written.edits.iter().filter(|file| file.is_conditional()).map(|file| {

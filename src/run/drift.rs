@@ -1,14 +1,16 @@
 //! Comparing this master with the changes that it should have.
 
+use std::path::Path;
+
 use jiff::Timestamp;
 
 use super::applied;
-use super::event::Fault;
+use super::event::{Fault, Planned};
 use super::goal::Goal;
 use super::journal::Run;
 use super::master::Master;
 use super::state::{Outcome, Phase};
-use crate::change::Change;
+use crate::change::{Change, Edit, Setting};
 use crate::cluster::records::Board;
 use crate::cluster::rollout::{CHANGE, Paper, Standing};
 use crate::plan::drift::{self, Drift};
@@ -44,7 +46,29 @@ pub async fn wanted(master: &Master, board: Option<&Board>) -> Result<Vec<Wanted
         Some(Wanted { change: run.start.goal.change()?.clone(), since: run.start.at })
     }));
     wanted.sort_by_key(|wanted| wanted.since);
+    for Wanted { change, .. } in &mut wanted {
+        let made = applied::standing(&runs).into_iter();
+        let made = made
+            .filter(|run| run.start.goal.change().is_some_and(|c| c.digest() == change.digest()));
+        if let Some(planned) = made.filter_map(|run| run.state.planned.as_ref()).next_back() {
+            *change = as_made(change, planned);
+        }
+    }
     Ok(wanted)
+}
+
+fn as_made(change: &Change, planned: &Planned) -> Change {
+    let was_made = |edit: &Edit| {
+        let was_set = |(setting, values): (&Setting, &Vec<String>)| {
+            planned.expects.iter().any(|e| {
+                (e.component, &e.setting, e.after.as_ref())
+                    == (edit.component, setting, Some(values))
+                    && e.before != e.after
+            })
+        };
+        edit.arguments().next().is_some() && edit.arguments().all(was_set)
+    };
+    change.as_made(was_made, |path| planned.side.iter().any(|file| file.path == Path::new(path)))
 }
 
 /// A snapshot of etcd knows nothing of a `rollout revert` that came after it.
@@ -73,6 +97,23 @@ mod tests {
     use crate::change::tests::recipe;
     use crate::run::event::Part;
     use crate::run::store::Store;
+
+    #[test]
+    fn a_default_that_a_recipe_wrote_is_watched_and_a_value_that_it_kept_is_not() {
+        let set = |flag: &str, value: &str| crate::plan::Expectation {
+            component: crate::change::Component::Apiserver,
+            setting: Setting::Flag(flag.into()),
+            before: Some(vec![]),
+            after: Some(vec![value.into()]),
+        };
+        let planned =
+            Planned { expects: vec![set("audit-log-maxage", "30")], ..Planned::default() };
+        let change = as_made(&recipe("audit-logging"), &planned);
+        let plain = change.written_edits().iter().filter(|file| !file.is_conditional());
+        let watched = Edit::merge(plain).unwrap();
+        let watched: Vec<_> = watched[0].settings.keys().filter_map(Setting::flag).collect();
+        assert_eq!(watched, ["audit-log-maxage"]);
+    }
 
     #[test]
     fn only_a_later_rollout_revert_outranks_a_standing_change_from_a_snapshot() {
