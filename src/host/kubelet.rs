@@ -26,6 +26,7 @@ static NOT_STARTED: LazyLock<Regex> = LazyLock::new(|| {
 #[derive(Debug, PartialEq)]
 pub enum Complaint {
     Rejected(String),
+    /// At least twice.
     NotStarted(String),
 }
 
@@ -65,13 +66,14 @@ fn about(log: &str, manifest: &str, name: &str, outgoing: Option<&str>) -> Optio
     let lines = log.lines().rev().filter(|line| line.contains(name) || line.contains(manifest));
     let mut lines =
         lines.filter(|line| named.is_match(line) && outgoing.is_none_or(|uid| !line.contains(uid)));
+    let is_repeated = lines.clone().filter(|line| NOT_STARTED.is_match(line)).count() > 1;
     lines.find_map(|line| {
         let quote =
             |from: usize| mask(&line[from..].replace("\\\"", "\"")).chars().take(500).collect();
         let rejected = REJECTED.find(line).map(|found| Complaint::Rejected(quote(found.start())));
         let cause = || NOT_STARTED.find(line).map(|found| found.start());
         rejected.or_else(|| {
-            let from = cause()?;
+            let from = cause().filter(|_| is_repeated)?;
             Some(Complaint::NotStarted(quote(if line[from..].starts_with("with ") {
                 from + 5
             } else {
@@ -105,10 +107,11 @@ mod tests {
     }
 
     #[test]
-    fn a_container_that_cannot_start_is_quoted_with_its_cause() {
+    fn a_container_that_fails_to_start_twice_is_quoted_with_its_cause() {
         let line = r#"err="failed to \"StartContainer\" for \"etcd\" with RunContainerError: \"too low\"" pod="kube-system/etcd-m1""#;
+        assert_eq!(of(line), None);
         assert!(
-            matches!(of(line), Some(Complaint::NotStarted(why)) if why.starts_with("RunContainerError: \"too low"))
+            matches!(of(&[line; 2].join("\n")), Some(Complaint::NotStarted(why)) if why.starts_with("RunContainerError: \"too low"))
         );
     }
 
@@ -121,7 +124,7 @@ mod tests {
             r#"with RunContainerError: x" pod="kube-system/etcd-m1" podUID="0ld""#,
             r#""Failed creating a mirror pod" err="pods \"etcd-m1\" is forbidden""#,
         ] {
-            assert_eq!(of(line), None, "{line}");
+            assert_eq!(of(&[line; 2].join("\n")), None, "{line}");
         }
     }
 }

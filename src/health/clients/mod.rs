@@ -35,6 +35,7 @@ pub enum Ability {
     /// A token from before the restart passes. Its account has no rights.
     OldToken {
         token: String,
+        expires: jiff::Timestamp,
     },
     /// A token that this apiserver issues passes here, and on these other masters.
     NewToken {

@@ -36,13 +36,17 @@ pub async fn note(
     let mut own = vec![Ability::Refused { token: None }];
     own.extend(kubeconfig.map(|kubeconfig| Ability::Kubelet { kubeconfig }));
     match server.issue_token().await {
-        Ok(token) => {
+        Ok((token, expires)) => {
             let accepted =
                 join_all(peers.iter().map(|peer| server.at(*peer).accepts(&token))).await;
+            // Tokens that no other master takes are what a repair is to get rid of.
+            let is_foreign =
+                accepted.iter().any(|seen| matches!(seen, Err(Failure::Status(401, _))))
+                    && !accepted.iter().any(Result::is_ok);
             let peers = peers.iter().zip(accepted).filter_map(|(peer, ok)| ok.ok().map(|()| *peer));
             own.push(Ability::NewToken { peers: peers.collect() });
             own.push(Ability::Refused { token: Some(token.clone()) });
-            own.push(Ability::OldToken { token });
+            own.extend((!is_foreign).then_some(Ability::OldToken { token, expires }));
         }
         // With no controller-manager there is no such account, and an old apiserver issues none.
         Err(Failure::Status(404, _)) => {}

@@ -52,12 +52,12 @@ impl Apiserver<'_> {
                 .read_secrets()
                 .await
                 .map_err(|failure| failure.losing("Secrets cannot be read")),
-            Ability::OldToken { token } => self.accepts(token).await.map_err(|failure| {
+            Ability::OldToken { token, .. } => self.accepts(token).await.map_err(|failure| {
                 failure.losing("a service-account token from before the restart does not pass")
             }),
             Ability::NewToken { peers } => {
                 let token = self.issue_token().await;
-                let token = token.map_err(|failure| failure.losing("it issues no token"))?;
+                let (token, _) = token.map_err(|failure| failure.losing("it issues no token"))?;
                 let what = "a token that it issues does not pass";
                 self.accepts(&token).await.map_err(|failure| failure.losing(what))?;
                 for &peer in peers {
@@ -92,7 +92,8 @@ impl Apiserver<'_> {
         self.send(&self.api.http, SECRETS, &[("accept", ONLY_METADATA)]).await.map(drop)
     }
 
-    pub(super) async fn issue_token(self) -> Result<String, Failure> {
+    /// With its expiry, which the apiserver may bring forward.
+    pub(super) async fn issue_token(self) -> Result<(String, jiff::Timestamp), Failure> {
         let request = json!({
             "apiVersion": "authentication.k8s.io/v1",
             "kind": "TokenRequest",
@@ -100,8 +101,10 @@ impl Apiserver<'_> {
         });
         let issued: Value = serde_json::from_str(&self.post(TOKEN_REQUEST, &request).await?.body)
             .unwrap_or_default();
-        let token = issued["status"]["token"].as_str();
-        token.map(Into::into).ok_or(Failure::NoAnswer("the reply has no token".into()))
+        let token = issued["status"]["token"].as_str().map(Into::into);
+        let expires =
+            issued["status"]["expirationTimestamp"].as_str().and_then(|at| at.parse().ok());
+        token.zip(expires).ok_or(Failure::NoAnswer("the reply has no token".into()))
     }
 
     /// 403 is for a client whose credentials have passed.

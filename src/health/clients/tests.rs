@@ -44,7 +44,7 @@ fn only_a_master_that_disagrees_with_all_the_others_has_strayed() {
 #[test]
 fn accepting_new_tokens_does_not_excuse_opened_access() {
     let excuses = |ability: Ability| ability.guards().any(|guard| guard == Guard::Tokens);
-    assert!(excuses(Ability::OldToken { token: String::new() }));
+    assert!(excuses(Ability::OldToken { token: String::new(), expires: Default::default() }));
     assert!(!excuses(Ability::Refused { token: None }));
 }
 

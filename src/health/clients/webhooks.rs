@@ -29,6 +29,15 @@ struct Request {
     denied: bool,
 }
 
+#[derive(PartialEq)]
+enum Answer {
+    Admitted,
+    /// By a webhook.
+    Denied,
+    /// By the apiserver itself.
+    Rejected,
+}
+
 /// An API group, a version, and a resource. Each may be `*`.
 type Target<'a> = (&'a str, &'a str, &'a str);
 
@@ -55,7 +64,9 @@ impl Trial {
         trial.optional.retain(|name| !passed_over.contains(name));
         let answered = trial.requests.into_iter().zip(answers);
         trial.requests = answered
-            .filter_map(|(request, denied)| Some(Request { denied: denied.ok()?, ..request }))
+            .filter_map(|(request, answer)| {
+                Some(Request { denied: answer.ok()? == Answer::Denied, ..request })
+            })
             .collect();
         Ok(Some(trial).filter(|trial| !trial.requests.is_empty()))
     }
@@ -63,8 +74,9 @@ impl Trial {
     pub(super) async fn repeat(&self, server: Apiserver<'_>) -> Result<(), Loss> {
         let what = "a webhook does not answer";
         let (answers, passed_over) = self.send(server).await.map_err(|why| why.losing(what))?;
-        for (request, denied) in self.requests.iter().zip(answers) {
-            if !denied.map_err(|failure| failure.losing(what))? && request.denied {
+        for (request, answer) in self.requests.iter().zip(answers) {
+            if answer.map_err(|failure| failure.losing(what))? == Answer::Admitted && request.denied
+            {
                 let kind = request.object["kind"].as_str().unwrap_or_default();
                 return Err(Loss::Refused(format!(
                     "it admits a {kind} that a webhook denied before"
@@ -77,11 +89,11 @@ impl Trial {
         }
     }
 
-    /// Whether a webhook denied each request, and the optional webhooks that failed meanwhile.
+    /// The answer to each request, and the optional webhooks that failed meanwhile.
     async fn send(
         &self,
         server: Apiserver<'_>,
-    ) -> Result<(Vec<Result<bool, Failure>>, Vec<String>), Failure> {
+    ) -> Result<(Vec<Result<Answer, Failure>>, Vec<String>), Failure> {
         let counts = async || match self.optional.is_empty() {
             true => Ok(BTreeMap::new()),
             false => server.get("/metrics").await.map(|metrics| failed_open(&metrics.body)),
@@ -89,9 +101,11 @@ impl Trial {
         let before = counts().await?;
         let send = async |request: &Request| match server.post(&request.path, &request.object).await
         {
-            Ok(_) => Ok(false),
-            Err(Failure::Status(_, message)) if message.contains("denied the request") => Ok(true),
-            Err(Failure::Status(400..429, _)) => Ok(false),
+            Ok(_) => Ok(Answer::Admitted),
+            Err(Failure::Status(_, message)) if message.contains("denied the request") => {
+                Ok(Answer::Denied)
+            }
+            Err(Failure::Status(400..429, _)) => Ok(Answer::Rejected),
             Err(failure) => Err(failure),
         };
         let answers = join_all(self.requests.iter().map(send)).await;

@@ -31,12 +31,12 @@ impl Live<'_> {
                     .flat_map(|plan| plan.required),
             );
         }
-        let guarded = &plan.disrupts & &sound;
+
         let (mut clients, mut etcd_links) = Default::default();
-        if guarded.contains(&Component::Apiserver) {
+        if plan.disrupts.contains(&Component::Apiserver) {
             clients = self.note_clients(run, &node).await?;
         }
-        if guarded.contains(&Component::Etcd) && plan.restarts.contains(&Component::Etcd) {
+        if plan.disrupts.contains(&Component::Etcd) {
             etcd_links = note_links(run, &node).await;
         }
         if self.master.wants_snapshot(&plan) {

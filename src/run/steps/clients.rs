@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use jiff::{SignedDuration, Timestamp};
 use tokio::time::sleep;
 
 use super::{Live, TICK, broke};
@@ -20,9 +21,11 @@ const APISERVER: Component = Component::Apiserver;
 /// An answer may be lost in an election, or to a moment's load.
 const TRIES: u32 = 3;
 const UNANSWERED: Duration = Duration::from_secs(30);
+/// A token must not expire between one look and the next.
+const EXPIRY_MARGIN: SignedDuration = SignedDuration::from_mins(10);
 
 impl Live<'_> {
-    /// A repair goes ahead even if nothing can be noted.
+    /// A repair, a revert or a renewal goes ahead even if nothing can be noted.
     pub(super) async fn note_clients(&self, run: &Run, node: &Node) -> Result<Vec<Ability>, Fault> {
         let (consent, goal) = (&run.start.consent, &run.start.goal);
         // The node's state is not the one to keep, or nothing could bring that back.
@@ -32,6 +35,10 @@ impl Live<'_> {
         let Some(api) = node.api.as_ref().ok().filter(|_| !pointless) else {
             return Ok(Vec::new());
         };
+        if !serves(node).await {
+            self.voice.note("the apiserver does not serve now, so nothing is asked of its clients");
+            return Ok(Vec::new());
+        }
         self.voice.detail("noting what works through the apiserver");
         let server = Apiserver { api, address: node.apiserver() };
         let masters = peers::masters(node).await.unwrap_or_default();
@@ -51,7 +58,7 @@ impl Live<'_> {
             sleep(TICK * 4).await;
         };
         let summary = "what works through the apiserver cannot be noted, so it could not be proven";
-        if consent.break_glass.is_some() || matches!(goal, Goal::Revert { .. }) {
+        if consent.break_glass.is_some() || !matches!(goal, Goal::Apply(_)) {
             self.voice.note(&format!("{summary}: {reason}"));
             return Ok(Vec::new());
         }
@@ -62,27 +69,53 @@ impl Live<'_> {
     }
 }
 
+/// One failed look may be an election in etcd, and must not cost the whole proof.
+async fn serves(node: &Node) -> bool {
+    for _ in 0..TRIES {
+        let sighting = node.sight(APISERVER).await;
+        if sighting.works() || sighting.process.is_none() && !sighting.stale {
+            return sighting.works();
+        }
+        sleep(TICK * 8).await;
+    }
+    false
+}
+
 /// The proof for one go at verifying.
 pub(super) struct ClientProof {
     abilities: Vec<Ability>,
     proof: Proof,
-    /// The process for which all has been shown.
-    shown_for: Option<process::Identity>,
+    timeout: Duration,
+    /// The process that is being asked, and whether all has been shown for it.
+    process: Option<process::Identity>,
+    shown: bool,
 }
 
 impl ClientProof {
     pub fn new(live: &Live, run: &Run, planned: &Planned) -> Self {
         let mut abilities = planned.clients.clone();
-        abilities.retain(|ability| {
-            planned.disrupts.contains(&APISERVER)
-                && (run.state.direction == Direction::Forward || ability.is_local())
+        let state = &run.state;
+        // Until its own stage, the old apiserver need not get on with the new etcd.
+        let comes_later = !planned.restarts.contains(&APISERVER)
+            && state.planned.as_ref().is_some_and(|whole| whole.restarts.contains(&APISERVER));
+        abilities.retain(|ability| match (state.direction, ability) {
+            _ if !planned.disrupts.contains(&APISERVER) => false,
+            (_, Ability::OldToken { expires, .. })
+                if *expires < Timestamp::now() + EXPIRY_MARGIN =>
+            {
+                false
+            }
+            (Direction::Forward, _) => !comes_later,
+            // A person has looked, and the token's account may have been made anew meanwhile.
+            (Direction::Undo, Ability::OldToken { .. }) => !state.second_try,
+            (Direction::Undo, _) => ability.is_local(),
         });
-        // A restart command may have drained the very pod that serves a webhook.
-        let timeout = match live.profile().restart {
-            Some(_) => live.timeouts().cluster,
-            None => live.timeouts().cluster.min(UNANSWERED),
+        // A drain or a reboot may have taken down the very pod that serves a webhook.
+        let timeout = match live.profile().restart.is_some() || state.rebooted {
+            true => live.timeouts().cluster,
+            false => live.timeouts().cluster.min(UNANSWERED),
         };
-        Self { abilities, proof: Proof::new(timeout), shown_for: None }
+        Self { abilities, proof: Proof::new(timeout), timeout, process: None, shown: false }
     }
 
     /// What is still waited for. It is asked from the moment that the apiserver serves, so that
@@ -93,16 +126,18 @@ impl ClientProof {
         };
         let sighting = node.sight(APISERVER).await;
         let process = sighting.process.as_ref().map(|process| process.identity);
-        if let Err(reason) = sighting.sound() {
-            self.shown_for = None;
+        if process != self.process || !sighting.works() {
+            (self.proof, self.process, self.shown) = (Proof::new(self.timeout), process, false);
+        }
+        if let Err(reason) = sighting.health {
             return Ok(Some(format!("{APISERVER}: {reason}")));
-        } else if process == self.shown_for {
+        } else if self.shown {
             return Ok(None);
         }
         let losses = Apiserver { api, address: node.apiserver() }.losses(&self.abilities).await;
         match self.proof.observe(Instant::now(), &losses) {
             Progress::Done => {
-                self.shown_for = process;
+                self.shown = true;
                 Ok(None)
             }
             Progress::Waiting(reason) => Ok(Some(format!("{APISERVER}: {reason}"))),

@@ -39,7 +39,7 @@ pub(super) struct MemberProof {
 impl MemberProof {
     pub fn new(run: &Run, planned: &Planned) -> Self {
         let applies = run.state.direction == Direction::Forward
-            && run.state.restarting().contains(&Component::Etcd);
+            && planned.disrupts.contains(&Component::Etcd);
         Self {
             before: if applies { planned.etcd_links.clone() } else { Links::default() },
             watches_quorum: applies

@@ -15,9 +15,10 @@ use crate::change::{Component, Guard, Setting};
 
 use crate::health::Check;
 use crate::health::local::Node;
-use crate::plan::Plan;
+use crate::plan::{Plan, own_flags};
 use crate::run::goal::Goal;
 use crate::run::master::Master;
+use crate::run::proposal::running_version;
 use config::Config;
 use tokens::Peer;
 
@@ -48,6 +49,11 @@ pub async fn checks(master: &Master, node: &Node, goal: &Goal, plan: &Plan) -> V
     let Some((before, after)) = config::sides(master.profile(), node, plan, APISERVER) else {
         return checks;
     };
+    if tokens::changes_issuers(&before, &after)
+        && running_version(node).await.is_ok_and(|version| version.minor < tokens::SEVERAL_ISSUERS)
+    {
+        checks.extend(tokens::only_issuer(&before, &after));
+    }
     let reverts_last_signer = reverts_last_signer(master, goal);
     let from = |before: &Config| {
         judge(&Transition { before, after: &after, reverts, reverts_last_signer })
@@ -82,8 +88,16 @@ fn of_sound(own: Harm, on_peers: &[Harm]) -> Vec<Check> {
 /// What a broken apiserver was meant to allow and to serve can only be read from the others.
 fn of_broken(own: Harm, on_peers: &[Harm], after: &Config, reverts: bool) -> Vec<Check> {
     let Some((first, others)) = on_peers.split_first() else {
-        let lost = own.lost.into_iter().filter(|_| !reverts);
-        return lost.chain(authorization::allows_everything(after)).collect();
+        // The cure for one that fails its probes or turns quorate away is to take back just those.
+        let is_cure = |check: &Check| {
+            matches!(check.guard, Some(Guard::Authentication | Guard::ClientCertificates))
+        };
+        let mut checks = own.opened;
+        checks.extend(own.lost.into_iter().filter(|_| !reverts));
+        checks.retain(|check| !is_cure(check));
+        let open = authorization::allows_everything(after).filter(|open| !checks.contains(open));
+        checks.extend(open);
+        return checks;
     };
     // The others may be half-way through a change that this master has not had yet.
     let lost = first.lost.iter();
@@ -130,8 +144,13 @@ async fn peers<'a>(
                 && (mirror.address == Some(peer.address) || mirror.node == peer.name)
         });
         let mirror = mirror.ok_or(format!("{} has no mirror pod of its apiserver", peer.name))?;
+        let args = mirror.pod.container(APISERVER).and_then(|container| container.arguments());
         Ok(Peer {
-            config: own.with_flags(mirror.pod.flags(APISERVER)),
+            config: own.with_flags(own_flags(
+                master.profile(),
+                APISERVER,
+                &args.unwrap_or_default(),
+            )),
             may_lag: board.fresh_proof(peer.address, Timestamp::now()).is_some(),
             name: peer.name,
         })

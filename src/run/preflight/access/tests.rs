@@ -122,6 +122,10 @@ fn a_repair_may_make_a_master_like_its_peers_and_nothing_else() {
     }
     let alone = mistyped("--authorization-mode");
     assert_eq!(refusals(false, &alone, &alone, &[]), [Guard::Authorization]);
+    let insecure = &format!("{KUBEADM} --insecure-port=8080");
+    assert_eq!(refusals(false, KUBEADM, insecure, &[]), [Guard::Authorization]);
+    let foreign = &format!("{KUBEADM} --client-ca-file=/proxy-ca --anonymous-auth=false");
+    assert_eq!(refusals(false, foreign, KUBEADM, &[]), []);
     let ahead = &format!("{KUBEADM} --service-account-issuer=new");
     assert_eq!(refusals(false, KUBEADM, KUBEADM, &[ahead, ahead]), []);
 }
@@ -170,6 +174,14 @@ fn an_issuer_signs_only_once_every_peer_accepts_it() {
     assert_eq!(verdict(KUBEADM, false), Some(Verdict::Fail));
     assert_eq!(verdict(KUBEADM, true), Some(Verdict::Unknown));
     assert!(tokens::known_to_peers("new", &Err(String::new())).unwrap().blocks());
+}
+
+#[test]
+fn an_old_apiserver_is_given_no_second_issuer() {
+    let (one, two) =
+        (config(KUBEADM, ""), config(&format!("{KUBEADM} --service-account-issuer=new"), ""));
+    assert_eq!(tokens::only_issuer(&one, &two).unwrap().guard, None);
+    assert_eq!(tokens::only_issuer(&two, &one), None);
 }
 
 #[test]

@@ -15,8 +15,11 @@ const AUDIENCES: &str = "api-audiences";
 const KEYS: &str = "service-account-key-file";
 const SIGNING_KEY: &str = "service-account-signing-key-file";
 
-const TWO_STEPS: &str = "First add the new issuer beside the old one on every master, with \
+const TWO_STEPS: &str = "From 1.22 on, first add the new issuer beside the old one on every master, with \
     --add-member service-account-issuer=NEW. Then put it first, with `flags.repeat` in a change file.";
+
+/// The first minor version of Kubernetes that accepts more than one.
+pub const SEVERAL_ISSUERS: u64 = 22;
 
 pub struct Peer<'a> {
     pub name: String,
@@ -32,6 +35,20 @@ pub fn is_flag(name: &str) -> bool {
 pub fn voided(change: &Transition) -> Vec<Check> {
     let check = issuers(change).or_else(|| audiences(change)).or_else(|| keys(change));
     Vec::from_iter(check)
+}
+
+pub fn changes_issuers(before: &Config, after: &Config) -> bool {
+    before.list(ISSUER) != after.list(ISSUER)
+}
+
+/// For an apiserver that takes only the last of several.
+pub fn only_issuer(before: &Config, after: &Config) -> Option<Check> {
+    (after.list(ISSUER).len() > before.list(ISSUER).len().max(1)).then(|| {
+        let summary =
+            format!("before 1.{SEVERAL_ISSUERS}, an apiserver obeys only the last --{ISSUER}");
+        Check::new(Guard::Tokens, Verdict::Fail, summary)
+            .next("Upgrade first, or replace the issuer with --accept tokens and restart the pods.")
+    })
 }
 
 /// The first issuer signs, and all are accepted.
