@@ -228,7 +228,7 @@ def test_a_freeze_holds_a_master_that_already_waits_for_the_lock_and_an_agent_th
 
 
 @pytest.mark.on(KUBEADM_1_34)
-def test_a_record_without_the_masters_key_is_ignored_and_reported(cluster):
+def test_a_record_without_the_masters_key_is_not_followed_and_is_reported(cluster):
     m1, key = cluster.m1, "/quorate/state/rollouts"
     m1.quorate("rollout", *harmless(), "--dry-run").expect(0)
     record = json.loads(m1.etcdctl("get", key, "--print-value-only").expect().stdout)
@@ -243,6 +243,6 @@ def test_a_record_without_the_masters_key_is_ignored_and_reported(cluster):
         agent.wait_for_event(master, "RecordRejected", key)
         assert "\nquorate_rejected_records 1\n" in agent.metrics(master)
     report = agent.rollout(m1)
-    assert report["state"] == "none" and key in report["rejected"][0]
+    assert report["state"] == "unreadable" and key in report["rejected"][0]
     assert [master.quorate("history").stdout for master in cluster] == before
     m1.etcdctl("del", key).expect()
