@@ -118,7 +118,7 @@ impl Cleanup<'_> {
                 }
             };
             if began.elapsed() >= self.lock_wait {
-                return Err(Error::Record(format!("etcd cannot be defragmented: {obstacle}")));
+                return Err(Error::Setup(format!("etcd cannot be defragmented: {obstacle}")));
             }
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
