@@ -67,15 +67,6 @@ pub enum Command {
         /// Exit 10 if there is something to change
         #[arg(long)]
         exit_code: bool,
-        /// Go past a check that refuses the change; the refusal gives its name
-        #[arg(
-            long,
-            value_name = "CHECK",
-            value_delimiter = ',',
-            hide_possible_values = true,
-            conflicts_with = "manifest"
-        )]
-        accept: Vec<crate::change::Guard>,
         #[command(flatten)]
         node: NodeArgs,
         #[command(flatten)]
@@ -241,7 +232,6 @@ pub struct NodeArgs {
     pub node_address: Option<std::net::IpAddr>,
     /// Go past a check that refuses the change; the refusal gives its name
     #[arg(long, value_name = "CHECK", value_delimiter = ',', hide_possible_values = true)]
-    #[arg(requires = "manifest")]
     pub accept: Vec<crate::change::Guard>,
 }
 

@@ -67,7 +67,7 @@ pub fn main() -> ExitCode {
 fn dispatch(cli: Cli) -> Result<Report, Failure> {
     match &cli.command {
         Command::Edit { change, node, manifest } => offline::edit(change, node, manifest),
-        Command::Plan { change, node, manifest: Some(manifest), exit_code, .. } => {
+        Command::Plan { change, node, manifest: Some(manifest), exit_code } => {
             offline::plan(change, node, manifest, *exit_code)
         }
         Command::Recipes { name } => recipes::recipes(name.as_deref()),
@@ -94,9 +94,9 @@ async fn on_master(cli: Cli) -> Result<Report, Failure> {
         Ok(Master::new(detect::settings(&cli.config_dir).map_err(Failure::input)?)?)
     };
     match cli.command {
-        Command::Plan { change, exit_code, accept, .. } => {
+        Command::Plan { change, exit_code, node, .. } => {
             let goal = Wish::Apply(change::load(&change)?);
-            let permits = args::Permits { accept, ..Default::default() };
+            let permits = args::Permits { accept: node.accept, ..Default::default() };
             plan::plan(&master()?, &goal, &permits, exit_code).await
         }
         Command::Apply { change, options, verify_wait } => {
