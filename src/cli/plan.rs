@@ -74,6 +74,9 @@ impl Review {
         let (title, node) = (self.goal.title(), &master.settings.node);
         let heading = |title: &str| format!("\n{}\n", paint(STRONG, title));
         let checks: String = self.checks.iter().map(check_lines).collect();
+        if plan.is_empty() && self.refusal().is_some() {
+            return format!("{title} would change nothing on {node}\n{checks}");
+        }
         if plan.is_empty() {
             return format!(
                 "nothing to do: on {node}, the file and the running process already \

@@ -55,6 +55,7 @@ pub async fn change(
     running::publish_if_encrypting(master).await;
     let mut review = plan::review(master, &wish, &options.permits, stuck.as_ref()).await?;
     if review.proposal.plan.is_empty() {
+        review.refusal().map_or(Ok(()), Err)?;
         if let Goal::Revert { change, .. } = &review.goal {
             applied::withdraw(&master.store, &change.name, &operator::name())?;
         }

@@ -3,9 +3,8 @@
 use super::arguments::Refusal;
 use super::shell::EXPANSION;
 use super::{has_placeholder, is_placeholder};
-use crate::change::flags::{Occurrence, QUOTES, entry_name, entry_value, holds_one_entry};
-use crate::change::{Edit, Flags, Setting};
-use crate::spelling;
+use crate::change::flags::{Occurrence, QUOTES, entry_value, holds_one_entry};
+use crate::change::{Flags, Setting};
 
 /// Lists that are not empty when their flag is absent, so that a first member would replace the
 /// rest, and taking out the last would bring them back.
@@ -125,22 +124,4 @@ fn merge_entry(lists: &mut Vec<Vec<String>>, setting: &Setting, value: Option<&s
         }
         None => lists.push(vec![new]),
     }
-}
-
-/// Removing what is not there is no error, and so a mistyped name would pass for success. A new
-/// key is no error either, and the component may not check it.
-pub fn near_misses(flags: &Flags, edit: &Edit) -> Vec<String> {
-    let miss = |(setting, values): (&Setting, &Vec<String>)| {
-        let suspect = values.is_empty() || matches!(setting, Setting::Key { .. });
-        let name = setting.flag().filter(|_| suspect && flags.read(setting).is_empty())?;
-        let entries = flags.named(name).flat_map(Occurrence::entries);
-        let near = match setting.entry() {
-            Some(entry) => {
-                spelling::nearest(entry, entries.map(|e| entry_name(setting, e)))?.into()
-            }
-            None => format!("--{}", spelling::nearest(name, flags.names())?),
-        };
-        Some(format!("{} has no {setting}; did you mean {near}?", edit.component))
-    };
-    edit.arguments().filter_map(miss).collect()
 }

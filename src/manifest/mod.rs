@@ -25,7 +25,6 @@ mod volumes;
 
 pub use editor::{edit, fields_hold, settings};
 pub use faults::etcd_variable;
-pub use lists::near_misses;
 pub use near_miss::NearMiss;
 pub use pod::{Container, Mount, Pod};
 pub use probe::{Probe, ProbeAction};

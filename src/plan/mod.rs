@@ -27,7 +27,7 @@ use ring::digest::{Context, SHA256, digest};
 use serde::{Deserialize, Serialize};
 
 use crate::change::{self, Change, Component, Flags, Setting};
-use crate::manifest::{self, Pod};
+use crate::manifest::{self, NearMiss, Pod};
 use crate::profile::Profile;
 pub use conditions::{Current, Resolved};
 pub use container::{Limits, RunningContainer, RunningMount};
@@ -106,6 +106,7 @@ pub struct Plan {
     pub intended: BTreeMap<Component, Intended>,
     /// What the operator may not expect.
     pub hints: Vec<String>,
+    pub near_misses: Vec<NearMiss>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -202,10 +203,12 @@ pub fn apply(change: &Change, profile: &Profile, facts: &Facts) -> Result<Plan, 
             .hints
             .extend(skipped.map(|c| format!("no pod here runs {c}, so its edit is passed over")));
     }
+    let mut near_misses = Vec::new();
     for edit in &edits {
         let (component, pod) = (edit.component, drafts.current(edit.component)?.pod.clone());
         drafts.edit(edit)?;
-        drafts.hints.extend(manifest::near_misses(&pod.flags(component), edit));
+        near_misses.extend(pod.near_misses(edit));
+        near_misses.extend(mistyped_side_files(edit, &*facts.disk));
         drafts.settings.extend(manifest::settings(&pod, edit).into_iter().map(|s| (component, s)));
         drafts.asked.extend(edit.restart.then_some(component));
         drafts.refuse_overrides(edit)?;
@@ -215,5 +218,20 @@ pub fn apply(change: &Change, profile: &Profile, facts: &Facts) -> Result<Plan, 
         }
     }
     drafts.sides.complete()?;
-    drafts.into_plan()
+    Ok(Plan { near_misses, ..drafts.into_plan()? })
+}
+
+/// Side files to remove that are not there, beside one that is spelt like them.
+fn mistyped_side_files(edit: &change::Edit, disk: &dyn Disk) -> Vec<NearMiss> {
+    let miss = |path: &PathBuf| {
+        let siblings = disk.children(disk.place(path).ok()?.parent()?);
+        let names = siblings.iter().filter_map(|sibling| sibling.file_name()?.to_str());
+        let is_edited = |name: &str| edit.files.contains_key(&path.with_file_name(name));
+        let own = path.file_name()?.to_str()?;
+        // An editor's backup outlives the file.
+        let names = names.filter(|name| *name == own || !is_edited(name) && !name.ends_with('~'));
+        NearMiss::of(edit.component, "side file", own, &Vec::from_iter(names))
+    };
+    let absent = edit.files.iter().filter(|(_, file)| file.is_none());
+    absent.filter_map(|(path, _)| miss(path)).filter(|miss| miss.is_slip).collect()
 }

@@ -31,6 +31,7 @@ impl Review {
         checks.extend(
             proposal.plan.hints.iter().map(|hint| Check::new("change", Verdict::Warn, hint)),
         );
+        checks.extend(preflight::spelling::checks(&proposal.plan, &consent).await);
         if !proposal.plan.is_empty() {
             proposal.require_digest(&consent)?;
             if retry {

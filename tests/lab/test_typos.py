@@ -35,3 +35,19 @@ def test_doctor_names_and_cures_a_flag_with_a_space_for_its_equals_sign(cluster)
     cure(cluster, m3, "mistyped-flag")
     assert m3.read(path) == sound
     assert "--leader-elect=true" in m3.argv(SCHEDULER)
+
+
+@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.usefixtures("agents")
+def test_a_mistyped_removal_is_refused_and_one_of_a_real_flag_has_nothing_to_do(cluster):
+    m1 = cluster.m1
+    typo = ("--component", APISERVER, "--remove-flag", "allow-priviledged")
+    for command in (("plan",), ("apply", "--yes"), ("rollout", "--yes")):
+        refused = m1.quorate(*command, *typo).expect(3)
+        assert "did you mean --allow-privileged?" in refused.stdout + refused.stderr
+        m1.quorate(*command, *typo, "--accept", "spelling").expect(0)
+
+    # Only the apiserver's help shows that this is not --etcd-cafile or --client-ca-file mistyped.
+    real = m1.quorate("plan", "--component", APISERVER, "--remove-flag", "oidc-ca-file").expect(0)
+    assert "nothing to do" in real.stdout
+    assert "did you mean" not in real.stdout

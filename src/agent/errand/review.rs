@@ -57,6 +57,19 @@ impl Errand {
             warnings
                 .extend(master.profile().restart.iter().flat_map(|restart| restart.notes.clone()));
         }
+        // A pass with nothing to do, or a later one, has had no review.
+        let mut consent = self.consent();
+        if !rollout.reverts {
+            consent.accept.extend(self.change().await?.accepts());
+        }
+        for plan in plans.iter().skip(usize::from(first.is_some())) {
+            let (blocking, doubts): (Vec<_>, _) = preflight::spelling::checks(plan, &consent)
+                .await
+                .into_iter()
+                .partition(Check::blocks);
+            refusal = refusal.or(preflight::refusal(&blocking));
+            warnings.extend(doubts.iter().map(|check| mask(&check.summary)));
+        }
         if rollout.reverts && plans.is_empty() {
             warnings
                 .push(format!("no run there applied {}, so it is left as it is", rollout.change));

@@ -70,15 +70,3 @@ fn a_list_whose_members_cannot_be_seen_is_refused() {
         assert!(message.contains(reason), "{message}");
     }
 }
-
-#[test]
-fn a_removal_or_a_key_that_nearly_matches_gets_the_nearest_name() {
-    let flags = crate::change::Flags::parse(
-        &["--profiling", "--a=Alpha", "--k=batch/v1=true", "--feature-gates=Gate=true"]
-            .map(String::from),
-    );
-    let wanted = "flags: {remove: [profilng, other], removeMembers: {a: [Alpah]}, keys: {k: {bacth/v1: false}}}, featureGates: {Gates: null}";
-    let misses = near_misses(&flags, &written(wanted)[0]);
-    let names: Vec<_> = misses.iter().filter_map(|miss| miss.rsplit(' ').next()).collect();
-    assert_eq!(names, ["--profiling?", "Alpha?", "batch/v1?", "Gate?"]);
-}

@@ -38,3 +38,13 @@ fn what_is_there_or_is_named_by_the_same_change_is_no_near_miss() {
         assert_eq!(slips(pod, body), [""; 0], "{body}");
     }
 }
+
+#[test]
+fn a_new_key_that_nearly_matches_gets_the_nearest_name() {
+    let pod = Pod::parse(&format!("{HEAD}args: [--k=batch/v1=true]")).unwrap();
+    let misses = pod.near_misses(&written("flags: {keys: {k: {bacth/v1: false}}}")[0]);
+    assert_eq!(
+        misses[0].to_string(),
+        "kube-apiserver has no --k key bacth/v1; did you mean batch/v1?"
+    );
+}

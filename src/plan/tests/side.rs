@@ -208,3 +208,12 @@ fn a_revert_removes_what_the_run_made_and_keeps_what_came_later() {
     ));
     assert!(undo(Files::default()).unwrap().is_empty());
 }
+
+#[test]
+fn removing_a_file_that_is_not_there_beside_one_spelt_like_it_is_a_near_miss() {
+    let misses = |present| {
+        let disk = Files::default().with(present, Some(""), 0o644, 90);
+        disk.plan("{path: /etc/policy.yml, absent: true}").unwrap().near_misses.len()
+    };
+    assert_eq!(["/etc/policy.yaml", "/etc/policy.yml", "/etc/policy.yml~"].map(misses), [1, 0, 0]);
+}

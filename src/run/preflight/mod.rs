@@ -14,6 +14,7 @@ mod oidc;
 mod paths;
 mod pod_gc;
 mod rehearsal;
+pub mod spelling;
 
 use super::event::{Cause, Consent, Fault};
 use super::goal::{Goal, Work};
