@@ -68,6 +68,8 @@ pub enum Command {
         #[arg(long)]
         exit_code: bool,
         #[command(flatten)]
+        accepted: Accepted,
+        #[command(flatten)]
         node: NodeArgs,
         #[command(flatten)]
         change: ChangeArgs,
@@ -77,6 +79,8 @@ pub enum Command {
         /// The manifest or template to read
         #[arg(long, value_name = "FILE")]
         manifest: PathBuf,
+        #[command(flatten)]
+        accepted: Accepted,
         #[command(flatten)]
         node: NodeArgs,
         #[command(flatten)]
@@ -223,6 +227,13 @@ pub struct Look {
 }
 
 #[derive(Debug, Args)]
+pub struct Accepted {
+    /// Go past a check that refuses the change; the refusal gives its name
+    #[arg(long, value_name = "CHECK", value_delimiter = ',', hide_possible_values = true)]
+    pub accept: Vec<crate::change::Guard>,
+}
+
+#[derive(Debug, Args)]
 pub struct NodeArgs {
     /// With --manifest: the value of ${node.name}
     #[arg(long, value_name = "NAME", requires = "manifest")]
@@ -230,9 +241,6 @@ pub struct NodeArgs {
     /// With --manifest: the value of ${node.address}
     #[arg(long, value_name = "IP", requires = "manifest")]
     pub node_address: Option<std::net::IpAddr>,
-    /// Go past a check that refuses the change; the refusal gives its name
-    #[arg(long, value_name = "CHECK", value_delimiter = ',', hide_possible_values = true)]
-    pub accept: Vec<crate::change::Guard>,
 }
 
 #[derive(Debug, Args)]

@@ -66,9 +66,11 @@ pub fn main() -> ExitCode {
 
 fn dispatch(cli: Cli) -> Result<Report, Failure> {
     match &cli.command {
-        Command::Edit { change, node, manifest } => offline::edit(change, node, manifest),
-        Command::Plan { change, node, manifest: Some(manifest), exit_code } => {
-            offline::plan(change, node, manifest, *exit_code)
+        Command::Edit { change, accepted, node, manifest } => {
+            offline::edit(change, accepted, node, manifest)
+        }
+        Command::Plan { change, accepted, node, manifest: Some(manifest), exit_code } => {
+            offline::plan(change, accepted, node, manifest, *exit_code)
         }
         Command::Recipes { name } => recipes::recipes(name.as_deref()),
         Command::Schema => Ok(recipes::schema()),
@@ -94,9 +96,9 @@ async fn on_master(cli: Cli) -> Result<Report, Failure> {
         Ok(Master::new(detect::settings(&cli.config_dir).map_err(Failure::input)?)?)
     };
     match cli.command {
-        Command::Plan { change, exit_code, node, .. } => {
+        Command::Plan { change, accepted, exit_code, .. } => {
             let goal = Wish::Apply(change::load(&change)?);
-            let permits = args::Permits { accept: node.accept, ..Default::default() };
+            let permits = args::Permits { accept: accepted.accept, ..Default::default() };
             plan::plan(&master()?, &goal, &permits, exit_code).await
         }
         Command::Apply { change, options, verify_wait } => {

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::json;
 
-use super::args::{ChangeArgs, NodeArgs};
+use super::args::{Accepted, ChangeArgs, NodeArgs};
 use super::change::{self, is_stdin, label};
 use super::failure::{Exit, Failure};
 use super::output::{Report, paint_diff, stdout_has_colour, tell};
@@ -16,19 +16,25 @@ use crate::plan::{self, Current, Resolved, diff};
 use crate::run::event::Consent;
 use crate::run::preflight::refusal;
 
-pub fn edit(change: &ChangeArgs, node: &NodeArgs, path: &Path) -> Result<Report, Failure> {
-    let (name, before, after) = edited(change, node, path)?;
+pub fn edit(
+    change: &ChangeArgs,
+    accepted: &Accepted,
+    node: &NodeArgs,
+    path: &Path,
+) -> Result<Report, Failure> {
+    let (name, before, after) = edited(change, accepted, node, path)?;
     let json = json!({"change": name, "path": path, "changed": before != after, "manifest": after});
     Ok(Report::new("Manifest", json, after).verbatim())
 }
 
 pub fn plan(
     change: &ChangeArgs,
+    accepted: &Accepted,
     node: &NodeArgs,
     path: &Path,
     exit_code: bool,
 ) -> Result<Report, Failure> {
-    let (name, before, after) = edited(change, node, path)?;
+    let (name, before, after) = edited(change, accepted, node, path)?;
     let (patch, changed) = (diff::unified(path, &before, &after), before != after);
     if !changed {
         tell(&format!("{} already has {name}\n", label(path).display()));
@@ -43,6 +49,7 @@ pub fn plan(
 /// The change's name, and the manifest before and after it.
 fn edited(
     args: &ChangeArgs,
+    accepted: &Accepted,
     node: &NodeArgs,
     path: &Path,
 ) -> Result<(String, String, String), Failure> {
@@ -53,7 +60,7 @@ fn edited(
         ));
     }
     let (change, before) = (change::load(args)?, change::read(path)?);
-    let accept = node.accept.iter().chain(change.accepts()).copied().collect();
+    let accept = accepted.accept.iter().chain(change.accepts()).copied().collect();
     let consent = Consent { accept, ..Consent::default() };
     let node = NodeValues { name: node.node_name.clone(), address: node.node_address };
     let blame = |error: manifest::Error| {
