@@ -49,7 +49,7 @@ guard:
         /^[^ ]+:$/ { name = substr($1, 1, length($1) - 1); newer = 0 }
         $1 == "Candidate:" { candidate = $2 }
         $1 == "***" { newer = 0 }
-        NF == 2 && $1 "" == candidate "" && /^     [^ ]/ { newer = 1 }
+        $1 "" == candidate "" && /^     [^ ]/ { newer = 1 }
         newer && (source in origin) && origin[source] ~ pattern { print name; newer = 0 }
         { above = source }' "$listing"
     }

@@ -84,8 +84,12 @@ async fn give_up(agent: &Agent, change: &str) -> Result<(), Fault> {
     // Somebody may get it through with `--retry` while this waits.
     let still_stands = async || {
         let board = ledger.read().await?;
-        let stands =
-            fatal_changes(&board).contains_key(change) && !is_rolled_out(&board, run.name());
+        // What a person applied after the rollout is another change under the same name.
+        let standing =
+            board.rollouts.standing.iter().find(|standing| standing.change == run.name());
+        let proven =
+            standing.is_some_and(|s| s.at > run.start.at || run.start.user == super::reapply::USER);
+        let stands = fatal_changes(&board).contains_key(change) && !proven;
         Ok::<_, Fault>(stands)
     };
     let (Some(goal), true) = (run.reverse(), still_stands().await?) else { return Ok(()) };

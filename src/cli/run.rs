@@ -118,6 +118,16 @@ pub async fn recover(master: &Master, options: RecoverArgs) -> Result<Report, Fa
         );
         return Err(Failure::new(Exit::Refused, message));
     }
+    // The release may have gone through unheard, and another master may be at work by now.
+    if run.state.phase == Phase::At(Step::Release)
+        && direction != run.state.direction
+        && let Err(error) = master.board().await
+        && let working = crate::run::steps::working(master).await
+        && run.state.planned.as_ref().is_some_and(|planned| planned.required.is_subset(&working))
+    {
+        let message = format!("this master works, and it is not known who has the lock: {error}");
+        return Err(Failure::new(Exit::Refused, message));
+    }
     let task = desk.agree_to_resume(&run, direction, options.allow_outage).await?;
     let heir = !run.start.inherits.is_empty();
     let report = desk.see_through(task, turn, direction, None).await?;

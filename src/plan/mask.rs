@@ -75,7 +75,8 @@ pub fn manifest(text: &str) -> String {
 
 fn by_shape(text: &str) -> Vec<Range<usize>> {
     let pairs = SHAPES.iter().flat_map(|shape| shape.captures_iter(text));
-    let pairs = pairs.filter(|pair| !is_switch(&pair[2]) && !harmless::NAMES.contains(&&pair[1]));
+    let is_plain = |value: &str| is_switch(value.split(" #").next().unwrap_or(value).trim_end());
+    let pairs = pairs.filter(|pair| !is_plain(&pair[2]) && !harmless::NAMES.contains(&&pair[1]));
     let mut spans: Vec<_> = pairs.filter_map(|pair| Some(pair.get(2)?.range())).collect();
     let mut start = 0;
     for run in text.as_bytes().split(|c| !c.is_ascii_alphanumeric() && !b"+/".contains(c)) {

@@ -43,7 +43,12 @@ impl<'a> DefragLock<'a> {
             // A full etcd gives no lock to any master, and this is its cure.
             Err(Error::NoSpace) => {
                 let board = self.master.board().await?;
-                let clear = board.lock == Lock::Free || self.claim.holder(&board).is_some();
+                // No other run is at work on this master, so one that holds the lock here is stuck.
+                let clear = match &board.lock {
+                    Lock::Free => true,
+                    Lock::Held(holder) => holder.who.node == self.claim.who.node,
+                    Lock::Unreadable(_) => false,
+                };
                 Ok(if clear { Ok(()) } else { Err(lock::describe(&board, Timestamp::now())) })
             }
             other => other,

@@ -122,6 +122,17 @@ fn needed<'a>(runs: &'a [Run], damaged: &[Damaged], board: &'a Board) -> BTreeSe
     // A job looks for the run of its open attempt, which is its newest.
     kept.extend(newest_of_each(runs.iter().filter(|run| run.start.goal.work().is_some())));
     kept.extend(only_copies(runs));
+    // A restored snapshot has the lock of the run that saved it, and changes that were reverted since.
+    kept.extend(
+        runs.iter().filter(|run| run.state.snapshot.as_ref().is_some_and(|path| path.exists())),
+    );
+    let took_back = |run: &&Run| {
+        matches!(run.start.goal, Goal::Revert { .. })
+            && run.start.part.is_some()
+            && !run.start.consent.rolling_back
+            && run.state.phase == Phase::Ended(Outcome::Applied)
+    };
+    kept.extend(newest_of_each(runs.iter().filter(took_back)));
 
     // A change that stays in the history must not stand again because its revert has gone.
     let names: BTreeSet<&str> = kept.iter().map(|run| run.name()).collect();
@@ -141,6 +152,9 @@ fn needed<'a>(runs: &'a [Run], damaged: &[Damaged], board: &'a Board) -> BTreeSe
 /// What a recovery, the lock or a rollout refers to.
 fn in_use<'a>(runs: &'a [Run], damaged: &[Damaged], board: &Board) -> Vec<&'a Run> {
     let mut ids: BTreeSet<String> = damaged.iter().flat_map(Damaged::lineage).collect();
+    // Until it has its note, only its heir's journal shows that such a run has ended.
+    let unnoted = runs.iter().filter(|run| run.state.is_superseded() && !run.has_note);
+    ids.extend(unnoted.map(|run| run.start.run.clone()));
     for run in runs.iter().filter(|run| run.state.is_open()) {
         ids.extend(run.lineage());
         if let Goal::Revert { run, .. } = &run.start.goal {

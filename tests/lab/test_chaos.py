@@ -2,14 +2,12 @@
 
 import time
 from collections import Counter
-from pathlib import Path
 
 import pytest
 
 from harness import APISERVER, ETCD, KUBEADM_1_34, PLATFORM9, SCHEDULER, Observer, agent, campaign, faults, wait_for
 from harness.changes import CONFIG, configuration, harmless, has_only, lock
 from harness.probe import is_healthy
-from harness.results import digest
 from harness.writer import Writer
 
 ENDED = ("done", "rolled-back", "refused", "aborted")
@@ -17,10 +15,9 @@ ENDED = ("done", "rolled-back", "refused", "aborted")
 
 @pytest.mark.on(KUBEADM_1_34, PLATFORM9, core=[KUBEADM_1_34])
 @pytest.mark.usefixtures("agents")
-def test_no_fault_costs_quorum_or_a_write_or_leaves_a_master_broken_in_silence(cluster, binary):
-    # Each build meets other faults, and the same ones every time.
-    dice = campaign.dice(cluster.kind, usual_seed=digest([Path(binary)])[:8])
-    rounds, possible, deck, tally, writes = campaign.rounds(1), faults.possible(cluster), [], Counter(), 0
+def test_no_fault_costs_quorum_or_a_write_or_leaves_a_master_broken_in_silence(cluster):
+    dice = campaign.dice(cluster.kind)
+    rounds, possible, deck, tally, writes = campaign.rounds(2), faults.possible(cluster), [], Counter(), 0
     if rounds < len(possible):  # or else every round might roll back
         possible = [fault for fault in possible if fault not in faults.MAY_STOP_A_ROLLOUT]
     for master in cluster:
@@ -63,7 +60,12 @@ def play(cluster, change, fault, turn, delay, length):
     agent.wait_for_agents(cluster.m1, 3)
     command = cluster.m1.start_quorate("rollout", *change, "--yes")
     wait_for(lambda: command.stderr.count(": changed") >= turn or not command.running, 900, f"turn {turn}")
-    name = wait_for(lambda: lock(cluster.m1).get("holder"), 120, "a holder of the lock")["node"]
+
+    def changing():
+        holder = lock(cluster.m1).get("holder")
+        return holder and "leader-hand-over" not in holder["change"] and holder["node"]
+
+    name = wait_for(changing, 120, "a master to take the lock for the change")
     victim = next(master for master in cluster if master.name == name)
     # These two set when the fault comes and goes. Nothing is waited for.
     time.sleep(delay)

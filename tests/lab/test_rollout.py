@@ -129,6 +129,7 @@ def test_two_rollouts_started_at_once_do_not_interleave(cluster):
     commands = [master.start_quorate("rollout", *change, *JSON) for master, change in changes.items()]
     ids = {command.wait(900).expect(0).json()["id"] for command in commands}
     runs = [run for m in cluster for run in m.quorate("history", "-o", "json").json()["runs"] if run["rollout"] in ids]
+    runs = [run for run in runs if run["action"] == "apply"]
     order = [run["rollout"] for run in sorted(runs, key=lambda run: datetime.fromisoformat(run["started"]))]
     assert order == [order[0]] * 3 + [order[-1]] * 3 and len(ids) == 2
     assert all(change.runs_on(master) for change in changes.values() for master in cluster)

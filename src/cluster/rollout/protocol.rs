@@ -96,7 +96,9 @@ impl Rollout {
                 (Mark::Done, None)
             }
             Report::Yielded(first) => {
-                return self.seats.sort_by_key(|seat| seat.mark == Mark::Due && seat.node != first);
+                self.seats.sort_by_key(|seat| seat.mark == Mark::Due && seat.node != first);
+                // The master that is next now may have the last unchanged copy.
+                return self.advance();
             }
             Report::Led => {
                 self.led.extend(electing);
@@ -168,7 +170,7 @@ impl Rollout {
 
     /// Whether the rollout waits for a master that is not in the middle of its turn.
     pub fn awaits(&self, node: &str) -> bool {
-        self.duty(node).is_some_and(|duty| duty.task != Task::Run)
+        self.pause.is_none() && self.duty(node).is_some_and(|duty| duty.task != Task::Run)
     }
 
     /// For a master whose agent has not come back. What it has not proven counts as failed.

@@ -96,7 +96,10 @@ pub async fn failed_before(
     board: &Board,
     consent: &Consent,
 ) -> Option<Check> {
-    let failure = failure(master, goal, board).await?;
+    // One that cannot be read stands in for every goal, and must not hold back a rollback.
+    let is_named = |failure: &Failure| board.failures.values().any(|known| known == failure);
+    let failure =
+        failure(master, goal, board).await.filter(|f| !consent.rolling_back || is_named(f))?;
     let (what, next) = match goal {
         Goal::Job { name, .. } => {
             ("job", format!("Fix the cause, then run `quorate jobs resume {name}`."))

@@ -8,7 +8,7 @@ def rounds(usual: int) -> int:
     return int(os.environ.get("CAMPAIGN_ROUNDS") or usual)
 
 
-def dice(name: str, usual_seed: str = "1") -> random.Random:
-    seed = os.environ.get("CAMPAIGN_SEED") or usual_seed
+def dice(name: str) -> random.Random:
+    seed = os.environ.get("CAMPAIGN_SEED") or "1"
     print(f"CAMPAIGN_SEED={seed}")
     return random.Random(f"{seed} {name}")
