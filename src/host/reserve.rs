@@ -84,9 +84,10 @@ pub(super) fn spare_with(path: &Path, content: &[u8]) -> Option<(File, PathBuf)>
     (fits && file.read_to_end(&mut held).is_ok() && held == content).then_some((file, spare))
 }
 
-/// Whether there was one.
+/// Whether there was one. It may hold a secret, so it must not come back after a power cut.
 pub fn discard_spare(path: &Path) -> bool {
-    fs::remove_file(spare_of(path)).is_ok()
+    let spare = spare_of(path);
+    fs::remove_file(&spare).inspect(|()| _ = files::sync_parent(&spare)).is_ok()
 }
 
 #[cfg(test)]
