@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use jiff::Timestamp;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Value;
 
@@ -11,6 +12,7 @@ use crate::cluster::keyring::Keyring;
 use crate::cluster::memory::{self, Memory};
 use crate::cluster::records::{Board, Claimant, EPOCH, Lock, PREFIX, ROLLOUTS, Rejected};
 use crate::cluster::restore::{self, Epoch};
+use crate::cluster::rollout::Rollouts;
 use crate::cluster::seal::{Flaw, Key, Place};
 
 /// The keyring, once for each key file that needs it, by that key's id.
@@ -68,11 +70,26 @@ impl View {
         let remembered =
             remembered.filter(|m| has_records && m.keyring.naming == self.keyring.naming);
         let stored = self.open::<Epoch>(EPOCH).and_then(Result::ok);
-        let mut epoch = stored.or_else(|| remembered?.epoch.clone())?;
+        let is_stored = stored.is_some();
+        let Some(mut epoch) = stored.or_else(|| remembered?.epoch.clone()) else {
+            return self.restore_without_epoch(lead);
+        };
         let went_back = |now: &KeyValue| now.mod_revision < self.rollouts_revision_seen(&epoch);
         epoch.restored |=
             lead < epoch.least_lead || self.stored.get(ROLLOUTS).is_some_and(went_back);
+        // The snapshot is from before the first epoch, and so from before any salt.
+        if epoch.restored && !is_stored && epoch.salts().all(|salt| !salt.is_empty()) {
+            epoch.former_salts.push(String::new());
+        }
         Some(epoch)
+    }
+
+    /// Only a restore makes the lead negative. With no epoch, it may have been long ago, and so it
+    /// counts only if a rollout would otherwise go on.
+    fn restore_without_epoch(&self, lead: i64) -> Option<Epoch> {
+        let is_suspect = lead < 0 && self.require::<Rollouts>(ROLLOUTS).ok()?.active().is_some();
+        let epoch = Epoch::new(Timestamp::UNIX_EPOCH, lead, String::new());
+        is_suspect.then_some(Epoch { restored: true, ..epoch })
     }
 
     fn rollouts_revision_seen(&self, epoch: &Epoch) -> i64 {

@@ -110,6 +110,36 @@ fn a_snapshot_with_no_epoch_is_noticed_from_memory() {
 }
 
 #[test]
+fn a_snapshot_with_no_epoch_is_noticed_by_a_master_that_remembers_nothing() {
+    let mut store = Store::new();
+    store.write(&[Write::Rollouts(rollouts()), job()]);
+    let mut restored = store.restored(0);
+    assert_harmless(&Client::new("masters").sync(&mut restored));
+    confirm(&mut Client::new("masters"), &mut restored);
+    assert!(!restored.board().restored);
+}
+
+#[test]
+fn a_restore_long_before_the_first_epoch_holds_nothing_back() {
+    let mut store = Store::new().restored(0);
+    store.write(&[Write::Rollouts(Rollouts::default()), job()]);
+    assert!(!Client::new("masters").sync(&mut store).restored);
+}
+
+#[test]
+fn a_snapshot_with_no_epoch_can_be_read_after_an_earlier_restore_was_confirmed() {
+    let (mut snapshot, mut m1) = (Store::new(), Client::new("masters"));
+    snapshot.write(&[Write::Rollouts(rollouts()), job()]);
+    for _ in 0..2 {
+        let mut store = snapshot.restored(0);
+        assert_harmless(&m1.sync(&mut store));
+        confirm(&mut m1, &mut store);
+        let board = m1.read(&store);
+        assert_eq!((board.restored, board.rejected), (false, vec![]));
+    }
+}
+
+#[test]
 fn an_old_copy_of_the_data_directories_is_noticed_from_memory() {
     let (mut store, [mut m1, ..]) = cluster();
     let copy = store.clone();
