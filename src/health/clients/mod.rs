@@ -5,6 +5,7 @@
 
 mod note;
 mod probe;
+mod selection;
 #[cfg(test)]
 mod tests;
 mod webhooks;

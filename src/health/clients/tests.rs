@@ -62,6 +62,20 @@ fn a_webhook_is_tried_with_the_first_thing_that_it_sees_created() {
 }
 
 #[test]
+fn a_dry_run_is_placed_and_labelled_as_the_webhook_selects() {
+    let is = |key, operator, values: &[&str]| json!({"key": key, "operator": operator, "values": values});
+    let selection = selection::Selection::of(&json!({
+        "namespaceSelector": {"matchLabels": {"inject": "on"}},
+        "objectSelector": {
+            "matchLabels": {"a": "1"},
+            "matchExpressions": [is("b", "In", &["2"]), is("c", "Exists", &[]), is("d", "NotIn", &["4"])],
+        },
+    }));
+    assert_eq!(selection.namespaces, "inject=on");
+    assert_eq!(json!(selection.labels), json!({"a": "1", "b": "2", "c": ""}));
+}
+
+#[test]
 fn silent_failures_are_summed_by_webhook() {
     let metrics = "# HELP apiserver_admission_webhook_fail_open_count\n\
         apiserver_admission_webhook_fail_open_count{name=\"a.example\",type=\"admit\"} 2\n\

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::probe::Failure;
+use super::selection::Selection;
 use super::{Apiserver, Loss};
 use crate::cluster::api::items;
 
@@ -51,8 +52,10 @@ impl Trial {
             webhooks
                 .extend(items(&found["items"]).flat_map(|one| items(&one["webhooks"])).cloned());
         }
-        let targets: BTreeSet<_> = webhooks.iter().filter_map(target).collect();
-        let drafts = targets.into_iter().take(MOST_REQUESTS).map(|target| draft(server, target));
+        let scope = |webhook| Some((target(webhook)?, Selection::of(webhook)));
+        let scopes: BTreeSet<_> = webhooks.iter().filter_map(scope).collect();
+        let drafts = scopes.into_iter().take(MOST_REQUESTS);
+        let drafts = drafts.map(|(target, selection)| draft(server, target, selection));
         let optional = webhooks.iter().filter(|webhook| webhook["failurePolicy"] == "Ignore");
         let mut trial = Self {
             requests: join_all(drafts).await.into_iter().flatten().collect(),
@@ -131,7 +134,11 @@ pub(super) fn target(webhook: &Value) -> Option<Target<'_>> {
 }
 
 /// The smallest object of a kind. One that is not valid still reaches the mutating webhooks.
-async fn draft(server: Apiserver<'_>, (group, version, resource): Target<'_>) -> Option<Request> {
+async fn draft(
+    server: Apiserver<'_>,
+    (group, version, resource): Target<'_>,
+    selection: Selection,
+) -> Option<Request> {
     let api_version = match (group, version) {
         ("", _) => version.to_owned(),
         (_, "*") => {
@@ -146,15 +153,24 @@ async fn draft(server: Apiserver<'_>, (group, version, resource): Target<'_>) ->
         (resource == "*" || served["name"] == resource)
             && items(&served["verbs"]).any(|verb| verb == "create")
     })?;
-    let scope = if found["namespaced"] == true { "/namespaces/default" } else { "" };
+    let scope = match found["namespaced"] == true {
+        true => format!("/namespaces/{}", selection.namespace(server).await),
+        false => String::new(),
+    };
     let mut object = json!({
         "apiVersion": api_version,
         "kind": found["kind"],
-        "metadata": {"name": "quorate-probe"},
+        "metadata": {"name": "quorate-probe", "labels": selection.labels},
     });
-    if found["kind"] == "Pod" {
-        object["spec"] =
-            json!({"containers": [{"name": "probe", "image": "quorate.invalid/probe"}]});
+    let pod = json!({"containers": [{"name": "probe", "image": "quorate.invalid/probe"}]});
+    let labels = json!({"app": "quorate-probe"});
+    match found["kind"].as_str() {
+        Some("Pod") => object["spec"] = pod,
+        Some("Deployment" | "DaemonSet" | "ReplicaSet" | "StatefulSet") => {
+            let template = json!({"metadata": {"labels": labels}, "spec": pod});
+            object["spec"] = json!({"selector": {"matchLabels": labels}, "template": template});
+        }
+        _ => {}
     }
     let path = format!("{root}{scope}/{}?dryRun=All", found["name"].as_str()?);
     Some(Request { path, object, denied: false })

@@ -45,6 +45,8 @@ def _objects(master: Master, ca: str) -> list[dict[str, Any]]:
             "name": f"{policy.lower()}.{GROUP}",
             "clientConfig": {"url": f"https://{master.address}:{PORT}/", "caBundle": ca},
             "rules": [{"operations": ["CREATE"], "apiGroups": [""], "apiVersions": ["v1"], "resources": [resource]}],
+            "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "kube-public"}},
+            "objectSelector": {"matchLabels": {"checked-by": GROUP}},
             "failurePolicy": policy,
             "sideEffects": "None",
             "admissionReviewVersions": ["v1"],

@@ -1,0 +1,55 @@
+//! Where an object must be, and which labels it must have, for a webhook to be called for it.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use kube::core::{Expression, Selector};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::Apiserver;
+use crate::cluster::api::items;
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Selection {
+    /// As a `labelSelector`.
+    pub namespaces: String,
+    pub labels: BTreeMap<String, String>,
+}
+
+impl Selection {
+    pub fn of(webhook: &Value) -> Self {
+        let selector = |field: &str| {
+            let written = LabelSelector::deserialize(&webhook[field]).unwrap_or_default();
+            Selector::try_from(written).unwrap_or_default()
+        };
+        let label = |expression| match expression {
+            Expression::Equal(key, value) => Some((key, value)),
+            Expression::In(key, mut values) => Some((key, values.pop_first()?)),
+            Expression::Exists(key) => Some((key, String::new())),
+            Expression::NotEqual(..) | Expression::NotIn(..) | Expression::DoesNotExist(_) => None,
+        };
+        Self {
+            namespaces: selector("namespaceSelector").to_string(),
+            labels: selector("objectSelector").into_iter().filter_map(label).collect(),
+        }
+    }
+
+    /// `default` if it will do, since another may have a quota or a policy that answers first.
+    pub async fn namespace(&self, server: Apiserver<'_>) -> String {
+        let selector = utf8_percent_encode(&self.namespaces, NON_ALPHANUMERIC);
+        for field in ["metadata.name%3Ddefault", "status.phase%3DActive"] {
+            let path = format!(
+                "/api/v1/namespaces?labelSelector={selector}&fieldSelector={field}&limit=1"
+            );
+            let found = server.object(&path).await.unwrap_or_default();
+            if let Some(name) =
+                items(&found["items"]).find_map(|one| one["metadata"]["name"].as_str())
+            {
+                return name.into();
+            }
+        }
+        "default".into()
+    }
+}
