@@ -8,10 +8,8 @@ use serde_json::{Value, json};
 
 use super::compile::{each, under};
 use super::file::{ConditionFile, EditFile, Text};
+use super::variables::Values;
 use super::{Change, Component, Edit, Error, rules};
-
-/// Whether the user gave `NAME`, or `NAME=VALUE`.
-pub type WasGiven<'a> = &'a dyn Fn(&str) -> Result<bool, Error>;
 
 /// What a condition asks of a flag's value.
 pub struct ValueTest {
@@ -61,7 +59,8 @@ impl ConditionFile {
         self.value_test().map(drop)
     }
 
-    fn parameters_allow(&self, was_given: WasGiven) -> Result<bool, Error> {
+    fn parameters_allow(&self, values: &Values) -> Result<bool, Error> {
+        let was_given = |pair| values.was_given(pair);
         let compares = [&self.matches, &self.other_than, &self.at_least].map(Option::is_some);
         if self.flags.is_empty() && compares.contains(&true) {
             return Err(Error::Invalid("matches, otherThan and atLeast go with `flags`".into()));
@@ -70,7 +69,9 @@ impl ConditionFile {
         }
         let given = under("given", self.given.as_deref().map(was_given).transpose())?;
         let not_given = under("notGiven", self.not_given.as_deref().map(was_given).transpose())?;
-        Ok(given != Some(false) && not_given != Some(true))
+        // No master has a flag or a file that an optional parameter leaves unnamed.
+        let is_void = self.asks_of_master() && values.fill(self).is_ok_and(|c| !c.asks_of_master());
+        Ok(given != Some(false) && not_given != Some(true) && !is_void)
     }
 }
 
@@ -81,11 +82,11 @@ impl EditFile {
 
     /// Drops the conditions that the parameters decide. An edit that they rule out leaves an empty
     /// one behind, so that errors in later edits still find their line.
-    pub(super) fn settle(&mut self, was_given: WasGiven) -> Result<(), Error> {
+    pub(super) fn settle(&mut self, values: &Values) -> Result<(), Error> {
         let possible = |key, conditions: &[ConditionFile]| {
             let mut possible = Vec::new();
             each(key, conditions.iter().enumerate(), |_, condition| {
-                possible.extend(condition.parameters_allow(was_given)?.then(|| condition.clone()));
+                possible.extend(condition.parameters_allow(values)?.then(|| condition.clone()));
                 Ok(())
             })?;
             Ok::<_, Error>(possible)

@@ -30,6 +30,28 @@ fn with_range(range: &str) -> Result<Change, Error> {
 }
 
 #[test]
+fn a_condition_on_an_optional_parameter_that_is_left_out_is_not_met() {
+    let edits = |key: &str| {
+        let text = format!(
+            "{HEAD}parameters: {{marker: {{optional: true}}}}\nedits:\n\
+             - {{component: etcd, restart: true}}\n\
+             - {{component: kube-scheduler, restart: true, {key}: [{{file: '${{params.marker}}'}}]}}"
+        );
+        parse(&text).unwrap().edits.len()
+    };
+    assert_eq!(["unless", "if"].map(edits), [2, 1]);
+}
+
+#[test]
+fn a_file_is_checked_without_an_example_for_a_switch_or_a_number() {
+    let text = format!(
+        "{HEAD}parameters: {{a: {{}}, b: {{}}}}\nedits:\n- component: kube-scheduler\n  \
+         featureGates: {{A: '${{params.a}}'}}\n  probes: {{liveness: {{periodSeconds: '${{params.b}}'}}}}"
+    );
+    Change::read(&text, Given::Examples, Path::new("/")).unwrap();
+}
+
+#[test]
 fn the_digest_is_pinned_and_ignores_name_and_form() {
     let bundled = recipe("cronjob-controller-v2");
     assert_eq!(

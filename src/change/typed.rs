@@ -54,13 +54,27 @@ fn select<'a>(root: &'a Node, path: &str) -> Vec<(&'a Node, &'a Node)> {
     })
 }
 
+/// A value of the kind that this key takes.
+fn stand_in(key: &Node) -> &'static str {
+    match key.text().unwrap_or_default() {
+        "component" => "kube-apiserver",
+        "scheme" => "HTTP",
+        "pathType" => "Directory",
+        "onDrift" => "report",
+        "absent" | "directory" => "false",
+        number if number.ends_with("Seconds") || number.ends_with("Threshold") => "1",
+        _ => "true",
+    }
+}
+
 /// Lines keep their numbers. An entry whose optional parameter is left out becomes blank.
 pub fn fill(text: &str, uses: &[(&Node, &Node, &str)], values: &Values) -> Result<String, Error> {
     let (mut filled, mut done) = (String::new(), 0);
     for &(key, node, name) in uses {
         let is_in_word = |c: char| c.is_ascii_alphanumeric() || c == '-';
         let at = |message| Error::from(node.error(text, message));
-        match values.get(name).map_err(|error| at(error.to_string()))? {
+        let guess = values.guessed.contains(name).then(|| stand_in(key).into());
+        match guess.or(values.get(name).map_err(|error| at(error.to_string()))?) {
             Some(value)
                 if value.starts_with(char::is_alphanumeric) && value.chars().all(is_in_word) =>
             {

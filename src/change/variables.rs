@@ -1,7 +1,7 @@
 //! `${params.NAME}`, filled in when a change is read, and `${node.NAME}`, filled in on each master.
 //! Any other `${...}` is plain text, since side files may be scripts.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
 
 use regex_lite::Regex;
@@ -88,12 +88,14 @@ pub struct Values {
     /// `None` is an optional parameter that is not set.
     values: BTreeMap<String, Option<String>>,
     passed: BTreeMap<String, String>,
+    /// Those that only have a stand-in, since a file is being checked and gives no example.
+    pub guessed: BTreeSet<String>,
 }
 
 impl Values {
     fn new(declared: &BTreeMap<String, Parameter>, given: Given) -> Result<Self, Error> {
         let values = declared.keys().map(|name| (name.clone(), None)).collect();
-        let mut all = Self { values, passed: BTreeMap::new() };
+        let mut all = Self { values, passed: BTreeMap::new(), guessed: BTreeSet::new() };
         for pair in if let Given::Pairs(pairs) = given { pairs } else { &[] } {
             let malformed = || Error::malformed("--param", pair, "write NAME=VALUE");
             let (name, value) = pair.split_once('=').ok_or_else(malformed)?;
@@ -106,6 +108,9 @@ impl Values {
         for (name, parameter) in declared {
             let shape = conditions::whole(parameter.pattern.as_deref().unwrap_or(".*"));
             let shape = under("parameters", under(name, under("pattern", shape)))?;
+            if let (Given::Examples, None, None) = (given, &parameter.default, &parameter.example) {
+                all.guessed.insert(name.clone());
+            }
             let passed = all.passed.get(name).map(String::as_str);
             all.values.insert(name.clone(), parameter.value(name, passed, given, &shape)?);
         }
@@ -123,18 +128,18 @@ impl Values {
     }
 
     /// Takes `NAME` or `NAME=VALUE`.
-    fn was_given(&self, pair: &str) -> Result<bool, Error> {
+    pub fn was_given(&self, pair: &str) -> Result<bool, Error> {
         let (name, wanted) = pair.split_once('=').map_or((pair, None), |(n, v)| (n, Some(v)));
         self.get(name)?;
         Ok(self.passed.get(name).is_some_and(|value| wanted.is_none_or(|wanted| wanted == value)))
     }
 
-    fn fill<T: Serialize + DeserializeOwned>(&self, part: &T) -> Result<T, Error> {
+    pub fn fill<T: Serialize + DeserializeOwned>(&self, part: &T) -> Result<T, Error> {
         fill_part(part, "params", &|name, _| self.get(name))
     }
 
     fn bind(&self, edits: &mut Vec<EditFile>) -> Result<(), Error> {
-        let settle = |_: &usize, edit: &mut EditFile| edit.settle(&|pair| self.was_given(pair));
+        let settle = |_: &usize, edit: &mut EditFile| edit.settle(self);
         each("edits", edits.iter_mut().enumerate(), settle)?;
         under("edits", self.fill(edits)).map(|filled| *edits = filled)
     }

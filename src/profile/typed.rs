@@ -17,7 +17,8 @@ pub fn require_command(key: &str, command: Option<&Vec<String>>) -> Result<(), S
     require_absolute(key, command)?;
     let Some((program, rest)) = command.and_then(|argv| argv.split_first()) else { return Ok(()) };
     let in_name = program.rsplit('/').next().is_some_and(|name| name.contains(char::is_whitespace));
-    if !in_name && !program.split_whitespace().skip(1).any(|word| word.starts_with(['-', '/'])) {
+    let is_argument = |word: &str| word.starts_with(['-', '/']) || word.contains("://");
+    if !in_name && !program.split_whitespace().skip(1).any(is_argument) {
         return Ok(());
     }
     let words = program.split_whitespace().chain(rest.iter().map(String::as_str));
@@ -63,6 +64,7 @@ mod tests {
         let check = |program: &str| require_command("command", Some(&vec![program.into()]));
         assert_eq!(check("/opt/my tools/run"), Ok(()));
         assert!(check("/bin/rm /tmp/x").is_err() && check("/bin/systemctl reboot").is_err());
+        assert!(check("/usr/bin/curl https://example.com/ops").is_err());
         let message = check("/usr/bin/crictl rmi --prune").unwrap_err();
         assert!(message.ends_with(r#"write ["/usr/bin/crictl", "rmi", "--prune"]"#), "{message}");
     }
