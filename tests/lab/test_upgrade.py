@@ -44,6 +44,7 @@ def test_an_upgrade_keeps_the_lock_and_can_revert_what_the_last_release_rolled_o
     histories = [master.quorate("history", "-o", "json").expect().json()["runs"] for master in cluster]
 
     upgrade(m1, new)
+    assert m1.run("stat", "-c", "%a", "/etc/quorate/jobs.d").stdout == "700\n"
     refusal = m1.quorate("rollout", "revert", "by-the-release", "--yes").expect(3).stderr
     assert "upgrade m2 (0.2.0), m3 (0.2.0) to" in refusal
     assert all(change.runs_on(master) for master in cluster)

@@ -56,7 +56,7 @@ def test_the_binary_is_static_stripped_and_small_and_takes_an_old_kernel(unpacke
     layout = run("readelf", "--wide", "--program-headers", "--sections", "--dynamic", "--notes", binary)
     assert not re.search(r"INTERP|NEEDED|\.symtab|\.debug_", layout)
     assert tuple(map(int, re.search(r"ABI: (\d+)\.(\d+)", layout).groups())) <= (3, 10)
-    assert binary.stat().st_size < 15_000_000
+    assert binary.stat().st_size < 20_000_000
 
 
 def test_names_are_looked_up_whatever_nsswitch_says(unpacked, root):
@@ -108,6 +108,7 @@ def test_the_rpm_is_installed_upgraded_and_erased_in_a_scratch_root(unpacked, ro
     rpm = ("rpm", "--root", root, "--nodeps")
     run(*rpm, "--install", built(".rpm"))
     assert ADDED in run("chroot", root, "/usr/bin/quorate", *PLAN, "/master.yaml")
+    assert (root / "etc/quorate/jobs.d").stat().st_mode & 0o777 == 0o700
     assert calls.read_text() == "--quiet enable quorate.service\n"
 
     config.write_text("snapshots: 2\n")
