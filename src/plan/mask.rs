@@ -22,7 +22,7 @@ const SHORTEST_QUOTED: usize = 4;
 
 static NAME: LazyLock<Regex> = LazyLock::new(|| pattern(&format!("(?i){SECRET_NAME}$")));
 /// Each has a name as its first group, and the secret as its second.
-static SHAPES: LazyLock<[Regex; 7]> = LazyLock::new(|| {
+static SHAPES: LazyLock<[Regex; 8]> = LazyLock::new(|| {
     [
         r#"(\w*NAME)=["']?([^\s"']+)"#,
         // A flag and its value as two items of a list.
@@ -33,6 +33,8 @@ static SHAPES: LazyLock<[Regex; 7]> = LazyLock::new(|| {
         r#"(NAME)"\s*:\s*"([^"\r\n]+)"#,
         r#"(authorization)["']?[:=] *["']?(?:bearer|basic) +([^\s"']+)"#,
         r"(://[^/\s:@]+):([^/\s]+)@",
+        // A proxy needs no scheme.
+        r#"((?:^|[\s"'=])[\w.%-]+):([^/\s@"']+)@"#,
     ]
     .map(|shape| pattern(&format!("(?i){}", shape.replace("NAME", SECRET_NAME))))
 });
@@ -77,7 +79,10 @@ fn by_shape(text: &str) -> Vec<Range<usize>> {
     let pairs = SHAPES.iter().flat_map(|shape| shape.captures_iter(text));
     let is_plain = |value: &str| is_switch(value.split(" #").next().unwrap_or(value).trim_end());
     let pairs = pairs.filter(|pair| !is_plain(&pair[2]) && !harmless::NAMES.contains(&&pair[1]));
-    let mut spans: Vec<_> = pairs.filter_map(|pair| Some(pair.get(2)?.range())).collect();
+    let spans = pairs.filter_map(|pair| Some(pair.get(2)?.range()));
+    // An image's tag stands before its digest as a password does before a host.
+    let mut spans: Vec<_> =
+        spans.filter(|span| !text[span.end..].starts_with("@sha256:")).collect();
     let mut start = 0;
     for run in text.as_bytes().split(|c| !c.is_ascii_alphanumeric() && !b"+/".contains(c)) {
         spans.extend((run.len() >= SHORTEST_BLOB).then_some(start..start + run.len()));
@@ -194,6 +199,7 @@ mod tests {
             "     - name: DB_PASSWORD\n       value: two hunter2",
             "    example.com/api-token: hunter2",
             "       value: http://bob:hunter2@proxy:3128",
+            "       value: bob:hunter2@proxy:3128",
             r#"{"tenantId": "t", "aadClientSecret": "hunter2"}"#,
             "curl -H 'Authorization: Bearer hunter2'",
         ] {
@@ -240,7 +246,7 @@ mod tests {
     fn paths_switches_and_ordinary_values_stay() {
         let text = "- --token-auth-file=/etc/t.csv\n- --use-service-account-credentials=true\n\
                     - --authentication-token-webhook-cache-ttl=2m\n- --etcd-servers=https://a:1\n\
-                    - secrets\n- configmaps\n- {name: GOMAXPROCS, value: '4'}\n\
+                    - secrets\n- image: etcd:3.5@sha256:0f\n- {name: GOMAXPROCS, value: '4'}\n\
                     - {name: ETCD_MAX_WALS, value: '6'}\n\
                     - {name: GOOGLE_APPLICATION_CREDENTIALS, value: /etc/g.json}\n";
         assert_eq!(manifest(text), text);
