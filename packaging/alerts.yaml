@@ -29,6 +29,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Something without the masters' key has written to quorate's records in etcd.
+      - alert: QuorateEtcdRestored
+        expr: max(quorate_etcd_restored) == 1
+        labels: {severity: warning}
+        annotations:
+          summary: etcd was restored, and rollouts wait for a person. See `quorate doctor`.
       - alert: QuorateAgentUnwell
         expr: quorate_agent_misconfigured == 1 or quorate_etcd_reachable == 0
         for: 15m

@@ -171,6 +171,11 @@ fn render(picture: &Picture, now: Timestamp) -> String {
             "Records in etcd that fail their seal",
             plain(board.rejected.len() as i64),
         );
+        gauge(
+            "etcd_restored",
+            "Whether a restore of etcd waits to be confirmed",
+            plain(board.restored.into()),
+        );
         let newest = board.rollouts.recent.iter().rfind(|rollout| !rollout.terms.dry_run);
         gauge(
             "rollout_state",

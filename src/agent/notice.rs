@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::{Agent, hook};
 use crate::cluster::rollout::Rollout;
 use crate::cluster::rollout::State;
-use crate::host::{detect, process};
+use crate::host::detect;
 use crate::plan::mask::mask;
 use crate::run::goal::Goal;
 use crate::run::journal::Run;
@@ -124,9 +124,7 @@ impl Notice {
     }
 
     fn event(&self) -> Value {
-        let node = process::kubelet_flag("hostname-override")
-            .unwrap_or_else(detect::hostname)
-            .to_lowercase();
+        let node = detect::node_name();
         let (now, message) =
             (Timestamp::now(), self.message.chars().take(1000).collect::<String>());
         let time = format!("{now:.0}");

@@ -7,7 +7,10 @@ use std::time::{Duration, Instant};
 
 use super::notice::Notice;
 use super::{Agent, LOCK_WAIT, never_cancelled};
+use crate::cluster::Error;
+use crate::cluster::ledger::Ledger;
 use crate::cluster::records::{Board, Failure};
+use crate::cluster::rollout::{CHANGE, Paper};
 use crate::list;
 use crate::run::applied;
 use crate::run::event::{Cause, Consent, Fault};
@@ -62,10 +65,21 @@ fn fatal_changes(board: &Board) -> BTreeMap<String, Failure> {
     fatal.map(|(change, failure)| (change.clone(), failure.clone())).collect()
 }
 
-/// Whether every master is meant to have the change. It has then led and held, and what happens on
-/// one master later is that master's own trouble.
-fn is_rolled_out(board: &Board, name: &str) -> bool {
-    board.rollouts.standing.iter().any(|standing| standing.change == name)
+/// Those of them that the other masters give up. One that was rolled out has led and held, and what
+/// happens on one master later is that master's own trouble.
+fn recalled(board: &Board, rolled_out: &[String]) -> BTreeMap<String, Failure> {
+    fatal_changes(board).into_iter().filter(|(change, _)| !rolled_out.contains(change)).collect()
+}
+
+/// By pseudonym, since another change may have had the same name.
+async fn rolled_out(ledger: &Ledger, board: &Board) -> Result<Vec<String>, Error> {
+    let mut changes = Vec::new();
+    for standing in &board.rollouts.standing {
+        let passes = ledger.paper::<Paper>(&standing.rollout, CHANGE).await?.passes().into_iter();
+        changes
+            .extend(passes.map(|pass| ledger.key.pseudonym(&Goal::Apply(pass.change).identity())));
+    }
+    Ok(changes)
 }
 
 /// The run that put the change here. What a rollout applied is for that rollout to revert.
@@ -84,13 +98,7 @@ async fn give_up(agent: &Agent, change: &str) -> Result<(), Fault> {
     // Somebody may get it through with `--retry` while this waits.
     let still_stands = async || {
         let board = ledger.read().await?;
-        // What a person applied after the rollout is another change under the same name.
-        let standing =
-            board.rollouts.standing.iter().find(|standing| standing.change == run.name());
-        let proven =
-            standing.is_some_and(|s| s.at > run.start.at || run.start.user == super::reapply::USER);
-        let stands = fatal_changes(&board).contains_key(change) && !proven;
-        Ok::<_, Fault>(stands)
+        Ok::<_, Fault>(recalled(&board, &rolled_out(&ledger, &board).await?).contains_key(change))
     };
     let (Some(goal), true) = (run.reverse(), still_stands().await?) else { return Ok(()) };
     tracing::warn!("reverting {}, which killed the leader on another master", run.name());
@@ -127,13 +135,25 @@ async fn revert(
 }
 
 /// For whoever found a failure: what becomes of the other masters that have the change.
-pub fn advice(board: &Board, is_own: impl Fn(&Failure) -> bool) -> Vec<String> {
+pub async fn advice(
+    master: &Master,
+    board: &Board,
+    is_own: impl Fn(&Failure) -> bool,
+) -> Vec<String> {
+    if !fatal_changes(board).values().any(&is_own) {
+        return Vec::new();
+    }
+    let rolled_out = async { rolled_out(&*master.ledger().await?, board).await };
+    let mut failures = recalled(board, &rolled_out.await.unwrap_or_default());
+    failures.retain(|_, failure| is_own(failure));
+    describe(board, &failures)
+}
+
+fn describe(board: &Board, failures: &BTreeMap<String, Failure>) -> Vec<String> {
     let mut lines = Vec::new();
-    for (change, failure) in fatal_changes(board).iter().filter(|(_, failure)| is_own(failure)) {
+    for (change, failure) in failures {
         let name = &failure.who.change;
-        let Some(component) = failure.kills_leader.filter(|_| !is_rolled_out(board, name)) else {
-            continue;
-        };
+        let Some(component) = failure.kills_leader else { continue };
         lines.push(format!("The change kills {component} once it leads."));
         let holders = board.proofs.iter().filter(|proof| proof.changes.contains(change));
         let others = holders.map(|proof| &proof.node).filter(|node| **node != failure.who.node);
@@ -160,7 +180,7 @@ mod tests {
     use super::*;
     use crate::change::Component;
     use crate::change::tests::recipe;
-    use crate::cluster::rollout::Standing;
+
     use crate::run::event::Part;
     use crate::run::store::Store;
 
@@ -183,8 +203,9 @@ mod tests {
 
     #[test]
     fn a_master_that_has_the_change_and_no_agent_is_named_with_the_command_for_it() {
+        let board = board(Some(Component::Scheduler));
         assert_eq!(
-            advice(&board(Some(Component::Scheduler)), |_| true),
+            describe(&board, &fatal_changes(&board)),
             [
                 "The change kills kube-scheduler once it leads.",
                 "It was applied earlier on m2, where the agent now reverts it.",
@@ -194,12 +215,15 @@ mod tests {
     }
 
     #[test]
-    fn neither_a_local_failure_nor_one_of_a_change_that_was_rolled_out_concerns_the_others() {
-        assert!(fatal_changes(&board(None)).is_empty());
-        let mut proven = board(Some(Component::Scheduler));
-        let at = Timestamp::UNIX_EPOCH;
-        proven.rollouts.standing.push(Standing { change: "cidr".into(), rollout: "r".into(), at });
-        assert!(advice(&proven, |_| true).is_empty());
+    fn a_local_failure_does_not_concern_the_others() {
+        assert!(recalled(&board(None), &[]).is_empty());
+    }
+
+    #[test]
+    fn a_change_that_was_rolled_out_stays_and_another_of_its_name_is_given_up() {
+        let board = board(Some(Component::Scheduler));
+        assert!(recalled(&board, &["x".into()]).is_empty());
+        assert!(recalled(&board, &["y".into()]).contains_key("x"));
     }
 
     #[test]

@@ -47,8 +47,12 @@ pub enum Guard {
     Paths,
     /// Pods would be deleted that an unfinished Job still counts.
     PodGc,
+    /// A new probe cannot be tried, and the kubelet may kill the component for it.
+    Probes,
     /// The new etcd quota may be below the database's size.
     Quota,
+    /// A way of signing in would be gone, which quorate has no credentials to try.
+    SignIn,
     /// What is to be removed is not there, and something spelt like it is.
     Spelling,
     /// The apiserver would serve other data.

@@ -67,7 +67,7 @@ async fn defrag_each(
 }
 
 async fn require_every_voter(master: &Master) -> Result<(), Failure> {
-    let voters = peers::voters(&*master.etcd().await?, &master.board().await?).await;
+    let voters = peers::voters(&*master.etcd().await?, &master.board().await?, &[]).await;
     match voters.iter().find(|voter| voter.health.is_err() || voter.marked_down) {
         Some(voter) => Err(Failure::new(
             Exit::Refused,

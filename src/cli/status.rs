@@ -134,7 +134,7 @@ async fn rows(name: &str, node: &Node, board: &Board) -> Vec<Row> {
     let survey = Survey::new(node, board, &peers);
     let voters = async {
         match &node.etcd {
-            Ok(etcd) => peers::voters(etcd, board).await,
+            Ok(etcd) => peers::voters(etcd, board, &[]).await,
             Err(_) => Vec::new(),
         }
     };

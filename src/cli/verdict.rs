@@ -109,7 +109,7 @@ pub async fn ended(master: &Master, ending: Ending, aim: Direction) -> Result<Re
         && !run.state.unlocked
         && let Ok(board) = master.board().await
     {
-        elsewhere = recall::advice(&board, |failure| failure.who.run == ending.run);
+        elsewhere = recall::advice(master, &board, |failure| failure.who.run == ending.run).await;
     }
     Ok(describe(&run, ending.lacking, aim, &elsewhere.join("\n")))
 }
@@ -233,8 +233,8 @@ fn applied(run: &Run, lacking: Option<Vec<String>>, say: impl Fn(String) -> Repo
             text += &format!("  still to change: {}\n", lacking.join(", "))
         }
         Some(_) => text += "  every master has it\n",
-        None if start.goal.outcomes().is_empty() => {}
-        None => text += "  `verify` was not checked: the other masters could not be listed\n",
+        None if start.goal.outcomes().len() == outcomes.len() => {}
+        None => text += "  `verify` was not checked\n",
     }
     for finding in outcomes {
         text += &format!(

@@ -42,14 +42,14 @@ pub fn discovery_url(issuer: &str) -> String {
 }
 
 impl OidcClient {
-    /// What the provider at `issuer` calls itself.
-    pub async fn discover(&self, issuer: &str) -> Result<String, String> {
-        let fetched = tokio::time::timeout(TIMEOUT, self.issuer_at(discovery_url(issuer))).await;
+    /// What the provider calls itself in the discovery document at `url`.
+    pub async fn discover(&self, url: &str) -> Result<String, String> {
+        let fetched = tokio::time::timeout(TIMEOUT, self.issuer_at(url)).await;
         let fetched = fetched.map_err(|_| format!("no answer in {} s", TIMEOUT.as_secs()))?;
         fetched.map_err(|error| cause::root(error.as_ref()))
     }
 
-    async fn issuer_at(&self, url: String) -> Result<String, BoxError> {
+    async fn issuer_at(&self, url: &str) -> Result<String, BoxError> {
         let mut url: Uri = url.parse()?;
         for _ in 0..MOST_REDIRECTS {
             let reply = self.get_verified(&url).await?;

@@ -12,6 +12,8 @@ pub struct Voter {
     pub label: String,
     pub local: bool,
     pub health: Result<(), String>,
+    /// Whether its peers can dial it.
+    pub listens: Result<(), String>,
     /// It lost the lock by force and may stop itself at any moment.
     pub marked_down: bool,
 }
@@ -74,18 +76,11 @@ pub fn quorum(node: &str, voters: &[Voter], allow_outage: bool) -> Check {
     check(Verdict::Fail, summary).evidence(evidence).next(next)
 }
 
-/// A voter, and whether its peers can dial it.
-pub struct Listener {
-    pub label: String,
-    pub local: bool,
-    pub serves: bool,
-    pub listens: Result<(), String>,
-}
-
 /// Members that nobody can dial still work, by dialling one that listens. Without that one, they
 /// cannot reach each other.
-pub fn only_listener(node: &str, voters: &[Listener]) -> Option<Check> {
-    let (own, others): (Vec<_>, Vec<_>) = voters.iter().filter(|v| v.serves).partition(|v| v.local);
+pub fn only_listener(node: &str, voters: &[Voter]) -> Option<Check> {
+    let serving = voters.iter().filter(|voter| voter.health.is_ok());
+    let (own, others): (Vec<_>, Vec<_>) = serving.partition(|voter| voter.local);
     let deaf = others.iter().map(|v| Some(format!("{}: {}", v.label, v.listens.as_ref().err()?)));
     let deaf: Vec<_> =
         deaf.collect::<Option<_>>().filter(|_| others.len() > 1 && !own.is_empty())?;
@@ -142,16 +137,22 @@ mod tests {
     use super::Verdict::{Fail, Pass, Unknown, Warn};
     use super::*;
 
-    /// The first is local. `+` is healthy, `-` is down, `m` is healthy and marked down.
-    fn judge(states: &str, allow_outage: bool) -> Check {
+    /// The first is local. `+` is healthy, `-` is down, `m` is healthy and marked down, and `x` is
+    /// healthy and cannot be dialled.
+    fn voters(states: &str) -> Vec<Voter> {
         let voter = |(index, state): (usize, char)| Voter {
             name: format!("m{}", index + 1),
             label: format!("m{}", index + 1),
             local: index == 0,
             health: if state == '-' { Err("connection refused".into()) } else { Ok(()) },
+            listens: if state == 'x' { Err("nothing listens".into()) } else { Ok(()) },
             marked_down: state == 'm',
         };
-        quorum("m1", &states.chars().enumerate().map(voter).collect::<Vec<_>>(), allow_outage)
+        states.chars().enumerate().map(voter).collect()
+    }
+
+    fn judge(states: &str, allow_outage: bool) -> Check {
+        quorum("m1", &voters(states), allow_outage)
     }
 
     #[test]
@@ -199,18 +200,8 @@ mod tests {
 
     #[test]
     fn the_only_member_that_can_be_dialled_stays_and_the_others_may_be_repaired() {
-        let blocks = |listening: [bool; 3]| {
-            let voter = |(index, listens): (usize, bool)| Listener {
-                label: String::new(),
-                local: index == 0,
-                serves: true,
-                listens: listens.then_some(()).ok_or(String::new()),
-            };
-            only_listener("m1", &Vec::from_iter(listening.into_iter().enumerate().map(voter)))
-                .is_some()
-        };
-        assert!(blocks([true, false, false]));
-        assert!(!blocks([false, true, false]) && !blocks([true, true, false]));
+        let blocks = |states| only_listener("m1", &voters(states)).is_some();
+        assert_eq!(["+xx", "x+x", "++x"].map(blocks), [true, false, false]);
     }
 
     #[test]

@@ -12,7 +12,7 @@ use super::local::{self, Node};
 use crate::cause;
 use crate::change::{Change, Component, Edit, Flags, NodeValues};
 use crate::cluster::api::Mirror;
-use crate::cluster::etcd::{Etcd, Member};
+use crate::cluster::etcd::{Etcd, Member, PeerUrl};
 use crate::cluster::network;
 use crate::cluster::records::{Board, Proof};
 use crate::host::detect;
@@ -49,13 +49,15 @@ pub async fn masters(node: &Node) -> Result<Masters, String> {
     Ok(Masters { own: own.first().map(|own| own.address), peers })
 }
 
-pub async fn voters(etcd: &Etcd, board: &Board) -> Vec<Voter> {
+/// Those with a URL among `urls` are also dialled there.
+pub async fn voters(etcd: &Etcd, board: &Board, urls: &[PeerUrl]) -> Vec<Voter> {
     let ask = async |member: Member| Voter {
         // An election, which the last master's restart may have caused, fails one read.
         health: match etcd.health(&member).await {
             Ok(()) => Ok(()),
             Err(_) => etcd.health(&member).await,
         },
+        listens: member.listens_to_peers(urls).await,
         label: member.label(),
         local: member.is_local(),
         marked_down: board.is_marked_down(member.address, &member.name),

@@ -8,6 +8,7 @@ use regex_lite::Regex;
 use crate::change::Flags;
 use crate::manifest::has_placeholder;
 use crate::pattern;
+use crate::plan::rendered_args;
 use crate::spelling;
 
 const PLUGIN_FLAGS: [&str; 3] =
@@ -22,16 +23,9 @@ static GATE: LazyLock<Regex> = LazyLock::new(|| pattern(r"(\w+)=true\|false"));
 static PLUGINS: LazyLock<Regex> =
     LazyLock::new(|| pattern(r"Comma-delimited list of admission plugins:\s+((?:\w+,\s+)*\w+)"));
 
-/// A command line that makes the binary parse `intended` and exit. Where a placeholder stands for
-/// a value, the running process shows what it comes to, or that the flag is left out.
+/// A command line that makes the binary parse `intended` and exit.
 pub fn command_line(intended: &Flags, running: &Flags) -> Vec<String> {
-    let mut args = vec!["--version".to_owned()];
-    for name in intended.names() {
-        let open = intended.named(name).any(|flag| has_placeholder(&flag.value));
-        let known = if open { running } else { intended };
-        args.extend(known.named(name).map(|flag| format!("--{name}={}", flag.value)));
-    }
-    args
+    [vec!["--version".into()], rendered_args(intended, running)].concat()
 }
 
 /// The name in `help` that is nearest to the one that the binary complained of.

@@ -47,14 +47,8 @@ pub fn complaint(
     pod: &Pod,
     outgoing: Option<&str>,
 ) -> Option<Complaint> {
-    let node =
-        super::process::kubelet_flag("hostname-override").unwrap_or_else(super::detect::hostname);
-    about(
-        log,
-        &manifest.to_string_lossy(),
-        &format!("{}-{}", pod.name, node.to_lowercase()),
-        outgoing,
-    )
+    let name = format!("{}-{}", pod.name, super::detect::node_name());
+    about(log, &manifest.to_string_lossy(), &name, outgoing)
 }
 
 fn about(log: &str, manifest: &str, name: &str, outgoing: Option<&str>) -> Option<Complaint> {

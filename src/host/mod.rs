@@ -17,7 +17,6 @@ pub mod runtime;
 pub mod sandbox;
 pub mod side;
 pub mod systemd;
-mod usage;
 
 use std::io;
 use std::path::{Path, PathBuf};

@@ -10,6 +10,8 @@ use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, SysconfVar, sysconf};
+use procfs_core::FromRead;
+use procfs_core::process::Io;
 use serde::{Deserialize, Serialize};
 
 use super::manifests::Manifests;
@@ -66,6 +68,12 @@ impl Process {
     pub fn cpu_time(&self) -> Option<Duration> {
         let directory = format!("/proc/{}", self.identity.pid);
         in_seconds(stat_field(Path::new(&directory), 14)? + stat_field(Path::new(&directory), 15)?)
+    }
+
+    /// From files, mapped or not, and from sockets.
+    pub fn bytes_read(&self) -> Option<u64> {
+        let io = Io::from_file(format!("/proc/{}/io", self.identity.pid)).ok()?;
+        Some(io.rchar + io.read_bytes)
     }
 
     pub fn is_alive(&self) -> bool {

@@ -1,6 +1,7 @@
 //! Which of a change's edits are made on one master, given what is set there.
 
-use std::path::Path;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 
 use super::{Error, Facts, mask};
 use crate::change::file::{ConditionFile, EditFile, SideFileFile, VolumeFile};
@@ -19,6 +20,8 @@ pub struct Resolved {
     pub edits: Vec<Edit>,
     /// What stays as it is, and why.
     pub kept: Vec<String>,
+    /// The components with an edit that is left out.
+    pub exempt: BTreeSet<Component>,
     pub refusals: Vec<String>,
 }
 
@@ -36,8 +39,19 @@ impl Current<'_> {
         })?;
         let (mut resolved, mut made) = (Resolved::default(), Vec::new());
         for file in change.written_edits() {
+            // A pod that cannot be read must not pass for one that lacks the flag.
+            if let Self::Master(facts) = self
+                && file.is_conditional()
+            {
+                if file.if_present && facts.surely_lacks(file.component) {
+                    made.extend(file.refuse.is_none().then(|| file.clone()));
+                    continue;
+                }
+                facts.source(file.component)?;
+            }
             let first_met = |conditions| self.first_met(file.component, conditions);
             if !file.only_if.is_empty() && first_met(&file.only_if)?.is_none() {
+                resolved.exempt.extend(file.refuse.is_none().then_some(file.component));
                 continue;
             }
             match (first_met(&file.unless)?, &file.refuse) {
@@ -49,7 +63,10 @@ impl Current<'_> {
                     let edit = Edit::merge([file])?.remove(0);
                     match self.as_made_before(file, &edit) {
                         Some(file) => made.push(self.sparing_files(file, &mut resolved.kept)),
-                        None => resolved.kept.push(left_out(&edit, condition, &found)),
+                        None => {
+                            resolved.kept.push(left_out(&edit, condition, &found));
+                            resolved.exempt.insert(file.component);
+                        }
                     }
                 }
             }
@@ -96,12 +113,12 @@ impl Current<'_> {
 
     fn file_like(&self, pattern: &str) -> Option<String> {
         let Self::Master(facts) = self else { return None };
-        let folder = Path::new(pattern.trim_end_matches('/')).parent()?;
-        let fits = |path: &&std::path::PathBuf| match pattern.strip_suffix('*') {
+        let pattern = PathBuf::from_iter(Path::new(pattern).components());
+        let fits = |path: &&PathBuf| match pattern.to_string_lossy().strip_suffix('*') {
             Some(start) => path.to_string_lossy().starts_with(start),
-            None => *path == Path::new(pattern),
+            None => **path == pattern,
         };
-        let children = facts.disk.children(folder);
+        let children = facts.disk.children(pattern.parent()?);
         children.iter().filter(fits).min().map(|path| format!("{} exists", path.display()))
     }
 
@@ -119,6 +136,12 @@ impl Current<'_> {
             Some(values.join(",")).filter(|value| !value.is_empty())
         };
         let (pod, is_etcd) = (self.pod(component)?, component == Component::Etcd);
+        // The editor repairs a mistyped argument, so what it was meant to say counts.
+        let meant = pod.typos(component).into_iter().flat_map(|typo| typo.meant);
+        if let Some(value) = meant.filter(|meant| meant.name == flag).find_map(|meant| meant.value)
+        {
+            return Some(value);
+        }
         let variable = pod.etcd_setting(flag).filter(|_| is_etcd);
         let Self::Master(facts) = self else { return of(&pod.flags(component)).or(variable) };
 

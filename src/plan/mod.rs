@@ -101,6 +101,8 @@ pub struct Plan {
     pub renews: BTreeSet<Component>,
     /// All of them, and all that go down with them.
     pub disrupts: BTreeSet<Component>,
+    /// The components with an edit that a condition leaves out here.
+    pub exempt: BTreeSet<Component>,
     pub stages: Vec<Stage>,
     /// How each of `restarts` will be started.
     pub intended: BTreeMap<Component, Intended>,
@@ -183,6 +185,17 @@ pub fn own_flags(profile: &Profile, component: Component, args: &[String]) -> Fl
     Flags::parse(&args)
 }
 
+/// Where a placeholder stands for a value, the running process shows what it comes to, or that the
+/// flag is left out.
+pub fn rendered_args(template: &Flags, running: &Flags) -> Vec<String> {
+    let args = template.names().flat_map(|name| {
+        let open = template.named(name).any(|flag| manifest::has_placeholder(&flag.value));
+        let known = if open { running } else { template };
+        known.named(name).map(move |flag| format!("--{name}={}", flag.value))
+    });
+    args.collect()
+}
+
 pub fn apply(change: &Change, profile: &Profile, facts: &Facts) -> Result<Plan, Error> {
     if change.when.kubernetes.is_some() {
         let name = || change.name.clone();
@@ -192,7 +205,7 @@ pub fn apply(change: &Change, profile: &Profile, facts: &Facts) -> Result<Plan, 
         change.when.check(version).map_err(|reason| Error::When { name: name(), reason })?;
     }
     let resolved = Current::Master(facts).resolve(change)?;
-    let Resolved { mut edits, kept, .. } = resolved.unless_refused()?;
+    let Resolved { mut edits, kept, exempt, .. } = resolved.unless_refused()?;
     let mut drafts = Drafts::new(facts, profile);
     drafts.hints = kept;
     let passed_over = |edit: &change::Edit| edit.if_present && facts.surely_lacks(edit.component);
@@ -218,7 +231,7 @@ pub fn apply(change: &Change, profile: &Profile, facts: &Facts) -> Result<Plan, 
         }
     }
     drafts.sides.complete()?;
-    Ok(Plan { near_misses, ..drafts.into_plan()? })
+    Ok(Plan { near_misses, exempt, ..drafts.into_plan()? })
 }
 
 /// Side files to remove that are not there, beside one that is spelt like them.

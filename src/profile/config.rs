@@ -17,7 +17,7 @@ enum Kind {
 }
 
 /// The checks of `health` that can be made gates.
-pub const CHECKS: [&str; 24] = [
+pub const CHECKS: [&str; 26] = [
     "node",
     "workers",
     "masters",
@@ -30,6 +30,8 @@ pub const CHECKS: [&str; 24] = [
     "etcd-leader",
     "etcd-alarms",
     "etcd-data",
+    "etcd-restore",
+    "sealing-key",
     "kube-apiserver",
     "endpoint",
     "kube-controller-manager",

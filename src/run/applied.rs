@@ -68,6 +68,13 @@ pub fn withdraw(store: &Store, name: &str, user: &str) -> Result<(), Error> {
 }
 
 impl Run {
+    /// Whether it took a change back for `rollout revert`, and not in a rollback.
+    pub fn is_rollout_revert(&self) -> bool {
+        matches!(self.start.goal, Goal::Revert { .. })
+            && self.start.part.is_some()
+            && !self.start.consent.rolling_back
+            && self.state.phase == Phase::Ended(Outcome::Applied)
+    }
     /// A run that only restarted has no old bytes to go back to.
     pub fn reverse(&self) -> Option<Goal> {
         self.state.planned.as_ref()?.paths().next()?;

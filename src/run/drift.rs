@@ -6,10 +6,10 @@ use jiff::Timestamp;
 
 use super::applied;
 use super::event::{Fault, Planned};
-use super::goal::Goal;
+
 use super::journal::Run;
 use super::master::Master;
-use super::state::{Outcome, Phase};
+
 use crate::change::{Change, Edit, Setting};
 use crate::cluster::records::Board;
 use crate::cluster::rollout::{CHANGE, Paper, Standing};
@@ -25,7 +25,8 @@ pub struct Wanted {
 /// was applied here alone. A change in passes is there once for each.
 pub async fn wanted(master: &Master, board: Option<&Board>) -> Result<Vec<Wanted>, Fault> {
     let runs = master.store.changes()?;
-    let (mut own, mut wanted) = (applied::standing(&runs), Vec::new());
+    let applied = applied::standing(&runs);
+    let (mut own, mut wanted) = (applied.clone(), Vec::new());
     let rollouts = board.map(Board::known_rollouts).transpose()?;
     let was_restored = board.is_some_and(|board| board.ever_restored);
     for standing in rollouts.iter().flat_map(|rollouts| &rollouts.standing) {
@@ -47,8 +48,8 @@ pub async fn wanted(master: &Master, board: Option<&Board>) -> Result<Vec<Wanted
     }));
     wanted.sort_by_key(|wanted| wanted.since);
     for Wanted { change, .. } in &mut wanted {
-        let made = applied::standing(&runs).into_iter();
-        let made = made
+        let made = applied
+            .iter()
             .filter(|run| run.start.goal.change().is_some_and(|c| c.digest() == change.digest()));
         if let Some(planned) = made.filter_map(|run| run.state.planned.as_ref()).next_back() {
             *change = as_made(change, planned);
@@ -73,12 +74,7 @@ fn as_made(change: &Change, planned: &Planned) -> Change {
 
 /// A snapshot of etcd knows nothing of a `rollout revert` that came after it.
 fn reverts(run: &Run, standing: &Standing) -> bool {
-    let start = &run.start;
-    matches!(&start.goal, Goal::Revert { change, .. } if change.name == standing.change)
-        && start.part.is_some()
-        && !start.consent.rolling_back
-        && start.at > standing.at
-        && run.state.phase == Phase::Ended(Outcome::Applied)
+    run.is_rollout_revert() && run.name() == standing.change && run.start.at > standing.at
 }
 
 pub async fn compare(master: &Master, wanted: &[Wanted]) -> Result<Vec<Drift>, Fault> {
@@ -96,6 +92,8 @@ mod tests {
     use super::*;
     use crate::change::tests::recipe;
     use crate::run::event::Part;
+    use crate::run::goal::Goal;
+    use crate::run::state::{Outcome, Phase};
     use crate::run::store::Store;
 
     #[test]

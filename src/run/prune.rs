@@ -126,13 +126,7 @@ fn needed<'a>(runs: &'a [Run], damaged: &[Damaged], board: &'a Board) -> BTreeSe
     kept.extend(
         runs.iter().filter(|run| run.state.snapshot.as_ref().is_some_and(|path| path.exists())),
     );
-    let took_back = |run: &&Run| {
-        matches!(run.start.goal, Goal::Revert { .. })
-            && run.start.part.is_some()
-            && !run.start.consent.rolling_back
-            && run.state.phase == Phase::Ended(Outcome::Applied)
-    };
-    kept.extend(newest_of_each(runs.iter().filter(took_back)));
+    kept.extend(newest_of_each(runs.iter().filter(|run| run.is_rollout_revert())));
 
     // A change that stays in the history must not stand again because its revert has gone.
     let names: BTreeSet<&str> = kept.iter().map(|run| run.name()).collect();

@@ -28,6 +28,7 @@ def test_harm_that_can_be_foreseen_is_refused_before_any_master_restarts(cluster
         (APISERVER, "--set-flag=etcd-prefix=/other", "would serve none of them", "Keep it as it is", "storage"),
         (APISERVER, f"--set-flag=service-account-issuer={NEW_ISSUER}", "would be void", "--add-member", "tokens"),
         (APISERVER, "--remove-flag=authorization-mode", "every account do everything", "Node,RBAC", "authorization"),
+        (APISERVER, "--remove-flag=enable-bootstrap-token-auth", "nobody could sign in", "credentials", "sign-in"),
         (ETCD, "--set-flag=listen-peer-urls=https://${node.address}:2390", ":2380", "member update", "etcd-peers"),
     ]:
         said = m1.quorate("rollout", "--yes", "--component", component, edit).expect(3).output

@@ -126,7 +126,10 @@ def test_the_recipe_leaves_no_secret_in_clear_and_cannot_be_undone(cluster):
         assert master.run("grep", "-r", CLEAR, SNAPSHOTS, "/var/lib/etcd/member/snap/db").code == 1
     assert_no_trace(cluster, key, outputs)
 
-    assert m1.quorate(*RECIPE).expect(0).json()["state"] == "unchanged"
+    with replaced(m1, CONFIG, "agent: {blocker: [/bin/sh, -c, 'echo not today; exit 1']}"):
+        again = m1.start_quorate(*RECIPE)
+        wait_for(lambda: "not today" in m3.quorate("rollout", "status").stdout, 60, "the rewrite to be held back")
+    assert again.wait().expect(0).json()["state"] == "unchanged"
     assert "never be undone" in m1.quorate("rollout", "revert", "encryption-at-rest", "--yes").expect(3).stderr
     last = m3.quorate("history", "-o", "json").json()["runs"][-1]["run"]
     assert "never be undone" in m3.quorate("revert", last, "--yes").expect(3).stderr

@@ -3,7 +3,7 @@
 import pytest
 
 from harness import CONTROLLER_MANAGER, KUBEADM_1_34, PLATFORM9, SCHEDULER, Observer, wait_for
-from harness.changes import configuration, harmless, lock, written
+from harness.changes import configuration, harmless, lock, replaced, written
 
 pytestmark = pytest.mark.usefixtures("agents")
 JSON = ("--yes", "-o", "json")
@@ -27,11 +27,11 @@ def steady_leader(cluster, component=CONTROLLER_MANAGER):
     return next(master for master in cluster if master.name == host)
 
 
-def killer():
+def killer(**conditions):
     """The range is never the same twice, since the cluster remembers a change that has failed."""
     number = int(harmless().value)
     flags = {"allocate-node-cidrs": True, "cluster-cidr": f"10.{number // 256 % 256}.{number % 256}.0/33"}
-    return written("kills-leaders", {"component": CONTROLLER_MANAGER, "flags": {"set": flags}})
+    return written("kills-leaders", {"component": CONTROLLER_MANAGER, "flags": {"set": flags}, **conditions})
 
 
 def runs_of(master, rollout):
@@ -88,6 +88,19 @@ def test_unchanged_leaders_hand_over_until_the_canary_leads(cluster):
     assert {run["change"] for run in runs_of(first, report)} == {"leader-hand-over"}
     assert not seen.overlaps([SCHEDULER], restarts_only=True)
     assert m1.quorate("rollout", "abort", *JSON).expect(0).json()["state"] == "aborted"
+
+
+@pytest.mark.on(KUBEADM_1_34)
+def test_a_leader_that_a_condition_exempts_does_not_vouch_for_the_change(cluster):
+    leader, before = steady_leader(cluster), [configuration(master) for master in cluster]
+    with replaced(leader, "/etc/exempt", ""):
+        change = killer(unless=[{"file": "/etc/exempt"}])
+        report = leader.quorate("rollout", "-f", "-", *JSON, stdin=change).expect(5).json()
+
+    assert "/33" in report["failure"]
+    assert {run["change"] for run in runs_of(leader, report)} == {"leader-hand-over"}
+    steady_leader(cluster)
+    assert [configuration(master) for master in cluster] == before
 
 
 @pytest.mark.on(KUBEADM_1_34)

@@ -44,6 +44,27 @@ def test_with_quorum_lost_the_glass_is_broken_once_and_the_next_repair_takes_the
     cluster.wait_healthy()
 
 
+def move_peer_port(master):
+    path, listen = master.manifest_path(ETCD), f"--listen-peer-urls=https://{master.address}:"
+    master.write(path, master.read(path).replace(f"{listen}2380", f"{listen}2390"))
+    wait_for(lambda: f"{listen}2390" in master.argv(ETCD), 120, "the other port")
+
+
+@pytest.mark.on(KUBEADM_1_34)
+def test_the_only_member_that_can_be_dialled_is_not_stopped_and_doctor_cures_the_others(cluster):
+    m1, m2, m3 = cluster
+    for master in (m1, m2):
+        move_peer_port(master)
+        cluster.wait_healthy()
+
+    assert "reach each other only through it" in m3.quorate("apply", *harmless(ETCD), "--yes").expect(3).stderr
+    for master in (m1, m2):
+        faults = master.quorate("doctor", "-o", "json").expect(0).json()["faults"]
+        ((step,),) = (fault["cure"] for fault in faults if fault["name"] == "etcd-peer-port")
+        master.sh(f"{step['command']} --yes", deadline=400).expect(0)
+    m3.quorate("apply", *harmless(ETCD), "--dry-run").expect(0)
+
+
 @pytest.mark.on(KUBEADM_1_20)
 def test_a_full_etcd_is_given_room_by_breaking_the_glass(cluster):
     m3 = cluster.m3

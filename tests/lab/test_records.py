@@ -149,6 +149,9 @@ def test_a_rollout_in_a_restored_snapshot_does_not_go_on(cluster):
     wait_for(lambda: lock(m1)["state"] == "free", 60, "the old holder to free the restored lock")
     assert "records confirm-restore" in dry_run(m1).expect(3).stderr
 
+    assert "\nquorate_etcd_restored 1\n" in agent.metrics(m1)
+    assert "records confirm-restore" in m1.quorate("doctor").expect(0).stdout
+
     m1.quorate("records", "confirm-restore", *WHY).expect(0)
     assert not any(lock(master)["etcdRestored"] or lock(master)["rejected"] for master in cluster)
     assert [runs(master) for master in cluster] == before

@@ -61,6 +61,7 @@ impl Errand {
 
     async fn rewrite(&self, resources: &[Resource]) -> Result<bool, String> {
         let (master, rollout) = (&self.master, &self.rollout);
+        self.await_admission().await;
         self.tell(Report::Waiting(format!("rewriting {}", crate::list(resources)))).await;
         let config = reencrypt::common_config(master, resources).await?;
         let node = master.node().await;
@@ -75,6 +76,7 @@ impl Errand {
             }
         }
         if !folders.is_empty() {
+            self.await_admission().await;
             self.tell(Report::Waiting("removing old copies that are in clear".into())).await;
             let (run, change) = (rollout.id.clone(), rollout.title());
             let who = Claimant { node: self.node().into(), address: node.address(), run, change };

@@ -94,6 +94,7 @@ impl Errand {
             applied::withdraw(&master.store, &rollout.change, &rollout.by)?;
         }
         let (node, nothing) = (master.node().await, Plan::default());
+        let exempt = plans.first().map(|plan| &plan.exempt - &plan.restarts).unwrap_or_default();
         let first = first.unwrap_or(&nothing);
         let elects = self.elects(&node, first);
         let (leads, keeps_lead, works) = tokio::join!(
@@ -107,6 +108,7 @@ impl Errand {
             leads,
             works,
             elects,
+            exempt,
             keeps_lead,
             host: detect::hostname(),
             sources: self.sources(&ledger.key).await?,

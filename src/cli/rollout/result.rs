@@ -81,7 +81,7 @@ fn standing(rollout: &Rollout, seat: &Seat) -> &'static str {
         (_, Phase::Review | Phase::Ended(End::Planned)) if seat.review.plan.is_some() => "ready",
         _ if !seat.changed.is_empty() && rollout.reverts => "reverted",
         _ if !seat.changed.is_empty() => "changed",
-        _ if seat.touched => "rolled-back",
+        _ if seat.touched && rollout.backing => "rolled-back",
         _ => "unchanged",
     }
 }
@@ -297,6 +297,7 @@ pub async fn ended(master: &Master, rollout: &Rollout) -> Report {
         }
     };
     let own = |failure: &Failure| failure.who.change == rollout.change && failure.at >= rollout.at;
-    let elsewhere = if rollout.is_active() { Vec::new() } else { recall::advice(&board, own) };
+    let elsewhere =
+        if rollout.is_active() { Vec::new() } else { recall::advice(master, &board, own).await };
     report.failing(exit, [causes, vec![advice.into()], elsewhere].concat().join("\n"))
 }

@@ -111,9 +111,13 @@ impl Etcd {
         self.members.borrow().clone()
     }
 
-    pub async fn refresh_members(&self) -> Result<(), Error> {
+    async fn member_list(&self) -> Result<Vec<wire::Member>, Error> {
         let list = self.any(|c| async { ClusterClient::new(c).member_list(wire::Empty {}).await });
-        let mut members = join_all(list.await?.members.iter().map(Member::locate)).await;
+        Ok(list.await?.members)
+    }
+
+    pub async fn refresh_members(&self) -> Result<(), Error> {
+        let mut members = join_all(self.member_list().await?.iter().map(Member::locate)).await;
         members.sort_by(|a, b| (a.address, &a.name).cmp(&(b.address, &b.name)));
         self.learn(members);
         Ok(())

@@ -5,8 +5,7 @@ use std::net::SocketAddr;
 use futures_util::future::join_all;
 use http::Uri;
 
-use super::wire::cluster_client::ClusterClient;
-use super::{Error, Etcd, Member, wire};
+use super::{Error, Etcd, Member};
 use crate::cluster::http::PATIENCE;
 use crate::cluster::network;
 
@@ -21,8 +20,7 @@ pub struct PeerUrl {
 
 impl Etcd {
     pub async fn peer_urls(&self) -> Result<Vec<PeerUrl>, Error> {
-        let list = self.any(|c| async { ClusterClient::new(c).member_list(wire::Empty {}).await });
-        let members = list.await?.members;
+        let members = self.member_list().await?;
         let urls = members.iter().flat_map(|member| {
             member.peer_urls.iter().map(|url| PeerUrl::resolve(&member.name, url))
         });

@@ -8,9 +8,10 @@ use crate::change::Component;
 const HAND_OVERS_PER_MASTER: usize = 4;
 
 impl Rollout {
-    /// Whether a master's copy is still to be changed in this pass.
+    /// Whether a master's copy is still to be changed in this pass, or never will be.
     pub fn is_unchanged(&self, seat: &Seat, component: Component) -> bool {
         seat.review.elects.contains(&component) && !seat.changed.contains(&self.pass)
+            || seat.review.exempt.contains(&component)
     }
 
     /// Whether a master has a copy that can win the election.
@@ -20,14 +21,17 @@ impl Rollout {
     }
 
     /// A component whose changed copy has to lead now: the next turn would take the last unchanged
-    /// one, or a person is about to judge the canary.
+    /// one, a person is about to judge the canary, or only exempt copies are left unchanged.
     pub(super) fn unproven_leader(&self, at_canary: bool) -> Option<Component> {
-        let next = self.seats.iter().find(|seat| seat.mark == Mark::Due)?;
+        let next = self.seats.iter().find(|seat| seat.mark == Mark::Due);
         let is_due = |&component: &Component| {
             let candidates = self.seats.iter().filter(|seat| self.is_candidate(seat, component));
             let (unchanged, changed): (Vec<_>, Vec<_>) =
                 candidates.partition(|seat| self.is_unchanged(seat, component));
-            !changed.is_empty() && (unchanged == [next] || at_canary && !unchanged.is_empty())
+            self.seats.iter().any(|seat| seat.review.elects.contains(&component))
+                && !changed.is_empty()
+                && !unchanged.is_empty()
+                && next.is_none_or(|next| at_canary || unchanged == [next])
         };
         Component::ALL.into_iter().filter(|component| !self.led.contains(component)).find(is_due)
     }

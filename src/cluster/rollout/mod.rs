@@ -146,7 +146,10 @@ pub struct Review {
     /// The components that the pass changes there, and that elect a leader.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub elects: BTreeSet<Component>,
-    /// It leads one of them, and its restart passes the lease to its own new process.
+    /// The components that a condition keeps from the change there. Their leading proves nothing.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub exempt: BTreeSet<Component>,
+    /// It leads one of `elects`, and its restart passes the lease to its own new process.
     #[serde(default, rename = "keepsLead", skip_serializing_if = "is_default")]
     pub keeps_lead: bool,
     /// Its host name, which is all that a lease says of its holder.
@@ -330,6 +333,12 @@ impl Rollout {
             Phase::Ended(End::RolledBack) => State::RolledBack,
             Phase::Ended(End::Abandoned) => State::Abandoned,
             Phase::Outcomes => State::AwaitingOutcomes,
+            // A rewrite is done in its review, and waits there.
+            Phase::Review
+                if self.pause.is_some() && self.seats.iter().all(|s| s.note.is_some()) =>
+            {
+                State::Paused
+            }
             Phase::Review => State::Planning,
             Phase::Verify => State::Verifying,
             Phase::Change | Phase::Lead(_) if self.pause.is_some() && !self.is_busy() => {

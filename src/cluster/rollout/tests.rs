@@ -392,6 +392,21 @@ fn a_change_that_the_standbys_took_earlier_leads_before_the_first_turn() {
 }
 
 #[test]
+fn a_leader_that_a_condition_exempts_hands_over_before_the_rollout_is_done() {
+    let exempt =
+        Review { works: [SCHEDULER].into(), exempt: [SCHEDULER].into(), ..Review::default() };
+    let review = |node: &str| if node == "m1" { exempt.clone() } else { candidate(node) };
+    assert_eq!(Election::new(Terms::default(), review, &["m3"]).play(), "m2+ m3+ m1> m3*");
+
+    let mut fatal = Election::new(Terms::default(), review, &["m3"]);
+    fatal.kills_leader = true;
+    assert_eq!(fatal.play(), "m2+ m3+ m1> m3- m2-");
+
+    let other_component = |node: &str| Review { elects: [].into(), ..review(node) };
+    assert_eq!(Election::new(Terms::default(), other_component, &[]).play(), "m2+ m3+");
+}
+
+#[test]
 fn a_last_copy_that_is_already_broken_is_repaired_without_an_election() {
     let review = |node: &str| Review { works: [].into(), ..candidate(node) };
     assert_eq!(Election::new(Terms::default(), review, &[]).play(), "m2+ m3+ m1+");

@@ -1,6 +1,7 @@
 //! Known faults, each with its evidence and the commands that cure it. Nothing here does I/O.
 
 mod crash;
+mod etcd;
 mod quota;
 #[cfg(test)]
 mod tests;
@@ -42,7 +43,6 @@ pub struct Step {
 pub struct Patient<'a> {
     pub seen: &'a Observations,
     pub profile: &'a Profile,
-
     pub version: Option<semver::Version>,
     pub stuck: &'a [StuckJob],
 }
@@ -81,7 +81,14 @@ fn set_flag(name: &str, value: &str) -> Option<String> {
 impl Patient<'_> {
     pub fn faults(&self) -> Vec<Fault> {
         let etcd = self.seen.etcd.as_ref().ok().and_then(|etcd| self.quota(etcd));
-        let single = [self.cron_jobs(), etcd, self.certificates(), self.lock()];
+        let single = [
+            self.cron_jobs(),
+            etcd,
+            self.peer_port(),
+            self.restore(),
+            self.certificates(),
+            self.lock(),
+        ];
         let typos = Component::ALL.into_iter().filter_map(|component| self.typos(component));
         let local = self.shadows().chain(typos).chain(self.crashes());
         local.chain(single.into_iter().flatten()).collect()

@@ -1,6 +1,7 @@
 //! Each fault, and the commands that it leads to.
 
 use super::*;
+use crate::cluster::etcd::PeerUrl;
 use crate::health::exam::tests::{abandon_lock, etcd, healthy, pods, source, status};
 use crate::profile::built_in;
 
@@ -35,6 +36,31 @@ fn the_cure_for_a_stuck_cron_job_depends_on_the_version() {
     };
     assert!(cure(20, gate(true)).is_empty());
     assert!(cure(21, gate(false))[0].ends_with("V2=true"));
+}
+
+#[test]
+fn a_member_that_cannot_be_dialled_is_told_to_listen_where_its_peers_look() {
+    let closed = |index: usize| {
+        move |seen: &mut Observations| {
+            let view = &mut etcd(seen).members[index];
+            view.listens = Err("nothing listens".into());
+            let (member, url) = (view.member.name.clone(), "https://m:2380".into());
+            let address = (view.member.address.unwrap(), 2380).into();
+            etcd(seen).peer_urls.push(PeerUrl { member, url, https: true, address });
+        }
+    };
+    assert_eq!(
+        cure(34, closed(0)),
+        ["quorate apply --component etcd --set-flag listen-peer-urls=https://192.0.2.1:2380"]
+    );
+    assert!(cure(34, closed(1)).is_empty(), "a firewall may stand between");
+}
+
+#[test]
+fn a_restore_is_confirmed_after_a_look_at_each_master() {
+    let commands = cure(34, |seen| seen.board.as_mut().unwrap().restored = true);
+    assert_eq!(commands[0], "quorate drift");
+    assert!(commands[1].starts_with("quorate records confirm-restore --reason "));
 }
 
 #[test]

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use super::Finding;
 use crate::cluster::etcd::Status;
+use crate::cluster::records::Board;
 use crate::health::observe::{EtcdView, MemberView, Observations};
 use crate::health::{Check, Verdict};
 use crate::list;
@@ -33,6 +34,7 @@ pub fn judge(seen: &Observations) -> Vec<Finding> {
         findings.extend(checks.map(|check| Finding { master: Some(name.clone()), check }));
     }
     findings.extend([quorum(etcd), leader(etcd), alarms(etcd)].map(Check::overall));
+    findings.extend(seen.board.iter().flat_map(records).map(Check::overall));
     findings.extend(etcd.revision.map(|revision| data(etcd, revision).overall()));
     findings
 }
@@ -50,7 +52,7 @@ fn member(view: &MemberView) -> Check {
             &format!("the {role} is out of its peers' reach"),
             reason,
         )
-        .next("Correct its listen-peer-urls with `quorate apply` there."),
+        .next("Run `quorate doctor` there, and check its firewall."),
         Ok(()) => Check::pass("etcd", format!("the {role} serves reads")),
         Err(reason) => {
             let verdict = if view.member.voter { Verdict::Fail } else { Verdict::Warn };
@@ -157,6 +159,18 @@ fn alarms(etcd: &EtcdView) -> Check {
                 .next("Bring quorum back first.")
         }
     }
+}
+
+fn records(board: &Board) -> impl Iterator<Item = Check> {
+    let restored = board.restored.then(|| {
+        let summary = "etcd was restored from a snapshot, so rollouts wait for a person";
+        Check::new("etcd-restore", Verdict::Warn, summary).next(DOCTOR)
+    });
+    let replaced = board.trusts_replaced_key.then(|| {
+        Check::new("sealing-key", Verdict::Warn, "a key that was replaced can still seal records")
+            .next("Once every master has the new key, run `quorate records rekey`.")
+    });
+    restored.into_iter().chain(replaced)
 }
 
 fn data(etcd: &EtcdView, revision: i64) -> Check {

@@ -108,6 +108,7 @@ pub fn healthy() -> Observations {
         nodes: Ok((1..=3).map(node).collect()),
         etcd: Ok(EtcdView {
             members: (1..=3).map(member).collect(),
+            peer_urls: Vec::new(),
             alarms: Ok(vec![]),
             revision: Some(3),
         }),
@@ -219,6 +220,8 @@ fn etcd_is_checked_member_by_member_and_as_a_whole() {
     });
     fires(&[("etcd-leader", Fail)], |seen| status(seen).leader = 0);
     fires(&[("etcd-leader", Fail)], |seen| status(seen).cluster = 1);
+    fires(&[("etcd-restore", Warn)], |seen| seen.board.as_mut().unwrap().restored = true);
+    fires(&[("sealing-key", Warn)], |seen| seen.board.as_mut().unwrap().trusts_replaced_key = true);
     fires(&[("etcd-lag", Warn)], |seen| status(seen).applied = 3000);
     fires(&[("etcd-size", Warn)], |seen| status(seen).size = 80);
     fires(&[("etcd-size", Fail)], |seen| status(seen).size = 100);

@@ -4,11 +4,13 @@ use futures_util::future::join_all;
 
 use super::{Deadline, Depth, Seen};
 use crate::cause;
-use crate::cluster::etcd::{Etcd, Member, Status};
+use crate::cluster::etcd::{Etcd, Member, PeerUrl, Status};
 use crate::health::local::Node;
 
 pub struct EtcdView {
     pub members: Vec<MemberView>,
+    /// Empty unless this master has a member.
+    pub peer_urls: Vec<PeerUrl>,
     /// Such as `NOSPACE`.
     pub alarms: Seen<Vec<String>>,
     /// The revision at which the members' data was compared, if it was.
@@ -68,7 +70,7 @@ pub async fn observe(node: &Node, deadline: Deadline, depth: Depth) -> Seen<Etcd
         Depth::Quick => None,
         Depth::Thorough => Some(compare(etcd, &mut members, deadline).await),
     };
-    Ok(EtcdView { members, alarms, revision })
+    Ok(EtcdView { members, peer_urls: known.into_inner().unwrap_or_default(), alarms, revision })
 }
 
 /// A compaction can pass between two members' answers. A true difference is there every time.

@@ -233,10 +233,27 @@ fn the_default_limits_are_only_for_a_new_audit_log() {
 fn rotated_logs_that_no_flag_names_get_no_default_limits() {
     let files = Files::default().with(&format!("{LOGS}/audit-2025.log"), Some(""), 0o600, 600);
     let facts = master(&with_flags(API, "--v=1"), files);
-    for recipe in ["audit-logging", "audit-logging maxAge=400"] {
+    let with_slash = &format!("audit-logging logDir={LOGS}/");
+    for recipe in ["audit-logging", "audit-logging maxAge=400", with_slash] {
         assert!(plan(recipe, &facts).unwrap_err().to_string().contains("rotated audit logs"));
     }
     assert!(plan("audit-logging maxAge=400 maxBackups=0", &facts).is_ok());
+}
+
+#[test]
+fn a_stricter_setting_is_kept_even_if_it_is_mistyped() {
+    let facts = master(&pod(API, "'--tls-min-version VersionTLS13'"), Files::default());
+    let (change, _) = recipe("cis-control-plane").narrowed(|component| component == API);
+    let resolved = Current::Master(&facts).resolve(&change).unwrap();
+    assert!(resolved.kept[0].contains("VersionTLS13, which stays"), "{:?}", resolved.kept);
+    assert_eq!(resolved.exempt, [API].into());
+}
+
+#[test]
+fn a_condition_is_not_judged_on_a_pod_that_is_missing() {
+    let change = change_of(API, "if: [{flags: [profiling]}], flags: {set: {profiling: false}}");
+    let facts = master(&with_flags(ETCD, "--name=m1"), Files::default());
+    assert!(matches!(apply(&change, &built_in("kubeadm"), &facts), Err(Error::Absent { .. })));
 }
 
 /// Somebody's own set-up, at the recipe's paths and under its volume's name, from other places.

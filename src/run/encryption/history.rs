@@ -110,7 +110,7 @@ impl Cleanup<'_> {
                     "another master is ahead in the queue".into()
                 }
                 Ok(board) => {
-                    let voters = peers::voters(etcd, &board).await;
+                    let voters = peers::voters(etcd, &board, &[]).await;
                     match voters.iter().find(|it| it.health.is_err() || it.marked_down) {
                         Some(voter) => format!("{} is down", voter.label),
                         None => return Ok(presence),
@@ -183,7 +183,7 @@ impl Write for Search<'_> {
 
 /// etcd stores a protobuf of the key, two revisions, a version, and the value after its length.
 fn value_after_key(bytes: &[u8]) -> Option<&[u8]> {
-    let end = bytes.iter().take(LONGEST_HEAD).position(|byte| *byte == 0x10)?;
+    let end = bytes.iter().take(LONGEST_HEAD).position(u8::is_ascii_control)?;
     [0x10, 0x18, 0x20, 0x2a].iter().try_fold(&bytes[end..], |rest, tag| {
         let mut rest = rest.strip_prefix(&[*tag])?;
         prost::encoding::decode_varint(&mut rest).ok().map(|_| rest)
@@ -209,7 +209,8 @@ mod tests {
         ] {
             let mut entry = KeyValue { key: key.into(), value: value.into(), ..Default::default() };
             (entry.create_revision, entry.mod_revision, entry.version) = (16, 70_000, 2);
-            let bytes = [vec![b'/'; 3000], entry.encode_to_vec(), vec![0; 9]].concat();
+            let mention = [&[b'/'; 2980][..], b"get /registry/secrets/"].concat();
+            let bytes = [mention, entry.encode_to_vec(), vec![0; 9]].concat();
             for size in [7, 3010, 9000] {
                 let mut search = Search::new(&folders);
                 bytes.chunks(size).for_each(|chunk| search.write_all(chunk).unwrap());

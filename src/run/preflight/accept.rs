@@ -16,7 +16,7 @@ impl Consent {
     /// A rollback returns to what was in force before, so it is held up only where data that was
     /// written meanwhile would be lost.
     pub fn accepts(&self, guard: Guard) -> bool {
-        self.accept.contains(&guard) || self.rolling_back && guard != Guard::Encryption
+        if self.rolling_back { guard != Guard::Encryption } else { self.accept.contains(&guard) }
     }
 
     /// Lets an accepted guard pass with a warning, and tells of any other how to accept it.
@@ -62,8 +62,9 @@ mod tests {
     }
 
     #[test]
-    fn only_the_loss_of_a_key_holds_up_a_rollback() {
-        let consent = Consent { rolling_back: true, ..Consent::default() };
+    fn only_the_loss_of_a_key_holds_up_a_rollback_whatever_the_change_accepted() {
+        let accept = [Guard::Encryption].into();
+        let consent = Consent { rolling_back: true, accept, ..Consent::default() };
         assert_eq!(verdict(&consent, Guard::Tokens), Verdict::Warn);
         assert_eq!(verdict(&consent, Guard::Encryption), Verdict::Fail);
     }

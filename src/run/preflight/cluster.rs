@@ -2,15 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use futures_util::future::join_all;
 use jiff::Timestamp;
 
 use crate::cause;
 use crate::change::Component;
-use crate::cluster::etcd::{Etcd, Member};
+
 use crate::cluster::records::{Board, Failure, Lock};
 use crate::cluster::{Error, lock};
-use crate::health::gate::{self, Copy, Listener};
+use crate::health::gate::{self, Copy};
 use crate::health::peers::{self, Survey};
 use crate::health::{Check, Verdict};
 use crate::run::event::Consent;
@@ -131,19 +130,12 @@ fn no_lock(error: &Error, consent: &Consent) -> Check {
     }
 }
 
-async fn only_listener(name: &str, etcd: &Etcd) -> Option<Check> {
-    let urls = etcd.peer_urls().await.ok()?;
-    let voters = etcd.members().into_iter().filter(|member| member.voter);
-    let ask = async |member: Member| {
-        let (listens, serves) = tokio::join!(member.listens_to_peers(&urls), etcd.health(&member));
-        Listener {
-            label: member.label(),
-            local: member.is_local(),
-            serves: serves.is_ok(),
-            listens,
-        }
-    };
-    gate::only_listener(name, &join_all(voters.map(ask)).await)
+async fn quorum(master: &Master, board: &Board, allow_outage: bool) -> Result<Check, Error> {
+    let (name, etcd) = (&master.settings.node, master.etcd().await?);
+    etcd.refresh_members().await?;
+    let voters = peers::voters(&etcd, board, &etcd.peer_urls().await?).await;
+    let quorum = gate::quorum(name, &voters, allow_outage);
+    Ok(gate::only_listener(name, &voters).filter(|_| !quorum.blocks()).unwrap_or(quorum))
 }
 
 /// Whether `disrupts` may go down on this master now.
@@ -155,22 +147,14 @@ pub async fn gates(
 ) -> Vec<Check> {
     let name = &master.settings.node;
     let mut checks = Vec::new();
-    let etcd = async {
-        let etcd = master.etcd().await?;
-        etcd.refresh_members().await.map(|()| etcd)
-    };
-    match (etcd.await, disrupts.contains(&Component::Etcd)) {
-        (_, false) => {}
-        (Ok(etcd), true) => {
-            let voters = peers::voters(&etcd, board).await;
-            let quorum = gate::quorum(name, &voters, consent.allow_outage);
-            let split = if quorum.blocks() { None } else { only_listener(name, &etcd).await };
-            checks.push(split.unwrap_or(quorum));
-        }
-        (Err(error), true) => checks.push(
+    if disrupts.contains(&Component::Etcd) {
+        checks.push(quorum(master, board, consent.allow_outage).await.unwrap_or_else(|error| {
             Check::new("quorum", Verdict::Unknown, "etcd's members cannot be listed")
-                .evidence(cause::chain(&error).lines().map(Into::into)),
-        ),
+                .evidence(cause::chain(&error).lines().map(Into::into))
+        }));
+    } else if let Ok(etcd) = master.etcd().await {
+        // The members say who the other masters are. Those last heard of will do.
+        let _ = etcd.refresh_members().await;
     }
 
     let node = master.node().await;

@@ -13,6 +13,7 @@ pub mod image;
 mod oidc;
 mod paths;
 mod pod_gc;
+mod probes;
 mod rehearsal;
 pub mod spelling;
 
@@ -41,6 +42,9 @@ pub async fn checks(
         repairing |= node.sight(component).await.sound().is_err();
     }
     let mut checks = edited_pods(&node, plan).await;
+    if let Goal::Apply(_) = goal {
+        checks.extend(plan.intended.iter().flat_map(|(c, intended)| probes::checks(*c, intended)));
+    }
     checks.extend(election::checks(&node, plan).await);
     // These ask other machines, and nothing may delay a rollback.
     if !consent.rolling_back {
@@ -101,13 +105,17 @@ async fn effects_elsewhere(node: &Node, plan: &Plan, repairing: bool) -> Vec<Che
     let mut checks = Vec::new();
     for (&component, intended) in &plan.intended {
         let process = node.processes.iter().find(|process| process.component == component);
-        checks.extend(match component {
+        match component {
             Component::Apiserver => {
-                oidc::Apiserver { intended, side: &plan.side, process }.check(repairing).await
+                let apiserver = oidc::Apiserver { intended, side: &plan.side, process };
+                checks.extend(apiserver.check_flags(repairing).await);
+                checks.extend(apiserver.check_file().await);
             }
-            Component::ControllerManager => pod_gc::check(node, intended, process).await,
-            Component::Etcd | Component::Scheduler => None,
-        });
+            Component::ControllerManager => {
+                checks.extend(pod_gc::check(node, intended, process).await)
+            }
+            Component::Etcd | Component::Scheduler => {}
+        }
     }
     masked(checks, plan)
 }

@@ -4,17 +4,22 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use serde_json::Value;
+
 use crate::change::{Component, Field, Flags, Guard, Setting};
+use crate::cluster::api::items;
 use crate::cluster::oidc::{OidcClient, discovery_url};
 use crate::health::{Check, Verdict};
 use crate::host::process::Process;
 use crate::host::side;
 use crate::manifest::has_placeholder;
 use crate::plan::{Intended, SideEdit};
+use crate::yaml;
 
 const APISERVER: Component = Component::Apiserver;
 const ISSUER: &str = "oidc-issuer-url";
 const CA_FILE: &str = "oidc-ca-file";
+const CONFIG: &str = "authentication-config";
 /// Without a CA file, Go trusts the first of these that exists, and all that is in the folders.
 const BUNDLES: [&str; 6] = [
     "/etc/ssl/certs/ca-certificates.crt",
@@ -34,7 +39,7 @@ pub struct Apiserver<'a> {
 }
 
 impl Apiserver<'_> {
-    pub async fn check(&self, repairing: bool) -> Option<Check> {
+    pub async fn check_flags(&self, repairing: bool) -> Option<Check> {
         let (issuer, changed) = (self.flag(ISSUER)?, &self.intended.changed);
         let ca = self.flag(CA_FILE);
         let other_provider = changed.contains(ISSUER)
@@ -44,14 +49,39 @@ impl Apiserver<'_> {
         if !other_provider && (repairing || !changed.iter().any(|name| name.starts_with("oidc-"))) {
             return None;
         }
+        let authority = ca.map(|path| (self.read(&path).unwrap_or_default(), path));
+        Some(self.ask(&issuer, &discovery_url(&issuer), authority).await)
+    }
+
+    /// Asks each provider in `--authentication-config` that is new, or is reached in a new way.
+    pub async fn check_file(&self) -> Vec<Check> {
+        let was = &self.intended.was;
+        let old = was
+            .flags(APISERVER)
+            .last(CONFIG)
+            .and_then(|path| std::fs::read(was.host_path(was.container(APISERVER)?, path)?).ok());
+        let (old, mut checks) = (issuers(old), Vec::new());
+        let new = issuers(self.flag(CONFIG).and_then(|path| self.read(&path)));
+        for issuer in new.iter().filter(|issuer| !old.contains(issuer)) {
+            let field = |name: &str| issuer[name].as_str().filter(|value| !value.is_empty());
+            let Some(name) = field("url") else { continue };
+            let url = field("discoveryURL").map_or_else(|| discovery_url(name), Into::into);
+            let pem = field("certificateAuthority");
+            let authority = pem.map(|pem| (pem.into(), "its certificateAuthority".into()));
+            checks.push(self.ask(name, &url, authority).await);
+        }
+        checks
+    }
+
+    /// `authority` is what the apiserver is told to trust, and where that is written.
+    async fn ask(&self, issuer: &str, url: &str, authority: Option<(Vec<u8>, String)>) -> Check {
         let environment = self.environment();
-        let roots = match &ca {
-            Some(path) => self.read(path).unwrap_or_default(),
-            None => self.system_roots(&environment),
-        };
+        let (roots, trusting) = authority.unwrap_or_else(|| {
+            (self.system_roots(&environment), "the authorities in its container".into())
+        });
         let hosts = String::from_utf8_lossy(&self.read("/etc/hosts").unwrap_or_default()).into();
-        let named = OidcClient { roots, environment, hosts }.discover(&issuer).await;
-        Some(judge(&issuer, ca.as_deref(), named))
+        let named = OidcClient { roots, environment, hosts }.discover(url).await;
+        judge(issuer, named.map_err(|reason| format!("{url}, trusting {trusting}: {reason}")))
     }
 
     /// A placeholder takes the value that the running process has.
@@ -122,8 +152,14 @@ impl Apiserver<'_> {
     }
 }
 
+fn issuers(config: Option<Vec<u8>>) -> Vec<Value> {
+    let document = config.and_then(|bytes| yaml::read(str::from_utf8(&bytes).ok()?).ok());
+    let document: Value = document.unwrap_or_default();
+    items(&document["jwt"]).map(|entry| entry["issuer"].clone()).collect()
+}
+
 /// The apiserver compares the names byte for byte, down to a last slash.
-fn judge(issuer: &str, ca: Option<&str>, named: Result<String, String>) -> Check {
+fn judge(issuer: &str, named: Result<String, String>) -> Check {
     match named {
         Ok(named) if named == issuer => {
             Check::new(Guard::Oidc, Verdict::Pass, format!("{issuer} answers as that issuer"))
@@ -137,11 +173,10 @@ fn judge(issuer: &str, ca: Option<&str>, named: Result<String, String>) -> Check
             Check::guard(Guard::Oidc, summary).next("Give the issuer exactly as the provider does.")
         }
         Err(reason) => {
-            let trusting = ca.unwrap_or("the authorities in its container");
             let summary = format!("kube-apiserver could not use the provider at {issuer}");
             Check::guard(Guard::Oidc, summary)
-                .evidence([format!("{}, trusting {trusting}: {reason}", discovery_url(issuer))])
-                .next("Check the URL, that this master reaches it, and the CA in --oidc-ca-file.")
+                .evidence([reason])
+                .next("Check the URL, that this master reaches it, and the provider's CA.")
         }
     }
 }
@@ -159,13 +194,25 @@ mod tests {
                        volumeMounts: [{name: pki, mountPath: /pki}]\n  \
                        volumes: [{name: pki, hostPath: {path: /no-such-folder}}]\n";
 
+    fn planned(name: &str, content: &str) -> [SideEdit; 1] {
+        [SideEdit {
+            path: Path::new("/no-such-folder").join(name),
+            before: None,
+            after: Some(Entry { content: Some(content.into()), mode: 0, uid: 0, gid: 0 }),
+            secret: false,
+            readers: [APISERVER].into(),
+        }]
+    }
+
     async fn is_refused(body: &str, side: &[SideEdit], repairing: bool) -> bool {
         let edits = change_of(APISERVER, body).edits;
         let [was, pod] = [OLD, &edit(OLD, &edits).unwrap()].map(|text| Pod::parse(text).unwrap());
         let changed = edits[0].settings.keys().filter_map(|s| s.flag().map(Into::into)).collect();
         let intended = Intended { flags: pod.flags(APISERVER), was, pod, changed };
-        let check = Apiserver { intended: &intended, side, process: None }.check(repairing).await;
-        check.is_some_and(|check| check.blocks() && check.guard == Some(Guard::Oidc))
+        let apiserver = Apiserver { intended: &intended, side, process: None };
+        let mut checks = apiserver.check_file().await;
+        checks.extend(apiserver.check_flags(repairing).await);
+        checks.iter().any(|check| check.blocks() && check.guard == Some(Guard::Oidc))
     }
 
     #[tokio::test]
@@ -173,14 +220,15 @@ mod tests {
         assert!(is_refused("flags: {set: {oidc-client-id: a}}", &[], false).await);
         assert!(!is_refused("flags: {set: {v: 2}}", &[], false).await);
         assert!(!is_refused("flags: {remove: [oidc-issuer-url]}", &[], false).await);
-        let new_ca = SideEdit {
-            path: "/no-such-folder/ca".into(),
-            before: None,
-            after: Some(Entry { content: Some(vec![]), mode: 0, uid: 0, gid: 0 }),
-            secret: false,
-            readers: [APISERVER].into(),
-        };
-        assert!(is_refused("restart: true", &[new_ca], false).await);
+        assert!(is_refused("restart: true", &planned("ca", ""), false).await);
+    }
+
+    #[tokio::test]
+    async fn a_provider_in_the_authentication_file_is_asked_too() {
+        let body = "flags: {set: {authentication-config: /pki/auth}}";
+        let jwt = "jwt: [{issuer: {url: 'https://127.0.0.1:1', certificateAuthority: none}}]";
+        assert!(is_refused(body, &planned("auth", jwt), false).await);
+        assert!(!is_refused(body, &planned("auth", "anonymous: {enabled: false}"), false).await);
     }
 
     #[tokio::test]
@@ -191,7 +239,7 @@ mod tests {
 
     #[test]
     fn a_last_slash_makes_another_issuer() {
-        let verdict = |named: &str| judge("https://a.test", None, Ok(named.into())).verdict;
+        let verdict = |named: &str| judge("https://a.test", Ok(named.into())).verdict;
         assert_eq!(
             ["https://a.test", "https://a.test/"].map(verdict),
             [Verdict::Pass, Verdict::Fail]

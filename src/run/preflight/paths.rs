@@ -9,6 +9,8 @@ use crate::plan::{Intended, SideEdit};
 
 const OUTPUTS: [&str; 7] =
     ["audit-log-path", "cert-dir", "data-dir", "log-dir", "log-file", "log-outputs", "wal-dir"];
+/// What an output may be in place of a path.
+const STREAMS: [&str; 6] = ["", "-", "default", "stderr", "stdout", "systemd/journal"];
 /// How the names of flags end that name a file to read.
 const INPUTS: [&str; 5] = ["file", "config", "-certificate", "-key", "-certificate-authority"];
 
@@ -34,7 +36,10 @@ impl Paths<'_> {
             let files = flag.value.split_once(':').filter(|_| flag.name == "tls-sni-cert-key");
             files.map_or(&*flag.value, |(files, _)| files).split(',').map(|path| (&flag.name, path))
         });
-        let paths = values.filter(|(_, path)| path.starts_with('/') && !has_placeholder(path));
+        let paths = values.filter(|(name, path)| {
+            let is_output = OUTPUTS.contains(&name.as_str()) && !STREAMS.contains(path);
+            (path.starts_with('/') || is_output) && !has_placeholder(path)
+        });
         let affected = paths.filter(|(name, path)| {
             let removed = |file: PathBuf| self.planned(&file).is_some_and(|e| e.after.is_none());
             changed.contains(*name)
@@ -62,6 +67,12 @@ impl Paths<'_> {
             )),
             (Some(_), _) => None,
             (None, _) if path.starts_with("/dev/") => None,
+            (None, _) if !path.starts_with('/') => {
+                let summary = format!(
+                    "--{name}={path} is no full path, so what is written there goes with the container"
+                );
+                Some(Check::guard(Guard::Paths, summary).next("Give a full path within a mount."))
+            }
             (None, _) => {
                 let summary = format!(
                     "--{name}={path} is in no mount, so what is written there goes \
@@ -196,6 +207,7 @@ mod tests {
     fn an_input_or_an_output_that_is_not_mounted_is_refused_naming_the_mount() {
         let said =
             verdicts("flags: {set: {audit-log-path: /log/a, audit-policy-file: /etc/a/p}}", &[]);
+        assert_eq!(verdicts("flags: {set: {audit-log-path: '-'}}", &[]), "");
         let lines: Vec<_> = said.lines().collect();
         assert!(lines[0].starts_with("Fail") && lines[0].contains("Mount /log into"), "{said}");
         assert!(lines[1].starts_with("Fail") && lines[1].contains("Mount /etc/a into"), "{said}");
@@ -218,6 +230,7 @@ mod tests {
         for (body, reason) in [
             ("volumes: [{name: pki, absent: true}]", "--client-ca-file=/pki/ca.crt is in no mount"),
             ("flags: {set: {audit-log-path: /pki/log}}", "read-only mount at /pki"),
+            ("flags: {set: {audit-log-path: audit.log}}", "is no full path"),
             ("volumes: [{name: v, hostPath: '@/no', pathType: File}]", "needs @/no"),
             ("volumes: [{name: v, hostPath: '@/no'}]", "would be an empty directory"),
             ("volumes: [{name: v, hostPath: '@/ca.crt', pathType: Directory}]", "has the type"),

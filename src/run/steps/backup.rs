@@ -3,13 +3,26 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Live;
-use super::member::note_links;
 use crate::change::Component;
+use crate::health::Check;
 use crate::run::event::{Cause, Event, Fault, Found, Planned};
+use crate::run::goal::Goal;
 use crate::run::journal::Run;
+use crate::run::preflight;
 use crate::run::reserve::refusal;
 
 impl Live<'_> {
+    /// For what cannot be noted now, and so could not be proven later. A repair, a revert or a
+    /// renewal goes ahead all the same.
+    pub(super) fn refuse_unprovable(&self, run: &Run, check: Check) -> Result<(), Fault> {
+        let start = &run.start;
+        let is_repair = start.consent.break_glass.is_some() || !start.inherits.is_empty();
+        if is_repair || !matches!(start.goal, Goal::Apply(_)) {
+            self.voice.note(&format!("{}: {}", check.summary, check.evidence.join("; ")));
+            return Ok(());
+        }
+        preflight::refusal([&start.consent.weigh(check)]).map_or(Ok(()), Err)
+    }
     pub(super) async fn back_up(&mut self, run: &mut Run) -> Result<(), Fault> {
         let proposal =
             self.proposal.take().ok_or_else(|| Fault::new(Cause::Error, "there is no plan"))?;
@@ -34,10 +47,10 @@ impl Live<'_> {
 
         let (mut clients, mut etcd_links) = Default::default();
         if plan.disrupts.contains(&Component::Apiserver) {
-            clients = self.note_clients(run, &node).await?;
+            clients = self.note_clients(run, &node, &plan).await?;
         }
         if plan.disrupts.contains(&Component::Etcd) {
-            etcd_links = note_links(run, &node).await;
+            etcd_links = self.note_links(run, &node).await?;
         }
         if self.master.wants_snapshot(&plan) {
             self.snapshot(run, &node, sound.contains(&Component::Etcd)).await?;

@@ -12,10 +12,10 @@ use crate::health::local::Node;
 use crate::health::startup::Progress;
 use crate::health::{Check, peers};
 use crate::host::{detect, process};
+use crate::plan::Plan;
 use crate::run::event::{Direction, Fault, Planned};
-use crate::run::goal::{Goal, Work};
+use crate::run::goal::Work;
 use crate::run::journal::Run;
-use crate::run::preflight::refusal;
 
 const APISERVER: Component = Component::Apiserver;
 /// An answer may be lost in an election, or to a moment's load.
@@ -25,8 +25,12 @@ const UNANSWERED: Duration = Duration::from_secs(30);
 const EXPIRY_MARGIN: SignedDuration = SignedDuration::from_mins(10);
 
 impl Live<'_> {
-    /// A repair, a revert or a renewal goes ahead even if nothing can be noted.
-    pub(super) async fn note_clients(&self, run: &Run, node: &Node) -> Result<Vec<Ability>, Fault> {
+    pub(super) async fn note_clients(
+        &self,
+        run: &Run,
+        node: &Node,
+        plan: &Plan,
+    ) -> Result<Vec<Ability>, Fault> {
         let (consent, goal) = (&run.start.consent, &run.start.goal);
         // The node's state is not the one to keep, or nothing could bring that back.
         let pointless = !run.start.inherits.is_empty()
@@ -35,42 +39,44 @@ impl Live<'_> {
         let Some(api) = node.api.as_ref().ok().filter(|_| !pointless) else {
             return Ok(Vec::new());
         };
-        if !serves(node).await {
+        let is_ready = is_ready(node).await;
+        let nothing_works = || {
             self.voice.note("the apiserver does not serve now, so nothing is asked of its clients");
-            return Ok(Vec::new());
+            Ok(Vec::new())
+        };
+        // One that is not ready may still serve clients, and its successor is held to that.
+        if !is_ready && !plan.restarts.contains(&APISERVER) {
+            return nothing_works();
         }
         self.voice.detail("noting what works through the apiserver");
         let server = Apiserver { api, address: node.apiserver() };
         let masters = peers::masters(node).await.unwrap_or_default();
         let peers: Vec<_> = masters.peers.iter().map(|peer| peer.address).collect();
         let kubeconfig = process::kubelet_flag("kubeconfig").map(Into::into);
-        let name = process::kubelet_flag("hostname-override").unwrap_or_else(detect::hostname);
-        let mut tries = 1;
+        let (name, mut tries) = (detect::node_name(), 1);
         let reason = loop {
-            match clients::note(server, &peers, kubeconfig.clone(), &name.to_lowercase()).await {
+            match clients::note(server, &peers, kubeconfig.clone(), &name).await {
                 Ok(mut abilities) => {
                     abilities.retain(|ability| !ability.guards().any(|g| consent.accepts(g)));
                     return Ok(abilities);
                 }
+                Err(_) if !is_ready => return nothing_works(),
                 Err(reason) if tries == TRIES => break reason,
                 Err(_) => tries += 1,
             }
             sleep(TICK * 4).await;
         };
         let summary = "what works through the apiserver cannot be noted, so it could not be proven";
-        if consent.break_glass.is_some() || !matches!(goal, Goal::Apply(_)) {
-            self.voice.note(&format!("{summary}: {reason}"));
-            return Ok(Vec::new());
-        }
+
         let check = Check::guard(Guard::Clients, summary)
             .evidence([reason])
             .next("If quorate has an account of its own, apply its rbac.yaml again.");
-        refusal([&consent.weigh(check)]).map_or(Ok(Vec::new()), Err)
+        self.refuse_unprovable(run, check).map(|()| Vec::new())
     }
 }
 
 /// One failed look may be an election in etcd, and must not cost the whole proof.
-async fn serves(node: &Node) -> bool {
+async fn is_ready(node: &Node) -> bool {
     for _ in 0..TRIES {
         let sighting = node.sight(APISERVER).await;
         if sighting.works() || sighting.process.is_none() && !sighting.stale {

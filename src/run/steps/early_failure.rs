@@ -26,7 +26,6 @@ const SECOND_TRY: Duration = Duration::from_secs(12);
 /// Only on the way forward: a rollback has nothing better to go to.
 pub(super) struct EarlyFailure {
     kubelet: String,
-
     read_at: Instant,
     stalls: BTreeMap<Component, Stall>,
     not_started_since: BTreeMap<Component, Instant>,

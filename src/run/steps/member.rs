@@ -4,12 +4,14 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 
-use super::broke;
+use super::{Live, broke};
+use crate::cause;
 use crate::change::{Component, Guard};
 use crate::cluster::etcd::{Etcd, Member};
+use crate::health::Check;
 use crate::health::local::Node;
 use crate::health::raft::Links;
-use crate::host::process::Process;
+use crate::host::process::{Identity, Process};
 use crate::run::event::{Direction, Fault, Planned};
 use crate::run::journal::Run;
 
@@ -18,12 +20,21 @@ const RECONNECT: Duration = Duration::from_secs(10);
 /// Several elections' time.
 const WITHOUT_QUORUM: Duration = Duration::from_secs(10);
 
-/// The member's links before it restarts. With none to be seen, none is proven afterwards.
-pub(super) async fn note_links(run: &Run, node: &Node) -> Links {
-    let urls = async { node.etcd.as_ref().ok()?.peer_urls().await.ok() };
-    match urls.await.filter(|_| !run.start.consent.accepts(Guard::EtcdPeers)) {
-        Some(urls) => Links::observe(&urls).await,
-        None => Links::default(),
+impl Live<'_> {
+    /// The member's links before it restarts.
+    pub(super) async fn note_links(&self, run: &Run, node: &Node) -> Result<Links, Fault> {
+        if run.start.consent.accepts(Guard::EtcdPeers) {
+            return Ok(Links::default());
+        }
+        let urls = async { node.etcd.clone()?.peer_urls().await.map_err(|e| cause::chain(&e)) };
+        match urls.await {
+            Ok(urls) => Ok(Links::observe(&urls).await),
+            Err(reason) => {
+                let summary = "etcd's members cannot be listed, so this one could not be proven";
+                let check = Check::guard(Guard::EtcdPeers, summary).evidence([reason]);
+                self.refuse_unprovable(run, check.next("Try again.")).map(|()| Links::default())
+            }
+        }
     }
 }
 
@@ -33,7 +44,7 @@ pub(super) struct MemberProof {
     watches_quorum: bool,
     unreached_since: Option<Instant>,
     no_quorum_since: Option<Instant>,
-    shown_for: Option<crate::host::process::Identity>,
+    shown_for: Option<Identity>,
 }
 
 impl MemberProof {

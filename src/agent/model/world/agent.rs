@@ -141,6 +141,7 @@ impl World {
 
     fn would_cost_quorum(&self, m: usize) -> bool {
         let voter = |(index, master): (usize, &Master)| Voter {
+            listens: Ok(()),
             name: name(index),
             label: String::new(),
             local: index == m,

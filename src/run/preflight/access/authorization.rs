@@ -74,11 +74,13 @@ fn admits(config: &Config, plugin: &str) -> bool {
             && !config.list("disable-admission-plugins").contains(&plugin)
 }
 
-pub fn lost(&Transition { before, after, .. }: &Transition) -> Vec<Check> {
+pub fn lost(&Transition { before, after, reverts, .. }: &Transition) -> Vec<Check> {
     let decided = authorizers(after).is_some() && !has(after, ALWAYS_ALLOW);
     let gone = |authorizer| decided && has(before, authorizer) && !has(after, authorizer);
     let holders = [("RBAC", "everyone who has rights through a role"), ("Node", "the kubelets")];
-    let checks = holders.into_iter().filter(|(authorizer, _)| gone(authorizer));
+    let added = [("Webhook", "everyone who has rights through the webhook")];
+    let holders = holders.into_iter().chain(added.into_iter().filter(|_| !reverts));
+    let checks = holders.filter(|(authorizer, _)| gone(authorizer));
     let checks = checks.map(|(authorizer, who)| {
         let summary = format!("without the {authorizer} authorizer, {who} would be refused");
         Check::guard(Guard::Authorization, summary).next(format!("Keep {authorizer} in the list."))

@@ -7,8 +7,8 @@ use serde_json::Value;
 use crate::change::{Component, Flags, go_bool};
 use crate::health::local::Node;
 use crate::host::side;
-use crate::manifest::{Pod, etcd_variable, has_placeholder};
-use crate::plan::{Plan, SideEdit, own_flags};
+use crate::manifest::{Pod, etcd_variable};
+use crate::plan::{Plan, SideEdit, own_flags, rendered_args};
 use crate::profile::Profile;
 use crate::yaml;
 
@@ -61,22 +61,12 @@ pub fn sides<'a>(
     let args = running.map(|process| process.args.clone());
     let args = args.or_else(|| live.container(component)?.arguments()).unwrap_or_default();
     let before = own_flags(profile, component, &args);
-    let after = rendered(&intended.flags, &before);
+    let after = Flags::parse(&rendered_args(&intended.flags, &before));
     let config = |pod: &'a Pod, flags, side: &'a [SideEdit]| Config {
         flags: if component == Component::Etcd { with_variables(pod, flags) } else { flags },
         files: Rc::new(move |path| read(pod, component, side, path)),
     };
     Some((config(live, before, &[]), config(&intended.pod, after, &plan.side)))
-}
-
-/// A placeholder in a template comes to what it did last time.
-fn rendered(template: &Flags, running: &Flags) -> Flags {
-    let args = template.names().flat_map(|name| {
-        let open = template.named(name).any(|flag| has_placeholder(&flag.value));
-        let known = if open { running } else { template };
-        known.named(name).map(move |flag| format!("--{name}={}", flag.value))
-    });
-    Flags::parse(&args.collect::<Vec<_>>())
 }
 
 /// etcd takes each flag from a variable too.

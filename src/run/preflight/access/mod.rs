@@ -4,6 +4,7 @@
 mod authentication;
 mod authorization;
 mod config;
+mod sign_in;
 mod storage;
 #[cfg(test)]
 mod tests;
@@ -12,7 +13,6 @@ mod tokens;
 use jiff::Timestamp;
 
 use crate::change::{Component, Guard, Setting};
-
 use crate::health::Check;
 use crate::health::local::Node;
 use crate::plan::{Plan, own_flags};
@@ -90,7 +90,10 @@ fn of_broken(own: Harm, on_peers: &[Harm], after: &Config, reverts: bool) -> Vec
     let Some((first, others)) = on_peers.split_first() else {
         // The cure for one that fails its probes or turns quorate away is to take back just those.
         let is_cure = |check: &Check| {
-            matches!(check.guard, Some(Guard::Authentication | Guard::ClientCertificates))
+            matches!(
+                check.guard,
+                Some(Guard::Authentication | Guard::ClientCertificates | Guard::SignIn)
+            )
         };
         let mut checks = own.opened;
         checks.extend(own.lost.into_iter().filter(|_| !reverts));
@@ -121,6 +124,7 @@ fn judge(change: &Transition) -> Harm {
         tokens::voided(change),
         authorization::lost(change),
         authentication::lost(change),
+        sign_in::lost(change),
     ];
     Harm { opened: opened.concat(), lost: lost.concat() }
 }

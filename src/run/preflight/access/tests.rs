@@ -9,7 +9,8 @@ const KUBEADM: &str = "--authorization-mode=Node,RBAC --client-ca-file=/ca \
     --requestheader-client-ca-file=/proxy-ca --service-account-issuer=old \
     --service-account-key-file=/key --service-account-signing-key-file=/signing";
 
-const FILES: [(&str, &str); 5] = [
+const FILES: [(&str, &str); 6] = [
+    ("/jwt", "jwt: [{issuer: {url: 'https://sso'}}]"),
     ("/ca", include_str!("../../../../tests/fixtures/authorities/first.crt")),
     ("/renewed-ca", include_str!("../../../../tests/fixtures/authorities/first-renewed.crt")),
     ("/proxy-ca", include_str!("../../../../tests/fixtures/authorities/second.crt")),
@@ -145,6 +146,25 @@ fn anonymous_access_comes_back_only_by_a_revert_and_no_revert_turns_authorizatio
     assert_eq!(refusals(&closed, &usual, true), []);
     let open = config(&KUBEADM.replace("Node,RBAC", "AlwaysAllow"), "A");
     assert_eq!(refusals(&usual, &open, true), [Guard::Authorization]);
+}
+
+#[test]
+fn a_way_of_signing_in_goes_only_by_a_revert() {
+    let (usual, with) = (config(KUBEADM, "A"), |flag| config(&format!("{KUBEADM} {flag}"), "A"));
+    for (flag, guard) in [
+        ("--oidc-issuer-url=https://sso", Guard::SignIn),
+        ("--authentication-config=/jwt", Guard::SignIn),
+        ("--token-auth-file=/tokens", Guard::SignIn),
+        ("--authentication-token-webhook-config-file=/hook", Guard::SignIn),
+        ("--enable-bootstrap-token-auth", Guard::SignIn),
+        ("--authorization-mode=Webhook", Guard::Authorization),
+    ] {
+        assert_eq!(refusals(&with(flag), &usual, false), [guard], "{flag}");
+        assert_eq!(refusals(&with(flag), &usual, true), [], "{flag}");
+    }
+    let by_flag = with("--oidc-issuer-url=https://sso");
+    assert_eq!(refusals(&by_flag, &with("--authentication-config=/jwt"), false), []);
+    assert_eq!(refusals(&by_flag, &with("--oidc-issuer-url=https://new"), false), [Guard::SignIn]);
 }
 
 #[test]

@@ -1,17 +1,25 @@
 //! What can be said of a change's encryption files before its first pass.
 
+use std::path::Path;
+
 use super::ADD_SECOND;
 use crate::change::Component::Apiserver;
 use crate::change::{Change, Guard};
 use crate::health::local::Node;
 use crate::health::{Check, Verdict};
-use crate::plan::encryption::Config;
+use crate::host::side;
+use crate::plan::encryption::{Config, Resource};
 use crate::plan::{Entry, Plan, SideEdit};
 use crate::run::encryption::files::{self, Location};
 
 /// `plans` has one for each pass.
 pub fn check_passes(node: &Node, change: &Change, plans: &[Plan], alone: bool) -> Option<Check> {
-    let replaced = replaced_file(&Location::live(&node.live), plans);
+    let passes = change.passes();
+    let names = |pass: usize, path: &Path| {
+        let mut named = passes[pass].change.edits.iter().flat_map(|edit| edit.files.keys());
+        named.any(|named| side::resolve(named).is_ok_and(|real| real == path))
+    };
+    let replaced = replaced_file(&Location::live(&node.live), plans, names);
     let kept = replaced.filter(|_| change.keeps_encryption()).map(|path| {
         let summary = format!("{} does not replace the encryption file {path}", change.name);
         Check::new(Guard::Encryption, Verdict::Fail, summary).next(
@@ -20,7 +28,10 @@ pub fn check_passes(node: &Node, change: &Change, plans: &[Plan], alone: bool) -
         )
     });
     let [current, _] = files::around(&node.live, None, &[]);
-    kept.or_else(|| hasty_writer(current.ok()?, plans).filter(|_| !alone))
+    let Ok(current) = current else { return kept };
+    let mut rewritten = passes.iter().flat_map(|pass| pass.change.reencrypts());
+    kept.or_else(|| rewritten.find_map(|name| same_kms(&current, plans, &name.as_str().into())))
+        .or_else(|| hasty_writer(current, plans).filter(|_| !alone))
 }
 
 fn config(entry: &Option<Entry>) -> Option<Config> {
@@ -31,19 +42,46 @@ fn written(plan: &Plan) -> impl Iterator<Item = (&SideEdit, Config)> {
     plan.side.iter().filter_map(|edit| Some((edit, config(&edit.after)?)))
 }
 
-/// An encryption file that is there, that no pass writes, and that would go out of use.
-pub(super) fn replaced_file(live: &Location, plans: &[Plan]) -> Option<String> {
+/// An encryption file that is there, that no pass writes, and that would go out of use. `names` says
+/// whether a pass has a file at a path, also one that is already as it should be.
+pub(super) fn replaced_file(
+    live: &Location,
+    plans: &[Plan],
+    names: impl Fn(usize, &Path) -> bool,
+) -> Option<String> {
     let edits = || plans.iter().flat_map(written).map(|(edit, _)| edit);
     let content = |entry: &Option<Entry>| entry.as_ref().and_then(|entry| entry.content.clone());
     let own: Vec<_> = edits().map(|edit| content(&edit.after)).collect();
-    let foreign = |edit: &&SideEdit| edit.before.is_some() && !own.contains(&content(&edit.before));
+    let foreign = |(pass, plan): (usize, &Plan)| {
+        let mut edits = written(plan).map(|(edit, _)| edit);
+        let found = edits.find(|edit| {
+            edit.before.is_some()
+                && !own.contains(&content(&edit.before))
+                && !(0..pass).any(|earlier| names(earlier, &edit.path))
+        });
+        found.map(|edit| edit.path.display().to_string())
+    };
     let pods = plans.iter().filter_map(|plan| plan.intended.get(&Apiserver));
     let moves = pods.map(|pod| Location::in_pod(&pod.pod)).any(|new| new != *live);
     match live {
         Location::Host(path) if moves => Some(path.display().to_string()),
         Location::Container(path) => Some(path.clone()),
-        _ => edits().find(foreign).map(|edit| edit.path.display().to_string()),
+        _ => plans.iter().enumerate().find_map(foreign),
     }
+}
+
+/// A key that was rotated inside a KMS writes under the same name, so a rewrite would find nothing.
+pub(super) fn same_kms(current: &Config, plans: &[Plan], resource: &Resource) -> Option<Check> {
+    let prefix = &current.writer(resource).prefix;
+    let mut later = plans.iter().flat_map(written);
+    (prefix.is_kms() && later.all(|(_, next)| next.writer(resource).prefix == *prefix)).then(|| {
+        let summary =
+            format!("`reencrypt` would leave {resource} that an older key of {prefix} wrote");
+        Check::guard(Guard::Encryption, summary).next(
+            "It goes by the provider's name. After rotating a key inside the KMS, add the same \
+             provider under a new name, move that first, and then rewrite.",
+        )
+    })
 }
 
 /// A later pass that writes with a key which the pass before it cannot read with.

@@ -1,4 +1,4 @@
-use super::passes::{hasty_writer, replaced_file};
+use super::passes::{hasty_writer, replaced_file, same_kms};
 use super::*;
 use crate::plan::encryption::tests::{config, file};
 use crate::plan::{Entry, SideEdit};
@@ -128,11 +128,24 @@ fn a_later_pass_with_a_key_that_nobody_reads_yet_is_refused_before_the_first() {
 }
 
 #[test]
+fn a_kms_provider_keeps_its_endpoint_and_a_rewrite_needs_another_writer() {
+    assert!(refusal("kms=old", "kms=new", &[], "kms").contains("would get another secret"));
+    let is_refused =
+        |now, files: &[_]| same_kms(&keys(now), &plans(files), &"secrets".into()).is_some();
+    assert!(is_refused("kms identity", &[]));
+    assert!(!is_refused("a", &[]));
+    assert!(!is_refused("a", &[Some("a"), Some("a kms"), Some("kms a")]));
+    assert!(!is_refused("kms", &[Some("kms"), Some("kms a"), Some("a kms")]));
+}
+
+#[test]
 fn only_a_file_that_one_of_the_passes_writes_counts_as_the_changes_own() {
     let replaced = |there| {
-        replaced_file(&Location::None, &plans(&[there, Some("identity a"), Some("a identity")]))
+        let mut plans = plans(&[there, Some("identity a"), Some("a identity")]);
+        plans[0].side.retain(|edit| edit.before != edit.after);
+        replaced_file(&Location::None, &plans, |_, _| true)
     };
-    assert_eq!([replaced(None), replaced(Some("a identity"))], [None, None]);
+    assert_eq!([None, Some("identity a"), Some("a identity")].map(replaced), [None, None, None]);
     for stronger in ["a", "a b identity", "a=other identity"] {
         assert_eq!(replaced(Some(stronger)).as_deref(), Some("/etc/e"));
     }
