@@ -21,7 +21,7 @@ use crate::run::order::{Order, Outcomes, Task};
 use crate::run::review::Review;
 use crate::run::state::{Outcome, Phase};
 
-const USER: &str = "agent:drift";
+pub(super) const USER: &str = "agent:drift";
 const MOST_TRIES: u32 = 3;
 const HELD_BACK: Phase = Phase::Ended(Outcome::Cancelled);
 /// A change that held for this long was not being fought over.

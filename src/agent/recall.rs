@@ -75,9 +75,13 @@ fn recalled(board: &Board, rolled_out: &[String]) -> BTreeMap<String, Failure> {
 async fn rolled_out(ledger: &Ledger, board: &Board) -> Result<Vec<String>, Error> {
     let mut changes = Vec::new();
     for standing in &board.rollouts.standing {
-        let passes = ledger.paper::<Paper>(&standing.rollout, CHANGE).await?.passes().into_iter();
-        changes
-            .extend(passes.map(|pass| ledger.key.pseudonym(&Goal::Apply(pass.change).identity())));
+        let passes = match ledger.paper::<Paper>(&standing.rollout, CHANGE).await {
+            Ok(paper) => paper.passes(),
+            Err(Error::Unreadable(_)) => continue,
+            Err(error) => return Err(error),
+        };
+        let goals = passes.into_iter().map(|pass| Goal::Apply(pass.change));
+        changes.extend(goals.map(|goal| ledger.key.pseudonym(&goal.identity())));
     }
     Ok(changes)
 }
@@ -98,7 +102,11 @@ async fn give_up(agent: &Agent, change: &str) -> Result<(), Fault> {
     // Somebody may get it through with `--retry` while this waits.
     let still_stands = async || {
         let board = ledger.read().await?;
-        Ok::<_, Fault>(recalled(&board, &rolled_out(&ledger, &board).await?).contains_key(change))
+        // A repair of drift puts back what the rollout made here, which may be only a part of it.
+        let repairs_rollout = run.start.user == super::reapply::USER
+            && board.rollouts.standing.iter().any(|standing| standing.change == run.name());
+        let recalled = recalled(&board, &rolled_out(&ledger, &board).await?);
+        Ok::<_, Fault>(recalled.contains_key(change) && !repairs_rollout)
     };
     let (Some(goal), true) = (run.reverse(), still_stands().await?) else { return Ok(()) };
     tracing::warn!("reverting {}, which killed the leader on another master", run.name());

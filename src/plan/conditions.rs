@@ -20,8 +20,8 @@ pub struct Resolved {
     pub edits: Vec<Edit>,
     /// What stays as it is, and why.
     pub kept: Vec<String>,
-    /// The components with an edit that is left out.
-    pub exempt: BTreeSet<Component>,
+    /// The edits that are left out, each by its component and its index.
+    pub exempt: BTreeSet<(Component, usize)>,
     pub refusals: Vec<String>,
 }
 
@@ -38,7 +38,7 @@ impl Current<'_> {
             Self::Pods(_, node) => node,
         })?;
         let (mut resolved, mut made) = (Resolved::default(), Vec::new());
-        for file in change.written_edits() {
+        for (index, file) in change.written_edits().iter().enumerate() {
             // A pod that cannot be read must not pass for one that lacks the flag.
             if let Self::Master(facts) = self
                 && file.is_conditional()
@@ -51,7 +51,7 @@ impl Current<'_> {
             }
             let first_met = |conditions| self.first_met(file.component, conditions);
             if !file.only_if.is_empty() && first_met(&file.only_if)?.is_none() {
-                resolved.exempt.extend(file.refuse.is_none().then_some(file.component));
+                resolved.exempt.extend(file.refuse.is_none().then_some((file.component, index)));
                 continue;
             }
             match (first_met(&file.unless)?, &file.refuse) {
@@ -65,7 +65,7 @@ impl Current<'_> {
                         Some(file) => made.push(self.sparing_files(file, &mut resolved.kept)),
                         None => {
                             resolved.kept.push(left_out(&edit, condition, &found));
-                            resolved.exempt.insert(file.component);
+                            resolved.exempt.insert((file.component, index));
                         }
                     }
                 }

@@ -22,7 +22,7 @@ pub struct Resource(String);
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Key {
     pub prefix: Prefix,
-    /// Empty for `identity`. A KMS provider keeps its own, so its endpoint stands in.
+    /// Empty for `identity`, and for a KMS provider, which keeps its own.
     secret: String,
 }
 
@@ -110,8 +110,8 @@ fn keys_of(provider: &Value) -> Option<Vec<Key>> {
     let (kind, settings) = provider.as_object()?.iter().find(|(_, it)| it.is_object())?;
     let key = |version: &str, item: &Value| {
         let prefix = Prefix(format!("{ENCRYPTED}{kind}:{version}:{}:", item["name"].as_str()?));
-        let secret = item[if kind == "kms" { "endpoint" } else { "secret" }].as_str();
-        Some(Key { prefix, secret: secret.unwrap_or_default().split_whitespace().collect() })
+        let secret = item["secret"].as_str().unwrap_or_default().split_whitespace().collect();
+        Some(Key { prefix, secret })
     };
     match &**kind {
         "identity" => Some(IDENTITY.to_vec()),
@@ -188,7 +188,7 @@ pub mod tests {
     pub fn file(entries: &str) -> String {
         let provider = |word: &str| match word.split_once('=').unwrap_or((word, word)) {
             ("identity", _) => "{identity: {}}".into(),
-            (name @ "kms", socket) => format!("{{kms: {{name: {name}, endpoint: {socket}}}}}"),
+            ("kms", _) => "{kms: {name: vault}}".into(),
             (name, secret) => {
                 format!("{{aescbc: {{keys: [{{name: '{name}', secret: S{secret}}}]}}}}")
             }

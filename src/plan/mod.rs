@@ -101,8 +101,8 @@ pub struct Plan {
     pub renews: BTreeSet<Component>,
     /// All of them, and all that go down with them.
     pub disrupts: BTreeSet<Component>,
-    /// The components with an edit that a condition leaves out here.
-    pub exempt: BTreeSet<Component>,
+    /// The edits that a condition leaves out here, each by its component and its index.
+    pub exempt: BTreeSet<(Component, usize)>,
     pub stages: Vec<Stage>,
     /// How each of `restarts` will be started.
     pub intended: BTreeMap<Component, Intended>,

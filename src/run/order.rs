@@ -137,7 +137,7 @@ impl Order {
         if let Outcomes::Await { limit } = self.outcomes
             && run.start.part.is_none()
             && run.state.phase == Phase::Ended(Outcome::Applied)
-            && live.lacking.as_ref().is_none_or(Vec::is_empty)
+            && live.lacking.as_ref().map_or(!run.state.unlocked, Vec::is_empty)
         {
             check_outcomes(master, &run, &voice, limit, cancelled).await?;
         }

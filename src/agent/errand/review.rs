@@ -94,7 +94,7 @@ impl Errand {
             applied::withdraw(&master.store, &rollout.change, &rollout.by)?;
         }
         let (node, nothing) = (master.node().await, Plan::default());
-        let exempt = plans.first().map(|plan| &plan.exempt - &plan.restarts).unwrap_or_default();
+        let exempt = plans.first().map(|plan| plan.exempt.clone()).unwrap_or_default();
         let first = first.unwrap_or(&nothing);
         let elects = self.elects(&node, first);
         let (leads, keeps_lead, works) = tokio::join!(

@@ -52,10 +52,10 @@ impl Errand {
         if rollout.backing {
             return Ok(());
         }
-        restraint::check(&self.agent, &rollout.terms.windows, &rollout.change).await?;
+        let admitted = restraint::check(&self.agent, &rollout.terms.windows, &rollout.change).await;
         match self.latest().and_then(|now| now.pause) {
-            Some(_) => Err("the rollout is paused".into()),
-            None => Ok(()),
+            Some(_) => Err(crate::cluster::rollout::PAUSED.into()),
+            None => admitted,
         }
     }
 

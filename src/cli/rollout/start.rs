@@ -14,11 +14,13 @@ use crate::cli::operator;
 use crate::cli::output::Report;
 use crate::cluster::rollout::State;
 use crate::cluster::rollout::{CHANGE, LARGEST_CHANGE, Paper, PassHead, Rollout, Terms};
+use crate::health::Check;
 use crate::list;
 use crate::plan::secrets;
+use crate::run::event::Consent;
 use crate::run::master::Master;
 use crate::run::review::never_undone;
-use crate::run::{applied, id};
+use crate::run::{applied, id, preflight};
 
 /// Refuses what must not, or cannot, travel through etcd.
 pub fn sendable(change: Change) -> Result<Change, Failure> {
@@ -42,6 +44,11 @@ pub async fn change(
     args: &TermsArgs,
     form: Form,
 ) -> Result<Report, Failure> {
+    let accept = args.accept.iter().chain(change.accepts()).copied().collect();
+    let consent = Consent { accept, ..Consent::default() };
+    let check = preflight::encryption::check_rewrite(master, &change).await;
+    preflight::refusal(&check.map(|it| consent.weigh(it)).filter(Check::blocks))
+        .map_or(Ok(()), Err)?;
     let draft =
         Rollout { change: change.name.clone(), passes: heads(&change), ..Rollout::default() };
     start(master, draft, Some(&change), args, form).await

@@ -1,6 +1,8 @@
 //! When a rollout stops to see a changed controller-manager or scheduler lead. Some flags kill only
 //! the leader, and a standby passes every other proof.
 
+use std::collections::BTreeSet;
+
 use super::{Mark, Phase, Rollout, Seat};
 use crate::change::Component;
 
@@ -8,16 +10,33 @@ use crate::change::Component;
 const HAND_OVERS_PER_MASTER: usize = 4;
 
 impl Rollout {
-    /// Whether a master's copy is still to be changed in this pass, or never will be.
+    /// Whether a master's copy would prove nothing by leading.
     pub fn is_unchanged(&self, seat: &Seat, component: Component) -> bool {
+        self.is_pending(seat, component) || self.is_exempt(seat, component)
+    }
+
+    /// Whether a master's copy is still to be changed in this pass.
+    fn is_pending(&self, seat: &Seat, component: Component) -> bool {
         seat.review.elects.contains(&component) && !seat.changed.contains(&self.pass)
-            || seat.review.exempt.contains(&component)
+    }
+
+    /// Whether conditions give another master's copy all the edits of this one's, and more.
+    fn is_exempt(&self, seat: &Seat, component: Component) -> bool {
+        let left_out = |seat: &Seat| {
+            BTreeSet::from_iter(
+                seat.review.exempt.iter().copied().filter(|(of, _)| *of == component),
+            )
+        };
+        let mut changing =
+            self.seats.iter().filter(|other| other.review.elects.contains(&component));
+        let own = left_out(seat);
+        changing.any(|other| left_out(other).is_subset(&own) && left_out(other) != own)
     }
 
     /// Whether a master has a copy that can win the election.
     fn is_candidate(&self, seat: &Seat, component: Component) -> bool {
         seat.review.works.contains(&component)
-            || seat.review.elects.contains(&component) && !self.is_unchanged(seat, component)
+            || seat.review.elects.contains(&component) && !self.is_pending(seat, component)
     }
 
     /// A component whose changed copy has to lead now: the next turn would take the last unchanged
@@ -28,10 +47,10 @@ impl Rollout {
             let candidates = self.seats.iter().filter(|seat| self.is_candidate(seat, component));
             let (unchanged, changed): (Vec<_>, Vec<_>) =
                 candidates.partition(|seat| self.is_unchanged(seat, component));
-            self.seats.iter().any(|seat| seat.review.elects.contains(&component))
-                && !changed.is_empty()
+            let pending = unchanged.iter().filter(|seat| self.is_pending(seat, component));
+            !changed.is_empty()
                 && !unchanged.is_empty()
-                && next.is_none_or(|next| at_canary || unchanged == [next])
+                && next.is_none_or(|next| at_canary || pending.eq([&next]))
         };
         Component::ALL.into_iter().filter(|component| !self.led.contains(component)).find(is_due)
     }

@@ -21,6 +21,8 @@ pub use protocol::{Duty, Report, Task};
 /// The name of the paper with the change. Each master's diffs are under `plans/NODE`.
 pub const CHANGE: &str = "change";
 pub const LARGEST_CHANGE: usize = 1 << 20;
+/// The note of a master that a pause holds back.
+pub const PAUSED: &str = "the rollout is paused";
 const MOST_RECENT: usize = 10;
 
 pub fn plans_of(node: &str) -> String {
@@ -146,9 +148,9 @@ pub struct Review {
     /// The components that the pass changes there, and that elect a leader.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub elects: BTreeSet<Component>,
-    /// The components that a condition keeps from the change there. Their leading proves nothing.
+    /// The edits that a condition leaves out there, each by its component and its index.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
-    pub exempt: BTreeSet<Component>,
+    pub exempt: BTreeSet<(Component, usize)>,
     /// It leads one of `elects`, and its restart passes the lease to its own new process.
     #[serde(default, rename = "keepsLead", skip_serializing_if = "is_default")]
     pub keeps_lead: bool,
@@ -333,12 +335,7 @@ impl Rollout {
             Phase::Ended(End::RolledBack) => State::RolledBack,
             Phase::Ended(End::Abandoned) => State::Abandoned,
             Phase::Outcomes => State::AwaitingOutcomes,
-            // A rewrite is done in its review, and waits there.
-            Phase::Review
-                if self.pause.is_some() && self.seats.iter().all(|s| s.note.is_some()) =>
-            {
-                State::Paused
-            }
+            Phase::Review if self.holds_rewrite() => State::Paused,
             Phase::Review => State::Planning,
             Phase::Verify => State::Verifying,
             Phase::Change | Phase::Lead(_) if self.pause.is_some() && !self.is_busy() => {
@@ -347,6 +344,12 @@ impl Rollout {
             Phase::Change if self.backing => State::RollingBack,
             Phase::Change | Phase::Lead(_) => State::Changing,
         }
+    }
+
+    /// A rewrite is done in its review. It has paused once every master that is not done says so.
+    fn holds_rewrite(&self) -> bool {
+        let mut due = self.seats.iter().filter(|seat| seat.mark == Mark::Due);
+        self.pause.is_some() && due.all(|seat| seat.note.as_deref() == Some(PAUSED))
     }
 
     /// Whether a master is in the middle of its turn.

@@ -320,7 +320,8 @@ impl Rollout {
             // A leader that keeps the lead proves the change as it takes it. Any other goes last,
             // so that it hands over once, to a master that is done.
             self.seats.sort_by_key(|seat| {
-                (!seat.review.keeps_lead, seat.review.leads, seat.node.clone())
+                let review = &seat.review;
+                (!review.keeps_lead, review.leads, review.exempt.len(), seat.node.clone())
             });
             self.led.clear();
             self.take_turns();

@@ -392,18 +392,34 @@ fn a_change_that_the_standbys_took_earlier_leads_before_the_first_turn() {
 }
 
 #[test]
-fn a_leader_that_a_condition_exempts_hands_over_before_the_rollout_is_done() {
-    let exempt =
-        Review { works: [SCHEDULER].into(), exempt: [SCHEDULER].into(), ..Review::default() };
-    let review = |node: &str| if node == "m1" { exempt.clone() } else { candidate(node) };
-    assert_eq!(Election::new(Terms::default(), review, &["m3"]).play(), "m2+ m3+ m1> m3*");
+fn a_leader_that_a_condition_exempts_from_any_edit_hands_over() {
+    let play = |review: &dyn Fn(&str) -> Review, winners: &[_]| {
+        Election::new(Terms::default(), review, winners).play()
+    };
+    let exempt = |review| Review { exempt: [(SCHEDULER, 0)].into(), ..review };
+    let idle = || exempt(Review { works: [SCHEDULER].into(), ..Review::default() });
+    let leader_only = |node: &str| if node == "m1" { idle() } else { candidate(node) };
+    assert_eq!(play(&leader_only, &["m2"]), "m2+ m1> m2* m3+");
+    let all_but_one = |node: &str| if node == "m3" { candidate(node) } else { idle() };
+    assert_eq!(play(&all_but_one, &["m2", "m3"]), "m3+ m1> m2> m3*");
+    let in_part =
+        |node: &str| if node == "m1" { exempt(keeping_the_lead(node)) } else { candidate(node) };
+    assert_eq!(play(&in_part, &["m1", "m2"]), "m1+ m2+ m1> m2* m3+");
+    assert_eq!(play(&|node| exempt(keeping_the_lead(node)), &["m1"]), "m1+ m2+ m1* m3+");
+}
 
-    let mut fatal = Election::new(Terms::default(), review, &["m3"]);
-    fatal.kills_leader = true;
-    assert_eq!(fatal.play(), "m2+ m3+ m1> m3- m2-");
-
-    let other_component = |node: &str| Review { elects: [].into(), ..review(node) };
-    assert_eq!(Election::new(Terms::default(), other_component, &[]).play(), "m2+ m3+");
+#[test]
+fn a_rewrite_has_paused_only_once_no_master_is_at_work_on_it() {
+    let mut rollout = rollout(&[false], Terms::default());
+    rollout.pause("ann");
+    let mut state_after = |node, report| {
+        rollout.hear(node, rollout.duty(node).unwrap(), report);
+        rollout.state()
+    };
+    state_after("m1", Report::Reviewed(Review::default()));
+    state_after("m2", Report::Waiting(PAUSED.into()));
+    assert_eq!(state_after("m3", Report::Waiting("rewriting".into())), State::Planning);
+    assert_eq!(state_after("m3", Report::Waiting(PAUSED.into())), State::Paused);
 }
 
 #[test]

@@ -246,7 +246,7 @@ fn a_stricter_setting_is_kept_even_if_it_is_mistyped() {
     let (change, _) = recipe("cis-control-plane").narrowed(|component| component == API);
     let resolved = Current::Master(&facts).resolve(&change).unwrap();
     assert!(resolved.kept[0].contains("VersionTLS13, which stays"), "{:?}", resolved.kept);
-    assert_eq!(resolved.exempt, [API].into());
+    assert_eq!(resolved.exempt, [(API, 1)].into());
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Refusing a change of encryption keys after which some apiserver could not read what is stored.
 
+mod kms;
 mod passes;
 #[cfg(test)]
 mod tests;
@@ -17,6 +18,7 @@ use crate::run::encryption::files;
 use crate::run::encryption::running::{self, Apiservers, Loaded, PeerKeys};
 use crate::run::encryption::stored::{Counts, Storage};
 use crate::run::master::Master;
+pub use kms::check_rewrite;
 pub use passes::check_passes;
 
 const ADD_SECOND: &str = "Add it in second place on every master, and only then move it first.";

@@ -8,7 +8,7 @@ use crate::change::{Change, Guard};
 use crate::health::local::Node;
 use crate::health::{Check, Verdict};
 use crate::host::side;
-use crate::plan::encryption::{Config, Resource};
+use crate::plan::encryption::Config;
 use crate::plan::{Entry, Plan, SideEdit};
 use crate::run::encryption::files::{self, Location};
 
@@ -28,10 +28,7 @@ pub fn check_passes(node: &Node, change: &Change, plans: &[Plan], alone: bool) -
         )
     });
     let [current, _] = files::around(&node.live, None, &[]);
-    let Ok(current) = current else { return kept };
-    let mut rewritten = passes.iter().flat_map(|pass| pass.change.reencrypts());
-    kept.or_else(|| rewritten.find_map(|name| same_kms(&current, plans, &name.as_str().into())))
-        .or_else(|| hasty_writer(current, plans).filter(|_| !alone))
+    kept.or_else(|| hasty_writer(current.ok()?, plans).filter(|_| !alone))
 }
 
 fn config(entry: &Option<Entry>) -> Option<Config> {
@@ -68,20 +65,6 @@ pub(super) fn replaced_file(
         Location::Container(path) => Some(path.clone()),
         _ => plans.iter().enumerate().find_map(foreign),
     }
-}
-
-/// A key that was rotated inside a KMS writes under the same name, so a rewrite would find nothing.
-pub(super) fn same_kms(current: &Config, plans: &[Plan], resource: &Resource) -> Option<Check> {
-    let prefix = &current.writer(resource).prefix;
-    let mut later = plans.iter().flat_map(written);
-    (prefix.is_kms() && later.all(|(_, next)| next.writer(resource).prefix == *prefix)).then(|| {
-        let summary =
-            format!("`reencrypt` would leave {resource} that an older key of {prefix} wrote");
-        Check::guard(Guard::Encryption, summary).next(
-            "It goes by the provider's name. After rotating a key inside the KMS, add the same \
-             provider under a new name, move that first, and then rewrite.",
-        )
-    })
 }
 
 /// A later pass that writes with a key which the pass before it cannot read with.

@@ -1,4 +1,4 @@
-use super::passes::{hasty_writer, replaced_file, same_kms};
+use super::passes::{hasty_writer, replaced_file};
 use super::*;
 use crate::plan::encryption::tests::{config, file};
 use crate::plan::{Entry, SideEdit};
@@ -128,14 +128,15 @@ fn a_later_pass_with_a_key_that_nobody_reads_yet_is_refused_before_the_first() {
 }
 
 #[test]
-fn a_kms_provider_keeps_its_endpoint_and_a_rewrite_needs_another_writer() {
-    assert!(refusal("kms=old", "kms=new", &[], "kms").contains("would get another secret"));
-    let is_refused =
-        |now, files: &[_]| same_kms(&keys(now), &plans(files), &"secrets".into()).is_some();
-    assert!(is_refused("kms identity", &[]));
-    assert!(!is_refused("a", &[]));
-    assert!(!is_refused("a", &[Some("a"), Some("a kms"), Some("kms a")]));
-    assert!(!is_refused("kms", &[Some("kms"), Some("kms a"), Some("a kms")]));
+fn a_rewrite_is_refused_if_all_is_under_the_kms_provider_that_writes() {
+    let is_refused = |now, stored| {
+        let prefixes = keys(stored).prefixes().cloned().collect::<Vec<_>>();
+        let counts = prefixes.into_iter().map(|it| (("secrets".into(), it), Count::default()));
+        kms::nothing_to_find(&keys(now), &"secrets".into(), &counts.collect()).is_some()
+    };
+    assert!(is_refused("kms identity", "kms"));
+    assert!(!is_refused("kms identity", "kms identity") && !is_refused("kms", ""));
+    assert!(!is_refused("a", "a"));
 }
 
 #[test]
