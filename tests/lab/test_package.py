@@ -112,6 +112,7 @@ def blocks(page):
 @pytest.mark.default_timeouts
 def test_the_quick_start_works_as_written(cluster, binary, tmp_path):
     station = Workstation(cluster, tmp_path, administrator=True)
+    cronjob = cluster.stuck_cronjob() if cluster.is_platform9 else None
     for master in cluster:
         purge(master)
     pages = ["docs/platform9.md"] if cluster.is_platform9 else ["docs/kubeadm.md", "README.md"]
@@ -119,12 +120,10 @@ def test_the_quick_start_works_as_written(cluster, binary, tmp_path):
         form.pack(binary, tmp_path / "dist")
     commands = [block for page in ["docs/install.md", *pages] for block in blocks(page)]
     assert all(blocks(page) for page in pages)
-    if cluster.is_platform9:
-        cronjob = cluster.stuck_cronjob()
     for block in commands:
         station.run("bash", "-ec", block).expect(0)
     assert agent.rollout(cluster.m1)["state"] in ("done", "planned", "unchanged")
-    if cluster.is_platform9:
+    if cronjob:
         assert cronjob.wait_for_job(10)
         cronjob.delete()
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .cronjob import CronJob
 from .lab import lab, parts
-from .master import AGENTS, COMPONENTS, Master
+from .master import AGENTS, COMPONENTS, CONTROLLER_MANAGER, Master
 from .probe import KUBELET, is_healthy
 from .waiting import wait_for
 
@@ -60,6 +60,12 @@ class Cluster:
         return CronJob(self.m1, name)
 
     def stuck_cronjob(self, name: str = "kube-system/ip-reconciler") -> CronJob:
+        """An earlier test may have left the cure in place, so that is taken away first."""
+        gate = "CronJobControllerV2"
+        for master in self:
+            if f"{gate}=true" in " ".join(master.argv(CONTROLLER_MANAGER)):
+                edit = ("--component", CONTROLLER_MANAGER, "--feature-gate", f"{gate}=null")
+                master.quorate("apply", *edit, "--yes").expect(0)
         cronjob = self.cronjob(name)
         cronjob.create_stuck()
         return cronjob
