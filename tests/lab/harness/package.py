@@ -23,8 +23,9 @@ class Format:
         return next(folder.glob(f"quorate*-{revision}[._]*.{self.name}"))
 
     def install(self, master: Master, package: Path) -> None:
-        master.write(f"/var/cache/{package.name}", package.read_bytes())
-        master.sh(f"{self.installer} /var/cache/{package.name}").expect()
+        copy = f"/var/cache/{package.name}"
+        master.write(copy, package.read_bytes())
+        master.sh(f"{self.installer} {copy} && rm {copy}").expect()
 
     def remove(self, master: Master) -> Background:
         return master.start(*self.remover.split(), "quorate")
