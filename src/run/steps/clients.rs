@@ -1,5 +1,6 @@
 //! Holding a restarted apiserver to what its clients could do before.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use jiff::{SignedDuration, Timestamp};
@@ -13,6 +14,7 @@ use crate::health::startup::Progress;
 use crate::health::{Check, peers};
 use crate::host::{detect, process};
 use crate::plan::Plan;
+use crate::profile::config::Timeouts;
 use crate::run::event::{Direction, Fault, Planned};
 use crate::run::goal::Work;
 use crate::run::journal::Run;
@@ -87,6 +89,26 @@ async fn is_ready(node: &Node) -> bool {
     false
 }
 
+/// How long an ability may go without an answer.
+fn answer_timeout(
+    timeouts: Timeouts,
+    direction: Direction,
+    restarts: &BTreeSet<Component>,
+    drained: bool,
+) -> Duration {
+    // An apiserver that outlives its etcd is ready again before it serves every resource. Each has a
+    // connection of its own, which backs off for up to two minutes.
+    let reconnects = restarts.contains(&Component::Etcd) && !restarts.contains(&APISERVER);
+    match direction {
+        // A rollback has nothing better to go to.
+        Direction::Undo => timeouts.verify,
+        Direction::Forward if reconnects => timeouts.verify,
+        // The very pod that serves a webhook may have gone down.
+        Direction::Forward if drained => timeouts.cluster,
+        Direction::Forward => timeouts.cluster.min(UNANSWERED),
+    }
+}
+
 /// The proof for one go at verifying.
 pub(super) struct ClientProof {
     abilities: Vec<Ability>,
@@ -116,11 +138,8 @@ impl ClientProof {
             (Direction::Undo, Ability::OldToken { .. }) => !state.second_try,
             (Direction::Undo, _) => ability.is_local(),
         });
-        // A drain or a reboot may have taken down the very pod that serves a webhook.
-        let timeout = match live.profile().restart.is_some() || state.rebooted {
-            true => live.timeouts().cluster,
-            false => live.timeouts().cluster.min(UNANSWERED),
-        };
+        let drained = live.profile().restart.is_some() || state.rebooted;
+        let timeout = answer_timeout(live.timeouts(), state.direction, &planned.restarts, drained);
         Self { abilities, proof: Proof::new(timeout), timeout, process: None, shown: false }
     }
 
@@ -151,5 +170,24 @@ impl ClientProof {
                 Err(broke(format!("{APISERVER} runs, but not for its clients: {reasons}")))
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::profile::built_in;
+    use crate::profile::config::Fragment;
+
+    #[test]
+    fn only_a_restarted_apiserver_on_the_way_forward_must_answer_soon() {
+        let settings = Fragment::default().settle_on(built_in("kubeadm"), "m1", "/".as_ref());
+        let timeouts = settings.unwrap().timeouts;
+        let timeout =
+            |direction, restarted| answer_timeout(timeouts, direction, &[restarted].into(), false);
+        let longest_back_off = Duration::from_secs(144);
+        assert_eq!(timeout(Direction::Forward, APISERVER), UNANSWERED);
+        assert!(timeout(Direction::Forward, Component::Etcd) > longest_back_off);
+        assert!(timeout(Direction::Undo, APISERVER) > longest_back_off);
     }
 }
