@@ -1,36 +1,23 @@
-"""Time a change of one controller-manager flag beside Ansible and kubeadm. Needs a fresh kubeadm lab.
+"""Time a change of one controller-manager flag beside Ansible and kubeadm. Needs a fresh quick lab.
 
 usage: rollout.py QUORATE_BINARY
 """
 
 import itertools
 import json
-import os
-import statistics
 import sys
-import tempfile
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 
-from harness import CONTROLLER_MANAGER, Cluster, Master, Observer, Workstation, agent, lab, wait_for
+from comparison import ROUNDS, note, print_table, rollout_tools
+from harness import CONTROLLER_MANAGER, Cluster, Master, Observer, agent, lab, wait_for
 from harness.changes import Change, fatal, harmless
 
-ROUNDS = int(os.environ.get("BENCH_ROUNDS") or 3)
 LEASE = ("-n", "kube-system", "get", "lease", CONTROLLER_MANAGER)
 KUBEADM = "kubeadm upgrade node phase control-plane --patches /root/p --certificate-renewal=false --etcd-upgrade=false"
 UNKNOWN_GATE = Change(CONTROLLER_MANAGER, "--feature-gates=NoSuchGate=true")
-
-# By measure, then by tool.
-figures: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-
-
-def note(measure: str, tool: str, *values: float) -> None:
-    figures[measure][tool] += values
-    print(f"{measure}, {tool}: {' '.join(f'{value:.2f}' for value in values)}", file=sys.stderr)
 
 
 def seconds(text: str) -> float:
@@ -104,26 +91,16 @@ def main(binary: str) -> None:
     m1, _, m3 = cluster
     cluster.install(binary)
     agent.start(cluster)
-    with tempfile.TemporaryDirectory() as folder:
-        station = Workstation(cluster, Path(folder), administrator=True)
-        playbook = ("ansible-playbook", "--become", "-i", "m1,m2,m3", str(Path(__file__).with_name("serial.yml")))
-
-        def ansible(change: Change) -> float:
-            given = json.dumps({"component": change.component, "flag": change.flag})
-            return station.start(*playbook, "-e", given).wait(1800).expect().seconds
-
-        def quorate(change: Change) -> float:
-            return station.start("ssh", "m1", "sudo", "quorate", "rollout", "--yes", *change).wait().expect(0).seconds
-
+    with rollout_tools(cluster) as tools:
         if cluster.version != "1.20.3":
             # The first run also rewrites the apiserver's manifest.
             kubeadm(m3, harmless())
             for _ in range(ROUNDS):
                 observed(cluster, "kubeadm", [m3], lambda change: kubeadm(m3, change))
         for _ in range(ROUNDS):
-            observed(cluster, "quorate", cluster.masters, quorate)
+            observed(cluster, "quorate", cluster.masters, tools["quorate"])
             hand_overs(cluster)
-            observed(cluster, "Ansible", cluster.masters, ansible)
+            observed(cluster, "Ansible", cluster.masters, tools["Ansible"])
     for master in itertools.islice(itertools.cycle(cluster), ROUNDS):
         before = m1.pids()
         for command in ("apply", "rollout"):
@@ -132,14 +109,7 @@ def main(binary: str) -> None:
         assert m1.pids() == before
         await_leader(cluster)
         crash(master)
-
-    tools = ("quorate", "Ansible", "kubeadm")
-    print(f"| Kubernetes {cluster.version} | {' | '.join(tools)} |\n{'| --- ' * 4}|")
-    for measure, by_tool in figures.items():
-        cells = [
-            f"{statistics.median(v):.2f} ({min(v):.2f}-{max(v):.2f})" if v else "" for v in map(by_tool.get, tools)
-        ]
-        print(f"| {measure} | {' | '.join(cells)} |")
+    print_table(f"Kubernetes {cluster.version}", "quorate", "Ansible", "kubeadm")
 
 
 if __name__ == "__main__":

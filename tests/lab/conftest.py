@@ -9,7 +9,16 @@ import pytest
 from harness import Cluster, agent, lab
 
 # Two labs work through these from opposite ends, so that only the kind where they meet is started twice.
-KINDS = (lab.KUBEADM_1_34, lab.ONE_MASTER, lab.EXTERNAL, lab.KUBEADM_1_20, lab.PLATFORM9, lab.FIVE_MASTERS)
+KINDS = (
+    lab.QUICK_1_34,
+    lab.ONE_MASTER,
+    lab.EXTERNAL,
+    lab.QUICK_1_20,
+    lab.KUBESPRAY,
+    lab.PLATFORM9,
+    lab.KUBEADM,
+    lab.FIVE_MASTERS,
+)
 KEEP = os.environ.get("LAB_KEEP") == "1"
 # Set while a test has the lab, and left set if it fails.
 SPOILED = pytest.StashKey[bool]()
@@ -29,7 +38,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     def marks(kind: str) -> list[pytest.MarkDecorator]:
         if kind in core:
             return [pytest.mark.core]
-        return [pytest.mark.repeat] if kind == lab.KUBEADM_1_20 and lab.KUBEADM_1_34 in marker.args else []
+        return [pytest.mark.repeat] if kind == lab.QUICK_1_20 and lab.QUICK_1_34 in marker.args else []
 
     metafunc.parametrize("cluster", [pytest.param(kind, marks=marks(kind)) for kind in marker.args], indirect=True)
 

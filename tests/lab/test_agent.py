@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from harness import KUBEADM_1_34, ONE_MASTER, SCHEDULER, agent, wait_for
+from harness import ONE_MASTER, QUICK_1_34, SCHEDULER, agent, wait_for
 from harness.changes import CONFIG, harmless, lock, replaced
 
 pytestmark = pytest.mark.usefixtures("agents")
@@ -19,7 +19,7 @@ def drift(master, name):
     return next((change["state"] for change in changes if change["change"] == name), None)
 
 
-@pytest.mark.on(KUBEADM_1_34, core=[KUBEADM_1_34])
+@pytest.mark.on(QUICK_1_34, core=[QUICK_1_34])
 @pytest.mark.default_timeouts
 def test_the_agent_carries_on_a_run_whose_command_was_killed_and_tells_of_it(cluster):
     m1, change = cluster.m1, harmless(SCHEDULER)
@@ -49,7 +49,7 @@ def test_an_agent_that_is_killed_in_mid_run_starts_again_and_finishes_it(cluster
     assert change.runs_on(m1)
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_drift_is_reported_and_mended_and_exported_patches_keep_a_change(cluster):
     m3, flag = cluster.m3, harmless(SCHEDULER)
     edits = [{"component": SCHEDULER, "flags": {"set": dict([flag.flag.split("=")])}}]

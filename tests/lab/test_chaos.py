@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from harness import APISERVER, ETCD, KUBEADM_1_34, PLATFORM9, SCHEDULER, Observer, agent, campaign, faults, wait_for
+from harness import APISERVER, ETCD, PLATFORM9, QUICK_1_34, SCHEDULER, Observer, agent, campaign, faults, wait_for
 from harness.changes import CONFIG, configuration, harmless, has_only, lock
 from harness.probe import is_healthy
 from harness.writer import Writer
@@ -13,7 +13,7 @@ from harness.writer import Writer
 ENDED = ("done", "rolled-back", "refused", "aborted")
 
 
-@pytest.mark.on(KUBEADM_1_34, PLATFORM9, core=[KUBEADM_1_34])
+@pytest.mark.on(QUICK_1_34, PLATFORM9, core=[QUICK_1_34])
 @pytest.mark.usefixtures("agents")
 def test_no_fault_costs_quorum_or_a_write_or_leaves_a_master_broken_in_silence(cluster):
     dice = campaign.dice(cluster.kind)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import APISERVER, ETCD, KUBEADM_1_34, ONE_MASTER
+from harness import APISERVER, ETCD, ONE_MASTER, QUICK_1_34
 from harness.changes import configuration, harmless, written
 from harness.extension import GROUP, extension
 
@@ -21,7 +21,7 @@ def status_for(master, bearer):
     return master.run(*curl, "https://127.0.0.1:6443/api/v1/secrets").expect().stdout
 
 
-@pytest.mark.on(KUBEADM_1_34, core=[KUBEADM_1_34])
+@pytest.mark.on(QUICK_1_34, core=[QUICK_1_34])
 def test_harm_that_can_be_foreseen_is_refused_before_any_master_restarts(cluster, agents):
     m1, pids = cluster.m1, [master.pids() for master in cluster]
     for component, edit, cause, safe_way, guard in [
@@ -43,7 +43,7 @@ def test_harm_that_can_be_foreseen_is_refused_before_any_master_restarts(cluster
     assert [master.pids() for master in cluster] == pids
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_an_issuer_is_added_beside_the_old_one_and_then_signs(cluster, agents):
     m1, m2, _ = cluster
     old = token(m1)
@@ -55,7 +55,7 @@ def test_an_issuer_is_added_beside_the_old_one_and_then_signs(cluster, agents):
     m1.quorate("revert", "new-issuer", "--yes").expect(0)
 
 
-@pytest.mark.on(KUBEADM_1_34, core=[KUBEADM_1_34])
+@pytest.mark.on(QUICK_1_34, core=[QUICK_1_34])
 def test_another_public_key_for_tokens_is_rolled_back_on_the_first_master(cluster, agents):
     m1, path = cluster.m1, "/etc/kubernetes/pki/sa.pub"
     other = m1.sh("openssl genrsa 2048 | openssl rsa -pubout").expect().stdout

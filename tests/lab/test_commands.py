@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from harness import APISERVER, CONTROLLER_MANAGER, KINDS, KUBEADM_1_20, KUBEADM_1_34, PLATFORM9, SCHEDULER
+from harness import APISERVER, CONTROLLER_MANAGER, KINDS, PLATFORM9, QUICK_1_20, QUICK_1_34, SCHEDULER
 from harness.changes import CONFIG, configuration, etcd_records, harmless, replaced
 
 
-@pytest.mark.on(*KINDS, core=[PLATFORM9, KUBEADM_1_34])
+@pytest.mark.on(*KINDS, core=[PLATFORM9, QUICK_1_34])
 def test_plan_shows_the_diff_and_touches_nothing(cluster):
     m2, change = cluster.m2, harmless(SCHEDULER)
 
@@ -27,7 +27,7 @@ def test_plan_shows_the_diff_and_touches_nothing(cluster):
     assert traces() == before
 
 
-@pytest.mark.on(KUBEADM_1_20)
+@pytest.mark.on(QUICK_1_20)
 def test_a_reviewed_change_is_applied_logged_and_reverted_to_the_same_bytes(cluster):
     m3, change = cluster.m3, harmless(SCHEDULER)
     path, before = m3.manifest_path(SCHEDULER), configuration(m3, SCHEDULER)
@@ -48,7 +48,7 @@ def test_a_reviewed_change_is_applied_logged_and_reverted_to_the_same_bytes(clus
     assert m3.quorate("revert", "streams", "--yes", "-o", "json").expect(0).json()["outcome"] == "unchanged"
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_one_change_can_edit_several_components(cluster):
     flags = [harmless(component) for component in (APISERVER, CONTROLLER_MANAGER)]
     edits = [{"component": flag.component, "flags": {"set": dict([flag.flag.split("=")])}} for flag in flags]
@@ -57,7 +57,7 @@ def test_one_change_can_edit_several_components(cluster):
     assert all(flag.runs_on(cluster.m3) for flag in flags)
 
 
-@pytest.mark.on(KUBEADM_1_20)
+@pytest.mark.on(QUICK_1_20)
 def test_a_host_that_is_not_fit_for_a_change_is_refused_with_the_cause(cluster):
     m1, change = cluster.m1, harmless()
     path = m1.manifest_path()

@@ -8,9 +8,9 @@ import pytest
 from harness import (
     CONTROLLER_MANAGER,
     ETCD,
-    KUBEADM_1_20,
-    KUBEADM_1_34,
     PLATFORM9,
+    QUICK_1_20,
+    QUICK_1_34,
     SCHEDULER,
     Observer,
 )
@@ -25,7 +25,7 @@ def apply_everywhere_at_once(cluster, *change):
     return [run.wait(900).expect(0).json() for run in runs]
 
 
-@pytest.mark.on(KUBEADM_1_20, PLATFORM9, core=[PLATFORM9])
+@pytest.mark.on(QUICK_1_20, PLATFORM9, core=[PLATFORM9])
 @pytest.mark.default_timeouts
 def test_three_applies_at_once_take_turns_and_cure_the_cronjob(cluster):
     cronjob = cluster.stuck_cronjob()
@@ -56,7 +56,7 @@ def test_three_applies_at_once_take_turns_and_cure_the_cronjob(cluster):
     cronjob.delete()
 
 
-@pytest.mark.on(KUBEADM_1_20, PLATFORM9, core=[PLATFORM9])
+@pytest.mark.on(QUICK_1_20, PLATFORM9, core=[PLATFORM9])
 def test_a_second_apply_writes_locks_and_restarts_nothing(cluster):
     m1 = cluster.m1
     m1.quorate("apply", *RECIPE, "--yes").expect(0)
@@ -74,7 +74,7 @@ def test_a_second_apply_writes_locks_and_restarts_nothing(cluster):
 
 
 @pytest.mark.core
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_the_recipe_is_refused_on_a_version_that_has_no_such_gate(cluster):
     before = configuration(cluster.m1), cluster.m1.pids()
     for command in (["plan"], ["apply", "--yes"]):
@@ -83,7 +83,7 @@ def test_the_recipe_is_refused_on_a_version_that_has_no_such_gate(cluster):
     assert (configuration(cluster.m1), cluster.m1.pids()) == before
 
 
-@pytest.mark.on(KUBEADM_1_20, KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_20, QUICK_1_34)
 @pytest.mark.default_timeouts
 def test_three_etcd_changes_at_once_never_cost_quorum(cluster):
     change = harmless(ETCD)
@@ -99,7 +99,7 @@ def test_three_etcd_changes_at_once_never_cost_quorum(cluster):
     assert all(change.runs_on(master) for master in cluster)
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_the_last_master_reports_each_outcome_and_keeps_the_change(cluster):
     m1, m2, m3 = cluster
     for name in ("live", "suspended"):

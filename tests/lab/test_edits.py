@@ -10,10 +10,10 @@ from harness import (
     CONTROLLER_MANAGER,
     ETCD,
     KINDS,
-    KUBEADM_1_20,
-    KUBEADM_1_34,
     ONE_MASTER,
     PLATFORM9,
+    QUICK_1_20,
+    QUICK_1_34,
     SCHEDULER,
     Observer,
     wait_for,
@@ -42,7 +42,7 @@ def test_a_restart_with_no_edit_gives_a_new_process(cluster):
     assert changed == (set(pids) if cluster.is_platform9 else {SCHEDULER})
 
 
-@pytest.mark.on(KUBEADM_1_34, PLATFORM9)
+@pytest.mark.on(QUICK_1_34, PLATFORM9)
 def test_a_side_file_alone_restarts_its_reader_and_a_bad_one_is_rolled_back(cluster):
     m2 = cluster.m2
     ca = "/etc/pf9/kube.d/certs/apiserver/ca.crt" if cluster.is_platform9 else "/etc/kubernetes/pki/ca.crt"
@@ -75,7 +75,7 @@ def test_a_side_file_alone_restarts_its_reader_and_a_bad_one_is_rolled_back(clus
     assert not m2.exists(FOLDER)
 
 
-@pytest.mark.on(KUBEADM_1_20, PLATFORM9)
+@pytest.mark.on(QUICK_1_20, PLATFORM9)
 def test_env_resources_probes_and_metadata_reach_a_new_process(cluster):
     m1 = cluster.m1
     before, old = configuration(m1, SCHEDULER), m1.process(SCHEDULER)
@@ -103,7 +103,7 @@ def test_env_resources_probes_and_metadata_reach_a_new_process(cluster):
     assert "WHERE" not in m1.read(f"/proc/{m1.process(SCHEDULER).pid}/environ")
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_a_variable_that_kills_the_component_is_rolled_back(cluster):
     m3 = cluster.m3
     before = configuration(m3, SCHEDULER)
@@ -129,7 +129,7 @@ def test_a_new_image_is_pulled_before_the_old_pod_stops(cluster):
     m1.quorate("revert", "image", "--yes", "--allow-outage").expect(0)
 
 
-@pytest.mark.on(KUBEADM_1_20)
+@pytest.mark.on(QUICK_1_20)
 def test_several_components_restart_in_order_and_a_late_failure_undoes_them_all(cluster):
     m1, order = cluster.m1, (ETCD, APISERVER, SCHEDULER)
     before, pids = [configuration(m1, name) for name in order], m1.pids()
@@ -146,7 +146,7 @@ def test_several_components_restart_in_order_and_a_late_failure_undoes_them_all(
     assert not seen.quorum_losses()
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_a_run_that_is_killed_between_its_stages_is_finished_by_recover(cluster):
     m2, first = cluster.m2, harmless(APISERVER)
     change = written(
@@ -164,7 +164,7 @@ def test_a_run_that_is_killed_between_its_stages_is_finished_by_recover(cluster)
     assert lock(m2)["state"] == "free"
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_a_manifest_that_was_put_right_by_hand_is_accepted_by_recover(cluster):
     m1 = cluster.m1
     path = m1.manifest_path(SCHEDULER)

@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from harness import APISERVER, KUBEADM_1_34, ONE_MASTER, agent, wait_for
+from harness import APISERVER, ONE_MASTER, QUICK_1_34, agent, wait_for
 from harness.changes import CONFIG, lock, replaced, written
 
 RECIPE = ("rollout", "--recipe", "encryption-at-rest", "--yes", "-o", "json")
@@ -91,7 +91,7 @@ def assert_no_trace(cluster, key, outputs):
     assert not any(key in output.output for output in outputs)
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 @pytest.mark.usefixtures("agents")
 def test_the_recipe_leaves_no_secret_in_clear_and_cannot_be_undone(cluster):
     m1, _, m3 = cluster
@@ -137,7 +137,7 @@ def test_the_recipe_leaves_no_secret_in_clear_and_cannot_be_undone(cluster):
     assert lock(m1)["state"] == "free"
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_a_key_is_rotated_only_in_safe_steps(cluster):
     m1, m2, m3 = cluster
     if not m1.exists(FILE):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import APISERVER, ETCD, KUBEADM_1_34, ONE_MASTER, SCHEDULER, Observer
+from harness import APISERVER, ETCD, ONE_MASTER, QUICK_1_34, SCHEDULER, Observer
 from harness.changes import configuration, written
 
 
@@ -32,13 +32,13 @@ def test_an_apiserver_that_runs_and_cannot_become_ready(cluster):
     assert "no nearer to being ready" in failure and "certificate" in failure
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_a_member_that_cannot_join_its_peers(cluster):
     failure = failure_of(cluster.m3, component=ETCD, flags={"set": {"peer-cert-allowed-cn": "nobody"}})
     assert "no nearer to being ready" in failure and "its peers' certificates" in failure
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_a_member_that_serves_its_clients_and_is_out_of_its_peers_reach(cluster):
     # It is good for dialling the others, and not for being dialled.
     client = "/etc/kubernetes/pki/etcd/healthcheck-client"
@@ -49,7 +49,7 @@ def test_a_member_that_serves_its_clients_and_is_out_of_its_peers_reach(cluster)
     assert not seen.quorum_losses()
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_a_restart_that_costs_the_quorum(cluster):
     m1, m2, m3 = cluster
     before = configuration(m1, ETCD)

@@ -10,8 +10,8 @@ from harness import (
     ETCD,
     EXTERNAL,
     KINDS,
-    KUBEADM_1_20,
-    KUBEADM_1_34,
+    QUICK_1_20,
+    QUICK_1_34,
     SCHEDULER,
     wait_for,
 )
@@ -19,7 +19,7 @@ from harness.changes import CONFIG, fatal, harmless, replaced
 from harness.diagnosis import cure, fault, fires, verdicts
 
 
-@pytest.mark.on(*KINDS, EXTERNAL, core=[KUBEADM_1_34])
+@pytest.mark.on(*KINDS, EXTERNAL, core=[QUICK_1_34])
 def test_a_healthy_cluster_passes_from_every_master_even_while_etcd_is_busy(cluster):
     # Earlier tests edit manifests by hand, and each master sees only the others through mirror pods.
     for master in cluster:
@@ -33,7 +33,7 @@ def test_a_healthy_cluster_passes_from_every_master_even_while_etcd_is_busy(clus
     assert cluster.m2.quorate("doctor", "-o", "json").expect().json()["unchecked"] == []
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_a_master_that_is_cut_off_is_named_and_still_reports_on_itself(cluster):
     m1, _, m3 = cluster
     m3.cut()
@@ -52,7 +52,7 @@ def test_a_master_that_is_cut_off_is_named_and_still_reports_on_itself(cluster):
     assert [alone[name]["verdict"] for name in names] == ["fail", "unknown", "pass", "pass"]
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_a_crashing_scheduler_is_seen_from_all_and_doctor_takes_the_bad_flag_out(cluster):
     m1, m2, _ = cluster
     path, broken = m2.manifest_path(SCHEDULER), fatal(SCHEDULER)
@@ -70,7 +70,7 @@ def test_a_crashing_scheduler_is_seen_from_all_and_doctor_takes_the_bad_flag_out
         cure(cluster, m2, "crash-loop")
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_a_stopped_kubelet_shows_as_a_manifest_that_does_not_run_and_a_copy_as_a_shadow(cluster):
     m3, change = cluster.m3, harmless(CONTROLLER_MANAGER)
     path = m3.manifest_path(CONTROLLER_MANAGER)
@@ -84,7 +84,7 @@ def test_a_stopped_kubelet_shows_as_a_manifest_that_does_not_run_and_a_copy_as_a
     m3.run("systemctl", "start", "kubelet").expect()
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_a_missing_role_a_cordon_and_a_certificate_about_to_expire_are_warned_of(cluster):
     m1, role = cluster.m1, "node-role.kubernetes.io/control-plane"
     for undo, harm in [
@@ -107,7 +107,7 @@ def test_a_missing_role_a_cordon_and_a_certificate_about_to_expire_are_warned_of
     assert not fault(m1, "certificates")
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_doctor_ends_an_abandoned_run(cluster):
     m1, m2, _ = cluster
     run = m1.start_quorate("apply", *harmless(SCHEDULER), "--yes")
@@ -117,7 +117,7 @@ def test_doctor_ends_an_abandoned_run(cluster):
     cure(cluster, m2, "abandoned-lock")
 
 
-@pytest.mark.on(KUBEADM_1_20)
+@pytest.mark.on(QUICK_1_20)
 def test_doctor_cures_a_nospace_alarm_through_to_disarming_it(cluster):
     m2 = cluster.m2
     m2.quorate("apply", "--component", ETCD, "--set-flag", "quota-backend-bytes=40000000", "--yes").expect(0)
@@ -131,7 +131,7 @@ def test_doctor_cures_a_nospace_alarm_through_to_disarming_it(cluster):
     assert [member["after"] < member["before"] / 2 for member in sizes] == [True] * 3
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 @pytest.mark.default_timeouts
 def test_a_gate_that_blocks_after_a_change_has_it_rolled_back(cluster):
     m1, change = cluster.m1, harmless(SCHEDULER)

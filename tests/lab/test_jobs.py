@@ -6,7 +6,7 @@ from datetime import datetime
 
 import pytest
 
-from harness import KUBEADM_1_34, ONE_MASTER, PLATFORM9, agent, wait_for
+from harness import ONE_MASTER, PLATFORM9, QUICK_1_34, agent, wait_for
 from harness.changes import CONFIG, lock, replaced
 from harness.jobs import FOLDER, firmware, installed, runs, standing, written
 
@@ -18,7 +18,7 @@ def shell(script):
     return ["/bin/sh", "-c", script]
 
 
-@pytest.mark.on(KUBEADM_1_34, core=[KUBEADM_1_34])
+@pytest.mark.on(QUICK_1_34, core=[QUICK_1_34])
 def test_a_cluster_job_runs_once_per_firing_while_agents_are_restarted(cluster):
     command = shell('echo "$QUORATE_FIRING $GREETING" >>/run/$QUORATE_JOB; sleep 1')
     job = written("0/6 * * ? * *", runOn="one-master", command=command, parameters={"GREETING": "$5 100%"})
@@ -46,7 +46,7 @@ def test_a_cluster_job_runs_once_per_firing_while_agents_are_restarted(cluster):
     assert [later - earlier for earlier, later in itertools.pairwise(times)] == [6] * (len(times) - 1)
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_a_failing_job_is_suspended_loudly_and_a_bad_file_stops_no_other(cluster):
     m1, m2, _ = cluster
     job = written("0/2 * * ? * *", command=shell("echo s3cret; test -e /run/mended"), backoff="1s", maxFailures=2)
@@ -92,7 +92,7 @@ def test_a_command_is_killed_at_its_time_out_never_overlaps_and_outlives_its_cal
         assert m1.read("/run/began") == "\n"
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_a_disruptive_job_respects_quorum_and_keeps_the_lock_on_a_master_that_it_breaks(cluster):
     m1, m2, m3 = cluster
     with installed(cluster, written(command=["/bin/false"], disruptive=True)) as name:
@@ -115,7 +115,7 @@ def test_a_disruptive_job_respects_quorum_and_keeps_the_lock_on_a_master_that_it
         m2.quorate("jobs", "run", name, "--dry-run").expect(0)
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_a_job_that_queues_for_the_lock_is_called_off_by_a_blocker_or_a_suspension(cluster):
     m1, m2, _ = cluster
     holder = written(command=shell("until [ -e /run/let-go ]; do sleep 0.1; done"), disruptive=True)

@@ -5,7 +5,7 @@ from pathlib import PurePosixPath
 
 import pytest
 
-from harness import KUBEADM_1_34, PLATFORM9, SCHEDULER, campaign, wait_for
+from harness import PLATFORM9, QUICK_1_34, SCHEDULER, campaign, wait_for
 from harness.changes import CONFIG, configuration, fatal, harmless, has_only, lock, written
 
 # A record is written by the first, and synced by the second. A file changes at the next two, and is then synced.
@@ -23,7 +23,7 @@ def traced(master, injection, *args, only=None):
     return result.code
 
 
-@pytest.mark.on(KUBEADM_1_34, PLATFORM9, core=[KUBEADM_1_34])
+@pytest.mark.on(QUICK_1_34, PLATFORM9, core=[QUICK_1_34])
 @pytest.mark.parametrize("make", [harmless, fatal])
 def test_a_run_that_is_cut_at_any_point_ends_wholly_old_or_wholly_new(cluster, make):
     m2, dice = cluster.m2, campaign.dice(make.__name__)
@@ -47,7 +47,7 @@ def test_a_run_that_is_cut_at_any_point_ends_wholly_old_or_wholly_new(cluster, m
     assert hits >= wanted * 0.9
 
 
-@pytest.mark.on(KUBEADM_1_34, PLATFORM9, core=[KUBEADM_1_34])
+@pytest.mark.on(QUICK_1_34, PLATFORM9, core=[QUICK_1_34])
 def test_a_rollback_leaves_nothing_of_a_file_that_was_half_written(cluster):
     m2, folder = cluster.m2, "/etc/kubernetes/half"
     edit = {

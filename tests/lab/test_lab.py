@@ -10,8 +10,8 @@ from harness import (
     CONTROLLER_MANAGER,
     ETCD,
     KINDS,
-    KUBEADM_1_20,
     PLATFORM9,
+    QUICK_1_20,
     Observer,
     Sample,
     timeline,
@@ -59,7 +59,7 @@ def test_a_master_has_a_journal_and_no_swap_and_runs_commands(cluster):
     assert sleeper.wait(10).code == -signal.SIGKILL
 
 
-@pytest.mark.on(KUBEADM_1_20)
+@pytest.mark.on(QUICK_1_20)
 def test_the_observer_sees_two_masters_down_and_quorum_lost(cluster):
     m1, m2, m3 = cluster
     with Observer(cluster) as seen:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import CONTROLLER_MANAGER, KUBEADM_1_34, PLATFORM9, SCHEDULER, Observer, wait_for
+from harness import CONTROLLER_MANAGER, PLATFORM9, QUICK_1_34, SCHEDULER, Observer, wait_for
 from harness.changes import configuration, harmless, lock, replaced, written
 
 pytestmark = pytest.mark.usefixtures("agents")
@@ -38,7 +38,7 @@ def runs_of(master, rollout):
     return [run for run in master.quorate("history", "-o", "json").json()["runs"] if run["rollout"] == rollout["id"]]
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 @pytest.mark.parametrize("steering", [(), ("--canary",)])
 def test_a_flag_that_kills_the_leader_never_reaches_the_last_master_or_a_canarys_pause(cluster, steering):
     m1, change, before = cluster.m1, killer(), [configuration(master) for master in cluster]
@@ -53,7 +53,7 @@ def test_a_flag_that_kills_the_leader_never_reaches_the_last_master_or_a_canarys
     assert "--retry" in m1.quorate("rollout", "-f", "-", "--yes", stdin=change).expect(3).stderr
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 @pytest.mark.parametrize("command", ["apply", "rollout"])
 def test_standbys_give_up_a_change_that_a_later_command_finds_to_kill_the_leader(cluster, command):
     leader, change, before = steady_leader(cluster), killer(), {master: configuration(master) for master in cluster}
@@ -75,7 +75,7 @@ def test_standbys_give_up_a_change_that_a_later_command_finds_to_kill_the_leader
     steady_leader(cluster)
 
 
-@pytest.mark.on(KUBEADM_1_34, PLATFORM9)
+@pytest.mark.on(QUICK_1_34, PLATFORM9)
 def test_unchanged_leaders_hand_over_until_the_canary_leads(cluster):
     m1, first = cluster.m1, steady_leader(cluster, SCHEDULER)
     # No manifest changes, so no lease is passed on in a restart, and a standby is the canary.
@@ -90,7 +90,7 @@ def test_unchanged_leaders_hand_over_until_the_canary_leads(cluster):
     assert m1.quorate("rollout", "abort", *JSON).expect(0).json()["state"] == "aborted"
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_a_leader_that_a_condition_exempts_does_not_vouch_for_the_change(cluster):
     leader, before = steady_leader(cluster), [configuration(master) for master in cluster]
     with replaced(leader, "/etc/exempt", ""):
@@ -103,7 +103,7 @@ def test_a_leader_that_a_condition_exempts_does_not_vouch_for_the_change(cluster
     assert [configuration(master) for master in cluster] == before
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_a_change_that_would_make_two_leaders_is_refused(cluster):
     for flag in ("leader-elect=false", "leader-elect-resource-name=another"):
         change = ("--component", SCHEDULER, "--set-flag", flag)

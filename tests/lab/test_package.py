@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import KUBEADM_1_34, ONE_MASTER, PLATFORM9, SCHEDULER, Workstation, agent, wait_for
+from harness import ONE_MASTER, PLATFORM9, QUICK_1_34, SCHEDULER, Workstation, agent, wait_for
 from harness.changes import CONFIG, configuration, fatal, harmless, lock, replaced, written
 from harness.package import DEB, RPM, purge
 
@@ -25,7 +25,7 @@ def kubernetes_files(master):
     return master.sh("find /etc/kubernetes -type f | sort | xargs stat -c '%n %i %s %Y'").expect().stdout
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 @pytest.mark.parametrize("form", [pytest.param(DEB, marks=pytest.mark.core), RPM], ids=lambda form: form.name)
 @pytest.mark.default_timeouts
 def test_a_package_is_installed_and_then_upgraded_and_removed_in_the_middle_of_runs(cluster, form, binary, tmp_path):
@@ -74,7 +74,7 @@ def test_a_purge_takes_the_state_and_leaves_manifests_side_files_and_what_they_r
     assert m1.sh("find /etc/systemd /lib/systemd /usr/share -name '*quorate*'").stdout == ""
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 @pytest.mark.usefixtures("agents")
 def test_removal_is_refused_while_a_rollout_needs_the_master(cluster):
     m1, m2, _ = cluster
@@ -108,7 +108,7 @@ def blocks(page):
     return re.findall(r"^```sh\n(.*?)^```", Path(page).read_text(), flags=re.M | re.S)
 
 
-@pytest.mark.on(KUBEADM_1_34, PLATFORM9)
+@pytest.mark.on(QUICK_1_34, PLATFORM9)
 @pytest.mark.default_timeouts
 def test_the_quick_start_works_as_written(cluster, binary, tmp_path):
     station = Workstation(cluster, tmp_path, administrator=True)
@@ -128,7 +128,7 @@ def test_the_quick_start_works_as_written(cluster, binary, tmp_path):
         cronjob.delete()
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_the_playbook_installs_and_rolls_out_and_is_honest_about_changes(cluster, binary, tmp_path):
     station, change = Workstation(cluster, tmp_path, administrator=True), harmless(SCHEDULER)
     edit = {"component": SCHEDULER, "flags": {"set": dict([change.flag.split("=")])}}

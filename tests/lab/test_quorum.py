@@ -2,11 +2,11 @@
 
 import pytest
 
-from harness import CONTROLLER_MANAGER, ETCD, KINDS, KUBEADM_1_20, KUBEADM_1_34, wait_for
+from harness import CONTROLLER_MANAGER, ETCD, KINDS, QUICK_1_20, QUICK_1_34, wait_for
 from harness.changes import configuration, fatal, harmless, lock
 
 
-@pytest.mark.on(*KINDS, core=[KUBEADM_1_34])
+@pytest.mark.on(*KINDS, core=[QUICK_1_34])
 def test_restarting_etcd_is_refused_while_a_member_is_off(cluster):
     m1, _, m3 = cluster
     # On Platform9 every change restarts etcd.
@@ -26,7 +26,7 @@ def test_restarting_etcd_is_refused_while_a_member_is_off(cluster):
     assert [master["components"][ETCD]["state"] for master in status["masters"]] == ["up", "up", "down"]
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_with_quorum_lost_the_glass_is_broken_once_and_the_next_repair_takes_the_lock(cluster):
     m1, m2, _ = cluster
     broken, path = fatal(ETCD), m1.manifest_path(ETCD)
@@ -50,7 +50,7 @@ def move_peer_port(master):
     wait_for(lambda: f"{listen}2390" in master.argv(ETCD), 120, "the other port")
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_the_only_member_that_can_be_dialled_is_not_stopped_and_doctor_cures_the_others(cluster):
     m1, m2, m3 = cluster
     for master in (m1, m2):
@@ -65,7 +65,7 @@ def test_the_only_member_that_can_be_dialled_is_not_stopped_and_doctor_cures_the
     m3.quorate("apply", *harmless(ETCD), "--dry-run").expect(0)
 
 
-@pytest.mark.on(KUBEADM_1_20)
+@pytest.mark.on(QUICK_1_20)
 def test_a_full_etcd_is_given_room_by_breaking_the_glass(cluster):
     m3 = cluster.m3
     quota = ("apply", "--component", ETCD, "--yes", "--set-flag")

@@ -11,10 +11,10 @@ from harness import (
     COMPONENTS,
     CONTROLLER_MANAGER,
     ETCD,
-    KUBEADM_1_20,
-    KUBEADM_1_34,
     ONE_MASTER,
     PLATFORM9,
+    QUICK_1_20,
+    QUICK_1_34,
     SCHEDULER,
     oidc,
     wait_for,
@@ -92,7 +92,7 @@ def finished_pods(master, count, *, of_a_job=False):
     master.kubectl("delete", "namespace", namespace, "--wait=false").expect()
 
 
-@pytest.mark.on(ONE_MASTER, KUBEADM_1_20, PLATFORM9)
+@pytest.mark.on(ONE_MASTER, QUICK_1_20, PLATFORM9)
 def test_audit_logging_logs_a_request_and_keeps_a_fuller_policy_and_a_longer_retention(cluster):
     m1, name = cluster.m1, uuid.uuid4().hex
     with applied(m1, recipe("audit-logging", "level=Request", "maxAge=365")):
@@ -110,7 +110,7 @@ def test_audit_logging_logs_a_request_and_keeps_a_fuller_policy_and_a_longer_ret
     assert not m1.exists(AUDIT_POLICY)
 
 
-@pytest.mark.on(ONE_MASTER, KUBEADM_1_20)
+@pytest.mark.on(ONE_MASTER, QUICK_1_20)
 def test_oidc_signs_a_token_in_and_keeps_the_names_that_people_have(cluster):
     m1 = cluster.m1
     with oidc.running(m1) as provider:
@@ -158,7 +158,7 @@ def test_a_provider_that_the_apiserver_could_not_use_is_refused_before_any_resta
     assert m1.pids() == before
 
 
-@pytest.mark.on(ONE_MASTER, KUBEADM_1_20)
+@pytest.mark.on(ONE_MASTER, QUICK_1_20)
 def test_admission_plugins_makes_a_plugin_act_and_keeps_the_others(cluster):
     m1 = cluster.m1
 
@@ -172,7 +172,7 @@ def test_admission_plugins_makes_a_plugin_act_and_keeps_the_others(cluster):
         assert "--enable-admission-plugins=NodeRestriction,AlwaysPullImages" in m1.argv(APISERVER)
 
 
-@pytest.mark.on(KUBEADM_1_34, KUBEADM_1_20, PLATFORM9)
+@pytest.mark.on(QUICK_1_34, QUICK_1_20, PLATFORM9)
 def test_metrics_bind_address_lets_another_master_in_and_keeps_an_address_that_does(cluster):
     m1, m2, _ = cluster
     urls = [f"https://{m1.address}:{port}/healthz" for port in (10257, 10259)]
@@ -185,7 +185,7 @@ def test_metrics_bind_address_lets_another_master_in_and_keeps_an_address_that_d
         assert cluster.is_platform9 or "etcd_server_has_leader 1" in curl(m2, metrics).expect().stdout
 
 
-@pytest.mark.on(ONE_MASTER, KUBEADM_1_20)
+@pytest.mark.on(ONE_MASTER, QUICK_1_20)
 def test_cis_control_plane_ends_old_tls_and_profiling_and_keeps_tls_1_3(cluster):
     m1 = cluster.m1
 
@@ -214,7 +214,7 @@ def test_terminated_pod_gc_collects_pods_and_keeps_a_threshold_that_is_set(clust
         wait_for(lambda: count() == 2, 90, "two pods to be collected", interval=1)
 
 
-@pytest.mark.on(KUBEADM_1_20, PLATFORM9)
+@pytest.mark.on(QUICK_1_20, PLATFORM9)
 def test_before_1_25_a_threshold_that_reaches_the_pods_of_an_unfinished_job_is_refused(cluster):
     m1 = cluster.m1
     with finished_pods(m1, 3, of_a_job=True) as count:
@@ -226,7 +226,7 @@ def test_before_1_25_a_threshold_that_reaches_the_pods_of_an_unfinished_job_is_r
         assert count() == 3
 
 
-@pytest.mark.on(ONE_MASTER, KUBEADM_1_20)
+@pytest.mark.on(ONE_MASTER, QUICK_1_20)
 def test_etcd_quota_shows_in_the_metrics_and_keeps_a_larger_one(cluster):
     m1 = cluster.m1
     with applied(m1, recipe("etcd-quota", "bytes=16Gi")):

@@ -5,10 +5,10 @@ from contextlib import ExitStack
 
 import pytest
 
-from harness import COMPONENTS, ETCD, KUBEADM_1_34, SCHEDULER, agent, wait_for
+from harness import COMPONENTS, ETCD, QUICK_1_34, SCHEDULER, agent, wait_for
 from harness.changes import CONFIG, fatal, harmless, lock, replaced
 
-pytestmark = pytest.mark.on(KUBEADM_1_34)
+pytestmark = pytest.mark.on(QUICK_1_34)
 WHY = ("--reason", "a test", "--yes")
 ROLLOUTS = "/quorate/state/rollouts"
 MEMORY = "/var/lib/quorate/records"

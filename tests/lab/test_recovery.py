@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from harness import AGENTS, ETCD, KINDS, KUBEADM_1_20, KUBEADM_1_34, PLATFORM9, SCHEDULER, wait_for
+from harness import AGENTS, ETCD, KINDS, PLATFORM9, QUICK_1_20, QUICK_1_34, SCHEDULER, wait_for
 from harness.changes import configuration, harmless, lock, replaced
 
 
@@ -67,7 +67,7 @@ def test_after_a_power_cut_no_agent_runs_until_recover_undoes_the_run(cluster):
     assert lock(cluster.m1)["state"] == "free"
 
 
-@pytest.mark.on(KUBEADM_1_20)
+@pytest.mark.on(QUICK_1_20)
 def test_the_next_change_first_finishes_a_run_that_lost_power(cluster):
     m2, first, second = cluster.m2, harmless(), harmless(SCHEDULER)
     start_until_it_restarts(m2, first)
@@ -79,7 +79,7 @@ def test_the_next_change_first_finishes_a_run_that_lost_power(cluster):
     assert outcomes(m2, 2) == ["applied", "applied"]
 
 
-@pytest.mark.on(KUBEADM_1_20)
+@pytest.mark.on(QUICK_1_20)
 @pytest.mark.default_timeouts
 def test_a_hang_up_or_one_interrupt_does_not_stop_a_run_but_does_end_a_wait(cluster):
     m1, m2, _ = cluster
@@ -100,7 +100,7 @@ def test_a_hang_up_or_one_interrupt_does_not_stop_a_run_but_does_end_a_wait(clus
     assert (lock(m2)["state"], lock(m2)["waiters"]) == ("free", [])
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_a_holder_forced_out_counts_as_down_and_queues_again_before_it_undoes(cluster):
     m1, m2, m3 = cluster
     change, before = harmless(SCHEDULER), configuration(m1, SCHEDULER)
@@ -126,7 +126,7 @@ def test_a_holder_forced_out_counts_as_down_and_queues_again_before_it_undoes(cl
     assert (after["overrides"][-1]["by"], after["overrides"][-1]["reason"]) == ("root@m2", "m1 is silent")
 
 
-@pytest.mark.on(KUBEADM_1_20)
+@pytest.mark.on(QUICK_1_20)
 def test_a_replayed_lock_record_is_not_believed(cluster):
     m1, m2, _ = cluster
     run = start_until_it_restarts(m1, harmless(SCHEDULER))
@@ -141,7 +141,7 @@ def test_a_replayed_lock_record_is_not_believed(cluster):
     assert (lock(m2)["state"], lock(m2)["countedDown"]) == ("free", [])
 
 
-@pytest.mark.on(KUBEADM_1_34, core=[KUBEADM_1_34])
+@pytest.mark.on(QUICK_1_34, core=[QUICK_1_34])
 def test_a_manifest_that_is_away_when_the_power_goes_is_back_before_the_kubelet_starts(cluster, agents):
     m2, change = cluster.m2, harmless(SCHEDULER)
     path = m2.manifest_path(SCHEDULER)
@@ -159,7 +159,7 @@ def test_a_manifest_that_is_away_when_the_power_goes_is_back_before_the_kubelet_
     assert change.runs_on(m2) and m2.sh("ls -A /etc/kubernetes/manifests | grep quorate").stdout == ""
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_a_manifest_that_is_set_aside_comes_back_even_if_no_journal_can_be_read(cluster):
     m3, change = cluster.m3, harmless(SCHEDULER)
     path, before = m3.manifest_path(SCHEDULER), configuration(m3, SCHEDULER)

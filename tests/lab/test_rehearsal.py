@@ -9,9 +9,9 @@ from harness import (
     CONTROLLER_MANAGER,
     ETCD,
     KINDS,
-    KUBEADM_1_20,
-    KUBEADM_1_34,
     ONE_MASTER,
+    QUICK_1_20,
+    QUICK_1_34,
     SCHEDULER,
     wait_for,
 )
@@ -42,7 +42,7 @@ def checks(master, component, flag, name):
     return [check for check in plan["checks"] if check["name"] == name]
 
 
-@pytest.mark.on(*KINDS, core=[KUBEADM_1_34])
+@pytest.mark.on(*KINDS, core=[QUICK_1_34])
 def test_the_component_itself_refuses_an_unknown_gate_or_flag_and_a_bad_value(cluster):
     m2 = cluster.m2
     for component in (APISERVER, CONTROLLER_MANAGER, SCHEDULER):
@@ -54,7 +54,7 @@ def test_the_component_itself_refuses_an_unknown_gate_or_flag_and_a_bad_value(cl
         assert [check["verdict"] for check in checks(m2, component, "v=7", "rehearsal")] == ["pass"]
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_a_locked_gate_is_refused_in_the_components_own_words(cluster):
     error = refusal(cluster.m2, CONTROLLER_MANAGER, "--feature-gate", "SidecarContainers=false")
     assert "feature is locked to true" in error
@@ -67,7 +67,7 @@ def test_an_unknown_admission_plugin_is_refused(cluster):
     assert checks(cluster.m2, APISERVER, flag + "s", "rehearsal")[0]["verdict"] == "pass"
 
 
-@pytest.mark.on(KUBEADM_1_20, KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_20, QUICK_1_34)
 def test_paths_are_followed_through_the_mounts(cluster):
     m2 = cluster.m2
     with replaced(m2, "/etc/kubernetes/audit/policy.yaml", "{}"):
@@ -81,7 +81,7 @@ def test_paths_are_followed_through_the_mounts(cluster):
     assert "(accepted)" in m2.quorate("plan", "--component", APISERVER, *lost, "--accept", "paths").expect().stdout
 
 
-@pytest.mark.on(KUBEADM_1_20, KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_20, QUICK_1_34)
 def test_etcd_refuses_an_unknown_flag_a_small_quota_and_a_flag_that_a_file_overrules(cluster):
     m2 = cluster.m2
     assert "Did you mean --snapshot-count?" in refusal(m2, ETCD, "--set-flag", "snapshot-cont=5")
@@ -93,7 +93,7 @@ def test_etcd_refuses_an_unknown_flag_a_small_quota_and_a_flag_that_a_file_overr
     assert "would ignore --max-wals" in refusal(m2, ETCD, *both)
 
 
-@pytest.mark.on(KUBEADM_1_20)
+@pytest.mark.on(QUICK_1_20)
 def test_an_etcd_started_by_a_script_is_edited_unless_the_script_sets_the_flags_variable(cluster):
     m2 = cluster.m2
     path, old = m2.manifest_path(ETCD), m2.process(ETCD)
@@ -119,14 +119,14 @@ def test_an_etcd_started_by_a_script_is_edited_unless_the_script_sets_the_flags_
     wait_for(lambda: m2.argv(ETCD) == old.argv, 120, "etcd to be as it was")
 
 
-@pytest.mark.on(KUBEADM_1_20, KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_20, QUICK_1_34)
 def test_an_image_that_cannot_be_pulled_or_is_another_etcd_minor_is_refused(cluster):
     m2 = cluster.m2
     assert "cannot be pulled" in refusal_of(m2, component=SCHEDULER, image="127.0.0.1:1/kube-scheduler:v1")
     assert "to 3.1" in refusal_of(m2, component=ETCD, image="127.0.0.1:1/etcd:3.1.0")
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_a_side_file_among_the_manifests_or_outside_the_allowed_directories_is_refused(cluster):
     for path, reason in [
         ("/etc/kubernetes/manifests/policy.yaml", "static pod path"),
@@ -136,7 +136,7 @@ def test_a_side_file_among_the_manifests_or_outside_the_allowed_directories_is_r
         assert reason in refusal_of(cluster.m2, component=APISERVER, files=[{"path": path, "content": "{}"}])
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_a_file_whose_first_document_shadows_the_manifest_is_refused(cluster):
     m2 = cluster.m2
     path = m2.manifest_path(SCHEDULER)

@@ -10,10 +10,10 @@ from harness import (
     CONTROLLER_MANAGER,
     ETCD,
     KINDS,
-    KUBEADM_1_20,
-    KUBEADM_1_34,
     ONE_MASTER,
     PLATFORM9,
+    QUICK_1_20,
+    QUICK_1_34,
     SCHEDULER,
     Observer,
     wait_for,
@@ -42,7 +42,7 @@ def rolls_back_and_warns_the_others(cluster, component):
     m2.quorate("apply", *change, "--retry", "--dry-run").expect(0)
 
 
-@pytest.mark.on(*KINDS, core=[PLATFORM9, KUBEADM_1_34])
+@pytest.mark.on(*KINDS, core=[PLATFORM9, QUICK_1_34])
 def test_a_crashing_controller_manager_is_rolled_back(cluster):
     rolls_back_and_warns_the_others(cluster, CONTROLLER_MANAGER)
     if cluster.is_platform9:
@@ -54,12 +54,12 @@ def test_a_crashing_apiserver_is_rolled_back(cluster):
     rolls_back_and_warns_the_others(cluster, APISERVER)
 
 
-@pytest.mark.on(KUBEADM_1_20, KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_20, QUICK_1_34)
 def test_a_crashing_etcd_is_rolled_back(cluster):
     rolls_back_and_warns_the_others(cluster, ETCD)
 
 
-@pytest.mark.on(KUBEADM_1_20)
+@pytest.mark.on(QUICK_1_20)
 @pytest.mark.default_timeouts
 def test_a_flag_that_breaks_only_the_probes_is_rolled_back(cluster):
     before = configuration(cluster.m2, APISERVER)
@@ -77,7 +77,7 @@ def assert_needs_a_person(cluster, master):
     assert "needs a person" in refusal
 
 
-@pytest.mark.on(KUBEADM_1_20, KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_20, QUICK_1_34)
 def test_a_failed_rollback_keeps_the_lock_until_recover_ends_the_run(cluster):
     m1 = cluster.m1
     before, overrides = configuration(m1, SCHEDULER), lock(m1)["overrides"]
@@ -113,7 +113,7 @@ def test_after_a_failed_rollback_the_agents_stay_stopped_across_a_reboot_until_r
     assert (lock(m1)["state"], lock(m1)["overrides"]) == ("free", overrides)
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_someone_elses_edit_is_kept_and_a_corrective_change_inherits_the_lock(cluster):
     m2, change = cluster.m2, fatal(SCHEDULER)
     path = m2.manifest_path(SCHEDULER)
@@ -144,7 +144,7 @@ def test_a_stuck_kubelet_is_restarted_once(cluster):
     assert change.runs_on(m1)
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_an_apiserver_that_delays_its_shutdown_is_not_taken_for_a_stuck_kubelet(cluster):
     m3, delay = cluster.m3, Change(APISERVER, "--shutdown-delay-duration=30s")
     path = m3.manifest_path(APISERVER)
@@ -164,7 +164,7 @@ def test_an_apiserver_that_delays_its_shutdown_is_not_taken_for_a_stuck_kubelet(
     give_grace(5)
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 @pytest.mark.default_timeouts
 def test_a_flag_that_kills_only_the_leader_fails_where_it_leads(cluster):
     m1, m2, m3 = cluster
@@ -187,7 +187,7 @@ def test_a_flag_that_kills_only_the_leader_fails_where_it_leads(cluster):
     )
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_a_change_is_proven_and_rolled_back_where_mirror_pods_are_rejected(cluster):
     lease = cluster.m1.kubectl_json("-n", "kube-system", "get", "lease", SCHEDULER)["spec"]
     master = next(m for m in cluster if not lease["holderIdentity"].startswith(m.name))
@@ -201,7 +201,7 @@ def test_a_change_is_proven_and_rolled_back_where_mirror_pods_are_rejected(clust
     wait_for(lambda: master.kubectl("wait", *mirror, "--for=condition=Ready").expect(), 120, "the mirror pod")
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 @pytest.mark.default_timeouts
 def test_the_lock_is_kept_until_a_neighbour_that_went_down_meanwhile_works_again(cluster):
     m3 = cluster.m3

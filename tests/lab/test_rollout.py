@@ -12,10 +12,10 @@ from harness import (
     ETCD,
     EXTERNAL,
     FIVE_MASTERS,
-    KUBEADM_1_20,
-    KUBEADM_1_34,
     ONE_MASTER,
     PLATFORM9,
+    QUICK_1_20,
+    QUICK_1_34,
     SCHEDULER,
     Observer,
     Workstation,
@@ -42,7 +42,7 @@ def lease(master, component):
     return master.kubectl_json("-n", "kube-system", "get", "lease", component)["spec"]
 
 
-@pytest.mark.on(KUBEADM_1_20, PLATFORM9)
+@pytest.mark.on(QUICK_1_20, PLATFORM9)
 @pytest.mark.default_timeouts
 def test_one_command_over_ssh_cures_the_cronjob_although_the_client_is_killed(cluster, tmp_path):
     m1, _, m3 = cluster
@@ -66,7 +66,7 @@ def test_one_command_over_ssh_cures_the_cronjob_although_the_client_is_killed(cl
     cronjob.delete()
 
 
-@pytest.mark.on(KUBEADM_1_20)
+@pytest.mark.on(QUICK_1_20)
 @pytest.mark.default_timeouts
 def test_a_client_is_always_served_while_etcd_and_the_apiserver_restart(cluster):
     changes = harmless(ETCD), harmless(APISERVER)
@@ -87,7 +87,7 @@ def test_a_client_is_always_served_while_etcd_and_the_apiserver_restart(cluster)
         )
 
 
-@pytest.mark.on(KUBEADM_1_20)
+@pytest.mark.on(QUICK_1_20)
 @pytest.mark.default_timeouts
 def test_a_flag_that_kills_only_the_leader_is_reverted_everywhere(cluster):
     m1, before = cluster.m1, [configuration(master) for master in cluster]
@@ -103,7 +103,7 @@ def test_a_flag_that_kills_only_the_leader_is_reverted_everywhere(cluster):
     assert lock(m1)["state"] == "free"
 
 
-@pytest.mark.on(KUBEADM_1_34, PLATFORM9)
+@pytest.mark.on(QUICK_1_34, PLATFORM9)
 @pytest.mark.default_timeouts
 def test_a_master_that_loses_power_holds_the_others_out_and_finishes_once_it_boots(cluster):
     change = harmless(SCHEDULER)
@@ -123,7 +123,7 @@ def test_a_master_that_loses_power_holds_the_others_out_and_finishes_once_it_boo
     assert lock(victim)["state"] == "free"
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_two_rollouts_started_at_once_do_not_interleave(cluster):
     changes = {cluster.m1: harmless(SCHEDULER), cluster.m2: harmless(CONTROLLER_MANAGER)}
     commands = [master.start_quorate("rollout", *change, *JSON) for master, change in changes.items()]
@@ -159,7 +159,7 @@ def test_a_lone_master_needs_leave_for_an_outage_and_a_yes_on_a_terminal(cluster
     assert change.runs_on(cluster.m1) and agent.rollout(cluster.m1)["state"] == "done"
 
 
-@pytest.mark.on(KUBEADM_1_34, core=[KUBEADM_1_34])
+@pytest.mark.on(QUICK_1_34, core=[QUICK_1_34])
 def test_no_master_is_touched_unless_all_pass(cluster):
     m1, m2, m3 = cluster
     change, before = harmless(), [(configuration(master), master.pids()) for master in cluster]
@@ -178,7 +178,7 @@ def test_no_master_is_touched_unless_all_pass(cluster):
     assert [(configuration(master), master.pids()) for master in cluster] == before
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_a_window_a_blocker_a_canary_and_a_pause_hold_it_and_an_abort_reverts_it(cluster):
     m1, m2, m3 = cluster
     change, before = harmless(SCHEDULER), [configuration(master, SCHEDULER) for master in cluster]
@@ -205,7 +205,7 @@ def test_a_window_a_blocker_a_canary_and_a_pause_hold_it_and_an_abort_reverts_it
     assert [configuration(master, SCHEDULER) for master in cluster] == before
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_a_freeze_holds_a_master_that_already_waits_for_the_lock_and_an_agent_that_stays_away_ends_it(cluster):
     m1, m2, m3 = cluster
     change, before = harmless(SCHEDULER), [(configuration(master, SCHEDULER), master.pids()) for master in cluster]
@@ -228,7 +228,7 @@ def test_a_freeze_holds_a_master_that_already_waits_for_the_lock_and_an_agent_th
     assert [(configuration(master, SCHEDULER), master.pids()) for master in cluster] == before
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_a_record_without_the_masters_key_is_not_followed_and_is_reported(cluster):
     m1, key = cluster.m1, "/quorate/state/rollouts"
     m1.quorate("rollout", *harmless(), "--dry-run").expect(0)

@@ -5,7 +5,7 @@ from pathlib import PurePosixPath
 
 import pytest
 
-from harness import KUBEADM_1_34, SCHEDULER
+from harness import QUICK_1_34, SCHEDULER
 from harness.changes import written
 
 FOLDER = "/etc/kubernetes/synced"
@@ -24,7 +24,7 @@ def synced_before_the_next_record(calls):
     return [call[1] for call in calls[:end] if call[0] == "fsync"]
 
 
-@pytest.mark.on(KUBEADM_1_34, core=[KUBEADM_1_34])
+@pytest.mark.on(QUICK_1_34, core=[QUICK_1_34])
 def test_a_file_is_on_disk_before_it_gets_its_name_and_the_name_before_the_run_goes_on(cluster):
     m1, obsolete = cluster.m1, "/etc/kubernetes/obsolete"
     m1.write(obsolete, "text")

@@ -2,13 +2,13 @@
 
 import pytest
 
-from harness import APISERVER, KUBEADM_1_34, SCHEDULER, wait_for
+from harness import APISERVER, QUICK_1_34, SCHEDULER, wait_for
 from harness.diagnosis import cure, fault
 
 MODE = "--authorization-mode=Node,RBAC"
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_the_cure_for_a_mistyped_authorization_mode_still_refuses_an_account_with_no_rights(cluster):
     m1, m2, _ = cluster
     path = m2.manifest_path(APISERVER)
@@ -24,7 +24,7 @@ def test_the_cure_for_a_mistyped_authorization_mode_still_refuses_an_account_wit
     assert "Forbidden" in m1.kubectl(*secrets, "--as=system:serviceaccount:default:nobody").expect(1).stderr
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_doctor_names_and_cures_a_flag_with_a_space_for_its_equals_sign(cluster):
     m3 = cluster.m3
     path = m3.manifest_path(SCHEDULER)
@@ -37,7 +37,7 @@ def test_doctor_names_and_cures_a_flag_with_a_space_for_its_equals_sign(cluster)
     assert "--leader-elect=true" in m3.argv(SCHEDULER)
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 @pytest.mark.usefixtures("agents")
 def test_a_mistyped_removal_is_refused_and_one_of_a_real_flag_has_nothing_to_do(cluster):
     m1 = cluster.m1

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from harness import KUBEADM_1_34, SCHEDULER, agent, wait_for
+from harness import QUICK_1_34, SCHEDULER, agent, wait_for
 from harness.changes import configuration, harmless, lock
 from harness.package import DEB, last_release, purge
 
@@ -28,7 +28,7 @@ def assert_lock_excludes(holder, other):
     assert change.runs_on(holder) and lock(other)["state"] == "free"
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_an_upgrade_keeps_the_lock_and_can_revert_what_the_last_release_rolled_out(cluster, binary, tmp_path):
     m1, m2, m3 = cluster
     old, new = last_release(tmp_path), DEB.pack(binary, tmp_path / "new")

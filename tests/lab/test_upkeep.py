@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from harness import APISERVER, KUBEADM_1_20, KUBEADM_1_34, PLATFORM9, Observer, agent, wait_for
+from harness import APISERVER, PLATFORM9, QUICK_1_20, QUICK_1_34, Observer, agent, wait_for
 from harness.changes import CONFIG, etcd_records, lock, replaced
 from harness.jobs import firmware, installed, runs, shipped, standing, wait_for_runs
 from harness.writer import Writer
@@ -65,7 +65,7 @@ def credentials(master):
     return master.sh(f"find {PKI} /etc/kubernetes/*.conf -type f | sort | xargs sha256sum").expect().stdout
 
 
-@pytest.mark.on(KUBEADM_1_20, KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_20, QUICK_1_34)
 @pytest.mark.default_timeouts
 def test_certificates_near_expiry_are_renewed_on_every_master_with_the_api_always_served(cluster):
     for master in cluster:
@@ -81,7 +81,7 @@ def test_certificates_near_expiry_are_renewed_on_every_master_with_the_api_alway
     assert not cluster.m1.sh(f"ls /var/lib/quorate/runs/{ended[0]['run']} | grep -e -ca.key -e -sa.key").stdout
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_a_renewal_that_does_nothing_or_breaks_the_apiserver_is_rolled_back(cluster):
     m2, profile = cluster.m2, cluster.m2.read("/usr/share/quorate/profiles/kubeadm.yaml")
     m2.run("bash", "-ec", AGE).expect()
@@ -112,7 +112,7 @@ def test_certificates_are_only_reported_where_the_profile_cannot_renew_them(clus
         assert m1.quorate("jobs", "run", name, *RUN).expect(0).json()["result"] == "not-due"
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_security_patches_are_installed_and_the_masters_reboot_one_at_a_time(cluster):
     for master in cluster:
         master.run("bash", "-ec", REPOSITORIES).expect()
@@ -127,7 +127,7 @@ def test_security_patches_are_installed_and_the_masters_reboot_one_at_a_time(clu
         assert versions.split() == ["flawed", "2", "kube-flawed", "1", "merely-old", "1"]
 
 
-@pytest.mark.on(KUBEADM_1_34)
+@pytest.mark.on(QUICK_1_34)
 def test_a_password_rotates_once_although_etcd_is_cut_off_right_after(cluster):
     m1, m2, _ = cluster
     m2.write("/usr/local/sbin/new-password-hash", HASH_COMMAND)
@@ -178,7 +178,7 @@ def pod(name, phase, hours, owner=None, **metadata):
 CONTAINER = {"restartPolicy": "Never", "containers": [{"name": "c", "image": "none"}]}
 
 
-@pytest.mark.on(KUBEADM_1_34, core=[KUBEADM_1_34])
+@pytest.mark.on(QUICK_1_34, core=[QUICK_1_34])
 def test_the_right_pods_are_deleted_and_small_workers_named_with_only_the_shipped_rbac(cluster):
     m1 = cluster.m1
 

@@ -1,9 +1,10 @@
 """What a test needs to drive the lab and to watch it."""
 
+from .client import Client
 from .cluster import Cluster
 from .command import Background, Result
 from .cronjob import CronJob
-from .lab import EXTERNAL, FIVE_MASTERS, KINDS, KUBEADM_1_20, KUBEADM_1_34, ONE_MASTER, PLATFORM9
+from .lab import EXTERNAL, FIVE_MASTERS, KINDS, KUBEADM, KUBESPRAY, ONE_MASTER, PLATFORM9, QUICK_1_20, QUICK_1_34
 from .master import AGENTS, APISERVER, COMPONENTS, CONTROLLER_MANAGER, ETCD, SCHEDULER, Master, Process
 from .observer import Observer
 from .timeline import Disruption, Overlap, Sample, Span
@@ -19,12 +20,15 @@ __all__ = [
     "EXTERNAL",
     "FIVE_MASTERS",
     "KINDS",
-    "KUBEADM_1_20",
-    "KUBEADM_1_34",
+    "KUBEADM",
+    "KUBESPRAY",
     "ONE_MASTER",
     "PLATFORM9",
+    "QUICK_1_20",
+    "QUICK_1_34",
     "SCHEDULER",
     "Background",
+    "Client",
     "Cluster",
     "CronJob",
     "Disruption",

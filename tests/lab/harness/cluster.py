@@ -34,6 +34,9 @@ class Cluster:
         self.is_platform9 = self.flavour == "platform9"
         self.masters = [Master(number, self.flavour) for number in range(1, count + 1)]
         self.m1, self.m2, self.m3, *_ = [*self.masters, Master(2, self.flavour), Master(3, self.flavour)]
+        # Only the kubeadm and kubespray flavours have one.
+        self.worker = Master(count + 1, self.flavour)
+        self.endpoint = "192.0.2.100:8443" if self.flavour == "kubeadm" else f"{self.m1.address}:6443"
 
     def __iter__(self) -> Iterator[Master]:
         return iter(self.masters)
@@ -54,6 +57,11 @@ class Cluster:
                 master.write(TIMEOUTS, SHORT_TIMEOUTS)
             else:
                 master.run("rm", "-f", TIMEOUTS).expect()
+
+    def set_endpoint(self, mode: str) -> None:
+        """`healthz`, `readyz` or `vip`."""
+        lab("endpoint", mode)
+        self.wait_healthy()
 
     def cronjob(self, name: str = "kube-system/ip-reconciler") -> CronJob:
         """Reached through m1's apiserver."""
@@ -110,6 +118,8 @@ class Cluster:
             if self.is_platform9:
                 # reset-failed also clears the count behind the host agent's start limit.
                 master.sh(f"rm -f /etc/pf9/faults/*; systemctl reset-failed; systemctl start {AGENTS[0]}").expect()
+        if self.flavour == "kubeadm":
+            lab("endpoint", "healthz")
         self.wait_healthy()
         for master in self.masters if self.is_platform9 else ():
             master.write("/var/log/pf9/stand-in.jsonl", "")

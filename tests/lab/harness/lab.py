@@ -12,15 +12,16 @@ _SUFFIX = "2" if IS_SECOND_SLOT else ""
 NAMESPACE = f"quorate-lab{_SUFFIX}"
 NODES = STATE / f"nodes{_SUFFIX}"
 
-KUBEADM_1_20 = "kubeadm-1.20.3"
+QUICK_1_20 = "quick-1.20.3"
 PLATFORM9 = "platform9-1.20.3"
-KUBEADM_1_34 = "kubeadm-1.34.3"
-KINDS = (KUBEADM_1_20, PLATFORM9, KUBEADM_1_34)
-# With etcd as a plain-text service. Only tests that name it run there.
+QUICK_1_34 = "quick-1.34.3"
+KINDS = (QUICK_1_20, PLATFORM9, QUICK_1_34)
+# Only tests that name one of the rest run there.
+KUBEADM = "kubeadm-1.34.3"
+KUBESPRAY = "kubespray-1.34.3-2"
 EXTERNAL = "external-1.34.3"
-# The same goes for these, whose last part is the number of masters.
-ONE_MASTER = "kubeadm-1.34.3-1"
-FIVE_MASTERS = "kubeadm-1.34.3-5"
+ONE_MASTER = "quick-1.34.3-1"
+FIVE_MASTERS = "quick-1.34.3-5"
 
 
 def parts(kind: str) -> tuple[str, str, int]:

@@ -33,7 +33,8 @@ class Master:
         self.name = f"m{number}"
         self.address = f"192.0.2.1{number}"
         self.is_platform9 = flavour == "platform9"
-        self.node_name = self.address if self.is_platform9 else self.name
+        self.node_name = {"platform9": self.address, "kubespray": f"node{number}"}.get(flavour, self.name)
+        self.is_kubespray = flavour == "kubespray"
         self.started: list[Background] = []
 
     def __repr__(self) -> str:
@@ -130,10 +131,16 @@ class Master:
     def etcdctl(self, *args: str) -> Result:
         """Talks to this master's own member."""
         if self.is_platform9:
-            port, folder, client = 4001, f"{PF9_CERTS}/etcdctl/etcd", "request"
+            port, folder, files = 4001, f"{PF9_CERTS}/etcdctl/etcd", "ca.crt request.crt request.key"
+        elif self.is_kubespray:
+            port, folder, files = 2379, "/etc/ssl/etcd/ssl", "ca.pem node-node1.pem node-node1-key.pem"
         else:
-            port, folder, client = 2379, "/etc/kubernetes/pki/etcd", "healthcheck-client"
-        tls = (f"--cacert={folder}/ca.crt", f"--cert={folder}/{client}.crt", f"--key={folder}/{client}.key")
+            port, folder, files = (
+                2379,
+                "/etc/kubernetes/pki/etcd",
+                "ca.crt healthcheck-client.crt healthcheck-client.key",
+            )
+        tls = (f"--{flag}={folder}/{name}" for flag, name in zip(("cacert", "cert", "key"), files.split(), strict=True))
         return self.run("etcdctl", f"--endpoints=https://{self.address}:{port}", *tls, *args)
 
     def power_off(self) -> None:

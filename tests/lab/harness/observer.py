@@ -5,9 +5,11 @@ import threading
 import time
 from collections.abc import Collection, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import Self
 
 from . import timeline
+from .client import Client
 from .master import AGENTS, COMPONENTS, ETCD, Master, Process
 from .probe import Probe, enter_network
 from .timeline import Disruption, Overlap, Sample, Span
@@ -19,11 +21,15 @@ PERIOD = 0.25
 class Observer:
     """`with Observer(cluster) as seen:` samples until the block ends. Questions work during and after it."""
 
-    def __init__(self, masters: Iterable[Master], components: Collection[str] = COMPONENTS) -> None:
+    def __init__(
+        self, masters: Iterable[Master], components: Collection[str] = COMPONENTS, client: Client | None = None
+    ) -> None:
+        """An outside `client` is at work for as long as the observer is."""
+        self._client = client
         self._series: dict[tuple[Master, str], list[Sample]] = {
             (master, name): [] for master in masters for name in (*components, *(AGENTS if master.is_platform9 else ()))
         }
-        self._stop = threading.Event()
+        self._stop, self._stack = threading.Event(), ExitStack()
         self._watchers: list[Future[None]] = []
 
     def __enter__(self) -> Self:
@@ -34,6 +40,8 @@ class Observer:
             thread.shutdown(wait=False)
         try:
             wait_for(lambda: all(self._series.values()), 10, "a first sample of everything", interval=0.05)
+            if self._client:
+                self._stack.enter_context(self._client)
         except BaseException:
             self.__exit__()
             raise
@@ -41,6 +49,7 @@ class Observer:
 
     def __exit__(self, *_: object) -> None:
         self._stop.set()
+        self._stack.close()
         for watcher in self._watchers:
             watcher.result()  # a watcher that crashed must not pass for a quiet cluster
         print(self.summary(), file=sys.stderr)
@@ -104,4 +113,4 @@ class Observer:
             lines.append(f"  {d.start - zero:6.1f} to {d.end - zero:6.1f} s  {d.master} {d.component} {state}")
         losses = self.quorum_losses() if self.samples(components=[ETCD]) else []
         lines += [f"  {s.start - zero:6.1f} to {s.end - zero:6.1f} s  NO QUORUM" for s in losses]
-        return "\n".join(lines)
+        return "\n".join([*lines, self._client.summary()] if self._client else lines)

@@ -2,11 +2,11 @@
 # The cluster as a whole: starting it, installing quorate on it, and removing every trace of it.
 
 node_names() { on 1 kubectl --request-timeout 5s get nodes -o name; }
-nodes_registered() { [[ $(node_names | wc -l) == "$(setting count)" ]]; }
+nodes_registered() { [[ $(node_names | wc -l) == "$(setting hosts)" ]]; }
 wait_for_nodes() { until_ok 240 "the nodes to register" nodes_registered; }
 
 mirror_pods() { on 1 kubectl --request-timeout 5s -n kube-system get pods -o wide --no-headers 2>/dev/null; }
-nodes_ready() { [[ $(on 1 kubectl --request-timeout 5s get nodes --no-headers | grep -cw Ready) == "$(setting count)" ]]; }
+nodes_ready() { [[ $(on 1 kubectl --request-timeout 5s get nodes --no-headers | grep -cw Ready) == "$(setting hosts)" ]]; }
 has_mirror_pods() { [[ $(mirror_pods | grep -cE "^\S+-(m$1|$(address "$1")) ") == "$2" ]]; }
 
 pods_ready() { # pods_ready COUNT
@@ -15,7 +15,7 @@ pods_ready() { # pods_ready COUNT
   # The 1.20 kubelet reports a passed start-up probe only when it next syncs the pod, a minute later
   # unless the mirror pod changes.
   mapfile -t late < <(mirror_pods | grep -vE ' ([0-9])/\1 +Running' | cut -d' ' -f1)
-  on 1 kubectl -n kube-system annotate --overwrite pods "${late[@]}" "lab.invalid/nudge=$((SECONDS / 3))"
+  ((${#late[@]} == 0)) || on 1 kubectl -n kube-system annotate --overwrite pods "${late[@]}" "lab.invalid/nudge=$((SECONDS / 3))"
   return 1
 }
 
@@ -29,9 +29,8 @@ wait_for_mirror_pods() { # wait_for_mirror_pods PODS_PER_MASTER KUBELET_UNIT
   until_ok 240 "the mirror pods to be Ready" pods_ready $(($1 * $(setting count)))
 }
 
-create_master() { # create_master N
+create_host() { # create_host N
   create_disk "$1"
-  copy_image_store "$1"
   "$(setting flavour)_write_disk" "$1"
   boot "$1"
 }
@@ -43,7 +42,7 @@ abandon_start() {
   jobs -p | xargs -r kill 2>/dev/null
   wait
   if ((code < 128)); then
-    for n in $(masters); do ! is_on "$n" || on "$n" journalctl --no-pager -n 15 | cut -c -240 >&2; done
+    for n in $(hosts); do ! is_on "$n" || on "$n" journalctl --no-pager -n 15 | cut -c -240 >&2; done
   fi
   say "the start did not finish; cleaning up"
   down
@@ -51,7 +50,7 @@ abandon_start() {
 }
 
 up() { # up VERSION [--flavour NAME] [--masters N]
-  local version=$1 flavour=kubeadm count=3
+  local version=$1 flavour=quick workers=0 count=
   shift
   while (($#)); do
     (($# >= 2)) || usage
@@ -63,9 +62,14 @@ up() { # up VERSION [--flavour NAME] [--masters N]
     shift 2
   done
   require_version "$version"
-  [[ $flavour =~ ^(kubeadm|external|platform9)$ ]] || die "unknown flavour $flavour; use kubeadm, external or platform9"
-  [[ $flavour != platform9 || $version == 1.20.3 ]] || die "the platform9 flavour runs 1.20.3 only"
-  [[ $count == [1-9] ]] || die "--masters takes 1 to 9"
+  case $flavour-$version in
+    quick-* | external-* | platform9-1.20.3) ;;
+    kubeadm-1.34.3) workers=1 ;;
+    kubespray-1.34.3) workers=1 count=${count:-2} ;;
+    platform9-* | kubeadm-* | kubespray-*) die "the $flavour flavour does not run $version" ;;
+    *) die "unknown flavour $flavour; use quick, external, kubeadm, kubespray or platform9" ;;
+  esac
+  [[ ${count:=3} == [1-8] ]] || die "--masters takes 1 to 8"
   claim
   require_free
   fetch "$version"
@@ -75,6 +79,7 @@ up() { # up VERSION [--flavour NAME] [--masters N]
   echo "$version" >"$NODES/version"
   echo "$flavour" >"$NODES/flavour"
   echo "$count" >"$NODES/count"
+  echo $((count + workers)) >"$NODES/hosts"
   trap abandon_start EXIT
   trap 'exit 130' INT
   trap 'exit 143' TERM HUP
@@ -82,7 +87,7 @@ up() { # up VERSION [--flavour NAME] [--masters N]
   create_network
   prepare_cgroups
   build_image_store
-  on_each create_master
+  on_each create_host
   "${flavour}_start"
   touch "$NODES/ready"
   trap - EXIT INT TERM HUP

@@ -2,7 +2,8 @@
 # What every master's disk holds before its first boot, whatever the flavour.
 
 disk() { echo "$NODES/m$1/upper"; }
-image_store() { echo "$(release_dir "$(setting version)")/containerd"; }
+runtime() { if [[ $(setting flavour) == platform9 ]]; then echo docker; else echo containerd; fi; }
+image_store() { echo "$(release_dir "$(setting version)")/$(runtime)"; }
 
 create_disk() { # create_disk N
   local disk name n
@@ -14,15 +15,20 @@ create_disk() { # create_disk N
   install -m 644 "$HERE/master/containerd.toml" "$disk/etc/containerd/config.toml"
   echo '{"cniVersion":"0.3.1","name":"lo","type":"loopback"}' >"$disk/etc/cni/net.d/lo.conf"
   printf '[Journal]\nReadKMsg=no\nAudit=\n' >"$disk/etc/systemd/journald.conf.d/lab.conf"
-  echo "m$1" >"$disk/etc/hostname"
+  host_name "$1" >"$disk/etc/hostname"
   : >"$disk/etc/resolv.conf"
   tr -d - </proc/sys/kernel/random/uuid >"$disk/etc/machine-id"
   echo "127.0.0.1 localhost" >"$disk/etc/hosts"
-  for n in $(masters); do echo "$(address "$n") m$n"; done >>"$disk/etc/hosts"
+  for n in $(hosts); do echo "$(address "$n") $(host_name "$n")"; done >>"$disk/etc/hosts"
   for name in {systemd-{sysctl,modules-load,binfmt,pstore},console-getty,getty-static,e2scrub_reap}.service \
     {apt-daily,apt-daily-upgrade,e2scrub_all,fstrim}.timer systemd-journald-audit.socket; do
     ln -s /dev/null "$disk/etc/systemd/system/$name"
   done
+  [[ $(runtime) == docker ]] || return 0
+  install -D -m 644 "$HERE/platform9/daemon.json" "$disk/etc/docker/daemon.json"
+  install -m 755 "$HERE/platform9/runc-lab" "$disk/usr/local/bin/"
+  # As Docker's packages leave it: the socket is there, and is not the kubelet's.
+  echo 'disabled_plugins = ["cri"]' >"$disk/etc/containerd/config.toml"
 }
 
 kubelet_config() { # kubelet_config STATIC_POD_PATH CLIENT_CA
@@ -34,19 +40,23 @@ build_image_store() {
   [[ ! -d $(image_store) ]] || return 0
   create_disk 1
   boot 1
-  on 1 ctr -n k8s.io images import /lab/images.tar >/dev/null
-  on 1 systemctl stop containerd
+  if [[ $(runtime) == docker ]]; then
+    on 1 sh -ec 'systemctl start docker; docker load -qi /lab/images.tar' >/dev/null
+  else
+    on 1 ctr -n k8s.io images import /lab/images.tar >/dev/null
+  fi
+  on 1 systemctl stop docker.socket docker containerd
   power_off 1
-  mv -T "$NODES/m1/containerd" "$(image_store)" 2>/dev/null || [[ -d $(image_store) ]] # the other slot was first
+  mv -T "$NODES/m1/$(runtime)" "$(image_store)" 2>/dev/null || [[ -d $(image_store) ]] # the other slot was first
   rm -rf "$NODES/m1"
 }
 
-# Layers never change and are shared through hard links; containerd's databases do, and are copied.
+# Layers never change and are shared through hard links; the runtime's databases do, and are copied.
 copy_image_store() { # copy_image_store N
   local store database
   store=$(image_store)
-  cp -al "$store" "$NODES/m$1/containerd"
+  cp -al "$store" "$NODES/m$1/$(runtime)"
   while read -r database; do
-    cp --remove-destination "$store/$database" "$NODES/m$1/containerd/$database"
-  done < <(find "$store" -maxdepth 2 -name '*.db' -printf '%P\n')
+    cp --remove-destination "$store/$database" "$NODES/m$1/$(runtime)/$database"
+  done < <(find "$store" -maxdepth 3 -name '*.db' -printf '%P\n')
 }

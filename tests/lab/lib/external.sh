@@ -1,10 +1,10 @@
 # shellcheck shell=bash
-# The external flavour: kubeadm's three other pods, with etcd as a plain-text service on each host.
+# The external flavour: the quick one, with etcd as a plain-text service on each host.
 
 external_write_disk() { # external_write_disk N
   local disk own
   disk=$(disk "$1") own=http://$(address "$1")
-  kubeadm_write_disk "$1"
+  quick_write_disk "$1"
   sed -i "s|^etcd: .*|etcd: {external: {endpoints: [\"$own:2379\"]}}|" "$disk/etc/kubernetes/kubeadm.yaml"
   cat >"$disk/etc/systemd/system/etcd.service" <<END
 [Service]
@@ -19,4 +19,4 @@ END
   ln -s ../etcd.service "$disk/etc/systemd/system/multi-user.target.wants/"
 }
 
-external_start() { kubeadm_start; }
+external_start() { quick_start; }

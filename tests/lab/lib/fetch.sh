@@ -4,10 +4,13 @@
 
 ROOTFS_PACKAGES=systemd,systemd-sysv,dbus,containerd,runc,iproute2,iptables,curl,procps,openssh-server,sudo
 ROOTFS_PACKAGES+=,python3,python3-yaml,openssl,busybox-static,mount,python3-apt,rpm,tzdata,strace
+ROOTFS_PACKAGES+=,haproxy,keepalived,docker.io,docker-registry,containernetworking-plugins,conntrack,ethtool,socat
 ROOTFS=$LAB/rootfs-$(cksum <<<"$ROOTFS_PACKAGES" | cut -d' ' -f1)
-KUBERNETES_TOOLS=(kube-apiserver kube-controller-manager kube-scheduler kubelet kubeadm kubectl)
+KUBERNETES_TOOLS=(kube-apiserver kube-controller-manager kube-scheduler kube-proxy kubelet kubeadm kubectl)
+IMAGES_SUM=$(cksum <"$HERE/lib/images.py" | cut -d' ' -f1)
 
-release_dir() { echo "$LAB/kubernetes-$1"; }
+release_dir() { echo "$LAB/kubernetes-$1-$IMAGES_SUM"; }
+etcd_tag() { "$(release_dir "$(setting version)")/bin/etcd" --version | awk 'NR == 1 { print $3 "-0" }'; }
 etcd_version_for() { if [[ $1 == 1.20.* ]]; then echo 3.4.13; else echo 3.5.16; fi; }
 
 fetch() { # fetch VERSION
@@ -30,6 +33,8 @@ debian_into() { unshare --mount mmdebstrap --quiet --aptopt='APT::Sandbox::User 
 fetch_rootfs() {
   say "building the masters' root file system"
   debian_into --variant=minbase --include="$ROOTFS_PACKAGES" bookworm "$LAB/partial/rootfs"
+  # Debian enables what it installs. Each flavour starts only what it uses.
+  chroot "$LAB/partial/rootfs" systemctl -q --root / disable haproxy keepalived docker.service docker.socket docker-registry
   mv "$LAB/partial/rootfs" "$ROOTFS"
 }
 
@@ -45,7 +50,7 @@ fetch_release() {
   fi
   chmod 755 "$stage"/bin/*
   [[ $("$stage/bin/kubelet" --version) == *"v$version"* ]] || die "these binaries are not Kubernetes $version"
-  /usr/bin/python3 -B "$HERE/lib/images.py" "$version" "$stage/bin" "$ROOTFS/bin/busybox" "$stage/images.tar"
+  /usr/bin/python3 -B "$HERE/lib/images.py" "$version" "$stage/bin" "$ROOTFS" "$stage/images.tar"
   mv "$stage" "$(release_dir "$version")"
 }
 

@@ -1,94 +1,119 @@
 # shellcheck shell=bash
-# The kubeadm flavour: kubeadm writes the certificates, kubeconfigs and four static pods.
+# The kubeadm flavour: `kubeadm init` and `kubeadm join` build masters behind an endpoint, and a worker.
 
-kubeadm_phase() { # kubeadm_phase N PHASE...
+TOKEN=abcdef.0123456789abcdef
+CERTIFICATE_KEY=0123456789abcdef0123456789abcdef0123456789abcdef0123456789abcdef
+
+pod_subnet() { echo "10.244.$1.0/24"; }
+
+run_kubeadm() { # run_kubeadm N ARGUMENT...
   local output
-  output=$(on "$1" kubeadm init phase "${@:2}" --config /etc/kubernetes/kubeadm.yaml 2>&1) || die "m$1: $output"
+  output=$(on "$1" kubeadm "${@:2}" 2>&1) || die "$(host_name "$1"): $(tail -n 20 <<<"$output")"
 }
 
-etcd_peers() { # etcd_peers SCHEME
-  local n
-  for n in $(masters); do echo "m$n=$1://$(address "$n"):2380"; done | paste -sd,
+# The preflight would look for the kernel's configuration and modules, which are the host's.
+node_registration() { # node_registration [KEYS]
+  echo "nodeRegistration: {ignorePreflightErrors: [SystemVerification], ${1:-}}"
 }
 
-has_etcd_pod() { [[ $(setting flavour) == kubeadm ]]; }
-
-kubeadm_config() { # kubeadm_config N
-  local version peers api=v1beta4 extra etcd
-  version=$(setting version)
-  etcd=$("$(release_dir "$version")/bin/etcd" --version | awk 'NR == 1 { print $3 }')
-  peers=$(etcd_peers https)
-  extra="[{name: initial-cluster, value: \"$peers\"}]"
-  [[ $version != 1.20.* ]] || api=v1beta2 extra="{initial-cluster: \"$peers\"}"
+init_configuration() { # init_configuration [KEYS OF nodeRegistration]
   cat <<END
-apiVersion: kubeadm.k8s.io/$api
+apiVersion: kubeadm.k8s.io/v1beta4
 kind: InitConfiguration
-localAPIEndpoint: {advertiseAddress: $(address "$1")}
-nodeRegistration: {name: m$1, criSocket: "unix:///run/containerd/containerd.sock"}
----
-apiVersion: kubeadm.k8s.io/$api
+bootstrapTokens: [{token: $TOKEN}]
+certificateKey: $CERTIFICATE_KEY
+localAPIEndpoint: {advertiseAddress: $(address 1)}
+$(node_registration "${1:-}")
+END
+}
+
+join_configuration() { # join_configuration N ENDPOINT [KEYS OF nodeRegistration]
+  cat <<END
+apiVersion: kubeadm.k8s.io/v1beta4
+kind: JoinConfiguration
+discovery: {bootstrapToken: {apiServerEndpoint: "$2", token: $TOKEN, unsafeSkipCAVerification: true}}
+$(node_registration "${3:-}")
+END
+  ! is_master "$1" ||
+    echo "controlPlane: {certificateKey: $CERTIFICATE_KEY, localAPIEndpoint: {advertiseAddress: $(address "$1")}}"
+}
+
+# The disk and the table of connections are the host's, so neither is managed from here.
+kubeadm_cluster_configuration() {
+  cat <<END
+apiVersion: kubeadm.k8s.io/v1beta4
 kind: ClusterConfiguration
-kubernetesVersion: v$version
+kubernetesVersion: v$(setting version)
+controlPlaneEndpoint: $ENDPOINT
 imageRepository: lab.invalid
-etcd: {local: {imageTag: "$etcd-0", extraArgs: $extra}}
+networking: {podSubnet: 10.244.0.0/16}
+etcd: {local: {imageTag: "$(etcd_tag)"}}
+dns: {disabled: true}
+---
+apiVersion: kubelet.config.k8s.io/v1beta1
+kind: KubeletConfiguration
+imageGCHighThresholdPercent: 100
+evictionHard: {nodefs.available: "0%", imagefs.available: "0%"}
+---
+apiVersion: kubeproxy.config.k8s.io/v1alpha1
+kind: KubeProxyConfiguration
+conntrack: {maxPerCore: 0, tcpEstablishedTimeout: 0s, tcpCloseWaitTimeout: 0s}
 END
 }
 
 kubeadm_write_disk() { # kubeadm_write_disk N
-  local disk remote=
-  disk=$(disk "$1")
-  mkdir -p "$disk/etc/kubernetes/manifests"
-  ln -s /etc/kubernetes/admin.conf "$disk/root/.kube/config"
-  kubeadm_config "$1" >"$disk/etc/kubernetes/kubeadm.yaml"
-  kubelet_config /etc/kubernetes/manifests /etc/kubernetes/pki/ca.crt >"$disk/etc/kubernetes/kubelet.yaml"
-  [[ $(setting version) != 1.20.* ]] || remote=--container-runtime=remote
-  cat >"$disk/etc/systemd/system/kubelet.service" <<END
-[Unit]
-After=containerd.service
-
-[Service]
-ExecStart=/usr/local/bin/start-kubelet /etc/kubernetes/kubelet.conf --config=/etc/kubernetes/kubelet.yaml \\
-  --node-ip=$(address "$1") $remote --container-runtime-endpoint=unix:///run/containerd/containerd.sock
-Restart=always
-RestartSec=2
-
-[Install]
-WantedBy=multi-user.target
-END
-}
-
-kubeadm_share_keys() {
-  local name n
-  for name in ca front-proxy-ca etcd-ca; do kubeadm_phase 1 certs "$name"; done
-  on 1 kubeadm init phase certs sa >/dev/null 2>&1
-  for n in $(masters | tail -n +2); do on 1 tar -C /etc/kubernetes -c pki | on "$n" tar -C /etc/kubernetes -x; done
-}
-
-kubeadm_start_master() { # kubeadm_start_master N
-  kubeadm_phase "$1" certs all
-  kubeadm_phase "$1" kubeconfig all
-  if has_etcd_pod; then
-    kubeadm_phase "$1" etcd local
-    # A restarted 1.20 kubelet evicts etcd over this request while its Node lists no storage yet.
-    on "$1" sed -i '/ephemeral-storage:/d' /etc/kubernetes/manifests/etcd.yaml
+  local disk units
+  disk=$(disk "$1") units=$disk/usr/lib/systemd/system
+  mkdir -p "$disk"/{etc/kubernetes/manifests,usr/bin} "$units/kubelet.service.d"
+  ln -s /lab/bin/kubelet "$disk/usr/bin/"
+  install -m 644 "$HERE/kubeadm/kubelet.service" "$units/"
+  install -m 644 "$HERE/kubeadm/10-kubeadm.conf" "$units/kubelet.service.d/"
+  ln -s /usr/lib/systemd/system/kubelet.service "$disk/etc/systemd/system/multi-user.target.wants/"
+  cat "$HERE/kubeadm/containerd.toml" >>"$disk/etc/containerd/config.toml"
+  if (($1 == 1)); then
+    init_configuration && echo --- && kubeadm_cluster_configuration
+  else
+    join_configuration "$1" "$ENDPOINT"
+  fi >"$disk/etc/kubernetes/kubeadm.yaml"
+  write_pod_network "$1"
+  trust_registries "$1"
+  if is_master "$1"; then
+    ln -s /etc/kubernetes/admin.conf "$disk/root/.kube/config"
+  else
+    copy_image_store "$1"
+    write_registries "$1"
   fi
-  kubeadm_phase "$1" control-plane all
-  # Open watches keep a stopping apiserver alive until it is killed, which by default takes 30 s.
-  on "$1" sed -i 's/^  hostNetwork: true/&\n  terminationGracePeriodSeconds: 5/' /etc/kubernetes/manifests/kube-apiserver.yaml
-  on "$1" systemctl enable -q --now kubelet
+}
+
+# Each host routes a subnet of its own, as flannel's host-gw mode does.
+write_pod_network() { # write_pod_network N
+  local folder n
+  folder=$(disk "$1")/etc/cni/net.d
+  rm "$folder/lo.conf"
+  cat >"$folder/10-lab.conflist" <<END
+{"cniVersion": "0.3.1", "name": "lab", "plugins": [{"type": "ptp",
+  "ipam": {"type": "host-local", "dataDir": "/run/cni", "subnet": "$(pod_subnet "$1")", "routes": [{"dst": "0.0.0.0/0"}]}}]}
+END
+  ip netns exec "$NS-m$1" sysctl -qw net.ipv4.ip_forward=1
+  for n in $(hosts); do ((n == $1)) || ip -n "$NS-m$1" route add "$(pod_subnet "$n")" via "$(address "$n")"; done
+}
+
+kubeadm_join() { run_kubeadm "$1" join --config /etc/kubernetes/kubeadm.yaml; }
+
+# etcd takes one learner at a time.
+join_all_hosts() {
+  local n worker
+  kubeadm_join "$(setting hosts)" &
+  worker=$!
+  for n in $(masters | tail -n +2); do kubeadm_join "$n"; done
+  wait "$worker"
+  until_ok 240 "the nodes to be Ready" nodes_ready
+  until_ok 240 "the pods to be Ready" pods_ready "$1"
 }
 
 kubeadm_start() {
-  kubeadm_share_keys
-  on_each kubeadm_start_master
-  if on 1 test -f /etc/kubernetes/super-admin.conf; then
-    on 1 kubectl create clusterrolebinding kubeadm:cluster-admins --clusterrole cluster-admin \
-      --group kubeadm:cluster-admins --dry-run=client -o yaml | on 1 tee /run/admins.yaml >/dev/null
-    until_ok 240 "the API" on 1 kubectl --kubeconfig /etc/kubernetes/super-admin.conf apply -f /run/admins.yaml
-  fi
-  wait_for_nodes
-  on 1 kubectl label nodes --all node-role.kubernetes.io/control-plane= >/dev/null
-  on 1 kubectl annotate nodes --all kubeadm.alpha.kubernetes.io/cri-socket=unix:///run/containerd/containerd.sock >/dev/null
-  kubeadm_phase 1 upload-config all
-  wait_for_mirror_pods "$(on 1 ls /etc/kubernetes/manifests | wc -l)" kubelet
+  start_registries "$(setting hosts)"
+  set_endpoint healthz
+  run_kubeadm 1 init --config /etc/kubernetes/kubeadm.yaml --upload-certs
+  join_all_hosts $((4 * $(setting count) + $(setting hosts)))
 }

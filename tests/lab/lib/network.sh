@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# A bridge in a namespace of its own, with no route out, and one namespace for each master.
+# A bridge in a namespace of its own, with no route out, and one namespace for each host.
 
 GATEWAY=192.0.2.1
 
@@ -14,7 +14,7 @@ create_network() {
   ip -n "$NS" addr add "$GATEWAY/24" dev br0
   ip -n "$NS" link set br0 up
   ip -n "$NS" link set lo up
-  for n in $(masters); do
+  for n in $(hosts); do
     ip netns add "$NS-m$n"
     ip -n "$NS" link add "m$n" type veth peer eth0 netns "$NS-m$n"
     plug "$n"

@@ -13,7 +13,7 @@ platform9_env() { # platform9_env N
 export ROLE="master"
 export CLUSTER_ID="3b1f6c52-7d0e-4a89-b2c4-5e6f7a8b9c0d"
 export HOSTID="$(platform9_host_id "$1")"
-export RUNTIME="containerd"
+export RUNTIME="docker"
 export CLOUD_PROVIDER_TYPE="local"
 export K8S_API_PORT="443"
 export MASTER_IP="$(address 1)"
@@ -36,6 +36,7 @@ platform9_write_disk() { # platform9_write_disk N
   local disk kube os source=$HERE/platform9
   disk=$(disk "$1")
   kube=$disk/opt/pf9/pf9-kube
+  copy_image_store "$1"
   mkdir -p "$kube"/{bin,conf/masterconfig/base/{centos,ubuntu}} "$disk"/opt/pf9/{nodelet/nodelet,hostagent} \
     "$disk"/etc/pf9/{faults,kube.d} "$disk"/var/{log,opt}/pf9 "$disk/usr/lib/systemd/system"
   { cat "$ROOTFS/etc/group" && echo "pf9group:x:$PF9_GID:"; } >"$disk/etc/group"
@@ -48,7 +49,7 @@ platform9_write_disk() { # platform9_write_disk N
 
   cp "$source/master.yaml" "$kube/conf/masterconfig/base/centos/"
   sed 's|/etc/pki|/usr/share/ca-certificates|' "$source/master.yaml" >"$kube/conf/masterconfig/base/ubuntu/master.yaml"
-  echo "export KUBERNETES_VERSION=\"v$(setting version)\"" >"$kube/defaults.env"
+  printf 'export %s\n' "KUBERNETES_VERSION=v$(setting version)" "ETCD_IMAGE=lab.invalid/etcd:$(etcd_tag)" >"$kube/defaults.env"
   for os in centos ubuntu; do chmod 444 "$kube/conf/masterconfig/base/$os/master.yaml"; done
   find "$kube/conf" -type d -exec chmod 555 {} +
   chown -R "0:$PF9_GID" "$kube"

@@ -14,11 +14,13 @@ exec_on() { # exec_on N COMMAND...
 
 on() { (exec_on "$@"); }
 
-# The host's kernel settings are read-only in a master. The kubelet insists on some, so it gets files.
+# A master can write only the kernel settings of its own network. The kubelet insists on some others, so it gets files.
 mount_proc() { # mount_proc NODE
   local proc=$1/root/proc setting file
   mount -t proc proc "$proc"
-  mount --bind -o ro "$proc/sys" "$proc/sys"
+  mount --bind "$proc/sys/net" "$proc/sys/net"
+  mount --rbind "$proc/sys" "$proc/sys"
+  mount -o remount,bind,ro "$proc/sys"
   for setting in vm/overcommit_memory=1 vm/panic_on_oom=0 kernel/panic=10 kernel/panic_on_oops=1 \
     kernel/keys/root_maxkeys=1000000 kernel/keys/root_maxbytes=25000000 \
     "kernel/random/boot_id=$(</proc/sys/kernel/random/uuid)"; do
@@ -47,7 +49,7 @@ become_init() { # become_init N: runs inside the new namespaces
   (($$ == 1)) || die "become-init is internal; use boot"
   mount --make-rprivate /
   mount -t overlay overlay -o "lowerdir=$ROOTFS,upperdir=$node/upper,workdir=$node/work" "$root"
-  for dir in containerd kubelet etcd; do # overlayfs cannot stack on overlayfs
+  for dir in containerd docker kubelet etcd; do # overlayfs cannot stack on overlayfs
     mkdir -p "$node/$dir" "$root/var/lib/$dir"
     mount --bind "$node/$dir" "$root/var/lib/$dir"
   done
@@ -57,7 +59,7 @@ become_init() { # become_init N: runs inside the new namespaces
   mount -t sysfs -o ro sysfs "$root/sys"
   mount_cgroups "$root/sys/fs/cgroup"
   mount_dev "$root/dev"
-  hostname "m$1"
+  hostname "$(host_name "$1")"
   cd "$root" || exit
   pivot_root . .old
   hash -r

@@ -16,8 +16,8 @@ from harness import (
     APISERVER,
     CONTROLLER_MANAGER,
     ETCD,
-    KUBEADM_1_34,
     PLATFORM9,
+    QUICK_1_34,
     SCHEDULER,
     Cluster,
     Master,
@@ -180,7 +180,7 @@ def record_renewal(master: Master, folder: Path) -> None:
 def record_kubeadm(binary: str, folder: Path) -> None:
     folder.mkdir()
     (folder / "key").write_text(KEY)
-    cluster = start(KUBEADM_1_34, binary)
+    cluster = start(QUICK_1_34, binary)
     record_runs(cluster, folder)
     agent.start(cluster)
     record_rollouts(cluster, folder)

@@ -45,10 +45,14 @@ is_any_up() { [[ -e /run/netns/quorate-lab || -e /run/netns/quorate-lab2 ]]; }
 down_command() { echo "LAB_SLOT=$SLOT $HERE/lab down"; }
 require_free() { ! is_up || die "lab $SLOT is already up and was left alone. If it is yours, run: $(down_command)"; }
 require_version() { [[ $1 == 1.20.3 || $1 == 1.34.3 ]] || die "unknown version $1; use 1.20.3 or 1.34.3"; }
-require_master() { [[ $1 == [1-9] && -d $NODES/m$1 ]] || die "there is no master $1; is the lab up?"; }
+require_host() { [[ $1 == [1-9] && -d $NODES/m$1 ]] || die "there is no host $1; is the lab up?"; }
 
-setting() { cat "$NODES/$1"; } # setting version|flavour|count
+setting() { cat "$NODES/$1"; } # setting version|flavour|count|hosts
 masters() { seq "$(setting count)"; }
+# The masters, and then any worker.
+hosts() { seq "$(setting hosts)"; }
+is_master() { (($1 <= $(setting count))); }
+host_name() { if is_master "$1"; then echo "m$1"; else echo w1; fi; }
 
 until_ok() { # until_ok SECONDS WHAT COMMAND...
   local limit=$1 what=$2 end=$((SECONDS + $1))
@@ -59,9 +63,9 @@ until_ok() { # until_ok SECONDS WHAT COMMAND...
   done
 }
 
-on_each() { # on_each FUNCTION: call it with each master's number, all at once
+on_each() { # on_each FUNCTION: call it with each host's number, all at once
   local n pid pids=()
-  for n in $(masters); do
+  for n in $(hosts); do
     "$1" "$n" &
     pids+=($!)
   done

@@ -51,9 +51,9 @@ def drain() -> None:
 PHASES = (
     Phase("Generate certs / Send signing request to CA", generate_certs, certs.delete_all, certs.DONE.exists),
     Phase("Prepare configuration", prepare_configuration),
-    Phase("Start Container Runtime", services.start_runtime, services.stop_runtime, lambda: is_active("containerd")),
+    Phase("Start Container Runtime", services.start_runtime, services.stop_runtime, lambda: is_active("docker")),
     Phase("Configure etcd", services.configure_etcd),
-    Phase("Start etcd", start_etcd, lambda: services.stop_unit(services.ETCD_UNIT)),
+    Phase("Start etcd", start_etcd, services.stop_etcd),
     Phase(
         "Configure and start kubelet",
         services.start_kubelet,

@@ -5,10 +5,8 @@ from pathlib import Path
 
 from .host import CERTS, KUBE, KUBE_D, is_active, node_name, run, settings, succeeds, wait_for
 
-CTR = ("ctr", "-n", "k8s.io")
 ETCD_ENV = KUBE_D / "etcd/etcd.env"
-# The real etcd is a container. A transient unit likewise outlives nodeletd and is never restarted.
-ETCD_UNIT = "lab-etcd"
+ETCD_DATA = "/var/opt/pf9/kube/etcd/data"
 CIPHERS = (
     "TLS_ECDHE_ECDSA_WITH_AES_256_GCM_SHA384",
     "TLS_ECDHE_RSA_WITH_AES_256_GCM_SHA384",
@@ -23,29 +21,26 @@ def stop_unit(unit: str) -> None:
 
 
 def start_runtime() -> None:
-    run("systemctl", "start", "containerd")
+    succeeds("systemctl", "reset-failed", "docker")
+    run("systemctl", "start", "docker")
 
 
 def remove_containers() -> bool:
-    # containerd reaps some tasks by itself meanwhile, so only the final listing counts.
-    if tasks := run(*CTR, "tasks", "list", "-q").split():
-        succeeds(*CTR, "tasks", "delete", "--force", *tasks)
-    if containers := run(*CTR, "containers", "list", "-q").split():
-        succeeds(*CTR, "containers", "delete", *containers)
-    return not run(*CTR, "containers", "list", "-q")
+    containers = run("docker", "ps", "--all", "--quiet").split()
+    return not containers or succeeds("docker", "rm", "--force", *containers)
 
 
 def stop_runtime() -> None:
-    if is_active("containerd"):
+    if is_active("docker"):
         wait_for(remove_containers, 60, "the containers to go")
-        run("systemctl", "stop", "containerd")
+        run("systemctl", "stop", "docker.socket", "docker")
 
 
 def configure_etcd() -> None:
     env, address = settings(), node_name()
     values = {
         "NAME": env["HOSTID"],
-        "DATA_DIR": "/var/opt/pf9/kube/etcd/data",
+        "DATA_DIR": ETCD_DATA,
         "INITIAL_CLUSTER": env["ETCD_INITIAL_CLUSTER"],
         "LISTEN_CLIENT_URLS": "https://0.0.0.0:4001,http://127.0.0.1:2379",
         "ADVERTISE_CLIENT_URLS": f"https://{address}:4001",
@@ -71,11 +66,19 @@ def answers(url: str) -> bool:
         return False
 
 
+def stop_etcd() -> None:
+    if succeeds("docker", "container", "inspect", "etcd"):
+        run("docker", "stop", "etcd")
+        run("docker", "rm", "etcd")
+
+
 def start_etcd() -> None:
-    if not is_active(ETCD_UNIT):
+    """It is a plain container, which nothing restarts."""
+    if not run("docker", "ps", "--quiet", "--filter", "name=^etcd$"):
+        stop_etcd()
         run(
-            *("systemd-run", "--collect", "--unit", ETCD_UNIT),
-            *("-p", f"EnvironmentFile={ETCD_ENV}", "-p", "TimeoutStopSec=10", "/lab/bin/etcd"),
+            *("docker", "run", "--detach", "--name", "etcd", "--network", "host", "--env-file", ETCD_ENV),
+            *("-v", f"{ETCD_DATA}:{ETCD_DATA}", "-v", f"{CERTS}/etcd:{CERTS}/etcd", settings()["ETCD_IMAGE"], "etcd"),
         )
     wait_for(lambda: answers("http://127.0.0.1:2379/health"), 900, "etcd")
 
