@@ -66,8 +66,10 @@ guard:
 
     needs_reboot() {
       if [ "$tool" = apt ]; then [ -e /run/reboot-required ]; return; fi
-      needs-restarting -r && return 1
-      [ $? = 1 ] || exit 2
+      # A minimal install lacks needs-restarting. Like it, this looks for core packages that are newer than the boot.
+      rpm -qa --queryformat '%{INSTALLTIME}\n' kernel kernel-core kernel-rt glibc linux-firmware systemd udev \
+        openssl-libs gnutls dbus dbus-broker dbus-daemon microcode_ctl >"$listing" || exit 2
+      [ "$(sort -n "$listing" | tail -n 1)" -gt "$(awk '$1 == "btime" { print $2 }' /proc/stat)" ]
     }
 
     listing=$(mktemp)

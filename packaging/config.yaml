@@ -1,4 +1,4 @@
-# quorate's settings for this master. kubeadm and Platform9 masters need none.
+# quorate's settings for this master. kubeadm, kubespray and Platform9 masters need none.
 # Files in config.d/ override this one, key by key. Check an edit with `quorate validate FILE`;
 # the agent needs no restart. configuration.md, in /usr/share/doc/quorate, describes every key.
 
@@ -12,6 +12,11 @@
 
 # Further directories that a change may write side files under.
 #sideFiles: [/srv/kubernetes]
+
+# Commands that take this master out of a load balancer before its apiserver stops, and put it back.
+#balancer:
+#  takeOut: [/usr/local/sbin/pool, disable]
+#  putBack: [/usr/local/sbin/pool, enable]
 
 # From here on, the values are the defaults.
 
@@ -31,6 +36,7 @@
 #  agents: 10m
 #  cluster: 2m
 #  health: 10s
+#  drain: 10m
 
 #agent:
 #  metricsAddress: 127.0.0.1:9436

@@ -1,7 +1,8 @@
 # All that quorate asks of the Kubernetes API, for when it should not use the master's admin
 # kubeconfig. Make a kubeconfig for the user `quorate`, and name it as `kubeconfig` in config.yaml.
-# Leave out `quorate-pod-clean-up` unless that job runs. Without `quorate-client-proof`, a change that
-# restarts the apiserver takes `--accept clients`.
+# Leave out `quorate-pod-clean-up` unless that job runs, and `quorate-drain` unless a job reboots or the
+# masters are Platform9's. Without `quorate-client-proof`, a change that restarts the apiserver takes
+# `--accept clients`.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: quorate}
@@ -12,7 +13,7 @@ rules:
   - {nonResourceURLs: [/metrics], verbs: [get]}
   # For `doctor`, and for a change's `verify`.
   - {apiGroups: [batch], resources: [cronjobs], verbs: [get, list]}
-  # Only for lowering --terminated-pod-gc-threshold before Kubernetes 1.25.
+  # For a drain, and for lowering --terminated-pod-gc-threshold before Kubernetes 1.25.
   - {apiGroups: ["", batch], resources: [pods, jobs], verbs: [list]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -20,6 +21,7 @@ kind: Role
 metadata: {name: quorate, namespace: kube-system}
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [list]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [kubeadm-config], verbs: [get]}
   - apiGroups: [coordination.k8s.io, ""]
     resources: [leases, endpoints]
     resourceNames: [kube-controller-manager, kube-scheduler]
@@ -96,4 +98,17 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata: {name: quorate-client-proof, namespace: kube-public}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: quorate-client-proof}
+subjects: [{apiGroup: rbac.authorization.k8s.io, kind: User, name: quorate}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: quorate-drain}
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [patch]}
+  - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: quorate-drain}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: quorate-drain}
 subjects: [{apiGroup: rbac.authorization.k8s.io, kind: User, name: quorate}]

@@ -16,6 +16,6 @@ renewCertificates:
   - kubeadm certs renew all
 renewCommand: [/usr/bin/env, kubeadm, certs, renew, all]
 gap:
-  components: [kube-controller-manager, kube-scheduler]
+  components: [etcd, kube-apiserver, kube-controller-manager, kube-scheduler]
   pause: 2s
   releaseLease: true

@@ -77,6 +77,9 @@ restart:
     command: [/usr/bin/sudo, -n, /bin/true]
     advice: If sudoers has `requiretty`, add `Defaults:root !requiretty`.
   disrupts: [etcd, kube-apiserver, kube-controller-manager, kube-scheduler]
+  # Its own drain ignores disruption budgets and discards emptyDir data, so quorate's comes first.
+  drains: true
+  cordonAnnotation: UserNodeCordon
   waitsFor: [kube-apiserver]
   refusesSwapUnless: ALLOW_SWAP
   quote:
@@ -84,5 +87,4 @@ restart:
     - Failed to cleanly stop pf9 kube
     - cannot run this command while
   notes:
-    - "The restart drains this node: it deletes pods, ignores disruption budgets and discards emptyDir data."
-    - It moves the virtual IP away, undoes a cordon that nodelet has not yet recorded, and applies any pending edit of /etc/pf9/kube*.env.
+    - The restart moves the virtual IP away, and applies any pending edit of /etc/pf9/kube*.env.

@@ -55,6 +55,7 @@ edits:
     flags:
       set:
         bind-address: 127.0.0.1
+    probeHost: 127.0.0.1
   - component: kube-scheduler
     ifPresent: true
     flags:
@@ -66,3 +67,4 @@ edits:
     flags:
       set:
         bind-address: 127.0.0.1
+    probeHost: 127.0.0.1

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::{Agent, hook};
 use crate::cluster::rollout::Rollout;
 use crate::cluster::rollout::State;
-use crate::host::detect;
+use crate::host::manifests::Manifests;
 use crate::plan::mask::mask;
 use crate::run::goal::Goal;
 use crate::run::journal::Run;
@@ -104,7 +104,7 @@ impl Notice {
     }
 
     async fn post(&self, master: &Master) {
-        let event = self.event();
+        let event = self.event(&Manifests::live(master.profile()).node_name());
         for attempt in 1..=TRIES {
             let posted = async {
                 master
@@ -123,8 +123,7 @@ impl Notice {
         }
     }
 
-    fn event(&self) -> Value {
-        let node = detect::node_name();
+    fn event(&self, node: &str) -> Value {
         let (now, message) =
             (Timestamp::now(), self.message.chars().take(1000).collect::<String>());
         let time = format!("{now:.0}");

@@ -9,7 +9,7 @@ use jiff::{SignedDuration, Timestamp};
 use super::drift::places;
 use super::notice::Notice;
 use super::{Agent, LOCK_WAIT, never_cancelled, restraint};
-use crate::health::peers;
+use crate::health::masters;
 use crate::host::{files, process};
 use crate::plan::drift::Standing;
 use crate::run::drift::Wanted;
@@ -148,7 +148,7 @@ async fn no_upgrade(master: &Master, quiet: Duration) -> Result<(), String> {
     let node = master.node().await;
     let api = node.api.clone()?;
     let own = api.version(node.apiserver()).await?;
-    for peer in peers::masters(&node).await?.peers {
+    for peer in masters::find(&node).await?.peers {
         match api.version(node.apiserver_at(peer.address)).await {
             Ok(version) if version == own => {}
             Ok(version) => {

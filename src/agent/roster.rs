@@ -14,7 +14,7 @@ pub async fn seats(master: &Master) -> Result<Vec<Seat>, Fault> {
     let seen = master.observe(master.settings.timeouts.health, Depth::Quick).await;
     let refuse = |message| Fault::new(Cause::Refused, message);
     if let Err(reason) = &seen.nodes
-        && master.node().await.member().is_none()
+        && !master.node().await.is_stacked()
     {
         return Err(refuse(format!("the masters cannot be listed: {reason}")));
     }

@@ -92,6 +92,7 @@ fn put<K: Hash + Eq, V: PartialEq>(
 impl Edit {
     fn is_empty(&self) -> bool {
         self.settings.len() + self.probes.len() + self.volumes.len() + self.files.len() == 0
+            && self.probe_host.is_none()
             && !self.restart
     }
 
@@ -119,6 +120,17 @@ impl Edit {
             let patch = written.as_ref().map(probe).transpose()?;
             put((component, Field::Probe(kind.clone())), &mut self.probes, kind.clone(), patch)
         })?;
+        if let Some(host) = &file.probe_host {
+            if variables::with_any_node(host).parse::<std::net::IpAddr>().is_err() {
+                return under(
+                    "probeHost",
+                    Err(Error::malformed("address", host, "give an IP address")),
+                );
+            } else if self.probe_host.replace(host.clone()).is_some_and(|earlier| earlier != *host)
+            {
+                return Err(Error::Contradiction { component, what: "probeHost".into() });
+            }
+        }
         each("volumes", file.volumes.iter().enumerate(), |_, written| {
             let name = under("name", rules::VOLUME.check(&written.name))?;
             let what = (component, Field::Volume(name.clone()));

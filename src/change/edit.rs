@@ -18,6 +18,8 @@ pub struct Edit {
     pub settings: Wants,
     /// Keys to lay over each probe. `None` removes the probe.
     pub probes: IndexMap<String, Option<Value>>,
+    /// The host for each HTTP and TCP probe that the container has.
+    pub probe_host: Option<String>,
     /// By name. `None` removes the volume.
     pub volumes: IndexMap<String, Option<Volume>>,
     /// `None` removes the file.
@@ -61,6 +63,7 @@ impl Edit {
             if_present: false,
             settings,
             probes: IndexMap::new(),
+            probe_host: None,
             volumes: IndexMap::new(),
             files: IndexMap::new(),
             restart: false,
@@ -89,6 +92,7 @@ impl Edit {
         let volumes = self.volumes.iter().map(|volume| json!([component, "volume", volume]));
         let files = self.files.iter().map(|file| json!([component, "file", file]));
         let restart = self.restart.then(|| json!([component, "restart"]));
-        settings.chain(probes).chain(volumes).chain(files).chain(restart).collect()
+        let host = self.probe_host.iter().map(|host| json!([component, "probe-host", host]));
+        settings.chain(probes).chain(host).chain(volumes).chain(files).chain(restart).collect()
     }
 }

@@ -153,6 +153,9 @@ pub struct EditFile {
     /// Keys to lay over each probe. null removes the probe.
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
     pub probes: BTreeMap<ProbeKind, Option<ProbeFile>>,
+    /// The address for every HTTP and TCP probe that the container has.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub probe_host: Option<String>,
     /// The pod's labels. null removes one.
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
     pub labels: Pairs,
@@ -365,6 +368,7 @@ impl EditFile {
             env: Pairs::new(),
             resources: ResourcesFile::default(),
             probes: BTreeMap::new(),
+            probe_host: None,
             labels: Pairs::new(),
             annotations: Pairs::new(),
             volumes: Vec::new(),

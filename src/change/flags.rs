@@ -11,12 +11,14 @@ pub const FEATURE_GATES: &str = "feature-gates";
 /// Plain ones, and a word processor's.
 pub const QUOTES: [char; 6] = ['"', '\'', '“', '”', '‘', '’'];
 
-/// Flags whose repeats add up, so that keeping only one would silently drop the others.
-pub const APPENDING: [&str; 28] = [
+/// Flags whose repeats add up, so that keeping only one would silently drop the others. Of etcd's
+/// lists, the last always wins.
+pub const APPENDING: [&str; 31] = [
     "admission-control",
+    "allow-metric-labels",
     "api-audiences",
+    "authorization-always-allow-paths",
     "authorization-mode",
-    "cipher-suites",
     "controllers",
     "cors-allowed-origins",
     "disable-admission-plugins",
@@ -38,8 +40,10 @@ pub const APPENDING: [&str; 28] = [
     "service-account-api-audiences",
     "service-account-issuer",
     "service-account-key-file",
+    "strict-transport-security-directives",
     "tls-cipher-suites",
     "tls-sni-cert-key",
+    "volume-host-cidr-denylist",
     "watch-cache-sizes",
 ];
 

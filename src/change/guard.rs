@@ -23,6 +23,10 @@ use serde::{Deserialize, Serialize};
 )]
 #[serde(rename_all = "kebab-case")]
 pub enum Guard {
+    /// The apiserver would no longer listen at an address that it has now.
+    Addresses,
+    /// A balancer's anonymous health check would fail.
+    AnonymousHealth,
     /// Clients would be let in that are turned away now.
     Authentication,
     /// Clients would get rights that they lack now.
@@ -33,11 +37,17 @@ pub enum Guard {
     Clients,
     /// A snapshot would leave too little room on its disk.
     Disk,
+    /// A drain would leave a pod to be deleted against its disruption budget.
+    DisruptionBudget,
+    /// A drain would discard a pod's emptyDir data.
+    EmptyDir,
     /// Stored objects could no longer be decrypted.
     Encryption,
+    /// The cluster's endpoint does not lead to this master again, or does not answer.
+    Endpoint,
     /// The other etcd members could no longer reach this one.
     EtcdPeers,
-    /// The new etcd image may be of another minor version.
+    /// The new image may be of another minor version.
     Image,
     /// Two copies of a component could lead at once.
     LeaderElection,
@@ -59,6 +69,8 @@ pub enum Guard {
     Storage,
     /// Service-account tokens that pass now would be turned away.
     Tokens,
+    /// A drain would end a pod that no controller starts again.
+    UnmanagedPods,
 }
 
 impl fmt::Display for Guard {

@@ -27,6 +27,7 @@ impl Recipe {
         "cronjob-controller-v2",
         "encryption-at-rest",
         "etcd-quota",
+        "graceful-shutdown",
         "metrics-bind-address",
         "oidc",
         "terminated-pod-gc"

@@ -60,7 +60,8 @@ fn flag_value(flag: &str, value: &str) -> Option<String> {
     if has_comma_in_quotes || is_json(value) && !value.contains("{{") {
         return pasted(value);
     }
-    let is_list = APPENDING.contains(&flag) && !holds_one_entry(flag) || flag == "initial-cluster";
+    let is_list = APPENDING.contains(&flag) && !holds_one_entry(flag)
+        || matches!(flag, "initial-cluster" | "cipher-suites");
     if flags::joined_flags(&format!(" {value}")).next().is_some() {
         Some("holds another flag; give each flag a line, or a --set-flag, of its own".into())
     } else if is_list && !trims_entries(flag) && (value.contains(", ") || value.contains(" ,")) {

@@ -6,6 +6,7 @@ use super::args::Permits;
 use super::failure::{Exit, Failure};
 use super::output::{Report, STRONG, WARY, check_lines, paint, paint_diff};
 use super::wish::Wish;
+use crate::change::Component;
 use crate::list;
 use crate::plan::{Plan, Stage, diff, mask};
 use crate::run::event::Consent;
@@ -14,6 +15,7 @@ use crate::run::master::Master;
 use crate::run::outcomes;
 use crate::run::proposal::Proposal;
 use crate::run::review::Review;
+use crate::run::steps::stops_apiserver_for_etcd;
 
 pub async fn review(
     master: &Master,
@@ -24,7 +26,6 @@ pub async fn review(
     let consent = Consent {
         expect: permits.expect.clone(),
         accept: permits.accept.iter().copied().collect(),
-
         allow_outage: permits.allow_outage,
         break_glass: permits.reason.clone().filter(|_| permits.break_glass),
         ..Consent::default()
@@ -117,15 +118,26 @@ impl Review {
             return Vec::new();
         }
         let (units, outcomes) = (&profile.agents.units, self.goal.outcomes());
+        let drains = self.goal.drains(profile);
+        let stops_apiserver = plan.disrupts.contains(&Component::Apiserver);
+        let takes_out = stops_apiserver && master.settings.balancer.take_out.is_some();
+        let stops_first = stops_apiserver_for_etcd(profile, &plan.restarts).filter(|_| {
+            !plan.files.is_empty() && !self.consent.allow_outage && self.goal.action() == "apply"
+        });
         let opening = [
             Some("take the cluster's lock, then plan and check again".into()),
             master.wants_snapshot(plan).then(|| "save and verify a snapshot of etcd".into()),
             (!units.is_empty()).then(|| format!("stop {}", list(units))),
+            drains.then(|| "cordon the node and evict its pods, within their budgets".into()),
+            takes_out.then(|| "take this master out of the balancer".into()),
+            stops_first.map(|_| "stop kube-apiserver until its etcd member is replaced".into()),
         ];
         let stages = plan.stages.iter().flat_map(|stage| stage_steps(master, plan, stage));
         let closing = [
+            drains.then(|| "once the node is Ready, leave its cordon as it was".into()),
             (!units.is_empty())
                 .then(|| "restore the host agents, and wait for their report".into()),
+            takes_out.then(|| "put this master back into the balancer".into()),
             Some("verify the node and quorum, then release the lock".into()),
             (!outcomes.is_empty()).then(|| {
                 format!(

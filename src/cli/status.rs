@@ -13,6 +13,7 @@ use crate::cluster::records::Board;
 use crate::cluster::rollout::Phase;
 use crate::health::gate::Copy;
 use crate::health::local::Node;
+use crate::health::masters;
 use crate::health::peers::{self, Survey};
 use crate::host::agents;
 use crate::host::systemd::{Systemd, UnitState};
@@ -126,7 +127,7 @@ async fn rows(name: &str, node: &Node, board: &Board) -> Vec<Row> {
         };
         own.components.push((component, state));
     }
-    let peers = peers::masters(node).await.unwrap_or_default().peers;
+    let peers = masters::find(node).await.unwrap_or_default().peers;
     let mut rows: Vec<_> = peers
         .iter()
         .map(|peer| Row { name: peer.name.clone(), local: false, components: Vec::new() })

@@ -2,6 +2,7 @@
 //! of our own that hold for every version from 1.20 on.
 
 mod encryption;
+mod nodes;
 
 use std::cell::RefCell;
 use std::net::{IpAddr, SocketAddr};
@@ -21,7 +22,9 @@ use super::http::{Http, PATIENCE, Reply};
 use super::tls::{self, Pem, Trust};
 use super::{Error, network};
 use crate::cause;
+use crate::change::Component;
 use crate::manifest::Pod;
+pub use nodes::{NodeView, Workload};
 
 pub struct Api {
     pub http: Http,
@@ -213,6 +216,15 @@ impl Api {
         Ok(addresses.filter_map(|address| address["ip"].as_str()?.parse().ok()).collect())
     }
 
+    /// What kubeadm was given as `controlPlaneEndpoint`: a host, perhaps with a port.
+    pub async fn control_plane_endpoint(&self) -> Result<Option<String>, Error> {
+        let map = self.get::<Value>("/api/v1/namespaces/kube-system/configmaps/kubeadm-config");
+        let map = map.await?.unwrap_or_default();
+        let text = map["data"]["ClusterConfiguration"].as_str().unwrap_or_default();
+        let config: Value = crate::yaml::read(text).unwrap_or_default();
+        Ok(config["controlPlaneEndpoint"].as_str().filter(|host| !host.is_empty()).map(Into::into))
+    }
+
     pub async fn mirrors(&self) -> Result<Vec<Mirror>, Error> {
         let mut mirrors = Vec::new();
         self.each("/api/v1/namespaces/kube-system/pods", |item| {
@@ -297,12 +309,21 @@ impl Api {
         path: &str,
         send: impl AsyncFn(&str) -> Result<Reply, String>,
     ) -> Result<Reply, Error> {
+        // A starting apiserver denies everything until its caches have filled.
+        self.ask_unless(path, |status| matches!(status, 401 | 403 | 429 | 500..), send).await
+    }
+
+    async fn ask_unless(
+        &self,
+        path: &str,
+        is_unfit: fn(u16) -> bool,
+        send: impl AsyncFn(&str) -> Result<Reply, String>,
+    ) -> Result<Reply, Error> {
         let servers = self.servers.borrow().clone();
         let (mut reasons, mut denial) = (Vec::new(), None);
         for server in servers {
             match send(&format!("{server}{path}")).await {
-                // A starting apiserver denies everything until its caches have filled.
-                Ok(reply) if matches!(reply.status, 401 | 403 | 429 | 500..) => {
+                Ok(reply) if is_unfit(reply.status) => {
                     let status: Value = serde_json::from_str(&reply.body).unwrap_or_default();
                     let message = status["message"].as_str().unwrap_or_default();
                     denial = denial.or(denied(message));
@@ -343,13 +364,28 @@ impl Mirror {
             "apiVersion": "v1", "kind": "Pod",
             "metadata": {"name": item["metadata"]["name"]}, "spec": item["spec"],
         });
-        let ready = items(&item["status"]["containerStatuses"]).filter(|c| c["ready"] == true);
+        let pod = Pod::parse(&manifest.to_string()).ok()?;
+        // Its file may tell a scheduler not to get ready until it leads.
+        let may_wait = |status: &Value| {
+            pod.container(Component::Scheduler).is_some_and(|own| status["name"] == own.name)
+                && pod.flags(Component::Scheduler).last("config").is_some()
+        };
+        let statuses = items(&item["status"]["containerStatuses"]);
+        let ready = statuses.filter(|c| c["ready"] == true || c["started"] == true && may_wait(c));
+        let ready_containers = ready.filter_map(|c| Some(c["name"].as_str()?.into())).collect();
         Some(Self {
             node: item["spec"]["nodeName"].as_str()?.into(),
             address: item["status"]["hostIP"].as_str().and_then(|ip| ip.parse().ok()),
-            pod: Pod::parse(&manifest.to_string()).ok()?,
-            ready_containers: ready.filter_map(|c| Some(c["name"].as_str()?.into())).collect(),
+            pod,
+            ready_containers,
         })
+    }
+
+    /// What its apiserver advertises, or else its node's address.
+    pub fn apiserver_address(&self) -> Option<IpAddr> {
+        self.pod.container(Component::Apiserver)?;
+        let flags = self.pod.flags(Component::Apiserver);
+        flags.last("advertise-address").and_then(|address| address.parse().ok()).or(self.address)
     }
 }
 

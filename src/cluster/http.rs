@@ -70,10 +70,11 @@ impl Http {
         url: &str,
         object: &serde_json::Value,
     ) -> Result<Reply, String> {
-        let request = http::Request::builder()
-            .method(method)
-            .uri(url)
-            .header("content-type", "application/json");
+        let form = match method {
+            http::Method::PATCH => "application/merge-patch+json",
+            _ => "application/json",
+        };
+        let request = http::Request::builder().method(method).uri(url).header("content-type", form);
         self.send(request, object.to_string().into_bytes().into(), PATIENCE).await
     }
 
@@ -115,14 +116,17 @@ pub(super) fn tcp() -> HttpConnector {
 }
 
 impl Reply {
+    /// The sub-checks that a health endpoint names as failing.
+    pub fn failing(&self) -> impl Iterator<Item = &str> {
+        self.body.lines().filter_map(|line| line.strip_prefix("[-]")?.split(' ').next())
+    }
+
     /// Reads this as the answer of a health endpoint, naming the sub-checks that fail.
     pub fn healthy(&self) -> Result<(), String> {
         if (200..400).contains(&self.status) {
             return Ok(());
         }
-        let failing =
-            self.body.lines().filter_map(|line| line.strip_prefix("[-]")?.split(' ').next());
-        match failing.take(4).collect::<Vec<_>>().join(", ") {
+        match self.failing().take(4).collect::<Vec<_>>().join(", ") {
             none if none.is_empty() => Err(format!("HTTP {}", self.status)),
             some => Err(format!("HTTP {}, failing {some}", self.status)),
         }

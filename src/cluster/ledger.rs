@@ -23,6 +23,7 @@ use super::records::{Board, PREFIX, Write};
 use super::restore::Epoch;
 use super::rollout::Rollouts;
 use super::seal::Key;
+use super::tenant::Tenant;
 use transaction::Target;
 use view::View;
 
@@ -40,6 +41,7 @@ pub struct Ledger {
     /// Trusted by this process alone, for a rekeying.
     old_key: RefCell<Option<Key>>,
     memory: MemoryFile,
+    pub(super) tenant: Tenant,
 }
 
 impl Ledger {
@@ -48,9 +50,12 @@ impl Ledger {
         key_file: Option<PathBuf>,
         configured: Key,
         memory: MemoryFile,
+        etcd_prefix: Option<&str>,
     ) -> Result<Self, Error> {
+        let tenant = Tenant::new(etcd_prefix, configured.id());
+        tenant.require_alone(&etcd).await?;
         let (key, configured) = (configured.clone(), configured.into());
-        let ledger = Self { etcd, key, key_file, configured, old_key: None.into(), memory };
+        let ledger = Self { etcd, key, key_file, configured, old_key: None.into(), memory, tenant };
         Ok(Self { key: ledger.view().await?.keyring.naming, ..ledger })
     }
 

@@ -16,6 +16,7 @@ pub mod records;
 pub mod restore;
 pub mod rollout;
 pub mod seal;
+mod tenant;
 mod tls;
 mod unknown_fields;
 
@@ -44,6 +45,11 @@ pub enum Error {
     Restored,
     #[error("this master's key file has a key that was retired\nGive it the other masters' key.")]
     RetiredKey,
+    #[error(
+        "another Kubernetes cluster keeps its objects in this etcd, under {prefix}, and quorate's \
+         records there are that cluster's\nOnly one of the clusters on an etcd can use quorate."
+    )]
+    SharedEtcd { prefix: String },
     #[error("{method} {path}: {reason}")]
     Request { method: &'static str, path: String, reason: String },
     #[error(
@@ -62,7 +68,10 @@ impl From<records::Rejected> for Error {
 impl Error {
     /// Whether it lasts until a person has seen to the records.
     pub fn is_refusal(&self) -> bool {
-        matches!(self, Self::Unreadable(_) | Self::Restored | Self::RetiredKey)
+        matches!(
+            self,
+            Self::Unreadable(_) | Self::Restored | Self::RetiredKey | Self::SharedEtcd { .. }
+        )
     }
 
     fn request(method: &'static str, path: &str) -> impl FnOnce(String) -> Self {

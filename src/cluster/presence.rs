@@ -47,7 +47,11 @@ impl Drop for Presence {
 
 async fn publish(ledger: &Ledger, who: &impl Fn(i64) -> Write) -> Result<i64, Error> {
     let lease = ledger.etcd.grant(TTL).await?;
-    ledger.update(|_| (vec![who(lease)], lease)).await
+    if ledger.update(|board| (vec![who(lease)], board.rejected.is_empty())).await? {
+        // It only lets another cluster say why it is refused, and the next run tries again.
+        let _ = ledger.tenant.record(&ledger.etcd).await;
+    }
+    Ok(lease)
 }
 
 async fn keep(ledger: Rc<Ledger>, who: impl Fn(i64) -> Write, lease: Rc<Cell<i64>>) {

@@ -10,15 +10,16 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::leader;
+use super::probes::ProbeFailure;
 use crate::cause;
 use crate::change::{Component, Flags, Setting};
 use crate::cluster::api::{Api, Lease};
 use crate::cluster::etcd::{Etcd, Member};
 use crate::cluster::http::{Http, PATIENCE};
+use crate::cluster::network;
 use crate::host::manifests::Manifests;
 use crate::host::process::{Identity, Process};
-use crate::manifest::is_expanded;
-use crate::manifest::{Container, Probe, ProbeAction};
+use crate::manifest::{Container, Probe, ProbeAction, is_expanded};
 
 #[derive(Debug, Clone)]
 pub struct Sighting {
@@ -27,7 +28,7 @@ pub struct Sighting {
     /// Whether only an older one runs.
     pub stale: bool,
     pub health: Result<(), String>,
-    pub probes: Result<(), String>,
+    pub probes: Result<(), ProbeFailure>,
 }
 
 impl Sighting {
@@ -36,10 +37,15 @@ impl Sighting {
         self.health.is_ok()
     }
 
+    /// It serves, and passes its pod's probes.
+    pub fn passes(&self) -> Result<(), String> {
+        self.health.clone().and(self.probes.clone().map_err(|failure| failure.reason))
+    }
+
     /// It is what the manifest says, and the kubelet will let it live.
     pub fn sound(&self) -> Result<(), String> {
         match (&self.process, self.stale) {
-            (Some(_), _) => self.health.clone().and(self.probes.clone()),
+            (Some(_), _) => self.passes(),
             (None, true) => Err("the old process still runs".into()),
             (None, false) => Err("no process".into()),
         }
@@ -70,6 +76,8 @@ pub struct Node {
     pub live: Manifests,
     pub processes: Vec<Process>,
     pub retired: Retired,
+    /// By their kind. They are not run.
+    pub excused_probes: BTreeSet<(Component, String)>,
     pub http: Http,
     pub api: Result<Rc<Api>, String>,
     pub etcd: Result<Rc<Etcd>, String>,
@@ -78,6 +86,14 @@ pub struct Node {
 impl Node {
     pub fn member(&self) -> Option<Member> {
         self.etcd.as_ref().ok()?.members().into_iter().find(Member::is_local)
+    }
+
+    /// Whether etcd's members are the masters, as against a cluster that the masters only use.
+    pub fn is_stacked(&self) -> bool {
+        let apiserver = self.live.flags(Component::Apiserver);
+        // A template that failed to render leaves no manifest.
+        let may_be = apiserver.last("etcd-servers").is_none() || uses_only_local_etcd(&apiserver);
+        self.member().is_some() && (may_be || self.live.find(Component::Etcd).is_some())
     }
 
     /// What this master is meant to run. etcd may live outside any pod.
@@ -130,12 +146,10 @@ impl Node {
             }
             None => Err("no process".into()),
         };
-        let mut probes = Ok(());
-        for probe in container.iter().flat_map(|container| &container.probes) {
-            if probes.is_ok() && health.is_ok() {
-                probes = self.probe(probe).await;
-            }
-        }
+        let probes = match container.filter(|_| health.is_ok()) {
+            Some(container) => self.run_probes(component, container).await,
+            None => Ok(()),
+        };
         Sighting { process, stale, health, probes }
     }
 
@@ -171,41 +185,60 @@ impl Node {
                 return self.etcd.clone()?.health(&member).await;
             }
             Component::Apiserver => self.api.clone()?.health(server).await,
-            _ => healthz(&self.http, component, flags, server.ip()).await.flatten(),
+            _ => self.healthz(component, flags, server.ip()).await.flatten(),
         };
         outcome.map_err(|reason| format!("{server}: {reason}"))
     }
 
-    /// As the kubelet would run it, for a pod in the host's network.
-    async fn probe(&self, probe: &Probe) -> Result<(), String> {
-        let own =
-            self.member().and_then(|member| member.address).unwrap_or(Ipv4Addr::LOCALHOST.into());
-        let authority = |host: &Option<String>, port: u16| match host {
-            Some(host) if host.contains(':') => format!("[{host}]:{port}"),
-            Some(host) => format!("{host}:{port}"),
-            None => SocketAddr::new(own, port).to_string(),
-        };
-        let (target, outcome) = match &probe.action {
-            ProbeAction::Http { https, host, port, path, headers } => {
-                let scheme = if *https { "https" } else { "http" };
-                let url = format!(
-                    "{scheme}://{}/{}",
-                    authority(host, *port),
-                    path.trim_start_matches('/')
-                );
-                let outcome = self.http.get(&url, headers, PATIENCE).await;
-                (url, outcome.and_then(|reply| reply.healthy()))
+    /// Asks a controller-manager or scheduler. The outer error is that it did not answer at all.
+    pub async fn healthz(
+        &self,
+        component: Component,
+        flags: &Flags,
+        address: IpAddr,
+    ) -> Result<Result<(), String>, String> {
+        let (scheme, port) = match secure_port(component, flags) {
+            0 => {
+                let usual = if component == Component::Scheduler { 10251 } else { 10252 };
+                ("http", flags.last("port").and_then(|port| port.parse().ok()).unwrap_or(usual))
             }
-            ProbeAction::Tcp { host, port } => {
-                let target = authority(host, *port);
-                let outcome =
-                    tokio::time::timeout(PATIENCE, tokio::net::TcpStream::connect(&target)).await;
-                (target, outcome.ok().and_then(Result::ok).map(drop).ok_or("no connection".into()))
-            }
-            ProbeAction::Other => return Ok(()),
+            port => ("https", port),
         };
-        outcome.map_err(|reason| format!("its {} probe, {target}: {reason}", probe.kind))
+        let server = SocketAddr::new(address, port);
+        let ask =
+            async |path| self.http.get(&format!("{scheme}://{server}{path}"), &[], PATIENCE).await;
+        let mut reply = None;
+        for path in health_paths(self.live.find(component).map(|(_, container)| container)) {
+            if !matches!(reply.insert(ask(path).await?).status, 401 | 403 | 404) {
+                break;
+            }
+        }
+        Ok(reply.map_or(Ok(()), |reply| reply.healthy()))
     }
+}
+
+/// The pod's own comes first. A new scheduler may lack `/healthz`, and an old one lacks `/livez`.
+fn health_paths(container: Option<&Container>) -> Vec<&'static str> {
+    let mut paths = vec!["/healthz", "/livez"];
+    let asks_livez =
+        |probe: &Probe| matches!(&probe.action, ProbeAction::Http { path, .. } if path == "/livez");
+    if container.is_some_and(|container| container.probes.iter().any(asks_livez)) {
+        paths.reverse();
+    }
+    paths
+}
+
+/// Whether the apiserver depends on this host's etcd member alone.
+pub fn uses_only_local_etcd(apiserver: &Flags) -> bool {
+    let is_local = |url: &str| {
+        let host =
+            url.trim().parse::<http::Uri>().ok().and_then(|url| url.host().map(str::to_owned));
+        host.is_some_and(|host| {
+            host == "localhost" || network::unbracket(&host).parse().is_ok_and(network::is_local)
+        })
+    };
+    let mut servers = apiserver.named("etcd-servers").flat_map(|flag| flag.entries()).peekable();
+    servers.peek().is_some() && servers.all(is_local)
 }
 
 /// Whether a process has exactly a manifest's flags, but for values that the kubelet expands.
@@ -232,24 +265,6 @@ pub fn secure_port(component: Component, flags: &Flags) -> u16 {
     })
 }
 
-/// Asks a controller-manager or scheduler. The outer error is that it did not answer at all.
-pub async fn healthz(
-    http: &Http,
-    component: Component,
-    flags: &Flags,
-    address: IpAddr,
-) -> Result<Result<(), String>, String> {
-    let (scheme, port) = match secure_port(component, flags) {
-        0 => {
-            let usual = if component == Component::Scheduler { 10251 } else { 10252 };
-            ("http", flags.last("port").and_then(|port| port.parse().ok()).unwrap_or(usual))
-        }
-        port => ("https", port),
-    };
-    let url = format!("{scheme}://{}/healthz", SocketAddr::new(address, port));
-    Ok(http.get(&url, &[], PATIENCE).await?.healthy())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -264,6 +279,23 @@ mod tests {
         assert!(!runs_with(&flags("--a=1 --b"), &flags("--a=1")));
         assert!(!runs_with(&flags("--a=1"), &flags("--a=1 --b")));
         assert!(runs_with(&flags("--a=192.0.2.1"), &flags("--a=$(POD_IP)")));
+    }
+
+    #[test]
+    fn the_path_of_the_pods_own_probe_is_asked_first() {
+        let first = |probe: &str| {
+            let text = format!("kind: Pod\nspec: {{containers: [{{livenessProbe: {{{probe}}}}}]}}");
+            health_paths(crate::manifest::Pod::parse(&text).unwrap().containers.first())[0]
+        };
+        assert_eq!(first("httpGet: {port: 10259, path: /livez}"), "/livez");
+        assert_eq!(first("tcpSocket: {port: 10259}"), "/healthz");
+    }
+
+    #[test]
+    fn an_apiserver_with_another_member_to_go_to_does_not_depend_on_the_local_one() {
+        let depends = |servers| uses_only_local_etcd(&flags(&format!("--etcd-servers={servers}")));
+        assert!(depends("https://127.0.0.1:2379") && depends("http://localhost:2379"));
+        assert!(!depends("https://127.0.0.1:2379,https://192.0.2.12:2379"));
     }
 
     #[test]

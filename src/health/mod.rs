@@ -1,18 +1,22 @@
 //! Observing the control plane, and judging what was seen. `exam`, `doctor`, `gate`, `leader`,
-//! `rehearsal` and `startup` only judge, and do no I/O.
+//! `rehearsal`, `shutdown` and `startup` only judge, and do no I/O.
 
 pub mod clients;
 pub mod doctor;
 pub mod election;
+pub mod endpoint;
 pub mod exam;
 pub mod gate;
 pub mod leader;
 pub mod local;
+pub mod masters;
 pub mod observe;
 pub mod peers;
+pub mod probes;
 pub mod raft;
 pub mod rehearsal;
 pub mod schedule;
+pub mod shutdown;
 pub mod spelling;
 pub mod stall;
 pub mod startup;

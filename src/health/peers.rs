@@ -1,4 +1,4 @@
-//! Finding the other masters and learning how they are. In order of trust: asking a peer directly,
+//! Learning how the other masters are. In order of trust: asking a peer directly,
 //! a lease that it renews, the proof that it published with the lock, and last its mirror pods.
 
 use std::net::IpAddr;
@@ -8,12 +8,12 @@ use jiff::{SignedDuration, Timestamp};
 use tokio::sync::OnceCell;
 
 use super::gate::{Copy, Voter};
-use super::local::{self, Node};
+use super::local::Node;
+use super::masters::Peer;
 use crate::cause;
 use crate::change::{Change, Component, Edit, Flags, NodeValues};
 use crate::cluster::api::Mirror;
 use crate::cluster::etcd::{Etcd, Member, PeerUrl};
-use crate::cluster::network;
 use crate::cluster::records::{Board, Proof};
 use crate::host::detect;
 use crate::plan::{Current, Resolved, own_flags};
@@ -21,33 +21,6 @@ use crate::profile::Profile;
 
 /// A live leader renews every two seconds.
 const LEASE_LIFE: SignedDuration = SignedDuration::from_secs(6);
-
-#[derive(Debug, Clone)]
-pub struct Peer {
-    pub name: String,
-    pub address: IpAddr,
-}
-
-#[derive(Debug, Default)]
-pub struct Masters {
-    /// This master's address, as the others know it.
-    pub own: Option<IpAddr>,
-    pub peers: Vec<Peer>,
-}
-
-/// The etcd members where etcd runs on the masters, and otherwise the advertised apiservers.
-pub async fn masters(node: &Node) -> Result<Masters, String> {
-    let all: Vec<Peer> = if node.member().is_some() {
-        let members = node.etcd.clone()?.members().into_iter();
-        members.filter_map(|m| Some(Peer { address: m.address?, name: m.master() })).collect()
-    } else {
-        let addresses = node.api.clone()?.apiservers().await.map_err(|e| cause::chain(&e))?;
-        addresses.into_iter().map(|address| Peer { name: address.to_string(), address }).collect()
-    };
-    let (own, peers): (Vec<_>, _) =
-        all.into_iter().partition(|peer| network::is_local(peer.address));
-    Ok(Masters { own: own.first().map(|own| own.address), peers })
-}
 
 /// Those with a URL among `urls` are also dialled there.
 pub async fn voters(etcd: &Etcd, board: &Board, urls: &[PeerUrl]) -> Vec<Voter> {
@@ -155,7 +128,7 @@ impl<'a> Survey<'a> {
         let flags = self.node.live.flags(component);
         // Most listen on loopback alone, so silence proves nothing.
         if !listens_on_loopback(&flags) {
-            match local::healthz(&self.node.http, component, &flags, peer.address).await {
+            match self.node.healthz(component, &flags, peer.address).await {
                 Ok(Ok(())) => return Copy::Up(say("answers")),
                 Ok(Err(reason)) => return Copy::Down(say(&format!("answers {reason}"))),
                 Err(_) => {}

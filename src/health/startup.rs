@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use super::local::Sighting;
+use super::probes::ProbeFailure;
 use crate::host::process::Identity;
 
-/// A component that serves passes its probes moments later, or never.
+/// For a probe that is turned away, or that finds nothing there, while the component serves.
 const PROBE_GRACE: Duration = Duration::from_secs(15);
 
 #[derive(Debug, Clone, PartialEq)]
@@ -84,8 +85,9 @@ impl Startup {
         }
 
         match (&sighting.probes, process.is_some() && !self.alive_is_enough) {
-            (Err(reason), true)
-                if now - *self.probes_failing_since.get_or_insert(now) >= PROBE_GRACE =>
+            (Err(ProbeFailure { reason, tolerance, .. }), true)
+                if now - *self.probes_failing_since.get_or_insert(now)
+                    >= PROBE_GRACE.max(*tolerance) =>
             {
                 return Progress::Failed(format!(
                     "serves, but the kubelet will not accept it: {reason}"
@@ -183,9 +185,22 @@ mod tests {
         assert!(waits(after(0, true, &[(0, port_taken, Some("0")), (1, nothing(), Some("0"))])));
     }
 
+    fn failing_probe(reason: &str, seconds: u64) -> Sighting {
+        let (reason, tolerance) = (reason.into(), Duration::from_secs(seconds));
+        Sighting { probes: Err(ProbeFailure { kind: "readiness", reason, tolerance }), ..up(1) }
+    }
+
+    #[test]
+    fn a_server_that_is_not_ready_yet_gets_as_long_as_its_pod_gives_it() {
+        let until = |second| {
+            after(0, true, &[0, second].map(|at| (at, failing_probe("HTTP 500", 250), None)))
+        };
+        assert!(waits(until(249)) && !waits(until(250)));
+    }
+
     #[test]
     fn a_server_whose_probes_are_refused_fails_long_before_the_kubelet_kills_it() {
-        let refused = || Sighting { probes: Err("its liveness probe: HTTP 401".into()), ..up(1) };
+        let refused = || failing_probe("HTTP 401", 0);
         let progress = after(0, true, &[(0, refused(), None), (15, refused(), None)]);
         assert!(matches!(progress, Progress::Failed(reason) if reason.contains("401")));
     }

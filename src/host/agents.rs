@@ -14,18 +14,21 @@ fn drop_in(unit: &str) -> PathBuf {
     Path::new("/etc/systemd/system").join(format!("{unit}.d/50-quorate-hold.conf"))
 }
 
+/// The condition names its own file, so removing that lifts the hold even with no reload.
+pub(super) fn hold_text(unit: &str) -> String {
+    format!(
+        "# quorate holds this unit while it changes the node. See `quorate status`.\n\
+         [Unit]\nConditionPathExists=!{}\n",
+        drop_in(unit).display()
+    )
+}
+
 /// Keeps the units from starting, also across a reboot, until `lift`.
 pub async fn hold(systemd: &Systemd, units: &[&str]) -> Result<(), Error> {
     for unit in units {
         let path = drop_in(unit);
-        // The condition names its own file, so removing that lifts the hold even with no reload.
-        let text = format!(
-            "# quorate holds this unit while it changes the node. See `quorate status`.\n\
-             [Unit]\nConditionPathExists=!{}\n",
-            path.display()
-        );
         path.parent().map_or(Ok(()), |directory| files::create_directory(directory, 0o755))?;
-        files::create(&path, &text, 0o644)?;
+        files::create(&path, hold_text(unit), 0o644)?;
     }
     systemd.reload().await
 }

@@ -51,8 +51,12 @@ impl Command {
         reserve::open(&self.output).map_err(Error::io("write", &self.output))?;
         files::create_directory(Path::new(LAUNCHERS), 0o700)?;
         files::create(&self.launcher(), script, 0o600)?;
+        systemd.start_transient(&self.unit, &self.properties()).await
+    }
+
+    pub(super) fn properties(&self) -> [(&'static str, Variant<'static>); 5] {
         let words = vec!["/bin/sh".to_owned(), self.launcher().to_string_lossy().into()];
-        let properties = [
+        [
             ("Description", Variant::from("quorate: a host command")),
             ("ExecStart", Variant::from(vec![("/bin/sh", words, false)])),
             // Naming the user sets HOME and LOGNAME, as in an operator's shell.
@@ -60,8 +64,7 @@ impl Command {
             ("RemainAfterExit", Variant::from(true)),
             // What a finished command leaves running is meant to run.
             ("KillMode", Variant::from("process")),
-        ];
-        systemd.start_transient(&self.unit, &properties).await
+        ]
     }
 
     fn launcher(&self) -> PathBuf {

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::{Error, files, process};
+use super::{Error, files};
 use crate::profile::Profile;
 use crate::profile::config::{Fragment, Settings};
 use crate::profile::environment::Environment;
@@ -29,11 +29,6 @@ pub fn settings(directory: &Path) -> Result<Settings, Error> {
 
 pub fn hostname() -> String {
     nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
-}
-
-/// The name under which the kubelet registers this host.
-pub fn node_name() -> String {
-    process::kubelet_flag("hostname-override").unwrap_or_else(hostname).to_lowercase()
 }
 
 /// The variables in the files that exist.

@@ -1,14 +1,13 @@
 //! How much of a disk must stay free for this host's kubelet to evict no pods.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use nix::sys::statvfs::statvfs;
 use serde::Deserialize;
 
-use super::{files, process};
+use super::{kubelet_config, process};
 use crate::change::quantity;
-use crate::yaml;
 
 const NODEFS: &str = "nodefs.available";
 const IMAGEFS: &str = "imagefs.available";
@@ -30,21 +29,16 @@ struct Config {
 /// For the file system of `path`, which has `size` bytes. Where the kubelet's settings cannot be
 /// read, its defaults count.
 pub fn threshold(path: &Path, size: u64) -> u64 {
-    let root = process::kubelet_flag("root-dir").unwrap_or("/var/lib/kubelet".into());
     let stores = IMAGE_STORES.into_iter().map(Path::new).filter(|store| store.exists());
     let stores: Vec<_> = stores.collect();
-    let nodefs = is_same_disk(path, Path::new(&root));
+    let nodefs = is_same_disk(path, &kubelet_config::root_directory());
     let imagefs =
         stores.iter().any(|store| is_same_disk(path, store)) || stores.is_empty() && nodefs;
 
-    let read = |path: &PathBuf| yaml::read(&files::read(path).ok()?).ok();
-    let main = process::kubelet_flag("config").and_then(|path| read(&path.into()));
-    let folder = process::kubelet_flag("config-dir").map(PathBuf::from);
-    let drop_ins = folder.iter().flat_map(|folder| files::list(folder)).flatten();
-    let drop_ins = drop_ins.filter(|path| path.extension().is_some_and(|end| end == "conf"));
+    let (main, drop_ins) = kubelet_config::read();
     let in_force = in_force(
-        main.unwrap_or_default(),
-        drop_ins.filter_map(|path| read(&path)),
+        main,
+        drop_ins.into_iter(),
         ["eviction-hard", "eviction-soft"].map(process::kubelet_flag),
     );
     let signals = [nodefs.then_some(NODEFS), imagefs.then_some(IMAGEFS)];
@@ -101,6 +95,7 @@ fn in_bytes(in_force: &[Thresholds], signal: &str, size: u64) -> u64 {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::yaml;
 
     /// For the node's and the images' disk, each of 1000 bytes.
     fn thresholds(main: &str, drop_in: &str, flag: Option<&str>) -> [u64; 2] {

@@ -44,10 +44,10 @@ pub async fn log_since(unit: &str, since: Timestamp) -> String {
 pub fn complaint(
     log: &str,
     manifest: &Path,
-    pod: &Pod,
+    (pod, node): (&Pod, &str),
     outgoing: Option<&str>,
 ) -> Option<Complaint> {
-    let name = format!("{}-{}", pod.name, super::detect::node_name());
+    let name = format!("{}-{node}", pod.name);
     about(log, &manifest.to_string_lossy(), &name, outgoing)
 }
 

@@ -1,5 +1,5 @@
 //! Container logs under `/var/log/pods`: the only trace of a process that died in a tenth of a
-//! second, and the place where it said why.
+//! second, and the place where it said why. Where there are none, the runtime is asked.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -8,6 +8,7 @@ use std::sync::LazyLock;
 use jiff::Timestamp;
 use regex_lite::Regex;
 
+use super::runtime::{self, Instance};
 use super::{files, process};
 use crate::manifest::{Container, Pod};
 use crate::pattern;
@@ -20,40 +21,73 @@ pub const ROOT: &str = "/var/log/pods";
 pub struct Attempt {
     /// The pod's log directory. Its name ends in a hash of the manifest.
     pub pod: String,
+    /// Where Docker's log driver writes no file, it is the container's id.
     pub log: PathBuf,
     pub written: Timestamp,
     /// A log is empty from before its process starts until that says something.
     pub spoke: bool,
+    /// Known only where there is no file.
+    exit_code: Option<i32>,
+}
+
+/// The kubelet makes one for each version of a static pod, whatever becomes of the logs. Each comes
+/// with the Node's name.
+fn directories(pod: &Pod, container: &Container) -> impl Iterator<Item = (PathBuf, String)> {
+    let prefix = format!("{}_{}-", pod.namespace, pod.name);
+    files::list(Path::new(ROOT)).unwrap_or_default().into_iter().filter_map(move |directory| {
+        let (node, uid) =
+            directory.file_name()?.to_str()?.strip_prefix(&prefix)?.split_once('_')?;
+        // A pod from the API has a UUID, and its name may begin in the same way.
+        let fits =
+            (pod.has_fixed_uid() || !uid.contains('-')) && directory.join(&container.name).is_dir();
+        let node = node.to_owned();
+        fits.then_some((directory, node))
+    })
+}
+
+/// The kubelet ends a static pod's name with it.
+pub fn node_name(pod: &Pod, container: &Container) -> Option<String> {
+    let written = |(directory, _): &(PathBuf, _)| {
+        directory.join(&container.name).metadata().ok()?.modified().ok()
+    };
+    Some(directories(pod, container).max_by_key(written)?.1)
 }
 
 /// A static container's attempts, oldest first.
-pub fn attempts(pod: &Pod, container: &Container) -> Vec<Attempt> {
-    let prefix = format!("{}_{}-", pod.namespace, pod.name);
-    let list = |directory: &Path| files::list(directory).unwrap_or_default();
+pub async fn attempts(pod: &Pod, container: &Container) -> Vec<Attempt> {
     let mut attempts = Vec::new();
-    for directory in list(Path::new(ROOT)) {
+    for (directory, _) in directories(pod, container) {
         let name = directory.file_name().unwrap_or_default().to_string_lossy();
-        if !name.starts_with(&prefix) {
-            continue;
-        }
-        attempts.extend(list(&directory.join(&container.name)).into_iter().filter_map(|log| {
+        let logs = files::list(&directory.join(&container.name)).unwrap_or_default();
+        attempts.extend(logs.into_iter().filter_map(|log| {
             let metadata = fs::metadata(&log).ok()?;
-            let written = metadata.modified().ok()?.try_into().ok()?;
-            let spoke = metadata.len() > 0;
-            (log.extension()? == "log").then(|| Attempt {
-                pod: name.to_string(),
-                log,
-                written,
-                spoke,
-            })
+            let (written, spoke) = (metadata.modified().ok()?.try_into().ok()?, metadata.len() > 0);
+            let is_log = log.extension()? == "log";
+            is_log.then(|| Attempt { pod: name.to_string(), log, written, spoke, exit_code: None })
         }));
+    }
+    if attempts.is_empty() {
+        return from_runtime(pod, container).await.unwrap_or_default();
     }
     attempts.sort_by_key(|attempt| attempt.written);
     attempts
 }
 
+async fn from_runtime(pod: &Pod, container: &Container) -> Option<Vec<Attempt>> {
+    let node = node_name(pod, container)?;
+    let instances = runtime::instances(pod, &node, &container.name).await.ok()?;
+    let attempt = |Instance { id, pod_uid, created, exit_code, .. }| Attempt {
+        pod: format!("{}_{}-{node}_{pod_uid}", pod.namespace, pod.name),
+        log: id.into(),
+        written: created,
+        spoke: exit_code.is_some(),
+        exit_code,
+    };
+    Some(instances.into_iter().map(attempt).collect())
+}
+
 /// The line that best says why a container ended, and its log. Only attempts that `count` are read.
-pub fn why_it_ended(
+pub async fn why_it_ended(
     pod: &Pod,
     container: &Container,
     since: Timestamp,
@@ -62,11 +96,21 @@ pub fn why_it_ended(
     let runs = || {
         process::components().iter().any(|process| Some(process.component) == container.component)
     };
-    let ran = runs();
-    let read = |Attempt { log, .. }| (files::tail(&log).unwrap_or_default(), log);
-    let newest =
-        attempts(pod, container).into_iter().rev().filter(counts).take(2).map(read).collect();
+    let (ran, mut newest) = (runs(), Vec::new());
+    for attempt in attempts(pod, container).await.into_iter().rev().filter(counts).take(2) {
+        if let Some(code) = attempt.exit_code {
+            return Some(without_file(&attempt.log.to_string_lossy(), code).await);
+        }
+        newest.push((files::tail(&attempt.log).unwrap_or_default(), attempt.log));
+    }
     of_the_ended(newest, ran || runs(), since)
+}
+
+async fn without_file(container: &str, exit_code: i32) -> (String, PathBuf) {
+    let output = runtime::last_output(container).await.unwrap_or_default();
+    let words = complaint(&Vec::from_iter(output.lines().filter(|line| !line.is_empty())));
+    let log = format!("what `docker logs {container:.12}` shows");
+    (words.unwrap_or_else(|| format!("its exit code was {exit_code}")), log.into())
 }
 
 /// The kubelet starts a container again at once, and the first lines of that one are no cause.

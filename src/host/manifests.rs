@@ -2,8 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::aside;
-use super::{Error, detect};
+use super::{Error, aside, detect, logs, process};
 use crate::change::{Component, Flags};
 use crate::manifest::{self, Container, Pod};
 use crate::plan::{Appended, Source};
@@ -57,6 +56,14 @@ impl Manifests {
 
     pub fn flags(&self, component: Component) -> Flags {
         self.find(component).map_or_else(|| Flags::parse(&[]), |(pod, _)| pod.flags(component))
+    }
+
+    /// The name of this host's Node. A cloud may choose it, and the kubelet may be down, so the best
+    /// evidence is what the kubelet last called the apiserver's pod.
+    pub fn node_name(&self) -> String {
+        let given = self.find(Component::Apiserver).and_then(|(pod, c)| logs::node_name(pod, c));
+        let given = given.or_else(|| process::kubelet_flag("hostname-override"));
+        given.unwrap_or_else(detect::hostname).to_lowercase()
     }
 
     /// Where on the host the file is that one of a component's flags names.

@@ -7,6 +7,7 @@ pub mod detect;
 pub mod eviction;
 pub mod files;
 pub mod kubelet;
+mod kubelet_config;
 pub mod logs;
 pub mod manifests;
 pub mod memory;
@@ -17,6 +18,8 @@ pub mod runtime;
 pub mod sandbox;
 pub mod side;
 pub mod systemd;
+#[cfg(test)]
+mod systemd_219;
 
 use std::io;
 use std::path::{Path, PathBuf};

@@ -37,10 +37,7 @@ pub struct Process {
 
 impl Process {
     pub fn environment(&self) -> BTreeMap<String, String> {
-        let bytes = fs::read(format!("/proc/{}/environ", self.identity.pid)).unwrap_or_default();
-        let text = String::from_utf8_lossy(&bytes);
-        let pairs = text.split('\0').filter_map(|entry| entry.split_once('='));
-        pairs.map(|(name, value)| (name.into(), value.into())).collect()
+        environment(Path::new(&format!("/proc/{}", self.identity.pid)))
     }
 
     /// The user that it runs as.
@@ -174,22 +171,36 @@ fn candidates() -> Vec<Process> {
         .collect()
 }
 
-/// A flag of this host's kubelet.
-pub fn kubelet_flag(name: &str) -> Option<String> {
+/// The folder in `/proc` and the arguments of each process of a program. One in a network of its
+/// own belongs to a pod, and not to this host.
+fn of_host(program: &str) -> impl Iterator<Item = (PathBuf, Vec<String>)> {
     let host_network = fs::read_link("/proc/1/ns/net").ok();
-    fs::read_dir("/proc").ok()?.flatten().map(|entry| entry.path()).find_map(|directory| {
-        let argv = argv(&directory).filter(|argv| {
-            argv.first().is_some_and(|program| Path::new(program).ends_with("kubelet"))
-        })?;
-        let value = Flags::parse(&argv[1..]).last(name)?.to_owned();
-        (fs::read_link(directory.join("ns/net")).ok() == host_network).then_some(value)
+    fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(move |entry| {
+        let (directory, mut argv) = (entry.path(), argv(&entry.path())?);
+        let fits = Path::new(argv.first()?).ends_with(program)
+            && fs::read_link(directory.join("ns/net")).ok() == host_network;
+        fits.then(|| (directory, argv.split_off(1)))
     })
 }
 
+/// A flag of this host's kubelet.
+pub fn kubelet_flag(name: &str) -> Option<String> {
+    of_host("kubelet").find_map(|(_, args)| Some(Flags::parse(&args).last(name)?.into()))
+}
+
+pub fn kubelet_environment() -> BTreeMap<String, String> {
+    of_host("kubelet").next().map(|(directory, _)| environment(&directory)).unwrap_or_default()
+}
+
 pub fn is_running(program: &str) -> bool {
-    let directories = fs::read_dir("/proc").into_iter().flatten().flatten();
-    let mut programs = directories.filter_map(|entry| argv(&entry.path())?.into_iter().next());
-    programs.any(|path| Path::new(&path).ends_with(program))
+    of_host(program).next().is_some()
+}
+
+fn environment(directory: &Path) -> BTreeMap<String, String> {
+    let bytes = fs::read(directory.join("environ")).unwrap_or_default();
+    let text = String::from_utf8_lossy(&bytes);
+    let pairs = text.split('\0').filter_map(|entry| entry.split_once('='));
+    pairs.map(|(name, value)| (name.into(), value.into())).collect()
 }
 
 fn argv(directory: &Path) -> Option<Vec<String>> {

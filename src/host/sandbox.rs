@@ -62,7 +62,8 @@ pub fn enter(pid: u32, argv: &[String]) -> io::Result<Infallible> {
     mount(none, "/", none, MsFlags::MS_REC | MsFlags::MS_PRIVATE, none)?;
     let read_only =
         MsFlags::MS_REMOUNT | MsFlags::MS_BIND | MsFlags::MS_RDONLY | MsFlags::MS_NOSUID;
-    for point in writable_mounts(&mounts) {
+    // Without `nosuid`, a binary with a file capability that this process lacks would not start.
+    for point in writable_mounts(&mounts).chain(["/".into()]) {
         match mount(none, point.as_str(), none, read_only, none) {
             // One that another mount covers, or whose file was deleted, is out of reach anyway.
             Err(nix::Error::ENOENT | nix::Error::EINVAL) if point != "/" => {}

@@ -13,6 +13,7 @@ use super::{Job, builtin, publish, rules};
 use crate::cluster::jobs::{Ending, Outcome};
 use crate::host::command::Command;
 use crate::host::process;
+use crate::run::certificates;
 use crate::run::command::{Script, forget};
 use crate::run::event::{Cause, Fault};
 use crate::run::goal::{Goal, Work};
@@ -212,7 +213,14 @@ impl Going<'_> {
             let Some(run) = own_run()?.filter(|run| !called_off(run)) else {
                 return Ok(refusal.map_or_else(too_late, |fault| of_fault(&fault)));
             };
-            if let Some(report) = of_run(&run) {
+            if let Some(mut report) = of_run(&run) {
+                if let (Task::Certificates { days }, Ending::Succeeded) =
+                    (&self.job.task, report.result)
+                    && let Err(reason) =
+                        certificates::require_all_renewed(self.master, &run, *days).await
+                {
+                    report = Report::new(Ending::Failed, reason);
+                }
                 return Ok(Report { run: Some(run.start.run), ..report });
             } else if !H::RECOVERS {
                 let open = format!("run {} has not ended; see `quorate status`", run.start.run);

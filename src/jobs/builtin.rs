@@ -6,8 +6,9 @@ use super::diary::Report;
 use super::file::Task;
 use super::pods;
 use crate::cause;
+use crate::cluster::api::NodeView;
 use crate::cluster::jobs::Ending;
-use crate::health::observe::{Certificate, Depth, NodeView};
+use crate::health::observe::{Certificate, Depth};
 use crate::list;
 use crate::run::certificates;
 use crate::run::master::Master;
@@ -77,7 +78,7 @@ pub async fn preview(master: &Master, task: &Task) -> Result<Vec<String>, String
             let steps = [
                 guard.as_ref().map(|argv| run("ask the guard", argv)),
                 Some(run("run", argv)),
-                reboot.as_ref().map(|argv| run("reboot, if so told by", argv)),
+                reboot.as_ref().map(|argv| run("drain and reboot, if so told by", argv)),
             ];
             steps.into_iter().flatten().collect()
         }

@@ -1,6 +1,6 @@
 //! A job file, and the job that it describes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -9,6 +9,7 @@ use jiff::tz::TimeZone;
 use serde::{Deserialize, Serialize};
 
 use super::schedule::{self, Schedule};
+use crate::change::Guard;
 use crate::change::file::Text;
 use crate::profile::typed::{require_absolute, require_command};
 use crate::profile::{ApiVersion, Error, duration};
@@ -55,6 +56,8 @@ struct File {
     reboot_if: Option<Vec<String>>,
     #[serde(default)]
     allow_outage: bool,
+    #[serde(default, deserialize_with = "yaml::or_default")]
+    accept: BTreeSet<Guard>,
 }
 
 /// Read first from a typed file, to refuse what `File` must still take from a stored one.
@@ -118,6 +121,7 @@ pub struct Job {
     pub backoff: Duration,
     pub max_failures: u32,
     allow_outage: bool,
+    accept: BTreeSet<Guard>,
     pub parameters: BTreeMap<String, String>,
     pub task: Task,
     /// The file, which an attempt keeps so that it ends as it began.
@@ -158,7 +162,11 @@ impl Job {
     }
 
     pub fn consent(&self) -> Consent {
-        Consent { allow_outage: self.allow_outage, ..Consent::default() }
+        Consent {
+            allow_outage: self.allow_outage,
+            accept: self.accept.clone(),
+            ..Consent::default()
+        }
     }
 
     /// No attempt outlasts this, unless it holds the lock.
@@ -232,6 +240,7 @@ impl File {
             backoff: self.backoff.unwrap_or(Duration::from_secs(60)),
             max_failures: self.max_failures.unwrap_or(5),
             allow_outage: self.allow_outage,
+            accept: self.accept,
             parameters: self.parameters.into_iter().map(|(name, value)| (name, value.0)).collect(),
             task,
             text: text.into(),

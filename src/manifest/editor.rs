@@ -41,6 +41,8 @@ pub fn edit(text: &str, edits: &[Edit]) -> Result<String, Error> {
     Ok(format!("{bom}{body}"))
 }
 
+const PROBES: [&str; 3] = ["liveness", "readiness", "startup"];
+
 /// All that `edit` decides in this pod.
 pub fn settings(pod: &Pod, edit: &Edit) -> Vec<Setting> {
     let fields = pod.container(edit.component).and_then(|c| wanted_fields(pod, c, edit).ok());
@@ -123,6 +125,17 @@ fn wanted_fields(pod: &Pod, container: &Container, edit: &Edit) -> Result<Fields
         let field = Field::Probe(kind.clone());
         let old = pod.field(edit.component, &field);
         wanted.insert(field, patch.as_ref().map(|patch| fields::patched_probe(old, patch)));
+    }
+    for (host, kind) in edit.probe_host.iter().flat_map(|host| PROBES.map(|kind| (host, kind))) {
+        let field = Field::Probe(kind.into());
+        let written = || pod.field(edit.component, &field).cloned();
+        let Some(mut probe) = wanted.get(&field).cloned().unwrap_or_else(written) else { continue };
+        if let Some(handler) =
+            ["httpGet", "tcpSocket"].into_iter().find(|key| probe[key].is_object())
+        {
+            probe[handler]["host"] = host.clone().into();
+            wanted.insert(field, Some(probe));
+        }
     }
     wanted.extend(volumes::fields(pod, container, edit)?);
     Ok(wanted)

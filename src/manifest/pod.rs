@@ -161,6 +161,11 @@ impl Pod {
         stated(&spec["containers"][self.index(component)?]).or_else(|| stated(spec))
     }
 
+    /// Whether the kubelet starts a container again that has been stopped.
+    pub fn restarts_containers(&self) -> bool {
+        self.document()["spec"]["restartPolicy"].as_str().is_none_or(|policy| policy == "Always")
+    }
+
     /// How long a container is given to exit.
     pub fn grace(&self) -> Duration {
         Duration::from_secs(
@@ -204,7 +209,7 @@ impl Container {
         ];
         let probes = probes
             .into_iter()
-            .filter_map(|(kind, probe)| Some(Probe { kind, action: probe?.action(&spec.ports) }));
+            .filter_map(|(kind, probe)| Some(probe?.into_probe(kind, &spec.ports)));
         Container {
             name: spec.name,
             image: spec.image.unwrap_or_default(),
@@ -223,6 +228,12 @@ impl Container {
             Launch::Script(_, invocation) => Some(invocation.arguments()),
             Launch::Doubtful(..) | Launch::Unknown => None,
         }
+    }
+
+    /// The words before those arguments, where the pod names the program and no script comes between.
+    pub fn launcher(&self) -> Option<Vec<String>> {
+        let Launch::List(start) = launch::launch(self) else { return None };
+        Some(self.argv()[..start].to_vec()).filter(|_| !self.command.is_empty())
     }
 
     /// The innermost mount that `path` is in, and the rest of the path.

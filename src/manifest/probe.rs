@@ -1,5 +1,7 @@
 //! A container's probes, as the kubelet would run them.
 
+use std::time::Duration;
+
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -10,6 +12,8 @@ pub struct Probe {
     /// `liveness`, `readiness` or `startup`.
     pub kind: &'static str,
     pub action: ProbeAction,
+    /// How long it may fail from the container's start before the kubelet acts on that.
+    pub tolerance: Duration,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,9 +33,12 @@ pub enum ProbeAction {
     Other,
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
 pub struct ProbeSpec {
+    initial_delay_seconds: Value,
+    period_seconds: Value,
+    failure_threshold: Value,
     http_get: Option<Target>,
     tcp_socket: Option<Target>,
 }
@@ -61,8 +68,25 @@ pub struct PortSpec {
     container_port: Value,
 }
 
+impl ProbeAction {
+    /// `None` for the host stands for the node's address.
+    pub fn target(&self) -> Option<(Option<&str>, u16)> {
+        let (Self::Http { host, port, .. } | Self::Tcp { host, port }) = self else { return None };
+        Some((host.as_deref(), *port))
+    }
+}
+
 impl ProbeSpec {
-    pub fn action(self, ports: &[PortSpec]) -> ProbeAction {
+    pub fn into_probe(self, kind: &'static str, ports: &[PortSpec]) -> Probe {
+        let or = |given: &Value, default| {
+            given.as_u64().filter(|n| *n > 0).unwrap_or(default).min(1 << 20)
+        };
+        let failing = or(&self.period_seconds, 10) * or(&self.failure_threshold, 3);
+        let tolerance = Duration::from_secs(or(&self.initial_delay_seconds, 0) + failing);
+        Probe { kind, action: self.action(ports), tolerance }
+    }
+
+    fn action(self, ports: &[PortSpec]) -> ProbeAction {
         let http = self.http_get.is_some();
         let Some(target) = self.http_get.or(self.tcp_socket) else { return ProbeAction::Other };
         let Some(port) = resolve(&target.port, ports) else { return ProbeAction::Other };

@@ -11,6 +11,7 @@ mod facts;
 mod harmless;
 pub mod kubeadm;
 pub mod mask;
+mod overruled;
 mod passes;
 mod revert;
 pub mod rewrite;
@@ -231,6 +232,7 @@ pub fn apply(change: &Change, profile: &Profile, facts: &Facts) -> Result<Plan, 
         }
     }
     drafts.sides.complete()?;
+    overruled::refuse(&mut drafts, facts, &edits)?;
     Ok(Plan { near_misses, exempt, ..drafts.into_plan()? })
 }
 

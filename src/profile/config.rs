@@ -7,6 +7,7 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use super::agent::AgentSettings;
+use super::balancer::Balancer;
 use super::{ApiVersion, Error, EtcdAccess, Profile, duration, typed};
 use crate::spelling;
 use crate::yaml;
@@ -82,6 +83,8 @@ pub struct Fragment {
     snapshots: Option<usize>,
     #[serde(deserialize_with = "yaml::or_default")]
     agent: AgentSettings,
+    #[serde(deserialize_with = "yaml::or_default")]
+    balancer: Balancer,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -101,6 +104,8 @@ struct TimeoutsFragment {
     cluster: Option<Duration>,
     #[serde(deserialize_with = "duration::optional")]
     health: Option<Duration>,
+    #[serde(deserialize_with = "duration::optional")]
+    drain: Option<Duration>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -115,16 +120,20 @@ pub struct Timeouts {
     pub restart: Duration,
     /// For a host agent to stop, start or converge.
     pub agents: Duration,
-    /// For etcd to answer, or for a peer's unknown health to become known.
+    /// For etcd to answer, for a peer's unknown health to become known, or for a balancer.
     pub cluster: Duration,
     /// For one look at the health gates.
     pub health: Duration,
+    /// For a node's pods to be evicted and to end.
+    pub drain: Duration,
 }
 
 /// Everything that quorate knows of this host before it looks at the cluster.
 #[derive(Debug, Clone)]
 pub struct Settings {
     pub node: String,
+    /// Whether a file gives `node`, as against the host name standing in.
+    pub is_node_given: bool,
     pub profile: Profile,
     pub config_dir: PathBuf,
     pub state_dir: PathBuf,
@@ -134,6 +143,7 @@ pub struct Settings {
     /// How many snapshots of etcd to keep. With none, none is taken.
     pub snapshots: usize,
     pub agent: AgentSettings,
+    pub balancer: Balancer,
 }
 
 impl EtcdAccess {
@@ -176,6 +186,7 @@ impl Fragment {
             return Err(Error::Invalid(spelling::unknown("gate", name, &CHECKS)));
         }
         fragment.agent.validate()?;
+        fragment.balancer.validate().map_err(Error::Invalid)?;
         Ok(fragment)
     }
 
@@ -194,6 +205,7 @@ impl Fragment {
             etcd: self.etcd.over(base.etcd),
             snapshots: self.snapshots.or(base.snapshots),
             agent: self.agent.over(base.agent),
+            balancer: self.balancer.over(base.balancer),
             gates: base.gates.into_iter().chain(self.gates).collect(),
             timeouts: TimeoutsFragment {
                 settle: ours.settle.or(theirs.settle),
@@ -203,6 +215,7 @@ impl Fragment {
                 agents: ours.agents.or(theirs.agents),
                 cluster: ours.cluster.or(theirs.cluster),
                 health: ours.health.or(theirs.health),
+                drain: ours.drain.or(theirs.drain),
             },
             ..Self::default()
         }
@@ -227,6 +240,7 @@ impl Fragment {
             agents: or(self.timeouts.agents, 10 * 60),
             cluster: or(self.timeouts.cluster, 2 * 60),
             health: or(self.timeouts.health, 10),
+            drain: or(self.timeouts.drain, 10 * 60),
         };
         if timeouts.verify <= timeouts.settle {
             return Err(Error::Invalid(
@@ -252,6 +266,7 @@ impl Fragment {
         }
         profile.validate()?;
         Ok(Settings {
+            is_node_given: self.node.is_some(),
             node: self.node.unwrap_or_else(|| hostname.to_lowercase()),
             profile,
             config_dir: config_dir.into(),
@@ -261,6 +276,7 @@ impl Fragment {
             timeouts,
             snapshots: self.snapshots.unwrap_or(3),
             agent: self.agent,
+            balancer: self.balancer,
         })
     }
 }
@@ -332,6 +348,8 @@ mod tests {
                 "stateDir: ~/q",
                 "stateDir: `~/q` is not a full path; write it from `/`, such as /root/q",
             ),
+            ("balancer: {takeOut: [/bin/true]}", "go together"),
+            ("balancer: {endpoint: 'api.example:6443'}", "https://HOST:PORT"),
             ("keyFile: key", "not a full path"),
             ("etcd: {ca: $HOME/ca}", "not a full path"),
             ("agent: {metricsFile: m.prom}", "agent.metricsFile"),

@@ -1,6 +1,7 @@
 //! Profiles: how one kind of master keeps its manifests, restarts, and reaches its cluster.
 
 pub mod agent;
+pub mod balancer;
 pub mod config;
 pub mod duration;
 pub mod environment;
@@ -16,9 +17,12 @@ use serde::Deserialize;
 use crate::change::Component;
 use crate::yaml;
 
-/// In the order of detection: a Platform9 host may also have kubeadm's folders.
-const BUILT_IN: [&str; 2] =
-    [include_str!("../../profiles/platform9.yaml"), include_str!("../../profiles/kubeadm.yaml")];
+/// In the order of detection: a Platform9 host may also have kubeadm's folders, and a kubespray host has.
+const BUILT_IN: [&str; 3] = [
+    include_str!("../../profiles/platform9.yaml"),
+    include_str!("../../profiles/kubespray.yaml"),
+    include_str!("../../profiles/kubeadm.yaml"),
+];
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -159,6 +163,11 @@ pub struct Restart {
     /// What goes down, whichever component was edited.
     #[serde(default, deserialize_with = "yaml::or_default")]
     pub disrupts: BTreeSet<Component>,
+    /// The command ends the node's pods, so they are evicted first.
+    #[serde(default)]
+    pub drains: bool,
+    /// With this annotation set to `true`, the command leaves a cordon in place.
+    pub cordon_annotation: Option<String>,
     /// Components that the command cannot finish without. If one keeps crashing, it is cut short.
     #[serde(default, deserialize_with = "yaml::or_default")]
     pub waits_for: BTreeSet<Component>,
@@ -242,11 +251,6 @@ impl Profile {
                 return invalid(format!("`{unit}` is not a full unit name like kubelet.service"));
             }
         }
-        if self.gap.as_ref().is_some_and(|gap| {
-            gap.components.iter().any(|c| matches!(c, Component::Etcd | Component::Apiserver))
-        }) {
-            return invalid("gap is only for kube-controller-manager and kube-scheduler".into());
-        }
         if let Some(template) = &self.template {
             if self.restart.is_none() {
                 return invalid("a template needs a restart.command that renders it".into());
@@ -269,7 +273,7 @@ mod tests {
     use super::*;
 
     fn refusal(extra: &str) -> String {
-        Profile::parse(&format!("{}{extra}\n", BUILT_IN[1])).unwrap_err().to_string()
+        Profile::parse(&format!("{}{extra}\n", BUILT_IN[2])).unwrap_err().to_string()
     }
 
     #[test]

@@ -8,6 +8,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 
 use super::event::{Cause, Fault};
+use super::journal::Run;
 use super::master::Master;
 use super::proposal::refused;
 use crate::change::{Change, Component};
@@ -115,6 +116,25 @@ pub fn judge(files: &[SideEdit], days: u32) -> Result<(), String> {
         }
     }
     if renewed { Ok(()) } else { Err(format!("the renewal did not renew {}", list(passed_over))) }
+}
+
+/// Those that were renewed stay in use, since putting them back would only let them expire too.
+pub async fn require_all_renewed(master: &Master, run: &Run, days: u32) -> Result<(), String> {
+    let files = run.done().map_err(|error| crate::cause::chain(&error))?.side;
+    let is_renewed = |path: &Path| {
+        let path = side::resolve(path).unwrap_or(path.into());
+        files.iter().any(|file| file.path == path && file.before != file.after)
+    };
+    let mut left = known(master).await;
+    left.retain(|it| {
+        is_ours_to_renew(master, it) && is_due(it.expires, days) && !is_renewed(&it.path)
+    });
+    match list(left.iter().map(|certificate| certificate.path.display())) {
+        none if none.is_empty() => Ok(()),
+        paths => {
+            Err(format!("the renewal did not renew {paths}\nThe others are renewed, and in use."))
+        }
+    }
 }
 
 /// Whether the component presents the certificate that is in its file. The inner error is that it

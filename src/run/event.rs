@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::goal::Goal;
 use crate::change::{Component, Guard};
 use crate::health::clients::Ability;
+use crate::health::endpoint::Endpoint;
 use crate::health::local::Retired;
 use crate::health::raft::Links;
 use crate::host::process::Identity;
@@ -136,6 +137,18 @@ pub enum Event {
         failure: Option<String>,
     },
     Rebooting,
+    /// The Node is about to be cordoned.
+    Cordoning(Cordon),
+    /// The master is about to be taken out of its load balancer.
+    TakingOut,
+}
+
+/// The Node as a run found it.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Cordon {
+    pub was_cordoned: bool,
+    pub was_ready: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -145,10 +158,14 @@ pub enum Step {
     Check,
     BackUp,
     StopAgents,
+    Drain,
+    TakeOut,
     Write,
     Restart,
     Verify,
+    Uncordon,
     RestoreAgents,
+    PutBack,
     VerifyNode,
     /// Leaves the node safe for a person: agents stopped, the lock kept and marked.
     Hold,
@@ -208,6 +225,19 @@ pub struct Planned {
     /// The peers that the etcd member had, and must have again.
     #[serde(default, skip_serializing_if = "Links::is_empty")]
     pub etcd_links: Links,
+    /// The addresses that clients share, which must work again.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub endpoints: Vec<Endpoint>,
+    /// By their kind, the probes that a working component failed already.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub failing_probes: BTreeSet<(Component, String)>,
+    /// The servers of each further etcd whose member here served, and must serve again.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub second_etcds: BTreeSet<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub drains: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub takes_out: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -278,10 +308,14 @@ impl Step {
             Self::Check => "check",
             Self::BackUp => "back-up",
             Self::StopAgents => "stop-agents",
+            Self::Drain => "drain",
+            Self::TakeOut => "take-out",
             Self::Write => "write",
             Self::Restart => "restart",
             Self::Verify => "verify",
+            Self::Uncordon => "uncordon",
             Self::RestoreAgents => "restore-agents",
+            Self::PutBack => "put-back",
             Self::VerifyNode => "verify-node",
             Self::Hold => "hold",
             Self::Release => "release",

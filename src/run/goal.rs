@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::command::Script;
 use crate::change::{Change, Component, Outcome};
+use crate::profile::Profile;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -76,6 +77,15 @@ impl Goal {
             Some(change) => format!("{} {}", self.action(), change.digest()),
             None => job_identity(self.name()),
         }
+    }
+
+    /// Whether the run begins with a drain. A job drains only once it knows that it reboots.
+    pub fn drains(&self, profile: &Profile) -> bool {
+        self.is_reversible() && profile.restart.as_ref().is_some_and(|restart| restart.drains)
+    }
+
+    pub fn may_reboot(&self) -> bool {
+        matches!(self.work(), Some(Work::Command { reboot: Some(_), .. }))
     }
 
     pub fn is_reversible(&self) -> bool {

@@ -104,6 +104,7 @@ impl Master {
             live,
             processes,
             retired: Retired::default(),
+            excused_probes: [].into(),
             http: self.http.clone(),
             api,
             etcd,
@@ -119,7 +120,9 @@ impl Master {
     }
 
     pub fn values(&self, node: &Node) -> NodeValues {
-        NodeValues { name: Some(self.settings.node.clone()), address: node.address() }
+        let Settings { node: given, is_node_given, .. } = &self.settings;
+        let name = if *is_node_given { given.clone() } else { node.live.node_name() };
+        NodeValues { name: Some(name), address: node.address() }
     }
 
     /// Where side files may go.
@@ -169,7 +172,9 @@ impl Master {
                 Err(error) if self.settings.key_file.is_none() => memory.sealing_key().ok_or(error),
                 other => other,
             }?;
-            Ok(Rc::new(Ledger::open(self.etcd().await?, path, key, memory).await?))
+            let flags = Manifests::live(self.profile()).flags(Component::Apiserver);
+            let (etcd, prefix) = (self.etcd().await?, flags.last("etcd-prefix"));
+            Ok(Rc::new(Ledger::open(etcd, path, key, memory, prefix).await?))
         };
         self.ledger.get_or_try_init(open).await.cloned()
     }

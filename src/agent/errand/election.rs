@@ -137,11 +137,12 @@ impl Errand {
         if !led || !node.sight(Component::Apiserver).await.works() {
             return None;
         }
-        let words = node.live.find(component).and_then(|(pod, container)| {
-            let (words, log) = logs::why_it_ended(pod, container, was.started, |_| true)?;
+        let words = async {
+            let (pod, container) = node.live.find(component)?;
+            let (words, log) = logs::why_it_ended(pod, container, was.started, |_| true).await?;
             Some(format!(": {words}\nIts log is {}.", log.display()))
-        });
-        let message = format!("{component} exited once it led{}", words.unwrap_or_default());
+        };
+        let message = format!("{component} exited once it led{}", words.await.unwrap_or_default());
         let runs = self.master.store.changes().unwrap_or_default();
         let expects = runs.iter().flat_map(|run| &run.state.planned).flat_map(|plan| &plan.expects);
         Some(Fault::new(Cause::Broke, mask::hide(&message, expects)))

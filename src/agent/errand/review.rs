@@ -150,6 +150,7 @@ impl Errand {
         let profile = self.master.profile();
         let passes_lease = profile.restart.is_none()
             && !plan.files.is_empty()
+            && !plan.disrupts.contains(&Component::Apiserver)
             && profile
                 .gap
                 .as_ref()

@@ -142,6 +142,23 @@ impl Etcd {
         self.one(&member.endpoint, read).await.map(drop)
     }
 
+    pub async fn get(&self, key: &str) -> Result<Option<Vec<u8>>, Error> {
+        let request = &wire::RangeRequest { key: key.into(), ..Default::default() };
+        let mut found =
+            self.any(|c| async { KvClient::new(c).range(request.clone()).await }).await?;
+        Ok(found.kvs.pop().map(|entry| entry.value))
+    }
+
+    pub async fn put(&self, key: &str, value: Vec<u8>) -> Result<(), Error> {
+        let put = wire::PutRequest { key: key.into(), value, lease: 0 };
+        self.perform(wire::request_op::Request::Put(put)).await
+    }
+
+    async fn perform(&self, request: wire::request_op::Request) -> Result<(), Error> {
+        let success = vec![wire::RequestOp { request: Some(request) }];
+        self.commit(&wire::TxnRequest { compare: Vec::new(), success }).await.map(drop)
+    }
+
     /// Every key under a prefix that ends in a slash.
     pub async fn list(&self, prefix: &str) -> Result<Vec<wire::KeyValue>, Error> {
         Ok(self.any(|c| async { KvClient::new(c).range(under(prefix)).await }).await?.kvs)
@@ -174,9 +191,7 @@ impl Etcd {
 
     pub async fn clear(&self, prefix: &str) -> Result<(), Error> {
         let delete = wire::DeleteRangeRequest { key: prefix.into(), range_end: past(prefix) };
-        let success =
-            vec![wire::RequestOp { request: Some(wire::request_op::Request::Delete(delete)) }];
-        self.commit(&wire::TxnRequest { compare: Vec::new(), success }).await.map(drop)
+        self.perform(wire::request_op::Request::Delete(delete)).await
     }
 
     /// A transaction that timed out may have committed, and then its repeat fails its comparisons.

@@ -10,7 +10,7 @@ mod selection;
 mod tests;
 mod webhooks;
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -21,6 +21,7 @@ use crate::change::Guard;
 pub use note::note;
 pub use probe::Apiserver;
 
+pub const HEALTH_PATHS: [&str; 3] = ["/healthz", "/livez", "/readyz"];
 /// A ready apiserver may still be filling a cache that its answer depends on.
 const REFUSAL_GRACE: Duration = Duration::from_secs(5);
 
@@ -54,6 +55,13 @@ pub enum Ability {
         path: String,
     },
     Webhooks(webhooks::Trial),
+    Listens {
+        address: SocketAddr,
+    },
+    /// A client with no credentials may ask this, as a balancer does.
+    AnonymousHealth {
+        path: String,
+    },
 }
 
 /// How an ability is missing.
@@ -77,8 +85,15 @@ impl Ability {
             Self::Kubelet { .. } => &[Guard::ClientCertificates, Guard::Authorization],
             Self::Refused { .. } => &[Guard::Authorization],
             Self::Proxies { .. } => &[Guard::ClientCertificates],
+            Self::Listens { .. } => &[Guard::Addresses],
+            Self::AnonymousHealth { .. } => &[Guard::AnonymousHealth],
         };
         own.iter().copied().chain([Guard::Clients, Guard::Storage])
+    }
+
+    /// Whether a revert may take it away, since the cluster did without it before.
+    pub fn may_be_reverted(&self) -> bool {
+        matches!(self, Self::Listens { .. } | Self::AnonymousHealth { .. })
     }
 
     /// Whether it takes nothing but this master and etcd, as a rollback must.

@@ -1,13 +1,13 @@
 //! Finding out what works through an apiserver now.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::path::PathBuf;
 
 use futures_util::future::join_all;
 
 use super::probe::Failure;
 use super::webhooks::Trial;
-use super::{Ability, Apiserver, Loss};
+use super::{Ability, Apiserver, HEALTH_PATHS, Loss};
 use crate::cluster::api::items;
 
 /// What fails already is left out. The error says why it is not known what works.
@@ -15,7 +15,7 @@ pub async fn note(
     server: Apiserver<'_>,
     peers: &[IpAddr],
     kubeconfig: Option<PathBuf>,
-    node: &str,
+    (node, own_address): (&str, Option<IpAddr>),
 ) -> Result<Vec<Ability>, String> {
     let unknown = |what: &'static str| move |failure: Failure| format!("{what}: {failure}");
     let (own, others) = tokio::join!(
@@ -34,6 +34,9 @@ pub async fn note(
     }
 
     let mut own = vec![Ability::Refused { token: None }];
+    let addresses = [Ipv4Addr::LOCALHOST.into()].into_iter().chain(own_address);
+    own.extend(addresses.map(|ip| Ability::Listens { address: server.at(ip).address }));
+    own.extend(HEALTH_PATHS.map(|path| Ability::AnonymousHealth { path: path.into() }));
     own.extend(kubeconfig.map(|kubeconfig| Ability::Kubelet { kubeconfig }));
     match server.issue_token().await {
         Ok((token, expires)) => {

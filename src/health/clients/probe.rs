@@ -7,6 +7,8 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use http::Method;
 use serde_json::{Value, json};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
 
 use super::{Ability, Loss};
 use crate::cluster::api::Api;
@@ -76,6 +78,19 @@ impl Apiserver<'_> {
             Ability::Proxies { path } => (self.get(path).await.map(drop))
                 .map_err(|failure| failure.losing(&format!("{path} does not answer"))),
             Ability::Webhooks(trial) => trial.repeat(self).await,
+            Ability::Listens { address } => {
+                match timeout(TIMEOUT, TcpStream::connect(address)).await {
+                    Ok(Ok(_)) => Ok(()),
+                    _ => Err(Loss::Refused(format!("it no longer listens at {address}"))),
+                }
+            }
+            Ability::AnonymousHealth { path } => match self
+                .send(&self.api.anonymous, path, &[])
+                .await
+            {
+                Ok(_) | Err(Failure::Status(500, _)) => Ok(()),
+                Err(failure) => Err(failure.losing(&format!("{path} cannot be asked anonymously"))),
+            },
         }
     }
 

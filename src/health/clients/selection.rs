@@ -9,6 +9,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::Apiserver;
+use super::probe::Failure;
 use crate::cluster::api::items;
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -37,19 +38,23 @@ impl Selection {
     }
 
     /// `default` if it will do, since another may have a quota or a policy that answers first.
-    pub async fn namespace(&self, server: Apiserver<'_>) -> String {
+    pub async fn namespace(&self, server: Apiserver<'_>) -> Result<String, Failure> {
         let selector = utf8_percent_encode(&self.namespaces, NON_ALPHANUMERIC);
         for field in ["metadata.name%3Ddefault", "status.phase%3DActive"] {
             let path = format!(
                 "/api/v1/namespaces?labelSelector={selector}&fieldSelector={field}&limit=1"
             );
-            let found = server.object(&path).await.unwrap_or_default();
+            let found = match server.object(&path).await {
+                // quorate's own account may not list them.
+                Err(Failure::Status(403, _)) => break,
+                found => found?,
+            };
             if let Some(name) =
                 items(&found["items"]).find_map(|one| one["metadata"]["name"].as_str())
             {
-                return name.into();
+                return Ok(name.into());
             }
         }
-        "default".into()
+        Ok("default".into())
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use futures_util::future::join_all;
+use futures_util::future::{join_all, try_join_all};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -55,10 +55,13 @@ impl Trial {
         let scope = |webhook| Some((target(webhook)?, Selection::of(webhook)));
         let scopes: BTreeSet<_> = webhooks.iter().filter_map(scope).collect();
         let drafts = scopes.into_iter().take(MOST_REQUESTS);
-        let drafts = drafts.map(|(target, selection)| draft(server, target, selection));
+        let drafts = drafts.map(async |(target, selection)| {
+            let namespace = selection.namespace(server).await?;
+            Ok::<_, Failure>(draft(server, target, &namespace, selection).await)
+        });
         let optional = webhooks.iter().filter(|webhook| webhook["failurePolicy"] == "Ignore");
         let mut trial = Self {
-            requests: join_all(drafts).await.into_iter().flatten().collect(),
+            requests: try_join_all(drafts).await?.into_iter().flatten().collect(),
             optional: optional
                 .filter_map(|webhook| Some(webhook["name"].as_str()?.into()))
                 .collect(),
@@ -137,6 +140,7 @@ pub(super) fn target(webhook: &Value) -> Option<Target<'_>> {
 async fn draft(
     server: Apiserver<'_>,
     (group, version, resource): Target<'_>,
+    namespace: &str,
     selection: Selection,
 ) -> Option<Request> {
     let api_version = match (group, version) {
@@ -154,7 +158,7 @@ async fn draft(
             && items(&served["verbs"]).any(|verb| verb == "create")
     })?;
     let scope = match found["namespaced"] == true {
-        true => format!("/namespaces/{}", selection.namespace(server).await),
+        true => format!("/namespaces/{namespace}"),
         false => String::new(),
     };
     let mut object = json!({

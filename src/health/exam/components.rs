@@ -46,7 +46,7 @@ fn here(seen: &Observations, component: Component) -> Check {
         None => fail("no manifest here runs it"),
         Some(Err(reason)) => Check::because(component, Verdict::Unknown, "it was not seen", reason)
             .next("Run this again."),
-        Some(Ok(sighting)) => match sighting.health.clone().and(sighting.probes.clone()) {
+        Some(Ok(sighting)) => match sighting.passes() {
             Ok(()) => Check::pass(component, "it answers, and passes its probes"),
             Err(reason) => fail("it does not work").evidence(
                 [reason].into_iter().chain(seen.host.last_words.get(&component).cloned()),

@@ -3,7 +3,8 @@
 use jiff::SignedDuration;
 
 use super::{Finding, unlisted};
-use crate::health::observe::{MasterView, NodeView, Observations, Pods};
+use crate::cluster::api::NodeView;
+use crate::health::observe::{MasterView, Observations, Pods};
 use crate::health::{Check, Verdict};
 use crate::list;
 

@@ -8,12 +8,11 @@ use serde_json::{Value, json};
 use super::*;
 use crate::change::{Component, Flags};
 use crate::cluster::api::Lease;
+use crate::cluster::api::NodeView;
 use crate::cluster::etcd::{Member, Status};
 use crate::cluster::records::{Board, Claimant, Holder, Lock, Proof};
 use crate::health::local::Sighting;
-use crate::health::observe::{
-    Certificate, Copy, Disk, EtcdView, HostView, MemberView, NodeView, Pods,
-};
+use crate::health::observe::{Certificate, Copy, Disk, EtcdView, HostView, MemberView, Pods};
 use crate::manifest::Pod;
 use crate::plan::Source;
 use Verdict::{Fail, Pass, Unknown, Warn};

@@ -104,12 +104,17 @@ async fn copies(
     let revision = statuses.into_iter().flatten().map(|status| status.revision).min();
     let ask = async |member: &Member| {
         let revision = revision.ok_or("it gives no status")?;
-        let (hash, keys) = tokio::join!(etcd.hash(member, revision), etcd.count(member, revision));
-        let (hash, compacted) = hash?;
-        Ok(Copy { compacted, hash, keys: keys? })
+        let (hash, compacted) = etcd.hash(member, revision).await?;
+        Ok(Copy { compacted, hash, keys: etcd.count(member, revision).await? })
     };
-    (
-        revision.unwrap_or_default(),
-        join_all(members.iter().map(|view| deadline.ask(ask(&view.member)))).await,
-    )
+    // A member may hold up its writes while it hashes, so the others must be free to commit.
+    let mut copies = Vec::new();
+    for view in members {
+        copies.push(if deadline.has_passed() {
+            Err("there was no time left to ask it".into())
+        } else {
+            deadline.ask(ask(&view.member)).await
+        });
+    }
+    (revision.unwrap_or_default(), copies)
 }

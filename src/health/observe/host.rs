@@ -58,12 +58,15 @@ pub async fn observe(settings: &Settings, node: &Node, deadline: Deadline) -> Ho
         tokio::join!(join_all(node.components().into_iter().map(sight)), cpu(node));
     let running: BTreeMap<_, _> =
         node.processes.iter().map(|p| (p.component, Flags::parse(&p.args))).collect();
-    let last_words =
-        Component::ALL.into_iter().filter(|c| !running.contains_key(c)).filter_map(|component| {
-            let (pod, container) = node.live.find(component)?;
-            let (words, _) = logs::why_it_ended(pod, container, Timestamp::UNIX_EPOCH, |_| true)?;
-            Some((component, mask::hide_launch(&words, pod, component)))
-        });
+    let mut last_words = BTreeMap::new();
+    for component in Component::ALL.into_iter().filter(|c| !running.contains_key(c)) {
+        if let Some((pod, container)) = node.live.find(component)
+            && let Some((words, _)) =
+                logs::why_it_ended(pod, container, Timestamp::UNIX_EPOCH, |_| true).await
+        {
+            last_words.insert(component, mask::hide_launch(&words, pod, component));
+        }
+    }
     let templates = settings
         .profile
         .template
@@ -71,7 +74,7 @@ pub async fn observe(settings: &Settings, node: &Node, deadline: Deadline) -> Ho
         .and_then(|_| Manifests::editable(&settings.profile).ok());
     HostView {
         sightings: sightings.into_iter().collect(),
-        last_words: last_words.collect(),
+        last_words,
         running,
         live: node.live.sources.clone(),
         unreadable: node.live.unreadable.clone(),

@@ -5,30 +5,16 @@ use std::net::{IpAddr, Ipv4Addr};
 
 use futures_util::future::join_all;
 use jiff::SignedDuration;
-use serde_json::Value;
+use tokio::sync::OnceCell;
 
 use super::{Deadline, Seen};
 use crate::cause;
-use crate::change::{Component, quantity};
-use crate::cluster::api::items;
-use crate::cluster::network;
-use crate::health::local::{self, Node};
+use crate::change::Component;
+use crate::cluster::api::NodeView;
+use crate::cluster::{Error, network};
+use crate::health::local::Node;
+use crate::health::masters::{self, Peer};
 use crate::health::peers::listens_on_loopback;
-
-const ROLES: [&str; 2] =
-    ["node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master"];
-
-#[derive(Debug, Clone, Default)]
-pub struct NodeView {
-    pub name: String,
-    pub addresses: Vec<IpAddr>,
-    pub labelled: bool,
-    /// Why it is not Ready.
-    pub trouble: Option<String>,
-    pub cordoned: bool,
-    /// In thousandths.
-    pub cpus: Option<u128>,
-}
 
 #[derive(Debug, Clone)]
 pub struct MasterView {
@@ -42,40 +28,46 @@ pub struct MasterView {
     pub answers: BTreeMap<Component, Seen<()>>,
 }
 
-/// Masters that etcd knows are asked at once, so that a silent API does not hold them up.
+/// This master is asked at once, so that a silent API does not hold it up.
 pub async fn observe(
     name: &str,
     node: &Node,
     deadline: Deadline,
 ) -> (Vec<MasterView>, Seen<Vec<NodeView>>) {
-    let own = node.address().unwrap_or(Ipv4Addr::LOCALHOST.into());
-    let members =
-        node.etcd.iter().flat_map(|etcd| etcd.members()).filter(|_| node.member().is_some());
-    let peers =
-        members.filter(|member| !member.is_local()).filter_map(|m| Some((m.master(), m.address?)));
-    let known: Vec<_> = [(name.to_owned(), own)].into_iter().chain(peers).collect();
-    let ask = async |masters: &[(String, IpAddr)]| {
-        join_all(masters.iter().map(|(name, address)| master(node, name, *address, deadline))).await
+    let own =
+        Peer { name: name.into(), address: node.address().unwrap_or(Ipv4Addr::LOCALHOST.into()) };
+    let ask = async |peers: Vec<Peer>| {
+        join_all(peers.iter().map(|peer| master(node, &peer.name, peer.address, deadline))).await
     };
-    let others = async {
-        let advertised = deadline
-            .ask(async { node.api.clone()?.apiservers().await.map_err(|e| cause::chain(&e)) });
-        let (nodes, advertised) = tokio::join!(deadline.ask(nodes(node)), advertised);
+    let known = OnceCell::new();
+    let known = async || {
+        let find = async || deadline.ask(masters::find(node)).await.unwrap_or_default().peers;
+        known.get_or_init(find).await.clone()
+    };
+    // Where etcd's members are the masters, one may still have lost its member.
+    let without_member = async {
+        let chain = |error: Error| cause::chain(&error);
+        let (nodes, advertised, known) = tokio::join!(
+            deadline.ask(async { node.api.clone()?.nodes().await.map_err(chain) }),
+            deadline.ask(async { node.api.clone()?.apiservers().await.map_err(chain) }),
+            known(),
+        );
         let is_known = |address: &IpAddr| {
-            network::is_local(*address) || known.iter().any(|(_, a)| a == address)
+            network::is_local(*address) || known.iter().any(|peer| peer.address == *address)
         };
         let advertised = advertised.unwrap_or_default();
-        let is_master = |node: &&NodeView| {
-            node.labelled || node.addresses.iter().any(|a| advertised.contains(a))
+        let is_further = |node: &&NodeView| {
+            (node.labelled || node.addresses.iter().any(|a| advertised.contains(a)))
+                && !node.addresses.iter().any(is_known)
+                && known.iter().all(|peer| peer.name != node.name)
         };
-        let further =
-            nodes.iter().flatten().filter(is_master).filter(|n| !n.addresses.iter().any(is_known));
-        let further: Vec<_> =
-            further.filter_map(|n| Some((n.name.clone(), *n.addresses.first()?))).collect();
-        (ask(&further).await, nodes)
+        let peer =
+            |n: &NodeView| Some(Peer { name: n.name.clone(), address: *n.addresses.first()? });
+        (ask(nodes.iter().flatten().filter(is_further).filter_map(peer).collect()).await, nodes)
     };
-    let (mut masters, (further, nodes)) = tokio::join!(ask(&known), others);
-    masters.extend(further);
+    let (own, peers, (further, nodes)) =
+        tokio::join!(ask(vec![own]), async { ask(known().await).await }, without_member);
+    let mut masters = [own, peers, further].concat();
     for (index, master) in masters.iter_mut().enumerate() {
         let is_its = |address: &IpAddr| {
             *address == master.address || index == 0 && network::is_local(*address)
@@ -94,10 +86,7 @@ async fn master(node: &Node, name: &str, address: IpAddr, deadline: Deadline) ->
         let flags = node.live.flags(component);
         // Most listen on loopback alone, so silence proves nothing.
         let reachable = (!is_local && !listens_on_loopback(&flags)).then_some(address)?;
-        Some((
-            component,
-            deadline.ask(local::healthz(&node.http, component, &flags, reachable)).await.ok()?,
-        ))
+        Some((component, deadline.ask(node.healthz(component, &flags, reachable)).await.ok()?))
     };
     let (apiserver, skew, controllers, scheduler) = tokio::join!(
         deadline.ask(async { node.api.clone()?.health(server).await }),
@@ -112,36 +101,5 @@ async fn master(node: &Node, name: &str, address: IpAddr, deadline: Deadline) ->
         apiserver: apiserver.map_err(|reason| format!("{server}: {reason}")),
         skew: skew.ok(),
         answers: controllers.into_iter().chain(scheduler).collect(),
-    }
-}
-
-async fn nodes(node: &Node) -> Seen<Vec<NodeView>> {
-    let mut nodes = Vec::new();
-    let listed =
-        node.api.clone()?.each("/api/v1/nodes", |item| nodes.push(NodeView::read(&item))).await;
-    listed.map(|_| nodes).map_err(|error| cause::chain(&error))
-}
-
-impl NodeView {
-    fn read(item: &Value) -> Self {
-        let (status, labels) = (&item["status"], &item["metadata"]["labels"]);
-        let ready = items(&status["conditions"]).find(|condition| condition["type"] == "Ready");
-        let trouble = match ready {
-            Some(ready) if ready["status"] == "True" => None,
-            _ => Some(
-                ready.and_then(|ready| ready["message"].as_str()).unwrap_or("it has not reported"),
-            ),
-        };
-        Self {
-            name: item["metadata"]["name"].as_str().unwrap_or_default().into(),
-            addresses: items(&status["addresses"])
-                .filter_map(|a| a["address"].as_str()?.parse().ok())
-                .collect(),
-            labelled: ROLES.iter().any(|role| labels.get(role).is_some())
-                || labels["kubernetes.io/role"] == "master",
-            trouble: trouble.map(Into::into),
-            cordoned: item["spec"]["unschedulable"] == true,
-            cpus: status["capacity"]["cpu"].as_str().and_then(quantity),
-        }
     }
 }

@@ -7,7 +7,6 @@ mod masters;
 mod pods;
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
 
 use jiff::Timestamp;
 use tokio::time::{Instant, timeout_at};
@@ -15,14 +14,14 @@ use tokio::time::{Instant, timeout_at};
 use super::leader;
 use super::local::Node;
 use crate::change::Component;
-use crate::cluster::api::Lease;
+use crate::cluster::api::{Lease, NodeView};
 use crate::cluster::records::Board;
 use crate::profile::config::Settings;
 #[cfg(test)]
 pub use etcd::Copy;
 pub use etcd::{EtcdView, MemberView};
 pub use host::{Certificate, Disk, HostView, certificates};
-pub use masters::{MasterView, NodeView};
+pub use masters::MasterView;
 pub use pods::{PodView, Pods};
 
 /// An answer, or why there is none.
@@ -83,7 +82,7 @@ pub async fn observe(
         Some((component, deadline.ask(read).await))
     };
     let endpoint = async {
-        let (api, url) = (node.api.as_ref().ok()?, shared_endpoint(settings, node)?);
+        let (api, url) = (node.api.as_ref().ok()?, super::endpoint::main_url(settings, node)?);
         let health = deadline.ask(api.health_at(&url)).await;
         Some((url, health))
     };
@@ -99,19 +98,4 @@ pub async fn observe(
     );
     let leases = controllers.into_iter().chain(schedulers).collect();
     Observations { at: Timestamp::now(), masters, nodes, etcd, endpoint, leases, pods, board, host }
-}
-
-fn shared_endpoint(settings: &Settings, node: &Node) -> Option<String> {
-    let profile = &settings.profile;
-    let Some(variable) = &profile.endpoint_variable else {
-        return node.api.as_ref().ok().map(|api| api.configured.clone());
-    };
-    let environment = crate::host::detect::environment(&profile.environment).ok()?;
-    let port = node.apiserver().port();
-    Some(match environment.value(variable).filter(|host| !host.is_empty())? {
-        host if let Ok(address) = host.parse() => {
-            format!("https://{}", SocketAddr::new(address, port))
-        }
-        host => format!("https://{host}:{port}"),
-    })
 }

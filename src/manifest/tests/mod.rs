@@ -164,7 +164,7 @@ fn a_sidecar_is_not_a_component() {
 #[test]
 fn named_probe_ports_are_resolved() {
     let pod = Pod::parse(ETCD).unwrap();
-    let Probe { kind, action } = &pod.container(Component::Etcd).unwrap().probes[0];
+    let Probe { kind, action, .. } = &pod.container(Component::Etcd).unwrap().probes[0];
     assert_eq!(*kind, "liveness");
     assert!(matches!(action, ProbeAction::Http { https: false, port: 2381, .. }));
 }

@@ -1,4 +1,5 @@
 mod drift;
+mod overruled;
 mod passes;
 mod recipes;
 mod running;

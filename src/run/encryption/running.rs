@@ -18,10 +18,9 @@ use crate::change::Component::Apiserver;
 use crate::change::Flags;
 use crate::cluster::etcd::wire::{self, request_op::Request};
 use crate::cluster::ledger::Ledger;
-use crate::cluster::network;
 use crate::cluster::seal::Place;
 use crate::health::local::Node;
-use crate::health::peers::{self, Peer};
+use crate::health::masters::{self, Peer};
 use crate::host::process::Process;
 use crate::plan::encryption::{Config, FLAG};
 use crate::run::master::Master;
@@ -91,24 +90,7 @@ pub struct Apiservers<'a> {
 
 impl<'a> Apiservers<'a> {
     pub async fn find(node: &'a Node, ledger: &'a Ledger) -> Result<Self, String> {
-        let mut masters = peers::masters(node).await?;
-        if node.member().is_none() {
-            // The endpoints leave out an apiserver that is down, and it will come back with its keys.
-            let mirrors =
-                node.api.clone()?.mirrors().await.map_err(|error| cause::chain(&error))?;
-            for mirror in mirrors.iter().filter(|it| it.pod.container(Apiserver).is_some()) {
-                let flags = mirror.pod.flags(Apiserver);
-                let advertised = flags.last("advertise-address").and_then(|it| it.parse().ok());
-                let is_new = |address: &IpAddr| {
-                    !network::is_local(*address)
-                        && masters.peers.iter().all(|it| it.address != *address)
-                };
-                let address = advertised.or(mirror.address).filter(is_new);
-                masters
-                    .peers
-                    .extend(address.map(|address| Peer { name: mirror.node.clone(), address }));
-            }
-        }
+        let masters = masters::find(node).await?;
         let records = ledger.etcd.list(RECORDS).await.map_err(|error| cause::chain(&error))?;
         let own = masters.own.or_else(|| node.address());
         Ok(Self { node, ledger, own, peers: masters.peers, records })

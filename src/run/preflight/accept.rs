@@ -29,6 +29,7 @@ impl Consent {
                 next: None,
                 ..check
             },
+            Some(_) if self.rolling_back => check,
             Some(guard) => {
                 let advice = check.next.iter().map(|next| format!("{next} ")).collect::<String>();
                 check.next(format!("{advice}If you mean it, pass --accept {guard}."))
@@ -67,6 +68,7 @@ mod tests {
         let consent = Consent { rolling_back: true, accept, ..Consent::default() };
         assert_eq!(verdict(&consent, Guard::Tokens), Verdict::Warn);
         assert_eq!(verdict(&consent, Guard::Encryption), Verdict::Fail);
+        assert_eq!(consent.weigh(Check::guard(Guard::Encryption, "")).next, None);
     }
 
     #[test]

@@ -6,10 +6,10 @@ use jiff::Timestamp;
 
 use crate::cause;
 use crate::change::Component;
-
 use crate::cluster::records::{Board, Failure, Lock};
 use crate::cluster::{Error, lock};
 use crate::health::gate::{self, Copy};
+use crate::health::masters;
 use crate::health::peers::{self, Survey};
 use crate::health::{Check, Verdict};
 use crate::run::event::Consent;
@@ -54,6 +54,9 @@ pub async fn checks(
     checks.extend(failed_before(master, goal, &board, consent).await);
 
     let mut gates = gates(master, &board, disrupts, consent).await;
+    if goal.work().is_some() {
+        gates.extend(super::second_etcd::checks(master, &board, consent.allow_outage).await);
+    }
     if gates.iter().any(Check::blocks)
         && (foreign(&board) || master.board().await.is_ok_and(|now| foreign(&now)))
     {
@@ -168,7 +171,7 @@ pub async fn gates(
         let summary = "etcd runs here, but no member advertises an address of this host";
         checks.push(Check::new("member", Verdict::Fail, summary));
     }
-    let masters = peers::masters(&node).await;
+    let masters = masters::find(&node).await;
     let survey = Survey::new(&node, board, masters.as_ref().map_or(&[], |masters| &masters.peers));
     // A standby answers with no API behind it. That must not block the repair of what it needs.
     let repairs_apiserver = disrupts.contains(&Component::Apiserver)

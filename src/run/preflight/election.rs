@@ -7,7 +7,8 @@ use serde_json::Value;
 
 use crate::change::{Component, Flags, Guard};
 use crate::health::local::Node;
-use crate::health::{Check, leader, peers};
+use crate::health::masters;
+use crate::health::{Check, leader};
 use crate::host::files;
 use crate::plan::Plan;
 use crate::yaml;
@@ -67,7 +68,7 @@ fn in_force(flags: &Flags, config: Option<String>) -> Flags {
 
 /// A master that had left the election may return to the one that all the others are in.
 async fn is_alone_or_rejoins(node: &Node, component: Component, after: &Flags) -> bool {
-    let (Ok(masters), Ok(api)) = (peers::masters(node).await, &node.api) else { return false };
+    let (Ok(masters), Ok(api)) = (masters::find(node).await, &node.api) else { return false };
     if masters.peers.is_empty() {
         return true;
     }

@@ -18,6 +18,7 @@ pub async fn checks(node: &Node, intended: &Intended, process: Option<&Process>)
     let environment = process.map(Process::environment).unwrap_or_default();
     let checks = [
         set_elsewhere(intended, environment),
+        new_file(intended),
         data(&intended.was, &intended.pod, process.is_some()),
         quota(node, intended).await,
         minor_version(node, intended).await,
@@ -47,6 +48,16 @@ fn set_elsewhere(intended: &Intended, mut environment: BTreeMap<String, String>)
         }
     })?;
     Some(Check::new("etcd-settings", Verdict::Fail, summary).next("Change it there."))
+}
+
+fn new_file(Intended { was, pod, flags, .. }: &Intended) -> Option<Check> {
+    let file =
+        pod.etcd_setting("config-file").filter(|_| was.etcd_setting("config-file").is_none())?;
+    let ignored = flags.names().find(|name| *name != "config-file")?;
+    let summary = format!(
+        "etcd would take its settings from {file}, and ignore --{ignored} and all other flags"
+    );
+    Some(Check::new("etcd-settings", Verdict::Fail, summary).next("Move to such a file by hand."))
 }
 
 /// A member without its data may found a new, empty cluster, and that passes every health check.
@@ -89,7 +100,7 @@ async fn minor_version(node: &Node, intended: &Intended) -> Option<Check> {
         }
         None
     };
-    image::etcd_fit(old, new, running.await)
+    image::etcd_fit(old, new, running.await, image::binary_version(ETCD, intended).await)
 }
 
 async fn quota(node: &Node, intended: &Intended) -> Option<Check> {
@@ -183,6 +194,14 @@ mod tests {
             verdict("flags: {remove: [data-dir]}, env: {ETCD_DATA_DIR: /data/}", true),
             None
         );
+    }
+
+    #[test]
+    fn a_new_config_file_would_overrule_the_flags_in_force() {
+        let new = OLD.replace("[etcd,", "[etcd, --config-file=/data/etcd.yaml,");
+        let [was, pod] = [OLD, &new].map(|text| Pod::parse(text).unwrap());
+        let intended = Intended { flags: pod.flags(ETCD), was, pod, changed: [].into() };
+        assert!(new_file(&intended).unwrap().summary.contains("ignore --data-dir"));
     }
 
     #[test]

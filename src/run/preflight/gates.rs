@@ -18,7 +18,7 @@ const ONLY_BEFORE: [&str; 4] = ["configuration", "disk", "etcd-data", "pods"];
 pub async fn before(master: &Master, goal: &Goal, plan: &Plan, repairing: bool) -> Vec<Check> {
     let renews = matches!(goal.work(), Some(Work::Certificates { .. }));
     let gates = gates(master, |name| !(repairing || renews && name == "certificates"));
-    let mut findings = look(master, &gates).await;
+    let mut findings = look(master, Depth::Quick).await;
     findings.retain_mut(|finding| !is_addressed(&mut finding.check, plan));
     let (blocking, others) = sort(findings, &gates);
     let summary = match (others.len(), blocking.len()) {
@@ -37,7 +37,13 @@ pub async fn before(master: &Master, goal: &Goal, plan: &Plan, repairing: bool) 
 /// The gates that would keep the next master from following.
 pub async fn after(master: &Master) -> Vec<Check> {
     let gates = gates(master, |name| !ONLY_BEFORE.contains(&name));
-    if gates.is_empty() { Vec::new() } else { sort(look(master, &gates).await, &gates).0 }
+    if gates.is_empty() { Vec::new() } else { sort(look(master, Depth::Quick).await, &gates).0 }
+}
+
+/// Each member reads all of its data for this one, so no other look makes it.
+pub async fn etcd_data(master: &Master) -> Vec<Check> {
+    let gates = gates(master, |name| name == "etcd-data");
+    if gates.is_empty() { Vec::new() } else { sort(look(master, Depth::Thorough).await, &gates).0 }
 }
 
 fn gates(master: &Master, counts: impl Fn(&str) -> bool) -> BTreeMap<String, Blocks> {
@@ -46,8 +52,7 @@ fn gates(master: &Master, counts: impl Fn(&str) -> bool) -> BTreeMap<String, Blo
     gates
 }
 
-async fn look(master: &Master, gates: &BTreeMap<String, Blocks>) -> Vec<Finding> {
-    let depth = if gates.contains_key("etcd-data") { Depth::Thorough } else { Depth::Quick };
+async fn look(master: &Master, depth: Depth) -> Vec<Finding> {
     exam::judge(&master.observe(master.settings.timeouts.health, depth).await)
 }
 

@@ -8,7 +8,7 @@ use crate::cause;
 use crate::health::{Check, Verdict};
 use crate::host::agents::Report;
 use crate::host::systemd::{Systemd, UnitState};
-use crate::host::{Error, detect};
+use crate::host::{Error, detect, process};
 use crate::manifest::ProbeAction;
 use crate::plan::Plan;
 use crate::profile::Profile;
@@ -31,6 +31,12 @@ pub async fn checks(master: &Master, plan: &Plan) -> Vec<Check> {
         Err(error) => checks.push(Check::new("host", Verdict::Fail, cause::chain(&error))),
     }
     checks
+}
+
+/// It rewrites the manifests and restarts the components, and knows nothing of the lock.
+pub fn kubeadm_at_work() -> Option<Check> {
+    let check = Check::new("kubeadm", Verdict::Unknown, "kubeadm is running on this master");
+    process::is_running("kubeadm").then(|| check.next("Let it finish, on every master."))
 }
 
 async fn components(master: &Master, plan: &Plan) -> Vec<Check> {

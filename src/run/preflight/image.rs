@@ -2,6 +2,7 @@
 
 use semver::Version;
 
+use super::rehearsal::Binary;
 use crate::change::{Component, Guard, parse_version};
 use crate::health::{Check, Verdict};
 use crate::host::runtime;
@@ -23,8 +24,21 @@ pub async fn presence(component: Component, intended: &Intended) -> Option<Check
     })
 }
 
-/// `running` is what etcd itself says, which outweighs the old tag.
-pub fn etcd_fit(old: &str, new: &str, running: Option<Version>) -> Option<Check> {
+/// What the binary in the new image says, once that is on this master.
+pub async fn binary_version(component: Component, intended: &Intended) -> Option<Version> {
+    let answer =
+        Binary::in_new_image(component, intended)?.ask(&["--version".into()]).await.ok()?;
+    let said = crate::pattern(r"(?:Kubernetes|etcd Version:) (\S+)").captures(&answer.output)?;
+    parse_version(&said[1])
+}
+
+/// `running` and `pulled` are what the two binaries themselves say, which outweighs their tags.
+pub fn etcd_fit(
+    old: &str,
+    new: &str,
+    running: Option<Version>,
+    pulled: Option<Version>,
+) -> Option<Check> {
     let [old_digest, new_digest] = [old, new].map(|image| image.split('@').nth(1));
     if old_digest.is_some() && old_digest == new_digest {
         return None;
@@ -33,7 +47,7 @@ pub fn etcd_fit(old: &str, new: &str, running: Option<Version>) -> Option<Check>
     let risk = "Another minor version changes the data, so no rollback could undo it.";
     let unknown =
         |image| Check::guard(Guard::Image, format!("{image} does not show etcd's version"));
-    match (running.or_else(|| version(old)).map(minor), version(new).map(minor)) {
+    match (running.or_else(|| version(old)).map(minor), pulled.or_else(|| version(new)).map(minor)) {
         (Some(from), Some(to)) => (from != to).then(|| {
             Check::new("image", Verdict::Fail, format!("etcd would go from {from} to {to}"))
                 .next(format!("{risk} Upgrade etcd with the cluster's own tool."))
@@ -64,7 +78,8 @@ mod tests {
     #[test]
     fn an_etcd_image_must_be_known_to_have_the_same_minor_version() {
         let judge = |old, new, running: &str| {
-            etcd_fit(old, new, parse_version(running)).map(|check| (check.verdict, check.guard))
+            etcd_fit(old, new, parse_version(running), None)
+                .map(|check| (check.verdict, check.guard))
         };
         let (unknown, other) = ((Verdict::Fail, Some(Guard::Image)), (Verdict::Fail, None));
         assert_eq!(judge("etcd:3.5.1", "mirror/etcd:3.5.9-0", ""), None);
@@ -78,7 +93,12 @@ mod tests {
 
     #[test]
     fn a_mistyped_etcd_tag_can_be_put_back_to_what_the_cluster_runs() {
-        assert_eq!(etcd_fit("etcd:35.9", "etcd:3.5.9", parse_version("3.5.9")), None);
+        assert_eq!(etcd_fit("etcd:35.9", "etcd:3.5.9", parse_version("3.5.9"), None), None);
+    }
+
+    #[test]
+    fn what_the_new_binary_says_outweighs_its_tag() {
+        assert!(etcd_fit("etcd:3.5.1", "etcd:3.5.9", None, parse_version("3.6.0")).is_some());
     }
 
     #[test]

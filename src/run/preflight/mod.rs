@@ -3,8 +3,10 @@
 mod accept;
 mod access;
 pub mod cluster;
+pub mod drain;
 mod election;
 pub mod encryption;
+mod endpoint;
 mod etcd;
 mod etcd_urls;
 pub mod gates;
@@ -15,6 +17,8 @@ mod paths;
 mod pod_gc;
 mod probes;
 mod rehearsal;
+pub mod second_etcd;
+mod skew;
 pub mod spelling;
 
 use super::event::{Cause, Consent, Fault};
@@ -35,20 +39,27 @@ pub async fn checks(
     own_runs: &[String],
 ) -> Vec<Check> {
     let node = master.node().await;
-    let mut repairing = matches!(goal, Goal::Revert { .. }) || consent.break_glass.is_some();
-    let stuck = master.store.newest(|run| run.state.phase == super::state::Phase::NeedsPerson);
-    repairing |= matches!(stuck, Ok(Some(_)));
-    for &component in &plan.restarts {
-        repairing |= node.sight(component).await.sound().is_err();
-    }
-    let mut checks = edited_pods(&node, plan).await;
+    let is_broken = is_broken(master, &node, plan, consent).await;
+    let mut repairing = is_broken || matches!(goal, Goal::Revert { .. });
+    let mut checks = edited_pods(&node, goal, plan).await;
     if let Goal::Apply(_) = goal {
-        checks.extend(plan.intended.iter().flat_map(|(c, intended)| probes::checks(*c, intended)));
+        for (&component, intended) in &plan.intended {
+            checks.extend(probes::checks(component, intended));
+            checks.extend(probes::unanswered(component, intended, || node.pod_address()));
+        }
     }
     checks.extend(election::checks(&node, plan).await);
     // These ask other machines, and nothing may delay a rollback.
     if !consent.rolling_back {
         checks.extend(effects_elsewhere(&node, plan, repairing).await);
+        checks.extend(host::kubeadm_at_work());
+        if plan.disrupts.contains(&Component::Apiserver) && !is_broken {
+            checks.extend(endpoint::checks(&master.settings, &node).await);
+        }
+        let drains = goal.drains(master.profile());
+        if drains || goal.may_reboot() {
+            checks.extend(drain::checks(&node, drains && !is_broken).await);
+        }
     }
     checks.extend(host::checks(master, plan).await);
     // A job repairs nothing. A renewal would be blamed for what is broken, and so would its rollback.
@@ -74,6 +85,36 @@ pub async fn checks(
     checks.into_iter().map(|check| consent.weigh(check)).collect()
 }
 
+/// What must wait until the new images are here, or is too heavy for a dry run.
+pub async fn once_locked(
+    master: &Master,
+    goal: &Goal,
+    plan: &Plan,
+    consent: &Consent,
+) -> Vec<Check> {
+    let (node, mut checks) = (master.node().await, Vec::new());
+    if plan.intended.iter().any(|(&component, intended)| intended.images(component).is_some()) {
+        checks = edited_pods(&node, goal, plan).await;
+    }
+    if plan.restarts.contains(&Component::Etcd)
+        && !matches!(goal, Goal::Revert { .. })
+        && !is_broken(master, &node, plan, consent).await
+    {
+        checks.extend(gates::etcd_data(master).await);
+    }
+    checks.into_iter().map(|check| consent.weigh(check)).collect()
+}
+
+/// Whether the run may be the repair of this master.
+async fn is_broken(master: &Master, node: &Node, plan: &Plan, consent: &Consent) -> bool {
+    let stuck = master.store.newest(|run| run.state.phase == super::state::Phase::NeedsPerson);
+    let mut is_broken = consent.break_glass.is_some() || matches!(stuck, Ok(Some(_)));
+    for &component in &plan.restarts {
+        is_broken |= node.sight(component).await.sound().is_err();
+    }
+    is_broken
+}
+
 /// For a later pass, whose files are not there yet: only what the binaries say of its arguments.
 pub async fn rehearse(master: &Master, plan: &Plan) -> Option<Fault> {
     let (node, mut checks) = (master.node().await, Vec::new());
@@ -85,7 +126,7 @@ pub async fn rehearse(master: &Master, plan: &Plan) -> Option<Fault> {
 }
 
 /// Whether each edited pod can start: its arguments, its paths and its image.
-async fn edited_pods(node: &Node, plan: &Plan) -> Vec<Check> {
+async fn edited_pods(node: &Node, goal: &Goal, plan: &Plan) -> Vec<Check> {
     let mut checks = Vec::new();
     for (&component, intended) in &plan.intended {
         let process = node.processes.iter().find(|process| process.component == component);
@@ -95,6 +136,8 @@ async fn edited_pods(node: &Node, plan: &Plan) -> Vec<Check> {
         checks.extend(image::presence(component, intended).await);
         if component == Component::Etcd {
             checks.extend(etcd::checks(node, intended, process).await);
+        } else if !matches!(goal, Goal::Revert { .. }) {
+            checks.extend(skew::check(node, plan, component, intended).await);
         }
     }
     masked(checks, plan)

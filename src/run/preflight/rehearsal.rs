@@ -1,19 +1,42 @@
 //! Refusing arguments that a component would not start with, before anything restarts.
 
 use crate::change::{Component, Flags};
-use crate::spelling;
-
 use crate::health::{Check, Verdict, rehearsal};
 use crate::host::process::Process;
-use crate::host::{logs, sandbox};
+use crate::host::sandbox::{self, Answer};
+use crate::host::{logs, runtime};
 use crate::plan::Intended;
+use crate::spelling;
+
+/// The binary that will get the arguments.
+pub enum Binary<'a> {
+    Running(&'a Process),
+    InImage { image: &'a str, launcher: Vec<String> },
+}
+
+impl<'a> Binary<'a> {
+    pub fn in_new_image(component: Component, intended: &'a Intended) -> Option<Self> {
+        let launcher = intended.pod.container(component)?.launcher();
+        let launcher = launcher.unwrap_or_else(|| vec![component.name().into()]);
+        Some(Self::InImage { image: intended.images(component)?.1, launcher })
+    }
+
+    /// The error says why it could not be asked.
+    pub async fn ask(&self, args: &[String]) -> Result<Answer, String> {
+        match self {
+            Self::Running(process) => sandbox::ask(process, args).await,
+            Self::InImage { image, launcher } => {
+                runtime::run_once(image, &launcher[0], &[&launcher[1..], args].concat()).await
+            }
+        }
+    }
+}
 
 pub async fn check(component: Component, intended: &Intended, process: Option<&Process>) -> Check {
-    let asked = match process {
-        _ if intended.images(component).is_some() => {
-            Err("the binary is another in the new image".into())
-        }
-        Some(process) => ask(process, &intended.flags).await,
+    let running =
+        process.map_or_else(|| intended.was.flags(component), |it| Flags::parse(&it.args));
+    let asked = match Binary::in_new_image(component, intended).or(process.map(Binary::Running)) {
+        Some(binary) => ask(component, &binary, &running, &intended.flags).await,
         None => Err("it is not running, so its binary cannot be reached".into()),
     };
     asked.unwrap_or_else(|reason| {
@@ -22,31 +45,42 @@ pub async fn check(component: Component, intended: &Intended, process: Option<&P
     })
 }
 
-async fn ask(process: &Process, intended: &Flags) -> Result<Check, String> {
-    let (component, running) = (process.component, Flags::parse(&process.args));
+async fn ask(
+    component: Component,
+    binary: &Binary<'_>,
+    running: &Flags,
+    intended: &Flags,
+) -> Result<Check, String> {
     let check = |verdict, summary: String| Check::new("rehearsal", verdict, summary);
-    let help = async || sandbox::ask(process, &["--help".into()]).await.map(|answer| answer.output);
+    let help = async || binary.ask(&["--help".into()]).await.map(|answer| answer.output);
     let complaint =
         |output: &str| logs::complaint(&output.lines().collect::<Vec<_>>()).unwrap_or_default();
+    let is_new = matches!(binary, Binary::InImage { .. });
 
-    let answer = sandbox::ask(process, &rehearsal::command_line(intended, &running)).await?;
+    let answer = binary.ask(&rehearsal::command_line(intended, running)).await?;
     if !answer.accepted {
         // The arguments that it runs with are known to be good, so they test the rehearsal itself.
-        let control = sandbox::ask(process, &rehearsal::command_line(&running, &running)).await?;
-        if !control.accepted {
-            return Err(format!(
-                "it rejects its present arguments too: {}",
-                complaint(&control.output)
-            ));
+        if !is_new {
+            let control = binary.ask(&rehearsal::command_line(running, running)).await?;
+            if !control.accepted {
+                let complaint = complaint(&control.output);
+                return Err(format!("it rejects its present arguments too: {complaint}"));
+            }
         }
         let complaint = complaint(&answer.output);
         let near = rehearsal::suggestion(&complaint, &help().await.unwrap_or_default());
-        let rejected = check(Verdict::Fail, format!("{component} rejects its new arguments"));
+        let rejected = check(
+            Verdict::Fail,
+            match is_new {
+                true => format!("{component} would not start from the new image"),
+                false => format!("{component} rejects its new arguments"),
+            },
+        );
         return Ok(Check { next: near.map(did_you_mean), ..rejected.evidence([complaint]) });
     }
 
     // The apiserver looks its plugins up only after it has handled --version.
-    let in_use: Vec<_> = rehearsal::plugins_named(&running).collect();
+    let in_use: Vec<_> = rehearsal::plugins_named(running).filter(|_| !is_new).collect();
     let added: Vec<_> =
         rehearsal::plugins_named(intended).filter(|name| !in_use.contains(name)).collect();
     if !added.is_empty() {

@@ -11,9 +11,12 @@ use std::path::PathBuf;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::event::{Cause, Direction, Event, Fault, Finding, Planned, Record, Start, Step, Unit};
-use crate::change::Component;
+use super::event::{
+    Cause, Cordon, Direction, Event, Fault, Finding, Planned, Record, Start, Step, Unit,
+};
+use crate::change::{Component, Field, Setting};
 use crate::health::local::Retired;
+use crate::health::probes::READINESS;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Phase {
@@ -51,6 +54,15 @@ pub enum Labour {
     Ended { failure: Option<String> },
 }
 
+/// Where the master stands with its load balancer.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Pool {
+    In,
+    /// A command may have been cut short.
+    Unknown,
+    Out,
+}
+
 #[derive(Debug, Clone, PartialEq)]
 pub struct State {
     pub phase: Phase,
@@ -72,6 +84,9 @@ pub struct State {
     pub kubelet_restarted: bool,
     pub planned: Option<Planned>,
     pub agents: Option<Vec<Unit>>,
+    /// Until the Node is as it was found again.
+    pub cordon: Option<Cordon>,
+    pub pool: Pool,
     pub outgoing: BTreeMap<Component, String>,
     /// Those that the run may have written.
     side_files: BTreeSet<PathBuf>,
@@ -116,6 +131,8 @@ impl State {
             kubelet_restarted: false,
             planned: None,
             agents: None,
+            cordon: None,
+            pool: Pool::In,
             outgoing: BTreeMap::new(),
             written_at: start.at,
             fault: None,
@@ -193,6 +210,25 @@ impl State {
         Some(planned)
     }
 
+    pub fn is_at_last_stage(&self) -> bool {
+        let stages = self.planned.as_ref().map_or(0, |planned| planned.stages.len());
+        self.direction == Direction::Undo || self.stage + 1 >= stages
+    }
+
+    /// The probes that are not held against the run, since they failed before it. The kubelet kills
+    /// for any but readiness, so only a rollback is excused those.
+    pub fn excused_probes(&self) -> BTreeSet<(Component, String)> {
+        let Some(planned) = &self.planned else { return BTreeSet::new() };
+        let is_edited = |component: &Component, kind: &String| {
+            let probe = Setting::Field(Field::Probe(kind.clone()));
+            planned.expects.iter().any(|it| it.component == *component && it.setting == probe)
+        };
+        let is_excused = |(component, kind): &&(Component, String)| {
+            self.direction == Direction::Undo || kind == READINESS && !is_edited(component, kind)
+        };
+        planned.failing_probes.iter().filter(is_excused).cloned().collect()
+    }
+
     /// The components of the stage that is under way, or that was when the run turned back.
     pub fn restarting(&self) -> BTreeSet<Component> {
         let Some(planned) = &self.planned else { return BTreeSet::new() };
@@ -202,7 +238,12 @@ impl State {
     pub fn apply(&mut self, record: &Record) {
         match &record.event {
             // The journal outranks `after`, so a release that adds a step reads old runs rightly.
-            Event::Began { step } => self.phase = Phase::At(*step),
+            Event::Began { step } => {
+                self.phase = Phase::At(*step);
+                if *step == Step::PutBack {
+                    self.pool = Pool::Unknown;
+                }
+            }
             Event::Done { step } => self.phase = self.after(*step),
             Event::Failed { step, fault } => self.fail(*step, fault.clone()),
             Event::Unlocked => self.unlocked = true,
@@ -241,6 +282,14 @@ impl State {
             }
             Event::Worked { failure } => self.labour = Labour::Ended { failure: failure.clone() },
             Event::Rebooting => self.rebooting = true,
+            Event::Cordoning(cordon) => {
+                self.cordon = Some(*cordon);
+                self.touch();
+            }
+            Event::TakingOut => {
+                self.pool = Pool::Unknown;
+                self.touch();
+            }
             Event::Withdrawn { .. } => self.withdrawn = true,
             Event::Snapshot { path } => self.snapshot = Some(path.clone()),
         }
@@ -254,30 +303,52 @@ impl State {
 
     fn after(&mut self, step: Step) -> Phase {
         let only_tidying = self.direction == Direction::Undo && !self.disrupted;
-        let stages = self.planned.as_ref().map_or(0, |planned| planned.stages.len());
-        Phase::At(match step {
+        match step {
+            Step::TakeOut => self.pool = Pool::Out,
+            Step::Uncordon => self.cordon = None,
+            Step::PutBack => self.pool = Pool::In,
+            _ => {}
+        }
+        let next = match step {
             Step::Lock => Step::Check,
             Step::Check => Step::BackUp,
             Step::BackUp => Step::StopAgents,
-            Step::StopAgents => Step::Write,
-            Step::Write if only_tidying => Step::RestoreAgents,
+            Step::StopAgents => Step::Drain,
+            Step::Drain => Step::TakeOut,
+            Step::TakeOut => Step::Write,
+            Step::Write if only_tidying => Step::Uncordon,
             Step::Write => Step::Restart,
             Step::Restart => Step::Verify,
-            Step::Verify if self.direction == Direction::Forward && self.stage + 1 < stages => {
+            Step::Verify if !self.is_at_last_stage() => {
                 self.stage += 1;
                 self.reached = self.reached.max(self.stage);
                 (self.kubelet_restarted, self.retired_processes) = (false, false);
                 Step::Write
             }
-            Step::Verify => Step::RestoreAgents,
-            Step::RestoreAgents => Step::VerifyNode,
+            Step::Verify => Step::Uncordon,
+            Step::Uncordon => Step::RestoreAgents,
+            Step::RestoreAgents => Step::PutBack,
+            Step::PutBack => Step::VerifyNode,
             Step::VerifyNode => Step::Release,
             Step::Hold => return Phase::NeedsPerson,
             Step::Release => {
                 self.later_fault = None;
                 return Phase::Ended(self.outcome());
             }
-        })
+        };
+        Phase::At(self.first_needed(next))
+    }
+
+    /// Most runs have no drain and no balancer, and their journals show neither.
+    fn first_needed(&self, step: Step) -> Step {
+        let plans = |wanted: fn(&Planned) -> bool| self.planned.as_ref().is_some_and(wanted);
+        match step {
+            Step::Drain if !plans(|it| it.drains) => self.first_needed(Step::TakeOut),
+            Step::TakeOut if !plans(|it| it.takes_out) || self.pool == Pool::Out => Step::Write,
+            Step::Uncordon if self.cordon.is_none() => Step::RestoreAgents,
+            Step::PutBack if self.pool == Pool::In => Step::VerifyNode,
+            _ => step,
+        }
     }
 
     fn fail(&mut self, step: Step, fault: Fault) {

@@ -32,10 +32,8 @@ impl Live<'_> {
 
     async fn find_agents(&self, run: &Run) -> Result<Vec<Unit>, Fault> {
         // They are stopped now, and only the run that stopped them knows how they were.
-        for stuck in &run.start.inherits {
-            if let Some(units) = self.master.store.run(stuck)?.state.agents {
-                return Ok(units);
-            }
+        if let Some(units) = self.inherited(run)?.into_iter().find_map(|state| state.agents) {
+            return Ok(units);
         }
         let mut units = Vec::new();
         for name in &self.profile().agents.units {
@@ -135,7 +133,7 @@ impl Live<'_> {
     async fn pass_check(&self, run: &Run, argv: &[String]) -> Result<(), Fault> {
         let (line, mut attempt) = (argv.join(" "), 1);
         self.voice.detail(&format!("running {line}"));
-        while let Err(output) = self.run_check(run, "check", argv).await? {
+        while let Err(output) = self.run_check(run, "check", argv, &[].into()).await? {
             if attempt == CHECK_TRIES {
                 let headline =
                     format!("`{line}` finds the node unhealthy, so its agents would rebuild it");

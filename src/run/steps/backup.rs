@@ -8,8 +8,9 @@ use crate::health::Check;
 use crate::run::event::{Cause, Event, Fault, Found, Planned};
 use crate::run::goal::Goal;
 use crate::run::journal::Run;
-use crate::run::preflight;
+use crate::run::preflight::{self, second_etcd};
 use crate::run::reserve::refusal;
+use crate::run::state::Pool;
 
 impl Live<'_> {
     /// For what cannot be noted now, and so could not be proven later. A repair, a revert or a
@@ -23,32 +24,37 @@ impl Live<'_> {
         }
         preflight::refusal([&start.consent.weigh(check)]).map_or(Ok(()), Err)
     }
+
     pub(super) async fn back_up(&mut self, run: &mut Run) -> Result<(), Fault> {
         let proposal =
             self.proposal.take().ok_or_else(|| Fault::new(Cause::Error, "there is no plan"))?;
         let (plan, node) = (proposal.plan, self.master.node().await);
         let (mut sound, mut required) = (BTreeSet::new(), plan.restarts.clone());
+        let mut failing_probes = BTreeSet::new();
         for component in node.components() {
             let sighting = node.sight(component).await;
+            failing_probes
+                .extend(sighting.probes.as_ref().err().map(|it| (component, it.kind.into())));
             sound.extend(sighting.sound().is_ok().then_some(component));
             required.extend(sighting.works().then_some(component));
         }
-        for stuck in &run.start.inherits {
-            required.extend(
-                self.master
-                    .store
-                    .run(stuck)?
-                    .state
-                    .planned
-                    .into_iter()
-                    .flat_map(|plan| plan.required),
-            );
-        }
+        let inherited = self.inherited(run)?;
+        let earlier = inherited.iter().flat_map(|state| &state.planned);
+        required.extend(earlier.flat_map(|planned| &planned.required));
 
-        let (mut clients, mut etcd_links) = Default::default();
-        if plan.disrupts.contains(&Component::Apiserver) {
+        let (mut clients, mut endpoints, mut etcd_links) = Default::default();
+        let stops_apiserver = plan.disrupts.contains(&Component::Apiserver);
+        let is_out = inherited.iter().any(|state| state.pool != Pool::In);
+        if stops_apiserver {
             clients = self.note_clients(run, &node, &plan).await?;
         }
+        if stops_apiserver || is_out {
+            endpoints = self.note_endpoints(run, &node).await?;
+        }
+        let second_etcds = match run.start.goal.work() {
+            Some(_) => second_etcd::served_here(self.master).await,
+            None => BTreeSet::new(),
+        };
         if plan.disrupts.contains(&Component::Etcd) {
             etcd_links = self.note_links(run, &node).await?;
         }
@@ -80,6 +86,13 @@ impl Live<'_> {
             required,
             clients,
             etcd_links,
+            endpoints,
+            failing_probes,
+            second_etcds,
+            drains: run.start.goal.drains(self.profile())
+                || inherited.iter().any(|it| it.cordon.is_some()),
+            takes_out: is_out
+                || stops_apiserver && self.master.settings.balancer.take_out.is_some(),
         };
         run.record(Event::Planned(planned.into())).map_err(refusal)?;
         run.reserve(self.profile()).map_err(refusal)

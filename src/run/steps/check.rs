@@ -7,7 +7,7 @@ use crate::host::runtime;
 use crate::plan::Plan;
 use crate::run::event::{Cause, Fault};
 use crate::run::journal::Run;
-use crate::run::preflight::{self, image::is_present};
+use crate::run::preflight::{self, image::is_present, refusal};
 use crate::run::proposal;
 
 impl Live<'_> {
@@ -31,6 +31,13 @@ impl Live<'_> {
             );
             if self.passes(run, checks.await, !run.state.unlocked, began).await? {
                 self.pull_images(run, &proposal.plan).await?;
+                let last = preflight::once_locked(
+                    self.master,
+                    &start.goal,
+                    &proposal.plan,
+                    &start.consent,
+                );
+                refusal(last.await.iter().filter(|check| check.blocks())).map_or(Ok(()), Err)?;
                 self.proposal = Some(proposal);
                 return Ok(());
             }
@@ -53,7 +60,7 @@ impl Live<'_> {
         else {
             return Ok(());
         };
-        self.run_check(run, "precheck", &precheck.command).await?.map_err(|output| {
+        self.run_check(run, "precheck", &precheck.command, &[].into()).await?.map_err(|output| {
             let (line, output) = (precheck.command.join(" "), output.display());
             let message = format!(
                 "`{line}` fails here, and so would the restart\nIts output is in {output}.\n{}",
@@ -69,14 +76,17 @@ async fn pull(plan: &Plan, deadline: Duration, tell: impl Fn(&str)) -> Result<()
     for (&component, intended) in &plan.intended {
         let Some((_, image)) = intended.images(component) else { continue };
         let always = intended.pod.pull_policy(component) == Some("Always");
-        if is_present(image).await.is_ok_and(|present| always || !present) {
+        let Ok(present) = is_present(image).await else { continue };
+        if always || !present {
             tell(&format!("pulling {image}"));
-            runtime::pull(image, deadline).await.map_err(|reason| {
-                format!(
-                    "{image} cannot be pulled\n{reason}\n\
-                     If its registry needs credentials, pull it with crictl first."
-                )
-            })?;
+            match runtime::pull(image, deadline).await {
+                Err(reason) if !present => {
+                    return Err(format!("{image} cannot be pulled\n{reason}"));
+                }
+                // The kubelet may have a way that quorate lacks. If it has none, the proof shows that.
+                Err(_) => tell(&format!("{image} cannot be pulled again, and is used as it is")),
+                Ok(()) => {}
+            }
         }
     }
     Ok(())

@@ -11,8 +11,9 @@ use crate::cluster::Error;
 use crate::cluster::records::Board;
 use crate::health::{Check, Verdict};
 use crate::run::event::{Cause, Consent, Direction, Fault, Step};
+use crate::run::goal::Work;
 use crate::run::journal::Run;
-use crate::run::preflight::{cluster, refusal};
+use crate::run::preflight::{cluster, host, refusal, second_etcd};
 
 /// A master that lost the lock by force counts as down, and only the records say which that is.
 fn unreadable(error: &Error) -> Check {
@@ -37,9 +38,15 @@ impl Live<'_> {
             };
             let mut checks = cluster::gates(self.master, &board, &planned.disrupts, &consent).await;
             checks.extend(unread);
+            if run.start.goal.work().is_some_and(|work| !matches!(work, Work::HandOver { .. }))
+                && run.state.direction == Direction::Forward
+            {
+                checks.extend(second_etcd::checks(self.master, &board, consent.allow_outage).await);
+            }
             match run.state.direction {
                 // If the lock was lost for a while, the change may have failed elsewhere meanwhile.
                 Direction::Forward if !run.state.disrupted => {
+                    checks.extend(host::kubeadm_at_work().filter(|_| !consent.rolling_back));
                     checks.extend(
                         cluster::failed_before(self.master, &run.start.goal, &board, &consent)
                             .await,

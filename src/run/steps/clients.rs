@@ -8,15 +8,16 @@ use tokio::time::sleep;
 
 use super::{Live, TICK, broke};
 use crate::change::{Component, Guard};
+use crate::health::Check;
 use crate::health::clients::{self, Ability, Apiserver, Proof};
 use crate::health::local::Node;
+use crate::health::masters;
 use crate::health::startup::Progress;
-use crate::health::{Check, peers};
-use crate::host::{detect, process};
+use crate::host::process;
 use crate::plan::Plan;
 use crate::profile::config::Timeouts;
 use crate::run::event::{Direction, Fault, Planned};
-use crate::run::goal::Work;
+use crate::run::goal::{Goal, Work};
 use crate::run::journal::Run;
 
 const APISERVER: Component = Component::Apiserver;
@@ -52,14 +53,16 @@ impl Live<'_> {
         }
         self.voice.detail("noting what works through the apiserver");
         let server = Apiserver { api, address: node.apiserver() };
-        let masters = peers::masters(node).await.unwrap_or_default();
+        let masters = masters::find(node).await.unwrap_or_default();
         let peers: Vec<_> = masters.peers.iter().map(|peer| peer.address).collect();
         let kubeconfig = process::kubelet_flag("kubeconfig").map(Into::into);
-        let (name, mut tries) = (detect::node_name(), 1);
+        let (name, mut tries) = (node.live.node_name(), 1);
         let reason = loop {
-            match clients::note(server, &peers, kubeconfig.clone(), &name).await {
+            match clients::note(server, &peers, kubeconfig.clone(), (&name, node.address())).await {
                 Ok(mut abilities) => {
                     abilities.retain(|ability| !ability.guards().any(|g| consent.accepts(g)));
+                    let reverts = matches!(goal, Goal::Revert { .. });
+                    abilities.retain(|ability| !reverts || !ability.may_be_reverted());
                     return Ok(abilities);
                 }
                 Err(_) if !is_ready => return nothing_works(),

@@ -55,7 +55,7 @@ impl EarlyFailure {
             let sample =
                 if state.unlocked { None } else { unready(node, component, sighting).await };
             if let Some(how) = self.stalls.entry(component).or_default().observe(sample) {
-                let words = complaint(node, component, state.written_at).unwrap_or_default();
+                let words = complaint(node, component, state.written_at).await.unwrap_or_default();
                 return Err(broke(format!("{component} {how}{words}")));
             }
         }
@@ -83,8 +83,9 @@ impl EarlyFailure {
             node.live.sources.iter().find(|source| source.pod.container(component).is_some());
         // A pod's log directory ends in its uid.
         let outgoing = state.outgoing.get(&component).and_then(|logs| logs.rsplit('_').next());
-        match source.and_then(|source| kubelet::complaint(log, &source.path, &source.pod, outgoing))
-        {
+        match source.and_then(|it| {
+            kubelet::complaint(log, &it.path, (&it.pod, &node.live.node_name()), outgoing)
+        }) {
             Some(Complaint::Rejected(why)) => {
                 Err(broke(format!("the kubelet rejects the new pod of {component}: {why}")))
             }
@@ -103,7 +104,7 @@ impl EarlyFailure {
 async fn unready(node: &Node, component: Component, sighting: &Sighting) -> Option<Sample> {
     let (process, reason) = (sighting.process.as_ref()?, sighting.health.clone().err()?);
     let reason = match component {
-        Component::Etcd if fails_handshakes(node) => {
+        Component::Etcd if fails_handshakes(node).await => {
             "it refuses its peers' certificates, or they its own".into()
         }
         _ => reason,
@@ -121,20 +122,22 @@ async fn unready(node: &Node, component: Component, sighting: &Sighting) -> Opti
 }
 
 /// Such a member is busy with one handshake after another, and tells its clients nothing.
-fn fails_handshakes(node: &Node) -> bool {
+async fn fails_handshakes(node: &Node) -> bool {
     static FAILED: LazyLock<Regex> = LazyLock::new(|| {
         pattern(r"(rejected connection|prober detected|could not connect).*(certificate|x509)")
     });
-    let newest = node.live.find(Component::Etcd).and_then(|(pod, c)| logs::attempts(pod, c).pop());
+    let Some((pod, container)) = node.live.find(Component::Etcd) else { return false };
+    let newest = logs::attempts(pod, container).await.pop();
     let log = newest.and_then(|attempt| files::tail(&attempt.log).ok()).unwrap_or_default();
     log.lines().rev().take(50).any(|line| FAILED.is_match(line))
 }
 
 /// What the running container objects to, as a line of its own.
-fn complaint(node: &Node, component: Component, since: Timestamp) -> Option<String> {
+async fn complaint(node: &Node, component: Component, since: Timestamp) -> Option<String> {
     let (pod, container) = node.live.find(component)?;
-    let newest = logs::attempts(pod, container).pop()?.log;
-    let (words, log) = logs::why_it_ended(pod, container, since, |attempt| attempt.log == newest)?;
+    let newest = logs::attempts(pod, container).await.pop()?.log;
+    let (words, log) =
+        logs::why_it_ended(pod, container, since, |attempt| attempt.log == newest).await?;
     let words =
         if logs::is_routine(&words) { String::new() } else { format!("\nIt says: {words}") };
     Some(format!("{words}\nIts log is {}.", log.display()))

@@ -1,7 +1,9 @@
-//! The quick way to replace a controller-manager or scheduler: its manifest is set aside until the
-//! old pod has ended. No rollback, revert or repair takes this short cut.
+//! The quick way to replace a pod: its manifest is set aside until the old one has ended. No
+//! rollback, revert or repair takes this short cut.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use tokio::net::TcpStream;
@@ -11,17 +13,19 @@ use tokio::time::{sleep, timeout};
 use super::Live;
 use crate::change::Component;
 use crate::health::election::{Evidence, Leadership};
-use crate::health::local::{Node, bind_address, secure_port};
+use crate::health::local::{Node, bind_address, secure_port, uses_only_local_etcd};
 use crate::host::aside::Aside;
+use crate::host::manifests::Manifests;
 use crate::host::process::Process;
 use crate::manifest::Pod;
 use crate::plan::FileEdit;
-use crate::profile::Gap;
-use crate::run::event::{Direction, Fault};
+use crate::profile::{Gap, Profile};
+use crate::run::event::{Direction, Fault, Step};
 use crate::run::goal::Goal;
 use crate::run::journal::Run;
 
-/// Longer than this, and the gap has gained nothing.
+const APISERVER: Component = Component::Apiserver;
+/// Longer than this, and the gap has gained nothing. An apiserver also gets its grace period.
 const LONGEST_EXIT: Duration = Duration::from_secs(10);
 /// How long a lease is kept for a new process that may never come up.
 const LONGEST_START: Duration = Duration::from_secs(5);
@@ -31,17 +35,34 @@ pub(super) fn components(edits: &[FileEdit]) -> Vec<Component> {
     pods.flat_map(|pod| pod.containers).filter_map(|container| container.component).collect()
 }
 
-fn outgoing<'a>(node: &'a Node, edits: &[FileEdit]) -> Vec<&'a Process> {
-    let components = components(edits);
-    node.processes.iter().filter(|process| components.contains(&process.component)).collect()
+fn is_plain(profile: &Profile, manifest: &Path) -> bool {
+    manifest.parent() == Some(&profile.manifests) && !manifest.is_symlink()
+}
+
+/// The apiserver's manifest, if that is to be set aside while etcd's pod is replaced. An apiserver with
+/// no etcd leaves its clients hanging. One of them is the kubelet, which would wait half a minute for
+/// it before starting the new etcd.
+pub fn stops_apiserver_for_etcd(
+    profile: &Profile,
+    restarts: &BTreeSet<Component>,
+) -> Option<PathBuf> {
+    let (gap, live) = (profile.gap.as_ref()?, Manifests::live(profile));
+    let source = live.sources.iter().find(|source| source.pod.container(APISERVER).is_some())?;
+    let is_alone = source.pod.containers.iter().filter(|it| it.component.is_some()).count() == 1;
+    let applies = gap.components.is_superset(&[Component::Etcd, APISERVER].into())
+        && restarts.contains(&Component::Etcd)
+        // Its old form might not start beside the new etcd.
+        && !restarts.contains(&APISERVER)
+        && uses_only_local_etcd(&live.flags(APISERVER));
+    (applies && is_alone && is_plain(profile, &source.path)).then(|| source.path.clone())
 }
 
 impl<'a> Live<'a> {
     pub(super) fn gap_for(&self, run: &Run, edits: &[FileEdit]) -> Option<&'a Gap> {
         let (profile, components, start) = (self.profile(), components(edits), &run.start);
-        let is_plain = |edit: &FileEdit| {
-            edit.path.parent() == Some(&profile.manifests) && !edit.path.is_symlink()
-        };
+        // A crash in the gap would leave the whole cluster down until somebody came.
+        let may_be_last = run.state.allow_outage
+            && components.iter().any(|it| matches!(it, Component::Etcd | Component::Apiserver));
         profile.gap.as_ref().filter(|gap| {
             run.state.direction == Direction::Forward
                 && matches!(start.goal, Goal::Apply(_))
@@ -50,8 +71,26 @@ impl<'a> Live<'a> {
                 && profile.restart.is_none()
                 && !components.is_empty()
                 && components.iter().all(|component| gap.components.contains(component))
-                && edits.iter().all(is_plain)
+                && !may_be_last
+                && edits.iter().all(|edit| is_plain(profile, &edit.path))
         })
+    }
+
+    pub(super) fn apiserver_to_stop_first(&self, run: &Run, edits: &[FileEdit]) -> Option<PathBuf> {
+        self.gap_for(run, edits).filter(|_| components(edits).contains(&Component::Etcd))?;
+        stops_apiserver_for_etcd(self.profile(), &run.state.planned.as_ref()?.restarts)
+    }
+
+    pub(super) async fn stop_apiserver<'p>(
+        &mut self,
+        run: &Run,
+        node: &Node,
+        manifest: &'p Path,
+    ) -> Result<Aside<'p>, Fault> {
+        let aside = Aside::take(manifest)?;
+        self.await_exit(node, &[APISERVER]).await;
+        // That took too long for the last look at quorum to hold.
+        self.clear_to_disrupt(run, Step::Write).await.map(|()| aside)
     }
 
     /// Asked early, since nothing slow may come between the last look at the lock and the write.
@@ -75,7 +114,7 @@ impl<'a> Live<'a> {
     ) -> Result<(), Fault> {
         let asides: Vec<_> =
             edits.iter().map(|edit| Aside::take(&edit.path)).collect::<Result<_, _>>()?;
-        if self.await_exit(&outgoing(node, edits)).await {
+        if self.await_exit(node, &components(edits)).await {
             sleep(gap.pause).await;
         }
         let mut pairs = asides.into_iter().zip(edits);
@@ -88,11 +127,14 @@ impl<'a> Live<'a> {
     }
 
     /// Whether they have all gone in time.
-    async fn await_exit(&self, outgoing: &[&Process]) -> bool {
+    async fn await_exit(&self, node: &Node, components: &[Component]) -> bool {
+        let outgoing = node.processes.iter().filter(|it| components.contains(&it.component));
+        let apiserver = node.live.find(APISERVER).filter(|_| components.contains(&APISERVER));
+        let limit = LONGEST_EXIT + apiserver.map(|(pod, _)| pod.grace()).unwrap_or_default();
         let began = Instant::now();
         self.voice.detail("waiting for the old pod to end");
-        while outgoing.iter().any(|process| process.is_alive()) {
-            if began.elapsed() >= LONGEST_EXIT.min(self.timeouts().kubelet) {
+        while outgoing.clone().any(Process::is_alive) {
+            if began.elapsed() >= limit.min(self.timeouts().kubelet) {
                 return false;
             }
             sleep(Duration::from_millis(50)).await;

@@ -12,6 +12,7 @@ use crate::run::event::{Cause, Direction, Event, Fault, Step};
 use crate::run::goal::Work;
 use crate::run::journal::Run;
 use crate::run::master::Master;
+use crate::run::preflight::second_etcd;
 use crate::run::state::Labour;
 
 fn command(run: &Run, name: &str) -> Command {
@@ -89,6 +90,8 @@ impl Live<'_> {
         if !needed {
             return Ok(());
         }
+        self.voice.note("draining the node for the reboot");
+        self.drain_for(run, Step::Restart).await?;
         self.clear_to_disrupt(run, Step::Restart).await?;
         let systemd = Systemd::connect().await?;
         run.record(Event::Rebooting)?;
@@ -106,7 +109,13 @@ impl Live<'_> {
 
     /// What a job must show beyond working components, as far as it is not yet shown.
     pub(super) async fn unproven(&self, run: &Run, node: &Node) -> Result<Vec<String>, Fault> {
-        let mut reasons = Vec::new();
+        let (mut reasons, before) = (Vec::new(), planned(run)?.second_etcds);
+        if !before.is_empty() {
+            let down = &before - &second_etcd::served_here(self.master).await;
+            reasons.extend(
+                down.iter().map(|servers| format!("the etcd at {servers} does not serve here")),
+            );
+        }
         match run.start.goal.work() {
             // Pods outlive a kubelet that a patch has broken.
             Some(Work::Command { .. }) => {
@@ -145,7 +154,7 @@ pub(super) fn label(step: Step, run: &Run) -> Option<Option<String>> {
             forward.then(|| format!("run {}", script.argv[0]))
         }
         (Work::Command { reboot, .. }, Step::Restart) if !run.state.rebooted => {
-            (forward && reboot.is_some()).then(|| "reboot, if that is needed".into())
+            (forward && reboot.is_some()).then(|| "drain and reboot, if that is needed".into())
         }
         (Work::Command { .. }, Step::Verify) => Some("prove that the master works".into()),
         (Work::HandOver { component }, _) if super::handover::STEPS.contains(&step) => {

@@ -4,7 +4,6 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use futures_util::future::select_ok;
-
 use jiff::Timestamp;
 use tokio::time::{sleep, timeout};
 
@@ -15,7 +14,7 @@ use crate::cluster::etcd::Etcd;
 use crate::cluster::lock::{self, Claim};
 use crate::cluster::presence::Presence;
 use crate::cluster::records::{Claimant, Lock, Write};
-use crate::health::peers;
+use crate::health::masters;
 use crate::run::event::{Cause, Direction, Event, Fault, Step};
 use crate::run::journal::Run;
 
@@ -30,11 +29,13 @@ enum Standing {
 impl Live<'_> {
     pub(super) async fn claim(&self, run: &Run) -> Claim {
         let node = self.master.node().await;
-        let masters = peers::masters(&node).await.unwrap_or_default();
+        let address = match node.address() {
+            None => masters::find(&node).await.unwrap_or_default().own,
+            known => known,
+        };
         let who = Claimant {
             node: run.start.node.clone(),
-            // With external etcd, a master whose apiserver is down is on no list.
-            address: masters.own.or_else(|| node.address()),
+            address,
             run: run.start.run.clone(),
             change: run.start.goal.title(),
         };

@@ -2,9 +2,11 @@
 
 mod agents;
 mod backup;
+mod balancer;
 mod check;
 mod clearance;
 mod clients;
+mod drain;
 mod early_failure;
 mod encryption;
 mod gap;
@@ -14,8 +16,10 @@ mod leadership;
 mod locking;
 mod member;
 mod parting;
+mod readers;
 mod renew;
 mod restart;
+mod shutdown;
 mod snapshot;
 mod verify;
 mod watch;
@@ -33,6 +37,7 @@ use super::journal::Run;
 use super::master::Master;
 use super::proposal::Proposal;
 use super::report::Voice;
+use super::state::State;
 use crate::change::Component;
 use crate::cluster::presence::Presence;
 use crate::host::aside;
@@ -41,6 +46,7 @@ use crate::list;
 use crate::plan::mask;
 use crate::profile::Profile;
 use crate::profile::config::Timeouts;
+pub use gap::stops_apiserver_for_etcd;
 pub use snapshot::save as save_snapshot;
 pub use write::settle_files;
 
@@ -64,6 +70,7 @@ pub struct Live<'a> {
     proposal: Option<Proposal>,
     lost_leader: Option<parting::LostLeader>,
     proven: BTreeMap<Component, Identity>,
+    early_end: Option<shutdown::EarlyEnd>,
     /// The other masters that lacked the change when the lock was released, if that is known.
     pub lacking: Option<Vec<String>>,
 }
@@ -88,6 +95,7 @@ impl<'a> Live<'a> {
             proposal: None,
             lost_leader: None,
             proven: BTreeMap::new(),
+            early_end: None,
             lacking: None,
         }
     }
@@ -107,6 +115,30 @@ impl<'a> Live<'a> {
         Ok(())
     }
 
+    /// Those of the runs that this one takes over, newest first.
+    fn inherited(&self, run: &Run) -> Result<Vec<State>, Fault> {
+        run.start.inherits.iter().map(|id| Ok(self.master.store.run(id)?.state)).collect()
+    }
+
+    /// Whether the master is broken, or is on its way back. Nothing outside it may then hold it up.
+    fn is_repair(&self, run: &Run) -> bool {
+        let (state, consent) = (&run.state, &run.start.consent);
+        state.direction == Direction::Undo
+            || state.disrupted
+            || consent.rolling_back
+            || consent.break_glass.is_some()
+            || !run.start.inherits.is_empty()
+            || state.planned.as_ref().is_some_and(|it| !it.restarts.is_subset(&it.sound))
+    }
+
+    fn unless_repairing(&self, run: &Run, result: Result<(), Fault>) -> Result<(), Fault> {
+        match result {
+            Err(fault) if self.is_repair(run) => self.voice.note(&fault.message),
+            other => other?,
+        }
+        Ok(())
+    }
+
     async fn dispatch(&mut self, step: Step, run: &mut Run) -> Result<(), Fault> {
         if (Step::StopAgents..Step::Hold).contains(&step) {
             aside::restore(&self.profile().manifests)?;
@@ -122,6 +154,8 @@ impl<'a> Live<'a> {
             Step::Check => self.check(run).await,
             Step::BackUp => self.back_up(run).await,
             Step::StopAgents => self.stop_agents(run).await,
+            Step::Drain => self.drain(run).await,
+            Step::TakeOut => self.take_out(run).await,
             Step::Write => match run.start.goal.work().cloned() {
                 Some(work @ Work::Command { .. }) => self.labour(run, &work).await,
                 Some(work) => {
@@ -136,9 +170,16 @@ impl<'a> Live<'a> {
             },
             Step::Verify => {
                 self.verify(run).await?;
+                if matches!(run.start.goal.work(), Some(Work::Certificates { .. }))
+                    && run.state.is_at_last_stage()
+                {
+                    self.restart_other_readers(run).await?;
+                }
                 self.confirm_old_keys(run).await
             }
+            Step::Uncordon => self.uncordon(run).await,
             Step::RestoreAgents => self.restore_agents(run).await,
+            Step::PutBack => self.put_back(run).await,
             Step::VerifyNode => self.verify_node(run).await,
             Step::Hold => self.hold(run).await,
             Step::Release => {
@@ -171,6 +212,10 @@ impl Steps for Live<'_> {
             Step::StopAgents => {
                 has_agents.then(|| format!("stop {}", list(&profile.agents.units)))?
             }
+            Step::Drain => "drain the node".into(),
+            Step::TakeOut => "take the master out of the balancer".into(),
+            Step::Uncordon => "leave the node's cordon as it was".into(),
+            Step::PutBack => "put the master back into the balancer".into(),
             Step::Write => format!("{} {}", if undoing { "restore" } else { "write" }, paths()?),
             Step::Restart => match (&profile.restart, &restarting & &planned.renews) {
                 (Some(restart), _) => format!("run {}", restart.command.join(" ")),

@@ -14,7 +14,8 @@ use crate::cluster::ledger::Ledger;
 use crate::cluster::lock::{Claim, Parting};
 use crate::cluster::records::{Board, Failure, Override, Proof, Write};
 use crate::health::leader;
-use crate::health::peers::{self, Survey};
+use crate::health::masters;
+use crate::health::peers::Survey;
 use crate::host::detect;
 use crate::list;
 use crate::manifest;
@@ -145,7 +146,7 @@ impl Live<'_> {
     async fn lacking(&self, run: &Run, ledger: &Ledger, board: &Board) -> Option<Vec<String>> {
         let Goal::Apply(change) = &run.start.goal else { return None };
         let node = self.master.node().await;
-        let peers = peers::masters(&node).await.ok()?.peers;
+        let peers = masters::find(&node).await.ok()?.peers;
         let pseudonym = ledger.key.pseudonym(&run.start.goal.identity());
         Some(Survey::new(&node, board, &peers).lacking(change, &pseudonym, self.profile()).await)
     }

@@ -17,6 +17,11 @@ use crate::run::journal::Run;
 impl Live<'_> {
     /// Ends the processes whose pod stays as it is. The kubelet starts their containers again.
     pub(super) async fn stop_processes(&mut self, run: &mut Run) -> Result<(), Fault> {
+        if run.state.restarting().contains(&Component::Apiserver)
+            && !self.outdated(run).await?.processes.is_empty()
+        {
+            self.end_apiserver_early().await;
+        }
         if !run.state.retired_processes {
             let retired = self.outdated(run).await?;
             if retired == Retired::default() {
@@ -67,8 +72,10 @@ impl Live<'_> {
                 continue;
             }
             retired.processes.extend(process);
-            let attempts = node.live.find(component).map(|(pod, c)| logs::attempts(pod, c));
-            retired.logs.extend(attempts.into_iter().flatten().map(|attempt| attempt.log));
+            if let Some((pod, container)) = node.live.find(component) {
+                let attempts = logs::attempts(pod, container).await;
+                retired.logs.extend(attempts.into_iter().map(|attempt| attempt.log));
+            }
         }
         Ok(retired)
     }

@@ -1,5 +1,6 @@
 //! Running the profile's restart command, or adopting the one that is already running.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use super::verify::unmet;
@@ -90,12 +91,13 @@ impl Live<'_> {
         run: &Run,
         name: &str,
         argv: &[String],
+        environment: &BTreeMap<String, String>,
     ) -> Result<Result<(), PathBuf>, Fault> {
         let command = Command::named(&run.start.run, name, &run.directory);
         let systemd = Systemd::connect().await?;
         if !matches!(command.state(&systemd).await?, Some(Main::Running { .. })) {
             command.clear(&systemd).await?;
-            command.launch(&systemd, argv).await?;
+            command.launch_with(&systemd, argv, environment).await?;
         }
         let ended = await_command(&command, self.timeouts().agents, async || Ok(())).await;
         command.clear(&Systemd::connect().await?).await?;

@@ -220,8 +220,10 @@ impl Live<'_> {
         if !run.state.disrupted {
             return Ok(());
         }
+        self.await_endpoints(run).await?;
         self.pass_gates(run).await?;
-        let (planned, node) = (planned(run)?, self.master.node().await);
+        let (planned, excused_probes) = (planned(run)?, run.state.excused_probes());
+        let node = Node { excused_probes, ..self.master.node().await };
         self.require_manifest(run, &planned)?;
         let mut steady = self.unsettled(&planned, &node).await.is_empty();
         for &component in &planned.restarts {

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
+use futures_util::future::join_all;
+
 use super::early_failure::EarlyFailure;
 use super::{Live, broke};
 use crate::change::Component;
@@ -70,9 +72,12 @@ impl<'a> Watch<'a> {
     /// The node as seen, and what each component that is not yet proven is waiting for.
     pub async fn look(&mut self) -> Result<(Node, Vec<String>), Fault> {
         let live = Manifests::live(self.master.profile());
-        let attempts: BTreeMap<_, _> =
-            self.startups.keys().map(|&c| (c, self.attempt(&live, c))).collect();
-        let node = Node { retired: self.state.retired.clone(), ..self.master.node().await };
+        let mut attempts = Vec::new();
+        for &component in self.startups.keys() {
+            attempts.push((component, self.attempt(&live, component).await));
+        }
+        let (retired, excused_probes) = (self.state.retired.clone(), self.state.excused_probes());
+        let node = Node { retired, excused_probes, ..self.master.node().await };
         let (mut waiting, mut sightings) = (Vec::new(), BTreeMap::new());
         for (component, attempt) in attempts {
             let sighting = node.sight(component).await;
@@ -98,8 +103,10 @@ impl<'a> Watch<'a> {
                 Progress::Done => {}
                 Progress::Waiting(reason) => waiting.push(format!("{component}: {reason}")),
                 Progress::Failed(how) => {
-                    let words =
-                        startup.has_exited().then(|| self.last_words(&live, component)).flatten();
+                    let words = match startup.has_exited() {
+                        true => self.last_words(&live, component).await,
+                        false => None,
+                    };
                     return Err(broke(
                         [format!("{component} {how}")]
                             .into_iter()
@@ -116,9 +123,10 @@ impl<'a> Watch<'a> {
     }
 
     /// The newest log of the pod that this go brought in.
-    fn attempt(&self, live: &Manifests, component: Component) -> Option<Attempt> {
+    async fn attempt(&self, live: &Manifests, component: Component) -> Option<Attempt> {
         let (pod, container) = live.find(component)?;
         logs::attempts(pod, container)
+            .await
             .into_iter()
             .rfind(|attempt| attempt.spoke && self.is_new(component, attempt))
     }
@@ -129,11 +137,12 @@ impl<'a> Watch<'a> {
             && self.state.outgoing.get(&component) != Some(&attempt.pod)
     }
 
-    fn last_words(&self, live: &Manifests, component: Component) -> Option<String> {
+    async fn last_words(&self, live: &Manifests, component: Component) -> Option<String> {
         let (pod, container) = live.find(component)?;
         let (words, log) = logs::why_it_ended(pod, container, self.state.written_at, |attempt| {
             self.is_new(component, attempt)
-        })?;
+        })
+        .await?;
         Some(format!("{words}\nIts log is {}.", log.display()))
     }
 
@@ -142,10 +151,10 @@ impl<'a> Watch<'a> {
         let dead = |component: &&Component| {
             !node.processes.iter().any(|process| process.component == **component)
         };
-        let words = |component: &Component| {
-            Some(format!("{component} exited: {}", self.last_words(&node.live, *component)?))
+        let words = async |component: &Component| {
+            Some(format!("{component} exited: {}", self.last_words(&node.live, *component).await?))
         };
-        self.startups.keys().filter(dead).filter_map(words).collect()
+        join_all(self.startups.keys().filter(dead).map(words)).await.into_iter().flatten().collect()
     }
 
     pub fn not_begun(&self) -> Option<Component> {

@@ -36,6 +36,12 @@ impl Live<'_> {
         let Due { manifests: edits, side } = due(self.profile(), run, &planned)?;
         let disrupts = write_restarts && (first || !edits.is_empty());
         let leases = self.leases_to_release(run, &edits).await;
+        let apiserver = self.apiserver_to_stop_first(run, &edits);
+        if write_restarts
+            && (apiserver.is_some() || components(&edits).contains(&Component::Apiserver))
+        {
+            self.end_apiserver_early().await;
+        }
         if disrupts {
             self.clear_to_disrupt(run, Step::Write).await?;
         }
@@ -61,6 +67,12 @@ impl Live<'_> {
         // Compared once more, with nothing slow between the look and the write.
         let mut left = due(self.profile(), run, &planned)?;
         if let Some(gap) = self.gap_for(run, &left.manifests) {
+            // It comes back as this block ends, however that is.
+            let _aside = match &apiserver {
+                Some(manifest) => Some(self.stop_apiserver(run, &node, manifest).await?),
+                None => None,
+            };
+            left = due(self.profile(), run, &planned)?;
             left.put_side_files(direction)?;
             self.write_across(gap, &node, &left.manifests, &leases).await?;
             left = due(self.profile(), run, &planned)?;
@@ -90,7 +102,7 @@ impl Live<'_> {
                     run.state.direction == Direction::Undo
                         && found.is_some_and(|uid| log.ends_with(uid))
                 };
-                let last = logs::attempts(pod, container).pop().map(|last| last.pod);
+                let last = logs::attempts(pod, container).await.pop().map(|last| last.pod);
                 outgoing.extend(last.filter(|log| !returns(log)).map(|log| (component, log)));
             }
         }

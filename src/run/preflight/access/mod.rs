@@ -4,6 +4,7 @@
 mod authentication;
 mod authorization;
 mod config;
+mod reach;
 mod sign_in;
 mod storage;
 #[cfg(test)]
@@ -60,7 +61,11 @@ pub async fn checks(master: &Master, node: &Node, goal: &Goal, plan: &Plan) -> V
     };
     let own = from(&before);
     checks.extend(storage::other_cluster(node, &before, &after).await);
-    let sound = node.sight(APISERVER).await.sound().is_ok();
+    let sighting = node.sight(APISERVER).await;
+    if sighting.works() && !reverts {
+        checks.extend(reach::lost(&before, &after));
+    }
+    let sound = sighting.sound().is_ok();
     let new_signer = tokens::new_issuer(&before, &after);
     if sound && own.opened.is_empty() && own.lost.is_empty() && new_signer.is_none() {
         return checks;
@@ -136,7 +141,7 @@ async fn peers<'a>(
     own: &Config<'a>,
     need_all: bool,
 ) -> Result<Vec<Peer<'a>>, String> {
-    let masters = crate::health::peers::masters(node).await?.peers;
+    let masters = crate::health::masters::find(node).await?.peers;
     if masters.is_empty() {
         return Ok(Vec::new());
     }

@@ -9,7 +9,12 @@ const KUBEADM: &str = "--authorization-mode=Node,RBAC --client-ca-file=/ca \
     --requestheader-client-ca-file=/proxy-ca --service-account-issuer=old \
     --service-account-key-file=/key --service-account-signing-key-file=/signing";
 
-const FILES: [(&str, &str); 6] = [
+const FILES: [(&str, &str); 8] = [
+    ("/only-probes", "anonymous: {enabled: true, conditions: [{path: /livez}, {path: /readyz}]}"),
+    (
+        "/only-health",
+        "anonymous: {enabled: true, conditions: [{path: /livez}, {path: /readyz}, {path: /healthz}]}",
+    ),
     ("/jwt", "jwt: [{issuer: {url: 'https://sso'}}]"),
     ("/ca", include_str!("../../../../tests/fixtures/authorities/first.crt")),
     ("/renewed-ca", include_str!("../../../../tests/fixtures/authorities/first-renewed.crt")),
@@ -218,4 +223,21 @@ fn etcd_keeps_asking_for_certificates() {
         &format!("{closed},https://b:2379 --listen-metrics-urls=http://a:2381")
     ));
     assert!(!opens("--listen-client-urls=http://a:2379", "--listen-client-urls=http://b:2379"));
+}
+
+#[test]
+fn an_address_or_an_anonymous_health_check_that_works_now_must_stay() {
+    let guards = |before, after| {
+        let lost = reach::lost(&config(before, ""), &config(after, ""));
+        Vec::from_iter(lost.into_iter().filter_map(|check| check.guard))
+    };
+    for narrower in ["--bind-address=192.0.2.1", "--bind-address=127.0.0.1", "--secure-port=443"] {
+        assert_eq!(guards("", narrower), [Guard::Addresses], "{narrower}");
+    }
+    assert_eq!(guards("--bind-address=192.0.2.1", "--bind-address=192.0.2.2"), [Guard::Addresses]);
+    for closing in ["--anonymous-auth=false", "--authentication-config=/only-probes"] {
+        assert_eq!(guards("", closing), [Guard::AnonymousHealth], "{closing}");
+    }
+    assert_eq!(guards("--bind-address=192.0.2.1", "--bind-address=::"), []);
+    assert_eq!(guards("", "--authentication-config=/only-health"), []);
 }

@@ -1,0 +1,73 @@
+//! Which Kubernetes cluster quorate's records in etcd belong to. Several may keep their objects in
+//! one etcd, each under its own `--etcd-prefix`, and quorate's keys have room for one.
+
+use serde::{Deserialize, Serialize};
+
+use super::Error;
+use super::etcd::Etcd;
+
+const KEY: &str = "/quorate/cluster";
+
+/// A stored format. It is not sealed, since the cluster that must read it has another key.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Tenant {
+    format: u32,
+    prefix: String,
+    key_id: String,
+}
+
+impl Tenant {
+    pub fn new(prefix: Option<&str>, key_id: String) -> Self {
+        let prefix = format!("/{}", prefix.unwrap_or("registry").trim_matches('/'));
+        Self { format: 1, prefix, key_id }
+    }
+
+    /// A cluster may replace its key, and a master may have a wrong prefix.
+    fn is_another_than(&self, other: &Self) -> bool {
+        self.prefix != other.prefix && self.key_id != other.key_id
+    }
+
+    pub async fn require_alone(&self, etcd: &Etcd) -> Result<(), Error> {
+        match recorded(etcd).await? {
+            Some(other) if other.is_another_than(self) && other.exists(etcd).await? => {
+                Err(Error::SharedEtcd { prefix: other.prefix })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// For a master that can read every record.
+    pub async fn record(&self, etcd: &Etcd) -> Result<(), Error> {
+        if recorded(etcd).await?.as_ref() == Some(self) {
+            return Ok(());
+        }
+        self.require_alone(etcd).await?;
+        etcd.put(KEY, serde_json::json!(self).to_string().into()).await
+    }
+
+    async fn exists(&self, etcd: &Etcd) -> Result<bool, Error> {
+        let namespace = format!("{}/namespaces/kube-system", self.prefix.trim_end_matches('/'));
+        Ok(etcd.get(&namespace).await?.is_some())
+    }
+}
+
+async fn recorded(etcd: &Etcd) -> Result<Option<Tenant>, Error> {
+    Ok(etcd.get(KEY).await?.and_then(|value| serde_json::from_slice(&value).ok()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn another_cluster_has_both_another_prefix_and_another_key() {
+        let stored = r#"{"format":1,"prefix":"/registry","keyId":"a"}"#;
+        let recorded: Tenant = serde_json::from_str(stored).unwrap();
+        let is_another =
+            |prefix, key: &str| recorded.is_another_than(&Tenant::new(prefix, key.into()));
+        assert!(is_another(Some("/second"), "b"));
+        assert!(!is_another(Some("/second"), "a"));
+        assert!(!is_another(None, "b") && !is_another(Some("registry/"), "b"));
+    }
+}

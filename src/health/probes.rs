@@ -1,0 +1,97 @@
+//! Running a pod's own probes as the kubelet would.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+
+use super::election::Evidence;
+use super::local::Node;
+use crate::change::Component;
+use crate::cluster::http::PATIENCE;
+use crate::host::{files, process};
+use crate::manifest::{Container, Probe, ProbeAction};
+use crate::yaml;
+
+pub const READINESS: &str = "readiness";
+
+#[derive(Debug, Clone)]
+pub struct ProbeFailure {
+    pub kind: &'static str,
+    pub reason: String,
+    /// How long the kubelet would bear with it. Zero for an answer that waiting does not change.
+    pub tolerance: Duration,
+}
+
+impl Node {
+    /// The first that fails, of those that are not excused.
+    pub(super) async fn run_probes(
+        &self,
+        component: Component,
+        container: &Container,
+    ) -> Result<(), ProbeFailure> {
+        let startup = container.probes.iter().find(|probe| probe.kind == "startup");
+        for probe in &container.probes {
+            if !self.excused_probes.contains(&(component, probe.kind.into())) {
+                self.probe(component, probe, startup.filter(|first| *first != probe)).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Where a probe with no host goes, for a pod in the host's network.
+    pub fn pod_address(&self) -> IpAddr {
+        let flag = process::kubelet_flag("node-ip");
+        let given = flag.and_then(|list| list.split(',').next()?.parse::<IpAddr>().ok());
+        let given = given.filter(|address| !address.is_unspecified());
+        given.or_else(|| self.address()).unwrap_or(Ipv4Addr::LOCALHOST.into())
+    }
+
+    /// The kubelet begins with a probe only once `startup` has passed.
+    async fn probe(
+        &self,
+        component: Component,
+        probe: &Probe,
+        startup: Option<&Probe>,
+    ) -> Result<(), ProbeFailure> {
+        let mut target = match probe.action.target() {
+            Some((Some(host), port)) if host.contains(':') => format!("[{host}]:{port}"),
+            Some((Some(host), port)) => format!("{host}:{port}"),
+            Some((None, port)) => SocketAddr::new(self.pod_address(), port).to_string(),
+            None => return Ok(()),
+        };
+        let (began, mut is_busy) = (Instant::now(), false);
+        let outcome = if let ProbeAction::Http { https, path, headers, .. } = &probe.action {
+            target = format!("{}://{target}{path}", if *https { "https" } else { "http" });
+            let reply = self.http.get(&target, headers, PATIENCE).await;
+            if let Ok(reply) = &reply {
+                if reply.failing().eq(["sched-handler-sync"]) && self.waits_to_lead(component).await
+                {
+                    return Ok(());
+                }
+                is_busy = matches!(reply.status, 429 | 500..);
+            }
+            reply.and_then(|reply| reply.healthy())
+        } else {
+            let connected = tokio::time::timeout(PATIENCE, tokio::net::TcpStream::connect(&target));
+            connected.await.ok().and_then(Result::ok).map(drop).ok_or("no connection".into())
+        };
+        outcome.map_err(|reason| ProbeFailure {
+            kind: probe.kind,
+            reason: format!("its {} probe, {target}: {reason}", probe.kind),
+            tolerance: match is_busy || began.elapsed() >= PATIENCE {
+                true => probe.tolerance + startup.map(|first| first.tolerance).unwrap_or_default(),
+                false => Duration::ZERO,
+            },
+        })
+    }
+
+    /// Whether this is a standby that its file tells to fill no cache, and so never gets ready.
+    async fn waits_to_lead(&self, component: Component) -> bool {
+        let text =
+            self.live.host_file(component, "config").and_then(|path| files::read(&path).ok());
+        let config: Value = text.and_then(|text| yaml::read(&text).ok()).unwrap_or_default();
+        config["delayCacheUntilActive"] == true
+            && self.leadership(component, Evidence::MetricsOrHostName).await.is_none()
+    }
+}

@@ -1,0 +1,95 @@
+//! How long an apiserver that has closed its port needs for the requests that it still has.
+//!
+//! It then waits for its watches too. Those never end, so the kubelet kills it when its pod's grace
+//! period is over, and their clients resume elsewhere whenever that is.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::change::Flags;
+
+const HISTOGRAM: &str = "apiserver_request_duration_seconds_bucket{";
+const ENDLESS: [&str; 3] = [r#"verb="WATCH""#, r#"verb="WATCHLIST""#, r#"verb="CONNECT""#];
+/// With the kubelet's own pauses, haproxy's default check then fails three times before the next
+/// apiserver listens, and sends it nothing until it is ready.
+const LEAST_SECONDS: u64 = 5;
+/// The number of requests that may be expected to be cut short.
+const ACCEPTED_RISK: f64 = 0.01;
+
+/// Judged by all that it has served in its `age`. `None` where it needs the whole of `grace`.
+pub fn time_to_finish(
+    flags: &Flags,
+    metrics: &str,
+    age: Duration,
+    grace: Duration,
+) -> Option<Duration> {
+    if buffers_audit_events(flags) {
+        return None;
+    }
+    let slower = requests_by_duration(metrics)?;
+    // A request is cut short if it is under way, and has longer to go than it is given.
+    let risk = |given: f64| {
+        let excess = |&(seconds, count): &(f64, f64)| count * (seconds.min(60.0) - given).max(0.0);
+        slower.iter().map(excess).sum::<f64>() / age.as_secs_f64()
+    };
+    let enough =
+        (LEAST_SECONDS..grace.as_secs()).find(|given| risk(*given as f64) <= ACCEPTED_RISK);
+    enough.map(Duration::from_secs)
+}
+
+/// It sends those on last of all, and nothing shows when it has.
+fn buffers_audit_events(flags: &Flags) -> bool {
+    let has = |flag| flags.last(flag).is_some_and(|value| !value.is_empty());
+    has("audit-log-path") && flags.last("audit-log-mode") == Some("batch")
+        || has("audit-webhook-config-file")
+            && flags.last("audit-webhook-mode").is_none_or(|mode| mode == "batch")
+}
+
+/// The upper bound of each bucket, with the requests that fell into it and into no lower one.
+fn requests_by_duration(metrics: &str) -> Option<Vec<(f64, f64)>> {
+    let samples = metrics.lines().filter_map(|line| line.strip_prefix(HISTOGRAM));
+    let mut up_to = BTreeMap::<u64, f64>::new();
+    for sample in samples.filter(|sample| !ENDLESS.iter().any(|verb| sample.contains(verb))) {
+        let (bound, count) = sample.rsplit_once(",le=\"")?.1.split_once("\"} ")?;
+        let millis = (bound.parse::<f64>().ok()? * 1000.0) as u64;
+        *up_to.entry(millis).or_default() += count.parse::<f64>().ok()?;
+    }
+    let below = [0.0].into_iter().chain(up_to.values().copied());
+    let buckets =
+        up_to.iter().zip(below).map(|((ms, all), below)| (*ms as f64 / 1000.0, all - below));
+    (!up_to.is_empty()).then(|| buckets.collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// After an hour, with so many requests of up to 1 s, up to 10 s, and longer.
+    fn seconds(flags: &str, verb: &str, [quick, slow, slower]: [u32; 3]) -> Option<u64> {
+        let line =
+            |verb, bound, count| format!("{HISTOGRAM}verb=\"{verb}\",le=\"{bound}\"}} {count}\n");
+        let buckets = [("1", quick), ("10", quick + slow), ("+Inf", quick + slow + slower)];
+        let lines = buckets.map(|(bound, count)| line(verb, bound, count) + &line("GET", bound, 1));
+        let flags = Flags::parse(&Vec::from_iter(flags.split_whitespace().map(Into::into)));
+        let [age, grace] = [3600, 30].map(Duration::from_secs);
+        time_to_finish(&flags, &lines.concat(), age, grace).map(|time| time.as_secs())
+    }
+
+    #[test]
+    fn an_apiserver_is_given_as_long_as_its_own_requests_have_taken() {
+        assert_eq!(seconds("", "LIST", [90_000, 1, 0]), Some(LEAST_SECONDS));
+        assert_eq!(seconds("", "LIST", [90_000, 500, 0]), Some(10));
+        assert_eq!(seconds("", "LIST", [90_000, 0, 5]), None);
+        assert_eq!(seconds("", "WATCH", [0, 500, 500]), Some(LEAST_SECONDS));
+    }
+
+    #[test]
+    fn one_that_holds_audit_events_back_or_gives_no_figures_is_not_hurried() {
+        let is_hurried = |flags| seconds(flags, "GET", [1, 0, 0]).is_some();
+        assert!(is_hurried("--audit-log-path=/a"));
+        assert!(!is_hurried("--audit-log-path=/a --audit-log-mode=batch"));
+        assert!(!is_hurried("--audit-webhook-config-file=/w"));
+        let long = Duration::from_secs(30);
+        assert_eq!(time_to_finish(&Flags::parse(&[]), "", long, long), None);
+    }
+}

@@ -1,0 +1,71 @@
+//! What CRI does not offer, from the runtime's own command: `ctr` or `docker`.
+
+use std::process::Stdio;
+
+use tokio::process::Command;
+
+use super::{TIMEOUT, call, images, socket};
+use crate::host::sandbox::Answer;
+
+/// sudo on CentOS 7 leaves out /usr/local/bin, where kubespray puts the tools.
+const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+#[derive(Clone, prost::Message)]
+struct Version {
+    #[prost(string, tag = "2")]
+    runtime: String,
+}
+
+/// Runs a program of an image that is here, with no network, no mount and nothing writable. The
+/// error says why it could not be run.
+pub async fn run_once(image: &str, program: &str, args: &[String]) -> Result<Answer, String> {
+    let id = images::find(image).await?.ok_or("the new image is not on this master yet")?.id;
+    let name = format!("quorate-{}", jiff::Timestamp::now().as_nanosecond());
+    let (code, output) = match &*runtime().await? {
+        "containerd" => {
+            let own = ["--address", &socket::find()?, "--namespace=k8s.io", "run", "--rm"];
+            tool("ctr", &[&own[..], &["--read-only", &id, &name, program]].concat(), args).await?
+        }
+        "docker" => {
+            let own =
+                ["run", "--rm", "--read-only", "--network=none", "--entrypoint", program, &id];
+            tool("docker", &own, args).await?
+        }
+        other => return Err(format!("quorate cannot run an image by itself on {other}")),
+    };
+    let is_the_tools = |line: &&str| line.starts_with("ctr: ") || line.starts_with("docker: ");
+    match output.lines().find(is_the_tools).filter(|_| code != Some(0)) {
+        // The kubelet would get the same answer.
+        Some(line) if line.contains("exec: ") => Ok(Answer {
+            accepted: false,
+            output: format!("Error: {image} has no program {program}"),
+        }),
+        Some(line) => Err(line.into()),
+        None => Ok(Answer { accepted: code.ok_or("it was killed")? == 0, output }),
+    }
+}
+
+/// Docker keeps what a container said, whichever log driver it has.
+pub async fn last_output(container: &str) -> Option<String> {
+    runtime().await.ok().filter(|name| name == "docker")?;
+    let (code, output) = tool("docker", &["logs", "--tail=1000", container], &[]).await.ok()?;
+    (code == Some(0)).then_some(output)
+}
+
+async fn runtime() -> Result<String, String> {
+    Ok(call::<_, Version>("RuntimeService/Version", (), TIMEOUT).await?.runtime)
+}
+
+async fn tool(name: &str, own: &[&str], args: &[String]) -> Result<(Option<i32>, String), String> {
+    let mut command = Command::new(name);
+    command.args(own).args(args).env("PATH", PATH);
+    // In a group of its own, so that the operator's Ctrl-C does not read as a rejection.
+    command.stdin(Stdio::null()).process_group(0).kill_on_drop(true);
+    let ended = tokio::time::timeout(TIMEOUT * 3, command.output()).await;
+    let ended = ended.map_err(|_| format!("{name} did not end in time"))?;
+    let ended = ended.map_err(|error| format!("cannot run {name}: {error}"))?;
+    Ok((
+        ended.status.code(),
+        String::from_utf8_lossy(&[ended.stdout, ended.stderr].concat()).into(),
+    ))
+}

@@ -1,0 +1,49 @@
+//! Telling how clients reach this master, and what its restart will mean to them.
+
+use crate::change::{Component, Flags};
+use crate::health::endpoint::{self, Endpoint};
+use crate::health::local::Node;
+use crate::health::{Check, Verdict};
+use crate::profile::config::Settings;
+
+pub async fn checks(settings: &Settings, node: &Node) -> Vec<Check> {
+    let mut running = node.processes.iter().filter(|it| it.component == Component::Apiserver);
+    let flags = Flags::parse(running.next().map_or(&[], |process| &process.args));
+    let endpoints = endpoint::note(settings, node).await;
+    let takes_out = settings.balancer.take_out.is_some();
+    endpoints.iter().map(|endpoint| describe(endpoint, &flags, takes_out)).collect()
+}
+
+fn describe(Endpoint { url, balances_here }: &Endpoint, flags: &Flags, takes_out: bool) -> Check {
+    let check = |verdict, summary: String| Check::new("endpoint", verdict, summary);
+    if !balances_here {
+        return check(Verdict::Pass, format!("{url} answers, and must do so afterwards"));
+    }
+    let summary = format!("{url} leads here, and the next master waits until it does again");
+    let delay =
+        flags.last("shutdown-delay-duration").and_then(|it| humantime::parse_duration(it).ok());
+    if takes_out || delay.is_some_and(|delay| !delay.is_zero()) {
+        return check(Verdict::Pass, summary);
+    }
+    check(Verdict::Warn, summary).evidence([
+        "Requests can fail until the balancer notices that the apiserver has stopped.".into(),
+        "To prevent that, have it check /readyz and roll out the recipe graceful-shutdown, which \
+         sets --shutdown-delay-duration. Or set balancer.takeOut."
+            .into(),
+    ])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_plan_names_the_recipe_until_something_warns_the_balancer_in_time() {
+        let advises = |delay: &str, takes_out| {
+            let endpoint = Endpoint { url: "https://api".into(), balances_here: true };
+            let flags = Flags::parse(&[format!("--shutdown-delay-duration={delay}")]);
+            describe(&endpoint, &flags, takes_out).evidence.concat().contains("graceful-shutdown")
+        };
+        assert!(advises("0s", false) && !advises("10s", false) && !advises("0s", true));
+    }
+}

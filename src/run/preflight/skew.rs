@@ -1,0 +1,103 @@
+//! Holding a component's new image to the versions that Kubernetes allows beside each other.
+
+use semver::Version;
+
+use super::image;
+use crate::change::{Component, Guard, parse_version};
+use crate::health::local::Node;
+use crate::health::{Check, Verdict, masters};
+use crate::plan::{Intended, Plan};
+use crate::run::proposal::running_version;
+
+const APISERVER: Component = Component::Apiserver;
+const UPGRADE: &str = "Upgrade Kubernetes with the cluster's own tool.";
+
+/// An image that has yet to be pulled is judged by its tag, and again once its binary can be asked.
+pub async fn check(
+    node: &Node,
+    plan: &Plan,
+    component: Component,
+    intended: &Intended,
+) -> Option<Check> {
+    let (_, image) = intended.images(component)?;
+    let Some(new) = new_version(component, intended).await else {
+        let summary = format!("{image} does not show the version of {component}");
+        let check = Check::guard(Guard::Image, summary).next("Give a tag such as v1.34.3.");
+        return (image::is_present(image).await != Ok(false)).then_some(check);
+    };
+    let mut apiservers = versions(node).await;
+    if let Some(own) = plan.intended.get(&APISERVER).filter(|_| component != APISERVER)
+        && let Some(next) = new_version(APISERVER, own).await
+    {
+        apiservers = vec![next.minor];
+    }
+    if apiservers.is_empty() {
+        // The tag of an apiserver that is down may be the very mistake.
+        let tagged = running_version(node).await.ok()?.minor;
+        return judge(component, new.minor, &[tagged])
+            .map(|it| Check { guard: Some(Guard::Image), ..it });
+    }
+    judge(component, new.minor, &apiservers)
+}
+
+/// A vendor's tag may be a version of its own.
+async fn new_version(component: Component, intended: &Intended) -> Option<Version> {
+    let tagged = || image::version(intended.images(component)?.1).filter(|it| it.major == 1);
+    image::binary_version(component, intended).await.or_else(tagged)
+}
+
+/// The minor version of each apiserver that answers.
+async fn versions(node: &Node) -> Vec<u64> {
+    let peers = masters::find(node).await.unwrap_or_default().peers;
+    let servers =
+        peers.iter().map(|peer| node.apiserver_at(peer.address)).chain([node.apiserver()]);
+    let ask = async |server| parse_version(&node.api.as_ref().ok()?.version(server).await.ok()?);
+    let answers = futures_util::future::join_all(servers.map(ask)).await;
+    answers.into_iter().flatten().map(|version| version.minor).collect()
+}
+
+fn judge(component: Component, new: u64, apiservers: &[u64]) -> Option<Check> {
+    let (oldest, newest) = (*apiservers.iter().min()?, *apiservers.iter().max()?);
+    let beside = |minor| {
+        format!("{component} would be Kubernetes 1.{new}, beside an apiserver of 1.{minor}")
+    };
+    let refuse = |minor, rule: &str| {
+        Some(Check::new("image", Verdict::Fail, beside(minor)).next(format!("{rule} {UPGRADE}")))
+    };
+    match component {
+        APISERVER if apiservers.contains(&new) => None,
+        APISERVER if new == oldest + 1 => {
+            Some(Check::guard(Guard::Image, beside(oldest)).next(format!(
+                "It may store objects that the old one cannot read after a rollback. {UPGRADE}"
+            )))
+        }
+        APISERVER => refuse(oldest, "An apiserver goes up by one minor version, and never down."),
+        _ if new > oldest => refuse(oldest, "It must not be newer than any apiserver."),
+        _ if new + 1 < newest => refuse(newest, "It may be one minor version older at most."),
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// `Some(true)` is a refusal that can be accepted.
+    fn refusal(component: Component, new: u64, apiservers: &[u64]) -> Option<bool> {
+        judge(component, new, apiservers).map(|check| check.guard.is_some())
+    }
+
+    #[test]
+    fn a_scheduler_is_as_old_as_the_apiservers_or_one_minor_version_older() {
+        let of = |new| refusal(Component::Scheduler, new, &[34, 34]);
+        assert_eq!([32, 33, 34, 35].map(of), [Some(false), None, None, Some(false)]);
+        assert_eq!(refusal(Component::Scheduler, 34, &[33, 34]), Some(false));
+    }
+
+    #[test]
+    fn an_apiserver_keeps_its_minor_version_or_takes_that_of_another_master() {
+        let of = |new| refusal(APISERVER, new, &[34, 34]);
+        assert_eq!([33, 34, 35, 36].map(of), [Some(false), None, Some(true), Some(false)]);
+        assert_eq!(refusal(APISERVER, 34, &[34, 33]), None);
+    }
+}

@@ -1,0 +1,144 @@
+//! Taking this master out of a load balancer, putting it back, and seeing that clients reach it again.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use tokio::time::sleep;
+
+use super::{Live, TICK, broke, planned, span};
+use crate::change::Guard;
+use crate::health::endpoint::{self, Endpoint};
+use crate::health::local::Node;
+use crate::run::event::{Cause, Event, Fault, Step};
+use crate::run::journal::Run;
+
+/// A master that stays out of the pool keeps the lock, so one lost request must not decide that.
+const PUT_BACK_TRIES: u32 = 3;
+
+impl Live<'_> {
+    /// A master that needed a person is no longer seen where it was before that.
+    pub(super) async fn note_endpoints(
+        &self,
+        run: &Run,
+        node: &Node,
+    ) -> Result<Vec<Endpoint>, Fault> {
+        if run.start.consent.accept.contains(&Guard::Endpoint) {
+            return Ok(Vec::new());
+        }
+        let mut endpoints = endpoint::note(&self.master.settings, node).await;
+        let inherited = self.inherited(run)?.into_iter().flat_map(|state| state.planned);
+        for earlier in inherited.flat_map(|planned| planned.endpoints) {
+            if let Some(now) = endpoints.iter_mut().find(|now| now.url == earlier.url) {
+                now.balances_here |= earlier.balances_here;
+            }
+        }
+        Ok(endpoints)
+    }
+
+    pub(super) async fn take_out(&mut self, run: &mut Run) -> Result<(), Fault> {
+        if !self.is_repair(run) {
+            self.clear_to_disrupt(run, Step::TakeOut).await?;
+        }
+        run.record(Event::TakingOut)?;
+        let left = async {
+            self.run_balancer_command(run, "take-out", &self.master.settings.balancer.take_out)
+                .await?;
+            // A repair does not wait for a balancer, and with one master it has nowhere else to go.
+            let waits = !self.is_repair(run);
+            let mut endpoints = planned(run)?.endpoints;
+            endpoints.retain(|endpoint| waits && endpoint.balances_here);
+            let left = self.await_each(&endpoints, async |it, node| it.is_left(node).await).await;
+            left.map_err(|why| {
+                Fault::new(Cause::Refused, format!("balancer.takeOut has run, but {why}"))
+            })
+        };
+        self.unless_repairing(run, left.await)
+    }
+
+    pub(super) async fn put_back(&mut self, run: &Run) -> Result<(), Fault> {
+        let (command, mut tries) = (&self.master.settings.balancer.put_back, 1);
+        while let Err(fault) = self.run_balancer_command(run, "put-back", command).await {
+            if self.is_seen_in_pool(run).await? {
+                self.voice.note(&format!("this master is in the pool, although {}", fault.message));
+                break;
+            } else if tries == PUT_BACK_TRIES {
+                return Err(fault);
+            }
+            sleep(self.timeouts().settle * tries).await;
+            tries += 1;
+        }
+        self.await_endpoints(run).await
+    }
+
+    /// The next master waits for this, or a rollout could empty the pool with every apiserver healthy.
+    pub(super) async fn await_endpoints(&self, run: &Run) -> Result<(), Fault> {
+        let endpoints = planned(run)?.endpoints;
+        match self.await_each(&endpoints, async |it, node| it.is_restored(node).await).await {
+            // The old bytes are all that a rollback has.
+            Err(why) if is_rollback(run) => self.voice.note(&why),
+            Err(why) => {
+                return Err(broke(format!(
+                    "this master works, but not for the clients of its endpoint: {why}\n\
+                     See what the balancer checks, and where it sends its connections."
+                )));
+            }
+            Ok(()) => {}
+        }
+        Ok(())
+    }
+
+    async fn is_seen_in_pool(&self, run: &Run) -> Result<bool, Fault> {
+        let (node, mut seen) = (self.master.node().await, false);
+        for endpoint in planned(run)?.endpoints.iter().filter(|endpoint| endpoint.balances_here) {
+            if endpoint.is_restored(&node).await.is_err() {
+                return Ok(false);
+            }
+            seen = true;
+        }
+        Ok(seen)
+    }
+
+    async fn await_each(
+        &self,
+        endpoints: &[Endpoint],
+        holds: impl AsyncFn(&Endpoint, &Node) -> Result<(), String>,
+    ) -> Result<(), String> {
+        let (began, limit) = (Instant::now(), self.timeouts().cluster);
+        for endpoint in endpoints {
+            while let Err(reason) = holds(endpoint, &self.master.node().await).await {
+                if began.elapsed() >= limit {
+                    return Err(format!("after {}, {reason}", span(limit)));
+                }
+                self.voice.detail(&reason);
+                sleep(TICK * 2).await;
+            }
+        }
+        Ok(())
+    }
+
+    /// Taking the command out of the settings is the way past a balancer that is gone for good.
+    async fn run_balancer_command(
+        &self,
+        run: &Run,
+        name: &str,
+        argv: &Option<Vec<String>>,
+    ) -> Result<(), Fault> {
+        let Some(argv) = argv else { return Ok(()) };
+        let address = self.master.node().await.address().map(|address| address.to_string());
+        let environment = BTreeMap::from([
+            ("QUORATE_NODE".into(), run.start.node.clone()),
+            ("QUORATE_ADDRESS".into(), address.unwrap_or_default()),
+        ]);
+        // One that hangs says nothing of the change, so the other masters are not told of it.
+        let own =
+            |message| Fault::new(Cause::Error, format!("the {name} command failed: {message}"));
+        let ended = self.run_check(run, name, argv, &environment).await;
+        ended
+            .map_err(|fault| own(fault.message))?
+            .map_err(|output| own(format!("see {}", output.display())))
+    }
+}
+
+fn is_rollback(run: &Run) -> bool {
+    run.state.direction == crate::run::event::Direction::Undo || run.start.consent.rolling_back
+}
