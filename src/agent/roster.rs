@@ -3,6 +3,7 @@
 use semver::Version;
 
 use super::socket::VERSION;
+use crate::cluster::api::NodeView;
 use crate::cluster::records::Attendant;
 use crate::cluster::rollout::Seat;
 use crate::health::observe::{Depth, MasterView};
@@ -33,6 +34,15 @@ pub async fn seats(master: &Master) -> Result<Vec<Seat>, Fault> {
         return Err(refuse(format!(
             "there is no live agent on {}\nSee `systemctl status quorate` there.",
             list(missing)
+        )));
+    }
+    if let Ok(nodes) = &seen.nodes
+        && let strangers @ [_, ..] = &of_another_cluster(&seen.masters, nodes, &agents)[..]
+    {
+        return Err(refuse(format!(
+            "the agent on {} is on no host of this cluster\n\
+             Of the clusters that share an etcd, only one can use quorate. Stop that agent.",
+            list(strangers)
         )));
     }
     if let Some(reason) = mixed_versions(&agents, VERSION) {
@@ -77,6 +87,20 @@ fn without_agent<'a>(masters: &'a [MasterView], agents: &[Attendant]) -> Vec<&'a
     masters.into_iter().map(|master| master.name.as_str()).collect()
 }
 
+/// Two clusters on one etcd see each other's agents if they were given one key file.
+fn of_another_cluster<'a>(
+    masters: &[MasterView],
+    nodes: &[NodeView],
+    agents: &'a [Attendant],
+) -> Vec<&'a str> {
+    let is_ours = |agent: &&Attendant| {
+        let mut addresses = nodes.iter().flat_map(|node| &node.addresses);
+        masters.iter().any(|it| it.name == agent.node || Some(it.address) == agent.address)
+            || agent.address.is_none_or(|own| addresses.any(|address| *address == own))
+    };
+    agents.iter().filter(|agent| !is_ours(agent)).map(|agent| agent.node.as_str()).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -119,6 +143,9 @@ mod tests {
             |node: &str, address| Attendant { node: node.into(), address, ..Attendant::default() };
         let agents = [agent("m1", None), agent("another-name", Some(masters[1].address))];
         assert_eq!(without_agent(&masters, &agents), ["m3"]);
+        assert!(of_another_cluster(&masters, &[], &agents).is_empty());
+        let stranger = [agent("theirs", Some([198, 51, 100, 1].into()))];
+        assert_eq!(of_another_cluster(&masters, &[], &stranger), ["theirs"]);
         masters[2].address = masters[1].address;
         assert_eq!(without_agent(&masters, &agents), ["m3"]);
     }

@@ -47,7 +47,7 @@ pub enum Guard {
     Endpoint,
     /// The other etcd members could no longer reach this one.
     EtcdPeers,
-    /// The new image may be of another minor version.
+    /// The new image may be of another minor version, or the kubelet may fail to pull it.
     Image,
     /// Two copies of a component could lead at once.
     LeaderElection,

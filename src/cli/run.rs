@@ -16,6 +16,7 @@ use crate::run::goal::Goal;
 use crate::run::journal::Run;
 use crate::run::master::Master;
 use crate::run::order::{Outcomes, Task};
+use crate::run::preflight::drain::own_node;
 use crate::run::recovery::{self, OpenRun};
 use crate::run::state::Phase;
 use crate::run::store::Turn;
@@ -159,6 +160,17 @@ async fn abandon(master: &Master, desk: &Desk<'_>, turn: &Turn) -> Result<Report
         moved.iter().map(|path| format!("gave up the run now in {}\n", path.display())).collect();
     if held != recovery::held_agents(master) {
         text += &format!("{} can be started again, and must be if they ran before\n", list(held));
+    }
+    if master.settings.balancer.put_back.is_some() {
+        text += "if the run took this master out of the balancer, run balancer.putBack\n";
+    }
+    if let Ok((_, own)) = own_node(&master.node().await).await
+        && own.cordoned
+    {
+        text += &format!(
+            "{0} is cordoned; if the run did that, run `kubectl uncordon {0}`\n",
+            own.name
+        );
     }
     Ok(verdict::unchanged(master, None, text))
 }

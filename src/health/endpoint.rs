@@ -2,14 +2,17 @@
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use http::Uri;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use tokio::time::sleep;
 
 use super::local::Node;
-use super::masters;
+use super::{Check, masters};
+use crate::change::Guard;
 use crate::cluster::api::Api;
 use crate::cluster::http::PATIENCE;
 use crate::cluster::network;
@@ -21,6 +24,7 @@ use crate::profile::config::Settings;
 const BATCH: usize = 4;
 /// A balancer that picks one of five masters by chance misses this one once in a thousand looks.
 const BATCHES: usize = 8;
+const RETRY: Duration = Duration::from_secs(1);
 
 /// One that answered before a run. It is part of the journal's format.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -58,20 +62,56 @@ fn from_variable(profile: &Profile, variable: &str, port: u16) -> Option<String>
     })
 }
 
-/// Those that answer now.
-pub async fn note(settings: &Settings, node: &Node) -> Vec<Endpoint> {
-    let Ok(api) = &node.api else { return Vec::new() };
-    let own = own_identity(api, node).await.ok();
-    let look = async |url: String| {
-        let seen = sample(api, &url, own.as_deref(), |seen| seen.this_master && seen.another).await;
-        let balances_here = seen.this_master && seen.another;
-        (seen.this_master || seen.another).then_some(Endpoint { url, balances_here })
+/// How clients come in now.
+#[derive(Default)]
+pub struct Noted {
+    pub answering: Vec<Endpoint>,
+    /// Each with the reason. Some balancers take no connections from their own servers.
+    pub silent: Vec<String>,
+    /// Why this master's return could not be proven, although that is expected.
+    unprovable: Option<String>,
+}
+
+impl Noted {
+    pub fn refusal(&self) -> Option<Check> {
+        let summary = "whether clients reach this master again could not be proven";
+        Some(Check::guard(Guard::Endpoint, summary).evidence([self.unprovable.clone()?]))
+    }
+}
+
+/// One lost answer must not cost the proof, so whatever fails is asked again.
+pub async fn note(settings: &Settings, node: &Node) -> Noted {
+    let Ok(api) = &node.api else { return Noted::default() };
+    let own = match own_identity(api, node).await {
+        Err(_) => own_identity(api, node).await,
+        known => known,
     };
-    join_all(urls(settings, node, api).await.into_iter().map(look))
-        .await
-        .into_iter()
-        .flatten()
-        .collect()
+    let look = async |url: String| {
+        let balances = |seen: &Answers| seen.this_master && seen.another;
+        let mut seen = sample(api, &url, own.as_deref().ok(), balances).await;
+        if seen.failure.is_some() && !balances(&seen) {
+            sleep(RETRY).await;
+            seen = sample(api, &url, own.as_deref().ok(), balances).await;
+        }
+        (Endpoint { balances_here: balances(&seen), url }, seen)
+    };
+    let mut noted = Noted::default();
+    for (endpoint, seen) in join_all(urls(settings, node, api).await.into_iter().map(look)).await {
+        if seen.this_master || seen.another {
+            noted.answering.push(endpoint);
+            continue;
+        }
+        let reason =
+            format!("{} does not answer: {}", endpoint.url, seen.failure.unwrap_or_default());
+        if settings.balancer.endpoint.is_some() && main_url(settings, node) == Some(endpoint.url) {
+            noted.unprovable = Some(reason);
+        } else {
+            noted.silent.push(reason);
+        }
+    }
+    let unknown = own.err().filter(|_| !noted.answering.is_empty());
+    let unknown = unknown.map(|why| format!("its apiserver does not give its address: {why}"));
+    Noted { unprovable: noted.unprovable.take().or(unknown), ..noted }
 }
 
 /// From the settings, the kubeconfigs and kubeadm's record, less those that are one master's own.
@@ -120,9 +160,12 @@ impl Endpoint {
         }
     }
 
-    /// Whether new connections go to other masters alone.
+    /// Whether it does without this master. One that led to a single master need only answer.
     pub async fn is_left(&self, node: &Node) -> Result<(), String> {
         let (api, url) = (node.api.clone()?, &self.url);
+        if !self.balances_here {
+            return self.is_restored(node).await;
+        }
         // One that is down takes no connections.
         let Ok(own) = own_identity(&api, node).await else { return Ok(()) };
         match sample(&api, url, Some(&own), |seen| seen.this_master).await {

@@ -1,6 +1,7 @@
 //! Looking at this master's components: the process itself, its health endpoint, and its pod's own
 //! probes. The mirror pod is never asked.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
@@ -78,6 +79,8 @@ pub struct Node {
     pub retired: Retired,
     /// By their kind. They are not run.
     pub excused_probes: BTreeSet<(Component, String)>,
+    /// That of the Node, once the API has given it.
+    pub node_address: Rc<Cell<Option<IpAddr>>>,
     pub http: Http,
     pub api: Result<Rc<Api>, String>,
     pub etcd: Result<Rc<Etcd>, String>,

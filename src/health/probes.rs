@@ -9,11 +9,13 @@ use super::election::Evidence;
 use super::local::Node;
 use crate::change::Component;
 use crate::cluster::http::PATIENCE;
+use crate::cluster::network;
 use crate::host::{files, process};
 use crate::manifest::{Container, Probe, ProbeAction};
 use crate::yaml;
 
 pub const READINESS: &str = "readiness";
+const API_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Clone)]
 pub struct ProbeFailure {
@@ -39,12 +41,32 @@ impl Node {
         Ok(())
     }
 
+    /// The kinds of all that fail.
+    pub async fn failing_probes(&self, component: Component) -> Vec<String> {
+        let mut failing = Vec::new();
+        for probe in self.live.find(component).into_iter().flat_map(|(_, it)| &it.probes) {
+            failing.extend(self.probe(component, probe, None).await.err().map(|it| it.kind.into()));
+        }
+        failing
+    }
+
     /// Where a probe with no host goes, for a pod in the host's network.
-    pub fn pod_address(&self) -> IpAddr {
+    pub async fn pod_address(&self) -> IpAddr {
         let flag = process::kubelet_flag("node-ip");
         let given = flag.and_then(|list| list.split(',').next()?.parse::<IpAddr>().ok());
-        let given = given.filter(|address| !address.is_unspecified());
-        given.or_else(|| self.address()).unwrap_or(Ipv4Addr::LOCALHOST.into())
+        if let Some(given) = given.filter(|address| !address.is_unspecified()) {
+            return given;
+        }
+        // With two networks, it need not be the one that the apiserver advertises.
+        let ask = async {
+            let own = self.api.as_ref().ok()?.node(&self.live.node_name()).await.ok()??;
+            own.addresses.into_iter().find(|address| network::is_local(*address))
+        };
+        if self.node_address.get().is_none_or(|known| !network::is_local(known)) {
+            self.node_address.set(tokio::time::timeout(API_TIMEOUT, ask).await.ok().flatten());
+        }
+        let advertised = self.address().filter(|address| network::is_local(*address));
+        self.node_address.get().or(advertised).unwrap_or(Ipv4Addr::LOCALHOST.into())
     }
 
     /// The kubelet begins with a probe only once `startup` has passed.
@@ -57,7 +79,7 @@ impl Node {
         let mut target = match probe.action.target() {
             Some((Some(host), port)) if host.contains(':') => format!("[{host}]:{port}"),
             Some((Some(host), port)) => format!("{host}:{port}"),
-            Some((None, port)) => SocketAddr::new(self.pod_address(), port).to_string(),
+            Some((None, port)) => SocketAddr::new(self.pod_address().await, port).to_string(),
             None => return Ok(()),
         };
         let (began, mut is_busy) = (Instant::now(), false);

@@ -68,6 +68,8 @@ mod tests {
         let intended = flags("--v=__LEVEL__ --cloud-provider=__CLOUD__ --new 1 --new=2 --bare");
         let asked = command_line(&intended, &flags("--v=4 --gone=1"));
         assert_eq!(asked, ["--version", "--v=4", "--new=1", "--new=2", "--bare=true"]);
+        // With no process, the manifest is all that is known.
+        assert_eq!(command_line(&flags("--v=__LEVEL__"), &flags("--v=__LEVEL__")), ["--version"]);
     }
 
     #[test]

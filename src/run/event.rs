@@ -234,6 +234,9 @@ pub struct Planned {
     /// The servers of each further etcd whose member here served, and must serve again.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub second_etcds: BTreeSet<String>,
+    /// As `POD/CONTAINER`, what else ran in static pods before a renewal.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub other_containers: BTreeSet<String>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub drains: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]

@@ -1,6 +1,8 @@
 //! This master, with its clients. Each is set up on first use and tried again after a failure,
 //! because a rollback must go ahead without any of them.
 
+use std::cell::Cell;
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
@@ -39,6 +41,7 @@ pub struct Master {
     api: OnceCell<Rc<Api>>,
     etcd: OnceCell<Rc<Etcd>>,
     ledger: OnceCell<Rc<Ledger>>,
+    node_address: Rc<Cell<Option<IpAddr>>>,
 }
 
 impl Master {
@@ -50,6 +53,7 @@ impl Master {
             api: OnceCell::new(),
             etcd: OnceCell::new(),
             ledger: OnceCell::new(),
+            node_address: Rc::default(),
         })
     }
 
@@ -105,6 +109,7 @@ impl Master {
             processes,
             retired: Retired::default(),
             excused_probes: [].into(),
+            node_address: self.node_address.clone(),
             http: self.http.clone(),
             api,
             etcd,

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use http::Method;
 use serde_json::{Value, json};
 
-use super::{Api, Error, items};
+use super::{Api, Error, denied, items};
 use crate::change::quantity;
 
 const ROLES: [&str; 2] =
@@ -31,7 +31,7 @@ pub struct NodeView {
 pub struct Workload {
     namespace: String,
     name: String,
-    uid: String,
+    pub uid: String,
     pub is_ending: bool,
     pub has_empty_dir: bool,
     pub has_controller: bool,
@@ -90,7 +90,7 @@ impl Api {
             });
             let send = async |url: &str| self.http.write(Method::POST, url, &eviction).await;
             // A budget answers 429, and two budgets for one pod answer 500.
-            self.ask_unless(&path, |status| matches!(status, 401 | 403 | 501..), send).await
+            self.ask_unless(&path, |status| matches!(status, 401 | 501..), send).await
         };
         let reply = match send("policy/v1").await? {
             // Before Kubernetes 1.22.
@@ -101,6 +101,11 @@ impl Api {
             return Ok(Ok(()));
         }
         let status: Value = serde_json::from_str(&reply.body).unwrap_or_default();
+        if status["details"]["causes"][0]["reason"] == "NamespaceTerminating" {
+            return Ok(Ok(()));
+        } else if let Some(error) = status["message"].as_str().and_then(denied) {
+            return Err(error);
+        }
         let reason =
             status["details"]["causes"][0]["message"].as_str().or(status["message"].as_str());
         Ok(Err(reason.map_or_else(|| format!("HTTP {}", reply.status), Into::into)))

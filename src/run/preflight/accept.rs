@@ -32,7 +32,7 @@ impl Consent {
             Some(_) if self.rolling_back => check,
             Some(guard) => {
                 let advice = check.next.iter().map(|next| format!("{next} ")).collect::<String>();
-                check.next(format!("{advice}If you mean it, pass --accept {guard}."))
+                check.next(format!("{advice}If you mean it, pass --accept {guard}, or name it under `accept:` in the file."))
             }
         }
     }
@@ -59,7 +59,10 @@ mod tests {
     #[test]
     fn a_refusal_gives_the_safe_way_first_and_then_its_own_name() {
         let check = Consent::default().weigh(Check::guard(Guard::PodGc, "").next("Wait."));
-        assert_eq!(check.next.unwrap(), "Wait. If you mean it, pass --accept pod-gc.");
+        assert_eq!(
+            check.next.unwrap(),
+            "Wait. If you mean it, pass --accept pod-gc, or name it under `accept:` in the file."
+        );
     }
 
     #[test]

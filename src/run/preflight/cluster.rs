@@ -13,7 +13,7 @@ use crate::health::masters;
 use crate::health::peers::{self, Survey};
 use crate::health::{Check, Verdict};
 use crate::run::event::Consent;
-use crate::run::goal::Goal;
+use crate::run::goal::{Goal, Work};
 use crate::run::master::Master;
 
 pub async fn checks(
@@ -54,7 +54,7 @@ pub async fn checks(
     checks.extend(failed_before(master, goal, &board, consent).await);
 
     let mut gates = gates(master, &board, disrupts, consent).await;
-    if goal.work().is_some() {
+    if let Some(Work::Command { .. }) = goal.work() {
         gates.extend(super::second_etcd::checks(master, &board, consent.allow_outage).await);
     }
     if gates.iter().any(Check::blocks)

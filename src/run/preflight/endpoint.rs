@@ -9,15 +9,22 @@ use crate::profile::config::Settings;
 pub async fn checks(settings: &Settings, node: &Node) -> Vec<Check> {
     let mut running = node.processes.iter().filter(|it| it.component == Component::Apiserver);
     let flags = Flags::parse(running.next().map_or(&[], |process| &process.args));
-    let endpoints = endpoint::note(settings, node).await;
+    let noted = endpoint::note(settings, node).await;
     let takes_out = settings.balancer.take_out.is_some();
-    endpoints.iter().map(|endpoint| describe(endpoint, &flags, takes_out)).collect()
+    let silent = noted.silent.iter().map(|reason| {
+        let summary = "an endpoint is out of this master's reach, so it is left out of the proof";
+        Check::new("endpoint", Verdict::Warn, summary).evidence([reason.clone()])
+    });
+    let answering = noted.answering.iter().map(|endpoint| describe(endpoint, &flags, takes_out));
+    answering.chain(silent).chain(noted.refusal()).collect()
 }
 
 fn describe(Endpoint { url, balances_here }: &Endpoint, flags: &Flags, takes_out: bool) -> Check {
     let check = |verdict, summary: String| Check::new("endpoint", verdict, summary);
     if !balances_here {
-        return check(Verdict::Pass, format!("{url} answers, and must do so afterwards"));
+        let summary =
+            format!("{url} does not spread requests over this master, and must only answer");
+        return check(Verdict::Pass, summary);
     }
     let summary = format!("{url} leads here, and the next master waits until it does again");
     let delay =

@@ -18,7 +18,7 @@ const ONLY_BEFORE: [&str; 4] = ["configuration", "disk", "etcd-data", "pods"];
 pub async fn before(master: &Master, goal: &Goal, plan: &Plan, repairing: bool) -> Vec<Check> {
     let renews = matches!(goal.work(), Some(Work::Certificates { .. }));
     let gates = gates(master, |name| !(repairing || renews && name == "certificates"));
-    let mut findings = look(master, Depth::Quick).await;
+    let mut findings = look(master).await;
     findings.retain_mut(|finding| !is_addressed(&mut finding.check, plan));
     let (blocking, others) = sort(findings, &gates);
     let summary = match (others.len(), blocking.len()) {
@@ -37,13 +37,19 @@ pub async fn before(master: &Master, goal: &Goal, plan: &Plan, repairing: bool) 
 /// The gates that would keep the next master from following.
 pub async fn after(master: &Master) -> Vec<Check> {
     let gates = gates(master, |name| !ONLY_BEFORE.contains(&name));
-    if gates.is_empty() { Vec::new() } else { sort(look(master, Depth::Quick).await, &gates).0 }
+    if gates.is_empty() { Vec::new() } else { sort(look(master).await, &gates).0 }
 }
 
 /// Each member reads all of its data for this one, so no other look makes it.
 pub async fn etcd_data(master: &Master) -> Vec<Check> {
     let gates = gates(master, |name| name == "etcd-data");
-    if gates.is_empty() { Vec::new() } else { sort(look(master, Depth::Thorough).await, &gates).0 }
+    if gates.is_empty() {
+        return Vec::new();
+    }
+    let seen = master.observe(master.settings.timeouts.cluster, Depth::Thorough).await;
+    let (blocking, others) = sort(exam::judge(&seen), &gates);
+    let unproven = others.into_iter().filter(|check| check.name == "etcd-data");
+    blocking.into_iter().chain(unproven.map(|it| Check { verdict: Verdict::Warn, ..it })).collect()
 }
 
 fn gates(master: &Master, counts: impl Fn(&str) -> bool) -> BTreeMap<String, Blocks> {
@@ -52,8 +58,8 @@ fn gates(master: &Master, counts: impl Fn(&str) -> bool) -> BTreeMap<String, Blo
     gates
 }
 
-async fn look(master: &Master, depth: Depth) -> Vec<Finding> {
-    exam::judge(&master.observe(master.settings.timeouts.health, depth).await)
+async fn look(master: &Master) -> Vec<Finding> {
+    exam::judge(&master.observe(master.settings.timeouts.health, Depth::Quick).await)
 }
 
 /// Takes out of a check what the plan is about to put right, and says whether that was all.

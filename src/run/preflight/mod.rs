@@ -45,7 +45,7 @@ pub async fn checks(
     if let Goal::Apply(_) = goal {
         for (&component, intended) in &plan.intended {
             checks.extend(probes::checks(component, intended));
-            checks.extend(probes::unanswered(component, intended, || node.pod_address()));
+            checks.extend(probes::unanswered(component, intended, node.pod_address().await));
         }
     }
     checks.extend(election::checks(&node, plan).await);
@@ -54,7 +54,9 @@ pub async fn checks(
         checks.extend(effects_elsewhere(&node, plan, repairing).await);
         checks.extend(host::kubeadm_at_work());
         if plan.disrupts.contains(&Component::Apiserver) && !is_broken {
-            checks.extend(endpoint::checks(&master.settings, &node).await);
+            let mut endpoints = endpoint::checks(&master.settings, &node).await;
+            endpoints.retain(|check| !check.blocks() || matches!(goal, Goal::Apply(_)));
+            checks.extend(endpoints);
         }
         let drains = goal.drains(master.profile());
         if drains || goal.may_reboot() {

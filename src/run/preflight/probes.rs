@@ -23,18 +23,14 @@ pub fn checks(component: Component, Intended { was, pod, .. }: &Intended) -> Vec
 }
 
 /// One that would ask at an address which the component has left. With no host, that is the node's.
-pub fn unanswered(
-    component: Component,
-    intended: &Intended,
-    node: impl Fn() -> IpAddr,
-) -> Option<Check> {
+pub fn unanswered(component: Component, intended: &Intended, node: IpAddr) -> Option<Check> {
     let bound: IpAddr = intended.flags.last("bind-address")?.parse().ok()?;
     if bound.is_unspecified() || !intended.changed.contains("bind-address") {
         return None;
     }
     intended.pod.container(component)?.probes.iter().find_map(|probe| {
         let (host, port) = probe.action.target()?;
-        let asked = host.map_or_else(|| Some(node()), |host| host.parse().ok())?;
+        let asked = host.map_or(Some(node), |host| host.parse().ok())?;
         (asked != bound && port == secure_port(component, &intended.flags)).then(|| {
             let summary = format!(
                 "the {} probe of {component} asks at {asked}, and it would listen at {bound} alone",
@@ -86,7 +82,7 @@ mod tests {
                 pod,
                 changed: ["bind-address".into()].into(),
             };
-            unanswered(component, &intended, || [192, 0, 2, 1].into()).map(|check| check.summary)
+            unanswered(component, &intended, [192, 0, 2, 1].into()).map(|check| check.summary)
         };
         assert!(
             refusal("").unwrap().contains("liveness probe of kube-scheduler asks at 192.0.2.1")

@@ -37,7 +37,16 @@ pub async fn check(
         return judge(component, new.minor, &[tagged])
             .map(|it| Check { guard: Some(Guard::Image), ..it });
     }
-    judge(component, new.minor, &apiservers)
+    let own = running_version(node).await.ok().filter(|_| component == APISERVER);
+    judge(component, new.minor, &apiservers).or_else(|| step_back(new.minor, own?.minor))
+}
+
+/// To the version of a master that has yet to be upgraded.
+fn step_back(new: u64, own: u64) -> Option<Check> {
+    (new < own).then(|| {
+        Check::guard(Guard::Image, format!("{APISERVER} would go back from 1.{own} to 1.{new}"))
+            .next("It may not be able to read what this one has stored.")
+    })
 }
 
 /// A vendor's tag may be a version of its own.
@@ -99,5 +108,6 @@ mod tests {
         let of = |new| refusal(APISERVER, new, &[34, 34]);
         assert_eq!([33, 34, 35, 36].map(of), [Some(false), None, Some(true), Some(false)]);
         assert_eq!(refusal(APISERVER, 34, &[34, 33]), None);
+        assert!(step_back(34, 33).is_none() && step_back(33, 34).is_some());
     }
 }

@@ -106,6 +106,8 @@ pub struct State {
     pub rebooting: bool,
     /// The node has booted since the run first touched it.
     pub rebooted: bool,
+    /// It has booted since a job's command began.
+    pub rebooted_after_work: bool,
     boot: String,
     heir: bool,
     reversible: bool,
@@ -143,6 +145,7 @@ impl State {
             labour: Labour::NotBegun,
             rebooting: false,
             rebooted: false,
+            rebooted_after_work: false,
             reversible: start.goal.is_reversible(),
             boot: start.boot.clone(),
             heir: !start.inherits.is_empty(),
@@ -273,6 +276,7 @@ impl State {
                 self.lock_lost = false;
                 let rebooted = std::mem::replace(&mut self.boot, boot.clone()) != *boot;
                 self.rebooted |= rebooted && self.touched;
+                self.rebooted_after_work |= rebooted && self.labour != Labour::NotBegun;
                 self.rebooting &= !rebooted;
                 self.resume(*direction, rebooted);
             }

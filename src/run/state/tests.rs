@@ -16,10 +16,18 @@ struct Model {
     agents_run: bool,
     file_is_new: bool,
     process_is_new: bool,
+    cordoned: bool,
+    in_pool: bool,
 }
 
-const OLD: Model =
-    Model { locked: false, agents_run: true, file_is_new: false, process_is_new: false };
+const OLD: Model = Model {
+    locked: false,
+    agents_run: true,
+    file_is_new: false,
+    process_is_new: false,
+    cordoned: false,
+    in_pool: true,
+};
 const NEW: Model = Model { file_is_new: true, process_is_new: true, ..OLD };
 
 struct Node {
@@ -63,7 +71,7 @@ impl Steps for Node {
         let releasing = Event::Began { step: Step::Release };
         self.model.locked |=
             step == Step::StopAgents && run.records.iter().any(|record| record.event == releasing);
-        if (Step::StopAgents..=Step::RestoreAgents).contains(&step) {
+        if (Step::StopAgents..=Step::PutBack).contains(&step) {
             assert!(self.model.locked, "{step:?} without the lock");
         }
         let writing = Event::Writing { outgoing: BTreeMap::new() };
@@ -72,11 +80,27 @@ impl Steps for Node {
             Step::StopAgents | Step::Hold => {
                 self.effect(run, Some(Event::Agents { units: vec![] }), |m| m.agents_run = false);
             }
+            Step::BackUp => {
+                let planned = Planned { drains: true, takes_out: true, ..Planned::default() };
+                self.effect(run, Some(Event::Planned(planned.into())), |_| {});
+            }
+            Step::Drain => {
+                let found = Cordon { was_cordoned: self.model.cordoned, was_ready: true };
+                let intent = run.state.cordon.is_none().then_some(Event::Cordoning(found));
+                self.effect(run, intent, |m| m.cordoned = true);
+            }
+            Step::TakeOut => self.effect(run, Some(Event::TakingOut), |m| m.in_pool = false),
+            Step::Uncordon => {
+                let was_cordoned = run.state.cordon.unwrap().was_cordoned;
+                self.effect(run, None, |m| m.cordoned = was_cordoned);
+            }
+            Step::PutBack => self.effect(run, None, |m| m.in_pool = true),
             Step::Write => {
                 self.effect(run, Some(writing), |m| m.file_is_new = direction.pick(false, true))
             }
             Step::Restart => {
                 assert!(!self.model.agents_run, "a restart with the agents running");
+                assert!(self.model.cordoned && !self.model.in_pool, "a restart in service");
                 self.effect(run, Some(Event::Disrupting), |m| m.process_is_new = m.file_is_new);
             }
             Step::RestoreAgents => self.effect(run, None, |m| m.agents_run = true),
@@ -135,13 +159,24 @@ fn restarts(run: &Run) -> usize {
 #[tokio::test]
 async fn a_failure_at_any_step_leaves_the_node_as_it_was() {
     use Step::*;
-    for step in [Lock, Check, BackUp, StopAgents, Write, Restart, Verify, RestoreAgents, VerifyNode]
+    for step in [Lock, Check, BackUp, StopAgents, Drain, TakeOut, Write, Restart, Verify]
+        .into_iter()
+        .chain([Uncordon, RestoreAgents, PutBack, VerifyNode])
     {
         let mut node = Node::new(OLD, &[(Direction::Forward, step)]);
         let run = Bench::new().run(&mut node).await;
         assert_eq!(node.model, OLD, "{step:?}");
         assert_eq!(run.state.phase == Phase::Ended(Outcome::RolledBack), step > StopAgents);
         assert_eq!(restarts(&run), if step > Restart { 2 } else { 0 }, "{step:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_cordon_that_was_there_before_stays() {
+    for (failing, end) in [(&[][..], NEW), (&[CRASH], OLD)] {
+        let mut node = Node::new(Model { cordoned: true, ..OLD }, failing);
+        Bench::new().run(&mut node).await;
+        assert_eq!(node.model, Model { cordoned: true, ..end });
     }
 }
 
@@ -250,6 +285,33 @@ fn stages_go_forward_one_by_one_and_a_rollback_takes_all_that_were_ever_reached(
     let failed = Event::Failed { step: Step::Verify, fault: Fault::new(Cause::Broke, "no") };
     assert_eq!(after(failed), (Phase::At(Step::StopAgents), 2, 4));
     assert_eq!(after(Event::Done { step: Step::Verify }).0, Phase::At(Step::RestoreAgents));
+}
+
+#[test]
+fn a_boot_before_a_jobs_command_is_not_the_reboot_that_it_needs() {
+    let bench = Bench::new();
+    let mut run = bench.begin(None);
+    for (event, boot, counts) in
+        [(Event::TakingOut, "second", false), (Event::Working, "third", true)]
+    {
+        let (direction, boot, user) = (Direction::Forward, boot.into(), "root".into());
+        run.record(event).unwrap();
+        run.record(Event::Resumed { direction, boot, user, allow_outage: false }).unwrap();
+        assert_eq!((run.state.rebooted, run.state.rebooted_after_work), (true, counts));
+    }
+}
+
+#[test]
+fn a_probe_that_failed_before_is_excused_unless_the_kubelet_would_kill_the_change_for_it() {
+    let probes = ["liveness", READINESS].map(|kind| (Component::Scheduler, kind.to_owned()));
+    let bench = Bench::new();
+    let mut run = bench.begin(None);
+    let planned = Planned { failing_probes: probes.clone().into(), ..Planned::default() };
+    run.record(Event::Planned(planned.into())).unwrap();
+    assert_eq!(run.state.excused_probes(), [probes[1].clone()].into());
+    run.record(Event::Failed { step: Step::Verify, fault: Fault::new(Cause::Broke, "no") })
+        .unwrap();
+    assert_eq!(run.state.excused_probes(), probes.into());
 }
 
 #[test]

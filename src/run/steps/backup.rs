@@ -6,7 +6,7 @@ use super::Live;
 use crate::change::Component;
 use crate::health::Check;
 use crate::run::event::{Cause, Event, Fault, Found, Planned};
-use crate::run::goal::Goal;
+use crate::run::goal::{Goal, Work};
 use crate::run::journal::Run;
 use crate::run::preflight::{self, second_etcd};
 use crate::run::reserve::refusal;
@@ -33,8 +33,10 @@ impl Live<'_> {
         let mut failing_probes = BTreeSet::new();
         for component in node.components() {
             let sighting = node.sight(component).await;
-            failing_probes
-                .extend(sighting.probes.as_ref().err().map(|it| (component, it.kind.into())));
+            if sighting.probes.is_err() {
+                let kinds = node.failing_probes(component).await;
+                failing_probes.extend(kinds.into_iter().map(|kind| (component, kind)));
+            }
             sound.extend(sighting.sound().is_ok().then_some(component));
             required.extend(sighting.works().then_some(component));
         }
@@ -51,10 +53,14 @@ impl Live<'_> {
         if stops_apiserver || is_out {
             endpoints = self.note_endpoints(run, &node).await?;
         }
-        let second_etcds = match run.start.goal.work() {
-            Some(_) => second_etcd::served_here(self.master).await,
-            None => BTreeSet::new(),
-        };
+        let (mut second_etcds, mut other_containers) = Default::default();
+        match run.start.goal.work() {
+            Some(Work::Command { .. }) => {
+                second_etcds = second_etcd::served_here(self.master).await
+            }
+            Some(Work::Certificates { .. }) => other_containers = self.other_containers().await,
+            _ => {}
+        }
         if plan.disrupts.contains(&Component::Etcd) {
             etcd_links = self.note_links(run, &node).await?;
         }
@@ -89,6 +95,7 @@ impl Live<'_> {
             endpoints,
             failing_probes,
             second_etcds,
+            other_containers,
             drains: run.start.goal.drains(self.profile())
                 || inherited.iter().any(|it| it.cordon.is_some()),
             takes_out: is_out

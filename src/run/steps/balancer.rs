@@ -6,14 +6,16 @@ use std::time::Instant;
 use tokio::time::sleep;
 
 use super::{Live, TICK, broke, planned, span};
-use crate::change::Guard;
+use crate::change::{Component, Guard};
 use crate::health::endpoint::{self, Endpoint};
 use crate::health::local::Node;
-use crate::run::event::{Cause, Event, Fault, Step};
+use crate::host::command::Command;
+use crate::run::event::{Cause, Direction, Event, Fault, Step};
 use crate::run::journal::Run;
 
 /// A master that stays out of the pool keeps the lock, so one lost request must not decide that.
 const PUT_BACK_TRIES: u32 = 3;
+const COMMANDS: [&str; 2] = ["take-out", "put-back"];
 
 impl Live<'_> {
     /// A master that needed a person is no longer seen where it was before that.
@@ -25,7 +27,13 @@ impl Live<'_> {
         if run.start.consent.accept.contains(&Guard::Endpoint) {
             return Ok(Vec::new());
         }
-        let mut endpoints = endpoint::note(&self.master.settings, node).await;
+        let noted = endpoint::note(&self.master.settings, node).await;
+        if let Some(check) = noted.refusal()
+            && node.sight(Component::Apiserver).await.sound().is_ok()
+        {
+            self.refuse_unprovable(run, check)?;
+        }
+        let mut endpoints = noted.answering;
         let inherited = self.inherited(run)?.into_iter().flat_map(|state| state.planned);
         for earlier in inherited.flat_map(|planned| planned.endpoints) {
             if let Some(now) = endpoints.iter_mut().find(|now| now.url == earlier.url) {
@@ -46,7 +54,8 @@ impl Live<'_> {
             // A repair does not wait for a balancer, and with one master it has nowhere else to go.
             let waits = !self.is_repair(run);
             let mut endpoints = planned(run)?.endpoints;
-            endpoints.retain(|endpoint| waits && endpoint.balances_here);
+            endpoints
+                .retain(|endpoint| waits && (endpoint.balances_here || !run.state.allow_outage));
             let left = self.await_each(&endpoints, async |it, node| it.is_left(node).await).await;
             left.map_err(|why| {
                 Fault::new(Cause::Refused, format!("balancer.takeOut has run, but {why}"))
@@ -74,12 +83,12 @@ impl Live<'_> {
     pub(super) async fn await_endpoints(&self, run: &Run) -> Result<(), Fault> {
         let endpoints = planned(run)?.endpoints;
         match self.await_each(&endpoints, async |it, node| it.is_restored(node).await).await {
-            // The old bytes are all that a rollback has.
-            Err(why) if is_rollback(run) => self.voice.note(&why),
+            Err(why) if may_end_unseen(run) => self.voice.note(&why),
             Err(why) => {
                 return Err(broke(format!(
                     "this master works, but not for the clients of its endpoint: {why}\n\
-                     See what the balancer checks, and where it sends its connections."
+                     See what the balancer checks, and where it sends its connections. If it is \
+                     meant to leave this master out, pass --accept endpoint."
                 )));
             }
             Ok(()) => {}
@@ -116,6 +125,18 @@ impl Live<'_> {
         Ok(())
     }
 
+    /// One that an interrupted run left behind must not take effect after its opposite.
+    async fn await_other_balancer_commands(&self, run: &Run, own: &str) -> Result<(), Fault> {
+        let named = |run: &Run, name| Command::named(&run.start.run, name, &run.directory);
+        let others = COMMANDS.into_iter().filter(|name| *name != own);
+        let mut earlier: Vec<_> = others.map(|name| named(run, name)).collect();
+        for id in &run.start.inherits {
+            let stuck = self.master.store.run(id)?;
+            earlier.extend(COMMANDS.map(|name| named(&stuck, name)));
+        }
+        self.see_out(earlier, self.timeouts().agents).await
+    }
+
     /// Taking the command out of the settings is the way past a balancer that is gone for good.
     async fn run_balancer_command(
         &self,
@@ -124,6 +145,7 @@ impl Live<'_> {
         argv: &Option<Vec<String>>,
     ) -> Result<(), Fault> {
         let Some(argv) = argv else { return Ok(()) };
+        self.await_other_balancer_commands(run, name).await?;
         let address = self.master.node().await.address().map(|address| address.to_string());
         let environment = BTreeMap::from([
             ("QUORATE_NODE".into(), run.start.node.clone()),
@@ -139,6 +161,13 @@ impl Live<'_> {
     }
 }
 
-fn is_rollback(run: &Run) -> bool {
-    run.state.direction == crate::run::event::Direction::Undo || run.start.consent.rolling_back
+/// A repair is not undone for the balancer's sake, and the old bytes are all that a rollback has. But a
+/// master that quorate itself took out stays locked until a person has looked.
+fn may_end_unseen(run: &Run) -> bool {
+    let (state, consent) = (&run.state, &run.start.consent);
+    let is_rollback = state.direction == Direction::Undo || consent.rolling_back;
+    let took_out = state.planned.as_ref().is_some_and(|planned| planned.takes_out);
+    consent.break_glass.is_some()
+        || !run.start.inherits.is_empty()
+        || is_rollback && (!took_out || state.second_try)
 }

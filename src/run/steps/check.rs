@@ -3,9 +3,11 @@
 use std::time::{Duration, Instant};
 
 use super::Live;
+use crate::change::Guard;
+use crate::health::Verdict;
 use crate::host::runtime;
 use crate::plan::Plan;
-use crate::run::event::{Cause, Fault};
+use crate::run::event::{Cause, Consent, Fault};
 use crate::run::journal::Run;
 use crate::run::preflight::{self, image::is_present, refusal};
 use crate::run::proposal;
@@ -37,7 +39,11 @@ impl Live<'_> {
                     &proposal.plan,
                     &start.consent,
                 );
-                refusal(last.await.iter().filter(|check| check.blocks())).map_or(Ok(()), Err)?;
+                let last = last.await;
+                refusal(last.iter().filter(|check| check.blocks())).map_or(Ok(()), Err)?;
+                for check in last.iter().filter(|check| check.verdict != Verdict::Pass) {
+                    self.voice.note(&check.summary);
+                }
                 self.proposal = Some(proposal);
                 return Ok(());
             }
@@ -46,7 +52,8 @@ impl Live<'_> {
 
     async fn pull_images(&self, run: &Run, plan: &Plan) -> Result<(), Fault> {
         let mut cancelled = self.cancelled.clone();
-        let pull = pull(plan, self.timeouts().agents, |text| self.voice.detail(text));
+        let pull =
+            pull(plan, &run.start.consent, self.timeouts().agents, |text| self.voice.detail(text));
         tokio::select! {
             pulled = pull => pulled.map_err(|reason| Fault::new(Cause::Refused, reason)),
             Ok(_) = cancelled.wait_for(|cancelled| *cancelled) => self.heed_interrupt(run),
@@ -72,7 +79,12 @@ impl Live<'_> {
 }
 
 /// Pulls what the kubelet would otherwise pull while the component is down.
-async fn pull(plan: &Plan, deadline: Duration, tell: impl Fn(&str)) -> Result<(), String> {
+async fn pull(
+    plan: &Plan,
+    consent: &Consent,
+    deadline: Duration,
+    tell: impl Fn(&str),
+) -> Result<(), String> {
     for (&component, intended) in &plan.intended {
         let Some((_, image)) = intended.images(component) else { continue };
         let always = intended.pod.pull_policy(component) == Some("Always");
@@ -83,7 +95,14 @@ async fn pull(plan: &Plan, deadline: Duration, tell: impl Fn(&str)) -> Result<()
                 Err(reason) if !present => {
                     return Err(format!("{image} cannot be pulled\n{reason}"));
                 }
-                // The kubelet may have a way that quorate lacks. If it has none, the proof shows that.
+                // The kubelet may have a way that quorate lacks. If not, even a rollback cannot start.
+                Err(reason) if !consent.accepts(Guard::Image) => {
+                    return Err(format!(
+                        "{image} cannot be pulled, and with imagePullPolicy: Always the kubelet \
+                         will not use the copy that is here\n{reason}\n\
+                         If the kubelet can pull it, pass --accept image."
+                    ));
+                }
                 Err(_) => tell(&format!("{image} cannot be pulled again, and is used as it is")),
                 Ok(()) => {}
             }

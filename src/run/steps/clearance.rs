@@ -38,7 +38,7 @@ impl Live<'_> {
             };
             let mut checks = cluster::gates(self.master, &board, &planned.disrupts, &consent).await;
             checks.extend(unread);
-            if run.start.goal.work().is_some_and(|work| !matches!(work, Work::HandOver { .. }))
+            if matches!(run.start.goal.work(), Some(Work::Command { .. }))
                 && run.state.direction == Direction::Forward
             {
                 checks.extend(second_etcd::checks(self.master, &board, consent.allow_outage).await);

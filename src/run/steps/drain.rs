@@ -1,5 +1,6 @@
 //! Moving the pods off this master's Node through the Eviction API, and letting them back.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use serde_json::json;
@@ -15,6 +16,7 @@ use crate::run::event::{Cause, Cordon, Event, Fault, Step};
 use crate::run::journal::Run;
 use crate::run::preflight::drain::{blocked, losses, own_node};
 use crate::run::preflight::refusal;
+use crate::run::state::Phase;
 
 /// What a budget gets where the run goes ahead whatever it says.
 const BRIEF_WAIT: Duration = Duration::from_secs(30);
@@ -42,6 +44,11 @@ impl Live<'_> {
         self.drain_for(run, Step::Drain).await
     }
 
+    /// The restart command deletes whatever is left, so the other pods still leave within their budgets.
+    fn is_repair_drain(&self, run: &Run) -> bool {
+        run.state.phase == Phase::At(Step::Drain) && self.is_repair(run)
+    }
+
     /// No pod is moved for a restart that could not follow.
     pub(super) async fn drain_for(&mut self, run: &mut Run, step: Step) -> Result<(), Fault> {
         self.clear_to_disrupt(run, step).await?;
@@ -55,12 +62,16 @@ impl Live<'_> {
         api_limit: Duration,
     ) -> Result<(), Fault> {
         let (began, consent) = (Instant::now(), run.start.consent.clone());
-        while let Some(obstacle) = self.evict_once(run).await? {
+        let (mut answered, mut leaving) = (began, None);
+        while let Some(obstacle) = self.evict_once(run, &mut leaving).await? {
+            if !matches!(obstacle, Obstacle::NoAnswer(_)) {
+                answered = Instant::now();
+            }
             let refuse = |message| Err(Fault::new(Cause::Refused, message));
             let waited = began.elapsed();
             let reason = match obstacle {
                 Obstacle::Loss(fault) => return Err(fault),
-                Obstacle::NoAnswer(reason) if waited >= api_limit => {
+                Obstacle::NoAnswer(reason) if answered.elapsed() >= api_limit => {
                     return refuse(format!("the node cannot be drained: {reason}"));
                 }
                 Obstacle::Budget(check)
@@ -88,22 +99,30 @@ impl Live<'_> {
         Ok(())
     }
 
-    /// `None` once the Node is cordoned and empty.
-    async fn evict_once(&self, run: &mut Run) -> Result<Option<Obstacle>, Fault> {
+    /// `None` once the Node is cordoned, and the pods that it had then are gone. Those that tolerate
+    /// the cordon may come straight back, so only the ones that are `leaving` count.
+    async fn evict_once(
+        &self,
+        run: &mut Run,
+        leaving: &mut Option<BTreeSet<String>>,
+    ) -> Result<Option<Obstacle>, Fault> {
         let no_answer = |reason| Ok(Some(Obstacle::NoAnswer(reason)));
         let (api, node) = match own_node(&self.master.node().await).await {
             Ok(found) => found,
             Err(reason) => return no_answer(reason),
         };
-        let pods = match api.workloads(&node.name).await {
+        let mut pods = match api.workloads(&node.name).await {
             Ok(pods) => pods,
             Err(error) => return no_answer(cause::chain(&error)),
         };
+        pods.retain(|pod| leaving.as_ref().is_none_or(|uids| uids.contains(&pod.uid)));
         let losses: Vec<_> = losses(&pods).map(|check| run.start.consent.weigh(check)).collect();
-        if let Some(fault) = refusal(losses.iter().filter(|check| check.blocks())) {
-            return Ok(Some(Obstacle::Loss(fault)));
-        }
         let is_first_look = run.state.cordon.is_none();
+        match refusal(losses.iter().filter(|check| check.blocks())) {
+            Some(fault) if !self.is_repair_drain(run) => return Ok(Some(Obstacle::Loss(fault))),
+            Some(fault) if is_first_look => self.voice.note(&fault.message),
+            _ => {}
+        }
         if is_first_look {
             let (was_cordoned, was_ready) = (node.cordoned, node.trouble.is_none());
             run.record(Event::Cordoning(Cordon { was_cordoned, was_ready }))?;
@@ -112,10 +131,11 @@ impl Live<'_> {
             let keep = run.state.cordon.is_some_and(|cordon| cordon.was_cordoned);
             // A pod may have come since they were listed.
             return match self.set_cordon(&api, &node, true, keep).await {
-                Ok(()) => Box::pin(self.evict_once(run)).await,
+                Ok(()) => Box::pin(self.evict_once(run, leaving)).await,
                 Err(reason) => no_answer(reason),
             };
         }
+        leaving.get_or_insert_with(|| pods.iter().map(|pod| pod.uid.clone()).collect());
         Ok(match blocked(&api, &pods, false).await {
             Err(reason) => Some(Obstacle::NoAnswer(reason)),
             Ok(Some(check)) => Some(Obstacle::Budget(check)),

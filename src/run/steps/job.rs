@@ -61,17 +61,28 @@ impl Live<'_> {
         }
     }
 
-    /// If it reboots, this process ends here, and the agent takes the run up again at boot.
     pub(super) async fn reboot(
         &mut self,
         run: &mut Run,
         question: Option<&Script>,
     ) -> Result<(), Fault> {
-        let (state, limit) = (&run.state, self.timeouts().agents);
-        if state.rebooted {
-            // Host agents that were held across the boot have started nothing.
-            return if self.profile().restart.is_some() { self.restart(run).await } else { Ok(()) };
+        if !run.state.rebooted_after_work {
+            self.reboot_if_needed(run, question).await?;
         }
+        // Host agents that were held across a boot have started nothing.
+        if run.state.rebooted && self.profile().restart.is_some() {
+            self.restart(run).await?;
+        }
+        Ok(())
+    }
+
+    /// If it reboots, this process ends here, and the agent takes the run up again at boot.
+    async fn reboot_if_needed(
+        &mut self,
+        run: &mut Run,
+        question: Option<&Script>,
+    ) -> Result<(), Fault> {
+        let (state, limit) = (&run.state, self.timeouts().agents);
         if state.direction == Direction::Undo {
             // It must not come after the lock has gone.
             let pending = state.rebooting && !state.second_try;
@@ -153,7 +164,7 @@ pub(super) fn label(step: Step, run: &Run) -> Option<Option<String>> {
         (Work::Command { script, .. }, Step::Write) => {
             forward.then(|| format!("run {}", script.argv[0]))
         }
-        (Work::Command { reboot, .. }, Step::Restart) if !run.state.rebooted => {
+        (Work::Command { reboot, .. }, Step::Restart) if !run.state.rebooted_after_work => {
             (forward && reboot.is_some()).then(|| "drain and reboot, if that is needed".into())
         }
         (Work::Command { .. }, Step::Verify) => Some("prove that the master works".into()),

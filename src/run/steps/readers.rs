@@ -1,5 +1,6 @@
 //! Restarting the other static pods that mount a renewed file, such as kube-vip with `admin.conf`.
 
+use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Instant;
@@ -7,31 +8,67 @@ use std::time::Instant;
 use jiff::Timestamp;
 use tokio::time::sleep;
 
-use super::{Live, TICK, broke, span};
+use super::{Live, TICK, broke, planned, span};
 use crate::host::manifests::Manifests;
-use crate::host::{runtime, side};
+use crate::host::runtime::{self, Instance};
+use crate::host::side;
 use crate::manifest::{Container, Pod};
 use crate::plan::SideEdit;
 use crate::run::event::{Direction, Fault};
 use crate::run::journal::Run;
 
+/// A container of a static pod that is none of the control plane's.
+struct Reader<'a> {
+    pod: &'a Pod,
+    container: &'a Container,
+    node: String,
+}
+
+impl<'a> Reader<'a> {
+    fn all(live: &'a Manifests) -> impl Iterator<Item = Self> {
+        let pods = live.sources.iter().map(|source| &source.pod);
+        pods.filter(|pod| pod.restarts_containers()).flat_map(move |pod| {
+            let others = pod.containers.iter().filter(|it| it.component.is_none());
+            others.map(move |container| Self { pod, container, node: live.node_name() })
+        })
+    }
+
+    fn name(&self) -> String {
+        format!("{}/{}", self.pod.name, self.container.name)
+    }
+
+    async fn running(&self) -> Result<Option<Instance>, String> {
+        let all = runtime::instances(self.pod, &self.node, &self.container.name).await;
+        let all = all.map_err(|reason| format!("cannot be looked up: {reason}"))?;
+        Ok(all.into_iter().rfind(|instance| instance.is_running))
+    }
+}
+
 impl Live<'_> {
+    /// Those that are not known to be down.
+    pub(super) async fn other_containers(&self) -> BTreeSet<String> {
+        let (live, mut names) = (Manifests::live(self.profile()), BTreeSet::new());
+        for reader in Reader::all(&live) {
+            names.extend((!matches!(reader.running().await, Ok(None))).then(|| reader.name()));
+        }
+        names
+    }
+
     /// It goes by what is older than its files, so it can be repeated, and serves a rollback too.
     pub(super) async fn restart_other_readers(&self, run: &Run) -> Result<(), Fault> {
         let (live, mut files) = (Manifests::live(self.profile()), run.done()?.side);
         files.retain(|file| file.before != file.after);
-        let pods = live.sources.iter().map(|source| &source.pod);
-        for pod in pods.filter(|pod| pod.restarts_containers()) {
-            for container in pod.containers.iter().filter(|it| it.component.is_none()) {
-                let Some(written) = last_written(pod, container, &files) else { continue };
-                let restarted =
-                    self.restart_if_older(pod, &live.node_name(), container, written).await;
-                let blame = |why| format!("{} mounts a renewed file, and {why}", pod.name);
-                match (restarted.map_err(blame), run.state.direction) {
-                    (Err(reason), Direction::Forward) => return Err(broke(reason)),
-                    (Err(reason), Direction::Undo) => self.voice.note(&reason),
-                    (Ok(()), _) => {}
-                }
+        let ran = planned(run)?.other_containers;
+        for reader in Reader::all(&live) {
+            let Some(written) = last_written(reader.pod, reader.container, &files) else {
+                continue;
+            };
+            let restarted = self.restart_if_older(&reader, written, ran.contains(&reader.name()));
+            let blame = |why| format!("{} mounts a renewed file, and {why}", reader.pod.name);
+            match (restarted.await.map_err(blame), run.state.direction) {
+                (Err(reason), Direction::Forward) => return Err(broke(reason)),
+                (Err(reason), Direction::Undo) => self.voice.note(&reason),
+                (Ok(()), _) => {}
             }
         }
         Ok(())
@@ -39,32 +76,28 @@ impl Live<'_> {
 
     async fn restart_if_older(
         &self,
-        pod: &Pod,
-        node: &str,
-        container: &Container,
+        reader: &Reader<'_>,
         written: Timestamp,
+        must_run: bool,
     ) -> Result<(), String> {
-        let running = async || {
-            let all = runtime::instances(pod, node, &container.name).await;
-            let all = all.map_err(|reason| format!("cannot be looked up: {reason}"))?;
-            Ok::<_, String>(all.into_iter().rfind(|instance| instance.is_running))
-        };
-        let Some(old) = running().await?.filter(|it| it.created < written) else { return Ok(()) };
-        self.voice.note(&format!("restarting {}, which mounts a renewed file", pod.name));
-        runtime::stop(&old, pod.grace())
-            .await
-            .map_err(|why| format!("cannot be stopped: {why}"))?;
+        if let Some(old) = reader.running().await?.filter(|it| it.created < written) {
+            self.voice
+                .note(&format!("restarting {}, which mounts a renewed file", reader.pod.name));
+            let stopped = runtime::stop(&old, reader.pod.grace()).await;
+            stopped.map_err(|why| format!("cannot be stopped: {why}"))?;
+        }
         let (began, timeouts) = (Instant::now(), self.timeouts());
-        while began.elapsed() < timeouts.verify {
-            if let Ok(Some(new)) = running().await
-                && new.id != old.id
+        let is_settled = |new: Instance| {
+            new.created >= written
                 && Timestamp::now().duration_since(new.created).unsigned_abs() >= timeouts.settle
-            {
-                return Ok(());
+        };
+        while must_run && !reader.running().await.ok().flatten().is_some_and(is_settled) {
+            if began.elapsed() >= timeouts.verify {
+                return Err(format!("has not stayed up within {}", span(timeouts.verify)));
             }
             sleep(TICK * 2).await;
         }
-        Err(format!("has not stayed up within {} of its restart", span(timeouts.verify)))
+        Ok(())
     }
 }
 

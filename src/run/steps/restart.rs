@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use super::verify::unmet;
 use super::watch::Watch;
@@ -114,7 +115,16 @@ impl Live<'_> {
             let stuck = self.master.store.run(id)?;
             earlier.extend((1..=stuck.state.go).map(|go| command(&stuck, go)));
         }
-        for command in earlier {
+        self.see_out(earlier, self.timeouts().restart).await
+    }
+
+    /// Waits for those that still run, and kills them at `limit`.
+    pub(super) async fn see_out(
+        &self,
+        commands: Vec<Command>,
+        limit: Duration,
+    ) -> Result<(), Fault> {
+        for command in commands {
             let running = async || {
                 Ok::<_, Fault>(matches!(
                     command.state(&Systemd::connect().await?).await?,
@@ -123,7 +133,7 @@ impl Live<'_> {
             };
             if running().await? {
                 self.voice.detail(&format!("waiting for {} to end", command.unit));
-                let ended = await_command(&command, self.timeouts().restart, async || Ok(())).await;
+                let ended = await_command(&command, limit, async || Ok(())).await;
                 if running().await? {
                     ended?;
                 }

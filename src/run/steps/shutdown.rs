@@ -37,12 +37,12 @@ impl Live<'_> {
         let needed = time_to_finish(&flags, &metrics.body, process.age, grace)?;
         process.listens_on(port).then_some(())?;
         Some(EarlyEnd(spawn_local(async move {
-            let mut listened_at = Instant::now();
+            let mut closed_at = None;
             while process.is_alive() {
                 sleep(TICK).await;
                 if process.listens_on(port) {
-                    listened_at = Instant::now();
-                } else if listened_at.elapsed() >= needed {
+                    closed_at = None;
+                } else if closed_at.get_or_insert_with(Instant::now).elapsed() >= needed {
                     tracing::info!("ending the old {component}, which has only watches left");
                     return process.signal(Signal::SIGKILL);
                 }
