@@ -6,7 +6,7 @@ RELEASE = $(or $(CARGO_TARGET_DIR),target)/$(shell rustc -vV | sed -n 's/^host: 
 SETTINGS := FLAVOUR LAB_DIR LAB_SLOT LAB_KEEP LAB_BINARIES LAB_RELEASE_BINARY LAB_KUBERNETES_URL LAB_ETCD_URL CAMPAIGN_SEED BENCH_ROUNDS
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo) env $(foreach name,$(SETTINGS),$(if $($(name)),$(name)='$($(name))'))
 
-.PHONY: build packages demo fetch unit test test-lab test-packages test-full fuzz kills chaos model-check bench bench-editor bench-health lint lint-without-clippy
+.PHONY: build packages demo fetch unit test test-lab test-packages test-full fuzz kills chaos model-check bench bench-editor bench-health bench-restarts lint lint-without-clippy
 .NOTPARALLEL:
 
 build:
@@ -61,6 +61,9 @@ model-check:
 bench: bench-editor
 	$(AS_ROOT) tests/bench/run $(RELEASE) 1.34.3 rollout idle
 	$(AS_ROOT) tests/bench/run $(RELEASE) 1.20.3 rollout
+
+bench-restarts: packages
+	$(AS_ROOT) FLAVOUR=kubeadm tests/bench/run $(RELEASE) 1.34.3 restarts stall
 
 bench-editor: packages
 	bash -c 'source packaging/apt.sh && apt_require python3-ruamel.yaml'

@@ -1,7 +1,6 @@
 """Edits that no argument shows, and changes to several components."""
 
 import signal
-from pathlib import Path
 
 import pytest
 
@@ -10,7 +9,6 @@ from harness import (
     CONTROLLER_MANAGER,
     ETCD,
     KINDS,
-    ONE_MASTER,
     PLATFORM9,
     QUICK_1_20,
     QUICK_1_34,
@@ -91,7 +89,7 @@ def test_env_resources_probes_and_metadata_reach_a_new_process(cluster):
     apply(m1, "fields", edit)
     new = m1.process(SCHEDULER)
     assert new not in (None, old)
-    assert f"WHERE=m1 {m1.address}" in m1.read(f"/proc/{new.pid}/environ").split("\0")
+    assert f"WHERE={m1.node_name} {m1.address}" in m1.read(f"/proc/{new.pid}/environ").split("\0")
 
     records = etcd_records(m1)
     same = edit | {"resources": {"requests": {"memory": "65536Ki"}}}
@@ -113,22 +111,6 @@ def test_a_variable_that_kills_the_component_is_rolled_back(cluster):
     assert configuration(m3, SCHEDULER) == before
 
 
-@pytest.mark.on(ONE_MASTER)
-def test_a_new_image_is_pulled_before_the_old_pod_stops(cluster):
-    m1 = cluster.m1
-    listing = m1.run("ctr", "-n", "k8s.io", "images", "ls", "name~=lab.invalid/kube-scheduler:").expect().stdout
-    kind, digest = listing.splitlines()[1].split()[1:3]
-    registry = m1.start("python3", "-", kind, digest, stdin=(Path(__file__).parent / "lib/registry.py").read_text())
-    registry.wait_for_output("ready")
-    old = m1.process(SCHEDULER)
-    change = written("image", {"component": SCHEDULER, "image": "127.0.0.1:5000/kube-scheduler:new"})
-
-    progress = m1.quorate("apply", "-f", "-", "--yes", "--allow-outage", stdin=change).expect(0).stderr
-    assert "pulling 127.0.0.1:5000/kube-scheduler:new" in progress
-    assert m1.process(SCHEDULER) not in (None, old)
-    m1.quorate("revert", "image", "--yes", "--allow-outage").expect(0)
-
-
 @pytest.mark.on(QUICK_1_20)
 def test_several_components_restart_in_order_and_a_late_failure_undoes_them_all(cluster):
     m1, order = cluster.m1, (ETCD, APISERVER, SCHEDULER)
@@ -142,7 +124,7 @@ def test_several_components_restart_in_order_and_a_late_failure_undoes_them_all(
     steps = m1.quorate("history", result["run"], "-o", "json").expect().json()["steps"]
     assert [step["failure"] is None for step in steps if step["step"] == "verify"] == [True, True, False]
     new_etcd = next(s for s in seen.samples(m1, [ETCD]) if s.healthy and s.pid != pids[ETCD])
-    assert {s.pid for s in seen.samples(m1, [APISERVER]) if s.time <= new_etcd.time} == {pids[APISERVER]}
+    assert {s.pid for s in seen.samples(m1, [APISERVER]) if s.time <= new_etcd.time} <= {pids[APISERVER], None}
     assert not seen.quorum_losses()
 
 

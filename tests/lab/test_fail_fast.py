@@ -19,8 +19,8 @@ def test_a_pod_that_the_kubelet_rejects_or_cannot_start(cluster):
     failure = failure_of(cluster.m1, component=SCHEDULER, resources={"requests": {"memory": "9000Gi"}})
     assert failure.startswith("the kubelet rejects the new pod of kube-scheduler") and "memory" in failure
 
-    wrong_image = next(arg for arg in cluster.m1.read(cluster.m1.manifest_path()).split() if ":v1." in arg)
-    failure = failure_of(cluster.m1, component=SCHEDULER, image=wrong_image)
+    over_the_binary = {"name": "hiding", "hostPath": "/etc/kubernetes/pki", "mountPath": "/usr/local/bin"}
+    failure = failure_of(cluster.m1, component=SCHEDULER, volumes=[over_the_binary])
     assert failure.startswith("the kubelet cannot start kube-scheduler") and "not found" in failure
 
 

@@ -1,5 +1,6 @@
 """The ways in which nodelet misleads or punishes."""
 
+import json
 import re
 from base64 import b64decode
 from datetime import datetime
@@ -7,7 +8,7 @@ from datetime import datetime
 import pytest
 
 from harness import AGENTS, PLATFORM9, wait_for
-from harness.changes import CONFIG, configuration, etcd_records, harmless, replaced
+from harness.changes import CONFIG, configuration, etcd_records, fatal, harmless, replaced
 
 pytestmark = pytest.mark.on(PLATFORM9)
 
@@ -88,6 +89,16 @@ def test_the_lock_is_held_through_a_second_restart_by_the_agents_and_no_key_leak
     journal = m3.run("journalctl", "-a", "-o", "export").expect().stdout
     records = "".join(b64decode(record.get("value", "")).decode() for record in etcd_records(m3))
     assert key not in result.output + journal + records
+
+
+def test_a_brief_crash_is_seen_where_docker_writes_no_log_files(cluster):
+    m3, change, path = cluster.m3, fatal(), "/etc/docker/daemon.json"
+    # Docker takes another driver only at its start, and this master keeps it.
+    m3.write(path, json.dumps(json.loads(m3.read(path)) | {"log-driver": "journald"}))
+    m3.sh("docker ps -q | xargs docker rm -f; systemctl restart docker").expect()
+    cluster.wait_healthy()
+    failure = m3.quorate("apply", *change, "--yes", "-o", "json").expect(5).json()["failure"]
+    assert change.value in failure and "docker logs" in failure
 
 
 def test_agents_are_left_as_they_were_found(cluster):

@@ -13,9 +13,10 @@ from harness import (
     QUICK_1_20,
     QUICK_1_34,
     SCHEDULER,
+    agent,
     wait_for,
 )
-from harness.changes import configuration, etcd_records, harmless, replaced, written
+from harness.changes import CONFIG, configuration, etcd_records, harmless, replaced, written
 
 
 def refusal(master, component, *edit):
@@ -159,3 +160,29 @@ def test_a_rehearsal_has_no_network_no_privileges_and_nothing_to_write_to(cluste
     assert "eth0" not in inside.stdout
     assert inside.stderr.count("Read-only file system") == 2
     m1.run("nsenter", "-t", str(shell.pid), "-m", "touch", "/tmp/still-writable").expect()
+
+
+@pytest.mark.on(ONE_MASTER)
+def test_a_binary_with_a_file_capability_on_a_read_only_root_is_rehearsed(cluster):
+    m1, path = cluster.m1, cluster.m1.manifest_path(APISERVER)
+    old, line = m1.process(APISERVER), f"    name: {APISERVER}\n"
+    m1.write(
+        path, m1.read(path).replace(f"\n{line}", f"\n{line}    securityContext: {{readOnlyRootFilesystem: true}}\n")
+    )
+    wait_for(lambda: m1.process(APISERVER) not in (None, old), 120, "the read-only apiserver")
+    cluster.wait_healthy()
+    agent.start(cluster)
+    dry_run = ("rollout", "--dry-run", "--allow-outage", "--component", APISERVER, "--set-flag", "profilin=false")
+    assert "Did you mean --profiling?" in m1.quorate(*dry_run).expect(3).output
+    agent.stop(cluster)
+
+
+@pytest.mark.on(QUICK_1_34)
+def test_no_run_starts_while_kubeadm_is_at_work(cluster):
+    m1 = cluster.m1
+    m1.sh("rm -f /run/never && mkfifo /run/never").expect()
+    kubeadm = m1.start("kubeadm", "upgrade", "node", "--config", "/run/never")
+    wait_for(lambda: m1.run("pgrep", "-x", "kubeadm").stdout, 10, "kubeadm")
+    with replaced(m1, CONFIG, "timeouts: {cluster: 2s}"):
+        assert "kubeadm is running" in refusal(m1, SCHEDULER, "--set-flag", harmless(SCHEDULER).flag)
+    assert kubeadm.running

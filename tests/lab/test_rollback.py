@@ -64,7 +64,9 @@ def test_a_crashing_etcd_is_rolled_back(cluster):
 def test_a_flag_that_breaks_only_the_probes_is_rolled_back(cluster):
     before = configuration(cluster.m2, APISERVER)
     change = Change(APISERVER, "--anonymous-auth=false")
-    result = cluster.m2.quorate("apply", *change, "--yes", "-o", "json").expect(5).json()
+    result = (
+        cluster.m2.quorate("apply", *change, "--accept", "anonymous-health", "--yes", "-o", "json").expect(5).json()
+    )
     assert "probe" in result["failure"]
     assert "HTTP 401" in result["failure"]
     assert configuration(cluster.m2, APISERVER) == before

@@ -6,9 +6,10 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from harness import APISERVER, PLATFORM9, QUICK_1_20, QUICK_1_34, Observer, agent, wait_for
+from harness import APISERVER, KUBEADM, PLATFORM9, QUICK_1_20, QUICK_1_34, Observer, agent, wait_for
 from harness.changes import CONFIG, etcd_records, lock, replaced
 from harness.jobs import firmware, installed, runs, shipped, standing, wait_for_runs
+from harness.workload import deployed
 from harness.writer import Writer
 
 pytestmark = pytest.mark.usefixtures("agents")
@@ -47,6 +48,25 @@ for label in Lab-Security Lab-Updates; do
   echo "deb [trusted=yes] file:/srv/$label ./" >>/etc/apt/sources.list
 done
 """
+# Like kube-vip, it mounts a kubeconfig that is renewed.
+VIP = {
+    "apiVersion": "v1",
+    "kind": "Pod",
+    "metadata": {"name": "vip", "namespace": "kube-system"},
+    "spec": {
+        "hostNetwork": True,
+        "terminationGracePeriodSeconds": 1,
+        "volumes": [{"name": "login", "hostPath": {"path": "/etc/kubernetes/admin.conf"}}],
+        "containers": [
+            {
+                "name": "vip",
+                "image": "lab.invalid/pause:lab",
+                "command": ["busybox", "sleep", "4242"],
+                "volumeMounts": [{"name": "login", "mountPath": "/admin.conf"}],
+            }
+        ],
+    },
+}
 HASH_COMMAND = """#!/bin/sh
 echo "$1" >>/run/asked
 until [ -e /run/answer ]; do sleep 0.1; done
@@ -95,10 +115,14 @@ def test_a_renewal_that_does_nothing_or_breaks_the_apiserver_is_rolled_back(clus
     with installed([m2], shipped(m2, "certificates")) as name:
         assert f"{PKI}/apiserver.crt expires on" in m2.quorate("jobs", "run", name, "--dry-run").expect(0).stdout
         assert "did not renew" in renew(name, "true") and m2.pids() == pids
+        assert "etcd/server.crt" in renew(name, "kubeadm certs renew apiserver") and m2.pids() == pids
         assert APISERVER in renew(name, f"kubeadm certs renew all && cp {PKI}/etcd/peer.key {PKI}/apiserver.key")
         assert credentials(m2) == before and not lasts_a_month(m2, 6443) and lock(m2)["state"] == "free"
         m2.quorate("jobs", "resume", name).expect(0)
-        m2.quorate("jobs", "run", name, "--yes").expect(0)
+        with replaced(m2, "/etc/kubernetes/manifests/vip.yaml", json.dumps(VIP)):
+            old = wait_for(lambda: m2.run("pgrep", "-f", "sleep 4242$").stdout, 60, "the other static pod")
+            m2.quorate("jobs", "run", name, "--yes").expect(0)
+            assert m2.run("pgrep", "-f", "sleep 4242$").expect().stdout != old
     assert lasts_a_month(m2, 6443)
 
 
@@ -112,13 +136,21 @@ def test_certificates_are_only_reported_where_the_profile_cannot_renew_them(clus
         assert m1.quorate("jobs", "run", name, *RUN).expect(0).json()["result"] == "not-due"
 
 
-@pytest.mark.on(QUICK_1_34)
-def test_security_patches_are_installed_and_the_masters_reboot_one_at_a_time(cluster):
+@pytest.mark.on(KUBEADM)
+def test_security_patches_are_installed_and_the_masters_reboot_in_turn_within_a_budget(cluster):
     for master in cluster:
         master.run("bash", "-ec", REPOSITORIES).expect()
     job = shipped(cluster.m1, "os-patches", OFTEN)
-    with Observer(cluster) as seen, firmware(cluster) as rebooted, installed(cluster, job) as name:
+    on_masters = {"node-role.kubernetes.io/control-plane": ""}
+    with (
+        deployed(cluster, cluster.m2, 3, 2, nodeSelector=on_masters) as web,
+        Observer(cluster) as seen,
+        firmware(cluster) as rebooted,
+        installed(cluster, job) as name,
+    ):
         ended = wait_for_runs(cluster, name, 900)
+        assert list(cluster.problems()) == []
+    assert web.fewest_copies >= 2
     assert [(run["outcome"], run["failure"]) for run in ended] == [("applied", None)] * 3
     assert sorted(rebooted, key=str) == cluster.masters
     assert not seen.overlaps(restarts_only=True, components=["etcd", APISERVER]) and not seen.quorum_losses()

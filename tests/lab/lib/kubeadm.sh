@@ -11,9 +11,10 @@ run_kubeadm() { # run_kubeadm N ARGUMENT...
   output=$(on "$1" kubeadm "${@:2}" 2>&1) || die "$(host_name "$1"): $(tail -n 20 <<<"$output")"
 }
 
-# The preflight would look for the kernel's configuration and modules, which are the host's.
+# The preflight would look for the kernel's configuration and modules, which are the host's, and for a
+# later patch of an external etcd than Debian has.
 node_registration() { # node_registration [KEYS]
-  echo "nodeRegistration: {ignorePreflightErrors: [SystemVerification], ${1:-}}"
+  echo "nodeRegistration: {ignorePreflightErrors: [SystemVerification, ExternalEtcdVersion], ${1:-}}"
 }
 
 init_configuration() { # init_configuration [KEYS OF nodeRegistration]

@@ -62,6 +62,7 @@ kubespray_write_disk() { # kubespray_write_disk N
   local disk folder name
   disk=$(disk "$1") folder=$disk/etc/kubernetes name=$(kubespray_node "$1")
   copy_image_store "$1"
+  ip netns exec "$NS-m$1" sysctl -qw net.ipv4.ip_forward=1
   mkdir -p "$folder"/{manifests,ssl}
   ln -s /etc/kubernetes/ssl "$folder/pki"
   ln -s /lab/bin/etcd "$disk/usr/local/bin/"
@@ -69,6 +70,7 @@ kubespray_write_disk() { # kubespray_write_disk N
   ln -s ../{etcd,kubelet}.service "$disk/etc/systemd/system/multi-user.target.wants/"
   kubespray_etcd_env "$1" >"$disk/etc/etcd.env"
   kubelet_config /etc/kubernetes/manifests /etc/kubernetes/ssl/ca.crt >"$folder/kubelet-config.yaml"
+  echo 'rotateCertificates: true' >>"$folder/kubelet-config.yaml"
   cat >"$folder/kubelet.env" <<END
 KUBELET_ADDRESS=--node-ip=$(address "$1")
 KUBELET_HOSTNAME=--hostname-override=$name

@@ -1,0 +1,65 @@
+"""Two masters, three etcd hosts, a scheduler with --config, and Nodes that are not named after their hosts."""
+
+import pytest
+
+from harness import CONTROLLER_MANAGER, KUBESPRAY, SCHEDULER, agent, wait_for
+from harness.changes import harmless, replaced, written
+
+pytestmark = [pytest.mark.on(KUBESPRAY), pytest.mark.usefixtures("agents")]
+SCHEDULER_CONFIG = "/etc/kubernetes/kubescheduler-config.yaml"
+
+
+def profiles(master, port):
+    """Whether the component serves /debug/pprof to an administrator."""
+    answer = master.kubectl(
+        "-s", f"https://127.0.0.1:{port}", "--insecure-skip-tls-verify", "get", "--raw", "/debug/pprof/"
+    )
+    assert answer.code == 0 or "NotFound" in answer.stderr, answer
+    return answer.code == 0
+
+
+def test_it_is_detected_and_healthy(cluster):
+    for master in cluster:
+        assert master.quorate("status", "-o", "json").expect().json()["profile"] == "kubespray"
+        master.quorate("doctor").expect(0)
+    cluster.m2.quorate("health").expect(0)
+
+
+def test_a_flag_rolls_out_to_two_masters_under_their_nodes_names(cluster):
+    change = harmless()
+    flags = {"set": {change.flag.partition("=")[0]: change.value}}
+    edit = {"component": CONTROLLER_MANAGER, "flags": flags, "env": {"NODE": "${node.name}"}}
+    cluster.m1.quorate("rollout", "-f", "-", "--yes", stdin=written("named", edit)).expect(0)
+    assert [seat["node"] for seat in agent.rollout(cluster.m1)["masters"]] == ["m1", "m2"]
+    for master in cluster:
+        assert change.runs_on(master)
+        assert f"NODE={master.node_name}\0" in master.read(f"/proc/{master.process(CONTROLLER_MANAGER).pid}/environ")
+        agent.wait_for_event(master, "ChangeApplied", "named")
+
+
+def test_the_cis_recipe_names_the_field_and_then_ends_with_profiling_off(cluster):
+    m1, cis = cluster.m1, ("rollout", "--recipe", "cis-control-plane", "--yes")
+    pids = [master.pids() for master in cluster]
+    for command in (cis, ("rollout", "--component", SCHEDULER, "--set-flag", "profiling=false", "--yes")):
+        assert f"set enableProfiling to false in {SCHEDULER_CONFIG}" in m1.quorate(*command).expect(3).output
+    assert [master.pids() for master in cluster] == pids and profiles(m1, 10259)
+
+    for master in cluster:
+        master.write(SCHEDULER_CONFIG, master.read(SCHEDULER_CONFIG) + "enableProfiling: false\n")
+    m1.quorate(*cis).expect(0)
+    assert not any(profiles(master, port) for master in cluster for port in (6443, 10257, 10259))
+    m1.quorate("health").expect(0)
+
+
+def test_a_standby_scheduler_that_is_never_ready_can_be_changed(cluster):
+    lease = cluster.m1.kubectl_json("-n", "kube-system", "get", "lease", SCHEDULER)["spec"]["holderIdentity"]
+    standby = next(master for master in cluster if not lease.startswith(f"{master.name}_"))
+    with replaced(standby, SCHEDULER_CONFIG, standby.read(SCHEDULER_CONFIG) + "delayCacheUntilActive: true\n"):
+        old = standby.process(SCHEDULER)
+        standby.run("kill", str(old.pid)).expect()
+        readiness = ("curl", "-sk", "https://127.0.0.1:10259/readyz")
+        wait_for(lambda: standby.process(SCHEDULER) not in (None, old), 60, "a new scheduler")
+        wait_for(lambda: "readyz check failed" in standby.run(*readiness).stdout, 60, "it to wait for the lease")
+        change = harmless(SCHEDULER)
+        standby.quorate("apply", *change, "--yes").expect(0)
+    assert change.runs_on(standby)
