@@ -100,7 +100,7 @@ impl Http {
                 body: String::from_utf8_lossy(&body).into(),
             })
         };
-        match tokio::time::timeout(within, exchange).await {
+        match tokio::time::timeout(within, Box::pin(exchange)).await {
             Ok(reply) => reply.map_err(|error| cause::root(error.as_ref())),
             Err(_) => Err(format!("no answer in {} s", within.as_secs())),
         }

@@ -110,7 +110,13 @@ impl Node {
 
     /// This master's own apiserver.
     pub fn apiserver(&self) -> SocketAddr {
-        let flags = self.live.flags(Component::Apiserver);
+        let mut flags = self.live.flags(Component::Apiserver);
+        // Only the process shows what the kubelet has filled in.
+        if flags.last("bind-address").is_some_and(is_expanded)
+            && let Some(it) = self.processes.iter().find(|it| it.component == Component::Apiserver)
+        {
+            flags = Flags::parse(&it.args);
+        }
         SocketAddr::new(bind_address(&flags), secure_port(Component::Apiserver, &flags))
     }
 

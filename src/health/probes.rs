@@ -63,7 +63,8 @@ impl Node {
             own.addresses.into_iter().find(|address| network::is_local(*address))
         };
         if self.node_address.get().is_none_or(|known| !network::is_local(known)) {
-            self.node_address.set(tokio::time::timeout(API_TIMEOUT, ask).await.ok().flatten());
+            self.node_address
+                .set(tokio::time::timeout(API_TIMEOUT, Box::pin(ask)).await.ok().flatten());
         }
         let advertised = self.address().filter(|address| network::is_local(*address));
         self.node_address.get().or(advertised).unwrap_or(Ipv4Addr::LOCALHOST.into())

@@ -95,7 +95,7 @@ impl Master {
             node.etcd.as_ref()?;
             self.board().await.map_err(chain)
         };
-        observe(&self.settings, &node, board, Deadline(began + timeout), depth).await
+        Box::pin(observe(&self.settings, &node, board, Deadline(began + timeout), depth)).await
     }
 
     async fn node_with(&self, etcd: Result<Rc<Etcd>, String>) -> Node {

@@ -232,7 +232,7 @@ impl Steps for Live<'_> {
     }
 
     async fn perform(&mut self, step: Step, run: &mut Run) -> Result<(), Fault> {
-        let result = self.dispatch(step, run).await;
+        let result = Box::pin(self.dispatch(step, run)).await;
         if let Err(fault) = &result {
             self.look_for_lost_leader(run, fault).await;
         }
