@@ -88,11 +88,11 @@ def test_a_take_out_that_fails_or_is_interrupted_is_undone(cluster):
     *shell, drain = balancer.set_state(cluster, "drain")
 
     with balancer.commands(cluster, takeOut=[*shell, f"{drain}; exit 1"]):
-        assert "the take-out command failed" in m1.quorate("apply", *harmless(APISERVER), "--yes").output
+        assert "the take-out command failed" in m1.quorate("apply", *harmless(APISERVER), "--yes").expect(5).output
     assert balancer.pool(m1)["m1"] == "UP"
 
     with balancer.commands(cluster, takeOut=["/bin/true"]), replaced(m1, CONFIG, "timeouts: {cluster: 5s}\n"):
-        assert "still leads to this master" in m1.quorate("apply", *harmless(APISERVER), "--yes").expect(3).output
+        assert "still leads to this master" in m1.quorate("apply", *harmless(APISERVER), "--yes").expect(5).output
 
     with balancer.commands(cluster, takeOut=[*shell, f"{drain}; sleep 5"]):
         run = m1.start_quorate("apply", *harmless(APISERVER), "--yes")

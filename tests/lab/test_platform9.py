@@ -95,7 +95,9 @@ def test_a_brief_crash_is_seen_where_docker_writes_no_log_files(cluster):
     m3, change, path = cluster.m3, fatal(), "/etc/docker/daemon.json"
     # Docker takes another driver only at its start, and this master keeps it.
     m3.write(path, json.dumps(json.loads(m3.read(path)) | {"log-driver": "journald"}))
-    m3.sh("docker ps -q | xargs docker rm -f; systemctl restart docker").expect()
+    m3.sh("systemctl stop pf9-kubelet && docker ps -aq | xargs docker rm -f && rm -r /var/log/pods/*").expect()
+    m3.power_off()
+    m3.boot()
     cluster.wait_healthy()
     failure = m3.quorate("apply", *change, "--yes", "-o", "json").expect(5).json()["failure"]
     assert change.value in failure and "docker logs" in failure
