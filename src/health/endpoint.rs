@@ -91,7 +91,9 @@ pub async fn note(settings: &Settings, node: &Node) -> Noted {
         let mut seen = sample(api, &url, own.as_deref().ok(), balances).await;
         if seen.failure.is_some() && !balances(&seen) {
             sleep(RETRY).await;
-            seen = sample(api, &url, own.as_deref().ok(), balances).await;
+            let again = sample(api, &url, own.as_deref().ok(), balances).await;
+            seen.this_master |= again.this_master;
+            seen.another |= again.another;
         }
         (Endpoint { balances_here: balances(&seen), url }, seen)
     };

@@ -25,7 +25,8 @@ static PLUGINS: LazyLock<Regex> =
 
 /// A command line that makes the binary parse `intended` and exit.
 pub fn command_line(intended: &Flags, running: &Flags) -> Vec<String> {
-    [vec!["--version".into()], rendered_args(intended, running)].concat()
+    let known = rendered_args(intended, running).into_iter().filter(|arg| !has_placeholder(arg));
+    ["--version".into()].into_iter().chain(known).collect()
 }
 
 /// The name in `help` that is nearest to the one that the binary complained of.

@@ -192,8 +192,7 @@ pub fn rendered_args(template: &Flags, running: &Flags) -> Vec<String> {
     let args = template.names().flat_map(|name| {
         let open = template.named(name).any(|flag| manifest::has_placeholder(&flag.value));
         let known = if open { running } else { template };
-        let closed = known.named(name).filter(|flag| !manifest::has_placeholder(&flag.value));
-        closed.map(move |flag| format!("--{name}={}", flag.value))
+        known.named(name).map(move |flag| format!("--{name}={}", flag.value))
     });
     args.collect()
 }

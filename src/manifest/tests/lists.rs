@@ -30,6 +30,9 @@ fn a_member_is_looked_for_in_every_occurrence_that_counts() {
         "--etcd-servers=B",
     );
     check("--a=A --a=B", "addMembers: {a: [A]}", "--a=A --a=B,A");
+    // Of etcd's, the last wins.
+    let ciphers = "--cipher-suites=A --cipher-suites=B";
+    check(ciphers, "addMembers: {cipher-suites: [A]}", &format!("{ciphers},A"));
     check("--v=1 --a=A --a=B", "removeMembers: {a: [B]}", "--v=1");
 }
 

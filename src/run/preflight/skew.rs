@@ -37,7 +37,7 @@ pub async fn check(
         return judge(component, new.minor, &[tagged])
             .map(|it| Check { guard: Some(Guard::Image), ..it });
     }
-    let own = running_version(node).await.ok().filter(|_| component == APISERVER);
+    let own = version_at(node, node.apiserver()).await.filter(|_| component == APISERVER);
     judge(component, new.minor, &apiservers).or_else(|| step_back(new.minor, own?.minor))
 }
 
@@ -60,9 +60,12 @@ async fn versions(node: &Node) -> Vec<u64> {
     let peers = masters::find(node).await.unwrap_or_default().peers;
     let servers =
         peers.iter().map(|peer| node.apiserver_at(peer.address)).chain([node.apiserver()]);
-    let ask = async |server| parse_version(&node.api.as_ref().ok()?.version(server).await.ok()?);
-    let answers = futures_util::future::join_all(servers.map(ask)).await;
+    let answers = futures_util::future::join_all(servers.map(|it| version_at(node, it))).await;
     answers.into_iter().flatten().map(|version| version.minor).collect()
+}
+
+async fn version_at(node: &Node, server: std::net::SocketAddr) -> Option<Version> {
+    parse_version(&node.api.as_ref().ok()?.version(server).await.ok()?)
 }
 
 fn judge(component: Component, new: u64, apiservers: &[u64]) -> Option<Check> {

@@ -10,8 +10,9 @@ use crate::change::{Component, Guard};
 use crate::health::endpoint::{self, Endpoint};
 use crate::health::local::Node;
 use crate::host::command::Command;
-use crate::run::event::{Cause, Direction, Event, Fault, Step};
+use crate::run::event::{Cause, Direction, Event, Fault, Start, Step};
 use crate::run::journal::Run;
+use crate::run::state::State;
 
 /// A master that stays out of the pool keeps the lock, so one lost request must not decide that.
 const PUT_BACK_TRIES: u32 = 3;
@@ -70,6 +71,11 @@ impl Live<'_> {
             if self.is_seen_in_pool(run).await? {
                 self.voice.note(&format!("this master is in the pool, although {}", fault.message));
                 break;
+            } else if tries == PUT_BACK_TRIES && run.start.consent.rolling_back {
+                // To fail now would bring the failed change back. The next take-out finds the pool short.
+                self.voice
+                    .note(&format!("this master is still out of the pool: {}", fault.message));
+                return Ok(());
             } else if tries == PUT_BACK_TRIES {
                 return Err(fault);
             }
@@ -83,7 +89,7 @@ impl Live<'_> {
     pub(super) async fn await_endpoints(&self, run: &Run) -> Result<(), Fault> {
         let endpoints = planned(run)?.endpoints;
         match self.await_each(&endpoints, async |it, node| it.is_restored(node).await).await {
-            Err(why) if may_end_unseen(run) => self.voice.note(&why),
+            Err(why) if may_end_unseen(&run.start, &run.state) => self.voice.note(&why),
             Err(why) => {
                 return Err(broke(format!(
                     "this master works, but not for the clients of its endpoint: {why}\n\
@@ -161,13 +167,40 @@ impl Live<'_> {
     }
 }
 
-/// A repair is not undone for the balancer's sake, and the old bytes are all that a rollback has. But a
-/// master that quorate itself took out stays locked until a person has looked.
-fn may_end_unseen(run: &Run) -> bool {
-    let (state, consent) = (&run.state, &run.start.consent);
-    let is_rollback = state.direction == Direction::Undo || consent.rolling_back;
+/// Neither a repair nor a rollout's rollback is undone for the balancer's sake. A run's own rollback has
+/// nothing to undo, so a master that quorate took out stays locked until a person has looked.
+fn may_end_unseen(start: &Start, state: &State) -> bool {
     let took_out = state.planned.as_ref().is_some_and(|planned| planned.takes_out);
-    consent.break_glass.is_some()
-        || !run.start.inherits.is_empty()
-        || is_rollback && (!took_out || state.second_try)
+    start.consent.break_glass.is_some()
+        || start.consent.rolling_back
+        || !start.inherits.is_empty()
+        || state.direction == Direction::Undo && (!took_out || state.second_try)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::change::tests::recipe;
+    use crate::run::event::{Consent, Planned};
+    use crate::run::goal::Goal;
+    use crate::run::store::Store;
+
+    fn is_excused(rolling_back: bool, direction: Direction, takes_out: bool) -> bool {
+        let folder = tempfile::tempdir().unwrap();
+        let goal = Goal::Apply(recipe("graceful-shutdown"));
+        let consent = Consent { rolling_back, ..Consent::default() };
+        let store = Store::new(folder.path().into());
+        let mut run = store.begin("m1", "root", goal, consent, None, None).unwrap();
+        run.state.direction = direction;
+        run.state.planned = Some(Planned { takes_out, ..Planned::default() });
+        may_end_unseen(&run.start, &run.state)
+    }
+
+    #[test]
+    fn a_balancer_can_undo_a_change_and_never_bring_a_failed_one_back() {
+        assert!(!is_excused(false, Direction::Forward, false));
+        assert!(is_excused(true, Direction::Forward, true));
+        assert!(is_excused(false, Direction::Undo, false));
+        assert!(!is_excused(false, Direction::Undo, true));
+    }
 }

@@ -46,7 +46,9 @@ impl Live<'_> {
 
     /// The restart command deletes whatever is left, so the other pods still leave within their budgets.
     fn is_repair_drain(&self, run: &Run) -> bool {
-        run.state.phase == Phase::At(Step::Drain) && self.is_repair(run)
+        run.state.phase == Phase::At(Step::Drain)
+            && self.is_repair(run)
+            && run.start.goal.drains(self.profile())
     }
 
     /// No pod is moved for a restart that could not follow.
