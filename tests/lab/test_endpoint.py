@@ -10,6 +10,7 @@ from harness.changes import CONFIG, configuration, harmless, lock, replaced, wri
 pytestmark = pytest.mark.on(KUBEADM)
 JSON = ("--yes", "-o", "json")
 OWN_ADDRESS = ("--component", APISERVER, "--set-flag", "bind-address=${node.address}")
+SLOW_BODY = '"metadata": {"generateName": "slow-"}'
 NO_ANONYMOUS = ("--component", APISERVER, "--set-flag", "anonymous-auth=false")
 
 
@@ -26,10 +27,13 @@ def is_refused(cluster, change, guard):
 def stops_on_the_first_master(cluster, *change, stdin=""):
     """Returns what the rollout said."""
     before, pids = [configuration(m, APISERVER) for m in cluster], [m.pids() for m in cluster]
-    output = cluster.m1.quorate("rollout", *change, "--yes", stdin=stdin).expect(5).output
+    with Client(cluster) as client:
+        output = cluster.m1.quorate("rollout", *change, "--yes", stdin=stdin).expect(5).output
+    # A virtual address takes some seconds to move.
+    assert client.sent > 200 and len(client.failures) < 100, client.summary()
     assert [configuration(m, APISERVER) for m in cluster] == before
     assert sum(m.pids()[APISERVER] != old[APISERVER] for m, old in zip(cluster, pids, strict=True)) == 1
-    wait_for(lambda: is_answered(cluster), 30, "the endpoint to answer")
+    assert is_answered(cluster)
     return output
 
 
@@ -46,6 +50,34 @@ def test_leaving_loopback_where_a_virtual_address_dials_it(cluster):
 def test_closing_anonymous_access_behind_haproxy(cluster):
     assert is_refused(cluster, NO_ANONYMOUS, "anonymous-health")
     assert "401" in stops_on_the_first_master(cluster, *NO_ANONYMOUS, "--accept", "anonymous-health")
+
+
+def test_an_endpoint_that_was_named_must_answer_before_and_afterwards(cluster):
+    m1, before = cluster.m1, configuration(cluster.m1, APISERVER)
+    settings = "{timeouts: {cluster: 5s}, balancer: {endpoint: 'https://192.0.2.11:7443'}}"
+    with replaced(m1, CONFIG, settings):
+        assert "--accept endpoint" in m1.quorate("apply", *harmless(APISERVER), "--yes").expect(3).output
+        relay = m1.start("socat", "TCP-LISTEN:7443,fork,reuseaddr", "TCP:127.0.0.1:6443")
+        run = m1.start_quorate("apply", *harmless(APISERVER), *JSON)
+        run.wait_for_output(f"prove {APISERVER}")
+        relay.kill()
+        assert "https://192.0.2.11:7443 does not answer" in run.wait().expect(5).json()["failure"]
+    assert configuration(m1, APISERVER) == before
+
+
+def test_the_old_apiserver_is_ended_early_but_finishes_its_requests(cluster):
+    m2, client = cluster.m2, "/etc/kubernetes/pki/apiserver-kubelet-client"
+    slow = m2.start(
+        "bash",
+        "-c",
+        f"""{{ echo '{{'; while : </dev/tcp/127.0.0.1/6443; do sleep 0.1; done; sleep 3; echo '{SLOW_BODY}}}'; }} |
+        curl -fsSk --http1.1 --cert {client}.crt --key {client}.key -H Content-Type:application/json -X POST -T - \\
+          https://127.0.0.1:6443/api/v1/namespaces/default/configmaps""",
+    )
+    m2.quorate("apply", *harmless(APISERVER), "--yes").expect(0)
+    assert slow.wait().expect().json()["metadata"]["name"].startswith("slow-")
+    log = m2.run("journalctl", "-t", "quorate", "-o", "cat").expect().stdout
+    assert f"ending the old {APISERVER}" in log.rpartition("take the lock")[2]
 
 
 def test_a_master_that_the_balancer_does_not_readmit_is_waited_for_and_then_rolled_back(cluster):
@@ -94,13 +126,24 @@ def test_a_take_out_that_fails_or_is_interrupted_is_undone(cluster):
     with balancer.commands(cluster, takeOut=["/bin/true"]), replaced(m1, CONFIG, "timeouts: {cluster: 5s}\n"):
         assert "still leads to this master" in m1.quorate("apply", *harmless(APISERVER), "--yes").expect(5).output
 
-    with balancer.commands(cluster, takeOut=[*shell, f"{drain}; sleep 5"]):
+    with balancer.commands(cluster, takeOut=[*shell, f"{drain}; sleep 5; {drain}; touch /run/out"]):
         run = m1.start_quorate("apply", *harmless(APISERVER), "--yes")
         wait_for(lambda: balancer.pool(m1)["m1"] == "DRAIN", 60, "the take-out", interval=0.1)
         run.signal(signal.SIGKILL)
         run.wait()
         m1.quorate("recover", "--undo", "--yes").expect(0)
+        wait_for(lambda: m1.run("rm", "/run/out").code == 0, 10, "the take-out command to end")
     assert balancer.pool(m1)["m1"] == "UP" and m1.pids() == pids and lock(m1)["state"] == "free"
+
+
+def test_a_master_that_cannot_be_put_back_keeps_the_lock(cluster):
+    m2, before = cluster.m2, configuration(cluster.m2, APISERVER)
+    with balancer.commands(cluster, putBack=["/bin/false"]):
+        result = m2.quorate("apply", *harmless(APISERVER), *JSON).expect(6).json()
+    assert "the put-back command failed" in result["rollbackFailure"] and lock(cluster.m1)["holder"]["needsPerson"]
+    with balancer.commands(cluster):
+        m2.quorate("recover", "--yes").expect(0)
+    assert balancer.pool(m2)["m2"] == "UP" and configuration(m2, APISERVER) == before
 
 
 @pytest.mark.default_timeouts

@@ -48,6 +48,16 @@ def test_an_image_that_needs_a_password_rolls_out_with_the_kubelets_login(cluste
     assert "s3cret" not in told and b64encode(b"lab:s3cret").decode() not in told
 
 
+def test_an_image_that_is_only_here_does_unless_the_pod_always_pulls(cluster):
+    m3, path = cluster.m3, cluster.m3.manifest_path(SCHEDULER)
+    image = f"lab.invalid/{SCHEDULER}:v{cluster.version}-local"
+    change = written("local", {"component": SCHEDULER, "image": image})
+    m3.run(*CTR, "tag", "--force", image.removesuffix("-local"), image).expect()
+    with replaced(m3, path, m3.read(path).replace("IfNotPresent", "Always")):
+        assert "imagePullPolicy: Always" in m3.quorate("apply", "-f", "-", "--yes", stdin=change).expect(3).output
+    m3.quorate("apply", "-f", "-", "--yes", stdin=change).expect(0)
+
+
 def test_a_skewed_version_is_refused_whatever_its_tag_says(cluster):
     lab.lab("fetch", "1.20.3")
     archive = max(lab.STATE.glob("kubernetes-1.20.3-*/images.tar"), key=lambda path: path.stat().st_mtime)
