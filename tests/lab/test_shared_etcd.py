@@ -45,7 +45,7 @@ def test_a_reboot_is_refused_where_it_would_stop_the_only_etcd_for_events(cluste
     m3, path, pki = cluster.m3, cluster.m3.manifest_path(APISERVER), "/etc/kubernetes/pki/etcd"
     url, peer = f"https://{m3.address}:2479", f"http://{m3.address}:2480"
     events = m3.start(
-        *("bash", "-c", 'exec -a events etcd --data-dir "$(mktemp -d)" "$@"', "-"),
+        *("bash", "-c", 'exec -a events /lab/bin/etcd --data-dir "$(mktemp -d)" "$@"', "-"),
         *(f"--listen-client-urls={url}", f"--advertise-client-urls={url}", f"--initial-cluster=default={peer}"),
         *(f"--listen-peer-urls={peer}", f"--initial-advertise-peer-urls={peer}"),
         *(f"--cert-file={pki}/server.crt", f"--key-file={pki}/server.key"),

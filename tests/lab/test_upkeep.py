@@ -107,23 +107,24 @@ def test_a_renewal_that_does_nothing_or_breaks_the_apiserver_is_rolled_back(clus
     m2.run("bash", "-ec", AGE).expect()
     before, pids = credentials(m2), m2.pids()
 
-    def renew(name, script):
+    def renew(name, script, code=5):
         own = re.sub("renewCommand: .*", f"renewCommand: {json.dumps(['/bin/sh', '-c', script])}", profile)
         with replaced(m2, "/etc/quorate/profiles/own.yaml", own):
-            return m2.quorate("jobs", "run", name, *RUN).expect(5).json()["detail"]
+            return m2.quorate("jobs", "run", name, *RUN).expect(code).json()["detail"]
 
     with installed([m2], shipped(m2, "certificates")) as name:
         assert f"{PKI}/apiserver.crt expires on" in m2.quorate("jobs", "run", name, "--dry-run").expect(0).stdout
         assert "did not renew" in renew(name, "true") and m2.pids() == pids
-        assert "etcd/server.crt" in renew(name, "kubeadm certs renew apiserver") and m2.pids() == pids
         assert APISERVER in renew(name, f"kubeadm certs renew all && cp {PKI}/etcd/peer.key {PKI}/apiserver.key")
         assert credentials(m2) == before and not lasts_a_month(m2, 6443) and lock(m2)["state"] == "free"
         m2.quorate("jobs", "resume", name).expect(0)
+        assert f"did not renew {PKI}/etcd/server.crt" in renew(name, "kubeadm certs renew apiserver", code=1)
+        assert lasts_a_month(m2, 6443) and not lasts_a_month(m2, 2379)
         with replaced(m2, "/etc/kubernetes/manifests/vip.yaml", json.dumps(VIP)):
             old = wait_for(lambda: m2.run("pgrep", "-f", "sleep 4242$").stdout, 60, "the other static pod")
             m2.quorate("jobs", "run", name, "--yes").expect(0)
             assert m2.run("pgrep", "-f", "sleep 4242$").expect().stdout != old
-    assert lasts_a_month(m2, 6443)
+    assert lasts_a_month(m2, 2379)
 
 
 @pytest.mark.on(PLATFORM9)
