@@ -17,7 +17,7 @@ node_registration() { # node_registration [KEYS]
   echo "nodeRegistration: {ignorePreflightErrors: [SystemVerification, ExternalEtcdVersion], ${1:-}}"
 }
 
-init_configuration() { # init_configuration [KEYS OF nodeRegistration]
+init_configuration() { # init_configuration KEYS_OF_NODE_REGISTRATION
   cat <<END
 apiVersion: kubeadm.k8s.io/v1beta4
 kind: InitConfiguration
@@ -72,7 +72,7 @@ kubeadm_write_disk() { # kubeadm_write_disk N
   ln -s /usr/lib/systemd/system/kubelet.service "$disk/etc/systemd/system/multi-user.target.wants/"
   cat "$HERE/kubeadm/containerd.toml" >>"$disk/etc/containerd/config.toml"
   if (($1 == 1)); then
-    init_configuration && echo --- && kubeadm_cluster_configuration
+    init_configuration "" && echo --- && kubeadm_cluster_configuration
   else
     join_configuration "$1" "$ENDPOINT"
   fi >"$disk/etc/kubernetes/kubeadm.yaml"
