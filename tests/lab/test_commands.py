@@ -18,7 +18,8 @@ def test_plan_shows_the_diff_and_touches_nothing(cluster):
 
     before = traces()
     plan = m2.quorate("plan", *change, "--exit-code", "-o", "json").expect(10).json()
-    assert (plan["profile"], plan["kubernetes"]) == (cluster.flavour, cluster.version)
+    profile = "platform9" if cluster.is_platform9 else "kubeadm"
+    assert (plan["profile"], plan["kubernetes"]) == (profile, cluster.version)
     assert [file["path"] for file in plan["files"]] == [m2.manifest_path(SCHEDULER)]
     assert change.flag in plan["files"][0]["diff"]
     assert {check["verdict"] for check in plan["checks"] if check["name"] != "health"} <= {"pass", "unknown"}
