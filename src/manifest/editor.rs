@@ -41,8 +41,6 @@ pub fn edit(text: &str, edits: &[Edit]) -> Result<String, Error> {
     Ok(format!("{bom}{body}"))
 }
 
-const PROBES: [&str; 3] = ["liveness", "readiness", "startup"];
-
 /// All that `edit` decides in this pod.
 pub fn settings(pod: &Pod, edit: &Edit) -> Vec<Setting> {
     let fields = pod.container(edit.component).and_then(|c| wanted_fields(pod, c, edit).ok());
@@ -126,7 +124,9 @@ fn wanted_fields(pod: &Pod, container: &Container, edit: &Edit) -> Result<Fields
         let old = pod.field(edit.component, &field);
         wanted.insert(field, patch.as_ref().map(|patch| fields::patched_probe(old, patch)));
     }
-    for (host, kind) in edit.probe_host.iter().flat_map(|host| PROBES.map(|kind| (host, kind))) {
+    for (host, kind) in
+        edit.probe_host.iter().flat_map(|host| super::Probe::KINDS.map(|kind| (host, kind)))
+    {
         let field = Field::Probe(kind.into());
         let written = || pod.field(edit.component, &field).cloned();
         let Some(mut probe) = wanted.get(&field).cloned().unwrap_or_else(written) else { continue };

@@ -73,7 +73,7 @@ fn repeats<'a>(names: impl Iterator<Item = &'a str>) -> impl Iterator<Item = &'a
 }
 
 fn probes(container: &Value) -> impl Iterator<Item = String> {
-    ["liveness", "readiness", "startup"].into_iter().filter_map(|kind| {
+    super::Probe::KINDS.into_iter().filter_map(|kind| {
         let probe = container.get(format!("{kind}Probe")).filter(|probe| !probe.is_null())?;
         let handlers: Vec<_> = HANDLERS.into_iter().filter(|key| !probe[key].is_null()).collect();
         let has_port = |port: &Value| match port {

@@ -68,6 +68,10 @@ pub struct PortSpec {
     container_port: Value,
 }
 
+impl Probe {
+    pub const KINDS: [&str; 3] = ["liveness", "readiness", "startup"];
+}
+
 impl ProbeAction {
     /// `None` for the host stands for the node's address.
     pub fn target(&self) -> Option<(Option<&str>, u16)> {

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use crate::change::{Component, Field, Guard};
 use crate::health::local::secure_port;
 use crate::health::{Check, Verdict};
-use crate::manifest::Pod;
+use crate::manifest::{Pod, Probe};
 use crate::plan::Intended;
 
 /// One that quorate cannot try may fail only after the settle time, and then on every master.
@@ -19,7 +19,7 @@ pub fn checks(component: Component, Intended { was, pod, .. }: &Intended) -> Vec
         let summary = format!("the new {kind} probe of {component} cannot be tried, and may fail");
         Check::guard(Guard::Probes, summary).next("Use httpGet or tcpSocket in place of exec.")
     };
-    ["liveness", "readiness", "startup"].into_iter().filter(is_new).map(refusal).collect()
+    Probe::KINDS.into_iter().filter(is_new).map(refusal).collect()
 }
 
 /// One that would ask at an address which the component has left. With no host, that is the node's.
