@@ -16,7 +16,6 @@ use crate::run::goal::Goal;
 use crate::run::journal::Run;
 use crate::run::master::Master;
 use crate::run::order::{Outcomes, Task};
-use crate::run::preflight::drain::own_node;
 use crate::run::recovery::{self, OpenRun};
 use crate::run::state::Phase;
 use crate::run::store::Turn;
@@ -164,7 +163,7 @@ async fn abandon(master: &Master, desk: &Desk<'_>, turn: &Turn) -> Result<Report
     if master.settings.balancer.put_back.is_some() {
         text += "if the run took this master out of the balancer, run balancer.putBack\n";
     }
-    if let Ok((_, own)) = own_node(&master.node().await).await
+    if let Ok((_, own)) = master.node().await.own_node().await
         && own.cordoned
     {
         text += &format!(

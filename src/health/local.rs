@@ -14,7 +14,7 @@ use super::leader;
 use super::probes::ProbeFailure;
 use crate::cause;
 use crate::change::{Component, Flags, Setting};
-use crate::cluster::api::{Api, Lease};
+use crate::cluster::api::{Api, Lease, NodeView};
 use crate::cluster::etcd::{Etcd, Member};
 use crate::cluster::http::{Http, PATIENCE};
 use crate::cluster::network;
@@ -123,6 +123,18 @@ impl Node {
     /// Every master is taken to serve on the same port.
     pub fn apiserver_at(&self, address: IpAddr) -> SocketAddr {
         SocketAddr::new(address, self.apiserver().port())
+    }
+
+    /// It is held to this host's addresses, since a wrong name would drain another machine.
+    pub async fn own_node(&self) -> Result<(Rc<Api>, NodeView), String> {
+        let (api, name) = (self.api.clone()?, self.live.node_name());
+        let found = api.node(&name).await.map_err(|error| cause::chain(&error))?;
+        let is_here = |found: &NodeView| {
+            found.addresses.is_empty() || found.addresses.iter().copied().any(network::is_local)
+        };
+        let own =
+            found.filter(is_here).ok_or(format!("no Node {name} has an address of this host"))?;
+        Ok((api, own))
     }
 
     /// The address by which the other masters know this one.

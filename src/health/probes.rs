@@ -59,7 +59,7 @@ impl Node {
         }
         // With two networks, it need not be the one that the apiserver advertises.
         let ask = async {
-            let own = self.api.as_ref().ok()?.node(&self.live.node_name()).await.ok()??;
+            let (_, own) = self.own_node().await.ok()?;
             own.addresses.into_iter().find(|address| network::is_local(*address))
         };
         if self.node_address.get().is_none_or(|known| !network::is_local(known)) {

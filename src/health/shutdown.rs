@@ -16,6 +16,12 @@ const LEAST_SECONDS: u64 = 5;
 /// The number of requests that may be expected to be cut short.
 const ACCEPTED_RISK: f64 = 0.01;
 
+/// An apiserver serves on for this long after SIGTERM, so that a load balancer can let go of it.
+pub fn delay(flags: &Flags) -> Duration {
+    let given = flags.last("shutdown-delay-duration");
+    given.and_then(|it| humantime::parse_duration(it).ok()).unwrap_or_default()
+}
+
 /// Judged by all that it has served in its `age`. `None` where it needs the whole of `grace`.
 pub fn time_to_finish(
     flags: &Flags,

@@ -1,12 +1,9 @@
 //! What a drain of this master's Node would lose, and what would hold it up.
 
-use std::rc::Rc;
-
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use crate::change::Guard;
-use crate::cluster::api::{Api, NodeView, Workload};
-use crate::cluster::network;
+use crate::cluster::api::{Api, Workload};
 use crate::health::local::Node;
 use crate::health::{Check, Verdict};
 use crate::{cause, list};
@@ -16,7 +13,7 @@ const AT_ONCE: usize = 8;
 /// Unless the drain is `required`, the run goes ahead whatever stands in its way, or has none.
 pub async fn checks(node: &Node, required: bool) -> Vec<Check> {
     let look = async {
-        let (api, own) = own_node(node).await?;
+        let (api, own) = node.own_node().await?;
         let pods = api.workloads(&own.name).await.map_err(|error| cause::chain(&error))?;
         // The last master's pods may still be on their way up.
         let budget = blocked(&api, &pods, true).await?;
@@ -37,16 +34,6 @@ pub async fn checks(node: &Node, required: bool) -> Vec<Check> {
         check.verdict = Verdict::Warn;
     }
     checks
-}
-
-/// It is held to this host's addresses, since a wrong name would drain another machine.
-pub async fn own_node(node: &Node) -> Result<(Rc<Api>, NodeView), String> {
-    let (api, name) = (node.api.clone()?, node.live.node_name());
-    let found = api.node(&name).await.map_err(|error| cause::chain(&error))?;
-    let is_here = |found: &NodeView| {
-        found.addresses.is_empty() || found.addresses.iter().copied().any(network::is_local)
-    };
-    Ok((api, found.filter(is_here).ok_or(format!("no Node {name} has an address of this host"))?))
 }
 
 /// What `kubectl drain` refuses too.

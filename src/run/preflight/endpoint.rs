@@ -3,7 +3,7 @@
 use crate::change::{Component, Flags};
 use crate::health::endpoint::{self, Endpoint};
 use crate::health::local::Node;
-use crate::health::{Check, Verdict};
+use crate::health::{Check, Verdict, shutdown};
 use crate::profile::config::Settings;
 
 pub async fn checks(settings: &Settings, node: &Node) -> Vec<Check> {
@@ -27,9 +27,7 @@ fn describe(Endpoint { url, balances_here }: &Endpoint, flags: &Flags, takes_out
         return check(Verdict::Pass, summary);
     }
     let summary = format!("{url} leads here, and the next master waits until it does again");
-    let delay =
-        flags.last("shutdown-delay-duration").and_then(|it| humantime::parse_duration(it).ok());
-    if takes_out || delay.is_some_and(|delay| !delay.is_zero()) {
+    if takes_out || !shutdown::delay(flags).is_zero() {
         return check(Verdict::Pass, summary);
     }
     check(Verdict::Warn, summary).evidence([

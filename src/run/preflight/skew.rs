@@ -25,7 +25,8 @@ pub async fn check(
         let check = Check::guard(Guard::Image, summary).next("Give a tag such as v1.34.3.");
         return (image::is_present(image).await != Ok(false)).then_some(check);
     };
-    let mut apiservers = versions(node).await;
+    let (local, mut apiservers) = tokio::join!(minor_at(node, node.apiserver()), peer_minors(node));
+    apiservers.extend(local);
     if let Some(own) = plan.intended.get(&APISERVER).filter(|_| component != APISERVER)
         && let Some(next) = new_version(APISERVER, own).await
     {
@@ -37,8 +38,8 @@ pub async fn check(
         return judge(component, new.minor, &[tagged])
             .map(|it| Check { guard: Some(Guard::Image), ..it });
     }
-    let own = version_at(node, node.apiserver()).await.filter(|_| component == APISERVER);
-    judge(component, new.minor, &apiservers).or_else(|| step_back(new.minor, own?.minor))
+    let replaced = local.filter(|_| component == APISERVER);
+    judge(component, new.minor, &apiservers).or_else(|| step_back(new.minor, replaced?))
 }
 
 /// To the version of a master that has yet to be upgraded.
@@ -55,17 +56,15 @@ async fn new_version(component: Component, intended: &Intended) -> Option<Versio
     image::binary_version(component, intended).await.or_else(tagged)
 }
 
-/// The minor version of each apiserver that answers.
-async fn versions(node: &Node) -> Vec<u64> {
+/// The minor version of each other apiserver that answers.
+async fn peer_minors(node: &Node) -> Vec<u64> {
     let peers = masters::find(node).await.unwrap_or_default().peers;
-    let servers =
-        peers.iter().map(|peer| node.apiserver_at(peer.address)).chain([node.apiserver()]);
-    let answers = futures_util::future::join_all(servers.map(|it| version_at(node, it))).await;
-    answers.into_iter().flatten().map(|version| version.minor).collect()
+    let asked = peers.iter().map(|peer| minor_at(node, node.apiserver_at(peer.address)));
+    futures_util::future::join_all(asked).await.into_iter().flatten().collect()
 }
 
-async fn version_at(node: &Node, server: std::net::SocketAddr) -> Option<Version> {
-    parse_version(&node.api.as_ref().ok()?.version(server).await.ok()?)
+async fn minor_at(node: &Node, server: std::net::SocketAddr) -> Option<u64> {
+    Some(parse_version(&node.api.as_ref().ok()?.version(server).await.ok()?)?.minor)
 }
 
 fn judge(component: Component, new: u64, apiservers: &[u64]) -> Option<Check> {

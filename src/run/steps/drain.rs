@@ -14,7 +14,7 @@ use crate::health::Check;
 use crate::host::process;
 use crate::run::event::{Cause, Cordon, Event, Fault, Step};
 use crate::run::journal::Run;
-use crate::run::preflight::drain::{blocked, losses, own_node};
+use crate::run::preflight::drain::{blocked, losses};
 use crate::run::preflight::refusal;
 use crate::run::state::Phase;
 
@@ -109,7 +109,7 @@ impl Live<'_> {
         leaving: &mut Option<BTreeSet<String>>,
     ) -> Result<Option<Obstacle>, Fault> {
         let no_answer = |reason| Ok(Some(Obstacle::NoAnswer(reason)));
-        let (api, node) = match own_node(&self.master.node().await).await {
+        let (api, node) = match self.master.node().await.own_node().await {
             Ok(found) => found,
             Err(reason) => return no_answer(reason),
         };
@@ -152,7 +152,7 @@ impl Live<'_> {
         let Some(Cordon { was_cordoned, was_ready }) = run.state.cordon else { return Ok(()) };
         let (began, limit) = (Instant::now(), self.timeouts().verify);
         let restore = async || {
-            let (api, node) = own_node(&self.master.node().await).await?;
+            let (api, node) = self.master.node().await.own_node().await?;
             let unready = match node.trouble.clone() {
                 _ if !was_ready || !run.state.disrupted => None,
                 // A quick reboot is over before anybody has noticed that the Node was gone.
