@@ -115,6 +115,19 @@ def test_with_take_out_commands_no_request_fails(cluster):
     assert all(balancer.pool(master)["m3"] == "UP" for master in cluster)
 
 
+@pytest.mark.usefixtures("agents")
+def test_a_rollout_that_is_taken_back_uses_the_take_out_commands_too(cluster):
+    m1, change = cluster.m1, harmless(APISERVER)
+    before = [configuration(master, APISERVER) for master in cluster]
+    with balancer.commands(cluster), Client(cluster) as client:
+        m1.quorate("rollout", *change, "--yes", "--canary").expect(0)
+        assert sum(change.runs_on(master) for master in cluster) == 1
+        assert m1.quorate("rollout", "abort", *JSON).expect(0).json()["state"] == "aborted"
+    assert client.sent > 100 and client.failures == []
+    assert [configuration(master, APISERVER) for master in cluster] == before
+    assert set(balancer.pool(m1).values()) == {"UP"}
+
+
 def test_a_take_out_that_fails_or_is_interrupted_is_undone(cluster):
     m1, pids = cluster.m1, cluster.m1.pids()
     *shell, drain = balancer.set_state(cluster, "drain")

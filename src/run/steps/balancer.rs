@@ -85,8 +85,16 @@ impl Live<'_> {
         self.await_endpoints(run).await
     }
 
+    /// Where a failure is only noted, the wait of the put-back step was enough.
+    pub(super) async fn recheck_endpoints(&self, run: &Run) -> Result<(), Fault> {
+        if planned(run)?.takes_out && may_end_unseen(&run.start, &run.state) {
+            return Ok(());
+        }
+        self.await_endpoints(run).await
+    }
+
     /// The next master waits for this, or a rollout could empty the pool with every apiserver healthy.
-    pub(super) async fn await_endpoints(&self, run: &Run) -> Result<(), Fault> {
+    async fn await_endpoints(&self, run: &Run) -> Result<(), Fault> {
         let endpoints = planned(run)?.endpoints;
         match self.await_each(&endpoints, async |it, node| it.is_restored(node).await).await {
             Err(why) if may_end_unseen(&run.start, &run.state) => self.voice.note(&why),

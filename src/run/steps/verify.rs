@@ -12,6 +12,7 @@ use super::{Live, TICK, broke, planned, span};
 use crate::change::{Component, Flags};
 use crate::health::leader::Term;
 use crate::health::local::Node;
+use crate::health::shutdown;
 use crate::health::startup::Progress;
 use crate::host::manifests::Manifests;
 use crate::host::process;
@@ -53,15 +54,11 @@ pub(super) fn unmet(
     })
 }
 
-/// An apiserver serves on for this long after SIGTERM, so that a load balancer can let go of it.
 fn shutdown_delay(planned: &Planned) -> Duration {
     let outgoing = process::components()
         .into_iter()
         .filter(|process| planned.restarts.contains(&process.component));
-    let delays = outgoing.filter_map(|process| {
-        humantime::parse_duration(Flags::parse(&process.args).last("shutdown-delay-duration")?).ok()
-    });
-    delays.max().unwrap_or_default()
+    outgoing.map(|process| shutdown::delay(&Flags::parse(&process.args))).max().unwrap_or_default()
 }
 
 impl Live<'_> {
@@ -220,7 +217,7 @@ impl Live<'_> {
         if !run.state.disrupted {
             return Ok(());
         }
-        self.await_endpoints(run).await?;
+        self.recheck_endpoints(run).await?;
         self.pass_gates(run).await?;
         let (planned, excused_probes) = (planned(run)?, run.state.excused_probes());
         let node = Node { excused_probes, ..self.master.node().await };
