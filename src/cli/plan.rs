@@ -9,13 +9,14 @@ use super::wish::Wish;
 use crate::change::Component;
 use crate::list;
 use crate::plan::{Plan, Stage, diff, mask};
+use crate::profile::Profile;
 use crate::run::event::Consent;
 use crate::run::journal::Run;
 use crate::run::master::Master;
 use crate::run::outcomes;
 use crate::run::proposal::Proposal;
 use crate::run::review::Review;
-use crate::run::steps::stops_apiserver_for_etcd;
+use crate::run::steps::{GapRule, is_routine};
 
 pub async fn review(
     master: &Master,
@@ -121,16 +122,14 @@ impl Review {
         let drains = self.goal.drains(profile);
         let stops_apiserver = plan.disrupts.contains(&Component::Apiserver);
         let takes_out = stops_apiserver && master.settings.balancer.take_out.is_some();
-        let stops_first = stops_apiserver_for_etcd(profile, &plan.restarts).filter(|_| {
-            !plan.files.is_empty() && !self.consent.allow_outage && self.goal.action() == "apply"
-        });
+        let stops_first = self.stops_apiserver_first(profile);
         let opening = [
             Some("take the cluster's lock, then plan and check again".into()),
             master.wants_snapshot(plan).then(|| "save and verify a snapshot of etcd".into()),
             (!units.is_empty()).then(|| format!("stop {}", list(units))),
             drains.then(|| "cordon the node and evict its pods, within their budgets".into()),
             takes_out.then(|| "take this master out of the balancer".into()),
-            stops_first.map(|_| "stop kube-apiserver until its etcd member is replaced".into()),
+            stops_first.then(|| "stop kube-apiserver until its etcd member is replaced".into()),
         ];
         let stages = plan.stages.iter().flat_map(|stage| stage_steps(master, plan, stage));
         let closing = [
@@ -147,6 +146,16 @@ impl Review {
             }),
         ];
         opening.into_iter().chain(stages).chain(closing).flatten().collect()
+    }
+
+    fn stops_apiserver_first(&self, profile: &Profile) -> bool {
+        let plan = &self.proposal.plan;
+        let is_routine = is_routine(&self.goal, &self.consent, self.takes_over);
+        let rule = GapRule { profile, is_routine, allow_outage: self.consent.allow_outage };
+        plan.stages.iter().any(|stage| {
+            let edits = plan.files.iter().filter(|file| stage.paths.contains(&file.path));
+            rule.apiserver_to_stop_first(&Vec::from_iter(edits.cloned()), &plan.restarts).is_some()
+        })
     }
 }
 

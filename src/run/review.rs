@@ -15,6 +15,8 @@ pub struct Review {
     pub proposal: Proposal,
     pub consent: Consent,
     pub checks: Vec<Check>,
+    /// The run would take over from one that needs a person.
+    pub takes_over: bool,
 }
 
 impl Review {
@@ -43,7 +45,8 @@ impl Review {
                 preflight::checks(master, &goal, &proposal.plan, &consent, &own_runs).await,
             );
         }
-        Ok(Self { goal, proposal, consent, checks })
+        let takes_over = open.is_some_and(|run| run.state.is_stuck());
+        Ok(Self { goal, proposal, consent, checks, takes_over })
     }
 
     /// What is merely unknown is left for the run to wait on.

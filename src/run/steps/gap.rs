@@ -20,7 +20,7 @@ use crate::host::process::Process;
 use crate::manifest::Pod;
 use crate::plan::FileEdit;
 use crate::profile::{Gap, Profile};
-use crate::run::event::{Direction, Fault, Step};
+use crate::run::event::{Consent, Direction, Fault, Step};
 use crate::run::goal::Goal;
 use crate::run::journal::Run;
 
@@ -39,35 +39,22 @@ fn is_plain(profile: &Profile, manifest: &Path) -> bool {
     manifest.parent() == Some(&profile.manifests) && !manifest.is_symlink()
 }
 
-/// The apiserver's manifest, if that is to be set aside while etcd's pod is replaced. An apiserver with
-/// no etcd leaves its clients hanging. One of them is the kubelet, which would wait half a minute for
-/// it before starting the new etcd.
-pub fn stops_apiserver_for_etcd(
-    profile: &Profile,
-    restarts: &BTreeSet<Component>,
-) -> Option<PathBuf> {
-    let (gap, live) = (profile.gap.as_ref()?, Manifests::live(profile));
-    let source = live.sources.iter().find(|source| source.pod.container(APISERVER).is_some())?;
-    let is_alone = source.pod.containers.iter().filter(|it| it.component.is_some()).count() == 1;
-    let applies = gap.components.is_superset(&[Component::Etcd, APISERVER].into())
-        && restarts.contains(&Component::Etcd)
-        // Its old form might not start beside the new etcd.
-        && !restarts.contains(&APISERVER)
-        && uses_only_local_etcd(&live.flags(APISERVER));
-    (applies && is_alone && is_plain(profile, &source.path)).then(|| source.path.clone())
+/// What decides whether a run may take the short cut, for its plan and its steps alike.
+pub struct GapRule<'a> {
+    pub profile: &'a Profile,
+    /// It applies a change, and neither undoes nor repairs anything.
+    pub is_routine: bool,
+    pub allow_outage: bool,
 }
 
-impl<'a> Live<'a> {
-    pub(super) fn gap_for(&self, run: &Run, edits: &[FileEdit]) -> Option<&'a Gap> {
-        let (profile, components, start) = (self.profile(), components(edits), &run.start);
+impl<'a> GapRule<'a> {
+    pub(super) fn gap_for(&self, edits: &[FileEdit]) -> Option<&'a Gap> {
+        let (profile, components) = (self.profile, components(edits));
         // A crash in the gap would leave the whole cluster down until somebody came.
-        let may_be_last = run.state.allow_outage
+        let may_be_last = self.allow_outage
             && components.iter().any(|it| matches!(it, Component::Etcd | Component::Apiserver));
         profile.gap.as_ref().filter(|gap| {
-            run.state.direction == Direction::Forward
-                && matches!(start.goal, Goal::Apply(_))
-                && start.inherits.is_empty()
-                && start.consent.break_glass.is_none()
+            self.is_routine
                 && profile.restart.is_none()
                 && !components.is_empty()
                 && components.iter().all(|component| gap.components.contains(component))
@@ -76,9 +63,41 @@ impl<'a> Live<'a> {
         })
     }
 
-    pub(super) fn apiserver_to_stop_first(&self, run: &Run, edits: &[FileEdit]) -> Option<PathBuf> {
-        self.gap_for(run, edits).filter(|_| components(edits).contains(&Component::Etcd))?;
-        stops_apiserver_for_etcd(self.profile(), &run.state.planned.as_ref()?.restarts)
+    /// The apiserver's manifest, if that is to be set aside while etcd's pod is replaced. An apiserver
+    /// with no etcd leaves its clients hanging. One of them is the kubelet, which would wait half a
+    /// minute for it before starting the new etcd.
+    pub fn apiserver_to_stop_first(
+        &self,
+        edits: &[FileEdit],
+        restarts: &BTreeSet<Component>,
+    ) -> Option<PathBuf> {
+        let gap = self.gap_for(edits).filter(|_| components(edits).contains(&Component::Etcd))?;
+        let live = Manifests::live(self.profile);
+        let source = live.sources.iter().find(|it| it.pod.container(APISERVER).is_some())?;
+        let is_alone =
+            source.pod.containers.iter().filter(|it| it.component.is_some()).count() == 1;
+        let applies = gap.components.contains(&APISERVER)
+            && restarts.contains(&Component::Etcd)
+            // Its old form might not start beside the new etcd.
+            && !restarts.contains(&APISERVER)
+            && uses_only_local_etcd(&live.flags(APISERVER));
+        (applies && is_alone && is_plain(self.profile, &source.path)).then(|| source.path.clone())
+    }
+}
+
+pub fn is_routine(goal: &Goal, consent: &Consent, takes_over: bool) -> bool {
+    matches!(goal, Goal::Apply(_)) && consent.break_glass.is_none() && !takes_over
+}
+
+impl<'a> Live<'a> {
+    pub(super) fn gap_rule(&self, run: &Run) -> GapRule<'a> {
+        let start = &run.start;
+        GapRule {
+            profile: self.profile(),
+            is_routine: run.state.direction == Direction::Forward
+                && is_routine(&start.goal, &start.consent, !start.inherits.is_empty()),
+            allow_outage: run.state.allow_outage,
+        }
     }
 
     pub(super) async fn stop_apiserver<'p>(
@@ -96,7 +115,7 @@ impl<'a> Live<'a> {
     /// Asked early, since nothing slow may come between the last look at the lock and the write.
     pub(super) async fn leases_to_release(&self, run: &Run, edits: &[FileEdit]) -> Vec<Leadership> {
         let mut leases = Vec::new();
-        if self.gap_for(run, edits).is_some_and(|gap| gap.release_lease) {
+        if self.gap_rule(run).gap_for(edits).is_some_and(|gap| gap.release_lease) {
             let node = self.master.node().await;
             for component in components(edits) {
                 leases.extend(node.leadership(component, Evidence::Metrics).await);

@@ -46,7 +46,7 @@ use crate::list;
 use crate::plan::mask;
 use crate::profile::Profile;
 use crate::profile::config::Timeouts;
-pub use gap::stops_apiserver_for_etcd;
+pub use gap::{GapRule, is_routine};
 pub use snapshot::save as save_snapshot;
 pub use write::settle_files;
 

@@ -36,7 +36,7 @@ impl Live<'_> {
         let Due { manifests: edits, side } = due(self.profile(), run, &planned)?;
         let disrupts = write_restarts && (first || !edits.is_empty());
         let leases = self.leases_to_release(run, &edits).await;
-        let apiserver = self.apiserver_to_stop_first(run, &edits);
+        let apiserver = self.gap_rule(run).apiserver_to_stop_first(&edits, &planned.restarts);
         if write_restarts
             && (apiserver.is_some() || components(&edits).contains(&Component::Apiserver))
         {
@@ -66,7 +66,7 @@ impl Live<'_> {
         }
         // Compared once more, with nothing slow between the look and the write.
         let mut left = due(self.profile(), run, &planned)?;
-        if let Some(gap) = self.gap_for(run, &left.manifests) {
+        if let Some(gap) = self.gap_rule(run).gap_for(&left.manifests) {
             // It comes back as this block ends, however that is.
             let _aside = match &apiserver {
                 Some(manifest) => Some(self.stop_apiserver(run, &node, manifest).await?),
