@@ -124,7 +124,7 @@ def test_several_components_restart_in_order_and_a_late_failure_undoes_them_all(
     steps = m1.quorate("history", result["run"], "-o", "json").expect().json()["steps"]
     assert [step["failure"] is None for step in steps if step["step"] == "verify"] == [True, True, False]
     new_etcd = next(s for s in seen.samples(m1, [ETCD]) if s.healthy and s.pid != pids[ETCD])
-    assert {s.pid for s in seen.samples(m1, [APISERVER]) if s.time <= new_etcd.time} <= {pids[APISERVER], None}
+    assert {s.pid for s in seen.samples(m1, [APISERVER]) if s.time <= new_etcd.time} == {pids[APISERVER]}
     assert not seen.quorum_losses()
 
 

@@ -55,7 +55,13 @@ def test_an_image_that_is_only_here_does_unless_the_pod_always_pulls(cluster):
     m3.run(*CTR, "tag", "--force", image.removesuffix("-local"), image).expect()
     with replaced(m3, path, m3.read(path).replace("IfNotPresent", "Always")):
         assert "imagePullPolicy: Always" in m3.quorate("apply", "-f", "-", "--yes", stdin=change).expect(3).output
+    before = configuration(m3, SCHEDULER)
     m3.quorate("apply", "-f", "-", "--yes", stdin=change).expect(0)
+    assert f"image: {image}\n" in m3.read(path)
+
+    pid = m3.pids()[SCHEDULER]
+    m3.quorate("revert", "local", "--yes").expect(0)
+    assert configuration(m3, SCHEDULER) == before and m3.pids()[SCHEDULER] != pid
 
 
 def test_a_skewed_version_is_refused_whatever_its_tag_says(cluster):

@@ -9,4 +9,4 @@ install_host_tools() {
     ca-certificates debian-archive-keyring openssh-client
 }
 
-install_test_tools() { apt_require python3-pytest rpm ansible-core; }
+install_test_tools() { apt_require python3-pytest python3-yaml rpm ansible-core; }

@@ -2,8 +2,7 @@
 # The quick flavour: kubeadm writes the certificates, kubeconfigs and four static pods, and all masters start at once.
 
 init_phase() { # init_phase N PHASE...
-  local output
-  output=$(on "$1" kubeadm init phase "${@:2}" --config /etc/kubernetes/kubeadm.yaml 2>&1) || die "m$1: $output"
+  run_kubeadm "$1" init phase "${@:2}" --config /etc/kubernetes/kubeadm.yaml
 }
 
 etcd_peers() { # etcd_peers SCHEME
