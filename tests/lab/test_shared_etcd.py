@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from harness import APISERVER, ETCD, QUICK_1_34
+from harness import APISERVER, ETCD, QUICK_1_34, changes
 from harness.changes import CONFIG, harmless, replaced
 from harness.jobs import installed, written
 
@@ -26,6 +26,17 @@ def test_members_hash_their_data_only_on_request_and_before_etcd_itself_changes(
     assert hashes(m2) == before
     m1.quorate("apply", *harmless(ETCD), "--yes").expect(0)
     assert hashes(m2) > before
+
+
+def test_the_plan_says_when_the_apiserver_is_stopped_for_its_etcd(cluster):
+    etcd = {"component": ETCD, "flags": {"set": {"log-level": "warn"}}}
+    apiserver = {"component": APISERVER, "flags": {"set": {"event-ttl": "7h"}}}
+
+    def stops_it(*edits):
+        plan = cluster.m1.quorate("plan", "-f", "-", "-o", "json", stdin=changes.written("steps", *edits)).expect(0)
+        return f"stop {APISERVER} until its etcd member is replaced" in plan.json()["steps"]
+
+    assert stops_it(etcd) and not stops_it(etcd, apiserver)
 
 
 def test_an_etcd_whose_records_belong_to_another_cluster_is_refused(cluster):

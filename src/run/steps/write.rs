@@ -36,7 +36,9 @@ impl Live<'_> {
         let Due { manifests: edits, side } = due(self.profile(), run, &planned)?;
         let disrupts = write_restarts && (first || !edits.is_empty());
         let leases = self.leases_to_release(run, &edits).await;
-        let apiserver = self.gap_rule(run).apiserver_to_stop_first(&edits, &planned.restarts);
+        // A later stage's restart of the apiserver counts too.
+        let apiserver = (run.state.planned.as_ref())
+            .and_then(|whole| self.gap_rule(run).apiserver_to_stop_first(&edits, &whole.restarts));
         if write_restarts
             && (apiserver.is_some() || components(&edits).contains(&Component::Apiserver))
         {
