@@ -1,6 +1,7 @@
 //! Asking each etcd member about itself.
 
 use futures_util::future::join_all;
+use tokio::time::Instant;
 
 use super::{Deadline, Depth, Seen};
 use crate::cause;
@@ -108,12 +109,13 @@ async fn copies(
         Ok(Copy { compacted, hash, keys: etcd.count(member, revision).await? })
     };
     // A member may hold up its writes while it hashes, so the others must be free to commit.
-    let mut copies = Vec::new();
+    // Each gets all the time that is left, as it would if they hashed at once.
+    let (mut copies, time) = (Vec::new(), deadline.0.saturating_duration_since(Instant::now()));
     for view in members {
-        copies.push(if deadline.has_passed() {
+        copies.push(if time.is_zero() {
             Err("there was no time left to ask it".into())
         } else {
-            deadline.ask(ask(&view.member)).await
+            Deadline(Instant::now() + time).ask(ask(&view.member)).await
         });
     }
     (revision.unwrap_or_default(), copies)
