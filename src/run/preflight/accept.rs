@@ -32,7 +32,10 @@ impl Consent {
             Some(_) if self.rolling_back => check,
             Some(guard) => {
                 let advice = check.next.iter().map(|next| format!("{next} ")).collect::<String>();
-                check.next(format!("{advice}If you mean it, pass --accept {guard}, or name it under `accept:` in the file."))
+                check.next(format!(
+                    "{advice}If you mean it, pass --accept {guard} with the change, or name it \
+                     under `accept:` in the change or job file."
+                ))
             }
         }
     }
@@ -61,7 +64,8 @@ mod tests {
         let check = Consent::default().weigh(Check::guard(Guard::PodGc, "").next("Wait."));
         assert_eq!(
             check.next.unwrap(),
-            "Wait. If you mean it, pass --accept pod-gc, or name it under `accept:` in the file."
+            "Wait. If you mean it, pass --accept pod-gc with the change, or name it under `accept:` \
+             in the change or job file."
         );
     }
 
