@@ -6,7 +6,6 @@ use super::args::Permits;
 use super::failure::{Exit, Failure};
 use super::output::{Report, STRONG, WARY, check_lines, paint, paint_diff};
 use super::wish::Wish;
-use crate::change::Component;
 use crate::list;
 use crate::plan::{Plan, Stage, diff, mask};
 use crate::profile::Profile;
@@ -120,15 +119,13 @@ impl Review {
         }
         let (units, outcomes) = (&profile.agents.units, self.goal.outcomes());
         let drains = self.goal.drains(profile);
-        let stops_apiserver = plan.disrupts.contains(&Component::Apiserver);
-        let takes_out = stops_apiserver && master.settings.balancer.take_out.is_some();
         let stops_first = self.stops_apiserver_first(profile);
         let opening = [
             Some("take the cluster's lock, then plan and check again".into()),
             master.wants_snapshot(plan).then(|| "save and verify a snapshot of etcd".into()),
             (!units.is_empty()).then(|| format!("stop {}", list(units))),
             drains.then(|| "cordon the node and evict its pods, within their budgets".into()),
-            takes_out.then(|| "take this master out of the balancer".into()),
+            self.takes_out.then(|| "take this master out of the balancer".into()),
             stops_first.then(|| "stop kube-apiserver until its etcd member is replaced".into()),
         ];
         let stages = plan.stages.iter().flat_map(|stage| stage_steps(master, plan, stage));
@@ -136,7 +133,7 @@ impl Review {
             drains.then(|| "once the node is Ready, leave its cordon as it was".into()),
             (!units.is_empty())
                 .then(|| "restore the host agents, and wait for their report".into()),
-            takes_out.then(|| "put this master back into the balancer".into()),
+            self.takes_out.then(|| "put this master back into the balancer".into()),
             Some("verify the node and quorum, then release the lock".into()),
             (!outcomes.is_empty()).then(|| {
                 format!(

@@ -141,6 +141,8 @@ pub enum Event {
     Cordoning(Cordon),
     /// The master is about to be taken out of its load balancer.
     TakingOut,
+    /// A rollout's rollback could not put it back, and went on.
+    LeftOut,
 }
 
 /// The Node as a run found it.
@@ -241,6 +243,9 @@ pub struct Planned {
     pub drains: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub takes_out: bool,
+    /// The Node was Ready before a job's command, and must be Ready after it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub node_ready: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -17,6 +17,8 @@ pub struct Review {
     pub checks: Vec<Check>,
     /// The run would take over from one that needs a person.
     pub takes_over: bool,
+    /// It would take this master out of its load balancer.
+    pub takes_out: bool,
 }
 
 impl Review {
@@ -46,7 +48,8 @@ impl Review {
             );
         }
         let takes_over = open.is_some_and(|run| run.state.is_stuck());
-        Ok(Self { goal, proposal, consent, checks, takes_over })
+        let takes_out = master.takes_out(&proposal.plan).await;
+        Ok(Self { goal, proposal, consent, checks, takes_over, takes_out })
     }
 
     /// What is merely unknown is left for the run to wait on.

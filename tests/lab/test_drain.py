@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from harness import KUBEADM, PLATFORM9, wait_for
+from harness import KUBEADM, PLATFORM9, balancer, wait_for
 from harness.changes import CONFIG, harmless, lock, replaced
 from harness.jobs import installed, written
 from harness.workload import deployed
@@ -40,7 +40,7 @@ def test_pods_leave_within_their_budget_ahead_of_nodelet_and_a_cordon_stays(clus
     assert web.fewest_copies >= 2
 
     m3.kubectl("cordon", m3.node_name).expect()
-    m3.quorate("apply", *harmless(), "--yes").expect(0)
+    assert "stays cordoned" in m3.quorate("apply", *harmless(), "--yes").expect(0).output
     assert is_cordoned(m3)
     m3.kubectl("uncordon", m3.node_name).expect()
 
@@ -64,3 +64,18 @@ def test_a_drain_that_stalls_half_way_is_undone_and_nothing_reboots(cluster):
         assert not is_cordoned(m3) and lock(m3)["state"] == "free"
         wait_for(lambda: web.copies(m3) == 2, 60, "the second copy to come back")
     assert web.fewest_copies == 1 and m3.pids() == pids
+
+
+@pytest.mark.on(KUBEADM)
+@pytest.mark.default_timeouts
+def test_a_job_that_leaves_the_node_not_ready_keeps_the_lock_and_the_master_out_of_the_pool(cluster):
+    m2, move = cluster.m2, ("/bin/sh", "-c", 'mv "$0"/* "$1"')
+    networks, aside = "/etc/cni/net.d", m2.run("mktemp", "-d", "-p", "/root").expect().stdout.strip()
+    job = written(command=[*move, networks, aside], disruptive=True)
+    with balancer.commands(cluster), installed([m2], job) as name:
+        with replaced(m2, CONFIG, "timeouts: {verify: 32s}"):
+            assert "m2 is not Ready" in m2.quorate("jobs", "run", name, "--yes").expect(6).output
+        assert lock(cluster.m1)["holder"]["needsPerson"] and balancer.pool(m2)["m2"] == "DRAIN"
+        m2.run(*move, aside, networks).expect()
+        m2.quorate("recover", "--yes").expect(0)
+    assert list(cluster.problems()) == [] and balancer.pool(m2)["m2"] == "UP"

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from harness import APISERVER, KUBEADM, SCHEDULER, Client, Observer, agent, balancer, wait_for
+from harness import APISERVER, KUBEADM, ONE_MASTER, SCHEDULER, Client, Observer, agent, balancer, wait_for
 from harness.changes import CONFIG, configuration, harmless, lock, replaced, written
 
 pytestmark = pytest.mark.on(KUBEADM)
@@ -126,6 +126,28 @@ def test_a_rollout_that_is_taken_back_uses_the_take_out_commands_too(cluster):
     assert client.sent > 100 and client.failures == []
     assert [configuration(master, APISERVER) for master in cluster] == before
     assert set(balancer.pool(m1).values()) == {"UP"}
+
+
+@pytest.mark.usefixtures("agents")
+def test_a_rollback_halts_at_the_first_master_that_stays_out_of_the_pool(cluster):
+    m1, change = cluster.m1, harmless(APISERVER)
+    m1.quorate("rollout", *change, "--yes", "--canary", "2").expect(0)
+    with balancer.commands(cluster, putBack=["/bin/false"]):
+        assert "still out of the balancer" in m1.quorate("rollout", "abort", "--yes").expect(6).output
+    (out,) = (master for master in cluster if balancer.pool(m1)[master.name] == "DRAIN")
+    assert not change.runs_on(out) and sum(change.runs_on(master) for master in cluster) == 1
+
+    m1.run(*balancer.set_state(cluster, "ready", out.name)).expect()
+    assert m1.quorate("rollout", "abort", *JSON).expect(0).json()["state"] == "aborted"
+    assert not any(change.runs_on(master) for master in cluster)
+
+
+@pytest.mark.on(ONE_MASTER)
+def test_an_only_master_is_not_taken_out(cluster):
+    change = harmless(APISERVER)
+    with balancer.commands(cluster, takeOut=["/bin/false"], putBack=["/bin/false"]):
+        said = cluster.m1.quorate("apply", *change, "--yes", "--allow-outage").expect(0).output
+    assert change.runs_on(cluster.m1) and "out of the balancer" not in said
 
 
 def test_a_take_out_that_fails_or_is_interrupted_is_undone(cluster):

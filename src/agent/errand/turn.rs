@@ -188,6 +188,14 @@ pub fn report(run: &str, state: &State) -> Option<Report> {
     let reason = mask(&faults.map(|fault| fault.message.as_str()).collect::<Vec<_>>().join("\n"));
     Some(match state.phase {
         _ if state.is_stuck() => Report::Stuck(format!("run {run} needs a person: {reason}")),
+        // That halts the rollback, which could otherwise empty the pool.
+        Phase::Ended(Outcome::Applied) if state.left_out => Report::Failed {
+            reason: format!(
+                "it has its old configuration again, but is still out of the balancer; put it \
+                 back by hand, and see `quorate history {run}` there"
+            ),
+            touched: true,
+        },
         Phase::Ended(Outcome::Applied) => Report::Changed,
         Phase::Ended(Outcome::Unchanged) => Report::Done,
         Phase::Ended(Outcome::Undone) => Report::Interrupted,

@@ -87,6 +87,8 @@ pub struct State {
     /// Until the Node is as it was found again.
     pub cordon: Option<Cordon>,
     pub pool: Pool,
+    /// The run has given up putting the master back into its balancer.
+    pub left_out: bool,
     pub outgoing: BTreeMap<Component, String>,
     /// Those that the run may have written.
     side_files: BTreeSet<PathBuf>,
@@ -135,6 +137,7 @@ impl State {
             agents: None,
             cordon: None,
             pool: Pool::In,
+            left_out: false,
             outgoing: BTreeMap::new(),
             written_at: start.at,
             fault: None,
@@ -244,7 +247,7 @@ impl State {
             Event::Began { step } => {
                 self.phase = Phase::At(*step);
                 if *step == Step::PutBack {
-                    self.pool = Pool::Unknown;
+                    (self.pool, self.left_out) = (Pool::Unknown, false);
                 }
             }
             Event::Done { step } => self.phase = self.after(*step),
@@ -294,6 +297,7 @@ impl State {
                 self.pool = Pool::Unknown;
                 self.touch();
             }
+            Event::LeftOut => self.left_out = true,
             Event::Withdrawn { .. } => self.withdrawn = true,
             Event::Snapshot { path } => self.snapshot = Some(path.clone()),
         }

@@ -53,10 +53,12 @@ impl Live<'_> {
         if stops_apiserver || is_out {
             endpoints = self.note_endpoints(run, &node).await?;
         }
-        let (mut second_etcds, mut other_containers) = Default::default();
+        let takes_out = is_out || self.master.takes_out(&plan).await;
+        let (mut second_etcds, mut other_containers, mut node_ready) = Default::default();
         match run.start.goal.work() {
             Some(Work::Command { .. }) => {
-                second_etcds = second_etcd::served_here(self.master).await
+                second_etcds = second_etcd::served_here(self.master).await;
+                node_ready = node.own_node().await.is_ok_and(|(_, own)| own.trouble.is_none());
             }
             Some(Work::Certificates { .. }) => other_containers = self.other_containers().await,
             _ => {}
@@ -98,8 +100,8 @@ impl Live<'_> {
             other_containers,
             drains: run.start.goal.drains(self.profile())
                 || inherited.iter().any(|it| it.cordon.is_some()),
-            takes_out: is_out
-                || stops_apiserver && self.master.settings.balancer.take_out.is_some(),
+            takes_out,
+            node_ready,
         };
         run.record(Event::Planned(planned.into())).map_err(refusal)?;
         run.reserve(self.profile()).map_err(refusal)

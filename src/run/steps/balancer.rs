@@ -9,14 +9,26 @@ use super::{Live, TICK, broke, planned, span};
 use crate::change::{Component, Guard};
 use crate::health::endpoint::{self, Endpoint};
 use crate::health::local::Node;
+use crate::health::masters;
 use crate::host::command::Command;
+use crate::plan::Plan;
 use crate::run::event::{Cause, Direction, Event, Fault, Start, Step};
 use crate::run::journal::Run;
+use crate::run::master::Master;
 use crate::run::state::State;
 
 /// A master that stays out of the pool keeps the lock, so one lost request must not decide that.
 const PUT_BACK_TRIES: u32 = 3;
 const COMMANDS: [&str; 2] = ["take-out", "put-back"];
+
+impl Master {
+    /// An only master stays in: its clients have nowhere else to go, and its kubelet is one of them.
+    pub async fn takes_out(&self, plan: &Plan) -> bool {
+        self.settings.balancer.take_out.is_some()
+            && plan.disrupts.contains(&Component::Apiserver)
+            && !masters::find(&self.node().await).await.is_ok_and(|found| found.peers.is_empty())
+    }
+}
 
 impl Live<'_> {
     /// A master that needed a person is no longer seen where it was before that.
@@ -52,7 +64,7 @@ impl Live<'_> {
         let left = async {
             self.run_balancer_command(run, "take-out", &self.master.settings.balancer.take_out)
                 .await?;
-            // A repair does not wait for a balancer, and with one master it has nowhere else to go.
+            // A repair does not wait for a balancer.
             let waits = !self.is_repair(run);
             let mut endpoints = planned(run)?.endpoints;
             endpoints
@@ -65,24 +77,40 @@ impl Live<'_> {
         self.unless_repairing(run, left.await)
     }
 
-    pub(super) async fn put_back(&mut self, run: &Run) -> Result<(), Fault> {
+    pub(super) async fn put_back(&mut self, run: &mut Run) -> Result<(), Fault> {
+        let rolling_back = run.start.consent.rolling_back;
+        let is_back = match self.run_put_back_command(run).await {
+            // To fail now would bring the failed change back.
+            Err(fault) if rolling_back => {
+                self.voice.note(&fault.message);
+                false
+            }
+            Err(fault) => return Err(fault),
+            // An address that moves may be silent for the sake of a master that still has the change.
+            Ok(()) => {
+                self.await_endpoints(run).await?
+                    || !planned(run)?.endpoints.iter().any(|endpoint| endpoint.balances_here)
+            }
+        };
+        if rolling_back && !is_back {
+            run.record(Event::LeftOut)?;
+        }
+        Ok(())
+    }
+
+    async fn run_put_back_command(&self, run: &Run) -> Result<(), Fault> {
         let (command, mut tries) = (&self.master.settings.balancer.put_back, 1);
         while let Err(fault) = self.run_balancer_command(run, "put-back", command).await {
             if self.is_seen_in_pool(run).await? {
                 self.voice.note(&format!("this master is in the pool, although {}", fault.message));
                 break;
-            } else if tries == PUT_BACK_TRIES && run.start.consent.rolling_back {
-                // To fail now would bring the failed change back. The next take-out finds the pool short.
-                self.voice
-                    .note(&format!("this master is still out of the pool: {}", fault.message));
-                return Ok(());
             } else if tries == PUT_BACK_TRIES {
                 return Err(fault);
             }
             sleep(self.timeouts().settle * tries).await;
             tries += 1;
         }
-        self.await_endpoints(run).await
+        Ok(())
     }
 
     /// Where a failure is only noted, the wait of the put-back step was enough.
@@ -90,24 +118,25 @@ impl Live<'_> {
         if planned(run)?.takes_out && may_end_unseen(&run.start, &run.state) {
             return Ok(());
         }
-        self.await_endpoints(run).await
+        self.await_endpoints(run).await.map(drop)
     }
 
     /// The next master waits for this, or a rollout could empty the pool with every apiserver healthy.
-    async fn await_endpoints(&self, run: &Run) -> Result<(), Fault> {
+    /// `false` where one is not restored, and the run may end all the same.
+    async fn await_endpoints(&self, run: &Run) -> Result<bool, Fault> {
         let endpoints = planned(run)?.endpoints;
         match self.await_each(&endpoints, async |it, node| it.is_restored(node).await).await {
-            Err(why) if may_end_unseen(&run.start, &run.state) => self.voice.note(&why),
-            Err(why) => {
-                return Err(broke(format!(
-                    "this master works, but not for the clients of its endpoint: {why}\n\
-                     See what the balancer checks, and where it sends its connections. If it is \
-                     meant to leave this master out, pass --accept endpoint."
-                )));
+            Ok(()) => Ok(true),
+            Err(why) if may_end_unseen(&run.start, &run.state) => {
+                self.voice.note(&why);
+                Ok(false)
             }
-            Ok(()) => {}
+            Err(why) => Err(broke(format!(
+                "this master works, but not for the clients of its endpoint: {why}\n\
+                 See what the balancer checks, and where it sends its connections. If it is \
+                 meant to leave this master out, pass --accept endpoint and --retry."
+            ))),
         }
-        Ok(())
     }
 
     async fn is_seen_in_pool(&self, run: &Run) -> Result<bool, Fault> {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use serde_json::json;
 use tokio::time::sleep;
 
-use super::{Live, TICK, broke, span};
+use super::{Live, TICK, broke, planned, span};
 use crate::cause;
 use crate::change::Guard;
 use crate::cluster::api::{Api, NodeView};
@@ -126,8 +126,9 @@ impl Live<'_> {
             _ => {}
         }
         if is_first_look {
-            let (was_cordoned, was_ready) = (node.cordoned, node.trouble.is_none());
-            run.record(Event::Cordoning(Cordon { was_cordoned, was_ready }))?;
+            // A job's command has run by now.
+            let was_ready = node.trouble.is_none() || planned(run)?.node_ready;
+            run.record(Event::Cordoning(Cordon { was_cordoned: node.cordoned, was_ready }))?;
         }
         if is_first_look || !node.cordoned {
             let keep = run.state.cordon.is_some_and(|cordon| cordon.was_cordoned);
@@ -175,6 +176,9 @@ impl Live<'_> {
             }
             self.voice.detail(&reason);
             sleep(TICK * 2).await;
+        }
+        if was_cordoned {
+            self.voice.note("the node stays cordoned, as this run found it");
         }
         Ok(())
     }

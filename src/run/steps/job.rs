@@ -1,5 +1,7 @@
 //! What the steps do for a job: its command in place of a write, and a reboot in place of a restart.
 
+use std::time::Duration;
+
 use tokio::time::sleep;
 
 use super::{Live, broke, planned, span};
@@ -14,6 +16,9 @@ use crate::run::journal::Run;
 use crate::run::master::Master;
 use crate::run::preflight::second_etcd;
 use crate::run::state::Labour;
+
+/// A kubelet looks at its runtime every 5 s and reports every 10 s: three default settle times.
+const SETTLE_TIMES_TO_REPORT: u32 = 3;
 
 fn command(run: &Run, name: &str) -> Command {
     Command::named(&run.start.run, name, &run.directory)
@@ -119,7 +124,12 @@ impl Live<'_> {
     }
 
     /// What a job must show beyond working components, as far as it is not yet shown.
-    pub(super) async fn unproven(&self, run: &Run, node: &Node) -> Result<Vec<String>, Fault> {
+    pub(super) async fn unproven(
+        &self,
+        run: &Run,
+        node: &Node,
+        waited: Duration,
+    ) -> Result<Vec<String>, Fault> {
         let (mut reasons, before) = (Vec::new(), planned(run)?.second_etcds);
         if !before.is_empty() {
             let down = &before - &second_etcd::served_here(self.master).await;
@@ -135,6 +145,9 @@ impl Live<'_> {
                 let main = async { Systemd::connect().await?.main(kubelet).await }.await;
                 let steady = matches!(main, Ok(Some(Main::Running { age })) if age >= self.timeouts().settle);
                 reasons.extend((!steady).then(|| format!("{kubelet} is not running steadily")));
+                if planned(run)?.node_ready {
+                    reasons.extend(self.stays_ready(node, waited).await.err());
+                }
             }
             Some(Work::Certificates { .. }) if run.state.direction == Direction::Forward => {
                 // This run's own clients still hold the old credentials.
@@ -150,6 +163,17 @@ impl Live<'_> {
             _ => {}
         }
         Ok(reasons)
+    }
+
+    async fn stays_ready(&self, node: &Node, waited: Duration) -> Result<(), String> {
+        let ((_, own), timeouts) = (node.own_node().await?, self.timeouts());
+        let is_reported =
+            waited >= (timeouts.settle * SETTLE_TIMES_TO_REPORT).min(timeouts.verify / 2);
+        match own.trouble {
+            Some(why) => Err(format!("{} is not Ready: {why}", own.name)),
+            None if is_reported => Ok(()),
+            None => Err(format!("waiting to see that {} stays Ready", own.name)),
+        }
     }
 }
 

@@ -91,7 +91,7 @@ impl Live<'_> {
                 waiting = self.unsettled(&planned, &node).await;
             }
             if waiting.is_empty() {
-                waiting = self.unproven(run, &node).await?;
+                waiting = self.unproven(run, &node, began.elapsed()).await?;
             }
             let Some(reason) = waiting.first() else {
                 self.proven = watch.processes;
