@@ -69,13 +69,12 @@ def test_a_drain_that_stalls_half_way_is_undone_and_nothing_reboots(cluster):
 @pytest.mark.on(KUBEADM)
 @pytest.mark.default_timeouts
 def test_a_job_that_leaves_the_node_not_ready_keeps_the_lock_and_the_master_out_of_the_pool(cluster):
-    m2, move = cluster.m2, ("/bin/sh", "-c", 'mv "$0"/* "$1"')
-    networks, aside = "/etc/cni/net.d", m2.run("mktemp", "-d", "-p", "/root").expect().stdout.strip()
-    job = written(command=[*move, networks, aside], disruptive=True)
+    m2, path = cluster.m2, "/etc/cni/net.d/10-lab.conflist"
+    network, job = m2.read(path), written(command=["/bin/rm", path], disruptive=True)
     with balancer.commands(cluster), installed([m2], job) as name:
         with replaced(m2, CONFIG, "timeouts: {verify: 32s}"):
             assert "m2 is not Ready" in m2.quorate("jobs", "run", name, "--yes").expect(6).output
         assert lock(cluster.m1)["holder"]["needsPerson"] and balancer.pool(m2)["m2"] == "DRAIN"
-        m2.run(*move, aside, networks).expect()
+        m2.write(path, network)
         m2.quorate("recover", "--yes").expect(0)
     assert list(cluster.problems()) == [] and balancer.pool(m2)["m2"] == "UP"
