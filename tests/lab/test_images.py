@@ -51,11 +51,10 @@ def test_an_image_that_needs_a_password_rolls_out_with_the_kubelets_login(cluste
 def test_an_image_that_is_only_here_does_unless_the_pod_always_pulls(cluster):
     m3, path = cluster.m3, cluster.m3.manifest_path(SCHEDULER)
     image = f"lab.invalid/{SCHEDULER}:v{cluster.version}-local"
-    change = written("local", {"component": SCHEDULER, "image": image})
+    change, before = written("local", {"component": SCHEDULER, "image": image}), configuration(m3, SCHEDULER)
     m3.run(*CTR, "tag", "--force", image.removesuffix("-local"), image).expect()
     with replaced(m3, path, m3.read(path).replace("IfNotPresent", "Always")):
         assert "imagePullPolicy: Always" in m3.quorate("apply", "-f", "-", "--yes", stdin=change).expect(3).output
-    before = configuration(m3, SCHEDULER)
     m3.quorate("apply", "-f", "-", "--yes", stdin=change).expect(0)
     assert f"image: {image}\n" in m3.read(path)
 
