@@ -60,7 +60,13 @@ def test_a_crashing_scheduler_is_seen_from_all_and_doctor_takes_the_bad_flag_out
     fires(m2, SCHEDULER, "m2", "fail")
     fires(m1, SCHEDULER, "m2", "fail")
     assert f"{broken.value} on m2" in "\n".join(fires(m1, "configuration", None, "warn")["evidence"])
-    assert "kube-scheduler-m2" in "\n".join(fires(m1, "pods", None, "warn")["evidence"])
+
+    # Earlier tests leave other pods in that list, and this one stays there only once it has restarted often.
+    def is_named():
+        evidence = fires(m1, "pods", None, "warn")["evidence"]
+        return any(line.startswith("kube-scheduler-m2: ") and "restarts" in line for line in evidence)
+
+    wait_for(is_named, 120, "the crashing pod to be named", interval=2)
     with replaced(m1, CONFIG, "gates: {pods: warn}\n"):
         assert "kube-scheduler-m2" in m1.quorate("plan", *harmless()).expect(3).stderr
     m1.quorate("plan", *harmless()).expect(0)
