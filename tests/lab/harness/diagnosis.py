@@ -21,14 +21,20 @@ def fires(master: Master, name: str, on: str | None, verdict: str) -> Any:
     return wait_for(look, 90, f"{name} on {on} to {verdict}", interval=1)
 
 
+def faults(master: Master, name: str) -> list[Any]:
+    every = master.quorate("doctor", "-o", "json").expect().json()["faults"]
+    return [fault for fault in every if fault["name"] == name]
+
+
 def fault(master: Master, name: str) -> Any:
-    faults = master.quorate("doctor", "-o", "json").expect().json()["faults"]
-    return next((fault for fault in faults if fault["name"] == name), None)
+    return next(iter(faults(master, name)), None)
 
 
 def cure(cluster: Cluster, master: Master, name: str) -> None:
     """Runs what `doctor` prints, where it says, and sees the finding go."""
-    for step in wait_for(lambda: fault(master, name), 90, name, interval=1)["cure"]:
+    # A leader that has lost its apiserver is a crash-loop too, and has no cure of its own.
+    cures = wait_for(lambda: [it["cure"] for it in faults(master, name) if it["cure"]], 90, name, interval=1)
+    for step in cures[0]:
         places = {"this master": [master], "each master, one at a time": list(cluster)}
         for place in places.get(step["on"]) or [next(m for m in cluster if m.name == step["on"])]:
             place.sh(step["command"] + (" --yes" if step["command"].startswith("quorate") else "")).expect()
