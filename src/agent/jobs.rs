@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use tokio::task::{JoinHandle, spawn_local};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::notice::Notice;
 use super::{Agent, upkeep};
@@ -44,7 +44,19 @@ pub(super) async fn keep(agent: &Rc<Agent>) {
         let next = if none && keeper.idle { None } else { keeper.look(agent) };
         let until =
             next.map(|next| next.duration_since(Timestamp::now()).try_into().unwrap_or_default());
-        sleep(until.unwrap_or(PERIOD).min(PERIOD)).await;
+        let _ = timeout(until.unwrap_or(PERIOD).min(PERIOD), etcd_is_back(agent)).await;
+    }
+}
+
+/// An outcome that etcd has not heard of keeps the job from every other master, so a restarted agent
+/// tells it at once.
+async fn etcd_is_back(agent: &Agent) {
+    let answers = || agent.picture.borrow().board.is_some();
+    if answers() {
+        return std::future::pending().await;
+    }
+    while !answers() {
+        sleep(Duration::from_millis(100)).await;
     }
 }
 
