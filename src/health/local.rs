@@ -125,16 +125,19 @@ impl Node {
         SocketAddr::new(address, self.apiserver().port())
     }
 
-    /// It is held to this host's addresses, since a wrong name would drain another machine.
     pub async fn own_node(&self) -> Result<(Rc<Api>, NodeView), String> {
+        let none = || format!("no Node {} has an address of this host", self.live.node_name());
+        Ok((self.api.clone()?, self.find_own_node().await?.ok_or_else(none)?))
+    }
+
+    /// It is held to this host's addresses, since a wrong name would drain another machine.
+    pub async fn find_own_node(&self) -> Result<Option<NodeView>, String> {
         let (api, name) = (self.api.clone()?, self.live.node_name());
         let found = api.node(&name).await.map_err(|error| cause::chain(&error))?;
         let is_here = |found: &NodeView| {
             found.addresses.is_empty() || found.addresses.iter().copied().any(network::is_local)
         };
-        let own =
-            found.filter(is_here).ok_or(format!("no Node {name} has an address of this host"))?;
-        Ok((api, own))
+        Ok(found.filter(is_here))
     }
 
     /// The address by which the other masters know this one.

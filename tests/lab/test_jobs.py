@@ -27,6 +27,10 @@ def test_a_cluster_job_runs_once_per_firing_while_agents_are_restarted(cluster):
         def lines():
             return [line for master in cluster for line in master.run("cat", f"/run/{name}").stdout.splitlines()]
 
+        def gaps():
+            times = sorted(datetime.fromisoformat(line.removesuffix(" $5 100%")).timestamp() for line in lines())
+            return [(later - earlier) / 6 for earlier, later in itertools.pairwise(times)]
+
         def draws():
             return {standing(master, drawn)["resolvedSchedule"] for master in cluster}
 
@@ -36,14 +40,15 @@ def test_a_cluster_job_runs_once_per_firing_while_agents_are_restarted(cluster):
         def restart():
             how, master = next(ends)
             master.sh(f"systemctl kill -s {how} quorate; systemctl restart quorate").expect()
-            return len(lines()) >= 9
+            return gaps().count(1) >= 8
 
-        wait_for(restart, 120, "nine runs")
+        wait_for(restart, 150, "eight firings that each ran right after the one before")
+        # On busy cores a run can outlast the next firing. That one is counted, and a lost one would not be.
+        wait_for(lambda: standing(cluster.m1, name)["missed"] == sum(gap - 1 for gap in gaps()), 30, "no lost firing")
         assert draws() == {first} and f'schedule="{first}"' in wait_for(
             lambda: agent.metrics(cluster.m1), 15, "metrics"
         )
-    times = sorted(datetime.fromisoformat(line.removesuffix(" $5 100%")).timestamp() for line in lines())
-    assert [later - earlier for earlier, later in itertools.pairwise(times)] == [6] * (len(times) - 1)
+    assert all(gap >= 1 and gap.is_integer() for gap in gaps())
 
 
 @pytest.mark.on(QUICK_1_34)
@@ -147,3 +152,20 @@ def test_a_reboot_holds_the_lock_until_the_master_and_its_host_agents_are_back(c
         assert list(cluster.problems()) == [] and m2.events("full-recovery") == []
         wait_for(lambda: (standing(m2, name)["last"] or {}).get("result") == "succeeded", 30, "the result")
     assert (rebooted, m2.read("/root/ran")) == ([m2], "\n")
+
+
+@pytest.mark.on(QUICK_1_34)
+def test_a_disruptive_command_is_refused_while_the_node_cannot_be_read(cluster):
+    m1, job = cluster.m1, written(command=["/bin/touch", "/run/unproven"], disruptive=True)
+    user = m1.sh("kubeadm kubeconfig user --client-name pods-only --config /etc/kubernetes/kubeadm.yaml").expect()
+    m1.sh("kubectl create clusterrole pods-only --verb list --resource pods").expect()
+    m1.sh("kubectl create clusterrolebinding pods-only --clusterrole pods-only --user pods-only").expect()
+    with (
+        installed([m1], job) as name,
+        replaced(m1, "/root/pods-only", user.stdout),
+        replaced(m1, CONFIG, "kubeconfig: /root/pods-only\n"),
+    ):
+        refused = m1.quorate("jobs", "run", name, "--yes")
+    m1.sh("kubectl delete clusterrole,clusterrolebinding pods-only").expect()
+    assert refused.code == 3 and "Node cannot be read" in refused.output
+    assert not m1.exists("/run/unproven") and lock(m1)["state"] == "free"

@@ -1,5 +1,5 @@
-//! Looking at the whole control plane at once. Every question has the same deadline, and one that
-//! gets no answer leaves its reason in place of the answer.
+//! Looking at the whole control plane at once. A question that gets no answer in time leaves its
+//! reason in place of the answer.
 
 mod etcd;
 mod host;

@@ -6,11 +6,10 @@ use crate::health::local::Node;
 use crate::health::{Check, Verdict, shutdown};
 use crate::profile::config::Settings;
 
-pub async fn checks(settings: &Settings, node: &Node) -> Vec<Check> {
+pub async fn checks(settings: &Settings, node: &Node, takes_out: bool) -> Vec<Check> {
     let mut running = node.processes.iter().filter(|it| it.component == Component::Apiserver);
     let flags = Flags::parse(running.next().map_or(&[], |process| &process.args));
     let noted = endpoint::note(settings, node).await;
-    let takes_out = settings.balancer.take_out.is_some();
     let silent = noted.silent.iter().map(|reason| {
         let summary = "an endpoint is out of this master's reach, so it is left out of the proof";
         Check::new("endpoint", Verdict::Warn, summary).evidence([reason.clone()])

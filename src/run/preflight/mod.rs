@@ -54,7 +54,8 @@ pub async fn checks(
         checks.extend(effects_elsewhere(&node, plan, repairing).await);
         checks.extend(host::kubeadm_at_work());
         if plan.disrupts.contains(&Component::Apiserver) && !is_broken {
-            let mut endpoints = endpoint::checks(&master.settings, &node).await;
+            let takes_out = master.takes_out(plan).await;
+            let mut endpoints = endpoint::checks(&master.settings, &node, takes_out).await;
             endpoints.retain(|check| !check.blocks() || matches!(goal, Goal::Apply(_)));
             checks.extend(endpoints);
         }

@@ -58,7 +58,7 @@ impl Live<'_> {
         match run.start.goal.work() {
             Some(Work::Command { .. }) => {
                 second_etcds = second_etcd::served_here(self.master).await;
-                node_ready = node.own_node().await.is_ok_and(|(_, own)| own.trouble.is_none());
+                node_ready = self.note_readiness(run, &node).await?;
             }
             Some(Work::Certificates { .. }) => other_containers = self.other_containers().await,
             _ => {}

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
-use super::{Live, broke, planned, span};
+use super::{Live, TICK, broke, planned, span};
+use crate::change::Component;
 use crate::health::local::Node;
 use crate::host::command::Command;
 use crate::host::systemd::{Main, Systemd};
@@ -19,6 +20,8 @@ use crate::run::state::Labour;
 
 /// A kubelet looks at its runtime every 5 s and reports every 10 s: three default settle times.
 const SETTLE_TIMES_TO_REPORT: u32 = 3;
+/// One answer may be lost in an election.
+const LOOKS: u32 = 3;
 
 fn command(run: &Run, name: &str) -> Command {
     Command::named(&run.start.run, name, &run.directory)
@@ -163,6 +166,29 @@ impl Live<'_> {
             _ => {}
         }
         Ok(reasons)
+    }
+
+    /// Whether the Node is Ready now, and so has to be after the command.
+    pub(super) async fn note_readiness(&self, run: &Run, node: &Node) -> Result<bool, Fault> {
+        let mut found = node.find_own_node().await;
+        for _ in 1..LOOKS {
+            if found.is_err() {
+                sleep(TICK * 4).await;
+                found = node.find_own_node().await;
+            }
+        }
+        match found {
+            Ok(own) => Ok(own.is_some_and(|own| own.trouble.is_none())),
+            Err(_) if self.is_repair(run) || node.live.find(Component::Apiserver).is_none() => {
+                Ok(false)
+            }
+            Err(reason) => Err(Fault::new(
+                Cause::Refused,
+                format!(
+                    "this master's Node cannot be read, so it could not be proven Ready: {reason}"
+                ),
+            )),
+        }
     }
 
     async fn stays_ready(&self, node: &Node, waited: Duration) -> Result<(), String> {
