@@ -64,7 +64,7 @@ up() { # up VERSION [--flavour NAME] [--masters N]
   require_version "$version"
   case $flavour-$version in
     quick-* | external-* | platform9-1.20.3) ;;
-    kubeadm-1.34.3) workers=1 ;;
+    kubeadm-1.3[34].*) workers=1 ;;
     kubespray-1.34.3) workers=1 count=${count:-2} ;;
     platform9-* | kubeadm-* | kubespray-*) die "the $flavour flavour does not run $version" ;;
     *) die "unknown flavour $flavour; use quick, external, kubeadm, kubespray or platform9" ;;

@@ -44,7 +44,7 @@ is_up() { [[ -e /run/netns/$NS ]]; }
 is_any_up() { [[ -e /run/netns/quorate-lab || -e /run/netns/quorate-lab2 ]]; }
 down_command() { echo "LAB_SLOT=$SLOT $HERE/lab down"; }
 require_free() { ! is_up || die "lab $SLOT is already up and was left alone. If it is yours, run: $(down_command)"; }
-require_version() { [[ $1 == 1.20.3 || $1 == 1.34.3 ]] || die "unknown version $1; use 1.20.3 or 1.34.3"; }
+require_version() { [[ $1 =~ ^1\.(20\.3|33\.4|34\.3)$ ]] || die "unknown version $1; use 1.20.3, 1.33.4 or 1.34.3"; }
 require_host() { [[ $1 == [1-9] && -d $NODES/m$1 ]] || die "there is no host $1; is the lab up?"; }
 
 setting() { cat "$NODES/$1"; } # setting version|flavour|count|hosts
