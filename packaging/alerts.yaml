@@ -23,7 +23,7 @@ groups:
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} has lost {{ $labels.change }}. See `quorate drift` there."
+          summary: "{{ $labels.instance }} has lost {{ $labels.change }}. See `quorate drift --all`."
       - alert: QuorateRejectedRecords
         expr: max(quorate_rejected_records) > 0
         labels: {severity: warning}

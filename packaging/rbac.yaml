@@ -9,7 +9,7 @@ metadata: {name: quorate}
 rules:
   - {nonResourceURLs: [/readyz, /healthz, /version], verbs: [get]}
   - {apiGroups: [""], resources: [nodes], verbs: [list]}
-  # For asking a controller-manager or scheduler whether it leads. See `update` below.
+  # For asking a controller-manager or scheduler whether it leads, and an apiserver which APIs are in use.
   - {nonResourceURLs: [/metrics], verbs: [get]}
   # For `doctor`, and for a change's `verify`.
   - {apiGroups: [batch], resources: [cronjobs], verbs: [get, list]}
@@ -21,7 +21,7 @@ kind: Role
 metadata: {name: quorate, namespace: kube-system}
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [list]}
-  - {apiGroups: [""], resources: [configmaps], resourceNames: [kubeadm-config], verbs: [get]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [kubeadm-config], verbs: [get, update]}
   - apiGroups: [coordination.k8s.io, ""]
     resources: [leases, endpoints]
     resourceNames: [kube-controller-manager, kube-scheduler]

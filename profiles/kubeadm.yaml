@@ -19,3 +19,7 @@ gap:
   components: [etcd, kube-apiserver, kube-controller-manager, kube-scheduler]
   pause: 2s
   releaseLease: true
+installer:
+  programs: [kubeadm]
+  kubeadmConfig: true
+  patches: /etc/kubernetes/patches

@@ -22,3 +22,6 @@ gap:
   components: [etcd, kube-apiserver, kube-controller-manager, kube-scheduler]
   pause: 2s
   releaseLease: true
+# kubespray writes kubeadm's configuration from its inventory at each run.
+installer:
+  programs: [kubeadm]

@@ -88,3 +88,7 @@ restart:
     - cannot run this command while
   notes:
     - The restart moves the virtual IP away, and applies any pending edit of /etc/pf9/kube*.env.
+
+# The template comes with the pf9-kube package.
+installer:
+  programs: [dpkg, rpm, yum, dnf]

@@ -10,6 +10,10 @@ parameters:
     description: How much of each request to log. Giving it replaces a policy that is there.
     default: Metadata
     pattern: Metadata|Request|RequestResponse
+  policy:
+    description: A policy file of your own, which travels with the change. It replaces a policy that is there.
+    optional: true
+    example: policy.yaml
   policyDir:
     description: Where the policy goes.
     default: /etc/kubernetes/audit
@@ -35,10 +39,11 @@ edits:
   - component: kube-apiserver
     unless:
       - {flags: [audit-policy-file], notGiven: level}
-    flags:
+      - {given: policy}
+    flags: &policy-flag
       set:
         audit-policy-file: ${params.policyDir}/policy.yaml
-    volumes:
+    volumes: &policy-volume
       - name: audit-policy
         hostPath: ${params.policyDir}
         pathType: Directory
@@ -64,10 +69,28 @@ edits:
             - level: ${params.level}
   - component: kube-apiserver
     if:
+      - {given: policy}
+    unless:
+      - {given: level}
+    flags: *policy-flag
+    volumes: *policy-volume
+    files:
+      - path: ${params.policyDir}/policy.yaml
+        upload: ${params.policy}
+  - component: kube-apiserver
+    if:
+      - {given: policy}
+    unless:
+      - {notGiven: level}
+    refuse: A policy of your own has its own levels. Give policy or level, not both.
+  - component: kube-apiserver
+    if:
       - flags: [audit-policy-file]
         otherThan: ${params.policyDir}/*policy\.yaml
         given: policyDir
         notGiven: level
+    unless:
+      - {given: policy}
     refuse: >-
       kube-apiserver has an audit policy outside policyDir. Leave policyDir out to keep that policy,
       or give --param level=Metadata to replace it.

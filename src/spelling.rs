@@ -74,6 +74,21 @@ pub fn unknown(what: &str, word: &str, known: &[&str]) -> String {
     format!("unknown {what} `{}`{hint} (known: {})", word.escape_debug(), known.join(", "))
 }
 
+/// Only where it stands as a whole word: `192.0.2.1` is not in `192.0.2.11`.
+pub fn replace_word(text: &str, word: &str, with: &str) -> String {
+    let (mut replaced, mut done) = (String::new(), 0);
+    for (at, _) in text.match_indices(word).filter(|_| !word.is_empty()) {
+        let before = text[..at].chars().last().filter(|_| word.starts_with(char::is_alphanumeric));
+        let around = [before, text[at + word.len()..].chars().next()];
+        if !around.into_iter().flatten().any(char::is_alphanumeric) {
+            replaced += &text[done..at];
+            replaced += with;
+            done = at + word.len();
+        }
+    }
+    replaced + &text[done..]
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

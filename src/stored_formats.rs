@@ -9,11 +9,12 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use crate::change::ChangeSet;
 use crate::cluster::etcd::wire::KeyValue;
 use crate::cluster::jobs::Shared;
 use crate::cluster::ledger::simulated::{self, Client};
 use crate::cluster::records::{Attendant, Claimant, Failure, Holder, Lock, Override, Proof};
-use crate::cluster::rollout::{Paper, Plans, Rollouts};
+use crate::cluster::rollout::{Plans, Rollouts};
 use crate::cluster::seal::{Key, Place};
 use crate::host::files;
 use crate::jobs::Job;
@@ -125,6 +126,13 @@ fn every_run_replays_to_the_end_that_it_had() {
 }
 
 #[test]
+fn each_change_that_the_release_left_in_force_is_known_with_what_it_replaced() {
+    let changes = crate::run::desired::merge(&runs("kubeadm/m1"), None);
+    assert_eq!(crate::list(changes.iter().map(|desired| desired.name())), "passes, passes");
+    assert!(changes.iter().all(|desired| desired.footprint.is_known()));
+}
+
+#[test]
 fn the_events_that_no_sample_has_open_whole() {
     for stored in [
         json!({"event": "unlocked"}),
@@ -191,7 +199,7 @@ fn every_kind_of_record_in_etcd_passes_its_seal_and_opens_whole() {
             "agent" => _ = open::<Attendant>(&record),
             "job" => _ = open::<Shared>(&record),
             "rollouts" => _ = open::<Rollouts>(&record),
-            "change" => _ = open::<Paper>(&record),
+            "change" => _ = open::<ChangeSet>(&record),
             "plans" => _ = open::<Plans>(&record),
             other => panic!("no type reads {other}"),
         }

@@ -277,3 +277,94 @@ fn an_offline_edit_makes_every_pass() {
     let edited = quorate(&[&["edit", "--manifest", TEMPLATE, "-f", "-"]], &change).stdout;
     assert_eq!(["--a=1", "--b=1", "--b=2"].map(|flag| edited.contains(flag)), [true, false, true]);
 }
+
+fn scheduler_change(name: &str, body: &str) -> String {
+    let edits = format!("[{{component: kube-scheduler, {body}}}]");
+    format!("apiVersion: quorate/v1\nkind: Change\nname: {name}\nedits: {edits}\n")
+}
+
+fn directory_of(files: &[(&str, &str)]) -> (tempfile::TempDir, String) {
+    let directory = tempfile::tempdir().expect("there is room");
+    for (name, text) in files {
+        fs::write(directory.path().join(name), text).expect("there is room");
+    }
+    let path = directory.path().display().to_string();
+    (directory, path)
+}
+
+#[test]
+fn a_directory_several_files_several_documents_and_their_rendering_are_the_same_set() {
+    let [a, b] =
+        ["a", "b"].map(|it| scheduler_change(it, &format!("flags: {{set: {{{it}: 010}}}}")));
+    let saved = format!("\u{feff}{}", b.replace('\n', "\r\n"));
+    let others =
+        [("README.md", "# x"), (".a.yaml", "{"), ("a.yaml~", "{"), ("p.yaml", "kind: Policy")];
+    let (_kept, path) =
+        directory_of(&[&[("a.yaml", &*a), ("b.YML", &*saved)][..], &others].concat());
+    let edited = |files: &[&str], stdin: &str| {
+        quorate(&[&["edit", "--manifest", TEMPLATE, "-f"], files], stdin).stdout
+    };
+    let expected = edited(&[&path], "");
+    assert!(expected.contains("--a=010") && expected.contains("--b=010"), "{expected}");
+    assert_eq!(edited(&[&format!("{path}/a.yaml"), &format!("{path}/b.YML")], ""), expected);
+    assert_eq!(edited(&["-"], &format!("---\n{a}---\n# nothing\n---\n{b}...\n")), expected);
+
+    let rendered = quorate(&[&["render", "-f", &path]], "").stdout;
+    assert_eq!(edited(&["-"], &rendered), expected);
+    let cut_short = &rendered[..rendered.rfind("{\"apiVersion\"").unwrap()];
+    for broken in ["", cut_short] {
+        let ran = quorate(&[&["rollout", "-f", "-", "--name", "set", "--prune", "--yes"]], broken);
+        assert!(ran.code == 2 && ran.stderr.contains("standard input"), "{}", ran.stderr);
+    }
+}
+
+#[test]
+fn two_files_that_disagree_or_share_a_name_are_both_named() {
+    let first = scheduler_change("a", "flags: {set: {feature-gates: A=true}}");
+    for (second, cause) in [
+        (scheduler_change("b", "featureGates: {B: true}"), "disagree about --feature-gates"),
+        (scheduler_change("a", "flags: {set: {v: 1}}"), "both declare a"),
+    ] {
+        let (_kept, path) = directory_of(&[("one.yaml", &first), ("two.yaml", &second)]);
+        for command in
+            [&["validate", &path][..], &["validate", "-f", &path], &["rollout", "-f", &path]]
+        {
+            let Ran { code, stderr, .. } = quorate(&[command], "");
+            let named = ["one.yaml", "two.yaml", cause].iter().all(|it| stderr.contains(it));
+            assert!(code == 2 && named, "{stderr}");
+        }
+    }
+}
+
+#[test]
+fn a_mistake_in_a_later_document_has_the_line_of_the_file_and_a_doubtful_file_is_not_passed_over() {
+    let good = scheduler_change("a", "restart: true");
+    let ran = quorate(
+        &[&["validate", "-"]],
+        &format!("{good}---\n{}", scheduler_change("b", "flgs: {}")),
+    );
+    assert!(ran.stderr.contains("line 9"), "{}", ran.stderr);
+    for doubtful in ["", "# off\n", &good.replace("Change", "Chnage"), "kind: ["] {
+        let (_kept, path) = directory_of(&[("a.yaml", &good), ("b.yaml", doubtful)]);
+        assert!(quorate(&[&["validate", &path]], "").stderr.contains("b.yaml"), "{doubtful}");
+    }
+    assert!(quorate(&[&["rollout", "-f", "-", "--prune"]], &good).stderr.contains("--name"));
+}
+
+#[test]
+fn an_upload_travels_byte_for_byte_and_nothing_in_it_is_filled_in() {
+    use base64::prelude::{BASE64_STANDARD, Engine};
+    let text = "a: ${node.name} ${params.x} ${secret.y}\r\n";
+    let change = scheduler_change("a", "files: [{path: /etc/kubernetes/f, upload: f.yaml}]");
+    let (_kept, path) = directory_of(&[("a.yaml", &change), ("f.yaml", text)]);
+    let policy = format!("policy={path}/f.yaml");
+    for source in [&["-f", &path][..], &["--recipe", "audit-logging", "--param", &policy]] {
+        let rendered = quorate(&[&["render"], source], "").stdout;
+        let list: Value = serde_json::from_str(&rendered).unwrap();
+        let encoded = list["items"][0]["edits"][0]["files"][0]["base64"].as_str().unwrap();
+        assert_eq!(BASE64_STANDARD.decode(encoded).unwrap(), text.as_bytes());
+        assert_eq!(quorate(&[&["render", "-f", "-"]], &rendered).stdout, rendered);
+    }
+    let missing = quorate(&[&["validate", "-"]], &change);
+    assert!(missing.code == 2 && missing.stderr.contains("quorate render"), "{}", missing.stderr);
+}

@@ -10,7 +10,7 @@ use tokio::time::{sleep, timeout};
 
 use super::errand::{Errand, amend};
 use super::notice::Notice;
-use super::{Agent, roster, socket};
+use super::{Agent, drift, roster, socket};
 use crate::cluster::Error;
 use crate::cluster::presence::Presence;
 use crate::cluster::records::{Attendant, Board, Rejected, Write};
@@ -61,7 +61,10 @@ impl Follower {
         let (mut watch, key_path) = (ledger.watch().await?, master.key_path());
         while began.elapsed() < LIFE {
             let mut board = ledger.sync().await?;
-            agent.picture.borrow_mut().board = Some(board.clone());
+            let old = agent.picture.borrow_mut().board.replace(board.clone());
+            if old.as_ref().map(drift::version) != Some(drift::version(&board)) {
+                agent.rescan.notify_one();
+            }
             self.report_rejected(agent, &board);
             self.report_restore(agent, &board);
             if board.current_rollouts().is_err() {
@@ -69,6 +72,7 @@ impl Follower {
             }
             self.dispatch(agent, &master.settings.node, &board);
             announce(agent, &master, &board).await;
+            drift::publish(agent, &master).await;
             pass_over_the_absent(agent, &master, &board).await?;
             report_upgrade(agent, &master, &board).await?;
             let period =
@@ -137,7 +141,7 @@ impl Follower {
                 rollout: rollout.clone(),
                 duty,
                 cancelled,
-                change: Default::default(),
+                set: Default::default(),
             };
             self.errands.push(Running {
                 rollout: rollout.id.clone(),

@@ -205,9 +205,8 @@ mod tests {
         board.rollouts.recent.push(Default::default());
         let drift = crate::plan::drift::Drift {
             change: "gc".into(),
-            state: crate::plan::drift::Standing::Drifted,
-            details: vec![],
-            overridden: false,
+            state: crate::plan::drift::DriftStatus::Drifted,
+            ..Default::default()
         };
         let (job, now) = (crate::jobs::tests::job("@daily", ""), Timestamp::UNIX_EPOCH);
         let mut diary = crate::jobs::diary::Diary::default();

@@ -16,7 +16,6 @@ mod metrics;
 mod model;
 mod notice;
 mod picture;
-mod reapply;
 pub mod recall;
 mod restraint;
 pub mod roster;
@@ -26,10 +25,12 @@ mod upkeep;
 use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::Notify;
 use tokio::sync::watch::Receiver;
 
 use crate::cause;
@@ -52,6 +53,8 @@ struct Agent {
     feed: RefCell<Rc<Feed>>,
     picture: RefCell<Picture>,
     presence: RefCell<Option<Presence>>,
+    /// Asks for a look for drift.
+    rescan: Arc<Notify>,
 }
 
 /// Returns when it is told to stop.
@@ -72,6 +75,7 @@ pub async fn serve(config_dir: PathBuf) -> Result<(), host::Error> {
         feed: RefCell::default(),
         picture: RefCell::default(),
         presence: RefCell::default(),
+        rescan: Arc::default(),
     });
     mend::at_boot(&agent);
     // The kubelet and the host agents have been waiting for this.

@@ -42,7 +42,7 @@ impl Notice {
             _ if !state.touched => return None,
             // A job has notices of its own.
             (Phase::Ended(_), Goal::Job { .. }) => return None,
-            (Phase::Ended(Outcome::Applied), Goal::Apply(_)) => {
+            (Phase::Ended(Outcome::Applied), goal) if goal.applies() => {
                 ("ChangeApplied", "was applied", false)
             }
             (Phase::Ended(Outcome::Applied), _) => ("ChangeReverted", "was reverted", false),

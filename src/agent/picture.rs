@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use crate::cluster::records::Board;
+use crate::cluster::report::MasterReport;
 use crate::jobs::standing;
-use crate::plan::drift::{Drift, Standing};
+use crate::plan::drift::{Drift, DriftStatus};
 use crate::run::journal::Run;
 use crate::run::state::Phase;
 use crate::run::store::Scan;
@@ -19,6 +20,8 @@ pub struct Picture {
     /// `None` while etcd does not answer.
     pub board: Option<Board>,
     pub drift: Vec<Drift>,
+    /// For the other masters.
+    pub report: Option<MasterReport>,
     /// How many runs have ended, by outcome.
     pub runs: BTreeMap<String, u64>,
     /// The run that needs a person.
@@ -62,7 +65,7 @@ impl Picture {
     /// One line, with what matters most first.
     pub fn headline(&self, step: Option<String>) -> String {
         let rollout = self.board.as_ref().and_then(|board| board.rollouts.active());
-        let drifted = self.drift.iter().filter(|drift| drift.state == Standing::Drifted);
+        let drifted = self.drift.iter().filter(|drift| drift.state == DriftStatus::Drifted);
         let parts = [
             self.trouble().cloned(),
             self.stuck.as_ref().map(|run| format!("run {run} needs a person")),

@@ -1,18 +1,19 @@
 //! Giving up a change that another master has found to kill the leader. `apply` passes such a change
 //! wherever the copy only stands by.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use super::notice::Notice;
 use super::{Agent, LOCK_WAIT, never_cancelled};
+use crate::change::ChangeSet;
 use crate::cluster::Error;
 use crate::cluster::ledger::Ledger;
 use crate::cluster::records::{Board, Failure};
-use crate::cluster::rollout::{CHANGE, Paper};
+use crate::cluster::rollout::CHANGE;
 use crate::list;
-use crate::run::applied;
+use crate::run::desired;
 use crate::run::event::{Cause, Consent, Fault};
 use crate::run::goal::Goal;
 use crate::run::journal::Run;
@@ -74,13 +75,14 @@ fn recalled(board: &Board, rolled_out: &[String]) -> BTreeMap<String, Failure> {
 /// By pseudonym, since another change may have had the same name.
 async fn rolled_out(ledger: &Ledger, board: &Board) -> Result<Vec<String>, Error> {
     let mut changes = Vec::new();
-    for standing in &board.rollouts.standing {
-        let passes = match ledger.paper::<Paper>(&standing.rollout, CHANGE).await {
-            Ok(paper) => paper.passes(),
+    for rollout in BTreeSet::from_iter(board.rollouts.entries.iter().map(|entry| &entry.rollout)) {
+        let passes = match ledger.paper::<ChangeSet>(rollout, CHANGE).await {
+            Ok(set) => set.passes(),
             Err(Error::Unreadable(_)) => continue,
             Err(error) => return Err(error),
         };
-        let goals = passes.into_iter().map(|pass| Goal::Apply(pass.change));
+        let alone = passes.iter().flat_map(|pass| pass.set.changes.clone()).map(ChangeSet::from);
+        let goals = alone.chain(passes.iter().map(|pass| pass.set.clone())).map(Goal::Apply);
         changes.extend(goals.map(|goal| ledger.key.pseudonym(&goal.identity())));
     }
     Ok(changes)
@@ -88,8 +90,8 @@ async fn rolled_out(ledger: &Ledger, board: &Board) -> Result<Vec<String>, Error
 
 /// The run that put the change here. What a rollout applied is for that rollout to revert.
 fn applied_by_hand(runs: &[Run], is_fatal: impl Fn(&Goal) -> bool) -> Option<&Run> {
-    let standing = applied::standing(runs).into_iter();
-    standing.rev().find(|run| run.start.part.is_none() && is_fatal(&run.start.goal))
+    let in_force = desired::of_runs(runs).into_iter();
+    in_force.rev().find(|run| run.start.part.is_none() && is_fatal(&run.start.goal))
 }
 
 /// It is a rollback, so no window or blocker holds it back.
@@ -103,8 +105,8 @@ async fn give_up(agent: &Agent, change: &str) -> Result<(), Fault> {
     let still_stands = async || {
         let board = ledger.read().await?;
         // A repair of drift puts back what the rollout made here, which may be only a part of it.
-        let repairs_rollout = run.start.user == super::reapply::USER
-            && board.rollouts.standing.iter().any(|standing| standing.change == run.name());
+        let repairs_rollout = run.start.user == super::drift::repair::USER
+            && board.rollouts.entries.iter().any(|entry| entry.change == run.name());
         let recalled = recalled(&board, &rolled_out(&ledger, &board).await?);
         Ok::<_, Fault>(recalled.contains_key(change) && !repairs_rollout)
     };
@@ -126,8 +128,8 @@ async fn revert(
     let turn = await_turn(master, LOCK_WAIT, &Silent, &never_cancelled()).await?;
     let consent = Consent { after_failure: true, rolling_back: true, ..Consent::default() };
     let review = Review::new(master, goal, consent, false, None).await?;
-    if review.proposal.plan.is_empty() {
-        return Ok(applied::withdraw(&master.store, review.goal.name(), USER)?);
+    if let (Goal::Revert { run, .. }, true) = (&review.goal, review.proposal.plan.is_empty()) {
+        return Ok(master.store.withdraw(run, USER)?);
     }
     review.refusal().map_or(Ok(()), Err)?;
     let task =
@@ -244,8 +246,10 @@ mod tests {
             run.state.phase = Phase::Ended(Outcome::Applied);
             run
         };
-        let (apply, revert) =
-            (Goal::Apply(change.clone()), Goal::Revert { run: String::new(), change });
+        let (apply, revert) = (
+            Goal::Apply(change.clone().into()),
+            Goal::Revert { run: String::new(), change: change.into() },
+        );
         let part = Part { rollout: "r".into(), round: 0, pass: 0, irreversible: false };
         let gives_up = |runs: &[Run]| applied_by_hand(runs, |goal| *goal == apply).is_some();
         assert!(gives_up(&[applied(&apply, None)]));

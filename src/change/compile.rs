@@ -90,7 +90,7 @@ fn put<K: Hash + Eq, V: PartialEq>(
 }
 
 impl Edit {
-    fn is_empty(&self) -> bool {
+    pub fn is_empty(&self) -> bool {
         self.settings.len() + self.probes.len() + self.volumes.len() + self.files.len() == 0
             && self.probe_host.is_none()
             && !self.restart
@@ -286,17 +286,20 @@ fn volume(file: &VolumeFile) -> Result<Option<Volume>, Error> {
 }
 
 fn side_file(file: &SideFileFile) -> Result<Option<SideFile>, Error> {
-    let body = match (&file.content, &file.source, file.directory, file.absent) {
-        (Some(content), None, false, false) => content_of(content, &file.secrets)?,
+    let body = match (file.text()?, &file.source, file.directory, file.absent) {
+        (Some(text), None, false, false) if file.base64.is_none() => {
+            content_of(&text, &file.secrets)?
+        }
         _ if !file.secrets.is_empty() => {
             return Err(Error::Invalid("`secrets` goes with content".into()));
         }
+        (Some(text), None, false, false) if file.content.is_none() => Body::Content(text),
         (None, Some(source), false, false) => Body::Source(source.into()),
         (None, None, true, false) => Body::Directory,
         (None, None, false, true) => return Ok(None),
         _ => {
             let message =
-                "a file takes one of content, source, `directory: true` and `absent: true`";
+                "a file takes one of content, upload, source, `directory: true` and `absent: true`";
             return Err(Error::Invalid(message.into()));
         }
     };

@@ -52,7 +52,10 @@ pub struct ChangeFile {
     /// Only a pass has this, as a change of its own.
     #[serde(skip)]
     pub reencrypt: Vec<String>,
-    /// What the agent does when a master loses the change.
+    /// `false` lets an installer such as kubeadm drop the change.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub persist: Option<bool>,
+    /// What the agent does when a master loses the change in any other way.
     #[serde(default, skip_serializing_if = "is_default")]
     pub on_drift: OnDrift,
     /// What should be seen once every master has the change.
@@ -315,7 +318,7 @@ pub enum PathType {
     Socket,
 }
 
-/// It takes one of content, source, directory and absent.
+/// It takes one of content, upload, base64, source, directory and absent.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SideFileFile {
@@ -324,6 +327,12 @@ pub struct SideFileFile {
     /// By name, files on the master that each hold one key, for `${secret.NAME}` in content.
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
     pub secrets: BTreeMap<String, String>,
+    /// A text file that travels with the change. A relative path starts at the change file's directory.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub upload: Option<String>,
+    /// The content in base64, as `quorate render` writes an upload.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub base64: Option<String>,
     /// A file on the master to copy. A relative path starts at the change file's directory.
     pub source: Option<String>,
     #[serde(default)]

@@ -49,6 +49,8 @@ pub enum Guard {
     EtcdPeers,
     /// The new image may be of another minor version, or the kubelet may fail to pull it.
     Image,
+    /// A master would keep something that a revert takes from the others.
+    Kept,
     /// Two copies of a component could lead at once.
     LeaderElection,
     /// The identity provider cannot be reached, or is another.

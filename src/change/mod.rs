@@ -3,22 +3,27 @@
 mod compile;
 mod component;
 mod conditions;
+mod documents;
 mod edit;
 pub mod file;
 pub mod flags;
 mod guard;
 mod inline;
 mod outcome;
+mod overlap;
 mod passes;
+mod print;
 mod quantity;
 mod read;
 mod recipe;
 mod rules;
+mod set;
 mod setting;
 mod slips;
 #[cfg(test)]
 pub mod tests;
 mod typed;
+mod upload;
 mod variables;
 mod when;
 
@@ -27,6 +32,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 pub use component::Component;
+pub use documents::{MOST_CHANGES, documents, is_list, takes_parameter};
 pub use edit::{Body, Edit, SideFile, Volume};
 pub use flags::{Flags, go_bool};
 pub use guard::Guard;
@@ -34,11 +40,12 @@ pub use inline::Inline;
 pub use outcome::Outcome;
 pub use quantity::quantity;
 pub use recipe::Recipe;
+pub use set::{ChangeSet, SetPass};
 pub use setting::{Field, Setting, Wants};
 pub use variables::{Given, NodeValues};
 pub use when::{When, parse_version};
 
-use crate::yaml;
+use crate::{sha256, yaml};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -115,6 +122,11 @@ impl Change {
         &self.written.accept
     }
 
+    /// Whether it is kept through an installer's work.
+    pub fn persists(&self) -> bool {
+        self.written.persist != Some(false)
+    }
+
     /// The part that is for one manifest, and the components that it leaves out. A change with no
     /// part for it stays whole, for the editor to refuse.
     pub fn narrowed(mut self, has: impl Fn(Component) -> bool) -> (Change, Vec<Component>) {
@@ -135,6 +147,6 @@ impl Change {
         let effects = self.edits.iter().flat_map(Edit::effects).chain(self.conditional_effects());
         let mut lines: Vec<_> = effects.map(|effect| format!("{effect}\n")).collect();
         lines.sort();
-        hex::encode(ring::digest::digest(&ring::digest::SHA256, lines.concat().as_bytes()))
+        sha256(lines.concat().as_bytes())
     }
 }

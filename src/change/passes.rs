@@ -65,6 +65,7 @@ pub fn compile(file: &ChangeFile) -> Result<Vec<Pass>, Error> {
             name: file.name.clone(),
             when: file.when.clone(),
             accept: file.accept.clone(),
+            persist: file.persist,
             edits,
             reencrypt,
             ..ChangeFile::default()

@@ -2,10 +2,11 @@
 
 use std::path::Path;
 
+use super::compile::each;
 use super::file::ChangeFile;
 use super::flags::{canonical, holds_one_entry};
 use super::variables::{self, Given};
-use super::{Change, Error, slips};
+use super::{Change, Error, slips, upload};
 use crate::yaml::{self, tree};
 
 /// The sections of an edit in which null removes something.
@@ -13,7 +14,7 @@ const REMOVING: [&str; 7] =
     ["featureGates", "env", "labels", "annotations", "probes", "resources/*", "flags/keys/*"];
 
 impl Change {
-    /// A relative `source` starts at `directory`.
+    /// A relative `source` or `upload` starts at `directory`.
     pub fn read(text: &str, given: Given, directory: &Path) -> Result<Change, Error> {
         let text = &variables::fill_typed(yaml::split_bom(text).1, given)?;
         let root = yaml::parse_input(text)?;
@@ -22,8 +23,13 @@ impl Change {
         let compile = || {
             refuse_omitted_values(text, &root)?;
             edits(&root).try_for_each(|edit| refuse_folded_values(text, edit))?;
+            let is_example = matches!(given, Given::Examples) && !file.parameters.is_empty();
             file = variables::bind(file, given)?;
             slips::check(&file)?;
+            upload::embed(&mut file.edits, directory, is_example)?;
+            each("passes", file.passes.iter_mut().enumerate(), |_, pass| {
+                upload::embed(&mut pass.edits, directory, is_example)
+            })?;
             let in_passes = file.passes.iter_mut().flat_map(|pass| &mut pass.edits);
             let files = file.edits.iter_mut().chain(in_passes).flat_map(|edit| &mut edit.files);
             for source in files.filter_map(|file| file.source.as_mut()) {

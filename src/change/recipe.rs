@@ -44,8 +44,9 @@ impl Recipe {
         Ok(yaml::read(self.text)?)
     }
 
+    /// A file to upload is looked for from the working directory.
     pub fn change(self, parameters: &[String]) -> Result<Change, Error> {
-        Change::read(self.text, Given::Pairs(parameters), Path::new("/")).map_err(|error| {
+        Change::read(self.text, Given::Pairs(parameters), Path::new(".")).map_err(|error| {
             // The lines of a bundled file mean nothing to someone who passed a bad parameter.
             let Error::Yaml(yaml::Error::At { message, .. }) = error else { return error };
             Error::Invalid(format!("{message}\nSee `quorate recipes {}`.", self.name))

@@ -344,3 +344,14 @@ fn only_a_direct_command_line_launches_a_component() {
         assert_eq!(launched(line), None);
     }
 }
+
+#[test]
+fn every_recipe_is_printed_as_a_file_that_does_the_same() {
+    for recipe in Recipe::ALL {
+        let change = Change::read(recipe.text, Given::Examples, Path::new("/")).unwrap();
+        let again = parse(&serde_saphyr::to_string(&change.as_document()).unwrap()).unwrap();
+        let edits =
+            |it: &Change| Vec::from_iter(it.passes().into_iter().map(|pass| pass.change.edits));
+        assert_eq!(edits(&again), edits(&change), "{}", recipe.name);
+    }
+}

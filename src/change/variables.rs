@@ -50,6 +50,21 @@ impl Change {
 }
 
 impl NodeValues {
+    /// `text` with the variables in place of this master's name and address, where those stand as
+    /// whole words: `192.0.2.1` is not in `192.0.2.11`.
+    pub fn in_place_of_own(&self, text: &str) -> String {
+        let address = self.address.iter().flat_map(|it| [format!("://[{it}]"), it.to_string()]);
+        let address = address.zip(["://${node.address}", "${node.address}"]);
+        let name = self.name.clone().map(|name| (name, "${node.name}"));
+        address.chain(name).fold(text.into(), |text, (own, variable)| {
+            crate::spelling::replace_word(&text, &own, variable)
+        })
+    }
+
+    pub fn fill(&self, text: &str) -> Result<String, Error> {
+        Ok(fill_text(text, "node", &|name, before| self.get(name, before))?.unwrap_or_default())
+    }
+
     fn any() -> Self {
         Self { name: Some("node".into()), address: Some([192, 0, 2, 1].into()) }
     }

@@ -17,7 +17,7 @@ Exit codes:
    0  done, or nothing to do           5  failed, and was rolled back
    1  unexpected error                 6  failed and needs a person; the lock is kept
    2  bad usage or input               7  applied, but an outcome in `verify` was not seen
-   3  refused by a check              10  `plan --exit-code`: there is something to change
+   3  refused by a check              10  `--exit-code`: there is something to change
    4  the lock was not free in time";
 
 /// Changes a Kubernetes control plane one master at a time, proves that the change runs, and rolls
@@ -113,8 +113,27 @@ pub enum Command {
         #[arg(long)]
         follow: bool,
     },
+    /// List the changes that are in force on each master, or print one
+    Changes {
+        /// The change to print
+        name: Option<String>,
+    },
     /// Compare this master with the changes that it should have; exit 3 if one is lost
-    Drift,
+    Drift {
+        /// Compare every master, and exit 3 for any of them
+        #[arg(long)]
+        all: bool,
+    },
+    /// Give each master what it lacks of the changes that it should have
+    Sync(Box<super::sync::SyncArgs>),
+    /// See what stands in the way of a new version of Kubernetes
+    #[command(subcommand)]
+    Upgrade(super::upgrade::UpgradeCommand),
+    /// Take side files, secrets and patches to a host before `kubeadm join`
+    #[command(subcommand)]
+    Bundle(super::bundle::BundleCommand),
+    /// Print changes with their parameters and uploads in them, to pipe to a master
+    Render(ChangeArgs),
     /// Print the applied changes in another tool's terms
     #[command(subcommand)]
     Export(ExportCommand),
@@ -138,8 +157,11 @@ pub enum Command {
     Etcd(EtcdCommand),
     /// List this master's runs, or show one
     History {
-        /// The run to show in full
+        /// The run or the rollout to show in full
         run: Option<String>,
+        /// List the rollouts, and the runs of every master beside them
+        #[arg(long)]
+        all: bool,
     },
     /// Inspect or clear the cluster's lock
     #[command(subcommand)]
@@ -149,9 +171,12 @@ pub enum Command {
     Records(super::records::RecordsCommand),
     /// Check change, job, config and profile files
     Validate {
-        /// `-` is standard input
-        #[arg(required = true, value_name = "FILE")]
+        /// Each is checked by itself; `-` is standard input
+        #[arg(required_unless_present = "set", value_name = "FILE")]
         files: Vec<PathBuf>,
+        /// Change files or directories to check together, as one set
+        #[arg(short = 'f', long = "file", value_name = "FILE", num_args = 1..)]
+        set: Vec<PathBuf>,
     },
     /// List the bundled changes, or print one
     Recipes {
@@ -184,9 +209,12 @@ pub enum Command {
 #[command(group = ArgGroup::new("source").required(true).args(["file", "recipe", "component"]))]
 #[command(group = ArgGroup::new("inline").multiple(true).conflicts_with_all(["file", "recipe"]))]
 pub struct ChangeArgs {
-    /// A change file, or `-` for standard input
-    #[arg(short, long, value_name = "FILE")]
-    pub file: Option<PathBuf>,
+    /// Change files, a directory of them, or `-` for standard input
+    #[arg(short, long, value_name = "FILE", num_args = 1..)]
+    pub file: Vec<PathBuf>,
+    /// Revert the changes that this set declared before, and no longer does
+    #[arg(long, conflicts_with_all = ["recipe", "component"])]
+    pub prune: bool,
     /// A bundled change; `quorate recipes` lists them
     #[arg(long, value_name = "NAME")]
     pub recipe: Option<String>,
@@ -214,8 +242,8 @@ pub struct ChangeArgs {
     /// Restart the component even if nothing changes
     #[arg(long, group = "inline")]
     pub restart: bool,
-    /// What to call an inline change in `history` and `revert`
-    #[arg(long, value_name = "NAME", group = "inline")]
+    /// What to call an inline change, or a set of files [default for a set: its directory's name]
+    #[arg(long, value_name = "NAME", conflicts_with = "recipe")]
     pub name: Option<String>,
 }
 
@@ -281,8 +309,8 @@ pub struct Permits {
     /// If etcd cannot give a lock, change this master without one
     #[arg(long, requires = "reason")]
     pub break_glass: bool,
-    /// Why the glass is broken, for the record
-    #[arg(long, value_name = "TEXT", requires = "break_glass", value_parser = reason)]
+    /// Why, for the record
+    #[arg(long, value_name = "TEXT", value_parser = reason)]
     pub reason: Option<String>,
 }
 
@@ -312,6 +340,8 @@ pub enum ExportCommand {
         #[arg(long, value_name = "DIR")]
         patches: Option<Option<PathBuf>>,
     },
+    /// Print the inventory variables with which kubespray keeps them
+    Kubespray,
 }
 
 #[derive(Debug, Subcommand)]
@@ -399,6 +429,6 @@ pub(super) fn reason(text: &str) -> Result<String, &'static str> {
     match text.trim() {
         "" => Err("say why, for whoever reads the record"),
         text if text.len() > 1000 => Err("keep it within 1000 bytes"),
-        text => Ok(text.into()),
+        text => Ok(text.replace(char::is_control, " ")),
     }
 }

@@ -1,24 +1,24 @@
-//! Reading a change from a file, a recipe or the command line.
+//! Reading changes from files, a recipe or the command line.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value, json};
 
 use super::args::ChangeArgs;
 use super::failure::{Exit, Failure};
-use crate::change::{Change, Given, Inline, Recipe};
+use super::output::Report;
+use crate::change::{self, Change, ChangeSet, Given, Inline, MOST_CHANGES, Recipe};
 use crate::host::{Error, files};
+use crate::{list, yaml};
 
-pub fn load(args: &ChangeArgs) -> Result<Change, Failure> {
-    match (&args.file, &args.recipe, args.component) {
-        (Some(path), ..) => {
-            // A run is carried on from anywhere, so a relative `source` is settled here.
-            let whole = std::path::absolute(path).map_err(Failure::input)?;
-            let directory = whole.parent().unwrap_or(&whole);
-            Change::read(&read(path)?, Given::Pairs(&args.param), directory)
-                .map_err(|error| Failure::input(Error::content(label(path))(error)))
-        }
-        (_, Some(name), _) => Recipe::named(name)
-            .and_then(|recipe| recipe.change(&args.param))
-            .map_err(Failure::input),
+fn usage(message: impl Into<String>) -> Failure {
+    Failure::new(Exit::Usage, message)
+}
+
+pub fn load(args: &ChangeArgs) -> Result<ChangeSet, Failure> {
+    let change = match (&args.file[..], &args.recipe, args.component) {
+        ([_, ..], ..) => return from_files(args),
+        (_, Some(name), _) => Recipe::named(name).and_then(|recipe| recipe.change(&args.param)),
         (.., Some(component)) => {
             let inline = Inline {
                 name: args.name.as_deref(),
@@ -29,10 +29,134 @@ pub fn load(args: &ChangeArgs) -> Result<Change, Failure> {
                 remove_members: &args.remove_member,
                 restart: args.restart,
             };
-            inline.change(component).map_err(Failure::input)
+            inline.change(component)
         }
-        _ => Err(Failure::new(Exit::Usage, "name a change with -f, --recipe or --component")),
+        _ => return Err(usage("name a change with -f, --recipe or --component")),
+    };
+    change.map(Into::into).map_err(Failure::input)
+}
+
+fn from_files(args: &ChangeArgs) -> Result<ChangeSet, Failure> {
+    args.name.as_deref().map_or(Ok(()), ChangeSet::check_name).map_err(Failure::input)?;
+    let changes = read_all(&args.file, Given::Pairs(&args.param))?;
+    let own_name = args.name.clone().or_else(|| match &args.file[..] {
+        [directory] if directory.is_dir() => Some(
+            directory
+                .canonicalize()
+                .ok()?
+                .file_name()?
+                .to_string_lossy()
+                .escape_debug()
+                .to_string(),
+        ),
+        _ => None,
+    });
+    let is_named = own_name.is_some();
+    let name = own_name.unwrap_or_else(|| match &changes[..] {
+        [first, _, _, _, ..] => format!("{} and {} more", first.name, changes.len() - 1),
+        few => list(few.iter().map(|change| &change.name)),
+    });
+    if args.prune && !is_named {
+        return Err(usage(
+            "--prune has to know which set this is; give one directory, or --name NAME",
+        ));
+    } else if changes.is_empty() && !args.prune {
+        return Err(usage(format!(
+            "there is no change in {}",
+            list(args.file.iter().map(|it| it.display()))
+        )));
     }
+    Ok(ChangeSet { name, is_named, changes, declares: true, ..ChangeSet::default() })
+}
+
+/// In the order given, and a directory's by name. No two have one name or disagree.
+pub fn read_all(paths: &[PathBuf], given: Given) -> Result<Vec<Change>, Failure> {
+    let mut texts = Vec::new();
+    for path in paths {
+        match path.is_dir() {
+            true => texts.extend(read_directory(path)?),
+            false => texts.push((path.clone(), read(path)?)),
+        }
+    }
+    from_texts(&texts, given)
+}
+
+pub fn from_texts(texts: &[(PathBuf, String)], given: Given) -> Result<Vec<Change>, Failure> {
+    let documents = texts.iter().flat_map(|(path, text)| match change::documents(text) {
+        several if several.len() > 1 || change::is_list(text) => {
+            several.into_iter().map(|it| (path, it)).collect()
+        }
+        _ => vec![(path, text.clone())],
+    });
+    let documents: Vec<_> = documents.collect();
+    if documents.len() > MOST_CHANGES {
+        return Err(usage(format!("a set is limited to {MOST_CHANGES} changes")));
+    }
+    let mut changes: Vec<(&PathBuf, Change)> = Vec::new();
+    for (path, text) in &documents {
+        // A parameter that no change takes is an error of the first.
+        let is_for_it = |pair: &&String| {
+            change::takes_parameter(text, pair)
+                || !documents.iter().any(|(_, it)| change::takes_parameter(it, pair))
+        };
+        let own: Vec<_> = if let Given::Pairs(all) = given {
+            all.iter().filter(is_for_it).cloned().collect()
+        } else {
+            Vec::new()
+        };
+        let given = if let Given::Pairs(_) = given { Given::Pairs(&own) } else { given };
+        // A run is carried on from anywhere, so a relative `source` is settled here.
+        let whole = std::path::absolute(path).map_err(Failure::input)?;
+        let change = Change::read(text, given, whole.parent().unwrap_or(&whole))
+            .map_err(|error| Failure::input(Error::content(label(path))(error)))?;
+        for (other_path, other) in &changes {
+            let [first, second] = [other_path, path].map(|path| label(path).display());
+            if other.name == change.name {
+                return Err(usage(format!(
+                    "{first} and {second} both declare {}; give each change a name of its own",
+                    change.name
+                )));
+            } else if let Some(what) = other.disagreement(&change) {
+                return Err(usage(format!(
+                    "{first} ({}) and {second} ({}) disagree about {what}",
+                    other.name, change.name
+                )));
+            }
+        }
+        changes.push((path, change));
+    }
+    Ok(changes.into_iter().map(|(_, change)| change).collect())
+}
+
+/// Its YAML and JSON files, but for those that are plainly no changes. A file that is in doubt
+/// stays and fails, since `--prune` would revert a change that was passed over.
+fn read_directory(directory: &Path) -> Result<Vec<(PathBuf, String)>, Failure> {
+    let is_data = |path: &PathBuf| {
+        let ending = path.extension().unwrap_or_default();
+        !path.is_dir() && ["yaml", "yml", "json"].iter().any(|it| ending.eq_ignore_ascii_case(it))
+    };
+    let (mut texts, mut named) = (Vec::new(), Vec::new());
+    for path in files::list(directory).map_err(Failure::input)?.into_iter().filter(is_data) {
+        let text = read(&path)?;
+        let roots: Vec<_> =
+            change::documents(&text).iter().map(|it| yaml::tree::parse(it)).collect();
+        let is_other = |root: &yaml::tree::Node| {
+            let kind = root.get("kind").and_then(yaml::tree::Node::text);
+            kind.is_some_and(|kind| !kind.eq_ignore_ascii_case("change"))
+                && root.get("edits").or(root.get("passes")).is_none()
+        };
+        let nodes = roots.iter().flatten().flat_map(yaml::tree::Node::descendants);
+        named.extend(
+            nodes
+                .filter_map(|node| node.get("upload").or(node.get("source"))?.text())
+                .map(|it| directory.join(it)),
+        );
+        if roots.is_empty() || !roots.iter().all(|root| root.as_ref().is_ok_and(is_other)) {
+            texts.push((path, text));
+        }
+    }
+    texts.retain(|(path, _)| !named.contains(path));
+    Ok(texts)
 }
 
 /// A file that the operator named, or standard input for `-`.
@@ -51,4 +175,18 @@ pub fn is_stdin(path: &Path) -> bool {
 
 pub fn label(path: &Path) -> &Path {
     if is_stdin(path) { Path::new("standard input") } else { path }
+}
+
+/// `render`: the changes with their parameters and uploads in them, to be read from a pipe.
+pub fn render(args: &ChangeArgs) -> Result<Report, Failure> {
+    let documents = Vec::from_iter(load(args)?.changes.iter().map(Change::as_document));
+    // One list on one line: a stream that is cut short must not pass for a smaller set.
+    let text =
+        format!("{}\n", json!({"apiVersion": "quorate/v1", "kind": "List", "items": documents}));
+    Ok(Report::new("Rendering", json!({"changes": documents}), text).verbatim())
+}
+
+pub fn as_yaml(documents: &[Value]) -> Result<String, Failure> {
+    let texts: Result<Vec<_>, _> = documents.iter().map(serde_saphyr::to_string).collect();
+    Ok(texts.map_err(|error| Failure::new(Exit::Error, error.to_string()))?.join("---\n"))
 }

@@ -9,6 +9,7 @@ use crate::health::doctor::{Fault, Patient};
 use crate::health::observe::{Deadline, Depth};
 use crate::health::{exam, schedule};
 use crate::list;
+use crate::run::drift;
 use crate::run::master::Master;
 use crate::run::proposal::running_version;
 
@@ -24,7 +25,10 @@ pub async fn doctor(master: &Master, timeout: Duration) -> Report {
     unchecked.extend(seen.board.is_err().then_some("the lock"));
     let (version, stuck) = cron_jobs.ok().unzip();
     let (profile, stuck) = (master.profile(), &stuck.unwrap_or_default());
-    let faults = Patient { seen: &seen, profile, version, stuck }.faults();
+    let mut faults = Patient { seen: &seen, profile, version, stuck }.faults();
+    faults.extend(
+        drift::check(master, seen.board.as_ref().ok(), timeout / 4).await.and_then(Fault::of_drift),
+    );
 
     let mut text: String = faults.iter().map(lines).collect::<Vec<_>>().join("\n");
     if faults.is_empty() {

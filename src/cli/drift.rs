@@ -1,66 +1,121 @@
-//! `drift`: whether this master still has the changes that were applied.
+//! `drift`: whether the masters still have the changes that they should.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::failure::{Exit, Failure};
-use super::output::{BAD, FAINT, GOOD, Report, WARY, paint, table, tell, word};
-use crate::cluster::Error;
-use crate::list;
-use crate::plan::drift::{Drift, Standing};
-use crate::run::drift::{self, Wanted};
+use super::output::{BAD, FAINT, GOOD, Report, WARY, paint, table, word};
+use crate::cluster::report::ChangeStatus;
+use crate::plan::drift::{Drift, DriftStatus};
+use crate::run::drift::Reported;
 use crate::run::master::Master;
+use crate::{alike, list};
 
-pub async fn wanted(master: &Master) -> Result<Vec<Wanted>, Failure> {
-    let board = match master.board().await {
-        Err(Error::Unavailable { .. } | Error::Setup(_)) => {
-            tell("note: etcd does not answer, so only this master's own runs count\n");
-            None
-        }
-        other => Some(other?),
+pub fn state_word(state: DriftStatus) -> String {
+    let style = match state {
+        DriftStatus::Holds => GOOD,
+        DriftStatus::Retired | DriftStatus::Superseded => FAINT,
+        DriftStatus::Unknown => WARY,
+        DriftStatus::Drifted => BAD,
     };
-    Ok(drift::wanted(master, board.as_ref()).await?)
+    paint(style, word(state))
 }
 
-pub async fn drift(master: &Master) -> Result<Report, Failure> {
-    let (node, verdicts) =
-        (&master.settings.node, drift::compare(master, &wanted(master).await?).await?);
-    let rows = |drift: &Drift| {
-        let style = match drift.state {
-            Standing::Holds => GOOD,
-            Standing::Retired => FAINT,
-            Standing::Unknown => WARY,
-            Standing::Drifted => BAD,
-        };
-        let mut details = drift.details.iter().cloned();
-        let first = [
-            drift.change.clone(),
-            paint(style, word(drift.state)),
-            details.next().unwrap_or_default(),
-        ];
-        [first]
-            .into_iter()
-            .chain(details.map(|detail| [String::new(), String::new(), detail]))
-            .collect::<Vec<_>>()
+/// Each master's changes, or why they are not known.
+pub fn masters_json(reports: &[Reported]) -> Value {
+    let entry = |(node, report): &Reported| {
+        let changes = report.as_ref().map_or(&[][..], |report| &report.changes);
+        json!({"node": node, "changes": changes, "unknown": report.as_ref().err()})
     };
-    let text = match &verdicts.iter().flat_map(rows).collect::<Vec<_>>()[..] {
-        [] => format!("no change has been applied to {node}\n"),
-        rows => table(["CHANGE", "STATE", "DETAIL"], rows),
+    reports.iter().map(entry).collect()
+}
+
+pub fn statuses(reports: &[Reported]) -> impl Iterator<Item = (&String, &ChangeStatus)> {
+    let known = reports.iter().filter_map(|(node, report)| Some((node, report.as_ref().ok()?)));
+    known.flat_map(|(node, report)| report.changes.iter().map(move |status| (node, status)))
+}
+
+pub fn unknown_masters(reports: &[Reported]) -> String {
+    let reasons = reports.iter().filter_map(|(node, report)| Some((node, report.as_ref().err()?)));
+    let line =
+        |(reason, nodes)| format!("{} {}: {reason}\n", paint(WARY, "not known for"), list(nodes));
+    alike(reasons).into_iter().map(line).collect()
+}
+
+/// With `all`, the other masters count as this one does. Without, only their drift is shown.
+pub async fn drift(master: &Master, all: bool) -> Result<Report, Failure> {
+    let (node, (own, no_record)) = (&master.settings.node, master.own_report().await?);
+    let verdicts: Vec<_> = own.changes.iter().map(|status| status.drift.clone()).collect();
+    let mut reports = match (&no_record, all) {
+        (Some(_), _) => Vec::new(),
+        (None, true) => master.other_reports().await?,
+        (None, false) => master.reports(&master.board().await?),
     };
-    let report = Report::new("Drift", json!({"node": node, "changes": verdicts}), text);
-    let lost = list(
-        verdicts.iter().filter(|drift| drift.state >= Standing::Unknown).map(|drift| &drift.change),
-    );
-    if lost.is_empty() {
+    reports.push((node.clone(), Ok(own)));
+    reports.sort_by(|a, b| a.0.cmp(&b.0));
+
+    let shown =
+        statuses(&reports).filter(|(of, it)| all || *of == node || it.drift.needs_attention());
+    let mut folded = Vec::from_iter(alike(
+        shown.map(|(of, it)| (of, (&it.drift.change, it.drift.state, &it.drift.details))),
+    ));
+    folded.sort_by_key(|((change, ..), _)| *change);
+    let mut rows = Vec::new();
+    for ((change, state, details), nodes) in folded {
+        let (first, more) =
+            details.split_first().map_or((String::new(), &[][..]), |(a, b)| (a.clone(), b));
+        rows.push([change.clone(), list(nodes), state_word(state), first]);
+        rows.extend(
+            more.iter().map(|detail| [String::new(), String::new(), String::new(), detail.clone()]),
+        );
+    }
+    let mut text = match &rows[..] {
+        [] => format!("no change is in force on {node}\n"),
+        rows => table(["CHANGE", "ON", "STATE", "DETAIL"], rows),
+    };
+    text.extend(all.then(|| unknown_masters(&reports)));
+    let json = json!({"node": node, "changes": verdicts, "masters": masters_json(&reports)});
+    let report = Report::new("Drift", json, text);
+
+    let counts = |of: &String| all || of == node;
+    let lost = |changes: &[ChangeStatus]| {
+        list(
+            changes
+                .iter()
+                .map(|it| &it.drift)
+                .filter(|it| Drift::needs_attention(it))
+                .map(|it| &it.change),
+        )
+    };
+    let lacking = reports.iter().filter(|(of, _)| counts(of));
+    let lacking = lacking.map(|(of, report)| {
+        (of, report.as_ref().map_or("its changes".into(), |it| lost(&it.changes)))
+    });
+    let lacking = alike(lacking.filter(|(_, lost)| !lost.is_empty()));
+    let mut lines: Vec<_> = lacking
+        .into_iter()
+        .map(|(lost, nodes)| {
+            format!(
+                "{} {} not known to have {lost}",
+                list(&nodes),
+                if nodes.len() > 1 { "are" } else { "is" }
+            )
+        })
+        .collect();
+    if let Some(fault) = no_record {
+        lines.push(format!(
+            "the cluster's record cannot be read, so only this master's own runs count\n{}",
+            fault.message
+        ));
+        return Ok(report.failing(Exit::Refused, lines.join("\n")).headed("not known"));
+    } else if lines.is_empty() {
         return Ok(report);
     }
-    if let Some(run) = master.store.damaged()?.iter().rfind(|run| run.may_have_changed()) {
-        let message = format!("{node} is not known to have {lost}\n{}", run.advice());
-        return Ok(report.failing(Exit::Refused, message).headed("drifted"));
-    }
-    let message = format!(
-        "{node} is not known to have {lost}\n\
-         Apply it again, or end the watch with `revert`, or with `rollout \
-         revert` if it was rolled out."
-    );
-    Ok(report.failing(Exit::Refused, message).headed("drifted"))
+    lines.push(match master.store.damaged()?.iter().rfind(|run| run.may_have_changed()) {
+        Some(run) => run.advice(),
+        None => {
+            "Run `quorate sync` to put it back, or `quorate rollout revert NAME` to give it up."
+                .into()
+        }
+    });
+    Ok(report.failing(Exit::Refused, lines.join("\n")).headed("drifted"))
 }

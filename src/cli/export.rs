@@ -1,80 +1,122 @@
-//! `export kubeadm`: the applied changes, in a form that survives `kubeadm upgrade`.
+//! `export`: the changes in force, in the terms of an installer.
 
-use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
+use super::args::ExportCommand;
+use super::change::as_yaml;
 use super::failure::{Exit, Failure};
 use super::output::{Report, tell};
-use crate::host::files;
-use crate::plan::kubeadm::Export;
+use crate::plan::desired::DesiredChange;
+use crate::plan::kubeadm::{Configuration, Export, inventory};
 use crate::run::master::Master;
-use crate::run::proposal;
+use crate::run::{kubeadm, proposal};
 
-pub async fn kubeadm(master: &Master, patches: Option<Option<PathBuf>>) -> Result<Report, Failure> {
-    // The next upgrade would drop whatever change is left out.
-    if let Some(run) = master.store.damaged()?.iter().find(|run| run.may_have_changed()) {
-        return Err(Failure::new(Exit::Refused, crate::host::Error::from(run).to_string()));
-    }
-    let (wanted, facts) = (super::drift::wanted(master).await?, proposal::facts(master).await?);
-    let version = facts.version.clone().map_err(|why| {
-        Failure::new(Exit::Refused, format!("the Kubernetes version is unknown: {why}"))
-    })?;
-    let changes: Vec<_> = wanted
-        .iter()
-        .map(|wanted| &wanted.change)
-        .filter(|change| change.when.check(&version).is_ok())
-        .collect();
-    let mut export = Export::new(&changes, &facts).map_err(|error| proposal::refused(&error))?;
-    let (whole, unwritten) = export.patches();
-    let withheld = export.withhold_secrets();
-    let mut json = json!({"node": master.settings.node});
-    let (text, omitted, withheld, form) = match patches {
-        None => {
-            let (configuration, omitted) = export.configuration(version.minor);
-            let text = serde_saphyr::to_string(&configuration)
-                .map_err(|error| Failure::new(Exit::Error, error.to_string()))?;
-            json["configuration"] = configuration;
-            (text, omitted, withheld, "a ClusterConfiguration")
-        }
-        Some(None) => {
-            let (patches, omitted) = export.patches();
-            let text = patches.iter().map(|(name, patch)| format!("# {name}\n{patch:#}\n"));
-            json["patches"] = json!(patches);
-            (text.collect(), omitted, withheld, "a patch")
-        }
-        Some(Some(folder)) => {
-            json["patches"] = json!(export.patches().0);
-            (write_patches(&folder, &whole)?, unwritten, Vec::new(), "a patch")
-        }
-    };
-    if changes.is_empty() {
-        tell("note: no change has been applied\n");
-    }
-    omitted.iter().for_each(|what| tell(&format!("note: {form} cannot express {what}\n")));
-    for what in &withheld {
-        tell(&format!("note: {what} may be a secret, so only `--patches DIR` exports it\n"));
-    }
-    json["omitted"] = json!([omitted, withheld].concat());
-    Ok(Report::new("Export", json, text).verbatim())
+/// An export in both forms, and what it lacks.
+struct Exported {
+    key: &'static str,
+    value: Value,
+    text: String,
+    omitted: Vec<String>,
 }
 
-/// The answer has a line for each file that was written or removed.
-fn write_patches(folder: &Path, patches: &BTreeMap<String, Value>) -> Result<String, Failure> {
-    let (folder, mut text) = (std::path::absolute(folder).map_err(Failure::input)?, String::new());
-    for (name, patch) in patches {
-        files::create_directory(&folder, 0o700)?;
-        files::create(&folder.join(name), format!("{patch:#}\n"), 0o600)?;
-        text += &format!("wrote {}\n", folder.join(name).display());
+pub async fn export(master: &Master, command: ExportCommand) -> Result<Report, Failure> {
+    let refuse = |message: String| Failure::new(Exit::Refused, message);
+    // The next upgrade would drop whatever change is left out.
+    if let Some(run) = master.store.damaged()?.iter().find(|run| run.may_have_changed()) {
+        return Err(refuse(crate::host::Error::from(run).to_string()));
     }
-    // One from an earlier export would bring back a change that has been reverted.
-    for path in files::list(&folder)? {
-        let name = path.file_name().unwrap_or_default().to_string_lossy();
-        if Export::is_patch(&name) && !patches.contains_key(&*name) {
-            files::remove(&path)?;
-            text += &format!("removed {}\n", path.display());
+    let record = master.record_if_reachable().await;
+    let record = record.map_err(|fault| {
+        refuse(format!("the cluster's record cannot be read: {}", fault.message))
+    })?;
+    let (changes, facts) = (master.desired(Some(&record))?.changes, proposal::facts(master).await?);
+    let version = facts
+        .version
+        .as_ref()
+        .map_err(|why| refuse(format!("the Kubernetes version is unknown: {why}")))?;
+    let (lasting, ending): (Vec<_>, Vec<_>) =
+        changes.iter().filter(|it| !it.is_retired(&facts)).partition(|it| it.outlasts(version));
+    for name in indexmap::IndexSet::<_>::from_iter(ending.iter().map(|desired| desired.name())) {
+        tell(&format!("note: {name} is left out, since it is not to outlast the next upgrade\n"));
+    }
+    if changes.is_empty() {
+        tell("note: no change is in force\n");
+    }
+    let export = Export::new(lasting, &facts).map_err(|error| proposal::refused(&error))?;
+    let Exported { key, value, text, omitted } = match command {
+        ExportCommand::Kubeadm { patches: Some(folder) } => patches(export, folder)?,
+        ExportCommand::Kubeadm { patches: None } => {
+            let (Configuration(value), omitted) = configuration(export, &changes, version.minor);
+            Exported {
+                key: "configuration",
+                text: as_yaml(std::slice::from_ref(&value))?,
+                value,
+                omitted,
+            }
         }
+        ExportCommand::Kubespray => {
+            let (configuration, omitted) = configuration(export, &changes, version.minor);
+            let (variables, more) = inventory(&configuration);
+            let value = Value::Object(variables);
+            Exported {
+                key: "variables",
+                text: as_yaml(std::slice::from_ref(&value))?,
+                value,
+                omitted: [omitted, more].concat(),
+            }
+        }
+    };
+    let json = json!({"node": master.settings.node, key: value, "omitted": omitted});
+    let report = Report::new("Export", json, text).verbatim();
+    if omitted.is_empty() {
+        return Ok(report);
     }
-    Ok(text)
+    let message = format!(
+        "this form cannot express {}\nA value that is secret, repeated or a master's own goes only \
+         into `export kubeadm --patches DIR`. The agent puts back the rest.",
+        crate::list(omitted)
+    );
+    Ok(report.failing(Exit::Refused, message).headed("incomplete"))
+}
+
+fn configuration(
+    mut export: Export,
+    all: &[DesiredChange],
+    minor: u64,
+) -> (Configuration, Vec<String>) {
+    let (mut configuration, mut shared) = (Configuration::new(minor), export.shared(all));
+    shared.retain(|shared| configuration.can_hold(shared));
+    configuration.update(&[], &shared);
+    export.leave_out_shared(&shared);
+    (configuration, export.leave_out(|_, _, _| true))
+}
+
+/// With a folder, they are written there. Older ones go only if the new ones say everything.
+fn patches(mut export: Export, folder: Option<PathBuf>) -> Result<Exported, Failure> {
+    let (whole, mut omitted) = export.patches();
+    let withheld = export.withhold_secrets();
+    let (public, _) = export.patches();
+    let text = match folder {
+        None => {
+            omitted.extend(withheld);
+            public.iter().map(|(name, patch)| format!("# {name}\n{patch:#}\n")).collect()
+        }
+        Some(folder) => {
+            let folder = std::path::absolute(folder).map_err(Failure::input)?;
+            kubeadm::write_patches(&folder, &whole)?;
+            let removed = if omitted.is_empty() {
+                kubeadm::remove_other_patches(&folder, &whole)?
+            } else {
+                Vec::new()
+            };
+            let written =
+                whole.keys().map(|name| format!("wrote {}\n", folder.join(name).display()));
+            written
+                .chain(removed.iter().map(|path| format!("removed {}\n", path.display())))
+                .collect()
+        }
+    };
+    Ok(Exported { key: "patches", value: json!(public), text, omitted })
 }

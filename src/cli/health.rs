@@ -11,16 +11,21 @@ use crate::health::exam::{self, Finding};
 use crate::health::observe::Depth;
 use crate::health::{Check, Verdict};
 use crate::list;
-use crate::run::damage;
 use crate::run::master::Master;
+use crate::run::{damage, drift};
 
 pub async fn health(master: &Master, timeout: Duration, wait: Option<Duration>) -> Report {
     let began = Instant::now();
     let look = async |depth| {
         let seen = master.observe(timeout, depth).await;
         let own = |check| Finding { master: Some(seen.masters[0].name.clone()), check };
+        let drift = match depth {
+            Depth::Thorough => drift::check(master, seen.board.as_ref().ok(), timeout / 4).await,
+            Depth::Quick => None,
+        };
         exam::judge(&seen)
             .into_iter()
+            .chain(drift.map(|check| Finding { master: None, check }))
             .chain(damage::check(&master.store).map(own))
             .collect::<Vec<_>>()
     };

@@ -1,7 +1,9 @@
 //! The command line: arguments in, and results out for people or as JSON.
 
 mod args;
+mod bundle;
 mod change;
+mod changes;
 mod desk;
 mod doctor;
 mod drift;
@@ -24,6 +26,8 @@ mod removal;
 mod rollout;
 mod run;
 mod status;
+mod sync;
+mod upgrade;
 mod validate;
 mod verdict;
 mod wish;
@@ -36,7 +40,8 @@ use tracing_subscriber::prelude::*;
 
 use crate::host::{detect, resolver, sandbox};
 use crate::run::master::Master;
-use args::{Cli, Command, EtcdCommand, ExportCommand, LockCommand};
+use args::{Cli, Command, EtcdCommand, LockCommand};
+use bundle::BundleCommand;
 use failure::{Exit, Failure};
 use output::Report;
 use wish::Wish;
@@ -76,7 +81,8 @@ fn dispatch(cli: Cli) -> Result<Report, Failure> {
         Command::Schema => Ok(recipes::schema()),
         Command::Completions { shell } => Ok(manual::completions(*shell)),
         Command::ManPages { directory } => manual::pages(directory),
-        Command::Validate { files } => validate::validate(files),
+        Command::Validate { files, set } => validate::validate(files, set),
+        Command::Render(change) => change::render(change),
         _ => tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .build()
@@ -97,12 +103,12 @@ async fn on_master(cli: Cli) -> Result<Report, Failure> {
     };
     match cli.command {
         Command::Plan { change, accepted, exit_code, .. } => {
-            let goal = Wish::Apply(change::load(&change)?);
+            let goal = Wish::Apply { set: change::load(&change)?, prune: change.prune };
             let permits = args::Permits { accept: accepted.accept, ..Default::default() };
             plan::plan(&master()?, &goal, &permits, exit_code).await
         }
         Command::Apply { change, options, verify_wait } => {
-            let wish = Wish::Apply(change::load(&change)?);
+            let wish = Wish::Apply { set: change::load(&change)?, prune: change.prune };
             run::change(&master()?, wish, options, verify_wait).await
         }
         Command::Revert { name, options } => {
@@ -119,10 +125,19 @@ async fn on_master(cli: Cli) -> Result<Report, Failure> {
         Command::Status { follow: true } => status::follow(&master()?).await,
         Command::Rollout(args) => rollout::rollout(*args, master).await,
         Command::Jobs(command) => jobs::jobs(&master()?, command).await,
-        Command::Drift => drift::drift(&master()?).await,
-        Command::Export(ExportCommand::Kubeadm { patches }) => {
-            export::kubeadm(&master()?, patches).await
+        Command::Changes { name: None } => changes::list(&master()?).await,
+        Command::Changes { name: Some(name) } => changes::print(&master()?, &name).await,
+        Command::Drift { all } => drift::drift(&master()?, all).await,
+        Command::Sync(args) => sync::sync(&master()?, *args).await,
+        Command::Upgrade(command) => upgrade::upgrade(&master()?, command).await,
+        Command::Bundle(BundleCommand::Create { node_name, node_address }) => {
+            bundle::create(&master()?, node_name, node_address, cli.output).await
         }
+        Command::Bundle(BundleCommand::Install) => {
+            start_as_root()?;
+            bundle::install(&cli.config_dir)
+        }
+        Command::Export(command) => export::export(&master()?, command).await,
         Command::Agent => {
             start_as_root()?;
             crate::agent::serve(cli.config_dir).await?;
@@ -132,7 +147,7 @@ async fn on_master(cli: Cli) -> Result<Report, Failure> {
             start_as_root()?;
             removal::prepare(&cli.config_dir, wait).await
         }
-        Command::History { run } => history::history(&master()?, run.as_deref()),
+        Command::History { run, all } => history::history(&master()?, run.as_deref(), all).await,
         Command::Records(command) => records::records(&master()?, command).await,
         Command::Lock(LockCommand::Status) => lock::status(&master()?).await,
         Command::Lock(LockCommand::Release { reason, fenced, yes, .. }) => {
@@ -143,6 +158,7 @@ async fn on_master(cli: Cli) -> Result<Report, Failure> {
         }
         Command::Edit { .. }
         | Command::Validate { .. }
+        | Command::Render(_)
         | Command::Recipes { .. }
         | Command::Schema
         | Command::Completions { .. }

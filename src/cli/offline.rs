@@ -9,7 +9,7 @@ use super::change::{self, is_stdin, label};
 use super::failure::{Exit, Failure};
 use super::output::{Report, paint_diff, stdout_has_colour, tell};
 use crate::cause;
-use crate::change::{Edit, NodeValues};
+use crate::change::{Change, Edit, NodeValues};
 use crate::health::spelling;
 use crate::manifest::{self, Pod};
 use crate::plan::{self, Current, Resolved, diff};
@@ -53,14 +53,20 @@ fn edited(
     node: &NodeArgs,
     path: &Path,
 ) -> Result<(String, String, String), Failure> {
-    if is_stdin(path) && args.file.as_deref().is_some_and(is_stdin) {
+    if is_stdin(path) && args.file.iter().any(|file| is_stdin(file)) {
         return Err(Failure::new(
             Exit::Usage,
             "only one of -f and --manifest can be standard input",
         ));
     }
-    let (change, before) = (change::load(args)?, change::read(path)?);
-    let accept = accepted.accept.iter().chain(change.accepts()).copied().collect();
+    if args.prune {
+        return Err(Failure::new(
+            Exit::Usage,
+            "--prune needs a master, which knows what the set had",
+        ));
+    }
+    let (set, before) = (change::load(args)?, change::read(path)?);
+    let accept = accepted.accept.iter().copied().chain(set.accepts()).collect();
     let consent = Consent { accept, ..Consent::default() };
     let node = NodeValues { name: node.node_name.clone(), address: node.node_address };
     let blame = |error: manifest::Error| {
@@ -68,8 +74,15 @@ fn edited(
         Failure::new(exit, format!("{}: {}", label(path).display(), cause::chain(&error)))
     };
     let mut after = before.clone();
-    for pass in change.passes() {
+    let runs = |change: &Change, pod: &Pod| {
+        change.edits.iter().any(|it| pod.container(it.component).is_some())
+    };
+    for pass in set.changes.iter().flat_map(Change::passes) {
         let pod = Pod::parse(&after).map_err(blame)?;
+        if set.changes.len() > 1 && !runs(&pass.change, &pod) {
+            tell(&format!("note: {} is not for this manifest, and is left out\n", pass.name));
+            continue;
+        }
         let (pass, elsewhere) =
             pass.change.narrowed(|component| pod.container(component).is_some());
         for component in elsewhere {
@@ -92,13 +105,14 @@ fn edited(
             .chain(kept)
             .for_each(|note| tell(&format!("note: {note}\n")));
     }
-    if let Some(range) = &change.when.kubernetes {
-        tell(&format!(
-            "note: {} is for Kubernetes {range}; only a master can check that\n",
-            change.name
-        ));
+    for Change { name, when, .. } in &set.changes {
+        if let Some(range) = &when.kubernetes {
+            tell(&format!(
+                "note: {name} is for Kubernetes {range}; only a master can check that\n"
+            ));
+        }
     }
-    Ok((change.name, before, after))
+    Ok((set.name, before, after))
 }
 
 fn unresolved(error: plan::Error) -> Failure {

@@ -28,9 +28,10 @@ pub async fn review(
         accept: permits.accept.iter().copied().collect(),
         allow_outage: permits.allow_outage,
         break_glass: permits.reason.clone().filter(|_| permits.break_glass),
+        reason: permits.reason.clone(),
         ..Consent::default()
     };
-    Ok(Review::new(master, wish.goal(master)?, consent, permits.retry, open).await?)
+    Ok(Review::new(master, wish.goal(master).await?, consent, permits.retry, open).await?)
 }
 
 pub async fn plan(
@@ -138,7 +139,7 @@ impl Review {
             (!outcomes.is_empty()).then(|| {
                 format!(
                     "on the last master, see that {}",
-                    list(outcomes.iter().map(outcomes::title))
+                    list(outcomes.iter().copied().map(outcomes::title))
                 )
             }),
         ];

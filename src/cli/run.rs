@@ -9,7 +9,6 @@ use super::output::{Report, tell};
 use super::plan;
 use super::wish::Wish;
 use super::{operator, verdict};
-use crate::run::applied;
 use crate::run::encryption::running;
 use crate::run::event::{Direction, Step};
 use crate::run::goal::Goal;
@@ -17,6 +16,7 @@ use crate::run::journal::Run;
 use crate::run::master::Master;
 use crate::run::order::{Outcomes, Task};
 use crate::run::recovery::{self, OpenRun};
+use crate::run::review::Review;
 use crate::run::state::Phase;
 use crate::run::store::Turn;
 use crate::{host, list};
@@ -31,7 +31,7 @@ pub async fn change(
         return plan::plan(master, &wish, &options.permits, false).await;
     }
     let desk = Desk::new(master, &options.waiting)?;
-    // With nothing to do, not even the state directory is made.
+    // A refusal makes not even the state directory.
     let mut turn = if master.store.exists() { Some(desk.await_turn().await?) } else { None };
     let open = match &turn {
         Some(turn) => open_run(master, turn, false).await?,
@@ -56,8 +56,8 @@ pub async fn change(
     let mut review = plan::review(master, &wish, &options.permits, stuck.as_ref()).await?;
     if review.proposal.plan.is_empty() {
         review.refusal().map_or(Ok(()), Err)?;
-        if let Goal::Revert { change, .. } = &review.goal {
-            applied::withdraw(&master.store, &change.name, &operator::name())?;
+        if stuck.is_none() {
+            record(master, &desk, &review, turn).await?;
         }
         return Ok(match &stuck {
             Some(run) => verdict::report(run, None, Direction::Forward),
@@ -79,6 +79,35 @@ pub async fn change(
     let stuck = stuck.map(|run| run.start.run);
     let task = Task::Begin { goal: review.goal.into(), consent: review.consent, stuck, part: None };
     desk.see_through(task, turn, Direction::Forward, verify_wait).await
+}
+
+/// With nothing to do on the master, what should be in force there may still be another thing.
+async fn record(
+    master: &Master,
+    desk: &Desk<'_>,
+    review: &Review,
+    turn: Option<Turn>,
+) -> Result<(), Failure> {
+    let user = operator::name();
+    match &review.goal {
+        Goal::Revert { run, .. } => master.store.withdraw(run, &user)?,
+        Goal::Apply(set) if master.desired_for(&[], true).await?.is_changed_by(set) => {
+            let turn = match turn {
+                Some(turn) => turn,
+                None => desk.await_turn().await?,
+            };
+            let (who, what) =
+                ((&*master.settings.node, &*user), (review.goal.clone(), review.consent.clone()));
+            master.store.record_unchanged(
+                who,
+                what,
+                review.proposal.plan.footprints.clone(),
+                &turn,
+            )?;
+        }
+        _ => {}
+    }
+    Ok(())
 }
 
 /// The open run. Unless a person has `chosen` a direction, only one that is known to be open.

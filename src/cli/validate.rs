@@ -4,20 +4,22 @@ use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
-use super::change::{label, read};
+use super::change::{from_texts, label, read, read_all};
 use super::failure::{Exit, Failure};
 use super::output::Report;
-use crate::change::{Change, Given};
+use crate::change::{self, Given};
 use crate::jobs::Job;
 use crate::profile::Profile;
 use crate::profile::config::Fragment;
 use crate::spelling;
 use crate::{cause, yaml};
 
-pub fn validate(paths: &[PathBuf]) -> Result<Report, Failure> {
+/// `set` is checked as a whole, and each of `alone` by itself.
+pub fn validate(alone: &[PathBuf], set: &[PathBuf]) -> Result<Report, Failure> {
     let (mut files, mut text, mut errors) = (Vec::new(), String::new(), Vec::new());
-    for path in paths {
-        let result = check(path);
+    let together = if set.is_empty() { Ok("") } else { check_set(set) };
+    let results = alone.iter().map(|path| (path, check(path)));
+    for (path, result) in results.chain(set.iter().map(|path| (path, together.clone()))) {
         files.push(json!({
             "path": path,
             "valid": result.is_ok(),
@@ -25,16 +27,44 @@ pub fn validate(paths: &[PathBuf]) -> Result<Report, Failure> {
             "error": result.as_ref().err(),
         }));
         match result {
+            Ok(_) if path.is_dir() => {
+                text += &format!("{}: a valid set of changes\n", path.display())
+            }
             Ok(kind) => text += &format!("{}: a valid {kind}\n", label(path).display()),
             Err(message) => errors.push(message),
         }
     }
+    errors.dedup();
     let report = Report::new("Validation", json!({"files": files}), text);
     Ok(if errors.is_empty() { report } else { report.failing(Exit::Usage, errors.join("\n")) })
 }
 
+fn check_set(paths: &[PathBuf]) -> Result<&'static str, String> {
+    match read_all(paths, Given::Examples).map_err(|failure| failure.message)?.len() {
+        0 => Err(format!(
+            "there is no change in {}",
+            crate::list(paths.iter().map(|it| it.display()))
+        )),
+        _ => Ok("Change"),
+    }
+}
+
 fn check(path: &Path) -> Result<&'static str, String> {
+    if path.is_dir() {
+        return check_set(&[path.into()]);
+    }
     let text = read(path).map_err(|failure| failure.message)?;
+    let changes = || {
+        let read = from_texts(&[(path.into(), text.clone())], Given::Examples);
+        read.map(|_| "Change").map_err(|failure| failure.message)
+    };
+    let documents = change::documents(&text);
+    let is_change = |text: &String| {
+        yaml::tree::parse(text).is_ok_and(|it| it.get("edits").or(it.get("passes")).is_some())
+    };
+    if change::is_list(&text) || documents.len() > 1 && documents.iter().any(is_change) {
+        return changes();
+    }
     let blame = |reason: String| format!("{}: {reason}", label(path).display());
     if text.trim().is_empty() {
         return Err(blame("it is empty".into()));
@@ -51,9 +81,7 @@ fn check(path: &Path) -> Result<&'static str, String> {
         None => "Config",
     };
     let checked = match kind {
-        "Change" => Change::read(&text, Given::Examples, Path::new("/"))
-            .map(|_| "Change")
-            .map_err(|e| cause::chain(&e)),
+        "Change" => return changes(),
         "Job" => {
             Job::read(&text, jiff::Timestamp::now()).map(|_| "Job").map_err(|e| cause::chain(&e))
         }

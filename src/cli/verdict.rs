@@ -51,6 +51,7 @@ pub struct Summary<'a> {
     failure: Option<&'a str>,
     rollback_failure: Option<&'a str>,
     pub break_glass: Option<&'a str>,
+    reason: Option<&'a str>,
     pub accepted: Vec<crate::change::Guard>,
     pending_masters: Option<&'a [String]>,
     rollout: Option<&'a str>,
@@ -82,6 +83,7 @@ pub fn summary(run: &Run, alive: bool) -> Summary<'_> {
         rollback_failure: state.later_fault.as_ref().map(|fault| fault.message.as_str()),
         accepted: start.consent.accept.iter().copied().collect(),
         break_glass: start.consent.break_glass.as_deref().filter(|_| state.unlocked),
+        reason: start.consent.reason.as_deref(),
         pending_masters: None,
         rollout: start.part.as_ref().map(|part| part.rollout.as_str()),
         snapshot: state.snapshot.as_deref(),
@@ -222,9 +224,9 @@ fn describe(run: &Run, lacking: Option<Vec<String>>, aim: Direction, elsewhere: 
 fn applied(run: &Run, lacking: Option<Vec<String>>, say: impl Fn(String) -> Report) -> Report {
     let (start, outcomes) = (&run.start, &run.state.outcomes);
     let verb = match start.goal {
-        Goal::Apply(_) => "applied",
-        Goal::Revert { .. } => "reverted",
         Goal::Job { .. } => "ran",
+        _ if start.goal.is_revert() => "reverted",
+        _ => "applied",
     };
     let mut text =
         format!("{} {} on {} (run {})\n", paint(GOOD, verb), run.name(), start.node, start.run);

@@ -2,6 +2,7 @@
 //! of our own that hold for every version from 1.20 on.
 
 mod encryption;
+mod kubeadm;
 mod nodes;
 
 use std::cell::RefCell;
@@ -214,15 +215,6 @@ impl Api {
         let endpoints = self.get::<Value>(path).await?.unwrap_or_default();
         let addresses = items(&endpoints["subsets"]).flat_map(|subset| items(&subset["addresses"]));
         Ok(addresses.filter_map(|address| address["ip"].as_str()?.parse().ok()).collect())
-    }
-
-    /// What kubeadm was given as `controlPlaneEndpoint`: a host, perhaps with a port.
-    pub async fn control_plane_endpoint(&self) -> Result<Option<String>, Error> {
-        let map = self.get::<Value>("/api/v1/namespaces/kube-system/configmaps/kubeadm-config");
-        let map = map.await?.unwrap_or_default();
-        let text = map["data"]["ClusterConfiguration"].as_str().unwrap_or_default();
-        let config: Value = crate::yaml::read(text).unwrap_or_default();
-        Ok(config["controlPlaneEndpoint"].as_str().filter(|host| !host.is_empty()).map(Into::into))
     }
 
     pub async fn mirrors(&self) -> Result<Vec<Mirror>, Error> {

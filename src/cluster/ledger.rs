@@ -9,6 +9,7 @@ mod transaction;
 mod view;
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::rc::Rc;
 
@@ -126,7 +127,11 @@ impl Ledger {
     }
 
     pub async fn paper<T: DeserializeOwned>(&self, rollout: &str, name: &str) -> Result<T, Error> {
-        Ok(self.view_with_papers(rollout).await?.paper(&paper_key(rollout, name))?)
+        self.folder(rollout).await?.paper(name)
+    }
+
+    pub async fn folder(&self, rollout: &str) -> Result<Folder, Error> {
+        Ok(Folder { view: self.view_with_papers(rollout).await?, prefix: paper_key(rollout, "") })
     }
 
     /// Papers that stay behind do no harm, so a failure is not reported.
@@ -193,6 +198,25 @@ impl Ledger {
 
 fn paper_key(rollout: &str, name: &str) -> String {
     format!("{PAPERS}{rollout}/{name}")
+}
+
+/// The papers of one rollout, from one reading.
+pub struct Folder {
+    view: View,
+    prefix: String,
+}
+
+impl Folder {
+    pub fn paper<T: DeserializeOwned>(&self, name: &str) -> Result<T, Error> {
+        Ok(self.view.paper(&format!("{}{name}", self.prefix))?)
+    }
+
+    /// By name, those that can be read and whose names begin with `start`.
+    pub fn all<T: DeserializeOwned>(&self, start: &str) -> BTreeMap<String, T> {
+        let names = self.view.oldest_first().filter_map(|key| key.strip_prefix(&self.prefix));
+        let chosen = names.filter(|name| name.starts_with(start));
+        chosen.filter_map(|name| Some((name.into(), self.paper(name).ok()?))).collect()
+    }
 }
 
 /// A hint that the board has changed. It is no substitute for reading it now and then.

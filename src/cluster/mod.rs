@@ -13,6 +13,7 @@ pub mod network;
 pub mod oidc;
 pub mod presence;
 pub mod records;
+pub mod report;
 pub mod restore;
 pub mod rollout;
 pub mod seal;

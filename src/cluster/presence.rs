@@ -32,6 +32,10 @@ impl Presence {
         Ok(Self { ledger, lease, keeper })
     }
 
+    pub fn lease(&self) -> i64 {
+        self.lease.get()
+    }
+
     /// Leaves at once, so that the next in the queue need not wait for the lease to expire.
     pub async fn withdraw(self) {
         self.keeper.abort();

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Error;
 use super::jobs::Shared;
+use super::report::MasterReport;
 use super::rollout::Rollouts;
 use super::seal::Flaw;
 use crate::change::Component;
@@ -18,6 +19,8 @@ pub const PREFIX: &str = "/quorate/state/";
 pub const LOCK: &str = "/quorate/state/lock";
 pub const ROLLOUTS: &str = "/quorate/state/rollouts";
 pub const EPOCH: &str = "/quorate/state/epoch";
+/// They are encrypted, as papers are.
+pub const REPORTS: &str = "/quorate/state/report/";
 /// Copies of records that could not be read.
 pub const ASIDE: &str = "/quorate/aside/";
 
@@ -121,6 +124,7 @@ pub struct Board {
     /// Oldest first.
     pub overrides: Vec<Override>,
     pub agents: Vec<Attendant>,
+    pub reports: Vec<MasterReport>,
     pub rollouts: Rollouts,
     /// By name.
     pub jobs: BTreeMap<String, Shared>,
@@ -148,6 +152,7 @@ pub enum Write {
     Record(Override),
     Forget(Override),
     Attend { who: Attendant, lease: i64 },
+    Report { report: MasterReport, lease: i64 },
     Rollouts(Rollouts),
     Job { name: String, shared: Box<Shared> },
     SetAside { key: String },

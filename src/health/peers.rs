@@ -14,7 +14,7 @@ use crate::cause;
 use crate::change::{Change, Component, Edit, Flags, NodeValues};
 use crate::cluster::api::Mirror;
 use crate::cluster::etcd::{Etcd, Member, PeerUrl};
-use crate::cluster::records::{Board, Proof};
+use crate::cluster::records::{Board, Claimant, Proof};
 use crate::host::detect;
 use crate::plan::{Current, Resolved, own_flags};
 use crate::profile::Profile;
@@ -65,8 +65,17 @@ impl<'a> Survey<'a> {
         let host = lease.host();
         let fresh = Timestamp::now().duration_since(lease.renew_time?).abs() < LEASE_LIFE;
         let elsewhere = !host.is_empty() && !host.eq_ignore_ascii_case(&detect::hostname());
-        // A marker names a node, which need not be the lease's host name, so any marker is doubt.
-        (fresh && elsewhere && self.board.down.is_empty())
+        // A marker names a node, which need not be the lease's host name, so any marker is doubt,
+        // but for that of a master which has been removed.
+        let is_removed = |who: &Claimant| {
+            who.address.is_some()
+                && !who.node.eq_ignore_ascii_case(host)
+                && !self
+                    .peers
+                    .iter()
+                    .any(|(it, _)| it.name == who.node || Some(it.address) == who.address)
+        };
+        (fresh && elsewhere && self.board.down.iter().all(is_removed))
             .then(|| Copy::Up(format!("{host} leads")))
     }
 

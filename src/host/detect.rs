@@ -17,13 +17,18 @@ pub fn config(directory: &Path) -> Result<Fragment, Error> {
 }
 
 pub fn settings(directory: &Path) -> Result<Settings, Error> {
+    settings_as(directory, None)
+}
+
+/// With `profile` in place of detection, unless the configuration names one.
+pub fn settings_as(directory: &Path, profile: Option<&str>) -> Result<Settings, Error> {
     let config = config(directory)?;
     let mut profiles = Vec::new();
     for path in yaml_files(&directory.join("profiles"))? {
         profiles.push(read_trusted(&path, Profile::parse)?);
     }
     profiles.extend(Profile::built_in().map_err(Error::content(directory))?);
-    let profile = choose(profiles, config.profile.as_deref(), directory)?;
+    let profile = choose(profiles, config.profile.as_deref().or(profile), directory)?;
     config.settle_on(profile, &hostname(), directory).map_err(Error::content(directory))
 }
 

@@ -5,6 +5,9 @@ use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::io::{self, Read, Seek, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use jiff::Timestamp;
 
 use xattr::FileExt;
 
@@ -55,6 +58,13 @@ pub fn list(directory: &Path) -> Result<Vec<PathBuf>, Error> {
         .collect();
     paths.sort();
     Ok(paths)
+}
+
+/// By the inode's time, since `mv`, `cp -p` and a package bring the time of an older file along.
+pub fn unchanged_for(path: &Path) -> Option<Duration> {
+    let file = path.metadata().ok()?;
+    let changed = Timestamp::new(file.ctime(), file.ctime_nsec().try_into().ok()?).ok()?;
+    Timestamp::now().duration_since(changed).try_into().ok()
 }
 
 /// Refuses a file that anyone but root could have written or swapped.

@@ -80,6 +80,20 @@ impl Pod {
         }
     }
 
+    /// What a component's container has beside its command line.
+    pub fn fields(&self, component: Component) -> Vec<Field> {
+        let kinds: [fn(String) -> Field; 4] =
+            [Field::Env, Field::Mount, Field::Request, Field::Limit];
+        let named = kinds.into_iter().flat_map(|kind| {
+            let names = self.siblings(component, &kind(String::new())).into_iter();
+            Vec::from_iter(names.map(|name| kind(name.into())))
+        });
+        named
+            .chain(super::Probe::KINDS.map(|kind| Field::Probe(kind.into())))
+            .chain([Field::Image])
+            .collect()
+    }
+
     /// A setting's values, in a form that is equal exactly when the kubelet sees no difference.
     pub fn read(&self, component: Component, setting: &Setting) -> Vec<String> {
         let Some(field) = setting.field() else { return self.flags(component).read(setting) };

@@ -64,6 +64,14 @@ impl Error {
     }
 }
 
+/// Gives parts of any YAML document new values, and leaves its other bytes alone.
+pub fn assign(text: &str, parts: &[(&[&str], serde_json::Value)]) -> Result<String, String> {
+    let explain = |it: draft::Refusal| format!("line {}: {}", it.line, it.reason);
+    let mut draft = draft::Draft::new(text).map_err(|error| error.to_string())?;
+    parts.iter().try_for_each(|(path, value)| draft.assign(path, value)).map_err(explain)?;
+    draft.finish().map_err(explain)?.ok_or("the edited text would not read back as intended".into())
+}
+
 /// Whether something fills `value` in later: `__NAME__` by nodelet, or `$(VAR)` by the kubelet.
 pub fn has_placeholder(value: &str) -> bool {
     let is_name = |name: &str| {

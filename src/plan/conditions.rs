@@ -194,7 +194,8 @@ impl Current<'_> {
         let parameter = file.unless.iter().find_map(|condition| condition.not_given.as_deref());
         file.files.retain(|side| {
             let found = self.look(side).and_then(|entry| entry.content);
-            let spared = found.is_some() && found != side.content.clone().map(String::into_bytes);
+            let spared =
+                found.is_some() && found != side.text().ok().flatten().map(String::into_bytes);
             kept.extend(spared.then(|| {
                 format!("{} exists, and stays as it is{}", side.path, how_to_set(parameter))
             }));

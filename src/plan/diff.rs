@@ -85,6 +85,14 @@ pub fn masked<'a>(files: &'a [FileEdit], side: &'a [SideEdit]) -> Vec<(&'a Path,
     files.chain(side.iter().map(|file| (&*file.path, file.masked_diff()))).collect()
 }
 
+/// At most so many characters, and then a line on `where_else` all of it is shown.
+pub fn cut_short(diff: String, most: usize, where_else: &str) -> String {
+    match diff.char_indices().nth(most) {
+        Some((end, _)) => format!("{}\n(cut short; {where_else} shows it all)\n", &diff[..end]),
+        None => diff,
+    }
+}
+
 fn render(path: &Path, compared: [&str; 2], shown: [&str; 2]) -> String {
     // To `patch`, only a line feed ends a line.
     let [compared, shown] = [compared, shown]

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
-use super::side::Sides;
+use super::desired::DesiredChange;
+use super::side::{Entry, Sides};
 use super::{
     Error, Expectation, Facts, FileEdit, Intended, Origin, Plan, Running, Source, own_flags, stages,
 };
@@ -39,6 +40,36 @@ impl<'a> Drafts<'a> {
     pub fn current(&self, component: Component) -> Result<&Source, Error> {
         let source = self.facts.source(component)?;
         Ok(self.edited.get(&source.path).unwrap_or(source))
+    }
+
+    /// The master with the manifests as they have been edited.
+    pub fn facts(&self) -> Facts {
+        let current = |source: &Source| self.edited.get(&source.path).unwrap_or(source).clone();
+        Facts { sources: self.facts.sources.iter().map(current).collect(), ..self.facts.clone() }
+    }
+
+    /// Plans the files of a change in force. One that is made from others must come out as recorded.
+    pub fn bring_back_files(&mut self, desired: &DesiredChange, edit: &Edit) -> Result<(), Error> {
+        let (facts, reader) = (self.facts, (edit.component, self.facts.user(edit.component)));
+        for (path, file) in &edit.files {
+            let refuse = |reason| Error::SideFile { path: path.clone(), reason };
+            let real = facts.disk.place(path).map_err(refuse)?;
+            let fits = |entry: Option<&Entry>| {
+                file.as_ref().zip(entry).and_then(|(file, it)| desired.fits(path, file, it, facts))
+            };
+            if fits(facts.disk.look(&real).map_err(refuse)?.as_ref()) == Some(true) {
+                continue;
+            }
+            self.sides.want(reader, path, file.as_ref())?;
+            if fits(self.sides.after(&real).flatten()) == Some(false) {
+                return Err(refuse(format!(
+                    "the file or key that it is made from is not the one that {} was applied \
+                     with; copy that from a master where the change holds",
+                    desired.name()
+                )));
+            }
+        }
+        Ok(())
     }
 
     pub fn edit(&mut self, edit: &Edit) -> Result<(), Error> {

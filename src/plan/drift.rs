@@ -1,160 +1,194 @@
-//! Comparing the files with the changes that were applied. Meaning counts, and layout does not.
+//! Comparing the files with the changes that should be in force. Meaning counts, and layout does not.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
+use std::path::Path;
 
-use serde::Serialize;
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
 
-use super::{Current, Entry, Facts, Resolved};
+use super::desired::{DesiredChange, edited, effective};
+use super::{Error, Facts, Resolved, mask, overruled};
 use crate::cause;
-use crate::change::flags::APPENDING;
-use crate::change::{Body, Change, Component, Edit, Setting};
+use crate::change::{Component, Edit, Field, Setting, SideFile};
 use crate::manifest::{self, Pod};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+/// The greatest of those of a change's parts is the change's.
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 #[serde(rename_all = "kebab-case")]
-pub enum Standing {
-    Holds,
+pub enum DriftStatus {
     /// Its `when` no longer holds.
+    #[default]
     Retired,
+    Holds,
+    /// Nothing is lost, but a later change or a configuration file decides some of it otherwise.
+    Superseded,
     Unknown,
     Drifted,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Drift {
     pub change: String,
-    pub state: Standing,
+    pub state: DriftStatus,
     /// What is not as the change left it, or why that is not known.
     pub details: Vec<String>,
-    /// A later change decides some of the same, so applying this one again would undo that.
     #[serde(skip)]
-    pub overridden: bool,
+    pub lost: Vec<Loss>,
 }
 
-/// One verdict for each change. They come oldest first, each with its passes in a row.
-pub fn compare(changes: &[&Change], facts: &Facts) -> Vec<Drift> {
-    let mut later = BTreeSet::new();
-    let mut verdicts: Vec<_> =
-        changes.iter().rev().map(|change| one(change, facts, &mut later)).collect();
-    verdicts.reverse();
-    verdicts.dedup_by(|pass, whole| {
-        let same = pass.change == whole.change;
-        if same {
-            whole.state = whole.state.max(pass.state);
-            whole.details.append(&mut pass.details);
-            whole.details.dedup();
+#[derive(Debug, Clone, PartialEq)]
+pub enum Loss {
+    Setting(Component, Setting),
+    File,
+}
+
+impl Drift {
+    pub fn new(change: &str, state: DriftStatus, detail: String) -> Self {
+        Self { change: change.into(), state, details: vec![detail], lost: Vec::new() }
+    }
+
+    pub fn note(&mut self, state: DriftStatus, detail: String) {
+        self.state = self.state.max(state);
+        if !self.details.contains(&detail) {
+            self.details.push(detail);
         }
-        same
-    });
-    verdicts
-}
-
-fn one(change: &Change, facts: &Facts, later: &mut BTreeSet<Subject>) -> Drift {
-    let verdict =
-        |state, details| Drift { change: change.name.clone(), state, details, overridden: false };
-    match (
-        &change.when.kubernetes,
-        facts.version.as_ref().map(|version| change.when.check(version)),
-    ) {
-        (Some(_), Err(reason)) => return verdict(Standing::Unknown, vec![reason.clone()]),
-        (_, Ok(Err(reason))) => return verdict(Standing::Retired, vec![reason]),
-        _ => {}
     }
-    let decided = Current::Master(facts).resolve(change).and_then(|resolved| {
-        let Resolved { mut edits, refusals, .. } = resolved;
-        edits.retain(|edit| !(edit.if_present && facts.surely_lacks(edit.component)));
-        let decided = edits.iter().map(|edit| decided(edit, facts));
-        Ok((decided.collect::<Result<Vec<_>, _>>()?.concat(), refusals))
-    });
-    let (decided, refusals) = match decided {
-        Ok(found) => found,
-        Err(error) => return verdict(Standing::Unknown, vec![cause::chain(&error)]),
-    };
-    let (overridden, own): (Vec<_>, Vec<_>) = decided
-        .into_iter()
-        .partition(|(subject, _)| later.iter().any(|other| subject.overlaps(other)));
-    let (subjects, lost): (Vec<_>, Vec<_>) = own.into_iter().unzip();
-    later.extend(subjects);
-    let lost: Vec<_> = lost.into_iter().flatten().chain(refusals).collect();
-    let state = if lost.is_empty() { Standing::Holds } else { Standing::Drifted };
-    Drift { overridden: overridden.iter().any(|(_, lost)| lost.is_some()), ..verdict(state, lost) }
-}
 
-/// A flag or one entry of it, a field, or a file.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-struct Subject {
-    component: Option<Component>,
-    name: String,
-    entry: Option<String>,
-}
+    fn lose(&mut self, loss: Loss, detail: String) {
+        self.lost.push(loss);
+        self.note(DriftStatus::Drifted, detail);
+    }
 
-impl Subject {
-    fn overlaps(&self, other: &Self) -> bool {
-        (self.component, &self.name) == (other.component, &other.name)
-            && self
-                .entry
-                .as_ref()
-                .zip(other.entry.as_ref())
-                .is_none_or(|(ours, theirs)| ours == theirs)
+    pub fn needs_attention(&self) -> bool {
+        self.state >= DriftStatus::Unknown
     }
 }
 
-/// All that an edit decides, each with how it has been lost, if it has.
-fn decided(edit: &Edit, facts: &Facts) -> Result<Vec<(Subject, Option<String>)>, super::Error> {
-    let (component, source) = (edit.component, facts.source(edit.component)?);
-    let wanted =
-        manifest::edit(&source.text, std::slice::from_ref(edit)).and_then(|text| Pod::parse(&text));
-    let wanted =
-        wanted.map_err(|error| super::Error::Edit { path: source.path.clone(), source: error })?;
-    let settings = manifest::settings(&source.pod, edit).into_iter().map(|setting| {
-        let [is, should] = [&source.pod, &wanted].map(|pod| effective(pod, component, &setting));
-        let show = |values| super::mask::values(&setting.to_string(), values);
-        let lost = (is != should).then(|| {
-            format!("{setting} of {component} is {} and should be {}", show(&is), show(&should))
-        });
-        let name = setting.flag().map_or_else(|| setting.to_string(), Into::into);
-        (Subject { component: Some(component), name, entry: setting.entry().map(Into::into) }, lost)
-    });
-    let files = edit.files.iter().map(|(path, file)| {
-        let found = facts.disk.place(path).and_then(|path| facts.disk.look(&path));
-        let lost = match (file.as_ref().map(|file| &file.body), found) {
-            (_, Err(reason)) => Some(format!("cannot be read: {reason}")),
-            (None, Ok(Some(_))) => Some("is back".into()),
-            (Some(_), Ok(None)) => Some("is missing".into()),
-            (Some(body), Ok(Some(found))) if !fits(body, &found) => {
-                Some("has other content".into())
+/// One verdict for each name.
+pub fn compare(changes: &[DesiredChange], facts: &Facts) -> Vec<Drift> {
+    let mut verdicts = IndexMap::new();
+    let mut comparison = Comparison { facts, edits: Vec::new(), wanted: BTreeMap::new() };
+    for desired in changes {
+        let fresh = || Drift { change: desired.name().into(), ..Drift::default() };
+        let verdict = verdicts.entry(desired.name()).or_insert_with(fresh);
+        let when = &desired.change.when;
+        match (&when.kubernetes, facts.version.as_ref().map(|version| when.check(version))) {
+            (Some(_), Err(reason)) => verdict.note(DriftStatus::Unknown, reason.clone()),
+            (_, Ok(Err(reason))) => verdict.note(DriftStatus::Retired, reason),
+            _ => match comparison.add(desired) {
+                Ok(refusals) => {
+                    verdict.state = verdict.state.max(DriftStatus::Holds);
+                    refusals
+                        .into_iter()
+                        .for_each(|reason| verdict.note(DriftStatus::Drifted, reason));
+                }
+                Err(error) => verdict.note(DriftStatus::Unknown, cause::chain(&error)),
+            },
+        }
+    }
+    for (index, made) in comparison.edits.iter().enumerate() {
+        comparison.judge(made, &comparison.edits[index + 1..], &mut verdicts[made.desired.name()]);
+    }
+    verdicts.into_values().collect()
+}
+
+struct Comparison<'a> {
+    facts: &'a Facts,
+    edits: Vec<Made<'a>>,
+    /// Each pod with all the edits made.
+    wanted: BTreeMap<Component, Pod>,
+}
+
+struct Made<'a> {
+    desired: &'a DesiredChange,
+    edit: Edit,
+    /// The pod as it is, and with the edits up to this one.
+    found: &'a Pod,
+    own: Pod,
+    settings: Vec<Setting>,
+}
+
+impl<'a> Comparison<'a> {
+    /// The answer has the reasons for which the change would now be refused.
+    fn add(&mut self, desired: &'a DesiredChange) -> Result<Vec<String>, Error> {
+        let Resolved { edits, refusals, .. } = desired.resolve(self.facts)?;
+        for edit in edits {
+            let source = self.facts.source(edit.component)?;
+            let pod = self.wanted.entry(edit.component).or_insert_with(|| source.pod.clone());
+            let settings = manifest::settings(pod, &edit);
+            *pod = edited(pod, &edit)
+                .map_err(|error| Error::Edit { path: source.path.clone(), source: error })?;
+            self.edits.push(Made { desired, edit, found: &source.pod, own: pod.clone(), settings });
+        }
+        Ok(refusals)
+    }
+
+    fn judge(&self, made: &Made, later: &[Made], verdict: &mut Drift) {
+        let (component, name) = (made.edit.component, made.desired.name());
+        for setting in &made.settings {
+            let [is, own, should] = [made.found, &made.own, &self.wanted[&component]]
+                .map(|pod| effective(pod, component, setting));
+            let deciding =
+                later.iter().filter(|it| it.edit.component == component).flat_map(|it| {
+                    it.settings
+                        .iter()
+                        .filter(|it| it.overlaps(setting))
+                        .map(|s| (it.desired.name(), s))
+                });
+            let deciding: Vec<_> = deciding.collect();
+            if let Some((by, _)) = deciding.last().filter(|(by, _)| *by != name && own != should) {
+                let detail = format!("{setting} of {component} is set by {by}");
+                verdict.note(DriftStatus::Superseded, detail);
             }
-            _ => None,
-        };
-        let name = path.display().to_string();
-        let lost = lost.map(|how| format!("{name} {how}"));
-        (Subject { component: None, name, entry: None }, lost)
-    });
-    Ok(settings.chain(files).collect())
-}
-
-/// The file that a source or a key came from may be gone, so any content will do for it.
-fn fits(body: &Body, found: &Entry) -> bool {
-    let content = String::from_utf8_lossy(found.content.as_deref().unwrap_or_default());
-    match body {
-        Body::Content(text) => content == *text,
-        Body::Template(text, keys) => {
-            let any_key =
-                |pattern: String, key: &String| pattern.replace(&regex_lite::escape(key), r"\S+");
-            let pattern = keys.keys().fold(regex_lite::escape(text), any_key);
-            regex_lite::Regex::new(&format!("^{pattern}$"))
-                .ok()
-                .is_none_or(|pattern| pattern.is_match(&content))
+            // A probe's keys are laid over each other.
+            let is_probe = matches!(setting.field(), Some(Field::Probe(_)));
+            let is_covered = !is_probe && deciding.iter().any(|(_, it)| it.covers(setting));
+            let show = |values| mask::values(&setting.to_string(), values);
+            if is != should && (!is_covered || own == should) {
+                let (is, should) = (show(&is), show(&should));
+                let detail = format!("{setting} of {component} is {is} and should be {should}");
+                verdict.lose(Loss::Setting(component, setting.clone()), detail);
+            } else if let Some(file) = overruled::by_file(self.facts, component, setting) {
+                let detail = format!("{setting} of {component} is overruled by {file}");
+                verdict.note(DriftStatus::Superseded, detail);
+            }
         }
-        Body::Source(_) | Body::Directory => true,
+        for (path, file) in &made.edit.files {
+            match later.iter().rfind(|it| it.edit.files.contains_key(path)) {
+                Some(it) if it.desired.name() != name && it.edit.files[path] != *file => {
+                    let detail = format!("{} is set by {}", path.display(), it.desired.name());
+                    verdict.note(DriftStatus::Superseded, detail);
+                }
+                Some(it) if it.desired.name() == name && it.edit.component == component => {}
+                _ => self.judge_file(made.desired, path, file.as_ref(), verdict),
+            }
+        }
     }
-}
 
-/// A kubeadm patch adds a flag after kubeadm's own, and the last one counts.
-fn effective(pod: &Pod, component: Component, setting: &Setting) -> Vec<String> {
-    let mut values = pod.read(component, setting);
-    if matches!(setting, Setting::Flag(name) if !APPENDING.contains(&name.as_str())) {
-        values.drain(..values.len().saturating_sub(1));
+    fn judge_file(
+        &self,
+        desired: &DesiredChange,
+        path: &Path,
+        file: Option<&SideFile>,
+        verdict: &mut Drift,
+    ) {
+        let (disk, say) = (&self.facts.disk, |how: &str| format!("{} {how}", path.display()));
+        let how = match (file, disk.place(path).and_then(|path| disk.look(&path))) {
+            (_, Err(reason)) => format!("cannot be read: {reason}"),
+            (None, Ok(None)) => return,
+            (None, Ok(Some(_))) => "is back".into(),
+            (Some(_), Ok(None)) => "is missing".into(),
+            (Some(file), Ok(Some(found))) => match desired.fits(path, file, &found, self.facts) {
+                Some(true) => return,
+                Some(false) => "has other content".into(),
+                None => {
+                    let how = "cannot be compared, since what it was made from is gone";
+                    return verdict.note(DriftStatus::Unknown, say(how));
+                }
+            },
+        };
+        verdict.lose(Loss::File, say(&how));
     }
-    values
 }

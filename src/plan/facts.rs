@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::Error;
 use super::container::RunningContainer;
-use super::side::Disk;
+use super::overlay::Overlay;
+use super::side::{Disk, Entry};
 use crate::change::{Component, Flags, NodeValues, Setting};
 use crate::manifest::Pod;
 
@@ -46,6 +48,7 @@ pub enum Origin {
     Earlier(Option<RunningContainer>),
 }
 
+#[derive(Clone)]
 pub struct Facts {
     /// The files that may be edited.
     pub sources: Vec<Source>,
@@ -57,11 +60,16 @@ pub struct Facts {
     pub running: Vec<Running>,
     pub version: Result<semver::Version, String>,
     pub node: NodeValues,
-    pub disk: Box<dyn Disk>,
+    pub disk: Arc<dyn Disk>,
 }
 
 impl Facts {
-    pub(super) fn source(&self, component: Component) -> Result<&Source, Error> {
+    /// With these side files in place of the disk's.
+    pub(super) fn with_files(self, written: BTreeMap<PathBuf, Option<Entry>>) -> Self {
+        Self { disk: Arc::new(Overlay { under: self.disk, written }), ..self }
+    }
+
+    pub fn source(&self, component: Component) -> Result<&Source, Error> {
         let mut holders = self.sources.iter().filter(|s| s.pod.container(component).is_some());
         let Some(first) = holders.next() else {
             let unreadable = self.unreadable.iter().map(|why| format!("\n{why}")).collect();
@@ -104,7 +112,7 @@ impl Facts {
     }
 
     /// The flags that a process started from `pod` would have.
-    pub(super) fn flags(&self, pod: &Pod, component: Component) -> Flags {
+    pub fn flags(&self, pod: &Pod, component: Component) -> Flags {
         if self.appended_to(component).next().is_none() {
             return pod.flags(component);
         }

@@ -3,41 +3,49 @@
 
 mod conditions;
 mod container;
+pub mod desired;
 pub mod diff;
+pub mod difference;
 mod drafts;
 pub mod drift;
 pub mod encryption;
 mod facts;
+pub mod footprint;
 mod harmless;
 pub mod kubeadm;
 pub mod mask;
+mod overlay;
 mod overruled;
 mod passes;
+mod restore;
 mod revert;
 pub mod rewrite;
 pub mod secrets;
 mod side;
 mod stages;
 #[cfg(test)]
-mod tests;
+pub mod tests;
+mod update;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
-use ring::digest::{Context, SHA256, digest};
+use ring::digest::{Context, SHA256};
 use serde::{Deserialize, Serialize};
 
-use crate::change::{self, Change, Component, Flags, Setting};
+use crate::change::{self, Component, Flags, Setting};
 use crate::manifest::{self, NearMiss, Pod};
 use crate::profile::Profile;
 pub use conditions::{Current, Resolved};
 pub use container::{Limits, RunningContainer, RunningMount};
-use drafts::Drafts;
 pub use facts::{Appended, Facts, Origin, Running, Source};
+use footprint::Footprint;
 pub use passes::passes;
+pub use restore::without_changes;
 pub use revert::{Done, revert};
-pub use side::{Disk, Entry, SideEdit};
+pub use side::{Disk, Entry, SideEdit, Stored};
 pub use stages::Stage;
+pub use update::update;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -110,6 +118,10 @@ pub struct Plan {
     /// What the operator may not expect.
     pub hints: Vec<String>,
     pub near_misses: Vec<NearMiss>,
+    /// Why this master would keep something of a change that is taken back.
+    pub keeps: Vec<String>,
+    /// By name, for each change that is applied.
+    pub footprints: BTreeMap<String, Footprint>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -147,12 +159,7 @@ impl Plan {
         for SideEdit { path, before, after, .. } in &self.side {
             let [before, after] = [before, after].map(|entry| {
                 let Entry { content, mode, uid, gid } = entry.as_ref()?;
-                Some((
-                    content.as_ref().map(|bytes| hex::encode(digest(&SHA256, bytes))),
-                    mode,
-                    uid,
-                    gid,
-                ))
+                Some((content.as_deref().map(crate::sha256), mode, uid, gid))
             });
             hash.update(
                 serde_json::json!([path.to_string_lossy(), before, after]).to_string().as_bytes(),
@@ -195,58 +202,4 @@ pub fn rendered_args(template: &Flags, running: &Flags) -> Vec<String> {
         known.named(name).map(move |flag| format!("--{name}={}", flag.value))
     });
     args.collect()
-}
-
-pub fn apply(change: &Change, profile: &Profile, facts: &Facts) -> Result<Plan, Error> {
-    if change.when.kubernetes.is_some() {
-        let name = || change.name.clone();
-        let version = facts.version.as_ref();
-        let version =
-            version.map_err(|why| Error::NoVersion { name: name(), reason: why.clone() })?;
-        change.when.check(version).map_err(|reason| Error::When { name: name(), reason })?;
-    }
-    let resolved = Current::Master(facts).resolve(change)?;
-    let Resolved { mut edits, kept, exempt, .. } = resolved.unless_refused()?;
-    let mut drafts = Drafts::new(facts, profile);
-    drafts.hints = kept;
-    let passed_over = |edit: &change::Edit| edit.if_present && facts.surely_lacks(edit.component);
-    // A change that is all passed over is refused for its first component.
-    if !change.edits.iter().all(passed_over) {
-        let skipped = edits.extract_if(.., |edit| passed_over(edit)).map(|edit| edit.component);
-        drafts
-            .hints
-            .extend(skipped.map(|c| format!("no pod here runs {c}, so its edit is passed over")));
-    }
-    let mut near_misses = Vec::new();
-    for edit in &edits {
-        let (component, pod) = (edit.component, drafts.current(edit.component)?.pod.clone());
-        drafts.edit(edit)?;
-        near_misses.extend(pod.near_misses(edit));
-        near_misses.extend(mistyped_side_files(edit, &*facts.disk));
-        drafts.settings.extend(manifest::settings(&pod, edit).into_iter().map(|s| (component, s)));
-        drafts.asked.extend(edit.restart.then_some(component));
-        drafts.refuse_overrides(edit)?;
-        drafts.refuse_hidden_files(edit)?;
-        for (path, file) in &edit.files {
-            drafts.sides.want((component, facts.user(component)), path, file.as_ref())?;
-        }
-    }
-    drafts.sides.complete()?;
-    overruled::refuse(&mut drafts, facts, &edits)?;
-    Ok(Plan { near_misses, exempt, ..drafts.into_plan()? })
-}
-
-/// Side files to remove that are not there, beside one that is spelt like them.
-fn mistyped_side_files(edit: &change::Edit, disk: &dyn Disk) -> Vec<NearMiss> {
-    let miss = |path: &PathBuf| {
-        let siblings = disk.children(disk.place(path).ok()?.parent()?);
-        let names = siblings.iter().filter_map(|sibling| sibling.file_name()?.to_str());
-        let is_edited = |name: &str| edit.files.contains_key(&path.with_file_name(name));
-        let own = path.file_name()?.to_str()?;
-        // An editor's backup outlives the file.
-        let names = names.filter(|name| *name == own || !is_edited(name) && !name.ends_with('~'));
-        NearMiss::of(edit.component, "side file", own, &Vec::from_iter(names))
-    };
-    let absent = edit.files.iter().filter(|(_, file)| file.is_none());
-    absent.filter_map(|(path, _)| miss(path)).filter(|miss| miss.is_slip).collect()
 }

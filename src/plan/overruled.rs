@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::drafts::Drafts;
 use super::{Error, Facts, SideEdit};
-use crate::change::{Component, Edit, go_bool};
+use crate::change::{Component, Edit, Setting, go_bool};
 use crate::manifest::{Pod, has_placeholder};
 use crate::yaml;
 
@@ -45,20 +45,23 @@ struct File {
 }
 
 /// Refuses a flag that is set and would not count, and a file that would end one that counts now.
-pub fn refuse(drafts: &mut Drafts, facts: &Facts, edits: &[Edit]) -> Result<(), Error> {
-    let Some(edit) = edits.iter().find(|edit| edit.component == SCHEDULER) else { return Ok(()) };
+pub fn refuse(drafts: &mut Drafts, facts: &Facts, edits: &[&Edit]) -> Result<(), Error> {
+    let edits: Vec<_> = edits.iter().filter(|edit| edit.component == SCHEDULER).collect();
+    if edits.is_empty() {
+        return Ok(());
+    }
     let (was, pod) = (&facts.source(SCHEDULER)?.pod, drafts.current(SCHEDULER)?.pod.clone());
     let Some(file) = File::of(facts, &pod, &drafts.sides.edits()) else { return Ok(()) };
     let (old_file, flags) = (File::of(facts, was, &[]), facts.flags(&pod, SCHEDULER));
-    let is_old = facts.version.as_ref().is_ok_and(|version| version.minor < ELECTION_FLAGS_WIN);
 
     let mut refusals = Vec::new();
     for (flag, field, default) in FIELDS {
         let value = flags.last(flag).filter(|value| !has_placeholder(value));
-        let Some(value) = value.filter(|_| is_old || !flag.starts_with("leader-elect")) else {
+        let Some(value) = value.filter(|_| yields_to_file(flag, facts)) else {
             continue;
         };
-        let is_asked = edit.arguments().any(|(setting, _)| setting.flag() == Some(flag));
+        let mut arguments = edits.iter().flat_map(|edit| edit.arguments());
+        let is_asked = arguments.any(|(setting, _)| setting.flag() == Some(flag));
         let agrees = |file: &File| is_same(value, &file.value(field, default));
         if !agrees(&file) && (is_asked || old_file.as_ref().is_none_or(agrees)) {
             let value = go_bool(value)
@@ -77,6 +80,25 @@ pub fn refuse(drafts: &mut Drafts, facts: &Facts, edits: &[Edit]) -> Result<(), 
         }
     }
     if refusals.is_empty() { Ok(()) } else { Err(Error::Refused(refusals)) }
+}
+
+/// The file because of which a component ignores a flag that its manifest has.
+pub fn by_file(facts: &Facts, component: Component, setting: &Setting) -> Option<String> {
+    let (pod, flag) = (&facts.source(component).ok()?.pod, setting.flag()?);
+    let flags = facts.flags(pod, component);
+    let value = flags.last(flag).filter(|value| !has_placeholder(value))?;
+    if component == Component::Etcd {
+        return pod.etcd_setting("config-file").filter(|_| flag != "config-file");
+    }
+    let (_, field, default) = FIELDS.iter().find(|(name, ..)| *name == flag)?;
+    let file = File::of(facts, pod, &[]).filter(|_| component == SCHEDULER)?;
+    let is_ignored = yields_to_file(flag, facts) && !is_same(value, &file.value(field, default));
+    is_ignored.then(|| file.path.display().to_string())
+}
+
+fn yields_to_file(flag: &str, facts: &Facts) -> bool {
+    !flag.starts_with("leader-elect")
+        || facts.version.as_ref().is_ok_and(|version| version.minor < ELECTION_FLAGS_WIN)
 }
 
 impl File {

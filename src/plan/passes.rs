@@ -1,20 +1,28 @@
 //! Planning passes, each on the files as the ones before it would leave them.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::path::PathBuf;
 
-use super::{Disk, Entry, Error, Facts, Plan, Source, apply};
-use crate::change::Change;
+use super::desired::{DesiredState, Provenance};
+use super::{Error, Facts, Plan, Source, update};
+use crate::change::ChangeSet;
 use crate::manifest::Pod;
 use crate::profile::Profile;
 
-/// A plan for each. If the first few would together only put back what is there, this master has
-/// been through them already, and their plans are empty.
-pub fn passes(changes: &[Change], profile: &Profile, mut facts: Facts) -> Result<Vec<Plan>, Error> {
+/// A plan for each. From `first_of_change` on, they are the passes of one change. If the first few
+/// of those would together only put back what is there, this master has been through them already,
+/// and their plans are empty.
+pub fn passes(
+    sets: &[ChangeSet],
+    first_of_change: usize,
+    mut state: DesiredState,
+    profile: &Profile,
+    mut facts: Facts,
+) -> Result<Vec<Plan>, Error> {
     let mut plans = Vec::new();
-    for change in changes {
-        let plan = apply(change, profile, &facts)?;
+    for set in sets {
+        let plan = update(set, &state, profile, &facts)?;
+        state.take_in(set, &plan.footprints, &Provenance::default());
         facts = after(facts, &plan)?;
         plans.push(plan);
     }
@@ -24,8 +32,11 @@ pub fn passes(changes: &[Change], profile: &Profile, mut facts: Facts) -> Result
         let side = plans.iter().flat_map(|plan| &plan.side).map(|f| (&f.path, &f.before, &f.after));
         files.clone().count() + side.clone().count() > 0 && cancel_out(files) && cancel_out(side)
     };
-    if let Some(count) = (2..=plans.len()).rfind(|count| been_through(&plans[..*count])) {
-        plans[..count].fill(Plan::default());
+    let own = &mut plans[first_of_change.min(sets.len())..];
+    if let Some(count) = (2..=own.len()).rfind(|count| been_through(&own[..*count])) {
+        for plan in &mut own[..count] {
+            *plan = Plan { footprints: std::mem::take(&mut plan.footprints), ..Plan::default() };
+        }
     }
     Ok(plans)
 }
@@ -38,7 +49,8 @@ fn cancel_out<'a, T: PartialEq + 'a>(
     ends.values().all(|(first, last)| first == last)
 }
 
-fn after(mut facts: Facts, plan: &Plan) -> Result<Facts, Error> {
+/// The master once `plan` has been carried out.
+pub(super) fn after(mut facts: Facts, plan: &Plan) -> Result<Facts, Error> {
     for Source { path, text, pod } in &mut facts.sources {
         if let Some(edit) = plan.files.iter().find(|edit| edit.path == *path) {
             *pod = Pod::parse(&edit.after)
@@ -46,40 +58,5 @@ fn after(mut facts: Facts, plan: &Plan) -> Result<Facts, Error> {
             text.clone_from(&edit.after);
         }
     }
-    let written = plan.side.iter().map(|edit| (edit.path.clone(), edit.after.clone())).collect();
-    facts.disk = Box::new(Overlay { under: facts.disk, written });
-    Ok(facts)
-}
-
-struct Overlay {
-    under: Box<dyn Disk>,
-    written: BTreeMap<PathBuf, Option<Entry>>,
-}
-
-impl Disk for Overlay {
-    fn place(&self, path: &Path) -> Result<PathBuf, String> {
-        self.under.place(path)
-    }
-
-    fn look(&self, path: &Path) -> Result<Option<Entry>, String> {
-        self.written.get(path).cloned().map_or_else(|| self.under.look(path), Ok)
-    }
-
-    fn is_link(&self, path: &Path) -> bool {
-        self.under.is_link(path)
-    }
-
-    fn children(&self, directory: &Path) -> Vec<PathBuf> {
-        let new = self.written.keys().filter(|path| path.parent() == Some(directory)).cloned();
-        let all = self.under.children(directory).into_iter().chain(new);
-        all.filter(|path| self.written.get(path) != Some(&None)).collect()
-    }
-
-    fn age(&self, path: &Path) -> Option<Duration> {
-        self.under.age(path)
-    }
-
-    fn owner(&self, name: &str) -> Result<(u32, Option<u32>), String> {
-        self.under.owner(name)
-    }
+    Ok(facts.with_files(plan.side.iter().map(|it| (it.path.clone(), it.after.clone())).collect()))
 }

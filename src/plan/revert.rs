@@ -1,4 +1,4 @@
-//! Planning the reverse of a finished run.
+//! Planning the exact reverse of one finished run, as a rollback needs.
 
 use super::drafts::Drafts;
 use super::{Error, Expectation, Facts, FileEdit, Plan, SideEdit, rewrite};

@@ -3,8 +3,12 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
+use serde_json::Value;
+
+use super::harmless;
 use super::mask::{self, mask};
 use super::side::looks_secret;
+use crate::change::file::SideFileFile;
 use crate::change::{Body, Change, Edit, Outcome, SideFile};
 
 fn edits(change: &Change) -> impl Iterator<Item = Edit> {
@@ -16,10 +20,7 @@ pub fn inline(change: &Change) -> Option<String> {
     let shows = |text: &str| mask(text) != text;
     let holds_one = |file: &SideFile| match &file.body {
         Body::Content(text) => file.secret || looks_secret(text) || shows(text),
-        Body::Template(text, keys) => {
-            shows(&keys.keys().fold(text.clone(), |text, key| text.replace(key, "true")))
-                || text.contains("PRIVATE KEY")
-        }
+        Body::Template(text, keys) => !template_is_plain(text, keys.keys().cloned()),
         Body::Source(_) | Body::Directory => false,
     };
     let in_edit = |edit: Edit| {
@@ -41,6 +42,54 @@ pub fn inline(change: &Change) -> Option<String> {
         .iter()
         .any(in_url)
         .then(|| "a URL under `verify`".into()))
+}
+
+/// The change as a file, with all hidden that a diff would hide.
+pub fn masked_document(change: &Change) -> Value {
+    let mut document = change.as_document();
+    hide(&mut document, "");
+    document
+}
+
+/// `name` is the key above `value`, and for a variable `env NAME`.
+fn hide(value: &mut Value, name: &str) {
+    match value {
+        Value::String(text) if name != "content" => {
+            *text = mask::values(name, std::slice::from_ref(text))
+        }
+        Value::Array(items) => items.iter_mut().for_each(|item| hide(item, name)),
+        Value::Object(keys) if name == "files" => {
+            let file = serde_json::from_value::<SideFileFile>(Value::Object(keys.clone())).ok();
+            let Some((text, file)) = file.and_then(|it| Some((it.text().ok()??, it))) else {
+                return;
+            };
+            let is_shown = match file.secrets.is_empty() {
+                true => !file.secret && harmless::file(text.as_bytes()),
+                false => template_is_plain(
+                    &text,
+                    file.secrets.keys().map(|it| format!("${{secret.{it}}}")),
+                ),
+            };
+            // As `content`, what looks like a variable would become one.
+            if !is_shown || file.base64.is_none() || !text.contains("${") {
+                keys.shift_remove("base64");
+                keys.insert(
+                    "content".into(),
+                    if is_shown { text } else { mask::MASK.into() }.into(),
+                );
+            }
+        }
+        Value::Object(keys) => keys.iter_mut().for_each(|(key, value)| match name {
+            "env" => hide(value, &format!("env {key}")),
+            _ => hide(value, key),
+        }),
+        _ => {}
+    }
+}
+
+fn template_is_plain(text: &str, placeholders: impl Iterator<Item = String>) -> bool {
+    let blank = placeholders.fold(text.to_owned(), |text, key| text.replace(&key, "true"));
+    mask(&blank) == blank && !text.contains("PRIVATE KEY")
 }
 
 /// The files that every master must have alike.

@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Error, Facts, harmless};
 use crate::change::{Body, Component, SideFile};
 
@@ -19,7 +21,7 @@ const SECRET_MARKS: [&str; 7] = [
 ];
 
 /// The host's files, as far as planning needs them. An error is a reason, for the operator.
-pub trait Disk: Send {
+pub trait Disk: Send + Sync {
     /// Where a side file really goes, if it may go there.
     fn place(&self, path: &Path) -> Result<PathBuf, String>;
     fn look(&self, path: &Path) -> Result<Option<Entry>, String>;
@@ -38,6 +40,22 @@ pub struct Entry {
     pub mode: u32,
     pub uid: u32,
     pub gid: u32,
+}
+
+/// An entry as journals have it. It is a stored format (`docs/formats.md`).
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Stored {
+    /// `None` for a directory.
+    pub digest: Option<String>,
+    pub mode: u32,
+    pub uid: u32,
+    pub gid: u32,
+}
+
+impl Stored {
+    pub fn of(&Entry { ref content, mode, uid, gid }: &Entry) -> Self {
+        Self { digest: content.as_deref().map(crate::sha256), mode, uid, gid }
+    }
 }
 
 /// One path on each side of a run. `None` is nothing there.
@@ -131,22 +149,7 @@ impl<'a> Sides<'a> {
         old: Option<&Entry>,
         user: u32,
     ) -> Result<(Entry, bool), String> {
-        let (content, private) = match &file.body {
-            Body::Directory => (None, false),
-            Body::Content(text) => (Some(text.clone().into_bytes()), false),
-            Body::Template(text, keys) => {
-                let fill = |text: String, (placeholder, path): (&String, &PathBuf)| {
-                    self.key(path).map(|key| text.replace(placeholder, &key))
-                };
-                (Some(keys.iter().try_fold(text.clone(), fill)?.into_bytes()), true)
-            }
-            Body::Source(path) => {
-                let source = self.disk.look(path)?.filter(|source| !source.is_directory());
-                let source = source
-                    .ok_or(format!("its source, {}, is no file on this master", path.display()))?;
-                (source.content.clone(), source.is_guarded())
-            }
-        };
+        let (content, private) = content(&file.body, self.disk)?;
         // With the default mode, only its owner can read it.
         let first_owner = if file.mode.is_none() { user } else { 0 };
         let (uid, gid) = old.map_or((first_owner, 0), |old| (old.uid, old.gid));
@@ -173,21 +176,30 @@ impl<'a> Sides<'a> {
         Ok((new, secret))
     }
 
-    /// One word, so that it cannot break the file around it and end up in a parser's error.
-    fn key(&self, path: &Path) -> Result<String, String> {
-        let wrong = |what: &str| format!("its key, {}, {what}", path.display());
-        let file = self.disk.look(path)?.filter(|file| !file.is_directory());
-        let file = file.ok_or_else(|| wrong("is no file on this master"))?;
-        let key = file.content.as_deref().unwrap_or_default().trim_ascii();
-        if !file.is_private() {
-            Err(wrong("can be read by every user; chmod it to 0600"))
-        } else if key.is_empty()
-            || !key.iter().all(|c| c.is_ascii_alphanumeric() || b"+/=_.-".contains(c))
-        {
-            Err(wrong("must be one line of base64 or hex"))
-        } else {
-            Ok(String::from_utf8_lossy(key).into())
-        }
+    pub fn get(&self, path: &Path) -> Option<&SideEdit> {
+        self.wanted.get(path)
+    }
+
+    pub fn decides(&self, path: &Path) -> bool {
+        self.wanted.contains_key(path)
+    }
+
+    /// What is planned for a path, if anything is.
+    pub fn after(&self, path: &Path) -> Option<Option<&Entry>> {
+        Some(self.wanted.get(path)?.after.as_ref())
+    }
+
+    pub fn put(&mut self, edit: SideEdit) {
+        self.wanted.insert(edit.path.clone(), edit);
+    }
+
+    pub fn has_file_under(&self, directory: &Path) -> bool {
+        self.wanted.values().any(|edit| edit.after.is_some() && edit.path.starts_with(directory))
+    }
+
+    /// Whether something will be in a directory.
+    pub fn is_in_use(&self, directory: &Path) -> bool {
+        self.staying_in(directory).is_some() || self.has_file_under(directory)
     }
 
     /// Adds the directories that the files need, and refuses to remove one that is not empty.
@@ -267,5 +279,42 @@ impl<'a> Sides<'a> {
     /// Each directory comes before what is in it.
     pub fn edits(&self) -> Vec<SideEdit> {
         self.wanted.values().filter(|edit| edit.before != edit.after).cloned().collect()
+    }
+}
+
+/// What a body comes to on this master, and whether it is made from a private file.
+pub fn content(body: &Body, disk: &dyn Disk) -> Result<(Option<Vec<u8>>, bool), String> {
+    Ok(match body {
+        Body::Directory => (None, false),
+        Body::Content(text) => (Some(text.clone().into_bytes()), false),
+        Body::Template(text, keys) => {
+            let fill = |text: String, (placeholder, path): (&String, &PathBuf)| {
+                key(path, disk).map(|key| text.replace(placeholder, &key))
+            };
+            (Some(keys.iter().try_fold(text.clone(), fill)?.into_bytes()), true)
+        }
+        Body::Source(path) => {
+            let source = disk.look(path)?.filter(|source| !source.is_directory());
+            let source = source
+                .ok_or(format!("its source, {}, is no file on this master", path.display()))?;
+            (source.content.clone(), source.is_guarded())
+        }
+    })
+}
+
+/// One word, so that it cannot break the file around it and end up in a parser's error.
+fn key(path: &Path, disk: &dyn Disk) -> Result<String, String> {
+    let wrong = |what: &str| format!("its key, {}, {what}", path.display());
+    let file = disk.look(path)?.filter(|file| !file.is_directory());
+    let file = file.ok_or_else(|| wrong("is no file on this master"))?;
+    let key = file.content.as_deref().unwrap_or_default().trim_ascii();
+    if !file.is_private() {
+        Err(wrong("can be read by every user; chmod it to 0600"))
+    } else if key.is_empty()
+        || !key.iter().all(|c| c.is_ascii_alphanumeric() || b"+/=_.-".contains(c))
+    {
+        Err(wrong("must be one line of base64 or hex"))
+    } else {
+        Ok(String::from_utf8_lossy(key).into())
     }
 }

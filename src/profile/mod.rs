@@ -5,6 +5,7 @@ pub mod balancer;
 pub mod config;
 pub mod duration;
 pub mod environment;
+mod installer;
 pub mod typed;
 pub mod window;
 
@@ -80,6 +81,8 @@ pub struct Profile {
     /// Without one, the kubelet restarts a pod when its manifest changes.
     pub restart: Option<Restart>,
     pub gap: Option<Gap>,
+    #[serde(default, deserialize_with = "yaml::or_default")]
+    pub installer: installer::Installer,
 }
 
 /// The kubelet backs off for 10 s if a pod arrives while the old one of that name is ending. These
@@ -242,6 +245,7 @@ impl Profile {
             ("sideFiles", self.side_files.iter().collect()),
             ("template", self.templates().collect()),
             ("agents.status.file", Vec::from_iter(status)),
+            ("installer.patches", Vec::from_iter(&self.installer.patches)),
         ] {
             typed::require_full_paths(key, paths).or_else(invalid)?;
         }

@@ -2,37 +2,30 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::event::Event;
+use super::event::{Consent, Event};
 use super::goal::Goal;
 use super::journal::Run;
 use super::state::{Outcome, Phase};
-use super::store::Store;
+use super::store::{Store, Turn};
+use crate::change::{Change, ChangeSet};
 use crate::host::Error;
+use crate::plan::footprint::Footprint;
 
-/// The runs whose change should still hold.
-pub fn standing<'a>(runs: impl IntoIterator<Item = &'a Run>) -> Vec<&'a Run> {
-    let mut by_name: BTreeMap<&str, Vec<&Run>> = BTreeMap::new();
-    for run in effective(runs) {
-        let passes = by_name.entry(run.name()).or_default();
-        passes.retain(|old| old.pass() < run.pass());
-        passes.extend(Some(run).filter(|_| matches!(run.start.goal, Goal::Apply(_))));
+/// The runs that applied or took back changes, but for those that were undone.
+pub fn effective<'a>(runs: impl IntoIterator<Item = &'a Run>) -> Vec<&'a Run> {
+    let runs = Vec::from_iter(runs);
+    let rolled_back: BTreeSet<&str> = rollbacks(&runs).into_iter().flatten().collect();
+    let mut effective: Vec<&Run> = Vec::new();
+    for &run in runs.iter().filter(|run| !rolled_back.contains(&*run.start.run)) {
+        let is_done = run.state.phase == Phase::Ended(Outcome::Applied) || run.state.recorded;
+        let Some(set) = run.start.goal.set().filter(|_| is_done) else { continue };
+        match run.undoes().is_some() || run.state.withdrawn {
+            // An earlier run of the very same change was made again only because it had been lost.
+            true => effective.retain(|it| Some(&*it.start.run) != run.undoes() && !it.applies(set)),
+            false => effective.push(run),
+        }
     }
-    let mut standing: Vec<_> = by_name.into_values().flatten().collect();
-    standing.retain(|run| !run.state.withdrawn);
-    standing.sort_by_key(|run| run.start.sequence);
-    standing
-}
-
-/// The runs that applied or reverted a change, but for those of a rollout that turned round.
-pub(super) fn effective<'a>(runs: impl IntoIterator<Item = &'a Run>) -> Vec<&'a Run> {
-    let mut runs = Vec::from_iter(runs);
-    let cancelled: BTreeSet<&str> = rollbacks(&runs).into_iter().flatten().collect();
-    runs.retain(|run| {
-        run.start.goal.change().is_some()
-            && run.state.phase == Phase::Ended(Outcome::Applied)
-            && !cancelled.contains(&*run.start.run)
-    });
-    runs
+    effective
 }
 
 /// Newest first. A run that a corrective change took over may have left its edit in place.
@@ -52,68 +45,80 @@ pub(super) fn rollbacks<'a>(runs: &[&'a Run]) -> Vec<[&'a str; 2]> {
     let rollout = |run: &&'a Run| Some((&*run.start.run, &run.start.part.as_ref()?.rollout));
     let rollouts: BTreeMap<&str, &String> = runs.iter().filter_map(rollout).collect();
     let pair = |later: &&'a Run| {
-        let Goal::Revert { run, .. } = &later.start.goal else { return None };
+        let undone = later.undoes()?;
         let applied = later.state.phase == Phase::Ended(Outcome::Applied);
-        (applied && later.is_part_of(rollouts.get(&**run)?)).then_some([&**run, &*later.start.run])
+        (applied && later.is_part_of(rollouts.get(undone)?)).then_some([undone, &*later.start.run])
     };
     runs.iter().filter_map(pair).collect()
 }
 
-/// For a revert with nothing to do.
-pub fn withdraw(store: &Store, name: &str, user: &str) -> Result<(), Error> {
-    for run in standing(&store.changes()?).into_iter().filter(|run| run.name() == name) {
-        store.run(&run.start.run)?.record(Event::Withdrawn { user: user.into() })?;
+/// The goal that takes `name` back. What a run that was taken over has left, only its backups show.
+pub fn revert_goal(runs: &[Run], name: &str, from_pass: usize, is_in_force: bool) -> Goal {
+    let last = applying(runs).find(|run| run.start.goal.concerns(name));
+    let taken_over = last.filter(|run| run.state.is_superseded() && !is_in_force);
+    taken_over.and_then(Run::reverse).unwrap_or(Goal::Apply(ChangeSet::reverting(name, from_pass)))
+}
+
+impl Store {
+    /// For a command that alters what should be in force, and has nothing to do on the master.
+    pub fn record_unchanged(
+        &self,
+        (node, user): (&str, &str),
+        (goal, consent): (Goal, Consent),
+        footprints: BTreeMap<String, Footprint>,
+        _: &Turn,
+    ) -> Result<(), Error> {
+        self.begin(node, user, goal, consent, None, None)?.record(Event::Recorded { footprints })
     }
-    Ok(())
+
+    /// For an undoing with nothing to do.
+    pub fn withdraw(&self, run: &str, user: &str) -> Result<(), Error> {
+        self.run(run)?.record(Event::Withdrawn { user: user.into() })
+    }
 }
 
 impl Run {
+    /// The run that it is the exact reverse of.
+    pub fn undoes(&self) -> Option<&str> {
+        if let Goal::Revert { run, .. } = &self.start.goal { Some(run) } else { None }
+    }
+
+    fn applies(&self, set: &ChangeSet) -> bool {
+        let own = self.start.goal.set();
+        own.is_some_and(|own| {
+            !own.changes.is_empty() && own.name == set.name && own.digest() == set.digest()
+        })
+    }
+
     /// Whether it took a change back for `rollout revert`, and not in a rollback.
     pub fn is_rollout_revert(&self) -> bool {
-        matches!(self.start.goal, Goal::Revert { .. })
+        self.start.goal.is_revert()
             && self.start.part.is_some()
             && !self.start.consent.rolling_back
             && self.state.phase == Phase::Ended(Outcome::Applied)
     }
+
     /// A run that only restarted has no old bytes to go back to.
     pub fn reverse(&self) -> Option<Goal> {
         self.state.planned.as_ref()?.paths().next()?;
-        Some(Goal::Revert {
-            run: self.start.run.clone(),
-            change: self.start.goal.change()?.clone(),
-        })
+        Some(Goal::Revert { run: self.start.run.clone(), change: self.start.goal.set()?.clone() })
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::change::tests::recipe;
-    use crate::run::event::Part;
+    /// A run of 0.2.0 has none.
+    pub fn has_footprints(&self) -> bool {
+        self.state.planned.as_ref().is_some_and(|planned| planned.footprints.is_some())
+    }
 
-    #[test]
-    fn a_rollout_that_turned_round_leaves_the_earlier_version_standing() {
-        let folder = tempfile::tempdir().unwrap();
-        let store = Store::new(folder.path().into());
-        let applied = |goal, rollout: Option<&str>| {
-            let part = rollout.map(|id| Part {
-                rollout: id.into(),
-                round: 0,
-                pass: 0,
-                irreversible: false,
-            });
-            let mut run = store.begin("m1", "root", goal, Default::default(), None, part).unwrap();
-            run.state.phase = Phase::Ended(Outcome::Applied);
-            run
-        };
-        let change = || recipe("cronjob-controller-v2");
-        let own = applied(Goal::Apply(change()), None);
-        let rolled_out = applied(Goal::Apply(change()), Some("r"));
-        let back = Goal::Revert { run: rolled_out.start.run.clone(), change: change() };
-        let runs = [own, rolled_out, applied(back, Some("r"))];
-        let ids =
-            |runs: &[Run]| Vec::from_iter(standing(runs).iter().map(|run| run.start.run.clone()));
-        assert_eq!(ids(&runs[..2]), [&*runs[1].start.run]);
-        assert_eq!(ids(&runs), [&*runs[0].start.run]);
+    /// `None` unless it applied that very change.
+    pub fn footprint(&self, change: &Change) -> Option<Footprint> {
+        let own = self.start.goal.set()?.changes.iter();
+        own.filter(|own| own.name == change.name).find(|own| own.digest() == change.digest())?;
+        match &self.state.planned.as_ref()?.footprints {
+            Some(footprints) => footprints.get(&change.name).cloned(),
+            None => Some(match self.done() {
+                Ok(done) => Footprint::of_backups(change, &done),
+                Err(_) => Footprint::unknown(change),
+            }),
+        }
     }
 }

@@ -3,12 +3,11 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use ring::digest::{SHA256, digest};
-
-use super::event::{Backup, Event, SideBackup, Stored};
+use super::event::{Backup, Event, SideBackup};
 use super::journal::Run;
 use crate::host::{Error, files, side};
-use crate::plan::{Done, Entry, FileEdit, Plan, SideEdit};
+use crate::plan::{Done, Entry, FileEdit, Plan, SideEdit, Stored};
+use crate::sha256;
 
 #[derive(Debug, thiserror::Error)]
 #[error("it does not match the digest in the journal")]
@@ -94,6 +93,15 @@ impl Run {
         (planned.files.len()..).zip(&planned.side).map(load).collect()
     }
 
+    /// The bytes of a side file that it replaced, if they had this digest.
+    pub fn replaced_content(&self, digest: &str) -> Option<Vec<u8>> {
+        let planned = self.state.planned.as_ref()?;
+        let (index, backup) = (planned.files.len()..).zip(&planned.side).find(|(_, backup)| {
+            backup.before.as_ref().is_some_and(|old| old.digest.as_deref() == Some(digest))
+        })?;
+        self.load_copy(index, &backup.path, "before", digest).ok()
+    }
+
     pub fn done(&self) -> Result<Done, Error> {
         Ok(Done {
             files: self.files()?,
@@ -125,7 +133,7 @@ impl Run {
     }
 
     fn save(&self, index: usize, of: &Path, side: &str, bytes: &[u8]) -> Result<String, Error> {
-        files::create(&self.copy(index, of, side), bytes, 0o600).map(|()| sum(bytes))
+        files::create(&self.copy(index, of, side), bytes, 0o600).map(|()| sha256(bytes))
     }
 
     fn load_copy(
@@ -137,10 +145,6 @@ impl Run {
     ) -> Result<Vec<u8>, Error> {
         let path = self.copy(index, of, side);
         let bytes = fs::read(&path).map_err(Error::io("read", &path))?;
-        if sum(&bytes) == digest { Ok(bytes) } else { Err(Error::content(&path)(Altered)) }
+        if sha256(&bytes) == digest { Ok(bytes) } else { Err(Error::content(&path)(Altered)) }
     }
-}
-
-pub(super) fn sum(bytes: &[u8]) -> String {
-    hex::encode(digest(&SHA256, bytes))
 }

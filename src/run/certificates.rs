@@ -53,8 +53,8 @@ pub async fn plan(master: &Master, days: u32, facts: &Facts) -> Result<Plan, Fau
     let restart =
         json!({"apiVersion": "quorate/v1", "kind": "Change", "name": "renew", "edits": edits});
     let restart: Change = serde_json::from_value(restart).map_err(|error| refused(&error))?;
-    let mut plan =
-        plan::apply(&restart, master.profile(), facts).map_err(|error| refused(&error))?;
+    let mut plan = plan::update(&restart.into(), &Default::default(), master.profile(), facts)
+        .map_err(|error| refused(&error))?;
 
     let mut paths: BTreeSet<PathBuf> = leaves().map(|leaf| leaf.path.clone()).collect();
     for folder in leaves().filter_map(|leaf| leaf.path.parent()).collect::<BTreeSet<_>>() {

@@ -11,7 +11,7 @@ use super::state::{Outcome, Phase};
 use super::store::Store;
 use crate::health::{Check, Verdict};
 use crate::host::Error;
-use crate::plan::drift::{Drift, Standing};
+use crate::plan::drift::{Drift, DriftStatus};
 
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 pub enum Damage {
@@ -77,28 +77,21 @@ impl Damaged {
 
     /// Whether it may have left a change applied or reverted.
     pub fn may_have_changed(&self) -> bool {
-        self.goal().is_none_or(|goal| goal.change().is_some())
+        self.goal().is_none_or(|goal| goal.set().is_some())
             && matches!(self.outcome, None | Some(Outcome::Applied | Outcome::Superseded))
     }
 
-    /// Nobody knows what a damaged run left in force, and applying another change again could undo it.
+    /// Nobody knows what a damaged run left in force.
     pub(super) fn add_doubt(&self, verdicts: &mut Vec<Drift>) {
-        if self.goal().is_some_and(|goal| goal.change().is_none()) {
-            return;
-        }
-        verdicts.iter_mut().for_each(|verdict| verdict.overridden |= self.may_have_changed());
-        let (name, detail) = (self.goal().map_or(&*self.id, |goal| goal.name()), self.to_string());
-        match verdicts.iter_mut().find(|verdict| verdict.change == name) {
-            Some(verdict) => {
-                verdict.state = verdict.state.max(Standing::Unknown);
-                verdict.details.push(detail);
+        let names = match self.goal() {
+            Some(goal) => goal.set().iter().flat_map(|set| set.names()).collect(),
+            None => vec![&self.id],
+        };
+        for name in names {
+            match verdicts.iter_mut().find(|verdict| verdict.change == *name) {
+                Some(verdict) => verdict.note(DriftStatus::Unknown, self.to_string()),
+                None => verdicts.push(Drift::new(name, DriftStatus::Unknown, self.to_string())),
             }
-            None => verdicts.push(Drift {
-                change: name.into(),
-                state: Standing::Unknown,
-                details: vec![detail],
-                overridden: true,
-            }),
         }
     }
 

@@ -1,131 +1,166 @@
-//! Comparing this master with the changes that it should have.
+//! How this master, and each of the others, stands with the changes that it should have.
 
-use std::path::Path;
+use std::time::{Duration, Instant};
 
-use jiff::Timestamp;
-
-use super::applied;
-use super::event::{Fault, Planned};
-
+use super::event::Fault;
 use super::journal::Run;
 use super::master::Master;
-
-use crate::change::{Change, Edit, Setting};
+use super::proposal;
+use super::state::Phase;
 use crate::cluster::records::Board;
-use crate::cluster::rollout::{CHANGE, Paper, Standing};
-use crate::plan::drift::{self, Drift};
-use crate::run::proposal;
+use crate::cluster::report::{ChangeStatus, MasterReport, RunReport};
+use crate::health::{Check, Verdict, masters};
+use crate::plan::desired::{Author, DesiredChange};
+use crate::plan::drift::{self, Drift, DriftStatus};
+use crate::plan::{Facts, diff};
 
-pub struct Wanted {
-    pub change: Change,
-    pub since: Timestamp,
-}
+/// An agent reports a second after the record has changed.
+const REPORT_TIMEOUT: Duration = Duration::from_secs(8);
+const REPORTED_RUNS: usize = 10;
+const LONGEST_DIFF: usize = 2000;
 
-/// Oldest first: what was rolled out, unless this master has a later version of its own, and what
-/// was applied here alone. A change in passes is there once for each.
-pub async fn wanted(master: &Master, board: Option<&Board>) -> Result<Vec<Wanted>, Fault> {
-    let runs = master.store.changes()?;
-    let applied = applied::standing(&runs);
-    let (mut own, mut wanted) = (applied.clone(), Vec::new());
-    let rollouts = board.map(Board::known_rollouts).transpose()?;
-    let was_restored = board.is_some_and(|board| board.ever_restored);
-    for standing in rollouts.iter().flat_map(|rollouts| &rollouts.standing) {
-        if was_restored && runs.iter().any(|run| reverts(run, standing)) {
-            continue;
-        }
-        own.retain(|run| {
-            run.name() != standing.change
-                || !run.is_part_of(&standing.rollout) && run.start.at > standing.at
-        });
-        if own.iter().all(|run| run.name() != standing.change) {
-            let paper: Paper = master.ledger().await?.paper(&standing.rollout, CHANGE).await?;
-            let passes = paper.passes().into_iter();
-            wanted.extend(passes.map(|pass| Wanted { change: pass.change, since: standing.at }));
-        }
-    }
-    wanted.extend(own.iter().filter_map(|run| {
-        Some(Wanted { change: run.start.goal.change()?.clone(), since: run.start.at })
-    }));
-    wanted.sort_by_key(|wanted| wanted.since);
-    for Wanted { change, .. } in &mut wanted {
-        let made = applied
-            .iter()
-            .filter(|run| run.start.goal.change().is_some_and(|c| c.digest() == change.digest()));
-        if let Some(planned) = made.filter_map(|run| run.state.planned.as_ref()).next_back() {
-            *change = as_made(change, planned);
-        }
-    }
-    Ok(wanted)
-}
+/// A master's report, or why there is none.
+pub type Reported = (String, Result<MasterReport, String>);
 
-fn as_made(change: &Change, planned: &Planned) -> Change {
-    let was_made = |edit: &Edit| {
-        let was_set = |(setting, values): (&Setting, &Vec<String>)| {
-            planned.expects.iter().any(|e| {
-                (e.component, &e.setting, e.after.as_ref())
-                    == (edit.component, setting, Some(values))
-                    && e.before != e.after
-            })
-        };
-        edit.arguments().next().is_some() && edit.arguments().all(was_set)
-    };
-    change.as_made(was_made, |path| planned.side.iter().any(|file| file.path == Path::new(path)))
-}
-
-/// A snapshot of etcd knows nothing of a `rollout revert` that came after it.
-fn reverts(run: &Run, standing: &Standing) -> bool {
-    run.is_rollout_revert() && run.name() == standing.change && run.start.at > standing.at
-}
-
-pub async fn compare(master: &Master, wanted: &[Wanted]) -> Result<Vec<Drift>, Fault> {
-    let changes: Vec<_> = wanted.iter().map(|wanted| &wanted.change).collect();
-    let mut verdicts = match changes.is_empty() {
-        true => Vec::new(),
-        false => drift::compare(&changes, &proposal::facts(master).await?),
-    };
+pub fn compare(
+    master: &Master,
+    changes: &[DesiredChange],
+    facts: Option<&Facts>,
+) -> Result<Vec<Drift>, Fault> {
+    let mut verdicts = facts.map(|facts| drift::compare(changes, facts)).unwrap_or_default();
     master.store.damaged()?.iter().for_each(|run| run.add_doubt(&mut verdicts));
     Ok(verdicts)
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::change::tests::recipe;
-    use crate::run::event::Part;
-    use crate::run::goal::Goal;
-    use crate::run::state::{Outcome, Phase};
-    use crate::run::store::Store;
+/// With no changes, nothing need be looked at.
+pub async fn facts_for(master: &Master, changes: &[DesiredChange]) -> Result<Option<Facts>, Fault> {
+    Ok(if changes.is_empty() { None } else { Some(proposal::facts(master).await?) })
+}
 
-    #[test]
-    fn a_default_that_a_recipe_wrote_is_watched_and_a_value_that_it_kept_is_not() {
-        let set = |flag: &str, value: &str| crate::plan::Expectation {
-            component: crate::change::Component::Apiserver,
-            setting: Setting::Flag(flag.into()),
-            before: Some(vec![]),
-            after: Some(vec![value.into()]),
+pub fn statuses(changes: &[DesiredChange], verdicts: &[Drift]) -> Vec<ChangeStatus> {
+    let status = |drift: &Drift| {
+        let named = changes.iter().enumerate().filter(|(_, it)| it.name() == drift.change);
+        let current =
+            named.filter(|(at, it)| !changes[at + 1..].iter().any(|later| later.replaces(it)));
+        let mut own = current.map(|(_, desired)| &desired.provenance);
+        let last = own.clone().next_back();
+        ChangeStatus {
+            drift: Drift { lost: Vec::new(), ..drift.clone() },
+            rolled_out: last.is_some() && own.all(|provenance| provenance.is_shared),
+            set: last.and_then(|provenance| provenance.set.clone()),
+            author: last.map(|provenance| provenance.author.clone()).unwrap_or_default(),
+        }
+    };
+    verdicts.iter().map(status).collect()
+}
+
+pub fn run_reports(runs: &[Run]) -> Vec<RunReport> {
+    let report = |run: &Run| {
+        let (start, Phase::Ended(outcome)) = (&run.start, run.state.phase) else { return None };
+        let done = run.done().unwrap_or_default();
+        let diffs = diff::masked(&done.files, &done.side).into_iter().map(|(_, diff)| diff);
+        Some(RunReport {
+            run: start.run.clone(),
+            action: start.goal.action().into(),
+            change: run.name().into(),
+            outcome: crate::word(outcome),
+            author: Author {
+                by: start.user.clone(),
+                at: start.at,
+                reason: start.consent.reason.clone(),
+            },
+            diff: diff::cut_short(diffs.collect(), LONGEST_DIFF, "`quorate history` there"),
+        })
+    };
+    let own = runs
+        .iter()
+        .rev()
+        .filter(|run| run.start.part.is_none() && (run.state.touched || run.state.recorded));
+    let mut reports: Vec<_> = own.filter_map(report).take(REPORTED_RUNS).collect();
+    reports.reverse();
+    reports
+}
+
+impl Master {
+    /// This master's, from a fresh look. The second answer says why the record could not be read.
+    pub async fn own_report(&self) -> Result<(MasterReport, Option<Fault>), Fault> {
+        let record = self.record_if_reachable().await;
+        let changes = self.desired(record.as_ref().ok())?.changes;
+        let verdicts = compare(self, &changes, facts_for(self, &changes).await?.as_ref())?;
+        let report = MasterReport {
+            node: self.settings.node.clone(),
+            record: record.iter().map(|record| record.rollouts.version()).collect(),
+            changes: statuses(&changes, &verdicts),
+            runs: run_reports(&self.store.changes()?),
         };
-        let planned =
-            Planned { expects: vec![set("audit-log-maxage", "30")], ..Planned::default() };
-        let change = as_made(&recipe("audit-logging"), &planned);
-        let plain = change.written_edits().iter().filter(|file| !file.is_conditional());
-        let watched = Edit::merge(plain).unwrap();
-        let watched: Vec<_> = watched[0].settings.keys().filter_map(Setting::flag).collect();
-        assert_eq!(watched, ["audit-log-maxage"]);
+        Ok((report, record.err()))
     }
 
-    #[test]
-    fn only_a_later_rollout_revert_outranks_a_standing_change_from_a_snapshot() {
-        let (folder, change) = (tempfile::tempdir().unwrap(), recipe("cronjob-controller-v2"));
-        let at = Timestamp::UNIX_EPOCH;
-        let standing = Standing { change: change.name.clone(), rollout: "first".into(), at };
-        let part = Part { rollout: "second".into(), round: 0, pass: 0, irreversible: false };
-        let (store, goal) =
-            (Store::new(folder.path().into()), Goal::Revert { run: String::new(), change });
-        let mut run = store.begin("m1", "", goal, Default::default(), None, Some(part)).unwrap();
-        run.state.phase = Phase::Ended(Outcome::Applied);
-        assert!(reverts(&run, &standing));
-        assert!(!reverts(&run, &Standing { at: Timestamp::MAX, ..standing.clone() }));
-        run.start.consent.rolling_back = true;
-        assert!(!reverts(&run, &standing));
+    /// By name. It waits for agents that have yet to look at the present record.
+    pub async fn other_reports(&self) -> Result<Vec<Reported>, Fault> {
+        let (began, mut board) = (Instant::now(), self.board().await?);
+        while began.elapsed() < REPORT_TIMEOUT
+            && self.reports(&board).iter().any(|(_, it)| it.is_err())
+        {
+            tokio::time::sleep(Duration::from_millis(250)).await;
+            board = self.board().await?;
+        }
+        let mut reports = self.reports(&board);
+        let peers = masters::find(&self.node().await).await.unwrap_or_default().peers;
+        let has_agent = |peer: &masters::Peer| {
+            board.agents.iter().any(|it| it.node == peer.name || it.address == Some(peer.address))
+        };
+        let silent = peers.into_iter().filter(|peer| !has_agent(peer));
+        reports.extend(silent.map(|peer| (peer.name, Err("it has no live agent".into()))));
+        reports.sort_by(|a, b| a.0.cmp(&b.0));
+        Ok(reports)
     }
+
+    /// Those of the other live agents.
+    pub fn reports(&self, board: &Board) -> Vec<Reported> {
+        let record = board.rollouts.version();
+        let report = |node: &String| {
+            let found = board.reports.iter().find(|it| it.node == *node && it.record == record);
+            found
+                .cloned()
+                .ok_or("its agent has not reported; it may be in the middle of a run".into())
+        };
+        let others = board.agents.iter().filter(|agent| agent.node != self.settings.node);
+        others.map(|agent| (agent.node.clone(), report(&agent.node))).collect()
+    }
+}
+
+/// For `health` and `doctor`: this master by a fresh look, and the others by their last reports.
+/// `None` where no change is in force.
+pub async fn check(master: &Master, board: Option<&Board>, within: Duration) -> Option<Check> {
+    let own = tokio::time::timeout(within, async {
+        let record = match board.and_then(|board| Some((board.known_rollouts().ok()?, board))) {
+            Some((rollouts, board)) => master.record_of(rollouts, board.ever_restored).await.ok(),
+            None => None,
+        };
+        let changes = master.desired(record.as_ref()).ok()?.changes;
+        Some(drift::compare(&changes, &facts_for(master, &changes).await.ok()??))
+    });
+    let own =
+        own.await.ok().flatten().into_iter().flatten().map(|it| (master.settings.node.clone(), it));
+    let others =
+        board.into_iter().flat_map(|board| master.reports(board)).flat_map(|(_, report)| report);
+    let others = others
+        .flat_map(|it| it.changes.into_iter().map(move |status| (it.node.clone(), status.drift)));
+    let rolling = board.and_then(|board| board.rollouts.active()).filter(|it| !it.terms.dry_run);
+    let all: Vec<_> = own
+        .chain(others)
+        .filter(|(_, it)| rolling.is_none_or(|r| !r.concerns(&it.change)))
+        .collect();
+    all.first()?;
+    let drifted = all.iter().filter(|(_, drift)| drift.state == DriftStatus::Drifted);
+    let lines = crate::alike(drifted.map(|(node, it)| (node, (&it.change, it.details.join("; ")))));
+    let line =
+        |((change, details), nodes)| format!("{change} on {}: {details}", crate::list(nodes));
+    Some(match lines.is_empty() {
+        true => Check::new("drift", Verdict::Pass, "no change is known to have drifted"),
+        false => Check::new("drift", Verdict::Warn, "a change is no longer in force")
+            .evidence(lines.into_iter().map(line))
+            .next("Run `quorate sync` to put it back."),
+    })
 }

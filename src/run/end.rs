@@ -7,11 +7,11 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::backups::sum;
 use super::event::Start;
 use super::lines;
 use super::state::Outcome;
 use crate::host::{Error, reserve};
+use crate::sha256;
 
 pub(super) const NOTE: &str = "ended.jsonl";
 const FORMAT: u32 = 1;
@@ -54,7 +54,7 @@ impl EndNote {
         journal: Option<&[u8]>,
     ) -> Result<(), Error> {
         let path = directory.join(NOTE);
-        let journal = journal.map(|bytes| Extent { length: bytes.len(), digest: sum(bytes) });
+        let journal = journal.map(|bytes| Extent { length: bytes.len(), digest: sha256(bytes) });
         let head = lines::encode(&Head { format: FORMAT, outcome, journal });
         let text: Result<String, _> = [head].into_iter().chain(start.map(lines::encode)).collect();
         reserve::create(&path, text.map_err(Error::content(&path))?.as_bytes())
@@ -75,7 +75,7 @@ impl EndNote {
     /// Whether a journal no longer begins as it did when the note was written.
     pub fn contradicts(&self, journal: &[u8]) -> bool {
         let holds = |extent: &Extent| {
-            journal.get(..extent.length).is_some_and(|bytes| sum(bytes) == extent.digest)
+            journal.get(..extent.length).is_some_and(|bytes| sha256(bytes) == extent.digest)
         };
         self.head.as_ref().is_some_and(|head| !head.journal.as_ref().is_some_and(holds))
     }

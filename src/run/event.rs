@@ -14,7 +14,8 @@ use crate::health::endpoint::Endpoint;
 use crate::health::local::Retired;
 use crate::health::raft::Links;
 use crate::host::process::Identity;
-use crate::plan::{Expectation, Stage};
+use crate::plan::footprint::Footprint;
+use crate::plan::{Expectation, Stage, Stored};
 use crate::{cause, cluster, host};
 
 pub const FORMAT: u32 = 1;
@@ -68,6 +69,9 @@ pub struct Consent {
     /// A rollout has turned round, and is putting back what was there before it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub rolling_back: bool,
+    /// From `--reason`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
 }
 
 /// Every later line.
@@ -122,9 +126,13 @@ pub enum Event {
     Outcomes {
         outcomes: Vec<Finding>,
     },
-    /// A revert found the change gone already, so it is no longer watched for drift.
+    /// The run's change is gone already, so it is no longer watched for drift.
     Withdrawn {
         user: String,
+    },
+    /// The master had nothing to change. The run only records what should be in force, and ends.
+    Recorded {
+        footprints: BTreeMap<String, Footprint>,
     },
     /// A verified snapshot of etcd is on disk.
     Snapshot {
@@ -246,6 +254,9 @@ pub struct Planned {
     /// The Node was Ready before a job's command, and must be Ready after it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub node_ready: bool,
+    /// By change. 0.2.0 wrote none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub footprints: Option<BTreeMap<String, Footprint>>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -263,15 +274,6 @@ pub struct SideBackup {
     pub after: Option<Stored>,
     pub secret: bool,
     pub readers: BTreeSet<Component>,
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Stored {
-    /// `None` for a directory.
-    pub digest: Option<String>,
-    pub mode: u32,
-    pub uid: u32,
-    pub gid: u32,
 }
 
 /// The SHA-256 of both versions of a file. The bytes lie beside the journal.

@@ -3,23 +3,18 @@
 use serde::{Deserialize, Serialize};
 
 use super::command::Script;
-use crate::change::{Change, Component, Outcome};
+use crate::change::{ChangeSet, Component, Outcome};
 use crate::profile::Profile;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Goal {
-    Apply(Change),
-    Revert {
-        run: String,
-        change: Change,
-    },
+    /// It may also take changes back, by name.
+    Apply(ChangeSet),
+    /// The exact reverse of one run.
+    Revert { run: String, change: ChangeSet },
     /// The disruptive part of a job. `attempt` ties the run to the job's own diary.
-    Job {
-        name: String,
-        attempt: String,
-        work: Work,
-    },
+    Job { name: String, attempt: String, work: Work },
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -34,7 +29,20 @@ pub enum Work {
 }
 
 impl Goal {
-    pub fn change(&self) -> Option<&Change> {
+    /// Whether it only returns to what was in force before.
+    pub fn is_revert(&self) -> bool {
+        matches!(self, Self::Revert { .. }) || self.set().is_some_and(ChangeSet::only_reverts)
+    }
+
+    pub fn applies(&self) -> bool {
+        self.set().is_some() && !self.is_revert()
+    }
+
+    pub fn concerns(&self, change: &str) -> bool {
+        self.set().is_some_and(|set| set.names().any(|name| name == change))
+    }
+
+    pub fn set(&self) -> Option<&ChangeSet> {
         let (Self::Apply(change) | Self::Revert { change, .. }) = self else { return None };
         Some(change)
     }
@@ -53,27 +61,28 @@ impl Goal {
 
     pub fn action(&self) -> &'static str {
         match self {
-            Self::Apply(_) => "apply",
-            Self::Revert { .. } => "revert",
             Self::Job { .. } => "job",
+            _ if self.is_revert() => "revert",
+            _ if self.set().is_some_and(ChangeSet::only_syncs) => "sync",
+            _ => "apply",
         }
     }
 
     pub fn title(&self) -> String {
         match self {
-            Self::Apply(change) => change.name.clone(),
-            Self::Revert { change, .. } => format!("the revert of {}", change.name),
             Self::Job { name, .. } => format!("the job {name}"),
+            _ if self.is_revert() => format!("the revert of {}", self.name()),
+            _ => self.name().into(),
         }
     }
 
-    pub fn outcomes(&self) -> &[Outcome] {
-        if let Self::Apply(change) = self { &change.verify } else { &[] }
+    pub fn outcomes(&self) -> Vec<&Outcome> {
+        if let Self::Apply(set) = self { set.outcomes().collect() } else { Vec::new() }
     }
 
     /// The same on every master for the same edits, under any name.
     pub fn identity(&self) -> String {
-        match self.change() {
+        match self.set() {
             Some(change) => format!("{} {}", self.action(), change.digest()),
             None => job_identity(self.name()),
         }

@@ -1,9 +1,8 @@
 //! Lines of JSON that end in their own checksum, so that a wrong byte is never taken for a record.
 
+use crate::sha256;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-
-use super::backups::sum;
 
 const KEY: &str = r#","sum":""#;
 const DIGITS: usize = 8;
@@ -13,12 +12,13 @@ const END: &str = "\"}\n";
 pub fn encode(value: &impl Serialize) -> serde_json::Result<String> {
     let json = serde_json::to_string(value)?;
     let fields = json.strip_suffix('}').unwrap_or(&json);
-    Ok(format!("{fields}{KEY}{}{END}", &sum(fields.as_bytes())[..DIGITS]))
+    Ok(format!("{fields}{KEY}{}{END}", &sha256(fields.as_bytes())[..DIGITS]))
 }
 
 /// `None` for a damaged line. One from 0.2.0 has no checksum, and counts if it parses.
 pub fn decode<T: DeserializeOwned>(line: &[u8]) -> Option<T> {
-    let matches = |(fields, claimed): (&[u8], &[u8])| sum(fields).as_bytes().starts_with(claimed);
+    let matches =
+        |(fields, claimed): (&[u8], &[u8])| sha256(fields).as_bytes().starts_with(claimed);
     serde_json::from_slice(line).ok().filter(|_| checksum(line).is_none_or(matches))
 }
 

@@ -2,10 +2,12 @@
 
 pub mod applied;
 mod backups;
+pub mod bundle;
 pub mod certificates;
 pub mod command;
 pub mod damage;
 pub mod defrag;
+pub mod desired;
 pub mod drift;
 pub mod driver;
 pub mod encryption;
@@ -14,6 +16,7 @@ pub mod event;
 pub mod goal;
 pub mod id;
 pub mod journal;
+pub mod kubeadm;
 mod lines;
 pub mod master;
 pub mod order;
@@ -29,3 +32,4 @@ mod snapshots;
 pub mod state;
 pub mod steps;
 pub mod store;
+pub mod upgrade;

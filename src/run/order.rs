@@ -204,7 +204,10 @@ async fn check_outcomes(
     for outcome in run.start.goal.outcomes() {
         let title = outcomes::title(outcome);
         voice.begin(&run.start.run, "outcome", Some(format!("see that {title}")));
-        let wait = outcomes::await_outcome(master, voice, outcome, run.state.written_at, limit);
+        // An earlier stage may have written the file.
+        let is_file = matches!(outcome, crate::change::Outcome::FileAppears(_));
+        let since = if is_file { run.start.at } else { run.state.written_at };
+        let wait = outcomes::await_outcome(master, voice, outcome, since, limit);
         let finding = tokio::select! {
             finding = wait => finding,
             Ok(_) = cancelled.wait_for(|cancelled| *cancelled) => {
@@ -250,7 +253,7 @@ mod tests {
 
     async fn with_a_freeze_during(step: Step) -> (Phase, bool) {
         let (folder, reached) = (tempfile::tempdir().unwrap(), Cell::new(None));
-        let goal = Goal::Apply(recipe("cronjob-controller-v2"));
+        let goal = Goal::Apply(recipe("cronjob-controller-v2").into());
         let store = Store::new(folder.path().into());
         let mut run = store.begin("m1", "root", goal, Consent::default(), None, None).unwrap();
         let admit =

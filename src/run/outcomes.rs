@@ -2,7 +2,7 @@
 //! reason to revert.
 
 use std::ops::ControlFlow::{self, Break, Continue};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use jiff::{SignedDuration, Timestamp};
 
@@ -83,10 +83,20 @@ impl Wait {
                     Err(reason) => Continue(reason),
                 }
             }
-            Outcome::FileAppears(path) => match std::fs::metadata(path) {
-                Ok(file) => Break((Observed::Seen, format!("it has {} bytes", file.len()))),
-                Err(error) => Continue(cause::root(&error)),
-            },
+            Outcome::FileAppears(path) => self.file(path),
+        }
+    }
+
+    fn file(&self, path: &str) -> Look {
+        // A file's clock is coarser than the journal's.
+        let since = SystemTime::UNIX_EPOCH
+            + Duration::from_millis((self.since.as_millisecond() - 50).max(0).unsigned_abs());
+        match std::fs::metadata(path).and_then(|file| Ok((file.modified()?, file.len()))) {
+            Ok((written, size)) if written >= since => {
+                Break((Observed::Seen, format!("it has {size} bytes")))
+            }
+            Ok(_) => Continue("it is there, but was last written before the change".into()),
+            Err(error) => Continue(cause::root(&error)),
         }
     }
 

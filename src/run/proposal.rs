@@ -1,11 +1,8 @@
 //! Planning on a live master: gathering the facts, and the plan that they lead to.
 
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
-use std::time::Duration;
+use std::sync::Arc;
 
 use futures_util::future::join_all;
-use jiff::Timestamp;
 
 use super::certificates;
 use super::event::{Cause, Consent, Fault};
@@ -17,7 +14,7 @@ use crate::change::{Component, parse_version};
 use crate::health::local::Node;
 use crate::host::manifests::{self, Manifests};
 use crate::host::process::Process;
-use crate::host::runtime;
+use crate::host::{files, runtime};
 use crate::plan::{self, Facts, Origin, Plan, Running};
 
 pub struct Proposal {
@@ -41,7 +38,7 @@ pub async fn facts(master: &Master) -> Result<Facts, Fault> {
         node: master.values(&node),
         running: join_all(node.processes.iter().map(|process| running(process, &node.live))).await,
         live: node.live.sources.into_iter().map(|source| source.pod).collect(),
-        disk: Box::new(master.folders()),
+        disk: Arc::new(master.folders()),
     })
 }
 
@@ -51,13 +48,15 @@ pub async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'st
     ended.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
 }
 
-pub async fn propose(master: &Master, goal: &Goal) -> Result<Proposal, Fault> {
+/// A run that is no part of a rollout goes ahead without the cluster's record, if it has to.
+pub async fn propose(master: &Master, goal: &Goal, is_local: bool) -> Result<Proposal, Fault> {
     let (profile, facts) = (master.profile(), facts(master).await?);
     let version = facts.version.clone().ok();
     let plan = match goal {
-        Goal::Apply(change) => {
-            let (change, profile) = (change.clone(), profile.clone());
-            off_thread(move || plan::apply(&change, &profile, &facts)).await
+        Goal::Apply(set) => {
+            let state = master.desired_for(std::slice::from_ref(set), is_local).await?;
+            let (set, profile) = (set.clone(), profile.clone());
+            off_thread(move || plan::update(&set, &state, &profile, &facts)).await
         }
         Goal::Revert { run, .. } => {
             let (done, profile) = (master.store.run(run)?.done()?, profile.clone());
@@ -83,18 +82,11 @@ async fn origin(process: &Process, live: &Manifests) -> Origin {
     let mut sources = live.sources.iter();
     let found = sources.find_map(|s| Some((&s.path, s.pod.container(process.component)?)));
     let Some((manifest, container)) = found else { return Origin::Earlier(None) };
-    if unchanged_for(manifest).is_some_and(|time| process.age < time) {
+    if files::unchanged_for(manifest).is_some_and(|time| process.age < time) {
         return Origin::CurrentManifest;
     }
     let Some(pod) = process.pod() else { return Origin::Earlier(None) };
     Origin::Earlier(runtime::container(&pod, &container.name).await.ok())
-}
-
-/// By the inode's time, since `mv` and `cp -p` bring the time of an older file along.
-fn unchanged_for(path: &Path) -> Option<Duration> {
-    let file = path.metadata().ok()?;
-    let changed = Timestamp::new(file.ctime(), file.ctime_nsec().try_into().ok()?).ok()?;
-    Timestamp::now().duration_since(changed).try_into().ok()
 }
 
 impl Proposal {

@@ -10,12 +10,12 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::applied;
 use super::damage::Damaged;
 use super::goal::Goal;
 use super::journal::Run;
 use super::state::{Outcome, Phase};
 use super::store::{Store, Turn};
+use super::{applied, desired};
 use crate::cluster::records::{Board, Lock};
 use crate::cluster::rollout::Rollout;
 use crate::host::{Error, files};
@@ -128,11 +128,16 @@ fn needed<'a>(runs: &'a [Run], damaged: &[Damaged], board: &'a Board) -> BTreeSe
     );
     kept.extend(newest_of_each(runs.iter().filter(|run| run.is_rollout_revert())));
 
-    // A change that stays in the history must not stand again because its revert has gone.
-    let names: BTreeSet<&str> = kept.iter().map(|run| run.name()).collect();
-    for view in views.into_iter().flatten() {
-        let last_words = newest_of_each(applied::effective(view));
-        kept.extend(last_words.filter(|run| names.contains(run.name())));
+    // A change that stays in the history must not stand again because what ended it has gone.
+    let mut count = 0;
+    while count != kept.len() {
+        count = kept.len();
+        for ender in views.iter().flatten().flat_map(|view| enders(view)) {
+            let ends = |run: &&Run| ends(ender, run);
+            if !kept.iter().any(|run| std::ptr::eq(*run, ender)) && kept.iter().any(ends) {
+                kept.push(ender);
+            }
+        }
     }
     let mut ids: BTreeSet<&str> = kept.iter().map(|run| &*run.start.run).collect();
     for pair in applied::rollbacks(&Vec::from_iter(runs)) {
@@ -167,23 +172,50 @@ fn in_use<'a>(runs: &'a [Run], damaged: &[Damaged], board: &Board) -> Vec<&'a Ru
     runs.iter().filter(is_used).collect()
 }
 
+/// For each name, the last run that cleared it, that undid a version of it, or that applied a shape.
+fn enders<'a>(runs: &[&'a Run]) -> Vec<&'a Run> {
+    let (mut last, effective) = (BTreeMap::new(), applied::effective(runs.iter().copied()));
+    for &run in &effective {
+        let Some(set) = run.start.goal.set() else { continue };
+        let cleared = set.names().filter(|name| set.drops(name, usize::MAX));
+        last.extend(cleared.map(|name| ((name, set.from_pass.to_string()), run)));
+        last.extend(set.changes.iter().map(|change| ((&change.name, change.shape()), run)));
+    }
+    let rolled_back = BTreeSet::from_iter(applied::rollbacks(runs).into_iter().flatten());
+    for &run in runs.iter().filter(|run| !rolled_back.contains(&*run.start.run)) {
+        let undoes = run.undoes().is_some() && run.state.phase == Phase::Ended(Outcome::Applied);
+        let set = run.start.goal.set().filter(|_| undoes || run.state.withdrawn);
+        last.extend(set.map(|set| ((&set.name, format!("undo {}", set.digest())), run)));
+    }
+    last.into_values().collect()
+}
+
+fn ends(later: &Run, earlier: &Run) -> bool {
+    let mut names = earlier.start.goal.set().into_iter().flat_map(|set| set.names());
+    earlier.start.sequence < later.start.sequence && names.any(|it| later.start.goal.concerns(it))
+}
+
 /// What `drift`, `revert` and the agent read of the changes that this master has or should have.
 fn in_effect<'a>(runs: &[&'a Run], board: &'a Board) -> Vec<&'a Run> {
-    let mut kept = without_overridden(applied::standing(runs.iter().copied()));
-    let applying = || applied::applying(runs.iter().copied());
-    let superseded = applying().filter(|run| run.state.is_superseded());
-    let rolled_out = board.rollouts.standing.iter().map(|standing| &*standing.change);
-    let names: BTreeSet<&str> =
-        kept.iter().copied().chain(superseded).map(Run::name).chain(rolled_out).collect();
+    let mut kept = without_overridden(desired::of_runs(runs.iter().copied()));
+    let superseded = applied::applying(runs.iter().copied()).filter(|it| it.state.is_superseded());
+    kept.extend(newest_of_each(Vec::from_iter(superseded).into_iter().rev()));
+    let entries = &board.rollouts.entries;
+    let is_recorded = |run: &&&Run| entries.iter().any(|entry| run.is_part_of(&entry.rollout));
+    kept.extend(runs.iter().filter(is_recorded));
 
-    let reversible = applying().filter(|run| run.reverse().is_some()).collect::<Vec<_>>();
-    let targets = newest_of_each(reversible.into_iter().rev());
-    kept.extend(targets.filter(|run| names.contains(run.name())));
+    let own = kept.iter().filter_map(|run| run.start.goal.set()).flat_map(|set| set.names());
+    let names: BTreeSet<&String> = own.chain(entries.iter().map(|entry| &entry.change)).collect();
     let mut counts: BTreeMap<(&str, bool), usize> = BTreeMap::new();
-    for run in runs.iter().rev().filter(|run| names.contains(run.name())) {
-        let count = counts.entry((run.name(), run.state.touched)).or_default();
-        *count += 1;
-        kept.extend((*count <= TRIES).then_some(*run));
+    for run in runs.iter().rev() {
+        let is_about = |name: &&&String| {
+            run.start.goal.concerns(name) || run.start.goal.set().is_some_and(|it| it.syncs(name))
+        };
+        for name in names.iter().filter(is_about) {
+            let count = counts.entry((name, run.state.touched)).or_default();
+            *count += 1;
+            kept.extend((*count <= TRIES).then_some(*run));
+        }
     }
     kept
 }
@@ -193,9 +225,11 @@ fn in_effect<'a>(runs: &[&'a Run], board: &'a Board) -> Vec<&'a Run> {
 fn without_overridden(standing: Vec<&Run>) -> Vec<&Run> {
     let (mut later, mut kept) = (HashMap::new(), Vec::new());
     for run in standing.into_iter().rev() {
-        let Some(change) = run.start.goal.change() else { continue };
-        let mut overridden = !change.edits.is_empty();
-        for edit in &change.edits {
+        let Some(set) = run.start.goal.set() else { continue };
+        let mut overridden = true;
+        for (change, edit) in
+            set.changes.iter().flat_map(|it| it.edits.iter().map(move |e| (it, e)))
+        {
             overridden &= edit.is_only_arguments();
             for (setting, _) in edit.arguments() {
                 let count: &mut usize = later.entry((edit.component, setting)).or_default();

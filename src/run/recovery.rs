@@ -8,9 +8,9 @@ use std::path::PathBuf;
 
 use jiff::Timestamp;
 
-use super::applied;
 use super::damage::Damaged;
-use super::event::{Cause, Event, Fault, Step};
+use super::desired;
+use super::event::{Cause, Fault, Step};
 use super::journal::Run;
 use super::master::Master;
 use super::state::{Outcome, Phase};
@@ -183,8 +183,8 @@ fn set_aside(store: &Store, user: &str) -> Result<Vec<PathBuf>, Error> {
                 && damaged.goal().is_some_and(|goal| goal.name() == run.name())
                 && Some(run.start.sequence) < damaged.sequence()
         };
-        for run in applied::standing(&runs).into_iter().filter(is_outdated) {
-            store.run(&run.start.run)?.record(Event::Withdrawn { user: user.into() })?;
+        for run in desired::of_runs(&runs).into_iter().filter(is_outdated) {
+            store.withdraw(&run.start.run, user)?;
         }
         moved.push(store.set_aside(damaged)?);
     }

@@ -7,8 +7,10 @@ use super::master::Master;
 use super::preflight::{self, cluster, refusal};
 use super::proposal::{self, Proposal};
 use super::state::Phase;
+use crate::change::Guard;
 use crate::cluster::records::ROLLOUTS;
 use crate::health::{Check, Verdict};
+use crate::plan::Plan;
 
 pub struct Review {
     pub goal: Goal,
@@ -30,19 +32,20 @@ impl Review {
         open: Option<&Run>,
     ) -> Result<Self, Fault> {
         consent.adopt(&goal);
-        let proposal = proposal::propose(master, &goal).await?;
+        let proposal = proposal::propose(master, &goal, true).await?;
         let mut checks = Vec::from_iter(open.map(open_run));
         checks.extend(
             proposal.plan.hints.iter().map(|hint| Check::new("change", Verdict::Warn, hint)),
         );
         checks.extend(preflight::spelling::checks(&proposal.plan, &consent).await);
+        checks.extend(kept(&proposal.plan, &consent));
+        checks.extend(pinned(master, &goal).await);
         if !proposal.plan.is_empty() {
             proposal.require_digest(&consent)?;
             if retry {
                 consent.retry = cluster::failed_run(master, &goal).await;
             }
             let own_runs = open.map(Run::lineage).unwrap_or_default();
-            checks.extend(pinned(master, &goal).await);
             checks.extend(
                 preflight::checks(master, &goal, &proposal.plan, &consent, &own_runs).await,
             );
@@ -58,23 +61,40 @@ impl Review {
     }
 }
 
-pub fn never_undone(name: &str) -> String {
+fn never_undone(name: &str) -> String {
     format!("{name} has a pass that must never be undone, and that pass has begun")
 }
 
-async fn pinned(master: &Master, goal: &Goal) -> Option<Check> {
-    let Goal::Revert { change, .. } = goal else { return None };
-    let pins = |run: &Run| {
-        run.name() == change.name && run.start.part.as_ref().is_some_and(|part| part.irreversible)
-    };
+/// A revert that leaves a change in force on one master has not done what it says.
+pub fn kept(plan: &Plan, consent: &Consent) -> Option<Check> {
+    let check = Check::guard(Guard::Kept, "this master would keep what is being taken back");
+    let check = check.evidence(plan.keeps.clone());
+    let check = check.next("To be rid of it, first apply a change that gives the value you want.");
+    (!plan.keeps.is_empty()).then(|| consent.weigh(check))
+}
+
+/// Refuses to take back a change with a pass that must never be undone.
+pub async fn pinned(master: &Master, goal: &Goal) -> Option<Check> {
+    let set = goal.set()?;
+    let is_exact = matches!(goal, Goal::Revert { .. });
+    let names: Vec<_> =
+        set.names().filter(|name| is_exact || set.drops(name, usize::MAX)).collect();
+    let first = names.first()?;
+    let runs = master.store.changes().unwrap_or_default();
+    let pins = runs.iter().filter(|run| run.start.part.as_ref().is_some_and(|it| it.irreversible));
     let board = master.board().await.unwrap_or_default();
-    let pinned = master.store.changes().is_ok_and(|runs| runs.iter().any(pins))
-        || board.rollouts.pinned.contains(&change.name);
-    if pinned {
-        return Some(Check::new("pinned", Verdict::Fail, never_undone(&change.name)));
+    let is_pinned = |name: &&&String| {
+        board.rollouts.pinned.contains(**name) || pins.clone().any(|run| run.name() == **name)
+    };
+    if let Some(name) = names.iter().find(is_pinned) {
+        let check = Check::new("pinned", Verdict::Fail, never_undone(name));
+        return Some(match goal.is_revert() || set.reverts.contains(*name) {
+            true => check,
+            false => check.next("A file without passes would replace it. Give that another name."),
+        });
     }
-    let unreadable = board.rejection(ROLLOUTS)?;
-    let summary = format!("{} may have a pass that must never be undone", change.name);
+    let unreadable = board.rejection(ROLLOUTS).filter(|_| goal.is_revert())?;
+    let summary = format!("{first} may have a pass that must never be undone");
     let check = Check::new("pinned", Verdict::Fail, summary);
     Some(check.evidence([format!("cannot read {unreadable}")]).next(unreadable.cure()))
 }

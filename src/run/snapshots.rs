@@ -73,10 +73,7 @@ impl Room {
 
 /// A repair goes ahead without a snapshot, if it must.
 pub fn is_repair(goal: &Goal, consent: &Consent, etcd_is_sound: bool, takes_over: bool) -> bool {
-    !etcd_is_sound
-        || takes_over
-        || consent.break_glass.is_some()
-        || matches!(goal, Goal::Revert { .. })
+    !etcd_is_sound || takes_over || consent.break_glass.is_some() || goal.is_revert()
 }
 
 /// For preflight. What cannot be measured now is left to the step that saves the snapshot.

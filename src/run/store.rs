@@ -103,7 +103,7 @@ impl Store {
     /// The runs that applied or reverted a change, oldest first. Those of jobs may far outnumber
     /// them. Whoever acts on one change must first call `require_intact`.
     pub fn changes(&self) -> Result<Vec<Run>, Error> {
-        self.gather(|run| run.start.goal.change().is_some().then_some(run))
+        self.gather(|run| run.start.goal.set().is_some().then_some(run))
     }
 
     /// An error if it is a damaged one, as far as its first line tells: that must not pass for none.
@@ -124,14 +124,15 @@ impl Store {
     /// An error if a damaged run may have had the last word on a change, or may have pinned it.
     pub fn require_intact(&self, name: &str) -> Result<(), Error> {
         let applied = |run: Run| {
-            let counts = run.name() == name && run.state.phase == Phase::Ended(Outcome::Applied);
+            let counts =
+                run.start.goal.concerns(name) && run.state.phase == Phase::Ended(Outcome::Applied);
             counts.then(|| (run.start.sequence, run.pass()))
         };
         let Scan { runs, damaged, .. } = self.scan(applied)?;
         let matters = |start: &Start| {
             let (pass, pins) = start.part.as_ref().map_or((0, false), |p| (p.pass, p.irreversible));
             let overtaken = runs.iter().any(|later| later.0 > start.sequence && later.1 <= pass);
-            start.goal.name() == name && (pins || !overtaken)
+            start.goal.concerns(name) && (pins || !overtaken)
         };
         let mut changed = damaged.iter().filter(|damaged| damaged.may_have_changed());
         let unknown = changed.find(|damaged| damaged.start.as_ref().is_some_and(matters));

@@ -2,6 +2,7 @@
 //! only once every master has proven the passes before it, so its work is done there.
 
 use super::Errand;
+use crate::change::ChangeSet;
 use crate::cluster::records::Claimant;
 use crate::cluster::rollout::Report;
 use crate::plan::Plan;
@@ -17,13 +18,15 @@ impl Errand {
     /// Publishes this master's keys for the others' reviews, and refuses what it can foresee.
     pub(super) async fn review_encryption(&self, plans: &[Plan]) -> Result<Option<Fault>, Fault> {
         running::publish_if_encrypting(&self.master).await;
-        if self.rollout.reverts || self.rollout.pass > 0 {
+        let set = self.set().await?;
+        let change = set.with_passes().or(set.changes.first()).filter(|_| self.rollout.pass == 0);
+        let Some(change) = change.filter(|it| it.has_passes() || set.changes.len() == 1) else {
             return Ok(None);
-        }
-        let (change, node) = (self.change().await?, self.master.node().await);
-        let mut consent = self.consent();
+        };
+        let (mut consent, node) = (self.consent(), self.master.node().await);
         consent.accept.extend(change.accepts());
-        let check = check_passes(&node, &change, plans, self.rollout.seats.len() == 1);
+        let own = &plans[plans.len().saturating_sub(change.passes().len())..];
+        let check = check_passes(&node, change, own, self.rollout.seats.len() == 1);
         let check = check.map(|check| consent.weigh(check));
         Ok(preflight::refusal(check.iter().filter(|check| check.blocks())))
     }
@@ -54,9 +57,11 @@ impl Errand {
 
     /// By pass.
     async fn to_reencrypt(&self) -> Result<Vec<Vec<Resource>>, Fault> {
-        let passes = if self.rollout.reverts { Vec::new() } else { self.change().await?.passes() };
-        let resources = |names: &[String]| names.iter().map(|name| name.as_str().into()).collect();
-        Ok(passes.iter().map(|pass| resources(pass.change.reencrypts())).collect())
+        let resources = |set: &ChangeSet| {
+            let names = set.changes.iter().flat_map(|change| change.reencrypts());
+            names.map(|name| name.as_str().into()).collect()
+        };
+        Ok(self.sets().await?.iter().map(resources).collect())
     }
 
     async fn rewrite(&self, resources: &[Resource]) -> Result<bool, String> {

@@ -2,6 +2,7 @@
 
 mod election;
 mod encryption;
+mod kubeadm;
 mod proof;
 mod report;
 mod review;
@@ -15,15 +16,17 @@ use tokio::sync::watch::Receiver;
 
 use super::Agent;
 use super::notice::Notice;
-use crate::change::Change;
+use crate::change::ChangeSet;
 use crate::cluster::Error;
 use crate::cluster::records::Board;
 use crate::cluster::rollout::{CHANGE, Duty, Report, Rollout, Seat, Task};
+use crate::plan::desired::DesiredState;
 use crate::plan::mask::mask;
 use crate::plan::{self, Plan};
 use crate::run::applied;
 use crate::run::event::{Cause, Consent, Fault};
 use crate::run::goal::Goal;
+use crate::run::journal::Run;
 use crate::run::master::Master;
 use crate::run::proposal;
 
@@ -37,7 +40,7 @@ pub(super) struct Errand {
     pub duty: Duty,
     pub cancelled: Receiver<bool>,
     /// Read from etcd when it is first needed.
-    pub change: OnceCell<Change>,
+    pub set: OnceCell<ChangeSet>,
 }
 
 /// The agent whose write brings a rollout to rest is the one that says so.
@@ -89,9 +92,29 @@ impl Errand {
         &self.master.settings.node
     }
 
-    async fn change(&self) -> Result<Change, Fault> {
+    async fn set(&self) -> Result<ChangeSet, Fault> {
+        if self.rollout.reverts {
+            return Ok(ChangeSet::reverting(&self.rollout.change, 0));
+        }
         let read = async || self.master.ledger().await?.paper(&self.rollout.id, CHANGE).await;
-        self.change.get_or_try_init(|| self.patiently(read)).await.cloned()
+        self.set.get_or_try_init(|| self.patiently(read)).await.cloned()
+    }
+
+    /// One for each pass of the rollout.
+    async fn sets(&self) -> Result<Vec<ChangeSet>, Fault> {
+        let Rollout { change, passes, reverts, .. } = &self.rollout;
+        Ok(match reverts {
+            true => {
+                (0..passes.len()).rev().map(|pass| ChangeSet::reverting(change, pass)).collect()
+            }
+            false => self.set().await?.passes().into_iter().map(|pass| pass.set).collect(),
+        })
+    }
+
+    /// etcd may be in the middle of a restart.
+    async fn desired(&self, sets: &[ChangeSet]) -> Result<DesiredState, Fault> {
+        self.patiently(async || self.master.board().await).await?;
+        self.master.desired_for(sets, false).await
     }
 
     /// The pass of the change that is being applied or reverted.
@@ -102,23 +125,26 @@ impl Errand {
         }
     }
 
-    /// `None` where there is nothing to revert.
+    /// `None` where there is nothing to roll back.
     async fn goal(&self) -> Result<Option<Goal>, Fault> {
-        let rollout = &self.rollout;
-        if !rollout.reverts && !rollout.backing {
-            let pass = self.change().await?.passes().into_iter().nth(rollout.pass);
-            let pass =
-                pass.ok_or_else(|| Fault::new(Cause::Error, "the change has no such pass"))?;
-            return Ok(Some(Goal::Apply(pass.change)));
+        let (rollout, store) = (&self.rollout, &self.master.store);
+        if rollout.backing {
+            let is_own = |run: &Run| {
+                run.is_part_of(&rollout.id) && run.pass() == self.pass() && run.undoes().is_none()
+            };
+            // A damaged journal must not pass for no run.
+            store.newest(is_own)?;
+            let runs = store.changes()?;
+            return Ok(applied::applying(&runs).filter(|run| is_own(run)).find_map(Run::reverse));
         }
-        self.master.store.require_intact(&rollout.change)?;
-        let runs = self.master.store.changes()?;
-        let mut own = applied::applying(&runs).filter(|run| {
-            run.name() == rollout.change
-                && run.pass() == self.pass()
-                && (rollout.reverts || run.is_part_of(&rollout.id))
-        });
-        Ok(own.find_map(|run| run.reverse()))
+        let set = self.sets().await?.into_iter().nth(rollout.pass);
+        let set = set.ok_or_else(|| Fault::new(Cause::Error, "the change has no such pass"))?;
+        set.reverts.iter().try_for_each(|name| store.require_intact(name))?;
+        if !rollout.reverts {
+            return Ok(Some(Goal::Apply(set)));
+        }
+        let is_in_force = self.desired(&[]).await?.changes.iter().any(|it| it.name() == set.name);
+        Ok(Some(applied::revert_goal(&store.changes()?, &set.name, set.from_pass, is_in_force)))
     }
 
     fn consent(&self) -> Consent {
@@ -126,6 +152,7 @@ impl Errand {
         Consent {
             allow_outage: terms.allow_outage,
             accept: terms.accept.clone(),
+            reason: self.rollout.reason.clone(),
             rolling_back: *backing,
             after_failure: *backing && fault.is_some(),
             ..Consent::default()
@@ -139,17 +166,16 @@ impl Errand {
 
     /// For this pass and, where they can be foreseen, those after it.
     async fn plans(&self) -> Result<Vec<Plan>, Fault> {
-        if self.rollout.reverts {
-            return Ok(match self.goal().await? {
-                Some(goal) => vec![proposal::propose(&self.master, &goal).await?.plan],
-                None => Vec::new(),
-            });
+        if let Some(goal @ Goal::Revert { .. }) = self.goal().await? {
+            return Ok(vec![proposal::propose(&self.master, &goal, false).await?.plan]);
         }
-        let passes = self.change().await?.passes().into_iter().skip(self.rollout.pass);
-        let changes: Vec<_> = passes.map(|pass| pass.change).collect();
-        let facts = proposal::facts(&self.master).await?;
+        let (all, own) =
+            (self.sets().await?, self.set().await?.with_passes().map(|it| it.passes().len()));
+        let sets = all[self.rollout.pass..].to_vec();
+        let first_of_change = sets.len().saturating_sub(own.unwrap_or_default());
+        let (state, facts) = (self.desired(&sets).await?, proposal::facts(&self.master).await?);
         let profile = self.master.profile().clone();
-        proposal::off_thread(move || plan::passes(&changes, &profile, facts))
+        proposal::off_thread(move || plan::passes(&sets, first_of_change, state, &profile, facts))
             .await
             .map_err(|error| proposal::refused(&error))
     }

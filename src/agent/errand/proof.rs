@@ -5,10 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use futures_util::future::join_all;
+use jiff::Timestamp;
 use tokio::time::sleep;
 
 use super::{Errand, TICK};
-use crate::change::Component;
+use crate::change::{Component, Outcome};
 use crate::cluster::rollout::{Report, Sighted};
 use crate::health::leader::Term;
 use crate::health::startup::Progress;
@@ -20,7 +21,10 @@ use crate::run::report::{Silent, Voice};
 impl Errand {
     pub(super) async fn verify(&self) -> Result<Report, Fault> {
         let mut terms = BTreeMap::new();
-        let verified = self.prove(&mut terms).await;
+        let verified = match self.prove(&mut terms).await {
+            Ok(report) => self.write_config().await.map(|()| report),
+            failed => failed,
+        };
         match &verified {
             Ok(_) => self.take_back_failure().await,
             Err(fault) if fault.is_shared() => {
@@ -34,8 +38,7 @@ impl Errand {
 
     async fn prove(&self, terms: &mut BTreeMap<Component, Term>) -> Result<Report, Fault> {
         let (began, limit) = (Instant::now(), self.master.settings.timeouts.verify);
-        let (worked, mut checked) =
-            (self.seat().worked, self.rollout.backing || self.rollout.reverts);
+        let (worked, mut checked) = (self.seat().worked, self.rollout.backing);
         loop {
             // The leaders' next renewals are on their way while the rest is checked.
             let (mut doubts, elections) = self.doubts(&worked, terms).await?;
@@ -45,10 +48,10 @@ impl Errand {
                     plan.files.len() + plan.side.len() > 0 || !plan.restarts.is_subset(&plan.renews)
                 });
                 if lost {
-                    return Err(Fault::new(Cause::Broke, "it no longer runs with the change"));
+                    return Err(Fault::new(Cause::Broke, "it is no longer as the rollout left it"));
+                } else if !self.rollout.reverts {
+                    doubts.extend(refusal(&gates::after(&self.master).await).map(|it| it.message));
                 }
-                doubts
-                    .extend(refusal(&gates::after(&self.master).await).map(|fault| fault.message));
                 checked = doubts.is_empty();
             }
             doubts.extend(elections);
@@ -90,19 +93,23 @@ impl Errand {
 
     /// These never fail a rollout.
     pub(super) async fn outcomes(&self) -> Result<Report, Fault> {
-        let change = if self.rollout.reverts { None } else { self.change().await.ok() };
+        let set = self.set().await.unwrap_or_default();
         let voice = Voice::new(&Silent);
-        let own = self.master.store.newest(|run| run.is_part_of(&self.rollout.id)).ok().flatten();
-        let since = own.map_or(self.rollout.at, |run| run.state.written_at);
-        let sight = async |outcome| {
+        let runs = self.master.store.changes().unwrap_or_default();
+        let own: Vec<_> = runs.iter().filter(|run| run.is_part_of(&self.rollout.id)).collect();
+        let sight = async |outcome: &Outcome| {
+            let since = match (outcome, own.first().zip(own.last())) {
+                (Outcome::FileAppears(_), Some((first, _))) => first.start.at,
+                // This master had the change already.
+                (Outcome::FileAppears(_), None) => Timestamp::UNIX_EPOCH,
+                (_, runs) => runs.map_or(self.rollout.at, |(_, last)| last.state.written_at),
+            };
             let finding =
                 await_outcome(&self.master, &voice, outcome, since, self.rollout.terms.verify_wait)
                     .await;
             let result = crate::word(finding.result);
             Sighted { outcome: finding.outcome, result, detail: finding.detail }
         };
-        Ok(Report::Outcomes(
-            join_all(change.iter().flat_map(|change| &change.verify).map(sight)).await,
-        ))
+        Ok(Report::Outcomes(join_all(set.outcomes().map(sight)).await))
     }
 }

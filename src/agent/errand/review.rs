@@ -4,8 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::Instant;
 
-use ring::digest::{SHA256, digest};
-
 use super::{Errand, TICK};
 use crate::change::Component;
 use crate::cluster::rollout::{self, Plans, Report, plans_of};
@@ -19,9 +17,9 @@ use crate::plan::{Plan, diff, secrets};
 use crate::run::event::{Cause, Fault};
 use crate::run::goal::Goal;
 use crate::run::journal::Run;
-use crate::run::review::Review;
+use crate::run::preflight;
+use crate::run::review::{self, Review};
 use crate::run::steps::working;
-use crate::run::{applied, preflight};
 
 /// In characters, so that ten passes fit into one of etcd's requests.
 const LONGEST_DIFF: usize = 30_000;
@@ -59,39 +57,25 @@ impl Errand {
         }
         // A pass with nothing to do, or a later one, has had no review.
         let mut consent = self.consent();
-        if !rollout.reverts {
-            consent.accept.extend(self.change().await?.accepts());
-        }
+        consent.accept.extend(self.set().await?.accepts());
         for plan in plans.iter().skip(usize::from(first.is_some())) {
-            let (blocking, doubts): (Vec<_>, _) = preflight::spelling::checks(plan, &consent)
-                .await
-                .into_iter()
-                .partition(Check::blocks);
+            let checks = preflight::spelling::checks(plan, &consent).await;
+            let checks = checks.into_iter().chain(review::kept(plan, &consent));
+            let (blocking, doubts): (Vec<_>, _) = checks.partition(Check::blocks);
             refusal = refusal.or(preflight::refusal(&blocking));
             warnings.extend(doubts.iter().map(|check| mask(&check.summary)));
-        }
-        if rollout.reverts && plans.is_empty() {
-            warnings
-                .push(format!("no run there applied {}, so it is left as it is", rollout.change));
         }
         for later in plans.iter().skip(1) {
             refusal = refusal.or(preflight::rehearse(master, later).await);
         }
-        if rollout.pass == 0 {
-            let diffs = self.with_rewrites(plans.iter().map(describe).collect()).await?;
-            let paper = Plans { diffs, warnings };
-            self.patiently(async || ledger.file(&rollout.id, &plans_of(self.node()), &paper).await)
-                .await?;
-        }
+        let (writes_config, denial) = self.file_plans(&plans, warnings).await?;
+        let refusal = refusal.or(denial);
         refusal.map_or(Ok(()), Err)?;
 
         let plan = first.map(|plan| ledger.key.pseudonym(&plan.digest(master.profile())));
         let reviewed = rollout.terms.expect.get(self.node()).filter(|_| rollout.pass == 0);
         if reviewed.is_some_and(|reviewed| reviewed != plan.as_deref().unwrap_or_default()) {
             return refuse("the plan is no longer the one that was reviewed".into());
-        }
-        if rollout.reverts && first.is_none() && self.pass() == 0 && !rollout.terms.dry_run {
-            applied::withdraw(&master.store, &rollout.change, &rollout.by)?;
         }
         let (node, nothing) = (master.node().await, Plan::default());
         let exempt = plans.first().map(|plan| plan.exempt.clone()).unwrap_or_default();
@@ -110,9 +94,49 @@ impl Errand {
             elects,
             exempt,
             keeps_lead,
+            writes_config,
             host: detect::hostname(),
             sources: self.sources(&ledger.key).await?,
         }))
+    }
+
+    /// The answer says whether the pass has to write kubeadm's ConfigMap, and why it cannot.
+    async fn file_plans(
+        &self,
+        plans: &[Plan],
+        warnings: Vec<String>,
+    ) -> Result<(bool, Option<Fault>), Fault> {
+        let (ledger, rollout) = (self.master.ledger().await?, &self.rollout);
+        let diffs = self.with_rewrites(plans.iter().map(describe).collect()).await?;
+        let mut paper = Plans { diffs, warnings, ..Plans::default() };
+        for (name, footprint) in plans.iter().flat_map(|plan| plan.footprints.clone()) {
+            paper.footprints.entry(name).or_default().push(footprint.without_secrets());
+        }
+        let file = async |paper: &Plans| match rollout.pass {
+            0 => {
+                self.patiently(async || {
+                    ledger.file(&rollout.id, &plans_of(self.node()), paper).await
+                })
+                .await
+            }
+            _ => Ok(()),
+        };
+        // What goes into the ConfigMap depends on the footprints.
+        file(&paper).await?;
+        let (writes_config, diff) = match self.review_config().await {
+            Ok(found) => found,
+            Err(fault) if fault.cause == Cause::Refused => return Ok((false, Some(fault))),
+            Err(fault) => (
+                true,
+                format!("kubeadm-config is written, and cannot be read now: {}\n", fault.message),
+            ),
+        };
+        let place = if rollout.reverts { paper.diffs.last_mut() } else { paper.diffs.first_mut() };
+        if let Some(place) = place.filter(|_| !diff.is_empty()) {
+            *place += &mask(&diff);
+            file(&paper).await?;
+        }
+        Ok((writes_config, None))
     }
 
     /// What is unknown is waited on here, before the other masters have been through a restart for it.
@@ -184,14 +208,9 @@ impl Errand {
 
     pub(super) async fn sources(&self, key: &Key) -> Result<BTreeMap<PathBuf, String>, Fault> {
         let mut sources = BTreeMap::new();
-        if !self.rollout.reverts {
-            for path in secrets::sources(&self.change().await?) {
-                let content = side::look(&path)?.and_then(|file| file.content).unwrap_or_default();
-                sources.insert(
-                    path,
-                    key.pseudonym(&hex::encode(digest(&SHA256, content.trim_ascii()))),
-                );
-            }
+        for path in self.set().await?.changes.iter().flat_map(secrets::sources) {
+            let content = side::look(&path)?.and_then(|file| file.content).unwrap_or_default();
+            sources.insert(path, key.pseudonym(&crate::sha256(content.trim_ascii())));
         }
         Ok(sources)
     }
@@ -208,13 +227,8 @@ fn blocking(review: &Review) -> impl Iterator<Item = &Check> {
 fn describe(plan: &Plan) -> String {
     let diffs: String =
         diff::masked(&plan.files, &plan.side).into_iter().map(|(_, diff)| diff).collect();
-    match diffs.char_indices().nth(LONGEST_DIFF) {
-        Some((end, _)) => {
-            format!("{}\n(cut short; `quorate plan` there shows it all)\n", &diffs[..end])
-        }
-        None if diffs.is_empty() && !plan.is_empty() => {
-            format!("No file changes, and {} restarts.\n", crate::list(&plan.restarts))
-        }
-        None => diffs,
+    match diffs.is_empty() && !plan.is_empty() {
+        true => format!("No file changes, and {} restarts.\n", crate::list(&plan.restarts)),
+        false => diff::cut_short(diffs, LONGEST_DIFF, "`quorate plan` there"),
     }
 }

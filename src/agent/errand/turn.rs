@@ -116,7 +116,7 @@ impl Errand {
         if self.rollout.terms.expect.is_empty() || self.rollout.retried || seat.interruptions > 0 {
             return Ok(None);
         }
-        let digest = proposal::propose(&self.master, goal).await?.digest;
+        let digest = proposal::propose(&self.master, goal, false).await?.digest;
         if seat.review.plan == Some(ledger.key.pseudonym(&digest)) {
             Ok(Some(digest))
         } else {
@@ -149,13 +149,13 @@ impl Errand {
             return Ok(Some(Report::Interrupted));
         }
         let mut consent = self.consent();
-        if !rollout.backing && goal.change().is_some() {
+        if !rollout.backing && goal.set().is_some() {
             consent.expect = self.as_reviewed(&goal).await?;
         }
         if self.retries() {
             consent.retry = cluster::failed_run(master, &goal).await;
         }
-        let irreversible = matches!(goal, Goal::Apply(_)) && rollout.pinned > rollout.pass;
+        let irreversible = goal.applies() && rollout.pinned > rollout.pass;
         let part = Some(Part {
             rollout: rollout.id.clone(),
             round: self.duty.round,

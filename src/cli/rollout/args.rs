@@ -5,7 +5,7 @@ use std::time::Duration;
 use clap::{Args, Subcommand, ValueEnum};
 
 use crate::change::Guard;
-use crate::cli::args::{ChangeArgs, Waiting};
+use crate::cli::args::{ChangeArgs, Waiting, reason};
 use crate::profile::duration;
 use crate::profile::window::Window;
 
@@ -65,6 +65,12 @@ pub struct TermsArgs {
     /// Show each master's diff and checks, and stop
     #[arg(long)]
     pub dry_run: bool,
+    /// With --dry-run: exit 10 if there is something to change
+    #[arg(long, requires = "dry_run")]
+    pub exit_code: bool,
+    /// Why, for the record
+    #[arg(long, value_name = "TEXT", value_parser = reason)]
+    pub reason: Option<String>,
     #[command(flatten)]
     pub waiting: Waiting,
     /// Pause once this many masters have been changed

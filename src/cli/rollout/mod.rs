@@ -1,8 +1,8 @@
 //! `rollout`: writing the record that the agents follow, and steering it.
 
 mod args;
-mod result;
-mod start;
+pub mod result;
+pub mod start;
 mod watch;
 
 use super::failure::{Exit, Failure};
@@ -11,8 +11,8 @@ use super::{change, operator};
 use crate::cluster::rollout::Rollout;
 use crate::cluster::rollout::State;
 use crate::run::master::Master;
-pub use args::RolloutArgs;
-use args::{Command, Form, Sure};
+use args::{Command, Sure};
+pub use args::{Form, RolloutArgs, TermsArgs};
 pub use result::headline;
 use watch::Watch;
 
@@ -21,8 +21,8 @@ pub async fn rollout(
     master: impl FnOnce() -> Result<Master, Failure>,
 ) -> Result<Report, Failure> {
     let Some(command) = args.command else {
-        let change = start::sendable(change::load(&args.change)?)?;
-        return start::change(&master()?, change, &args.terms, args.progress).await;
+        let set = start::sendable(change::load(&args.change)?)?;
+        return start::change(&master()?, set, args.change.prune, &args.terms, args.progress).await;
     };
     let (master, by) = (&master()?, &operator::name());
     let watch = async |id: &str| Watch::new(args.progress).until_rest(master, id).await;

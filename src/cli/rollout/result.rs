@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use indexmap::IndexMap;
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -13,8 +12,8 @@ use crate::cli::output::{BAD, GOOD, Report, STRONG, WARY, paint, paint_diff, tab
 use crate::cluster::records::{Board, Failure, Lock};
 use crate::cluster::restore;
 use crate::cluster::rollout::{End, Mark, Pause, Phase, Plans, Rollout, Seat, Sighted, plans_of};
-use crate::list;
 use crate::run::master::Master;
+use crate::{alike, list};
 
 #[derive(Debug, PartialEq, Serialize)]
 pub struct Row {
@@ -119,7 +118,9 @@ pub async fn plans(master: &Master, rollout: &Rollout) -> BTreeMap<String, Plans
     for seat in &rollout.seats {
         let paper =
             async { master.ledger().await?.paper(&rollout.id, &plans_of(&seat.node)).await };
-        plans.extend(paper.await.ok().map(|paper| (seat.node.clone(), paper)));
+        // The footprints have digests of secrets, and are not for showing.
+        let shown = paper.await.map(|paper| Plans { footprints: BTreeMap::new(), ..paper });
+        plans.extend(shown.ok().map(|paper| (seat.node.clone(), paper)));
     }
     plans
 }
@@ -151,14 +152,6 @@ pub fn fold(rollout: &Rollout, plans: &BTreeMap<String, Plans>) -> String {
         );
     }
     text
-}
-
-fn alike<'a>(
-    texts: impl Iterator<Item = (&'a String, &'a String)>,
-) -> IndexMap<&'a String, Vec<&'a String>> {
-    let mut groups = IndexMap::<_, Vec<_>>::new();
-    texts.for_each(|(node, text)| groups.entry(text).or_default().push(node));
-    groups
 }
 
 pub fn none(board: &Board) -> Report {
@@ -209,7 +202,7 @@ async fn describe(master: &Master, rollout: &Rollout, board: &Board) -> Report {
         text += "Go on with `quorate rollout resume`, or go back with `quorate rollout abort`.\n";
     }
     let with_plans = |row: &Row| {
-        let Plans { diffs, warnings } = plans.get(&row.node).cloned().unwrap_or_default();
+        let Plans { diffs, warnings, .. } = plans.get(&row.node).cloned().unwrap_or_default();
         json!({
             "node": row.node,
             "state": row.state,
@@ -231,6 +224,7 @@ async fn describe(master: &Master, rollout: &Rollout, board: &Board) -> Report {
         "change": rollout.change,
         "action": if rollout.reverts { "revert" } else { "apply" },
         "user": rollout.by,
+        "reason": rollout.reason,
         "started": rollout.at,
         "state": rollout.state(),
         "pass": rollout.pass + 1,
@@ -253,9 +247,7 @@ pub async fn ended(master: &Master, rollout: &Rollout) -> Report {
     let aborted = rollout.aborted_by.iter().map(|user| format!("{user} aborted it"));
     let undoing =
         rollout.later_fault.iter().map(|fault| format!("the rollback failed too: {fault}"));
-    let stuck = rollout.seats.iter().filter(|seat| seat.mark == Mark::Stuck);
-    let stuck =
-        stuck.map(|seat| format!("{}: {}", seat.node, seat.note.as_deref().unwrap_or_default()));
+    let stuck = rollout.notes(Mark::Stuck);
     let causes: Vec<_> =
         rollout.fault.iter().cloned().chain(aborted).chain(undoing).chain(stuck).collect();
     let (exit, advice) = match rollout.phase {

@@ -8,50 +8,55 @@ use super::args::{Form, TermsArgs};
 use super::result::{self, headline};
 use super::watch::Watch;
 use crate::agent::roster;
-use crate::change::Change;
+use crate::change::{ChangeSet, SetPass};
 use crate::cli::failure::{Exit, Failure};
-use crate::cli::operator;
 use crate::cli::output::Report;
-use crate::cluster::rollout::State;
-use crate::cluster::rollout::{CHANGE, LARGEST_CHANGE, Paper, PassHead, Rollout, Terms};
-use crate::health::Check;
+use crate::cli::{operator, wish};
+use crate::cluster::records::Board;
+use crate::cluster::rollout::{
+    CHANGE, Effect, LARGEST_CHANGE, PassHead, Rollout, Rollouts, State, Terms,
+};
 use crate::list;
 use crate::plan::secrets;
+use crate::run::desired::Record;
 use crate::run::event::Consent;
+use crate::run::goal::Goal;
 use crate::run::master::Master;
-use crate::run::review::never_undone;
-use crate::run::{applied, id, preflight};
+use crate::run::{applied, id, preflight, review};
+
+/// What a rollout is to do. The rest of it depends on the record at the time that it starts.
+enum Request<'a> {
+    Set { set: ChangeSet, prune: bool },
+    Revert(&'a str),
+}
 
 /// Refuses what must not, or cannot, travel through etcd.
-pub fn sendable(change: Change) -> Result<Change, Failure> {
-    if serde_json::json!(change).to_string().len() > LARGEST_CHANGE {
+pub fn sendable(set: ChangeSet) -> Result<ChangeSet, Failure> {
+    if serde_json::json!(set).to_string().len() > LARGEST_CHANGE {
         let message = "the change is over the limit of 1 MiB for a rollout\n\
             Put large files on each master, and name them with `source`.";
         return Err(Failure::new(Exit::Usage, message));
     }
-    if let Some(part) = secrets::inline(&change) {
+    if let Some((part, change)) = set.changes.iter().find_map(|it| Some((secrets::inline(it)?, it)))
+    {
         let advice = "Put it in a file on each master, and name that with `source` or `secrets`.";
-        let message =
-            format!("{part} looks like a secret, and a rollout is stored in etcd\n{advice}");
+        let message = format!(
+            "in {}, {part} looks like a secret, and a rollout is stored in etcd\n{advice}",
+            change.name
+        );
         return Err(Failure::new(Exit::Usage, message));
     }
-    Ok(change)
+    Ok(set)
 }
 
 pub async fn change(
     master: &Master,
-    change: Change,
+    set: ChangeSet,
+    prune: bool,
     args: &TermsArgs,
     form: Form,
 ) -> Result<Report, Failure> {
-    let accept = args.accept.iter().chain(change.accepts()).copied().collect();
-    let consent = Consent { accept, ..Consent::default() };
-    let check = preflight::encryption::check_rewrite(master, &change).await;
-    preflight::refusal(&check.map(|it| consent.weigh(it)).filter(Check::blocks))
-        .map_or(Ok(()), Err)?;
-    let draft =
-        Rollout { change: change.name.clone(), passes: heads(&change), ..Rollout::default() };
-    start(master, draft, Some(&change), args, form).await
+    start(master, &Request::Set { set, prune }, args, form).await
 }
 
 pub async fn revert(
@@ -60,61 +65,84 @@ pub async fn revert(
     args: &TermsArgs,
     form: Form,
 ) -> Result<Report, Failure> {
-    let (rollouts, runs) =
-        (master.board().await?.current_rollouts()?.clone(), master.store.changes()?);
-    if rollouts.pinned.contains(name) {
-        return Err(Failure::new(Exit::Refused, never_undone(name)));
-    }
-    let elsewhere = rollouts
-        .recent
-        .iter()
-        .filter(|rollout| rollout.change == name)
-        .map(|rollout| rollout.passes.len());
-    let here = applied::applying(&runs).filter(|run| run.name() == name).map(|run| run.pass() + 1);
-    let mut count = here.chain(elsewhere).max();
-    if let Some(standing) = rollouts.standing.iter().find(|standing| standing.change == name) {
-        let paper: Paper = master.ledger().await?.paper(&standing.rollout, CHANGE).await?;
-        count = count.max(Some(paper.passes().len()));
-    }
-    let count = count.ok_or_else(|| {
-        Failure::new(
-            Exit::Usage,
-            format!(
-                "`{name}` has been neither rolled out nor applied on this master\n\
-                 See `quorate drift`."
-            ),
-        )
-    })?;
-    let passes = (1..=count)
-        .rev()
-        .map(|pass| PassHead { name: format!("revert of pass {pass}"), irreversible: false });
-    let draft = Rollout {
-        change: name.into(),
-        reverts: true,
-        passes: passes.collect(),
-        ..Rollout::default()
-    };
-    start(master, draft, None, args, form).await
+    start(master, &Request::Revert(name), args, form).await
 }
 
-fn heads(change: &Change) -> Vec<PassHead> {
-    change
-        .passes()
-        .into_iter()
-        .map(|pass| PassHead { name: pass.name, irreversible: pass.irreversible })
-        .collect()
+impl Request<'_> {
+    /// Fills in what the rollout is of. The answer is its paper.
+    async fn settle(
+        &self,
+        master: &Master,
+        board: &Board,
+        rollout: &mut Rollout,
+    ) -> Result<ChangeSet, Failure> {
+        let in_force = async || master.record_of(&board.rollouts, board.ever_restored).await;
+        let set = match self {
+            Self::Set { set, prune: false } if set.with_passes().is_none() => set.clone(),
+            Self::Set { set, prune } => wish::complete(set, *prune, &in_force().await?.changes)?,
+            Self::Revert(name) => ChangeSet::reverting(name, 0),
+        };
+        let mut checks = Vec::from_iter(review::pinned(master, &Goal::Apply(set.clone())).await);
+        let accept = rollout.terms.accept.iter().copied().chain(set.accepts()).collect();
+        let consent = Consent { accept, ..Consent::default() };
+        if let Some(change) = set.with_passes() {
+            checks.extend(
+                preflight::encryption::check_rewrite(master, change)
+                    .await
+                    .map(|it| consent.weigh(it)),
+            );
+        }
+        preflight::refusal(checks.iter().filter(|check| check.blocks())).map_or(Ok(()), Err)?;
+
+        rollout.passes = match self {
+            Self::Set { .. } => {
+                let head =
+                    |pass: SetPass| PassHead { name: pass.name, irreversible: pass.irreversible };
+                set.passes().into_iter().map(head).collect()
+            }
+            Self::Revert(name) => {
+                let head =
+                    |pass| PassHead { name: format!("revert of pass {pass}"), irreversible: false };
+                (1..=passes_of(master, name, board, &in_force().await?)?).rev().map(head).collect()
+            }
+        };
+        rollout.effect = Some(Effect::of(&set, &master.ledger().await?.key));
+        (rollout.change, rollout.reverts) = (set.name.clone(), matches!(self, Self::Revert(_)));
+        Ok(set)
+    }
+}
+
+fn passes_of(
+    master: &Master,
+    name: &str,
+    board: &Board,
+    record: &Record,
+) -> Result<usize, Failure> {
+    let (here, runs) = (master.desired(Some(record))?.changes, master.store.changes()?);
+    let in_force = here.iter().chain(&record.changes).filter(|it| it.name() == name);
+    let elsewhere = board.reports.iter().flat_map(|report| &report.changes);
+    let is_known = elsewhere.map(|status| &status.drift.change).any(|it| it == name)
+        || board.rollouts.cleared.contains_key(name)
+        || board
+            .rollouts
+            .recent
+            .iter()
+            .any(|rollout| rollout.change == name && rollout.effect.is_none())
+        || applied::applying(&runs).any(|run| run.start.goal.concerns(name));
+    let count = in_force.map(|desired| desired.pass + 1).max().or(is_known.then_some(1));
+    count.ok_or_else(|| wish::unknown(name, "has been neither rolled out nor applied", &here))
 }
 
 /// To ask first, it makes a dry run, and then holds the masters to the plans that were shown.
 async fn start(
     master: &Master,
-    mut draft: Rollout,
-    paper: Option<&Change>,
+    request: &Request<'_>,
     args: &TermsArgs,
     form: Form,
 ) -> Result<Report, Failure> {
     operator::require_reachable(args.waiting.yes || args.dry_run)?;
-    draft.by = operator::name();
+    let mut draft =
+        Rollout { by: operator::name(), reason: args.reason.clone(), ..Rollout::default() };
     draft.terms = Terms {
         dry_run: args.dry_run || !args.waiting.yes,
         expect: Default::default(),
@@ -130,7 +158,7 @@ async fn start(
     };
     let mut watch = Watch::new(form);
     watch.shows_plans = !args.dry_run;
-    let id = launch(master, draft.clone(), paper, &watch).await?;
+    let (id, alters_record) = launch(master, draft.clone(), request, &watch).await?;
     let mut ended = watch.until_rest(master, &id).await?;
     if !args.dry_run && ended.state() == State::Planned {
         operator::ask(
@@ -145,31 +173,51 @@ async fn start(
             .map(|seat| (seat.node, seat.review.plan.unwrap_or_default()))
             .collect();
         let mut watch = Watch::new(form);
-        let id = launch(master, draft, paper, &watch).await?;
+        let (id, _) = launch(master, draft, request, &watch).await?;
         ended = watch.until_rest(master, &id).await?;
     }
-    Ok(result::ended(master, &ended).await)
+    let has_work = ended.seats.iter().any(|it| it.review.plan.is_some() || it.review.writes_config);
+    let report = result::ended(master, &ended).await;
+    Ok(match ended.state() {
+        State::Planned if args.exit_code && has_work => report.exiting(Exit::Pending),
+        State::Planned if alters_record && !has_work => {
+            let report = report.adding(
+                "No master has anything to do, but the record of the changes would differ.\n",
+            );
+            if args.exit_code { report.exiting(Exit::Pending) } else { report }
+        }
+        _ => report,
+    })
 }
 
 /// Queues behind another rollout. The change is in etcd before the record that points to it.
+/// The answer has its id, and says whether it would alter the record.
 async fn launch(
     master: &Master,
     mut rollout: Rollout,
-    paper: Option<&Change>,
+    request: &Request<'_>,
     watch: &Watch,
-) -> Result<String, Failure> {
+) -> Result<(String, bool), Failure> {
     let (ledger, began, mut told) = (master.ledger().await?, Instant::now(), String::new());
     loop {
-        let Some(other) = ledger.read().await?.current_rollouts()?.active().cloned() else {
+        let board = ledger.read().await?;
+        let Some(other) = board.current_rollouts()?.active().cloned() else {
+            let set = request.settle(master, &board, &mut rollout).await?;
             rollout.seats = roster::seats(master).await?;
             rollout.at = Timestamp::now();
             rollout.id = id::new_id(rollout.at)?;
-            if let Some(paper) = paper {
-                ledger.file(&rollout.id, CHANGE, paper).await?;
+            if !rollout.reverts {
+                ledger.file(&rollout.id, CHANGE, &set).await?;
             }
-            if ledger.update_rollouts(|all, _| all.start(&rollout).is_ok()).await? {
+            let start = |all: &mut Rollouts, _: &Board| {
+                let is_current = all.version() == board.rollouts.version();
+                all.get(&rollout.id).is_some() || is_current && all.start(&rollout).is_ok()
+            };
+            if ledger.update_rollouts(start).await? {
                 tracing::info!(rollout = rollout.id, "{}", headline(&rollout));
-                return Ok(rollout.id);
+                let alters =
+                    rollout.effect.iter().any(|effect| board.rollouts.is_changed_by(effect));
+                return Ok((rollout.id, alters));
             }
             ledger.discard(&rollout.id).await;
             continue;

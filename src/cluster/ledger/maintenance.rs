@@ -9,39 +9,41 @@ use serde_json::Value;
 use super::transaction::Target;
 use super::view::{KEYRINGS, View};
 use super::{Ledger, MOST_TRIES, PAPERS, paper_key};
+use crate::change::ChangeSet;
 use crate::cluster::Error;
 use crate::cluster::keyring::Keyring;
-use crate::cluster::records::{EPOCH, Rejected, Write};
+use crate::cluster::records::{EPOCH, REPORTS, Rejected, Write};
 use crate::cluster::restore::Epoch;
-use crate::cluster::rollout::{CHANGE, Paper};
+use crate::cluster::rollout::CHANGE;
 use crate::cluster::seal::Key;
 
 impl Ledger {
     /// With the changes that every master should have, which a plain read does not fetch.
     pub async fn unreadable(&self) -> Result<Vec<Rejected>, Error> {
         let mut board = self.read().await?;
-        for standing in &board.rollouts.standing {
-            let view = self.view_with_papers(&standing.rollout).await?;
-            board.rejected.extend(view.paper::<Paper>(&paper_key(&standing.rollout, CHANGE)).err());
+        let rollouts = board.rollouts.entries.iter().map(|entry| &entry.rollout);
+        for rollout in std::collections::BTreeSet::from_iter(rollouts) {
+            let view = self.view_with_papers(rollout).await?;
+            board.rejected.extend(view.paper::<ChangeSet>(&paper_key(rollout, CHANGE)).err());
         }
         Ok(board.rejected)
     }
 
     /// A change whose paper is set aside is no longer one that every master should have.
     pub async fn set_aside(&self, key: &str) -> Result<(), Error> {
-        let standing = self.read().await?.rollouts.standing;
-        let Some(of) = standing.iter().find(|of| paper_key(&of.rollout, CHANGE) == key) else {
+        let entries = self.read().await?.rollouts.entries;
+        let Some(of) = entries.iter().find(|of| paper_key(&of.rollout, CHANGE) == key) else {
             let write = |_: &Rejected| Write::SetAside { key: key.into() };
             return self
                 .update(|board| (Vec::from_iter(board.rejection(key).map(write)), ()))
                 .await;
         };
         let next = |view: &View| match view.copy_aside(key) {
-            Some(copy) if view.paper::<Paper>(key).is_err() => vec![copy, Target::delete(key)],
+            Some(copy) if view.paper::<ChangeSet>(key).is_err() => vec![copy, Target::delete(key)],
             _ => Vec::new(),
         };
         self.converge(Some(&of.rollout), next).await?;
-        self.update_rollouts(|all, _| all.standing.retain(|other| other != of)).await
+        self.update_rollouts(|all, _| all.entries.retain(|it| it.rollout != of.rollout)).await
     }
 
     /// From here on this process also opens the records of `key`, so that `rekey` takes them over.
@@ -143,11 +145,11 @@ impl View {
     pub fn next_to_reseal(&self) -> Vec<Target> {
         let stale = self.oldest_first().filter(|n| !self.is_sealed_with(&self.sealing_key(n), n));
         let anew = |name: &str| {
-            if name.starts_with(PAPERS) {
-                return Some(self.put_paper(name, &self.paper::<Value>(name).ok()?));
-            }
-            let body = self.require::<Value>(name).ok()?;
-            Some(Target { lease: self.stored[name].lease, ..Target::put(name, &body) })
+            let target = match name.starts_with(PAPERS) || name.starts_with(REPORTS) {
+                true => self.put_paper(name, &self.paper::<Value>(name).ok()?),
+                false => Target::put(name, &self.require::<Value>(name).ok()?),
+            };
+            Some(Target { lease: self.stored[name].lease, ..target })
         };
         stale.filter_map(anew).take(1).collect()
     }

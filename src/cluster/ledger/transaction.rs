@@ -34,7 +34,7 @@ impl Target {
         Self { key: key.into(), content: Content::Deleted, lease: 0 }
     }
 
-    fn of(write: &Write) -> Self {
+    fn of(write: &Write, view: &View) -> Self {
         let key = |kind: &str, name: &str| format!("{PREFIX}{kind}/{name}");
         let of_override = |r: &Override| key("override", &r.at.as_nanosecond().to_string());
         match write {
@@ -45,6 +45,9 @@ impl Target {
             }
             Write::Attend { who, lease } => {
                 Self { lease: *lease, ..Self::put(&key("agent", &who.node), who) }
+            }
+            Write::Report { report, lease } => {
+                Self { lease: *lease, ..view.put_paper(&key("report", &report.node), report) }
             }
             Write::Rollouts(all) => Self::put(ROLLOUTS, all),
             Write::Job { name, shared } => Self::put(&key("job", name), shared),
@@ -85,7 +88,7 @@ impl View {
 
     /// `board` has what this release understands of the record that is rewritten.
     pub fn target(&self, board: &Board, write: &Write) -> Target {
-        let mut target = Target::of(write);
+        let mut target = Target::of(write, self);
         let known = match (write, &board.lock) {
             (Write::Lock(_), Lock::Held(holder)) => json!(holder),
             (Write::Rollouts(_), _) => json!(board.rollouts),

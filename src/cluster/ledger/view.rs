@@ -218,6 +218,8 @@ impl View {
             }
             ("present", _) => board.present.push(self.require(name)?),
             ("agent", _) => board.agents.push(self.require(name)?),
+            // It is written anew as soon as its agent misses it.
+            ("report", _) => board.reports.extend(self.paper(name).ok()),
             ("rollouts", "") => board.rollouts = self.require(name)?,
             ("down", _) => board.down.push(self.require(name)?),
             ("proof", _) => board.proofs.push(self.require(name)?),

@@ -3,6 +3,7 @@
 
 mod election;
 mod protocol;
+mod record;
 #[cfg(test)]
 mod tests;
 
@@ -13,38 +14,21 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::change::{Change, Component, Guard};
+use crate::change::{Component, Guard};
+use crate::plan::footprint::Footprint;
 use crate::profile::window::Window;
 
 pub use protocol::{Duty, Report, Task};
+pub use record::{Effect, RecordEntry, Rollouts};
 
-/// The name of the paper with the change. Each master's diffs are under `plans/NODE`.
+/// The name of the paper with the `ChangeSet`, which a revert lacks. Each master's diffs are under `plans/NODE`.
 pub const CHANGE: &str = "change";
 pub const LARGEST_CHANGE: usize = 1 << 20;
 /// The note of a master that a pause holds back.
 pub const PAUSED: &str = "the rollout is paused";
-const MOST_RECENT: usize = 10;
 
 pub fn plans_of(node: &str) -> String {
     format!("plans/{node}")
-}
-
-/// One key holds them all, so that one comparison keeps two from starting at once.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Rollouts {
-    /// Oldest first.
-    pub recent: Vec<Rollout>,
-    /// The changes that every master should have, oldest first.
-    pub standing: Vec<Standing>,
-    /// By name, changes with a pass that must never be undone.
-    pub pinned: BTreeSet<String>,
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Standing {
-    pub change: String,
-    pub rollout: String,
-    pub at: Timestamp,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -83,6 +67,11 @@ pub struct Rollout {
     /// How many leaders have been ended for a changed copy to win.
     #[serde(default, skip_serializing_if = "is_default")]
     pub hand_overs: usize,
+    /// 0.2.0 wrote none.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub effect: Option<Effect>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub reason: Option<String>,
 }
 
 /// What the operator asked for.
@@ -157,6 +146,9 @@ pub struct Review {
     /// Its host name, which is all that a lease says of its holder.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub host: String,
+    /// kubeadm's ConfigMap is not as the rollout wants it.
+    #[serde(default, rename = "writesConfig", skip_serializing_if = "is_default")]
+    pub writes_config: bool,
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -177,10 +169,10 @@ pub struct Plans {
     /// One for each pass.
     pub diffs: Vec<String>,
     pub warnings: Vec<String>,
+    /// By change, one for each of its passes.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub footprints: BTreeMap<String, Vec<Footprint>>,
 }
-
-/// The paper that says what to apply. A rollout that reverts has none.
-pub type Paper = Change;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -228,55 +220,6 @@ pub enum Pause {
     By(String),
     Canary,
     Failure,
-}
-
-impl Rollouts {
-    pub fn active(&self) -> Option<&Rollout> {
-        self.recent.iter().find(|rollout| rollout.is_active())
-    }
-
-    pub fn get(&self, id: &str) -> Option<&Rollout> {
-        self.recent.iter().find(|rollout| rollout.id == id)
-    }
-
-    /// Those whose papers are needed.
-    pub fn ids(&self) -> BTreeSet<String> {
-        let standing = self.standing.iter().map(|standing| &standing.rollout);
-        self.recent.iter().map(|rollout| &rollout.id).chain(standing).cloned().collect()
-    }
-
-    /// The error is the rollout that stands in the way.
-    pub fn start(&mut self, rollout: &Rollout) -> Result<(), Box<Rollout>> {
-        match (self.get(&rollout.id), self.active()) {
-            (Some(_), _) => {}
-            (None, Some(active)) => return Err(active.clone().into()),
-            (None, None) => {
-                let last = rollout.passes.iter().rposition(|pass| pass.irreversible);
-                let pinned = last
-                    .filter(|_| self.pinned.contains(&rollout.change))
-                    .map_or(0, |last| last + 1);
-                self.recent.push(Rollout { pinned, ..rollout.clone() });
-                self.recent.drain(..self.recent.len().saturating_sub(MOST_RECENT));
-            }
-        }
-        Ok(())
-    }
-
-    /// Changes one rollout, and keeps what outlasts it in the same write.
-    pub fn amend<T>(&mut self, id: &str, amend: impl FnOnce(&mut Rollout) -> T) -> Option<T> {
-        let rollout = self.recent.iter_mut().find(|rollout| rollout.id == id)?;
-        let (was_active, answer) = (rollout.is_active(), amend(rollout));
-        self.pinned.extend((rollout.pinned > 0).then(|| rollout.change.clone()));
-        let everywhere =
-            matches!(rollout.phase, Phase::Outcomes | Phase::Ended(End::Done | End::Unchanged));
-        if was_active && everywhere && !rollout.terms.dry_run {
-            self.standing.retain(|standing| standing.change != rollout.change);
-            let standing =
-                Standing { change: rollout.change.clone(), rollout: id.into(), at: rollout.at };
-            self.standing.extend((!rollout.reverts).then_some(standing));
-        }
-        Some(answer)
-    }
 }
 
 /// How a rollout stands, in a word. It is derived, and never stored.

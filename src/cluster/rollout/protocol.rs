@@ -257,6 +257,14 @@ impl Rollout {
         self.seats.iter().any(|seat| seat.touched)
     }
 
+    /// What the masters with this mark say, each text once with all that say it.
+    pub fn notes(&self, mark: Mark) -> Vec<String> {
+        let marked = self.seats.iter().filter(|seat| seat.mark == mark);
+        let notes = marked.map(|seat| (&seat.node, seat.note.as_deref().unwrap_or_default()));
+        let line = |(note, nodes)| format!("{}: {note}", crate::list(nodes));
+        crate::alike(notes).into_iter().map(line).collect()
+    }
+
     fn advance(&mut self) {
         if self.is_busy()
             || self.pause == Some(Pause::Failure)
@@ -265,10 +273,7 @@ impl Rollout {
             return;
         }
         let waiting = self.seats.iter().any(|seat| seat.mark == Mark::Due);
-        let failures = self.seats.iter().filter(|seat| seat.mark == Mark::Failed);
-        let failures: Vec<_> = failures
-            .map(|seat| format!("{}: {}", seat.node, seat.note.as_deref().unwrap_or_default()))
-            .collect();
+        let failures = self.notes(Mark::Failed);
         if self.aborted_by.is_some() && !self.backing && self.is_active() {
             return self.turn_round();
         }
@@ -315,7 +320,14 @@ impl Rollout {
         if self.terms.dry_run {
             self.phase = Phase::Ended(End::Planned);
         } else if self.seats.iter().all(|seat| seat.review.plan.is_none()) {
-            self.next_pass();
+            // The masters write the ConfigMap as they verify.
+            match self.seats.iter_mut().find(|seat| seat.review.writes_config) {
+                Some(seat) => {
+                    seat.touched = true;
+                    self.enter(Phase::Verify, |_| true);
+                }
+                None => self.next_pass(),
+            }
         } else {
             // A leader that keeps the lead proves the change as it takes it. Any other goes last,
             // so that it hands over once, to a master that is done.

@@ -13,6 +13,7 @@ use serde::Serialize;
 use super::exam::{EXPIRY_WARNING, shadows};
 use super::observe::Observations;
 use super::schedule::StuckJob;
+use super::{Check, Verdict};
 use crate::change::{Component, Flags, Setting};
 use crate::cluster::lock;
 use crate::cluster::records::Lock;
@@ -60,6 +61,12 @@ impl Fault {
             cure: Vec::new(),
             advice: None,
         }
+    }
+
+    pub fn of_drift(Check { verdict, summary, evidence, .. }: Check) -> Option<Self> {
+        let fault = Self::new("drift", summary, evidence).run(HERE, "quorate sync".into());
+        (verdict != Verdict::Pass)
+            .then(|| fault.advise("If it is no longer wanted, revert it instead."))
     }
 
     fn run(mut self, on: &str, command: String) -> Self {

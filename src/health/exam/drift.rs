@@ -10,10 +10,9 @@ use crate::health::{Check, Verdict};
 use crate::list;
 use crate::manifest::Container;
 use crate::manifest::is_expanded;
+use crate::plan::difference::HISTORY;
 use crate::plan::mask;
-
-/// They record how each member joined.
-const HISTORY: [&str; 2] = ["initial-cluster", "initial-cluster-state"];
+use crate::spelling::replace_word;
 
 /// By flag, and under `image`.
 type Values = BTreeMap<String, Vec<String>>;
@@ -56,7 +55,7 @@ fn across(seen: &Observations) -> Check {
         .next("They lag a restart by up to 2 min."),
         _ => Check::new("configuration", Verdict::Warn, "the masters differ")
             .evidence(differences)
-            .next("Apply the change on the other masters, or revert it."),
+            .next("`quorate sync` puts back what a change has lost, and `quorate sync --like MASTER` drafts a change for the rest."),
     }
 }
 
@@ -80,7 +79,9 @@ fn difference(name: &str, copies: &[(&MasterView, Values)]) -> Option<String> {
             node.chain(member).chain([master.name.clone(), master.address.to_string()]).collect();
         written(values)
             .iter()
-            .map(|value| own.iter().fold(value.clone(), |value, own| without(&value, own)))
+            .map(|value| {
+                own.iter().fold(value.clone(), |value, own| replace_word(&value, own, "<own>"))
+            })
             .collect()
     };
     let mut groups = BTreeMap::<_, Vec<_>>::new();
@@ -92,20 +93,6 @@ fn difference(name: &str, copies: &[(&MasterView, Values)]) -> Option<String> {
         format!("{} on {}", mask::values(name, &values), list(masters))
     };
     (!alike).then(|| groups.into_iter().map(group).collect::<Vec<_>>().join("; "))
-}
-
-/// Only as a whole word: `192.0.2.1` is not in `192.0.2.11`.
-fn without(value: &str, own: &str) -> String {
-    let (mut neutral, mut done) = (String::new(), 0);
-    for (at, _) in value.match_indices(own) {
-        let around = [value[..at].chars().last(), value[at + own.len()..].chars().next()];
-        if !around.into_iter().flatten().any(char::is_alphanumeric) {
-            neutral += &value[done..at];
-            neutral += "<own>";
-            done = at + own.len();
-        }
-    }
-    neutral + &value[done..]
 }
 
 fn here(seen: &Observations) -> Check {

@@ -16,7 +16,7 @@ use tonic_prost::ProstCodec;
 
 pub use containers::{Instance, container, instances, stop};
 pub use images::{has_image, pull};
-pub use tools::{last_output, run_once};
+pub use tools::{MOUNT, PATH, last_output, run_once};
 
 /// Both have the same messages, as far as ours go.
 const VERSIONS: [&str; 2] = ["v1", "v1alpha2"];

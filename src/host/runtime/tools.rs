@@ -1,5 +1,6 @@
 //! What CRI does not offer, from the runtime's own command: `ctr` or `docker`.
 
+use std::path::Path;
 use std::process::Stdio;
 
 use tokio::process::Command;
@@ -8,7 +9,9 @@ use super::{TIMEOUT, call, images, socket};
 use crate::host::sandbox::Answer;
 
 /// sudo on CentOS 7 leaves out /usr/local/bin, where kubespray puts the tools.
-const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// Where a program that is run once finds the folder that it is given.
+pub const MOUNT: &str = "/trial";
 
 #[derive(Clone, prost::Message)]
 struct Version {
@@ -16,20 +19,29 @@ struct Version {
     runtime: String,
 }
 
-/// Runs a program of an image that is here, with no network, no mount and nothing writable. The
-/// error says why it could not be run.
-pub async fn run_once(image: &str, program: &str, args: &[String]) -> Result<Answer, String> {
+/// Runs a program of an image that is here, with no network, and nothing of the host but
+/// `folder`. The error says why it could not be run.
+pub async fn run_once(
+    image: &str,
+    program: &str,
+    args: &[String],
+    folder: Option<&Path>,
+) -> Result<Answer, String> {
     let id = images::find(image).await?.ok_or("the new image is not on this master yet")?.id;
     let name = format!("quorate-{}", jiff::Timestamp::now().as_nanosecond());
     let (code, output) = match &*runtime().await? {
         "containerd" => {
             let own = ["--address", &socket::find()?, "--namespace=k8s.io", "run", "--rm"];
-            tool("ctr", &[&own[..], &["--read-only", &id, &name, program]].concat(), args).await?
+            let mount = folder.map(|it| {
+                format!("--mount=type=bind,src={},dst={MOUNT},options=rbind:rw", it.display())
+            });
+            let rest = ["--read-only", &id, &name, program];
+            tool("ctr", &[&own[..], mount.as_deref().as_slice(), &rest].concat(), args).await?
         }
         "docker" => {
-            let own =
-                ["run", "--rm", "--read-only", "--network=none", "--entrypoint", program, &id];
-            tool("docker", &own, args).await?
+            let own = ["run", "--rm", "--read-only", "--network=none", "--entrypoint", program];
+            let mount = folder.map(|it| format!("--volume={}:{MOUNT}", it.display()));
+            tool("docker", &[&own[..], mount.as_deref().as_slice(), &[&id]].concat(), args).await?
         }
         other => return Err(format!("quorate cannot run an image by itself on {other}")),
     };

@@ -1,27 +1,31 @@
+mod declared;
 mod drift;
+mod kubeadm;
 mod overruled;
 mod passes;
 mod recipes;
 mod running;
 mod side;
 
+use std::sync::Arc;
 use std::time::Duration;
 
+use super::desired::{DesiredChange, Provenance};
 use super::*;
 use crate::change::tests::{change_of, recipe};
-use crate::change::{Inline, NodeValues, parse_version};
+use crate::change::{Change, Inline, NodeValues, parse_version};
 use crate::profile::built_in;
 use side::Files;
 
 const TEMPLATE: &str = include_str!("../../../tests/fixtures/platform9-master.yaml");
-const KCM: Component = Component::ControllerManager;
+pub const KCM: Component = Component::ControllerManager;
 const GATE: &str = "--feature-gates=CronJobControllerV2=true";
 
 fn source(path: &str, text: &str) -> Source {
     Source { path: path.into(), text: text.into(), pod: Pod::parse(text).unwrap() }
 }
 
-fn pod(component: Component, flags: &str) -> String {
+pub fn pod(component: Component, flags: &str) -> String {
     format!(
         "apiVersion: v1\nkind: Pod\nmetadata: {{name: {component}}}\nspec:\n  containers:\n  \
          - name: {component}\n    image: i\n    command: [{component}, {flags}]\n"
@@ -34,7 +38,7 @@ fn process(component: Component, args: &[&str]) -> Running {
     Running { component, args, environment: BTreeMap::new(), age, uid: 0, origin }
 }
 
-fn facts(text: &str, running: &[&str]) -> Facts {
+pub fn facts(text: &str, running: &[&str]) -> Facts {
     Facts {
         sources: vec![source("/m.yaml", text)],
         unreadable: vec![],
@@ -42,9 +46,23 @@ fn facts(text: &str, running: &[&str]) -> Facts {
         live: vec![Pod::parse(text).unwrap()],
         running: vec![process(KCM, running)],
         node: NodeValues::default(),
-        disk: Box::new(Files::default()),
+        disk: Arc::new(Files::default()),
         version: Ok(parse_version("v1.20.3").unwrap()),
     }
+}
+
+fn apply(change: &Change, profile: &Profile, facts: &Facts) -> Result<Plan, Error> {
+    update(&change.clone().into(), &Default::default(), profile, facts)
+}
+
+/// As on a master that has no record of what they replaced.
+pub fn desired(changes: &[&Change]) -> Vec<DesiredChange> {
+    let one = |(id, change): (usize, &&Change)| {
+        let provenance =
+            Provenance { id: id.to_string(), took_part: true, ..Provenance::default() };
+        DesiredChange::new(change, 0, Footprint::unknown(change), provenance)
+    };
+    changes.iter().enumerate().map(one).collect()
 }
 
 fn set(component: Component, flag: &str) -> Change {

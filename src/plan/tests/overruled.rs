@@ -9,7 +9,7 @@ fn plan(flags: &str, file: (&str, u64), version: &str, edit: &str) -> Result<Pla
         + "    volumeMounts: [{name: etc, mountPath: /etc}]\n  volumes: [{name: etc, hostPath: {path: /etc}}]\n";
     let facts = Facts {
         running: vec![process(SCHEDULER, &Vec::from_iter(flags.split(", ")))],
-        disk: Box::new(Files::default().with(FILE, Some(file.0), 0o644, file.1)),
+        disk: Arc::new(Files::default().with(FILE, Some(file.0), 0o644, file.1)),
         version: Ok(parse_version(version).unwrap()),
         ..facts(&text, &[])
     };

@@ -1,5 +1,5 @@
 use super::*;
-use crate::plan::drift::{Standing, compare};
+use crate::plan::drift::{DriftStatus, compare};
 
 const KEY: &str = "c2VjcmV0IGtleQ==";
 const CONFIG: &str = "/etc/kubernetes/encryption/config.yaml";
@@ -14,9 +14,14 @@ fn disk(mode: u32) -> Files {
 }
 
 fn encrypt(text: &str, disk: Files) -> Result<Vec<Plan>, Error> {
-    let changes: Vec<_> =
-        recipe("encryption-at-rest").passes().into_iter().map(|pass| pass.change).collect();
-    passes(&changes, &built_in("kubeadm"), Facts { disk: Box::new(disk), ..facts(text, &[]) })
+    let sets = recipe("encryption-at-rest").passes().into_iter().map(|pass| pass.change.into());
+    passes(
+        &Vec::from_iter(sets),
+        0,
+        Default::default(),
+        &built_in("kubeadm"),
+        Facts { disk: Arc::new(disk), ..facts(text, &[]) },
+    )
 }
 
 fn config(plan: &Plan) -> String {
@@ -46,17 +51,17 @@ fn each_pass_is_planned_on_the_one_before_and_no_diff_shows_the_key() {
     );
     let passes = recipe("encryption-at-rest").passes();
     let state = |disk: Files| {
-        let facts = Facts { disk: Box::new(disk), ..facts(&plans[0].files[0].after, &[]) };
+        let facts = Facts { disk: Arc::new(disk), ..facts(&plans[0].files[0].after, &[]) };
         Vec::from_iter(
-            compare(&[&passes[0].change, &passes[1].change], &facts)
+            compare(&desired(&[&passes[0].change, &passes[1].change]), &facts)
                 .iter()
                 .map(|drift| drift.state),
         )
     };
-    assert_eq!(state(done.clone()), [Standing::Holds]);
+    assert_eq!(state(done.clone()), [DriftStatus::Holds]);
     assert_eq!(
         state(done.clone().with(CONFIG, Some(&config(&plans[0])), 0o600, 900)),
-        [Standing::Drifted]
+        [DriftStatus::Drifted]
     );
     assert!(encrypt(&plans[0].files[0].after, done).unwrap().iter().all(Plan::is_empty));
 }

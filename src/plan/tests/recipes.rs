@@ -4,8 +4,8 @@ use std::path::Path;
 
 use super::*;
 use crate::change::{Given, Recipe};
-use crate::plan::drift::{Standing, compare};
-use crate::plan::kubeadm::Export;
+use crate::plan::drift::{DriftStatus, compare};
+use crate::plan::kubeadm::{Configuration, Export};
 
 const API: Component = Component::Apiserver;
 const ETCD: Component = Component::Etcd;
@@ -27,7 +27,7 @@ fn master(text: &str, files: Files) -> Facts {
     facts.running[0].args = container.arguments().unwrap();
     facts.node.address = "192.0.2.1".parse().ok();
     let files = files.with("/", None, 0o755, 600);
-    Facts { disk: Box::new(files), ..facts }
+    Facts { disk: Arc::new(files), ..facts }
 }
 
 fn with_flags(component: Component, flags: &str) -> String {
@@ -272,8 +272,9 @@ fn an_audit_policy_a_log_and_their_mounts_stay_and_are_not_exported() {
     let (change, facts) = (recipe("audit-logging"), master(&audited_by_hand(), Files::default()));
     let plan = plan("audit-logging", &facts).unwrap();
     assert!(plan.is_empty() && plan.files.is_empty() && plan.side.is_empty());
-    assert_eq!(compare(&[&change], &facts)[0].state, Standing::Holds);
-    assert!(Export::new(&[&change], &facts).unwrap().patches().0.is_empty());
+    let changes = desired(&[&change]);
+    assert_eq!(compare(&changes, &facts)[0].state, DriftStatus::Holds);
+    assert!(Export::new(&changes, &facts).unwrap().patches().0.is_empty());
 }
 
 #[test]
@@ -313,8 +314,11 @@ fn what_a_recipe_set_by_default_is_still_watched_and_exported() {
     let facts = master(&text, files);
     let again = plan("audit-logging", &facts).unwrap();
     assert!(again.is_empty() && again.hints.is_empty());
-    assert_eq!(compare(&[&change], &facts)[0].state, Standing::Holds);
-    let exported = &Export::new(&[&change], &facts).unwrap().configuration(20).0["apiServer"];
+    let changes = desired(&[&change]);
+    assert_eq!(compare(&changes, &facts)[0].state, DriftStatus::Holds);
+    let mut configuration = Configuration::new(20);
+    configuration.update(&[], &Export::new(&changes, &facts).unwrap().shared(&changes));
+    let exported = configuration.section(API);
     assert_eq!(exported["extraArgs"].as_object().unwrap().len(), 5);
     assert_eq!(exported["extraVolumes"].as_array().unwrap().len(), 2);
 
@@ -325,7 +329,7 @@ fn what_a_recipe_set_by_default_is_still_watched_and_exported() {
         (unmounted, audited_by_recipe().1, "volume audit-log"),
         (with_flags(API, "--v=1"), audited_by_recipe().1, "--audit-log-maxage"),
     ] {
-        let details = compare(&[&change], &master(&text, files)).remove(0).details.join("\n");
+        let details = compare(&changes, &master(&text, files)).remove(0).details.join("\n");
         assert!(details.contains(lost), "{details}");
     }
 }
@@ -375,9 +379,11 @@ fn a_later_pass_sees_what_an_earlier_one_set() {
          - {name: b, edits: [{component: etcd, unless: [{flags: [a]}], flags: {set: {a: 2}}}]}",
         &[],
     );
-    let changes: Vec<_> = change.unwrap().passes().into_iter().map(|pass| pass.change).collect();
+    let changes: Vec<_> =
+        change.unwrap().passes().into_iter().map(|pass| pass.change.into()).collect();
     let facts = master(&with_flags(ETCD, "--name=a"), Files::default());
-    let plans = crate::plan::passes(&changes, &built_in("kubeadm"), facts).unwrap();
+    let plans =
+        crate::plan::passes(&changes, 0, Default::default(), &built_in("kubeadm"), facts).unwrap();
     assert_eq!([0, 1].map(|pass| plans[pass].files.len()), [1, 0]);
 }
 

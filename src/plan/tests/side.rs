@@ -44,7 +44,7 @@ impl Files {
     }
 
     fn facts(self) -> Facts {
-        Facts { disk: Box::new(self), ..facts(&pod(KCM, "--v=1"), &["--v=1"]) }
+        Facts { disk: Arc::new(self), ..facts(&pod(KCM, "--v=1"), &["--v=1"]) }
     }
 
     fn plan(self, files: &str) -> Result<Plan, Error> {
@@ -117,13 +117,16 @@ fn an_export_for_all_to_read_leaves_out_what_may_be_a_secret() {
         KCM,
         "env: {ANY: hunter2, GOMAXPROCS: 4}, flags: {set: {client-secret: /hunter2, v: 7}}",
     );
-    let mut export = kubeadm::Export::new(&[&change], &Files::default().facts()).unwrap();
+    let (changes, facts) = (desired(&[&change]), Files::default().facts());
+    let mut export = crate::plan::kubeadm::Export::new(&changes, &facts).unwrap();
     let whole = format!("{:?}", export.patches());
     assert_eq!(whole.matches("hunter2").count(), 2, "{whole}");
     assert_eq!(export.withhold_secrets().len(), 2);
-    for text in [format!("{:?}", export.configuration(34)), format!("{:?}", export.patches())] {
+    for text in [format!("{:?}", export.shared(&changes)), format!("{:?}", export.patches())] {
         assert!(!text.contains("hunter2") && text.contains("GOMAXPROCS"), "{text}");
     }
+    let printed = secrets::masked_document(&change).to_string();
+    assert!(!printed.contains("hunter2") && printed.contains(r#""GOMAXPROCS":"4""#), "{printed}");
 }
 
 #[test]

@@ -8,8 +8,8 @@ use crate::run::goal::Goal;
 impl Consent {
     /// What a change accepts holds for applying it. Its revert runs other risks.
     pub fn adopt(&mut self, goal: &Goal) {
-        if let Goal::Apply(change) = goal {
-            self.accept.extend(change.accepts());
+        if let Goal::Apply(set) = goal {
+            self.accept.extend(set.accepts());
         }
     }
 
@@ -91,7 +91,7 @@ mod tests {
             consent.adopt(&goal);
             consent.accepts(Guard::Tokens)
         };
-        assert!(accepts(Goal::Apply(pass.clone())));
-        assert!(!accepts(Goal::Revert { run: String::new(), change: pass }));
+        assert!(accepts(Goal::Apply(pass.clone().into())));
+        assert!(!accepts(Goal::Revert { run: String::new(), change: pass.into() }));
     }
 }

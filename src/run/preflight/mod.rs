@@ -40,9 +40,9 @@ pub async fn checks(
 ) -> Vec<Check> {
     let node = master.node().await;
     let is_broken = is_broken(master, &node, plan, consent).await;
-    let mut repairing = is_broken || matches!(goal, Goal::Revert { .. });
+    let mut repairing = is_broken || goal.is_revert();
     let mut checks = edited_pods(&node, goal, plan).await;
-    if let Goal::Apply(_) = goal {
+    if goal.applies() {
         for (&component, intended) in &plan.intended {
             checks.extend(probes::checks(component, intended));
             checks.extend(probes::unanswered(component, intended, node.pod_address().await));
@@ -56,7 +56,7 @@ pub async fn checks(
         if plan.disrupts.contains(&Component::Apiserver) && !is_broken {
             let takes_out = master.takes_out(plan).await;
             let mut endpoints = endpoint::checks(&master.settings, &node, takes_out).await;
-            endpoints.retain(|check| !check.blocks() || matches!(goal, Goal::Apply(_)));
+            endpoints.retain(|check| !check.blocks() || goal.applies());
             checks.extend(endpoints);
         }
         let drains = goal.drains(master.profile());
@@ -100,7 +100,7 @@ pub async fn once_locked(
         checks = edited_pods(&node, goal, plan).await;
     }
     if plan.restarts.contains(&Component::Etcd)
-        && !matches!(goal, Goal::Revert { .. })
+        && !goal.is_revert()
         && !is_broken(master, &node, plan, consent).await
     {
         checks.extend(gates::etcd_data(master).await);
@@ -139,7 +139,7 @@ async fn edited_pods(node: &Node, goal: &Goal, plan: &Plan) -> Vec<Check> {
         checks.extend(image::presence(component, intended).await);
         if component == Component::Etcd {
             checks.extend(etcd::checks(node, intended, process).await);
-        } else if !matches!(goal, Goal::Revert { .. }) {
+        } else if !goal.is_revert() {
             checks.extend(skew::check(node, plan, component, intended).await);
         }
     }

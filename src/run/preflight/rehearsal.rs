@@ -26,7 +26,7 @@ impl<'a> Binary<'a> {
         match self {
             Self::Running(process) => sandbox::ask(process, args).await,
             Self::InImage { image, launcher } => {
-                runtime::run_once(image, &launcher[0], &[&launcher[1..], args].concat()).await
+                runtime::run_once(image, &launcher[0], &[&launcher[1..], args].concat(), None).await
             }
         }
     }

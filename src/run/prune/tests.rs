@@ -2,10 +2,12 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::cluster::rollout::Standing;
-use crate::run::event::{Consent, Part, SideBackup, Start, Stored};
+use crate::change::ChangeSet;
+use crate::cluster::rollout::RecordEntry;
+use crate::plan::Stored;
+use crate::run::event::{Consent, Part, SideBackup, Start};
 use crate::run::goal::Work;
-use crate::run::store::tests::{History, apply, revert, rewrite, writes_a_file};
+use crate::run::store::tests::{History, apply, change_with, revert, rewrite, writes_a_file};
 
 /// A history in memory.
 #[derive(Default)]
@@ -66,7 +68,7 @@ fn a_reverted_change_goes_unless_every_master_should_have_it() {
     runs.add(apply("standing"), None);
     let mut board = Board::default();
     let (change, rollout, at) = ("rolled-out".into(), "r".into(), jiff::Timestamp::UNIX_EPOCH);
-    board.rollouts.standing.push(Standing { change, rollout, at });
+    board.rollouts.entries.push(RecordEntry { change, rollout, at, ..RecordEntry::default() });
     assert_eq!(runs.kept_numbers(&board), [3, 4, 5]);
 }
 
@@ -113,10 +115,7 @@ fn what_stood_before_a_rollout_stays_while_that_may_turn_round() {
 fn a_change_goes_once_many_later_ones_have_set_all_its_flags_again() {
     let mut runs = Runs::default();
     let mut set = |name: usize, flags: &str| {
-        let edits = format!("[{{component: kube-scheduler, flags: {{set: {{{flags}}}}}}}]");
-        let text =
-            format!("{{apiVersion: quorate/v1, kind: Change, name: c{name}, edits: {edits}}}");
-        runs.add(Goal::Apply(crate::yaml::read(&text).unwrap()), None);
+        runs.add(Goal::Apply(change_with(&format!("c{name}"), flags).into()), None);
     };
     set(1, "v: 1, profiling: false");
     (2..=50).for_each(|name| set(name, &format!("v: {name}")));
@@ -124,14 +123,9 @@ fn a_change_goes_once_many_later_ones_have_set_all_its_flags_again() {
     assert_eq!(runs.kept_numbers(&Board::default()), expected);
 }
 
-/// What `drift` watches, and the run that `revert` would undo for each of those.
-fn meaning<'a>(runs: &[&'a Run]) -> Vec<(&'a str, Option<&'a str>)> {
-    let target = |name| {
-        let mut named = applied::applying(runs.iter().copied()).filter(|run| run.name() == name);
-        named.find(|run| run.reverse().is_some()).map(|run| &*run.start.run)
-    };
-    let standing = applied::standing(runs.iter().copied());
-    standing.into_iter().map(|run| (&*run.start.run, target(run.name()))).collect()
+/// The runs whose changes are in force, and which know what those replaced.
+fn meaning<'a>(runs: &[&'a Run]) -> Vec<&'a str> {
+    desired::of_runs(runs.iter().copied()).into_iter().map(|run| &*run.start.run).collect()
 }
 
 proptest! {
@@ -139,7 +133,7 @@ proptest! {
 
     #[test]
     fn pruning_changes_neither_what_stands_nor_what_a_revert_undoes(
-        deeds in prop::collection::vec((0..3, 0..8), 0..80),
+        deeds in prop::collection::vec((0..3, 0..11), 0..80),
     ) {
         let mut runs = Runs::default();
         for (index, (name, deed)) in deeds.into_iter().enumerate() {
@@ -151,6 +145,11 @@ proptest! {
                 3 => runs.add(apply(&name), None).state.withdrawn = true,
                 4 => runs.add(apply(&name), None).state.phase = Phase::Ended(Outcome::Superseded),
                 5 => runs.add(apply(&name), None).state.phase = Phase::Ended(Outcome::RolledBack),
+                6 => _ = runs.add(Goal::Apply(ChangeSet::reverting(&name, 0)), None),
+                7 | 8 => {
+                    let change = change_with(&name, &format!("other: {index}"));
+                    runs.add(Goal::Apply(ChangeSet { declares: deed == 7, ..change.into() }), None);
+                }
                 _ => {
                     let goal = revert(runs.add(apply(&name), Some(&rollout)));
                     runs.add(goal, Some(&rollout));

@@ -73,7 +73,7 @@ fn giving_up_a_damaged_revert_does_not_bring_its_change_back() {
     let moved = set_aside(&history.store, "root").unwrap();
     assert!(moved[0].is_dir() && history.damaged().is_empty());
     let runs = history.store.changes().unwrap();
-    assert_eq!(Vec::from_iter(applied::standing(&runs).iter().map(|run| run.name())), ["b"]);
+    assert_eq!(Vec::from_iter(desired::of_runs(&runs).iter().map(|run| run.name())), ["b"]);
     assert_eq!(history.applied(apply("c")).start.sequence, 4);
 }
 

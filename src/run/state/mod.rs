@@ -102,6 +102,8 @@ pub struct State {
     pub later_fault: Option<Fault>,
     pub outcomes: Vec<Finding>,
     pub withdrawn: bool,
+    /// It changed nothing but what should be in force.
+    pub recorded: bool,
     pub snapshot: Option<PathBuf>,
     pub labour: Labour,
     /// The run has asked for a reboot, and none has come yet.
@@ -144,6 +146,7 @@ impl State {
             later_fault: None,
             outcomes: Vec::new(),
             withdrawn: false,
+            recorded: false,
             snapshot: None,
             labour: Labour::NotBegun,
             rebooting: false,
@@ -299,6 +302,11 @@ impl State {
             }
             Event::LeftOut => self.left_out = true,
             Event::Withdrawn { .. } => self.withdrawn = true,
+            Event::Recorded { footprints } => {
+                self.planned =
+                    Some(Planned { footprints: Some(footprints.clone()), ..Planned::default() });
+                (self.phase, self.recorded) = (Phase::Ended(Outcome::Unchanged), true);
+            }
             Event::Snapshot { path } => self.snapshot = Some(path.clone()),
         }
     }

@@ -124,7 +124,7 @@ impl Bench {
     }
 
     fn begin(&self, inherits: Option<&Run>) -> Run {
-        let goal = Goal::Apply(recipe("cronjob-controller-v2"));
+        let goal = Goal::Apply(recipe("cronjob-controller-v2").into());
         self.store.begin("m1", "root", goal, Consent::default(), inherits, None).unwrap()
     }
 

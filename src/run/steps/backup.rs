@@ -6,7 +6,7 @@ use super::Live;
 use crate::change::Component;
 use crate::health::Check;
 use crate::run::event::{Cause, Event, Fault, Found, Planned};
-use crate::run::goal::{Goal, Work};
+use crate::run::goal::Work;
 use crate::run::journal::Run;
 use crate::run::preflight::{self, second_etcd};
 use crate::run::reserve::refusal;
@@ -18,7 +18,7 @@ impl Live<'_> {
     pub(super) fn refuse_unprovable(&self, run: &Run, check: Check) -> Result<(), Fault> {
         let start = &run.start;
         let is_repair = start.consent.break_glass.is_some() || !start.inherits.is_empty();
-        if is_repair || !matches!(start.goal, Goal::Apply(_)) {
+        if is_repair || !start.goal.applies() {
             self.voice.note(&format!("{}: {}", check.summary, check.evidence.join("; ")));
             return Ok(());
         }
@@ -102,6 +102,7 @@ impl Live<'_> {
                 || inherited.iter().any(|it| it.cordon.is_some()),
             takes_out,
             node_ready,
+            footprints: Some(plan.footprints),
         };
         run.record(Event::Planned(planned.into())).map_err(refusal)?;
         run.reserve(self.profile()).map_err(refusal)

@@ -224,7 +224,7 @@ mod tests {
 
     fn is_excused(rolling_back: bool, direction: Direction, takes_out: bool) -> bool {
         let folder = tempfile::tempdir().unwrap();
-        let goal = Goal::Apply(recipe("graceful-shutdown"));
+        let goal = Goal::Apply(recipe("graceful-shutdown").into());
         let consent = Consent { rolling_back, ..Consent::default() };
         let store = Store::new(folder.path().into());
         let mut run = store.begin("m1", "root", goal, consent, None, None).unwrap();

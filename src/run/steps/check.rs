@@ -19,7 +19,8 @@ impl Live<'_> {
         self.precheck(run).await?;
         let began = Instant::now();
         loop {
-            let proposal = proposal::propose(self.master, &start.goal).await?;
+            let proposal =
+                proposal::propose(self.master, &start.goal, start.part.is_none()).await?;
             if proposal.plan.is_empty() {
                 return Err(Fault::new(Cause::Moot, "there is nothing left to do"));
             }

@@ -17,7 +17,7 @@ use crate::host::process;
 use crate::plan::Plan;
 use crate::profile::config::Timeouts;
 use crate::run::event::{Direction, Fault, Planned};
-use crate::run::goal::{Goal, Work};
+use crate::run::goal::Work;
 use crate::run::journal::Run;
 
 const APISERVER: Component = Component::Apiserver;
@@ -61,7 +61,7 @@ impl Live<'_> {
             match clients::note(server, &peers, kubeconfig.clone(), (&name, node.address())).await {
                 Ok(mut abilities) => {
                     abilities.retain(|ability| !ability.guards().any(|g| consent.accepts(g)));
-                    let reverts = matches!(goal, Goal::Revert { .. });
+                    let reverts = goal.is_revert();
                     abilities.retain(|ability| !reverts || !ability.may_be_reverted());
                     return Ok(abilities);
                 }

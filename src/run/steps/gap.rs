@@ -86,7 +86,7 @@ impl<'a> GapRule<'a> {
 }
 
 pub fn is_routine(goal: &Goal, consent: &Consent, takes_over: bool) -> bool {
-    matches!(goal, Goal::Apply(_)) && consent.break_glass.is_none() && !takes_over
+    goal.applies() && consent.break_glass.is_none() && !takes_over
 }
 
 impl<'a> Live<'a> {

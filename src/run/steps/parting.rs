@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
+use indexmap::IndexSet;
 use jiff::Timestamp;
 use tokio::time::{sleep, timeout};
 
@@ -144,11 +145,16 @@ impl Live<'_> {
 
     /// Asked under the lock, so that exactly one of several runs finds itself the last.
     async fn lacking(&self, run: &Run, ledger: &Ledger, board: &Board) -> Option<Vec<String>> {
-        let Goal::Apply(change) = &run.start.goal else { return None };
+        let set =
+            run.start.goal.set().filter(|set| run.start.goal.applies() && !set.only_syncs())?;
         let node = self.master.node().await;
         let peers = masters::find(&node).await.ok()?.peers;
         let pseudonym = ledger.key.pseudonym(&run.start.goal.identity());
-        Some(Survey::new(&node, board, &peers).lacking(change, &pseudonym, self.profile()).await)
+        let (survey, mut lacking) = (Survey::new(&node, board, &peers), IndexSet::new());
+        for change in &set.changes {
+            lacking.extend(survey.lacking(change, &pseudonym, self.profile()).await);
+        }
+        Some(lacking.into_iter().collect())
     }
 
     async fn parting(&self, run: &Run, claim: &Claim, ledger: &Ledger) -> Parting {
@@ -200,16 +206,23 @@ impl Live<'_> {
         for run in
             runs.iter().filter(|run| run.state.touched && run.state.direction == Direction::Forward)
         {
-            let applies = matches!(run.start.goal, Goal::Apply(_));
-            standing.extend(run.start.goal.change().map(|change| (change.digest(), applies)));
+            let Some(set) = run.start.goal.set() else { continue };
+            standing.retain(|_, earlier: &mut &Goal| {
+                !set.reverts.iter().any(|it| earlier.concerns(it))
+            });
+            standing.insert(set.digest(), &run.start.goal);
         }
         let in_effect = |goal: &&Goal| {
-            let Goal::Apply(change) = goal else { return false };
-            let stands = standing.get(&change.digest()) == Some(&true);
+            let Some(set) = goal.set().filter(|set| goal.applies() && !set.only_syncs()) else {
+                return false;
+            };
+            let stands = standing.get(&set.digest()).is_some_and(|last| last.applies());
             let holds = |edit: &Edit| shows(edit) && (stands || edit.is_only_arguments());
-            let pods = node.live.sources.iter().map(|source| &source.pod).collect();
-            let resolved = Current::Pods(pods, &self.master.values(&node)).resolve(change);
-            resolved.and_then(Resolved::unless_refused).is_ok_and(|r| r.edits.iter().all(holds))
+            set.changes.iter().all(|change| {
+                let pods = node.live.sources.iter().map(|source| &source.pod).collect();
+                let resolved = Current::Pods(pods, &self.master.values(&node)).resolve(change);
+                resolved.and_then(Resolved::unless_refused).is_ok_and(|r| r.edits.iter().all(holds))
+            })
         };
         let goals = runs.iter().map(|run| &run.start.goal);
         goals.filter(in_effect).map(|goal| ledger.key.pseudonym(&goal.identity())).collect()

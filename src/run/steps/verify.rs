@@ -20,7 +20,6 @@ use crate::host::systemd::Systemd;
 use crate::plan::{mask, own_flags};
 use crate::profile::Profile;
 use crate::run::event::{Cause, Direction, Event, Fault, Planned, Step};
-use crate::run::goal::Goal;
 use crate::run::journal::Run;
 use crate::run::preflight::{gates, refusal};
 
@@ -171,8 +170,7 @@ impl Live<'_> {
         };
         // The old bytes are all that a rollback has. If other masters keep the election from
         // settling, holding the lock would only keep them from being repaired.
-        let excused =
-            undoing || run.state.unlocked || matches!(run.start.goal, Goal::Revert { .. });
+        let excused = undoing || run.state.unlocked || run.start.goal.is_revert();
         match progress {
             Progress::Done => Ok(None),
             Progress::Failed(_) if excused => Ok(None),
@@ -197,7 +195,7 @@ impl Live<'_> {
     async fn pass_gates(&self, run: &Run) -> Result<(), Fault> {
         let (planned, began) = (planned(run)?, Instant::now());
         let gated = run.state.direction == Direction::Forward
-            && !matches!(run.start.goal, Goal::Revert { .. })
+            && !run.start.goal.is_revert()
             && run.start.consent.break_glass.is_none()
             && run.start.inherits.is_empty()
             && planned.restarts.is_subset(&planned.sound);

@@ -2,11 +2,11 @@ use std::os::unix::fs::MetadataExt;
 
 use super::*;
 use crate::change::Change;
-use crate::plan::drift::{Drift, Standing};
+use crate::plan::drift::{Drift, DriftStatus};
 use crate::run::damage::Damage;
 use crate::run::end::NOTE;
 use crate::run::event::{Backup, Cause, Direction, Event, Fault, Planned, Step};
-use crate::run::{applied, lines};
+use crate::run::{desired, lines};
 
 /// A store in a temporary folder, and ways to put runs in it.
 pub struct History {
@@ -14,23 +14,23 @@ pub struct History {
     _folder: tempfile::TempDir,
 }
 
-pub fn change(name: &str) -> Change {
-    let edits = "[{component: etcd, restart: true}]";
+pub fn change_with(name: &str, flags: &str) -> Change {
+    let edits = format!("[{{component: etcd, flags: {{set: {{{flags}}}}}}}]");
     let text = format!("{{apiVersion: quorate/v1, kind: Change, name: {name}, edits: {edits}}}");
     crate::yaml::read(&text).unwrap()
 }
 
 pub fn apply(name: &str) -> Goal {
-    Goal::Apply(change(name))
+    Goal::Apply(change_with(name, &format!("{name}: 1")).into())
 }
 
 pub fn revert(run: &Run) -> Goal {
-    Goal::Revert { run: run.start.run.clone(), change: change(run.name()) }
+    Goal::Revert { run: run.start.run.clone(), change: run.start.goal.set().unwrap().clone() }
 }
 
 pub fn writes_a_file() -> Planned {
     let file = Backup { path: "/none/etcd.yaml".into(), before: "a".into(), after: "b".into() };
-    Planned { files: vec![file], ..Planned::default() }
+    Planned { files: vec![file], footprints: Some([].into()), ..Planned::default() }
 }
 
 impl History {
@@ -122,7 +122,7 @@ fn any_wrong_byte_in_an_ended_run_is_reported_and_holds_up_no_other() {
     }
     assert_eq!(history.store.open_run().unwrap().unwrap().start, open.start);
     let runs = history.store.changes().unwrap();
-    assert_eq!(applied::standing(&runs)[0].start, other.start);
+    assert_eq!(desired::of_runs(&runs)[0].start, other.start);
     assert!(history.store.require_intact("other").is_ok());
     assert!(history.store.require_intact("old").is_err());
 }
@@ -224,13 +224,13 @@ fn a_damaged_run_that_is_looked_for_does_not_pass_for_none() {
 fn drift_doubts_the_change_of_a_damaged_run_and_has_no_other_applied_over_it() {
     let history = History::new();
     keep_lines(&history.applied(apply("lost")), 2);
-    let (change, state) = ("other".into(), Standing::Drifted);
-    let mut verdicts = vec![Drift { change, state, details: vec![], overridden: false }];
+    let (change, state) = ("other".into(), DriftStatus::Drifted);
+    let mut verdicts = vec![Drift { change, state, ..Drift::default() }];
     let damaged = &history.store.damaged().unwrap()[0];
     assert_eq!(damaged.damage, Damage::Altered);
     damaged.add_doubt(&mut verdicts);
-    assert_eq!((&*verdicts[1].change, verdicts[1].state), ("lost", Standing::Unknown));
-    assert!(verdicts[0].overridden);
+    assert_eq!((&*verdicts[1].change, verdicts[1].state), ("lost", DriftStatus::Unknown));
+    assert!(damaged.may_have_changed());
 }
 
 #[test]

@@ -18,6 +18,7 @@ use crate::health::Check;
 use crate::health::local::Node;
 use crate::plan::{Plan, own_flags};
 use crate::run::goal::Goal;
+use crate::run::journal::Run;
 use crate::run::master::Master;
 use crate::run::proposal::running_version;
 use config::Config;
@@ -42,7 +43,7 @@ struct Harm {
 }
 
 pub async fn checks(master: &Master, node: &Node, goal: &Goal, plan: &Plan) -> Vec<Check> {
-    let reverts = matches!(goal, Goal::Revert { .. });
+    let reverts = goal.is_revert();
     let mut checks = Vec::new();
     if let Some((before, after)) = config::sides(master.profile(), node, plan, Component::Etcd) {
         checks.extend(authentication::opens_etcd(&before, &after));
@@ -168,12 +169,17 @@ async fn peers<'a>(
 }
 
 fn reverts_last_signer(master: &Master, goal: &Goal) -> bool {
-    let Goal::Revert { run: reverted, .. } = goal else { return false };
     let is_about_tokens = |setting: &Setting| setting.flag().is_some_and(tokens::is_flag);
     let runs = master.store.changes().unwrap_or_default();
     let last = runs.iter().rfind(|run| {
         let mut expects = run.state.planned.iter().flat_map(|planned| &planned.expects);
         run.state.disrupted && expects.any(|e| e.before != e.after && is_about_tokens(&e.setting))
     });
-    last.is_none_or(|last| last.start.run == *reverted)
+    let is_reverted = |last: &Run| match goal {
+        Goal::Revert { run, .. } => last.start.run == *run,
+        _ => {
+            goal.set().is_some_and(|set| set.reverts.iter().any(|it| last.start.goal.concerns(it)))
+        }
+    };
+    goal.is_revert() && last.is_none_or(is_reverted)
 }

@@ -1,5 +1,7 @@
 //! `history`: who changed what on this master, and how it came out.
 
+mod cluster;
+
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
@@ -14,7 +16,10 @@ use crate::run::master::Master;
 use crate::run::state::State;
 use crate::run::store::Scan;
 
-pub fn history(master: &Master, id: Option<&str>) -> Result<Report, Failure> {
+pub async fn history(master: &Master, id: Option<&str>, all: bool) -> Result<Report, Failure> {
+    if all {
+        return cluster::history(master, id).await;
+    }
     let (Scan { runs, damaged, pruned }, busy) = (master.store.scan(Some)?, master.store.is_busy());
     let driven =
         runs.iter().rfind(|run| run.state.is_open()).filter(|_| busy).map(|run| &run.start.run);
@@ -23,11 +28,16 @@ pub fn history(master: &Master, id: Option<&str>) -> Result<Report, Failure> {
         if let Some(run) = damaged.iter().find(|run| run.id == id) {
             return Err(crate::host::Error::from(run).into());
         }
-        let run = runs.iter().find(|run| run.start.run == id);
-        let run = run.ok_or_else(|| {
-            Failure::new(Exit::Usage, format!("there is no run {id} here; see `quorate history`"))
-        })?;
-        return detail(run, alive(run));
+        let none = |_| {
+            Failure::new(
+                Exit::Usage,
+                format!("there is no run {id} here; see `quorate history --all`"),
+            )
+        };
+        return match runs.iter().find(|run| run.start.run == id) {
+            Some(run) => detail(run, alive(run)),
+            None => cluster::history(master, Some(id)).await.map_err(none),
+        };
     }
     let row = |run: &Run| {
         let (start, glass) = (&run.start, if run.state.unlocked { " (break-glass)" } else { "" });
@@ -86,6 +96,8 @@ fn detail(run: &Run, alive: bool) -> Result<Report, Failure> {
     );
     if let Some(reason) = summary.break_glass {
         text += &format!("made without the lock: {reason}\n");
+    } else if let Some(reason) = &start.consent.reason {
+        text += &format!("reason: {reason}\n");
     }
     if !summary.accepted.is_empty() {
         text += &format!("checks accepted: {}\n", crate::list(&summary.accepted));

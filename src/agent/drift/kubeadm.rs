@@ -1,0 +1,84 @@
+//! Keeping the patch directory current, and kubeadm's ConfigMap where no rollout has: after an
+//! upgrade of quorate or of Kubernetes, or a rollout that was abandoned.
+
+use super::repair::one_version;
+use crate::host::process;
+use crate::plan::Facts;
+use crate::plan::desired::DesiredChange;
+use crate::run::desired::Record;
+use crate::run::event::Fault;
+use crate::run::kubeadm::{self, ConfigUpdate};
+use crate::run::master::Master;
+use crate::run::proposal;
+
+#[derive(Default)]
+pub struct Keeper {
+    /// What the patches and the ConfigMap were last brought up to date for.
+    done_for: String,
+    complaint: String,
+}
+
+impl Keeper {
+    pub async fn keep(
+        &mut self,
+        master: &Master,
+        record: &Record,
+        changes: &[DesiredChange],
+        facts: Option<&Facts>,
+    ) {
+        let installer = &master.profile().installer;
+        let origins = crate::list(changes.iter().map(|desired| &desired.provenance.id));
+        let version = facts.and_then(|facts| facts.version.as_ref().ok());
+        let basis = format!("{} {version:?} {origins}", record.rollouts.version());
+        if basis == self.done_for || !installer.kubeadm_config && installer.patches.is_none() {
+            return;
+        }
+        match update(master, record, changes).await {
+            Ok(is_done) => self.done_for = if is_done { basis } else { String::new() },
+            Err(fault) if fault.message == self.complaint => {}
+            Err(fault) => {
+                tracing::warn!("cannot keep the changes for kubeadm: {}", fault.message);
+                self.complaint = fault.message;
+            }
+        }
+    }
+}
+
+/// `false` if it has to be done again.
+async fn update(
+    master: &Master,
+    record: &Record,
+    changes: &[DesiredChange],
+) -> Result<bool, Fault> {
+    if process::is_running("kubeadm") {
+        return Ok(false);
+    }
+    let facts = proposal::facts(master).await?;
+    let Ok(version) = &facts.version else { return Ok(false) };
+    let config = ConfigUpdate::plan(master, &record.changes, changes, &facts).await?;
+    if let Some(folder) = &master.profile().installer.patches {
+        let lasting = changes.iter().filter(|desired| desired.outlasts(version));
+        let shared = config.as_ref().map_or(&[][..], |config| &config.shared);
+        let patches = kubeadm::patches(lasting, shared, &facts)?;
+        kubeadm::write_patches(folder, &patches)?;
+        kubeadm::remove_other_patches(folder, &patches)?;
+    }
+    // What somebody has edited there by hand is left for a rollout, whose diff shows it.
+    let Some(config) = config.filter(ConfigUpdate::is_outdated) else { return Ok(true) };
+    // Read after the ConfigMap, so that a rollout which has begun since makes the write fail.
+    let board = master.board().await?;
+    let rollouts = board.current_rollouts()?;
+    let first = board.agents.iter().map(|agent| &agent.node).min();
+    if rollouts.active().is_some()
+        || rollouts.version() != record.rollouts.version()
+        || first != Some(&master.settings.node)
+        || one_version(master).await.is_err()
+    {
+        return Ok(false);
+    }
+    let is_written = config.write(master, false).await?;
+    if is_written {
+        tracing::info!("brought kubeadm-config up to date\n{}", config.diff());
+    }
+    Ok(is_written)
+}

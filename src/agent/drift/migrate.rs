@@ -1,0 +1,63 @@
+//! 0.2.0 kept only the last rollout of each name in the cluster's record. The earlier ones are in
+//! force all the same, and the journals have them.
+
+use crate::change::ChangeSet;
+use crate::cluster::rollout::{CHANGE, RecordEntry, Rollouts};
+use crate::plan::desired::DesiredChange;
+use crate::run::desired::Record;
+use crate::run::event::Fault;
+use crate::run::master::Master;
+
+/// Puts them into the record, so that a new master gets them too.
+pub async fn share_earlier_rollouts(
+    master: &Master,
+    record: &Record,
+    changes: &[DesiredChange],
+) -> Result<(), Fault> {
+    let hidden = |it: &&DesiredChange| is_hidden_by_a_later(&record.rollouts, it, changes);
+    let earlier: Vec<_> = changes.iter().filter(hidden).collect();
+    for passes in earlier.chunk_by(|a, b| a.provenance.id == b.provenance.id) {
+        let (name, provenance) = (passes[0].name(), &passes[0].provenance);
+        // A run that `apply` made has its own id there.
+        if master.store.run(&provenance.id).is_ok() {
+            continue;
+        }
+        let ledger = master.ledger().await?;
+        if ledger.paper::<ChangeSet>(&provenance.id, CHANGE).await.is_err() {
+            let changes = passes.iter().map(|pass| pass.given.clone()).collect();
+            let set = ChangeSet { name: name.into(), changes, ..ChangeSet::default() };
+            ledger.file(&provenance.id, CHANGE, &set).await?;
+        }
+        let entry = RecordEntry {
+            change: name.into(),
+            rollout: provenance.id.clone(),
+            at: provenance.since,
+            author: Some(provenance.author.clone()),
+            ..RecordEntry::default()
+        };
+        let insert = |all: &mut Rollouts, _: &_| {
+            if is_hidden_by_a_later(all, passes[0], changes) {
+                let at = all.entries.iter().position(|it| it.at > entry.at);
+                all.entries.insert(at.unwrap_or(all.entries.len()), entry.clone());
+            }
+        };
+        ledger.update_rollouts(insert).await?;
+    }
+    Ok(())
+}
+
+fn is_hidden_by_a_later(
+    all: &Rollouts,
+    desired: &DesiredChange,
+    changes: &[DesiredChange],
+) -> bool {
+    let (provenance, mut named) =
+        (&desired.provenance, all.entries.iter().filter(|it| it.change == desired.name()));
+    !provenance.is_shared
+        && named.clone().all(|entry| entry.rollout != provenance.id)
+        && named.any(|entry| entry.content.is_empty() && entry.at > provenance.since)
+        && all.get(&provenance.id).is_none_or(|rollout| rollout.has_reached_all())
+        && !changes
+            .iter()
+            .any(|later| later.provenance.since > provenance.since && later.replaces(desired))
+}

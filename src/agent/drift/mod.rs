@@ -1,0 +1,183 @@
+//! Comparing this master with the changes that it should have, and acting on what that shows.
+
+mod dropped;
+mod kubeadm;
+mod migrate;
+pub(super) mod repair;
+mod watch;
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::time::{sleep, timeout};
+
+use super::Agent;
+use super::notice::Notice;
+use crate::cluster::records::{Board, Write};
+use crate::cluster::report::{MasterReport, RunReport};
+use crate::host::memory;
+use crate::plan::desired::DesiredChange;
+use crate::plan::drift::{Drift, DriftStatus};
+use crate::run::desired::Record;
+use crate::run::drift;
+use crate::run::event::Fault;
+use crate::run::master::Master;
+use crate::run::store::Stamp;
+use dropped::Dropped;
+use repair::Repairer;
+use watch::Watch;
+
+/// For a tool that writes a file in several steps.
+const DEBOUNCE: Duration = Duration::from_secs(1);
+const SOON: Duration = Duration::from_secs(3);
+
+/// The changes that this master should have, which only a run or a rollout alters.
+struct Known {
+    stamp: Stamp,
+    /// Of the record, if etcd answered.
+    version: Option<String>,
+    record: Option<Record>,
+    changes: Vec<DesiredChange>,
+    runs: Vec<RunReport>,
+}
+
+#[derive(Default)]
+struct Scanner {
+    watch: Watch,
+    known: Option<Known>,
+    repairer: Repairer,
+    kubeadm: kubeadm::Keeper,
+}
+
+pub(super) async fn keep(agent: &Rc<Agent>) {
+    let (mut scanner, mut complaint) = (Scanner::default(), String::new());
+    loop {
+        sleep(DEBOUNCE).await;
+        let Ok(master) = agent.master() else {
+            sleep(SOON).await;
+            continue;
+        };
+        let pause = match scanner.scan(agent, &master).await {
+            Ok(true) => master.settings.agent.rescan(),
+            Ok(false) => SOON,
+            Err(fault) => {
+                if fault.message != complaint {
+                    tracing::warn!("cannot look for drift: {}", fault.message);
+                }
+                complaint = fault.message;
+                // The last report must not go on passing for the present one.
+                agent.picture.borrow_mut().report.iter_mut().for_each(|it| it.record.clear());
+                publish(agent, &master).await;
+                master.settings.agent.rescan().min(SOON * 5)
+            }
+        };
+        // A scan follows every run, and is the largest thing that an idle agent does.
+        memory::trim();
+        let _ = timeout(pause, agent.rescan.notified()).await;
+    }
+}
+
+/// It differs whenever a scan would find something else, though no file has changed.
+pub(super) fn version(board: &Board) -> String {
+    let active = board.rollouts.active().filter(|rollout| !rollout.terms.dry_run);
+    board.rollouts.version() + active.map_or("", |rollout| &rollout.id)
+}
+
+impl Scanner {
+    /// `false` while quorate itself is changing the files.
+    async fn scan(&mut self, agent: &Agent, master: &Master) -> Result<bool, Fault> {
+        let (stamp, board) = (master.store.stamp(), agent.picture.borrow().board.clone());
+        let version = board.as_ref().map(version);
+        let old = self.known.take();
+        self.watch.renew(agent, master, old.iter().flat_map(|known| &known.changes));
+        let known = match old.filter(|known| known.stamp == stamp && known.version == version) {
+            Some(same) => self.known.insert(same),
+            None if master.store.open_run()?.is_some() => return Ok(false),
+            None => {
+                let known = self.known.insert(Known::load(master, stamp, board.as_ref()).await?);
+                self.watch.renew(agent, master, &known.changes);
+                known
+            }
+        };
+        let written = self.watch.installer_wrote();
+        let facts = drift::facts_for(master, &known.changes).await?;
+        let mut verdicts = drift::compare(master, &known.changes, facts.as_ref())?;
+        if master.store.stamp() != known.stamp {
+            return Ok(false);
+        }
+        let all = verdicts.clone();
+        let rolling = board.iter().filter_map(|board| board.rollouts.active());
+        let rolling: Vec<_> = rolling.filter(|rollout| !rollout.terms.dry_run).collect();
+        verdicts.retain(|drift| !rolling.iter().any(|rollout| rollout.concerns(&drift.change)));
+        let old = std::mem::replace(&mut agent.picture.borrow_mut().drift, verdicts.clone());
+        verdicts.iter().filter_map(|new| news(&old, new)).for_each(|notice| notice.send(agent));
+
+        let Some(record) = &known.record else { return Ok(true) };
+        agent.picture.borrow_mut().report = Some(MasterReport {
+            node: master.settings.node.clone(),
+            record: record.rollouts.version(),
+            changes: drift::statuses(&known.changes, &all),
+            runs: known.runs.clone(),
+        });
+        publish(agent, master).await;
+        let dropped = Dropped::update(master, &known.changes, &all, facts.as_ref(), &written)?;
+        if all.iter().all(|drift| drift.state != DriftStatus::Unknown) {
+            self.watch.forget(&written);
+        }
+        if rolling.is_empty() {
+            migrate::share_earlier_rollouts(master, record, &known.changes).await?;
+            self.kubeadm.keep(master, record, &known.changes, facts.as_ref()).await;
+        }
+        self.repairer.consider(agent, master, &known.changes, &dropped).await;
+        Ok(true)
+    }
+}
+
+impl Known {
+    async fn load(master: &Master, stamp: Stamp, board: Option<&Board>) -> Result<Self, Fault> {
+        let record = match board {
+            Some(board) => {
+                Some(master.record_of(board.known_rollouts()?, board.ever_restored).await?)
+            }
+            None => None,
+        };
+        let changes = master.desired(record.as_ref())?.changes;
+        let runs = drift::run_reports(&master.store.changes()?);
+        Ok(Self { stamp, version: board.map(version), record, changes, runs })
+    }
+}
+
+/// Writes this master's report, unless etcd has it. After a failure, the next look tries again.
+pub(super) async fn publish(agent: &Agent, master: &Master) {
+    let lease = agent.presence.borrow().as_ref().map(|presence| presence.lease());
+    let report = {
+        let picture = agent.picture.borrow();
+        let is_news = |it: &MasterReport| picture.board.iter().any(|b| !b.reports.contains(it));
+        picture.report.clone().filter(is_news)
+    };
+    if let (Some((report, lease)), Ok(ledger)) = (report.zip(lease), master.ledger().await) {
+        let write = |board: &Board| {
+            let write = Write::Report { report: report.clone(), lease };
+            (Vec::from_iter((!board.reports.contains(&report)).then_some(write)), ())
+        };
+        let _ = ledger.update(write).await;
+    }
+}
+
+fn news(old: &[Drift], new: &Drift) -> Option<Notice> {
+    let was = old.iter().find(|old| old.change == new.change).map(|old| old.state);
+    let (name, details) = (&new.change, new.details.join("; "));
+    match (was, new.state) {
+        _ if was == Some(new.state) => None,
+        (_, DriftStatus::Drifted) => {
+            Some(Notice::warning("Drifted", name, &format!("{name} has drifted: {details}")))
+        }
+        (Some(_), DriftStatus::Retired) => {
+            Some(Notice::normal("Retired", name, &format!("{name} is retired: {details}")))
+        }
+        (Some(DriftStatus::Drifted), DriftStatus::Holds) => {
+            Some(Notice::normal("DriftEnded", name, &format!("{name} holds again")))
+        }
+        _ => None,
+    }
+}

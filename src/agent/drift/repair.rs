@@ -1,0 +1,256 @@
+//! Putting back what an installer has dropped, or any drift of a change that asks for that, without
+//! fighting a person or another tool.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::time::Duration;
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::dropped::{Dropped, can_be_repaired};
+use super::watch::places;
+use crate::agent::notice::Notice;
+use crate::agent::{Agent, LOCK_WAIT, never_cancelled, restraint};
+use crate::change::{ChangeSet, Guard};
+use crate::health::masters;
+use crate::host::{files, process};
+use crate::plan::desired::DesiredChange;
+use crate::run::event::Consent;
+use crate::run::goal::Goal;
+use crate::run::journal::Run;
+use crate::run::master::Master;
+use crate::run::order::{Order, Outcomes, Task};
+use crate::run::review::Review;
+use crate::run::state::{Outcome, Phase};
+
+pub const USER: &str = "agent:drift";
+const MOST_TRIES: u32 = 3;
+const APPLIED: Phase = Phase::Ended(Outcome::Applied);
+const HELD_BACK: Phase = Phase::Ended(Outcome::Cancelled);
+/// A change that held for this long was not being fought over.
+const PEACE: SignedDuration = SignedDuration::from_hours(7 * 24);
+
+#[derive(Debug, PartialEq)]
+enum Hold {
+    ForNow(String),
+    ForGood,
+}
+
+impl<T: Into<String>> From<T> for Hold {
+    fn from(reason: T) -> Self {
+        Self::ForNow(reason.into())
+    }
+}
+
+/// By change, why it was last held back, so that each reason is given once.
+#[derive(Default)]
+pub struct Repairer(BTreeMap<String, Hold>);
+
+impl Repairer {
+    pub async fn consider(
+        &mut self,
+        agent: &Agent,
+        master: &Master,
+        changes: &[DesiredChange],
+        dropped: &Dropped,
+    ) {
+        let mut drifted = agent.picture.borrow().drift.clone();
+        drifted.retain(can_be_repaired);
+        self.0.retain(|name, _| drifted.iter().any(|drift| drift.change == *name));
+        let drains = master.profile().restart.as_ref().is_some_and(|restart| restart.drains);
+        let mut due = Vec::new();
+        for drift in &drifted {
+            let Some(last) = changes.iter().rfind(|it| it.name() == drift.change) else { continue };
+            let by_installer = dropped.explains(changes, drift);
+            if last.change.reapplies() || by_installer && last.change.persists() && !drains {
+                match is_due(master, last, by_installer) {
+                    Ok(()) => due.push(drift.change.clone()),
+                    Err(hold) => self.hold(agent, &drift.change, hold),
+                }
+            }
+        }
+        if due.is_empty() {
+            return;
+        }
+        // Together they need one restart. But one that is refused must not keep the others out.
+        if let Err(reason) = is_calm(agent, master).await {
+            return due.iter().for_each(|name| self.hold(agent, name, reason.clone().into()));
+        } else if due.len() > 1 && repair(agent, master, changes, &due).await.is_ok() {
+            return;
+        }
+        for name in due {
+            match repair(agent, master, changes, std::slice::from_ref(&name)).await {
+                Ok(()) => return,
+                Err(reason) => self.hold(agent, &name, reason.into()),
+            }
+        }
+    }
+
+    fn hold(&mut self, agent: &Agent, name: &str, hold: Hold) {
+        match &hold {
+            _ if self.0.get(name) == Some(&hold) => {}
+            Hold::ForNow(reason) => tracing::info!("not applying {name} again now: {reason}"),
+            Hold::ForGood => {
+                let message = format!(
+                    "{name} was lost after each of {MOST_TRIES} tries; run `quorate sync` once the \
+                     cause is gone"
+                );
+                Notice::warning("GaveUp", name, &message).send(agent);
+            }
+        }
+        self.0.insert(name.into(), hold);
+    }
+}
+
+/// By what has been done to the change on this master.
+fn is_due(master: &Master, desired: &DesiredChange, by_installer: bool) -> Result<(), Hold> {
+    let (name, quiet) = (desired.name(), master.settings.agent.quiet());
+    let mut runs = master.store.changes().map_err(|error| error.to_string())?;
+    runs.retain(|run| {
+        let syncs = run.start.goal.set().is_some_and(|set| set.syncs(name));
+        (syncs || run.start.goal.concerns(name)) && run.start.at >= desired.provenance.since
+    });
+    let last = runs.iter().rfind(|run| run.state.recorded || run.state.phase == APPLIED);
+    if last.is_some_and(|run| {
+        run.state.withdrawn || run.start.goal.is_revert() && run.start.part.is_none()
+    }) {
+        return Err("a person reverted it on this master".into());
+    }
+    // To follow an installer, however often it runs, is no fight.
+    let is_try =
+        |run: &&Run| run.start.user == USER && !(by_installer && run.state.phase == APPLIED);
+    let tries = runs.iter().rev().take_while(is_try).filter(|run| run.state.phase != HELD_BACK);
+    let (tries, untouched): (Vec<_>, Vec<_>) = tries.partition(|run| run.state.touched);
+    let starts = |runs: &[&Run]| Vec::from_iter(runs.iter().map(|run| run.start.at));
+    back_off(&starts(&tries), quiet, Timestamp::now())?;
+    // A run that was refused, or found the lock taken, delays the next but does not count.
+    back_off(&starts(&untouched[..untouched.len().min(1)]), quiet, Timestamp::now())
+}
+
+async fn repair(
+    agent: &Agent,
+    master: &Master,
+    changes: &[DesiredChange],
+    names: &[String],
+) -> Result<(), String> {
+    let set = ChangeSet { spares_images: true, ..ChangeSet::syncing(names.to_vec()) };
+    let mut consent = Consent::default();
+    for desired in changes.iter().filter(|desired| set.syncs(desired.name())) {
+        consent.accept.extend(desired.change.accepts().iter().chain(&desired.provenance.accept));
+        // Tokens of the issuer that its passes brought in are turned away until it is back.
+        consent.accept.extend((desired.pass > 0).then_some(Guard::Tokens));
+    }
+    // Another master may have moved on to a key that this one must not lose sight of.
+    consent.accept.remove(&Guard::Encryption);
+    let name = set.name.clone();
+    let admit = async || restraint::check(agent, &[], &name).await;
+    admit().await?;
+
+    let review = Review::new(master, Goal::Apply(set), consent, false, None).await;
+    let review = review.map_err(|fault| fault.message)?;
+    review.refusal().map_or(Ok(()), |fault| Err(fault.message))?;
+    if review.proposal.plan.is_empty() {
+        return Err("there is nothing that the agent may put back".into());
+    }
+    let turn = master.try_turn().ok().flatten().ok_or("another command is at work")?;
+    // If the files change while it waits for the lock, whoever changes them is not done.
+    let consent = Consent { expect: Some(review.proposal.digest), ..review.consent };
+    let task = Task::Begin { goal: review.goal.into(), consent, stuck: None, part: None };
+    let order = Order { task, user: USER.into(), lock_wait: LOCK_WAIT, outcomes: Outcomes::Skip };
+    let ended = agent.work_if(admit, master, order, turn, Rc::default(), never_cancelled()).await;
+    ended.map(drop).map_err(|mishap| mishap.message().into())
+}
+
+/// `tries` are those since a person last applied the change, newest first.
+fn back_off(tries: &[Timestamp], quiet: Duration, now: Timestamp) -> Result<(), Hold> {
+    let Some(last) = tries.first() else { return Ok(()) };
+    let count =
+        1 + tries.windows(2).take_while(|pair| pair[0].duration_since(pair[1]) < PEACE).count()
+            as u32;
+    if count >= MOST_TRIES {
+        return Err(Hold::ForGood);
+    }
+    match last.checked_add(quiet.saturating_mul(4_u32.pow(count))) {
+        Ok(next) if next <= now => Ok(()),
+        next => Err(format!("backing off until {:.0}", next.unwrap_or(Timestamp::MAX)).into()),
+    }
+}
+
+/// Whether nothing else is changing the cluster, as far as this master can tell.
+async fn is_calm(agent: &Agent, master: &Master) -> Result<(), String> {
+    let board = agent.picture.borrow().board.clone().ok_or("etcd does not answer")?;
+    if board.current_rollouts().map_err(|error| error.to_string())?.active().is_some() {
+        return Err("a rollout is under way".into());
+    }
+    if master
+        .store
+        .damaged()
+        .map_err(|error| error.to_string())?
+        .iter()
+        .any(|it| it.may_have_changed())
+    {
+        return Err("a run whose journal is damaged may have changed the same".into());
+    }
+    let mut programs =
+        master.profile().installer.programs.iter().map(String::as_str).chain(["kubeadm"]);
+    if let Some(program) = programs.find(|program| process::is_running(program)) {
+        return Err(format!("{program} is running"));
+    }
+    let quiet = master.settings.agent.quiet();
+    let paths = places(master.profile())
+        .flat_map(|path| files::list(path).unwrap_or_else(|_| vec![path.clone()]));
+    let mut ages = paths.filter_map(|path| files::unchanged_for(&path));
+    if ages.any(|age| age < quiet) {
+        return Err(format!(
+            "a manifest was written within the last {}",
+            humantime::format_duration(quiet)
+        ));
+    }
+    one_version(master).await
+}
+
+/// An error while the apiservers differ, as they do in the middle of an upgrade.
+pub async fn one_version(master: &Master) -> Result<(), String> {
+    let node = master.node().await;
+    let api = node.api.clone()?;
+    let own = api.version(node.apiserver()).await?;
+    for peer in masters::find(&node).await?.peers {
+        match api.version(node.apiserver_at(peer.address)).await {
+            Ok(version) if version == own => {}
+            Ok(version) => {
+                return Err(format!("{} runs {version} and this master {own}", peer.name));
+            }
+            Err(reason) => {
+                return Err(format!("{} does not give its version: {reason}", peer.name));
+            }
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn verdict(minutes_ago: &[i64]) -> Result<(), Hold> {
+        let now = Timestamp::UNIX_EPOCH;
+        let tries: Vec<_> =
+            minutes_ago.iter().map(|ago| now - SignedDuration::from_mins(*ago)).collect();
+        back_off(&tries, Duration::from_secs(300), now)
+    }
+
+    #[test]
+    fn each_try_waits_four_times_as_long_and_the_third_is_the_last() {
+        assert_eq!([verdict(&[]), verdict(&[20]), verdict(&[80, 100])], [Ok(()), Ok(()), Ok(())]);
+        assert!(matches!(
+            [verdict(&[19]), verdict(&[79, 100])],
+            [Err(Hold::ForNow(_)), Err(Hold::ForNow(_))]
+        ));
+        assert_eq!(verdict(&[900_000, 900_100, 900_200]), Err(Hold::ForGood));
+    }
+
+    #[test]
+    fn a_week_of_peace_starts_the_count_again() {
+        assert_eq!(verdict(&[20, 20_000, 20_100]), Ok(()));
+    }
+}

@@ -1,0 +1,127 @@
+//! Where two changes decide the same thing.
+
+use std::path::Path;
+
+use super::{Change, Edit, Field, Setting, sha256};
+
+impl Setting {
+    /// Whether deciding this leaves nothing of `other` to decide.
+    pub fn covers(&self, other: &Setting) -> bool {
+        self == other || self.is_whole_flag() && self.flag() == other.flag()
+    }
+
+    pub fn overlaps(&self, other: &Setting) -> bool {
+        self.covers(other) || other.covers(self)
+    }
+
+    pub fn is_same_as(&self, other: &Setting) -> bool {
+        self.covers(other) && other.covers(self)
+    }
+
+    pub fn is_whole_flag(&self) -> bool {
+        matches!(self, Self::Flag(_) | Self::Repeated(_))
+    }
+}
+
+impl Edit {
+    /// The settings that it names. In a given pod it may decide a few more, or fewer.
+    pub fn named_settings(&self) -> Vec<Setting> {
+        let probes = self.probes.keys().map(|kind| Field::Probe(kind.clone()));
+        let volumes = self.volumes.keys().map(|name| Field::Volume(name.clone()));
+        let mounts = self.volumes.values().flatten().map(|it| Field::Mount(it.mount_path.clone()));
+        let fields = probes.chain(volumes).chain(mounts).map(Setting::Field);
+        self.settings.keys().cloned().chain(fields).collect()
+    }
+
+    /// The part that decides the chosen settings and files. It asks for no restart.
+    pub fn part(&self, setting: impl Fn(&Setting) -> bool, file: impl Fn(&Path) -> bool) -> Edit {
+        let (mut part, field) = (self.clone(), |field| setting(&Setting::Field(field)));
+        part.settings.retain(|own, _| setting(own));
+        part.probes.retain(|kind, _| field(Field::Probe(kind.clone())));
+        let kinds = ["liveness", "readiness", "startup"];
+        part.probe_host.take_if(|_| !kinds.iter().any(|kind| field(Field::Probe((*kind).into()))));
+        part.volumes.retain(|name, volume| {
+            field(Field::Volume(name.clone()))
+                || volume.as_ref().is_some_and(|it| field(Field::Mount(it.mount_path.clone())))
+        });
+        part.files.retain(|path, _| file(path));
+        Edit { restart: false, ..part }
+    }
+
+    /// Whether it has a value that each master fills in.
+    pub fn names_node(&self) -> bool {
+        self.effects().iter().any(|effect| effect.to_string().contains("${node."))
+    }
+
+    /// Takes out what `later` decides anew.
+    pub fn yield_to(&mut self, later: &Edit) {
+        self.files.retain(|path, _| !later.files.contains_key(path));
+        if later.component == self.component {
+            self.settings.retain(|own, _| !later.settings.keys().any(|new| new.covers(own)));
+            self.volumes.retain(|name, _| !later.volumes.contains_key(name));
+        }
+    }
+
+    /// The first thing that the two want in different ways.
+    pub fn disagreement(&self, other: &Edit) -> Option<String> {
+        fn differ<K: std::hash::Hash + Eq, V: PartialEq>(
+            maps: [&indexmap::IndexMap<K, V>; 2],
+        ) -> Option<&K> {
+            let differs = |(key, own): &(&K, &V)| maps[1].get(*key).is_some_and(|it| it != *own);
+            maps[0].iter().find(differs).map(|(key, _)| key)
+        }
+        if let Some(path) = differ([&self.files, &other.files]) {
+            return Some(path.display().to_string());
+        } else if self.component != other.component {
+            return None;
+        }
+        let clashes = |(own, values): &(&Setting, &Vec<String>)| {
+            let mut theirs = other.settings.iter().filter(|(it, _)| it.overlaps(own));
+            theirs.any(|(it, wanted)| !it.is_same_as(own) || wanted != *values)
+        };
+        let hosts = self.probe_host.as_ref().zip(other.probe_host.as_ref());
+        let what = (self.settings.iter().find(clashes).map(|(setting, _)| setting.to_string()))
+            .or(differ([&self.probes, &other.probes]).map(|kind| format!("the {kind} probe")))
+            .or(differ([&self.volumes, &other.volumes]).map(|name| format!("volume {name}")))
+            .or(hosts.filter(|(own, theirs)| own != theirs).map(|_| "probeHost".into()))?;
+        Some(format!("{what} of {}", self.component))
+    }
+}
+
+impl Change {
+    /// What the two want in different ways on every master. Planning finds the rest.
+    pub fn disagreement(&self, other: &Change) -> Option<String> {
+        let ranges = self.when.kubernetes.as_ref().zip(other.when.kubernetes.as_ref());
+        if ranges.is_some_and(|(own, theirs)| own != theirs) {
+            return None;
+        }
+        let certain = |change: &Change| -> Vec<Edit> {
+            let of = |pass: super::passes::Pass| {
+                let files = pass.change.written_edits().iter();
+                Edit::merge(files.filter(|file| !file.is_conditional())).unwrap_or_default()
+            };
+            change.passes().into_iter().flat_map(of).collect()
+        };
+        let theirs = certain(other);
+        certain(self).iter().find_map(|own| theirs.iter().find_map(|it| own.disagreement(it)))
+    }
+
+    /// Whether it wants anything to last, as a restart or a rewrite does not.
+    pub fn is_lasting(&self) -> bool {
+        let edits = self.passes().into_iter().flat_map(|pass| pass.change.edits);
+        edits.into_iter().any(|edit| !Edit { restart: false, ..edit }.is_empty())
+    }
+
+    /// Equal for two changes of which the later leaves nothing of the earlier in force.
+    pub fn shape(&self) -> String {
+        let mut blank = self.clone();
+        for edit in &mut blank.edits {
+            edit.restart = false;
+            edit.settings.values_mut().for_each(Vec::clear);
+        }
+        let when = self.when.kubernetes.as_ref().map(ToString::to_string);
+        let passes = self.passes.iter().map(|pass| pass.change.digest());
+        let shape = serde_json::json!([blank.digest(), when, Vec::from_iter(passes)]);
+        sha256(shape.to_string().as_bytes())
+    }
+}

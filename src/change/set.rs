@@ -1,0 +1,175 @@
+//! What one command asks for: changes to apply, to take back, or to bring back from the record.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Change, Error, Guard, Outcome, rules, sha256};
+
+/// In `syncs`, it stands for every change that a master should have.
+const EVERY_CHANGE: &str = "*";
+
+/// It is stored, in journals and in etcd.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(remote = "Self", rename_all = "camelCase")]
+pub struct ChangeSet {
+    /// What `history` calls it.
+    pub name: String,
+    /// Whether the name is one that `--prune` can go by.
+    pub is_named: bool,
+    pub changes: Vec<Change>,
+    /// Each change replaces all that its name stood for. Otherwise it adds to that.
+    pub declares: bool,
+    /// By name, the changes to take back.
+    pub reverts: BTreeSet<String>,
+    /// Their passes before this one stay.
+    pub from_pass: usize,
+    /// By name, the changes to bring back to their recorded state.
+    pub syncs: BTreeSet<String>,
+    /// The agent's repairs leave images to the installer.
+    pub spares_images: bool,
+}
+
+/// One pass of a set.
+pub struct SetPass {
+    pub name: String,
+    pub irreversible: bool,
+    pub set: ChangeSet,
+}
+
+impl From<Change> for ChangeSet {
+    fn from(change: Change) -> Self {
+        Self { name: change.name.clone(), changes: vec![change], ..Self::default() }
+    }
+}
+
+/// A set that only adds one change is stored as that change, which is all that 0.2.0 had.
+impl Serialize for ChangeSet {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match &self.changes[..] {
+            [only] if *self == Self::from(only.clone()) => only.serialize(serializer),
+            _ => Self::serialize(self, serializer),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for ChangeSet {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let stored = serde_json::Value::deserialize(deserializer)?;
+        match stored.get("kind") {
+            Some(_) => Change::deserialize(stored).map(Self::from),
+            None => Self::deserialize(stored),
+        }
+        .map_err(serde::de::Error::custom)
+    }
+}
+
+impl ChangeSet {
+    pub fn check_name(name: &str) -> Result<(), Error> {
+        rules::name("set name", name)
+    }
+
+    pub fn reverting(name: &str, from_pass: usize) -> Self {
+        Self { name: name.into(), reverts: [name.into()].into(), from_pass, ..Self::default() }
+    }
+
+    /// With no names, it is for every change.
+    pub fn syncing(names: impl IntoIterator<Item = String>) -> Self {
+        match BTreeSet::from_iter(names) {
+            syncs if syncs.is_empty() => {
+                Self { name: "sync".into(), syncs: [EVERY_CHANGE.into()].into(), ..Self::default() }
+            }
+            syncs => Self { name: crate::list(&syncs), syncs, ..Self::default() },
+        }
+    }
+
+    pub fn only_reverts(&self) -> bool {
+        self.changes.is_empty() && self.syncs.is_empty()
+    }
+
+    pub fn only_syncs(&self) -> bool {
+        self.changes.is_empty() && self.reverts.is_empty()
+    }
+
+    pub fn syncs(&self, name: &str) -> bool {
+        self.syncs.contains(name) || self.syncs.contains(EVERY_CHANGE)
+    }
+
+    /// The changes that it applies or takes back.
+    pub fn names(&self) -> impl Iterator<Item = &String> {
+        self.changes.iter().map(|change| &change.name).chain(&self.reverts)
+    }
+
+    /// Whether `pass` of an earlier change of this name is no longer wanted.
+    pub fn drops(&self, name: &str, pass: usize) -> bool {
+        let replaces = |change: &Change| change.name == name && !change.has_passes();
+        self.reverts.contains(name) && pass >= self.from_pass
+            || self.declares && self.changes.iter().any(replaces)
+    }
+
+    pub fn with_passes(&self) -> Option<&Change> {
+        self.changes.iter().find(|change| change.has_passes())
+    }
+
+    /// All that has no passes comes first, while a failure can still undo it.
+    pub fn passes(&self) -> Vec<SetPass> {
+        let mut first = self.clone();
+        first.changes.retain(|change| !change.has_passes());
+        let is_needed = !first.only_syncs() || !first.syncs.is_empty();
+        let first = SetPass { name: self.name.clone(), irreversible: false, set: first };
+        let later = self.with_passes().into_iter().flat_map(Change::passes).map(|pass| SetPass {
+            name: pass.name,
+            irreversible: pass.irreversible,
+            set: pass.change.into(),
+        });
+        is_needed.then_some(first).into_iter().chain(later).collect()
+    }
+
+    pub fn accepts(&self) -> impl Iterator<Item = Guard> {
+        self.changes.iter().flat_map(Change::accepts).copied()
+    }
+
+    pub fn outcomes(&self) -> impl Iterator<Item = &Outcome> {
+        self.changes.iter().flat_map(|change| &change.verify)
+    }
+
+    /// As a change's, and the same as that of its only change.
+    pub fn digest(&self) -> String {
+        let changes = self.changes.iter().map(Change::digest);
+        let reverts = self.reverts.iter().map(|name| format!("revert {name}"));
+        let syncs = self.syncs.iter().map(|name| format!("sync {name}"));
+        match BTreeSet::from_iter(changes.chain(reverts).chain(syncs)) {
+            parts if parts.len() == 1 && self.changes.len() == 1 => crate::list(parts),
+            parts => sha256(crate::list(parts).as_bytes()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+    use crate::change::tests::recipe;
+
+    #[test]
+    fn one_added_change_is_stored_as_that_change_and_any_other_set_reads_back_whole() {
+        let change = recipe("cronjob-controller-v2");
+        let one = ChangeSet::from(change.clone());
+        assert_eq!((json!(one), one.digest()), (json!(change), change.digest()));
+        let declared = ChangeSet { declares: true, ..one.clone() };
+        for set in [one, declared, ChangeSet::reverting("a", 1), ChangeSet::syncing([])] {
+            assert_eq!(from_value::<ChangeSet>(json!(set)).unwrap(), set);
+        }
+    }
+
+    #[test]
+    fn plain_changes_go_before_the_passes_which_replace_nothing() {
+        let changes = vec![recipe("encryption-at-rest"), recipe("audit-logging")];
+        let set = ChangeSet { name: "all".into(), changes, declares: true, ..Default::default() };
+        let passes = set.passes();
+        assert_eq!(crate::list(passes.iter().map(|pass| &pass.name)), "all, read, write, rewrite");
+        assert!(passes[0].set.drops("audit-logging", 0));
+        assert!(!passes.iter().any(|pass| pass.set.drops("encryption-at-rest", 0)));
+    }
+}

@@ -1,0 +1,54 @@
+//! `upload`: a file beside the change file, whose bytes become a part of the change.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+
+use super::Error;
+use super::compile::{each, under};
+use super::file::{EditFile, SideFileFile};
+use crate::yaml;
+
+/// Replaces each `upload` by `base64`, in which nothing can pass for a variable. An example of a
+/// parameter need not name a real file.
+pub fn embed(edits: &mut [EditFile], directory: &Path, is_example: bool) -> Result<(), Error> {
+    each("edits", edits.iter_mut().enumerate(), |_, edit| {
+        each("files", edit.files.iter_mut().enumerate(), |_, file| {
+            let Some(name) = file.upload.take() else { return Ok(()) };
+            let bytes = match read(&directory.join(&name)) {
+                _ if file.base64.is_some() => Err("give upload or base64, not both".into()),
+                Err(_) if is_example => Ok(Vec::new()),
+                other => other.map_err(|why| format!("cannot upload {name}: {why}")),
+            };
+            file.base64 =
+                Some(BASE64_STANDARD.encode(under("upload", bytes.map_err(Error::Invalid))?));
+            Ok(())
+        })
+    })
+}
+
+fn read(path: &Path) -> Result<Vec<u8>, String> {
+    let mut bytes = Vec::new();
+    let limited = File::open(path).map(|file| file.take(yaml::MAX_BYTES as u64 + 1));
+    limited.and_then(|mut file| file.read_to_end(&mut bytes)).map_err(|error| {
+        let advice = match error.kind() {
+            std::io::ErrorKind::NotFound => "; to send a change over SSH, pipe `quorate render`",
+            _ => "",
+        };
+        format!("{}{advice}", crate::cause::root(&error))
+    })?;
+    yaml::decode(bytes).map(String::into_bytes).map_err(|error| error.to_string())
+}
+
+impl SideFileFile {
+    /// What `content` or `base64` gives.
+    pub fn text(&self) -> Result<Option<String>, Error> {
+        let Some(encoded) = &self.base64 else { return Ok(self.content.clone()) };
+        let bytes = BASE64_STANDARD.decode(encoded.split_whitespace().collect::<String>());
+        let text = bytes.ok().and_then(|bytes| String::from_utf8(bytes).ok());
+        let invalid = || Error::Invalid("it is not UTF-8 text in base64".into());
+        under("base64", text.map(Some).ok_or_else(invalid))
+    }
+}

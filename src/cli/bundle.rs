@@ -1,0 +1,70 @@
+//! `bundle`: taking side files, secrets and patches from a master to a host that is about to join.
+
+use std::io::IsTerminal;
+use std::net::IpAddr;
+use std::path::Path;
+
+use clap::Subcommand;
+use serde_json::json;
+
+use super::args::Format;
+use super::failure::{Exit, Failure};
+use super::output::Report;
+use crate::change::NodeValues;
+use crate::host::detect;
+use crate::run::bundle::{self, Bundle};
+use crate::run::master::Master;
+
+#[derive(Debug, Subcommand)]
+pub enum BundleCommand {
+    /// On a master: write the bundle, with its secrets, to a pipe
+    Create {
+        /// The new master's ${node.name}
+        #[arg(long, value_name = "NAME")]
+        node_name: String,
+        /// The new master's ${node.address}
+        #[arg(long, value_name = "IP")]
+        node_address: IpAddr,
+    },
+    /// On the new host: read a bundle from standard input, and put its files in place
+    Install,
+}
+
+pub async fn create(
+    master: &Master,
+    name: String,
+    address: IpAddr,
+    format: Format,
+) -> Result<Report, Failure> {
+    if std::io::stdout().is_terminal() || format == Format::Json {
+        let advice = "Pipe it, with no --output, into `ssh NEW-HOST sudo quorate bundle install`.";
+        return Err(Failure::new(
+            Exit::Usage,
+            format!("a bundle holds secrets, and is not shown\n{advice}"),
+        ));
+    }
+    let bundle =
+        Bundle::create(master, NodeValues { name: Some(name), address: Some(address) }).await?;
+    Ok(Report::new("Bundle", json!({}), format!("{}\n", json!(bundle))).verbatim())
+}
+
+pub fn install(config_dir: &Path) -> Result<Report, Failure> {
+    // A parser's message may quote a secret.
+    let bundle = serde_json::from_str::<Bundle>(&super::change::read(Path::new("-"))?).ok();
+    let bundle = bundle.filter(|bundle| bundle.format == bundle::FORMAT).ok_or_else(|| {
+        let message = "standard input is not a whole bundle of this release; see what `quorate bundle create` said";
+        Failure::new(Exit::Usage, message)
+    })?;
+    let master = Master::new(
+        detect::settings_as(config_dir, Some(&bundle.profile)).map_err(Failure::input)?,
+    )?;
+    let (written, patches) = (bundle.install(&master)?, &master.profile().installer.patches);
+    let mut text: String =
+        written.iter().map(|path| format!("wrote {}\n", path.display())).collect();
+    text.extend(
+        patches
+            .iter()
+            .map(|it| format!("Now run `kubeadm join` with `--patches {}`.\n", it.display())),
+    );
+    Ok(Report::new("Bundle", json!({"written": written, "patches": patches}), text))
+}

@@ -1,0 +1,136 @@
+//! `sync`: giving the masters what they lack, or drafting the change that makes them alike.
+
+use std::collections::BTreeMap;
+
+use clap::Args;
+use serde_json::json;
+
+use super::args::{Permits, RunArgs, Waiting};
+use super::change::as_yaml;
+use super::failure::{Exit, Failure};
+use super::output::{Report, tell};
+use super::rollout::{self, Form, TermsArgs};
+use super::wish::{self, Wish};
+use crate::change::file::{ChangeFile, EditFile};
+use crate::change::{Change, ChangeSet, Component, Field, NodeValues};
+use crate::cluster::api::Mirror;
+use crate::plan::difference::{Placed, copy_setting, differences};
+use crate::run::master::Master;
+use crate::{list, spelling};
+
+#[derive(Debug, Args)]
+pub struct SyncArgs {
+    /// The changes to put back [default: all]
+    #[arg(value_name = "NAME")]
+    names: Vec<String>,
+    /// Only on this master; needs no agent
+    #[arg(long, conflicts_with_all = ["canary", "between", "window", "halt_only", "exit_code"])]
+    here: bool,
+    /// Change nothing, and print the change that would make the other masters like this one
+    #[arg(long, value_name = "MASTER", conflicts_with_all = ["names", "here", "yes"])]
+    like: Option<String>,
+    /// How to show progress on standard error
+    #[arg(long, default_value = "auto", value_name = "FORM")]
+    progress: Form,
+    #[command(flatten)]
+    terms: TermsArgs,
+}
+
+pub async fn sync(master: &Master, args: SyncArgs) -> Result<Report, Failure> {
+    if let Some(model) = &args.like {
+        return like(master, model).await;
+    }
+    let (record, board) = (master.record().await?, master.board().await?);
+    let changes = master.desired(Some(&record))?.changes;
+    let elsewhere =
+        board.reports.iter().flat_map(|report| &report.changes).map(|it| &*it.drift.change);
+    let known: Vec<_> = changes.iter().map(|it| it.name()).chain(elsewhere).collect();
+    if let Some(name) = args.names.iter().find(|name| !known.contains(&name.as_str())) {
+        return Err(wish::unknown(name, "is not in force", &changes));
+    }
+    let set = ChangeSet::syncing(args.names);
+    if !args.here {
+        return rollout::start::change(master, set, false, &args.terms, args.progress).await;
+    }
+    if let Some(active) = board.current_rollouts()?.active().filter(|it| !it.terms.dry_run) {
+        let message = format!("the record may be about to change\n{}", rollout::headline(active));
+        return Err(Failure::new(Exit::LockBusy, message));
+    }
+    let TermsArgs {
+        dry_run,
+        waiting: Waiting { yes, lock_wait },
+        retry,
+        allow_outage,
+        accept,
+        reason,
+        ..
+    } = args.terms;
+    let permits = Permits { retry, allow_outage, accept, reason, ..Permits::default() };
+    let options = RunArgs { dry_run, waiting: Waiting { yes, lock_wait }, permits };
+    super::run::change(master, Wish::Apply { set, prune: false }, options, None).await
+}
+
+/// By the mirror pods, which are all that one master sees of another's manifests.
+async fn like(master: &Master, model: &str) -> Result<Report, Failure> {
+    let mirrors =
+        master.node().await.api.map_err(|why| Failure::new(Exit::Refused, why))?.mirrors().await?;
+    let values = |mirror: &Mirror| NodeValues {
+        name: Some(mirror.node.clone()),
+        address: mirror.apiserver_address(),
+    };
+    let apiservers = mirrors.iter().filter(|it| it.pod.container(Component::Apiserver).is_some());
+    let nodes: BTreeMap<&str, _> =
+        apiservers.map(|mirror| (&*mirror.node, values(mirror))).collect();
+    let Some(own) = nodes.get(model) else {
+        return Err(Failure::new(
+            Exit::Usage,
+            spelling::unknown("master", model, &Vec::from_iter(nodes.keys().copied())),
+        ));
+    };
+    let others = Vec::from_iter(nodes.values().filter(|it| it.name != own.name).cloned());
+    let (mut edits, mut omitted) = (Vec::new(), Vec::new());
+    for component in Component::ALL {
+        let placed = |node: &str| {
+            let mirror =
+                mirrors.iter().find(|it| it.node == node && it.pod.container(component).is_some());
+            Some(Placed { pod: &mirror?.pod, node: nodes.get(node)? })
+        };
+        let (found, missing): (Vec<&str>, Vec<_>) =
+            nodes.keys().partition(|node| placed(node).is_some());
+        if !found.is_empty() && !missing.is_empty() {
+            omitted.push(format!("{component}, which has no mirror pod on {}", list(missing)));
+        }
+        let Some(model) = placed(model) else { continue };
+        let differing = found
+            .into_iter()
+            .filter_map(placed)
+            .flat_map(|other| differences(component, model, other));
+        let mut edit = EditFile::new(component);
+        for setting in indexmap::IndexSet::<_>::from_iter(differing) {
+            let is_copied = setting.field() != Some(&Field::Image)
+                && copy_setting(&mut edit, &setting, model, &others);
+            omitted.extend((!is_copied).then(|| format!("{setting} of {component}")));
+        }
+        edits.extend((edit != EditFile::new(component)).then_some(edit));
+    }
+    let name =
+        format!("like-{}", model.chars().take(58).collect::<String>().trim_end_matches(['-', '.']));
+    let change = (!edits.is_empty())
+        .then(|| Change::try_from(ChangeFile { name, edits, ..ChangeFile::default() }));
+    let document = change
+        .transpose()
+        .map_err(|it| Failure::new(Exit::Refused, it.to_string()))?
+        .map(|it| it.as_document());
+    if document.is_none() && omitted.is_empty() {
+        tell(&format!("note: the masters are like {model} already\n"));
+    }
+    let text = as_yaml(document.as_slice())?;
+    let report =
+        Report::new("Likeness", json!({"change": document, "omitted": omitted}), text).verbatim();
+    Ok(match omitted.is_empty() {
+        true => report,
+        false => report
+            .failing(Exit::Refused, format!("the change leaves out {}", list(omitted)))
+            .headed("incomplete"),
+    })
+}

@@ -1,0 +1,87 @@
+//! `upgrade check`: what stands in the way of a version of Kubernetes.
+
+use clap::Subcommand;
+use semver::Version;
+use serde_json::json;
+
+use super::change::as_yaml;
+use super::failure::{Exit, Failure};
+use super::output::{BAD, GOOD, Report, STRONG, paint, tell, word};
+use crate::change::parse_version;
+use crate::run::master::Master;
+use crate::run::upgrade::{self, Finding};
+
+#[derive(Debug, Subcommand)]
+pub enum UpgradeCommand {
+    /// Ask a version's binaries about what they would be given; exit 3 if something is in the way
+    Check {
+        /// Such as 1.34.3
+        #[arg(value_parser = version)]
+        version: Version,
+        /// Print only the change that clears the way, for `rollout -f -`
+        #[arg(long)]
+        fix: bool,
+        /// The image that etcd will get, to ask that too
+        #[arg(long, value_name = "IMAGE")]
+        etcd_image: Option<String>,
+    },
+}
+
+fn version(text: &str) -> Result<Version, &'static str> {
+    parse_version(text)
+        .filter(|_| text.matches('.').count() == 2)
+        .ok_or("give all three numbers, such as 1.34.3")
+}
+
+pub async fn upgrade(master: &Master, command: UpgradeCommand) -> Result<Report, Failure> {
+    let UpgradeCommand::Check { version, fix: only_fix, etcd_image } = command;
+    let check = upgrade::check(master, &version, etcd_image.as_deref()).await?;
+    let fix = check.fix(&version).map(|change| change.as_document());
+    let line = |Finding { kind, summary, change, .. }: &Finding| {
+        let from = change.iter().map(|name| format!("; it comes from the change {name}"));
+        format!(
+            "{} {summary}{}\n",
+            paint(BAD, format_args!("{}:", word(kind))),
+            from.collect::<String>()
+        )
+    };
+    let mut text: String = check.findings.iter().map(line).collect();
+    if check.findings.is_empty() && !check.is_incomplete {
+        text += &format!(
+            "{} is in the way of {version} on {}\n",
+            paint(GOOD, "nothing"),
+            master.settings.node
+        );
+    }
+    for (title, lines) in [("Not asked", &check.unasked), ("Notes", &check.notes)] {
+        text.extend((!lines.is_empty()).then(|| format!("\n{}\n", paint(STRONG, title))));
+        text.extend(lines.iter().map(|line| format!("  {line}\n")));
+    }
+    let json = json!({
+        "node": master.settings.node,
+        "version": version.to_string(),
+        "findings": check.findings,
+        "unasked": check.unasked,
+        "notes": check.notes,
+        "fix": fix,
+    });
+    let change = as_yaml(fix.as_slice())?;
+    let report = if only_fix {
+        tell(&text);
+        Report::new("UpgradeCheck", json, change).verbatim()
+    } else {
+        let advice = "Edit the files of the changes that are named, or roll out this one";
+        text.extend(fix.is_some().then(|| format!("\n{}\n{change}", paint(STRONG, advice))));
+        Report::new("UpgradeCheck", json, text)
+    };
+    Ok(match (check.is_incomplete, check.findings.len()) {
+        (true, _) => report
+            .failing(Exit::Refused, format!("a binary of {version} could not be asked"))
+            .headed("incomplete"),
+        (_, 0) => report,
+        _ if only_fix && fix.is_some() => report,
+        _ => report
+            .failing(Exit::Refused, format!("something is in the way of {version}"))
+            .headed("not ready"),
+    })
+}

@@ -1,0 +1,219 @@
+//! What one change came to on one master, and what was there before it. These types are a stored
+//! format (`docs/formats.md`): a field may be added if it has a default, and none may change.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Done, Stored, mask};
+use crate::change::{Change, Component, Edit, NodeValues, Setting};
+use crate::manifest::Pod;
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Footprint {
+    pub settings: Vec<DecidedSetting>,
+    /// With the directories that were made for them.
+    pub files: Vec<DecidedFile>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct DecidedSetting {
+    pub component: Component,
+    pub setting: Setting,
+    /// As an edit would give it. `None` if it is not known.
+    pub original: Option<Vec<String>>,
+    /// The original is what the change wants.
+    pub was_so: bool,
+    /// The original names the master, and is of no use to another.
+    pub is_own: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct DecidedFile {
+    pub path: PathBuf,
+    pub original: OriginalFile,
+    /// The SHA-256 of what the change put there. In etcd it is only ever encrypted.
+    pub digest: Option<String>,
+    pub readers: BTreeSet<Component>,
+    pub secret: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum OriginalFile {
+    Unknown,
+    Absent,
+    Present(Stored),
+}
+
+impl From<Option<Stored>> for OriginalFile {
+    fn from(stored: Option<Stored>) -> Self {
+        stored.map_or(Self::Absent, Self::Present)
+    }
+}
+
+/// A setting's values as an edit would give them.
+pub fn written(pod: &Pod, component: Component, setting: &Setting) -> Vec<String> {
+    match setting.field() {
+        Some(field) => Vec::from_iter(pod.field(component, field).map(ToString::to_string)),
+        None => pod.read(component, setting),
+    }
+}
+
+/// As a whole word: `192.0.2.1` is not in `192.0.2.11`.
+pub fn names_master(value: &str, node: &NodeValues) -> bool {
+    node.in_place_of_own(value) != value
+}
+
+impl DecidedSetting {
+    fn unknown(component: Component, setting: Setting) -> Self {
+        Self { component, setting, original: None, was_so: false, is_own: false }
+    }
+}
+
+impl DecidedFile {
+    fn was_so(&self) -> bool {
+        matches!(&self.original, OriginalFile::Present(old) if old.digest == self.digest)
+    }
+}
+
+impl Footprint {
+    /// For a master that has no record of what the change replaced.
+    pub fn unknown(change: &Change) -> Self {
+        let certain = change.written_edits().iter().filter(|file| !file.is_conditional());
+        let mut footprint = Self::default();
+        for edit in Edit::merge(certain).unwrap_or_default() {
+            let settings = edit.named_settings().into_iter();
+            footprint.settings.extend(settings.map(|s| DecidedSetting::unknown(edit.component, s)));
+            footprint.files.extend(edit.files.keys().map(|path| DecidedFile {
+                path: path.clone(),
+                original: OriginalFile::Unknown,
+                digest: None,
+                readers: [edit.component].into(),
+                secret: true,
+            }));
+        }
+        footprint
+    }
+
+    /// For a run of 0.2.0, whose backups show it.
+    pub fn of_backups(change: &Change, done: &Done) -> Self {
+        let pods: Vec<_> = done.files.iter().flat_map(|file| Pod::parse(&file.before)).collect();
+        let settings = done.expects.iter().map(|expected| {
+            let (component, setting) = (expected.component, expected.setting.clone());
+            let pod = pods.iter().find(|pod| pod.container(component).is_some());
+            let original = pod.map(|pod| written(pod, component, &setting));
+            let original =
+                original.or(expected.before.clone().filter(|_| setting.flag().is_some()));
+            let was_so = expected.before.is_some() && expected.before == expected.after;
+            DecidedSetting { original, was_so, ..DecidedSetting::unknown(component, setting) }
+        });
+        let files = done.side.iter().map(|edit| DecidedFile {
+            path: edit.path.clone(),
+            original: edit.before.as_ref().map(Stored::of).into(),
+            digest: edit.after.as_ref().and_then(|entry| Stored::of(entry).digest),
+            readers: edit.readers.clone(),
+            secret: edit.secret,
+        });
+        let mut footprint = Self { settings: settings.collect(), files: files.collect() };
+        footprint.add_missing(&Self { settings: Vec::new(), ..Self::unknown(change) });
+        footprint
+    }
+
+    /// For a master that took no part in the rollout: all on which the others agree.
+    pub fn common(others: &[Footprint]) -> Option<Self> {
+        let mut common = Self::default();
+        others.first()?;
+        others.iter().for_each(|other| common.add_missing(other));
+        for decided in &mut common.settings {
+            *decided = DecidedSetting::unknown(decided.component, decided.setting.clone());
+        }
+        common.settings.retain(|it| others.iter().all(|o| o.has(it.component, &it.setting)));
+        for file in &mut common.files {
+            let digests = others.iter().filter_map(|other| other.file(&file.path)?.digest.clone());
+            (file.digest, file.original) = (agreed(digests), OriginalFile::Unknown);
+        }
+        common.learn(others, |decided| !decided.is_own);
+        Some(common)
+    }
+
+    /// Fills in each unknown original on which those of `others` that know it agree.
+    pub fn learn(&mut self, others: &[Footprint], is_of_use: impl Fn(&DecidedSetting) -> bool) {
+        for decided in self.settings.iter_mut().filter(|decided| decided.original.is_none()) {
+            let theirs =
+                others.iter().filter_map(|o| o.setting(decided.component, &decided.setting));
+            let known = theirs.filter(|it| it.original.is_some() && is_of_use(it));
+            if let Some(found) = agreed(known.map(|it| (it.original.clone(), it.was_so))) {
+                (decided.original, decided.was_so) = found;
+            }
+        }
+        for file in self.files.iter_mut().filter(|file| file.original == OriginalFile::Unknown) {
+            let theirs = others.iter().filter_map(|other| Some(&other.file(&file.path)?.original));
+            let known = agreed(theirs.filter(|original| **original != OriginalFile::Unknown));
+            file.original = known.cloned().unwrap_or(OriginalFile::Unknown);
+        }
+    }
+
+    pub fn add_missing(&mut self, other: &Footprint) {
+        for decided in &other.settings {
+            if !self.has(decided.component, &decided.setting) {
+                self.settings.push(decided.clone());
+            }
+        }
+        for file in &other.files {
+            if self.file(&file.path).is_none() {
+                self.files.push(file.clone());
+            }
+        }
+    }
+
+    /// For the other masters. An original that may be a secret stays on this one.
+    pub fn without_secrets(mut self) -> Self {
+        for decided in self.settings.iter_mut().filter(|decided| !decided.was_so) {
+            let name = decided.setting.to_string();
+            decided.original.take_if(|values| !mask::is_public(&name, values));
+        }
+        self
+    }
+
+    pub fn setting(&self, component: Component, setting: &Setting) -> Option<&DecidedSetting> {
+        self.settings.iter().find(|it| it.component == component && it.setting.is_same_as(setting))
+    }
+
+    pub fn has(&self, component: Component, setting: &Setting) -> bool {
+        self.setting(component, setting).is_some()
+    }
+
+    pub fn file(&self, path: &Path) -> Option<&DecidedFile> {
+        self.files.iter().find(|file| file.path == path)
+    }
+
+    pub fn is_known(&self) -> bool {
+        self.settings.iter().all(|decided| decided.original.is_some())
+            && self.files.iter().all(|file| file.original != OriginalFile::Unknown)
+    }
+
+    /// Whether the master had all of the change before it came.
+    pub fn was_so(&self) -> bool {
+        self.settings.iter().all(|decided| decided.was_so)
+            && self.files.iter().all(DecidedFile::was_so)
+    }
+
+    /// With no conditions on the edits that were made.
+    pub fn as_made(&self, change: &Change) -> Change {
+        let was_made = |edit: &Edit| {
+            let was_set = |(setting, _): (&Setting, _)| {
+                self.setting(edit.component, setting).is_some_and(|decided| !decided.was_so)
+            };
+            edit.arguments().next().is_some() && edit.arguments().all(was_set)
+        };
+        change.as_made(was_made, |path| self.file(Path::new(path)).is_some_and(|f| !f.was_so()))
+    }
+}
+
+/// The one value that all have, if there is any.
+fn agreed<T: PartialEq>(mut values: impl Iterator<Item = T>) -> Option<T> {
+    values.next().filter(|first| values.all(|other| other == *first))
+}

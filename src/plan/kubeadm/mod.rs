@@ -1,0 +1,242 @@
+//! Changes in kubeadm's own terms, so that it keeps them when it writes the manifests again.
+
+mod configuration;
+mod kubespray;
+mod patches;
+
+use std::collections::BTreeMap;
+
+use indexmap::IndexSet;
+use semver::Version;
+use serde_json::{Value, json};
+
+use super::desired::{DesiredChange, edited, final_edits};
+use super::footprint::{names_master, written};
+use super::{Error, Facts, mask};
+use crate::change::flags::holds_one_entry;
+use crate::change::{Component, Edit, Field, Setting};
+use crate::manifest::{self, Pod, has_placeholder};
+pub use configuration::{Configuration, Owned};
+pub use kubespray::inventory;
+pub use patches::is_patch;
+
+/// What some changes decide on this master.
+pub struct Export<'a> {
+    facts: &'a Facts,
+    changes: Vec<&'a DesiredChange>,
+    /// Each edited component's pod with the changes made, and what they decide in it.
+    pods: BTreeMap<Component, (Pod, IndexSet<Setting>)>,
+}
+
+/// A setting that is the same on every master, and that a ClusterConfiguration can hold.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Shared {
+    pub component: Component,
+    /// A flag or one of its entries, a variable, or a volume with its mount.
+    pub setting: Setting,
+    /// For the last two, an item of kubeadm's list, in JSON.
+    pub values: Vec<String>,
+    /// For an entry, what kubeadm itself puts in that list. An extra argument would replace that.
+    pub defaults: Vec<String>,
+}
+
+impl DesiredChange {
+    /// Whether an installer should be told of it. After an upgrade, it must still be wanted.
+    pub fn outlasts(&self, version: &Version) -> bool {
+        let next = Version::new(version.major, version.minor + 1, 0);
+        self.change.persists() && [version, &next].iter().all(|v| self.change.when.check(v).is_ok())
+    }
+}
+
+impl<'a> Export<'a> {
+    pub fn new(
+        changes: impl IntoIterator<Item = &'a DesiredChange>,
+        facts: &'a Facts,
+    ) -> Result<Self, Error> {
+        let (changes, mut pods) = (Vec::from_iter(changes), BTreeMap::new());
+        for desired in &changes {
+            desired.resolve(facts)?;
+        }
+        for (_, edit) in final_edits(changes.iter().copied(), facts) {
+            let source = facts.source(edit.component)?;
+            let (pod, settings) =
+                pods.entry(edit.component).or_insert_with(|| (source.pod.clone(), IndexSet::new()));
+            settings.extend(manifest::settings(pod, &edit));
+            *pod = edited(pod, &edit)
+                .map_err(|error| Error::Edit { path: source.path.clone(), source: error })?;
+        }
+        Ok(Self { facts, changes, pods })
+    }
+
+    /// Takes out the settings that `unwanted` picks, and names them.
+    pub fn leave_out(
+        &mut self,
+        unwanted: impl Fn(Component, &Setting, &Pod) -> bool,
+    ) -> Vec<String> {
+        let mut names = Vec::new();
+        for (&component, (pod, settings)) in &mut self.pods {
+            let taken = settings.extract_if(.., |setting| unwanted(component, setting, pod));
+            names.extend(taken.map(|setting| format!("{setting} of {component}")));
+        }
+        names
+    }
+
+    /// In a patch, an image would outlast the upgrade.
+    pub fn leave_out_images(&mut self) -> Vec<String> {
+        self.leave_out(|_, setting, _| setting.field() == Some(&Field::Image))
+    }
+
+    pub fn withhold_secrets(&mut self) -> Vec<String> {
+        self.leave_out(|component, setting, pod| !is_public(pod, component, setting))
+    }
+
+    /// Leaves only what `shared` does not bring about.
+    pub fn leave_out_shared(&mut self, shared: &[Shared]) {
+        self.leave_out(|component, setting, pod| {
+            let own = as_shared(pod, component, setting);
+            let last = shared.iter().rfind(|it| {
+                it.component == component && own.as_ref().is_some_and(|(s, _)| it.setting == *s)
+            });
+            // A removal only ends an extra argument, and not one of kubeadm's own.
+            last.zip(own).is_some_and(|(last, (_, values))| {
+                last.values == values && (!values.is_empty() || setting.entry().is_some())
+            })
+        });
+    }
+
+    /// In order. `others` are changes that are in force too, and must leave no trace.
+    pub fn shared(&self, others: &[DesiredChange]) -> Vec<Shared> {
+        let mut all: Vec<Shared> = Vec::new();
+        let (mut pods, mut unshared_mounts) = (BTreeMap::new(), Vec::new());
+        for desired in &self.changes {
+            for edit in desired.resolve(self.facts).map(|it| it.edits).unwrap_or_default() {
+                let component = edit.component;
+                let Ok(source) = self.facts.source(component) else { continue };
+                let pod = pods.entry(component).or_insert_with(|| source.pod.clone());
+                let settings = manifest::settings(pod, &edit);
+                let Ok(new) = edited(pod, &edit) else { continue };
+                *pod = new;
+                for setting in settings {
+                    let shared = self.share(desired, pod, component, &setting, others);
+                    match (shared, setting.field()) {
+                        (Some(shared), _) => {
+                            all.retain(|it| {
+                                it.component != component || !shared.setting.covers(&it.setting)
+                            });
+                            all.push(shared);
+                        }
+                        (None, Some(Field::Mount(at))) => {
+                            unshared_mounts.push((component, at.clone()))
+                        }
+                        (None, _) => {}
+                    }
+                }
+            }
+        }
+        for desired in others {
+            for decided in desired.footprint.settings.iter().filter(|decided| !decided.was_so) {
+                let Some(Field::Mount(at)) = decided.setting.field() else { continue };
+                if !self
+                    .changes
+                    .iter()
+                    .any(|it| it.footprint.has(decided.component, &decided.setting))
+                {
+                    unshared_mounts.push((decided.component, at.clone()));
+                }
+            }
+        }
+        // Without its mount, such a flag would keep the component from starting.
+        all.retain(|it| {
+            let mut mounts = unshared_mounts.iter().filter(|(c, _)| *c == it.component);
+            !mounts.any(|(_, at)| it.values.iter().any(|value| value.starts_with(at)))
+        });
+        all
+    }
+
+    fn share(
+        &self,
+        desired: &DesiredChange,
+        pod: &Pod,
+        component: Component,
+        setting: &Setting,
+        others: &[DesiredChange],
+    ) -> Option<Shared> {
+        let part = |edit: &Edit| edit.part(|own| own == setting, |_| false);
+        let unresolved = desired.change.edits.iter().find(|edit| edit.component == component);
+        let is_alike = unresolved.map(part).is_some_and(|it| !it.is_empty() && !it.names_node())
+            && desired.elsewhere.iter().all(|footprint| footprint.has(component, setting));
+        let (setting, values) = as_shared(pod, component, setting).filter(|_| is_alike)?;
+        let defaults = match setting {
+            Setting::Member { .. } | Setting::Key { .. } => {
+                own_entries(pod, component, &setting, self.changes.iter().copied().chain(others))
+            }
+            _ => Vec::new(),
+        };
+        let is_plain = |value: &String| !has_placeholder(value);
+        let is_fit = values.iter().all(is_plain)
+            && defaults.iter().all(|it| is_plain(it) && !names_master(it, &self.facts.node))
+            && is_public(pod, component, &setting);
+        is_fit.then_some(Shared { component, setting, values, defaults })
+    }
+}
+
+/// One entry of a list may be exported with all the others.
+fn is_public(pod: &Pod, component: Component, setting: &Setting) -> bool {
+    let whole = setting.flag().map_or(setting.clone(), |flag| Setting::Flag(flag.into()));
+    mask::is_public(&whole.to_string(), &pod.read(component, &whole))
+}
+
+/// A setting in the form that a ClusterConfiguration has for it, if there is one.
+fn as_shared(pod: &Pod, component: Component, setting: &Setting) -> Option<(Setting, Vec<String>)> {
+    let values = written(pod, component, setting);
+    match (setting, setting.field()) {
+        // kubeadm sorts the values of a repeated flag.
+        (Setting::Repeated(_), _) if values.len() > 1 => None,
+        (Setting::Flag(name) | Setting::Repeated(name), _) => {
+            Some((Setting::Flag(name.clone()), values))
+        }
+        (_, None) => (!holds_one_entry(setting.flag()?)).then(|| (setting.clone(), values)),
+        (_, Some(Field::Env(_))) => Some((setting.clone(), values)),
+        (_, Some(Field::Mount(_) | Field::Volume(_))) if component != Component::Etcd => {
+            let mut mounts = pod.container(component)?.mounts.iter();
+            let mount = mounts.find(|mount| match setting.field() {
+                Some(Field::Mount(at)) => mount.mount_path == *at,
+                other => other == Some(&Field::Volume(mount.name.clone())),
+            })?;
+            let volume = Field::Volume(mount.name.clone());
+            let host: &Value = &pod.field(component, &volume)?["hostPath"];
+            let mut item = json!({"hostPath": host["path"], "mountPath": mount.mount_path, "name": mount.name});
+            if let Some(kind) = host["type"].as_str().filter(|kind| !kind.is_empty()) {
+                item["pathType"] = kind.into();
+            }
+            if mount.is_read_only() {
+                item["readOnly"] = true.into();
+            }
+            Some((Setting::Field(volume), vec![item.to_string()]))
+        }
+        _ => None,
+    }
+}
+
+/// The entries that a list would have without any of `changes`.
+fn own_entries<'a>(
+    pod: &Pod,
+    component: Component,
+    setting: &Setting,
+    changes: impl Iterator<Item = &'a DesiredChange>,
+) -> Vec<String> {
+    let flags = pod.flags(component);
+    let occurrences = flags.effective(setting.flag().unwrap_or_default());
+    let entries = occurrences.iter().flat_map(|flag| flag.entries()).filter(|it| !it.is_empty());
+    let mut entries: Vec<String> = entries.map(Into::into).collect();
+    for decided in changes.flat_map(|desired| &desired.footprint.settings) {
+        if decided.component == component
+            && decided.setting.flag() == setting.flag()
+            && decided.setting.entry().is_some()
+        {
+            let original = decided.original.clone().unwrap_or_default();
+            configuration::set_entry(&mut entries, &decided.setting, &original);
+        }
+    }
+    entries
+}

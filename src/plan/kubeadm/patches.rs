@@ -1,0 +1,137 @@
+//! Patches, which kubeadm lays over the manifests that it writes. A patch can only add to a command line.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use super::Export;
+use crate::change::flags::{APPENDING, FEATURE_GATES};
+use crate::change::{Component, Field, Setting};
+use crate::manifest::Pod;
+
+/// Whether a file's name is one that quorate gives.
+pub fn is_patch(file: &str) -> bool {
+    let kind = Component::ALL.iter().find_map(|component| file.strip_prefix(component.name()));
+    matches!(kind, Some("-quorate+json.json" | "-quorate+strategic.json"))
+}
+
+impl Export<'_> {
+    /// By file name, and what they cannot say.
+    pub fn patches(&self) -> (BTreeMap<String, Value>, Vec<String>) {
+        let (mut files, mut omitted) = (BTreeMap::new(), Vec::new());
+        for (&component, (pod, settings)) in &self.pods {
+            let (mut appends, mut merge, mut container) = (Value::Null, Value::Null, Value::Null);
+            for setting in settings {
+                if let Some(field) = setting.field() {
+                    merge_field(&mut merge, &mut container, field, pod.field(component, field));
+                    continue;
+                }
+                let decided =
+                    self.changes.iter().find_map(|it| it.footprint.setting(component, setting));
+                let original = decided.and_then(|decided| decided.original.as_deref());
+                let appended = appended(pod, component, setting).map(|all| {
+                    all.into_iter().map(|argument| ("-".to_owned(), argument)).collect()
+                });
+                match appended.or_else(|| around(pod, component, setting, original?)) {
+                    Some(arguments) => arguments.iter().for_each(|(place, argument)| {
+                        let path = format!("/spec/containers/0/command/{place}");
+                        let operation = json!({"op": "add", "path": path, "value": argument});
+                        if !appends.as_array().is_some_and(|known| known.contains(&operation)) {
+                            push(&mut appends, operation);
+                        }
+                    }),
+                    None => omitted.push(format!("{setting} of {component}")),
+                }
+            }
+            if !container.is_null() {
+                container["name"] = component.name().into();
+                merge["spec"]["containers"] = json!([container]);
+            }
+            let patches = [("json", appends), ("strategic", merge)]
+                .into_iter()
+                .filter(|(_, patch)| !patch.is_null());
+            files.extend(
+                patches.map(|(kind, patch)| (format!("{component}-quorate+{kind}.json"), patch)),
+            );
+        }
+        (files, omitted)
+    }
+}
+
+/// The arguments that bring a setting about when they follow kubeadm's own, if any do.
+fn appended(pod: &Pod, component: Component, setting: &Setting) -> Option<Vec<String>> {
+    /// kubeadm gives these values of its own, to which a second occurrence would only add.
+    const KUBEADMS: [&str; 9] = [
+        "authorization-mode",
+        "controllers",
+        "enable-admission-plugins",
+        "etcd-servers",
+        "kubelet-preferred-address-types",
+        "requestheader-allowed-names",
+        "requestheader-group-headers",
+        "service-account-issuer",
+        "service-account-key-file",
+    ];
+    let (name, values) = (setting.flag()?, pod.read(component, setting));
+    let value = values.last()?;
+    Some(match setting {
+        Setting::Gate(gate) => vec![format!("--{FEATURE_GATES}={gate}={value}")],
+        Setting::Member { member, .. } if APPENDING.contains(&name) => {
+            vec![format!("--{name}={member}")]
+        }
+        Setting::Key { key, .. } if APPENDING.contains(&name) => {
+            vec![format!("--{name}={key}={value}")]
+        }
+        Setting::Member { .. } | Setting::Key { .. } => {
+            vec![format!("--{name}={}", pod.flags(component).last(name)?)]
+        }
+        _ if KUBEADMS.contains(&name) => return None,
+        _ => values.iter().map(|value| format!("--{name}={value}")).collect(),
+    })
+}
+
+/// For a flag whose values add up: the places before and after kubeadm's own for the others.
+fn around(
+    pod: &Pod,
+    component: Component,
+    setting: &Setting,
+    original: &[String],
+) -> Option<Vec<(String, String)>> {
+    let (name, values) = (setting.flag()?, pod.read(component, setting));
+    let start = (0..values.len()).find(|at| values[*at..].starts_with(original))?;
+    let before = values[..start].iter().zip(1..).map(|(value, at)| (at.to_string(), value));
+    let after = values[start + original.len()..].iter().map(|value| ("-".into(), value));
+    Some(before.chain(after).map(|(place, value)| (place, format!("--{name}={value}"))).collect())
+}
+
+fn merge_field(pod: &mut Value, container: &mut Value, field: &Field, value: Option<&Value>) {
+    let item = |key: &str, name: &str| {
+        value.cloned().unwrap_or_else(|| json!({key: name, "$patch": "delete"}))
+    };
+    match field {
+        Field::Image => container["image"] = json!(value),
+        Field::Env(name) => push(&mut container["env"], item("name", name)),
+        Field::Mount(path) => push(&mut container["volumeMounts"], item("mountPath", path)),
+        Field::Volume(name) => push(&mut pod["spec"]["volumes"], item("name", name)),
+        Field::Request(name) => container["resources"]["requests"][name] = json!(value),
+        Field::Limit(name) => container["resources"]["limits"][name] = json!(value),
+        Field::Label(key) => pod["metadata"]["labels"][key] = json!(value),
+        Field::Annotation(key) => pod["metadata"]["annotations"][key] = json!(value),
+        Field::Probe(kind) => {
+            let probe = &mut container[format!("{kind}Probe")];
+            *probe = json!(value);
+            // A merge would leave kubeadm's handler beside another.
+            for handler in ["httpGet", "tcpSocket", "exec"].into_iter().filter(|_| value.is_some())
+            {
+                probe[handler] = probe[handler].take();
+            }
+        }
+    }
+}
+
+fn push(list: &mut Value, item: Value) {
+    match list.as_array_mut() {
+        Some(items) => items.push(item),
+        None => *list = json!([item]),
+    }
+}

@@ -1,0 +1,320 @@
+//! Taking changes back: each setting returns to what another change wants, or else to its original.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use indexmap::IndexSet;
+
+use super::desired::{DesiredChange, DesiredState, final_edits};
+use super::drafts::Drafts;
+use super::footprint::{DecidedFile, Footprint, OriginalFile, written};
+use super::{Entry, Error, Facts, SideEdit, rewrite};
+use crate::change::{ChangeSet, Component, Edit, Field, Setting, Wants};
+use crate::manifest::{self, Pod};
+use crate::profile::Profile;
+
+type Settings = IndexSet<(Component, Setting)>;
+
+pub struct Restoration<'a> {
+    state: &'a DesiredState,
+    profile: &'a Profile,
+    facts: &'a Facts,
+    dropped: Vec<&'a DesiredChange>,
+    staying: Vec<(&'a DesiredChange, Edit)>,
+    /// All that the dropped changes decide.
+    settings: Settings,
+    files: BTreeMap<&'a Path, &'a DecidedFile>,
+}
+
+impl<'a> Restoration<'a> {
+    pub fn new(
+        set: &ChangeSet,
+        state: &'a DesiredState,
+        profile: &'a Profile,
+        facts: &'a Facts,
+    ) -> Self {
+        let (dropped, staying): (Vec<_>, Vec<_>) =
+            state.changes.iter().partition(|desired| set.drops(desired.name(), desired.pass));
+        let staying = if dropped.is_empty() { Vec::new() } else { final_edits(staying, facts) };
+        let footprints = || dropped.iter().map(|desired| &desired.footprint);
+        let decided = footprints().flat_map(|footprint| &footprint.settings);
+        let mut settings: Settings = decided.map(|it| (it.component, it.setting.clone())).collect();
+        // A change gets a volume of its own when another, whose mount it used, is taken back.
+        for edit in dropped.iter().flat_map(|it| it.resolve(facts)).flat_map(|it| it.edits) {
+            let Ok(source) = facts.source(edit.component) else { continue };
+            let own = manifest::settings(&source.pod, &edit).into_iter();
+            let volumes = own.filter(|setting| matches!(setting.field(), Some(Field::Volume(_))));
+            settings.extend(volumes.map(|setting| (edit.component, setting)));
+        }
+        settings.retain(|(component, _)| !facts.surely_lacks(*component));
+        let files = footprints().flat_map(|footprint| &footprint.files);
+        let files = files.filter_map(|file| Some((&*file.path, state.file(&file.path)?))).collect();
+        Self { state, profile, facts, dropped, staying, settings, files }
+    }
+
+    fn original(&self, component: Component, setting: &Setting) -> Option<Vec<String>> {
+        self.state.setting(component, setting).map_or(Some(Vec::new()), |it| it.original.clone())
+    }
+
+    /// The outer `None` is an original that is not known.
+    fn original_file(&self, file: &DecidedFile) -> Option<Option<Entry>> {
+        let OriginalFile::Present(stored) = &file.original else {
+            return (file.original == OriginalFile::Absent).then_some(None);
+        };
+        let present = self.facts.disk.look(&file.path).ok().flatten();
+        let present = present.filter(|entry| super::Stored::of(entry).digest == stored.digest);
+        let content = match (&stored.digest, present) {
+            (None, _) => None,
+            (_, Some(entry)) => entry.content,
+            (Some(digest), None) => Some(self.state.backups.contents.get(digest)?.clone()),
+        };
+        Some(Some(Entry { content, mode: stored.mode, uid: stored.uid, gid: stored.gid }))
+    }
+
+    /// The parts of the staying changes that decide the same as the dropped ones.
+    fn still_wanted(&self) -> impl Iterator<Item = (&'a DesiredChange, Edit)> {
+        let parts = self.staying.iter().map(|(desired, edit)| {
+            let setting = |own: &Setting| {
+                self.settings.iter().any(|(c, it)| *c == edit.component && it.overlaps(own))
+            };
+            let file = |path: &Path| {
+                self.facts.disk.place(path).is_ok_and(|real| self.files.contains_key(&*real))
+            };
+            (*desired, edit.part(setting, file))
+        });
+        parts.filter(|(_, part)| !part.is_empty())
+    }
+
+    /// The master as if the dropped changes had never come.
+    pub fn base(&self) -> Result<Facts, Error> {
+        let mut drafts = Drafts::new(self.facts, self.profile);
+        bring(&mut drafts, &self.settings, |component, it| self.original(component, it))?;
+        let mut files = self.files.clone();
+        for (_, part) in self.still_wanted() {
+            drafts.edit(&part)?;
+            files.retain(|path, _| !part.files.contains_key(*path));
+        }
+        let originals =
+            files.values().filter_map(|f| Some((f.path.clone(), self.original_file(f)?)));
+        Ok(drafts.facts().with_files(originals.collect()))
+    }
+
+    /// Makes the manifests as `base` with `new` would be, in all that the dropped changes decide.
+    /// The answer names what has to stay.
+    pub fn settings(
+        &self,
+        drafts: &mut Drafts,
+        base: &Facts,
+        new: &[&Edit],
+    ) -> Result<Vec<String>, Error> {
+        if self.dropped.is_empty() {
+            return Ok(Vec::new());
+        }
+        let (mut target, mut decided) = (Drafts::new(base, self.profile), Settings::new());
+        for edit in new {
+            let own = manifest::settings(&target.current(edit.component)?.pod, edit);
+            decided.extend(own.into_iter().map(|setting| (edit.component, setting)));
+            target.edit(edit)?;
+        }
+        let (mut due, mut kept) = (Settings::new(), Vec::new());
+        for (component, setting) in self.settings.iter().cloned() {
+            if decided.iter().any(|(c, it)| *c == component && it.covers(&setting)) {
+                continue;
+            }
+            let (now, then) = (&self.facts.source(component)?.pod, &target.current(component)?.pod);
+            let differs = now.read(component, &setting) != then.read(component, &setting);
+            let is_ours = || self.state.explains(component, &setting, self.facts);
+            match self.wanted_by(component, &setting) {
+                // An upgrade has brought a newer one.
+                _ if setting.field() == Some(&Field::Image) && !is_ours() => continue,
+                _ if differs && !is_ours() => return Err(edited_by_hand(&setting, component)),
+                Some(name) => drafts
+                    .hints
+                    .push(format!("{setting} of {component} is left as {name} wants it")),
+                None if self.original(component, &setting).is_none() && is_ours() => {
+                    kept.push(format!("nothing records what {setting} of {component} was before"));
+                }
+                None => {}
+            }
+            due.insert((component, setting));
+        }
+        drafts.settings.extend(due.iter().cloned());
+        // A mount and its volume must change in one edit.
+        due.extend(decided.into_iter().filter(|(_, setting)| setting.field().is_some()));
+        bring(drafts, &due, |c, setting| Some(written(&target.current(c).ok()?.pod, c, setting)))?;
+        Ok(kept)
+    }
+
+    fn wanted_by(&self, component: Component, setting: &Setting) -> Option<&str> {
+        let wants = |edit: &Edit| {
+            edit.component == component && !edit.part(|it| it.covers(setting), |_| false).is_empty()
+        };
+        self.staying.iter().rfind(|(_, edit)| wants(edit)).map(|(desired, _)| desired.name())
+    }
+
+    /// After the new changes' files have been planned. The answer names what has to stay.
+    pub fn files(&self, drafts: &mut Drafts) -> Result<Vec<String>, Error> {
+        let (facts, mut kept) = (self.facts, Vec::new());
+        let due: Vec<_> = self.files.values().filter(|f| !drafts.sides.decides(&f.path)).collect();
+        for (desired, part) in self.still_wanted() {
+            let is_due = |path: &Path| {
+                facts.disk.place(path).is_ok_and(|real| due.iter().any(|file| file.path == real))
+            };
+            drafts.bring_back_files(desired, &part.part(|_| false, is_due))?;
+        }
+        // What is in a directory comes before it.
+        for file in due.into_iter().rev() {
+            let DecidedFile { path, readers, secret, .. } = (*file).clone();
+            let refuse = |reason| Error::SideFile { path: path.clone(), reason };
+            let before = facts.disk.look(&path).map_err(refuse)?;
+            let is_ours = |found: &Entry| self.state.explains_file(&path, found, facts);
+            let is_wanted = self.still_wanted().any(|(_, part)| part.files.contains_key(&path));
+            let after = match drafts.sides.after(&path) {
+                Some(planned) => Some(planned.cloned()),
+                None if is_wanted => continue,
+                None => self.original_file(file),
+            };
+            match (before, after) {
+                (before, Some(after)) if before == after => {}
+                (Some(found), None) if is_ours(&found) && !found.is_directory() => {
+                    kept.push(format!("nothing records what {} was before", path.display()));
+                }
+                (_, None) => {}
+                (Some(found), _) if !found.is_directory() && !is_ours(&found) => {
+                    return Err(Error::Irreversible(by_hand(path.display())));
+                }
+                _ if drafts.sides.decides(&path) => {}
+                (_, Some(None)) if drafts.sides.is_in_use(&path) => {
+                    let is_needed = self.staying.iter().map(|(_, edit)| edit.files.keys());
+                    if !is_needed.flatten().any(|it| it.starts_with(&path))
+                        && !drafts.sides.has_file_under(&path)
+                    {
+                        drafts
+                            .hints
+                            .push(format!("{} stays, since it is not empty", path.display()));
+                    }
+                }
+                (before, Some(after)) => {
+                    drafts.sides.put(SideEdit { path, before, after, secret, readers });
+                }
+            }
+        }
+        Ok(kept)
+    }
+
+    /// The reverted changes that this master had before they came, and that others did not.
+    pub fn kept_whole(&self, set: &ChangeSet) -> Vec<String> {
+        let is_kept = |name: &&String| {
+            let own = || self.dropped.iter().filter(|desired| desired.name() == *name);
+            own().all(|desired| desired.footprint.was_so())
+                && !own().flat_map(|desired| &desired.elsewhere).all(Footprint::was_so)
+        };
+        let kept = set.reverts.iter().filter(|_| set.from_pass == 0).filter(is_kept);
+        kept.map(|name| format!("it had all of {name} before that was rolled out")).collect()
+    }
+
+    /// Refuses to take away a mount or a file that a flag of a staying change names.
+    pub fn refuse_if_needed(&self, drafts: &Drafts) -> Result<(), Error> {
+        for (desired, edit) in &self.staying {
+            let component = edit.component;
+            let (Ok(old), Ok(new)) = (self.facts.source(component), drafts.current(component))
+            else {
+                continue;
+            };
+            for (setting, values) in edit.arguments() {
+                let in_use = new.pod.read(component, setting);
+                for path in values.iter().filter(|it| it.starts_with('/') && in_use.contains(it)) {
+                    let on_host = |pod: &Pod| pod.host_path(pod.container(component)?, path);
+                    let is_removed = |it: &PathBuf| drafts.sides.after(it) == Some(None);
+                    if on_host(&old.pod).is_some()
+                        && on_host(&new.pod).is_none_or(|it| is_removed(&it))
+                    {
+                        return Err(Error::Irreversible(format!(
+                            "{0} needs {path} for {setting} of {component}; revert {0} first, or \
+                             declare the volume and the file in it too",
+                            desired.name()
+                        )));
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Where a manifest comes to mean what an earlier version did, it gets those very bytes.
+    pub fn first_bytes(&self, drafts: &mut Drafts) -> Result<(), Error> {
+        let components = BTreeSet::from_iter(self.settings.iter().map(|(component, _)| *component));
+        for component in components {
+            let (source, new) = (self.facts.source(component)?, drafts.current(component)?);
+            let (mut text, mut best) = (&source.text, None);
+            let mut settings = Settings::from_iter(drafts.settings.iter().cloned());
+            let runs = self.state.backups.manifests.iter().filter(|(it, _)| it.path == source.path);
+            for (edit, decided) in runs.filter(|_| new.text != source.text) {
+                // Before somebody's edit, the bytes would undo that too.
+                if !rewrite::same(&edit.after, text, self.profile.rewrites()) {
+                    break;
+                }
+                text = &edit.before;
+                settings.extend(decided.iter().cloned());
+                let means_the_same = |old: Pod| {
+                    settings.iter().all(|(c, it)| old.read(*c, it) == new.pod.read(*c, it))
+                        && Component::ALL
+                            .iter()
+                            .all(|c| old.typos(*c).len() <= new.pod.typos(*c).len())
+                };
+                best = Pod::parse(text).is_ok_and(means_the_same).then_some(text).or(best);
+            }
+            best.map_or(Ok(()), |text| drafts.put(source.path.clone(), text.clone()))?;
+        }
+        Ok(())
+    }
+}
+
+/// The master as if no change had ever come.
+pub fn without_changes(
+    state: &DesiredState,
+    profile: &Profile,
+    facts: &Facts,
+) -> Result<Facts, Error> {
+    let reverts = state.changes.iter().map(|desired| desired.name().into()).collect();
+    Restoration::new(&ChangeSet { reverts, ..ChangeSet::default() }, state, profile, facts).base()
+}
+
+/// Gives each setting the value that it has one for: whole flags first, and then their entries.
+fn bring(
+    drafts: &mut Drafts,
+    settings: &Settings,
+    value: impl Fn(Component, &Setting) -> Option<Vec<String>>,
+) -> Result<(), Error> {
+    for component in BTreeSet::from_iter(settings.iter().map(|(component, _)| *component)) {
+        for whole in [true, false] {
+            let (now, mut wants) = (&drafts.current(component)?.pod, Wants::new());
+            let own =
+                settings.iter().filter(|(c, it)| *c == component && it.is_whole_flag() == whole);
+            for (_, setting) in own {
+                let values = value(component, setting);
+                let values = values.filter(|values| *values != written(now, component, setting));
+                let setting = match setting {
+                    Setting::Flag(name) => Setting::Repeated(name.clone()),
+                    other => other.clone(),
+                };
+                wants.extend(values.map(|values| (setting, values)));
+            }
+            if !wants.is_empty() {
+                drafts.edit(&Edit::new(component, wants))?;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn edited_by_hand(setting: &Setting, component: Component) -> Error {
+    Error::Irreversible(by_hand(format_args!("{setting} of {component}")))
+}
+
+fn by_hand(what: impl std::fmt::Display) -> String {
+    format!(
+        "{what} has been changed again since, and not by quorate\n\
+         To give that edit up, run `quorate sync` first."
+    )
+}

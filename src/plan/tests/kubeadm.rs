@@ -1,0 +1,132 @@
+use serde_json::json;
+
+use super::declared::Host;
+use super::*;
+use crate::change::file::EditFile;
+use crate::plan::difference::{Placed, copy_setting, differences};
+use crate::plan::kubeadm::{Configuration, Export, inventory, is_patch};
+
+fn m1() -> NodeValues {
+    NodeValues { name: Some("m1".into()), address: Some([192, 0, 2, 1].into()) }
+}
+
+fn host(flags: &str, bodies: &[&str]) -> Host {
+    let mut host = Host::new(&pod(KCM, flags));
+    host.facts.node = m1();
+    bodies.iter().zip('a'..).for_each(|(body, name)| _ = host.declare(&name.to_string(), body));
+    host
+}
+
+/// The shared configuration, and the patches for the rest.
+fn kept(host: &Host, minor: u64) -> (Configuration, BTreeMap<String, serde_json::Value>) {
+    let mut export = Export::new(&host.state.changes, &host.facts).unwrap();
+    let (mut configuration, shared) =
+        (Configuration::new(minor), export.shared(&host.state.changes));
+    configuration.update(&[], &shared);
+    export.leave_out_shared(&shared);
+    (configuration, export.patches().0)
+}
+
+fn arguments(configuration: &Configuration) -> String {
+    crate::list(configuration.flags(KCM).all().iter().map(|it| format!("{}={}", it.name, it.value)))
+}
+
+#[test]
+fn the_export_has_the_shape_of_each_kubeadm_and_names_what_it_leaves_out() {
+    let body = "flags: {set: {v: 2}, remove: [profiling]}, volumes: [{name: a, hostPath: /a}]";
+    let host = host("--profiling", &[body]);
+    assert_eq!(kept(&host, 20).0.section(KCM)["extraArgs"], json!({"v": "2"}));
+    let (new, patches) = kept(&host, 34);
+    assert_eq!(new.section(KCM)["extraArgs"], json!([{"name": "v", "value": "2"}]));
+    assert_eq!(
+        (&new.section(KCM)["extraVolumes"][0]["hostPath"], patches.len()),
+        (&json!("/a"), 0)
+    );
+    let (patches, omitted) = Export::new(&host.state.changes, &host.facts).unwrap().patches();
+    assert_eq!(patches["kube-controller-manager-quorate+json.json"][0]["value"], "--v=2");
+    assert_eq!(patches.keys().filter(|name| is_patch(name)).count(), 2);
+    assert_eq!(omitted, ["--profiling of kube-controller-manager"]);
+}
+
+#[test]
+fn what_is_secret_repeated_or_a_masters_own_goes_to_the_patches_alone() {
+    let host = host(
+        "--service-account-issuer=old",
+        &[
+            "flags: {set: {own: '${node.address}', client-secret: hunter2, v: 2}}",
+            "flags: {repeat: {service-account-issuer: [new, old, extra]}}",
+            "flags: {set: {log-file: /logs/out}}, \
+             volumes: [{name: l, hostPath: '/l/${node.name}', mountPath: /logs}]",
+        ],
+    );
+    let (configuration, patches) = kept(&host, 34);
+    assert_eq!(configuration.section(KCM), &json!({"extraArgs": [{"name": "v", "value": "2"}]}));
+    let operations = patches["kube-controller-manager-quorate+json.json"].as_array().unwrap();
+    let short = |it: &serde_json::Value| {
+        format!("{} {}", it["path"].as_str().unwrap().rsplit('/').next().unwrap(), it["value"])
+    };
+    assert_eq!(
+        crate::list(operations.iter().map(short)).replace('"', ""),
+        "- --own=192.0.2.1, - --client-secret=hunter2, 1 --service-account-issuer=new, \
+         - --service-account-issuer=extra, - --log-file=/logs/out"
+    );
+}
+
+#[test]
+fn a_list_keeps_kubeadms_own_entries_and_takes_none_from_a_change_that_is_left_out() {
+    let bodies = [
+        "featureGates: {Kept: true}, flags: {addMembers: {controllers: [kept]}}",
+        "featureGates: {Gone: true}, flags: {addMembers: {controllers: [gone]}}",
+    ];
+    let host = host("'--controllers=*'", &bodies);
+    let shared =
+        Export::new(&host.state.changes[..1], &host.facts).unwrap().shared(&host.state.changes);
+    let mut configuration = Configuration::new(34);
+    configuration.update(&[], &shared);
+    assert_eq!(arguments(&configuration), "controllers=*,kept, feature-gates=Kept=true");
+}
+
+#[test]
+fn a_change_outlasts_an_upgrade_unless_it_ends_with_this_version_or_opts_out() {
+    let outlasts = |keys: &str| {
+        let edits = "edits: [{component: etcd, flags: {set: {a: 1}}}]";
+        let text = format!("{{apiVersion: quorate/v1, kind: Change, name: a, {edits}, {keys}}}");
+        desired(&[&crate::yaml::read(&text).unwrap()])[0]
+            .outlasts(&parse_version("1.33.4").unwrap())
+    };
+    let keys = ["when: {kubernetes: '<1.35'}", "when: {kubernetes: '<1.34'}", "persist: false"];
+    assert_eq!(keys.map(outlasts), [true, false, false]);
+}
+
+#[test]
+fn kubespray_gets_its_own_variable_where_it_has_one_and_no_text_that_it_would_evaluate() {
+    let body = "flags: {set: {v: 2, profiling: false, odd: 'a\"b'}}, featureGates: {A: true}, \
+                volumes: [{name: a, hostPath: /a}]";
+    let (variables, omitted) = inventory(&kept(&host("--v=1", &[body]), 34).0);
+    let expected = json!({
+        "kube_kubeadm_controller_extra_args": {"v": "2"},
+        "kube_profiling": "false",
+        "kube_controller_feature_gates": ["A=true"],
+        "controller_manager_extra_volumes":
+            [{"name": "a", "hostPath": "/a", "mountPath": "/a", "readOnly": false}],
+    });
+    assert_eq!((json!(variables), &omitted[0][..5]), (expected, "--odd"));
+}
+
+#[test]
+fn the_change_that_makes_masters_alike_leaves_each_its_own_address_and_shows_no_secret() {
+    let m2 = NodeValues { name: Some("m2".into()), address: Some([192, 0, 2, 11].into()) };
+    let model =
+        "--same=192.0.2.1, --bind=192.0.2.1, --feature-gates=A=true, --client-secret=hunter2";
+    let [model, other] =
+        [model, "--same=192.0.2.11, --extra=1"].map(|it| Pod::parse(&pod(KCM, it)).unwrap());
+    let (model, other) = (Placed { pod: &model, node: &m1() }, Placed { pod: &other, node: &m2 });
+    let (mut edit, mut omitted) = (EditFile::new(KCM), differences(KCM, model, other));
+    omitted.retain(|setting| !copy_setting(&mut edit, setting, model, std::slice::from_ref(&m2)));
+    let expected = json!({
+        "component": KCM,
+        "flags": {"set": {"bind": "${node.address}"}, "remove": ["extra"]},
+        "featureGates": {"A": true},
+    });
+    assert_eq!((json!(edit), crate::list(omitted)), (expected, "--client-secret".into()));
+}

@@ -1,0 +1,259 @@
+//! Planning a set of changes on a master, beside those that are in force there.
+
+use std::path::{Path, PathBuf};
+
+use super::desired::{DesiredChange, DesiredState, final_edits};
+use super::drafts::Drafts;
+use super::footprint::{
+    DecidedFile, DecidedSetting, Footprint, OriginalFile, names_master, written,
+};
+use super::restore::Restoration;
+use super::{Current, Disk, Error, Facts, Plan, Resolved, Stored, overruled};
+use crate::change::{Change, ChangeSet, Component, Edit, Field, Flags, Setting};
+use crate::manifest::{self, NearMiss};
+use crate::profile::Profile;
+
+/// `set` has no passes.
+pub fn update(
+    set: &ChangeSet,
+    state: &DesiredState,
+    profile: &Profile,
+    facts: &Facts,
+) -> Result<Plan, Error> {
+    let restoration = Restoration::new(set, state, profile, facts);
+    // A change's conditions must not see what its own earlier version wrote.
+    let base = restoration.base()?;
+    let (mut drafts, mut plan) = (Drafts::new(facts, profile), Plan::default());
+    let mut new: Vec<(&Change, Edit)> = Vec::new();
+    for change in &set.changes {
+        let may_retire = set.is_named || set.changes.len() > 1;
+        let Resolved { edits, kept, exempt, .. } = resolve(change, &base, may_retire)?;
+        refuse_disagreement(&new, change, &edits)?;
+        new.extend(edits.into_iter().map(|edit| (change, edit)));
+        drafts.hints.extend(kept);
+        plan.exempt.extend(exempt);
+    }
+    let new_edits: Vec<_> = new.iter().map(|(_, edit)| edit).collect();
+    plan.keeps = restoration.settings(&mut drafts, &base, &new_edits)?;
+    for (desired, mut edit) in to_sync(set, state, facts)? {
+        new_edits.iter().for_each(|later| edit.yield_to(later));
+        make(&mut drafts, &edit)?;
+        drafts.bring_back_files(desired, &edit)?;
+    }
+    let mut decided = Vec::new();
+    for edit in &new_edits {
+        plan.near_misses.extend(base.source(edit.component)?.pod.near_misses(edit));
+        plan.near_misses.extend(mistyped_side_files(edit, &*base.disk));
+        decided.push(make(&mut drafts, edit)?);
+        for (path, file) in &edit.files {
+            drafts.sides.want((edit.component, facts.user(edit.component)), path, file.as_ref())?;
+        }
+    }
+    plan.keeps.extend(restoration.files(&mut drafts)?);
+    plan.keeps.extend(restoration.kept_whole(set));
+    drafts.sides.complete()?;
+    restoration.refuse_if_needed(&drafts)?;
+    restoration.first_bytes(&mut drafts)?;
+    overruled::refuse(&mut drafts, facts, &new_edits)?;
+
+    let recorder = Recorder { state, facts, base: &base, drafts: &drafts };
+    for change in &set.changes {
+        let mut footprint = Footprint::default();
+        for ((_, edit), settings) in
+            new.iter().zip(&decided).filter(|((of, _), _)| of.name == change.name)
+        {
+            recorder.add(&mut footprint, edit, settings)?;
+        }
+        let added = DesiredChange::new(change, 0, Footprint::default(), Default::default());
+        let replaced = state.changes.iter().filter(|old| added.replaces(old));
+        for old in replaced.filter(|old| !set.drops(old.name(), old.pass)) {
+            footprint.add_missing(&old.footprint);
+        }
+        plan.footprints.insert(change.name.clone(), footprint);
+    }
+    let Plan { near_misses, exempt, keeps, footprints, .. } = plan;
+    Ok(Plan { near_misses, exempt, keeps, footprints, ..drafts.into_plan()? })
+}
+
+/// In a set, a change for other versions is recorded and not made.
+fn resolve(change: &Change, facts: &Facts, may_retire: bool) -> Result<Resolved, Error> {
+    if change.when.kubernetes.is_some() {
+        let name = || change.name.clone();
+        let version = facts.version.as_ref();
+        let version =
+            version.map_err(|why| Error::NoVersion { name: name(), reason: why.clone() })?;
+        match change.when.check(version).map_err(|reason| Error::When { name: name(), reason }) {
+            Err(error) if may_retire => {
+                return Ok(Resolved { kept: vec![error.to_string()], ..Resolved::default() });
+            }
+            other => other?,
+        }
+    }
+    let mut resolved = Current::Master(facts).resolve(change)?.unless_refused()?;
+    let passed_over = |edit: &Edit| edit.if_present && facts.surely_lacks(edit.component);
+    // A change that is all passed over is refused for its first component.
+    if !change.edits.iter().all(passed_over) {
+        let skipped = resolved.edits.extract_if(.., |edit| passed_over(edit));
+        resolved.kept.extend(skipped.map(|edit| {
+            format!("no pod here runs {}, so its edit is passed over", edit.component)
+        }));
+    }
+    Ok(resolved)
+}
+
+fn refuse_disagreement(
+    earlier: &[(&Change, Edit)],
+    change: &Change,
+    edits: &[Edit],
+) -> Result<(), Error> {
+    let found = earlier.iter().find_map(|(other, theirs)| {
+        let what = edits.iter().find_map(|own| own.disagreement(theirs))?;
+        Some(format!("{} and {} disagree about {what} on this master", other.name, change.name))
+    });
+    found.map_or(Ok(()), |reason| Err(Error::Refused(vec![reason])))
+}
+
+/// The edits of the changes to bring back, and what later ones add to the same flags.
+fn to_sync<'a>(
+    set: &ChangeSet,
+    state: &'a DesiredState,
+    facts: &Facts,
+) -> Result<Vec<(&'a DesiredChange, Edit)>, Error> {
+    if set.syncs.is_empty() {
+        return Ok(Vec::new());
+    }
+    let staying = || state.changes.iter().filter(|it| !set.drops(it.name(), it.pass));
+    for desired in staying().filter(|it| set.syncs(it.name()) && !it.is_retired(facts)) {
+        if let (Some(_), Err(reason)) = (&desired.change.when.kubernetes, &facts.version) {
+            return Err(Error::NoVersion { name: desired.name().into(), reason: reason.clone() });
+        }
+        let resolved = desired.resolve(facts)?;
+        // A master that has had the change has got past what it refuses.
+        if !desired.provenance.took_part {
+            resolved.unless_refused()?;
+        }
+    }
+    let mut chosen: Vec<(&DesiredChange, Edit)> = Vec::new();
+    for (desired, edit) in final_edits(staying(), facts) {
+        let is_named = set.syncs(desired.name());
+        let is_due = |own: &Setting| {
+            let mut earlier = chosen.iter().filter(|(_, it)| it.component == edit.component);
+            let adds = earlier.any(|(_, it)| it.named_settings().iter().any(|it| it.overlaps(own)));
+            (is_named || adds) && !(set.spares_images && own.field() == Some(&Field::Image))
+        };
+        let part = edit.part(is_due, |_| is_named);
+        chosen.extend((!part.is_empty()).then_some((desired, part)));
+    }
+    Ok(chosen)
+}
+
+/// Edits the manifest, and answers with the settings that this decides.
+fn make(drafts: &mut Drafts, edit: &Edit) -> Result<Vec<Setting>, Error> {
+    let settings = manifest::settings(&drafts.current(edit.component)?.pod, edit);
+    drafts.edit(edit)?;
+    for setting in &settings {
+        drafts.settings.retain(|(c, it)| *c != edit.component || !it.is_same_as(setting));
+        drafts.settings.push((edit.component, setting.clone()));
+    }
+    drafts.asked.extend(edit.restart.then_some(edit.component));
+    drafts.refuse_overrides(edit)?;
+    drafts.refuse_hidden_files(edit)?;
+    Ok(settings)
+}
+
+/// Side files to remove that are not there, beside one that is spelt like them.
+fn mistyped_side_files(edit: &Edit, disk: &dyn Disk) -> Vec<NearMiss> {
+    let miss = |path: &PathBuf| {
+        let siblings = disk.children(disk.place(path).ok()?.parent()?);
+        let names = siblings.iter().filter_map(|sibling| sibling.file_name()?.to_str());
+        let is_edited = |name: &str| edit.files.contains_key(&path.with_file_name(name));
+        let own = path.file_name()?.to_str()?;
+        // An editor's backup outlives the file.
+        let names = names.filter(|name| *name == own || !is_edited(name) && !name.ends_with('~'));
+        NearMiss::of(edit.component, "side file", own, &Vec::from_iter(names))
+    };
+    let absent = edit.files.iter().filter(|(_, file)| file.is_none());
+    absent.filter_map(|(path, _)| miss(path)).filter(|miss| miss.is_slip).collect()
+}
+
+/// Notes what each new change replaces. An original that a change in force knows is handed on.
+struct Recorder<'a> {
+    state: &'a DesiredState,
+    facts: &'a Facts,
+    base: &'a Facts,
+    drafts: &'a Drafts<'a>,
+}
+
+impl Recorder<'_> {
+    fn add(
+        &self,
+        footprint: &mut Footprint,
+        edit: &Edit,
+        settings: &[Setting],
+    ) -> Result<(), Error> {
+        let component = edit.component;
+        let (old, new) = (&self.base.source(component)?.pod, &self.drafts.current(component)?.pod);
+        // A volume that an earlier version removed has no mount any more.
+        let mut settings = indexmap::IndexSet::<_>::from_iter(settings.iter().cloned());
+        settings.extend(manifest::settings(old, edit));
+        let known = self.state.changes.iter().flat_map(|desired| &desired.footprint.settings);
+        let entries = known.filter(|it| it.component == component && it.setting.entry().is_some());
+        let covered = entries.filter(|entry| settings.iter().any(|own| own.covers(&entry.setting)));
+        settings.extend(Vec::from_iter(covered.map(|entry| entry.setting.clone())));
+        for setting in settings {
+            let original = self.original(component, &setting)?;
+            let was_so = original.as_ref() == Some(&written(new, component, &setting));
+            let is_own = original.iter().flatten().any(|it| names_master(it, &self.facts.node));
+            footprint.settings.push(DecidedSetting {
+                component,
+                setting,
+                original,
+                was_so,
+                is_own,
+            });
+        }
+        for path in edit.files.keys().flat_map(|path| self.facts.disk.place(path)) {
+            for file in path.ancestors().map_while(|it| self.file(it, it == path, component)) {
+                footprint.add_missing(&Footprint { settings: Vec::new(), files: vec![file] });
+            }
+        }
+        Ok(())
+    }
+
+    fn original(
+        &self,
+        component: Component,
+        setting: &Setting,
+    ) -> Result<Option<Vec<String>>, Error> {
+        let present = written(&self.facts.source(component)?.pod, component, setting);
+        let is_ours = || self.state.explains(component, setting, self.facts);
+        if let Some(known) = self.state.setting(component, setting) {
+            // The image of before an upgrade is none to go back to.
+            let is_stale = known.original.is_none() || setting.field() == Some(&Field::Image);
+            return Ok(if is_stale && !is_ours() { Some(present) } else { known.original.clone() });
+        }
+        let flag = setting.flag().unwrap_or_default();
+        let whole = self.state.setting(component, &Setting::Flag(flag.into()));
+        Ok(whole.map_or(Some(present), |whole| {
+            let arguments = whole.original.as_ref()?.iter().map(|it| format!("--{flag}={it}"));
+            Some(Flags::parse(&Vec::from_iter(arguments)).read(setting))
+        }))
+    }
+
+    /// `None` for a directory above a file that no change has made.
+    fn file(&self, path: &Path, is_named: bool, reader: Component) -> Option<DecidedFile> {
+        let (planned, known) = (self.drafts.sides.get(path), self.state.file(path));
+        let Some(edit) = planned.filter(|edit| is_named || edit.before.is_none()) else {
+            return known.cloned();
+        };
+        let original = match known.map(|file| &file.original) {
+            Some(OriginalFile::Unknown) if edit.before.is_none() => OriginalFile::Absent,
+            Some(original) => original.clone(),
+            None => edit.before.as_ref().map(Stored::of).into(),
+        };
+        let digest = edit.after.as_ref().and_then(|entry| Stored::of(entry).digest);
+        let (readers, secret) = (&edit.readers | &[reader].into(), edit.secret);
+        let secret = secret || known.is_some_and(|file| file.secret);
+        Some(DecidedFile { path: path.into(), original, digest, readers, secret })
+    }
+}

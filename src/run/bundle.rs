@@ -1,0 +1,190 @@
+//! What a host needs before `kubeadm join`, so that its apiserver starts as the others run. A bundle
+//! is a stored format (`docs/formats.md`): a field may be added if it has a default, and none may change.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::event::{Cause, Fault};
+use super::kubeadm::{self, ConfigUpdate};
+use super::master::Master;
+use super::proposal::{self, refused};
+use crate::change::{Body, NodeValues, SideFile};
+use crate::host::{files, side};
+use crate::plan::desired::{DesiredChange, final_edits};
+use crate::plan::kubeadm::is_patch;
+use crate::plan::{self, Disk, Entry, Facts, secrets};
+
+pub const FORMAT: u32 = 1;
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Bundle {
+    pub format: u32,
+    /// A host that has not joined yet fits no profile.
+    pub profile: String,
+    files: BTreeMap<PathBuf, Packed>,
+    patches: BTreeMap<String, Value>,
+    /// Side files that are made from something of the new master's own.
+    needs: BTreeSet<PathBuf>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Packed {
+    /// `None` for a directory.
+    base64: Option<String>,
+    mode: u32,
+    uid: u32,
+    gid: u32,
+}
+
+fn refusal(message: String) -> Fault {
+    Fault::new(Cause::Refused, message)
+}
+
+impl Bundle {
+    /// Of the changes in the cluster's record, for the master that `node` describes.
+    pub async fn create(master: &Master, node: NodeValues) -> Result<Self, Fault> {
+        let (record, facts) = (master.record().await?, proposal::facts(master).await?);
+        if let Some(rollout) = record.rollouts.active().filter(|rollout| !rollout.terms.dry_run) {
+            return Err(refusal(format!("rollout {} is under way; let it end first", rollout.id)));
+        }
+        let here = master.desired(Some(&record))?;
+        let config = ConfigUpdate::plan(master, &record.changes, &here.changes, &facts).await?;
+        if config.as_ref().is_some_and(ConfigUpdate::is_needed) {
+            return Err(refusal(
+                "kubeadm-config is not as the changes want it; run `quorate sync`".into(),
+            ));
+        }
+        let changes: Vec<_> = record.changes.iter().filter(|it| !it.is_retired(&facts)).collect();
+        let unchanged =
+            plan::without_changes(&here, master.profile(), &facts).map_err(|it| refused(&it))?;
+        let theirs = Facts { node: node.clone(), sources: unchanged.sources, ..facts.clone() };
+        let shared = config.as_ref().map_or(&[][..], |config| &config.shared);
+        let mut patches = kubeadm::patches(changes.iter().copied(), shared, &theirs)?;
+        for patch in patches.values_mut() {
+            readdress(patch, &facts.node, &node)?;
+        }
+        let mut bundle = Self {
+            format: FORMAT,
+            profile: master.profile().name.clone(),
+            patches,
+            ..Self::default()
+        };
+        for (desired, edit) in final_edits(changes.iter().copied(), &theirs) {
+            for (path, file) in &edit.files {
+                file.as_ref().map_or(Ok(()), |file| bundle.add(desired, path, file, &facts))?;
+            }
+        }
+        // With them, the new master can mend those files and take part in their next rollout.
+        for path in changes.iter().flat_map(|desired| secrets::sources(&desired.change)) {
+            let found = facts.disk.place(&path).and_then(|real| facts.disk.look(&real));
+            bundle.files.extend(found.ok().flatten().map(|entry| (path, entry.into())));
+        }
+        Ok(bundle)
+    }
+
+    fn add(
+        &mut self,
+        desired: &DesiredChange,
+        path: &Path,
+        file: &SideFile,
+        facts: &Facts,
+    ) -> Result<(), Fault> {
+        let own =
+            facts.disk.place(path).and_then(|real| facts.disk.look(&real)).map_err(refusal)?;
+        let made = |content: Option<Vec<u8>>, mode| {
+            let model = own.clone().unwrap_or(Entry {
+                content: None,
+                mode: file.mode.unwrap_or(mode),
+                uid: 0,
+                gid: 0,
+            });
+            Entry { content, ..model }
+        };
+        let entry = match &file.body {
+            Body::Content(text) => made(Some(text.clone().into()), 0o600),
+            Body::Directory => made(None, 0o700),
+            _ if desired.is_per_master(path) => {
+                self.needs.insert(path.into());
+                return Ok(());
+            }
+            _ => own
+                .clone()
+                .filter(|it| desired.fits(path, file, it, facts) == Some(true))
+                .ok_or_else(|| {
+                    refusal(format!(
+                        "{} is not as {} wants it here; see `quorate drift`",
+                        path.display(),
+                        desired.name()
+                    ))
+                })?,
+        };
+        self.files.insert(path.into(), entry.into());
+        Ok(())
+    }
+
+    /// Writes nothing unless all of it can be, and replaces no file. The answer has the new paths.
+    pub fn install(&self, master: &Master) -> Result<Vec<PathBuf>, Fault> {
+        if let Some(path) = self.needs.iter().find(|path| !path.exists()) {
+            let advice = "it differs from master to master, so put this host's own there first";
+            return Err(refusal(format!("{} is missing; {advice}", path.display())));
+        }
+        let (folders, mut new) = (master.folders(), Vec::new());
+        for (path, packed) in &self.files {
+            let (real, entry) = (folders.place(path).map_err(refusal)?, packed.entry()?);
+            match side::look(&real)? {
+                None => new.push((real, entry)),
+                Some(found) if found.content == entry.content => {}
+                Some(_) => {
+                    return Err(refusal(format!(
+                        "{} is there, with other content; move it away first",
+                        path.display()
+                    )));
+                }
+            }
+        }
+        let folder = master.profile().installer.patches.as_ref();
+        if !self.patches.keys().all(|name| is_patch(name)) {
+            return Err(refusal("the bundle has a patch that quorate did not make".into()));
+        }
+        for (path, entry) in &new {
+            path.parent().map_or(Ok(()), |parent| files::create_directory(parent, 0o755))?;
+            side::put(path, entry)?;
+        }
+        let mut written: Vec<_> = new.into_iter().map(|(path, _)| path).collect();
+        if let Some(folder) = folder {
+            folder.parent().map_or(Ok(()), |parent| files::create_directory(parent, 0o755))?;
+            files::create_directory(folder, 0o700)?;
+            written.extend(kubeadm::write_patches(folder, &self.patches)?);
+            kubeadm::remove_other_patches(folder, &self.patches)?;
+        }
+        Ok(written)
+    }
+}
+
+/// A list that a change adds to may have this master's own name or address in it already.
+fn readdress(patch: &mut Value, own: &NodeValues, theirs: &NodeValues) -> Result<(), Fault> {
+    let arguments = patch.as_array_mut().into_iter().flatten().map(|it| &mut it["value"]);
+    for argument in arguments.filter(|it| it.as_str().is_some_and(|it| it.contains("-urls="))) {
+        let neutral = own.in_place_of_own(argument.as_str().unwrap_or_default());
+        *argument = theirs.fill(&neutral).map_err(|error| refused(&error))?.into();
+    }
+    Ok(())
+}
+
+impl From<Entry> for Packed {
+    fn from(Entry { content, mode, uid, gid }: Entry) -> Self {
+        Self { base64: content.map(|bytes| BASE64_STANDARD.encode(bytes)), mode, uid, gid }
+    }
+}
+
+impl Packed {
+    fn entry(&self) -> Result<Entry, Fault> {
+        let content = self.base64.as_ref().map(|text| BASE64_STANDARD.decode(text)).transpose();
+        let content = content.map_err(|_| refusal("the bundle is damaged".into()))?;
+        Ok(Entry { content, mode: self.mode & 0o777, uid: self.uid, gid: self.gid })
+    }
+}

@@ -1,0 +1,152 @@
+use super::*;
+use crate::change::{Change, Component, Setting};
+use crate::cluster::rollout::RecordEntry;
+use crate::plan::Plan;
+use crate::plan::footprint::DecidedSetting;
+use crate::run::event::Part;
+use crate::run::goal::Goal;
+use crate::run::store::tests::{History, change_with, revert};
+
+fn names(changes: &[DesiredChange]) -> String {
+    let one = |it: &DesiredChange| {
+        let flags =
+            it.change.edits[0].arguments().map(|(flag, values)| format!("{flag}={}", values[0]));
+        format!("{}{}", crate::list(flags), if it.provenance.is_shared { " shared" } else { "" })
+    };
+    changes.iter().map(one).collect::<Vec<_>>().join("; ")
+}
+
+fn adding(flags: &str) -> Goal {
+    Goal::Apply(change_with("a", flags).into())
+}
+
+fn declaring(flags: &str) -> Goal {
+    Goal::Apply(ChangeSet { declares: true, ..change_with("a", flags).into() })
+}
+
+fn entry(at: jiff::Timestamp) -> RecordEntry {
+    RecordEntry { change: "a".into(), rollout: "r".into(), at, ..RecordEntry::default() }
+}
+
+fn record_with(change: Change, at: jiff::Timestamp) -> Record {
+    let papers = Papers { set: change.into(), plans: BTreeMap::new() };
+    let rollouts = Rollouts { entries: vec![entry(at)], ..Rollouts::default() };
+    Record { changes: of_entry(&entry(at), &papers, "m1", &[]), rollouts, was_restored: false }
+}
+
+fn in_force(history: &History, record: Option<&Record>) -> String {
+    names(&merge(&history.store.changes().unwrap(), record))
+}
+
+#[test]
+fn runs_of_one_name_add_up_until_a_file_declares_it_or_it_is_reverted() {
+    let history = History::new();
+    history.applied(adding("x: 1"));
+    let second = history.applied(adding("y: 1"));
+    assert_eq!(in_force(&history, None), "--x=1; --y=1");
+    history.applied(revert(&second));
+    assert_eq!(in_force(&history, None), "--x=1");
+    history.applied(declaring("z: 1"));
+    assert_eq!(in_force(&history, None), "--z=1");
+    history.applied(Goal::Apply(ChangeSet::reverting("a", 0)));
+    assert_eq!(in_force(&history, None), "");
+}
+
+#[test]
+fn a_restart_is_not_in_force_and_an_apply_with_nothing_to_do_is() {
+    let history = History::new();
+    let restart = crate::change::tests::change_of(Component::Etcd, "restart: true");
+    history.applied(Goal::Apply(restart.into()));
+    assert_eq!(in_force(&history, None), "");
+    let what = (adding("x: 1"), Default::default());
+    history
+        .store
+        .record_unchanged(("m1", "root"), what, Plan::default().footprints, &history.turn())
+        .unwrap();
+    assert_eq!(in_force(&history, None), "--x=1");
+    assert!(history.store.open_run().unwrap().is_none());
+}
+
+#[test]
+fn a_masters_own_version_hides_the_clusters_until_it_is_reverted() {
+    let (history, record) =
+        (History::new(), record_with(change_with("a", "x: 1"), jiff::Timestamp::UNIX_EPOCH));
+    history.applied(declaring("x: 1"));
+    assert_eq!(in_force(&history, Some(&record)), "--x=1 shared");
+    history.applied(declaring("y: 1"));
+    assert_eq!(in_force(&history, Some(&record)), "--y=1");
+    history.applied(Goal::Apply(ChangeSet::reverting("a", 0)));
+    assert_eq!(in_force(&history, Some(&record)), "--x=1 shared");
+}
+
+#[test]
+fn a_rollout_that_had_nothing_to_do_here_still_ends_what_came_before() {
+    let history = History::new();
+    history.applied(adding("y: 1"));
+    let mut record = record_with(change_with("a", "x: 1"), jiff::Timestamp::now());
+    assert_eq!(in_force(&history, Some(&record)), "--y=1; --x=1 shared");
+    record.rollouts.cleared.insert("a".into(), record.rollouts.entries[0].at);
+    assert_eq!(in_force(&history, Some(&record)), "--x=1 shared");
+}
+
+#[test]
+fn a_rollout_that_turned_round_leaves_the_earlier_version_in_force() {
+    let history = History::new();
+    let own = history.applied(declaring("x: 1"));
+    let mut runs = vec![own, history.applied(declaring("x: 1, y: 1"))];
+    runs.push(history.applied(revert(&runs[1])));
+    let part = Part { rollout: "r".into(), round: 0, pass: 0, irreversible: false };
+    runs[1..].iter_mut().for_each(|run| run.start.part = Some(part.clone()));
+    assert_eq!(names(&merge(&runs, None)), "--x=1");
+    assert_eq!(applied::applying(&runs).count(), 1);
+}
+
+#[test]
+fn only_a_later_rollout_revert_outranks_a_change_from_a_snapshot() {
+    let (history, mut record) =
+        (History::new(), record_with(change_with("a", "x: 1"), jiff::Timestamp::UNIX_EPOCH));
+    let mut runs = vec![history.applied(Goal::Apply(ChangeSet::reverting("a", 0)))];
+    record.was_restored = true;
+    assert_eq!(names(&merge(&runs, Some(&record))), "--x=1 shared");
+    runs[0].start.part =
+        Some(Part { rollout: "later".into(), round: 0, pass: 0, irreversible: false });
+    assert_eq!(names(&merge(&runs, Some(&record))), "");
+}
+
+#[test]
+fn a_new_master_takes_an_original_from_the_others_only_if_they_agree_and_it_is_not_their_own() {
+    let original = |theirs: &[(&str, bool)]| {
+        let plans = |(value, is_own): &(&str, bool)| {
+            let decided = DecidedSetting {
+                component: Component::Etcd,
+                setting: Setting::Flag("x".into()),
+                original: Some(vec![(*value).into()]),
+                was_so: false,
+                is_own: *is_own,
+            };
+            let footprint = Footprint { settings: vec![decided], files: Vec::new() };
+            Plans { footprints: [("a".into(), vec![footprint])].into(), ..Plans::default() }
+        };
+        let plans = theirs.iter().zip('a'..).map(|(it, node)| (format!("plans/{node}"), plans(it)));
+        let papers = Papers { set: change_with("a", "x: 1").into(), plans: plans.collect() };
+        let desired = of_entry(&entry(jiff::Timestamp::UNIX_EPOCH), &papers, "new", &[]).remove(0);
+        assert!(!desired.provenance.took_part);
+        desired.footprint.settings[0].original.clone()
+    };
+    assert_eq!(original(&[("0", false), ("0", false)]), Some(vec!["0".into()]));
+    assert_eq!([original(&[("0", false), ("9", false)]), original(&[("m1", true)])], [None, None]);
+}
+
+#[test]
+fn only_the_passes_that_every_master_finished_are_in_force() {
+    let papers = Papers {
+        set: crate::change::tests::recipe("encryption-at-rest").into(),
+        plans: BTreeMap::new(),
+    };
+    let count = |passes| {
+        let entry =
+            RecordEntry { change: "encryption-at-rest".into(), passes, ..RecordEntry::default() };
+        of_entry(&entry, &papers, "m1", &[]).len()
+    };
+    assert_eq!([count(Some(1)), count(None)], [1, 2]);
+}

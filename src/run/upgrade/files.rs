@@ -1,0 +1,164 @@
+//! Asking a new binary what it reads only after `--version`: the versions of its configuration
+//! files, and `--runtime-config`. It is started with no network, on a stand-in for each file that
+//! has the real one's `apiVersion` and `kind` and nothing of its content.
+
+use std::path::{Path, PathBuf};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use ring::rand::SystemRandom;
+use ring::signature::{ECDSA_P256_SHA256_ASN1_SIGNING, EcdsaKeyPair, KeyPair};
+use serde_json::{Value, json};
+
+use super::arguments::{arguments, complaint_in, reject};
+use super::{Kind, NewBinary, Upgrade, UpgradeCheck};
+use crate::change::{Component, Setting};
+use crate::host::files;
+use crate::host::runtime::MOUNT;
+use crate::{cause, yaml};
+
+const FILE_FLAGS: [(Component, &str); 8] = [
+    (Component::Apiserver, ADMISSION),
+    (Component::Apiserver, "audit-policy-file"),
+    (Component::Apiserver, "authentication-config"),
+    (Component::Apiserver, "authorization-config"),
+    (Component::Apiserver, "egress-selector-config-file"),
+    (Component::Apiserver, "encryption-provider-config"),
+    (Component::Apiserver, "tracing-config-file"),
+    (Component::Scheduler, "config"),
+];
+const ADMISSION: &str = "admission-control-config-file";
+const UNKNOWN_VERSION: [&str; 2] = ["is registered for version", "unknown group version"];
+const UNKNOWN_API: [&str; 2] = ["has not been registered", "unknown api groups"];
+/// What comes before the point in the DER form of a P-256 public key.
+const P256_HEAD: &str = "3059301306072a8648ce3d020106082a8648ce3d030107034200";
+
+pub(super) async fn ask(upgrade: &Upgrade<'_>, binary: &NewBinary, check: &mut UpgradeCheck) {
+    let component = binary.component;
+    for (setting, values) in upgrade.future_settings(component) {
+        let is_file = |flag| FILE_FLAGS.contains(&(component, flag));
+        let asked = match (&setting, values.last()) {
+            (Setting::Flag(flag), Some(path)) if is_file(flag) && !path.is_empty() => {
+                file(upgrade, binary, &setting, path, check).await
+            }
+            (Setting::Key { .. }, _) => {
+                let said =
+                    async { Trial::new(binary)?.run(&arguments(&setting, &values)).await }.await;
+                said.map(|said| {
+                    if UNKNOWN_API.iter().any(|words| said.contains(words)) {
+                        reject(upgrade, check, component, &setting, &said);
+                    }
+                })
+            }
+            _ => Ok(()),
+        };
+        check
+            .unasked
+            .extend(asked.err().map(|reason| format!("{setting} of {component}: {reason}")));
+    }
+}
+
+async fn file(
+    upgrade: &Upgrade<'_>,
+    binary: &NewBinary,
+    setting: &Setting,
+    path: &str,
+    check: &mut UpgradeCheck,
+) -> Result<(), String> {
+    let (component, flag) = (binary.component, setting.flag().unwrap_or_default());
+    let on_host =
+        upgrade.facts.live.iter().find_map(|pod| pod.host_path(pod.container(component)?, path));
+    let on_host = on_host.ok_or(format!("{path} is on no mount from the host"))?;
+    let text = files::read(&on_host).map_err(|error| cause::chain(&error))?;
+    let real: Value =
+        yaml::read(&text).map_err(|_| format!("{} is not one YAML document", on_host.display()))?;
+    let (version, kind) = (real["apiVersion"].as_str().zip(real["kind"].as_str()))
+        .ok_or(format!("{} has no apiVersion and kind", on_host.display()))?;
+
+    let trial = Trial::new(binary)?;
+    let is_refused = async |version: &str| {
+        let mut stand_in = json!({"apiVersion": version, "kind": kind});
+        if flag == ADMISSION {
+            stand_in["plugins"] =
+                json!([{"name": "ResourceQuota", "path": format!("{MOUNT}/none")}]);
+        }
+        trial.write("file.yaml", &stand_in.to_string())?;
+        let said = trial.run(&[format!("--{flag}={MOUNT}/file.yaml")]).await?;
+        Ok::<_, String>(UNKNOWN_VERSION.iter().any(|words| said.contains(words)))
+    };
+    if is_refused(version).await? {
+        let change = upgrade.changes.iter().rfind(|it| it.footprint.file(&on_host).is_some());
+        let (target, on_host) = (upgrade.target, on_host.display());
+        let summary = format!(
+            "{component} {target} cannot read {on_host}, which is {version}; write it in a later version"
+        );
+        check.find(
+            Kind::File,
+            Some(component),
+            summary,
+            change.or(upgrade.change_of(component, setting)),
+        );
+    // Its silence means something only if it does object to a version that there has never been.
+    } else if !is_refused(&format!("{version}0")).await? {
+        return Err("the binary stopped before it had read that file".into());
+    }
+    if flag == ADMISSION {
+        return Err("the files of single plugins are read only by a running apiserver".into());
+    }
+    Ok(())
+}
+
+/// A folder for the binary to read, which goes when this does.
+struct Trial<'a> {
+    binary: &'a NewBinary,
+    folder: PathBuf,
+}
+
+impl<'a> Trial<'a> {
+    fn new(binary: &'a NewBinary) -> Result<Self, String> {
+        let folder = Path::new("/run").join(format!("quorate-trial-{}", std::process::id()));
+        files::create_directory(&folder, 0o700).map_err(|error| cause::chain(&error))?;
+        let trial = Self { binary, folder };
+        trial.write("key", &throwaway_key().ok_or("no key could be made")?).map(|()| trial)
+    }
+
+    fn write(&self, name: &str, text: &str) -> Result<(), String> {
+        files::create(&self.folder.join(name), text, 0o600).map_err(|error| cause::chain(&error))
+    }
+
+    /// The binary's last words.
+    async fn run(&self, own: &[String]) -> Result<String, String> {
+        let common = match self.binary.component {
+            // It reads the admission file last, so a missing one ends it before it waits for etcd.
+            Component::Apiserver => format!(
+                "--advertise-address=192.0.2.1 --etcd-servers=http://127.0.0.1:1 --cert-dir={MOUNT} \
+                 --service-cluster-ip-range=10.0.0.0/24 --service-account-issuer=https://trial.invalid \
+                 --service-account-key-file={MOUNT}/key --service-account-signing-key-file={MOUNT}/key \
+                 --{ADMISSION}={MOUNT}/none"
+            ),
+            _ => "--secure-port=0".into(),
+        };
+        let args: Vec<_> = common.split_whitespace().map(Into::into).chain(own.to_vec()).collect();
+        Ok(complaint_in(&self.binary.run(&args, Some(&self.folder)).await?.output))
+    }
+}
+
+impl Drop for Trial<'_> {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_dir_all(&self.folder);
+    }
+}
+
+/// Both halves in PEM. An apiserver does not start without a key for tokens.
+fn throwaway_key() -> Option<String> {
+    let (algorithm, random) = (&ECDSA_P256_SHA256_ASN1_SIGNING, SystemRandom::new());
+    let private = EcdsaKeyPair::generate_pkcs8(algorithm, &random).ok()?;
+    let pair = EcdsaKeyPair::from_pkcs8(algorithm, private.as_ref(), &random).ok()?;
+    let public = [&hex::decode(P256_HEAD).ok()?, pair.public_key().as_ref()].concat();
+    let pem = |kind: &str, der: &[u8]| {
+        format!(
+            "-----BEGIN {kind} KEY-----\n{}\n-----END {kind} KEY-----\n",
+            BASE64_STANDARD.encode(der)
+        )
+    };
+    Some(pem("PRIVATE", private.as_ref()) + &pem("PUBLIC", &public))
+}
