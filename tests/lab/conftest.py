@@ -17,6 +17,7 @@ KINDS = (
     lab.KUBESPRAY,
     lab.PLATFORM9,
     lab.KUBEADM,
+    lab.KUBEADM_1_33,
     lab.FIVE_MASTERS,
 )
 KEEP = os.environ.get("LAB_KEEP") == "1"

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from harness import ONE_MASTER, QUICK_1_34, SCHEDULER, agent, wait_for
-from harness.changes import CONFIG, harmless, lock, replaced
+from harness.changes import CONFIG, harmless, lock, replaced, written
 
 pytestmark = pytest.mark.usefixtures("agents")
 
@@ -50,31 +50,45 @@ def test_an_agent_that_is_killed_in_mid_run_starts_again_and_finishes_it(cluster
 
 
 @pytest.mark.on(QUICK_1_34)
-def test_drift_is_reported_and_mended_and_exported_patches_keep_a_change(cluster):
+def test_what_kubeadm_drops_is_put_back_and_a_hand_edit_only_if_the_change_asks_for_that(cluster):
     m3, flag = cluster.m3, harmless(SCHEDULER)
-    edits = [{"component": SCHEDULER, "flags": {"set": dict([flag.flag.split("=")])}}]
-    change = {"apiVersion": "quorate/v1", "kind": "Change", "name": "kept", "onDrift": "reapply", "edits": edits}
+    name, path = flag.flag[2:].partition("=")[0], m3.manifest_path(SCHEDULER)
+    change = json.loads(written("kept", {"component": SCHEDULER, "flags": {"set": {name: flag.value}}}))
     config = "/etc/kubernetes/kubeadm.yaml"
     regenerate = f"kubeadm init phase control-plane scheduler --config {config}"
+
+    def repairs():
+        runs = m3.run("quorate", "history", "-o", "json").expect().json()["runs"]
+        return sum(r["user"] == "agent:drift" and r["outcome"] == "applied" and "kept" in r["change"] for r in runs)
+
+    def remove_by_hand():
+        m3.write(path, m3.read(path).replace(f"    - {flag.flag}\n", ""))
+        wait_for(lambda: m3.argv(SCHEDULER) and not flag.runs_on(m3), 90, "the scheduler without the flag")
+
     m3.quorate("apply", "-f", "-", "--yes", stdin=json.dumps(change)).expect(0)
     wait_for(lambda: 'change="kept",state="holds"' in agent.metrics(m3), 30, "the change to be watched")
-
     m3.sh(regenerate).expect()
     agent.wait_for_event(m3, "Drifted", flag.value, deadline=15)
     assert "kept" in m3.quorate("drift").expect(3).stderr
-    wait_for(lambda: "a manifest was written" in m3.sh("journalctl -t quorate").stdout, 15, "it to hold back")
-    with replaced(m3, CONFIG, "agent: {quiet: 15s, rescan: 2s}\n"):
+    held = "kept again now: a manifest was written"
+    wait_for(lambda: held in m3.sh("journalctl -t quorate").stdout, 15, "it to hold back")
+    with replaced(m3, CONFIG, "agent: {quiet: 3s, rescan: 1s}\n"):
         m3.sh("systemctl restart quorate").expect()
-        agent.wait_for_event(m3, "ChangeApplied", "by agent:drift", deadline=180)
-    assert flag.runs_on(m3)
+        wait_for(lambda: repairs() == 1, 180, "the repair", interval=1)
+        assert flag.runs_on(m3)
 
-    assert flag.value in m3.quorate("export", "kubeadm").expect(0).stdout
-    m3.quorate("export", "kubeadm", "--patches", "/root/patches").expect(0)
+        wait_for(lambda: 'change="kept",state="holds"' in agent.metrics(m3), 30, "the change to hold")
+        remove_by_hand()
+        wait_for(lambda: 'change="kept",state="drifted"' in agent.metrics(m3), 30, "the drift")
+        assert f'"{name}"' not in m3.read("/var/lib/quorate/dropped.json").replace("--", "") and repairs() == 1
+        m3.quorate("apply", "-f", "-", "--yes", stdin=json.dumps({**change, "onDrift": "reapply"})).expect(0)
+        remove_by_hand()
+        wait_for(lambda: repairs() == 2, 180, "the repair of a hand edit", interval=1)
+
+    assert flag.value in m3.quorate("export", "kubeadm").stdout
     plain = m3.read(config)
-    with replaced(m3, config, plain.replace("\n---\n", "\npatches: {directory: /root/patches}\n---\n")):
-        m3.sh(f"rm {m3.manifest_path(SCHEDULER)}; {regenerate}").expect()
-    assert flag.flag in m3.read(m3.manifest_path(SCHEDULER)) and drift(m3, "kept") == "holds"
-    m3.sh(regenerate).expect()
-    wait_for(lambda: m3.argv(SCHEDULER) and not flag.runs_on(m3), 90, "the scheduler as kubeadm writes it")
+    with replaced(m3, config, plain.replace("\n---\n", "\npatches: {directory: /etc/kubernetes/patches}\n---\n")):
+        m3.sh(f"rm {path}; {regenerate}").expect()
+    assert flag.flag in m3.read(path) and drift(m3, "kept") in ("holds", "superseded")
     m3.quorate("revert", "kept", "--yes").expect(0)
-    assert drift(m3, "kept") is None
+    assert drift(m3, "kept") is None and not flag.runs_on(m3)

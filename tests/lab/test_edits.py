@@ -66,9 +66,9 @@ def test_a_side_file_alone_restarts_its_reader_and_a_bad_one_is_rolled_back(clus
     told = [m2.quorate("history", failed["run"]), m2.quorate("lock", "status"), m2.run("journalctl", "-t", "quorate")]
     assert not any("hunter2" in result.expect().output for result in told)
 
-    assert "changed again since" in m2.quorate("revert", "own-ca", "--yes").expect(3).stderr
-    m2.quorate("revert", "noted", "--yes").expect(0)
     m2.quorate("revert", "own-ca", "--yes").expect(0)
+    assert m2.read(CONFIG) == good + "hunter2\n"
+    m2.quorate("revert", "noted", "--yes").expect(0)
     assert configuration(m2, SCHEDULER) == before
     assert not m2.exists(FOLDER)
 

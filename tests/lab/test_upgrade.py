@@ -41,6 +41,9 @@ def test_an_upgrade_keeps_the_lock_and_can_revert_what_the_last_release_rolled_o
     agent.wait_for_agents(m1, 3)
     change, before = harmless(SCHEDULER), [configuration(master, SCHEDULER) for master in cluster]
     m1.quorate("rollout", *change, "--name", "by-the-release", "--yes").expect(0)
+    # The release forgets the first of two changes that have one name.
+    second = ("--component", SCHEDULER, "--set-flag", "contention-profiling=false")
+    m1.quorate("rollout", *second, "--name", "by-the-release", "--yes").expect(0)
     histories = [master.quorate("history", "-o", "json").expect().json()["runs"] for master in cluster]
 
     upgrade(m1, new)
@@ -57,8 +60,12 @@ def test_an_upgrade_keeps_the_lock_and_can_revert_what_the_last_release_rolled_o
 
     upgrade(m2, new)
     upgrade(m3, new)
-    for master, (run,) in zip(cluster, histories, strict=True):
+    for master, (run, _) in zip(cluster, histories, strict=True):
         assert master.quorate("history", "-o", "json").expect().json()["runs"][0].items() >= run.items()
+    record = ("get", "/quorate/state/rollouts", "--print-value-only")
+    wait_for(lambda: len(m1.etcdctl(*record).json()["body"]["standing"]) == 2, 60, "both in the cluster's record")
+    printed = m2.quorate("changes", "by-the-release").expect().stdout
+    assert change.value in printed and "contention-profiling" in printed
     m3.quorate("rollout", "revert", "by-the-release", "--yes").expect(0)
     assert [configuration(master, SCHEDULER) for master in cluster] == before
     agent.stop(cluster)

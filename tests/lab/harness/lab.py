@@ -18,6 +18,7 @@ QUICK_1_34 = "quick-1.34.3"
 KINDS = (QUICK_1_20, PLATFORM9, QUICK_1_34)
 # Only tests that name one of the rest run there.
 KUBEADM = "kubeadm-1.34.3"
+KUBEADM_1_33 = "kubeadm-1.33.4"
 KUBESPRAY = "kubespray-1.34.3-2"
 EXTERNAL = "external-1.34.3"
 ONE_MASTER = "quick-1.34.3-1"

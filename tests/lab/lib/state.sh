@@ -51,7 +51,8 @@ setting() { cat "$NODES/$1"; } # setting version|flavour|count|hosts
 masters() { seq "$(setting count)"; }
 # The masters, and then any worker.
 hosts() { seq "$(setting hosts)"; }
-is_master() { (($1 <= $(setting count))); }
+# A host that is added later is to join as a master.
+is_master() { (($1 <= $(setting count) || $1 > $(setting hosts))); }
 host_name() { if is_master "$1"; then echo "m$1"; else echo w1; fi; }
 
 until_ok() { # until_ok SECONDS WHAT COMMAND...

@@ -1,0 +1,158 @@
+"""Changes stay through `kubeadm join` and `kubeadm upgrade`."""
+
+import base64
+import json
+import os
+import threading
+from contextlib import contextmanager
+
+import pytest
+
+from harness import APISERVER, CONTROLLER_MANAGER, KUBEADM_1_33, SCHEDULER, Master, agent, wait_for
+from harness.changes import CONFIG, written
+from harness.lab import lab
+from harness.package import DEB
+
+NEXT = "1.34.3"
+GATE = "PodDisruptionConditions"
+KEY = "/etc/kubernetes/encryption.key"
+ISSUERS = ["https://kubernetes.default.svc.cluster.local", "https://a.lab.invalid"]
+CHANGES = {
+    "issuers": {"component": APISERVER, "flags": {"repeat": {"service-account-issuer": ISSUERS}}},
+    "own-address": {"component": APISERVER, "flags": {"set": {"external-hostname": "${node.address}"}}},
+    "old-gate": {"component": CONTROLLER_MANAGER, "featureGates": {GATE: True}},
+}
+NAMES = {*CHANGES, "audit-logging", "encryption-at-rest"}
+QUICK_REPAIR = "agent: {quiet: 10s, rescan: 3s}\n"
+
+
+def declare(cluster):
+    """One rollout, and the second time one with nothing to do."""
+    m1, key = cluster.m1, base64.b64encode(os.urandom(32)).decode()
+    for master in cluster:
+        master.run("sh", "-c", f"umask 077; test -e {KEY} || cat >{KEY}", stdin=key).expect()
+        master.write(CONFIG, QUICK_REPAIR)
+    agent.start(cluster)
+    for name, edit in CHANGES.items():
+        m1.write(f"/root/kept/{name}.yaml", written(name, edit))
+    for name in NAMES - set(CHANGES):
+        m1.write(f"/root/kept/{name}.yaml", m1.run("quorate", "recipes", name).expect().stdout)
+    m1.quorate("rollout", "-f", "/root/kept", "--yes", deadline=900).expect()
+
+
+def in_force(master):
+    changes = master.run("quorate", "drift", "-o", "json").json()["changes"]
+    return {change["change"] for change in changes if change["state"] in ("holds", "superseded")}
+
+
+def assert_runs_with_all(master):
+    argv = master.argv(APISERVER)
+    assert [a.partition("=")[2] for a in argv if a.startswith("--service-account-issuer=")] == ISSUERS
+    assert f"--external-hostname={master.address}" in argv and "--audit-log-maxage=30" in argv
+
+
+@contextmanager
+def apiservers_of(masters):
+    """Every command line that an apiserver is seen with."""
+    seen, stop = set(), threading.Event()
+
+    def look():
+        while not stop.wait(0.1):
+            seen.update(filter(None, (master.argv(APISERVER) for master in masters)))
+
+    thread = threading.Thread(target=look)
+    thread.start()
+    try:
+        yield seen
+    finally:
+        stop.set()
+        thread.join()
+
+
+def all_encrypt(seen):
+    return seen and all(any(a.startswith("--encryption-provider-config=") for a in argv) for argv in seen)
+
+
+@pytest.mark.on(KUBEADM_1_33)
+def test_a_fourth_master_joins_with_the_same_changes_and_leaves_nothing_in_the_way(cluster, binary, tmp_path):
+    m1, new = cluster.m1, Master(5, cluster.flavour)
+    declare(cluster)
+    m1.quorate("rollout", "-f", "-", "--yes", stdin=written("not-in-a-patch", removal())).expect()
+    lab("add-host")
+    DEB.install(new, DEB.pack(binary, tmp_path))
+    new.write(CONFIG, QUICK_REPAIR)
+    create = ("quorate", "bundle", "create", "--node-name", new.name, "--node-address", new.address)
+    new.quorate("bundle", "install", stdin=m1.run(*create).expect().stdout).expect()
+    assert new.run("stat", "-c", "%a", KEY, "/etc/kubernetes/encryption/config.yaml").stdout == "600\n600\n"
+    join = "/etc/kubernetes/kubeadm.yaml"
+    with apiservers_of([new]) as seen:
+        new.run("kubeadm", "join", "--config", join, "--patches", "/etc/kubernetes/patches").expect()
+        assert_runs_with_all(new)
+        wait_for(lambda: in_force(new) == in_force(m1) >= NAMES, 300, "the same changes", interval=3)
+    assert all_encrypt(seen)
+    agent.wait_for_event(new, "ChangeApplied", "not-in-a-patch")
+    assert len(m1.quorate("drift", "--all", "-o", "json").expect().json()["masters"]) == 4
+
+    # The new master has no run of its own for this.
+    m1.quorate("rollout", "revert", "old-gate", "--yes").expect()
+    assert GATE not in " ".join(new.argv(CONTROLLER_MANAGER))
+
+    new.run("kubeadm", "reset", "--force").expect()
+    lab("remove-host")
+    m1.kubectl("delete", "node", new.name).expect()
+    agent.wait_for_agents(m1, 3)
+    wait_for(lambda: m1.quorate("drift", "--all").code == 0, 120, "the removed master to be forgotten", interval=3)
+    m1.quorate("rollout", "revert", "not-in-a-patch", "--yes").expect()
+    agent.stop(cluster)
+
+
+def removal():
+    return {"component": SCHEDULER, "flags": {"remove": ["bind-address"]}}
+
+
+def check(master, *more):
+    return master.quorate("upgrade", "check", NEXT, "-o", "json", *more)
+
+
+@pytest.mark.on(KUBEADM_1_33)
+def test_an_upgrade_by_hand_ends_with_every_change_once_the_check_has_cleared_the_way(cluster):
+    m1, m2, m3 = cluster
+    declare(cluster)
+    lab("offer", NEXT)
+    found = check(m1).expect(3).json()
+    assert [(f["kind"], f["change"]) for f in found["findings"]] == [("gate", "old-gate")]
+    assert GATE in found["findings"][0]["summary"] and "-file" not in str(found["unasked"])
+
+    path, policy = m2.manifest_path(SCHEDULER), "/etc/kubernetes/audit/policy.yaml"
+    manifest, rules = m2.read(path), m2.read(policy)
+    m2.write(path, manifest.replace("    - --leader-elect=true\n", "    - --leader-elect=true\n    - --v=3\n"))
+    m2.write(policy, rules.replace("audit.k8s.io/v1", "audit.k8s.io/v1beta1"))
+    found = check(m2).expect(3).json()
+    assert sorted(f["kind"] for f in found["findings"]) == ["file", "gate", "hand-edit"]
+    assert {"component": SCHEDULER, "flags": {"set": {"v": "3"}}} in found["fix"]["edits"]
+    m2.write(path, manifest)
+    m2.write(policy, rules)
+    wait_for(lambda: m2.argv(SCHEDULER) and "--v=3" not in m2.argv(SCHEDULER), 120, "the scheduler as it was")
+    cluster.wait_healthy()
+
+    fix = m1.quorate("upgrade", "check", NEXT, "--fix").expect().stdout
+    m1.quorate("rollout", "-f", "-", "--yes", stdin=fix).expect()
+    check(m3).expect()
+    m1.kubectl("create", "secret", "generic", "before", "--from-literal=a=b").expect()
+
+    with apiservers_of(cluster) as seen:
+        for master in cluster:
+            master.run("ln", "-sf", f"/opt/{NEXT}/kubeadm", "/usr/local/bin/kubeadm").expect()
+            step = ("apply", "--yes", f"v{NEXT}") if master is m1 else ("node",)
+            master.run("kubeadm", "upgrade", *step, "--ignore-preflight-errors=SystemVerification").expect()
+        for master in cluster:
+            wait_for(lambda m=master: m.run("quorate", "drift").code == 0, 600, f"the changes on {master}", interval=3)
+            agent.wait_for_event(master, "ChangeApplied", "by agent:drift", deadline=120)
+    assert all_encrypt(seen)
+    for master in cluster:
+        assert in_force(master) >= NAMES and f"kube-apiserver:v{NEXT}" in master.read(master.manifest_path(APISERVER))
+        assert_runs_with_all(master)
+    assert json.loads(m3.kubectl("get", "secret", "before", "-o", "json").expect().stdout)["data"] == {"a": "Yg=="}
+    assert "quorate/owned" in m1.kubectl("-n", "kube-system", "get", "configmap", "kubeadm-config", "-o", "json").stdout
+    # No other test can use a cluster that has been upgraded.
+    lab("down")
