@@ -92,7 +92,9 @@ impl Change {
     /// What the two want in different ways on every master. Planning finds the rest.
     pub fn disagreement(&self, other: &Change) -> Option<String> {
         let ranges = self.when.kubernetes.as_ref().zip(other.when.kubernetes.as_ref());
-        if ranges.is_some_and(|(own, theirs)| own != theirs) {
+        // Of two in passes, the second is rolled out after the first, as a rotation of keys is.
+        let follow = self.has_passes() && other.has_passes();
+        if follow || ranges.is_some_and(|(own, theirs)| own != theirs) {
             return None;
         }
         let certain = |change: &Change| -> Vec<Edit> {

@@ -95,6 +95,11 @@ impl ChangeSet {
         self.syncs.contains(name) || self.syncs.contains(EVERY_CHANGE)
     }
 
+    /// Whether it brings that change back, and applies nothing of the same name.
+    pub fn only_syncs_of(&self, name: &str) -> bool {
+        self.syncs(name) && !self.names().any(|own| own == name)
+    }
+
     /// The changes that it applies or takes back.
     pub fn names(&self) -> impl Iterator<Item = &String> {
         self.changes.iter().map(|change| &change.name).chain(&self.reverts)
@@ -115,7 +120,7 @@ impl ChangeSet {
     pub fn passes(&self) -> Vec<SetPass> {
         let mut first = self.clone();
         first.changes.retain(|change| !change.has_passes());
-        let is_needed = !first.only_syncs() || !first.syncs.is_empty();
+        let is_needed = !first.only_syncs() || !first.syncs.is_empty() || self.changes.is_empty();
         let first = SetPass { name: self.name.clone(), irreversible: false, set: first };
         let later = self.with_passes().into_iter().flat_map(Change::passes).map(|pass| SetPass {
             name: pass.name,
@@ -169,6 +174,7 @@ mod tests {
         let set = ChangeSet { name: "all".into(), changes, declares: true, ..Default::default() };
         let passes = set.passes();
         assert_eq!(crate::list(passes.iter().map(|pass| &pass.name)), "all, read, write, rewrite");
+        assert_eq!(ChangeSet::default().passes().len(), 1);
         assert!(passes[0].set.drops("audit-logging", 0));
         assert!(!passes.iter().any(|pass| pass.set.drops("encryption-at-rest", 0)));
     }

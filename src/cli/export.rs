@@ -44,7 +44,10 @@ pub async fn export(master: &Master, command: ExportCommand) -> Result<Report, F
     if changes.is_empty() {
         tell("note: no change is in force\n");
     }
-    let export = Export::new(lasting, &facts).map_err(|error| proposal::refused(&error))?;
+    let mut export = Export::new(lasting, &facts).map_err(|error| proposal::refused(&error))?;
+    for what in export.leave_out_images() {
+        tell(&format!("note: {what} is left out, since it would hold an upgrade back\n"));
+    }
     let Exported { key, value, text, omitted } = match command {
         ExportCommand::Kubeadm { patches: Some(folder) } => patches(export, folder)?,
         ExportCommand::Kubeadm { patches: None } => {
@@ -86,7 +89,7 @@ fn configuration(
     all: &[DesiredChange],
     minor: u64,
 ) -> (Configuration, Vec<String>) {
-    let (mut configuration, mut shared) = (Configuration::new(minor), export.shared(all));
+    let (mut configuration, mut shared) = (Configuration::new(minor), export.shared(all, None));
     shared.retain(|shared| configuration.can_hold(shared));
     configuration.update(&[], &shared);
     export.leave_out_shared(&shared);

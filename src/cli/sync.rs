@@ -113,8 +113,9 @@ async fn like(master: &Master, model: &str) -> Result<Report, Failure> {
         }
         edits.extend((edit != EditFile::new(component)).then_some(edit));
     }
-    let name =
-        format!("like-{}", model.chars().take(58).collect::<String>().trim_end_matches(['-', '.']));
+    let stem = model.chars().take(54).collect::<String>();
+    let in_force = master.desired(Some(&master.record().await?))?.changes;
+    let name = wish::unused_name(&format!("like-{}", stem.trim_end_matches(['-', '.'])), &in_force);
     let change = (!edits.is_empty())
         .then(|| Change::try_from(ChangeFile { name, edits, ..ChangeFile::default() }));
     let document = change

@@ -7,6 +7,7 @@ use serde_json::json;
 use super::change::as_yaml;
 use super::failure::{Exit, Failure};
 use super::output::{BAD, GOOD, Report, STRONG, paint, tell, word};
+use super::wish::unused_name;
 use crate::change::parse_version;
 use crate::run::master::Master;
 use crate::run::upgrade::{self, Finding};
@@ -36,7 +37,8 @@ fn version(text: &str) -> Result<Version, &'static str> {
 pub async fn upgrade(master: &Master, command: UpgradeCommand) -> Result<Report, Failure> {
     let UpgradeCommand::Check { version, fix: only_fix, etcd_image } = command;
     let check = upgrade::check(master, &version, etcd_image.as_deref()).await?;
-    let fix = check.fix(&version).map(|change| change.as_document());
+    let name = unused_name(&format!("before-{}.{}", version.major, version.minor), &check.in_force);
+    let fix = check.fix(name).map(|change| change.as_document());
     let line = |Finding { kind, summary, change, .. }: &Finding| {
         let from = change.iter().map(|name| format!("; it comes from the change {name}"));
         format!(
@@ -79,7 +81,7 @@ pub async fn upgrade(master: &Master, command: UpgradeCommand) -> Result<Report,
             .failing(Exit::Refused, format!("a binary of {version} could not be asked"))
             .headed("incomplete"),
         (_, 0) => report,
-        _ if only_fix && fix.is_some() => report,
+        _ if only_fix && check.findings.iter().all(|finding| finding.is_in_fix) => report,
         _ => report
             .failing(Exit::Refused, format!("something is in the way of {version}"))
             .headed("not ready"),

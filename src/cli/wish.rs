@@ -68,7 +68,7 @@ pub fn complete(
     let is_settled = |change: &mut crate::change::Change| {
         (given.is_named || given.changes.len() > 1)
             && change.has_passes()
-            && in_force.iter().any(|it| {
+            && in_force.iter().rfind(|it| it.name() == change.name).is_some_and(|it| {
                 it.given == *change && it.provenance.is_shared && it.provenance.is_complete
             })
     };
@@ -88,7 +88,10 @@ pub fn complete(
     };
     for name in in_force.iter().filter(is_gone).map(DesiredChange::name) {
         if in_force.iter().any(|it| it.name() == name && it.given.has_passes()) {
-            let advice = format!("Put its file back, or use `quorate rollout revert {name}`.");
+            let advice = format!(
+                "Put its file back. If none of its passes is irreversible, `quorate rollout revert \
+                 {name}` undoes it."
+            );
             return Err(Failure::new(
                 Exit::Refused,
                 format!("{name} has passes, which --prune does not undo\n{advice}"),
@@ -138,6 +141,12 @@ fn revert(master: &Master, name: &str, in_force: &[DesiredChange]) -> Result<Goa
         return refuse(crate::host::Error::from(run).to_string());
     }
     Err(unknown(name, "has not been applied on this master", in_force))
+}
+
+/// For a change that quorate drafts. One of the same name would be replaced by it.
+pub fn unused_name(stem: &str, in_force: &[DesiredChange]) -> String {
+    let mut names = std::iter::once(stem.to_owned()).chain((2..).map(|n| format!("{stem}-{n}")));
+    names.find(|name| in_force.iter().all(|it| it.name() != name)).unwrap_or_default()
 }
 
 pub fn unknown(name: &str, what: &str, in_force: &[DesiredChange]) -> Failure {

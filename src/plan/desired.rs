@@ -75,6 +75,12 @@ impl DesiredChange {
         Self { change, given, pass, footprint, elsewhere, provenance, shape }
     }
 
+    /// For what a sync has made of it, beyond what it came to when it was applied.
+    pub fn extend(&mut self, more: &Footprint) {
+        self.footprint.add_missing(more);
+        self.change = self.footprint.as_made(&self.change);
+    }
+
     pub fn name(&self) -> &str {
         &self.change.name
     }
@@ -216,6 +222,10 @@ impl DesiredState {
         provenance: &Provenance,
     ) {
         self.changes.retain(|desired| !set.drops(desired.name(), desired.pass));
+        for (name, more) in footprints.iter().filter(|(name, _)| set.only_syncs_of(name)) {
+            let last = self.changes.iter_mut().rfind(|desired| desired.name() == name);
+            last.into_iter().for_each(|desired| desired.extend(more));
+        }
         for change in set.changes.iter().filter(|change| change.is_lasting()) {
             let footprint = footprints.get(&change.name).cloned().unwrap_or_default();
             self.changes.push(DesiredChange::new(change, 0, footprint, provenance.clone()));

@@ -15,6 +15,9 @@ pub struct Footprint {
     pub settings: Vec<DecidedSetting>,
     /// With the directories that were made for them.
     pub files: Vec<DecidedFile>,
+    /// Read from the backups of 0.2.0, whose originals may be the values of other changes.
+    #[serde(skip)]
+    pub is_from_backups: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -28,6 +31,9 @@ pub struct DecidedSetting {
     pub was_so: bool,
     /// The original names the master, and is of no use to another.
     pub is_own: bool,
+    /// Only an earlier version of the change made it. It is here for its original.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_inherited: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -38,6 +44,11 @@ pub struct DecidedFile {
     pub digest: Option<String>,
     pub readers: BTreeSet<Component>,
     pub secret: bool,
+    /// As the change has it, if that leads through a link.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub named: Option<PathBuf>,
+    #[serde(default, rename = "isInherited", skip_serializing_if = "std::ops::Not::not")]
+    pub is_inherited: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -69,7 +80,14 @@ pub fn names_master(value: &str, node: &NodeValues) -> bool {
 
 impl DecidedSetting {
     fn unknown(component: Component, setting: Setting) -> Self {
-        Self { component, setting, original: None, was_so: false, is_own: false }
+        Self {
+            component,
+            setting,
+            original: None,
+            was_so: false,
+            is_own: false,
+            is_inherited: false,
+        }
     }
 }
 
@@ -93,6 +111,8 @@ impl Footprint {
                 digest: None,
                 readers: [edit.component].into(),
                 secret: true,
+                named: None,
+                is_inherited: false,
             }));
         }
         footprint
@@ -116,8 +136,11 @@ impl Footprint {
             digest: edit.after.as_ref().and_then(|entry| Stored::of(entry).digest),
             readers: edit.readers.clone(),
             secret: edit.secret,
+            named: None,
+            is_inherited: false,
         });
-        let mut footprint = Self { settings: settings.collect(), files: files.collect() };
+        let mut footprint =
+            Self { settings: settings.collect(), files: files.collect(), is_from_backups: true };
         footprint.add_missing(&Self { settings: Vec::new(), ..Self::unknown(change) });
         footprint
     }
@@ -128,7 +151,7 @@ impl Footprint {
         others.first()?;
         others.iter().for_each(|other| common.add_missing(other));
         for decided in &mut common.settings {
-            *decided = DecidedSetting::unknown(decided.component, decided.setting.clone());
+            (decided.original, decided.was_so, decided.is_own) = (None, false, false);
         }
         common.settings.retain(|it| others.iter().all(|o| o.has(it.component, &it.setting)));
         for file in &mut common.files {
@@ -156,9 +179,32 @@ impl Footprint {
         }
     }
 
+    /// Takes each original that an earlier change knows, in place of what that change had left.
+    pub fn take_originals(&mut self, earlier: &Footprint) {
+        for decided in &mut self.settings {
+            let known = earlier.setting(decided.component, &decided.setting);
+            if let Some(known) = known.filter(|it| it.original.is_some()) {
+                decided.was_so &= known.was_so;
+                decided.original = known.original.clone();
+            }
+        }
+        for file in &mut self.files {
+            let known = earlier.file(&file.path).filter(|it| it.original != OriginalFile::Unknown);
+            file.original = known.unwrap_or(file).original.clone();
+        }
+    }
+
+    /// Keeps the originals of a version that this one replaces.
+    pub fn inherit(&mut self, earlier: &Footprint) {
+        let mut earlier = earlier.clone();
+        earlier.settings.iter_mut().for_each(|decided| decided.is_inherited = true);
+        earlier.files.iter_mut().for_each(|file| file.is_inherited = true);
+        self.add_missing(&earlier);
+    }
+
     pub fn add_missing(&mut self, other: &Footprint) {
         for decided in &other.settings {
-            if !self.has(decided.component, &decided.setting) {
+            if self.setting(decided.component, &decided.setting).is_none() {
                 self.settings.push(decided.clone());
             }
         }
@@ -183,11 +229,15 @@ impl Footprint {
     }
 
     pub fn has(&self, component: Component, setting: &Setting) -> bool {
-        self.setting(component, setting).is_some()
+        self.setting(component, setting).is_some_and(|decided| !decided.is_inherited)
     }
 
     pub fn file(&self, path: &Path) -> Option<&DecidedFile> {
         self.files.iter().find(|file| file.path == path)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.settings.is_empty() && self.files.is_empty()
     }
 
     pub fn is_known(&self) -> bool {
@@ -205,11 +255,14 @@ impl Footprint {
     pub fn as_made(&self, change: &Change) -> Change {
         let was_made = |edit: &Edit| {
             let was_set = |(setting, _): (&Setting, _)| {
-                self.setting(edit.component, setting).is_some_and(|decided| !decided.was_so)
+                let decided = self.setting(edit.component, setting);
+                decided.is_some_and(|it| !it.was_so && !it.is_inherited)
             };
             edit.arguments().next().is_some() && edit.arguments().all(was_set)
         };
-        change.as_made(was_made, |path| self.file(Path::new(path)).is_some_and(|f| !f.was_so()))
+        let files = self.files.iter().filter(|file| !file.was_so() && !file.is_inherited);
+        let paths = Vec::from_iter(files.map(|it| it.named.as_ref().unwrap_or(&it.path)));
+        change.as_made(was_made, |path| paths.iter().any(|it| *it == Path::new(path)))
     }
 }
 

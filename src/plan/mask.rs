@@ -92,14 +92,17 @@ fn by_shape(text: &str) -> Vec<Range<usize>> {
 }
 
 /// The `value` of each pair that is not known harmless. An alias may take one from anywhere.
+/// kubeadm's `extraArgs` are flags, and go by their names.
 fn hidden_values(root: &tree::Node) -> Vec<&tree::Node> {
-    let (mut hidden, mut open) = (Vec::new(), vec![root]);
-    while let Some(node) = open.pop() {
+    let (mut hidden, mut open) = (Vec::new(), vec![(root, false)]);
+    while let Some((node, is_flag)) = open.pop() {
         let name = node.get("name").and_then(tree::Node::text).unwrap_or_default();
-        let value = node.get("value").filter(|_| !harmless::name(name));
+        let is_hidden = if is_flag { is_secret_name(name) } else { !harmless::name(name) };
+        let value = node.get("value").filter(|_| is_hidden);
         let scalars = value.into_iter().chain(node.shared.then_some(node));
         hidden.extend(scalars.filter(|it| it.text().is_some_and(|text| !is_switch(text))));
-        open.extend(&node.children);
+        let are_flags = |child| node.get("extraArgs").is_some_and(|it| std::ptr::eq(it, child));
+        open.extend(node.children.iter().map(|child| (child, is_flag || are_flags(child))));
     }
     hidden
 }

@@ -7,9 +7,9 @@ use indexmap::IndexSet;
 
 use super::desired::{DesiredChange, DesiredState, final_edits};
 use super::drafts::Drafts;
-use super::footprint::{DecidedFile, Footprint, OriginalFile, written};
+use super::footprint::{DecidedFile, DecidedSetting, Footprint, OriginalFile, written};
 use super::{Entry, Error, Facts, SideEdit, rewrite};
-use crate::change::{ChangeSet, Component, Edit, Field, Setting, Wants};
+use crate::change::{Change, ChangeSet, Component, Edit, Field, Setting, Wants};
 use crate::manifest::{self, Pod};
 use crate::profile::Profile;
 
@@ -33,11 +33,23 @@ impl<'a> Restoration<'a> {
         profile: &'a Profile,
         facts: &'a Facts,
     ) -> Self {
-        let (dropped, staying): (Vec<_>, Vec<_>) =
-            state.changes.iter().partition(|desired| set.drops(desired.name(), desired.pass));
+        let (dropped, staying): (Vec<_>, Vec<_>) = (state.changes.iter())
+            .partition(|it| set.drops(it.name(), it.pass) && !stays_retired(it, set, facts));
         let staying = if dropped.is_empty() { Vec::new() } else { final_edits(staying, facts) };
         let footprints = || dropped.iter().map(|desired| &desired.footprint);
-        let decided = footprints().flat_map(|footprint| &footprint.settings);
+        // Of a retired change, only a value that has come through the upgrade is left to undo.
+        let is_there = |it: &DecidedSetting| {
+            let source = facts.source(it.component);
+            source.is_ok_and(|source| !source.pod.read(it.component, &it.setting).is_empty())
+                && state.explains(it.component, &it.setting, facts)
+        };
+        let decided = dropped.iter().flat_map(|desired| {
+            desired
+                .footprint
+                .settings
+                .iter()
+                .filter(|it| !desired.is_retired(facts) || is_there(it))
+        });
         let mut settings: Settings = decided.map(|it| (it.component, it.setting.clone())).collect();
         // A change gets a volume of its own when another, whose mount it used, is taken back.
         for edit in dropped.iter().flat_map(|it| it.resolve(facts)).flat_map(|it| it.edits) {
@@ -85,6 +97,11 @@ impl<'a> Restoration<'a> {
         parts.filter(|(_, part)| !part.is_empty())
     }
 
+    /// `real` is a path whose links have been followed.
+    fn has_file(&self, edit: &Edit, real: &Path) -> bool {
+        edit.files.keys().any(|path| self.facts.disk.place(path).is_ok_and(|it| it == real))
+    }
+
     /// The master as if the dropped changes had never come.
     pub fn base(&self) -> Result<Facts, Error> {
         let mut drafts = Drafts::new(self.facts, self.profile);
@@ -92,7 +109,7 @@ impl<'a> Restoration<'a> {
         let mut files = self.files.clone();
         for (_, part) in self.still_wanted() {
             drafts.edit(&part)?;
-            files.retain(|path, _| !part.files.contains_key(*path));
+            files.retain(|path, _| !self.has_file(&part, path));
         }
         let originals =
             files.values().filter_map(|f| Some((f.path.clone(), self.original_file(f)?)));
@@ -168,7 +185,7 @@ impl<'a> Restoration<'a> {
             let refuse = |reason| Error::SideFile { path: path.clone(), reason };
             let before = facts.disk.look(&path).map_err(refuse)?;
             let is_ours = |found: &Entry| self.state.explains_file(&path, found, facts);
-            let is_wanted = self.still_wanted().any(|(_, part)| part.files.contains_key(&path));
+            let is_wanted = self.still_wanted().any(|(_, part)| self.has_file(&part, &path));
             let after = match drafts.sides.after(&path) {
                 Some(planned) => Some(planned.cloned()),
                 None if is_wanted => continue,
@@ -268,6 +285,12 @@ impl<'a> Restoration<'a> {
         }
         Ok(())
     }
+}
+
+/// Whether a set only declares again a change that is not for this version.
+pub fn stays_retired(desired: &DesiredChange, set: &ChangeSet, facts: &Facts) -> bool {
+    let is_same = |new: &Change| new.name == desired.name() && new.when == desired.change.when;
+    desired.is_retired(facts) && set.changes.iter().any(is_same)
 }
 
 /// The master as if no change had ever come.

@@ -1,5 +1,6 @@
 //! Planning a set of changes on a master, beside those that are in force there.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use super::desired::{DesiredChange, DesiredState, final_edits};
@@ -7,7 +8,7 @@ use super::drafts::Drafts;
 use super::footprint::{
     DecidedFile, DecidedSetting, Footprint, OriginalFile, names_master, written,
 };
-use super::restore::Restoration;
+use super::restore::{Restoration, stays_retired};
 use super::{Current, Disk, Error, Facts, Plan, Resolved, Stored, overruled};
 use crate::change::{Change, ChangeSet, Component, Edit, Field, Flags, Setting};
 use crate::manifest::{self, NearMiss};
@@ -25,9 +26,8 @@ pub fn update(
     let base = restoration.base()?;
     let (mut drafts, mut plan) = (Drafts::new(facts, profile), Plan::default());
     let mut new: Vec<(&Change, Edit)> = Vec::new();
-    for change in &set.changes {
-        let may_retire = set.is_named || set.changes.len() > 1;
-        let Resolved { edits, kept, exempt, .. } = resolve(change, &base, may_retire)?;
+    for (change, resolved) in resolve_all(set, state, profile, facts, &base)? {
+        let Resolved { edits, kept, exempt, .. } = resolved;
         refuse_disagreement(&new, change, &edits)?;
         new.extend(edits.into_iter().map(|edit| (change, edit)));
         drafts.hints.extend(kept);
@@ -35,10 +35,12 @@ pub fn update(
     }
     let new_edits: Vec<_> = new.iter().map(|(_, edit)| edit).collect();
     plan.keeps = restoration.settings(&mut drafts, &base, &new_edits)?;
+    let mut synced = Vec::new();
     for (desired, mut edit) in to_sync(set, state, facts)? {
         new_edits.iter().for_each(|later| edit.yield_to(later));
-        make(&mut drafts, &edit)?;
+        let settings = make(&mut drafts, &edit)?;
         drafts.bring_back_files(desired, &edit)?;
+        synced.push((desired, edit, settings));
     }
     let mut decided = Vec::new();
     for edit in &new_edits {
@@ -65,14 +67,55 @@ pub fn update(
             recorder.add(&mut footprint, edit, settings)?;
         }
         let added = DesiredChange::new(change, 0, Footprint::default(), Default::default());
-        let replaced = state.changes.iter().filter(|old| added.replaces(old));
-        for old in replaced.filter(|old| !set.drops(old.name(), old.pass)) {
-            footprint.add_missing(&old.footprint);
+        for old in &state.changes {
+            let is_replaced = added.replaces(old) && !set.drops(old.name(), old.pass);
+            if is_replaced || old.name() == change.name && stays_retired(old, set, facts) {
+                footprint.inherit(&old.footprint);
+            }
         }
         plan.footprints.insert(change.name.clone(), footprint);
     }
+    // A change that was not for this version then, or whose condition did not hold.
+    for (desired, edit, settings) in synced.iter().filter(|it| set.only_syncs_of(it.0.name())) {
+        let mut more = Footprint::default();
+        recorder.add(&mut more, edit, settings)?;
+        more.settings.retain(|it| desired.footprint.setting(it.component, &it.setting).is_none());
+        more.files.retain(|file| desired.footprint.file(&file.path).is_none());
+        if !more.is_empty() {
+            plan.footprints.entry(desired.name().into()).or_default().add_missing(&more);
+        }
+    }
     let Plan { near_misses, exempt, keeps, footprints, .. } = plan;
     Ok(Plan { near_misses, exempt, keeps, footprints, ..drafts.into_plan()? })
+}
+
+/// In the set's order. A condition sees the changes that have none, and the others before it.
+fn resolve_all<'a>(
+    set: &'a ChangeSet,
+    state: &DesiredState,
+    profile: &Profile,
+    facts: &Facts,
+    base: &Facts,
+) -> Result<Vec<(&'a Change, Resolved)>, Error> {
+    let mut order = Vec::from_iter(set.changes.iter().enumerate());
+    order.sort_by_key(|(_, change)| change.written_edits().iter().any(|it| it.is_conditional()));
+    let (mut seen, mut all) = (Drafts::new(base, profile), BTreeMap::new());
+    for (index, change) in order {
+        let mut resolved = resolve(change, &seen.facts(), set.is_named || set.changes.len() > 1)?;
+        // Without its earlier version, the files that this has left behind look like somebody's.
+        for old in state.changes.iter().filter(|old| old.name() == change.name) {
+            let refusals =
+                |change, facts| Current::Master(facts).resolve(change).map(|r| r.refusals);
+            if let (Ok(passed), Ok(now)) = (refusals(&old.change, base), refusals(change, facts)) {
+                resolved.refusals.retain(|it| !passed.contains(it) || now.contains(it));
+            }
+        }
+        let resolved = resolved.unless_refused()?;
+        // An edit that cannot be made is refused when it is planned.
+        resolved.edits.iter().for_each(|edit| _ = seen.edit(edit));
+        all.insert(index, (change, resolved));
+    }
+    Ok(all.into_values().collect())
 }
 
 /// In a set, a change for other versions is recorded and not made.
@@ -89,7 +132,7 @@ fn resolve(change: &Change, facts: &Facts, may_retire: bool) -> Result<Resolved,
             other => other?,
         }
     }
-    let mut resolved = Current::Master(facts).resolve(change)?.unless_refused()?;
+    let mut resolved = Current::Master(facts).resolve(change)?;
     let passed_over = |edit: &Edit| edit.if_present && facts.surely_lacks(edit.component);
     // A change that is all passed over is refused for its first component.
     if !change.edits.iter().all(passed_over) {
@@ -210,12 +253,17 @@ impl Recorder<'_> {
                 original,
                 was_so,
                 is_own,
+                is_inherited: false,
             });
         }
-        for path in edit.files.keys().flat_map(|path| self.facts.disk.place(path)) {
-            for file in path.ancestors().map_while(|it| self.file(it, it == path, component)) {
-                footprint.add_missing(&Footprint { settings: Vec::new(), files: vec![file] });
-            }
+        for named in edit.files.keys() {
+            let Ok(path) = self.facts.disk.place(named) else { continue };
+            let files = path.ancestors().map_while(|it| self.file(it, it == path, component));
+            let files = files.map(|file| {
+                let named = (file.path == path && path != *named).then(|| named.clone());
+                DecidedFile { named, is_inherited: false, ..file }
+            });
+            footprint.add_missing(&Footprint { files: files.collect(), ..Footprint::default() });
         }
         Ok(())
     }
@@ -254,6 +302,14 @@ impl Recorder<'_> {
         let digest = edit.after.as_ref().and_then(|entry| Stored::of(entry).digest);
         let (readers, secret) = (&edit.readers | &[reader].into(), edit.secret);
         let secret = secret || known.is_some_and(|file| file.secret);
-        Some(DecidedFile { path: path.into(), original, digest, readers, secret })
+        Some(DecidedFile {
+            path: path.into(),
+            original,
+            digest,
+            readers,
+            secret,
+            named: None,
+            is_inherited: false,
+        })
     }
 }

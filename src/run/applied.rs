@@ -109,6 +109,12 @@ impl Run {
         self.state.planned.as_ref().is_some_and(|planned| planned.footprints.is_some())
     }
 
+    /// By name, what it made of the changes that it only brought back, where that was new.
+    pub fn synced_footprints(&self) -> impl Iterator<Item = (&String, &Footprint)> {
+        let all = self.state.planned.iter().flat_map(|planned| &planned.footprints).flatten();
+        all.filter(|(name, _)| self.start.goal.set().is_some_and(|set| set.only_syncs_of(name)))
+    }
+
     /// `None` unless it applied that very change.
     pub fn footprint(&self, change: &Change) -> Option<Footprint> {
         let own = self.start.goal.set()?.changes.iter();

@@ -11,12 +11,14 @@ use serde_json::Value;
 use super::event::{Cause, Fault};
 use super::kubeadm::{self, ConfigUpdate};
 use super::master::Master;
+use super::preflight::paths::is_output;
 use super::proposal::{self, refused};
-use crate::change::{Body, NodeValues, SideFile};
+use crate::change::{Body, Component, NodeValues, SideFile};
 use crate::host::{files, side};
 use crate::plan::desired::{DesiredChange, final_edits};
+use crate::plan::footprint::names_master;
 use crate::plan::kubeadm::is_patch;
-use crate::plan::{self, Disk, Entry, Facts, secrets};
+use crate::plan::{self, Disk, Entry, Facts, Source, secrets};
 
 pub const FORMAT: u32 = 1;
 
@@ -27,7 +29,7 @@ pub struct Bundle {
     pub profile: String,
     files: BTreeMap<PathBuf, Packed>,
     patches: BTreeMap<String, Value>,
-    /// Side files that are made from something of the new master's own.
+    /// Files that the changes need, and that may differ from master to master.
     needs: BTreeSet<PathBuf>,
 }
 
@@ -78,12 +80,33 @@ impl Bundle {
                 file.as_ref().map_or(Ok(()), |file| bundle.add(desired, path, file, &facts))?;
             }
         }
+        bundle.add_needs(&changes, &theirs, &facts);
         // With them, the new master can mend those files and take part in their next rollout.
         for path in changes.iter().flat_map(|desired| secrets::sources(&desired.change)) {
             let found = facts.disk.place(&path).and_then(|real| facts.disk.look(&real));
             bundle.files.extend(found.ok().flatten().map(|entry| (path, entry.into())));
         }
         Ok(bundle)
+    }
+
+    /// The files that a change's flags name, and that neither it nor kubeadm brings.
+    fn add_needs(&mut self, changes: &[&DesiredChange], unchanged: &Facts, facts: &Facts) {
+        let is_kubeadms = |path: &str| {
+            let pods = unchanged.sources.iter().map(|source| &source.pod);
+            let mut flags = pods.flat_map(|pod| Component::ALL.map(|it| pod.flags(it)));
+            flags.any(|flags| flags.all().iter().any(|flag| flag.value == path))
+        };
+        for (_, edit) in final_edits(changes.iter().copied(), facts) {
+            let Ok(Source { pod, .. }) = facts.source(edit.component) else { continue };
+            let inputs = edit.arguments().filter(|(it, _)| !it.flag().is_some_and(is_output));
+            let paths = inputs.flat_map(|(_, values)| values).flat_map(|it| it.split([',', ':']));
+            for path in paths.filter(|path| path.starts_with('/') && !is_kubeadms(path)) {
+                let on_host = pod.container(edit.component).and_then(|it| pod.host_path(it, path));
+                let is_own = names_master(path, &facts.node);
+                let is_needed = |it: &PathBuf| it.is_file() && !self.files.contains_key(it);
+                self.needs.extend(on_host.filter(|it| !is_own && is_needed(it)));
+            }
+        }
     }
 
     fn add(
@@ -129,7 +152,7 @@ impl Bundle {
     /// Writes nothing unless all of it can be, and replaces no file. The answer has the new paths.
     pub fn install(&self, master: &Master) -> Result<Vec<PathBuf>, Fault> {
         if let Some(path) = self.needs.iter().find(|path| !path.exists()) {
-            let advice = "it differs from master to master, so put this host's own there first";
+            let advice = "a change needs it and does not bring it, so put it there first";
             return Err(refusal(format!("{} is missing; {advice}", path.display())));
         }
         let (folders, mut new) = (master.folders(), Vec::new());

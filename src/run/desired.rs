@@ -93,10 +93,15 @@ pub fn of_entry(
     let author = || Author { by: String::new(), at: entry.at, reason: None };
     let effective = applied::effective(runs);
     let own_runs: Vec<_> = effective.iter().filter(|run| run.is_part_of(&entry.rollout)).collect();
+    // A host that was built anew finds the paper of the one whose name it has.
+    let is_own = |paper: &Plans| {
+        paper.footprints.get(name).into_iter().flatten().all(Footprint::was_so)
+            || runs.iter().any(|run| run.start.goal.concerns(name))
+    };
     let provenance = Provenance {
         id: entry.rollout.clone(),
         is_shared: true,
-        took_part: papers.plans.contains_key(&own_paper) || !own_runs.is_empty(),
+        took_part: papers.plans.get(&own_paper).is_some_and(is_own) || !own_runs.is_empty(),
         is_complete: entry.passes.is_none(),
         since: entry.at,
         set: entry.set.clone(),
@@ -110,11 +115,13 @@ pub fn of_entry(
     for (pass, (whole, change)) in passes.enumerate().take(entry.passes.unwrap_or(usize::MAX)) {
         let filed = |plans: &Plans| plans.footprints.get(name)?.get(pass).cloned();
         let others = papers.plans.iter().filter(|(paper, _)| **paper != own_paper);
-        let elsewhere: Vec<_> = others.filter_map(|(_, plans)| filed(plans)).collect();
+        // A paper of 0.2.0 does not say which of the conditional edits were made.
+        let unknown = || Footprint::unknown(&change);
+        let elsewhere = Vec::from_iter(others.map(|(_, it)| filed(it).unwrap_or_else(unknown)));
         let mut footprint = (own_runs.iter().rev().find_map(|run| run.footprint(&change)))
             .or_else(|| filed(papers.plans.get(&own_paper)?))
             .or_else(|| Footprint::common(&elsewhere))
-            .unwrap_or_else(|| Footprint::unknown(&change));
+            .unwrap_or_else(unknown);
         // An original that may be a secret is only in the journal of the run that replaced it.
         for run in effective.iter().rev().filter(|run| run.start.goal.concerns(name)) {
             let changes =

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use super::event::Fault;
 use super::journal::Run;
 use super::master::Master;
-use super::proposal;
 use super::state::Phase;
+use super::{kubeadm, proposal};
 use crate::cluster::records::Board;
 use crate::cluster::report::{ChangeStatus, MasterReport, RunReport};
 use crate::health::{Check, Verdict, masters};
@@ -22,12 +22,13 @@ const LONGEST_DIFF: usize = 2000;
 /// A master's report, or why there is none.
 pub type Reported = (String, Result<MasterReport, String>);
 
-pub fn compare(
+pub async fn compare(
     master: &Master,
     changes: &[DesiredChange],
     facts: Option<&Facts>,
 ) -> Result<Vec<Drift>, Fault> {
     let mut verdicts = facts.map(|facts| drift::compare(changes, facts)).unwrap_or_default();
+    kubeadm::note_losses(master, changes, &mut verdicts).await;
     master.store.damaged()?.iter().for_each(|run| run.add_doubt(&mut verdicts));
     Ok(verdicts)
 }
@@ -86,7 +87,7 @@ impl Master {
     pub async fn own_report(&self) -> Result<(MasterReport, Option<Fault>), Fault> {
         let record = self.record_if_reachable().await;
         let changes = self.desired(record.as_ref().ok())?.changes;
-        let verdicts = compare(self, &changes, facts_for(self, &changes).await?.as_ref())?;
+        let verdicts = compare(self, &changes, facts_for(self, &changes).await?.as_ref()).await?;
         let report = MasterReport {
             node: self.settings.node.clone(),
             record: record.iter().map(|record| record.rollouts.version()).collect(),

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -11,6 +12,7 @@ use super::master::Master;
 use super::proposal::refused;
 use crate::host::files;
 use crate::plan::desired::DesiredChange;
+use crate::plan::drift::{Drift, DriftStatus};
 use crate::plan::kubeadm::{Configuration, Export, Owned, Shared, is_patch};
 use crate::plan::{Facts, FileEdit};
 use crate::{cluster, manifest, yaml};
@@ -18,6 +20,7 @@ use crate::{cluster, manifest, yaml};
 const KEY: &str = "ClusterConfiguration";
 const ANNOTATION: &str = "quorate/owned";
 const FORMAT: u32 = 1;
+const READ_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The annotation's value.
 #[derive(Serialize, Deserialize)]
@@ -52,6 +55,44 @@ fn version(facts: &Facts) -> Result<&semver::Version, Fault> {
     facts.version.as_ref().map_err(unknown)
 }
 
+/// The configuration's text and meaning, and what quorate has written there.
+fn read(map: &Value) -> Result<(String, Configuration, Vec<Owned>), Fault> {
+    let before =
+        map["data"][KEY].as_str().ok_or_else(|| error(format!("it has no {KEY}")))?.to_owned();
+    let old = Configuration(Value::Object(yaml::read(&before).map_err(error)?));
+    let owned = match map["metadata"]["annotations"][ANNOTATION].as_str().map(serde_json::from_str)
+    {
+        None => Vec::new(),
+        Some(Ok(Ownership { format: FORMAT, settings })) => settings,
+        Some(_) => {
+            return Err(error(format!(
+                "its annotation {ANNOTATION} is damaged, or from a newer quorate"
+            )));
+        }
+    };
+    old.require_plain().map_err(error)?;
+    Ok((before, old, owned))
+}
+
+/// Adds to the verdicts what somebody has taken out of the ConfigMap. Without the API, nothing.
+pub async fn note_losses(master: &Master, changes: &[DesiredChange], verdicts: &mut [Drift]) {
+    if !master.profile().installer.kubeadm_config || changes.is_empty() {
+        return;
+    }
+    let map = async { master.api().await.ok()?.kubeadm_config().await.ok()? };
+    let map = tokio::time::timeout(READ_TIMEOUT, map).await.ok().flatten();
+    let Some(Ok((_, stored, owned))) = map.as_ref().map(read) else { return };
+    for Owned { component, setting, .. } in stored.lost(&owned) {
+        let from = changes.iter().rfind(|it| it.footprint.has(*component, setting));
+        let is_it = |drift: &&mut Drift| from.is_some_and(|it| it.name() == drift.change);
+        let Some(verdict) = verdicts.iter_mut().find(is_it) else { continue };
+        if verdict.state != DriftStatus::Retired {
+            let detail = format!("kubeadm-config has lost {setting} of {component}");
+            verdict.note(DriftStatus::Drifted, detail);
+        }
+    }
+}
+
 impl ConfigUpdate {
     /// `rolled_out` is the cluster's record, and `here` all that this master has now. `None` where
     /// kubeadm's ConfigMap is not what the manifests are made from.
@@ -71,7 +112,8 @@ impl ConfigUpdate {
         let version = version(facts)?;
         let lasting = rolled_out.iter().filter(|desired| desired.outlasts(version));
         let export = Export::new(lasting, facts).map_err(|error| refused(&error))?;
-        let shared = export.shared(&[rolled_out, here].concat());
+        let stored = read(&map).ok().map(|(_, configuration, _)| configuration);
+        let shared = export.shared(&[rolled_out, here].concat(), stored.as_ref());
         let is_involved = is_involved || !shared.is_empty();
         Self::new(map, shared)
             .map(Some)
@@ -79,20 +121,7 @@ impl ConfigUpdate {
     }
 
     fn new(mut map: Value, mut shared: Vec<Shared>) -> Result<Self, Fault> {
-        let before =
-            map["data"][KEY].as_str().ok_or_else(|| error(format!("it has no {KEY}")))?.to_owned();
-        let old = Configuration(Value::Object(yaml::read(&before).map_err(error)?));
-        let owned =
-            match map["metadata"]["annotations"][ANNOTATION].as_str().map(serde_json::from_str) {
-                None => Vec::new(),
-                Some(Ok(Ownership { format: FORMAT, settings })) => settings,
-                Some(_) => {
-                    return Err(error(format!(
-                        "its annotation {ANNOTATION} is damaged, or from a newer quorate"
-                    )));
-                }
-            };
-        old.require_plain().map_err(error)?;
+        let (before, old, owned) = read(&map)?;
         shared.retain(|shared| old.can_hold(shared));
         let mut configuration = old.clone();
         let settings = configuration.update(&owned, &shared);
@@ -243,10 +272,36 @@ mod tests {
         let mut edited = ConfigUpdate::new(map(text), wanted()).unwrap().map;
         let by_hand = edited["data"][KEY].as_str().unwrap().replace("A=true", "A=true,B=false");
         edited["data"][KEY] = by_hand.replace('3', "9").into();
+        let (_, stored, owned) = read(&edited).unwrap();
+        assert_eq!(crate::list(stored.lost(&owned).iter().map(|it| &it.setting)), "--v");
         assert!(!ConfigUpdate::new(edited.clone(), wanted()).unwrap().is_outdated());
         assert_eq!(
             arguments(&ConfigUpdate::new(edited, Vec::new()).unwrap()),
             "v=9, feature-gates=B=false"
+        );
+    }
+
+    #[test]
+    fn the_diff_shows_arguments_and_hides_variables() {
+        let mut all = wanted();
+        all.push(shared("env:ANY", r#"{"name":"ANY","value":"hunter2"}"#, &[]));
+        let text =
+            "apiServer: {extraArgs: [{name: x-token, value: hunter2}]}\napiVersion: v1beta4\n";
+        let diff = ConfigUpdate::new(map(text), all).unwrap().diff();
+        assert!(diff.contains("NodeRestriction,Pull") && !diff.contains("hunter2"), "{diff}");
+    }
+
+    #[test]
+    fn a_list_is_seeded_once_and_never_with_the_value_of_a_reverted_change() {
+        let text = "apiServer: {}\napiVersion: kubeadm.k8s.io/v1beta4\n";
+        let entry = |defaults| shared("member:list=new", "true", defaults);
+        let first = ConfigUpdate::new(map(text), vec![entry(&["own"])]).unwrap().map;
+        assert!(!ConfigUpdate::new(first, vec![entry(&[])]).unwrap().is_needed());
+        let both = vec![shared("--list", "gone", &[]), entry(&["own"])];
+        let both = ConfigUpdate::new(map(text), both).unwrap().map;
+        assert_eq!(
+            arguments(&ConfigUpdate::new(both, vec![entry(&["own"])]).unwrap()),
+            "list=own,new"
         );
     }
 

@@ -206,6 +206,8 @@ fn in_effect<'a>(runs: &[&'a Run], board: &'a Board) -> Vec<&'a Run> {
 
     let own = kept.iter().filter_map(|run| run.start.goal.set()).flat_map(|set| set.names());
     let names: BTreeSet<&String> = own.chain(entries.iter().map(|entry| &entry.change)).collect();
+    let has_originals = |run: &&&Run| run.synced_footprints().any(|(it, _)| names.contains(it));
+    kept.extend(runs.iter().filter(has_originals));
     let mut counts: BTreeMap<(&str, bool), usize> = BTreeMap::new();
     for run in runs.iter().rev() {
         let is_about = |name: &&&String| {

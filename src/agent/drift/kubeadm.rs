@@ -3,7 +3,6 @@
 
 use super::repair::one_version;
 use crate::host::process;
-use crate::plan::Facts;
 use crate::plan::desired::DesiredChange;
 use crate::run::desired::Record;
 use crate::run::event::Fault;
@@ -13,28 +12,23 @@ use crate::run::proposal;
 
 #[derive(Default)]
 pub struct Keeper {
-    /// What the patches and the ConfigMap were last brought up to date for.
-    done_for: String,
+    /// With no change in force, there is nothing to keep until another rollout than this has come.
+    cleared_after: Option<Option<String>>,
     complaint: String,
 }
 
 impl Keeper {
-    pub async fn keep(
-        &mut self,
-        master: &Master,
-        record: &Record,
-        changes: &[DesiredChange],
-        facts: Option<&Facts>,
-    ) {
+    pub async fn keep(&mut self, master: &Master, record: &Record, changes: &[DesiredChange]) {
         let installer = &master.profile().installer;
-        let origins = crate::list(changes.iter().map(|desired| &desired.provenance.id));
-        let version = facts.and_then(|facts| facts.version.as_ref().ok());
-        let basis = format!("{} {version:?} {origins}", record.rollouts.version());
-        if basis == self.done_for || !installer.kubeadm_config && installer.patches.is_none() {
+        let last = record.rollouts.recent.last().map(|rollout| rollout.id.clone());
+        let idle = changes.is_empty().then_some(last);
+        if idle.is_some() && idle == self.cleared_after
+            || !installer.kubeadm_config && installer.patches.is_none()
+        {
             return;
         }
         match update(master, record, changes).await {
-            Ok(is_done) => self.done_for = if is_done { basis } else { String::new() },
+            Ok(is_done) => self.cleared_after = idle.filter(|_| is_done),
             Err(fault) if fault.message == self.complaint => {}
             Err(fault) => {
                 tracing::warn!("cannot keep the changes for kubeadm: {}", fault.message);

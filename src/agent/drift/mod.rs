@@ -101,7 +101,7 @@ impl Scanner {
         };
         let written = self.watch.installer_wrote();
         let facts = drift::facts_for(master, &known.changes).await?;
-        let mut verdicts = drift::compare(master, &known.changes, facts.as_ref())?;
+        let mut verdicts = drift::compare(master, &known.changes, facts.as_ref()).await?;
         if master.store.stamp() != known.stamp {
             return Ok(false);
         }
@@ -126,7 +126,7 @@ impl Scanner {
         }
         if rolling.is_empty() {
             migrate::share_earlier_rollouts(master, record, &known.changes).await?;
-            self.kubeadm.keep(master, record, &known.changes, facts.as_ref()).await;
+            self.kubeadm.keep(master, record, &known.changes).await;
         }
         self.repairer.consider(agent, master, &known.changes, &dropped).await;
         Ok(true)

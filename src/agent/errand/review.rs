@@ -95,6 +95,7 @@ impl Errand {
             exempt,
             keeps_lead,
             writes_config,
+            has_later_work: plans.iter().skip(1).any(|plan| !plan.is_empty()),
             host: detect::hostname(),
             sources: self.sources(&ledger.key).await?,
         }))

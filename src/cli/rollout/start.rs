@@ -176,7 +176,8 @@ async fn start(
         let (id, _) = launch(master, draft, request, &watch).await?;
         ended = watch.until_rest(master, &id).await?;
     }
-    let has_work = ended.seats.iter().any(|it| it.review.plan.is_some() || it.review.writes_config);
+    let mut reviews = ended.seats.iter().map(|seat| &seat.review);
+    let has_work = reviews.any(|it| it.plan.is_some() || it.writes_config || it.has_later_work);
     let report = result::ended(master, &ended).await;
     Ok(match ended.state() {
         State::Planned if args.exit_code && has_work => report.exiting(Exit::Pending),

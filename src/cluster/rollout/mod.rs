@@ -149,6 +149,9 @@ pub struct Review {
     /// kubeadm's ConfigMap is not as the rollout wants it.
     #[serde(default, rename = "writesConfig", skip_serializing_if = "is_default")]
     pub writes_config: bool,
+    /// A later pass has something to do there.
+    #[serde(default, rename = "hasLaterWork", skip_serializing_if = "is_default")]
+    pub has_later_work: bool,
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {

@@ -15,7 +15,27 @@ pub struct Owned {
     pub setting: Setting,
     pub original: Vec<String>,
     pub written: Vec<String>,
+    /// A list with kubeadm's own entries, for others to be added to.
+    #[serde(default, rename = "isSeed", skip_serializing_if = "std::ops::Not::not")]
+    pub is_seed: bool,
 }
+
+/// The volumes that kubeadm writes by itself, where the host has their directories.
+const OWN_VOLUMES: [&str; 13] = [
+    "ca-certs",
+    "etc-ca-certificates",
+    "etc-pki",
+    "etc-pki-ca-trust",
+    "etc-pki-tls-certs",
+    "etcd-certs",
+    "etcd-certs-0",
+    "etcd-data",
+    "flexvolume-dir",
+    "k8s-certs",
+    "kubeconfig",
+    "usr-local-share-ca-certificates",
+    "usr-share-ca-certificates",
+];
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Configuration(pub Value);
@@ -62,37 +82,58 @@ impl Configuration {
     /// Takes back what was written before, unless somebody has changed that, and writes `wanted`.
     pub fn update(&mut self, owned: &[Owned], wanted: &[Shared]) -> Vec<Owned> {
         let mut draft = self.clone();
-        for Owned { component, setting, original, written } in owned.iter().rev() {
+        for Owned { component, setting, original, written, .. } in owned.iter().rev() {
             if draft.read(*component, setting) == *written {
                 draft.write(*component, setting, original);
             }
         }
         let mut now_owned = Vec::new();
-        let mut own = |draft: &mut Self, component, setting: &Setting, written: &[String]| {
-            let original = draft.read(component, setting);
-            draft.write(component, setting, written);
-            let (setting, written) = (setting.clone(), written.to_vec());
-            now_owned.push(Owned { component, setting, original, written });
-        };
+        let mut own =
+            |draft: &mut Self, component, setting: &Setting, written: &[String], is_seed| {
+                let original = draft.read(component, setting);
+                draft.write(component, setting, written);
+                let (setting, written) = (setting.clone(), written.to_vec());
+                now_owned.push(Owned { component, setting, original, written, is_seed });
+            };
         for Shared { component, setting, values, defaults } in
             wanted.iter().filter(|it| self.can_hold(it))
         {
             let whole = whole(setting);
-            if !defaults.is_empty() && draft.read(*component, &whole).is_empty() {
-                let earlier = owned.iter().find(|it| {
-                    (it.component, &it.setting) == (*component, &whole)
-                        && owned.iter().any(|it| it.setting == *setting)
-                });
-                let seed = earlier.map_or(vec![defaults.join(",")], |it| it.written.clone());
-                own(&mut draft, *component, &whole, &seed);
+            // The first master's seed stands, so that the masters do not take turns at it.
+            let seeds = owned.iter().filter(|it| it.is_seed && setting.entry().is_some());
+            let mut earlier =
+                seeds.filter(|it| (it.component, &it.setting) == (*component, &whole));
+            let fresh = (!defaults.is_empty()).then(|| vec![defaults.join(",")]);
+            if let Some(seed) = earlier.next().map(|it| it.written.clone()).or(fresh)
+                && draft.read(*component, &whole).is_empty()
+            {
+                own(&mut draft, *component, &whole, &seed, true);
             }
-            own(&mut draft, *component, setting, values);
+            own(&mut draft, *component, setting, values, false);
         }
         // What stays the same keeps its place.
         for Owned { component, setting, .. } in owned.iter().chain(&now_owned) {
             self.write(*component, &whole(setting), &draft.read(*component, &whole(setting)));
         }
         now_owned
+    }
+
+    /// What quorate has written here, and somebody has changed since.
+    pub fn lost<'a>(&self, owned: &'a [Owned]) -> Vec<&'a Owned> {
+        let is_lost = |(index, it): &(usize, &Owned)| {
+            let is_over = |later: &Owned| {
+                later.component == it.component && later.setting.overlaps(&it.setting)
+            };
+            !owned[index + 1..].iter().any(is_over)
+                && self.read(it.component, &it.setting) != it.written
+        };
+        owned.iter().enumerate().filter(is_lost).map(|(_, it)| it).collect()
+    }
+
+    /// Whether kubeadm gives the component a volume of this name.
+    pub fn mounts(&self, component: Component, volume: &str) -> bool {
+        OWN_VOLUMES.contains(&volume)
+            || self.items(component, "extraVolumes").iter().any(|item| item["name"] == volume)
     }
 
     /// The extra arguments, as a command line.

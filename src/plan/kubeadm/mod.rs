@@ -20,6 +20,17 @@ pub use configuration::{Configuration, Owned};
 pub use kubespray::inventory;
 pub use patches::is_patch;
 
+/// It is never held back. An apiserver that cannot start is better than one that writes in clear.
+const ENCRYPTION: &str = "encryption-provider-config";
+/// The flags that decide whether a probe gets its answer.
+const PROBED: [&str; 5] = [
+    "anonymous-auth",
+    "authentication-config",
+    "bind-address",
+    "listen-metrics-urls",
+    "secure-port",
+];
+
 /// What some changes decide on this master.
 pub struct Export<'a> {
     facts: &'a Facts,
@@ -104,10 +115,10 @@ impl<'a> Export<'a> {
         });
     }
 
-    /// In order. `others` are changes that are in force too, and must leave no trace.
-    pub fn shared(&self, others: &[DesiredChange]) -> Vec<Shared> {
-        let mut all: Vec<Shared> = Vec::new();
-        let (mut pods, mut unshared_mounts) = (BTreeMap::new(), Vec::new());
+    /// In order. `others` are changes that are in force too, and must leave no trace. `stored` is
+    /// what kubeadm will make the manifests from, if that is known.
+    pub fn shared(&self, others: &[DesiredChange], stored: Option<&Configuration>) -> Vec<Shared> {
+        let (mut all, mut pods) = (Vec::<Shared>::new(), BTreeMap::new());
         for desired in &self.changes {
             for edit in desired.resolve(self.facts).map(|it| it.edits).unwrap_or_default() {
                 let component = edit.component;
@@ -118,39 +129,50 @@ impl<'a> Export<'a> {
                 *pod = new;
                 for setting in settings {
                     let shared = self.share(desired, pod, component, &setting, others);
-                    match (shared, setting.field()) {
-                        (Some(shared), _) => {
-                            all.retain(|it| {
-                                it.component != component || !shared.setting.covers(&it.setting)
-                            });
-                            all.push(shared);
-                        }
-                        (None, Some(Field::Mount(at))) => {
-                            unshared_mounts.push((component, at.clone()))
-                        }
-                        (None, _) => {}
+                    let decided = shared.as_ref().map_or(&setting, |it| &it.setting);
+                    if shared.is_some() || setting.flag() != Some(ENCRYPTION) {
+                        all.retain(|it| it.component != component || !decided.covers(&it.setting));
                     }
+                    all.extend(shared);
                 }
             }
         }
-        for desired in others {
-            for decided in desired.footprint.settings.iter().filter(|decided| !decided.was_so) {
-                let Some(Field::Mount(at)) = decided.setting.field() else { continue };
-                if !self
-                    .changes
-                    .iter()
-                    .any(|it| it.footprint.has(decided.component, &decided.setting))
-                {
-                    unshared_mounts.push((decided.component, at.clone()));
-                }
-            }
-        }
-        // Without its mount, such a flag would keep the component from starting.
-        all.retain(|it| {
-            let mut mounts = unshared_mounts.iter().filter(|(c, _)| *c == it.component);
-            !mounts.any(|(_, at)| it.values.iter().any(|value| value.starts_with(at)))
-        });
-        all
+        let works = |it: &&Shared| {
+            it.setting.flag() == Some(ENCRYPTION)
+                || !self.needs_other_probes(it) && self.is_mounted(it, &all, others, stored)
+        };
+        all.iter().filter(works).cloned().collect()
+    }
+
+    /// A ClusterConfiguration has no place for probes, and kubeadm's own would fail.
+    fn needs_other_probes(&self, shared: &Shared) -> bool {
+        let mut decided = self.pods.get(&shared.component).into_iter().flat_map(|(_, all)| all);
+        shared.setting.flag().is_some_and(|flag| PROBED.contains(&flag))
+            && decided.any(|setting| matches!(setting.field(), Some(Field::Probe(_))))
+    }
+
+    /// Whether kubeadm will mount each path that a flag names. The component needs that to start.
+    fn is_mounted(
+        &self,
+        shared: &Shared,
+        all: &[Shared],
+        others: &[DesiredChange],
+        stored: Option<&Configuration>,
+    ) -> bool {
+        let component = shared.component;
+        let container = self.pods.get(&component).and_then(|(pod, _)| pod.container(component));
+        let paths = shared.values.iter().flat_map(|value| value.split([',', ':']));
+        let paths = paths.filter(|path| path.starts_with('/') && !path.starts_with("//"));
+        paths.filter_map(|path| container?.mount_over(path)).all(|(mount, _)| {
+            let volume = Setting::Field(Field::Volume(mount.name.clone()));
+            let is_made = |it: &DesiredChange| {
+                it.footprint.setting(component, &volume).is_some_and(|decided| !decided.was_so)
+            };
+            let is_kubeadms = |stored: &Configuration| stored.mounts(component, &mount.name);
+            all.iter().any(|it| it.component == component && it.setting == volume)
+                || !self.changes.iter().copied().chain(others).any(is_made)
+                    && stored.is_none_or(is_kubeadms)
+        })
     }
 
     fn share(
@@ -218,7 +240,7 @@ fn as_shared(pod: &Pod, component: Component, setting: &Setting) -> Option<(Sett
     }
 }
 
-/// The entries that a list would have without any of `changes`.
+/// The entries that kubeadm itself gives a list.
 fn own_entries<'a>(
     pod: &Pod,
     component: Component,
@@ -238,5 +260,12 @@ fn own_entries<'a>(
             configuration::set_entry(&mut entries, &decided.setting, &original);
         }
     }
+    // Anything else there is somebody's edit, which must not spread to the other masters.
+    entries.retain(|entry| match setting.flag().unwrap_or_default() {
+        "enable-admission-plugins" => entry == "NodeRestriction",
+        "controllers" => ["*", "bootstrapsigner", "tokencleaner"].contains(&entry.as_str()),
+        "feature-gates" => entry.starts_with("InitialCorruptCheck="),
+        flag => !["disable-admission-plugins", "runtime-config"].contains(&flag),
+    });
     entries
 }

@@ -238,6 +238,78 @@ fn in_a_set_a_change_for_other_versions_is_retired_and_two_that_disagree_are_ref
     );
 }
 
+fn in_set(changes: Vec<Change>) -> ChangeSet {
+    ChangeSet { changes, declares: true, is_named: true, ..ChangeSet::default() }
+}
+
+fn for_versions(range: &str, body: &str) -> Change {
+    let mut file = serde_json::json!(named("a", body));
+    file["when"] = serde_json::json!({"kubernetes": range});
+    serde_json::from_value(file).unwrap()
+}
+
+fn on(version: &str, mut host: Host) -> Host {
+    host.facts.version = Ok(parse_version(version).unwrap());
+    host
+}
+
+#[test]
+fn a_retired_change_blocks_nothing_and_takes_back_only_what_is_left_of_it() {
+    let set =
+        in_set(vec![for_versions("<1.34", "flags: {set: {v: 3, a: 1}, remove: [profiling]}")]);
+    let mut host = on("1.33.4", Host::plain());
+    host.run(set.clone()).unwrap();
+    let mut host = on("1.34.3", host);
+    host.facts.sources = vec![source("/m.yaml", &pod(KCM, "--v=7, --a=1"))];
+    assert!(host.run(set).unwrap().files.is_empty());
+    host.revert("a").unwrap();
+    assert_eq!(["v", "a", "profiling"].map(|flag| host.flag(flag)), ["7", "", ""]);
+}
+
+#[test]
+fn what_only_a_sync_has_made_is_reverted_too() {
+    let mut host = on("1.33.4", Host::plain());
+    host.run(in_set(vec![for_versions(">=1.34", "flags: {set: {v: 3}}")])).unwrap();
+    let mut host = on("1.34.3", host);
+    host.run(ChangeSet::syncing([])).unwrap();
+    assert_eq!(host.flag("v"), "3");
+    host.revert("a").unwrap();
+    assert_eq!(host.text(), pod(KCM, FIRST));
+}
+
+#[test]
+fn a_condition_sees_the_other_changes_of_its_set() {
+    let mut host = Host::plain();
+    let needs = named("a", "if: [{flags: [x]}], flags: {set: {a: 1}}");
+    host.run(in_set(vec![needs, named("b", "flags: {set: {x: 1}}")])).unwrap();
+    assert_eq!((&*host.flag("a"), host.states()), ("1", vec![DriftStatus::Holds; 2]));
+}
+
+fn audited() -> Host {
+    let mut host = on("1.34.3", Host::new(&pod(Component::Apiserver, "--v=1")));
+    host.run(recipe("audit-logging").into()).unwrap();
+    host
+}
+
+#[test]
+fn a_recipe_that_is_repeated_does_not_take_back_what_it_says_it_keeps() {
+    let mut host = audited();
+    let pairs = ["maxAge=365".into(), "level=Request".into()];
+    let text = include_str!("../../../recipes/audit-logging.yaml");
+    host.run(Change::read(text, Given::Pairs(&pairs), "/".as_ref()).unwrap().into()).unwrap();
+    host.run(recipe("audit-logging").into()).unwrap();
+    assert_eq!(host.states(), [DriftStatus::Holds]);
+    let plan = host.run(ChangeSet::syncing([])).unwrap();
+    assert!(plan.files.is_empty() && plan.side.is_empty());
+}
+
+#[test]
+fn a_change_is_not_refused_for_the_files_that_it_has_left_behind() {
+    let mut host = audited();
+    host.write("/var/log/kubernetes/audit/audit-1.log", "");
+    assert!(host.run(in_set(vec![recipe("audit-logging")])).unwrap().files.is_empty());
+}
+
 const BODIES: [&str; 12] = [
     "flags: {set: {v: 3}}",
     "flags: {set: {v: 4, a: 1}}",

@@ -20,8 +20,10 @@ fn host(flags: &str, bodies: &[&str]) -> Host {
 /// The shared configuration, and the patches for the rest.
 fn kept(host: &Host, minor: u64) -> (Configuration, BTreeMap<String, serde_json::Value>) {
     let mut export = Export::new(&host.state.changes, &host.facts).unwrap();
-    let (mut configuration, shared) =
-        (Configuration::new(minor), export.shared(&host.state.changes));
+    let (mut configuration, shared) = (
+        Configuration::new(minor),
+        export.shared(&host.state.changes, Some(&Configuration::new(minor))),
+    );
     configuration.update(&[], &shared);
     export.leave_out_shared(&shared);
     (configuration, export.patches().0)
@@ -78,12 +80,31 @@ fn a_list_keeps_kubeadms_own_entries_and_takes_none_from_a_change_that_is_left_o
         "featureGates: {Kept: true}, flags: {addMembers: {controllers: [kept]}}",
         "featureGates: {Gone: true}, flags: {addMembers: {controllers: [gone]}}",
     ];
-    let host = host("'--controllers=*'", &bodies);
-    let shared =
-        Export::new(&host.state.changes[..1], &host.facts).unwrap().shared(&host.state.changes);
+    let host = host("'--controllers=*,mine', --feature-gates=Mine=true", &bodies);
+    let shared = Export::new(&host.state.changes[..1], &host.facts)
+        .unwrap()
+        .shared(&host.state.changes, None);
     let mut configuration = Configuration::new(34);
     configuration.update(&[], &shared);
     assert_eq!(arguments(&configuration), "controllers=*,kept, feature-gates=Kept=true");
+}
+
+#[test]
+fn a_flag_stays_out_of_the_configuration_if_kubeadms_manifest_would_not_work_with_it() {
+    let shared = |bodies: &[&str]| arguments(&kept(&host("--v=1", bodies), 34).0);
+    let own = "volumes: [{name: l, hostPath: '/l/${node.name}', mountPath: /log}]";
+    let beside = "flags: {set: {a: /logs/a, b: /log/b}}, volumes: [{name: m, hostPath: /logs}]";
+    assert_eq!(shared(&[own, beside]), "a=/logs/a");
+    let probe = "probes: {liveness: {tcpSocket: {port: 1}}}";
+    assert_eq!(shared(&["flags: {set: {secure-port: 1, a: 1}}", probe]), "a=1");
+    assert_eq!(shared(&["flags: {set: {a: 1}}", "flags: {set: {a: '${node.name}'}}"]), "");
+    let gone = ["volumes: [{name: m, hostPath: /logs}]", "volumes: [{name: m, absent: true}]"];
+    assert!(kept(&host("--v=1", &gone), 34).0.section(KCM).is_null());
+
+    let mut by_hand = host("--v=1", &["volumes: [{name: m, hostPath: /logs}]"]);
+    by_hand.state.changes.clear();
+    by_hand.declare("b", "flags: {set: {a: /logs/a, encryption-provider-config: /logs/e}}");
+    assert_eq!(arguments(&kept(&by_hand, 34).0), "encryption-provider-config=/logs/e");
 }
 
 #[test]

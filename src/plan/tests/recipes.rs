@@ -317,7 +317,7 @@ fn what_a_recipe_set_by_default_is_still_watched_and_exported() {
     let changes = desired(&[&change]);
     assert_eq!(compare(&changes, &facts)[0].state, DriftStatus::Holds);
     let mut configuration = Configuration::new(20);
-    configuration.update(&[], &Export::new(&changes, &facts).unwrap().shared(&changes));
+    configuration.update(&[], &Export::new(&changes, &facts).unwrap().shared(&changes, None));
     let exported = configuration.section(API);
     assert_eq!(exported["extraArgs"].as_object().unwrap().len(), 5);
     assert_eq!(exported["extraVolumes"].as_array().unwrap().len(), 2);

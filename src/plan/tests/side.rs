@@ -122,7 +122,8 @@ fn an_export_for_all_to_read_leaves_out_what_may_be_a_secret() {
     let whole = format!("{:?}", export.patches());
     assert_eq!(whole.matches("hunter2").count(), 2, "{whole}");
     assert_eq!(export.withhold_secrets().len(), 2);
-    for text in [format!("{:?}", export.shared(&changes)), format!("{:?}", export.patches())] {
+    for text in [format!("{:?}", export.shared(&changes, None)), format!("{:?}", export.patches())]
+    {
         assert!(!text.contains("hunter2") && text.contains("GOMAXPROCS"), "{text}");
     }
     let printed = secrets::masked_document(&change).to_string();

@@ -64,12 +64,18 @@ fn layers<'a>(
                 // A snapshot of etcd knows nothing of a rollout that came after it.
                 let outranks = run.start.part.is_some() && record.is_some_and(|it| it.was_restored);
                 layers.retain_mut(|Layer { desired, is_hidden, .. }| {
-                    if !set.drops(desired.name(), desired.pass) || !is_news(desired.name()) {
+                    if !set.drops(desired.name(), desired.pass) {
                         return true;
+                    } else if !is_news(desired.name()) {
+                        return desired.provenance.is_shared;
                     }
                     *is_hidden = !set.reverts.contains(desired.name());
                     desired.provenance.is_shared && !outranks
                 });
+                for (name, more) in run.synced_footprints() {
+                    let last = layers.iter_mut().rfind(|it| it.desired.name() == name);
+                    last.into_iter().for_each(|layer| layer.desired.extend(more));
+                }
                 for change in set.changes.iter().filter(|it| it.is_lasting() && is_news(&it.name)) {
                     let (pass, provenance) = (run.pass(), provenance(run, set));
                     let desired =
@@ -94,6 +100,9 @@ fn events<'a>(
         for desired in changes {
             let (name, since) = (desired.name(), desired.provenance.since);
             latest = latest.max(since).max(rollouts.cleared.get(name).copied().unwrap_or(since));
+            // A rollout may come to this master long after it began.
+            let own = runs.iter().find(|run| run.is_part_of(&desired.provenance.id));
+            latest = own.map_or(latest, |run| latest.max(run.start.at));
             events.push((latest, Event::RolledOut(desired)));
         }
         let undone = runs.iter().filter(|run| *was_restored && run.is_rollout_revert());
@@ -110,13 +119,31 @@ fn events<'a>(
 }
 
 fn add<'a>(layers: &mut Vec<Layer<'a>>, mut new: Layer<'a>) {
+    if new.desired.footprint.is_from_backups {
+        for old in layers.iter().rev() {
+            new.desired.footprint.take_originals(&old.desired.footprint);
+        }
+    }
     let mut index = 0;
     while let Some(old) = layers.get_mut(index) {
         let is_shared = old.desired.provenance.is_shared && !new.desired.provenance.is_shared;
         match new.desired.replaces(&old.desired) {
             // To apply a rolled-out change again makes it no less the cluster's.
             true if is_shared && old.desired.change.digest() == new.desired.change.digest() => {
-                new = Layer { is_hidden: false, ..layers.remove(index) };
+                let (id, pass) = (old.desired.provenance.id.clone(), old.desired.pass);
+                let is_later = |it: &DesiredChange| {
+                    it.name() == new.desired.name() && it.provenance.id == id && it.pass > pass
+                };
+                // A pass that is made once more takes back none that the cluster has finished.
+                if layers.iter().any(|layer| is_later(&layer.desired)) {
+                    return;
+                }
+                let mut shared = layers.remove(index);
+                for file in &mut shared.desired.footprint.files {
+                    let renewed = new.desired.footprint.file(&file.path);
+                    file.digest = renewed.unwrap_or(file).digest.clone();
+                }
+                new = Layer { is_hidden: false, ..shared };
             }
             true if is_shared => (old.is_hidden, index) = (true, index + 1),
             // 0.2.0 handed no original on, so only the first of its runs knows it.

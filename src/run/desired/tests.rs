@@ -123,8 +123,9 @@ fn a_new_master_takes_an_original_from_the_others_only_if_they_agree_and_it_is_n
                 original: Some(vec![(*value).into()]),
                 was_so: false,
                 is_own: *is_own,
+                is_inherited: false,
             };
-            let footprint = Footprint { settings: vec![decided], files: Vec::new() };
+            let footprint = Footprint { settings: vec![decided], ..Footprint::default() };
             Plans { footprints: [("a".into(), vec![footprint])].into(), ..Plans::default() }
         };
         let plans = theirs.iter().zip('a'..).map(|(it, node)| (format!("plans/{node}"), plans(it)));
@@ -135,6 +136,39 @@ fn a_new_master_takes_an_original_from_the_others_only_if_they_agree_and_it_is_n
     };
     assert_eq!(original(&[("0", false), ("0", false)]), Some(vec!["0".into()]));
     assert_eq!([original(&[("0", false), ("9", false)]), original(&[("m1", true)])], [None, None]);
+}
+
+#[test]
+fn a_rollout_that_comes_late_outranks_what_was_applied_while_it_waited() {
+    let (history, record) =
+        (History::new(), record_with(change_with("a", "x: 1"), jiff::Timestamp::UNIX_EPOCH));
+    let mut runs =
+        vec![history.applied(declaring("x: 2, y: 1")), history.applied(declaring("x: 1"))];
+    runs[1].start.part = Some(Part { rollout: "r".into(), round: 0, pass: 0, irreversible: false });
+    assert_eq!(names(&merge(&runs, Some(&record))), "--x=1 shared");
+}
+
+#[test]
+fn a_first_pass_that_is_made_again_does_not_become_the_last() {
+    let (history, whole) = (History::new(), crate::change::tests::recipe("encryption-at-rest"));
+    let papers = Papers { set: whole.clone().into(), plans: BTreeMap::new() };
+    let entry = RecordEntry { change: whole.name.clone(), ..entry(jiff::Timestamp::UNIX_EPOCH) };
+    let record = Record { changes: of_entry(&entry, &papers, "m1", &[]), ..Record::default() };
+    let runs = [history.applied(Goal::Apply(whole.passes().remove(0).change.into()))];
+    assert_eq!(Vec::from_iter(merge(&runs, Some(&record)).iter().map(|it| it.pass)), [0, 1]);
+}
+
+#[test]
+fn a_host_that_was_built_anew_took_no_part_in_what_its_namesake_did() {
+    let change = change_with("a", "x: 1");
+    let footprints = [("a".into(), vec![Footprint::unknown(&change)])].into();
+    let plans = [(plans_of("m1"), Plans { footprints, ..Plans::default() })].into();
+    let papers = Papers { set: change.into(), plans };
+    let took_part = |runs: &[Run]| {
+        of_entry(&entry(jiff::Timestamp::UNIX_EPOCH), &papers, "m1", runs)[0].provenance.took_part
+    };
+    let history = History::new();
+    assert_eq!([took_part(&[]), took_part(&[history.applied(adding("x: 1"))])], [false, true]);
 }
 
 #[test]

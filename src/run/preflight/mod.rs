@@ -13,7 +13,7 @@ pub mod gates;
 pub mod host;
 pub mod image;
 mod oidc;
-mod paths;
+pub(super) mod paths;
 mod pod_gc;
 mod probes;
 mod rehearsal;

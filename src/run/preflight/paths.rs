@@ -14,6 +14,10 @@ const STREAMS: [&str; 6] = ["", "-", "default", "stderr", "stdout", "systemd/jou
 /// How the names of flags end that name a file to read.
 const INPUTS: [&str; 5] = ["file", "config", "-certificate", "-key", "-certificate-authority"];
 
+pub fn is_output(flag: &str) -> bool {
+    OUTPUTS.contains(&flag)
+}
+
 pub struct Paths<'a> {
     pub component: Component,
     pub intended: &'a Intended,
@@ -37,8 +41,8 @@ impl Paths<'_> {
             files.map_or(&*flag.value, |(files, _)| files).split(',').map(|path| (&flag.name, path))
         });
         let paths = values.filter(|(name, path)| {
-            let is_output = OUTPUTS.contains(&name.as_str()) && !STREAMS.contains(path);
-            (path.starts_with('/') || is_output) && !has_placeholder(path)
+            let is_written = is_output(name) && !STREAMS.contains(path);
+            (path.starts_with('/') || is_written) && !has_placeholder(path)
         });
         let affected = paths.filter(|(name, path)| {
             let removed = |file: PathBuf| self.planned(&file).is_some_and(|e| e.after.is_none());
@@ -46,7 +50,7 @@ impl Paths<'_> {
                 || self.leads(was, path) != self.leads(pod, path)
                 || pod.host_path(container, path).is_some_and(removed)
         });
-        let of_flags = affected.filter_map(|(name, path)| match OUTPUTS.contains(&name.as_str()) {
+        let of_flags = affected.filter_map(|(name, path)| match is_output(name) {
             true => self.output(container, name, path),
             false => self.input(container, name, path),
         });

@@ -96,11 +96,12 @@ pub(super) fn reject(
     let (target, source) = (upgrade.target, upgrade.source_of(component, setting));
     let summary = format!("{component} {target} rejects {setting} ({complaint}){source}");
     let kind = remove(check.edit(component), setting);
-    check.find(kind, Some(component), summary, upgrade.change_of(component, setting));
+    check.find(kind, Some(component), summary, upgrade.change_of(component, setting)).is_in_fix =
+        true;
 }
 
 /// Each with the binary's complaint. It stops at the first, so after one they are asked singly.
-async fn rejected(
+pub(super) async fn rejected(
     binary: &NewBinary,
     settings: &IndexMap<Setting, Vec<String>>,
 ) -> Result<Vec<(Setting, String)>, String> {

@@ -2,6 +2,7 @@
 //! files, and `--runtime-config`. It is started with no network, on a stand-in for each file that
 //! has the real one's `apiVersion` and `kind` and nothing of its content.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -14,6 +15,7 @@ use super::{Kind, NewBinary, Upgrade, UpgradeCheck};
 use crate::change::{Component, Setting};
 use crate::host::files;
 use crate::host::runtime::MOUNT;
+use crate::plan::desired::final_edits;
 use crate::{cause, yaml};
 
 const FILE_FLAGS: [(Component, &str); 8] = [
@@ -31,6 +33,31 @@ const UNKNOWN_VERSION: [&str; 2] = ["is registered for version", "unknown group 
 const UNKNOWN_API: [&str; 2] = ["has not been registered", "unknown api groups"];
 /// What comes before the point in the DER form of a P-256 public key.
 const P256_HEAD: &str = "3059301306072a8648ce3d020106082a8648ce3d030107034200";
+
+/// The files that a new component would be told to read, and that are not there.
+pub(super) fn find_missing(upgrade: &Upgrade, check: &mut UpgradeCheck) {
+    let facts = upgrade.facts;
+    let mut wanted = BTreeMap::new();
+    for (component, flag) in FILE_FLAGS {
+        let setting = Setting::Flag(flag.into());
+        let path =
+            upgrade.future_settings(component).get(&setting).and_then(|it| it.last().cloned());
+        let on_host = path.and_then(|path| on_host(upgrade, component, &path));
+        wanted.extend(on_host.map(|it| (it, (component, upgrade.change_of(component, &setting)))));
+    }
+    for (desired, edit) in final_edits(upgrade.changes, facts) {
+        let paths = edit.files.into_iter().filter(|(_, file)| file.is_some());
+        wanted.extend(paths.map(|(path, _)| (path, (edit.component, Some(desired)))));
+    }
+    for (path, (component, change)) in wanted.into_iter().filter(|(path, _)| !path.exists()) {
+        let summary = format!("{component} needs {}, which is missing", path.display());
+        check.find(Kind::File, Some(component), summary, change);
+    }
+}
+
+fn on_host(upgrade: &Upgrade, component: Component, path: &str) -> Option<PathBuf> {
+    upgrade.facts.live.iter().find_map(|pod| pod.host_path(pod.container(component)?, path))
+}
 
 pub(super) async fn ask(upgrade: &Upgrade<'_>, binary: &NewBinary, check: &mut UpgradeCheck) {
     let component = binary.component;
@@ -65,8 +92,7 @@ async fn file(
     check: &mut UpgradeCheck,
 ) -> Result<(), String> {
     let (component, flag) = (binary.component, setting.flag().unwrap_or_default());
-    let on_host =
-        upgrade.facts.live.iter().find_map(|pod| pod.host_path(pod.container(component)?, path));
+    let on_host = on_host(upgrade, component, path);
     let on_host = on_host.ok_or(format!("{path} is on no mount from the host"))?;
     let text = files::read(&on_host).map_err(|error| cause::chain(&error))?;
     let real: Value =

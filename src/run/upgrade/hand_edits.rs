@@ -5,8 +5,10 @@ use std::time::Duration;
 
 use tokio::process::Command;
 
-use super::{Kind, Upgrade, UpgradeCheck};
-use crate::change::{Component, Setting, parse_version};
+use super::arguments::rejected;
+use super::{Kind, NewBinary, Upgrade, UpgradeCheck};
+use crate::change::{Component, NodeValues, Setting, parse_version};
+use crate::health::masters;
 use crate::host::runtime::PATH;
 use crate::manifest::Pod;
 use crate::plan::difference::{Placed, copy_setting, differences};
@@ -14,7 +16,12 @@ use crate::run::master::Master;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
-pub(super) async fn find(master: &Master, upgrade: &Upgrade<'_>, check: &mut UpgradeCheck) {
+pub(super) async fn find(
+    master: &Master,
+    upgrade: &Upgrade<'_>,
+    binaries: &[NewBinary],
+    check: &mut UpgradeCheck,
+) {
     if upgrade.configuration.is_none() {
         return check
             .unasked
@@ -39,6 +46,9 @@ pub(super) async fn find(master: &Master, upgrade: &Upgrade<'_>, check: &mut Upg
         Ok(answer) => answer,
         Err(reason) => return check.unasked.push(format!("hand edits: {reason}")),
     };
+    let peers = masters::find(&master.node().await).await.unwrap_or_default().peers.into_iter();
+    let peers = peers.map(|it| NodeValues { name: Some(it.name), address: Some(it.address) });
+    let peers = Vec::from_iter(peers);
     for new in new_manifests(&diff).iter().flat_map(|text| Pod::parse(text)) {
         let Some(component) = new.containers.iter().find_map(|it| it.component) else { continue };
         let Ok(source) = upgrade.facts.source(component) else { continue };
@@ -50,13 +60,18 @@ pub(super) async fn find(master: &Master, upgrade: &Upgrade<'_>, check: &mut Upg
                 || !is_there && is_configured(upgrade, component, &setting)
             {
                 continue;
+            } else if is_same_kubeadm && is_gone(binaries, component, &setting, &source.pod).await {
+                let target = upgrade.target;
+                check
+                    .notes
+                    .push(format!("{setting} of {component} is dropped, and {target} rejects it"));
             } else if is_same_kubeadm {
-                let is_in_fix = copy_setting(check.edit(component), &setting, model, &[]);
+                let is_in_fix = copy_setting(check.edit(component), &setting, model, &peers);
                 let advice = if is_in_fix { "" } else { "; declare it in a change to keep it" };
                 let summary = format!(
                     "{setting} of {component} was edited by hand, and the upgrade would undo that{advice}"
                 );
-                check.find(Kind::HandEdit, Some(component), summary, None);
+                check.find(Kind::HandEdit, Some(component), summary, None).is_in_fix = is_in_fix;
             } else if is_there {
                 check.unasked.push(format!(
                     "whether {setting} of {component} is a hand edit or the older kubeadm's own: the \
@@ -68,6 +83,19 @@ pub(super) async fn find(master: &Master, upgrade: &Upgrade<'_>, check: &mut Upg
     if upgrade.facts.source(Component::Etcd).is_ok() {
         check.unasked.push("hand edits of etcd: `kubeadm upgrade diff` leaves it out".into());
     }
+}
+
+/// To keep such an edit would be what stands in the way.
+async fn is_gone(
+    binaries: &[NewBinary],
+    component: Component,
+    setting: &Setting,
+    pod: &Pod,
+) -> bool {
+    let binary = binaries.iter().find(|binary| binary.component == component);
+    let Some(binary) = binary.filter(|_| setting.flag().is_some()) else { return false };
+    let settings = [(setting.clone(), pod.read(component, setting))].into();
+    rejected(binary, &settings).await.is_ok_and(|all| !all.is_empty())
 }
 
 fn is_decided(upgrade: &Upgrade, component: Component, setting: &Setting) -> bool {

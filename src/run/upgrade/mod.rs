@@ -42,6 +42,9 @@ pub struct Finding {
     pub summary: String,
     /// The change that brought it in.
     pub change: Option<String>,
+    /// Whether the change that the check prints clears it.
+    #[serde(rename = "inFix")]
+    pub is_in_fix: bool,
 }
 
 #[derive(Default)]
@@ -52,6 +55,7 @@ pub struct UpgradeCheck {
     /// A binary that the upgrade brings could not be asked at all.
     pub is_incomplete: bool,
     pub notes: Vec<String>,
+    pub in_force: Vec<DesiredChange>,
     edits: BTreeMap<Component, EditFile>,
 }
 
@@ -93,12 +97,15 @@ pub async fn check(
             format!("this master runs {running}, and an upgrade goes up one minor version at most");
         check.find(Kind::Version, None, summary, None);
     }
+    files::find_missing(&upgrade, &mut check);
+    let mut binaries = Vec::new();
     for component in Component::ALL.into_iter().filter(|it| facts.source(*it).is_ok()) {
         match upgrade.binary(master, component, etcd_image).await {
             Ok(None) => {}
             Ok(Some(binary)) => {
                 arguments::ask(&upgrade, &binary, &mut check).await;
                 files::ask(&upgrade, &binary, &mut check).await;
+                binaries.push(binary);
             }
             Err(reason) => {
                 check.is_incomplete |= component != Component::Etcd || etcd_image.is_some();
@@ -107,11 +114,11 @@ pub async fn check(
         }
     }
     apis::ask(master, target, &mut check).await;
-    hand_edits::find(master, &upgrade, &mut check).await;
+    hand_edits::find(master, &upgrade, &binaries, &mut check).await;
     if let Some(config) = &config {
         upgrade.note_what_is_dropped(master, config, &mut check)?;
     }
-    Ok(check)
+    Ok(UpgradeCheck { in_force: changes, ..check })
 }
 
 impl Upgrade<'_> {
@@ -221,9 +228,11 @@ impl UpgradeCheck {
         component: Option<Component>,
         summary: String,
         change: Option<&DesiredChange>,
-    ) {
+    ) -> &mut Finding {
         let change = change.map(|desired| desired.name().into());
-        self.findings.push(Finding { kind, component, summary, change });
+        let index = self.findings.len();
+        self.findings.push(Finding { kind, component, summary, change, is_in_fix: false });
+        &mut self.findings[index]
     }
 
     fn edit(&mut self, component: Component) -> &mut EditFile {
@@ -231,9 +240,8 @@ impl UpgradeCheck {
     }
 
     /// The change that clears the way, as far as one can.
-    pub fn fix(&self, target: &Version) -> Option<Change> {
+    pub fn fix(&self, name: String) -> Option<Change> {
         let edits = self.edits.values().filter(|edit| **edit != EditFile::new(edit.component));
-        let name = format!("before-{}.{}", target.major, target.minor);
         ChangeFile { name, edits: edits.cloned().collect(), ..ChangeFile::default() }
             .try_into()
             .ok()
