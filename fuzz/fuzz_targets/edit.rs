@@ -4,12 +4,16 @@
 #![no_main]
 #![allow(dead_code, unused_imports, reason = "only the editor is used of these modules")]
 
+#[path = "../../src/cause.rs"]
+mod cause;
 #[path = "../../src/change/mod.rs"]
 mod change;
 #[path = "../../src/manifest/mod.rs"]
 mod manifest;
 #[path = "../../src/spelling.rs"]
 mod spelling;
+#[path = "../../src/text.rs"]
+mod text;
 #[path = "../../src/yaml/mod.rs"]
 mod yaml;
 
@@ -18,14 +22,7 @@ use std::sync::LazyLock;
 
 use change::{Change, Component, Edit, Given};
 use serde_json::{Value, json};
-
-fn pattern(source: &str) -> regex_lite::Regex {
-    regex_lite::Regex::new(source).unwrap()
-}
-
-fn word(value: impl serde::Serialize) -> String {
-    json!(value).as_str().unwrap().into()
-}
+use text::{list, pattern, sha256, word};
 
 /// An edit, the one place that it may touch (`*` is its container), and what must then be there.
 const CASES: [(&str, &str, &str); 14] = [

@@ -5,7 +5,16 @@ import re
 
 import pytest
 
-from harness import APISERVER, COMPONENTS, CONTROLLER_MANAGER, KUBEADM_1_33, QUICK_1_34, SCHEDULER, Workstation, wait_for
+from harness import (
+    APISERVER,
+    COMPONENTS,
+    CONTROLLER_MANAGER,
+    KUBEADM_1_33,
+    QUICK_1_34,
+    SCHEDULER,
+    Workstation,
+    wait_for,
+)
 from harness.changes import harmless, written
 from harness.lab import SOURCE
 
@@ -41,7 +50,10 @@ def test_a_directory_rolls_out_as_one_is_pruned_and_gives_the_first_bytes_back(c
     side = {"path": "/etc/kubernetes/five/note", "upload": "note.txt"}
     five = {
         "ttl": flags(APISERVER, event_ttl="2h", max_requests_inflight="500"),
-        "plugins": {"component": APISERVER, "flags": {"addMembers": {"enable-admission-plugins": ["AlwaysPullImages"]}}},
+        "plugins": {
+            "component": APISERVER,
+            "flags": {"addMembers": {"enable-admission-plugins": ["AlwaysPullImages"]}},
+        },
         "gc": flags(CONTROLLER_MANAGER, terminated_pod_gc_threshold="12000"),
         "own": {"component": SCHEDULER, "env": {"OTEL_SERVICE_NAME": "${node.name}"}},
         "note": {"component": SCHEDULER, "files": [side], "flags": {"remove": ["bind-address"]}},
