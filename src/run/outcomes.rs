@@ -128,19 +128,23 @@ mod tests {
     use crate::run::report::Silent;
 
     #[tokio::test]
-    async fn a_missing_file_and_a_closed_port_are_not_seen() {
+    async fn a_missing_file_an_old_one_and_a_closed_port_are_not_seen() {
+        let since = Timestamp::now();
         let folder = tempfile::tempdir().unwrap();
         let settings = Fragment::default().settle_on(built_in("kubeadm"), "m1", folder.path());
         let master = Master::new(settings.unwrap()).unwrap();
         let closed = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
         let path = |name: &str| folder.path().join(name).display().to_string();
+        let old = std::fs::File::create(path("old")).unwrap();
+        old.set_modified(SystemTime::UNIX_EPOCH).unwrap();
         for (outcome, result) in [
+            (Outcome::FileAppears(path("old")), Observed::NotSeen),
             (Outcome::FileAppears(path(".")), Observed::Seen),
             (Outcome::FileAppears(path("missing")), Observed::NotSeen),
             (Outcome::HttpAnswers(format!("http://{closed}/")), Observed::NotSeen),
         ] {
             let (voice, limit) = (Voice::new(&Silent), Some(Duration::ZERO));
-            let finding = await_outcome(&master, &voice, &outcome, Timestamp::now(), limit).await;
+            let finding = await_outcome(&master, &voice, &outcome, since, limit).await;
             assert_eq!(finding.result, result, "{finding:?}");
         }
     }

@@ -115,7 +115,7 @@ def test_the_last_master_reports_each_outcome_and_keeps_the_change(cluster):
             "verify": [
                 *({"cronJobSchedules": f"default/{name}"} for name in ("live", "absent", "suspended")),
                 {"httpAnswers": "https://127.0.0.1:10259/healthz"},
-                {"fileAppears": "/etc/hostname"},
+                {"fileAppears": m3.manifest_path(SCHEDULER)},
             ],
         }
     )

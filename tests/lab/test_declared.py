@@ -69,7 +69,8 @@ def test_a_directory_rolls_out_as_one_is_pruned_and_gives_the_first_bytes_back(c
     done = m1.quorate(*rollout, "--yes", "--reason", "the first five", "-o", "json").expect().json()
     for master in cluster:
         runs = master.quorate("history", "-o", "json").json()["runs"]
-        assert [run["change"] for run in runs if run["rollout"] == done["id"]] == ["five"]
+        changes = [run["change"] for run in runs if run["rollout"] == done["id"]]
+        assert [name for name in changes if name != "leader-hand-over"] == ["five"]
         assert master.read(side["path"]) == "${node.name} stays text\n"
         patch = "/etc/kubernetes/patches/kube-scheduler-quorate+strategic.json"
         wait_for(lambda m=master, p=patch: f'"value": "{m}"' in m.read(p), 30, "the patch")

@@ -85,8 +85,9 @@ def test_a_fourth_master_joins_with_the_same_changes_and_leaves_nothing_in_the_w
     new.quorate("bundle", "install", stdin=m1.run(*create).expect().stdout).expect()
     assert new.run("stat", "-c", "%a", KEY, "/etc/kubernetes/encryption/config.yaml").stdout == "600\n600\n"
     join = "/etc/kubernetes/kubeadm.yaml"
+    new.write(join, new.read(join) + "patches: {directory: /etc/kubernetes/patches}\n")
     with apiservers_of([new]) as seen:
-        new.run("kubeadm", "join", "--config", join, "--patches", "/etc/kubernetes/patches").expect()
+        new.run("kubeadm", "join", "--config", join).expect()
         assert_runs_with_all(new)
         wait_for(lambda: in_force(new) == in_force(m1) >= NAMES, 300, "the same changes", interval=3)
     assert all_encrypt(seen)

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use super::desired::{DesiredChange, edited, final_edits};
 use super::footprint::{names_master, written};
 use super::{Error, Facts, mask};
-use crate::change::flags::holds_one_entry;
+use crate::change::flags::{entry_value, holds_one_entry};
 use crate::change::{Component, Edit, Field, Setting};
 use crate::manifest::{self, Pod, has_placeholder};
 pub use configuration::{Configuration, Owned};
@@ -115,7 +115,7 @@ impl<'a> Export<'a> {
         });
     }
 
-    /// In order. `others` are changes that are in force too, and must leave no trace. `stored` is
+    /// `others` are changes that are in force too, and must leave no trace. `stored` is
     /// what kubeadm will make the manifests from, if that is known.
     pub fn shared(&self, others: &[DesiredChange], stored: Option<&Configuration>) -> Vec<Shared> {
         let (mut all, mut pods) = (Vec::<Shared>::new(), BTreeMap::new());
@@ -141,7 +141,21 @@ impl<'a> Export<'a> {
             it.setting.flag() == Some(ENCRYPTION)
                 || !self.needs_other_probes(it) && self.is_mounted(it, &all, others, stored)
         };
-        all.iter().filter(works).cloned().collect()
+        let mut all: Vec<_> = all.iter().filter(works).cloned().collect();
+        all.sort_by_cached_key(|shared| self.rank(shared));
+        all
+    }
+
+    /// By name, and a list's entries as the manifest has them. To declare a change again moves it
+    /// behind the others, and that alone must alter nothing.
+    fn rank(&self, Shared { component, setting, .. }: &Shared) -> impl Ord + use<> {
+        let position = self.pods.get(component).zip(setting.entry()).map(|((pod, _), name)| {
+            let flags = pod.flags(*component);
+            let lists = flags.effective(setting.flag().unwrap_or_default());
+            let mut entries = lists.iter().flat_map(|flag| flag.entries());
+            (entries.position(|entry| entry_value(setting, entry).is_some()), name.to_owned())
+        });
+        (*component, setting.flag().map_or_else(|| setting.to_string(), Into::into), position)
     }
 
     /// A ClusterConfiguration has no place for probes, and kubeadm's own would fail.

@@ -108,6 +108,16 @@ fn a_flag_stays_out_of_the_configuration_if_kubeadms_manifest_would_not_work_wit
 }
 
 #[test]
+fn to_declare_a_change_again_alters_nothing_in_the_configuration() {
+    let bodies =
+        ["z", "a"].map(|it| format!("flags: {{set: {{{it}: 1}}, addMembers: {{list: [{it}]}}}}"));
+    let mut host = host("--list=own", &[&bodies[0], &bodies[1]]);
+    let first = kept(&host, 34).0;
+    host.declare("a", &bodies[0]);
+    assert_eq!((&*arguments(&first), &first), ("a=1, list=own,z,a, z=1", &kept(&host, 34).0));
+}
+
+#[test]
 fn a_change_outlasts_an_upgrade_unless_it_ends_with_this_version_or_opts_out() {
     let outlasts = |keys: &str| {
         let edits = "edits: [{component: etcd, flags: {set: {a: 1}}}]";
