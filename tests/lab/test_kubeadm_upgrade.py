@@ -24,6 +24,8 @@ CHANGES = {
 }
 NAMES = {*CHANGES, "audit-logging", "encryption-at-rest"}
 QUICK_REPAIR = "agent: {quiet: 10s, rescan: 3s}\n"
+# It has no CoreDNS, and its pause image never ends, as the Job of that check would have to.
+NOT_IN_THE_LAB = "SystemVerification,CoreDNSUnsupportedPlugins,CoreDNSMigration,CreateJob"
 
 
 def declare(cluster):
@@ -145,7 +147,7 @@ def test_an_upgrade_by_hand_ends_with_every_change_once_the_check_has_cleared_th
         for master in cluster:
             master.run("ln", "-sf", f"/opt/{NEXT}/kubeadm", "/usr/local/bin/kubeadm").expect()
             step = ("apply", "--yes", f"v{NEXT}") if master is m1 else ("node",)
-            master.run("kubeadm", "upgrade", *step, "--ignore-preflight-errors=SystemVerification").expect()
+            master.run("kubeadm", "upgrade", *step, f"--ignore-preflight-errors={NOT_IN_THE_LAB}").expect()
         for master in cluster:
             wait_for(lambda m=master: m.run("quorate", "drift").code == 0, 600, f"the changes on {master}", interval=3)
             agent.wait_for_event(master, "ChangeApplied", "by agent:drift", deadline=120)
