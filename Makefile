@@ -59,7 +59,7 @@ model-check:
 	FAULTS_ON_3=3 FAULTS_ON_5=2 cargo test --locked --lib --config profile.dev.package.quorate.opt-level=1 agent::model
 
 bench: bench-editor
-	$(AS_ROOT) tests/bench/run $(RELEASE) 1.34.3 rollout idle
+	$(AS_ROOT) tests/bench/run $(RELEASE) 1.34.3 rollout unchanged idle
 	$(AS_ROOT) tests/bench/run $(RELEASE) 1.20.3 rollout
 
 bench-restarts: packages

@@ -155,3 +155,37 @@ pub fn unknown(name: &str, what: &str, in_force: &[DesiredChange]) -> Failure {
         near.map_or("See `quorate changes`.".into(), |near| format!("Did you mean `{near}`?"));
     Failure::new(Exit::Usage, format!("`{name}` {what}\n{hint}"))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::change::Change;
+    use crate::change::tests::recipe;
+    use crate::plan::desired::Provenance;
+
+    fn rolled_out(change: &Change) -> DesiredChange {
+        let provenance = Provenance { is_shared: true, is_complete: true, ..Default::default() };
+        DesiredChange::new(change, 0, Default::default(), provenance)
+    }
+
+    #[test]
+    fn a_change_in_passes_is_gone_through_again_unless_it_is_the_last_of_its_name() {
+        let first = recipe("encryption-at-rest");
+        let mut second = recipe("audit-logging");
+        second.name = first.name.clone();
+        let set = ChangeSet { is_named: true, ..first.clone().into() };
+        let is_settled =
+            |in_force: &[_]| complete(&set, false, in_force).is_ok_and(|it| it.only_syncs());
+        assert!(is_settled(&[rolled_out(&first)]));
+        assert!(!is_settled(&[rolled_out(&first), rolled_out(&second)]));
+    }
+
+    #[test]
+    fn a_drafted_change_replaces_none() {
+        let in_force = [rolled_out(&recipe("audit-logging"))];
+        assert_eq!(
+            ["a", "audit-logging"].map(|it| unused_name(it, &in_force)),
+            ["a", "audit-logging-2"]
+        );
+    }
+}

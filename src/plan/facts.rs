@@ -91,7 +91,7 @@ impl Facts {
     }
 
     /// An unreadable file may be the very manifest, unless it is plainly about something else.
-    pub fn surely_lacks(&self, component: Component) -> bool {
+    pub(super) fn surely_lacks(&self, component: Component) -> bool {
         matches!(self.source(component), Err(Error::Absent { .. }))
             && (self.unreadable.is_empty() || self.processes(component).next().is_none())
             && !self.unreadable.iter().any(|why| why.contains(component.name()))

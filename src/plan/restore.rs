@@ -23,6 +23,8 @@ pub struct Restoration<'a> {
     staying: Vec<(&'a DesiredChange, Edit)>,
     /// All that the dropped changes decide.
     settings: Settings,
+    /// Those of them that came here with the master, while their change was not for its version.
+    unrecorded: Settings,
     files: BTreeMap<&'a Path, &'a DecidedFile>,
 }
 
@@ -58,14 +60,23 @@ impl<'a> Restoration<'a> {
             let volumes = own.filter(|setting| matches!(setting.field(), Some(Field::Volume(_))));
             settings.extend(volumes.map(|setting| (edit.component, setting)));
         }
+        let blank = dropped.iter().filter(|it| it.footprint.is_empty() && !it.is_retired(facts));
+        let mut unrecorded = Settings::new();
+        for edit in blank.flat_map(|it| it.resolve(facts)).flat_map(|it| it.edits) {
+            unrecorded.extend(edit.named_settings().into_iter().map(|it| (edit.component, it)));
+        }
+        settings.extend(unrecorded.iter().cloned());
         settings.retain(|(component, _)| !facts.surely_lacks(*component));
         let files = footprints().flat_map(|footprint| &footprint.files);
         let files = files.filter_map(|file| Some((&*file.path, state.file(&file.path)?))).collect();
-        Self { state, profile, facts, dropped, staying, settings, files }
+        Self { state, profile, facts, dropped, staying, settings, unrecorded, files }
     }
 
     fn original(&self, component: Component, setting: &Setting) -> Option<Vec<String>> {
-        self.state.setting(component, setting).map_or(Some(Vec::new()), |it| it.original.clone())
+        match self.state.setting(component, setting) {
+            Some(decided) => decided.original.clone(),
+            None => (!self.unrecorded.contains(&(component, setting.clone()))).then(Vec::new),
+        }
     }
 
     /// The outer `None` is an original that is not known.

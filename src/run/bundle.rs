@@ -13,14 +13,18 @@ use super::kubeadm::{self, ConfigUpdate};
 use super::master::Master;
 use super::preflight::paths::is_output;
 use super::proposal::{self, refused};
-use crate::change::{Body, Component, NodeValues, SideFile};
+use crate::change::{Body, NodeValues, SideFile};
 use crate::host::{files, side};
 use crate::plan::desired::{DesiredChange, final_edits};
 use crate::plan::footprint::names_master;
-use crate::plan::kubeadm::is_patch;
+use crate::plan::kubeadm::{is_patch, paths_in};
 use crate::plan::{self, Disk, Entry, Facts, Source, secrets};
 
 pub const FORMAT: u32 = 1;
+/// Those that `kubeadm join` writes.
+const KUBEADM_FILES: &str = "/(pki|ssl)/((etcd/)?ca|sa|apiserver(-etcd-client|-kubelet-client)?|front-proxy-(ca|client)\
+    |etcd/(server|peer|healthcheck-client))\\.(crt|key|pub)$\
+    |^/etc/kubernetes/(admin|controller-manager|kubelet|scheduler)\\.conf$";
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Bundle {
@@ -80,7 +84,7 @@ impl Bundle {
                 file.as_ref().map_or(Ok(()), |file| bundle.add(desired, path, file, &facts))?;
             }
         }
-        bundle.add_needs(&changes, &theirs, &facts);
+        bundle.add_needs(&changes, &facts);
         // With them, the new master can mend those files and take part in their next rollout.
         for path in changes.iter().flat_map(|desired| secrets::sources(&desired.change)) {
             let found = facts.disk.place(&path).and_then(|real| facts.disk.look(&real));
@@ -90,17 +94,13 @@ impl Bundle {
     }
 
     /// The files that a change's flags name, and that neither it nor kubeadm brings.
-    fn add_needs(&mut self, changes: &[&DesiredChange], unchanged: &Facts, facts: &Facts) {
-        let is_kubeadms = |path: &str| {
-            let pods = unchanged.sources.iter().map(|source| &source.pod);
-            let mut flags = pods.flat_map(|pod| Component::ALL.map(|it| pod.flags(it)));
-            flags.any(|flags| flags.all().iter().any(|flag| flag.value == path))
-        };
+    fn add_needs(&mut self, changes: &[&DesiredChange], facts: &Facts) {
+        let kubeadms = crate::pattern(KUBEADM_FILES);
         for (_, edit) in final_edits(changes.iter().copied(), facts) {
             let Ok(Source { pod, .. }) = facts.source(edit.component) else { continue };
             let inputs = edit.arguments().filter(|(it, _)| !it.flag().is_some_and(is_output));
-            let paths = inputs.flat_map(|(_, values)| values).flat_map(|it| it.split([',', ':']));
-            for path in paths.filter(|path| path.starts_with('/') && !is_kubeadms(path)) {
+            let paths = inputs.flat_map(|(_, values)| paths_in(values));
+            for path in paths.filter(|path| !kubeadms.is_match(path)) {
                 let on_host = pod.container(edit.component).and_then(|it| pod.host_path(it, path));
                 let is_own = names_master(path, &facts.node);
                 let is_needed = |it: &PathBuf| it.is_file() && !self.files.contains_key(it);

@@ -96,7 +96,7 @@ pub fn of_entry(
     // A host that was built anew finds the paper of the one whose name it has.
     let is_own = |paper: &Plans| {
         paper.footprints.get(name).into_iter().flatten().all(Footprint::was_so)
-            || runs.iter().any(|run| run.start.goal.concerns(name))
+            || runs.iter().any(|run| run.start.goal.concerns_or_syncs(name))
     };
     let provenance = Provenance {
         id: entry.rollout.clone(),
@@ -123,12 +123,13 @@ pub fn of_entry(
             .or_else(|| Footprint::common(&elsewhere))
             .unwrap_or_else(unknown);
         // An original that may be a secret is only in the journal of the run that replaced it.
-        for run in effective.iter().rev().filter(|run| run.start.goal.concerns(name)) {
+        for run in effective.iter().rev().filter(|run| run.start.goal.concerns_or_syncs(name)) {
             let changes =
                 run.start.goal.set().iter().flat_map(|set| &set.changes).collect::<Vec<_>>();
             if !footprint.is_known() {
                 let known = changes.into_iter().filter_map(|change| run.footprint(change));
-                footprint.learn(&Vec::from_iter(known), |_| true);
+                let synced = run.synced_footprints().map(|(_, more)| more.clone());
+                footprint.learn(&Vec::from_iter(known.chain(synced)), |_| true);
             }
         }
         footprint.learn(&elsewhere, |decided| !decided.is_own);

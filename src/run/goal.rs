@@ -30,6 +30,10 @@ pub enum Work {
 
 impl Goal {
     /// Whether it only returns to what was in force before.
+    pub fn concerns_or_syncs(&self, name: &str) -> bool {
+        self.concerns(name) || self.set().is_some_and(|set| set.syncs(name))
+    }
+
     pub fn is_revert(&self) -> bool {
         matches!(self, Self::Revert { .. }) || self.set().is_some_and(ChangeSet::only_reverts)
     }

@@ -13,7 +13,7 @@ use super::proposal::refused;
 use crate::host::files;
 use crate::plan::desired::DesiredChange;
 use crate::plan::drift::{Drift, DriftStatus};
-use crate::plan::kubeadm::{Configuration, Export, Owned, Shared, is_patch};
+use crate::plan::kubeadm::{Configuration, Export, Owned, Shared, is_patch, shared_of};
 use crate::plan::{Facts, FileEdit};
 use crate::{cluster, manifest, yaml};
 
@@ -93,6 +93,10 @@ pub async fn note_losses(master: &Master, changes: &[DesiredChange], verdicts: &
     }
 }
 
+fn is_same<T: PartialEq>(one: &[T], other: &[T]) -> bool {
+    one.len() == other.len() && one.iter().all(|item| other.contains(item))
+}
+
 impl ConfigUpdate {
     /// `rolled_out` is the cluster's record, and `here` all that this master has now. `None` where
     /// kubeadm's ConfigMap is not what the manifests are made from.
@@ -111,9 +115,11 @@ impl ConfigUpdate {
         let is_involved = map["metadata"]["annotations"][ANNOTATION].is_string();
         let version = version(facts)?;
         let lasting = rolled_out.iter().filter(|desired| desired.outlasts(version));
-        let export = Export::new(lasting, facts).map_err(|error| refused(&error))?;
-        let stored = read(&map).ok().map(|(_, configuration, _)| configuration);
-        let shared = export.shared(&[rolled_out, here].concat(), stored.as_ref());
+        let (stored, owned) = read(&map).ok().map(|(_, stored, owned)| (stored, owned)).unzip();
+        let others = [rolled_out, here].concat();
+        let shared =
+            shared_of(lasting, &others, facts, stored.as_ref(), &owned.unwrap_or_default())
+                .map_err(|error| refused(&error))?;
         let is_involved = is_involved || !shared.is_empty();
         Self::new(map, shared)
             .map(Some)
@@ -140,7 +146,7 @@ impl ConfigUpdate {
     }
 
     pub fn is_needed(&self) -> bool {
-        self.edit.before != self.edit.after || self.owned[0] != self.owned[1]
+        self.edit.before != self.edit.after || !is_same(&self.owned[0], &self.owned[1])
     }
 
     /// Whether quorate wants something else of it than when it last wrote there.
@@ -148,7 +154,7 @@ impl ConfigUpdate {
         let [old, new] = self.owned.each_ref().map(|all| {
             Vec::from_iter(all.iter().map(|it| (it.component, &it.setting, &it.written)))
         });
-        old != new
+        !is_same(&old, &new)
     }
 
     pub fn diff(&self) -> String {
@@ -174,6 +180,7 @@ pub fn patches<'a>(
     facts: &'a Facts,
 ) -> Result<BTreeMap<String, Value>, Fault> {
     let mut export = Export::new(changes, facts).map_err(|error| refused(&error))?;
+    export.add_mounts();
     export.leave_out_shared(shared);
     export.leave_out_images();
     Ok(export.patches().0)

@@ -204,16 +204,19 @@ fn in_effect<'a>(runs: &[&'a Run], board: &'a Board) -> Vec<&'a Run> {
     let is_recorded = |run: &&&Run| entries.iter().any(|entry| run.is_part_of(&entry.rollout));
     kept.extend(runs.iter().filter(is_recorded));
 
+    // 0.2.0 handed no original on, so an earlier run of it may be the only one that knows.
+    let is_old = |run: &&Run| run.state.planned.is_some() && !run.has_footprints();
+    let newest = kept.iter().copied().filter(is_old).map(|run| run.start.sequence).max();
+    let applied = applied::applying(runs.iter().copied()).filter(is_old);
+    kept.extend(applied.filter(|run| Some(run.start.sequence) < newest));
+
     let own = kept.iter().filter_map(|run| run.start.goal.set()).flat_map(|set| set.names());
     let names: BTreeSet<&String> = own.chain(entries.iter().map(|entry| &entry.change)).collect();
     let has_originals = |run: &&&Run| run.synced_footprints().any(|(it, _)| names.contains(it));
     kept.extend(runs.iter().filter(has_originals));
     let mut counts: BTreeMap<(&str, bool), usize> = BTreeMap::new();
     for run in runs.iter().rev() {
-        let is_about = |name: &&&String| {
-            run.start.goal.concerns(name) || run.start.goal.set().is_some_and(|it| it.syncs(name))
-        };
-        for name in names.iter().filter(is_about) {
+        for name in names.iter().filter(|name| run.start.goal.concerns_or_syncs(name)) {
             let count = counts.entry((name, run.state.touched)).or_default();
             *count += 1;
             kept.extend((*count <= TRIES).then_some(*run));

@@ -118,6 +118,15 @@ def test_the_guide_to_ci_works_as_written_and_an_altered_policy_is_seen_and_mend
     m2.quorate("sync", "--yes").expect()
     assert m3.read(POLICY) == policy and m1.pids() == untouched
     m2.quorate("drift", "--all").expect()
+
+    stored = m1.kubectl("-n", "kube-system", "get", "configmap", "kubeadm-config", "-o", "json").expect().json()
+    text = stored["data"]["ClusterConfiguration"]
+    patch = json.dumps({"data": {"ClusterConfiguration": text.replace(POLICY, "/elsewhere")}})
+    m1.kubectl("-n", "kube-system", "patch", "configmap", "kubeadm-config", "-p", patch).expect()
+    assert "kubeadm-config has lost --audit-policy-file" in m2.quorate("drift").expect(3).stdout
+    m2.quorate("sync", "--yes").expect()
+    assert kubeadm_config(m1)[0]["ClusterConfiguration"] == text and m1.pids() == untouched
+    m2.quorate("drift").expect()
     m2.quorate("rollout", "revert", "audit", "--yes").expect()
     assert not any(master.exists("/etc/kubernetes/audit") for master in cluster)
 

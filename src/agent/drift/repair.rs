@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use jiff::{SignedDuration, Timestamp};
 
@@ -42,9 +42,38 @@ impl<T: Into<String>> From<T> for Hold {
     }
 }
 
-/// By change, why it was last held back, so that each reason is given once.
 #[derive(Default)]
-pub struct Repairer(BTreeMap<String, Hold>);
+pub struct Repairer {
+    /// By change, why it was last held back, so that each reason is given once.
+    holds: BTreeMap<String, Hold>,
+    versions: Versions,
+}
+
+/// What the agent has seen of the apiservers' versions.
+#[derive(Clone, Copy, Default)]
+enum Versions {
+    #[default]
+    Alike,
+    Mixed,
+    AlikeSince(Instant),
+}
+
+impl Versions {
+    /// The last master's installer has two more components to go once its apiserver is new.
+    fn settle(&mut self, are_alike: Result<(), String>, quiet: Duration) -> Result<(), String> {
+        *self = match (&are_alike, *self) {
+            (Err(_), _) => Self::Mixed,
+            (Ok(()), Self::Mixed) => Self::AlikeSince(Instant::now()),
+            (Ok(()), same) => same,
+        };
+        match self {
+            Self::AlikeSince(since) if since.elapsed() < quiet => {
+                Err("the last master's upgrade may not be over".into())
+            }
+            _ => are_alike,
+        }
+    }
+}
 
 impl Repairer {
     pub async fn consider(
@@ -56,7 +85,7 @@ impl Repairer {
     ) {
         let mut drifted = agent.picture.borrow().drift.clone();
         drifted.retain(can_be_repaired);
-        self.0.retain(|name, _| drifted.iter().any(|drift| drift.change == *name));
+        self.holds.retain(|name, _| drifted.iter().any(|drift| drift.change == *name));
         let drains = master.profile().restart.as_ref().is_some_and(|restart| restart.drains);
         let mut due = Vec::new();
         for drift in &drifted {
@@ -73,7 +102,7 @@ impl Repairer {
             return;
         }
         // Together they need one restart. But one that is refused must not keep the others out.
-        if let Err(reason) = is_calm(agent, master).await {
+        if let Err(reason) = is_calm(agent, master, &mut self.versions).await {
             return due.iter().for_each(|name| self.hold(agent, name, reason.clone().into()));
         } else if due.len() > 1 && repair(agent, master, changes, &due).await.is_ok() {
             return;
@@ -88,7 +117,7 @@ impl Repairer {
 
     fn hold(&mut self, agent: &Agent, name: &str, hold: Hold) {
         match &hold {
-            _ if self.0.get(name) == Some(&hold) => {}
+            _ if self.holds.get(name) == Some(&hold) => {}
             Hold::ForNow(reason) => tracing::info!("not applying {name} again now: {reason}"),
             Hold::ForGood => {
                 let message = format!(
@@ -98,7 +127,7 @@ impl Repairer {
                 Notice::warning("GaveUp", name, &message).send(agent);
             }
         }
-        self.0.insert(name.into(), hold);
+        self.holds.insert(name.into(), hold);
     }
 }
 
@@ -107,8 +136,7 @@ fn is_due(master: &Master, desired: &DesiredChange, by_installer: bool) -> Resul
     let (name, quiet) = (desired.name(), master.settings.agent.quiet());
     let mut runs = master.store.changes().map_err(|error| error.to_string())?;
     runs.retain(|run| {
-        let syncs = run.start.goal.set().is_some_and(|set| set.syncs(name));
-        (syncs || run.start.goal.concerns(name)) && run.start.at >= desired.provenance.since
+        run.start.goal.concerns_or_syncs(name) && run.start.at >= desired.provenance.since
     });
     let last = runs.iter().rfind(|run| run.state.recorded || run.state.phase == APPLIED);
     if last.is_some_and(|run| {
@@ -177,7 +205,7 @@ fn back_off(tries: &[Timestamp], quiet: Duration, now: Timestamp) -> Result<(), 
 }
 
 /// Whether nothing else is changing the cluster, as far as this master can tell.
-async fn is_calm(agent: &Agent, master: &Master) -> Result<(), String> {
+async fn is_calm(agent: &Agent, master: &Master, versions: &mut Versions) -> Result<(), String> {
     let board = agent.picture.borrow().board.clone().ok_or("etcd does not answer")?;
     if board.current_rollouts().map_err(|error| error.to_string())?.active().is_some() {
         return Err("a rollout is under way".into());
@@ -206,7 +234,7 @@ async fn is_calm(agent: &Agent, master: &Master) -> Result<(), String> {
             humantime::format_duration(quiet)
         ));
     }
-    one_version(master).await
+    versions.settle(one_version(master).await, quiet)
 }
 
 /// An error while the apiservers differ, as they do in the middle of an upgrade.
@@ -247,6 +275,15 @@ mod tests {
             [Err(Hold::ForNow(_)), Err(Hold::ForNow(_))]
         ));
         assert_eq!(verdict(&[900_000, 900_100, 900_200]), Err(Hold::ForGood));
+    }
+
+    #[test]
+    fn once_the_versions_have_differed_they_must_be_alike_for_a_while() {
+        let (mut versions, long) = (Versions::default(), Duration::MAX);
+        assert!(versions.settle(Ok(()), long).is_ok());
+        assert!(versions.settle(Err("mixed".into()), long).is_err());
+        assert!(versions.settle(Ok(()), long).is_err());
+        assert!(versions.settle(Ok(()), Duration::ZERO).is_ok());
     }
 
     #[test]

@@ -23,12 +23,6 @@ impl Errand {
         let after = master.record_of(&rollouts, board.ever_restored).await?;
         let (here, facts) =
             (master.desired(Some(&before))?.changes, proposal::facts(master).await?);
-        // A broken manifest must block no rollout. The other masters write it, or the agents later.
-        let mut edits = after.changes.iter().flat_map(|desired| &desired.change.edits);
-        if edits.any(|it| facts.source(it.component).is_err() && !facts.surely_lacks(it.component))
-        {
-            return Ok(None);
-        }
         ConfigUpdate::plan(master, &after.changes, &here, &facts).await
     }
 

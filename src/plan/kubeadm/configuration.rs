@@ -21,7 +21,7 @@ pub struct Owned {
 }
 
 /// The volumes that kubeadm writes by itself, where the host has their directories.
-const OWN_VOLUMES: [&str; 13] = [
+pub(super) const OWN_VOLUMES: [&str; 13] = [
     "ca-certs",
     "etc-ca-certificates",
     "etc-pki",

@@ -15,7 +15,7 @@ use super::footprint::{names_master, written};
 use super::{Error, Facts, mask};
 use crate::change::flags::{entry_value, holds_one_entry};
 use crate::change::{Component, Edit, Field, Setting};
-use crate::manifest::{self, Pod, has_placeholder};
+use crate::manifest::{self, Mount, Pod, has_placeholder};
 pub use configuration::{Configuration, Owned};
 pub use kubespray::inventory;
 pub use patches::is_patch;
@@ -59,6 +59,42 @@ impl DesiredChange {
     }
 }
 
+/// What the ConfigMap should have. A change whose manifest cannot be read keeps what it has there,
+/// and holds no other back.
+pub fn shared_of<'a>(
+    changes: impl Iterator<Item = &'a DesiredChange>,
+    others: &[DesiredChange],
+    facts: &'a Facts,
+    stored: Option<&Configuration>,
+    owned: &[Owned],
+) -> Result<Vec<Shared>, Error> {
+    let (readable, broken): (Vec<_>, Vec<_>) =
+        changes.partition(|desired| Export::new([*desired], facts).is_ok());
+    let shared = Export::new(readable, facts)?.shared(others, stored);
+    let stays = |it: &&Owned| {
+        broken.iter().any(|desired| desired.footprint.has(it.component, &it.setting))
+            && !shared
+                .iter()
+                .any(|new| new.component == it.component && new.setting.covers(&it.setting))
+    };
+    let kept =
+        owned.iter().filter(stays).cloned().map(|Owned { component, setting, written, .. }| {
+            Shared { component, setting, values: written, defaults: Vec::new() }
+        });
+    Ok(kept.chain(shared.iter().cloned()).collect())
+}
+
+/// The mounts that the paths among a flag's values are on.
+fn mounts_under<'p>(pod: &'p Pod, component: Component, values: &[String]) -> Vec<&'p Mount> {
+    let container = pod.container(component);
+    paths_in(values).filter_map(|path| Some(container?.mount_over(path)?.0)).collect()
+}
+
+pub fn paths_in(values: &[String]) -> impl Iterator<Item = &str> {
+    let parts = values.iter().flat_map(|value| value.split([',', ':']));
+    parts.filter(|part| part.starts_with('/') && !part.starts_with("//"))
+}
+
 impl<'a> Export<'a> {
     pub fn new(
         changes: impl IntoIterator<Item = &'a DesiredChange>,
@@ -90,6 +126,20 @@ impl<'a> Export<'a> {
             names.extend(taken.map(|setting| format!("{setting} of {component}")));
         }
         names
+    }
+
+    /// A flag in a patch needs its mount there too, even one that was made by hand.
+    pub fn add_mounts(&mut self) {
+        for (&component, (pod, settings)) in &mut self.pods {
+            let flags = settings.iter().filter(|setting| setting.flag().is_some());
+            let values = Vec::from_iter(flags.flat_map(|setting| pod.read(component, setting)));
+            for mount in mounts_under(pod, component, &values) {
+                let fields =
+                    [Field::Volume(mount.name.clone()), Field::Mount(mount.mount_path.clone())];
+                let is_kubeadms = configuration::OWN_VOLUMES.contains(&&*mount.name);
+                settings.extend(fields.into_iter().filter(|_| !is_kubeadms).map(Setting::Field));
+            }
+        }
     }
 
     /// In a patch, an image would outlast the upgrade.
@@ -133,7 +183,14 @@ impl<'a> Export<'a> {
                     if shared.is_some() || setting.flag() != Some(ENCRYPTION) {
                         all.retain(|it| it.component != component || !decided.covers(&it.setting));
                     }
-                    all.extend(shared);
+                    all.extend(shared.map(|mut shared| {
+                        let flag = shared.setting.flag().unwrap_or_default();
+                        // Elsewhere they may be the inventory's, and the export must be whole.
+                        shared
+                            .defaults
+                            .retain(|it| stored.is_none() || is_kubeadms_entry(flag, it));
+                        shared
+                    }));
                 }
             }
         }
@@ -174,10 +231,8 @@ impl<'a> Export<'a> {
         stored: Option<&Configuration>,
     ) -> bool {
         let component = shared.component;
-        let container = self.pods.get(&component).and_then(|(pod, _)| pod.container(component));
-        let paths = shared.values.iter().flat_map(|value| value.split([',', ':']));
-        let paths = paths.filter(|path| path.starts_with('/') && !path.starts_with("//"));
-        paths.filter_map(|path| container?.mount_over(path)).all(|(mount, _)| {
+        let Some((pod, _)) = self.pods.get(&component) else { return true };
+        mounts_under(pod, component, &shared.values).into_iter().all(|mount| {
             let volume = Setting::Field(Field::Volume(mount.name.clone()));
             let is_made = |it: &DesiredChange| {
                 it.footprint.setting(component, &volume).is_some_and(|decided| !decided.was_so)
@@ -254,7 +309,7 @@ fn as_shared(pod: &Pod, component: Component, setting: &Setting) -> Option<(Sett
     }
 }
 
-/// The entries that kubeadm itself gives a list.
+/// The entries that a list would have without any of `changes`.
 fn own_entries<'a>(
     pod: &Pod,
     component: Component,
@@ -274,12 +329,15 @@ fn own_entries<'a>(
             configuration::set_entry(&mut entries, &decided.setting, &original);
         }
     }
-    // Anything else there is somebody's edit, which must not spread to the other masters.
-    entries.retain(|entry| match setting.flag().unwrap_or_default() {
+    entries
+}
+
+/// Anything else in such a list is somebody's edit, which must not spread to the other masters.
+fn is_kubeadms_entry(flag: &str, entry: &str) -> bool {
+    match flag {
         "enable-admission-plugins" => entry == "NodeRestriction",
-        "controllers" => ["*", "bootstrapsigner", "tokencleaner"].contains(&entry.as_str()),
+        "controllers" => ["*", "bootstrapsigner", "tokencleaner"].contains(&entry),
         "feature-gates" => entry.starts_with("InitialCorruptCheck="),
         flag => !["disable-admission-plugins", "runtime-config"].contains(&flag),
-    });
-    entries
+    }
 }

@@ -278,6 +278,13 @@ fn what_only_a_sync_has_made_is_reverted_too() {
 }
 
 #[test]
+fn what_came_with_a_new_master_and_has_no_record_is_not_passed_off_as_reverted() {
+    let mut host = on("1.33.4", Host::new(&pod(KCM, "--v=3")));
+    host.run(in_set(vec![for_versions(">=1.34", "flags: {set: {v: 3}}")])).unwrap();
+    assert!(on("1.34.3", host).revert("a").unwrap().keeps[0].starts_with("nothing records"));
+}
+
+#[test]
 fn a_condition_sees_the_other_changes_of_its_set() {
     let mut host = Host::plain();
     let needs = named("a", "if: [{flags: [x]}], flags: {set: {a: 1}}");

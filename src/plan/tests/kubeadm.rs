@@ -4,7 +4,7 @@ use super::declared::Host;
 use super::*;
 use crate::change::file::EditFile;
 use crate::plan::difference::{Placed, copy_setting, differences};
-use crate::plan::kubeadm::{Configuration, Export, inventory, is_patch};
+use crate::plan::kubeadm::{Configuration, Export, Owned, inventory, is_patch, shared_of};
 
 fn m1() -> NodeValues {
     NodeValues { name: Some("m1".into()), address: Some([192, 0, 2, 1].into()) }
@@ -83,10 +83,12 @@ fn a_list_keeps_kubeadms_own_entries_and_takes_none_from_a_change_that_is_left_o
     let host = host("'--controllers=*,mine', --feature-gates=Mine=true", &bodies);
     let shared = Export::new(&host.state.changes[..1], &host.facts)
         .unwrap()
-        .shared(&host.state.changes, None);
+        .shared(&host.state.changes, Some(&Configuration::new(34)));
     let mut configuration = Configuration::new(34);
     configuration.update(&[], &shared);
     assert_eq!(arguments(&configuration), "controllers=*,kept, feature-gates=Kept=true");
+    let export = Export::new(&host.state.changes[..1], &host.facts).unwrap();
+    assert_eq!(export.shared(&host.state.changes, None)[0].defaults, ["*", "mine"]);
 }
 
 #[test]
@@ -105,6 +107,25 @@ fn a_flag_stays_out_of_the_configuration_if_kubeadms_manifest_would_not_work_wit
     by_hand.state.changes.clear();
     by_hand.declare("b", "flags: {set: {a: /logs/a, encryption-provider-config: /logs/e}}");
     assert_eq!(arguments(&kept(&by_hand, 34).0), "encryption-provider-config=/logs/e");
+    let mut export = Export::new(&by_hand.state.changes, &by_hand.facts).unwrap();
+    export.add_mounts();
+    assert!(json!(export.patches().0).to_string().contains(r#""mountPath":"/logs""#));
+}
+
+#[test]
+fn a_change_whose_manifest_is_broken_keeps_its_place_and_holds_no_other_back() {
+    let mut host = host("--v=1", &["flags: {set: {a: 1}}"]);
+    let elsewhere = crate::change::tests::change_of(Component::Scheduler, "flags: {set: {b: 1}}");
+    host.state.changes.extend(desired(&[&elsewhere]));
+    let owned = [Owned {
+        component: Component::Scheduler,
+        setting: Setting::Flag("b".into()),
+        original: Vec::new(),
+        written: vec!["1".into()],
+        is_seed: false,
+    }];
+    let shared = shared_of(host.state.changes.iter(), &[], &host.facts, None, &owned).unwrap();
+    assert_eq!(crate::list(shared.iter().map(|it| &it.setting)), "--b, --a");
 }
 
 #[test]

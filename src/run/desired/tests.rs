@@ -172,6 +172,19 @@ fn a_host_that_was_built_anew_took_no_part_in_what_its_namesake_did() {
 }
 
 #[test]
+fn a_change_of_the_first_release_takes_its_originals_from_the_changes_before_it() {
+    let desired = |name: &str, before: &str| {
+        let change = change_with(name, "x: 9");
+        let mut footprint = Footprint { is_from_backups: true, ..Footprint::unknown(&change) };
+        footprint.settings[0].original = Some(vec![before.into()]);
+        DesiredChange::new(&change, 0, footprint, Provenance::default())
+    };
+    let record =
+        Record { changes: vec![desired("a", "0"), desired("b", "1")], ..Record::default() };
+    assert_eq!(merge(&[], Some(&record))[1].footprint.settings[0].original, Some(vec!["0".into()]));
+}
+
+#[test]
 fn only_the_passes_that_every_master_finished_are_in_force() {
     let papers = Papers {
         set: crate::change::tests::recipe("encryption-at-rest").into(),

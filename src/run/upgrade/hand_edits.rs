@@ -11,6 +11,7 @@ use crate::change::{Component, NodeValues, Setting, parse_version};
 use crate::health::masters;
 use crate::host::runtime::PATH;
 use crate::manifest::Pod;
+use crate::plan::desired::DesiredChange;
 use crate::plan::difference::{Placed, copy_setting, differences};
 use crate::run::master::Master;
 
@@ -99,9 +100,11 @@ async fn is_gone(
 }
 
 fn is_decided(upgrade: &Upgrade, component: Component, setting: &Setting) -> bool {
-    let mut decided = upgrade.changes.iter().flat_map(|desired| &desired.footprint.settings);
-    decided.any(|it| it.component == component && it.setting.overlaps(setting))
-        || upgrade.change_of(component, setting).is_some()
+    let is_current = |desired: &&DesiredChange| !desired.is_retired(upgrade.facts);
+    let changes = upgrade.changes.iter().filter(is_current);
+    let mut decided = changes.flat_map(|desired| &desired.footprint.settings);
+    decided.any(|it| it.component == component && it.setting.overlaps(setting) && !it.is_inherited)
+        || upgrade.change_of(component, setting).filter(is_current).is_some()
 }
 
 fn is_configured(upgrade: &Upgrade, component: Component, setting: &Setting) -> bool {
