@@ -171,8 +171,7 @@ mod tests {
     #[test]
     fn a_change_in_passes_is_gone_through_again_unless_it_is_the_last_of_its_name() {
         let first = recipe("encryption-at-rest");
-        let mut second = recipe("audit-logging");
-        second.name = first.name.clone();
+        let second = crate::run::store::tests::change_with(&first.name, "a: 1");
         let set = ChangeSet { is_named: true, ..first.clone().into() };
         let is_settled =
             |in_force: &[_]| complete(&set, false, in_force).is_ok_and(|it| it.only_syncs());

@@ -65,6 +65,8 @@ def test_what_kubeadm_drops_is_put_back_and_a_hand_edit_only_if_the_change_asks_
         m3.write(path, m3.read(path).replace(f"    - {flag.flag}\n", ""))
         wait_for(lambda: m3.argv(SCHEDULER) and not flag.runs_on(m3), 90, "the scheduler without the flag")
 
+    # The lab's hosts share one file, so each agent would see the others open and close it.
+    m3.run("cp", "--remove-destination", "/lab/bin/kubeadm", "/usr/local/bin/kubeadm").expect()
     m3.quorate("apply", "-f", "-", "--yes", stdin=json.dumps(change)).expect(0)
     wait_for(lambda: 'change="kept",state="holds"' in agent.metrics(m3), 30, "the change to be watched")
     m3.sh(regenerate).expect()
