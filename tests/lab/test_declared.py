@@ -15,7 +15,7 @@ from harness import (
     Workstation,
     wait_for,
 )
-from harness.changes import harmless, written
+from harness.changes import Change, written
 from harness.lab import SOURCE
 
 pytestmark = pytest.mark.usefixtures("agents")
@@ -148,7 +148,7 @@ def test_a_rollout_that_fails_leaves_kubeadms_config_as_it_was(cluster):
 @pytest.mark.on(QUICK_1_34)
 def test_hand_edits_become_a_change_and_a_master_that_would_keep_it_fails_the_revert(cluster):
     m1, m2, m3 = cluster
-    flag, path = harmless(SCHEDULER), m3.manifest_path(SCHEDULER)
+    flag, path = Change(SCHEDULER, "--kube-api-burst=101"), m3.manifest_path(SCHEDULER)
     name = flag.flag[2:].partition("=")[0]
     m3.write(path, m3.quorate("edit", *flag, "--manifest", path).expect().stdout)
 
