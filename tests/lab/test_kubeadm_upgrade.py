@@ -94,6 +94,7 @@ def test_a_fourth_master_joins_with_the_same_changes_and_leaves_nothing_in_the_w
         wait_for(lambda: in_force(new) == in_force(m1) >= NAMES, 300, "the same changes", interval=3)
     assert all_encrypt(seen)
     agent.wait_for_event(new, "ChangeApplied", "not-in-a-patch")
+    wait_for(lambda: m1.run("quorate", "drift", "--all").code == 0, 60, "the new master's report")
     assert len(m1.quorate("drift", "--all", "-o", "json").expect().json()["masters"]) == 4
 
     # The new master has no run of its own for this.
