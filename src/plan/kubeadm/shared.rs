@@ -1,0 +1,249 @@
+//! Which settings can go into the ClusterConfiguration that all the masters share.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use super::configuration::{self, Configuration, Owned};
+use super::{Export, is_public, mounts_under};
+use crate::change::flags::{entry_value, holds_one_entry};
+use crate::change::{Component, Edit, Field, Setting};
+use crate::manifest::{self, Pod, has_placeholder};
+use crate::plan::desired::{DesiredChange, edited};
+use crate::plan::footprint::{names_master, written};
+use crate::plan::{Error, Facts};
+
+/// It is never held back. An apiserver that cannot start is better than one that writes in clear.
+const ENCRYPTION: &str = "encryption-provider-config";
+/// The flags that decide whether a probe gets its answer.
+const PROBED: [&str; 5] = [
+    "anonymous-auth",
+    "authentication-config",
+    "bind-address",
+    "listen-metrics-urls",
+    "secure-port",
+];
+
+/// A setting that is the same on every master, and that a ClusterConfiguration can hold.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Shared {
+    pub component: Component,
+    /// A flag or one of its entries, a variable, or a volume with its mount.
+    pub setting: Setting,
+    /// For the last two, an item of kubeadm's list, in JSON.
+    pub values: Vec<String>,
+    /// For an entry, what kubeadm itself puts in that list. An extra argument would replace that.
+    pub defaults: Vec<String>,
+}
+
+/// What the ConfigMap should have. A change whose manifest cannot be read keeps what it has there,
+/// and holds no other back.
+pub fn shared_of<'a>(
+    changes: impl Iterator<Item = &'a DesiredChange>,
+    others: &[DesiredChange],
+    facts: &'a Facts,
+    stored: Option<&Configuration>,
+    owned: &[Owned],
+) -> Result<Vec<Shared>, Error> {
+    let (readable, broken): (Vec<_>, Vec<_>) =
+        changes.partition(|desired| Export::new([*desired], facts).is_ok());
+    let shared = Export::new(readable, facts)?.shared(others, stored);
+    let stays = |it: &&Owned| {
+        broken.iter().any(|desired| desired.footprint.has(it.component, &it.setting))
+            && !shared
+                .iter()
+                .any(|new| new.component == it.component && new.setting.covers(&it.setting))
+    };
+    let kept =
+        owned.iter().filter(stays).cloned().map(|Owned { component, setting, written, .. }| {
+            Shared { component, setting, values: written, defaults: Vec::new() }
+        });
+    Ok(kept.chain(shared.iter().cloned()).collect())
+}
+
+impl Export<'_> {
+    /// Leaves only what `shared` does not bring about.
+    pub fn leave_out_shared(&mut self, shared: &[Shared]) {
+        self.leave_out(|component, setting, pod| {
+            let own = as_shared(pod, component, setting);
+            let last = shared.iter().rfind(|it| {
+                it.component == component && own.as_ref().is_some_and(|(s, _)| it.setting == *s)
+            });
+            // A removal only ends an extra argument, and not one of kubeadm's own.
+            last.zip(own).is_some_and(|(last, (_, values))| {
+                last.values == values && (!values.is_empty() || setting.entry().is_some())
+            })
+        });
+    }
+
+    /// `others` are changes that are in force too, and must leave no trace. `stored` is
+    /// what kubeadm will make the manifests from, if that is known.
+    pub fn shared(&self, others: &[DesiredChange], stored: Option<&Configuration>) -> Vec<Shared> {
+        let (mut all, mut pods) = (Vec::<Shared>::new(), BTreeMap::new());
+        for desired in &self.changes {
+            for edit in desired.resolve(self.facts).map(|it| it.edits).unwrap_or_default() {
+                let component = edit.component;
+                let Ok(source) = self.facts.source(component) else { continue };
+                let pod = pods.entry(component).or_insert_with(|| source.pod.clone());
+                let settings = manifest::settings(pod, &edit);
+                let Ok(new) = edited(pod, &edit) else { continue };
+                *pod = new;
+                for setting in settings {
+                    let shared = self.share(desired, pod, component, &setting, others);
+                    let decided = shared.as_ref().map_or(&setting, |it| &it.setting);
+                    if shared.is_some() || setting.flag() != Some(ENCRYPTION) {
+                        all.retain(|it| it.component != component || !decided.covers(&it.setting));
+                    }
+                    all.extend(shared.map(|mut shared| {
+                        let flag = shared.setting.flag().unwrap_or_default();
+                        // Elsewhere they may be the inventory's, and the export must be whole.
+                        shared
+                            .defaults
+                            .retain(|it| stored.is_none() || is_kubeadms_entry(flag, it));
+                        shared
+                    }));
+                }
+            }
+        }
+        let works = |it: &&Shared| {
+            it.setting.flag() == Some(ENCRYPTION)
+                || !self.needs_other_probes(it) && self.is_mounted(it, &all, others, stored)
+        };
+        let mut all: Vec<_> = all.iter().filter(works).cloned().collect();
+        all.sort_by_cached_key(|shared| self.rank(shared));
+        all
+    }
+
+    /// By name, and a list's entries as the manifest has them. To declare a change again moves it
+    /// behind the others, and that alone must alter nothing.
+    fn rank(&self, Shared { component, setting, .. }: &Shared) -> impl Ord + use<> {
+        let position = self.pods.get(component).zip(setting.entry()).map(|((pod, _), name)| {
+            let flags = pod.flags(*component);
+            let lists = flags.effective(setting.flag().unwrap_or_default());
+            let mut entries = lists.iter().flat_map(|flag| flag.entries());
+            (entries.position(|entry| entry_value(setting, entry).is_some()), name.to_owned())
+        });
+        (*component, setting.flag().map_or_else(|| setting.to_string(), Into::into), position)
+    }
+
+    /// A ClusterConfiguration has no place for probes, and kubeadm's own would fail.
+    fn needs_other_probes(&self, shared: &Shared) -> bool {
+        let mut decided = self.pods.get(&shared.component).into_iter().flat_map(|(_, all)| all);
+        shared.setting.flag().is_some_and(|flag| PROBED.contains(&flag))
+            && decided.any(|setting| matches!(setting.field(), Some(Field::Probe(_))))
+    }
+
+    /// Whether kubeadm will mount each path that a flag names. The component needs that to start.
+    fn is_mounted(
+        &self,
+        shared: &Shared,
+        all: &[Shared],
+        others: &[DesiredChange],
+        stored: Option<&Configuration>,
+    ) -> bool {
+        let component = shared.component;
+        let Some((pod, _)) = self.pods.get(&component) else { return true };
+        mounts_under(pod, component, &shared.values).into_iter().all(|mount| {
+            let volume = Setting::Field(Field::Volume(mount.name.clone()));
+            let is_made = |it: &DesiredChange| {
+                it.footprint.setting(component, &volume).is_some_and(|decided| !decided.was_so)
+            };
+            let is_kubeadms = |stored: &Configuration| stored.mounts(component, &mount.name);
+            all.iter().any(|it| it.component == component && it.setting == volume)
+                || !self.changes.iter().copied().chain(others).any(is_made)
+                    && stored.is_none_or(is_kubeadms)
+        })
+    }
+
+    fn share(
+        &self,
+        desired: &DesiredChange,
+        pod: &Pod,
+        component: Component,
+        setting: &Setting,
+        others: &[DesiredChange],
+    ) -> Option<Shared> {
+        let part = |edit: &Edit| edit.part(|own| own == setting, |_| false);
+        let unresolved = desired.change.edits.iter().find(|edit| edit.component == component);
+        let is_alike = unresolved.map(part).is_some_and(|it| !it.is_empty() && !it.names_node())
+            && desired.elsewhere.iter().all(|footprint| footprint.has(component, setting));
+        let (setting, values) = as_shared(pod, component, setting).filter(|_| is_alike)?;
+        let defaults = match setting {
+            Setting::Member { .. } | Setting::Key { .. } => {
+                own_entries(pod, component, &setting, self.changes.iter().copied().chain(others))
+            }
+            _ => Vec::new(),
+        };
+        let is_plain = |value: &String| !has_placeholder(value);
+        let is_fit = values.iter().all(is_plain)
+            && defaults.iter().all(|it| is_plain(it) && !names_master(it, &self.facts.node))
+            && is_public(pod, component, &setting);
+        is_fit.then_some(Shared { component, setting, values, defaults })
+    }
+}
+
+/// A setting in the form that a ClusterConfiguration has for it, if there is one.
+fn as_shared(pod: &Pod, component: Component, setting: &Setting) -> Option<(Setting, Vec<String>)> {
+    let values = written(pod, component, setting);
+    match (setting, setting.field()) {
+        // kubeadm sorts the values of a repeated flag.
+        (Setting::Repeated(_), _) if values.len() > 1 => None,
+        (Setting::Flag(name) | Setting::Repeated(name), _) => {
+            Some((Setting::Flag(name.clone()), values))
+        }
+        (_, None) => (!holds_one_entry(setting.flag()?)).then(|| (setting.clone(), values)),
+        (_, Some(Field::Env(_))) => Some((setting.clone(), values)),
+        (_, Some(Field::Mount(_) | Field::Volume(_))) if component != Component::Etcd => {
+            let mut mounts = pod.container(component)?.mounts.iter();
+            let mount = mounts.find(|mount| match setting.field() {
+                Some(Field::Mount(at)) => mount.mount_path == *at,
+                other => other == Some(&Field::Volume(mount.name.clone())),
+            })?;
+            let volume = Field::Volume(mount.name.clone());
+            let host: &Value = &pod.field(component, &volume)?["hostPath"];
+            let (path, at) = (&host["path"], &mount.mount_path);
+            let mut item = json!({"hostPath": path, "mountPath": at, "name": mount.name});
+            if let Some(kind) = host["type"].as_str().filter(|kind| !kind.is_empty()) {
+                item["pathType"] = kind.into();
+            }
+            if mount.is_read_only() {
+                item["readOnly"] = true.into();
+            }
+            Some((Setting::Field(volume), vec![item.to_string()]))
+        }
+        _ => None,
+    }
+}
+
+/// The entries that a list would have without any of `changes`.
+fn own_entries<'a>(
+    pod: &Pod,
+    component: Component,
+    setting: &Setting,
+    changes: impl Iterator<Item = &'a DesiredChange>,
+) -> Vec<String> {
+    let flags = pod.flags(component);
+    let occurrences = flags.effective(setting.flag().unwrap_or_default());
+    let entries = occurrences.iter().flat_map(|flag| flag.entries()).filter(|it| !it.is_empty());
+    let mut entries: Vec<String> = entries.map(Into::into).collect();
+    for decided in changes.flat_map(|desired| &desired.footprint.settings) {
+        if decided.component == component
+            && decided.setting.flag() == setting.flag()
+            && decided.setting.entry().is_some()
+        {
+            let original = decided.original.clone().unwrap_or_default();
+            configuration::set_entry(&mut entries, &decided.setting, &original);
+        }
+    }
+    entries
+}
+
+/// Anything else in such a list is somebody's edit, which must not spread to the other masters.
+fn is_kubeadms_entry(flag: &str, entry: &str) -> bool {
+    match flag {
+        "enable-admission-plugins" => entry == "NodeRestriction",
+        "controllers" => ["*", "bootstrapsigner", "tokencleaner"].contains(&entry),
+        "feature-gates" => entry.starts_with("InitialCorruptCheck="),
+        flag => !["disable-admission-plugins", "runtime-config"].contains(&flag),
+    }
+}
