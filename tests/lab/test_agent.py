@@ -63,7 +63,6 @@ def test_what_kubeadm_drops_is_put_back_and_a_hand_edit_only_if_the_change_asks_
 
     def remove_by_hand():
         m3.write(path, m3.read(path).replace(f"    - {flag.flag}\n", ""))
-        wait_for(lambda: m3.argv(SCHEDULER) and not flag.runs_on(m3), 90, "the scheduler without the flag")
 
     # The lab's hosts share one file, so each agent would see the others open and close it.
     m3.run("cp", "--remove-destination", "/lab/bin/kubeadm", "/usr/local/bin/kubeadm").expect()
@@ -81,11 +80,13 @@ def test_what_kubeadm_drops_is_put_back_and_a_hand_edit_only_if_the_change_asks_
 
         wait_for(lambda: 'change="kept",state="holds"' in agent.metrics(m3), 30, "the change to hold")
         remove_by_hand()
+        wait_for(lambda: m3.argv(SCHEDULER) and not flag.runs_on(m3), 90, "the scheduler without the flag")
         wait_for(lambda: 'change="kept",state="drifted"' in agent.metrics(m3), 30, "the drift")
         assert f'"{name}"' not in m3.read("/var/lib/quorate/dropped.json").replace("--", "") and repairs() == 1
         m3.quorate("apply", "-f", "-", "--yes", stdin=json.dumps({**change, "onDrift": "reapply"})).expect(0)
         remove_by_hand()
         wait_for(lambda: repairs() == 2, 180, "the repair of a hand edit", interval=1)
+        assert flag.runs_on(m3)
 
     assert flag.value in m3.quorate("export", "kubeadm").stdout
     plain = m3.read(config)
