@@ -10,7 +10,7 @@ use crate::plan::drift::Drift;
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct MasterReport {
     pub node: String,
-    /// The version of the cluster's record that the master was compared with.
+    /// The version of the cluster's record that the master was compared with, and the last rollout.
     pub record: String,
     pub changes: Vec<ChangeStatus>,
     /// The newest of those that were no part of a rollout, oldest first.

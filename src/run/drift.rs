@@ -90,7 +90,7 @@ impl Master {
         let verdicts = compare(self, &changes, facts_for(self, &changes).await?.as_ref()).await?;
         let report = MasterReport {
             node: self.settings.node.clone(),
-            record: record.iter().map(|record| record.rollouts.version()).collect(),
+            record: record.iter().map(|record| record.rollouts.report_version()).collect(),
             changes: statuses(&changes, &verdicts),
             runs: run_reports(&self.store.changes()?),
         };
@@ -119,7 +119,7 @@ impl Master {
 
     /// Those of the other live agents.
     pub fn reports(&self, board: &Board) -> Vec<Reported> {
-        let record = board.rollouts.version();
+        let record = board.rollouts.report_version();
         let report = |node: &String| {
             let found = board.reports.iter().find(|it| it.node == *node && it.record == record);
             found

@@ -167,7 +167,7 @@ def test_no_master_is_touched_unless_all_pass(cluster):
     assert "on m1, m2, m3:" in folded and folded.count(f"+    - {change.flag}\n") == 1
 
     refusal = m1.quorate("rollout", "--component", SCHEDULER, "--set-flag", "profilin=false", "--yes").expect(3)
-    assert refusal.stderr.count("Did you mean --profiling?") == 3
+    assert refusal.stderr.count("Did you mean --profiling?") == 1 and "m1, m2, m3: " in refusal.stderr
     copy = written("copy", {**edit(change), "files": [{"path": "/etc/kubernetes/copy", "source": "/root/original"}]})
     with replaced(m1, "/root/original", "text"), replaced(m2, "/root/original", "text"):
         assert m1.quorate("rollout", "-f", "-", *JSON, stdin=copy).expect(3).json()["failure"].startswith("m3: ")

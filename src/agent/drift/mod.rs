@@ -80,7 +80,7 @@ pub(super) async fn keep(agent: &Rc<Agent>) {
 /// It differs whenever a scan would find something else, though no file has changed.
 pub(super) fn version(board: &Board) -> String {
     let active = board.rollouts.active().filter(|rollout| !rollout.terms.dry_run);
-    board.rollouts.version() + active.map_or("", |rollout| &rollout.id)
+    board.rollouts.report_version() + active.map_or("", |rollout| &rollout.id)
 }
 
 impl Scanner {
@@ -115,7 +115,7 @@ impl Scanner {
         let Some(record) = &known.record else { return Ok(true) };
         agent.picture.borrow_mut().report = Some(MasterReport {
             node: master.settings.node.clone(),
-            record: record.rollouts.version(),
+            record: record.rollouts.report_version(),
             changes: drift::statuses(&known.changes, &all),
             runs: known.runs.clone(),
         });

@@ -134,6 +134,12 @@ impl Rollouts {
         crate::sha256(serde_json::json!([self.entries, self.cleared]).to_string().as_bytes())
     }
 
+    /// It also differs after a rollout that changed a master and not the record, as a sync does.
+    pub fn report_version(&self) -> String {
+        let last = self.recent.iter().rfind(|it| it.has_touched() && !it.is_active());
+        self.version() + last.map_or("", |rollout| &rollout.id)
+    }
+
     /// The error is the rollout that stands in the way.
     pub fn start(&mut self, rollout: &Rollout) -> Result<(), Box<Rollout>> {
         match (self.get(&rollout.id), self.active()) {
