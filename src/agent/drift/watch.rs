@@ -29,10 +29,30 @@ pub struct Watch {
 
 #[derive(Default)]
 struct Seen {
-    /// When an installer's program was opened, unless it has been closed since. One that writes a
-    /// manifest and ends is gone before its process can be looked for, but events keep their order.
-    started: Option<Instant>,
+    /// Writes for which no installer's process was found. One that writes a manifest and ends is
+    /// gone before it can be looked for, but the events keep their order.
+    doubtful: BTreeMap<PathBuf, (Instant, String)>,
     written: Written,
+}
+
+impl Seen {
+    fn note_write(&mut self, path: PathBuf, text: String, is_installer_running: bool) {
+        match is_installer_running {
+            true => _ = self.written.insert(path, text),
+            false => _ = self.doubtful.insert(path, (Instant::now(), text)),
+        }
+    }
+
+    /// A program that is closed after a write, and was not opened since, was running during it.
+    /// What came before the write proves nothing: kubeadm opens and closes itself as it starts.
+    /// `true` if a write has turned out to be an installer's.
+    fn note_program(&mut self, was_opened: bool) -> bool {
+        let mut own = std::mem::take(&mut self.doubtful);
+        own.retain(|_, (at, _)| !was_opened && at.elapsed() < SHORT_RUN);
+        let is_news = !own.is_empty();
+        self.written.extend(own.into_iter().map(|(path, (_, text))| (path, text)));
+        is_news
+    }
 }
 
 /// The manifests and the templates.
@@ -77,14 +97,16 @@ impl Watch {
                     manifests.iter().any(|it| path == *it || path.parent() == Some(it));
                 match kind {
                     EventKind::Access(how) if programs.contains(&path) => {
-                        seen.started = matches!(how, AccessKind::Open(_)).then(Instant::now);
+                        let was_opened = !matches!(how, AccessKind::Close(_));
+                        if seen.note_program(was_opened) {
+                            rescan.notify_one();
+                        }
                     }
                     EventKind::Access(_) => {}
                     _ if is_manifest => {
-                        if seen.started.is_some_and(|at| at.elapsed() < SHORT_RUN)
-                            || names.iter().any(|name| process::is_running(name))
-                        {
-                            seen.written.extend(files::read(&path).map(|text| (path, text)));
+                        let is_running = names.iter().any(|name| process::is_running(name));
+                        if let Ok(text) = files::read(&path) {
+                            seen.note_write(path, text, is_running);
                         }
                         rescan.notify_one();
                     }
@@ -107,5 +129,28 @@ impl Watch {
 
     pub fn forget(&self, dealt_with: &Written) {
         lock(&self.seen).written.retain(|path, text| dealt_with.get(path) != Some(text));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each letter is an event: the program is opened or closed, or a manifest is written.
+    fn is_installers(events: &str) -> bool {
+        let mut seen = Seen::default();
+        for event in events.chars() {
+            match event {
+                'w' => seen.note_write(PathBuf::new(), String::new(), false),
+                other => _ = seen.note_program(other == 'o'),
+            }
+        }
+        !seen.written.is_empty()
+    }
+
+    #[test]
+    fn a_write_is_an_installers_only_if_its_program_was_open_at_the_time() {
+        assert_eq!(["oocwc", "ocwc", "owc"].map(is_installers), [true; 3]);
+        assert_eq!(["w", "ooccw", "woocc", "ocwoc"].map(is_installers), [false; 4]);
     }
 }
