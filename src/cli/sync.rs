@@ -52,7 +52,7 @@ pub async fn sync(master: &Master, args: SyncArgs) -> Result<Report, Failure> {
     if !args.here {
         return rollout::start::change(master, set, false, &args.terms, args.progress).await;
     }
-    if let Some(active) = board.current_rollouts()?.active().filter(|it| !it.terms.dry_run) {
+    if let Some(active) = board.current_rollouts()?.changing() {
         let message = format!("the record may be about to change\n{}", rollout::headline(active));
         return Err(Failure::new(Exit::LockBusy, message));
     }

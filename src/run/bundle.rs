@@ -54,7 +54,7 @@ impl Bundle {
     /// Of the changes in the cluster's record, for the master that `node` describes.
     pub async fn create(master: &Master, node: NodeValues) -> Result<Self, Fault> {
         let (record, facts) = (master.record().await?, proposal::facts(master).await?);
-        if let Some(rollout) = record.rollouts.active().filter(|rollout| !rollout.terms.dry_run) {
+        if let Some(rollout) = record.rollouts.changing() {
             return Err(refusal(format!("rollout {} is under way; let it end first", rollout.id)));
         }
         let here = master.desired(Some(&record))?;

@@ -148,7 +148,7 @@ pub async fn check(master: &Master, board: Option<&Board>, within: Duration) -> 
         board.into_iter().flat_map(|board| master.reports(board)).flat_map(|(_, report)| report);
     let others = others
         .flat_map(|it| it.changes.into_iter().map(move |status| (it.node.clone(), status.drift)));
-    let rolling = board.and_then(|board| board.rollouts.active()).filter(|it| !it.terms.dry_run);
+    let rolling = board.and_then(|board| board.rollouts.changing());
     let all: Vec<_> = own
         .chain(others)
         .filter(|(_, it)| rolling.is_none_or(|r| !r.concerns(&it.change)))

@@ -79,7 +79,7 @@ pub(super) async fn keep(agent: &Rc<Agent>) {
 
 /// It differs whenever a scan would find something else, though no file has changed.
 pub(super) fn version(board: &Board) -> String {
-    let active = board.rollouts.active().filter(|rollout| !rollout.terms.dry_run);
+    let active = board.rollouts.changing();
     board.rollouts.report_version() + active.map_or("", |rollout| &rollout.id)
 }
 
@@ -106,8 +106,8 @@ impl Scanner {
             return Ok(false);
         }
         let all = verdicts.clone();
-        let rolling = board.iter().filter_map(|board| board.rollouts.active());
-        let rolling: Vec<_> = rolling.filter(|rollout| !rollout.terms.dry_run).collect();
+        let rolling = board.iter().filter_map(|board| board.rollouts.changing());
+        let rolling: Vec<_> = rolling.collect();
         verdicts.retain(|drift| !rolling.iter().any(|rollout| rollout.concerns(&drift.change)));
         let old = std::mem::replace(&mut agent.picture.borrow_mut().drift, verdicts.clone());
         verdicts.iter().filter_map(|new| news(&old, new)).for_each(|notice| notice.send(agent));

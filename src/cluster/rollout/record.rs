@@ -119,6 +119,11 @@ impl Rollouts {
         self.recent.iter().find(|rollout| rollout.is_active())
     }
 
+    /// The active one, unless that is a dry run.
+    pub fn changing(&self) -> Option<&Rollout> {
+        self.active().filter(|rollout| !rollout.terms.dry_run)
+    }
+
     pub fn get(&self, id: &str) -> Option<&Rollout> {
         self.recent.iter().find(|rollout| rollout.id == id)
     }
