@@ -1,6 +1,6 @@
 //! The gate before every write, restart or command that takes something down.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tokio::time::sleep;
 
@@ -14,6 +14,14 @@ use crate::run::event::{Cause, Consent, Direction, Fault, Step};
 use crate::run::goal::Work;
 use crate::run::journal::Run;
 use crate::run::preflight::{cluster, host, refusal, second_etcd};
+
+/// etcd 3.4 can drop a read while its leader changes, and that member then serves none for 7 s.
+const READ_STALL: Duration = Duration::from_secs(8);
+
+/// Whether a failed check will go on failing. The leader may have just been moved, by this run.
+fn is_final(check: &Check, waited: Duration) -> bool {
+    check.verdict == Verdict::Fail && (check.name != "quorum" || waited >= READ_STALL)
+}
 
 /// A master that lost the lock by force counts as down, and only the records say which that is.
 fn unreadable(error: &Error) -> Check {
@@ -90,12 +98,27 @@ impl Live<'_> {
         let fails = |check: &Check| check.verdict == Verdict::Fail;
         let blocking = checks.iter().filter(|check| fails(check) || (strict && check.blocks()));
         let Some(fault) = refusal(blocking) else { return Ok(true) };
-        let settled = run.state.direction == Direction::Forward && checks.iter().any(fails);
+        let settled = run.state.direction == Direction::Forward
+            && checks.iter().any(|check| is_final(check, began.elapsed()));
         if settled || began.elapsed() >= self.timeouts().cluster {
             return Err(fault);
         }
         self.voice.detail(fault.message.lines().next().unwrap_or_default());
         sleep(TICK * 4).await;
         Ok(false)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_silent_voter_ends_a_run_only_once_a_stall_of_its_reads_would_be_over() {
+        let is_final = |name, after| {
+            is_final(&Check::new(name, Verdict::Fail, ""), Duration::from_secs(after))
+        };
+        assert!(!is_final("quorum", 7) && is_final("quorum", 8));
+        assert!(is_final("failure", 0));
     }
 }
