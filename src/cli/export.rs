@@ -32,10 +32,7 @@ pub async fn export(master: &Master, command: ExportCommand) -> Result<Report, F
         refuse(format!("the cluster's record cannot be read: {}", fault.message))
     })?;
     let (changes, facts) = (master.desired(Some(&record))?.changes, proposal::facts(master).await?);
-    let version = facts
-        .version
-        .as_ref()
-        .map_err(|why| refuse(format!("the Kubernetes version is unknown: {why}")))?;
+    let version = facts.known_version().map_err(refuse)?;
     let (lasting, ending): (Vec<_>, Vec<_>) =
         changes.iter().filter(|it| !it.is_retired(&facts)).partition(|it| it.outlasts(version));
     for name in indexmap::IndexSet::<_>::from_iter(ending.iter().map(|desired| desired.name())) {

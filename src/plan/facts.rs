@@ -69,6 +69,10 @@ impl Facts {
         Self { disk: Arc::new(Overlay { under: self.disk, written }), ..self }
     }
 
+    pub fn known_version(&self) -> Result<&semver::Version, String> {
+        self.version.as_ref().map_err(|why| format!("the Kubernetes version is unknown: {why}"))
+    }
+
     pub fn source(&self, component: Component) -> Result<&Source, Error> {
         let mut holders = self.sources.iter().filter(|s| s.pod.container(component).is_some());
         let Some(first) = holders.next() else {

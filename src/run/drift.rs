@@ -16,6 +16,7 @@ use crate::plan::{Facts, diff};
 
 /// An agent reports a second after the record has changed.
 const REPORT_TIMEOUT: Duration = Duration::from_secs(8);
+const API_TIMEOUT: Duration = Duration::from_secs(2);
 const REPORTED_RUNS: usize = 10;
 const LONGEST_DIFF: usize = 2000;
 
@@ -28,7 +29,7 @@ pub async fn compare(
     facts: Option<&Facts>,
 ) -> Result<Vec<Drift>, Fault> {
     let mut verdicts = facts.map(|facts| drift::compare(changes, facts)).unwrap_or_default();
-    kubeadm::note_losses(master, changes, &mut verdicts).await;
+    kubeadm::note_losses(master, changes, &mut verdicts, API_TIMEOUT).await;
     master.store.damaged()?.iter().for_each(|run| run.add_doubt(&mut verdicts));
     Ok(verdicts)
 }
@@ -134,16 +135,18 @@ impl Master {
 /// For `health` and `doctor`: this master by a fresh look, and the others by their last reports.
 /// `None` where no change is in force.
 pub async fn check(master: &Master, board: Option<&Board>, within: Duration) -> Option<Check> {
-    let own = tokio::time::timeout(within, async {
+    let began = Instant::now();
+    let files = tokio::time::timeout(within, async {
         let record = match board.and_then(|board| Some((board.known_rollouts().ok()?, board))) {
             Some((rollouts, board)) => master.record_of(rollouts, board.ever_restored).await.ok(),
             None => None,
         };
         let changes = master.desired(record.as_ref()).ok()?.changes;
-        Some(drift::compare(&changes, &facts_for(master, &changes).await.ok()??))
+        Some((drift::compare(&changes, &facts_for(master, &changes).await.ok()??), changes))
     });
-    let own =
-        own.await.ok().flatten().into_iter().flatten().map(|it| (master.settings.node.clone(), it));
+    let (mut own, changes) = files.await.ok().flatten().unwrap_or_default();
+    kubeadm::note_losses(master, &changes, &mut own, within.saturating_sub(began.elapsed())).await;
+    let own = own.into_iter().map(|it| (master.settings.node.clone(), it));
     let others =
         board.into_iter().flat_map(|board| master.reports(board)).flat_map(|(_, report)| report);
     let others = others

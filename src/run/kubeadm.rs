@@ -20,7 +20,6 @@ use crate::{cluster, manifest, yaml};
 const KEY: &str = "ClusterConfiguration";
 const ANNOTATION: &str = "quorate/owned";
 const FORMAT: u32 = 1;
-const READ_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The annotation's value.
 #[derive(Serialize, Deserialize)]
@@ -49,12 +48,6 @@ fn denial(cause: cluster::Error) -> Fault {
     if matches!(cause, cluster::Error::Denied { .. }) { error(cause) } else { cause.into() }
 }
 
-fn version(facts: &Facts) -> Result<&semver::Version, Fault> {
-    let unknown =
-        |why| Fault::new(Cause::Error, format!("the Kubernetes version is unknown: {why}"));
-    facts.version.as_ref().map_err(unknown)
-}
-
 /// The configuration's text and meaning, and what quorate has written there.
 fn read(map: &Value) -> Result<(String, Configuration, Vec<Owned>), Fault> {
     let before =
@@ -74,13 +67,25 @@ fn read(map: &Value) -> Result<(String, Configuration, Vec<Owned>), Fault> {
     Ok((before, old, owned))
 }
 
-/// Adds to the verdicts what somebody has taken out of the ConfigMap. Without the API, nothing.
-pub async fn note_losses(master: &Master, changes: &[DesiredChange], verdicts: &mut [Drift]) {
+/// Adds to the verdicts what somebody has taken out of the ConfigMap, or that it is unread.
+pub async fn note_losses(
+    master: &Master,
+    changes: &[DesiredChange],
+    verdicts: &mut [Drift],
+    within: Duration,
+) {
     if !master.profile().installer.kubeadm_config || changes.is_empty() {
         return;
     }
-    let map = async { master.api().await.ok()?.kubeadm_config().await.ok()? };
-    let map = tokio::time::timeout(READ_TIMEOUT, map).await.ok().flatten();
+    let map = async { master.api().await?.kubeadm_config().await };
+    let Ok(Ok(map)) = tokio::time::timeout(within, map).await else {
+        let is_shared =
+            |name: &str| changes.iter().any(|it| it.name() == name && it.provenance.is_shared);
+        for verdict in verdicts.iter_mut().filter(|verdict| is_shared(&verdict.change)) {
+            verdict.details.push("kubeadm-config cannot be read, so it was not compared".into());
+        }
+        return;
+    };
     let Some(Ok((_, stored, owned))) = map.as_ref().map(read) else { return };
     for Owned { component, setting, .. } in stored.lost(&owned) {
         let from = changes.iter().rfind(|it| it.footprint.has(*component, setting));
@@ -113,7 +118,7 @@ impl ConfigUpdate {
             return Ok(None);
         };
         let is_involved = map["metadata"]["annotations"][ANNOTATION].is_string();
-        let version = version(facts)?;
+        let version = facts.known_version().map_err(|why| Fault::new(Cause::Error, why))?;
         let lasting = rolled_out.iter().filter(|desired| desired.outlasts(version));
         let (stored, owned) = read(&map).ok().map(|(_, stored, owned)| (stored, owned)).unzip();
         let others = [rolled_out, here].concat();

@@ -83,9 +83,7 @@ pub async fn check(
 ) -> Result<UpgradeCheck, Fault> {
     let (record, facts) = (master.record().await?, proposal::facts(master).await?);
     let changes = master.desired(Some(&record))?.changes;
-    let unknown =
-        |why| Fault::new(Cause::Refused, format!("the Kubernetes version is unknown: {why}"));
-    let running = facts.version.as_ref().map_err(unknown)?;
+    let running = facts.known_version().map_err(|why| Fault::new(Cause::Refused, why))?;
     let config = ConfigUpdate::plan(master, &record.changes, &changes, &facts).await?;
     let configuration = config.as_ref().map(|config| &config.stored);
     let upgrade = Upgrade { facts: &facts, running, target, changes: &changes, configuration };
