@@ -14,11 +14,6 @@ def shown(master):
     return master.run("systemctl", "show", "--value", "-p", "StatusText", "quorate").expect().stdout
 
 
-def drift(master, name):
-    changes = master.run("quorate", "drift", "-o", "json").json()["changes"]
-    return next((change["state"] for change in changes if change["change"] == name), None)
-
-
 @pytest.mark.on(QUICK_1_34, core=[QUICK_1_34])
 @pytest.mark.default_timeouts
 def test_the_agent_carries_on_a_run_whose_command_was_killed_and_tells_of_it(cluster):
@@ -57,41 +52,36 @@ def test_what_kubeadm_drops_is_put_back_and_a_hand_edit_only_if_the_change_asks_
     config = "/etc/kubernetes/kubeadm.yaml"
     regenerate = f"kubeadm init phase control-plane scheduler --config {config}"
 
-    def repairs():
-        runs = m3.run("quorate", "history", "-o", "json").expect().json()["runs"]
-        return sum(r["user"] == "agent:drift" and r["outcome"] == "applied" and "kept" in r["change"] for r in runs)
-
     def remove_by_hand():
         m3.write(path, m3.read(path).replace(f"    - {flag.flag}\n", ""))
 
-    # The lab's hosts share one file, so each agent would see the others open and close it.
-    m3.run("cp", "--remove-destination", "/lab/bin/kubeadm", "/usr/local/bin/kubeadm").expect()
+    agent.give_own_kubeadm(m3)
     m3.quorate("apply", "-f", "-", "--yes", stdin=json.dumps(change)).expect(0)
-    wait_for(lambda: 'change="kept",state="holds"' in agent.metrics(m3), 30, "the change to be watched")
+    agent.wait_until_watched(m3, "kept")
     m3.sh(regenerate).expect()
     agent.wait_for_event(m3, "Drifted", flag.value, deadline=15)
     assert "kept" in m3.quorate("drift").expect(3).stderr
     held = "kept again now: a manifest was written"
     wait_for(lambda: held in m3.sh("journalctl -t quorate").stdout, 15, "it to hold back")
-    with replaced(m3, CONFIG, "agent: {quiet: 3s, rescan: 1s}\n"):
-        m3.sh("systemctl restart quorate").expect()
-        wait_for(lambda: repairs() == 1, 180, "the repair", interval=1)
+    with agent.repairing_at_once(m3):
+        wait_for(lambda: agent.repairs(m3, "kept") == 1, 180, "the repair", interval=1)
         assert flag.runs_on(m3)
 
-        wait_for(lambda: 'change="kept",state="holds"' in agent.metrics(m3), 30, "the change to hold")
+        agent.wait_until_watched(m3, "kept")
         remove_by_hand()
         wait_for(lambda: m3.argv(SCHEDULER) and not flag.runs_on(m3), 90, "the scheduler without the flag")
         wait_for(lambda: 'change="kept",state="drifted"' in agent.metrics(m3), 30, "the drift")
-        assert f'"{name}"' not in m3.read("/var/lib/quorate/dropped.json").replace("--", "") and repairs() == 1
+        assert f'"{name}"' not in m3.read("/var/lib/quorate/dropped.json").replace("--", "")
+        assert agent.repairs(m3, "kept") == 1
         m3.quorate("apply", "-f", "-", "--yes", stdin=json.dumps({**change, "onDrift": "reapply"})).expect(0)
         remove_by_hand()
-        wait_for(lambda: repairs() == 2, 180, "the repair of a hand edit", interval=1)
+        wait_for(lambda: agent.repairs(m3, "kept") == 2, 180, "the repair of a hand edit", interval=1)
         assert flag.runs_on(m3)
 
     assert flag.value in m3.quorate("export", "kubeadm").stdout
     plain = m3.read(config)
     with replaced(m3, config, plain.replace("\n---\n", "\npatches: {directory: /etc/kubernetes/patches}\n---\n")):
         m3.sh(f"rm {path}; {regenerate}").expect()
-    assert flag.flag in m3.read(path) and drift(m3, "kept") in ("holds", "superseded")
+    assert flag.flag in m3.read(path) and agent.drift(m3, "kept") in ("holds", "superseded")
     m3.quorate("revert", "kept", "--yes").expect(0)
-    assert drift(m3, "kept") is None and not flag.runs_on(m3)
+    assert agent.drift(m3, "kept") is None and not flag.runs_on(m3)

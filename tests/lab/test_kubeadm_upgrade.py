@@ -3,7 +3,6 @@
 import base64
 import json
 import os
-import threading
 from contextlib import contextmanager
 
 import pytest
@@ -12,6 +11,7 @@ from harness import APISERVER, CONTROLLER_MANAGER, KUBEADM_1_33, SCHEDULER, Mast
 from harness.changes import CONFIG, written
 from harness.lab import lab
 from harness.package import DEB
+from harness.waiting import repeating
 
 NEXT = "1.34.3"
 GATE = "PodDisruptionConditions"
@@ -56,19 +56,9 @@ def assert_runs_with_all(master):
 @contextmanager
 def apiservers_of(masters):
     """Every command line that an apiserver is seen with."""
-    seen, stop = set(), threading.Event()
-
-    def look():
-        while not stop.wait(0.1):
-            seen.update(filter(None, (master.argv(APISERVER) for master in masters)))
-
-    thread = threading.Thread(target=look)
-    thread.start()
-    try:
+    seen = set()
+    with repeating(lambda: seen.update(filter(None, (master.argv(APISERVER) for master in masters))), 0.1):
         yield seen
-    finally:
-        stop.set()
-        thread.join()
 
 
 def all_encrypt(seen):

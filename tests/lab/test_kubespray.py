@@ -37,6 +37,23 @@ def test_a_flag_rolls_out_to_two_masters_under_their_nodes_names(cluster):
         agent.wait_for_event(master, "ChangeApplied", "named")
 
 
+def test_a_change_is_exported_for_the_inventory_and_put_back_after_a_run_without_it(cluster):
+    m1, change = cluster.m1, harmless(SCHEDULER)
+    stored = ("-n", "kube-system", "get", "configmap", "kubeadm-config")
+    before = m1.kubectl_json(*stored)
+    agent.give_own_kubeadm(m1)
+    with agent.repairing_at_once(m1):
+        m1.quorate("rollout", *change, "--name", "streams", "--yes").expect(0)
+        assert m1.kubectl_json(*stored) == before
+        variables = m1.quorate("export", "kubespray", "-o", "json").json()["variables"]
+        assert variables["kube_kubeadm_scheduler_extra_args"]["http2-max-streams-per-connection"] == change.value
+
+        agent.wait_until_watched(m1, "streams")
+        m1.sh("kubeadm init phase control-plane scheduler --config /etc/kubernetes/kubeadm.yaml").expect()
+        wait_for(lambda: agent.repairs(m1, "streams"), 180, "the repair", interval=1)
+    assert change.runs_on(m1) and agent.drift(m1, "streams") == "holds"
+
+
 def test_the_cis_recipe_names_the_field_and_then_ends_with_profiling_off(cluster):
     m1, cis = cluster.m1, ("rollout", "--recipe", "cis-control-plane", "--yes")
     pids = [master.pids() for master in cluster]

@@ -7,8 +7,8 @@ from datetime import datetime
 
 import pytest
 
-from harness import AGENTS, PLATFORM9, wait_for
-from harness.changes import CONFIG, configuration, etcd_records, fatal, harmless, replaced
+from harness import AGENTS, CONTROLLER_MANAGER, PLATFORM9, SCHEDULER, agent, wait_for
+from harness.changes import CONFIG, configuration, etcd_records, fatal, harmless, replaced, written
 
 pytestmark = pytest.mark.on(PLATFORM9)
 
@@ -101,6 +101,27 @@ def test_a_brief_crash_is_seen_where_docker_writes_no_log_files(cluster):
     cluster.wait_healthy()
     failure = m3.quorate("apply", *change, "--yes", "-o", "json").expect(5).json()["failure"]
     assert change.value in failure and "docker logs" in failure
+
+
+def test_after_a_package_only_the_change_that_allows_a_drain_is_put_back(cluster, agents):
+    m1, kept, lost = cluster.m1, harmless(CONTROLLER_MANAGER), harmless(SCHEDULER)
+    template = m1.manifest_path()
+    control = "Package: pf9-kube\nVersion: 2\nArchitecture: all\nMaintainer: lab\nDescription: the template\n"
+    m1.write("/root/pf9-kube/DEBIAN/control", control)
+    m1.sh(f"cp -a --parents {template} /root/pf9-kube && dpkg-deb -b /root/pf9-kube").expect()
+    for name, change, more in (("kept", kept, {"onDrift": "reapply"}), ("lost", lost, {})):
+        edit = {"component": change.component, "flags": {"set": {change.flag.partition("=")[0]: change.value}}}
+        m1.write(f"/root/changes/{name}.yaml", json.dumps(json.loads(written(name, edit)) | more))
+
+    with agent.repairing_at_once(m1):
+        m1.quorate("apply", "-f", "/root/changes", "--yes").expect(0)
+        agent.wait_until_watched(m1, "kept")
+        m1.run("dpkg", "-i", "/root/pf9-kube.deb").expect()
+        wait_for(lambda: agent.repairs(m1, "kept"), 300, "the repair", interval=2)
+    assert kept.runs_on(m1) and not lost.runs_on(m1)
+    assert [agent.drift(m1, name) for name in ("kept", "lost")] == ["holds", "drifted"]
+    # No later test's agent is to act on it.
+    m1.quorate("revert", "kept", "--yes").expect(0)
 
 
 def test_agents_are_left_as_they_were_found(cluster):

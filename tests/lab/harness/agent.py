@@ -1,10 +1,15 @@
 """quorate's own service on the masters."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+from .changes import CONFIG, replaced
 from .cluster import Cluster
 from .master import Master
 from .waiting import wait_for
+
+METRICS = "http://127.0.0.1:9436/metrics"
 
 
 def start(cluster: Cluster) -> None:
@@ -40,8 +45,32 @@ def wait_for_seat(master: Master, state: str, detail: str = "") -> Any:
     return wait_for(find, 300, f"a master that is {state} {detail}")
 
 
+def drift(master: Master, name: str) -> str | None:
+    """The state of a change on this master, if it is in force."""
+    changes = master.run("quorate", "drift", "-o", "json").json()["changes"]
+    return next((change["state"] for change in changes if change["change"] == name), None)
+
+
+def wait_until_watched(master: Master, name: str) -> None:
+    wait_for(lambda: f'change="{name}",state="holds"' in metrics(master), 30, f"the agent to see that {name} holds")
+
+
+def repairs(master: Master, name: str) -> int:
+    """How often the agent has put a change back."""
+    runs = master.run("quorate", "history", "-o", "json").expect().json()["runs"]
+    return sum(r["user"] == "agent:drift" and r["outcome"] == "applied" and name in r["change"] for r in runs)
+
+
+@contextmanager
+def repairing_at_once(master: Master) -> Iterator[None]:
+    with replaced(master, CONFIG, "agent: {quiet: 3s, rescan: 1s}\n"):
+        master.sh("systemctl restart quorate").expect()
+        wait_for(lambda: master.run("curl", "-fsS", METRICS).code == 0, 30, "the agent")
+        yield
+
+
 def metrics(master: Master) -> str:
-    return master.run("curl", "-fsS", "http://127.0.0.1:9436/metrics").expect().stdout
+    return master.run("curl", "-fsS", METRICS).expect().stdout
 
 
 def wait_for_event(master: Master, reason: str, text: str, deadline: float = 60) -> None:
@@ -54,3 +83,8 @@ def wait_for_event(master: Master, reason: str, text: str, deadline: float = 60)
         )
 
     wait_for(posted, deadline, f"an Event {reason} about {text}")
+
+
+def give_own_kubeadm(master: Master) -> None:
+    """The lab's hosts share one file, so each agent would see the others open and close it."""
+    master.run("cp", "--remove-destination", "/lab/bin/kubeadm", "/usr/local/bin/kubeadm").expect()

@@ -3,7 +3,6 @@
 import itertools
 import json
 import re
-import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -11,7 +10,7 @@ from typing import Any
 
 from .cluster import Cluster
 from .master import Master
-from .waiting import wait_for
+from .waiting import repeating, wait_for
 
 FOLDER = "/etc/quorate/jobs.d"
 NEVER = "0 0 0 1 1 ? 2099"
@@ -71,25 +70,20 @@ OPEN = ("running", "interrupted")
 def firmware(cluster: Cluster) -> Iterator[list[Master]]:
     """Starts a master again when it reboots, which for a namespace is its end. Yields those that did."""
     rebooted: list[Master] = []
-    over = threading.Event()
 
-    def watch() -> None:
-        while not over.wait(0.5):
-            for master in cluster:
-                if not (master.root and master.root.exists()):
-                    rebooted.append(master)
-                    master.boot()
+    def start_those_that_ended() -> None:
+        for master in cluster:
+            if not (master.root and master.root.exists()):
+                rebooted.append(master)
+                master.boot()
 
     for master in cluster:
         # A stopping apiserver would hold each shutdown up for a minute.
         master.write("/etc/systemd/system.conf.d/lab.conf", "[Manager]\nDefaultTimeoutStopSec=5s\n")
         master.run("systemctl", "daemon-reload").expect()
-    thread = threading.Thread(target=watch)
-    thread.start()
     try:
-        yield rebooted
+        with repeating(start_those_that_ended, 0.5):
+            yield rebooted
     finally:
-        over.set()
-        thread.join()
         for master in cluster:
             master.sh("rm /etc/systemd/system.conf.d/lab.conf; systemctl daemon-reload")

@@ -1,7 +1,9 @@
 """Waiting on a condition, never on the clock."""
 
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -23,3 +25,21 @@ def wait_for(condition: Callable[[], T | None], deadline: float, what: str, *, i
         if time.monotonic() > end:
             raise AssertionError(f"waited {deadline:g} s for {what}; last saw: {last}")
         time.sleep(interval)
+
+
+@contextmanager
+def repeating(action: Callable[[], object], interval: float) -> Iterator[None]:
+    """Calls `action` again and again in a thread of its own, for the length of a block."""
+    over = threading.Event()
+
+    def repeat() -> None:
+        while not over.wait(interval):
+            action()
+
+    thread = threading.Thread(target=repeat)
+    thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()

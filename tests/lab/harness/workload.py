@@ -1,7 +1,6 @@
 """A Deployment with a disruption budget, whose copies are counted in /proc and not by asking Kubernetes."""
 
 import json
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,7 +8,7 @@ from typing import Any
 
 from .cluster import Cluster
 from .master import Master
-from .waiting import wait_for
+from .waiting import repeating, wait_for
 
 ON_MASTERS = [{"key": f"node-role.kubernetes.io/{role}", "operator": "Exists"} for role in ("master", "control-plane")]
 
@@ -46,17 +45,16 @@ class Workload:
                 count += path.read_bytes().endswith(f"wait\0{self.name}\0".encode())
         return count
 
-    def count_until(self, over: threading.Event) -> None:
-        while not over.wait(0.5):
-            with suppress(OSError):
-                now = sum(self.copies(host) for host in (*self._cluster, self._cluster.worker))
-                self.fewest_copies = now if self.fewest_copies is None else min(now, self.fewest_copies)
+    def count(self) -> None:
+        with suppress(OSError):
+            now = sum(self.copies(host) for host in (*self._cluster, self._cluster.worker))
+            self.fewest_copies = now if self.fewest_copies is None else min(now, self.fewest_copies)
 
 
 @contextmanager
 def deployed(cluster: Cluster, master: Master, replicas: int, at_least: int, **pod: Any) -> Iterator[Workload]:
     """Every copy starts on `master`, and may move."""
-    workload, over, m1 = Workload(cluster), threading.Event(), cluster.m1
+    workload, m1 = Workload(cluster), cluster.m1
     others = [node["metadata"]["name"] for node in m1.kubectl_json("get", "nodes")["items"]]
     others.remove(master.node_name)
     m1.kubectl("taint", "nodes", *others, "lab=full:NoSchedule").expect()
@@ -66,11 +64,8 @@ def deployed(cluster: Cluster, master: Master, replicas: int, at_least: int, **p
         wait_for(lambda: m1.kubectl_json(*budget)["status"]["currentHealthy"] == replicas, 120, "every copy to run")
     finally:
         m1.kubectl("taint", "nodes", *others, "lab-").expect()
-    counter = threading.Thread(target=workload.count_until, args=(over,))
-    counter.start()
     try:
-        yield workload
+        with repeating(workload.count, 0.5):
+            yield workload
     finally:
-        over.set()
-        counter.join()
         m1.run("kubectl", "delete", "deployment,pdb,pods", "-l", f"app={workload.name}")
