@@ -65,18 +65,9 @@ impl<'a> Survey<'a> {
         let host = lease.host();
         let fresh = Timestamp::now().duration_since(lease.renew_time?).abs() < LEASE_LIFE;
         let elsewhere = !host.is_empty() && !host.eq_ignore_ascii_case(&detect::hostname());
-        // A marker names a node, which need not be the lease's host name, so any marker is doubt,
-        // but for that of a master which has been removed.
-        let is_removed = |who: &Claimant| {
-            who.address.is_some()
-                && !who.node.eq_ignore_ascii_case(host)
-                && !self
-                    .peers
-                    .iter()
-                    .any(|(it, _)| it.name == who.node || Some(it.address) == who.address)
-        };
-        (fresh && elsewhere && self.board.down.iter().all(is_removed))
-            .then(|| Copy::Up(format!("{host} leads")))
+        let peers = Vec::from_iter(self.peers.iter().map(|(peer, _)| peer));
+        let is_marked = self.board.down.iter().any(|marked| may_be_leader(marked, host, &peers));
+        (fresh && elsewhere && !is_marked).then(|| Copy::Up(format!("{host} leads")))
     }
 
     /// The peers that are not known to run with a change.
@@ -176,7 +167,35 @@ impl<'a> Survey<'a> {
     }
 }
 
+/// A marker names a node, which need not be the lease's host name. So only a master that has been
+/// removed is known not to be the leader.
+fn may_be_leader(marked: &Claimant, leader: &str, peers: &[&Peer]) -> bool {
+    marked.address.is_none()
+        || marked.node.eq_ignore_ascii_case(leader)
+        || peers.iter().any(|it| it.name == marked.node || Some(it.address) == marked.address)
+}
+
 pub fn listens_on_loopback(flags: &Flags) -> bool {
     let bound = flags.last("bind-address").and_then(|address| address.parse::<IpAddr>().ok());
     bound.is_some_and(|address| address.is_loopback())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_down_marker_casts_doubt_on_the_leader_unless_its_master_has_been_removed() {
+        let peer = Peer { name: "m2".into(), address: [192, 0, 2, 2].into() };
+        let doubts = |node: &str, last: Option<u8>| {
+            let address = last.map(|last| [192, 0, 2, last].into());
+            let marked =
+                Claimant { node: node.into(), address, run: "r".into(), change: "c".into() };
+            may_be_leader(&marked, "leader", &[&peer])
+        };
+        assert!(!doubts("m9", Some(9)));
+        for (node, last) in [("m9", None), ("m9", Some(2)), ("m2", Some(9)), ("Leader", Some(9))] {
+            assert!(doubts(node, last), "{node} {last:?}");
+        }
+    }
 }

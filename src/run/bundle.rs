@@ -211,3 +211,27 @@ impl Packed {
         Ok(Entry { content, mode: self.mode & 0o777, uid: self.uid, gid: self.gid })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::plan::tests::{Host, KCM, pod};
+
+    #[test]
+    fn a_new_master_needs_the_files_that_flags_name_but_for_kubeadms_and_a_masters_own() {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::create_dir(folder.path().join("pki")).unwrap();
+        for name in ["oidc.pem", "pki/ca.crt", "m1.pem"] {
+            std::fs::write(folder.path().join(name), "").unwrap();
+        }
+        let mut host = Host::new(&pod(KCM, "--v=1"));
+        host.facts.node.name = Some("m1".into());
+        let flags = "a-file: /in/oidc.pem, b-file: /in/pki/ca.crt, c-file: '/in/${node.name}.pem'";
+        let volume = format!("name: in, hostPath: {}, mountPath: /in", folder.path().display());
+        host.declare("a", &format!("flags: {{set: {{{flags}}}}}, volumes: [{{{volume}}}]"));
+
+        let mut bundle = Bundle::default();
+        bundle.add_needs(&Vec::from_iter(&host.state.changes), &host.facts);
+        assert_eq!(bundle.needs, [folder.path().join("oidc.pem")].into());
+    }
+}

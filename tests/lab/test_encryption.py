@@ -117,7 +117,10 @@ def test_the_recipe_leaves_no_secret_in_clear_and_cannot_be_undone(cluster):
     assert "1 of secrets could not be rewritten" in outputs[2].stderr and "default/frozen" in outputs[2].stderr
     m1.kubectl("delete", "-f", "-", stdin=FROZEN).expect()
     m1.quorate("rollout", "abort", "--yes")
+    pending = (*RECIPE[:3], "--dry-run", "--exit-code")
+    m1.quorate(*pending).expect(10)
     assert m1.quorate(*RECIPE).expect(0).json()["state"] == "done"
+    m1.quorate(*pending).expect(0)
 
     assert writers(m1) == {"key1"}
     assert_all_read(cluster, "frozen")

@@ -15,6 +15,7 @@ from harness.waiting import repeating
 
 NEXT = "1.34.3"
 GATE = "PodDisruptionConditions"
+LEADS = "    - --leader-elect=true\n"
 KEY = "/etc/kubernetes/encryption.key"
 ISSUERS = ["https://kubernetes.default.svc.cluster.local", "https://a.lab.invalid"]
 CHANGES = {
@@ -119,11 +120,14 @@ def test_an_upgrade_by_hand_ends_with_every_change_once_the_check_has_cleared_th
 
     path, policy = m2.manifest_path(SCHEDULER), "/etc/kubernetes/audit/policy.yaml"
     manifest, rules = m2.read(path), m2.read(policy)
-    m2.write(path, manifest.replace("    - --leader-elect=true\n", "    - --leader-elect=true\n    - --v=3\n"))
+    m2.write(path, manifest.replace(LEADS, f"{LEADS}    - --v=3\n    - --feature-gates={GATE}=true\n"))
     m2.write(policy, rules.replace("audit.k8s.io/v1", "audit.k8s.io/v1beta1"))
     found = check(m2).expect(3).json()
     assert sorted(f["kind"] for f in found["findings"]) == ["file", "gate", "hand-edit"]
     assert {"component": SCHEDULER, "flags": {"set": {"v": "3"}}} in found["fix"]["edits"]
+    assert any(f"of {SCHEDULER} is dropped, and {NEXT} rejects it" in note for note in found["notes"])
+    # The change cannot mend the policy.
+    assert "kind: Change" in m2.quorate("upgrade", "check", NEXT, "--fix").expect(3).stdout
     m2.write(path, manifest)
     m2.write(policy, rules)
     wait_for(lambda: m2.argv(SCHEDULER) and "--v=3" not in m2.argv(SCHEDULER), 120, "the scheduler as it was")

@@ -182,6 +182,18 @@ fn a_side_file_returns_to_its_first_bytes_through_versions_and_a_repair() {
 }
 
 #[test]
+fn a_file_that_two_changes_name_through_a_link_goes_back_one_change_at_a_time() {
+    let mut host = Host::plain();
+    host.write("/etc/f", "first");
+    host.declare("a", "files: [{path: /alias/f, content: one}]");
+    host.declare("b", "files: [{path: /alias/f, content: two}]");
+    for (name, content) in [("b", "one"), ("a", "first")] {
+        host.revert(name).unwrap();
+        assert_eq!(host.file("/etc/f").unwrap(), content);
+    }
+}
+
+#[test]
 fn a_copied_file_is_compared_by_digest_and_mended_only_from_the_same_source() {
     let mut host = Host::plain();
     host.write("/etc/source", "policy");

@@ -1,6 +1,5 @@
 use serde_json::json;
 
-use super::declared::Host;
 use super::*;
 use crate::change::file::EditFile;
 use crate::plan::difference::{Placed, copy_setting, differences};
@@ -48,6 +47,14 @@ fn the_export_has_the_shape_of_each_kubeadm_and_names_what_it_leaves_out() {
     assert_eq!(patches["kube-controller-manager-quorate+json.json"][0]["value"], "--v=2");
     assert_eq!(patches.keys().filter(|name| is_patch(name)).count(), 2);
     assert_eq!(omitted, ["--profiling of kube-controller-manager"]);
+}
+
+#[test]
+fn no_patch_holds_an_image() {
+    let host = host("--v=1", &["image: older, env: {TZ: x}"]);
+    let patches = crate::run::kubeadm::patches(&host.state.changes, &[], &host.facts).unwrap();
+    let patches = json!(patches).to_string();
+    assert!(patches.contains("TZ") && !patches.contains("older"), "{patches}");
 }
 
 #[test]

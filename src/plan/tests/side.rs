@@ -2,13 +2,13 @@ use std::path::Path;
 
 use super::*;
 
-/// Each path with its entry and age. Only `/etc` is there to begin with.
+/// Each path with its entry and age. Only `/etc` is there to begin with, and `/alias` leads to it.
 #[derive(Clone, Default)]
 pub struct Files(BTreeMap<PathBuf, (Entry, u64)>);
 
 impl Disk for Files {
     fn place(&self, path: &Path) -> Result<PathBuf, String> {
-        Ok(path.into())
+        Ok(path.strip_prefix("/alias").map_or(path.into(), |rest| Path::new("/etc").join(rest)))
     }
 
     fn look(&self, path: &Path) -> Result<Option<Entry>, String> {

@@ -112,6 +112,20 @@ fn what_stood_before_a_rollout_stays_while_that_may_turn_round() {
 }
 
 #[test]
+fn a_run_without_footprints_stays_while_a_later_one_may_lack_its_originals() {
+    let kept = |has_footprints: bool| {
+        let mut runs = Runs::default();
+        for value in 0..30 {
+            let change = change_with(&format!("c{value}"), &format!("v: {value}"));
+            let planned = runs.add(Goal::Apply(change.into()), None).state.planned.as_mut();
+            planned.unwrap().footprints.take_if(|_| !has_footprints);
+        }
+        runs.kept_numbers(&Board::default()).len()
+    };
+    assert_eq!([true, false].map(kept), [REVERTS, 30]);
+}
+
+#[test]
 fn a_change_goes_once_many_later_ones_have_set_all_its_flags_again() {
     let mut runs = Runs::default();
     let mut set = |name: usize, flags: &str| {

@@ -188,3 +188,29 @@ fn throwaway_key() -> Option<String> {
     };
     Some(pem("PRIVATE", private.as_ref()) + &pem("PUBLIC", &public))
 }
+
+#[cfg(test)]
+mod tests {
+    use semver::Version;
+
+    use super::*;
+    use crate::plan::tests::{Host, KCM, pod};
+
+    #[test]
+    fn a_side_file_that_is_missing_is_found_with_its_change() {
+        let folder = tempfile::tempdir().unwrap();
+        let [there, gone] = ["there", "gone"].map(|name| folder.path().join(name));
+        std::fs::write(&there, "x").unwrap();
+        let mut host = Host::new(&pod(KCM, "--v=1"));
+        for (name, path) in [("a", &there), ("b", &gone)] {
+            host.declare(name, &format!("files: [{{path: {}, content: x}}]", path.display()));
+        }
+        let (version, mut check) = (&Version::new(1, 20, 3), UpgradeCheck::default());
+        let (facts, changes) = (&host.facts, &host.state.changes);
+        let upgrade =
+            Upgrade { facts, running: version, target: version, changes, configuration: None };
+        find_missing(&upgrade, &mut check);
+        let found = Vec::from_iter(check.findings.iter().map(|it| (it.kind, it.change.as_deref())));
+        assert_eq!(found, [(Kind::File, Some("b"))]);
+    }
+}
