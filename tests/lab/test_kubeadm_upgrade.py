@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from harness import APISERVER, CONTROLLER_MANAGER, KUBEADM_1_33, SCHEDULER, Master, agent, wait_for
+from harness import APISERVER, CONTROLLER_MANAGER, ETCD, KUBEADM_1_33, SCHEDULER, Master, agent, wait_for
 from harness.changes import CONFIG, written
 from harness.lab import lab
 from harness.package import DEB
@@ -16,6 +16,7 @@ from harness.waiting import repeating
 NEXT = "1.34.3"
 GATE = "PodDisruptionConditions"
 LEADS = "    - --leader-elect=true\n"
+QUOTA = "--quota-backend-bytes=3221225472"
 KEY = "/etc/kubernetes/encryption.key"
 ISSUERS = ["https://kubernetes.default.svc.cluster.local", "https://a.lab.invalid"]
 CHANGES = {
@@ -117,6 +118,8 @@ def test_an_upgrade_by_hand_ends_with_every_change_once_the_check_has_cleared_th
     found = check(m1).expect(3).json()
     assert [(f["kind"], f["change"]) for f in found["findings"]] == [("gate", "old-gate")]
     assert GATE in found["findings"][0]["summary"] and "-file" not in str(found["unasked"])
+    assert "hand edit" not in str(found["unasked"])
+    assert m1.sh("find /run /etc/kubernetes -maxdepth 2 -name 'quorate-*' -o -name '*dryrun*'").stdout == ""
 
     path, policy = m2.manifest_path(SCHEDULER), "/etc/kubernetes/audit/policy.yaml"
     manifest, rules = m2.read(path), m2.read(policy)
@@ -131,6 +134,9 @@ def test_an_upgrade_by_hand_ends_with_every_change_once_the_check_has_cleared_th
     m2.write(path, manifest)
     m2.write(policy, rules)
     wait_for(lambda: m2.argv(SCHEDULER) and "--v=3" not in m2.argv(SCHEDULER), 120, "the scheduler as it was")
+    etcd = m1.manifest_path(ETCD)
+    m1.write(etcd, m1.read(etcd).replace("    - etcd\n", f"    - etcd\n    - {QUOTA}\n"))
+    wait_for(lambda: QUOTA in m1.argv(ETCD), 120, "etcd with the hand edit")
     cluster.wait_healthy()
 
     fix = m1.quorate("upgrade", "check", NEXT, "--fix").expect().stdout
@@ -150,6 +156,7 @@ def test_an_upgrade_by_hand_ends_with_every_change_once_the_check_has_cleared_th
     for master in cluster:
         assert in_force(master) >= NAMES and f"kube-apiserver:v{NEXT}" in master.read(master.manifest_path(APISERVER))
         assert_runs_with_all(master)
+        assert QUOTA in master.argv(ETCD)
     assert json.loads(m3.kubectl("get", "secret", "before", "-o", "json").expect().stdout)["data"] == {"a": "Yg=="}
     assert "quorate/owned" in m1.kubectl("-n", "kube-system", "get", "configmap", "kubeadm-config", "-o", "json").stdout
     # No other test can use a cluster that has been upgraded.

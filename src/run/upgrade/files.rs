@@ -3,15 +3,16 @@
 //! has the real one's `apiVersion` and `kind` and nothing of its content.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use ring::rand::SystemRandom;
 use ring::signature::{ECDSA_P256_SHA256_ASN1_SIGNING, EcdsaKeyPair, KeyPair};
 use serde_json::{Value, json};
+use tempfile::TempDir;
 
 use super::arguments::{arguments, complaint_in, reject};
-use super::{Kind, NewBinary, Upgrade, UpgradeCheck};
+use super::{Kind, NewBinary, Upgrade, UpgradeCheck, scratch_folder};
 use crate::change::{Component, Setting};
 use crate::host::files;
 use crate::host::runtime::MOUNT;
@@ -133,22 +134,21 @@ async fn file(
     Ok(())
 }
 
-/// A folder for the binary to read, which goes when this does.
+/// A binary, and a folder for it to read.
 struct Trial<'a> {
     binary: &'a NewBinary,
-    folder: PathBuf,
+    folder: TempDir,
 }
 
 impl<'a> Trial<'a> {
     fn new(binary: &'a NewBinary) -> Result<Self, String> {
-        let folder = Path::new("/run").join(format!("quorate-trial-{}", std::process::id()));
-        files::create_directory(&folder, 0o700).map_err(|error| cause::chain(&error))?;
-        let trial = Self { binary, folder };
+        let trial = Self { binary, folder: scratch_folder()? };
         trial.write("key", &throwaway_key().ok_or("no key could be made")?).map(|()| trial)
     }
 
     fn write(&self, name: &str, text: &str) -> Result<(), String> {
-        files::create(&self.folder.join(name), text, 0o600).map_err(|error| cause::chain(&error))
+        files::create(&self.folder.path().join(name), text, 0o600)
+            .map_err(|error| cause::chain(&error))
     }
 
     /// The binary's last words.
@@ -164,13 +164,7 @@ impl<'a> Trial<'a> {
             _ => "--secure-port=0".into(),
         };
         let args: Vec<_> = common.split_whitespace().map(Into::into).chain(own.to_vec()).collect();
-        Ok(complaint_in(&self.binary.run(&args, Some(&self.folder)).await?.output))
-    }
-}
-
-impl Drop for Trial<'_> {
-    fn drop(&mut self) {
-        let _ = std::fs::remove_dir_all(&self.folder);
+        Ok(complaint_in(&self.binary.run(&args, Some(self.folder.path())).await?.output))
     }
 }
 

@@ -5,11 +5,15 @@ mod apis;
 mod arguments;
 mod files;
 mod hand_edits;
+mod kubeadm;
 
 use std::collections::BTreeMap;
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
 
 use semver::Version;
 use serde::Serialize;
+use tempfile::TempDir;
 
 use super::event::{Cause, Fault};
 use super::kubeadm::ConfigUpdate;
@@ -211,6 +215,12 @@ impl NewBinary {
     ) -> Result<crate::host::sandbox::Answer, String> {
         runtime::run_once(&self.image, self.component.name(), args, folder).await
     }
+}
+
+fn scratch_folder() -> Result<TempDir, String> {
+    let mut folder = tempfile::Builder::new();
+    folder.prefix("quorate-").permissions(Permissions::from_mode(0o700));
+    folder.tempdir_in("/run").map_err(|error| format!("cannot make a directory: {error}"))
 }
 
 /// An image's name without its tag and digest.
