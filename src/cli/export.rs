@@ -95,6 +95,7 @@ fn configuration(
 
 /// With a folder, they are written there. Older ones go only if the new ones say everything.
 fn patches(mut export: Export, folder: Option<PathBuf>) -> Result<Exported, Failure> {
+    export.add_mounts(&Configuration::default());
     let (whole, mut omitted) = export.patches();
     let withheld = export.withhold_secrets();
     let (public, _) = export.patches();

@@ -21,10 +21,11 @@ use crate::plan::kubeadm::{is_patch, paths_in};
 use crate::plan::{self, Disk, Entry, Facts, Source, secrets};
 
 pub const FORMAT: u32 = 1;
-/// Those that `kubeadm join` writes.
-const KUBEADM_FILES: &str = "/(pki|ssl)/((etcd/)?ca|sa|apiserver(-etcd-client|-kubelet-client)?|front-proxy-(ca|client)\
-    |etcd/(server|peer|healthcheck-client))\\.(crt|key|pub)$\
-    |^/etc/kubernetes/(admin|controller-manager|kubelet|scheduler)\\.conf$";
+/// What `kubeadm join` writes into its directory of certificates.
+const CERTIFICATES: &str = "^((etcd/)?ca|sa|apiserver(-etcd-client|-kubelet-client)?|front-proxy-(ca|client)\
+    |etcd/(server|peer|healthcheck-client))\\.(crt|key|pub)$";
+const CERTIFICATE_FOLDERS: [&str; 2] = ["/etc/kubernetes/pki", "/etc/kubernetes/ssl"];
+const KUBECONFIGS: &str = "^/etc/kubernetes/(admin|controller-manager|kubelet|scheduler)\\.conf$";
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Bundle {
@@ -68,8 +69,7 @@ impl Bundle {
         let unchanged =
             plan::without_changes(&here, master.profile(), &facts).map_err(|it| refused(&it))?;
         let theirs = Facts { node: node.clone(), sources: unchanged.sources, ..facts.clone() };
-        let shared = config.as_ref().map_or(&[][..], |config| &config.shared);
-        let mut patches = kubeadm::patches(changes.iter().copied(), shared, &theirs)?;
+        let mut patches = kubeadm::patches(changes.iter().copied(), config.as_ref(), &theirs)?;
         for patch in patches.values_mut() {
             readdress(patch, &facts.node, &node)?;
         }
@@ -84,7 +84,8 @@ impl Bundle {
                 file.as_ref().map_or(Ok(()), |file| bundle.add(desired, path, file, &facts))?;
             }
         }
-        bundle.add_needs(&changes, &facts);
+        let certificates = config.as_ref().and_then(|it| it.stored.0["certificatesDir"].as_str());
+        bundle.add_needs(&changes, &facts, certificates);
         // With them, the new master can mend those files and take part in their next rollout.
         for path in changes.iter().flat_map(|desired| secrets::sources(&desired.change)) {
             let found = facts.disk.place(&path).and_then(|real| facts.disk.look(&real));
@@ -94,13 +95,19 @@ impl Bundle {
     }
 
     /// The files that a change's flags name, and that neither it nor kubeadm brings.
-    fn add_needs(&mut self, changes: &[&DesiredChange], facts: &Facts) {
-        let kubeadms = crate::pattern(KUBEADM_FILES);
+    fn add_needs(&mut self, changes: &[&DesiredChange], facts: &Facts, certificates: Option<&str>) {
+        let [certificate, kubeconfig] = [CERTIFICATES, KUBECONFIGS].map(crate::pattern);
+        let is_kubeadms = |path: &str| {
+            let folders = CERTIFICATE_FOLDERS.into_iter().chain(certificates);
+            let mut names =
+                folders.filter_map(|it| Path::new(path).strip_prefix(it).ok()?.to_str());
+            names.any(|name| certificate.is_match(name)) || kubeconfig.is_match(path)
+        };
         for (_, edit) in final_edits(changes.iter().copied(), facts) {
             let Ok(Source { pod, .. }) = facts.source(edit.component) else { continue };
             let inputs = edit.arguments().filter(|(it, _)| !it.flag().is_some_and(is_output));
             let paths = inputs.flat_map(|(_, values)| paths_in(values));
-            for path in paths.filter(|path| !kubeadms.is_match(path)) {
+            for path in paths.filter(|path| !is_kubeadms(path)) {
                 let on_host = pod.container(edit.component).and_then(|it| pod.host_path(it, path));
                 let is_own = names_master(path, &facts.node);
                 let is_needed = |it: &PathBuf| it.is_file() && !self.files.contains_key(it);
@@ -230,8 +237,11 @@ mod tests {
         let volume = format!("name: in, hostPath: {}, mountPath: /in", folder.path().display());
         host.declare("a", &format!("flags: {{set: {{{flags}}}}}, volumes: [{{{volume}}}]"));
 
-        let mut bundle = Bundle::default();
-        bundle.add_needs(&Vec::from_iter(&host.state.changes), &host.facts);
-        assert_eq!(bundle.needs, [folder.path().join("oidc.pem")].into());
+        let needs = |certificates| {
+            let mut bundle = Bundle::default();
+            bundle.add_needs(&Vec::from_iter(&host.state.changes), &host.facts, certificates);
+            crate::list(bundle.needs.iter().flat_map(|it| it.file_name()?.to_str()))
+        };
+        assert_eq!([needs(Some("/in/pki")), needs(None)], ["oidc.pem", "oidc.pem, ca.crt"]);
     }
 }

@@ -96,7 +96,7 @@ pub fn of_entry(
     // A host that was built anew finds the paper of the one whose name it has.
     let is_own = |paper: &Plans| {
         paper.footprints.get(name).into_iter().flatten().all(Footprint::was_so)
-            || runs.iter().any(|run| run.start.goal.concerns_or_syncs(name))
+            || runs.iter().any(|run| run.start.goal.concerns(name))
     };
     let provenance = Provenance {
         id: entry.rollout.clone(),

@@ -78,15 +78,36 @@ pub async fn note_losses(
         return;
     }
     let map = async { master.api().await?.kubeadm_config().await };
-    let Ok(Ok(map)) = tokio::time::timeout(within, map).await else {
-        let is_shared =
-            |name: &str| changes.iter().any(|it| it.name() == name && it.provenance.is_shared);
-        for verdict in verdicts.iter_mut().filter(|verdict| is_shared(&verdict.change)) {
-            verdict.details.push("kubeadm-config cannot be read, so it was not compared".into());
+    match tokio::time::timeout(within, map).await {
+        Ok(Ok(None)) => {}
+        Ok(Ok(Some(map))) => compare(&map, changes, verdicts),
+        _ => {
+            let detail = "the API did not give kubeadm-config, so that was not compared";
+            note_for_all(changes, verdicts, DriftStatus::Holds, detail);
         }
-        return;
+    }
+}
+
+fn note_for_all(
+    changes: &[DesiredChange],
+    verdicts: &mut [Drift],
+    state: DriftStatus,
+    detail: &str,
+) {
+    let is_kept = |it: &&DesiredChange| it.provenance.is_shared && it.change.persists();
+    for verdict in verdicts.iter_mut().filter(|verdict| verdict.state != DriftStatus::Retired) {
+        if changes.iter().filter(is_kept).any(|it| it.name() == verdict.change) {
+            verdict.note(state, detail.into());
+        }
+    }
+}
+
+fn compare(map: &Value, changes: &[DesiredChange], verdicts: &mut [Drift]) {
+    let (_, stored, owned) = match read(map) {
+        Ok(all) => all,
+        Err(_) if map["metadata"]["annotations"][ANNOTATION].is_null() => return,
+        Err(fault) => return note_for_all(changes, verdicts, DriftStatus::Drifted, &fault.message),
     };
-    let Some(Ok((_, stored, owned))) = map.as_ref().map(read) else { return };
     for Owned { component, setting, .. } in stored.lost(&owned) {
         let from = changes.iter().rfind(|it| it.footprint.has(*component, setting));
         let is_it = |drift: &&mut Drift| from.is_some_and(|it| it.name() == drift.change);
@@ -178,15 +199,15 @@ impl ConfigUpdate {
     }
 }
 
-/// By file name, the patches for all that `shared` does not bring about.
+/// By file name, the patches for all that the ConfigMap does not bring about.
 pub fn patches<'a>(
     changes: impl IntoIterator<Item = &'a DesiredChange>,
-    shared: &[Shared],
+    config: Option<&ConfigUpdate>,
     facts: &'a Facts,
 ) -> Result<BTreeMap<String, Value>, Fault> {
     let mut export = Export::new(changes, facts).map_err(|error| refused(&error))?;
-    export.add_mounts();
-    export.leave_out_shared(shared);
+    export.add_mounts(config.map_or(&Configuration::default(), |config| &config.stored));
+    export.leave_out_shared(config.map_or(&[], |config| &config.shared));
     export.leave_out_images();
     Ok(export.patches().0)
 }
@@ -315,6 +336,22 @@ mod tests {
             arguments(&ConfigUpdate::new(both, vec![entry(&["own"])]).unwrap()),
             "list=own,new"
         );
+    }
+
+    #[test]
+    fn a_configuration_that_was_written_to_and_is_damaged_counts_as_drift() {
+        let change = crate::change::tests::change_of(Component::Apiserver, "flags: {set: {v: 3}}");
+        let mut changes = crate::plan::tests::desired(&[&change]);
+        changes[0].provenance.is_shared = true;
+        let state = |map: &Value| {
+            let mut verdicts = [Drift::new(&change.name, DriftStatus::Holds, String::new())];
+            compare(map, &changes, &mut verdicts);
+            verdicts[0].state
+        };
+        let mut written = ConfigUpdate::new(map("apiServer: {}\n"), wanted()).unwrap().map;
+        assert_eq!([state(&written), state(&map("apiServer: [a]\n"))], [DriftStatus::Holds; 2]);
+        written["data"][KEY] = "apiServer: [a]\n".into();
+        assert_eq!(state(&written), DriftStatus::Drifted);
     }
 
     #[test]

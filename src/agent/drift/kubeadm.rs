@@ -52,8 +52,7 @@ async fn update(
     let config = ConfigUpdate::plan(master, &record.changes, changes, &facts).await?;
     if let Some(folder) = &master.profile().installer.patches {
         let lasting = changes.iter().filter(|desired| desired.outlasts(version));
-        let shared = config.as_ref().map_or(&[][..], |config| &config.shared);
-        let patches = kubeadm::patches(lasting, shared, &facts)?;
+        let patches = kubeadm::patches(lasting, config.as_ref(), &facts)?;
         kubeadm::write_patches(folder, &patches)?;
         kubeadm::remove_other_patches(folder, &patches)?;
     }

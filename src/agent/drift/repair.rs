@@ -50,27 +50,18 @@ pub struct Repairer {
 }
 
 /// What the agent has seen of the apiservers' versions.
-#[derive(Clone, Copy, Default)]
-enum Versions {
-    #[default]
-    Alike,
-    Mixed,
-    AlikeSince(Instant),
+#[derive(Default)]
+struct Versions {
+    alike_since: Option<Instant>,
 }
 
 impl Versions {
     /// The last master's installer has two more components to go once its apiserver is new.
     fn settle(&mut self, are_alike: Result<(), String>, quiet: Duration) -> Result<(), String> {
-        *self = match (&are_alike, *self) {
-            (Err(_), _) => Self::Mixed,
-            (Ok(()), Self::Mixed) => Self::AlikeSince(Instant::now()),
-            (Ok(()), same) => same,
-        };
-        match self {
-            Self::AlikeSince(since) if since.elapsed() < quiet => {
-                Err("the last master's upgrade may not be over".into())
-            }
-            _ => are_alike,
+        are_alike.inspect_err(|_| self.alike_since = None)?;
+        match self.alike_since.get_or_insert_with(Instant::now).elapsed() < quiet {
+            true => Err("an upgrade of another master may not be over".into()),
+            false => Ok(()),
         }
     }
 }
@@ -99,6 +90,7 @@ impl Repairer {
             }
         }
         if due.is_empty() {
+            self.versions = Versions::default();
             return;
         }
         // Together they need one restart. But one that is refused must not keep the others out.
@@ -225,6 +217,8 @@ async fn is_calm(agent: &Agent, master: &Master, versions: &mut Versions) -> Res
         return Err(format!("{program} is running"));
     }
     let quiet = master.settings.agent.quiet();
+    // Asked first, so that the two waits run side by side.
+    let settled = versions.settle(one_version(master).await, quiet);
     let paths = places(master.profile())
         .flat_map(|path| files::list(path).unwrap_or_else(|_| vec![path.clone()]));
     let mut ages = paths.filter_map(|path| files::unchanged_for(&path));
@@ -234,7 +228,7 @@ async fn is_calm(agent: &Agent, master: &Master, versions: &mut Versions) -> Res
             humantime::format_duration(quiet)
         ));
     }
-    versions.settle(one_version(master).await, quiet)
+    settled
 }
 
 /// An error while the apiservers differ, as they do in the middle of an upgrade.
@@ -278,12 +272,12 @@ mod tests {
     }
 
     #[test]
-    fn once_the_versions_have_differed_they_must_be_alike_for_a_while() {
+    fn the_versions_must_have_been_seen_alike_for_a_while() {
         let (mut versions, long) = (Versions::default(), Duration::MAX);
-        assert!(versions.settle(Ok(()), long).is_ok());
-        assert!(versions.settle(Err("mixed".into()), long).is_err());
         assert!(versions.settle(Ok(()), long).is_err());
         assert!(versions.settle(Ok(()), Duration::ZERO).is_ok());
+        assert!(versions.settle(Err("mixed".into()), Duration::ZERO).is_err());
+        assert_eq!(versions.alike_since, None);
     }
 
     #[test]

@@ -21,7 +21,7 @@ pub struct Owned {
 }
 
 /// The volumes that kubeadm writes by itself, where the host has their directories.
-pub(super) const OWN_VOLUMES: [&str; 13] = [
+const OWN_VOLUMES: [&str; 13] = [
     "ca-certs",
     "etc-ca-certificates",
     "etc-pki",
@@ -37,7 +37,7 @@ pub(super) const OWN_VOLUMES: [&str; 13] = [
     "usr-share-ca-certificates",
 ];
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct Configuration(pub Value);
 
 impl Configuration {

@@ -79,15 +79,15 @@ impl<'a> Export<'a> {
         names
     }
 
-    /// A flag in a patch needs its mount there too, even one that was made by hand.
-    pub fn add_mounts(&mut self) {
+    /// A flag in a patch needs its mount there too, unless kubeadm makes that from `stored`.
+    pub fn add_mounts(&mut self, stored: &Configuration) {
         for (&component, (pod, settings)) in &mut self.pods {
             let flags = settings.iter().filter(|setting| setting.flag().is_some());
             let values = Vec::from_iter(flags.flat_map(|setting| pod.read(component, setting)));
             for mount in mounts_under(pod, component, &values) {
                 let fields =
                     [Field::Volume(mount.name.clone()), Field::Mount(mount.mount_path.clone())];
-                let is_kubeadms = configuration::OWN_VOLUMES.contains(&&*mount.name);
+                let is_kubeadms = stored.mounts(component, &mount.name);
                 settings.extend(fields.into_iter().filter(|_| !is_kubeadms).map(Setting::Field));
             }
         }

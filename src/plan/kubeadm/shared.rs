@@ -1,13 +1,13 @@
 //! Which settings can go into the ClusterConfiguration that all the masters share.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
 
 use super::configuration::{self, Configuration, Owned};
 use super::{Export, is_public, mounts_under};
 use crate::change::flags::{entry_value, holds_one_entry};
-use crate::change::{Component, Edit, Field, Setting};
+use crate::change::{Component, Edit, Field, Flags, Setting};
 use crate::manifest::{self, Pod, has_placeholder};
 use crate::plan::desired::{DesiredChange, edited};
 use crate::plan::footprint::{names_master, written};
@@ -36,8 +36,8 @@ pub struct Shared {
     pub defaults: Vec<String>,
 }
 
-/// What the ConfigMap should have. A change whose manifest cannot be read keeps what it has there,
-/// and holds no other back.
+/// What the ConfigMap should have. Where a change has a manifest that cannot be read, its
+/// components keep what they have there, and hold no other back.
 pub fn shared_of<'a>(
     changes: impl Iterator<Item = &'a DesiredChange>,
     others: &[DesiredChange],
@@ -47,18 +47,18 @@ pub fn shared_of<'a>(
 ) -> Result<Vec<Shared>, Error> {
     let (readable, broken): (Vec<_>, Vec<_>) =
         changes.partition(|desired| Export::new([*desired], facts).is_ok());
-    let shared = Export::new(readable, facts)?.shared(others, stored);
-    let stays = |it: &&Owned| {
-        broken.iter().any(|desired| desired.footprint.has(it.component, &it.setting))
-            && !shared
-                .iter()
-                .any(|new| new.component == it.component && new.setting.covers(&it.setting))
-    };
-    let kept =
-        owned.iter().filter(stays).cloned().map(|Owned { component, setting, written, .. }| {
-            Shared { component, setting, values: written, defaults: Vec::new() }
-        });
-    Ok(kept.chain(shared.iter().cloned()).collect())
+    let edits = broken.iter().flat_map(|desired| &desired.change.edits);
+    let frozen = BTreeSet::from_iter(edits.map(|edit| edit.component));
+    let mut shared = Export::new(readable, facts)?.shared(others, stored);
+    shared.retain(|it| !frozen.contains(&it.component));
+    let kept = owned.iter().filter(|it| frozen.contains(&it.component) && !it.is_seed).cloned();
+    let kept = kept.map(|Owned { component, setting, written, .. }| Shared {
+        component,
+        setting,
+        values: written,
+        defaults: Vec::new(),
+    });
+    Ok(kept.chain(shared).collect())
 }
 
 impl Export<'_> {
@@ -110,20 +110,28 @@ impl Export<'_> {
                 || !self.needs_other_probes(it) && self.is_mounted(it, &all, others, stored)
         };
         let mut all: Vec<_> = all.iter().filter(works).cloned().collect();
-        all.sort_by_cached_key(|shared| self.rank(shared));
+        all.sort_by_cached_key(|shared| self.rank(shared, stored));
         all
     }
 
-    /// By name, and a list's entries as the manifest has them. To declare a change again moves it
-    /// behind the others, and that alone must alter nothing.
-    fn rank(&self, Shared { component, setting, .. }: &Shared) -> impl Ord + use<> {
-        let position = self.pods.get(component).zip(setting.entry()).map(|((pod, _), name)| {
-            let flags = pod.flags(*component);
-            let lists = flags.effective(setting.flag().unwrap_or_default());
+    /// By name, and a list's entries as they are stored, or else as the manifest has them. To declare
+    /// a change again moves it behind the others, and that alone must alter nothing.
+    fn rank(&self, shared: &Shared, stored: Option<&Configuration>) -> impl Ord + use<> {
+        let Shared { component, setting, .. } = shared;
+        let position = |flags: Option<Flags>| {
+            let flags = flags.filter(|_| setting.entry().is_some())?;
+            let lists = flags.effective(setting.flag()?);
             let mut entries = lists.iter().flat_map(|flag| flag.entries());
-            (entries.position(|entry| entry_value(setting, entry).is_some()), name.to_owned())
-        });
-        (*component, setting.flag().map_or_else(|| setting.to_string(), Into::into), position)
+            entries.position(|entry| entry_value(setting, entry).is_some())
+        };
+        (
+            *component,
+            setting.flag().map_or_else(|| setting.to_string(), Into::into),
+            setting.entry().is_some(),
+            position(stored.map(|it| it.flags(*component))).unwrap_or(usize::MAX),
+            position(self.pods.get(component).map(|(pod, _)| pod.flags(*component))),
+            setting.entry().map(str::to_owned),
+        )
     }
 
     /// A ClusterConfiguration has no place for probes, and kubeadm's own would fail.

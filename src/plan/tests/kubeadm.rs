@@ -52,7 +52,7 @@ fn the_export_has_the_shape_of_each_kubeadm_and_names_what_it_leaves_out() {
 #[test]
 fn no_patch_holds_an_image() {
     let host = host("--v=1", &["image: older, env: {TZ: x}"]);
-    let patches = crate::run::kubeadm::patches(&host.state.changes, &[], &host.facts).unwrap();
+    let patches = crate::run::kubeadm::patches(&host.state.changes, None, &host.facts).unwrap();
     let patches = json!(patches).to_string();
     assert!(patches.contains("TZ") && !patches.contains("older"), "{patches}");
 }
@@ -114,9 +114,12 @@ fn a_flag_stays_out_of_the_configuration_if_kubeadms_manifest_would_not_work_wit
     by_hand.state.changes.clear();
     by_hand.declare("b", "flags: {set: {a: /logs/a, encryption-provider-config: /logs/e}}");
     assert_eq!(arguments(&kept(&by_hand, 34).0), "encryption-provider-config=/logs/e");
-    let mut export = Export::new(&by_hand.state.changes, &by_hand.facts).unwrap();
-    export.add_mounts();
-    assert!(json!(export.patches().0).to_string().contains(r#""mountPath":"/logs""#));
+    let is_patched = |volumes| {
+        let mut export = Export::new(&by_hand.state.changes, &by_hand.facts).unwrap();
+        export.add_mounts(&Configuration(json!({"controllerManager": {"extraVolumes": volumes}})));
+        json!(export.patches().0).to_string().contains(r#""mountPath":"/logs""#)
+    };
+    assert!(is_patched(json!([])) && !is_patched(json!([{"name": "m"}])));
 }
 
 #[test]
@@ -133,6 +136,23 @@ fn a_change_whose_manifest_is_broken_keeps_its_place_and_holds_no_other_back() {
     }];
     let shared = shared_of(host.state.changes.iter(), &[], &host.facts, None, &owned).unwrap();
     assert_eq!(crate::list(shared.iter().map(|it| &it.setting)), "--b, --a");
+
+    // The same change has the last word on a flag of the manifest that can be read.
+    let later = crate::change::tests::change_of(KCM, "flags: {set: {a: 2}}");
+    host.state.changes[1].change.edits.extend(later.edits);
+    let (setting, written) = (Setting::Flag("a".into()), vec!["2".into()]);
+    let owned = [Owned { component: KCM, setting, written, ..owned[0].clone() }];
+    let shared = shared_of(host.state.changes.iter(), &[], &host.facts, None, &owned).unwrap();
+    assert_eq!(crate::list(shared.iter().flat_map(|it| &it.values)), "2");
+}
+
+#[test]
+fn a_list_keeps_its_order_in_the_configuration_whatever_this_masters_is() {
+    let host = host("--v=1", &["featureGates: {A: true}", "featureGates: {B: true}"]);
+    let gates = json!([{"name": "feature-gates", "value": "B=true,A=true"}]);
+    let stored = Configuration(json!({"controllerManager": {"extraArgs": gates}}));
+    let shared = shared_of(host.state.changes.iter(), &[], &host.facts, Some(&stored), &[]);
+    assert_eq!(crate::list(shared.unwrap().iter().flat_map(|it| it.setting.entry())), "B, A");
 }
 
 #[test]

@@ -169,6 +169,7 @@ fn a_host_that_was_built_anew_took_no_part_in_what_its_namesake_did() {
     };
     let history = History::new();
     assert_eq!([took_part(&[]), took_part(&[history.applied(adding("x: 1"))])], [false, true]);
+    assert!(!took_part(&[history.applied(Goal::Apply(ChangeSet::syncing(["a".into()])))]));
 }
 
 #[test]

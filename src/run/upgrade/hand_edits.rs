@@ -55,16 +55,25 @@ pub(super) async fn find(
                     .notes
                     .push(format!("{setting} of {component} is dropped, and {target} rejects it"));
             } else if is_by_hand {
-                let is_in_fix = copy_setting(check.edit(component), &setting, model, &peers);
-                let advice = if is_in_fix { "" } else { "; declare it in a change to keep it" };
+                // A flag that is kept, and that the new binary rejects, would stop the component.
+                let is_unasked = setting.flag().is_some()
+                    && !upgrade.is_pinned(component)
+                    && !binaries.iter().any(|binary| binary.component == component);
+                let is_in_fix =
+                    !is_unasked && copy_setting(check.edit(component), &setting, model, &peers);
+                let advice = match (is_in_fix, is_unasked) {
+                    (true, _) => "",
+                    (_, true) => "; it is not in the fix, since the new binary was not asked",
+                    _ => "; declare it in a change to keep it",
+                };
                 let summary = format!(
                     "{setting} of {component} was edited by hand, and the upgrade would undo that{advice}"
                 );
                 check.find(Kind::HandEdit, Some(component), summary, None).is_in_fix = is_in_fix;
-            } else if is_there {
+            } else if is_there || is_same_kubeadm {
                 check.unasked.push(format!(
-                    "whether {setting} of {component} is a hand edit or the older kubeadm's own: the \
-                     kubeadm here would not write it"
+                    "whether {setting} of {component} is a hand edit or an older kubeadm's doing: the \
+                     kubeadm here would write it otherwise"
                 ));
             }
         }

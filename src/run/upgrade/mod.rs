@@ -133,11 +133,9 @@ impl Upgrade<'_> {
     ) -> Result<Option<NewBinary>, String> {
         let mut live = self.facts.live.iter().filter_map(|pod| pod.container(component));
         let present = &live.next().ok_or("no pod runs it now")?.image;
-        let is_pinned =
-            self.configuration.is_some_and(|it| it.section(component)["imageTag"].is_string());
         let image = match (component, etcd_image) {
             (Component::Etcd, Some(image)) => image.into(),
-            (Component::Etcd, None) if is_pinned => return Ok(None),
+            (Component::Etcd, None) if self.is_pinned(component) => return Ok(None),
             (Component::Etcd, None) => {
                 return Err("its next image is not known; give --etcd-image".into());
             }
@@ -157,6 +155,10 @@ impl Upgrade<'_> {
             true => Ok(Some(binary)),
             false => Err(format!("{} does not say that it is {}", binary.image, self.target)),
         }
+    }
+
+    fn is_pinned(&self, component: Component) -> bool {
+        self.configuration.is_some_and(|it| it.section(component)["imageTag"].is_string())
     }
 
     /// The last change that decides a setting.
