@@ -9,9 +9,13 @@ use super::goal::Goal;
 use super::journal::Run;
 use super::state::{Outcome, Phase};
 use super::store::Store;
+use crate::change::{ChangeSet, Edit};
 use crate::health::{Check, Verdict};
 use crate::host::Error;
+use crate::plan::Plan;
+use crate::plan::desired::DesiredChange;
 use crate::plan::drift::{Drift, DriftStatus};
+use crate::plan::footprint::Footprint;
 
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 pub enum Damage {
@@ -81,6 +85,32 @@ impl Damaged {
             && matches!(self.outcome, None | Some(Outcome::Applied | Outcome::Superseded))
     }
 
+    /// Whether the plan of `set` gives something that this run decided back to an older change,
+    /// which seems to have the last word only because this run cannot be read.
+    pub(super) fn is_undone_by(&self, set: &ChangeSet, plan: &Plan, all: &[DesiredChange]) -> bool {
+        // What a rollout did is in the cluster's record.
+        let start = self.start.as_ref().filter(|it| it.part.is_none() && self.may_have_changed());
+        let Some((start, own)) = start.and_then(|it| Some((it, it.goal.set()?))) else {
+            return false;
+        };
+        let goes_back = |names: &dyn Fn(&Edit) -> bool, decides: &dyn Fn(&Footprint) -> bool| {
+            let is_in = |set: &ChangeSet| set.changes.iter().flat_map(|it| &it.edits).any(names);
+            let mut staying = all.iter().filter(|it| !set.drops(it.name(), it.pass));
+            let last = staying.rfind(|it| decides(&it.footprint));
+            is_in(own) && !is_in(set) && last.is_some_and(|it| it.provenance.since < start.at)
+        };
+        plan.expects.iter().filter(|it| it.before != it.after).any(|moved| {
+            let names = |edit: &Edit| {
+                edit.component == moved.component
+                    && edit.named_settings().iter().any(|it| it.overlaps(&moved.setting))
+            };
+            goes_back(&names, &|footprint| footprint.has(moved.component, &moved.setting))
+        }) || plan.side.iter().any(|file| {
+            let names = |edit: &Edit| edit.files.contains_key(&file.path);
+            goes_back(&names, &|footprint| footprint.file(&file.path).is_some())
+        })
+    }
+
     /// Nobody knows what a damaged run left in force.
     pub(super) fn add_doubt(&self, verdicts: &mut Vec<Drift>) {
         let names = match self.goal() {
@@ -135,5 +165,35 @@ impl fmt::Display for Damaged {
 impl From<&Damaged> for Error {
     fn from(damaged: &Damaged) -> Self {
         Self::Unrecognised(format!("{damaged}\n{}", damaged.advice()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::plan::tests::{Host, KCM, named, pod};
+    use crate::run::store::tests::History;
+
+    /// Whether reverting the change `later` would undo a damaged run that came just before it.
+    fn is_undone(earlier: &str, damaged: &str, later: &str) -> bool {
+        let run = History::new().applied(Goal::Apply(named("damaged", damaged).into()));
+        let mut host = Host::new(&pod(KCM, "--v=0"));
+        host.declare("earlier", earlier);
+        host.declare("later", later);
+        let (all, revert) = (host.state.changes.clone(), ChangeSet::reverting("later", 0));
+        let plan = host.run(revert.clone()).unwrap();
+        Damaged::truncated(run).is_undone_by(&revert, &plan, &all)
+    }
+
+    #[test]
+    fn a_revert_undoes_a_damaged_run_only_where_it_goes_back_to_an_older_change() {
+        let [a, b, c] = [1, 2, 3].map(|value| format!("flags: {{set: {{v: {value}}}}}"));
+        let other = "flags: {set: {other: 1}}";
+        assert!(is_undone(&a, &b, &c));
+        assert!(
+            !is_undone(other, &b, &c) && !is_undone(&a, other, &c) && !is_undone(&a, &b, other)
+        );
+        let [a, b, c] = [1, 2, 3].map(|it| format!("files: [{{path: /etc/f, content: v{it}}}]"));
+        assert!(is_undone(&a, &b, &c) && !is_undone(other, &b, &c));
     }
 }

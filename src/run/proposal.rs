@@ -55,8 +55,16 @@ pub async fn propose(master: &Master, goal: &Goal, is_local: bool) -> Result<Pro
     let plan = match goal {
         Goal::Apply(set) => {
             let state = master.desired_for(std::slice::from_ref(set), is_local).await?;
-            let (set, profile) = (set.clone(), profile.clone());
-            off_thread(move || plan::update(&set, &state, &profile, &facts)).await
+            let (own, profile) = (set.clone(), profile.clone());
+            let planning = move || (plan::update(&own, &state, &profile, &facts), state.changes);
+            let (plan, in_force) = off_thread(planning).await;
+            let plan = plan.map_err(|error| refused(&error))?;
+            let damaged = master.store.damaged()?;
+            if let Some(run) = damaged.iter().find(|run| run.is_undone_by(set, &plan, &in_force)) {
+                let message = format!("this could undo a change, since {run}\n{}", run.advice());
+                return Err(Fault::new(Cause::Refused, message));
+            }
+            Ok(plan)
         }
         Goal::Revert { run, .. } => {
             let (done, profile) = (master.store.run(run)?.done()?, profile.clone());

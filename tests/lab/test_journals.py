@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 from harness import ETCD, ONE_MASTER, PLATFORM9, SCHEDULER, agent, wait_for
-from harness.changes import configuration, fatal, harmless, lock, replaced, written
+from harness.changes import Change, configuration, fatal, harmless, lock, replaced, written
 
 STATE = "/var/lib/quorate"
 YES = ("--yes", "--allow-outage")
@@ -70,6 +70,7 @@ def kept_full(master, *folders):
 @pytest.mark.on(ONE_MASTER)
 def test_a_wrong_byte_in_an_old_run_is_reported_and_blocks_no_other_work(cluster):
     m1 = cluster.m1
+    apply(m1, "older", harmless(SCHEDULER))
     run = apply(m1, "old", harmless(SCHEDULER))
     m1.sh(f"sed -i '3s/done/dona/' {journal(run)}").expect()
     assert damaged(m1) == damaged(m1, "history") == {run: True}
@@ -77,7 +78,8 @@ def test_a_wrong_byte_in_an_old_run_is_reported_and_blocks_no_other_work(cluster
     assert "damaged" in m1.quorate("revert", "old", *YES).expect(3).stderr
 
     before = configuration(m1, SCHEDULER)
-    apply(m1, "other", harmless(SCHEDULER))
+    assert "could undo a change" in m1.quorate("sync", "older", "--here", *YES).expect(3).stderr
+    apply(m1, "other", Change(SCHEDULER, "--contention-profiling=false"))
     m1.quorate("revert", "other", *YES).expect()
     kill_once_written(m1, fatal(SCHEDULER))
     m1.quorate("recover", *YES).expect(5)

@@ -15,7 +15,7 @@ use super::*;
 use crate::change::tests::{change_of, recipe};
 use crate::change::{Change, Inline, NodeValues, parse_version};
 use crate::profile::built_in;
-pub use declared::Host;
+pub use declared::{Host, named};
 use side::Files;
 
 const TEMPLATE: &str = include_str!("../../../tests/fixtures/platform9-master.yaml");
