@@ -70,11 +70,10 @@ impl Rollout {
         self.seats.iter().find(leads).map(|seat| seat.node.clone()).filter(|first| first != node)
     }
 
+    /// Every master watches it. A copy that was down at the review may have come up since, and won.
     pub(super) fn begin_election(&mut self, component: Component) {
-        let candidates = self.seats.iter().filter(|seat| self.is_candidate(seat, component));
-        let nodes: Vec<_> = candidates.map(|seat| seat.node.clone()).collect();
         self.hand_overs = 0;
-        self.enter(Phase::Lead(component), |seat| nodes.contains(&seat.node));
+        self.enter(Phase::Lead(component), |_| true);
     }
 
     /// Why no further leader is ended, once enough have been.

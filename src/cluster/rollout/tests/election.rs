@@ -124,6 +124,16 @@ fn a_change_that_the_standbys_took_earlier_leads_before_the_first_turn() {
 }
 
 #[test]
+fn a_copy_that_has_the_change_and_was_starting_at_the_review_is_seen_to_lead() {
+    let review = |node: &str| match node {
+        "m3" => Review::default(),
+        _ => keeping_the_lead(node),
+    };
+    let mut election = Election::new(Terms::default(), review, &["m3"]);
+    assert_eq!(election.play(), "m1+ m3* m2+");
+}
+
+#[test]
 fn a_leader_that_a_condition_exempts_from_any_edit_hands_over() {
     let play = |review: &dyn Fn(&str) -> Review, winners: &[_]| {
         Election::new(Terms::default(), review, winners).play()
