@@ -85,7 +85,7 @@ impl Watch {
         let folder = |path: &PathBuf| {
             if path.is_dir() { Some(path.clone()) } else { path.parent().map(Into::into) }
         };
-        let folders = manifests.iter().chain(&side).filter_map(folder).chain([runs.clone()]);
+        let folders = manifests.iter().chain(&side).chain([&runs]).filter_map(folder);
         let watched: BTreeSet<_> = folders.chain(programs.iter().cloned()).collect();
 
         let (seen, rescan) = (self.seen.clone(), agent.rescan.clone());
