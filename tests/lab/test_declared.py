@@ -33,6 +33,10 @@ def kubeadm_config(master):
     return found["data"], found["metadata"].get("annotations")
 
 
+def patches(master):
+    return master.sh("grep -r '' /etc/kubernetes/patches | sort").stdout
+
+
 def first_bytes(cluster):
     manifests = [master.read(master.manifest_path(component)) for master in cluster for component in COMPONENTS]
     return manifests, kubeadm_config(cluster.m1), [master.exists("/etc/kubernetes/five") for master in cluster]
@@ -46,7 +50,7 @@ def states(master, name):
 @pytest.mark.on(KUBEADM_1_33)
 def test_a_directory_rolls_out_as_one_is_pruned_and_gives_the_first_bytes_back(cluster):
     m1, m2, _ = cluster
-    before = first_bytes(cluster)
+    before, patches_before = first_bytes(cluster), patches(m2)
     side = {"path": "/etc/kubernetes/five/note", "upload": "note.txt"}
     five = {
         "ttl": flags(APISERVER, event_ttl="2h", max_requests_inflight="500"),
@@ -97,7 +101,7 @@ def test_a_directory_rolls_out_as_one_is_pruned_and_gives_the_first_bytes_back(c
     m1.sh(f"rm {DIRECTORY}/*").expect()
     m1.quorate(*rollout, "--yes").expect()
     assert first_bytes(cluster) == before
-    wait_for(lambda: "quorate" not in m2.sh("ls /etc/kubernetes/patches").stdout, 30, "the patches to go")
+    wait_for(lambda: patches(m2) == patches_before, 30, "the patches to be as they were")
 
 
 @pytest.mark.on(KUBEADM_1_33)
