@@ -1,6 +1,7 @@
 //! quorate changes a Kubernetes control plane one master at a time. Its interface is the command
 //! line; `docs/architecture.md` is the map of these modules.
 
+mod adapters;
 mod agent;
 mod cause;
 mod change;
@@ -11,6 +12,7 @@ mod host;
 mod jobs;
 mod manifest;
 mod plan;
+mod ports;
 mod profile;
 mod run;
 mod spelling;
@@ -19,5 +21,10 @@ mod stored_formats;
 mod text;
 mod yaml;
 
-pub use cli::main;
 use text::{alike, list, pattern, sha256, word};
+
+/// Runs the `quorate` command with this process's arguments.
+pub fn main() -> std::process::ExitCode {
+    adapters::linux::resolver::pin();
+    cli::main(adapters::ENV, adapters::linux::sandbox::enter)
+}

@@ -9,8 +9,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use crate::adapters::ENV;
 use crate::change::ChangeSet;
-use crate::cluster::etcd::wire::KeyValue;
 use crate::cluster::jobs::Shared;
 use crate::cluster::ledger::simulated::{self, Client};
 use crate::cluster::records::{Attendant, Claimant, Failure, Holder, Lock, Override, Proof};
@@ -19,6 +19,7 @@ use crate::cluster::seal::{Key, Place};
 use crate::host::files;
 use crate::jobs::Job;
 use crate::jobs::book::Book;
+use crate::ports::etcd::wire::KeyValue;
 use crate::run::event::{Consent, Event, Planned};
 use crate::run::journal::Run;
 use crate::run::state::Phase;
@@ -31,7 +32,7 @@ fn sample(path: &str) -> PathBuf {
 }
 
 fn folder(path: &Path) -> Vec<PathBuf> {
-    let entries = files::list(path).unwrap();
+    let entries = files::list(ENV.fs, path).unwrap();
     assert!(!entries.is_empty(), "{} has no samples", path.display());
     entries
 }
@@ -42,11 +43,11 @@ fn json_lines(path: &Path) -> Vec<Value> {
 }
 
 fn runs(master: &str) -> Vec<Run> {
-    Store::new(sample(master)).runs().unwrap()
+    Store::new(ENV, sample(master)).runs().unwrap()
 }
 
 fn key() -> Key {
-    Key::read(&sample("kubeadm/key")).unwrap()
+    Key::read(ENV.fs, &sample("kubeadm/key")).unwrap()
 }
 
 /// The path to the first stored value that `read` lacks. It may have fields that are newer.
@@ -104,7 +105,7 @@ fn every_journal_and_backup_opens_whole() {
 #[test]
 fn the_journal_of_a_renewal_of_certificates_opens_whole() {
     for directory in folder(&sample("kubeadm/without-backups/runs")) {
-        assert_whole_journal(&Run::load(directory).unwrap().unwrap());
+        assert_whole_journal(&Run::load(ENV, directory).unwrap().unwrap());
     }
 }
 
@@ -148,7 +149,7 @@ fn the_events_that_no_sample_has_open_whole() {
 fn the_members_of_etcd_open_whole() {
     for master in MASTERS {
         let stored = &json_lines(&sample(master).join("members.json"))[0];
-        assert_whole(&stored["members"], Store::new(sample(master)).members());
+        assert_whole(&stored["members"], Store::new(ENV, sample(master)).members());
     }
 }
 
@@ -157,7 +158,7 @@ fn the_state_of_each_job_opens_whole_with_the_file_of_its_open_attempt() {
     let mut attempts = Vec::new();
     for directory in folder(&sample("kubeadm/m1/jobs")) {
         let stored = &json_lines(&directory.join("diary.json"))[0];
-        let diary = Book { name: "job".into(), directory }.read().unwrap();
+        let diary = Book { env: ENV, name: "job".into(), directory }.read().unwrap();
         assert_whole(&stored["diary"], &diary);
         attempts.extend(diary.attempt);
     }

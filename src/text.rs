@@ -27,3 +27,8 @@ pub fn alike<K, T: std::hash::Hash + Eq>(
 pub fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }
+
+/// The host of a URL without the brackets that an IPv6 address has there.
+pub fn unbracket(host: &str) -> &str {
+    host.trim_matches(['[', ']'])
+}

@@ -2,7 +2,9 @@
 //! clock, so clocks need not agree.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use tokio::time::Instant;
 
 use super::Agent;
 use super::errand::amend;

@@ -3,18 +3,15 @@
 use std::path::Path;
 use std::time::Duration;
 
-use tokio::net::UnixStream;
 use tokio::sync::watch::Receiver;
 
 use super::feed::Line;
-use super::socket::{self, Incoming, Outgoing, Request};
+use super::socket::{self, Channel, Request};
+use crate::ports::Network;
 use crate::run::order::{Ending, Mishap, Order};
 use crate::run::report::Reporter;
 
-pub struct Client {
-    incoming: Incoming,
-    outgoing: Outgoing,
-}
+pub struct Client(Channel);
 
 /// What came of following a run.
 pub enum Heard {
@@ -26,12 +23,10 @@ pub enum Heard {
 
 impl Client {
     /// `None` unless an agent of this version answers.
-    pub async fn connect() -> Option<Self> {
+    pub async fn connect(net: &dyn Network) -> Option<Self> {
         let greet = async {
-            let (mut incoming, outgoing) =
-                socket::split(UnixStream::connect(socket::PATH).await.ok()?);
-            (incoming.next::<String>().await? == socket::VERSION)
-                .then_some(Self { incoming, outgoing })
+            let mut channel = Channel::new(net.connect_unix(socket::PATH.as_ref()).await.ok()?);
+            (channel.next::<String>().await? == socket::VERSION).then_some(Self(channel))
         };
         tokio::time::timeout(Duration::from_secs(5), greet).await.ok()?
     }
@@ -58,15 +53,16 @@ impl Client {
         mut cancelled: Receiver<bool>,
     ) -> Heard {
         let (mut heard, mut called_off) = (Heard::Nothing, false);
-        if self.outgoing.send(&request).await.is_err() {
+        if self.0.send(&request).await.is_none() {
             return heard;
         }
         loop {
             let line = tokio::select! {
-                line = self.incoming.next() => line,
+                biased;
+                line = self.0.next() => line,
                 true = async { cancelled.wait_for(|cancelled| *cancelled).await.is_ok() }, if !called_off => {
                     called_off = true;
-                    let _ = self.outgoing.send(&Request::Cancel).await;
+                    let _ = self.0.send(&Request::Cancel).await;
                     continue;
                 }
             };

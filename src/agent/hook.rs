@@ -1,33 +1,20 @@
 //! Calling one of the operator's own commands, with JSON as its input.
 
-use std::process::Stdio;
 use std::time::Duration;
 
 use serde_json::Value;
-use tokio::io::AsyncWriteExt;
 
 use crate::plan::mask::mask;
+use crate::ports::Exec;
 
 const DEADLINE: Duration = Duration::from_secs(30);
 
 /// The error has the first line of what the command printed.
-pub async fn call(argv: &[String], input: &Value) -> Result<(), String> {
+pub async fn call(exec: &dyn Exec, argv: &[String], input: &Value) -> Result<(), String> {
     let (program, args) = argv.split_first().ok_or("the command is empty")?;
-    let run = async {
-        let mut command = tokio::process::Command::new(program);
-        command
-            .args(args)
-            .env_remove("NOTIFY_SOCKET")
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped());
-        let mut child = command.kill_on_drop(true).spawn()?;
-        if let Some(mut stdin) = child.stdin.take() {
-            // It need not read.
-            let _ = stdin.write_all(format!("{input}\n").as_bytes()).await;
-        }
-        child.wait_with_output().await
-    };
+    let (mut command, input) = (std::process::Command::new(program), format!("{input}\n"));
+    command.args(args);
+    let run = exec.run(command, input.as_bytes());
     let ended = tokio::time::timeout(DEADLINE, run).await;
     let ended = ended.map_err(|_| format!("{program} did not end in {} s", DEADLINE.as_secs()))?;
     let ended = ended.map_err(|error| format!("cannot run {program}: {error}"))?;
@@ -46,11 +33,12 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::adapters::ENV;
 
     #[tokio::test]
     async fn a_command_gets_its_input_and_is_quoted_when_it_fails() {
         let script = async |text: &str| {
-            call(&["/bin/sh".into(), "-c".into(), text.into()], &json!("gc")).await
+            call(ENV.exec, &["/bin/sh".into(), "-c".into(), text.into()], &json!("gc")).await
         };
         assert_eq!(script("grep -q gc").await, Ok(()));
         assert_eq!(
@@ -58,7 +46,7 @@ mod tests {
             "/bin/sh says: 2 alerts fire"
         );
         assert!(
-            call(&["/no/such".into()], &json!(0))
+            call(ENV.exec, &["/no/such".into()], &json!(0))
                 .await
                 .unwrap_err()
                 .starts_with("cannot run /no/such")

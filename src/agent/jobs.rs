@@ -13,7 +13,7 @@ use super::{Agent, upkeep};
 use crate::cause;
 use crate::cluster::jobs::{Ending, Outcome};
 use crate::cluster::records::PREFIX;
-use crate::host::{self, files, process};
+use crate::host::{self, files};
 use crate::jobs::attempt::carry_on;
 use crate::jobs::book::Book;
 use crate::jobs::publish::{is_owed, publish};
@@ -39,11 +39,11 @@ struct Keeper {
 pub(super) async fn keep(agent: &Rc<Agent>) {
     let mut keeper = Keeper::default();
     loop {
-        let none =
-            files::list(&jobs::folder(&agent.config_dir)).is_ok_and(|files| files.is_empty());
+        let none = files::list(agent.env.fs, &jobs::folder(&agent.config_dir))
+            .is_ok_and(|files| files.is_empty());
         let next = if none && keeper.idle { None } else { keeper.look(agent) };
         let until =
-            next.map(|next| next.duration_since(Timestamp::now()).try_into().unwrap_or_default());
+            next.map(|next| next.duration_since(agent.env.now()).try_into().unwrap_or_default());
         let _ = timeout(until.unwrap_or(PERIOD).min(PERIOD), etcd_is_back(agent)).await;
     }
 }
@@ -63,15 +63,15 @@ async fn etcd_is_back(agent: &Agent) {
 impl Keeper {
     /// Returns the next firing of any job.
     fn look(&mut self, agent: &Rc<Agent>) -> Option<Timestamp> {
-        let (settings, loaded) = (agent.master().ok()?.settings, jobs::load(&agent.config_dir));
+        let (master, loaded) = (agent.master().ok()?, jobs::load(agent.env, &agent.config_dir));
         let (mut standings, mut invalid) = (Vec::new(), loaded.invalid);
         self.since.retain(|name, _| loaded.jobs.iter().any(|job| job.name == *name));
         self.idle = loaded.jobs.is_empty() && invalid.is_empty();
-        let mut books = Book::all(&settings);
+        let mut books = Book::all(&master);
         books.retain(|book| loaded.jobs.iter().all(|job| job.name != book.name));
-        let current = loaded.jobs.iter().map(|job| (Book::new(&settings, &job.name), Some(job)));
+        let current = loaded.jobs.iter().map(|job| (Book::new(&master, &job.name), Some(job)));
         for (book, job) in current.chain(books.into_iter().map(|book| (book, None))) {
-            match self.tend(agent, &settings.node, &book, job) {
+            match self.tend(agent, &master.settings.node, &book, job) {
                 Ok(standing) => standings.extend(standing),
                 Err(error) => invalid.push((book.directory, cause::chain(&error))),
             }
@@ -94,20 +94,20 @@ impl Keeper {
         book: &Book,
         job: Option<&Job>,
     ) -> Result<Option<Standing>, host::Error> {
-        let (now, turn) = (Timestamp::now(), book.try_turn()?);
+        let (now, turn) = (agent.env.now(), book.try_turn()?);
         let shared = agent.picture.borrow().board.as_ref().and_then(|board| {
             board.require_current(&format!("{PREFIX}job/{}", book.name)).ok()?;
             Some(board.jobs.get(&book.name).cloned())
         });
         let (informed, shared) = (shared.is_some(), shared.flatten());
-        let id = new_id(now)?;
+        let id = new_id(agent.env.clock, now);
         let diary = book.update(|diary| {
             if let Some(job) = job {
                 let since = self.since.entry(job.name.clone()).or_insert(now);
                 *since = now.min(*since);
                 diary.follow(job, shared.as_ref(), now);
                 if let Some(firing) = turn.as_ref().and_then(|_| diary.look(job, *since, now)) {
-                    diary.begin(job, id, USER, Some(firing), process::boot_id(), now);
+                    diary.begin(job, id, USER, Some(firing), agent.env.processes.boot_id(), now);
                 }
             }
             diary.clone()

@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use super::picture::Glimpse;
 use super::{Agent, LOCK_WAIT, never_cancelled};
-use crate::cluster::etcd::Member;
-use crate::host::{aside, memory, process};
+use crate::host::{aside, process};
 use crate::run::event::{Cause, Fault};
 use crate::run::journal::Run;
 use crate::run::master::Master;
@@ -25,7 +24,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 pub(super) fn at_boot(agent: &Agent) {
     let settle = || {
         let master = agent.master()?;
-        let asleep = process::components().is_empty() && !process::is_running("kubelet");
+        let asleep = process::components(agent.env).is_empty()
+            && !process::is_running(agent.env.processes, "kubelet");
         if let Some(_turn) = master.try_turn()?
             && asleep
             && let Some(run) = master.store.open_run()?
@@ -62,7 +62,8 @@ pub(super) async fn keep(agent: &Rc<Agent>) {
 async fn await_network(agent: &Agent) {
     while let Ok(master) = agent.master()
         && let Ok(Some(run)) = master.store.open_run()
-        && (run.predates_notes || !master.store.members().iter().any(Member::is_local))
+        && (run.predates_notes
+            || !master.store.members().iter().any(|it| it.is_local(agent.env.net)))
         && (!run.predates_notes || recovery::held_agents(&master).is_empty())
         && master.board().await.is_err()
     {
@@ -104,7 +105,7 @@ impl Known {
 /// Whether a run was resumed.
 async fn mend(agent: &Agent, known: &mut Option<Known>) -> Result<bool, Fault> {
     let master = agent.master()?;
-    if !aside::find(&master.profile().manifests).is_empty() {
+    if !aside::find(agent.env.fs, &master.profile().manifests).is_empty() {
         master.try_turn()?;
     }
     // A run that has ended stays so. An idle look then costs no more as the history grows.
@@ -139,7 +140,7 @@ async fn mend(agent: &Agent, known: &mut Option<Known>) -> Result<bool, Fault> {
     }
     *known = Known::read(agent, &master, std::mem::take(&mut known.stamp))?;
     known.examined = Some(owed.is_some());
-    memory::trim();
+    agent.env.processes.trim_memory();
     Ok(false)
 }
 

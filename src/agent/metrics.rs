@@ -71,9 +71,12 @@ pub(super) async fn keep(agent: &Rc<Agent>) {
             }
         }
         if let Some(path) = &settings.metrics_file {
-            let text = render(&agent.picture.borrow(), Timestamp::now());
-            troubles
-                .extend(files::create(path, text, 0o644).err().map(|error| cause::chain(&error)));
+            let text = render(&agent.picture.borrow(), agent.env.now());
+            troubles.extend(
+                files::create(agent.env.fs, path, text, 0o644)
+                    .err()
+                    .map(|error| cause::chain(&error)),
+            );
         }
         troubles
             .iter()
@@ -99,7 +102,7 @@ async fn answer(agent: &Agent, mut stream: TcpStream) -> std::io::Result<()> {
     let request = head.next_line().await?.unwrap_or_default();
     while head.next_line().await?.is_some_and(|line| !line.is_empty()) {}
     let (status, body) = match request.split([' ', '?']).take(2).eq(["GET", "/metrics"]) {
-        true => ("200 OK", render(&agent.picture.borrow(), Timestamp::now())),
+        true => ("200 OK", render(&agent.picture.borrow(), agent.env.now())),
         false => ("404 Not Found", "See /metrics.\n".into()),
     };
     let kind = "application/openmetrics-text; version=1.0.0; charset=utf-8";

@@ -28,14 +28,18 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Notify;
 use tokio::sync::watch::Receiver;
 
+use self::socket::Socket;
 use crate::cause;
 use crate::cluster::presence::Presence;
 use crate::host::{self, detect};
+use crate::ports::Env;
 use crate::run::event::{Cause, Fault};
 use crate::run::master::Master;
 use crate::run::order::{Ending, Mishap, Order};
@@ -47,7 +51,8 @@ use picture::Picture;
 /// As the commands' default.
 const LOCK_WAIT: Duration = Duration::from_secs(3600);
 
-struct Agent {
+pub struct Agent {
+    env: Env,
     config_dir: PathBuf,
     /// Of the newest run.
     feed: RefCell<Rc<Feed>>,
@@ -58,7 +63,7 @@ struct Agent {
 }
 
 /// Returns when it is told to stop.
-pub async fn serve(config_dir: PathBuf) -> Result<(), host::Error> {
+pub async fn serve(env: Env, config_dir: PathBuf) -> Result<(), host::Error> {
     // A task that has died must not leave the rest looking alive.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
@@ -69,15 +74,7 @@ pub async fn serve(config_dir: PathBuf) -> Result<(), host::Error> {
     let (mut terminate, mut interrupt) =
         (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
     let mut hangup = listen(SignalKind::hangup())?;
-    let socket = socket::bind()?;
-    let agent = Rc::new(Agent {
-        config_dir,
-        feed: RefCell::default(),
-        picture: RefCell::default(),
-        presence: RefCell::default(),
-        rescan: Arc::default(),
-    });
-    mend::at_boot(&agent);
+    let (agent, socket) = Agent::start(env, config_dir)?;
     // The kubelet and the host agents have been waiting for this.
     let _ = sd_notify::notify(&[NotifyState::Ready]);
     let reloaded = async {
@@ -85,14 +82,8 @@ pub async fn serve(config_dir: PathBuf) -> Result<(), host::Error> {
         agent.await_idle().await;
     };
     tokio::select! {
-        () = socket::serve(&agent, socket) => {}
-        () = mend::keep(&agent) => {}
-        () = follow::keep(&agent) => {}
-        () = absence::keep(&agent) => {}
-        () = drift::keep(&agent) => {}
-        () = encryption::keep(&agent) => {}
-        () = recall::keep(&agent) => {}
-        () = jobs::keep(&agent) => {}
+        biased;
+        () = agent.run(socket) => {}
         () = metrics::keep(&agent) => {}
         () = agent.heartbeat() => {}
         // systemd starts the new binary well before this one's lease ends, so no rollout misses it.
@@ -101,23 +92,58 @@ pub async fn serve(config_dir: PathBuf) -> Result<(), host::Error> {
         _ = interrupt.recv() => {}
     }
     let _ = sd_notify::notify(&[NotifyState::Stopping]);
-    // A run under way must not go on while this waits for etcd.
-    if let Some(presence) = agent.presence.take().filter(|_| !agent.feed.borrow().is_live()) {
-        presence.withdraw().await;
-    }
+    agent.stop().await;
     Ok(())
 }
 
 /// Each piece of work gets its own, and with it today's configuration and certificates.
-fn open_master(config_dir: &Path) -> Result<Master, Fault> {
-    let settings = detect::settings(config_dir)
+fn open_master(env: Env, config_dir: &Path) -> Result<Master, Fault> {
+    let settings = detect::settings(env, config_dir)
         .map_err(|error| Fault::new(Cause::Refused, cause::chain(&error)))?;
-    Ok(Master::new(settings)?)
+    Ok(Master::new(env, settings))
 }
 
 impl Agent {
+    /// Returns once the files of an interrupted run are consistent.
+    pub fn start(env: Env, config_dir: PathBuf) -> Result<(Rc<Self>, Socket), host::Error> {
+        let socket = socket::bind(env)?;
+        let agent = Rc::new(Self {
+            env,
+            config_dir,
+            feed: RefCell::default(),
+            picture: RefCell::default(),
+            presence: RefCell::default(),
+            rescan: Arc::default(),
+        });
+        mend::at_boot(&agent);
+        Ok((agent, socket))
+    }
+
+    /// All that the agent does, apart from reporting to systemd and Prometheus. It never returns.
+    pub async fn run(self: &Rc<Self>, socket: Socket) {
+        // Each is a task of its own, so that it is polled only when it has something to do.
+        let mut tasks = FuturesUnordered::from_iter([
+            socket::serve(self, socket).boxed_local(),
+            mend::keep(self).boxed_local(),
+            follow::keep(self).boxed_local(),
+            absence::keep(self).boxed_local(),
+            drift::keep(self).boxed_local(),
+            encryption::keep(self).boxed_local(),
+            recall::keep(self).boxed_local(),
+            jobs::keep(self).boxed_local(),
+        ]);
+        tasks.next().await;
+    }
+
+    pub async fn stop(&self) {
+        // A run under way must not go on while this waits for etcd.
+        if let Some(presence) = self.presence.take().filter(|_| !self.feed.borrow().is_live()) {
+            presence.withdraw().await;
+        }
+    }
+
     fn master(&self) -> Result<Master, Fault> {
-        let master = open_master(&self.config_dir);
+        let master = open_master(self.env, &self.config_dir);
         self.picture.borrow_mut().misconfigured =
             master.as_ref().err().map(|fault| fault.message.clone());
         master

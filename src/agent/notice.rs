@@ -3,14 +3,13 @@
 
 use std::time::Duration;
 
-use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::{Agent, hook};
-use crate::cluster::rollout::Rollout;
-use crate::cluster::rollout::State;
+use crate::cluster::rollout::{Rollout, State};
 use crate::host::manifests::Manifests;
 use crate::plan::mask::mask;
+use crate::ports::Clock;
 use crate::run::goal::Goal;
 use crate::run::journal::Run;
 use crate::run::master::Master;
@@ -92,19 +91,22 @@ impl Notice {
             "apiVersion": "quorate/v1",
             "kind": "Notice",
             "node": master.settings.node,
-            "at": Timestamp::now(),
+            "at": master.env.now(),
             "type": self.kind(),
             "reason": self.reason,
             "change": self.change,
             "message": self.message,
         });
-        if let Err(reason) = hook::call(argv, &input).await {
+        if let Err(reason) = hook::call(master.env.exec, argv, &input).await {
             tracing::warn!("cannot notify: {reason}");
         }
     }
 
     async fn post(&self, master: &Master) {
-        let event = self.event(&Manifests::live(master.profile()).node_name());
+        let event = self.event(
+            master.env.clock,
+            &Manifests::live(master.env.fs, master.profile()).node_name(master.env),
+        );
         for attempt in 1..=TRIES {
             let posted = async {
                 master
@@ -123,9 +125,8 @@ impl Notice {
         }
     }
 
-    fn event(&self, node: &str) -> Value {
-        let (now, message) =
-            (Timestamp::now(), self.message.chars().take(1000).collect::<String>());
+    fn event(&self, clock: &dyn Clock, node: &str) -> Value {
+        let (now, message) = (clock.now(), self.message.chars().take(1000).collect::<String>());
         let time = format!("{now:.0}");
         json!({
             "apiVersion": "v1", "kind": "Event",

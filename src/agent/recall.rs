@@ -3,7 +3,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use tokio::time::Instant;
 
 use super::notice::Notice;
 use super::{Agent, LOCK_WAIT, never_cancelled};
@@ -188,9 +190,9 @@ mod tests {
     use serde_json::{from_value, json};
 
     use super::*;
+    use crate::adapters::ENV;
     use crate::change::Component;
     use crate::change::tests::recipe;
-
     use crate::run::event::Part;
     use crate::run::store::Store;
 
@@ -239,7 +241,8 @@ mod tests {
     #[test]
     fn only_a_change_that_apply_made_and_that_still_stands_is_given_up() {
         let folder = tempfile::tempdir().unwrap();
-        let (store, change) = (Store::new(folder.path().into()), recipe("cronjob-controller-v2"));
+        let (store, change) =
+            (Store::new(ENV, folder.path().into()), recipe("cronjob-controller-v2"));
         let applied = |goal: &Goal, part| {
             let mut run =
                 store.begin("m2", "root", goal.clone(), Consent::default(), None, part).unwrap();

@@ -1,6 +1,5 @@
 //! What holds the agent back from beginning a change: windows, and the operator's own command.
 
-use jiff::Timestamp;
 use serde_json::json;
 
 use super::Agent;
@@ -16,7 +15,7 @@ pub(super) async fn check(agent: &Agent, windows: &[Window], change: &str) -> Re
     for windows in [windows, settings.windows.as_deref().unwrap_or_default()] {
         let open: Vec<_> = windows
             .iter()
-            .map(|window| window.is_open(Timestamp::now()))
+            .map(|window| window.is_open(agent.env.now()))
             .collect::<Result<_, _>>()?;
         if !open.is_empty() && !open.contains(&true) {
             return Err(format!(
@@ -32,5 +31,5 @@ pub(super) async fn check(agent: &Agent, windows: &[Window], change: &str) -> Re
         "node": master.settings.node,
         "change": change,
     });
-    call(argv, &input).await.map_err(|reason| format!("blocked: {reason}"))
+    call(agent.env.exec, argv, &input).await.map_err(|reason| format!("blocked: {reason}"))
 }

@@ -1,24 +1,22 @@
 //! The agent's end of the Unix socket. Each message is a line of JSON. It is no interface: a command
 //! talks only to an agent of its own version.
 
-use std::fs::{self, File, Permissions};
-use std::io;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
 
+use futures_util::{SinkExt, StreamExt};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
-use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
-use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::watch;
 use tokio::task::spawn_local;
+use tokio_util::codec::{Framed, LinesCodec};
 
 use super::feed::{Feed, Line};
 use super::{Agent, open_master};
 use crate::host::{Error, files};
+use crate::ports::fs::{File, Lock, Open};
+use crate::ports::{Env, Listener, Stream};
 use crate::run::order::{Mishap, Order, await_turn};
 
 const FOLDER: &str = "/run/quorate";
@@ -36,59 +34,60 @@ pub enum Request {
     Cancel,
 }
 
-pub struct Incoming(Lines<BufReader<OwnedReadHalf>>);
-pub struct Outgoing(OwnedWriteHalf);
+/// An order holds a change, which may have been 10 MiB before it was escaped.
+const LONGEST_LINE: usize = 128 << 20;
 
-pub fn split(stream: UnixStream) -> (Incoming, Outgoing) {
-    let (incoming, outgoing) = stream.into_split();
-    (Incoming(BufReader::new(incoming).lines()), Outgoing(outgoing))
-}
+/// Either end of a connection.
+pub struct Channel(Framed<Box<dyn Stream>, LinesCodec>);
 
-impl Incoming {
+impl Channel {
+    pub fn new(stream: Box<dyn Stream>) -> Self {
+        Self(Framed::new(stream, LinesCodec::new_with_max_length(LONGEST_LINE)))
+    }
+
+    /// `None` once the other end has gone.
     pub async fn next<T: DeserializeOwned>(&mut self) -> Option<T> {
-        serde_json::from_str(&self.0.next_line().await.ok()??).ok()
+        serde_json::from_str(&self.0.next().await?.ok()?).ok()
+    }
+
+    pub async fn send(&mut self, message: &impl Serialize) -> Option<()> {
+        self.0.send(serde_json::to_string(message).ok()?).await.ok()
     }
 }
 
-impl Outgoing {
-    pub async fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
-        self.0.write_all((serde_json::to_string(message)? + "\n").as_bytes()).await
-    }
+pub struct Socket {
+    listener: Box<dyn Listener>,
+    /// It keeps a second agent out.
+    _lock: Box<dyn File>,
 }
 
-/// The file is the lock that keeps a second agent out.
-pub fn bind() -> Result<(UnixListener, File), Error> {
+pub fn bind(env: Env) -> Result<Socket, Error> {
     let (folder, path) = (Path::new(FOLDER), Path::new(PATH));
-    files::create_directory(folder, 0o700)?;
-    files::require_trusted(folder)?;
-    let lock = File::open(folder).map_err(Error::io("open", folder))?;
-    lock.try_lock().map_err(|_| {
-        Error::Unrecognised("an agent is running already; see `systemctl status quorate`".into())
-    })?;
-    files::remove(path)?;
-    let listener = UnixListener::bind(path).map_err(Error::io("listen on", path))?;
-    fs::set_permissions(path, Permissions::from_mode(0o600))
-        .map_err(Error::io("restrict", path))?;
-    Ok((listener, lock))
+    files::create_directory(env.fs, folder, 0o700)?;
+    files::require_trusted(env.fs, folder)?;
+    let lock = env.fs.open(folder, Open::Read).map_err(Error::io("open", folder))?;
+    if !lock.lock(Lock::Exclusive).map_err(Error::io("lock", folder))? {
+        let message = "an agent is running already; see `systemctl status quorate`";
+        return Err(Error::Unrecognised(message.into()));
+    }
+    files::remove(env.fs, path)?;
+    let listener = env.net.listen_unix(path).map_err(Error::io("listen on", path))?;
+    Ok(Socket { listener, _lock: lock })
 }
 
-pub(super) async fn serve(agent: &Rc<Agent>, (listener, _lock): (UnixListener, File)) {
+pub(super) async fn serve(agent: &Rc<Agent>, mut socket: Socket) {
     loop {
-        match listener.accept().await {
-            Ok((stream, _)) if stream.peer_cred().is_ok_and(|peer| peer.uid() == 0) => {
-                spawn_local(answer(agent.clone(), stream));
-            }
-            Ok(_) => {}
+        match socket.listener.accept().await {
+            Ok(stream) => _ = spawn_local(answer(agent.clone(), Channel::new(stream))),
             Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
         }
     }
 }
 
-async fn answer(agent: Rc<Agent>, stream: UnixStream) -> Option<()> {
-    let (mut incoming, mut outgoing) = split(stream);
-    outgoing.send(&VERSION).await.ok()?;
+async fn answer(agent: Rc<Agent>, mut channel: Channel) -> Option<()> {
+    channel.send(&VERSION).await?;
     let (cancel, cancelled) = watch::channel(false);
-    let feed = match incoming.next().await? {
+    let feed = match channel.next().await? {
         Request::Order { config_dir, order } => {
             let feed = Rc::<Feed>::default();
             spawn_local(obey(agent, config_dir, *order, feed.clone(), cancelled));
@@ -100,14 +99,15 @@ async fn answer(agent: Rc<Agent>, stream: UnixStream) -> Option<()> {
     let mut index = 0;
     loop {
         tokio::select! {
+            biased;
             line = feed.line(index) => {
-                outgoing.send(line.as_ref()?).await.ok()?;
+                channel.send(line.as_ref()?).await?;
                 index += 1;
                 if let Some(Line::Finished(_)) = line {
                     return None;
                 }
             }
-            request = incoming.next::<Request>() => {
+            request = channel.next::<Request>() => {
                 cancel.send_replace(matches!(request?, Request::Cancel));
             }
         }
@@ -122,7 +122,7 @@ async fn obey(
     cancelled: watch::Receiver<bool>,
 ) {
     let ready = async {
-        let master = open_master(&config_dir)?;
+        let master = open_master(agent.env, &config_dir)?;
         let turn = await_turn(&master, order.lock_wait, &*feed, &cancelled).await?;
         Ok((master, turn))
     };

@@ -1,10 +1,10 @@
 //! A scheduled job's disruptive part: what it waits for, up to the moment that it touches the master.
 
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tokio::sync::watch;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::{Agent, restraint};
 use crate::cluster::rollout::State;
@@ -29,8 +29,7 @@ pub(super) struct Scheduled<'a> {
 impl Scheduled<'_> {
     /// The inner error holds the job back for now, and the outer one for this firing.
     async fn leave(&self, job: &Job) -> Result<Result<(), String>, Fault> {
-        if let Some(user) = Book::new(&self.master.settings, &job.name).read()?.switch.suspended_by
-        {
+        if let Some(user) = Book::new(self.master, &job.name).read()?.switch.suspended_by {
             return Err(Fault::new(Cause::Cancelled, format!("{user} has suspended it")));
         }
         let board = self.agent.picture.borrow().board.clone().unwrap_or_default();
@@ -110,6 +109,7 @@ impl Hands for Scheduled<'_> {
             let work =
                 self.agent.work_if(admit, self.master, order, turn, Rc::default(), cancelled);
             let ended = tokio::select! {
+                biased;
                 ended = work => ended,
                 never = self.call_off_if_held(job, cancel) => never,
             };

@@ -12,6 +12,7 @@ use super::failure::{Exit, Failure};
 use super::output::Report;
 use crate::change::NodeValues;
 use crate::host::detect;
+use crate::ports::Env;
 use crate::run::bundle::{self, Bundle};
 use crate::run::master::Master;
 
@@ -48,16 +49,17 @@ pub async fn create(
     Ok(Report::new("Bundle", json!({}), format!("{}\n", json!(bundle))).verbatim())
 }
 
-pub fn install(config_dir: &Path) -> Result<Report, Failure> {
+pub fn install(env: Env, config_dir: &Path) -> Result<Report, Failure> {
     // A parser's message may quote a secret.
-    let bundle = serde_json::from_str::<Bundle>(&super::change::read(Path::new("-"))?).ok();
+    let bundle = serde_json::from_str::<Bundle>(&super::change::read(env.fs, Path::new("-"))?).ok();
     let bundle = bundle.filter(|bundle| bundle.format == bundle::FORMAT).ok_or_else(|| {
         let message = "standard input is not a whole bundle of this release; see what `quorate bundle create` said";
         Failure::new(Exit::Usage, message)
     })?;
     let master = Master::new(
-        detect::settings_as(config_dir, Some(&bundle.profile)).map_err(Failure::input)?,
-    )?;
+        env,
+        detect::settings_as(env, config_dir, Some(&bundle.profile)).map_err(Failure::input)?,
+    );
     let (written, patches) = (bundle.install(&master)?, &master.profile().installer.patches);
     let mut text: String =
         written.iter().map(|path| format!("wrote {}\n", path.display())).collect();

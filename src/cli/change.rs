@@ -9,15 +9,16 @@ use super::failure::{Exit, Failure};
 use super::output::Report;
 use crate::change::{self, Change, ChangeSet, Given, Inline, MOST_CHANGES, Recipe};
 use crate::host::{Error, files};
+use crate::ports::Fs;
 use crate::{list, yaml};
 
 fn usage(message: impl Into<String>) -> Failure {
     Failure::new(Exit::Usage, message)
 }
 
-pub fn load(args: &ChangeArgs) -> Result<ChangeSet, Failure> {
+pub fn load(fs: &dyn Fs, args: &ChangeArgs) -> Result<ChangeSet, Failure> {
     let change = match (&args.file[..], &args.recipe, args.component) {
-        ([_, ..], ..) => return from_files(args),
+        ([_, ..], ..) => return from_files(fs, args),
         (_, Some(name), _) => Recipe::named(name).and_then(|recipe| recipe.change(&args.param)),
         (.., Some(component)) => {
             let inline = Inline {
@@ -36,13 +37,12 @@ pub fn load(args: &ChangeArgs) -> Result<ChangeSet, Failure> {
     change.map(Into::into).map_err(Failure::input)
 }
 
-fn from_files(args: &ChangeArgs) -> Result<ChangeSet, Failure> {
+fn from_files(fs: &dyn Fs, args: &ChangeArgs) -> Result<ChangeSet, Failure> {
     args.name.as_deref().map_or(Ok(()), ChangeSet::check_name).map_err(Failure::input)?;
-    let changes = read_all(&args.file, Given::Pairs(&args.param))?;
+    let changes = read_all(fs, &args.file, Given::Pairs(&args.param))?;
     let own_name = args.name.clone().or_else(|| match &args.file[..] {
-        [directory] if directory.is_dir() => Some(
-            directory
-                .canonicalize()
+        [directory] if fs.is_dir(directory) => Some(
+            fs.canonicalize(directory)
                 .ok()?
                 .file_name()?
                 .to_string_lossy()
@@ -70,12 +70,12 @@ fn from_files(args: &ChangeArgs) -> Result<ChangeSet, Failure> {
 }
 
 /// In the order given, and a directory's by name. No two have one name or disagree.
-pub fn read_all(paths: &[PathBuf], given: Given) -> Result<Vec<Change>, Failure> {
+pub fn read_all(fs: &dyn Fs, paths: &[PathBuf], given: Given) -> Result<Vec<Change>, Failure> {
     let mut texts = Vec::new();
     for path in paths {
-        match path.is_dir() {
-            true => texts.extend(read_directory(path)?),
-            false => texts.push((path.clone(), read(path)?)),
+        match fs.is_dir(path) {
+            true => texts.extend(read_directory(fs, path)?),
+            false => texts.push((path.clone(), read(fs, path)?)),
         }
     }
     from_texts(&texts, given)
@@ -130,14 +130,14 @@ pub fn from_texts(texts: &[(PathBuf, String)], given: Given) -> Result<Vec<Chang
 
 /// Its YAML and JSON files, but for those that are plainly no changes. A file that is in doubt
 /// stays and fails, since `--prune` would revert a change that was passed over.
-fn read_directory(directory: &Path) -> Result<Vec<(PathBuf, String)>, Failure> {
+fn read_directory(fs: &dyn Fs, directory: &Path) -> Result<Vec<(PathBuf, String)>, Failure> {
     let is_data = |path: &PathBuf| {
         let ending = path.extension().unwrap_or_default();
-        !path.is_dir() && ["yaml", "yml", "json"].iter().any(|it| ending.eq_ignore_ascii_case(it))
+        !fs.is_dir(path) && ["yaml", "yml", "json"].iter().any(|it| ending.eq_ignore_ascii_case(it))
     };
     let (mut texts, mut named) = (Vec::new(), Vec::new());
-    for path in files::list(directory).map_err(Failure::input)?.into_iter().filter(is_data) {
-        let text = read(&path)?;
+    for path in files::list(fs, directory).map_err(Failure::input)?.into_iter().filter(is_data) {
+        let text = read(fs, &path)?;
         let roots: Vec<_> =
             change::documents(&text).iter().map(|it| yaml::tree::parse(it)).collect();
         let is_other = |root: &yaml::tree::Node| {
@@ -160,11 +160,11 @@ fn read_directory(directory: &Path) -> Result<Vec<(PathBuf, String)>, Failure> {
 }
 
 /// A file that the operator named, or standard input for `-`.
-pub fn read(path: &Path) -> Result<String, Failure> {
+pub fn read(fs: &dyn Fs, path: &Path) -> Result<String, Failure> {
     let text = if is_stdin(path) {
         files::read_from(std::io::stdin(), label(path))
     } else {
-        files::read(path)
+        files::read(fs, path)
     };
     text.map_err(Failure::input)
 }
@@ -178,8 +178,8 @@ pub fn label(path: &Path) -> &Path {
 }
 
 /// `render`: the changes with their parameters and uploads in them, to be read from a pipe.
-pub fn render(args: &ChangeArgs) -> Result<Report, Failure> {
-    let documents = Vec::from_iter(load(args)?.changes.iter().map(Change::as_document));
+pub fn render(fs: &dyn Fs, args: &ChangeArgs) -> Result<Report, Failure> {
+    let documents = Vec::from_iter(load(fs, args)?.changes.iter().map(Change::as_document));
     // One list on one line: a stream that is cut short must not pass for a smaller set.
     let text =
         format!("{}\n", json!({"apiVersion": "quorate/v1", "kind": "List", "items": documents}));

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use super::args::Waiting;
 use super::failure::{Exit, Failure};
-use super::operator::{self, Operator};
-use super::output::{Report, tell};
+use super::operator::Operator;
+use super::output::Report;
 use super::progress::Progress;
 use super::verdict;
 use crate::agent::client::{Client, Heard};
@@ -27,9 +27,9 @@ impl<'a> Desk<'a> {
     pub fn new(master: &'a Master, &Waiting { yes, lock_wait }: &Waiting) -> Result<Self, Failure> {
         Ok(Self {
             master,
-            operator: Operator::attend(yes)?,
+            operator: Operator::attend(master.env, yes)?,
             lock_wait,
-            progress: Progress::default(),
+            progress: Progress::new(master.env),
         })
     }
 
@@ -44,7 +44,7 @@ impl<'a> Desk<'a> {
         direction: Direction,
         allow_outage: bool,
     ) -> Result<Task, Failure> {
-        tell(&format!(
+        self.master.env.terminal.tell(&format!(
             "run {} ({}): {}\n",
             run.start.run,
             run.start.goal.title(),
@@ -60,9 +60,14 @@ impl<'a> Desk<'a> {
         turn: Turn,
         outcomes: Outcomes,
     ) -> Result<Ending, Failure> {
-        let order = Order { task, user: operator::name(), lock_wait: self.lock_wait, outcomes };
+        let order = Order {
+            task,
+            user: self.master.env.terminal.user(),
+            lock_wait: self.lock_wait,
+            outcomes,
+        };
         let cancelled = self.operator.cancelled.clone();
-        let Some(agent) = Client::connect().await else {
+        let Some(agent) = Client::connect(self.master.env.net).await else {
             return Ok(order.carry_out(self.master, turn, &self.progress, cancelled).await?);
         };
         drop(turn);

@@ -5,8 +5,8 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::failure::{Exit, Failure};
-use super::operator::{self, Operator};
-use super::output::{Report, tell};
+use super::operator::Operator;
+use super::output::Report;
 use super::progress::Progress;
 use crate::health::exam::size;
 use crate::health::peers;
@@ -18,11 +18,12 @@ use crate::run::order::await_turn;
 const TURN_WAIT: Duration = Duration::from_secs(10);
 
 pub async fn defrag(master: &Master, compact: bool, yes: bool) -> Result<Report, Failure> {
-    let operator = Operator::attend(yes)?;
+    let operator = Operator::attend(master.env, yes)?;
     master.etcd().await?;
     operator.confirm("Defragment each member in turn? Each serves nothing meanwhile.").await?;
-    tracing::warn!("{} defragments etcd", operator::name());
-    let turn = await_turn(master, TURN_WAIT, &Progress::default(), &operator.cancelled).await?;
+    tracing::warn!("{} defragments etcd", master.env.terminal.user());
+    let turn =
+        await_turn(master, TURN_WAIT, &Progress::new(master.env), &operator.cancelled).await?;
     let mut lock = DefragLock::new(master, turn).await?;
     let report = defrag_each(master, &mut lock, &operator, compact).await;
     let Err(error) = lock.release().await else { return report };
@@ -48,7 +49,7 @@ async fn defrag_each(
         let name = member.master();
         lock.take(&name).await?.map_err(|obstacle| Failure::new(Exit::LockBusy, obstacle))?;
         require_every_voter(master).await?;
-        tell(&format!("defragmenting {name}\n"));
+        master.env.terminal.tell(&format!("defragmenting {name}\n"));
         let sizes = async {
             let before = etcd.status(&member).await?;
             if compact && members.is_empty() {
@@ -78,11 +79,11 @@ async fn require_every_voter(master: &Master) -> Result<(), Failure> {
 }
 
 pub async fn disarm(master: &Master, yes: bool) -> Result<Report, Failure> {
-    let (operator, etcd) = (Operator::attend(yes)?, master.etcd().await?);
+    let (operator, etcd) = (Operator::attend(master.env, yes)?, master.etcd().await?);
     let full = etcd.is_full().await?;
     if full {
         operator.confirm("Clear the NOSPACE alarm? It returns if a member is still full.").await?;
-        tracing::warn!("{} clears etcd's NOSPACE alarm", operator::name());
+        tracing::warn!("{} clears etcd's NOSPACE alarm", master.env.terminal.user());
         etcd.disarm().await?;
     }
     let text = if full {

@@ -7,9 +7,10 @@ use serde_json::{Value, json};
 use super::args::ExportCommand;
 use super::change::as_yaml;
 use super::failure::{Exit, Failure};
-use super::output::{Report, tell};
+use super::output::Report;
 use crate::plan::desired::DesiredChange;
 use crate::plan::kubeadm::{Configuration, Export, inventory};
+use crate::ports::Fs;
 use crate::run::master::Master;
 use crate::run::{kubeadm, proposal};
 
@@ -36,17 +37,22 @@ pub async fn export(master: &Master, command: ExportCommand) -> Result<Report, F
     let (lasting, ending): (Vec<_>, Vec<_>) =
         changes.iter().filter(|it| !it.is_retired(&facts)).partition(|it| it.outlasts(version));
     for name in indexmap::IndexSet::<_>::from_iter(ending.iter().map(|desired| desired.name())) {
-        tell(&format!("note: {name} is left out, since it is not to outlast the next upgrade\n"));
+        master.env.terminal.tell(&format!(
+            "note: {name} is left out, since it is not to outlast the next upgrade\n"
+        ));
     }
     if changes.is_empty() {
-        tell("note: no change is in force\n");
+        master.env.terminal.tell("note: no change is in force\n");
     }
     let mut export = Export::new(lasting, &facts).map_err(|error| proposal::refused(&error))?;
     for what in export.leave_out_images() {
-        tell(&format!("note: {what} is left out, since it would hold an upgrade back\n"));
+        master
+            .env
+            .terminal
+            .tell(&format!("note: {what} is left out, since it would hold an upgrade back\n"));
     }
     let Exported { key, value, text, omitted } = match command {
-        ExportCommand::Kubeadm { patches: Some(folder) } => patches(export, folder)?,
+        ExportCommand::Kubeadm { patches: Some(folder) } => patches(master.env.fs, export, folder)?,
         ExportCommand::Kubeadm { patches: None } => {
             let (Configuration(value), omitted) = configuration(export, &changes, version.minor);
             Exported {
@@ -94,7 +100,7 @@ fn configuration(
 }
 
 /// With a folder, they are written there. Older ones go only if the new ones say everything.
-fn patches(mut export: Export, folder: Option<PathBuf>) -> Result<Exported, Failure> {
+fn patches(fs: &dyn Fs, mut export: Export, folder: Option<PathBuf>) -> Result<Exported, Failure> {
     export.add_mounts(&Configuration::default());
     let (whole, mut omitted) = export.patches();
     let withheld = export.withhold_secrets();
@@ -106,9 +112,9 @@ fn patches(mut export: Export, folder: Option<PathBuf>) -> Result<Exported, Fail
         }
         Some(folder) => {
             let folder = std::path::absolute(folder).map_err(Failure::input)?;
-            kubeadm::write_patches(&folder, &whole)?;
+            kubeadm::write_patches(fs, &folder, &whole)?;
             let removed = if omitted.is_empty() {
-                kubeadm::remove_other_patches(&folder, &whole)?
+                kubeadm::remove_other_patches(fs, &folder, &whole)?
             } else {
                 Vec::new()
             };

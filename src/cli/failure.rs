@@ -5,6 +5,7 @@ use std::error::Error;
 use serde_json::json;
 
 use super::output::{BAD, Report, paint};
+use crate::ports::units;
 use crate::run::event::{Cause, Fault};
 use crate::run::order::Mishap;
 use crate::{cause, cluster, host};
@@ -96,6 +97,12 @@ impl From<host::Error> for Failure {
 
 impl From<cluster::Error> for Failure {
     fn from(error: cluster::Error) -> Self {
+        Fault::from(error).into()
+    }
+}
+
+impl From<units::Error> for Failure {
+    fn from(error: units::Error) -> Self {
         Fault::from(error).into()
     }
 }

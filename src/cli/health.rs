@@ -1,9 +1,10 @@
 //! `health`: every check of the control plane, as a table with a column for each master.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use indexmap::{IndexMap, IndexSet};
 use serde_json::json;
+use tokio::time::Instant;
 
 use super::failure::Exit;
 use super::output::{Report, STRONG, check_lines, columns, paint, verdict_word};

@@ -1,18 +1,18 @@
 //! `lock`: inspecting the cluster's lock, and going around it.
 
-use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::failure::{Exit, Failure};
-use super::operator::{self, Operator};
-use super::output::{Report, WARY, paint, tell};
+use super::operator::Operator;
+use super::output::{Report, WARY, paint};
 use crate::cluster::records::{Board, Claimant, Holder, Lock, Override, Write};
 use crate::cluster::{Error, lock};
+use crate::ports::Clock;
 use crate::run::master::Master;
 
 pub async fn status(master: &Master) -> Result<Report, Failure> {
     let board = master.board().await?;
-    let mut text = text(&board);
+    let mut text = text(master.env.clock, &board);
     for Override { action, subject, by, reason, at } in &board.overrides {
         let subject = subject.as_ref().map(|who| format!(" of {}", who.node)).unwrap_or_default();
         text += &format!("{at:.0}: {action}{subject} by {by}: {reason}\n");
@@ -62,8 +62,8 @@ pub fn json(board: &Board) -> Value {
     })
 }
 
-pub fn text(board: &Board) -> String {
-    let mut lines = vec![lock::describe(board, Timestamp::now())];
+pub fn text(clock: &dyn Clock, board: &Board) -> String {
+    let mut lines = vec![lock::describe(board, clock.now())];
     lines.extend(lock::advice(board).map(|advice| format!("  {advice}")));
     lines.extend(board.waiters().map(|who| format!("  {} waits, with {}", who.node, who.change)));
     let forced_out = board.down.iter().filter(|who| board.unreadable_marker(&who.node).is_none());
@@ -106,12 +106,12 @@ pub fn record(
     subject: Option<Claimant>,
     reason: String,
 ) -> Override {
-    let by = format!("{}@{}", operator::name(), master.settings.node);
+    let by = format!("{}@{}", master.env.terminal.user(), master.settings.node);
     tracing::warn!(
         run = subject.as_ref().map(|who| who.run.as_str()),
         "{action} asked for by {by}: {reason}"
     );
-    Override { action: action.into(), subject, by, reason, at: Timestamp::now() }
+    Override { action: action.into(), subject, by, reason, at: master.env.now() }
 }
 
 fn holder(board: &Board) -> Option<Claimant> {
@@ -124,10 +124,10 @@ pub async fn release(
     fenced: bool,
     yes: bool,
 ) -> Result<Report, Failure> {
-    let (operator, ledger) = (Operator::attend(yes)?, master.ledger().await?);
+    let (operator, ledger) = (Operator::attend(master.env, yes)?, master.ledger().await?);
     let shown = ledger.read().await?;
     if shown.lock != Lock::Free {
-        tell(&format!("{}\n", lock::describe(&shown, Timestamp::now())));
+        master.env.terminal.tell(&format!("{}\n", lock::describe(&shown, master.env.now())));
         operator.confirm("Release it by force? This does not stop or repair that master.").await?;
         let action = if fenced { "forced-release-fenced" } else { "forced-release" };
         let record = record(master, action, holder(&shown), reason);
@@ -170,7 +170,7 @@ pub async fn fence(
     reason: String,
     yes: bool,
 ) -> Result<Report, Failure> {
-    let (operator, ledger) = (Operator::attend(yes)?, master.ledger().await?);
+    let (operator, ledger) = (Operator::attend(master.env, yes)?, master.ledger().await?);
     let marked = ledger.read().await?.down.into_iter().find(|who| who.node == node);
     let marked = marked.ok_or_else(|| {
         Failure::new(

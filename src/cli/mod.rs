@@ -38,7 +38,8 @@ use clap::Parser;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
-use crate::host::{detect, resolver, sandbox};
+use crate::host::{detect, sandbox};
+use crate::ports::{Env, Fs};
 use crate::run::master::Master;
 use args::{Cli, Command, EtcdCommand, LockCommand};
 use bundle::BundleCommand;
@@ -46,49 +47,51 @@ use failure::{Exit, Failure};
 use output::Report;
 use wish::Wish;
 
-/// Runs the `quorate` command with this process's arguments.
-pub fn main() -> ExitCode {
-    resolver::pin();
+/// Becomes the binary that a process runs, in a sandbox, or says why it cannot.
+pub type EnterSandbox = fn(u32, &[String]) -> std::io::Result<std::convert::Infallible>;
+
+pub fn main(env: Env, enter_sandbox: EnterSandbox) -> ExitCode {
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) if error.use_stderr() && args::asks_for_json(std::env::args_os()) => {
             let message = error.to_string().trim_start_matches("error: ").trim_end().to_owned();
             let report = Failure::new(Exit::Usage, message).into_report();
-            return ExitCode::from(report.print(args::Format::Json) as u8);
+            return ExitCode::from(report.print(env.terminal, args::Format::Json) as u8);
         }
         Err(error) => error.exit(),
     };
     if let Command::Sandbox { pid, argv } = &cli.command {
-        let Err(error) = sandbox::enter(*pid, argv);
-        output::tell(&format!("cannot set up a sandbox: {error}\n"));
+        let Err(error) = enter_sandbox(*pid, argv);
+        env.terminal.tell(&format!("cannot set up a sandbox: {error}\n"));
         return ExitCode::from(sandbox::NOT_STARTED);
     }
     cli.color.set();
     let format = cli.output;
-    let report = dispatch(cli).unwrap_or_else(Failure::into_report);
-    ExitCode::from(report.print(format) as u8)
+    let report = dispatch(env, cli).unwrap_or_else(Failure::into_report);
+    ExitCode::from(report.print(env.terminal, format) as u8)
 }
 
-fn dispatch(cli: Cli) -> Result<Report, Failure> {
+fn dispatch(env: Env, cli: Cli) -> Result<Report, Failure> {
     match &cli.command {
         Command::Edit { change, accepted, node, manifest } => {
-            offline::edit(change, accepted, node, manifest)
+            offline::edit(env, change, accepted, node, manifest)
         }
         Command::Plan { change, accepted, node, manifest: Some(manifest), exit_code } => {
-            offline::plan(change, accepted, node, manifest, *exit_code)
+            offline::plan(env, change, accepted, node, manifest, *exit_code)
         }
         Command::Recipes { name } => recipes::recipes(name.as_deref()),
         Command::Schema => Ok(recipes::schema()),
         Command::Completions { shell } => Ok(manual::completions(*shell)),
         Command::ManPages { directory } => manual::pages(directory),
-        Command::Validate { files, set } => validate::validate(files, set),
-        Command::Render(change) => change::render(change),
+        Command::Validate { files, set } => validate::validate(env, files, set),
+        Command::Render(change) => change::render(env.fs, change),
         _ => tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .build()
             .map_err(|error| Failure::new(Exit::Error, format!("cannot start: {error}")))
             .and_then(|runtime| {
-                let result = tokio::task::LocalSet::new().block_on(&runtime, on_master(cli));
+                log_to_journal();
+                let result = tokio::task::LocalSet::new().block_on(&runtime, on_master(env, cli));
                 // A name lookup that hangs must not keep the process from ending.
                 runtime.shutdown_background();
                 result
@@ -96,19 +99,19 @@ fn dispatch(cli: Cli) -> Result<Report, Failure> {
     }
 }
 
-async fn on_master(cli: Cli) -> Result<Report, Failure> {
+async fn on_master(env: Env, cli: Cli) -> Result<Report, Failure> {
     let master = || {
-        start_as_root()?;
-        Ok(Master::new(detect::settings(&cli.config_dir).map_err(Failure::input)?)?)
+        require_root(env.fs)?;
+        Ok(Master::new(env, detect::settings(env, &cli.config_dir).map_err(Failure::input)?))
     };
     match cli.command {
         Command::Plan { change, accepted, exit_code, .. } => {
-            let goal = Wish::Apply { set: change::load(&change)?, prune: change.prune };
+            let goal = Wish::Apply { set: change::load(env.fs, &change)?, prune: change.prune };
             let permits = args::Permits { accept: accepted.accept, ..Default::default() };
             plan::plan(&master()?, &goal, &permits, exit_code).await
         }
         Command::Apply { change, options, verify_wait } => {
-            let wish = Wish::Apply { set: change::load(&change)?, prune: change.prune };
+            let wish = Wish::Apply { set: change::load(env.fs, &change)?, prune: change.prune };
             run::change(&master()?, wish, options, verify_wait).await
         }
         Command::Revert { name, options } => {
@@ -123,7 +126,7 @@ async fn on_master(cli: Cli) -> Result<Report, Failure> {
         Command::Etcd(EtcdCommand::Disarm { yes }) => etcd::disarm(&master()?, yes).await,
         Command::Status { follow: false } => status::status(&master()?).await,
         Command::Status { follow: true } => status::follow(&master()?).await,
-        Command::Rollout(args) => rollout::rollout(*args, master).await,
+        Command::Rollout(args) => rollout::rollout(env, *args, master).await,
         Command::Jobs(command) => jobs::jobs(&master()?, command).await,
         Command::Changes { name: None } => changes::list(&master()?).await,
         Command::Changes { name: Some(name) } => changes::print(&master()?, &name).await,
@@ -134,18 +137,18 @@ async fn on_master(cli: Cli) -> Result<Report, Failure> {
             bundle::create(&master()?, node_name, node_address, cli.output).await
         }
         Command::Bundle(BundleCommand::Install) => {
-            start_as_root()?;
-            bundle::install(&cli.config_dir)
+            require_root(env.fs)?;
+            bundle::install(env, &cli.config_dir)
         }
         Command::Export(command) => export::export(&master()?, command).await,
         Command::Agent => {
-            start_as_root()?;
-            crate::agent::serve(cli.config_dir).await?;
+            require_root(env.fs)?;
+            crate::agent::serve(env, cli.config_dir).await?;
             Ok(Report::new("Agent", serde_json::json!({}), String::new()))
         }
         Command::PrepareRemoval { wait } => {
-            start_as_root()?;
-            removal::prepare(&cli.config_dir, wait).await
+            require_root(env.fs)?;
+            removal::prepare(env, &cli.config_dir, wait).await
         }
         Command::History { run, all } => history::history(&master()?, run.as_deref(), all).await,
         Command::Records(command) => records::records(&master()?, command).await,
@@ -169,15 +172,14 @@ async fn on_master(cli: Cli) -> Result<Report, Failure> {
     }
 }
 
-fn start_as_root() -> Result<(), Failure> {
-    if !nix::unistd::geteuid().is_root() {
+fn require_root(fs: &dyn Fs) -> Result<(), Failure> {
+    if fs.own_uid() != 0 {
         let hint = "`plan --manifest FILE`, `edit` and `validate` work as any user.";
         return Err(Failure::new(
             Exit::Usage,
             format!("this command needs root; use sudo\n{hint}"),
         ));
     }
-    log_to_journal();
     Ok(())
 }
 

@@ -7,37 +7,40 @@ use serde_json::json;
 use super::args::{Accepted, ChangeArgs, NodeArgs};
 use super::change::{self, is_stdin, label};
 use super::failure::{Exit, Failure};
-use super::output::{Report, paint_diff, stdout_has_colour, tell};
+use super::output::{Report, paint_diff, stdout_has_colour};
 use crate::cause;
 use crate::change::{Change, Edit, NodeValues};
 use crate::health::spelling;
 use crate::manifest::{self, Pod};
 use crate::plan::{self, Current, Resolved, diff};
+use crate::ports::Env;
 use crate::run::event::Consent;
 use crate::run::preflight::refusal;
 
 pub fn edit(
+    env: Env,
     change: &ChangeArgs,
     accepted: &Accepted,
     node: &NodeArgs,
     path: &Path,
 ) -> Result<Report, Failure> {
-    let (name, before, after) = edited(change, accepted, node, path)?;
+    let (name, before, after) = edited(env, change, accepted, node, path)?;
     let json = json!({"change": name, "path": path, "changed": before != after, "manifest": after});
     Ok(Report::new("Manifest", json, after).verbatim())
 }
 
 pub fn plan(
+    env: Env,
     change: &ChangeArgs,
     accepted: &Accepted,
     node: &NodeArgs,
     path: &Path,
     exit_code: bool,
 ) -> Result<Report, Failure> {
-    let (name, before, after) = edited(change, accepted, node, path)?;
+    let (name, before, after) = edited(env, change, accepted, node, path)?;
     let (patch, changed) = (diff::unified(path, &before, &after), before != after);
     if !changed {
-        tell(&format!("{} already has {name}\n", label(path).display()));
+        env.terminal.tell(&format!("{} already has {name}\n", label(path).display()));
     }
     let files = Vec::from_iter(changed.then(|| json!({"path": path, "diff": patch})));
     let json = json!({"change": name, "changed": changed, "files": files});
@@ -48,6 +51,7 @@ pub fn plan(
 
 /// The change's name, and the manifest before and after it.
 fn edited(
+    env: Env,
     args: &ChangeArgs,
     accepted: &Accepted,
     node: &NodeArgs,
@@ -65,7 +69,7 @@ fn edited(
             "--prune needs a master, which knows what the set had",
         ));
     }
-    let (set, before) = (change::load(args)?, change::read(path)?);
+    let (set, before) = (change::load(env.fs, args)?, change::read(env.fs, path)?);
     let accept = accepted.accept.iter().copied().chain(set.accepts()).collect();
     let consent = Consent { accept, ..Consent::default() };
     let node = NodeValues { name: node.node_name.clone(), address: node.node_address };
@@ -80,13 +84,14 @@ fn edited(
     for pass in set.changes.iter().flat_map(Change::passes) {
         let pod = Pod::parse(&after).map_err(blame)?;
         if set.changes.len() > 1 && !runs(&pass.change, &pod) {
-            tell(&format!("note: {} is not for this manifest, and is left out\n", pass.name));
+            env.terminal
+                .tell(&format!("note: {} is not for this manifest, and is left out\n", pass.name));
             continue;
         }
         let (pass, elsewhere) =
             pass.change.narrowed(|component| pod.container(component).is_some());
         for component in elsewhere {
-            tell(&format!(
+            env.terminal.tell(&format!(
                 "note: the edit of {component} is not for this manifest, and is left out\n"
             ));
         }
@@ -103,11 +108,11 @@ fn edited(
             .flat_map(notes)
             .chain(checks.into_iter().map(|check| check.summary))
             .chain(kept)
-            .for_each(|note| tell(&format!("note: {note}\n")));
+            .for_each(|note| env.terminal.tell(&format!("note: {note}\n")));
     }
     for Change { name, when, .. } in &set.changes {
         if let Some(range) = &when.kubernetes {
-            tell(&format!(
+            env.terminal.tell(&format!(
                 "note: {name} is for Kubernetes {range}; only a master can check that\n"
             ));
         }

@@ -1,7 +1,7 @@
 //! Results go to standard output, and everything else to standard error.
 
 use std::fmt::Display;
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, Write};
 
 use anstyle::{AnsiColor, Style};
 use serde_json::{Value, json};
@@ -9,6 +9,8 @@ use serde_json::{Value, json};
 use super::args::Format;
 use super::failure::{Exit, say};
 use crate::health::{Check, Verdict};
+use crate::ports::Terminal;
+
 pub(super) use crate::word;
 
 pub const GOOD: Style = AnsiColor::Green.on_default();
@@ -55,7 +57,7 @@ impl Report {
         Self { headword: Some(word), ..self }
     }
 
-    pub fn print(self, format: Format) -> Exit {
+    pub fn print(self, terminal: &dyn Terminal, format: Format) -> Exit {
         let written = match format {
             Format::Text if self.verbatim => io::stdout().write_all(self.text.as_bytes()),
             Format::Text => anstream::stdout().write_all(self.text.as_bytes()),
@@ -71,23 +73,19 @@ impl Report {
             }
         };
         if let Some(message) = &self.error {
-            tell(&say(self.headword.unwrap_or(self.exit.word()), message));
+            terminal.tell(&say(self.headword.unwrap_or(self.exit.word()), message));
         }
         match written.and_then(|()| io::stdout().flush()) {
             // A file or patch cut short must not pass for a whole one. A run's code stands even if
             // nobody is left to read about it.
             Err(error) if self.verbatim && error.kind() != io::ErrorKind::BrokenPipe => {
-                tell(&say(Exit::Error.word(), &format!("cannot write the result: {error}")));
+                terminal
+                    .tell(&say(Exit::Error.word(), &format!("cannot write the result: {error}")));
                 Exit::Error
             }
             _ => self.exit,
         }
     }
-}
-
-/// Writes to standard error, which may have gone with an SSH connection.
-pub fn tell(text: &str) {
-    let _ = anstream::stderr().write_all(text.as_bytes());
 }
 
 pub fn paint(style: Style, text: impl Display) -> String {
@@ -158,9 +156,4 @@ pub fn check_lines(check: &Check) -> String {
         check.summary,
         details.collect::<String>()
     )
-}
-
-/// Whether standard error can be redrawn.
-pub fn is_live() -> bool {
-    io::stderr().is_terminal() && std::env::var("TERM").is_ok_and(|term| term != "dumb")
 }

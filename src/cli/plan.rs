@@ -8,6 +8,7 @@ use super::output::{Report, STRONG, WARY, check_lines, paint, paint_diff};
 use super::wish::Wish;
 use crate::list;
 use crate::plan::{Plan, Stage, diff, mask};
+use crate::ports::Env;
 use crate::profile::Profile;
 use crate::run::event::Consent;
 use crate::run::journal::Run;
@@ -120,7 +121,7 @@ impl Review {
         }
         let (units, outcomes) = (&profile.agents.units, self.goal.outcomes());
         let drains = self.goal.drains(profile);
-        let stops_first = self.stops_apiserver_first(profile);
+        let stops_first = self.stops_apiserver_first(master.env, profile);
         let opening = [
             Some("take the cluster's lock, then plan and check again".into()),
             master.wants_snapshot(plan).then(|| "save and verify a snapshot of etcd".into()),
@@ -146,13 +147,14 @@ impl Review {
         opening.into_iter().chain(stages).chain(closing).flatten().collect()
     }
 
-    fn stops_apiserver_first(&self, profile: &Profile) -> bool {
+    fn stops_apiserver_first(&self, env: Env, profile: &Profile) -> bool {
         let plan = &self.proposal.plan;
         let is_routine = is_routine(&self.goal, &self.consent, self.takes_over);
         let rule = GapRule { profile, is_routine, allow_outage: self.consent.allow_outage };
         plan.stages.iter().any(|stage| {
             let edits = plan.files.iter().filter(|file| stage.paths.contains(&file.path));
-            rule.apiserver_to_stop_first(&Vec::from_iter(edits.cloned()), &plan.restarts).is_some()
+            rule.apiserver_to_stop_first(env, &Vec::from_iter(edits.cloned()), &plan.restarts)
+                .is_some()
         })
     }
 }

@@ -1,17 +1,28 @@
 //! Steps as they happen: a spinner with the elapsed time on a terminal, and plain lines elsewhere.
 
 use std::cell::RefCell;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
+use tokio::time::Instant;
 
-use super::output::{BAD, FAINT, GOOD, WARY, is_live, paint, tell};
+use super::output::{BAD, FAINT, GOOD, WARY, paint};
+use crate::ports::Env;
 use crate::run::report::Reporter;
 
-#[derive(Default)]
-pub struct Progress(RefCell<Option<Current>>);
+pub struct Progress {
+    env: Env,
+    current: RefCell<Option<Current>>,
+}
+
+impl Progress {
+    pub fn new(env: Env) -> Self {
+        Self { env, current: RefCell::default() }
+    }
+}
 
 struct Current {
+    env: Env,
     label: String,
     began: Instant,
     spinner: Option<ProgressBar>,
@@ -25,15 +36,15 @@ impl Current {
 
     fn print(&self, line: &str) {
         match &self.spinner {
-            Some(spinner) => spinner.suspend(|| tell(line)),
-            None => tell(line),
+            Some(spinner) => spinner.suspend(|| self.env.terminal.tell(line)),
+            None => self.env.terminal.tell(line),
         }
     }
 }
 
 impl Reporter for Progress {
     fn begin(&self, label: &str) {
-        let live = is_live();
+        let live = self.env.terminal.can_redraw();
         let spinner = live.then(|| {
             let style = ProgressStyle::with_template(
                 "{spinner:>4} {elapsed:>7}  {prefix}  {wide_msg:.dim}",
@@ -44,36 +55,43 @@ impl Reporter for Progress {
             spinner
         });
         if !live {
-            tell(&format!("  ->          {label}\n"));
+            self.env.terminal.tell(&format!("  ->          {label}\n"));
         }
-        self.0.replace(Some(Current { label: label.into(), began: Instant::now(), spinner }));
+        self.current.replace(Some(Current {
+            env: self.env,
+            label: label.into(),
+            began: Instant::now(),
+            spinner,
+        }));
     }
 
     fn detail(&self, text: &str) {
-        match &*self.0.borrow() {
+        match &*self.current.borrow() {
             Some(Current { spinner: Some(spinner), .. }) => {
                 spinner.set_message(text.replace('\n', "; "))
             }
-            Some(current) => tell(&current.line("    ".into(), &format!("  {text}"))),
+            Some(current) => {
+                self.env.terminal.tell(&current.line("    ".into(), &format!("  {text}")))
+            }
             None => {}
         }
     }
 
     fn note(&self, text: &str) {
-        match &*self.0.borrow() {
+        match &*self.current.borrow() {
             Some(current) => {
                 current.print(&current.line(paint(WARY, "note"), &format!("  {text}")))
             }
-            None => tell(&format!("{}            {text}\n", paint(WARY, "note"))),
+            None => self.env.terminal.tell(&format!("{}            {text}\n", paint(WARY, "note"))),
         }
     }
 
     fn end(&self, failure: Option<&str>) {
-        let Some(current) = self.0.take() else { return };
+        let Some(current) = self.current.take() else { return };
         if let Some(spinner) = &current.spinner {
             spinner.finish_and_clear();
         }
-        tell(&match failure.and_then(|reason| reason.lines().next()) {
+        self.env.terminal.tell(&match failure.and_then(|reason| reason.lines().next()) {
             Some(reason) => {
                 current.line(paint(BAD, "FAIL"), &format!("{}\n{reason}", current.label))
             }

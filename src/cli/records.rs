@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use clap::{Args, Subcommand};
 
 use super::failure::{Exit, Failure};
-use super::output::{Report, tell};
+use super::output::Report;
 use super::{lock, operator};
 use crate::cluster::ledger::Ledger;
 use crate::cluster::lock::record_override;
@@ -56,7 +56,7 @@ pub async fn records(master: &Master, command: RecordsCommand) -> Result<Report,
     let (RecordsCommand::SetAside { why, .. }
     | RecordsCommand::Rekey { why, .. }
     | RecordsCommand::ConfirmRestore { why }) = &command;
-    operator::require_reachable(why.yes)?;
+    operator::require_reachable(master.env.terminal, why.yes)?;
     let session = Session { master, ledger: &*master.ledger().await?, why };
     match &command {
         RecordsCommand::SetAside { keys, .. } => session.set_aside(keys).await?,
@@ -85,7 +85,7 @@ impl Session<'_> {
         }
         chosen.retain(|record| keys.is_empty() || keys.contains(&record.key));
         if chosen.is_empty() {
-            tell("nothing to do: every record can be read\n");
+            self.master.env.terminal.tell("nothing to do: every record can be read\n");
             return Ok(());
         }
         if chosen.iter().any(|record| record.flaw == Flaw::Seal) {
@@ -103,7 +103,7 @@ impl Session<'_> {
         for record in &chosen {
             self.ledger.set_aside(&record.key).await?;
         }
-        tell(&format!("the copies are under {ASIDE} in etcd\n"));
+        self.master.env.terminal.tell(&format!("the copies are under {ASIDE} in etcd\n"));
         Ok(())
     }
 
@@ -113,7 +113,7 @@ impl Session<'_> {
                 Ok::<_, Failure>((self.ledger.unreadable().await?, self.ledger.read().await?.lock))
             };
             let before = look().await?;
-            self.ledger.trust(Key::read(path).map_err(Failure::input)?);
+            self.ledger.trust(Key::read(self.master.env.fs, path).map_err(Failure::input)?);
             if look().await? == before {
                 let message = format!(
                     "{} opens no record that cannot be read without it\nNothing was changed.",
@@ -124,7 +124,10 @@ impl Session<'_> {
         }
         let board = self.ledger.read().await?;
         if old_key.is_none() && !board.trusts_replaced_key {
-            tell("nothing to do: the records have today's key, and no other is trusted\n");
+            self.master
+                .env
+                .terminal
+                .tell("nothing to do: the records have today's key, and no other is trusted\n");
             return Ok(());
         }
         require_same_key(agents_with_another_key(&board))?;
@@ -136,7 +139,10 @@ impl Session<'_> {
 
     async fn confirm_restore(&self) -> Result<(), Failure> {
         if !self.ledger.read().await?.restored {
-            tell("nothing to do: no restore of etcd waits to be confirmed\n");
+            self.master
+                .env
+                .terminal
+                .tell("nothing to do: no restore of etcd waits to be confirmed\n");
             return Ok(());
         }
         let question = "A rollout that the snapshot holds stays ended. Jobs go on, and so does the \
@@ -146,7 +152,7 @@ impl Session<'_> {
     }
 
     async fn agree(&self, action: &str, question: &str, detail: &str) -> Result<(), Failure> {
-        operator::ask(self.why.yes, question).await?;
+        operator::ask(self.master.env.terminal, self.why.yes, question).await?;
         let record = lock::record(self.master, action, None, self.why.reason.clone() + detail);
         Ok(self.ledger.update(|board| (record_override(board, &record), ())).await?)
     }

@@ -12,18 +12,20 @@ use super::failure::{Exit, Failure};
 use super::output::Report;
 use super::run::{acknowledge, open_run};
 use crate::host::detect;
-use crate::host::systemd::{Systemd, UnitState};
+use crate::ports::Env;
+use crate::ports::units::UnitState;
 use crate::run::master::Master;
 use crate::run::order::Outcomes;
 use crate::run::store::{Store, Turn};
 
 const UNIT: &str = "quorate.service";
 
-pub async fn prepare(config_dir: &Path, wait: Duration) -> Result<Report, Failure> {
-    let store = Store::new(detect::config(config_dir).map_err(Failure::input)?.state_dir());
+pub async fn prepare(env: Env, config_dir: &Path, wait: Duration) -> Result<Report, Failure> {
+    let store =
+        Store::new(env, detect::config(env.fs, config_dir).map_err(Failure::input)?.state_dir());
     // A host that is no master, or no longer one, has nothing to finish.
-    let _turn = match detect::settings(config_dir) {
-        Ok(settings) => Some(finish_work(&Master::new(settings)?, wait).await?),
+    let _turn = match detect::settings(env, config_dir) {
+        Ok(settings) => Some(finish_work(&Master::new(env, settings), wait).await?),
         Err(_) => None,
     };
     if let Some(run) = store.open_run()? {
@@ -36,11 +38,10 @@ pub async fn prepare(config_dir: &Path, wait: Duration) -> Result<Report, Failur
             run.directory.display()
         )));
     }
-    if Path::new("/run/systemd/system").is_dir() {
-        let systemd = Systemd::connect().await?;
-        if systemd.state(UNIT).await? != UnitState::Missing {
-            systemd.stop(UNIT, Duration::from_secs(120)).await?;
-        }
+    if env.fs.is_dir(Path::new("/run/systemd/system"))
+        && env.units.state(UNIT).await? != UnitState::Missing
+    {
+        env.units.stop(UNIT, Duration::from_secs(120)).await?;
     }
     Ok(Report::new("Removal", json!({}), "no run is open, and the agent is stopped\n".into()))
 }

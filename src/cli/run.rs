@@ -5,10 +5,9 @@ use std::time::Duration;
 use super::args::{RecoverArgs, RunArgs};
 use super::desk::Desk;
 use super::failure::{Exit, Failure};
-use super::output::{Report, tell};
-use super::plan;
+use super::output::Report;
 use super::wish::Wish;
-use super::{operator, verdict};
+use super::{plan, verdict};
 use crate::run::encryption::running;
 use crate::run::event::{Direction, Step};
 use crate::run::goal::Goal;
@@ -46,7 +45,11 @@ pub async fn change(
             return desk.see_through(task, held, direction, verify_wait).await;
         }
         let run = master.store.run(&desk.submit(task, held, Outcomes::Skip).await?.run)?;
-        tell(&format!("run {}: {}\n\n", run.start.run, verdict::standing(&run, false)));
+        master.env.terminal.tell(&format!(
+            "run {}: {}\n\n",
+            run.start.run,
+            verdict::standing(&run, false)
+        ));
         turn = Some(desk.await_turn().await?);
     }
     // What is still open cannot end by itself. This change may be what it needs.
@@ -64,7 +67,7 @@ pub async fn change(
             None => verdict::unchanged(master, Some(&review.goal), review.text(master)),
         });
     }
-    tell(&(review.text(master) + "\n"));
+    master.env.terminal.tell(&(review.text(master) + "\n"));
     if let Some(fault) = review.refusal() {
         return Err(fault.into());
     }
@@ -88,7 +91,7 @@ async fn record(
     review: &Review,
     turn: Option<Turn>,
 ) -> Result<(), Failure> {
-    let user = operator::name();
+    let user = master.env.terminal.user();
     match &review.goal {
         Goal::Revert { run, .. } => master.store.withdraw(run, &user)?,
         Goal::Apply(set) if master.desired_for(&[], true).await?.is_changed_by(set) => {
@@ -181,9 +184,9 @@ async fn abandon(master: &Master, desk: &Desk<'_>, turn: &Turn) -> Result<Report
     desk.operator
         .confirm(&format!("Give up {ids}? What they did cannot be reverted then."))
         .await?;
-    tracing::warn!("{} gives up the damaged runs {ids}", operator::name());
+    tracing::warn!("{} gives up the damaged runs {ids}", master.env.terminal.user());
     let held = recovery::held_agents(master);
-    let moved = recovery::abandon(master, &operator::name(), turn).await?;
+    let moved = recovery::abandon(master, &master.env.terminal.user(), turn).await?;
     let mut text: String =
         moved.iter().map(|path| format!("gave up the run now in {}\n", path.display())).collect();
     if held != recovery::held_agents(master) {

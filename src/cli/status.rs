@@ -16,7 +16,7 @@ use crate::health::local::Node;
 use crate::health::masters;
 use crate::health::peers::{self, Survey};
 use crate::host::agents;
-use crate::host::systemd::{Systemd, UnitState};
+use crate::ports::units::UnitState;
 use crate::run::event::Direction;
 use crate::run::master::Master;
 use crate::run::store::Scan;
@@ -35,8 +35,8 @@ pub async fn follow(master: &Master) -> Result<Report, Failure> {
     {
         return rollout::follow(master, &newest.id).await;
     }
-    let heard = match Client::connect().await {
-        Some(agent) => agent.follow(&Progress::default()).await,
+    let heard = match Client::connect(master.env.net).await {
+        Some(agent) => agent.follow(&Progress::new(master.env)).await,
         None => Heard::Nothing,
     };
     match heard {
@@ -79,10 +79,10 @@ pub async fn status(master: &Master) -> Result<Report, Failure> {
     text.extend(damaged.iter().map(history::warning));
     text += &board.as_ref().map_or_else(
         |reason| format!("the lock cannot be read: {}\n", reason.replace('\n', "\n  ")),
-        lock::text,
+        |board| lock::text(master.env.clock, board),
     );
 
-    let serving = Client::connect().await.is_some();
+    let serving = Client::connect(master.env.net).await.is_some();
     let live: Vec<_> =
         board.iter().flat_map(|board| &board.agents).map(|agent| &agent.node).collect();
     text += if serving { "the agent runs" } else { "the agent does not run" };
@@ -159,13 +159,15 @@ async fn rows(name: &str, node: &Node, board: &Board) -> Vec<Row> {
 async fn units(master: &Master) -> Vec<Value> {
     let mut units = Vec::new();
     for unit in &master.profile().agents.units {
-        let state = match async { Systemd::connect().await?.state(unit).await }.await {
+        let state = match master.env.units.state(unit).await {
             Ok(UnitState::Missing) => "missing",
             Ok(UnitState::Running) => "running",
             Ok(UnitState::Stopping | UnitState::Stopped) => "stopped",
             Err(_) => "unknown",
         };
-        units.push(json!({"unit": unit, "state": state, "held": agents::is_held(unit)}));
+        units.push(
+            json!({"unit": unit, "state": state, "held": agents::is_held(master.env.fs, unit)}),
+        );
     }
     units
 }

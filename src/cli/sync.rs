@@ -8,7 +8,7 @@ use serde_json::json;
 use super::args::{Permits, RunArgs, Waiting};
 use super::change::as_yaml;
 use super::failure::{Exit, Failure};
-use super::output::{Report, tell};
+use super::output::Report;
 use super::rollout::{self, Form, TermsArgs};
 use super::wish::{self, Wish};
 use crate::change::file::{ChangeFile, EditFile};
@@ -123,7 +123,7 @@ async fn like(master: &Master, model: &str) -> Result<Report, Failure> {
         .map_err(|it| Failure::new(Exit::Refused, it.to_string()))?
         .map(|it| it.as_document());
     if document.is_none() && omitted.is_empty() {
-        tell(&format!("note: the masters are like {model} already\n"));
+        master.env.terminal.tell(&format!("note: the masters are like {model} already\n"));
     }
     let text = as_yaml(document.as_slice())?;
     let report =

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::change::as_yaml;
 use super::failure::{Exit, Failure};
-use super::output::{BAD, GOOD, Report, STRONG, paint, tell, word};
+use super::output::{BAD, GOOD, Report, STRONG, paint, word};
 use super::wish::unused_name;
 use crate::change::parse_version;
 use crate::run::master::Master;
@@ -69,7 +69,7 @@ pub async fn upgrade(master: &Master, command: UpgradeCommand) -> Result<Report,
     });
     let change = as_yaml(fix.as_slice())?;
     let report = if only_fix {
-        tell(&text);
+        master.env.terminal.tell(&text);
         Report::new("UpgradeCheck", json, change).verbatim()
     } else {
         let advice = "Edit the files of the changes that are named, or roll out this one";

@@ -9,16 +9,16 @@ use super::failure::{Exit, Failure};
 use super::output::Report;
 use crate::change::{self, Given};
 use crate::jobs::Job;
+use crate::ports::{Env, Fs};
 use crate::profile::Profile;
 use crate::profile::config::Fragment;
-use crate::spelling;
-use crate::{cause, yaml};
+use crate::{cause, spelling, yaml};
 
 /// `set` is checked as a whole, and each of `alone` by itself.
-pub fn validate(alone: &[PathBuf], set: &[PathBuf]) -> Result<Report, Failure> {
+pub fn validate(env: Env, alone: &[PathBuf], set: &[PathBuf]) -> Result<Report, Failure> {
     let (mut files, mut text, mut errors) = (Vec::new(), String::new(), Vec::new());
-    let together = if set.is_empty() { Ok("") } else { check_set(set) };
-    let results = alone.iter().map(|path| (path, check(path)));
+    let together = if set.is_empty() { Ok("") } else { check_set(env.fs, set) };
+    let results = alone.iter().map(|path| (path, check(env, path)));
     for (path, result) in results.chain(set.iter().map(|path| (path, together.clone()))) {
         files.push(json!({
             "path": path,
@@ -27,7 +27,7 @@ pub fn validate(alone: &[PathBuf], set: &[PathBuf]) -> Result<Report, Failure> {
             "error": result.as_ref().err(),
         }));
         match result {
-            Ok(_) if path.is_dir() => {
+            Ok(_) if env.fs.is_dir(path) => {
                 text += &format!("{}: a valid set of changes\n", path.display())
             }
             Ok(kind) => text += &format!("{}: a valid {kind}\n", label(path).display()),
@@ -39,8 +39,8 @@ pub fn validate(alone: &[PathBuf], set: &[PathBuf]) -> Result<Report, Failure> {
     Ok(if errors.is_empty() { report } else { report.failing(Exit::Usage, errors.join("\n")) })
 }
 
-fn check_set(paths: &[PathBuf]) -> Result<&'static str, String> {
-    match read_all(paths, Given::Examples).map_err(|failure| failure.message)?.len() {
+fn check_set(fs: &dyn Fs, paths: &[PathBuf]) -> Result<&'static str, String> {
+    match read_all(fs, paths, Given::Examples).map_err(|failure| failure.message)?.len() {
         0 => Err(format!(
             "there is no change in {}",
             crate::list(paths.iter().map(|it| it.display()))
@@ -49,11 +49,11 @@ fn check_set(paths: &[PathBuf]) -> Result<&'static str, String> {
     }
 }
 
-fn check(path: &Path) -> Result<&'static str, String> {
-    if path.is_dir() {
-        return check_set(&[path.into()]);
+fn check(env: Env, path: &Path) -> Result<&'static str, String> {
+    if env.fs.is_dir(path) {
+        return check_set(env.fs, &[path.into()]);
     }
-    let text = read(path).map_err(|failure| failure.message)?;
+    let text = read(env.fs, path).map_err(|failure| failure.message)?;
     let changes = || {
         let read = from_texts(&[(path.into(), text.clone())], Given::Examples);
         read.map(|_| "Change").map_err(|failure| failure.message)
@@ -82,9 +82,7 @@ fn check(path: &Path) -> Result<&'static str, String> {
     };
     let checked = match kind {
         "Change" => return changes(),
-        "Job" => {
-            Job::read(&text, jiff::Timestamp::now()).map(|_| "Job").map_err(|e| cause::chain(&e))
-        }
+        "Job" => Job::read(&text, env.now()).map(|_| "Job").map_err(|e| cause::chain(&e)),
         "Profile" => Profile::parse(&text).map(|_| "Profile").map_err(|e| cause::chain(&e)),
         "Config" => Fragment::parse(&text)
             .and_then(|config| config.timeouts())

@@ -10,29 +10,27 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 use std::time::Duration;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use http::Method;
 use jiff::{SignedDuration, Timestamp};
-use kube::config::{KubeConfigOptions, Kubeconfig};
-use secrecy::ExposeSecret;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::http::{Http, PATIENCE, Reply};
-use super::tls::{self, Pem, Trust};
-use super::{Error, network};
-use crate::cause;
+use super::Error;
+use super::http::{Http, PATIENCE};
 use crate::change::Component;
 use crate::manifest::Pod;
+use crate::ports::Env;
+use crate::ports::http::Reply;
+
 pub use nodes::{NodeView, Workload};
 
 pub struct Api {
+    pub env: Env,
     pub http: Http,
-    /// Checks the apiserver's certificate as `http` does, and shows it no credentials.
+    /// For this and the next, see `ApiClients`.
     pub anonymous: Http,
-    /// A controller-manager or scheduler signs its own certificate. So it is shown the kubeconfig's
-    /// certificate, which gives nothing away, and never a token.
+
     pub for_components: Http,
     /// The server that the kubeconfig names.
     pub configured: String,
@@ -52,7 +50,7 @@ pub struct Lease {
     #[serde(default, alias = "leaderTransitions")]
     pub lease_transitions: u64,
     /// By this master's clock.
-    #[serde(skip, default = "Timestamp::now")]
+    #[serde(skip)]
     pub read_at: Timestamp,
 }
 
@@ -95,35 +93,15 @@ struct Page {
 }
 
 impl Api {
-    pub async fn open(path: &Path) -> Result<Self, Error> {
-        let bad =
-            |error: kube::config::KubeconfigError| Error::credentials(path)(cause::root(&error));
-        let file = Kubeconfig::read_from(path).map_err(bad)?;
-        let options = KubeConfigOptions::default();
-        let config = kube::Config::from_custom_kubeconfig(file, &options).await.map_err(bad)?;
-
-        // Each apiserver is dialled by address, and its certificate may have only the shared name.
-        let host = config.cluster_url.host().map(|host| network::unbracket(host).to_owned());
-        let trust = match config.root_cert.clone() {
-            Some(roots) => Trust::Roots {
-                roots: roots.into_iter().map(Into::into).collect(),
-                alias: config.tls_server_name.clone().or(host),
-            },
-            None if config.accept_invalid_certs => Trust::Anyone,
-            None => return Err(Error::credentials(path)("it names no certificate authority")),
-        };
-        let user = &config.auth_info;
-        let key_data = user.client_key_data.as_ref().map(|key| key.expose_secret());
-        let certificate =
-            pem(path, user.client_certificate_data.as_deref(), &user.client_certificate)?;
-        let identity = certificate.zip(pem(path, key_data, &user.client_key)?);
-        let server = config.cluster_url.to_string().trim_end_matches('/').to_owned();
+    pub async fn open(env: Env, kubeconfig: &Path) -> Result<Self, Error> {
+        let clients = env.clients.for_kubeconfig(kubeconfig).await?;
         Ok(Self {
-            anonymous: Http::new(tls::client(trust.clone(), None)?, None)?,
-            http: Http::new(tls::client(trust, identity.clone())?, Some(&config))?,
-            for_components: Http::new(tls::client(Trust::Anyone, identity)?, None)?,
-            configured: server.clone(),
-            servers: RefCell::new(vec![server]),
+            env,
+            http: Http(clients.authenticated),
+            anonymous: Http(clients.anonymous),
+            for_components: Http(clients.for_components),
+            configured: clients.server.clone(),
+            servers: RefCell::new(vec![clients.server]),
         })
     }
 
@@ -166,11 +144,11 @@ impl Api {
         &self,
         server: SocketAddr,
     ) -> Result<(SignedDuration, SignedDuration), String> {
-        let sent = Timestamp::now();
+        let sent = self.env.now();
         let reply = self.http.get(&format!("https://{server}/version"), &[], PATIENCE).await?;
         // The header drops the fraction of a second.
         let (flight, half) =
-            (Timestamp::now().duration_since(sent) / 2, SignedDuration::from_millis(500));
+            (self.env.now().duration_since(sent) / 2, SignedDuration::from_millis(500));
         Ok((
             reply.date.ok_or("it sends no date")?.duration_since(sent + flight) + half,
             flight + half,
@@ -178,15 +156,16 @@ impl Api {
     }
 
     pub async fn lease(&self, namespace: &str, name: &str) -> Result<Option<Lease>, Error> {
+        let read_now = |lease| Lease { read_at: self.env.now(), ..lease };
         if let Some(mut lease) = self.get::<Value>(&lease_path(namespace, name)).await? {
-            return Ok(serde_json::from_value(lease["spec"].take()).ok());
+            return Ok(serde_json::from_value(lease["spec"].take()).ok().map(read_now));
         }
         // Old clusters keep the same record in an annotation.
         let path = format!("/api/v1/namespaces/{namespace}/endpoints/{name}");
         let endpoints = self.get::<Value>(&path).await?.unwrap_or_default();
         let record =
             &endpoints["metadata"]["annotations"]["control-plane.alpha.kubernetes.io/leader"];
-        Ok(record.as_str().and_then(|record| serde_json::from_str(record).ok()))
+        Ok(record.as_str().and_then(|record| serde_json::from_str(record).ok()).map(read_now))
     }
 
     /// Frees a lease if `holder`, who is dead, still has it, as it could have on its way out.
@@ -383,18 +362,4 @@ impl Mirror {
 
 pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
-}
-
-/// A credential that a kubeconfig either embeds or names.
-fn pem<'a>(
-    kubeconfig: &'a Path,
-    embedded: Option<&str>,
-    file: &'a Option<String>,
-) -> Result<Option<Pem<'a>>, Error> {
-    let Some(data) = embedded else {
-        return file.as_ref().map(|path| Pem::read(path.as_ref())).transpose();
-    };
-    let data: String = data.split_whitespace().collect();
-    let bytes = BASE64_STANDARD.decode(data).map_err(Error::credentials(kubeconfig))?;
-    Ok(Some(Pem { bytes, origin: kubeconfig }))
 }

@@ -13,12 +13,13 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::rc::Rc;
 
-use jiff::Timestamp;
+use futures_util::StreamExt;
+use futures_util::stream::LocalBoxStream;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Error;
-use super::etcd::{Etcd, Listing, wire};
+use super::etcd::{Etcd, Listing};
 use super::memory::MemoryFile;
 use super::records::{Board, PREFIX, Write};
 use super::restore::Epoch;
@@ -147,11 +148,13 @@ impl Ledger {
     }
 
     async fn view(&self) -> Result<View, Error> {
-        if let Some(Ok(key)) = self.key_file.as_deref().map(Key::read) {
+        if let Some(Ok(key)) =
+            self.key_file.as_deref().map(|path| Key::read(self.etcd.env.fs, path))
+        {
             self.configured.replace(key);
         }
         // Before etcd is read, so that what is remembered is never newer than what is read.
-        let memory = self.memory.load()?;
+        let memory = self.memory.load(self.etcd.env.fs)?;
         let listing = self.etcd.listing(PREFIX).await?;
         let (configured, old_key) = (self.configured.borrow(), self.old_key.borrow());
         Ok(View::new(listing, configured.clone(), old_key.clone(), memory))
@@ -166,7 +169,7 @@ impl Ledger {
     async fn synced_view(&self) -> Result<View, Error> {
         for _ in 0..MOST_TRIES {
             let view = self.view().await?;
-            self.memory.replace(view.remembered.as_ref(), &view.memory());
+            self.memory.replace(self.etcd.env.fs, view.remembered.as_ref(), &view.memory());
             let first = match view.needs_first_epoch() {
                 true => Some(self.new_epoch(String::new()).await?),
                 false => None,
@@ -186,7 +189,7 @@ impl Ledger {
     async fn new_epoch(&self, salt: String) -> Result<Epoch, Error> {
         let Listing { raft_index, .. } = self.etcd.listing(PREFIX).await?;
         let Listing { revision, .. } = self.etcd.listing(PREFIX).await?;
-        Ok(Epoch::new(Timestamp::now(), raft_index - revision, salt))
+        Ok(Epoch::new(self.etcd.env.now(), raft_index - revision, salt))
     }
 
     /// `false` means "look again".
@@ -220,11 +223,11 @@ impl Folder {
 }
 
 /// A hint that the board has changed. It is no substitute for reading it now and then.
-pub struct Watch(tonic::Streaming<wire::Empty>);
+pub struct Watch(LocalBoxStream<'static, ()>);
 
 impl Watch {
     /// `false` once the watch has broken.
     pub async fn changed(&mut self) -> bool {
-        matches!(self.0.message().await, Ok(Some(_)))
+        self.0.next().await.is_some()
     }
 }

@@ -1,6 +1,5 @@
 //! What a master remembers of the records in etcd, in its state directory.
 
-use std::fs::{self, File};
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -11,6 +10,8 @@ use super::restore::Epoch;
 use super::seal::Key;
 use crate::cause;
 use crate::host::{self, files};
+use crate::ports::fs::{Lock, Open};
+use crate::ports::{Env, Fs};
 
 pub const FORMAT: u32 = 1;
 
@@ -26,6 +27,7 @@ pub struct Memory {
 }
 
 pub struct MemoryFile {
+    pub env: Env,
     pub state_dir: PathBuf,
 }
 
@@ -39,35 +41,40 @@ impl MemoryFile {
     }
 
     /// With a damaged file this master is like one that has just joined, and learns from etcd.
-    pub fn load(&self) -> Result<Option<Memory>, Error> {
+    pub fn load(&self, fs: &dyn Fs) -> Result<Option<Memory>, Error> {
         let path = self.path();
-        let Ok(text) = files::read(&path) else { return Ok(None) };
-        files::require_trusted(&path).map_err(Error::credentials(&path))?;
+        let Ok(text) = files::read(fs, &path) else { return Ok(None) };
+        files::require_trusted(fs, &path).map_err(Error::credentials(&path))?;
         parse(&text).map_err(Error::credentials(&path))
     }
 
-    pub fn sealing_key(&self) -> Option<Key> {
-        Some(self.load().ok()??.keyring.sealing)
+    pub fn sealing_key(&self, fs: &dyn Fs) -> Option<Key> {
+        Some(self.load(fs).ok()??.keyring.sealing)
     }
 
     /// Does nothing if another process has replaced `old` meanwhile. A failure only warns, because
     /// a master with a full disk must still release the lock.
-    pub fn replace(&self, old: Option<&Memory>, new: &Memory) {
+    pub fn replace(&self, fs: &dyn Fs, old: Option<&Memory>, new: &Memory) {
         let (folder, path) = (self.folder(), self.path());
         let write = || {
-            files::create_directory(&folder, 0o700)?;
-            let lock = File::open(&folder).map_err(host::Error::io("open", &folder))?;
-            if lock.try_lock().is_err() || !self.load().is_ok_and(|now| now.as_ref() == old) {
+            files::create_directory(fs, &folder, 0o700)?;
+            let lock =
+                self.env.fs.open(&folder, Open::Read).map_err(host::Error::io("open", &folder))?;
+            if !lock.lock(Lock::Exclusive).unwrap_or(false)
+                || !self.load(fs).is_ok_and(|now| now.as_ref() == old)
+            {
                 return Ok(());
             }
-            if old.is_none() && path.exists() {
-                fs::rename(&path, path.with_extension("damaged"))
+            if old.is_none() && self.env.fs.exists(&path) {
+                self.env
+                    .fs
+                    .rename(&path, &path.with_extension("damaged"))
                     .map_err(host::Error::io("rename", &path))?;
             }
-            files::create(&path, serde_json::json!(new).to_string(), 0o600)
+            files::create(fs, &path, serde_json::json!(new).to_string(), 0o600)
         };
         if old != Some(new)
-            && self.state_dir.is_dir()
+            && self.env.fs.is_dir(&self.state_dir)
             && let Err(error) = write()
         {
             tracing::warn!("{}", cause::chain(&error));

@@ -10,7 +10,7 @@ pub mod ledger;
 pub mod lock;
 pub mod memory;
 pub mod network;
-pub mod oidc;
+
 pub mod presence;
 pub mod records;
 pub mod report;
@@ -18,17 +18,17 @@ pub mod restore;
 pub mod rollout;
 pub mod seal;
 mod tenant;
-mod tls;
+
 mod unknown_fields;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
+
+use crate::ports::SetupError;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("cannot use {}: {reason}", .path.display())]
-    Credentials { path: PathBuf, reason: String },
-    #[error("{0}")]
-    Setup(String),
+    #[error(transparent)]
+    Setup(#[from] SetupError),
     /// One line for each server that was asked.
     #[error("{service} did not answer\n{}", .reasons.join("\n"))]
     Unavailable { service: &'static str, reasons: Vec<String> },
@@ -80,6 +80,6 @@ impl Error {
     }
 
     fn credentials<E: ToString>(path: &Path) -> impl FnOnce(E) -> Self {
-        move |error| Self::Credentials { path: path.into(), reason: error.to_string() }
+        move |error| SetupError::credentials(path)(error).into()
     }
 }

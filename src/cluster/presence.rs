@@ -3,13 +3,11 @@
 
 use std::cell::Cell;
 use std::rc::Rc;
-use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::time::Duration;
 
 use tokio::task::{JoinHandle, spawn_local};
 
 use super::Error;
-use super::etcd::Etcd;
 use super::ledger::Ledger;
 use super::records::Write;
 
@@ -59,7 +57,8 @@ async fn publish(ledger: &Ledger, who: &impl Fn(i64) -> Write) -> Result<i64, Er
 }
 
 async fn keep(ledger: Rc<Ledger>, who: impl Fn(i64) -> Write, lease: Rc<Cell<i64>>) {
-    let beat = renew_when_late(ledger.etcd.disconnected(), lease.get());
+    // One thread does all the work, and may be held up by it for longer than a lease lasts.
+    let beat = ledger.etcd.renew_when_late(lease.get(), TTL / 2);
     loop {
         tokio::time::sleep(TTL / 4).await;
         // A pause or an outage can outlast the lease.
@@ -69,43 +68,5 @@ async fn keep(ledger: Rc<Ledger>, who: impl Fn(i64) -> Write, lease: Rc<Cell<i64
             lease.set(fresh);
         }
         let _ = beat.send(lease.get());
-    }
-}
-
-/// One thread does all the work, and may be held up by it for longer than a lease lasts. Another
-/// then renews in its place, and has no connection until then.
-fn renew_when_late(etcd: Etcd, mut lease: i64) -> Sender<i64> {
-    let (beat, beats) = channel();
-    std::thread::spawn(move || {
-        while await_missed_beat(&beats, TTL / 2, &mut lease) {
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-            let _ = runtime.map(|runtime| runtime.block_on(etcd.disconnected().renew(lease)));
-        }
-    });
-    beat
-}
-
-/// Each beat names the lease. `false` once they have ended for good.
-fn await_missed_beat(beats: &Receiver<i64>, patience: Duration, lease: &mut i64) -> bool {
-    loop {
-        match beats.recv_timeout(patience) {
-            Ok(current) => *lease = current,
-            Err(error) => return error == RecvTimeoutError::Timeout,
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_newest_lease_is_renewed_for_a_keeper_that_is_late_but_not_for_one_that_has_ended() {
-        let ((beat, beats), mut lease) = (channel(), 1);
-        beat.send(2).unwrap();
-        assert!(await_missed_beat(&beats, Duration::from_millis(1), &mut lease));
-        assert_eq!(lease, 2);
-        drop(beat);
-        assert!(!await_missed_beat(&beats, TTL, &mut lease));
     }
 }

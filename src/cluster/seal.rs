@@ -18,6 +18,7 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::Error;
+use crate::ports::Fs;
 
 const FORMAT: u32 = 1;
 /// The one field of an encrypted body. Its name has the version.
@@ -59,8 +60,8 @@ struct Envelope<'a> {
 
 impl Key {
     /// From a file that every master has and nobody else does.
-    pub fn read(path: &Path) -> Result<Self, Error> {
-        let bytes = std::fs::read(path).map_err(Error::credentials(path))?;
+    pub fn read(fs: &dyn Fs, path: &Path) -> Result<Self, Error> {
+        let bytes = fs.read(path).map_err(Error::credentials(path))?;
         if bytes.trim_ascii().len() < SHORTEST_SECRET {
             return Err(Error::credentials(path)("a key needs at least 32 bytes"));
         }
@@ -167,6 +168,7 @@ fn signed(Place { key, created, version }: Place, body: &RawValue) -> Vec<u8> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::adapters::ENV;
 
     const PLACE: Place = Place { key: "/quorate/state/lock", created: 7, version: 2 };
 
@@ -180,7 +182,10 @@ mod tests {
     fn half_a_key_file_is_no_key() {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, "-----BEGIN RSA PRIVATE KEY-----\nMIIE").unwrap();
-        assert!(Key::read(file.path()).is_err_and(|error| error.to_string().contains("cut short")));
+        assert!(
+            Key::read(ENV.fs, file.path())
+                .is_err_and(|error| error.to_string().contains("cut short"))
+        );
     }
 
     #[test]

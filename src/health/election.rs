@@ -1,12 +1,9 @@
 //! Asking whether one of this master's own processes is the elected leader.
 
-use jiff::Timestamp;
-
 use super::leader;
 use super::local::Node;
 use crate::change::{Component, Flags};
 use crate::cluster::api::Lease;
-use crate::host::detect;
 use crate::host::process::Process;
 
 /// What it takes to believe that a process leads.
@@ -32,14 +29,14 @@ impl Node {
     pub async fn leadership(&self, component: Component, evidence: Evidence) -> Option<Leadership> {
         let own = self.processes.iter().filter(|process| process.component == component);
         let process = own.max_by_key(|process| process.age)?.clone();
-        let (flags, started) = (Flags::parse(&process.args), Timestamp::now() - process.age);
+        let (flags, started) = (Flags::parse(&process.args), self.env.now() - process.age);
         let (namespace, name) = leader::lease_name(component, &flags)?;
         let lease = self.api.as_ref().ok()?.lease(&namespace, &name).await.ok()??;
         // The process is asked last, since one that has lost its lease exits.
         let metrics = self.metrics(component, &flags).await.unwrap_or_default();
         let leads = leader::says_it_leads(component, &metrics).unwrap_or_else(|| {
             evidence == Evidence::MetricsOrHostName
-                && leader::was_won_on(&lease, &detect::hostname(), started)
+                && leader::was_won_on(&lease, &self.env.processes.hostname(), started)
         });
         (leads && !lease.holder_identity.is_empty()).then_some(Leadership {
             process,

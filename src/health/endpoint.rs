@@ -15,10 +15,11 @@ use super::{Check, masters};
 use crate::change::Guard;
 use crate::cluster::api::Api;
 use crate::cluster::http::PATIENCE;
-use crate::cluster::network;
 use crate::host::{detect, process};
+use crate::ports::Fs;
 use crate::profile::Profile;
 use crate::profile::config::Settings;
+use crate::text::unbracket;
 
 /// Requests that are sent together, so that a balancer which counts connections spreads them too.
 const BATCH: usize = 4;
@@ -47,13 +48,15 @@ struct Answers {
 pub fn main_url(settings: &Settings, node: &Node) -> Option<String> {
     let given = settings.balancer.endpoint.as_ref().map(|url| url.trim_end_matches('/').into());
     given.or_else(|| match &settings.profile.endpoint_variable {
-        Some(variable) => from_variable(&settings.profile, variable, node.apiserver().port()),
+        Some(variable) => {
+            from_variable(node.env.fs, &settings.profile, variable, node.apiserver().port())
+        }
         None => node.api.as_ref().ok().map(|api| api.configured.clone()),
     })
 }
 
-fn from_variable(profile: &Profile, variable: &str, port: u16) -> Option<String> {
-    let environment = detect::environment(&profile.environment).ok()?;
+fn from_variable(fs: &dyn Fs, profile: &Profile, variable: &str, port: u16) -> Option<String> {
+    let environment = detect::environment(fs, &profile.environment).ok()?;
     Some(match environment.value(variable).filter(|host| !host.is_empty())? {
         host if let Ok(address) = host.parse() => {
             format!("https://{}", SocketAddr::new(address, port))
@@ -119,7 +122,11 @@ pub async fn note(settings: &Settings, node: &Node) -> Noted {
 /// From the settings, the kubeconfigs and kubeadm's record, less those that are one master's own.
 async fn urls(settings: &Settings, node: &Node, api: &Api) -> BTreeSet<String> {
     let port = node.apiserver().port();
-    let kubelet = async { Api::open(process::kubelet_flag("kubeconfig")?.as_ref()).await.ok() };
+    let kubelet = async {
+        Api::open(node.env, process::kubelet_flag(node.env.processes, "kubeconfig")?.as_ref())
+            .await
+            .ok()
+    };
     let kubeadm = async { api.control_plane_endpoint().await.ok()? };
     let kubeadm = tokio::time::timeout(PATIENCE, kubeadm).await.ok().flatten().map(|host| {
         let has_port = host.parse::<Uri>().is_ok_and(|url| url.port().is_some());
@@ -132,7 +139,7 @@ async fn urls(settings: &Settings, node: &Node, api: &Api) -> BTreeSet<String> {
     let mut urls = BTreeSet::new();
     for url in named.into_iter().flatten().chain([api.configured.clone()]) {
         let Ok(parsed) = url.parse::<Uri>() else { continue };
-        let host = network::unbracket(parsed.host().unwrap_or_default());
+        let host = unbracket(parsed.host().unwrap_or_default());
         let is_a_master = host == "localhost"
             || host
                 .parse()

@@ -17,10 +17,11 @@ use crate::change::{Component, Flags, Setting};
 use crate::cluster::api::{Api, Lease, NodeView};
 use crate::cluster::etcd::{Etcd, Member};
 use crate::cluster::http::{Http, PATIENCE};
-use crate::cluster::network;
 use crate::host::manifests::Manifests;
 use crate::host::process::{Identity, Process};
 use crate::manifest::{Container, Probe, ProbeAction, is_expanded};
+use crate::ports::{Env, Network};
+use crate::text::unbracket;
 
 #[derive(Debug, Clone)]
 pub struct Sighting {
@@ -74,6 +75,7 @@ impl Retired {
 
 /// The node at one moment. A client that could not be set up carries the reason.
 pub struct Node {
+    pub env: Env,
     pub live: Manifests,
     pub processes: Vec<Process>,
     pub retired: Retired,
@@ -88,14 +90,15 @@ pub struct Node {
 
 impl Node {
     pub fn member(&self) -> Option<Member> {
-        self.etcd.as_ref().ok()?.members().into_iter().find(Member::is_local)
+        self.etcd.as_ref().ok()?.members().into_iter().find(|it| it.is_local(self.env.net))
     }
 
     /// Whether etcd's members are the masters, as against a cluster that the masters only use.
     pub fn is_stacked(&self) -> bool {
         let apiserver = self.live.flags(Component::Apiserver);
         // A template that failed to render leaves no manifest.
-        let may_be = apiserver.last("etcd-servers").is_none() || uses_only_local_etcd(&apiserver);
+        let may_be = apiserver.last("etcd-servers").is_none()
+            || uses_only_local_etcd(self.env.net, &apiserver);
         self.member().is_some() && (may_be || self.live.find(Component::Etcd).is_some())
     }
 
@@ -126,16 +129,18 @@ impl Node {
     }
 
     pub async fn own_node(&self) -> Result<(Rc<Api>, NodeView), String> {
-        let none = || format!("no Node {} has an address of this host", self.live.node_name());
+        let none =
+            || format!("no Node {} has an address of this host", self.live.node_name(self.env,));
         Ok((self.api.clone()?, self.find_own_node().await?.ok_or_else(none)?))
     }
 
     /// It is held to this host's addresses, since a wrong name would drain another machine.
     pub async fn find_own_node(&self) -> Result<Option<NodeView>, String> {
-        let (api, name) = (self.api.clone()?, self.live.node_name());
+        let (api, name) = (self.api.clone()?, self.live.node_name(self.env));
         let found = api.node(&name).await.map_err(|error| cause::chain(&error))?;
         let is_here = |found: &NodeView| {
-            found.addresses.is_empty() || found.addresses.iter().copied().any(network::is_local)
+            found.addresses.is_empty()
+                || found.addresses.iter().copied().any(|it| self.env.net.is_local(it))
         };
         Ok(found.filter(is_here))
     }
@@ -253,12 +258,12 @@ fn health_paths(container: Option<&Container>) -> Vec<&'static str> {
 }
 
 /// Whether the apiserver depends on this host's etcd member alone.
-pub fn uses_only_local_etcd(apiserver: &Flags) -> bool {
+pub fn uses_only_local_etcd(net: &dyn Network, apiserver: &Flags) -> bool {
     let is_local = |url: &str| {
         let host =
             url.trim().parse::<http::Uri>().ok().and_then(|url| url.host().map(str::to_owned));
         host.is_some_and(|host| {
-            host == "localhost" || network::unbracket(&host).parse().is_ok_and(network::is_local)
+            host == "localhost" || unbracket(&host).parse().is_ok_and(|it| net.is_local(it))
         })
     };
     let mut servers = apiserver.named("etcd-servers").flat_map(|flag| flag.entries()).peekable();
@@ -292,6 +297,7 @@ pub fn secure_port(component: Component, flags: &Flags) -> u16 {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::adapters::ENV;
 
     fn flags(line: &str) -> Flags {
         Flags::parse(&line.split(' ').map(Into::into).collect::<Vec<_>>())
@@ -317,7 +323,8 @@ mod tests {
 
     #[test]
     fn an_apiserver_with_another_member_to_go_to_does_not_depend_on_the_local_one() {
-        let depends = |servers| uses_only_local_etcd(&flags(&format!("--etcd-servers={servers}")));
+        let depends =
+            |servers| uses_only_local_etcd(ENV.net, &flags(&format!("--etcd-servers={servers}")));
         assert!(depends("https://127.0.0.1:2379") && depends("http://localhost:2379"));
         assert!(!depends("https://127.0.0.1:2379,https://192.0.2.12:2379"));
     }

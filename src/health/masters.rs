@@ -9,8 +9,8 @@ use tokio::time::timeout;
 
 use super::local::Node;
 use crate::cause;
+use crate::cluster::Error;
 use crate::cluster::api::{Api, Mirror, NodeView};
-use crate::cluster::{Error, network};
 
 /// Where etcd knows the masters, a silent API must not hold up a run that is to repair it.
 const API_TIMEOUT: Duration = Duration::from_secs(2);
@@ -44,7 +44,7 @@ pub async fn find(node: &Node) -> Result<Masters, String> {
         hosts.into_iter().filter_map(peer).collect()
     };
     let (own, peers): (Vec<_>, _) =
-        all.into_iter().partition(|peer: &Peer| network::is_local(peer.address));
+        all.into_iter().partition(|peer: &Peer| node.env.net.is_local(peer.address));
     Ok(Masters { own: own.first().map(|own| own.address), peers })
 }
 
@@ -57,7 +57,7 @@ async fn with_apiserver(node: &Node, mut members: Vec<Peer>) -> Vec<Peer> {
         ask(api).await.ok()
     };
     if let Ok(Some(hosts)) = timeout(API_TIMEOUT, doubt).await {
-        members.retain(|member| network::is_local(member.address) || is_among(&hosts, member));
+        members.retain(|member| node.env.net.is_local(member.address) || is_among(&hosts, member));
     }
     members
 }

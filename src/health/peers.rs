@@ -4,7 +4,7 @@
 use std::net::IpAddr;
 
 use futures_util::future::join_all;
-use jiff::{SignedDuration, Timestamp};
+use jiff::SignedDuration;
 use tokio::sync::OnceCell;
 
 use super::gate::{Copy, Voter};
@@ -15,7 +15,6 @@ use crate::change::{Change, Component, Edit, Flags, NodeValues};
 use crate::cluster::api::Mirror;
 use crate::cluster::etcd::{Etcd, Member, PeerUrl};
 use crate::cluster::records::{Board, Claimant, Proof};
-use crate::host::detect;
 use crate::plan::{Current, Resolved, own_flags};
 use crate::profile::Profile;
 
@@ -30,9 +29,9 @@ pub async fn voters(etcd: &Etcd, board: &Board, urls: &[PeerUrl]) -> Vec<Voter> 
             Ok(()) => Ok(()),
             Err(_) => etcd.health(&member).await,
         },
-        listens: member.listens_to_peers(urls).await,
+        listens: member.listens_to_peers(etcd.env.net, urls).await,
         label: member.label(),
-        local: member.is_local(),
+        local: member.is_local(etcd.env.net),
         marked_down: board.is_marked_down(member.address, &member.name),
         name: member.master(),
     };
@@ -63,8 +62,9 @@ impl<'a> Survey<'a> {
     pub async fn leader_elsewhere(&self, component: Component) -> Option<Copy> {
         let lease = self.node.lease(component).await?.ok()??;
         let host = lease.host();
-        let fresh = Timestamp::now().duration_since(lease.renew_time?).abs() < LEASE_LIFE;
-        let elsewhere = !host.is_empty() && !host.eq_ignore_ascii_case(&detect::hostname());
+        let fresh = self.node.env.now().duration_since(lease.renew_time?).abs() < LEASE_LIFE;
+        let elsewhere =
+            !host.is_empty() && !host.eq_ignore_ascii_case(&self.node.env.processes.hostname());
         let peers = Vec::from_iter(self.peers.iter().map(|(peer, _)| peer));
         let is_marked = self.board.down.iter().any(|marked| may_be_leader(marked, host, &peers));
         (fresh && elsewhere && !is_marked).then(|| Copy::Up(format!("{host} leads")))
@@ -157,7 +157,7 @@ impl<'a> Survey<'a> {
     }
 
     fn fresh_proof(&self, peer: &Peer) -> Option<&Proof> {
-        self.board.fresh_proof(peer.address, Timestamp::now())
+        self.board.fresh_proof(peer.address, self.node.env.now())
     }
 
     async fn mirrors_of(&self, peer: &Peer) -> Result<Vec<&Mirror>, String> {

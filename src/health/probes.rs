@@ -1,9 +1,10 @@
 //! Running a pod's own probes as the kubelet would.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde_json::Value;
+use tokio::time::Instant;
 
 use super::election::Evidence;
 use super::local::Node;
@@ -52,7 +53,7 @@ impl Node {
 
     /// Where a probe with no host goes, for a pod in the host's network.
     pub async fn pod_address(&self) -> IpAddr {
-        let flag = process::kubelet_flag("node-ip");
+        let flag = process::kubelet_flag(self.env.processes, "node-ip");
         let given = flag.and_then(|list| list.split(',').next()?.parse::<IpAddr>().ok());
         if let Some(given) = given.filter(|address| !address.is_unspecified()) {
             return given;
@@ -60,13 +61,13 @@ impl Node {
         // With two networks, it need not be the one that the apiserver advertises.
         let ask = async {
             let (_, own) = self.own_node().await.ok()?;
-            own.addresses.into_iter().find(|address| network::is_local(*address))
+            own.addresses.into_iter().find(|address| self.env.net.is_local(*address))
         };
-        if self.node_address.get().is_none_or(|known| !network::is_local(known)) {
+        if self.node_address.get().is_none_or(|known| !self.env.net.is_local(known)) {
             self.node_address
                 .set(tokio::time::timeout(API_TIMEOUT, Box::pin(ask)).await.ok().flatten());
         }
-        let advertised = self.address().filter(|address| network::is_local(*address));
+        let advertised = self.address().filter(|address| self.env.net.is_local(*address));
         self.node_address.get().or(advertised).unwrap_or(Ipv4Addr::LOCALHOST.into())
     }
 
@@ -96,8 +97,10 @@ impl Node {
             }
             reply.and_then(|reply| reply.healthy())
         } else {
-            let connected = tokio::time::timeout(PATIENCE, tokio::net::TcpStream::connect(&target));
-            connected.await.ok().and_then(Result::ok).map(drop).ok_or("no connection".into())
+            network::accepts(self.env.net, &target)
+                .await
+                .then_some(())
+                .ok_or("no connection".into())
         };
         outcome.map_err(|reason| ProbeFailure {
             kind: probe.kind,
@@ -111,8 +114,10 @@ impl Node {
 
     /// Whether this is a standby that its file tells to fill no cache, and so never gets ready.
     async fn waits_to_lead(&self, component: Component) -> bool {
-        let text =
-            self.live.host_file(component, "config").and_then(|path| files::read(&path).ok());
+        let text = self
+            .live
+            .host_file(component, "config")
+            .and_then(|path| files::read(self.env.fs, &path).ok());
         let config: Value = text.and_then(|text| yaml::read(&text).ok()).unwrap_or_default();
         config["delayCacheUntilActive"] == true
             && self.leadership(component, Evidence::MetricsOrHostName).await.is_none()

@@ -8,12 +8,10 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use procfs_core::net::{TcpNetEntries, TcpState};
-use procfs_core::{ExplicitSystemInfo, FromReadSI};
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::etcd::PeerUrl;
-use crate::cluster::network;
+use crate::ports::{Connection, Network};
 
 /// A connection that is refused in the handshake is gone long before this.
 const LASTING: Duration = Duration::from_millis(500);
@@ -26,19 +24,17 @@ pub struct Links {
     pub outbound: BTreeSet<IpAddr>,
 }
 
-/// This end, and the other.
-type Connection = (SocketAddr, SocketAddr);
-
 impl Links {
-    pub async fn observe(urls: &[PeerUrl]) -> Self {
-        let first = established();
+    pub async fn observe(net: &dyn Network, urls: &[PeerUrl]) -> Self {
+        let first = net.connections();
         tokio::time::sleep(LASTING).await;
         let (own, others): (Vec<_>, Vec<_>) =
-            urls.iter().map(|url| url.address).partition(|address| network::is_local(address.ip()));
-        Self::among(first.intersection(&established()), &own, &others)
+            urls.iter().map(|url| url.address).partition(|address| net.is_local(address.ip()));
+        Self::among(net, first.intersection(&net.connections()), &own, &others)
     }
 
     fn among<'a>(
+        net: &dyn Network,
         connections: impl Iterator<Item = &'a Connection>,
         own: &[SocketAddr],
         others: &[SocketAddr],
@@ -47,7 +43,7 @@ impl Links {
         for (local, remote) in connections {
             if others.contains(remote) {
                 links.outbound.insert(remote.ip());
-            } else if own.contains(local) && !network::is_local(remote.ip()) {
+            } else if own.contains(local) && !net.is_local(remote.ip()) {
                 links.inbound.insert(remote.ip());
             }
         }
@@ -73,30 +69,15 @@ impl Links {
     }
 }
 
-fn established() -> BTreeSet<Connection> {
-    // Of these, only the byte order matters to the table.
-    let system = ExplicitSystemInfo {
-        boot_time_secs: 0,
-        ticks_per_second: 0,
-        page_size: 0,
-        is_little_endian: cfg!(target_endian = "little"),
-    };
-    let tables =
-        ["/proc/net/tcp", "/proc/net/tcp6"].map(|path| TcpNetEntries::from_file(path, &system));
-    let plain = |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
-    let entries = tables.into_iter().flatten().flat_map(|table| table.0);
-    let entries = entries.filter(|entry| entry.state == TcpState::Established);
-    entries.map(|entry| (plain(entry.local_address), plain(entry.remote_address))).collect()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::adapters::ENV;
 
     fn links(connections: &[(&str, &str)]) -> Links {
         let at = |address: &str| format!("198.51.100.{address}").parse().unwrap();
         let connections: Vec<_> = connections.iter().map(|(a, b)| (at(a), at(b))).collect();
-        Links::among(connections.iter(), &[at("1:2380")], &[at("2:2380"), at("3:2380")])
+        Links::among(ENV.net, connections.iter(), &[at("1:2380")], &[at("2:2380"), at("3:2380")])
     }
 
     const OUT: [(&str, &str); 2] = [("1:40001", "2:2380"), ("1:40002", "3:2380")];
@@ -116,14 +97,5 @@ mod tests {
     fn a_peer_that_has_gone_down_meanwhile_is_not_waited_for() {
         let (before, now) = (links(&[OUT, IN].concat()), links(&[OUT[0], IN[0]]));
         assert_eq!([0, 1].map(|down| now.lost_since(&before, down).is_some()), [true, false]);
-    }
-
-    #[test]
-    fn the_kernels_table_shows_a_connection() {
-        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-        let client = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-        assert!(
-            established().contains(&(client.local_addr().unwrap(), client.peer_addr().unwrap()))
-        );
     }
 }

@@ -21,7 +21,7 @@ pub struct StuckJob {
 }
 
 pub async fn stuck_jobs(api: &Api) -> Result<Vec<StuckJob>, String> {
-    let (mut stuck, now) = (Vec::new(), Timestamp::now());
+    let (mut stuck, now) = (Vec::new(), api.env.now());
     // Every version with that controller serves this version of the API.
     let listed =
         api.each("/apis/batch/v1beta1/cronjobs", |item| stuck.extend(as_stuck(&item, now))).await;

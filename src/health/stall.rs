@@ -3,7 +3,9 @@
 //! A large cluster's apiserver or etcd may need minutes, but it works all the while. One that is
 //! misconfigured waits for something that never comes.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use tokio::time::Instant;
 
 use crate::host::process::Identity;
 

@@ -1,7 +1,9 @@
 //! Following one component from its restart until it is proven or has failed.
 
 use std::collections::BTreeSet;
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use tokio::time::Instant;
 
 use super::local::Sighting;
 use super::probes::ProbeFailure;
@@ -110,6 +112,7 @@ impl Startup {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::adapters::ENV;
     use crate::change::Component;
     use crate::host::process::Process;
 
@@ -120,6 +123,7 @@ mod tests {
     fn up(pid: u32) -> Sighting {
         let identity = Identity { pid, started: 0 };
         let process = Process {
+            env: ENV,
             identity,
             component: Component::Scheduler,
             launcher: vec![],

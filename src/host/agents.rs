@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::systemd::Systemd;
 use super::{Error, files};
 use crate::cause;
+use crate::ports::{Env, Fs};
 use crate::profile::AgentStatus;
 use crate::profile::environment::Environment;
 
@@ -15,7 +15,7 @@ fn drop_in(unit: &str) -> PathBuf {
 }
 
 /// The condition names its own file, so removing that lifts the hold even with no reload.
-pub(super) fn hold_text(unit: &str) -> String {
+pub fn hold_text(unit: &str) -> String {
     format!(
         "# quorate holds this unit while it changes the node. See `quorate status`.\n\
          [Unit]\nConditionPathExists=!{}\n",
@@ -24,27 +24,28 @@ pub(super) fn hold_text(unit: &str) -> String {
 }
 
 /// Keeps the units from starting, also across a reboot, until `lift`.
-pub async fn hold(systemd: &Systemd, units: &[&str]) -> Result<(), Error> {
+pub async fn hold(env: Env, units: &[&str]) -> Result<(), Error> {
     for unit in units {
         let path = drop_in(unit);
-        path.parent().map_or(Ok(()), |directory| files::create_directory(directory, 0o755))?;
-        files::create(&path, hold_text(unit), 0o644)?;
+        path.parent()
+            .map_or(Ok(()), |directory| files::create_directory(env.fs, directory, 0o755))?;
+        files::create(env.fs, &path, hold_text(unit), 0o644)?;
     }
-    systemd.reload().await
+    Ok(env.units.reload().await?)
 }
 
-pub async fn lift(systemd: &Systemd, units: &[&str]) -> Result<(), Error> {
+pub async fn lift(env: Env, units: &[&str]) -> Result<(), Error> {
     for path in units.iter().map(|unit| drop_in(unit)) {
-        files::remove(&path)?;
-        files::discard_draft(&path);
+        files::remove(env.fs, &path)?;
+        files::discard_draft(env.fs, &path);
         // The directory stays if it has drop-ins that are not ours.
-        let _ = path.parent().map(std::fs::remove_dir);
+        let _ = path.parent().map(|directory| env.fs.remove_dir(directory));
     }
-    systemd.reload().await
+    Ok(env.units.reload().await?)
 }
 
-pub fn is_held(unit: &str) -> bool {
-    drop_in(unit).exists()
+pub fn is_held(fs: &dyn Fs, unit: &str) -> bool {
+    fs.exists(&drop_in(unit))
 }
 
 /// One reading of the status file.
@@ -54,8 +55,8 @@ pub struct Report<'a> {
 }
 
 impl<'a> Report<'a> {
-    pub fn read(rules: &'a AgentStatus) -> Result<Self, String> {
-        let text = files::read(&rules.file).map_err(|error| cause::chain(&error))?;
+    pub fn read(fs: &dyn Fs, rules: &'a AgentStatus) -> Result<Self, String> {
+        let text = files::read(fs, &rules.file).map_err(|error| cause::chain(&error))?;
         let fields = serde_json::from_str(&text)
             .map_err(|error| format!("{}: {error}", rules.file.display()))?;
         Ok(Self { rules, fields })

@@ -2,78 +2,86 @@
 //! aside is the old version, so anyone may put it back, with no journal, lock or free space.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::{Error, files};
+use crate::ports::Fs;
 
 const ENDING: &str = ".quorate-aside";
 
 /// Puts the file back when it is dropped.
-pub struct Aside<'a>(&'a Path);
+pub struct Aside<'a> {
+    fs: &'a dyn Fs,
+    path: &'a Path,
+}
 
 impl<'a> Aside<'a> {
-    pub fn take(path: &'a Path) -> Result<Self, Error> {
-        let aside = Self(path);
-        rename(path, &files::hidden(path, ENDING)).map(|()| aside)
+    pub fn take(fs: &'a dyn Fs, path: &'a Path) -> Result<Self, Error> {
+        let aside = Self { fs, path };
+        rename(fs, path, &files::hidden(path, ENDING)).map(|()| aside)
     }
 
     /// Writes the next version, unless somebody has edited the file or written another.
     pub fn replace(self, before: &str, after: &str) -> Result<(), Error> {
-        let (path, old) = (self.0, files::hidden(self.0, ENDING));
-        if files::read(&old)? == before && !path.exists() {
-            files::write_like(&old, path, after).map_err(Error::io("write", path))?;
+        let (fs, path, old) = (self.fs, self.path, files::hidden(self.path, ENDING));
+        if files::read(fs, &old)? == before && !fs.exists(path) {
+            files::write_like(fs, &old, path, after).map_err(Error::io("write", path))?;
         }
-        put_back(path)
+        put_back(fs, path)
     }
 }
 
 impl Drop for Aside<'_> {
     fn drop(&mut self) {
         // If this fails, `restore` is tried before the next step, and says why.
-        let _ = put_back(self.0);
+        let _ = put_back(self.fs, self.path);
     }
 }
 
-fn rename(from: &Path, to: &Path) -> Result<(), Error> {
-    fs::rename(from, to).and_then(|()| files::sync_parent(to)).map_err(Error::io("rename", from))
+fn rename(fs: &dyn Fs, from: &Path, to: &Path) -> Result<(), Error> {
+    fs.rename(from, to).and_then(|()| files::sync_parent(fs, to)).map_err(Error::io("rename", from))
 }
 
 /// A file that is there stays, whoever wrote it.
-fn put_back(path: &Path) -> Result<(), Error> {
+fn put_back(fs: &dyn Fs, path: &Path) -> Result<(), Error> {
     let old = files::hidden(path, ENDING);
-    match (old.exists(), path.exists()) {
+    match (fs.exists(&old), fs.exists(path)) {
         (false, _) => Ok(()),
-        (true, true) => files::remove(&old),
-        (true, false) => rename(&old, path),
+        (true, true) => files::remove(fs, &old),
+        (true, false) => rename(fs, &old, path),
     }
 }
 
 /// By their usual names.
-pub fn find(directory: &Path) -> Vec<PathBuf> {
-    let path = |entry: fs::DirEntry| {
-        Some(directory.join(entry.file_name().to_str()?.strip_prefix('.')?.strip_suffix(ENDING)?))
+pub fn find(fs: &dyn Fs, directory: &Path) -> Vec<PathBuf> {
+    let path = |entry: PathBuf| {
+        Some(directory.join(entry.file_name()?.to_str()?.strip_prefix('.')?.strip_suffix(ENDING)?))
     };
-    fs::read_dir(directory).into_iter().flatten().flatten().filter_map(path).collect()
+    fs.read_dir(directory).into_iter().flatten().filter_map(path).collect()
 }
 
 /// Puts back all that it can. Only for whoever has this master's turn.
-pub fn restore(directory: &Path) -> Result<(), Error> {
-    find(directory).iter().map(|path| put_back(path)).collect::<Vec<_>>().into_iter().collect()
+pub fn restore(fs: &dyn Fs, directory: &Path) -> Result<(), Error> {
+    find(fs, directory)
+        .iter()
+        .map(|path| put_back(fs, path))
+        .collect::<Vec<_>>()
+        .into_iter()
+        .collect()
 }
 
 /// As `files::list`, with what is set aside.
-pub fn list(directory: &Path) -> Result<Vec<PathBuf>, Error> {
+pub fn list(fs: &dyn Fs, directory: &Path) -> Result<Vec<PathBuf>, Error> {
     // A file may move either way between two looks.
-    let paths = [find(directory), files::list(directory)?, find(directory)].concat();
+    let paths = [find(fs, directory), files::list(fs, directory)?, find(fs, directory)].concat();
     Ok(BTreeSet::from_iter(paths).into_iter().collect())
 }
 
 /// As `files::read`, even if the file is set aside.
-pub fn read(path: &Path) -> Result<String, Error> {
-    match files::read(path) {
+pub fn read(fs: &dyn Fs, path: &Path) -> Result<String, Error> {
+    match files::read(fs, path) {
         Err(error) if error.is_not_found() => {
-            files::read(&files::hidden(path, ENDING)).or_else(|_| files::read(path))
+            files::read(fs, &files::hidden(path, ENDING)).or_else(|_| files::read(fs, path))
         }
         other => other,
     }
@@ -81,22 +89,24 @@ pub fn read(path: &Path) -> Result<String, Error> {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
     use std::os::unix::fs::MetadataExt;
 
     use super::*;
+    use crate::adapters::ENV;
 
     /// What the file holds once `end` has dealt with it.
     fn after(end: impl Fn(Aside, &Path)) -> String {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("kube-scheduler.yaml");
-        files::create(&path, "old", 0o440).unwrap();
-        let aside = Aside::take(&path).unwrap();
-        assert!(files::list(folder.path()).unwrap().is_empty());
-        assert_eq!(read(&list(folder.path()).unwrap()[0]).unwrap(), "old");
+        files::create(ENV.fs, &path, "old", 0o440).unwrap();
+        let aside = Aside::take(ENV.fs, &path).unwrap();
+        assert!(files::list(ENV.fs, folder.path()).unwrap().is_empty());
+        assert_eq!(read(ENV.fs, &list(ENV.fs, folder.path()).unwrap()[0]).unwrap(), "old");
         end(aside, &path);
         assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
         assert_eq!(path.metadata().unwrap().mode() & 0o777, 0o440);
-        files::read(&path).unwrap()
+        files::read(ENV.fs, &path).unwrap()
     }
 
     #[test]
@@ -104,7 +114,7 @@ mod tests {
         assert_eq!(after(|aside, _| aside.replace("old", "new").unwrap()), "new");
         assert_eq!(after(|aside, _| aside.replace("older", "new").unwrap()), "old");
         let theirs = after(|aside, path| {
-            files::create(path, "theirs", 0o440).unwrap();
+            files::create(ENV.fs, path, "theirs", 0o440).unwrap();
             aside.replace("old", "new").unwrap();
         });
         assert_eq!(theirs, "theirs");
@@ -115,7 +125,7 @@ mod tests {
         assert_eq!(after(|aside, _| drop(aside)), "old");
         let crashed = after(|aside, path| {
             std::mem::forget(aside);
-            restore(path.parent().unwrap()).unwrap();
+            restore(ENV.fs, path.parent().unwrap()).unwrap();
         });
         assert_eq!(crashed, "old");
     }

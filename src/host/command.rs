@@ -5,17 +5,17 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use zbus::Variant;
-
-use super::systemd::{Main, Systemd, UnitState};
 use super::{Error, files, reserve};
 use crate::plan::mask::mask;
+use crate::ports::Env;
+use crate::ports::units::{Main, UnitState};
 
 /// Like the units themselves, it takes no disk space and is gone after a boot.
 const LAUNCHERS: &str = "/run/quorate-commands";
 
 #[derive(Debug, Clone)]
 pub struct Command {
+    pub env: Env,
     pub unit: String,
     /// Only root can read it: the output may hold private keys.
     pub output: PathBuf,
@@ -23,72 +23,62 @@ pub struct Command {
 
 impl Command {
     /// `owner` is a run or an attempt at a job, whose id no other has.
-    pub fn named(owner: &str, name: &str, directory: &Path) -> Self {
+    pub fn named(env: Env, owner: &str, name: &str, directory: &Path) -> Self {
         Self {
+            env,
             unit: format!("quorate-{owner}-{name}.service"),
             output: directory.join(format!("{name}.log")),
         }
     }
 
     /// `None` until it is launched, and again after `clear` or a reboot.
-    pub async fn state(&self, systemd: &Systemd) -> Result<Option<Main>, Error> {
-        systemd.main(&self.unit).await
+    pub async fn state(&self) -> Result<Option<Main>, Error> {
+        Ok(self.env.units.main(&self.unit).await?)
     }
 
-    pub async fn launch(&self, systemd: &Systemd, argv: &[String]) -> Result<(), Error> {
-        self.launch_with(systemd, argv, &BTreeMap::new()).await
+    pub async fn launch(&self, argv: &[String]) -> Result<(), Error> {
+        self.launch_with(argv, &BTreeMap::new()).await
     }
 
     /// Any user can ask systemd for a unit's arguments and environment, and each version of it
     /// expands `$` and `%` in its own way. So it is told only the name of a file that root can read.
     pub async fn launch_with(
         &self,
-        systemd: &Systemd,
         argv: &[String],
         environment: &BTreeMap<String, String>,
     ) -> Result<(), Error> {
         let script = launcher_script(&self.output, argv, environment)?;
-        reserve::open(&self.output).map_err(Error::io("write", &self.output))?;
-        files::create_directory(Path::new(LAUNCHERS), 0o700)?;
-        files::create(&self.launcher(), script, 0o600)?;
-        systemd.start_transient(&self.unit, &self.properties()).await
+        reserve::open(self.env.fs, &self.output).map_err(Error::io("write", &self.output))?;
+        files::create_directory(self.env.fs, Path::new(LAUNCHERS), 0o700)?;
+        files::create(self.env.fs, &self.launcher(), script, 0o600)?;
+        Ok(self.env.units.run_script(&self.unit, &self.launcher()).await?)
     }
 
-    pub(super) fn properties(&self) -> [(&'static str, Variant<'static>); 5] {
-        let words = vec!["/bin/sh".to_owned(), self.launcher().to_string_lossy().into()];
-        [
-            ("Description", Variant::from("quorate: a host command")),
-            ("ExecStart", Variant::from(vec![("/bin/sh", words, false)])),
-            // Naming the user sets HOME and LOGNAME, as in an operator's shell.
-            ("User", Variant::from("root")),
-            ("RemainAfterExit", Variant::from(true)),
-            // What a finished command leaves running is meant to run.
-            ("KillMode", Variant::from("process")),
-        ]
-    }
-
-    fn launcher(&self) -> PathBuf {
+    pub fn launcher(&self) -> PathBuf {
         Path::new(LAUNCHERS).join(&self.unit)
     }
 
     /// Kills the command and all that it started.
-    pub async fn kill(&self, systemd: &Systemd) -> Result<(), Error> {
-        systemd.kill(&self.unit).await?;
-        self.clear(systemd).await
+    pub async fn kill(&self) -> Result<(), Error> {
+        self.env.units.kill(&self.unit).await?;
+        self.clear().await
     }
 
     /// Makes systemd forget the unit.
-    pub async fn clear(&self, systemd: &Systemd) -> Result<(), Error> {
-        if matches!(systemd.state(&self.unit).await?, UnitState::Running | UnitState::Stopping) {
-            systemd.stop(&self.unit, Duration::from_secs(120)).await?;
+    pub async fn clear(&self) -> Result<(), Error> {
+        if matches!(
+            self.env.units.state(&self.unit).await?,
+            UnitState::Running | UnitState::Stopping
+        ) {
+            self.env.units.stop(&self.unit, Duration::from_secs(120)).await?;
         }
-        systemd.reset(&self.unit).await;
-        files::remove(&self.launcher())
+        self.env.units.reset(&self.unit).await;
+        files::remove(self.env.fs, &self.launcher())
     }
 
     /// The lines of output that begin as one of `safe` does.
     pub fn quote(&self, safe: &[String]) -> Vec<String> {
-        quote(&files::tail(&self.output).unwrap_or_default(), safe)
+        quote(&files::tail(self.env.fs, &self.output).unwrap_or_default(), safe)
     }
 }
 
@@ -126,6 +116,7 @@ fn quote(output: &str, safe: &[String]) -> Vec<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::adapters::ENV;
 
     #[test]
     fn arguments_and_parameters_reach_a_command_exactly_as_they_were_written() {
@@ -139,7 +130,7 @@ mod tests {
 
         let status = std::process::Command::new("/bin/sh").arg(launcher).status().unwrap();
         assert_eq!(status.code(), Some(7));
-        assert_eq!(files::read(&output).unwrap(), format!("{odd}|{odd}"));
+        assert_eq!(files::read(ENV.fs, &output).unwrap(), format!("{odd}|{odd}"));
         assert!(launcher_script(&output, &["a\0b".into()], &environment).is_err());
     }
 

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use nix::sys::statvfs::statvfs;
 use serde::Deserialize;
 
 use super::{kubelet_config, process};
 use crate::change::quantity;
+use crate::ports::{Env, Fs};
 
 const NODEFS: &str = "nodefs.available";
 const IMAGEFS: &str = "imagefs.available";
@@ -28,32 +28,31 @@ struct Config {
 
 /// For the file system of `path`, which has `size` bytes. Where the kubelet's settings cannot be
 /// read, its defaults count.
-pub fn threshold(path: &Path, size: u64) -> u64 {
+pub fn threshold(env: Env, path: &Path, size: u64) -> u64 {
     let stores = IMAGE_STORES.into_iter().map(Path::new).filter(|store| store.exists());
     let stores: Vec<_> = stores.collect();
-    let nodefs = is_same_disk(path, &kubelet_config::root_directory());
+    let nodefs = is_same_disk(env.fs, path, &kubelet_config::root_directory(env.processes));
     let imagefs =
-        stores.iter().any(|store| is_same_disk(path, store)) || stores.is_empty() && nodefs;
+        stores.iter().any(|store| is_same_disk(env.fs, path, store)) || stores.is_empty() && nodefs;
 
-    let (main, drop_ins) = kubelet_config::read();
+    let (main, drop_ins) = kubelet_config::read(env);
     let in_force = in_force(
         main,
         drop_ins.into_iter(),
-        ["eviction-hard", "eviction-soft"].map(process::kubelet_flag),
+        ["eviction-hard", "eviction-soft"].map(|name| process::kubelet_flag(env.processes, name)),
     );
     let signals = [nodefs.then_some(NODEFS), imagefs.then_some(IMAGEFS)];
     signals.into_iter().flatten().map(|signal| in_bytes(&in_force, signal, size)).max().unwrap_or(0)
 }
 
 /// Free and total bytes. A path that is not there yet will be on the disk of the folder above it.
-pub fn space(path: &Path) -> Option<[u64; 2]> {
-    let space = path.ancestors().find_map(|path| statvfs(path).ok())?;
-    Some([space.blocks_available(), space.blocks()].map(|count| count * space.fragment_size()))
+pub fn space(fs: &dyn Fs, path: &Path) -> Option<[u64; 2]> {
+    path.ancestors().find_map(|path| fs.space(path).ok()).map(|space| [space.free, space.size])
 }
 
 /// Judged by the space, since subvolumes and overlays share theirs under different device numbers.
-pub fn is_same_disk(a: &Path, b: &Path) -> bool {
-    space(a).zip(space(b)).is_none_or(|([free_a, size_a], [free_b, size_b])| {
+pub fn is_same_disk(fs: &dyn Fs, a: &Path, b: &Path) -> bool {
+    space(fs, a).zip(space(fs, b)).is_none_or(|([free_a, size_a], [free_b, size_b])| {
         size_a == size_b && free_a.abs_diff(free_b) <= size_a / 1000
     })
 }

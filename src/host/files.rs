@@ -1,21 +1,17 @@
 //! Bounded reads, and writes that survive a power cut.
 
 use std::ffi::OsString;
-use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::io::{self, Read, Seek, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use jiff::Timestamp;
-
-use xattr::FileExt;
-
 use super::{Error, reserve};
+use crate::ports::fs::{File, Kind, Open};
+use crate::ports::{Env, Fs};
 use crate::yaml;
 
-pub fn read(path: &Path) -> Result<String, Error> {
-    read_from(File::open(path).map_err(Error::io("read", path))?, path)
+pub fn read(fs: &dyn Fs, path: &Path) -> Result<String, Error> {
+    read_from(fs.open(path, Open::Read).map_err(Error::io("read", path))?, path)
 }
 
 /// Stops just past the size limit, so that an endless stream is refused too.
@@ -26,55 +22,48 @@ pub fn read_from(reader: impl Read, name: &Path) -> Result<String, Error> {
     yaml::decode(bytes).map_err(Error::content(name))
 }
 
-pub fn read_if_present(path: &Path) -> Result<Option<String>, Error> {
-    match read(path) {
+pub fn read_if_present(fs: &dyn Fs, path: &Path) -> Result<Option<String>, Error> {
+    match read(fs, path) {
         Err(error) if error.is_not_found() => Ok(None),
         other => other.map(Some),
     }
 }
 
 /// The end of a log.
-pub fn tail(path: &Path) -> io::Result<String> {
+pub fn tail(fs: &dyn Fs, path: &Path) -> io::Result<String> {
     // A Go program's last words can be followed by the stack of every goroutine.
     const MOST: u64 = 4 << 20;
-    let mut file = File::open(path)?;
-    file.seek(io::SeekFrom::Start(file.metadata()?.len().saturating_sub(MOST)))?;
+    let mut file = fs.open(path, Open::Read)?;
+    file.seek(io::SeekFrom::Start(file.metadata()?.len.saturating_sub(MOST)))?;
     let mut bytes = Vec::new();
     file.take(MOST).read_to_end(&mut bytes)?;
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
 /// A directory's entries by name, without the hidden ones. A missing directory has none.
-pub fn list(directory: &Path) -> Result<Vec<PathBuf>, Error> {
-    let entries = match fs::read_dir(directory) {
+pub fn list(fs: &dyn Fs, directory: &Path) -> Result<Vec<PathBuf>, Error> {
+    let mut paths = match fs.read_dir(directory) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
-        other => other.and_then(Iterator::collect::<io::Result<Vec<_>>>),
+        other => other.map_err(Error::io("list", directory))?,
     };
-    let mut paths: Vec<_> = entries
-        .map_err(Error::io("list", directory))?
-        .into_iter()
-        .filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."))
-        .map(|entry| entry.path())
-        .collect();
+    paths.retain(|path| !path.file_name().unwrap_or_default().as_encoded_bytes().starts_with(b"."));
     paths.sort();
     Ok(paths)
 }
 
 /// By the inode's time, since `mv`, `cp -p` and a package bring the time of an older file along.
-pub fn unchanged_for(path: &Path) -> Option<Duration> {
-    let file = path.metadata().ok()?;
-    let changed = Timestamp::new(file.ctime(), file.ctime_nsec().try_into().ok()?).ok()?;
-    Timestamp::now().duration_since(changed).try_into().ok()
+pub fn unchanged_for(env: Env, path: &Path) -> Option<Duration> {
+    env.now().duration_since(env.fs.metadata(path).ok()?.changed).try_into().ok()
 }
 
 /// Refuses a file that anyone but root could have written or swapped.
-pub fn require_trusted(path: &Path) -> Result<(), Error> {
-    let real = fs::canonicalize(path).map_err(Error::io("read", path))?;
+pub fn require_trusted(fs: &dyn Fs, path: &Path) -> Result<(), Error> {
+    let real = fs.canonicalize(path).map_err(Error::io("read", path))?;
     let given = std::path::absolute(path).map_err(Error::io("read", path))?;
     for part in real.ancestors().chain(given.ancestors()) {
-        let metadata = fs::metadata(part).map_err(Error::io("read", part))?;
-        let sticky = metadata.is_dir() && metadata.mode() & 0o1000 != 0;
-        if metadata.uid() != 0 || (metadata.mode() & 0o022 != 0 && !sticky) {
+        let metadata = fs.metadata(part).map_err(Error::io("read", part))?;
+        let sticky = metadata.kind == Kind::Directory && metadata.mode & 0o1000 != 0;
+        if metadata.uid != 0 || (metadata.mode & 0o022 != 0 && !sticky) {
             return Err(Error::Untrusted(part.into()));
         }
     }
@@ -82,18 +71,18 @@ pub fn require_trusted(path: &Path) -> Result<(), Error> {
 }
 
 /// Replaces a file's content in one step, keeping its owner, mode and extended attributes.
-pub fn replace(path: &Path, content: &str) -> Result<(), Error> {
-    let write = || fs::canonicalize(path).and_then(|path| write_like(&path, &path, content));
+pub fn replace(fs: &dyn Fs, path: &Path, content: &str) -> Result<(), Error> {
+    let write = || fs.canonicalize(path).and_then(|path| write_like(fs, &path, &path, content));
     write().map_err(Error::io("write", path))
 }
 
-pub(super) fn write_like(model: &Path, path: &Path, content: &str) -> io::Result<()> {
-    let old = File::open(model)?;
-    swap_in(path, content.as_bytes(), |new| {
+pub(super) fn write_like(fs: &dyn Fs, model: &Path, path: &Path, content: &str) -> io::Result<()> {
+    let old = fs.open(model, Open::Read)?;
+    swap_in(fs, path, content.as_bytes(), |new| {
         let metadata = old.metadata()?;
-        fchown(new, Some(metadata.uid()), Some(metadata.gid()))?;
-        copy_attributes(&old, new)?;
-        new.set_permissions(metadata.permissions())
+        new.set_owner(metadata.uid, metadata.gid)?;
+        copy_attributes(&*old, new)?;
+        new.set_mode(metadata.mode)
     })
 }
 
@@ -104,28 +93,28 @@ pub(super) fn hidden(path: &Path, ending: &str) -> PathBuf {
 }
 
 /// Writes a file of quorate's own in one step.
-pub fn create(path: &Path, content: impl AsRef<[u8]>, mode: u32) -> Result<(), Error> {
-    swap_in(path, content.as_ref(), |new| new.set_permissions(Permissions::from_mode(mode)))
-        .map_err(Error::io("write", path))
+pub fn create(fs: &dyn Fs, path: &Path, content: impl AsRef<[u8]>, mode: u32) -> Result<(), Error> {
+    swap_in(fs, path, content.as_ref(), |new| new.set_mode(mode)).map_err(Error::io("write", path))
 }
 
-pub fn create_directory(path: &Path, mode: u32) -> Result<(), Error> {
-    if path.is_dir() {
+pub fn create_directory(fs: &dyn Fs, path: &Path, mode: u32) -> Result<(), Error> {
+    if fs.is_dir(path) {
         return Ok(());
     }
-    path.parent().map_or(Ok(()), |parent| create_directory(parent, mode))?;
-    DirBuilder::new()
-        .recursive(true)
-        .mode(mode)
-        .create(path)
-        .and_then(|()| sync_parent(path))
-        .map_err(Error::io("create", path))
+    path.parent().map_or(Ok(()), |parent| create_directory(fs, parent, mode))?;
+    match fs.create_dir(path, mode) {
+        // Another process may have come first.
+        Err(_) if fs.is_dir(path) => Ok(()),
+        other => other,
+    }
+    .and_then(|()| sync_parent(fs, path))
+    .map_err(Error::io("create", path))
 }
 
-pub fn remove(path: &Path) -> Result<(), Error> {
-    match fs::remove_file(path) {
+pub fn remove(fs: &dyn Fs, path: &Path) -> Result<(), Error> {
+    match fs.remove_file(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        other => other.and_then(|()| sync_parent(path)).map_err(Error::io("remove", path)),
+        other => other.and_then(|()| sync_parent(fs, path)).map_err(Error::io("remove", path)),
     }
 }
 
@@ -135,75 +124,71 @@ fn draft_of(path: &Path) -> PathBuf {
 }
 
 /// Removes what a crash has left of a write to `path`. Nothing reads that, so a failure only warns.
-pub fn discard_draft(path: &Path) {
-    let draft = draft_of(&fs::canonicalize(path).unwrap_or_else(|_| path.into()));
+pub fn discard_draft(fs: &dyn Fs, path: &Path) {
+    let draft = draft_of(&fs.canonicalize(path).unwrap_or_else(|_| path.into()));
     // A read-only disk refuses to remove even what is not there.
-    if draft.symlink_metadata().is_ok()
-        && let Err(error) = remove(&draft)
+    if fs.symlink_metadata(&draft).is_ok()
+        && let Err(error) = remove(fs, &draft)
     {
         tracing::warn!("{}", crate::cause::chain(&error));
     }
 }
 
 pub(super) fn swap_in(
+    fs: &dyn Fs,
     path: &Path,
     content: &[u8],
-    finish: impl FnOnce(&File) -> io::Result<()>,
+    finish: impl FnOnce(&dyn File) -> io::Result<()>,
 ) -> io::Result<()> {
-    if let Some((file, spare)) = reserve::spare_with(path, content) {
-        return finish(&file).and_then(|()| move_in(&file, &spare, path));
+    if let Some((file, spare)) = reserve::spare_with(fs, path, content) {
+        return finish(&*file).and_then(|()| move_in(fs, &*file, &spare, path));
     }
     let draft = draft_of(path);
     let write = || {
-        let mut file = create_anew(&draft)?;
+        let mut file = create_anew(fs, &draft)?;
         file.write_all(content)?;
-        finish(&file)?;
-        move_in(&file, &draft, path)
+        finish(&*file)?;
+        move_in(fs, &*file, &draft, path)
     };
-    write().inspect_err(|_| drop(fs::remove_file(&draft)))
+    write().inspect_err(|_| drop(fs.remove_file(&draft)))
 }
 
 /// What a crash has left is removed, not opened: it could be a link to anywhere.
-pub(super) fn create_anew(path: &Path) -> io::Result<File> {
-    let _ = fs::remove_file(path);
-    OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)
+pub fn create_anew(fs: &dyn Fs, path: &Path) -> io::Result<Box<dyn File>> {
+    let _ = fs.remove_file(path);
+    fs.open(path, Open::CreateNew)
 }
 
-pub(super) fn move_in(file: &File, from: &Path, to: &Path) -> io::Result<()> {
-    file.sync_all()?;
-    fs::rename(from, to)?;
-    sync_parent(to)
+pub(super) fn move_in(fs: &dyn Fs, file: &dyn File, from: &Path, to: &Path) -> io::Result<()> {
+    file.sync()?;
+    fs.rename(from, to)?;
+    sync_parent(fs, to)
 }
 
-pub(super) fn copy_attributes(old: &File, new: &File) -> io::Result<()> {
-    let names = match old.list_xattr() {
-        Err(error) if error.kind() == io::ErrorKind::Unsupported => return Ok(()),
-        other => other?,
-    };
-    for name in names {
-        if let Some(value) = old.get_xattr(&name)? {
-            new.set_xattr(&name, &value)?;
-        }
-    }
-    Ok(())
+pub(super) fn copy_attributes(old: &dyn File, new: &dyn File) -> io::Result<()> {
+    old.attributes()?.iter().try_for_each(|(name, value)| new.set_attribute(name, value))
 }
 
-pub fn sync_parent(path: &Path) -> io::Result<()> {
-    File::open(path.parent().unwrap_or(path))?.sync_all()
+pub fn sync_parent(fs: &dyn Fs, path: &Path) -> io::Result<()> {
+    fs.open(path.parent().unwrap_or(path), Open::Read)?.sync()
 }
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+    use std::os::unix::fs::MetadataExt;
+
     use super::*;
+    use crate::adapters::ENV;
 
     #[test]
     fn a_replaced_file_keeps_its_read_only_mode_and_no_draft_is_left() {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("master.yaml");
-        create(&path, "old", 0o440).unwrap();
+        create(ENV.fs, &path, "old", 0o440).unwrap();
         fs::write(directory.path().join(".master.yaml.quorate"), "left by a crash").unwrap();
-        replace(&path, "new").unwrap();
-        assert_eq!(read(&path).unwrap(), "new");
+        replace(ENV.fs, &path, "new").unwrap();
+        assert_eq!(read(ENV.fs, &path).unwrap(), "new");
         assert_eq!(fs::metadata(&path).unwrap().mode() & 0o777, 0o440);
         assert_eq!(fs::read_dir(directory.path()).unwrap().count(), 1);
     }
@@ -212,16 +197,16 @@ mod tests {
     fn a_draft_is_discarded_beside_a_file_a_links_target_or_a_file_that_never_came() {
         let directory = tempfile::tempdir().unwrap();
         let at = |name| directory.path().join(name);
-        create(&at("real"), "old", 0o600).unwrap();
+        create(ENV.fs, &at("real"), "old", 0o600).unwrap();
         std::os::unix::fs::symlink(at("real"), at("link")).unwrap();
         for (path, draft) in
             [("real", ".real.quorate"), ("link", ".real.quorate"), ("new", ".new.quorate")]
         {
             fs::write(at(draft), "left by a crash").unwrap();
-            discard_draft(&at(path));
+            discard_draft(ENV.fs, &at(path));
             assert!(!at(draft).exists(), "{path}");
         }
-        assert_eq!(read(&at("link")).unwrap(), "old");
+        assert_eq!(read(ENV.fs, &at("link")).unwrap(), "old");
     }
 
     #[test]
@@ -230,40 +215,40 @@ mod tests {
         let directory =
             tempfile::tempdir_in(std::env::current_exe().unwrap().parent().unwrap()).unwrap();
         let path = directory.path().join("etcd.yaml");
-        create(&path, "old", 0o600).unwrap();
+        create(ENV.fs, &path, "old", 0o600).unwrap();
         xattr::set(&path, "user.label", b"kept").unwrap();
-        let reader = File::open(&path).unwrap();
-        replace(&path, "new").unwrap();
+        let reader = std::fs::File::open(&path).unwrap();
+        replace(ENV.fs, &path, "new").unwrap();
         assert_eq!(read_from(reader, &path).unwrap(), "old");
         assert_eq!(xattr::get(&path, "user.label").unwrap().unwrap(), b"kept");
 
-        let while_writing = |_: &File| {
+        let while_writing = |_: &dyn File| {
             assert_eq!(
-                (list(directory.path()).unwrap(), read(&path).unwrap()),
+                (list(ENV.fs, directory.path()).unwrap(), read(ENV.fs, &path).unwrap()),
                 (vec![path.clone()], "new".into())
             );
             Ok(())
         };
-        swap_in(&path, b"newer", while_writing).unwrap();
+        swap_in(ENV.fs, &path, b"newer", while_writing).unwrap();
     }
 
     #[test]
     fn a_link_stays_a_link() {
         let directory = tempfile::tempdir().unwrap();
         let (real, link) = (directory.path().join("real"), directory.path().join("link"));
-        create(&real, "old", 0o600).unwrap();
+        create(ENV.fs, &real, "old", 0o600).unwrap();
         std::os::unix::fs::symlink(&real, &link).unwrap();
-        replace(&link, "new").unwrap();
+        replace(ENV.fs, &link, "new").unwrap();
         assert!(link.is_symlink());
-        assert_eq!(read(&real).unwrap(), "new");
+        assert_eq!(read(ENV.fs, &real).unwrap(), "new");
     }
 
     #[test]
     fn a_file_that_others_can_write_is_not_trusted() {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("config.yaml");
-        create(&path, "", 0o666).unwrap();
-        assert!(matches!(require_trusted(&path), Err(Error::Untrusted(_))));
+        create(ENV.fs, &path, "", 0o666).unwrap();
+        assert!(matches!(require_trusted(ENV.fs, &path), Err(Error::Untrusted(_))));
     }
 
     #[test]

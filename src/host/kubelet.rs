@@ -11,6 +11,7 @@ use regex_lite::Regex;
 use crate::manifest::Pod;
 use crate::pattern;
 use crate::plan::mask::mask;
+use crate::ports::Exec;
 
 /// The kubelet does not try these again until the manifest changes.
 static REJECTED: LazyLock<Regex> =
@@ -31,11 +32,11 @@ pub enum Complaint {
 }
 
 /// Empty where the unit logs elsewhere than to the journal.
-pub async fn log_since(unit: &str, since: Timestamp) -> String {
+pub async fn log_since(exec: &dyn Exec, unit: &str, since: Timestamp) -> String {
     let since = format!("--since={}", since.strftime("%F %T"));
-    let mut command = tokio::process::Command::new("journalctl");
+    let mut command = std::process::Command::new("journalctl");
     command.env("TZ", "UTC").args(["--no-pager", "--output=cat", "--unit", unit, &since]);
-    let output = tokio::time::timeout(Duration::from_secs(3), command.kill_on_drop(true).output());
+    let output = tokio::time::timeout(Duration::from_secs(3), exec.run(command, &[]));
     let output = output.await.ok().and_then(Result::ok).map(|output| output.stdout);
     String::from_utf8_lossy(&output.unwrap_or_default()).into()
 }

@@ -1,7 +1,6 @@
 //! Container logs under `/var/log/pods`: the only trace of a process that died in a tenth of a
 //! second, and the place where it said why. Where there are none, the runtime is asked.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
@@ -13,6 +12,7 @@ use super::{files, process};
 use crate::manifest::{Container, Pod};
 use crate::pattern;
 use crate::plan::mask::mask;
+use crate::ports::{Env, Fs};
 
 pub const ROOT: &str = "/var/log/pods";
 
@@ -32,50 +32,54 @@ pub struct Attempt {
 
 /// The kubelet makes one for each version of a static pod, whatever becomes of the logs. Each comes
 /// with the Node's name.
-fn directories(pod: &Pod, container: &Container) -> impl Iterator<Item = (PathBuf, String)> {
+fn directories(
+    fs: &dyn Fs,
+    pod: &Pod,
+    container: &Container,
+) -> impl Iterator<Item = (PathBuf, String)> {
     let prefix = format!("{}_{}-", pod.namespace, pod.name);
-    files::list(Path::new(ROOT)).unwrap_or_default().into_iter().filter_map(move |directory| {
+    files::list(fs, Path::new(ROOT)).unwrap_or_default().into_iter().filter_map(move |directory| {
         let (node, uid) =
             directory.file_name()?.to_str()?.strip_prefix(&prefix)?.split_once('_')?;
         // A pod from the API has a UUID, and its name may begin in the same way.
-        let fits =
-            (pod.has_fixed_uid() || !uid.contains('-')) && directory.join(&container.name).is_dir();
+        let fits = (pod.has_fixed_uid() || !uid.contains('-'))
+            && fs.is_dir(&directory.join(&container.name));
         let node = node.to_owned();
         fits.then_some((directory, node))
     })
 }
 
 /// The kubelet ends a static pod's name with it.
-pub fn node_name(pod: &Pod, container: &Container) -> Option<String> {
+pub fn node_name(fs: &dyn Fs, pod: &Pod, container: &Container) -> Option<String> {
     let written = |(directory, _): &(PathBuf, _)| {
-        directory.join(&container.name).metadata().ok()?.modified().ok()
+        Some(fs.metadata(&directory.join(&container.name)).ok()?.modified)
     };
-    Some(directories(pod, container).max_by_key(written)?.1)
+    Some(directories(fs, pod, container).max_by_key(written)?.1)
 }
 
 /// A static container's attempts, oldest first.
-pub async fn attempts(pod: &Pod, container: &Container) -> Vec<Attempt> {
+pub async fn attempts(env: Env, pod: &Pod, container: &Container) -> Vec<Attempt> {
     let mut attempts = Vec::new();
-    for (directory, _) in directories(pod, container) {
+    for (directory, _) in directories(env.fs, pod, container) {
         let name = directory.file_name().unwrap_or_default().to_string_lossy();
-        let logs = files::list(&directory.join(&container.name)).unwrap_or_default();
+        let logs = files::list(env.fs, &directory.join(&container.name)).unwrap_or_default();
         attempts.extend(logs.into_iter().filter_map(|log| {
-            let metadata = fs::metadata(&log).ok()?;
-            let (written, spoke) = (metadata.modified().ok()?.try_into().ok()?, metadata.len() > 0);
+            let metadata = env.fs.metadata(&log).ok()?;
+            let (written, spoke) = (metadata.modified, metadata.len > 0);
             let is_log = log.extension()? == "log";
             is_log.then(|| Attempt { pod: name.to_string(), log, written, spoke, exit_code: None })
         }));
     }
     if attempts.is_empty() {
-        return from_runtime(pod, container).await.unwrap_or_default();
+        return from_runtime(env, pod, container).await.unwrap_or_default();
     }
     attempts.sort_by_key(|attempt| attempt.written);
     attempts
 }
 
-async fn from_runtime(pod: &Pod, container: &Container) -> Option<Vec<Attempt>> {
-    let node = node_name(pod, container)?;
-    let instances = runtime::instances(pod, &node, &container.name).await.ok()?;
+async fn from_runtime(env: Env, pod: &Pod, container: &Container) -> Option<Vec<Attempt>> {
+    let node = node_name(env.fs, pod, container)?;
+    let instances = runtime::instances(env, pod, &node, &container.name).await.ok()?;
     let attempt = |Instance { id, pod_uid, created, exit_code, .. }| Attempt {
         pod: format!("{}_{}-{node}_{pod_uid}", pod.namespace, pod.name),
         log: id.into(),
@@ -88,26 +92,29 @@ async fn from_runtime(pod: &Pod, container: &Container) -> Option<Vec<Attempt>> 
 
 /// The line that best says why a container ended, and its log. Only attempts that `count` are read.
 pub async fn why_it_ended(
+    env: Env,
     pod: &Pod,
     container: &Container,
     since: Timestamp,
     counts: impl Fn(&Attempt) -> bool,
 ) -> Option<(String, PathBuf)> {
     let runs = || {
-        process::components().iter().any(|process| Some(process.component) == container.component)
+        process::components(env)
+            .iter()
+            .any(|process| Some(process.component) == container.component)
     };
     let (ran, mut newest) = (runs(), Vec::new());
-    for attempt in attempts(pod, container).await.into_iter().rev().filter(counts).take(2) {
+    for attempt in attempts(env, pod, container).await.into_iter().rev().filter(counts).take(2) {
         if let Some(code) = attempt.exit_code {
-            return Some(without_file(&attempt.log.to_string_lossy(), code).await);
+            return Some(without_file(env, &attempt.log.to_string_lossy(), code).await);
         }
-        newest.push((files::tail(&attempt.log).unwrap_or_default(), attempt.log));
+        newest.push((files::tail(env.fs, &attempt.log).unwrap_or_default(), attempt.log));
     }
     of_the_ended(newest, ran || runs(), since)
 }
 
-async fn without_file(container: &str, exit_code: i32) -> (String, PathBuf) {
-    let output = runtime::last_output(container).await.unwrap_or_default();
+async fn without_file(env: Env, container: &str, exit_code: i32) -> (String, PathBuf) {
+    let output = runtime::last_output(env, container).await.unwrap_or_default();
     let words = complaint(&Vec::from_iter(output.lines().filter(|line| !line.is_empty())));
     let log = format!("what `docker logs {container:.12}` shows");
     (words.unwrap_or_else(|| format!("its exit code was {exit_code}")), log.into())

@@ -6,6 +6,7 @@ use super::{Error, aside, detect, logs, process};
 use crate::change::{Component, Flags};
 use crate::manifest::{self, Container, Pod};
 use crate::plan::{Appended, Source};
+use crate::ports::{Env, Fs};
 use crate::profile::environment::split_flags;
 use crate::profile::{Profile, Template};
 use crate::{cause, yaml};
@@ -20,27 +21,27 @@ pub struct Manifests {
 impl Manifests {
     /// What the kubelet sees now: every file that is not hidden, whatever its extension. One that
     /// a run has set aside for a moment still counts.
-    pub fn live(profile: &Profile) -> Self {
+    pub fn live(fs: &dyn Fs, profile: &Profile) -> Self {
         let root = &profile.manifests;
-        let paths = if root.is_dir() { aside::list(root) } else { Ok(vec![root.clone()]) };
+        let paths = if fs.is_dir(root) { aside::list(fs, root) } else { Ok(vec![root.clone()]) };
         match paths {
-            Ok(paths) => Self::read(paths.into_iter().filter(|path| !path.is_dir())),
+            Ok(paths) => Self::read(fs, paths.into_iter().filter(|path| !fs.is_dir(path))),
             Err(error) => Self { sources: vec![], unreadable: vec![cause::chain(&error)] },
         }
     }
 
     /// What a change edits: the template if the host has one.
-    pub fn editable(profile: &Profile) -> Result<Self, Error> {
+    pub fn editable(fs: &dyn Fs, profile: &Profile) -> Result<Self, Error> {
         match &profile.template {
-            Some(template) => Ok(Self::read([template_path(template)?])),
-            None => Ok(Self::live(profile)),
+            Some(template) => Ok(Self::read(fs, [template_path(fs, template)?])),
+            None => Ok(Self::live(fs, profile)),
         }
     }
 
-    fn read(paths: impl IntoIterator<Item = PathBuf>) -> Self {
+    fn read(fs: &dyn Fs, paths: impl IntoIterator<Item = PathBuf>) -> Self {
         let mut found = Self::default();
         for path in paths {
-            let parsed = aside::read(&path)
+            let parsed = aside::read(fs, &path)
                 .and_then(|text| Ok((first_pod(&text).map_err(Error::content(&path))?, text)));
             match parsed {
                 Ok((pod, text)) => found.sources.push(Source { path, text, pod }),
@@ -60,10 +61,11 @@ impl Manifests {
 
     /// The name of this host's Node. A cloud may choose it, and the kubelet may be down, so the best
     /// evidence is what the kubelet last called the apiserver's pod.
-    pub fn node_name(&self) -> String {
-        let given = self.find(Component::Apiserver).and_then(|(pod, c)| logs::node_name(pod, c));
-        let given = given.or_else(|| process::kubelet_flag("hostname-override"));
-        given.unwrap_or_else(detect::hostname).to_lowercase()
+    pub fn node_name(&self, env: Env) -> String {
+        let given =
+            self.find(Component::Apiserver).and_then(|(pod, c)| logs::node_name(env.fs, pod, c));
+        let given = given.or_else(|| process::kubelet_flag(env.processes, "hostname-override"));
+        given.unwrap_or_else(|| env.processes.hostname()).to_lowercase()
     }
 
     /// Where on the host the file is that one of a component's flags names.
@@ -88,11 +90,11 @@ fn first_pod(text: &str) -> Result<Pod, manifest::Error> {
     })
 }
 
-fn template_path(template: &Template) -> Result<PathBuf, Error> {
+fn template_path(fs: &dyn Fs, template: &Template) -> Result<PathBuf, Error> {
     if let Some(path) = &template.path {
         return Ok(path.clone());
     }
-    let release = detect::environment(&[Path::new("/etc/os-release")])?;
+    let release = detect::environment(fs, &[Path::new("/etc/os-release")])?;
     let id = release.value("ID").unwrap_or("unknown");
     // A guess could cost a full drain for no change, since every host has every template.
     template.by_os.get(id).cloned().ok_or_else(|| {
@@ -105,12 +107,13 @@ fn template_path(template: &Template) -> Result<PathBuf, Error> {
 
 /// What rendering will put after the template's own arguments.
 pub fn appended(
+    fs: &dyn Fs,
     profile: &Profile,
     editable: &Manifests,
     live: &Manifests,
 ) -> Result<Vec<Appended>, Error> {
     let Some(template) = &profile.template else { return Ok(Vec::new()) };
-    let environment = detect::environment(&profile.environment)?;
+    let environment = detect::environment(fs, &profile.environment)?;
     let mut appended = Vec::new();
     for (&component, name) in &template.flag_variables {
         if let Some(variable) = environment.get(name) {

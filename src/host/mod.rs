@@ -10,19 +10,18 @@ pub mod kubelet;
 mod kubelet_config;
 pub mod logs;
 pub mod manifests;
-pub mod memory;
+
 pub mod process;
 pub mod reserve;
-pub mod resolver;
+
 pub mod runtime;
 pub mod sandbox;
 pub mod side;
-pub mod systemd;
-#[cfg(test)]
-mod systemd_219;
 
 use std::io;
 use std::path::{Path, PathBuf};
+
+use crate::ports::units;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -38,10 +37,8 @@ pub enum Error {
     Untrusted(PathBuf),
     #[error("{0}")]
     Unrecognised(String),
-    #[error("cannot talk to systemd")]
-    Bus(#[from] zbus::Error),
-    #[error("cannot {action} {unit}: {reason}")]
-    Job { action: &'static str, unit: String, reason: String },
+    #[error(transparent)]
+    Units(#[from] units::Error),
 }
 
 impl Error {

@@ -1,18 +1,17 @@
 //! Side files on this host: where they may go, and reading and writing them.
 
-use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, ErrorKind, Read};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use nix::fcntl::OFlag;
-
 use super::{Error, files};
 use crate::plan::{Disk, Entry};
+use crate::ports::fs::{File, Kind, Open};
+use crate::ports::{Env, Fs};
 use crate::{cause, yaml};
 
 pub struct Folders {
+    pub env: Env,
     pub allowed: Vec<PathBuf>,
     /// Places that are closed even within those, each with the reason.
     pub reserved: Vec<(PathBuf, &'static str)>,
@@ -20,8 +19,10 @@ pub struct Folders {
 
 impl Disk for Folders {
     fn place(&self, path: &Path) -> Result<PathBuf, String> {
-        let real = resolve(path).map_err(|error| error.to_string())?;
-        let is_in = |folder: &Path| resolve(folder).is_ok_and(|folder| real.starts_with(folder));
+        let real = resolve(self.env.fs, path).map_err(|error| error.to_string())?;
+        let is_in = |folder: &Path| {
+            resolve(self.env.fs, folder).is_ok_and(|folder| real.starts_with(folder))
+        };
         let mut reserved = self.reserved.iter();
         if let Some((folder, reason)) = reserved.find(|(f, _)| is_in(f) || path.starts_with(f)) {
             return Err(format!("{} {reason}", folder.display()));
@@ -43,32 +44,34 @@ impl Disk for Folders {
     }
 
     fn look(&self, path: &Path) -> Result<Option<Entry>, String> {
-        look(path).map_err(|error| cause::chain(&error))
+        look(self.env.fs, path).map_err(|error| cause::chain(&error))
     }
 
     fn is_link(&self, path: &Path) -> bool {
-        path.is_symlink()
+        self.env.fs.is_symlink(path)
     }
 
     fn children(&self, directory: &Path) -> Vec<PathBuf> {
-        let entries = fs::read_dir(directory).into_iter().flatten().flatten();
-        entries.map(|entry| entry.path()).collect()
+        self.env.fs.read_dir(directory).unwrap_or_default()
     }
 
     fn age(&self, path: &Path) -> Option<Duration> {
-        fs::metadata(path).ok()?.modified().ok()?.elapsed().ok()
+        self.env.now().duration_since(self.env.fs.metadata(path).ok()?.modified).try_into().ok()
     }
 
     fn owner(&self, name: &str) -> Result<(u32, Option<u32>), String> {
         let (user, group) = name.split_once(':').map_or((name, None), |(u, g)| (u, Some(g)));
-        Ok((id("/etc/passwd", user)?, group.map(|group| id("/etc/group", group)).transpose()?))
+        Ok((
+            id(self.env.fs, "/etc/passwd", user)?,
+            group.map(|group| id(self.env.fs, "/etc/group", group)).transpose()?,
+        ))
     }
 }
 
 /// Read from the file, since a static binary cannot use the host's name services.
-fn id(table: &str, name: &str) -> Result<u32, String> {
+fn id(fs: &dyn Fs, table: &str, name: &str) -> Result<u32, String> {
     let listed = || {
-        let text = fs::read_to_string(table).ok()?;
+        let text = files::read(fs, table.as_ref()).ok()?;
         let fields = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
         fields.split(':').nth(1)?.parse().ok()
     };
@@ -77,40 +80,36 @@ fn id(table: &str, name: &str) -> Result<u32, String> {
 }
 
 /// Follows links as far as the path exists.
-pub fn resolve(path: &Path) -> io::Result<PathBuf> {
-    match (fs::canonicalize(path), path.parent().zip(path.file_name())) {
+pub fn resolve(fs: &dyn Fs, path: &Path) -> io::Result<PathBuf> {
+    match (fs.canonicalize(path), path.parent().zip(path.file_name())) {
         (Err(error), Some((parent, name))) if error.kind() == ErrorKind::NotFound => {
-            if path.is_symlink() {
+            if fs.is_symlink(path) {
                 return Err(io::Error::other(format!("{} is a link to nothing", path.display())));
             }
-            Ok(resolve(parent)?.join(name))
+            Ok(resolve(fs, parent)?.join(name))
         }
         (result, _) => result,
     }
 }
 
-pub fn look(path: &Path) -> Result<Option<Entry>, Error> {
+pub fn look(fs: &dyn Fs, path: &Path) -> Result<Option<Entry>, Error> {
     let read = || {
         // Opening a pipe or a device could block, or do something.
-        let metadata = fs::metadata(path)?;
+        let metadata = fs.metadata(path)?;
         let mut content = None;
-        if !metadata.is_dir() {
-            if !metadata.is_file() {
+        if metadata.kind != Kind::Directory {
+            if metadata.kind != Kind::File {
                 return Err(io::Error::other("it is neither a file nor a directory"));
             }
             let limit = yaml::MAX_BYTES as u64;
-            if File::open(path)?.take(limit + 1).read_to_end(content.insert(Vec::new()))? as u64
+            if fs.open(path, Open::Read)?.take(limit + 1).read_to_end(content.insert(Vec::new()))?
+                as u64
                 > limit
             {
                 return Err(io::Error::other(yaml::Error::TooLarge));
             }
         }
-        Ok(Entry {
-            content,
-            mode: metadata.mode() & 0o7777,
-            uid: metadata.uid(),
-            gid: metadata.gid(),
-        })
+        Ok(Entry { content, mode: metadata.mode, uid: metadata.uid, gid: metadata.gid })
     };
     match read() {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
@@ -119,26 +118,28 @@ pub fn look(path: &Path) -> Result<Option<Entry>, Error> {
 }
 
 /// Makes a path that was resolved when it was planned hold `entry`.
-pub fn put(path: &Path, entry: &Entry) -> Result<(), Error> {
-    let dress = |file: &File| {
-        fchown(file, Some(entry.uid), Some(entry.gid))?;
-        file.set_permissions(Permissions::from_mode(entry.mode))
+pub fn put(fs: &dyn Fs, path: &Path, entry: &Entry) -> Result<(), Error> {
+    let dress = |file: &dyn File| {
+        file.set_owner(entry.uid, entry.gid)?;
+        file.set_mode(entry.mode)
     };
     let write = || {
-        require_unmoved(path)?;
+        require_unmoved(fs, path)?;
         let Some(content) = &entry.content else {
-            if !path.is_dir() {
-                DirBuilder::new().mode(0o700).create(path)?;
+            if !fs.is_dir(path) {
+                fs.create_dir(path, 0o700)?;
             }
-            let flags = OFlag::O_DIRECTORY | OFlag::O_NOFOLLOW;
-            let directory = File::options().read(true).custom_flags(flags.bits()).open(path)?;
-            dress(&directory)?;
-            directory.sync_all()?;
-            return files::sync_parent(path);
+            let directory = fs.open(path, Open::ReadNoFollow)?;
+            if directory.metadata()?.kind != Kind::Directory {
+                return Err(ErrorKind::NotADirectory.into());
+            }
+            dress(&*directory)?;
+            directory.sync()?;
+            return files::sync_parent(fs, path);
         };
-        let old = File::open(path).ok();
-        files::swap_in(path, content, |new| {
-            old.map_or(Ok(()), |old| files::copy_attributes(&old, new))?;
+        let old = fs.open(path, Open::Read).ok();
+        files::swap_in(fs, path, content, |new| {
+            old.map_or(Ok(()), |old| files::copy_attributes(&*old, new))?;
             dress(new)
         })
     };
@@ -146,19 +147,21 @@ pub fn put(path: &Path, entry: &Entry) -> Result<(), Error> {
 }
 
 /// A directory stays if anything is in it: that may be a log which the component has written.
-pub fn remove(path: &Path) -> Result<(), Error> {
-    require_unmoved(path).map_err(Error::io("remove", path))?;
-    if !path.is_dir() {
-        return files::remove(path);
+pub fn remove(fs: &dyn Fs, path: &Path) -> Result<(), Error> {
+    require_unmoved(fs, path).map_err(Error::io("remove", path))?;
+    if !fs.is_dir(path) {
+        return files::remove(fs, path);
     }
-    match fs::remove_dir(path) {
+    match fs.remove_dir(path) {
         Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => Ok(()),
-        other => other.and_then(|()| files::sync_parent(path)).map_err(Error::io("remove", path)),
+        other => {
+            other.and_then(|()| files::sync_parent(fs, path)).map_err(Error::io("remove", path))
+        }
     }
 }
 
-fn require_unmoved(path: &Path) -> io::Result<()> {
-    match resolve(path)? {
+fn require_unmoved(fs: &dyn Fs, path: &Path) -> io::Result<()> {
+    match resolve(fs, path)? {
         real if real == path => Ok(()),
         real => Err(io::Error::other(format!("it now leads to {}", real.display()))),
     }
@@ -166,16 +169,18 @@ fn require_unmoved(path: &Path) -> io::Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
     use std::os::unix::fs::symlink;
 
     use super::*;
+    use crate::adapters::ENV;
 
     fn folders() -> (tempfile::TempDir, PathBuf, Folders) {
         let directory = tempfile::tempdir().unwrap();
         let root = directory.path().canonicalize().unwrap().join("allowed");
         fs::create_dir_all(root.join("manifests")).unwrap();
         let reserved = vec![(root.join("manifests"), "is the static pod path")];
-        (directory, root.clone(), Folders { allowed: vec![root], reserved })
+        (directory, root.clone(), Folders { env: ENV, allowed: vec![root], reserved })
     }
 
     #[test]
@@ -200,27 +205,28 @@ mod tests {
     #[test]
     fn what_is_put_is_found_and_a_directory_goes_only_when_empty() {
         let (_outside, root, _) = folders();
-        let own = look(&root).unwrap().unwrap();
+        let own = look(ENV.fs, &root).unwrap().unwrap();
         let (directory, file) = (root.join("d"), root.join("d/f"));
         let entries = [(&directory, None, 0o750), (&file, Some(vec![0, 255]), 0o640)];
         for (path, content, mode) in entries {
             let entry = Entry { content, mode, ..own.clone() };
-            put(path, &entry).unwrap();
-            assert_eq!(look(path).unwrap(), Some(entry));
+            put(ENV.fs, path, &entry).unwrap();
+            assert_eq!(look(ENV.fs, path).unwrap(), Some(entry));
         }
-        remove(&directory).unwrap();
+        remove(ENV.fs, &directory).unwrap();
         assert!(file.exists());
-        remove(&file).and_then(|()| remove(&directory)).unwrap();
+        remove(ENV.fs, &file).and_then(|()| remove(ENV.fs, &directory)).unwrap();
         assert!(!directory.exists());
     }
 
     #[test]
     fn a_link_that_appears_after_planning_is_not_followed() {
         let (outside, root, _) = folders();
-        let entry = Entry { content: Some(vec![]), ..look(&root).unwrap().unwrap() };
+        let entry = Entry { content: Some(vec![]), ..look(ENV.fs, &root).unwrap().unwrap() };
         symlink(outside.path(), root.join("d")).unwrap();
         assert!(
-            cause::chain(&put(&root.join("d/f"), &entry).unwrap_err()).contains("now leads to")
+            cause::chain(&put(ENV.fs, &root.join("d/f"), &entry).unwrap_err())
+                .contains("now leads to")
         );
     }
 

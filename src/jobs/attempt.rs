@@ -1,10 +1,10 @@
 //! One attempt at a job, from its claim to its outcome. Whoever has the job's turn carries it on
 //! from the stage that the diary shows, so the end of a process loses nothing.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use jiff::Timestamp;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::book::Book;
 use super::diary::{Attempt, GRACE, Report, Stage};
@@ -12,7 +12,6 @@ use super::file::Task;
 use super::{Job, builtin, publish, rules};
 use crate::cluster::jobs::{Ending, Outcome};
 use crate::host::command::Command;
-use crate::host::process;
 use crate::run::certificates;
 use crate::run::command::{Script, forget};
 use crate::run::event::{Cause, Fault};
@@ -49,9 +48,9 @@ struct Going<'a> {
 pub async fn carry_on(master: &Master, book: &Book, hands: &impl Hands) -> Result<Outcome, Fault> {
     let gone = || Fault::new(Cause::Error, "the diary has no attempt");
     let attempt = book.read()?.attempt.ok_or_else(gone)?;
-    let command = Command::named(&attempt.id, "command", &book.directory);
-    let stale = attempt.boot != process::boot_id()
-        || Timestamp::now().duration_since(attempt.started).unsigned_abs() > GRACE;
+    let command = Command::named(master.env, &attempt.id, "command", &book.directory);
+    let stale = attempt.boot != master.env.processes.boot_id()
+        || master.env.now().duration_since(attempt.started).unsigned_abs() > GRACE;
     let (report, max_failures) = match Job::parse(&attempt.job) {
         Ok(job) => (
             Going { master, book, job: &job, attempt, stale }.go(hands, &command).await?,
@@ -61,7 +60,7 @@ pub async fn carry_on(master: &Master, book: &Book, hands: &impl Hands) -> Resul
     };
     let node = &master.settings.node;
     let outcome =
-        book.update(|diary| diary.finish(node, max_failures, report, Timestamp::now()))?;
+        book.update(|diary| diary.finish(node, max_failures, report, master.env.now()))?;
     forget(&command).await;
     outcome.ok_or_else(gone)
 }
@@ -99,7 +98,7 @@ impl Going<'_> {
             return Err(fault);
         }
         if attempt.stage != Stage::Work {
-            let guard = Command::named(&attempt.id, "guard", &self.book.directory);
+            let guard = Command::named(self.master.env, &attempt.id, "guard", &self.book.directory);
             let due = tokio::select! {
                 biased;
                 () = hands.called_off() => Err(Report::new(Ending::Skipped, "it was called off before its work began")),
@@ -160,7 +159,7 @@ impl Going<'_> {
                     attempt,
                     shared,
                     |node| board.has_agent(node),
-                    Timestamp::now(),
+                    self.master.env.now(),
                 )
             });
             match claimed.await {

@@ -1,13 +1,14 @@
 //! A job's folder on this master: its diary, its logs, and the lock that keeps its attempts apart.
 
-use std::fs::File;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
 use super::diary::Diary;
 use crate::host::{Error, files};
-use crate::profile::config::Settings;
+use crate::ports::Env;
+use crate::ports::fs::{Lock, Open};
+use crate::run::master::Master;
 use crate::run::store::Turn;
 
 const FORMAT: u32 = 1;
@@ -20,32 +21,40 @@ struct Stored<T> {
 
 #[derive(Clone)]
 pub struct Book {
+    pub env: Env,
     pub name: String,
     pub directory: PathBuf,
 }
 
 impl Book {
-    pub fn new(settings: &Settings, name: &str) -> Self {
-        Self { name: name.into(), directory: settings.state_dir.join("jobs").join(name) }
+    pub fn new(master: &Master, name: &str) -> Self {
+        Self {
+            env: master.env,
+            name: name.into(),
+            directory: master.settings.state_dir.join("jobs").join(name),
+        }
     }
 
     /// Also those of jobs whose file has gone.
-    pub fn all(settings: &Settings) -> Vec<Self> {
-        let folders = files::list(&settings.state_dir.join("jobs")).unwrap_or_default();
+    pub fn all(master: &Master) -> Vec<Self> {
+        let folders =
+            files::list(master.env.fs, &master.settings.state_dir.join("jobs")).unwrap_or_default();
         folders
             .iter()
-            .filter_map(|folder| Some(Self::new(settings, folder.file_name()?.to_str()?)))
+            .filter_map(|folder| Some(Self::new(master, folder.file_name()?.to_str()?)))
             .collect()
     }
 
     /// `None` while a process is at work on an attempt.
     pub fn try_turn(&self) -> Result<Option<Turn>, Error> {
-        Turn::try_take(&self.directory)
+        Turn::try_take(self.env.fs, &self.directory)
     }
 
     pub fn read(&self) -> Result<Diary, Error> {
         let path = self.directory.join("diary.json");
-        let Some(text) = files::read_if_present(&path)? else { return Ok(Diary::default()) };
+        let Some(text) = files::read_if_present(self.env.fs, &path)? else {
+            return Ok(Diary::default());
+        };
         let stored: Stored<serde_json::Value> =
             serde_json::from_str(&text).map_err(Error::content(&path))?;
         if stored.format > FORMAT {
@@ -56,16 +65,16 @@ impl Book {
 
     /// Returns once the change would survive a power cut.
     pub fn update<T>(&self, change: impl FnOnce(&mut Diary) -> T) -> Result<T, Error> {
-        files::create_directory(&self.directory, 0o700)?;
+        files::create_directory(self.env.fs, &self.directory, 0o700)?;
         // The agent and a command may both write, and the turn is held for far longer than a write.
-        let all = self.directory.join("..");
-        let lock = File::open(&all).map_err(Error::io("open", &all))?;
-        lock.lock().map_err(Error::io("lock", &all))?;
+        let all = self.directory.parent().unwrap_or(&self.directory);
+        let lock = self.env.fs.open(all, Open::Read).map_err(Error::io("open", all))?;
+        lock.lock(Lock::Wait).map_err(Error::io("lock", all))?;
         let mut diary = self.read()?;
         let (before, answer) = (diary.clone(), change(&mut diary));
         if diary != before {
             let text = format!("{}\n", serde_json::json!(Stored { format: FORMAT, diary }));
-            files::create(&self.directory.join("diary.json"), text, 0o600)?;
+            files::create(self.env.fs, &self.directory.join("diary.json"), text, 0o600)?;
         }
         Ok(answer)
     }

@@ -18,7 +18,9 @@ pub async fn certificates_due(master: &Master, days: u32) -> Result<Vec<String>,
     let known = certificates::known(master).await;
     let line =
         |c: &&Certificate| format!("{} expires on {}", c.path.display(), c.expires.strftime("%F"));
-    let due = known.iter().filter(|certificate| certificates::is_due(certificate.expires, days));
+    let due = known
+        .iter()
+        .filter(|certificate| certificates::is_due(master.env.clock, certificate.expires, days));
     let (others, leaves): (Vec<_>, Vec<_>) =
         due.partition(|certificate| !certificates::is_ours_to_renew(master, certificate));
     let report = |why: &str| {

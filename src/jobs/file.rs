@@ -312,6 +312,7 @@ impl File {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::adapters::ENV;
     use crate::jobs::tests::{START, job};
 
     fn file(schedule: &str, rest: &str) -> String {
@@ -401,7 +402,7 @@ mod tests {
 
     #[test]
     fn every_shipped_job_is_valid() {
-        let paths = crate::host::detect::yaml_files("jobs".as_ref()).unwrap();
+        let paths = crate::host::detect::yaml_files(ENV.fs, "jobs".as_ref()).unwrap();
         assert_eq!(paths.len(), 5);
         for path in paths {
             let job = Job::read(&std::fs::read_to_string(&path).unwrap(), START).unwrap();

@@ -15,10 +15,10 @@ pub mod tests;
 
 use std::path::{Path, PathBuf};
 
-use jiff::Timestamp;
-
 use crate::cause;
 use crate::host::detect;
+use crate::ports::Env;
+
 pub use file::Job;
 
 #[derive(Default)]
@@ -33,14 +33,14 @@ pub fn folder(config_dir: &Path) -> PathBuf {
 }
 
 /// A bad file stops no other.
-pub fn load(config_dir: &Path) -> Loaded {
+pub fn load(env: Env, config_dir: &Path) -> Loaded {
     let (mut loaded, folder) = (Loaded::default(), folder(config_dir));
-    let paths = detect::yaml_files(&folder).unwrap_or_else(|error| {
+    let paths = detect::yaml_files(env.fs, &folder).unwrap_or_else(|error| {
         loaded.invalid.push((folder, cause::chain(&error)));
         Vec::new()
     });
     for path in paths {
-        match detect::read_trusted(&path, |text| Job::read(text, Timestamp::now())) {
+        match detect::read_trusted(env.fs, &path, |text| Job::read(text, env.now())) {
             Ok(job) if loaded.jobs.iter().any(|earlier| earlier.name == job.name) => {
                 let reason =
                     format!("{}: an earlier file has a job called {}", path.display(), job.name);

@@ -41,7 +41,7 @@ impl fmt::Display for Expired {
 
 /// All are listed before any is deleted, since a paged list expires within minutes.
 pub async fn expired(api: &Api, older_than: Duration) -> Result<Vec<Expired>, String> {
-    let (mut pods, mut unfinished, now) = (Vec::new(), BTreeSet::new(), Timestamp::now());
+    let (mut pods, mut unfinished, now) = (Vec::new(), BTreeSet::new(), api.env.now());
     let list = async {
         for phase in ["Succeeded", "Failed"] {
             let path = format!("/api/v1/pods?fieldSelector=status.phase%3D{phase}");

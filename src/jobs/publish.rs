@@ -1,7 +1,5 @@
 //! Carrying a master's diary into the job's record in etcd. It can be repeated, and never does work.
 
-use jiff::Timestamp;
-
 use super::book::Book;
 use super::diary::Diary;
 use super::{Job, schedule};
@@ -9,7 +7,6 @@ use crate::cluster::jobs::Shared;
 use crate::cluster::records::{Board, Write};
 use crate::run::event::Fault;
 use crate::run::goal::job_identity;
-use crate::run::id::random;
 use crate::run::master::Master;
 
 pub fn is_owed(diary: &Diary, node: &str, shared: Option<&Shared>) -> bool {
@@ -30,10 +27,7 @@ pub(super) async fn amend<T>(
     job: Option<&Job>,
     decide: impl Fn(&Diary, &mut Shared, &Board) -> T,
 ) -> Result<(Shared, T), Fault> {
-    let (ledger, mut dice) = (master.ledger().await?, [0; 6]);
-    for die in &mut dice {
-        *die = random()?;
-    }
+    let (ledger, dice) = (master.ledger().await?, [(); 6].map(|()| master.env.clock.random()));
     let attempt = |board: &Board| {
         // Read after the board, so that a claim on the board is never news to the diary.
         let (mut diary, old) = (book.read()?, board.jobs.get(&book.name));
@@ -61,7 +55,7 @@ pub(super) async fn amend<T>(
     });
     let (shared, answer) = written.await??;
     book.update(|diary| match job {
-        Some(job) => diary.follow(job, Some(&shared), Timestamp::now()),
+        Some(job) => diary.follow(job, Some(&shared), master.env.now()),
         None => diary.unpublished &= diary.switch != shared.switch,
     })?;
     Ok((shared, answer))

@@ -1,6 +1,5 @@
 //! Both versions of every file that a run writes, kept beside its journal.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::event::{Backup, Event, SideBackup};
@@ -42,8 +41,12 @@ impl Run {
             return Ok(());
         };
         for (index, backup) in (planned.files.len()..).zip(&mut planned.side) {
-            backup.after =
-                self.save_entry(index, &backup.path, "after", side::look(&backup.path)?)?;
+            backup.after = self.save_entry(
+                index,
+                &backup.path,
+                "after",
+                side::look(self.env.fs, &backup.path)?,
+            )?;
         }
         self.record(Event::Planned(planned.into()))
     }
@@ -55,7 +58,7 @@ impl Run {
         planned.side.iter_mut().for_each(|backup| backup.after.clone_from(&backup.before));
         let planned = planned.clone();
         for (_, edit) in self.side_files()? {
-            edit.before.map_or(Ok(()), |entry| side::put(&edit.path, &entry))?;
+            edit.before.map_or(Ok(()), |entry| side::put(self.env.fs, &edit.path, &entry))?;
         }
         self.record(Event::Planned(planned.into()))
     }
@@ -133,7 +136,8 @@ impl Run {
     }
 
     fn save(&self, index: usize, of: &Path, side: &str, bytes: &[u8]) -> Result<String, Error> {
-        files::create(&self.copy(index, of, side), bytes, 0o600).map(|()| sha256(bytes))
+        files::create(self.env.fs, &self.copy(index, of, side), bytes, 0o600)
+            .map(|()| sha256(bytes))
     }
 
     fn load_copy(
@@ -144,7 +148,7 @@ impl Run {
         digest: &str,
     ) -> Result<Vec<u8>, Error> {
         let path = self.copy(index, of, side);
-        let bytes = fs::read(&path).map_err(Error::io("read", &path))?;
+        let bytes = self.env.fs.read(&path).map_err(Error::io("read", &path))?;
         if sha256(&bytes) == digest { Ok(bytes) } else { Err(Error::content(&path)(Altered)) }
     }
 }

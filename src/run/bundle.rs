@@ -19,6 +19,7 @@ use crate::plan::desired::{DesiredChange, final_edits};
 use crate::plan::footprint::names_master;
 use crate::plan::kubeadm::{is_patch, paths_in};
 use crate::plan::{self, Disk, Entry, Facts, Source, secrets};
+use crate::ports::Fs;
 
 pub const FORMAT: u32 = 1;
 /// What `kubeadm join` writes into its directory of certificates.
@@ -85,7 +86,7 @@ impl Bundle {
             }
         }
         let certificates = config.as_ref().and_then(|it| it.stored.0["certificatesDir"].as_str());
-        bundle.add_needs(&changes, &facts, certificates);
+        bundle.add_needs(master.env.fs, &changes, &facts, certificates);
         // With them, the new master can mend those files and take part in their next rollout.
         for path in changes.iter().flat_map(|desired| secrets::sources(&desired.change)) {
             let found = facts.disk.place(&path).and_then(|real| facts.disk.look(&real));
@@ -95,7 +96,13 @@ impl Bundle {
     }
 
     /// The files that a change's flags name, and that neither it nor kubeadm brings.
-    fn add_needs(&mut self, changes: &[&DesiredChange], facts: &Facts, certificates: Option<&str>) {
+    fn add_needs(
+        &mut self,
+        fs: &dyn Fs,
+        changes: &[&DesiredChange],
+        facts: &Facts,
+        certificates: Option<&str>,
+    ) {
         let [certificate, kubeconfig] = [CERTIFICATES, KUBECONFIGS].map(crate::pattern);
         let is_kubeadms = |path: &str| {
             let folders = CERTIFICATE_FOLDERS.into_iter().chain(certificates);
@@ -110,7 +117,7 @@ impl Bundle {
             for path in paths.filter(|path| !is_kubeadms(path)) {
                 let on_host = pod.container(edit.component).and_then(|it| pod.host_path(it, path));
                 let is_own = names_master(path, &facts.node);
-                let is_needed = |it: &PathBuf| it.is_file() && !self.files.contains_key(it);
+                let is_needed = |it: &PathBuf| fs.is_file(it) && !self.files.contains_key(it);
                 self.needs.extend(on_host.filter(|it| !is_own && is_needed(it)));
             }
         }
@@ -158,14 +165,14 @@ impl Bundle {
 
     /// Writes nothing unless all of it can be, and replaces no file. The answer has the new paths.
     pub fn install(&self, master: &Master) -> Result<Vec<PathBuf>, Fault> {
-        if let Some(path) = self.needs.iter().find(|path| !path.exists()) {
+        if let Some(path) = self.needs.iter().find(|path| !master.env.fs.exists(path)) {
             let advice = "a change needs it and does not bring it, so put it there first";
             return Err(refusal(format!("{} is missing; {advice}", path.display())));
         }
         let (folders, mut new) = (master.folders(), Vec::new());
         for (path, packed) in &self.files {
             let (real, entry) = (folders.place(path).map_err(refusal)?, packed.entry()?);
-            match side::look(&real)? {
+            match side::look(master.env.fs, &real)? {
                 None => new.push((real, entry)),
                 Some(found) if found.content == entry.content => {}
                 Some(_) => {
@@ -181,15 +188,18 @@ impl Bundle {
             return Err(refusal("the bundle has a patch that quorate did not make".into()));
         }
         for (path, entry) in &new {
-            path.parent().map_or(Ok(()), |parent| files::create_directory(parent, 0o755))?;
-            side::put(path, entry)?;
+            path.parent()
+                .map_or(Ok(()), |parent| files::create_directory(master.env.fs, parent, 0o755))?;
+            side::put(master.env.fs, path, entry)?;
         }
         let mut written: Vec<_> = new.into_iter().map(|(path, _)| path).collect();
         if let Some(folder) = folder {
-            folder.parent().map_or(Ok(()), |parent| files::create_directory(parent, 0o755))?;
-            files::create_directory(folder, 0o700)?;
-            written.extend(kubeadm::write_patches(folder, &self.patches)?);
-            kubeadm::remove_other_patches(folder, &self.patches)?;
+            folder
+                .parent()
+                .map_or(Ok(()), |parent| files::create_directory(master.env.fs, parent, 0o755))?;
+            files::create_directory(master.env.fs, folder, 0o700)?;
+            written.extend(kubeadm::write_patches(master.env.fs, folder, &self.patches)?);
+            kubeadm::remove_other_patches(master.env.fs, folder, &self.patches)?;
         }
         Ok(written)
     }
@@ -222,6 +232,7 @@ impl Packed {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::adapters::ENV;
     use crate::plan::tests::{Host, KCM, pod};
 
     #[test]
@@ -239,7 +250,12 @@ mod tests {
 
         let needs = |certificates| {
             let mut bundle = Bundle::default();
-            bundle.add_needs(&Vec::from_iter(&host.state.changes), &host.facts, certificates);
+            bundle.add_needs(
+                ENV.fs,
+                &Vec::from_iter(&host.state.changes),
+                &host.facts,
+                certificates,
+            );
             crate::list(bundle.needs.iter().flat_map(|it| it.file_name()?.to_str()))
         };
         assert_eq!([needs(Some("/in/pki")), needs(None)], ["oidc.pem", "oidc.pem, ca.crt"]);

@@ -18,6 +18,8 @@ use crate::health::observe::{Certificate, certificates};
 use crate::host::{files, side};
 use crate::list;
 use crate::plan::{self, Entry, Facts, Plan, SideEdit};
+use crate::ports::fs::Kind;
+use crate::ports::{Clock, Env};
 use crate::profile::Profile;
 
 /// The first to expire comes first.
@@ -35,10 +37,9 @@ pub fn is_ours_to_renew(master: &Master, certificate: &Certificate) -> bool {
     !certificate.authority && (*path != profile.kubeconfig || is_usual())
 }
 
-pub fn is_due(expires: Timestamp, days: u32) -> bool {
+pub fn is_due(clock: &dyn Clock, expires: Timestamp, days: u32) -> bool {
     days > 0
-        && expires.duration_since(Timestamp::now())
-            < SignedDuration::from_hours(24 * i64::from(days))
+        && expires.duration_since(clock.now()) < SignedDuration::from_hours(24 * i64::from(days))
 }
 
 /// A restart of every component, with the files that the command may rewrite as side files. What
@@ -46,7 +47,7 @@ pub fn is_due(expires: Timestamp, days: u32) -> bool {
 pub async fn plan(master: &Master, days: u32, facts: &Facts) -> Result<Plan, Fault> {
     let known = known(master).await;
     let leaves = || known.iter().filter(|certificate| is_ours_to_renew(master, certificate));
-    if !leaves().any(|certificate| is_due(certificate.expires, days)) {
+    if !leaves().any(|certificate| is_due(master.env.clock, certificate.expires, days)) {
         return Ok(Plan::default());
     }
     let edits = Component::ALL.map(|c| json!({"component": c, "ifPresent": true, "restart": true}));
@@ -58,10 +59,18 @@ pub async fn plan(master: &Master, days: u32, facts: &Facts) -> Result<Plan, Fau
 
     let mut paths: BTreeSet<PathBuf> = leaves().map(|leaf| leaf.path.clone()).collect();
     for folder in leaves().filter_map(|leaf| leaf.path.parent()).collect::<BTreeSet<_>>() {
-        paths.extend(files::list(folder)?.into_iter().filter(|path| is_renewable(master, path)));
+        paths.extend(
+            files::list(master.env.fs, folder)?
+                .into_iter()
+                .filter(|path| is_renewable(master, path)),
+        );
     }
-    for path in paths.iter().filter_map(|path| side::resolve(path).ok()).collect::<BTreeSet<_>>() {
-        let (found, readers) = (side::look(&path)?, plan.restarts.clone());
+    for path in paths
+        .iter()
+        .filter_map(|path| side::resolve(master.env.fs, path).ok())
+        .collect::<BTreeSet<_>>()
+    {
+        let (found, readers) = (side::look(master.env.fs, &path)?, plan.restarts.clone());
         plan.side.push(SideEdit {
             path,
             before: found.clone(),
@@ -79,39 +88,41 @@ pub async fn plan(master: &Master, days: u32, facts: &Facts) -> Result<Plan, Fau
 /// A certificate, a kubeconfig or a key. No renewal touches an authority's key or the one that
 /// signs tokens, so they are not copied.
 fn is_renewable(master: &Master, path: &Path) -> bool {
-    if !path.metadata().is_ok_and(|file| file.is_file() && file.len() < 1 << 20) {
+    if !master.env.fs.metadata(path).is_ok_and(|file| file.kind == Kind::File && file.len < 1 << 20)
+    {
         return false;
     }
-    if let Some((_, authority)) = expiry(path) {
+    if let Some((_, authority)) = expiry(master.env.fs, path) {
         return !authority;
     }
     let stem = path.file_stem().unwrap_or_default().to_string_lossy();
     let certificate =
         |ending| path.with_file_name(format!("{}.{ending}", stem.trim_end_matches("-key")));
-    files::read(path).is_ok_and(|text| text.contains("PRIVATE KEY"))
-        && !["crt", "pem"]
-            .iter()
-            .any(|ending| expiry(&certificate(ending)).is_some_and(|(_, authority)| authority))
+    files::read(master.env.fs, path).is_ok_and(|text| text.contains("PRIVATE KEY"))
+        && !["crt", "pem"].iter().any(|ending| {
+            expiry(master.env.fs, &certificate(ending)).is_some_and(|(_, authority)| authority)
+        })
         && master.signing_key_path().is_none_or(|key| key != path)
 }
 
 /// Whether what the command wrote is worth a restart.
-pub fn judge(files: &[SideEdit], days: u32) -> Result<(), String> {
-    let end =
-        |entry: &Option<Entry>| expiry_in(entry.as_ref()?.content.as_deref()?).map(|(end, _)| end);
+pub fn judge(env: Env, files: &[SideEdit], days: u32) -> Result<(), String> {
     let (mut passed_over, mut renewed) = (Vec::new(), false);
     for file in files {
+        let end = |entry: &Option<Entry>| {
+            expiry_in(env.fs, &file.path, entry.as_ref()?.content.as_deref()?).map(|(end, _)| end)
+        };
         match (end(&file.before), end(&file.after)) {
-            (Some(old), new) if new.is_none_or(|new| new < old && is_due(new, days)) => {
+            (Some(old), new) if new.is_none_or(|new| new < old && is_due(env.clock, new, days)) => {
                 return Err(format!(
                     "the renewal left no better certificate in {}",
                     file.path.display()
                 ));
             }
-            (Some(old), new) if is_due(old, days) && new == Some(old) => {
+            (Some(old), new) if is_due(env.clock, old, days) && new == Some(old) => {
                 passed_over.push(file.path.display())
             }
-            (Some(old), _) => renewed |= is_due(old, days),
+            (Some(old), _) => renewed |= is_due(env.clock, old, days),
             (None, _) => {}
         }
     }
@@ -122,12 +133,14 @@ pub fn judge(files: &[SideEdit], days: u32) -> Result<(), String> {
 pub async fn require_all_renewed(master: &Master, run: &Run, days: u32) -> Result<(), String> {
     let files = run.done().map_err(|error| crate::cause::chain(&error))?.side;
     let is_renewed = |path: &Path| {
-        let path = side::resolve(path).unwrap_or(path.into());
+        let path = side::resolve(master.env.fs, path).unwrap_or(path.into());
         files.iter().any(|file| file.path == path && file.before != file.after)
     };
     let mut left = known(master).await;
     left.retain(|it| {
-        is_ours_to_renew(master, it) && is_due(it.expires, days) && !is_renewed(&it.path)
+        is_ours_to_renew(master, it)
+            && is_due(master.env.clock, it.expires, days)
+            && !is_renewed(&it.path)
     });
     match list(left.iter().map(|certificate| certificate.path.display())) {
         none if none.is_empty() => Ok(()),
@@ -154,7 +167,7 @@ pub async fn prove_served(node: &Node, component: Component) -> Result<Result<()
     else {
         return Ok(Ok(()));
     };
-    match is_served(&file, &url).await {
+    match is_served(node.env, &file, &url).await {
         Ok(true) => Ok(Ok(())),
         Ok(false) => Err(Fault::new(
             Cause::Broke,

@@ -2,16 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::event::{Cause, Fault};
 use crate::cause;
 use crate::host::command::Command;
 use crate::host::files;
-use crate::host::systemd::{Main, Systemd};
+use crate::ports::units::Main;
 
 /// An operator's command, from a job file. It is part of the journal's format.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -26,8 +26,7 @@ impl Script {
     /// Within one boot it can be repeated, and launches nothing a second time.
     pub async fn start(&self, command: &Command) -> Result<(), String> {
         let start = async {
-            let systemd = Systemd::connect().await?;
-            if command.state(&systemd).await?.is_some() || mark(command).exists() {
+            if command.state().await?.is_some() || command.env.fs.exists(&mark(command)) {
                 return Ok(());
             }
             // The limit must hold while no agent watches, and systemd 219 has none to offer.
@@ -35,10 +34,8 @@ impl Script {
                 format!(r#": >"$0" && exec timeout -sKILL {} "$@""#, self.timeout.as_secs() + 10);
             let shell =
                 ["/bin/sh".into(), "-c".into(), wrapper, mark(command).to_string_lossy().into()];
-            files::create(&command.output, "", 0o600)?;
-            command
-                .launch_with(&systemd, &[&shell, &self.argv[..]].concat(), &self.environment)
-                .await
+            files::create(command.env.fs, &command.output, "", 0o600)?;
+            command.launch_with(&[&shell, &self.argv[..]].concat(), &self.environment).await
         };
         start.await.map_err(|error| cause::chain(&error))
     }
@@ -63,7 +60,7 @@ impl Script {
     }
 
     async fn ending(&self, command: &Command) -> Result<Main, String> {
-        if let Ok(None) = async { command.state(&Systemd::connect().await?).await }.await {
+        if let Ok(None) = command.state().await {
             return Err(format!("{} was interrupted, and is not run a second time", self.argv[0]));
         }
         await_command(command, self.timeout, async || Ok(())).await.map_err(|fault| fault.message)
@@ -81,8 +78,8 @@ fn mark(command: &Command) -> PathBuf {
 
 /// A finished unit stays only so that its exit status can be read, and does no harm if it must.
 pub async fn forget(command: &Command) {
-    let _ = async { command.clear(&Systemd::connect().await?).await }.await;
-    let _ = std::fs::remove_file(mark(command));
+    let _ = command.clear().await;
+    let _ = command.env.fs.remove_file(&mark(command));
 }
 
 /// Waits for a command to end. It is killed whole once it is older than `limit`, or when
@@ -94,7 +91,7 @@ pub async fn await_command(
 ) -> Result<Main, Fault> {
     let began = Instant::now();
     let fault = loop {
-        match async { command.state(&Systemd::connect().await?).await }.await {
+        match command.state().await {
             Ok(Some(Main::Running { age })) if age >= limit => {
                 let output = command.output.display();
                 break Fault::new(
@@ -120,6 +117,6 @@ pub async fn await_command(
         }
         sleep(Duration::from_millis(500)).await;
     };
-    command.kill(&Systemd::connect().await?).await?;
+    command.kill().await?;
     Err(fault)
 }

@@ -16,6 +16,7 @@ use crate::plan::Plan;
 use crate::plan::desired::DesiredChange;
 use crate::plan::drift::{Drift, DriftStatus};
 use crate::plan::footprint::Footprint;
+use crate::ports::{Env, Fs};
 
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 pub enum Damage {
@@ -53,13 +54,13 @@ impl Damaged {
         }
     }
 
-    pub fn note_end(&self) -> Result<(), Error> {
-        EndNote::write(&self.directory, self.start.as_ref(), self.outcome, None)
+    pub fn note_end(&self, fs: &dyn Fs) -> Result<(), Error> {
+        EndNote::write(fs, &self.directory, self.start.as_ref(), self.outcome, None)
     }
 
     /// The run with none of its records.
-    pub(super) fn outline(&self) -> Option<Run> {
-        let mut run = Run::empty(self.directory.clone(), self.start.clone()?);
+    pub(super) fn outline(&self, env: Env) -> Option<Run> {
+        let mut run = Run::empty(env, self.directory.clone(), self.start.clone()?);
         if self.ended {
             run.state.phase = Phase::Ended(self.outcome.unwrap_or(Outcome::Error));
         }

@@ -1,9 +1,9 @@
 //! The lock as `etcd defrag` holds it. There is nothing to undo, so there is no journal: if the
 //! command is killed, this master's agent or `recover` frees the lock.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use jiff::Timestamp;
+use tokio::time::Instant;
 
 use super::event::Fault;
 use super::id::new_id;
@@ -30,7 +30,7 @@ impl<'a> DefragLock<'a> {
         let who = Claimant {
             node: master.settings.node.clone(),
             address: master.node().await.address(),
-            run: format!("{DEFRAG}{}", new_id(Timestamp::now())?),
+            run: format!("{DEFRAG}{}", new_id(master.env.clock, master.env.now())),
             change: "the defragmentation of etcd".into(),
         };
         let claim = Claim { who, inherits: Vec::new() };
@@ -49,7 +49,7 @@ impl<'a> DefragLock<'a> {
                     Lock::Held(holder) => holder.who.node == self.claim.who.node,
                     Lock::Unreadable(_) => false,
                 };
-                Ok(if clear { Ok(()) } else { Err(lock::describe(&board, Timestamp::now())) })
+                Ok(if clear { Ok(()) } else { Err(lock::describe(&board, self.master.env.now())) })
             }
             other => other,
         }
@@ -65,7 +65,7 @@ impl<'a> DefragLock<'a> {
         let Self { claim, may_hold, .. } = self;
         let decide = |board: &Board| {
             let writes = claim.advance(board, step, false).map(Ok);
-            match writes.unwrap_or_else(|| claim.take(board, step, Timestamp::now())) {
+            match writes.unwrap_or_else(|| claim.take(board, step, self.master.env.now())) {
                 Ok(writes) => {
                     *may_hold = true;
                     (writes, Ok(()))

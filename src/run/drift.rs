@@ -1,6 +1,8 @@
 //! How this master, and each of the others, stands with the changes that it should have.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use tokio::time::Instant;
 
 use super::event::Fault;
 use super::journal::Run;

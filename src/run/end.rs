@@ -1,7 +1,6 @@
 //! The note beside a journal that says that its run has ended. Without it, a journal that has lost
 //! its last lines would read as that of an interrupted run.
 
-use std::fs;
 use std::io::ErrorKind;
 use std::path::Path;
 
@@ -11,6 +10,7 @@ use super::event::Start;
 use super::lines;
 use super::state::Outcome;
 use crate::host::{Error, reserve};
+use crate::ports::Fs;
 use crate::sha256;
 
 pub(super) const NOTE: &str = "ended.jsonl";
@@ -38,8 +38,8 @@ pub struct EndNote {
 }
 
 impl EndNote {
-    pub fn read(directory: &Path) -> Option<Self> {
-        let bytes = match fs::read(directory.join(NOTE)) {
+    pub fn read(fs: &dyn Fs, directory: &Path) -> Option<Self> {
+        let bytes = match fs.read(&directory.join(NOTE)) {
             Err(error) if error.kind() == ErrorKind::NotFound => return None,
             other => other.unwrap_or_default(),
         };
@@ -48,6 +48,7 @@ impl EndNote {
     }
 
     pub fn write(
+        fs: &dyn Fs,
         directory: &Path,
         start: Option<&Start>,
         outcome: Option<Outcome>,
@@ -57,7 +58,7 @@ impl EndNote {
         let journal = journal.map(|bytes| Extent { length: bytes.len(), digest: sha256(bytes) });
         let head = lines::encode(&Head { format: FORMAT, outcome, journal });
         let text: Result<String, _> = [head].into_iter().chain(start.map(lines::encode)).collect();
-        reserve::create(&path, text.map_err(Error::content(&path))?.as_bytes())
+        reserve::create(fs, &path, text.map_err(Error::content(&path))?.as_bytes())
     }
 
     pub fn is_readable(&self) -> bool {

@@ -16,6 +16,7 @@ use crate::health::raft::Links;
 use crate::host::process::Identity;
 use crate::plan::footprint::Footprint;
 use crate::plan::{Expectation, Stage, Stored};
+use crate::ports::units;
 use crate::{cause, cluster, host};
 
 pub const FORMAT: u32 = 1;
@@ -371,5 +372,11 @@ impl From<cluster::Error> for Fault {
     fn from(error: cluster::Error) -> Self {
         let cause = if error.is_refusal() { Cause::Refused } else { Cause::Error };
         Self::new(cause, cause::chain(&error))
+    }
+}
+
+impl From<units::Error> for Fault {
+    fn from(error: units::Error) -> Self {
+        host::Error::from(error).into()
     }
 }

@@ -2,14 +2,8 @@
 
 use jiff::Timestamp;
 
-use crate::host::Error;
+use crate::ports::Clock;
 
-pub fn new_id(at: Timestamp) -> Result<String, Error> {
-    Ok(format!("{}-{}", at.strftime("%Y%m%d-%H%M%S"), hex::encode(random()?.to_be_bytes())))
-}
-
-pub fn random() -> Result<u32, Error> {
-    let bytes = ring::rand::generate::<[u8; 4]>(&ring::rand::SystemRandom::new())
-        .map_err(|_| Error::Unrecognised("the kernel gives no random numbers".into()))?;
-    Ok(u32::from_be_bytes(bytes.expose()))
+pub fn new_id(clock: &dyn Clock, at: Timestamp) -> String {
+    format!("{}-{:08x}", at.strftime("%Y%m%d-%H%M%S"), clock.random())
 }

@@ -1,11 +1,7 @@
 //! One run on disk: its journal, a line of JSON for each record, and its backups.
 
-use std::fs::{self, OpenOptions};
-use std::io::ErrorKind;
-use std::os::unix::fs::FileExt;
+use std::io::{ErrorKind, SeekFrom};
 use std::path::PathBuf;
-
-use jiff::Timestamp;
 
 use super::damage::{Damage, Damaged};
 use super::end::EndNote;
@@ -14,11 +10,14 @@ use super::lines;
 use super::state::{Outcome, Phase, State};
 use crate::cause;
 use crate::host::{Error, files, reserve};
+use crate::ports::Env;
+use crate::ports::fs::Open;
 
 pub(super) const JOURNAL: &str = "journal.jsonl";
 
 #[derive(Debug)]
 pub struct Run {
+    pub env: Env,
     pub directory: PathBuf,
     pub start: Start,
     pub records: Vec<Record>,
@@ -33,37 +32,46 @@ pub struct Run {
 
 impl Run {
     /// Leaves nothing behind unless the journal has room for the whole run.
-    pub fn create(directory: PathBuf, start: Start) -> Result<Self, Error> {
+    pub fn create(env: Env, directory: PathBuf, start: Start) -> Result<Self, Error> {
         let path = directory.join(JOURNAL);
         let line = lines::encode(&start).map_err(Error::content(&path))?;
-        let run = Self { length: line.len() as u64, ..Self::empty(directory, start) };
-        files::create_directory(&run.directory, 0o700)?;
-        files::create(&path, &line, 0o600)
+        let run = Self { length: line.len() as u64, ..Self::empty(env, directory, start) };
+        files::create_directory(env.fs, &run.directory, 0o700)?;
+        files::create(env.fs, &path, &line, 0o600)
             .and_then(|()| run.reserve_journal())
-            .inspect_err(|_| drop(fs::remove_dir_all(&run.directory)))?;
+            .inspect_err(|_| drop(env.fs.remove_dir_all(&run.directory)))?;
         Ok(run)
     }
 
-    pub(super) fn empty(directory: PathBuf, start: Start) -> Self {
+    pub(super) fn empty(env: Env, directory: PathBuf, start: Start) -> Self {
         let (state, records) = (State::new(&start), Vec::new());
-        Self { directory, start, records, state, predates_notes: false, has_note: false, length: 0 }
+        Self {
+            env,
+            directory,
+            start,
+            records,
+            state,
+            predates_notes: false,
+            has_note: false,
+            length: 0,
+        }
     }
 
     /// `None` for a directory whose run was killed before it had a journal.
-    pub fn load(directory: PathBuf) -> Result<Option<Self>, Error> {
-        Self::read(directory).map_err(|damaged| (&*damaged).into())
+    pub fn load(env: Env, directory: PathBuf) -> Result<Option<Self>, Error> {
+        Self::read(env, directory).map_err(|damaged| (&*damaged).into())
     }
 
     /// As `load`, with what is still known of a damaged run.
-    pub(super) fn read(directory: PathBuf) -> Result<Option<Self>, Box<Damaged>> {
+    pub(super) fn read(env: Env, directory: PathBuf) -> Result<Option<Self>, Box<Damaged>> {
         // The note first: a journal only grows, so it is then never the shorter for a race.
-        let note = EndNote::read(&directory);
-        let (bytes, parsed) = match fs::read(directory.join(JOURNAL)) {
+        let note = EndNote::read(env.fs, &directory);
+        let (bytes, parsed) = match env.fs.read(&directory.join(JOURNAL)) {
             Err(error) if error.kind() == ErrorKind::NotFound && note.is_none() => return Ok(None),
-            Err(_) if !directory.is_dir() => return Ok(None),
+            Err(_) if !env.fs.is_dir(&directory) => return Ok(None),
             Err(error) => (Vec::new(), Err(Damage::Unreadable(cause::chain(&error)))),
             Ok(bytes) => {
-                let parsed = Self::parse(directory.clone(), &bytes);
+                let parsed = Self::parse(env, directory.clone(), &bytes);
                 (bytes, parsed)
             }
         };
@@ -71,7 +79,7 @@ impl Run {
         checked.map(Some).map_err(|damage| salvage(directory, damage, note, &bytes).into())
     }
 
-    fn parse(directory: PathBuf, bytes: &[u8]) -> Result<Self, Damage> {
+    fn parse(env: Env, directory: PathBuf, bytes: &[u8]) -> Result<Self, Damage> {
         let mut lines: Vec<&[u8]> = lines::split(bytes).collect();
         // A power cut can leave part of a last line, or zeros in its place. Its effect had not begun.
         lines.pop_if(|last| !last.ends_with(b"\n") || last.contains(&0));
@@ -81,7 +89,7 @@ impl Run {
         if let Some(format) = format.filter(|format| *format > FORMAT.into()) {
             return Err(Damage::Newer(format));
         }
-        let mut run = Self::empty(directory, lines::decode(first).ok_or(Damage::Line(1))?);
+        let mut run = Self::empty(env, directory, lines::decode(first).ok_or(Damage::Line(1))?);
         run.take_in(first, None);
         for (number, line) in (2..).zip(&lines[1..]) {
             match lines::decode(line) {
@@ -115,17 +123,21 @@ impl Run {
     /// Returns once the event would survive a power cut.
     pub fn record(&mut self, event: Event) -> Result<(), Error> {
         let path = self.directory.join(JOURNAL);
-        let record = Record { at: Timestamp::now(), event };
+        let record = Record { at: self.env.now(), event };
         let line = lines::encode(&record).map_err(Error::content(&path))?;
         let append = || {
-            let file = OpenOptions::new().write(true).open(&path)?;
+            let mut file = self.env.fs.open(&path, Open::Write)?;
+            let torn = file.metadata()?.len.saturating_sub(self.length);
+            let mut write = |bytes: &[u8]| {
+                file.seek(SeekFrom::Start(self.length))?;
+                file.write_all(bytes)?;
+                file.sync()
+            };
             // A torn line is blanked, since truncating would free the space that is set aside.
-            if let torn @ 1.. = file.metadata()?.len().saturating_sub(self.length) {
-                file.write_all_at(&vec![0; torn as usize], self.length)?;
-                file.sync_data()?;
+            if torn > 0 {
+                write(&vec![0; torn as usize])?;
             }
-            file.write_all_at(line.as_bytes(), self.length)?;
-            file.sync_data()
+            write(line.as_bytes())
         };
         append().map_err(Error::io("write", &path))?;
         self.take_in(line.as_bytes(), Some(record));
@@ -140,9 +152,16 @@ impl Run {
     pub(super) fn note_end(&mut self) -> Result<(), Error> {
         let Phase::Ended(outcome) = self.state.phase else { return Ok(()) };
         let path = self.directory.join(JOURNAL);
-        let trimmed = reserve::open(&path).and_then(|file| file.set_len(self.length));
-        let bytes = trimmed.and_then(|()| fs::read(&path)).map_err(Error::io("read", &path))?;
-        EndNote::write(&self.directory, Some(&self.start), Some(outcome), Some(&bytes))?;
+        let trimmed = reserve::open(self.env.fs, &path).and_then(|file| file.set_len(self.length));
+        let bytes =
+            trimmed.and_then(|()| self.env.fs.read(&path)).map_err(Error::io("read", &path))?;
+        EndNote::write(
+            self.env.fs,
+            &self.directory,
+            Some(&self.start),
+            Some(outcome),
+            Some(&bytes),
+        )?;
         self.has_note = true;
         Ok(())
     }
@@ -187,9 +206,11 @@ fn salvage(directory: PathBuf, damage: Damage, note: Option<EndNote>, bytes: &[u
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
     use std::path::Path;
 
     use super::*;
+    use crate::adapters::ENV;
 
     /// Written by a real run in the lab. Every later release must open it.
     const STORED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/run-format-1");
@@ -199,12 +220,12 @@ mod tests {
     }
 
     fn parse(bytes: &[u8]) -> Result<(Vec<Record>, u64), Damage> {
-        Run::parse(PathBuf::new(), bytes).map(|run| (run.records, run.length))
+        Run::parse(ENV, PathBuf::new(), bytes).map(|run| (run.records, run.length))
     }
 
     #[test]
     fn a_run_of_format_1_opens_whole() {
-        let run = Run::load(STORED.into()).unwrap().unwrap();
+        let run = Run::load(ENV, STORED.into()).unwrap().unwrap();
         assert_eq!(run.state.phase, Phase::Ended(Outcome::RolledBack));
         assert_eq!(run.records.len() + 1, stored_journal().lines().count());
         assert_ne!(run.files().unwrap()[0].before, run.files().unwrap()[0].after);
@@ -228,7 +249,7 @@ mod tests {
 
     #[test]
     fn an_altered_backup_is_never_restored() {
-        let mut run = Run::load(STORED.into()).unwrap().unwrap();
+        let mut run = Run::load(ENV, STORED.into()).unwrap().unwrap();
         run.state.planned.as_mut().unwrap().files[0].before = "0".repeat(64);
         assert!(crate::cause::chain(&run.files().unwrap_err()).contains("digest"));
     }

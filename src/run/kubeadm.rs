@@ -15,6 +15,7 @@ use crate::plan::desired::DesiredChange;
 use crate::plan::drift::{Drift, DriftStatus};
 use crate::plan::kubeadm::{Configuration, Export, Owned, Shared, is_patch, shared_of};
 use crate::plan::{Facts, FileEdit};
+use crate::ports::Fs;
 use crate::{cluster, manifest, yaml};
 
 const KEY: &str = "ClusterConfiguration";
@@ -214,15 +215,16 @@ pub fn patches<'a>(
 
 /// Leaves a file alone that is right already. The answer has the paths that it wrote.
 pub fn write_patches(
+    fs: &dyn Fs,
     folder: &Path,
     patches: &BTreeMap<String, Value>,
 ) -> Result<Vec<PathBuf>, Fault> {
     let mut written = Vec::new();
     for (name, patch) in patches {
         let (path, text) = (folder.join(name), format!("{patch:#}\n"));
-        if files::read_if_present(&path)?.as_ref() != Some(&text) {
-            files::create_directory(folder, 0o700)?;
-            files::create(&path, text, 0o600)?;
+        if files::read_if_present(fs, &path)?.as_ref() != Some(&text) {
+            files::create_directory(fs, folder, 0o700)?;
+            files::create(fs, &path, text, 0o600)?;
             written.push(path);
         }
     }
@@ -231,15 +233,16 @@ pub fn write_patches(
 
 /// An older one would bring back a change that has been reverted. The answer has their paths.
 pub fn remove_other_patches(
+    fs: &dyn Fs,
     folder: &Path,
     patches: &BTreeMap<String, Value>,
 ) -> Result<Vec<PathBuf>, Fault> {
-    let mut old = files::list(folder)?;
+    let mut old = files::list(fs, folder)?;
     old.retain(|path| {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         is_patch(&name) && !patches.contains_key(&*name)
     });
-    old.iter().try_for_each(|path| files::remove(path))?;
+    old.iter().try_for_each(|path| files::remove(fs, path))?;
     Ok(old)
 }
 

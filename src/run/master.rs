@@ -25,6 +25,7 @@ use crate::health::observe::{Deadline, Depth, Observations, observe};
 use crate::host::manifests::Manifests;
 use crate::host::side::Folders;
 use crate::host::{self, aside, process};
+use crate::ports::{Env, SetupError};
 use crate::profile::config::Settings;
 use crate::profile::{EtcdAccess, Profile};
 
@@ -35,6 +36,7 @@ const KEY_FLAGS: [(Component, &str); 2] = [
 ];
 
 pub struct Master {
+    pub env: Env,
     pub settings: Settings,
     pub store: Store,
     pub http: Http,
@@ -45,16 +47,17 @@ pub struct Master {
 }
 
 impl Master {
-    pub fn new(settings: Settings) -> Result<Self, Error> {
-        Ok(Self {
-            store: Store::new(settings.state_dir.clone()),
+    pub fn new(env: Env, settings: Settings) -> Self {
+        Self {
+            env,
+            store: Store::new(env, settings.state_dir.clone()),
             settings,
-            http: Http::anonymous()?,
+            http: Http(env.clients.anonymous()),
             api: OnceCell::new(),
             etcd: OnceCell::new(),
             ledger: OnceCell::new(),
             node_address: Rc::default(),
-        })
+        }
     }
 
     pub fn profile(&self) -> &Profile {
@@ -66,7 +69,7 @@ impl Master {
     pub fn try_turn(&self) -> Result<Option<Turn>, host::Error> {
         let turn = self.store.try_turn()?;
         if turn.is_some()
-            && let Err(error) = aside::restore(&self.profile().manifests)
+            && let Err(error) = aside::restore(self.env.fs, &self.profile().manifests)
         {
             tracing::error!("{}", cause::chain(&error));
         }
@@ -100,11 +103,12 @@ impl Master {
 
     async fn node_with(&self, etcd: Result<Rc<Etcd>, String>) -> Node {
         let api = self.api().await.map_err(|error| cause::chain(&error));
-        let live = Manifests::live(self.profile());
+        let live = Manifests::live(self.env.fs, self.profile());
         let members = etcd.as_ref().map_or_else(|_| self.store.members(), |etcd| etcd.members());
-        let member = members.iter().find(|member| member.is_local());
-        let processes = process::own(&live, member.and_then(|member| member.socket()));
+        let member = members.iter().find(|member| member.is_local(self.env.net));
+        let processes = process::own(self.env, &live, member.and_then(|member| member.socket()));
         let node = Node {
+            env: self.env,
             live,
             processes,
             retired: Retired::default(),
@@ -116,7 +120,7 @@ impl Master {
         };
         if let Ok(api) = &node.api {
             let members = node.etcd.iter().flat_map(|etcd| etcd.members()).collect::<Vec<_>>();
-            let stacked = members.iter().any(|member| member.is_local());
+            let stacked = members.iter().any(|member| member.is_local(self.env.net));
             let peers = members.iter().filter(|_| stacked).filter_map(|member| member.address);
             api.add_server(node.apiserver());
             peers.for_each(|address| api.add_server(node.apiserver_at(address)));
@@ -126,7 +130,7 @@ impl Master {
 
     pub fn values(&self, node: &Node) -> NodeValues {
         let Settings { node: given, is_node_given, .. } = &self.settings;
-        let name = if *is_node_given { given.clone() } else { node.live.node_name() };
+        let name = if *is_node_given { given.clone() } else { node.live.node_name(self.env) };
         NodeValues { name: Some(name), address: node.address() }
     }
 
@@ -147,20 +151,21 @@ impl Master {
             .map(|path| (path.clone(), "is a template, which is edited in place"));
         let key = self.key_path().map(|path| (path, "is the key for quorate's records in etcd"));
         Folders {
+            env: self.env,
             allowed: profile.side_files.clone(),
             reserved: reserved.into_iter().chain(edited).chain(key).collect(),
         }
     }
 
     pub async fn api(&self) -> Result<Rc<Api>, Error> {
-        let open = async || Ok(Rc::new(Api::open(&self.profile().kubeconfig).await?));
+        let open = async || Ok(Rc::new(Api::open(self.env, &self.profile().kubeconfig).await?));
         self.api.get_or_try_init(open).await.cloned()
     }
 
     /// A client is kept only once it has worked: its settings may come from the broken manifest.
     pub async fn etcd(&self) -> Result<Rc<Etcd>, Error> {
         let connect = async || {
-            let etcd = Etcd::new(&self.etcd_access(), self.store.members())?;
+            let etcd = Etcd::new(self.env, &self.etcd_access(), self.store.members())?;
             etcd.refresh_members().await?;
             Ok(Rc::new(etcd))
         };
@@ -169,15 +174,23 @@ impl Master {
 
     pub async fn ledger(&self) -> Result<Rc<Ledger>, Error> {
         let open = async || {
-            let (path, memory) =
-                (self.key_path(), MemoryFile { state_dir: self.settings.state_dir.clone() });
+            let (path, memory) = (
+                self.key_path(),
+                MemoryFile { env: self.env, state_dir: self.settings.state_dir.clone() },
+            );
             let unnamed = "no manifest names the service-account signing key; set keyFile";
-            let key = match path.as_deref().map_or(Err(Error::Setup(unnamed.into())), Key::read) {
+            let key = match path
+                .as_deref()
+                .map_or(Err(Error::Setup(SetupError::Other(unnamed.into()))), |path| {
+                    Key::read(self.env.fs, path)
+                }) {
                 // The flag that names the key may be what needs repair.
-                Err(error) if self.settings.key_file.is_none() => memory.sealing_key().ok_or(error),
+                Err(error) if self.settings.key_file.is_none() => {
+                    memory.sealing_key(self.env.fs).ok_or(error)
+                }
                 other => other,
             }?;
-            let flags = Manifests::live(self.profile()).flags(Component::Apiserver);
+            let flags = Manifests::live(self.env.fs, self.profile()).flags(Component::Apiserver);
             let (etcd, prefix) = (self.etcd().await?, flags.last("etcd-prefix"));
             Ok(Rc::new(Ledger::open(etcd, path, key, memory, prefix).await?))
         };
@@ -196,8 +209,8 @@ impl Master {
     pub fn signing_key_path(&self) -> Option<PathBuf> {
         // A template that failed to render leaves no manifest.
         let places = [
-            Manifests::live(self.profile()),
-            Manifests::editable(self.profile()).unwrap_or_default(),
+            Manifests::live(self.env.fs, self.profile()),
+            Manifests::editable(self.env.fs, self.profile()).unwrap_or_default(),
         ];
         places.iter().find_map(|manifests| {
             KEY_FLAGS.into_iter().find_map(|(c, flag)| manifests.host_file(c, flag))
@@ -205,7 +218,7 @@ impl Master {
     }
 
     pub fn etcd_access(&self) -> EtcdAccess {
-        let live = Manifests::live(self.profile());
+        let live = Manifests::live(self.env.fs, self.profile());
         let file = |flag| live.host_file(Component::Apiserver, flag);
         let list = |component, flag| {
             let flags = live.flags(component);

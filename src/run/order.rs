@@ -1,9 +1,10 @@
 //! An order to begin or resume a run, carried out by the command itself or by the agent.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch::Receiver;
+use tokio::time::Instant;
 
 use super::driver::{Steps, drive};
 use super::event::{Cause, Consent, Direction, Event, Fault, Finding, Observed, Part, Step};
@@ -15,8 +16,8 @@ use super::state::{Outcome, Phase};
 use super::steps::Live;
 use super::store::Turn;
 use super::{outcomes, recovery, reserve};
-use crate::host::process;
-use crate::{cause, host};
+use crate::cause;
+use crate::host::{self};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Order {
@@ -179,7 +180,7 @@ impl Task {
             (Self::Resume { run, direction, allow_outage }, Some(mut open))
                 if run == open.start.run =>
             {
-                let (boot, user) = (process::boot_id(), user.into());
+                let (boot, user) = (master.env.processes.boot_id(), user.into());
                 open.record(Event::Resumed { direction, boot, user, allow_outage })?;
                 // Some of it may have been used. A full disk must not hold up a recovery, though.
                 let _ = open.reserve(master.profile());
@@ -209,6 +210,7 @@ async fn check_outcomes(
         let since = if is_file { run.start.at } else { run.state.written_at };
         let wait = outcomes::await_outcome(master, voice, outcome, since, limit);
         let finding = tokio::select! {
+            biased;
             finding = wait => finding,
             Ok(_) = cancelled.wait_for(|cancelled| *cancelled) => {
                 let detail = "the wait was interrupted".into();
@@ -230,6 +232,7 @@ mod tests {
     use std::cell::Cell;
 
     use super::*;
+    use crate::adapters::ENV;
     use crate::change::tests::recipe;
     use crate::run::report::Silent;
     use crate::run::store::Store;
@@ -254,7 +257,7 @@ mod tests {
     async fn with_a_freeze_during(step: Step) -> (Phase, bool) {
         let (folder, reached) = (tempfile::tempdir().unwrap(), Cell::new(None));
         let goal = Goal::Apply(recipe("cronjob-controller-v2").into());
-        let store = Store::new(folder.path().into());
+        let store = Store::new(ENV, folder.path().into());
         let mut run = store.begin("m1", "root", goal, Consent::default(), None, None).unwrap();
         let admit =
             async || if reached.get() >= Some(step) { Err("frozen".into()) } else { Ok(()) };

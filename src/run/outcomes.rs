@@ -2,7 +2,7 @@
 //! reason to revert.
 
 use std::ops::ControlFlow::{self, Break, Continue};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
 
@@ -15,6 +15,7 @@ use crate::cluster::api::CronJob;
 use crate::cluster::http::PATIENCE;
 use crate::health::schedule::next_firing;
 use crate::plan::mask::mask;
+use crate::ports::Fs;
 
 /// For the controller to act on a firing, or for the API to come back.
 const GRACE: SignedDuration = SignedDuration::from_mins(2);
@@ -38,7 +39,7 @@ pub async fn await_outcome(
     since: Timestamp,
     limit: Option<Duration>,
 ) -> Finding {
-    let began = Timestamp::now();
+    let began = master.env.now();
     let limit = limit.and_then(|limit| began.checked_add(limit).ok()).unwrap_or(Timestamp::MAX);
     let mut wait = Wait { began, since, deadline: began + GRACE, first_seen: None };
     let (result, detail) = loop {
@@ -46,8 +47,8 @@ pub async fn await_outcome(
             Break(found) => break found,
             Continue(status) => status,
         };
-        if Timestamp::now() >= wait.deadline.min(limit) {
-            break (Observed::NotSeen, format!("not by {:.0}; {status}", Timestamp::now()));
+        if master.env.now() >= wait.deadline.min(limit) {
+            break (Observed::NotSeen, format!("not by {:.0}; {status}", master.env.now()));
         }
         voice.detail(&status);
         tokio::time::sleep(Duration::from_secs(1)).await;
@@ -83,15 +84,14 @@ impl Wait {
                     Err(reason) => Continue(reason),
                 }
             }
-            Outcome::FileAppears(path) => self.file(path),
+            Outcome::FileAppears(path) => self.file(master.env.fs, path),
         }
     }
 
-    fn file(&self, path: &str) -> Look {
+    fn file(&self, fs: &dyn Fs, path: &str) -> Look {
         // A file's clock is coarser than the journal's.
-        let since = SystemTime::UNIX_EPOCH
-            + Duration::from_millis((self.since.as_millisecond() - 50).max(0).unsigned_abs());
-        match std::fs::metadata(path).and_then(|file| Ok((file.modified()?, file.len()))) {
+        let since = self.since - SignedDuration::from_millis(50);
+        match fs.metadata(path.as_ref()).map(|file| (file.modified, file.len)) {
             Ok((written, size)) if written >= since => {
                 Break((Observed::Seen, format!("it has {size} bytes")))
             }
@@ -123,6 +123,7 @@ impl Wait {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::adapters::ENV;
     use crate::profile::built_in;
     use crate::profile::config::Fragment;
     use crate::run::report::Silent;
@@ -132,11 +133,11 @@ mod tests {
         let since = Timestamp::now();
         let folder = tempfile::tempdir().unwrap();
         let settings = Fragment::default().settle_on(built_in("kubeadm"), "m1", folder.path());
-        let master = Master::new(settings.unwrap()).unwrap();
+        let master = Master::new(ENV, settings.unwrap());
         let closed = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
         let path = |name: &str| folder.path().join(name).display().to_string();
         let old = std::fs::File::create(path("old")).unwrap();
-        old.set_modified(SystemTime::UNIX_EPOCH).unwrap();
+        old.set_modified(std::time::UNIX_EPOCH).unwrap();
         for (outcome, result) in [
             (Outcome::FileAppears(path("old")), Observed::NotSeen),
             (Outcome::FileAppears(path(".")), Observed::Seen),

@@ -29,9 +29,9 @@ pub fn refused(error: &(dyn std::error::Error + 'static)) -> Fault {
 
 pub async fn facts(master: &Master) -> Result<Facts, Fault> {
     let (profile, node) = (master.profile(), master.node().await);
-    let editable = Manifests::editable(profile).map_err(|error| refused(&error))?;
+    let editable = Manifests::editable(master.env.fs, profile).map_err(|error| refused(&error))?;
     Ok(Facts {
-        appended: manifests::appended(profile, &editable, &node.live)?,
+        appended: manifests::appended(master.env.fs, profile, &editable, &node.live)?,
         sources: editable.sources,
         unreadable: editable.unreadable,
         version: running_version(&node).await,
@@ -40,12 +40,6 @@ pub async fn facts(master: &Master) -> Result<Facts, Fault> {
         live: node.live.sources.into_iter().map(|source| source.pod).collect(),
         disk: Arc::new(master.folders()),
     })
-}
-
-/// Planning a large change takes seconds, in which the one thread has leases to renew and metrics to serve.
-pub async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    let ended = tokio::task::spawn_blocking(work).await;
-    ended.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
 }
 
 /// A run that is no part of a rollout goes ahead without the cluster's record, if it has to.
@@ -57,7 +51,7 @@ pub async fn propose(master: &Master, goal: &Goal, is_local: bool) -> Result<Pro
             let state = master.desired_for(std::slice::from_ref(set), is_local).await?;
             let (own, profile) = (set.clone(), profile.clone());
             let planning = move || (plan::update(&own, &state, &profile, &facts), state.changes);
-            let (plan, in_force) = off_thread(planning).await;
+            let (plan, in_force) = master.env.exec.off_thread(planning).await;
             let plan = plan.map_err(|error| refused(&error))?;
             let damaged = master.store.damaged()?;
             if let Some(run) = damaged.iter().find(|run| run.is_undone_by(set, &plan, &in_force)) {
@@ -68,7 +62,7 @@ pub async fn propose(master: &Master, goal: &Goal, is_local: bool) -> Result<Pro
         }
         Goal::Revert { run, .. } => {
             let (done, profile) = (master.store.run(run)?.done()?, profile.clone());
-            off_thread(move || plan::revert(&done, &profile, &facts)).await
+            master.env.exec.off_thread(move || plan::revert(&done, &profile, &facts)).await
         }
         Goal::Job { work: Work::Certificates { days }, .. } => {
             Ok(certificates::plan(master, *days, &facts).await?)
@@ -90,11 +84,11 @@ async fn origin(process: &Process, live: &Manifests) -> Origin {
     let mut sources = live.sources.iter();
     let found = sources.find_map(|s| Some((&s.path, s.pod.container(process.component)?)));
     let Some((manifest, container)) = found else { return Origin::Earlier(None) };
-    if files::unchanged_for(manifest).is_some_and(|time| process.age < time) {
+    if files::unchanged_for(process.env, manifest).is_some_and(|time| process.age < time) {
         return Origin::CurrentManifest;
     }
     let Some(pod) = process.pod() else { return Origin::Earlier(None) };
-    Origin::Earlier(runtime::container(&pod, &container.name).await.ok())
+    Origin::Earlier(runtime::container(process.env, &pod, &container.name).await.ok())
 }
 
 impl Proposal {

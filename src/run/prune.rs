@@ -4,7 +4,6 @@
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
@@ -19,6 +18,8 @@ use super::{applied, desired};
 use crate::cluster::records::{Board, Lock};
 use crate::cluster::rollout::Rollout;
 use crate::host::{Error, files};
+use crate::ports::Fs;
+use crate::ports::fs::Open;
 
 const FORMAT: u32 = 1;
 /// So many of the newest runs stay for `history`, whatever they did.
@@ -56,7 +57,7 @@ impl Pruned {
 impl Store {
     /// Only counters depend on it, so a bad file reads as empty.
     pub(super) fn pruned(&self) -> Pruned {
-        let text = files::read(&self.pruned_path()).unwrap_or_default();
+        let text = files::read(self.env.fs, &self.pruned_path()).unwrap_or_default();
         serde_json::from_str(&text).unwrap_or_default()
     }
 
@@ -66,16 +67,22 @@ impl Store {
 
     fn save(&self, pruned: &mut Pruned) -> Result<(), Error> {
         pruned.format = FORMAT;
-        files::create(&self.pruned_path(), serde_json::json!(pruned).to_string(), 0o600)
+        files::create(
+            self.env.fs,
+            &self.pruned_path(),
+            serde_json::json!(pruned).to_string(),
+            0o600,
+        )
     }
 
     pub(super) fn may_have_surplus(&self) -> bool {
-        files::list(&self.root.join("runs")).is_ok_and(|runs| runs.len() > RECENT)
+        files::list(self.env.fs, &self.root.join("runs")).is_ok_and(|runs| runs.len() > RECENT)
     }
 
     pub(super) fn prune(&self, board: &Board, _: &Turn) -> Result<(), Error> {
         let scan = self.scan(|run| Some(Run { records: Vec::new(), ..run }))?;
-        let (needed, mut pruned) = (needed(&scan.runs, &scan.damaged, board), scan.pruned);
+        let (needed, mut pruned) =
+            (needed(self.env.fs, &scan.runs, &scan.damaged, board), scan.pruned);
         for run in scan.runs.iter().filter(|run| !needed.contains(&*run.start.run)) {
             let Phase::Ended(outcome) = run.state.phase else { continue };
             pruned.add(Some(run.start.sequence), Some(outcome));
@@ -87,12 +94,13 @@ impl Store {
         self.save(&mut pruned)?;
         for id in std::mem::take(&mut pruned.removing) {
             let directory = self.root.join("runs").join(id);
-            match fs::remove_dir_all(&directory) {
+            match self.env.fs.remove_dir_all(&directory) {
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
                 other => other.map_err(Error::io("remove", &directory))?,
             }
         }
-        let synced = fs::File::open(self.root.join("runs")).and_then(|runs| runs.sync_all());
+        let synced =
+            self.env.fs.open(&self.root.join("runs"), Open::Read).and_then(|runs| runs.sync());
         synced.map_err(Error::io("sync", &self.root))?;
         self.save(&mut pruned)
     }
@@ -100,9 +108,13 @@ impl Store {
     /// Takes a damaged run out of the history. Its backups may be needed, so it is not deleted.
     pub(super) fn set_aside(&self, run: &Damaged) -> Result<PathBuf, Error> {
         let (folder, mut pruned) = (self.root.join("abandoned"), self.pruned());
-        files::create_directory(&folder, 0o700)?;
+        files::create_directory(self.env.fs, &folder, 0o700)?;
         let target = folder.join(&run.id);
-        let moved = fs::rename(&run.directory, &target).and_then(|()| files::sync_parent(&target));
+        let moved = self
+            .env
+            .fs
+            .rename(&run.directory, &target)
+            .and_then(|()| files::sync_parent(self.env.fs, &target));
         moved.map_err(Error::io("move", &run.directory))?;
         pruned.add(run.sequence(), run.outcome);
         self.save(&mut pruned).map(|()| target)
@@ -110,7 +122,12 @@ impl Store {
 }
 
 /// By id, the runs that must stay. `runs` come oldest first.
-fn needed<'a>(runs: &'a [Run], damaged: &[Damaged], board: &'a Board) -> BTreeSet<&'a str> {
+fn needed<'a>(
+    fs: &dyn Fs,
+    runs: &'a [Run],
+    damaged: &[Damaged],
+    board: &'a Board,
+) -> BTreeSet<&'a str> {
     let mut kept: Vec<&Run> = runs.iter().rev().take(RECENT).collect();
     kept.extend(in_use(runs, damaged, board));
     // If a rollout turns round, what stood before it stands again.
@@ -124,7 +141,7 @@ fn needed<'a>(runs: &'a [Run], damaged: &[Damaged], board: &'a Board) -> BTreeSe
     kept.extend(only_copies(runs));
     // A restored snapshot has the lock of the run that saved it, and changes that were reverted since.
     kept.extend(
-        runs.iter().filter(|run| run.state.snapshot.as_ref().is_some_and(|path| path.exists())),
+        runs.iter().filter(|run| run.state.snapshot.as_ref().is_some_and(|path| fs.exists(path))),
     );
     kept.extend(newest_of_each(runs.iter().filter(|run| run.is_rollout_revert())));
 

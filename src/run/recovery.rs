@@ -18,7 +18,6 @@ use super::store::{Store, Turn};
 use crate::cause;
 use crate::cluster::lock;
 use crate::cluster::records::{Board, Lock, Write};
-use crate::host::systemd::Systemd;
 use crate::host::{Error, agents};
 
 /// How the id begins under which `etcd defrag` holds the lock. It has no journal.
@@ -96,7 +95,7 @@ fn judge(store: &Store, evidence: &Evidence, _: &Turn) -> Result<OpenRun, Error>
     let ended = open.damaged.into_iter().filter(|run| evidence.shows_ended(run));
     for run in truncated.map(Damaged::truncated).chain(ended) {
         tracing::warn!("{run}");
-        run.note_end()?;
+        run.note_end(store.env.fs)?;
     }
     Ok(match store.open_runs()?.next() {
         Ok(None) => OpenRun::None,
@@ -117,7 +116,7 @@ pub fn unconfirmed(run: &Run) -> String {
 
 pub fn held_agents(master: &Master) -> Vec<&str> {
     let units = master.profile().agents.units.iter().map(String::as_str);
-    units.filter(|unit| agents::is_held(unit)).collect()
+    units.filter(|unit| agents::is_held(master.env.fs, unit)).collect()
 }
 
 /// Writes the notes that are lacking, and prunes. Neither is worth failing anything for.
@@ -155,7 +154,7 @@ pub async fn abandon(master: &Master, user: &str, turn: &Turn) -> Result<Vec<Pat
         let open = store.open_runs()?;
         let held = held_agents(master);
         if !held.is_empty() {
-            agents::lift(&Systemd::connect().await?, &held).await?;
+            agents::lift(master.env, &held).await?;
         }
         let lineages = open.damaged.iter().flat_map(Damaged::lineage);
         let ids = lineages.chain(open.runs.iter().flat_map(Run::lineage)).collect();
@@ -167,8 +166,8 @@ pub async fn abandon(master: &Master, user: &str, turn: &Turn) -> Result<Vec<Pat
             run.note_end()?;
         }
         for run in &open.damaged {
-            run.discard_spares();
-            run.note_end()?;
+            run.discard_spares(master.env.fs);
+            run.note_end(master.env.fs)?;
         }
     }
     Ok(set_aside(store, user)?)

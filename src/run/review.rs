@@ -37,7 +37,7 @@ impl Review {
         checks.extend(
             proposal.plan.hints.iter().map(|hint| Check::new("change", Verdict::Warn, hint)),
         );
-        checks.extend(preflight::spelling::checks(&proposal.plan, &consent).await);
+        checks.extend(preflight::spelling::checks(master.env, &proposal.plan, &consent).await);
         checks.extend(kept(&proposal.plan, &consent));
         checks.extend(pinned(master, &goal).await);
         if !proposal.plan.is_empty() {

@@ -12,6 +12,7 @@ use crate::health::local::Node;
 use crate::health::{Check, Verdict};
 use crate::host::{Error, eviction, files};
 use crate::plan::Plan;
+use crate::ports::Fs;
 
 /// For logs, and for the files of 64 MiB that etcd sets aside for its own.
 const HEADROOM: u64 = 256 << 20;
@@ -32,16 +33,17 @@ impl Room {
     pub async fn measure(master: &Master, node: &Node) -> Result<Self, String> {
         let (etcd, folder) = (node.etcd.clone()?, master.store.snapshots());
         let database = etcd.status(&source(&etcd).await?).await?.size.unsigned_abs();
-        let [free, total] = eviction::space(&folder)
+        let [free, total] = eviction::space(master.env.fs, &folder)
             .ok_or(format!("the disk of {} cannot be measured", folder.display()))?;
-        let old = in_the_way(&folder, master.settings.snapshots).unwrap_or_default();
-        let freed: u64 = old.iter().flat_map(|path| path.metadata()).map(|file| file.len()).sum();
+        let old = in_the_way(master.env.fs, &folder, master.settings.snapshots).unwrap_or_default();
+        let freed: u64 =
+            old.iter().flat_map(|path| master.env.fs.metadata(path)).map(|file| file.len).sum();
         let data = node.live.host_file(Component::Etcd, "data-dir");
         Ok(Self {
             free: free + freed,
             database,
-            threshold: eviction::threshold(&folder, total),
-            has_etcd: data.is_none_or(|data| eviction::is_same_disk(&data, &folder)),
+            threshold: eviction::threshold(master.env, &folder, total),
+            has_etcd: data.is_none_or(|data| eviction::is_same_disk(master.env.fs, &data, &folder)),
             folder,
         })
     }
@@ -100,7 +102,7 @@ pub async fn check(
 /// This master's own member, if that is healthy.
 pub async fn source(etcd: &Etcd) -> Result<Member, String> {
     let mut members = etcd.members();
-    members.sort_by_key(|member| !member.is_local());
+    members.sort_by_key(|member| !member.is_local(etcd.env.net));
     for member in members.into_iter().filter(|member| member.voter) {
         if etcd.health(&member).await.is_ok() {
             return Ok(member);
@@ -110,26 +112,33 @@ pub async fn source(etcd: &Etcd) -> Result<Member, String> {
 }
 
 /// Removes beforehand those that the next would displace.
-pub fn make_way(folder: &Path, kept: usize) -> Result<(), Error> {
-    files::create_directory(folder, 0o700)?;
-    in_the_way(folder, kept)?.iter().try_for_each(|path| files::remove(path))
+pub fn make_way(fs: &dyn Fs, folder: &Path, kept: usize) -> Result<(), Error> {
+    files::create_directory(fs, folder, 0o700)?;
+    in_the_way(fs, folder, kept)?.iter().try_for_each(|path| files::remove(fs, path))
 }
 
 /// The newest stays until the next one is verified.
-fn in_the_way(folder: &Path, kept: usize) -> Result<Vec<PathBuf>, Error> {
-    Ok(newest_first(folder, None)?.into_iter().skip(kept.saturating_sub(1).max(1)).collect())
+fn in_the_way(fs: &dyn Fs, folder: &Path, kept: usize) -> Result<Vec<PathBuf>, Error> {
+    Ok(newest_first(fs, folder, None)?.into_iter().skip(kept.saturating_sub(1).max(1)).collect())
 }
 
 /// `newest` is kept whatever the clock said when the others were written.
-pub fn prune(folder: &Path, newest: &Path, kept: usize) -> Result<(), Error> {
-    newest_first(folder, Some(newest))?.iter().skip(kept).try_for_each(|path| files::remove(path))
+pub fn prune(fs: &dyn Fs, folder: &Path, newest: &Path, kept: usize) -> Result<(), Error> {
+    newest_first(fs, folder, Some(newest))?
+        .iter()
+        .skip(kept)
+        .try_for_each(|path| files::remove(fs, path))
 }
 
-pub fn newest_first(folder: &Path, newest: Option<&Path>) -> Result<Vec<PathBuf>, Error> {
+pub fn newest_first(
+    fs: &dyn Fs,
+    folder: &Path,
+    newest: Option<&Path>,
+) -> Result<Vec<PathBuf>, Error> {
     let ours = crate::pattern(r"/\d{6,}-\d{8}-\d{6}-[0-9a-f]{8}\.db$");
-    let mut all = files::list(folder)?;
+    let mut all = files::list(fs, folder)?;
     all.retain(|path| ours.is_match(&path.to_string_lossy()));
-    let written = |path: &Path| path.metadata().and_then(|file| file.modified()).ok();
+    let written = |path: &Path| fs.metadata(path).map(|file| file.modified).ok();
     all.sort_by_key(|path| (Some(&**path) == newest, written(path)));
     all.reverse();
     Ok(all)
@@ -140,6 +149,7 @@ mod tests {
     use std::fs::{self, File};
 
     use super::*;
+    use crate::adapters::ENV;
 
     const GIB: u64 = 1 << 30;
 
@@ -167,10 +177,10 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let folder = folder.path();
         (1..=3).for_each(|number| fs::write(ours(folder, number), "").unwrap());
-        make_way(folder, 3).unwrap();
-        assert_eq!(files::list(folder).unwrap(), [ours(folder, 2), ours(folder, 3)]);
-        make_way(folder, 1).unwrap();
-        assert_eq!(files::list(folder).unwrap(), [ours(folder, 3)]);
+        make_way(ENV.fs, folder, 3).unwrap();
+        assert_eq!(files::list(ENV.fs, folder).unwrap(), [ours(folder, 2), ours(folder, 3)]);
+        make_way(ENV.fs, folder, 1).unwrap();
+        assert_eq!(files::list(ENV.fs, folder).unwrap(), [ours(folder, 3)]);
     }
 
     #[test]
@@ -182,7 +192,7 @@ mod tests {
             fs::write(path, "").unwrap();
         }
         File::open(ours(3)).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
-        prune(folder.path(), &ours(3), 2).unwrap();
-        assert_eq!(files::list(folder.path()).unwrap(), [ours(2), ours(3), theirs]);
+        prune(ENV.fs, folder.path(), &ours(3), 2).unwrap();
+        assert_eq!(files::list(ENV.fs, folder.path()).unwrap(), [ours(2), ours(3), theirs]);
     }
 }

@@ -4,9 +4,7 @@
 pub mod tests;
 
 use std::collections::BTreeSet;
-use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -19,12 +17,15 @@ use super::journal::{JOURNAL, Run};
 use super::prune::Pruned;
 use super::state::{Outcome, Phase};
 use crate::cluster::etcd::Member;
-use crate::host::{Error, files, process};
+use crate::host::{Error, files};
+use crate::ports::fs::{File, Lock, Open};
+use crate::ports::{Env, Fs};
 
 /// How many notes are made up for at a time, since each is synced.
 const NOTES_AT_ONCE: usize = 200;
 
 pub struct Store {
+    pub env: Env,
     pub(super) root: PathBuf,
 }
 
@@ -37,25 +38,22 @@ pub struct Scan<T> {
 }
 
 /// The right to run on this node, or to run one job there. The kernel takes it back when the process ends.
-pub struct Turn(#[expect(dead_code, reason = "held for its lock")] File);
+pub struct Turn(#[expect(dead_code, reason = "held for its lock")] Box<dyn File>);
 
 impl Turn {
     /// The directory itself is locked, so asking writes nothing.
-    pub fn try_take(path: &Path) -> Result<Option<Self>, Error> {
-        files::create_directory(path, 0o700)?;
+    pub fn try_take(fs: &dyn Fs, path: &Path) -> Result<Option<Self>, Error> {
+        files::create_directory(fs, path, 0o700)?;
         // Backups become manifests, so whoever can write here is root.
-        files::require_trusted(path)?;
-        let directory = File::open(path).map_err(Error::io("open", path))?;
-        match directory.try_lock() {
-            Ok(()) => Ok(Some(Self(directory))),
-            Err(TryLockError::WouldBlock) => Ok(None),
-            Err(TryLockError::Error(error)) => Err(Error::io("lock", path)(error)),
-        }
+        files::require_trusted(fs, path)?;
+        let directory = fs.open(path, Open::Read).map_err(Error::io("open", path))?;
+        let is_ours = directory.lock(Lock::Exclusive).map_err(Error::io("lock", path))?;
+        Ok(is_ours.then(|| Self(directory)))
     }
 }
 
 #[derive(Default, PartialEq)]
-pub struct Stamp(Vec<(PathBuf, u64, Option<SystemTime>)>);
+pub struct Stamp(Vec<(PathBuf, u64, Option<Timestamp>)>);
 
 #[derive(Serialize, Deserialize)]
 struct Remembered {
@@ -64,20 +62,20 @@ struct Remembered {
 }
 
 impl Store {
-    pub fn new(root: PathBuf) -> Self {
-        Self { root }
+    pub fn new(env: Env, root: PathBuf) -> Self {
+        Self { env, root }
     }
 
     pub fn exists(&self) -> bool {
-        self.root.is_dir()
+        self.env.fs.is_dir(&self.root)
     }
 
     /// `None` while another process has it.
     pub fn try_turn(&self) -> Result<Option<Turn>, Error> {
-        let turn = Turn::try_take(&self.root)?;
+        let turn = Turn::try_take(self.env.fs, &self.root)?;
         if turn.is_some() {
             // Only a run that was killed leaves one, and it holds every Secret.
-            let _ = fs::remove_file(self.snapshot_draft());
+            let _ = self.env.fs.remove_file(&self.snapshot_draft());
         }
         Ok(turn)
     }
@@ -91,7 +89,10 @@ impl Store {
     }
 
     pub fn is_busy(&self) -> bool {
-        File::open(&self.root).is_ok_and(|directory| directory.try_lock_shared().is_err())
+        self.env
+            .fs
+            .open(&self.root, Open::Read)
+            .is_ok_and(|it| !it.lock(Lock::Shared).unwrap_or(false))
     }
 
     /// Those that can be read, oldest first.
@@ -112,7 +113,7 @@ impl Store {
         let newest = runs.pop();
         let is_wanted = |damaged: &&Damaged| {
             damaged.sequence() > newest.as_ref().map(|run| run.start.sequence)
-                && damaged.outline().is_some_and(|run| wanted(&run))
+                && damaged.outline(self.env).is_some_and(|run| wanted(&run))
         };
         damaged.iter().rfind(is_wanted).map_or(Ok(newest), |damaged| Err(damaged.into()))
     }
@@ -163,11 +164,11 @@ impl Store {
         let (pruned, mut newest) = (self.pruned(), Newest::default());
         let (mut kept, mut open, mut damaged) = (Vec::new(), Vec::new(), Vec::new());
         let mut superseded = BTreeSet::new();
-        for directory in files::list(&self.root.join("runs"))? {
+        for directory in files::list(self.env.fs, &self.root.join("runs"))? {
             if pruned.is_removing(&directory) {
                 continue;
             }
-            match Run::read(directory) {
+            match Run::read(self.env, directory) {
                 Ok(None) => {}
                 Ok(Some(run)) => {
                     newest.consider(&run.start);
@@ -231,15 +232,21 @@ impl Store {
             if settled.contains(run.file_name()?.to_str()?) {
                 return Some((run, 0, None));
             }
-            let journal = run.join(JOURNAL).metadata().ok()?;
-            Some((run, journal.len(), journal.modified().ok()))
+            let journal = self.env.fs.metadata(&run.join(JOURNAL)).ok()?;
+            Some((run, journal.len, Some(journal.modified)))
         };
-        Stamp(files::list(&self.root.join("runs")).into_iter().flatten().filter_map(stat).collect())
+        Stamp(
+            files::list(self.env.fs, &self.root.join("runs"))
+                .into_iter()
+                .flatten()
+                .filter_map(stat)
+                .collect(),
+        )
     }
 
     pub fn run(&self, id: &str) -> Result<Run, Error> {
         let directory = self.root.join("runs").join(id);
-        Run::load(directory.clone())?
+        Run::load(self.env, directory.clone())?
             .ok_or_else(|| Error::io("read", &directory)(std::io::ErrorKind::NotFound.into()))
     }
 
@@ -263,8 +270,8 @@ impl Store {
         stuck: Option<&Run>,
         part: Option<Part>,
     ) -> Result<Run, Error> {
-        let at = Timestamp::now();
-        let id = new_id(at)?;
+        let at = self.env.now();
+        let id = new_id(self.env.clock, at);
         let start = Start {
             format: FORMAT,
             run: id.clone(),
@@ -272,13 +279,13 @@ impl Store {
             at,
             node: node.into(),
             user: user.into(),
-            boot: process::boot_id(),
+            boot: self.env.processes.boot_id(),
             goal,
             consent,
             inherits: stuck.map(Run::lineage).unwrap_or_default(),
             part,
         };
-        Run::create(self.root.join("runs").join(id), start)
+        Run::create(self.env, self.root.join("runs").join(id), start)
     }
 
     fn last_sequence(&self) -> Result<u64, Error> {
@@ -289,14 +296,14 @@ impl Store {
 
     /// etcd's members as of the last run. It is only a cache, so a bad file reads as empty.
     pub fn members(&self) -> Vec<Member> {
-        let text = files::read(&self.root.join("members.json")).unwrap_or_default();
+        let text = files::read(self.env.fs, &self.root.join("members.json")).unwrap_or_default();
         let remembered = serde_json::from_str::<Remembered>(&text).ok();
         remembered.filter(|file| file.format == FORMAT).map(|file| file.members).unwrap_or_default()
     }
 
     pub fn remember(&self, members: Vec<Member>) -> Result<(), Error> {
         let text = serde_json::json!(Remembered { format: FORMAT, members }).to_string();
-        files::create(&self.root.join("members.json"), &text, 0o600)
+        files::create(self.env.fs, &self.root.join("members.json"), &text, 0o600)
     }
 }
 

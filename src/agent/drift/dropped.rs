@@ -35,13 +35,16 @@ impl Dropped {
         written: &Written,
     ) -> Result<Self, Error> {
         let path = master.settings.state_dir.join("dropped.json");
-        let old = files::read(&path).ok().and_then(|text| serde_json::from_str(&text).ok());
+        let old = files::read(master.env.fs, &path)
+            .ok()
+            .and_then(|text| serde_json::from_str(&text).ok());
         let old: Self = old.unwrap_or_default();
         let new =
             facts.map(|facts| old.after(changes, verdicts, facts, written)).unwrap_or_default();
         if (&new.settings, &new.had) != (&old.settings, &old.had) && old.format <= FORMAT {
-            files::create_directory(&master.settings.state_dir, 0o700)?;
+            files::create_directory(master.env.fs, &master.settings.state_dir, 0o700)?;
             files::create(
+                master.env.fs,
                 &path,
                 serde_json::json!(Self { format: FORMAT, ..new.clone() }).to_string(),
                 0o600,

@@ -44,7 +44,7 @@ async fn update(
     record: &Record,
     changes: &[DesiredChange],
 ) -> Result<bool, Fault> {
-    if process::is_running("kubeadm") {
+    if process::is_running(master.env.processes, "kubeadm") {
         return Ok(false);
     }
     let facts = proposal::facts(master).await?;
@@ -53,8 +53,8 @@ async fn update(
     if let Some(folder) = &master.profile().installer.patches {
         let lasting = changes.iter().filter(|desired| desired.outlasts(version));
         let patches = kubeadm::patches(lasting, config.as_ref(), &facts)?;
-        kubeadm::write_patches(folder, &patches)?;
-        kubeadm::remove_other_patches(folder, &patches)?;
+        kubeadm::write_patches(master.env.fs, folder, &patches)?;
+        kubeadm::remove_other_patches(master.env.fs, folder, &patches)?;
     }
     // What somebody has edited there by hand is left for a rollout, whose diff shows it.
     let Some(config) = config.filter(ConfigUpdate::is_outdated) else { return Ok(true) };

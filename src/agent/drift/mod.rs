@@ -15,7 +15,6 @@ use super::Agent;
 use super::notice::Notice;
 use crate::cluster::records::{Board, Write};
 use crate::cluster::report::{MasterReport, RunReport};
-use crate::host::memory;
 use crate::plan::desired::DesiredChange;
 use crate::plan::drift::{Drift, DriftStatus};
 use crate::run::desired::Record;
@@ -72,7 +71,7 @@ pub(super) async fn keep(agent: &Rc<Agent>) {
             }
         };
         // A scan follows every run, and is the largest thing that an idle agent does.
-        memory::trim();
+        agent.env.processes.trim_memory();
         let _ = timeout(pause, agent.rescan.notified()).await;
     }
 }

@@ -3,9 +3,10 @@
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
+use tokio::time::Instant;
 
 use super::dropped::{Dropped, can_be_repaired};
 use super::watch::places;
@@ -142,9 +143,9 @@ fn is_due(master: &Master, desired: &DesiredChange, by_installer: bool) -> Resul
     let tries = runs.iter().rev().take_while(is_try).filter(|run| run.state.phase != HELD_BACK);
     let (tries, untouched): (Vec<_>, Vec<_>) = tries.partition(|run| run.state.touched);
     let starts = |runs: &[&Run]| Vec::from_iter(runs.iter().map(|run| run.start.at));
-    back_off(&starts(&tries), quiet, Timestamp::now())?;
+    back_off(&starts(&tries), quiet, master.env.now())?;
     // A run that was refused, or found the lock taken, delays the next but does not count.
-    back_off(&starts(&untouched[..untouched.len().min(1)]), quiet, Timestamp::now())
+    back_off(&starts(&untouched[..untouched.len().min(1)]), quiet, master.env.now())
 }
 
 async fn repair(
@@ -213,15 +214,17 @@ async fn is_calm(agent: &Agent, master: &Master, versions: &mut Versions) -> Res
     }
     let mut programs =
         master.profile().installer.programs.iter().map(String::as_str).chain(["kubeadm"]);
-    if let Some(program) = programs.find(|program| process::is_running(program)) {
+    if let Some(program) =
+        programs.find(|program| process::is_running(master.env.processes, program))
+    {
         return Err(format!("{program} is running"));
     }
     let quiet = master.settings.agent.quiet();
     // Asked first, so that the two waits run side by side.
     let settled = versions.settle(one_version(master).await, quiet);
     let paths = places(master.profile())
-        .flat_map(|path| files::list(path).unwrap_or_else(|_| vec![path.clone()]));
-    let mut ages = paths.filter_map(|path| files::unchanged_for(&path));
+        .flat_map(|path| files::list(master.env.fs, path).unwrap_or_else(|_| vec![path.clone()]));
+    let mut ages = paths.filter_map(|path| files::unchanged_for(master.env, &path));
     if ages.any(|age| age < quiet) {
         return Err(format!(
             "a manifest was written within the last {}",

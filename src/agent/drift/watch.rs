@@ -1,16 +1,17 @@
 //! Noticing that a manifest or a side file is written, and whether an installer is the writer.
 
+use std::any::Any;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use notify::event::{AccessKind, EventKind, EventKindMask};
-use notify::{Config, Event, RecommendedWatcher, RecursiveMode, Watcher};
+use tokio::time::Instant;
 
 use crate::agent::Agent;
 use crate::host::{files, process};
 use crate::plan::desired::DesiredChange;
+use crate::ports::fs::Event;
 use crate::profile::Profile;
 use crate::run::master::Master;
 
@@ -23,7 +24,7 @@ pub type Written = BTreeMap<PathBuf, String>;
 
 #[derive(Default)]
 pub struct Watch {
-    watcher: Option<RecommendedWatcher>,
+    watcher: Option<Box<dyn Any>>,
     seen: Arc<Mutex<Seen>>,
 }
 
@@ -77,50 +78,47 @@ impl Watch {
         let names = profile.installer.programs.clone();
         let programs =
             names.iter().flat_map(|name| PROGRAM_FOLDERS.map(|it| Path::new(it).join(name)));
-        let programs: BTreeSet<_> = programs.flat_map(|path| path.canonicalize()).collect();
+        let programs: BTreeSet<_> =
+            programs.flat_map(|path| master.env.fs.canonicalize(&path)).collect();
         let manifests: Vec<_> = places(profile).cloned().collect();
         let decided = changes.into_iter().flat_map(|desired| &desired.footprint.files);
         let side: BTreeSet<_> =
-            decided.map(|file| file.path.clone()).filter(|it| !it.is_dir()).collect();
+            decided.map(|file| file.path.clone()).filter(|it| !master.env.fs.is_dir(it)).collect();
         let folder = |path: &PathBuf| {
-            if path.is_dir() { Some(path.clone()) } else { path.parent().map(Into::into) }
+            if master.env.fs.is_dir(path) {
+                Some(path.clone())
+            } else {
+                path.parent().map(Into::into)
+            }
         };
         let folders = manifests.iter().chain(&side).chain([&runs]).filter_map(folder);
         let watched: BTreeSet<_> = folders.chain(programs.iter().cloned()).collect();
 
-        let (seen, rescan) = (self.seen.clone(), agent.rescan.clone());
-        let on_event = move |event: notify::Result<Event>| {
-            let Ok(Event { kind, paths, .. }) = event else { return rescan.notify_one() };
-            let mut seen = lock(&seen);
-            for path in paths {
-                let is_manifest =
-                    manifests.iter().any(|it| path == *it || path.parent() == Some(it));
-                match kind {
-                    EventKind::Access(how) if programs.contains(&path) => {
-                        let was_opened = !matches!(how, AccessKind::Close(_));
-                        if seen.note_program(was_opened) {
-                            rescan.notify_one();
-                        }
+        let (seen, rescan, env) = (self.seen.clone(), agent.rescan.clone(), master.env);
+        let on_event = move |event: Event| {
+            let is_manifest =
+                |path: &PathBuf| manifests.iter().any(|it| path == it || path.parent() == Some(it));
+            let is_news = match event {
+                Event::Opened(path) => programs.contains(&path) && lock(&seen).note_program(true),
+                Event::Closed(path) => programs.contains(&path) && lock(&seen).note_program(false),
+                Event::Changed(path) if is_manifest(&path) => {
+                    let mut seen = lock(&seen);
+                    let is_running =
+                        names.iter().any(|name| process::is_running(env.processes, name));
+                    if let Ok(text) = files::read(env.fs, &path) {
+                        seen.note_write(path, text, is_running);
                     }
-                    EventKind::Access(_) => {}
-                    _ if is_manifest => {
-                        let is_running = names.iter().any(|name| process::is_running(name));
-                        if let Ok(text) = files::read(&path) {
-                            seen.note_write(path, text, is_running);
-                        }
-                        rescan.notify_one();
-                    }
-                    _ if side.contains(&path) || path.starts_with(&runs) => rescan.notify_one(),
-                    _ => {}
+                    true
                 }
+                Event::Changed(path) => side.contains(&path) || path.starts_with(&runs),
+                Event::Overflow => true,
+            };
+            if is_news {
+                rescan.notify_one();
             }
         };
-        let config = Config::default().with_event_kinds(EventKindMask::ALL);
         // The old one goes only now, so that no write falls between the two.
-        self.watcher = RecommendedWatcher::new(on_event, config).ok().map(|mut watcher| {
-            watched.iter().for_each(|path| _ = watcher.watch(path, RecursiveMode::NonRecursive));
-            watcher
-        });
+        self.watcher = Some(env.fs.watch(&Vec::from_iter(watched), Box::new(on_event)));
     }
 
     pub fn installer_wrote(&self) -> Written {

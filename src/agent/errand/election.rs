@@ -1,10 +1,8 @@
 //! Having a changed copy lead. A master with an unchanged copy ends it if it leads, and a master with
 //! a changed one watches whether it wins and lives.
 
-use std::time::Instant;
-
 use jiff::Timestamp;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::{Errand, TICK};
 use crate::change::Component;
@@ -12,8 +10,8 @@ use crate::cluster::rollout::{Report, Seat};
 use crate::health::election::Evidence;
 use crate::health::leader;
 use crate::health::local::Node;
+use crate::host::logs;
 use crate::host::process::Identity;
-use crate::host::{detect, logs};
 use crate::plan::mask;
 use crate::run::event::{Cause, Fault};
 use crate::run::goal::{Goal, Work};
@@ -52,7 +50,7 @@ impl Errand {
     }
 
     fn evidence(&self) -> Evidence {
-        let host = detect::hostname();
+        let host = self.master.env.processes.hostname();
         let is_namesake =
             |seat: &Seat| seat.node != self.node() && seat.review.host.eq_ignore_ascii_case(&host);
         match self.rollout.seats.iter().any(is_namesake) {
@@ -93,7 +91,7 @@ impl Errand {
     async fn prove_as_leader(&self, component: Component) -> Result<Report, Fault> {
         let (settle, mut watched) = (self.master.settings.timeouts.settle, None::<Candidate>);
         loop {
-            let (node, now) = (self.master.node().await, Timestamp::now());
+            let (node, now) = (self.master.node().await, self.master.env.now());
             if let Some(candidate) = watched
                 && let Some(fault) = self.died_leading(&node, component, candidate).await
             {
@@ -133,13 +131,15 @@ impl Errand {
             return None;
         }
         let lease = node.lease(component).await?.ok()??;
-        let led = was.seen_leading || leader::was_won_on(&lease, &detect::hostname(), was.started);
+        let led = was.seen_leading
+            || leader::was_won_on(&lease, &self.master.env.processes.hostname(), was.started);
         if !led || !node.sight(Component::Apiserver).await.works() {
             return None;
         }
         let words = async {
             let (pod, container) = node.live.find(component)?;
-            let (words, log) = logs::why_it_ended(pod, container, was.started, |_| true).await?;
+            let (words, log) =
+                logs::why_it_ended(self.master.env, pod, container, was.started, |_| true).await?;
             Some(format!(": {words}\nIts log is {}.", log.display()))
         };
         let message = format!("{component} exited once it led{}", words.await.unwrap_or_default());

@@ -1,7 +1,7 @@
 //! A rollout's part in kubeadm's ConfigMap. Each master writes it as it verifies a pass, when all
 //! have the side files that it names. The first does the work, and the others find it done.
 
-use std::time::Instant;
+use tokio::time::Instant;
 
 use super::{Errand, TICK};
 use crate::change::Component;

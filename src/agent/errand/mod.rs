@@ -175,7 +175,10 @@ impl Errand {
         let first_of_change = sets.len().saturating_sub(own.unwrap_or_default());
         let (state, facts) = (self.desired(&sets).await?, proposal::facts(&self.master).await?);
         let profile = self.master.profile().clone();
-        proposal::off_thread(move || plan::passes(&sets, first_of_change, state, &profile, facts))
+        self.master
+            .env
+            .exec
+            .off_thread(move || plan::passes(&sets, first_of_change, state, &profile, facts))
             .await
             .map_err(|error| proposal::refused(&error))
     }

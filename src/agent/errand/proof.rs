@@ -2,11 +2,10 @@
 //! each reports the change's outcomes.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Instant;
 
 use futures_util::future::join_all;
 use jiff::Timestamp;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::{Errand, TICK};
 use crate::change::{Component, Outcome};

@@ -1,9 +1,6 @@
 //! Getting a duty's report into etcd, together with a failure that the other masters should know of.
 
-use std::time::Instant;
-
-use jiff::Timestamp;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::{Errand, TICK, amend};
 use crate::agent::notice::Notice;
@@ -29,7 +26,7 @@ impl Errand {
         let failure = Failure {
             who: self.claimant(),
             reason: mask(&fault.message),
-            at: Timestamp::now(),
+            at: self.master.env.now(),
             kills_leader,
         };
         self.publish(Some(failure)).await;

@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
-use std::time::Instant;
+
+use tokio::time::Instant;
 
 use super::{Errand, TICK};
 use crate::change::Component;
@@ -11,7 +12,7 @@ use crate::cluster::seal::Key;
 use crate::health::election::Evidence;
 use crate::health::local::Node;
 use crate::health::{Check, Verdict, leader};
-use crate::host::{detect, side};
+use crate::host::side;
 use crate::plan::mask::mask;
 use crate::plan::{Plan, diff, secrets};
 use crate::run::event::{Cause, Fault};
@@ -59,7 +60,7 @@ impl Errand {
         let mut consent = self.consent();
         consent.accept.extend(self.set().await?.accepts());
         for plan in plans.iter().skip(usize::from(first.is_some())) {
-            let checks = preflight::spelling::checks(plan, &consent).await;
+            let checks = preflight::spelling::checks(self.master.env, plan, &consent).await;
             let checks = checks.into_iter().chain(review::kept(plan, &consent));
             let (blocking, doubts): (Vec<_>, _) = checks.partition(Check::blocks);
             refusal = refusal.or(preflight::refusal(&blocking));
@@ -96,7 +97,7 @@ impl Errand {
             keeps_lead,
             writes_config,
             has_later_work: plans.iter().skip(1).any(|plan| !plan.is_empty()),
-            host: detect::hostname(),
+            host: self.master.env.processes.hostname(),
             sources: self.sources(&ledger.key).await?,
         }))
     }
@@ -198,7 +199,7 @@ impl Errand {
                     return Some(status.leader == status.id);
                 }
                 let lease = node.lease(component).await?.ok()??;
-                Some(lease.host().eq_ignore_ascii_case(&detect::hostname()))
+                Some(lease.host().eq_ignore_ascii_case(&self.master.env.processes.hostname()))
             };
             if leads.await == Some(true) {
                 weight += if plan.restarts.contains(&component) { Component::ALL.len() } else { 1 };
@@ -210,7 +211,9 @@ impl Errand {
     pub(super) async fn sources(&self, key: &Key) -> Result<BTreeMap<PathBuf, String>, Fault> {
         let mut sources = BTreeMap::new();
         for path in self.set().await?.changes.iter().flat_map(secrets::sources) {
-            let content = side::look(&path)?.and_then(|file| file.content).unwrap_or_default();
+            let content = side::look(self.master.env.fs, &path)?
+                .and_then(|file| file.content)
+                .unwrap_or_default();
             sources.insert(path, key.pseudonym(&crate::sha256(content.trim_ascii())));
         }
         Ok(sources)

@@ -4,47 +4,48 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use crate::agent::client::Client;
-use crate::cause;
 use crate::cli::failure::{Exit, Failure};
-use crate::cli::output::{BAD, GOOD, Report, STRONG, WARY, columns, paint, table, tell, word};
+use crate::cli::output::{BAD, GOOD, Report, STRONG, WARY, columns, paint, table, word};
 use crate::cluster::jobs::Ending;
 use crate::cluster::records::Board;
-use crate::host;
 use crate::jobs::book::Book;
 use crate::jobs::file::Scope;
 use crate::jobs::standing::{Last, Standing, View};
 use crate::jobs::{self, Job};
 use crate::run::master::Master;
+use crate::{cause, host};
 
 async fn board(master: &Master) -> Option<Board> {
     let board = tokio::time::timeout(master.settings.timeouts.health, master.board()).await;
     let board = board.ok().and_then(Result::ok);
     if board.is_none() {
-        tell("note: etcd does not answer, so this is only what this master knows\n");
+        master
+            .env
+            .terminal
+            .tell("note: etcd does not answer, so this is only what this master knows\n");
     }
     board
 }
 
 fn view<'a>(master: &Master, job: &'a Job, board: Option<&Board>) -> Result<View<'a>, host::Error> {
-    let (diary, shared) = (
-        Book::new(&master.settings, &job.name).read()?,
-        board.and_then(|board| board.jobs.get(&job.name)),
-    );
-    Ok(View::new(job, &master.settings.node, diary, shared, Timestamp::now()))
+    let (diary, shared) =
+        (Book::new(master, &job.name).read()?, board.and_then(|board| board.jobs.get(&job.name)));
+    Ok(View::new(job, &master.settings.node, diary, shared, master.env.now()))
 }
 
 pub async fn list(master: &Master) -> Report {
-    let jobs::Loaded { jobs, mut invalid } = jobs::load(&master.settings.config_dir);
+    let jobs::Loaded { jobs, mut invalid } = jobs::load(master.env, &master.settings.config_dir);
     let (board, agent) = (
         if jobs.is_empty() { None } else { board(master).await },
-        Client::connect().await.is_some(),
+        Client::connect(master.env.net).await.is_some(),
     );
     let mut standings = Vec::new();
     for job in &jobs {
         match view(master, job, board.as_ref()) {
             Ok(view) => standings.push(view.standing()),
-            Err(error) => invalid
-                .push((Book::new(&master.settings, &job.name).directory, cause::chain(&error))),
+            Err(error) => {
+                invalid.push((Book::new(master, &job.name).directory, cause::chain(&error)))
+            }
         }
     }
     let mut text = standings
@@ -116,15 +117,17 @@ pub fn result(ending: Ending) -> String {
 pub async fn next(master: &Master, name: Option<&str>, count: usize) -> Result<Report, Failure> {
     let jobs = match name {
         Some(name) => vec![super::named(master, name)?],
-        None => jobs::load(&master.settings.config_dir).jobs,
+        None => jobs::load(master.env, &master.settings.config_dir).jobs,
     };
     let (board, mut firings) = (board(master).await, Vec::new());
     for job in &jobs {
         let view = view(master, job, board.as_ref())?;
         match view.standing() {
-            Standing { next: None, state, reason, .. } => {
-                tell(&format!("note: {} is {state} {}\n", job.name, reason.unwrap_or_default()))
-            }
+            Standing { next: None, state, reason, .. } => master.env.terminal.tell(&format!(
+                "note: {} is {state} {}\n",
+                job.name,
+                reason.unwrap_or_default()
+            )),
             _ => firings.extend(view.upcoming(count).into_iter().map(|at| (at, job))),
         }
     }

@@ -4,11 +4,9 @@ mod list;
 mod run;
 
 use clap::Subcommand;
-use jiff::Timestamp;
 use serde_json::json;
 
 use super::failure::{Exit, Failure};
-use super::operator;
 use super::output::Report;
 use crate::cluster::jobs::Switch;
 use crate::jobs::book::Book;
@@ -69,7 +67,7 @@ pub async fn jobs(master: &Master, command: JobsCommand) -> Result<Report, Failu
 }
 
 fn named(master: &Master, name: &str) -> Result<Job, Failure> {
-    let jobs::Loaded { jobs, invalid } = jobs::load(&master.settings.config_dir);
+    let jobs::Loaded { jobs, invalid } = jobs::load(master.env, &master.settings.config_dir);
     jobs.iter().find(|job| job.name == name).cloned().ok_or_else(|| {
         let headline = match &jobs.iter().map(|job| &*job.name).collect::<Vec<_>>()[..] {
             [] => format!(
@@ -85,8 +83,9 @@ fn named(master: &Master, name: &str) -> Result<Job, Failure> {
 
 async fn switch(master: &Master, job: &Job, suspend: bool) -> Result<Report, Failure> {
     let (book, now, user) =
-        (Book::new(&master.settings, &job.name), Timestamp::now(), operator::name());
-    let switch = Switch { id: new_id(now)?, suspended_by: suspend.then(|| user.clone()) };
+        (Book::new(master, &job.name), master.env.now(), master.env.terminal.user());
+    let switch =
+        Switch { id: new_id(master.env.clock, now), suspended_by: suspend.then(|| user.clone()) };
     book.update(|diary| {
         diary.follow(job, None, now);
         (diary.switch, diary.unpublished) = (switch, true);

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use jiff::Timestamp;
 use serde_json::json;
 use tokio::time::sleep;
 
@@ -10,10 +9,8 @@ use super::list::result;
 use crate::cli::args::Waiting;
 use crate::cli::desk::Desk;
 use crate::cli::failure::{Exit, Failure};
-use crate::cli::operator;
-use crate::cli::output::{Report, check_lines, tell};
+use crate::cli::output::{Report, check_lines};
 use crate::cluster::jobs::{Ending, Outcome};
-use crate::host::process;
 use crate::jobs::attempt::{self, Hands};
 use crate::jobs::book::Book;
 use crate::jobs::diary::Attempt;
@@ -65,7 +62,7 @@ pub async fn rehearse(master: &Master, job: &Job) -> Result<Report, Failure> {
 }
 
 pub async fn run(master: &Master, job: &Job, yes: bool) -> Result<Report, Failure> {
-    let (book, node) = (Book::new(&master.settings, &job.name), &master.settings.node);
+    let (book, node) = (Book::new(master, &job.name), &master.settings.node);
     let desk = Desk::new(master, &Waiting { yes, lock_wait: job.lock_wait })?;
     let reboots = matches!(job.task, Chore::Command { reboot: Some(_), .. });
     desk.operator
@@ -91,15 +88,23 @@ pub async fn run(master: &Master, job: &Job, yes: bool) -> Result<Report, Failur
             format!("{} is running on {node}; see `quorate jobs list`", job.name),
         )
     })?;
-    let now = Timestamp::now();
-    let id = new_id(now)?;
+    let now = master.env.now();
+    let id = new_id(master.env.clock, now);
     book.update(|diary| {
         diary.follow(job, None, now);
         match &diary.attempt {
-            Some(open) => {
-                tell(&format!("carrying on the attempt that began at {:.0}\n", open.started))
-            }
-            None => diary.begin(job, id, &operator::name(), None, process::boot_id(), now),
+            Some(open) => master
+                .env
+                .terminal
+                .tell(&format!("carrying on the attempt that began at {:.0}\n", open.started)),
+            None => diary.begin(
+                job,
+                id,
+                &master.env.terminal.user(),
+                None,
+                master.env.processes.boot_id(),
+                now,
+            ),
         }
     })?;
     let outcome = attempt::carry_on(master, &book, &Attended { master, desk: &desk }).await?;
@@ -111,7 +116,7 @@ pub async fn run(master: &Master, job: &Job, yes: bool) -> Result<Report, Failur
         outcome.detail
     );
     if publish(master, &book, Some(job)).await.is_err() {
-        tell("note: etcd has not heard of this yet; the agent tells it\n");
+        master.env.terminal.tell("note: etcd has not heard of this yet; the agent tells it\n");
     }
     let mut json = json!(Last::from(&outcome));
     json["name"] = job.name.clone().into();

@@ -8,24 +8,26 @@ mod watch;
 use super::failure::{Exit, Failure};
 use super::output::Report;
 use super::{change, operator};
-use crate::cluster::rollout::Rollout;
-use crate::cluster::rollout::State;
+use crate::cluster::rollout::{Rollout, State};
+use crate::ports::Env;
 use crate::run::master::Master;
 use args::{Command, Sure};
-pub use args::{Form, RolloutArgs, TermsArgs};
-pub use result::headline;
 use watch::Watch;
 
+pub use args::{Form, RolloutArgs, TermsArgs};
+pub use result::headline;
+
 pub async fn rollout(
+    env: Env,
     args: RolloutArgs,
     master: impl FnOnce() -> Result<Master, Failure>,
 ) -> Result<Report, Failure> {
     let Some(command) = args.command else {
-        let set = start::sendable(change::load(&args.change)?)?;
+        let set = start::sendable(change::load(env.fs, &args.change)?)?;
         return start::change(&master()?, set, args.change.prune, &args.terms, args.progress).await;
     };
-    let (master, by) = (&master()?, &operator::name());
-    let watch = async |id: &str| Watch::new(args.progress).until_rest(master, id).await;
+    let (master, by) = (&master()?, &env.terminal.user());
+    let watch = async |id: &str| Watch::new(env, args.progress).until_rest(master, id).await;
     match command {
         Command::Revert { name, terms } => {
             start::revert(master, &name, &terms, args.progress).await
@@ -82,7 +84,8 @@ pub async fn rollout(
 }
 
 pub async fn follow(master: &Master, id: &str) -> Result<Report, Failure> {
-    Ok(result::ended(master, &Watch::new(Form::Auto).until_rest(master, id).await?).await)
+    Ok(result::ended(master, &Watch::new(master.env, Form::Auto).until_rest(master, id).await?)
+        .await)
 }
 
 async fn steer(
@@ -91,10 +94,11 @@ async fn steer(
     sure: &Sure,
     act: impl Fn(&mut Rollout),
 ) -> Result<Rollout, Failure> {
-    operator::require_reachable(sure.yes)?;
+    operator::require_reachable(master.env.terminal, sure.yes)?;
     let none = || Failure::new(Exit::Refused, "no rollout is under way");
     let active = master.board().await?.current_rollouts()?.active().cloned().ok_or_else(none)?;
-    operator::ask(sure.yes, &format!("{}\n{verb} it?", headline(&active))).await?;
+    operator::ask(master.env.terminal, sure.yes, &format!("{}\n{verb} it?", headline(&active)))
+        .await?;
     let steer = |rollout: &mut Rollout| {
         if rollout.is_active() {
             act(rollout);
@@ -103,6 +107,11 @@ async fn steer(
     };
     let steered =
         master.ledger().await?.update_rollouts(|all, _| all.amend(&active.id, steer)).await?;
-    tracing::info!(rollout = active.id, "{}, by {}", verb.to_lowercase(), operator::name());
+    tracing::info!(
+        rollout = active.id,
+        "{}, by {}",
+        verb.to_lowercase(),
+        master.env.terminal.user()
+    );
     steered.ok_or_else(none)
 }

@@ -1,8 +1,8 @@
 //! Starting a rollout.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use jiff::Timestamp;
+use tokio::time::Instant;
 
 use super::args::{Form, TermsArgs};
 use super::result::{self, headline};
@@ -140,9 +140,12 @@ async fn start(
     args: &TermsArgs,
     form: Form,
 ) -> Result<Report, Failure> {
-    operator::require_reachable(args.waiting.yes || args.dry_run)?;
-    let mut draft =
-        Rollout { by: operator::name(), reason: args.reason.clone(), ..Rollout::default() };
+    operator::require_reachable(master.env.terminal, args.waiting.yes || args.dry_run)?;
+    let mut draft = Rollout {
+        by: master.env.terminal.user(),
+        reason: args.reason.clone(),
+        ..Rollout::default()
+    };
     draft.terms = Terms {
         dry_run: args.dry_run || !args.waiting.yes,
         expect: Default::default(),
@@ -156,12 +159,13 @@ async fn start(
         lock_wait: args.waiting.lock_wait,
         verify_wait: args.verify_wait,
     };
-    let mut watch = Watch::new(form);
+    let mut watch = Watch::new(master.env, form);
     watch.shows_plans = !args.dry_run;
     let (id, alters_record) = launch(master, draft.clone(), request, &watch).await?;
     let mut ended = watch.until_rest(master, &id).await?;
     if !args.dry_run && ended.state() == State::Planned {
         operator::ask(
+            master.env.terminal,
             false,
             &format!("Change {}?", list(ended.seats.iter().map(|seat| &seat.node))),
         )
@@ -172,7 +176,7 @@ async fn start(
             .into_iter()
             .map(|seat| (seat.node, seat.review.plan.unwrap_or_default()))
             .collect();
-        let mut watch = Watch::new(form);
+        let mut watch = Watch::new(master.env, form);
         let (id, _) = launch(master, draft, request, &watch).await?;
         ended = watch.until_rest(master, &id).await?;
     }
@@ -205,8 +209,8 @@ async fn launch(
         let Some(other) = board.current_rollouts()?.active().cloned() else {
             let set = request.settle(master, &board, &mut rollout).await?;
             rollout.seats = roster::seats(master).await?;
-            rollout.at = Timestamp::now();
-            rollout.id = id::new_id(rollout.at)?;
+            rollout.at = master.env.now();
+            rollout.id = id::new_id(master.env.clock, rollout.at);
             if !rollout.reverts {
                 ledger.file(&rollout.id, CHANGE, &set).await?;
             }

@@ -1,23 +1,23 @@
 //! Following a rollout from its record. Ending this, in any way, stops nothing.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
-use jiff::Timestamp;
 use serde_json::json;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::args::Form;
 use super::result::{self, Row, headline};
 use crate::cli::failure::{Exit, Failure};
-use crate::cli::output::{FAINT, is_live, paint, tell};
-use crate::cluster::rollout::State;
-use crate::cluster::rollout::{Pause, Phase, Rollout};
+use crate::cli::output::{FAINT, paint};
+use crate::cluster::rollout::{Pause, Phase, Rollout, State};
+use crate::ports::Env;
 use crate::run::master::Master;
 
 const PERIOD: Duration = Duration::from_millis(500);
 
 pub struct Watch {
+    env: Env,
     form: Form,
     table: Option<ProgressBar>,
     /// Whether the diffs are still to be shown, once every master has planned.
@@ -28,12 +28,13 @@ pub struct Watch {
 }
 
 impl Watch {
-    pub fn new(form: Form) -> Self {
-        let live = form == Form::Auto && is_live();
+    pub fn new(env: Env, form: Form) -> Self {
+        let live = form == Form::Auto && env.terminal.can_redraw();
         let style = ProgressStyle::with_template("{msg}")
             .unwrap_or_else(|_| ProgressStyle::default_spinner());
         let table = live.then(|| ProgressBar::new_spinner().with_style(style));
         Self {
+            env,
             form,
             table,
             shows_plans: false,
@@ -144,11 +145,11 @@ impl Watch {
     }
 
     fn emit(&self, name: &str, mut event: serde_json::Value, text: &str) {
-        (event["event"], event["at"]) = (name.into(), json!(Timestamp::now()));
+        (event["event"], event["at"]) = (name.into(), json!(self.env.now()));
         match (self.form, &self.table) {
-            (Form::Json, _) => tell(&format!("{event}\n")),
-            (_, Some(table)) => table.suspend(|| tell(text)),
-            (_, None) => tell(text),
+            (Form::Json, _) => self.env.terminal.tell(&format!("{event}\n")),
+            (_, Some(table)) => table.suspend(|| self.env.terminal.tell(text)),
+            (_, None) => self.env.terminal.tell(text),
         }
     }
 }

@@ -3,11 +3,10 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::wire::alarm_member::Kind;
-use super::wire::kv_client::KvClient;
-use super::wire::maintenance_client::MaintenanceClient;
-use super::{Error, Etcd, Member, wire};
-use crate::cluster::http::{Http, PATIENCE};
+use super::{Error, Etcd, Member};
+use crate::cluster::http::PATIENCE;
+use crate::ports::etcd::wire::alarm_member::Kind;
+use crate::ports::etcd::{self, EtcdMember, wire};
 
 /// Hashing reads the whole database. The caller has the real deadline.
 const WHOLE_READ: Duration = Duration::from_secs(600);
@@ -28,8 +27,7 @@ pub struct Status {
 
 impl Etcd {
     pub async fn status(&self, member: &Member) -> Result<Status, String> {
-        let ask = |c| async { MaintenanceClient::new(c).status(wire::Empty {}).await };
-        let reply = self.one(&member.endpoint, ask).await?;
+        let reply = self.one(member, PATIENCE, async |member| member.status().await).await?;
         let header = reply.header.unwrap_or_default();
         Ok(Status {
             cluster: header.cluster_id,
@@ -48,24 +46,17 @@ impl Etcd {
 
     /// Before 3.6, only the metrics tell.
     pub async fn quota(&self, member: &Member) -> Result<i64, String> {
-        let http = Http::new(self.tls.clone(), None).map_err(|error| error.to_string())?;
-        let metrics = http
-            .get(&format!("{}/metrics", member.endpoint.trim_end_matches('/')), &[], PATIENCE)
-            .await?;
-        let line = metrics
-            .body
-            .lines()
-            .find_map(|line| line.strip_prefix("etcd_server_quota_backend_bytes "));
+        let metrics = self.one(member, PATIENCE, async |member| member.metrics().await).await?;
+        let line =
+            metrics.lines().find_map(|line| line.strip_prefix("etcd_server_quota_backend_bytes "));
         let quota = line.and_then(|number| number.parse::<f64>().ok()).filter(|quota| *quota > 0.0);
         quota.map(|quota| quota as i64).ok_or("its metrics do not give the quota".into())
     }
 
     /// The hash of all history up to a revision, and the revision at which that history starts.
     pub async fn hash(&self, member: &Member, revision: i64) -> Result<(u32, i64), String> {
-        let ask = |c| async move {
-            MaintenanceClient::new(c).hash_kv(wire::HashKvRequest { revision }).await
-        };
-        let reply = self.one_within(&member.endpoint, WHOLE_READ, ask).await?;
+        let reply =
+            self.one(member, WHOLE_READ, async |member| member.hash(revision).await).await?;
         Ok((reply.hash, reply.compact_revision))
     }
 
@@ -79,40 +70,30 @@ impl Etcd {
             count_only: true,
             limit: 0,
         };
-        let ask = |c| async { KvClient::new(c).range(request).await };
-        Ok(self.one_within(&member.endpoint, WHOLE_READ, ask).await?.count)
+        Ok(self.one(member, WHOLE_READ, async |member| member.range(request).await).await?.count)
     }
 
     /// Drops the history before a revision. That it is gone already is no error.
     pub async fn compact(&self, member: &Member, revision: i64) -> Result<(), String> {
-        let ask = |c| async move {
-            KvClient::new(c).compact(wire::CompactionRequest { revision, physical: true }).await
+        let compact = async |member: &dyn EtcdMember| match member.compact(revision).await {
+            Err(etcd::Error::Compacted) => Ok(()),
+            other => other,
         };
-        match self.one_within(&member.endpoint, WHOLE_READ, ask).await {
-            Err(reason) if !reason.contains("has been compacted") => Err(reason),
-            _ => Ok(()),
-        }
+        self.one(member, WHOLE_READ, compact).await
     }
 
     /// The member serves nothing meanwhile.
     pub async fn defragment(&self, member: &Member) -> Result<(), String> {
-        let ask = |c| async { MaintenanceClient::new(c).defragment(wire::Empty {}).await };
-        self.one_within(&member.endpoint, WHOLE_READ, ask).await.map(drop)
+        self.one(member, WHOLE_READ, async |member| member.defragment().await).await
     }
 
     async fn alarm(&self, request: wire::AlarmRequest) -> Result<Vec<wire::AlarmMember>, Error> {
-        Ok(self
-            .any(|c| async move { MaintenanceClient::new(c).alarm(request).await })
-            .await?
-            .alarms)
+        self.any(async |member| member.alarm(request).await).await
     }
 
     /// Only the leader can be asked.
     pub async fn move_leader(&self, leader: &Member, target_id: u64) -> Result<(), String> {
-        let ask = |c| async move {
-            MaintenanceClient::new(c).move_leader(wire::MoveLeaderRequest { target_id }).await
-        };
-        self.one(&leader.endpoint, ask).await.map(drop)
+        self.one(leader, PATIENCE, async |leader| leader.move_leader(target_id).await).await
     }
 
     /// A member's whole database, followed by its SHA-256.
@@ -121,14 +102,7 @@ impl Etcd {
         member: &Member,
         to: &mut impl std::io::Write,
     ) -> Result<(), String> {
-        let ask = move |c| async move {
-            let mut parts = MaintenanceClient::new(c).snapshot(wire::Empty {}).await?.into_inner();
-            while let Some(part) = parts.message().await? {
-                to.write_all(&part.blob)?;
-            }
-            Ok(tonic::Response::new(()))
-        };
-        self.one_within(&member.endpoint, WHOLE_READ, ask).await
+        self.one(member, WHOLE_READ, async |member| member.snapshot(to).await).await
     }
 
     /// Each kind once.

@@ -5,8 +5,10 @@ use std::net::IpAddr;
 use http::Uri;
 use serde::{Deserialize, Serialize};
 
-use super::wire;
 use crate::cluster::network;
+use crate::ports::Network;
+use crate::ports::etcd::wire;
+use crate::text::unbracket;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Member {
@@ -17,7 +19,7 @@ pub struct Member {
 }
 
 impl Member {
-    pub(super) async fn locate(member: &wire::Member) -> Self {
+    pub(super) async fn locate(net: &dyn Network, member: &wire::Member) -> Self {
         let endpoint = endpoint(member);
         let host = endpoint.parse::<Uri>().ok().and_then(|url| url.host().map(str::to_owned));
         Self {
@@ -27,14 +29,14 @@ impl Member {
             } else {
                 member.name.clone()
             },
-            address: network::resolve(&host.unwrap_or_default()).await,
+            address: network::resolve(net, &host.unwrap_or_default()).await,
             endpoint,
             voter: !member.is_learner,
         }
     }
 
-    pub fn is_local(&self) -> bool {
-        self.address.is_some_and(network::is_local)
+    pub fn is_local(&self, net: &dyn Network) -> bool {
+        self.address.is_some_and(|address| net.is_local(address))
     }
 
     /// Where it serves clients.
@@ -64,7 +66,7 @@ fn endpoint(member: &wire::Member) -> String {
     let parse =
         |urls: &[String]| urls.iter().filter_map(|url| url.parse().ok()).collect::<Vec<Uri>>();
     let routable = |url: &&Uri| {
-        url.host().map(network::unbracket).is_some_and(|host| match host.parse::<IpAddr>() {
+        url.host().map(unbracket).is_some_and(|host| match host.parse::<IpAddr>() {
             Ok(address) => !address.is_loopback() && !address.is_unspecified(),
             Err(_) => host != "localhost",
         })

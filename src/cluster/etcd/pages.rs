@@ -1,7 +1,7 @@
 //! Reading a large range a page at a time.
 
-use super::wire::kv_client::KvClient;
-use super::{Error, Etcd, past, wire};
+use super::{Error, Etcd, past};
+use crate::ports::etcd::wire;
 
 /// A value may be over a megabyte.
 const PAGE: usize = 50;
@@ -25,13 +25,7 @@ impl Pages<'_> {
         let Some(key) = self.next.take() else { return Ok(None) };
         let (range_end, limit) = (self.end.clone(), PAGE as i64);
         let request = &wire::RangeRequest { key, range_end, limit, ..Default::default() };
-        let read = |channel| async {
-            KvClient::new(channel)
-                .max_decoding_message_size(usize::MAX)
-                .range(request.clone())
-                .await
-        };
-        let page = self.etcd.any(read).await?.kvs;
+        let page = self.etcd.any(async |member| member.range(request.clone()).await).await?.kvs;
         self.next = page.get(PAGE - 1).map(|last| [&last.key[..], &[0]].concat());
         Ok(Some(page))
     }

@@ -6,8 +6,8 @@ use futures_util::future::join_all;
 use http::Uri;
 
 use super::{Error, Etcd, Member};
-use crate::cluster::http::PATIENCE;
 use crate::cluster::network;
+use crate::ports::Network;
 
 /// A URL that the cluster has on record for a member. Only `etcdctl member update` changes it.
 #[derive(Debug, Clone, PartialEq)]
@@ -22,16 +22,17 @@ impl Etcd {
     pub async fn peer_urls(&self) -> Result<Vec<PeerUrl>, Error> {
         let members = self.member_list().await?;
         let urls = members.iter().flat_map(|member| {
-            member.peer_urls.iter().map(|url| PeerUrl::resolve(&member.name, url))
+            member.peer_urls.iter().map(|url| PeerUrl::resolve(self.env.net, &member.name, url))
         });
         Ok(join_all(urls).await.into_iter().flatten().collect())
     }
 }
 
 impl PeerUrl {
-    pub async fn resolve(member: &str, url: &str) -> Option<Self> {
+    pub async fn resolve(net: &dyn Network, member: &str, url: &str) -> Option<Self> {
         let parsed: Uri = url.parse().ok()?;
-        let address = SocketAddr::new(network::resolve(parsed.host()?).await?, parsed.port_u16()?);
+        let address =
+            SocketAddr::new(network::resolve(net, parsed.host()?).await?, parsed.port_u16()?);
         let https = parsed.scheme_str() == Some("https");
         Some(Self { member: member.into(), url: url.into(), https, address })
     }
@@ -39,11 +40,14 @@ impl PeerUrl {
 
 impl Member {
     /// Whether the member takes a connection at any of its own among `urls`.
-    pub async fn listens_to_peers(&self, urls: &[PeerUrl]) -> Result<(), String> {
+    pub async fn listens_to_peers(
+        &self,
+        net: &dyn Network,
+        urls: &[PeerUrl],
+    ) -> Result<(), String> {
         let mut outcome = Ok(());
         for PeerUrl { url, address, .. } in urls.iter().filter(|url| url.member == self.name) {
-            let connect = tokio::time::timeout(PATIENCE, tokio::net::TcpStream::connect(address));
-            if let Ok(Ok(_)) = connect.await {
+            if network::accepts(net, address).await {
                 return Ok(());
             }
             outcome = Err(format!("nothing listens at its peer URL, {url}"));

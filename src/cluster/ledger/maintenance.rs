@@ -3,7 +3,6 @@
 //! The last two make every master seal in the new way, seal each old record anew, and only then
 //! stop trusting the old way. Masters can work throughout, and an interrupted one can be repeated.
 
-use jiff::Timestamp;
 use serde_json::Value;
 
 use super::transaction::Target;
@@ -69,7 +68,7 @@ impl Ledger {
         let view = self.synced_view().await?;
         let Some(old) = view.epoch.as_ref().filter(|epoch| epoch.restored) else { return Ok(()) };
         view.open::<Epoch>(EPOCH).transpose()?;
-        let between = old.salted_anew(Timestamp::now());
+        let between = old.salted_anew(self.etcd.env.now());
         self.converge(None, |view| view.replace_epoch(old, &between)).await?;
         self.converge(None, View::next_to_disarm).await?;
         self.reseal().await?;

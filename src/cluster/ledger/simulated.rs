@@ -6,11 +6,12 @@ use super::transaction::Target;
 use super::view::{Stored, View};
 use crate::cluster::Error;
 use crate::cluster::etcd::Listing;
-use crate::cluster::etcd::wire::{self, KeyValue, request_op::Request};
 use crate::cluster::memory::Memory;
 use crate::cluster::records::{Board, Write};
 use crate::cluster::restore::Epoch;
 use crate::cluster::seal::Key;
+use crate::ports::etcd::wire::request_op::Request;
+use crate::ports::etcd::wire::{self, KeyValue};
 
 #[derive(Clone)]
 pub struct Store {

@@ -4,12 +4,13 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::view::View;
-use crate::cluster::etcd::wire::{self, request_op::Request};
 use crate::cluster::keyring::Keyring;
 use crate::cluster::records::{ASIDE, Board, EPOCH, LOCK, Lock, Override, PREFIX, ROLLOUTS, Write};
 use crate::cluster::restore::Epoch;
 use crate::cluster::seal::Place;
 use crate::cluster::{Error, unknown_fields};
+use crate::ports::etcd::wire;
+use crate::ports::etcd::wire::request_op::Request;
 
 /// What is to become of one key.
 pub struct Target {

@@ -7,13 +7,13 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Value;
 
 use crate::cluster::etcd::Listing;
-use crate::cluster::etcd::wire::KeyValue;
 use crate::cluster::keyring::Keyring;
 use crate::cluster::memory::{self, Memory};
 use crate::cluster::records::{Board, Claimant, EPOCH, Lock, PREFIX, ROLLOUTS, Rejected};
 use crate::cluster::restore::{self, Epoch};
 use crate::cluster::rollout::Rollouts;
 use crate::cluster::seal::{Flaw, Key, Place};
+use crate::ports::etcd::wire::KeyValue;
 
 /// The keyring, once for each key file that needs it, by that key's id.
 pub const KEYRINGS: &str = "/quorate/state/keyring/";

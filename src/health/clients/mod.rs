@@ -12,12 +12,14 @@ mod webhooks;
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
 
 use super::startup::Progress;
 use crate::change::Guard;
+
 pub use note::note;
 pub use probe::Apiserver;
 

@@ -7,12 +7,12 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use http::Method;
 use serde_json::{Value, json};
-use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::{Ability, Loss};
 use crate::cluster::api::Api;
-use crate::cluster::http::{Http, Reply};
+use crate::cluster::http::Http;
+use crate::ports::http::Reply;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 const KNOWN_OBJECT: &str = "/api/v1/namespaces/kube-system";
@@ -79,8 +79,8 @@ impl Apiserver<'_> {
                 .map_err(|failure| failure.losing(&format!("{path} does not answer"))),
             Ability::Webhooks(trial) => trial.repeat(self).await,
             Ability::Listens { address } => {
-                match timeout(TIMEOUT, TcpStream::connect(address)).await {
-                    Ok(Ok(_)) => Ok(()),
+                match timeout(TIMEOUT, self.api.env.net.accepts(&address.to_string())).await {
+                    Ok(true) => Ok(()),
                     _ => Err(Loss::Refused(format!("it no longer listens at {address}"))),
                 }
             }
@@ -145,7 +145,7 @@ impl Apiserver<'_> {
 
     /// Every kubelet may list Services, whatever its node is called.
     async fn serves_kubelet(self, kubeconfig: &Path) -> Result<(), Failure> {
-        let kubelet = Api::open(kubeconfig).await;
+        let kubelet = Api::open(self.api.env, kubeconfig).await;
         let kubelet = kubelet.map_err(|error| Failure::NoAnswer(error.to_string()))?;
         self.send(&kubelet.http, "/api/v1/services?limit=1", &[]).await.map(drop)
     }

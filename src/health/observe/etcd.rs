@@ -50,7 +50,9 @@ pub async fn observe(node: &Node, deadline: Deadline, depth: Depth) -> Seen<Etcd
 
     let ask = async |member: Member| {
         let (listens, health, status, quota) = tokio::join!(
-            deadline.ask(async { member.listens_to_peers(known.get_or_init(urls).await).await }),
+            deadline.ask(async {
+                member.listens_to_peers(node.env.net, known.get_or_init(urls).await).await
+            }),
             deadline.ask(etcd.health(&member)),
             deadline.ask(etcd.status(&member)),
             deadline.ask(etcd.quota(&member)),

@@ -1,13 +1,11 @@
 //! What only this master can see of itself.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use jiff::Timestamp;
-use nix::sys::statvfs::statvfs;
 
 use super::{Deadline, Seen};
 use crate::change::{Component, Flags};
@@ -16,6 +14,7 @@ use crate::health::local::{Node, Sighting};
 use crate::host::logs;
 use crate::host::manifests::Manifests;
 use crate::plan::{Source, mask};
+use crate::ports::fs::Space;
 use crate::profile::config::Settings;
 
 const CPU_SAMPLE: Duration = Duration::from_millis(300);
@@ -62,7 +61,7 @@ pub async fn observe(settings: &Settings, node: &Node, deadline: Deadline) -> Ho
     for component in Component::ALL.into_iter().filter(|c| !running.contains_key(c)) {
         if let Some((pod, container)) = node.live.find(component)
             && let Some((words, _)) =
-                logs::why_it_ended(pod, container, Timestamp::UNIX_EPOCH, |_| true).await
+                logs::why_it_ended(node.env, pod, container, Timestamp::UNIX_EPOCH, |_| true).await
         {
             last_words.insert(component, mask::hide_launch(&words, pod, component));
         }
@@ -71,7 +70,7 @@ pub async fn observe(settings: &Settings, node: &Node, deadline: Deadline) -> Ho
         .profile
         .template
         .as_ref()
-        .and_then(|_| Manifests::editable(&settings.profile).ok());
+        .and_then(|_| Manifests::editable(node.env.fs, &settings.profile).ok());
     HostView {
         sightings: sightings.into_iter().collect(),
         last_words,
@@ -88,7 +87,7 @@ pub async fn observe(settings: &Settings, node: &Node, deadline: Deadline) -> Ho
 async fn cpu(node: &Node) -> Option<f64> {
     let process =
         node.processes.iter().find(|process| process.component == Component::Apiserver)?;
-    let (began, before) = (std::time::Instant::now(), process.cpu_time()?);
+    let (began, before) = (tokio::time::Instant::now(), process.cpu_time()?);
     tokio::time::sleep(CPU_SAMPLE).await;
     let processors = std::thread::available_parallelism().ok()?.get() as f64;
     Some(process.cpu_time()?.saturating_sub(before).div_duration_f64(began.elapsed()) / processors)
@@ -110,7 +109,7 @@ pub fn certificates(settings: &Settings, node: &Node) -> Vec<Certificate> {
         );
     }
     let read = |path: PathBuf| {
-        let (expires, authority) = certificates::expiry(&path)?;
+        let (expires, authority) = certificates::expiry(node.env.fs, &path)?;
         Some(Certificate { path, expires, authority })
     };
     paths.into_iter().filter_map(read).collect()
@@ -122,12 +121,9 @@ fn disks(settings: &Settings, node: &Node) -> Vec<Disk> {
     let places = [&settings.profile.manifests, &settings.state_dir, Path::new(logs::ROOT)];
     let mut devices = BTreeSet::new();
     let disk = |place: &Path| {
-        let path = place.ancestors().find(|path| path.exists())?;
-        let space = statvfs(path)
-            .ok()
-            .filter(|_| path.metadata().is_ok_and(|m| devices.insert(m.dev())))?;
-        let [free, size] =
-            [space.blocks_available(), space.blocks()].map(|n| n * space.fragment_size());
+        let path = place.ancestors().find(|path| node.env.fs.exists(path))?;
+        let Space { free, size } = node.env.fs.space(path).ok()?;
+        devices.insert(node.env.fs.metadata(path).ok()?.device).then_some(())?;
         Some(Disk { path: path.into(), free, size })
     };
     etcd.as_deref().into_iter().chain(places).filter_map(disk).collect()

@@ -10,8 +10,8 @@ use tokio::sync::OnceCell;
 use super::{Deadline, Seen};
 use crate::cause;
 use crate::change::Component;
+use crate::cluster::Error;
 use crate::cluster::api::NodeView;
-use crate::cluster::{Error, network};
 use crate::health::local::Node;
 use crate::health::masters::{self, Peer};
 use crate::health::peers::listens_on_loopback;
@@ -53,7 +53,7 @@ pub async fn observe(
             known(),
         );
         let is_known = |address: &IpAddr| {
-            network::is_local(*address) || known.iter().any(|peer| peer.address == *address)
+            node.env.net.is_local(*address) || known.iter().any(|peer| peer.address == *address)
         };
         let advertised = advertised.unwrap_or_default();
         let is_further = |node: &&NodeView| {
@@ -70,7 +70,7 @@ pub async fn observe(
     let mut masters = [own, peers, further].concat();
     for (index, master) in masters.iter_mut().enumerate() {
         let is_its = |address: &IpAddr| {
-            *address == master.address || index == 0 && network::is_local(*address)
+            *address == master.address || index == 0 && node.env.net.is_local(*address)
         };
         let mut all = nodes.iter().flatten();
         master.node =
@@ -80,7 +80,7 @@ pub async fn observe(
 }
 
 async fn master(node: &Node, name: &str, address: IpAddr, deadline: Deadline) -> MasterView {
-    let is_local = network::is_local(address);
+    let is_local = node.env.net.is_local(address);
     let server = if is_local { node.apiserver() } else { node.apiserver_at(address) };
     let answer = async |component| {
         let flags = node.live.flags(component);

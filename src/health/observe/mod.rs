@@ -97,5 +97,5 @@ pub async fn observe(
         host::observe(settings, node, deadline),
     );
     let leases = controllers.into_iter().chain(schedulers).collect();
-    Observations { at: Timestamp::now(), masters, nodes, etcd, endpoint, leases, pods, board, host }
+    Observations { at: node.env.now(), masters, nodes, etcd, endpoint, leases, pods, board, host }
 }

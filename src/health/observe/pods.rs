@@ -31,7 +31,7 @@ pub struct PodView {
 }
 
 pub async fn observe(node: &Node) -> Seen<Pods> {
-    let (mut pods, now) = (Pods::default(), Timestamp::now());
+    let (mut pods, now) = (Pods::default(), node.env.now());
     let visit = |item: Value| pods.add(&item, now);
     let listed = node.api.clone()?.each("/api/v1/namespaces/kube-system/pods", visit).await;
     listed.map(|_| pods).map_err(|error| cause::chain(&error))

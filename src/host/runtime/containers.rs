@@ -9,6 +9,7 @@ use super::images::{self, Image};
 use super::{Named, TIMEOUT, call, wrapper};
 use crate::manifest::Pod;
 use crate::plan::{Limits, RunningContainer, RunningMount};
+use crate::ports::Env;
 
 const POD_UID: &str = "io.kubernetes.pod.uid";
 const CONTAINER_NAME: &str = "io.kubernetes.container.name";
@@ -96,14 +97,14 @@ pub struct Instance {
 }
 
 /// The container of that name that runs in the pod with that uid.
-pub async fn container(pod: &str, name: &str) -> Result<RunningContainer, String> {
-    let listed = list(&[(POD_UID, pod), (CONTAINER_NAME, name)]).await?;
+pub async fn container(env: Env, pod: &str, name: &str) -> Result<RunningContainer, String> {
+    let listed = list(env, &[(POD_UID, pod), (CONTAINER_NAME, name)]).await?;
     let running = listed.into_iter().find(|container| container.state == RUNNING);
     let id = running.ok_or("the runtime has no such container")?.id;
-    let Status { image_ref, mounts, resources, .. } = status(&id).await?;
+    let Status { image_ref, mounts, resources, .. } = status(env, &id).await?;
 
     // Docker's shim puts a scheme of its own before the name.
-    let image = images::find(image_ref.rsplit("://").next().unwrap_or_default()).await?;
+    let image = images::find(env, image_ref.rsplit("://").next().unwrap_or_default()).await?;
     let Image { tags, digests, .. } = image.unwrap_or_default();
     let mount = |Mount { path, host_path, read_only }| RunningMount {
         path: path.into(),
@@ -122,15 +123,20 @@ pub async fn container(pod: &str, name: &str) -> Result<RunningContainer, String
 }
 
 /// Those that the runtime still has, oldest first.
-pub async fn instances(pod: &Pod, node: &str, container: &str) -> Result<Vec<Instance>, String> {
+pub async fn instances(
+    env: Env,
+    pod: &Pod,
+    node: &str,
+    container: &str,
+) -> Result<Vec<Instance>, String> {
     let labels = [
         ("io.kubernetes.pod.namespace", &*pod.namespace),
         ("io.kubernetes.pod.name", &format!("{}-{node}", pod.name)),
         (CONTAINER_NAME, container),
     ];
     let mut instances = Vec::new();
-    for Listed { id, mut labels, .. } in list(&labels).await? {
-        let status = status(&id).await?;
+    for Listed { id, mut labels, .. } in list(env, &labels).await? {
+        let status = status(env, &id).await?;
         instances.push(Instance {
             id,
             pod_uid: labels.remove(POD_UID).unwrap_or_default(),
@@ -144,19 +150,21 @@ pub async fn instances(pod: &Pod, node: &str, container: &str) -> Result<Vec<Ins
 }
 
 /// Returns once it has ended. The kubelet then starts another.
-pub async fn stop(instance: &Instance, grace: Duration) -> Result<(), String> {
+pub async fn stop(env: Env, instance: &Instance, grace: Duration) -> Result<(), String> {
     let request = StopRequest { id: instance.id.clone(), grace_seconds: grace.as_secs() };
-    call::<_, ()>("RuntimeService/StopContainer", request, grace + TIMEOUT).await
+    call::<_, ()>(env, "RuntimeService/StopContainer", request, grace + TIMEOUT).await
 }
 
-async fn list(labels: &[(&str, &str)]) -> Result<Vec<Listed>, String> {
+async fn list(env: Env, labels: &[(&str, &str)]) -> Result<Vec<Listed>, String> {
     let labels = labels.iter().map(|&(key, value)| (key.into(), value.into())).collect();
     let request = ListRequest { inner: Some(Filter { labels }) };
-    Ok(call::<_, ListReply>("RuntimeService/ListContainers", request, TIMEOUT).await?.containers)
+    Ok(call::<_, ListReply>(env, "RuntimeService/ListContainers", request, TIMEOUT)
+        .await?
+        .containers)
 }
 
-async fn status(id: &str) -> Result<Status, String> {
+async fn status(env: Env, id: &str) -> Result<Status, String> {
     let request = Named { name: id.into() };
-    let reply: StatusReply = call("RuntimeService/ContainerStatus", request, TIMEOUT).await?;
+    let reply: StatusReply = call(env, "RuntimeService/ContainerStatus", request, TIMEOUT).await?;
     Ok(reply.inner.unwrap_or_default())
 }

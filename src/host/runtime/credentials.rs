@@ -3,15 +3,14 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
 use serde_json::json;
-use tokio::io::AsyncWriteExt;
 
 use super::TIMEOUT;
 use crate::host::{files, kubelet_config, process};
+use crate::ports::{Env, Exec, Fs};
 use crate::yaml;
 
 const DOCKER_HUB: &str = "docker.io";
@@ -64,19 +63,21 @@ struct Variable {
 }
 
 /// With the reason for each provider that gave none.
-pub async fn for_image(image: &str) -> (Vec<Login>, Vec<String>) {
-    let environment = process::kubelet_environment();
+pub async fn for_image(env: Env, image: &str) -> (Vec<Login>, Vec<String>) {
+    let environment = process::kubelet_environment(env.processes);
     let home = environment.get("HOME").map_or(Path::new("/"), Path::new);
-    let mut logins = fitting(from_files(&kubelet_config::root_directory(), home), image);
+    let mut logins =
+        fitting(from_files(env.fs, &kubelet_config::root_directory(env.processes), home), image);
 
-    let flag = |name| process::kubelet_flag(name).map(PathBuf::from);
+    let flag = |name| process::kubelet_flag(env.processes, name).map(PathBuf::from);
     let folder = flag("image-credential-provider-bin-dir").unwrap_or_default();
     let configs = flag("image-credential-provider-config")
-        .map_or_else(Vec::new, |path| files::list(&path).unwrap_or_else(|_| vec![path]));
-    let configs = configs.iter().filter_map(|path| yaml::read(&files::read(path).ok()?).ok());
+        .map_or_else(Vec::new, |path| files::list(env.fs, &path).unwrap_or_else(|_| vec![path]));
+    let configs =
+        configs.iter().filter_map(|path| yaml::read(&files::read(env.fs, path).ok()?).ok());
     let mut reasons = Vec::new();
     for provider in configs.flat_map(|config: Providers| config.providers) {
-        match provider.ask(&folder, &environment, image).await {
+        match provider.ask(env.exec, &folder, &environment, image).await {
             Ok(keyring) => logins.extend(fitting(keyring, image)),
             Err(reason) => reasons.push(format!("the provider {}: {reason}", provider.name)),
         }
@@ -85,8 +86,8 @@ pub async fn for_image(image: &str) -> (Vec<Login>, Vec<String>) {
 }
 
 /// The kubelet reads the first of these that it can, and no other.
-fn from_files(root: &Path, home: &Path) -> Keyring {
-    let read = |folder: &Path, name| std::fs::read(folder.join(name)).unwrap_or_default();
+fn from_files(fs: &dyn Fs, root: &Path, home: &Path) -> Keyring {
+    let read = |folder: &Path, name| fs.read(&folder.join(name)).unwrap_or_default();
     let folders = [root, Path::new("/"), &home.join(".docker"), Path::new("/.docker")];
     let current = folders.into_iter().find_map(|folder| {
         Some(serde_json::from_slice::<Logins>(&read(folder, "config.json")).ok()?.auths)
@@ -98,6 +99,7 @@ fn from_files(root: &Path, home: &Path) -> Keyring {
 impl Provider {
     async fn ask(
         &self,
+        exec: &dyn Exec,
         folder: &Path,
         environment: &BTreeMap<String, String>,
         image: &str,
@@ -108,17 +110,11 @@ impl Provider {
         let request = json!({
             "apiVersion": self.api_version, "kind": "CredentialProviderRequest", "image": image,
         });
-        let mut command = tokio::process::Command::new(folder.join(&self.name));
-        command.args(&self.args).envs(environment).kill_on_drop(true);
+        let mut command = std::process::Command::new(folder.join(&self.name));
+        command.args(&self.args).envs(environment);
         command.envs(self.env.iter().map(|variable| (&variable.name, &variable.value)));
-        let ask = async {
-            let piped = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
-            let mut child = piped.spawn()?;
-            if let Some(mut input) = child.stdin.take() {
-                input.write_all(request.to_string().as_bytes()).await?;
-            }
-            child.wait_with_output().await
-        };
+        let request = request.to_string();
+        let ask = exec.run(command, request.as_bytes());
         let ended = tokio::time::timeout(TIMEOUT * 6, ask).await.map_err(|_| "it did not end")?;
         let ended = ended.map_err(|error| error.to_string())?;
         // Its output is never quoted, since it may hold a password.
@@ -156,6 +152,7 @@ fn fits(pattern: &str, image: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::adapters::ENV;
 
     fn shown(keyring: Keyring, image: &str) -> Vec<String> {
         let logins = fitting(keyring, image).into_iter();
@@ -181,7 +178,7 @@ mod tests {
     #[test]
     fn the_kubelets_own_folder_comes_before_its_home_and_the_narrower_login_first() {
         let [root, home] = [(); 2].map(|()| tempfile::tempdir().unwrap());
-        let found = || shown(from_files(root.path(), home.path()), "r.example/team/a");
+        let found = || shown(from_files(ENV.fs, root.path(), home.path()), "r.example/team/a");
         let older = json!({"r.example": {"username": "old", "password": "1"}});
         std::fs::write(home.path().join(".dockercfg"), older.to_string()).unwrap();
         assert_eq!(found(), ["old 1"]);
@@ -201,7 +198,8 @@ mod tests {
             "env": [{"name": "WHO", "value": "cloud"}],
         }))
         .unwrap();
-        let ask = async |image| provider.ask(Path::new("/bin"), &BTreeMap::new(), image).await;
+        let ask =
+            async |image| provider.ask(ENV.exec, Path::new("/bin"), &BTreeMap::new(), image).await;
         assert_eq!(shown(ask("r.example/a").await.unwrap(), "r.example/a"), ["cloud "]);
         assert!(ask("r.example/b").await.is_err());
         assert!(ask("r.other/a").await.unwrap().is_empty());

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::credentials::{self, Login};
 use super::{Named, TIMEOUT, call, wrapper};
+use crate::ports::Env;
 
 wrapper!(StatusRequest, Named);
 wrapper!(StatusReply, Image);
@@ -34,13 +35,13 @@ struct Auth {
     password: String,
 }
 
-pub async fn has_image(image: &str) -> Result<bool, String> {
-    Ok(find(image).await?.is_some())
+pub async fn has_image(env: Env, image: &str) -> Result<bool, String> {
+    Ok(find(env, image).await?.is_some())
 }
 
 /// As the kubelet would, with each of its logins for that registry in turn.
-pub async fn pull(image: &str, deadline: Duration) -> Result<(), String> {
-    let (logins, mut reasons) = credentials::for_image(image).await;
+pub async fn pull(env: Env, image: &str, deadline: Duration) -> Result<(), String> {
+    let (logins, mut reasons) = credentials::for_image(env, image).await;
     let auth = |Login { username, password }| Some(Auth { username, password });
     let mut tries: Vec<_> = logins.into_iter().map(auth).collect();
     if tries.is_empty() {
@@ -49,7 +50,7 @@ pub async fn pull(image: &str, deadline: Duration) -> Result<(), String> {
     }
     for auth in tries {
         let request = PullRequest { image: Some(Named { name: image.into() }), auth };
-        match call::<_, Named>("ImageService/PullImage", request, deadline).await {
+        match call::<_, Named>(env, "ImageService/PullImage", request, deadline).await {
             Ok(_) => return Ok(()),
             Err(reason) => reasons.insert(0, reason),
         }
@@ -57,7 +58,7 @@ pub async fn pull(image: &str, deadline: Duration) -> Result<(), String> {
     Err(reasons.join("\n"))
 }
 
-pub(super) async fn find(image: &str) -> Result<Option<Image>, String> {
+pub(super) async fn find(env: Env, image: &str) -> Result<Option<Image>, String> {
     let request = StatusRequest { inner: Some(Named { name: image.into() }) };
-    Ok(call::<_, StatusReply>("ImageService/ImageStatus", request, TIMEOUT).await?.inner)
+    Ok(call::<_, StatusReply>(env, "ImageService/ImageStatus", request, TIMEOUT).await?.inner)
 }

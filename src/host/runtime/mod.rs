@@ -8,11 +8,7 @@ mod tools;
 
 use std::time::Duration;
 
-use http::uri::PathAndQuery;
-use tonic::client::Grpc;
-use tonic::transport::Endpoint;
-use tonic::{Code, Request};
-use tonic_prost::ProstCodec;
+use crate::ports::Env;
 
 pub use containers::{Instance, container, instances, stop};
 pub use images::{has_image, pull};
@@ -32,6 +28,7 @@ macro_rules! wrapper {
         }
     };
 }
+
 use wrapper;
 
 /// An image's name, or a container's id.
@@ -41,26 +38,19 @@ struct Named {
     name: String,
 }
 
-async fn call<Q, R>(method: &str, request: Q, deadline: Duration) -> Result<R, String>
+async fn call<Q, R>(env: Env, method: &str, request: Q, deadline: Duration) -> Result<R, String>
 where
-    Q: prost::Message + Clone + 'static,
-    R: prost::Message + Default + 'static,
+    Q: prost::Message,
+    R: prost::Message + Default,
 {
-    let socket = socket::find()?;
-    let fail = |error: &(dyn std::error::Error + 'static)| {
-        format!("{socket}: {}", crate::cause::root(error))
-    };
+    let socket = socket::find(env).await?;
     let ask = async {
-        let endpoint = Endpoint::from_shared(format!("unix://{socket}")).map_err(|e| fail(&e))?;
-        let mut client = Grpc::new(endpoint.connect().await.map_err(|e| fail(&e))?);
         for version in VERSIONS {
-            let path = PathAndQuery::try_from(format!("/runtime.{version}.{method}"));
-            let request = Request::new(request.clone());
-            client.ready().await.map_err(|e| fail(&e))?;
-            match client.unary(request, path.map_err(|e| fail(&e))?, ProstCodec::default()).await {
-                Ok(reply) => return Ok(reply.into_inner()),
-                Err(status) if status.code() == Code::Unimplemented => {}
-                Err(status) => return Err(status.message().into()),
+            let method = format!("/runtime.{version}.{method}");
+            if let Some(reply) =
+                env.clients.call_runtime(&socket, &method, request.encode_to_vec()).await?
+            {
+                return R::decode(&*reply).map_err(|error| format!("{socket}: {error}"));
             }
         }
         Err(format!("{socket} does not speak CRI"))

@@ -1,12 +1,11 @@
 //! What CRI does not offer, from the runtime's own command: `ctr` or `docker`.
 
 use std::path::Path;
-use std::process::Stdio;
-
-use tokio::process::Command;
+use std::process::Command;
 
 use super::{TIMEOUT, call, images, socket};
 use crate::host::sandbox::Answer;
+use crate::ports::{Env, Exec};
 
 /// sudo on CentOS 7 leaves out /usr/local/bin, where kubespray puts the tools.
 pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -22,26 +21,34 @@ struct Version {
 /// Runs a program of an image that is here, with no network, and nothing of the host but
 /// `folder`. The error says why it could not be run.
 pub async fn run_once(
+    env: Env,
     image: &str,
     program: &str,
     args: &[String],
     folder: Option<&Path>,
 ) -> Result<Answer, String> {
-    let id = images::find(image).await?.ok_or("the new image is not on this master yet")?.id;
-    let name = format!("quorate-{}", jiff::Timestamp::now().as_nanosecond());
-    let (code, output) = match &*runtime().await? {
+    let id = images::find(env, image).await?.ok_or("the new image is not on this master yet")?.id;
+    let name = format!("quorate-{}", env.now().as_nanosecond());
+    let (code, output) = match &*runtime(env).await? {
         "containerd" => {
-            let own = ["--address", &socket::find()?, "--namespace=k8s.io", "run", "--rm"];
+            let own = ["--address", &socket::find(env).await?, "--namespace=k8s.io", "run", "--rm"];
             let mount = folder.map(|it| {
                 format!("--mount=type=bind,src={},dst={MOUNT},options=rbind:rw", it.display())
             });
             let rest = ["--read-only", &id, &name, program];
-            tool("ctr", &[&own[..], mount.as_deref().as_slice(), &rest].concat(), args).await?
+            tool(env.exec, "ctr", &[&own[..], mount.as_deref().as_slice(), &rest].concat(), args)
+                .await?
         }
         "docker" => {
             let own = ["run", "--rm", "--read-only", "--network=none", "--entrypoint", program];
             let mount = folder.map(|it| format!("--volume={}:{MOUNT}", it.display()));
-            tool("docker", &[&own[..], mount.as_deref().as_slice(), &[&id]].concat(), args).await?
+            tool(
+                env.exec,
+                "docker",
+                &[&own[..], mount.as_deref().as_slice(), &[&id]].concat(),
+                args,
+            )
+            .await?
         }
         other => return Err(format!("quorate cannot run an image by itself on {other}")),
     };
@@ -58,22 +65,27 @@ pub async fn run_once(
 }
 
 /// Docker keeps what a container said, whichever log driver it has.
-pub async fn last_output(container: &str) -> Option<String> {
-    runtime().await.ok().filter(|name| name == "docker")?;
-    let (code, output) = tool("docker", &["logs", "--tail=1000", container], &[]).await.ok()?;
+pub async fn last_output(env: Env, container: &str) -> Option<String> {
+    runtime(env).await.ok().filter(|name| name == "docker")?;
+    let (code, output) =
+        tool(env.exec, "docker", &["logs", "--tail=1000", container], &[]).await.ok()?;
     (code == Some(0)).then_some(output)
 }
 
-async fn runtime() -> Result<String, String> {
-    Ok(call::<_, Version>("RuntimeService/Version", (), TIMEOUT).await?.runtime)
+async fn runtime(env: Env) -> Result<String, String> {
+    Ok(call::<_, Version>(env, "RuntimeService/Version", (), TIMEOUT).await?.runtime)
 }
 
-async fn tool(name: &str, own: &[&str], args: &[String]) -> Result<(Option<i32>, String), String> {
+async fn tool(
+    exec: &dyn Exec,
+    name: &str,
+    own: &[&str],
+    args: &[String],
+) -> Result<(Option<i32>, String), String> {
     let mut command = Command::new(name);
     command.args(own).args(args).env("PATH", PATH);
-    // In a group of its own, so that the operator's Ctrl-C does not read as a rejection.
-    command.stdin(Stdio::null()).process_group(0).kill_on_drop(true);
-    let ended = tokio::time::timeout(TIMEOUT * 3, command.output()).await;
+
+    let ended = tokio::time::timeout(TIMEOUT * 3, exec.run(command, &[])).await;
     let ended = ended.map_err(|_| format!("{name} did not end in time"))?;
     let ended = ended.map_err(|error| format!("cannot run {name}: {error}"))?;
     Ok((

@@ -8,6 +8,7 @@ use crate::host::side;
 use crate::manifest::Pod;
 use crate::plan::encryption::{Config, FLAG};
 use crate::plan::{Entry, SideEdit};
+use crate::ports::Fs;
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Location {
@@ -19,36 +20,40 @@ pub enum Location {
 }
 
 impl Location {
-    pub fn in_pod(pod: &Pod) -> Self {
+    pub fn in_pod(fs: &dyn Fs, pod: &Pod) -> Self {
         let flags = pod.flags(Apiserver);
         let Some(path) = flags.last(FLAG).filter(|path| !path.is_empty()) else {
             return Self::None;
         };
         match pod.container(Apiserver).and_then(|container| pod.host_path(container, path)) {
-            Some(host) => Self::Host(side::resolve(&host).unwrap_or(host)),
+            Some(host) => Self::Host(side::resolve(fs, &host).unwrap_or(host)),
             None => Self::Container(path.into()),
         }
     }
 
-    pub fn live(live: &Manifests) -> Self {
-        live.find(Apiserver).map_or(Self::None, |(pod, _)| Self::in_pod(pod))
+    pub fn live(fs: &dyn Fs, live: &Manifests) -> Self {
+        live.find(Apiserver).map_or(Self::None, |(pod, _)| Self::in_pod(fs, pod))
     }
 }
 
 /// The configuration before and after, or why it cannot be read. `pods` are the apiserver's, if
 /// they are edited.
 pub fn around(
+    fs: &dyn Fs,
     live: &Manifests,
     pods: Option<[&Pod; 2]>,
     side: &[SideEdit],
 ) -> [Result<Config, String>; 2] {
     // A template may lack the flag that its rendering has.
-    let moved = pods.map(|pods| pods.map(Location::in_pod)).filter(|[old, new]| old != new);
-    let [before, after] = moved.unwrap_or_else(|| [Location::live(live), Location::live(live)]);
-    [read(&before, side, |edit| &edit.before), read(&after, side, |edit| &edit.after)]
+    let moved =
+        pods.map(|pods| pods.map(|pod| Location::in_pod(fs, pod))).filter(|[old, new]| old != new);
+    let [before, after] =
+        moved.unwrap_or_else(|| [Location::live(fs, live), Location::live(fs, live)]);
+    [read(fs, &before, side, |edit| &edit.before), read(fs, &after, side, |edit| &edit.after)]
 }
 
 fn read(
+    fs: &dyn Fs,
     location: &Location,
     side: &[SideEdit],
     version: fn(&SideEdit) -> &Option<Entry>,
@@ -60,7 +65,7 @@ fn read(
     };
     let entry = match side.iter().find(|edit| edit.path == *path) {
         Some(edit) => version(edit).clone(),
-        None => side::look(path).map_err(|error| crate::cause::chain(&error))?,
+        None => side::look(fs, path).map_err(|error| crate::cause::chain(&error))?,
     };
     let (content, path) = (entry.and_then(|entry| entry.content), path.display());
     Config::parse(&content.ok_or(format!("{path} is no file"))?)

@@ -3,9 +3,9 @@
 
 use std::io::{self, Write};
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use jiff::Timestamp;
+use tokio::time::Instant;
 
 use crate::cause;
 use crate::cluster::etcd::{Etcd, Member};
@@ -14,6 +14,8 @@ use crate::cluster::records::{self, Claimant, Lock};
 use crate::cluster::{Error, lock};
 use crate::health::peers;
 use crate::host::files;
+use crate::ports::SetupError;
+use crate::ports::fs::Open;
 use crate::run::event::Consent;
 use crate::run::master::Master;
 use crate::run::snapshots;
@@ -37,8 +39,8 @@ impl Cleanup<'_> {
     pub async fn run(&self) -> Result<bool, String> {
         let etcd = self.master.etcd().await.map_err(|error| cause::chain(&error))?;
         let mut members = etcd.members();
-        if members.iter().any(Member::is_local) {
-            members.retain(Member::is_local);
+        if members.iter().any(|it| it.is_local(self.master.env.net)) {
+            members.retain(|it| it.is_local(self.master.env.net));
         }
         let mut found = !self.clear_snapshots().await?.is_empty();
         for member in &members {
@@ -88,7 +90,9 @@ impl Cleanup<'_> {
         }
         let path = store.snapshots().join(format!("{sequence}-{}.db", self.who.run));
         let saved = save_snapshot(&node, &draft, &path).await;
-        let remove = |path: &PathBuf| files::remove(path).map_err(|error| cause::chain(&error));
+        let remove = |path: &PathBuf| {
+            files::remove(self.master.env.fs, path).map_err(|error| cause::chain(&error))
+        };
         remove(&draft)?;
         saved?;
         outdated.iter().filter(|old| **old != path).try_for_each(remove)
@@ -105,7 +109,9 @@ impl Cleanup<'_> {
         loop {
             let obstacle = match ledger.read().await {
                 Err(error) => cause::chain(&error),
-                Ok(board) if board.lock != Lock::Free => lock::describe(&board, Timestamp::now()),
+                Ok(board) if board.lock != Lock::Free => {
+                    lock::describe(&board, self.master.env.now())
+                }
                 Ok(board) if board.present.first().is_none_or(|first| first.run != run) => {
                     "another master is ahead in the queue".into()
                 }
@@ -118,7 +124,9 @@ impl Cleanup<'_> {
                 }
             };
             if began.elapsed() >= self.lock_wait {
-                return Err(Error::Setup(format!("etcd cannot be defragmented: {obstacle}")));
+                return Err(Error::Setup(SetupError::Other(format!(
+                    "etcd cannot be defragmented: {obstacle}"
+                ))));
             }
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
@@ -131,20 +139,21 @@ impl Cleanup<'_> {
     }
 
     async fn clear_snapshots(&self) -> Result<Vec<PathBuf>, String> {
-        let all = snapshots::newest_first(&self.master.store.snapshots(), None);
+        let all = snapshots::newest_first(self.master.env.fs, &self.master.store.snapshots(), None);
         let (all, folders) = (all.map_err(|error| cause::chain(&error))?, self.folders.clone());
+        let fs = self.master.env.fs;
         let read = move || {
             let mut clear = Vec::new();
             for path in all {
                 let mut search = Search::new(&folders);
-                std::fs::File::open(&path)
+                fs.open(&path, Open::Read)
                     .and_then(|mut file| io::copy(&mut file, &mut search))
                     .map_err(|error| format!("{}: {error}", path.display()))?;
                 clear.extend(search.found.then_some(path));
             }
             Ok(clear)
         };
-        tokio::task::spawn_blocking(read).await.map_err(|error| error.to_string())?
+        self.master.env.exec.off_thread(read).await
     }
 }
 
@@ -195,7 +204,7 @@ mod tests {
     use prost::Message;
 
     use super::*;
-    use crate::cluster::etcd::wire::KeyValue;
+    use crate::ports::etcd::wire::KeyValue;
 
     #[test]
     fn only_a_clear_value_under_the_prefix_is_found_however_the_bytes_arrive() {

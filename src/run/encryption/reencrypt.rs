@@ -1,9 +1,10 @@
 //! Rewriting stored objects with the key that writes now. It goes by what etcd holds, so it can be
 //! cut short and repeated, and what it finds last is the proof.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
+use tokio::time::Instant;
 
 use super::running::{self, Apiservers, Loaded};
 use super::stored::Storage;

@@ -4,11 +4,10 @@
 //! record counts only while the apiserver's metrics show the same start and the same reloads.
 
 use std::net::{IpAddr, SocketAddr};
-use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use jiff::Timestamp;
 use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 
@@ -16,13 +15,14 @@ use super::files::Location;
 use crate::cause;
 use crate::change::Component::Apiserver;
 use crate::change::Flags;
-use crate::cluster::etcd::wire::{self, request_op::Request};
 use crate::cluster::ledger::Ledger;
 use crate::cluster::seal::Place;
 use crate::health::local::Node;
 use crate::health::masters::{self, Peer};
 use crate::host::process::Process;
 use crate::plan::encryption::{Config, FLAG};
+use crate::ports::etcd::wire;
+use crate::ports::etcd::wire::request_op::Request;
 use crate::run::master::Master;
 
 const RECORDS: &str = "/quorate/encryption/";
@@ -56,10 +56,10 @@ fn process(node: &Node) -> Option<&Process> {
 }
 
 /// As the process sees it, if it has one.
-fn file_of(process: &Process) -> Option<String> {
+fn file_of(process: &Process) -> Option<PathBuf> {
     let flags = Flags::parse(&process.args);
     let path = flags.last(FLAG).filter(|path| !path.is_empty())?;
-    Some(format!("/proc/{}/root/{path}", process.identity.pid))
+    Some(process.host_path(path))
 }
 
 /// From this host alone, and not blinded. `metrics` may have the digest of what was loaded.
@@ -67,13 +67,12 @@ pub fn from_file(node: &Node, metrics: &[String]) -> Loaded {
     let Some(process) = process(node) else { return Loaded::NotRunning };
     let Some(path) = file_of(process) else { return Loaded::Known(Config::default()) };
     let read = || {
-        let content = std::fs::read(&path).ok()?;
+        let content = node.env.fs.read(&path).ok()?;
         // Unlike the time of its last write, this cannot come along with a copy.
-        let file = std::fs::metadata(&path).ok()?;
-        let changed = Timestamp::new(file.ctime(), file.ctime_nsec().try_into().ok()?).ok()?;
+        let changed = node.env.fs.metadata(&path).ok()?.changed;
         let is_loaded = match metrics.iter().find(|line| line.contains("_last_config_info{")) {
             Some(line) => line.contains(&hex::encode(digest(&SHA256, &content))),
-            None => changed + process.age < Timestamp::now(),
+            None => changed + process.age < node.env.now(),
         };
         Config::parse(&content).filter(|_| is_loaded)
     };
@@ -140,7 +139,7 @@ impl<'a> Apiservers<'a> {
         let mirrors = api.mirrors().await.unwrap_or_default();
         let mut own = mirrors.iter().filter(|mirror| mirror.address == Some(peer.address));
         own.find(|mirror| mirror.pod.container(Apiserver).is_some_and(|c| c.arguments().is_some()))
-            .is_some_and(|mirror| Location::in_pod(&mirror.pod) == Location::None)
+            .is_some_and(|mirror| Location::in_pod(self.node.env.fs, &mirror.pod) == Location::None)
     }
 
     async fn metrics(&self, server: SocketAddr) -> Result<Vec<String>, String> {
@@ -195,7 +194,7 @@ pub async fn publish(master: &Master) {
 
 /// Costs nothing where the apiserver has no encryption file.
 pub async fn publish_if_encrypting(master: &Master) {
-    let processes = crate::host::process::components();
+    let processes = crate::host::process::components(master.env);
     if processes.iter().any(|it| it.component == Apiserver && file_of(it).is_some()) {
         publish(master).await;
     }

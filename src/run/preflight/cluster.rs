@@ -2,8 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use jiff::Timestamp;
-
 use crate::cause;
 use crate::change::Component;
 use crate::cluster::records::{Board, Failure, Lock};
@@ -34,7 +32,7 @@ pub async fn checks(
             let lock = match (full, foreign(&board)) {
                 (true, _) => no_lock(&Error::NoSpace, consent),
                 (_, true) => {
-                    Check::new("lock", Verdict::Warn, lock::describe(&board, Timestamp::now()))
+                    Check::new("lock", Verdict::Warn, lock::describe(&board, master.env.now()))
                         .evidence(lock::advice(&board))
                 }
                 _ => Check::new("lock", Verdict::Pass, "no other master holds it"),

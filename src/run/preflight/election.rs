@@ -7,10 +7,10 @@ use serde_json::Value;
 
 use crate::change::{Component, Flags, Guard};
 use crate::health::local::Node;
-use crate::health::masters;
-use crate::health::{Check, leader};
+use crate::health::{Check, leader, masters};
 use crate::host::files;
 use crate::plan::Plan;
+use crate::ports::Fs;
 use crate::yaml;
 
 /// The flags that choose an election, each with its field in the scheduler's `--config`.
@@ -24,10 +24,13 @@ const SETTINGS: [(&str, &str); 4] = [
 pub async fn checks(node: &Node, plan: &Plan) -> Vec<Check> {
     let mut checks = Vec::new();
     for (&component, intended) in &plan.intended {
-        let old = node.live.host_file(component, "config").and_then(|path| files::read(&path).ok());
+        let old = node
+            .live
+            .host_file(component, "config")
+            .and_then(|path| files::read(node.env.fs, &path).ok());
         let path = intended.flags.last("config").zip(intended.pod.container(component));
         let path = path.and_then(|(path, container)| intended.pod.host_path(container, path));
-        let new = path.and_then(|path| content_after(plan, path));
+        let new = path.and_then(|path| content_after(node.env.fs, plan, path));
         let (before, after) =
             (in_force(&node.live.flags(component), old), in_force(&intended.flags, new));
         let Some(how) = departure(component, &before, &after) else { continue };
@@ -43,11 +46,11 @@ pub async fn checks(node: &Node, plan: &Plan) -> Vec<Check> {
     checks
 }
 
-fn content_after(plan: &Plan, path: PathBuf) -> Option<String> {
-    let path = path.canonicalize().unwrap_or(path);
+fn content_after(fs: &dyn Fs, plan: &Plan, path: PathBuf) -> Option<String> {
+    let path = fs.canonicalize(&path).unwrap_or(path);
     match plan.side.iter().find(|edit| edit.path == path) {
         Some(edit) => String::from_utf8(edit.after.clone()?.content?).ok(),
-        None => files::read(&path).ok(),
+        None => files::read(fs, &path).ok(),
     }
 }
 

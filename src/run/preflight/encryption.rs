@@ -29,7 +29,7 @@ const PUBLISH: &str = "A master publishes its keys while its agent runs, and at 
 
 pub async fn check(master: &Master, node: &Node, plan: &Plan) -> Option<Check> {
     let pods = plan.intended.get(&Apiserver).map(|intended| [&intended.was, &intended.pod]);
-    let [old, new] = files::around(&node.live, pods, &plan.side);
+    let [old, new] = files::around(master.env.fs, &node.live, pods, &plan.side);
     let new = match new {
         _ if old == new && !plan.restarts.contains(&Apiserver) => return None,
         Err(_) if old == new => return None,

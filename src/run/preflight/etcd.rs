@@ -11,6 +11,7 @@ use crate::health::{Check, Verdict};
 use crate::host::process::Process;
 use crate::manifest::{Pod, etcd_variable, has_placeholder};
 use crate::plan::Intended;
+use crate::ports::Fs;
 
 const ETCD: Component = Component::Etcd;
 
@@ -19,7 +20,7 @@ pub async fn checks(node: &Node, intended: &Intended, process: Option<&Process>)
     let checks = [
         set_elsewhere(intended, environment),
         new_file(intended),
-        data(&intended.was, &intended.pod, process.is_some()),
+        data(node.env.fs, &intended.was, &intended.pod, process.is_some()),
         quota(node, intended).await,
         minor_version(node, intended).await,
     ];
@@ -61,7 +62,7 @@ fn new_file(Intended { was, pod, flags, .. }: &Intended) -> Option<Check> {
 }
 
 /// A member without its data may found a new, empty cluster, and that passes every health check.
-fn data(was: &Pod, pod: &Pod, running: bool) -> Option<Check> {
+fn data(fs: &dyn Fs, was: &Pod, pod: &Pod, running: bool) -> Option<Check> {
     let check = |verdict, summary: String| Check::new("etcd-data", verdict, summary);
     let forced = |pod: &Pod| {
         pod.etcd_setting("force-new-cluster").is_some_and(|on| go_bool(&on) != Some(false))
@@ -80,7 +81,7 @@ fn data(was: &Pod, pod: &Pod, running: bool) -> Option<Check> {
         ["data-dir", "wal-dir"].into_iter().find(|flag| place(was, flag) != place(pod, flag))?;
     let summary = format!("etcd's {flag} would be another place on the host");
     Some(match place(pod, flag) {
-        Some(Ok(new)) if !running && flag == "data-dir" && new.join("member").is_dir() => {
+        Some(Ok(new)) if !running && flag == "data-dir" && fs.is_dir(&new.join("member")) => {
             check(Verdict::Warn, format!("etcd will start from the data in {}", new.display()))
         }
         _ => check(Verdict::Fail, summary)
@@ -100,7 +101,7 @@ async fn minor_version(node: &Node, intended: &Intended) -> Option<Check> {
         }
         None
     };
-    image::etcd_fit(old, new, running.await, image::binary_version(ETCD, intended).await)
+    image::etcd_fit(old, new, running.await, image::binary_version(node.env, ETCD, intended).await)
 }
 
 async fn quota(node: &Node, intended: &Intended) -> Option<Check> {
@@ -112,13 +113,13 @@ async fn quota(node: &Node, intended: &Intended) -> Option<Check> {
     let status =
         async { node.etcd.clone()?.status(&node.member().ok_or("it is no member")?).await };
     let size = status.await.map(|status| status.size);
-    let size = size.or_else(|reason| size_on_disk(&intended.pod).ok_or(reason));
+    let size = size.or_else(|reason| size_on_disk(node.env.fs, &intended.pod).ok_or(reason));
     judge_quota(old.as_deref(), new.as_deref(), size)
 }
 
-fn size_on_disk(pod: &Pod) -> Option<i64> {
+fn size_on_disk(fs: &dyn Fs, pod: &Pod) -> Option<i64> {
     let data = pod.host_path(pod.container(ETCD)?, &pod.etcd_setting("data-dir")?)?;
-    data.join("member/snap/db").metadata().ok()?.len().try_into().ok()
+    fs.metadata(&data.join("member/snap/db")).ok()?.len.try_into().ok()
 }
 
 /// A quota below the database's size raises NOSPACE for the whole cluster at the next write.
@@ -159,6 +160,7 @@ fn judge_quota(old: Option<&str>, new: Option<&str>, size: Result<i64, String>) 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::adapters::ENV;
     use crate::change::tests::change_of;
 
     const OLD: &str = "kind: Pod\nspec:\n  containers:\n  - command: [etcd, --data-dir=/data]\n    \
@@ -167,7 +169,7 @@ mod tests {
 
     fn verdict(body: &str, running: bool) -> Option<Verdict> {
         let new = crate::manifest::edit(OLD, &change_of(ETCD, body).edits).unwrap();
-        data(&Pod::parse(OLD).unwrap(), &Pod::parse(&new).unwrap(), running)
+        data(ENV.fs, &Pod::parse(OLD).unwrap(), &Pod::parse(&new).unwrap(), running)
             .map(|check| check.verdict)
     }
 
@@ -223,10 +225,10 @@ mod tests {
     fn the_size_of_a_stopped_etcd_is_read_from_its_file() {
         let data = tempfile::tempdir().unwrap();
         let pod = Pod::parse(&OLD.replace("/var/lib/etcd", data.path().to_str().unwrap())).unwrap();
-        assert_eq!(size_on_disk(&pod), None);
+        assert_eq!(size_on_disk(ENV.fs, &pod), None);
         std::fs::create_dir_all(data.path().join("member/snap")).unwrap();
         std::fs::write(data.path().join("member/snap/db"), [0; 7]).unwrap();
-        assert_eq!(size_on_disk(&pod), Some(7));
+        assert_eq!(size_on_disk(ENV.fs, &pod), Some(7));
     }
 
     #[test]

@@ -4,11 +4,11 @@ use futures_util::future::join_all;
 
 use crate::change::{Component, Guard};
 use crate::cluster::etcd::PeerUrl;
-use crate::cluster::network;
 use crate::health::local::Node;
 use crate::health::{Check, Verdict};
 use crate::manifest::Pod;
 use crate::plan::Plan;
+use crate::ports::Network;
 
 const PEER_URLS: &str = "listen-peer-urls";
 const CLIENT_URLS: &str = "listen-client-urls";
@@ -16,7 +16,10 @@ const CLIENT_URLS: &str = "listen-client-urls";
 pub async fn checks(node: &Node, plan: &Plan) -> Vec<Check> {
     let Some(etcd) = plan.intended.get(&Component::Etcd) else { return Vec::new() };
     let abandoned = async |flag, dialled: &[PeerUrl]| {
-        let (before, after) = (listeners(&etcd.was, flag).await, listeners(&etcd.pod, flag).await);
+        let (before, after) = (
+            listeners(node.env.net, &etcd.was, flag).await,
+            listeners(node.env.net, &etcd.pod, flag).await,
+        );
         abandoned(dialled, &before, &after).map(|url| url.url.clone())
     };
     let changes = |flag| etcd.was.etcd_setting(flag) != etcd.pod.etcd_setting(flag);
@@ -26,7 +29,7 @@ pub async fn checks(node: &Node, plan: &Plan) -> Vec<Check> {
         && let Ok(mut urls) = client.peer_urls().await
         && client.members().len() > 1
     {
-        urls.retain(|url| network::is_local(url.address.ip()));
+        urls.retain(|url| node.env.net.is_local(url.address.ip()));
         checks.extend(abandoned(PEER_URLS, &urls).await.map(|url| {
             let summary = format!("the other members reach this one at {url}, and it would no longer listen there");
             Check::guard(Guard::EtcdPeers, summary).next(
@@ -38,8 +41,8 @@ pub async fn checks(node: &Node, plan: &Plan) -> Vec<Check> {
         let live = node.live.flags(Component::Apiserver);
         let flags = plan.intended.get(&Component::Apiserver).map_or(&live, |new| &new.flags);
         let servers = flags.effective("etcd-servers").into_iter().flat_map(|flag| flag.entries());
-        let mut urls = resolve(servers).await;
-        urls.retain(|url| network::is_local(url.address.ip()));
+        let mut urls = resolve(node.env.net, servers).await;
+        urls.retain(|url| node.env.net.is_local(url.address.ip()));
         checks.extend(abandoned(CLIENT_URLS, &urls).await.map(|url| {
             let summary = format!(
                 "the apiserver reaches etcd at {url}, and etcd would no longer listen there"
@@ -51,13 +54,17 @@ pub async fn checks(node: &Node, plan: &Plan) -> Vec<Check> {
     checks
 }
 
-async fn listeners(pod: &Pod, flag: &str) -> Vec<PeerUrl> {
+async fn listeners(net: &dyn Network, pod: &Pod, flag: &str) -> Vec<PeerUrl> {
     let default = if flag == PEER_URLS { "http://localhost:2380" } else { "http://localhost:2379" };
-    resolve(pod.etcd_setting(flag).as_deref().unwrap_or(default).split(',')).await
+    resolve(net, pod.etcd_setting(flag).as_deref().unwrap_or(default).split(',')).await
 }
 
-async fn resolve<'a>(urls: impl Iterator<Item = &'a str>) -> Vec<PeerUrl> {
-    join_all(urls.map(|url| PeerUrl::resolve("", url.trim()))).await.into_iter().flatten().collect()
+async fn resolve<'a>(net: &dyn Network, urls: impl Iterator<Item = &'a str>) -> Vec<PeerUrl> {
+    join_all(urls.map(|url| PeerUrl::resolve(net, "", url.trim())))
+        .await
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 /// One that was served, if none would be. Where none was, a proxy stands between, or this is the repair.
@@ -80,12 +87,14 @@ fn abandoned<'a>(
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::adapters::ENV;
 
     const OWN: &str = "https://192.0.2.11:2380";
 
     async fn is_abandoned(before: &str, after: &str) -> bool {
-        let (before, after) = (resolve(before.split(',')).await, resolve(after.split(',')).await);
-        abandoned(&resolve([OWN].into_iter()).await, &before, &after).is_some()
+        let (before, after) =
+            (resolve(ENV.net, before.split(',')).await, resolve(ENV.net, after.split(',')).await);
+        abandoned(&resolve(ENV.net, [OWN].into_iter()).await, &before, &after).is_some()
     }
 
     #[tokio::test]

@@ -2,21 +2,21 @@
 
 use std::path::Path;
 
-use nix::unistd::{AccessFlags, access};
-
 use crate::cause;
 use crate::health::{Check, Verdict};
 use crate::host::agents::Report;
-use crate::host::systemd::{Systemd, UnitState};
 use crate::host::{Error, detect, process};
 use crate::manifest::ProbeAction;
 use crate::plan::Plan;
+use crate::ports::fs::Access;
+use crate::ports::units::UnitState;
+use crate::ports::{Env, Fs, Processes};
 use crate::profile::Profile;
 use crate::run::master::Master;
 
 pub async fn checks(master: &Master, plan: &Plan) -> Vec<Check> {
     let mut checks = components(master, plan).await;
-    checks.extend(writable(plan));
+    checks.extend(writable(master.env.fs, plan));
     // Rendering may supply what a template lacks.
     if master.profile().template.is_none() {
         let faults = plan.intended.values().flat_map(|intended| intended.pod.faults());
@@ -26,7 +26,7 @@ pub async fn checks(master: &Master, plan: &Plan) -> Vec<Check> {
     }
     let repairing =
         checks.iter().any(|check| check.name == "node" && check.verdict != Verdict::Pass);
-    match units(master.profile(), repairing).await {
+    match units(master.env, master.profile(), repairing).await {
         Ok(found) => checks.extend(found),
         Err(error) => checks.push(Check::new("host", Verdict::Fail, cause::chain(&error))),
     }
@@ -34,9 +34,9 @@ pub async fn checks(master: &Master, plan: &Plan) -> Vec<Check> {
 }
 
 /// It rewrites the manifests and restarts the components, and knows nothing of the lock.
-pub fn kubeadm_at_work() -> Option<Check> {
+pub fn kubeadm_at_work(processes: &dyn Processes) -> Option<Check> {
     let check = Check::new("kubeadm", Verdict::Unknown, "kubeadm is running on this master");
-    process::is_running("kubeadm").then(|| check.next("Let it finish, on every master."))
+    process::is_running(processes, "kubeadm").then(|| check.next("Let it finish, on every master."))
 }
 
 async fn components(master: &Master, plan: &Plan) -> Vec<Check> {
@@ -76,30 +76,29 @@ async fn components(master: &Master, plan: &Plan) -> Vec<Check> {
     checks
 }
 
-fn writable(plan: &Plan) -> Option<Check> {
+fn writable(fs: &dyn Fs, plan: &Plan) -> Option<Check> {
     let paths = plan.files.iter().map(|file| &file.path).chain(plan.side.iter().map(|f| &f.path));
     paths.into_iter().find_map(|path| {
-        let directory = path.ancestors().skip(1).find(|directory| directory.exists())?;
-        let errno = access(directory, AccessFlags::W_OK).err()?;
-        let summary = format!("cannot write in {}: {}", directory.display(), errno.desc());
+        let directory = path.ancestors().skip(1).find(|directory| fs.exists(directory))?;
+        let error = fs.access(directory, Access::Write).err()?;
+        let summary = format!("cannot write in {}: {}", directory.display(), cause::root(&error));
         Some(Check::new("files", Verdict::Fail, summary))
     })
 }
 
-async fn units(profile: &Profile, repairing: bool) -> Result<Vec<Check>, Error> {
-    let systemd = Systemd::connect().await?;
-    let mut checks = vec![restart(profile, &systemd).await?];
+async fn units(env: Env, profile: &Profile, repairing: bool) -> Result<Vec<Check>, Error> {
+    let mut checks = vec![restart(env, profile).await?];
     if !profile.agents.units.is_empty() {
-        checks.push(agents(profile, &systemd, repairing).await?);
+        checks.push(agents(env, profile, repairing).await?);
     }
     Ok(checks)
 }
 
-async fn restart(profile: &Profile, systemd: &Systemd) -> Result<Check, Error> {
+async fn restart(env: Env, profile: &Profile) -> Result<Check, Error> {
     let check = |verdict, summary: String| Check::new("restart", verdict, summary);
     let Some(restart) = &profile.restart else {
         let kubelet = &profile.kubelet;
-        return Ok(match systemd.state(kubelet).await? {
+        return Ok(match env.units.state(kubelet).await? {
             UnitState::Running => check(Verdict::Pass, format!("{kubelet} runs")),
             _ => {
                 check(Verdict::Fail, format!("{kubelet} is not running, so nothing would restart"))
@@ -113,13 +112,16 @@ async fn restart(profile: &Profile, systemd: &Systemd) -> Result<Check, Error> {
         .into_iter()
         .chain(profile.agents.check.iter().flat_map(|c| c.first()));
     for program in programs {
-        if let Err(errno) = access(Path::new(program), AccessFlags::X_OK) {
-            return Ok(check(Verdict::Fail, format!("cannot run {program}: {}", errno.desc())));
+        if let Err(error) = env.fs.access(Path::new(program), Access::Execute) {
+            return Ok(check(
+                Verdict::Fail,
+                format!("cannot run {program}: {}", cause::root(&error)),
+            ));
         }
     }
     if let Some(variable) = &restart.refuses_swap_unless
-        && detect::swap_is_on()?
-        && detect::environment(&profile.environment)?.value(variable) != Some("true")
+        && detect::swap_is_on(env.fs)?
+        && detect::environment(env.fs, &profile.environment)?.value(variable) != Some("true")
     {
         let summary = "swap is on, so the restart would fail after taking the node down".into();
         return Ok(
@@ -129,11 +131,11 @@ async fn restart(profile: &Profile, systemd: &Systemd) -> Result<Check, Error> {
     Ok(check(Verdict::Pass, format!("`{}` can run", restart.command.join(" "))))
 }
 
-async fn agents(profile: &Profile, systemd: &Systemd, repairing: bool) -> Result<Check, Error> {
+async fn agents(env: Env, profile: &Profile, repairing: bool) -> Result<Check, Error> {
     let check = |verdict, summary: String| Check::new("agents", verdict, summary);
     let mut running = Vec::new();
     for unit in &profile.agents.units {
-        if systemd.state(unit).await? == UnitState::Running {
+        if env.units.state(unit).await? == UnitState::Running {
             running.push(unit.as_str());
         }
     }
@@ -141,7 +143,7 @@ async fn agents(profile: &Profile, systemd: &Systemd, repairing: bool) -> Result
         return Ok(check(Verdict::Pass, "none is running".into()));
     }
     if let Some(rules) = &profile.agents.status {
-        let report = match Report::read(rules) {
+        let report = match Report::read(env.fs, rules) {
             Ok(report) => report,
             Err(reason) => return Ok(check(Verdict::Unknown, reason)),
         };
@@ -151,7 +153,7 @@ async fn agents(profile: &Profile, systemd: &Systemd, repairing: bool) -> Result
                 .evidence([reason])
                 .next("Wait for it to finish."));
         }
-        if let Some(reason) = report.foreign(&detect::environment(&profile.environment)?) {
+        if let Some(reason) = report.foreign(&detect::environment(env.fs, &profile.environment)?) {
             let summary =
                 format!("{} would rebuild this node when it is started again", rules.writer);
             return Ok(check(Verdict::Unknown, summary)

@@ -8,11 +8,12 @@ use crate::health::{Check, Verdict};
 use crate::host::runtime;
 use crate::manifest::has_placeholder;
 use crate::plan::Intended;
+use crate::ports::Env;
 
-pub async fn presence(component: Component, intended: &Intended) -> Option<Check> {
+pub async fn presence(env: Env, component: Component, intended: &Intended) -> Option<Check> {
     let (_, new) = intended.images(component)?;
     let check = |verdict, summary: String| Check::new("image", verdict, summary);
-    Some(match is_present(new).await {
+    Some(match is_present(env, new).await {
         Ok(true) => check(Verdict::Pass, format!("{new} is on this master")),
         Ok(false) if intended.pod.pull_policy(component) == Some("Never") => {
             check(Verdict::Fail, format!("{new} is not on this master, and the pod never pulls"))
@@ -25,9 +26,13 @@ pub async fn presence(component: Component, intended: &Intended) -> Option<Check
 }
 
 /// What the binary in the new image says, once that is on this master.
-pub async fn binary_version(component: Component, intended: &Intended) -> Option<Version> {
+pub async fn binary_version(
+    env: Env,
+    component: Component,
+    intended: &Intended,
+) -> Option<Version> {
     let answer =
-        Binary::in_new_image(component, intended)?.ask(&["--version".into()]).await.ok()?;
+        Binary::in_new_image(component, intended)?.ask(env, &["--version".into()]).await.ok()?;
     let said = crate::pattern(r"(?:Kubernetes|etcd Version:) (\S+)").captures(&answer.output)?;
     parse_version(&said[1])
 }
@@ -59,11 +64,11 @@ pub fn etcd_fit(
     }
 }
 
-pub async fn is_present(image: &str) -> Result<bool, String> {
+pub async fn is_present(env: Env, image: &str) -> Result<bool, String> {
     if has_placeholder(image) {
         return Err("its name holds a placeholder".into());
     }
-    runtime::has_image(image).await
+    runtime::has_image(env, image).await
 }
 
 /// The version in an image's tag.

@@ -52,7 +52,7 @@ pub async fn checks(
     // These ask other machines, and nothing may delay a rollback.
     if !consent.rolling_back {
         checks.extend(effects_elsewhere(&node, plan, repairing).await);
-        checks.extend(host::kubeadm_at_work());
+        checks.extend(host::kubeadm_at_work(master.env.processes));
         if plan.disrupts.contains(&Component::Apiserver) && !is_broken {
             let takes_out = master.takes_out(plan).await;
             let mut endpoints = endpoint::checks(&master.settings, &node, takes_out).await;
@@ -123,7 +123,7 @@ pub async fn rehearse(master: &Master, plan: &Plan) -> Option<Fault> {
     let (node, mut checks) = (master.node().await, Vec::new());
     for (&component, intended) in &plan.intended {
         let process = node.processes.iter().find(|process| process.component == component);
-        checks.push(rehearsal::check(component, intended, process).await);
+        checks.push(rehearsal::check(master.env, component, intended, process).await);
     }
     refusal(masked(checks, plan).iter().filter(|check| check.blocks()))
 }
@@ -133,10 +133,12 @@ async fn edited_pods(node: &Node, goal: &Goal, plan: &Plan) -> Vec<Check> {
     let mut checks = Vec::new();
     for (&component, intended) in &plan.intended {
         let process = node.processes.iter().find(|process| process.component == component);
-        checks.push(rehearsal::check(component, intended, process).await);
+        checks.push(rehearsal::check(node.env, component, intended, process).await);
         let sees = |path: &str| process.map(|process| process.sees(path));
-        checks.extend(Paths { component, intended, side: &plan.side, sees: &sees }.checks());
-        checks.extend(image::presence(component, intended).await);
+        checks.extend(
+            Paths { env: node.env, component, intended, side: &plan.side, sees: &sees }.checks(),
+        );
+        checks.extend(image::presence(node.env, component, intended).await);
         if component == Component::Etcd {
             checks.extend(etcd::checks(node, intended, process).await);
         } else if !goal.is_revert() {
@@ -153,7 +155,8 @@ async fn effects_elsewhere(node: &Node, plan: &Plan, repairing: bool) -> Vec<Che
         let process = node.processes.iter().find(|process| process.component == component);
         match component {
             Component::Apiserver => {
-                let apiserver = oidc::Apiserver { intended, side: &plan.side, process };
+                let apiserver =
+                    oidc::Apiserver { env: node.env, intended, side: &plan.side, process };
                 checks.extend(apiserver.check_flags(repairing).await);
                 checks.extend(apiserver.check_file().await);
             }

@@ -8,12 +8,12 @@ use serde_json::Value;
 
 use crate::change::{Component, Field, Flags, Guard, Setting};
 use crate::cluster::api::items;
-use crate::cluster::oidc::{OidcClient, discovery_url};
 use crate::health::{Check, Verdict};
 use crate::host::process::Process;
 use crate::host::side;
 use crate::manifest::has_placeholder;
 use crate::plan::{Intended, SideEdit};
+use crate::ports::{Env, OidcClient};
 use crate::yaml;
 
 const APISERVER: Component = Component::Apiserver;
@@ -33,6 +33,7 @@ const FOLDERS: &str = "/etc/ssl/certs:/etc/pki/tls/certs";
 
 /// The apiserver as it will be.
 pub struct Apiserver<'a> {
+    pub env: Env,
     pub intended: &'a Intended,
     pub side: &'a [SideEdit],
     pub process: Option<&'a Process>,
@@ -56,10 +57,9 @@ impl Apiserver<'_> {
     /// Asks each provider in `--authentication-config` that is new, or is reached in a new way.
     pub async fn check_file(&self) -> Vec<Check> {
         let was = &self.intended.was;
-        let old = was
-            .flags(APISERVER)
-            .last(CONFIG)
-            .and_then(|path| std::fs::read(was.host_path(was.container(APISERVER)?, path)?).ok());
+        let old = was.flags(APISERVER).last(CONFIG).and_then(|path| {
+            self.env.fs.read(&was.host_path(was.container(APISERVER)?, path)?).ok()
+        });
         let (old, mut checks) = (issuers(old), Vec::new());
         let new = issuers(self.flag(CONFIG).and_then(|path| self.read(&path)));
         for issuer in new.iter().filter(|issuer| !old.contains(issuer)) {
@@ -80,7 +80,8 @@ impl Apiserver<'_> {
             (self.system_roots(&environment), "the authorities in its container".into())
         });
         let hosts = String::from_utf8_lossy(&self.read("/etc/hosts").unwrap_or_default()).into();
-        let named = OidcClient { roots, environment, hosts }.discover(url).await;
+        let named =
+            self.env.clients.oidc_issuer(&OidcClient { roots, environment, hosts }, url).await;
         judge(issuer, named.map_err(|reason| format!("{url}, trusting {trusting}: {reason}")))
     }
 
@@ -115,9 +116,8 @@ impl Apiserver<'_> {
         let bundle = bundles.into_iter().find_map(|path| self.read(path));
         let in_folders =
             variable("SSL_CERT_DIR").unwrap_or(FOLDERS).split(':').flat_map(|folder| {
-                let entries =
-                    std::fs::read_dir(self.locate(folder)).into_iter().flatten().flatten();
-                entries.filter_map(|entry| std::fs::read(entry.path()).ok())
+                let entries = self.env.fs.read_dir(&self.locate(folder)).into_iter().flatten();
+                entries.filter_map(|entry| self.env.fs.read(&entry).ok())
             });
         bundle.into_iter().chain(in_folders).collect::<Vec<_>>().join(&b'\n')
     }
@@ -133,13 +133,13 @@ impl Apiserver<'_> {
     }
 
     fn planned(&self, path: &str) -> Option<&SideEdit> {
-        let real = side::resolve(&self.mounted(path)?).ok()?;
+        let real = side::resolve(self.env.fs, &self.mounted(path)?).ok()?;
         self.side.iter().find(|edit| edit.path == real)
     }
 
     /// What is in no mount is in the image. With no container to look into, the host stands in.
     fn locate(&self, path: &str) -> PathBuf {
-        let in_image = self.process.map(|p| format!("/proc/{}/root{path}", p.identity.pid).into());
+        let in_image = self.process.map(|process| process.host_path(path));
         let mounted = self.mounted(path).filter(|host| !has_placeholder(&host.to_string_lossy()));
         mounted.or(in_image).unwrap_or(Path::new(path).into())
     }
@@ -147,7 +147,7 @@ impl Apiserver<'_> {
     fn read(&self, path: &str) -> Option<Vec<u8>> {
         match self.planned(path) {
             Some(edit) => edit.after.as_ref()?.content.clone(),
-            None => std::fs::read(self.locate(path)).ok(),
+            None => self.env.fs.read(&self.locate(path)).ok(),
         }
     }
 }
@@ -181,9 +181,14 @@ fn judge(issuer: &str, named: Result<String, String>) -> Check {
     }
 }
 
+fn discovery_url(issuer: &str) -> String {
+    format!("{}/.well-known/openid-configuration", issuer.strip_suffix('/').unwrap_or(issuer))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::adapters::ENV;
     use crate::change::tests::change_of;
     use crate::manifest::{Pod, edit};
     use crate::plan::Entry;
@@ -209,7 +214,7 @@ mod tests {
         let [was, pod] = [OLD, &edit(OLD, &edits).unwrap()].map(|text| Pod::parse(text).unwrap());
         let changed = edits[0].settings.keys().filter_map(|s| s.flag().map(Into::into)).collect();
         let intended = Intended { flags: pod.flags(APISERVER), was, pod, changed };
-        let apiserver = Apiserver { intended: &intended, side, process: None };
+        let apiserver = Apiserver { env: ENV, intended: &intended, side, process: None };
         let mut checks = apiserver.check_file().await;
         checks.extend(apiserver.check_flags(repairing).await);
         checks.iter().any(|check| check.blocks() && check.guard == Some(Guard::Oidc))

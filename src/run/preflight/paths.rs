@@ -6,6 +6,8 @@ use crate::change::{Component, Guard};
 use crate::health::{Check, Verdict};
 use crate::manifest::{Container, Mount, Pod, has_placeholder};
 use crate::plan::{Intended, SideEdit};
+use crate::ports::Env;
+use crate::ports::fs::Kind;
 
 const OUTPUTS: [&str; 7] =
     ["audit-log-path", "cert-dir", "data-dir", "log-dir", "log-file", "log-outputs", "wal-dir"];
@@ -19,6 +21,7 @@ pub fn is_output(flag: &str) -> bool {
 }
 
 pub struct Paths<'a> {
+    pub env: Env,
     pub component: Component,
     pub intended: &'a Intended,
     pub side: &'a [SideEdit],
@@ -92,7 +95,7 @@ impl Paths<'_> {
         if let Some(file) = self.intended.pod.host_path(container, path) {
             // A link is followed inside the container, where the host cannot follow it.
             let summary = format!("--{name} leads to {}, which does not exist", file.display());
-            return (self.will_be_directory(&file).is_none() && !file.is_symlink())
+            return (self.will_be_directory(&file).is_none() && !self.env.fs.is_symlink(&file))
                 .then(|| check(Verdict::Fail, summary));
         }
         let verdict = match (self.sees)(path) {
@@ -151,7 +154,7 @@ impl Paths<'_> {
     }
 
     fn planned(&self, path: &Path) -> Option<&SideEdit> {
-        let real = crate::host::side::resolve(path).ok()?;
+        let real = crate::host::side::resolve(self.env.fs, path).ok()?;
         self.side.iter().find(|edit| edit.path == real)
     }
 
@@ -159,7 +162,9 @@ impl Paths<'_> {
     fn will_be_directory(&self, path: &Path) -> Option<bool> {
         match self.planned(path) {
             Some(edit) => edit.after.as_ref().map(|entry| entry.is_directory()),
-            None => path.metadata().ok().map(|metadata| metadata.is_dir()),
+            None => {
+                self.env.fs.metadata(path).ok().map(|metadata| metadata.kind == Kind::Directory)
+            }
         }
     }
 }
@@ -167,6 +172,7 @@ impl Paths<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::adapters::ENV;
     use crate::change::tests::change_of;
     use crate::manifest::edit;
     use crate::plan::Entry;
@@ -195,7 +201,8 @@ mod tests {
         };
         let side: Vec<_> = side.iter().map(planned).collect();
         let checks =
-            Paths { component, intended: &intended, side: &side, sees: &|_| Some(false) }.checks();
+            Paths { env: ENV, component, intended: &intended, side: &side, sees: &|_| Some(false) }
+                .checks();
         let line = |check: &Check| {
             format!(
                 "{:?}: {}. {}\n",

@@ -6,6 +6,7 @@ use crate::host::process::Process;
 use crate::host::sandbox::{self, Answer};
 use crate::host::{logs, runtime};
 use crate::plan::Intended;
+use crate::ports::Env;
 use crate::spelling;
 
 /// The binary that will get the arguments.
@@ -22,21 +23,27 @@ impl<'a> Binary<'a> {
     }
 
     /// The error says why it could not be asked.
-    pub async fn ask(&self, args: &[String]) -> Result<Answer, String> {
+    pub async fn ask(&self, env: Env, args: &[String]) -> Result<Answer, String> {
         match self {
             Self::Running(process) => sandbox::ask(process, args).await,
             Self::InImage { image, launcher } => {
-                runtime::run_once(image, &launcher[0], &[&launcher[1..], args].concat(), None).await
+                runtime::run_once(env, image, &launcher[0], &[&launcher[1..], args].concat(), None)
+                    .await
             }
         }
     }
 }
 
-pub async fn check(component: Component, intended: &Intended, process: Option<&Process>) -> Check {
+pub async fn check(
+    env: Env,
+    component: Component,
+    intended: &Intended,
+    process: Option<&Process>,
+) -> Check {
     let running =
         process.map_or_else(|| intended.was.flags(component), |it| Flags::parse(&it.args));
     let asked = match Binary::in_new_image(component, intended).or(process.map(Binary::Running)) {
-        Some(binary) => ask(component, &binary, &running, &intended.flags).await,
+        Some(binary) => ask(env, component, &binary, &running, &intended.flags).await,
         None => Err("it is not running, so its binary cannot be reached".into()),
     };
     asked.unwrap_or_else(|reason| {
@@ -46,22 +53,23 @@ pub async fn check(component: Component, intended: &Intended, process: Option<&P
 }
 
 async fn ask(
+    env: Env,
     component: Component,
     binary: &Binary<'_>,
     running: &Flags,
     intended: &Flags,
 ) -> Result<Check, String> {
     let check = |verdict, summary: String| Check::new("rehearsal", verdict, summary);
-    let help = async || binary.ask(&["--help".into()]).await.map(|answer| answer.output);
+    let help = async || binary.ask(env, &["--help".into()]).await.map(|answer| answer.output);
     let complaint =
         |output: &str| logs::complaint(&output.lines().collect::<Vec<_>>()).unwrap_or_default();
     let is_new = matches!(binary, Binary::InImage { .. });
 
-    let answer = binary.ask(&rehearsal::command_line(intended, running)).await?;
+    let answer = binary.ask(env, &rehearsal::command_line(intended, running)).await?;
     if !answer.accepted {
         // The arguments that it runs with are known to be good, so they test the rehearsal itself.
         if !is_new {
-            let control = binary.ask(&rehearsal::command_line(running, running)).await?;
+            let control = binary.ask(env, &rehearsal::command_line(running, running)).await?;
             if !control.accepted {
                 let complaint = complaint(&control.output);
                 return Err(format!("it rejects its present arguments too: {complaint}"));

@@ -8,17 +8,17 @@ use futures_util::future::join_all;
 use crate::cause;
 use crate::change::Component;
 use crate::cluster::etcd::{Etcd, PeerUrl};
-use crate::cluster::network;
 use crate::cluster::records::Board;
 use crate::health::gate::{self, Voter};
 use crate::health::{Check, Verdict, peers};
 use crate::host::manifests::Manifests;
+use crate::ports::Network;
 use crate::profile::EtcdAccess;
 use crate::run::master::Master;
 
 /// Each by its servers, with semicolons between them as in the flag.
 fn clusters(master: &Master) -> BTreeSet<String> {
-    let flags = Manifests::live(master.profile()).flags(Component::Apiserver);
+    let flags = Manifests::live(master.env.fs, master.profile()).flags(Component::Apiserver);
     let entries = flags.named("etcd-servers-overrides").flat_map(|flag| flag.entries());
     entries.filter_map(|entry| Some(entry.split_once('#')?.1.trim().into())).collect()
 }
@@ -27,7 +27,8 @@ fn clusters(master: &Master) -> BTreeSet<String> {
 async fn voters(master: &Master, servers: &str, board: &Board) -> Result<Vec<Voter>, String> {
     let endpoints = servers.split(';').map(Into::into).collect();
     let ask = async {
-        let etcd = Etcd::new(&EtcdAccess { endpoints, ..master.etcd_access() }, Vec::new())?;
+        let etcd =
+            Etcd::new(master.env, &EtcdAccess { endpoints, ..master.etcd_access() }, Vec::new())?;
         etcd.refresh_members().await?;
         Ok(peers::voters(&etcd, board, &[]).await)
     };
@@ -39,7 +40,7 @@ pub async fn checks(master: &Master, board: &Board, allow_outage: bool) -> Vec<C
     for servers in clusters(master) {
         let check = match voters(master, &servers, board).await {
             Ok(voters) => gate::quorum(&master.settings.node, &voters, allow_outage),
-            Err(reason) if names_this_host(&servers).await => {
+            Err(reason) if names_this_host(master.env.net, &servers).await => {
                 Check::new("quorum", Verdict::Unknown, "its members cannot be listed")
                     .evidence(reason.lines().map(Into::into))
             }
@@ -61,7 +62,7 @@ pub async fn served_here(master: &Master) -> BTreeSet<String> {
     served
 }
 
-async fn names_this_host(servers: &str) -> bool {
-    let urls = join_all(servers.split(';').map(|url| PeerUrl::resolve("", url))).await;
-    urls.into_iter().flatten().any(|url| network::is_local(url.address.ip()))
+async fn names_this_host(net: &dyn Network, servers: &str) -> bool {
+    let urls = join_all(servers.split(';').map(|url| PeerUrl::resolve(net, "", url))).await;
+    urls.into_iter().flatten().any(|url| net.is_local(url.address.ip()))
 }

@@ -7,6 +7,7 @@ use crate::change::{Component, Guard, parse_version};
 use crate::health::local::Node;
 use crate::health::{Check, Verdict, masters};
 use crate::plan::{Intended, Plan};
+use crate::ports::Env;
 use crate::run::proposal::running_version;
 
 const APISERVER: Component = Component::Apiserver;
@@ -20,15 +21,15 @@ pub async fn check(
     intended: &Intended,
 ) -> Option<Check> {
     let (_, image) = intended.images(component)?;
-    let Some(new) = new_version(component, intended).await else {
+    let Some(new) = new_version(node.env, component, intended).await else {
         let summary = format!("{image} does not show the version of {component}");
         let check = Check::guard(Guard::Image, summary).next("Give a tag such as v1.34.3.");
-        return (image::is_present(image).await != Ok(false)).then_some(check);
+        return (image::is_present(node.env, image).await != Ok(false)).then_some(check);
     };
     let (local, mut apiservers) = tokio::join!(minor_at(node, node.apiserver()), peer_minors(node));
     apiservers.extend(local);
     if let Some(own) = plan.intended.get(&APISERVER).filter(|_| component != APISERVER)
-        && let Some(next) = new_version(APISERVER, own).await
+        && let Some(next) = new_version(node.env, APISERVER, own).await
     {
         apiservers = vec![next.minor];
     }
@@ -51,9 +52,9 @@ fn step_back(new: u64, own: u64) -> Option<Check> {
 }
 
 /// A vendor's tag may be a version of its own.
-async fn new_version(component: Component, intended: &Intended) -> Option<Version> {
+async fn new_version(env: Env, component: Component, intended: &Intended) -> Option<Version> {
     let tagged = || image::version(intended.images(component)?.1).filter(|it| it.major == 1);
-    image::binary_version(component, intended).await.or_else(tagged)
+    image::binary_version(env, component, intended).await.or_else(tagged)
 }
 
 /// The minor version of each other apiserver that answers.

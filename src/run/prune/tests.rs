@@ -1,7 +1,10 @@
+use std::fs;
+
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
+use crate::adapters::ENV;
 use crate::change::ChangeSet;
 use crate::cluster::rollout::RecordEntry;
 use crate::plan::Stored;
@@ -34,7 +37,7 @@ impl Runs {
             inherits: Vec::new(),
             part: rollout.map(part),
         };
-        let mut run = Run::empty(PathBuf::new(), start);
+        let mut run = Run::empty(ENV, PathBuf::new(), start);
         (run.state.phase, run.state.touched) = (Phase::Ended(Outcome::Applied), true);
         run.state.planned = Some(writes_a_file());
         self.0.push(run);
@@ -51,7 +54,7 @@ impl Runs {
     fn kept(&mut self, board: &Board) -> Vec<&Run> {
         let old = self.0.len();
         (0..RECENT).for_each(|_| _ = self.add(job("filler"), None));
-        let needed = needed(&self.0, &[], board);
+        let needed = needed(ENV.fs, &self.0, &[], board);
         self.0[..old].iter().filter(|run| needed.contains(&*run.start.run)).collect()
     }
 
@@ -198,6 +201,6 @@ fn counts_and_sequence_numbers_outlast_pruning_even_if_it_is_cut_short() {
 
     store.prune(&Board::default(), &turn).unwrap();
     assert_eq!(tally(), (RECENT, 1, 2));
-    assert_eq!(files::list(&store.root.join("runs")).unwrap().len(), RECENT + 1);
+    assert_eq!(files::list(ENV.fs, &store.root.join("runs")).unwrap().len(), RECENT + 1);
     assert_eq!(history.applied(job("a")).start.sequence, RECENT as u64 + 4);
 }

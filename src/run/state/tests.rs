@@ -1,6 +1,7 @@
 //! The real driver and journal, with a model of a node in place of the effects.
 
 use super::*;
+use crate::adapters::ENV;
 use crate::change::tests::recipe;
 use crate::plan::Stage;
 use crate::run::driver::{Steps, drive};
@@ -120,7 +121,7 @@ impl Bench {
     fn new() -> Self {
         // Thousands of syncs are quick only in memory.
         let directory = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
-        Self { store: Store::new(directory.path().into()), _directory: directory }
+        Self { store: Store::new(ENV, directory.path().into()), _directory: directory }
     }
 
     fn begin(&self, inherits: Option<&Run>) -> Run {

@@ -1,13 +1,11 @@
 //! Stopping the host's agents, and leaving them as they were found.
 
-use std::time::Instant;
-
 use jiff::Timestamp;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::{Live, TICK, broke, span};
 use crate::host::agents::{self, Report};
-use crate::host::systemd::{Systemd, UnitState};
+use crate::ports::units::UnitState;
 use crate::profile::AgentStatus;
 use crate::run::event::{Cause, Direction, Event, Fault, Step, Unit};
 use crate::run::journal::Run;
@@ -37,7 +35,7 @@ impl Live<'_> {
         }
         let mut units = Vec::new();
         for name in &self.profile().agents.units {
-            match Systemd::connect().await?.state(name).await? {
+            match self.master.env.units.state(name).await? {
                 UnitState::Missing => {}
                 state => {
                     units.push(Unit { name: name.clone(), running: state == UnitState::Running })
@@ -49,8 +47,7 @@ impl Live<'_> {
 
     pub(super) async fn keep_agents_stopped(&self, run: &Run) -> Result<(), Fault> {
         let Some(units) = &run.state.agents else { return Ok(()) };
-        let systemd = Systemd::connect().await?;
-        match agents::hold(&systemd, &names(units)).await {
+        match agents::hold(self.master.env, &names(units)).await {
             // They are stopped all the same, if only until the next boot.
             Err(error) if error.is_disk_full() && run.state.direction == Direction::Undo => {
                 self.voice.note(&crate::cause::chain(&error))
@@ -61,7 +58,7 @@ impl Live<'_> {
             if let Some(rules) =
                 self.profile().agents.status.as_ref().filter(|rules| rules.writer == *name)
             {
-                match self.await_idle(&systemd, rules).await {
+                match self.await_idle(rules).await {
                     Err(fault) if run.state.direction == Direction::Undo => {
                         self.voice.note(&fault.message)
                     }
@@ -69,17 +66,19 @@ impl Live<'_> {
                 }
             }
             self.voice.detail(&format!("stopping {name}"));
-            systemd.stop(name, self.timeouts().agents).await?;
+            self.master.env.units.stop(name, self.timeouts().agents).await?;
         }
         Ok(())
     }
 
     /// Stopping the agent kills whatever it is in the middle of, which may be a whole restart.
-    async fn await_idle(&self, systemd: &Systemd, rules: &AgentStatus) -> Result<(), Fault> {
+    async fn await_idle(&self, rules: &AgentStatus) -> Result<(), Fault> {
         let began = Instant::now();
-        while systemd.state(&rules.writer).await? == UnitState::Running {
+        while self.master.env.units.state(&rules.writer).await? == UnitState::Running {
             // It does not write the file atomically, and it writes most when it is busiest.
-            let Some(reason) = Report::read(rules).map_or_else(Some, |report| report.busy()) else {
+            let Some(reason) =
+                Report::read(self.master.env.fs, rules).map_or_else(Some, |report| report.busy())
+            else {
                 break;
             };
             if began.elapsed() >= self.timeouts().restart {
@@ -97,11 +96,10 @@ impl Live<'_> {
 
     pub(super) async fn restore_agents(&mut self, run: &Run) -> Result<(), Fault> {
         let Some(units) = &run.state.agents else { return Ok(()) };
-        let systemd = Systemd::connect().await?;
         let wanted: Vec<_> = units.iter().rev().filter(|unit| unit.running).collect();
         let rules = self.profile().agents.status.as_ref().filter(|_| !wanted.is_empty());
         let watching = match rules {
-            Some(rules) => systemd.state(&rules.writer).await? == UnitState::Running,
+            Some(rules) => self.master.env.units.state(&rules.writer).await? == UnitState::Running,
             None => false,
         };
         if let Some(argv) =
@@ -109,18 +107,18 @@ impl Live<'_> {
         {
             self.pass_check(run, argv).await?;
         }
-        let started = Timestamp::now();
-        agents::lift(&systemd, &names(units)).await?;
+        let started = self.master.env.now();
+        agents::lift(self.master.env, &names(units)).await?;
         for Unit { name, .. } in &wanted {
             self.voice.detail(&format!("starting {name}"));
-            systemd.start(name, self.timeouts().agents).await?;
+            self.master.env.units.start(name, self.timeouts().agents).await?;
         }
         // An agent that was never stopped, on a node that was never restarted, has nothing to say.
         if let Some(rules) = rules.filter(|_| run.state.disrupted || !watching) {
             self.await_ready(rules, started).await?;
         }
         for Unit { name, .. } in wanted {
-            if systemd.state(name).await? != UnitState::Running {
+            if self.master.env.units.state(name).await? != UnitState::Running {
                 return Err(Fault::new(
                     Cause::Error,
                     format!("{name} did not stay up; see `systemctl status {name}`"),
@@ -150,15 +148,14 @@ impl Live<'_> {
         let (began, timeouts) = (Instant::now(), self.timeouts());
         let mut limit = timeouts.agents;
         loop {
-            let state = async { Systemd::connect().await?.state(&rules.writer).await }.await;
+            let state = self.master.env.units.state(&rules.writer).await;
             let ready = match state {
-                Ok(UnitState::Running) => {
-                    Report::read(rules).and_then(|r| r.ready_since(started.as_second()))
-                }
+                Ok(UnitState::Running) => Report::read(self.master.env.fs, rules)
+                    .and_then(|r| r.ready_since(started.as_second())),
                 _ => Err(format!("{} is not running", rules.writer)),
             };
             let Err(reason) = ready else { return Ok(()) };
-            if Report::read(rules).is_ok_and(|report| report.busy().is_some()) {
+            if Report::read(self.master.env.fs, rules).is_ok_and(|report| report.busy().is_some()) {
                 limit = timeouts.agents + timeouts.restart;
             }
             if began.elapsed() >= limit {

@@ -1,9 +1,8 @@
 //! Taking this master out of a load balancer, putting it back, and seeing that clients reach it again.
 
 use std::collections::BTreeMap;
-use std::time::Instant;
 
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::{Live, TICK, broke, planned, span};
 use crate::change::{Component, Guard};
@@ -170,7 +169,8 @@ impl Live<'_> {
 
     /// One that an interrupted run left behind must not take effect after its opposite.
     async fn await_other_balancer_commands(&self, run: &Run, own: &str) -> Result<(), Fault> {
-        let named = |run: &Run, name| Command::named(&run.start.run, name, &run.directory);
+        let named =
+            |run: &Run, name| Command::named(self.master.env, &run.start.run, name, &run.directory);
         let others = COMMANDS.into_iter().filter(|name| *name != own);
         let mut earlier: Vec<_> = others.map(|name| named(run, name)).collect();
         for id in &run.start.inherits {
@@ -217,6 +217,7 @@ fn may_end_unseen(start: &Start, state: &State) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::adapters::ENV;
     use crate::change::tests::recipe;
     use crate::run::event::{Consent, Planned};
     use crate::run::goal::Goal;
@@ -226,7 +227,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let goal = Goal::Apply(recipe("graceful-shutdown").into());
         let consent = Consent { rolling_back, ..Consent::default() };
-        let store = Store::new(folder.path().into());
+        let store = Store::new(ENV, folder.path().into());
         let mut run = store.begin("m1", "root", goal, consent, None, None).unwrap();
         run.state.direction = direction;
         run.state.planned = Some(Planned { takes_out, ..Planned::default() });

@@ -1,15 +1,19 @@
 //! Planning and checking again under the lock, and pulling the images that the plan needs.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use tokio::time::Instant;
 
 use super::Live;
 use crate::change::Guard;
 use crate::health::Verdict;
 use crate::host::runtime;
 use crate::plan::Plan;
+use crate::ports::Env;
 use crate::run::event::{Cause, Consent, Fault};
 use crate::run::journal::Run;
-use crate::run::preflight::{self, image::is_present, refusal};
+use crate::run::preflight::image::is_present;
+use crate::run::preflight::{self, refusal};
 use crate::run::proposal;
 
 impl Live<'_> {
@@ -54,8 +58,11 @@ impl Live<'_> {
     async fn pull_images(&self, run: &Run, plan: &Plan) -> Result<(), Fault> {
         let mut cancelled = self.cancelled.clone();
         let pull =
-            pull(plan, &run.start.consent, self.timeouts().agents, |text| self.voice.detail(text));
+            pull(self.master.env, plan, &run.start.consent, self.timeouts().agents, |text| {
+                self.voice.detail(text)
+            });
         tokio::select! {
+            biased;
             pulled = pull => pulled.map_err(|reason| Fault::new(Cause::Refused, reason)),
             Ok(_) = cancelled.wait_for(|cancelled| *cancelled) => self.heed_interrupt(run),
         }
@@ -81,6 +88,7 @@ impl Live<'_> {
 
 /// Pulls what the kubelet would otherwise pull while the component is down.
 async fn pull(
+    env: Env,
     plan: &Plan,
     consent: &Consent,
     deadline: Duration,
@@ -89,10 +97,10 @@ async fn pull(
     for (&component, intended) in &plan.intended {
         let Some((_, image)) = intended.images(component) else { continue };
         let always = intended.pod.pull_policy(component) == Some("Always");
-        let Ok(present) = is_present(image).await else { continue };
+        let Ok(present) = is_present(env, image).await else { continue };
         if always || !present {
             tell(&format!("pulling {image}"));
-            match runtime::pull(image, deadline).await {
+            match runtime::pull(env, image, deadline).await {
                 Err(reason) if !present => {
                     return Err(format!("{image} cannot be pulled\n{reason}"));
                 }

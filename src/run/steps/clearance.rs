@@ -1,8 +1,8 @@
 //! The gate before every write, restart or command that takes something down.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::{Live, TICK, planned};
 use crate::cause;
@@ -54,7 +54,10 @@ impl Live<'_> {
             match run.state.direction {
                 // If the lock was lost for a while, the change may have failed elsewhere meanwhile.
                 Direction::Forward if !run.state.disrupted => {
-                    checks.extend(host::kubeadm_at_work().filter(|_| !consent.rolling_back));
+                    checks.extend(
+                        host::kubeadm_at_work(self.master.env.processes)
+                            .filter(|_| !consent.rolling_back),
+                    );
                     checks.extend(
                         cluster::failed_before(self.master, &run.start.goal, &board, &consent)
                             .await,

@@ -1,18 +1,17 @@
 //! Holding a restarted apiserver to what its clients could do before.
 
 use std::collections::BTreeSet;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use jiff::{SignedDuration, Timestamp};
-use tokio::time::sleep;
+use jiff::SignedDuration;
+use tokio::time::{Instant, sleep};
 
 use super::{Live, TICK, broke};
 use crate::change::{Component, Guard};
-use crate::health::Check;
 use crate::health::clients::{self, Ability, Apiserver, Proof};
 use crate::health::local::Node;
-use crate::health::masters;
 use crate::health::startup::Progress;
+use crate::health::{Check, masters};
 use crate::host::process;
 use crate::plan::Plan;
 use crate::profile::config::Timeouts;
@@ -55,8 +54,9 @@ impl Live<'_> {
         let server = Apiserver { api, address: node.apiserver() };
         let masters = masters::find(node).await.unwrap_or_default();
         let peers: Vec<_> = masters.peers.iter().map(|peer| peer.address).collect();
-        let kubeconfig = process::kubelet_flag("kubeconfig").map(Into::into);
-        let (name, mut tries) = (node.live.node_name(), 1);
+        let kubeconfig =
+            process::kubelet_flag(self.master.env.processes, "kubeconfig").map(Into::into);
+        let (name, mut tries) = (node.live.node_name(self.master.env), 1);
         let reason = loop {
             match clients::note(server, &peers, kubeconfig.clone(), (&name, node.address())).await {
                 Ok(mut abilities) => {
@@ -131,9 +131,7 @@ impl ClientProof {
             && state.planned.as_ref().is_some_and(|whole| whole.restarts.contains(&APISERVER));
         abilities.retain(|ability| match (state.direction, ability) {
             _ if !planned.disrupts.contains(&APISERVER) => false,
-            (_, Ability::OldToken { expires, .. })
-                if *expires < Timestamp::now() + EXPIRY_MARGIN =>
-            {
+            (_, Ability::OldToken { expires, .. }) if *expires < run.env.now() + EXPIRY_MARGIN => {
                 false
             }
             (Direction::Forward, _) => !comes_later,

@@ -1,17 +1,16 @@
 //! Moving the pods off this master's Node through the Eviction API, and letting them back.
 
 use std::collections::BTreeSet;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde_json::json;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::{Live, TICK, broke, planned, span};
 use crate::cause;
 use crate::change::Guard;
 use crate::cluster::api::{Api, NodeView};
 use crate::health::Check;
-use crate::host::process;
 use crate::run::event::{Cause, Cordon, Event, Fault, Step};
 use crate::run::journal::Run;
 use crate::run::preflight::drain::{blocked, losses};
@@ -157,7 +156,7 @@ impl Live<'_> {
             let unready = match node.trouble.clone() {
                 _ if !was_ready || !run.state.disrupted => None,
                 // A quick reboot is over before anybody has noticed that the Node was gone.
-                None if node.boot_id != process::boot_id() => {
+                None if node.boot_id != self.master.env.processes.boot_id() => {
                     Some("it has not reported since the boot".into())
                 }
                 trouble => trouble,

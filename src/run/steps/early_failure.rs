@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use jiff::Timestamp;
 use regex_lite::Regex;
+use tokio::time::Instant;
 
 use super::broke;
 use crate::change::Component;
@@ -65,7 +66,7 @@ impl EarlyFailure {
         if missing.is_empty() || self.read_at.elapsed() < PERIOD {
             return Ok(());
         }
-        let log = kubelet::log_since(&self.kubelet, state.written_at).await;
+        let log = kubelet::log_since(node.env.exec, &self.kubelet, state.written_at).await;
         self.read_at = Instant::now();
         missing
             .into_iter()
@@ -84,7 +85,7 @@ impl EarlyFailure {
         // A pod's log directory ends in its uid.
         let outgoing = state.outgoing.get(&component).and_then(|logs| logs.rsplit('_').next());
         match source.and_then(|it| {
-            kubelet::complaint(log, &it.path, (&it.pod, &node.live.node_name()), outgoing)
+            kubelet::complaint(log, &it.path, (&it.pod, &node.live.node_name(node.env)), outgoing)
         }) {
             Some(Complaint::Rejected(why)) => {
                 Err(broke(format!("the kubelet rejects the new pod of {component}: {why}")))
@@ -127,17 +128,19 @@ async fn fails_handshakes(node: &Node) -> bool {
         pattern(r"(rejected connection|prober detected|could not connect).*(certificate|x509)")
     });
     let Some((pod, container)) = node.live.find(Component::Etcd) else { return false };
-    let newest = logs::attempts(pod, container).await.pop();
-    let log = newest.and_then(|attempt| files::tail(&attempt.log).ok()).unwrap_or_default();
+    let newest = logs::attempts(node.env, pod, container).await.pop();
+    let log =
+        newest.and_then(|attempt| files::tail(node.env.fs, &attempt.log).ok()).unwrap_or_default();
     log.lines().rev().take(50).any(|line| FAILED.is_match(line))
 }
 
 /// What the running container objects to, as a line of its own.
 async fn complaint(node: &Node, component: Component, since: Timestamp) -> Option<String> {
     let (pod, container) = node.live.find(component)?;
-    let newest = logs::attempts(pod, container).await.pop()?.log;
+    let newest = logs::attempts(node.env, pod, container).await.pop()?.log;
     let (words, log) =
-        logs::why_it_ended(pod, container, since, |attempt| attempt.log == newest).await?;
+        logs::why_it_ended(node.env, pod, container, since, |attempt| attempt.log == newest)
+            .await?;
     let words =
         if logs::is_routine(&words) { String::new() } else { format!("\nIt says: {words}") };
     Some(format!("{words}\nIts log is {}.", log.display()))

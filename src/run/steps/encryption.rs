@@ -1,9 +1,8 @@
 //! A run's part in encryption at rest. It rolls back only to a file that reads whatever the new one
 //! has written.
 
-use std::time::Instant;
-
 use serde_json::{Value, json};
+use tokio::time::Instant;
 
 use super::{Live, TICK};
 use crate::change::Component::Apiserver;
@@ -31,8 +30,9 @@ pub fn one_way(profile: &Profile, run: &Run) -> Result<Option<[Config; 2]>, Faul
         let pods = [Pod::parse(&edit.before).ok()?, Pod::parse(&edit.after).ok()?];
         pods[0].container(Apiserver).is_some().then_some(pods)
     });
-    let live = Manifests::live(profile);
-    let [Ok(old), Ok(new)] = around(&live, pods.as_ref().map(<[_; 2]>::each_ref), &done.side)
+    let live = Manifests::live(run.env.fs, profile);
+    let [Ok(old), Ok(new)] =
+        around(run.env.fs, &live, pods.as_ref().map(<[_; 2]>::each_ref), &done.side)
     else {
         return Ok(None);
     };
@@ -48,7 +48,7 @@ impl Live<'_> {
             && let Ok(revision) = storage.revision().await
         {
             let note = json!({"format": 1, "revision": revision}).to_string();
-            files::create(&run.directory.join(REVISION), note, 0o600)?;
+            files::create(self.master.env.fs, &run.directory.join(REVISION), note, 0o600)?;
         }
         Ok(())
     }
@@ -74,7 +74,8 @@ impl Live<'_> {
         let Some([old, new]) = one_way(self.profile(), run)?.filter(|_| run.state.disrupted) else {
             return Ok(());
         };
-        let note = files::read(&run.directory.join(REVISION)).unwrap_or_default();
+        let note =
+            files::read(self.master.env.fs, &run.directory.join(REVISION)).unwrap_or_default();
         let note: Value = serde_json::from_str(&note).unwrap_or_default();
         let since = note["revision"].as_i64().filter(|_| note["format"] == 1).unwrap_or(0);
         let (writers, began) = (new.unreadable_by(&old), Instant::now());

@@ -4,11 +4,10 @@
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use tokio::net::TcpStream;
 use tokio::task::spawn_local;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::Live;
 use crate::change::Component;
@@ -19,6 +18,7 @@ use crate::host::manifests::Manifests;
 use crate::host::process::Process;
 use crate::manifest::Pod;
 use crate::plan::FileEdit;
+use crate::ports::{Env, Fs};
 use crate::profile::{Gap, Profile};
 use crate::run::event::{Consent, Direction, Fault, Step};
 use crate::run::goal::Goal;
@@ -35,8 +35,8 @@ pub(super) fn components(edits: &[FileEdit]) -> Vec<Component> {
     pods.flat_map(|pod| pod.containers).filter_map(|container| container.component).collect()
 }
 
-fn is_plain(profile: &Profile, manifest: &Path) -> bool {
-    manifest.parent() == Some(&profile.manifests) && !manifest.is_symlink()
+fn is_plain(fs: &dyn Fs, profile: &Profile, manifest: &Path) -> bool {
+    manifest.parent() == Some(&profile.manifests) && !fs.is_symlink(manifest)
 }
 
 /// What decides whether a run may take the short cut, for its plan and its steps alike.
@@ -48,7 +48,7 @@ pub struct GapRule<'a> {
 }
 
 impl<'a> GapRule<'a> {
-    pub(super) fn gap_for(&self, edits: &[FileEdit]) -> Option<&'a Gap> {
+    pub(super) fn gap_for(&self, fs: &dyn Fs, edits: &[FileEdit]) -> Option<&'a Gap> {
         let (profile, components) = (self.profile, components(edits));
         // A crash in the gap would leave the whole cluster down until somebody came.
         let may_be_last = self.allow_outage
@@ -59,7 +59,7 @@ impl<'a> GapRule<'a> {
                 && !components.is_empty()
                 && components.iter().all(|component| gap.components.contains(component))
                 && !may_be_last
-                && edits.iter().all(|edit| is_plain(profile, &edit.path))
+                && edits.iter().all(|edit| is_plain(fs, profile, &edit.path))
         })
     }
 
@@ -68,11 +68,13 @@ impl<'a> GapRule<'a> {
     /// minute for it before starting the new etcd.
     pub fn apiserver_to_stop_first(
         &self,
+        env: Env,
         edits: &[FileEdit],
         restarts: &BTreeSet<Component>,
     ) -> Option<PathBuf> {
-        let gap = self.gap_for(edits).filter(|_| components(edits).contains(&Component::Etcd))?;
-        let live = Manifests::live(self.profile);
+        let gap =
+            self.gap_for(env.fs, edits).filter(|_| components(edits).contains(&Component::Etcd))?;
+        let live = Manifests::live(env.fs, self.profile);
         let source = live.sources.iter().find(|it| it.pod.container(APISERVER).is_some())?;
         let is_alone =
             source.pod.containers.iter().filter(|it| it.component.is_some()).count() == 1;
@@ -80,8 +82,9 @@ impl<'a> GapRule<'a> {
             && restarts.contains(&Component::Etcd)
             // Its old form might not start beside the new etcd.
             && !restarts.contains(&APISERVER)
-            && uses_only_local_etcd(&live.flags(APISERVER));
-        (applies && is_alone && is_plain(self.profile, &source.path)).then(|| source.path.clone())
+            && uses_only_local_etcd(env.net, &live.flags(APISERVER));
+        (applies && is_alone && is_plain(env.fs, self.profile, &source.path))
+            .then(|| source.path.clone())
     }
 }
 
@@ -106,7 +109,7 @@ impl<'a> Live<'a> {
         node: &Node,
         manifest: &'p Path,
     ) -> Result<Aside<'p>, Fault> {
-        let aside = Aside::take(manifest)?;
+        let aside = Aside::take(self.master.env.fs, manifest)?;
         self.await_exit(node, &[APISERVER]).await;
         // That took too long for the last look at quorum to hold.
         self.clear_to_disrupt(run, Step::Write).await.map(|()| aside)
@@ -115,7 +118,11 @@ impl<'a> Live<'a> {
     /// Asked early, since nothing slow may come between the last look at the lock and the write.
     pub(super) async fn leases_to_release(&self, run: &Run, edits: &[FileEdit]) -> Vec<Leadership> {
         let mut leases = Vec::new();
-        if self.gap_rule(run).gap_for(edits).is_some_and(|gap| gap.release_lease) {
+        if self
+            .gap_rule(run)
+            .gap_for(self.master.env.fs, edits)
+            .is_some_and(|gap| gap.release_lease)
+        {
             let node = self.master.node().await;
             for component in components(edits) {
                 leases.extend(node.leadership(component, Evidence::Metrics).await);
@@ -131,8 +138,10 @@ impl<'a> Live<'a> {
         edits: &[FileEdit],
         leases: &[Leadership],
     ) -> Result<(), Fault> {
-        let asides: Vec<_> =
-            edits.iter().map(|edit| Aside::take(&edit.path)).collect::<Result<_, _>>()?;
+        let asides: Vec<_> = edits
+            .iter()
+            .map(|edit| Aside::take(self.master.env.fs, &edit.path))
+            .collect::<Result<_, _>>()?;
         if self.await_exit(node, &components(edits)).await {
             sleep(gap.pause).await;
         }
@@ -170,7 +179,7 @@ async fn pass_to_successor(node: Node, old: Leadership) {
     let flags = node.live.flags(component);
     let server = SocketAddr::new(bind_address(&flags), secure_port(component, &flags));
     let listens = async {
-        while TcpStream::connect(server).await.is_err() {
+        while !node.env.net.accepts(&server.to_string()).await {
             sleep(Duration::from_millis(10)).await;
         }
     };

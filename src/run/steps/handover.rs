@@ -3,14 +3,13 @@
 
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
-use std::time::Instant;
 
-use nix::sys::signal::Signal;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::{Live, TICK, span};
 use crate::change::Component;
 use crate::health::election::Evidence;
+use crate::ports::Signal;
 use crate::run::event::{Cause, Direction, Event, Fault, Planned, Step};
 use crate::run::journal::Run;
 

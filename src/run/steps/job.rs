@@ -8,7 +8,7 @@ use super::{Live, TICK, broke, planned, span};
 use crate::change::Component;
 use crate::health::local::Node;
 use crate::host::command::Command;
-use crate::host::systemd::{Main, Systemd};
+use crate::ports::units::Main;
 use crate::run::certificates;
 use crate::run::command::{Script, forget};
 use crate::run::event::{Cause, Direction, Event, Fault, Step};
@@ -24,7 +24,7 @@ const SETTLE_TIMES_TO_REPORT: u32 = 3;
 const LOOKS: u32 = 3;
 
 fn command(run: &Run, name: &str) -> Command {
-    Command::named(&run.start.run, name, &run.directory)
+    Command::named(run.env, &run.start.run, name, &run.directory)
 }
 
 impl Live<'_> {
@@ -56,7 +56,7 @@ impl Live<'_> {
             }
             if let Work::Certificates { days } = work {
                 let files = run.done()?.side;
-                ended = ended.and_then(|()| certificates::judge(&files, *days));
+                ended = ended.and_then(|()| certificates::judge(self.master.env, &files, *days));
             }
             run.record(Event::Worked { failure: ended.err() })?;
             forget(&command).await;
@@ -112,12 +112,19 @@ impl Live<'_> {
         self.voice.note("draining the node for the reboot");
         self.drain_for(run, Step::Restart).await?;
         self.clear_to_disrupt(run, Step::Restart).await?;
-        let systemd = Systemd::connect().await?;
+        // A reboot that cannot be asked for is not recorded as pending.
+        self.master.env.units.state(&self.profile().kubelet).await?;
         run.record(Event::Rebooting)?;
         self.voice.note("rebooting; the lock is held until this master is back and healthy");
         // The bus may go down before it answers.
-        let refusal =
-            systemd.reboot().await.err().map(|error| format!(": {}", crate::cause::chain(&error)));
+        let refusal = self
+            .master
+            .env
+            .units
+            .reboot()
+            .await
+            .err()
+            .map(|error| format!(": {}", crate::cause::chain(&error)));
         sleep(limit).await;
         Err(broke(format!(
             "the master did not reboot within {}{}",
@@ -145,7 +152,7 @@ impl Live<'_> {
             Some(Work::Command { .. }) => {
                 let kubelet = &self.profile().kubelet;
                 // systemd calls a unit that keeps crashing "activating", so the process has to last.
-                let main = async { Systemd::connect().await?.main(kubelet).await }.await;
+                let main = self.master.env.units.main(kubelet).await;
                 let steady = matches!(main, Ok(Some(Main::Running { age })) if age >= self.timeouts().settle);
                 reasons.extend((!steady).then(|| format!("{kubelet} is not running steadily")));
                 if planned(run)?.node_ready {
@@ -154,7 +161,7 @@ impl Live<'_> {
             }
             Some(Work::Certificates { .. }) if run.state.direction == Direction::Forward => {
                 // This run's own clients still hold the old credentials.
-                let fresh = Master::new(self.master.settings.clone())?.node().await;
+                let fresh = Master::new(self.master.env, self.master.settings.clone()).node().await;
                 for component in planned(run)?.restarts {
                     reasons.extend(certificates::prove_served(node, component).await?.err());
                     let refused = fresh.sight(component).await.health.err();

@@ -3,7 +3,6 @@
 use futures_util::future::join_all;
 
 use super::Live;
-use crate::cluster::etcd::Member;
 use crate::cluster::records::Board;
 
 impl Live<'_> {
@@ -11,7 +10,7 @@ impl Live<'_> {
     pub(super) async fn hand_over_etcd(&self, board: &Board) {
         let Ok(etcd) = self.master.etcd().await else { return };
         let (own, others): (Vec<_>, Vec<_>) =
-            etcd.members().into_iter().partition(Member::is_local);
+            etcd.members().into_iter().partition(|it| it.is_local(self.master.env.net));
         let Some(own) = own.first() else { return };
         if !etcd.status(own).await.is_ok_and(|status| status.leader == status.id) {
             return;

@@ -1,11 +1,10 @@
 //! Taking the lock, and making sure of it.
 
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::future::select_ok;
-use jiff::Timestamp;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::{Live, TICK, span, working};
 use crate::cause;
@@ -83,7 +82,7 @@ impl Live<'_> {
                 self.announce(&claim).await?;
                 let ledger = self.master.ledger().await?;
                 let may_hold = &mut self.may_hold_lock;
-                let decide = |board: &_| match claim.take(board, &step, Timestamp::now()) {
+                let decide = |board: &_| match claim.take(board, &step, self.master.env.now()) {
                     Ok(writes) => {
                         *may_hold = true;
                         (writes, None)
@@ -129,7 +128,8 @@ impl Live<'_> {
         if self.etcd_silent_at.is_some_and(|at| at.elapsed() < COURTESY) {
             return true;
         }
-        let remembered = || Etcd::new(&self.master.etcd_access(), self.master.store.members());
+        let remembered =
+            || Etcd::new(self.master.env, &self.master.etcd_access(), self.master.store.members());
         let known = timeout(TICK, self.master.etcd()).await.ok().and_then(Result::ok);
         let Some(etcd) = known.or_else(|| remembered().ok().map(Rc::new)) else { return false };
         // An election fails one read.

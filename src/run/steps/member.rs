@@ -1,8 +1,9 @@
 //! Proving a restarted etcd member from its peers, and noticing a quorum that the restart has cost.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::future::join_all;
+use tokio::time::Instant;
 
 use super::{Live, broke};
 use crate::cause;
@@ -28,7 +29,7 @@ impl Live<'_> {
         }
         let urls = async { node.etcd.clone()?.peer_urls().await.map_err(|e| cause::chain(&e)) };
         match urls.await {
-            Ok(urls) => Ok(Links::observe(&urls).await),
+            Ok(urls) => Ok(Links::observe(self.master.env.net, &urls).await),
             Err(reason) => {
                 let summary = "etcd's members cannot be listed, so this one could not be proven";
                 let check = Check::guard(Guard::EtcdPeers, summary).evidence([reason]);
@@ -85,7 +86,7 @@ impl MemberProof {
         let Ok(urls) = etcd.peer_urls().await else {
             return Ok(Some("etcd: its members cannot be listed".into()));
         };
-        let (now, others) = tokio::join!(Links::observe(&urls), others_serving(etcd));
+        let (now, others) = tokio::join!(Links::observe(etcd.env.net, &urls), others_serving(etcd));
         // Those that were down before are not among the old links either.
         let down =
             self.before.outbound.len().saturating_sub(others.iter().filter(|up| **up).count());
@@ -116,6 +117,7 @@ impl MemberProof {
 
 /// For each other voter, whether it serves.
 async fn others_serving(etcd: &Etcd) -> Vec<bool> {
-    let others = etcd.members().into_iter().filter(|member| member.voter && !member.is_local());
+    let others =
+        etcd.members().into_iter().filter(|member| member.voter && !member.is_local(etcd.env.net));
     join_all(others.map(async |member: Member| etcd.health(&member).await.is_ok())).await
 }

@@ -26,9 +26,10 @@ mod watch;
 mod write;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tokio::sync::watch::Receiver;
+use tokio::time::Instant;
 
 use super::driver::Steps;
 use super::event::{Cause, Direction, Fault, Planned, Step};
@@ -46,6 +47,7 @@ use crate::list;
 use crate::plan::mask;
 use crate::profile::Profile;
 use crate::profile::config::Timeouts;
+
 pub use gap::{GapRule, is_routine};
 pub use snapshot::save as save_snapshot;
 pub use write::settle_files;
@@ -141,7 +143,7 @@ impl<'a> Live<'a> {
 
     async fn dispatch(&mut self, step: Step, run: &mut Run) -> Result<(), Fault> {
         if (Step::StopAgents..Step::Hold).contains(&step) {
-            aside::restore(&self.profile().manifests)?;
+            aside::restore(self.master.env.fs, &self.profile().manifests)?;
             self.confirm_lock(run, step, false).await?;
         }
         if let Some(&Work::HandOver { component }) = run.start.goal.work()

@@ -1,11 +1,9 @@
 //! The end of a run: giving the lock back with what the others should know, or keeping it.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Instant;
 
 use indexmap::IndexSet;
-use jiff::Timestamp;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::locking::COURTESY;
 use super::{Live, TICK, working};
@@ -14,18 +12,15 @@ use crate::cluster::Error;
 use crate::cluster::ledger::Ledger;
 use crate::cluster::lock::{Claim, Parting};
 use crate::cluster::records::{Board, Failure, Override, Proof, Write};
-use crate::health::leader;
-use crate::health::masters;
 use crate::health::peers::Survey;
-use crate::host::detect;
-use crate::list;
-use crate::manifest;
+use crate::health::{leader, masters};
 use crate::plan::mask::mask;
 use crate::plan::{Current, Resolved, own_flags};
 use crate::run::event::{Cause, Direction, Event, Fault, Step};
 use crate::run::goal::Goal;
 use crate::run::journal::Run;
 use crate::run::state::Labour;
+use crate::{list, manifest};
 
 /// A leader that seems to have died of the change.
 pub(super) struct LostLeader {
@@ -45,9 +40,10 @@ impl Live<'_> {
             if fault.message == format!("{component} {}", leader::KEEPS_LOSING) {
                 return Some(LostLeader { component, suspect: None });
             }
-            let (node, now) = (master.node().await, Timestamp::now());
+            let (node, now) = (master.node().await, self.master.env.now());
             let lease = node.lease(component).await?.ok()??;
-            let won_since = |since| leader::was_won_on(&lease, &detect::hostname(), since);
+            let won_since =
+                |since| leader::was_won_on(&lease, &self.master.env.processes.hostname(), since);
             let mut own = node.processes.iter().filter(|process| process.component == component);
             let died = won_since(written_at) && !own.any(|process| won_since(now - process.age));
             died.then_some(LostLeader { component, suspect: Some(lease.holder_identity) })
@@ -161,7 +157,7 @@ impl Live<'_> {
         if !run.state.touched {
             return Parting::default();
         }
-        let (who, at) = (claim.who.clone(), Timestamp::now());
+        let (who, at) = (claim.who.clone(), self.master.env.now());
         let change = ledger.key.pseudonym(&run.start.goal.identity());
         // A job's command may fail in a harmless way, and only the proof afterwards shows if it did not.
         let harm = run

@@ -1,12 +1,10 @@
 //! Restarting the other static pods that mount a renewed file, such as kube-vip with `admin.conf`.
 
 use std::collections::BTreeSet;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::time::Instant;
 
 use jiff::Timestamp;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::{Live, TICK, broke, planned, span};
 use crate::host::manifests::Manifests;
@@ -14,22 +12,24 @@ use crate::host::runtime::{self, Instance};
 use crate::host::side;
 use crate::manifest::{Container, Pod};
 use crate::plan::SideEdit;
+use crate::ports::{Env, Fs};
 use crate::run::event::{Direction, Fault};
 use crate::run::journal::Run;
 
 /// A container of a static pod that is none of the control plane's.
 struct Reader<'a> {
+    env: Env,
     pod: &'a Pod,
     container: &'a Container,
     node: String,
 }
 
 impl<'a> Reader<'a> {
-    fn all(live: &'a Manifests) -> impl Iterator<Item = Self> {
+    fn all(env: Env, live: &'a Manifests) -> impl Iterator<Item = Self> {
         let pods = live.sources.iter().map(|source| &source.pod);
         pods.filter(|pod| pod.restarts_containers()).flat_map(move |pod| {
             let others = pod.containers.iter().filter(|it| it.component.is_none());
-            others.map(move |container| Self { pod, container, node: live.node_name() })
+            others.map(move |container| Self { env, pod, container, node: live.node_name(env) })
         })
     }
 
@@ -38,7 +38,7 @@ impl<'a> Reader<'a> {
     }
 
     async fn running(&self) -> Result<Option<Instance>, String> {
-        let all = runtime::instances(self.pod, &self.node, &self.container.name).await;
+        let all = runtime::instances(self.env, self.pod, &self.node, &self.container.name).await;
         let all = all.map_err(|reason| format!("cannot be looked up: {reason}"))?;
         Ok(all.into_iter().rfind(|instance| instance.is_running))
     }
@@ -47,8 +47,9 @@ impl<'a> Reader<'a> {
 impl Live<'_> {
     /// Those that are not known to be down.
     pub(super) async fn other_containers(&self) -> BTreeSet<String> {
-        let (live, mut names) = (Manifests::live(self.profile()), BTreeSet::new());
-        for reader in Reader::all(&live) {
+        let (live, mut names) =
+            (Manifests::live(self.master.env.fs, self.profile()), BTreeSet::new());
+        for reader in Reader::all(self.master.env, &live) {
             names.extend((!matches!(reader.running().await, Ok(None))).then(|| reader.name()));
         }
         names
@@ -56,11 +57,14 @@ impl Live<'_> {
 
     /// It goes by what is older than its files, so it can be repeated, and serves a rollback too.
     pub(super) async fn restart_other_readers(&self, run: &Run) -> Result<(), Fault> {
-        let (live, mut files) = (Manifests::live(self.profile()), run.done()?.side);
+        let (live, mut files) =
+            (Manifests::live(self.master.env.fs, self.profile()), run.done()?.side);
         files.retain(|file| file.before != file.after);
         let ran = planned(run)?.other_containers;
-        for reader in Reader::all(&live) {
-            let Some(written) = last_written(reader.pod, reader.container, &files) else {
+        for reader in Reader::all(self.master.env, &live) {
+            let Some(written) =
+                last_written(self.master.env.fs, reader.pod, reader.container, &files)
+            else {
                 continue;
             };
             let restarted = self.restart_if_older(&reader, written, ran.contains(&reader.name()));
@@ -83,13 +87,14 @@ impl Live<'_> {
         if let Some(old) = reader.running().await?.filter(|it| it.created < written) {
             self.voice
                 .note(&format!("restarting {}, which mounts a renewed file", reader.pod.name));
-            let stopped = runtime::stop(&old, reader.pod.grace()).await;
+            let stopped = runtime::stop(self.master.env, &old, reader.pod.grace()).await;
             stopped.map_err(|why| format!("cannot be stopped: {why}"))?;
         }
         let (began, timeouts) = (Instant::now(), self.timeouts());
         let is_settled = |new: Instance| {
             new.created >= written
-                && Timestamp::now().duration_since(new.created).unsigned_abs() >= timeouts.settle
+                && self.master.env.now().duration_since(new.created).unsigned_abs()
+                    >= timeouts.settle
         };
         while must_run && !reader.running().await.ok().flatten().is_some_and(is_settled) {
             if began.elapsed() >= timeouts.verify {
@@ -102,13 +107,15 @@ impl Live<'_> {
 }
 
 /// Of those among `files` that the container mounts. It is the inode's time, which a rollback moves too.
-fn last_written(pod: &Pod, container: &Container, files: &[SideEdit]) -> Option<Timestamp> {
+fn last_written(
+    fs: &dyn Fs,
+    pod: &Pod,
+    container: &Container,
+    files: &[SideEdit],
+) -> Option<Timestamp> {
     let mounted = container.mounts.iter().filter_map(|it| pod.host_path(container, &it.mount_path));
-    let mounted: Vec<_> = mounted.filter_map(|path| side::resolve(&path).ok()).collect();
-    let written = |path: &Path| {
-        let file = path.metadata().ok()?;
-        Timestamp::new(file.ctime(), file.ctime_nsec().try_into().ok()?).ok()
-    };
+    let mounted: Vec<_> = mounted.filter_map(|path| side::resolve(fs, &path).ok()).collect();
+    let written = |path: &Path| Some(fs.metadata(path).ok()?.changed);
     let seen = files.iter().filter(|file| mounted.iter().any(|mount| file.path.starts_with(mount)));
     seen.filter_map(|file| written(&file.path)).max()
 }

@@ -1,16 +1,15 @@
 //! Getting a new process where the arguments will not tell the new from the old.
 
 use std::collections::BTreeSet;
-use std::time::Instant;
 
-use nix::sys::signal::Signal;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::{Live, TICK, planned};
 use crate::change::Component;
 use crate::health::local::{Node, Retired};
 use crate::host::logs;
 use crate::host::process::Process;
+use crate::ports::Signal;
 use crate::run::event::{Direction, Event, Fault, Planned, Step};
 use crate::run::journal::Run;
 
@@ -73,7 +72,7 @@ impl Live<'_> {
             }
             retired.processes.extend(process);
             if let Some((pod, container)) = node.live.find(component) {
-                let attempts = logs::attempts(pod, container).await;
+                let attempts = logs::attempts(self.master.env, pod, container).await;
                 retired.logs.extend(attempts.into_iter().map(|attempt| attempt.log));
             }
         }

@@ -9,20 +9,20 @@ use super::watch::Watch;
 use super::{Live, broke, planned};
 use crate::host::command::Command;
 use crate::host::manifests::Manifests;
-use crate::host::systemd::{Main, Systemd};
+use crate::ports::units::Main;
 use crate::run::command::await_command;
 use crate::run::event::{Event, Fault, Step};
 use crate::run::journal::Run;
 
 fn command(run: &Run, go: u32) -> Command {
-    Command::named(&run.start.run, &format!("restart-{go}"), &run.directory)
+    Command::named(run.env, &run.start.run, &format!("restart-{go}"), &run.directory)
 }
 
 impl Live<'_> {
     pub(super) async fn restart(&mut self, run: &mut Run) -> Result<(), Fault> {
         let Some(restart) = &self.profile().restart else { return self.stop_processes(run).await };
         let command = command(run, run.state.go);
-        if command.state(&Systemd::connect().await?).await?.is_some() {
+        if command.state().await?.is_some() {
             self.voice
                 .note(&format!("adopting {}, which the interrupted run started", command.unit));
         } else {
@@ -43,7 +43,7 @@ impl Live<'_> {
                 run.record(Event::Retiring(outdated))?;
             }
             run.record(Event::Disrupting)?;
-            command.launch(&Systemd::connect().await?, &restart.command).await?;
+            command.launch(&restart.command).await?;
         }
 
         let (run, planned) = (&*run, planned(run)?);
@@ -82,7 +82,7 @@ impl Live<'_> {
 
     /// Whether the manifest that the kubelet runs has this side's settings.
     fn is_as_intended(&self, run: &Run) -> Result<bool, Fault> {
-        let live = Manifests::live(self.profile());
+        let live = Manifests::live(self.master.env.fs, self.profile());
         Ok(unmet(self.profile(), &planned(run)?, run.state.direction, &live).is_none())
     }
 
@@ -94,14 +94,13 @@ impl Live<'_> {
         argv: &[String],
         environment: &BTreeMap<String, String>,
     ) -> Result<Result<(), PathBuf>, Fault> {
-        let command = Command::named(&run.start.run, name, &run.directory);
-        let systemd = Systemd::connect().await?;
-        if !matches!(command.state(&systemd).await?, Some(Main::Running { .. })) {
-            command.clear(&systemd).await?;
-            command.launch_with(&systemd, argv, environment).await?;
+        let command = Command::named(self.master.env, &run.start.run, name, &run.directory);
+        if !matches!(command.state().await?, Some(Main::Running { .. })) {
+            command.clear().await?;
+            command.launch_with(argv, environment).await?;
         }
         let ended = await_command(&command, self.timeouts().agents, async || Ok(())).await;
-        command.clear(&Systemd::connect().await?).await?;
+        command.clear().await?;
         Ok(if ended? == Main::Exited(0) { Ok(()) } else { Err(command.output) })
     }
 
@@ -126,10 +125,7 @@ impl Live<'_> {
     ) -> Result<(), Fault> {
         for command in commands {
             let running = async || {
-                Ok::<_, Fault>(matches!(
-                    command.state(&Systemd::connect().await?).await?,
-                    Some(Main::Running { .. })
-                ))
+                Ok::<_, Fault>(matches!(command.state().await?, Some(Main::Running { .. })))
             };
             if running().await? {
                 self.voice.detail(&format!("waiting for {} to end", command.unit));
@@ -138,19 +134,18 @@ impl Live<'_> {
                     ended?;
                 }
             }
-            command.clear(&Systemd::connect().await?).await?;
+            command.clear().await?;
         }
         Ok(())
     }
 
     /// A finished unit stays only so that recovery can read its exit status.
     pub(super) async fn clear_commands(&self, run: &Run) {
-        if self.profile().restart.is_some() && run.state.disrupted {
-            let clear =
-                async { command(run, run.state.go).clear(&Systemd::connect().await?).await };
-            if let Err(error) = clear.await {
-                self.voice.note(&crate::cause::chain(&error));
-            }
+        if self.profile().restart.is_some()
+            && run.state.disrupted
+            && let Err(error) = command(run, run.state.go).clear().await
+        {
+            self.voice.note(&crate::cause::chain(&error));
         }
     }
 }

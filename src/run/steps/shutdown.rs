@@ -1,16 +1,14 @@
 //! Ending an outgoing apiserver as soon as it has nothing left but watches.
 
-use std::time::Instant;
-
-use nix::sys::signal::Signal;
 use tokio::task::{JoinHandle, spawn_local};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::{Live, TICK};
 use crate::change::{Component, Flags};
 use crate::cluster::http::PATIENCE;
 use crate::health::local::{bind_address, secure_port};
 use crate::health::shutdown::time_to_finish;
+use crate::ports::Signal;
 
 /// It acts only on a process that somebody has told to stop, and only until it is dropped.
 pub(super) struct EarlyEnd(JoinHandle<()>);

@@ -1,8 +1,6 @@
 //! A verified snapshot of etcd, before its own manifest changes. Nothing here ever restores one.
 
-use std::fs::{self, File, OpenOptions};
 use std::io::{self, Read};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use ring::digest::{Context, SHA256, SHA256_OUTPUT_LEN};
@@ -13,6 +11,8 @@ use crate::change::Component;
 use crate::health::local::Node;
 use crate::host::files;
 use crate::plan::Plan;
+use crate::ports::Fs;
+use crate::ports::fs::Open;
 use crate::run::event::{Cause, Event, Fault};
 use crate::run::journal::Run;
 use crate::run::master::Master;
@@ -54,15 +54,15 @@ impl Live<'_> {
             if let Some(fault) = refusal([&check].into_iter().filter(|check| check.blocks())) {
                 return Err(fault.message);
             }
-            let prepared = snapshots::make_way(&folder, kept);
+            let prepared = snapshots::make_way(self.master.env.fs, &folder, kept);
             prepared.map_err(|error| cause::chain(&error))?;
             save(node, &draft, &path).await
         };
         let saved = saved.await;
-        files::remove(&draft)?;
+        files::remove(self.master.env.fs, &draft)?;
         match saved {
             Ok(()) => {
-                snapshots::prune(&folder, &path, kept)?;
+                snapshots::prune(self.master.env.fs, &folder, &path, kept)?;
                 self.voice.note(&format!("saved and verified {}", path.display()));
                 run.record(Event::Snapshot { path })?;
             }
@@ -85,28 +85,23 @@ impl Live<'_> {
 pub async fn save(node: &Node, draft: &Path, path: &Path) -> Result<(), String> {
     let (etcd, say) = (node.etcd.clone()?, |error: io::Error| cause::chain(&error));
     let source = &snapshots::source(&etcd).await?;
-    let mut file = OpenOptions::new()
-        .write(true)
-        .create(true)
-        .truncate(true)
-        .mode(0o600)
-        .open(draft)
-        .map_err(say)?;
+    let fs = node.env.fs;
+    let mut file = files::create_anew(fs, draft).map_err(say)?;
     etcd.snapshot(source, &mut file).await?;
     let (draft, path): (PathBuf, PathBuf) = (draft.into(), path.into());
     let keep = move || {
-        file.sync_all()?;
-        verify(&draft)?;
-        fs::rename(draft, &path)?;
-        files::sync_parent(&path)
+        file.sync()?;
+        verify(fs, &draft)?;
+        fs.rename(&draft, &path)?;
+        files::sync_parent(fs, &path)
     };
-    tokio::task::spawn_blocking(keep).await.map_err(|error| error.to_string())?.map_err(say)
+    node.env.exec.off_thread(keep).await.map_err(say)
 }
 
 /// etcd ends a snapshot with the SHA-256 of the rest.
-fn verify(path: &Path) -> io::Result<()> {
-    let mut file = File::open(path)?;
-    let length = file.metadata()?.len().saturating_sub(SHA256_OUTPUT_LEN as u64);
+fn verify(fs: &dyn Fs, path: &Path) -> io::Result<()> {
+    let mut file = fs.open(path, Open::Read)?;
+    let length = file.metadata()?.len.saturating_sub(SHA256_OUTPUT_LEN as u64);
     let (mut body, mut hash, mut block) =
         ((&mut file).take(length), Context::new(&SHA256), vec![0; 1 << 16]);
     while let count @ 1.. = body.read(&mut block)? {
@@ -122,7 +117,10 @@ fn verify(path: &Path) -> io::Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
+    use crate::adapters::ENV;
 
     #[test]
     fn a_snapshot_that_is_cut_short_or_altered_is_not_accepted() {
@@ -134,7 +132,7 @@ mod tests {
             [(&whole[..], true), (&whole[..90_000], false), (&altered, false), (&[], false)]
         {
             fs::write(folder.path().join("s"), bytes).unwrap();
-            assert_eq!(verify(&folder.path().join("s")).is_ok(), good);
+            assert_eq!(verify(ENV.fs, &folder.path().join("s")).is_ok(), good);
         }
     }
 }

@@ -1,9 +1,9 @@
 //! Proof from the processes that the node runs as intended.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::clients::ClientProof;
 use super::member::MemberProof;
@@ -16,8 +16,8 @@ use crate::health::shutdown;
 use crate::health::startup::Progress;
 use crate::host::manifests::Manifests;
 use crate::host::process;
-use crate::host::systemd::Systemd;
 use crate::plan::{mask, own_flags};
+use crate::ports::Env;
 use crate::profile::Profile;
 use crate::run::event::{Cause, Direction, Event, Fault, Planned, Step};
 use crate::run::journal::Run;
@@ -53,8 +53,8 @@ pub(super) fn unmet(
     })
 }
 
-fn shutdown_delay(planned: &Planned) -> Duration {
-    let outgoing = process::components()
+fn shutdown_delay(env: Env, planned: &Planned) -> Duration {
+    let outgoing = process::components(env)
         .into_iter()
         .filter(|process| planned.restarts.contains(&process.component));
     outgoing.map(|process| shutdown::delay(&Flags::parse(&process.args))).max().unwrap_or_default()
@@ -64,7 +64,7 @@ impl Live<'_> {
     pub(super) async fn verify(&mut self, run: &mut Run) -> Result<(), Fault> {
         let (planned, began, timeouts) = (planned(run)?, Instant::now(), self.timeouts());
         let mut watch = Watch::new(self, run, &planned, planned.restarts.iter().copied());
-        let (mut terms, delay) = (BTreeMap::new(), shutdown_delay(&planned));
+        let (mut terms, delay) = (BTreeMap::new(), shutdown_delay(self.master.env, &planned));
         let mut member = MemberProof::new(run, &planned);
         let mut clients = ClientProof::new(self, run, &planned);
         loop {
@@ -133,13 +133,17 @@ impl Live<'_> {
         let kubelet = &self.profile().kubelet;
         self.voice.note(&format!("the kubelet has not started the pod; restarting {kubelet} once"));
         run.record(Event::RestartingKubelet)?;
-        Ok(Systemd::connect().await?.restart(kubelet, self.timeouts().agents).await?)
+        Ok(self.master.env.units.restart(kubelet, self.timeouts().agents).await?)
     }
 
     fn require_manifest(&self, run: &Run, planned: &Planned) -> Result<(), Fault> {
         let profile = self.profile();
-        let Some(reason) = unmet(profile, planned, run.state.direction, &Manifests::live(profile))
-        else {
+        let Some(reason) = unmet(
+            profile,
+            planned,
+            run.state.direction,
+            &Manifests::live(self.master.env.fs, profile),
+        ) else {
             return Ok(());
         };
         Err(broke(match profile.template {

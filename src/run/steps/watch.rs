@@ -1,9 +1,9 @@
 //! Watching restarted components come up, and catching their last words if they do not.
 
 use std::collections::BTreeMap;
-use std::time::Instant;
 
 use futures_util::future::join_all;
+use tokio::time::Instant;
 
 use super::early_failure::EarlyFailure;
 use super::{Live, broke};
@@ -71,7 +71,7 @@ impl<'a> Watch<'a> {
 
     /// The node as seen, and what each component that is not yet proven is waiting for.
     pub async fn look(&mut self) -> Result<(Node, Vec<String>), Fault> {
-        let live = Manifests::live(self.master.profile());
+        let live = Manifests::live(self.master.env.fs, self.master.profile());
         let mut attempts = Vec::new();
         for &component in self.startups.keys() {
             attempts.push((component, self.attempt(&live, component).await));
@@ -125,7 +125,7 @@ impl<'a> Watch<'a> {
     /// The newest log of the pod that this go brought in.
     async fn attempt(&self, live: &Manifests, component: Component) -> Option<Attempt> {
         let (pod, container) = live.find(component)?;
-        logs::attempts(pod, container)
+        logs::attempts(self.master.env, pod, container)
             .await
             .into_iter()
             .rfind(|attempt| attempt.spoke && self.is_new(component, attempt))
@@ -139,10 +139,11 @@ impl<'a> Watch<'a> {
 
     async fn last_words(&self, live: &Manifests, component: Component) -> Option<String> {
         let (pod, container) = live.find(component)?;
-        let (words, log) = logs::why_it_ended(pod, container, self.state.written_at, |attempt| {
-            self.is_new(component, attempt)
-        })
-        .await?;
+        let (words, log) =
+            logs::why_it_ended(self.master.env, pod, container, self.state.written_at, |attempt| {
+                self.is_new(component, attempt)
+            })
+            .await?;
         Some(format!("{words}\nIts log is {}.", log.display()))
     }
 

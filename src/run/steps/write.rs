@@ -13,6 +13,7 @@ use crate::health::local::Node;
 use crate::host::{files, logs, side};
 use crate::manifest::Pod;
 use crate::plan::{Entry, FileEdit, SideEdit, rewrite};
+use crate::ports::Fs;
 use crate::profile::Profile;
 use crate::run::event::{Cause, Direction, Event, Fault, Planned, Step};
 use crate::run::journal::Run;
@@ -28,7 +29,7 @@ impl Live<'_> {
     pub(super) async fn write(&mut self, run: &mut Run) -> Result<(), Fault> {
         let (planned, direction) = (planned(run)?, run.state.direction);
         // A file whose write was cut short is still old, so a rollback does not write it again.
-        planned.paths().for_each(|path| files::discard_draft(path));
+        planned.paths().for_each(|path| files::discard_draft(self.master.env.fs, path));
         let write_restarts = self.profile().restart.is_none();
         // With no file to write, the first go may still get the kubelet to replace the pod.
         let first =
@@ -37,8 +38,9 @@ impl Live<'_> {
         let disrupts = write_restarts && (first || !edits.is_empty());
         let leases = self.leases_to_release(run, &edits).await;
         // A later stage's restart of the apiserver counts too.
-        let apiserver = (run.state.planned.as_ref())
-            .and_then(|whole| self.gap_rule(run).apiserver_to_stop_first(&edits, &whole.restarts));
+        let apiserver = (run.state.planned.as_ref()).and_then(|whole| {
+            self.gap_rule(run).apiserver_to_stop_first(self.master.env, &edits, &whole.restarts)
+        });
         if write_restarts
             && (apiserver.is_some() || components(&edits).contains(&Component::Apiserver))
         {
@@ -68,18 +70,18 @@ impl Live<'_> {
         }
         // Compared once more, with nothing slow between the look and the write.
         let mut left = due(self.profile(), run, &planned)?;
-        if let Some(gap) = self.gap_rule(run).gap_for(&left.manifests) {
+        if let Some(gap) = self.gap_rule(run).gap_for(self.master.env.fs, &left.manifests) {
             // It comes back as this block ends, however that is.
             let _aside = match &apiserver {
                 Some(manifest) => Some(self.stop_apiserver(run, &node, manifest).await?),
                 None => None,
             };
             left = due(self.profile(), run, &planned)?;
-            left.put_side_files(direction)?;
+            left.put_side_files(self.master.env.fs, direction)?;
             self.write_across(gap, &node, &left.manifests, &leases).await?;
             left = due(self.profile(), run, &planned)?;
         }
-        left.write(direction)
+        left.write(self.master.env.fs, direction)
     }
 
     /// The log directory of each pod that is about to be replaced.
@@ -104,7 +106,10 @@ impl Live<'_> {
                     run.state.direction == Direction::Undo
                         && found.is_some_and(|uid| log.ends_with(uid))
                 };
-                let last = logs::attempts(pod, container).await.pop().map(|last| last.pod);
+                let last = logs::attempts(self.master.env, pod, container)
+                    .await
+                    .pop()
+                    .map(|last| last.pod);
                 outgoing.extend(last.filter(|log| !returns(log)).map(|log| (component, log)));
             }
         }
@@ -117,7 +122,8 @@ impl Live<'_> {
 pub fn settle_files(profile: &Profile, mut run: Run) -> Result<(), Fault> {
     // A command that was cut short may have left a key without its certificate.
     if run.state.labour == Labour::Begun {
-        return Due { manifests: Vec::new(), side: run.done()?.side }.write(Direction::Undo);
+        return Due { manifests: Vec::new(), side: run.done()?.side }
+            .write(run.env.fs, Direction::Undo);
     }
     let mut last_step =
         run.records.iter().rev().take_while(|record| !matches!(record.event, Event::Began { .. }));
@@ -130,30 +136,30 @@ pub fn settle_files(profile: &Profile, mut run: Run) -> Result<(), Fault> {
         Direction::Undo => !run.state.disrupted || one_way(profile, &run)?.is_none(),
     };
     if under_way && run.state.touched && may_write {
-        due(profile, &run, &planned(&run)?)?.write(run.state.direction)?;
+        due(profile, &run, &planned(&run)?)?.write(run.env.fs, run.state.direction)?;
     }
     Ok(())
 }
 
 impl Due {
-    fn put_side_files(&self, direction: Direction) -> Result<(), Fault> {
+    fn put_side_files(&self, fs: &dyn Fs, direction: Direction) -> Result<(), Fault> {
         for edit in &self.side {
             if let Some(entry) = direction.pick(&edit.before, &edit.after) {
-                side::put(&edit.path, entry)?;
+                side::put(fs, &edit.path, entry)?;
             }
         }
         Ok(())
     }
 
     /// At every moment, each file that a manifest names is there.
-    fn write(&self, direction: Direction) -> Result<(), Fault> {
-        self.put_side_files(direction)?;
+    fn write(&self, fs: &dyn Fs, direction: Direction) -> Result<(), Fault> {
+        self.put_side_files(fs, direction)?;
         for edit in &self.manifests {
-            files::replace(&edit.path, direction.pick(&edit.before, &edit.after))?;
+            files::replace(fs, &edit.path, direction.pick(&edit.before, &edit.after))?;
         }
         let mut removed =
             self.side.iter().rev().filter(|e| direction.pick(&e.before, &e.after).is_none());
-        Ok(removed.try_for_each(|edit| side::remove(&edit.path))?)
+        Ok(removed.try_for_each(|edit| side::remove(fs, &edit.path))?)
     }
 }
 
@@ -166,7 +172,7 @@ fn due(profile: &Profile, run: &Run, planned: &Planned) -> Result<Due, Fault> {
         }
         let (target, origin) =
             direction.pick((&edit.before, &edit.after), (&edit.after, &edit.before));
-        let current = files::read(&edit.path)?;
+        let current = files::read(run.env.fs, &edit.path)?;
         let is = |known: &str| rewrite::same(known, &current, profile.rewrites());
         if is(origin) && !is(target) {
             due.manifests.push(edit);
@@ -180,7 +186,7 @@ fn due(profile: &Profile, run: &Run, planned: &Planned) -> Result<Due, Fault> {
         }
         let (target, origin) =
             direction.pick((&edit.before, &edit.after), (&edit.after, &edit.before));
-        let current = side::look(&edit.path)?;
+        let current = side::look(run.env.fs, &edit.path)?;
         // Only content can be lost. A directory is made in steps, and the kubelet makes some.
         let content = |entry: &Option<Entry>| entry.as_ref().and_then(|e| e.content.clone());
         if ![target, origin].map(content).contains(&content(&current)) {

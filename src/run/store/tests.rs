@@ -1,6 +1,8 @@
+use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 
 use super::*;
+use crate::adapters::ENV;
 use crate::change::Change;
 use crate::plan::drift::{Drift, DriftStatus};
 use crate::run::damage::Damage;
@@ -37,12 +39,12 @@ impl History {
     pub fn new() -> Self {
         // Thousands of syncs are quick only in memory.
         let folder = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
-        Self { store: Store::new(folder.path().into()), _folder: folder }
+        Self { store: Store::new(ENV, folder.path().into()), _folder: folder }
     }
 
     /// Only root can take a real one.
     pub fn turn(&self) -> Turn {
-        Turn(File::open(&self.store.root).unwrap())
+        Turn(Box::new(File::open(&self.store.root).unwrap()))
     }
 
     /// A run that has got as far as `writing`.

@@ -9,10 +9,9 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use ring::rand::SystemRandom;
 use ring::signature::{ECDSA_P256_SHA256_ASN1_SIGNING, EcdsaKeyPair, KeyPair};
 use serde_json::{Value, json};
-use tempfile::TempDir;
 
 use super::arguments::{arguments, complaint_in, reject};
-use super::{Kind, NewBinary, Upgrade, UpgradeCheck, scratch_folder};
+use super::{Kind, NewBinary, ScratchFolder, Upgrade, UpgradeCheck};
 use crate::change::{Component, Setting};
 use crate::host::files;
 use crate::host::runtime::MOUNT;
@@ -50,7 +49,9 @@ pub(super) fn find_missing(upgrade: &Upgrade, check: &mut UpgradeCheck) {
         let paths = edit.files.into_iter().filter(|(_, file)| file.is_some());
         wanted.extend(paths.map(|(path, _)| (path, (edit.component, Some(desired)))));
     }
-    for (path, (component, change)) in wanted.into_iter().filter(|(path, _)| !path.exists()) {
+    for (path, (component, change)) in
+        wanted.into_iter().filter(|(path, _)| !upgrade.env.fs.exists(path))
+    {
         let summary = format!("{component} needs {}, which is missing", path.display());
         check.find(Kind::File, Some(component), summary, change);
     }
@@ -95,7 +96,7 @@ async fn file(
     let (component, flag) = (binary.component, setting.flag().unwrap_or_default());
     let on_host = on_host(upgrade, component, path);
     let on_host = on_host.ok_or(format!("{path} is on no mount from the host"))?;
-    let text = files::read(&on_host).map_err(|error| cause::chain(&error))?;
+    let text = files::read(upgrade.env.fs, &on_host).map_err(|error| cause::chain(&error))?;
     let real: Value =
         yaml::read(&text).map_err(|_| format!("{} is not one YAML document", on_host.display()))?;
     let (version, kind) = (real["apiVersion"].as_str().zip(real["kind"].as_str()))
@@ -137,17 +138,17 @@ async fn file(
 /// A binary, and a folder for it to read.
 struct Trial<'a> {
     binary: &'a NewBinary,
-    folder: TempDir,
+    folder: ScratchFolder,
 }
 
 impl<'a> Trial<'a> {
     fn new(binary: &'a NewBinary) -> Result<Self, String> {
-        let trial = Self { binary, folder: scratch_folder()? };
+        let trial = Self { binary, folder: ScratchFolder::new(binary.env)? };
         trial.write("key", &throwaway_key().ok_or("no key could be made")?).map(|()| trial)
     }
 
     fn write(&self, name: &str, text: &str) -> Result<(), String> {
-        files::create(&self.folder.path().join(name), text, 0o600)
+        files::create(self.binary.env.fs, &self.folder.path.join(name), text, 0o600)
             .map_err(|error| cause::chain(&error))
     }
 
@@ -164,7 +165,7 @@ impl<'a> Trial<'a> {
             _ => "--secure-port=0".into(),
         };
         let args: Vec<_> = common.split_whitespace().map(Into::into).chain(own.to_vec()).collect();
-        Ok(complaint_in(&self.binary.run(&args, Some(self.folder.path())).await?.output))
+        Ok(complaint_in(&self.binary.run(&args, Some(&self.folder.path)).await?.output))
     }
 }
 
@@ -188,6 +189,7 @@ mod tests {
     use semver::Version;
 
     use super::*;
+    use crate::adapters::ENV;
     use crate::plan::tests::{Host, KCM, pod};
 
     #[test]
@@ -201,8 +203,14 @@ mod tests {
         }
         let (version, mut check) = (&Version::new(1, 20, 3), UpgradeCheck::default());
         let (facts, changes) = (&host.facts, &host.state.changes);
-        let upgrade =
-            Upgrade { facts, running: version, target: version, changes, configuration: None };
+        let upgrade = Upgrade {
+            env: ENV,
+            facts,
+            running: version,
+            target: version,
+            changes,
+            configuration: None,
+        };
         find_missing(&upgrade, &mut check);
         let found = Vec::from_iter(check.findings.iter().map(|it| (it.kind, it.change.as_deref())));
         assert_eq!(found, [(Kind::File, Some("b"))]);

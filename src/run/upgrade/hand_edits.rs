@@ -18,8 +18,10 @@ pub(super) async fn find(
     let asked = async {
         let configuration =
             upgrade.configuration.ok_or("only kubeadm can be asked what it would write")?;
-        let version = kubeadm::version().await?;
-        let pods = kubeadm::control_plane(upgrade.running, &master.profile().kubeconfig).await?;
+        let version = kubeadm::version(master.env.exec).await?;
+        let pods =
+            kubeadm::control_plane(master.env.exec, upgrade.running, &master.profile().kubeconfig)
+                .await?;
         Ok::<_, String>((configuration, version, pods))
     };
     let (configuration, version, mut pods) = match asked.await {
@@ -27,7 +29,7 @@ pub(super) async fn find(
         Err(reason) => return check.unasked.push(format!("hand edits: {reason}")),
     };
     if upgrade.facts.source(Component::Etcd).is_ok() {
-        match kubeadm::etcd(configuration, upgrade.facts).await {
+        match kubeadm::etcd(master.env, configuration, upgrade.facts).await {
             Ok(pod) => pods.push(pod),
             Err(reason) => check.unasked.push(format!("hand edits of etcd: {reason}")),
         }

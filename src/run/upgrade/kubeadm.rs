@@ -2,14 +2,13 @@
 
 use std::net::SocketAddr;
 use std::path::Path;
-use std::process::Stdio;
+use std::process::Command;
 use std::time::Duration;
 
 use semver::Version;
 use serde_json::json;
-use tokio::process::Command;
 
-use super::scratch_folder;
+use super::ScratchFolder;
 use crate::cause;
 use crate::change::{Component, Field, parse_version};
 use crate::host::files;
@@ -17,24 +16,31 @@ use crate::host::runtime::PATH;
 use crate::manifest::Pod;
 use crate::plan::Facts;
 use crate::plan::kubeadm::Configuration;
+use crate::ports::{Env, Exec};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 /// Where an upgrade finds the address that a master was set up with.
 const ENDPOINT: &str = "kubeadm.kubernetes.io/kube-apiserver.advertise-address.endpoint";
 
-pub async fn version() -> Result<Option<Version>, String> {
-    Ok(parse_version(&output(kubeadm().args(["version", "-o", "short"])).await?))
+pub async fn version(exec: &dyn Exec) -> Result<Option<Version>, String> {
+    Ok(parse_version(&output(exec, kubeadm(&["version", "-o", "short"])).await?))
 }
 
 /// All but etcd's.
-pub async fn control_plane(running: &Version, kubeconfig: &Path) -> Result<Vec<Pod>, String> {
-    let diff = ["upgrade", "diff", &format!("v{running}"), "--context-lines=100000"];
-    let diff = output(kubeadm().args(diff).arg("--kubeconfig").arg(kubeconfig)).await?;
+pub async fn control_plane(
+    exec: &dyn Exec,
+    running: &Version,
+    kubeconfig: &Path,
+) -> Result<Vec<Pod>, String> {
+    let mut command =
+        kubeadm(&["upgrade", "diff", &format!("v{running}"), "--context-lines=100000"]);
+    command.arg("--kubeconfig").arg(kubeconfig);
+    let diff = output(exec, command).await?;
     Ok(new_manifests(&diff).iter().flat_map(|text| Pod::parse(text)).collect())
 }
 
 /// `upgrade diff` leaves etcd out, but a dry run of `init` makes its manifest in the same way.
-pub async fn etcd(configuration: &Configuration, facts: &Facts) -> Result<Pod, String> {
+pub async fn etcd(env: Env, configuration: &Configuration, facts: &Facts) -> Result<Pod, String> {
     let apiserver = &facts.source(Component::Apiserver).map_err(|it| it.to_string())?.pod;
     let endpoint = apiserver.field(Component::Apiserver, &Field::Annotation(ENDPOINT.into()));
     let endpoint = endpoint.and_then(|it| it.as_str()?.parse::<SocketAddr>().ok());
@@ -47,14 +53,14 @@ pub async fn etcd(configuration: &Configuration, facts: &Facts) -> Result<Pod, S
         // With none named, kubeadm would look for one, and refuse a host that has two.
         "nodeRegistration": {"name": name, "criSocket": "unix:///unused"},
     });
-    let folder = scratch_folder()?;
-    let path = folder.path().join("config.yaml");
-    files::create(&path, format!("{}\n---\n{init}\n", configuration.0), 0o600)
+    let folder = ScratchFolder::new(env)?;
+    let path = folder.path.join("config.yaml");
+    files::create(env.fs, &path, format!("{}\n---\n{init}\n", configuration.0), 0o600)
         .map_err(|error| cause::chain(&error))?;
 
-    let mut command = kubeadm();
-    command.args(["init", "phase", "etcd", "local", "--dry-run", "--config"]).arg(path);
-    let said = output(command.env("KUBEADM_INIT_DRYRUN_DIR", folder.path())).await?;
+    let mut command = kubeadm(&["init", "phase", "etcd", "local", "--dry-run", "--config"]);
+    command.arg(path).env("KUBEADM_INIT_DRYRUN_DIR", &folder.path);
+    let said = output(env.exec, command).await?;
     Pod::parse(&printed_file(&said)).map_err(|_| "kubeadm's dry run printed no manifest".into())
 }
 
@@ -73,14 +79,14 @@ fn printed_file(dry_run: &str) -> String {
     lines.skip(1).map(|line| line.trim_start_matches('\t')).collect()
 }
 
-fn kubeadm() -> Command {
+fn kubeadm(args: &[&str]) -> Command {
     let mut command = Command::new("kubeadm");
-    command.env("PATH", PATH).stdin(Stdio::null()).kill_on_drop(true);
+    command.args(args).env("PATH", PATH);
     command
 }
 
-async fn output(command: &mut Command) -> Result<String, String> {
-    let ended = tokio::time::timeout(TIMEOUT, command.output()).await;
+async fn output(exec: &dyn Exec, command: Command) -> Result<String, String> {
+    let ended = tokio::time::timeout(TIMEOUT, exec.run(command, &[])).await;
     let ended = ended.map_err(|_| "kubeadm did not end in time")?;
     let ended = ended.map_err(|error| format!("cannot run kubeadm: {error}"))?;
     match ended.status.success() {

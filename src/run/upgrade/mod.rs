@@ -8,12 +8,10 @@ mod hand_edits;
 mod kubeadm;
 
 use std::collections::BTreeMap;
-use std::fs::Permissions;
-use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
 
 use semver::Version;
 use serde::Serialize;
-use tempfile::TempDir;
 
 use super::event::{Cause, Fault};
 use super::kubeadm::ConfigUpdate;
@@ -25,6 +23,7 @@ use crate::host::runtime;
 use crate::plan::Facts;
 use crate::plan::desired::DesiredChange;
 use crate::plan::kubeadm::{Configuration, Export};
+use crate::ports::{Env, Fs};
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -65,6 +64,7 @@ pub struct UpgradeCheck {
 
 /// What is known of the master, and of the version that it is to get.
 struct Upgrade<'a> {
+    env: Env,
     facts: &'a Facts,
     running: &'a Version,
     target: &'a Version,
@@ -75,6 +75,7 @@ struct Upgrade<'a> {
 
 /// A component's binary in its new image.
 struct NewBinary {
+    env: Env,
     component: Component,
     image: String,
 }
@@ -90,7 +91,14 @@ pub async fn check(
     let running = facts.known_version().map_err(|why| Fault::new(Cause::Refused, why))?;
     let config = ConfigUpdate::plan(master, &record.changes, &changes, &facts).await?;
     let configuration = config.as_ref().map(|config| &config.stored);
-    let upgrade = Upgrade { facts: &facts, running, target, changes: &changes, configuration };
+    let upgrade = Upgrade {
+        env: master.env,
+        facts: &facts,
+        running,
+        target,
+        changes: &changes,
+        configuration,
+    };
 
     let mut check = UpgradeCheck::default();
     if target.major != running.major || !(running.minor..=running.minor + 1).contains(&target.minor)
@@ -141,13 +149,13 @@ impl Upgrade<'_> {
             }
             _ => format!("{}:v{}", repository(present), self.target),
         };
-        if !runtime::has_image(&image).await? {
-            let pulled = runtime::pull(&image, master.settings.timeouts.agents).await;
+        if !runtime::has_image(self.env, &image).await? {
+            let pulled = runtime::pull(self.env, &image, master.settings.timeouts.agents).await;
             pulled.map_err(|reason| {
                 format!("{image} cannot be pulled: {}", reason.replace('\n', "; "))
             })?;
         }
-        let binary = NewBinary { component, image };
+        let binary = NewBinary { env: self.env, component, image };
         let said = binary.run(&["--version".into()], None).await?;
         match said.accepted
             && (component == Component::Etcd || said.output.contains(&format!("v{}", self.target)))
@@ -215,14 +223,30 @@ impl NewBinary {
         args: &[String],
         folder: Option<&std::path::Path>,
     ) -> Result<crate::host::sandbox::Answer, String> {
-        runtime::run_once(&self.image, self.component.name(), args, folder).await
+        runtime::run_once(self.env, &self.image, self.component.name(), args, folder).await
     }
 }
 
-fn scratch_folder() -> Result<TempDir, String> {
-    let mut folder = tempfile::Builder::new();
-    folder.prefix("quorate-").permissions(Permissions::from_mode(0o700));
-    folder.tempdir_in("/run").map_err(|error| format!("cannot make a directory: {error}"))
+/// A private directory that goes when this is dropped.
+struct ScratchFolder {
+    fs: &'static dyn Fs,
+    path: PathBuf,
+}
+
+impl ScratchFolder {
+    fn new(env: Env) -> Result<Self, String> {
+        let path = PathBuf::from(format!("/run/quorate-{:08x}", env.clock.random()));
+        env.fs
+            .create_dir(&path, 0o700)
+            .map_err(|error| format!("cannot make a directory: {error}"))?;
+        Ok(Self { fs: env.fs, path })
+    }
+}
+
+impl Drop for ScratchFolder {
+    fn drop(&mut self) {
+        let _ = self.fs.remove_dir_all(&self.path);
+    }
 }
 
 /// An image's name without its tag and digest.

@@ -9,6 +9,7 @@ use crate::health::local::Node;
 use crate::host::side;
 use crate::manifest::{Pod, etcd_variable};
 use crate::plan::{Plan, SideEdit, own_flags, rendered_args};
+use crate::ports::Fs;
 use crate::profile::Profile;
 use crate::yaml;
 
@@ -64,7 +65,7 @@ pub fn sides<'a>(
     let after = Flags::parse(&rendered_args(&intended.flags, &before));
     let config = |pod: &'a Pod, flags, side: &'a [SideEdit]| Config {
         flags: if component == Component::Etcd { with_variables(pod, flags) } else { flags },
-        files: Rc::new(move |path| read(pod, component, side, path)),
+        files: Rc::new(move |path| read(node.env.fs, pod, component, side, path)),
     };
     Some((config(live, before, &[]), config(&intended.pod, after, &plan.side)))
 }
@@ -79,10 +80,16 @@ fn with_variables(pod: &Pod, flags: Flags) -> Flags {
     Flags::parse(&variables.chain(given).collect::<Vec<_>>())
 }
 
-fn read(pod: &Pod, component: Component, side: &[SideEdit], path: &str) -> Option<Vec<u8>> {
-    let path = side::resolve(&pod.host_path(pod.container(component)?, path)?).ok()?;
+fn read(
+    fs: &dyn Fs,
+    pod: &Pod,
+    component: Component,
+    side: &[SideEdit],
+    path: &str,
+) -> Option<Vec<u8>> {
+    let path = side::resolve(fs, &pod.host_path(pod.container(component)?, path)?).ok()?;
     match side.iter().find(|edit| edit.path == path) {
         Some(edit) => edit.after.clone()?.content,
-        None => side::look(&path).ok()??.content,
+        None => side::look(fs, &path).ok()??.content,
     }
 }

@@ -11,8 +11,6 @@ mod storage;
 mod tests;
 mod tokens;
 
-use jiff::Timestamp;
-
 use crate::change::{Component, Guard, Setting};
 use crate::health::Check;
 use crate::health::local::Node;
@@ -161,7 +159,7 @@ async fn peers<'a>(
                 APISERVER,
                 &args.unwrap_or_default(),
             )),
-            may_lag: board.fresh_proof(peer.address, Timestamp::now()).is_some(),
+            may_lag: board.fresh_proof(peer.address, master.env.now()).is_some(),
             name: peer.name,
         })
     });

@@ -15,7 +15,7 @@ pub async fn check_rewrite(master: &Master, change: &Change) -> Option<Check> {
     let first = change.passes().remove(0).change;
     first.reencrypts().first()?;
     let node = master.node().await;
-    let [config, _] = files::around(&node.live, None, &[]);
+    let [config, _] = files::around(master.env.fs, &node.live, None, &[]);
     let config = config.ok()?;
     let named = first.reencrypts().iter().map(|name| Resource::from(name.as_str()));
     let resources = BTreeSet::from_iter(named.filter(|it| config.writer(it).prefix.is_kms()));

@@ -10,6 +10,7 @@ use crate::health::{Check, Verdict};
 use crate::host::side;
 use crate::plan::encryption::Config;
 use crate::plan::{Entry, Plan, SideEdit};
+use crate::ports::Fs;
 use crate::run::encryption::files::{self, Location};
 
 /// `plans` has one for each pass.
@@ -17,9 +18,10 @@ pub fn check_passes(node: &Node, change: &Change, plans: &[Plan], alone: bool) -
     let passes = change.passes();
     let names = |pass: usize, path: &Path| {
         let mut named = passes[pass].change.edits.iter().flat_map(|edit| edit.files.keys());
-        named.any(|named| side::resolve(named).is_ok_and(|real| real == path))
+        named.any(|named| side::resolve(node.env.fs, named).is_ok_and(|real| real == path))
     };
-    let replaced = replaced_file(&Location::live(&node.live), plans, names);
+    let replaced =
+        replaced_file(node.env.fs, &Location::live(node.env.fs, &node.live), plans, names);
     let kept = replaced.filter(|_| change.keeps_encryption()).map(|path| {
         let summary = format!("{} does not replace the encryption file {path}", change.name);
         Check::new(Guard::Encryption, Verdict::Fail, summary).next(
@@ -27,7 +29,7 @@ pub fn check_passes(node: &Node, change: &Change, plans: &[Plan], alone: bool) -
              which a `reencrypt` pass rewrites what is stored.",
         )
     });
-    let [current, _] = files::around(&node.live, None, &[]);
+    let [current, _] = files::around(node.env.fs, &node.live, None, &[]);
     kept.or_else(|| hasty_writer(current.ok()?, plans).filter(|_| !alone))
 }
 
@@ -42,6 +44,7 @@ fn written(plan: &Plan) -> impl Iterator<Item = (&SideEdit, Config)> {
 /// An encryption file that is there, that no pass writes, and that would go out of use. `names` says
 /// whether a pass has a file at a path, also one that is already as it should be.
 pub(super) fn replaced_file(
+    fs: &dyn Fs,
     live: &Location,
     plans: &[Plan],
     names: impl Fn(usize, &Path) -> bool,
@@ -59,7 +62,7 @@ pub(super) fn replaced_file(
         found.map(|edit| edit.path.display().to_string())
     };
     let pods = plans.iter().filter_map(|plan| plan.intended.get(&Apiserver));
-    let moves = pods.map(|pod| Location::in_pod(&pod.pod)).any(|new| new != *live);
+    let moves = pods.map(|pod| Location::in_pod(fs, &pod.pod)).any(|new| new != *live);
     match live {
         Location::Host(path) if moves => Some(path.display().to_string()),
         Location::Container(path) => Some(path.clone()),

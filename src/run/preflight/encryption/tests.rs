@@ -1,5 +1,6 @@
 use super::passes::{hasty_writer, replaced_file};
 use super::*;
+use crate::adapters::ENV;
 use crate::plan::encryption::tests::{config, file};
 use crate::plan::{Entry, SideEdit};
 use crate::run::encryption::files::Location;
@@ -144,7 +145,7 @@ fn only_a_file_that_one_of_the_passes_writes_counts_as_the_changes_own() {
     let replaced = |there| {
         let mut plans = plans(&[there, Some("identity a"), Some("a identity")]);
         plans[0].side.retain(|edit| edit.before != edit.after);
-        replaced_file(&Location::None, &plans, |_, _| true)
+        replaced_file(ENV.fs, &Location::None, &plans, |_, _| true)
     };
     assert_eq!([None, Some("identity a"), Some("a identity")].map(replaced), [None, None, None]);
     for stronger in ["a", "a b identity", "a=other identity"] {

@@ -1,19 +1,22 @@
 //! systemd over D-Bus, using only calls that version 219 has.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
+use async_trait::async_trait;
 use futures_util::StreamExt;
+use tokio::sync::Mutex;
 use zbus::proxy::CacheProperties;
 use zbus::{Connection, OwnedObjectPath, Variant};
 
-use super::Error;
+use super::Linux;
+use crate::ports::units::{DONE, Error, Job, Main, UnitState, Units};
 
 /// How long systemd may take to answer a call, as against carrying out a job.
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// For the bus to come back, and systemd to join it.
 const BUS_RESTART: Duration = Duration::from_secs(3);
-const DONE: &str = "done";
 
 #[zbus::proxy(
     interface = "org.freedesktop.systemd1.Manager",
@@ -65,132 +68,85 @@ trait Service {
     fn exec_main_start_timestamp_monotonic(&self) -> zbus::Result<u64>;
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum UnitState {
-    Missing,
-    Stopped,
-    Stopping,
-    /// Active, or on its way there.
-    Running,
-}
+/// The one connection of this process.
+static BUS: Mutex<Option<Bus>> = Mutex::const_new(None);
 
-/// A service's main process.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Main {
-    Running { age: Duration },
-    Exited(i32),
-    Killed(i32),
-}
-
-/// Reads after the command's name.
-impl std::fmt::Display for Main {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        match self {
-            Self::Running { .. } => write!(f, "is still running"),
-            Self::Exited(code) => write!(f, "exited with {code}"),
-            Self::Killed(signal) => write!(f, "was killed by signal {signal}"),
-        }
+#[async_trait(?Send)]
+impl Units for Linux {
+    async fn state(&self, unit: &str) -> Result<UnitState, Error> {
+        call(async |bus| bus.state(unit).await).await
     }
+
+    async fn main(&self, unit: &str) -> Result<Option<Main>, Error> {
+        call(async |bus| bus.main(unit).await).await
+    }
+
+    async fn run_job(&self, unit: &str, job: Job<'_>) -> Result<String, Error> {
+        let asked = Cell::new(false);
+        call(async |bus| match job {
+            Job::Start => bus.job(unit, bus.manager.start_unit(unit, "replace")).await,
+            Job::Stop => bus.job(unit, bus.manager.stop_unit(unit, "replace")).await,
+            Job::Restart => bus.job(unit, bus.manager.restart_unit(unit, "replace")).await,
+            Job::RunScript(script) => {
+                if asked.replace(true) && bus.state(unit).await? != UnitState::Missing {
+                    return Ok(DONE.into());
+                }
+                let properties = script_properties(script);
+                bus.job(unit, bus.manager.start_transient_unit(unit, "fail", &properties, &[]))
+                    .await
+            }
+        })
+        .await
+    }
+
+    async fn kill(&self, unit: &str) -> Result<(), Error> {
+        call(async |bus| bus.manager.kill_unit(unit, "all", nix::libc::SIGKILL).await).await
+    }
+
+    async fn reset(&self, unit: &str) {
+        // It fails only for a unit that is not loaded, which has nothing to clear.
+        let _ = call(async |bus| bus.manager.reset_failed_unit(unit).await).await;
+    }
+
+    async fn reload(&self) -> Result<(), Error> {
+        call(async |bus| bus.manager.reload().await).await
+    }
+
+    async fn reboot(&self) -> Result<(), Error> {
+        let ask =
+            async |bus: &Bus| bus.manager.start_unit("reboot.target", "replace-irreversibly").await;
+        call(ask).await.map(drop)
+    }
+}
+
+pub(super) fn script_properties(script: &Path) -> [(&'static str, Variant<'static>); 5] {
+    let words = vec!["/bin/sh".to_owned(), script.to_string_lossy().into()];
+    [
+        ("Description", Variant::from("quorate: a host command")),
+        ("ExecStart", Variant::from(vec![("/bin/sh", words, false)])),
+        // Naming the user sets HOME and LOGNAME, as in an operator's shell.
+        ("User", Variant::from("root")),
+        ("RemainAfterExit", Variant::from(true)),
+        // What a finished command leaves running is meant to run.
+        ("KillMode", Variant::from("process")),
+    ]
 }
 
 /// Every call outlives one restart of the bus.
-pub struct Systemd(RefCell<Bus>);
-
-impl Systemd {
-    pub async fn connect() -> Result<Self, Error> {
-        Ok(Self(RefCell::new(Bus::connect().await?)))
-    }
-
-    pub async fn state(&self, unit: &str) -> Result<UnitState, Error> {
-        Ok(self.call(async |bus| bus.state(unit).await).await?)
-    }
-
-    /// `None` if the service does not exist or has never been started.
-    pub async fn main(&self, unit: &str) -> Result<Option<Main>, Error> {
-        Ok(self.call(async |bus| bus.main(unit).await).await?)
-    }
-
-    pub async fn start(&self, unit: &str, within: Duration) -> Result<(), Error> {
-        self.reset(unit).await;
-        let ask = async |bus: &Bus| bus.job(unit, bus.manager.start_unit(unit, "replace")).await;
-        self.job("start", unit, within, ask).await
-    }
-
-    pub async fn stop(&self, unit: &str, within: Duration) -> Result<(), Error> {
-        let ask = async |bus: &Bus| bus.job(unit, bus.manager.stop_unit(unit, "replace")).await;
-        self.job("stop", unit, within, ask).await
-    }
-
-    pub async fn restart(&self, unit: &str, within: Duration) -> Result<(), Error> {
-        let ask = async |bus: &Bus| bus.job(unit, bus.manager.restart_unit(unit, "replace")).await;
-        self.job("restart", unit, within, ask).await
-    }
-
-    pub async fn start_transient(
-        &self,
-        unit: &str,
-        properties: &[(&str, Variant<'_>)],
-    ) -> Result<(), Error> {
-        let asked = Cell::new(false);
-        let ask = async |bus: &Bus| {
-            if asked.replace(true) && bus.state(unit).await? != UnitState::Missing {
-                return Ok(DONE.into());
+async fn call<T>(ask: impl AsyncFn(&Bus) -> zbus::Result<T>) -> Result<T, Error> {
+    let answer = async {
+        let known = BUS.lock().await.clone();
+        if let Some(bus) = known {
+            let answer = ask(&bus).await;
+            if answer.is_ok() || bus.is_open().await {
+                return answer;
             }
-            bus.job(unit, bus.manager.start_transient_unit(unit, "fail", properties, &[])).await
-        };
-        self.job("start", unit, CALL_TIMEOUT, ask).await
-    }
-
-    /// Sends SIGKILL to every process in the unit.
-    pub async fn kill(&self, unit: &str) -> Result<(), Error> {
-        Ok(self
-            .call(async |bus| bus.manager.kill_unit(unit, "all", nix::libc::SIGKILL).await)
-            .await?)
-    }
-
-    /// Clears a failed state and the count of starts, which repeated runs could take to the limit.
-    pub async fn reset(&self, unit: &str) {
-        // It fails only for a unit that is not loaded, which has nothing to clear.
-        let _ = self.call(async |bus| bus.manager.reset_failed_unit(unit).await).await;
-    }
-
-    /// Returns once the shutdown has begun.
-    pub async fn reboot(&self) -> Result<(), Error> {
-        let ask =
-            async |bus: &Bus| bus.manager.start_unit("reboot.target", "replace-irreversibly").await;
-        Ok(self.call(ask).await.map(drop)?)
-    }
-
-    pub async fn reload(&self) -> Result<(), Error> {
-        Ok(self.call(async |bus| bus.manager.reload().await).await?)
-    }
-
-    async fn job(
-        &self,
-        action: &'static str,
-        unit: &str,
-        within: Duration,
-        ask: impl AsyncFn(&Bus) -> zbus::Result<String>,
-    ) -> Result<(), Error> {
-        let reason = match tokio::time::timeout(within, self.call(ask)).await {
-            Ok(Ok(result)) if result == DONE => return Ok(()),
-            Ok(Ok(result)) => format!("its job ended as `{result}`; see `systemctl status {unit}`"),
-            Ok(Err(error)) => error.to_string(),
-            Err(_) => format!("its job did not end within {}", humantime::format_duration(within)),
-        };
-        Err(Error::Job { action, unit: unit.into(), reason })
-    }
-
-    async fn call<T>(&self, ask: impl AsyncFn(&Bus) -> zbus::Result<T>) -> zbus::Result<T> {
-        let bus = self.0.borrow().clone();
-        let answer = ask(&bus).await;
-        if answer.is_ok() || bus.is_open().await {
-            return answer;
         }
         let bus = Bus::connect().await?;
-        self.0.replace(bus.clone());
+        *BUS.lock().await = Some(bus.clone());
         ask(&bus).await
-    }
+    };
+    answer.await.map_err(|error| Error::Bus(error.into()))
 }
 
 #[derive(Clone)]
@@ -264,6 +220,8 @@ impl Bus {
         unit: &str,
         call: impl Future<Output = zbus::Result<OwnedObjectPath>>,
     ) -> zbus::Result<String> {
+        // systemd may have been started anew, and have forgotten the subscription.
+        let _ = self.manager.subscribe().await;
         // Listening starts first, because a quick job ends before the call returns.
         let mut ended = self.manager.receive_job_removed_with_args(&[(2, unit)]).await?;
         let job = call.await?;

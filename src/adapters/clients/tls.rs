@@ -11,7 +11,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
 
-use super::Error;
+use crate::ports::SetupError;
 
 /// PEM text, with the file to blame if it is bad.
 #[derive(Clone)]
@@ -21,15 +21,15 @@ pub struct Pem<'a> {
 }
 
 impl<'a> Pem<'a> {
-    pub fn read(origin: &'a Path) -> Result<Self, Error> {
-        Ok(Self { bytes: std::fs::read(origin).map_err(Error::credentials(origin))?, origin })
+    pub fn read(origin: &'a Path) -> Result<Self, SetupError> {
+        Ok(Self { bytes: std::fs::read(origin).map_err(SetupError::credentials(origin))?, origin })
     }
 
-    pub fn certificates(&self) -> Result<Vec<CertificateDer<'static>>, Error> {
+    pub fn certificates(&self) -> Result<Vec<CertificateDer<'static>>, SetupError> {
         let parsed: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&self.bytes).collect();
-        let certificates = parsed.map_err(Error::credentials(self.origin))?;
+        let certificates = parsed.map_err(SetupError::credentials(self.origin))?;
         if certificates.is_empty() {
-            return Err(Error::credentials(self.origin)("it holds no certificate"));
+            return Err(SetupError::credentials(self.origin)("it holds no certificate"));
         }
         Ok(certificates)
     }
@@ -45,13 +45,14 @@ pub enum Trust {
     Witness(Arc<OnceLock<CertificateDer<'static>>>),
 }
 
-pub fn client(trust: Trust, identity: Option<(Pem, Pem)>) -> Result<ClientConfig, Error> {
+pub fn client(trust: Trust, identity: Option<(Pem, Pem)>) -> Result<ClientConfig, SetupError> {
     #[expect(
         deprecated,
         reason = "ring lacks post-quantum exchange, but builds with a C compiler alone"
     )]
     let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let setup = |error: &dyn std::fmt::Display| Error::Setup(format!("cannot set up TLS: {error}"));
+    let setup =
+        |error: &dyn std::fmt::Display| SetupError::Other(format!("cannot set up TLS: {error}"));
     let mut verifier =
         Verifier { chain: None, alias: None, seen: None, provider: provider.clone() };
     if let Trust::Witness(seen) = &trust {
@@ -71,9 +72,10 @@ pub fn client(trust: Trust, identity: Option<(Pem, Pem)>) -> Result<ClientConfig
         .with_custom_certificate_verifier(Arc::new(verifier));
     let Some((certificate, key)) = identity else { return Ok(builder.with_no_client_auth()) };
 
-    let der = PrivateKeyDer::from_pem_slice(&key.bytes).map_err(Error::credentials(key.origin))?;
+    let der =
+        PrivateKeyDer::from_pem_slice(&key.bytes).map_err(SetupError::credentials(key.origin))?;
     let signer =
-        provider.key_provider.load_private_key(der).map_err(Error::credentials(key.origin))?;
+        provider.key_provider.load_private_key(der).map_err(SetupError::credentials(key.origin))?;
     // rustls's usual way parses the certificate and refuses X.509 v1, which Go servers accept.
     let identity = SingleCertAndKey::from(CertifiedKey::new(certificate.certificates()?, signer));
     Ok(builder.with_client_cert_resolver(Arc::new(identity)))

@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
-use super::agents;
-use super::command::Command;
+use crate::host::agents;
+use crate::host::command::Command;
 use crate::profile::Profile;
 
-const SERVICE: &str = include_str!("../../systemd/quorate.service");
+const SERVICE: &str = include_str!("../../../systemd/quorate.service");
 /// It cuts a longer line of a unit file, and it writes a transient unit to such files.
 const LONGEST_LINE: usize = 2047;
 
@@ -18,9 +18,14 @@ fn assignments(unit: &str) -> impl Iterator<Item = (&str, &str)> {
 fn a_command_becomes_a_short_unit_with_nothing_to_expand_wherever_its_output_goes() {
     let id = "99991231-235959-ffffffff";
     let folder = "/var/100% $state; 'dir'\n".repeat(200);
-    let command = Command::named(id, &format!("restart-{}", u32::MAX), Path::new(&folder));
+    let command = Command::named(
+        crate::adapters::ENV,
+        id,
+        &format!("restart-{}", u32::MAX),
+        Path::new(&folder),
+    );
     assert!(crate::pattern(r"^[a-z0-9.-]{1,255}$").is_match(&command.unit));
-    for (name, value) in command.properties() {
+    for (name, value) in super::systemd::script_properties(&command.launcher()) {
         let line = format!("{name}={value}");
         assert!(!line.contains(['%', '$', ';', '\\', '\n', '\'']), "{line}");
         assert!(line.len() <= LONGEST_LINE, "{line}");

@@ -1,6 +1,5 @@
 //! Fetching an OpenID Connect provider's discovery document, as an apiserver does.
 
-use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,31 +18,18 @@ use rustls::server::ParsedCertificate;
 use tower::{BoxError, ServiceExt};
 
 use super::http::tcp;
-use super::network::unbracket;
 use super::tls::{self, Trust};
 use crate::cause;
+use crate::ports::OidcClient;
+use crate::text::unbracket;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const LARGEST_DOCUMENT: usize = 1 << 20;
 const MOST_REDIRECTS: usize = 10;
 
-/// What decides, in an apiserver's container, how it reaches a provider.
-#[derive(Default)]
-pub struct OidcClient {
-    /// The certificates that it trusts, in PEM.
-    pub roots: Vec<u8>,
-    pub environment: BTreeMap<String, String>,
-    /// Its /etc/hosts, which has the pod's `hostAliases`.
-    pub hosts: String,
-}
-
-pub fn discovery_url(issuer: &str) -> String {
-    format!("{}/.well-known/openid-configuration", issuer.strip_suffix('/').unwrap_or(issuer))
-}
-
 impl OidcClient {
     /// What the provider calls itself in the discovery document at `url`.
-    pub async fn discover(&self, url: &str) -> Result<String, String> {
+    pub(super) async fn discover(&self, url: &str) -> Result<String, String> {
         let fetched = tokio::time::timeout(TIMEOUT, self.issuer_at(url)).await;
         let fetched = fetched.map_err(|_| format!("no answer in {} s", TIMEOUT.as_secs()))?;
         fetched.map_err(|error| cause::root(error.as_ref()))
