@@ -15,6 +15,8 @@ mod plan;
 mod ports;
 mod profile;
 mod run;
+#[cfg(test)]
+mod simulation;
 mod spelling;
 #[cfg(test)]
 mod stored_formats;

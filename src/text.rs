@@ -1,5 +1,8 @@
 //! Small things that every module does with text.
 
+use std::cell::RefCell;
+use std::collections::VecDeque;
+
 /// Compiles a regular expression that is written in the source.
 pub fn pattern(source: &str) -> regex_lite::Regex {
     regex_lite::Regex::new(source).expect("patterns in the source are valid")
@@ -31,4 +34,33 @@ pub fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
 /// The host of a URL without the brackets that an IPv6 address has there.
 pub fn unbracket(host: &str) -> &str {
     host.trim_matches(['[', ']'])
+}
+
+/// What the most recent short texts were parsed into.
+pub struct Memo<T>(RefCell<VecDeque<(String, T)>>);
+
+impl<T: Clone> Memo<T> {
+    const ENTRIES: usize = 48;
+    const LONGEST_TEXT: usize = 32 << 10;
+
+    pub const fn new() -> Self {
+        Self(RefCell::new(VecDeque::new()))
+    }
+
+    pub fn get_or_parse<E>(
+        &self,
+        text: &str,
+        parse: impl FnOnce(&str) -> Result<T, E>,
+    ) -> Result<T, E> {
+        let place = self.0.borrow().iter().position(|(known, _)| known == text);
+        let entry = match place.and_then(|place| self.0.borrow_mut().remove(place)) {
+            Some(entry) => entry,
+            None if text.len() > Self::LONGEST_TEXT => return parse(text),
+            None => (text.into(), parse(text)?),
+        };
+        let (mut recent, parsed) = (self.0.borrow_mut(), entry.1.clone());
+        recent.push_front(entry);
+        recent.truncate(Self::ENTRIES);
+        Ok(parsed)
+    }
 }

@@ -2,6 +2,8 @@
 
 mod clients;
 pub mod linux;
+#[cfg(test)]
+pub mod sim;
 
 use self::clients::RealClients;
 use self::linux::Linux;

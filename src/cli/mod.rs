@@ -99,6 +99,13 @@ fn dispatch(env: Env, cli: Cli) -> Result<Report, Failure> {
     }
 }
 
+/// A command as the simulator runs it: the exit code, the JSON, and the text with its error.
+#[cfg(test)]
+pub async fn run_on_master(env: Env, words: &[String]) -> (u8, serde_json::Value, String) {
+    let report = Box::pin(on_master(env, Cli::try_parse_from(words).unwrap())).await;
+    report.unwrap_or_else(Failure::into_report).into_parts()
+}
+
 async fn on_master(env: Env, cli: Cli) -> Result<Report, Failure> {
     let master = || {
         require_root(env.fs)?;

@@ -57,20 +57,26 @@ impl Report {
         Self { headword: Some(word), ..self }
     }
 
+    fn document(&self) -> Value {
+        let mut document = json!({"apiVersion": "quorate/v1", "kind": self.kind});
+        let ending = json!({"exitCode": self.exit as u8, "error": self.error});
+        for (key, value) in [&self.json, &ending].into_iter().filter_map(Value::as_object).flatten()
+        {
+            document[key] = value.clone();
+        }
+        document
+    }
+
+    #[cfg(test)]
+    pub fn into_parts(self) -> (u8, Value, String) {
+        (self.exit as u8, self.document(), self.text + &self.error.unwrap_or_default())
+    }
+
     pub fn print(self, terminal: &dyn Terminal, format: Format) -> Exit {
         let written = match format {
             Format::Text if self.verbatim => io::stdout().write_all(self.text.as_bytes()),
             Format::Text => anstream::stdout().write_all(self.text.as_bytes()),
-            Format::Json => {
-                let mut document = json!({"apiVersion": "quorate/v1", "kind": self.kind});
-                let ending = json!({"exitCode": self.exit as u8, "error": self.error});
-                for (key, value) in
-                    [&self.json, &ending].into_iter().filter_map(Value::as_object).flatten()
-                {
-                    document[key] = value.clone();
-                }
-                writeln!(io::stdout(), "{document:#}")
-            }
+            Format::Json => writeln!(io::stdout(), "{:#}", self.document()),
         };
         if let Some(message) = &self.error {
             terminal.tell(&say(self.headword.unwrap_or(self.exit.word()), message));

@@ -1,7 +1,7 @@
 //! The parts of a pod that quorate needs. Everything else in the manifest is ignored.
 
 use std::path::{Component as Part, Path, PathBuf};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use serde::Deserialize;
@@ -11,6 +11,7 @@ use super::launch::{self, Launch};
 use super::probe::{PortSpec, ProbeSpec};
 use super::{Error, Probe, has_template_markup};
 use crate::change::{Component, Flags};
+use crate::text::Memo;
 use crate::yaml;
 
 #[derive(Clone, Debug)]
@@ -19,9 +20,10 @@ pub struct Pod {
     pub namespace: String,
     pub containers: Vec<Container>,
     volumes: Vec<Volume>,
-    text: String,
-    document: OnceLock<Value>,
-    flags: [OnceLock<Flags>; Component::ALL.len()],
+    text: Arc<str>,
+    /// These two are filled in on first use, for every clone.
+    document: Arc<OnceLock<Value>>,
+    flags: Arc<[OnceLock<Flags>; Component::ALL.len()]>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -105,7 +107,13 @@ struct HostPath {
 }
 
 impl Pod {
+    /// A run looks at each manifest several times a second, so the last few are remembered.
     pub fn parse(text: &str) -> Result<Pod, Error> {
+        thread_local!(static RECENT: Memo<Pod> = const { Memo::new() });
+        RECENT.with(|recent| recent.get_or_parse(text, Self::parse_anew))
+    }
+
+    fn parse_anew(text: &str) -> Result<Pod, Error> {
         let Document { kind, metadata, spec } =
             yaml::read(text).map_err(|error| blame_template(text, error))?;
         match kind.as_deref() {
@@ -125,14 +133,14 @@ impl Pod {
             containers,
             volumes: spec.volumes,
             text: text.into(),
-            document: OnceLock::new(),
+            document: Arc::default(),
             flags: Default::default(),
         })
     }
 
     /// All of it, or null if a part that is otherwise ignored cannot be read. Most readers of a
     /// pod never ask.
-    pub(super) fn document(&self) -> &Value {
+    pub fn document(&self) -> &Value {
         self.document.get_or_init(|| yaml::read(&self.text).unwrap_or_default())
     }
 

@@ -48,7 +48,7 @@ pub enum UnitState {
     Missing,
     Stopped,
     Stopping,
-    /// Active, or on its way there.
+    /// Active, or on its way there, if only as a queued job.
     Running,
 }
 

@@ -9,8 +9,8 @@ use serde::Deserialize;
 use super::agent::AgentSettings;
 use super::balancer::Balancer;
 use super::{ApiVersion, Error, EtcdAccess, Profile, duration, typed};
-use crate::spelling;
-use crate::yaml;
+use crate::text::Memo;
+use crate::{spelling, yaml};
 
 #[derive(Debug, Clone, Copy, Deserialize)]
 enum Kind {
@@ -58,7 +58,7 @@ pub enum Blocks {
 }
 
 /// One file. Everything is optional.
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Fragment {
     #[serde(rename = "apiVersion")]
@@ -87,7 +87,7 @@ pub struct Fragment {
     balancer: Balancer,
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct TimeoutsFragment {
     #[serde(deserialize_with = "duration::optional")]
@@ -163,7 +163,13 @@ impl EtcdAccess {
 }
 
 impl Fragment {
+    /// An agent reads its settings every few seconds, so the last few are remembered.
     pub fn parse(text: &str) -> Result<Self, Error> {
+        thread_local!(static RECENT: Memo<Fragment> = const { Memo::new() });
+        RECENT.with(|recent| recent.get_or_parse(text, Self::parse_anew))
+    }
+
+    fn parse_anew(text: &str) -> Result<Self, Error> {
         let fragment: Self = match yaml::read_input(text) {
             Err(yaml::Error::Empty) => Self::default(),
             read => read?,

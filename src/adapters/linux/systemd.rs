@@ -53,6 +53,9 @@ trait Unit {
     fn load_state(&self) -> zbus::Result<String>;
     #[zbus(property)]
     fn active_state(&self) -> zbus::Result<String>;
+    /// The id is 0 if none is queued.
+    #[zbus(property)]
+    fn job(&self) -> zbus::Result<(u32, OwnedObjectPath)>;
 }
 
 #[zbus::proxy(
@@ -185,7 +188,11 @@ impl Bus {
             .cache_properties(CacheProperties::No)
             .build()
             .await?;
+        // Asked first, so that a unit which starts between the two questions counts as running.
+        let is_queued = proxy.job().await?.0 != 0;
         Ok(match proxy.active_state().await?.as_str() {
+            // At boot, the agent is up while other units still wait for their turn.
+            "inactive" if is_queued => UnitState::Running,
             "inactive" if proxy.load_state().await? == "not-found" => UnitState::Missing,
             "inactive" | "failed" => UnitState::Stopped,
             "deactivating" => UnitState::Stopping,

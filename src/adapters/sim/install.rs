@@ -1,0 +1,148 @@
+//! The files that a simulated master begins with.
+
+use std::path::{Path, PathBuf};
+
+use super::{World, platform9};
+use crate::change::Component;
+
+const KEY: &str = "/etc/kubernetes/pki/sa.key";
+
+#[derive(Debug, Clone)]
+pub struct Setup {
+    pub masters: usize,
+    pub installer: Installer,
+    /// Clients come through a load balancer, which quorate takes each master out of.
+    pub has_balancer: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Installer {
+    Kubeadm,
+    Platform9,
+}
+
+impl Installer {
+    pub fn manifests(self) -> &'static Path {
+        Path::new(match self {
+            Self::Kubeadm => "/etc/kubernetes/manifests",
+            Self::Platform9 => "/etc/pf9/kube.d/master.yaml",
+        })
+    }
+
+    /// The file that quorate edits.
+    pub fn source(self, component: Component) -> PathBuf {
+        match self {
+            Self::Kubeadm => self.manifests().join(format!("{component}.yaml")),
+            Self::Platform9 => platform9::TEMPLATE.into(),
+        }
+    }
+
+    pub fn kubelet(self) -> &'static str {
+        match self {
+            Self::Kubeadm => "kubelet.service",
+            Self::Platform9 => "pf9-kubelet.service",
+        }
+    }
+
+    /// Those that start at boot.
+    pub fn enabled_units(self) -> &'static [&'static str] {
+        match self {
+            Self::Kubeadm => &["kubelet.service"],
+            Self::Platform9 => &platform9::AGENTS,
+        }
+    }
+
+    pub(super) fn has_unit(self, unit: &str) -> bool {
+        unit == self.kubelet() || self.enabled_units().contains(&unit)
+    }
+
+    pub(super) fn etcd_port(self) -> u16 {
+        if self == Self::Platform9 { 4001 } else { 2379 }
+    }
+}
+
+/// The time-outs are shorter than the defaults, which would only add idle time.
+const CONFIG: &str = "\
+timeouts: {settle: 2s, verify: 90s, kubelet: 20s, restart: 2m, agents: 40s, cluster: 20s, drain: 20s}
+";
+
+const BALANCER: &str = "\
+balancer:
+  endpoint: https://192.0.2.100:6443
+  takeOut: [/usr/bin/balancer, take-out]
+  putBack: [/usr/bin/balancer, put-back]
+";
+
+impl World {
+    pub(super) fn install(&mut self, master: usize) {
+        let Setup { installer, has_balancer, .. } = self.setup;
+        let containers = Component::ALL.map(|component| self.container(master, component));
+        let disk = &mut self.masters[master].disk;
+        ["/run", "/var/lib/etcd"].into_iter().for_each(|path| disk.install_directory(path));
+        disk.install(KEY, "a key that every master has, and nobody else");
+        disk.install(
+            "/etc/quorate/config.yaml",
+            &[CONFIG, if has_balancer { BALANCER } else { "" }].concat(),
+        );
+        if installer == Installer::Kubeadm {
+            disk.install("/etc/kubernetes/admin.conf", "");
+            for (component, container) in Component::ALL.into_iter().zip(containers) {
+                disk.install(installer.source(component), &pod(component.name(), &container));
+            }
+        } else {
+            disk.install("/etc/os-release", "ID=ubuntu\n");
+            disk.install("/etc/pf9/kube.d/kubeconfigs/admin.yaml", "");
+            disk.install(platform9::NODELETD, "");
+            disk.install(platform9::TEMPLATE, &pod("k8s-master", &containers[1..].concat()));
+        }
+    }
+
+    fn container(&self, master: usize, component: Component) -> String {
+        let address = self.masters[master].address;
+        let founder = |it: &super::Machine| format!("{}=https://{}:2380", it.name, it.address);
+        let founders = Vec::from_iter(self.masters.iter().map(founder)).join(",");
+        let arguments = match component {
+            Component::Etcd => format!("--data-dir=/var/lib/etcd --initial-cluster={founders}"),
+            Component::Apiserver => format!(
+                "--advertise-address={address} --authorization-mode=Node,RBAC --etcd-servers=https://127.0.0.1:{}",
+                self.setup.installer.etcd_port()
+            ),
+            Component::ControllerManager => {
+                format!("--bind-address=127.0.0.1 --service-account-private-key-file={KEY}")
+            }
+            Component::Scheduler => "--bind-address=127.0.0.1".into(),
+        };
+        let arguments: String = arguments.split(' ').map(|it| format!("    - {it}\n")).collect();
+        let mount = if component == Component::Etcd {
+            "/var/lib/etcd\n      name: data"
+        } else {
+            "/etc/kubernetes/pki\n      name: pki"
+        };
+        format!(
+            "  - command:\n    - {component}\n{arguments}    name: {component}\n    image: {component}:v1.34.3\n    \
+             volumeMounts:\n    - mountPath: {mount}\n"
+        )
+    }
+}
+
+fn pod(name: &str, containers: &str) -> String {
+    let (volume, path) =
+        if name == "etcd" { ("data", "/var/lib/etcd") } else { ("pki", "/etc/kubernetes/pki") };
+    format!(
+        "\
+apiVersion: v1
+kind: Pod
+metadata:
+  name: {name}
+  namespace: kube-system
+spec:
+  containers:
+{containers}  hostNetwork: true
+  volumes:
+  - hostPath:
+      path: {path}
+    name: {volume}
+status: {{}}
+"
+    )
+}
