@@ -11,6 +11,7 @@ mod health;
 mod host;
 mod jobs;
 mod manifest;
+mod operations;
 mod plan;
 mod ports;
 mod profile;

@@ -7,8 +7,8 @@ use tokio::sync::watch::Receiver;
 
 use super::feed::Line;
 use super::socket::{self, Channel, Request};
+use crate::operations::order::{Ending, Mishap, Order};
 use crate::ports::Network;
-use crate::run::order::{Ending, Mishap, Order};
 use crate::run::report::Reporter;
 
 pub struct Client(Channel);

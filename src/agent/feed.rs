@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use crate::run::order::{Ending, Mishap};
+use crate::operations::order::{Ending, Mishap};
 use crate::run::report::Reporter;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

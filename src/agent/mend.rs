@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use super::picture::Glimpse;
 use super::{Agent, LOCK_WAIT, never_cancelled};
+use crate::cluster::lock;
 use crate::host::{aside, process};
+use crate::operations::order::{Order, Task};
 use crate::run::event::{Cause, Fault};
 use crate::run::journal::Run;
 use crate::run::master::Master;
-use crate::run::order::{Order, Outcomes, Task};
 use crate::run::recovery::{self, OpenRun};
 use crate::run::state::Phase;
 use crate::run::steps::settle_files;
@@ -115,7 +116,7 @@ async fn mend(agent: &Agent, known: &mut Option<Known>) -> Result<bool, Fault> {
         Some(same) => known.insert(same),
         None => known.insert(Known::read(agent, &master, stamp)?),
     };
-    let acknowledge = |board: &_| recovery::acknowledge(board, &master.settings.node, &known.ended);
+    let acknowledge = |board: &_| lock::acknowledge(board, &master.settings.node, &known.ended);
     let owed = agent.picture.borrow().board.as_ref().map(|board| !acknowledge(board).is_empty());
     let unexamined = master.store.exists() && known.examined != Some(owed.is_some());
     let has_work = known.interrupted || unexamined || !known.open && owed == Some(true);
@@ -151,7 +152,6 @@ async fn resume(agent: &Agent, master: &Master, run: &Run, turn: Turn) {
         run: run.start.run.clone(),
         allow_outage: false,
     };
-    let user = "agent:recovery".into();
-    let order = Order { task, user, lock_wait: LOCK_WAIT, outcomes: Outcomes::Skip };
+    let order = Order::new(task, "agent:recovery", LOCK_WAIT);
     let _ = agent.work(master, order, turn, Rc::default(), never_cancelled()).await;
 }

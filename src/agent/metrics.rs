@@ -4,12 +4,16 @@ use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::Duration;
 
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, Request, Response};
+use hyper_util::rt::TokioIo;
 use jiff::Timestamp;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::{sleep, timeout};
@@ -97,20 +101,18 @@ async fn serve(agent: Rc<Agent>, listener: TcpListener) {
     }
 }
 
-async fn answer(agent: &Agent, mut stream: TcpStream) -> std::io::Result<()> {
-    let mut head = BufReader::new((&mut stream).take(16 << 10)).lines();
-    let request = head.next_line().await?.unwrap_or_default();
-    while head.next_line().await?.is_some_and(|line| !line.is_empty()) {}
-    let (status, body) = match request.split([' ', '?']).take(2).eq(["GET", "/metrics"]) {
-        true => ("200 OK", render(&agent.picture.borrow(), agent.env.now())),
-        false => ("404 Not Found", "See /metrics.\n".into()),
+async fn answer(agent: &Agent, stream: TcpStream) -> hyper::Result<()> {
+    let respond = async |request: Request<Incoming>| {
+        let (status, body) = match (request.method(), request.uri().path()) {
+            (&Method::GET, "/metrics") => (200, render(&agent.picture.borrow(), agent.env.now())),
+            _ => (404, "See /metrics.\n".into()),
+        };
+        let kind = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+        Response::builder().status(status).header("content-type", kind).body(body)
     };
-    let kind = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-    let head = format!(
-        "HTTP/1.1 {status}\r\nContent-Type: {kind}\r\nContent-Length: {}\r\nConnection: close",
-        body.len()
-    );
-    stream.write_all(format!("{head}\r\n\r\n{body}").as_bytes()).await
+    let mut server = http1::Builder::new();
+    server.keep_alive(false).half_close(true).max_buf_size(16 << 10);
+    server.serve_connection(TokioIo::new(stream), service_fn(respond)).await
 }
 
 fn render(picture: &Picture, now: Timestamp) -> String {

@@ -39,10 +39,10 @@ use self::socket::Socket;
 use crate::cause;
 use crate::cluster::presence::Presence;
 use crate::host::{self, detect};
+use crate::operations::order::{Ending, Mishap, Order};
 use crate::ports::Env;
 use crate::run::event::{Cause, Fault};
 use crate::run::master::Master;
-use crate::run::order::{Ending, Mishap, Order};
 use crate::run::store::Turn;
 use feed::Feed;
 use notice::Notice;
@@ -172,7 +172,7 @@ impl Agent {
     ) -> Result<Ending, Mishap> {
         feed.open();
         self.feed.replace(feed.clone());
-        let result = order.carry_out_if(admit, master, turn, &*feed, cancelled).await;
+        let result = order.carry_out(admit, master, turn, &*feed, cancelled).await;
         let notice = match &result {
             Ok(ending) => master.store.run(&ending.run).ok().and_then(|run| Notice::of_run(&run)),
             Err(mishap) => Some(Notice::warning("RunFailed", "", mishap.message())),

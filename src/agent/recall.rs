@@ -15,14 +15,14 @@ use crate::cluster::ledger::Ledger;
 use crate::cluster::records::{Board, Failure};
 use crate::cluster::rollout::CHANGE;
 use crate::list;
+use crate::operations::order::{Order, Task, await_turn};
+use crate::operations::review::Review;
 use crate::run::desired;
 use crate::run::event::{Cause, Consent, Fault};
 use crate::run::goal::Goal;
 use crate::run::journal::Run;
 use crate::run::master::Master;
-use crate::run::order::{Order, Outcomes, Task, await_turn};
 use crate::run::report::Silent;
-use crate::run::review::Review;
 use crate::run::state::{Outcome, Phase};
 
 const USER: &str = "agent:recall";
@@ -134,9 +134,8 @@ async fn revert(
         return Ok(master.store.withdraw(run, USER)?);
     }
     review.refusal().map_or(Ok(()), Err)?;
-    let task =
-        Task::Begin { goal: review.goal.into(), consent: review.consent, stuck: None, part: None };
-    let order = Order { task, user: USER.into(), lock_wait: LOCK_WAIT, outcomes: Outcomes::Skip };
+    let task = Task::begin(review.goal, review.consent);
+    let order = Order::new(task, USER, LOCK_WAIT);
     let ended = agent.work_if(admit, master, order, turn, Rc::default(), never_cancelled()).await;
     let ending = ended.map_err(|mishap| Fault::new(Cause::Error, mishap.message()))?;
     let state = master.store.run(&ending.run)?.state;

@@ -15,9 +15,9 @@ use tokio_util::codec::{Framed, LinesCodec};
 use super::feed::{Feed, Line};
 use super::{Agent, open_master};
 use crate::host::{Error, files};
+use crate::operations::order::{Mishap, Order, await_turn};
 use crate::ports::fs::{File, Lock, Open};
 use crate::ports::{Env, Listener, Stream};
-use crate::run::order::{Mishap, Order, await_turn};
 
 const FOLDER: &str = "/run/quorate";
 pub const PATH: &str = "/run/quorate/agent.sock";

@@ -12,10 +12,10 @@ use crate::jobs::Job;
 use crate::jobs::attempt::Hands;
 use crate::jobs::book::Book;
 use crate::jobs::diary::Attempt;
+use crate::operations::order::{Order, Task};
 use crate::run::event::{Cause, Fault};
 use crate::run::goal::Goal;
 use crate::run::master::Master;
-use crate::run::order::{Order, Outcomes, Task};
 use crate::run::state::{Outcome, Phase};
 use crate::run::store::Turn;
 
@@ -96,14 +96,8 @@ impl Hands for Scheduled<'_> {
                     continue;
                 }
             };
-            let task = Task::Begin {
-                goal: goal.clone().into(),
-                consent: job.consent(),
-                stuck: None,
-                part: None,
-            };
-            let order =
-                Order { task, user: attempt.user.clone(), lock_wait, outcomes: Outcomes::Skip };
+            let task = Task::begin(goal.clone(), job.consent());
+            let order = Order::new(task, &attempt.user, lock_wait);
             let (cancel, cancelled) = watch::channel(false);
             let admit = async || self.leave(job).await.map_err(|fault| fault.message)?;
             let work =

@@ -19,6 +19,7 @@ use serde::{Deserialize, Serialize};
     Serialize,
     Deserialize,
     JsonSchema,
+    Hash,
     ValueEnum,
 )]
 #[serde(rename_all = "kebab-case")]

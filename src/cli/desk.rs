@@ -10,10 +10,10 @@ use super::output::Report;
 use super::progress::Progress;
 use super::verdict;
 use crate::agent::client::{Client, Heard};
+use crate::operations::order::{self, Ending, Order, Outcomes, Task};
 use crate::run::event::Direction;
 use crate::run::journal::Run;
 use crate::run::master::Master;
-use crate::run::order::{self, Ending, Order, Outcomes, Task};
 use crate::run::store::Turn;
 
 pub struct Desk<'a> {
@@ -68,7 +68,9 @@ impl<'a> Desk<'a> {
         };
         let cancelled = self.operator.cancelled.clone();
         let Some(agent) = Client::connect(self.master.env.net).await else {
-            return Ok(order.carry_out(self.master, turn, &self.progress, cancelled).await?);
+            return Ok(order
+                .carry_out(async || Ok(()), self.master, turn, &self.progress, cancelled)
+                .await?);
         };
         drop(turn);
         self.operator.delegate();

@@ -4,78 +4,63 @@ use std::time::Duration;
 
 use serde_json::json;
 
+use super::args::Waiting;
+use super::desk::Desk;
 use super::failure::{Exit, Failure};
 use super::operator::Operator;
 use super::output::Report;
-use super::progress::Progress;
 use crate::health::exam::size;
-use crate::health::peers;
-use crate::run::defrag::DefragLock;
+use crate::operations::order::{Outcomes, Task};
+use crate::run::event::{Consent, Event};
+use crate::run::goal::{Goal, Work};
 use crate::run::master::Master;
-use crate::run::order::await_turn;
 
-/// The agent takes this master's turn for a moment now and then.
-const TURN_WAIT: Duration = Duration::from_secs(10);
+/// The agent takes the local lock for a moment now and then.
+const LOCK_WAIT: Duration = Duration::from_secs(10);
 
 pub async fn defrag(master: &Master, compact: bool, yes: bool) -> Result<Report, Failure> {
-    let operator = Operator::attend(master.env, yes)?;
-    master.etcd().await?;
-    operator.confirm("Defragment each member in turn? Each serves nothing meanwhile.").await?;
-    tracing::warn!("{} defragments etcd", master.env.terminal.user());
-    let turn =
-        await_turn(master, TURN_WAIT, &Progress::new(master.env), &operator.cancelled).await?;
-    let mut lock = DefragLock::new(master, turn).await?;
-    let report = defrag_each(master, &mut lock, &operator, compact).await;
-    let Err(error) = lock.release().await else { return report };
-    let message = format!(
-        "the lock could not be released: {}\nRun `quorate recover` here once etcd answers.",
-        crate::cause::chain(&error)
-    );
-    let failure = report.err().map(|failure| failure.message + "\n").unwrap_or_default();
-    Err(Failure::new(Exit::NeedsPerson, failure + &message))
-}
-
-async fn defrag_each(
-    master: &Master,
-    lock: &mut DefragLock<'_>,
-    operator: &Operator,
-    compact: bool,
-) -> Result<Report, Failure> {
-    let (etcd, mut members, mut text) = (master.etcd().await?, Vec::new(), String::new());
-    for member in etcd.members().into_iter().filter(|member| member.voter) {
-        if *operator.cancelled.borrow() {
-            return Err(Failure::new(Exit::Refused, "interrupted"));
+    let (desk, etcd) =
+        (Desk::new(master, &Waiting { yes, lock_wait: LOCK_WAIT })?, master.etcd().await?);
+    desk.operator.confirm("Defragment each member in turn? Each serves nothing meanwhile.").await?;
+    let turn = desk.await_turn().await?;
+    // A full etcd may be why that run needs a person. It stays as it is.
+    let stuck = match master.store.open_run()? {
+        Some(run) if !run.state.is_stuck() || !etcd.is_full().await? => {
+            return Err(Failure::new(
+                Exit::LockBusy,
+                format!("run {} has not ended; see `quorate status`", run.start.run),
+            ));
         }
-        let name = member.master();
-        lock.take(&name).await?.map_err(|obstacle| Failure::new(Exit::LockBusy, obstacle))?;
-        require_every_voter(master).await?;
-        master.env.terminal.tell(&format!("defragmenting {name}\n"));
-        let sizes = async {
-            let before = etcd.status(&member).await?;
-            if compact && members.is_empty() {
-                etcd.compact(&member, before.revision).await?;
-            }
-            etcd.defragment(&member).await?;
-            Ok((before.size, etcd.status(&member).await?.size))
-        };
-        let (before, after) = sizes
-            .await
-            .map_err(|reason: String| Failure::new(Exit::Error, format!("{name}: {reason}")))?;
-        text += &format!("{name}: from {} to {}\n", size(before), size(after));
-        members.push(json!({"name": name, "before": before, "after": after}));
+        open => open.map(|run| run.start.run),
+    };
+    let goal = Goal::Job {
+        name: "etcd".into(),
+        attempt: String::new(),
+        work: Work::Defragment { compact },
+    };
+    let task = Task::Begin { goal: goal.into(), consent: Consent::default(), stuck, part: None };
+    let run = master.store.run(&desk.submit(task, turn, Outcomes::Skip).await?.run)?;
+    let (mut members, mut text) = (Vec::new(), String::new());
+    for record in &run.records {
+        if let Event::Defragmented { member, before, after } = &record.event {
+            text += &format!("{member}: from {} to {}\n", size(*before), size(*after));
+            members.push(json!({"name": member, "before": before, "after": after}));
+        }
     }
-    Ok(Report::new("Defragmentation", json!({"members": members}), text))
-}
-
-async fn require_every_voter(master: &Master) -> Result<(), Failure> {
-    let voters = peers::voters(&*master.etcd().await?, &master.board().await?, &[]).await;
-    match voters.iter().find(|voter| voter.health.is_err() || voter.marked_down) {
-        Some(voter) => Err(Failure::new(
-            Exit::Refused,
-            format!("{} is down, and stalling another member could cost quorum", voter.label),
-        )),
-        None => Ok(()),
-    }
+    let report = Report::new("Defragmentation", json!({"members": members}), text);
+    Ok(match (&run.state.later_fault, &run.state.fault) {
+        (Some(fault), _) => {
+            let advice = "Run `quorate recover` here once etcd answers.";
+            report.failing(
+                Exit::NeedsPerson,
+                format!("the lock could not be released: {}\n{advice}", fault.message),
+            )
+        }
+        (None, Some(fault)) => {
+            report.failing(Failure::from(fault.clone()).exit, fault.message.clone())
+        }
+        (None, None) => report,
+    })
 }
 
 pub async fn disarm(master: &Master, yes: bool) -> Result<Report, Failure> {

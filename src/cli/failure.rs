@@ -5,9 +5,9 @@ use std::error::Error;
 use serde_json::json;
 
 use super::output::{BAD, Report, paint};
+use crate::operations::order::Mishap;
 use crate::ports::units;
 use crate::run::event::{Cause, Fault};
-use crate::run::order::Mishap;
 use crate::{cause, cluster, host};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -65,7 +65,7 @@ impl Failure {
 }
 
 impl From<Fault> for Failure {
-    fn from(Fault { cause, message }: Fault) -> Self {
+    fn from(Fault { cause, message, .. }: Fault) -> Self {
         match cause {
             Cause::Refused | Cause::Cancelled => {
                 Self::new(Exit::Refused, message + "\nNothing was changed.")

@@ -7,10 +7,10 @@ use serde_json::json;
 use tokio::time::Instant;
 
 use super::failure::Exit;
-use super::output::{Report, STRONG, check_lines, columns, paint, verdict_word};
+use super::output::{Report, STRONG, columns, named_check_lines, paint, verdict_word};
+use crate::health::Verdict;
 use crate::health::exam::{self, Finding};
 use crate::health::observe::Depth;
-use crate::health::{Check, Verdict};
 use crate::list;
 use crate::run::master::Master;
 use crate::run::{damage, drift};
@@ -46,7 +46,7 @@ pub async fn health(master: &Master, timeout: Duration, wait: Option<Duration>) 
         findings.iter().filter_map(|finding| finding.master.as_deref()).collect();
     masters.sort();
     let blocking: IndexSet<_> =
-        findings.iter().filter(|f| f.check.blocks()).map(|f| &f.check.name).collect();
+        findings.iter().filter(|f| f.check.blocks()).map(|f| f.check.id.to_string()).collect();
     let json = json!({
         "node": master.settings.node,
         "healthy": blocking.is_empty(),
@@ -66,11 +66,11 @@ fn text(findings: &[Finding], masters: &IndexSet<&str>) -> String {
     for Finding { master, check } in findings {
         match master.as_deref().and_then(|name| masters.get_index_of(name)) {
             Some(column) => {
-                grid.entry(&check.name).or_insert_with(|| vec!["-".into(); masters.len()])[column] =
+                grid.entry(check.id).or_insert_with(|| vec!["-".into(); masters.len()])[column] =
                     verdict_word(check.verdict)
             }
             None => overall.push(vec![
-                check.name.clone(),
+                check.id.to_string(),
                 verdict_word(check.verdict),
                 check.summary.clone(),
             ]),
@@ -78,14 +78,14 @@ fn text(findings: &[Finding], masters: &IndexSet<&str>) -> String {
     }
     let heading =
         ["MASTER"].into_iter().chain(masters.iter().copied()).map(|title| paint(STRONG, title));
-    let rows = grid.into_iter().map(|(name, cells)| [vec![name.clone()], cells].concat());
+    let rows = grid.into_iter().map(|(name, cells)| [vec![name.to_string()], cells].concat());
     let grid: Vec<_> = [heading.collect()].into_iter().chain(rows).collect();
 
     let detail = |Finding { master, check }: &Finding| {
         let name = master
             .as_ref()
-            .map_or(check.name.clone(), |master| format!("{} on {master}", check.name));
-        check_lines(&Check { name, ..check.clone() })
+            .map_or(check.id.to_string(), |master| format!("{} on {master}", check.id));
+        named_check_lines(&name, check)
     };
     let details: String =
         findings.iter().filter(|f| f.check.verdict != Verdict::Pass).map(detail).collect();

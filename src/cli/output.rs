@@ -5,6 +5,7 @@ use std::io::{self, Write};
 
 use anstyle::{AnsiColor, Style};
 use serde_json::{Value, json};
+use tabwriter::TabWriter;
 
 use super::args::Format;
 use super::failure::{Exit, say};
@@ -126,17 +127,14 @@ pub fn table<const N: usize>(heading: [&str; N], rows: &[[String; N]]) -> String
 
 /// Each as wide as its widest cell.
 pub fn columns(rows: &[Vec<String>]) -> String {
-    let width = |cell: &String| anstream::adapter::strip_str(cell).to_string().chars().count();
-    let widest = |index| rows.iter().filter_map(|row| row.get(index)).map(width).max().unwrap_or(0);
-    let widths: Vec<usize> = (0..rows.first().map_or(0, Vec::len)).map(widest).collect();
     let line = |row: &Vec<String>| {
-        let cells = row
-            .iter()
-            .zip(&widths)
-            .map(|(cell, wide)| cell.clone() + &" ".repeat(wide + 2 - width(cell)));
-        cells.collect::<String>().trim_end().to_owned() + "\n"
+        Vec::from_iter(row.iter().map(|cell| cell.replace(['\t', '\n'], " "))).join("\t") + "\n"
     };
-    rows.iter().map(line).collect()
+    let mut aligned = TabWriter::new(Vec::new()).minwidth(0).ansi(true);
+    // Writing to a vector cannot fail.
+    let _ = aligned.write_all(rows.iter().map(line).collect::<String>().as_bytes());
+    let text = String::from_utf8(aligned.into_inner().unwrap_or_default()).unwrap_or_default();
+    text.lines().map(|line| line.trim_end().to_owned() + "\n").collect()
 }
 
 pub fn verdict_word(verdict: Verdict) -> String {
@@ -149,17 +147,15 @@ pub fn verdict_word(verdict: Verdict) -> String {
 }
 
 pub fn check_lines(check: &Check) -> String {
+    named_check_lines(&check.id.to_string(), check)
+}
+
+pub fn named_check_lines(name: &str, check: &Check) -> String {
     let (verdict, gap) = (verdict_word(check.verdict), 8 - word(check.verdict).len());
     let details = check
         .evidence
         .iter()
         .chain(&check.next)
         .map(|line| format!("{:12}{}\n", "", paint(FAINT, line)));
-    format!(
-        "  {verdict}{:gap$}{}: {}\n{}",
-        "",
-        check.name,
-        check.summary,
-        details.collect::<String>()
-    )
+    format!("  {verdict}{:gap$}{}: {}\n{}", "", name, check.summary, details.collect::<String>())
 }

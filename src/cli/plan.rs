@@ -7,6 +7,7 @@ use super::failure::{Exit, Failure};
 use super::output::{Report, STRONG, WARY, check_lines, paint, paint_diff};
 use super::wish::Wish;
 use crate::list;
+use crate::operations::review::Review;
 use crate::plan::{Plan, Stage, diff, mask};
 use crate::ports::Env;
 use crate::profile::Profile;
@@ -15,8 +16,7 @@ use crate::run::journal::Run;
 use crate::run::master::Master;
 use crate::run::outcomes;
 use crate::run::proposal::Proposal;
-use crate::run::review::Review;
-use crate::run::steps::{GapRule, is_routine};
+use crate::run::steps::GapRule;
 
 pub async fn review(
     master: &Master,
@@ -149,8 +149,7 @@ impl Review {
 
     fn stops_apiserver_first(&self, env: Env, profile: &Profile) -> bool {
         let plan = &self.proposal.plan;
-        let is_routine = is_routine(&self.goal, &self.consent, self.takes_over);
-        let rule = GapRule { profile, is_routine, allow_outage: self.consent.allow_outage };
+        let rule = GapRule { profile, policy: self.policy };
         plan.stages.iter().any(|stage| {
             let edits = plan.files.iter().filter(|file| stage.paths.contains(&file.path));
             rule.apiserver_to_stop_first(env, &Vec::from_iter(edits.cloned()), &plan.restarts)

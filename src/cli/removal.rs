@@ -12,10 +12,10 @@ use super::failure::{Exit, Failure};
 use super::output::Report;
 use super::run::{acknowledge, open_run};
 use crate::host::detect;
+use crate::operations::order::Outcomes;
 use crate::ports::Env;
 use crate::ports::units::UnitState;
 use crate::run::master::Master;
-use crate::run::order::Outcomes;
 use crate::run::store::{Store, Turn};
 
 const UNIT: &str = "quorate.service";

@@ -8,14 +8,15 @@ use super::failure::{Exit, Failure};
 use super::output::Report;
 use super::wish::Wish;
 use super::{plan, verdict};
+use crate::cluster::lock;
+use crate::operations::order::{Outcomes, Task};
+use crate::operations::review::Review;
 use crate::run::encryption::running;
 use crate::run::event::{Direction, Step};
 use crate::run::goal::Goal;
 use crate::run::journal::Run;
 use crate::run::master::Master;
-use crate::run::order::{Outcomes, Task};
 use crate::run::recovery::{self, OpenRun};
-use crate::run::review::Review;
 use crate::run::state::Phase;
 use crate::run::store::Turn;
 use crate::{host, list};
@@ -213,7 +214,7 @@ pub async fn acknowledge(master: &Master) -> Result<Report, Failure> {
         scan.runs.into_iter().chain(scan.damaged.iter().map(|run| run.id.clone())).collect();
     let mut cleared = false;
     let clear = |board: &_| {
-        let writes = recovery::acknowledge(board, node, &ended);
+        let writes = lock::acknowledge(board, node, &ended);
         cleared |= !writes.is_empty();
         (writes, ())
     };

@@ -7,11 +7,11 @@ use serde_json::{Value, json};
 use super::failure::{Exit, Failure};
 use super::output::{GOOD, Report, paint, word};
 use crate::agent::recall;
+use crate::operations::order::Ending;
 use crate::run::event::{Direction, Event, Fault, Finding, Observed, Step};
 use crate::run::goal::Goal;
 use crate::run::journal::Run;
 use crate::run::master::Master;
-use crate::run::order::Ending;
 use crate::run::state::{Outcome, Phase};
 
 /// One word for scripts. `alive` is whether a process is driving the run.

@@ -3,6 +3,7 @@
 
 use super::{Check, Verdict};
 use crate::change::Component;
+use crate::health::CheckId;
 
 const ALLOW_OUTAGE: &str = "Pass --allow-outage to accept the outage.";
 
@@ -27,7 +28,7 @@ pub enum Copy {
 }
 
 pub fn quorum(node: &str, voters: &[Voter], allow_outage: bool) -> Check {
-    let check = |verdict, summary: String| Check::new("quorum", verdict, summary);
+    let check = |verdict, summary: String| Check::new(CheckId::Quorum, verdict, summary);
     let (total, needed) = (voters.len(), voters.len() / 2 + 1);
     let Some(local) = voters.iter().find(|voter| voter.local) else {
         return check(Verdict::Pass, format!("{node} runs no etcd voter"));
@@ -65,7 +66,7 @@ pub fn quorum(node: &str, voters: &[Voter], allow_outage: bool) -> Check {
     }
     let summary = format!("restarting etcd on {node} would leave {tally}");
     if total <= 2 && lost.is_empty() {
-        return unavoidable("quorum", summary, allow_outage);
+        return unavoidable(CheckId::Quorum, summary, allow_outage);
     }
     let next = match lost.iter().find(|voter| voter.health.is_err()) {
         Some(voter) => format!("Bring {} back, then run this again.", voter.name),
@@ -88,7 +89,7 @@ pub fn only_listener(node: &str, voters: &[Voter]) -> Option<Check> {
         "restarting etcd on {node} would cost quorum: the other voters reach each other only through it"
     );
     Some(
-        Check::new("quorum", Verdict::Fail, summary)
+        Check::new(CheckId::Quorum, Verdict::Fail, summary)
             .evidence(deaf)
             .next("Correct listen-peer-urls on one of them first."),
     )
@@ -124,11 +125,11 @@ pub fn last_copy(
     refusal.evidence(evidence).next(format!("Repair {component} on another master first."))
 }
 
-fn unavoidable(name: impl ToString, summary: String, allowed: bool) -> Check {
+fn unavoidable(id: impl Into<CheckId>, summary: String, allowed: bool) -> Check {
     if allowed {
-        Check::new(name, Verdict::Warn, format!("{summary}; the outage is allowed"))
+        Check::new(id, Verdict::Warn, format!("{summary}; the outage is allowed"))
     } else {
-        Check::new(name, Verdict::Fail, summary).next(ALLOW_OUTAGE)
+        Check::new(id, Verdict::Fail, summary).next(ALLOW_OUTAGE)
     }
 }
 

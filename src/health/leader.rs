@@ -12,7 +12,7 @@ use crate::cluster::api::Lease;
 /// One hand-over is the restart itself, and one more may be chance.
 const MOST_LEADERS: usize = 3;
 /// Reads after the component's name.
-pub const KEEPS_LOSING: &str = "keeps losing its leader: each copy that wins the election stops";
+const KEEPS_LOSING: &str = "keeps losing its leader: each copy that wins the election stops";
 
 /// The namespace and name of a component's lease, unless it holds no election.
 pub fn lease_name(component: Component, flags: &Flags) -> Option<(String, String)> {

@@ -7,6 +7,7 @@ pub mod election;
 pub mod endpoint;
 pub mod exam;
 pub mod gate;
+mod id;
 pub mod leader;
 pub mod local;
 pub mod masters;
@@ -21,6 +22,7 @@ pub mod spelling;
 pub mod stall;
 pub mod startup;
 
+pub use id::CheckId;
 use serde::Serialize;
 
 use crate::change::Guard;
@@ -37,7 +39,8 @@ pub enum Verdict {
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Check {
-    pub name: String,
+    #[serde(rename = "name")]
+    pub id: CheckId,
     pub verdict: Verdict,
     pub summary: String,
     pub evidence: Vec<String>,
@@ -49,9 +52,9 @@ pub struct Check {
 }
 
 impl Check {
-    pub fn new(name: impl ToString, verdict: Verdict, summary: impl Into<String>) -> Self {
+    pub fn new(id: impl Into<CheckId>, verdict: Verdict, summary: impl Into<String>) -> Self {
         Self {
-            name: name.to_string(),
+            id: id.into(),
             verdict,
             summary: summary.into(),
             evidence: vec![],

@@ -2,6 +2,7 @@
 
 use super::{Check, Verdict};
 use crate::change::Guard;
+use crate::health::CheckId;
 use crate::manifest::NearMiss;
 
 /// A name in the component's help is no slip. One that is not there may still be of a flag that is
@@ -15,7 +16,7 @@ pub fn judge(miss: &NearMiss, help: &str) -> Option<Check> {
     }
     Some(match miss.is_slip {
         true => Check::guard(Guard::Spelling, miss.to_string()).next("Correct the name."),
-        false => Check::new("change", Verdict::Warn, miss.to_string()),
+        false => Check::new(CheckId::Change, Verdict::Warn, miss.to_string()),
     })
 }
 

@@ -12,7 +12,7 @@ use super::file::Task;
 use super::{Job, builtin, publish, rules};
 use crate::cluster::jobs::{Ending, Outcome};
 use crate::host::command::Command;
-use crate::run::certificates;
+use crate::operations::certificates;
 use crate::run::command::{Script, forget};
 use crate::run::event::{Cause, Fault};
 use crate::run::goal::{Goal, Work};

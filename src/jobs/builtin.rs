@@ -5,13 +5,12 @@ use tokio::time::sleep;
 use super::diary::Report;
 use super::file::Task;
 use super::pods;
-use crate::cause;
 use crate::cluster::api::NodeView;
 use crate::cluster::jobs::Ending;
 use crate::health::observe::{Certificate, Depth};
-use crate::list;
-use crate::run::certificates;
+use crate::operations::certificates;
 use crate::run::master::Master;
+use crate::{cause, list};
 
 /// A line for each certificate that calls for a renewal. The error is why there will be none.
 pub async fn certificates_due(master: &Master, days: u32) -> Result<Vec<String>, Report> {

@@ -45,7 +45,7 @@ pub use restore::without_changes;
 pub use revert::{Done, revert};
 pub use side::{Disk, Entry, SideEdit, Stored};
 pub use stages::Stage;
-pub use update::update;
+pub use update::{restart_all, update};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -10,6 +10,7 @@ use super::footprint::{
 };
 use super::restore::{Restoration, stays_retired};
 use super::{Current, Disk, Error, Facts, Plan, Resolved, Stored, overruled};
+use crate::change::file::{ChangeFile, EditFile};
 use crate::change::{Change, ChangeSet, Component, Edit, Field, Flags, Setting};
 use crate::manifest::{self, NearMiss};
 use crate::profile::Profile;
@@ -312,4 +313,15 @@ impl Recorder<'_> {
             is_inherited: false,
         })
     }
+}
+
+/// A restart of each component that this master has, with no edit.
+pub fn restart_all(profile: &Profile, facts: &Facts) -> Result<Plan, Error> {
+    let edit = |component| EditFile { if_present: true, restart: true, ..EditFile::new(component) };
+    let file = ChangeFile {
+        name: "restart".into(),
+        edits: Component::ALL.map(edit).into(),
+        ..ChangeFile::default()
+    };
+    update(&Change::try_from(file)?.into(), &DesiredState::default(), profile, facts)
 }

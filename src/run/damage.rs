@@ -1,7 +1,7 @@
 //! A run whose journal cannot be trusted, with what is still known of it.
 
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::end::EndNote;
 use super::event::Start;
@@ -10,7 +10,7 @@ use super::journal::Run;
 use super::state::{Outcome, Phase};
 use super::store::Store;
 use crate::change::{ChangeSet, Edit};
-use crate::health::{Check, Verdict};
+use crate::health::{Check, CheckId, Verdict};
 use crate::host::Error;
 use crate::plan::Plan;
 use crate::plan::desired::DesiredChange;
@@ -87,18 +87,28 @@ impl Damaged {
     }
 
     /// Whether the plan of `set` gives something that this run decided back to an older change,
-    /// which seems to have the last word only because this run cannot be read.
-    pub(super) fn is_undone_by(&self, set: &ChangeSet, plan: &Plan, all: &[DesiredChange]) -> bool {
+    /// which seems to have the last word only because this run cannot be read. `place` follows links.
+    pub fn is_undone_by(
+        &self,
+        set: &ChangeSet,
+        plan: &Plan,
+        all: &[DesiredChange],
+        place: impl Fn(&Path) -> PathBuf,
+    ) -> bool {
         // What a rollout did is in the cluster's record.
-        let start = self.start.as_ref().filter(|it| it.part.is_none() && self.may_have_changed());
-        let Some((start, own)) = start.and_then(|it| Some((it, it.goal.set()?))) else {
+        if !self.may_have_changed() || self.start.as_ref().is_some_and(|it| it.part.is_some()) {
             return false;
-        };
+        }
+        let own = self.goal().and_then(Goal::set);
         let goes_back = |names: &dyn Fn(&Edit) -> bool, decides: &dyn Fn(&Footprint) -> bool| {
             let is_in = |set: &ChangeSet| set.changes.iter().flat_map(|it| &it.edits).any(names);
             let mut staying = all.iter().filter(|it| !set.drops(it.name(), it.pass));
             let last = staying.rfind(|it| decides(&it.footprint));
-            is_in(own) && !is_in(set) && last.is_some_and(|it| it.provenance.since < start.at)
+            // With no first line, the run may have decided anything, at any time.
+            let is_older = |it: &DesiredChange| {
+                self.start.as_ref().is_none_or(|start| it.provenance.since < start.at)
+            };
+            own.is_none_or(is_in) && !is_in(set) && last.is_some_and(is_older)
         };
         plan.expects.iter().filter(|it| it.before != it.after).any(|moved| {
             let names = |edit: &Edit| {
@@ -107,7 +117,7 @@ impl Damaged {
             };
             goes_back(&names, &|footprint| footprint.has(moved.component, &moved.setting))
         }) || plan.side.iter().any(|file| {
-            let names = |edit: &Edit| edit.files.contains_key(&file.path);
+            let names = |edit: &Edit| edit.files.keys().any(|path| place(path) == file.path);
             goes_back(&names, &|footprint| footprint.file(&file.path).is_some())
         })
     }
@@ -148,7 +158,7 @@ pub fn check(store: &Store) -> Option<Check> {
     let damaged = store.damaged().ok()?;
     let worst = damaged.iter().min_by_key(|run| run.ended)?;
     let verdict = if worst.ended { Verdict::Warn } else { Verdict::Fail };
-    let check = Check::new("journals", verdict, "a run's journal is damaged");
+    let check = Check::new(CheckId::Journals, verdict, "a run's journal is damaged");
     Some(
         check
             .evidence(damaged.iter().map(Damaged::to_string))
@@ -183,7 +193,7 @@ mod tests {
         host.declare("later", later);
         let (all, revert) = (host.state.changes.clone(), ChangeSet::reverting("later", 0));
         let plan = host.run(revert.clone()).unwrap();
-        Damaged::truncated(run).is_undone_by(&revert, &plan, &all)
+        Damaged::truncated(run).is_undone_by(&revert, &plan, &all, Path::to_path_buf)
     }
 
     #[test]

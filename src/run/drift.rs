@@ -11,7 +11,7 @@ use super::state::Phase;
 use super::{kubeadm, proposal};
 use crate::cluster::records::Board;
 use crate::cluster::report::{ChangeStatus, MasterReport, RunReport};
-use crate::health::{Check, Verdict, masters};
+use crate::health::{Check, CheckId, Verdict, masters};
 use crate::plan::desired::{Author, DesiredChange};
 use crate::plan::drift::{self, Drift, DriftStatus};
 use crate::plan::{Facts, diff};
@@ -164,8 +164,8 @@ pub async fn check(master: &Master, board: Option<&Board>, within: Duration) -> 
     let line =
         |((change, details), nodes)| format!("{change} on {}: {details}", crate::list(nodes));
     Some(match lines.is_empty() {
-        true => Check::new("drift", Verdict::Pass, "no change is known to have drifted"),
-        false => Check::new("drift", Verdict::Warn, "a change is no longer in force")
+        true => Check::new(CheckId::Drift, Verdict::Pass, "no change is known to have drifted"),
+        false => Check::new(CheckId::Drift, Verdict::Warn, "a change is no longer in force")
             .evidence(lines.into_iter().map(line))
             .next("Run `quorate sync` to put it back."),
     })

@@ -57,6 +57,9 @@ pub struct Part {
 pub struct Consent {
     /// The digest of the plan that was reviewed.
     pub expect: Option<String>,
+    /// As `expect`, for a rollout, whose record has only the keyed hash of that digest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expect_keyed: Option<String>,
     /// The failed run that `--retry` excuses. One that fails while this run waits is not excused.
     pub retry: Option<String>,
     pub allow_outage: bool,
@@ -152,6 +155,12 @@ pub enum Event {
     TakingOut,
     /// A rollout's rollback could not put it back, and went on.
     LeftOut,
+    /// With the size of the member's database, in bytes.
+    Defragmented {
+        member: String,
+        before: i64,
+        after: i64,
+    },
 }
 
 /// The Node as a run found it.
@@ -162,8 +171,11 @@ pub struct Cordon {
     pub was_ready: bool,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::IntoStaticStr,
+)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum Step {
     Lock,
     Check,
@@ -194,6 +206,18 @@ pub enum Direction {
 pub struct Fault {
     pub cause: Cause,
     pub message: String,
+    /// It is known only to the process that found the fault.
+    #[serde(skip)]
+    pub culprit: Option<Culprit>,
+}
+
+/// The restarted component that a fault is about.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Culprit {
+    /// Its new process has exited, or does not work.
+    Process(Component),
+    /// Each copy that wins its election stops.
+    Leader(Component),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -314,23 +338,7 @@ impl Planned {
 
 impl Step {
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Lock => "lock",
-            Self::Check => "check",
-            Self::BackUp => "back-up",
-            Self::StopAgents => "stop-agents",
-            Self::Drain => "drain",
-            Self::TakeOut => "take-out",
-            Self::Write => "write",
-            Self::Restart => "restart",
-            Self::Verify => "verify",
-            Self::Uncordon => "uncordon",
-            Self::RestoreAgents => "restore-agents",
-            Self::PutBack => "put-back",
-            Self::VerifyNode => "verify-node",
-            Self::Hold => "hold",
-            Self::Release => "release",
-        }
+        self.into()
     }
 
     /// As the lock, the log and `status` show it.
@@ -358,7 +366,11 @@ impl Fault {
     }
 
     pub fn new(cause: Cause, message: impl Into<String>) -> Self {
-        Self { cause, message: message.into() }
+        Self { cause, message: message.into(), culprit: None }
+    }
+
+    pub fn blaming(self, culprit: Culprit) -> Self {
+        Self { culprit: Some(culprit), ..self }
     }
 }
 

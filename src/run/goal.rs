@@ -26,6 +26,8 @@ pub enum Work {
     Certificates { days: u32 },
     /// A rollout ends this master's leader, so that a changed copy can lead.
     HandOver { component: Component },
+    /// Of each member of etcd in turn.
+    Defragment { compact: bool },
 }
 
 impl Goal {
@@ -65,6 +67,7 @@ impl Goal {
 
     pub fn action(&self) -> &'static str {
         match self {
+            Self::Job { work: Work::Defragment { .. }, .. } => "defrag",
             Self::Job { .. } => "job",
             _ if self.is_revert() => "revert",
             _ if self.set().is_some_and(ChangeSet::only_syncs) => "sync",
@@ -74,6 +77,7 @@ impl Goal {
 
     pub fn title(&self) -> String {
         match self {
+            Self::Job { work: Work::Defragment { .. }, .. } => "the defragmentation of etcd".into(),
             Self::Job { name, .. } => format!("the job {name}"),
             _ if self.is_revert() => format!("the revert of {}", self.name()),
             _ => self.name().into(),

@@ -12,6 +12,7 @@ use crate::cause;
 use crate::host::{Error, files, reserve};
 use crate::ports::Env;
 use crate::ports::fs::Open;
+use crate::run::policy::Policy;
 
 pub(super) const JOURNAL: &str = "journal.jsonl";
 
@@ -164,6 +165,10 @@ impl Run {
         )?;
         self.has_note = true;
         Ok(())
+    }
+
+    pub fn policy(&self) -> Policy {
+        Policy::of_run(&self.start, &self.state)
     }
 
     pub fn name(&self) -> &str {

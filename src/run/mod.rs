@@ -3,10 +3,10 @@
 pub mod applied;
 mod backups;
 pub mod bundle;
-pub mod certificates;
+
 pub mod command;
 pub mod damage;
-pub mod defrag;
+
 pub mod desired;
 pub mod drift;
 pub mod driver;
@@ -19,16 +19,17 @@ pub mod journal;
 pub mod kubeadm;
 mod lines;
 pub mod master;
-pub mod order;
+
 pub mod outcomes;
+pub mod policy;
 pub mod preflight;
 pub mod proposal;
 mod prune;
 pub mod recovery;
 pub mod report;
-mod reserve;
-pub mod review;
-mod snapshots;
+pub mod reserve;
+
+pub mod snapshots;
 pub mod state;
 pub mod steps;
 pub mod store;

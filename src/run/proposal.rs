@@ -4,9 +4,7 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 
-use super::certificates;
 use super::event::{Cause, Consent, Fault};
-use super::goal::{Goal, Work};
 use super::master::Master;
 use super::preflight::image;
 use crate::cause;
@@ -15,7 +13,7 @@ use crate::health::local::Node;
 use crate::host::manifests::{self, Manifests};
 use crate::host::process::Process;
 use crate::host::{files, runtime};
-use crate::plan::{self, Facts, Origin, Plan, Running};
+use crate::plan::{Facts, Origin, Plan, Running};
 
 pub struct Proposal {
     pub plan: Plan,
@@ -42,38 +40,6 @@ pub async fn facts(master: &Master) -> Result<Facts, Fault> {
     })
 }
 
-/// A run that is no part of a rollout goes ahead without the cluster's record, if it has to.
-pub async fn propose(master: &Master, goal: &Goal, is_local: bool) -> Result<Proposal, Fault> {
-    let (profile, facts) = (master.profile(), facts(master).await?);
-    let version = facts.version.clone().ok();
-    let plan = match goal {
-        Goal::Apply(set) => {
-            let state = master.desired_for(std::slice::from_ref(set), is_local).await?;
-            let (own, profile) = (set.clone(), profile.clone());
-            let planning = move || (plan::update(&own, &state, &profile, &facts), state.changes);
-            let (plan, in_force) = master.env.exec.off_thread(planning).await;
-            let plan = plan.map_err(|error| refused(&error))?;
-            let damaged = master.store.damaged()?;
-            if let Some(run) = damaged.iter().find(|run| run.is_undone_by(set, &plan, &in_force)) {
-                let message = format!("this could undo a change, since {run}\n{}", run.advice());
-                return Err(Fault::new(Cause::Refused, message));
-            }
-            Ok(plan)
-        }
-        Goal::Revert { run, .. } => {
-            let (done, profile) = (master.store.run(run)?.done()?, profile.clone());
-            master.env.exec.off_thread(move || plan::revert(&done, &profile, &facts)).await
-        }
-        Goal::Job { work: Work::Certificates { days }, .. } => {
-            Ok(certificates::plan(master, *days, &facts).await?)
-        }
-        // Nobody knows what a command will stop.
-        Goal::Job { .. } => Ok(Plan { disrupts: Component::ALL.into(), ..Plan::default() }),
-    };
-    let plan = plan.map_err(|error| refused(&error))?;
-    Ok(Proposal { digest: plan.digest(profile), plan, version })
-}
-
 async fn running(process: &Process, live: &Manifests) -> Running {
     let Process { component, args, age, .. } = process.clone();
     let origin = origin(process, live).await;
@@ -91,18 +57,6 @@ async fn origin(process: &Process, live: &Manifests) -> Origin {
     Origin::Earlier(runtime::container(process.env, &pod, &container.name).await.ok())
 }
 
-impl Proposal {
-    pub fn require_digest(&self, consent: &Consent) -> Result<(), Fault> {
-        match &consent.expect {
-            Some(expected) if !expected.eq_ignore_ascii_case(&self.digest) => Err(Fault::new(
-                Cause::Refused,
-                format!("the plan is now {}, not the {expected} that was reviewed", self.digest),
-            )),
-            _ => Ok(()),
-        }
-    }
-}
-
 /// This master's own apiserver is asked: in an upgrade its peers run another version. If it is
 /// down, the tag in the manifest that the kubelet runs will do. A template's is a placeholder.
 pub async fn running_version(node: &Node) -> Result<semver::Version, String> {
@@ -112,5 +66,36 @@ pub async fn running_version(node: &Node) -> Result<semver::Version, String> {
     match asked {
         Ok(version) => parse_version(&version).ok_or(format!("the apiserver says `{version}`")),
         Err(reason) => tag().ok_or(format!("{server}: {reason}")),
+    }
+}
+
+impl Proposal {
+    pub fn new(master: &Master, plan: Plan, version: Option<semver::Version>) -> Self {
+        Self { digest: plan.digest(master.profile()), plan, version }
+    }
+
+    /// For an operation that edits no file.
+    pub fn disrupting(master: &Master, components: impl IntoIterator<Item = Component>) -> Self {
+        Self::new(
+            master,
+            Plan { disrupts: components.into_iter().collect(), ..Plan::default() },
+            None,
+        )
+    }
+
+    /// Refuses a plan that is not the one that somebody has agreed to.
+    pub async fn require_reviewed(&self, master: &Master, consent: &Consent) -> Result<(), Fault> {
+        let message = match (&consent.expect, &consent.expect_keyed) {
+            (Some(expected), _) if !expected.eq_ignore_ascii_case(&self.digest) => {
+                format!("the plan is now {}, not the {expected} that was reviewed", self.digest)
+            }
+            (_, Some(expected))
+                if *expected != master.ledger().await?.key.pseudonym(&self.digest) =>
+            {
+                "the plan has changed since every master planned".into()
+            }
+            _ => return Ok(()),
+        };
+        Err(Fault::new(Cause::Refused, message))
     }
 }

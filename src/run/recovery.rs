@@ -3,7 +3,6 @@
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use jiff::Timestamp;
@@ -17,11 +16,8 @@ use super::state::{Outcome, Phase};
 use super::store::{Store, Turn};
 use crate::cause;
 use crate::cluster::lock;
-use crate::cluster::records::{Board, Lock, Write};
+use crate::cluster::records::{Board, Lock};
 use crate::host::{Error, agents};
-
-/// How the id begins under which `etcd defrag` holds the lock. It has no journal.
-pub const DEFRAG: &str = "defrag-";
 
 pub enum OpenRun {
     None,
@@ -132,16 +128,6 @@ pub async fn tidy(master: &Master, turn: &Turn) {
     }
     for error in [pruned, master.store.note_ends(turn)].into_iter().filter_map(Result::err) {
         tracing::warn!("cannot tidy the journals: {}", cause::chain(&error));
-    }
-}
-
-/// As `lock::acknowledge`. Whoever has this master's turn knows that no defragmentation runs here.
-pub fn acknowledge(board: &Board, node: &str, ended: &BTreeSet<String>) -> Vec<Write> {
-    match &board.lock {
-        Lock::Held(holder) if holder.who.node == node && holder.who.run.starts_with(DEFRAG) => {
-            lock::acknowledge(board, node, &[holder.who.run.clone()].into())
-        }
-        _ => lock::acknowledge(board, node, ended),
     }
 }
 

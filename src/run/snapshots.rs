@@ -2,8 +2,6 @@
 
 use std::path::{Path, PathBuf};
 
-use super::event::Consent;
-use super::goal::Goal;
 use super::master::Master;
 use crate::change::{Component, Guard};
 use crate::cluster::etcd::{Etcd, Member};
@@ -13,6 +11,7 @@ use crate::health::{Check, Verdict};
 use crate::host::{Error, eviction, files};
 use crate::plan::Plan;
 use crate::ports::Fs;
+use crate::run::policy::Policy;
 
 /// For logs, and for the files of 64 MiB that etcd sets aside for its own.
 const HEADROOM: u64 = 256 << 20;
@@ -73,26 +72,14 @@ impl Room {
     }
 }
 
-/// A repair goes ahead without a snapshot, if it must.
-pub fn is_repair(goal: &Goal, consent: &Consent, etcd_is_sound: bool, takes_over: bool) -> bool {
-    !etcd_is_sound || takes_over || consent.break_glass.is_some() || goal.is_revert()
-}
-
 /// For preflight. What cannot be measured now is left to the step that saves the snapshot.
-pub async fn check(
-    master: &Master,
-    node: &Node,
-    goal: &Goal,
-    plan: &Plan,
-    consent: &Consent,
-) -> Option<Check> {
+pub async fn check(master: &Master, node: &Node, plan: &Plan, policy: Policy) -> Option<Check> {
     if !master.wants_snapshot(plan) {
         return None;
     }
     let check = Room::measure(master, node).await.ok()?.check();
     let sound = node.sight(Component::Etcd).await.sound().is_ok();
-    let stuck = master.store.newest(|run| run.state.is_stuck()).is_ok_and(|run| run.is_some());
-    if check.blocks() && is_repair(goal, consent, sound, stuck) {
+    if check.blocks() && policy.may_skip_snapshot(sound) {
         let summary = format!("{}, so this repair goes without one", check.summary);
         return Some(Check::new(Guard::Disk, Verdict::Warn, summary));
     }

@@ -15,13 +15,13 @@ use crate::agent::{Agent, LOCK_WAIT, never_cancelled, restraint};
 use crate::change::{ChangeSet, Guard};
 use crate::health::masters;
 use crate::host::{files, process};
+use crate::operations::order::{Order, Task};
+use crate::operations::review::Review;
 use crate::plan::desired::DesiredChange;
 use crate::run::event::Consent;
 use crate::run::goal::Goal;
 use crate::run::journal::Run;
 use crate::run::master::Master;
-use crate::run::order::{Order, Outcomes, Task};
-use crate::run::review::Review;
 use crate::run::state::{Outcome, Phase};
 
 pub const USER: &str = "agent:drift";
@@ -176,8 +176,8 @@ async fn repair(
     let turn = master.try_turn().ok().flatten().ok_or("another command is at work")?;
     // If the files change while it waits for the lock, whoever changes them is not done.
     let consent = Consent { expect: Some(review.proposal.digest), ..review.consent };
-    let task = Task::Begin { goal: review.goal.into(), consent, stuck: None, part: None };
-    let order = Order { task, user: USER.into(), lock_wait: LOCK_WAIT, outcomes: Outcomes::Skip };
+    let task = Task::begin(review.goal, consent);
+    let order = Order::new(task, USER, LOCK_WAIT);
     let ended = agent.work_if(admit, master, order, turn, Rc::default(), never_cancelled()).await;
     ended.map(drop).map_err(|mishap| mishap.message().into())
 }

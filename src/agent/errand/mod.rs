@@ -20,15 +20,15 @@ use crate::change::ChangeSet;
 use crate::cluster::Error;
 use crate::cluster::records::Board;
 use crate::cluster::rollout::{CHANGE, Duty, Report, Rollout, Seat, Task};
+use crate::operations;
 use crate::plan::desired::DesiredState;
 use crate::plan::mask::mask;
 use crate::plan::{self, Plan};
-use crate::run::applied;
 use crate::run::event::{Cause, Consent, Fault};
 use crate::run::goal::Goal;
 use crate::run::journal::Run;
 use crate::run::master::Master;
-use crate::run::proposal;
+use crate::run::{applied, proposal};
 
 const TICK: Duration = Duration::from_secs(1);
 
@@ -167,19 +167,26 @@ impl Errand {
     /// For this pass and, where they can be foreseen, those after it.
     async fn plans(&self) -> Result<Vec<Plan>, Fault> {
         if let Some(goal @ Goal::Revert { .. }) = self.goal().await? {
-            return Ok(vec![proposal::propose(&self.master, &goal, false).await?.plan]);
+            return Ok(vec![operations::of(&goal).plan(&self.master, false).await?.plan]);
         }
         let (all, own) =
             (self.sets().await?, self.set().await?.with_passes().map(|it| it.passes().len()));
         let sets = all[self.rollout.pass..].to_vec();
         let first_of_change = sets.len().saturating_sub(own.unwrap_or_default());
         let (state, facts) = (self.desired(&sets).await?, proposal::facts(&self.master).await?);
-        let profile = self.master.profile().clone();
-        self.master
+        let (profile, first, in_force) =
+            (self.master.profile().clone(), sets.first().cloned(), state.changes.clone());
+        let planning = move || plan::passes(&sets, first_of_change, state, &profile, facts);
+        let plans = self
+            .master
             .env
             .exec
-            .off_thread(move || plan::passes(&sets, first_of_change, state, &profile, facts))
+            .off_thread(planning)
             .await
-            .map_err(|error| proposal::refused(&error))
+            .map_err(|error| proposal::refused(&error))?;
+        for (set, plan) in first.iter().zip(&plans) {
+            operations::require_no_undo_of_damaged_run(&self.master, set, plan, &in_force)?;
+        }
+        Ok(plans)
     }
 }

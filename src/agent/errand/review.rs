@@ -13,13 +13,14 @@ use crate::health::election::Evidence;
 use crate::health::local::Node;
 use crate::health::{Check, Verdict, leader};
 use crate::host::side;
+use crate::operations::review::{self, Review};
 use crate::plan::mask::mask;
 use crate::plan::{Plan, diff, secrets};
 use crate::run::event::{Cause, Fault};
 use crate::run::goal::Goal;
 use crate::run::journal::Run;
 use crate::run::preflight;
-use crate::run::review::{self, Review};
+use crate::run::proposal::Proposal;
 use crate::run::steps::working;
 
 /// In characters, so that ten passes fit into one of etcd's requests.
@@ -41,10 +42,10 @@ impl Errand {
         let first = plans.first().filter(|plan| !plan.is_empty());
         let (mut warnings, mut refusal) = (Vec::new(), self.review_encryption(&plans).await?);
         if refusal.is_none()
-            && first.is_some()
+            && let Some(plan) = first
             && let Some(goal) = self.goal().await?
         {
-            let review = self.once_known(goal, open.as_ref()).await?;
+            let review = self.once_known(goal, plan, open.as_ref()).await?;
             refusal = preflight::refusal(blocking(&review));
             let doubts = review
                 .checks
@@ -142,12 +143,24 @@ impl Errand {
     }
 
     /// What is unknown is waited on here, before the other masters have been through a restart for it.
-    async fn once_known(&self, goal: Goal, open: Option<&Run>) -> Result<Review, Fault> {
+    async fn once_known(
+        &self,
+        goal: Goal,
+        plan: &Plan,
+        open: Option<&Run>,
+    ) -> Result<Review, Fault> {
         let began = Instant::now();
         loop {
-            let review =
-                Review::new(&self.master, goal.clone(), self.consent(), self.retries(), open)
-                    .await?;
+            let proposal = Proposal::new(&self.master, plan.clone(), None);
+            let review = Review::of(
+                &self.master,
+                goal.clone(),
+                proposal,
+                self.consent(),
+                self.retries(),
+                open,
+            )
+            .await?;
             let settled = review.refusal().is_some() || blocking(&review).next().is_none();
             if settled || began.elapsed() >= self.master.settings.timeouts.cluster {
                 return Ok(review);

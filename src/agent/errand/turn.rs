@@ -8,13 +8,11 @@ use tokio::time::{sleep, timeout};
 use super::{Errand, TICK};
 use crate::agent::restraint;
 use crate::cluster::rollout::{self, Report};
+use crate::operations::order::{Mishap, Order, Task, await_turn};
 use crate::plan::mask::mask;
 use crate::run::event::{Cause, Fault, Part};
-use crate::run::goal::Goal;
 use crate::run::journal::Run;
-use crate::run::order::{Mishap, Order, Outcomes, Task, await_turn};
 use crate::run::preflight::cluster;
-use crate::run::proposal;
 use crate::run::report::Silent;
 use crate::run::state::{Outcome, Phase, State};
 
@@ -97,8 +95,8 @@ impl Errand {
         Ok(self.master.store.newest(|run| run.start.part.as_ref().is_some_and(is_ours))?)
     }
 
-    /// The review may be days old. Returns the digest that a person agreed to, if one was asked.
-    async fn as_reviewed(&self, goal: &Goal) -> Result<Option<String>, Fault> {
+    /// The review may be days old. Returns the keyed hash of the plan that a person agreed to, if one was asked.
+    async fn as_reviewed(&self) -> Result<Option<String>, Fault> {
         let (ledger, seat) = (self.master.ledger().await?, self.seat());
         let stale = |what: String| {
             Err(Fault::new(
@@ -116,12 +114,7 @@ impl Errand {
         if self.rollout.terms.expect.is_empty() || self.rollout.retried || seat.interruptions > 0 {
             return Ok(None);
         }
-        let digest = proposal::propose(&self.master, goal, false).await?.digest;
-        if seat.review.plan == Some(ledger.key.pseudonym(&digest)) {
-            Ok(Some(digest))
-        } else {
-            stale("the plan".into())
-        }
+        Ok(Some(seat.review.plan.unwrap_or_default()))
     }
 
     /// `None` means "look at the journals again".
@@ -150,7 +143,7 @@ impl Errand {
         }
         let mut consent = self.consent();
         if !rollout.backing && goal.set().is_some() {
-            consent.expect = self.as_reviewed(&goal).await?;
+            consent.expect_keyed = self.as_reviewed().await?;
         }
         if self.retries() {
             consent.retry = cluster::failed_run(master, &goal).await;
@@ -162,12 +155,8 @@ impl Errand {
             pass: self.pass(),
             irreversible,
         });
-        let order = Order {
-            task: Task::Begin { goal: goal.into(), consent, stuck: None, part },
-            user: rollout.by.clone(),
-            lock_wait: rollout.terms.lock_wait,
-            outcomes: Outcomes::Skip,
-        };
+        let task = Task::Begin { goal: goal.into(), consent, stuck: None, part };
+        let order = Order::new(task, &rollout.by, rollout.terms.lock_wait);
         let (admit, cancelled) = (async || self.admit().await, self.cancelled.clone());
         match self.agent.work_if(admit, master, order, turn, Rc::default(), cancelled).await {
             Err(Mishap::Untouched(fault)) => Err(fault),

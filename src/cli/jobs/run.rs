@@ -18,12 +18,12 @@ use crate::jobs::file::Task as Chore;
 use crate::jobs::publish::publish;
 use crate::jobs::standing::Last;
 use crate::jobs::{Job, builtin};
+use crate::operations::order::{Outcomes, Task};
+use crate::operations::review::Review;
 use crate::run::event::{Cause, Fault};
 use crate::run::goal::Goal;
 use crate::run::id::new_id;
 use crate::run::master::Master;
-use crate::run::order::{Outcomes, Task};
-use crate::run::review::Review;
 use crate::run::state::{self, Phase};
 
 pub async fn rehearse(master: &Master, job: &Job) -> Result<Report, Failure> {
@@ -166,8 +166,7 @@ impl Hands for Attended<'_> {
         if let Some(run) = self.master.store.open_run()? {
             return Err(busy(format!("run {} has not ended; see `quorate status`", run.start.run)));
         }
-        let task =
-            Task::Begin { goal: goal.into(), consent: job.consent(), stuck: None, part: None };
+        let task = Task::begin(goal, job.consent());
         let ended = self.desk.submit(task, turn, Outcomes::Skip).await;
         ended.map(drop).map_err(|failure| Fault::new(Cause::Error, failure.message))
     }

@@ -17,12 +17,13 @@ use crate::cluster::rollout::{
     CHANGE, Effect, LARGEST_CHANGE, PassHead, Rollout, Rollouts, State, Terms,
 };
 use crate::list;
+use crate::operations::review;
 use crate::plan::secrets;
 use crate::run::desired::Record;
 use crate::run::event::Consent;
 use crate::run::goal::Goal;
 use crate::run::master::Master;
-use crate::run::{applied, id, preflight, review};
+use crate::run::{applied, id, preflight};
 
 /// What a rollout is to do. The rest of it depends on the record at the time that it starts.
 enum Request<'a> {

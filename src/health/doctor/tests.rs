@@ -120,9 +120,7 @@ fn prescribed(own: &[&str], peers: Option<&[&str]>, words: &str) -> Vec<String> 
         seen.host.last_words.insert(Component::Scheduler, words.into());
         seen.pods = peers.ok_or_else(String::new).and_then(|flags| {
             let mut pods = pods(|_| {})?;
-            pods.mirrors
-                .iter_mut()
-                .for_each(|view| view.mirror.pod.containers = pod(flags).containers);
+            pods.mirrors.iter_mut().for_each(|view| view.mirror.pod = pod(flags));
             Ok(pods)
         });
     });

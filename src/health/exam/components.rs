@@ -8,24 +8,29 @@ use crate::cluster::api::Lease;
 use crate::cluster::lock;
 use crate::cluster::records::{Board, Lock};
 use crate::health::observe::{MasterView, Observations, PodView, Seen};
-use crate::health::{Check, Verdict};
+use crate::health::{Check, CheckId, Verdict};
 
 const DOCTOR: &str = "Run `quorate doctor` there.";
 
 pub fn judge(seen: &Observations) -> Vec<Finding> {
-    let served = |name: &str, health: &Seen<()>, what: &str, next: &str| match health {
+    let served = |name: CheckId, health: &Seen<()>, what: &str, next: &str| match health {
         Ok(()) => Check::pass(name, format!("{what} is ready")),
         Err(reason) => {
             Check::because(name, Verdict::Fail, &format!("{what} is not ready"), reason).next(next)
         }
     };
     let apiserver = |master: &MasterView| {
-        served(Component::Apiserver.name(), &master.apiserver, "it", DOCTOR).on(master)
+        served(Component::Apiserver.into(), &master.apiserver, "it", DOCTOR).on(master)
     };
     let mut findings: Vec<_> = seen.masters.iter().map(apiserver).collect();
     findings.extend(seen.endpoint.iter().map(|(url, health)| {
-        served("endpoint", health, url, "If the apiservers are ready, check the load balancer.")
-            .overall()
+        served(
+            CheckId::Endpoint,
+            health,
+            url,
+            "If the apiservers are ready, check the load balancer.",
+        )
+        .overall()
     }));
     for component in [Component::ControllerManager, Component::Scheduler] {
         findings.extend(seen.masters.iter().enumerate().map(|(index, master)| match index {
@@ -104,14 +109,17 @@ pub fn mirror_of<'a>(
 }
 
 fn leader(component: Component, lease: &Seen<Option<Lease>>) -> Check {
-    let name = format!("{}-leader", component.name().trim_start_matches("kube-"));
+    let name = match component {
+        Component::Scheduler => CheckId::SchedulerLeader,
+        _ => CheckId::ControllerManagerLeader,
+    };
     let fail = |summary: String| {
-        Check::new(&name, Verdict::Fail, summary).next("Run `quorate doctor` on each master.")
+        Check::new(name, Verdict::Fail, summary).next("Run `quorate doctor` on each master.")
     };
     let lease = match lease {
         Ok(Some(lease)) if !lease.holder_identity.is_empty() => lease,
         Ok(_) => return fail("nobody leads".into()),
-        Err(reason) => return unlisted(&name, "the lease", reason),
+        Err(reason) => return unlisted(name, "the lease", reason),
     };
     let age = lease.read_at.duration_since(lease.renew_time.unwrap_or(Timestamp::UNIX_EPOCH));
     if age > SignedDuration::from_secs(lease.lease_duration_seconds.unwrap_or(15)) {
@@ -131,11 +139,11 @@ fn lock(board: &Seen<Board>, now: Timestamp) -> Check {
     let board = match board {
         Ok(board) => board,
         Err(reason) => {
-            return Check::because("lock", Verdict::Unknown, "it cannot be read", reason)
+            return Check::because(CheckId::Lock, Verdict::Unknown, "it cannot be read", reason)
                 .next("Bring etcd back first.");
         }
     };
-    let check = |verdict| Check::new("lock", verdict, lock::describe(board, now));
+    let check = |verdict| Check::new(CheckId::Lock, verdict, lock::describe(board, now));
     match (lock::advice(board), &board.lock) {
         (Some(advice), _) => check(Verdict::Fail).next(advice),
         (None, Lock::Free) => check(Verdict::Pass),

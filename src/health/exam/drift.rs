@@ -6,10 +6,9 @@ use super::components::mirror_of;
 use super::{Finding, unlisted};
 use crate::change::{Component, Flags, Setting};
 use crate::health::observe::{MasterView, Observations};
-use crate::health::{Check, Verdict};
+use crate::health::{Check, CheckId, Verdict};
 use crate::list;
-use crate::manifest::Container;
-use crate::manifest::is_expanded;
+use crate::manifest::{Container, is_expanded};
 use crate::plan::difference::HISTORY;
 use crate::plan::mask;
 use crate::spelling::replace_word;
@@ -18,13 +17,17 @@ use crate::spelling::replace_word;
 type Values = BTreeMap<String, Vec<String>>;
 
 pub fn judge(seen: &Observations) -> Vec<Finding> {
-    vec![across(seen).overall(), here(seen).on(&seen.masters[0])]
+    vec![compare_masters(seen, |_, _| false).overall(), here(seen).on(&seen.masters[0])]
 }
 
-fn across(seen: &Observations) -> Check {
+/// `is_left_out` is asked about each `--FLAG` and about `image`.
+pub fn compare_masters(
+    seen: &Observations,
+    is_left_out: impl Fn(Component, &str) -> bool,
+) -> Check {
     let mirrors = match &seen.pods {
         Ok(pods) => &pods.mirrors,
-        Err(reason) => return unlisted("configuration", "the other masters' pods", reason),
+        Err(reason) => return unlisted(CheckId::Configuration, "the other masters' pods", reason),
     };
     let (mut differences, mut unseen) = (Vec::new(), BTreeSet::new());
     for component in Component::ALL {
@@ -42,18 +45,19 @@ fn across(seen: &Observations) -> Check {
         let names: BTreeSet<_> = copies.iter().flat_map(|(_, values)| values.keys()).collect();
         let differing = names
             .into_iter()
+            .filter(|name| !is_left_out(component, name))
             .filter_map(|name| Some(format!("{component} {name}: {}", difference(name, &copies)?)));
         differences.extend(differing);
     }
     match (differences.len(), unseen.len()) {
-        (0, 0) => Check::pass("configuration", "the masters have the same flags and images"),
+        (0, 0) => Check::pass(CheckId::Configuration, "the masters have the same flags and images"),
         (0, _) => Check::new(
-            "configuration",
+            CheckId::Configuration,
             Verdict::Unknown,
             format!("mirror pods of {} are missing", list(unseen)),
         )
         .next("They lag a restart by up to 2 min."),
-        _ => Check::new("configuration", Verdict::Warn, "the masters differ")
+        _ => Check::new(CheckId::Configuration, Verdict::Warn, "the masters differ")
             .evidence(differences)
             .next("`quorate sync` puts back what a change has lost, and `quorate sync --like MASTER` drafts a change for the rest."),
     }
@@ -131,14 +135,18 @@ fn here(seen: &Observations) -> Check {
         }
     }
     match (stale.len(), unrendered.len()) {
-        (0, 0) => Check::pass("manifest", "the processes have the files' arguments"),
-        (0, _) => {
-            Check::new("manifest", Verdict::Warn, "the template has an edit that does not run yet")
-                .evidence(unrendered)
-                .next("The next restart brings it in. Apply it with quorate, or take it out.")
+        (0, 0) => Check::pass(CheckId::Manifest, "the processes have the files' arguments"),
+        (0, _) => Check::new(
+            CheckId::Manifest,
+            Verdict::Warn,
+            "the template has an edit that does not run yet",
+        )
+        .evidence(unrendered)
+        .next("The next restart brings it in. Apply it with quorate, or take it out."),
+        _ => {
+            Check::new(CheckId::Manifest, Verdict::Fail, "what runs is not what the manifest says")
+                .evidence(stale)
+                .next("The kubelet may be about to restart it. If not, see the kubelet's journal.")
         }
-        _ => Check::new("manifest", Verdict::Fail, "what runs is not what the manifest says")
-            .evidence(stale)
-            .next("The kubelet may be about to restart it. If not, see the kubelet's journal."),
     }
 }

@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 
 use super::Finding;
+use crate::change::Component;
 use crate::cluster::etcd::Status;
 use crate::cluster::records::Board;
 use crate::health::observe::{EtcdView, MemberView, Observations};
-use crate::health::{Check, Verdict};
+use crate::health::{Check, CheckId, Verdict};
 use crate::list;
 
 pub const NEAR_QUOTA: f64 = 0.8;
@@ -18,7 +19,7 @@ pub fn judge(seen: &Observations) -> Vec<Finding> {
     let etcd = match &seen.etcd {
         Ok(etcd) => etcd,
         Err(reason) => {
-            let check = Check::because("etcd", Verdict::Fail, "no member answers", reason);
+            let check = Check::because(Component::Etcd, Verdict::Fail, "no member answers", reason);
             return vec![check.next("Run `quorate doctor` on each master.").overall()];
         }
     };
@@ -47,16 +48,16 @@ fn member(view: &MemberView) -> Check {
     let role = if view.member.voter { "voter" } else { "learner" };
     match &view.health {
         Ok(()) if let Err(reason) = &view.listens => Check::because(
-            "etcd",
+            Component::Etcd,
             Verdict::Fail,
             &format!("the {role} is out of its peers' reach"),
             reason,
         )
         .next("Run `quorate doctor` there, and check its firewall."),
-        Ok(()) => Check::pass("etcd", format!("the {role} serves reads")),
+        Ok(()) => Check::pass(Component::Etcd, format!("the {role} serves reads")),
         Err(reason) => {
             let verdict = if view.member.voter { Verdict::Fail } else { Verdict::Warn };
-            Check::new("etcd", verdict, format!("the {role} does not serve"))
+            Check::new(Component::Etcd, verdict, format!("the {role} does not serve"))
                 .evidence([format!("{}: {reason}", view.member.label())])
                 .next("Run `quorate doctor` there, and check its network.")
         }
@@ -65,7 +66,7 @@ fn member(view: &MemberView) -> Check {
 
 fn lag(status: &Status, newest: u64) -> Check {
     let behind = newest - status.applied;
-    let check = |verdict| Check::new("etcd-lag", verdict, format!("{behind} entries behind"));
+    let check = |verdict| Check::new(CheckId::EtcdLag, verdict, format!("{behind} entries behind"));
     if behind > MOST_LAG {
         check(Verdict::Warn).next("Check its disk and its network.")
     } else {
@@ -76,11 +77,11 @@ fn lag(status: &Status, newest: u64) -> Check {
 fn space(status: &Status, quota: Option<i64>) -> Check {
     let Some(quota) = quota else {
         let summary = format!("{}, and its metrics do not give the quota", size(status.size));
-        return Check::new("etcd-size", Verdict::Warn, summary)
+        return Check::new(CheckId::EtcdSize, Verdict::Warn, summary)
             .next("Compare it with --quota-backend-bytes.");
     };
     let check = |verdict| {
-        Check::new("etcd-size", verdict, format!("{} of {}", size(status.size), size(quota)))
+        Check::new(CheckId::EtcdSize, verdict, format!("{} of {}", size(status.size), size(quota)))
     };
     match status.size as f64 / quota as f64 {
         1.0.. => check(Verdict::Fail).next(DOCTOR),
@@ -106,8 +107,9 @@ fn quorum(etcd: &EtcdView) -> Check {
         format!(" and {} learning", learners.len())
     };
     let tally = format!("{healthy} of {all} voters{learning}");
-    let check =
-        |verdict, rest: String| Check::new("etcd-quorum", verdict, format!("{tally}; {rest}"));
+    let check = |verdict, rest: String| {
+        Check::new(CheckId::EtcdQuorum, verdict, format!("{tally}; {rest}"))
+    };
     match healthy.checked_sub(all / 2 + 1) {
         None => check(Verdict::Fail, format!("quorum needs {}", all / 2 + 1))
             .next("Bring members back. A repair through quorate needs --break-glass."),
@@ -136,10 +138,10 @@ fn leader(etcd: &EtcdView) -> Check {
         )
     });
     match Vec::from_iter(leaders)[..] {
-        [] => Check::new("etcd-leader", Verdict::Unknown, "no member gives its status")
+        [] => Check::new(CheckId::EtcdLeader, Verdict::Unknown, "no member gives its status")
             .next("Bring members back first."),
-        [(_, id @ 1..)] => Check::pass("etcd-leader", format!("{} leads", name(id))),
-        _ => Check::new("etcd-leader", Verdict::Fail, "the members agree on no leader")
+        [(_, id @ 1..)] => Check::pass(CheckId::EtcdLeader, format!("{} leads", name(id))),
+        _ => Check::new(CheckId::EtcdLeader, Verdict::Fail, "the members agree on no leader")
             .evidence(views)
             .next("An election takes seconds. If this lasts, check the network between them."),
     }
@@ -147,15 +149,15 @@ fn leader(etcd: &EtcdView) -> Check {
 
 fn alarms(etcd: &EtcdView) -> Check {
     match etcd.alarms.as_deref() {
-        Ok([]) => Check::pass("etcd-alarms", "none"),
+        Ok([]) => Check::pass(CheckId::EtcdAlarms, "none"),
         Ok(alarms) => Check::new(
-            "etcd-alarms",
+            CheckId::EtcdAlarms,
             Verdict::Fail,
             format!("{} is raised, so etcd takes no writes", list(alarms)),
         )
         .next(DOCTOR),
         Err(reason) => {
-            Check::because("etcd-alarms", Verdict::Unknown, "they cannot be read", reason)
+            Check::because(CheckId::EtcdAlarms, Verdict::Unknown, "they cannot be read", reason)
                 .next("Bring quorum back first.")
         }
     }
@@ -164,11 +166,15 @@ fn alarms(etcd: &EtcdView) -> Check {
 fn records(board: &Board) -> impl Iterator<Item = Check> {
     let restored = board.restored.then(|| {
         let summary = "etcd was restored from a snapshot, so rollouts wait for a person";
-        Check::new("etcd-restore", Verdict::Warn, summary).next(DOCTOR)
+        Check::new(CheckId::EtcdRestore, Verdict::Warn, summary).next(DOCTOR)
     });
     let replaced = board.trusts_replaced_key.then(|| {
-        Check::new("sealing-key", Verdict::Warn, "a key that was replaced can still seal records")
-            .next("Once every master has the new key, run `quorate records rekey`.")
+        Check::new(
+            CheckId::SealingKey,
+            Verdict::Warn,
+            "a key that was replaced can still seal records",
+        )
+        .next("Once every master has the new key, run `quorate records rekey`.")
     });
     restored.into_iter().chain(replaced)
 }
@@ -190,7 +196,7 @@ fn data(etcd: &EtcdView, revision: i64) -> Check {
 
     if pairs().any(|(a, b)| a.keys != b.keys || a.compacted == b.compacted && a.hash != b.hash) {
         return Check::new(
-            "etcd-data",
+            CheckId::EtcdData,
             Verdict::Fail,
             format!("the members hold different data at revision {revision}"),
         )
@@ -202,7 +208,7 @@ fn data(etcd: &EtcdView, revision: i64) -> Check {
     match copies.first() {
         Some(copy) if copies.len() == serving.count() && pairs().all(|(a, b)| a == b) => {
             Check::pass(
-                "etcd-data",
+                CheckId::EtcdData,
                 format!(
                     "{} members have the same {} keys at revision {revision}",
                     copies.len(),
@@ -210,8 +216,12 @@ fn data(etcd: &EtcdView, revision: i64) -> Check {
                 ),
             )
         }
-        _ => Check::new("etcd-data", Verdict::Unknown, "the members' data could not be compared")
-            .evidence(evidence)
-            .next("Run this again. A large database needs a longer --timeout."),
+        _ => Check::new(
+            CheckId::EtcdData,
+            Verdict::Unknown,
+            "the members' data could not be compared",
+        )
+        .evidence(evidence)
+        .next("Run this again. A large database needs a longer --timeout."),
     }
 }

@@ -4,7 +4,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::{Finding, size};
 use crate::health::observe::{Certificate, Disk, HostView, Observations};
-use crate::health::{Check, Verdict};
+use crate::health::{Check, CheckId, Verdict};
 use crate::plan::Source;
 
 pub const EXPIRY_WARNING: SignedDuration = SignedDuration::from_hours(30 * 24);
@@ -60,14 +60,16 @@ fn shadow(host: &HostView) -> Check {
         .into_iter()
         .map(|(stray, own)| format!("{} beside {}", stray.path.display(), own.path.display()));
     match (lines.len(), host.unreadable.len()) {
-        (0, 0) => Check::pass("shadow", "each pod has one file"),
-        (0, _) => {
-            Check::new("shadow", Verdict::Warn, "the kubelet reads files that are not valid pods")
-                .evidence(host.unreadable.clone())
-                .next("Correct them, or move them out.")
-        }
+        (0, 0) => Check::pass(CheckId::Shadow, "each pod has one file"),
+        (0, _) => Check::new(
+            CheckId::Shadow,
+            Verdict::Warn,
+            "the kubelet reads files that are not valid pods",
+        )
+        .evidence(host.unreadable.clone())
+        .next("Correct them, or move them out."),
         _ => Check::new(
-            "shadow",
+            CheckId::Shadow,
             Verdict::Fail,
             "two files define one pod, and the kubelet may run either",
         )
@@ -79,15 +81,15 @@ fn shadow(host: &HostView) -> Check {
 fn cpu(share: f64) -> Check {
     let summary = format!("the apiserver uses {:.0}% of the processors", share * 100.0);
     match share {
-        BUSY.. => Check::new("cpu", Verdict::Warn, summary)
+        BUSY.. => Check::new(CheckId::Cpu, Verdict::Warn, summary)
             .next("If this lasts, find the busy client before another master's load moves here."),
-        _ => Check::pass("cpu", summary),
+        _ => Check::pass(CheckId::Cpu, summary),
     }
 }
 
 fn certificates(all: &[Certificate], now: Timestamp) -> Check {
     let Some(first) = all.iter().min_by_key(|certificate| certificate.expires) else {
-        return Check::new("certificates", Verdict::Unknown, "none was found")
+        return Check::new(CheckId::Certificates, Verdict::Unknown, "none was found")
             .next("See that the manifests and the kubeconfig can be read.");
     };
     let due =
@@ -98,14 +100,14 @@ fn certificates(all: &[Certificate], now: Timestamp) -> Check {
     let summary = format!("the first of {} expires in {} days", all.len(), left.as_hours() / 24);
     match left {
         _ if left.is_negative() => {
-            Check::new("certificates", Verdict::Fail, "a certificate has expired")
+            Check::new(CheckId::Certificates, Verdict::Fail, "a certificate has expired")
                 .evidence(evidence)
                 .next(DOCTOR)
         }
-        _ if left < EXPIRY_WARNING => {
-            Check::new("certificates", Verdict::Warn, summary).evidence(evidence).next(DOCTOR)
-        }
-        _ => Check::pass("certificates", summary),
+        _ if left < EXPIRY_WARNING => Check::new(CheckId::Certificates, Verdict::Warn, summary)
+            .evidence(evidence)
+            .next(DOCTOR),
+        _ => Check::pass(CheckId::Certificates, summary),
     }
 }
 
@@ -126,11 +128,13 @@ fn disks(disks: &[Disk]) -> Check {
     ) {
         (Some(..LEAST_FREE), _) => Verdict::Fail,
         (Some(_), _) => Verdict::Warn,
-        (None, Some(least)) => return Check::pass("disk", line(least)),
+        (None, Some(least)) => return Check::pass(CheckId::Disk, line(least)),
         (None, None) => {
-            return Check::new("disk", Verdict::Unknown, "no file system could be measured")
+            return Check::new(CheckId::Disk, Verdict::Unknown, "no file system could be measured")
                 .next("See `df`.");
         }
     };
-    Check::new("disk", verdict, "space is short").evidence(short.map(line)).next("Make room.")
+    Check::new(CheckId::Disk, verdict, "space is short")
+        .evidence(short.map(line))
+        .next("Make room.")
 }

@@ -12,7 +12,10 @@ use serde::Serialize;
 
 use super::observe::{MasterView, Observations};
 use super::{Check, Verdict};
+use crate::health::CheckId;
+
 pub use components::mirror_of;
+pub use drift::compare_masters;
 pub use etcd::{NEAR_QUOTA, size};
 pub use host::{EXPIRY_WARNING, shadows};
 
@@ -32,13 +35,13 @@ pub fn judge(seen: &Observations) -> Vec<Finding> {
 }
 
 impl Check {
-    fn pass(name: impl ToString, summary: impl Into<String>) -> Self {
-        Self::new(name, Verdict::Pass, summary)
+    fn pass(id: impl Into<CheckId>, summary: impl Into<String>) -> Self {
+        Self::new(id, Verdict::Pass, summary)
     }
 
     /// The reason may have several lines.
-    fn because(name: impl ToString, verdict: Verdict, summary: &str, reason: &str) -> Self {
-        Self::new(name, verdict, summary).evidence(reason.lines().map(Into::into))
+    fn because(id: impl Into<CheckId>, verdict: Verdict, summary: &str, reason: &str) -> Self {
+        Self::new(id, verdict, summary).evidence(reason.lines().map(Into::into))
     }
 
     fn on(self, master: &MasterView) -> Finding {
@@ -50,7 +53,7 @@ impl Check {
     }
 }
 
-fn unlisted(name: impl ToString, what: &str, reason: &str) -> Check {
-    Check::because(name, Verdict::Unknown, &format!("{what} cannot be read"), reason)
+fn unlisted(id: impl Into<CheckId>, what: &str, reason: &str) -> Check {
+    Check::because(id, Verdict::Unknown, &format!("{what} cannot be read"), reason)
         .next("Bring the API back first.")
 }

@@ -5,7 +5,7 @@ use jiff::SignedDuration;
 use super::{Finding, unlisted};
 use crate::cluster::api::NodeView;
 use crate::health::observe::{MasterView, Observations, Pods};
-use crate::health::{Check, Verdict};
+use crate::health::{Check, CheckId, Verdict};
 use crate::list;
 
 /// etcd itself complains at one second.
@@ -20,17 +20,20 @@ pub fn judge(seen: &Observations) -> Vec<Finding> {
             findings.extend(seen.masters.iter().map(|master| node(master).on(master)));
             findings.extend([workers(seen, nodes), membership(seen)].map(Check::overall));
         }
-        Err(reason) => findings.push(unlisted("node", "the nodes", reason).overall()),
+        Err(reason) => findings.push(unlisted(CheckId::Node, "the nodes", reason).overall()),
     }
     findings.extend(seen.masters.iter().skip(1).map(|master| clock(master).on(master)));
     findings.push(
-        seen.pods.as_ref().map_or_else(|why| unlisted("pods", "the pods", why), pods).overall(),
+        seen.pods
+            .as_ref()
+            .map_or_else(|why| unlisted(CheckId::Pods, "the pods", why), pods)
+            .overall(),
     );
     findings
 }
 
 fn node(master: &MasterView) -> Check {
-    let check = |verdict, summary: &str| Check::new("node", verdict, summary);
+    let check = |verdict, summary: &str| Check::new(CheckId::Node, verdict, summary);
     let look = "See the kubelet's journal there.";
     match &master.node {
         None => check(Verdict::Fail, "it is not registered as a node").next(look),
@@ -53,10 +56,10 @@ fn workers(seen: &Observations, nodes: &[NodeView]) -> Check {
         .iter()
         .filter_map(|node| Some(format!("{}: {}", node.name, node.trouble.as_ref()?)));
     match (lines.clone().count(), workers.len()) {
-        (_, 0) => Check::pass("workers", "there are none"),
-        (0, all) => Check::pass("workers", format!("{all} of {all} are Ready")),
+        (_, 0) => Check::pass(CheckId::Workers, "there are none"),
+        (0, all) => Check::pass(CheckId::Workers, format!("{all} of {all} are Ready")),
         (unready, all) => {
-            Check::new("workers", Verdict::Warn, format!("{unready} of {all} are not Ready"))
+            Check::new(CheckId::Workers, Verdict::Warn, format!("{unready} of {all} are not Ready"))
                 .evidence(lines.take(10))
                 .next("See `kubectl describe node NAME`.")
         }
@@ -69,7 +72,7 @@ fn membership(seen: &Observations) -> Check {
         Ok(etcd) => &etcd.members,
         Err(reason) => {
             return Check::because(
-                "masters",
+                CheckId::Masters,
                 Verdict::Unknown,
                 "etcd's members are unknown",
                 reason,
@@ -84,10 +87,12 @@ fn membership(seen: &Observations) -> Check {
     };
     let (with, without): (Vec<_>, Vec<_>) = seen.masters.iter().partition(has_member);
     match (with.len(), &without[..]) {
-        (count, []) => Check::pass("masters", format!("{count}, each with an etcd member")),
-        (0, _) => Check::pass("masters", format!("{}, with etcd on other machines", without.len())),
+        (count, []) => Check::pass(CheckId::Masters, format!("{count}, each with an etcd member")),
+        (0, _) => {
+            Check::pass(CheckId::Masters, format!("{}, with etcd on other machines", without.len()))
+        }
         _ => Check::new(
-            "masters",
+            CheckId::Masters,
             Verdict::Warn,
             format!("no etcd member is on {}", list(without.iter().map(|m| &m.name))),
         )
@@ -97,17 +102,21 @@ fn membership(seen: &Observations) -> Check {
 
 fn clock(master: &MasterView) -> Check {
     let Some((skew, doubt)) = master.skew else {
-        return Check::new("clock", Verdict::Unknown, "its apiserver does not tell the time")
-            .next("Bring that apiserver back first.");
+        return Check::new(
+            CheckId::Clock,
+            Verdict::Unknown,
+            "its apiserver does not tell the time",
+        )
+        .next("Bring that apiserver back first.");
     };
     let verdict = match skew.abs() - doubt {
         least if least > SKEW_FAILURE => Verdict::Fail,
         least if least > SKEW_WARNING => Verdict::Warn,
-        _ => return Check::pass("clock", "it agrees with this master's"),
+        _ => return Check::pass(CheckId::Clock, "it agrees with this master's"),
     };
     let way = if skew.is_negative() { "behind" } else { "ahead of" };
     Check::new(
-        "clock",
+        CheckId::Clock,
         verdict,
         format!("it is {:.0} s {way} this master's", skew.abs().as_secs_f64()),
     )
@@ -116,13 +125,16 @@ fn clock(master: &MasterView) -> Check {
 
 fn pods(pods: &Pods) -> Check {
     match pods.troubled {
-        0 => Check::pass("pods", format!("none of {} in kube-system is in trouble", pods.count)),
+        0 => Check::pass(
+            CheckId::Pods,
+            format!("none of {} in kube-system is in trouble", pods.count),
+        ),
         some => {
             let summary = format!(
                 "{some} of {} in kube-system are not running or keep restarting",
                 pods.count
             );
-            Check::new("pods", Verdict::Warn, summary)
+            Check::new(CheckId::Pods, Verdict::Warn, summary)
                 .evidence(pods.named.clone())
                 .next("See `kubectl -n kube-system describe pod NAME`.")
         }

@@ -166,7 +166,8 @@ fn after(fault: impl FnOnce(&mut Observations)) -> Vec<Check> {
 #[track_caller]
 fn fires(expected: &[(&str, Verdict)], fault: impl FnOnce(&mut Observations)) {
     let checks = after(fault);
-    assert_eq!(Vec::from_iter(checks.iter().map(|check| (&*check.name, check.verdict))), expected);
+    let found = Vec::from_iter(checks.iter().map(|check| (check.id.to_string(), check.verdict)));
+    assert_eq!(Vec::from_iter(found.iter().map(|(id, verdict)| (&**id, *verdict))), expected);
 }
 
 #[test]
@@ -319,7 +320,7 @@ fn with_the_api_down_etcd_and_this_master_are_still_judged() {
     let mut seen = healthy();
     (seen.nodes, seen.pods) = (no(), no());
     let passes =
-        |name| judge(&seen).iter().any(|f| f.check.name == name && f.check.verdict == Pass);
+        |id| judge(&seen).iter().any(|f| f.check.id.to_string() == id && f.check.verdict == Pass);
     assert!(["etcd-data", "kube-scheduler", "certificates", "manifest"].into_iter().all(passes));
 }
 
@@ -328,6 +329,6 @@ fn a_member_that_serves_and_cannot_be_dialled_fails() {
     let mut seen = healthy();
     seen.etcd.as_mut().unwrap().members[1].listens = Err("nothing listens".into());
     let failing = judge(&seen).into_iter().filter(|finding| finding.check.verdict == Verdict::Fail);
-    let failing: Vec<_> = failing.map(|found| (found.master, found.check.name)).collect();
-    assert_eq!(failing, [(Some("m2".into()), "etcd".into())]);
+    let failing: Vec<_> = failing.map(|found| (found.master, found.check.id)).collect();
+    assert_eq!(failing, [(Some("m2".into()), Component::Etcd.into())]);
 }

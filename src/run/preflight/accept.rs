@@ -45,6 +45,7 @@ impl Consent {
 mod tests {
     use super::*;
     use crate::change::Change;
+    use crate::health::CheckId;
 
     fn verdict(consent: &Consent, guard: Guard) -> Verdict {
         consent.weigh(Check::guard(guard, "")).verdict
@@ -55,7 +56,7 @@ mod tests {
         let consent = Consent { accept: [Guard::Paths].into(), ..Consent::default() };
         assert_eq!(verdict(&consent, Guard::Paths), Verdict::Warn);
         assert_eq!(verdict(&consent, Guard::Tokens), Verdict::Fail);
-        let certain = Check::new("paths", Verdict::Fail, "the file does not exist");
+        let certain = Check::new(CheckId::Paths, Verdict::Fail, "the file does not exist");
         assert_eq!(consent.weigh(certain.clone()), certain);
     }
 

@@ -7,9 +7,8 @@ use crate::change::Component;
 use crate::cluster::records::{Board, Failure, Lock};
 use crate::cluster::{Error, lock};
 use crate::health::gate::{self, Copy};
-use crate::health::masters;
 use crate::health::peers::{self, Survey};
-use crate::health::{Check, Verdict};
+use crate::health::{Check, CheckId, Verdict, masters};
 use crate::run::event::Consent;
 use crate::run::goal::{Goal, Work};
 use crate::run::master::Master;
@@ -31,11 +30,13 @@ pub async fn checks(
             let full = async { master.etcd().await?.is_full().await }.await.unwrap_or(false);
             let lock = match (full, foreign(&board)) {
                 (true, _) => no_lock(&Error::NoSpace, consent),
-                (_, true) => {
-                    Check::new("lock", Verdict::Warn, lock::describe(&board, master.env.now()))
-                        .evidence(lock::advice(&board))
-                }
-                _ => Check::new("lock", Verdict::Pass, "no other master holds it"),
+                (_, true) => Check::new(
+                    CheckId::Lock,
+                    Verdict::Warn,
+                    lock::describe(&board, master.env.now()),
+                )
+                .evidence(lock::advice(&board)),
+                _ => Check::new(CheckId::Lock, Verdict::Pass, "no other master holds it"),
             };
             (board, vec![lock])
         }
@@ -45,7 +46,7 @@ pub async fn checks(
     if !board.rejected.is_empty() {
         let summary = "some records in etcd cannot be read; see `quorate lock status`";
         checks.push(
-            Check::new("records", Verdict::Warn, summary)
+            Check::new(CheckId::Records, Verdict::Warn, summary)
                 .evidence(board.rejected.iter().map(ToString::to_string)),
         );
     }
@@ -66,7 +67,7 @@ pub async fn checks(
 
 /// Whether another run has the lock. The cluster then looks unwell, and only a later look counts.
 pub fn is_deferred(checks: &[Check]) -> bool {
-    checks.iter().any(|check| check.name == "lock" && check.verdict == Verdict::Warn)
+    checks.iter().any(|check| check.id == CheckId::Lock && check.verdict == Verdict::Warn)
 }
 
 /// Another master's run makes the cluster look unwell. Only a look under the lock counts.
@@ -108,7 +109,8 @@ pub async fn failed_before(
     };
     let summary = format!("this {what} failed on {} in run {}", failure.who.node, failure.who.run);
     let check = |verdict| {
-        Check::new("failure", verdict, summary).evidence(failure.reason.lines().map(Into::into))
+        Check::new(CheckId::Failure, verdict, summary)
+            .evidence(failure.reason.lines().map(Into::into))
     };
     Some(if consent.retry.as_ref() == Some(&failure.who.run) {
         check(Verdict::Warn)
@@ -119,7 +121,7 @@ pub async fn failed_before(
 
 fn no_lock(error: &Error, consent: &Consent) -> Check {
     let check = |verdict| {
-        Check::new("lock", verdict, "etcd cannot give a lock")
+        Check::new(CheckId::Lock, verdict, "etcd cannot give a lock")
             .evidence(cause::chain(error).lines().map(Into::into))
     };
     match consent.break_glass {
@@ -150,7 +152,7 @@ pub async fn gates(
     let mut checks = Vec::new();
     if disrupts.contains(&Component::Etcd) {
         checks.push(quorum(master, board, consent.allow_outage).await.unwrap_or_else(|error| {
-            Check::new("quorum", Verdict::Unknown, "etcd's members cannot be listed")
+            Check::new(CheckId::Quorum, Verdict::Unknown, "etcd's members cannot be listed")
                 .evidence(cause::chain(&error).lines().map(Into::into))
         }));
     } else if let Ok(etcd) = master.etcd().await {
@@ -167,7 +169,7 @@ pub async fn gates(
         && node.processes.iter().any(|process| process.component == Component::Etcd)
     {
         let summary = "etcd runs here, but no member advertises an address of this host";
-        checks.push(Check::new("member", Verdict::Fail, summary));
+        checks.push(Check::new(CheckId::Member, Verdict::Fail, summary));
     }
     let masters = masters::find(&node).await;
     let survey = Survey::new(&node, board, masters.as_ref().map_or(&[], |masters| &masters.peers));

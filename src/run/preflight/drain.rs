@@ -5,7 +5,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use crate::change::Guard;
 use crate::cluster::api::{Api, Workload};
 use crate::health::local::Node;
-use crate::health::{Check, Verdict};
+use crate::health::{Check, CheckId, Verdict};
 use crate::{cause, list};
 
 const AT_ONCE: usize = 8;
@@ -21,13 +21,14 @@ pub async fn checks(node: &Node, required: bool) -> Vec<Check> {
         let checks: Vec<_> = losses(&pods).chain(budget).collect();
         let summary = format!("{} has {} pods to evict, and all may go", own.name, pods.len());
         Ok(if checks.is_empty() {
-            vec![Check::new("drain", Verdict::Pass, summary)]
+            vec![Check::new(CheckId::Drain, Verdict::Pass, summary)]
         } else {
             checks
         })
     };
     let mut checks = look.await.unwrap_or_else(|reason: String| {
-        let check = Check::new("drain", Verdict::Unknown, "the node's pods cannot be looked at");
+        let check =
+            Check::new(CheckId::Drain, Verdict::Unknown, "the node's pods cannot be looked at");
         vec![check.evidence(reason.lines().map(Into::into))]
     });
     for check in checks.iter_mut().filter(|check| check.blocks() && !required) {

@@ -3,7 +3,7 @@
 use crate::change::{Component, Flags};
 use crate::health::endpoint::{self, Endpoint};
 use crate::health::local::Node;
-use crate::health::{Check, Verdict, shutdown};
+use crate::health::{Check, CheckId, Verdict, shutdown};
 use crate::profile::config::Settings;
 
 pub async fn checks(settings: &Settings, node: &Node, takes_out: bool) -> Vec<Check> {
@@ -12,14 +12,14 @@ pub async fn checks(settings: &Settings, node: &Node, takes_out: bool) -> Vec<Ch
     let noted = endpoint::note(settings, node).await;
     let silent = noted.silent.iter().map(|reason| {
         let summary = "an endpoint is out of this master's reach, so it is left out of the proof";
-        Check::new("endpoint", Verdict::Warn, summary).evidence([reason.clone()])
+        Check::new(CheckId::Endpoint, Verdict::Warn, summary).evidence([reason.clone()])
     });
     let answering = noted.answering.iter().map(|endpoint| describe(endpoint, &flags, takes_out));
     answering.chain(silent).chain(noted.refusal()).collect()
 }
 
 fn describe(Endpoint { url, balances_here }: &Endpoint, flags: &Flags, takes_out: bool) -> Check {
-    let check = |verdict, summary: String| Check::new("endpoint", verdict, summary);
+    let check = |verdict, summary: String| Check::new(CheckId::Endpoint, verdict, summary);
     if !balances_here {
         let summary =
             format!("{url} does not spread requests over this master, and must only answer");

@@ -7,7 +7,7 @@ use super::image;
 use crate::change::{Component, Field, Guard, go_bool, parse_version};
 use crate::cluster::etcd::DEFAULT_QUOTA;
 use crate::health::local::Node;
-use crate::health::{Check, Verdict};
+use crate::health::{Check, CheckId, Verdict};
 use crate::host::process::Process;
 use crate::manifest::{Pod, etcd_variable, has_placeholder};
 use crate::plan::Intended;
@@ -48,7 +48,7 @@ fn set_elsewhere(intended: &Intended, mut environment: BTreeMap<String, String>)
                 }),
         }
     })?;
-    Some(Check::new("etcd-settings", Verdict::Fail, summary).next("Change it there."))
+    Some(Check::new(CheckId::EtcdSettings, Verdict::Fail, summary).next("Change it there."))
 }
 
 fn new_file(Intended { was, pod, flags, .. }: &Intended) -> Option<Check> {
@@ -58,12 +58,15 @@ fn new_file(Intended { was, pod, flags, .. }: &Intended) -> Option<Check> {
     let summary = format!(
         "etcd would take its settings from {file}, and ignore --{ignored} and all other flags"
     );
-    Some(Check::new("etcd-settings", Verdict::Fail, summary).next("Move to such a file by hand."))
+    Some(
+        Check::new(CheckId::EtcdSettings, Verdict::Fail, summary)
+            .next("Move to such a file by hand."),
+    )
 }
 
 /// A member without its data may found a new, empty cluster, and that passes every health check.
 fn data(fs: &dyn Fs, was: &Pod, pod: &Pod, running: bool) -> Option<Check> {
-    let check = |verdict, summary: String| Check::new("etcd-data", verdict, summary);
+    let check = |verdict, summary: String| Check::new(CheckId::EtcdData, verdict, summary);
     let forced = |pod: &Pod| {
         pod.etcd_setting("force-new-cluster").is_some_and(|on| go_bool(&on) != Some(false))
     };
@@ -136,7 +139,7 @@ fn judge_quota(old: Option<&str>, new: Option<&str>, size: Result<i64, String>) 
     }
     // etcd itself rejects what is no number.
     let quota = bytes(new).filter(|quota| *quota != NO_LIMIT)?;
-    let check = |verdict, summary: String| Check::new("quota", verdict, summary);
+    let check = |verdict, summary: String| Check::new(CheckId::Quota, verdict, summary);
     Some(match size {
         Ok(size) if size < quota => {
             check(Verdict::Pass, format!("the database has {size} bytes of {quota}"))

@@ -5,7 +5,7 @@ use futures_util::future::join_all;
 use crate::change::{Component, Guard};
 use crate::cluster::etcd::PeerUrl;
 use crate::health::local::Node;
-use crate::health::{Check, Verdict};
+use crate::health::{Check, CheckId, Verdict};
 use crate::manifest::Pod;
 use crate::plan::Plan;
 use crate::ports::Network;
@@ -47,7 +47,7 @@ pub async fn checks(node: &Node, plan: &Plan) -> Vec<Check> {
             let summary = format!(
                 "the apiserver reaches etcd at {url}, and etcd would no longer listen there"
             );
-            Check::new("etcd-settings", Verdict::Fail, summary)
+            Check::new(CheckId::EtcdSettings, Verdict::Fail, summary)
                 .next("Keep that URL, or change the apiserver's etcd-servers too.")
         }));
     }

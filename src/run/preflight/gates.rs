@@ -4,28 +4,30 @@ use std::collections::BTreeMap;
 
 use crate::change::Component;
 use crate::health::exam::{self, Finding};
-use crate::health::observe::Depth;
-use crate::health::{Check, Verdict};
+use crate::health::observe::{Depth, Observations};
+use crate::health::{Check, CheckId, Verdict};
 use crate::plan::Plan;
 use crate::profile::config::Blocks;
 use crate::run::goal::{Goal, Work};
 use crate::run::master::Master;
 
 /// A restart makes these worse or sets them off, so they are no reason for another.
-const ONLY_BEFORE: [&str; 4] = ["configuration", "disk", "etcd-data", "pods"];
+const ONLY_BEFORE: [CheckId; 4] =
+    [CheckId::Configuration, CheckId::Disk, CheckId::EtcdData, CheckId::Pods];
 
 /// A repair is never blocked: what it repairs may be the very cause.
 pub async fn before(master: &Master, goal: &Goal, plan: &Plan, repairing: bool) -> Vec<Check> {
     let renews = matches!(goal.work(), Some(Work::Certificates { .. }));
-    let gates = gates(master, |name| !(repairing || renews && name == "certificates"));
-    let mut findings = look(master).await;
-    findings.retain_mut(|finding| !is_addressed(&mut finding.check, plan));
-    let (blocking, others) = sort(findings, &gates);
+    let counts = |id| !(repairing || renews && id == CheckId::Certificates);
+    let (blocking, others) =
+        sort(unaddressed(&look(master).await, plan), &master.settings.gates, counts);
     let summary = match (others.len(), blocking.len()) {
-        (0, 0) => Check::new("health", Verdict::Pass, "every check of the control plane passes"),
+        (0, 0) => {
+            Check::new(CheckId::Health, Verdict::Pass, "every check of the control plane passes")
+        }
         (0, _) => return blocking,
         _ => Check::new(
-            "health",
+            CheckId::Health,
             Verdict::Warn,
             "some checks do not pass, and do not block this change",
         )
@@ -36,59 +38,57 @@ pub async fn before(master: &Master, goal: &Goal, plan: &Plan, repairing: bool) 
 
 /// The gates that would keep the next master from following.
 pub async fn after(master: &Master) -> Vec<Check> {
-    let gates = gates(master, |name| !ONLY_BEFORE.contains(&name));
-    if gates.is_empty() { Vec::new() } else { sort(look(master).await, &gates).0 }
+    let gates = &master.settings.gates;
+    let is_only_before = |name: &String| ONLY_BEFORE.iter().any(|id| id.to_string() == *name);
+    if gates.iter().all(|(name, from)| *from == Blocks::Never || is_only_before(name)) {
+        return Vec::new();
+    }
+    sort(exam::judge(&look(master).await), gates, |id| !ONLY_BEFORE.contains(&id)).0
 }
 
 /// Each member reads all of its data for this one, so no other look makes it.
 pub async fn etcd_data(master: &Master) -> Vec<Check> {
-    let gates = gates(master, |name| name == "etcd-data");
-    if gates.is_empty() {
+    let gates = &master.settings.gates;
+    if gates.get(&CheckId::EtcdData.to_string()).is_none_or(|from| *from == Blocks::Never) {
         return Vec::new();
     }
     let seen = master.observe(master.settings.timeouts.cluster, Depth::Thorough).await;
-    let (blocking, others) = sort(exam::judge(&seen), &gates);
-    let unproven = others.into_iter().filter(|check| check.name == "etcd-data");
+    let (blocking, others) = sort(exam::judge(&seen), gates, |id| id == CheckId::EtcdData);
+    let unproven = others.into_iter().filter(|check| check.id == CheckId::EtcdData);
     blocking.into_iter().chain(unproven.map(|it| Check { verdict: Verdict::Warn, ..it })).collect()
 }
 
-fn gates(master: &Master, counts: impl Fn(&str) -> bool) -> BTreeMap<String, Blocks> {
-    let mut gates = master.settings.gates.clone();
-    gates.retain(|name, from| *from != Blocks::Never && counts(name));
-    gates
+async fn look(master: &Master) -> Observations {
+    master.observe(master.settings.timeouts.health, Depth::Quick).await
 }
 
-async fn look(master: &Master) -> Vec<Finding> {
-    exam::judge(&master.observe(master.settings.timeouts.health, Depth::Quick).await)
-}
-
-/// Takes out of a check what the plan is about to put right, and says whether that was all.
-fn is_addressed(check: &mut Check, plan: &Plan) -> bool {
-    match (&*check.name, check.verdict) {
-        ("etcd-size", _) => plan
-            .intended
-            .get(&Component::Etcd)
-            .is_some_and(|etcd| etcd.changed.contains("quota-backend-bytes")),
-        ("configuration", Verdict::Warn) => {
-            for (&component, intended) in &plan.intended {
-                let flags = intended.changed.iter().map(|name| format!("--{name}"));
-                for name in flags.chain(intended.images(component).map(|_| "image".into())) {
-                    check
-                        .evidence
-                        .retain(|line| !line.starts_with(&format!("{component} {name}: ")));
-                }
-            }
-            check.evidence.is_empty()
-        }
-        _ => false,
+/// The findings, without what the plan is about to put right.
+fn unaddressed(seen: &Observations, plan: &Plan) -> Vec<Finding> {
+    let changes = |component, setting: &str| {
+        plan.intended.get(&component).is_some_and(|intended| match setting.strip_prefix("--") {
+            Some(flag) => intended.changed.contains(flag),
+            None => intended.images(component).is_some(),
+        })
+    };
+    let mut findings = exam::judge(seen);
+    findings.retain(|it| {
+        it.check.id != CheckId::EtcdSize || !changes(Component::Etcd, "--quota-backend-bytes")
+    });
+    for finding in findings.iter_mut().filter(|it| it.check.id == CheckId::Configuration) {
+        finding.check = exam::compare_masters(seen, changes);
     }
+    findings
 }
 
 /// What does not pass: first what blocks, then the rest.
-fn sort(findings: Vec<Finding>, gates: &BTreeMap<String, Blocks>) -> (Vec<Check>, Vec<Check>) {
+fn sort(
+    findings: Vec<Finding>,
+    gates: &BTreeMap<String, Blocks>,
+    counts: impl Fn(CheckId) -> bool,
+) -> (Vec<Check>, Vec<Check>) {
     let (mut blocking, mut others) = (Vec::new(), Vec::new());
     // A run has its own dealings with the lock.
-    for Finding { master, check } in findings.into_iter().filter(|f| f.check.name != "lock") {
+    for Finding { master, check } in findings.into_iter().filter(|f| f.check.id != CheckId::Lock) {
         let severity = match check.verdict {
             Verdict::Pass => continue,
             Verdict::Warn => Blocks::Warn,
@@ -96,12 +96,13 @@ fn sort(findings: Vec<Finding>, gates: &BTreeMap<String, Blocks>) -> (Vec<Check>
             Verdict::Fail => Blocks::Fail,
         };
         let place = master.map(|master| format!(" on {master}")).unwrap_or_default();
-        let check = Check { summary: format!("{}{place}: {}", check.name, check.summary), ..check };
-        match (gates.get(&check.name).is_some_and(|from| severity >= *from), severity) {
+        let check = Check { summary: format!("{}{place}: {}", check.id, check.summary), ..check };
+        let from = gates.get(&check.id.to_string()).filter(|_| counts(check.id));
+        match (from.is_some_and(|from| severity >= *from), severity) {
             (false, _) => others.push(check),
-            (true, Blocks::Unknown) => blocking.push(Check { name: "health".into(), ..check }),
+            (true, Blocks::Unknown) => blocking.push(Check { id: CheckId::Health, ..check }),
             (true, _) => {
-                blocking.push(Check { name: "health".into(), verdict: Verdict::Fail, ..check })
+                blocking.push(Check { id: CheckId::Health, verdict: Verdict::Fail, ..check })
             }
         }
     }
@@ -114,27 +115,36 @@ mod tests {
     use crate::health::exam::tests::{healthy, pods};
     use crate::profile::config::{CHECKS, Fragment};
 
-    fn blocks(config: &str, name: &str, verdict: Verdict) -> Option<Verdict> {
+    fn blocks(config: &str, id: CheckId, verdict: Verdict) -> Option<Verdict> {
         let gates = Fragment::parse(config).unwrap().gates();
-        let finding = Finding { master: None, check: Check::new(name, verdict, "") };
-        sort(vec![finding], &gates).0.pop().map(|check| check.verdict)
+        let finding = Finding { master: None, check: Check::new(id, verdict, "") };
+        sort(vec![finding], &gates, |_| true).0.pop().map(|check| check.verdict)
     }
 
     #[test]
     fn by_default_differing_data_blocks_and_a_broken_pod_or_peer_does_not() {
-        assert_eq!(blocks("", "etcd-data", Verdict::Fail), Some(Verdict::Fail));
-        assert_eq!(blocks("", "etcd-data", Verdict::Unknown), None);
+        assert_eq!(blocks("", CheckId::EtcdData, Verdict::Fail), Some(Verdict::Fail));
+        assert_eq!(blocks("", CheckId::EtcdData, Verdict::Unknown), None);
         assert_eq!(
-            [blocks("", "pods", Verdict::Warn), blocks("", "etcd", Verdict::Fail)],
+            [
+                blocks("", CheckId::Pods, Verdict::Warn),
+                blocks("", Component::Etcd.into(), Verdict::Fail)
+            ],
             [None; 2]
         );
     }
 
     #[test]
     fn a_gate_blocks_from_the_verdict_that_it_is_given() {
-        assert_eq!(blocks("gates: {pods: warn}", "pods", Verdict::Warn), Some(Verdict::Fail));
-        assert_eq!(blocks("gates: {pods: warn}", "pods", Verdict::Unknown), Some(Verdict::Unknown));
-        assert_eq!(blocks("gates: {etcd-data: never}", "etcd-data", Verdict::Fail), None);
+        assert_eq!(
+            blocks("gates: {pods: warn}", CheckId::Pods, Verdict::Warn),
+            Some(Verdict::Fail)
+        );
+        assert_eq!(
+            blocks("gates: {pods: warn}", CheckId::Pods, Verdict::Unknown),
+            Some(Verdict::Unknown)
+        );
+        assert_eq!(blocks("gates: {etcd-data: never}", CheckId::EtcdData, Verdict::Fail), None);
         assert!(
             Fragment::parse("gates: {pod: warn}").unwrap_err().to_string().contains("mean `pods`?")
         );
@@ -144,8 +154,7 @@ mod tests {
     fn the_difference_that_a_plan_ends_does_not_block_it() {
         let mut seen = healthy();
         seen.pods = pods(|pod| pod["spec"]["containers"][0]["command"][3] = "--v=5".into());
-        let differs =
-            exam::judge(&seen).into_iter().find(|f| f.check.name == "configuration").unwrap().check;
+
         for (flag, addressed) in [("v", true), ("vmodule", false)] {
             let (component, pod) = (Component::Scheduler, seen.host.live[3].pod.clone());
             let intended = crate::plan::Intended {
@@ -155,13 +164,15 @@ mod tests {
                 changed: [flag.into()].into(),
             };
             let plan = Plan { intended: [(component, intended)].into(), ..Plan::default() };
-            assert_eq!(is_addressed(&mut differs.clone(), &plan), addressed);
+            let findings = unaddressed(&seen, &plan);
+            let left = findings.iter().find(|it| it.check.id == CheckId::Configuration).unwrap();
+            assert_eq!(left.check.verdict == Verdict::Pass, addressed);
         }
     }
 
     #[test]
     fn every_check_can_be_named_as_a_gate() {
-        let names = exam::judge(&healthy()).into_iter().map(|finding| finding.check.name);
+        let names = exam::judge(&healthy()).into_iter().map(|finding| finding.check.id.to_string());
         assert_eq!(Vec::from_iter(names.filter(|name| !CHECKS.contains(&&**name))), ["lock"]);
     }
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::cause;
-use crate::health::{Check, Verdict};
+use crate::health::{Check, CheckId, Verdict};
 use crate::host::agents::Report;
 use crate::host::{Error, detect, process};
 use crate::manifest::ProbeAction;
@@ -21,21 +21,21 @@ pub async fn checks(master: &Master, plan: &Plan) -> Vec<Check> {
     if master.profile().template.is_none() {
         let faults = plan.intended.values().flat_map(|intended| intended.pod.faults());
         checks.extend(faults.map(|fault| {
-            Check::new("pod", Verdict::Fail, format!("the pod is not valid: {fault}"))
+            Check::new(CheckId::Pod, Verdict::Fail, format!("the pod is not valid: {fault}"))
         }));
     }
     let repairing =
-        checks.iter().any(|check| check.name == "node" && check.verdict != Verdict::Pass);
+        checks.iter().any(|check| check.id == CheckId::Node && check.verdict != Verdict::Pass);
     match units(master.env, master.profile(), repairing).await {
         Ok(found) => checks.extend(found),
-        Err(error) => checks.push(Check::new("host", Verdict::Fail, cause::chain(&error))),
+        Err(error) => checks.push(Check::new(CheckId::Host, Verdict::Fail, cause::chain(&error))),
     }
     checks
 }
 
 /// It rewrites the manifests and restarts the components, and knows nothing of the lock.
 pub fn kubeadm_at_work(processes: &dyn Processes) -> Option<Check> {
-    let check = Check::new("kubeadm", Verdict::Unknown, "kubeadm is running on this master");
+    let check = Check::new(CheckId::Kubeadm, Verdict::Unknown, "kubeadm is running on this master");
     process::is_running(processes, "kubeadm").then(|| check.next("Let it finish, on every master."))
 }
 
@@ -61,17 +61,20 @@ async fn components(master: &Master, plan: &Plan) -> Vec<Check> {
             .extend(other.map(|probe| format!("the {} probe of {}", probe.kind, container.name)));
     }
     let mut checks = vec![match broken.len() {
-        0 => Check::new("node", Verdict::Pass, "every component here works"),
-        _ => Check::new("node", Verdict::Warn, "this master is already unwell").evidence(broken),
+        0 => Check::new(CheckId::Node, Verdict::Pass, "every component here works"),
+        _ => Check::new(CheckId::Node, Verdict::Warn, "this master is already unwell")
+            .evidence(broken),
     }];
     if !node.live.unreadable.is_empty() {
         let summary = "the kubelet reads files here that are not pods, or not valid ones";
-        checks.push(Check::new("manifests", Verdict::Warn, summary).evidence(node.live.unreadable));
+        checks.push(
+            Check::new(CheckId::Manifests, Verdict::Warn, summary).evidence(node.live.unreadable),
+        );
     }
     if !unprobed.is_empty() {
         let summary =
             "only HTTP and TCP probes are run; the health endpoint stands in for the rest";
-        checks.push(Check::new("probes", Verdict::Warn, summary).evidence(unprobed));
+        checks.push(Check::new(CheckId::Probes, Verdict::Warn, summary).evidence(unprobed));
     }
     checks
 }
@@ -82,7 +85,7 @@ fn writable(fs: &dyn Fs, plan: &Plan) -> Option<Check> {
         let directory = path.ancestors().skip(1).find(|directory| fs.exists(directory))?;
         let error = fs.access(directory, Access::Write).err()?;
         let summary = format!("cannot write in {}: {}", directory.display(), cause::root(&error));
-        Some(Check::new("files", Verdict::Fail, summary))
+        Some(Check::new(CheckId::Files, Verdict::Fail, summary))
     })
 }
 
@@ -95,7 +98,7 @@ async fn units(env: Env, profile: &Profile, repairing: bool) -> Result<Vec<Check
 }
 
 async fn restart(env: Env, profile: &Profile) -> Result<Check, Error> {
-    let check = |verdict, summary: String| Check::new("restart", verdict, summary);
+    let check = |verdict, summary: String| Check::new(CheckId::Restart, verdict, summary);
     let Some(restart) = &profile.restart else {
         let kubelet = &profile.kubelet;
         return Ok(match env.units.state(kubelet).await? {
@@ -132,7 +135,7 @@ async fn restart(env: Env, profile: &Profile) -> Result<Check, Error> {
 }
 
 async fn agents(env: Env, profile: &Profile, repairing: bool) -> Result<Check, Error> {
-    let check = |verdict, summary: String| Check::new("agents", verdict, summary);
+    let check = |verdict, summary: String| Check::new(CheckId::Agents, verdict, summary);
     let mut running = Vec::new();
     for unit in &profile.agents.units {
         if env.units.state(unit).await? == UnitState::Running {

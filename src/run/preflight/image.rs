@@ -4,7 +4,7 @@ use semver::Version;
 
 use super::rehearsal::Binary;
 use crate::change::{Component, Guard, parse_version};
-use crate::health::{Check, Verdict};
+use crate::health::{Check, CheckId, Verdict};
 use crate::host::runtime;
 use crate::manifest::has_placeholder;
 use crate::plan::Intended;
@@ -12,7 +12,7 @@ use crate::ports::Env;
 
 pub async fn presence(env: Env, component: Component, intended: &Intended) -> Option<Check> {
     let (_, new) = intended.images(component)?;
-    let check = |verdict, summary: String| Check::new("image", verdict, summary);
+    let check = |verdict, summary: String| Check::new(CheckId::Image, verdict, summary);
     Some(match is_present(env, new).await {
         Ok(true) => check(Verdict::Pass, format!("{new} is on this master")),
         Ok(false) if intended.pod.pull_policy(component) == Some("Never") => {
@@ -54,7 +54,7 @@ pub fn etcd_fit(
         |image| Check::guard(Guard::Image, format!("{image} does not show etcd's version"));
     match (running.or_else(|| version(old)).map(minor), pulled.or_else(|| version(new)).map(minor)) {
         (Some(from), Some(to)) => (from != to).then(|| {
-            Check::new("image", Verdict::Fail, format!("etcd would go from {from} to {to}"))
+            Check::new(CheckId::Image, Verdict::Fail, format!("etcd would go from {from} to {to}"))
                 .next(format!("{risk} Upgrade etcd with the cluster's own tool."))
         }),
         (_, None) => Some(unknown(new).next(format!(

@@ -26,8 +26,9 @@ use super::goal::{Goal, Work};
 use super::master::Master;
 use crate::change::Component;
 use crate::health::local::Node;
-use crate::health::{Check, Verdict};
+use crate::health::{Check, CheckId, Verdict};
 use crate::plan::{Plan, mask};
+use crate::run::policy::Policy;
 use paths::Paths;
 
 /// `own_runs` are those on this node whose lock counts as ours.
@@ -36,11 +37,12 @@ pub async fn checks(
     goal: &Goal,
     plan: &Plan,
     consent: &Consent,
+    policy: Policy,
     own_runs: &[String],
 ) -> Vec<Check> {
     let node = master.node().await;
-    let is_broken = is_broken(master, &node, plan, consent).await;
-    let mut repairing = is_broken || goal.is_revert();
+    let policy = policy.with_broken_master(is_broken(&node, plan).await);
+    let (is_broken, repairing) = (policy.is_repair(), policy.skips_checks_of_others());
     let mut checks = edited_pods(&node, goal, plan).await;
     if goal.applies() {
         for (&component, intended) in &plan.intended {
@@ -65,18 +67,17 @@ pub async fn checks(
         }
     }
     checks.extend(host::checks(master, plan).await);
-    // A job repairs nothing. A renewal would be blamed for what is broken, and so would its rollback.
-    repairing &= goal.work().is_none();
+    // A renewal would be blamed for what is broken, and so would its rollback.
     if let Some(Work::Certificates { .. }) = goal.work() {
         let unwell = checks
             .iter_mut()
-            .filter(|check| check.name == "node" && check.verdict == Verdict::Warn);
+            .filter(|check| check.id == CheckId::Node && check.verdict == Verdict::Warn);
         unwell.for_each(|check| check.verdict = Verdict::Unknown);
     }
     checks.extend(encryption::check(master, &node, plan).await);
     checks.extend(masked(access::checks(master, &node, goal, plan).await, plan));
     checks.extend(etcd_urls::checks(&node, plan).await);
-    checks.extend(super::snapshots::check(master, &node, goal, plan, consent).await);
+    checks.extend(super::snapshots::check(master, &node, plan, policy).await);
     let (mut health, cluster) = tokio::join!(
         gates::before(master, goal, plan, repairing),
         cluster::checks(master, goal, &plan.disrupts, consent, own_runs),
@@ -94,24 +95,23 @@ pub async fn once_locked(
     goal: &Goal,
     plan: &Plan,
     consent: &Consent,
+    policy: Policy,
 ) -> Vec<Check> {
     let (node, mut checks) = (master.node().await, Vec::new());
     if plan.intended.iter().any(|(&component, intended)| intended.images(component).is_some()) {
         checks = edited_pods(&node, goal, plan).await;
     }
     if plan.restarts.contains(&Component::Etcd)
-        && !goal.is_revert()
-        && !is_broken(master, &node, plan, consent).await
+        && policy.with_broken_master(is_broken(&node, plan).await).must_pass_gates_afterwards()
     {
         checks.extend(gates::etcd_data(master).await);
     }
     checks.into_iter().map(|check| consent.weigh(check)).collect()
 }
 
-/// Whether the run may be the repair of this master.
-async fn is_broken(master: &Master, node: &Node, plan: &Plan, consent: &Consent) -> bool {
-    let stuck = master.store.newest(|run| run.state.phase == super::state::Phase::NeedsPerson);
-    let mut is_broken = consent.break_glass.is_some() || matches!(stuck, Ok(Some(_)));
+/// Whether a component that the plan restarts is unhealthy already.
+async fn is_broken(node: &Node, plan: &Plan) -> bool {
+    let mut is_broken = false;
     for &component in &plan.restarts {
         is_broken |= node.sight(component).await.sound().is_err();
     }

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::change::{Component, Guard};
-use crate::health::{Check, Verdict};
+use crate::health::{Check, CheckId, Verdict};
 use crate::manifest::{Container, Mount, Pod, has_placeholder};
 use crate::plan::{Intended, SideEdit};
 use crate::ports::Env;
@@ -30,7 +30,7 @@ pub struct Paths<'a> {
 }
 
 fn check(verdict: Verdict, summary: String) -> Check {
-    Check::new("paths", verdict, summary)
+    Check::new(CheckId::Paths, verdict, summary)
 }
 
 impl Paths<'_> {

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use crate::change::{Component, Field, Guard};
 use crate::health::local::secure_port;
-use crate::health::{Check, Verdict};
+use crate::health::{Check, CheckId, Verdict};
 use crate::manifest::{Pod, Probe};
 use crate::plan::Intended;
 
@@ -36,7 +36,7 @@ pub fn unanswered(component: Component, intended: &Intended, node: IpAddr) -> Op
                 "the {} probe of {component} asks at {asked}, and it would listen at {bound} alone",
                 probe.kind
             );
-            Check::new("probes", Verdict::Fail, summary)
+            Check::new(CheckId::Probes, Verdict::Fail, summary)
                 .next(format!("In a change file, add `probeHost: {bound}` to the edit."))
         })
     })

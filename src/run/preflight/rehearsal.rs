@@ -1,7 +1,7 @@
 //! Refusing arguments that a component would not start with, before anything restarts.
 
 use crate::change::{Component, Flags};
-use crate::health::{Check, Verdict, rehearsal};
+use crate::health::{Check, CheckId, Verdict, rehearsal};
 use crate::host::process::Process;
 use crate::host::sandbox::{self, Answer};
 use crate::host::{logs, runtime};
@@ -48,7 +48,7 @@ pub async fn check(
     };
     asked.unwrap_or_else(|reason| {
         let summary = format!("{component} could not be asked about its new arguments");
-        Check::new("rehearsal", Verdict::Warn, summary).evidence([reason])
+        Check::new(CheckId::Rehearsal, Verdict::Warn, summary).evidence([reason])
     })
 }
 
@@ -59,7 +59,7 @@ async fn ask(
     running: &Flags,
     intended: &Flags,
 ) -> Result<Check, String> {
-    let check = |verdict, summary: String| Check::new("rehearsal", verdict, summary);
+    let check = |verdict, summary: String| Check::new(CheckId::Rehearsal, verdict, summary);
     let help = async || binary.ask(env, &["--help".into()]).await.map(|answer| answer.output);
     let complaint =
         |output: &str| logs::complaint(&output.lines().collect::<Vec<_>>()).unwrap_or_default();

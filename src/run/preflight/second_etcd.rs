@@ -10,7 +10,7 @@ use crate::change::Component;
 use crate::cluster::etcd::{Etcd, PeerUrl};
 use crate::cluster::records::Board;
 use crate::health::gate::{self, Voter};
-use crate::health::{Check, Verdict, peers};
+use crate::health::{Check, CheckId, Verdict, peers};
 use crate::host::manifests::Manifests;
 use crate::ports::Network;
 use crate::profile::EtcdAccess;
@@ -41,7 +41,7 @@ pub async fn checks(master: &Master, board: &Board, allow_outage: bool) -> Vec<C
         let check = match voters(master, &servers, board).await {
             Ok(voters) => gate::quorum(&master.settings.node, &voters, allow_outage),
             Err(reason) if names_this_host(master.env.net, &servers).await => {
-                Check::new("quorum", Verdict::Unknown, "its members cannot be listed")
+                Check::new(CheckId::Quorum, Verdict::Unknown, "its members cannot be listed")
                     .evidence(reason.lines().map(Into::into))
             }
             Err(_) => continue,

@@ -5,7 +5,7 @@ use semver::Version;
 use super::image;
 use crate::change::{Component, Guard, parse_version};
 use crate::health::local::Node;
-use crate::health::{Check, Verdict, masters};
+use crate::health::{Check, CheckId, Verdict, masters};
 use crate::plan::{Intended, Plan};
 use crate::ports::Env;
 use crate::run::proposal::running_version;
@@ -74,7 +74,10 @@ fn judge(component: Component, new: u64, apiservers: &[u64]) -> Option<Check> {
         format!("{component} would be Kubernetes 1.{new}, beside an apiserver of 1.{minor}")
     };
     let refuse = |minor, rule: &str| {
-        Some(Check::new("image", Verdict::Fail, beside(minor)).next(format!("{rule} {UPGRADE}")))
+        Some(
+            Check::new(CheckId::Image, Verdict::Fail, beside(minor))
+                .next(format!("{rule} {UPGRADE}")),
+        )
     };
     match component {
         APISERVER if apiservers.contains(&new) => None,

@@ -76,11 +76,3 @@ fn giving_up_a_damaged_revert_does_not_bring_its_change_back() {
     assert_eq!(Vec::from_iter(desired::of_runs(&runs).iter().map(|run| run.name())), ["b"]);
     assert_eq!(history.applied(apply("c")).start.sequence, 4);
 }
-
-#[test]
-fn only_the_master_that_defragmented_frees_the_lock_that_was_left() {
-    let board = held_by("m1", &format!("{DEFRAG}1"));
-    assert_eq!(acknowledge(&board, "m1", &[].into()), [Write::Unlock]);
-    assert_eq!(acknowledge(&board, "m2", &[].into()), []);
-    assert_eq!(acknowledge(&held_by("m1", "unknown"), "m1", &[].into()), []);
-}

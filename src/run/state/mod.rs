@@ -301,6 +301,7 @@ impl State {
                 self.touch();
             }
             Event::LeftOut => self.left_out = true,
+            Event::Defragmented { .. } => {}
             Event::Withdrawn { .. } => self.withdrawn = true,
             Event::Recorded { footprints } => {
                 self.planned =

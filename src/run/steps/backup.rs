@@ -6,9 +6,8 @@ use super::Live;
 use crate::change::Component;
 use crate::health::Check;
 use crate::run::event::{Cause, Event, Fault, Found, Planned};
-use crate::run::goal::Work;
 use crate::run::journal::Run;
-use crate::run::preflight::{self, second_etcd};
+use crate::run::preflight::{self};
 use crate::run::reserve::refusal;
 use crate::run::state::Pool;
 
@@ -17,8 +16,7 @@ impl Live<'_> {
     /// renewal goes ahead all the same.
     pub(super) fn refuse_unprovable(&self, run: &Run, check: Check) -> Result<(), Fault> {
         let start = &run.start;
-        let is_repair = start.consent.break_glass.is_some() || !start.inherits.is_empty();
-        if is_repair || !start.goal.applies() {
+        if !run.policy().is_routine() {
             self.voice.note(&format!("{}: {}", check.summary, check.evidence.join("; ")));
             return Ok(());
         }
@@ -54,15 +52,8 @@ impl Live<'_> {
             endpoints = self.note_endpoints(run, &node).await?;
         }
         let takes_out = is_out || self.master.takes_out(&plan).await;
-        let (mut second_etcds, mut other_containers, mut node_ready) = Default::default();
-        match run.start.goal.work() {
-            Some(Work::Command { .. }) => {
-                second_etcds = second_etcd::served_here(self.master).await;
-                node_ready = self.note_readiness(run, &node).await?;
-            }
-            Some(Work::Certificates { .. }) => other_containers = self.other_containers().await,
-            _ => {}
-        }
+        let mut planned = Planned::default();
+        self.operation.record_baseline(self, run, &node, &mut planned).await?;
         if plan.disrupts.contains(&Component::Etcd) {
             etcd_links = self.note_links(run, &node).await?;
         }
@@ -96,13 +87,12 @@ impl Live<'_> {
             etcd_links,
             endpoints,
             failing_probes,
-            second_etcds,
-            other_containers,
+
             drains: run.start.goal.drains(self.profile())
                 || inherited.iter().any(|it| it.cordon.is_some()),
             takes_out,
-            node_ready,
             footprints: Some(plan.footprints),
+            ..planned
         };
         run.record(Event::Planned(planned.into())).map_err(refusal)?;
         run.reserve(self.profile()).map_err(refusal)

@@ -14,6 +14,7 @@ use crate::plan::Plan;
 use crate::run::event::{Cause, Direction, Event, Fault, Start, Step};
 use crate::run::journal::Run;
 use crate::run::master::Master;
+use crate::run::policy::Policy;
 use crate::run::state::State;
 
 /// A master that stays out of the pool keeps the lock, so one lost request must not decide that.
@@ -56,7 +57,7 @@ impl Live<'_> {
     }
 
     pub(super) async fn take_out(&mut self, run: &mut Run) -> Result<(), Fault> {
-        if !self.is_repair(run) {
+        if !run.policy().waits_for_nothing() {
             self.clear_to_disrupt(run, Step::TakeOut).await?;
         }
         run.record(Event::TakingOut)?;
@@ -64,7 +65,7 @@ impl Live<'_> {
             self.run_balancer_command(run, "take-out", &self.master.settings.balancer.take_out)
                 .await?;
             // A repair does not wait for a balancer.
-            let waits = !self.is_repair(run);
+            let waits = !run.policy().waits_for_nothing();
             let mut endpoints = planned(run)?.endpoints;
             endpoints
                 .retain(|endpoint| waits && (endpoint.balances_here || !run.state.allow_outage));
@@ -208,9 +209,7 @@ impl Live<'_> {
 /// nothing to undo, so a master that quorate took out stays locked until a person has looked.
 fn may_end_unseen(start: &Start, state: &State) -> bool {
     let took_out = state.planned.as_ref().is_some_and(|planned| planned.takes_out);
-    start.consent.break_glass.is_some()
-        || start.consent.rolling_back
-        || !start.inherits.is_empty()
+    Policy::of_run(start, state).may_end_out_of_pool()
         || state.direction == Direction::Undo && (!took_out || state.second_try)
 }
 

@@ -14,7 +14,6 @@ use crate::run::event::{Cause, Consent, Fault};
 use crate::run::journal::Run;
 use crate::run::preflight::image::is_present;
 use crate::run::preflight::{self, refusal};
-use crate::run::proposal;
 
 impl Live<'_> {
     pub(super) async fn check(&mut self, run: &Run) -> Result<(), Fault> {
@@ -23,17 +22,17 @@ impl Live<'_> {
         self.precheck(run).await?;
         let began = Instant::now();
         loop {
-            let proposal =
-                proposal::propose(self.master, &start.goal, start.part.is_none()).await?;
+            let proposal = self.operation.plan(self.master, start.part.is_none()).await?;
             if proposal.plan.is_empty() {
                 return Err(Fault::new(Cause::Moot, "there is nothing left to do"));
             }
-            proposal.require_digest(&start.consent)?;
+            proposal.require_reviewed(self.master, &start.consent).await?;
             let checks = preflight::checks(
                 self.master,
                 &start.goal,
                 &proposal.plan,
                 &start.consent,
+                run.policy(),
                 &own_runs,
             );
             if self.passes(run, checks.await, !run.state.unlocked, began).await? {
@@ -43,6 +42,7 @@ impl Live<'_> {
                     &start.goal,
                     &proposal.plan,
                     &start.consent,
+                    run.policy(),
                 );
                 let last = last.await;
                 refusal(last.iter().filter(|check| check.blocks())).map_or(Ok(()), Err)?;

@@ -9,7 +9,7 @@ use crate::cause;
 use crate::change::Component;
 use crate::cluster::Error;
 use crate::cluster::records::Board;
-use crate::health::{Check, Verdict};
+use crate::health::{Check, CheckId, Verdict};
 use crate::run::event::{Cause, Consent, Direction, Fault, Step};
 use crate::run::goal::Work;
 use crate::run::journal::Run;
@@ -20,18 +20,18 @@ const READ_STALL: Duration = Duration::from_secs(8);
 
 /// Whether a failed check will go on failing. The leader may have just been moved, by this run.
 fn is_final(check: &Check, waited: Duration) -> bool {
-    check.verdict == Verdict::Fail && (check.name != "quorum" || waited >= READ_STALL)
+    check.verdict == Verdict::Fail && (check.id != CheckId::Quorum || waited >= READ_STALL)
 }
 
 /// A master that lost the lock by force counts as down, and only the records say which that is.
 fn unreadable(error: &Error) -> Check {
-    Check::new("records", Verdict::Unknown, "quorate's records in etcd cannot be read")
+    Check::new(CheckId::Records, Verdict::Unknown, "quorate's records in etcd cannot be read")
         .evidence(cause::chain(error).lines().map(Into::into))
 }
 
 impl Live<'_> {
     /// The last look before something is stopped: quorum and the other copies, then the lock.
-    pub(super) async fn clear_to_disrupt(&mut self, run: &Run, step: Step) -> Result<(), Fault> {
+    pub async fn clear_to_disrupt(&mut self, run: &Run, step: Step) -> Result<(), Fault> {
         let (planned, began) = (planned(run)?, Instant::now());
         let consent = Consent { allow_outage: run.state.allow_outage, ..run.start.consent.clone() };
         loop {
@@ -72,7 +72,9 @@ impl Live<'_> {
                         .is_some_and(|fault| fault.cause == Cause::Broke) =>
                 {
                     let failed = run.state.restarting();
-                    checks.retain(|check| !failed.iter().any(|failed| check.name == failed.name()));
+                    checks.retain(|check| {
+                        !failed.iter().any(|failed| check.id == CheckId::Component(*failed))
+                    });
                 }
                 _ => {}
             }
@@ -118,10 +120,10 @@ mod tests {
 
     #[test]
     fn a_silent_voter_ends_a_run_only_once_a_stall_of_its_reads_would_be_over() {
-        let is_final = |name, after| {
-            is_final(&Check::new(name, Verdict::Fail, ""), Duration::from_secs(after))
+        let is_final = |id: CheckId, after| {
+            is_final(&Check::new(id, Verdict::Fail, ""), Duration::from_secs(after))
         };
-        assert!(!is_final("quorum", 7) && is_final("quorum", 8));
-        assert!(is_final("failure", 0));
+        assert!(!is_final(CheckId::Quorum, 7) && is_final(CheckId::Quorum, 8));
+        assert!(is_final(CheckId::Failure, 0));
     }
 }

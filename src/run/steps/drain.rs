@@ -36,7 +36,7 @@ impl Live<'_> {
         if let Some(cordon) = inherited.filter(|_| run.state.cordon.is_none()) {
             run.record(Event::Cordoning(cordon))?;
         }
-        if self.is_repair(run) {
+        if run.policy().waits_for_nothing() {
             let drained = self.evict_all(run, BRIEF_WAIT, Duration::ZERO).await;
             return self.unless_repairing(run, drained);
         }
@@ -46,12 +46,12 @@ impl Live<'_> {
     /// The restart command deletes whatever is left, so the other pods still leave within their budgets.
     fn is_repair_drain(&self, run: &Run) -> bool {
         run.state.phase == Phase::At(Step::Drain)
-            && self.is_repair(run)
+            && run.policy().waits_for_nothing()
             && run.start.goal.drains(self.profile())
     }
 
     /// No pod is moved for a restart that could not follow.
-    pub(super) async fn drain_for(&mut self, run: &mut Run, step: Step) -> Result<(), Fault> {
+    pub async fn drain_for(&mut self, run: &mut Run, step: Step) -> Result<(), Fault> {
         self.clear_to_disrupt(run, step).await?;
         self.evict_all(run, self.timeouts().drain, self.timeouts().cluster).await
     }

@@ -16,7 +16,7 @@ use crate::host::kubelet::{self, Complaint};
 use crate::host::{files, logs};
 use crate::pattern;
 use crate::plan::upstream;
-use crate::run::event::{Direction, Fault};
+use crate::run::event::{Culprit, Direction, Fault};
 use crate::run::state::State;
 
 /// Reading the kubelet's log takes a process.
@@ -57,7 +57,9 @@ impl EarlyFailure {
                 if state.unlocked { None } else { unready(node, component, sighting).await };
             if let Some(how) = self.stalls.entry(component).or_default().observe(sample) {
                 let words = complaint(node, component, state.written_at).await.unwrap_or_default();
-                return Err(broke(format!("{component} {how}{words}")));
+                return Err(
+                    broke(format!("{component} {how}{words}")).blaming(Culprit::Process(component))
+                );
             }
         }
         self.not_started_since.retain(|c, _| sightings.get(c).is_some_and(|s| s.process.is_none()));

@@ -20,9 +20,9 @@ use crate::manifest::Pod;
 use crate::plan::FileEdit;
 use crate::ports::{Env, Fs};
 use crate::profile::{Gap, Profile};
-use crate::run::event::{Consent, Direction, Fault, Step};
-use crate::run::goal::Goal;
+use crate::run::event::{Fault, Step};
 use crate::run::journal::Run;
+use crate::run::policy::Policy;
 
 const APISERVER: Component = Component::Apiserver;
 /// Longer than this, and the gap has gained nothing. An apiserver also gets its grace period.
@@ -42,19 +42,17 @@ fn is_plain(fs: &dyn Fs, profile: &Profile, manifest: &Path) -> bool {
 /// What decides whether a run may take the short cut, for its plan and its steps alike.
 pub struct GapRule<'a> {
     pub profile: &'a Profile,
-    /// It applies a change, and neither undoes nor repairs anything.
-    pub is_routine: bool,
-    pub allow_outage: bool,
+    pub policy: Policy,
 }
 
 impl<'a> GapRule<'a> {
     pub(super) fn gap_for(&self, fs: &dyn Fs, edits: &[FileEdit]) -> Option<&'a Gap> {
         let (profile, components) = (self.profile, components(edits));
         // A crash in the gap would leave the whole cluster down until somebody came.
-        let may_be_last = self.allow_outage
+        let may_be_last = self.policy.allows_outage
             && components.iter().any(|it| matches!(it, Component::Etcd | Component::Apiserver));
         profile.gap.as_ref().filter(|gap| {
-            self.is_routine
+            self.policy.is_routine()
                 && profile.restart.is_none()
                 && !components.is_empty()
                 && components.iter().all(|component| gap.components.contains(component))
@@ -88,19 +86,9 @@ impl<'a> GapRule<'a> {
     }
 }
 
-pub fn is_routine(goal: &Goal, consent: &Consent, takes_over: bool) -> bool {
-    goal.applies() && consent.break_glass.is_none() && !takes_over
-}
-
 impl<'a> Live<'a> {
     pub(super) fn gap_rule(&self, run: &Run) -> GapRule<'a> {
-        let start = &run.start;
-        GapRule {
-            profile: self.profile(),
-            is_routine: run.state.direction == Direction::Forward
-                && is_routine(&start.goal, &start.consent, !start.inherits.is_empty()),
-            allow_outage: run.state.allow_outage,
-        }
+        GapRule { profile: self.profile(), policy: run.policy() }
     }
 
     pub(super) async fn stop_apiserver<'p>(

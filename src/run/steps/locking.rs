@@ -54,7 +54,12 @@ impl Live<'_> {
         match self.queue(run, Step::Lock, run.start.consent.break_glass.is_some()).await? {
             Ok(()) => Ok(()),
             Err(error) => {
-                self.voice.note(&format!("breaking the glass: going on with no lock, as {error}"));
+                let why = if run.start.consent.break_glass.is_some() {
+                    "breaking the glass: "
+                } else {
+                    ""
+                };
+                self.voice.note(&format!("{why}going on with no lock, as {error}"));
                 Ok(run.record(Event::Unlocked)?)
             }
         }
@@ -97,6 +102,13 @@ impl Live<'_> {
                     (taken, answered) = (true, Instant::now());
                     obstacle
                 }
+                Err(error @ Error::NoSpace) if self.operation.cures_full_etcd() => {
+                    let board = self.master.board().await?;
+                    if board.lock == Lock::Free || claim.holder(&board).is_some() {
+                        return Ok(Err(error.to_string()));
+                    }
+                    (lock::describe(&board, self.master.env.now()), None)
+                }
                 Err(error) if or_do_without && !taken && answered.elapsed() >= COURTESY => {
                     return Ok(Err(cause::chain(&error).replace('\n', "; ")));
                 }
@@ -113,7 +125,7 @@ impl Live<'_> {
         }
     }
 
-    pub(super) async fn needs_etcd(&self, run: &Run) -> bool {
+    pub async fn needs_etcd(&self, run: &Run) -> bool {
         let state = &run.state;
         // Looking at the node takes time, and often decides nothing.
         state.needs_etcd(true) || state.needs_etcd(false) && !self.is_unwell(run).await
@@ -146,12 +158,7 @@ impl Live<'_> {
 
     /// Puts the step on the lock, and queues again if the lock was taken away. Unless `needed`, an
     /// etcd that does not answer is no obstacle: a rollback needs nothing but the node.
-    pub(super) async fn confirm_lock(
-        &mut self,
-        run: &Run,
-        step: Step,
-        needed: bool,
-    ) -> Result<(), Fault> {
+    pub async fn confirm_lock(&mut self, run: &Run, step: Step, needed: bool) -> Result<(), Fault> {
         let began = Instant::now();
         loop {
             self.heed_interrupt(run)?;
@@ -201,7 +208,8 @@ impl Live<'_> {
     }
 
     async fn standing(&mut self, run: &Run, step: Step) -> Result<Standing, Error> {
-        let (claim, step) = (self.claim(run).await, step.going(run.state.direction));
+        let claim = self.claim(run).await;
+        let step = self.activity.clone().unwrap_or_else(|| step.going(run.state.direction));
         // Until an heir touches the node it may yet be refused, and the lock stays the old run's.
         let in_charge = run.state.touched || claim.inherits.is_empty();
         let ledger = self.master.ledger().await?;

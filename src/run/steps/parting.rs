@@ -16,7 +16,7 @@ use crate::health::peers::Survey;
 use crate::health::{leader, masters};
 use crate::plan::mask::mask;
 use crate::plan::{Current, Resolved, own_flags};
-use crate::run::event::{Cause, Direction, Event, Fault, Step};
+use crate::run::event::{Cause, Culprit, Direction, Event, Fault, Step};
 use crate::run::goal::Goal;
 use crate::run::journal::Run;
 use crate::run::state::Labour;
@@ -37,9 +37,6 @@ impl Live<'_> {
         }
         let (master, written_at) = (self.master, run.state.written_at);
         let look = async |component| {
-            if fault.message == format!("{component} {}", leader::KEEPS_LOSING) {
-                return Some(LostLeader { component, suspect: None });
-            }
             let (node, now) = (master.node().await, self.master.env.now());
             let lease = node.lease(component).await?.ok()??;
             let won_since =
@@ -48,12 +45,13 @@ impl Live<'_> {
             let died = won_since(written_at) && !own.any(|process| won_since(now - process.age));
             died.then_some(LostLeader { component, suspect: Some(lease.holder_identity) })
         };
-        // A leader also exits when its apiserver does, and the message then has another's name.
-        let blamed = |component: &Component| fault.message.starts_with(component.name());
-        let elected = [Component::ControllerManager, Component::Scheduler];
-        if let Some(component) = elected.into_iter().find(blamed) {
-            self.lost_leader = timeout(TICK * 4, look(component)).await.ok().flatten();
-        }
+        self.lost_leader = match fault.culprit {
+            Some(Culprit::Leader(component)) => Some(LostLeader { component, suspect: None }),
+            Some(Culprit::Process(component)) => {
+                timeout(TICK * 4, look(component)).await.ok().flatten()
+            }
+            None => None,
+        };
     }
 
     async fn kills_leader(&self) -> Option<Component> {

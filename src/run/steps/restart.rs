@@ -19,7 +19,7 @@ fn command(run: &Run, go: u32) -> Command {
 }
 
 impl Live<'_> {
-    pub(super) async fn restart(&mut self, run: &mut Run) -> Result<(), Fault> {
+    pub async fn restart(&mut self, run: &mut Run) -> Result<(), Fault> {
         let Some(restart) = &self.profile().restart else { return self.stop_processes(run).await };
         let command = command(run, run.state.go);
         if command.state().await?.is_some() {

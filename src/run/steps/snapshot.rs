@@ -39,12 +39,7 @@ impl Live<'_> {
     ) -> Result<(), Fault> {
         self.voice.detail("saving a snapshot of etcd");
         let (start, store, kept) = (&run.start, &self.master.store, self.master.settings.snapshots);
-        let repairs = snapshots::is_repair(
-            &start.goal,
-            &start.consent,
-            etcd_is_sound,
-            !start.inherits.is_empty(),
-        );
+        let repairs = run.policy().may_skip_snapshot(etcd_is_sound);
         let (folder, draft) = (store.snapshots(), store.snapshot_draft());
         let path = folder.join(format!("{:06}-{}.db", start.sequence, start.run));
         let saved = async {

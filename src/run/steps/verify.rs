@@ -19,7 +19,7 @@ use crate::host::process;
 use crate::plan::{mask, own_flags};
 use crate::ports::Env;
 use crate::profile::Profile;
-use crate::run::event::{Cause, Direction, Event, Fault, Planned, Step};
+use crate::run::event::{Cause, Culprit, Direction, Event, Fault, Planned, Step};
 use crate::run::journal::Run;
 use crate::run::preflight::{gates, refusal};
 
@@ -61,7 +61,7 @@ fn shutdown_delay(env: Env, planned: &Planned) -> Duration {
 }
 
 impl Live<'_> {
-    pub(super) async fn verify(&mut self, run: &mut Run) -> Result<(), Fault> {
+    pub async fn verify(&mut self, run: &mut Run) -> Result<(), Fault> {
         let (planned, began, timeouts) = (planned(run)?, Instant::now(), self.timeouts());
         let mut watch = Watch::new(self, run, &planned, planned.restarts.iter().copied());
         let (mut terms, delay) = (BTreeMap::new(), shutdown_delay(self.master.env, &planned));
@@ -90,7 +90,7 @@ impl Live<'_> {
                 waiting = self.unsettled(&planned, &node).await;
             }
             if waiting.is_empty() {
-                waiting = self.unproven(run, &node, began.elapsed()).await?;
+                waiting = self.operation.unproven(self, run, &node, began.elapsed()).await?;
             }
             let Some(reason) = waiting.first() else {
                 self.proven = watch.processes;
@@ -182,7 +182,9 @@ impl Live<'_> {
                 Ok(None)
             }
             Progress::Waiting(reason) => Ok(Some(format!("{component}: {reason}"))),
-            Progress::Failed(how) => Err(broke(format!("{component} {how}"))),
+            Progress::Failed(how) => {
+                Err(broke(format!("{component} {how}")).blaming(Culprit::Leader(component)))
+            }
         }
     }
 
@@ -197,12 +199,8 @@ impl Live<'_> {
 
     /// What was not held against a repair before it is not held against it afterwards.
     async fn pass_gates(&self, run: &Run) -> Result<(), Fault> {
-        let (planned, began) = (planned(run)?, Instant::now());
-        let gated = run.state.direction == Direction::Forward
-            && !run.start.goal.is_revert()
-            && run.start.consent.break_glass.is_none()
-            && run.start.inherits.is_empty()
-            && planned.restarts.is_subset(&planned.sound);
+        let began = Instant::now();
+        let gated = run.policy().must_pass_gates_afterwards();
         while gated && let Some(fault) = refusal(&gates::after(self.master).await) {
             if began.elapsed() >= self.timeouts().cluster {
                 return Err(Fault::new(Cause::Gated, fault.message));

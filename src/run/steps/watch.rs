@@ -14,7 +14,7 @@ use crate::host::logs::{self, Attempt};
 use crate::host::manifests::Manifests;
 use crate::host::process::Identity;
 use crate::plan::upstream;
-use crate::run::event::{Fault, Planned};
+use crate::run::event::{Culprit, Fault, Planned};
 use crate::run::journal::Run;
 use crate::run::master::Master;
 use crate::run::state::State;
@@ -113,7 +113,8 @@ impl<'a> Watch<'a> {
                             .chain(words)
                             .collect::<Vec<_>>()
                             .join(": "),
-                    ));
+                    )
+                    .blaming(Culprit::Process(component)));
                 }
             }
             sightings.insert(component, sighting);

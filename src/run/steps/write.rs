@@ -26,7 +26,7 @@ struct Due {
 }
 
 impl Live<'_> {
-    pub(super) async fn write(&mut self, run: &mut Run) -> Result<(), Fault> {
+    pub async fn write(&mut self, run: &mut Run) -> Result<(), Fault> {
         let (planned, direction) = (planned(run)?, run.state.direction);
         // A file whose write was cut short is still old, so a rollback does not write it again.
         planned.paths().for_each(|path| files::discard_draft(self.master.env.fs, path));

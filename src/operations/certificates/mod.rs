@@ -1,17 +1,17 @@
-//! Planning the renewal of this master's certificates, and judging what came of it.
+//! Renewing this master's certificates, and proving that its components serve the new ones.
+
+mod readers;
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
+use async_trait::async_trait;
 use jiff::{SignedDuration, Timestamp};
-use serde_json::json;
 
-use super::event::{Cause, Fault};
-use super::journal::Run;
-use super::master::Master;
-use super::proposal::refused;
-use crate::change::{Change, Component};
+use super::script::run_once;
+use crate::change::Component;
 use crate::cluster::certificates::{expiry, expiry_in, is_served};
 use crate::health::local::{self, Node};
 use crate::health::observe::{Certificate, certificates};
@@ -21,6 +21,93 @@ use crate::plan::{self, Entry, Facts, Plan, SideEdit};
 use crate::ports::fs::Kind;
 use crate::ports::{Clock, Env};
 use crate::profile::Profile;
+use crate::run::command::Script;
+use crate::run::event::{Cause, Direction, Fault, Planned, Step};
+use crate::run::journal::Run;
+use crate::run::master::Master;
+use crate::run::proposal::{self, Proposal, refused};
+use crate::run::state::Labour;
+use crate::run::steps::{Live, Operation, planned};
+
+/// It renews them if one expires within this many days.
+pub struct Renew {
+    pub days: u32,
+}
+
+#[async_trait(?Send)]
+impl Operation for Renew {
+    async fn plan(&self, master: &Master, _: bool) -> Result<Proposal, Fault> {
+        let facts = proposal::facts(master).await?;
+        Ok(Proposal::new(master, plan(master, self.days, &facts).await?, facts.version.ok()))
+    }
+
+    fn label(&self, step: Step, run: &Run, usual: Option<String>) -> Option<String> {
+        match (step, run.state.direction) {
+            (Step::Write, Direction::Forward) => {
+                (run.state.stage == 0).then(|| "renew the certificates".into())
+            }
+            (Step::Write, Direction::Undo) => Some("undo: restore the certificates".into()),
+            _ => usual,
+        }
+    }
+
+    async fn record_baseline(
+        &self,
+        executor: &Live<'_>,
+        _: &Run,
+        _: &Node,
+        planned: &mut Planned,
+    ) -> Result<(), Fault> {
+        planned.other_containers = readers::other_containers(executor).await;
+        Ok(())
+    }
+
+    async fn write(&self, executor: &mut Live<'_>, run: &mut Run) -> Result<(), Fault> {
+        let has_to_run = match run.state.labour {
+            Labour::NotBegun => run.state.direction == Direction::Forward,
+            Labour::Begun => true,
+            Labour::Ended { .. } => false,
+        };
+        // A rollback needs no command, so it goes ahead although the profile has lost it meanwhile.
+        let argv = executor.profile().renew_command.clone().or((!has_to_run).then(Vec::new));
+        let argv =
+            argv.ok_or_else(|| Fault::new(Cause::Refused, "the profile has no renewCommand"))?;
+        let script = Script { argv, environment: [].into(), timeout: executor.timeouts().agents };
+        let env = run.env;
+        run_once(executor, run, &script, |files| judge(env, files, self.days)).await?;
+        executor.write(run).await
+    }
+
+    async fn verify(&self, executor: &mut Live<'_>, run: &mut Run) -> Result<(), Fault> {
+        executor.verify(run).await?;
+        match run.state.is_at_last_stage() {
+            true => readers::restart_other_readers(executor, run).await,
+            false => Ok(()),
+        }
+    }
+
+    async fn unproven(
+        &self,
+        executor: &Live<'_>,
+        run: &Run,
+        node: &Node,
+        _: Duration,
+    ) -> Result<Vec<String>, Fault> {
+        let mut reasons = Vec::new();
+        if run.state.direction == Direction::Forward {
+            // This run's own clients still hold the old credentials.
+            let fresh = Master::new(run.env, executor.master.settings.clone()).node().await;
+            for component in planned(run)?.restarts {
+                reasons.extend(prove_served(node, component).await?.err());
+                let refused = fresh.sight(component).await.health.err();
+                reasons.extend(
+                    refused.map(|why| format!("{component}, with the new credentials: {why}")),
+                );
+            }
+        }
+        Ok(reasons)
+    }
+}
 
 /// The first to expire comes first.
 pub async fn known(master: &Master) -> Vec<Certificate> {
@@ -44,18 +131,13 @@ pub fn is_due(clock: &dyn Clock, expires: Timestamp, days: u32) -> bool {
 
 /// A restart of every component, with the files that the command may rewrite as side files. What
 /// they will hold is not known until it has run.
-pub async fn plan(master: &Master, days: u32, facts: &Facts) -> Result<Plan, Fault> {
+async fn plan(master: &Master, days: u32, facts: &Facts) -> Result<Plan, Fault> {
     let known = known(master).await;
     let leaves = || known.iter().filter(|certificate| is_ours_to_renew(master, certificate));
     if !leaves().any(|certificate| is_due(master.env.clock, certificate.expires, days)) {
         return Ok(Plan::default());
     }
-    let edits = Component::ALL.map(|c| json!({"component": c, "ifPresent": true, "restart": true}));
-    let restart =
-        json!({"apiVersion": "quorate/v1", "kind": "Change", "name": "renew", "edits": edits});
-    let restart: Change = serde_json::from_value(restart).map_err(|error| refused(&error))?;
-    let mut plan = plan::update(&restart.into(), &Default::default(), master.profile(), facts)
-        .map_err(|error| refused(&error))?;
+    let mut plan = plan::restart_all(master.profile(), facts).map_err(|error| refused(&error))?;
 
     let mut paths: BTreeSet<PathBuf> = leaves().map(|leaf| leaf.path.clone()).collect();
     for folder in leaves().filter_map(|leaf| leaf.path.parent()).collect::<BTreeSet<_>>() {
@@ -106,7 +188,7 @@ fn is_renewable(master: &Master, path: &Path) -> bool {
 }
 
 /// Whether what the command wrote is worth a restart.
-pub fn judge(env: Env, files: &[SideEdit], days: u32) -> Result<(), String> {
+fn judge(env: Env, files: &[SideEdit], days: u32) -> Result<(), String> {
     let (mut passed_over, mut renewed) = (Vec::new(), false);
     for file in files {
         let end = |entry: &Option<Entry>| {
@@ -152,7 +234,7 @@ pub async fn require_all_renewed(master: &Master, run: &Run, days: u32) -> Resul
 
 /// Whether the component presents the certificate that is in its file. The inner error is that it
 /// could not be asked. A controller-manager or scheduler serves a self-signed one.
-pub async fn prove_served(node: &Node, component: Component) -> Result<Result<(), String>, Fault> {
+async fn prove_served(node: &Node, component: Component) -> Result<Result<(), String>, Fault> {
     let flags = node.live.flags(component);
     let (flag, url) = match (component, node.member()) {
         (Component::Etcd, Some(member)) => ("cert-file", member.endpoint),

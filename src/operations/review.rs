@@ -1,24 +1,24 @@
 //! A plan with all that somebody should know before agreeing to it.
 
-use super::event::{Consent, Fault};
-use super::goal::Goal;
-use super::journal::Run;
-use super::master::Master;
-use super::preflight::{self, cluster, refusal};
-use super::proposal::{self, Proposal};
-use super::state::Phase;
 use crate::change::Guard;
 use crate::cluster::records::ROLLOUTS;
-use crate::health::{Check, Verdict};
+use crate::health::{Check, CheckId, Verdict};
 use crate::plan::Plan;
+use crate::run::event::{Consent, Fault};
+use crate::run::goal::Goal;
+use crate::run::journal::Run;
+use crate::run::master::Master;
+use crate::run::policy::Policy;
+use crate::run::preflight::{self, cluster, refusal};
+use crate::run::proposal::Proposal;
+use crate::run::state::Phase;
 
 pub struct Review {
     pub goal: Goal,
     pub proposal: Proposal,
     pub consent: Consent,
     pub checks: Vec<Check>,
-    /// The run would take over from one that needs a person.
-    pub takes_over: bool,
+    pub policy: Policy,
     /// It would take this master out of its load balancer.
     pub takes_out: bool,
 }
@@ -27,32 +27,45 @@ impl Review {
     pub async fn new(
         master: &Master,
         goal: Goal,
+        consent: Consent,
+        retry: bool,
+        open: Option<&Run>,
+    ) -> Result<Self, Fault> {
+        let proposal = super::of(&goal).plan(master, true).await?;
+        Self::of(master, goal, proposal, consent, retry, open).await
+    }
+
+    /// For a goal that has been planned already.
+    pub async fn of(
+        master: &Master,
+        goal: Goal,
+        proposal: Proposal,
         mut consent: Consent,
         retry: bool,
         open: Option<&Run>,
     ) -> Result<Self, Fault> {
         consent.adopt(&goal);
-        let proposal = proposal::propose(master, &goal, true).await?;
+        let policy = Policy::new(&goal, &consent, open.is_some_and(|run| run.state.is_stuck()));
         let mut checks = Vec::from_iter(open.map(open_run));
         checks.extend(
-            proposal.plan.hints.iter().map(|hint| Check::new("change", Verdict::Warn, hint)),
+            proposal.plan.hints.iter().map(|hint| Check::new(CheckId::Change, Verdict::Warn, hint)),
         );
         checks.extend(preflight::spelling::checks(master.env, &proposal.plan, &consent).await);
         checks.extend(kept(&proposal.plan, &consent));
         checks.extend(pinned(master, &goal).await);
         if !proposal.plan.is_empty() {
-            proposal.require_digest(&consent)?;
+            proposal.require_reviewed(master, &consent).await?;
             if retry {
                 consent.retry = cluster::failed_run(master, &goal).await;
             }
             let own_runs = open.map(Run::lineage).unwrap_or_default();
             checks.extend(
-                preflight::checks(master, &goal, &proposal.plan, &consent, &own_runs).await,
+                preflight::checks(master, &goal, &proposal.plan, &consent, policy, &own_runs).await,
             );
         }
-        let takes_over = open.is_some_and(|run| run.state.is_stuck());
+
         let takes_out = master.takes_out(&proposal.plan).await;
-        Ok(Self { goal, proposal, consent, checks, takes_over, takes_out })
+        Ok(Self { goal, proposal, consent, checks, policy, takes_out })
     }
 
     /// What is merely unknown is left for the run to wait on.
@@ -87,7 +100,7 @@ pub async fn pinned(master: &Master, goal: &Goal) -> Option<Check> {
         board.rollouts.pinned.contains(**name) || pins.clone().any(|run| run.name() == **name)
     };
     if let Some(name) = names.iter().find(is_pinned) {
-        let check = Check::new("pinned", Verdict::Fail, never_undone(name));
+        let check = Check::new(CheckId::Pinned, Verdict::Fail, never_undone(name));
         return Some(match goal.is_revert() || set.reverts.contains(*name) {
             true => check,
             false => check.next("A file without passes would replace it. Give that another name."),
@@ -95,7 +108,7 @@ pub async fn pinned(master: &Master, goal: &Goal) -> Option<Check> {
     }
     let unreadable = board.rejection(ROLLOUTS).filter(|_| goal.is_revert())?;
     let summary = format!("{first} may have a pass that must never be undone");
-    let check = Check::new("pinned", Verdict::Fail, summary);
+    let check = Check::new(CheckId::Pinned, Verdict::Fail, summary);
     Some(check.evidence([format!("cannot read {unreadable}")]).next(unreadable.cure()))
 }
 
@@ -109,5 +122,5 @@ fn open_run(run: &Run) -> Check {
             run.start.run
         ),
     };
-    Check::new("run", Verdict::Warn, summary)
+    Check::new(CheckId::Run, Verdict::Warn, summary)
 }

@@ -6,18 +6,17 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch::Receiver;
 use tokio::time::Instant;
 
-use super::driver::{Steps, drive};
-use super::event::{Cause, Consent, Direction, Event, Fault, Finding, Observed, Part, Step};
-use super::goal::Goal;
-use super::journal::Run;
-use super::master::Master;
-use super::report::{Reporter, Voice};
-use super::state::{Outcome, Phase};
-use super::steps::Live;
-use super::store::Turn;
-use super::{outcomes, recovery, reserve};
-use crate::cause;
-use crate::host::{self};
+use crate::run::driver::{Steps, drive};
+use crate::run::event::{Cause, Consent, Direction, Event, Fault, Finding, Observed, Part, Step};
+use crate::run::goal::Goal;
+use crate::run::journal::Run;
+use crate::run::master::Master;
+use crate::run::report::{Reporter, Voice};
+use crate::run::state::{Outcome, Phase};
+use crate::run::steps::Live;
+use crate::run::store::Turn;
+use crate::run::{outcomes, recovery, reserve};
+use crate::{cause, host};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Order {
@@ -103,18 +102,14 @@ pub async fn await_turn(
 }
 
 impl Order {
-    pub async fn carry_out(
-        self,
-        master: &Master,
-        turn: Turn,
-        reporter: &dyn Reporter,
-        cancelled: Receiver<bool>,
-    ) -> Result<Ending, Mishap> {
-        self.carry_out_if(async || Ok(()), master, turn, reporter, cancelled).await
+    /// It waits for no outcome.
+    pub fn new(task: Task, user: &str, lock_wait: Duration) -> Self {
+        Self { task, user: user.into(), lock_wait, outcomes: Outcomes::Skip }
     }
 
-    /// The run is cancelled, with the master untouched, if `admit` objects once it has the lock.
-    pub async fn carry_out_if(
+    /// Every run begins or resumes here. It is cancelled, with the master untouched, if `admit` objects
+    /// once it has the lock.
+    pub async fn carry_out(
         self,
         admit: impl AsyncFn() -> Result<(), String>,
         master: &Master,
@@ -124,7 +119,8 @@ impl Order {
     ) -> Result<Ending, Mishap> {
         let mut run = self.task.open(master, &self.user)?;
         let voice = Voice::new(reporter);
-        let live = Live::new(master, &voice, &run, self.lock_wait, cancelled.clone());
+        let operation = super::of(&run.start.goal);
+        let live = Live::new(master, &voice, &*operation, &run, self.lock_wait, cancelled.clone());
         let mut admitted = Admitted { steps: live, admit };
         let (driven, live) = (drive(&mut run, &mut admitted, &voice).await, admitted.steps);
         match driven {
@@ -166,6 +162,11 @@ impl<S: Steps, F: AsyncFn() -> Result<(), String>> Steps for Admitted<S, F> {
 }
 
 impl Task {
+    /// A run that takes over from none, and is no part of a rollout.
+    pub fn begin(goal: Goal, consent: Consent) -> Self {
+        Self::Begin { goal: goal.into(), consent, stuck: None, part: None }
+    }
+
     /// The turn may have been given up since the task was decided on.
     fn open(self, master: &Master, user: &str) -> Result<Run, Mishap> {
         let open = master.store.open_run()?;

@@ -1,0 +1,120 @@
+//! Restarting the other static pods that mount a renewed file, such as kube-vip with `admin.conf`.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use jiff::Timestamp;
+use tokio::time::{Instant, sleep};
+
+use crate::host::manifests::Manifests;
+use crate::host::runtime::{self, Instance};
+use crate::host::side;
+use crate::manifest::{Container, Pod};
+use crate::plan::SideEdit;
+use crate::ports::{Env, Fs};
+use crate::run::event::{Direction, Fault};
+use crate::run::journal::Run;
+use crate::run::steps::{Live, TICK, broke, planned, span};
+
+/// A container of a static pod that is none of the control plane's.
+struct Reader<'a> {
+    env: Env,
+    pod: &'a Pod,
+    container: &'a Container,
+    node: String,
+}
+
+impl<'a> Reader<'a> {
+    fn all(env: Env, live: &'a Manifests) -> impl Iterator<Item = Self> {
+        let pods = live.sources.iter().map(|source| &source.pod);
+        pods.filter(|pod| pod.restarts_containers()).flat_map(move |pod| {
+            let others = pod.containers.iter().filter(|it| it.component.is_none());
+            others.map(move |container| Self { env, pod, container, node: live.node_name(env) })
+        })
+    }
+
+    fn name(&self) -> String {
+        format!("{}/{}", self.pod.name, self.container.name)
+    }
+
+    async fn running(&self) -> Result<Option<Instance>, String> {
+        let all = runtime::instances(self.env, self.pod, &self.node, &self.container.name).await;
+        let all = all.map_err(|reason| format!("cannot be looked up: {reason}"))?;
+        Ok(all.into_iter().rfind(|instance| instance.is_running))
+    }
+}
+
+/// Of those among `files` that the container mounts. It is the inode's time, which a rollback moves too.
+fn last_written(
+    fs: &dyn Fs,
+    pod: &Pod,
+    container: &Container,
+    files: &[SideEdit],
+) -> Option<Timestamp> {
+    let mounted = container.mounts.iter().filter_map(|it| pod.host_path(container, &it.mount_path));
+    let mounted: Vec<_> = mounted.filter_map(|path| side::resolve(fs, &path).ok()).collect();
+    let written = |path: &Path| Some(fs.metadata(path).ok()?.changed);
+    let seen = files.iter().filter(|file| mounted.iter().any(|mount| file.path.starts_with(mount)));
+    seen.filter_map(|file| written(&file.path)).max()
+}
+
+/// Those that are not known to be down.
+pub async fn other_containers(executor: &Live<'_>) -> BTreeSet<String> {
+    let (live, mut names) =
+        (Manifests::live(executor.master.env.fs, executor.profile()), BTreeSet::new());
+    for reader in Reader::all(executor.master.env, &live) {
+        names.extend((!matches!(reader.running().await, Ok(None))).then(|| reader.name()));
+    }
+    names
+}
+
+/// It goes by what is older than its files, so it can be repeated, and serves a rollback too.
+pub async fn restart_other_readers(executor: &Live<'_>, run: &Run) -> Result<(), Fault> {
+    let (live, mut files) =
+        (Manifests::live(executor.master.env.fs, executor.profile()), run.done()?.side);
+    files.retain(|file| file.before != file.after);
+    let ran = planned(run)?.other_containers;
+    for reader in Reader::all(executor.master.env, &live) {
+        let Some(written) =
+            last_written(executor.master.env.fs, reader.pod, reader.container, &files)
+        else {
+            continue;
+        };
+        let restarted = restart_if_older(executor, &reader, written, ran.contains(&reader.name()));
+        let blame = |why| format!("{} mounts a renewed file, and {why}", reader.pod.name);
+        match (restarted.await.map_err(blame), run.state.direction) {
+            (Err(reason), Direction::Forward) => return Err(broke(reason)),
+            (Err(reason), Direction::Undo) => executor.voice.note(&reason),
+            (Ok(()), _) => {}
+        }
+    }
+    Ok(())
+}
+
+async fn restart_if_older(
+    executor: &Live<'_>,
+    reader: &Reader<'_>,
+    written: Timestamp,
+    must_run: bool,
+) -> Result<(), String> {
+    if let Some(old) = reader.running().await?.filter(|it| it.created < written) {
+        executor
+            .voice
+            .note(&format!("restarting {}, which mounts a renewed file", reader.pod.name));
+        let stopped = runtime::stop(executor.master.env, &old, reader.pod.grace()).await;
+        stopped.map_err(|why| format!("cannot be stopped: {why}"))?;
+    }
+    let (began, timeouts) = (Instant::now(), executor.timeouts());
+    let is_settled = |new: Instance| {
+        new.created >= written
+            && executor.master.env.now().duration_since(new.created).unsigned_abs()
+                >= timeouts.settle
+    };
+    while must_run && !reader.running().await.ok().flatten().is_some_and(is_settled) {
+        if began.elapsed() >= timeouts.verify {
+            return Err(format!("has not stayed up within {}", span(timeouts.verify)));
+        }
+        sleep(TICK * 2).await;
+    }
+    Ok(())
+}

@@ -1,0 +1,61 @@
+//! Applying a set of changes, and reverting one run. The executor's own steps do the rest.
+
+use async_trait::async_trait;
+
+use crate::change::ChangeSet;
+use crate::plan::desired::DesiredChange;
+use crate::plan::{self, Disk, Plan};
+use crate::run::event::{Cause, Fault};
+use crate::run::master::Master;
+use crate::run::proposal::{self, Proposal, refused};
+use crate::run::steps::Operation;
+
+pub struct Apply(pub ChangeSet);
+
+#[async_trait(?Send)]
+impl Operation for Apply {
+    async fn plan(&self, master: &Master, is_local: bool) -> Result<Proposal, Fault> {
+        let facts = proposal::facts(master).await?;
+        let state = master.desired_for(std::slice::from_ref(&self.0), is_local).await?;
+        let (set, profile, version) =
+            (self.0.clone(), master.profile().clone(), facts.version.clone().ok());
+        let planning = move || (plan::update(&set, &state, &profile, &facts), state.changes);
+        let (plan, in_force) = master.env.exec.off_thread(planning).await;
+        let plan = plan.map_err(|error| refused(&error))?;
+        require_no_undo_of_damaged_run(master, &self.0, &plan, &in_force)?;
+        Ok(Proposal::new(master, plan, version))
+    }
+}
+
+pub fn require_no_undo_of_damaged_run(
+    master: &Master,
+    set: &ChangeSet,
+    plan: &Plan,
+    in_force: &[DesiredChange],
+) -> Result<(), Fault> {
+    let damaged = master.store.damaged()?;
+    let place =
+        |path: &std::path::Path| master.folders().place(path).unwrap_or_else(|_| path.into());
+    let Some(run) = damaged.iter().find(|run| run.is_undone_by(set, plan, in_force, place)) else {
+        return Ok(());
+    };
+    Err(Fault::new(
+        Cause::Refused,
+        format!("this could undo a change, since {run}\n{}", run.advice()),
+    ))
+}
+
+/// The exact reverse of one run, from its backups.
+pub struct Revert {
+    pub run: String,
+}
+
+#[async_trait(?Send)]
+impl Operation for Revert {
+    async fn plan(&self, master: &Master, _: bool) -> Result<Proposal, Fault> {
+        let (facts, done) = (proposal::facts(master).await?, master.store.run(&self.run)?.done()?);
+        let (profile, version) = (master.profile().clone(), facts.version.clone().ok());
+        let plan = master.env.exec.off_thread(move || plan::revert(&done, &profile, &facts)).await;
+        Ok(Proposal::new(master, plan.map_err(|error| refused(&error))?, version))
+    }
+}

@@ -1,0 +1,97 @@
+//! Giving back the free space of each etcd member, one member at a time. There is nothing to undo.
+
+use async_trait::async_trait;
+
+use crate::cluster::etcd::Member;
+use crate::health::peers;
+use crate::run::event::{Cause, Direction, Event, Fault, Step};
+use crate::run::journal::Run;
+use crate::run::master::Master;
+use crate::run::proposal::Proposal;
+use crate::run::steps::{Live, Operation};
+
+pub struct Defragment {
+    /// First drop the history.
+    pub compact: bool,
+}
+
+#[async_trait(?Send)]
+impl Operation for Defragment {
+    async fn plan(&self, master: &Master, _: bool) -> Result<Proposal, Fault> {
+        Ok(Proposal::disrupting(master, []))
+    }
+
+    fn changes_master(&self) -> bool {
+        false
+    }
+
+    fn cures_full_etcd(&self) -> bool {
+        true
+    }
+
+    fn label(&self, step: Step, _: &Run, usual: Option<String>) -> Option<String> {
+        match step {
+            Step::Write => Some("defragment each member".into()),
+            Step::Restart | Step::Verify => None,
+            _ => usual,
+        }
+    }
+
+    async fn write(&self, executor: &mut Live<'_>, run: &mut Run) -> Result<(), Fault> {
+        let etcd = executor.master.etcd().await?;
+        let voters = etcd
+            .members()
+            .into_iter()
+            .filter(|it| it.voter && run.state.direction == Direction::Forward);
+        for (index, member) in Vec::from_iter(voters).iter().enumerate() {
+            executor.activity = Some(format!("defragment {}", member.master()));
+            match executor.master.etcd().await?.is_full().await? {
+                true => executor.heed_interrupt(run)?,
+                false => executor.confirm_lock(run, Step::Write, true).await?,
+            }
+            require_every_voter(executor.master).await?;
+            executor.voice.detail(&format!("defragmenting {}", member.master()));
+            run.record(defragment(executor.master, member, self.compact && index == 0).await?)?;
+        }
+        executor.activity = None;
+        Ok(())
+    }
+
+    async fn restart(&self, _: &mut Live<'_>, _: &mut Run) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    async fn verify(&self, _: &mut Live<'_>, _: &mut Run) -> Result<(), Fault> {
+        Ok(())
+    }
+}
+
+async fn defragment(master: &Master, member: &Member, compact: bool) -> Result<Event, Fault> {
+    let etcd = master.etcd().await?;
+    let done = async {
+        let before = etcd.status(member).await?;
+        if compact {
+            etcd.compact(member, before.revision).await?;
+        }
+        etcd.defragment(member).await?;
+        Ok(Event::Defragmented {
+            member: member.master(),
+            before: before.size,
+            after: etcd.status(member).await?.size,
+        })
+    };
+    done.await.map_err(|reason: String| {
+        Fault::new(Cause::Error, format!("{}: {reason}", member.master()))
+    })
+}
+
+async fn require_every_voter(master: &Master) -> Result<(), Fault> {
+    let voters = peers::voters(&*master.etcd().await?, &master.board().await?, &[]).await;
+    match voters.iter().find(|voter| voter.health.is_err() || voter.marked_down) {
+        Some(voter) => Err(Fault::new(
+            Cause::Refused,
+            format!("{} is down, and stalling another member could cost quorum", voter.label),
+        )),
+        None => Ok(()),
+    }
+}

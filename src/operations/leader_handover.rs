@@ -1,0 +1,102 @@
+//! Ending this master's leader, so that another copy can win the election. No file changes, the
+//! kubelet starts the same container again, and there is nothing to undo.
+
+use crate::change::Component;
+use crate::health::election::Evidence;
+use crate::ports::Signal;
+use crate::run::event::Cause;
+use crate::run::event::Direction;
+use crate::run::event::Event;
+use crate::run::event::Fault;
+use crate::run::event::Step;
+use crate::run::journal::Run;
+use crate::run::master::Master;
+use crate::run::proposal::Proposal;
+use crate::run::steps::Live;
+use crate::run::steps::Operation;
+use crate::run::steps::TICK;
+use crate::run::steps::span;
+use async_trait::async_trait;
+use tokio::time::Instant;
+use tokio::time::sleep;
+
+pub struct HandOver(pub Component);
+
+#[async_trait(?Send)]
+impl Operation for HandOver {
+    async fn plan(&self, master: &Master, _: bool) -> Result<Proposal, Fault> {
+        Ok(Proposal::disrupting(master, [self.0]))
+    }
+
+    fn changes_master(&self) -> bool {
+        false
+    }
+
+    fn label(&self, step: Step, run: &Run, usual: Option<String>) -> Option<String> {
+        match (step, run.state.direction) {
+            (Step::Restart, Direction::Forward) => Some(format!("end the {} that leads", self.0)),
+            (Step::Verify, Direction::Forward) => Some(format!("wait for {} to return", self.0)),
+            (Step::Write | Step::Restart | Step::Verify, _) => None,
+            _ => usual,
+        }
+    }
+
+    async fn write(&self, _: &mut Live<'_>, _: &mut Run) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    async fn restart(&self, executor: &mut Live<'_>, run: &mut Run) -> Result<(), Fault> {
+        match run.state.direction {
+            Direction::Forward if !run.state.disrupted => end_leader(executor, run, self.0).await,
+            _ => Ok(()),
+        }
+    }
+
+    async fn verify(&self, executor: &mut Live<'_>, run: &mut Run) -> Result<(), Fault> {
+        match run.state.direction {
+            Direction::Forward => await_return(executor, self.0).await,
+            Direction::Undo => Ok(()),
+        }
+    }
+}
+
+async fn end_leader(
+    executor: &mut Live<'_>,
+    run: &mut Run,
+    component: Component,
+) -> Result<(), Fault> {
+    executor.clear_to_disrupt(run, Step::Restart).await?;
+    let node = executor.master.node().await;
+    let certain = node.leadership(component, Evidence::Metrics).await;
+    let process = match &certain {
+        Some(leadership) => Some(leadership.process.clone()),
+        None => node.leadership(component, Evidence::MetricsOrHostName).await.map(|l| l.process),
+    };
+    let process = process
+        .ok_or_else(|| Fault::new(Cause::Moot, format!("{component} no longer leads here")))?;
+    run.record(Event::Disrupting)?;
+    process.signal(Signal::SIGTERM);
+    let (began, grace) = (Instant::now(), node.live.find(component).map(|(pod, _)| pod.grace()));
+    while process.is_alive() && Some(began.elapsed()) < grace {
+        sleep(TICK / 5).await;
+    }
+    process.signal(Signal::SIGKILL);
+    let releases = executor.profile().gap.as_ref().is_none_or(|gap| gap.release_lease);
+    if let Some(leadership) = certain.filter(|_| releases) {
+        leadership.release(&node).await;
+    }
+    Ok(())
+}
+
+async fn await_return(executor: &Live<'_>, component: Component) -> Result<(), Fault> {
+    let (began, limit) = (Instant::now(), executor.timeouts().verify);
+    while let Err(reason) = executor.master.node().await.sight(component).await.sound() {
+        if began.elapsed() >= limit {
+            let message = format!("{component} was not back after {}: {reason}", span(limit));
+            return Err(Fault::new(Cause::Error, message));
+        }
+        executor.voice.detail(&reason);
+        sleep(TICK).await;
+    }
+    Ok(())
+}

@@ -1,0 +1,29 @@
+//! Each thing that quorate does to a master, and the one way to start it.
+//!
+//! To add one, give it a `Goal`, implement `Operation`, and list it in `of`.
+
+pub mod certificates;
+mod change;
+mod defragment;
+mod leader_handover;
+pub mod order;
+pub mod review;
+mod script;
+
+use crate::run::goal::{Goal, Work};
+use crate::run::steps::Operation;
+
+pub use change::require_no_undo_of_damaged_run;
+
+pub fn of(goal: &Goal) -> Box<dyn Operation> {
+    match goal.clone() {
+        Goal::Apply(set) => Box::new(change::Apply(set)),
+        Goal::Revert { run, .. } => Box::new(change::Revert { run }),
+        Goal::Job { work, .. } => match work {
+            Work::Command { script, reboot } => Box::new(script::RunScript { script, reboot }),
+            Work::Certificates { days } => Box::new(certificates::Renew { days }),
+            Work::HandOver { component } => Box::new(leader_handover::HandOver(component)),
+            Work::Defragment { compact } => Box::new(defragment::Defragment { compact }),
+        },
+    }
+}

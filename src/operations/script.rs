@@ -1,0 +1,223 @@
+//! A job's command under the lock, and the reboot that it may ask for. Nothing can undo either.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tokio::time::sleep;
+
+use crate::change::Component;
+use crate::health::local::Node;
+use crate::host::command::Command;
+use crate::plan::SideEdit;
+use crate::ports::units::Main;
+use crate::run::command::{Script, forget};
+use crate::run::event::{Cause, Direction, Event, Fault, Planned, Step};
+use crate::run::journal::Run;
+use crate::run::master::Master;
+use crate::run::preflight::second_etcd;
+use crate::run::proposal::Proposal;
+use crate::run::state::Labour;
+use crate::run::steps::{Live, Operation, TICK, broke, planned, span};
+
+/// A kubelet looks at its runtime every 5 s and reports every 10 s: three default settle times.
+const SETTLE_TIMES_TO_REPORT: u32 = 3;
+
+/// One answer may be lost in an election.
+const LOOKS: u32 = 3;
+
+pub struct RunScript {
+    pub script: Script,
+    /// It says afterwards whether the master must reboot.
+    pub reboot: Option<Script>,
+}
+
+#[async_trait(?Send)]
+impl Operation for RunScript {
+    /// Nobody knows what a command will stop.
+    async fn plan(&self, master: &Master, _: bool) -> Result<Proposal, Fault> {
+        Ok(Proposal::disrupting(master, Component::ALL))
+    }
+
+    fn label(&self, step: Step, run: &Run, usual: Option<String>) -> Option<String> {
+        let forward = run.state.direction == Direction::Forward;
+        match step {
+            Step::Write => forward.then(|| format!("run {}", self.script.argv[0])),
+            Step::Restart if !run.state.rebooted_after_work => (forward && self.reboot.is_some())
+                .then(|| "drain and reboot, if that is needed".into()),
+            Step::Verify => Some("prove that the master works".into()),
+            _ => usual,
+        }
+    }
+
+    async fn record_baseline(
+        &self,
+        executor: &Live<'_>,
+        run: &Run,
+        node: &Node,
+        planned: &mut Planned,
+    ) -> Result<(), Fault> {
+        planned.second_etcds = second_etcd::served_here(executor.master).await;
+        planned.node_ready = note_readiness(run, node).await?;
+        Ok(())
+    }
+
+    async fn write(&self, executor: &mut Live<'_>, run: &mut Run) -> Result<(), Fault> {
+        run_once(executor, run, &self.script, |_| Ok(())).await
+    }
+
+    async fn restart(&self, executor: &mut Live<'_>, run: &mut Run) -> Result<(), Fault> {
+        if !run.state.rebooted_after_work {
+            reboot_if_needed(executor, run, self.reboot.as_ref()).await?;
+        }
+        // Host agents that were held across a boot have started nothing.
+        if run.state.rebooted && executor.profile().restart.is_some() {
+            executor.restart(run).await?;
+        }
+        Ok(())
+    }
+
+    async fn unproven(
+        &self,
+        executor: &Live<'_>,
+        run: &Run,
+        node: &Node,
+        waited: Duration,
+    ) -> Result<Vec<String>, Fault> {
+        let (mut reasons, planned, kubelet) =
+            (Vec::new(), planned(run)?, &executor.profile().kubelet);
+        if !planned.second_etcds.is_empty() {
+            let down = &planned.second_etcds - &second_etcd::served_here(executor.master).await;
+            reasons.extend(
+                down.iter().map(|servers| format!("the etcd at {servers} does not serve here")),
+            );
+        }
+        // Pods outlive a kubelet that a patch has broken. systemd calls a unit that keeps crashing
+        // "activating", so the process has to last.
+        let main = node.env.units.main(kubelet).await;
+        let steady =
+            matches!(main, Ok(Some(Main::Running { age })) if age >= executor.timeouts().settle);
+        reasons.extend((!steady).then(|| format!("{kubelet} is not running steadily")));
+        if planned.node_ready {
+            reasons.extend(stays_ready(executor, node, waited).await.err());
+        }
+        Ok(reasons)
+    }
+}
+
+fn command(run: &Run, name: &str) -> Command {
+    Command::named(run.env, &run.start.run, name, &run.directory)
+}
+
+/// Sees a command to its end, whichever way the run goes: a rollback must not race it. `judge` is
+/// given the side files as the command has left them.
+pub(super) async fn run_once(
+    executor: &mut Live<'_>,
+    run: &mut Run,
+    script: &Script,
+    judge: impl Fn(&[SideEdit]) -> Result<(), String>,
+) -> Result<(), Fault> {
+    let (command, forward) = (command(run, "work"), run.state.direction == Direction::Forward);
+    if run.state.labour == Labour::NotBegun && forward {
+        executor.clear_to_disrupt(run, Step::Write).await?;
+        run.record(Event::Writing { outgoing: [].into() })?;
+        run.record(Event::Working)?;
+        script.start(&command).await.map_err(|reason| Fault::new(Cause::Error, reason))?;
+    }
+    if run.state.labour == Labour::Begun {
+        let ended = script.finish(&command).await;
+        match run.adopt_side_files() {
+            Err(error) if error.is_disk_full() && !forward => run.restore_side_files()?,
+            other => other?,
+        }
+        let files = run.done()?.side;
+        run.record(Event::Worked { failure: ended.and_then(|()| judge(&files)).err() })?;
+        forget(&command).await;
+    }
+    match &run.state.labour {
+        Labour::Ended { failure: Some(reason) } if forward => Err(Fault::new(Cause::Error, reason)),
+        _ => Ok(()),
+    }
+}
+
+/// If it reboots, this process ends here, and the agent takes the run up again at boot.
+async fn reboot_if_needed(
+    executor: &mut Live<'_>,
+    run: &mut Run,
+    question: Option<&Script>,
+) -> Result<(), Fault> {
+    let (state, limit) = (&run.state, executor.timeouts().agents);
+    if state.direction == Direction::Undo {
+        // It must not come after the lock has gone.
+        let pending = state.rebooting && !state.second_try;
+        return if pending {
+            Err(broke("the reboot may still come; see `systemctl list-jobs`"))
+        } else {
+            Ok(())
+        };
+    }
+    let Some(question) = question else { return Ok(()) };
+    let needed = state.rebooting
+        || question
+            .ask(&command(run, "reboot"))
+            .await
+            .map_err(|reason| Fault::new(Cause::Error, reason))?;
+    if !needed {
+        return Ok(());
+    }
+    executor.voice.note("draining the node for the reboot");
+    executor.drain_for(run, Step::Restart).await?;
+    executor.clear_to_disrupt(run, Step::Restart).await?;
+    // A reboot that cannot be asked for is not recorded as pending.
+    executor.master.env.units.state(&executor.profile().kubelet).await?;
+    run.record(Event::Rebooting)?;
+    executor.voice.note("rebooting; the lock is held until this master is back and healthy");
+    // The bus may go down before it answers.
+    let refusal = executor
+        .master
+        .env
+        .units
+        .reboot()
+        .await
+        .err()
+        .map(|error| format!(": {}", crate::cause::chain(&error)));
+    sleep(limit).await;
+    Err(broke(format!(
+        "the master did not reboot within {}{}",
+        span(limit),
+        refusal.unwrap_or_default()
+    )))
+}
+
+/// Whether the Node is Ready now, and so has to be after the command.
+async fn note_readiness(run: &Run, node: &Node) -> Result<bool, Fault> {
+    let mut found = node.find_own_node().await;
+    for _ in 1..LOOKS {
+        if found.is_err() {
+            sleep(TICK * 4).await;
+            found = node.find_own_node().await;
+        }
+    }
+    match found {
+        Ok(own) => Ok(own.is_some_and(|own| own.trouble.is_none())),
+        Err(_)
+            if run.policy().waits_for_nothing()
+                || node.live.find(Component::Apiserver).is_none() =>
+        {
+            Ok(false)
+        }
+        Err(reason) => Err(Fault::new(
+            Cause::Refused,
+            format!("this master's Node cannot be read, so it could not be proven Ready: {reason}"),
+        )),
+    }
+}
+
+async fn stays_ready(executor: &Live<'_>, node: &Node, waited: Duration) -> Result<(), String> {
+    let ((_, own), timeouts) = (node.own_node().await?, executor.timeouts());
+    let is_reported = waited >= (timeouts.settle * SETTLE_TIMES_TO_REPORT).min(timeouts.verify / 2);
+    match own.trouble {
+        Some(why) => Err(format!("{} is not Ready: {why}", own.name)),
+        None if is_reported => Ok(()),
+        None => Err(format!("waiting to see that {} stays Ready", own.name)),
+    }
+}

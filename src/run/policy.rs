@@ -1,0 +1,97 @@
+//! What a run is excused. The rule behind all of it: what is already broken never blocks its own
+//! repair or revert.
+
+use super::event::{Consent, Direction, Start};
+use super::goal::Goal;
+use super::state::State;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Policy {
+    /// It applies a change, as against a revert or a job.
+    applies: bool,
+    reverts: bool,
+    breaks_glass: bool,
+    /// It takes over from a run that needs a person.
+    takes_over: bool,
+    /// A component that it restarts was not healthy before it.
+    is_master_broken: bool,
+    /// A rollout is putting back what was there before.
+    rolls_back: bool,
+    /// The run is undoing its own work.
+    is_undoing: bool,
+    has_disrupted: bool,
+    pub allows_outage: bool,
+}
+
+impl Policy {
+    /// Before the run, and before anybody has looked at the master.
+    pub fn new(goal: &Goal, consent: &Consent, takes_over: bool) -> Self {
+        Self {
+            applies: goal.applies(),
+            reverts: goal.is_revert(),
+            breaks_glass: consent.break_glass.is_some(),
+            takes_over,
+            is_master_broken: false,
+            rolls_back: consent.rolling_back,
+            is_undoing: false,
+            has_disrupted: false,
+            allows_outage: consent.allow_outage,
+        }
+    }
+
+    /// From its journal.
+    pub fn of_run(start: &Start, state: &State) -> Self {
+        Self {
+            is_master_broken: state
+                .planned
+                .as_ref()
+                .is_some_and(|it| !it.restarts.is_subset(&it.sound)),
+            is_undoing: state.direction == Direction::Undo,
+            has_disrupted: state.disrupted,
+            allows_outage: state.allow_outage,
+            ..Self::new(&start.goal, &start.consent, !start.inherits.is_empty())
+        }
+    }
+
+    pub fn with_broken_master(self, is_master_broken: bool) -> Self {
+        Self { is_master_broken, ..self }
+    }
+
+    fn is_emergency(self) -> bool {
+        self.breaks_glass || self.takes_over
+    }
+
+    /// An ordinary change must be provable, and may take the quick way to replace a pod.
+    pub fn is_routine(self) -> bool {
+        self.applies && !self.is_emergency() && !self.is_undoing
+    }
+
+    /// Whether the run may be what this master needs.
+    pub fn is_repair(self) -> bool {
+        self.is_emergency() || self.is_master_broken
+    }
+
+    /// A job repairs nothing, and would be blamed for what is broken.
+    pub fn skips_checks_of_others(self) -> bool {
+        self.reverts || self.applies && self.is_repair()
+    }
+
+    /// What was not held against a run before it is not held against it afterwards.
+    pub fn must_pass_gates_afterwards(self) -> bool {
+        !(self.is_undoing || self.reverts || self.is_repair())
+    }
+
+    /// Nothing outside a master that is broken, or on its way back, may hold the run up.
+    pub fn waits_for_nothing(self) -> bool {
+        self.is_undoing || self.has_disrupted || self.rolls_back || self.is_repair()
+    }
+
+    /// Whether the run stands although the load balancer does not lead to this master again.
+    pub fn may_end_out_of_pool(self) -> bool {
+        self.is_emergency() || self.rolls_back
+    }
+
+    pub fn may_skip_snapshot(self, is_etcd_healthy: bool) -> bool {
+        !is_etcd_healthy || self.is_emergency() || self.reverts
+    }
+}
