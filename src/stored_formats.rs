@@ -11,19 +11,20 @@ use serde_json::{Value, json};
 
 use crate::adapters::ENV;
 use crate::change::ChangeSet;
-use crate::cluster::jobs::Shared;
-use crate::cluster::ledger::simulated::{self, Client};
-use crate::cluster::records::{Attendant, Claimant, Failure, Holder, Lock, Override, Proof};
-use crate::cluster::rollout::{Plans, Rollouts};
-use crate::cluster::seal::{Key, Place};
+use crate::cluster::state_store::in_memory::{self, Client};
+use crate::cluster::state_store::read_key;
 use crate::host::files;
-use crate::jobs::Job;
-use crate::jobs::book::Book;
+use crate::journal::run::Run;
+use crate::journal::store::Store;
+use crate::operations::jobs::Job;
+use crate::operations::jobs::store::Book;
 use crate::ports::etcd::wire::KeyValue;
-use crate::run::event::{Consent, Event, Planned};
-use crate::run::journal::Run;
-use crate::run::state::Phase;
-use crate::run::store::Store;
+use crate::protocol::job_record::Shared;
+use crate::protocol::records::{Attendant, Claimant, Failure, Holder, Lock, Override, Proof};
+use crate::protocol::rollout::{Plans, Rollouts};
+use crate::protocol::run::event::{Consent, Event, Planned};
+use crate::protocol::run::state::Phase;
+use crate::protocol::seal::{Key, Place};
 
 const MASTERS: [&str; 4] = ["kubeadm/m1", "kubeadm/m2", "kubeadm/m3", "platform9/m1"];
 
@@ -47,7 +48,7 @@ fn runs(master: &str) -> Vec<Run> {
 }
 
 fn key() -> Key {
-    Key::read(ENV.fs, &sample("kubeadm/key")).unwrap()
+    read_key(ENV.fs, &sample("kubeadm/key")).unwrap()
 }
 
 /// The path to the first stored value that `read` lacks. It may have fields that are newer.
@@ -128,7 +129,7 @@ fn every_run_replays_to_the_end_that_it_had() {
 
 #[test]
 fn each_change_that_the_release_left_in_force_is_known_with_what_it_replaced() {
-    let changes = crate::run::desired::merge(&runs("kubeadm/m1"), None);
+    let changes = crate::journal::merge::merge(&runs("kubeadm/m1"), None);
     assert_eq!(crate::list(changes.iter().map(|desired| desired.name())), "passes, passes");
     assert!(changes.iter().all(|desired| desired.footprint.is_known()));
 }
@@ -213,7 +214,7 @@ fn every_kind_of_record_in_etcd_passes_its_seal_and_opens_whole() {
 #[test]
 fn an_upgraded_master_takes_over_the_records_with_the_lock_held_and_none_rejected() {
     let records = json_lines(&sample("kubeadm/etcd/held-lock.jsonl"));
-    let mut etcd = simulated::Store::new();
+    let mut etcd = in_memory::Store::new();
     for record in &records {
         let number = |name: &str| record[name].as_i64().unwrap();
         let entry = KeyValue {

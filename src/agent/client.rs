@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use tokio::sync::watch::Receiver;
 
-use super::feed::Line;
+use super::progress_buffer::Line;
 use super::socket::{self, Channel, Request};
-use crate::operations::order::{Ending, Mishap, Order};
+use crate::engine::progress_log::Reporter;
+use crate::operations::request::{Ending, Mishap, Order};
 use crate::ports::Network;
-use crate::run::report::Reporter;
 
 pub struct Client(Channel);
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Agent;
-use crate::run::encryption::running;
+use crate::observe::encryption::running;
 
 const PERIOD: Duration = Duration::from_secs(60);
 

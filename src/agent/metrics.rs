@@ -18,12 +18,12 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::{sleep, timeout};
 
-use super::picture::Picture;
+use super::status::Picture;
 use super::{Agent, socket};
 use crate::cause;
-use crate::cluster::records::Lock;
 use crate::host::files;
-use crate::jobs::standing::Standing;
+use crate::operations::jobs::status::Standing;
+use crate::protocol::records::Lock;
 
 const PERIOD: Duration = Duration::from_secs(10);
 
@@ -202,7 +202,7 @@ fn render(picture: &Picture, now: Timestamp) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cluster::records::Board;
+    use crate::protocol::records::Board;
 
     #[test]
     fn every_metric_in_the_example_rules_exists() {
@@ -213,16 +213,21 @@ mod tests {
             state: crate::plan::drift::DriftStatus::Drifted,
             ..Default::default()
         };
-        let (job, now) = (crate::jobs::tests::job("@daily", ""), Timestamp::UNIX_EPOCH);
-        let mut diary = crate::jobs::diary::Diary::default();
+        let (job, now) = (crate::operations::jobs::tests::job("@daily", ""), Timestamp::UNIX_EPOCH);
+        let mut diary = crate::operations::jobs::state::Diary::default();
         diary.begin(&job, "1".into(), "root", None, String::new(), now);
         diary.finish(
             "m1",
             1,
-            crate::jobs::diary::Report::new(crate::cluster::jobs::Ending::Failed, ""),
+            crate::operations::jobs::state::Report::new(
+                crate::protocol::job_record::Ending::Failed,
+                "",
+            ),
             now,
         );
-        let jobs = vec![crate::jobs::standing::View::new(&job, "m1", diary, None, now).standing()];
+        let jobs = vec![
+            crate::operations::jobs::status::View::new(&job, "m1", diary, None, now).standing(),
+        ];
         let picture =
             Picture { board: Some(board), drift: vec![drift], jobs, ..Picture::default() };
         let text = render(&picture, Timestamp::UNIX_EPOCH);

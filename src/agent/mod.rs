@@ -1,26 +1,26 @@
 //! The service on each master. It keeps nothing that matters in memory, so the way to stop it is
 //! to end it, and the way to recover is to start it.
 
-mod absence;
+mod absent_master;
+mod admission;
 pub mod client;
 mod drift;
 mod encryption;
-mod errand;
-mod feed;
-mod follow;
 mod hook;
-mod jobs;
-mod mend;
 mod metrics;
 #[cfg(test)]
 mod model;
-mod notice;
-mod picture;
-pub mod recall;
-mod restraint;
-pub mod roster;
+mod notifications;
+pub mod participants;
+mod progress_buffer;
+mod recovery;
+mod rollout_worker;
+mod scheduled_run;
+mod scheduler;
+pub mod shared_failure;
 mod socket;
-mod upkeep;
+mod state_watch;
+mod status;
 
 use std::cell::RefCell;
 use std::path::{Path, PathBuf};
@@ -30,7 +30,10 @@ use std::time::Duration;
 
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
+use notifications::Notice;
+use progress_buffer::Feed;
 use sd_notify::NotifyState;
+use status::Picture;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Notify;
 use tokio::sync::watch::Receiver;
@@ -39,14 +42,11 @@ use self::socket::Socket;
 use crate::cause;
 use crate::cluster::presence::Presence;
 use crate::host::{self, detect};
-use crate::operations::order::{Ending, Mishap, Order};
+use crate::journal::store::Turn;
+use crate::observe::master::Master;
+use crate::operations::request::{Ending, Mishap, Order};
 use crate::ports::Env;
-use crate::run::event::{Cause, Fault};
-use crate::run::master::Master;
-use crate::run::store::Turn;
-use feed::Feed;
-use notice::Notice;
-use picture::Picture;
+use crate::protocol::run::event::{Cause, Fault};
 
 /// As the commands' default.
 const LOCK_WAIT: Duration = Duration::from_secs(3600);
@@ -115,7 +115,7 @@ impl Agent {
             presence: RefCell::default(),
             rescan: Arc::default(),
         });
-        mend::at_boot(&agent);
+        recovery::at_boot(&agent);
         Ok((agent, socket))
     }
 
@@ -124,13 +124,13 @@ impl Agent {
         // Each is a task of its own, so that it is polled only when it has something to do.
         let mut tasks = FuturesUnordered::from_iter([
             socket::serve(self, socket).boxed_local(),
-            mend::keep(self).boxed_local(),
-            follow::keep(self).boxed_local(),
-            absence::keep(self).boxed_local(),
+            recovery::keep(self).boxed_local(),
+            state_watch::keep(self).boxed_local(),
+            absent_master::keep(self).boxed_local(),
             drift::keep(self).boxed_local(),
             encryption::keep(self).boxed_local(),
-            recall::keep(self).boxed_local(),
-            jobs::keep(self).boxed_local(),
+            shared_failure::keep(self).boxed_local(),
+            scheduler::keep(self).boxed_local(),
         ]);
         tasks.next().await;
     }

@@ -12,10 +12,10 @@ use tokio::sync::watch;
 use tokio::task::spawn_local;
 use tokio_util::codec::{Framed, LinesCodec};
 
-use super::feed::{Feed, Line};
+use super::progress_buffer::{Feed, Line};
 use super::{Agent, open_master};
 use crate::host::{Error, files};
-use crate::operations::order::{Mishap, Order, await_turn};
+use crate::operations::request::{Mishap, Order, await_turn};
 use crate::ports::fs::{File, Lock, Open};
 use crate::ports::{Env, Listener, Stream};
 

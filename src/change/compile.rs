@@ -13,8 +13,8 @@ use super::file::{
 use super::flags::{FEATURE_GATES, holds_one_entry};
 use super::rules::{self, one_line};
 use super::{
-    Body, Change, Component, Edit, Error, Field, Outcome, Setting, SideFile, Volume, When, passes,
-    variables,
+    Body, Change, Component, Edit, Error, Field, Outcome, Setting, SideFile, Volume, When, each,
+    passes, under, variables,
 };
 
 impl TryFrom<ChangeFile> for Change {
@@ -59,20 +59,6 @@ impl TryFrom<ChangeFile> for Change {
         let edits = edits.into_values().collect();
         Ok(Change { name, when, edits, passes, verify, written: Box::new(file) })
     }
-}
-
-pub fn under<T>(key: impl Display, result: Result<T, Error>) -> Result<T, Error> {
-    result.map_err(|error| error.under(key))
-}
-
-/// Visits the entries of one section of the file.
-pub fn each<K: Display, V>(
-    section: impl Display,
-    entries: impl IntoIterator<Item = (K, V)>,
-    mut visit: impl FnMut(&K, V) -> Result<(), Error>,
-) -> Result<(), Error> {
-    let visit = |(key, value): (K, V)| under(&key, visit(&key, value));
-    under(section, entries.into_iter().try_for_each(visit))
 }
 
 /// Edits of one component are merged, and must agree.

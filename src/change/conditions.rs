@@ -6,10 +6,9 @@ use std::collections::BTreeMap;
 use regex_lite::Regex;
 use serde_json::{Value, json};
 
-use super::compile::{each, under};
 use super::file::{ConditionFile, EditFile, Text};
 use super::variables::Values;
-use super::{Change, Component, Edit, Error, rules};
+use super::{Change, Component, Edit, Error, each, rules, under, whole};
 
 /// What a condition asks of a flag's value.
 pub struct ValueTest {
@@ -28,12 +27,6 @@ impl ValueTest {
             && self.other_than.as_ref().is_none_or(|shape| !shape.is_match(value))
             && self.at_least.is_none_or(|least| value.parse().is_ok_and(|n: i64| n >= least))
     }
-}
-
-/// A regular expression for the whole of a value.
-pub fn whole(pattern: &str) -> Result<Regex, Error> {
-    Regex::new(&format!("^(?:{pattern})$"))
-        .map_err(|error| Error::Invalid(format!("not a regular expression: {error}")))
 }
 
 impl ConditionFile {

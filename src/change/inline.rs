@@ -2,7 +2,7 @@
 
 use super::file::{ChangeFile, EditFile, Text};
 use super::flags::go_bool;
-use super::{Change, Component, Error, Setting, slips};
+use super::{Change, Component, Error, Setting, typos};
 
 #[derive(Debug, Default)]
 pub struct Inline<'a> {
@@ -61,7 +61,7 @@ impl Inline<'_> {
         add(&|edit| edit.restart = self.restart);
 
         let mut file = ChangeFile { name: "inline".into(), edits, ..ChangeFile::default() };
-        slips::check(&file)?;
+        typos::check(&file)?;
         file.name = match self.name {
             Some(name) => name.into(),
             None => default_name(&file.clone().try_into()?),

@@ -19,17 +19,21 @@ mod recipe;
 mod rules;
 mod set;
 mod setting;
-mod slips;
 #[cfg(test)]
 pub mod tests;
-mod typed;
+mod typos;
 mod upload;
 mod variables;
 mod when;
 
 use std::collections::BTreeSet;
+use std::fmt::Display;
 
+use regex_lite::Regex;
 use serde::{Deserialize, Serialize};
+
+use crate::sha256;
+use crate::yaml::{self, tree};
 
 pub use component::Component;
 pub use documents::{MOST_CHANGES, documents, is_list, takes_parameter};
@@ -44,8 +48,6 @@ pub use set::{ChangeSet, SetPass};
 pub use setting::{Field, Setting, Wants};
 pub use variables::{Given, NodeValues};
 pub use when::{When, parse_version};
-
-use crate::{sha256, yaml};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -149,4 +151,35 @@ impl Change {
         lines.sort();
         sha256(lines.concat().as_bytes())
     }
+}
+
+pub fn under<T>(key: impl Display, result: Result<T, Error>) -> Result<T, Error> {
+    result.map_err(|error| error.under(key))
+}
+
+/// Visits the entries of one section of the file.
+pub fn each<K: Display, V>(
+    section: impl Display,
+    entries: impl IntoIterator<Item = (K, V)>,
+    mut visit: impl FnMut(&K, V) -> Result<(), Error>,
+) -> Result<(), Error> {
+    let visit = |(key, value): (K, V)| under(&key, visit(&key, value));
+    under(section, entries.into_iter().try_for_each(visit))
+}
+
+pub fn locate(text: &str, root: &tree::Node, error: Error) -> Error {
+    let Error::Under { keys, cause } = error else { return error };
+    let (mut blamed, mut node) = (root, root);
+    for key in keys.iter().rev() {
+        let item = || node.item(key).map(|item| (item, item));
+        let Some(next) = node.entry(key).or_else(item) else { break };
+        (blamed, node) = next;
+    }
+    blamed.error(text, cause.to_string()).into()
+}
+
+/// A regular expression for the whole of a value.
+pub fn whole(pattern: &str) -> Result<Regex, Error> {
+    Regex::new(&format!("^(?:{pattern})$"))
+        .map_err(|error| Error::Invalid(format!("not a regular expression: {error}")))
 }

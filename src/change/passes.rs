@@ -1,8 +1,7 @@
 //! A change in ordered passes. Each is a change of its own, under the name of the whole.
 
-use super::compile::{each, under};
 use super::file::{ChangeFile, OnDrift, PassFile};
-use super::{Change, Error, rules};
+use super::{Change, Error, each, rules, under};
 
 const MOST_PASSES: usize = 10;
 

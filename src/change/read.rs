@@ -2,11 +2,10 @@
 
 use std::path::Path;
 
-use super::compile::each;
 use super::file::ChangeFile;
 use super::flags::{canonical, holds_one_entry};
 use super::variables::{self, Given};
-use super::{Change, Error, slips, upload};
+use super::{Change, Error, each, locate, typos, upload};
 use crate::yaml::{self, tree};
 
 /// The sections of an edit in which null removes something.
@@ -25,7 +24,7 @@ impl Change {
             edits(&root).try_for_each(|edit| refuse_folded_values(text, edit))?;
             let is_example = matches!(given, Given::Examples) && !file.parameters.is_empty();
             file = variables::bind(file, given)?;
-            slips::check(&file)?;
+            typos::check(&file)?;
             upload::embed(&mut file.edits, directory, is_example)?;
             each("passes", file.passes.iter_mut().enumerate(), |_, pass| {
                 upload::embed(&mut pass.edits, directory, is_example)
@@ -106,7 +105,7 @@ fn refuse_folded_values(text: &str, edit: &tree::Node) -> Result<(), yaml::Error
     let sections = ["flags/set", "flags/repeat", "flags/keys"].map(|path| select(edit, path));
     for (key, values) in sections.into_iter().flatten().flat_map(tree::Node::entries) {
         let flag = canonical(key.text().unwrap_or_default());
-        refuse(format!("the value of --{flag}"), values, &|v| slips::may_be_folded(&flag, v))?;
+        refuse(format!("the value of --{flag}"), values, &|v| typos::may_be_folded(&flag, v))?;
     }
     // Elsewhere, a value in quotes or a block may be meant to have several lines.
     let lists = ["volumes", "files"].into_iter().filter_map(|key| edit.get(key));
@@ -141,15 +140,4 @@ fn select<'a>(node: &'a tree::Node, path: &str) -> Vec<&'a tree::Node> {
         let chosen = entries.filter(|(key, _)| step == "*" || key.text() == Some(step));
         chosen.map(|(_, value)| value).collect()
     })
-}
-
-pub(super) fn locate(text: &str, root: &tree::Node, error: Error) -> Error {
-    let Error::Under { keys, cause } = error else { return error };
-    let (mut blamed, mut node) = (root, root);
-    for key in keys.iter().rev() {
-        let item = || node.item(key).map(|item| (item, item));
-        let Some(next) = node.entry(key).or_else(item) else { break };
-        (blamed, node) = next;
-    }
-    blamed.error(text, cause.to_string()).into()
 }

@@ -6,9 +6,8 @@ use std::path::Path;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
-use super::Error;
-use super::compile::{each, under};
 use super::file::{EditFile, SideFileFile};
+use super::{Error, each, under};
 use crate::yaml;
 
 /// Replaces each `upload` by `base64`, in which nothing can pass for a variable. An example of a

@@ -1,13 +1,14 @@
 //! Commands and flags. Scripts depend on all of them.
 
 use std::ffi::OsString;
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
 
 use super::jobs::JobsCommand;
-use super::rollout::RolloutArgs;
+use super::rollout::{Form, RolloutArgs, TermsArgs};
 use crate::change::Component;
 use crate::host::sandbox;
 use crate::profile::duration;
@@ -125,13 +126,13 @@ pub enum Command {
         all: bool,
     },
     /// Give each master what it lacks of the changes that it should have
-    Sync(Box<super::sync::SyncArgs>),
+    Sync(Box<SyncArgs>),
     /// See what stands in the way of a new version of Kubernetes
     #[command(subcommand)]
     Upgrade(super::upgrade::UpgradeCommand),
     /// Take side files, secrets and patches to a host before `kubeadm join`
     #[command(subcommand)]
-    Bundle(super::bundle::BundleCommand),
+    Bundle(BundleCommand),
     /// Print changes with their parameters and uploads in them, to pipe to a master
     Render(ChangeArgs),
     /// Print the applied changes in another tool's terms
@@ -168,7 +169,7 @@ pub enum Command {
     Lock(LockCommand),
     /// See to quorate's records in etcd, after damage, a new key or a restore
     #[command(subcommand)]
-    Records(super::records::RecordsCommand),
+    Records(RecordsCommand),
     /// Check change, job, config and profile files
     Validate {
         /// Each is checked by itself; `-` is standard input
@@ -431,4 +432,75 @@ pub(super) fn reason(text: &str) -> Result<String, &'static str> {
         text if text.len() > 1000 => Err("keep it within 1000 bytes"),
         text => Ok(text.replace(char::is_control, " ")),
     }
+}
+
+#[derive(Debug, Args)]
+pub struct SyncArgs {
+    /// The changes to put back [default: all]
+    #[arg(value_name = "NAME")]
+    pub names: Vec<String>,
+    /// Only on this master; needs no agent
+    #[arg(long, conflicts_with_all = ["canary", "between", "window", "halt_only", "exit_code"])]
+    pub here: bool,
+    /// Change nothing, and print the change that would make the other masters like this one
+    #[arg(long, value_name = "MASTER", conflicts_with_all = ["names", "here", "yes"])]
+    pub like: Option<String>,
+    /// How to show progress on standard error
+    #[arg(long, default_value = "auto", value_name = "FORM")]
+    pub progress: Form,
+    #[command(flatten)]
+    pub terms: TermsArgs,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum BundleCommand {
+    /// On a master: write the bundle, with its secrets, to a pipe
+    Create {
+        /// The new master's ${node.name}
+        #[arg(long, value_name = "NAME")]
+        node_name: String,
+        /// The new master's ${node.address}
+        #[arg(long, value_name = "IP")]
+        node_address: IpAddr,
+    },
+    /// On the new host: read a bundle from standard input, and put its files in place
+    Install,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum RecordsCommand {
+    /// Move records that cannot be read out of the way, and keep a copy of each in etcd
+    SetAside {
+        /// The key in etcd, as the refusal or `status` gives it
+        #[arg(value_name = "KEY", required_unless_present = "all")]
+        keys: Vec<String>,
+        /// Every record that cannot be read, but for the lock
+        #[arg(long, conflicts_with = "keys")]
+        all: bool,
+        #[command(flatten)]
+        why: Why,
+    },
+    /// Seal every record with today's key, and stop trusting the key that it replaced
+    Rekey {
+        /// Also take over the records that were sealed with this earlier key file
+        #[arg(long, value_name = "FILE")]
+        old_key: Option<PathBuf>,
+        #[command(flatten)]
+        why: Why,
+    },
+    /// Let rollouts and jobs go on after etcd was restored from a snapshot
+    ConfirmRestore {
+        #[command(flatten)]
+        why: Why,
+    },
+}
+
+#[derive(Debug, Args)]
+pub struct Why {
+    /// Why, for the record
+    #[arg(long, value_name = "TEXT", value_parser = super::args::reason)]
+    pub reason: String,
+    /// Do not ask first; needed when there is no terminal
+    #[arg(short, long)]
+    pub yes: bool,
 }

@@ -4,32 +4,16 @@ use std::io::IsTerminal;
 use std::net::IpAddr;
 use std::path::Path;
 
-use clap::Subcommand;
 use serde_json::json;
 
 use super::args::Format;
-use super::failure::{Exit, Failure};
-use super::output::Report;
+use super::failure::Failure;
+use super::output::{Exit, Report};
 use crate::change::NodeValues;
 use crate::host::detect;
+use crate::observe::master::Master;
+use crate::operations::bundle::{self, Bundle};
 use crate::ports::Env;
-use crate::run::bundle::{self, Bundle};
-use crate::run::master::Master;
-
-#[derive(Debug, Subcommand)]
-pub enum BundleCommand {
-    /// On a master: write the bundle, with its secrets, to a pipe
-    Create {
-        /// The new master's ${node.name}
-        #[arg(long, value_name = "NAME")]
-        node_name: String,
-        /// The new master's ${node.address}
-        #[arg(long, value_name = "IP")]
-        node_address: IpAddr,
-    },
-    /// On the new host: read a bundle from standard input, and put its files in place
-    Install,
-}
 
 pub async fn create(
     master: &Master,

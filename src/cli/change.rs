@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 
 use super::args::ChangeArgs;
-use super::failure::{Exit, Failure};
-use super::output::Report;
+use super::failure::Failure;
+use super::output::{Exit, Report};
 use crate::change::{self, Change, ChangeSet, Given, Inline, MOST_CHANGES, Recipe};
 use crate::host::{Error, files};
 use crate::ports::Fs;

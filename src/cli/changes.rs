@@ -5,11 +5,11 @@ use serde_json::{Value, json};
 
 use super::change::as_yaml;
 use super::drift::{masters_json, state_word, statuses, unknown_masters};
-use super::failure::{Exit, Failure};
-use super::output::{FAINT, Report, columns, paint};
-use super::wish;
+use super::failure::Failure;
+use super::output::{Exit, FAINT, Report, columns, paint};
+use super::request;
+use crate::observe::master::Master;
 use crate::plan::secrets;
-use crate::run::master::Master;
 
 pub async fn list(master: &Master) -> Result<Report, Failure> {
     let (own, no_record) = master.own_report().await?;
@@ -57,7 +57,7 @@ pub async fn print(master: &Master, name: &str) -> Result<Report, Failure> {
         current.map(|(_, it)| secrets::masked_document(&it.given)).collect();
     documents.dedup();
     if documents.is_empty() {
-        return Err(wish::unknown(name, "is not in force on this master", &changes));
+        return Err(request::unknown(name, "is not in force on this master", &changes));
     }
     let text = as_yaml(&documents)?;
     Ok(Report::new("Change", json!({"name": name, "documents": documents}), text).verbatim())

@@ -5,19 +5,20 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::output::{BAD, FAINT, Report, paint};
-use crate::health::doctor::{Fault, Patient};
-use crate::health::observe::{Deadline, Depth};
-use crate::health::{exam, schedule};
+use crate::checks::doctor::{Fault, Patient};
+use crate::checks::health;
 use crate::list;
-use crate::run::drift;
-use crate::run::master::Master;
-use crate::run::proposal::running_version;
+use crate::observe::control_plane::{Deadline, Depth};
+use crate::observe::cron_job;
+use crate::observe::master::Master;
+use crate::observe::proposal::running_version;
+use crate::operations::drift;
 
 pub async fn doctor(master: &Master, timeout: Duration) -> Report {
     let deadline = Deadline(tokio::time::Instant::now() + timeout);
     let cron_jobs = deadline.ask(async {
         let node = master.node().await;
-        Ok((running_version(&node).await?, schedule::stuck_jobs(&*node.api?).await?))
+        Ok((running_version(&node).await?, cron_job::stuck_jobs(&*node.api?).await?))
     });
     let (seen, cron_jobs) = tokio::join!(master.observe(timeout, Depth::Quick), cron_jobs);
     let mut unchecked = Vec::from_iter(cron_jobs.as_ref().err().map(|_| "CronJobs"));
@@ -33,7 +34,7 @@ pub async fn doctor(master: &Master, timeout: Duration) -> Report {
     let mut text: String = faults.iter().map(lines).collect::<Vec<_>>().join("\n");
     if faults.is_empty() {
         text += &format!("no known fault on {}\n", master.settings.node);
-        if exam::judge(&seen).iter().any(|finding| finding.check.blocks()) {
+        if health::judge(&seen).iter().any(|finding| finding.check.blocks()) {
             text += "The control plane is not healthy all the same; see `quorate health`.\n";
         }
     }

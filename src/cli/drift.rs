@@ -2,12 +2,12 @@
 
 use serde_json::{Value, json};
 
-use super::failure::{Exit, Failure};
-use super::output::{BAD, FAINT, GOOD, Report, WARY, paint, table, word};
-use crate::cluster::report::ChangeStatus;
+use super::failure::Failure;
+use super::output::{BAD, Exit, FAINT, GOOD, Report, WARY, paint, table, word};
+use crate::observe::master::Master;
+use crate::operations::drift::Reported;
 use crate::plan::drift::{Drift, DriftStatus};
-use crate::run::drift::Reported;
-use crate::run::master::Master;
+use crate::protocol::drift_report::ChangeStatus;
 use crate::{alike, list};
 
 pub fn state_word(state: DriftStatus) -> String {

@@ -5,15 +5,15 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::args::Waiting;
-use super::desk::Desk;
-use super::failure::{Exit, Failure};
+use super::failure::Failure;
 use super::operator::Operator;
-use super::output::Report;
-use crate::health::exam::size;
-use crate::operations::order::{Outcomes, Task};
-use crate::run::event::{Consent, Event};
-use crate::run::goal::{Goal, Work};
-use crate::run::master::Master;
+use super::output::{Exit, Report};
+use super::session::Desk;
+use crate::checks::health::size;
+use crate::observe::master::Master;
+use crate::operations::request::{Outcomes, Task};
+use crate::protocol::run::event::{Consent, Event};
+use crate::protocol::run::goal::{Goal, Work};
 
 /// The agent takes the local lock for a moment now and then.
 const LOCK_WAIT: Duration = Duration::from_secs(10);

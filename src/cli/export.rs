@@ -6,13 +6,14 @@ use serde_json::{Value, json};
 
 use super::args::ExportCommand;
 use super::change::as_yaml;
-use super::failure::{Exit, Failure};
-use super::output::Report;
+use super::failure::Failure;
+use super::output::{Exit, Report};
+use crate::observe::master::Master;
+use crate::observe::proposal;
+use crate::operations::kubeadm;
 use crate::plan::desired::DesiredChange;
 use crate::plan::kubeadm::{Configuration, Export, inventory};
 use crate::ports::Fs;
-use crate::run::master::Master;
-use crate::run::{kubeadm, proposal};
 
 /// An export in both forms, and what it lacks.
 struct Exported {

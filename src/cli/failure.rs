@@ -4,43 +4,12 @@ use std::error::Error;
 
 use serde_json::json;
 
-use super::output::{BAD, Report, paint};
-use crate::operations::order::Mishap;
+use super::output::{Exit, Report};
+use crate::operations::request::Mishap;
 use crate::ports::units;
-use crate::run::event::{Cause, Fault};
+use crate::protocol::records::RecordError;
+use crate::protocol::run::event::{Cause, Fault};
 use crate::{cause, cluster, host};
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Exit {
-    Done = 0,
-    Error = 1,
-    Usage = 2,
-    Refused = 3,
-    LockBusy = 4,
-    RolledBack = 5,
-    NeedsPerson = 6,
-    OutcomeNotSeen = 7,
-    Pending = 10,
-}
-
-impl Exit {
-    /// How a message with this code begins.
-    pub fn word(self) -> &'static str {
-        match self {
-            Self::Refused => "refused",
-            Self::LockBusy => "locked",
-            Self::RolledBack => "rolled back",
-            Self::NeedsPerson => "needs a person",
-            Self::OutcomeNotSeen => "not seen",
-            Self::Done | Self::Error | Self::Usage | Self::Pending => "error",
-        }
-    }
-}
-
-/// A headline, with the other lines indented under it.
-pub fn say(word: &str, message: &str) -> String {
-    format!("{} {}\n", paint(BAD, format_args!("{word}:")), message.replace('\n', "\n  "))
-}
 
 /// A command that ended before it had a result.
 #[derive(Debug)]
@@ -104,5 +73,11 @@ impl From<cluster::Error> for Failure {
 impl From<units::Error> for Failure {
     fn from(error: units::Error) -> Self {
         Fault::from(error).into()
+    }
+}
+
+impl From<RecordError> for Failure {
+    fn from(error: RecordError) -> Self {
+        cluster::Error::from(error).into()
     }
 }

@@ -6,14 +6,13 @@ use indexmap::{IndexMap, IndexSet};
 use serde_json::json;
 use tokio::time::Instant;
 
-use super::failure::Exit;
-use super::output::{Report, STRONG, columns, named_check_lines, paint, verdict_word};
-use crate::health::Verdict;
-use crate::health::exam::{self, Finding};
-use crate::health::observe::Depth;
+use super::output::{Exit, Report, STRONG, columns, named_check_lines, paint, verdict_word};
+use crate::checks::health::{self, Finding};
+use crate::checks::{Verdict, journals};
 use crate::list;
-use crate::run::master::Master;
-use crate::run::{damage, drift};
+use crate::observe::control_plane::Depth;
+use crate::observe::master::Master;
+use crate::operations::drift;
 
 pub async fn health(master: &Master, timeout: Duration, wait: Option<Duration>) -> Report {
     let began = Instant::now();
@@ -24,10 +23,10 @@ pub async fn health(master: &Master, timeout: Duration, wait: Option<Duration>) 
             Depth::Thorough => drift::check(master, seen.board.as_ref().ok(), timeout / 4).await,
             Depth::Quick => None,
         };
-        exam::judge(&seen)
+        health::judge(&seen)
             .into_iter()
             .chain(drift.map(|check| Finding { master: None, check }))
-            .chain(damage::check(&master.store).map(own))
+            .chain(journals::check(&master.store).map(own))
             .collect::<Vec<_>>()
     };
     let is_healthy = |findings: &[Finding]| !findings.iter().any(|finding| finding.check.blocks());

@@ -2,13 +2,14 @@
 
 use serde_json::{Value, json};
 
-use super::failure::{Exit, Failure};
+use super::failure::Failure;
 use super::operator::Operator;
-use super::output::{Report, WARY, paint};
-use crate::cluster::records::{Board, Claimant, Holder, Lock, Override, Write};
-use crate::cluster::{Error, lock};
+use super::output::{Exit, Report, WARY, paint};
+use crate::cluster::Error;
+use crate::observe::master::Master;
 use crate::ports::Clock;
-use crate::run::master::Master;
+use crate::protocol::lock;
+use crate::protocol::records::{Board, Claimant, Holder, Lock, Override, RecordError, Write};
 
 pub async fn status(master: &Master) -> Result<Report, Failure> {
     let board = master.board().await?;
@@ -91,7 +92,7 @@ pub fn warnings(board: &Board) -> String {
     if let Some((line, rejected)) = lines.last_mut().zip(board.rejected.last()) {
         *line += &format!("\n{}", rejected.cure());
     }
-    lines.extend(board.restored.then(|| Error::Restored.to_string()));
+    lines.extend(board.restored.then(|| RecordError::Restored.to_string()));
     lines.extend(board.trusts_replaced_key.then(|| {
         "quorate still trusts a key that has been replaced on this master\nOnce every master has \
          the new key, end that with `quorate records rekey --reason TEXT`."

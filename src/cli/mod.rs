@@ -4,7 +4,6 @@ mod args;
 mod bundle;
 mod change;
 mod changes;
-mod desk;
 mod doctor;
 mod drift;
 mod etcd;
@@ -23,14 +22,15 @@ mod progress;
 mod recipes;
 mod records;
 mod removal;
+mod request;
 mod rollout;
 mod run;
+mod run_result;
+mod session;
 mod status;
 mod sync;
 mod upgrade;
 mod validate;
-mod verdict;
-mod wish;
 
 use std::process::ExitCode;
 
@@ -39,13 +39,12 @@ use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
 use crate::host::{detect, sandbox};
+use crate::observe::master::Master;
 use crate::ports::{Env, Fs};
-use crate::run::master::Master;
-use args::{Cli, Command, EtcdCommand, LockCommand};
-use bundle::BundleCommand;
-use failure::{Exit, Failure};
-use output::Report;
-use wish::Wish;
+use args::{BundleCommand, Cli, Command, EtcdCommand, LockCommand};
+use failure::Failure;
+use output::{Exit, Report};
+use request::Wish;
 
 /// Becomes the binary that a process runs, in a sandbox, or says why it cannot.
 pub type EnterSandbox = fn(u32, &[String]) -> std::io::Result<std::convert::Infallible>;

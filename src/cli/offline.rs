@@ -6,16 +6,16 @@ use serde_json::json;
 
 use super::args::{Accepted, ChangeArgs, NodeArgs};
 use super::change::{self, is_stdin, label};
-use super::failure::{Exit, Failure};
-use super::output::{Report, paint_diff, stdout_has_colour};
+use super::failure::Failure;
+use super::output::{Exit, Report, paint_diff, stdout_has_colour};
 use crate::cause;
 use crate::change::{Change, Edit, NodeValues};
-use crate::health::spelling;
+use crate::checks::preflight::refusal;
+use crate::checks::spelling;
 use crate::manifest::{self, Pod};
 use crate::plan::{self, Current, Resolved, diff};
 use crate::ports::Env;
-use crate::run::event::Consent;
-use crate::run::preflight::refusal;
+use crate::protocol::run::event::Consent;
 
 pub fn edit(
     env: Env,

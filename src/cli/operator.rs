@@ -6,7 +6,8 @@ use std::rc::Rc;
 use futures_util::StreamExt;
 use tokio::sync::watch;
 
-use super::failure::{Exit, Failure, say};
+use super::failure::Failure;
+use super::output::{Exit, say};
 use crate::ports::{Env, Terminal};
 
 /// Fails at once where the question could not be put later.

@@ -8,8 +8,7 @@ use serde_json::{Value, json};
 use tabwriter::TabWriter;
 
 use super::args::Format;
-use super::failure::{Exit, say};
-use crate::health::{Check, Verdict};
+use crate::checks::{Check, Verdict};
 use crate::ports::Terminal;
 
 pub(super) use crate::word;
@@ -158,4 +157,36 @@ pub fn named_check_lines(name: &str, check: &Check) -> String {
         .chain(&check.next)
         .map(|line| format!("{:12}{}\n", "", paint(FAINT, line)));
     format!("  {verdict}{:gap$}{}: {}\n{}", "", name, check.summary, details.collect::<String>())
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Exit {
+    Done = 0,
+    Error = 1,
+    Usage = 2,
+    Refused = 3,
+    LockBusy = 4,
+    RolledBack = 5,
+    NeedsPerson = 6,
+    OutcomeNotSeen = 7,
+    Pending = 10,
+}
+
+impl Exit {
+    /// How a message with this code begins.
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Refused => "refused",
+            Self::LockBusy => "locked",
+            Self::RolledBack => "rolled back",
+            Self::NeedsPerson => "needs a person",
+            Self::OutcomeNotSeen => "not seen",
+            Self::Done | Self::Error | Self::Usage | Self::Pending => "error",
+        }
+    }
+}
+
+/// A headline, with the other lines indented under it.
+pub fn say(word: &str, message: &str) -> String {
+    format!("{} {}\n", paint(BAD, format_args!("{word}:")), message.replace('\n', "\n  "))
 }

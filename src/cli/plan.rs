@@ -3,20 +3,20 @@
 use serde_json::json;
 
 use super::args::Permits;
-use super::failure::{Exit, Failure};
-use super::output::{Report, STRONG, WARY, check_lines, paint, paint_diff};
-use super::wish::Wish;
+use super::failure::Failure;
+use super::output::{Exit, Report, STRONG, WARY, check_lines, paint, paint_diff};
+use super::request::Wish;
+use crate::engine::outcomes;
+use crate::engine::steps::GapRule;
+use crate::journal::run::Run;
 use crate::list;
+use crate::observe::master::Master;
+use crate::observe::proposal::Proposal;
 use crate::operations::review::Review;
 use crate::plan::{Plan, Stage, diff, mask};
 use crate::ports::Env;
 use crate::profile::Profile;
-use crate::run::event::Consent;
-use crate::run::journal::Run;
-use crate::run::master::Master;
-use crate::run::outcomes;
-use crate::run::proposal::Proposal;
-use crate::run::steps::GapRule;
+use crate::protocol::run::event::Consent;
 
 pub async fn review(
     master: &Master,

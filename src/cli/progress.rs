@@ -7,8 +7,8 @@ use indicatif::{ProgressBar, ProgressStyle};
 use tokio::time::Instant;
 
 use super::output::{BAD, FAINT, GOOD, WARY, paint};
+use crate::engine::progress_log::Reporter;
 use crate::ports::Env;
-use crate::run::report::Reporter;
 
 pub struct Progress {
     env: Env,

@@ -1,56 +1,17 @@
 //! `records`: what a person can do about quorate's records in etcd. Each use is recorded.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use clap::{Args, Subcommand};
-
-use super::failure::{Exit, Failure};
-use super::output::Report;
+use super::args::{RecordsCommand, Why};
+use super::failure::Failure;
+use super::output::{Exit, Report};
 use super::{lock, operator};
-use crate::cluster::ledger::Ledger;
-use crate::cluster::lock::record_override;
-use crate::cluster::records::{ASIDE, Board};
-use crate::cluster::seal::{Flaw, Key};
+use crate::cluster::state_store::{Ledger, read_key};
 use crate::list;
-use crate::run::master::Master;
-
-#[derive(Debug, Subcommand)]
-pub enum RecordsCommand {
-    /// Move records that cannot be read out of the way, and keep a copy of each in etcd
-    SetAside {
-        /// The key in etcd, as the refusal or `status` gives it
-        #[arg(value_name = "KEY", required_unless_present = "all")]
-        keys: Vec<String>,
-        /// Every record that cannot be read, but for the lock
-        #[arg(long, conflicts_with = "keys")]
-        all: bool,
-        #[command(flatten)]
-        why: Why,
-    },
-    /// Seal every record with today's key, and stop trusting the key that it replaced
-    Rekey {
-        /// Also take over the records that were sealed with this earlier key file
-        #[arg(long, value_name = "FILE")]
-        old_key: Option<PathBuf>,
-        #[command(flatten)]
-        why: Why,
-    },
-    /// Let rollouts and jobs go on after etcd was restored from a snapshot
-    ConfirmRestore {
-        #[command(flatten)]
-        why: Why,
-    },
-}
-
-#[derive(Debug, Args)]
-pub struct Why {
-    /// Why, for the record
-    #[arg(long, value_name = "TEXT", value_parser = super::args::reason)]
-    reason: String,
-    /// Do not ask first; needed when there is no terminal
-    #[arg(short, long)]
-    yes: bool,
-}
+use crate::observe::master::Master;
+use crate::protocol::lock::record_override;
+use crate::protocol::records::{ASIDE, Board};
+use crate::protocol::seal::Flaw;
 
 pub async fn records(master: &Master, command: RecordsCommand) -> Result<Report, Failure> {
     let (RecordsCommand::SetAside { why, .. }
@@ -113,7 +74,7 @@ impl Session<'_> {
                 Ok::<_, Failure>((self.ledger.unreadable().await?, self.ledger.read().await?.lock))
             };
             let before = look().await?;
-            self.ledger.trust(Key::read(self.master.env.fs, path).map_err(Failure::input)?);
+            self.ledger.trust(read_key(self.master.env.fs, path).map_err(Failure::input)?);
             if look().await? == before {
                 let message = format!(
                     "{} opens no record that cannot be read without it\nNothing was changed.",

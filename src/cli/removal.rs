@@ -7,16 +7,16 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::args::Waiting;
-use super::desk::Desk;
-use super::failure::{Exit, Failure};
-use super::output::Report;
+use super::failure::Failure;
+use super::output::{Exit, Report};
 use super::run::{acknowledge, open_run};
+use super::session::Desk;
 use crate::host::detect;
-use crate::operations::order::Outcomes;
+use crate::journal::store::{Store, Turn};
+use crate::observe::master::Master;
+use crate::operations::request::Outcomes;
 use crate::ports::Env;
 use crate::ports::units::UnitState;
-use crate::run::master::Master;
-use crate::run::store::{Store, Turn};
 
 const UNIT: &str = "quorate.service";
 

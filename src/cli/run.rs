@@ -3,22 +3,22 @@
 use std::time::Duration;
 
 use super::args::{RecoverArgs, RunArgs};
-use super::desk::Desk;
-use super::failure::{Exit, Failure};
-use super::output::Report;
-use super::wish::Wish;
-use super::{plan, verdict};
-use crate::cluster::lock;
-use crate::operations::order::{Outcomes, Task};
+use super::failure::Failure;
+use super::output::{Exit, Report};
+use super::request::Wish;
+use super::session::Desk;
+use super::{plan, run_result};
+use crate::engine::recovery::{self, OpenRun};
+use crate::journal::run::Run;
+use crate::journal::store::Turn;
+use crate::observe::encryption::running;
+use crate::observe::master::Master;
+use crate::operations::request::{Outcomes, Task};
 use crate::operations::review::Review;
-use crate::run::encryption::running;
-use crate::run::event::{Direction, Step};
-use crate::run::goal::Goal;
-use crate::run::journal::Run;
-use crate::run::master::Master;
-use crate::run::recovery::{self, OpenRun};
-use crate::run::state::Phase;
-use crate::run::store::Turn;
+use crate::protocol::lock;
+use crate::protocol::run::event::{Direction, Step};
+use crate::protocol::run::goal::Goal;
+use crate::protocol::run::state::Phase;
 use crate::{host, list};
 
 pub async fn change(
@@ -49,7 +49,7 @@ pub async fn change(
         master.env.terminal.tell(&format!(
             "run {}: {}\n\n",
             run.start.run,
-            verdict::standing(&run, false)
+            run_result::standing(&run, false)
         ));
         turn = Some(desk.await_turn().await?);
     }
@@ -64,8 +64,8 @@ pub async fn change(
             record(master, &desk, &review, turn).await?;
         }
         return Ok(match &stuck {
-            Some(run) => verdict::report(run, None, Direction::Forward),
-            None => verdict::unchanged(master, Some(&review.goal), review.text(master)),
+            Some(run) => run_result::report(run, None, Direction::Forward),
+            None => run_result::unchanged(master, Some(&review.goal), review.text(master)),
         });
     }
     master.env.terminal.tell(&(review.text(master) + "\n"));
@@ -155,7 +155,7 @@ pub async fn recover(master: &Master, options: RecoverArgs) -> Result<Report, Fa
     if run.state.phase == Phase::At(Step::Release)
         && direction != run.state.direction
         && let Err(error) = master.board().await
-        && let working = crate::run::steps::working(master).await
+        && let working = crate::engine::steps::working(master).await
         && run.state.planned.as_ref().is_some_and(|planned| planned.required.is_subset(&working))
     {
         let message = format!("this master works, and it is not known who has the lock: {error}");
@@ -166,7 +166,7 @@ pub async fn recover(master: &Master, options: RecoverArgs) -> Result<Report, Fa
     let report = desk.see_through(task, turn, direction, None).await?;
     // A corrective run that came to nothing leaves the run before it as it was.
     Ok(match if heir { master.store.open_run()? } else { None } {
-        Some(stuck) => verdict::report(&stuck, None, Direction::Forward),
+        Some(stuck) => run_result::report(&stuck, None, Direction::Forward),
         None => report,
     })
 }
@@ -175,7 +175,7 @@ async fn abandon(master: &Master, desk: &Desk<'_>, turn: &Turn) -> Result<Report
     recovery::examine(master, turn).await?;
     let damaged = master.store.damaged()?;
     if damaged.is_empty() {
-        return Ok(verdict::unchanged(
+        return Ok(run_result::unchanged(
             master,
             None,
             "nothing to do: no journal is damaged\n".into(),
@@ -204,7 +204,7 @@ async fn abandon(master: &Master, desk: &Desk<'_>, turn: &Turn) -> Result<Report
             own.name
         );
     }
-    Ok(verdict::unchanged(master, None, text))
+    Ok(run_result::unchanged(master, None, text))
 }
 
 /// With no open run this master will not act, which is all that the others wait to hear.
@@ -228,5 +228,5 @@ pub async fn acknowledge(master: &Master) -> Result<Report, Failure> {
         ),
     };
     text.extend(scan.damaged.iter().map(super::history::warning));
-    Ok(verdict::unchanged(master, None, text))
+    Ok(run_result::unchanged(master, None, text))
 }

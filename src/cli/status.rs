@@ -5,21 +5,20 @@ use serde_json::{Value, json};
 use super::failure::Failure;
 use super::output::{BAD, GOOD, Report, STRONG, WARY, paint, table, word};
 use super::progress::Progress;
-use super::{desk, history, lock, rollout, verdict};
+use super::{history, lock, rollout, run_result, session};
 use crate::agent::client::{Client, Heard};
 use crate::cause;
 use crate::change::Component;
-use crate::cluster::records::Board;
-use crate::cluster::rollout::Phase;
-use crate::health::gate::Copy;
-use crate::health::local::Node;
-use crate::health::masters;
-use crate::health::peers::{self, Survey};
 use crate::host::agents;
+use crate::journal::store::Scan;
+use crate::observe::local::Node;
+use crate::observe::master::Master;
+use crate::observe::masters;
+use crate::observe::peers::{self, Copy, Survey};
 use crate::ports::units::UnitState;
-use crate::run::event::Direction;
-use crate::run::master::Master;
-use crate::run::store::Scan;
+use crate::protocol::records::Board;
+use crate::protocol::rollout::Phase;
+use crate::protocol::run::event::Direction;
 
 struct Row {
     name: String,
@@ -41,8 +40,8 @@ pub async fn follow(master: &Master) -> Result<Report, Failure> {
     };
     match heard {
         Heard::Nothing => status(master).await,
-        Heard::Silence => Err(desk::agent_went_away()),
-        Heard::Result(result) => verdict::ended(master, result?, Direction::Forward).await,
+        Heard::Silence => Err(session::agent_went_away()),
+        Heard::Result(result) => run_result::ended(master, result?, Direction::Forward).await,
     }
 }
 
@@ -67,7 +66,7 @@ pub async fn status(master: &Master) -> Result<Report, Failure> {
             "{which} run {} ({}): {}\n",
             run.start.run,
             run.start.goal.title(),
-            verdict::standing(run, alive)
+            run_result::standing(run, alive)
         );
         if open.is_some() && !alive {
             text += &format!(
@@ -105,8 +104,8 @@ pub async fn status(master: &Master) -> Result<Report, Failure> {
         "profile": profile,
         "masters": rows.iter().map(Row::json).collect::<Vec<_>>(),
         "agents": units,
-        "openRun": open.map(|run| verdict::summary(run, alive)),
-        "lastRun": runs.last().map(|run| verdict::summary(run, alive)),
+        "openRun": open.map(|run| run_result::summary(run, alive)),
+        "lastRun": runs.last().map(|run| run_result::summary(run, alive)),
         "damaged": history::damage(&damaged),
         "lock": board.as_ref().map_or_else(|reason| json!({
             "state": "unknown",

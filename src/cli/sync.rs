@@ -2,39 +2,20 @@
 
 use std::collections::BTreeMap;
 
-use clap::Args;
 use serde_json::json;
 
-use super::args::{Permits, RunArgs, Waiting};
+use super::args::{Permits, RunArgs, SyncArgs, Waiting};
 use super::change::as_yaml;
-use super::failure::{Exit, Failure};
-use super::output::Report;
-use super::rollout::{self, Form, TermsArgs};
-use super::wish::{self, Wish};
+use super::failure::Failure;
+use super::output::{Exit, Report};
+use super::request::{self, Wish};
+use super::rollout::{self, TermsArgs};
 use crate::change::file::{ChangeFile, EditFile};
 use crate::change::{Change, ChangeSet, Component, Field, NodeValues};
 use crate::cluster::api::Mirror;
+use crate::observe::master::Master;
 use crate::plan::difference::{Placed, copy_setting, differences};
-use crate::run::master::Master;
 use crate::{list, spelling};
-
-#[derive(Debug, Args)]
-pub struct SyncArgs {
-    /// The changes to put back [default: all]
-    #[arg(value_name = "NAME")]
-    names: Vec<String>,
-    /// Only on this master; needs no agent
-    #[arg(long, conflicts_with_all = ["canary", "between", "window", "halt_only", "exit_code"])]
-    here: bool,
-    /// Change nothing, and print the change that would make the other masters like this one
-    #[arg(long, value_name = "MASTER", conflicts_with_all = ["names", "here", "yes"])]
-    like: Option<String>,
-    /// How to show progress on standard error
-    #[arg(long, default_value = "auto", value_name = "FORM")]
-    progress: Form,
-    #[command(flatten)]
-    terms: TermsArgs,
-}
 
 pub async fn sync(master: &Master, args: SyncArgs) -> Result<Report, Failure> {
     if let Some(model) = &args.like {
@@ -46,7 +27,7 @@ pub async fn sync(master: &Master, args: SyncArgs) -> Result<Report, Failure> {
         board.reports.iter().flat_map(|report| &report.changes).map(|it| &*it.drift.change);
     let known: Vec<_> = changes.iter().map(|it| it.name()).chain(elsewhere).collect();
     if let Some(name) = args.names.iter().find(|name| !known.contains(&name.as_str())) {
-        return Err(wish::unknown(name, "is not in force", &changes));
+        return Err(request::unknown(name, "is not in force", &changes));
     }
     let set = ChangeSet::syncing(args.names);
     if !args.here {
@@ -115,7 +96,8 @@ async fn like(master: &Master, model: &str) -> Result<Report, Failure> {
     }
     let stem = model.chars().take(54).collect::<String>();
     let in_force = master.desired(Some(&master.record().await?))?.changes;
-    let name = wish::unused_name(&format!("like-{}", stem.trim_end_matches(['-', '.'])), &in_force);
+    let name =
+        request::unused_name(&format!("like-{}", stem.trim_end_matches(['-', '.'])), &in_force);
     let change = (!edits.is_empty())
         .then(|| Change::try_from(ChangeFile { name, edits, ..ChangeFile::default() }));
     let document = change

@@ -5,12 +5,12 @@ use semver::Version;
 use serde_json::json;
 
 use super::change::as_yaml;
-use super::failure::{Exit, Failure};
-use super::output::{BAD, GOOD, Report, STRONG, paint, word};
-use super::wish::unused_name;
+use super::failure::Failure;
+use super::output::{BAD, Exit, GOOD, Report, STRONG, paint, word};
+use super::request::unused_name;
 use crate::change::parse_version;
-use crate::run::master::Master;
-use crate::run::upgrade::{self, Finding};
+use crate::observe::master::Master;
+use crate::operations::upgrade::{self, Finding};
 
 #[derive(Debug, Subcommand)]
 pub enum UpgradeCommand {

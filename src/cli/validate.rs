@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use serde_json::json;
 
 use super::change::{from_texts, label, read, read_all};
-use super::failure::{Exit, Failure};
-use super::output::Report;
+use super::failure::Failure;
+use super::output::{Exit, Report};
 use crate::change::{self, Given};
-use crate::jobs::Job;
+use crate::operations::jobs::Job;
 use crate::ports::{Env, Fs};
 use crate::profile::Profile;
 use crate::profile::config::Fragment;

@@ -1,29 +1,24 @@
-//! Effects on the cluster: etcd, the records that masters share there, and the Kubernetes API.
+//! The clients for etcd and the Kubernetes API, and the store for the records that masters share.
 
+pub mod addresses;
 pub mod api;
 pub mod certificates;
 pub mod etcd;
 pub mod http;
-pub mod jobs;
-mod keyring;
-pub mod ledger;
-pub mod lock;
-pub mod memory;
-pub mod network;
+pub mod last_seen;
+pub mod state_store;
 
 pub mod presence;
-pub mod records;
-pub mod report;
-pub mod restore;
-pub mod rollout;
-pub mod seal;
 mod tenant;
 
 mod unknown_fields;
 
 use std::path::Path;
 
+use crate::cause;
 use crate::ports::SetupError;
+use crate::protocol::records::{self, RecordError};
+use crate::protocol::run::event::{Cause, Fault};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -36,14 +31,8 @@ pub enum Error {
     NoSpace,
     #[error("quorate's records in etcd kept changing while they were being updated")]
     Contended,
-    #[error("cannot read {}\n{}", .0, .0.cure())]
-    Unreadable(records::Rejected),
-    #[error(
-        "etcd has been restored from a snapshot, so quorate's records there are out of date\n\
-         Rollouts, one-master jobs and the repair of drift wait. Look at `quorate drift` on each \
-         master, then run `quorate records confirm-restore --reason TEXT`."
-    )]
-    Restored,
+    #[error(transparent)]
+    Record(#[from] RecordError),
     #[error("this master's key file has a key that was retired\nGive it the other masters' key.")]
     RetiredKey,
     #[error(
@@ -62,17 +51,14 @@ pub enum Error {
 
 impl From<records::Rejected> for Error {
     fn from(rejected: records::Rejected) -> Self {
-        Self::Unreadable(rejected)
+        Self::Record(rejected.into())
     }
 }
 
 impl Error {
     /// Whether it lasts until a person has seen to the records.
     pub fn is_refusal(&self) -> bool {
-        matches!(
-            self,
-            Self::Unreadable(_) | Self::Restored | Self::RetiredKey | Self::SharedEtcd { .. }
-        )
+        matches!(self, Self::Record(_) | Self::RetiredKey | Self::SharedEtcd { .. })
     }
 
     fn request(method: &'static str, path: &str) -> impl FnOnce(String) -> Self {
@@ -81,5 +67,12 @@ impl Error {
 
     fn credentials<E: ToString>(path: &Path) -> impl FnOnce(E) -> Self {
         move |error| SetupError::credentials(path)(error).into()
+    }
+}
+
+impl From<Error> for Fault {
+    fn from(error: Error) -> Self {
+        let cause = if error.is_refusal() { Cause::Refused } else { Cause::Error };
+        Self::new(cause, cause::chain(&error))
     }
 }

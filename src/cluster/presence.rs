@@ -8,8 +8,8 @@ use std::time::Duration;
 use tokio::task::{JoinHandle, spawn_local};
 
 use super::Error;
-use super::ledger::Ledger;
-use super::records::Write;
+use super::state_store::Ledger;
+use crate::protocol::records::Write;
 
 const TTL: Duration = Duration::from_secs(10);
 

@@ -5,7 +5,7 @@ use std::io::{self, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::{Error, reserve};
+use super::{Error, files};
 use crate::ports::fs::{File, Kind, Open};
 use crate::ports::{Env, Fs};
 use crate::yaml;
@@ -140,7 +140,7 @@ pub(super) fn swap_in(
     content: &[u8],
     finish: impl FnOnce(&dyn File) -> io::Result<()>,
 ) -> io::Result<()> {
-    if let Some((file, spare)) = reserve::spare_with(fs, path, content) {
+    if let Some((file, spare)) = spare_with(fs, path, content) {
         return finish(&*file).and_then(|()| move_in(fs, &*file, &spare, path));
     }
     let draft = draft_of(path);
@@ -171,6 +171,20 @@ pub(super) fn copy_attributes(old: &dyn File, new: &dyn File) -> io::Result<()> 
 
 pub fn sync_parent(fs: &dyn Fs, path: &Path) -> io::Result<()> {
     fs.open(path.parent().unwrap_or(path), Open::Read)?.sync()
+}
+
+pub fn spare_of(fs: &dyn Fs, path: &Path) -> PathBuf {
+    files::hidden(&fs.canonicalize(path).unwrap_or_else(|_| path.into()), ".quorate-spare")
+}
+
+/// The spare copy of `path`, if it holds `content` and nobody else can have made it.
+pub fn spare_with(fs: &dyn Fs, path: &Path, content: &[u8]) -> Option<(Box<dyn File>, PathBuf)> {
+    let spare = spare_of(fs, path);
+    let mut file = fs.open(&spare, Open::ReadNoFollow).ok()?;
+    let (about, mut held) = (file.metadata().ok()?, Vec::new());
+    let is_ours = about.kind == Kind::File && about.links == 1 && about.uid == fs.own_uid();
+    let fits = is_ours && about.len == content.len() as u64;
+    (fits && file.read_to_end(&mut held).is_ok() && held == content).then_some((file, spare))
 }
 
 #[cfg(test)]

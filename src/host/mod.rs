@@ -10,6 +10,7 @@ pub mod kubelet;
 mod kubelet_config;
 pub mod logs;
 pub mod manifests;
+pub mod own_processes;
 
 pub mod process;
 pub mod reserve;
@@ -21,7 +22,9 @@ pub mod side;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use crate::cause;
 use crate::ports::units;
+use crate::protocol::run::event::{Cause, Fault};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -60,5 +63,17 @@ impl Error {
 
     pub fn is_not_found(&self) -> bool {
         matches!(self, Self::Io { source, .. } if source.kind() == io::ErrorKind::NotFound)
+    }
+}
+
+impl From<Error> for Fault {
+    fn from(error: Error) -> Self {
+        Self::new(Cause::Error, cause::chain(&error))
+    }
+}
+
+impl From<units::Error> for Fault {
+    fn from(error: units::Error) -> Self {
+        Error::from(error).into()
     }
 }

@@ -5,18 +5,9 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
-use super::manifests::Manifests;
 use crate::change::{Component, Flags};
 use crate::ports::{Env, ProcessStatus, Processes, Signal};
-
-/// A pid with its start time, since pids are reused.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Identity {
-    pub pid: u32,
-    pub started: u64,
-}
+use crate::protocol::run::baseline::Identity;
 
 #[derive(Debug, Clone)]
 pub struct Process {
@@ -83,40 +74,18 @@ impl Process {
     }
 }
 
-/// This master's own components: the processes of its static pods, and the etcd that serves
-/// `member` where that is in no pod. Another etcd or apiserver may well run beside them.
-pub fn own(env: Env, live: &Manifests, member: Option<SocketAddr>) -> Vec<Process> {
-    candidates(env).into_iter().filter(|process| is_own(process, live, member)).collect()
-}
-
-fn is_own(process: &Process, live: &Manifests, member: Option<SocketAddr>) -> bool {
-    match member {
-        Some(member)
-            if process.component == Component::Etcd && live.find(Component::Etcd).is_none() =>
-        {
-            process.listens_on(member)
-        }
-        _ => process.pod().is_some_and(|uid| is_static(&uid, live)),
-    }
-}
-
-/// The kubelet gives a static pod a hash for a uid, unless its manifest has one. The API gives UUIDs.
-fn is_static(uid: &str, live: &Manifests) -> bool {
-    !uid.contains('-') || live.sources.iter().any(|source| source.text.contains(uid))
-}
-
 /// The components that run in pods, for where the manifests are not at hand.
 pub fn components(env: Env) -> Vec<Process> {
     candidates(env).into_iter().filter(|process| process.pod().is_some()).collect()
 }
 
 /// Whatever is named like a component and is in the host's network, as static pods are.
-fn candidates(env: Env) -> Vec<Process> {
+pub fn candidates(env: Env) -> Vec<Process> {
     let found = env.processes.find(&|argv| Component::launched_by(argv).is_some());
     found.into_iter().filter_map(|(pid, argv)| inspect(env, pid, argv)).collect()
 }
 
-fn inspect(env: Env, pid: u32, mut argv: Vec<String>) -> Option<Process> {
+pub fn inspect(env: Env, pid: u32, mut argv: Vec<String>) -> Option<Process> {
     let (component, args) = Component::launched_by(&argv)?;
     let args = argv.split_off(argv.len() - args.len());
     let ProcessStatus { started, age, .. } = env.processes.status(pid)?;
@@ -143,51 +112,4 @@ pub fn kubelet_environment(processes: &dyn Processes) -> BTreeMap<String, String
 
 pub fn is_running(processes: &dyn Processes, program: &str) -> bool {
     of_host(processes, program).next().is_some()
-}
-
-#[cfg(test)]
-mod tests {
-    use std::net::TcpListener;
-    use std::os::fd::OwnedFd;
-    use std::os::unix::process::CommandExt;
-    use std::process::Command;
-    use std::time::Instant;
-
-    use super::*;
-    use crate::adapters::ENV;
-
-    #[test]
-    fn an_etcd_in_no_pod_counts_only_if_it_serves_the_member() {
-        let [served, other] = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
-        let member = served.local_addr().unwrap();
-        let start = |socket: TcpListener| {
-            Command::new("sleep")
-                .arg0("etcd")
-                .arg("600")
-                .stdin(OwnedFd::from(socket))
-                .spawn()
-                .unwrap()
-        };
-        let mut children = [served, other].map(start);
-        let deadline = Instant::now() + Duration::from_secs(30);
-        let seen = children.each_ref().map(|child| {
-            loop {
-                // Its arguments may show a moment after it has started.
-                match inspect(ENV, child.id(), vec!["etcd".into()]) {
-                    None if Instant::now() < deadline => std::thread::yield_now(),
-                    found => {
-                        break found.map(|etcd| is_own(&etcd, &Manifests::default(), Some(member)));
-                    }
-                }
-            }
-        });
-        children.iter_mut().for_each(|child| _ = (child.kill(), child.wait()));
-        assert_eq!(seen, [Some(true), Some(false)]);
-    }
-
-    #[test]
-    fn only_the_pods_of_the_kubelets_own_files_are_static() {
-        let uids = ["c3cbff041f1dcbe028caf5614993ad67", "600ff28f-a8e6-45e2-9987-6cc7fa311a7c"];
-        assert_eq!(uids.map(|uid| is_static(uid, &Manifests::default())), [true, false]);
-    }
 }

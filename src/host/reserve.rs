@@ -1,12 +1,13 @@
 //! Disk space that is taken before it is needed. It is used where it lies and never freed first,
 //! because whatever has filled the disk would take it at once.
 
-use std::io::{self, Read, Write};
-use std::path::{Path, PathBuf};
+use std::io::{self, Write};
+use std::path::Path;
 
-use super::{Error, files};
+use super::Error;
+use super::files::{self, spare_of, spare_with};
 use crate::ports::Fs;
-use crate::ports::fs::{File, Kind, Open};
+use crate::ports::fs::{File, Open};
 
 /// Opens a file of quorate's own with the blocks that it has, or creates it.
 pub fn open(fs: &dyn Fs, path: &Path) -> io::Result<Box<dyn File>> {
@@ -47,10 +48,6 @@ pub fn create(fs: &dyn Fs, path: &Path, content: &[u8]) -> Result<(), Error> {
     write().map_err(Error::io("write", path))
 }
 
-fn spare_of(fs: &dyn Fs, path: &Path) -> PathBuf {
-    files::hidden(&fs.canonicalize(path).unwrap_or_else(|_| path.into()), ".quorate-spare")
-}
-
 /// Keeps a hidden copy of `content` beside `path`. Writing that content there is then a rename.
 pub fn keep_spare(fs: &dyn Fs, path: &Path, content: &[u8]) -> Result<(), Error> {
     if spare_with(fs, path, content).is_some() {
@@ -63,20 +60,6 @@ pub fn keep_spare(fs: &dyn Fs, path: &Path, content: &[u8]) -> Result<(), Error>
         file.sync()
     };
     write().map_err(Error::io("set space aside for", path))
-}
-
-/// The spare copy of `path`, if it holds `content` and nobody else can have made it.
-pub(super) fn spare_with(
-    fs: &dyn Fs,
-    path: &Path,
-    content: &[u8],
-) -> Option<(Box<dyn File>, PathBuf)> {
-    let spare = spare_of(fs, path);
-    let mut file = fs.open(&spare, Open::ReadNoFollow).ok()?;
-    let (about, mut held) = (file.metadata().ok()?, Vec::new());
-    let is_ours = about.kind == Kind::File && about.links == 1 && about.uid == fs.own_uid();
-    let fits = is_ours && about.len == content.len() as u64;
-    (fits && file.read_to_end(&mut held).is_ok() && held == content).then_some((file, spare))
 }
 
 /// Whether there was one. It may hold a secret, so it must not come back after a power cut.

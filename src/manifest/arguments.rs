@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use super::{is_placeholder, lists, typos};
+use super::{Refusal, is_placeholder, lists, typos};
 use crate::change::flags::{APPENDING, Occurrence, go_bool, is_value};
 use crate::change::{Edit, Flags, Setting};
 
@@ -12,11 +12,6 @@ pub enum Step {
     Replace(usize, String),
     Insert(usize, Vec<String>),
     Remove(usize),
-}
-
-pub struct Refusal {
-    pub index: usize,
-    pub reason: String,
 }
 
 /// The steps after which `edit` holds; none if it already does.

@@ -7,10 +7,10 @@ use std::ops::Range;
 
 use serde_json::Value;
 
-use super::house::House;
 use super::text::{
     Splice, begins_line, column, dash_before, indentation, line_end, line_start, with_breaks_of,
 };
+use super::yaml_style::House;
 use crate::yaml::tree::{Kind, Node, Style};
 
 pub struct Collection<'a> {

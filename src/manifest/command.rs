@@ -3,8 +3,8 @@
 use super::Container;
 use super::arguments::{self, Step};
 use super::draft::{Draft, Path, Refusal};
+use super::launch::script::Invocation;
 use super::launch::{self, Launch};
-use super::script::Invocation;
 use super::shell::Doubt;
 use crate::change::Edit;
 

@@ -4,10 +4,10 @@
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
-use super::house::{is_sorted, sorts_keys};
 use super::pending::{Round, Stop, Task, slot_for_item};
 use super::scalar::{self, Written};
 use super::text::{Splice, line_end, spliced};
+use super::yaml_style::{is_sorted, sorts_keys};
 use crate::yaml;
 use crate::yaml::tree::{self, Kind, Node, Style};
 

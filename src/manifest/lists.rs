@@ -1,8 +1,7 @@
 //! Merging gates, members and keys into the comma lists that flags hold.
 
-use super::arguments::Refusal;
 use super::shell::EXPANSION;
-use super::{has_placeholder, is_placeholder};
+use super::{Refusal, has_placeholder, is_placeholder};
 use crate::change::flags::{Occurrence, QUOTES, entry_value, holds_one_entry};
 use crate::change::{Flags, Setting};
 

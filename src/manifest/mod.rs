@@ -7,7 +7,7 @@ mod draft;
 mod editor;
 mod faults;
 mod fields;
-mod house;
+pub mod image;
 mod launch;
 mod lists;
 mod near_miss;
@@ -15,13 +15,13 @@ mod pending;
 mod pod;
 mod probe;
 mod scalar;
-mod script;
 mod shell;
 #[cfg(test)]
 mod tests;
 mod text;
 mod typos;
 mod volumes;
+mod yaml_style;
 
 pub use editor::{edit, fields_hold, settings};
 pub use faults::etcd_variable;
@@ -98,4 +98,9 @@ fn has_template_markup(text: &str) -> bool {
 /// Whether the process gets something other than what is written. The kubelet reads `$$` as `$`.
 pub fn is_expanded(value: &str) -> bool {
     has_placeholder(value) || value.contains("$$")
+}
+
+pub struct Refusal {
+    pub index: usize,
+    pub reason: String,
 }

@@ -10,8 +10,8 @@ use std::cell::LazyCell;
 use serde_json::Value;
 
 use super::collection::Collection;
-use super::house::House;
 use super::text::Splice;
+use super::yaml_style::House;
 use crate::yaml::tree::Node;
 
 /// What is to become of a node.

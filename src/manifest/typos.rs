@@ -2,8 +2,7 @@
 
 use std::fmt;
 
-use super::arguments::Refusal;
-use super::{Container, Pod};
+use super::{Container, Pod, Refusal};
 use crate::change::flags::{
     Occurrence, QUOTES, canonical, is_typographic_dash, joined_flags, takes_quoted_entries,
 };

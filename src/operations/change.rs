@@ -3,12 +3,12 @@
 use async_trait::async_trait;
 
 use crate::change::ChangeSet;
+use crate::engine::steps::Operation;
+use crate::observe::master::Master;
+use crate::observe::proposal::{self, Proposal, refused};
 use crate::plan::desired::DesiredChange;
 use crate::plan::{self, Disk, Plan};
-use crate::run::event::{Cause, Fault};
-use crate::run::master::Master;
-use crate::run::proposal::{self, Proposal, refused};
-use crate::run::steps::Operation;
+use crate::protocol::run::event::{Cause, Fault};
 
 pub struct Apply(pub ChangeSet);
 

@@ -3,12 +3,12 @@
 use async_trait::async_trait;
 
 use crate::cluster::etcd::Member;
-use crate::health::peers;
-use crate::run::event::{Cause, Direction, Event, Fault, Step};
-use crate::run::journal::Run;
-use crate::run::master::Master;
-use crate::run::proposal::Proposal;
-use crate::run::steps::{Live, Operation};
+use crate::engine::steps::{Live, Operation};
+use crate::journal::run::Run;
+use crate::observe::master::Master;
+use crate::observe::peers;
+use crate::observe::proposal::Proposal;
+use crate::protocol::run::event::{Cause, Direction, Event, Fault, Step};
 
 pub struct Defragment {
     /// First drop the history.

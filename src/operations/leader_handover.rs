@@ -1,24 +1,17 @@
 //! Ending this master's leader, so that another copy can win the election. No file changes, the
 //! kubelet starts the same container again, and there is nothing to undo.
 
-use crate::change::Component;
-use crate::health::election::Evidence;
-use crate::ports::Signal;
-use crate::run::event::Cause;
-use crate::run::event::Direction;
-use crate::run::event::Event;
-use crate::run::event::Fault;
-use crate::run::event::Step;
-use crate::run::journal::Run;
-use crate::run::master::Master;
-use crate::run::proposal::Proposal;
-use crate::run::steps::Live;
-use crate::run::steps::Operation;
-use crate::run::steps::TICK;
-use crate::run::steps::span;
 use async_trait::async_trait;
-use tokio::time::Instant;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
+
+use crate::change::Component;
+use crate::engine::steps::{Live, Operation, TICK, span};
+use crate::journal::run::Run;
+use crate::observe::election::Evidence;
+use crate::observe::master::Master;
+use crate::observe::proposal::Proposal;
+use crate::ports::Signal;
+use crate::protocol::run::event::{Cause, Direction, Event, Fault, Step};
 
 pub struct HandOver(pub Component);
 

@@ -2,16 +2,22 @@
 //!
 //! To add one, give it a `Goal`, implement `Operation`, and list it in `of`.
 
+pub mod bundle;
 pub mod certificates;
 mod change;
 mod defragment;
+pub mod drift;
+pub mod encryption;
+pub mod jobs;
+pub mod kubeadm;
 mod leader_handover;
-pub mod order;
+pub mod request;
 pub mod review;
 mod script;
+pub mod upgrade;
 
-use crate::run::goal::{Goal, Work};
-use crate::run::steps::Operation;
+use crate::engine::steps::Operation;
+use crate::protocol::run::goal::{Goal, Work};
 
 pub use change::require_no_undo_of_damaged_run;
 

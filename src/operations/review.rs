@@ -1,17 +1,17 @@
 //! A plan with all that somebody should know before agreeing to it.
 
 use crate::change::Guard;
-use crate::cluster::records::ROLLOUTS;
-use crate::health::{Check, CheckId, Verdict};
+use crate::checks::preflight::{self, cluster, refusal};
+use crate::checks::{Check, CheckId, Verdict};
+use crate::journal::run::Run;
+use crate::observe::master::Master;
+use crate::observe::proposal::Proposal;
 use crate::plan::Plan;
-use crate::run::event::{Consent, Fault};
-use crate::run::goal::Goal;
-use crate::run::journal::Run;
-use crate::run::master::Master;
-use crate::run::policy::Policy;
-use crate::run::preflight::{self, cluster, refusal};
-use crate::run::proposal::Proposal;
-use crate::run::state::Phase;
+use crate::protocol::records::ROLLOUTS;
+use crate::protocol::run::event::{Consent, Fault};
+use crate::protocol::run::goal::Goal;
+use crate::protocol::run::policy::Policy;
+use crate::protocol::run::state::Phase;
 
 pub struct Review {
     pub goal: Goal,

@@ -6,18 +6,19 @@ use async_trait::async_trait;
 use tokio::time::sleep;
 
 use crate::change::Component;
-use crate::health::local::Node;
+use crate::checks::preflight::second_etcd;
+use crate::engine::command::forget;
+use crate::engine::steps::{Live, Operation, TICK, broke, planned, span};
 use crate::host::command::Command;
+use crate::journal::run::Run;
+use crate::observe::local::Node;
+use crate::observe::master::Master;
+use crate::observe::proposal::Proposal;
 use crate::plan::SideEdit;
 use crate::ports::units::Main;
-use crate::run::command::{Script, forget};
-use crate::run::event::{Cause, Direction, Event, Fault, Planned, Step};
-use crate::run::journal::Run;
-use crate::run::master::Master;
-use crate::run::preflight::second_etcd;
-use crate::run::proposal::Proposal;
-use crate::run::state::Labour;
-use crate::run::steps::{Live, Operation, TICK, broke, planned, span};
+use crate::protocol::run::event::{Cause, Direction, Event, Fault, Planned, Step};
+use crate::protocol::run::goal::Script;
+use crate::protocol::run::state::Labour;
 
 /// A kubelet looks at its runtime every 5 s and reports every 10 s: three default settle times.
 const SETTLE_TIMES_TO_REPORT: u32 = 3;

@@ -218,7 +218,7 @@ pub mod tests {
 
     #[test]
     fn a_blinded_configuration_tells_keys_apart_and_holds_none() {
-        let key = crate::cluster::seal::Key::derive(b"masters");
+        let key = crate::protocol::seal::Key::derive(b"masters");
         let blinded = |entries| config(entries).blinded(|text| key.pseudonym(text));
         assert!(blinded("secrets: k=hunter2") == blinded("secrets: k=hunter2"));
         assert!(blinded("secrets: k=hunter2") != blinded("secrets: k=hunter3"));

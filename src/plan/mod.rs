@@ -11,7 +11,6 @@ pub mod drift;
 pub mod encryption;
 mod facts;
 pub mod footprint;
-mod harmless;
 pub mod kubeadm;
 pub mod mask;
 mod overlay;

@@ -5,8 +5,7 @@ use std::path::PathBuf;
 
 use serde_json::Value;
 
-use super::harmless;
-use super::mask::{self, mask};
+use super::mask::{self, harmless, mask};
 use super::side::looks_secret;
 use crate::change::file::SideFileFile;
 use crate::change::{Body, Change, Edit, Outcome, SideFile};

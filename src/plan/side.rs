@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Error, Facts, harmless};
+use super::mask::harmless;
+use super::{Error, Facts};
 use crate::change::{Body, Component, SideFile};
 
 /// What a file holds that is a secret, whether or not the change says so.

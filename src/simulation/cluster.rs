@@ -13,10 +13,10 @@ use super::process;
 use crate::adapters::sim::{self, Port, Setup, World, with};
 use crate::agent::Agent;
 use crate::change::Component;
-use crate::cluster::records::ROLLOUTS;
-use crate::cluster::rollout::Rollouts;
-use crate::run::journal::Run;
-use crate::run::store::Store;
+use crate::journal::run::Run;
+use crate::journal::store::Store;
+use crate::protocol::records::ROLLOUTS;
+use crate::protocol::rollout::Rollouts;
 
 /// Runs `script` once the cluster is up, and returns the world as that has left it.
 pub fn simulate(seed: u64, setup: Setup, script: impl AsyncFnOnce(&Cluster)) -> World {

@@ -11,7 +11,7 @@ use tokio::time::sleep;
 use super::cluster::{Cluster, Command, Output, rollouts, simulate};
 use crate::adapters::sim::{Defect, Fault, Installer, Setup, Trigger, World, with};
 use crate::change::Component;
-use crate::cluster::rollout::{Pause, State};
+use crate::protocol::rollout::{Pause, State};
 
 /// From the end of the last fault.
 const TIME_TO_REST: Duration = Duration::from_secs(40 * 60);

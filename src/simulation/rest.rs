@@ -3,7 +3,7 @@
 use super::cluster::{Cluster, rollouts};
 use crate::adapters::sim::{World, with};
 use crate::change::Component;
-use crate::cluster::rollout::Phase;
+use crate::protocol::rollout::Phase;
 
 impl Cluster {
     /// Why the cluster is not at rest, if it is not.

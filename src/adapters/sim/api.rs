@@ -8,7 +8,7 @@ use http::{Method, Request};
 use serde_json::{Value, json};
 
 use super::election::Lease;
-use super::install::Installer;
+use super::installer::Installer;
 use super::{Port, World, or_hang};
 use crate::change::Component;
 use crate::ports::http::{HttpClient, Reply};

@@ -1,8 +1,7 @@
 //! The files that a simulated master begins with.
 
-use std::path::{Path, PathBuf};
-
-use super::{World, platform9};
+use super::World;
+use super::installer::{Installer, NODELETD, TEMPLATE};
 use crate::change::Component;
 
 const KEY: &str = "/etc/kubernetes/pki/sa.key";
@@ -13,52 +12,6 @@ pub struct Setup {
     pub installer: Installer,
     /// Clients come through a load balancer, which quorate takes each master out of.
     pub has_balancer: bool,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Installer {
-    Kubeadm,
-    Platform9,
-}
-
-impl Installer {
-    pub fn manifests(self) -> &'static Path {
-        Path::new(match self {
-            Self::Kubeadm => "/etc/kubernetes/manifests",
-            Self::Platform9 => "/etc/pf9/kube.d/master.yaml",
-        })
-    }
-
-    /// The file that quorate edits.
-    pub fn source(self, component: Component) -> PathBuf {
-        match self {
-            Self::Kubeadm => self.manifests().join(format!("{component}.yaml")),
-            Self::Platform9 => platform9::TEMPLATE.into(),
-        }
-    }
-
-    pub fn kubelet(self) -> &'static str {
-        match self {
-            Self::Kubeadm => "kubelet.service",
-            Self::Platform9 => "pf9-kubelet.service",
-        }
-    }
-
-    /// Those that start at boot.
-    pub fn enabled_units(self) -> &'static [&'static str] {
-        match self {
-            Self::Kubeadm => &["kubelet.service"],
-            Self::Platform9 => &platform9::AGENTS,
-        }
-    }
-
-    pub(super) fn has_unit(self, unit: &str) -> bool {
-        unit == self.kubelet() || self.enabled_units().contains(&unit)
-    }
-
-    pub(super) fn etcd_port(self) -> u16 {
-        if self == Self::Platform9 { 4001 } else { 2379 }
-    }
 }
 
 /// The time-outs are shorter than the defaults, which would only add idle time.
@@ -92,8 +45,8 @@ impl World {
         } else {
             disk.install("/etc/os-release", "ID=ubuntu\n");
             disk.install("/etc/pf9/kube.d/kubeconfigs/admin.yaml", "");
-            disk.install(platform9::NODELETD, "");
-            disk.install(platform9::TEMPLATE, &pod("k8s-master", &containers[1..].concat()));
+            disk.install(NODELETD, "");
+            disk.install(TEMPLATE, &pod("k8s-master", &containers[1..].concat()));
         }
     }
 

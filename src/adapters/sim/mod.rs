@@ -10,6 +10,7 @@ mod etcd;
 mod faults;
 mod fs;
 mod install;
+pub mod installer;
 mod kubelet;
 mod machine;
 mod network;
@@ -21,13 +22,14 @@ mod world;
 use std::cell::RefCell;
 use std::time::Duration;
 
+use crate::ports::Env;
+
 pub use faults::{Fault, Trigger};
-pub use install::{Installer, Setup};
+pub use install::Setup;
+pub use installer::Installer;
 pub use kubelet::Defect;
 pub use machine::Machine;
 pub use world::{Program, World};
-
-use crate::ports::Env;
 
 thread_local! {
     static WORLD: RefCell<Option<World>> = const { RefCell::new(None) };

@@ -6,13 +6,10 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::World;
-use super::install::Installer;
+use super::installer::{AGENTS, Installer, NODELETD, TEMPLATE};
 use crate::change::Component;
 
-pub const NODELETD: &str = "/opt/pf9/nodelet/nodeletd";
 pub const RESTART: [&str; 3] = [NODELETD, "phases", "restart"];
-pub const AGENTS: [&str; 2] = ["pf9-hostagent.service", "pf9-nodeletd.service"];
-pub const TEMPLATE: &str = "/opt/pf9/pf9-kube/conf/masterconfig/base/ubuntu/master.yaml";
 const ETCD: &str = "etcd.service";
 
 impl World {

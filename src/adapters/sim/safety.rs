@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::{World, platform9};
+use super::{World, installer, platform9};
 use crate::change::Component;
 
 /// quorate looks at the cluster and then acts, so it cannot know of a failure that is newer than this.
@@ -99,7 +99,7 @@ impl World {
     pub(super) fn check_restart_command(&mut self, program: usize) {
         let master = self.programs[program].master;
         let units = &self.masters[master].units;
-        if platform9::AGENTS.iter().any(|agent| units.contains_key(*agent)) {
+        if installer::AGENTS.iter().any(|agent| units.contains_key(*agent)) {
             self.violate(master, "the restart command starts while a host agent runs".into());
         } else if units.values().any(|unit| unit.argv == platform9::RESTART && unit.ended.is_none())
         {

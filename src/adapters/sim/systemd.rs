@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use super::install::Installer;
+use super::installer::{self, Installer};
 use super::{Port, World, or_hang, platform9};
 use crate::change::Component;
 use crate::ports::units::{DONE, Error, Job, Main, UnitState, Units};
@@ -89,7 +89,7 @@ impl World {
         let (age, argv) = (self.now() - unit.started, unit.argv.clone());
         match Vec::from_iter(argv.iter().map(String::as_str))[..] {
             ref words if words == platform9::RESTART => self.advance_restart(master, name),
-            [platform9::NODELETD, ..] => {
+            [installer::NODELETD, ..] => {
                 Some(Component::ALL.iter().any(|it| !self.works(master, *it)).into())
             }
             ["/bin/sleep", seconds] => (age.as_secs() >= seconds.parse().unwrap()).then_some(0),

@@ -9,10 +9,10 @@ use super::watch::Written;
 use crate::change::{Component, Field, Setting};
 use crate::host::{Error, files};
 use crate::manifest::Pod;
+use crate::observe::master::Master;
 use crate::plan::Facts;
 use crate::plan::desired::DesiredChange;
 use crate::plan::drift::{Drift, DriftStatus, Loss};
-use crate::run::master::Master;
 
 const FORMAT: u32 = 1;
 

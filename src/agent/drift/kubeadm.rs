@@ -3,12 +3,12 @@
 
 use super::repair::one_version;
 use crate::host::process;
+use crate::observe::desired::Record;
+use crate::observe::master::Master;
+use crate::observe::proposal;
+use crate::operations::kubeadm::{self, ConfigUpdate};
 use crate::plan::desired::DesiredChange;
-use crate::run::desired::Record;
-use crate::run::event::Fault;
-use crate::run::kubeadm::{self, ConfigUpdate};
-use crate::run::master::Master;
-use crate::run::proposal;
+use crate::protocol::run::event::Fault;
 
 #[derive(Default)]
 pub struct Keeper {

@@ -2,11 +2,11 @@
 //! force all the same, and the journals have them.
 
 use crate::change::ChangeSet;
-use crate::cluster::rollout::{CHANGE, RecordEntry, Rollouts};
+use crate::observe::desired::Record;
+use crate::observe::master::Master;
 use crate::plan::desired::DesiredChange;
-use crate::run::desired::Record;
-use crate::run::event::Fault;
-use crate::run::master::Master;
+use crate::protocol::rollout::{CHANGE, RecordEntry, Rollouts};
+use crate::protocol::run::event::Fault;
 
 /// Puts them into the record, so that a new master gets them too.
 pub async fn share_earlier_rollouts(

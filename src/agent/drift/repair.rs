@@ -10,19 +10,19 @@ use tokio::time::Instant;
 
 use super::dropped::{Dropped, can_be_repaired};
 use super::watch::places;
-use crate::agent::notice::Notice;
-use crate::agent::{Agent, LOCK_WAIT, never_cancelled, restraint};
+use crate::agent::notifications::Notice;
+use crate::agent::{Agent, LOCK_WAIT, admission, never_cancelled};
 use crate::change::{ChangeSet, Guard};
-use crate::health::masters;
 use crate::host::{files, process};
-use crate::operations::order::{Order, Task};
+use crate::journal::run::Run;
+use crate::observe::master::Master;
+use crate::observe::masters;
+use crate::operations::request::{Order, Task};
 use crate::operations::review::Review;
 use crate::plan::desired::DesiredChange;
-use crate::run::event::Consent;
-use crate::run::goal::Goal;
-use crate::run::journal::Run;
-use crate::run::master::Master;
-use crate::run::state::{Outcome, Phase};
+use crate::protocol::run::event::Consent;
+use crate::protocol::run::goal::Goal;
+use crate::protocol::run::state::{Outcome, Phase};
 
 pub const USER: &str = "agent:drift";
 const MOST_TRIES: u32 = 3;
@@ -164,7 +164,7 @@ async fn repair(
     // Another master may have moved on to a key that this one must not lose sight of.
     consent.accept.remove(&Guard::Encryption);
     let name = set.name.clone();
-    let admit = async || restraint::check(agent, &[], &name).await;
+    let admit = async || admission::check(agent, &[], &name).await;
     admit().await?;
 
     let review = Review::new(master, Goal::Apply(set), consent, false, None).await;

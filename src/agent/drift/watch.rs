@@ -10,10 +10,10 @@ use tokio::time::Instant;
 
 use crate::agent::Agent;
 use crate::host::{files, process};
+use crate::observe::master::Master;
 use crate::plan::desired::DesiredChange;
 use crate::ports::fs::Event;
 use crate::profile::Profile;
-use crate::run::master::Master;
 
 const PROGRAM_FOLDERS: [&str; 3] = ["/usr/local/bin", "/usr/bin", "/opt/bin"];
 /// A program that runs for longer than this is found among the processes.

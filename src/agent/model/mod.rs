@@ -6,8 +6,8 @@ mod world;
 
 use stateright::{Checker, Model, Property};
 
-use crate::cluster::records::Lock;
-use crate::cluster::rollout::State;
+use crate::protocol::records::Lock;
+use crate::protocol::rollout::State;
 use world::{Action, World};
 
 #[derive(Clone, Copy)]

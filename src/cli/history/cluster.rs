@@ -4,13 +4,13 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::cli::drift::unknown_masters;
-use crate::cli::failure::{Exit, Failure};
-use crate::cli::output::{Report, STRONG, paint, paint_diff, table};
+use crate::cli::failure::Failure;
+use crate::cli::output::{Exit, Report, STRONG, paint, paint_diff, table};
 use crate::cli::rollout::result;
-use crate::cluster::rollout::Rollout;
 use crate::list;
+use crate::observe::master::Master;
 use crate::plan::desired::Author;
-use crate::run::master::Master;
+use crate::protocol::rollout::Rollout;
 
 #[derive(Serialize)]
 struct Entry {

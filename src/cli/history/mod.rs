@@ -5,16 +5,16 @@ mod cluster;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::failure::{Exit, Failure};
-use super::output::{Report, WARY, paint, paint_diff, table, word};
-use super::verdict;
+use super::failure::Failure;
+use super::output::{Exit, Report, WARY, paint, paint_diff, table, word};
+use super::run_result;
+use crate::journal::damage::Damaged;
+use crate::journal::run::Run;
+use crate::journal::store::Scan;
+use crate::observe::master::Master;
 use crate::plan::diff;
-use crate::run::damage::Damaged;
-use crate::run::event::Event;
-use crate::run::journal::Run;
-use crate::run::master::Master;
-use crate::run::state::State;
-use crate::run::store::Scan;
+use crate::protocol::run::event::Event;
+use crate::protocol::run::state::State;
 
 pub async fn history(master: &Master, id: Option<&str>, all: bool) -> Result<Report, Failure> {
     if all {
@@ -47,7 +47,7 @@ pub async fn history(master: &Master, id: Option<&str>, all: bool) -> Result<Rep
             start.user.clone(),
             action,
             name,
-            verdict::standing(run, alive(run)) + glass,
+            run_result::standing(run, alive(run)) + glass,
         ]
     };
     let mut text = match &runs.iter().map(row).collect::<Vec<_>>()[..] {
@@ -62,7 +62,7 @@ pub async fn history(master: &Master, id: Option<&str>, all: bool) -> Result<Rep
     text.extend(damaged.iter().map(warning));
     let json = json!({
         "node": master.settings.node,
-        "runs": Vec::from_iter(runs.iter().map(|run| verdict::summary(run, alive(run)))),
+        "runs": Vec::from_iter(runs.iter().map(|run| run_result::summary(run, alive(run)))),
         "damaged": damage(&damaged),
         "pruned": pruned,
     });
@@ -83,7 +83,7 @@ pub fn damage(runs: &[Damaged]) -> Value {
 
 fn detail(run: &Run, alive: bool) -> Result<Report, Failure> {
     let (start, state) = (&run.start, &run.state);
-    let summary = verdict::summary(run, alive);
+    let summary = run_result::summary(run, alive);
     let mut json = json!(summary);
     let mut text = format!(
         "run {}: {} by {} at {:.0}: {}\njournal and backups: {}\n",
@@ -91,7 +91,7 @@ fn detail(run: &Run, alive: bool) -> Result<Report, Failure> {
         start.goal.title(),
         start.user,
         start.at,
-        verdict::standing(run, alive),
+        run_result::standing(run, alive),
         run.directory.display()
     );
     if let Some(reason) = summary.break_glass {

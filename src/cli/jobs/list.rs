@@ -4,15 +4,15 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use crate::agent::client::Client;
-use crate::cli::failure::{Exit, Failure};
-use crate::cli::output::{BAD, GOOD, Report, STRONG, WARY, columns, paint, table, word};
-use crate::cluster::jobs::Ending;
-use crate::cluster::records::Board;
-use crate::jobs::book::Book;
-use crate::jobs::file::Scope;
-use crate::jobs::standing::{Last, Standing, View};
-use crate::jobs::{self, Job};
-use crate::run::master::Master;
+use crate::cli::failure::Failure;
+use crate::cli::output::{BAD, Exit, GOOD, Report, STRONG, WARY, columns, paint, table, word};
+use crate::observe::master::Master;
+use crate::operations::jobs::file::Scope;
+use crate::operations::jobs::status::{Last, Standing, View};
+use crate::operations::jobs::store::Book;
+use crate::operations::jobs::{self, Job};
+use crate::protocol::job_record::Ending;
+use crate::protocol::records::Board;
 use crate::{cause, host};
 
 async fn board(master: &Master) -> Option<Board> {

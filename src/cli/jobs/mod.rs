@@ -6,14 +6,14 @@ mod run;
 use clap::Subcommand;
 use serde_json::json;
 
-use super::failure::{Exit, Failure};
-use super::output::Report;
-use crate::cluster::jobs::Switch;
-use crate::jobs::book::Book;
-use crate::jobs::publish::publish;
-use crate::jobs::{self, Job};
-use crate::run::id::new_id;
-use crate::run::master::Master;
+use super::failure::Failure;
+use super::output::{Exit, Report};
+use crate::journal::id::new_id;
+use crate::observe::master::Master;
+use crate::operations::jobs::publish::publish;
+use crate::operations::jobs::store::Book;
+use crate::operations::jobs::{self, Job};
+use crate::protocol::job_record::Switch;
 use crate::spelling;
 
 #[derive(Debug, Subcommand)]

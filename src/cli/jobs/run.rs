@@ -7,24 +7,24 @@ use tokio::time::sleep;
 
 use super::list::result;
 use crate::cli::args::Waiting;
-use crate::cli::desk::Desk;
-use crate::cli::failure::{Exit, Failure};
-use crate::cli::output::{Report, check_lines};
-use crate::cluster::jobs::{Ending, Outcome};
-use crate::jobs::attempt::{self, Hands};
-use crate::jobs::book::Book;
-use crate::jobs::diary::Attempt;
-use crate::jobs::file::Task as Chore;
-use crate::jobs::publish::publish;
-use crate::jobs::standing::Last;
-use crate::jobs::{Job, builtin};
-use crate::operations::order::{Outcomes, Task};
+use crate::cli::failure::Failure;
+use crate::cli::output::{Exit, Report, check_lines};
+use crate::cli::session::Desk;
+use crate::journal::id::new_id;
+use crate::observe::master::Master;
+use crate::operations::jobs::attempt::{self, Hands};
+use crate::operations::jobs::file::Task as Chore;
+use crate::operations::jobs::publish::publish;
+use crate::operations::jobs::state::Attempt;
+use crate::operations::jobs::status::Last;
+use crate::operations::jobs::store::Book;
+use crate::operations::jobs::{Job, builtin};
+use crate::operations::request::{Outcomes, Task};
 use crate::operations::review::Review;
-use crate::run::event::{Cause, Fault};
-use crate::run::goal::Goal;
-use crate::run::id::new_id;
-use crate::run::master::Master;
-use crate::run::state::{self, Phase};
+use crate::protocol::job_record::{Ending, Outcome};
+use crate::protocol::run::event::{Cause, Fault};
+use crate::protocol::run::goal::Goal;
+use crate::protocol::run::state::{self, Phase};
 
 pub async fn rehearse(master: &Master, job: &Job) -> Result<Report, Failure> {
     let steps = builtin::preview(master, &job.task)

@@ -5,12 +5,12 @@ pub mod result;
 pub mod start;
 mod watch;
 
-use super::failure::{Exit, Failure};
-use super::output::Report;
+use super::failure::Failure;
+use super::output::{Exit, Report};
 use super::{change, operator};
-use crate::cluster::rollout::{Rollout, State};
+use crate::observe::master::Master;
 use crate::ports::Env;
-use crate::run::master::Master;
+use crate::protocol::rollout::{Rollout, State};
 use args::{Command, Sure};
 use watch::Watch;
 

@@ -5,14 +5,13 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::agent::recall;
-use crate::cli::failure::Exit;
+use crate::agent::shared_failure;
 use crate::cli::lock::warnings;
-use crate::cli::output::{BAD, GOOD, Report, STRONG, WARY, paint, paint_diff, table};
-use crate::cluster::records::{Board, Failure, Lock};
-use crate::cluster::restore;
-use crate::cluster::rollout::{End, Mark, Pause, Phase, Plans, Rollout, Seat, Sighted, plans_of};
-use crate::run::master::Master;
+use crate::cli::output::{BAD, Exit, GOOD, Report, STRONG, WARY, paint, paint_diff, table};
+use crate::observe::master::Master;
+use crate::protocol::records::{Board, Failure, Lock};
+use crate::protocol::restore;
+use crate::protocol::rollout::{End, Mark, Pause, Phase, Plans, Rollout, Seat, Sighted, plans_of};
 use crate::{alike, list};
 
 #[derive(Debug, PartialEq, Serialize)]
@@ -289,7 +288,10 @@ pub async fn ended(master: &Master, rollout: &Rollout) -> Report {
         }
     };
     let own = |failure: &Failure| failure.who.change == rollout.change && failure.at >= rollout.at;
-    let elsewhere =
-        if rollout.is_active() { Vec::new() } else { recall::advice(master, &board, own).await };
+    let elsewhere = if rollout.is_active() {
+        Vec::new()
+    } else {
+        shared_failure::advice(master, &board, own).await
+    };
     report.failing(exit, [causes, vec![advice.into()], elsewhere].concat().join("\n"))
 }

@@ -7,23 +7,24 @@ use tokio::time::Instant;
 use super::args::{Form, TermsArgs};
 use super::result::{self, headline};
 use super::watch::Watch;
-use crate::agent::roster;
+use crate::agent::participants;
 use crate::change::{ChangeSet, SetPass};
-use crate::cli::failure::{Exit, Failure};
-use crate::cli::output::Report;
-use crate::cli::{operator, wish};
-use crate::cluster::records::Board;
-use crate::cluster::rollout::{
-    CHANGE, Effect, LARGEST_CHANGE, PassHead, Rollout, Rollouts, State, Terms,
-};
+use crate::checks::preflight;
+use crate::cli::failure::Failure;
+use crate::cli::output::{Exit, Report};
+use crate::cli::{operator, request};
+use crate::journal::{applied, id};
 use crate::list;
+use crate::observe::desired::Record;
+use crate::observe::master::Master;
 use crate::operations::review;
 use crate::plan::secrets;
-use crate::run::desired::Record;
-use crate::run::event::Consent;
-use crate::run::goal::Goal;
-use crate::run::master::Master;
-use crate::run::{applied, id, preflight};
+use crate::protocol::records::Board;
+use crate::protocol::rollout::{
+    CHANGE, Effect, LARGEST_CHANGE, PassHead, Rollout, Rollouts, State, Terms,
+};
+use crate::protocol::run::event::Consent;
+use crate::protocol::run::goal::Goal;
 
 /// What a rollout is to do. The rest of it depends on the record at the time that it starts.
 enum Request<'a> {
@@ -80,7 +81,7 @@ impl Request<'_> {
         let in_force = async || master.record_of(&board.rollouts, board.ever_restored).await;
         let set = match self {
             Self::Set { set, prune: false } if set.with_passes().is_none() => set.clone(),
-            Self::Set { set, prune } => wish::complete(set, *prune, &in_force().await?.changes)?,
+            Self::Set { set, prune } => request::complete(set, *prune, &in_force().await?.changes)?,
             Self::Revert(name) => ChangeSet::reverting(name, 0),
         };
         let mut checks = Vec::from_iter(review::pinned(master, &Goal::Apply(set.clone())).await);
@@ -131,7 +132,7 @@ fn passes_of(
             .any(|rollout| rollout.change == name && rollout.effect.is_none())
         || applied::applying(&runs).any(|run| run.start.goal.concerns(name));
     let count = in_force.map(|desired| desired.pass + 1).max().or(is_known.then_some(1));
-    count.ok_or_else(|| wish::unknown(name, "has been neither rolled out nor applied", &here))
+    count.ok_or_else(|| request::unknown(name, "has been neither rolled out nor applied", &here))
 }
 
 /// To ask first, it makes a dry run, and then holds the masters to the plans that were shown.
@@ -209,7 +210,7 @@ async fn launch(
         let board = ledger.read().await?;
         let Some(other) = board.current_rollouts()?.active().cloned() else {
             let set = request.settle(master, &board, &mut rollout).await?;
-            rollout.seats = roster::seats(master).await?;
+            rollout.seats = participants::seats(master).await?;
             rollout.at = master.env.now();
             rollout.id = id::new_id(master.env.clock, rollout.at);
             if !rollout.reverts {

@@ -8,11 +8,11 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::args::Form;
 use super::result::{self, Row, headline};
-use crate::cli::failure::{Exit, Failure};
-use crate::cli::output::{FAINT, paint};
-use crate::cluster::rollout::{Pause, Phase, Rollout, State};
+use crate::cli::failure::Failure;
+use crate::cli::output::{Exit, FAINT, paint};
+use crate::observe::master::Master;
 use crate::ports::Env;
-use crate::run::master::Master;
+use crate::protocol::rollout::{Pause, Phase, Rollout, State};
 
 const PERIOD: Duration = Duration::from_millis(500);
 

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use http::Uri;
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::network;
+use crate::cluster::addresses;
 use crate::ports::Network;
 use crate::ports::etcd::wire;
 use crate::text::unbracket;
@@ -29,7 +29,7 @@ impl Member {
             } else {
                 member.name.clone()
             },
-            address: network::resolve(net, &host.unwrap_or_default()).await,
+            address: addresses::resolve(net, &host.unwrap_or_default()).await,
             endpoint,
             voter: !member.is_learner,
         }

@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 use http::Uri;
 
 use super::{Error, Etcd, Member};
-use crate::cluster::network;
+use crate::cluster::addresses;
 use crate::ports::Network;
 
 /// A URL that the cluster has on record for a member. Only `etcdctl member update` changes it.
@@ -32,7 +32,7 @@ impl PeerUrl {
     pub async fn resolve(net: &dyn Network, member: &str, url: &str) -> Option<Self> {
         let parsed: Uri = url.parse().ok()?;
         let address =
-            SocketAddr::new(network::resolve(net, parsed.host()?).await?, parsed.port_u16()?);
+            SocketAddr::new(addresses::resolve(net, parsed.host()?).await?, parsed.port_u16()?);
         let https = parsed.scheme_str() == Some("https");
         Some(Self { member: member.into(), url: url.into(), https, address })
     }
@@ -47,7 +47,7 @@ impl Member {
     ) -> Result<(), String> {
         let mut outcome = Ok(());
         for PeerUrl { url, address, .. } in urls.iter().filter(|url| url.member == self.name) {
-            if network::accepts(net, address).await {
+            if addresses::accepts(net, address).await {
                 return Ok(());
             }
             outcome = Err(format!("nothing listens at its peer URL, {url}"));

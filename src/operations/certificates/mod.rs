@@ -13,21 +13,21 @@ use jiff::{SignedDuration, Timestamp};
 use super::script::run_once;
 use crate::change::Component;
 use crate::cluster::certificates::{expiry, expiry_in, is_served};
-use crate::health::local::{self, Node};
-use crate::health::observe::{Certificate, certificates};
+use crate::engine::steps::{Live, Operation, planned};
 use crate::host::{files, side};
+use crate::journal::run::Run;
 use crate::list;
+use crate::observe::control_plane::{Certificate, certificates};
+use crate::observe::local::{self, Node};
+use crate::observe::master::Master;
+use crate::observe::proposal::{self, Proposal, refused};
 use crate::plan::{self, Entry, Facts, Plan, SideEdit};
 use crate::ports::fs::Kind;
 use crate::ports::{Clock, Env};
 use crate::profile::Profile;
-use crate::run::command::Script;
-use crate::run::event::{Cause, Direction, Fault, Planned, Step};
-use crate::run::journal::Run;
-use crate::run::master::Master;
-use crate::run::proposal::{self, Proposal, refused};
-use crate::run::state::Labour;
-use crate::run::steps::{Live, Operation, planned};
+use crate::protocol::run::event::{Cause, Direction, Fault, Planned, Step};
+use crate::protocol::run::goal::Script;
+use crate::protocol::run::state::Labour;
 
 /// It renews them if one expires within this many days.
 pub struct Renew {

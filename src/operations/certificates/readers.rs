@@ -6,15 +6,15 @@ use std::path::Path;
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 
+use crate::engine::steps::{Live, TICK, broke, planned, span};
 use crate::host::manifests::Manifests;
 use crate::host::runtime::{self, Instance};
 use crate::host::side;
+use crate::journal::run::Run;
 use crate::manifest::{Container, Pod};
 use crate::plan::SideEdit;
 use crate::ports::{Env, Fs};
-use crate::run::event::{Direction, Fault};
-use crate::run::journal::Run;
-use crate::run::steps::{Live, TICK, broke, planned, span};
+use crate::protocol::run::event::{Direction, Fault};
 
 /// A container of a static pod that is none of the control plane's.
 struct Reader<'a> {

@@ -52,7 +52,8 @@ fn the_export_has_the_shape_of_each_kubeadm_and_names_what_it_leaves_out() {
 #[test]
 fn no_patch_holds_an_image() {
     let host = host("--v=1", &["image: older, env: {TZ: x}"]);
-    let patches = crate::run::kubeadm::patches(&host.state.changes, None, &host.facts).unwrap();
+    let patches =
+        crate::operations::kubeadm::patches(&host.state.changes, None, &host.facts).unwrap();
     let patches = json!(patches).to_string();
     assert!(patches.contains("TZ") && !patches.contains("older"), "{patches}");
 }

@@ -1,14 +1,15 @@
 //! What an agent does next, with the product's calls in the order in which `run::steps` makes them.
 
 use super::{Master, NOW, Run, World, name};
-use crate::agent::errand::turn;
-use crate::cluster::lock::{Claim, Parting};
-use crate::cluster::records::Claimant;
-use crate::cluster::rollout::{self, Report, Task};
-use crate::health::gate::{self, Voter};
-use crate::run::event::{Cause, Direction, Event, FORMAT, Start, Step};
-use crate::run::goal::Goal;
-use crate::run::state::{Phase, State};
+use crate::agent::rollout_worker::run;
+use crate::checks::quorum;
+use crate::observe::peers::Voter;
+use crate::protocol::lock::{Claim, Parting};
+use crate::protocol::records::Claimant;
+use crate::protocol::rollout::{self, Report, Task};
+use crate::protocol::run::event::{Cause, Direction, Event, FORMAT, Start, Step};
+use crate::protocol::run::goal::Goal;
+use crate::protocol::run::state::{Phase, State};
 
 impl World {
     pub(super) fn begin(&mut self, m: usize, round: Option<u32>) {
@@ -17,7 +18,7 @@ impl World {
         let goal = Goal::Job {
             name: String::new(),
             attempt: String::new(),
-            work: crate::run::goal::Work::Certificates { days: 0 },
+            work: crate::protocol::run::goal::Work::Certificates { days: 0 },
         };
         let (node, boot) = (name(m), master.boots.to_string());
         let start = Start {
@@ -45,7 +46,7 @@ impl World {
         let report = match (duty.task, master.runs.iter().find(|run| run.round == Some(duty.round)))
         {
             (Task::Await, _) => Report::Ready,
-            (Task::Run, Some(run)) => turn::report("", &run.state)?,
+            (Task::Run, Some(run)) => run::report("", &run.state)?,
             (Task::Run, None) if master.open().is_some_and(|run| run.state.is_stuck()) => {
                 Report::Failed { reason: String::new(), touched: false }
             }
@@ -148,8 +149,8 @@ impl World {
             health: if master.down || master.cut_off { Err(String::new()) } else { Ok(()) },
             marked_down: self.board.is_marked_down(None, &name(index)),
         };
-        gate::quorum("", &self.masters.iter().enumerate().map(voter).collect::<Vec<_>>(), false)
+        quorum::quorum("", &self.masters.iter().enumerate().map(voter).collect::<Vec<_>>(), false)
             .verdict
-            == crate::health::Verdict::Fail
+            == crate::checks::Verdict::Fail
     }
 }

@@ -10,11 +10,11 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use crate::change::Component;
-use crate::cluster::lock::{self, Claim};
-use crate::cluster::records::{Board, Lock, Override, Write};
-use crate::cluster::rollout::{Duty, PassHead, Report, Review, Rollout, Seat, Task};
-use crate::run::event::{Cause, Event, Fault, Record, Step};
-use crate::run::state::{Phase, State};
+use crate::protocol::lock::{self, Claim};
+use crate::protocol::records::{Board, Lock, Override, Write};
+use crate::protocol::rollout::{Duty, PassHead, Report, Review, Rollout, Seat, Task};
+use crate::protocol::run::event::{Cause, Event, Fault, Record, Step};
+use crate::protocol::run::state::{Phase, State};
 
 const NOW: Timestamp = Timestamp::UNIX_EPOCH;
 

@@ -1,0 +1,152 @@
+//! Who takes part in a rollout: every master, or nobody.
+
+use semver::Version;
+
+use super::socket::VERSION;
+use crate::cluster::api::NodeView;
+use crate::list;
+use crate::observe::control_plane::{Depth, MasterView};
+use crate::observe::master::Master;
+use crate::protocol::records::Attendant;
+use crate::protocol::rollout::Seat;
+use crate::protocol::run::event::{Cause, Fault};
+
+pub async fn seats(master: &Master) -> Result<Vec<Seat>, Fault> {
+    let seen = master.observe(master.settings.timeouts.health, Depth::Quick).await;
+    let refuse = |message| Fault::new(Cause::Refused, message);
+    if let Err(reason) = &seen.nodes
+        && !master.node().await.is_stacked()
+    {
+        return Err(refuse(format!("the masters cannot be listed: {reason}")));
+    }
+    let board = master.board().await?;
+    if let others @ [_, ..] = &board.unreadable_agents()[..] {
+        return Err(refuse(format!(
+            "the agent on {} has another key than this master, or an older release\n\
+             Give every master the same key file and release.",
+            list(others)
+        )));
+    }
+    let mut agents = board.agents;
+    agents.sort_by(|a, b| a.node.cmp(&b.node));
+    let missing = without_agent(&seen.masters, &agents);
+    if !missing.is_empty() {
+        return Err(refuse(format!(
+            "there is no live agent on {}\nSee `systemctl status quorate` there.",
+            list(missing)
+        )));
+    }
+    if let Ok(nodes) = &seen.nodes
+        && let strangers @ [_, ..] = &of_another_cluster(&seen.masters, nodes, &agents)[..]
+    {
+        return Err(refuse(format!(
+            "the agent on {} is on no host of this cluster\n\
+             Of the clusters that share an etcd, only one can use quorate. Stop that agent.",
+            list(strangers)
+        )));
+    }
+    if let Some(reason) = mixed_versions(&agents, VERSION) {
+        return Err(refuse(format!(
+            "{reason}\nIf the package there is new already, run \
+             `systemctl reload quorate` there."
+        )));
+    }
+    Ok(agents.into_iter().map(|agent| Seat { node: agent.node, ..Seat::default() }).collect())
+}
+
+/// Says what to upgrade, unless every agent has the version of this process. An older agent
+/// would skip the checks that a newer one relies on it for.
+pub(super) fn mixed_versions(agents: &[Attendant], own: &str) -> Option<String> {
+    let versions = agents.iter().map(|agent| agent.version.as_str());
+    let newest = versions.chain([own]).max_by_key(|version| Version::parse(version).ok())?;
+    let older = agents.iter().filter(|agent| agent.version != newest);
+    let mut older: Vec<_> =
+        older.map(|agent| format!("{} ({})", agent.node, agent.version)).collect();
+    older.extend((own != newest).then(|| format!("this program ({own})")));
+    (!older.is_empty())
+        .then(|| format!("quorate's versions differ: upgrade {} to {newest}", list(older)))
+}
+
+/// One agent answers for one master, even where masters advertise the same address.
+fn without_agent<'a>(masters: &'a [MasterView], agents: &[Attendant]) -> Vec<&'a str> {
+    let (mut agents, mut masters) = (Vec::from_iter(agents), Vec::from_iter(masters));
+    let by_name = |master: &MasterView, agent: &Attendant| agent.node == master.name;
+    let by_address = |master: &MasterView, agent: &Attendant| {
+        let of_node = master.node.iter().flat_map(|node| &node.addresses);
+        of_node.chain([&master.address]).any(|address| agent.address == Some(*address))
+    };
+    for fits in [by_name, by_address] {
+        masters.retain(|master| {
+            agents
+                .iter()
+                .position(|agent| fits(master, agent))
+                .map(|at| agents.remove(at))
+                .is_none()
+        });
+    }
+    masters.into_iter().map(|master| master.name.as_str()).collect()
+}
+
+/// Two clusters on one etcd see each other's agents if they were given one key file.
+fn of_another_cluster<'a>(
+    masters: &[MasterView],
+    nodes: &[NodeView],
+    agents: &'a [Attendant],
+) -> Vec<&'a str> {
+    let is_ours = |agent: &&Attendant| {
+        let mut addresses = nodes.iter().flat_map(|node| &node.addresses);
+        masters.iter().any(|it| it.name == agent.node || Some(it.address) == agent.address)
+            || agent.address.is_none_or(|own| addresses.any(|address| *address == own))
+    };
+    agents.iter().filter(|agent| !is_ours(agent)).map(|agent| agent.node.as_str()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn to_upgrade(versions: [&str; 3], own: &str) -> Option<String> {
+        let agent = |(node, version): (&str, &str)| Attendant {
+            node: node.into(),
+            version: version.into(),
+            ..Attendant::default()
+        };
+        let agents: Vec<_> = ["m1", "m2", "m3"].into_iter().zip(versions).map(agent).collect();
+        Some(mixed_versions(&agents, own)?.split_once(": ")?.1.into())
+    }
+
+    #[test]
+    fn every_agent_that_is_older_than_the_newest_version_is_named() {
+        assert_eq!(to_upgrade(["0.3.0"; 3], "0.3.0"), None);
+        assert_eq!(
+            to_upgrade(["0.9.0", "0.10.0", "0.2.0"], "0.10.0").unwrap(),
+            "upgrade m1 (0.9.0), m3 (0.2.0) to 0.10.0"
+        );
+    }
+
+    #[test]
+    fn agents_that_agree_must_also_have_the_version_of_the_command() {
+        assert_eq!(
+            to_upgrade(["0.2.0"; 3], "0.3.0").unwrap(),
+            "upgrade m1 (0.2.0), m2 (0.2.0), m3 (0.2.0) to 0.3.0"
+        );
+        assert_eq!(
+            to_upgrade(["0.4.0"; 3], "0.3.0").unwrap(),
+            "upgrade this program (0.3.0) to 0.4.0"
+        );
+    }
+
+    #[test]
+    fn an_agent_is_found_by_name_or_address_and_counts_once() {
+        let mut masters = crate::checks::health::tests::healthy().masters;
+        let agent =
+            |node: &str, address| Attendant { node: node.into(), address, ..Attendant::default() };
+        let agents = [agent("m1", None), agent("another-name", Some(masters[1].address))];
+        assert_eq!(without_agent(&masters, &agents), ["m3"]);
+        assert!(of_another_cluster(&masters, &[], &agents).is_empty());
+        let stranger = [agent("theirs", Some([198, 51, 100, 1].into()))];
+        assert_eq!(of_another_cluster(&masters, &[], &stranger), ["theirs"]);
+        masters[2].address = masters[1].address;
+        assert_eq!(without_agent(&masters, &agents), ["m3"]);
+    }
+}

@@ -1,0 +1,73 @@
+//! A run's progress, kept so that any number of commands can follow it from its start.
+
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
+use crate::engine::progress_log::Reporter;
+use crate::operations::request::{Ending, Mishap};
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Line {
+    /// The run has this master to itself.
+    Opened,
+    Begin(String),
+    Detail(String),
+    Note(String),
+    End(Option<String>),
+    Finished(Result<Ending, Mishap>),
+}
+
+#[derive(Default)]
+pub struct Feed(watch::Sender<Vec<Line>>);
+
+impl Feed {
+    fn push(&self, line: Line) {
+        self.0.send_modify(|lines| lines.push(line));
+    }
+
+    pub fn open(&self) {
+        self.push(Line::Opened);
+    }
+
+    pub fn finish(&self, result: Result<Ending, Mishap>) {
+        self.push(Line::Finished(result));
+    }
+
+    pub fn is_live(&self) -> bool {
+        !matches!(self.0.borrow().last(), None | Some(Line::Finished(_)))
+    }
+
+    pub fn step(&self) -> Option<String> {
+        let label =
+            |line: &Line| if let Line::Begin(label) = line { Some(label.clone()) } else { None };
+        self.0.borrow().iter().rev().find_map(label).filter(|_| self.is_live())
+    }
+
+    /// Waits for it, if need be.
+    pub async fn line(&self, index: usize) -> Option<Line> {
+        self.0
+            .subscribe()
+            .wait_for(|lines| lines.len() > index)
+            .await
+            .ok()
+            .map(|lines| lines[index].clone())
+    }
+}
+
+impl Reporter for Feed {
+    fn begin(&self, label: &str) {
+        self.push(Line::Begin(label.into()));
+    }
+
+    fn detail(&self, text: &str) {
+        self.push(Line::Detail(text.into()));
+    }
+
+    fn note(&self, text: &str) {
+        self.push(Line::Note(text.into()));
+    }
+
+    fn end(&self, failure: Option<&str>) {
+        self.push(Line::End(failure.map(Into::into)));
+    }
+}

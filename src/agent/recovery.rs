@@ -1,0 +1,157 @@
+//! Recovering a run whose process is gone.
+
+use std::collections::BTreeSet;
+use std::rc::Rc;
+use std::time::Duration;
+
+use super::status::Glimpse;
+use super::{Agent, LOCK_WAIT, never_cancelled};
+use crate::engine::recovery::{self, OpenRun};
+use crate::engine::steps::settle_files;
+use crate::host::{aside, process};
+use crate::journal::run::Run;
+use crate::journal::store::{Stamp, Turn};
+use crate::observe::master::Master;
+use crate::operations::request::{Order, Task};
+use crate::protocol::lock;
+use crate::protocol::run::event::{Cause, Fault};
+use crate::protocol::run::state::Phase;
+
+const PERIOD: Duration = Duration::from_secs(5);
+const NETWORK_WAIT: Duration = Duration::from_secs(120);
+const LONGEST_PAUSE: Duration = Duration::from_secs(600);
+
+/// Once anything runs, a write would restart it, and that is for the run to do after its checks.
+pub(super) fn at_boot(agent: &Agent) {
+    let settle = || {
+        let master = agent.master()?;
+        let asleep = process::components(agent.env).is_empty()
+            && !process::is_running(agent.env.processes, "kubelet");
+        if let Some(_turn) = master.try_turn()?
+            && asleep
+            && let Some(run) = master.store.open_run()?
+            // Otherwise it may have ended, and etcd cannot be asked yet.
+            && (!run.predates_notes || !recovery::held_agents(&master).is_empty())
+        {
+            settle_files(master.profile(), run)?;
+        }
+        Ok::<_, Fault>(())
+    };
+    if let Err(fault) = settle() {
+        tracing::error!("cannot look for an interrupted run: {}", fault.message);
+    }
+}
+
+pub(super) async fn keep(agent: &Rc<Agent>) {
+    let _ = tokio::time::timeout(NETWORK_WAIT, await_network(agent)).await;
+    let (mut pause, mut known) = (PERIOD, None);
+    loop {
+        let mended = mend(agent, &mut known).await;
+        let failure = mended.as_ref().err().map(|fault| fault.message.clone());
+        agent.picture.borrow_mut().damaged = failure.or_else(|| known.as_ref()?.damage.clone());
+        pause = match mended {
+            // Each try adds to the journal, and what stopped the last one may last.
+            Ok(true) => LONGEST_PAUSE.min(pause * 2),
+            Ok(false) | Err(_) => PERIOD,
+        };
+        tokio::time::sleep(pause).await;
+    }
+}
+
+/// The unit starts too early to wait for the network, and a restart command needs it. Whether a run
+/// of 0.2.0's is open at all, only etcd can tell.
+async fn await_network(agent: &Agent) {
+    while let Ok(master) = agent.master()
+        && let Ok(Some(run)) = master.store.open_run()
+        && (run.predates_notes
+            || !master.store.members().iter().any(|it| it.is_local(agent.env.net)))
+        && (!run.predates_notes || recovery::held_agents(&master).is_empty())
+        && master.board().await.is_err()
+    {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+}
+
+/// What the journals said when they last changed.
+struct Known {
+    stamp: Stamp,
+    ended: BTreeSet<String>,
+    /// A run is open, and does not wait for a person.
+    interrupted: bool,
+    /// A run is open, or may be.
+    open: bool,
+    damage: Option<String>,
+    /// Whether etcd answered when the journals were last examined and tidied, if they have been.
+    examined: Option<bool>,
+}
+
+impl Known {
+    fn read(agent: &Agent, master: &Master, stamp: Stamp) -> Result<Self, Fault> {
+        let scan = master.store.scan(|run| Some(Glimpse::of(run)))?;
+        agent.picture.borrow_mut().count(&scan);
+        let (ended, open): (Vec<_>, Vec<_>) =
+            scan.runs.into_iter().partition(|run| matches!(run.phase, Phase::Ended(_)));
+        let damaged = scan.damaged.iter().filter(|run| run.ended).map(|run| run.id.clone());
+        Ok(Self {
+            stamp,
+            ended: ended.into_iter().map(|run| run.id).chain(damaged).collect(),
+            interrupted: open.last().is_some_and(|run| run.phase != Phase::NeedsPerson),
+            open: !open.is_empty() || scan.damaged.iter().any(|run| !run.ended),
+            damage: scan.damaged.last().map(ToString::to_string),
+            examined: None,
+        })
+    }
+}
+
+/// Whether a run was resumed.
+async fn mend(agent: &Agent, known: &mut Option<Known>) -> Result<bool, Fault> {
+    let master = agent.master()?;
+    if !aside::find(agent.env.fs, &master.profile().manifests).is_empty() {
+        master.try_turn()?;
+    }
+    // A run that has ended stays so. An idle look then costs no more as the history grows.
+    let settled = known.as_ref().filter(|known| known.damage.is_none()).map(|known| &known.ended);
+    let stamp = master.store.stamp_without(settled.unwrap_or(&BTreeSet::new()));
+    let known = match known.take().filter(|known| known.stamp == stamp) {
+        Some(same) => known.insert(same),
+        None => known.insert(Known::read(agent, &master, stamp)?),
+    };
+    let acknowledge = |board: &_| lock::acknowledge(board, &master.settings.node, &known.ended);
+    let owed = agent.picture.borrow().board.as_ref().map(|board| !acknowledge(board).is_empty());
+    let unexamined = master.store.exists() && known.examined != Some(owed.is_some());
+    let has_work = known.interrupted || unexamined || !known.open && owed == Some(true);
+    let Some(turn) = has_work.then(|| master.try_turn()).transpose()?.flatten() else {
+        return Ok(false);
+    };
+    match recovery::examine(&master, &turn).await? {
+        OpenRun::Interrupted(run) if run.state.phase != Phase::NeedsPerson => {
+            resume(agent, &master, &run, turn).await;
+            return Ok(true);
+        }
+        OpenRun::Unconfirmed(run) => {
+            return Err(Fault::new(Cause::Refused, recovery::unconfirmed(&run)));
+        }
+        OpenRun::Interrupted(_) | OpenRun::Damaged(_) => {}
+        OpenRun::None if unexamined => recovery::tidy(&master, &turn).await,
+        OpenRun::None => {
+            // If etcd does not answer, the next look tries again.
+            let write = |board: &_| (acknowledge(board), ());
+            let _ = async { master.ledger().await?.update(write).await }.await;
+        }
+    }
+    *known = Known::read(agent, &master, std::mem::take(&mut known.stamp))?;
+    known.examined = Some(owed.is_some());
+    agent.env.processes.trim_memory();
+    Ok(false)
+}
+
+async fn resume(agent: &Agent, master: &Master, run: &Run, turn: Turn) {
+    tracing::warn!(run = run.start.run, "recovering {}", run.start.goal.title());
+    let task = Task::Resume {
+        direction: run.state.natural_direction(),
+        run: run.start.run.clone(),
+        allow_outage: false,
+    };
+    let order = Order::new(task, "agent:recovery", LOCK_WAIT);
+    let _ = agent.work(master, order, turn, Rc::default(), never_cancelled()).await;
+}

@@ -1,0 +1,95 @@
+//! A rollout's part in encryption at rest. A `reencrypt` pass edits nothing, and its review comes
+//! only once every master has proven the passes before it, so its work is done there.
+
+use super::Errand;
+use crate::change::ChangeSet;
+use crate::checks::preflight;
+use crate::checks::preflight::encryption::check_passes;
+use crate::observe::encryption::running;
+use crate::observe::encryption::stored::Storage;
+use crate::operations::encryption::history::Cleanup;
+use crate::operations::encryption::reencrypt::{self, Share};
+use crate::plan::Plan;
+use crate::plan::encryption::Resource;
+use crate::protocol::records::Claimant;
+use crate::protocol::rollout::Report;
+use crate::protocol::run::event::{Cause, Fault};
+
+impl Errand {
+    /// Publishes this master's keys for the others' reviews, and refuses what it can foresee.
+    pub(super) async fn review_encryption(&self, plans: &[Plan]) -> Result<Option<Fault>, Fault> {
+        running::publish_if_encrypting(&self.master).await;
+        let set = self.set().await?;
+        let change = set.with_passes().or(set.changes.first()).filter(|_| self.rollout.pass == 0);
+        let Some(change) = change.filter(|it| it.has_passes() || set.changes.len() == 1) else {
+            return Ok(None);
+        };
+        let (mut consent, node) = (self.consent(), self.master.node().await);
+        consent.accept.extend(change.accepts());
+        let own = &plans[plans.len().saturating_sub(change.passes().len())..];
+        let check = check_passes(&node, change, own, self.rollout.seats.len() == 1);
+        let check = check.map(|check| consent.weigh(check));
+        Ok(preflight::refusal(check.iter().filter(|check| check.blocks())))
+    }
+
+    /// The diffs of all passes, with a few words for each that only rewrites.
+    pub(super) async fn with_rewrites(&self, mut diffs: Vec<String>) -> Result<Vec<String>, Fault> {
+        for (diff, resources) in diffs.iter_mut().zip(self.to_reencrypt().await?) {
+            if !resources.is_empty() {
+                *diff = format!(
+                    "All {} that are under another key are rewritten.\nIf etcd still has some in \
+                     clear, it is compacted and defragmented, and such snapshots are replaced.\n",
+                    crate::list(resources)
+                );
+            }
+        }
+        Ok(diffs)
+    }
+
+    /// Whether this pass rewrote or removed anything that is stored.
+    pub(super) async fn reencrypt(&self) -> Result<bool, Fault> {
+        match self.to_reencrypt().await?.get(self.rollout.pass) {
+            Some(resources) if !resources.is_empty() && !self.rollout.terms.dry_run => {
+                self.rewrite(resources).await.map_err(|reason| Fault::new(Cause::Refused, reason))
+            }
+            _ => Ok(false),
+        }
+    }
+
+    /// By pass.
+    async fn to_reencrypt(&self) -> Result<Vec<Vec<Resource>>, Fault> {
+        let resources = |set: &ChangeSet| {
+            let names = set.changes.iter().flat_map(|change| change.reencrypts());
+            names.map(|name| name.as_str().into()).collect()
+        };
+        Ok(self.sets().await?.iter().map(resources).collect())
+    }
+
+    async fn rewrite(&self, resources: &[Resource]) -> Result<bool, String> {
+        let (master, rollout) = (&self.master, &self.rollout);
+        self.await_admission().await;
+        self.tell(Report::Waiting(format!("rewriting {}", crate::list(resources)))).await;
+        let config = reencrypt::common_config(master, resources).await?;
+        let node = master.node().await;
+        let (storage, api) = (Storage::of(&node)?, node.api.clone()?);
+        let index = rollout.seats.iter().position(|seat| seat.node == self.node());
+        let share = Share { index: index.unwrap_or_default(), of: rollout.seats.len() };
+        let (mut changed, mut folders) = (false, Vec::new());
+        for resource in resources {
+            changed |= reencrypt::rewrite((&storage, &api), &config, resource, share).await?;
+            if !config.writer(resource).prefix.is_clear() {
+                folders.extend(storage.folders(resource)?);
+            }
+        }
+        if !folders.is_empty() {
+            self.await_admission().await;
+            self.tell(Report::Waiting("removing old copies that are in clear".into())).await;
+            let (run, change) = (rollout.id.clone(), rollout.title());
+            let who = Claimant { node: self.node().into(), address: node.address(), run, change };
+            let lock_wait = rollout.terms.lock_wait.max(master.settings.timeouts.verify);
+            let consent = self.consent();
+            changed |= Cleanup { master, folders, who, lock_wait, consent }.run().await?;
+        }
+        Ok(changed)
+    }
+}

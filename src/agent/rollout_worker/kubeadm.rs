@@ -1,0 +1,67 @@
+//! A rollout's part in kubeadm's ConfigMap. Each master writes it as it verifies a pass, when all
+//! have the side files that it names. The first does the work, and the others find it done.
+
+use tokio::time::Instant;
+
+use super::{Errand, TICK};
+use crate::change::Component;
+use crate::observe::proposal;
+use crate::operations::kubeadm::ConfigUpdate;
+use crate::protocol::run::event::{Cause, Fault};
+
+impl Errand {
+    /// For the record as it will be once so many passes are finished.
+    async fn config_update(&self, finished: usize) -> Result<Option<ConfigUpdate>, Fault> {
+        let master = &self.master;
+        if !master.profile().installer.kubeadm_config {
+            return Ok(None);
+        }
+        let board = self.patiently(async || master.board().await).await?;
+        let mut rollouts = board.known_rollouts()?.clone();
+        let before = master.record_of(&rollouts, board.ever_restored).await?;
+        rollouts.take_in(&self.rollout, finished);
+        let after = master.record_of(&rollouts, board.ever_restored).await?;
+        let (here, facts) =
+            (master.desired(Some(&before))?.changes, proposal::facts(master).await?);
+        ConfigUpdate::plan(master, &after.changes, &here, &facts).await
+    }
+
+    /// Whether this pass has to write it, and the diff of all the passes.
+    pub(super) async fn review_config(&self) -> Result<(bool, String), Fault> {
+        let (pass, passes) = (self.rollout.pass, self.rollout.passes.len());
+        let Some(update) = self.config_update(pass + 1).await? else {
+            return Ok(Default::default());
+        };
+        update.write(&self.master, true).await?;
+        let last = if pass == 0 && passes > 1 { self.config_update(passes).await? } else { None };
+        Ok((update.is_needed(), last.as_ref().unwrap_or(&update).diff()))
+    }
+
+    /// Where the API did not work before either, and in a rollback, the agents catch up later.
+    pub(super) async fn write_config(&self) -> Result<(), Fault> {
+        let finished = if self.rollout.backing { 0 } else { self.rollout.pass + 1 };
+        let (began, had_api) = (Instant::now(), self.seat().worked.contains(&Component::Apiserver));
+        loop {
+            let written = match self.config_update(finished).await {
+                Ok(Some(update)) => update.write(&self.master, false).await,
+                other => other.map(|_| true),
+            };
+            let is_late = !had_api || began.elapsed() >= self.master.settings.timeouts.cluster;
+            let reason = match written {
+                Ok(true) => return Ok(()),
+                _ if !is_late => {
+                    tokio::time::sleep(TICK / 4).await;
+                    continue;
+                }
+                Ok(false) => "somebody else keeps writing it".into(),
+                Err(fault) => fault.message,
+            };
+            let message = format!("kubeadm-config could not be written: {reason}");
+            if had_api && !self.rollout.backing {
+                return Err(Fault::new(Cause::Error, message));
+            }
+            tracing::warn!("{message}");
+            return Ok(());
+        }
+    }
+}

@@ -1,0 +1,193 @@
+//! One duty in a rollout, from the moment it is given to its report. Each can be done twice.
+
+mod election;
+mod encryption;
+mod kubeadm;
+mod proof;
+mod report;
+mod review;
+pub(super) mod run;
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::sync::OnceCell;
+use tokio::sync::watch::Receiver;
+
+use super::Agent;
+use super::notifications::Notice;
+use crate::change::ChangeSet;
+use crate::cluster::Error;
+use crate::journal::applied;
+use crate::journal::run::Run;
+use crate::observe::master::Master;
+use crate::observe::proposal;
+use crate::operations;
+use crate::plan::desired::DesiredState;
+use crate::plan::mask::mask;
+use crate::plan::{self, Plan};
+use crate::protocol::records::Board;
+use crate::protocol::rollout::{CHANGE, Duty, Report, Rollout, Seat, Task};
+use crate::protocol::run::event::{Cause, Consent, Fault};
+use crate::protocol::run::goal::Goal;
+
+const TICK: Duration = Duration::from_secs(1);
+
+pub(super) struct Errand {
+    pub agent: Rc<Agent>,
+    pub master: Master,
+    /// As it was when the duty was given.
+    pub rollout: Rollout,
+    pub duty: Duty,
+    pub cancelled: Receiver<bool>,
+    /// Read from etcd when it is first needed.
+    pub set: OnceCell<ChangeSet>,
+}
+
+/// The agent whose write brings a rollout to rest is the one that says so.
+pub(super) async fn amend(
+    agent: &Agent,
+    master: &Master,
+    id: &str,
+    change: impl Fn(&mut Rollout, &Board),
+) -> Result<(), Error> {
+    let ledger = master.ledger().await?;
+    let moved = ledger.update_rollouts(|all, board| {
+        all.amend(id, |rollout| {
+            let was = rollout.state();
+            change(rollout, board);
+            Notice::of_rollout(rollout).filter(|_| was != rollout.state())
+        })
+    });
+    moved.await?.flatten().into_iter().for_each(|notice| notice.send(agent));
+    Ok(())
+}
+
+impl Errand {
+    pub async fn run(self) {
+        let report = match self.duty.task {
+            Task::Review => self.review().await,
+            Task::Await => Ok(self.await_leave().await),
+            Task::Run => self.take_turn().await,
+            Task::Lead(component) => self.elect(component).await,
+            Task::Verify => self.verify().await,
+            Task::Outcomes => self.outcomes().await,
+        };
+        let failed = |fault: Fault| match fault.cause {
+            Cause::LockBusy => Report::LockedOut(mask(&fault.message)),
+            _ => Report::Failed { reason: mask(&fault.message), touched: false },
+        };
+        self.tell(report.unwrap_or_else(failed)).await;
+    }
+
+    fn seat(&self) -> Seat {
+        self.rollout.seats.iter().find(|seat| seat.node == self.node()).cloned().unwrap_or_default()
+    }
+
+    /// As the agent last saw it.
+    fn latest(&self) -> Option<Rollout> {
+        self.agent.picture.borrow().board.as_ref()?.rollouts.get(&self.rollout.id).cloned()
+    }
+
+    fn node(&self) -> &str {
+        &self.master.settings.node
+    }
+
+    async fn set(&self) -> Result<ChangeSet, Fault> {
+        if self.rollout.reverts {
+            return Ok(ChangeSet::reverting(&self.rollout.change, 0));
+        }
+        let read = async || self.master.ledger().await?.paper(&self.rollout.id, CHANGE).await;
+        self.set.get_or_try_init(|| self.patiently(read)).await.cloned()
+    }
+
+    /// One for each pass of the rollout.
+    async fn sets(&self) -> Result<Vec<ChangeSet>, Fault> {
+        let Rollout { change, passes, reverts, .. } = &self.rollout;
+        Ok(match reverts {
+            true => {
+                (0..passes.len()).rev().map(|pass| ChangeSet::reverting(change, pass)).collect()
+            }
+            false => self.set().await?.passes().into_iter().map(|pass| pass.set).collect(),
+        })
+    }
+
+    /// etcd may be in the middle of a restart.
+    async fn desired(&self, sets: &[ChangeSet]) -> Result<DesiredState, Fault> {
+        self.patiently(async || self.master.board().await).await?;
+        self.master.desired_for(sets, false).await
+    }
+
+    /// The pass of the change that is being applied or reverted.
+    fn pass(&self) -> usize {
+        match self.rollout.reverts {
+            true => self.rollout.passes.len().saturating_sub(self.rollout.pass + 1),
+            false => self.rollout.pass,
+        }
+    }
+
+    /// `None` where there is nothing to roll back.
+    async fn goal(&self) -> Result<Option<Goal>, Fault> {
+        let (rollout, store) = (&self.rollout, &self.master.store);
+        if rollout.backing {
+            let is_own = |run: &Run| {
+                run.is_part_of(&rollout.id) && run.pass() == self.pass() && run.undoes().is_none()
+            };
+            // A damaged journal must not pass for no run.
+            store.newest(is_own)?;
+            let runs = store.changes()?;
+            return Ok(applied::applying(&runs).filter(|run| is_own(run)).find_map(Run::reverse));
+        }
+        let set = self.sets().await?.into_iter().nth(rollout.pass);
+        let set = set.ok_or_else(|| Fault::new(Cause::Error, "the change has no such pass"))?;
+        set.reverts.iter().try_for_each(|name| store.require_intact(name))?;
+        if !rollout.reverts {
+            return Ok(Some(Goal::Apply(set)));
+        }
+        let is_in_force = self.desired(&[]).await?.changes.iter().any(|it| it.name() == set.name);
+        Ok(Some(applied::revert_goal(&store.changes()?, &set.name, set.from_pass, is_in_force)))
+    }
+
+    fn consent(&self) -> Consent {
+        let Rollout { terms, backing, fault, .. } = &self.rollout;
+        Consent {
+            allow_outage: terms.allow_outage,
+            accept: terms.accept.clone(),
+            reason: self.rollout.reason.clone(),
+            rolling_back: *backing,
+            after_failure: *backing && fault.is_some(),
+            ..Consent::default()
+        }
+    }
+
+    /// Whether a failure that a master has shared is excused. For a rollback it always is.
+    fn retries(&self) -> bool {
+        self.rollout.terms.retry || self.rollout.retried || self.rollout.backing
+    }
+
+    /// For this pass and, where they can be foreseen, those after it.
+    async fn plans(&self) -> Result<Vec<Plan>, Fault> {
+        if let Some(goal @ Goal::Revert { .. }) = self.goal().await? {
+            return Ok(vec![operations::of(&goal).plan(&self.master, false).await?.plan]);
+        }
+        let (all, own) =
+            (self.sets().await?, self.set().await?.with_passes().map(|it| it.passes().len()));
+        let sets = all[self.rollout.pass..].to_vec();
+        let first_of_change = sets.len().saturating_sub(own.unwrap_or_default());
+        let (state, facts) = (self.desired(&sets).await?, proposal::facts(&self.master).await?);
+        let (profile, first, in_force) =
+            (self.master.profile().clone(), sets.first().cloned(), state.changes.clone());
+        let planning = move || plan::passes(&sets, first_of_change, state, &profile, facts);
+        let plans = self
+            .master
+            .env
+            .exec
+            .off_thread(planning)
+            .await
+            .map_err(|error| proposal::refused(&error))?;
+        for (set, plan) in first.iter().zip(&plans) {
+            operations::require_no_undo_of_damaged_run(&self.master, set, plan, &in_force)?;
+        }
+        Ok(plans)
+    }
+}

@@ -1,0 +1,114 @@
+//! Getting a duty's report into etcd, together with a failure that the other masters should know of.
+
+use tokio::time::{Instant, sleep};
+
+use super::{Errand, TICK, amend};
+use crate::agent::notifications::Notice;
+use crate::change::Component;
+use crate::cluster::Error;
+use crate::observe::master::Master;
+use crate::plan::mask::mask;
+use crate::protocol::lock::Parting;
+use crate::protocol::records::{Board, Claimant, Failure};
+use crate::protocol::rollout::{Report, Rollout};
+use crate::protocol::run::event::{Cause, Fault};
+
+impl Errand {
+    pub(super) async fn tell(&self, report: Report) {
+        let hear =
+            |rollout: &mut Rollout, _: &Board| rollout.hear(self.node(), self.duty, report.clone());
+        self.insist(async |master| amend(&self.agent, master, &self.rollout.id, hear).await).await;
+    }
+
+    /// A failure that no run has found, and so none has shared. It goes in before the report, so
+    /// that it is there by the time that the rollout has ended.
+    pub(super) async fn share(&self, fault: &Fault, kills_leader: Option<Component>) {
+        let failure = Failure {
+            who: self.claimant(),
+            reason: mask(&fault.message),
+            at: self.master.env.now(),
+            kills_leader,
+        };
+        self.publish(Some(failure)).await;
+    }
+
+    /// Once a proof has passed at the second try, this master takes back what it shared at the first.
+    pub(super) async fn take_back_failure(&self) {
+        if self.rollout.retried {
+            self.publish(None).await;
+        }
+    }
+
+    async fn publish(&self, failure: Option<Failure>) {
+        if self.rollout.backing {
+            return;
+        }
+        let Ok(Some(goal)) = self.goal().await else { return };
+        self.insist(async |master| {
+            let ledger = master.ledger().await?;
+            let change = ledger.key.pseudonym(&goal.identity());
+            let decide = |board: &Board| {
+                let known = board.failures.get(&change);
+                let applies = match &failure {
+                    // A master that only saw the effect must not hide the cause that another found.
+                    Some(new) => known.is_none_or(|known| {
+                        known.kills_leader.is_none() || new.kills_leader.is_some()
+                    }),
+                    None => known.is_some_and(|known| known.who == self.claimant()),
+                };
+                let verdict = applies.then(|| (change.clone(), failure.clone()));
+                (Parting { verdict, ..Parting::default() }.writes(board), ())
+            };
+            ledger.update(decide).await
+        })
+        .await;
+    }
+
+    fn claimant(&self) -> Claimant {
+        let (run, change) = (self.rollout.id.clone(), self.rollout.title());
+        Claimant { node: self.node().into(), address: None, run, change }
+    }
+
+    /// What was found must not be lost, so this never gives up. It says why it waits, and tries
+    /// again with the configuration and certificates of the moment.
+    async fn insist(&self, write: impl AsyncFn(&Master) -> Result<(), Error>) {
+        let (began, limit) = (Instant::now(), self.master.settings.timeouts.cluster);
+        let (mut fresh, mut logged, mut notified) = (None, false, false);
+        while let Err(error) = write(fresh.as_ref().unwrap_or(&self.master)).await {
+            let (id, cause) = (&self.rollout.id, crate::cause::chain(&error));
+            let message = format!("cannot report to rollout {id}, and keeps trying: {cause}");
+            if !std::mem::replace(&mut logged, true) {
+                tracing::warn!("{message}");
+            } else if began.elapsed() >= limit && !std::mem::replace(&mut notified, true) {
+                Notice::warning("RolloutStalled", &self.rollout.change, &message).send(&self.agent);
+            }
+            sleep(TICK).await;
+            fresh = self.agent.master().ok();
+        }
+    }
+
+    /// etcd may be in the middle of a restart, which is no reason to fail a rollout.
+    pub(super) async fn patiently<T>(
+        &self,
+        ask: impl AsyncFn() -> Result<T, Error>,
+    ) -> Result<T, Fault> {
+        let (began, limit, mut logged) =
+            (Instant::now(), self.master.settings.timeouts.verify, false);
+        loop {
+            let cause = match ask().await {
+                Err(error @ (Error::Unavailable { .. } | Error::Contended)) => {
+                    crate::cause::chain(&error)
+                }
+                other => return Ok(other?),
+            };
+            if began.elapsed() >= limit {
+                let waited = humantime::format_duration(limit);
+                return Err(Fault::new(Cause::Error, format!("gave up after {waited}: {cause}")));
+            }
+            if !std::mem::replace(&mut logged, true) {
+                tracing::warn!("rollout {} waits: {cause}", self.rollout.id);
+            }
+            sleep(TICK).await;
+        }
+    }
+}

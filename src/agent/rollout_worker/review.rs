@@ -1,0 +1,251 @@
+//! Planning, rehearsing and checking a pass, before any master is touched by it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use tokio::time::Instant;
+
+use super::{Errand, TICK};
+use crate::change::Component;
+use crate::checks::{Check, Verdict, preflight};
+use crate::engine::steps::working;
+use crate::host::side;
+use crate::journal::run::Run;
+use crate::observe::election::Evidence;
+use crate::observe::leader;
+use crate::observe::local::Node;
+use crate::observe::proposal::Proposal;
+use crate::operations::review::{self, Review};
+use crate::plan::mask::mask;
+use crate::plan::{Plan, diff, secrets};
+use crate::protocol::rollout::{self, Plans, Report, plans_of};
+use crate::protocol::run::event::{Cause, Fault};
+use crate::protocol::run::goal::Goal;
+use crate::protocol::seal::Key;
+
+/// In characters, so that ten passes fit into one of etcd's requests.
+const LONGEST_DIFF: usize = 30_000;
+
+impl Errand {
+    pub(super) async fn review(&self) -> Result<Report, Fault> {
+        let (master, rollout) = (&self.master, &self.rollout);
+        let refuse = |message: String| Err(Fault::new(Cause::Refused, message));
+        let open = master.store.open_run()?;
+        if let Some(run) = open.as_ref().filter(|run| run.state.is_stuck()) {
+            return refuse(format!(
+                "run {} needs a person; see `quorate status` there",
+                run.start.run
+            ));
+        }
+        let ledger = self.patiently(async || master.ledger().await).await?;
+        let plans = self.plans().await?;
+        let first = plans.first().filter(|plan| !plan.is_empty());
+        let (mut warnings, mut refusal) = (Vec::new(), self.review_encryption(&plans).await?);
+        if refusal.is_none()
+            && let Some(plan) = first
+            && let Some(goal) = self.goal().await?
+        {
+            let review = self.once_known(goal, plan, open.as_ref()).await?;
+            refusal = preflight::refusal(blocking(&review));
+            let doubts = review
+                .checks
+                .iter()
+                .filter(|check| matches!(check.verdict, Verdict::Warn | Verdict::Unknown));
+            warnings.extend(doubts.map(|check| {
+                mask(&[std::slice::from_ref(&check.summary), &check.evidence].concat().join("\n"))
+            }));
+            warnings
+                .extend(master.profile().restart.iter().flat_map(|restart| restart.notes.clone()));
+        }
+        // A pass with nothing to do, or a later one, has had no review.
+        let mut consent = self.consent();
+        consent.accept.extend(self.set().await?.accepts());
+        for plan in plans.iter().skip(usize::from(first.is_some())) {
+            let checks = preflight::spelling::checks(self.master.env, plan, &consent).await;
+            let checks = checks.into_iter().chain(review::kept(plan, &consent));
+            let (blocking, doubts): (Vec<_>, _) = checks.partition(Check::blocks);
+            refusal = refusal.or(preflight::refusal(&blocking));
+            warnings.extend(doubts.iter().map(|check| mask(&check.summary)));
+        }
+        for later in plans.iter().skip(1) {
+            refusal = refusal.or(preflight::rehearse(master, later).await);
+        }
+        let (writes_config, denial) = self.file_plans(&plans, warnings).await?;
+        let refusal = refusal.or(denial);
+        refusal.map_or(Ok(()), Err)?;
+
+        let plan = first.map(|plan| ledger.key.pseudonym(&plan.digest(master.profile())));
+        let reviewed = rollout.terms.expect.get(self.node()).filter(|_| rollout.pass == 0);
+        if reviewed.is_some_and(|reviewed| reviewed != plan.as_deref().unwrap_or_default()) {
+            return refuse("the plan is no longer the one that was reviewed".into());
+        }
+        let (node, nothing) = (master.node().await, Plan::default());
+        let exempt = plans.first().map(|plan| plan.exempt.clone()).unwrap_or_default();
+        let first = first.unwrap_or(&nothing);
+        let elects = self.elects(&node, first);
+        let (leads, keeps_lead, works) = tokio::join!(
+            self.leads(&node, first),
+            self.keeps_lead(&node, first, &elects),
+            working(master)
+        );
+        Ok(Report::Reviewed(rollout::Review {
+            reencrypted: self.reencrypt().await?,
+            plan,
+            leads,
+            works,
+            elects,
+            exempt,
+            keeps_lead,
+            writes_config,
+            has_later_work: plans.iter().skip(1).any(|plan| !plan.is_empty()),
+            host: self.master.env.processes.hostname(),
+            sources: self.sources(&ledger.key).await?,
+        }))
+    }
+
+    /// The answer says whether the pass has to write kubeadm's ConfigMap, and why it cannot.
+    async fn file_plans(
+        &self,
+        plans: &[Plan],
+        warnings: Vec<String>,
+    ) -> Result<(bool, Option<Fault>), Fault> {
+        let (ledger, rollout) = (self.master.ledger().await?, &self.rollout);
+        let diffs = self.with_rewrites(plans.iter().map(describe).collect()).await?;
+        let mut paper = Plans { diffs, warnings, ..Plans::default() };
+        for (name, footprint) in plans.iter().flat_map(|plan| plan.footprints.clone()) {
+            paper.footprints.entry(name).or_default().push(footprint.without_secrets());
+        }
+        let file = async |paper: &Plans| match rollout.pass {
+            0 => {
+                self.patiently(async || {
+                    ledger.file(&rollout.id, &plans_of(self.node()), paper).await
+                })
+                .await
+            }
+            _ => Ok(()),
+        };
+        // What goes into the ConfigMap depends on the footprints.
+        file(&paper).await?;
+        let (writes_config, diff) = match self.review_config().await {
+            Ok(found) => found,
+            Err(fault) if fault.cause == Cause::Refused => return Ok((false, Some(fault))),
+            Err(fault) => (
+                true,
+                format!("kubeadm-config is written, and cannot be read now: {}\n", fault.message),
+            ),
+        };
+        let place = if rollout.reverts { paper.diffs.last_mut() } else { paper.diffs.first_mut() };
+        if let Some(place) = place.filter(|_| !diff.is_empty()) {
+            *place += &mask(&diff);
+            file(&paper).await?;
+        }
+        Ok((writes_config, None))
+    }
+
+    /// What is unknown is waited on here, before the other masters have been through a restart for it.
+    async fn once_known(
+        &self,
+        goal: Goal,
+        plan: &Plan,
+        open: Option<&Run>,
+    ) -> Result<Review, Fault> {
+        let began = Instant::now();
+        loop {
+            let proposal = Proposal::new(&self.master, plan.clone(), None);
+            let review = Review::of(
+                &self.master,
+                goal.clone(),
+                proposal,
+                self.consent(),
+                self.retries(),
+                open,
+            )
+            .await?;
+            let settled = review.refusal().is_some() || blocking(&review).next().is_none();
+            if settled || began.elapsed() >= self.master.settings.timeouts.cluster {
+                return Ok(review);
+            }
+            tokio::time::sleep(TICK * 2).await;
+        }
+    }
+
+    /// Those whose changed copy stays in its election. A revert returns to what has led before.
+    fn elects(&self, node: &Node, plan: &Plan) -> BTreeSet<Component> {
+        let stays = |&component: &Component| {
+            let before = leader::lease_name(component, &node.live.flags(component));
+            let after =
+                plan.intended.get(&component).map(|new| leader::lease_name(component, &new.flags));
+            before.is_some() && after.is_none_or(|after| after == before)
+        };
+        plan.restarts
+            .iter()
+            .copied()
+            .filter(|component| !self.rollout.reverts && stays(component))
+            .collect()
+    }
+
+    /// Only a restart across the gap passes the lease on.
+    async fn keeps_lead(&self, node: &Node, plan: &Plan, elects: &BTreeSet<Component>) -> bool {
+        let profile = self.master.profile();
+        let passes_lease = profile.restart.is_none()
+            && !plan.files.is_empty()
+            && !plan.disrupts.contains(&Component::Apiserver)
+            && profile
+                .gap
+                .as_ref()
+                .is_some_and(|gap| gap.release_lease && plan.disrupts.is_subset(&gap.components));
+        for &component in elects.iter().filter(|_| passes_lease) {
+            if node.leadership(component, Evidence::Metrics).await.is_some() {
+                return true;
+            }
+        }
+        false
+    }
+
+    /// Leading what is being changed outweighs leading all that only goes down with it.
+    async fn leads(&self, node: &Node, plan: &Plan) -> usize {
+        let mut weight = 0;
+        for &component in &plan.disrupts {
+            let leads = async {
+                if component == Component::Etcd {
+                    let status = node.etcd.as_ref().ok()?.status(&node.member()?).await.ok()?;
+                    return Some(status.leader == status.id);
+                }
+                let lease = node.lease(component).await?.ok()??;
+                Some(lease.host().eq_ignore_ascii_case(&self.master.env.processes.hostname()))
+            };
+            if leads.await == Some(true) {
+                weight += if plan.restarts.contains(&component) { Component::ALL.len() } else { 1 };
+            }
+        }
+        weight
+    }
+
+    pub(super) async fn sources(&self, key: &Key) -> Result<BTreeMap<PathBuf, String>, Fault> {
+        let mut sources = BTreeMap::new();
+        for path in self.set().await?.changes.iter().flat_map(secrets::sources) {
+            let content = side::look(self.master.env.fs, &path)?
+                .and_then(|file| file.content)
+                .unwrap_or_default();
+            sources.insert(path, key.pseudonym(&crate::sha256(content.trim_ascii())));
+        }
+        Ok(sources)
+    }
+}
+
+fn blocking(review: &Review) -> impl Iterator<Item = &Check> {
+    let deferred = preflight::cluster::is_deferred(&review.checks);
+    review
+        .checks
+        .iter()
+        .filter(move |check| check.verdict == Verdict::Fail || check.blocks() && !deferred)
+}
+
+fn describe(plan: &Plan) -> String {
+    let diffs: String =
+        diff::masked(&plan.files, &plan.side).into_iter().map(|(_, diff)| diff).collect();
+    match diffs.is_empty() && !plan.is_empty() {
+        true => format!("No file changes, and {} restarts.\n", crate::list(&plan.restarts)),
+        false => diff::cut_short(diffs, LONGEST_DIFF, "`quorate plan` there"),
+    }
+}

@@ -1,0 +1,116 @@
+//! A scheduled job's disruptive part: what it waits for, up to the moment that it touches the master.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
+
+use super::{Agent, admission};
+use crate::journal::store::Turn;
+use crate::observe::master::Master;
+use crate::operations::jobs::Job;
+use crate::operations::jobs::attempt::Hands;
+use crate::operations::jobs::state::Attempt;
+use crate::operations::jobs::store::Book;
+use crate::operations::request::{Order, Task};
+use crate::protocol::rollout::State;
+use crate::protocol::run::event::{Cause, Fault};
+use crate::protocol::run::goal::Goal;
+use crate::protocol::run::state::{Outcome, Phase};
+
+const PERIOD: Duration = Duration::from_secs(2);
+
+pub(super) struct Scheduled<'a> {
+    pub agent: &'a Agent,
+    pub master: &'a Master,
+}
+
+impl Scheduled<'_> {
+    /// The inner error holds the job back for now, and the outer one for this firing.
+    async fn leave(&self, job: &Job) -> Result<Result<(), String>, Fault> {
+        if let Some(user) = Book::new(self.master, &job.name).read()?.switch.suspended_by {
+            return Err(Fault::new(Cause::Cancelled, format!("{user} has suspended it")));
+        }
+        let board = self.agent.picture.borrow().board.clone().unwrap_or_default();
+        let rollouts = match board.known_rollouts() {
+            Ok(rollouts) => rollouts,
+            Err(error) => return Ok(Err(error.to_string())),
+        };
+        if rollouts.active().is_some_and(|rollout| rollout.state() != State::Paused) {
+            return Ok(Err("a rollout is under way".into()));
+        }
+        Ok(admission::check(self.agent, &[], &job.name).await)
+    }
+
+    async fn turn(&self, job: &Job) -> Result<Result<Turn, String>, Fault> {
+        if let Err(reason) = self.leave(job).await? {
+            return Ok(Err(reason));
+        }
+        let turn = self.master.try_turn()?;
+        Ok(match self.master.store.open_run()? {
+            Some(run) if run.state.is_stuck() => {
+                return Err(Fault::new(
+                    Cause::Refused,
+                    format!("run {} needs a person", run.start.run),
+                ));
+            }
+            Some(run) => Err(format!("run {} has not ended", run.start.run)),
+            None => turn.ok_or("another command is at work".into()),
+        })
+    }
+
+    /// The queue for the lock may take hours, in which a window can close.
+    async fn call_off_if_held(&self, job: &Job, cancel: watch::Sender<bool>) -> ! {
+        while !self
+            .master
+            .store
+            .open_run()
+            .is_ok_and(|run| run.is_some_and(|run| run.state.touched))
+        {
+            sleep(PERIOD).await;
+            if !matches!(self.leave(job).await, Ok(Ok(()))) {
+                cancel.send_replace(true);
+            }
+        }
+        loop {
+            std::future::pending::<()>().await;
+        }
+    }
+}
+
+impl Hands for Scheduled<'_> {
+    const RECOVERS: bool = true;
+
+    async fn run(&self, job: &Job, attempt: &Attempt, goal: Goal) -> Result<(), Fault> {
+        let began = Instant::now();
+        loop {
+            let lock_wait = job.lock_wait.saturating_sub(began.elapsed());
+            let turn = match self.turn(job).await? {
+                Ok(turn) => turn,
+                Err(reason) if lock_wait.is_zero() => {
+                    return Err(Fault::new(Cause::LockBusy, reason));
+                }
+                Err(_) => {
+                    sleep(PERIOD).await;
+                    continue;
+                }
+            };
+            let task = Task::begin(goal.clone(), job.consent());
+            let order = Order::new(task, &attempt.user, lock_wait);
+            let (cancel, cancelled) = watch::channel(false);
+            let admit = async || self.leave(job).await.map_err(|fault| fault.message)?;
+            let work =
+                self.agent.work_if(admit, self.master, order, turn, Rc::default(), cancelled);
+            let ended = tokio::select! {
+                biased;
+                ended = work => ended,
+                never = self.call_off_if_held(job, cancel) => never,
+            };
+            let run = ended.map_err(|mishap| Fault::new(Cause::Error, mishap.message()))?.run;
+            if self.master.store.run(&run)?.state.phase != Phase::Ended(Outcome::Cancelled) {
+                return Ok(());
+            }
+        }
+    }
+}

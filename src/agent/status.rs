@@ -1,0 +1,94 @@
+//! What the agent last saw. Its tasks decide from this, and its status line and metrics show it.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use crate::journal::run::Run;
+use crate::journal::store::Scan;
+use crate::operations::jobs::status;
+use crate::plan::drift::{Drift, DriftStatus};
+use crate::protocol::drift_report::MasterReport;
+use crate::protocol::records::Board;
+use crate::protocol::run::state::Phase;
+
+#[derive(Default)]
+pub struct Picture {
+    /// Why the configuration cannot be read.
+    pub misconfigured: Option<String>,
+    /// Why recovery cannot work, such as a damaged journal.
+    pub damaged: Option<String>,
+    /// `None` while etcd does not answer.
+    pub board: Option<Board>,
+    pub drift: Vec<Drift>,
+    /// For the other masters.
+    pub report: Option<MasterReport>,
+    /// How many runs have ended, by outcome.
+    pub runs: BTreeMap<String, u64>,
+    /// The run that needs a person.
+    pub stuck: Option<String>,
+    pub jobs: Vec<status::Standing>,
+    /// Job files and diaries that cannot be used, each with the reason.
+    pub invalid_jobs: Vec<(PathBuf, String)>,
+}
+
+/// All that the agent keeps of a run.
+pub struct Glimpse {
+    pub id: String,
+    pub phase: Phase,
+    is_stuck: bool,
+}
+
+impl Glimpse {
+    pub fn of(run: Run) -> Self {
+        Self { phase: run.state.phase, is_stuck: run.state.is_stuck(), id: run.start.run }
+    }
+}
+
+impl Picture {
+    pub fn count(&mut self, scan: &Scan<Glimpse>) {
+        self.runs.clone_from(&scan.pruned.outcomes);
+        let ended =
+            |run: &Glimpse| if let Phase::Ended(how) = run.phase { Some(how) } else { None };
+        let damaged = scan.damaged.iter().filter_map(|run| run.outcome);
+        for outcome in scan.runs.iter().filter_map(ended).chain(damaged) {
+            *self.runs.entry(crate::word(outcome)).or_default() += 1;
+        }
+        let stuck = scan.runs.iter().filter(|run| run.is_stuck).map(|run| &run.id);
+        let unknown = scan.damaged.iter().filter(|run| !run.ended).map(|run| &run.id);
+        self.stuck = stuck.chain(unknown).next_back().cloned();
+    }
+
+    pub fn trouble(&self) -> Option<&String> {
+        self.misconfigured.as_ref().or(self.damaged.as_ref())
+    }
+
+    /// One line, with what matters most first.
+    pub fn headline(&self, step: Option<String>) -> String {
+        let rollout = self.board.as_ref().and_then(|board| board.rollouts.active());
+        let drifted = self.drift.iter().filter(|drift| drift.state == DriftStatus::Drifted);
+        let parts = [
+            self.trouble().cloned(),
+            self.stuck.as_ref().map(|run| format!("run {run} needs a person")),
+            step,
+            rollout.map(|rollout| format!("rollout of {}: {}", rollout.title(), rollout.state())),
+            self.board.is_none().then(|| "waiting for etcd".into()),
+        ];
+        let parts = parts
+            .into_iter()
+            .flatten()
+            .chain(drifted.map(|drift| format!("{} has drifted", drift.change)))
+            .chain(
+                self.jobs
+                    .iter()
+                    .filter(|job| ["running", "suspended"].contains(&job.state))
+                    .map(|job| format!("the job {} is {}", job.name, job.state)),
+            )
+            .chain(
+                self.invalid_jobs
+                    .iter()
+                    .map(|(path, _)| format!("{} is not valid", path.display())),
+            );
+        let line = parts.collect::<Vec<_>>().join("; ").replace('\n', " ");
+        if line.is_empty() { "idle".into() } else { line }
+    }
+}

@@ -1,0 +1,96 @@
+//! Parameters in values that are not text, such as a feature gate's. The typed read would refuse
+//! `${params.NAME}` there, so they are filled in before it, in the file's own text.
+
+use super::Values;
+use crate::change::Error;
+use crate::yaml::tree::Node;
+
+/// Where such values are in an edit. `*` is every entry or item.
+const IN_AN_EDIT: [&str; 16] = [
+    "component",
+    "ifPresent",
+    "restart",
+    "featureGates/*",
+    "probes/*/httpGet/scheme",
+    "probes/*/initialDelaySeconds",
+    "probes/*/periodSeconds",
+    "probes/*/timeoutSeconds",
+    "probes/*/successThreshold",
+    "probes/*/failureThreshold",
+    "volumes/*/readOnly",
+    "volumes/*/pathType",
+    "volumes/*/absent",
+    "files/*/directory",
+    "files/*/absent",
+    "files/*/secret",
+];
+
+/// The keys and values whose value is nothing but a parameter, with its name, in the file's order.
+pub fn uses(root: &Node) -> Vec<(&Node, &Node, &str)> {
+    let in_edits = ["edits/*", "passes/*/edits/*"]
+        .into_iter()
+        .flat_map(|edit| IN_AN_EDIT.map(|path| format!("{edit}/{path}")));
+    let paths = in_edits.chain(["onDrift", "passes/*/irreversible"].map(Into::into));
+    let mut uses: Vec<_> = paths
+        .flat_map(|path| select(root, &path))
+        .filter_map(|(key, value)| {
+            Some((key, value, value.text()?.strip_prefix("${params.")?.strip_suffix('}')?))
+        })
+        .collect();
+    uses.sort_by_key(|(key, ..)| key.span.start);
+    uses
+}
+
+/// Each node at `path`, with its key. A list's item is its own key.
+fn select<'a>(root: &'a Node, path: &str) -> Vec<(&'a Node, &'a Node)> {
+    path.split('/').fold(vec![(root, root)], |found, step| {
+        let below = |(_, node): (_, &'a Node)| {
+            let items =
+                node.children.iter().filter(|_| !node.is_mapping()).map(|item| (item, item));
+            node.entries().chain(items)
+        };
+        let wanted = |(key, _): &(&Node, _)| step == "*" || key.text() == Some(step);
+        found.into_iter().flat_map(below).filter(wanted).collect()
+    })
+}
+
+/// A value of the kind that this key takes.
+fn stand_in(key: &Node) -> &'static str {
+    match key.text().unwrap_or_default() {
+        "component" => "kube-apiserver",
+        "scheme" => "HTTP",
+        "pathType" => "Directory",
+        "onDrift" => "report",
+        "absent" | "directory" => "false",
+        number if number.ends_with("Seconds") || number.ends_with("Threshold") => "1",
+        _ => "true",
+    }
+}
+
+/// Lines keep their numbers. An entry whose optional parameter is left out becomes blank.
+pub fn fill(text: &str, uses: &[(&Node, &Node, &str)], values: &Values) -> Result<String, Error> {
+    let (mut filled, mut done) = (String::new(), 0);
+    for &(key, node, name) in uses {
+        let is_in_word = |c: char| c.is_ascii_alphanumeric() || c == '-';
+        let at = |message| Error::from(node.error(text, message));
+        let guess = values.guessed.contains(name).then(|| stand_in(key).into());
+        match guess.or(values.get(name).map_err(|error| at(error.to_string()))?) {
+            Some(value)
+                if value.starts_with(char::is_alphanumeric) && value.chars().all(is_in_word) =>
+            {
+                filled += &text[done..node.span.start];
+                filled += &value;
+                done = node.span.end;
+            }
+            Some(_) => return Err(at(format!("parameter {name} must be one word or number here"))),
+            None => {
+                let comma = text[node.span.end..].trim_start().strip_prefix(',');
+                let end = comma.map_or(node.span.end, |rest| text.len() - rest.len());
+                filled += &text[done..key.span.start];
+                filled += &text[key.span.start..end].replace(|c| c != '\n', " ");
+                done = end;
+            }
+        }
+    }
+    Ok(filled + &text[done..])
+}

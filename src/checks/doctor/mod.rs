@@ -1,0 +1,220 @@
+//! Known faults, each with its evidence and the commands that cure it. Nothing here does I/O.
+
+mod crash;
+mod etcd;
+mod quota;
+#[cfg(test)]
+mod tests;
+mod typos;
+
+use jiff::Timestamp;
+use serde::Serialize;
+
+use super::health::{EXPIRY_WARNING, shadows};
+use super::{Check, Verdict};
+use crate::change::{Component, Flags, Setting};
+use crate::manifest::{Pod, is_expanded, shell_word};
+use crate::observe::control_plane::Observations;
+use crate::observe::cron_job::StuckJob;
+use crate::plan::mask;
+use crate::profile::Profile;
+use crate::protocol::lock;
+use crate::protocol::records::Lock;
+
+const GATE: &str = "CronJobControllerV2";
+const HERE: &str = "this master";
+const EACH: &str = "each master, one at a time";
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Fault {
+    pub name: &'static str,
+    pub summary: String,
+    pub evidence: Vec<String>,
+    /// In order.
+    pub cure: Vec<Step>,
+    pub advice: Option<String>,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Step {
+    pub on: String,
+    pub command: String,
+}
+
+pub struct Patient<'a> {
+    pub seen: &'a Observations,
+    pub profile: &'a Profile,
+    pub version: Option<semver::Version>,
+    pub stuck: &'a [StuckJob],
+}
+
+impl Fault {
+    fn new(
+        name: &'static str,
+        summary: String,
+        evidence: impl IntoIterator<Item = String>,
+    ) -> Self {
+        Self {
+            name,
+            summary,
+            evidence: evidence.into_iter().collect(),
+            cure: Vec::new(),
+            advice: None,
+        }
+    }
+
+    pub fn of_drift(Check { verdict, summary, evidence, .. }: Check) -> Option<Self> {
+        let fault = Self::new("drift", summary, evidence).run(HERE, "quorate sync".into());
+        (verdict != Verdict::Pass)
+            .then(|| fault.advise("If it is no longer wanted, revert it instead."))
+    }
+
+    fn run(mut self, on: &str, command: String) -> Self {
+        self.cure.push(Step { on: on.into(), command });
+        self
+    }
+
+    fn advise(self, advice: impl Into<String>) -> Self {
+        Self { advice: Some(advice.into()), ..self }
+    }
+}
+
+/// The option that sets a flag, unless its value is a secret or is filled in later.
+fn set_flag(name: &str, value: &str) -> Option<String> {
+    let can_be_shown = mask::values(name, &[value.into()]) == value && !is_expanded(value);
+    can_be_shown.then(|| format!("--set-flag {}", shell_word(&format!("{name}={value}"))))
+}
+
+impl Patient<'_> {
+    pub fn faults(&self) -> Vec<Fault> {
+        let etcd = self.seen.etcd.as_ref().ok().and_then(|etcd| self.quota(etcd));
+        let single = [
+            self.cron_jobs(),
+            etcd,
+            self.peer_port(),
+            self.restore(),
+            self.certificates(),
+            self.lock(),
+        ];
+        let typos = Component::ALL.into_iter().filter_map(|component| self.typos(component));
+        let local = self.shadows().chain(typos).chain(self.crashes());
+        local.chain(single.into_iter().flatten()).collect()
+    }
+
+    fn cron_jobs(&self) -> Option<Fault> {
+        let gate =
+            self.flags(Component::ControllerManager)?.read(&Setting::Gate(GATE.into())).pop();
+        let cure = match (self.version.as_ref()?.minor, gate.as_deref()) {
+            (..20, _) => None,
+            (20, None | Some("false")) => {
+                Some("quorate apply --recipe cronjob-controller-v2".into())
+            }
+            (21, Some("false")) => Some(format!(
+                "quorate apply --component kube-controller-manager --feature-gate {GATE}=true"
+            )),
+            _ => return None,
+        };
+        let line = |job: &StuckJob| {
+            format!("{}/{} has not started since {:.0}", job.namespace, job.name, job.since)
+        };
+        let summary =
+            "CronJobs have missed more than 100 starts, and this controller then gives up".into();
+        let fault = Fault::new(
+            "stuck-cronjob",
+            summary,
+            self.stuck.first().and(Some(self.stuck))?.iter().map(line),
+        );
+        if let Some(command) = cure {
+            return Some(fault.run(EACH, command));
+        }
+        let patch = |fault: Fault, StuckJob { namespace, name, deadline, .. }: &StuckJob| {
+            let spec = format!(r#"{{"spec":{{"startingDeadlineSeconds":{deadline}}}}}"#);
+            fault.run(HERE, format!("kubectl -n {namespace} patch cronjob {name} -p '{spec}'"))
+        };
+        Some(
+            self.stuck
+                .iter()
+                .fold(fault, patch)
+                .advise("Only the starts missed within that deadline are then counted."),
+        )
+    }
+
+    fn shadows(&self) -> impl Iterator<Item = Fault> {
+        shadows(&self.seen.host.live).into_iter().map(|(stray, own)| {
+            let (stray, own) = (stray.path.to_string_lossy(), own.path.to_string_lossy());
+            let outside = self.profile.manifests.parent().unwrap_or(&self.profile.manifests);
+            let summary = "a second file defines a pod, and the kubelet may run either".into();
+            Fault::new("shadowing-file", summary, [format!("{stray} beside {own}")])
+                .run(
+                    HERE,
+                    format!(
+                        "mv --backup=numbered {} {}/",
+                        shell_word(&stray),
+                        shell_word(&outside.to_string_lossy())
+                    ),
+                )
+                .advise("The pod restarts.")
+        })
+    }
+
+    fn pod(&self, component: Component) -> Option<&Pod> {
+        let mut pods = self.seen.host.live.iter().map(|source| &source.pod);
+        pods.find(|pod| pod.container(component).is_some())
+    }
+
+    fn flags(&self, component: Component) -> Option<Flags> {
+        Some(self.pod(component)?.flags(component))
+    }
+
+    fn certificates(&self) -> Option<Fault> {
+        let is_due = |expires: Timestamp| expires.duration_since(self.seen.at) < EXPIRY_WARNING;
+        let due: Vec<_> =
+            self.seen.host.certificates.iter().filter(|c| is_due(c.expires)).collect();
+        let past = due.iter().map(|c| c.expires).min()? < self.seen.at;
+        let summary =
+            if past { "certificates have expired" } else { "certificates expire within 30 days" };
+        let evidence = due.iter().map(|c| format!("{}: {:.0}", c.path.display(), c.expires));
+        let fault = Fault::new("certificates", summary.into(), evidence);
+        let restarts = Component::ALL
+            .into_iter()
+            .filter(|c| self.profile.restart.is_none() && self.flags(*c).is_some());
+        let restarts =
+            restarts.map(|component| format!("quorate apply --component {component} --restart"));
+        let renewal = &self.profile.renew_certificates;
+        let advice = self
+            .profile
+            .renewal_advice
+            .iter()
+            .map(|advice| format!("{advice} "))
+            .collect::<String>();
+        Some(match (due.iter().any(|certificate| certificate.authority), renewal.len()) {
+            (true, _) => fault.advise(
+                "One is a certificate authority. \
+                 Rotating that takes every node, and no one command.",
+            ),
+            (_, 0) => fault.advise("Renew them with the tool that built the cluster."),
+            _ => renewal
+                .iter()
+                .cloned()
+                .chain(restarts)
+                .fold(fault, |fault, command| fault.run(HERE, command))
+                .advise(advice + "Then run `quorate doctor` on the next master."),
+        })
+    }
+
+    fn lock(&self) -> Option<Fault> {
+        let board = self.seen.board.as_ref().ok()?;
+        let advice = lock::advice(board)?;
+        let fault = Fault::new(
+            "abandoned-lock",
+            "the lock will not come free by itself".into(),
+            [lock::describe(board, self.seen.at)],
+        );
+        Some(match &board.lock {
+            Lock::Held(holder) => {
+                fault.run(&holder.who.node, "quorate recover".into()).advise(advice)
+            }
+            _ => fault.advise(advice),
+        })
+    }
+}

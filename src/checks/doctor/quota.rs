@@ -1,0 +1,61 @@
+//! An etcd that is full, or nearly.
+
+use super::{Fault, HERE, Patient};
+use crate::change::Component;
+use crate::checks::health::{NEAR_QUOTA, size};
+use crate::cluster::etcd::DEFAULT_QUOTA;
+use crate::observe::control_plane::EtcdView;
+
+impl Patient<'_> {
+    pub(super) fn quota(&self, etcd: &EtcdView) -> Option<Fault> {
+        let full = etcd.alarms.iter().flatten().any(|alarm| alarm == "NOSPACE");
+        let members: Vec<_> = etcd
+            .members
+            .iter()
+            .filter_map(|v| Some((v.member.master(), v.status.as_ref().ok()?, v.quota)))
+            .collect();
+        let near = |bytes: i64, quota: &Option<i64>| {
+            quota.map_or(full, |quota| bytes as f64 >= quota as f64 * NEAR_QUOTA)
+        };
+        let tight: Vec<_> =
+            members.iter().filter(|(_, status, quota)| near(status.size, quota)).collect();
+        let summary = match (full, tight.len()) {
+            (true, _) => "etcd has a NOSPACE alarm and takes no writes",
+            (_, 1..) => "etcd is near its quota",
+            _ => return None,
+        };
+        let evidence = members.iter().map(|(name, status, quota)| {
+            let quota = quota.map_or("an unknown quota".into(), size);
+            format!("{name}: {} of {quota}, with {} in use", size(status.size), size(status.in_use))
+        });
+        let mut fault = Fault::new("etcd-quota", summary.into(), evidence);
+        let crowded = tight.iter().any(|(_, status, quota)| near(status.in_use, quota));
+        if crowded && self.flags(Component::Etcd).is_some() {
+            let needed = members
+                .iter()
+                .map(|(_, status, quota)| quota.unwrap_or_default().max(status.size * 2));
+            let glass = if full { " --break-glass --reason 'etcd is full'" } else { "" };
+            let command = format!(
+                "quorate apply --recipe etcd-quota --param bytes={}{glass}",
+                needed.fold(DEFAULT_QUOTA, i64::max)
+            );
+            // Only where it is needed: each restart is time for which the alarm stands.
+            fault = tight.iter().fold(fault, |fault, (name, ..)| fault.run(name, command.clone()));
+            if full {
+                fault = fault.advise(
+                    "Go one master at a time. The alarm can fail etcd's liveness probe; if \
+                     a step is refused because a member is restarting, repeat it.",
+                );
+            }
+        } else if crowded {
+            // The apiserver compacts too, but not while etcd takes no writes.
+            fault = fault.run(HERE, "quorate etcd defrag --compact".into());
+            fault = fault.advise(
+                "If that frees too little, raise --quota-backend-bytes where etcd is started.",
+            );
+        } else if !tight.is_empty() {
+            fault = fault.run(HERE, "quorate etcd defrag".into());
+        }
+        Some(if full { fault.run(HERE, "quorate etcd disarm".into()) } else { fault })
+    }
+}

@@ -1,0 +1,225 @@
+//! Each fault, and the commands that it leads to.
+
+use super::*;
+use crate::checks::health::tests::{abandon_lock, etcd, healthy, pods, source, status};
+use crate::cluster::etcd::PeerUrl;
+use crate::profile::built_in;
+
+/// The commands for a cluster of one minor version, with one stuck CronJob or with another fault.
+fn cure(minor: u64, fault: impl FnOnce(&mut Observations)) -> Vec<String> {
+    let mut seen = healthy();
+    fault(&mut seen);
+    let stuck =
+        [StuckJob { namespace: "a".into(), name: "b".into(), since: seen.at, deadline: 200 }];
+    let profile = &built_in("kubeadm");
+    let version = Some(semver::Version::new(1, minor, 0));
+    let faults = Patient { seen: &seen, profile, version, stuck: &stuck }.faults();
+    faults.into_iter().flat_map(|fault| fault.cure).map(|step| step.command).collect()
+}
+
+#[test]
+fn the_cure_for_a_stuck_cron_job_depends_on_the_version() {
+    assert_eq!(cure(20, |_| {}), ["quorate apply --recipe cronjob-controller-v2"]);
+    assert_eq!(
+        cure(19, |_| {}),
+        [r#"kubectl -n a patch cronjob b -p '{"spec":{"startingDeadlineSeconds":200}}'"#]
+    );
+    assert!(cure(21, |_| {}).is_empty());
+    let gate = |on| {
+        move |seen: &mut Observations| {
+            seen.host.live[2] = source(
+                "/m/c.yaml",
+                Component::ControllerManager,
+                &format!("--feature-gates={GATE}={on}"),
+            )
+        }
+    };
+    assert!(cure(20, gate(true)).is_empty());
+    assert!(cure(21, gate(false))[0].ends_with("V2=true"));
+}
+
+#[test]
+fn a_member_that_cannot_be_dialled_is_told_to_listen_where_its_peers_look() {
+    let closed = |index: usize| {
+        move |seen: &mut Observations| {
+            let view = &mut etcd(seen).members[index];
+            view.listens = Err("nothing listens".into());
+            let (member, url) = (view.member.name.clone(), "https://m:2380".into());
+            let address = (view.member.address.unwrap(), 2380).into();
+            etcd(seen).peer_urls.push(PeerUrl { member, url, https: true, address });
+        }
+    };
+    assert_eq!(
+        cure(34, closed(0)),
+        ["quorate apply --component etcd --set-flag listen-peer-urls=https://192.0.2.1:2380"]
+    );
+    assert!(cure(34, closed(1)).is_empty(), "a firewall may stand between");
+}
+
+#[test]
+fn a_restore_is_confirmed_after_a_look_at_each_master() {
+    let commands = cure(34, |seen| seen.board.as_mut().unwrap().restored = true);
+    assert_eq!(commands[0], "quorate drift");
+    assert!(commands[1].starts_with("quorate records confirm-restore --reason "));
+}
+
+#[test]
+fn the_copy_is_moved_and_never_the_manifest() {
+    for name in [
+        "/m/kube-scheduler.yaml.bak",
+        "/m/kube-scheduler.bak",
+        "/m/kube-scheduler",
+        "/m/a.yaml",
+        "/m/a",
+    ] {
+        let commands =
+            cure(34, |seen| seen.host.live.insert(0, source(name, Component::Scheduler, "--v=1")));
+        assert_eq!(commands, [format!("mv --backup=numbered {name} /etc/kubernetes/")]);
+    }
+}
+
+#[test]
+fn a_crash_is_blamed_on_a_flag_only_if_the_error_names_it() {
+    for (flag, words, edit) in [
+        (
+            "--tls-min-version=NoSuch",
+            "unknown tls version \"NoSuch\"",
+            Some("--remove-flag tls-min-version"),
+        ),
+        (
+            "--feature-gates=A=true,Bad=true",
+            "unrecognized feature gate: Bad",
+            Some("--feature-gate Bad=null"),
+        ),
+        ("--kubeconfig=/etc/k.conf", "open /etc/k.conf: no such file", None),
+        ("--v=loudly", "invalid argument \"loudly\"", Some("--set-flag v=2")),
+        ("--v=2", "Flag --v has been deprecated", None),
+    ] {
+        let commands = cure(34, |seen| {
+            seen.host.live[3] = source("/m/s.yaml", Component::Scheduler, flag);
+            seen.host.last_words.insert(Component::Scheduler, words.into());
+        });
+        assert_eq!(
+            commands,
+            Vec::from_iter(
+                edit.map(|edit| format!("quorate apply --component kube-scheduler {edit}"))
+            )
+        );
+    }
+}
+
+/// What is prescribed for a scheduler that has `own` flags, where its peers have theirs.
+fn prescribed(own: &[&str], peers: Option<&[&str]>, words: &str) -> Vec<String> {
+    let pod = |flags: &[&str]| {
+        let command = [&["kube-scheduler"], flags].concat();
+        let pod = serde_json::json!({"kind": "Pod", "spec": {"containers": [{"name": "c", "command": command}]}});
+        Pod::parse(&pod.to_string()).unwrap()
+    };
+    let commands = cure(34, |seen| {
+        seen.host.live[3].pod = pod(own);
+        seen.host.last_words.insert(Component::Scheduler, words.into());
+        seen.pods = peers.ok_or_else(String::new).and_then(|flags| {
+            let mut pods = pods(|_| {})?;
+            pods.mirrors.iter_mut().for_each(|view| view.mirror.pod = pod(flags));
+            Ok(pods)
+        });
+    });
+    commands
+        .iter()
+        .map(|command| command.replace("quorate apply --component kube-scheduler ", ""))
+        .collect()
+}
+
+#[test]
+fn a_mistyped_name_is_corrected_with_or_without_peers() {
+    let (own, words) =
+        (["--authorisation-mode=Node,RBAC"], "Error: unknown flag: --authorisation-mode");
+    for peers in [Some(&["--authorization-mode=Node,RBAC"][..]), Some(&[]), None] {
+        assert_eq!(
+            prescribed(&own, peers, words),
+            ["--remove-flag authorisation-mode --set-flag authorization-mode=Node,RBAC"]
+        );
+    }
+    assert_eq!(
+        prescribed(
+            &["--event-tll=2h", "--secur-port=1"],
+            Some(&["--event-ttl=1h", "--secure-port=1"]),
+            "unknown flag: --event-tll"
+        ),
+        [
+            "--remove-flag event-tll --set-flag event-ttl=2h --remove-flag secur-port --set-flag secure-port=1"
+        ]
+    );
+    assert_eq!(
+        prescribed(
+            &["--feature-gates=kube:WatchLst=false"],
+            Some(&["--feature-gates=WatchList=false"]),
+            "unrecognized feature gate: WatchLst"
+        ),
+        ["--feature-gate WatchLst=null,WatchList=false"]
+    );
+}
+
+#[test]
+fn an_unknown_flag_is_dropped_only_to_become_like_the_peers() {
+    let cure = |peers| prescribed(&["--authz=RBAC"], peers, "Error: unknown flag: --authz");
+    assert_eq!(cure(Some(&[])), ["--remove-flag authz"]);
+    assert_eq!(
+        cure(Some(&["--authorization-mode=RBAC"])),
+        ["--remove-flag authz --set-flag authorization-mode=RBAC"]
+    );
+    assert!(cure(Some(&["--token=hunter2"])).is_empty());
+    assert!(cure(None).is_empty());
+    assert!(
+        prescribed(&["--feature-gates=A=false"], None, "unrecognized feature gate: A").is_empty()
+    );
+}
+
+#[test]
+fn a_flag_that_is_not_what_it_looks_like_is_written_as_it_was_meant() {
+    for (own, expected) in [
+        (&["--event-ttl 2h"][..], Some("--set-flag event-ttl=2h")),
+        (&["--profiling", "–event-ttl=2h"], Some("--set-flag event-ttl=2h")),
+        (&["--event-ttl 2h", "--event-ttl=3h"], Some("--set-flag event-ttl=3h")),
+        (&["--feature-gates=\"A=true\""], Some("--set-flag feature-gates=A=true")),
+        (&["--a=1 - --b=2"], Some("--set-flag a=1 --set-flag b=2")),
+        (&["--api-audiences a", "--api-audiences=b"], None),
+        (&["--password hunter2"], None),
+    ] {
+        assert_eq!(
+            prescribed(own, Some(&[]), "Error: unknown flag: --event-ttl 2h"),
+            Vec::from_iter(expected)
+        );
+    }
+}
+
+#[test]
+fn a_full_etcd_gets_a_larger_quota_unless_defragmenting_makes_room() {
+    let full = |in_use| {
+        cure(34, |seen| {
+            etcd(seen).alarms = Ok(vec!["NOSPACE".into()]);
+            (status(seen).size, status(seen).in_use) = (100, in_use);
+        })
+    };
+    assert!(full(95)[0].contains("etcd-quota --param bytes=2147483648 --break-glass"));
+    assert_eq!(full(95)[1], "quorate etcd disarm");
+    assert_eq!(full(10), ["quorate etcd defrag", "quorate etcd disarm"]);
+    let outside_a_pod_with_no_metrics = cure(34, |seen| {
+        etcd(seen).alarms = Ok(vec!["NOSPACE".into()]);
+        etcd(seen).members.iter_mut().for_each(|view| view.quota = None);
+        seen.host.live.remove(0);
+    });
+    assert_eq!(
+        outside_a_pod_with_no_metrics,
+        ["quorate etcd defrag --compact", "quorate etcd disarm"]
+    );
+}
+
+#[test]
+fn certificates_are_renewed_and_an_abandoned_run_is_recovered() {
+    assert_eq!(
+        cure(34, |seen| seen.host.certificates[0].expires = seen.at)[0],
+        "kubeadm certs renew all"
+    );
+    assert_eq!(cure(34, abandon_lock), ["quorate recover"]);
+}

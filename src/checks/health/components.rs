@@ -1,0 +1,152 @@
+//! The apiservers, controller-managers and schedulers, their leaders, and quorate's own lock.
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::{Finding, unlisted};
+use crate::change::Component;
+use crate::checks::{Check, CheckId, Verdict};
+use crate::cluster::api::Lease;
+use crate::observe::control_plane::{MasterView, Observations, PodView, Seen};
+use crate::protocol::lock;
+use crate::protocol::records::{Board, Lock};
+
+const DOCTOR: &str = "Run `quorate doctor` there.";
+
+pub fn judge(seen: &Observations) -> Vec<Finding> {
+    let served = |name: CheckId, health: &Seen<()>, what: &str, next: &str| match health {
+        Ok(()) => Check::pass(name, format!("{what} is ready")),
+        Err(reason) => {
+            Check::because(name, Verdict::Fail, &format!("{what} is not ready"), reason).next(next)
+        }
+    };
+    let apiserver = |master: &MasterView| {
+        served(Component::Apiserver.into(), &master.apiserver, "it", DOCTOR).on(master)
+    };
+    let mut findings: Vec<_> = seen.masters.iter().map(apiserver).collect();
+    findings.extend(seen.endpoint.iter().map(|(url, health)| {
+        served(
+            CheckId::Endpoint,
+            health,
+            url,
+            "If the apiservers are ready, check the load balancer.",
+        )
+        .overall()
+    }));
+    for component in [Component::ControllerManager, Component::Scheduler] {
+        findings.extend(seen.masters.iter().enumerate().map(|(index, master)| match index {
+            0 => here(seen, component).on(master),
+            _ => elsewhere(seen, component, master).on(master),
+        }));
+    }
+    findings
+        .extend(seen.leases.iter().map(|(component, lease)| leader(*component, lease).overall()));
+    findings.push(lock(&seen.board, seen.at).overall());
+    findings
+}
+
+fn here(seen: &Observations, component: Component) -> Check {
+    let fail =
+        |summary| Check::new(component, Verdict::Fail, summary).next("Run `quorate doctor`.");
+    match seen.host.sightings.get(&component) {
+        None => fail("no manifest here runs it"),
+        Some(Err(reason)) => Check::because(component, Verdict::Unknown, "it was not seen", reason)
+            .next("Run this again."),
+        Some(Ok(sighting)) => match sighting.passes() {
+            Ok(()) => Check::pass(component, "it answers, and passes its probes"),
+            Err(reason) => fail("it does not work").evidence(
+                [reason].into_iter().chain(seen.host.last_words.get(&component).cloned()),
+            ),
+        },
+    }
+}
+
+/// Most listen on loopback alone, so there is only the mirror pod to go by.
+fn elsewhere(seen: &Observations, component: Component, master: &MasterView) -> Check {
+    let check = |verdict, summary: &str| Check::new(component, verdict, summary).next(DOCTOR);
+    let pods = match (master.answers.get(&component), &seen.pods) {
+        (Some(Ok(())), _) => return Check::pass(component, "it answers"),
+        (Some(Err(reason)), _) => {
+            return check(Verdict::Fail, "it is not healthy").evidence([reason.clone()]);
+        }
+        (None, Err(_)) => {
+            return check(Verdict::Unknown, "it cannot be asked, and nor can the API");
+        }
+        (None, Ok(pods)) => pods,
+    };
+    // A kubelet that is cut off leaves its mirror pods as they were.
+    if master.apiserver.is_err() || master.node.as_ref().is_none_or(|node| node.trouble.is_some()) {
+        return check(Verdict::Unknown, "its master is unwell, so its mirror pod says nothing");
+    }
+    let Some((PodView { mirror, stopped }, container)) =
+        mirror_of(&pods.mirrors, component, master)
+    else {
+        return check(Verdict::Fail, "it has no mirror pod");
+    };
+    let proof = seen.board.iter().find_map(|board| board.fresh_proof(master.address, seen.at));
+    match stopped.iter().find(|(name, _)| *name == container.name) {
+        Some((_, reason)) => check(Verdict::Fail, &format!("its mirror pod says {reason}")),
+        None if mirror.ready_containers.contains(&container.name) => {
+            Check::pass(component, "its mirror pod is ready")
+        }
+        None if proof.is_some_and(|proof| proof.healthy.contains(&component)) => {
+            Check::pass(component, "its master has just proved it; its mirror pod lags")
+        }
+        None => check(
+            Verdict::Unknown,
+            "its mirror pod is not ready; that lags a restart by up to 2 min",
+        ),
+    }
+}
+
+pub fn mirror_of<'a>(
+    mirrors: &'a [PodView],
+    component: Component,
+    master: &MasterView,
+) -> Option<(&'a PodView, &'a crate::manifest::Container)> {
+    let node = master.node.as_ref().map_or(&master.name, |node| &node.name);
+    let mut own = mirrors.iter().filter(|view| view.mirror.node == *node);
+    own.find_map(|view| Some((view, view.mirror.pod.container(component)?)))
+}
+
+fn leader(component: Component, lease: &Seen<Option<Lease>>) -> Check {
+    let name = match component {
+        Component::Scheduler => CheckId::SchedulerLeader,
+        _ => CheckId::ControllerManagerLeader,
+    };
+    let fail = |summary: String| {
+        Check::new(name, Verdict::Fail, summary).next("Run `quorate doctor` on each master.")
+    };
+    let lease = match lease {
+        Ok(Some(lease)) if !lease.holder_identity.is_empty() => lease,
+        Ok(_) => return fail("nobody leads".into()),
+        Err(reason) => return unlisted(name, "the lease", reason),
+    };
+    let age = lease.read_at.duration_since(lease.renew_time.unwrap_or(Timestamp::UNIX_EPOCH));
+    if age > SignedDuration::from_secs(lease.lease_duration_seconds.unwrap_or(15)) {
+        return fail(format!(
+            "{} led, and last renewed its lease {} s ago",
+            lease.host(),
+            age.as_secs()
+        ));
+    }
+    Check::pass(
+        name,
+        format!("{} leads; transitions so far: {}", lease.host(), lease.lease_transitions),
+    )
+}
+
+fn lock(board: &Seen<Board>, now: Timestamp) -> Check {
+    let board = match board {
+        Ok(board) => board,
+        Err(reason) => {
+            return Check::because(CheckId::Lock, Verdict::Unknown, "it cannot be read", reason)
+                .next("Bring etcd back first.");
+        }
+    };
+    let check = |verdict| Check::new(CheckId::Lock, verdict, lock::describe(board, now));
+    match (lock::advice(board), &board.lock) {
+        (Some(advice), _) => check(Verdict::Fail).next(advice),
+        (None, Lock::Free) => check(Verdict::Pass),
+        (None, _) => check(Verdict::Warn).next("Wait for that run to end."),
+    }
+}

@@ -1,0 +1,58 @@
+//! From what was observed to a verdict on each check. Nothing here does I/O.
+
+mod components;
+mod drift;
+mod etcd;
+mod host;
+mod nodes;
+#[cfg(test)]
+pub mod tests;
+
+use serde::Serialize;
+
+use super::{Check, CheckId, Verdict};
+use crate::observe::control_plane::{MasterView, Observations};
+
+pub use components::mirror_of;
+pub use drift::compare_masters;
+pub use etcd::{NEAR_QUOTA, size};
+pub use host::{EXPIRY_WARNING, shadows};
+
+/// A check of one master, or of the cluster.
+#[derive(Debug, Clone, Serialize)]
+pub struct Finding {
+    pub master: Option<String>,
+    #[serde(flatten)]
+    pub check: Check,
+}
+
+pub fn judge(seen: &Observations) -> Vec<Finding> {
+    [nodes::judge, etcd::judge, components::judge, drift::judge, host::judge]
+        .iter()
+        .flat_map(|judge| judge(seen))
+        .collect()
+}
+
+impl Check {
+    fn pass(id: impl Into<CheckId>, summary: impl Into<String>) -> Self {
+        Self::new(id, Verdict::Pass, summary)
+    }
+
+    /// The reason may have several lines.
+    fn because(id: impl Into<CheckId>, verdict: Verdict, summary: &str, reason: &str) -> Self {
+        Self::new(id, verdict, summary).evidence(reason.lines().map(Into::into))
+    }
+
+    fn on(self, master: &MasterView) -> Finding {
+        Finding { master: Some(master.name.clone()), check: self }
+    }
+
+    fn overall(self) -> Finding {
+        Finding { master: None, check: self }
+    }
+}
+
+fn unlisted(id: impl Into<CheckId>, what: &str, reason: &str) -> Check {
+    Check::because(id, Verdict::Unknown, &format!("{what} cannot be read"), reason)
+        .next("Bring the API back first.")
+}

@@ -1,0 +1,142 @@
+//! Nodes, their roles, their clocks, and their pods.
+
+use jiff::SignedDuration;
+
+use super::{Finding, unlisted};
+use crate::checks::{Check, CheckId, Verdict};
+use crate::cluster::api::NodeView;
+use crate::list;
+use crate::observe::control_plane::{MasterView, Observations, Pods};
+
+/// etcd itself complains at one second.
+const SKEW_WARNING: SignedDuration = SignedDuration::from_secs(1);
+/// A leader's lease lasts this long.
+const SKEW_FAILURE: SignedDuration = SignedDuration::from_secs(15);
+
+pub fn judge(seen: &Observations) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    match &seen.nodes {
+        Ok(nodes) => {
+            findings.extend(seen.masters.iter().map(|master| node(master).on(master)));
+            findings.extend([workers(seen, nodes), membership(seen)].map(Check::overall));
+        }
+        Err(reason) => findings.push(unlisted(CheckId::Node, "the nodes", reason).overall()),
+    }
+    findings.extend(seen.masters.iter().skip(1).map(|master| clock(master).on(master)));
+    findings.push(
+        seen.pods
+            .as_ref()
+            .map_or_else(|why| unlisted(CheckId::Pods, "the pods", why), pods)
+            .overall(),
+    );
+    findings
+}
+
+fn node(master: &MasterView) -> Check {
+    let check = |verdict, summary: &str| Check::new(CheckId::Node, verdict, summary);
+    let look = "See the kubelet's journal there.";
+    match &master.node {
+        None => check(Verdict::Fail, "it is not registered as a node").next(look),
+        Some(NodeView { trouble: Some(trouble), .. }) => {
+            check(Verdict::Fail, "it is not Ready").evidence([trouble.clone()]).next(look)
+        }
+        Some(NodeView { labelled: false, name, .. }) => {
+            check(Verdict::Warn, "it has no role label")
+                .next(format!("kubectl label node {name} node-role.kubernetes.io/control-plane="))
+        }
+        Some(NodeView { cordoned: true, name, .. }) => check(Verdict::Warn, "it is cordoned")
+            .next(format!("If nobody is at work on it: kubectl uncordon {name}")),
+        Some(_) => check(Verdict::Pass, "it is Ready and has its role label"),
+    }
+}
+
+fn workers(seen: &Observations, nodes: &[NodeView]) -> Check {
+    let workers: Vec<_> = nodes.iter().filter(|node| seen.is_worker(node)).collect();
+    let lines = workers
+        .iter()
+        .filter_map(|node| Some(format!("{}: {}", node.name, node.trouble.as_ref()?)));
+    match (lines.clone().count(), workers.len()) {
+        (_, 0) => Check::pass(CheckId::Workers, "there are none"),
+        (0, all) => Check::pass(CheckId::Workers, format!("{all} of {all} are Ready")),
+        (unready, all) => {
+            Check::new(CheckId::Workers, Verdict::Warn, format!("{unready} of {all} are not Ready"))
+                .evidence(lines.take(10))
+                .next("See `kubectl describe node NAME`.")
+        }
+    }
+}
+
+/// With stacked etcd, every master has a member. That every member has a node is `node`'s check.
+fn membership(seen: &Observations) -> Check {
+    let members = match &seen.etcd {
+        Ok(etcd) => &etcd.members,
+        Err(reason) => {
+            return Check::because(
+                CheckId::Masters,
+                Verdict::Unknown,
+                "etcd's members are unknown",
+                reason,
+            )
+            .next("Bring etcd back first.");
+        }
+    };
+    let has_member = |master: &&MasterView| {
+        let addresses =
+            || master.node.iter().flat_map(|node| &node.addresses).chain([&master.address]);
+        members.iter().any(|view| addresses().any(|address| view.member.address == Some(*address)))
+    };
+    let (with, without): (Vec<_>, Vec<_>) = seen.masters.iter().partition(has_member);
+    match (with.len(), &without[..]) {
+        (count, []) => Check::pass(CheckId::Masters, format!("{count}, each with an etcd member")),
+        (0, _) => {
+            Check::pass(CheckId::Masters, format!("{}, with etcd on other machines", without.len()))
+        }
+        _ => Check::new(
+            CheckId::Masters,
+            Verdict::Warn,
+            format!("no etcd member is on {}", list(without.iter().map(|m| &m.name))),
+        )
+        .next("Add the member, or delete the node if that master has left."),
+    }
+}
+
+fn clock(master: &MasterView) -> Check {
+    let Some((skew, doubt)) = master.skew else {
+        return Check::new(
+            CheckId::Clock,
+            Verdict::Unknown,
+            "its apiserver does not tell the time",
+        )
+        .next("Bring that apiserver back first.");
+    };
+    let verdict = match skew.abs() - doubt {
+        least if least > SKEW_FAILURE => Verdict::Fail,
+        least if least > SKEW_WARNING => Verdict::Warn,
+        _ => return Check::pass(CheckId::Clock, "it agrees with this master's"),
+    };
+    let way = if skew.is_negative() { "behind" } else { "ahead of" };
+    Check::new(
+        CheckId::Clock,
+        verdict,
+        format!("it is {:.0} s {way} this master's", skew.abs().as_secs_f64()),
+    )
+    .next("See `timedatectl` on both.")
+}
+
+fn pods(pods: &Pods) -> Check {
+    match pods.troubled {
+        0 => Check::pass(
+            CheckId::Pods,
+            format!("none of {} in kube-system is in trouble", pods.count),
+        ),
+        some => {
+            let summary = format!(
+                "{some} of {} in kube-system are not running or keep restarting",
+                pods.count
+            );
+            Check::new(CheckId::Pods, Verdict::Warn, summary)
+                .evidence(pods.named.clone())
+                .next("See `kubectl -n kube-system describe pod NAME`.")
+        }
+    }
+}

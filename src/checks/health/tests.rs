@@ -1,0 +1,335 @@
+//! One healthy cluster, and for each check the least that makes it fire.
+
+use std::net::IpAddr;
+
+use Verdict::{Fail, Pass, Unknown, Warn};
+use jiff::{SignedDuration, Timestamp};
+use serde_json::{Value, json};
+
+use super::*;
+use crate::change::{Component, Flags};
+use crate::cluster::api::{Lease, NodeView};
+use crate::cluster::etcd::{Member, Status};
+use crate::manifest::Pod;
+use crate::observe::control_plane::{
+    Certificate, Copy, Disk, EtcdView, HostView, MemberView, Pods,
+};
+use crate::observe::local::Sighting;
+use crate::plan::Source;
+use crate::protocol::records::{Board, Claimant, Holder, Lock, Proof};
+
+const SCHEDULER: Component = Component::Scheduler;
+
+fn now() -> Timestamp {
+    "2026-03-02T10:00:00Z".parse().unwrap()
+}
+
+fn address(n: u8) -> IpAddr {
+    [192, 0, 2, n].into()
+}
+
+fn pod(component: Component, n: u8, flag: &str) -> Value {
+    let command =
+        json!([component, format!("--name=m{n}"), format!("--url=https://{}:1", address(n)), flag]);
+    json!({
+        "kind": "Pod",
+        "metadata": {"name": component, "annotations": {"kubernetes.io/config.mirror": ""}},
+        "spec": {"nodeName": format!("m{n}"), "containers": [{"name": "c", "command": command}]},
+        "status": {"phase": "Running", "containerStatuses": [{"name": "c", "ready": true}]},
+    })
+}
+
+pub fn source(path: &str, component: Component, flag: &str) -> Source {
+    let text = pod(component, 1, flag).to_string();
+    Source { path: path.into(), pod: Pod::parse(&text).unwrap(), text }
+}
+
+/// The mirror pods, with m3's scheduler as `alter` leaves it.
+pub fn pods(alter: impl Fn(&mut Value)) -> Result<Pods, String> {
+    let mut pods = Pods::default();
+    for (n, component) in (1..=3).flat_map(|n| Component::ALL.map(|component| (n, component))) {
+        let mut item = pod(component, n, "--v=2");
+        if (n, component) == (3, SCHEDULER) {
+            alter(&mut item);
+        }
+        pods.add(&item, now());
+    }
+    Ok(pods)
+}
+
+pub fn healthy() -> Observations {
+    let node = |n| NodeView {
+        name: format!("m{n}"),
+        addresses: vec![address(n)],
+        labelled: true,
+        ..NodeView::default()
+    };
+    let master = |n| MasterView {
+        name: format!("m{n}"),
+        address: address(n),
+        node: Some(node(n)),
+        apiserver: Ok(()),
+        skew: Some((SignedDuration::from_millis(1400), SignedDuration::from_millis(600))),
+        answers: [].into(),
+    };
+    let member = |n| MemberView {
+        member: Member {
+            name: format!("m{n}"),
+            endpoint: format!("https://m{n}"),
+            address: Some(address(n)),
+            voter: true,
+        },
+        health: Ok(()),
+        listens: Ok(()),
+        status: Ok(Status {
+            version: "3.5.9".into(),
+            id: n.into(),
+            leader: 2,
+            applied: 5000,
+            size: 50,
+            in_use: 40,
+            ..Status::default()
+        }),
+        quota: Some(100),
+        copy: Ok(Copy { compacted: 1, hash: 7, keys: 9 }),
+    };
+    let lease = Lease {
+        holder_identity: "m2_x".into(),
+        renew_time: Some(now()),
+        read_at: now(),
+        ..Lease::default()
+    };
+    let sighting = Sighting { process: None, stale: false, health: Ok(()), probes: Ok(()) };
+    let live =
+        Component::ALL.map(|component| source(&format!("/m/{component}.yaml"), component, "--v=2"));
+    Observations {
+        at: now(),
+        masters: (1..=3).map(master).collect(),
+        nodes: Ok((1..=3).map(node).collect()),
+        etcd: Ok(EtcdView {
+            members: (1..=3).map(member).collect(),
+            peer_urls: Vec::new(),
+            alarms: Ok(vec![]),
+            revision: Some(3),
+        }),
+        endpoint: Some(("https://shared".into(), Ok(()))),
+        leases: [(SCHEDULER, Ok(Some(lease)))].into(),
+        pods: pods(|_| {}),
+        board: Ok(Board::default()),
+        host: HostView {
+            sightings: Component::ALL.map(|component| (component, Ok(sighting.clone()))).into(),
+            running: [(SCHEDULER, live[3].pod.flags(SCHEDULER))].into(),
+            live: live.into(),
+            cpu: Some(0.1),
+            certificates: vec![Certificate {
+                path: "/c".into(),
+                expires: now() + EXPIRY_WARNING,
+                authority: false,
+            }],
+            disks: vec![Disk { path: "/".into(), free: 2 << 30, size: 10 << 30 }],
+            ..HostView::default()
+        },
+    }
+}
+
+pub fn etcd(seen: &mut Observations) -> &mut EtcdView {
+    seen.etcd.as_mut().unwrap()
+}
+
+pub fn status(seen: &mut Observations) -> &mut Status {
+    etcd(seen).members[2].status.as_mut().unwrap()
+}
+
+pub fn abandon_lock(seen: &mut Observations) {
+    let who = Claimant { node: "m2".into(), address: None, run: "r".into(), change: "c".into() };
+    seen.board.as_mut().unwrap().lock =
+        Lock::Held(Holder { who, step: "write".into(), since: now(), needs_person: false });
+}
+
+fn m3(seen: &mut Observations) -> &mut NodeView {
+    seen.masters[2].node.as_mut().unwrap()
+}
+
+fn no<T>() -> Result<T, String> {
+    Err("no".into())
+}
+
+/// Whatever does not pass, all of which must say what to do next.
+fn after(fault: impl FnOnce(&mut Observations)) -> Vec<Check> {
+    let mut seen = healthy();
+    fault(&mut seen);
+    let checks: Vec<_> =
+        judge(&seen).into_iter().map(|f| f.check).filter(|c| c.verdict != Pass).collect();
+    assert!(checks.iter().all(|check| check.next.is_some()), "{checks:?}");
+    checks
+}
+
+#[track_caller]
+fn fires(expected: &[(&str, Verdict)], fault: impl FnOnce(&mut Observations)) {
+    let checks = after(fault);
+    let found = Vec::from_iter(checks.iter().map(|check| (check.id.to_string(), check.verdict)));
+    assert_eq!(Vec::from_iter(found.iter().map(|(id, verdict)| (&**id, *verdict))), expected);
+}
+
+#[test]
+fn a_healthy_cluster_passes_everything() {
+    fires(&[], |_| {});
+}
+
+#[test]
+fn nodes_roles_members_and_clocks_are_checked() {
+    fires(&[("node", Warn)], |seen| m3(seen).labelled = false);
+    fires(&[("node", Warn)], |seen| m3(seen).cordoned = true);
+    let unseen =
+        [("node", Fail), ("kube-controller-manager", Unknown), ("kube-scheduler", Unknown)];
+    fires(&unseen, |seen| m3(seen).trouble = Some("gone".into()));
+    fires(&unseen, |seen| seen.masters[2].node = None);
+    let worker = NodeView { trouble: Some("gone".into()), ..NodeView::default() };
+    fires(&[("workers", Warn)], |seen| seen.nodes.as_mut().unwrap().push(worker));
+    fires(&[("masters", Warn), ("etcd-quorum", Warn)], |seen| drop(etcd(seen).members.pop()));
+    fires(&[], |seen| etcd(seen).members.iter_mut().for_each(|view| view.member.address = None));
+    for (seconds, verdict) in [(3, Warn), (-20, Fail)] {
+        fires(&[("clock", verdict)], |seen| {
+            seen.masters[1].skew =
+                Some((SignedDuration::from_secs(seconds), SignedDuration::from_secs(1)))
+        });
+    }
+}
+
+#[test]
+fn a_fresh_proof_stands_in_for_a_mirror_pod_that_lags() {
+    for (minutes, expected) in [(1, &[][..]), (4, &[("kube-scheduler", Unknown)])] {
+        fires(expected, |seen| {
+            seen.pods = pods(|pod| pod["status"]["containerStatuses"][0]["ready"] = false.into());
+            seen.board.as_mut().unwrap().proofs.push(Proof {
+                node: "m3".into(),
+                address: Some(seen.masters[2].address),
+                at: now() - SignedDuration::from_mins(minutes),
+                healthy: [SCHEDULER].into(),
+                changes: Default::default(),
+            });
+        });
+    }
+}
+
+#[test]
+fn etcd_is_checked_member_by_member_and_as_a_whole() {
+    fires(&[("etcd", Fail), ("etcd-quorum", Fail)], |seen| etcd(seen).members[2].health = no());
+    fires(&[("etcd-quorum", Warn)], |seen| {
+        let learner = &mut etcd(seen).members[2];
+        (learner.member.voter, learner.copy) = (false, no());
+    });
+    fires(&[("etcd-leader", Fail)], |seen| status(seen).leader = 0);
+    fires(&[("etcd-leader", Fail)], |seen| status(seen).cluster = 1);
+    fires(&[("etcd-restore", Warn)], |seen| seen.board.as_mut().unwrap().restored = true);
+    fires(&[("sealing-key", Warn)], |seen| seen.board.as_mut().unwrap().trusts_replaced_key = true);
+    fires(&[("etcd-lag", Warn)], |seen| status(seen).applied = 3000);
+    fires(&[("etcd-size", Warn)], |seen| status(seen).size = 80);
+    fires(&[("etcd-size", Fail)], |seen| status(seen).size = 100);
+    fires(&[("etcd-alarms", Fail)], |seen| etcd(seen).alarms = Ok(vec!["NOSPACE".into()]));
+}
+
+#[test]
+fn data_differs_only_by_key_count_or_by_hash_after_the_same_compaction() {
+    for (copy, verdict) in [
+        (Ok(Copy { compacted: 1, hash: 8, keys: 9 }), Fail),
+        (Ok(Copy { compacted: 2, hash: 7, keys: 8 }), Fail),
+        (Ok(Copy { compacted: 2, hash: 8, keys: 9 }), Unknown),
+        (no(), Unknown),
+    ] {
+        fires(&[("etcd-data", verdict)], |seen| etcd(seen).members[2].copy = copy);
+    }
+}
+
+#[test]
+fn components_leaders_and_the_lock_are_checked() {
+    fires(&[("kube-apiserver", Fail)], |seen| seen.masters[0].apiserver = no());
+    fires(&[("endpoint", Fail)], |seen| seen.endpoint = Some((String::new(), no())));
+    fires(&[("kube-scheduler", Fail)], |seen| drop(seen.host.sightings.remove(&SCHEDULER)));
+    fires(&[("kube-scheduler", Fail)], |seen| seen.masters[1].answers = [(SCHEDULER, no())].into());
+    fires(&[("pods", Warn), ("kube-scheduler", Fail)], |seen| {
+        seen.pods =
+            pods(|pod| pod["status"]["containerStatuses"][0]["state"] = json!({"waiting": {}}));
+    });
+    fires(&[("scheduler-leader", Fail)], |seen| seen.leases = [(SCHEDULER, Ok(None))].into());
+    fires(&[("scheduler-leader", Fail)], |seen| {
+        seen.leases
+            .values_mut()
+            .flatten()
+            .flatten()
+            .for_each(|lease| lease.read_at += SignedDuration::from_secs(16));
+    });
+    // The rest of the look may take long after the lease was read.
+    fires(&[], |seen| {
+        seen.host.certificates[0].expires += EXPIRY_WARNING;
+        seen.at += SignedDuration::from_secs(60);
+    });
+    fires(&[("lock", Fail)], abandon_lock);
+}
+
+#[test]
+fn a_pod_is_in_trouble_if_it_keeps_restarting_or_stays_pending() {
+    let restarted = |at: &str| json!([{"name": "c", "ready": true, "restartCount": 3, "lastState": {"terminated": {"finishedAt": at}}}]);
+    for (at, troubled) in [("2026-03-02T09:59:00Z", 1), ("2026-03-02T09:00:00Z", 0)] {
+        assert_eq!(
+            pods(|pod| pod["status"]["containerStatuses"] = restarted(at)).unwrap().troubled,
+            troubled
+        );
+        let pending = pods(|pod| {
+            (pod["status"]["phase"], pod["metadata"]["creationTimestamp"]) =
+                ("Pending".into(), at.into())
+        });
+        assert_eq!(pending.unwrap().troubled, 1 - troubled);
+    }
+}
+
+#[test]
+fn a_flag_that_differs_is_shown_with_each_masters_value() {
+    let checks = after(|seen| {
+        seen.pods = pods(|pod| pod["spec"]["containers"][0]["command"][3] = "--v=5".into())
+    });
+    assert_eq!(checks[0].evidence, ["kube-scheduler --v: 2 on m1, m2; 5 on m3"]);
+    let another = |pod: &mut Value| {
+        pod["spec"]["containers"][0]["command"][2] = "--url=https://192.0.2.33:1".into()
+    };
+    fires(&[("configuration", Warn)], |seen| seen.pods = pods(another));
+}
+
+#[test]
+fn this_masters_files_and_resources_are_checked() {
+    fires(&[("manifest", Fail)], |seen| {
+        seen.host.running = [(SCHEDULER, Flags::parse(&[]))].into()
+    });
+    fires(&[("manifest", Warn)], |seen| {
+        seen.host.templates = vec![source("/t", SCHEDULER, "--v=3")]
+    });
+    fires(&[], |seen| seen.host.templates = vec![source("/t", SCHEDULER, "--v=__LEVEL__")]);
+    fires(&[("shadow", Fail)], |seen| seen.host.live.push(source("/m/old", SCHEDULER, "--v=2")));
+    fires(&[("cpu", Warn)], |seen| seen.host.cpu = Some(0.9));
+    for (seconds, verdict) in [(1, Warn), (-1, Fail)] {
+        fires(&[("certificates", verdict)], |seen| {
+            seen.host.certificates[0].expires = now() + SignedDuration::from_secs(seconds)
+        });
+    }
+    for (free, verdict) in [(900 << 20, Warn), (200 << 20, Fail)] {
+        fires(&[("disk", verdict)], |seen| seen.host.disks[0].free = free);
+    }
+}
+
+#[test]
+fn with_the_api_down_etcd_and_this_master_are_still_judged() {
+    let mut seen = healthy();
+    (seen.nodes, seen.pods) = (no(), no());
+    let passes =
+        |id| judge(&seen).iter().any(|f| f.check.id.to_string() == id && f.check.verdict == Pass);
+    assert!(["etcd-data", "kube-scheduler", "certificates", "manifest"].into_iter().all(passes));
+}
+
+#[test]
+fn a_member_that_serves_and_cannot_be_dialled_fails() {
+    let mut seen = healthy();
+    seen.etcd.as_mut().unwrap().members[1].listens = Err("nothing listens".into());
+    let failing = judge(&seen).into_iter().filter(|finding| finding.check.verdict == Verdict::Fail);
+    let failing: Vec<_> = failing.map(|found| (found.master, found.check.id)).collect();
+    assert_eq!(failing, [(Some("m2".into()), Component::Etcd.into())]);
+}

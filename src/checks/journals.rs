@@ -1,0 +1,18 @@
+//! Whether every journal on this master can be read.
+
+use super::{Check, CheckId, Verdict};
+use crate::journal::damage::Damaged;
+use crate::journal::store::Store;
+
+/// For `health`. `None` if every journal can be read.
+pub fn check(store: &Store) -> Option<Check> {
+    let damaged = store.damaged().ok()?;
+    let worst = damaged.iter().min_by_key(|run| run.ended)?;
+    let verdict = if worst.ended { Verdict::Warn } else { Verdict::Fail };
+    let check = Check::new(CheckId::Journals, verdict, "a run's journal is damaged");
+    Some(
+        check
+            .evidence(damaged.iter().map(Damaged::to_string))
+            .next(worst.advice().replace('\n', " ")),
+    )
+}

@@ -1,0 +1,98 @@
+//! The one way past a guard: the operator names it.
+
+use crate::change::Guard;
+use crate::checks::{Check, Verdict};
+use crate::protocol::run::event::Consent;
+use crate::protocol::run::goal::Goal;
+
+impl Consent {
+    /// What a change accepts holds for applying it. Its revert runs other risks.
+    pub fn adopt(&mut self, goal: &Goal) {
+        if let Goal::Apply(set) = goal {
+            self.accept.extend(set.accepts());
+        }
+    }
+
+    /// A rollback returns to what was in force before, so it is held up only where data that was
+    /// written meanwhile would be lost.
+    pub fn accepts(&self, guard: Guard) -> bool {
+        if self.rolling_back { guard != Guard::Encryption } else { self.accept.contains(&guard) }
+    }
+
+    /// Lets an accepted guard pass with a warning, and tells of any other how to accept it.
+    pub fn weigh(&self, check: Check) -> Check {
+        match check.guard.filter(|_| check.blocks()) {
+            None => check,
+            Some(guard) if self.accepts(guard) => Check {
+                verdict: Verdict::Warn,
+                summary: format!("{} (accepted)", check.summary),
+                next: None,
+                ..check
+            },
+            Some(_) if self.rolling_back => check,
+            Some(guard) => {
+                let advice = check.next.iter().map(|next| format!("{next} ")).collect::<String>();
+                check.next(format!(
+                    "{advice}If you mean it, pass --accept {guard} with the change, or name it \
+                     under `accept:` in the change or job file."
+                ))
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::change::Change;
+    use crate::checks::CheckId;
+
+    fn verdict(consent: &Consent, guard: Guard) -> Verdict {
+        consent.weigh(Check::guard(guard, "")).verdict
+    }
+
+    #[test]
+    fn accepting_one_check_gets_past_no_other() {
+        let consent = Consent { accept: [Guard::Paths].into(), ..Consent::default() };
+        assert_eq!(verdict(&consent, Guard::Paths), Verdict::Warn);
+        assert_eq!(verdict(&consent, Guard::Tokens), Verdict::Fail);
+        let certain = Check::new(CheckId::Paths, Verdict::Fail, "the file does not exist");
+        assert_eq!(consent.weigh(certain.clone()), certain);
+    }
+
+    #[test]
+    fn a_refusal_gives_the_safe_way_first_and_then_its_own_name() {
+        let check = Consent::default().weigh(Check::guard(Guard::PodGc, "").next("Wait."));
+        assert_eq!(
+            check.next.unwrap(),
+            "Wait. If you mean it, pass --accept pod-gc with the change, or name it under `accept:` \
+             in the change or job file."
+        );
+    }
+
+    #[test]
+    fn only_the_loss_of_a_key_holds_up_a_rollback_whatever_the_change_accepted() {
+        let accept = [Guard::Encryption].into();
+        let consent = Consent { rolling_back: true, accept, ..Consent::default() };
+        assert_eq!(verdict(&consent, Guard::Tokens), Verdict::Warn);
+        assert_eq!(verdict(&consent, Guard::Encryption), Verdict::Fail);
+        assert_eq!(consent.weigh(Check::guard(Guard::Encryption, "")).next, None);
+    }
+
+    #[test]
+    fn what_a_change_accepts_holds_for_each_pass_and_not_for_its_revert() {
+        let change: Change = crate::yaml::read(
+            "{apiVersion: quorate/v1, kind: Change, name: a, accept: [tokens], \
+             passes: [{name: p, edits: [{component: etcd, restart: true}]}]}",
+        )
+        .unwrap();
+        let pass = change.passes().remove(0).change;
+        let accepts = |goal| {
+            let mut consent = Consent::default();
+            consent.adopt(&goal);
+            consent.accepts(Guard::Tokens)
+        };
+        assert!(accepts(Goal::Apply(pass.clone().into())));
+        assert!(!accepts(Goal::Revert { run: String::new(), change: pass.into() }));
+    }
+}

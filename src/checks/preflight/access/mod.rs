@@ -1,0 +1,183 @@
+//! Refusing a change that would let in more than now, turn away those who get in now, or swap the
+//! data. The proof after a restart would find most of these, but by then they have done harm.
+
+mod authentication;
+mod authorization;
+mod config;
+mod reach;
+mod sign_in;
+mod storage;
+#[cfg(test)]
+mod tests;
+mod tokens;
+
+use crate::change::{Component, Guard, Setting};
+use crate::checks::Check;
+use crate::journal::run::Run;
+use crate::observe::local::Node;
+use crate::observe::master::Master;
+use crate::observe::proposal::running_version;
+use crate::plan::{Plan, own_flags};
+use crate::protocol::run::goal::Goal;
+use config::Config;
+use tokens::Peer;
+
+const APISERVER: Component = Component::Apiserver;
+
+/// One component's configuration on each side of a change.
+struct Transition<'a> {
+    before: &'a Config<'a>,
+    after: &'a Config<'a>,
+    /// It takes a change back, so its result was in force before.
+    reverts: bool,
+    /// It takes back the last change to how tokens are signed, so what that added signed none.
+    reverts_last_signer: bool,
+}
+
+/// What a transition would do.
+struct Harm {
+    opened: Vec<Check>,
+    lost: Vec<Check>,
+}
+
+pub async fn checks(master: &Master, node: &Node, goal: &Goal, plan: &Plan) -> Vec<Check> {
+    let reverts = goal.is_revert();
+    let mut checks = Vec::new();
+    if let Some((before, after)) = config::sides(master.profile(), node, plan, Component::Etcd) {
+        checks.extend(authentication::opens_etcd(&before, &after));
+    }
+    let Some((before, after)) = config::sides(master.profile(), node, plan, APISERVER) else {
+        return checks;
+    };
+    if tokens::changes_issuers(&before, &after)
+        && running_version(node).await.is_ok_and(|version| version.minor < tokens::SEVERAL_ISSUERS)
+    {
+        checks.extend(tokens::only_issuer(&before, &after));
+    }
+    let reverts_last_signer = reverts_last_signer(master, goal);
+    let from = |before: &Config| {
+        judge(&Transition { before, after: &after, reverts, reverts_last_signer })
+    };
+    let own = from(&before);
+    checks.extend(storage::other_cluster(node, &before, &after).await);
+    let sighting = node.sight(APISERVER).await;
+    if sighting.works() && !reverts {
+        checks.extend(reach::lost(&before, &after));
+    }
+    let sound = sighting.sound().is_ok();
+    let new_signer = tokens::new_issuer(&before, &after);
+    if sound && own.opened.is_empty() && own.lost.is_empty() && new_signer.is_none() {
+        return checks;
+    }
+
+    let peers = peers(master, node, &before, sound).await;
+    let known = peers.as_deref().unwrap_or_default();
+    let on_peers: Vec<_> = known.iter().map(|peer| from(&peer.config)).collect();
+    checks.extend(match sound {
+        true => of_sound(own, &on_peers),
+        false => of_broken(own, &on_peers, &after, reverts),
+    });
+    checks.extend(new_signer.and_then(|issuer| tokens::known_to_peers(&issuer, &peers)));
+    checks
+}
+
+/// A master that has strayed is repaired by becoming like the others, whatever it loses by that.
+fn of_sound(own: Harm, on_peers: &[Harm]) -> Vec<Check> {
+    let is_real = |check: &Check| {
+        on_peers.is_empty() || on_peers.iter().any(|peer| has_guard_of(&peer.lost, check))
+    };
+    own.opened.into_iter().chain(own.lost.into_iter().filter(is_real)).collect()
+}
+
+/// What a broken apiserver was meant to allow and to serve can only be read from the others.
+fn of_broken(own: Harm, on_peers: &[Harm], after: &Config, reverts: bool) -> Vec<Check> {
+    let Some((first, others)) = on_peers.split_first() else {
+        // The cure for one that fails its probes or turns quorate away is to take back just those.
+        let is_cure = |check: &Check| {
+            matches!(
+                check.guard,
+                Some(Guard::Authentication | Guard::ClientCertificates | Guard::SignIn)
+            )
+        };
+        let mut checks = own.opened;
+        checks.extend(own.lost.into_iter().filter(|_| !reverts));
+        checks.retain(|check| !is_cure(check));
+        let open = authorization::allows_everything(after).filter(|open| !checks.contains(open));
+        checks.extend(open);
+        return checks;
+    };
+    // The others may be half-way through a change that this master has not had yet.
+    let lost = first.lost.iter();
+    let lost = lost.filter(|c| c.guard == Some(Guard::Storage) || has_guard_of(&own.lost, c));
+    let on_all = |check: &&Check| {
+        others
+            .iter()
+            .all(|peer| has_guard_of(&peer.opened, check) || has_guard_of(&peer.lost, check))
+    };
+    first.opened.iter().chain(lost).filter(on_all).cloned().collect()
+}
+
+fn has_guard_of(checks: &[Check], check: &Check) -> bool {
+    checks.iter().any(|other| other.guard == check.guard)
+}
+
+fn judge(change: &Transition) -> Harm {
+    let opened = [authorization::opened(change), authentication::opened(change)];
+    let lost = [
+        storage::swapped(change),
+        tokens::voided(change),
+        authorization::lost(change),
+        authentication::lost(change),
+        sign_in::lost(change),
+    ];
+    Harm { opened: opened.concat(), lost: lost.concat() }
+}
+
+/// The other apiservers, as their mirror pods show them. Their files are taken to be as here.
+async fn peers<'a>(
+    master: &Master,
+    node: &Node,
+    own: &Config<'a>,
+    need_all: bool,
+) -> Result<Vec<Peer<'a>>, String> {
+    let masters = crate::observe::masters::find(node).await?.peers;
+    if masters.is_empty() {
+        return Ok(Vec::new());
+    }
+    let mirrors = node.api.clone()?.mirrors().await.map_err(|error| error.to_string())?;
+    let board = master.board().await.unwrap_or_default();
+    let peers = masters.into_iter().map(|peer| {
+        let mirror = mirrors.iter().find(|mirror| {
+            mirror.pod.container(APISERVER).is_some()
+                && (mirror.address == Some(peer.address) || mirror.node == peer.name)
+        });
+        let mirror = mirror.ok_or(format!("{} has no mirror pod of its apiserver", peer.name))?;
+        let args = mirror.pod.container(APISERVER).and_then(|container| container.arguments());
+        Ok(Peer {
+            config: own.with_flags(own_flags(
+                master.profile(),
+                APISERVER,
+                &args.unwrap_or_default(),
+            )),
+            may_lag: board.fresh_proof(peer.address, master.env.now()).is_some(),
+            name: peer.name,
+        })
+    });
+    peers.filter(|peer: &Result<_, String>| need_all || peer.is_ok()).collect()
+}
+
+fn reverts_last_signer(master: &Master, goal: &Goal) -> bool {
+    let is_about_tokens = |setting: &Setting| setting.flag().is_some_and(tokens::is_flag);
+    let runs = master.store.changes().unwrap_or_default();
+    let last = runs.iter().rfind(|run| {
+        let mut expects = run.state.planned.iter().flat_map(|planned| &planned.expects);
+        run.state.disrupted && expects.any(|e| e.before != e.after && is_about_tokens(&e.setting))
+    });
+    let is_reverted = |last: &Run| match goal {
+        Goal::Revert { run, .. } => last.start.run == *run,
+        _ => {
+            goal.set().is_some_and(|set| set.reverts.iter().any(|it| last.start.goal.concerns(it)))
+        }
+    };
+    goal.is_revert() && last.is_none_or(is_reverted)
+}

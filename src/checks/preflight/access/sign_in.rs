@@ -1,0 +1,33 @@
+//! Ways of signing in for which quorate has no credentials, so that no proof would miss them.
+
+use std::collections::BTreeSet;
+
+use super::Transition;
+use super::config::Config;
+use crate::change::Guard;
+use crate::checks::Check;
+use crate::cluster::api::items;
+
+pub fn lost(&Transition { before, after, reverts, .. }: &Transition) -> Vec<Check> {
+    let gone = &ways(before) - &ways(after);
+    let refusal = |way| {
+        Check::guard(Guard::SignIn, format!("nobody could sign in with {way} any more"))
+            .next("Give those who use it other credentials first.")
+    };
+    gone.into_iter().filter(|_| !reverts).map(refusal).collect()
+}
+
+fn ways(config: &Config) -> BTreeSet<String> {
+    let document = config.document("authentication-config").unwrap_or_default();
+    let issuers = items(&document["jwt"]).filter_map(|entry| entry["issuer"]["url"].as_str());
+    let issuers = issuers.chain(config.value("oidc-issuer-url"));
+    let mut ways: BTreeSet<_> = issuers.map(|issuer| format!("a token from {issuer}")).collect();
+    for (is_on, way) in [
+        (config.value("token-auth-file").is_some(), "a token from --token-auth-file"),
+        (config.value("authentication-token-webhook-config-file").is_some(), "the token webhook"),
+        (config.is_on("enable-bootstrap-token-auth", false), "a bootstrap token, as new nodes do,"),
+    ] {
+        ways.extend(is_on.then(|| way.into()));
+    }
+    ways
+}

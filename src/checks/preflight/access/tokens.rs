@@ -1,0 +1,134 @@
+//! Whether the service-account tokens that pods hold would still pass.
+
+use std::collections::BTreeSet;
+
+use x509_parser::pem::Pem;
+
+use super::Transition;
+use super::config::Config;
+use crate::change::Guard;
+use crate::checks::{Check, Verdict};
+use crate::list;
+
+const ISSUER: &str = "service-account-issuer";
+const AUDIENCES: &str = "api-audiences";
+const KEYS: &str = "service-account-key-file";
+const SIGNING_KEY: &str = "service-account-signing-key-file";
+
+const TWO_STEPS: &str = "From 1.22 on, first add the new issuer beside the old one on every master, with \
+    --add-member service-account-issuer=NEW. Then put it first, with `flags.repeat` in a change file.";
+
+/// The first minor version of Kubernetes that accepts more than one.
+pub const SEVERAL_ISSUERS: u64 = 22;
+
+pub struct Peer<'a> {
+    pub name: String,
+    pub config: Config<'a>,
+    /// It has just been changed, and its mirror pod may not show that yet.
+    pub may_lag: bool,
+}
+
+pub fn is_flag(name: &str) -> bool {
+    [ISSUER, AUDIENCES, KEYS, SIGNING_KEY].contains(&name)
+}
+
+pub fn voided(change: &Transition) -> Vec<Check> {
+    let check = issuers(change).or_else(|| audiences(change)).or_else(|| keys(change));
+    Vec::from_iter(check)
+}
+
+pub fn changes_issuers(before: &Config, after: &Config) -> bool {
+    before.list(ISSUER) != after.list(ISSUER)
+}
+
+/// For an apiserver that takes only the last of several.
+pub fn only_issuer(before: &Config, after: &Config) -> Option<Check> {
+    (after.list(ISSUER).len() > before.list(ISSUER).len().max(1)).then(|| {
+        let summary =
+            format!("before 1.{SEVERAL_ISSUERS}, an apiserver obeys only the last --{ISSUER}");
+        Check::new(Guard::Tokens, Verdict::Fail, summary)
+            .next("Upgrade first, or replace the issuer with --accept tokens and restart the pods.")
+    })
+}
+
+/// The first issuer signs, and all are accepted.
+fn issuers(change: &Transition) -> Option<Check> {
+    let (mut in_use, kept) = (change.before.list(ISSUER), change.after.list(ISSUER));
+    if change.reverts_last_signer {
+        in_use.truncate(1);
+    }
+    let gone = in_use.iter().position(|issuer| !kept.contains(issuer))?;
+    let summary = format!("every service-account token issued by {} would be void", in_use[gone]);
+    Some(Check::guard(Guard::Tokens, summary).next(match gone {
+        0 => TWO_STEPS,
+        _ => "Pods renew theirs within an hour, but a token that was copied elsewhere lives on.",
+    }))
+}
+
+/// A token is issued for all of the apiserver's audiences, and passes if one of them is left.
+fn audiences(&Transition { before, after, .. }: &Transition) -> Option<Check> {
+    fn of<'a>(config: &'a Config) -> Vec<&'a str> {
+        let named = Some(config.list(AUDIENCES)).filter(|named| !named.is_empty());
+        named.unwrap_or_else(|| config.list(ISSUER))
+    }
+    let (old, new) = (of(before), of(after));
+    // Tokens from before a later audience was added have the first alone.
+    let first = old.first().filter(|first| !new.contains(first))?;
+    let summary = format!("service-account tokens for the audience {first} would be void");
+    Some(Check::guard(Guard::Tokens, summary).next(format!("Keep {first} in {AUDIENCES}.")))
+}
+
+fn keys(change: &Transition) -> Option<Check> {
+    let Transition { before, after, reverts_last_signer, .. } = *change;
+    let (old, new) = (key_blocks(before), key_blocks(after));
+    // A file's only key may come back in another encoding. It is the one that signs, so the proof
+    // after the restart has a token to try. For any other key it has none.
+    let rewritten = old.len() == 1 && !new.is_empty() && before.list(KEYS) == after.list(KEYS);
+    let signed_nothing = reverts_last_signer
+        && before.file(SIGNING_KEY) == after.file(SIGNING_KEY)
+        && new.is_subset(&old)
+        && !new.is_empty();
+    (!old.is_subset(&new) && !rewritten && !signed_nothing).then(|| {
+        let files = list(before.list(KEYS));
+        let summary = format!("service-account tokens signed with a key in {files} would be void");
+        Check::guard(Guard::Tokens, summary)
+            .next(format!("Add the new key beside the old one, with --add-member {KEYS}=FILE."))
+    })
+}
+
+fn key_blocks(config: &Config) -> BTreeSet<Vec<u8>> {
+    let blocks = |pem: Vec<u8>| {
+        Vec::from_iter(Pem::iter_from_buffer(&pem).map_while(Result::ok).map(|pem| pem.contents))
+    };
+    config.list(KEYS).into_iter().filter_map(&*config.files).flat_map(blocks).collect()
+}
+
+/// The issuer that would begin to sign, while the old one is still accepted.
+pub fn new_issuer(before: &Config, after: &Config) -> Option<String> {
+    let (old, new) = (before.list(ISSUER), after.list(ISSUER));
+    let (was, is) = old.first().zip(new.first())?;
+    (was != is && new.contains(was)).then(|| is.to_string())
+}
+
+/// A pod gets its token from one apiserver, and shows it to any.
+pub fn known_to_peers(issuer: &str, peers: &Result<Vec<Peer>, String>) -> Option<Check> {
+    let refusal = |who: String| {
+        let summary = format!("{who} would turn away the tokens that {issuer} issues here");
+        Check::guard(Guard::Tokens, summary).next(TWO_STEPS)
+    };
+    let unknown = |check| Check { verdict: Verdict::Unknown, ..check };
+    let peers = match peers {
+        Ok(peers) => peers,
+        Err(reason) => {
+            return Some(unknown(refusal("other masters".into()).evidence([reason.clone()])));
+        }
+    };
+    let lacking: Vec<_> =
+        peers.iter().filter(|p| !p.config.list(ISSUER).contains(&issuer)).collect();
+    let check = refusal(list(lacking.iter().map(|peer| &peer.name)));
+    match lacking[..] {
+        [] => None,
+        _ if lacking.iter().all(|peer| peer.may_lag) => Some(unknown(check)),
+        _ => Some(check),
+    }
+}

@@ -1,0 +1,196 @@
+//! Checks of the cluster: the lock, failures on other masters, quorum and the last working copies.
+
+use std::collections::BTreeSet;
+
+use crate::cause;
+use crate::change::Component;
+use crate::checks::{Check, CheckId, Verdict, quorum};
+use crate::cluster::Error;
+use crate::observe::master::Master;
+use crate::observe::masters;
+use crate::observe::peers::{self, Copy, Survey};
+use crate::protocol::lock;
+use crate::protocol::records::{Board, Failure, Lock};
+use crate::protocol::run::event::Consent;
+use crate::protocol::run::goal::{Goal, Work};
+
+pub async fn checks(
+    master: &Master,
+    goal: &Goal,
+    disrupts: &BTreeSet<Component>,
+    consent: &Consent,
+    own_runs: &[String],
+) -> Vec<Check> {
+    let foreign = |board: &Board| match &board.lock {
+        Lock::Free => false,
+        Lock::Held(holder) => !own_runs.contains(&holder.who.run),
+        Lock::Unreadable(_) => true,
+    };
+    let (board, mut checks) = match master.board().await {
+        Ok(board) => {
+            let full = async { master.etcd().await?.is_full().await }.await.unwrap_or(false);
+            let lock = match (full, foreign(&board)) {
+                (true, _) => no_lock(&Error::NoSpace, consent),
+                (_, true) => Check::new(
+                    CheckId::Lock,
+                    Verdict::Warn,
+                    lock::describe(&board, master.env.now()),
+                )
+                .evidence(lock::advice(&board)),
+                _ => Check::new(CheckId::Lock, Verdict::Pass, "no other master holds it"),
+            };
+            (board, vec![lock])
+        }
+        Err(error) if consent.break_glass.is_none() => return vec![no_lock(&error, consent)],
+        Err(error) => (Board::default(), vec![no_lock(&error, consent)]),
+    };
+    if !board.rejected.is_empty() {
+        let summary = "some records in etcd cannot be read; see `quorate lock status`";
+        checks.push(
+            Check::new(CheckId::Records, Verdict::Warn, summary)
+                .evidence(board.rejected.iter().map(ToString::to_string)),
+        );
+    }
+    checks.extend(failed_before(master, goal, &board, consent).await);
+
+    let mut gates = gates(master, &board, disrupts, consent).await;
+    if let Some(Work::Command { .. }) = goal.work() {
+        gates.extend(super::second_etcd::checks(master, &board, consent.allow_outage).await);
+    }
+    if gates.iter().any(Check::blocks)
+        && (foreign(&board) || master.board().await.is_ok_and(|now| foreign(&now)))
+    {
+        defer(&mut gates);
+    }
+    checks.extend(gates);
+    checks
+}
+
+/// Whether another run has the lock. The cluster then looks unwell, and only a later look counts.
+pub fn is_deferred(checks: &[Check]) -> bool {
+    checks.iter().any(|check| check.id == CheckId::Lock && check.verdict == Verdict::Warn)
+}
+
+/// Another master's run makes the cluster look unwell. Only a look under the lock counts.
+pub fn defer(gates: &mut [Check]) {
+    for gate in gates.iter_mut().filter(|gate| gate.blocks()) {
+        (gate.verdict, gate.next) =
+            (Verdict::Unknown, Some("It is checked again under the lock.".into()));
+    }
+}
+
+/// The run that `--retry` excuses.
+pub async fn failed_run(master: &Master, goal: &Goal) -> Option<String> {
+    Some(failure(master, goal, &master.board().await.ok()?).await?.who.run)
+}
+
+/// The failure that a master has shared for this goal.
+async fn failure(master: &Master, goal: &Goal, board: &Board) -> Option<Failure> {
+    if board.failures.is_empty() && board.rejected.is_empty() {
+        return None;
+    }
+    board.failure(&master.ledger().await.ok()?.key.pseudonym(&goal.identity()))
+}
+
+pub async fn failed_before(
+    master: &Master,
+    goal: &Goal,
+    board: &Board,
+    consent: &Consent,
+) -> Option<Check> {
+    // One that cannot be read stands in for every goal, and must not hold back a rollback.
+    let is_named = |failure: &Failure| board.failures.values().any(|known| known == failure);
+    let failure =
+        failure(master, goal, board).await.filter(|f| !consent.rolling_back || is_named(f))?;
+    let (what, next) = match goal {
+        Goal::Job { name, .. } => {
+            ("job", format!("Fix the cause, then run `quorate jobs resume {name}`."))
+        }
+        _ => ("change", "Fix the change, or pass --retry to try it here all the same.".into()),
+    };
+    let summary = format!("this {what} failed on {} in run {}", failure.who.node, failure.who.run);
+    let check = |verdict| {
+        Check::new(CheckId::Failure, verdict, summary)
+            .evidence(failure.reason.lines().map(Into::into))
+    };
+    Some(if consent.retry.as_ref() == Some(&failure.who.run) {
+        check(Verdict::Warn)
+    } else {
+        check(Verdict::Fail).next(next)
+    })
+}
+
+fn no_lock(error: &Error, consent: &Consent) -> Check {
+    let check = |verdict| {
+        Check::new(CheckId::Lock, verdict, "etcd cannot give a lock")
+            .evidence(cause::chain(error).lines().map(Into::into))
+    };
+    match consent.break_glass {
+        Some(_) => check(Verdict::Warn),
+        None => check(Verdict::Fail).next(
+            "If this change is the repair, pass --break-glass --reason TEXT to \
+             change this master alone.",
+        ),
+    }
+}
+
+async fn quorum(master: &Master, board: &Board, allow_outage: bool) -> Result<Check, Error> {
+    let (name, etcd) = (&master.settings.node, master.etcd().await?);
+    etcd.refresh_members().await?;
+    let voters = peers::voters(&etcd, board, &etcd.peer_urls().await?).await;
+    let quorum = quorum::quorum(name, &voters, allow_outage);
+    Ok(quorum::only_listener(name, &voters).filter(|_| !quorum.blocks()).unwrap_or(quorum))
+}
+
+/// Whether `disrupts` may go down on this master now.
+pub async fn gates(
+    master: &Master,
+    board: &Board,
+    disrupts: &BTreeSet<Component>,
+    consent: &Consent,
+) -> Vec<Check> {
+    let name = &master.settings.node;
+    let mut checks = Vec::new();
+    if disrupts.contains(&Component::Etcd) {
+        checks.push(quorum(master, board, consent.allow_outage).await.unwrap_or_else(|error| {
+            Check::new(CheckId::Quorum, Verdict::Unknown, "etcd's members cannot be listed")
+                .evidence(cause::chain(&error).lines().map(Into::into))
+        }));
+    } else if let Ok(etcd) = master.etcd().await {
+        // The members say who the other masters are. Those last heard of will do.
+        let _ = etcd.refresh_members().await;
+    }
+
+    let node = master.node().await;
+    let here = node.components();
+    // Taking an etcd member down without finding it among the members would be taking it blind.
+    if disrupts.contains(&Component::Etcd)
+        && node.etcd.is_ok()
+        && node.member().is_none()
+        && node.processes.iter().any(|process| process.component == Component::Etcd)
+    {
+        let summary = "etcd runs here, but no member advertises an address of this host";
+        checks.push(Check::new(CheckId::Member, Verdict::Fail, summary));
+    }
+    let masters = masters::find(&node).await;
+    let survey = Survey::new(&node, board, masters.as_ref().map_or(&[], |masters| &masters.peers));
+    // A standby answers with no API behind it. That must not block the repair of what it needs.
+    let repairs_apiserver = disrupts.contains(&Component::Apiserver)
+        && here.contains(&Component::Apiserver)
+        && !node.sight(Component::Apiserver).await.works();
+    let guarded = |component: &&Component| match component {
+        Component::Etcd => false,
+        Component::Apiserver => true,
+        Component::ControllerManager | Component::Scheduler => !consent.after_failure,
+    };
+    for &component in disrupts.intersection(&here).filter(guarded) {
+        let mut copies = survey.copies(component).await;
+        copies.extend(masters.as_ref().err().map(|reason| Copy::Unknown(reason.clone())));
+        if !copies.is_empty() && !copies.iter().any(|copy| matches!(copy, Copy::Up(_))) {
+            copies.extend(survey.leader_elsewhere(component).await);
+        }
+        let works = !repairs_apiserver && node.sight(component).await.works();
+        checks.push(quorum::last_copy(name, component, works, &copies, consent.allow_outage));
+    }
+    checks
+}

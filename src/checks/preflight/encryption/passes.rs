@@ -1,0 +1,88 @@
+//! What can be said of a change's encryption files before its first pass.
+
+use std::path::Path;
+
+use super::ADD_SECOND;
+use crate::change::Component::Apiserver;
+use crate::change::{Change, Guard};
+use crate::checks::{Check, Verdict};
+use crate::host::side;
+use crate::observe::encryption::files::{self, Location};
+use crate::observe::local::Node;
+use crate::plan::encryption::Config;
+use crate::plan::{Entry, Plan, SideEdit};
+use crate::ports::Fs;
+
+/// `plans` has one for each pass.
+pub fn check_passes(node: &Node, change: &Change, plans: &[Plan], alone: bool) -> Option<Check> {
+    let passes = change.passes();
+    let names = |pass: usize, path: &Path| {
+        let mut named = passes[pass].change.edits.iter().flat_map(|edit| edit.files.keys());
+        named.any(|named| side::resolve(node.env.fs, named).is_ok_and(|real| real == path))
+    };
+    let replaced =
+        replaced_file(node.env.fs, &Location::live(node.env.fs, &node.live), plans, names);
+    let kept = replaced.filter(|_| change.keeps_encryption()).map(|path| {
+        let summary = format!("{} does not replace the encryption file {path}", change.name);
+        Check::new(Guard::Encryption, Verdict::Fail, summary).next(
+            "That file may have other keys or resources. Edit it with a change of your own, in \
+             which a `reencrypt` pass rewrites what is stored.",
+        )
+    });
+    let [current, _] = files::around(node.env.fs, &node.live, None, &[]);
+    kept.or_else(|| hasty_writer(current.ok()?, plans).filter(|_| !alone))
+}
+
+fn config(entry: &Option<Entry>) -> Option<Config> {
+    Config::parse(entry.as_ref()?.content.as_ref()?)
+}
+
+fn written(plan: &Plan) -> impl Iterator<Item = (&SideEdit, Config)> {
+    plan.side.iter().filter_map(|edit| Some((edit, config(&edit.after)?)))
+}
+
+/// An encryption file that is there, that no pass writes, and that would go out of use. `names` says
+/// whether a pass has a file at a path, also one that is already as it should be.
+pub(super) fn replaced_file(
+    fs: &dyn Fs,
+    live: &Location,
+    plans: &[Plan],
+    names: impl Fn(usize, &Path) -> bool,
+) -> Option<String> {
+    let edits = || plans.iter().flat_map(written).map(|(edit, _)| edit);
+    let content = |entry: &Option<Entry>| entry.as_ref().and_then(|entry| entry.content.clone());
+    let own: Vec<_> = edits().map(|edit| content(&edit.after)).collect();
+    let foreign = |(pass, plan): (usize, &Plan)| {
+        let mut edits = written(plan).map(|(edit, _)| edit);
+        let found = edits.find(|edit| {
+            edit.before.is_some()
+                && !own.contains(&content(&edit.before))
+                && !(0..pass).any(|earlier| names(earlier, &edit.path))
+        });
+        found.map(|edit| edit.path.display().to_string())
+    };
+    let pods = plans.iter().filter_map(|plan| plan.intended.get(&Apiserver));
+    let moves = pods.map(|pod| Location::in_pod(fs, &pod.pod)).any(|new| new != *live);
+    match live {
+        Location::Host(path) if moves => Some(path.display().to_string()),
+        Location::Container(path) => Some(path.clone()),
+        _ => plans.iter().enumerate().find_map(foreign),
+    }
+}
+
+/// A later pass that writes with a key which the pass before it cannot read with.
+pub(super) fn hasty_writer(mut current: Config, plans: &[Plan]) -> Option<Check> {
+    for (index, plan) in plans.iter().enumerate() {
+        let Some((_, next)) = written(plan).next() else { continue };
+        if let Some((resource, key)) = next.unreadable_by(&current).first().filter(|_| index > 0) {
+            let summary = format!(
+                "pass {} would write {resource} with {}, which the other masters cannot read by then",
+                index + 1,
+                key.prefix
+            );
+            return Some(Check::guard(Guard::Encryption, summary).next(ADD_SECOND));
+        }
+        current = next;
+    }
+    None
+}

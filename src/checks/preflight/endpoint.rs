@@ -1,0 +1,62 @@
+//! Telling how clients reach this master, and what its restart will mean to them.
+
+use crate::change::{Component, Flags, Guard};
+use crate::checks::{Check, CheckId, Verdict};
+use crate::observe::endpoint::{self, Noted};
+use crate::observe::local::Node;
+use crate::observe::open_requests;
+use crate::profile::config::Settings;
+use crate::protocol::run::baseline::Endpoint;
+
+pub async fn checks(settings: &Settings, node: &Node, takes_out: bool) -> Vec<Check> {
+    let mut running = node.processes.iter().filter(|it| it.component == Component::Apiserver);
+    let flags = Flags::parse(running.next().map_or(&[], |process| &process.args));
+    let noted = endpoint::note(settings, node).await;
+    let silent = noted.silent.iter().map(|reason| {
+        let summary = "an endpoint is out of this master's reach, so it is left out of the proof";
+        Check::new(CheckId::Endpoint, Verdict::Warn, summary).evidence([reason.clone()])
+    });
+    let answering = noted.answering.iter().map(|endpoint| describe(endpoint, &flags, takes_out));
+    answering.chain(silent).chain(noted.refusal()).collect()
+}
+
+fn describe(Endpoint { url, balances_here }: &Endpoint, flags: &Flags, takes_out: bool) -> Check {
+    let check = |verdict, summary: String| Check::new(CheckId::Endpoint, verdict, summary);
+    if !balances_here {
+        let summary =
+            format!("{url} does not spread requests over this master, and must only answer");
+        return check(Verdict::Pass, summary);
+    }
+    let summary = format!("{url} leads here, and the next master waits until it does again");
+    if takes_out || !open_requests::delay(flags).is_zero() {
+        return check(Verdict::Pass, summary);
+    }
+    check(Verdict::Warn, summary).evidence([
+        "Requests can fail until the balancer notices that the apiserver has stopped.".into(),
+        "To prevent that, have it check /readyz and roll out the recipe graceful-shutdown, which \
+         sets --shutdown-delay-duration. Or set balancer.takeOut."
+            .into(),
+    ])
+}
+
+impl Noted {
+    pub fn refusal(&self) -> Option<Check> {
+        let summary = "whether clients reach this master again could not be proven";
+        Some(Check::guard(Guard::Endpoint, summary).evidence([self.unprovable.clone()?]))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_plan_names_the_recipe_until_something_warns_the_balancer_in_time() {
+        let advises = |delay: &str, takes_out| {
+            let endpoint = Endpoint { url: "https://api".into(), balances_here: true };
+            let flags = Flags::parse(&[format!("--shutdown-delay-duration={delay}")]);
+            describe(&endpoint, &flags, takes_out).evidence.concat().contains("graceful-shutdown")
+        };
+        assert!(advises("0s", false) && !advises("10s", false) && !advises("0s", true));
+    }
+}

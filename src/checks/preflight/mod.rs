@@ -1,0 +1,187 @@
+//! The checks that come before a run. They only read, and a run does them all again under the lock.
+
+mod accept;
+mod access;
+pub mod cluster;
+pub mod drain;
+mod election;
+pub mod encryption;
+mod endpoint;
+mod etcd;
+mod etcd_urls;
+pub mod health_gates;
+pub mod host;
+pub mod image;
+mod oidc;
+pub mod paths;
+mod pod_gc;
+mod probes;
+mod rehearsal;
+pub mod second_etcd;
+mod skew;
+pub mod spelling;
+
+use super::{Check, CheckId, Verdict};
+use crate::change::Component;
+use crate::observe::local::Node;
+use crate::observe::master::Master;
+use crate::plan::{Plan, mask};
+use crate::protocol::run::event::{Cause, Consent, Fault};
+use crate::protocol::run::goal::{Goal, Work};
+use crate::protocol::run::policy::Policy;
+use paths::Paths;
+
+/// `own_runs` are those on this node whose lock counts as ours.
+pub async fn checks(
+    master: &Master,
+    goal: &Goal,
+    plan: &Plan,
+    consent: &Consent,
+    policy: Policy,
+    own_runs: &[String],
+) -> Vec<Check> {
+    let node = master.node().await;
+    let policy = policy.with_broken_master(is_broken(&node, plan).await);
+    let (is_broken, repairing) = (policy.is_repair(), policy.skips_checks_of_others());
+    let mut checks = edited_pods(&node, goal, plan).await;
+    if goal.applies() {
+        for (&component, intended) in &plan.intended {
+            checks.extend(probes::checks(component, intended));
+            checks.extend(probes::unanswered(component, intended, node.pod_address().await));
+        }
+    }
+    checks.extend(election::checks(&node, plan).await);
+    // These ask other machines, and nothing may delay a rollback.
+    if !consent.rolling_back {
+        checks.extend(effects_elsewhere(&node, plan, repairing).await);
+        checks.extend(host::kubeadm_at_work(master.env.processes));
+        if plan.disrupts.contains(&Component::Apiserver) && !is_broken {
+            let takes_out = master.takes_out(plan).await;
+            let mut endpoints = endpoint::checks(&master.settings, &node, takes_out).await;
+            endpoints.retain(|check| !check.blocks() || goal.applies());
+            checks.extend(endpoints);
+        }
+        let drains = goal.drains(master.profile());
+        if drains || goal.may_reboot() {
+            checks.extend(drain::checks(&node, drains && !is_broken).await);
+        }
+    }
+    checks.extend(host::checks(master, plan).await);
+    // A renewal would be blamed for what is broken, and so would its rollback.
+    if let Some(Work::Certificates { .. }) = goal.work() {
+        let unwell = checks
+            .iter_mut()
+            .filter(|check| check.id == CheckId::Node && check.verdict == Verdict::Warn);
+        unwell.for_each(|check| check.verdict = Verdict::Unknown);
+    }
+    checks.extend(encryption::check(master, &node, plan).await);
+    checks.extend(masked(access::checks(master, &node, goal, plan).await, plan));
+    checks.extend(etcd_urls::checks(&node, plan).await);
+    checks.extend(super::snapshot_space::check(master, &node, plan, policy).await);
+    let (mut health, cluster) = tokio::join!(
+        health_gates::before(master, goal, plan, repairing),
+        cluster::checks(master, goal, &plan.disrupts, consent, own_runs),
+    );
+    if cluster::is_deferred(&cluster) {
+        cluster::defer(&mut health);
+    }
+    checks.extend(health.into_iter().chain(cluster));
+    checks.into_iter().map(|check| consent.weigh(check)).collect()
+}
+
+/// What must wait until the new images are here, or is too heavy for a dry run.
+pub async fn once_locked(
+    master: &Master,
+    goal: &Goal,
+    plan: &Plan,
+    consent: &Consent,
+    policy: Policy,
+) -> Vec<Check> {
+    let (node, mut checks) = (master.node().await, Vec::new());
+    if plan.intended.iter().any(|(&component, intended)| intended.images(component).is_some()) {
+        checks = edited_pods(&node, goal, plan).await;
+    }
+    if plan.restarts.contains(&Component::Etcd)
+        && policy.with_broken_master(is_broken(&node, plan).await).must_pass_gates_afterwards()
+    {
+        checks.extend(health_gates::etcd_data(master).await);
+    }
+    checks.into_iter().map(|check| consent.weigh(check)).collect()
+}
+
+/// Whether a component that the plan restarts is unhealthy already.
+async fn is_broken(node: &Node, plan: &Plan) -> bool {
+    let mut is_broken = false;
+    for &component in &plan.restarts {
+        is_broken |= node.sight(component).await.sound().is_err();
+    }
+    is_broken
+}
+
+/// For a later pass, whose files are not there yet: only what the binaries say of its arguments.
+pub async fn rehearse(master: &Master, plan: &Plan) -> Option<Fault> {
+    let (node, mut checks) = (master.node().await, Vec::new());
+    for (&component, intended) in &plan.intended {
+        let process = node.processes.iter().find(|process| process.component == component);
+        checks.push(rehearsal::check(master.env, component, intended, process).await);
+    }
+    refusal(masked(checks, plan).iter().filter(|check| check.blocks()))
+}
+
+/// Whether each edited pod can start: its arguments, its paths and its image.
+async fn edited_pods(node: &Node, goal: &Goal, plan: &Plan) -> Vec<Check> {
+    let mut checks = Vec::new();
+    for (&component, intended) in &plan.intended {
+        let process = node.processes.iter().find(|process| process.component == component);
+        checks.push(rehearsal::check(node.env, component, intended, process).await);
+        let sees = |path: &str| process.map(|process| process.sees(path));
+        checks.extend(
+            Paths { env: node.env, component, intended, side: &plan.side, sees: &sees }.checks(),
+        );
+        checks.extend(image::presence(node.env, component, intended).await);
+        if component == Component::Etcd {
+            checks.extend(etcd::checks(node, intended, process).await);
+        } else if !goal.is_revert() {
+            checks.extend(skew::check(node, plan, component, intended).await);
+        }
+    }
+    masked(checks, plan)
+}
+
+/// The harm that a component would do to others while it passes every health check itself.
+async fn effects_elsewhere(node: &Node, plan: &Plan, repairing: bool) -> Vec<Check> {
+    let mut checks = Vec::new();
+    for (&component, intended) in &plan.intended {
+        let process = node.processes.iter().find(|process| process.component == component);
+        match component {
+            Component::Apiserver => {
+                let apiserver =
+                    oidc::Apiserver { env: node.env, intended, side: &plan.side, process };
+                checks.extend(apiserver.check_flags(repairing).await);
+                checks.extend(apiserver.check_file().await);
+            }
+            Component::ControllerManager => {
+                checks.extend(pod_gc::check(node, intended, process).await)
+            }
+            Component::Etcd | Component::Scheduler => {}
+        }
+    }
+    masked(checks, plan)
+}
+
+fn masked(mut checks: Vec<Check>, plan: &Plan) -> Vec<Check> {
+    for check in &mut checks {
+        for line in [&mut check.summary].into_iter().chain(&mut check.evidence) {
+            *line = mask::hide(line, &plan.expects);
+        }
+    }
+    checks
+}
+
+/// The first line says what is wrong, and the rest give the evidence and the next step.
+pub fn refusal<'a>(blocking: impl IntoIterator<Item = &'a Check>) -> Option<Fault> {
+    let lines =
+        |check: &'a Check| [&check.summary].into_iter().chain(&check.evidence).chain(&check.next);
+    let lines: Vec<&str> = blocking.into_iter().flat_map(lines).map(String::as_str).collect();
+    (!lines.is_empty()).then(|| Fault::new(Cause::Refused, lines.join("\n")))
+}

@@ -1,0 +1,105 @@
+//! Runs in front of an operator: one at a time, with consent, and with progress shown. The agent
+//! carries them out if there is one.
+
+use std::time::Duration;
+
+use super::args::Waiting;
+use super::failure::Failure;
+use super::operator::Operator;
+use super::output::{Exit, Report};
+use super::progress::Progress;
+use super::run_result;
+use crate::agent::client::{Client, Heard};
+use crate::journal::run::Run;
+use crate::journal::store::Turn;
+use crate::observe::master::Master;
+use crate::operations::request::{self, Ending, Order, Outcomes, Task};
+use crate::protocol::run::event::Direction;
+
+pub struct Desk<'a> {
+    master: &'a Master,
+    pub operator: Operator,
+    lock_wait: Duration,
+    progress: Progress,
+}
+
+impl<'a> Desk<'a> {
+    pub fn new(master: &'a Master, &Waiting { yes, lock_wait }: &Waiting) -> Result<Self, Failure> {
+        Ok(Self {
+            master,
+            operator: Operator::attend(master.env, yes)?,
+            lock_wait,
+            progress: Progress::new(master.env),
+        })
+    }
+
+    pub async fn await_turn(&self) -> Result<Turn, Failure> {
+        Ok(request::await_turn(
+            self.master,
+            self.lock_wait,
+            &self.progress,
+            &self.operator.cancelled,
+        )
+        .await?)
+    }
+
+    pub async fn agree_to_resume(
+        &self,
+        run: &Run,
+        direction: Direction,
+        allow_outage: bool,
+    ) -> Result<Task, Failure> {
+        self.master.env.terminal.tell(&format!(
+            "run {} ({}): {}\n",
+            run.start.run,
+            run.start.goal.title(),
+            run_result::standing(run, false)
+        ));
+        self.operator.confirm(direction.pick("Undo it?", "Finish it?")).await?;
+        Ok(Task::Resume { run: run.start.run.clone(), direction, allow_outage })
+    }
+
+    pub async fn submit(
+        &self,
+        task: Task,
+        turn: Turn,
+        outcomes: Outcomes,
+    ) -> Result<Ending, Failure> {
+        let order = Order {
+            task,
+            user: self.master.env.terminal.user(),
+            lock_wait: self.lock_wait,
+            outcomes,
+        };
+        let cancelled = self.operator.cancelled.clone();
+        let Some(agent) = Client::connect(self.master.env.net).await else {
+            return Ok(order
+                .carry_out(async || Ok(()), self.master, turn, &self.progress, cancelled)
+                .await?);
+        };
+        drop(turn);
+        self.operator.delegate();
+        match agent.order(&self.master.settings.config_dir, order, &self.progress, cancelled).await
+        {
+            Heard::Result(result) => Ok(result?),
+            Heard::Nothing | Heard::Silence => Err(agent_went_away()),
+        }
+    }
+
+    pub async fn see_through(
+        &self,
+        task: Task,
+        turn: Turn,
+        aim: Direction,
+        limit: Option<Duration>,
+    ) -> Result<Report, Failure> {
+        let ending = self.submit(task, turn, Outcomes::Await { limit }).await?;
+        run_result::ended(self.master, ending, aim).await
+    }
+}
+
+pub fn agent_went_away() -> Failure {
+    let advice = "It recovers the run when it starts again; see `quorate status \
+        --follow`. Without it, run `quorate recover`.";
+    Failure::new(Exit::Error, format!("the agent ended before the run did\n{advice}"))
+}

@@ -1,0 +1,166 @@
+//! What a person may do to the records: set one aside, move to a new key, or confirm a restore.
+//!
+//! The last two make every master seal in the new way, seal each old record anew, and only then
+//! stop trusting the old way. Masters can work throughout, and an interrupted one can be repeated.
+
+use serde_json::Value;
+
+use super::transaction::Target;
+use super::view::{KEYRINGS, View};
+use super::{Ledger, MOST_TRIES, PAPERS, paper_key};
+use crate::change::ChangeSet;
+use crate::cluster::Error;
+use crate::protocol::keyring::Keyring;
+use crate::protocol::records::{EPOCH, REPORTS, Rejected, Write};
+use crate::protocol::restore::Epoch;
+use crate::protocol::rollout::CHANGE;
+use crate::protocol::seal::Key;
+
+impl Ledger {
+    /// With the changes that every master should have, which a plain read does not fetch.
+    pub async fn unreadable(&self) -> Result<Vec<Rejected>, Error> {
+        let mut board = self.read().await?;
+        let rollouts = board.rollouts.entries.iter().map(|entry| &entry.rollout);
+        for rollout in std::collections::BTreeSet::from_iter(rollouts) {
+            let view = self.view_with_papers(rollout).await?;
+            board.rejected.extend(view.paper::<ChangeSet>(&paper_key(rollout, CHANGE)).err());
+        }
+        Ok(board.rejected)
+    }
+
+    /// A change whose paper is set aside is no longer one that every master should have.
+    pub async fn set_aside(&self, key: &str) -> Result<(), Error> {
+        let entries = self.read().await?.rollouts.entries;
+        let Some(of) = entries.iter().find(|of| paper_key(&of.rollout, CHANGE) == key) else {
+            let write = |_: &Rejected| Write::SetAside { key: key.into() };
+            return self
+                .update(|board| (Vec::from_iter(board.rejection(key).map(write)), ()))
+                .await;
+        };
+        let next = |view: &View| match view.copy_aside(key) {
+            Some(copy) if view.paper::<ChangeSet>(key).is_err() => vec![copy, Target::delete(key)],
+            _ => Vec::new(),
+        };
+        self.converge(Some(&of.rollout), next).await?;
+        self.update_rollouts(|all, _| all.entries.retain(|it| it.rollout != of.rollout)).await
+    }
+
+    /// From here on this process also opens the records of `key`, so that `rekey` takes them over.
+    pub fn trust(&self, key: Key) {
+        self.old_key.replace(Some(key));
+    }
+
+    /// Seals every record with the key file's key, and ends the trust in any other.
+    pub async fn rekey(&self) -> Result<(), Error> {
+        let view = self.view().await?;
+        if view.keyring.has_retired(&view.configured) {
+            return Err(Error::RetiredKey);
+        }
+        view.published().transpose()?;
+        self.converge(None, View::begin_rekey).await?;
+        self.reseal().await?;
+        self.converge(None, View::finish_rekey).await?;
+        self.sync().await.map(drop)
+    }
+
+    /// Begins a new epoch, in which nothing that was sealed before is valid.
+    pub async fn confirm_restore(&self) -> Result<(), Error> {
+        let view = self.synced_view().await?;
+        let Some(old) = view.epoch.as_ref().filter(|epoch| epoch.restored) else { return Ok(()) };
+        view.open::<Epoch>(EPOCH).transpose()?;
+        let between = old.salted_anew(self.etcd.env.now());
+        self.converge(None, |view| view.replace_epoch(old, &between)).await?;
+        self.converge(None, View::next_to_disarm).await?;
+        self.reseal().await?;
+        let new = self.new_epoch(between.salt.clone()).await?;
+        self.converge(None, |view| view.replace_epoch(&between, &new)).await?;
+        if self.sync().await?.restored { Err(Error::Contended) } else { Ok(()) }
+    }
+
+    async fn reseal(&self) -> Result<(), Error> {
+        self.converge(None, View::next_to_reseal).await?;
+        for rollout in self.read().await?.rollouts.ids() {
+            self.converge(Some(&rollout), View::next_to_reseal).await?;
+        }
+        Ok(())
+    }
+
+    /// Commits what `next` asks for until it asks for nothing.
+    async fn converge(
+        &self,
+        papers: Option<&str>,
+        next: impl Fn(&View) -> Vec<Target>,
+    ) -> Result<(), Error> {
+        let mut failures = 0;
+        while failures < MOST_TRIES {
+            let view = match papers {
+                Some(rollout) => self.view_with_papers(rollout).await?,
+                None => self.view().await?,
+            };
+            let targets = next(&view);
+            if targets.is_empty() {
+                return Ok(());
+            }
+            failures = if self.commit(&view, &targets).await? { 0 } else { failures + 1 };
+        }
+        Err(Error::Contended)
+    }
+}
+
+impl View {
+    pub fn begin_rekey(&self) -> Vec<Target> {
+        let mut keyring = self.keyring.sealing_with(&self.configured);
+        // Records that are taken over have the old key's hashes in them.
+        if let Some(old) = &self.old_key
+            && self.oldest_first().any(|name| self.is_sealed_with(old, name))
+            && !keyring.has_retired(old)
+            && keyring.naming == self.configured
+        {
+            keyring.naming = old.clone();
+        }
+        self.replace_keyring(&keyring)
+    }
+
+    /// The keyring goes from under every other key, since any of those may have leaked.
+    pub fn finish_rekey(&self) -> Vec<Target> {
+        let mut keyring = self.keyring.clone().without_former();
+        keyring.retired.extend(self.old_key.iter().filter(|k| **k != self.configured).map(Key::id));
+        let is_other = |name: &&String| name.starts_with(KEYRINGS) && **name != self.keyring_key();
+        let others = self.stored.keys().filter(is_other).map(|name| Target::delete(name));
+        others.take(1).chain(self.replace_keyring(&keyring)).collect()
+    }
+
+    fn replace_keyring(&self, keyring: &Keyring) -> Vec<Target> {
+        let published = self.published().and_then(Result::ok);
+        Vec::from_iter((published.as_ref() != Some(keyring)).then(|| self.publish(keyring)))
+    }
+
+    pub fn replace_epoch(&self, old: &Epoch, new: &Epoch) -> Vec<Target> {
+        let is_due = self.epoch.as_ref() == Some(old) && old != new;
+        Vec::from_iter(is_due.then(|| Target::put(EPOCH, new)))
+    }
+
+    /// One at a time, since etcd limits the size of a transaction.
+    pub fn next_to_reseal(&self) -> Vec<Target> {
+        let stale = self.oldest_first().filter(|n| !self.is_sealed_with(&self.sealing_key(n), n));
+        let anew = |name: &str| {
+            let target = match name.starts_with(PAPERS) || name.starts_with(REPORTS) {
+                true => self.put_paper(name, &self.paper::<Value>(name).ok()?),
+                false => Target::put(name, &self.require::<Value>(name).ok()?),
+            };
+            Some(Target { lease: self.stored[name].lease, ..target })
+        };
+        stale.filter_map(anew).take(1).collect()
+    }
+
+    pub fn next_to_disarm(&self) -> Vec<Target> {
+        let (stored, safe) = (self.board_as_stored(), self.board());
+        let rollouts = (stored.rollouts != safe.rollouts).then_some(Write::Rollouts(safe.rollouts));
+        let jobs = safe.jobs.into_iter().filter(|(name, shared)| stored.jobs[name] != *shared);
+        let jobs = jobs.map(|(name, shared)| Write::Job { name, shared: shared.into() });
+        let failures = safe.failures.into_iter().filter(|(name, f)| stored.failures[name] != *f);
+        let failures = failures.map(|(change, failure)| Write::Fail { change, failure });
+        let writes = rollouts.into_iter().chain(jobs).chain(failures);
+        writes.take(1).map(|write| self.target(&stored, &write)).collect()
+    }
+}

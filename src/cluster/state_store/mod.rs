@@ -1,0 +1,238 @@
+//! Reading the records from etcd, and changing them by compare-and-swap.
+
+#[cfg(test)]
+pub mod in_memory;
+mod maintenance;
+#[cfg(test)]
+mod tests;
+mod transaction;
+mod view;
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use futures_util::StreamExt;
+use futures_util::stream::LocalBoxStream;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::Error;
+use super::etcd::{Etcd, Listing};
+use super::last_seen::MemoryFile;
+use super::tenant::Tenant;
+use crate::ports::Fs;
+use crate::protocol::records::{Board, PREFIX, Write};
+use crate::protocol::restore::Epoch;
+use crate::protocol::rollout::Rollouts;
+use crate::protocol::seal::Key;
+use transaction::Target;
+use view::View;
+
+/// Records that are too large to read at every look, by rollout.
+const PAPERS: &str = "/quorate/rollouts/";
+const MOST_TRIES: usize = 20;
+
+pub struct Ledger {
+    pub etcd: Rc<Etcd>,
+    /// For keyed hashes. It seals nothing.
+    pub key: Key,
+    key_file: Option<PathBuf>,
+    /// The key file's, as last read.
+    configured: RefCell<Key>,
+    /// Trusted by this process alone, for a rekeying.
+    old_key: RefCell<Option<Key>>,
+    memory: MemoryFile,
+    pub(super) tenant: Tenant,
+}
+
+impl Ledger {
+    pub async fn open(
+        etcd: Rc<Etcd>,
+        key_file: Option<PathBuf>,
+        configured: Key,
+        memory: MemoryFile,
+        etcd_prefix: Option<&str>,
+    ) -> Result<Self, Error> {
+        let tenant = Tenant::new(etcd_prefix, configured.id());
+        tenant.require_alone(&etcd).await?;
+        let (key, configured) = (configured.clone(), configured.into());
+        let ledger = Self { etcd, key, key_file, configured, old_key: None.into(), memory, tenant };
+        Ok(Self { key: ledger.view().await?.keyring.naming, ..ledger })
+    }
+
+    /// Writes nothing, here or in etcd.
+    pub async fn read(&self) -> Result<Board, Error> {
+        Ok(self.view().await?.board())
+    }
+
+    /// As `read`, and also brings the key and the epoch up to date, here and in etcd.
+    pub async fn sync(&self) -> Result<Board, Error> {
+        Ok(self.synced_view().await?.board())
+    }
+
+    /// Carries out what `decide` makes of the board, provided that neither the lock nor any key it
+    /// writes has changed since; otherwise asks it again. `decide` must recognise its own writes,
+    /// because a transaction can commit and its reply be lost.
+    pub async fn update<T>(
+        &self,
+        mut decide: impl FnMut(&Board) -> (Vec<Write>, T),
+    ) -> Result<T, Error> {
+        for _ in 0..MOST_TRIES {
+            let view = self.synced_view().await?;
+            let board = view.board();
+            let (writes, answer) = decide(&board);
+            if self.commit(&view, &view.targets(&board, &writes)?).await? {
+                return Ok(answer);
+            }
+        }
+        Err(Error::Contended)
+    }
+
+    /// As `update`, for the rollouts alone. Papers go with the rollout that they belong to.
+    pub async fn update_rollouts<T>(
+        &self,
+        mut decide: impl FnMut(&mut Rollouts, &Board) -> T,
+    ) -> Result<T, Error> {
+        let decide = |board: &Board| {
+            let mut rollouts = board.rollouts.clone();
+            let answer = decide(&mut rollouts, board);
+            let dropped = &board.rollouts.ids() - &rollouts.ids();
+            (
+                Vec::from_iter((rollouts != board.rollouts).then_some(Write::Rollouts(rollouts))),
+                (answer, dropped),
+            )
+        };
+        let (answer, dropped) = self.update(decide).await?;
+        for id in dropped {
+            self.discard(&id).await;
+        }
+        Ok(answer)
+    }
+
+    pub async fn file(
+        &self,
+        rollout: &str,
+        name: &str,
+        paper: &impl Serialize,
+    ) -> Result<(), Error> {
+        let key = paper_key(rollout, name);
+        for _ in 0..MOST_TRIES {
+            let view = self.view_with_papers(rollout).await?;
+            view.open::<serde_json::Value>(&key).transpose()?;
+            if self.commit(&view, &[view.put_paper(&key, paper)]).await? {
+                return Ok(());
+            }
+        }
+        Err(Error::Contended)
+    }
+
+    pub async fn paper<T: DeserializeOwned>(&self, rollout: &str, name: &str) -> Result<T, Error> {
+        self.folder(rollout).await?.paper(name)
+    }
+
+    pub async fn folder(&self, rollout: &str) -> Result<Folder, Error> {
+        Ok(Folder { view: self.view_with_papers(rollout).await?, prefix: paper_key(rollout, "") })
+    }
+
+    /// Papers that stay behind do no harm, so a failure is not reported.
+    pub async fn discard(&self, rollout: &str) {
+        let folder = paper_key(rollout, "");
+        if self.view_with_papers(rollout).await.is_ok_and(|view| view.opens_all_under(&folder)) {
+            let _ = self.etcd.clear(&folder).await;
+        }
+    }
+
+    pub async fn watch(&self) -> Result<Watch, Error> {
+        Ok(Watch(self.etcd.watch(PREFIX).await?))
+    }
+
+    async fn view(&self) -> Result<View, Error> {
+        if let Some(Ok(key)) = self.key_file.as_deref().map(|path| read_key(self.etcd.env.fs, path))
+        {
+            self.configured.replace(key);
+        }
+        // Before etcd is read, so that what is remembered is never newer than what is read.
+        let memory = self.memory.load(self.etcd.env.fs)?;
+        let listing = self.etcd.listing(PREFIX).await?;
+        let (configured, old_key) = (self.configured.borrow(), self.old_key.borrow());
+        Ok(View::new(listing, configured.clone(), old_key.clone(), memory))
+    }
+
+    async fn view_with_papers(&self, rollout: &str) -> Result<View, Error> {
+        let mut view = self.view().await?;
+        view.add(self.etcd.list(&paper_key(rollout, "")).await?);
+        Ok(view)
+    }
+
+    async fn synced_view(&self) -> Result<View, Error> {
+        for _ in 0..MOST_TRIES {
+            let view = self.view().await?;
+            self.memory.replace(self.etcd.env.fs, view.remembered.as_ref(), &view.memory());
+            let first = match view.needs_first_epoch() {
+                true => Some(self.new_epoch(String::new()).await?),
+                false => None,
+            };
+            let upkeep = view.upkeep(first);
+            match self.commit(&view, &upkeep).await {
+                Ok(_) if upkeep.is_empty() => return Ok(view),
+                // A full etcd still takes the deletion that frees the lock.
+                Err(Error::NoSpace) => return Ok(view),
+                other => other?,
+            };
+        }
+        Err(Error::Contended)
+    }
+
+    /// The index is read before the revision, so other clients' writes can only lower the result.
+    async fn new_epoch(&self, salt: String) -> Result<Epoch, Error> {
+        let Listing { raft_index, .. } = self.etcd.listing(PREFIX).await?;
+        let Listing { revision, .. } = self.etcd.listing(PREFIX).await?;
+        Ok(Epoch::new(self.etcd.env.now(), raft_index - revision, salt))
+    }
+
+    /// `false` means "look again".
+    async fn commit(&self, view: &View, targets: &[Target]) -> Result<bool, Error> {
+        let (transaction, complete) = view.transaction(targets);
+        Ok(transaction.success.is_empty() || self.etcd.commit(&transaction).await? && complete)
+    }
+}
+
+fn paper_key(rollout: &str, name: &str) -> String {
+    format!("{PAPERS}{rollout}/{name}")
+}
+
+/// The papers of one rollout, from one reading.
+pub struct Folder {
+    view: View,
+    prefix: String,
+}
+
+impl Folder {
+    pub fn paper<T: DeserializeOwned>(&self, name: &str) -> Result<T, Error> {
+        Ok(self.view.paper(&format!("{}{name}", self.prefix))?)
+    }
+
+    /// By name, those that can be read and whose names begin with `start`.
+    pub fn all<T: DeserializeOwned>(&self, start: &str) -> BTreeMap<String, T> {
+        let names = self.view.oldest_first().filter_map(|key| key.strip_prefix(&self.prefix));
+        let chosen = names.filter(|name| name.starts_with(start));
+        chosen.filter_map(|name| Some((name.into(), self.paper(name).ok()?))).collect()
+    }
+}
+
+/// A hint that the board has changed. It is no substitute for reading it now and then.
+pub struct Watch(LocalBoxStream<'static, ()>);
+
+impl Watch {
+    /// `false` once the watch has broken.
+    pub async fn changed(&mut self) -> bool {
+        self.0.next().await.is_some()
+    }
+}
+
+pub fn read_key(fs: &dyn Fs, path: &Path) -> Result<Key, Error> {
+    let bytes = fs.read(path).map_err(Error::credentials(path))?;
+    Key::from_file_content(&bytes).map_err(Error::credentials(path))
+}

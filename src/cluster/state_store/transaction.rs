@@ -1,0 +1,184 @@
+//! From writes to one transaction, which destroys nothing that this master cannot read.
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::view::View;
+use crate::cluster::{Error, unknown_fields};
+use crate::ports::etcd::wire;
+use crate::ports::etcd::wire::request_op::Request;
+use crate::protocol::keyring::Keyring;
+use crate::protocol::records::{
+    ASIDE, Board, EPOCH, LOCK, Lock, Override, PREFIX, ROLLOUTS, Write,
+};
+use crate::protocol::restore::Epoch;
+use crate::protocol::seal::Place;
+
+/// What is to become of one key.
+pub struct Target {
+    pub key: String,
+    pub content: Content,
+    /// 0 for none.
+    pub lease: i64,
+}
+
+pub enum Content {
+    Deleted,
+    Sealed(Value),
+    Raw(Vec<u8>),
+}
+
+impl Target {
+    pub fn put(key: &str, body: &impl Serialize) -> Self {
+        Self { key: key.into(), content: Content::Sealed(json!(body)), lease: 0 }
+    }
+
+    pub fn delete(key: &str) -> Self {
+        Self { key: key.into(), content: Content::Deleted, lease: 0 }
+    }
+
+    fn of(write: &Write, view: &View) -> Self {
+        let key = |kind: &str, name: &str| format!("{PREFIX}{kind}/{name}");
+        let of_override = |r: &Override| key("override", &r.at.as_nanosecond().to_string());
+        match write {
+            Write::Lock(holder) => Self::put(LOCK, holder),
+            Write::Unlock => Self::delete(LOCK),
+            Write::Present { who, lease } => {
+                Self { lease: *lease, ..Self::put(&key("present", &who.run), who) }
+            }
+            Write::Attend { who, lease } => {
+                Self { lease: *lease, ..Self::put(&key("agent", &who.node), who) }
+            }
+            Write::Report { report, lease } => {
+                Self { lease: *lease, ..view.put_paper(&key("report", &report.node), report) }
+            }
+            Write::Rollouts(all) => Self::put(ROLLOUTS, all),
+            Write::Job { name, shared } => Self::put(&key("job", name), shared),
+            Write::Down(who) => Self::put(&key("down", &who.node), who),
+            Write::Up { node } => Self::delete(&key("down", node)),
+            Write::Fail { change, failure } => Self::put(&key("failed", change), failure),
+            Write::Forgive { change } => Self::delete(&key("failed", change)),
+            Write::Prove(proof) => Self::put(&key("proof", &proof.node), proof),
+            Write::Record(record) => Self::put(&of_override(record), record),
+            Write::Forget(record) => Self::delete(&of_override(record)),
+            Write::SetAside { key } => Self::delete(key),
+        }
+    }
+}
+
+impl View {
+    pub fn targets(&self, board: &Board, writes: &[Write]) -> Result<Vec<Target>, Error> {
+        let mut targets = Vec::new();
+        for write in writes {
+            let target = self.target(board, write);
+            match (write, board.rejection(&target.key)) {
+                (Write::Rollouts(_) | Write::Job { .. }, _) => {
+                    board.require_current(&target.key)?
+                }
+                // An old proof must not stand, since other masters may be able to read it.
+                (Write::SetAside { .. }, _) | (Write::Prove(_), Some(_)) => {
+                    targets.extend(self.copy_aside(&target.key));
+                }
+                // These say no more than that their writer is alive.
+                (Write::Present { .. } | Write::Attend { .. }, _) | (_, None) => {}
+                // A marker or a failure goes on counting, and the rest of a release goes ahead.
+                (_, Some(_)) => continue,
+            }
+            targets.push(target);
+        }
+        Ok(targets)
+    }
+
+    /// `board` has what this release understands of the record that is rewritten.
+    pub fn target(&self, board: &Board, write: &Write) -> Target {
+        let mut target = Target::of(write, self);
+        let known = match (write, &board.lock) {
+            (Write::Lock(_), Lock::Held(holder)) => json!(holder),
+            (Write::Rollouts(_), _) => json!(board.rollouts),
+            (Write::Job { name, .. }, _) => json!(board.jobs.get(name)),
+            (Write::Fail { change, .. }, _) => json!(board.failures.get(change)),
+            _ => return target,
+        };
+        if let (Ok(stored), Content::Sealed(new)) = (self.require(&target.key), &mut target.content)
+        {
+            unknown_fields::keep(&stored, &known, new);
+        }
+        target
+    }
+
+    pub fn copy_aside(&self, name: &str) -> Option<Target> {
+        let entry = self.entry(name)?;
+        let key = format!("{ASIDE}{}@{}", name.trim_start_matches("/quorate/"), entry.mod_revision);
+        Some(Target { key, content: Content::Raw(entry.value.clone()), lease: 0 })
+    }
+
+    /// A master that may have the wrong key must not leave an epoch that the others cannot read.
+    fn may_add_epoch(&self) -> bool {
+        self.entry(EPOCH).is_none() && {
+            let board = self.board_as_stored();
+            board.rejection(ROLLOUTS).is_none() && board.unreadable_agents().is_empty()
+        }
+    }
+
+    pub fn needs_first_epoch(&self) -> bool {
+        self.epoch.is_none() && self.may_add_epoch()
+    }
+
+    /// What this master knows of the keyring and the epoch, and etcd does not yet.
+    pub fn upkeep(&self, first: Option<Epoch>) -> Vec<Target> {
+        let unpublished = self.entry(&self.keyring_key()).is_none()
+            && self.keyring != Keyring::of(&self.configured)
+            && !self.keyring.has_retired(&self.configured);
+        let is_news = |epoch: &Epoch| {
+            self.may_add_epoch() || self.require::<Epoch>(EPOCH).is_ok_and(|old| old != *epoch)
+        };
+        let epoch = self.epoch.clone().or(first).filter(is_news);
+        let keyring = unpublished.then(|| self.publish(&self.keyring));
+        keyring.into_iter().chain(epoch.map(|epoch| Target::put(EPOCH, &epoch))).collect()
+    }
+
+    pub fn put_paper(&self, name: &str, paper: &impl Serialize) -> Target {
+        Target::put(name, &self.keyring.sealing.encrypt(paper))
+    }
+
+    pub fn publish(&self, keyring: &Keyring) -> Target {
+        Target::put(&self.keyring_key(), &self.configured.encrypt(keyring))
+    }
+
+    /// The transaction for `targets`, and whether it is the whole of them. A seal covers the
+    /// revision that created its key, so missing keys are first created empty.
+    pub fn transaction(&self, targets: &[Target]) -> (wire::TxnRequest, bool) {
+        let missing = |target: &&Target| {
+            matches!(target.content, Content::Sealed(_)) && !self.stored.contains_key(&target.key)
+        };
+        let complete = !targets.iter().any(|target| missing(&target));
+        let now: Vec<_> = targets.iter().filter(|target| complete || missing(target)).collect();
+        let unchanged = |name: &str| wire::Compare {
+            target: wire::compare::Target::Mod.into(),
+            key: name.into(),
+            mod_revision: Some(self.stored.get(name).map_or(0, |entry| entry.mod_revision)),
+        };
+        // With the last two, nothing is sealed with a key that has just been given up.
+        let mut compare = Vec::from([LOCK, EPOCH, &self.keyring_key()].map(unchanged));
+        compare.extend(now.iter().map(|target| unchanged(&target.key)));
+        let requests = now.into_iter().filter_map(|target| self.request(target));
+        let success = requests.map(|request| wire::RequestOp { request: Some(request) }).collect();
+        (wire::TxnRequest { compare, success }, complete)
+    }
+
+    fn request(&self, Target { key, content, lease }: &Target) -> Option<Request> {
+        let value = match (content, self.stored.get(key)) {
+            (Content::Deleted, old) => {
+                let delete = wire::DeleteRangeRequest { key: old?.key.clone(), range_end: vec![] };
+                return Some(Request::Delete(delete));
+            }
+            (Content::Sealed(body), Some(old)) => {
+                let place = Place { key, created: old.create_revision, version: old.version + 1 };
+                self.sealing_key(key).seal(place, body)
+            }
+            (Content::Sealed(_), None) => Vec::new(),
+            (Content::Raw(value), _) => value.clone(),
+        };
+        Some(Request::Put(wire::PutRequest { key: key.as_str().into(), value, lease: *lease }))
+    }
+}

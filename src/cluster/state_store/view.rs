@@ -1,0 +1,253 @@
+//! One look at etcd as one master can read it: which keys and epoch hold, and what the records say.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde_json::Value;
+
+use crate::cluster::etcd::Listing;
+use crate::cluster::last_seen::{self, Memory};
+use crate::ports::etcd::wire::KeyValue;
+use crate::protocol::keyring::Keyring;
+use crate::protocol::records::{Board, Claimant, EPOCH, Lock, PREFIX, ROLLOUTS, Rejected};
+use crate::protocol::restore::{self, Epoch};
+use crate::protocol::rollout::Rollouts;
+use crate::protocol::seal::{Flaw, Key, Place};
+
+/// The keyring, once for each key file that needs it, by that key's id.
+pub const KEYRINGS: &str = "/quorate/state/keyring/";
+
+pub type Stored = BTreeMap<String, KeyValue>;
+
+pub struct View {
+    pub stored: Stored,
+    pub configured: Key,
+    pub old_key: Option<Key>,
+    pub remembered: Option<Memory>,
+    pub keyring: Keyring,
+    /// `None` until a release that has epochs first writes here.
+    pub epoch: Option<Epoch>,
+}
+
+impl View {
+    pub fn new(
+        listing: Listing,
+        configured: Key,
+        old_key: Option<Key>,
+        remembered: Option<Memory>,
+    ) -> Self {
+        let (stored, keyring) = (Stored::new(), Keyring::of(&configured));
+        let mut view = Self { stored, configured, old_key, remembered, keyring, epoch: None };
+        view.add(listing.entries);
+        view.keyring = view.choose_keyring();
+        view.epoch = view.find_epoch(listing.raft_index - listing.revision);
+        view
+    }
+
+    pub fn add(&mut self, entries: Vec<KeyValue>) {
+        let named = |entry: KeyValue| (String::from_utf8_lossy(&entry.key).into(), entry);
+        self.stored.extend(entries.into_iter().map(named));
+    }
+
+    fn choose_keyring(&self) -> Keyring {
+        let published = self.published().and_then(Result::ok);
+        let remembered = self.remembered.as_ref();
+        let epoch = remembered.and_then(|memory| memory.epoch.as_ref());
+        let rank = |key: &Key| {
+            let keys = [key.clone(), key.salted(epoch.map_or("", |epoch| &epoch.salt))];
+            let mut names = [EPOCH, ROLLOUTS].into_iter().chain(self.oldest_first());
+            names.position(|name| keys.iter().any(|key| self.is_sealed_with(key, name)))
+        };
+        Keyring::choose(&self.configured, remembered.map(|m| &m.keyring), published, rank)
+    }
+
+    /// Memory stands in for an epoch that was deleted, or is newer than the snapshot. It also shows
+    /// that a copy of the data directories was put back, which takes the raft log back with it.
+    fn find_epoch(&self, lead: i64) -> Option<Epoch> {
+        let has_records = self.oldest_first().any(|name| self.stored[name].lease == 0);
+        let remembered = self.remembered.as_ref();
+        let remembered =
+            remembered.filter(|m| has_records && m.keyring.naming == self.keyring.naming);
+        let stored = self.open::<Epoch>(EPOCH).and_then(Result::ok);
+        let is_stored = stored.is_some();
+        let Some(mut epoch) = stored.or_else(|| remembered?.epoch.clone()) else {
+            return self.restore_without_epoch(lead);
+        };
+        let went_back = |now: &KeyValue| now.mod_revision < self.rollouts_revision_seen(&epoch);
+        epoch.restored |=
+            lead < epoch.least_lead || self.stored.get(ROLLOUTS).is_some_and(went_back);
+        // The snapshot is from before the first epoch, and so from before any salt.
+        if epoch.restored && !is_stored && epoch.salts().all(|salt| !salt.is_empty()) {
+            epoch.former_salts.push(String::new());
+        }
+        Some(epoch)
+    }
+
+    /// Only a restore makes the lead negative. With no epoch, it may have been long ago, and so it
+    /// counts only if a rollout would otherwise go on.
+    fn restore_without_epoch(&self, lead: i64) -> Option<Epoch> {
+        let is_suspect = lead < 0 && self.require::<Rollouts>(ROLLOUTS).ok()?.active().is_some();
+        let epoch = Epoch::new(Timestamp::UNIX_EPOCH, lead, String::new());
+        is_suspect.then_some(Epoch { restored: true, ..epoch })
+    }
+
+    fn rollouts_revision_seen(&self, epoch: &Epoch) -> i64 {
+        let is_of_it = |m: &&Memory| m.epoch.as_ref().is_some_and(|own| own.began == epoch.began);
+        self.remembered.as_ref().filter(is_of_it).map_or(0, |memory| memory.rollouts_revision)
+    }
+
+    /// What this master should remember from now on.
+    pub fn memory(&self) -> Memory {
+        let now = self.stored.get(ROLLOUTS).map_or(0, |entry| entry.mod_revision);
+        let seen = self.epoch.as_ref().map_or(0, |epoch| self.rollouts_revision_seen(epoch));
+        let (keyring, epoch) = (self.keyring.clone(), self.epoch.clone());
+        Memory { format: last_seen::FORMAT, keyring, epoch, rollouts_revision: now.max(seen) }
+    }
+
+    pub fn keyring_key(&self) -> String {
+        format!("{KEYRINGS}{}", self.configured.id())
+    }
+
+    pub fn published(&self) -> Option<Result<Keyring, Rejected>> {
+        let key = self.keyring_key();
+        let decrypt = |body| self.configured.decrypt(body).map_err(Rejected::of(&key));
+        Some(self.open(&key)?.and_then(decrypt))
+    }
+
+    /// The keyring and the epoch lead to the key of all other records, and so cannot have it.
+    pub fn sealing_key(&self, name: &str) -> Key {
+        match &self.epoch {
+            _ if name.starts_with(KEYRINGS) => self.configured.clone(),
+            Some(epoch) if name != EPOCH => self.keyring.sealing.salted(&epoch.salt),
+            _ => self.keyring.sealing.clone(),
+        }
+    }
+
+    /// The configured key counts too: a master that has only that one may have written with it.
+    fn trusted_keys(&self) -> impl Iterator<Item = &Key> {
+        let configured = Some(&self.configured).filter(|key| !self.keyring.has_retired(key));
+        self.keyring.keys().chain(configured).chain(&self.old_key)
+    }
+
+    fn opening_keys(&self, name: &str) -> Vec<Key> {
+        let keys = self.trusted_keys();
+        match &self.epoch {
+            _ if name.starts_with(KEYRINGS) => vec![self.configured.clone()],
+            Some(epoch) if name != EPOCH => {
+                keys.flat_map(|key| epoch.salts().map(|salt| key.salted(salt))).collect()
+            }
+            _ => keys.cloned().collect(),
+        }
+    }
+
+    /// A key that has only been created, to learn its revision, is not there yet.
+    pub fn entry(&self, name: &str) -> Option<&KeyValue> {
+        self.stored.get(name).filter(|entry| !entry.value.is_empty() || entry.version > 1)
+    }
+
+    pub fn oldest_first(&self) -> impl Iterator<Item = &str> {
+        let mut names: Vec<_> = self.stored.keys().filter(|n| self.entry(n).is_some()).collect();
+        names.sort_by_key(|name| self.stored[*name].create_revision);
+        names.into_iter().map(String::as_str)
+    }
+
+    fn open_with<T: DeserializeOwned>(&self, key: &Key, name: &str) -> Option<Result<T, Flaw>> {
+        let entry = self.entry(name)?;
+        let place = Place { key: name, created: entry.create_revision, version: entry.version };
+        Some(key.open(place, &entry.value))
+    }
+
+    pub fn is_sealed_with(&self, key: &Key, name: &str) -> bool {
+        matches!(self.open_with::<IgnoredAny>(key, name), Some(Ok(_)))
+    }
+
+    /// `None` if there is no such record.
+    pub fn open<T: DeserializeOwned>(&self, name: &str) -> Option<Result<T, Rejected>> {
+        self.entry(name)?;
+        let keys = self.opening_keys(name);
+        Some(first_fit(keys.iter().filter_map(|key| self.open_with(key, name)), name))
+    }
+
+    pub fn require<T: DeserializeOwned>(&self, name: &str) -> Result<T, Rejected> {
+        self.open(name).unwrap_or_else(|| Err(Rejected::of(name)(Flaw::Missing)))
+    }
+
+    pub fn paper<T: DeserializeOwned>(&self, name: &str) -> Result<T, Rejected> {
+        let body: Value = self.require(name)?;
+        first_fit(self.trusted_keys().map(|key| key.decrypt(body.clone())), name)
+    }
+
+    pub fn opens_all_under(&self, folder: &str) -> bool {
+        let mut names = self.oldest_first().filter(|name| name.starts_with(folder));
+        names.all(|name| self.require::<IgnoredAny>(name).is_ok())
+    }
+
+    pub fn board(&self) -> Board {
+        let mut board = self.board_as_stored();
+        if board.restored {
+            restore::disarm(&mut board);
+        }
+        board
+    }
+
+    pub fn board_as_stored(&self) -> Board {
+        let mut board = Board {
+            restored: self.epoch.as_ref().is_some_and(|epoch| epoch.restored),
+            ever_restored: self.epoch.iter().any(|epoch| epoch.restored || !epoch.salt.is_empty()),
+            key_id: self.configured.id(),
+            trusts_replaced_key: self.keyring.keys().any(|key| *key != self.configured),
+            ..Board::default()
+        };
+        for name in self.oldest_first() {
+            let rejected = self.read_into(&mut board, name).err();
+            board.rejected.extend(rejected);
+        }
+        let unreadable = board.rejected.iter().filter_map(|rejected| rejected.name_as("down"));
+        let unreadable: Vec<_> = unreadable.map(|node| stand_in(&board, node)).collect();
+        board.down.extend(unreadable);
+        board
+    }
+
+    fn read_into(&self, board: &mut Board, name: &str) -> Result<(), Rejected> {
+        let path = name.strip_prefix(PREFIX).unwrap_or_default();
+        match path.split_once('/').unwrap_or((path, "")) {
+            ("lock", "") => {
+                let unreadable = |rejected: Rejected| Lock::Unreadable(rejected.flaw.to_string());
+                board.lock = self.require(name).map_or_else(unreadable, Lock::Held);
+            }
+            ("present", _) => board.present.push(self.require(name)?),
+            ("agent", _) => board.agents.push(self.require(name)?),
+            // It is written anew as soon as its agent misses it.
+            ("report", _) => board.reports.extend(self.paper(name).ok()),
+            ("rollouts", "") => board.rollouts = self.require(name)?,
+            ("down", _) => board.down.push(self.require(name)?),
+            ("proof", _) => board.proofs.push(self.require(name)?),
+            ("override", _) => board.overrides.push(self.require(name)?),
+            ("failed", change) => drop(board.failures.insert(change.into(), self.require(name)?)),
+            ("job", job) => drop(board.jobs.insert(job.into(), self.require(name)?)),
+            ("epoch", "") => drop(self.require::<Epoch>(name)?),
+            ("keyring", _) if name == self.keyring_key() => drop(self.published().transpose()?),
+            // A later release may keep more here.
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+/// Of the tries with each key, the one with the right key.
+fn first_fit<T>(
+    mut tries: impl Iterator<Item = Result<T, Flaw>>,
+    name: &str,
+) -> Result<T, Rejected> {
+    let fit = tries.find(|opened| !matches!(opened, Err(Flaw::Seal)));
+    fit.unwrap_or(Err(Flaw::Seal)).map_err(Rejected::of(name))
+}
+
+/// For a marker that cannot be read. An etcd member may be known by its address alone.
+fn stand_in(board: &Board, node: &str) -> Claimant {
+    let agents = board.agents.iter().map(|agent| (&agent.node, agent.address));
+    let proofs = board.proofs.iter().map(|proof| (&proof.node, proof.address));
+    let known = agents.chain(proofs).find_map(|(name, address)| address.filter(|_| name == node));
+    Claimant::unknown(node, known.or(node.parse().ok()))
+}

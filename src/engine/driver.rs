@@ -1,0 +1,57 @@
+//! Takes a run through its steps, with each one on disk before it starts.
+
+use super::progress_log::Voice;
+use crate::host;
+use crate::journal::run::Run;
+use crate::protocol::run::event::{Event, Fault, Step};
+use crate::protocol::run::state::Phase;
+
+pub trait Steps {
+    /// What the step is called on this host, or `None` if it has nothing to show here.
+    fn label(&self, step: Step, run: &Run) -> Option<String>;
+
+    /// Must be safe to repeat, and to cut short at any point.
+    async fn perform(&mut self, step: Step, run: &mut Run) -> Result<(), Fault>;
+}
+
+/// Returns when the run has ended or needs a person. An error is the journal's own: with no way to
+/// record intent, nothing more is done to the node.
+pub async fn drive(
+    run: &mut Run,
+    steps: &mut impl Steps,
+    voice: &Voice<'_>,
+) -> Result<(), host::Error> {
+    let result = advance(run, steps, voice).await;
+    if result.is_err() && !run.state.touched {
+        // A full disk on an untouched master is no reason to keep the others out.
+        run.release_reserve();
+        let _ = steps.perform(Step::Release, run).await;
+    }
+    result
+}
+
+async fn advance(
+    run: &mut Run,
+    steps: &mut impl Steps,
+    voice: &Voice<'_>,
+) -> Result<(), host::Error> {
+    while let Phase::At(step) = run.state.phase {
+        run.record(Event::Began { step })?;
+        voice.begin(&run.start.run, &step.going(run.state.direction), steps.label(step, run));
+        if step == Step::Release {
+            // The next to hold the lock must find nothing of this run's beside the manifests.
+            run.release_reserve();
+        }
+        let result = steps.perform(step, run).await;
+        voice.end(result.as_ref().err().map(|fault| fault.message.as_str()));
+        let stranded = result.is_err() && step == Step::Release;
+        run.record(match result {
+            Ok(()) => Event::Done { step },
+            Err(fault) => Event::Failed { step, fault },
+        })?;
+        if stranded {
+            break;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,152 @@
+//! A change's `verify` list: what it was meant to bring about. These are reported, and are never a
+//! reason to revert.
+
+use std::ops::ControlFlow::{self, Break, Continue};
+use std::time::Duration;
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::progress_log::Voice;
+use crate::cause;
+use crate::change::Outcome;
+use crate::cluster::api::CronJob;
+use crate::cluster::http::PATIENCE;
+use crate::observe::cron_job::next_firing;
+use crate::observe::master::Master;
+use crate::plan::mask::mask;
+use crate::ports::Fs;
+use crate::protocol::run::event::{Finding, Observed};
+
+/// For the controller to act on a firing, or for the API to come back.
+const GRACE: SignedDuration = SignedDuration::from_mins(2);
+
+pub fn title(outcome: &Outcome) -> String {
+    match outcome {
+        Outcome::CronJobSchedules { namespace, name } => {
+            format!("CronJob {namespace}/{name} schedules")
+        }
+        Outcome::HttpAnswers(url) => mask(&format!("{url} answers")),
+        Outcome::FileAppears(path) => format!("{path} appears"),
+    }
+}
+
+/// Waits for an outcome, for as long as it needs but no longer than `limit`. What happened before
+/// `since`, when this master restarted, does not count.
+pub async fn await_outcome(
+    master: &Master,
+    voice: &Voice<'_>,
+    outcome: &Outcome,
+    since: Timestamp,
+    limit: Option<Duration>,
+) -> Finding {
+    let began = master.env.now();
+    let limit = limit.and_then(|limit| began.checked_add(limit).ok()).unwrap_or(Timestamp::MAX);
+    let mut wait = Wait { began, since, deadline: began + GRACE, first_seen: None };
+    let (result, detail) = loop {
+        let status = match wait.look(master, outcome).await {
+            Break(found) => break found,
+            Continue(status) => status,
+        };
+        if master.env.now() >= wait.deadline.min(limit) {
+            break (Observed::NotSeen, format!("not by {:.0}; {status}", master.env.now()));
+        }
+        voice.detail(&status);
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    };
+    Finding { outcome: title(outcome), result, detail }
+}
+
+/// The result with its detail, or what is being waited for.
+type Look = ControlFlow<(Observed, String), String>;
+
+struct Wait {
+    began: Timestamp,
+    since: Timestamp,
+    deadline: Timestamp,
+    /// A CronJob's last start, at the first look.
+    first_seen: Option<Option<Timestamp>>,
+}
+
+impl Wait {
+    async fn look(&mut self, master: &Master, outcome: &Outcome) -> Look {
+        match outcome {
+            Outcome::CronJobSchedules { namespace, name } => {
+                match async { master.api().await?.cron_job(namespace, name).await }.await {
+                    Ok(Some(job)) => self.cron_job(&job),
+                    Ok(None) => Break((Observed::Skipped, "it does not exist".into())),
+                    Err(error) => Continue(cause::chain(&error)),
+                }
+            }
+            Outcome::HttpAnswers(url) => {
+                let reply = master.http.get(url, &[], PATIENCE).await;
+                match reply.and_then(|reply| reply.healthy().map(|()| reply.status)) {
+                    Ok(status) => Break((Observed::Seen, format!("HTTP {status}"))),
+                    Err(reason) => Continue(reason),
+                }
+            }
+            Outcome::FileAppears(path) => self.file(master.env.fs, path),
+        }
+    }
+
+    fn file(&self, fs: &dyn Fs, path: &str) -> Look {
+        // A file's clock is coarser than the journal's.
+        let since = self.since - SignedDuration::from_millis(50);
+        match fs.metadata(path.as_ref()).map(|file| (file.modified, file.len)) {
+            Ok((written, size)) if written >= since => {
+                Break((Observed::Seen, format!("it has {size} bytes")))
+            }
+            Ok(_) => Continue("it is there, but was last written before the change".into()),
+            Err(error) => Continue(cause::root(&error)),
+        }
+    }
+
+    fn cron_job(&mut self, job: &CronJob) -> Look {
+        if job.spec.suspend {
+            return Break((Observed::NotSeen, "it is suspended".into()));
+        }
+        let last = job.status.last_schedule_time;
+        // A controller that catches up records the firing that was missed, which is past.
+        let advanced = last > *self.first_seen.get_or_insert(last);
+        if let Some(last) = last.filter(|last| advanced || *last >= self.since) {
+            return Break((Observed::Seen, format!("it started the Job due at {last}")));
+        }
+        match next_firing(&job.spec, self.began) {
+            Ok(next) => {
+                self.deadline = next + GRACE;
+                Continue(format!("its next Job is due at {next}"))
+            }
+            Err(reason) => Break((Observed::NotSeen, reason)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::adapters::ENV;
+    use crate::engine::progress_log::Silent;
+    use crate::profile::built_in;
+    use crate::profile::config::Fragment;
+
+    #[tokio::test]
+    async fn a_missing_file_an_old_one_and_a_closed_port_are_not_seen() {
+        let since = Timestamp::now();
+        let folder = tempfile::tempdir().unwrap();
+        let settings = Fragment::default().settle_on(built_in("kubeadm"), "m1", folder.path());
+        let master = Master::new(ENV, settings.unwrap());
+        let closed = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+        let path = |name: &str| folder.path().join(name).display().to_string();
+        let old = std::fs::File::create(path("old")).unwrap();
+        old.set_modified(std::time::UNIX_EPOCH).unwrap();
+        for (outcome, result) in [
+            (Outcome::FileAppears(path("old")), Observed::NotSeen),
+            (Outcome::FileAppears(path(".")), Observed::Seen),
+            (Outcome::FileAppears(path("missing")), Observed::NotSeen),
+            (Outcome::HttpAnswers(format!("http://{closed}/")), Observed::NotSeen),
+        ] {
+            let (voice, limit) = (Voice::new(&Silent), Some(Duration::ZERO));
+            let finding = await_outcome(&master, &voice, &outcome, since, limit).await;
+            assert_eq!(finding.result, result, "{finding:?}");
+        }
+    }
+}

@@ -1,0 +1,197 @@
+//! Whether there is a run to recover. Where a journal cannot tell, the records in etcd do.
+
+#[cfg(test)]
+mod tests;
+
+use std::path::PathBuf;
+
+use jiff::Timestamp;
+
+use crate::cause;
+use crate::host::{Error, agents};
+use crate::journal::damage::Damaged;
+use crate::journal::run::Run;
+use crate::journal::store::{Store, Turn};
+use crate::observe::desired;
+use crate::observe::master::Master;
+use crate::protocol::lock;
+use crate::protocol::records::{Board, Lock};
+use crate::protocol::run::event::{Cause, Fault, Step};
+use crate::protocol::run::state::{Outcome, Phase};
+
+pub enum OpenRun {
+    None,
+    Interrupted(Box<Run>),
+    /// It may have ended long ago, so only a person may resume it.
+    Unconfirmed(Box<Run>),
+    Damaged(Box<Damaged>),
+}
+
+/// What there is to go by, apart from the journals.
+struct Evidence {
+    /// `None` while etcd does not answer.
+    board: Option<Board>,
+    agents_held: bool,
+}
+
+impl Evidence {
+    /// Whether one of these runs has left behind what only its end would take away.
+    fn shows_open(&self, lineage: &[String]) -> bool {
+        let in_etcd = |board: &Board| {
+            let holder = match &board.lock {
+                Lock::Free => None,
+                Lock::Held(holder) => Some(&holder.who),
+                Lock::Unreadable(_) => return true,
+            };
+            let forced = board.overrides.iter().filter(|record| record.action != "break-glass");
+            let forced = forced.filter_map(|record| record.subject.as_ref());
+            holder
+                .into_iter()
+                .chain(&board.down)
+                .chain(forced)
+                .any(|who| lineage.contains(&who.run))
+        };
+        self.agents_held || self.board.as_ref().is_some_and(in_etcd)
+    }
+
+    /// A master publishes a proof as it gives the lock back.
+    fn shows_truncated(&self, run: &Run) -> bool {
+        let last: Timestamp = run.records.last().map_or(run.start.at, |record| record.at);
+        let mut proofs = self.board.iter().flat_map(|board| &board.proofs);
+        run.predates_notes
+            && !matches!(run.state.phase, Phase::At(Step::Hold | Step::Release))
+            && !self.shows_open(&run.lineage())
+            && proofs.any(|proof| proof.node == run.start.node && proof.at > last)
+    }
+
+    fn shows_ended(&self, run: &Damaged) -> bool {
+        let needs_lock = run.start.as_ref().is_none_or(|start| start.consent.break_glass.is_none());
+        self.board.is_some() && needs_lock && !self.shows_open(&run.lineage())
+    }
+
+    fn allows_resuming(&self, run: &Run) -> bool {
+        // What has been restarted is finished, not undone, and may be why etcd does not answer.
+        let undoes_nothing = run.state.disrupted
+            || run.state.phase == Phase::At(Step::Release)
+            || self.board.is_some() && !run.state.touched;
+        !run.predates_notes || undoes_nothing || self.shows_open(&run.lineage())
+    }
+}
+
+pub async fn examine(master: &Master, turn: &Turn) -> Result<OpenRun, Error> {
+    let open = master.store.open_runs()?;
+    let in_doubt = !open.damaged.is_empty() || open.runs.iter().any(|run| run.predates_notes);
+    let board = if in_doubt { master.board().await.ok() } else { None };
+    judge(&master.store, &Evidence { board, agents_held: !held_agents(master).is_empty() }, turn)
+}
+
+fn judge(store: &Store, evidence: &Evidence, _: &Turn) -> Result<OpenRun, Error> {
+    let open = store.open_runs()?;
+    let truncated = open.runs.into_iter().filter(|run| evidence.shows_truncated(run));
+    let ended = open.damaged.into_iter().filter(|run| evidence.shows_ended(run));
+    for run in truncated.map(Damaged::truncated).chain(ended) {
+        tracing::warn!("{run}");
+        run.note_end(store.env.fs)?;
+    }
+    Ok(match store.open_runs()?.next() {
+        Ok(None) => OpenRun::None,
+        Ok(Some(run)) if evidence.allows_resuming(&run) => OpenRun::Interrupted(run.into()),
+        Ok(Some(run)) => OpenRun::Unconfirmed(run.into()),
+        Err(damaged) => OpenRun::Damaged(damaged),
+    })
+}
+
+pub fn unconfirmed(run: &Run) -> String {
+    format!(
+        "run {} was either interrupted, or its journal was cut short after it had ended, and etcd \
+         does not tell which\nSee `quorate history {0}`, then run `quorate recover` with --undo or \
+         --finish.",
+        run.start.run
+    )
+}
+
+pub fn held_agents(master: &Master) -> Vec<&str> {
+    let units = master.profile().agents.units.iter().map(String::as_str);
+    units.filter(|unit| agents::is_held(master.env.fs, unit)).collect()
+}
+
+/// Writes the notes that are lacking, and prunes. Neither is worth failing anything for.
+pub async fn tidy(master: &Master, turn: &Turn) {
+    let mut pruned = Ok(());
+    // Only etcd knows which rollouts still need their runs.
+    if master.store.may_have_surplus()
+        && let Ok(board) = master.board().await
+        && board.rejected.is_empty()
+        && !board.restored
+    {
+        pruned = master.store.prune(&board, turn);
+    }
+    for error in [pruned, master.store.note_ends(turn)].into_iter().filter_map(Result::err) {
+        tracing::warn!("cannot tidy the journals: {}", cause::chain(&error));
+    }
+}
+
+/// Gives up every damaged run, and says where each folder has gone. One that may be open gives back
+/// the lock and the hold on the host agents, which takes a healthy master.
+pub async fn abandon(master: &Master, user: &str, turn: &Turn) -> Result<Vec<PathBuf>, Fault> {
+    let store = &master.store;
+    if let OpenRun::Damaged(_) = examine(master, turn).await? {
+        require_sound(master).await?;
+        let open = store.open_runs()?;
+        let held = held_agents(master);
+        if !held.is_empty() {
+            agents::lift(master.env, &held).await?;
+        }
+        let lineages = open.damaged.iter().flat_map(Damaged::lineage);
+        let ids = lineages.chain(open.runs.iter().flat_map(Run::lineage)).collect();
+        let release = |board: &_| (lock::acknowledge(board, &master.settings.node, &ids), ());
+        master.ledger().await?.update(release).await?;
+        for mut run in open.runs {
+            run.state.phase = Phase::Ended(Outcome::Superseded);
+            run.release_reserve();
+            run.note_end()?;
+        }
+        for run in &open.damaged {
+            run.discard_spares(master.env.fs);
+            run.note_end(master.env.fs)?;
+        }
+    }
+    Ok(set_aside(store, user)?)
+}
+
+/// What an older run says of the same change may no longer be true, so that is no longer watched.
+fn set_aside(store: &Store, user: &str) -> Result<Vec<PathBuf>, Error> {
+    let (runs, mut moved) = (store.changes()?, Vec::new());
+    for damaged in store.damaged()?.iter().filter(|run| run.ended) {
+        let is_outdated = |run: &&Run| {
+            damaged.may_have_changed()
+                && damaged.goal().is_some_and(|goal| goal.name() == run.name())
+                && Some(run.start.sequence) < damaged.sequence()
+        };
+        for run in desired::of_runs(&runs).into_iter().filter(is_outdated) {
+            store.withdraw(&run.start.run, user)?;
+        }
+        moved.push(store.set_aside(damaged)?);
+    }
+    Ok(moved)
+}
+
+async fn require_sound(master: &Master) -> Result<(), Fault> {
+    let (node, mut reasons) = (master.node().await, Vec::new());
+    for component in node.components() {
+        let unsound = node.sight(component).await.sound().err();
+        reasons.extend(unsound.map(|reason| format!("{component}: {reason}")));
+    }
+    if node.live.sources.is_empty() {
+        reasons.push(format!("there is no pod in {}", master.profile().manifests.display()));
+    }
+    if reasons.is_empty() {
+        return Ok(());
+    }
+    let message = format!(
+        "the lock is kept until {} is healthy\n{}\nPut the files right by hand, then run this again.",
+        master.settings.node,
+        reasons.join("\n")
+    );
+    Err(Fault::new(Cause::Refused, message))
+}

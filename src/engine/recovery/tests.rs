@@ -1,0 +1,78 @@
+use super::*;
+use crate::journal::store::tests::{
+    History, alter, apply, as_0_2_0_wrote_it, keep_lines, revert, rewrite,
+};
+use crate::protocol::records::{Claimant, Holder, Proof};
+
+fn released() -> Board {
+    let (healthy, changes) = Default::default();
+    let proof = Proof { node: "m1".into(), address: None, at: Timestamp::now(), healthy, changes };
+    Board { proofs: vec![proof], ..Board::default() }
+}
+
+fn held_by(node: &str, run: &str) -> Board {
+    let who = Claimant { node: node.into(), address: None, run: run.into(), change: "a".into() };
+    let holder = Holder { who, step: "write".into(), since: Timestamp::now(), needs_person: false };
+    Board { lock: Lock::Held(holder), ..released() }
+}
+
+fn verdict(history: &History, board: Option<Board>) -> &'static str {
+    let evidence = Evidence { board, agents_held: false };
+    match judge(&history.store, &evidence, &history.turn()).unwrap() {
+        OpenRun::None => "none",
+        OpenRun::Interrupted(_) => "interrupted",
+        OpenRun::Unconfirmed(_) => "unconfirmed",
+        OpenRun::Damaged(_) => "damaged",
+    }
+}
+
+#[test]
+fn the_newest_run_of_0_2_0_is_undone_only_if_etcd_shows_it_open() {
+    let history = History::new();
+    let run = history.applied(apply("a"));
+    as_0_2_0_wrote_it(&run);
+    keep_lines(&run, 4);
+    assert_eq!(verdict(&history, Some(held_by("m1", &run.start.run))), "interrupted");
+    assert_eq!(verdict(&history, None), "unconfirmed");
+    assert_eq!(verdict(&history, Some(Board::default())), "unconfirmed");
+    assert_eq!(verdict(&history, Some(held_by("m2", "another"))), "none");
+    // That is remembered.
+    assert_eq!(verdict(&history, None), "none");
+    assert_eq!(history.damaged(), [(run.start.run, true)]);
+}
+
+#[test]
+fn a_run_of_today_is_recovered_whatever_etcd_says() {
+    let history = History::new();
+    history.writing(apply("a"), None);
+    for board in [None, Some(released())] {
+        assert_eq!(verdict(&history, board), "interrupted");
+    }
+}
+
+#[test]
+fn a_damaged_run_counts_as_open_until_etcd_shows_that_it_holds_nothing() {
+    let history = History::new();
+    let run = history.writing(apply("a"), None);
+    alter(&run, "\"began\"", "\"begun\"");
+    let (mut forced, held) = (released(), held_by("m1", &run.start.run));
+    let Lock::Held(holder) = &held.lock else { unreachable!() };
+    forced.down.push(holder.who.clone());
+    let untrusted = Board { lock: Lock::Unreadable("no".into()), ..released() };
+    for board in [None, Some(held), Some(forced), Some(untrusted)] {
+        assert_eq!(verdict(&history, board), "damaged");
+    }
+    assert_eq!(verdict(&history, Some(released())), "none");
+}
+
+#[test]
+fn giving_up_a_damaged_revert_does_not_bring_its_change_back() {
+    let history = History::new();
+    let (applied, _) = (history.applied(apply("a")), history.applied(apply("b")));
+    rewrite(&history.applied(revert(&applied)), "");
+    let moved = set_aside(&history.store, "root").unwrap();
+    assert!(moved[0].is_dir() && history.damaged().is_empty());
+    let runs = history.store.changes().unwrap();
+    assert_eq!(Vec::from_iter(desired::of_runs(&runs).iter().map(|run| run.name())), ["b"]);
+    assert_eq!(history.applied(apply("c")).start.sequence, 4);
+}

@@ -1,0 +1,175 @@
+//! Stopping the host's agents, and leaving them as they were found.
+
+use jiff::Timestamp;
+use tokio::time::{Instant, sleep};
+
+use super::{Live, TICK, broke, span};
+use crate::host::agents::{self, Report};
+use crate::journal::run::Run;
+use crate::ports::units::UnitState;
+use crate::profile::AgentStatus;
+use crate::protocol::run::event::{Cause, Direction, Event, Fault, Step, Unit};
+
+/// The check may have side effects on a node that is not ready, so it is not polled.
+const CHECK_TRIES: u32 = 3;
+
+impl Live<'_> {
+    pub(super) async fn stop_agents(&mut self, run: &mut Run) -> Result<(), Fault> {
+        self.await_earlier_commands(run).await?;
+        if run.state.agents.is_none() {
+            let units = self.find_agents(run).await?;
+            if units.is_empty() {
+                return Ok(());
+            }
+            let needed = self.needs_etcd(run).await;
+            self.confirm_lock(run, Step::StopAgents, needed).await?;
+            run.record(Event::Agents { units })?;
+        }
+        self.keep_agents_stopped(run).await
+    }
+
+    async fn find_agents(&self, run: &Run) -> Result<Vec<Unit>, Fault> {
+        // They are stopped now, and only the run that stopped them knows how they were.
+        if let Some(units) = self.inherited(run)?.into_iter().find_map(|state| state.agents) {
+            return Ok(units);
+        }
+        let mut units = Vec::new();
+        for name in &self.profile().agents.units {
+            match self.master.env.units.state(name).await? {
+                UnitState::Missing => {}
+                state => {
+                    units.push(Unit { name: name.clone(), running: state == UnitState::Running })
+                }
+            }
+        }
+        Ok(units)
+    }
+
+    pub(super) async fn keep_agents_stopped(&self, run: &Run) -> Result<(), Fault> {
+        let Some(units) = &run.state.agents else { return Ok(()) };
+        match agents::hold(self.master.env, &names(units)).await {
+            // They are stopped all the same, if only until the next boot.
+            Err(error) if error.is_disk_full() && run.state.direction == Direction::Undo => {
+                self.voice.note(&crate::cause::chain(&error))
+            }
+            other => other?,
+        }
+        for Unit { name, .. } in units {
+            if let Some(rules) =
+                self.profile().agents.status.as_ref().filter(|rules| rules.writer == *name)
+            {
+                match self.await_idle(rules).await {
+                    Err(fault) if run.state.direction == Direction::Undo => {
+                        self.voice.note(&fault.message)
+                    }
+                    other => other?,
+                }
+            }
+            self.voice.detail(&format!("stopping {name}"));
+            self.master.env.units.stop(name, self.timeouts().agents).await?;
+        }
+        Ok(())
+    }
+
+    /// Stopping the agent kills whatever it is in the middle of, which may be a whole restart.
+    async fn await_idle(&self, rules: &AgentStatus) -> Result<(), Fault> {
+        let began = Instant::now();
+        while self.master.env.units.state(&rules.writer).await? == UnitState::Running {
+            // It does not write the file atomically, and it writes most when it is busiest.
+            let Some(reason) =
+                Report::read(self.master.env.fs, rules).map_or_else(Some, |report| report.busy())
+            else {
+                break;
+            };
+            if began.elapsed() >= self.timeouts().restart {
+                let waited = span(self.timeouts().restart);
+                return Err(Fault::new(
+                    Cause::Refused,
+                    format!("{} is still at work after {waited}: {reason}", rules.writer),
+                ));
+            }
+            self.voice.detail(&reason);
+            sleep(TICK).await;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn restore_agents(&mut self, run: &Run) -> Result<(), Fault> {
+        let Some(units) = &run.state.agents else { return Ok(()) };
+        let wanted: Vec<_> = units.iter().rev().filter(|unit| unit.running).collect();
+        let rules = self.profile().agents.status.as_ref().filter(|_| !wanted.is_empty());
+        let watching = match rules {
+            Some(rules) => self.master.env.units.state(&rules.writer).await? == UnitState::Running,
+            None => false,
+        };
+        if let Some(argv) =
+            self.profile().agents.check.as_ref().filter(|_| !wanted.is_empty() && !watching)
+        {
+            self.pass_check(run, argv).await?;
+        }
+        let started = self.master.env.now();
+        agents::lift(self.master.env, &names(units)).await?;
+        for Unit { name, .. } in &wanted {
+            self.voice.detail(&format!("starting {name}"));
+            self.master.env.units.start(name, self.timeouts().agents).await?;
+        }
+        // An agent that was never stopped, on a node that was never restarted, has nothing to say.
+        if let Some(rules) = rules.filter(|_| run.state.disrupted || !watching) {
+            self.await_ready(rules, started).await?;
+        }
+        for Unit { name, .. } in wanted {
+            if self.master.env.units.state(name).await? != UnitState::Running {
+                return Err(Fault::new(
+                    Cause::Error,
+                    format!("{name} did not stay up; see `systemctl status {name}`"),
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    async fn pass_check(&self, run: &Run, argv: &[String]) -> Result<(), Fault> {
+        let (line, mut attempt) = (argv.join(" "), 1);
+        self.voice.detail(&format!("running {line}"));
+        while let Err(output) = self.run_check(run, "check", argv, &[].into()).await? {
+            if attempt == CHECK_TRIES {
+                let headline =
+                    format!("`{line}` finds the node unhealthy, so its agents would rebuild it");
+                return Err(broke(format!("{headline}\nIts output is in {}.", output.display())));
+            }
+            sleep(self.timeouts().settle * attempt).await;
+            attempt += 1;
+        }
+        Ok(())
+    }
+
+    /// A fresh agent may restart the whole node once more. That must happen under the lock.
+    async fn await_ready(&self, rules: &AgentStatus, started: Timestamp) -> Result<(), Fault> {
+        let (began, timeouts) = (Instant::now(), self.timeouts());
+        let mut limit = timeouts.agents;
+        loop {
+            let state = self.master.env.units.state(&rules.writer).await;
+            let ready = match state {
+                Ok(UnitState::Running) => Report::read(self.master.env.fs, rules)
+                    .and_then(|r| r.ready_since(started.as_second())),
+                _ => Err(format!("{} is not running", rules.writer)),
+            };
+            let Err(reason) = ready else { return Ok(()) };
+            if Report::read(self.master.env.fs, rules).is_ok_and(|report| report.busy().is_some()) {
+                limit = timeouts.agents + timeouts.restart;
+            }
+            if began.elapsed() >= limit {
+                let waited = span(limit);
+                return Err(broke(format!(
+                    "the host agents did not report a healthy node in {waited}: {reason}"
+                )));
+            }
+            self.voice.detail(&reason);
+            sleep(TICK * 2).await;
+        }
+    }
+}
+
+fn names(units: &[Unit]) -> Vec<&str> {
+    units.iter().map(|unit| unit.name.as_str()).collect()
+}

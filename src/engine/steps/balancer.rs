@@ -1,0 +1,243 @@
+//! Taking this master out of a load balancer, putting it back, and seeing that clients reach it again.
+
+use std::collections::BTreeMap;
+
+use tokio::time::{Instant, sleep};
+
+use super::{Live, TICK, broke, planned, span};
+use crate::change::{Component, Guard};
+use crate::host::command::Command;
+use crate::journal::run::Run;
+use crate::observe::local::Node;
+use crate::observe::master::Master;
+use crate::observe::{endpoint, masters};
+use crate::plan::Plan;
+use crate::protocol::run::baseline::Endpoint;
+use crate::protocol::run::event::{Cause, Direction, Event, Fault, Start, Step};
+use crate::protocol::run::policy::Policy;
+use crate::protocol::run::state::State;
+
+/// A master that stays out of the pool keeps the lock, so one lost request must not decide that.
+const PUT_BACK_TRIES: u32 = 3;
+const COMMANDS: [&str; 2] = ["take-out", "put-back"];
+
+impl Master {
+    /// An only master stays in: its clients have nowhere else to go, and its kubelet is one of them.
+    pub async fn takes_out(&self, plan: &Plan) -> bool {
+        self.settings.balancer.take_out.is_some()
+            && plan.disrupts.contains(&Component::Apiserver)
+            && !masters::find(&self.node().await).await.is_ok_and(|found| found.peers.is_empty())
+    }
+}
+
+impl Live<'_> {
+    /// A master that needed a person is no longer seen where it was before that.
+    pub(super) async fn note_endpoints(
+        &self,
+        run: &Run,
+        node: &Node,
+    ) -> Result<Vec<Endpoint>, Fault> {
+        if run.start.consent.accept.contains(&Guard::Endpoint) {
+            return Ok(Vec::new());
+        }
+        let noted = endpoint::note(&self.master.settings, node).await;
+        if let Some(check) = noted.refusal()
+            && node.sight(Component::Apiserver).await.sound().is_ok()
+        {
+            self.refuse_unprovable(run, check)?;
+        }
+        let mut endpoints = noted.answering;
+        let inherited = self.inherited(run)?.into_iter().flat_map(|state| state.planned);
+        for earlier in inherited.flat_map(|planned| planned.endpoints) {
+            if let Some(now) = endpoints.iter_mut().find(|now| now.url == earlier.url) {
+                now.balances_here |= earlier.balances_here;
+            }
+        }
+        Ok(endpoints)
+    }
+
+    pub(super) async fn take_out(&mut self, run: &mut Run) -> Result<(), Fault> {
+        if !run.policy().waits_for_nothing() {
+            self.clear_to_disrupt(run, Step::TakeOut).await?;
+        }
+        run.record(Event::TakingOut)?;
+        let left = async {
+            self.run_balancer_command(run, "take-out", &self.master.settings.balancer.take_out)
+                .await?;
+            // A repair does not wait for a balancer.
+            let waits = !run.policy().waits_for_nothing();
+            let mut endpoints = planned(run)?.endpoints;
+            endpoints
+                .retain(|endpoint| waits && (endpoint.balances_here || !run.state.allow_outage));
+            let left = self.await_each(&endpoints, async |it, node| it.is_left(node).await).await;
+            left.map_err(|why| {
+                Fault::new(Cause::Refused, format!("balancer.takeOut has run, but {why}"))
+            })
+        };
+        self.unless_repairing(run, left.await)
+    }
+
+    pub(super) async fn put_back(&mut self, run: &mut Run) -> Result<(), Fault> {
+        let rolling_back = run.start.consent.rolling_back;
+        let is_back = match self.run_put_back_command(run).await {
+            // To fail now would bring the failed change back.
+            Err(fault) if rolling_back => {
+                self.voice.note(&fault.message);
+                false
+            }
+            Err(fault) => return Err(fault),
+            // An address that moves may be silent for the sake of a master that still has the change.
+            Ok(()) => {
+                self.await_endpoints(run).await?
+                    || !planned(run)?.endpoints.iter().any(|endpoint| endpoint.balances_here)
+            }
+        };
+        if rolling_back && !is_back {
+            run.record(Event::LeftOut)?;
+        }
+        Ok(())
+    }
+
+    async fn run_put_back_command(&self, run: &Run) -> Result<(), Fault> {
+        let (command, mut tries) = (&self.master.settings.balancer.put_back, 1);
+        while let Err(fault) = self.run_balancer_command(run, "put-back", command).await {
+            if self.is_seen_in_pool(run).await? {
+                self.voice.note(&format!("this master is in the pool, although {}", fault.message));
+                break;
+            } else if tries == PUT_BACK_TRIES {
+                return Err(fault);
+            }
+            sleep(self.timeouts().settle * tries).await;
+            tries += 1;
+        }
+        Ok(())
+    }
+
+    /// Where a failure is only noted, the wait of the put-back step was enough.
+    pub(super) async fn recheck_endpoints(&self, run: &Run) -> Result<(), Fault> {
+        if planned(run)?.takes_out && may_end_unseen(&run.start, &run.state) {
+            return Ok(());
+        }
+        self.await_endpoints(run).await.map(drop)
+    }
+
+    /// The next master waits for this, or a rollout could empty the pool with every apiserver healthy.
+    /// `false` where one is not restored, and the run may end all the same.
+    async fn await_endpoints(&self, run: &Run) -> Result<bool, Fault> {
+        let endpoints = planned(run)?.endpoints;
+        match self.await_each(&endpoints, async |it, node| it.is_restored(node).await).await {
+            Ok(()) => Ok(true),
+            Err(why) if may_end_unseen(&run.start, &run.state) => {
+                self.voice.note(&why);
+                Ok(false)
+            }
+            Err(why) => Err(broke(format!(
+                "this master works, but not for the clients of its endpoint: {why}\n\
+                 See what the balancer checks, and where it sends its connections. If it is \
+                 meant to leave this master out, pass --accept endpoint and --retry."
+            ))),
+        }
+    }
+
+    async fn is_seen_in_pool(&self, run: &Run) -> Result<bool, Fault> {
+        let (node, mut seen) = (self.master.node().await, false);
+        for endpoint in planned(run)?.endpoints.iter().filter(|endpoint| endpoint.balances_here) {
+            if endpoint.is_restored(&node).await.is_err() {
+                return Ok(false);
+            }
+            seen = true;
+        }
+        Ok(seen)
+    }
+
+    async fn await_each(
+        &self,
+        endpoints: &[Endpoint],
+        holds: impl AsyncFn(&Endpoint, &Node) -> Result<(), String>,
+    ) -> Result<(), String> {
+        let (began, limit) = (Instant::now(), self.timeouts().cluster);
+        for endpoint in endpoints {
+            while let Err(reason) = holds(endpoint, &self.master.node().await).await {
+                if began.elapsed() >= limit {
+                    return Err(format!("after {}, {reason}", span(limit)));
+                }
+                self.voice.detail(&reason);
+                sleep(TICK * 2).await;
+            }
+        }
+        Ok(())
+    }
+
+    /// One that an interrupted run left behind must not take effect after its opposite.
+    async fn await_other_balancer_commands(&self, run: &Run, own: &str) -> Result<(), Fault> {
+        let named =
+            |run: &Run, name| Command::named(self.master.env, &run.start.run, name, &run.directory);
+        let others = COMMANDS.into_iter().filter(|name| *name != own);
+        let mut earlier: Vec<_> = others.map(|name| named(run, name)).collect();
+        for id in &run.start.inherits {
+            let stuck = self.master.store.run(id)?;
+            earlier.extend(COMMANDS.map(|name| named(&stuck, name)));
+        }
+        self.see_out(earlier, self.timeouts().agents).await
+    }
+
+    /// Taking the command out of the settings is the way past a balancer that is gone for good.
+    async fn run_balancer_command(
+        &self,
+        run: &Run,
+        name: &str,
+        argv: &Option<Vec<String>>,
+    ) -> Result<(), Fault> {
+        let Some(argv) = argv else { return Ok(()) };
+        self.await_other_balancer_commands(run, name).await?;
+        let address = self.master.node().await.address().map(|address| address.to_string());
+        let environment = BTreeMap::from([
+            ("QUORATE_NODE".into(), run.start.node.clone()),
+            ("QUORATE_ADDRESS".into(), address.unwrap_or_default()),
+        ]);
+        // One that hangs says nothing of the change, so the other masters are not told of it.
+        let own =
+            |message| Fault::new(Cause::Error, format!("the {name} command failed: {message}"));
+        let ended = self.run_check(run, name, argv, &environment).await;
+        ended
+            .map_err(|fault| own(fault.message))?
+            .map_err(|output| own(format!("see {}", output.display())))
+    }
+}
+
+/// Neither a repair nor a rollout's rollback is undone for the balancer's sake. A run's own rollback has
+/// nothing to undo, so a master that quorate took out stays locked until a person has looked.
+fn may_end_unseen(start: &Start, state: &State) -> bool {
+    let took_out = state.planned.as_ref().is_some_and(|planned| planned.takes_out);
+    Policy::of_run(start, state).may_end_out_of_pool()
+        || state.direction == Direction::Undo && (!took_out || state.second_try)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::adapters::ENV;
+    use crate::change::tests::recipe;
+    use crate::journal::store::Store;
+    use crate::protocol::run::event::{Consent, Planned};
+    use crate::protocol::run::goal::Goal;
+
+    fn is_excused(rolling_back: bool, direction: Direction, takes_out: bool) -> bool {
+        let folder = tempfile::tempdir().unwrap();
+        let goal = Goal::Apply(recipe("graceful-shutdown").into());
+        let consent = Consent { rolling_back, ..Consent::default() };
+        let store = Store::new(ENV, folder.path().into());
+        let mut run = store.begin("m1", "root", goal, consent, None, None).unwrap();
+        run.state.direction = direction;
+        run.state.planned = Some(Planned { takes_out, ..Planned::default() });
+        may_end_unseen(&run.start, &run.state)
+    }
+
+    #[test]
+    fn a_balancer_can_undo_a_change_and_never_bring_a_failed_one_back() {
+        assert!(!is_excused(false, Direction::Forward, false));
+        assert!(is_excused(true, Direction::Forward, true));
+        assert!(is_excused(false, Direction::Undo, false));
+        assert!(!is_excused(false, Direction::Undo, true));
+    }
+}

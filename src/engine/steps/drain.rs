@@ -1,0 +1,201 @@
+//! Moving the pods off this master's Node through the Eviction API, and letting them back.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use serde_json::json;
+use tokio::time::{Instant, sleep};
+
+use super::{Live, TICK, broke, planned, span};
+use crate::cause;
+use crate::change::Guard;
+use crate::checks::Check;
+use crate::checks::preflight::drain::{blocked, losses};
+use crate::checks::preflight::refusal;
+use crate::cluster::api::{Api, NodeView};
+use crate::journal::run::Run;
+use crate::protocol::run::event::{Cause, Cordon, Event, Fault, Step};
+use crate::protocol::run::state::Phase;
+
+/// What a budget gets where the run goes ahead whatever it says.
+const BRIEF_WAIT: Duration = Duration::from_secs(30);
+
+/// What keeps a drain from being done.
+enum Obstacle {
+    /// Waiting does not help.
+    Loss(Fault),
+    NoAnswer(String),
+    Budget(Check),
+    Ending(String),
+}
+
+impl Live<'_> {
+    pub(super) async fn drain(&mut self, run: &mut Run) -> Result<(), Fault> {
+        // Only the run that cordoned the Node knows how it was.
+        let inherited = self.inherited(run)?.into_iter().find_map(|state| state.cordon);
+        if let Some(cordon) = inherited.filter(|_| run.state.cordon.is_none()) {
+            run.record(Event::Cordoning(cordon))?;
+        }
+        if run.policy().waits_for_nothing() {
+            let drained = self.evict_all(run, BRIEF_WAIT, Duration::ZERO).await;
+            return self.unless_repairing(run, drained);
+        }
+        self.drain_for(run, Step::Drain).await
+    }
+
+    /// The restart command deletes whatever is left, so the other pods still leave within their budgets.
+    fn is_repair_drain(&self, run: &Run) -> bool {
+        run.state.phase == Phase::At(Step::Drain)
+            && run.policy().waits_for_nothing()
+            && run.start.goal.drains(self.profile())
+    }
+
+    /// No pod is moved for a restart that could not follow.
+    pub async fn drain_for(&mut self, run: &mut Run, step: Step) -> Result<(), Fault> {
+        self.clear_to_disrupt(run, step).await?;
+        self.evict_all(run, self.timeouts().drain, self.timeouts().cluster).await
+    }
+
+    async fn evict_all(
+        &self,
+        run: &mut Run,
+        limit: Duration,
+        api_limit: Duration,
+    ) -> Result<(), Fault> {
+        let (began, consent) = (Instant::now(), run.start.consent.clone());
+        let (mut answered, mut leaving) = (began, None);
+        while let Some(obstacle) = self.evict_once(run, &mut leaving).await? {
+            if !matches!(obstacle, Obstacle::NoAnswer(_)) {
+                answered = Instant::now();
+            }
+            let refuse = |message| Err(Fault::new(Cause::Refused, message));
+            let waited = began.elapsed();
+            let reason = match obstacle {
+                Obstacle::Loss(fault) => return Err(fault),
+                Obstacle::NoAnswer(reason) if answered.elapsed() >= api_limit => {
+                    return refuse(format!("the node cannot be drained: {reason}"));
+                }
+                Obstacle::Budget(check)
+                    if consent.accepts(Guard::DisruptionBudget)
+                        && waited >= BRIEF_WAIT.min(limit) =>
+                {
+                    self.voice.note(&format!("{} (accepted)", check.summary));
+                    return Ok(());
+                }
+                Obstacle::Budget(check) if waited >= limit => {
+                    return refusal([&consent.weigh(check)]).map_or(Ok(()), Err);
+                }
+                Obstacle::Ending(reason) if waited >= limit => {
+                    return refuse(format!(
+                        "the node was not drained in {}: {reason}",
+                        span(limit)
+                    ));
+                }
+                Obstacle::Budget(check) => check.summary,
+                Obstacle::NoAnswer(reason) | Obstacle::Ending(reason) => reason,
+            };
+            self.voice.detail(&reason);
+            sleep(TICK * 4).await;
+        }
+        Ok(())
+    }
+
+    /// `None` once the Node is cordoned, and the pods that it had then are gone. Those that tolerate
+    /// the cordon may come straight back, so only the ones that are `leaving` count.
+    async fn evict_once(
+        &self,
+        run: &mut Run,
+        leaving: &mut Option<BTreeSet<String>>,
+    ) -> Result<Option<Obstacle>, Fault> {
+        let no_answer = |reason| Ok(Some(Obstacle::NoAnswer(reason)));
+        let (api, node) = match self.master.node().await.own_node().await {
+            Ok(found) => found,
+            Err(reason) => return no_answer(reason),
+        };
+        let mut pods = match api.workloads(&node.name).await {
+            Ok(pods) => pods,
+            Err(error) => return no_answer(cause::chain(&error)),
+        };
+        pods.retain(|pod| leaving.as_ref().is_none_or(|uids| uids.contains(&pod.uid)));
+        let losses: Vec<_> = losses(&pods).map(|check| run.start.consent.weigh(check)).collect();
+        let is_first_look = run.state.cordon.is_none();
+        match refusal(losses.iter().filter(|check| check.blocks())) {
+            Some(fault) if !self.is_repair_drain(run) => return Ok(Some(Obstacle::Loss(fault))),
+            Some(fault) if is_first_look => self.voice.note(&fault.message),
+            _ => {}
+        }
+        if is_first_look {
+            // A job's command has run by now.
+            let was_ready = node.trouble.is_none() || planned(run)?.node_ready;
+            run.record(Event::Cordoning(Cordon { was_cordoned: node.cordoned, was_ready }))?;
+        }
+        if is_first_look || !node.cordoned {
+            let keep = run.state.cordon.is_some_and(|cordon| cordon.was_cordoned);
+            // A pod may have come since they were listed.
+            return match self.set_cordon(&api, &node, true, keep).await {
+                Ok(()) => Box::pin(self.evict_once(run, leaving)).await,
+                Err(reason) => no_answer(reason),
+            };
+        }
+        leaving.get_or_insert_with(|| pods.iter().map(|pod| pod.uid.clone()).collect());
+        Ok(match blocked(&api, &pods, false).await {
+            Err(reason) => Some(Obstacle::NoAnswer(reason)),
+            Ok(Some(check)) => Some(Obstacle::Budget(check)),
+            // Without its kubelet, nothing ever reports that a pod has ended.
+            Ok(None) if node.trouble.is_some() => None,
+            Ok(None) => pods.first().map(|pod| Obstacle::Ending(format!("{pod} has not ended"))),
+        })
+    }
+
+    /// Leaves the cordon as the run found it, once the Node is Ready in this boot.
+    pub(super) async fn uncordon(&self, run: &Run) -> Result<(), Fault> {
+        let Some(Cordon { was_cordoned, was_ready }) = run.state.cordon else { return Ok(()) };
+        let (began, limit) = (Instant::now(), self.timeouts().verify);
+        let restore = async || {
+            let (api, node) = self.master.node().await.own_node().await?;
+            let unready = match node.trouble.clone() {
+                _ if !was_ready || !run.state.disrupted => None,
+                // A quick reboot is over before anybody has noticed that the Node was gone.
+                None if node.boot_id != self.master.env.processes.boot_id() => {
+                    Some("it has not reported since the boot".into())
+                }
+                trouble => trouble,
+            };
+            if node.cordoned != was_cordoned && (was_cordoned || unready.is_none()) {
+                self.set_cordon(&api, &node, was_cordoned, was_cordoned).await?;
+            }
+            unready.map_or(Ok(()), |why| Err(format!("{} is not Ready: {why}", node.name)))
+        };
+        while let Err(reason) = restore().await {
+            if began.elapsed() >= limit {
+                return Err(broke(format!(
+                    "the node is still cordoned after {}: {reason}",
+                    span(limit)
+                )));
+            }
+            self.voice.detail(&reason);
+            sleep(TICK * 2).await;
+        }
+        if was_cordoned {
+            self.voice.note("the node stays cordoned, as this run found it");
+        }
+        Ok(())
+    }
+
+    /// With `keep`, the restart command is told that the cordon is not its own to lift.
+    async fn set_cordon(
+        &self,
+        api: &Api,
+        node: &NodeView,
+        on: bool,
+        keep: bool,
+    ) -> Result<(), String> {
+        let mut patch = json!({"spec": {"unschedulable": on.then_some(true)}});
+        let annotation =
+            self.profile().restart.as_ref().and_then(|it| it.cordon_annotation.as_ref());
+        if let Some(name) = annotation.filter(|_| keep) {
+            patch["metadata"]["annotations"][name] = "true".into();
+        }
+        api.patch_node(&node.name, &patch).await.map_err(|error| cause::chain(&error))
+    }
+}

@@ -1,0 +1,149 @@
+//! Giving up on a restart that cannot succeed, long before its time-out.
+
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use regex_lite::Regex;
+use tokio::time::Instant;
+
+use super::broke;
+use super::stall::{Sample, Stall};
+use crate::change::Component;
+use crate::host::kubelet::{self, Complaint};
+use crate::host::{files, logs};
+use crate::observe::local::{Node, Sighting};
+use crate::pattern;
+use crate::plan::upstream;
+use crate::protocol::run::event::{Culprit, Direction, Fault};
+use crate::protocol::run::state::State;
+
+/// Reading the kubelet's log takes a process.
+const PERIOD: Duration = Duration::from_secs(2);
+/// The kubelet's second try comes within this.
+const SECOND_TRY: Duration = Duration::from_secs(12);
+
+/// Only on the way forward: a rollback has nothing better to go to.
+pub(super) struct EarlyFailure {
+    kubelet: String,
+    read_at: Instant,
+    stalls: BTreeMap<Component, Stall>,
+    not_started_since: BTreeMap<Component, Instant>,
+}
+
+impl EarlyFailure {
+    pub fn new(kubelet: &str) -> Self {
+        Self {
+            kubelet: kubelet.into(),
+            read_at: Instant::now(),
+            stalls: BTreeMap::new(),
+            not_started_since: BTreeMap::new(),
+        }
+    }
+
+    pub async fn look(
+        &mut self,
+        state: &State,
+        node: &Node,
+        sightings: &BTreeMap<Component, Sighting>,
+    ) -> Result<(), Fault> {
+        if state.direction == Direction::Undo {
+            return Ok(());
+        }
+        for (&component, sighting) in sightings {
+            // Without etcd, a repaired component is not expected to become ready.
+            let sample =
+                if state.unlocked { None } else { unready(node, component, sighting).await };
+            if let Some(how) = self.stalls.entry(component).or_default().observe(sample) {
+                let words = complaint(node, component, state.written_at).await.unwrap_or_default();
+                return Err(
+                    broke(format!("{component} {how}{words}")).blaming(Culprit::Process(component))
+                );
+            }
+        }
+        self.not_started_since.retain(|c, _| sightings.get(c).is_some_and(|s| s.process.is_none()));
+        let missing = sightings.iter().filter(|(_, sighting)| sighting.process.is_none());
+        let missing: Vec<_> = missing.map(|(component, _)| *component).collect();
+        if missing.is_empty() || self.read_at.elapsed() < PERIOD {
+            return Ok(());
+        }
+        let log = kubelet::log_since(node.env.exec, &self.kubelet, state.written_at).await;
+        self.read_at = Instant::now();
+        missing
+            .into_iter()
+            .try_for_each(|component| self.heed_kubelet(state, node, component, &log))
+    }
+
+    fn heed_kubelet(
+        &mut self,
+        state: &State,
+        node: &Node,
+        component: Component,
+        log: &str,
+    ) -> Result<(), Fault> {
+        let source =
+            node.live.sources.iter().find(|source| source.pod.container(component).is_some());
+        // A pod's log directory ends in its uid.
+        let outgoing = state.outgoing.get(&component).and_then(|logs| logs.rsplit('_').next());
+        match source.and_then(|it| {
+            kubelet::complaint(log, &it.path, (&it.pod, &node.live.node_name(node.env)), outgoing)
+        }) {
+            Some(Complaint::Rejected(why)) => {
+                Err(broke(format!("the kubelet rejects the new pod of {component}: {why}")))
+            }
+            Some(Complaint::NotStarted(why)) => {
+                let since = self.not_started_since.entry(component).or_insert_with(Instant::now);
+                match since.elapsed() >= SECOND_TRY {
+                    true => Err(broke(format!("the kubelet cannot start {component}: {why}"))),
+                    false => Ok(()),
+                }
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+async fn unready(node: &Node, component: Component, sighting: &Sighting) -> Option<Sample> {
+    let (process, reason) = (sighting.process.as_ref()?, sighting.health.clone().err()?);
+    let reason = match component {
+        Component::Etcd if fails_handshakes(node).await => {
+            "it refuses its peers' certificates, or they its own".into()
+        }
+        _ => reason,
+    };
+    for needed in upstream(component).iter().filter(|needed| node.components().contains(needed)) {
+        node.sight(*needed).await.health.ok()?;
+    }
+    Some(Sample {
+        at: Instant::now(),
+        process: process.identity,
+        reason,
+        cpu_time: process.cpu_time()?,
+        bytes_read: process.bytes_read()?,
+    })
+}
+
+/// Such a member is busy with one handshake after another, and tells its clients nothing.
+async fn fails_handshakes(node: &Node) -> bool {
+    static FAILED: LazyLock<Regex> = LazyLock::new(|| {
+        pattern(r"(rejected connection|prober detected|could not connect).*(certificate|x509)")
+    });
+    let Some((pod, container)) = node.live.find(Component::Etcd) else { return false };
+    let newest = logs::attempts(node.env, pod, container).await.pop();
+    let log =
+        newest.and_then(|attempt| files::tail(node.env.fs, &attempt.log).ok()).unwrap_or_default();
+    log.lines().rev().take(50).any(|line| FAILED.is_match(line))
+}
+
+/// What the running container objects to, as a line of its own.
+async fn complaint(node: &Node, component: Component, since: Timestamp) -> Option<String> {
+    let (pod, container) = node.live.find(component)?;
+    let newest = logs::attempts(node.env, pod, container).await.pop()?.log;
+    let (words, log) =
+        logs::why_it_ended(node.env, pod, container, since, |attempt| attempt.log == newest)
+            .await?;
+    let words =
+        if logs::is_routine(&words) { String::new() } else { format!("\nIt says: {words}") };
+    Some(format!("{words}\nIts log is {}.", log.display()))
+}

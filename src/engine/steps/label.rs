@@ -1,0 +1,45 @@
+//! How each step is shown while it runs.
+
+use super::Live;
+use crate::journal::run::Run;
+use crate::list;
+use crate::protocol::run::event::{Direction, Step};
+
+impl Live<'_> {
+    pub(super) fn usual_label(&self, step: Step, run: &Run) -> Option<String> {
+        let (profile, planned) = (self.profile(), run.state.in_play().unwrap_or_default());
+        let has_agents = !profile.agents.units.is_empty();
+        let undoing = run.state.direction == Direction::Undo;
+        let restarting = if undoing { planned.restarts.clone() } else { run.state.restarting() };
+        let paths = || {
+            let stage = planned.stages.get(run.state.stage).filter(|_| !undoing);
+            let paths =
+                planned.paths().filter(|path| stage.is_none_or(|s| s.paths.contains(*path)));
+            Some(list(paths.map(|path| path.display()))).filter(|paths| !paths.is_empty())
+        };
+        let label = match step {
+            Step::Lock => "take the lock".into(),
+            Step::Check => "plan and check again under the lock".into(),
+            Step::BackUp => "back up".into(),
+            Step::StopAgents => {
+                has_agents.then(|| format!("stop {}", list(&profile.agents.units)))?
+            }
+            Step::Drain => "drain the node".into(),
+            Step::TakeOut => "take the master out of the balancer".into(),
+            Step::Uncordon => "leave the node's cordon as it was".into(),
+            Step::PutBack => "put the master back into the balancer".into(),
+            Step::Write => format!("{} {}", if undoing { "restore" } else { "write" }, paths()?),
+            Step::Restart => match (&profile.restart, &restarting & &planned.renews) {
+                (Some(restart), _) => format!("run {}", restart.command.join(" ")),
+                (None, renewed) if renewed.is_empty() => return None,
+                (None, renewed) => format!("restart {}", list(renewed)),
+            },
+            Step::Verify => format!("prove {}", list(restarting)),
+            Step::RestoreAgents => has_agents.then(|| "restore the host agents".to_owned())?,
+            Step::VerifyNode => "verify the node and quorum".into(),
+            Step::Hold => return Some("hold the node for a person".into()),
+            Step::Release => return run.state.touched.then(|| "release the lock".into()),
+        };
+        Some(if undoing { format!("undo: {label}") } else { label })
+    }
+}

@@ -1,0 +1,34 @@
+//! Moving etcd's leadership off this master before its member stops, so that no election is needed.
+
+use futures_util::future::join_all;
+
+use super::Live;
+use crate::protocol::records::Board;
+
+impl Live<'_> {
+    /// A failure costs one election, and so stops nothing.
+    pub(super) async fn hand_over_etcd(&self, board: &Board) {
+        let Ok(etcd) = self.master.etcd().await else { return };
+        let (own, others): (Vec<_>, Vec<_>) =
+            etcd.members().into_iter().partition(|it| it.is_local(self.master.env.net));
+        let Some(own) = own.first() else { return };
+        if !etcd.status(own).await.is_ok_and(|status| status.leader == status.id) {
+            return;
+        }
+        let heirs = others.iter().filter(|m| m.voter && !board.is_marked_down(m.address, &m.name));
+        let statuses =
+            join_all(heirs.map(async |member| Some((member, etcd.status(member).await.ok()?))))
+                .await;
+        let Some((heir, status)) =
+            statuses.into_iter().flatten().max_by_key(|(_, status)| status.applied)
+        else {
+            return;
+        };
+        self.voice.note(&match etcd.move_leader(own, status.id).await {
+            Ok(()) => format!("moved etcd's leadership to {}", heir.master()),
+            Err(reason) => format!(
+                "etcd's leadership could not be moved, so it will hold an election: {reason}"
+            ),
+        });
+    }
+}

@@ -1,0 +1,248 @@
+//! Taking the lock, and making sure of it.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures_util::future::select_ok;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{Live, TICK, span, working};
+use crate::cause;
+use crate::cluster::Error;
+use crate::cluster::etcd::Etcd;
+use crate::cluster::presence::Presence;
+use crate::journal::run::Run;
+use crate::observe::masters;
+use crate::protocol::lock::{self, Claim};
+use crate::protocol::records::{Claimant, Lock, Write};
+use crate::protocol::run::event::{Cause, Direction, Event, Fault, Step};
+
+/// How long a step that can do without etcd waits for it: once round three members.
+pub(super) const COURTESY: Duration = Duration::from_secs(10);
+
+enum Standing {
+    Ours,
+    Lost { marked_down: bool },
+}
+
+impl Live<'_> {
+    pub(super) async fn claim(&self, run: &Run) -> Claim {
+        let node = self.master.node().await;
+        let address = match node.address() {
+            None => masters::find(&node).await.unwrap_or_default().own,
+            known => known,
+        };
+        let who = Claimant {
+            node: run.start.node.clone(),
+            address,
+            run: run.start.run.clone(),
+            change: run.start.goal.title(),
+        };
+        Claim { who, inherits: run.start.inherits.clone() }
+    }
+
+    async fn announce(&mut self, claim: &Claim) -> Result<(), Error> {
+        if self.presence.is_none() {
+            let who = claim.who.clone();
+            let record = move |lease| Write::Present { who: who.clone(), lease };
+            self.presence = Some(Presence::announce(self.master.ledger().await?, record).await?);
+        }
+        Ok(())
+    }
+
+    pub(super) async fn take_lock(&mut self, run: &mut Run) -> Result<(), Fault> {
+        match self.queue(run, Step::Lock, run.start.consent.break_glass.is_some()).await? {
+            Ok(()) => Ok(()),
+            Err(error) => {
+                let why = if run.start.consent.break_glass.is_some() {
+                    "breaking the glass: "
+                } else {
+                    ""
+                };
+                self.voice.note(&format!("{why}going on with no lock, as {error}"));
+                Ok(run.record(Event::Unlocked)?)
+            }
+        }
+    }
+
+    /// Waits for this run's turn. With `or_do_without`, an etcd that keeps failing ends the wait
+    /// with the inner error, unless another run held the lock when it was last seen: that run's
+    /// own restart may be why etcd fails.
+    async fn queue(
+        &mut self,
+        run: &Run,
+        step: Step,
+        or_do_without: bool,
+    ) -> Result<Result<(), String>, Fault> {
+        let (claim, began) = (self.claim(run).await, Instant::now());
+        let step = step.going(run.state.direction);
+        self.turns += 1;
+        let (mut taken, mut answered) = (false, began);
+        loop {
+            self.heed_interrupt(run)?;
+            if or_do_without && let Ok(board) = self.master.board().await {
+                taken = board.lock != Lock::Free && claim.holder(&board).is_none();
+            }
+            let attempt = async {
+                self.announce(&claim).await?;
+                let ledger = self.master.ledger().await?;
+                let may_hold = &mut self.may_hold_lock;
+                let decide = |board: &_| match claim.take(board, &step, self.master.env.now()) {
+                    Ok(writes) => {
+                        *may_hold = true;
+                        (writes, None)
+                    }
+                    Err(obstacle) => (Vec::new(), Some((obstacle, lock::advice(board)))),
+                };
+                ledger.update(decide).await
+            };
+            let (obstacle, advice) = match attempt.await {
+                Ok(None) => return Ok(Ok(())),
+                Ok(Some(obstacle)) => {
+                    (taken, answered) = (true, Instant::now());
+                    obstacle
+                }
+                Err(error @ Error::NoSpace) if self.operation.cures_full_etcd() => {
+                    let board = self.master.board().await?;
+                    if board.lock == Lock::Free || claim.holder(&board).is_some() {
+                        return Ok(Err(error.to_string()));
+                    }
+                    (lock::describe(&board, self.master.env.now()), None)
+                }
+                Err(error) if or_do_without && !taken && answered.elapsed() >= COURTESY => {
+                    return Ok(Err(cause::chain(&error).replace('\n', "; ")));
+                }
+                Err(error) => (cause::chain(&error), None),
+            };
+            if began.elapsed() >= self.lock_wait {
+                let message =
+                    format!("the lock was not free within {}\n{obstacle}", span(self.lock_wait));
+                let message = [message].into_iter().chain(advice).collect::<Vec<_>>().join("\n");
+                return Err(Fault::new(Cause::LockBusy, message));
+            }
+            self.voice.detail(&obstacle);
+            sleep(TICK).await;
+        }
+    }
+
+    pub async fn needs_etcd(&self, run: &Run) -> bool {
+        let state = &run.state;
+        // Looking at the node takes time, and often decides nothing.
+        state.needs_etcd(true) || state.needs_etcd(false) && !self.is_unwell(run).await
+    }
+
+    /// Whether this is a rollback, and no member of etcd serves. Nobody can then take the lock, and
+    /// there is no quorum to keep, so each question to etcd would only prolong the outage.
+    pub(super) async fn undoes_without_etcd(&mut self, run: &Run) -> bool {
+        if run.state.direction == Direction::Forward {
+            return false;
+        }
+        if self.etcd_silent_at.is_some_and(|at| at.elapsed() < COURTESY) {
+            return true;
+        }
+        let remembered =
+            || Etcd::new(self.master.env, &self.master.etcd_access(), self.master.store.members());
+        let known = timeout(TICK, self.master.etcd()).await.ok().and_then(Result::ok);
+        let Some(etcd) = known.or_else(|| remembered().ok().map(Rc::new)) else { return false };
+        // An election fails one read.
+        let serves = async |member| match etcd.health(&member).await {
+            Ok(()) => Ok(()),
+            Err(_) => etcd.health(&member).await,
+        };
+        let reads: Vec<_> =
+            etcd.members().into_iter().map(|member| Box::pin(serves(member))).collect();
+        let silent = !reads.is_empty() && select_ok(reads).await.is_err();
+        self.etcd_silent_at = silent.then(Instant::now);
+        silent
+    }
+
+    /// Puts the step on the lock, and queues again if the lock was taken away. Unless `needed`, an
+    /// etcd that does not answer is no obstacle: a rollback needs nothing but the node.
+    pub async fn confirm_lock(&mut self, run: &Run, step: Step, needed: bool) -> Result<(), Fault> {
+        let began = Instant::now();
+        loop {
+            self.heed_interrupt(run)?;
+            if run.state.unlocked || self.undoes_without_etcd(run).await {
+                return Ok(());
+            }
+            let reason = match timeout(COURTESY, self.standing(run, step)).await {
+                Ok(Ok(Standing::Ours)) => return Ok(()),
+                Ok(Ok(Standing::Lost { marked_down })) => {
+                    // The others already count this master as down, and so it is.
+                    if marked_down && !needed && self.is_unwell(run).await {
+                        self.withdraw().await;
+                        return Ok(());
+                    }
+                    self.voice.note("the lock was taken from this run; queueing again");
+                    // At the back: its old place was that of the holder.
+                    self.withdraw().await;
+                    return self.queue(run, step, false).await.map(drop);
+                }
+                Ok(Err(error)) => cause::chain(&error),
+                Err(_) => "etcd did not answer".into(),
+            };
+            if !needed {
+                return Ok(());
+            }
+            if began.elapsed() >= self.timeouts().cluster {
+                return Err(Fault::new(
+                    Cause::Refused,
+                    format!("cannot make sure of the lock: {reason}"),
+                ));
+            }
+            self.voice.detail(&reason);
+            sleep(TICK).await;
+        }
+    }
+
+    /// As `confirm_lock`, but says whether the lock was this run's all along.
+    pub(super) async fn kept_lock(
+        &mut self,
+        run: &Run,
+        step: Step,
+        needed: bool,
+    ) -> Result<bool, Fault> {
+        let before = self.turns;
+        self.confirm_lock(run, step, needed).await?;
+        Ok(self.turns == before)
+    }
+
+    async fn standing(&mut self, run: &Run, step: Step) -> Result<Standing, Error> {
+        let claim = self.claim(run).await;
+        let step = self.activity.clone().unwrap_or_else(|| step.going(run.state.direction));
+        // Until an heir touches the node it may yet be refused, and the lock stays the old run's.
+        let in_charge = run.state.touched || claim.inherits.is_empty();
+        let ledger = self.master.ledger().await?;
+        let standing = ledger.update(|board| match claim.advance(board, &step, false) {
+            Some(writes) => (if in_charge { writes } else { Vec::new() }, Standing::Ours),
+            None => {
+                let marked_down = board.is_marked_down(claim.who.address, &claim.who.node);
+                (Vec::new(), Standing::Lost { marked_down })
+            }
+        });
+        let standing = standing.await?;
+        if matches!(standing, Standing::Ours) {
+            self.announce(&claim).await?;
+        }
+        Ok(standing)
+    }
+
+    pub(super) async fn is_unwell(&self, run: &Run) -> bool {
+        let (state, working) = (&run.state, working(self.master).await);
+        state.planned.as_ref().is_some_and(|planned| match (state.direction, state.stage) {
+            // What an earlier stage has knocked over is no excuse to cut corners in a later one.
+            (Direction::Forward, 1..) => planned
+                .stages
+                .iter()
+                .take(state.stage)
+                .any(|stage| !stage.restarts.is_subset(&working)),
+            _ => !planned.required.is_subset(&working),
+        })
+    }
+
+    pub(super) async fn withdraw(&mut self) {
+        if let Some(presence) = self.presence.take() {
+            presence.withdraw().await;
+        }
+    }
+}

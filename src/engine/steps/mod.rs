@@ -1,0 +1,228 @@
+//! What each step does to a real master.
+
+mod agents;
+mod backup;
+mod balancer;
+mod clients;
+mod drain;
+mod early_failure;
+mod encryption;
+mod force_restart;
+pub mod operation;
+mod quorum_gate;
+mod release;
+mod replace_pod;
+mod replan;
+pub mod stall;
+
+mod label;
+mod leadership;
+mod locking;
+mod member;
+
+mod restart;
+mod shutdown;
+mod snapshot;
+mod verify;
+mod watch;
+mod write;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use tokio::sync::watch::Receiver;
+use tokio::time::Instant;
+
+use super::driver::Steps;
+use super::progress_log::Voice;
+use crate::change::Component;
+use crate::cluster::presence::Presence;
+use crate::host::aside;
+use crate::journal::run::Run;
+use crate::observe::master::Master;
+use crate::observe::proposal::Proposal;
+use crate::plan::mask;
+use crate::profile::Profile;
+use crate::profile::config::Timeouts;
+use crate::protocol::run::baseline::Identity;
+use crate::protocol::run::event::{Cause, Event, Fault, Planned, Step};
+use crate::protocol::run::state::State;
+
+pub use operation::Operation;
+pub use replace_pod::GapRule;
+pub use snapshot::save as save_snapshot;
+pub use write::settle_files;
+
+/// How often anything that is waited for is looked at.
+pub const TICK: Duration = Duration::from_millis(250);
+
+/// Whatever is kept here is lost in a crash, so no step may depend on it for safety.
+pub struct Live<'a> {
+    pub master: &'a Master,
+    pub voice: &'a Voice<'a>,
+    operation: &'a dyn Operation,
+    lock_wait: Duration,
+    /// What the lock says that the run is doing, where that is more than the step's name.
+    pub activity: Option<String>,
+    /// Becomes true when the operator interrupts. It is heeded only until the node is touched.
+    cancelled: Receiver<bool>,
+    presence: Option<Presence>,
+    /// False only while no attempt on the lock can have reached etcd.
+    may_hold_lock: bool,
+    /// How often this process has queued for the lock.
+    turns: u32,
+    /// When a rollback last found that no member of etcd serves.
+    etcd_silent_at: Option<Instant>,
+    proposal: Option<Proposal>,
+    lost_leader: Option<release::LostLeader>,
+    proven: BTreeMap<Component, Identity>,
+    early_end: Option<shutdown::EarlyEnd>,
+    /// The other masters that lacked the change when the lock was released, if that is known.
+    pub lacking: Option<Vec<String>>,
+}
+
+impl<'a> Live<'a> {
+    pub fn new(
+        master: &'a Master,
+        voice: &'a Voice<'a>,
+        operation: &'a dyn Operation,
+        run: &Run,
+        lock_wait: Duration,
+        cancelled: Receiver<bool>,
+    ) -> Self {
+        Self {
+            master,
+            voice,
+            operation,
+            lock_wait,
+            activity: None,
+            cancelled,
+            presence: None,
+            may_hold_lock: !run.records.is_empty(),
+            turns: 0,
+            etcd_silent_at: None,
+            proposal: None,
+            lost_leader: None,
+            proven: BTreeMap::new(),
+            early_end: None,
+            lacking: None,
+        }
+    }
+
+    pub fn profile(&self) -> &'a Profile {
+        self.master.profile()
+    }
+
+    pub fn timeouts(&self) -> Timeouts {
+        self.master.settings.timeouts
+    }
+
+    pub fn heed_interrupt(&self, run: &Run) -> Result<(), Fault> {
+        if *self.cancelled.borrow() && !run.state.touched {
+            return Err(Fault::new(Cause::Cancelled, "interrupted"));
+        }
+        Ok(())
+    }
+
+    /// Those of the runs that this one takes over, newest first.
+    fn inherited(&self, run: &Run) -> Result<Vec<State>, Fault> {
+        run.start.inherits.iter().map(|id| Ok(self.master.store.run(id)?.state)).collect()
+    }
+
+    fn unless_repairing(&self, run: &Run, result: Result<(), Fault>) -> Result<(), Fault> {
+        match result {
+            Err(fault) if run.policy().waits_for_nothing() => self.voice.note(&fault.message),
+            other => other?,
+        }
+        Ok(())
+    }
+
+    fn has_step(&self, step: Step) -> bool {
+        self.operation.changes_master()
+            || matches!(
+                step,
+                Step::Lock
+                    | Step::Write
+                    | Step::Restart
+                    | Step::Verify
+                    | Step::Hold
+                    | Step::Release
+            )
+    }
+
+    async fn dispatch(&mut self, step: Step, run: &mut Run) -> Result<(), Fault> {
+        if (Step::StopAgents..Step::Hold).contains(&step) {
+            aside::restore(self.master.env.fs, &self.profile().manifests)?;
+            self.confirm_lock(run, step, false).await?;
+        }
+        let operation = self.operation;
+        match step {
+            Step::BackUp if !operation.changes_master() => {
+                let disrupts = operation.plan(self.master, true).await?.plan.disrupts;
+                Ok(run.record(Event::Planned(Planned { disrupts, ..Planned::default() }.into()))?)
+            }
+            _ if !self.has_step(step) => Ok(()),
+            Step::Lock => self.take_lock(run).await,
+            Step::Check => self.check(run).await,
+            Step::BackUp => self.back_up(run).await,
+            Step::StopAgents => self.stop_agents(run).await,
+            Step::Drain => self.drain(run).await,
+            Step::TakeOut => self.take_out(run).await,
+            Step::Write => operation.write(self, run).await,
+            Step::Restart => operation.restart(self, run).await,
+            Step::Verify => {
+                operation.verify(self, run).await?;
+                self.confirm_old_keys(run).await
+            }
+            Step::Uncordon => self.uncordon(run).await,
+            Step::RestoreAgents => self.restore_agents(run).await,
+            Step::PutBack => self.put_back(run).await,
+            Step::VerifyNode => self.verify_node(run).await,
+            Step::Hold => self.hold(run).await,
+            Step::Release => {
+                self.publish_keys(run).await;
+                self.release(run).await
+            }
+        }
+    }
+}
+
+impl Steps for Live<'_> {
+    fn label(&self, step: Step, run: &Run) -> Option<String> {
+        self.operation.label(step, run, self.usual_label(step, run).filter(|_| self.has_step(step)))
+    }
+
+    async fn perform(&mut self, step: Step, run: &mut Run) -> Result<(), Fault> {
+        let result = Box::pin(self.dispatch(step, run)).await;
+        if let Err(fault) = &result {
+            self.look_for_lost_leader(run, fault).await;
+        }
+        // A component may quote a bad value with no hint that it is a secret.
+        let expects = run.state.planned.iter().flat_map(|planned| &planned.expects);
+        result.map_err(|fault| Fault { message: mask::hide(&fault.message, expects), ..fault })
+    }
+}
+
+pub fn planned(run: &Run) -> Result<Planned, Fault> {
+    run.state.in_play().ok_or_else(|| Fault::new(Cause::Error, "the journal has no plan"))
+}
+
+pub fn broke(message: impl Into<String>) -> Fault {
+    Fault::new(Cause::Broke, message)
+}
+
+pub fn span(duration: Duration) -> impl std::fmt::Display {
+    humantime::format_duration(duration)
+}
+
+/// The components that work now.
+pub async fn working(master: &Master) -> BTreeSet<Component> {
+    let node = master.node().await;
+    let mut working = BTreeSet::new();
+    for component in node.components() {
+        if node.sight(component).await.works() {
+            working.insert(component);
+        }
+    }
+    working
+}

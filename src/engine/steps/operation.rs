@@ -1,0 +1,70 @@
+//! What differs from one kind of run to the next. The executor owns the order of the steps, forwards
+//! and back, and the lock, the journal and the checks around them.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+
+use super::Live;
+use crate::journal::run::Run;
+use crate::observe::local::Node;
+use crate::observe::master::Master;
+use crate::observe::proposal::Proposal;
+use crate::protocol::run::event::{Fault, Planned, Step};
+
+/// Each step is called again for a rollback and after a crash, so it must be safe to repeat. The
+/// defaults are those of a change.
+#[async_trait(?Send)]
+pub trait Operation {
+    /// What it would write and disrupt. With `is_local`, it does without the cluster's record if it must.
+    async fn plan(&self, master: &Master, is_local: bool) -> Result<Proposal, Fault>;
+
+    /// If not, the run has no preflight, backups, host agents, drain or balancer.
+    fn changes_master(&self) -> bool {
+        true
+    }
+
+    /// A full etcd gives no lock to any master, and this operation is its cure.
+    fn cures_full_etcd(&self) -> bool {
+        false
+    }
+
+    /// How a step is shown. `None` hides it.
+    fn label(&self, _step: Step, _run: &Run, usual: Option<String>) -> Option<String> {
+        usual
+    }
+
+    /// Adds what `unproven` will need to know of the master as it was.
+    async fn record_baseline(
+        &self,
+        _: &Live<'_>,
+        _: &Run,
+        _: &Node,
+        _: &mut Planned,
+    ) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    async fn write(&self, executor: &mut Live<'_>, run: &mut Run) -> Result<(), Fault> {
+        executor.write(run).await
+    }
+
+    async fn restart(&self, executor: &mut Live<'_>, run: &mut Run) -> Result<(), Fault> {
+        executor.restart(run).await
+    }
+
+    async fn verify(&self, executor: &mut Live<'_>, run: &mut Run) -> Result<(), Fault> {
+        executor.verify(run).await
+    }
+
+    /// What it must show beyond working components, as far as that is not shown after `_waited`.
+    async fn unproven(
+        &self,
+        _: &Live<'_>,
+        _: &Run,
+        _: &Node,
+        _waited: Duration,
+    ) -> Result<Vec<String>, Fault> {
+        Ok(Vec::new())
+    }
+}

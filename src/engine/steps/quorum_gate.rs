@@ -1,0 +1,129 @@
+//! The gate before every write, restart or command that takes something down.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::{Live, TICK, planned};
+use crate::cause;
+use crate::change::Component;
+use crate::checks::preflight::{cluster, host, refusal, second_etcd};
+use crate::checks::{Check, CheckId, Verdict};
+use crate::cluster::Error;
+use crate::journal::run::Run;
+use crate::protocol::records::Board;
+use crate::protocol::run::event::{Cause, Consent, Direction, Fault, Step};
+use crate::protocol::run::goal::Work;
+
+/// etcd 3.4 can drop a read while its leader changes, and that member then serves none for 7 s.
+const READ_STALL: Duration = Duration::from_secs(8);
+
+/// Whether a failed check will go on failing. The leader may have just been moved, by this run.
+fn is_final(check: &Check, waited: Duration) -> bool {
+    check.verdict == Verdict::Fail && (check.id != CheckId::Quorum || waited >= READ_STALL)
+}
+
+/// A master that lost the lock by force counts as down, and only the records say which that is.
+fn unreadable(error: &Error) -> Check {
+    Check::new(CheckId::Records, Verdict::Unknown, "quorate's records in etcd cannot be read")
+        .evidence(cause::chain(error).lines().map(Into::into))
+}
+
+impl Live<'_> {
+    /// The last look before something is stopped: quorum and the other copies, then the lock.
+    pub async fn clear_to_disrupt(&mut self, run: &Run, step: Step) -> Result<(), Fault> {
+        let (planned, began) = (planned(run)?, Instant::now());
+        let consent = Consent { allow_outage: run.state.allow_outage, ..run.start.consent.clone() };
+        loop {
+            if self.undoes_without_etcd(run).await {
+                return Ok(());
+            }
+            let strict = self.needs_etcd(run).await;
+            self.confirm_lock(run, step, strict).await?;
+            let (board, unread) = match self.master.board().await {
+                Ok(board) => (board, None),
+                Err(error) => (Board::default(), Some(unreadable(&error))),
+            };
+            let mut checks = cluster::gates(self.master, &board, &planned.disrupts, &consent).await;
+            checks.extend(unread);
+            if matches!(run.start.goal.work(), Some(Work::Command { .. }))
+                && run.state.direction == Direction::Forward
+            {
+                checks.extend(second_etcd::checks(self.master, &board, consent.allow_outage).await);
+            }
+            match run.state.direction {
+                // If the lock was lost for a while, the change may have failed elsewhere meanwhile.
+                Direction::Forward if !run.state.disrupted => {
+                    checks.extend(
+                        host::kubeadm_at_work(self.master.env.processes)
+                            .filter(|_| !consent.rolling_back),
+                    );
+                    checks.extend(
+                        cluster::failed_before(self.master, &run.start.goal, &board, &consent)
+                            .await,
+                    );
+                }
+                // A copy that has failed its proof is not a working one, however it answers.
+                Direction::Undo
+                    if run
+                        .state
+                        .fault
+                        .as_ref()
+                        .is_some_and(|fault| fault.cause == Cause::Broke) =>
+                {
+                    let failed = run.state.restarting();
+                    checks.retain(|check| {
+                        !failed.iter().any(|failed| check.id == CheckId::Component(*failed))
+                    });
+                }
+                _ => {}
+            }
+            // If the lock has to be queued for, the cluster is another by the time it is ours.
+            if self.passes(run, checks, strict, began).await? {
+                if planned.disrupts.contains(&Component::Etcd) {
+                    self.hand_over_etcd(&board).await;
+                }
+                if self.kept_lock(run, step, strict).await? {
+                    return Ok(());
+                }
+            }
+        }
+    }
+
+    /// `false` means "look again". Unless `strict`, what cannot be known is no obstacle. A
+    /// rollback waits even on a failed check, since its only other way out is a person.
+    pub(super) async fn passes(
+        &self,
+        run: &Run,
+        checks: Vec<Check>,
+        strict: bool,
+        began: Instant,
+    ) -> Result<bool, Fault> {
+        self.heed_interrupt(run)?;
+        let fails = |check: &Check| check.verdict == Verdict::Fail;
+        let blocking = checks.iter().filter(|check| fails(check) || (strict && check.blocks()));
+        let Some(fault) = refusal(blocking) else { return Ok(true) };
+        let settled = run.state.direction == Direction::Forward
+            && checks.iter().any(|check| is_final(check, began.elapsed()));
+        if settled || began.elapsed() >= self.timeouts().cluster {
+            return Err(fault);
+        }
+        self.voice.detail(fault.message.lines().next().unwrap_or_default());
+        sleep(TICK * 4).await;
+        Ok(false)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_silent_voter_ends_a_run_only_once_a_stall_of_its_reads_would_be_over() {
+        let is_final = |id: CheckId, after| {
+            is_final(&Check::new(id, Verdict::Fail, ""), Duration::from_secs(after))
+        };
+        assert!(!is_final(CheckId::Quorum, 7) && is_final(CheckId::Quorum, 8));
+        assert!(is_final(CheckId::Failure, 0));
+    }
+}

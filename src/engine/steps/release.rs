@@ -1,0 +1,224 @@
+//! The end of a run: giving the lock back with what the others should know, or keeping it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use indexmap::IndexSet;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::locking::COURTESY;
+use super::{Live, TICK, working};
+use crate::change::{Component, Edit};
+use crate::cluster::Error;
+use crate::cluster::state_store::Ledger;
+use crate::journal::run::Run;
+use crate::observe::peers::Survey;
+use crate::observe::{leader, masters};
+use crate::plan::mask::mask;
+use crate::plan::{Current, Resolved, own_flags};
+use crate::protocol::lock::{Claim, Parting};
+use crate::protocol::records::{Board, Failure, Override, Proof, Write};
+use crate::protocol::run::event::{Cause, Culprit, Direction, Event, Fault, Step};
+use crate::protocol::run::goal::Goal;
+use crate::protocol::run::state::Labour;
+use crate::{list, manifest};
+
+/// A leader that seems to have died of the change.
+pub(super) struct LostLeader {
+    component: Component,
+    /// Known only by its host name, which masters may share. It is cleared if it still leads later.
+    suspect: Option<String>,
+}
+
+impl Live<'_> {
+    /// Asked as the run fails, while a dead leader's name is still on the lease.
+    pub(super) async fn look_for_lost_leader(&mut self, run: &Run, fault: &Fault) {
+        if run.state.direction == Direction::Undo || fault.cause != Cause::Broke {
+            return;
+        }
+        let (master, written_at) = (self.master, run.state.written_at);
+        let look = async |component| {
+            let (node, now) = (master.node().await, self.master.env.now());
+            let lease = node.lease(component).await?.ok()??;
+            let won_since =
+                |since| leader::was_won_on(&lease, &self.master.env.processes.hostname(), since);
+            let mut own = node.processes.iter().filter(|process| process.component == component);
+            let died = won_since(written_at) && !own.any(|process| won_since(now - process.age));
+            died.then_some(LostLeader { component, suspect: Some(lease.holder_identity) })
+        };
+        self.lost_leader = match fault.culprit {
+            Some(Culprit::Leader(component)) => Some(LostLeader { component, suspect: None }),
+            Some(Culprit::Process(component)) => {
+                timeout(TICK * 4, look(component)).await.ok().flatten()
+            }
+            None => None,
+        };
+    }
+
+    async fn kills_leader(&self) -> Option<Component> {
+        let LostLeader { component, suspect } = self.lost_leader.as_ref()?;
+        let lease = self.master.node().await.lease(*component).await.and_then(|l| l.ok()?);
+        let still_leads = lease.is_some_and(|lease| Some(lease.holder_identity) == *suspect);
+        (!still_leads).then_some(*component)
+    }
+    pub(super) async fn hold(&mut self, run: &mut Run) -> Result<(), Fault> {
+        let held = self.keep_agents_stopped(run).await;
+        let mark = async {
+            let (claim, ledger) = (self.claim(run).await, self.master.ledger().await?);
+            let parting = self.parting(run, &claim, &ledger).await;
+            let give_up = |board: &Board| {
+                (claim.give_up(board, Step::Hold.name(), &parting), claim.holder(board).is_some())
+            };
+            ledger.update(give_up).await
+        };
+        match timeout(COURTESY * 3, mark).await {
+            Ok(Ok(true)) => {}
+            Ok(Ok(false)) => run.record(Event::LockLost)?,
+            _ => self.voice.note("etcd did not take the failure; the lock stays as it was"),
+        }
+        self.withdraw().await;
+        held
+    }
+
+    pub(super) async fn release(&mut self, run: &mut Run) -> Result<(), Fault> {
+        self.clear_commands(run).await;
+        let inherited = run.state.touched && !run.start.inherits.is_empty();
+        let must = inherited || (self.may_hold_lock && !run.state.unlocked);
+        let began = Instant::now();
+        let released = loop {
+            match self.try_release(run).await {
+                Err(fault) if must && began.elapsed() < self.timeouts().cluster => {
+                    self.voice.detail(&fault.message)
+                }
+                Err(fault) if must => break Err(fault),
+                _ => break Ok(()),
+            }
+            sleep(TICK * 4).await;
+        };
+        self.withdraw().await;
+        released
+    }
+
+    async fn try_release(&mut self, run: &Run) -> Result<(), Fault> {
+        let (mut claim, ledger) = (self.claim(run).await, self.master.ledger().await?);
+        let (parting, board) = (self.parting(run, &claim, &ledger).await, ledger.read().await?);
+        // Hours and a reboot may lie between the last verification and a resumed release.
+        if let (Some(proof), Some(planned)) = (&parting.proof, &run.state.planned)
+            && run.state.disrupted
+            && claim.holder(&board).is_some()
+            && !planned.required.is_subset(&proof.healthy)
+        {
+            let unwell = list(planned.required.difference(&proof.healthy));
+            return Err(Fault::new(Cause::Refused, format!("not working here now: {unwell}")));
+        }
+        if run.state.touched && run.state.direction == Direction::Forward {
+            self.lacking = self.lacking(run, &ledger, &board).await;
+        }
+        // An heir that touched nothing leaves the old run as it was, with its lock or its marker.
+        let steps_back = !run.state.touched && !std::mem::take(&mut claim.inherits).is_empty();
+        let release = async |deletes_only: bool| {
+            let wanted = |write: &Write| match write {
+                Write::Up { .. } => !steps_back,
+                Write::Unlock => true,
+                _ => !deletes_only,
+            };
+            let writes =
+                |board: &_| claim.release(board, &parting).into_iter().filter(wanted).collect();
+            ledger.update(|board| (writes(board), ())).await
+        };
+        match release(false).await {
+            // A lock kept now would keep out the very change that raises the quota.
+            Err(Error::NoSpace) => {
+                release(true).await?;
+                self.voice
+                    .note("etcd is full, so the other masters were not told how this run ended");
+                Ok(())
+            }
+            other => Ok(other?),
+        }
+    }
+
+    /// Asked under the lock, so that exactly one of several runs finds itself the last.
+    async fn lacking(&self, run: &Run, ledger: &Ledger, board: &Board) -> Option<Vec<String>> {
+        let set =
+            run.start.goal.set().filter(|set| run.start.goal.applies() && !set.only_syncs())?;
+        let node = self.master.node().await;
+        let peers = masters::find(&node).await.ok()?.peers;
+        let pseudonym = ledger.key.pseudonym(&run.start.goal.identity());
+        let (survey, mut lacking) = (Survey::new(&node, board, &peers), IndexSet::new());
+        for change in &set.changes {
+            lacking.extend(survey.lacking(change, &pseudonym, self.profile()).await);
+        }
+        Some(lacking.into_iter().collect())
+    }
+
+    async fn parting(&self, run: &Run, claim: &Claim, ledger: &Ledger) -> Parting {
+        if !run.state.touched {
+            return Parting::default();
+        }
+        let (who, at) = (claim.who.clone(), self.master.env.now());
+        let change = ledger.key.pseudonym(&run.start.goal.identity());
+        // A job's command may fail in a harmless way, and only the proof afterwards shows if it did not.
+        let harm = run
+            .state
+            .later_fault
+            .as_ref()
+            .filter(|fault| fault.is_shared() && run.state.labour != Labour::NotBegun);
+        let verdict = match (harm.or(run.state.fault.as_ref()), run.state.direction) {
+            (Some(fault), _) if fault.is_shared() => {
+                let (reason, kills_leader) = (mask(&fault.message), self.kills_leader().await);
+                Some((change, Some(Failure { who: who.clone(), reason, at, kills_leader })))
+            }
+            (_, Direction::Forward) => Some((change, None)),
+            (_, Direction::Undo) => None,
+        };
+        let reason = run.start.consent.break_glass.clone().filter(|_| run.state.unlocked);
+        let broke_glass = reason.map(|reason| Override {
+            action: "break-glass".into(),
+            subject: Some(who.clone()),
+            by: run.start.user.clone(),
+            reason,
+            at: run.start.at,
+        });
+        let (healthy, changes) = (working(self.master).await, self.changes_in_effect(ledger).await);
+        let proof = Proof { node: who.node, address: who.address, at, healthy, changes };
+        Parting { proof: Some(proof), verdict, broke_glass }
+    }
+
+    /// Judged from the processes, since a later change or an upgrade may have undone any of them.
+    async fn changes_in_effect(&self, ledger: &Ledger) -> BTreeSet<String> {
+        let (node, runs) =
+            (self.master.node().await, self.master.store.changes().unwrap_or_default());
+        let shows = |edit: &Edit| {
+            let Some((pod, _)) = node.live.find(edit.component) else { return edit.if_present };
+            let mut own =
+                node.processes.iter().filter(|process| process.component == edit.component);
+            own.any(|p| edit.arguments_hold(&own_flags(self.profile(), edit.component, &p.args)))
+                && manifest::fields_hold(pod, edit)
+        };
+        // No process shows a side file or a restart, so for those the last run's word counts.
+        let mut standing = BTreeMap::new();
+        for run in
+            runs.iter().filter(|run| run.state.touched && run.state.direction == Direction::Forward)
+        {
+            let Some(set) = run.start.goal.set() else { continue };
+            standing.retain(|_, earlier: &mut &Goal| {
+                !set.reverts.iter().any(|it| earlier.concerns(it))
+            });
+            standing.insert(set.digest(), &run.start.goal);
+        }
+        let in_effect = |goal: &&Goal| {
+            let Some(set) = goal.set().filter(|set| goal.applies() && !set.only_syncs()) else {
+                return false;
+            };
+            let stands = standing.get(&set.digest()).is_some_and(|last| last.applies());
+            let holds = |edit: &Edit| shows(edit) && (stands || edit.is_only_arguments());
+            set.changes.iter().all(|change| {
+                let pods = node.live.sources.iter().map(|source| &source.pod).collect();
+                let resolved = Current::Pods(pods, &self.master.values(&node)).resolve(change);
+                resolved.and_then(Resolved::unless_refused).is_ok_and(|r| r.edits.iter().all(holds))
+            })
+        };
+        let goals = runs.iter().map(|run| &run.start.goal);
+        goals.filter(in_effect).map(|goal| ledger.key.pseudonym(&goal.identity())).collect()
+    }
+}

@@ -1,0 +1,176 @@
+//! The quick way to replace a pod: its manifest is set aside until the old one has ended. No
+//! rollback, revert or repair takes this short cut.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use tokio::task::spawn_local;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::Live;
+use crate::change::Component;
+use crate::host::aside::Aside;
+use crate::host::manifests::Manifests;
+use crate::host::process::Process;
+use crate::journal::run::Run;
+use crate::manifest::Pod;
+use crate::observe::election::{Evidence, Leadership};
+use crate::observe::local::{Node, bind_address, secure_port, uses_only_local_etcd};
+use crate::plan::FileEdit;
+use crate::ports::{Env, Fs};
+use crate::profile::{Gap, Profile};
+use crate::protocol::run::event::{Fault, Step};
+use crate::protocol::run::policy::Policy;
+
+const APISERVER: Component = Component::Apiserver;
+/// Longer than this, and the gap has gained nothing. An apiserver also gets its grace period.
+const LONGEST_EXIT: Duration = Duration::from_secs(10);
+/// How long a lease is kept for a new process that may never come up.
+const LONGEST_START: Duration = Duration::from_secs(5);
+
+pub(super) fn components(edits: &[FileEdit]) -> Vec<Component> {
+    let pods = edits.iter().flat_map(|edit| Pod::parse(&edit.before));
+    pods.flat_map(|pod| pod.containers).filter_map(|container| container.component).collect()
+}
+
+fn is_plain(fs: &dyn Fs, profile: &Profile, manifest: &Path) -> bool {
+    manifest.parent() == Some(&profile.manifests) && !fs.is_symlink(manifest)
+}
+
+/// What decides whether a run may take the short cut, for its plan and its steps alike.
+pub struct GapRule<'a> {
+    pub profile: &'a Profile,
+    pub policy: Policy,
+}
+
+impl<'a> GapRule<'a> {
+    pub(super) fn gap_for(&self, fs: &dyn Fs, edits: &[FileEdit]) -> Option<&'a Gap> {
+        let (profile, components) = (self.profile, components(edits));
+        // A crash in the gap would leave the whole cluster down until somebody came.
+        let may_be_last = self.policy.allows_outage
+            && components.iter().any(|it| matches!(it, Component::Etcd | Component::Apiserver));
+        profile.gap.as_ref().filter(|gap| {
+            self.policy.is_routine()
+                && profile.restart.is_none()
+                && !components.is_empty()
+                && components.iter().all(|component| gap.components.contains(component))
+                && !may_be_last
+                && edits.iter().all(|edit| is_plain(fs, profile, &edit.path))
+        })
+    }
+
+    /// The apiserver's manifest, if that is to be set aside while etcd's pod is replaced. An apiserver
+    /// with no etcd leaves its clients hanging. One of them is the kubelet, which would wait half a
+    /// minute for it before starting the new etcd.
+    pub fn apiserver_to_stop_first(
+        &self,
+        env: Env,
+        edits: &[FileEdit],
+        restarts: &BTreeSet<Component>,
+    ) -> Option<PathBuf> {
+        let gap =
+            self.gap_for(env.fs, edits).filter(|_| components(edits).contains(&Component::Etcd))?;
+        let live = Manifests::live(env.fs, self.profile);
+        let source = live.sources.iter().find(|it| it.pod.container(APISERVER).is_some())?;
+        let is_alone =
+            source.pod.containers.iter().filter(|it| it.component.is_some()).count() == 1;
+        let applies = gap.components.contains(&APISERVER)
+            && restarts.contains(&Component::Etcd)
+            // Its old form might not start beside the new etcd.
+            && !restarts.contains(&APISERVER)
+            && uses_only_local_etcd(env.net, &live.flags(APISERVER));
+        (applies && is_alone && is_plain(env.fs, self.profile, &source.path))
+            .then(|| source.path.clone())
+    }
+}
+
+impl<'a> Live<'a> {
+    pub(super) fn gap_rule(&self, run: &Run) -> GapRule<'a> {
+        GapRule { profile: self.profile(), policy: run.policy() }
+    }
+
+    pub(super) async fn stop_apiserver<'p>(
+        &mut self,
+        run: &Run,
+        node: &Node,
+        manifest: &'p Path,
+    ) -> Result<Aside<'p>, Fault> {
+        let aside = Aside::take(self.master.env.fs, manifest)?;
+        self.await_exit(node, &[APISERVER]).await;
+        // That took too long for the last look at quorum to hold.
+        self.clear_to_disrupt(run, Step::Write).await.map(|()| aside)
+    }
+
+    /// Asked early, since nothing slow may come between the last look at the lock and the write.
+    pub(super) async fn leases_to_release(&self, run: &Run, edits: &[FileEdit]) -> Vec<Leadership> {
+        let mut leases = Vec::new();
+        if self
+            .gap_rule(run)
+            .gap_for(self.master.env.fs, edits)
+            .is_some_and(|gap| gap.release_lease)
+        {
+            let node = self.master.node().await;
+            for component in components(edits) {
+                leases.extend(node.leadership(component, Evidence::Metrics).await);
+            }
+        }
+        leases
+    }
+
+    pub(super) async fn write_across(
+        &self,
+        gap: &Gap,
+        node: &Node,
+        edits: &[FileEdit],
+        leases: &[Leadership],
+    ) -> Result<(), Fault> {
+        let asides: Vec<_> = edits
+            .iter()
+            .map(|edit| Aside::take(self.master.env.fs, &edit.path))
+            .collect::<Result<_, _>>()?;
+        if self.await_exit(node, &components(edits)).await {
+            sleep(gap.pause).await;
+        }
+        let mut pairs = asides.into_iter().zip(edits);
+        pairs.try_for_each(|(aside, edit)| aside.replace(&edit.before, &edit.after))?;
+        // The run goes on meanwhile, so that a crash is still seen at once.
+        for old in leases {
+            spawn_local(pass_to_successor(self.master.node().await, old.clone()));
+        }
+        Ok(())
+    }
+
+    /// Whether they have all gone in time.
+    async fn await_exit(&self, node: &Node, components: &[Component]) -> bool {
+        let outgoing = node.processes.iter().filter(|it| components.contains(&it.component));
+        let apiserver = node.live.find(APISERVER).filter(|_| components.contains(&APISERVER));
+        let limit = LONGEST_EXIT + apiserver.map(|(pod, _)| pod.grace()).unwrap_or_default();
+        let began = Instant::now();
+        self.voice.detail("waiting for the old pod to end");
+        while outgoing.clone().any(Process::is_alive) {
+            if began.elapsed() >= limit.min(self.timeouts().kubelet) {
+                return false;
+            }
+            sleep(Duration::from_millis(50)).await;
+        }
+        true
+    }
+}
+
+/// A standby asks for the lease every few seconds, and a starting process asks at once, moments after
+/// it has opened its port. Freed at just that time, the lease goes to the new process, which is then
+/// proven as a leader with no further restart.
+async fn pass_to_successor(node: Node, old: Leadership) {
+    let component = old.process.component;
+    let flags = node.live.flags(component);
+    let server = SocketAddr::new(bind_address(&flags), secure_port(component, &flags));
+    let listens = async {
+        while !node.env.net.accepts(&server.to_string()).await {
+            sleep(Duration::from_millis(10)).await;
+        }
+    };
+    let _ = timeout(LONGEST_START, listens).await;
+    old.release(&node).await;
+}

@@ -1,0 +1,151 @@
+//! Running the profile's restart command, or adopting the one that is already running.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::verify::unmet;
+use super::watch::Watch;
+use super::{Live, broke, planned};
+use crate::engine::command::await_command;
+use crate::host::command::Command;
+use crate::host::manifests::Manifests;
+use crate::journal::run::Run;
+use crate::ports::units::Main;
+use crate::protocol::run::event::{Event, Fault, Step};
+
+fn command(run: &Run, go: u32) -> Command {
+    Command::named(run.env, &run.start.run, &format!("restart-{go}"), &run.directory)
+}
+
+impl Live<'_> {
+    pub async fn restart(&mut self, run: &mut Run) -> Result<(), Fault> {
+        let Some(restart) = &self.profile().restart else { return self.stop_processes(run).await };
+        let command = command(run, run.state.go);
+        if command.state().await?.is_some() {
+            self.voice
+                .note(&format!("adopting {}, which the interrupted run started", command.unit));
+        } else {
+            if let Err(fault) = self.clear_to_disrupt(run, Step::Restart).await {
+                // A person may have put the node right meanwhile. That must not wait on a dead peer.
+                let in_order = run.state.disrupted
+                    && self.is_as_intended(run)?
+                    && self.outdated(run).await?.processes.is_empty()
+                    && !self.is_unwell(run).await;
+                if !in_order {
+                    return Err(fault);
+                }
+                self.voice.note("a restart is not safe now, and the node looks right without one");
+                return Ok(());
+            }
+            let outdated = self.outdated(run).await?;
+            if !outdated.processes.is_empty() {
+                run.record(Event::Retiring(outdated))?;
+            }
+            run.record(Event::Disrupting)?;
+            command.launch(&restart.command).await?;
+        }
+
+        let (run, planned) = (&*run, planned(run)?);
+        let mut watch = Watch::new(
+            self,
+            run,
+            &planned,
+            planned.restarts.intersection(&restart.waits_for).copied(),
+        );
+        let crash_loop = async || {
+            // Until the manifest is rendered, whatever stops is the old pod.
+            let rendered = self.is_as_intended(run)?;
+            match watch.look_if(rendered).await {
+                Err(fault) if watch.saw_exit() => Err(fault),
+                _ => Ok(()),
+            }
+        };
+        let ended = await_command(&command, self.timeouts().restart, crash_loop).await?;
+
+        let (line, quoted) = (restart.command.join(" "), command.quote(&restart.quote));
+        // Exit 0 proves nothing, with or without a complaint. The next step decides.
+        if ended == Main::Exited(0) {
+            quoted
+                .iter()
+                .for_each(|text| self.voice.note(&format!("it exited 0, but said: {text}")));
+            return Ok(());
+        }
+        let output =
+            format!("Its output, which may hold private keys, is in {}.", command.output.display());
+        let lines = [format!("`{line}` {ended}")].into_iter().chain(quoted);
+        let words = Watch::new(self, run, &planned, planned.restarts.iter().copied())
+            .last_words_of_the_dead()
+            .await;
+        Err(broke(lines.chain(words).chain([output]).collect::<Vec<_>>().join("\n")))
+    }
+
+    /// Whether the manifest that the kubelet runs has this side's settings.
+    fn is_as_intended(&self, run: &Run) -> Result<bool, Fault> {
+        let live = Manifests::live(self.master.env.fs, self.profile());
+        Ok(unmet(self.profile(), &planned(run)?, run.state.direction, &live).is_none())
+    }
+
+    /// Runs a short command to its end. The inner error is where the output of a failure lies.
+    pub(super) async fn run_check(
+        &self,
+        run: &Run,
+        name: &str,
+        argv: &[String],
+        environment: &BTreeMap<String, String>,
+    ) -> Result<Result<(), PathBuf>, Fault> {
+        let command = Command::named(self.master.env, &run.start.run, name, &run.directory);
+        if !matches!(command.state().await?, Some(Main::Running { .. })) {
+            command.clear().await?;
+            command.launch_with(argv, environment).await?;
+        }
+        let ended = await_command(&command, self.timeouts().agents, async || Ok(())).await;
+        command.clear().await?;
+        Ok(if ended? == Main::Exited(0) { Ok(()) } else { Err(command.output) })
+    }
+
+    /// Two restart commands must never overlap, and the command itself has no lock.
+    pub(super) async fn await_earlier_commands(&self, run: &Run) -> Result<(), Fault> {
+        if self.profile().restart.is_none() {
+            return Ok(());
+        }
+        let mut earlier: Vec<_> = (1..run.state.go).map(|go| command(run, go)).collect();
+        for id in &run.start.inherits {
+            let stuck = self.master.store.run(id)?;
+            earlier.extend((1..=stuck.state.go).map(|go| command(&stuck, go)));
+        }
+        self.see_out(earlier, self.timeouts().restart).await
+    }
+
+    /// Waits for those that still run, and kills them at `limit`.
+    pub(super) async fn see_out(
+        &self,
+        commands: Vec<Command>,
+        limit: Duration,
+    ) -> Result<(), Fault> {
+        for command in commands {
+            let running = async || {
+                Ok::<_, Fault>(matches!(command.state().await?, Some(Main::Running { .. })))
+            };
+            if running().await? {
+                self.voice.detail(&format!("waiting for {} to end", command.unit));
+                let ended = await_command(&command, limit, async || Ok(())).await;
+                if running().await? {
+                    ended?;
+                }
+            }
+            command.clear().await?;
+        }
+        Ok(())
+    }
+
+    /// A finished unit stays only so that recovery can read its exit status.
+    pub(super) async fn clear_commands(&self, run: &Run) {
+        if self.profile().restart.is_some()
+            && run.state.disrupted
+            && let Err(error) = command(run, run.state.go).clear().await
+        {
+            self.voice.note(&crate::cause::chain(&error));
+        }
+    }
+}

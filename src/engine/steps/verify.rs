@@ -1,0 +1,239 @@
+//! Proof from the processes that the node runs as intended.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::clients::ClientProof;
+use super::member::MemberProof;
+use super::watch::Watch;
+use super::{Live, TICK, broke, planned, span};
+use crate::change::{Component, Flags};
+use crate::checks::preflight::{health_gates, refusal};
+use crate::host::manifests::Manifests;
+use crate::host::process;
+use crate::journal::run::Run;
+use crate::observe::leader::Term;
+use crate::observe::local::Node;
+use crate::observe::open_requests;
+use crate::observe::startup::Progress;
+use crate::plan::{mask, own_flags};
+use crate::ports::Env;
+use crate::profile::Profile;
+use crate::protocol::run::event::{Cause, Culprit, Direction, Event, Fault, Planned, Step};
+
+/// The first setting that the manifest which the kubelet runs does not have as this side needs it.
+pub(super) fn unmet(
+    profile: &Profile,
+    planned: &Planned,
+    direction: Direction,
+    live: &Manifests,
+) -> Option<String> {
+    planned.expects.iter().find_map(|expectation| {
+        let (component, setting) = (expectation.component, &expectation.setting);
+        let Some((pod, container)) = live.find(component) else {
+            let lines = [format!("nothing in {} runs {component}", profile.manifests.display())];
+            return Some([&lines[..], &live.unreadable].concat().join("\n"));
+        };
+        let found = match (setting.field(), container.arguments()) {
+            (Some(_), _) => pod.read(component, setting),
+            (None, Some(args)) => own_flags(profile, component, &args).read(setting),
+            (None, None) => return Some(format!("the flags of {component} can no longer be read")),
+        };
+        let wanted = direction.pick(&expectation.before, &expectation.after);
+        let wanted = wanted.as_ref().filter(|wanted| **wanted != found)?;
+        let show = |values| mask::values(&setting.to_string(), values);
+        let path = profile.manifests.display();
+        Some(format!(
+            "in {path}, {setting} of {component} is {} and should be {}",
+            show(&found),
+            show(wanted)
+        ))
+    })
+}
+
+fn shutdown_delay(env: Env, planned: &Planned) -> Duration {
+    let outgoing = process::components(env)
+        .into_iter()
+        .filter(|process| planned.restarts.contains(&process.component));
+    outgoing
+        .map(|process| open_requests::delay(&Flags::parse(&process.args)))
+        .max()
+        .unwrap_or_default()
+}
+
+impl Live<'_> {
+    pub async fn verify(&mut self, run: &mut Run) -> Result<(), Fault> {
+        let (planned, began, timeouts) = (planned(run)?, Instant::now(), self.timeouts());
+        let mut watch = Watch::new(self, run, &planned, planned.restarts.iter().copied());
+        let (mut terms, delay) = (BTreeMap::new(), shutdown_delay(self.master.env, &planned));
+        let mut member = MemberProof::new(run, &planned);
+        let mut clients = ClientProof::new(self, run, &planned);
+        loop {
+            self.require_manifest(run, &planned)?;
+            let (node, mut waiting) = watch.look().await?;
+            let up = waiting.is_empty();
+            waiting.extend(member.look(&node).await?);
+            // Until then, it would be the old processes that answer.
+            let is_back =
+                |c: &Component| !planned.restarts.contains(c) || watch.serving.contains(c);
+            if [Component::Etcd, Component::Apiserver].iter().all(is_back) {
+                waiting.extend(clients.look(&node).await?);
+            }
+            for &component in &watch.serving {
+                let term = terms
+                    .entry(component)
+                    .or_insert_with(|| Term::in_run(timeouts.settle, run.start.part.is_some()));
+                waiting.extend(
+                    self.follow_leader(run, &planned, &node, component, term, began).await?,
+                );
+            }
+            if up && waiting.is_empty() {
+                waiting = self.unsettled(&planned, &node).await;
+            }
+            if waiting.is_empty() {
+                waiting = self.operation.unproven(self, run, &node, began.elapsed()).await?;
+            }
+            let Some(reason) = waiting.first() else {
+                self.proven = watch.processes;
+                return Ok(());
+            };
+            self.voice.detail(reason);
+
+            if began.elapsed() >= timeouts.verify + delay {
+                let waited = span(timeouts.verify + delay);
+                let headline = match watch.not_begun() {
+                    Some(component) => format!(
+                        "the kubelet did not start the new {component} in {waited}; see \
+                         `journalctl -u {}`",
+                        self.profile().kubelet
+                    ),
+                    None => format!("the node was not healthy after {waited}"),
+                };
+                let lines = [vec![headline], waiting, watch.last_words_of_the_dead().await];
+                return Err(broke(lines.concat().join("\n")));
+            }
+            // With nothing written or stopped, or on a second try, the kubelet has had its time.
+            let overdue = began.elapsed() >= timeouts.kubelet + delay
+                || run.state.second_try
+                || planned.files.is_empty() && run.state.retired.processes.is_empty();
+            if overdue
+                && self.profile().restart.is_none()
+                && !run.state.kubelet_restarted
+                && watch.not_begun().is_some()
+            {
+                self.restart_kubelet(run).await?;
+                watch = Watch::new(self, run, &planned, planned.restarts.iter().copied());
+            }
+            sleep(TICK).await;
+        }
+    }
+
+    /// The one escalation. It clears a stuck pod worker and any crash back-off, and stops no container.
+    async fn restart_kubelet(&mut self, run: &mut Run) -> Result<(), Fault> {
+        self.confirm_lock(run, Step::Verify, false).await?;
+        let kubelet = &self.profile().kubelet;
+        self.voice.note(&format!("the kubelet has not started the pod; restarting {kubelet} once"));
+        run.record(Event::RestartingKubelet)?;
+        Ok(self.master.env.units.restart(kubelet, self.timeouts().agents).await?)
+    }
+
+    fn require_manifest(&self, run: &Run, planned: &Planned) -> Result<(), Fault> {
+        let profile = self.profile();
+        let Some(reason) = unmet(
+            profile,
+            planned,
+            run.state.direction,
+            &Manifests::live(self.master.env.fs, profile),
+        ) else {
+            return Ok(());
+        };
+        Err(broke(match profile.template {
+            Some(_) => format!("the restart did not render the template as intended: {reason}"),
+            None => format!("the manifest was changed under this run: {reason}"),
+        }))
+    }
+
+    /// What the component's election is waiting for, if anything.
+    async fn follow_leader(
+        &self,
+        run: &Run,
+        planned: &Planned,
+        node: &Node,
+        component: Component,
+        term: &mut Term,
+        began: Instant,
+    ) -> Result<Option<String>, Fault> {
+        let Some(lease) = node.lease(component).await else { return Ok(None) };
+        let undoing = run.state.direction == Direction::Undo;
+        let progress = match lease {
+            Ok(lease) => term.observe(lease.as_ref()),
+            // An API that was down before, or is down during a rollback, cannot be waited for.
+            Err(_) if undoing || !planned.required.contains(&Component::Apiserver) => {
+                Progress::Done
+            }
+            Err(reason) => Progress::Waiting(reason),
+        };
+        // The old bytes are all that a rollback has. If other masters keep the election from
+        // settling, holding the lock would only keep them from being repaired.
+        let excused = undoing || run.state.unlocked || run.start.goal.is_revert();
+        match progress {
+            Progress::Done => Ok(None),
+            Progress::Failed(_) if excused => Ok(None),
+            Progress::Waiting(_) if excused && began.elapsed() >= self.timeouts().verify / 2 => {
+                Ok(None)
+            }
+            Progress::Waiting(reason) => Ok(Some(format!("{component}: {reason}"))),
+            Progress::Failed(how) => {
+                Err(broke(format!("{component} {how}")).blaming(Culprit::Leader(component)))
+            }
+        }
+    }
+
+    /// Why each other required component is not yet steady. A restart can take its neighbours down.
+    async fn unsettled(&self, planned: &Planned, node: &Node) -> Vec<String> {
+        let mut reasons = Vec::new();
+        for &component in planned.required.difference(&planned.restarts) {
+            reasons.extend(node.unsettled(component, self.timeouts().settle).await);
+        }
+        reasons
+    }
+
+    /// What was not held against a repair before it is not held against it afterwards.
+    async fn pass_gates(&self, run: &Run) -> Result<(), Fault> {
+        let began = Instant::now();
+        let gated = run.policy().must_pass_gates_afterwards();
+        while gated && let Some(fault) = refusal(&health_gates::after(self.master).await) {
+            if began.elapsed() >= self.timeouts().cluster {
+                return Err(Fault::new(Cause::Gated, fault.message));
+            }
+            self.voice.detail(fault.message.lines().next().unwrap_or_default());
+            sleep(TICK * 4).await;
+        }
+        Ok(())
+    }
+
+    /// The last look before the lock goes. The local etcd member's health is a linearizable read,
+    /// so it proves quorum too. Anything that is not as `verify` left it is proven over again.
+    pub(super) async fn verify_node(&mut self, run: &mut Run) -> Result<(), Fault> {
+        if !run.state.disrupted {
+            return Ok(());
+        }
+        self.recheck_endpoints(run).await?;
+        self.pass_gates(run).await?;
+        let (planned, excused_probes) = (planned(run)?, run.state.excused_probes());
+        let node = Node { excused_probes, ..self.master.node().await };
+        self.require_manifest(run, &planned)?;
+        let mut steady = self.unsettled(&planned, &node).await.is_empty();
+        for &component in &planned.restarts {
+            let sighting = node.sight(component).await;
+            let same = sighting
+                .process
+                .as_ref()
+                .is_some_and(|p| self.proven.get(&component) == Some(&p.identity));
+            steady &= same && sighting.sound().is_ok();
+        }
+        if steady { Ok(()) } else { self.verify(run).await }
+    }
+}

@@ -1,0 +1,83 @@
+//! The note beside a journal that says that its run has ended. Without it, a journal that has lost
+//! its last lines would read as that of an interrupted run.
+
+use std::io::ErrorKind;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::lines;
+use crate::host::{Error, reserve};
+use crate::ports::Fs;
+use crate::protocol::run::event::Start;
+use crate::protocol::run::state::Outcome;
+use crate::sha256;
+
+pub const NOTE: &str = "ended.jsonl";
+const FORMAT: u32 = 1;
+
+/// The first line. The second is a copy of the journal's first.
+#[derive(Default, Serialize, Deserialize)]
+struct Head {
+    format: u32,
+    outcome: Option<Outcome>,
+    /// `None` if the journal was damaged before the note was written.
+    journal: Option<Extent>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Extent {
+    length: usize,
+    digest: String,
+}
+
+pub struct EndNote {
+    /// `None` if the note itself cannot be read. That it is there still says that the run has ended.
+    head: Option<Head>,
+    bytes: Vec<u8>,
+}
+
+impl EndNote {
+    pub fn read(fs: &dyn Fs, directory: &Path) -> Option<Self> {
+        let bytes = match fs.read(&directory.join(NOTE)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return None,
+            other => other.unwrap_or_default(),
+        };
+        let head = lines::split(&bytes).next().and_then(lines::decode::<Head>);
+        Some(Self { head: head.filter(|head| head.format <= FORMAT), bytes })
+    }
+
+    pub fn write(
+        fs: &dyn Fs,
+        directory: &Path,
+        start: Option<&Start>,
+        outcome: Option<Outcome>,
+        journal: Option<&[u8]>,
+    ) -> Result<(), Error> {
+        let path = directory.join(NOTE);
+        let journal = journal.map(|bytes| Extent { length: bytes.len(), digest: sha256(bytes) });
+        let head = lines::encode(&Head { format: FORMAT, outcome, journal });
+        let text: Result<String, _> = [head].into_iter().chain(start.map(lines::encode)).collect();
+        reserve::create(fs, &path, text.map_err(Error::content(&path))?.as_bytes())
+    }
+
+    pub fn is_readable(&self) -> bool {
+        self.head.is_some()
+    }
+
+    pub fn outcome(&self) -> Option<Outcome> {
+        self.head.as_ref()?.outcome
+    }
+
+    pub fn start(&self) -> Option<Start> {
+        lines::decode(lines::split(&self.bytes).nth(1)?)
+    }
+
+    /// Whether a journal no longer begins as it did when the note was written.
+    pub fn contradicts(&self, journal: &[u8]) -> bool {
+        let holds = |extent: &Extent| {
+            journal.get(..extent.length).is_some_and(|bytes| sha256(bytes) == extent.digest)
+        };
+        self.head.as_ref().is_some_and(|head| !head.journal.as_ref().is_some_and(holds))
+    }
+}

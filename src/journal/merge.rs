@@ -1,0 +1,187 @@
+//! Putting the cluster's record and this master's runs into one order.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+
+use super::applied;
+use super::run::Run;
+use crate::change::{Change, ChangeSet};
+use crate::plan::desired::{Author, DesiredChange, Provenance};
+use crate::plan::footprint::Footprint;
+use crate::protocol::rollout::Rollouts;
+
+/// The cluster's record, as it bears on this master.
+#[derive(Default)]
+pub struct Record {
+    pub rollouts: Rollouts,
+    /// Oldest first.
+    pub changes: Vec<DesiredChange>,
+    /// etcd has been restored from a snapshot at some time.
+    pub was_restored: bool,
+}
+
+enum Event<'a> {
+    Cleared(&'a str),
+    RolledOut(&'a DesiredChange),
+    Ran(&'a Run, &'a ChangeSet),
+}
+
+struct Layer<'a> {
+    desired: DesiredChange,
+    run: Option<&'a Run>,
+    /// This master has a version of its own, for as long as that is not reverted.
+    is_hidden: bool,
+}
+
+/// What should be in force, oldest first. `runs` come oldest first too.
+pub fn merge(runs: &[Run], record: Option<&Record>) -> Vec<DesiredChange> {
+    let layers = layers(runs, record, |run, change| run.footprint(change).unwrap_or_default());
+    layers.into_iter().filter(|layer| !layer.is_hidden).map(|layer| layer.desired).collect()
+}
+
+/// By the journals alone: the runs whose changes are in force. It reads no backup.
+pub fn of_runs<'a>(runs: impl IntoIterator<Item = &'a Run>) -> Vec<&'a Run> {
+    let layers = layers(runs, None, |_, _| Footprint::default());
+    let runs = layers.iter().filter_map(|layer| layer.run).map(|run| (run.start.sequence, run));
+    BTreeMap::from_iter(runs).into_values().collect()
+}
+
+fn layers<'a>(
+    runs: impl IntoIterator<Item = &'a Run>,
+    record: Option<&'a Record>,
+    footprint: impl Fn(&Run, &Change) -> Footprint,
+) -> Vec<Layer<'a>> {
+    let mut layers = Vec::new();
+    for event in events(runs, record) {
+        match event {
+            Event::Cleared(name) => layers.retain(|it: &Layer| it.desired.name() != name),
+            Event::RolledOut(desired) => {
+                add(&mut layers, Layer { desired: desired.clone(), run: None, is_hidden: false });
+            }
+            Event::Ran(run, set) => {
+                let is_news = |name: &str| record.is_none_or(|record| !record.has(run, name));
+                // A snapshot of etcd knows nothing of a rollout that came after it.
+                let outranks = run.start.part.is_some() && record.is_some_and(|it| it.was_restored);
+                layers.retain_mut(|Layer { desired, is_hidden, .. }| {
+                    if !set.drops(desired.name(), desired.pass) {
+                        return true;
+                    } else if !is_news(desired.name()) {
+                        return desired.provenance.is_shared;
+                    }
+                    *is_hidden = !set.reverts.contains(desired.name());
+                    desired.provenance.is_shared && !outranks
+                });
+                for (name, more) in run.synced_footprints() {
+                    let last = layers.iter_mut().rfind(|it| it.desired.name() == name);
+                    last.into_iter().for_each(|layer| layer.desired.extend(more));
+                }
+                for change in set.changes.iter().filter(|it| it.is_lasting() && is_news(&it.name)) {
+                    let (pass, provenance) = (run.pass(), provenance(run, set));
+                    let desired =
+                        DesiredChange::new(change, pass, footprint(run, change), provenance);
+                    add(&mut layers, Layer { desired, run: Some(run), is_hidden: false });
+                }
+            }
+        }
+    }
+    layers
+}
+
+fn events<'a>(
+    runs: impl IntoIterator<Item = &'a Run>,
+    record: Option<&'a Record>,
+) -> Vec<Event<'a>> {
+    let (mut events, runs) = (Vec::new(), Vec::from_iter(runs));
+    if let Some(Record { rollouts, changes, was_restored }) = record {
+        events.extend(rollouts.cleared.iter().map(|(name, at)| (*at, Event::Cleared(name))));
+        // The record's own order holds, whatever the masters' clocks said.
+        let mut latest = Timestamp::MIN;
+        for desired in changes {
+            let (name, since) = (desired.name(), desired.provenance.since);
+            latest = latest.max(since).max(rollouts.cleared.get(name).copied().unwrap_or(since));
+            // A rollout may come to this master long after it began.
+            let own = runs.iter().find(|run| run.is_part_of(&desired.provenance.id));
+            latest = own.map_or(latest, |run| latest.max(run.start.at));
+            events.push((latest, Event::RolledOut(desired)));
+        }
+        let undone = runs.iter().filter(|run| *was_restored && run.is_rollout_revert());
+        let undone = undone.filter(|run| run.undoes().is_some());
+        events.extend(undone.map(|run| (run.start.at, Event::Cleared(run.name()))));
+    }
+    let mut latest = Timestamp::MIN;
+    for run in applied::effective(runs) {
+        latest = latest.max(run.start.at);
+        events.extend(run.start.goal.set().map(|set| (latest, Event::Ran(run, set))));
+    }
+    events.sort_by_key(|(at, _)| *at);
+    events.into_iter().map(|(_, event)| event).collect()
+}
+
+fn add<'a>(layers: &mut Vec<Layer<'a>>, mut new: Layer<'a>) {
+    if new.desired.footprint.is_from_backups {
+        for old in layers.iter().rev() {
+            new.desired.footprint.take_originals(&old.desired.footprint);
+        }
+    }
+    let mut index = 0;
+    while let Some(old) = layers.get_mut(index) {
+        let is_shared = old.desired.provenance.is_shared && !new.desired.provenance.is_shared;
+        match new.desired.replaces(&old.desired) {
+            // To apply a rolled-out change again makes it no less the cluster's.
+            true if is_shared && old.desired.change.digest() == new.desired.change.digest() => {
+                let (id, pass) = (old.desired.provenance.id.clone(), old.desired.pass);
+                let is_later = |it: &DesiredChange| {
+                    it.name() == new.desired.name() && it.provenance.id == id && it.pass > pass
+                };
+                // A pass that is made once more takes back none that the cluster has finished.
+                if layers.iter().any(|layer| is_later(&layer.desired)) {
+                    return;
+                }
+                let mut shared = layers.remove(index);
+                for file in &mut shared.desired.footprint.files {
+                    let renewed = new.desired.footprint.file(&file.path);
+                    file.digest = renewed.unwrap_or(file).digest.clone();
+                }
+                new = Layer { is_hidden: false, ..shared };
+            }
+            true if is_shared => (old.is_hidden, index) = (true, index + 1),
+            // 0.2.0 handed no original on, so only the first of its runs knows it.
+            true if old.run.is_some_and(Run::has_footprints) => _ = layers.remove(index),
+            _ => index += 1,
+        }
+    }
+    layers.push(new);
+}
+
+fn provenance(run: &Run, set: &ChangeSet) -> Provenance {
+    let start = &run.start;
+    Provenance {
+        id: start.part.as_ref().map_or(&start.run, |part| &part.rollout).clone(),
+        is_shared: false,
+        took_part: true,
+        is_complete: false,
+        since: start.at,
+        set: set.is_named.then(|| set.name.clone()),
+        author: Author {
+            by: start.user.clone(),
+            at: start.at,
+            reason: start.consent.reason.clone(),
+        },
+        accept: start.consent.accept.clone(),
+    }
+}
+
+impl Record {
+    /// Whether the record has taken in what a run did to a change.
+    fn has(&self, run: &Run, name: &str) -> bool {
+        let Some(id) = run.start.part.as_ref().map(|part| &part.rollout) else { return false };
+        // What a master got beyond the last pass that all finished is its own.
+        let is_whole = |passes: Option<usize>| passes.is_none_or(|finished| run.pass() < finished);
+        self.rollouts
+            .entries
+            .iter()
+            .any(|it| it.rollout == *id && it.change == name && is_whole(it.passes))
+            || self.rollouts.get(id).is_some_and(|rollout| rollout.is_recorded())
+    }
+}

@@ -1,0 +1,12 @@
+//! The runs on this master's disk: their journals, backups and reserved space, and what they add up to.
+
+pub mod applied;
+pub mod backups;
+pub mod damage;
+pub mod end_marker;
+pub mod id;
+pub mod lines;
+pub mod merge;
+pub mod reserve;
+pub mod run;
+pub mod store;

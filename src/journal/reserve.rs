@@ -1,0 +1,90 @@
+//! The disk space that a run sets aside for its rollback, before it touches anything.
+
+use std::path::PathBuf;
+
+use super::damage::Damaged;
+use super::end_marker::NOTE;
+use super::lines;
+use super::run::{JOURNAL, Run};
+use crate::cause;
+use crate::host::{Error, files, reserve, side};
+use crate::ports::Fs;
+use crate::profile::Profile;
+use crate::protocol::run::event::{Cause, Direction, Event, Fault, Record};
+
+/// A run with its rollback writes about 6 kB, and each further try half of that.
+const JOURNAL_ROOM: u64 = 256 << 10;
+const LOG_ROOM: u64 = 1 << 20;
+
+/// For an error that comes before anything is touched.
+pub fn refusal(error: Error) -> Fault {
+    if !error.is_disk_full() {
+        return error.into();
+    }
+    let why = cause::chain(&error);
+    Fault::new(Cause::Refused, format!("there is no room for a rollback: {why}\nMake room there."))
+}
+
+impl Run {
+    pub(super) fn reserve_journal(&self) -> Result<(), Error> {
+        // The plan may be recorded a second time, and the note repeats the first line.
+        reserve::for_appending(
+            self.env.fs,
+            &self.directory.join(JOURNAL),
+            JOURNAL_ROOM + self.length,
+        )?;
+        reserve::for_creating(self.env.fs, &self.directory.join(NOTE), self.length + 1024)
+    }
+
+    pub fn reserve(&self, profile: &Profile) -> Result<(), Error> {
+        self.reserve_journal()?;
+        let done = self.done()?;
+        for file in &done.files {
+            reserve::keep_spare(self.env.fs, &file.path, file.before.as_bytes())?;
+        }
+        for file in &done.side {
+            if let Some(content) = file.before.as_ref().and_then(|entry| entry.content.as_ref()) {
+                reserve::keep_spare(self.env.fs, &file.path, content)?;
+            }
+        }
+        // This go's restart, the rollback's, and that of one more after a reboot.
+        let restarts = (0..3).map(|later| format!("restart-{}.log", self.state.go + later));
+        let restarts = restarts.filter(|_| profile.restart.is_some());
+        let mut logs = restarts.chain(profile.agents.check.as_ref().map(|_| "check.log".into()));
+        logs.try_for_each(|log| {
+            reserve::for_appending(self.env.fs, &self.directory.join(log), LOG_ROOM)
+        })
+    }
+
+    /// Once no rollback is to come. The journal keeps its room until the run has ended.
+    pub fn release_reserve(&self) {
+        let logs = files::list(self.env.fs, &self.directory).unwrap_or_default();
+        for log in logs.iter().filter(|path| path.extension().is_some_and(|end| end == "log")) {
+            let _ = reserve::release(self.env.fs, log);
+        }
+        let Some(planned) = &self.state.planned else { return };
+        let spared: Vec<&PathBuf> =
+            planned.paths().filter(|path| reserve::discard_spare(self.env.fs, path)).collect();
+        if self.state.direction == Direction::Forward && !self.state.is_superseded() {
+            // A spare has kept its directory from being removed.
+            let removed = planned.side.iter().rev().filter(|entry| entry.after.is_none());
+            for entry in removed.filter(|entry| self.env.fs.is_dir(&entry.path)) {
+                if spared.iter().any(|file| file.starts_with(&entry.path)) {
+                    let _ = side::remove(self.env.fs, &entry.path);
+                }
+            }
+        }
+    }
+}
+
+impl Damaged {
+    /// Those that the lines which can still be read lead to.
+    pub fn discard_spares(&self, fs: &dyn Fs) {
+        let journal = fs.read(&self.directory.join(JOURNAL)).unwrap_or_default();
+        for record in lines::split(&journal).filter_map(lines::decode::<Record>) {
+            if let Event::Planned(planned) = record.event {
+                planned.paths().for_each(|path| _ = reserve::discard_spare(fs, path));
+            }
+        }
+    }
+}

@@ -1,0 +1,207 @@
+use std::fs;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+use crate::adapters::ENV;
+use crate::change::ChangeSet;
+use crate::journal::store::tests::{History, apply, change_with, revert, rewrite, writes_a_file};
+use crate::observe::desired;
+use crate::plan::Stored;
+use crate::protocol::rollout::RecordEntry;
+use crate::protocol::run::event::{Consent, Part, SideBackup, Start};
+use crate::protocol::run::goal::Work;
+
+/// A history in memory.
+#[derive(Default)]
+struct Runs(Vec<Run>);
+
+fn job(name: &str) -> Goal {
+    Goal::Job { name: name.into(), attempt: String::new(), work: Work::Certificates { days: 1 } }
+}
+
+impl Runs {
+    fn add(&mut self, goal: Goal, rollout: Option<&str>) -> &mut Run {
+        let sequence = self.0.len() as u64 + 1;
+        let part = |id: &str| Part { rollout: id.into(), round: 0, pass: 0, irreversible: false };
+        let start = Start {
+            format: 1,
+            run: sequence.to_string(),
+            sequence,
+            at: jiff::Timestamp::UNIX_EPOCH,
+            node: "m1".into(),
+            user: "root".into(),
+            boot: String::new(),
+            goal,
+            consent: Consent::default(),
+            inherits: Vec::new(),
+            part: rollout.map(part),
+        };
+        let mut run = Run::empty(ENV, PathBuf::new(), start);
+        (run.state.phase, run.state.touched) = (Phase::Ended(Outcome::Applied), true);
+        run.state.planned = Some(writes_a_file());
+        self.0.push(run);
+        self.0.last_mut().unwrap()
+    }
+
+    fn add_reverted(&mut self, name: &str) -> &mut Run {
+        let goal = revert(self.add(apply(name), None));
+        self.add(goal, None);
+        self.0.iter_mut().nth_back(1).unwrap()
+    }
+
+    /// What is kept of these runs once they are no longer recent.
+    fn kept(&mut self, board: &Board) -> Vec<&Run> {
+        let old = self.0.len();
+        (0..RECENT).for_each(|_| _ = self.add(job("filler"), None));
+        let needed = needed(ENV.fs, &self.0, &[], board);
+        self.0[..old].iter().filter(|run| needed.contains(&*run.start.run)).collect()
+    }
+
+    fn kept_numbers(&mut self, board: &Board) -> Vec<u64> {
+        self.kept(board).iter().map(|run| run.start.sequence).collect()
+    }
+}
+
+#[test]
+fn a_reverted_change_goes_unless_every_master_should_have_it() {
+    let mut runs = Runs::default();
+    runs.add_reverted("gone");
+    runs.add_reverted("rolled-out");
+    runs.add(apply("standing"), None);
+    let mut board = Board::default();
+    let (change, rollout, at) = ("rolled-out".into(), "r".into(), jiff::Timestamp::UNIX_EPOCH);
+    board.rollouts.entries.push(RecordEntry { change, rollout, at, ..RecordEntry::default() });
+    assert_eq!(runs.kept_numbers(&board), [3, 4, 5]);
+}
+
+#[test]
+fn a_pin_a_jobs_last_run_and_an_open_run_with_what_it_needs_stay() {
+    let mut runs = Runs::default();
+    let pin = runs.add(apply("pinned"), Some("forgotten"));
+    pin.state.phase = Phase::Ended(Outcome::RolledBack);
+    pin.start.part.as_mut().unwrap().irreversible = true;
+    runs.add(job("rare"), None);
+    runs.add(job("rare"), None);
+    let goal = revert(runs.add_reverted("a"));
+    runs.add(goal, None).state.phase = Phase::NeedsPerson;
+    assert_eq!(runs.kept_numbers(&Board::default()), [1, 3, 4, 5, 6]);
+}
+
+#[test]
+fn the_only_copy_of_a_secret_stays_and_a_second_copy_does_not() {
+    let mut runs = Runs::default();
+    let stored =
+        |digest: &str| Some(Stored { digest: Some(digest.into()), mode: 0, uid: 0, gid: 0 });
+    for (before, after) in [("key-1", "key-2"), ("key-1", "key-3"), ("key-1", "key-3")] {
+        let run = runs.add(apply("rotate"), None);
+        run.state.phase = Phase::Ended(Outcome::RolledBack);
+        let (before, after, readers) = (stored(before), stored(after), [].into());
+        let file = SideBackup { path: "/key".into(), before, after, secret: true, readers };
+        run.state.planned.as_mut().unwrap().side.push(file);
+    }
+    assert_eq!(runs.kept_numbers(&Board::default()), [1, 3]);
+}
+
+#[test]
+fn what_stood_before_a_rollout_stays_while_that_may_turn_round() {
+    let mut runs = Runs::default();
+    runs.add(apply("a"), None);
+    (0..TRIES).for_each(|_| runs.add(apply("a"), None).state.phase = Phase::Ended(Outcome::Error));
+    runs.add(apply("a"), Some("r"));
+    let mut board = Board::default();
+    board.rollouts.recent.push(Rollout { id: "r".into(), ..Rollout::default() });
+    assert!(runs.kept_numbers(&board).contains(&1));
+}
+
+#[test]
+fn a_run_without_footprints_stays_while_a_later_one_may_lack_its_originals() {
+    let kept = |has_footprints: bool| {
+        let mut runs = Runs::default();
+        for value in 0..30 {
+            let change = change_with(&format!("c{value}"), &format!("v: {value}"));
+            let planned = runs.add(Goal::Apply(change.into()), None).state.planned.as_mut();
+            planned.unwrap().footprints.take_if(|_| !has_footprints);
+        }
+        runs.kept_numbers(&Board::default()).len()
+    };
+    assert_eq!([true, false].map(kept), [REVERTS, 30]);
+}
+
+#[test]
+fn a_change_goes_once_many_later_ones_have_set_all_its_flags_again() {
+    let mut runs = Runs::default();
+    let mut set = |name: usize, flags: &str| {
+        runs.add(Goal::Apply(change_with(&format!("c{name}"), flags).into()), None);
+    };
+    set(1, "v: 1, profiling: false");
+    (2..=50).for_each(|name| set(name, &format!("v: {name}")));
+    let expected = Vec::from_iter([1].into_iter().chain(51 - REVERTS as u64..=50));
+    assert_eq!(runs.kept_numbers(&Board::default()), expected);
+}
+
+/// The runs whose changes are in force, and which know what those replaced.
+fn meaning<'a>(runs: &[&'a Run]) -> Vec<&'a str> {
+    desired::of_runs(runs.iter().copied()).into_iter().map(|run| &*run.start.run).collect()
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+    #[test]
+    fn pruning_changes_neither_what_stands_nor_what_a_revert_undoes(
+        deeds in prop::collection::vec((0..3, 0..11), 0..80),
+    ) {
+        let mut runs = Runs::default();
+        for (index, (name, deed)) in deeds.into_iter().enumerate() {
+            let (name, rollout) = (format!("c{name}"), index.to_string());
+            match deed {
+                0 => _ = runs.add(apply(&name), None),
+                1 => _ = runs.add_reverted(&name),
+                2 => runs.add(apply(&name), None).state.planned = None,
+                3 => runs.add(apply(&name), None).state.withdrawn = true,
+                4 => runs.add(apply(&name), None).state.phase = Phase::Ended(Outcome::Superseded),
+                5 => runs.add(apply(&name), None).state.phase = Phase::Ended(Outcome::RolledBack),
+                6 => _ = runs.add(Goal::Apply(ChangeSet::reverting(&name, 0)), None),
+                7 | 8 => {
+                    let change = change_with(&name, &format!("other: {index}"));
+                    runs.add(Goal::Apply(ChangeSet { declares: deed == 7, ..change.into() }), None);
+                }
+                _ => {
+                    let goal = revert(runs.add(apply(&name), Some(&rollout)));
+                    runs.add(goal, Some(&rollout));
+                }
+            }
+        }
+        let ids = Vec::from_iter(runs.kept(&Board::default()).iter().map(|run| run.start.sequence));
+        let all = Vec::from_iter(&runs.0);
+        let kept = Vec::from_iter(runs.0.iter().filter(|run| ids.contains(&run.start.sequence)));
+        prop_assert_eq!(meaning(&kept), meaning(&all));
+        prop_assert!(kept.len() <= 3 * (2 * TRIES + 3));
+    }
+}
+
+#[test]
+fn counts_and_sequence_numbers_outlast_pruning_even_if_it_is_cut_short() {
+    let history = History::new();
+    let (store, turn) = (&history.store, history.turn());
+    rewrite(&history.applied(job("a")), "");
+    let doomed = history.applied(job("a"));
+    (0..RECENT + 1).for_each(|_| _ = history.applied(job("a")));
+    let tally = || {
+        let scan = store.scan(|_| Some(())).unwrap();
+        (scan.runs.len(), scan.damaged.len(), scan.pruned.outcomes["applied"])
+    };
+
+    let mut cut_short = Pruned { removing: [doomed.start.run].into(), ..Pruned::default() };
+    cut_short.add(Some(2), Some(Outcome::Applied));
+    store.save(&mut cut_short).unwrap();
+    fs::remove_file(doomed.directory.join("journal.jsonl")).unwrap();
+    assert_eq!(tally(), (RECENT + 1, 1, 1));
+
+    store.prune(&Board::default(), &turn).unwrap();
+    assert_eq!(tally(), (RECENT, 1, 2));
+    assert_eq!(files::list(ENV.fs, &store.root.join("runs")).unwrap().len(), RECENT + 1);
+    assert_eq!(history.applied(job("a")).start.sequence, RECENT as u64 + 4);
+}

@@ -1,0 +1,254 @@
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
+
+use super::*;
+use crate::adapters::ENV;
+use crate::change::Change;
+use crate::journal::damage::Damage;
+use crate::journal::end_marker::NOTE;
+use crate::journal::lines;
+use crate::observe::desired;
+use crate::plan::drift::{Drift, DriftStatus};
+use crate::protocol::run::event::{Backup, Cause, Direction, Event, Fault, Planned, Step};
+
+/// A store in a temporary folder, and ways to put runs in it.
+pub struct History {
+    pub store: Store,
+    _folder: tempfile::TempDir,
+}
+
+pub fn change_with(name: &str, flags: &str) -> Change {
+    let edits = format!("[{{component: etcd, flags: {{set: {{{flags}}}}}}}]");
+    let text = format!("{{apiVersion: quorate/v1, kind: Change, name: {name}, edits: {edits}}}");
+    crate::yaml::read(&text).unwrap()
+}
+
+pub fn apply(name: &str) -> Goal {
+    Goal::Apply(change_with(name, &format!("{name}: 1")).into())
+}
+
+pub fn revert(run: &Run) -> Goal {
+    Goal::Revert { run: run.start.run.clone(), change: run.start.goal.set().unwrap().clone() }
+}
+
+pub fn writes_a_file() -> Planned {
+    let file = Backup { path: "/none/etcd.yaml".into(), before: "a".into(), after: "b".into() };
+    Planned { files: vec![file], footprints: Some([].into()), ..Planned::default() }
+}
+
+impl History {
+    pub fn new() -> Self {
+        // Thousands of syncs are quick only in memory.
+        let folder = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
+        Self { store: Store::new(ENV, folder.path().into()), _folder: folder }
+    }
+
+    /// Only root can take a real one.
+    pub fn turn(&self) -> Turn {
+        Turn(Box::new(File::open(&self.store.root).unwrap()))
+    }
+
+    /// A run that has got as far as `writing`.
+    pub fn writing(&self, goal: Goal, stuck: Option<&Run>) -> Run {
+        let mut run =
+            self.store.begin("m1", "root", goal, Consent::default(), stuck, None).unwrap();
+        run.record(Event::Planned(writes_a_file().into())).unwrap();
+        run.record(Event::Began { step: Step::Write }).unwrap();
+        run.record(Event::Writing { outgoing: [].into() }).unwrap();
+        run
+    }
+
+    pub fn applied(&self, goal: Goal) -> Run {
+        finish(self.writing(goal, None))
+    }
+
+    pub fn stuck(&self, goal: Goal) -> Run {
+        let mut run = self.writing(goal, None);
+        let fault = Fault::new(Cause::Broke, "no");
+        run.record(Event::Failed { step: Step::Hold, fault }).unwrap();
+        run
+    }
+
+    /// The id of each damaged run, and whether it has ended.
+    pub fn damaged(&self) -> Vec<(String, bool)> {
+        self.store.damaged().unwrap().into_iter().map(|run| (run.id, run.ended)).collect()
+    }
+}
+
+pub fn finish(mut run: Run) -> Run {
+    let step = Step::Release;
+    for event in [Event::Disrupting, Event::Began { step }, Event::Done { step }] {
+        run.record(event).unwrap();
+    }
+    run
+}
+
+pub fn journal(run: &Run) -> Vec<u8> {
+    fs::read(run.directory.join(JOURNAL)).unwrap()
+}
+
+pub fn rewrite(run: &Run, bytes: impl AsRef<[u8]>) {
+    fs::write(run.directory.join(JOURNAL), bytes).unwrap();
+}
+
+pub fn alter(run: &Run, from: &str, to: &str) {
+    let text = String::from_utf8(journal(run)).unwrap();
+    assert!(text.contains(from));
+    rewrite(run, text.replacen(from, to, 1));
+}
+
+pub fn keep_lines(run: &Run, count: usize) {
+    rewrite(run, lines::split(&journal(run)).take(count).collect::<Vec<_>>().concat());
+}
+
+/// With no checksums and no note.
+pub fn as_0_2_0_wrote_it(run: &Run) {
+    let text = String::from_utf8(journal(run)).unwrap();
+    rewrite(run, &*crate::pattern(r#","sum":"\w+""#).replace_all(&text, ""));
+    let _ = fs::remove_file(run.directory.join(NOTE));
+}
+
+fn ended(run: &Run) -> Vec<(String, bool)> {
+    vec![(run.start.run.clone(), true)]
+}
+
+#[test]
+fn any_wrong_byte_in_an_ended_run_is_reported_and_holds_up_no_other() {
+    let history = History::new();
+    let (old, other) = (history.applied(apply("old")), history.applied(apply("other")));
+    let (open, whole) = (history.writing(apply("open"), None), journal(&old));
+    for at in 0..whole.len() {
+        let mut bytes = whole.clone();
+        bytes[at] ^= 1;
+        rewrite(&old, bytes);
+        assert_eq!(history.damaged(), ended(&old), "byte {at}");
+    }
+    assert_eq!(history.store.open_run().unwrap().unwrap().start, open.start);
+    let runs = history.store.changes().unwrap();
+    assert_eq!(desired::of_runs(&runs)[0].start, other.start);
+    assert!(history.store.require_intact("other").is_ok());
+    assert!(history.store.require_intact("old").is_err());
+}
+
+#[test]
+fn an_ended_run_that_is_cut_anywhere_or_loses_its_journal_is_never_open() {
+    let history = History::new();
+    let run = history.applied(apply("a"));
+    let whole = journal(&run);
+    for length in 0..whole.len() {
+        rewrite(&run, &whole[..length]);
+        assert_eq!(history.damaged(), ended(&run), "{length} bytes");
+    }
+    fs::remove_file(run.directory.join(JOURNAL)).unwrap();
+    assert_eq!(history.damaged(), ended(&run));
+    assert!(history.store.open_run().unwrap().is_none());
+    assert_eq!(history.applied(apply("b")).start.sequence, 2);
+}
+
+#[test]
+fn a_cut_run_of_0_2_0_is_known_by_a_later_run_or_by_the_note_that_was_made_up_for() {
+    for later in [true, false] {
+        let history = History::new();
+        let run = history.applied(apply("a"));
+        as_0_2_0_wrote_it(&run);
+        if later {
+            history.applied(apply("b"));
+        } else {
+            history.store.note_ends(&history.turn()).unwrap();
+        }
+        assert_eq!(history.damaged(), []);
+        keep_lines(&run, 4);
+        assert!(history.store.open_run().unwrap().is_none());
+        assert_eq!(history.damaged(), ended(&run));
+    }
+}
+
+#[test]
+fn a_wrong_byte_in_the_newest_run_of_0_2_0_leaves_it_ended() {
+    let history = History::new();
+    let run = history.applied(apply("a"));
+    as_0_2_0_wrote_it(&run);
+    alter(&run, "\"began\"", "\"begun\"");
+    assert_eq!(history.damaged(), ended(&run));
+}
+
+#[test]
+fn a_damaged_open_run_fails_closed_even_if_its_lines_still_parse() {
+    for (from, to) in [("etcd.yaml", "etcx.yaml"), ("\"writing\"", "\"writinx\""), ("m1", "m2")] {
+        let history = History::new();
+        let run = history.writing(apply("a"), None);
+        alter(&run, from, to);
+        let refusal = history.store.open_run().unwrap_err().to_string();
+        assert!(refusal.contains("recover --abandon"), "{refusal}");
+    }
+}
+
+#[test]
+fn a_stuck_run_is_not_resumed_while_its_heir_is_damaged() {
+    let history = History::new();
+    let stuck = history.stuck(apply("a"));
+    alter(&history.writing(apply("b"), Some(&stuck)), "m1", "m2");
+    assert!(history.store.open_run().is_err());
+}
+
+#[test]
+fn a_superseded_run_stays_so_when_its_heir_has_gone() {
+    let history = History::new();
+    let stuck = history.stuck(apply("a"));
+    let heir = finish(history.writing(apply("b"), Some(&stuck)));
+    history.store.note_ends(&history.turn()).unwrap();
+    fs::remove_dir_all(heir.directory).unwrap();
+    assert!(history.store.runs().unwrap()[0].state.is_superseded());
+}
+
+#[test]
+fn a_damaged_note_spoils_no_journal_and_is_written_again() {
+    let history = History::new();
+    let run = history.applied(apply("a"));
+    let note = fs::read_to_string(run.directory.join(NOTE)).unwrap();
+    fs::write(run.directory.join(NOTE), note.replacen("\"length\":", "\"length\":1", 1)).unwrap();
+    assert_eq!(history.damaged(), []);
+    history.store.note_ends(&history.turn()).unwrap();
+    assert_eq!(fs::read_to_string(run.directory.join(NOTE)).unwrap(), note);
+}
+
+#[test]
+fn a_damaged_run_that_is_looked_for_does_not_pass_for_none() {
+    let history = History::new();
+    rewrite(&history.applied(apply("a")), "");
+    assert!(history.store.newest(|run| run.name() == "a").is_err());
+    assert!(history.store.newest(|run| run.name() == "b").unwrap().is_none());
+    history.applied(apply("a"));
+    assert!(history.store.newest(|run| run.name() == "a").unwrap().is_some());
+    assert!(history.store.require_intact("a").is_ok());
+}
+
+#[test]
+fn drift_doubts_the_change_of_a_damaged_run_and_has_no_other_applied_over_it() {
+    let history = History::new();
+    keep_lines(&history.applied(apply("lost")), 2);
+    let (change, state) = ("other".into(), DriftStatus::Drifted);
+    let mut verdicts = vec![Drift { change, state, ..Drift::default() }];
+    let damaged = &history.store.damaged().unwrap()[0];
+    assert_eq!(damaged.damage, Damage::Altered);
+    damaged.add_doubt(&mut verdicts);
+    assert_eq!((&*verdicts[1].change, verdicts[1].state), ("lost", DriftStatus::Unknown));
+    assert!(damaged.may_have_changed());
+}
+
+#[test]
+fn a_journal_keeps_its_room_past_a_torn_line_and_gives_it_back_at_the_end() {
+    let history = History::new();
+    let run = history.writing(apply("a"), None);
+    let path = run.directory.join(JOURNAL);
+    let room = || path.metadata().unwrap().blocks() * 512;
+    let mut file = File::options().append(true).open(&path).unwrap();
+    std::io::Write::write_all(&mut file, &[b'x'; 900]).unwrap();
+
+    let mut run = history.store.open_run().unwrap().unwrap();
+    let (direction, boot, user) = (Direction::Forward, run.start.boot.clone(), "root".into());
+    run.record(Event::Resumed { direction, boot, user, allow_outage: false }).unwrap();
+    assert_eq!(history.store.open_run().unwrap().unwrap().records, run.records);
+    assert!(room() >= 256 << 10);
+    assert!(journal(&finish(run)).ends_with(b"}\n") && room() <= 64 << 10);
+}

@@ -1,0 +1,107 @@
+//! A component's command line within the script that `sh -c` runs.
+
+use std::ops::Range;
+
+use crate::change::Component;
+use crate::manifest::arguments::Step;
+use crate::manifest::launch;
+use crate::manifest::shell::{self, Doubt, EXPANSION, Word};
+use crate::manifest::text::Splice;
+
+/// How a script gives the component its arguments.
+pub enum Passing {
+    /// As `"$@"`, and in no other way.
+    Through,
+    Written(Invocation),
+}
+
+pub struct Invocation {
+    script: String,
+    /// The last word of the program's name, then the arguments.
+    words: Vec<Word>,
+}
+
+pub fn find(script: &str, component: Component) -> Result<Passing, Doubt> {
+    let commands = shell::commands(script)?;
+    let mut launches = commands.iter().filter_map(|words| {
+        let prefix = |word: &&Word| shell::is_keyword(&word.value) || word.value.contains('=');
+        let words = &words[words.iter().take_while(prefix).count()..];
+        let argv: Vec<_> = words.iter().map(|word| word.value.clone()).collect();
+        let (_, first) = launch::by_binary(&argv).filter(|(found, _)| *found == component)?;
+        let asks = argv[first..].iter().any(|word| word == "--version" || word == "--help");
+        (!asks).then(|| &words[first - 1..])
+    });
+    let words = launches.next().ok_or_else(|| Doubt::new(0, "does not plainly run it"))?;
+    if let Some(second) = launches.next() {
+        return Err(Doubt::new(second[0].span.start, "runs it in more than one place"));
+    }
+    let source = |word: &Word| &script[word.span.clone()];
+    let moves_arguments = |words: &Vec<Word>| {
+        let has = |text: &str| words.iter().any(|word| word.value == text);
+        let options = |word: &Word| word.value.starts_with(['-', '+']) || word.value == "pipefail";
+        has("shift") || has("set") && (has("--") || !words[1..].iter().all(options))
+    };
+    if let [_, only] = words
+        && matches!(source(only), "\"$@\"" | "\"${@}\"")
+        && !commands.iter().any(moves_arguments)
+    {
+        return Ok(Passing::Through);
+    }
+    // An expansion is a flag's value behind `--name=`, or as the one quoted word behind `--name`.
+    let open = |[previous, word]: &&[Word; 2]| {
+        let quoted = source(word).starts_with('"')
+            && source(word).ends_with('"')
+            && !source(word).contains('@');
+        let second = quoted && previous.value.starts_with("--") && !previous.value.contains('=');
+        let head = word.value.split_once(EXPANSION).map(|(head, _)| head);
+        head.is_some_and(|head| !(second || head.starts_with('-') && head.contains('=')))
+    };
+    if let Some([_, word]) = words.array_windows().find(open) {
+        let reason = format!("passes it {}, which could hold any flags", source(word));
+        return Err(Doubt::new(word.span.start, reason));
+    }
+    Ok(Passing::Written(Invocation { script: script.into(), words: words.to_vec() }))
+}
+
+impl Invocation {
+    pub fn arguments(&self) -> Vec<String> {
+        self.words[1..].iter().map(|word| word.value.clone()).collect()
+    }
+
+    /// Where in the script an argument is.
+    pub fn position(&self, index: usize) -> usize {
+        self.words.get(index + 1).unwrap_or(&self.words[0]).span.start
+    }
+
+    /// The part of the script to replace, and its new text.
+    pub fn splice(&self, step: &Step) -> Result<Splice, Doubt> {
+        let filled_in =
+            |index| Doubt::new(self.position(index), "fills in a part of this value itself");
+        match step {
+            Step::Replace(index, new) if new.contains(EXPANSION) => Err(filled_in(*index)),
+            Step::Insert(index, new) if new.concat().contains(EXPANSION) => Err(filled_in(*index)),
+            Step::Replace(index, new) => {
+                Ok((self.words[index + 1].span.clone(), shell::quote(new)))
+            }
+            Step::Insert(index, new) => {
+                let (at, gap) = (self.words[*index].span.end, self.gap_before(*index));
+                let gap = gap.map_or(" ", |gap| &self.script[gap]);
+                Ok((
+                    at..at,
+                    new.iter().map(|word| format!("{gap}{}", shell::quote(word))).collect(),
+                ))
+            }
+            Step::Remove(index) => {
+                let span = &self.words[index + 1].span;
+                let start = self.gap_before(index + 1).map_or(span.start, |gap| gap.start);
+                Ok((start..span.end, String::new()))
+            }
+        }
+    }
+
+    /// The blanks and continued lines before a word, unless a redirection stands among them.
+    fn gap_before(&self, word: usize) -> Option<Range<usize>> {
+        let gap = self.words[word.checked_sub(1)?].span.end..self.words[word].span.start;
+        self.script[gap.clone()].chars().all(|c| " \t\\\n".contains(c)).then_some(gap)
+    }
+}

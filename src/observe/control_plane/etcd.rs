@@ -1,0 +1,124 @@
+//! Asking each etcd member about itself.
+
+use futures_util::future::join_all;
+use tokio::time::Instant;
+
+use super::{Deadline, Depth, Seen};
+use crate::cause;
+use crate::cluster::etcd::{Etcd, Member, PeerUrl, Status};
+use crate::observe::local::Node;
+
+pub struct EtcdView {
+    pub members: Vec<MemberView>,
+    /// Empty unless this master has a member.
+    pub peer_urls: Vec<PeerUrl>,
+    /// Such as `NOSPACE`.
+    pub alarms: Seen<Vec<String>>,
+    /// The revision at which the members' data was compared, if it was.
+    pub revision: Option<i64>,
+}
+
+pub struct MemberView {
+    pub member: Member,
+    pub health: Seen<()>,
+    /// Whether its peers can dial it. Only a master with a member of its own is let through to try.
+    pub listens: Seen<()>,
+    pub status: Seen<Status>,
+    pub quota: Option<i64>,
+    pub copy: Seen<Copy>,
+}
+
+/// A member's data at one revision. Hashes compare only between equal compactions.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Copy {
+    pub compacted: i64,
+    pub hash: u32,
+    pub keys: i64,
+}
+
+impl MemberView {
+    /// A learner refuses to hash.
+    pub fn can_be_compared(&self) -> bool {
+        self.member.voter && self.health.is_ok()
+    }
+}
+
+pub async fn observe(node: &Node, deadline: Deadline, depth: Depth) -> Seen<EtcdView> {
+    let etcd = &*node.etcd.clone()?;
+    let known = tokio::sync::OnceCell::new();
+    let urls = async || node.member().and(etcd.peer_urls().await.ok()).unwrap_or_default();
+
+    let ask = async |member: Member| {
+        let (listens, health, status, quota) = tokio::join!(
+            deadline.ask(async {
+                member.listens_to_peers(node.env.net, known.get_or_init(urls).await).await
+            }),
+            deadline.ask(etcd.health(&member)),
+            deadline.ask(etcd.status(&member)),
+            deadline.ask(etcd.quota(&member)),
+        );
+        MemberView {
+            member,
+            health,
+            listens,
+            status,
+            quota: quota.ok(),
+            copy: Err("it does not answer".into()),
+        }
+    };
+    let alarms = deadline.ask(async { etcd.alarms().await.map_err(|error| cause::chain(&error)) });
+    let (mut members, alarms) = tokio::join!(join_all(etcd.members().into_iter().map(ask)), alarms);
+
+    let revision = match depth {
+        Depth::Quick => None,
+        Depth::Thorough => Some(compare(etcd, &mut members, deadline).await),
+    };
+    Ok(EtcdView { members, peer_urls: known.into_inner().unwrap_or_default(), alarms, revision })
+}
+
+/// A compaction can pass between two members' answers. A true difference is there every time.
+async fn compare(etcd: &Etcd, members: &mut [MemberView], deadline: Deadline) -> i64 {
+    let mut members: Vec<_> = members.iter_mut().filter(|view| view.can_be_compared()).collect();
+    let (mut revision, mut whole) = (0, false);
+    for _ in 0..3 {
+        let (at, copies) = copies(etcd, &members, deadline).await;
+        let (complete, alike) =
+            (copies.iter().all(Result::is_ok), copies.windows(2).all(|pair| pair[0] == pair[1]));
+        // A try that runs out of time must not erase a difference that an earlier one found.
+        if complete || !whole {
+            members.iter_mut().zip(copies).for_each(|(view, copy)| view.copy = copy);
+            (revision, whole) = (at, complete);
+        }
+        if complete && alike || deadline.has_passed() {
+            break;
+        }
+    }
+    revision
+}
+
+/// At the newest revision that all of them have, so that writes meanwhile make no difference.
+async fn copies(
+    etcd: &Etcd,
+    members: &[&mut MemberView],
+    deadline: Deadline,
+) -> (i64, Vec<Seen<Copy>>) {
+    let statuses =
+        join_all(members.iter().map(|view| deadline.ask(etcd.status(&view.member)))).await;
+    let revision = statuses.into_iter().flatten().map(|status| status.revision).min();
+    let ask = async |member: &Member| {
+        let revision = revision.ok_or("it gives no status")?;
+        let (hash, compacted) = etcd.hash(member, revision).await?;
+        Ok(Copy { compacted, hash, keys: etcd.count(member, revision).await? })
+    };
+    // A member may hold up its writes while it hashes, so the others must be free to commit.
+    // Each gets all the time that is left, as it would if they hashed at once.
+    let (mut copies, time) = (Vec::new(), deadline.0.saturating_duration_since(Instant::now()));
+    for view in members {
+        copies.push(if time.is_zero() {
+            Err("there was no time left to ask it".into())
+        } else {
+            Deadline(Instant::now() + time).ask(ask(&view.member)).await
+        });
+    }
+    (revision.unwrap_or_default(), copies)
+}

@@ -1,0 +1,130 @@
+//! What only this master can see of itself.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use jiff::Timestamp;
+
+use super::{Deadline, Seen};
+use crate::change::{Component, Flags};
+use crate::cluster::certificates;
+use crate::host::logs;
+use crate::host::manifests::Manifests;
+use crate::observe::local::{Node, Sighting};
+use crate::plan::{Source, mask};
+use crate::ports::fs::Space;
+use crate::profile::config::Settings;
+
+const CPU_SAMPLE: Duration = Duration::from_millis(300);
+
+#[derive(Default)]
+pub struct HostView {
+    pub sightings: BTreeMap<Component, Seen<Sighting>>,
+    /// Why each component with no process last ended.
+    pub last_words: BTreeMap<Component, String>,
+    pub running: BTreeMap<Component, Flags>,
+    pub live: Vec<Source>,
+    pub unreadable: Vec<String>,
+    /// What the manifests are rendered from, on a host that has that.
+    pub templates: Vec<Source>,
+    /// The apiserver's use of the machine's processors, from 0 to 1.
+    pub cpu: Option<f64>,
+    pub certificates: Vec<Certificate>,
+    pub disks: Vec<Disk>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Certificate {
+    pub path: PathBuf,
+    pub expires: Timestamp,
+    pub authority: bool,
+}
+
+#[derive(Debug, Clone)]
+pub struct Disk {
+    pub path: PathBuf,
+    pub free: u64,
+    pub size: u64,
+}
+
+pub async fn observe(settings: &Settings, node: &Node, deadline: Deadline) -> HostView {
+    let sight = async |component| {
+        (component, deadline.ask(async { Ok(node.sight(component).await) }).await)
+    };
+    let (sightings, cpu) =
+        tokio::join!(join_all(node.components().into_iter().map(sight)), cpu(node));
+    let running: BTreeMap<_, _> =
+        node.processes.iter().map(|p| (p.component, Flags::parse(&p.args))).collect();
+    let mut last_words = BTreeMap::new();
+    for component in Component::ALL.into_iter().filter(|c| !running.contains_key(c)) {
+        if let Some((pod, container)) = node.live.find(component)
+            && let Some((words, _)) =
+                logs::why_it_ended(node.env, pod, container, Timestamp::UNIX_EPOCH, |_| true).await
+        {
+            last_words.insert(component, mask::hide_launch(&words, pod, component));
+        }
+    }
+    let templates = settings
+        .profile
+        .template
+        .as_ref()
+        .and_then(|_| Manifests::editable(node.env.fs, &settings.profile).ok());
+    HostView {
+        sightings: sightings.into_iter().collect(),
+        last_words,
+        running,
+        live: node.live.sources.clone(),
+        unreadable: node.live.unreadable.clone(),
+        templates: templates.unwrap_or_default().sources,
+        cpu,
+        certificates: certificates(settings, node),
+        disks: disks(settings, node),
+    }
+}
+
+async fn cpu(node: &Node) -> Option<f64> {
+    let process =
+        node.processes.iter().find(|process| process.component == Component::Apiserver)?;
+    let (began, before) = (tokio::time::Instant::now(), process.cpu_time()?);
+    tokio::time::sleep(CPU_SAMPLE).await;
+    let processors = std::thread::available_parallelism().ok()?.get() as f64;
+    Some(process.cpu_time()?.saturating_sub(before).div_duration_f64(began.elapsed()) / processors)
+}
+
+/// Those that the components' flags lead to, and those that quorate itself uses.
+pub fn certificates(settings: &Settings, node: &Node) -> Vec<Certificate> {
+    let profile = &settings.profile;
+    let mut paths: BTreeSet<_> =
+        [&profile.etcd.ca, &profile.etcd.cert].into_iter().flatten().cloned().collect();
+    paths.insert(profile.kubeconfig.clone());
+    for component in Component::ALL {
+        let flags = node.live.flags(component);
+        let leads = |name: &&str| {
+            ["cert", "ca-file", "cafile", "kubeconfig"].iter().any(|part| name.contains(part))
+        };
+        paths.extend(
+            flags.names().filter(leads).filter_map(|name| node.live.host_file(component, name)),
+        );
+    }
+    let read = |path: PathBuf| {
+        let (expires, authority) = certificates::expiry(node.env.fs, &path)?;
+        Some(Certificate { path, expires, authority })
+    };
+    paths.into_iter().filter_map(read).collect()
+}
+
+/// Each file system once.
+fn disks(settings: &Settings, node: &Node) -> Vec<Disk> {
+    let etcd = node.live.host_file(Component::Etcd, "data-dir");
+    let places = [&settings.profile.manifests, &settings.state_dir, Path::new(logs::ROOT)];
+    let mut devices = BTreeSet::new();
+    let disk = |place: &Path| {
+        let path = place.ancestors().find(|path| node.env.fs.exists(path))?;
+        let Space { free, size } = node.env.fs.space(path).ok()?;
+        devices.insert(node.env.fs.metadata(path).ok()?.device).then_some(())?;
+        Some(Disk { path: path.into(), free, size })
+    };
+    etcd.as_deref().into_iter().chain(places).filter_map(disk).collect()
+}

@@ -1,0 +1,102 @@
+//! Looking at the whole control plane at once. A question that gets no answer in time leaves its
+//! reason in place of the answer.
+
+mod etcd;
+mod host;
+mod masters;
+mod pods;
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use tokio::time::{Instant, timeout_at};
+
+use super::leader;
+use super::local::Node;
+use crate::change::Component;
+use crate::cluster::api::{Lease, NodeView};
+use crate::profile::config::Settings;
+use crate::protocol::records::Board;
+
+#[cfg(test)]
+pub use etcd::Copy;
+pub use etcd::{EtcdView, MemberView};
+pub use host::{Certificate, Disk, HostView, certificates};
+pub use masters::MasterView;
+pub use pods::{PodView, Pods};
+
+/// An answer, or why there is none.
+pub type Seen<T> = Result<T, String>;
+
+pub struct Observations {
+    pub at: Timestamp,
+    /// This master is first.
+    pub masters: Vec<MasterView>,
+    pub nodes: Seen<Vec<NodeView>>,
+    pub etcd: Seen<EtcdView>,
+    /// The address that clients share, and its health.
+    pub endpoint: Option<(String, Seen<()>)>,
+    pub leases: BTreeMap<Component, Seen<Option<Lease>>>,
+    pub pods: Seen<Pods>,
+    pub board: Seen<Board>,
+    pub host: HostView,
+}
+
+impl Observations {
+    pub fn is_worker(&self, node: &NodeView) -> bool {
+        self.masters.iter().flat_map(|master| &master.node).all(|master| master.name != node.name)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Deadline(pub Instant);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Depth {
+    Quick,
+    /// Also compares etcd's data, for which each member reads all of it.
+    Thorough,
+}
+
+impl Deadline {
+    fn has_passed(self) -> bool {
+        Instant::now() >= self.0
+    }
+
+    pub async fn ask<T>(self, question: impl Future<Output = Seen<T>>) -> Seen<T> {
+        timeout_at(self.0, question)
+            .await
+            .unwrap_or_else(|_| Err("no answer by the deadline".into()))
+    }
+}
+
+pub async fn observe(
+    settings: &Settings,
+    node: &Node,
+    board: impl Future<Output = Seen<Board>>,
+    deadline: Deadline,
+    depth: Depth,
+) -> Observations {
+    let lease = async |component| {
+        leader::lease_name(component, &node.live.flags(component))?;
+        let read = async { node.lease(component).await.unwrap_or(Ok(None)) };
+        Some((component, deadline.ask(read).await))
+    };
+    let endpoint = async {
+        let (api, url) = (node.api.as_ref().ok()?, super::endpoint::main_url(settings, node)?);
+        let health = deadline.ask(api.health_at(&url)).await;
+        Some((url, health))
+    };
+    let ((masters, nodes), etcd, endpoint, controllers, schedulers, pods, board, host) = tokio::join!(
+        masters::observe(&settings.node, node, deadline),
+        etcd::observe(node, deadline, depth),
+        endpoint,
+        lease(Component::ControllerManager),
+        lease(Component::Scheduler),
+        deadline.ask(pods::observe(node)),
+        deadline.ask(board),
+        host::observe(settings, node, deadline),
+    );
+    let leases = controllers.into_iter().chain(schedulers).collect();
+    Observations { at: node.env.now(), masters, nodes, etcd, endpoint, leases, pods, board, host }
+}

@@ -1,0 +1,159 @@
+//! What this master should have: the cluster's record, together with what was applied here alone.
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::master::Master;
+use crate::change::ChangeSet;
+use crate::journal::applied;
+use crate::journal::run::Run;
+use crate::plan::desired::{Author, Backups, DesiredChange, DesiredState, Provenance};
+use crate::plan::footprint::{Footprint, OriginalFile};
+use crate::protocol::rollout::{CHANGE, Plans, RecordEntry, Rollouts, plans_of};
+use crate::protocol::run::event::{Cause, Fault};
+use crate::protocol::run::state::{Outcome, Phase};
+
+pub use crate::journal::merge::{Record, merge, of_runs};
+
+/// A master whose etcd is the trouble must not wait long for it.
+const RECORD_TIMEOUT: Duration = Duration::from_secs(5);
+/// How far back a manifest's earlier bytes are looked for.
+const MOST_VERSIONS: usize = 50;
+
+/// The papers of one rollout.
+pub struct Papers {
+    pub set: ChangeSet,
+    /// By the name of each master's paper.
+    pub plans: BTreeMap<String, Plans>,
+}
+
+impl Master {
+    pub async fn record(&self) -> Result<Record, Fault> {
+        let board = self.board().await?;
+        self.record_of(board.known_rollouts()?, board.ever_restored).await
+    }
+
+    pub async fn record_of(
+        &self,
+        rollouts: &Rollouts,
+        was_restored: bool,
+    ) -> Result<Record, Fault> {
+        let (mut papers, mut changes) = (BTreeMap::new(), Vec::new());
+        let runs = if rollouts.entries.is_empty() { Vec::new() } else { self.store.changes()? };
+        for entry in &rollouts.entries {
+            if !papers.contains_key(&entry.rollout) {
+                let folder = self.ledger().await?.folder(&entry.rollout).await?;
+                let found = Papers { set: folder.paper(CHANGE)?, plans: folder.all(&plans_of("")) };
+                papers.insert(&entry.rollout, found);
+            }
+            changes.extend(of_entry(entry, &papers[&entry.rollout], &self.settings.node, &runs));
+        }
+        Ok(Record { rollouts: rollouts.clone(), changes, was_restored })
+    }
+
+    /// With no record, only this master's own runs count.
+    pub fn desired(&self, record: Option<&Record>) -> Result<DesiredState, Fault> {
+        Ok(DesiredState { changes: merge(&self.store.changes()?, record), ..Default::default() })
+    }
+
+    /// With all that planning `sets` needs. Only what is for this master alone does without the record.
+    pub async fn desired_for(
+        &self,
+        sets: &[ChangeSet],
+        is_local: bool,
+    ) -> Result<DesiredState, Fault> {
+        let record = match is_local && sets.iter().all(|set| set.syncs.is_empty()) {
+            true => self.record_if_reachable().await.ok(),
+            false => Some(self.record().await?),
+        };
+        let runs = self.store.changes()?;
+        let changes = merge(&runs, record.as_ref());
+        let drops = changes.iter().any(|it| sets.iter().any(|set| set.drops(it.name(), it.pass)));
+        let backups = if drops { backups(&runs, &changes) } else { Backups::default() };
+        Ok(DesiredState { changes, backups })
+    }
+
+    pub async fn record_if_reachable(&self) -> Result<Record, Fault> {
+        let late = || Err(Fault::new(Cause::Error, "etcd does not answer"));
+        tokio::time::timeout(RECORD_TIMEOUT, self.record()).await.unwrap_or_else(|_| late())
+    }
+}
+
+/// An entry's passes, as far as every master has finished them.
+pub fn of_entry(
+    entry: &RecordEntry,
+    papers: &Papers,
+    node: &str,
+    runs: &[Run],
+) -> Vec<DesiredChange> {
+    let (name, own_paper) = (&entry.change, plans_of(node));
+    let author = || Author { by: String::new(), at: entry.at, reason: None };
+    let effective = applied::effective(runs);
+    let own_runs: Vec<_> = effective.iter().filter(|run| run.is_part_of(&entry.rollout)).collect();
+    // A host that was built anew finds the paper of the one whose name it has.
+    let is_own = |paper: &Plans| {
+        paper.footprints.get(name).into_iter().flatten().all(Footprint::was_so)
+            || runs.iter().any(|run| run.start.goal.concerns(name))
+    };
+    let provenance = Provenance {
+        id: entry.rollout.clone(),
+        is_shared: true,
+        took_part: papers.plans.get(&own_paper).is_some_and(is_own) || !own_runs.is_empty(),
+        is_complete: entry.passes.is_none(),
+        since: entry.at,
+        set: entry.set.clone(),
+        author: entry.author.clone().unwrap_or_else(author),
+        accept: entry.accept.clone(),
+    };
+    let given = papers.set.changes.iter().filter(|change| change.name == *name);
+    let passes =
+        given.flat_map(|whole| whole.passes().into_iter().map(move |pass| (whole, pass.change)));
+    let mut all = Vec::new();
+    for (pass, (whole, change)) in passes.enumerate().take(entry.passes.unwrap_or(usize::MAX)) {
+        let filed = |plans: &Plans| plans.footprints.get(name)?.get(pass).cloned();
+        let others = papers.plans.iter().filter(|(paper, _)| **paper != own_paper);
+        // A paper of 0.2.0 does not say which of the conditional edits were made.
+        let unknown = || Footprint::unknown(&change);
+        let elsewhere = Vec::from_iter(others.map(|(_, it)| filed(it).unwrap_or_else(unknown)));
+        let mut footprint = (own_runs.iter().rev().find_map(|run| run.footprint(&change)))
+            .or_else(|| filed(papers.plans.get(&own_paper)?))
+            .or_else(|| Footprint::common(&elsewhere))
+            .unwrap_or_else(unknown);
+        // An original that may be a secret is only in the journal of the run that replaced it.
+        for run in effective.iter().rev().filter(|run| run.start.goal.concerns_or_syncs(name)) {
+            let changes =
+                run.start.goal.set().iter().flat_map(|set| &set.changes).collect::<Vec<_>>();
+            if !footprint.is_known() {
+                let known = changes.into_iter().filter_map(|change| run.footprint(change));
+                let synced = run.synced_footprints().map(|(_, more)| more.clone());
+                footprint.learn(&Vec::from_iter(known.chain(synced)), |_| true);
+            }
+        }
+        footprint.learn(&elsewhere, |decided| !decided.is_own);
+        let mut desired = DesiredChange::new(&change, pass, footprint, provenance.clone());
+        (desired.given, desired.elsewhere) = (whole.clone(), elsewhere);
+        all.extend(change.is_lasting().then_some(desired));
+    }
+    all
+}
+
+/// A backup that cannot be read is left out, and what it held is then not known.
+fn backups(runs: &[Run], changes: &[DesiredChange]) -> Backups {
+    let mut backups = Backups::default();
+    let applied = runs.iter().rev().filter(|run| run.state.phase == Phase::Ended(Outcome::Applied));
+    for run in applied.take(MOST_VERSIONS) {
+        let expects = run.state.planned.iter().flat_map(|planned| &planned.expects);
+        let decided: Vec<_> = expects.map(|it| (it.component, it.setting.clone())).collect();
+        backups.manifests.extend(run.files().into_iter().flatten().map(|it| (it, decided.clone())));
+    }
+    for file in changes.iter().flat_map(|desired| &desired.footprint.files) {
+        let OriginalFile::Present(stored) = &file.original else { continue };
+        let Some(digest) = &stored.digest else { continue };
+        let content = runs.iter().rev().find_map(|run| run.replaced_content(digest));
+        backups.contents.extend(content.map(|content| (digest.clone(), content)));
+    }
+    backups
+}

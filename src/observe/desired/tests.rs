@@ -1,0 +1,200 @@
+use super::*;
+use crate::change::{Change, Component, Setting};
+use crate::journal::store::tests::{History, change_with, revert};
+use crate::plan::Plan;
+use crate::plan::footprint::DecidedSetting;
+use crate::protocol::rollout::RecordEntry;
+use crate::protocol::run::event::Part;
+use crate::protocol::run::goal::Goal;
+
+fn names(changes: &[DesiredChange]) -> String {
+    let one = |it: &DesiredChange| {
+        let flags =
+            it.change.edits[0].arguments().map(|(flag, values)| format!("{flag}={}", values[0]));
+        format!("{}{}", crate::list(flags), if it.provenance.is_shared { " shared" } else { "" })
+    };
+    changes.iter().map(one).collect::<Vec<_>>().join("; ")
+}
+
+fn adding(flags: &str) -> Goal {
+    Goal::Apply(change_with("a", flags).into())
+}
+
+fn declaring(flags: &str) -> Goal {
+    Goal::Apply(ChangeSet { declares: true, ..change_with("a", flags).into() })
+}
+
+fn entry(at: jiff::Timestamp) -> RecordEntry {
+    RecordEntry { change: "a".into(), rollout: "r".into(), at, ..RecordEntry::default() }
+}
+
+fn record_with(change: Change, at: jiff::Timestamp) -> Record {
+    let papers = Papers { set: change.into(), plans: BTreeMap::new() };
+    let rollouts = Rollouts { entries: vec![entry(at)], ..Rollouts::default() };
+    Record { changes: of_entry(&entry(at), &papers, "m1", &[]), rollouts, was_restored: false }
+}
+
+fn in_force(history: &History, record: Option<&Record>) -> String {
+    names(&merge(&history.store.changes().unwrap(), record))
+}
+
+#[test]
+fn runs_of_one_name_add_up_until_a_file_declares_it_or_it_is_reverted() {
+    let history = History::new();
+    history.applied(adding("x: 1"));
+    let second = history.applied(adding("y: 1"));
+    assert_eq!(in_force(&history, None), "--x=1; --y=1");
+    history.applied(revert(&second));
+    assert_eq!(in_force(&history, None), "--x=1");
+    history.applied(declaring("z: 1"));
+    assert_eq!(in_force(&history, None), "--z=1");
+    history.applied(Goal::Apply(ChangeSet::reverting("a", 0)));
+    assert_eq!(in_force(&history, None), "");
+}
+
+#[test]
+fn a_restart_is_not_in_force_and_an_apply_with_nothing_to_do_is() {
+    let history = History::new();
+    let restart = crate::change::tests::change_of(Component::Etcd, "restart: true");
+    history.applied(Goal::Apply(restart.into()));
+    assert_eq!(in_force(&history, None), "");
+    let what = (adding("x: 1"), Default::default());
+    history
+        .store
+        .record_unchanged(("m1", "root"), what, Plan::default().footprints, &history.turn())
+        .unwrap();
+    assert_eq!(in_force(&history, None), "--x=1");
+    assert!(history.store.open_run().unwrap().is_none());
+}
+
+#[test]
+fn a_masters_own_version_hides_the_clusters_until_it_is_reverted() {
+    let (history, record) =
+        (History::new(), record_with(change_with("a", "x: 1"), jiff::Timestamp::UNIX_EPOCH));
+    history.applied(declaring("x: 1"));
+    assert_eq!(in_force(&history, Some(&record)), "--x=1 shared");
+    history.applied(declaring("y: 1"));
+    assert_eq!(in_force(&history, Some(&record)), "--y=1");
+    history.applied(Goal::Apply(ChangeSet::reverting("a", 0)));
+    assert_eq!(in_force(&history, Some(&record)), "--x=1 shared");
+}
+
+#[test]
+fn a_rollout_that_had_nothing_to_do_here_still_ends_what_came_before() {
+    let history = History::new();
+    history.applied(adding("y: 1"));
+    let mut record = record_with(change_with("a", "x: 1"), jiff::Timestamp::now());
+    assert_eq!(in_force(&history, Some(&record)), "--y=1; --x=1 shared");
+    record.rollouts.cleared.insert("a".into(), record.rollouts.entries[0].at);
+    assert_eq!(in_force(&history, Some(&record)), "--x=1 shared");
+}
+
+#[test]
+fn a_rollout_that_turned_round_leaves_the_earlier_version_in_force() {
+    let history = History::new();
+    let own = history.applied(declaring("x: 1"));
+    let mut runs = vec![own, history.applied(declaring("x: 1, y: 1"))];
+    runs.push(history.applied(revert(&runs[1])));
+    let part = Part { rollout: "r".into(), round: 0, pass: 0, irreversible: false };
+    runs[1..].iter_mut().for_each(|run| run.start.part = Some(part.clone()));
+    assert_eq!(names(&merge(&runs, None)), "--x=1");
+    assert_eq!(applied::applying(&runs).count(), 1);
+}
+
+#[test]
+fn only_a_later_rollout_revert_outranks_a_change_from_a_snapshot() {
+    let (history, mut record) =
+        (History::new(), record_with(change_with("a", "x: 1"), jiff::Timestamp::UNIX_EPOCH));
+    let mut runs = vec![history.applied(Goal::Apply(ChangeSet::reverting("a", 0)))];
+    record.was_restored = true;
+    assert_eq!(names(&merge(&runs, Some(&record))), "--x=1 shared");
+    runs[0].start.part =
+        Some(Part { rollout: "later".into(), round: 0, pass: 0, irreversible: false });
+    assert_eq!(names(&merge(&runs, Some(&record))), "");
+}
+
+#[test]
+fn a_new_master_takes_an_original_from_the_others_only_if_they_agree_and_it_is_not_their_own() {
+    let original = |theirs: &[(&str, bool)]| {
+        let plans = |(value, is_own): &(&str, bool)| {
+            let decided = DecidedSetting {
+                component: Component::Etcd,
+                setting: Setting::Flag("x".into()),
+                original: Some(vec![(*value).into()]),
+                was_so: false,
+                is_own: *is_own,
+                is_inherited: false,
+            };
+            let footprint = Footprint { settings: vec![decided], ..Footprint::default() };
+            Plans { footprints: [("a".into(), vec![footprint])].into(), ..Plans::default() }
+        };
+        let plans = theirs.iter().zip('a'..).map(|(it, node)| (format!("plans/{node}"), plans(it)));
+        let papers = Papers { set: change_with("a", "x: 1").into(), plans: plans.collect() };
+        let desired = of_entry(&entry(jiff::Timestamp::UNIX_EPOCH), &papers, "new", &[]).remove(0);
+        assert!(!desired.provenance.took_part);
+        desired.footprint.settings[0].original.clone()
+    };
+    assert_eq!(original(&[("0", false), ("0", false)]), Some(vec!["0".into()]));
+    assert_eq!([original(&[("0", false), ("9", false)]), original(&[("m1", true)])], [None, None]);
+}
+
+#[test]
+fn a_rollout_that_comes_late_outranks_what_was_applied_while_it_waited() {
+    let (history, record) =
+        (History::new(), record_with(change_with("a", "x: 1"), jiff::Timestamp::UNIX_EPOCH));
+    let mut runs =
+        vec![history.applied(declaring("x: 2, y: 1")), history.applied(declaring("x: 1"))];
+    runs[1].start.part = Some(Part { rollout: "r".into(), round: 0, pass: 0, irreversible: false });
+    assert_eq!(names(&merge(&runs, Some(&record))), "--x=1 shared");
+}
+
+#[test]
+fn a_first_pass_that_is_made_again_does_not_become_the_last() {
+    let (history, whole) = (History::new(), crate::change::tests::recipe("encryption-at-rest"));
+    let papers = Papers { set: whole.clone().into(), plans: BTreeMap::new() };
+    let entry = RecordEntry { change: whole.name.clone(), ..entry(jiff::Timestamp::UNIX_EPOCH) };
+    let record = Record { changes: of_entry(&entry, &papers, "m1", &[]), ..Record::default() };
+    let runs = [history.applied(Goal::Apply(whole.passes().remove(0).change.into()))];
+    assert_eq!(Vec::from_iter(merge(&runs, Some(&record)).iter().map(|it| it.pass)), [0, 1]);
+}
+
+#[test]
+fn a_host_that_was_built_anew_took_no_part_in_what_its_namesake_did() {
+    let change = change_with("a", "x: 1");
+    let footprints = [("a".into(), vec![Footprint::unknown(&change)])].into();
+    let plans = [(plans_of("m1"), Plans { footprints, ..Plans::default() })].into();
+    let papers = Papers { set: change.into(), plans };
+    let took_part = |runs: &[Run]| {
+        of_entry(&entry(jiff::Timestamp::UNIX_EPOCH), &papers, "m1", runs)[0].provenance.took_part
+    };
+    let history = History::new();
+    assert_eq!([took_part(&[]), took_part(&[history.applied(adding("x: 1"))])], [false, true]);
+    assert!(!took_part(&[history.applied(Goal::Apply(ChangeSet::syncing(["a".into()])))]));
+}
+
+#[test]
+fn a_change_of_the_first_release_takes_its_originals_from_the_changes_before_it() {
+    let desired = |name: &str, before: &str| {
+        let change = change_with(name, "x: 9");
+        let mut footprint = Footprint { is_from_backups: true, ..Footprint::unknown(&change) };
+        footprint.settings[0].original = Some(vec![before.into()]);
+        DesiredChange::new(&change, 0, footprint, Provenance::default())
+    };
+    let record =
+        Record { changes: vec![desired("a", "0"), desired("b", "1")], ..Record::default() };
+    assert_eq!(merge(&[], Some(&record))[1].footprint.settings[0].original, Some(vec!["0".into()]));
+}
+
+#[test]
+fn only_the_passes_that_every_master_finished_are_in_force() {
+    let papers = Papers {
+        set: crate::change::tests::recipe("encryption-at-rest").into(),
+        plans: BTreeMap::new(),
+    };
+    let count = |passes| {
+        let entry =
+            RecordEntry { change: "encryption-at-rest".into(), passes, ..RecordEntry::default() };
+        of_entry(&entry, &papers, "m1", &[]).len()
+    };
+    assert_eq!([count(Some(1)), count(None)], [1, 2]);
+}

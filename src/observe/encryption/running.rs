@@ -1,0 +1,201 @@
+//! The keys that each running apiserver has loaded.
+//!
+//! No apiserver tells that, so each master publishes its own in etcd, with the secrets blinded. A
+//! record counts only while the apiserver's metrics show the same start and the same reloads.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use ring::digest::{SHA256, digest};
+use serde::{Deserialize, Serialize};
+
+use super::files::Location;
+use crate::cause;
+use crate::change::Component::Apiserver;
+use crate::change::Flags;
+use crate::cluster::state_store::Ledger;
+use crate::host::process::Process;
+use crate::observe::local::Node;
+use crate::observe::master::Master;
+use crate::observe::masters::{self, Peer};
+use crate::plan::encryption::{Config, FLAG};
+use crate::ports::etcd::wire;
+use crate::ports::etcd::wire::request_op::Request;
+use crate::protocol::seal::Place;
+
+const RECORDS: &str = "/quorate/encryption/";
+const PUBLISH_TIMEOUT: Duration = Duration::from_secs(15);
+
+#[derive(PartialEq, Serialize, Deserialize)]
+struct Record {
+    /// The pseudonym of the metrics, which may have a plain digest of the file.
+    process: String,
+    config: Config,
+}
+
+/// What this master's apiserver has loaded.
+#[derive(Clone, PartialEq)]
+pub enum Loaded {
+    Known(Config),
+    /// Its file has been written since it started.
+    Unknown,
+    NotRunning,
+}
+
+/// Another master, and its apiserver's blinded keys or why they are not known.
+pub struct PeerKeys {
+    pub name: String,
+    pub address: IpAddr,
+    pub config: Result<Config, String>,
+}
+
+fn process(node: &Node) -> Option<&Process> {
+    node.processes.iter().filter(|p| p.component == Apiserver).min_by_key(|p| p.age)
+}
+
+/// As the process sees it, if it has one.
+fn file_of(process: &Process) -> Option<PathBuf> {
+    let flags = Flags::parse(&process.args);
+    let path = flags.last(FLAG).filter(|path| !path.is_empty())?;
+    Some(process.host_path(path))
+}
+
+/// From this host alone, and not blinded. `metrics` may have the digest of what was loaded.
+pub fn from_file(node: &Node, metrics: &[String]) -> Loaded {
+    let Some(process) = process(node) else { return Loaded::NotRunning };
+    let Some(path) = file_of(process) else { return Loaded::Known(Config::default()) };
+    let read = || {
+        let content = node.env.fs.read(&path).ok()?;
+        // Unlike the time of its last write, this cannot come along with a copy.
+        let changed = node.env.fs.metadata(&path).ok()?.changed;
+        let is_loaded = match metrics.iter().find(|line| line.contains("_last_config_info{")) {
+            Some(line) => line.contains(&hex::encode(digest(&SHA256, &content))),
+            None => changed + process.age < node.env.now(),
+        };
+        Config::parse(&content).filter(|_| is_loaded)
+    };
+    read().map_or(Loaded::Unknown, Loaded::Known)
+}
+
+pub struct Apiservers<'a> {
+    node: &'a Node,
+    ledger: &'a Ledger,
+    own: Option<IpAddr>,
+    peers: Vec<Peer>,
+    records: Vec<wire::KeyValue>,
+}
+
+impl<'a> Apiservers<'a> {
+    pub async fn find(node: &'a Node, ledger: &'a Ledger) -> Result<Self, String> {
+        let masters = masters::find(node).await?;
+        let records = ledger.etcd.list(RECORDS).await.map_err(|error| cause::chain(&error))?;
+        let own = masters.own.or_else(|| node.address());
+        Ok(Self { node, ledger, own, peers: masters.peers, records })
+    }
+
+    pub fn blind(&self, config: Config) -> Config {
+        config.blinded(|secret| self.ledger.key.pseudonym(secret))
+    }
+
+    /// Blinded.
+    pub async fn own(&self) -> Loaded {
+        let metrics = self.metrics(self.node.apiserver()).await.unwrap_or_default();
+        match from_file(self.node, &metrics) {
+            Loaded::Known(config) => Loaded::Known(self.blind(config)),
+            Loaded::Unknown => {
+                let record = self.own.and_then(|own| self.record(own));
+                let current = record.filter(|record| record.process == self.name_of(&metrics));
+                current.map_or(Loaded::Unknown, |record| Loaded::Known(record.config))
+            }
+            Loaded::NotRunning => Loaded::NotRunning,
+        }
+    }
+
+    pub async fn peers(&self) -> Vec<PeerKeys> {
+        let ask = async |peer: &Peer| PeerKeys {
+            name: peer.name.clone(),
+            address: peer.address,
+            config: self.peer(peer).await,
+        };
+        join_all(self.peers.iter().map(ask)).await
+    }
+
+    async fn peer(&self, peer: &Peer) -> Result<Config, String> {
+        let metrics = self.metrics(self.node.apiserver_at(peer.address)).await;
+        let metrics = metrics.map_err(|why| format!("its apiserver's metrics: {why}"))?;
+        match self.record(peer.address) {
+            Some(record) if record.process == self.name_of(&metrics) => Ok(record.config),
+            _ if self.has_no_file(peer).await => Ok(Config::default()),
+            Some(_) => Err("its apiserver has restarted since it last published its keys".into()),
+            None => Err("it has not published its keys".into()),
+        }
+    }
+
+    /// A master that has never had an encryption file publishes nothing.
+    async fn has_no_file(&self, peer: &Peer) -> bool {
+        let Ok(api) = &self.node.api else { return false };
+        let mirrors = api.mirrors().await.unwrap_or_default();
+        let mut own = mirrors.iter().filter(|mirror| mirror.address == Some(peer.address));
+        own.find(|mirror| mirror.pod.container(Apiserver).is_some_and(|c| c.arguments().is_some()))
+            .is_some_and(|mirror| Location::in_pod(self.node.env.fs, &mirror.pod) == Location::None)
+    }
+
+    async fn metrics(&self, server: SocketAddr) -> Result<Vec<String>, String> {
+        self.node.api.clone()?.encryption_metrics(server).await
+    }
+
+    fn name_of(&self, metrics: &[String]) -> String {
+        self.ledger.key.pseudonym(&metrics.join("\n"))
+    }
+
+    fn record(&self, address: IpAddr) -> Option<Record> {
+        let key = format!("{RECORDS}{address}");
+        let entry = self.records.iter().find(|entry| entry.key == key.as_bytes())?;
+        self.ledger.key.open(place(&key), &entry.value).ok()
+    }
+
+    async fn publish(&self) -> Option<()> {
+        let (own, process) = (self.own?, process(self.node)?);
+        let old = self.record(own);
+        if old.is_none() && file_of(process).is_none() {
+            return None;
+        }
+        let metrics = self.metrics(self.node.apiserver()).await.ok()?;
+        let Loaded::Known(config) = from_file(self.node, &metrics) else { return None };
+        let record = Record { process: self.name_of(&metrics), config: self.blind(config) };
+        // The metrics must be those of the process whose file was read.
+        if old.as_ref() == Some(&record) || !process.is_alive() {
+            return None;
+        }
+        let key = format!("{RECORDS}{own}");
+        let value = self.ledger.key.seal(place(&key), &record);
+        let put = Request::Put(wire::PutRequest { key: key.into(), value, lease: 0 });
+        let success = vec![wire::RequestOp { request: Some(put) }];
+        let transaction = wire::TxnRequest { success, ..Default::default() };
+        self.ledger.etcd.commit(&transaction).await.ok().map(drop)
+    }
+}
+
+/// A replayed record is of a process that has gone, so its revision need not be sealed.
+fn place(key: &str) -> Place<'_> {
+    Place { key, created: 0, version: 0 }
+}
+
+/// A failure is not reported: the other masters then do not know, and refuse.
+pub async fn publish(master: &Master) {
+    let publish = async {
+        let (node, ledger) = (master.node().await, master.ledger().await.ok()?);
+        Apiservers::find(&node, &ledger).await.ok()?.publish().await
+    };
+    let _ = tokio::time::timeout(PUBLISH_TIMEOUT, publish).await;
+}
+
+/// Costs nothing where the apiserver has no encryption file.
+pub async fn publish_if_encrypting(master: &Master) {
+    let processes = crate::host::process::components(master.env);
+    if processes.iter().any(|it| it.component == Apiserver && file_of(it).is_some()) {
+        publish(master).await;
+    }
+}

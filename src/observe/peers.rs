@@ -1,0 +1,220 @@
+//! Learning how the other masters are. In order of trust: asking a peer directly,
+//! a lease that it renews, the proof that it published with the lock, and last its mirror pods.
+
+use std::net::IpAddr;
+
+use futures_util::future::join_all;
+use jiff::SignedDuration;
+use tokio::sync::OnceCell;
+
+use super::local::Node;
+use super::masters::Peer;
+use crate::cause;
+use crate::change::{Change, Component, Edit, Flags, NodeValues};
+use crate::cluster::api::Mirror;
+use crate::cluster::etcd::{Etcd, Member, PeerUrl};
+use crate::plan::{Current, Resolved, own_flags};
+use crate::profile::Profile;
+use crate::protocol::records::{Board, Claimant, Proof};
+
+/// A live leader renews every two seconds.
+const LEASE_LIFE: SignedDuration = SignedDuration::from_secs(6);
+
+/// Those with a URL among `urls` are also dialled there.
+pub async fn voters(etcd: &Etcd, board: &Board, urls: &[PeerUrl]) -> Vec<Voter> {
+    let ask = async |member: Member| Voter {
+        // An election, which the last master's restart may have caused, fails one read.
+        health: match etcd.health(&member).await {
+            Ok(()) => Ok(()),
+            Err(_) => etcd.health(&member).await,
+        },
+        listens: member.listens_to_peers(etcd.env.net, urls).await,
+        label: member.label(),
+        local: member.is_local(etcd.env.net),
+        marked_down: board.is_marked_down(member.address, &member.name),
+        name: member.master(),
+    };
+    join_all(etcd.members().into_iter().filter(|member| member.voter).map(ask)).await
+}
+
+/// One round of questions to the other masters. Each is asked at most once.
+pub struct Survey<'a> {
+    node: &'a Node,
+    board: &'a Board,
+    peers: Vec<(Peer, OnceCell<Result<(), String>>)>,
+    mirrors: OnceCell<Result<Vec<Mirror>, String>>,
+}
+
+impl<'a> Survey<'a> {
+    pub fn new(node: &'a Node, board: &'a Board, peers: &[Peer]) -> Self {
+        let peers = peers.iter().map(|peer| (peer.clone(), OnceCell::new())).collect();
+        Self { node, board, peers, mirrors: OnceCell::new() }
+    }
+
+    /// A component's state on each peer, in the order of the peers.
+    pub async fn copies(&self, component: Component) -> Vec<Copy> {
+        let ask = self.peers.iter().map(|(peer, apiserver)| self.copy(component, peer, apiserver));
+        join_all(ask).await
+    }
+
+    /// The other master that leads, which proves one working copy without naming its address.
+    pub async fn leader_elsewhere(&self, component: Component) -> Option<Copy> {
+        let lease = self.node.lease(component).await?.ok()??;
+        let host = lease.host();
+        let fresh = self.node.env.now().duration_since(lease.renew_time?).abs() < LEASE_LIFE;
+        let elsewhere =
+            !host.is_empty() && !host.eq_ignore_ascii_case(&self.node.env.processes.hostname());
+        let peers = Vec::from_iter(self.peers.iter().map(|(peer, _)| peer));
+        let is_marked = self.board.down.iter().any(|marked| may_be_leader(marked, host, &peers));
+        (fresh && elsewhere && !is_marked).then(|| Copy::Up(format!("{host} leads")))
+    }
+
+    /// The peers that are not known to run with a change.
+    pub async fn lacking(
+        &self,
+        change: &Change,
+        pseudonym: &str,
+        profile: &Profile,
+    ) -> Vec<String> {
+        let mut lacking = Vec::new();
+        for (peer, _) in &self.peers {
+            let proven = |proof: &Proof| proof.changes.contains(pseudonym);
+            let mirrors = self.mirrors_of(peer).await.unwrap_or_default();
+            let on_peer = |mirror: &Mirror| {
+                let node =
+                    NodeValues { name: Some(mirror.node.clone()), address: Some(peer.address) };
+                let pods = mirrors.iter().map(|mirror| &mirror.pod).collect();
+                Current::Pods(pods, &node).resolve(change).and_then(Resolved::unless_refused)
+            };
+            let edits = mirrors.first().and_then(|mirror| on_peer(mirror).ok()).map(|c| c.edits);
+            let shows = |edit: &Edit| {
+                let container = mirrors.iter().find_map(|m| m.pod.container(edit.component));
+                let args = container.map(|container| container.arguments().unwrap_or_default());
+                args.map_or(edit.if_present, |args| {
+                    edit.arguments_hold(&own_flags(profile, edit.component, &args))
+                })
+            };
+            let recorded = self.board.proof_of(peer.address).is_some_and(proven);
+            let has_it = match (self.fresh_proof(peer), edits) {
+                // A mirror pod shows arguments. For the rest there is only the peer's own word.
+                (None, Some(edits)) => {
+                    edits.iter().all(|edit| shows(edit) && (edit.is_only_arguments() || recorded))
+                }
+                _ => recorded,
+            };
+            lacking.extend((!has_it).then(|| peer.name.clone()));
+        }
+        lacking
+    }
+
+    async fn copy(
+        &self,
+        component: Component,
+        peer: &Peer,
+        apiserver: &OnceCell<Result<(), String>>,
+    ) -> Copy {
+        let say = |what: &str| format!("{} {what}", peer.name);
+        if self.board.is_marked_down(Some(peer.address), &peer.name) {
+            return Copy::Down(say("counts as down since its lock was released by force"));
+        }
+        // A copy cannot work without its own apiserver, and a dead master's records outlive it.
+        if let Err(reason) = apiserver.get_or_init(|| self.ask_apiserver(peer)).await {
+            return Copy::Down(say(&format!("has no working apiserver: {reason}")));
+        }
+        if component == Component::Apiserver {
+            return Copy::Up(say("answers"));
+        }
+        let flags = self.node.live.flags(component);
+        // Most listen on loopback alone, so silence proves nothing.
+        if !listens_on_loopback(&flags) {
+            match self.node.healthz(component, &flags, peer.address).await {
+                Ok(Ok(())) => return Copy::Up(say("answers")),
+                Ok(Err(reason)) => return Copy::Down(say(&format!("answers {reason}"))),
+                Err(_) => {}
+            }
+        }
+        match self.fresh_proof(peer).map(|proof| proof.healthy.contains(&component)) {
+            Some(true) => return Copy::Up(say("proved it on releasing the lock")),
+            Some(false) => return Copy::Unknown(say("did not have it on releasing the lock")),
+            None => {}
+        }
+        let ready = |mirror: &&Mirror| {
+            mirror
+                .pod
+                .container(component)
+                .is_some_and(|c| mirror.ready_containers.contains(&c.name))
+        };
+        match self.mirrors_of(peer).await {
+            Ok(mirrors) if mirrors.iter().any(ready) => Copy::Up(say("has a ready mirror pod")),
+            Ok(_) => Copy::Unknown(say("has no ready mirror pod")),
+            Err(reason) => Copy::Unknown(say(&format!("cannot be looked up: {reason}"))),
+        }
+    }
+
+    async fn ask_apiserver(&self, peer: &Peer) -> Result<(), String> {
+        self.node.api.clone()?.health(self.node.apiserver_at(peer.address)).await
+    }
+
+    fn fresh_proof(&self, peer: &Peer) -> Option<&Proof> {
+        self.board.fresh_proof(peer.address, self.node.env.now())
+    }
+
+    async fn mirrors_of(&self, peer: &Peer) -> Result<Vec<&Mirror>, String> {
+        let list = async || self.node.api.clone()?.mirrors().await.map_err(|e| cause::chain(&e));
+        let all = self.mirrors.get_or_init(list).await.as_ref()?;
+        Ok(all.iter().filter(|m| m.address == Some(peer.address) || m.node == peer.name).collect())
+    }
+}
+
+/// A marker names a node, which need not be the lease's host name. So only a master that has been
+/// removed is known not to be the leader.
+fn may_be_leader(marked: &Claimant, leader: &str, peers: &[&Peer]) -> bool {
+    marked.address.is_none()
+        || marked.node.eq_ignore_ascii_case(leader)
+        || peers.iter().any(|it| it.name == marked.node || Some(it.address) == marked.address)
+}
+
+pub fn listens_on_loopback(flags: &Flags) -> bool {
+    let bound = flags.last("bind-address").and_then(|address| address.parse::<IpAddr>().ok());
+    bound.is_some_and(|address| address.is_loopback())
+}
+
+#[derive(Debug, Clone)]
+pub struct Voter {
+    pub name: String,
+    pub label: String,
+    pub local: bool,
+    pub health: Result<(), String>,
+    /// Whether its peers can dial it.
+    pub listens: Result<(), String>,
+    /// It lost the lock by force and may stop itself at any moment.
+    pub marked_down: bool,
+}
+
+/// What is known of a component on another master, and from where.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Copy {
+    Up(String),
+    Down(String),
+    Unknown(String),
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_down_marker_casts_doubt_on_the_leader_unless_its_master_has_been_removed() {
+        let peer = Peer { name: "m2".into(), address: [192, 0, 2, 2].into() };
+        let doubts = |node: &str, last: Option<u8>| {
+            let address = last.map(|last| [192, 0, 2, last].into());
+            let marked =
+                Claimant { node: node.into(), address, run: "r".into(), change: "c".into() };
+            may_be_leader(&marked, "leader", &[&peer])
+        };
+        assert!(!doubts("m9", Some(9)));
+        for (node, last) in [("m9", None), ("m9", Some(2)), ("m2", Some(9)), ("Leader", Some(9))] {
+            assert!(doubts(node, last), "{node} {last:?}");
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! Whether this master's etcd member and its peers reach each other.
+//!
+//! A member that nobody can dial still serves its clients, through the connections that it makes
+//! itself. So health proves nothing here. The kernel's table of connections does: a peer that
+//! reaches a member keeps a stream open to it, and one that is turned away does not.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use crate::cluster::etcd::PeerUrl;
+use crate::ports::{Connection, Network};
+use crate::protocol::run::baseline::Links;
+
+/// A connection that is refused in the handshake is gone long before this.
+const LASTING: Duration = Duration::from_millis(500);
+
+impl Links {
+    pub async fn observe(net: &dyn Network, urls: &[PeerUrl]) -> Self {
+        let first = net.connections();
+        tokio::time::sleep(LASTING).await;
+        let (own, others): (Vec<_>, Vec<_>) =
+            urls.iter().map(|url| url.address).partition(|address| net.is_local(address.ip()));
+        Self::among(net, first.intersection(&net.connections()), &own, &others)
+    }
+
+    fn among<'a>(
+        net: &dyn Network,
+        connections: impl Iterator<Item = &'a Connection>,
+        own: &[SocketAddr],
+        others: &[SocketAddr],
+    ) -> Self {
+        let mut links = Self::default();
+        for (local, remote) in connections {
+            if others.contains(remote) {
+                links.outbound.insert(remote.ip());
+            } else if own.contains(local) && !net.is_local(remote.ip()) {
+                links.inbound.insert(remote.ip());
+            }
+        }
+        links
+    }
+
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    /// What has been lost since `before`. `down` peers are not expected back, and a peer with
+    /// several addresses may dial from any, so they are counted.
+    pub fn lost_since(&self, before: &Self, down: usize) -> Option<String> {
+        let lost = |was: &BTreeSet<IpAddr>, is: &BTreeSet<IpAddr>| {
+            (is.len() + down < was.len()).then(|| crate::list(was.difference(is)))
+        };
+        let inbound = lost(&before.inbound, &self.inbound)
+            .map(|who| format!("its peers at {who} do not reach it"));
+        inbound.or_else(|| {
+            lost(&before.outbound, &self.outbound)
+                .map(|who| format!("it does not reach its peers at {who}"))
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::adapters::ENV;
+
+    fn links(connections: &[(&str, &str)]) -> Links {
+        let at = |address: &str| format!("198.51.100.{address}").parse().unwrap();
+        let connections: Vec<_> = connections.iter().map(|(a, b)| (at(a), at(b))).collect();
+        Links::among(ENV.net, connections.iter(), &[at("1:2380")], &[at("2:2380"), at("3:2380")])
+    }
+
+    const OUT: [(&str, &str); 2] = [("1:40001", "2:2380"), ("1:40002", "3:2380")];
+    const IN: [(&str, &str); 2] = [("1:2380", "2:40003"), ("1:2380", "3:40004")];
+
+    #[test]
+    fn a_member_that_only_dials_out_has_lost_its_peers() {
+        let before = links(&[OUT, IN].concat());
+        let clients = [("1:2379", "2:40005"), ("1:2390", "3:40006")];
+        let lost = links(&[OUT, clients].concat()).lost_since(&before, 0).unwrap();
+        assert_eq!(lost, "its peers at 198.51.100.2, 198.51.100.3 do not reach it");
+        assert!(links(&IN).lost_since(&before, 0).unwrap().starts_with("it does not reach"));
+        assert_eq!(before.lost_since(&before, 0), None);
+    }
+
+    #[test]
+    fn a_peer_that_has_gone_down_meanwhile_is_not_waited_for() {
+        let (before, now) = (links(&[OUT, IN].concat()), links(&[OUT[0], IN[0]]));
+        assert_eq!([0, 1].map(|down| now.lost_since(&before, down).is_some()), [true, false]);
+    }
+}

@@ -1,0 +1,173 @@
+//! How this master, and each of the others, stands with the changes that it should have.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::kubeadm;
+use crate::checks::{Check, CheckId, Verdict};
+use crate::journal::run::Run;
+use crate::observe::master::Master;
+use crate::observe::{masters, proposal};
+use crate::plan::desired::{Author, DesiredChange};
+use crate::plan::drift::{self, Drift, DriftStatus};
+use crate::plan::{Facts, diff};
+use crate::protocol::drift_report::{ChangeStatus, MasterReport, RunReport};
+use crate::protocol::records::Board;
+use crate::protocol::run::event::Fault;
+use crate::protocol::run::state::Phase;
+
+/// An agent reports a second after the record has changed.
+const REPORT_TIMEOUT: Duration = Duration::from_secs(8);
+const API_TIMEOUT: Duration = Duration::from_secs(2);
+const REPORTED_RUNS: usize = 10;
+const LONGEST_DIFF: usize = 2000;
+
+/// A master's report, or why there is none.
+pub type Reported = (String, Result<MasterReport, String>);
+
+pub async fn compare(
+    master: &Master,
+    changes: &[DesiredChange],
+    facts: Option<&Facts>,
+) -> Result<Vec<Drift>, Fault> {
+    let mut verdicts = facts.map(|facts| drift::compare(changes, facts)).unwrap_or_default();
+    kubeadm::note_losses(master, changes, &mut verdicts, API_TIMEOUT).await;
+    master.store.damaged()?.iter().for_each(|run| run.add_doubt(&mut verdicts));
+    Ok(verdicts)
+}
+
+/// With no changes, nothing need be looked at.
+pub async fn facts_for(master: &Master, changes: &[DesiredChange]) -> Result<Option<Facts>, Fault> {
+    Ok(if changes.is_empty() { None } else { Some(proposal::facts(master).await?) })
+}
+
+pub fn statuses(changes: &[DesiredChange], verdicts: &[Drift]) -> Vec<ChangeStatus> {
+    let status = |drift: &Drift| {
+        let named = changes.iter().enumerate().filter(|(_, it)| it.name() == drift.change);
+        let current =
+            named.filter(|(at, it)| !changes[at + 1..].iter().any(|later| later.replaces(it)));
+        let mut own = current.map(|(_, desired)| &desired.provenance);
+        let last = own.clone().next_back();
+        ChangeStatus {
+            drift: Drift { lost: Vec::new(), ..drift.clone() },
+            rolled_out: last.is_some() && own.all(|provenance| provenance.is_shared),
+            set: last.and_then(|provenance| provenance.set.clone()),
+            author: last.map(|provenance| provenance.author.clone()).unwrap_or_default(),
+        }
+    };
+    verdicts.iter().map(status).collect()
+}
+
+pub fn run_reports(runs: &[Run]) -> Vec<RunReport> {
+    let report = |run: &Run| {
+        let (start, Phase::Ended(outcome)) = (&run.start, run.state.phase) else { return None };
+        let done = run.done().unwrap_or_default();
+        let diffs = diff::masked(&done.files, &done.side).into_iter().map(|(_, diff)| diff);
+        Some(RunReport {
+            run: start.run.clone(),
+            action: start.goal.action().into(),
+            change: run.name().into(),
+            outcome: crate::word(outcome),
+            author: Author {
+                by: start.user.clone(),
+                at: start.at,
+                reason: start.consent.reason.clone(),
+            },
+            diff: diff::cut_short(diffs.collect(), LONGEST_DIFF, "`quorate history` there"),
+        })
+    };
+    let own = runs
+        .iter()
+        .rev()
+        .filter(|run| run.start.part.is_none() && (run.state.touched || run.state.recorded));
+    let mut reports: Vec<_> = own.filter_map(report).take(REPORTED_RUNS).collect();
+    reports.reverse();
+    reports
+}
+
+impl Master {
+    /// This master's, from a fresh look. The second answer says why the record could not be read.
+    pub async fn own_report(&self) -> Result<(MasterReport, Option<Fault>), Fault> {
+        let record = self.record_if_reachable().await;
+        let changes = self.desired(record.as_ref().ok())?.changes;
+        let verdicts = compare(self, &changes, facts_for(self, &changes).await?.as_ref()).await?;
+        let report = MasterReport {
+            node: self.settings.node.clone(),
+            record: record.iter().map(|record| record.rollouts.report_version()).collect(),
+            changes: statuses(&changes, &verdicts),
+            runs: run_reports(&self.store.changes()?),
+        };
+        Ok((report, record.err()))
+    }
+
+    /// By name. It waits for agents that have yet to look at the present record.
+    pub async fn other_reports(&self) -> Result<Vec<Reported>, Fault> {
+        let (began, mut board) = (Instant::now(), self.board().await?);
+        while began.elapsed() < REPORT_TIMEOUT
+            && self.reports(&board).iter().any(|(_, it)| it.is_err())
+        {
+            tokio::time::sleep(Duration::from_millis(250)).await;
+            board = self.board().await?;
+        }
+        let mut reports = self.reports(&board);
+        let peers = masters::find(&self.node().await).await.unwrap_or_default().peers;
+        let has_agent = |peer: &masters::Peer| {
+            board.agents.iter().any(|it| it.node == peer.name || it.address == Some(peer.address))
+        };
+        let silent = peers.into_iter().filter(|peer| !has_agent(peer));
+        reports.extend(silent.map(|peer| (peer.name, Err("it has no live agent".into()))));
+        reports.sort_by(|a, b| a.0.cmp(&b.0));
+        Ok(reports)
+    }
+
+    /// Those of the other live agents.
+    pub fn reports(&self, board: &Board) -> Vec<Reported> {
+        let record = board.rollouts.report_version();
+        let report = |node: &String| {
+            let found = board.reports.iter().find(|it| it.node == *node && it.record == record);
+            found
+                .cloned()
+                .ok_or("its agent has not reported; it may be in the middle of a run".into())
+        };
+        let others = board.agents.iter().filter(|agent| agent.node != self.settings.node);
+        others.map(|agent| (agent.node.clone(), report(&agent.node))).collect()
+    }
+}
+
+/// For `health` and `doctor`: this master by a fresh look, and the others by their last reports.
+/// `None` where no change is in force.
+pub async fn check(master: &Master, board: Option<&Board>, within: Duration) -> Option<Check> {
+    let began = Instant::now();
+    let files = tokio::time::timeout(within, async {
+        let record = match board.and_then(|board| Some((board.known_rollouts().ok()?, board))) {
+            Some((rollouts, board)) => master.record_of(rollouts, board.ever_restored).await.ok(),
+            None => None,
+        };
+        let changes = master.desired(record.as_ref()).ok()?.changes;
+        Some((drift::compare(&changes, &facts_for(master, &changes).await.ok()??), changes))
+    });
+    let (mut own, changes) = files.await.ok().flatten().unwrap_or_default();
+    kubeadm::note_losses(master, &changes, &mut own, within.saturating_sub(began.elapsed())).await;
+    let own = own.into_iter().map(|it| (master.settings.node.clone(), it));
+    let others =
+        board.into_iter().flat_map(|board| master.reports(board)).flat_map(|(_, report)| report);
+    let others = others
+        .flat_map(|it| it.changes.into_iter().map(move |status| (it.node.clone(), status.drift)));
+    let rolling = board.and_then(|board| board.rollouts.changing());
+    let all: Vec<_> = own
+        .chain(others)
+        .filter(|(_, it)| rolling.is_none_or(|r| !r.concerns(&it.change)))
+        .collect();
+    all.first()?;
+    let drifted = all.iter().filter(|(_, drift)| drift.state == DriftStatus::Drifted);
+    let lines = crate::alike(drifted.map(|(node, it)| (node, (&it.change, it.details.join("; ")))));
+    let line =
+        |((change, details), nodes)| format!("{change} on {}: {details}", crate::list(nodes));
+    Some(match lines.is_empty() {
+        true => Check::new(CheckId::Drift, Verdict::Pass, "no change is known to have drifted"),
+        false => Check::new(CheckId::Drift, Verdict::Warn, "a change is no longer in force")
+            .evidence(lines.into_iter().map(line))
+            .next("Run `quorate sync` to put it back."),
+    })
+}

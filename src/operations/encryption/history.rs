@@ -1,0 +1,233 @@
+//! Clear copies that outlive a rewrite: in etcd's history, in the free pages of its database, which
+//! every later snapshot would copy, and in quorate's snapshots.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::cause;
+use crate::checks::snapshot_space;
+use crate::cluster::Error;
+use crate::cluster::etcd::{Etcd, Member};
+use crate::cluster::presence::Presence;
+use crate::engine::steps::save_snapshot;
+use crate::host::files;
+use crate::observe::master::Master;
+use crate::observe::peers;
+use crate::ports::SetupError;
+use crate::ports::fs::Open;
+use crate::protocol::lock;
+use crate::protocol::records::{self, Claimant, Lock};
+use crate::protocol::run::event::Consent;
+
+/// An etcd key and the numbers that follow it are shorter than this.
+const LONGEST_HEAD: usize = 1024;
+
+pub struct Cleanup<'a> {
+    pub master: &'a Master,
+    /// The etcd prefixes under which nothing may be in clear.
+    pub folders: Vec<String>,
+    /// Who waits in the queue for the lock. Its `run` also names the new snapshot.
+    pub who: Claimant,
+    pub lock_wait: Duration,
+    pub consent: Consent,
+}
+
+impl Cleanup<'_> {
+    /// Whether there was anything to remove. Each master sees to its own member, if it has one.
+    pub async fn run(&self) -> Result<bool, String> {
+        let etcd = self.master.etcd().await.map_err(|error| cause::chain(&error))?;
+        let mut members = etcd.members();
+        if members.iter().any(|it| it.is_local(self.master.env.net)) {
+            members.retain(|it| it.is_local(self.master.env.net));
+        }
+        let mut found = !self.clear_snapshots().await?.is_empty();
+        for member in &members {
+            found = found || self.holds_clear(&etcd, member).await?;
+        }
+        if found {
+            let turn = self.await_turn(&etcd).await.map_err(|error| cause::chain(&error))?;
+            let removed = self.remove(&etcd, &members).await;
+            turn.withdraw().await;
+            removed?;
+        }
+        Ok(found)
+    }
+
+    async fn remove(&self, etcd: &Etcd, members: &[Member]) -> Result<(), String> {
+        for member in members {
+            if self.holds_clear(etcd, member).await? {
+                tracing::warn!("compacting etcd and defragmenting {}", member.label());
+                etcd.compact(member, etcd.status(member).await?.revision).await?;
+                etcd.defragment(member).await?;
+                if self.holds_clear(etcd, member).await? {
+                    return Err(format!("{} still holds values in clear", member.label()));
+                }
+            }
+        }
+        self.replace_snapshots().await?;
+        match self.clear_snapshots().await?.first() {
+            Some(path) => Err(format!("{} still holds values in clear", path.display())),
+            None => Ok(()),
+        }
+    }
+
+    /// The old ones go only once the new one is verified.
+    async fn replace_snapshots(&self) -> Result<(), String> {
+        let (outdated, store) = (self.clear_snapshots().await?, &self.master.store);
+        let Some(newest) = outdated.first() else { return Ok(()) };
+        let name = newest.file_name().unwrap_or_default().to_string_lossy();
+        let sequence = name.split('-').next().unwrap_or_default();
+        let (node, draft) = (self.master.node().await, store.snapshot_draft());
+        let room =
+            self.consent.weigh(snapshot_space::Room::measure(self.master, &node).await?.check());
+        if room.blocks() {
+            let clear = crate::list(outdated.iter().map(|path| path.display()));
+            return Err(format!(
+                "{}\nMake room, or delete what holds clear values: {clear}",
+                room.summary
+            ));
+        }
+        let path = store.snapshots().join(format!("{sequence}-{}.db", self.who.run));
+        let saved = save_snapshot(&node, &draft, &path).await;
+        let remove = |path: &PathBuf| {
+            files::remove(self.master.env.fs, path).map_err(|error| cause::chain(&error))
+        };
+        remove(&draft)?;
+        saved?;
+        outdated.iter().filter(|old| **old != path).try_for_each(remove)
+    }
+
+    /// A member serves nothing while it is defragmented. The head of the queue keeps every run and
+    /// every other master out, and unlike the lock it is given up if this agent dies.
+    async fn await_turn(&self, etcd: &Etcd) -> Result<Presence, Error> {
+        let (ledger, began) = (self.master.ledger().await?, Instant::now());
+        let run = format!("{}-{}", self.who.run, self.who.node);
+        let who = Claimant { run: run.clone(), ..self.who.clone() };
+        let present = move |lease| records::Write::Present { who: who.clone(), lease };
+        let presence = Presence::announce(ledger.clone(), present).await?;
+        loop {
+            let obstacle = match ledger.read().await {
+                Err(error) => cause::chain(&error),
+                Ok(board) if board.lock != Lock::Free => {
+                    lock::describe(&board, self.master.env.now())
+                }
+                Ok(board) if board.present.first().is_none_or(|first| first.run != run) => {
+                    "another master is ahead in the queue".into()
+                }
+                Ok(board) => {
+                    let voters = peers::voters(etcd, &board, &[]).await;
+                    match voters.iter().find(|it| it.health.is_err() || it.marked_down) {
+                        Some(voter) => format!("{} is down", voter.label),
+                        None => return Ok(presence),
+                    }
+                }
+            };
+            if began.elapsed() >= self.lock_wait {
+                return Err(Error::Setup(SetupError::Other(format!(
+                    "etcd cannot be defragmented: {obstacle}"
+                ))));
+            }
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    }
+
+    async fn holds_clear(&self, etcd: &Etcd, member: &Member) -> Result<bool, String> {
+        let mut search = Search::new(&self.folders);
+        let read = etcd.snapshot(member, &mut search).await;
+        read.map(|()| search.found).map_err(|why| format!("{}: {why}", member.label()))
+    }
+
+    async fn clear_snapshots(&self) -> Result<Vec<PathBuf>, String> {
+        let all =
+            snapshot_space::newest_first(self.master.env.fs, &self.master.store.snapshots(), None);
+        let (all, folders) = (all.map_err(|error| cause::chain(&error))?, self.folders.clone());
+        let fs = self.master.env.fs;
+        let read = move || {
+            let mut clear = Vec::new();
+            for path in all {
+                let mut search = Search::new(&folders);
+                fs.open(&path, Open::Read)
+                    .and_then(|mut file| io::copy(&mut file, &mut search))
+                    .map_err(|error| format!("{}: {error}", path.display()))?;
+                clear.extend(search.found.then_some(path));
+            }
+            Ok(clear)
+        };
+        self.master.env.exec.off_thread(read).await
+    }
+}
+
+/// Looks through the raw bytes of a database, live or not, for a clear value under some prefixes.
+struct Search<'a> {
+    folders: &'a [String],
+    tail: Vec<u8>,
+    found: bool,
+}
+
+impl<'a> Search<'a> {
+    fn new(folders: &'a [String]) -> Self {
+        Self { folders, tail: Vec::new(), found: false }
+    }
+}
+
+impl Write for Search<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if !self.found {
+            self.tail.extend(bytes);
+            let slashes = self.tail.iter().enumerate().filter(|(_, byte)| **byte == b'/');
+            self.found = slashes.map(|(at, _)| &self.tail[at..]).any(|rest| {
+                self.folders.iter().any(|folder| rest.starts_with(folder.as_bytes()))
+                    && value_after_key(rest)
+                        .is_some_and(|value| value.starts_with(b"k8s\0") || value.starts_with(b"{"))
+            });
+            self.tail.drain(..self.tail.len().saturating_sub(LONGEST_HEAD));
+        }
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// etcd stores a protobuf of the key, two revisions, a version, and the value after its length.
+fn value_after_key(bytes: &[u8]) -> Option<&[u8]> {
+    let end = bytes.iter().take(LONGEST_HEAD).position(u8::is_ascii_control)?;
+    [0x10, 0x18, 0x20, 0x2a].iter().try_fold(&bytes[end..], |rest, tag| {
+        let mut rest = rest.strip_prefix(&[*tag])?;
+        prost::encoding::decode_varint(&mut rest).ok().map(|_| rest)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use prost::Message;
+
+    use super::*;
+    use crate::ports::etcd::wire::KeyValue;
+
+    #[test]
+    fn only_a_clear_value_under_the_prefix_is_found_however_the_bytes_arrive() {
+        let folders = ["/registry/secrets/".to_owned()];
+        for (key, value, clear) in [
+            ("/registry/secrets/default/a", &b"k8s\0\n\x0c"[..], true),
+            ("/registry/secrets/default/a", b"{\"kind\"", true),
+            ("/registry/secrets/default/a", b"k8s:enc:aescbc:v1:k:", false),
+            ("/registry/secrets/default/deleted", b"", false),
+            ("/registry/pods/default/a", b"k8s\0 /registry/secrets/", false),
+        ] {
+            let mut entry = KeyValue { key: key.into(), value: value.into(), ..Default::default() };
+            (entry.create_revision, entry.mod_revision, entry.version) = (16, 70_000, 2);
+            let mention = [&[b'/'; 2980][..], b"get /registry/secrets/"].concat();
+            let bytes = [mention, entry.encode_to_vec(), vec![0; 9]].concat();
+            for size in [7, 3010, 9000] {
+                let mut search = Search::new(&folders);
+                bytes.chunks(size).for_each(|chunk| search.write_all(chunk).unwrap());
+                assert_eq!(search.found, clear, "{key} in pieces of {size}");
+            }
+        }
+    }
+}

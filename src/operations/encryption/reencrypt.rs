@@ -1,0 +1,140 @@
+//! Rewriting stored objects with the key that writes now. It goes by what etcd holds, so it can be
+//! cut short and repeated, and what it finds last is the proof.
+
+use std::time::Duration;
+
+use futures_util::{StreamExt, stream};
+use tokio::time::Instant;
+
+use crate::cause;
+use crate::cluster::api::Api;
+use crate::observe::encryption::running::{self, Apiservers, Loaded};
+use crate::observe::encryption::stored::Storage;
+use crate::observe::master::Master;
+use crate::plan::encryption::{Config, Prefix, Resource};
+use crate::plan::mask::mask;
+
+const WORKERS: usize = 4;
+const MOST_NAMED: usize = 8;
+
+/// The part of the objects that this master takes first, so that the masters work side by side.
+#[derive(Clone, Copy)]
+pub struct Share {
+    pub index: usize,
+    pub of: usize,
+}
+
+/// What one reading of etcd found under other keys.
+#[derive(Default)]
+struct Sweep {
+    found: usize,
+    /// The first few, each with why it could not be rewritten.
+    named: Vec<String>,
+}
+
+/// This apiserver's configuration, once every other is known to write these resources alike.
+pub async fn common_config(master: &Master, resources: &[Resource]) -> Result<Config, String> {
+    let began = Instant::now();
+    loop {
+        running::publish(master).await;
+        match writers_agree(master, resources).await {
+            Err(_) if began.elapsed() < master.settings.timeouts.cluster => {}
+            result => return result,
+        }
+        tokio::time::sleep(Duration::from_secs(2)).await;
+    }
+}
+
+async fn writers_agree(master: &Master, resources: &[Resource]) -> Result<Config, String> {
+    let node = master.node().await;
+    let ledger = master.ledger().await.map_err(|error| cause::chain(&error))?;
+    let apiservers = Apiservers::find(&node, &ledger).await?;
+    let Loaded::Known(own) = apiservers.own().await else {
+        return Err("the apiserver here does not run with its encryption file; restart it".into());
+    };
+    for peer in apiservers.peers().await {
+        let name = &peer.name;
+        let theirs = peer.config.map_err(|why| format!("the keys of {name} are unknown: {why}"))?;
+        if let Some(resource) = resources.iter().find(|it| theirs.writer(it) != own.writer(it)) {
+            return Err(format!("{name} writes {resource} with another key than this master"));
+        }
+    }
+    Ok(own)
+}
+
+/// Whether there was anything to rewrite. The error names the objects that are left.
+pub async fn rewrite(
+    (storage, api): (&Storage, &Api),
+    config: &Config,
+    resource: &Resource,
+    share: Share,
+) -> Result<bool, String> {
+    if config.readers(resource).iter().all(|key| key.prefix.is_clear()) {
+        return Err(format!("the apiserver has no encryption key for {resource}"));
+    }
+    let sweep = async |share| sweep((storage, api), config, resource, share).await;
+    if sweep(share).await?.found == 0 {
+        return Ok(false);
+    }
+    // Another master may have stopped short, and a write may fail once.
+    let (whole, mut left) = (Share { index: 0, of: 1 }, Sweep::default());
+    for _ in 0..3 {
+        left = sweep(whole).await?;
+        if left.found == 0 {
+            return Ok(true);
+        }
+    }
+    Err(format!(
+        "{} of {resource} could not be rewritten with {}\n\
+         Let them be updated, or delete them, and go on with the rollout.\n{}",
+        left.found,
+        config.writer(resource).prefix,
+        left.named.join("\n")
+    ))
+}
+
+async fn sweep(
+    (storage, api): (&Storage, &Api),
+    config: &Config,
+    resource: &Resource,
+    share: Share,
+) -> Result<Sweep, String> {
+    let chain = |error| cause::chain(&error);
+    let (known, writer) = (config.prefixes().cloned().collect(), &config.writer(resource).prefix);
+    let base = api.group_path(resource.group()).await.map_err(chain)?;
+    let mut sweep = Sweep::default();
+    for folder in storage.folders(resource)? {
+        let mut pages = storage.etcd.pages(&folder);
+        while let Some(page) = pages.next().await.map_err(chain)? {
+            let stale = page.into_iter().filter(|it| Prefix::of(&it.value, &known) != *writer);
+            let names: Vec<String> =
+                stale.map(|it| String::from_utf8_lossy(&it.key[folder.len()..]).into()).collect();
+            sweep.found += names.len();
+            let rewrite = async |name: &String| {
+                let outcome = api.rewrite(&object_path(&base, resource, name)).await;
+                let why = outcome.err().map_or("it is stored as before".into(), chain);
+                let why: String = mask(&why).replace('\n', " ").chars().take(200).collect();
+                format!("{name}: {why}")
+            };
+            let own = stream::iter(names.iter().filter(|name| share.includes(name)));
+            sweep.named.extend(own.map(rewrite).buffered(WORKERS).collect::<Vec<_>>().await);
+            sweep.named.truncate(MOST_NAMED);
+        }
+    }
+    Ok(sweep)
+}
+
+impl Share {
+    fn includes(self, name: &str) -> bool {
+        name.bytes().map(usize::from).sum::<usize>() % self.of == self.index
+    }
+}
+
+fn object_path(base: &str, resource: &Resource, name: &str) -> String {
+    match name.split_once('/') {
+        Some((namespace, name)) => {
+            format!("{base}/namespaces/{namespace}/{}/{name}", resource.name())
+        }
+        None => format!("{base}/{}/{name}", resource.name()),
+    }
+}

@@ -1,0 +1,275 @@
+//! One attempt at a job, from its claim to its outcome. Whoever has the job's turn carries it on
+//! from the stage that the diary shows, so the end of a process loses nothing.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::file::Task;
+use super::state::{Attempt, GRACE, Report, Stage, claim};
+use super::store::Book;
+use super::{Job, builtin, publish};
+use crate::engine::command::forget;
+use crate::host::command::Command;
+use crate::journal::run::Run;
+use crate::observe::master::Master;
+use crate::operations::certificates;
+use crate::protocol::job_record::{Ending, Outcome};
+use crate::protocol::run::event::{Cause, Fault};
+use crate::protocol::run::goal::{Goal, Script, Work};
+use crate::protocol::run::state::{self, Phase};
+
+const TICK: Duration = Duration::from_secs(1);
+
+/// Who carries out the disruptive part: the agent, or a command in front of an operator.
+pub trait Hands {
+    /// Whether a run that is left open will be recovered without a person.
+    const RECOVERS: bool;
+
+    async fn run(&self, job: &Job, attempt: &Attempt, goal: Goal) -> Result<(), Fault>;
+
+    /// Returns when somebody wants the work not to begin.
+    async fn called_off(&self) {
+        std::future::pending().await
+    }
+}
+
+struct Going<'a> {
+    master: &'a Master,
+    book: &'a Book,
+    job: &'a Job,
+    attempt: Attempt,
+    /// It was left for so long that to begin its work now would be to run a job at start-up.
+    stale: bool,
+}
+
+/// With an error there is no outcome: the attempt lost its claim, or is still open.
+pub async fn carry_on(master: &Master, book: &Book, hands: &impl Hands) -> Result<Outcome, Fault> {
+    let gone = || Fault::new(Cause::Error, "the diary has no attempt");
+    let attempt = book.read()?.attempt.ok_or_else(gone)?;
+    let command = Command::named(master.env, &attempt.id, "command", &book.directory);
+    let stale = attempt.boot != master.env.processes.boot_id()
+        || master.env.now().duration_since(attempt.started).unsigned_abs() > GRACE;
+    let (report, max_failures) = match Job::parse(&attempt.job) {
+        Ok(job) => (
+            Going { master, book, job: &job, attempt, stale }.go(hands, &command).await?,
+            job.max_failures,
+        ),
+        Err(error) => (Report::new(Ending::Failed, error.to_string()), u32::MAX),
+    };
+    let node = &master.settings.node;
+    let outcome =
+        book.update(|diary| diary.finish(node, max_failures, report, master.env.now()))?;
+    forget(&command).await;
+    outcome.ok_or_else(gone)
+}
+
+/// The run that a job's disruptive part is, if it has one.
+pub fn goal(master: &Master, job: &Job, attempt: &str, firing: Option<Timestamp>) -> Option<Goal> {
+    let script = |argv: &Vec<String>| script(master, job, firing, argv);
+    let work = match &job.task {
+        Task::Command { argv, disruptive: true, reboot, .. } => {
+            Work::Command { script: script(argv), reboot: reboot.as_ref().map(script) }
+        }
+        Task::Certificates { days } => Work::Certificates { days: *days },
+        _ => return None,
+    };
+    Some(Goal::Job { name: job.name.clone(), attempt: attempt.into(), work })
+}
+
+fn script(master: &Master, job: &Job, firing: Option<Timestamp>, argv: &[String]) -> Script {
+    let mut environment = job.parameters.clone();
+    environment.insert("QUORATE_JOB".into(), job.name.clone());
+    environment.insert("QUORATE_NODE".into(), master.settings.node.clone());
+    let may_reboot = matches!(job.task, Task::Command { reboot: Some(_), .. });
+    environment.insert("QUORATE_MAY_REBOOT".into(), may_reboot.to_string());
+    environment.extend(firing.map(|firing| ("QUORATE_FIRING".into(), firing.to_string())));
+    Script { argv: argv.into(), environment, timeout: job.timeout }
+}
+
+impl Going<'_> {
+    async fn go(&self, hands: &impl Hands, command: &Command) -> Result<Report, Fault> {
+        let Self { master, job, attempt, .. } = self;
+        if attempt.stage == Stage::Claim
+            && let Err(fault) = self.claim().await
+        {
+            self.book.update(|diary| diary.attempt = None)?;
+            return Err(fault);
+        }
+        if attempt.stage != Stage::Work {
+            let guard = Command::named(self.master.env, &attempt.id, "guard", &self.book.directory);
+            let due = tokio::select! {
+                biased;
+                () = hands.called_off() => Err(Report::new(Ending::Skipped, "it was called off before its work began")),
+                due = self.guard(&guard) => due,
+            };
+            if let Err(report) = due {
+                forget(&guard).await;
+                return Ok(report);
+            }
+            self.book.update(|diary| {
+                diary.attempt.iter_mut().for_each(|open| open.stage = Stage::Work)
+            })?;
+        }
+        if let Some(goal) = goal(master, job, &attempt.id, attempt.firing) {
+            return self.disrupt(hands, goal).await;
+        }
+        let done = match &job.task {
+            Task::Command { argv, .. } => {
+                let script = script(master, job, attempt.firing, argv);
+                let started = if self.stale { Ok(()) } else { script.start(command).await };
+                let ended = async {
+                    started?;
+                    script.finish(command).await
+                };
+                ended.await.map(|()| {
+                    Report::new(
+                        Ending::Succeeded,
+                        format!("its output is in {}", command.output.display()),
+                    )
+                })
+            }
+            _ if self.stale => Ok(too_late()),
+            task => {
+                timeout(job.timeout, builtin::perform(master, task)).await.unwrap_or_else(|_| {
+                    Err(format!(
+                        "it did not end within {}",
+                        humantime::format_duration(job.timeout)
+                    ))
+                })
+            }
+        };
+        Ok(done.unwrap_or_else(|reason| Report::new(Ending::Failed, reason)))
+    }
+
+    async fn claim(&self) -> Result<(), Fault> {
+        let Self { master, book, job, attempt, .. } = self;
+        let patience = if attempt.firing.is_some() { GRACE } else { Duration::ZERO };
+        if self.stale {
+            return Err(Fault::new(Cause::LockBusy, "the firing has passed"));
+        }
+        let began = Instant::now();
+        loop {
+            let claimed = publish::amend(master, book, None, |diary, shared, board| {
+                let (node, schedule) = (&master.settings.node, diary.schedule(job));
+                claim(
+                    (job, schedule.as_ref()),
+                    node,
+                    attempt,
+                    shared,
+                    |node| board.has_agent(node),
+                    self.master.env.now(),
+                )
+            });
+            match claimed.await {
+                Ok((shared, Ok(()))) => return Ok(book.update(|diary| diary.claimed(&shared))?),
+                Ok((_, Err(reason))) => return Err(Fault::new(Cause::LockBusy, reason)),
+                Err(fault) if began.elapsed() >= patience => return Err(fault),
+                Err(_) => sleep(TICK).await,
+            }
+        }
+    }
+
+    /// The error is how the attempt ends, with no work done.
+    async fn guard(&self, command: &Command) -> Result<(), Report> {
+        let Self { master, job, attempt, .. } = self;
+        match &job.task {
+            _ if self.stale => Err(too_late()),
+            Task::Command { guard: Some(argv), .. } => {
+                match script(master, job, attempt.firing, argv).ask(command).await {
+                    Ok(true) => Ok(()),
+                    Ok(false) => Err(Report::new(
+                        Ending::NotDue,
+                        "the guard says that there is nothing to do",
+                    )),
+                    Err(reason) => Err(Report::new(Ending::Failed, format!("the guard: {reason}"))),
+                }
+            }
+            Task::Certificates { days } => builtin::certificates_due(master, *days).await.map(drop),
+            _ => Ok(()),
+        }
+    }
+
+    async fn disrupt<H: Hands>(&self, hands: &H, goal: Goal) -> Result<Report, Fault> {
+        let store = &self.master.store;
+        let is_ours = |run: &Run| matches!(&run.start.goal, Goal::Job { attempt, .. } if *attempt == self.attempt.id);
+        let own_run = || store.newest(is_ours);
+        // The attempt must end all the same, or the job would never run again.
+        if let Some(run) = store.damaged()?.iter().find(|run| run.goal() == Some(&goal)) {
+            return Ok(Report::new(Ending::Failed, run.to_string()));
+        }
+        let mut refusal = None;
+        if own_run()?.is_none() && !self.stale {
+            refusal = hands.run(self.job, &self.attempt, goal).await.err();
+        }
+        loop {
+            let stamp = store.stamp();
+            // One that was called off is followed by a wait, whose end says more.
+            let called_off = |run: &Run| {
+                refusal.is_some() && run.state.phase == Phase::Ended(state::Outcome::Cancelled)
+            };
+            let Some(run) = own_run()?.filter(|run| !called_off(run)) else {
+                return Ok(refusal.map_or_else(too_late, |fault| of_fault(&fault)));
+            };
+            if let Some(mut report) = of_run(&run) {
+                if let (Task::Certificates { days }, Ending::Succeeded) =
+                    (&self.job.task, report.result)
+                    && let Err(reason) =
+                        certificates::require_all_renewed(self.master, &run, *days).await
+                {
+                    report = Report::new(Ending::Failed, reason);
+                }
+                return Ok(Report { run: Some(run.start.run), ..report });
+            } else if !H::RECOVERS {
+                let open = format!("run {} has not ended; see `quorate status`", run.start.run);
+                return Err(refusal.unwrap_or(Fault::new(Cause::LockBusy, open)));
+            }
+            while store.stamp() == stamp {
+                sleep(TICK).await;
+            }
+        }
+    }
+}
+
+fn too_late() -> Report {
+    Report::new(Ending::Skipped, "it was interrupted, and is left for the next firing")
+}
+
+fn interrupted() -> Report {
+    Report::new(Ending::Failed, "it was interrupted, and is not run a second time")
+}
+
+fn of_fault(fault: &Fault) -> Report {
+    let result = match fault.cause {
+        Cause::Moot => Ending::NotDue,
+        Cause::LockBusy | Cause::Cancelled => Ending::Skipped,
+        _ => Ending::Failed,
+    };
+    Report::new(result, &fault.message)
+}
+
+/// `None` while the run goes on.
+fn of_run(run: &Run) -> Option<Report> {
+    let state = &run.state;
+    Some(match (state.phase, &state.fault) {
+        _ if state.is_stuck() => {
+            Report::new(Ending::Failed, format!("run {} needs a person", run.start.run))
+        }
+        (Phase::Ended(state::Outcome::Applied), _) => Report::new(
+            Ending::Succeeded,
+            if state.rebooted {
+                "the master has rebooted, and is healthy"
+            } else {
+                "the master is healthy"
+            },
+        ),
+        (Phase::Ended(_), Some(fault)) if state.touched => {
+            Report::new(Ending::Failed, &fault.message)
+        }
+        (Phase::Ended(_), Some(fault)) => of_fault(fault),
+        (Phase::Ended(_), None) if state.touched => interrupted(),
+        (Phase::Ended(_), None) => too_late(),
+        _ => return None,
+    })
+}

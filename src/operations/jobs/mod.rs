@@ -1,0 +1,54 @@
+//! Recurring work. A job's disruptive part is an ordinary run, with its lock and its gates.
+
+pub mod attempt;
+pub mod builtin;
+pub mod file;
+mod pods;
+pub mod publish;
+pub mod rules;
+pub mod schedule;
+pub mod state;
+pub mod status;
+pub mod store;
+#[cfg(test)]
+pub mod tests;
+
+use std::path::{Path, PathBuf};
+
+use crate::cause;
+use crate::host::detect;
+use crate::ports::Env;
+
+pub use file::Job;
+
+#[derive(Default)]
+pub struct Loaded {
+    pub jobs: Vec<Job>,
+    /// Each file that is no job, with a reason that names it.
+    pub invalid: Vec<(PathBuf, String)>,
+}
+
+pub fn folder(config_dir: &Path) -> PathBuf {
+    config_dir.join("jobs.d")
+}
+
+/// A bad file stops no other.
+pub fn load(env: Env, config_dir: &Path) -> Loaded {
+    let (mut loaded, folder) = (Loaded::default(), folder(config_dir));
+    let paths = detect::yaml_files(env.fs, &folder).unwrap_or_else(|error| {
+        loaded.invalid.push((folder, cause::chain(&error)));
+        Vec::new()
+    });
+    for path in paths {
+        match detect::read_trusted(env.fs, &path, |text| Job::read(text, env.now())) {
+            Ok(job) if loaded.jobs.iter().any(|earlier| earlier.name == job.name) => {
+                let reason =
+                    format!("{}: an earlier file has a job called {}", path.display(), job.name);
+                loaded.invalid.push((path, reason));
+            }
+            Ok(job) => loaded.jobs.push(job),
+            Err(error) => loaded.invalid.push((path, cause::chain(&error))),
+        }
+    }
+    loaded
+}

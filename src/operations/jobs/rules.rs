@@ -1,0 +1,34 @@
+//! Whether a firing may run: failures, suspension, and the claim that gives it to one master.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use super::Job;
+use crate::protocol::job_record::{Outcome, Switch};
+
+const LONGEST_BACKOFF: Duration = Duration::from_secs(24 * 3600);
+
+#[derive(Debug, PartialEq)]
+pub enum Hold {
+    Suspended(String),
+    BackingOff { until: Timestamp },
+}
+
+pub fn failures(switch: &Switch, last: Option<&Outcome>) -> u32 {
+    last.filter(|last| last.switch == switch.id).map_or(0, |last| last.failures)
+}
+
+pub fn hold(job: &Job, switch: &Switch, last: Option<&Outcome>, now: Timestamp) -> Option<Hold> {
+    let failures = failures(switch, last);
+    if let Some(user) = &switch.suspended_by {
+        return Some(Hold::Suspended(format!("by {user}")));
+    } else if failures >= job.max_failures {
+        return Some(Hold::Suspended(format!("after {failures} failures in a row")));
+    }
+    let pause = job.backoff.saturating_mul(4_u32.saturating_pow(failures.checked_sub(1)?));
+    let since = last?.finished;
+    let until = since.checked_add(pause.min(LONGEST_BACKOFF.max(job.backoff))).ok()?;
+    // A failure that lies far in the future was dated by a wrong clock.
+    (now < until && since.duration_since(now).as_secs() < 60).then_some(Hold::BackingOff { until })
+}

@@ -1,0 +1,226 @@
+//! What one master knows of one job. It is a stored format (`docs/formats.md`), and does no I/O.
+//! Everything is written here first, and etcd hears of it when it can.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::file::Scope;
+use super::schedule::{self, Schedule};
+use super::{Job, rules};
+use crate::protocol::job_record::{Claim, Ending, Outcome, Shared, Switch, Tally, Word};
+
+/// A firing that is noticed later than this has been missed.
+pub const GRACE: Duration = Duration::from_secs(60);
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Diary {
+    pub expression: String,
+    /// `None` until etcd has the values for `R`, so that no two masters draw their own.
+    pub resolved: Option<String>,
+    pub tally: Tally,
+    pub switch: Switch,
+    /// The switch was thrown here, and etcd does not have it yet.
+    pub unpublished: bool,
+    pub attempt: Option<Attempt>,
+    pub last: Option<Outcome>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Attempt {
+    pub id: String,
+    /// The job's file.
+    pub job: String,
+    pub user: String,
+    /// `None` for `jobs run`.
+    pub firing: Option<Timestamp>,
+    pub started: Timestamp,
+    pub boot: String,
+    pub stage: Stage,
+    /// The failures before it, since the switch with this id.
+    pub failures: u32,
+    pub switch: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Stage {
+    Claim,
+    Guard,
+    Work,
+}
+
+impl Diary {
+    /// Takes in the job's file, and what etcd has if that is known.
+    pub fn follow(&mut self, job: &Job, shared: Option<&Shared>, now: Timestamp) {
+        let mut resolved = self.resolved.clone().filter(|_| self.expression == job.expression);
+        self.expression.clone_from(&job.expression);
+        if !schedule::is_random(&job.expression) {
+            resolved = Some(job.expression.clone());
+        }
+        if let Some(shared) = shared {
+            resolved = shared.drawn(&job.expression).cloned().or(resolved);
+            self.unpublished &= shared.switch != self.switch;
+            if !self.unpublished && !shared.switch.id.is_empty() {
+                self.switch = shared.switch.clone();
+            }
+        }
+        // What a new schedule would have fired in the past was never missed.
+        if resolved != self.resolved || self.tally.cursor.is_none_or(|cursor| cursor > now) {
+            (self.resolved, self.tally.cursor) = (resolved, Some(now));
+        }
+    }
+
+    pub fn schedule(&self, job: &Job) -> Option<Schedule> {
+        Schedule::new(self.resolved.as_ref()?, job.zone.clone()).ok()
+    }
+
+    /// The firing to run now, if there is one. `since` is when this process began to watch the job.
+    pub fn look(&mut self, job: &Job, since: Timestamp, now: Timestamp) -> Option<Timestamp> {
+        let schedule = self.schedule(job).filter(|_| self.attempt.is_none())?;
+        let firing = schedule.latest(self.tally.cursor?, now)?;
+        let late = now.duration_since(firing).unsigned_abs();
+        let overlapped = self.last.as_ref().is_some_and(|last| {
+            (last.started..last.finished).contains(&firing) && last.finished <= now
+        });
+        let timely = firing > since && !overlapped && late <= GRACE
+            || job.catch_up.is_some_and(|limit| late <= limit);
+        // The claim decides on the failures of a job that the masters share.
+        let last = self.last.as_ref().filter(|_| job.scope == Scope::EachMaster);
+        let runs = timely
+            && !self.tally.has_taken(firing)
+            && rules::hold(job, &self.switch, last, now).is_none();
+        schedule.pass(&mut self.tally, firing, runs);
+        runs.then_some(firing)
+    }
+
+    pub fn begin(
+        &mut self,
+        job: &Job,
+        id: String,
+        user: &str,
+        firing: Option<Timestamp>,
+        boot: String,
+        now: Timestamp,
+    ) {
+        self.attempt = Some(Attempt {
+            id,
+            job: job.text.clone(),
+            user: user.into(),
+            firing,
+            started: now,
+            boot,
+            stage: if job.scope == Scope::OneMaster { Stage::Claim } else { Stage::Guard },
+            failures: rules::failures(&self.switch, self.last.as_ref()),
+            switch: self.switch.id.clone(),
+        });
+    }
+
+    pub fn claimed(&mut self, shared: &Shared) {
+        if let Some(attempt) = &mut self.attempt {
+            attempt.stage = Stage::Guard;
+            attempt.failures = rules::failures(&shared.switch, shared.last.as_ref());
+            attempt.switch.clone_from(&shared.switch.id);
+        }
+    }
+
+    pub fn finish(
+        &mut self,
+        node: &str,
+        max_failures: u32,
+        report: Report,
+        now: Timestamp,
+    ) -> Option<Outcome> {
+        let Attempt { id, started, failures, switch, .. } = self.attempt.take()?;
+        let Report { result, detail, run } = report;
+        let failures = match result {
+            Ending::Failed => failures + 1,
+            // Only `resume` ends a suspension.
+            _ if result == Ending::Skipped || failures >= max_failures => failures,
+            _ => 0,
+        };
+        self.last = Some(Outcome {
+            attempt: id,
+            node: node.into(),
+            started,
+            finished: now,
+            result,
+            detail,
+            run,
+            failures,
+            switch,
+        });
+        self.last.clone()
+    }
+
+    /// Brings etcd's record up to date with this master. Doing so twice changes nothing.
+    pub fn tell(&self, node: &str, shared: &mut Shared) {
+        if self.unpublished || shared.switch.id.is_empty() {
+            shared.switch = self.switch.clone();
+        }
+        let resolved = shared.drawn(&self.expression).or(self.resolved.as_ref()).cloned();
+        let word = Word { expression: self.expression.clone(), resolved, last: self.last.clone() };
+        if shared
+            .masters
+            .insert(node.into(), word)
+            .is_some_and(|old| old.expression != self.expression)
+        {
+            shared.tally.cursor = None;
+        }
+        let open = self.attempt.as_ref().map(|attempt| &attempt.id);
+        if let Some(claim) =
+            shared.claim.take_if(|claim| claim.node == node && Some(&claim.attempt) != open)
+            && let Some(last) = self.last.as_ref().filter(|last| last.attempt == claim.attempt)
+        {
+            shared.last = Some(last.clone());
+        }
+    }
+}
+
+/// How an attempt went.
+pub struct Report {
+    pub result: Ending,
+    pub detail: String,
+    pub run: Option<String>,
+}
+
+impl Report {
+    pub fn new(result: Ending, detail: impl AsRef<str>) -> Self {
+        // It goes into etcd.
+        let detail = crate::plan::mask::mask(detail.as_ref()).chars().take(2000).collect();
+        Self { result, detail, run: None }
+    }
+}
+
+/// Gives an attempt the job, or says why not. It recognises its own claim, whose reply may have
+/// been lost. A claim lapses only once its agent is gone and its command must have been killed.
+pub fn claim(
+    (job, schedule): (&Job, Option<&Schedule>),
+    node: &str,
+    attempt: &Attempt,
+    shared: &mut Shared,
+    has_agent: impl Fn(&str) -> bool,
+    now: Timestamp,
+) -> Result<(), String> {
+    match &shared.claim {
+        Some(claim) if claim.attempt == attempt.id => return Ok(()),
+        Some(claim)
+            if has_agent(&claim.node)
+                || now.duration_since(claim.at).unsigned_abs() < job.longest() =>
+        {
+            return Err(format!("{} is running on {}", job.name, claim.node));
+        }
+        _ => {}
+    }
+    if let Some((firing, schedule)) = attempt.firing.zip(schedule) {
+        if shared.tally.has_taken(firing)
+            || rules::hold(job, &shared.switch, shared.last.as_ref(), now).is_some()
+        {
+            return Err("this firing has been run, or the job is held".into());
+        }
+        schedule.pass(&mut shared.tally, firing, true);
+    }
+    shared.claim = Some(Claim { node: node.into(), attempt: attempt.id.clone(), at: now });
+    Ok(())
+}

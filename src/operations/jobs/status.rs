@@ -1,0 +1,147 @@
+//! How a job stands, for `jobs list` and the metrics.
+
+use jiff::Timestamp;
+use serde::Serialize;
+
+use super::Job;
+use super::file::Scope;
+use super::rules::{self, Hold};
+use super::state::{Diary, Stage};
+use crate::protocol::job_record::{Ending, Outcome, Shared};
+
+#[derive(Debug, Clone, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Standing {
+    pub name: String,
+    description: Option<String>,
+    pub schedule: String,
+    pub resolved_schedule: Option<String>,
+    pub time_zone: String,
+    pub run_on: Scope,
+    disruptive: bool,
+    pub state: &'static str,
+    /// Why it is suspended or backing off, or where it is running.
+    pub reason: Option<String>,
+    pub next: Option<Timestamp>,
+    pub missed: u64,
+    pub failures: u32,
+    pub last_start: Option<Timestamp>,
+    pub last: Option<Last>,
+    /// The last attempt on each master, as far as etcd has heard.
+    pub masters: Vec<Last>,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Last {
+    pub node: String,
+    pub started: Timestamp,
+    pub finished: Timestamp,
+    pub result: Ending,
+    pub detail: String,
+    pub run: Option<String>,
+}
+
+impl From<&Outcome> for Last {
+    fn from(outcome: &Outcome) -> Self {
+        let Outcome { node, started, finished, result, detail, run, .. } = outcome.clone();
+        Self { node, started, finished, result, detail, run }
+    }
+}
+
+/// A job with its diary and its record, each brought up to date with the other.
+pub struct View<'a> {
+    job: &'a Job,
+    diary: Diary,
+    shared: Shared,
+    /// Without etcd, only this master's part of a shared job is known.
+    informed: bool,
+    now: Timestamp,
+}
+
+impl<'a> View<'a> {
+    pub fn new(
+        job: &'a Job,
+        node: &str,
+        mut diary: Diary,
+        shared: Option<&Shared>,
+        now: Timestamp,
+    ) -> Self {
+        diary.follow(job, shared, now);
+        let (informed, mut shared) = (shared.is_some(), shared.cloned().unwrap_or_default());
+        diary.tell(node, &mut shared);
+        Self { job, diary, shared, informed, now }
+    }
+
+    fn is_shared(&self) -> bool {
+        self.job.scope == Scope::OneMaster && self.informed
+    }
+
+    fn last(&self) -> Option<&Outcome> {
+        if self.is_shared() { self.shared.last.as_ref() } else { self.diary.last.as_ref() }
+    }
+
+    fn hold(&self) -> Option<Hold> {
+        rules::hold(self.job, &self.diary.switch, self.last(), self.now)
+    }
+
+    /// The firings that will run, unless the job is suspended or fails.
+    pub fn upcoming(&self, count: usize) -> Vec<Timestamp> {
+        let (Some(schedule), mut firings) = (self.diary.schedule(self.job), Vec::new()) else {
+            return Vec::new();
+        };
+        let mut after = match self.hold() {
+            Some(Hold::BackingOff { until }) => until,
+            _ => self.now,
+        };
+        let tally = if self.is_shared() { &self.shared.tally } else { &self.diary.tally };
+        while let Some(firing) = schedule.next(after).filter(|_| firings.len() < count) {
+            firings.extend(Some(firing).filter(|firing| !tally.has_taken(*firing)));
+            after = tally.taken_until(firing).unwrap_or(firing);
+        }
+        firings
+    }
+
+    pub fn standing(&self) -> Standing {
+        let Self { job, diary, shared, .. } = self;
+        let here = diary.attempt.as_ref().filter(|attempt| attempt.stage != Stage::Claim);
+        let running =
+            shared.claim.as_ref().map(|claim| claim.at).or(here.map(|attempt| attempt.started));
+        let (state, reason) = match self.hold() {
+            Some(Hold::Suspended(reason)) => ("suspended", Some(reason)),
+            _ if running.is_some() => {
+                ("running", shared.claim.as_ref().map(|claim| format!("on {}", claim.node)))
+            }
+            Some(Hold::BackingOff { until }) => ("backing-off", Some(format!("until {until:.0}"))),
+            None if diary.resolved.is_none() => {
+                ("waiting", Some("for an agent to draw R and store it in etcd".into()))
+            }
+            None => ("scheduled", None),
+        };
+        Standing {
+            name: job.name.clone(),
+            description: job.description.clone(),
+            schedule: job.expression.clone(),
+            resolved_schedule: diary.resolved.clone(),
+            time_zone: job.zone.iana_name().unwrap_or("UTC").into(),
+            run_on: job.scope,
+            disruptive: job.is_disruptive(),
+            state,
+            reason,
+            next: self.upcoming(1).pop().filter(|_| state != "suspended"),
+            missed: if job.scope == Scope::OneMaster {
+                shared.tally.missed
+            } else {
+                diary.tally.missed
+            },
+            failures: rules::failures(&diary.switch, self.last()),
+            last_start: running.or(self.last().map(|last| last.started)),
+            last: self.last().map(Into::into),
+            masters: shared
+                .masters
+                .values()
+                .filter_map(|word| word.last.as_ref())
+                .map(Into::into)
+                .collect(),
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! A job's folder on this master: its diary, its logs, and the lock that keeps its attempts apart.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::state::Diary;
+use crate::host::{Error, files};
+use crate::journal::store::Turn;
+use crate::observe::master::Master;
+use crate::ports::Env;
+use crate::ports::fs::{Lock, Open};
+
+const FORMAT: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+struct Stored<T> {
+    format: u32,
+    diary: T,
+}
+
+#[derive(Clone)]
+pub struct Book {
+    pub env: Env,
+    pub name: String,
+    pub directory: PathBuf,
+}
+
+impl Book {
+    pub fn new(master: &Master, name: &str) -> Self {
+        Self {
+            env: master.env,
+            name: name.into(),
+            directory: master.settings.state_dir.join("jobs").join(name),
+        }
+    }
+
+    /// Also those of jobs whose file has gone.
+    pub fn all(master: &Master) -> Vec<Self> {
+        let folders =
+            files::list(master.env.fs, &master.settings.state_dir.join("jobs")).unwrap_or_default();
+        folders
+            .iter()
+            .filter_map(|folder| Some(Self::new(master, folder.file_name()?.to_str()?)))
+            .collect()
+    }
+
+    /// `None` while a process is at work on an attempt.
+    pub fn try_turn(&self) -> Result<Option<Turn>, Error> {
+        Turn::try_take(self.env.fs, &self.directory)
+    }
+
+    pub fn read(&self) -> Result<Diary, Error> {
+        let path = self.directory.join("diary.json");
+        let Some(text) = files::read_if_present(self.env.fs, &path)? else {
+            return Ok(Diary::default());
+        };
+        let stored: Stored<serde_json::Value> =
+            serde_json::from_str(&text).map_err(Error::content(&path))?;
+        if stored.format > FORMAT {
+            return Err(Error::Unrecognised(format!("{} is from a newer quorate", path.display())));
+        }
+        serde_json::from_value(stored.diary).map_err(Error::content(&path))
+    }
+
+    /// Returns once the change would survive a power cut.
+    pub fn update<T>(&self, change: impl FnOnce(&mut Diary) -> T) -> Result<T, Error> {
+        files::create_directory(self.env.fs, &self.directory, 0o700)?;
+        // The agent and a command may both write, and the turn is held for far longer than a write.
+        let all = self.directory.parent().unwrap_or(&self.directory);
+        let lock = self.env.fs.open(all, Open::Read).map_err(Error::io("open", all))?;
+        lock.lock(Lock::Wait).map_err(Error::io("lock", all))?;
+        let mut diary = self.read()?;
+        let (before, answer) = (diary.clone(), change(&mut diary));
+        if diary != before {
+            let text = format!("{}\n", serde_json::json!(Stored { format: FORMAT, diary }));
+            files::create(self.env.fs, &self.directory.join("diary.json"), text, 0o600)?;
+        }
+        Ok(answer)
+    }
+}

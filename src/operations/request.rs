@@ -1,0 +1,284 @@
+//! An order to begin or resume a run, carried out by the command itself or by the agent.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch::Receiver;
+use tokio::time::Instant;
+
+use crate::engine::driver::{Steps, drive};
+use crate::engine::progress_log::{Reporter, Voice};
+use crate::engine::steps::Live;
+use crate::engine::{outcomes, recovery};
+use crate::journal::reserve;
+use crate::journal::run::Run;
+use crate::journal::store::Turn;
+use crate::observe::master::Master;
+use crate::protocol::run::event::{
+    Cause, Consent, Direction, Event, Fault, Finding, Observed, Part, Step,
+};
+use crate::protocol::run::goal::Goal;
+use crate::protocol::run::state::{Outcome, Phase};
+use crate::{cause, host};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Order {
+    pub task: Task,
+    pub user: String,
+    pub lock_wait: Duration,
+    pub outcomes: Outcomes,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Task {
+    /// `stuck` is the open run that the new one was planned to take over.
+    Begin {
+        goal: Box<Goal>,
+        consent: Consent,
+        stuck: Option<String>,
+        part: Option<Part>,
+    },
+    Resume {
+        run: String,
+        direction: Direction,
+        allow_outage: bool,
+    },
+}
+
+/// Whether the last master to take a change waits for its `verify` list.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub enum Outcomes {
+    Skip,
+    Await { limit: Option<Duration> },
+}
+
+/// The rest is in the run's journal.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Ending {
+    pub run: String,
+    /// The other masters that still lack the change, if that is known.
+    pub lacking: Option<Vec<String>>,
+}
+
+/// Why an order has no ending.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Mishap {
+    Untouched(Fault),
+    /// The journal could not be written in the middle of a run.
+    Stranded(String),
+}
+
+impl From<host::Error> for Mishap {
+    fn from(error: host::Error) -> Self {
+        Self::Untouched(error.into())
+    }
+}
+
+impl Mishap {
+    pub fn message(&self) -> &str {
+        let (Self::Untouched(Fault { message, .. }) | Self::Stranded(message)) = self;
+        message
+    }
+}
+
+pub async fn await_turn(
+    master: &Master,
+    limit: Duration,
+    reporter: &dyn Reporter,
+    cancelled: &Receiver<bool>,
+) -> Result<Turn, Fault> {
+    let (began, mut told) = (Instant::now(), false);
+    loop {
+        if let Some(turn) = master.try_turn()? {
+            return Ok(turn);
+        }
+        let busy = format!("another quorate command is at work on {}", master.settings.node);
+        if began.elapsed() >= limit || *cancelled.borrow() {
+            return Err(Fault::new(Cause::LockBusy, format!("{busy}; see `quorate status`")));
+        }
+        if !told && began.elapsed() > Duration::from_millis(500) {
+            reporter.note(&format!("waiting: {busy}"));
+            told = true;
+        }
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+}
+
+impl Order {
+    /// It waits for no outcome.
+    pub fn new(task: Task, user: &str, lock_wait: Duration) -> Self {
+        Self { task, user: user.into(), lock_wait, outcomes: Outcomes::Skip }
+    }
+
+    /// Every run begins or resumes here. It is cancelled, with the master untouched, if `admit` objects
+    /// once it has the lock.
+    pub async fn carry_out(
+        self,
+        admit: impl AsyncFn() -> Result<(), String>,
+        master: &Master,
+        turn: Turn,
+        reporter: &dyn Reporter,
+        cancelled: Receiver<bool>,
+    ) -> Result<Ending, Mishap> {
+        let mut run = self.task.open(master, &self.user)?;
+        let voice = Voice::new(reporter);
+        let operation = super::of(&run.start.goal);
+        let live = Live::new(master, &voice, &*operation, &run, self.lock_wait, cancelled.clone());
+        let mut admitted = Admitted { steps: live, admit };
+        let (driven, live) = (drive(&mut run, &mut admitted, &voice).await, admitted.steps);
+        match driven {
+            Ok(()) => {}
+            Err(error) if run.state.touched => return Err(Mishap::Stranded(cause::chain(&error))),
+            Err(error) => return Err(error.into()),
+        }
+        recovery::tidy(master, &turn).await;
+        // An outcome may be a day away, and the next run need not wait for it.
+        drop(turn);
+        if let Outcomes::Await { limit } = self.outcomes
+            && run.start.part.is_none()
+            && run.state.phase == Phase::Ended(Outcome::Applied)
+            && live.lacking.as_ref().map_or(!run.state.unlocked, Vec::is_empty)
+        {
+            check_outcomes(master, &run, &voice, limit, cancelled).await?;
+        }
+        Ok(Ending { run: run.start.run, lacking: live.lacking })
+    }
+}
+
+struct Admitted<S, F> {
+    steps: S,
+    admit: F,
+}
+
+impl<S: Steps, F: AsyncFn() -> Result<(), String>> Steps for Admitted<S, F> {
+    fn label(&self, step: Step, run: &Run) -> Option<String> {
+        self.steps.label(step, run)
+    }
+
+    /// The queue may have taken hours, and the checks, an image and a snapshot take minutes more.
+    async fn perform(&mut self, step: Step, run: &mut Run) -> Result<(), Fault> {
+        if matches!(step, Step::Check | Step::StopAgents) && !run.state.touched {
+            (self.admit)().await.map_err(|reason| Fault::new(Cause::Cancelled, reason))?;
+        }
+        self.steps.perform(step, run).await
+    }
+}
+
+impl Task {
+    /// A run that takes over from none, and is no part of a rollout.
+    pub fn begin(goal: Goal, consent: Consent) -> Self {
+        Self::Begin { goal: goal.into(), consent, stuck: None, part: None }
+    }
+
+    /// The turn may have been given up since the task was decided on.
+    fn open(self, master: &Master, user: &str) -> Result<Run, Mishap> {
+        let open = master.store.open_run()?;
+        let id = open.as_ref().map(|run| run.start.run.clone());
+        match (self, open) {
+            (Self::Begin { goal, mut consent, stuck, part }, open) if stuck == id => {
+                consent.adopt(&goal);
+                let node = &master.settings.node;
+                let begun = master.store.begin(node, user, *goal, consent, open.as_ref(), part);
+                begun.map_err(|error| Mishap::Untouched(reserve::refusal(error)))
+            }
+            (Self::Resume { run, direction, allow_outage }, Some(mut open))
+                if run == open.start.run =>
+            {
+                let (boot, user) = (master.env.processes.boot_id(), user.into());
+                open.record(Event::Resumed { direction, boot, user, allow_outage })?;
+                // Some of it may have been used. A full disk must not hold up a recovery, though.
+                let _ = open.reserve(master.profile());
+                Ok(open)
+            }
+            _ => Err(Mishap::Untouched(Fault::new(
+                Cause::Refused,
+                "another run began or ended on this master meanwhile; see `quorate status`",
+            ))),
+        }
+    }
+}
+
+async fn check_outcomes(
+    master: &Master,
+    run: &Run,
+    voice: &Voice<'_>,
+    limit: Option<Duration>,
+    mut cancelled: Receiver<bool>,
+) -> Result<(), host::Error> {
+    let mut findings = Vec::new();
+    for outcome in run.start.goal.outcomes() {
+        let title = outcomes::title(outcome);
+        voice.begin(&run.start.run, "outcome", Some(format!("see that {title}")));
+        // An earlier stage may have written the file.
+        let is_file = matches!(outcome, crate::change::Outcome::FileAppears(_));
+        let since = if is_file { run.start.at } else { run.state.written_at };
+        let wait = outcomes::await_outcome(master, voice, outcome, since, limit);
+        let finding = tokio::select! {
+            biased;
+            finding = wait => finding,
+            Ok(_) = cancelled.wait_for(|cancelled| *cancelled) => {
+                let detail = "the wait was interrupted".into();
+                Finding { outcome: title, result: Observed::NotSeen, detail }
+            }
+        };
+        voice.end((finding.result == Observed::NotSeen).then_some(&finding.detail));
+        findings.push(finding);
+    }
+    if findings.is_empty() {
+        return Ok(());
+    }
+    // Another command may have added to the journal meanwhile.
+    master.store.run(&run.start.run)?.record(Event::Outcomes { outcomes: findings })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+    use crate::adapters::ENV;
+    use crate::change::tests::recipe;
+    use crate::engine::progress_log::Silent;
+    use crate::journal::store::Store;
+
+    /// Stopping the agents is the first step that touches a master.
+    struct Host<'a>(&'a Cell<Option<Step>>);
+
+    impl Steps for Host<'_> {
+        fn label(&self, _: Step, _: &Run) -> Option<String> {
+            None
+        }
+
+        async fn perform(&mut self, step: Step, run: &mut Run) -> Result<(), Fault> {
+            self.0.set(Some(step));
+            if step == Step::StopAgents {
+                run.record(Event::Agents { units: Vec::new() })?;
+            }
+            Ok(())
+        }
+    }
+
+    async fn with_a_freeze_during(step: Step) -> (Phase, bool) {
+        let (folder, reached) = (tempfile::tempdir().unwrap(), Cell::new(None));
+        let goal = Goal::Apply(recipe("cronjob-controller-v2").into());
+        let store = Store::new(ENV, folder.path().into());
+        let mut run = store.begin("m1", "root", goal, Consent::default(), None, None).unwrap();
+        let admit =
+            async || if reached.get() >= Some(step) { Err("frozen".into()) } else { Ok(()) };
+        let mut steps = Admitted { steps: Host(&reached), admit };
+        drive(&mut run, &mut steps, &Voice::new(&Silent)).await.unwrap();
+        assert_eq!(reached.get(), Some(Step::Release));
+        (run.state.phase, run.state.touched)
+    }
+
+    #[tokio::test]
+    async fn a_freeze_holds_a_run_back_until_it_has_touched_the_master() {
+        for step in [Step::Lock, Step::BackUp] {
+            assert_eq!(with_a_freeze_during(step).await, (Phase::Ended(Outcome::Cancelled), false));
+        }
+        assert_eq!(
+            with_a_freeze_during(Step::StopAgents).await,
+            (Phase::Ended(Outcome::Applied), true)
+        );
+    }
+}

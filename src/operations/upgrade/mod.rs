@@ -1,0 +1,293 @@
+//! What stands in the way of an upgrade of Kubernetes. The new binaries are asked, so there is no
+//! table of removals here to go stale.
+
+mod apis;
+mod arguments;
+mod files;
+mod hand_edits;
+mod kubeadm;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use semver::Version;
+use serde::Serialize;
+
+use super::kubeadm::ConfigUpdate;
+use crate::change::file::{ChangeFile, EditFile};
+use crate::change::{Change, Component, Setting};
+use crate::host::runtime;
+use crate::observe::master::Master;
+use crate::observe::proposal;
+use crate::plan::Facts;
+use crate::plan::desired::DesiredChange;
+use crate::plan::kubeadm::{Configuration, Export};
+use crate::ports::{Env, Fs};
+use crate::protocol::run::event::{Cause, Fault};
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Kind {
+    Version,
+    Flag,
+    Gate,
+    Plugin,
+    File,
+    Api,
+    HandEdit,
+    KubeadmConfig,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    pub kind: Kind,
+    pub component: Option<Component>,
+    pub summary: String,
+    /// The change that brought it in.
+    pub change: Option<String>,
+    /// Whether the change that the check prints clears it.
+    #[serde(rename = "inFix")]
+    pub is_in_fix: bool,
+}
+
+#[derive(Default)]
+pub struct UpgradeCheck {
+    pub findings: Vec<Finding>,
+    /// What could not be asked, and why.
+    pub unasked: Vec<String>,
+    /// A binary that the upgrade brings could not be asked at all.
+    pub is_incomplete: bool,
+    pub notes: Vec<String>,
+    pub in_force: Vec<DesiredChange>,
+    edits: BTreeMap<Component, EditFile>,
+}
+
+/// What is known of the master, and of the version that it is to get.
+struct Upgrade<'a> {
+    env: Env,
+    facts: &'a Facts,
+    running: &'a Version,
+    target: &'a Version,
+    changes: &'a [DesiredChange],
+    /// What kubeadm will make the manifests from, if it does.
+    configuration: Option<&'a Configuration>,
+}
+
+/// A component's binary in its new image.
+struct NewBinary {
+    env: Env,
+    component: Component,
+    image: String,
+}
+
+/// It pulls the new images, and changes nothing else.
+pub async fn check(
+    master: &Master,
+    target: &Version,
+    etcd_image: Option<&str>,
+) -> Result<UpgradeCheck, Fault> {
+    let (record, facts) = (master.record().await?, proposal::facts(master).await?);
+    let changes = master.desired(Some(&record))?.changes;
+    let running = facts.known_version().map_err(|why| Fault::new(Cause::Refused, why))?;
+    let config = ConfigUpdate::plan(master, &record.changes, &changes, &facts).await?;
+    let configuration = config.as_ref().map(|config| &config.stored);
+    let upgrade = Upgrade {
+        env: master.env,
+        facts: &facts,
+        running,
+        target,
+        changes: &changes,
+        configuration,
+    };
+
+    let mut check = UpgradeCheck::default();
+    if target.major != running.major || !(running.minor..=running.minor + 1).contains(&target.minor)
+    {
+        let summary =
+            format!("this master runs {running}, and an upgrade goes up one minor version at most");
+        check.find(Kind::Version, None, summary, None);
+    }
+    files::find_missing(&upgrade, &mut check);
+    let mut binaries = Vec::new();
+    for component in Component::ALL.into_iter().filter(|it| facts.source(*it).is_ok()) {
+        match upgrade.binary(master, component, etcd_image).await {
+            Ok(None) => {}
+            Ok(Some(binary)) => {
+                arguments::ask(&upgrade, &binary, &mut check).await;
+                files::ask(&upgrade, &binary, &mut check).await;
+                binaries.push(binary);
+            }
+            Err(reason) => {
+                check.is_incomplete |= component != Component::Etcd || etcd_image.is_some();
+                check.unasked.push(format!("{component}: {reason}"));
+            }
+        }
+    }
+    apis::ask(master, target, &mut check).await;
+    hand_edits::find(master, &upgrade, &binaries, &mut check).await;
+    if let Some(config) = &config {
+        upgrade.note_what_is_dropped(master, config, &mut check)?;
+    }
+    Ok(UpgradeCheck { in_force: changes, ..check })
+}
+
+impl Upgrade<'_> {
+    /// `None` where the image stays the same.
+    async fn binary(
+        &self,
+        master: &Master,
+        component: Component,
+        etcd_image: Option<&str>,
+    ) -> Result<Option<NewBinary>, String> {
+        let mut live = self.facts.live.iter().filter_map(|pod| pod.container(component));
+        let present = &live.next().ok_or("no pod runs it now")?.image;
+        let image = match (component, etcd_image) {
+            (Component::Etcd, Some(image)) => image.into(),
+            (Component::Etcd, None) if self.is_pinned(component) => return Ok(None),
+            (Component::Etcd, None) => {
+                return Err("its next image is not known; give --etcd-image".into());
+            }
+            _ => format!("{}:v{}", repository(present), self.target),
+        };
+        if !runtime::has_image(self.env, &image).await? {
+            let pulled = runtime::pull(self.env, &image, master.settings.timeouts.agents).await;
+            pulled.map_err(|reason| {
+                format!("{image} cannot be pulled: {}", reason.replace('\n', "; "))
+            })?;
+        }
+        let binary = NewBinary { env: self.env, component, image };
+        let said = binary.run(&["--version".into()], None).await?;
+        match said.accepted
+            && (component == Component::Etcd || said.output.contains(&format!("v{}", self.target)))
+        {
+            true => Ok(Some(binary)),
+            false => Err(format!("{} does not say that it is {}", binary.image, self.target)),
+        }
+    }
+
+    fn is_pinned(&self, component: Component) -> bool {
+        self.configuration.is_some_and(|it| it.section(component)["imageTag"].is_string())
+    }
+
+    /// The last change that decides a setting.
+    fn change_of(&self, component: Component, setting: &Setting) -> Option<&DesiredChange> {
+        self.changes.iter().rfind(|desired| {
+            let edits = desired.resolve(self.facts).map(|it| it.edits).unwrap_or_default();
+            let mut own = edits.iter().filter(|edit| edit.component == component);
+            own.any(|edit| !edit.part(|it| it.covers(setting), |_| false).is_empty())
+        })
+    }
+
+    fn note_what_is_dropped(
+        &self,
+        master: &Master,
+        config: &ConfigUpdate,
+        check: &mut UpgradeCheck,
+    ) -> Result<(), Fault> {
+        if config.is_needed() {
+            let summary = "kubeadm-config is not as the changes want it; run `quorate sync`";
+            check.find(Kind::KubeadmConfig, None, summary.into(), None);
+        }
+        let (lasting, ending): (Vec<_>, Vec<_>) = (self.changes.iter())
+            .filter(|desired| !desired.is_retired(self.facts))
+            .partition(|desired| {
+                desired.change.persists() && desired.change.when.check(self.target).is_ok()
+            });
+        let names = indexmap::IndexSet::<_>::from_iter(ending.iter().map(|desired| desired.name()));
+        check.notes.extend(names.iter().map(|name| format!("{name} ends with this upgrade")));
+        let mut export =
+            Export::new(lasting, self.facts).map_err(|error| proposal::refused(&error))?;
+        export.leave_out_shared(&config.shared);
+        let images = export.leave_out_images();
+        check
+            .notes
+            .extend(images.iter().map(|what| format!("{what} is replaced, and not put back")));
+        if let rest @ [_, ..] = &export.leave_out(|_, _, _| true)[..] {
+            let patches = master.profile().installer.patches.iter();
+            let patches = patches.map(|it| {
+                format!("; with `--patches {}`, kubeadm keeps what a patch can", it.display())
+            });
+            check.notes.push(format!(
+                "the agent puts back {} after the upgrade{}",
+                crate::list(rest),
+                patches.collect::<String>()
+            ));
+        }
+        Ok(())
+    }
+}
+
+impl NewBinary {
+    async fn run(
+        &self,
+        args: &[String],
+        folder: Option<&std::path::Path>,
+    ) -> Result<crate::host::sandbox::Answer, String> {
+        runtime::run_once(self.env, &self.image, self.component.name(), args, folder).await
+    }
+}
+
+/// A private directory that goes when this is dropped.
+struct ScratchFolder {
+    fs: &'static dyn Fs,
+    path: PathBuf,
+}
+
+impl ScratchFolder {
+    fn new(env: Env) -> Result<Self, String> {
+        let path = PathBuf::from(format!("/run/quorate-{:08x}", env.clock.random()));
+        env.fs
+            .create_dir(&path, 0o700)
+            .map_err(|error| format!("cannot make a directory: {error}"))?;
+        Ok(Self { fs: env.fs, path })
+    }
+}
+
+impl Drop for ScratchFolder {
+    fn drop(&mut self) {
+        let _ = self.fs.remove_dir_all(&self.path);
+    }
+}
+
+/// An image's name without its tag and digest.
+fn repository(image: &str) -> &str {
+    let named = image.split('@').next().unwrap_or(image);
+    named.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).map_or(named, |(name, _)| name)
+}
+
+impl UpgradeCheck {
+    fn find(
+        &mut self,
+        kind: Kind,
+        component: Option<Component>,
+        summary: String,
+        change: Option<&DesiredChange>,
+    ) -> &mut Finding {
+        let change = change.map(|desired| desired.name().into());
+        let index = self.findings.len();
+        self.findings.push(Finding { kind, component, summary, change, is_in_fix: false });
+        &mut self.findings[index]
+    }
+
+    fn edit(&mut self, component: Component) -> &mut EditFile {
+        self.edits.entry(component).or_insert_with(|| EditFile::new(component))
+    }
+
+    /// The change that clears the way, as far as one can.
+    pub fn fix(&self, name: String) -> Option<Change> {
+        let edits = self.edits.values().filter(|edit| **edit != EditFile::new(edit.component));
+        ChangeFile { name, edits: edits.cloned().collect(), ..ChangeFile::default() }
+            .try_into()
+            .ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_registrys_port_is_no_tag() {
+        for image in ["r:5000/api", "r:5000/api:v1.33.4", "r:5000/api:v1@sha256:ab"] {
+            assert_eq!(super::repository(image), "r:5000/api");
+        }
+    }
+}

@@ -1,0 +1,303 @@
+//! What masters tell each other through etcd. These types are a stored format (`docs/formats.md`):
+//! a field may be added if it has a default, and none may change.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::net::IpAddr;
+
+use jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize};
+
+use super::drift_report::MasterReport;
+use super::job_record::Shared;
+use super::rollout::Rollouts;
+use super::seal::Flaw;
+use crate::change::Component;
+
+pub const PREFIX: &str = "/quorate/state/";
+pub const LOCK: &str = "/quorate/state/lock";
+pub const ROLLOUTS: &str = "/quorate/state/rollouts";
+pub const EPOCH: &str = "/quorate/state/epoch";
+/// They are encrypted, as papers are.
+pub const REPORTS: &str = "/quorate/state/report/";
+/// Copies of records that could not be read.
+pub const ASIDE: &str = "/quorate/aside/";
+
+/// A proof stands in for mirror pods for as long as they may lag.
+const PROOF_LIFE: SignedDuration = SignedDuration::from_mins(3);
+
+/// A run that wants the lock or has it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Claimant {
+    pub node: String,
+    /// As its peers know it.
+    pub address: Option<IpAddr>,
+    pub run: String,
+    pub change: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Holder {
+    #[serde(flatten)]
+    pub who: Claimant,
+    pub step: String,
+    pub since: Timestamp,
+    pub needs_person: bool,
+}
+
+/// A change that broke a master.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Failure {
+    #[serde(flatten)]
+    pub who: Claimant,
+    pub reason: String,
+    pub at: Timestamp,
+    /// A copy with the change died as the leader, so the masters that stand by with it give it up.
+    #[serde(default, rename = "killsLeader", skip_serializing_if = "Option::is_none")]
+    pub kills_leader: Option<Component>,
+}
+
+/// What a master saw of itself as it released the lock.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Proof {
+    pub node: String,
+    pub address: Option<IpAddr>,
+    pub at: Timestamp,
+    pub healthy: BTreeSet<Component>,
+    /// The pseudonyms of the changes that its processes run with.
+    pub changes: BTreeSet<String>,
+}
+
+/// A master whose agent is alive.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Attendant {
+    pub node: String,
+    pub address: Option<IpAddr>,
+    pub version: String,
+    /// Of the key in its key file.
+    #[serde(default, rename = "keyId", skip_serializing_if = "Option::is_none")]
+    pub key_id: Option<String>,
+}
+
+/// A person going around the lock, or seeing to the records.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Override {
+    /// `forced-release`, `forced-release-fenced`, `fenced`, `break-glass`, or the name of a
+    /// `records` command.
+    pub action: String,
+    /// The run that it was done to, if that is known.
+    pub subject: Option<Claimant>,
+    pub by: String,
+    pub reason: String,
+    pub at: Timestamp,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub enum Lock {
+    #[default]
+    Free,
+    Held(Holder),
+    /// Counts as held: it may be a master with another key or a newer quorate.
+    Unreadable(String),
+}
+
+/// A record that cannot be read.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Rejected {
+    pub key: String,
+    pub flaw: Flaw,
+}
+
+/// All the records at one revision.
+#[derive(Debug, Clone, Default)]
+pub struct Board {
+    pub lock: Lock,
+    /// Runs whose process is alive, in the order in which they came.
+    pub present: Vec<Claimant>,
+    /// Holders that lost the lock by force and may still act. They count as down.
+    pub down: Vec<Claimant>,
+    /// By the pseudonym of the change.
+    pub failures: BTreeMap<String, Failure>,
+    pub proofs: Vec<Proof>,
+    /// Oldest first.
+    pub overrides: Vec<Override>,
+    pub agents: Vec<Attendant>,
+    pub reports: Vec<MasterReport>,
+    pub rollouts: Rollouts,
+    /// By name.
+    pub jobs: BTreeMap<String, Shared>,
+    /// None of these is in the fields above, except that a marker counts all the same.
+    pub rejected: Vec<Rejected>,
+    /// etcd was restored from a snapshot, and no person has confirmed that yet.
+    pub restored: bool,
+    pub ever_restored: bool,
+    /// Of the key in this master's key file.
+    pub key_id: String,
+    pub trusts_replaced_key: bool,
+}
+
+/// One part of a transaction.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Write {
+    Lock(Holder),
+    Unlock,
+    Present { who: Claimant, lease: i64 },
+    Down(Claimant),
+    Up { node: String },
+    Fail { change: String, failure: Failure },
+    Forgive { change: String },
+    Prove(Proof),
+    Record(Override),
+    Forget(Override),
+    Attend { who: Attendant, lease: i64 },
+    Report { report: MasterReport, lease: i64 },
+    Rollouts(Rollouts),
+    Job { name: String, shared: Box<Shared> },
+    SetAside { key: String },
+}
+
+impl Claimant {
+    pub fn unknown(node: &str, address: Option<IpAddr>) -> Self {
+        Self { node: node.into(), address, run: "unknown".into(), change: "unknown".into() }
+    }
+}
+
+impl Rejected {
+    pub fn of(key: &str) -> impl FnOnce(Flaw) -> Self {
+        move |flaw| Self { key: key.into(), flaw }
+    }
+
+    /// The rest of its key, if it is a record of that kind.
+    pub fn name_as(&self, kind: &str) -> Option<&str> {
+        self.key.strip_prefix(PREFIX)?.strip_prefix(kind)?.strip_prefix('/')
+    }
+
+    pub fn cure(&self) -> String {
+        let first = match self.flaw {
+            Flaw::Missing | Flaw::Garbled => "To go on",
+            Flaw::Format(_) | Flaw::Body(_) => "Upgrade quorate here. To go on",
+            Flaw::Seal => {
+                "Check that every master has the same key file. If the key was replaced, start \
+                 the agent on a master that had the old one, or run `quorate records rekey \
+                 --old-key FILE --reason TEXT`. To go on"
+            }
+        };
+        format!("{first} without it, run `quorate records set-aside {} --reason TEXT`.", self.key)
+    }
+}
+
+impl fmt::Display for Rejected {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}: {}", self.key, self.flaw)
+    }
+}
+
+impl Serialize for Rejected {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl Board {
+    pub fn rejection(&self, key: &str) -> Option<&Rejected> {
+        self.rejected.iter().find(|rejected| rejected.key == key)
+    }
+
+    fn require_readable(&self, key: &str) -> Result<(), RecordError> {
+        self.rejection(key).map_or(Ok(()), |rejected| Err(rejected.clone().into()))
+    }
+
+    /// For whatever must not take an unreadable record for an empty one.
+    pub fn known_rollouts(&self) -> Result<&Rollouts, RecordError> {
+        self.require_readable(ROLLOUTS).map(|()| &self.rollouts)
+    }
+
+    /// Whether a record may be acted on or rewritten. With no epoch, a restore cannot be ruled out.
+    pub fn require_current(&self, key: &str) -> Result<(), RecordError> {
+        self.require_readable(key)?;
+        self.require_readable(EPOCH)?;
+        if self.restored { Err(RecordError::Restored) } else { Ok(()) }
+    }
+
+    pub fn current_rollouts(&self) -> Result<&Rollouts, RecordError> {
+        self.require_current(ROLLOUTS).map(|()| &self.rollouts)
+    }
+
+    /// One that cannot be read counts. If it has another key, its name may be that of any change.
+    pub fn failure(&self, change: &str) -> Option<Failure> {
+        let may_be_it = |rejected: &&Rejected| {
+            let name = rejected.name_as("failed");
+            name.is_some_and(|name| name == change || rejected.flaw == Flaw::Seal)
+        };
+        let stand_in = |rejected: &Rejected| Failure {
+            who: Claimant::unknown("some master", None),
+            reason: RecordError::from(rejected.clone()).to_string(),
+            at: Timestamp::UNIX_EPOCH,
+            kills_leader: None,
+        };
+        let unreadable = || self.rejected.iter().find(may_be_it).map(stand_in);
+        self.failures.get(change).cloned().or_else(unreadable)
+    }
+
+    /// The masters whose live agent has another key, it seems.
+    pub fn unreadable_agents(&self) -> Vec<&str> {
+        let other_key = self.rejected.iter().filter(|rejected| rejected.flaw == Flaw::Seal);
+        other_key.filter_map(|rejected| rejected.name_as("agent")).collect()
+    }
+
+    pub fn unreadable_marker(&self, node: &str) -> Option<&Rejected> {
+        self.rejected.iter().find(|rejected| rejected.name_as("down") == Some(node))
+    }
+
+    pub fn is_present(&self, run: &str) -> bool {
+        self.present.iter().any(|who| who.run == run)
+    }
+
+    pub fn has_agent(&self, node: &str) -> bool {
+        self.agents.iter().any(|agent| agent.node == node)
+    }
+
+    /// Those in the queue, in order of arrival.
+    pub fn waiters(&self) -> impl Iterator<Item = &Claimant> {
+        self.present
+            .iter()
+            .filter(|who| !matches!(&self.lock, Lock::Held(h) if h.who.run == who.run))
+    }
+
+    pub fn is_marked_down(&self, address: Option<IpAddr>, name: &str) -> bool {
+        self.down
+            .iter()
+            .any(|who| who.node == name || (address.is_some() && who.address == address))
+    }
+
+    pub fn fresh_proof(&self, address: IpAddr, now: Timestamp) -> Option<&Proof> {
+        self.proof_of(address).filter(|proof| now.duration_since(proof.at).abs() < PROOF_LIFE)
+    }
+
+    pub fn proof_of(&self, address: IpAddr) -> Option<&Proof> {
+        self.proofs
+            .iter()
+            .filter(|proof| proof.address == Some(address))
+            .max_by_key(|proof| proof.at)
+    }
+}
+
+/// Why a record may not be acted on.
+#[derive(Debug, thiserror::Error)]
+pub enum RecordError {
+    #[error("cannot read {}\n{}", .0, .0.cure())]
+    Unreadable(Rejected),
+    #[error(
+        "etcd has been restored from a snapshot, so quorate's records there are out of date\n\
+         Rollouts, one-master jobs and the repair of drift wait. Look at `quorate drift` on each \
+         master, then run `quorate records confirm-restore --reason TEXT`."
+    )]
+    Restored,
+}
+
+impl From<Rejected> for RecordError {
+    fn from(rejected: Rejected) -> Self {
+        Self::Unreadable(rejected)
+    }
+}

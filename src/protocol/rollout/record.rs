@@ -1,0 +1,236 @@
+//! The cluster's record: the changes that every master should have, and the recent rollouts. These
+//! types are a stored format (`docs/formats.md`): a field may be added if it has a default, and
+//! none may change.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{End, Phase, Rollout, is_default};
+use crate::change::{Change, ChangeSet, Guard};
+use crate::plan::desired::Author;
+use crate::protocol::seal::Key;
+
+/// Of the rollouts that touched a master.
+const MOST_RECENT: usize = 20;
+/// Of the others, such as dry runs.
+const MOST_IDLE: usize = 5;
+
+/// One key holds them all, so that one comparison keeps two from starting at once.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Rollouts {
+    /// Oldest first.
+    pub recent: Vec<Rollout>,
+    /// The changes that every master should have, oldest first. A name may stand for several.
+    #[serde(rename = "standing")]
+    pub entries: Vec<RecordEntry>,
+    /// By name, changes with a pass that must never be undone.
+    pub pinned: BTreeSet<String>,
+    /// When each name was last declared or reverted. What a master applied under it before is void.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub cleared: BTreeMap<String, Timestamp>,
+}
+
+/// The change itself is among the papers of its rollout.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct RecordEntry {
+    pub change: String,
+    pub rollout: String,
+    pub at: Timestamp,
+    /// Keyed hashes of the whole change, and of its shape. 0.2.0 wrote neither.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub content: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub shape: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub set: Option<String>,
+    /// How many passes every master finished, if not all.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub passes: Option<usize>,
+    /// Who first rolled this content out.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub author: Option<Author>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub accept: BTreeSet<Guard>,
+}
+
+/// What a rollout does to the record. It is emptied once the rollout has ended.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Effect {
+    pub clears: BTreeSet<String>,
+    pub adds: Vec<RecordEntry>,
+    /// The change that has passes, and the first of the rollout's that is one of them.
+    pub with_passes: Option<(String, usize)>,
+}
+
+impl Effect {
+    pub fn of(set: &ChangeSet, key: &Key) -> Self {
+        let entry = |change: &Change| RecordEntry {
+            change: change.name.clone(),
+            content: key.pseudonym(&serde_json::json!(change).to_string()),
+            shape: key.pseudonym(&change.shape()),
+            set: set.is_named.then(|| set.name.clone()),
+            ..RecordEntry::default()
+        };
+        let first_pass = |change: &Change| set.passes().len() - change.passes().len();
+        Self {
+            clears: set.names().filter(|name| set.drops(name, usize::MAX)).cloned().collect(),
+            adds: set.changes.iter().filter(|change| change.is_lasting()).map(entry).collect(),
+            with_passes: set.with_passes().map(|change| (change.name.clone(), first_pass(change))),
+        }
+    }
+}
+
+impl Rollout {
+    /// A rollout of 0.2.0 added its one change, or reverted it.
+    fn effect(&self) -> Effect {
+        let entry = RecordEntry { change: self.change.clone(), ..RecordEntry::default() };
+        self.effect.clone().unwrap_or_else(|| match self.reverts {
+            true => Effect { clears: [entry.change].into(), ..Effect::default() },
+            false => Effect { adds: vec![entry], ..Effect::default() },
+        })
+    }
+
+    /// Whether it is under way, and applies or reverts this change.
+    pub fn concerns(&self, name: &str) -> bool {
+        let Effect { clears, adds, .. } = self.effect();
+        self.is_active() && (clears.contains(name) || adds.iter().any(|it| it.change == name))
+    }
+
+    /// Whether the record has taken in all that it did.
+    pub fn is_recorded(&self) -> bool {
+        self.effect.is_some() && self.has_reached_all()
+    }
+
+    pub fn has_reached_all(&self) -> bool {
+        matches!(self.phase, Phase::Outcomes | Phase::Ended(End::Done | End::Unchanged))
+    }
+
+    /// The change that a pass which must never be undone belongs to.
+    fn pinned_name(&self) -> String {
+        self.effect().with_passes.map_or(self.change.clone(), |(name, _)| name)
+    }
+}
+
+impl Rollouts {
+    pub fn active(&self) -> Option<&Rollout> {
+        self.recent.iter().find(|rollout| rollout.is_active())
+    }
+
+    /// The active one, unless that is a dry run.
+    pub fn changing(&self) -> Option<&Rollout> {
+        self.active().filter(|rollout| !rollout.terms.dry_run)
+    }
+
+    pub fn get(&self, id: &str) -> Option<&Rollout> {
+        self.recent.iter().find(|rollout| rollout.id == id)
+    }
+
+    /// Those whose papers are needed.
+    pub fn ids(&self) -> BTreeSet<String> {
+        let recorded = self.entries.iter().map(|entry| &entry.rollout);
+        self.recent.iter().map(|rollout| &rollout.id).chain(recorded).cloned().collect()
+    }
+
+    /// It differs whenever what the masters should have does.
+    pub fn version(&self) -> String {
+        crate::sha256(serde_json::json!([self.entries, self.cleared]).to_string().as_bytes())
+    }
+
+    /// It also differs after a rollout that changed a master and not the record, as a sync does.
+    pub fn report_version(&self) -> String {
+        let last = self.recent.iter().rfind(|it| it.has_touched() && !it.is_active());
+        self.version() + last.map_or("", |rollout| &rollout.id)
+    }
+
+    /// The error is the rollout that stands in the way.
+    pub fn start(&mut self, rollout: &Rollout) -> Result<(), Box<Rollout>> {
+        match (self.get(&rollout.id), self.active()) {
+            (Some(_), _) => {}
+            (None, Some(active)) => return Err(active.clone().into()),
+            (None, None) => {
+                let last = rollout.passes.iter().rposition(|pass| pass.irreversible);
+                let last = last.filter(|_| self.pinned.contains(&rollout.pinned_name()));
+                self.forget_oldest(Rollout::has_touched, MOST_RECENT);
+                self.forget_oldest(|rollout| !rollout.has_touched(), MOST_IDLE);
+                let pinned = last.map_or(0, |last| last + 1);
+                self.recent.push(Rollout { pinned, ..rollout.clone() });
+            }
+        }
+        Ok(())
+    }
+
+    fn forget_oldest(&mut self, is_of_kind: fn(&Rollout) -> bool, most: usize) {
+        let mut surplus =
+            self.recent.iter().filter(|it| is_of_kind(it)).count().saturating_sub(most);
+        self.recent.retain(|rollout| {
+            let goes = surplus > 0 && is_of_kind(rollout);
+            surplus -= usize::from(goes);
+            !goes
+        });
+    }
+
+    /// Changes one rollout, and keeps what outlasts it in the same write.
+    pub fn amend<T>(&mut self, id: &str, amend: impl FnOnce(&mut Rollout) -> T) -> Option<T> {
+        let rollout = self.recent.iter_mut().find(|rollout| rollout.id == id)?;
+        let (was_active, answer) = (rollout.is_active(), amend(rollout));
+        self.pinned.extend((was_active && rollout.pinned > 0).then(|| rollout.pinned_name()));
+        if was_active && !rollout.is_active() {
+            let ended = rollout.clone();
+            rollout.effect.iter_mut().for_each(|effect| *effect = Effect::default());
+            match ended.phase {
+                _ if ended.terms.dry_run => {}
+                Phase::Ended(End::Abandoned) => self.take_in(&ended, ended.pass),
+                _ if ended.has_reached_all() => self.take_in(&ended, ended.passes.len()),
+                _ => {}
+            }
+        }
+        Some(answer)
+    }
+
+    /// Records what a rollout has done once every master has finished so many of its passes.
+    pub fn take_in(&mut self, rollout: &Rollout, finished: usize) {
+        let (effect, is_whole) = (rollout.effect(), finished >= rollout.passes.len());
+        if !is_whole && (finished == 0 || effect.with_passes.is_none()) {
+            return;
+        }
+        let old = self.entries.clone();
+        self.entries.retain(|entry| !effect.clears.contains(&entry.change));
+        self.cleared.extend(effect.clears.into_iter().map(|name| (name, rollout.at)));
+        for mut entry in effect.adds {
+            let mut earlier = old.iter().filter(|it| it.change == entry.change);
+            let same = earlier.clone().find(|it| it.content == entry.content);
+            let own_passes = effect.with_passes.as_ref().filter(|(name, _)| *name == entry.change);
+            entry.passes = own_passes.filter(|_| !is_whole).map(|(_, first)| finished - first);
+            // To go through a change's passes once more takes none of them back.
+            let is_further = |it: &RecordEntry| {
+                (it.shape == entry.shape || it.shape.is_empty())
+                    && it.passes.is_none_or(|passes| Some(passes) > entry.passes)
+            };
+            if entry.passes.is_some_and(|passes| passes == 0 || earlier.clone().any(is_further)) {
+                continue;
+            }
+            let author =
+                Author { by: rollout.by.clone(), at: rollout.at, reason: rollout.reason.clone() };
+            entry.author = same.and_then(|it| it.author.clone()).or(Some(author));
+            entry.accept =
+                &rollout.terms.accept | &same.map(|it| it.accept.clone()).unwrap_or_default();
+            entry.set = entry.set.or_else(|| earlier.next_back()?.set.clone());
+            self.entries.retain(|it| (&it.change, &it.shape) != (&entry.change, &entry.shape));
+            self.entries.push(RecordEntry { rollout: rollout.id.clone(), at: rollout.at, ..entry });
+        }
+    }
+
+    /// Whether the effect would alter what the record says, and not only who said it last.
+    pub fn is_changed_by(&self, effect: &Effect) -> bool {
+        let is_same = |old: &RecordEntry, new: &RecordEntry| {
+            (&old.change, &old.content, old.passes) == (&new.change, &new.content, None)
+                && (new.set.is_none() || new.set == old.set)
+        };
+        let mut cleared = self.entries.iter().filter(|entry| effect.clears.contains(&entry.change));
+        cleared.any(|old| !effect.adds.iter().any(|new| is_same(old, new)))
+            || effect.adds.iter().any(|new| !self.entries.iter().any(|old| is_same(old, new)))
+    }
+}

@@ -1,0 +1,376 @@
+//! What a journal holds. These types are a stored format (`docs/formats.md`): a field may be added
+//! if it has a default, and none may change.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::baseline::{Ability, Endpoint, Identity, Links, Retired};
+use super::goal::Goal;
+use crate::change::{Component, Guard};
+use crate::plan::footprint::Footprint;
+use crate::plan::{Expectation, Stage, Stored};
+use crate::protocol::records::RecordError;
+
+pub const FORMAT: u32 = 1;
+
+/// A journal's first line.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Start {
+    pub format: u32,
+    pub run: String,
+    /// Orders this node's runs, whatever its clock does.
+    pub sequence: u64,
+    pub at: Timestamp,
+    pub node: String,
+    pub user: String,
+    pub boot: String,
+    pub goal: Goal,
+    pub consent: Consent,
+    /// Runs that needed a person, whose lock and stopped agents this run takes over; newest first.
+    pub inherits: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub part: Option<Part>,
+}
+
+/// A run's place in a rollout.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Part {
+    pub rollout: String,
+    pub round: u32,
+    /// The pass of the change that the run applies or reverts.
+    pub pass: usize,
+    pub irreversible: bool,
+}
+
+/// What the operator agreed to.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Consent {
+    /// The digest of the plan that was reviewed.
+    pub expect: Option<String>,
+    /// As `expect`, for a rollout, whose record has only the keyed hash of that digest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expect_keyed: Option<String>,
+    /// The failed run that `--retry` excuses. One that fails while this run waits is not excused.
+    pub retry: Option<String>,
+    pub allow_outage: bool,
+    /// The reason given with `--break-glass`.
+    pub break_glass: Option<String>,
+    /// A rollout is undoing a change that failed, and that every other copy may be dying of.
+    pub after_failure: bool,
+    /// From `--accept`, and from the change's own `accept`.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub accept: BTreeSet<Guard>,
+    /// A rollout has turned round, and is putting back what was there before it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub rolling_back: bool,
+    /// From `--reason`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+}
+
+/// Every later line.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    pub at: Timestamp,
+    #[serde(flatten)]
+    pub event: Event,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "event", rename_all = "kebab-case")]
+pub enum Event {
+    Began {
+        step: Step,
+    },
+    Done {
+        step: Step,
+    },
+    Failed {
+        step: Step,
+        fault: Fault,
+    },
+    /// etcd could not give a lock, and the operator broke the glass.
+    Unlocked,
+    /// The run gave up, and found that its lock had been released by force.
+    LockLost,
+    /// The backups are on disk.
+    Planned(Box<Planned>),
+    /// The host agents as found, before the first is stopped.
+    Agents {
+        units: Vec<Unit>,
+    },
+    /// The files are about to be written. `outgoing` has the log directory of each pod that is to
+    /// be replaced, whose crashes are not the new pod's.
+    Writing {
+        outgoing: BTreeMap<Component, String>,
+    },
+    /// None of this counts as the new configuration, for the rest of the pass.
+    Retiring(Retired),
+    /// What comes next takes processes down.
+    Disrupting,
+    RestartingKubelet,
+    #[serde(rename_all = "camelCase")]
+    Resumed {
+        direction: Direction,
+        boot: String,
+        user: String,
+        allow_outage: bool,
+    },
+    /// What came of the change's `verify` list, after the run had ended.
+    Outcomes {
+        outcomes: Vec<Finding>,
+    },
+    /// The run's change is gone already, so it is no longer watched for drift.
+    Withdrawn {
+        user: String,
+    },
+    /// The master had nothing to change. The run only records what should be in force, and ends.
+    Recorded {
+        footprints: BTreeMap<String, Footprint>,
+    },
+    /// A verified snapshot of etcd is on disk.
+    Snapshot {
+        path: PathBuf,
+    },
+    /// A job's command is about to be launched. It is never launched twice.
+    Working,
+    /// It has ended, and the backups hold what it wrote.
+    Worked {
+        failure: Option<String>,
+    },
+    Rebooting,
+    /// The Node is about to be cordoned.
+    Cordoning(Cordon),
+    /// The master is about to be taken out of its load balancer.
+    TakingOut,
+    /// A rollout's rollback could not put it back, and went on.
+    LeftOut,
+    /// With the size of the member's database, in bytes.
+    Defragmented {
+        member: String,
+        before: i64,
+        after: i64,
+    },
+}
+
+/// The Node as a run found it.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Cordon {
+    pub was_cordoned: bool,
+    pub was_ready: bool,
+}
+
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::IntoStaticStr,
+)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum Step {
+    Lock,
+    Check,
+    BackUp,
+    StopAgents,
+    Drain,
+    TakeOut,
+    Write,
+    Restart,
+    Verify,
+    Uncordon,
+    RestoreAgents,
+    PutBack,
+    VerifyNode,
+    /// Leaves the node safe for a person: agents stopped, the lock kept and marked.
+    Hold,
+    Release,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Direction {
+    Forward,
+    Undo,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Fault {
+    pub cause: Cause,
+    pub message: String,
+    /// It is known only to the process that found the fault.
+    #[serde(skip)]
+    pub culprit: Option<Culprit>,
+}
+
+/// The restarted component that a fault is about.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Culprit {
+    /// Its new process has exited, or does not work.
+    Process(Component),
+    /// Each copy that wins its election stops.
+    Leader(Component),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Cause {
+    /// A check said no.
+    Refused,
+    LockBusy,
+    Cancelled,
+    /// Under the lock there was nothing left to do.
+    Moot,
+    /// The node did not come up as intended.
+    Broke,
+    /// It did, and then a health gate blocked.
+    Gated,
+    Error,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Planned {
+    pub digest: String,
+    pub files: Vec<Backup>,
+    pub expects: Vec<Expectation>,
+    pub restarts: BTreeSet<Component>,
+    pub disrupts: BTreeSet<Component>,
+    /// What was in order before the run.
+    pub sound: BTreeSet<Component>,
+    /// What must work before the lock is released. Whatever else was broken may stay so.
+    pub required: BTreeSet<Component>,
+    pub side: Vec<SideBackup>,
+    /// With none, everything is one stage.
+    pub stages: Vec<Stage>,
+    pub replaces: BTreeSet<Component>,
+    pub renews: BTreeSet<Component>,
+    /// What ran before anything was touched.
+    pub found: BTreeMap<Component, Found>,
+    /// What worked through the apiserver, and must work again.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub clients: Vec<Ability>,
+    /// The peers that the etcd member had, and must have again.
+    #[serde(default, skip_serializing_if = "Links::is_empty")]
+    pub etcd_links: Links,
+    /// The addresses that clients share, which must work again.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub endpoints: Vec<Endpoint>,
+    /// By their kind, the probes that a working component failed already.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub failing_probes: BTreeSet<(Component, String)>,
+    /// The servers of each further etcd whose member here served, and must serve again.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub second_etcds: BTreeSet<String>,
+    /// As `POD/CONTAINER`, what else ran in static pods before a renewal.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub other_containers: BTreeSet<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub drains: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub takes_out: bool,
+    /// The Node was Ready before a job's command, and must be Ready after it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub node_ready: bool,
+    /// By change. 0.2.0 wrote none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub footprints: Option<BTreeMap<String, Footprint>>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Found {
+    pub process: Identity,
+    /// Its pod's uid.
+    pub pod: Option<String>,
+}
+
+/// A side file on each side of the run. `None` is nothing there.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct SideBackup {
+    pub path: PathBuf,
+    pub before: Option<Stored>,
+    pub after: Option<Stored>,
+    pub secret: bool,
+    pub readers: BTreeSet<Component>,
+}
+
+/// The SHA-256 of both versions of a file. The bytes lie beside the journal.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Backup {
+    pub path: PathBuf,
+    pub before: String,
+    pub after: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Unit {
+    pub name: String,
+    pub running: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Finding {
+    pub outcome: String,
+    pub result: Observed,
+    pub detail: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Observed {
+    Seen,
+    NotSeen,
+    Skipped,
+}
+
+impl Planned {
+    pub fn paths(&self) -> impl Iterator<Item = &PathBuf> {
+        self.files.iter().map(|file| &file.path).chain(self.side.iter().map(|file| &file.path))
+    }
+}
+
+impl Step {
+    pub fn name(self) -> &'static str {
+        self.into()
+    }
+
+    /// As the lock, the log and `status` show it.
+    pub fn going(self, direction: Direction) -> String {
+        match direction {
+            Direction::Undo if self < Self::Hold => format!("undo-{}", self.name()),
+            _ => self.name().into(),
+        }
+    }
+}
+
+impl Direction {
+    pub fn pick<T>(self, before: T, after: T) -> T {
+        match self {
+            Self::Forward => after,
+            Self::Undo => before,
+        }
+    }
+}
+
+impl Fault {
+    /// Whether the change itself is to blame, so that the other masters should hear of it.
+    pub fn is_shared(&self) -> bool {
+        matches!(self.cause, Cause::Broke | Cause::Gated)
+    }
+
+    pub fn new(cause: Cause, message: impl Into<String>) -> Self {
+        Self { cause, message: message.into(), culprit: None }
+    }
+
+    pub fn blaming(self, culprit: Culprit) -> Self {
+        Self { culprit: Some(culprit), ..self }
+    }
+}
+
+impl From<RecordError> for Fault {
+    fn from(error: RecordError) -> Self {
+        Self::new(Cause::Refused, error.to_string())
+    }
+}

@@ -1,0 +1,126 @@
+//! What a run sets out to do. It is part of the journal's format.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::change::{ChangeSet, Component, Outcome};
+use crate::profile::Profile;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Goal {
+    /// It may also take changes back, by name.
+    Apply(ChangeSet),
+    /// The exact reverse of one run.
+    Revert { run: String, change: ChangeSet },
+    /// The disruptive part of a job. `attempt` ties the run to the job's own diary.
+    Job { name: String, attempt: String, work: Work },
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Work {
+    /// Nothing can undo it. `reboot` says afterwards whether the master must reboot.
+    Command { script: Script, reboot: Option<Script> },
+    /// Renews them if one expires within this many days.
+    Certificates { days: u32 },
+    /// A rollout ends this master's leader, so that a changed copy can lead.
+    HandOver { component: Component },
+    /// Of each member of etcd in turn.
+    Defragment { compact: bool },
+}
+
+impl Goal {
+    /// Whether it only returns to what was in force before.
+    pub fn concerns_or_syncs(&self, name: &str) -> bool {
+        self.concerns(name) || self.set().is_some_and(|set| set.syncs(name))
+    }
+
+    pub fn is_revert(&self) -> bool {
+        matches!(self, Self::Revert { .. }) || self.set().is_some_and(ChangeSet::only_reverts)
+    }
+
+    pub fn applies(&self) -> bool {
+        self.set().is_some() && !self.is_revert()
+    }
+
+    pub fn concerns(&self, change: &str) -> bool {
+        self.set().is_some_and(|set| set.names().any(|name| name == change))
+    }
+
+    pub fn set(&self) -> Option<&ChangeSet> {
+        let (Self::Apply(change) | Self::Revert { change, .. }) = self else { return None };
+        Some(change)
+    }
+
+    pub fn work(&self) -> Option<&Work> {
+        let Self::Job { work, .. } = self else { return None };
+        Some(work)
+    }
+
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Apply(change) | Self::Revert { change, .. } => &change.name,
+            Self::Job { name, .. } => name,
+        }
+    }
+
+    pub fn action(&self) -> &'static str {
+        match self {
+            Self::Job { work: Work::Defragment { .. }, .. } => "defrag",
+            Self::Job { .. } => "job",
+            _ if self.is_revert() => "revert",
+            _ if self.set().is_some_and(ChangeSet::only_syncs) => "sync",
+            _ => "apply",
+        }
+    }
+
+    pub fn title(&self) -> String {
+        match self {
+            Self::Job { work: Work::Defragment { .. }, .. } => "the defragmentation of etcd".into(),
+            Self::Job { name, .. } => format!("the job {name}"),
+            _ if self.is_revert() => format!("the revert of {}", self.name()),
+            _ => self.name().into(),
+        }
+    }
+
+    pub fn outcomes(&self) -> Vec<&Outcome> {
+        if let Self::Apply(set) = self { set.outcomes().collect() } else { Vec::new() }
+    }
+
+    /// The same on every master for the same edits, under any name.
+    pub fn identity(&self) -> String {
+        match self.set() {
+            Some(change) => format!("{} {}", self.action(), change.digest()),
+            None => job_identity(self.name()),
+        }
+    }
+
+    /// Whether the run begins with a drain. A job drains only once it knows that it reboots.
+    pub fn drains(&self, profile: &Profile) -> bool {
+        self.is_reversible() && profile.restart.as_ref().is_some_and(|restart| restart.drains)
+    }
+
+    pub fn may_reboot(&self) -> bool {
+        matches!(self.work(), Some(Work::Command { reboot: Some(_), .. }))
+    }
+
+    pub fn is_reversible(&self) -> bool {
+        !matches!(self.work(), Some(Work::Command { .. }))
+    }
+}
+
+pub fn job_identity(name: &str) -> String {
+    format!("job {name}")
+}
+
+/// An operator's command, from a job file. It is part of the journal's format.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Script {
+    pub argv: Vec<String>,
+    pub environment: BTreeMap<String, String>,
+    #[serde(with = "humantime_serde")]
+    pub timeout: Duration,
+}

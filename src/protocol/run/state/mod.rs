@@ -1,0 +1,440 @@
+//! The one transition function of a run. Recovery replays the journal through it.
+//!
+//! A rollback is the same steps over again, towards the old bytes.
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::baseline::{READINESS, Retired};
+use super::event::{
+    Cause, Cordon, Direction, Event, Fault, Finding, Planned, Record, Start, Step, Unit,
+};
+use crate::change::{Component, Field, Setting};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Phase {
+    /// This step is next or under way.
+    At(Step),
+    NeedsPerson,
+    Ended(Outcome),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Outcome {
+    Applied,
+    /// It failed, and the rollback was verified.
+    RolledBack,
+    /// It was interrupted, and `recover` undid it.
+    Undone,
+    /// A corrective run took it over.
+    Superseded,
+    /// A job's command failed. Nothing can undo one, and the node was verified.
+    Failed,
+    // In the rest, nothing was touched.
+    Unchanged,
+    Refused,
+    LockBusy,
+    Cancelled,
+    Error,
+}
+
+/// How far a job's command has come.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Labour {
+    NotBegun,
+    Begun,
+    Ended { failure: Option<String> },
+}
+
+/// Where the master stands with its load balancer.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Pool {
+    In,
+    /// A command may have been cut short.
+    Unknown,
+    Out,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct State {
+    pub phase: Phase,
+    pub direction: Direction,
+    /// Counts the goes at the steps from `StopAgents` on. Each has its own restart command.
+    pub go: u32,
+    /// The stage that is being written and proven. A rollback takes all that were reached at once.
+    pub stage: usize,
+    reached: usize,
+    /// An agent or a file may have been changed.
+    pub touched: bool,
+    /// A process may have been stopped.
+    pub disrupted: bool,
+    pub unlocked: bool,
+    pub lock_lost: bool,
+    pub allow_outage: bool,
+    /// A person asked for this pass after an earlier one had given up.
+    pub second_try: bool,
+    pub kubelet_restarted: bool,
+    pub planned: Option<Planned>,
+    pub agents: Option<Vec<Unit>>,
+    /// Until the Node is as it was found again.
+    pub cordon: Option<Cordon>,
+    pub pool: Pool,
+    /// The run has given up putting the master back into its balancer.
+    pub left_out: bool,
+    pub outgoing: BTreeMap<Component, String>,
+    /// Those that the run may have written.
+    side_files: BTreeSet<PathBuf>,
+    pub retired: Retired,
+    /// This stage has already chosen the processes that must go.
+    pub retired_processes: bool,
+    pub written_at: Timestamp,
+    /// Why it stopped going forward.
+    pub fault: Option<Fault>,
+    /// Why the rollback, or the release, did not succeed.
+    pub later_fault: Option<Fault>,
+    pub outcomes: Vec<Finding>,
+    pub withdrawn: bool,
+    /// It changed nothing but what should be in force.
+    pub recorded: bool,
+    pub snapshot: Option<PathBuf>,
+    pub labour: Labour,
+    /// The run has asked for a reboot, and none has come yet.
+    pub rebooting: bool,
+    /// The node has booted since the run first touched it.
+    pub rebooted: bool,
+    /// It has booted since a job's command began.
+    pub rebooted_after_work: bool,
+    boot: String,
+    heir: bool,
+    reversible: bool,
+}
+
+impl State {
+    pub fn new(start: &Start) -> Self {
+        Self {
+            phase: Phase::At(Step::Lock),
+            direction: Direction::Forward,
+            go: 1,
+            stage: 0,
+            reached: 0,
+            side_files: BTreeSet::new(),
+            retired: Retired::default(),
+            retired_processes: false,
+            touched: false,
+            disrupted: false,
+            unlocked: false,
+            lock_lost: false,
+            allow_outage: start.consent.allow_outage,
+            second_try: false,
+            kubelet_restarted: false,
+            planned: None,
+            agents: None,
+            cordon: None,
+            pool: Pool::In,
+            left_out: false,
+            outgoing: BTreeMap::new(),
+            written_at: start.at,
+            fault: None,
+            later_fault: None,
+            outcomes: Vec::new(),
+            withdrawn: false,
+            recorded: false,
+            snapshot: None,
+            labour: Labour::NotBegun,
+            rebooting: false,
+            rebooted: false,
+            rebooted_after_work: false,
+            reversible: start.goal.is_reversible(),
+            boot: start.boot.clone(),
+            heir: !start.inherits.is_empty(),
+        }
+    }
+
+    pub fn is_open(&self) -> bool {
+        !matches!(self.phase, Phase::Ended(_))
+    }
+
+    pub fn is_superseded(&self) -> bool {
+        self.phase == Phase::Ended(Outcome::Superseded)
+    }
+
+    /// Whether a run that has only the lock left to release has anything to turn round.
+    pub fn can_turn_at_release(&self) -> bool {
+        self.touched && self.reversible
+    }
+
+    /// It cannot go on until somebody puts something right.
+    pub fn is_stuck(&self) -> bool {
+        self.phase == Phase::NeedsPerson
+            || self.phase == Phase::At(Step::Release) && self.later_fault.is_some()
+    }
+
+    /// What `recover` does when it is not told: it finishes a run that got as far as restarting
+    /// something, and undoes any other.
+    pub fn natural_direction(&self) -> Direction {
+        match self.phase {
+            Phase::At(Step::Release) => self.direction,
+            _ if self.disrupted => self.direction,
+            _ => Direction::Undo,
+        }
+    }
+
+    /// Whether a step that stops something must first hear from etcd. A rollback need not, and nor
+    /// need a run whose node is already down: with one or two masters, so is etcd.
+    pub fn needs_etcd(&self, unwell: bool) -> bool {
+        self.direction == Direction::Forward && !self.unlocked && !(self.disrupted && unwell)
+    }
+
+    /// The plan, as far as the run has come. Until the last stage, a component that is yet to be
+    /// changed need not work.
+    pub fn in_play(&self) -> Option<Planned> {
+        let mut planned = self.planned.clone()?;
+        let count = self.direction.pick(self.reached, self.stage) + 1;
+        if count < planned.stages.len() {
+            let stages = &planned.stages[..count];
+            planned.restarts.retain(|c| stages.iter().any(|stage| stage.restarts.contains(c)));
+            planned.expects.retain(|expectation| planned.restarts.contains(&expectation.component));
+            let reached = |path| stages.iter().any(|stage| stage.paths.contains(&path));
+            planned.files.retain(|file| reached(file.path.clone()));
+            planned.side.retain(|file| reached(file.path.clone()));
+            if self.direction == Direction::Forward {
+                planned.required.clone_from(&planned.restarts);
+            }
+        }
+        match (self.direction, planned.stages.get(self.stage)) {
+            (Direction::Forward, Some(stage)) => planned.disrupts.clone_from(&stage.disrupts),
+            (Direction::Forward, None) => {}
+            (Direction::Undo, _) => {
+                planned.side.retain(|file| self.side_files.contains(&file.path))
+            }
+        }
+        Some(planned)
+    }
+
+    pub fn is_at_last_stage(&self) -> bool {
+        let stages = self.planned.as_ref().map_or(0, |planned| planned.stages.len());
+        self.direction == Direction::Undo || self.stage + 1 >= stages
+    }
+
+    /// The probes that are not held against the run, since they failed before it. The kubelet kills
+    /// for any but readiness, so only a rollback is excused those.
+    pub fn excused_probes(&self) -> BTreeSet<(Component, String)> {
+        let Some(planned) = &self.planned else { return BTreeSet::new() };
+        let is_edited = |component: &Component, kind: &String| {
+            let probe = Setting::Field(Field::Probe(kind.clone()));
+            planned.expects.iter().any(|it| it.component == *component && it.setting == probe)
+        };
+        let is_excused = |(component, kind): &&(Component, String)| {
+            self.direction == Direction::Undo || kind == READINESS && !is_edited(component, kind)
+        };
+        planned.failing_probes.iter().filter(is_excused).cloned().collect()
+    }
+
+    /// The components of the stage that is under way, or that was when the run turned back.
+    pub fn restarting(&self) -> BTreeSet<Component> {
+        let Some(planned) = &self.planned else { return BTreeSet::new() };
+        planned.stages.get(self.stage).map_or(&planned.restarts, |stage| &stage.restarts).clone()
+    }
+
+    pub fn apply(&mut self, record: &Record) {
+        match &record.event {
+            // The journal outranks `after`, so a release that adds a step reads old runs rightly.
+            Event::Began { step } => {
+                self.phase = Phase::At(*step);
+                if *step == Step::PutBack {
+                    (self.pool, self.left_out) = (Pool::Unknown, false);
+                }
+            }
+            Event::Done { step } => self.phase = self.after(*step),
+            Event::Failed { step, fault } => self.fail(*step, fault.clone()),
+            Event::Unlocked => self.unlocked = true,
+            Event::LockLost => self.lock_lost = true,
+            Event::Planned(planned) => self.planned = Some(Planned::clone(planned)),
+            Event::Agents { units } => {
+                self.agents = Some(units.clone());
+                self.touch();
+            }
+            Event::Writing { outgoing } => {
+                self.outgoing.extend(outgoing.clone());
+                let side = self.in_play().into_iter().flat_map(|planned| planned.side);
+                self.side_files.extend(side.map(|file| file.path));
+                self.written_at = record.at;
+                self.touch();
+            }
+            Event::Retiring(Retired { pods, processes, logs }) => {
+                self.retired_processes |= self.phase == Phase::At(Step::Restart);
+                self.retired.pods.extend(pods.clone());
+                self.retired.processes.extend(processes);
+                self.retired.logs.extend(logs.clone());
+            }
+            Event::Disrupting => (self.touched, self.disrupted) = (true, true),
+            Event::RestartingKubelet => self.kubelet_restarted = true,
+            Event::Resumed { direction, boot, allow_outage, .. } => {
+                self.allow_outage |= allow_outage;
+                self.lock_lost = false;
+                let rebooted = std::mem::replace(&mut self.boot, boot.clone()) != *boot;
+                self.rebooted |= rebooted && self.touched;
+                self.rebooted_after_work |= rebooted && self.labour != Labour::NotBegun;
+                self.rebooting &= !rebooted;
+                self.resume(*direction, rebooted);
+            }
+            Event::Outcomes { outcomes } => self.outcomes.clone_from(outcomes),
+            Event::Working => {
+                (self.labour, self.touched, self.disrupted) = (Labour::Begun, true, true)
+            }
+            Event::Worked { failure } => self.labour = Labour::Ended { failure: failure.clone() },
+            Event::Rebooting => self.rebooting = true,
+            Event::Cordoning(cordon) => {
+                self.cordon = Some(*cordon);
+                self.touch();
+            }
+            Event::TakingOut => {
+                self.pool = Pool::Unknown;
+                self.touch();
+            }
+            Event::LeftOut => self.left_out = true,
+            Event::Defragmented { .. } => {}
+            Event::Withdrawn { .. } => self.withdrawn = true,
+            Event::Recorded { footprints } => {
+                self.planned =
+                    Some(Planned { footprints: Some(footprints.clone()), ..Planned::default() });
+                (self.phase, self.recorded) = (Phase::Ended(Outcome::Unchanged), true);
+            }
+            Event::Snapshot { path } => self.snapshot = Some(path.clone()),
+        }
+    }
+
+    fn touch(&mut self) {
+        self.touched = true;
+        // An heir starts on a broken node, so no way out may skip the proof.
+        self.disrupted |= self.heir;
+    }
+
+    fn after(&mut self, step: Step) -> Phase {
+        let only_tidying = self.direction == Direction::Undo && !self.disrupted;
+        match step {
+            Step::TakeOut => self.pool = Pool::Out,
+            Step::Uncordon => self.cordon = None,
+            Step::PutBack => self.pool = Pool::In,
+            _ => {}
+        }
+        let next = match step {
+            Step::Lock => Step::Check,
+            Step::Check => Step::BackUp,
+            Step::BackUp => Step::StopAgents,
+            Step::StopAgents => Step::Drain,
+            Step::Drain => Step::TakeOut,
+            Step::TakeOut => Step::Write,
+            Step::Write if only_tidying => Step::Uncordon,
+            Step::Write => Step::Restart,
+            Step::Restart => Step::Verify,
+            Step::Verify if !self.is_at_last_stage() => {
+                self.stage += 1;
+                self.reached = self.reached.max(self.stage);
+                (self.kubelet_restarted, self.retired_processes) = (false, false);
+                Step::Write
+            }
+            Step::Verify => Step::Uncordon,
+            Step::Uncordon => Step::RestoreAgents,
+            Step::RestoreAgents => Step::PutBack,
+            Step::PutBack => Step::VerifyNode,
+            Step::VerifyNode => Step::Release,
+            Step::Hold => return Phase::NeedsPerson,
+            Step::Release => {
+                self.later_fault = None;
+                return Phase::Ended(self.outcome());
+            }
+        };
+        Phase::At(self.first_needed(next))
+    }
+
+    /// Most runs have no drain and no balancer, and their journals show neither.
+    fn first_needed(&self, step: Step) -> Step {
+        let plans = |wanted: fn(&Planned) -> bool| self.planned.as_ref().is_some_and(wanted);
+        match step {
+            Step::Drain if !plans(|it| it.drains) => self.first_needed(Step::TakeOut),
+            Step::TakeOut if !plans(|it| it.takes_out) || self.pool == Pool::Out => Step::Write,
+            Step::Uncordon if self.cordon.is_none() => Step::RestoreAgents,
+            Step::PutBack if self.pool == Pool::In => Step::VerifyNode,
+            _ => step,
+        }
+    }
+
+    fn fail(&mut self, step: Step, fault: Fault) {
+        match (step, self.direction) {
+            (Step::Hold, _) => self.phase = Phase::NeedsPerson,
+            (Step::Release, _) => self.later_fault = Some(fault),
+            (_, Direction::Undo) => {
+                self.later_fault = Some(fault);
+                self.phase = Phase::At(Step::Hold);
+            }
+            (_, Direction::Forward) => {
+                self.fault = Some(fault);
+                self.begin_go(Direction::Undo, false);
+            }
+        }
+    }
+
+    fn resume(&mut self, direction: Direction, rebooted: bool) {
+        let turns = direction != self.direction;
+        let step = match self.phase {
+            Phase::Ended(_) => return,
+            Phase::At(Step::Release) if !turns || !self.can_turn_at_release() => return,
+            Phase::NeedsPerson | Phase::At(Step::Hold) => None,
+            Phase::At(step) => Some(step),
+        };
+        // A reboot ends a restart command, and leaves down whatever the held agents would start.
+        let lost_ground = rebooted && step <= Some(Step::RestoreAgents);
+        self.disrupted |= self.touched && lost_ground;
+        if step.is_none() || turns || lost_ground || !self.touched {
+            self.begin_go(direction, step.is_none());
+        }
+    }
+
+    fn begin_go(&mut self, direction: Direction, second_try: bool) {
+        // What an earlier pass wrote away is still not wanted, unless the run has turned round.
+        self.retired =
+            Retired { pods: std::mem::take(&mut self.retired.pods), ..Retired::default() };
+        if direction != self.direction {
+            self.retired.pods.clear();
+            self.outgoing.clear();
+        }
+        self.direction = direction;
+        self.go += 1;
+        (self.second_try, self.kubelet_restarted, self.later_fault) = (second_try, false, None);
+        self.retired_processes = false;
+        if direction == Direction::Forward {
+            (self.fault, self.stage) = (None, 0);
+        }
+        self.phase = Phase::At(match (direction, self.touched, self.disrupted) {
+            (Direction::Forward, false, _) => Step::Lock,
+            (Direction::Undo, false, _) => Step::Release,
+            (Direction::Undo, true, false) => Step::Write,
+            (_, true, _) => Step::StopAgents,
+        });
+    }
+
+    /// What the run will have come to once the lock is released.
+    pub fn outcome(&self) -> Outcome {
+        match (self.direction, self.fault.as_ref().map(|fault| fault.cause)) {
+            (Direction::Forward, _) => Outcome::Applied,
+            (Direction::Undo, _) if !self.reversible && self.labour != Labour::NotBegun => {
+                Outcome::Failed
+            }
+            (Direction::Undo, None) => Outcome::Undone,
+            (Direction::Undo, Some(_)) if self.touched => Outcome::RolledBack,
+            (Direction::Undo, Some(Cause::Refused)) => Outcome::Refused,
+            (Direction::Undo, Some(Cause::LockBusy)) => Outcome::LockBusy,
+            (Direction::Undo, Some(Cause::Cancelled)) => Outcome::Cancelled,
+            (Direction::Undo, Some(Cause::Moot)) => Outcome::Unchanged,
+            (Direction::Undo, Some(Cause::Broke | Cause::Gated | Cause::Error)) => Outcome::Error,
+        }
+    }
+}
