@@ -15,14 +15,16 @@ use crate::cluster::state_store::in_memory::{self, Client};
 use crate::cluster::state_store::read_key;
 use crate::host::files;
 use crate::journal::run::Run;
-use crate::journal::store::Store;
+use crate::journal::store::RunStore;
 use crate::operations::jobs::Job;
-use crate::operations::jobs::store::Book;
+use crate::operations::jobs::store::JobStore;
 use crate::ports::etcd::wire::KeyValue;
 use crate::protocol::job_record::Shared;
-use crate::protocol::records::{Attendant, Claimant, Failure, Holder, Lock, Override, Proof};
+use crate::protocol::records::{
+    AgentRegistration, Claimant, Failure, Holder, Lock, Override, Proof,
+};
 use crate::protocol::rollout::{Plans, Rollouts};
-use crate::protocol::run::event::{Consent, Event, Planned};
+use crate::protocol::run::event::{Event, Planned, RunOptions};
 use crate::protocol::run::state::Phase;
 use crate::protocol::seal::{Key, Place};
 
@@ -44,7 +46,7 @@ fn json_lines(path: &Path) -> Vec<Value> {
 }
 
 fn runs(master: &str) -> Vec<Run> {
-    Store::new(ENV, sample(master)).runs().unwrap()
+    RunStore::new(ENV, sample(master)).runs().unwrap()
 }
 
 fn key() -> Key {
@@ -150,7 +152,7 @@ fn the_events_that_no_sample_has_open_whole() {
 fn the_members_of_etcd_open_whole() {
     for master in MASTERS {
         let stored = &json_lines(&sample(master).join("members.json"))[0];
-        assert_whole(&stored["members"], Store::new(ENV, sample(master)).members());
+        assert_whole(&stored["members"], RunStore::new(ENV, sample(master)).members());
     }
 }
 
@@ -159,9 +161,9 @@ fn the_state_of_each_job_opens_whole_with_the_file_of_its_open_attempt() {
     let mut attempts = Vec::new();
     for directory in folder(&sample("kubeadm/m1/jobs")) {
         let stored = &json_lines(&directory.join("diary.json"))[0];
-        let diary = Book { env: ENV, name: "job".into(), directory }.read().unwrap();
-        assert_whole(&stored["diary"], &diary);
-        attempts.extend(diary.attempt);
+        let job_state = JobStore { env: ENV, name: "job".into(), directory }.read().unwrap();
+        assert_whole(&stored["diary"], &job_state);
+        attempts.extend(job_state.attempt);
     }
     assert!(!attempts.is_empty());
     for attempt in attempts {
@@ -198,7 +200,7 @@ fn every_kind_of_record_in_etcd_passes_its_seal_and_opens_whole() {
             "failed" => _ = open::<Failure>(&record),
             "proof" => _ = open::<Proof>(&record),
             "override" => _ = open::<Override>(&record),
-            "agent" => _ = open::<Attendant>(&record),
+            "agent" => _ = open::<AgentRegistration>(&record),
             "job" => _ = open::<Shared>(&record),
             "rollouts" => _ = open::<Rollouts>(&record),
             "change" => _ = open::<ChangeSet>(&record),
@@ -214,7 +216,7 @@ fn every_kind_of_record_in_etcd_passes_its_seal_and_opens_whole() {
 #[test]
 fn an_upgraded_master_takes_over_the_records_with_the_lock_held_and_none_rejected() {
     let records = json_lines(&sample("kubeadm/etcd/held-lock.jsonl"));
-    let mut etcd = in_memory::Store::new();
+    let mut etcd = in_memory::InMemoryEtcd::new();
     for record in &records {
         let number = |name: &str| record[name].as_i64().unwrap();
         let entry = KeyValue {
@@ -234,11 +236,12 @@ fn an_upgraded_master_takes_over_the_records_with_the_lock_held_and_none_rejecte
     };
 
     let mut master = Client { key: key(), ..Client::new("") };
-    for board in [master.read(&etcd), master.sync(&mut etcd)] {
-        assert!(board.rejected.is_empty() && !board.restored, "{board:?}");
-        assert_eq!(board.lock, Lock::Held(open(named("lock"))));
-        assert_eq!(board.rollouts, open::<Rollouts>(named("rollouts")));
-        let counts = [board.agents.len(), board.failures.len(), board.jobs.len()];
+    for cluster_state in [master.read(&etcd), master.sync(&mut etcd)] {
+        assert!(cluster_state.rejected.is_empty() && !cluster_state.restored, "{cluster_state:?}");
+        assert_eq!(cluster_state.lock, Lock::Held(open(named("lock"))));
+        assert_eq!(cluster_state.rollouts, open::<Rollouts>(named("rollouts")));
+        let counts =
+            [cluster_state.agents.len(), cluster_state.failures.len(), cluster_state.jobs.len()];
         assert_eq!(counts, [3, 2, 2]);
     }
 }
@@ -246,7 +249,7 @@ fn an_upgraded_master_takes_over_the_records_with_the_lock_held_and_none_rejecte
 #[test]
 fn a_change_that_failed_is_still_known_by_the_same_key() {
     let failed = runs("kubeadm/m1").into_iter().find(|run| run.name() == "crashes").unwrap();
-    let name = format!("/quorate/state/failed/{}", key().pseudonym(&failed.start.goal.identity()));
+    let name = format!("/quorate/state/failed/{}", key().keyed_hash(&failed.start.goal.identity()));
     assert!(records().iter().any(|record| record["key"] == name));
 }
 
@@ -273,7 +276,7 @@ fn a_field_that_the_release_always_wrote_is_never_guessed() {
         ],
     );
     let run = runs("kubeadm/m1").remove(0);
-    assert_required::<Consent>(json!(run.start.consent), &["/afterFailure"]);
+    assert_required::<RunOptions>(json!(run.start.options), &["/afterFailure"]);
     let fields = ["/side", "/stages", "/replaces", "/renews", "/found"];
     assert_required::<Planned>(json!(run.state.planned), &fields);
     assert_required::<Event>(json!(Event::Retiring(run.state.retired)), &["/processes"]);

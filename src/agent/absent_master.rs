@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::Agent;
 use super::rollout_worker::amend;
-use crate::protocol::records::Board;
+use crate::protocol::records::ClusterState;
 
 const PERIOD: Duration = Duration::from_secs(2);
 
@@ -16,15 +16,16 @@ pub(super) async fn keep(agent: &Agent) {
     let mut absences = Absences::default();
     loop {
         tokio::time::sleep(PERIOD).await;
-        let longest = absences.observe(agent.picture.borrow().board.as_ref(), Instant::now());
+        let longest =
+            absences.observe(agent.status.borrow().cluster_state.as_ref(), Instant::now());
         if let Some(Absence { rollout, node, length }) = longest
             && let Ok(master) = agent.master()
             && length >= master.settings.timeouts.verify
         {
             let limit = master.settings.timeouts.verify;
             // If etcd does not take it, the next look tries again.
-            let _ = amend(agent, &master, &rollout, |rollout, board| {
-                if !board.has_agent(&node) {
+            let _ = amend(agent, &master, &rollout, |rollout, cluster_state| {
+                if !cluster_state.has_agent(&node) {
                     rollout.give_up_on(&node, limit);
                 }
             })
@@ -46,14 +47,16 @@ struct Absences(BTreeMap<String, Instant>);
 
 impl Absences {
     /// The longest absence that holds the rollout up. While etcd is silent, nobody counts as absent.
-    fn observe(&mut self, board: Option<&Board>, now: Instant) -> Option<Absence> {
-        let Some((board, rollout)) = board.and_then(|b| Some((b, b.rollouts.active()?))) else {
+    fn observe(&mut self, cluster_state: Option<&ClusterState>, now: Instant) -> Option<Absence> {
+        let Some((cluster_state, rollout)) =
+            cluster_state.and_then(|b| Some((b, b.rollouts.active()?)))
+        else {
             self.0.clear();
             return None;
         };
-        self.0.retain(|node, _| !board.has_agent(node));
-        let nodes = rollout.seats.iter().map(|seat| &seat.node);
-        let missed = nodes.filter(|node| rollout.awaits(node) && !board.has_agent(node));
+        self.0.retain(|node, _| !cluster_state.has_agent(node));
+        let nodes = rollout.nodes.iter().map(|status| &status.node);
+        let missed = nodes.filter(|node| rollout.awaits(node) && !cluster_state.has_agent(node));
         let absence = |node: &String| Absence {
             rollout: rollout.id.clone(),
             node: node.clone(),
@@ -66,33 +69,38 @@ impl Absences {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::protocol::records::Attendant;
-    use crate::protocol::rollout::{Phase, Rollout, Seat};
+    use crate::protocol::records::AgentRegistration;
+    use crate::protocol::rollout::{NodeStatus, Phase, Rollout};
 
-    fn board(phase: Phase, agents: &[&str]) -> Board {
-        let seats = ["m1", "m2"].map(|node| Seat { node: node.into(), ..Seat::default() }).into();
-        let attendant = |node: &&str| -> Attendant {
+    fn cluster_state(phase: Phase, agents: &[&str]) -> ClusterState {
+        let nodes = ["m1", "m2"]
+            .map(|node| NodeStatus { node: node.into(), ..NodeStatus::default() })
+            .into();
+        let registration = |node: &&str| -> AgentRegistration {
             serde_json::from_value(serde_json::json!({"node": node, "version": ""})).unwrap()
         };
-        let mut board =
-            Board { agents: agents.iter().map(attendant).collect(), ..Board::default() };
-        board.rollouts.recent.push(Rollout { phase, seats, ..Rollout::default() });
-        board
+        let mut cluster_state = ClusterState {
+            agents: agents.iter().map(registration).collect(),
+            ..ClusterState::default()
+        };
+        cluster_state.rollouts.recent.push(Rollout { phase, nodes, ..Rollout::default() });
+        cluster_state
     }
 
     /// One board a second, and how long the last look finds m2 to have been missed.
-    fn missed_for(boards: &[Option<&Board>]) -> Option<u64> {
+    fn missed_for(cluster_states: &[Option<&ClusterState>]) -> Option<u64> {
         let (mut absences, start) = (Absences::default(), Instant::now());
-        let looks = (0..)
-            .zip(boards)
-            .map(|(second, board)| absences.observe(*board, start + Duration::from_secs(second)));
+        let looks = (0..).zip(cluster_states).map(|(second, cluster_state)| {
+            absences.observe(*cluster_state, start + Duration::from_secs(second))
+        });
         looks.collect::<Vec<_>>().pop()?.map(|absence| absence.length.as_secs())
     }
 
     #[test]
     fn an_absence_counts_from_when_the_master_is_needed_and_only_while_it_is_unbroken() {
-        let (gone, back) = (board(Phase::Verify, &["m1"]), board(Phase::Verify, &["m1", "m2"]));
-        let not_needed = board(Phase::Change, &["m1"]);
+        let (gone, back) =
+            (cluster_state(Phase::Verify, &["m1"]), cluster_state(Phase::Verify, &["m1", "m2"]));
+        let not_needed = cluster_state(Phase::Change, &["m1"]);
         assert_eq!(missed_for(&[Some(&gone); 3]), Some(2));
         assert_eq!(missed_for(&[Some(&not_needed); 3]), None);
         for between in [Some(&back), None] {

@@ -8,7 +8,7 @@ use tokio::sync::watch::Receiver;
 use super::progress_buffer::Line;
 use super::socket::{self, Channel, Request};
 use crate::engine::progress_log::Reporter;
-use crate::operations::request::{Ending, Mishap, Order};
+use crate::operations::request::{Ending, ExecutionRequest, RunError};
 use crate::ports::Network;
 
 pub struct Client(Channel);
@@ -18,7 +18,7 @@ pub enum Heard {
     Nothing,
     /// The agent ended in the middle of it.
     Silence,
-    Result(Result<Ending, Mishap>),
+    Result(Result<Ending, RunError>),
 }
 
 impl Client {
@@ -34,12 +34,12 @@ impl Client {
     pub async fn order(
         self,
         config_dir: &Path,
-        order: Order,
+        order: ExecutionRequest,
         reporter: &dyn Reporter,
         cancelled: Receiver<bool>,
     ) -> Heard {
         let config_dir = std::path::absolute(config_dir).unwrap_or_else(|_| config_dir.into());
-        self.ask(Request::Order { config_dir, order: order.into() }, reporter, cancelled).await
+        self.ask(Request::Execute { config_dir, order: order.into() }, reporter, cancelled).await
     }
 
     pub async fn follow(self, reporter: &dyn Reporter) -> Heard {

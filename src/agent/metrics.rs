@@ -18,18 +18,18 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::{sleep, timeout};
 
-use super::status::Picture;
+use super::status::AgentStatus;
 use super::{Agent, socket};
 use crate::cause;
 use crate::host::files;
-use crate::operations::jobs::status::Standing;
+use crate::operations::jobs::status::JobStatus;
 use crate::protocol::records::Lock;
 
 const PERIOD: Duration = Duration::from_secs(10);
 
 type Labels = Vec<(&'static str, String)>;
 
-type Sample = fn(&Standing) -> Option<(Labels, i64)>;
+type Sample = fn(&JobStatus) -> Option<(Labels, i64)>;
 
 /// The label is `name`, since Prometheus has its own use for `job`.
 const JOB_GAUGES: [(&str, &str, Sample); 8] = [
@@ -75,7 +75,7 @@ pub(super) async fn keep(agent: &Rc<Agent>) {
             }
         }
         if let Some(path) = &settings.metrics_file {
-            let text = render(&agent.picture.borrow(), agent.env.now());
+            let text = render(&agent.status.borrow(), agent.env.now());
             troubles.extend(
                 files::create(agent.env.fs, path, text, 0o644)
                     .err()
@@ -104,7 +104,7 @@ async fn serve(agent: Rc<Agent>, listener: TcpListener) {
 async fn answer(agent: &Agent, stream: TcpStream) -> hyper::Result<()> {
     let respond = async |request: Request<Incoming>| {
         let (status, body) = match (request.method(), request.uri().path()) {
-            (&Method::GET, "/metrics") => (200, render(&agent.picture.borrow(), agent.env.now())),
+            (&Method::GET, "/metrics") => (200, render(&agent.status.borrow(), agent.env.now())),
             _ => (404, "See /metrics.\n".into()),
         };
         let kind = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -115,7 +115,7 @@ async fn answer(agent: &Agent, stream: TcpStream) -> hyper::Result<()> {
     server.serve_connection(TokioIo::new(stream), service_fn(respond)).await
 }
 
-fn render(picture: &Picture, now: Timestamp) -> String {
+fn render(status: &AgentStatus, now: Timestamp) -> String {
     let mut registry = Registry::with_prefix("quorate");
     let mut gauge = |name, help, samples: Vec<(Labels, i64)>| {
         let family = Family::<Labels, Gauge>::default();
@@ -134,38 +134,38 @@ fn render(picture: &Picture, now: Timestamp) -> String {
     gauge(
         "agent_misconfigured",
         "Whether its configuration or a journal cannot be read",
-        plain(picture.trouble().is_some().into()),
+        plain(status.trouble().is_some().into()),
     );
     gauge(
         "etcd_reachable",
         "Whether it can read quorate's records",
-        plain(picture.board.is_some().into()),
+        plain(status.cluster_state.is_some().into()),
     );
     gauge(
         "run_needs_person",
         "Whether a run on this master needs a person",
-        plain(picture.stuck.is_some().into()),
+        plain(status.stuck.is_some().into()),
     );
-    let drift = picture.drift.iter().map(|d| state(&d.change, &crate::word(d.state)));
+    let drift = status.drift.iter().map(|d| state(&d.change, &crate::word(d.state)));
     gauge("change_state", "How each applied change stands on this master", drift.collect());
     gauge(
         "invalid_jobs",
         "Job files and diaries that cannot be used",
-        plain(picture.invalid_jobs.len() as i64),
+        plain(status.invalid_jobs.len() as i64),
     );
     for (name, help, sample) in JOB_GAUGES {
-        let labelled = |job: &Standing| {
+        let labelled = |job: &JobStatus| {
             let (labels, value) = sample(job)?;
             Some(([vec![("name", job.name.clone())], labels].concat(), value))
         };
-        gauge(name, help, picture.jobs.iter().filter_map(labelled).collect());
+        gauge(name, help, status.jobs.iter().filter_map(labelled).collect());
     }
-    if let Some(board) = &picture.board {
-        let (held, abandoned) = match &board.lock {
+    if let Some(cluster_state) = &status.cluster_state {
+        let (held, abandoned) = match &cluster_state.lock {
             Lock::Free => (0, false),
             Lock::Held(holder) => (
                 now.duration_since(holder.since).as_secs().max(1),
-                !board.is_present(&holder.who.run),
+                !cluster_state.is_present(&holder.who.run),
             ),
             Lock::Unreadable(_) => (0, true),
         };
@@ -174,14 +174,14 @@ fn render(picture: &Picture, now: Timestamp) -> String {
         gauge(
             "rejected_records",
             "Records in etcd that fail their seal",
-            plain(board.rejected.len() as i64),
+            plain(cluster_state.rejected.len() as i64),
         );
         gauge(
             "etcd_restored",
             "Whether a restore of etcd waits to be confirmed",
-            plain(board.restored.into()),
+            plain(cluster_state.restored.into()),
         );
-        let newest = board.rollouts.recent.iter().rfind(|rollout| !rollout.terms.dry_run);
+        let newest = cluster_state.rollouts.recent.iter().rfind(|rollout| !rollout.options.dry_run);
         gauge(
             "rollout_state",
             "How the newest rollout stands",
@@ -189,7 +189,7 @@ fn render(picture: &Picture, now: Timestamp) -> String {
         );
     }
     let runs = Family::<Labels, Counter>::default();
-    for (outcome, count) in &picture.runs {
+    for (outcome, count) in &status.runs {
         runs.get_or_create(&vec![("outcome", outcome.clone())]).inc_by(*count);
     }
     registry.register("runs", "Runs that have ended on this master", runs);
@@ -202,21 +202,21 @@ fn render(picture: &Picture, now: Timestamp) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::protocol::records::Board;
+    use crate::protocol::records::ClusterState;
 
     #[test]
     fn every_metric_in_the_example_rules_exists() {
-        let mut board = Board::default();
-        board.rollouts.recent.push(Default::default());
+        let mut cluster_state = ClusterState::default();
+        cluster_state.rollouts.recent.push(Default::default());
         let drift = crate::plan::drift::Drift {
             change: "gc".into(),
             state: crate::plan::drift::DriftStatus::Drifted,
             ..Default::default()
         };
         let (job, now) = (crate::operations::jobs::tests::job("@daily", ""), Timestamp::UNIX_EPOCH);
-        let mut diary = crate::operations::jobs::state::Diary::default();
-        diary.begin(&job, "1".into(), "root", None, String::new(), now);
-        diary.finish(
+        let mut job_state = crate::operations::jobs::state::JobState::default();
+        job_state.begin(&job, "1".into(), "root", None, String::new(), now);
+        job_state.finish(
             "m1",
             1,
             crate::operations::jobs::state::Report::new(
@@ -226,11 +226,15 @@ mod tests {
             now,
         );
         let jobs = vec![
-            crate::operations::jobs::status::View::new(&job, "m1", diary, None, now).standing(),
+            crate::operations::jobs::status::View::new(&job, "m1", job_state, None, now).standing(),
         ];
-        let picture =
-            Picture { board: Some(board), drift: vec![drift], jobs, ..Picture::default() };
-        let text = render(&picture, Timestamp::UNIX_EPOCH);
+        let status = AgentStatus {
+            cluster_state: Some(cluster_state),
+            drift: vec![drift],
+            jobs,
+            ..AgentStatus::default()
+        };
+        let text = render(&status, Timestamp::UNIX_EPOCH);
         assert!(
             text.contains("quorate_change_state{change=\"gc\",state=\"drifted\"} 1\n"),
             "{text}"

@@ -33,7 +33,7 @@ use futures_util::{FutureExt, StreamExt};
 use notifications::Notice;
 use progress_buffer::Feed;
 use sd_notify::NotifyState;
-use status::Picture;
+use status::AgentStatus;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Notify;
 use tokio::sync::watch::Receiver;
@@ -42,9 +42,9 @@ use self::socket::Socket;
 use crate::cause;
 use crate::cluster::presence::Presence;
 use crate::host::{self, detect};
-use crate::journal::store::Turn;
+use crate::journal::store::LocalLock;
 use crate::observe::master::Master;
-use crate::operations::request::{Ending, Mishap, Order};
+use crate::operations::request::{Ending, ExecutionRequest, RunError};
 use crate::ports::Env;
 use crate::protocol::run::event::{Cause, Fault};
 
@@ -56,7 +56,7 @@ pub struct Agent {
     config_dir: PathBuf,
     /// Of the newest run.
     feed: RefCell<Rc<Feed>>,
-    picture: RefCell<Picture>,
+    status: RefCell<AgentStatus>,
     presence: RefCell<Option<Presence>>,
     /// Asks for a look for drift.
     rescan: Arc<Notify>,
@@ -111,7 +111,7 @@ impl Agent {
             env,
             config_dir,
             feed: RefCell::default(),
-            picture: RefCell::default(),
+            status: RefCell::default(),
             presence: RefCell::default(),
             rescan: Arc::default(),
         });
@@ -144,7 +144,7 @@ impl Agent {
 
     fn master(&self) -> Result<Master, Fault> {
         let master = open_master(self.env, &self.config_dir);
-        self.picture.borrow_mut().misconfigured =
+        self.status.borrow_mut().misconfigured =
             master.as_ref().err().map(|fault| fault.message.clone());
         master
     }
@@ -152,11 +152,11 @@ impl Agent {
     async fn work(
         &self,
         master: &Master,
-        order: Order,
-        turn: Turn,
+        order: ExecutionRequest,
+        turn: LocalLock,
         feed: Rc<Feed>,
         cancelled: Receiver<bool>,
-    ) -> Result<Ending, Mishap> {
+    ) -> Result<Ending, RunError> {
         self.work_if(async || Ok(()), master, order, turn, feed, cancelled).await
     }
 
@@ -165,17 +165,17 @@ impl Agent {
         &self,
         admit: impl AsyncFn() -> Result<(), String>,
         master: &Master,
-        order: Order,
-        turn: Turn,
+        order: ExecutionRequest,
+        turn: LocalLock,
         feed: Rc<Feed>,
         cancelled: Receiver<bool>,
-    ) -> Result<Ending, Mishap> {
+    ) -> Result<Ending, RunError> {
         feed.open();
         self.feed.replace(feed.clone());
         let result = order.carry_out(admit, master, turn, &*feed, cancelled).await;
         let notice = match &result {
             Ok(ending) => master.store.run(&ending.run).ok().and_then(|run| Notice::of_run(&run)),
-            Err(mishap) => Some(Notice::warning("RunFailed", "", mishap.message())),
+            Err(run_error) => Some(Notice::warning("RunFailed", "", run_error.message())),
         };
         notice.into_iter().for_each(|notice| notice.send(self));
         feed.finish(result.clone());
@@ -199,7 +199,7 @@ impl Agent {
         loop {
             let step = self.feed.borrow().step();
             let pause = Duration::from_secs(if step.is_some() { 1 } else { 5 });
-            let status = self.picture.borrow().headline(step);
+            let status = self.status.borrow().headline(step);
             if status != shown {
                 let _ = sd_notify::notify(&[NotifyState::Status(&status)]);
                 shown = status;

@@ -7,11 +7,11 @@ use crate::cluster::api::NodeView;
 use crate::list;
 use crate::observe::control_plane::{Depth, MasterView};
 use crate::observe::master::Master;
-use crate::protocol::records::Attendant;
-use crate::protocol::rollout::Seat;
+use crate::protocol::records::AgentRegistration;
+use crate::protocol::rollout::NodeStatus;
 use crate::protocol::run::event::{Cause, Fault};
 
-pub async fn seats(master: &Master) -> Result<Vec<Seat>, Fault> {
+pub async fn nodes(master: &Master) -> Result<Vec<NodeStatus>, Fault> {
     let seen = master.observe(master.settings.timeouts.health, Depth::Quick).await;
     let refuse = |message| Fault::new(Cause::Refused, message);
     if let Err(reason) = &seen.nodes
@@ -19,15 +19,15 @@ pub async fn seats(master: &Master) -> Result<Vec<Seat>, Fault> {
     {
         return Err(refuse(format!("the masters cannot be listed: {reason}")));
     }
-    let board = master.board().await?;
-    if let others @ [_, ..] = &board.unreadable_agents()[..] {
+    let cluster_state = master.cluster_state().await?;
+    if let others @ [_, ..] = &cluster_state.unreadable_agents()[..] {
         return Err(refuse(format!(
             "the agent on {} has another key than this master, or an older release\n\
              Give every master the same key file and release.",
             list(others)
         )));
     }
-    let mut agents = board.agents;
+    let mut agents = cluster_state.agents;
     agents.sort_by(|a, b| a.node.cmp(&b.node));
     let missing = without_agent(&seen.masters, &agents);
     if !missing.is_empty() {
@@ -51,12 +51,15 @@ pub async fn seats(master: &Master) -> Result<Vec<Seat>, Fault> {
              `systemctl reload quorate` there."
         )));
     }
-    Ok(agents.into_iter().map(|agent| Seat { node: agent.node, ..Seat::default() }).collect())
+    Ok(agents
+        .into_iter()
+        .map(|agent| NodeStatus { node: agent.node, ..NodeStatus::default() })
+        .collect())
 }
 
 /// Says what to upgrade, unless every agent has the version of this process. An older agent
 /// would skip the checks that a newer one relies on it for.
-pub(super) fn mixed_versions(agents: &[Attendant], own: &str) -> Option<String> {
+pub(super) fn mixed_versions(agents: &[AgentRegistration], own: &str) -> Option<String> {
     let versions = agents.iter().map(|agent| agent.version.as_str());
     let newest = versions.chain([own]).max_by_key(|version| Version::parse(version).ok())?;
     let older = agents.iter().filter(|agent| agent.version != newest);
@@ -68,10 +71,10 @@ pub(super) fn mixed_versions(agents: &[Attendant], own: &str) -> Option<String> 
 }
 
 /// One agent answers for one master, even where masters advertise the same address.
-fn without_agent<'a>(masters: &'a [MasterView], agents: &[Attendant]) -> Vec<&'a str> {
+fn without_agent<'a>(masters: &'a [MasterView], agents: &[AgentRegistration]) -> Vec<&'a str> {
     let (mut agents, mut masters) = (Vec::from_iter(agents), Vec::from_iter(masters));
-    let by_name = |master: &MasterView, agent: &Attendant| agent.node == master.name;
-    let by_address = |master: &MasterView, agent: &Attendant| {
+    let by_name = |master: &MasterView, agent: &AgentRegistration| agent.node == master.name;
+    let by_address = |master: &MasterView, agent: &AgentRegistration| {
         let of_node = master.node.iter().flat_map(|node| &node.addresses);
         of_node.chain([&master.address]).any(|address| agent.address == Some(*address))
     };
@@ -91,9 +94,9 @@ fn without_agent<'a>(masters: &'a [MasterView], agents: &[Attendant]) -> Vec<&'a
 fn of_another_cluster<'a>(
     masters: &[MasterView],
     nodes: &[NodeView],
-    agents: &'a [Attendant],
+    agents: &'a [AgentRegistration],
 ) -> Vec<&'a str> {
-    let is_ours = |agent: &&Attendant| {
+    let is_ours = |agent: &&AgentRegistration| {
         let mut addresses = nodes.iter().flat_map(|node| &node.addresses);
         masters.iter().any(|it| it.name == agent.node || Some(it.address) == agent.address)
             || agent.address.is_none_or(|own| addresses.any(|address| *address == own))
@@ -106,10 +109,10 @@ mod tests {
     use super::*;
 
     fn to_upgrade(versions: [&str; 3], own: &str) -> Option<String> {
-        let agent = |(node, version): (&str, &str)| Attendant {
+        let agent = |(node, version): (&str, &str)| AgentRegistration {
             node: node.into(),
             version: version.into(),
-            ..Attendant::default()
+            ..AgentRegistration::default()
         };
         let agents: Vec<_> = ["m1", "m2", "m3"].into_iter().zip(versions).map(agent).collect();
         Some(mixed_versions(&agents, own)?.split_once(": ")?.1.into())
@@ -139,8 +142,11 @@ mod tests {
     #[test]
     fn an_agent_is_found_by_name_or_address_and_counts_once() {
         let mut masters = crate::checks::health::tests::healthy().masters;
-        let agent =
-            |node: &str, address| Attendant { node: node.into(), address, ..Attendant::default() };
+        let agent = |node: &str, address| AgentRegistration {
+            node: node.into(),
+            address,
+            ..AgentRegistration::default()
+        };
         let agents = [agent("m1", None), agent("another-name", Some(masters[1].address))];
         assert_eq!(without_agent(&masters, &agents), ["m3"]);
         assert!(of_another_cluster(&masters, &[], &agents).is_empty());

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use crate::engine::progress_log::Reporter;
-use crate::operations::request::{Ending, Mishap};
+use crate::operations::request::{Ending, RunError};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Line {
@@ -14,7 +14,7 @@ pub enum Line {
     Detail(String),
     Note(String),
     End(Option<String>),
-    Finished(Result<Ending, Mishap>),
+    Finished(Result<Ending, RunError>),
 }
 
 #[derive(Default)]
@@ -29,7 +29,7 @@ impl Feed {
         self.push(Line::Opened);
     }
 
-    pub fn finish(&self, result: Result<Ending, Mishap>) {
+    pub fn finish(&self, result: Result<Ending, RunError>) {
         self.push(Line::Finished(result));
     }
 

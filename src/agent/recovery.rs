@@ -4,15 +4,15 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::status::Glimpse;
+use super::status::RunSummary;
 use super::{Agent, LOCK_WAIT, never_cancelled};
 use crate::engine::recovery::{self, OpenRun};
 use crate::engine::steps::settle_files;
 use crate::host::{aside, process};
 use crate::journal::run::Run;
-use crate::journal::store::{Stamp, Turn};
+use crate::journal::store::{LocalLock, Stamp};
 use crate::observe::master::Master;
-use crate::operations::request::{Order, Task};
+use crate::operations::request::{ExecutionRequest, Task};
 use crate::protocol::lock;
 use crate::protocol::run::event::{Cause, Fault};
 use crate::protocol::run::state::Phase;
@@ -27,7 +27,7 @@ pub(super) fn at_boot(agent: &Agent) {
         let master = agent.master()?;
         let asleep = process::components(agent.env).is_empty()
             && !process::is_running(agent.env.processes, "kubelet");
-        if let Some(_turn) = master.try_turn()?
+        if let Some(_turn) = master.try_local_lock()?
             && asleep
             && let Some(run) = master.store.open_run()?
             // Otherwise it may have ended, and etcd cannot be asked yet.
@@ -48,7 +48,7 @@ pub(super) async fn keep(agent: &Rc<Agent>) {
     loop {
         let mended = mend(agent, &mut known).await;
         let failure = mended.as_ref().err().map(|fault| fault.message.clone());
-        agent.picture.borrow_mut().damaged = failure.or_else(|| known.as_ref()?.damage.clone());
+        agent.status.borrow_mut().damaged = failure.or_else(|| known.as_ref()?.damage.clone());
         pause = match mended {
             // Each try adds to the journal, and what stopped the last one may last.
             Ok(true) => LONGEST_PAUSE.min(pause * 2),
@@ -66,7 +66,7 @@ async fn await_network(agent: &Agent) {
         && (run.predates_notes
             || !master.store.members().iter().any(|it| it.is_local(agent.env.net)))
         && (!run.predates_notes || recovery::held_agents(&master).is_empty())
-        && master.board().await.is_err()
+        && master.cluster_state().await.is_err()
     {
         tokio::time::sleep(Duration::from_secs(1)).await;
     }
@@ -87,8 +87,8 @@ struct Known {
 
 impl Known {
     fn read(agent: &Agent, master: &Master, stamp: Stamp) -> Result<Self, Fault> {
-        let scan = master.store.scan(|run| Some(Glimpse::of(run)))?;
-        agent.picture.borrow_mut().count(&scan);
+        let scan = master.store.scan(|run| Some(RunSummary::of(run)))?;
+        agent.status.borrow_mut().count(&scan);
         let (ended, open): (Vec<_>, Vec<_>) =
             scan.runs.into_iter().partition(|run| matches!(run.phase, Phase::Ended(_)));
         let damaged = scan.damaged.iter().filter(|run| run.ended).map(|run| run.id.clone());
@@ -107,7 +107,7 @@ impl Known {
 async fn mend(agent: &Agent, known: &mut Option<Known>) -> Result<bool, Fault> {
     let master = agent.master()?;
     if !aside::find(agent.env.fs, &master.profile().manifests).is_empty() {
-        master.try_turn()?;
+        master.try_local_lock()?;
     }
     // A run that has ended stays so. An idle look then costs no more as the history grows.
     let settled = known.as_ref().filter(|known| known.damage.is_none()).map(|known| &known.ended);
@@ -116,11 +116,17 @@ async fn mend(agent: &Agent, known: &mut Option<Known>) -> Result<bool, Fault> {
         Some(same) => known.insert(same),
         None => known.insert(Known::read(agent, &master, stamp)?),
     };
-    let acknowledge = |board: &_| lock::acknowledge(board, &master.settings.node, &known.ended);
-    let owed = agent.picture.borrow().board.as_ref().map(|board| !acknowledge(board).is_empty());
+    let acknowledge =
+        |cluster_state: &_| lock::acknowledge(cluster_state, &master.settings.node, &known.ended);
+    let owed = agent
+        .status
+        .borrow()
+        .cluster_state
+        .as_ref()
+        .map(|cluster_state| !acknowledge(cluster_state).is_empty());
     let unexamined = master.store.exists() && known.examined != Some(owed.is_some());
     let has_work = known.interrupted || unexamined || !known.open && owed == Some(true);
-    let Some(turn) = has_work.then(|| master.try_turn()).transpose()?.flatten() else {
+    let Some(turn) = has_work.then(|| master.try_local_lock()).transpose()?.flatten() else {
         return Ok(false);
     };
     match recovery::examine(&master, &turn).await? {
@@ -135,8 +141,8 @@ async fn mend(agent: &Agent, known: &mut Option<Known>) -> Result<bool, Fault> {
         OpenRun::None if unexamined => recovery::tidy(&master, &turn).await,
         OpenRun::None => {
             // If etcd does not answer, the next look tries again.
-            let write = |board: &_| (acknowledge(board), ());
-            let _ = async { master.ledger().await?.update(write).await }.await;
+            let write = |cluster_state: &_| (acknowledge(cluster_state), ());
+            let _ = async { master.state_store().await?.update(write).await }.await;
         }
     }
     *known = Known::read(agent, &master, std::mem::take(&mut known.stamp))?;
@@ -145,13 +151,13 @@ async fn mend(agent: &Agent, known: &mut Option<Known>) -> Result<bool, Fault> {
     Ok(false)
 }
 
-async fn resume(agent: &Agent, master: &Master, run: &Run, turn: Turn) {
+async fn resume(agent: &Agent, master: &Master, run: &Run, turn: LocalLock) {
     tracing::warn!(run = run.start.run, "recovering {}", run.start.goal.title());
     let task = Task::Resume {
         direction: run.state.natural_direction(),
         run: run.start.run.clone(),
         allow_outage: false,
     };
-    let order = Order::new(task, "agent:recovery", LOCK_WAIT);
+    let order = ExecutionRequest::new(task, "agent:recovery", LOCK_WAIT);
     let _ = agent.work(master, order, turn, Rc::default(), never_cancelled()).await;
 }

@@ -7,13 +7,13 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
 use super::{Agent, admission};
-use crate::journal::store::Turn;
+use crate::journal::store::LocalLock;
 use crate::observe::master::Master;
 use crate::operations::jobs::Job;
-use crate::operations::jobs::attempt::Hands;
+use crate::operations::jobs::attempt::JobExecutor;
 use crate::operations::jobs::state::Attempt;
-use crate::operations::jobs::store::Book;
-use crate::operations::request::{Order, Task};
+use crate::operations::jobs::store::JobStore;
+use crate::operations::request::{ExecutionRequest, Task};
 use crate::protocol::rollout::State;
 use crate::protocol::run::event::{Cause, Fault};
 use crate::protocol::run::goal::Goal;
@@ -29,11 +29,11 @@ pub(super) struct Scheduled<'a> {
 impl Scheduled<'_> {
     /// The inner error holds the job back for now, and the outer one for this firing.
     async fn leave(&self, job: &Job) -> Result<Result<(), String>, Fault> {
-        if let Some(user) = Book::new(self.master, &job.name).read()?.switch.suspended_by {
+        if let Some(user) = JobStore::new(self.master, &job.name).read()?.switch.suspended_by {
             return Err(Fault::new(Cause::Cancelled, format!("{user} has suspended it")));
         }
-        let board = self.agent.picture.borrow().board.clone().unwrap_or_default();
-        let rollouts = match board.known_rollouts() {
+        let cluster_state = self.agent.status.borrow().cluster_state.clone().unwrap_or_default();
+        let rollouts = match cluster_state.known_rollouts() {
             Ok(rollouts) => rollouts,
             Err(error) => return Ok(Err(error.to_string())),
         };
@@ -43,11 +43,11 @@ impl Scheduled<'_> {
         Ok(admission::check(self.agent, &[], &job.name).await)
     }
 
-    async fn turn(&self, job: &Job) -> Result<Result<Turn, String>, Fault> {
+    async fn turn(&self, job: &Job) -> Result<Result<LocalLock, String>, Fault> {
         if let Err(reason) = self.leave(job).await? {
             return Ok(Err(reason));
         }
-        let turn = self.master.try_turn()?;
+        let turn = self.master.try_local_lock()?;
         Ok(match self.master.store.open_run()? {
             Some(run) if run.state.is_stuck() => {
                 return Err(Fault::new(
@@ -79,7 +79,7 @@ impl Scheduled<'_> {
     }
 }
 
-impl Hands for Scheduled<'_> {
+impl JobExecutor for Scheduled<'_> {
     const RECOVERS: bool = true;
 
     async fn run(&self, job: &Job, attempt: &Attempt, goal: Goal) -> Result<(), Fault> {
@@ -96,8 +96,8 @@ impl Hands for Scheduled<'_> {
                     continue;
                 }
             };
-            let task = Task::begin(goal.clone(), job.consent());
-            let order = Order::new(task, &attempt.user, lock_wait);
+            let task = Task::begin(goal.clone(), job.options());
+            let order = ExecutionRequest::new(task, &attempt.user, lock_wait);
             let (cancel, cancelled) = watch::channel(false);
             let admit = async || self.leave(job).await.map_err(|fault| fault.message)?;
             let work =
@@ -107,7 +107,7 @@ impl Hands for Scheduled<'_> {
                 ended = work => ended,
                 never = self.call_off_if_held(job, cancel) => never,
             };
-            let run = ended.map_err(|mishap| Fault::new(Cause::Error, mishap.message()))?.run;
+            let run = ended.map_err(|run_error| Fault::new(Cause::Error, run_error.message()))?.run;
             if self.master.store.run(&run)?.state.phase != Phase::Ended(Outcome::Cancelled) {
                 return Ok(());
             }

@@ -13,11 +13,11 @@ use super::{Agent, scheduled_run};
 use crate::cause;
 use crate::host::{self, files};
 use crate::journal::id::new_id;
-use crate::journal::store::Turn;
+use crate::journal::store::LocalLock;
 use crate::operations::jobs::attempt::carry_on;
 use crate::operations::jobs::publish::{is_owed, publish};
-use crate::operations::jobs::status::{Standing, View};
-use crate::operations::jobs::store::Book;
+use crate::operations::jobs::status::{JobStatus, View};
+use crate::operations::jobs::store::JobStore;
 use crate::operations::jobs::{self, Job};
 use crate::protocol::job_record::{Ending, Outcome};
 use crate::protocol::records::PREFIX;
@@ -51,7 +51,7 @@ pub(super) async fn keep(agent: &Rc<Agent>) {
 /// An outcome that etcd has not heard of keeps the job from every other master, so a restarted agent
 /// tells it at once.
 async fn etcd_is_back(agent: &Agent) {
-    let answers = || agent.picture.borrow().board.is_some();
+    let answers = || agent.status.borrow().cluster_state.is_some();
     if answers() {
         return std::future::pending().await;
     }
@@ -67,19 +67,20 @@ impl Keeper {
         let (mut standings, mut invalid) = (Vec::new(), loaded.invalid);
         self.since.retain(|name, _| loaded.jobs.iter().any(|job| job.name == *name));
         self.idle = loaded.jobs.is_empty() && invalid.is_empty();
-        let mut books = Book::all(&master);
-        books.retain(|book| loaded.jobs.iter().all(|job| job.name != book.name));
-        let current = loaded.jobs.iter().map(|job| (Book::new(&master, &job.name), Some(job)));
-        for (book, job) in current.chain(books.into_iter().map(|book| (book, None))) {
-            match self.tend(agent, &master.settings.node, &book, job) {
+        let mut job_stores = JobStore::all(&master);
+        job_stores.retain(|job_store| loaded.jobs.iter().all(|job| job.name != job_store.name));
+        let current = loaded.jobs.iter().map(|job| (JobStore::new(&master, &job.name), Some(job)));
+        for (job_store, job) in
+            current.chain(job_stores.into_iter().map(|job_store| (job_store, None)))
+        {
+            match self.tend(agent, &master.settings.node, &job_store, job) {
                 Ok(standing) => standings.extend(standing),
-                Err(error) => invalid.push((book.directory, cause::chain(&error))),
+                Err(error) => invalid.push((job_store.directory, cause::chain(&error))),
             }
         }
         let next = standings.iter().filter_map(|standing| standing.next).min();
-        let known =
-            std::mem::replace(&mut agent.picture.borrow_mut().invalid_jobs, invalid.clone());
-        agent.picture.borrow_mut().jobs = standings;
+        let known = std::mem::replace(&mut agent.status.borrow_mut().invalid_jobs, invalid.clone());
+        agent.status.borrow_mut().jobs = standings;
         for (_, reason) in invalid.iter().filter(|new| !known.contains(new)) {
             Notice::warning("JobInvalid", "", reason).send(agent);
         }
@@ -91,62 +92,78 @@ impl Keeper {
         &mut self,
         agent: &Rc<Agent>,
         node: &str,
-        book: &Book,
+        job_store: &JobStore,
         job: Option<&Job>,
-    ) -> Result<Option<Standing>, host::Error> {
-        let (now, turn) = (agent.env.now(), book.try_turn()?);
-        let shared = agent.picture.borrow().board.as_ref().and_then(|board| {
-            board.require_current(&format!("{PREFIX}job/{}", book.name)).ok()?;
-            Some(board.jobs.get(&book.name).cloned())
+    ) -> Result<Option<JobStatus>, host::Error> {
+        let (now, turn) = (agent.env.now(), job_store.try_local_lock()?);
+        let shared = agent.status.borrow().cluster_state.as_ref().and_then(|cluster_state| {
+            cluster_state.require_current(&format!("{PREFIX}job/{}", job_store.name)).ok()?;
+            Some(cluster_state.jobs.get(&job_store.name).cloned())
         });
         let (informed, shared) = (shared.is_some(), shared.flatten());
         let id = new_id(agent.env.clock, now);
-        let diary = book.update(|diary| {
+        let job_state = job_store.update(|job_state| {
             if let Some(job) = job {
                 let since = self.since.entry(job.name.clone()).or_insert(now);
                 *since = now.min(*since);
-                diary.follow(job, shared.as_ref(), now);
-                if let Some(firing) = turn.as_ref().and_then(|_| diary.look(job, *since, now)) {
-                    diary.begin(job, id, USER, Some(firing), agent.env.processes.boot_id(), now);
+                job_state.follow(job, shared.as_ref(), now);
+                if let Some(firing) = turn.as_ref().and_then(|_| job_state.look(job, *since, now)) {
+                    job_state.begin(
+                        job,
+                        id,
+                        USER,
+                        Some(firing),
+                        agent.env.processes.boot_id(),
+                        now,
+                    );
                 }
             }
-            diary.clone()
+            job_state.clone()
         })?;
-        if let Some(turn) = turn.filter(|_| diary.attempt.is_some()) {
-            spawn_local(attempt(agent.clone(), book.clone(), turn));
+        if let Some(turn) = turn.filter(|_| job_state.attempt.is_some()) {
+            spawn_local(attempt(agent.clone(), job_store.clone(), turn));
         }
-        let owed = is_owed(&diary, node, shared.as_ref())
+        let owed = is_owed(&job_state, node, shared.as_ref())
             && (job.is_some() || shared.is_some() || !informed);
-        self.idle &= diary.attempt.is_none() && !owed;
-        if owed && informed && self.publishers.get(&book.name).is_none_or(JoinHandle::is_finished) {
-            let (agent, book, job) = (agent.clone(), book.clone(), job.cloned());
+        self.idle &= job_state.attempt.is_none() && !owed;
+        if owed
+            && informed
+            && self.publishers.get(&job_store.name).is_none_or(JoinHandle::is_finished)
+        {
+            let (agent, job_store, job) = (agent.clone(), job_store.clone(), job.cloned());
             // If it fails, the next look finds it still owed.
             self.publishers.insert(
-                book.name.clone(),
+                job_store.name.clone(),
                 spawn_local(async move {
-                    let _ = async { publish(&agent.master()?, &book, job.as_ref()).await }.await;
+                    let _ =
+                        async { publish(&agent.master()?, &job_store, job.as_ref()).await }.await;
                 }),
             );
         }
-        Ok(job.map(|job| View::new(job, node, diary, shared.as_ref(), now).standing()))
+        Ok(job.map(|job| View::new(job, node, job_state, shared.as_ref(), now).standing()))
     }
 }
 
-async fn attempt(agent: Rc<Agent>, book: Book, turn: Turn) {
+async fn attempt(agent: Rc<Agent>, job_store: JobStore, turn: LocalLock) {
     let Ok(master) = agent.master() else { return };
-    let job = book.read().ok().and_then(|diary| Job::parse(&diary.attempt?.job).ok());
+    let job = job_store.read().ok().and_then(|job_state| Job::parse(&job_state.attempt?.job).ok());
     let ended =
-        carry_on(&master, &book, &scheduled_run::Scheduled { agent: &agent, master: &master })
+        carry_on(&master, &job_store, &scheduled_run::Scheduled { agent: &agent, master: &master })
             .await;
     drop(turn);
     match ended {
         Ok(outcome) => {
-            announce(&agent, &book.name, job.map(|job| job.max_failures), &outcome);
-            let _ = publish(&master, &book, None).await;
+            announce(&agent, &job_store.name, job.map(|job| job.max_failures), &outcome);
+            let _ = publish(&master, &job_store, None).await;
         }
         Err(fault) if fault.cause == Cause::LockBusy => {}
         Err(fault) => {
-            tracing::warn!(job = book.name, "cannot run the job {}: {}", book.name, fault.message)
+            tracing::warn!(
+                job = job_store.name,
+                "cannot run the job {}: {}",
+                job_store.name,
+                fault.message
+            )
         }
     }
 }

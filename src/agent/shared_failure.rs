@@ -11,17 +11,17 @@ use super::notifications::Notice;
 use super::{Agent, LOCK_WAIT, never_cancelled};
 use crate::change::ChangeSet;
 use crate::cluster::Error;
-use crate::cluster::state_store::Ledger;
+use crate::cluster::state_store::StateStore;
 use crate::engine::progress_log::Silent;
 use crate::journal::run::Run;
 use crate::list;
 use crate::observe::desired;
 use crate::observe::master::Master;
-use crate::operations::request::{Order, Task, await_turn};
+use crate::operations::request::{ExecutionRequest, Task, await_local_lock};
 use crate::operations::review::Review;
-use crate::protocol::records::{Board, Failure, RecordError};
+use crate::protocol::records::{ClusterState, Failure, RecordError};
 use crate::protocol::rollout::CHANGE;
-use crate::protocol::run::event::{Cause, Consent, Fault};
+use crate::protocol::run::event::{Cause, Fault, RunOptions};
 use crate::protocol::run::goal::Goal;
 use crate::protocol::run::state::{Outcome, Phase};
 
@@ -35,7 +35,7 @@ pub(super) async fn keep(agent: &Agent) {
     let (mut seen, mut retry) = (BTreeMap::new(), None::<(Instant, Duration)>);
     loop {
         tokio::time::sleep(PERIOD).await;
-        let Some(fatal) = agent.picture.borrow().board.as_ref().map(fatal_changes) else {
+        let Some(fatal) = agent.status.borrow().cluster_state.as_ref().map(fatal_changes) else {
             continue;
         };
         if fatal != seen {
@@ -63,29 +63,37 @@ pub(super) async fn keep(agent: &Agent) {
 }
 
 /// By pseudonym.
-fn fatal_changes(board: &Board) -> BTreeMap<String, Failure> {
-    let fatal = board.failures.iter().filter(|(_, failure)| failure.kills_leader.is_some());
+fn fatal_changes(cluster_state: &ClusterState) -> BTreeMap<String, Failure> {
+    let fatal = cluster_state.failures.iter().filter(|(_, failure)| failure.kills_leader.is_some());
     fatal.map(|(change, failure)| (change.clone(), failure.clone())).collect()
 }
 
 /// Those of them that the other masters give up. One that was rolled out has led and held, and what
 /// happens on one master later is that master's own trouble.
-fn recalled(board: &Board, rolled_out: &[String]) -> BTreeMap<String, Failure> {
-    fatal_changes(board).into_iter().filter(|(change, _)| !rolled_out.contains(change)).collect()
+fn recalled(cluster_state: &ClusterState, rolled_out: &[String]) -> BTreeMap<String, Failure> {
+    fatal_changes(cluster_state)
+        .into_iter()
+        .filter(|(change, _)| !rolled_out.contains(change))
+        .collect()
 }
 
 /// By pseudonym, since another change may have had the same name.
-async fn rolled_out(ledger: &Ledger, board: &Board) -> Result<Vec<String>, Error> {
+async fn rolled_out(
+    state_store: &StateStore,
+    cluster_state: &ClusterState,
+) -> Result<Vec<String>, Error> {
     let mut changes = Vec::new();
-    for rollout in BTreeSet::from_iter(board.rollouts.entries.iter().map(|entry| &entry.rollout)) {
-        let passes = match ledger.paper::<ChangeSet>(rollout, CHANGE).await {
+    for rollout in
+        BTreeSet::from_iter(cluster_state.rollouts.entries.iter().map(|entry| &entry.rollout))
+    {
+        let passes = match state_store.payload::<ChangeSet>(rollout, CHANGE).await {
             Ok(set) => set.passes(),
             Err(Error::Record(RecordError::Unreadable(_))) => continue,
             Err(error) => return Err(error),
         };
         let alone = passes.iter().flat_map(|pass| pass.set.changes.clone()).map(ChangeSet::from);
         let goals = alone.chain(passes.iter().map(|pass| pass.set.clone())).map(Goal::Apply);
-        changes.extend(goals.map(|goal| ledger.key.pseudonym(&goal.identity())));
+        changes.extend(goals.map(|goal| state_store.key.keyed_hash(&goal.identity())));
     }
     Ok(changes)
 }
@@ -99,17 +107,17 @@ fn applied_by_hand(runs: &[Run], is_fatal: impl Fn(&Goal) -> bool) -> Option<&Ru
 /// It is a rollback, so no window or blocker holds it back.
 async fn give_up(agent: &Agent, change: &str) -> Result<(), Fault> {
     let master = &agent.master()?;
-    let (ledger, runs) = (master.ledger().await?, master.store.changes()?);
-    let is_fatal = |goal: &Goal| ledger.key.pseudonym(&goal.identity()) == change;
+    let (state_store, runs) = (master.state_store().await?, master.store.changes()?);
+    let is_fatal = |goal: &Goal| state_store.key.keyed_hash(&goal.identity()) == change;
     let Some(run) = applied_by_hand(&runs, is_fatal) else { return Ok(()) };
     master.store.require_intact(run.name())?;
     // Somebody may get it through with `--retry` while this waits.
     let still_stands = async || {
-        let board = ledger.read().await?;
+        let cluster_state = state_store.read().await?;
         // A repair of drift puts back what the rollout made here, which may be only a part of it.
         let repairs_rollout = run.start.user == super::drift::repair::USER
-            && board.rollouts.entries.iter().any(|entry| entry.change == run.name());
-        let recalled = recalled(&board, &rolled_out(&ledger, &board).await?);
+            && cluster_state.rollouts.entries.iter().any(|entry| entry.change == run.name());
+        let recalled = recalled(&cluster_state, &rolled_out(&state_store, &cluster_state).await?);
         Ok::<_, Fault>(recalled.contains_key(change) && !repairs_rollout)
     };
     let (Some(goal), true) = (run.reverse(), still_stands().await?) else { return Ok(()) };
@@ -127,17 +135,17 @@ async fn revert(
     goal: Goal,
     admit: impl AsyncFn() -> Result<(), String>,
 ) -> Result<(), Fault> {
-    let turn = await_turn(master, LOCK_WAIT, &Silent, &never_cancelled()).await?;
-    let consent = Consent { after_failure: true, rolling_back: true, ..Consent::default() };
-    let review = Review::new(master, goal, consent, false, None).await?;
+    let turn = await_local_lock(master, LOCK_WAIT, &Silent, &never_cancelled()).await?;
+    let options = RunOptions { after_failure: true, rolling_back: true, ..RunOptions::default() };
+    let review = Review::new(master, goal, options, false, None).await?;
     if let (Goal::Revert { run, .. }, true) = (&review.goal, review.proposal.plan.is_empty()) {
         return Ok(master.store.withdraw(run, USER)?);
     }
     review.refusal().map_or(Ok(()), Err)?;
-    let task = Task::begin(review.goal, review.consent);
-    let order = Order::new(task, USER, LOCK_WAIT);
+    let task = Task::begin(review.goal, review.options);
+    let order = ExecutionRequest::new(task, USER, LOCK_WAIT);
     let ended = agent.work_if(admit, master, order, turn, Rc::default(), never_cancelled()).await;
-    let ending = ended.map_err(|mishap| Fault::new(Cause::Error, mishap.message()))?;
+    let ending = ended.map_err(|run_error| Fault::new(Cause::Error, run_error.message()))?;
     let state = master.store.run(&ending.run)?.state;
     match state.phase {
         Phase::Ended(Outcome::Unchanged | Outcome::Cancelled) => Ok(()),
@@ -148,28 +156,28 @@ async fn revert(
 /// For whoever found a failure: what becomes of the other masters that have the change.
 pub async fn advice(
     master: &Master,
-    board: &Board,
+    cluster_state: &ClusterState,
     is_own: impl Fn(&Failure) -> bool,
 ) -> Vec<String> {
-    if !fatal_changes(board).values().any(&is_own) {
+    if !fatal_changes(cluster_state).values().any(&is_own) {
         return Vec::new();
     }
-    let rolled_out = async { rolled_out(&*master.ledger().await?, board).await };
-    let mut failures = recalled(board, &rolled_out.await.unwrap_or_default());
+    let rolled_out = async { rolled_out(&*master.state_store().await?, cluster_state).await };
+    let mut failures = recalled(cluster_state, &rolled_out.await.unwrap_or_default());
     failures.retain(|_, failure| is_own(failure));
-    describe(board, &failures)
+    describe(cluster_state, &failures)
 }
 
-fn describe(board: &Board, failures: &BTreeMap<String, Failure>) -> Vec<String> {
+fn describe(cluster_state: &ClusterState, failures: &BTreeMap<String, Failure>) -> Vec<String> {
     let mut lines = Vec::new();
     for (change, failure) in failures {
         let name = &failure.who.change;
         let Some(component) = failure.kills_leader else { continue };
         lines.push(format!("The change kills {component} once it leads."));
-        let holders = board.proofs.iter().filter(|proof| proof.changes.contains(change));
+        let holders = cluster_state.proofs.iter().filter(|proof| proof.changes.contains(change));
         let others = holders.map(|proof| &proof.node).filter(|node| **node != failure.who.node);
         let (attended, unattended): (Vec<_>, Vec<_>) =
-            others.partition(|node| board.has_agent(node));
+            others.partition(|node| cluster_state.has_agent(node));
         if !attended.is_empty() {
             let nodes = list(attended);
             lines.push(format!(
@@ -192,31 +200,31 @@ mod tests {
     use crate::adapters::ENV;
     use crate::change::Component;
     use crate::change::tests::recipe;
-    use crate::journal::store::Store;
+    use crate::journal::store::RunStore;
     use crate::protocol::run::event::Part;
 
     /// The change failed on m1. m2 and m3 have it, m4 does not, and m3 has no agent.
-    fn board(kills_leader: Option<Component>) -> Board {
+    fn cluster_state(kills_leader: Option<Component>) -> ClusterState {
         let at = Timestamp::UNIX_EPOCH;
         let who = from_value(json!({"node": "m1", "run": "r", "change": "cidr"})).unwrap();
         let proof = |(node, change)| {
             from_value(json!({"node": node, "at": at, "healthy": [], "changes": [change]})).unwrap()
         };
         let agent = |node| from_value(json!({"node": node, "version": ""})).unwrap();
-        Board {
+        ClusterState {
             failures: [("x".into(), Failure { who, reason: String::new(), at, kills_leader })]
                 .into(),
             proofs: [("m2", "x"), ("m3", "x"), ("m4", "y")].map(proof).into(),
             agents: ["m1", "m2", "m4"].map(agent).into(),
-            ..Board::default()
+            ..ClusterState::default()
         }
     }
 
     #[test]
     fn a_master_that_has_the_change_and_no_agent_is_named_with_the_command_for_it() {
-        let board = board(Some(Component::Scheduler));
+        let cluster_state = cluster_state(Some(Component::Scheduler));
         assert_eq!(
-            describe(&board, &fatal_changes(&board)),
+            describe(&cluster_state, &fatal_changes(&cluster_state)),
             [
                 "The change kills kube-scheduler once it leads.",
                 "It was applied earlier on m2, where the agent now reverts it.",
@@ -227,24 +235,24 @@ mod tests {
 
     #[test]
     fn a_local_failure_does_not_concern_the_others() {
-        assert!(recalled(&board(None), &[]).is_empty());
+        assert!(recalled(&cluster_state(None), &[]).is_empty());
     }
 
     #[test]
     fn a_change_that_was_rolled_out_stays_and_another_of_its_name_is_given_up() {
-        let board = board(Some(Component::Scheduler));
-        assert!(recalled(&board, &["x".into()]).is_empty());
-        assert!(recalled(&board, &["y".into()]).contains_key("x"));
+        let cluster_state = cluster_state(Some(Component::Scheduler));
+        assert!(recalled(&cluster_state, &["x".into()]).is_empty());
+        assert!(recalled(&cluster_state, &["y".into()]).contains_key("x"));
     }
 
     #[test]
     fn only_a_change_that_apply_made_and_that_still_stands_is_given_up() {
         let folder = tempfile::tempdir().unwrap();
         let (store, change) =
-            (Store::new(ENV, folder.path().into()), recipe("cronjob-controller-v2"));
+            (RunStore::new(ENV, folder.path().into()), recipe("cronjob-controller-v2"));
         let applied = |goal: &Goal, part| {
             let mut run =
-                store.begin("m2", "root", goal.clone(), Consent::default(), None, part).unwrap();
+                store.begin("m2", "root", goal.clone(), RunOptions::default(), None, part).unwrap();
             run.state.phase = Phase::Ended(Outcome::Applied);
             run
         };

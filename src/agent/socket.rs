@@ -15,7 +15,7 @@ use tokio_util::codec::{Framed, LinesCodec};
 use super::progress_buffer::{Feed, Line};
 use super::{Agent, open_master};
 use crate::host::{Error, files};
-use crate::operations::request::{Mishap, Order, await_turn};
+use crate::operations::request::{ExecutionRequest, RunError, await_local_lock};
 use crate::ports::fs::{File, Lock, Open};
 use crate::ports::{Env, Listener, Stream};
 
@@ -25,9 +25,9 @@ pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
-    Order {
+    Execute {
         config_dir: PathBuf,
-        order: Box<Order>,
+        order: Box<ExecutionRequest>,
     },
     Follow,
     /// After an order: stop, unless the master has been touched. Hanging up stops nothing.
@@ -88,7 +88,7 @@ async fn answer(agent: Rc<Agent>, mut channel: Channel) -> Option<()> {
     channel.send(&VERSION).await?;
     let (cancel, cancelled) = watch::channel(false);
     let feed = match channel.next().await? {
-        Request::Order { config_dir, order } => {
+        Request::Execute { config_dir, order } => {
             let feed = Rc::<Feed>::default();
             spawn_local(obey(agent, config_dir, *order, feed.clone(), cancelled));
             feed
@@ -117,17 +117,17 @@ async fn answer(agent: Rc<Agent>, mut channel: Channel) -> Option<()> {
 async fn obey(
     agent: Rc<Agent>,
     config_dir: PathBuf,
-    order: Order,
+    order: ExecutionRequest,
     feed: Rc<Feed>,
     cancelled: watch::Receiver<bool>,
 ) {
     let ready = async {
         let master = open_master(agent.env, &config_dir)?;
-        let turn = await_turn(&master, order.lock_wait, &*feed, &cancelled).await?;
+        let turn = await_local_lock(&master, order.lock_wait, &*feed, &cancelled).await?;
         Ok((master, turn))
     };
     match ready.await {
         Ok((master, turn)) => drop(agent.work(&master, order, turn, feed, cancelled).await),
-        Err(fault) => feed.finish(Err(Mishap::Untouched(fault))),
+        Err(fault) => feed.finish(Err(RunError::Untouched(fault))),
     }
 }

@@ -9,12 +9,12 @@ use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::notifications::Notice;
-use super::rollout_worker::{Errand, amend};
+use super::rollout_worker::{RolloutWorker, amend};
 use super::{Agent, drift, participants, socket};
 use crate::cluster::presence::Presence;
 use crate::observe::master::Master;
-use crate::protocol::records::{Attendant, Board, RecordError, Rejected, Write};
-use crate::protocol::rollout::{Duty, Report, Rollout, Task};
+use crate::protocol::records::{AgentRegistration, ClusterState, RecordError, Rejected, Write};
+use crate::protocol::rollout::{Assignment, Report, Rollout, Task};
 use crate::protocol::run::event::Fault;
 
 /// A connection is made anew this often, with the configuration and certificates of the day.
@@ -22,14 +22,14 @@ const LIFE: Duration = Duration::from_secs(600);
 
 struct Running {
     rollout: String,
-    duty: Duty,
+    assignment: Assignment,
     handle: JoinHandle<()>,
     cancel: watch::Sender<bool>,
 }
 
 #[derive(Default)]
 struct Follower {
-    errands: Vec<Running>,
+    workers: Vec<Running>,
     reported: Vec<Rejected>,
     restored: bool,
 }
@@ -38,7 +38,7 @@ pub(super) async fn keep(agent: &Rc<Agent>) {
     let (mut follower, mut complained) = (Follower::default(), false);
     loop {
         if let Err(fault) = follower.attend(agent).await {
-            if agent.picture.borrow_mut().board.take().is_some() || !complained {
+            if agent.status.borrow_mut().cluster_state.take().is_some() || !complained {
                 tracing::warn!("cannot follow rollouts: {}", fault.message);
                 complained = true;
             }
@@ -50,32 +50,32 @@ pub(super) async fn keep(agent: &Rc<Agent>) {
 impl Follower {
     async fn attend(&mut self, agent: &Rc<Agent>) -> Result<(), Fault> {
         let (master, began) = (agent.master()?, Instant::now());
-        let ledger = master.ledger().await?;
+        let state_store = master.state_store().await?;
         // With them, the next start can do without this master's own member. A run writes them too.
-        if master.store.members() != ledger.etcd.members()
-            && let Ok(Some(_turn)) = master.try_turn()
+        if master.store.members() != state_store.etcd.members()
+            && let Ok(Some(_turn)) = master.try_local_lock()
         {
-            let _ = master.store.remember(ledger.etcd.members());
+            let _ = master.store.remember(state_store.etcd.members());
         }
-        let (mut watch, key_path) = (ledger.watch().await?, master.key_path());
+        let (mut watch, key_path) = (state_store.watch().await?, master.key_path());
         while began.elapsed() < LIFE {
-            let mut board = ledger.sync().await?;
-            let old = agent.picture.borrow_mut().board.replace(board.clone());
-            if old.as_ref().map(drift::version) != Some(drift::version(&board)) {
+            let mut cluster_state = state_store.sync().await?;
+            let old = agent.status.borrow_mut().cluster_state.replace(cluster_state.clone());
+            if old.as_ref().map(drift::version) != Some(drift::version(&cluster_state)) {
                 agent.rescan.notify_one();
             }
-            self.report_rejected(agent, &board);
-            self.report_restore(agent, &board);
-            if board.current_rollouts().is_err() {
-                board.rollouts = Default::default();
+            self.report_rejected(agent, &cluster_state);
+            self.report_restore(agent, &cluster_state);
+            if cluster_state.current_rollouts().is_err() {
+                cluster_state.rollouts = Default::default();
             }
-            self.dispatch(agent, &master.settings.node, &board);
-            announce(agent, &master, &board).await;
+            self.dispatch(agent, &master.settings.node, &cluster_state);
+            announce(agent, &master, &cluster_state).await;
             drift::publish(agent, &master).await;
-            pass_over_the_absent(agent, &master, &board).await?;
-            report_upgrade(agent, &master, &board).await?;
+            pass_over_the_absent(agent, &master, &cluster_state).await?;
+            report_upgrade(agent, &master, &cluster_state).await?;
             let period =
-                Duration::from_secs(if board.rollouts.active().is_some() { 2 } else { 10 });
+                Duration::from_secs(if cluster_state.rollouts.active().is_some() { 2 } else { 10 });
             match timeout(period, watch.changed()).await {
                 Ok(true) => {}
                 Err(_) if agent.master()?.key_path() == key_path => {}
@@ -86,66 +86,71 @@ impl Follower {
         Ok(())
     }
 
-    fn report_rejected(&mut self, agent: &Agent, board: &Board) {
-        let new: Vec<_> =
-            board.rejected.iter().filter(|record| !self.reported.contains(record)).collect();
+    fn report_rejected(&mut self, agent: &Agent, cluster_state: &ClusterState) {
+        let new: Vec<_> = cluster_state
+            .rejected
+            .iter()
+            .filter(|record| !self.reported.contains(record))
+            .collect();
         if let Some(first) = new.first() {
             let more =
                 if new.len() > 1 { format!(", and {} more", new.len() - 1) } else { String::new() };
             Notice::warning("RecordRejected", "", &format!("cannot read {first}{more}"))
                 .send(agent);
         }
-        self.reported.clone_from(&board.rejected);
+        self.reported.clone_from(&cluster_state.rejected);
     }
 
-    fn report_restore(&mut self, agent: &Agent, board: &Board) {
-        if board.restored && !self.restored {
+    fn report_restore(&mut self, agent: &Agent, cluster_state: &ClusterState) {
+        if cluster_state.restored && !self.restored {
             Notice::warning("EtcdRestored", "", &RecordError::Restored.to_string()).send(agent);
         }
-        self.restored = board.restored;
+        self.restored = cluster_state.restored;
     }
 
-    fn dispatch(&mut self, agent: &Rc<Agent>, node: &str, board: &Board) {
-        self.errands.retain(|errand| !errand.handle.is_finished());
-        for errand in &self.errands {
-            let rollout = board
+    fn dispatch(&mut self, agent: &Rc<Agent>, node: &str, cluster_state: &ClusterState) {
+        self.workers.retain(|worker| !worker.handle.is_finished());
+        for worker in &self.workers {
+            let rollout = cluster_state
                 .rollouts
-                .get(&errand.rollout)
-                .filter(|rollout| rollout.duty(node) == Some(errand.duty));
-            match (errand.duty.task, rollout) {
+                .get(&worker.rollout)
+                .filter(|rollout| rollout.assignment(node) == Some(worker.assignment));
+            match (worker.assignment.task, rollout) {
                 // A run is only ever asked to stop, and heeds that until it has touched the master.
-                (Task::Run, _) if rollout.is_none_or(|r| r.aborted_by.is_some() && !r.backing) => {
-                    errand.cancel.send_replace(true);
+                (Task::Run, _)
+                    if rollout.is_none_or(|r| r.aborted_by.is_some() && !r.rolling_back) =>
+                {
+                    worker.cancel.send_replace(true);
                 }
-                (_, None) => errand.handle.abort(),
-                (_, Some(rollout)) if awaited_upgrade(board, rollout, node).is_some() => {
-                    errand.handle.abort();
+                (_, None) => worker.handle.abort(),
+                (_, Some(rollout)) if awaited_upgrade(cluster_state, rollout, node).is_some() => {
+                    worker.handle.abort();
                 }
                 _ => {}
             }
         }
-        for rollout in &board.rollouts.recent {
-            let is_new = |duty: &Duty| {
-                !self.errands.iter().any(|e| e.rollout == rollout.id && e.duty == *duty)
+        for rollout in &cluster_state.rollouts.recent {
+            let is_new = |assignment: &Assignment| {
+                !self.workers.iter().any(|e| e.rollout == rollout.id && e.assignment == *assignment)
             };
-            let Some(duty) = rollout.duty(node).filter(is_new) else { continue };
-            if awaited_upgrade(board, rollout, node).is_some() {
+            let Some(assignment) = rollout.assignment(node).filter(is_new) else { continue };
+            if awaited_upgrade(cluster_state, rollout, node).is_some() {
                 continue;
             }
             let Ok(master) = agent.master() else { continue };
             let (cancel, cancelled) = watch::channel(false);
-            let errand = Errand {
+            let worker = RolloutWorker {
                 agent: agent.clone(),
                 master,
                 rollout: rollout.clone(),
-                duty,
+                assignment,
                 cancelled,
                 set: Default::default(),
             };
-            self.errands.push(Running {
+            self.workers.push(Running {
                 rollout: rollout.id.clone(),
-                duty,
-                handle: spawn_local(errand.run()),
+                assignment,
+                handle: spawn_local(worker.run()),
                 cancel,
             });
         }
@@ -153,31 +158,37 @@ impl Follower {
 }
 
 /// A full etcd gives no lease, and must still be followed.
-async fn announce(agent: &Agent, master: &Master, board: &Board) {
-    let (node, key_id) = (&master.settings.node, Some(board.key_id.clone()));
-    let is_own = |who: &Attendant| who.node == *node && who.key_id == key_id;
-    if board.agents.iter().any(is_own) && agent.presence.borrow().is_some() {
+async fn announce(agent: &Agent, master: &Master, cluster_state: &ClusterState) {
+    let (node, key_id) = (&master.settings.node, Some(cluster_state.key_id.clone()));
+    let is_own = |who: &AgentRegistration| who.node == *node && who.key_id == key_id;
+    if cluster_state.agents.iter().any(is_own) && agent.presence.borrow().is_some() {
         return;
     }
-    let who = Attendant {
+    let who = AgentRegistration {
         node: node.clone(),
         address: master.node().await.address(),
         version: socket::VERSION.into(),
         key_id,
     };
     let record = move |lease| Write::Attend { who: who.clone(), lease };
-    if let Ok(presence) = async { Presence::announce(master.ledger().await?, record).await }.await {
+    if let Ok(presence) =
+        async { Presence::announce(master.state_store().await?, record).await }.await
+    {
         agent.presence.replace(Some(presence));
     }
 }
 
-async fn pass_over_the_absent(agent: &Agent, master: &Master, board: &Board) -> Result<(), Fault> {
-    for rollout in &board.rollouts.recent {
+async fn pass_over_the_absent(
+    agent: &Agent,
+    master: &Master,
+    cluster_state: &ClusterState,
+) -> Result<(), Fault> {
+    for rollout in &cluster_state.rollouts.recent {
         let mut without = rollout.clone();
-        without.miss(|node| node == master.settings.node || board.has_agent(node));
+        without.miss(|node| node == master.settings.node || cluster_state.has_agent(node));
         if without != *rollout {
-            amend(agent, master, &rollout.id, |rollout, board| {
-                rollout.miss(|node| node == master.settings.node || board.has_agent(node));
+            amend(agent, master, &rollout.id, |rollout, cluster_state| {
+                rollout.miss(|node| node == master.settings.node || cluster_state.has_agent(node));
             })
             .await?;
         }
@@ -186,18 +197,25 @@ async fn pass_over_the_absent(agent: &Agent, master: &Master, board: &Board) -> 
 }
 
 /// While an upgrade is half done, no master begins its turn. A rollback goes ahead.
-fn awaited_upgrade(board: &Board, rollout: &Rollout, node: &str) -> Option<String> {
-    rollout.duty(node).filter(|duty| duty.task == Task::Await && !rollout.backing)?;
-    participants::mixed_versions(&board.agents, socket::VERSION)
+fn awaited_upgrade(cluster_state: &ClusterState, rollout: &Rollout, node: &str) -> Option<String> {
+    rollout
+        .assignment(node)
+        .filter(|assignment| assignment.task == Task::Await && !rollout.rolling_back)?;
+    participants::mixed_versions(&cluster_state.agents, socket::VERSION)
 }
 
-async fn report_upgrade(agent: &Agent, master: &Master, board: &Board) -> Result<(), Fault> {
+async fn report_upgrade(
+    agent: &Agent,
+    master: &Master,
+    cluster_state: &ClusterState,
+) -> Result<(), Fault> {
     let node = &master.settings.node;
-    if let Some(rollout) = board.rollouts.active()
-        && let Some((duty, reason)) = rollout.duty(node).zip(awaited_upgrade(board, rollout, node))
+    if let Some(rollout) = cluster_state.rollouts.active()
+        && let Some((assignment, reason)) =
+            rollout.assignment(node).zip(awaited_upgrade(cluster_state, rollout, node))
     {
-        let waits = |rollout: &mut Rollout, _: &Board| {
-            rollout.hear(node, duty, Report::Waiting(reason.clone()));
+        let waits = |rollout: &mut Rollout, _: &ClusterState| {
+            rollout.record_report(node, assignment, Report::Waiting(reason.clone()));
         };
         amend(agent, master, &rollout.id, waits).await?;
     }
@@ -207,18 +225,23 @@ async fn report_upgrade(agent: &Agent, master: &Master, board: &Board) -> Result
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::protocol::rollout::{Phase, Seat};
+    use crate::protocol::rollout::{NodeStatus, Phase};
 
     #[test]
     fn a_half_done_upgrade_holds_the_next_turn_and_never_a_rollback() {
-        let seats = vec![Seat { node: "m1".into(), ..Seat::default() }];
-        let mut rollout = Rollout { seats, phase: Phase::Change, ..Rollout::default() };
-        let older =
-            Attendant { node: "m2".into(), version: "0.2.0".into(), ..Attendant::default() };
-        let board = Board { agents: vec![older], ..Board::default() };
-        assert!(awaited_upgrade(&board, &rollout, "m1").unwrap().contains("upgrade m2 (0.2.0)"));
-        assert_eq!(awaited_upgrade(&Board::default(), &rollout, "m1"), None);
-        rollout.backing = true;
-        assert_eq!(awaited_upgrade(&board, &rollout, "m1"), None);
+        let nodes = vec![NodeStatus { node: "m1".into(), ..NodeStatus::default() }];
+        let mut rollout = Rollout { nodes, phase: Phase::Change, ..Rollout::default() };
+        let older = AgentRegistration {
+            node: "m2".into(),
+            version: "0.2.0".into(),
+            ..AgentRegistration::default()
+        };
+        let cluster_state = ClusterState { agents: vec![older], ..ClusterState::default() };
+        assert!(
+            awaited_upgrade(&cluster_state, &rollout, "m1").unwrap().contains("upgrade m2 (0.2.0)")
+        );
+        assert_eq!(awaited_upgrade(&ClusterState::default(), &rollout, "m1"), None);
+        rollout.rolling_back = true;
+        assert_eq!(awaited_upgrade(&cluster_state, &rollout, "m1"), None);
     }
 }

@@ -8,17 +8,17 @@ use crate::journal::store::Scan;
 use crate::operations::jobs::status;
 use crate::plan::drift::{Drift, DriftStatus};
 use crate::protocol::drift_report::MasterReport;
-use crate::protocol::records::Board;
+use crate::protocol::records::ClusterState;
 use crate::protocol::run::state::Phase;
 
 #[derive(Default)]
-pub struct Picture {
+pub struct AgentStatus {
     /// Why the configuration cannot be read.
     pub misconfigured: Option<String>,
     /// Why recovery cannot work, such as a damaged journal.
     pub damaged: Option<String>,
     /// `None` while etcd does not answer.
-    pub board: Option<Board>,
+    pub cluster_state: Option<ClusterState>,
     pub drift: Vec<Drift>,
     /// For the other masters.
     pub report: Option<MasterReport>,
@@ -26,29 +26,29 @@ pub struct Picture {
     pub runs: BTreeMap<String, u64>,
     /// The run that needs a person.
     pub stuck: Option<String>,
-    pub jobs: Vec<status::Standing>,
+    pub jobs: Vec<status::JobStatus>,
     /// Job files and diaries that cannot be used, each with the reason.
     pub invalid_jobs: Vec<(PathBuf, String)>,
 }
 
 /// All that the agent keeps of a run.
-pub struct Glimpse {
+pub struct RunSummary {
     pub id: String,
     pub phase: Phase,
     is_stuck: bool,
 }
 
-impl Glimpse {
+impl RunSummary {
     pub fn of(run: Run) -> Self {
         Self { phase: run.state.phase, is_stuck: run.state.is_stuck(), id: run.start.run }
     }
 }
 
-impl Picture {
-    pub fn count(&mut self, scan: &Scan<Glimpse>) {
+impl AgentStatus {
+    pub fn count(&mut self, scan: &Scan<RunSummary>) {
         self.runs.clone_from(&scan.pruned.outcomes);
         let ended =
-            |run: &Glimpse| if let Phase::Ended(how) = run.phase { Some(how) } else { None };
+            |run: &RunSummary| if let Phase::Ended(how) = run.phase { Some(how) } else { None };
         let damaged = scan.damaged.iter().filter_map(|run| run.outcome);
         for outcome in scan.runs.iter().filter_map(ended).chain(damaged) {
             *self.runs.entry(crate::word(outcome)).or_default() += 1;
@@ -64,14 +64,15 @@ impl Picture {
 
     /// One line, with what matters most first.
     pub fn headline(&self, step: Option<String>) -> String {
-        let rollout = self.board.as_ref().and_then(|board| board.rollouts.active());
+        let rollout =
+            self.cluster_state.as_ref().and_then(|cluster_state| cluster_state.rollouts.active());
         let drifted = self.drift.iter().filter(|drift| drift.state == DriftStatus::Drifted);
         let parts = [
             self.trouble().cloned(),
             self.stuck.as_ref().map(|run| format!("run {run} needs a person")),
             step,
             rollout.map(|rollout| format!("rollout of {}: {}", rollout.title(), rollout.state())),
-            self.board.is_none().then(|| "waiting for etcd".into()),
+            self.cluster_state.is_none().then(|| "waiting for etcd".into()),
         ];
         let parts = parts
             .into_iter()

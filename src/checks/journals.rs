@@ -2,10 +2,10 @@
 
 use super::{Check, CheckId, Verdict};
 use crate::journal::damage::Damaged;
-use crate::journal::store::Store;
+use crate::journal::store::RunStore;
 
 /// For `health`. `None` if every journal can be read.
-pub fn check(store: &Store) -> Option<Check> {
+pub fn check(store: &RunStore) -> Option<Check> {
     let damaged = store.damaged().ok()?;
     let worst = damaged.iter().min_by_key(|run| run.ended)?;
     let verdict = if worst.ended { Verdict::Warn } else { Verdict::Fail };

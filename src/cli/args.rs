@@ -8,7 +8,7 @@ use std::time::Duration;
 use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
 
 use super::jobs::JobsCommand;
-use super::rollout::{Form, RolloutArgs, TermsArgs};
+use super::rollout::{Form, RolloutArgs, RolloutOptionArgs};
 use crate::change::Component;
 use crate::host::sandbox;
 use crate::profile::duration;
@@ -449,7 +449,7 @@ pub struct SyncArgs {
     #[arg(long, default_value = "auto", value_name = "FORM")]
     pub progress: Form,
     #[command(flatten)]
-    pub terms: TermsArgs,
+    pub options: RolloutOptionArgs,
 }
 
 #[derive(Debug, Subcommand)]

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::output::{BAD, FAINT, Report, paint};
-use crate::checks::doctor::{Fault, Patient};
+use crate::checks::doctor::{DiagnosisInput, Fault};
 use crate::checks::health;
 use crate::list;
 use crate::observe::control_plane::{Deadline, Depth};
@@ -23,12 +23,14 @@ pub async fn doctor(master: &Master, timeout: Duration) -> Report {
     let (seen, cron_jobs) = tokio::join!(master.observe(timeout, Depth::Quick), cron_jobs);
     let mut unchecked = Vec::from_iter(cron_jobs.as_ref().err().map(|_| "CronJobs"));
     unchecked.extend(seen.etcd.is_err().then_some("etcd's quota"));
-    unchecked.extend(seen.board.is_err().then_some("the lock"));
+    unchecked.extend(seen.cluster_state.is_err().then_some("the lock"));
     let (version, stuck) = cron_jobs.ok().unzip();
     let (profile, stuck) = (master.profile(), &stuck.unwrap_or_default());
-    let mut faults = Patient { seen: &seen, profile, version, stuck }.faults();
+    let mut faults = DiagnosisInput { seen: &seen, profile, version, stuck }.faults();
     faults.extend(
-        drift::check(master, seen.board.as_ref().ok(), timeout / 4).await.and_then(Fault::of_drift),
+        drift::check(master, seen.cluster_state.as_ref().ok(), timeout / 4)
+            .await
+            .and_then(Fault::of_drift),
     );
 
     let mut text: String = faults.iter().map(lines).collect::<Vec<_>>().join("\n");

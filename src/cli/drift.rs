@@ -48,7 +48,7 @@ pub async fn drift(master: &Master, all: bool) -> Result<Report, Failure> {
     let mut reports = match (&no_record, all) {
         (Some(_), _) => Vec::new(),
         (None, true) => master.other_reports().await?,
-        (None, false) => master.reports(&master.board().await?),
+        (None, false) => master.reports(&master.cluster_state().await?),
     };
     reports.push((node.clone(), Ok(own)));
     reports.sort_by(|a, b| a.0.cmp(&b.0));

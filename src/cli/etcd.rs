@@ -8,21 +8,24 @@ use super::args::Waiting;
 use super::failure::Failure;
 use super::operator::Operator;
 use super::output::{Exit, Report};
-use super::session::Desk;
+use super::session::CliSession;
 use crate::checks::health::size;
 use crate::observe::master::Master;
 use crate::operations::request::{Outcomes, Task};
-use crate::protocol::run::event::{Consent, Event};
+use crate::protocol::run::event::{Event, RunOptions};
 use crate::protocol::run::goal::{Goal, Work};
 
 /// The agent takes the local lock for a moment now and then.
 const LOCK_WAIT: Duration = Duration::from_secs(10);
 
 pub async fn defrag(master: &Master, compact: bool, yes: bool) -> Result<Report, Failure> {
-    let (desk, etcd) =
-        (Desk::new(master, &Waiting { yes, lock_wait: LOCK_WAIT })?, master.etcd().await?);
-    desk.operator.confirm("Defragment each member in turn? Each serves nothing meanwhile.").await?;
-    let turn = desk.await_turn().await?;
+    let (session, etcd) =
+        (CliSession::new(master, &Waiting { yes, lock_wait: LOCK_WAIT })?, master.etcd().await?);
+    session
+        .operator
+        .confirm("Defragment each member in turn? Each serves nothing meanwhile.")
+        .await?;
+    let turn = session.await_local_lock().await?;
     // A full etcd may be why that run needs a person. It stays as it is.
     let stuck = match master.store.open_run()? {
         Some(run) if !run.state.is_stuck() || !etcd.is_full().await? => {
@@ -38,8 +41,8 @@ pub async fn defrag(master: &Master, compact: bool, yes: bool) -> Result<Report,
         attempt: String::new(),
         work: Work::Defragment { compact },
     };
-    let task = Task::Begin { goal: goal.into(), consent: Consent::default(), stuck, part: None };
-    let run = master.store.run(&desk.submit(task, turn, Outcomes::Skip).await?.run)?;
+    let task = Task::Begin { goal: goal.into(), options: RunOptions::default(), stuck, part: None };
+    let run = master.store.run(&session.submit(task, turn, Outcomes::Skip).await?.run)?;
     let (mut members, mut text) = (Vec::new(), String::new());
     for record in &run.records {
         if let Event::Defragmented { member, before, after } = &record.event {

@@ -5,7 +5,7 @@ use std::error::Error;
 use serde_json::json;
 
 use super::output::{Exit, Report};
-use crate::operations::request::Mishap;
+use crate::operations::request::RunError;
 use crate::ports::units;
 use crate::protocol::records::RecordError;
 use crate::protocol::run::event::{Cause, Fault};
@@ -47,13 +47,15 @@ impl From<Fault> for Failure {
     }
 }
 
-impl From<Mishap> for Failure {
-    fn from(mishap: Mishap) -> Self {
+impl From<RunError> for Failure {
+    fn from(run_error: RunError) -> Self {
         let advice =
             "The run stopped there, and the lock is kept. Make room, then run `quorate recover`.";
-        match mishap {
-            Mishap::Untouched(fault) => fault.into(),
-            Mishap::Stranded(reason) => Self::new(Exit::NeedsPerson, format!("{reason}\n{advice}")),
+        match run_error {
+            RunError::Untouched(fault) => fault.into(),
+            RunError::Stranded(reason) => {
+                Self::new(Exit::NeedsPerson, format!("{reason}\n{advice}"))
+            }
         }
     }
 }

@@ -20,7 +20,9 @@ pub async fn health(master: &Master, timeout: Duration, wait: Option<Duration>) 
         let seen = master.observe(timeout, depth).await;
         let own = |check| Finding { master: Some(seen.masters[0].name.clone()), check };
         let drift = match depth {
-            Depth::Thorough => drift::check(master, seen.board.as_ref().ok(), timeout / 4).await,
+            Depth::Thorough => {
+                drift::check(master, seen.cluster_state.as_ref().ok(), timeout / 4).await
+            }
             Depth::Quick => None,
         };
         health::judge(&seen)

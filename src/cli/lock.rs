@@ -9,65 +9,75 @@ use crate::cluster::Error;
 use crate::observe::master::Master;
 use crate::ports::Clock;
 use crate::protocol::lock;
-use crate::protocol::records::{Board, Claimant, Holder, Lock, Override, RecordError, Write};
+use crate::protocol::records::{
+    Claimant, ClusterState, Holder, Lock, Override, RecordError, Write,
+};
 
 pub async fn status(master: &Master) -> Result<Report, Failure> {
-    let board = master.board().await?;
-    let mut text = text(master.env.clock, &board);
-    for Override { action, subject, by, reason, at } in &board.overrides {
+    let cluster_state = master.cluster_state().await?;
+    let mut text = text(master.env.clock, &cluster_state);
+    for Override { action, subject, by, reason, at } in &cluster_state.overrides {
         let subject = subject.as_ref().map(|who| format!(" of {}", who.node)).unwrap_or_default();
         text += &format!("{at:.0}: {action}{subject} by {by}: {reason}\n");
     }
-    Ok(Report::new("Lock", json(&board), text))
+    Ok(Report::new("Lock", json(&cluster_state), text))
 }
 
 /// Spelled out, so that the stored records and this output can each grow without the other.
-pub fn json(board: &Board) -> Value {
+pub fn json(cluster_state: &ClusterState) -> Value {
     let about = |who: &Claimant, mut more: Value| {
         (more["node"], more["address"]) = (json!(who.node), json!(who.address));
         (more["run"], more["change"]) = (json!(who.run), json!(who.change));
         more
     };
     let who = |who: &Claimant| about(who, json!({}));
-    let (state, holder) = match &board.lock {
+    let (state, holder) = match &cluster_state.lock {
         Lock::Free => ("free", None),
         Lock::Unreadable(_) => ("unreadable", None),
         Lock::Held(Holder { who, step, since, needs_person }) => {
-            let alive = board.is_present(&who.run);
+            let alive = cluster_state.is_present(&who.run);
             let more =
                 json!({"step": step, "since": since, "alive": alive, "needsPerson": needs_person});
             ("held", Some(about(who, more)))
         }
     };
-    let failures =
-        board.failures.values().map(|f| about(&f.who, json!({"reason": f.reason, "at": f.at})));
-    let overrides = board.overrides.iter().map(|Override { action, subject, by, reason, at }| {
-        json!({
-            "action": action,
-            "subject": subject.as_ref().map(who),
-            "by": by,
-            "reason": reason,
-            "at": at,
-        })
-    });
+    let failures = cluster_state
+        .failures
+        .values()
+        .map(|f| about(&f.who, json!({"reason": f.reason, "at": f.at})));
+    let overrides =
+        cluster_state.overrides.iter().map(|Override { action, subject, by, reason, at }| {
+            json!({
+                "action": action,
+                "subject": subject.as_ref().map(who),
+                "by": by,
+                "reason": reason,
+                "at": at,
+            })
+        });
     json!({
         "state": state,
         "holder": holder,
-        "waiters": board.waiters().map(who).collect::<Vec<_>>(),
-        "countedDown": board.down.iter().map(who).collect::<Vec<_>>(),
+        "waiters": cluster_state.waiters().map(who).collect::<Vec<_>>(),
+        "countedDown": cluster_state.down.iter().map(who).collect::<Vec<_>>(),
         "failures": failures.collect::<Vec<_>>(),
         "overrides": overrides.collect::<Vec<_>>(),
-        "rejected": board.rejected,
-        "etcdRestored": board.restored,
-        "trustsReplacedKey": board.trusts_replaced_key,
+        "rejected": cluster_state.rejected,
+        "etcdRestored": cluster_state.restored,
+        "trustsReplacedKey": cluster_state.trusts_replaced_key,
     })
 }
 
-pub fn text(clock: &dyn Clock, board: &Board) -> String {
-    let mut lines = vec![lock::describe(board, clock.now())];
-    lines.extend(lock::advice(board).map(|advice| format!("  {advice}")));
-    lines.extend(board.waiters().map(|who| format!("  {} waits, with {}", who.node, who.change)));
-    let forced_out = board.down.iter().filter(|who| board.unreadable_marker(&who.node).is_none());
+pub fn text(clock: &dyn Clock, cluster_state: &ClusterState) -> String {
+    let mut lines = vec![lock::describe(cluster_state, clock.now())];
+    lines.extend(lock::advice(cluster_state).map(|advice| format!("  {advice}")));
+    lines.extend(
+        cluster_state.waiters().map(|who| format!("  {} waits, with {}", who.node, who.change)),
+    );
+    let forced_out = cluster_state
+        .down
+        .iter()
+        .filter(|who| cluster_state.unreadable_marker(&who.node).is_none());
     lines.extend(forced_out.map(|Claimant { node, .. }| {
         let how = format!("`quorate recover` there, or `quorate lock fence {node} --reason TEXT`");
         paint(
@@ -77,23 +87,24 @@ pub fn text(clock: &dyn Clock, board: &Board) -> String {
             ),
         )
     }));
-    lines.extend(board.failures.values().map(|failure| {
+    lines.extend(cluster_state.failures.values().map(|failure| {
         let reason = failure.reason.lines().next().unwrap_or_default();
         format!("{} failed on {} and needs --retry: {reason}", failure.who.change, failure.who.node)
     }));
-    lines.into_iter().map(|line| line + "\n").collect::<String>() + &warnings(board)
+    lines.into_iter().map(|line| line + "\n").collect::<String>() + &warnings(cluster_state)
 }
 
 /// What a person has to do about the records.
-pub fn warnings(board: &Board) -> String {
+pub fn warnings(cluster_state: &ClusterState) -> String {
     let warning = |text: String| paint(WARY, text.replace('\n', "\n  ")) + "\n";
-    let unreadable = board.rejected.iter().map(|rejected| format!("cannot read {rejected}"));
+    let unreadable =
+        cluster_state.rejected.iter().map(|rejected| format!("cannot read {rejected}"));
     let mut lines: Vec<_> = unreadable.collect();
-    if let Some((line, rejected)) = lines.last_mut().zip(board.rejected.last()) {
+    if let Some((line, rejected)) = lines.last_mut().zip(cluster_state.rejected.last()) {
         *line += &format!("\n{}", rejected.cure());
     }
-    lines.extend(board.restored.then(|| RecordError::Restored.to_string()));
-    lines.extend(board.trusts_replaced_key.then(|| {
+    lines.extend(cluster_state.restored.then(|| RecordError::Restored.to_string()));
+    lines.extend(cluster_state.trusts_replaced_key.then(|| {
         "quorate still trusts a key that has been replaced on this master\nOnce every master has \
          the new key, end that with `quorate records rekey --reason TEXT`."
             .into()
@@ -115,8 +126,8 @@ pub fn record(
     Override { action: action.into(), subject, by, reason, at: master.env.now() }
 }
 
-fn holder(board: &Board) -> Option<Claimant> {
-    if let Lock::Held(holder) = &board.lock { Some(holder.who.clone()) } else { None }
+fn holder(cluster_state: &ClusterState) -> Option<Claimant> {
+    if let Lock::Held(holder) = &cluster_state.lock { Some(holder.who.clone()) } else { None }
 }
 
 pub async fn release(
@@ -125,28 +136,28 @@ pub async fn release(
     fenced: bool,
     yes: bool,
 ) -> Result<Report, Failure> {
-    let (operator, ledger) = (Operator::attend(master.env, yes)?, master.ledger().await?);
-    let shown = ledger.read().await?;
+    let (operator, state_store) = (Operator::attend(master.env, yes)?, master.state_store().await?);
+    let shown = state_store.read().await?;
     if shown.lock != Lock::Free {
         master.env.terminal.tell(&format!("{}\n", lock::describe(&shown, master.env.now())));
         operator.confirm("Release it by force? This does not stop or repair that master.").await?;
         let action = if fenced { "forced-release-fenced" } else { "forced-release" };
         let record = record(master, action, holder(&shown), reason);
-        let decide = |board: &Board| match &board.lock {
-            _ if board.overrides.contains(&record) => (Vec::new(), true),
+        let decide = |cluster_state: &ClusterState| match &cluster_state.lock {
+            _ if cluster_state.overrides.contains(&record) => (Vec::new(), true),
             Lock::Free => (Vec::new(), true),
-            _ if holder(board) != record.subject => (Vec::new(), false),
-            _ => (lock::force(board, &record, fenced), true),
+            _ if holder(cluster_state) != record.subject => (Vec::new(), false),
+            _ => (lock::force(cluster_state, &record, fenced), true),
         };
-        let released = match ledger.update(decide).await {
+        let released = match state_store.update(decide).await {
             // A full etcd takes neither the record nor a marker, but does take a deletion.
             Err(Error::NoSpace) if fenced => {
-                let unlock = |board: &Board| {
-                    let (mut writes, unchanged) = decide(board);
+                let unlock = |cluster_state: &ClusterState| {
+                    let (mut writes, unchanged) = decide(cluster_state);
                     writes.retain(|write| *write == Write::Unlock);
                     (writes, unchanged)
                 };
-                ledger.update(unlock).await?
+                state_store.update(unlock).await?
             }
             Err(Error::NoSpace) => {
                 let message = "etcd is full, so the holder cannot be marked as down\n\
@@ -171,8 +182,8 @@ pub async fn fence(
     reason: String,
     yes: bool,
 ) -> Result<Report, Failure> {
-    let (operator, ledger) = (Operator::attend(master.env, yes)?, master.ledger().await?);
-    let marked = ledger.read().await?.down.into_iter().find(|who| who.node == node);
+    let (operator, state_store) = (Operator::attend(master.env, yes)?, master.state_store().await?);
+    let marked = state_store.read().await?.down.into_iter().find(|who| who.node == node);
     let marked = marked.ok_or_else(|| {
         Failure::new(
             Exit::Usage,
@@ -183,6 +194,6 @@ pub async fn fence(
         .confirm(&format!("Are you sure that run {} on {node} cannot act again?", marked.run))
         .await?;
     let record = record(master, "fenced", Some(marked), reason);
-    ledger.update(|board| (lock::fence(board, &record), ())).await?;
+    state_store.update(|cluster_state| (lock::fence(cluster_state, &record), ())).await?;
     status(master).await
 }

@@ -44,7 +44,7 @@ use crate::ports::{Env, Fs};
 use args::{BundleCommand, Cli, Command, EtcdCommand, LockCommand};
 use failure::Failure;
 use output::{Exit, Report};
-use request::Wish;
+use request::RunRequest;
 
 /// Becomes the binary that a process runs, in a sandbox, or says why it cannot.
 pub type EnterSandbox = fn(u32, &[String]) -> std::io::Result<std::convert::Infallible>;
@@ -112,16 +112,18 @@ async fn on_master(env: Env, cli: Cli) -> Result<Report, Failure> {
     };
     match cli.command {
         Command::Plan { change, accepted, exit_code, .. } => {
-            let goal = Wish::Apply { set: change::load(env.fs, &change)?, prune: change.prune };
+            let goal =
+                RunRequest::Apply { set: change::load(env.fs, &change)?, prune: change.prune };
             let permits = args::Permits { accept: accepted.accept, ..Default::default() };
             plan::plan(&master()?, &goal, &permits, exit_code).await
         }
         Command::Apply { change, options, verify_wait } => {
-            let wish = Wish::Apply { set: change::load(env.fs, &change)?, prune: change.prune };
-            run::change(&master()?, wish, options, verify_wait).await
+            let request =
+                RunRequest::Apply { set: change::load(env.fs, &change)?, prune: change.prune };
+            run::change(&master()?, request, options, verify_wait).await
         }
         Command::Revert { name, options } => {
-            run::change(&master()?, Wish::Revert(name), options, None).await
+            run::change(&master()?, RunRequest::Revert(name), options, None).await
         }
         Command::Recover(options) => run::recover(&master()?, options).await,
         Command::Health { wait, look } => Ok(health::health(&master()?, look.timeout, wait).await),

@@ -15,7 +15,7 @@ use crate::checks::spelling;
 use crate::manifest::{self, Pod};
 use crate::plan::{self, Current, Resolved, diff};
 use crate::ports::Env;
-use crate::protocol::run::event::Consent;
+use crate::protocol::run::event::RunOptions;
 
 pub fn edit(
     env: Env,
@@ -71,7 +71,7 @@ fn edited(
     }
     let (set, before) = (change::load(env.fs, args)?, change::read(env.fs, path)?);
     let accept = accepted.accept.iter().copied().chain(set.accepts()).collect();
-    let consent = Consent { accept, ..Consent::default() };
+    let options = RunOptions { accept, ..RunOptions::default() };
     let node = NodeValues { name: node.node_name.clone(), address: node.node_address };
     let blame = |error: manifest::Error| {
         let exit = if error.is_refusal() { Exit::Refused } else { Exit::Usage };
@@ -101,7 +101,7 @@ fn edited(
         after = manifest::edit(&after, &edits).map_err(blame)?;
         let misses = edits.iter().flat_map(|edit| pod.near_misses(edit));
         let checks = misses.filter_map(|miss| spelling::judge(&miss, ""));
-        let checks: Vec<_> = checks.map(|check| consent.weigh(check)).collect();
+        let checks: Vec<_> = checks.map(|check| options.weigh(check)).collect();
         refusal(checks.iter().filter(|check| check.blocks())).map_or(Ok(()), Err)?;
         edits
             .iter()

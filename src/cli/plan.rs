@@ -5,7 +5,7 @@ use serde_json::json;
 use super::args::Permits;
 use super::failure::Failure;
 use super::output::{Exit, Report, STRONG, WARY, check_lines, paint, paint_diff};
-use super::request::Wish;
+use super::request::RunRequest;
 use crate::engine::outcomes;
 use crate::engine::steps::GapRule;
 use crate::journal::run::Run;
@@ -16,32 +16,32 @@ use crate::operations::review::Review;
 use crate::plan::{Plan, Stage, diff, mask};
 use crate::ports::Env;
 use crate::profile::Profile;
-use crate::protocol::run::event::Consent;
+use crate::protocol::run::event::RunOptions;
 
 pub async fn review(
     master: &Master,
-    wish: &Wish,
+    request: &RunRequest,
     permits: &Permits,
     open: Option<&Run>,
 ) -> Result<Review, Failure> {
-    let consent = Consent {
+    let options = RunOptions {
         expect: permits.expect.clone(),
         accept: permits.accept.iter().copied().collect(),
         allow_outage: permits.allow_outage,
         break_glass: permits.reason.clone().filter(|_| permits.break_glass),
         reason: permits.reason.clone(),
-        ..Consent::default()
+        ..RunOptions::default()
     };
-    Ok(Review::new(master, wish.goal(master).await?, consent, permits.retry, open).await?)
+    Ok(Review::new(master, request.goal(master).await?, options, permits.retry, open).await?)
 }
 
 pub async fn plan(
     master: &Master,
-    wish: &Wish,
+    request: &RunRequest,
     permits: &Permits,
     exit_code: bool,
 ) -> Result<Report, Failure> {
-    let review = review(master, wish, permits, master.store.open_run()?.as_ref()).await?;
+    let review = review(master, request, permits, master.store.open_run()?.as_ref()).await?;
     let report = Report::new("Plan", review.json(master), review.text(master));
     Ok(match review.refusal().map(Failure::from) {
         Some(failure) => report.failing(failure.exit, failure.message),

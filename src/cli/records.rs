@@ -6,11 +6,11 @@ use super::args::{RecordsCommand, Why};
 use super::failure::Failure;
 use super::output::{Exit, Report};
 use super::{lock, operator};
-use crate::cluster::state_store::{Ledger, read_key};
+use crate::cluster::state_store::{StateStore, read_key};
 use crate::list;
 use crate::observe::master::Master;
 use crate::protocol::lock::record_override;
-use crate::protocol::records::{ASIDE, Board};
+use crate::protocol::records::{ASIDE, ClusterState};
 use crate::protocol::seal::Flaw;
 
 pub async fn records(master: &Master, command: RecordsCommand) -> Result<Report, Failure> {
@@ -18,7 +18,7 @@ pub async fn records(master: &Master, command: RecordsCommand) -> Result<Report,
     | RecordsCommand::Rekey { why, .. }
     | RecordsCommand::ConfirmRestore { why }) = &command;
     operator::require_reachable(master.env.terminal, why.yes)?;
-    let session = Session { master, ledger: &*master.ledger().await?, why };
+    let session = Session { master, state_store: &*master.state_store().await?, why };
     match &command {
         RecordsCommand::SetAside { keys, .. } => session.set_aside(keys).await?,
         RecordsCommand::Rekey { old_key, .. } => session.rekey(old_key.as_deref()).await?,
@@ -29,14 +29,14 @@ pub async fn records(master: &Master, command: RecordsCommand) -> Result<Report,
 
 struct Session<'a> {
     master: &'a Master,
-    ledger: &'a Ledger,
+    state_store: &'a StateStore,
     why: &'a Why,
 }
 
 impl Session<'_> {
     /// With no `keys`, all of them.
     async fn set_aside(&self, keys: &[String]) -> Result<(), Failure> {
-        let mut chosen = self.ledger.unreadable().await?;
+        let mut chosen = self.state_store.unreadable().await?;
         if let Some(key) = keys.iter().find(|key| chosen.iter().all(|record| record.key != **key)) {
             let message = format!(
                 "{key} is not among the records that cannot be read\nNothing was changed. \
@@ -51,7 +51,7 @@ impl Session<'_> {
         }
         if chosen.iter().any(|record| record.flaw == Flaw::Seal) {
             // The other masters may read these perfectly well.
-            require_same_key(self.ledger.read().await?.unreadable_agents())?;
+            require_same_key(self.state_store.read().await?.unreadable_agents())?;
         }
         let lines: String = chosen.iter().map(|record| format!("{record}\n")).collect();
         let question = format!(
@@ -62,7 +62,7 @@ impl Session<'_> {
         let more = more.map(|more| format!(" and {more} more")).unwrap_or_default();
         self.agree("set-aside", &question, &format!(" ({}{more})", chosen[0].key)).await?;
         for record in &chosen {
-            self.ledger.set_aside(&record.key).await?;
+            self.state_store.set_aside(&record.key).await?;
         }
         self.master.env.terminal.tell(&format!("the copies are under {ASIDE} in etcd\n"));
         Ok(())
@@ -71,10 +71,13 @@ impl Session<'_> {
     async fn rekey(&self, old_key: Option<&Path>) -> Result<(), Failure> {
         if let Some(path) = old_key {
             let look = async || {
-                Ok::<_, Failure>((self.ledger.unreadable().await?, self.ledger.read().await?.lock))
+                Ok::<_, Failure>((
+                    self.state_store.unreadable().await?,
+                    self.state_store.read().await?.lock,
+                ))
             };
             let before = look().await?;
-            self.ledger.trust(read_key(self.master.env.fs, path).map_err(Failure::input)?);
+            self.state_store.trust(read_key(self.master.env.fs, path).map_err(Failure::input)?);
             if look().await? == before {
                 let message = format!(
                     "{} opens no record that cannot be read without it\nNothing was changed.",
@@ -83,23 +86,23 @@ impl Session<'_> {
                 return Err(Failure::new(Exit::Refused, message));
             }
         }
-        let board = self.ledger.read().await?;
-        if old_key.is_none() && !board.trusts_replaced_key {
+        let cluster_state = self.state_store.read().await?;
+        if old_key.is_none() && !cluster_state.trusts_replaced_key {
             self.master
                 .env
                 .terminal
                 .tell("nothing to do: the records have today's key, and no other is trusted\n");
             return Ok(());
         }
-        require_same_key(agents_with_another_key(&board))?;
+        require_same_key(agents_with_another_key(&cluster_state))?;
         let question = "A master that still has the old key file will no longer read the records. \
             Does every master have the new one?";
         self.agree("rekey", question, "").await?;
-        Ok(self.ledger.rekey().await?)
+        Ok(self.state_store.rekey().await?)
     }
 
     async fn confirm_restore(&self) -> Result<(), Failure> {
-        if !self.ledger.read().await?.restored {
+        if !self.state_store.read().await?.restored {
             self.master
                 .env
                 .terminal
@@ -109,19 +112,25 @@ impl Session<'_> {
         let question = "A rollout that the snapshot holds stays ended. Jobs go on, and so does the \
             repair of drift. Confirm the restore?";
         self.agree("confirm-restore", question, "").await?;
-        Ok(self.ledger.confirm_restore().await?)
+        Ok(self.state_store.confirm_restore().await?)
     }
 
     async fn agree(&self, action: &str, question: &str, detail: &str) -> Result<(), Failure> {
         operator::ask(self.master.env.terminal, self.why.yes, question).await?;
         let record = lock::record(self.master, action, None, self.why.reason.clone() + detail);
-        Ok(self.ledger.update(|board| (record_override(board, &record), ())).await?)
+        Ok(self
+            .state_store
+            .update(|cluster_state| (record_override(cluster_state, &record), ()))
+            .await?)
     }
 }
 
-fn agents_with_another_key(board: &Board) -> Vec<&str> {
-    let others = board.agents.iter().filter(|agent| agent.key_id.as_ref() != Some(&board.key_id));
-    others.map(|agent| agent.node.as_str()).chain(board.unreadable_agents()).collect()
+fn agents_with_another_key(cluster_state: &ClusterState) -> Vec<&str> {
+    let others = cluster_state
+        .agents
+        .iter()
+        .filter(|agent| agent.key_id.as_ref() != Some(&cluster_state.key_id));
+    others.map(|agent| agent.node.as_str()).chain(cluster_state.unreadable_agents()).collect()
 }
 
 fn require_same_key(mut others: Vec<&str>) -> Result<(), Failure> {

@@ -10,9 +10,9 @@ use super::args::Waiting;
 use super::failure::Failure;
 use super::output::{Exit, Report};
 use super::run::{acknowledge, open_run};
-use super::session::Desk;
+use super::session::CliSession;
 use crate::host::detect;
-use crate::journal::store::{Store, Turn};
+use crate::journal::store::{LocalLock, RunStore};
 use crate::observe::master::Master;
 use crate::operations::request::Outcomes;
 use crate::ports::Env;
@@ -22,7 +22,7 @@ const UNIT: &str = "quorate.service";
 
 pub async fn prepare(env: Env, config_dir: &Path, wait: Duration) -> Result<Report, Failure> {
     let store =
-        Store::new(env, detect::config(env.fs, config_dir).map_err(Failure::input)?.state_dir());
+        RunStore::new(env, detect::config(env.fs, config_dir).map_err(Failure::input)?.state_dir());
     // A host that is no master, or no longer one, has nothing to finish.
     let _turn = match detect::settings(env, config_dir) {
         Ok(settings) => Some(finish_work(&Master::new(env, settings), wait).await?),
@@ -47,15 +47,15 @@ pub async fn prepare(env: Env, config_dir: &Path, wait: Duration) -> Result<Repo
 }
 
 /// While the turn is held, no other run can begin.
-async fn finish_work(master: &Master, wait: Duration) -> Result<Turn, Failure> {
+async fn finish_work(master: &Master, wait: Duration) -> Result<LocalLock, Failure> {
     require_no_rollout(master).await?;
-    let desk = Desk::new(master, &Waiting { yes: true, lock_wait: wait })?;
-    let mut turn = desk.await_turn().await?;
+    let session = CliSession::new(master, &Waiting { yes: true, lock_wait: wait })?;
+    let mut turn = session.await_local_lock().await?;
     let open = open_run(master, &turn, false).await.map_err(|failure| refusal(failure.message))?;
     if let Some(run) = open.filter(|run| !run.state.is_stuck()) {
-        let task = desk.agree_to_resume(&run, run.state.natural_direction(), false).await?;
-        desk.submit(task, turn, Outcomes::Skip).await?;
-        turn = desk.await_turn().await?;
+        let task = session.agree_to_resume(&run, run.state.natural_direction(), false).await?;
+        session.submit(task, turn, Outcomes::Skip).await?;
+        turn = session.await_local_lock().await?;
     }
     require_no_rollout(master).await?;
     if master.store.open_run()?.is_none() {
@@ -66,9 +66,9 @@ async fn finish_work(master: &Master, wait: Duration) -> Result<Turn, Failure> {
 
 /// Without etcd nobody can tell, and a rollout names a master whose agent is gone.
 async fn require_no_rollout(master: &Master) -> Result<(), Failure> {
-    let board = master.board().await.unwrap_or_default();
-    match board.rollouts.active() {
-        Some(rollout) if rollout.seats.iter().any(|seat| seat.node == master.settings.node) => {
+    let cluster_state = master.cluster_state().await.unwrap_or_default();
+    match cluster_state.rollouts.active() {
+        Some(rollout) if rollout.nodes.iter().any(|status| status.node == master.settings.node) => {
             Err(refusal(format!(
                 "rollout {} of {} needs this master's agent, to go on or to roll back\n\
                  Let it end, or run `quorate rollout abort`.",

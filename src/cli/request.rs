@@ -10,7 +10,7 @@ use crate::plan::desired::DesiredChange;
 use crate::protocol::run::goal::Goal;
 use crate::spelling;
 
-pub enum Wish {
+pub enum RunRequest {
     Apply {
         set: ChangeSet,
         prune: bool,
@@ -19,7 +19,7 @@ pub enum Wish {
     Revert(String),
 }
 
-impl Wish {
+impl RunRequest {
     pub fn is(&self, goal: &Goal) -> bool {
         match (self, goal) {
             (Self::Apply { set, prune: false }, Goal::Apply(own)) => set.digest() == own.digest(),

@@ -5,12 +5,12 @@ use std::time::Duration;
 use super::args::{RecoverArgs, RunArgs};
 use super::failure::Failure;
 use super::output::{Exit, Report};
-use super::request::Wish;
-use super::session::Desk;
+use super::request::RunRequest;
+use super::session::CliSession;
 use super::{plan, run_result};
 use crate::engine::recovery::{self, OpenRun};
 use crate::journal::run::Run;
-use crate::journal::store::Turn;
+use crate::journal::store::LocalLock;
 use crate::observe::encryption::running;
 use crate::observe::master::Master;
 use crate::operations::request::{Outcomes, Task};
@@ -23,16 +23,17 @@ use crate::{host, list};
 
 pub async fn change(
     master: &Master,
-    wish: Wish,
+    request: RunRequest,
     options: RunArgs,
     verify_wait: Option<Duration>,
 ) -> Result<Report, Failure> {
     if options.dry_run {
-        return plan::plan(master, &wish, &options.permits, false).await;
+        return plan::plan(master, &request, &options.permits, false).await;
     }
-    let desk = Desk::new(master, &options.waiting)?;
+    let session = CliSession::new(master, &options.waiting)?;
     // A refusal makes not even the state directory.
-    let mut turn = if master.store.exists() { Some(desk.await_turn().await?) } else { None };
+    let mut turn =
+        if master.store.exists() { Some(session.await_local_lock().await?) } else { None };
     let open = match &turn {
         Some(turn) => open_run(master, turn, false).await?,
         None => None,
@@ -41,27 +42,27 @@ pub async fn change(
         && let Some(held) = turn.take()
     {
         let direction = run.state.natural_direction();
-        let task = desk.agree_to_resume(&run, direction, false).await?;
-        if direction == Direction::Forward && wish.is(&run.start.goal) {
-            return desk.see_through(task, held, direction, verify_wait).await;
+        let task = session.agree_to_resume(&run, direction, false).await?;
+        if direction == Direction::Forward && request.is(&run.start.goal) {
+            return session.see_through(task, held, direction, verify_wait).await;
         }
-        let run = master.store.run(&desk.submit(task, held, Outcomes::Skip).await?.run)?;
+        let run = master.store.run(&session.submit(task, held, Outcomes::Skip).await?.run)?;
         master.env.terminal.tell(&format!(
             "run {}: {}\n\n",
             run.start.run,
             run_result::standing(&run, false)
         ));
-        turn = Some(desk.await_turn().await?);
+        turn = Some(session.await_local_lock().await?);
     }
     // What is still open cannot end by itself. This change may be what it needs.
     let stuck = master.store.open_run()?;
 
     running::publish_if_encrypting(master).await;
-    let mut review = plan::review(master, &wish, &options.permits, stuck.as_ref()).await?;
+    let mut review = plan::review(master, &request, &options.permits, stuck.as_ref()).await?;
     if review.proposal.plan.is_empty() {
         review.refusal().map_or(Ok(()), Err)?;
         if stuck.is_none() {
-            record(master, &desk, &review, turn).await?;
+            record(master, &session, &review, turn).await?;
         }
         return Ok(match &stuck {
             Some(run) => run_result::report(run, None, Direction::Forward),
@@ -72,25 +73,25 @@ pub async fn change(
     if let Some(fault) = review.refusal() {
         return Err(fault.into());
     }
-    desk.operator.confirm(&format!("Change {}?", master.settings.node)).await?;
-    if desk.operator.is_asked() {
-        review.consent.expect = Some(review.proposal.digest.clone());
+    session.operator.confirm(&format!("Change {}?", master.settings.node)).await?;
+    if session.operator.is_asked() {
+        review.options.expect = Some(review.proposal.digest.clone());
     }
     let turn = match turn {
         Some(turn) => turn,
-        None => desk.await_turn().await?,
+        None => session.await_local_lock().await?,
     };
     let stuck = stuck.map(|run| run.start.run);
-    let task = Task::Begin { goal: review.goal.into(), consent: review.consent, stuck, part: None };
-    desk.see_through(task, turn, Direction::Forward, verify_wait).await
+    let task = Task::Begin { goal: review.goal.into(), options: review.options, stuck, part: None };
+    session.see_through(task, turn, Direction::Forward, verify_wait).await
 }
 
 /// With nothing to do on the master, what should be in force there may still be another thing.
 async fn record(
     master: &Master,
-    desk: &Desk<'_>,
+    session: &CliSession<'_>,
     review: &Review,
-    turn: Option<Turn>,
+    turn: Option<LocalLock>,
 ) -> Result<(), Failure> {
     let user = master.env.terminal.user();
     match &review.goal {
@@ -98,10 +99,10 @@ async fn record(
         Goal::Apply(set) if master.desired_for(&[], true).await?.is_changed_by(set) => {
             let turn = match turn {
                 Some(turn) => turn,
-                None => desk.await_turn().await?,
+                None => session.await_local_lock().await?,
             };
             let (who, what) =
-                ((&*master.settings.node, &*user), (review.goal.clone(), review.consent.clone()));
+                ((&*master.settings.node, &*user), (review.goal.clone(), review.options.clone()));
             master.store.record_unchanged(
                 who,
                 what,
@@ -115,7 +116,11 @@ async fn record(
 }
 
 /// The open run. Unless a person has `chosen` a direction, only one that is known to be open.
-pub async fn open_run(master: &Master, turn: &Turn, chosen: bool) -> Result<Option<Run>, Failure> {
+pub async fn open_run(
+    master: &Master,
+    turn: &LocalLock,
+    chosen: bool,
+) -> Result<Option<Run>, Failure> {
     let message = match recovery::examine(master, turn).await? {
         OpenRun::None => return Ok(None),
         OpenRun::Unconfirmed(run) if !chosen => recovery::unconfirmed(&run),
@@ -126,10 +131,10 @@ pub async fn open_run(master: &Master, turn: &Turn, chosen: bool) -> Result<Opti
 }
 
 pub async fn recover(master: &Master, options: RecoverArgs) -> Result<Report, Failure> {
-    let desk = Desk::new(master, &options.waiting)?;
-    let turn = desk.await_turn().await?;
+    let session = CliSession::new(master, &options.waiting)?;
+    let turn = session.await_local_lock().await?;
     if options.abandon {
-        return abandon(master, &desk, &turn).await;
+        return abandon(master, &session, &turn).await;
     }
     let chosen = options.finish || options.undo;
     let Some(run) = open_run(master, &turn, chosen).await? else {
@@ -154,16 +159,16 @@ pub async fn recover(master: &Master, options: RecoverArgs) -> Result<Report, Fa
     // The release may have gone through unheard, and another master may be at work by now.
     if run.state.phase == Phase::At(Step::Release)
         && direction != run.state.direction
-        && let Err(error) = master.board().await
+        && let Err(error) = master.cluster_state().await
         && let working = crate::engine::steps::working(master).await
         && run.state.planned.as_ref().is_some_and(|planned| planned.required.is_subset(&working))
     {
         let message = format!("this master works, and it is not known who has the lock: {error}");
         return Err(Failure::new(Exit::Refused, message));
     }
-    let task = desk.agree_to_resume(&run, direction, options.allow_outage).await?;
+    let task = session.agree_to_resume(&run, direction, options.allow_outage).await?;
     let heir = !run.start.inherits.is_empty();
-    let report = desk.see_through(task, turn, direction, None).await?;
+    let report = session.see_through(task, turn, direction, None).await?;
     // A corrective run that came to nothing leaves the run before it as it was.
     Ok(match if heir { master.store.open_run()? } else { None } {
         Some(stuck) => run_result::report(&stuck, None, Direction::Forward),
@@ -171,7 +176,11 @@ pub async fn recover(master: &Master, options: RecoverArgs) -> Result<Report, Fa
     })
 }
 
-async fn abandon(master: &Master, desk: &Desk<'_>, turn: &Turn) -> Result<Report, Failure> {
+async fn abandon(
+    master: &Master,
+    session: &CliSession<'_>,
+    turn: &LocalLock,
+) -> Result<Report, Failure> {
     recovery::examine(master, turn).await?;
     let damaged = master.store.damaged()?;
     if damaged.is_empty() {
@@ -182,7 +191,8 @@ async fn abandon(master: &Master, desk: &Desk<'_>, turn: &Turn) -> Result<Report
         ));
     }
     let ids = list(damaged.iter().map(|run| &run.id));
-    desk.operator
+    session
+        .operator
         .confirm(&format!("Give up {ids}? What they did cannot be reverted then."))
         .await?;
     tracing::warn!("{} gives up the damaged runs {ids}", master.env.terminal.user());
@@ -213,12 +223,12 @@ pub async fn acknowledge(master: &Master) -> Result<Report, Failure> {
     let ended =
         scan.runs.into_iter().chain(scan.damaged.iter().map(|run| run.id.clone())).collect();
     let mut cleared = false;
-    let clear = |board: &_| {
-        let writes = lock::acknowledge(board, node, &ended);
+    let clear = |cluster_state: &_| {
+        let writes = lock::acknowledge(cluster_state, node, &ended);
         cleared |= !writes.is_empty();
         (writes, ())
     };
-    let mut text = match async { master.ledger().await?.update(clear).await }.await {
+    let mut text = match async { master.state_store().await?.update(clear).await }.await {
         Ok(()) if cleared => {
             format!("{node} has no open run, and the other masters now know that\n")
         }

@@ -81,9 +81,9 @@ pub fn summary(run: &Run, alive: bool) -> Summary<'_> {
         },
         failure: state.fault.as_ref().map(|fault| fault.message.as_str()),
         rollback_failure: state.later_fault.as_ref().map(|fault| fault.message.as_str()),
-        accepted: start.consent.accept.iter().copied().collect(),
-        break_glass: start.consent.break_glass.as_deref().filter(|_| state.unlocked),
-        reason: start.consent.reason.as_deref(),
+        accepted: start.options.accept.iter().copied().collect(),
+        break_glass: start.options.break_glass.as_deref().filter(|_| state.unlocked),
+        reason: start.options.reason.as_deref(),
         pending_masters: None,
         rollout: start.part.as_ref().map(|part| part.rollout.as_str()),
         snapshot: state.snapshot.as_deref(),
@@ -109,10 +109,11 @@ pub async fn ended(master: &Master, ending: Ending, aim: Direction) -> Result<Re
     let mut elsewhere = Vec::new();
     if run.state.fault.as_ref().is_some_and(Fault::is_shared)
         && !run.state.unlocked
-        && let Ok(board) = master.board().await
+        && let Ok(cluster_state) = master.cluster_state().await
     {
         elsewhere =
-            shared_failure::advice(master, &board, |failure| failure.who.run == ending.run).await;
+            shared_failure::advice(master, &cluster_state, |failure| failure.who.run == ending.run)
+                .await;
     }
     Ok(describe(&run, ending.lacking, aim, &elsewhere.join("\n")))
 }

@@ -11,19 +11,19 @@ use super::progress::Progress;
 use super::run_result;
 use crate::agent::client::{Client, Heard};
 use crate::journal::run::Run;
-use crate::journal::store::Turn;
+use crate::journal::store::LocalLock;
 use crate::observe::master::Master;
-use crate::operations::request::{self, Ending, Order, Outcomes, Task};
+use crate::operations::request::{self, Ending, ExecutionRequest, Outcomes, Task};
 use crate::protocol::run::event::Direction;
 
-pub struct Desk<'a> {
+pub struct CliSession<'a> {
     master: &'a Master,
     pub operator: Operator,
     lock_wait: Duration,
     progress: Progress,
 }
 
-impl<'a> Desk<'a> {
+impl<'a> CliSession<'a> {
     pub fn new(master: &'a Master, &Waiting { yes, lock_wait }: &Waiting) -> Result<Self, Failure> {
         Ok(Self {
             master,
@@ -33,8 +33,8 @@ impl<'a> Desk<'a> {
         })
     }
 
-    pub async fn await_turn(&self) -> Result<Turn, Failure> {
-        Ok(request::await_turn(
+    pub async fn await_local_lock(&self) -> Result<LocalLock, Failure> {
+        Ok(request::await_local_lock(
             self.master,
             self.lock_wait,
             &self.progress,
@@ -62,10 +62,10 @@ impl<'a> Desk<'a> {
     pub async fn submit(
         &self,
         task: Task,
-        turn: Turn,
+        turn: LocalLock,
         outcomes: Outcomes,
     ) -> Result<Ending, Failure> {
-        let order = Order {
+        let order = ExecutionRequest {
             task,
             user: self.master.env.terminal.user(),
             lock_wait: self.lock_wait,
@@ -89,7 +89,7 @@ impl<'a> Desk<'a> {
     pub async fn see_through(
         &self,
         task: Task,
-        turn: Turn,
+        turn: LocalLock,
         aim: Direction,
         limit: Option<Duration>,
     ) -> Result<Report, Failure> {

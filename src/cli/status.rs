@@ -16,7 +16,7 @@ use crate::observe::master::Master;
 use crate::observe::masters;
 use crate::observe::peers::{self, Copy, Survey};
 use crate::ports::units::UnitState;
-use crate::protocol::records::Board;
+use crate::protocol::records::ClusterState;
 use crate::protocol::rollout::Phase;
 use crate::protocol::run::event::Direction;
 
@@ -28,9 +28,12 @@ struct Row {
 
 /// With nothing under way, this is `status`.
 pub async fn follow(master: &Master) -> Result<Report, Failure> {
-    let board = master.board().await.unwrap_or_default();
-    if let Some(newest) =
-        board.rollouts.recent.last().filter(|rollout| !matches!(rollout.phase, Phase::Ended(_)))
+    let cluster_state = master.cluster_state().await.unwrap_or_default();
+    if let Some(newest) = cluster_state
+        .rollouts
+        .recent
+        .last()
+        .filter(|rollout| !matches!(rollout.phase, Phase::Ended(_)))
     {
         return rollout::follow(master, &newest.id).await;
     }
@@ -47,9 +50,9 @@ pub async fn follow(master: &Master) -> Result<Report, Failure> {
 
 pub async fn status(master: &Master) -> Result<Report, Failure> {
     let (name, profile) = (&master.settings.node, &master.profile().name);
-    let (node, board) =
-        (master.node().await, master.board().await.map_err(|error| cause::chain(&error)));
-    let rows = rows(name, &node, board.as_ref().unwrap_or(&Board::default())).await;
+    let (node, cluster_state) =
+        (master.node().await, master.cluster_state().await.map_err(|error| cause::chain(&error)));
+    let rows = rows(name, &node, cluster_state.as_ref().unwrap_or(&ClusterState::default())).await;
     let units = units(master).await;
     let (Scan { runs, damaged, .. }, alive) = (master.store.scan(Some)?, master.store.is_busy());
     let open = runs.iter().rfind(|run| run.state.is_open());
@@ -76,24 +79,27 @@ pub async fn status(master: &Master) -> Result<Report, Failure> {
         }
     }
     text.extend(damaged.iter().map(history::warning));
-    text += &board.as_ref().map_or_else(
+    text += &cluster_state.as_ref().map_or_else(
         |reason| format!("the lock cannot be read: {}\n", reason.replace('\n', "\n  ")),
-        |board| lock::text(master.env.clock, board),
+        |cluster_state| lock::text(master.env.clock, cluster_state),
     );
 
     let serving = Client::connect(master.env.net).await.is_some();
-    let live: Vec<_> =
-        board.iter().flat_map(|board| &board.agents).map(|agent| &agent.node).collect();
+    let live: Vec<_> = cluster_state
+        .iter()
+        .flat_map(|cluster_state| &cluster_state.agents)
+        .map(|agent| &agent.node)
+        .collect();
     text += if serving { "the agent runs" } else { "the agent does not run" };
     text += &if live.is_empty() {
         "\n".into()
     } else {
         format!("; live agents: {}\n", crate::list(&live))
     };
-    let newest = board
+    let newest = cluster_state
         .iter()
-        .flat_map(|board| &board.rollouts.recent)
-        .rfind(|rollout| !rollout.terms.dry_run);
+        .flat_map(|cluster_state| &cluster_state.rollouts.recent)
+        .rfind(|rollout| !rollout.options.dry_run);
     text.extend(newest.map(|newest| rollout::headline(newest) + "\n"));
 
     let json = json!({
@@ -107,7 +113,7 @@ pub async fn status(master: &Master) -> Result<Report, Failure> {
         "openRun": open.map(|run| run_result::summary(run, alive)),
         "lastRun": runs.last().map(|run| run_result::summary(run, alive)),
         "damaged": history::damage(&damaged),
-        "lock": board.as_ref().map_or_else(|reason| json!({
+        "lock": cluster_state.as_ref().map_or_else(|reason| json!({
             "state": "unknown",
             "reason": reason,
         }), lock::json),
@@ -115,11 +121,11 @@ pub async fn status(master: &Master) -> Result<Report, Failure> {
     Ok(Report::new("Status", json, text))
 }
 
-async fn rows(name: &str, node: &Node, board: &Board) -> Vec<Row> {
+async fn rows(name: &str, node: &Node, cluster_state: &ClusterState) -> Vec<Row> {
     let mut own = Row { name: name.into(), local: true, components: Vec::new() };
     for component in node.components() {
-        let sighting = node.sight(component).await;
-        let state = match (&sighting.health, &sighting.process) {
+        let status = node.sight(component).await;
+        let state = match (&status.health, &status.process) {
             (Err(reason), _) => Copy::Down(format!("{name}: {reason}")),
             (Ok(()), Some(process)) => Copy::Up(format!("pid {}", process.identity.pid)),
             (Ok(()), None) => Copy::Up("it does not run with the manifest's arguments".into()),
@@ -131,10 +137,10 @@ async fn rows(name: &str, node: &Node, board: &Board) -> Vec<Row> {
         .iter()
         .map(|peer| Row { name: peer.name.clone(), local: false, components: Vec::new() })
         .collect();
-    let survey = Survey::new(node, board, &peers);
+    let survey = Survey::new(node, cluster_state, &peers);
     let voters = async {
         match &node.etcd {
-            Ok(etcd) => peers::voters(etcd, board, &[]).await,
+            Ok(etcd) => peers::voters(etcd, cluster_state, &[]).await,
             Err(_) => Vec::new(),
         }
     };
@@ -199,12 +205,12 @@ fn grid(rows: &[Row]) -> String {
         ]
     };
     let heading = ["MASTER", "ETCD", "APISERVER", "CONTROLLER-MANAGER", "SCHEDULER"];
-    let unwell = rows
+    let unhealthy = rows
         .iter()
         .flat_map(|row| &row.components)
         .filter(|(_, copy)| !matches!(copy, Copy::Up(_)));
     let reasons: String =
-        unwell.map(|(component, copy)| format!("  {component}: {}\n", parts(copy).2)).collect();
+        unhealthy.map(|(component, copy)| format!("  {component}: {}\n", parts(copy).2)).collect();
     format!("{}{reasons}\n", table(heading, &rows.iter().map(cells).collect::<Vec<_>>()))
 }
 

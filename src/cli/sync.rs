@@ -8,8 +8,8 @@ use super::args::{Permits, RunArgs, SyncArgs, Waiting};
 use super::change::as_yaml;
 use super::failure::Failure;
 use super::output::{Exit, Report};
-use super::request::{self, Wish};
-use super::rollout::{self, TermsArgs};
+use super::request::{self, RunRequest};
+use super::rollout::{self, RolloutOptionArgs};
 use crate::change::file::{ChangeFile, EditFile};
 use crate::change::{Change, ChangeSet, Component, Field, NodeValues};
 use crate::cluster::api::Mirror;
@@ -21,23 +21,23 @@ pub async fn sync(master: &Master, args: SyncArgs) -> Result<Report, Failure> {
     if let Some(model) = &args.like {
         return like(master, model).await;
     }
-    let (record, board) = (master.record().await?, master.board().await?);
+    let (record, cluster_state) = (master.record().await?, master.cluster_state().await?);
     let changes = master.desired(Some(&record))?.changes;
     let elsewhere =
-        board.reports.iter().flat_map(|report| &report.changes).map(|it| &*it.drift.change);
+        cluster_state.reports.iter().flat_map(|report| &report.changes).map(|it| &*it.drift.change);
     let known: Vec<_> = changes.iter().map(|it| it.name()).chain(elsewhere).collect();
     if let Some(name) = args.names.iter().find(|name| !known.contains(&name.as_str())) {
         return Err(request::unknown(name, "is not in force", &changes));
     }
     let set = ChangeSet::syncing(args.names);
     if !args.here {
-        return rollout::start::change(master, set, false, &args.terms, args.progress).await;
+        return rollout::start::change(master, set, false, &args.options, args.progress).await;
     }
-    if let Some(active) = board.current_rollouts()?.changing() {
+    if let Some(active) = cluster_state.current_rollouts()?.changing() {
         let message = format!("the record may be about to change\n{}", rollout::headline(active));
         return Err(Failure::new(Exit::LockBusy, message));
     }
-    let TermsArgs {
+    let RolloutOptionArgs {
         dry_run,
         waiting: Waiting { yes, lock_wait },
         retry,
@@ -45,10 +45,10 @@ pub async fn sync(master: &Master, args: SyncArgs) -> Result<Report, Failure> {
         accept,
         reason,
         ..
-    } = args.terms;
+    } = args.options;
     let permits = Permits { retry, allow_outage, accept, reason, ..Permits::default() };
     let options = RunArgs { dry_run, waiting: Waiting { yes, lock_wait }, permits };
-    super::run::change(master, Wish::Apply { set, prune: false }, options, None).await
+    super::run::change(master, RunRequest::Apply { set, prune: false }, options, None).await
 }
 
 /// By the mirror pods, which are all that one master sees of another's manifests.

@@ -8,13 +8,13 @@ use std::time::Duration;
 use tokio::task::{JoinHandle, spawn_local};
 
 use super::Error;
-use super::state_store::Ledger;
+use super::state_store::StateStore;
 use crate::protocol::records::Write;
 
 const TTL: Duration = Duration::from_secs(10);
 
 pub struct Presence {
-    ledger: Rc<Ledger>,
+    state_store: Rc<StateStore>,
     lease: Rc<Cell<i64>>,
     keeper: JoinHandle<()>,
 }
@@ -22,12 +22,12 @@ pub struct Presence {
 impl Presence {
     /// `who` makes the record for a lease.
     pub async fn announce(
-        ledger: Rc<Ledger>,
+        state_store: Rc<StateStore>,
         who: impl Fn(i64) -> Write + 'static,
     ) -> Result<Self, Error> {
-        let lease = Rc::new(Cell::new(publish(&ledger, &who).await?));
-        let keeper = spawn_local(keep(ledger.clone(), who, lease.clone()));
-        Ok(Self { ledger, lease, keeper })
+        let lease = Rc::new(Cell::new(publish(&state_store, &who).await?));
+        let keeper = spawn_local(keep(state_store.clone(), who, lease.clone()));
+        Ok(Self { state_store, lease, keeper })
     }
 
     pub fn lease(&self) -> i64 {
@@ -37,7 +37,7 @@ impl Presence {
     /// Leaves at once, so that the next in the queue need not wait for the lease to expire.
     pub async fn withdraw(self) {
         self.keeper.abort();
-        let _ = tokio::time::timeout(TTL / 2, self.ledger.etcd.revoke(self.lease.get())).await;
+        let _ = tokio::time::timeout(TTL / 2, self.state_store.etcd.revoke(self.lease.get())).await;
     }
 }
 
@@ -47,23 +47,26 @@ impl Drop for Presence {
     }
 }
 
-async fn publish(ledger: &Ledger, who: &impl Fn(i64) -> Write) -> Result<i64, Error> {
-    let lease = ledger.etcd.grant(TTL).await?;
-    if ledger.update(|board| (vec![who(lease)], board.rejected.is_empty())).await? {
+async fn publish(state_store: &StateStore, who: &impl Fn(i64) -> Write) -> Result<i64, Error> {
+    let lease = state_store.etcd.grant(TTL).await?;
+    if state_store
+        .update(|cluster_state| (vec![who(lease)], cluster_state.rejected.is_empty()))
+        .await?
+    {
         // It only lets another cluster say why it is refused, and the next run tries again.
-        let _ = ledger.tenant.record(&ledger.etcd).await;
+        let _ = state_store.tenant.record(&state_store.etcd).await;
     }
     Ok(lease)
 }
 
-async fn keep(ledger: Rc<Ledger>, who: impl Fn(i64) -> Write, lease: Rc<Cell<i64>>) {
+async fn keep(state_store: Rc<StateStore>, who: impl Fn(i64) -> Write, lease: Rc<Cell<i64>>) {
     // One thread does all the work, and may be held up by it for longer than a lease lasts.
-    let beat = ledger.etcd.renew_when_late(lease.get(), TTL / 2);
+    let beat = state_store.etcd.renew_when_late(lease.get(), TTL / 2);
     loop {
         tokio::time::sleep(TTL / 4).await;
         // A pause or an outage can outlast the lease.
-        if matches!(ledger.etcd.renew(lease.get()).await, Ok(false))
-            && let Ok(fresh) = publish(&ledger, &who).await
+        if matches!(state_store.etcd.renew(lease.get()).await, Ok(false))
+            && let Ok(fresh) = publish(&state_store, &who).await
         {
             lease.set(fresh);
         }

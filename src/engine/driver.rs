@@ -1,6 +1,6 @@
 //! Takes a run through its steps, with each one on disk before it starts.
 
-use super::progress_log::Voice;
+use super::progress_log::ProgressLog;
 use crate::host;
 use crate::journal::run::Run;
 use crate::protocol::run::event::{Event, Fault, Step};
@@ -19,9 +19,9 @@ pub trait Steps {
 pub async fn drive(
     run: &mut Run,
     steps: &mut impl Steps,
-    voice: &Voice<'_>,
+    log: &ProgressLog<'_>,
 ) -> Result<(), host::Error> {
-    let result = advance(run, steps, voice).await;
+    let result = advance(run, steps, log).await;
     if result.is_err() && !run.state.touched {
         // A full disk on an untouched master is no reason to keep the others out.
         run.release_reserve();
@@ -33,17 +33,17 @@ pub async fn drive(
 async fn advance(
     run: &mut Run,
     steps: &mut impl Steps,
-    voice: &Voice<'_>,
+    log: &ProgressLog<'_>,
 ) -> Result<(), host::Error> {
     while let Phase::At(step) = run.state.phase {
         run.record(Event::Began { step })?;
-        voice.begin(&run.start.run, &step.going(run.state.direction), steps.label(step, run));
+        log.begin(&run.start.run, &step.going(run.state.direction), steps.label(step, run));
         if step == Step::Release {
             // The next to hold the lock must find nothing of this run's beside the manifests.
             run.release_reserve();
         }
         let result = steps.perform(step, run).await;
-        voice.end(result.as_ref().err().map(|fault| fault.message.as_str()));
+        log.end(result.as_ref().err().map(|fault| fault.message.as_str()));
         let stranded = result.is_err() && step == Step::Release;
         run.record(match result {
             Ok(()) => Event::Done { step },

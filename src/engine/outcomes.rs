@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::progress_log::Voice;
+use super::progress_log::ProgressLog;
 use crate::cause;
 use crate::change::Outcome;
 use crate::cluster::api::CronJob;
@@ -34,7 +34,7 @@ pub fn title(outcome: &Outcome) -> String {
 /// `since`, when this master restarted, does not count.
 pub async fn await_outcome(
     master: &Master,
-    voice: &Voice<'_>,
+    log: &ProgressLog<'_>,
     outcome: &Outcome,
     since: Timestamp,
     limit: Option<Duration>,
@@ -50,7 +50,7 @@ pub async fn await_outcome(
         if master.env.now() >= wait.deadline.min(limit) {
             break (Observed::NotSeen, format!("not by {:.0}; {status}", master.env.now()));
         }
-        voice.detail(&status);
+        log.detail(&status);
         tokio::time::sleep(Duration::from_secs(1)).await;
     };
     Finding { outcome: title(outcome), result, detail }
@@ -144,8 +144,8 @@ mod tests {
             (Outcome::FileAppears(path("missing")), Observed::NotSeen),
             (Outcome::HttpAnswers(format!("http://{closed}/")), Observed::NotSeen),
         ] {
-            let (voice, limit) = (Voice::new(&Silent), Some(Duration::ZERO));
-            let finding = await_outcome(&master, &voice, &outcome, since, limit).await;
+            let (log, limit) = (ProgressLog::new(&Silent), Some(Duration::ZERO));
+            let finding = await_outcome(&master, &log, &outcome, since, limit).await;
             assert_eq!(finding.result, result, "{finding:?}");
         }
     }

@@ -11,7 +11,7 @@ pub trait Reporter {
     fn end(&self, failure: Option<&str>);
 }
 
-pub struct Voice<'a> {
+pub struct ProgressLog<'a> {
     reporter: &'a dyn Reporter,
     /// The run and the step.
     at: RefCell<(String, String)>,
@@ -19,7 +19,7 @@ pub struct Voice<'a> {
     last_detail: RefCell<String>,
 }
 
-impl<'a> Voice<'a> {
+impl<'a> ProgressLog<'a> {
     pub fn new(reporter: &'a dyn Reporter) -> Self {
         Self {
             reporter,

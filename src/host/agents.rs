@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::{Error, files};
 use crate::cause;
 use crate::ports::{Env, Fs};
-use crate::profile::AgentStatus;
+use crate::profile::HostAgentStatus;
 use crate::profile::environment::Environment;
 
 fn drop_in(unit: &str) -> PathBuf {
@@ -50,12 +50,12 @@ pub fn is_held(fs: &dyn Fs, unit: &str) -> bool {
 
 /// One reading of the status file.
 pub struct Report<'a> {
-    rules: &'a AgentStatus,
+    rules: &'a HostAgentStatus,
     fields: Value,
 }
 
 impl<'a> Report<'a> {
-    pub fn read(fs: &dyn Fs, rules: &'a AgentStatus) -> Result<Self, String> {
+    pub fn read(fs: &dyn Fs, rules: &'a HostAgentStatus) -> Result<Self, String> {
         let text = files::read(fs, &rules.file).map_err(|error| cause::chain(&error))?;
         let fields = serde_json::from_str(&text)
             .map_err(|error| format!("{}: {error}", rules.file.display()))?;

@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::run::Run;
-use super::store::{Store, Turn};
+use super::store::{LocalLock, RunStore};
 use crate::change::{Change, ChangeSet};
 use crate::host::Error;
 use crate::plan::footprint::Footprint;
-use crate::protocol::run::event::{Consent, Event};
+use crate::protocol::run::event::{Event, RunOptions};
 use crate::protocol::run::goal::Goal;
 use crate::protocol::run::state::{Outcome, Phase};
 
@@ -59,16 +59,16 @@ pub fn revert_goal(runs: &[Run], name: &str, from_pass: usize, is_in_force: bool
     taken_over.and_then(Run::reverse).unwrap_or(Goal::Apply(ChangeSet::reverting(name, from_pass)))
 }
 
-impl Store {
+impl RunStore {
     /// For a command that alters what should be in force, and has nothing to do on the master.
     pub fn record_unchanged(
         &self,
         (node, user): (&str, &str),
-        (goal, consent): (Goal, Consent),
+        (goal, options): (Goal, RunOptions),
         footprints: BTreeMap<String, Footprint>,
-        _: &Turn,
+        _: &LocalLock,
     ) -> Result<(), Error> {
-        self.begin(node, user, goal, consent, None, None)?.record(Event::Recorded { footprints })
+        self.begin(node, user, goal, options, None, None)?.record(Event::Recorded { footprints })
     }
 
     /// For an undoing with nothing to do.
@@ -94,7 +94,7 @@ impl Run {
     pub fn is_rollout_revert(&self) -> bool {
         self.start.goal.is_revert()
             && self.start.part.is_some()
-            && !self.start.consent.rolling_back
+            && !self.start.options.rolling_back
             && self.state.phase == Phase::Ended(Outcome::Applied)
     }
 

@@ -166,9 +166,9 @@ fn provenance(run: &Run, set: &ChangeSet) -> Provenance {
         author: Author {
             by: start.user.clone(),
             at: start.at,
-            reason: start.consent.reason.clone(),
+            reason: start.options.reason.clone(),
         },
-        accept: start.consent.accept.clone(),
+        accept: start.options.accept.clone(),
     }
 }
 

@@ -10,12 +10,12 @@ use serde_json::Value;
 use super::text::{
     Splice, begins_line, column, dash_before, indentation, line_end, line_start, with_breaks_of,
 };
-use super::yaml_style::House;
+use super::yaml_style::YamlStyle;
 use crate::yaml::tree::{Kind, Node, Style};
 
 pub struct Collection<'a> {
     pub text: &'a str,
-    pub house: House,
+    pub yaml_style: YamlStyle,
     /// The key that it stands under.
     pub key: Option<&'a Node>,
     pub node: &'a Node,
@@ -38,15 +38,15 @@ impl Collection<'_> {
                 let header = &self.text[span.start..line_end(self.text, span.start)];
                 start = span.start + header.rfind(['|', '>']).filter(|_| !header.contains('#'))?;
             }
-            return self.splices([(start..span.end, self.house.string(new, style, flow))]);
+            return self.splices([(start..span.end, self.yaml_style.string(new, style, flow))]);
         }
         let Some(key) = key.filter(|_| !flow) else {
             let start = old.span.start.min(span.end);
-            let new = self.house.flow(value, flow, indentation(self.text, span.start));
+            let new = self.yaml_style.flow(value, flow, indentation(self.text, span.start));
             return self.splices([(start..span.end, new)]);
         };
         let old = self.after_colon(key)?..span.end;
-        let new = self.house.under_key(value, column(self.text, span.start));
+        let new = self.yaml_style.under_key(value, column(self.text, span.start));
         if !new.starts_with('\n') {
             return self.splices([(old, new)]);
         }
@@ -64,14 +64,18 @@ impl Collection<'_> {
         let at = column(self.text, span.start);
         let new = match key {
             Some(key) => {
-                format!("{}:{}", self.house.key(key, false), self.house.under_key(value, at))
+                format!(
+                    "{}:{}",
+                    self.yaml_style.key(key, false),
+                    self.yaml_style.under_key(value, at)
+                )
             }
             None => {
                 let gap = self.text.get(span.start + 1..start(like)?);
                 let gap = gap.filter(|gap| gap.trim_matches(' ').is_empty()).unwrap_or(" ");
                 match like.is_flow() {
-                    true => format!("-{gap}{}", self.house.flow(value, false, "")),
-                    false => format!("-{gap}{}", self.house.item(value, at + 1 + gap.len())),
+                    true => format!("-{gap}{}", self.yaml_style.flow(value, false, "")),
+                    false => format!("-{gap}{}", self.yaml_style.item(value, at + 1 + gap.len())),
                 }
             }
         };
@@ -92,8 +96,8 @@ impl Collection<'_> {
         value: &Value,
     ) -> Option<Vec<Splice>> {
         let member = |at: usize| {
-            let key = key.map(|key| self.house.key(key, true) + ": ").unwrap_or_default();
-            key + &self.house.flow(value, true, indentation(self.text, at))
+            let key = key.map(|key| self.yaml_style.key(key, true) + ": ").unwrap_or_default();
+            key + &self.yaml_style.flow(value, true, indentation(self.text, at))
         };
         if self.node.children.is_empty() {
             let at = self.node.span.start + 1;

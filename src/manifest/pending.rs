@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::collection::Collection;
 use super::text::Splice;
-use super::yaml_style::House;
+use super::yaml_style::YamlStyle;
 use crate::yaml::tree::Node;
 
 /// What is to become of a node.
@@ -121,8 +121,12 @@ impl<'a> Round<'a> {
     fn gather(&mut self, key: Option<&Node>, node: &Node, task: &mut Task) -> Result<(), usize> {
         let Task::Enter(tasks) = task else { return Ok(()) };
         let (text, root) = (self.text, self.root);
-        let collection =
-            LazyCell::new(|| Collection { text, house: House::of(text, root, node), key, node });
+        let collection = LazyCell::new(|| Collection {
+            text,
+            yaml_style: YamlStyle::of(text, root, node),
+            key,
+            node,
+        });
         // A new member copies its neighbour's style, so removals wait for it.
         let may_remove = tasks.iter().all(Task::is_written);
         let (mut index, mut removed) = (0, Vec::<usize>::new());

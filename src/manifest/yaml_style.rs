@@ -6,7 +6,7 @@ use super::scalar;
 use super::text::{column, dash_before, indentation};
 use crate::yaml::tree::{Kind, Node, Style};
 
-pub struct House {
+pub struct YamlStyle {
     /// For JSON, one level of indentation, which is empty if the file is all on one line.
     pub json: Option<String>,
     /// From a key to the keys under it.
@@ -21,9 +21,9 @@ pub struct House {
     pub style: Style,
 }
 
-impl House {
+impl YamlStyle {
     /// New strings are quoted as those in `near` are.
-    pub fn of(text: &str, root: &Node, near: &Node) -> House {
+    pub fn of(text: &str, root: &Node, near: &Node) -> YamlStyle {
         let first_key = |node: &Node| Some(column(text, node.children.first()?.span.start));
         let spec = root.get("spec");
         let (key, containers) = spec.and_then(|spec| spec.entry("containers")).unzip();
@@ -35,7 +35,7 @@ impl House {
         let key_style = root_key.and_then(Node::style).unwrap_or(Style::Plain);
         let json = root.is_flow() && key_style == Style::Double;
         let level = root_key.map_or("", |key| indentation(text, key.span.start));
-        House {
+        YamlStyle {
             json: json.then(|| level.into()),
             unit: distance(first_key(root), spec.and_then(first_key)).unwrap_or(2).clamp(1, 8),
             offset: distance(key.map(|key| column(text, key.span.start)), dash).unwrap_or(0),

@@ -21,7 +21,7 @@ use crate::protocol::run::baseline::Retired;
 use crate::text::unbracket;
 
 #[derive(Debug, Clone)]
-pub struct Sighting {
+pub struct ComponentStatus {
     /// The process that runs with the arguments in the manifest.
     pub process: Option<Process>,
     /// Whether only an older one runs.
@@ -30,7 +30,7 @@ pub struct Sighting {
     pub probes: Result<(), ProbeFailure>,
 }
 
-impl Sighting {
+impl ComponentStatus {
     /// It serves, with whatever arguments.
     pub fn works(&self) -> bool {
         self.health.is_ok()
@@ -143,7 +143,7 @@ impl Node {
         self.member().and_then(|member| member.address).or(advertised)
     }
 
-    pub async fn sight(&self, component: Component) -> Sighting {
+    pub async fn sight(&self, component: Component) -> ComponentStatus {
         let container = self.live.find(component).map(|(_, container)| container);
         let intended = container.and_then(Container::arguments).map(|args| Flags::parse(&args));
         let running = || self.processes.iter().filter(|process| process.component == component);
@@ -166,14 +166,14 @@ impl Node {
             Some(container) => self.run_probes(component, container).await,
             None => Ok(()),
         };
-        Sighting { process, stale, health, probes }
+        ComponentStatus { process, stale, health, probes }
     }
 
     /// Why a component is not yet to be relied on, if it is not.
     pub async fn unsettled(&self, component: Component, settle: Duration) -> Option<String> {
-        let sighting = self.sight(component).await;
-        let young = sighting.process.is_some_and(|process| process.age < settle);
-        let reason = sighting.health.err().or(young.then(|| "just started".into()))?;
+        let status = self.sight(component).await;
+        let young = status.process.is_some_and(|process| process.age < settle);
+        let reason = status.health.err().or(young.then(|| "just started".into()))?;
         Some(format!("{component}: {reason}"))
     }
 

@@ -18,15 +18,15 @@ use crate::cluster::api::Api;
 use crate::cluster::etcd::Etcd;
 use crate::cluster::http::Http;
 use crate::cluster::last_seen::MemoryFile;
-use crate::cluster::state_store::{Ledger, read_key};
+use crate::cluster::state_store::{StateStore, read_key};
 use crate::host::manifests::Manifests;
 use crate::host::side::Folders;
 use crate::host::{self, aside, own_processes};
-use crate::journal::store::{Store, Turn};
+use crate::journal::store::{LocalLock, RunStore};
 use crate::ports::{Env, SetupError};
 use crate::profile::config::Settings;
 use crate::profile::{EtcdAccess, Profile};
-use crate::protocol::records::Board;
+use crate::protocol::records::ClusterState;
 use crate::protocol::run::baseline::Retired;
 
 /// Where the service-account signing key is named, in order of preference.
@@ -38,11 +38,11 @@ const KEY_FLAGS: [(Component, &str); 2] = [
 pub struct Master {
     pub env: Env,
     pub settings: Settings,
-    pub store: Store,
+    pub store: RunStore,
     pub http: Http,
     api: OnceCell<Rc<Api>>,
     etcd: OnceCell<Rc<Etcd>>,
-    ledger: OnceCell<Rc<Ledger>>,
+    state_store: OnceCell<Rc<StateStore>>,
     node_address: Rc<Cell<Option<IpAddr>>>,
 }
 
@@ -50,12 +50,12 @@ impl Master {
     pub fn new(env: Env, settings: Settings) -> Self {
         Self {
             env,
-            store: Store::new(env, settings.state_dir.clone()),
+            store: RunStore::new(env, settings.state_dir.clone()),
             settings,
             http: Http(env.clients.anonymous()),
             api: OnceCell::new(),
             etcd: OnceCell::new(),
-            ledger: OnceCell::new(),
+            state_store: OnceCell::new(),
             node_address: Rc::default(),
         }
     }
@@ -66,8 +66,8 @@ impl Master {
 
     /// `None` while another process has it. A manifest that a dead run had set aside is put back
     /// first, whatever state the journals and their disk are in.
-    pub fn try_turn(&self) -> Result<Option<Turn>, host::Error> {
-        let turn = self.store.try_turn()?;
+    pub fn try_local_lock(&self) -> Result<Option<LocalLock>, host::Error> {
+        let turn = self.store.try_local_lock()?;
         if turn.is_some()
             && let Err(error) = aside::restore(self.env.fs, &self.profile().manifests)
         {
@@ -94,11 +94,12 @@ impl Master {
         };
         // A silent etcd must leave time for everything else.
         let node = self.node_with(Deadline(began + timeout / 2).ask(etcd).await).await;
-        let board = async {
+        let cluster_state = async {
             node.etcd.as_ref()?;
-            self.board().await.map_err(chain)
+            self.cluster_state().await.map_err(chain)
         };
-        Box::pin(observe(&self.settings, &node, board, Deadline(began + timeout), depth)).await
+        Box::pin(observe(&self.settings, &node, cluster_state, Deadline(began + timeout), depth))
+            .await
     }
 
     async fn node_with(&self, etcd: Result<Rc<Etcd>, String>) -> Node {
@@ -173,7 +174,7 @@ impl Master {
         self.etcd.get_or_try_init(connect).await.cloned()
     }
 
-    pub async fn ledger(&self) -> Result<Rc<Ledger>, Error> {
+    pub async fn state_store(&self) -> Result<Rc<StateStore>, Error> {
         let open = async || {
             let (path, memory) = (
                 self.key_path(),
@@ -193,13 +194,13 @@ impl Master {
             }?;
             let flags = Manifests::live(self.env.fs, self.profile()).flags(Component::Apiserver);
             let (etcd, prefix) = (self.etcd().await?, flags.last("etcd-prefix"));
-            Ok(Rc::new(Ledger::open(etcd, path, key, memory, prefix).await?))
+            Ok(Rc::new(StateStore::open(etcd, path, key, memory, prefix).await?))
         };
-        self.ledger.get_or_try_init(open).await.cloned()
+        self.state_store.get_or_try_init(open).await.cloned()
     }
 
-    pub async fn board(&self) -> Result<Board, Error> {
-        self.ledger().await?.read().await
+    pub async fn cluster_state(&self) -> Result<ClusterState, Error> {
+        self.state_store().await?.read().await
     }
 
     /// The file with the key for the records in etcd.

@@ -15,13 +15,13 @@ use crate::cluster::api::Mirror;
 use crate::cluster::etcd::{Etcd, Member, PeerUrl};
 use crate::plan::{Current, Resolved, own_flags};
 use crate::profile::Profile;
-use crate::protocol::records::{Board, Claimant, Proof};
+use crate::protocol::records::{Claimant, ClusterState, Proof};
 
 /// A live leader renews every two seconds.
 const LEASE_LIFE: SignedDuration = SignedDuration::from_secs(6);
 
 /// Those with a URL among `urls` are also dialled there.
-pub async fn voters(etcd: &Etcd, board: &Board, urls: &[PeerUrl]) -> Vec<Voter> {
+pub async fn voters(etcd: &Etcd, cluster_state: &ClusterState, urls: &[PeerUrl]) -> Vec<Voter> {
     let ask = async |member: Member| Voter {
         // An election, which the last master's restart may have caused, fails one read.
         health: match etcd.health(&member).await {
@@ -31,7 +31,7 @@ pub async fn voters(etcd: &Etcd, board: &Board, urls: &[PeerUrl]) -> Vec<Voter> 
         listens: member.listens_to_peers(etcd.env.net, urls).await,
         label: member.label(),
         local: member.is_local(etcd.env.net),
-        marked_down: board.is_marked_down(member.address, &member.name),
+        marked_down: cluster_state.is_marked_down(member.address, &member.name),
         name: member.master(),
     };
     join_all(etcd.members().into_iter().filter(|member| member.voter).map(ask)).await
@@ -40,15 +40,15 @@ pub async fn voters(etcd: &Etcd, board: &Board, urls: &[PeerUrl]) -> Vec<Voter> 
 /// One round of questions to the other masters. Each is asked at most once.
 pub struct Survey<'a> {
     node: &'a Node,
-    board: &'a Board,
+    cluster_state: &'a ClusterState,
     peers: Vec<(Peer, OnceCell<Result<(), String>>)>,
     mirrors: OnceCell<Result<Vec<Mirror>, String>>,
 }
 
 impl<'a> Survey<'a> {
-    pub fn new(node: &'a Node, board: &'a Board, peers: &[Peer]) -> Self {
+    pub fn new(node: &'a Node, cluster_state: &'a ClusterState, peers: &[Peer]) -> Self {
         let peers = peers.iter().map(|peer| (peer.clone(), OnceCell::new())).collect();
-        Self { node, board, peers, mirrors: OnceCell::new() }
+        Self { node, cluster_state, peers, mirrors: OnceCell::new() }
     }
 
     /// A component's state on each peer, in the order of the peers.
@@ -65,7 +65,8 @@ impl<'a> Survey<'a> {
         let elsewhere =
             !host.is_empty() && !host.eq_ignore_ascii_case(&self.node.env.processes.hostname());
         let peers = Vec::from_iter(self.peers.iter().map(|(peer, _)| peer));
-        let is_marked = self.board.down.iter().any(|marked| may_be_leader(marked, host, &peers));
+        let is_marked =
+            self.cluster_state.down.iter().any(|marked| may_be_leader(marked, host, &peers));
         (fresh && elsewhere && !is_marked).then(|| Copy::Up(format!("{host} leads")))
     }
 
@@ -73,12 +74,12 @@ impl<'a> Survey<'a> {
     pub async fn lacking(
         &self,
         change: &Change,
-        pseudonym: &str,
+        keyed_hash: &str,
         profile: &Profile,
     ) -> Vec<String> {
         let mut lacking = Vec::new();
         for (peer, _) in &self.peers {
-            let proven = |proof: &Proof| proof.changes.contains(pseudonym);
+            let proven = |proof: &Proof| proof.changes.contains(keyed_hash);
             let mirrors = self.mirrors_of(peer).await.unwrap_or_default();
             let on_peer = |mirror: &Mirror| {
                 let node =
@@ -94,7 +95,7 @@ impl<'a> Survey<'a> {
                     edit.arguments_hold(&own_flags(profile, edit.component, &args))
                 })
             };
-            let recorded = self.board.proof_of(peer.address).is_some_and(proven);
+            let recorded = self.cluster_state.proof_of(peer.address).is_some_and(proven);
             let has_it = match (self.fresh_proof(peer), edits) {
                 // A mirror pod shows arguments. For the rest there is only the peer's own word.
                 (None, Some(edits)) => {
@@ -114,7 +115,7 @@ impl<'a> Survey<'a> {
         apiserver: &OnceCell<Result<(), String>>,
     ) -> Copy {
         let say = |what: &str| format!("{} {what}", peer.name);
-        if self.board.is_marked_down(Some(peer.address), &peer.name) {
+        if self.cluster_state.is_marked_down(Some(peer.address), &peer.name) {
             return Copy::Down(say("counts as down since its lock was released by force"));
         }
         // A copy cannot work without its own apiserver, and a dead master's records outlive it.
@@ -156,7 +157,7 @@ impl<'a> Survey<'a> {
     }
 
     fn fresh_proof(&self, peer: &Peer) -> Option<&Proof> {
-        self.board.fresh_proof(peer.address, self.node.env.now())
+        self.cluster_state.fresh_proof(peer.address, self.node.env.now())
     }
 
     async fn mirrors_of(&self, peer: &Peer) -> Result<Vec<&Mirror>, String> {

@@ -13,7 +13,7 @@ use crate::host::process::Process;
 use crate::host::{files, runtime};
 use crate::manifest::image::version_in_tag;
 use crate::plan::{Facts, Origin, Plan, Running};
-use crate::protocol::run::event::{Cause, Consent, Fault};
+use crate::protocol::run::event::{Cause, Fault, RunOptions};
 
 pub struct Proposal {
     pub plan: Plan,
@@ -84,13 +84,17 @@ impl Proposal {
     }
 
     /// Refuses a plan that is not the one that somebody has agreed to.
-    pub async fn require_reviewed(&self, master: &Master, consent: &Consent) -> Result<(), Fault> {
-        let message = match (&consent.expect, &consent.expect_keyed) {
+    pub async fn require_reviewed(
+        &self,
+        master: &Master,
+        options: &RunOptions,
+    ) -> Result<(), Fault> {
+        let message = match (&options.expect, &options.expect_keyed) {
             (Some(expected), _) if !expected.eq_ignore_ascii_case(&self.digest) => {
                 format!("the plan is now {}, not the {expected} that was reviewed", self.digest)
             }
             (_, Some(expected))
-                if *expected != master.ledger().await?.key.pseudonym(&self.digest) =>
+                if *expected != master.state_store().await?.key.keyed_hash(&self.digest) =>
             {
                 "the plan has changed since every master planned".into()
             }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::local::{ProbeFailure, Sighting};
+use super::local::{ComponentStatus, ProbeFailure};
 use crate::protocol::run::baseline::Identity;
 
 /// For a probe that is turned away, or that finds nothing there, while the component serves.
@@ -62,19 +62,17 @@ impl Startup {
     pub fn observe(
         &mut self,
         now: Instant,
-        sighting: &Sighting,
+        status: &ComponentStatus,
         attempt: Option<&str>,
         upstream_works: bool,
     ) -> Progress {
-        let process = sighting.process.as_ref().map(|process| process.identity);
+        let process = status.process.as_ref().map(|process| process.identity);
         let before = std::mem::replace(&mut self.process, process);
         let ended = before.filter(|_| before != process).map(|gone| format!("{gone:?}"));
         let exit = if process.is_none() { attempt.map(str::to_owned).or(ended) } else { ended };
         // It is not the change's fault if the old process has the port, or if etcd or the
         // apiserver is not up yet.
-        if exit.is_some_and(|exit| self.exits_seen.insert(exit))
-            && upstream_works
-            && !sighting.stale
+        if exit.is_some_and(|exit| self.exits_seen.insert(exit)) && upstream_works && !status.stale
         {
             self.exits_counted += 1;
         }
@@ -85,7 +83,7 @@ impl Startup {
             (self.sound_since, self.probes_failing_since) = (None, None);
         }
 
-        match (&sighting.probes, process.is_some() && !self.alive_is_enough) {
+        match (&status.probes, process.is_some() && !self.alive_is_enough) {
             (Err(ProbeFailure { reason, tolerance, .. }), true)
                 if now - *self.probes_failing_since.get_or_insert(now)
                     >= PROBE_GRACE.max(*tolerance) =>
@@ -97,7 +95,7 @@ impl Startup {
             (Err(_), true) => {}
             _ => self.probes_failing_since = None,
         }
-        match sighting.sound() {
+        match status.sound() {
             Err(reason) if !(self.alive_is_enough && process.is_some()) => {
                 self.sound_since = None;
                 Progress::Waiting(reason)
@@ -115,11 +113,16 @@ mod tests {
     use crate::change::Component;
     use crate::host::process::Process;
 
-    fn nothing() -> Sighting {
-        Sighting { process: None, stale: false, health: Err("no process".into()), probes: Ok(()) }
+    fn nothing() -> ComponentStatus {
+        ComponentStatus {
+            process: None,
+            stale: false,
+            health: Err("no process".into()),
+            probes: Ok(()),
+        }
     }
 
-    fn up(pid: u32) -> Sighting {
+    fn up(pid: u32) -> ComponentStatus {
         let identity = Identity { pid, started: 0 };
         let process = Process {
             env: ENV,
@@ -129,21 +132,21 @@ mod tests {
             args: vec![],
             age: Duration::ZERO,
         };
-        Sighting { process: Some(process), health: Ok(()), ..nothing() }
+        ComponentStatus { process: Some(process), health: Ok(()), ..nothing() }
     }
 
     /// Each look is a second, what was seen, and the newest log.
     fn after(
         tolerated: usize,
         upstream: bool,
-        looks: &[(u64, Sighting, Option<&str>)],
+        looks: &[(u64, ComponentStatus, Option<&str>)],
     ) -> Progress {
         let (mut startup, start) =
             (Startup::new(Duration::from_secs(5), tolerated, false), Instant::now());
         let mut progress = Progress::Done;
-        for (second, sighting, log) in looks {
+        for (second, status, log) in looks {
             progress =
-                startup.observe(start + Duration::from_secs(*second), sighting, *log, upstream);
+                startup.observe(start + Duration::from_secs(*second), status, *log, upstream);
         }
         progress
     }
@@ -156,7 +159,7 @@ mod tests {
     fn one_process_must_stay_healthy_for_the_whole_settle_time() {
         assert!(waits(after(0, true, &[(0, up(1), None), (4, up(1), None)])));
         assert_eq!(after(0, true, &[(0, up(1), None), (5, up(1), None)]), Progress::Done);
-        let sick = Sighting { health: Err("500".into()), ..up(1) };
+        let sick = ComponentStatus { health: Err("500".into()), ..up(1) };
         assert!(waits(after(0, true, &[(0, up(1), None), (3, sick, None), (6, up(1), None)])));
         assert!(waits(after(1, true, &[(0, up(1), None), (6, up(2), None)])));
     }
@@ -184,13 +187,16 @@ mod tests {
     #[test]
     fn an_exit_that_others_may_have_caused_is_not_held_against_the_change() {
         assert!(waits(after(0, false, &[(0, nothing(), Some("0"))])));
-        let port_taken = Sighting { stale: true, ..nothing() };
+        let port_taken = ComponentStatus { stale: true, ..nothing() };
         assert!(waits(after(0, true, &[(0, port_taken, Some("0")), (1, nothing(), Some("0"))])));
     }
 
-    fn failing_probe(reason: &str, seconds: u64) -> Sighting {
+    fn failing_probe(reason: &str, seconds: u64) -> ComponentStatus {
         let (reason, tolerance) = (reason.into(), Duration::from_secs(seconds));
-        Sighting { probes: Err(ProbeFailure { kind: "readiness", reason, tolerance }), ..up(1) }
+        ComponentStatus {
+            probes: Err(ProbeFailure { kind: "readiness", reason, tolerance }),
+            ..up(1)
+        }
     }
 
     #[test]

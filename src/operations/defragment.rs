@@ -3,7 +3,7 @@
 use async_trait::async_trait;
 
 use crate::cluster::etcd::Member;
-use crate::engine::steps::{Live, Operation};
+use crate::engine::steps::{Executor, Operation};
 use crate::journal::run::Run;
 use crate::observe::master::Master;
 use crate::observe::peers;
@@ -37,7 +37,7 @@ impl Operation for Defragment {
         }
     }
 
-    async fn write(&self, executor: &mut Live<'_>, run: &mut Run) -> Result<(), Fault> {
+    async fn write(&self, executor: &mut Executor<'_>, run: &mut Run) -> Result<(), Fault> {
         let etcd = executor.master.etcd().await?;
         let voters = etcd
             .members()
@@ -50,18 +50,18 @@ impl Operation for Defragment {
                 false => executor.confirm_lock(run, Step::Write, true).await?,
             }
             require_every_voter(executor.master).await?;
-            executor.voice.detail(&format!("defragmenting {}", member.master()));
+            executor.log.detail(&format!("defragmenting {}", member.master()));
             run.record(defragment(executor.master, member, self.compact && index == 0).await?)?;
         }
         executor.activity = None;
         Ok(())
     }
 
-    async fn restart(&self, _: &mut Live<'_>, _: &mut Run) -> Result<(), Fault> {
+    async fn restart(&self, _: &mut Executor<'_>, _: &mut Run) -> Result<(), Fault> {
         Ok(())
     }
 
-    async fn verify(&self, _: &mut Live<'_>, _: &mut Run) -> Result<(), Fault> {
+    async fn verify(&self, _: &mut Executor<'_>, _: &mut Run) -> Result<(), Fault> {
         Ok(())
     }
 }
@@ -86,7 +86,7 @@ async fn defragment(master: &Master, member: &Member, compact: bool) -> Result<E
 }
 
 async fn require_every_voter(master: &Master) -> Result<(), Fault> {
-    let voters = peers::voters(&*master.etcd().await?, &master.board().await?, &[]).await;
+    let voters = peers::voters(&*master.etcd().await?, &master.cluster_state().await?, &[]).await;
     match voters.iter().find(|voter| voter.health.is_err() || voter.marked_down) {
         Some(voter) => Err(Fault::new(
             Cause::Refused,

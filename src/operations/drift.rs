@@ -13,7 +13,7 @@ use crate::plan::desired::{Author, DesiredChange};
 use crate::plan::drift::{self, Drift, DriftStatus};
 use crate::plan::{Facts, diff};
 use crate::protocol::drift_report::{ChangeStatus, MasterReport, RunReport};
-use crate::protocol::records::Board;
+use crate::protocol::records::ClusterState;
 use crate::protocol::run::event::Fault;
 use crate::protocol::run::state::Phase;
 
@@ -72,7 +72,7 @@ pub fn run_reports(runs: &[Run]) -> Vec<RunReport> {
             author: Author {
                 by: start.user.clone(),
                 at: start.at,
-                reason: start.consent.reason.clone(),
+                reason: start.options.reason.clone(),
             },
             diff: diff::cut_short(diffs.collect(), LONGEST_DIFF, "`quorate history` there"),
         })
@@ -103,17 +103,20 @@ impl Master {
 
     /// By name. It waits for agents that have yet to look at the present record.
     pub async fn other_reports(&self) -> Result<Vec<Reported>, Fault> {
-        let (began, mut board) = (Instant::now(), self.board().await?);
+        let (began, mut cluster_state) = (Instant::now(), self.cluster_state().await?);
         while began.elapsed() < REPORT_TIMEOUT
-            && self.reports(&board).iter().any(|(_, it)| it.is_err())
+            && self.reports(&cluster_state).iter().any(|(_, it)| it.is_err())
         {
             tokio::time::sleep(Duration::from_millis(250)).await;
-            board = self.board().await?;
+            cluster_state = self.cluster_state().await?;
         }
-        let mut reports = self.reports(&board);
+        let mut reports = self.reports(&cluster_state);
         let peers = masters::find(&self.node().await).await.unwrap_or_default().peers;
         let has_agent = |peer: &masters::Peer| {
-            board.agents.iter().any(|it| it.node == peer.name || it.address == Some(peer.address))
+            cluster_state
+                .agents
+                .iter()
+                .any(|it| it.node == peer.name || it.address == Some(peer.address))
         };
         let silent = peers.into_iter().filter(|peer| !has_agent(peer));
         reports.extend(silent.map(|peer| (peer.name, Err("it has no live agent".into()))));
@@ -122,26 +125,35 @@ impl Master {
     }
 
     /// Those of the other live agents.
-    pub fn reports(&self, board: &Board) -> Vec<Reported> {
-        let record = board.rollouts.report_version();
+    pub fn reports(&self, cluster_state: &ClusterState) -> Vec<Reported> {
+        let record = cluster_state.rollouts.report_version();
         let report = |node: &String| {
-            let found = board.reports.iter().find(|it| it.node == *node && it.record == record);
+            let found =
+                cluster_state.reports.iter().find(|it| it.node == *node && it.record == record);
             found
                 .cloned()
                 .ok_or("its agent has not reported; it may be in the middle of a run".into())
         };
-        let others = board.agents.iter().filter(|agent| agent.node != self.settings.node);
+        let others = cluster_state.agents.iter().filter(|agent| agent.node != self.settings.node);
         others.map(|agent| (agent.node.clone(), report(&agent.node))).collect()
     }
 }
 
 /// For `health` and `doctor`: this master by a fresh look, and the others by their last reports.
 /// `None` where no change is in force.
-pub async fn check(master: &Master, board: Option<&Board>, within: Duration) -> Option<Check> {
+pub async fn check(
+    master: &Master,
+    cluster_state: Option<&ClusterState>,
+    within: Duration,
+) -> Option<Check> {
     let began = Instant::now();
     let files = tokio::time::timeout(within, async {
-        let record = match board.and_then(|board| Some((board.known_rollouts().ok()?, board))) {
-            Some((rollouts, board)) => master.record_of(rollouts, board.ever_restored).await.ok(),
+        let record = match cluster_state
+            .and_then(|cluster_state| Some((cluster_state.known_rollouts().ok()?, cluster_state)))
+        {
+            Some((rollouts, cluster_state)) => {
+                master.record_of(rollouts, cluster_state.ever_restored).await.ok()
+            }
             None => None,
         };
         let changes = master.desired(record.as_ref()).ok()?.changes;
@@ -150,11 +162,13 @@ pub async fn check(master: &Master, board: Option<&Board>, within: Duration) -> 
     let (mut own, changes) = files.await.ok().flatten().unwrap_or_default();
     kubeadm::note_losses(master, &changes, &mut own, within.saturating_sub(began.elapsed())).await;
     let own = own.into_iter().map(|it| (master.settings.node.clone(), it));
-    let others =
-        board.into_iter().flat_map(|board| master.reports(board)).flat_map(|(_, report)| report);
+    let others = cluster_state
+        .into_iter()
+        .flat_map(|cluster_state| master.reports(cluster_state))
+        .flat_map(|(_, report)| report);
     let others = others
         .flat_map(|it| it.changes.into_iter().map(move |status| (it.node.clone(), status.drift)));
-    let rolling = board.and_then(|board| board.rollouts.changing());
+    let rolling = cluster_state.and_then(|cluster_state| cluster_state.rollouts.changing());
     let all: Vec<_> = own
         .chain(others)
         .filter(|(_, it)| rolling.is_none_or(|r| !r.concerns(&it.change)))

@@ -5,7 +5,7 @@ use async_trait::async_trait;
 use tokio::time::{Instant, sleep};
 
 use crate::change::Component;
-use crate::engine::steps::{Live, Operation, TICK, span};
+use crate::engine::steps::{Executor, Operation, TICK, span};
 use crate::journal::run::Run;
 use crate::observe::election::Evidence;
 use crate::observe::master::Master;
@@ -34,18 +34,18 @@ impl Operation for HandOver {
         }
     }
 
-    async fn write(&self, _: &mut Live<'_>, _: &mut Run) -> Result<(), Fault> {
+    async fn write(&self, _: &mut Executor<'_>, _: &mut Run) -> Result<(), Fault> {
         Ok(())
     }
 
-    async fn restart(&self, executor: &mut Live<'_>, run: &mut Run) -> Result<(), Fault> {
+    async fn restart(&self, executor: &mut Executor<'_>, run: &mut Run) -> Result<(), Fault> {
         match run.state.direction {
             Direction::Forward if !run.state.disrupted => end_leader(executor, run, self.0).await,
             _ => Ok(()),
         }
     }
 
-    async fn verify(&self, executor: &mut Live<'_>, run: &mut Run) -> Result<(), Fault> {
+    async fn verify(&self, executor: &mut Executor<'_>, run: &mut Run) -> Result<(), Fault> {
         match run.state.direction {
             Direction::Forward => await_return(executor, self.0).await,
             Direction::Undo => Ok(()),
@@ -54,7 +54,7 @@ impl Operation for HandOver {
 }
 
 async fn end_leader(
-    executor: &mut Live<'_>,
+    executor: &mut Executor<'_>,
     run: &mut Run,
     component: Component,
 ) -> Result<(), Fault> {
@@ -81,14 +81,14 @@ async fn end_leader(
     Ok(())
 }
 
-async fn await_return(executor: &Live<'_>, component: Component) -> Result<(), Fault> {
+async fn await_return(executor: &Executor<'_>, component: Component) -> Result<(), Fault> {
     let (began, limit) = (Instant::now(), executor.timeouts().verify);
     while let Err(reason) = executor.master.node().await.sight(component).await.sound() {
         if began.elapsed() >= limit {
             let message = format!("{component} was not back after {}: {reason}", span(limit));
             return Err(Fault::new(Cause::Error, message));
         }
-        executor.voice.detail(&reason);
+        executor.log.detail(&reason);
         sleep(TICK).await;
     }
     Ok(())

@@ -7,22 +7,22 @@ use tokio::sync::watch::Receiver;
 use tokio::time::Instant;
 
 use crate::engine::driver::{Steps, drive};
-use crate::engine::progress_log::{Reporter, Voice};
-use crate::engine::steps::Live;
+use crate::engine::progress_log::{ProgressLog, Reporter};
+use crate::engine::steps::Executor;
 use crate::engine::{outcomes, recovery};
 use crate::journal::reserve;
 use crate::journal::run::Run;
-use crate::journal::store::Turn;
+use crate::journal::store::LocalLock;
 use crate::observe::master::Master;
 use crate::protocol::run::event::{
-    Cause, Consent, Direction, Event, Fault, Finding, Observed, Part, Step,
+    Cause, Direction, Event, Fault, Finding, Observed, Part, RunOptions, Step,
 };
 use crate::protocol::run::goal::Goal;
 use crate::protocol::run::state::{Outcome, Phase};
 use crate::{cause, host};
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Order {
+pub struct ExecutionRequest {
     pub task: Task,
     pub user: String,
     pub lock_wait: Duration,
@@ -34,7 +34,8 @@ pub enum Task {
     /// `stuck` is the open run that the new one was planned to take over.
     Begin {
         goal: Box<Goal>,
-        consent: Consent,
+
+        options: RunOptions,
         stuck: Option<String>,
         part: Option<Part>,
     },
@@ -62,34 +63,34 @@ pub struct Ending {
 
 /// Why an order has no ending.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub enum Mishap {
+pub enum RunError {
     Untouched(Fault),
     /// The journal could not be written in the middle of a run.
     Stranded(String),
 }
 
-impl From<host::Error> for Mishap {
+impl From<host::Error> for RunError {
     fn from(error: host::Error) -> Self {
         Self::Untouched(error.into())
     }
 }
 
-impl Mishap {
+impl RunError {
     pub fn message(&self) -> &str {
         let (Self::Untouched(Fault { message, .. }) | Self::Stranded(message)) = self;
         message
     }
 }
 
-pub async fn await_turn(
+pub async fn await_local_lock(
     master: &Master,
     limit: Duration,
     reporter: &dyn Reporter,
     cancelled: &Receiver<bool>,
-) -> Result<Turn, Fault> {
+) -> Result<LocalLock, Fault> {
     let (began, mut told) = (Instant::now(), false);
     loop {
-        if let Some(turn) = master.try_turn()? {
+        if let Some(turn) = master.try_local_lock()? {
             return Ok(turn);
         }
         let busy = format!("another quorate command is at work on {}", master.settings.node);
@@ -104,7 +105,7 @@ pub async fn await_turn(
     }
 }
 
-impl Order {
+impl ExecutionRequest {
     /// It waits for no outcome.
     pub fn new(task: Task, user: &str, lock_wait: Duration) -> Self {
         Self { task, user: user.into(), lock_wait, outcomes: Outcomes::Skip }
@@ -116,19 +117,22 @@ impl Order {
         self,
         admit: impl AsyncFn() -> Result<(), String>,
         master: &Master,
-        turn: Turn,
+        turn: LocalLock,
         reporter: &dyn Reporter,
         cancelled: Receiver<bool>,
-    ) -> Result<Ending, Mishap> {
+    ) -> Result<Ending, RunError> {
         let mut run = self.task.open(master, &self.user)?;
-        let voice = Voice::new(reporter);
+        let log = ProgressLog::new(reporter);
         let operation = super::of(&run.start.goal);
-        let live = Live::new(master, &voice, &*operation, &run, self.lock_wait, cancelled.clone());
+        let live =
+            Executor::new(master, &log, &*operation, &run, self.lock_wait, cancelled.clone());
         let mut admitted = Admitted { steps: live, admit };
-        let (driven, live) = (drive(&mut run, &mut admitted, &voice).await, admitted.steps);
+        let (driven, live) = (drive(&mut run, &mut admitted, &log).await, admitted.steps);
         match driven {
             Ok(()) => {}
-            Err(error) if run.state.touched => return Err(Mishap::Stranded(cause::chain(&error))),
+            Err(error) if run.state.touched => {
+                return Err(RunError::Stranded(cause::chain(&error)));
+            }
             Err(error) => return Err(error.into()),
         }
         recovery::tidy(master, &turn).await;
@@ -139,7 +143,7 @@ impl Order {
             && run.state.phase == Phase::Ended(Outcome::Applied)
             && live.lacking.as_ref().map_or(!run.state.unlocked, Vec::is_empty)
         {
-            check_outcomes(master, &run, &voice, limit, cancelled).await?;
+            check_outcomes(master, &run, &log, limit, cancelled).await?;
         }
         Ok(Ending { run: run.start.run, lacking: live.lacking })
     }
@@ -166,20 +170,20 @@ impl<S: Steps, F: AsyncFn() -> Result<(), String>> Steps for Admitted<S, F> {
 
 impl Task {
     /// A run that takes over from none, and is no part of a rollout.
-    pub fn begin(goal: Goal, consent: Consent) -> Self {
-        Self::Begin { goal: goal.into(), consent, stuck: None, part: None }
+    pub fn begin(goal: Goal, options: RunOptions) -> Self {
+        Self::Begin { goal: goal.into(), options, stuck: None, part: None }
     }
 
     /// The turn may have been given up since the task was decided on.
-    fn open(self, master: &Master, user: &str) -> Result<Run, Mishap> {
+    fn open(self, master: &Master, user: &str) -> Result<Run, RunError> {
         let open = master.store.open_run()?;
         let id = open.as_ref().map(|run| run.start.run.clone());
         match (self, open) {
-            (Self::Begin { goal, mut consent, stuck, part }, open) if stuck == id => {
-                consent.adopt(&goal);
+            (Self::Begin { goal, mut options, stuck, part }, open) if stuck == id => {
+                options.adopt(&goal);
                 let node = &master.settings.node;
-                let begun = master.store.begin(node, user, *goal, consent, open.as_ref(), part);
-                begun.map_err(|error| Mishap::Untouched(reserve::refusal(error)))
+                let begun = master.store.begin(node, user, *goal, options, open.as_ref(), part);
+                begun.map_err(|error| RunError::Untouched(reserve::refusal(error)))
             }
             (Self::Resume { run, direction, allow_outage }, Some(mut open))
                 if run == open.start.run =>
@@ -190,7 +194,7 @@ impl Task {
                 let _ = open.reserve(master.profile());
                 Ok(open)
             }
-            _ => Err(Mishap::Untouched(Fault::new(
+            _ => Err(RunError::Untouched(Fault::new(
                 Cause::Refused,
                 "another run began or ended on this master meanwhile; see `quorate status`",
             ))),
@@ -201,18 +205,18 @@ impl Task {
 async fn check_outcomes(
     master: &Master,
     run: &Run,
-    voice: &Voice<'_>,
+    log: &ProgressLog<'_>,
     limit: Option<Duration>,
     mut cancelled: Receiver<bool>,
 ) -> Result<(), host::Error> {
     let mut findings = Vec::new();
     for outcome in run.start.goal.outcomes() {
         let title = outcomes::title(outcome);
-        voice.begin(&run.start.run, "outcome", Some(format!("see that {title}")));
+        log.begin(&run.start.run, "outcome", Some(format!("see that {title}")));
         // An earlier stage may have written the file.
         let is_file = matches!(outcome, crate::change::Outcome::FileAppears(_));
         let since = if is_file { run.start.at } else { run.state.written_at };
-        let wait = outcomes::await_outcome(master, voice, outcome, since, limit);
+        let wait = outcomes::await_outcome(master, log, outcome, since, limit);
         let finding = tokio::select! {
             biased;
             finding = wait => finding,
@@ -221,7 +225,7 @@ async fn check_outcomes(
                 Finding { outcome: title, result: Observed::NotSeen, detail }
             }
         };
-        voice.end((finding.result == Observed::NotSeen).then_some(&finding.detail));
+        log.end((finding.result == Observed::NotSeen).then_some(&finding.detail));
         findings.push(finding);
     }
     if findings.is_empty() {
@@ -239,7 +243,7 @@ mod tests {
     use crate::adapters::ENV;
     use crate::change::tests::recipe;
     use crate::engine::progress_log::Silent;
-    use crate::journal::store::Store;
+    use crate::journal::store::RunStore;
 
     /// Stopping the agents is the first step that touches a master.
     struct Host<'a>(&'a Cell<Option<Step>>);
@@ -261,12 +265,12 @@ mod tests {
     async fn with_a_freeze_during(step: Step) -> (Phase, bool) {
         let (folder, reached) = (tempfile::tempdir().unwrap(), Cell::new(None));
         let goal = Goal::Apply(recipe("cronjob-controller-v2").into());
-        let store = Store::new(ENV, folder.path().into());
-        let mut run = store.begin("m1", "root", goal, Consent::default(), None, None).unwrap();
+        let store = RunStore::new(ENV, folder.path().into());
+        let mut run = store.begin("m1", "root", goal, RunOptions::default(), None, None).unwrap();
         let admit =
             async || if reached.get() >= Some(step) { Err("frozen".into()) } else { Ok(()) };
         let mut steps = Admitted { steps: Host(&reached), admit };
-        drive(&mut run, &mut steps, &Voice::new(&Silent)).await.unwrap();
+        drive(&mut run, &mut steps, &ProgressLog::new(&Silent)).await.unwrap();
         assert_eq!(reached.get(), Some(Step::Release));
         (run.state.phase, run.state.touched)
     }

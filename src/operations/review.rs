@@ -8,7 +8,7 @@ use crate::observe::master::Master;
 use crate::observe::proposal::Proposal;
 use crate::plan::Plan;
 use crate::protocol::records::ROLLOUTS;
-use crate::protocol::run::event::{Consent, Fault};
+use crate::protocol::run::event::{Fault, RunOptions};
 use crate::protocol::run::goal::Goal;
 use crate::protocol::run::policy::Policy;
 use crate::protocol::run::state::Phase;
@@ -16,7 +16,7 @@ use crate::protocol::run::state::Phase;
 pub struct Review {
     pub goal: Goal,
     pub proposal: Proposal,
-    pub consent: Consent,
+    pub options: RunOptions,
     pub checks: Vec<Check>,
     pub policy: Policy,
     /// It would take this master out of its load balancer.
@@ -27,12 +27,12 @@ impl Review {
     pub async fn new(
         master: &Master,
         goal: Goal,
-        consent: Consent,
+        options: RunOptions,
         retry: bool,
         open: Option<&Run>,
     ) -> Result<Self, Fault> {
         let proposal = super::of(&goal).plan(master, true).await?;
-        Self::of(master, goal, proposal, consent, retry, open).await
+        Self::of(master, goal, proposal, options, retry, open).await
     }
 
     /// For a goal that has been planned already.
@@ -40,32 +40,32 @@ impl Review {
         master: &Master,
         goal: Goal,
         proposal: Proposal,
-        mut consent: Consent,
+        mut options: RunOptions,
         retry: bool,
         open: Option<&Run>,
     ) -> Result<Self, Fault> {
-        consent.adopt(&goal);
-        let policy = Policy::new(&goal, &consent, open.is_some_and(|run| run.state.is_stuck()));
+        options.adopt(&goal);
+        let policy = Policy::new(&goal, &options, open.is_some_and(|run| run.state.is_stuck()));
         let mut checks = Vec::from_iter(open.map(open_run));
         checks.extend(
             proposal.plan.hints.iter().map(|hint| Check::new(CheckId::Change, Verdict::Warn, hint)),
         );
-        checks.extend(preflight::spelling::checks(master.env, &proposal.plan, &consent).await);
-        checks.extend(kept(&proposal.plan, &consent));
+        checks.extend(preflight::spelling::checks(master.env, &proposal.plan, &options).await);
+        checks.extend(kept(&proposal.plan, &options));
         checks.extend(pinned(master, &goal).await);
         if !proposal.plan.is_empty() {
-            proposal.require_reviewed(master, &consent).await?;
+            proposal.require_reviewed(master, &options).await?;
             if retry {
-                consent.retry = cluster::failed_run(master, &goal).await;
+                options.retry = cluster::failed_run(master, &goal).await;
             }
             let own_runs = open.map(Run::lineage).unwrap_or_default();
             checks.extend(
-                preflight::checks(master, &goal, &proposal.plan, &consent, policy, &own_runs).await,
+                preflight::checks(master, &goal, &proposal.plan, &options, policy, &own_runs).await,
             );
         }
 
         let takes_out = master.takes_out(&proposal.plan).await;
-        Ok(Self { goal, proposal, consent, checks, policy, takes_out })
+        Ok(Self { goal, proposal, options, checks, policy, takes_out })
     }
 
     /// What is merely unknown is left for the run to wait on.
@@ -79,11 +79,11 @@ fn never_undone(name: &str) -> String {
 }
 
 /// A revert that leaves a change in force on one master has not done what it says.
-pub fn kept(plan: &Plan, consent: &Consent) -> Option<Check> {
+pub fn kept(plan: &Plan, options: &RunOptions) -> Option<Check> {
     let check = Check::guard(Guard::Kept, "this master would keep what is being taken back");
     let check = check.evidence(plan.keeps.clone());
     let check = check.next("To be rid of it, first apply a change that gives the value you want.");
-    (!plan.keeps.is_empty()).then(|| consent.weigh(check))
+    (!plan.keeps.is_empty()).then(|| options.weigh(check))
 }
 
 /// Refuses to take back a change with a pass that must never be undone.
@@ -95,9 +95,10 @@ pub async fn pinned(master: &Master, goal: &Goal) -> Option<Check> {
     let first = names.first()?;
     let runs = master.store.changes().unwrap_or_default();
     let pins = runs.iter().filter(|run| run.start.part.as_ref().is_some_and(|it| it.irreversible));
-    let board = master.board().await.unwrap_or_default();
+    let cluster_state = master.cluster_state().await.unwrap_or_default();
     let is_pinned = |name: &&&String| {
-        board.rollouts.pinned.contains(**name) || pins.clone().any(|run| run.name() == **name)
+        cluster_state.rollouts.pinned.contains(**name)
+            || pins.clone().any(|run| run.name() == **name)
     };
     if let Some(name) = names.iter().find(is_pinned) {
         let check = Check::new(CheckId::Pinned, Verdict::Fail, never_undone(name));
@@ -106,7 +107,7 @@ pub async fn pinned(master: &Master, goal: &Goal) -> Option<Check> {
             false => check.next("A file without passes would replace it. Give that another name."),
         });
     }
-    let unreadable = board.rejection(ROLLOUTS).filter(|_| goal.is_revert())?;
+    let unreadable = cluster_state.rejection(ROLLOUTS).filter(|_| goal.is_revert())?;
     let summary = format!("{first} may have a pass that must never be undone");
     let check = Check::new(CheckId::Pinned, Verdict::Fail, summary);
     Some(check.evidence([format!("cannot read {unreadable}")]).next(unreadable.cure()))

@@ -8,7 +8,7 @@ use tokio::time::sleep;
 use crate::change::Component;
 use crate::checks::preflight::second_etcd;
 use crate::engine::command::forget;
-use crate::engine::steps::{Live, Operation, TICK, broke, planned, span};
+use crate::engine::steps::{Executor, Operation, TICK, broke, planned, span};
 use crate::host::command::Command;
 use crate::journal::run::Run;
 use crate::observe::local::Node;
@@ -18,7 +18,7 @@ use crate::plan::SideEdit;
 use crate::ports::units::Main;
 use crate::protocol::run::event::{Cause, Direction, Event, Fault, Planned, Step};
 use crate::protocol::run::goal::Script;
-use crate::protocol::run::state::Labour;
+use crate::protocol::run::state::CommandPhase;
 
 /// A kubelet looks at its runtime every 5 s and reports every 10 s: three default settle times.
 const SETTLE_TIMES_TO_REPORT: u32 = 3;
@@ -52,7 +52,7 @@ impl Operation for RunScript {
 
     async fn record_baseline(
         &self,
-        executor: &Live<'_>,
+        executor: &Executor<'_>,
         run: &Run,
         node: &Node,
         planned: &mut Planned,
@@ -62,11 +62,11 @@ impl Operation for RunScript {
         Ok(())
     }
 
-    async fn write(&self, executor: &mut Live<'_>, run: &mut Run) -> Result<(), Fault> {
+    async fn write(&self, executor: &mut Executor<'_>, run: &mut Run) -> Result<(), Fault> {
         run_once(executor, run, &self.script, |_| Ok(())).await
     }
 
-    async fn restart(&self, executor: &mut Live<'_>, run: &mut Run) -> Result<(), Fault> {
+    async fn restart(&self, executor: &mut Executor<'_>, run: &mut Run) -> Result<(), Fault> {
         if !run.state.rebooted_after_work {
             reboot_if_needed(executor, run, self.reboot.as_ref()).await?;
         }
@@ -79,7 +79,7 @@ impl Operation for RunScript {
 
     async fn unproven(
         &self,
-        executor: &Live<'_>,
+        executor: &Executor<'_>,
         run: &Run,
         node: &Node,
         waited: Duration,
@@ -112,19 +112,19 @@ fn command(run: &Run, name: &str) -> Command {
 /// Sees a command to its end, whichever way the run goes: a rollback must not race it. `judge` is
 /// given the side files as the command has left them.
 pub(super) async fn run_once(
-    executor: &mut Live<'_>,
+    executor: &mut Executor<'_>,
     run: &mut Run,
     script: &Script,
     judge: impl Fn(&[SideEdit]) -> Result<(), String>,
 ) -> Result<(), Fault> {
     let (command, forward) = (command(run, "work"), run.state.direction == Direction::Forward);
-    if run.state.labour == Labour::NotBegun && forward {
+    if run.state.command_phase == CommandPhase::NotBegun && forward {
         executor.clear_to_disrupt(run, Step::Write).await?;
         run.record(Event::Writing { outgoing: [].into() })?;
         run.record(Event::Working)?;
         script.start(&command).await.map_err(|reason| Fault::new(Cause::Error, reason))?;
     }
-    if run.state.labour == Labour::Begun {
+    if run.state.command_phase == CommandPhase::Begun {
         let ended = script.finish(&command).await;
         match run.adopt_side_files() {
             Err(error) if error.is_disk_full() && !forward => run.restore_side_files()?,
@@ -134,15 +134,17 @@ pub(super) async fn run_once(
         run.record(Event::Worked { failure: ended.and_then(|()| judge(&files)).err() })?;
         forget(&command).await;
     }
-    match &run.state.labour {
-        Labour::Ended { failure: Some(reason) } if forward => Err(Fault::new(Cause::Error, reason)),
+    match &run.state.command_phase {
+        CommandPhase::Ended { failure: Some(reason) } if forward => {
+            Err(Fault::new(Cause::Error, reason))
+        }
         _ => Ok(()),
     }
 }
 
 /// If it reboots, this process ends here, and the agent takes the run up again at boot.
 async fn reboot_if_needed(
-    executor: &mut Live<'_>,
+    executor: &mut Executor<'_>,
     run: &mut Run,
     question: Option<&Script>,
 ) -> Result<(), Fault> {
@@ -165,13 +167,13 @@ async fn reboot_if_needed(
     if !needed {
         return Ok(());
     }
-    executor.voice.note("draining the node for the reboot");
+    executor.log.note("draining the node for the reboot");
     executor.drain_for(run, Step::Restart).await?;
     executor.clear_to_disrupt(run, Step::Restart).await?;
     // A reboot that cannot be asked for is not recorded as pending.
     executor.master.env.units.state(&executor.profile().kubelet).await?;
     run.record(Event::Rebooting)?;
-    executor.voice.note("rebooting; the lock is held until this master is back and healthy");
+    executor.log.note("rebooting; the lock is held until this master is back and healthy");
     // The bus may go down before it answers.
     let refusal = executor
         .master
@@ -213,7 +215,7 @@ async fn note_readiness(run: &Run, node: &Node) -> Result<bool, Fault> {
     }
 }
 
-async fn stays_ready(executor: &Live<'_>, node: &Node, waited: Duration) -> Result<(), String> {
+async fn stays_ready(executor: &Executor<'_>, node: &Node, waited: Duration) -> Result<(), String> {
     let ((_, own), timeouts) = (node.own_node().await?, executor.timeouts());
     let is_reported = waited >= (timeouts.settle * SETTLE_TIMES_TO_REPORT).min(timeouts.verify / 2);
     match own.trouble {

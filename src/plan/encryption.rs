@@ -219,7 +219,7 @@ pub mod tests {
     #[test]
     fn a_blinded_configuration_tells_keys_apart_and_holds_none() {
         let key = crate::protocol::seal::Key::derive(b"masters");
-        let blinded = |entries| config(entries).blinded(|text| key.pseudonym(text));
+        let blinded = |entries| config(entries).blinded(|text| key.keyed_hash(text));
         assert!(blinded("secrets: k=hunter2") == blinded("secrets: k=hunter2"));
         assert!(blinded("secrets: k=hunter2") != blinded("secrets: k=hunter3"));
         assert!(!serde_json::json!(blinded("secrets: k=hunter2")).to_string().contains("hunter"));

@@ -137,13 +137,13 @@ pub struct Agents {
     pub units: Vec<String>,
     /// Must exit 0 before any unit is started again.
     pub check: Option<Vec<String>>,
-    pub status: Option<AgentStatus>,
+    pub status: Option<HostAgentStatus>,
 }
 
 /// A JSON file in which a host agent reports on the node.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
-pub struct AgentStatus {
+pub struct HostAgentStatus {
     pub file: PathBuf,
     /// The unit that writes the file. While it is down, the file means nothing.
     pub writer: String,

@@ -71,7 +71,7 @@ pub struct Proof {
 
 /// A master whose agent is alive.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Attendant {
+pub struct AgentRegistration {
     pub node: String,
     pub address: Option<IpAddr>,
     pub version: String,
@@ -111,7 +111,7 @@ pub struct Rejected {
 
 /// All the records at one revision.
 #[derive(Debug, Clone, Default)]
-pub struct Board {
+pub struct ClusterState {
     pub lock: Lock,
     /// Runs whose process is alive, in the order in which they came.
     pub present: Vec<Claimant>,
@@ -122,7 +122,7 @@ pub struct Board {
     pub proofs: Vec<Proof>,
     /// Oldest first.
     pub overrides: Vec<Override>,
-    pub agents: Vec<Attendant>,
+    pub agents: Vec<AgentRegistration>,
     pub reports: Vec<MasterReport>,
     pub rollouts: Rollouts,
     /// By name.
@@ -150,7 +150,7 @@ pub enum Write {
     Prove(Proof),
     Record(Override),
     Forget(Override),
-    Attend { who: Attendant, lease: i64 },
+    Attend { who: AgentRegistration, lease: i64 },
     Report { report: MasterReport, lease: i64 },
     Rollouts(Rollouts),
     Job { name: String, shared: Box<Shared> },
@@ -199,7 +199,7 @@ impl Serialize for Rejected {
     }
 }
 
-impl Board {
+impl ClusterState {
     pub fn rejection(&self, key: &str) -> Option<&Rejected> {
         self.rejected.iter().find(|rejected| rejected.key == key)
     }

@@ -9,8 +9,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::job_record::Switch;
-use super::records::Board;
-use super::rollout::{End, Mark, Phase};
+use super::records::ClusterState;
+use super::rollout::{End, NodePhase, Phase};
 
 /// The fault of a rollout that was under way when the snapshot was taken.
 pub const INTERRUPTED: &str = "etcd was restored from a snapshot that was taken during this \
@@ -47,25 +47,25 @@ impl Epoch {
 }
 
 /// Takes out of restored records whatever an agent would act on.
-pub fn disarm(board: &mut Board) {
-    for rollout in &mut board.rollouts.recent {
+pub fn disarm(cluster_state: &mut ClusterState) {
+    for rollout in &mut cluster_state.rollouts.recent {
         rollout.phase = Phase::Ended(match rollout.phase {
             Phase::Ended(_) => continue,
             Phase::Outcomes => End::Done,
-            _ if rollout.terms.dry_run => End::Refused,
+            _ if rollout.options.dry_run => End::Refused,
             _ => End::Abandoned,
         });
         if rollout.phase != Phase::Ended(End::Done) {
             rollout.fault = Some(INTERRUPTED.into());
         }
-        for seat in &mut rollout.seats {
-            (seat.mark, seat.note) = (Mark::Done, None);
+        for status in &mut rollout.nodes {
+            (status.mark, status.note) = (NodePhase::Done, None);
         }
     }
     // A later `--retry` may have got the change through.
-    board.failures.values_mut().for_each(|failure| failure.kills_leader = None);
+    cluster_state.failures.values_mut().for_each(|failure| failure.kills_leader = None);
     // The diaries have any later `suspend` or `resume`, and fill in a switch that is blank.
-    for job in board.jobs.values_mut() {
+    for job in cluster_state.jobs.values_mut() {
         (job.claim, job.switch) = (None, Switch::default());
     }
 }

@@ -97,7 +97,7 @@ impl Key {
     }
 
     /// A name for `text` that tells an outsider nothing about it, not even by guessing.
-    pub fn pseudonym(&self, text: &str) -> String {
+    pub fn keyed_hash(&self, text: &str) -> String {
         hex::encode(&hmac::sign(&self.mac(), format!("name\n{text}").as_bytes()).as_ref()[..16])
     }
 

@@ -14,7 +14,7 @@ use crate::adapters::sim::{self, Port, Setup, World, with};
 use crate::agent::Agent;
 use crate::change::Component;
 use crate::journal::run::Run;
-use crate::journal::store::Store;
+use crate::journal::store::RunStore;
 use crate::protocol::records::ROLLOUTS;
 use crate::protocol::rollout::Rollouts;
 
@@ -173,9 +173,9 @@ impl Cluster {
         self.read_store(master, |store| store.open_run().ok()?)
     }
 
-    pub fn read_store<T>(&self, master: usize, read: impl FnOnce(&Store) -> T) -> T {
+    pub fn read_store<T>(&self, master: usize, read: impl FnOnce(&RunStore) -> T) -> T {
         let port = Port::start(master, "observer");
-        let found = read(&Store::new(port.env(), "/var/lib/quorate".into()));
+        let found = read(&RunStore::new(port.env(), "/var/lib/quorate".into()));
         with(|world| world.kill(port.0));
         found
     }

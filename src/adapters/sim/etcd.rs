@@ -31,13 +31,13 @@ pub struct Etcd {
     /// It has a NOSPACE alarm.
     pub is_full: bool,
     /// What becomes of the next transaction that a master sends.
-    pub(super) mishaps: BTreeMap<usize, Mishap>,
+    pub(super) run_errors: BTreeMap<usize, RunError>,
     /// Transactions that are still on their way, though their senders have given up.
     delayed: Vec<(Duration, wire::TxnRequest)>,
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Mishap {
+pub(super) enum RunError {
     LostReply,
     Delayed,
 }
@@ -265,10 +265,10 @@ impl EtcdMember for Member {
     }
 
     async fn txn(&self, request: wire::TxnRequest) -> Result<bool> {
-        let act = |world: &mut World, client| match world.etcd.mishaps.remove(&client) {
+        let act = |world: &mut World, client| match world.etcd.run_errors.remove(&client) {
             None => world.commit(&request).map(Some),
-            Some(Mishap::LostReply) => world.commit(&request).map(|_| None),
-            Some(Mishap::Delayed) => {
+            Some(RunError::LostReply) => world.commit(&request).map(|_| None),
+            Some(RunError::Delayed) => {
                 let at = world.soon(0..20_000);
                 world.etcd.delayed.push((at, request));
                 Ok(None)

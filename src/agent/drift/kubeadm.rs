@@ -59,9 +59,9 @@ async fn update(
     // What somebody has edited there by hand is left for a rollout, whose diff shows it.
     let Some(config) = config.filter(ConfigUpdate::is_outdated) else { return Ok(true) };
     // Read after the ConfigMap, so that a rollout which has begun since makes the write fail.
-    let board = master.board().await?;
-    let rollouts = board.current_rollouts()?;
-    let first = board.agents.iter().map(|agent| &agent.node).min();
+    let cluster_state = master.cluster_state().await?;
+    let rollouts = cluster_state.current_rollouts()?;
+    let first = cluster_state.agents.iter().map(|agent| &agent.node).min();
     if rollouts.active().is_some()
         || rollouts.version() != record.rollouts.version()
         || first != Some(&master.settings.node)

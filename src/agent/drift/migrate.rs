@@ -22,11 +22,11 @@ pub async fn share_earlier_rollouts(
         if master.store.run(&provenance.id).is_ok() {
             continue;
         }
-        let ledger = master.ledger().await?;
-        if ledger.paper::<ChangeSet>(&provenance.id, CHANGE).await.is_err() {
+        let state_store = master.state_store().await?;
+        if state_store.payload::<ChangeSet>(&provenance.id, CHANGE).await.is_err() {
             let changes = passes.iter().map(|pass| pass.given.clone()).collect();
             let set = ChangeSet { name: name.into(), changes, ..ChangeSet::default() };
-            ledger.file(&provenance.id, CHANGE, &set).await?;
+            state_store.file(&provenance.id, CHANGE, &set).await?;
         }
         let entry = RecordEntry {
             change: name.into(),
@@ -41,7 +41,7 @@ pub async fn share_earlier_rollouts(
                 all.entries.insert(at.unwrap_or(all.entries.len()), entry.clone());
             }
         };
-        ledger.update_rollouts(insert).await?;
+        state_store.update_rollouts(insert).await?;
     }
     Ok(())
 }

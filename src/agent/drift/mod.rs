@@ -20,7 +20,7 @@ use crate::operations::drift;
 use crate::plan::desired::DesiredChange;
 use crate::plan::drift::{Drift, DriftStatus};
 use crate::protocol::drift_report::{MasterReport, RunReport};
-use crate::protocol::records::{Board, Write};
+use crate::protocol::records::{ClusterState, Write};
 use crate::protocol::run::event::Fault;
 use dropped::Dropped;
 use repair::Repairer;
@@ -65,7 +65,7 @@ pub(super) async fn keep(agent: &Rc<Agent>) {
                 }
                 complaint = fault.message;
                 // The last report must not go on passing for the present one.
-                agent.picture.borrow_mut().report.iter_mut().for_each(|it| it.record.clear());
+                agent.status.borrow_mut().report.iter_mut().for_each(|it| it.record.clear());
                 publish(agent, &master).await;
                 master.settings.agent.rescan().min(SOON * 5)
             }
@@ -77,23 +77,25 @@ pub(super) async fn keep(agent: &Rc<Agent>) {
 }
 
 /// It differs whenever a scan would find something else, though no file has changed.
-pub(super) fn version(board: &Board) -> String {
-    let active = board.rollouts.changing();
-    board.rollouts.report_version() + active.map_or("", |rollout| &rollout.id)
+pub(super) fn version(cluster_state: &ClusterState) -> String {
+    let active = cluster_state.rollouts.changing();
+    cluster_state.rollouts.report_version() + active.map_or("", |rollout| &rollout.id)
 }
 
 impl Scanner {
     /// `false` while quorate itself is changing the files.
     async fn scan(&mut self, agent: &Agent, master: &Master) -> Result<bool, Fault> {
-        let (stamp, board) = (master.store.stamp(), agent.picture.borrow().board.clone());
-        let version = board.as_ref().map(version);
+        let (stamp, cluster_state) =
+            (master.store.stamp(), agent.status.borrow().cluster_state.clone());
+        let version = cluster_state.as_ref().map(version);
         let old = self.known.take();
         self.watch.renew(agent, master, old.iter().flat_map(|known| &known.changes));
         let known = match old.filter(|known| known.stamp == stamp && known.version == version) {
             Some(same) => self.known.insert(same),
             None if master.store.open_run()?.is_some() => return Ok(false),
             None => {
-                let known = self.known.insert(Known::load(master, stamp, board.as_ref()).await?);
+                let known =
+                    self.known.insert(Known::load(master, stamp, cluster_state.as_ref()).await?);
                 self.watch.renew(agent, master, &known.changes);
                 known
             }
@@ -105,14 +107,15 @@ impl Scanner {
             return Ok(false);
         }
         let all = verdicts.clone();
-        let rolling = board.iter().filter_map(|board| board.rollouts.changing());
+        let rolling =
+            cluster_state.iter().filter_map(|cluster_state| cluster_state.rollouts.changing());
         let rolling: Vec<_> = rolling.collect();
         verdicts.retain(|drift| !rolling.iter().any(|rollout| rollout.concerns(&drift.change)));
-        let old = std::mem::replace(&mut agent.picture.borrow_mut().drift, verdicts.clone());
+        let old = std::mem::replace(&mut agent.status.borrow_mut().drift, verdicts.clone());
         verdicts.iter().filter_map(|new| news(&old, new)).for_each(|notice| notice.send(agent));
 
         let Some(record) = &known.record else { return Ok(true) };
-        agent.picture.borrow_mut().report = Some(MasterReport {
+        agent.status.borrow_mut().report = Some(MasterReport {
             node: master.settings.node.clone(),
             record: record.rollouts.report_version(),
             changes: drift::statuses(&known.changes, &all),
@@ -133,16 +136,22 @@ impl Scanner {
 }
 
 impl Known {
-    async fn load(master: &Master, stamp: Stamp, board: Option<&Board>) -> Result<Self, Fault> {
-        let record = match board {
-            Some(board) => {
-                Some(master.record_of(board.known_rollouts()?, board.ever_restored).await?)
-            }
+    async fn load(
+        master: &Master,
+        stamp: Stamp,
+        cluster_state: Option<&ClusterState>,
+    ) -> Result<Self, Fault> {
+        let record = match cluster_state {
+            Some(cluster_state) => Some(
+                master
+                    .record_of(cluster_state.known_rollouts()?, cluster_state.ever_restored)
+                    .await?,
+            ),
             None => None,
         };
         let changes = master.desired(record.as_ref())?.changes;
         let runs = drift::run_reports(&master.store.changes()?);
-        Ok(Self { stamp, version: board.map(version), record, changes, runs })
+        Ok(Self { stamp, version: cluster_state.map(version), record, changes, runs })
     }
 }
 
@@ -150,16 +159,19 @@ impl Known {
 pub(super) async fn publish(agent: &Agent, master: &Master) {
     let lease = agent.presence.borrow().as_ref().map(|presence| presence.lease());
     let report = {
-        let picture = agent.picture.borrow();
-        let is_news = |it: &MasterReport| picture.board.iter().any(|b| !b.reports.contains(it));
-        picture.report.clone().filter(is_news)
+        let status = agent.status.borrow();
+        let is_news =
+            |it: &MasterReport| status.cluster_state.iter().any(|b| !b.reports.contains(it));
+        status.report.clone().filter(is_news)
     };
-    if let (Some((report, lease)), Ok(ledger)) = (report.zip(lease), master.ledger().await) {
-        let write = |board: &Board| {
+    if let (Some((report, lease)), Ok(state_store)) =
+        (report.zip(lease), master.state_store().await)
+    {
+        let write = |cluster_state: &ClusterState| {
             let write = Write::Report { report: report.clone(), lease };
-            (Vec::from_iter((!board.reports.contains(&report)).then_some(write)), ())
+            (Vec::from_iter((!cluster_state.reports.contains(&report)).then_some(write)), ())
         };
-        let _ = ledger.update(write).await;
+        let _ = state_store.update(write).await;
     }
 }
 

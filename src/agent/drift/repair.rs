@@ -17,10 +17,10 @@ use crate::host::{files, process};
 use crate::journal::run::Run;
 use crate::observe::master::Master;
 use crate::observe::masters;
-use crate::operations::request::{Order, Task};
+use crate::operations::request::{ExecutionRequest, Task};
 use crate::operations::review::Review;
 use crate::plan::desired::DesiredChange;
-use crate::protocol::run::event::Consent;
+use crate::protocol::run::event::RunOptions;
 use crate::protocol::run::goal::Goal;
 use crate::protocol::run::state::{Outcome, Phase};
 
@@ -75,7 +75,7 @@ impl Repairer {
         changes: &[DesiredChange],
         dropped: &Dropped,
     ) {
-        let mut drifted = agent.picture.borrow().drift.clone();
+        let mut drifted = agent.status.borrow().drift.clone();
         drifted.retain(can_be_repaired);
         self.holds.retain(|name, _| drifted.iter().any(|drift| drift.change == *name));
         let drains = master.profile().restart.as_ref().is_some_and(|restart| restart.drains);
@@ -155,31 +155,31 @@ async fn repair(
     names: &[String],
 ) -> Result<(), String> {
     let set = ChangeSet { spares_images: true, ..ChangeSet::syncing(names.to_vec()) };
-    let mut consent = Consent::default();
+    let mut options = RunOptions::default();
     for desired in changes.iter().filter(|desired| set.syncs(desired.name())) {
-        consent.accept.extend(desired.change.accepts().iter().chain(&desired.provenance.accept));
+        options.accept.extend(desired.change.accepts().iter().chain(&desired.provenance.accept));
         // Tokens of the issuer that its passes brought in are turned away until it is back.
-        consent.accept.extend((desired.pass > 0).then_some(Guard::Tokens));
+        options.accept.extend((desired.pass > 0).then_some(Guard::Tokens));
     }
     // Another master may have moved on to a key that this one must not lose sight of.
-    consent.accept.remove(&Guard::Encryption);
+    options.accept.remove(&Guard::Encryption);
     let name = set.name.clone();
     let admit = async || admission::check(agent, &[], &name).await;
     admit().await?;
 
-    let review = Review::new(master, Goal::Apply(set), consent, false, None).await;
+    let review = Review::new(master, Goal::Apply(set), options, false, None).await;
     let review = review.map_err(|fault| fault.message)?;
     review.refusal().map_or(Ok(()), |fault| Err(fault.message))?;
     if review.proposal.plan.is_empty() {
         return Err("there is nothing that the agent may put back".into());
     }
-    let turn = master.try_turn().ok().flatten().ok_or("another command is at work")?;
+    let turn = master.try_local_lock().ok().flatten().ok_or("another command is at work")?;
     // If the files change while it waits for the lock, whoever changes them is not done.
-    let consent = Consent { expect: Some(review.proposal.digest), ..review.consent };
-    let task = Task::begin(review.goal, consent);
-    let order = Order::new(task, USER, LOCK_WAIT);
+    let options = RunOptions { expect: Some(review.proposal.digest), ..review.options };
+    let task = Task::begin(review.goal, options);
+    let order = ExecutionRequest::new(task, USER, LOCK_WAIT);
     let ended = agent.work_if(admit, master, order, turn, Rc::default(), never_cancelled()).await;
-    ended.map(drop).map_err(|mishap| mishap.message().into())
+    ended.map(drop).map_err(|run_error| run_error.message().into())
 }
 
 /// `tries` are those since a person last applied the change, newest first.
@@ -199,8 +199,9 @@ fn back_off(tries: &[Timestamp], quiet: Duration, now: Timestamp) -> Result<(), 
 
 /// Whether nothing else is changing the cluster, as far as this master can tell.
 async fn is_calm(agent: &Agent, master: &Master, versions: &mut Versions) -> Result<(), String> {
-    let board = agent.picture.borrow().board.clone().ok_or("etcd does not answer")?;
-    if board.current_rollouts().map_err(|error| error.to_string())?.active().is_some() {
+    let cluster_state =
+        agent.status.borrow().cluster_state.clone().ok_or("etcd does not answer")?;
+    if cluster_state.current_rollouts().map_err(|error| error.to_string())?.active().is_some() {
         return Err("a rollout is under way".into());
     }
     if master

@@ -63,7 +63,7 @@ impl Model for Rules {
                 |_, world: &World| {
                     world.can(Action::work)
                         || world.can(Action::repairs)
-                        || world.has_ended() && world.board.lock == Lock::Free
+                        || world.has_ended() && world.cluster_state.lock == Lock::Free
                 },
             ),
             Property::always(

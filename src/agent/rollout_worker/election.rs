@@ -4,14 +4,14 @@
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 
-use super::{Errand, TICK};
+use super::{RolloutWorker, TICK};
 use crate::change::Component;
 use crate::host::logs;
 use crate::observe::election::Evidence;
 use crate::observe::leader;
 use crate::observe::local::Node;
 use crate::plan::mask;
-use crate::protocol::rollout::{Report, Seat};
+use crate::protocol::rollout::{NodeStatus, Report};
 use crate::protocol::run::baseline::Identity;
 use crate::protocol::run::event::{Cause, Fault};
 use crate::protocol::run::goal::{Goal, Work};
@@ -25,9 +25,9 @@ struct Candidate {
     seen_leading: bool,
 }
 
-impl Errand {
+impl RolloutWorker {
     pub(super) async fn elect(&self, component: Component) -> Result<Report, Fault> {
-        match self.rollout.is_unchanged(&self.seat(), component) {
+        match self.rollout.is_unchanged(&self.status(), component) {
             true => self.await_own_lead(component).await,
             false => self.prove_as_leader(component).await,
         }
@@ -43,7 +43,7 @@ impl Errand {
             return None;
         }
         let (node, mut hosts) = (self.master.node().await, Vec::new());
-        for &component in self.seat().review.elects.difference(&self.rollout.led) {
+        for &component in self.status().review.elects.difference(&self.rollout.led) {
             hosts.push(node.lease(component).await?.ok()??.host().to_owned());
         }
         self.rollout.leader_to_go_first(self.node(), &hosts)
@@ -51,9 +51,10 @@ impl Errand {
 
     fn evidence(&self) -> Evidence {
         let host = self.master.env.processes.hostname();
-        let is_namesake =
-            |seat: &Seat| seat.node != self.node() && seat.review.host.eq_ignore_ascii_case(&host);
-        match self.rollout.seats.iter().any(is_namesake) {
+        let is_namesake = |status: &NodeStatus| {
+            status.node != self.node() && status.review.host.eq_ignore_ascii_case(&host)
+        };
+        match self.rollout.nodes.iter().any(is_namesake) {
             true => Evidence::Metrics,
             false => Evidence::MetricsOrHostName,
         }
@@ -84,8 +85,8 @@ impl Errand {
     }
 
     fn another_is_held_back(&self) -> bool {
-        let waits = |seat: &Seat| seat.node != self.node() && seat.note.is_some();
-        self.latest().is_some_and(|rollout| rollout.seats.iter().any(waits))
+        let waits = |status: &NodeStatus| status.node != self.node() && status.note.is_some();
+        self.latest().is_some_and(|rollout| rollout.nodes.iter().any(waits))
     }
 
     async fn prove_as_leader(&self, component: Component) -> Result<Report, Fault> {

@@ -1,7 +1,7 @@
 //! A rollout's part in encryption at rest. A `reencrypt` pass edits nothing, and its review comes
 //! only once every master has proven the passes before it, so its work is done there.
 
-use super::Errand;
+use super::RolloutWorker;
 use crate::change::ChangeSet;
 use crate::checks::preflight;
 use crate::checks::preflight::encryption::check_passes;
@@ -15,7 +15,7 @@ use crate::protocol::records::Claimant;
 use crate::protocol::rollout::Report;
 use crate::protocol::run::event::{Cause, Fault};
 
-impl Errand {
+impl RolloutWorker {
     /// Publishes this master's keys for the others' reviews, and refuses what it can foresee.
     pub(super) async fn review_encryption(&self, plans: &[Plan]) -> Result<Option<Fault>, Fault> {
         running::publish_if_encrypting(&self.master).await;
@@ -24,11 +24,11 @@ impl Errand {
         let Some(change) = change.filter(|it| it.has_passes() || set.changes.len() == 1) else {
             return Ok(None);
         };
-        let (mut consent, node) = (self.consent(), self.master.node().await);
-        consent.accept.extend(change.accepts());
+        let (mut options, node) = (self.options(), self.master.node().await);
+        options.accept.extend(change.accepts());
         let own = &plans[plans.len().saturating_sub(change.passes().len())..];
-        let check = check_passes(&node, change, own, self.rollout.seats.len() == 1);
-        let check = check.map(|check| consent.weigh(check));
+        let check = check_passes(&node, change, own, self.rollout.nodes.len() == 1);
+        let check = check.map(|check| options.weigh(check));
         Ok(preflight::refusal(check.iter().filter(|check| check.blocks())))
     }
 
@@ -49,7 +49,7 @@ impl Errand {
     /// Whether this pass rewrote or removed anything that is stored.
     pub(super) async fn reencrypt(&self) -> Result<bool, Fault> {
         match self.to_reencrypt().await?.get(self.rollout.pass) {
-            Some(resources) if !resources.is_empty() && !self.rollout.terms.dry_run => {
+            Some(resources) if !resources.is_empty() && !self.rollout.options.dry_run => {
                 self.rewrite(resources).await.map_err(|reason| Fault::new(Cause::Refused, reason))
             }
             _ => Ok(false),
@@ -72,8 +72,8 @@ impl Errand {
         let config = reencrypt::common_config(master, resources).await?;
         let node = master.node().await;
         let (storage, api) = (Storage::of(&node)?, node.api.clone()?);
-        let index = rollout.seats.iter().position(|seat| seat.node == self.node());
-        let share = Share { index: index.unwrap_or_default(), of: rollout.seats.len() };
+        let index = rollout.nodes.iter().position(|status| status.node == self.node());
+        let share = Share { index: index.unwrap_or_default(), of: rollout.nodes.len() };
         let (mut changed, mut folders) = (false, Vec::new());
         for resource in resources {
             changed |= reencrypt::rewrite((&storage, &api), &config, resource, share).await?;
@@ -86,9 +86,9 @@ impl Errand {
             self.tell(Report::Waiting("removing old copies that are in clear".into())).await;
             let (run, change) = (rollout.id.clone(), rollout.title());
             let who = Claimant { node: self.node().into(), address: node.address(), run, change };
-            let lock_wait = rollout.terms.lock_wait.max(master.settings.timeouts.verify);
-            let consent = self.consent();
-            changed |= Cleanup { master, folders, who, lock_wait, consent }.run().await?;
+            let lock_wait = rollout.options.lock_wait.max(master.settings.timeouts.verify);
+            let options = self.options();
+            changed |= Cleanup { master, folders, who, lock_wait, options }.run().await?;
         }
         Ok(changed)
     }

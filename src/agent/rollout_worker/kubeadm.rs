@@ -3,24 +3,24 @@
 
 use tokio::time::Instant;
 
-use super::{Errand, TICK};
+use super::{RolloutWorker, TICK};
 use crate::change::Component;
 use crate::observe::proposal;
 use crate::operations::kubeadm::ConfigUpdate;
 use crate::protocol::run::event::{Cause, Fault};
 
-impl Errand {
+impl RolloutWorker {
     /// For the record as it will be once so many passes are finished.
     async fn config_update(&self, finished: usize) -> Result<Option<ConfigUpdate>, Fault> {
         let master = &self.master;
         if !master.profile().installer.kubeadm_config {
             return Ok(None);
         }
-        let board = self.patiently(async || master.board().await).await?;
-        let mut rollouts = board.known_rollouts()?.clone();
-        let before = master.record_of(&rollouts, board.ever_restored).await?;
+        let cluster_state = self.patiently(async || master.cluster_state().await).await?;
+        let mut rollouts = cluster_state.known_rollouts()?.clone();
+        let before = master.record_of(&rollouts, cluster_state.ever_restored).await?;
         rollouts.take_in(&self.rollout, finished);
-        let after = master.record_of(&rollouts, board.ever_restored).await?;
+        let after = master.record_of(&rollouts, cluster_state.ever_restored).await?;
         let (here, facts) =
             (master.desired(Some(&before))?.changes, proposal::facts(master).await?);
         ConfigUpdate::plan(master, &after.changes, &here, &facts).await
@@ -39,8 +39,9 @@ impl Errand {
 
     /// Where the API did not work before either, and in a rollback, the agents catch up later.
     pub(super) async fn write_config(&self) -> Result<(), Fault> {
-        let finished = if self.rollout.backing { 0 } else { self.rollout.pass + 1 };
-        let (began, had_api) = (Instant::now(), self.seat().worked.contains(&Component::Apiserver));
+        let finished = if self.rollout.rolling_back { 0 } else { self.rollout.pass + 1 };
+        let (began, had_api) =
+            (Instant::now(), self.status().worked.contains(&Component::Apiserver));
         loop {
             let written = match self.config_update(finished).await {
                 Ok(Some(update)) => update.write(&self.master, false).await,
@@ -57,7 +58,7 @@ impl Errand {
                 Err(fault) => fault.message,
             };
             let message = format!("kubeadm-config could not be written: {reason}");
-            if had_api && !self.rollout.backing {
+            if had_api && !self.rollout.rolling_back {
                 return Err(Fault::new(Cause::Error, message));
             }
             tracing::warn!("{message}");

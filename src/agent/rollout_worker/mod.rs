@@ -26,19 +26,19 @@ use crate::operations;
 use crate::plan::desired::DesiredState;
 use crate::plan::mask::mask;
 use crate::plan::{self, Plan};
-use crate::protocol::records::Board;
-use crate::protocol::rollout::{CHANGE, Duty, Report, Rollout, Seat, Task};
-use crate::protocol::run::event::{Cause, Consent, Fault};
+use crate::protocol::records::ClusterState;
+use crate::protocol::rollout::{Assignment, CHANGE, NodeStatus, Report, Rollout, Task};
+use crate::protocol::run::event::{Cause, Fault, RunOptions};
 use crate::protocol::run::goal::Goal;
 
 const TICK: Duration = Duration::from_secs(1);
 
-pub(super) struct Errand {
+pub(super) struct RolloutWorker {
     pub agent: Rc<Agent>,
     pub master: Master,
     /// As it was when the duty was given.
     pub rollout: Rollout,
-    pub duty: Duty,
+    pub assignment: Assignment,
     pub cancelled: Receiver<bool>,
     /// Read from etcd when it is first needed.
     pub set: OnceCell<ChangeSet>,
@@ -49,13 +49,13 @@ pub(super) async fn amend(
     agent: &Agent,
     master: &Master,
     id: &str,
-    change: impl Fn(&mut Rollout, &Board),
+    change: impl Fn(&mut Rollout, &ClusterState),
 ) -> Result<(), Error> {
-    let ledger = master.ledger().await?;
-    let moved = ledger.update_rollouts(|all, board| {
+    let state_store = master.state_store().await?;
+    let moved = state_store.update_rollouts(|all, cluster_state| {
         all.amend(id, |rollout| {
             let was = rollout.state();
-            change(rollout, board);
+            change(rollout, cluster_state);
             Notice::of_rollout(rollout).filter(|_| was != rollout.state())
         })
     });
@@ -63,9 +63,9 @@ pub(super) async fn amend(
     Ok(())
 }
 
-impl Errand {
+impl RolloutWorker {
     pub async fn run(self) {
-        let report = match self.duty.task {
+        let report = match self.assignment.task {
             Task::Review => self.review().await,
             Task::Await => Ok(self.await_leave().await),
             Task::Run => self.take_turn().await,
@@ -80,13 +80,18 @@ impl Errand {
         self.tell(report.unwrap_or_else(failed)).await;
     }
 
-    fn seat(&self) -> Seat {
-        self.rollout.seats.iter().find(|seat| seat.node == self.node()).cloned().unwrap_or_default()
+    fn status(&self) -> NodeStatus {
+        self.rollout
+            .nodes
+            .iter()
+            .find(|status| status.node == self.node())
+            .cloned()
+            .unwrap_or_default()
     }
 
     /// As the agent last saw it.
     fn latest(&self) -> Option<Rollout> {
-        self.agent.picture.borrow().board.as_ref()?.rollouts.get(&self.rollout.id).cloned()
+        self.agent.status.borrow().cluster_state.as_ref()?.rollouts.get(&self.rollout.id).cloned()
     }
 
     fn node(&self) -> &str {
@@ -97,7 +102,8 @@ impl Errand {
         if self.rollout.reverts {
             return Ok(ChangeSet::reverting(&self.rollout.change, 0));
         }
-        let read = async || self.master.ledger().await?.paper(&self.rollout.id, CHANGE).await;
+        let read =
+            async || self.master.state_store().await?.payload(&self.rollout.id, CHANGE).await;
         self.set.get_or_try_init(|| self.patiently(read)).await.cloned()
     }
 
@@ -114,7 +120,7 @@ impl Errand {
 
     /// etcd may be in the middle of a restart.
     async fn desired(&self, sets: &[ChangeSet]) -> Result<DesiredState, Fault> {
-        self.patiently(async || self.master.board().await).await?;
+        self.patiently(async || self.master.cluster_state().await).await?;
         self.master.desired_for(sets, false).await
     }
 
@@ -129,7 +135,7 @@ impl Errand {
     /// `None` where there is nothing to roll back.
     async fn goal(&self) -> Result<Option<Goal>, Fault> {
         let (rollout, store) = (&self.rollout, &self.master.store);
-        if rollout.backing {
+        if rollout.rolling_back {
             let is_own = |run: &Run| {
                 run.is_part_of(&rollout.id) && run.pass() == self.pass() && run.undoes().is_none()
             };
@@ -148,21 +154,21 @@ impl Errand {
         Ok(Some(applied::revert_goal(&store.changes()?, &set.name, set.from_pass, is_in_force)))
     }
 
-    fn consent(&self) -> Consent {
-        let Rollout { terms, backing, fault, .. } = &self.rollout;
-        Consent {
-            allow_outage: terms.allow_outage,
-            accept: terms.accept.clone(),
+    fn options(&self) -> RunOptions {
+        let Rollout { options, rolling_back, fault, .. } = &self.rollout;
+        RunOptions {
+            allow_outage: options.allow_outage,
+            accept: options.accept.clone(),
             reason: self.rollout.reason.clone(),
-            rolling_back: *backing,
-            after_failure: *backing && fault.is_some(),
-            ..Consent::default()
+            rolling_back: *rolling_back,
+            after_failure: *rolling_back && fault.is_some(),
+            ..RunOptions::default()
         }
     }
 
     /// Whether a failure that a master has shared is excused. For a rollback it always is.
     fn retries(&self) -> bool {
-        self.rollout.terms.retry || self.rollout.retried || self.rollout.backing
+        self.rollout.options.retry || self.rollout.retried || self.rollout.rolling_back
     }
 
     /// For this pass and, where they can be foreseen, those after it.

@@ -7,27 +7,27 @@ use futures_util::future::join_all;
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 
-use super::{Errand, TICK};
+use super::{RolloutWorker, TICK};
 use crate::change::{Component, Outcome};
 use crate::checks::preflight::{health_gates, refusal};
 use crate::engine::outcomes::await_outcome;
-use crate::engine::progress_log::{Silent, Voice};
+use crate::engine::progress_log::{ProgressLog, Silent};
 use crate::observe::leader::Term;
 use crate::observe::startup::Progress;
-use crate::protocol::rollout::{Report, Sighted};
+use crate::protocol::rollout::{OutcomeReport, Report};
 use crate::protocol::run::event::{Cause, Fault};
 
-impl Errand {
+impl RolloutWorker {
     pub(super) async fn verify(&self) -> Result<Report, Fault> {
-        let mut terms = BTreeMap::new();
-        let verified = match self.prove(&mut terms).await {
+        let mut options = BTreeMap::new();
+        let verified = match self.prove(&mut options).await {
             Ok(report) => self.write_config().await.map(|()| report),
             failed => failed,
         };
         match &verified {
             Ok(_) => self.take_back_failure().await,
             Err(fault) if fault.is_shared() => {
-                let leaderless = terms.iter().find(|(_, term)| term.has_failed());
+                let leaderless = options.iter().find(|(_, term)| term.has_failed());
                 self.share(fault, leaderless.map(|(component, _)| *component)).await;
             }
             Err(_) => {}
@@ -35,12 +35,12 @@ impl Errand {
         verified
     }
 
-    async fn prove(&self, terms: &mut BTreeMap<Component, Term>) -> Result<Report, Fault> {
+    async fn prove(&self, options: &mut BTreeMap<Component, Term>) -> Result<Report, Fault> {
         let (began, limit) = (Instant::now(), self.master.settings.timeouts.verify);
-        let (worked, mut checked) = (self.seat().worked, self.rollout.backing);
+        let (worked, mut checked) = (self.status().worked, self.rollout.rolling_back);
         loop {
             // The leaders' next renewals are on their way while the rest is checked.
-            let (mut doubts, elections) = self.doubts(&worked, terms).await?;
+            let (mut doubts, elections) = self.doubts(&worked, options).await?;
             if doubts.is_empty() && !checked {
                 let plans = self.plans().await?;
                 let lost = plans.first().is_some_and(|plan| {
@@ -73,14 +73,14 @@ impl Errand {
     async fn doubts(
         &self,
         worked: &BTreeSet<Component>,
-        terms: &mut BTreeMap<Component, Term>,
+        options: &mut BTreeMap<Component, Term>,
     ) -> Result<(Vec<String>, Vec<String>), Fault> {
         let (node, settle) = (self.master.node().await, self.master.settings.timeouts.settle);
         let (mut doubts, mut elections) = (Vec::new(), Vec::new());
         for &component in worked {
             doubts.extend(node.unsettled(component, settle).await);
             let Some(lease) = node.lease(component).await else { continue };
-            let term = terms.entry(component).or_insert_with(|| Term::since_won(settle));
+            let term = options.entry(component).or_insert_with(|| Term::since_won(settle));
             match lease.map_or_else(Progress::Waiting, |lease| term.observe(lease.as_ref())) {
                 Progress::Done => {}
                 Progress::Waiting(reason) => elections.push(format!("{component}: {reason}")),
@@ -95,7 +95,7 @@ impl Errand {
     /// These never fail a rollout.
     pub(super) async fn outcomes(&self) -> Result<Report, Fault> {
         let set = self.set().await.unwrap_or_default();
-        let voice = Voice::new(&Silent);
+        let log = ProgressLog::new(&Silent);
         let runs = self.master.store.changes().unwrap_or_default();
         let own: Vec<_> = runs.iter().filter(|run| run.is_part_of(&self.rollout.id)).collect();
         let sight = async |outcome: &Outcome| {
@@ -106,10 +106,10 @@ impl Errand {
                 (_, runs) => runs.map_or(self.rollout.at, |(_, last)| last.state.written_at),
             };
             let finding =
-                await_outcome(&self.master, &voice, outcome, since, self.rollout.terms.verify_wait)
+                await_outcome(&self.master, &log, outcome, since, self.rollout.options.verify_wait)
                     .await;
             let result = crate::word(finding.result);
-            Sighted { outcome: finding.outcome, result, detail: finding.detail }
+            OutcomeReport { outcome: finding.outcome, result, detail: finding.detail }
         };
         Ok(Report::Outcomes(join_all(set.outcomes().map(sight)).await))
     }

@@ -2,22 +2,26 @@
 
 use tokio::time::{Instant, sleep};
 
-use super::{Errand, TICK, amend};
+use super::{RolloutWorker, TICK, amend};
 use crate::agent::notifications::Notice;
 use crate::change::Component;
 use crate::cluster::Error;
 use crate::observe::master::Master;
 use crate::plan::mask::mask;
-use crate::protocol::lock::Parting;
-use crate::protocol::records::{Board, Claimant, Failure};
+use crate::protocol::lock::ReleaseRecord;
+use crate::protocol::records::{Claimant, ClusterState, Failure};
 use crate::protocol::rollout::{Report, Rollout};
 use crate::protocol::run::event::{Cause, Fault};
 
-impl Errand {
+impl RolloutWorker {
     pub(super) async fn tell(&self, report: Report) {
-        let hear =
-            |rollout: &mut Rollout, _: &Board| rollout.hear(self.node(), self.duty, report.clone());
-        self.insist(async |master| amend(&self.agent, master, &self.rollout.id, hear).await).await;
+        let record_report = |rollout: &mut Rollout, _: &ClusterState| {
+            rollout.record_report(self.node(), self.assignment, report.clone())
+        };
+        self.insist(async |master| {
+            amend(&self.agent, master, &self.rollout.id, record_report).await
+        })
+        .await;
     }
 
     /// A failure that no run has found, and so none has shared. It goes in before the report, so
@@ -40,15 +44,15 @@ impl Errand {
     }
 
     async fn publish(&self, failure: Option<Failure>) {
-        if self.rollout.backing {
+        if self.rollout.rolling_back {
             return;
         }
         let Ok(Some(goal)) = self.goal().await else { return };
         self.insist(async |master| {
-            let ledger = master.ledger().await?;
-            let change = ledger.key.pseudonym(&goal.identity());
-            let decide = |board: &Board| {
-                let known = board.failures.get(&change);
+            let state_store = master.state_store().await?;
+            let change = state_store.key.keyed_hash(&goal.identity());
+            let decide = |cluster_state: &ClusterState| {
+                let known = cluster_state.failures.get(&change);
                 let applies = match &failure {
                     // A master that only saw the effect must not hide the cause that another found.
                     Some(new) => known.is_none_or(|known| {
@@ -57,9 +61,9 @@ impl Errand {
                     None => known.is_some_and(|known| known.who == self.claimant()),
                 };
                 let verdict = applies.then(|| (change.clone(), failure.clone()));
-                (Parting { verdict, ..Parting::default() }.writes(board), ())
+                (ReleaseRecord { verdict, ..ReleaseRecord::default() }.writes(cluster_state), ())
             };
-            ledger.update(decide).await
+            state_store.update(decide).await
         })
         .await;
     }

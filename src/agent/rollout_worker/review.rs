@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use tokio::time::Instant;
 
-use super::{Errand, TICK};
+use super::{RolloutWorker, TICK};
 use crate::change::Component;
 use crate::checks::{Check, Verdict, preflight};
 use crate::engine::steps::working;
@@ -26,7 +26,7 @@ use crate::protocol::seal::Key;
 /// In characters, so that ten passes fit into one of etcd's requests.
 const LONGEST_DIFF: usize = 30_000;
 
-impl Errand {
+impl RolloutWorker {
     pub(super) async fn review(&self) -> Result<Report, Fault> {
         let (master, rollout) = (&self.master, &self.rollout);
         let refuse = |message: String| Err(Fault::new(Cause::Refused, message));
@@ -37,7 +37,7 @@ impl Errand {
                 run.start.run
             ));
         }
-        let ledger = self.patiently(async || master.ledger().await).await?;
+        let state_store = self.patiently(async || master.state_store().await).await?;
         let plans = self.plans().await?;
         let first = plans.first().filter(|plan| !plan.is_empty());
         let (mut warnings, mut refusal) = (Vec::new(), self.review_encryption(&plans).await?);
@@ -58,11 +58,11 @@ impl Errand {
                 .extend(master.profile().restart.iter().flat_map(|restart| restart.notes.clone()));
         }
         // A pass with nothing to do, or a later one, has had no review.
-        let mut consent = self.consent();
-        consent.accept.extend(self.set().await?.accepts());
+        let mut options = self.options();
+        options.accept.extend(self.set().await?.accepts());
         for plan in plans.iter().skip(usize::from(first.is_some())) {
-            let checks = preflight::spelling::checks(self.master.env, plan, &consent).await;
-            let checks = checks.into_iter().chain(review::kept(plan, &consent));
+            let checks = preflight::spelling::checks(self.master.env, plan, &options).await;
+            let checks = checks.into_iter().chain(review::kept(plan, &options));
             let (blocking, doubts): (Vec<_>, _) = checks.partition(Check::blocks);
             refusal = refusal.or(preflight::refusal(&blocking));
             warnings.extend(doubts.iter().map(|check| mask(&check.summary)));
@@ -74,8 +74,8 @@ impl Errand {
         let refusal = refusal.or(denial);
         refusal.map_or(Ok(()), Err)?;
 
-        let plan = first.map(|plan| ledger.key.pseudonym(&plan.digest(master.profile())));
-        let reviewed = rollout.terms.expect.get(self.node()).filter(|_| rollout.pass == 0);
+        let plan = first.map(|plan| state_store.key.keyed_hash(&plan.digest(master.profile())));
+        let reviewed = rollout.options.expect.get(self.node()).filter(|_| rollout.pass == 0);
         if reviewed.is_some_and(|reviewed| reviewed != plan.as_deref().unwrap_or_default()) {
             return refuse("the plan is no longer the one that was reviewed".into());
         }
@@ -99,7 +99,7 @@ impl Errand {
             writes_config,
             has_later_work: plans.iter().skip(1).any(|plan| !plan.is_empty()),
             host: self.master.env.processes.hostname(),
-            sources: self.sources(&ledger.key).await?,
+            sources: self.sources(&state_store.key).await?,
         }))
     }
 
@@ -109,23 +109,23 @@ impl Errand {
         plans: &[Plan],
         warnings: Vec<String>,
     ) -> Result<(bool, Option<Fault>), Fault> {
-        let (ledger, rollout) = (self.master.ledger().await?, &self.rollout);
+        let (state_store, rollout) = (self.master.state_store().await?, &self.rollout);
         let diffs = self.with_rewrites(plans.iter().map(describe).collect()).await?;
-        let mut paper = Plans { diffs, warnings, ..Plans::default() };
+        let mut payload = Plans { diffs, warnings, ..Plans::default() };
         for (name, footprint) in plans.iter().flat_map(|plan| plan.footprints.clone()) {
-            paper.footprints.entry(name).or_default().push(footprint.without_secrets());
+            payload.footprints.entry(name).or_default().push(footprint.without_secrets());
         }
-        let file = async |paper: &Plans| match rollout.pass {
+        let file = async |payload: &Plans| match rollout.pass {
             0 => {
                 self.patiently(async || {
-                    ledger.file(&rollout.id, &plans_of(self.node()), paper).await
+                    state_store.file(&rollout.id, &plans_of(self.node()), payload).await
                 })
                 .await
             }
             _ => Ok(()),
         };
         // What goes into the ConfigMap depends on the footprints.
-        file(&paper).await?;
+        file(&payload).await?;
         let (writes_config, diff) = match self.review_config().await {
             Ok(found) => found,
             Err(fault) if fault.cause == Cause::Refused => return Ok((false, Some(fault))),
@@ -134,10 +134,11 @@ impl Errand {
                 format!("kubeadm-config is written, and cannot be read now: {}\n", fault.message),
             ),
         };
-        let place = if rollout.reverts { paper.diffs.last_mut() } else { paper.diffs.first_mut() };
+        let place =
+            if rollout.reverts { payload.diffs.last_mut() } else { payload.diffs.first_mut() };
         if let Some(place) = place.filter(|_| !diff.is_empty()) {
             *place += &mask(&diff);
-            file(&paper).await?;
+            file(&payload).await?;
         }
         Ok((writes_config, None))
     }
@@ -156,7 +157,7 @@ impl Errand {
                 &self.master,
                 goal.clone(),
                 proposal,
-                self.consent(),
+                self.options(),
                 self.retries(),
                 open,
             )
@@ -227,7 +228,7 @@ impl Errand {
             let content = side::look(self.master.env.fs, &path)?
                 .and_then(|file| file.content)
                 .unwrap_or_default();
-            sources.insert(path, key.pseudonym(&crate::sha256(content.trim_ascii())));
+            sources.insert(path, key.keyed_hash(&crate::sha256(content.trim_ascii())));
         }
         Ok(sources)
     }

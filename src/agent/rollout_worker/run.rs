@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 
-use super::{Errand, TICK};
+use super::{RolloutWorker, TICK};
 use crate::agent::admission;
 use crate::checks::preflight::cluster;
 use crate::engine::progress_log::Silent;
 use crate::journal::run::Run;
-use crate::operations::request::{Mishap, Order, Task, await_turn};
+use crate::operations::request::{ExecutionRequest, RunError, Task, await_local_lock};
 use crate::plan::mask::mask;
 use crate::protocol::rollout::{self, Report};
 use crate::protocol::run::event::{Cause, Fault, Part};
@@ -18,17 +18,17 @@ use crate::protocol::run::state::{Outcome, Phase, State};
 
 const RESTRAINED_FOR: Duration = Duration::from_secs(5);
 
-impl Errand {
+impl RolloutWorker {
     /// Nothing holds a rollback back.
     pub(super) async fn await_leave(&self) -> Report {
         let rollout = &self.rollout;
         if let Some(leader) = self.leader_to_go_first().await {
             return Report::Yielded(leader);
         }
-        if !rollout.backing && rollout.has_touched() && !rollout.terms.between.is_zero() {
-            let pause = humantime::format_duration(rollout.terms.between);
+        if !rollout.rolling_back && rollout.has_touched() && !rollout.options.between.is_zero() {
+            let pause = humantime::format_duration(rollout.options.between);
             self.tell(Report::Waiting(format!("pausing for {pause} between masters"))).await;
-            sleep(rollout.terms.between).await;
+            sleep(rollout.options.between).await;
         }
         self.await_admission().await
     }
@@ -47,10 +47,11 @@ impl Errand {
 
     async fn admit(&self) -> Result<(), String> {
         let rollout = &self.rollout;
-        if rollout.backing {
+        if rollout.rolling_back {
             return Ok(());
         }
-        let admitted = admission::check(&self.agent, &rollout.terms.windows, &rollout.change).await;
+        let admitted =
+            admission::check(&self.agent, &rollout.options.windows, &rollout.change).await;
         match self.latest().and_then(|now| now.pause) {
             Some(_) => Err(crate::protocol::rollout::PAUSED.into()),
             None => admitted,
@@ -91,30 +92,33 @@ impl Errand {
 
     fn own_run(&self) -> Result<Option<Run>, Fault> {
         let is_ours =
-            |part: &Part| part.rollout == self.rollout.id && part.round == self.duty.round;
+            |part: &Part| part.rollout == self.rollout.id && part.round == self.assignment.round;
         Ok(self.master.store.newest(|run| run.start.part.as_ref().is_some_and(is_ours))?)
     }
 
     /// The review may be days old. Returns the keyed hash of the plan that a person agreed to, if one was asked.
     async fn as_reviewed(&self) -> Result<Option<String>, Fault> {
-        let (ledger, seat) = (self.master.ledger().await?, self.seat());
+        let (state_store, status) = (self.master.state_store().await?, self.status());
         let stale = |what: String| {
             Err(Fault::new(
                 Cause::Refused,
                 format!("{what} has changed since every master planned"),
             ))
         };
-        let sources = self.sources(&ledger.key).await?;
+        let sources = self.sources(&state_store.key).await?;
         if let Some(path) =
-            sources.keys().find(|path| sources.get(*path) != seat.review.sources.get(*path))
+            sources.keys().find(|path| sources.get(*path) != status.review.sources.get(*path))
         {
             return stale(path.display().to_string());
         }
         // A restart that was cut short may have rewritten the template.
-        if self.rollout.terms.expect.is_empty() || self.rollout.retried || seat.interruptions > 0 {
+        if self.rollout.options.expect.is_empty()
+            || self.rollout.retried
+            || status.interruptions > 0
+        {
             return Ok(None);
         }
-        Ok(Some(seat.review.plan.unwrap_or_default()))
+        Ok(Some(status.review.plan.unwrap_or_default()))
     }
 
     /// `None` means "look at the journals again".
@@ -125,7 +129,8 @@ impl Errand {
             _ => self.goal().await?,
         };
         let Some(goal) = goal else { return Ok(Some(Report::Done)) };
-        let turn = await_turn(master, rollout.terms.lock_wait, &Silent, &self.cancelled).await?;
+        let turn =
+            await_local_lock(master, rollout.options.lock_wait, &Silent, &self.cancelled).await?;
         match master.store.open_run()? {
             Some(run) if run.state.is_stuck() => {
                 return Err(Fault::new(
@@ -136,31 +141,32 @@ impl Errand {
             Some(_) => return Ok(None),
             None => {}
         }
-        let board = self.patiently(async || master.board().await).await?;
-        if board.rollouts.get(&rollout.id).and_then(|now| now.duty(self.node())) != Some(self.duty)
+        let cluster_state = self.patiently(async || master.cluster_state().await).await?;
+        if cluster_state.rollouts.get(&rollout.id).and_then(|now| now.assignment(self.node()))
+            != Some(self.assignment)
         {
             return Ok(Some(Report::Interrupted));
         }
-        let mut consent = self.consent();
-        if !rollout.backing && goal.set().is_some() {
-            consent.expect_keyed = self.as_reviewed().await?;
+        let mut options = self.options();
+        if !rollout.rolling_back && goal.set().is_some() {
+            options.expect_keyed = self.as_reviewed().await?;
         }
         if self.retries() {
-            consent.retry = cluster::failed_run(master, &goal).await;
+            options.retry = cluster::failed_run(master, &goal).await;
         }
         let irreversible = goal.applies() && rollout.pinned > rollout.pass;
         let part = Some(Part {
             rollout: rollout.id.clone(),
-            round: self.duty.round,
+            round: self.assignment.round,
             pass: self.pass(),
             irreversible,
         });
-        let task = Task::Begin { goal: goal.into(), consent, stuck: None, part };
-        let order = Order::new(task, &rollout.by, rollout.terms.lock_wait);
+        let task = Task::Begin { goal: goal.into(), options, stuck: None, part };
+        let order = ExecutionRequest::new(task, &rollout.by, rollout.options.lock_wait);
         let (admit, cancelled) = (async || self.admit().await, self.cancelled.clone());
         match self.agent.work_if(admit, master, order, turn, Rc::default(), cancelled).await {
-            Err(Mishap::Untouched(fault)) => Err(fault),
-            Err(Mishap::Stranded(reason)) => Ok(Some(Report::Stuck(reason))),
+            Err(RunError::Untouched(fault)) => Err(fault),
+            Err(RunError::Stranded(reason)) => Ok(Some(Report::Stuck(reason))),
             // The next master waits for this, so it does not wait for the next look.
             Ok(ending) => Ok(master
                 .store

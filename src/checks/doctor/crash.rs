@@ -4,7 +4,7 @@
 //! `--authorization-mode` a component runs wide open. So a cure corrects the name or makes this
 //! master like those that work. Where it can do neither, there is none.
 
-use super::{Fault, HERE, Patient, set_flag};
+use super::{DiagnosisInput, Fault, HERE, set_flag};
 use crate::change::flags::{FEATURE_GATES, Occurrence, entry_name};
 use crate::change::{Component, Flags, Setting};
 use crate::checks::health::mirror_of;
@@ -50,7 +50,7 @@ const WELL_KNOWN: [&str; 33] = [
     "tls-min-version",
 ];
 
-impl Patient<'_> {
+impl DiagnosisInput<'_> {
     pub(super) fn crashes(&self) -> impl Iterator<Item = Fault> {
         self.seen.host.last_words.iter().map(|(&component, words)| {
             let summary = format!("{component} is not running; it last said:");

@@ -1,10 +1,10 @@
 //! A member that its peers cannot dial, and a restore that waits for a person.
 
-use super::{Fault, HERE, Patient, set_flag};
+use super::{DiagnosisInput, Fault, HERE, set_flag};
 use crate::change::Component;
 use crate::cluster::etcd::PeerUrl;
 
-impl Patient<'_> {
+impl DiagnosisInput<'_> {
     /// Another master's member may only be behind a firewall.
     pub(super) fn peer_port(&self) -> Option<Fault> {
         let (etcd, here) = (self.seen.etcd.as_ref().ok()?, self.seen.masters[0].address);
@@ -24,7 +24,7 @@ impl Patient<'_> {
     }
 
     pub(super) fn restore(&self) -> Option<Fault> {
-        self.seen.board.as_ref().ok().filter(|board| board.restored)?;
+        self.seen.cluster_state.as_ref().ok().filter(|cluster_state| cluster_state.restored)?;
         let summary = "etcd was restored from a snapshot, and nobody has confirmed it".into();
         let confirm = "quorate records confirm-restore --reason 'restored on purpose'";
         let fault = Fault::new("etcd-restore", summary, []);

@@ -41,7 +41,7 @@ pub struct Step {
     pub command: String,
 }
 
-pub struct Patient<'a> {
+pub struct DiagnosisInput<'a> {
     pub seen: &'a Observations,
     pub profile: &'a Profile,
     pub version: Option<semver::Version>,
@@ -85,7 +85,7 @@ fn set_flag(name: &str, value: &str) -> Option<String> {
     can_be_shown.then(|| format!("--set-flag {}", shell_word(&format!("{name}={value}"))))
 }
 
-impl Patient<'_> {
+impl DiagnosisInput<'_> {
     pub fn faults(&self) -> Vec<Fault> {
         let etcd = self.seen.etcd.as_ref().ok().and_then(|etcd| self.quota(etcd));
         let single = [
@@ -203,14 +203,14 @@ impl Patient<'_> {
     }
 
     fn lock(&self) -> Option<Fault> {
-        let board = self.seen.board.as_ref().ok()?;
-        let advice = lock::advice(board)?;
+        let cluster_state = self.seen.cluster_state.as_ref().ok()?;
+        let advice = lock::advice(cluster_state)?;
         let fault = Fault::new(
             "abandoned-lock",
             "the lock will not come free by itself".into(),
-            [lock::describe(board, self.seen.at)],
+            [lock::describe(cluster_state, self.seen.at)],
         );
-        Some(match &board.lock {
+        Some(match &cluster_state.lock {
             Lock::Held(holder) => {
                 fault.run(&holder.who.node, "quorate recover".into()).advise(advice)
             }

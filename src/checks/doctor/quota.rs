@@ -1,12 +1,12 @@
 //! An etcd that is full, or nearly.
 
-use super::{Fault, HERE, Patient};
+use super::{DiagnosisInput, Fault, HERE};
 use crate::change::Component;
 use crate::checks::health::{NEAR_QUOTA, size};
 use crate::cluster::etcd::DEFAULT_QUOTA;
 use crate::observe::control_plane::EtcdView;
 
-impl Patient<'_> {
+impl DiagnosisInput<'_> {
     pub(super) fn quota(&self, etcd: &EtcdView) -> Option<Fault> {
         let full = etcd.alarms.iter().flatten().any(|alarm| alarm == "NOSPACE");
         let members: Vec<_> = etcd

@@ -13,7 +13,7 @@ fn cure(minor: u64, fault: impl FnOnce(&mut Observations)) -> Vec<String> {
         [StuckJob { namespace: "a".into(), name: "b".into(), since: seen.at, deadline: 200 }];
     let profile = &built_in("kubeadm");
     let version = Some(semver::Version::new(1, minor, 0));
-    let faults = Patient { seen: &seen, profile, version, stuck: &stuck }.faults();
+    let faults = DiagnosisInput { seen: &seen, profile, version, stuck: &stuck }.faults();
     faults.into_iter().flat_map(|fault| fault.cure).map(|step| step.command).collect()
 }
 
@@ -58,7 +58,7 @@ fn a_member_that_cannot_be_dialled_is_told_to_listen_where_its_peers_look() {
 
 #[test]
 fn a_restore_is_confirmed_after_a_look_at_each_master() {
-    let commands = cure(34, |seen| seen.board.as_mut().unwrap().restored = true);
+    let commands = cure(34, |seen| seen.cluster_state.as_mut().unwrap().restored = true);
     assert_eq!(commands[0], "quorate drift");
     assert!(commands[1].starts_with("quorate records confirm-restore --reason "));
 }

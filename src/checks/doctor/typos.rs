@@ -1,11 +1,11 @@
 //! Arguments that a person reads as one thing and the component as another.
 
-use super::{Fault, HERE, Patient, set_flag};
+use super::{DiagnosisInput, Fault, HERE, set_flag};
 use crate::change::flags::APPENDING;
 use crate::change::{Component, Flags};
 use crate::manifest::Typo;
 
-impl Patient<'_> {
+impl DiagnosisInput<'_> {
     pub(super) fn typos(&self, component: Component) -> Option<Fault> {
         let pod = self.pod(component)?;
         let typos = Some(pod.typos(component)).filter(|typos| !typos.is_empty())?;

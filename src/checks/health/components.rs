@@ -8,7 +8,7 @@ use crate::checks::{Check, CheckId, Verdict};
 use crate::cluster::api::Lease;
 use crate::observe::control_plane::{MasterView, Observations, PodView, Seen};
 use crate::protocol::lock;
-use crate::protocol::records::{Board, Lock};
+use crate::protocol::records::{ClusterState, Lock};
 
 const DOCTOR: &str = "Run `quorate doctor` there.";
 
@@ -40,18 +40,18 @@ pub fn judge(seen: &Observations) -> Vec<Finding> {
     }
     findings
         .extend(seen.leases.iter().map(|(component, lease)| leader(*component, lease).overall()));
-    findings.push(lock(&seen.board, seen.at).overall());
+    findings.push(lock(&seen.cluster_state, seen.at).overall());
     findings
 }
 
 fn here(seen: &Observations, component: Component) -> Check {
     let fail =
         |summary| Check::new(component, Verdict::Fail, summary).next("Run `quorate doctor`.");
-    match seen.host.sightings.get(&component) {
+    match seen.host.statuses.get(&component) {
         None => fail("no manifest here runs it"),
         Some(Err(reason)) => Check::because(component, Verdict::Unknown, "it was not seen", reason)
             .next("Run this again."),
-        Some(Ok(sighting)) => match sighting.passes() {
+        Some(Ok(status)) => match status.passes() {
             Ok(()) => Check::pass(component, "it answers, and passes its probes"),
             Err(reason) => fail("it does not work").evidence(
                 [reason].into_iter().chain(seen.host.last_words.get(&component).cloned()),
@@ -82,7 +82,10 @@ fn elsewhere(seen: &Observations, component: Component, master: &MasterView) -> 
     else {
         return check(Verdict::Fail, "it has no mirror pod");
     };
-    let proof = seen.board.iter().find_map(|board| board.fresh_proof(master.address, seen.at));
+    let proof = seen
+        .cluster_state
+        .iter()
+        .find_map(|cluster_state| cluster_state.fresh_proof(master.address, seen.at));
     match stopped.iter().find(|(name, _)| *name == container.name) {
         Some((_, reason)) => check(Verdict::Fail, &format!("its mirror pod says {reason}")),
         None if mirror.ready_containers.contains(&container.name) => {
@@ -135,16 +138,16 @@ fn leader(component: Component, lease: &Seen<Option<Lease>>) -> Check {
     )
 }
 
-fn lock(board: &Seen<Board>, now: Timestamp) -> Check {
-    let board = match board {
-        Ok(board) => board,
+fn lock(cluster_state: &Seen<ClusterState>, now: Timestamp) -> Check {
+    let cluster_state = match cluster_state {
+        Ok(cluster_state) => cluster_state,
         Err(reason) => {
             return Check::because(CheckId::Lock, Verdict::Unknown, "it cannot be read", reason)
                 .next("Bring etcd back first.");
         }
     };
-    let check = |verdict| Check::new(CheckId::Lock, verdict, lock::describe(board, now));
-    match (lock::advice(board), &board.lock) {
+    let check = |verdict| Check::new(CheckId::Lock, verdict, lock::describe(cluster_state, now));
+    match (lock::advice(cluster_state), &cluster_state.lock) {
         (Some(advice), _) => check(Verdict::Fail).next(advice),
         (None, Lock::Free) => check(Verdict::Pass),
         (None, _) => check(Verdict::Warn).next("Wait for that run to end."),

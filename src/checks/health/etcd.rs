@@ -8,7 +8,7 @@ use crate::checks::{Check, CheckId, Verdict};
 use crate::cluster::etcd::Status;
 use crate::list;
 use crate::observe::control_plane::{EtcdView, MemberView, Observations};
-use crate::protocol::records::Board;
+use crate::protocol::records::ClusterState;
 
 pub const NEAR_QUOTA: f64 = 0.8;
 /// etcd turns writes away when a member is 5,000 entries behind.
@@ -35,7 +35,7 @@ pub fn judge(seen: &Observations) -> Vec<Finding> {
         findings.extend(checks.map(|check| Finding { master: Some(name.clone()), check }));
     }
     findings.extend([quorum(etcd), leader(etcd), alarms(etcd)].map(Check::overall));
-    findings.extend(seen.board.iter().flat_map(records).map(Check::overall));
+    findings.extend(seen.cluster_state.iter().flat_map(records).map(Check::overall));
     findings.extend(etcd.revision.map(|revision| data(etcd, revision).overall()));
     findings
 }
@@ -163,12 +163,12 @@ fn alarms(etcd: &EtcdView) -> Check {
     }
 }
 
-fn records(board: &Board) -> impl Iterator<Item = Check> {
-    let restored = board.restored.then(|| {
+fn records(cluster_state: &ClusterState) -> impl Iterator<Item = Check> {
+    let restored = cluster_state.restored.then(|| {
         let summary = "etcd was restored from a snapshot, so rollouts wait for a person";
         Check::new(CheckId::EtcdRestore, Verdict::Warn, summary).next(DOCTOR)
     });
-    let replaced = board.trusts_replaced_key.then(|| {
+    let replaced = cluster_state.trusts_replaced_key.then(|| {
         Check::new(
             CheckId::SealingKey,
             Verdict::Warn,

@@ -14,9 +14,9 @@ use crate::manifest::Pod;
 use crate::observe::control_plane::{
     Certificate, Copy, Disk, EtcdView, HostView, MemberView, Pods,
 };
-use crate::observe::local::Sighting;
+use crate::observe::local::ComponentStatus;
 use crate::plan::Source;
-use crate::protocol::records::{Board, Claimant, Holder, Lock, Proof};
+use crate::protocol::records::{Claimant, ClusterState, Holder, Lock, Proof};
 
 const SCHEDULER: Component = Component::Scheduler;
 
@@ -99,7 +99,7 @@ pub fn healthy() -> Observations {
         read_at: now(),
         ..Lease::default()
     };
-    let sighting = Sighting { process: None, stale: false, health: Ok(()), probes: Ok(()) };
+    let status = ComponentStatus { process: None, stale: false, health: Ok(()), probes: Ok(()) };
     let live =
         Component::ALL.map(|component| source(&format!("/m/{component}.yaml"), component, "--v=2"));
     Observations {
@@ -115,9 +115,9 @@ pub fn healthy() -> Observations {
         endpoint: Some(("https://shared".into(), Ok(()))),
         leases: [(SCHEDULER, Ok(Some(lease)))].into(),
         pods: pods(|_| {}),
-        board: Ok(Board::default()),
+        cluster_state: Ok(ClusterState::default()),
         host: HostView {
-            sightings: Component::ALL.map(|component| (component, Ok(sighting.clone()))).into(),
+            statuses: Component::ALL.map(|component| (component, Ok(status.clone()))).into(),
             running: [(SCHEDULER, live[3].pod.flags(SCHEDULER))].into(),
             live: live.into(),
             cpu: Some(0.1),
@@ -142,7 +142,7 @@ pub fn status(seen: &mut Observations) -> &mut Status {
 
 pub fn abandon_lock(seen: &mut Observations) {
     let who = Claimant { node: "m2".into(), address: None, run: "r".into(), change: "c".into() };
-    seen.board.as_mut().unwrap().lock =
+    seen.cluster_state.as_mut().unwrap().lock =
         Lock::Held(Holder { who, step: "write".into(), since: now(), needs_person: false });
 }
 
@@ -201,7 +201,7 @@ fn a_fresh_proof_stands_in_for_a_mirror_pod_that_lags() {
     for (minutes, expected) in [(1, &[][..]), (4, &[("kube-scheduler", Unknown)])] {
         fires(expected, |seen| {
             seen.pods = pods(|pod| pod["status"]["containerStatuses"][0]["ready"] = false.into());
-            seen.board.as_mut().unwrap().proofs.push(Proof {
+            seen.cluster_state.as_mut().unwrap().proofs.push(Proof {
                 node: "m3".into(),
                 address: Some(seen.masters[2].address),
                 at: now() - SignedDuration::from_mins(minutes),
@@ -221,8 +221,10 @@ fn etcd_is_checked_member_by_member_and_as_a_whole() {
     });
     fires(&[("etcd-leader", Fail)], |seen| status(seen).leader = 0);
     fires(&[("etcd-leader", Fail)], |seen| status(seen).cluster = 1);
-    fires(&[("etcd-restore", Warn)], |seen| seen.board.as_mut().unwrap().restored = true);
-    fires(&[("sealing-key", Warn)], |seen| seen.board.as_mut().unwrap().trusts_replaced_key = true);
+    fires(&[("etcd-restore", Warn)], |seen| seen.cluster_state.as_mut().unwrap().restored = true);
+    fires(&[("sealing-key", Warn)], |seen| {
+        seen.cluster_state.as_mut().unwrap().trusts_replaced_key = true
+    });
     fires(&[("etcd-lag", Warn)], |seen| status(seen).applied = 3000);
     fires(&[("etcd-size", Warn)], |seen| status(seen).size = 80);
     fires(&[("etcd-size", Fail)], |seen| status(seen).size = 100);
@@ -245,7 +247,7 @@ fn data_differs_only_by_key_count_or_by_hash_after_the_same_compaction() {
 fn components_leaders_and_the_lock_are_checked() {
     fires(&[("kube-apiserver", Fail)], |seen| seen.masters[0].apiserver = no());
     fires(&[("endpoint", Fail)], |seen| seen.endpoint = Some((String::new(), no())));
-    fires(&[("kube-scheduler", Fail)], |seen| drop(seen.host.sightings.remove(&SCHEDULER)));
+    fires(&[("kube-scheduler", Fail)], |seen| drop(seen.host.statuses.remove(&SCHEDULER)));
     fires(&[("kube-scheduler", Fail)], |seen| seen.masters[1].answers = [(SCHEDULER, no())].into());
     fires(&[("pods", Warn), ("kube-scheduler", Fail)], |seen| {
         seen.pods =

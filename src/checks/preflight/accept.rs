@@ -2,10 +2,10 @@
 
 use crate::change::Guard;
 use crate::checks::{Check, Verdict};
-use crate::protocol::run::event::Consent;
+use crate::protocol::run::event::RunOptions;
 use crate::protocol::run::goal::Goal;
 
-impl Consent {
+impl RunOptions {
     /// What a change accepts holds for applying it. Its revert runs other risks.
     pub fn adopt(&mut self, goal: &Goal) {
         if let Goal::Apply(set) = goal {
@@ -47,22 +47,22 @@ mod tests {
     use crate::change::Change;
     use crate::checks::CheckId;
 
-    fn verdict(consent: &Consent, guard: Guard) -> Verdict {
-        consent.weigh(Check::guard(guard, "")).verdict
+    fn verdict(options: &RunOptions, guard: Guard) -> Verdict {
+        options.weigh(Check::guard(guard, "")).verdict
     }
 
     #[test]
     fn accepting_one_check_gets_past_no_other() {
-        let consent = Consent { accept: [Guard::Paths].into(), ..Consent::default() };
-        assert_eq!(verdict(&consent, Guard::Paths), Verdict::Warn);
-        assert_eq!(verdict(&consent, Guard::Tokens), Verdict::Fail);
+        let options = RunOptions { accept: [Guard::Paths].into(), ..RunOptions::default() };
+        assert_eq!(verdict(&options, Guard::Paths), Verdict::Warn);
+        assert_eq!(verdict(&options, Guard::Tokens), Verdict::Fail);
         let certain = Check::new(CheckId::Paths, Verdict::Fail, "the file does not exist");
-        assert_eq!(consent.weigh(certain.clone()), certain);
+        assert_eq!(options.weigh(certain.clone()), certain);
     }
 
     #[test]
     fn a_refusal_gives_the_safe_way_first_and_then_its_own_name() {
-        let check = Consent::default().weigh(Check::guard(Guard::PodGc, "").next("Wait."));
+        let check = RunOptions::default().weigh(Check::guard(Guard::PodGc, "").next("Wait."));
         assert_eq!(
             check.next.unwrap(),
             "Wait. If you mean it, pass --accept pod-gc with the change, or name it under `accept:` \
@@ -73,10 +73,10 @@ mod tests {
     #[test]
     fn only_the_loss_of_a_key_holds_up_a_rollback_whatever_the_change_accepted() {
         let accept = [Guard::Encryption].into();
-        let consent = Consent { rolling_back: true, accept, ..Consent::default() };
-        assert_eq!(verdict(&consent, Guard::Tokens), Verdict::Warn);
-        assert_eq!(verdict(&consent, Guard::Encryption), Verdict::Fail);
-        assert_eq!(consent.weigh(Check::guard(Guard::Encryption, "")).next, None);
+        let options = RunOptions { rolling_back: true, accept, ..RunOptions::default() };
+        assert_eq!(verdict(&options, Guard::Tokens), Verdict::Warn);
+        assert_eq!(verdict(&options, Guard::Encryption), Verdict::Fail);
+        assert_eq!(options.weigh(Check::guard(Guard::Encryption, "")).next, None);
     }
 
     #[test]
@@ -88,9 +88,9 @@ mod tests {
         .unwrap();
         let pass = change.passes().remove(0).change;
         let accepts = |goal| {
-            let mut consent = Consent::default();
-            consent.adopt(&goal);
-            consent.accepts(Guard::Tokens)
+            let mut options = RunOptions::default();
+            options.adopt(&goal);
+            options.accepts(Guard::Tokens)
         };
         assert!(accepts(Goal::Apply(pass.clone().into())));
         assert!(!accepts(Goal::Revert { run: String::new(), change: pass.into() }));

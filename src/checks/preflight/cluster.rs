@@ -10,55 +10,56 @@ use crate::observe::master::Master;
 use crate::observe::masters;
 use crate::observe::peers::{self, Copy, Survey};
 use crate::protocol::lock;
-use crate::protocol::records::{Board, Failure, Lock};
-use crate::protocol::run::event::Consent;
+use crate::protocol::records::{ClusterState, Failure, Lock};
+use crate::protocol::run::event::RunOptions;
 use crate::protocol::run::goal::{Goal, Work};
 
 pub async fn checks(
     master: &Master,
     goal: &Goal,
     disrupts: &BTreeSet<Component>,
-    consent: &Consent,
+    options: &RunOptions,
     own_runs: &[String],
 ) -> Vec<Check> {
-    let foreign = |board: &Board| match &board.lock {
+    let foreign = |cluster_state: &ClusterState| match &cluster_state.lock {
         Lock::Free => false,
         Lock::Held(holder) => !own_runs.contains(&holder.who.run),
         Lock::Unreadable(_) => true,
     };
-    let (board, mut checks) = match master.board().await {
-        Ok(board) => {
+    let (cluster_state, mut checks) = match master.cluster_state().await {
+        Ok(cluster_state) => {
             let full = async { master.etcd().await?.is_full().await }.await.unwrap_or(false);
-            let lock = match (full, foreign(&board)) {
-                (true, _) => no_lock(&Error::NoSpace, consent),
+            let lock = match (full, foreign(&cluster_state)) {
+                (true, _) => no_lock(&Error::NoSpace, options),
                 (_, true) => Check::new(
                     CheckId::Lock,
                     Verdict::Warn,
-                    lock::describe(&board, master.env.now()),
+                    lock::describe(&cluster_state, master.env.now()),
                 )
-                .evidence(lock::advice(&board)),
+                .evidence(lock::advice(&cluster_state)),
                 _ => Check::new(CheckId::Lock, Verdict::Pass, "no other master holds it"),
             };
-            (board, vec![lock])
+            (cluster_state, vec![lock])
         }
-        Err(error) if consent.break_glass.is_none() => return vec![no_lock(&error, consent)],
-        Err(error) => (Board::default(), vec![no_lock(&error, consent)]),
+        Err(error) if options.break_glass.is_none() => return vec![no_lock(&error, options)],
+        Err(error) => (ClusterState::default(), vec![no_lock(&error, options)]),
     };
-    if !board.rejected.is_empty() {
+    if !cluster_state.rejected.is_empty() {
         let summary = "some records in etcd cannot be read; see `quorate lock status`";
         checks.push(
             Check::new(CheckId::Records, Verdict::Warn, summary)
-                .evidence(board.rejected.iter().map(ToString::to_string)),
+                .evidence(cluster_state.rejected.iter().map(ToString::to_string)),
         );
     }
-    checks.extend(failed_before(master, goal, &board, consent).await);
+    checks.extend(failed_before(master, goal, &cluster_state, options).await);
 
-    let mut gates = gates(master, &board, disrupts, consent).await;
+    let mut gates = gates(master, &cluster_state, disrupts, options).await;
     if let Some(Work::Command { .. }) = goal.work() {
-        gates.extend(super::second_etcd::checks(master, &board, consent.allow_outage).await);
+        gates
+            .extend(super::second_etcd::checks(master, &cluster_state, options.allow_outage).await);
     }
     if gates.iter().any(Check::blocks)
-        && (foreign(&board) || master.board().await.is_ok_and(|now| foreign(&now)))
+        && (foreign(&cluster_state) || master.cluster_state().await.is_ok_and(|now| foreign(&now)))
     {
         defer(&mut gates);
     }
@@ -81,27 +82,29 @@ pub fn defer(gates: &mut [Check]) {
 
 /// The run that `--retry` excuses.
 pub async fn failed_run(master: &Master, goal: &Goal) -> Option<String> {
-    Some(failure(master, goal, &master.board().await.ok()?).await?.who.run)
+    Some(failure(master, goal, &master.cluster_state().await.ok()?).await?.who.run)
 }
 
 /// The failure that a master has shared for this goal.
-async fn failure(master: &Master, goal: &Goal, board: &Board) -> Option<Failure> {
-    if board.failures.is_empty() && board.rejected.is_empty() {
+async fn failure(master: &Master, goal: &Goal, cluster_state: &ClusterState) -> Option<Failure> {
+    if cluster_state.failures.is_empty() && cluster_state.rejected.is_empty() {
         return None;
     }
-    board.failure(&master.ledger().await.ok()?.key.pseudonym(&goal.identity()))
+    cluster_state.failure(&master.state_store().await.ok()?.key.keyed_hash(&goal.identity()))
 }
 
 pub async fn failed_before(
     master: &Master,
     goal: &Goal,
-    board: &Board,
-    consent: &Consent,
+    cluster_state: &ClusterState,
+    options: &RunOptions,
 ) -> Option<Check> {
     // One that cannot be read stands in for every goal, and must not hold back a rollback.
-    let is_named = |failure: &Failure| board.failures.values().any(|known| known == failure);
-    let failure =
-        failure(master, goal, board).await.filter(|f| !consent.rolling_back || is_named(f))?;
+    let is_named =
+        |failure: &Failure| cluster_state.failures.values().any(|known| known == failure);
+    let failure = failure(master, goal, cluster_state)
+        .await
+        .filter(|f| !options.rolling_back || is_named(f))?;
     let (what, next) = match goal {
         Goal::Job { name, .. } => {
             ("job", format!("Fix the cause, then run `quorate jobs resume {name}`."))
@@ -113,19 +116,19 @@ pub async fn failed_before(
         Check::new(CheckId::Failure, verdict, summary)
             .evidence(failure.reason.lines().map(Into::into))
     };
-    Some(if consent.retry.as_ref() == Some(&failure.who.run) {
+    Some(if options.retry.as_ref() == Some(&failure.who.run) {
         check(Verdict::Warn)
     } else {
         check(Verdict::Fail).next(next)
     })
 }
 
-fn no_lock(error: &Error, consent: &Consent) -> Check {
+fn no_lock(error: &Error, options: &RunOptions) -> Check {
     let check = |verdict| {
         Check::new(CheckId::Lock, verdict, "etcd cannot give a lock")
             .evidence(cause::chain(error).lines().map(Into::into))
     };
-    match consent.break_glass {
+    match options.break_glass {
         Some(_) => check(Verdict::Warn),
         None => check(Verdict::Fail).next(
             "If this change is the repair, pass --break-glass --reason TEXT to \
@@ -134,10 +137,14 @@ fn no_lock(error: &Error, consent: &Consent) -> Check {
     }
 }
 
-async fn quorum(master: &Master, board: &Board, allow_outage: bool) -> Result<Check, Error> {
+async fn quorum(
+    master: &Master,
+    cluster_state: &ClusterState,
+    allow_outage: bool,
+) -> Result<Check, Error> {
     let (name, etcd) = (&master.settings.node, master.etcd().await?);
     etcd.refresh_members().await?;
-    let voters = peers::voters(&etcd, board, &etcd.peer_urls().await?).await;
+    let voters = peers::voters(&etcd, cluster_state, &etcd.peer_urls().await?).await;
     let quorum = quorum::quorum(name, &voters, allow_outage);
     Ok(quorum::only_listener(name, &voters).filter(|_| !quorum.blocks()).unwrap_or(quorum))
 }
@@ -145,17 +152,19 @@ async fn quorum(master: &Master, board: &Board, allow_outage: bool) -> Result<Ch
 /// Whether `disrupts` may go down on this master now.
 pub async fn gates(
     master: &Master,
-    board: &Board,
+    cluster_state: &ClusterState,
     disrupts: &BTreeSet<Component>,
-    consent: &Consent,
+    options: &RunOptions,
 ) -> Vec<Check> {
     let name = &master.settings.node;
     let mut checks = Vec::new();
     if disrupts.contains(&Component::Etcd) {
-        checks.push(quorum(master, board, consent.allow_outage).await.unwrap_or_else(|error| {
-            Check::new(CheckId::Quorum, Verdict::Unknown, "etcd's members cannot be listed")
-                .evidence(cause::chain(&error).lines().map(Into::into))
-        }));
+        checks.push(quorum(master, cluster_state, options.allow_outage).await.unwrap_or_else(
+            |error| {
+                Check::new(CheckId::Quorum, Verdict::Unknown, "etcd's members cannot be listed")
+                    .evidence(cause::chain(&error).lines().map(Into::into))
+            },
+        ));
     } else if let Ok(etcd) = master.etcd().await {
         // The members say who the other masters are. Those last heard of will do.
         let _ = etcd.refresh_members().await;
@@ -173,7 +182,8 @@ pub async fn gates(
         checks.push(Check::new(CheckId::Member, Verdict::Fail, summary));
     }
     let masters = masters::find(&node).await;
-    let survey = Survey::new(&node, board, masters.as_ref().map_or(&[], |masters| &masters.peers));
+    let survey =
+        Survey::new(&node, cluster_state, masters.as_ref().map_or(&[], |masters| &masters.peers));
     // A standby answers with no API behind it. That must not block the repair of what it needs.
     let repairs_apiserver = disrupts.contains(&Component::Apiserver)
         && here.contains(&Component::Apiserver)
@@ -181,7 +191,7 @@ pub async fn gates(
     let guarded = |component: &&Component| match component {
         Component::Etcd => false,
         Component::Apiserver => true,
-        Component::ControllerManager | Component::Scheduler => !consent.after_failure,
+        Component::ControllerManager | Component::Scheduler => !options.after_failure,
     };
     for &component in disrupts.intersection(&here).filter(guarded) {
         let mut copies = survey.copies(component).await;
@@ -190,7 +200,7 @@ pub async fn gates(
             copies.extend(survey.leader_elsewhere(component).await);
         }
         let works = !repairs_apiserver && node.sight(component).await.works();
-        checks.push(quorum::last_copy(name, component, works, &copies, consent.allow_outage));
+        checks.push(quorum::last_copy(name, component, works, &copies, options.allow_outage));
     }
     checks
 }

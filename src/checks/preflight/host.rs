@@ -43,8 +43,8 @@ async fn components(master: &Master, plan: &Plan) -> Vec<Check> {
     let node = master.node().await;
     let (mut broken, mut unprobed) = (Vec::new(), Vec::new());
     for component in node.components() {
-        let sighting = node.sight(component).await;
-        broken.extend(sighting.health.err().map(|reason| format!("{component}: {reason}")));
+        let status = node.sight(component).await;
+        broken.extend(status.health.err().map(|reason| format!("{component}: {reason}")));
     }
     // A template's ports may be placeholders.
     let rendered = |c| {

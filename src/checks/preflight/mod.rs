@@ -26,7 +26,7 @@ use crate::change::Component;
 use crate::observe::local::Node;
 use crate::observe::master::Master;
 use crate::plan::{Plan, mask};
-use crate::protocol::run::event::{Cause, Consent, Fault};
+use crate::protocol::run::event::{Cause, Fault, RunOptions};
 use crate::protocol::run::goal::{Goal, Work};
 use crate::protocol::run::policy::Policy;
 use paths::Paths;
@@ -36,7 +36,7 @@ pub async fn checks(
     master: &Master,
     goal: &Goal,
     plan: &Plan,
-    consent: &Consent,
+    options: &RunOptions,
     policy: Policy,
     own_runs: &[String],
 ) -> Vec<Check> {
@@ -52,7 +52,7 @@ pub async fn checks(
     }
     checks.extend(election::checks(&node, plan).await);
     // These ask other machines, and nothing may delay a rollback.
-    if !consent.rolling_back {
+    if !options.rolling_back {
         checks.extend(effects_elsewhere(&node, plan, repairing).await);
         checks.extend(host::kubeadm_at_work(master.env.processes));
         if plan.disrupts.contains(&Component::Apiserver) && !is_broken {
@@ -69,10 +69,10 @@ pub async fn checks(
     checks.extend(host::checks(master, plan).await);
     // A renewal would be blamed for what is broken, and so would its rollback.
     if let Some(Work::Certificates { .. }) = goal.work() {
-        let unwell = checks
+        let unhealthy = checks
             .iter_mut()
             .filter(|check| check.id == CheckId::Node && check.verdict == Verdict::Warn);
-        unwell.for_each(|check| check.verdict = Verdict::Unknown);
+        unhealthy.for_each(|check| check.verdict = Verdict::Unknown);
     }
     checks.extend(encryption::check(master, &node, plan).await);
     checks.extend(masked(access::checks(master, &node, goal, plan).await, plan));
@@ -80,13 +80,13 @@ pub async fn checks(
     checks.extend(super::snapshot_space::check(master, &node, plan, policy).await);
     let (mut health, cluster) = tokio::join!(
         health_gates::before(master, goal, plan, repairing),
-        cluster::checks(master, goal, &plan.disrupts, consent, own_runs),
+        cluster::checks(master, goal, &plan.disrupts, options, own_runs),
     );
     if cluster::is_deferred(&cluster) {
         cluster::defer(&mut health);
     }
     checks.extend(health.into_iter().chain(cluster));
-    checks.into_iter().map(|check| consent.weigh(check)).collect()
+    checks.into_iter().map(|check| options.weigh(check)).collect()
 }
 
 /// What must wait until the new images are here, or is too heavy for a dry run.
@@ -94,7 +94,7 @@ pub async fn once_locked(
     master: &Master,
     goal: &Goal,
     plan: &Plan,
-    consent: &Consent,
+    options: &RunOptions,
     policy: Policy,
 ) -> Vec<Check> {
     let (node, mut checks) = (master.node().await, Vec::new());
@@ -106,7 +106,7 @@ pub async fn once_locked(
     {
         checks.extend(health_gates::etcd_data(master).await);
     }
-    checks.into_iter().map(|check| consent.weigh(check)).collect()
+    checks.into_iter().map(|check| options.weigh(check)).collect()
 }
 
 /// Whether a component that the plan restarts is unhealthy already.

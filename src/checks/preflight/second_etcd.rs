@@ -14,7 +14,7 @@ use crate::observe::master::Master;
 use crate::observe::peers::{self, Voter};
 use crate::ports::Network;
 use crate::profile::EtcdAccess;
-use crate::protocol::records::Board;
+use crate::protocol::records::ClusterState;
 
 /// Each by its servers, with semicolons between them as in the flag.
 fn clusters(master: &Master) -> BTreeSet<String> {
@@ -24,21 +24,29 @@ fn clusters(master: &Master) -> BTreeSet<String> {
 }
 
 /// The apiserver has one client certificate for all of them.
-async fn voters(master: &Master, servers: &str, board: &Board) -> Result<Vec<Voter>, String> {
+async fn voters(
+    master: &Master,
+    servers: &str,
+    cluster_state: &ClusterState,
+) -> Result<Vec<Voter>, String> {
     let endpoints = servers.split(';').map(Into::into).collect();
     let ask = async {
         let etcd =
             Etcd::new(master.env, &EtcdAccess { endpoints, ..master.etcd_access() }, Vec::new())?;
         etcd.refresh_members().await?;
-        Ok(peers::voters(&etcd, board, &[]).await)
+        Ok(peers::voters(&etcd, cluster_state, &[]).await)
     };
     ask.await.map_err(|error: crate::cluster::Error| cause::chain(&error))
 }
 
-pub async fn checks(master: &Master, board: &Board, allow_outage: bool) -> Vec<Check> {
+pub async fn checks(
+    master: &Master,
+    cluster_state: &ClusterState,
+    allow_outage: bool,
+) -> Vec<Check> {
     let mut checks = Vec::new();
     for servers in clusters(master) {
-        let check = match voters(master, &servers, board).await {
+        let check = match voters(master, &servers, cluster_state).await {
             Ok(voters) => quorum::quorum(&master.settings.node, &voters, allow_outage),
             Err(reason) if names_this_host(master.env.net, &servers).await => {
                 Check::new(CheckId::Quorum, Verdict::Unknown, "its members cannot be listed")
@@ -56,7 +64,7 @@ pub async fn checks(master: &Master, board: &Board, allow_outage: bool) -> Vec<C
 pub async fn served_here(master: &Master) -> BTreeSet<String> {
     let mut served = BTreeSet::new();
     for servers in clusters(master) {
-        let voters = voters(master, &servers, &Board::default()).await.unwrap_or_default();
+        let voters = voters(master, &servers, &ClusterState::default()).await.unwrap_or_default();
         served.extend(voters.iter().any(|it| it.local && it.health.is_ok()).then_some(servers));
     }
     served

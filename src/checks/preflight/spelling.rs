@@ -5,15 +5,15 @@ use crate::checks::{Check, spelling};
 use crate::host::{process, sandbox};
 use crate::plan::Plan;
 use crate::ports::Env;
-use crate::protocol::run::event::Consent;
+use crate::protocol::run::event::RunOptions;
 
 /// These hold for an empty plan too, which is what a mistyped removal comes to.
-pub async fn checks(env: Env, plan: &Plan, consent: &Consent) -> Vec<Check> {
+pub async fn checks(env: Env, plan: &Plan, options: &RunOptions) -> Vec<Check> {
     let mut checks = Vec::new();
     for misses in plan.near_misses.chunk_by(|a, b| a.component == b.component) {
         let help = help(env, misses[0].component).await.unwrap_or_default();
         let judged = misses.iter().filter_map(|miss| spelling::judge(miss, &help));
-        checks.extend(judged.map(|check| consent.weigh(check)));
+        checks.extend(judged.map(|check| options.weigh(check)));
     }
     checks
 }

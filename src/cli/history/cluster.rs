@@ -27,10 +27,10 @@ struct Entry {
 
 /// With an id, only that entry, with its diff.
 pub async fn history(master: &Master, id: Option<&str>) -> Result<Report, Failure> {
-    let (board, mut entries) = (master.board().await?, Vec::new());
+    let (cluster_state, mut entries) = (master.cluster_state().await?, Vec::new());
     let is_chosen = |own: &str| id.is_none_or(|id| id == own);
-    let rollouts = board.known_rollouts()?.recent.iter().filter(|it| is_chosen(&it.id));
-    for rollout in rollouts.filter(|it| id.is_some() || !it.terms.dry_run) {
+    let rollouts = cluster_state.known_rollouts()?.recent.iter().filter(|it| is_chosen(&it.id));
+    for rollout in rollouts.filter(|it| id.is_some() || !it.options.dry_run) {
         entries.push(of_rollout(master, rollout).await);
     }
     let mut reports = master.other_reports().await?;
@@ -68,7 +68,7 @@ pub async fn history(master: &Master, id: Option<&str>) -> Result<Report, Failur
 
 async fn of_rollout(master: &Master, rollout: &Rollout) -> Entry {
     let folded = result::fold(rollout, &result::plans(master, rollout).await);
-    let mut masters = Vec::from_iter(rollout.seats.iter().map(|seat| seat.node.clone()));
+    let mut masters = Vec::from_iter(rollout.nodes.iter().map(|status| status.node.clone()));
     masters.sort();
     Entry {
         id: rollout.id.clone(),

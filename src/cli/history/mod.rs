@@ -96,7 +96,7 @@ fn detail(run: &Run, alive: bool) -> Result<Report, Failure> {
     );
     if let Some(reason) = summary.break_glass {
         text += &format!("made without the lock: {reason}\n");
-    } else if let Some(reason) = &start.consent.reason {
+    } else if let Some(reason) = &start.options.reason {
         text += &format!("reason: {reason}\n");
     }
     if !summary.accepted.is_empty() {

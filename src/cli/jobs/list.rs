@@ -8,43 +8,50 @@ use crate::cli::failure::Failure;
 use crate::cli::output::{BAD, Exit, GOOD, Report, STRONG, WARY, columns, paint, table, word};
 use crate::observe::master::Master;
 use crate::operations::jobs::file::Scope;
-use crate::operations::jobs::status::{Last, Standing, View};
-use crate::operations::jobs::store::Book;
+use crate::operations::jobs::status::{JobStatus, Last, View};
+use crate::operations::jobs::store::JobStore;
 use crate::operations::jobs::{self, Job};
 use crate::protocol::job_record::Ending;
-use crate::protocol::records::Board;
+use crate::protocol::records::ClusterState;
 use crate::{cause, host};
 
-async fn board(master: &Master) -> Option<Board> {
-    let board = tokio::time::timeout(master.settings.timeouts.health, master.board()).await;
-    let board = board.ok().and_then(Result::ok);
-    if board.is_none() {
+async fn cluster_state(master: &Master) -> Option<ClusterState> {
+    let cluster_state =
+        tokio::time::timeout(master.settings.timeouts.health, master.cluster_state()).await;
+    let cluster_state = cluster_state.ok().and_then(Result::ok);
+    if cluster_state.is_none() {
         master
             .env
             .terminal
             .tell("note: etcd does not answer, so this is only what this master knows\n");
     }
-    board
+    cluster_state
 }
 
-fn view<'a>(master: &Master, job: &'a Job, board: Option<&Board>) -> Result<View<'a>, host::Error> {
-    let (diary, shared) =
-        (Book::new(master, &job.name).read()?, board.and_then(|board| board.jobs.get(&job.name)));
-    Ok(View::new(job, &master.settings.node, diary, shared, master.env.now()))
+fn view<'a>(
+    master: &Master,
+    job: &'a Job,
+    cluster_state: Option<&ClusterState>,
+) -> Result<View<'a>, host::Error> {
+    let (job_state, shared) = (
+        JobStore::new(master, &job.name).read()?,
+        cluster_state.and_then(|cluster_state| cluster_state.jobs.get(&job.name)),
+    );
+    Ok(View::new(job, &master.settings.node, job_state, shared, master.env.now()))
 }
 
 pub async fn list(master: &Master) -> Report {
     let jobs::Loaded { jobs, mut invalid } = jobs::load(master.env, &master.settings.config_dir);
-    let (board, agent) = (
-        if jobs.is_empty() { None } else { board(master).await },
+    let (cluster_state, agent) = (
+        if jobs.is_empty() { None } else { cluster_state(master).await },
         Client::connect(master.env.net).await.is_some(),
     );
     let mut standings = Vec::new();
     for job in &jobs {
-        match view(master, job, board.as_ref()) {
+        match view(master, job, cluster_state.as_ref()) {
             Ok(view) => standings.push(view.standing()),
             Err(error) => {
-                invalid.push((Book::new(master, &job.name).directory, cause::chain(&error)))
+                invalid.push((JobStore::new(master, &job.name).directory, cause::chain(&error)))
             }
         }
     }
@@ -69,7 +76,7 @@ pub async fn list(master: &Master) -> Report {
     if reasons.is_empty() { report } else { report.failing(Exit::Usage, reasons.join("\n")) }
 }
 
-fn describe(job: &Standing, node: &str) -> String {
+fn describe(job: &JobStatus, node: &str) -> String {
     let row = |label: &str, text: String| vec![format!("  {label}"), text];
     let mut schedule =
         format!("{} in {}", job.resolved_schedule.as_ref().unwrap_or(&job.schedule), job.time_zone);
@@ -119,11 +126,11 @@ pub async fn next(master: &Master, name: Option<&str>, count: usize) -> Result<R
         Some(name) => vec![super::named(master, name)?],
         None => jobs::load(master.env, &master.settings.config_dir).jobs,
     };
-    let (board, mut firings) = (board(master).await, Vec::new());
+    let (cluster_state, mut firings) = (cluster_state(master).await, Vec::new());
     for job in &jobs {
-        let view = view(master, job, board.as_ref())?;
+        let view = view(master, job, cluster_state.as_ref())?;
         match view.standing() {
-            Standing { next: None, state, reason, .. } => master.env.terminal.tell(&format!(
+            JobStatus { next: None, state, reason, .. } => master.env.terminal.tell(&format!(
                 "note: {} is {state} {}\n",
                 job.name,
                 reason.unwrap_or_default()

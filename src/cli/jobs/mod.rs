@@ -11,7 +11,7 @@ use super::output::{Exit, Report};
 use crate::journal::id::new_id;
 use crate::observe::master::Master;
 use crate::operations::jobs::publish::publish;
-use crate::operations::jobs::store::Book;
+use crate::operations::jobs::store::JobStore;
 use crate::operations::jobs::{self, Job};
 use crate::protocol::job_record::Switch;
 use crate::spelling;
@@ -82,17 +82,17 @@ fn named(master: &Master, name: &str) -> Result<Job, Failure> {
 }
 
 async fn switch(master: &Master, job: &Job, suspend: bool) -> Result<Report, Failure> {
-    let (book, now, user) =
-        (Book::new(master, &job.name), master.env.now(), master.env.terminal.user());
+    let (job_store, now, user) =
+        (JobStore::new(master, &job.name), master.env.now(), master.env.terminal.user());
     let switch =
         Switch { id: new_id(master.env.clock, now), suspended_by: suspend.then(|| user.clone()) };
-    book.update(|diary| {
-        diary.follow(job, None, now);
-        (diary.switch, diary.unpublished) = (switch, true);
+    job_store.update(|job_state| {
+        job_state.follow(job, None, now);
+        (job_state.switch, job_state.unpublished) = (switch, true);
     })?;
     let done = format!("{} the job {}", if suspend { "suspended" } else { "resumed" }, job.name);
     tracing::info!(job = job.name, "{user} {done}");
-    let published = publish(master, &book, Some(job)).await;
+    let published = publish(master, &job_store, Some(job)).await;
     let json = json!({"name": job.name, "suspended": suspend, "published": published.is_ok()});
     Ok(match published {
         Ok(()) => Report::new("JobSwitch", json, format!("{done} on every master\n")),

@@ -9,15 +9,15 @@ use super::list::result;
 use crate::cli::args::Waiting;
 use crate::cli::failure::Failure;
 use crate::cli::output::{Exit, Report, check_lines};
-use crate::cli::session::Desk;
+use crate::cli::session::CliSession;
 use crate::journal::id::new_id;
 use crate::observe::master::Master;
-use crate::operations::jobs::attempt::{self, Hands};
+use crate::operations::jobs::attempt::{self, JobExecutor};
 use crate::operations::jobs::file::Task as Chore;
 use crate::operations::jobs::publish::publish;
 use crate::operations::jobs::state::Attempt;
 use crate::operations::jobs::status::Last;
-use crate::operations::jobs::store::Book;
+use crate::operations::jobs::store::JobStore;
 use crate::operations::jobs::{Job, builtin};
 use crate::operations::request::{Outcomes, Task};
 use crate::operations::review::Review;
@@ -40,7 +40,7 @@ pub async fn rehearse(master: &Master, job: &Job) -> Result<Report, Failure> {
     let (mut checks, mut refusal) = (Vec::new(), None);
     if let Some(goal) = attempt::goal(master, job, "", None).filter(|_| !reports_only) {
         let review =
-            Review::new(master, goal, job.consent(), false, master.store.open_run()?.as_ref())
+            Review::new(master, goal, job.options(), false, master.store.open_run()?.as_ref())
                 .await?;
         (refusal, checks) = (review.refusal(), review.checks);
     }
@@ -62,10 +62,11 @@ pub async fn rehearse(master: &Master, job: &Job) -> Result<Report, Failure> {
 }
 
 pub async fn run(master: &Master, job: &Job, yes: bool) -> Result<Report, Failure> {
-    let (book, node) = (Book::new(master, &job.name), &master.settings.node);
-    let desk = Desk::new(master, &Waiting { yes, lock_wait: job.lock_wait })?;
+    let (job_store, node) = (JobStore::new(master, &job.name), &master.settings.node);
+    let session = CliSession::new(master, &Waiting { yes, lock_wait: job.lock_wait })?;
     let reboots = matches!(job.task, Chore::Command { reboot: Some(_), .. });
-    desk.operator
+    session
+        .operator
         .confirm(&format!(
             "Run {} on {node}{}?",
             job.name,
@@ -76,7 +77,7 @@ pub async fn run(master: &Master, job: &Job, yes: bool) -> Result<Report, Failur
     // The agent takes the turn for a moment at each look.
     let mut turn = None;
     for _ in 0..10 {
-        turn = book.try_turn()?;
+        turn = job_store.try_local_lock()?;
         if turn.is_some() {
             break;
         }
@@ -90,14 +91,14 @@ pub async fn run(master: &Master, job: &Job, yes: bool) -> Result<Report, Failur
     })?;
     let now = master.env.now();
     let id = new_id(master.env.clock, now);
-    book.update(|diary| {
-        diary.follow(job, None, now);
-        match &diary.attempt {
+    job_store.update(|job_state| {
+        job_state.follow(job, None, now);
+        match &job_state.attempt {
             Some(open) => master
                 .env
                 .terminal
                 .tell(&format!("carrying on the attempt that began at {:.0}\n", open.started)),
-            None => diary.begin(
+            None => job_state.begin(
                 job,
                 id,
                 &master.env.terminal.user(),
@@ -107,7 +108,8 @@ pub async fn run(master: &Master, job: &Job, yes: bool) -> Result<Report, Failur
             ),
         }
     })?;
-    let outcome = attempt::carry_on(master, &book, &Attended { master, desk: &desk }).await?;
+    let outcome =
+        attempt::carry_on(master, &job_store, &Attended { master, session: &session }).await?;
     tracing::info!(
         job = job.name,
         "the job {}: {}: {}",
@@ -115,7 +117,7 @@ pub async fn run(master: &Master, job: &Job, yes: bool) -> Result<Report, Failur
         crate::word(outcome.result),
         outcome.detail
     );
-    if publish(master, &book, Some(job)).await.is_err() {
+    if publish(master, &job_store, Some(job)).await.is_err() {
         master.env.terminal.tell("note: etcd has not heard of this yet; the agent tells it\n");
     }
     let mut json = json!(Last::from(&outcome));
@@ -150,24 +152,25 @@ fn exit(master: &Master, outcome: &Outcome) -> Exit {
 
 struct Attended<'a> {
     master: &'a Master,
-    desk: &'a Desk<'a>,
+    session: &'a CliSession<'a>,
 }
 
-impl Hands for Attended<'_> {
+impl JobExecutor for Attended<'_> {
     const RECOVERS: bool = false;
 
     async fn called_off(&self) {
-        let _ = self.desk.operator.cancelled.clone().wait_for(|cancelled| *cancelled).await;
+        let _ = self.session.operator.cancelled.clone().wait_for(|cancelled| *cancelled).await;
     }
 
     async fn run(&self, job: &Job, _: &Attempt, goal: Goal) -> Result<(), Fault> {
         let busy = |message| Fault::new(Cause::LockBusy, message);
-        let turn = self.desk.await_turn().await.map_err(|failure| busy(failure.message))?;
+        let turn =
+            self.session.await_local_lock().await.map_err(|failure| busy(failure.message))?;
         if let Some(run) = self.master.store.open_run()? {
             return Err(busy(format!("run {} has not ended; see `quorate status`", run.start.run)));
         }
-        let task = Task::begin(goal, job.consent());
-        let ended = self.desk.submit(task, turn, Outcomes::Skip).await;
+        let task = Task::begin(goal, job.options());
+        let ended = self.session.submit(task, turn, Outcomes::Skip).await;
         ended.map(drop).map_err(|failure| Fault::new(Cause::Error, failure.message))
     }
 }

@@ -18,7 +18,7 @@ pub struct RolloutArgs {
     #[arg(long, global = true, default_value = "auto", value_name = "FORM")]
     pub progress: Form,
     #[command(flatten)]
-    pub terms: TermsArgs,
+    pub options: RolloutOptionArgs,
     #[command(flatten)]
     pub change: ChangeArgs,
 }
@@ -49,7 +49,7 @@ pub enum Command {
         /// The change's name
         name: String,
         #[command(flatten)]
-        terms: TermsArgs,
+        options: RolloutOptionArgs,
     },
 }
 
@@ -61,7 +61,7 @@ pub struct Sure {
 }
 
 #[derive(Debug, Args)]
-pub struct TermsArgs {
+pub struct RolloutOptionArgs {
     /// Show each master's diff and checks, and stop
     #[arg(long)]
     pub dry_run: bool,

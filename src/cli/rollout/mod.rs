@@ -14,7 +14,7 @@ use crate::protocol::rollout::{Rollout, State};
 use args::{Command, Sure};
 use watch::Watch;
 
-pub use args::{Form, RolloutArgs, TermsArgs};
+pub use args::{Form, RolloutArgs, RolloutOptionArgs};
 pub use result::headline;
 
 pub async fn rollout(
@@ -24,36 +24,38 @@ pub async fn rollout(
 ) -> Result<Report, Failure> {
     let Some(command) = args.command else {
         let set = start::sendable(change::load(env.fs, &args.change)?)?;
-        return start::change(&master()?, set, args.change.prune, &args.terms, args.progress).await;
+        return start::change(&master()?, set, args.change.prune, &args.options, args.progress)
+            .await;
     };
     let (master, by) = (&master()?, &env.terminal.user());
     let watch = async |id: &str| Watch::new(env, args.progress).until_rest(master, id).await;
     match command {
-        Command::Revert { name, terms } => {
-            start::revert(master, &name, &terms, args.progress).await
+        Command::Revert { name, options } => {
+            start::revert(master, &name, &options, args.progress).await
         }
         Command::Status { id, follow } => {
-            let board = master.board().await?;
-            let mut recent = board.rollouts.recent.iter().rev();
-            let found = recent
-                .find(|r| id.as_ref().map_or(!r.terms.dry_run || r.is_active(), |id| r.id == *id));
+            let cluster_state = master.cluster_state().await?;
+            let mut recent = cluster_state.rollouts.recent.iter().rev();
+            let found = recent.find(|r| {
+                id.as_ref().map_or(!r.options.dry_run || r.is_active(), |id| r.id == *id)
+            });
             match (found, id) {
                 (Some(found), _) if follow => {
                     Ok(result::ended(master, &watch(&found.id).await?).await)
                 }
-                (Some(found), _) => Ok(result::status(master, found, &board).await),
+                (Some(found), _) => Ok(result::status(master, found, &cluster_state).await),
                 (None, Some(id)) => {
-                    board.known_rollouts()?;
+                    cluster_state.known_rollouts()?;
                     Err(Failure::new(Exit::Usage, format!("{id} is not among the recent rollouts")))
                 }
-                (None, None) => Ok(result::none(&board)),
+                (None, None) => Ok(result::none(&cluster_state)),
             }
         }
         Command::Pause => {
             let paused =
                 steer(master, "Pause", &Sure { yes: true }, |rollout| rollout.pause(by)).await?;
-            let report = result::status(master, &paused, &master.board().await?).await;
-            Ok(match paused.backing && paused.pause.is_none() {
+            let report = result::status(master, &paused, &master.cluster_state().await?).await;
+            Ok(match paused.rolling_back && paused.pause.is_none() {
                 true => report.failing(
                     Exit::Refused,
                     "the rollout is rolling back, and a rollback is never paused\n\
@@ -69,14 +71,16 @@ pub async fn rollout(
         }
         Command::Abort { force: true, sure } => {
             let ended = steer(master, "Abandon", &sure, |rollout| rollout.abandon(by)).await?;
-            Ok(result::status(master, &ended, &master.board().await?).await)
+            Ok(result::status(master, &ended, &master.cluster_state().await?).await)
         }
         Command::Abort { force: false, sure } => {
             let aborted = steer(master, "Abort", &sure, |rollout| rollout.abort(by)).await?;
             let ended = watch(&aborted.id).await?;
             // A rollback that was asked for is a success.
             match ended.state() {
-                State::Aborted => Ok(result::status(master, &ended, &master.board().await?).await),
+                State::Aborted => {
+                    Ok(result::status(master, &ended, &master.cluster_state().await?).await)
+                }
                 _ => Ok(result::ended(master, &ended).await),
             }
         }
@@ -96,7 +100,8 @@ async fn steer(
 ) -> Result<Rollout, Failure> {
     operator::require_reachable(master.env.terminal, sure.yes)?;
     let none = || Failure::new(Exit::Refused, "no rollout is under way");
-    let active = master.board().await?.current_rollouts()?.active().cloned().ok_or_else(none)?;
+    let active =
+        master.cluster_state().await?.current_rollouts()?.active().cloned().ok_or_else(none)?;
     operator::ask(master.env.terminal, sure.yes, &format!("{}\n{verb} it?", headline(&active)))
         .await?;
     let steer = |rollout: &mut Rollout| {
@@ -106,7 +111,7 @@ async fn steer(
         rollout.clone()
     };
     let steered =
-        master.ledger().await?.update_rollouts(|all, _| all.amend(&active.id, steer)).await?;
+        master.state_store().await?.update_rollouts(|all, _| all.amend(&active.id, steer)).await?;
     tracing::info!(
         rollout = active.id,
         "{}, by {}",

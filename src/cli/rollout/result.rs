@@ -9,9 +9,11 @@ use crate::agent::shared_failure;
 use crate::cli::lock::warnings;
 use crate::cli::output::{BAD, Exit, GOOD, Report, STRONG, WARY, paint, paint_diff, table};
 use crate::observe::master::Master;
-use crate::protocol::records::{Board, Failure, Lock};
+use crate::protocol::records::{ClusterState, Failure, Lock};
 use crate::protocol::restore;
-use crate::protocol::rollout::{End, Mark, Pause, Phase, Plans, Rollout, Seat, Sighted, plans_of};
+use crate::protocol::rollout::{
+    End, NodePhase, NodeStatus, OutcomeReport, Pause, Phase, Plans, Rollout, plans_of,
+};
 use crate::{alike, list};
 
 #[derive(Debug, PartialEq, Serialize)]
@@ -46,49 +48,53 @@ pub fn headline(rollout: &Rollout) -> String {
     )
 }
 
-pub fn rows(rollout: &Rollout, board: &Board) -> Vec<Row> {
-    let row = |seat: &Seat| {
-        let step = match &board.lock {
-            Lock::Held(holder) if seat.mark == Mark::Running && holder.who.node == seat.node => {
+pub fn rows(rollout: &Rollout, cluster_state: &ClusterState) -> Vec<Row> {
+    let row = |status: &NodeStatus| {
+        let step = match &cluster_state.lock {
+            Lock::Held(holder)
+                if status.mark == NodePhase::Running && holder.who.node == status.node =>
+            {
                 Some(holder.step.clone())
             }
             _ => None,
         };
-        let absent = (rollout.is_active() && !board.has_agent(&seat.node))
+        let absent = (rollout.is_active() && !cluster_state.has_agent(&status.node))
             .then(|| "its agent is gone".into());
-        let election = election(rollout, seat);
-        let detail = seat.note.clone().or(absent).or(election).or(step).unwrap_or_default();
-        Row { node: seat.node.clone(), state: standing(rollout, seat), detail }
+        let election = election(rollout, status);
+        let detail = status.note.clone().or(absent).or(election).or(step).unwrap_or_default();
+        Row { node: status.node.clone(), state: standing(rollout, status), detail }
     };
-    let mut rows: Vec<_> = rollout.seats.iter().map(row).collect();
+    let mut rows: Vec<_> = rollout.nodes.iter().map(row).collect();
     rows.sort_by(|a, b| a.node.cmp(&b.node));
     rows
 }
 
-fn standing(rollout: &Rollout, seat: &Seat) -> &'static str {
-    match (seat.mark, rollout.phase) {
+fn standing(rollout: &Rollout, status: &NodeStatus) -> &'static str {
+    match (status.mark, rollout.phase) {
         _ if rollout.fault.as_deref() == Some(restore::INTERRUPTED) => "unknown",
-        (Mark::Stuck, _) => "needs-person",
-        (Mark::Failed, _) => "failed",
-        (Mark::Running, _) if rollout.backing || rollout.reverts => "reverting",
-        (_, Phase::Lead(component)) if rollout.is_unchanged(seat, component) => "waiting",
-        (Mark::Running, _) => "changing",
-        (Mark::Due, Phase::Review) => "planning",
-        (Mark::Due, Phase::Change) => "waiting",
-        (Mark::Due, Phase::Verify) => "verifying",
-        (_, Phase::Review | Phase::Ended(End::Planned)) if seat.review.plan.is_some() => "ready",
-        _ if !seat.changed.is_empty() && rollout.reverts => "reverted",
-        _ if !seat.changed.is_empty() => "changed",
-        _ if seat.touched && rollout.backing => "rolled-back",
+        (NodePhase::Stuck, _) => "needs-person",
+        (NodePhase::Failed, _) => "failed",
+        (NodePhase::Running, _) if rollout.rolling_back || rollout.reverts => "reverting",
+        (_, Phase::Lead(component)) if rollout.is_unchanged(status, component) => "waiting",
+        (NodePhase::Running, _) => "changing",
+        (NodePhase::Due, Phase::Review) => "planning",
+        (NodePhase::Due, Phase::Change) => "waiting",
+        (NodePhase::Due, Phase::Verify) => "verifying",
+        (_, Phase::Review | Phase::Ended(End::Planned)) if status.review.plan.is_some() => "ready",
+        _ if !status.changed.is_empty() && rollout.reverts => "reverted",
+        _ if !status.changed.is_empty() => "changed",
+        _ if status.touched && rollout.rolling_back => "rolled-back",
         _ => "unchanged",
     }
 }
 
-fn election(rollout: &Rollout, seat: &Seat) -> Option<String> {
+fn election(rollout: &Rollout, status: &NodeStatus) -> Option<String> {
     let Phase::Lead(component) = rollout.phase else { return None };
-    match seat.mark {
-        Mark::Running => Some(format!("ending its {component}, so that a changed one can lead")),
-        Mark::Due if rollout.is_unchanged(seat, component) => {
+    match status.mark {
+        NodePhase::Running => {
+            Some(format!("ending its {component}, so that a changed one can lead"))
+        }
+        NodePhase::Due if rollout.is_unchanged(status, component) => {
             Some(format!("until a changed {component} has led"))
         }
         _ => None,
@@ -114,12 +120,13 @@ pub fn grid(rows: &[Row]) -> String {
 /// By master. One that could not plan has none.
 pub async fn plans(master: &Master, rollout: &Rollout) -> BTreeMap<String, Plans> {
     let mut plans = BTreeMap::new();
-    for seat in &rollout.seats {
-        let paper =
-            async { master.ledger().await?.paper(&rollout.id, &plans_of(&seat.node)).await };
+    for status in &rollout.nodes {
+        let payload = async {
+            master.state_store().await?.payload(&rollout.id, &plans_of(&status.node)).await
+        };
         // The footprints have digests of secrets, and are not for showing.
-        let shown = paper.await.map(|paper| Plans { footprints: BTreeMap::new(), ..paper });
-        plans.extend(shown.ok().map(|paper| (seat.node.clone(), paper)));
+        let shown = payload.await.map(|payload| Plans { footprints: BTreeMap::new(), ..payload });
+        plans.extend(shown.ok().map(|payload| (status.node.clone(), payload)));
     }
     plans
 }
@@ -153,8 +160,8 @@ pub fn fold(rollout: &Rollout, plans: &BTreeMap<String, Plans>) -> String {
     text
 }
 
-pub fn none(board: &Board) -> Report {
-    let (state, text) = match board.known_rollouts() {
+pub fn none(cluster_state: &ClusterState) -> Report {
+    let (state, text) = match cluster_state.known_rollouts() {
         Ok(_) => ("none", "there has been no rollout"),
         Err(_) => ("unreadable", "the rollouts are not known"),
     };
@@ -162,15 +169,15 @@ pub fn none(board: &Board) -> Report {
         "id": null,
         "state": state,
         "masters": [],
-        "rejected": board.rejected,
-        "etcdRestored": board.restored,
+        "rejected": cluster_state.rejected,
+        "etcdRestored": cluster_state.restored,
     });
-    Report::new("Rollout", json, format!("{text}\n{}", warnings(board)))
+    Report::new("Rollout", json, format!("{text}\n{}", warnings(cluster_state)))
 }
 
 /// Exits 0, however it stands.
-pub async fn status(master: &Master, rollout: &Rollout, board: &Board) -> Report {
-    let report = describe(master, rollout, board).await;
+pub async fn status(master: &Master, rollout: &Rollout, cluster_state: &ClusterState) -> Report {
+    let report = describe(master, rollout, cluster_state).await;
     report.adding(
         &[&rollout.fault, &rollout.later_fault]
             .into_iter()
@@ -180,18 +187,18 @@ pub async fn status(master: &Master, rollout: &Rollout, board: &Board) -> Report
     )
 }
 
-async fn describe(master: &Master, rollout: &Rollout, board: &Board) -> Report {
-    let (rows, plans) = (rows(rollout, board), plans(master, rollout).await);
-    let mut text = if rollout.terms.dry_run { fold(rollout, &plans) } else { String::new() };
+async fn describe(master: &Master, rollout: &Rollout, cluster_state: &ClusterState) -> Report {
+    let (rows, plans) = (rows(rollout, cluster_state), plans(master, rollout).await);
+    let mut text = if rollout.options.dry_run { fold(rollout, &plans) } else { String::new() };
     text += &format!("{}\n{}", headline(rollout), grid(&rows));
     let sighted = || {
         rollout
-            .seats
+            .nodes
             .iter()
-            .flat_map(|seat| seat.outcomes.iter().map(|sighted| (&seat.node, sighted)))
+            .flat_map(|status| status.outcomes.iter().map(|sighted| (&status.node, sighted)))
     };
     let line =
-        |s: &Sighted| format!("{}: {} ({})", s.outcome, s.result.replace('-', " "), s.detail);
+        |s: &OutcomeReport| format!("{}: {} ({})", s.outcome, s.result.replace('-', " "), s.detail);
     let lines: Vec<_> = sighted().map(|(node, sighted)| (node, line(sighted))).collect();
     for (line, mut nodes) in alike(lines.iter().map(|(node, line)| (*node, line))) {
         nodes.sort();
@@ -210,7 +217,7 @@ async fn describe(master: &Master, rollout: &Rollout, board: &Board) -> Report {
             "warnings": warnings,
         })
     };
-    let verify = |(node, s): (_, &Sighted)| {
+    let verify = |(node, s): (_, &OutcomeReport)| {
         json!({
             "node": node,
             "outcome": s.outcome,
@@ -232,21 +239,23 @@ async fn describe(master: &Master, rollout: &Rollout, board: &Board) -> Report {
         "failure": rollout.fault,
         "rollbackFailure": rollout.later_fault,
         "verify": sighted().map(verify).collect::<Vec<_>>(),
-        "rejected": board.rejected,
-        "etcdRestored": board.restored,
+        "rejected": cluster_state.rejected,
+        "etcdRestored": cluster_state.restored,
     });
-    Report::new("Rollout", json, text + &warnings(board))
+    Report::new("Rollout", json, text + &warnings(cluster_state))
 }
 
 /// With the exit code that it has earned.
 pub async fn ended(master: &Master, rollout: &Rollout) -> Report {
-    let board = master.board().await.unwrap_or_default();
-    let report = describe(master, rollout, &board).await;
-    let is_lost = |seat: &Seat| seat.mark == Mark::Stuck && !board.has_agent(&seat.node);
+    let cluster_state = master.cluster_state().await.unwrap_or_default();
+    let report = describe(master, rollout, &cluster_state).await;
+    let is_lost = |status: &NodeStatus| {
+        status.mark == NodePhase::Stuck && !cluster_state.has_agent(&status.node)
+    };
     let aborted = rollout.aborted_by.iter().map(|user| format!("{user} aborted it"));
     let undoing =
         rollout.later_fault.iter().map(|fault| format!("the rollback failed too: {fault}"));
-    let stuck = rollout.notes(Mark::Stuck);
+    let stuck = rollout.notes(NodePhase::Stuck);
     let causes: Vec<_> =
         rollout.fault.iter().cloned().chain(aborted).chain(undoing).chain(stuck).collect();
     let (exit, advice) = match rollout.phase {
@@ -262,7 +271,7 @@ pub async fn ended(master: &Master, rollout: &Rollout) -> Report {
             Exit::NeedsPerson,
             "It ended with some masters changed. Roll it out again to bring the others level.",
         ),
-        _ if rollout.seats.iter().any(is_lost) => (
+        _ if rollout.nodes.iter().any(is_lost) => (
             Exit::NeedsPerson,
             "Start the agent there, and the rollout goes on by itself. If that master is gone for \
              good, run `quorate rollout abort --force`.",
@@ -277,7 +286,7 @@ pub async fn ended(master: &Master, rollout: &Rollout) -> Report {
              `quorate rollout abort`.",
         ),
         _ => {
-            let mut sighted = rollout.seats.iter().flat_map(|seat| &seat.outcomes);
+            let mut sighted = rollout.nodes.iter().flat_map(|status| &status.outcomes);
             return match sighted.find(|sighted| sighted.result == "not-seen") {
                 Some(missed) => report.failing(
                     Exit::OutcomeNotSeen,
@@ -291,7 +300,7 @@ pub async fn ended(master: &Master, rollout: &Rollout) -> Report {
     let elsewhere = if rollout.is_active() {
         Vec::new()
     } else {
-        shared_failure::advice(master, &board, own).await
+        shared_failure::advice(master, &cluster_state, own).await
     };
     report.failing(exit, [causes, vec![advice.into()], elsewhere].concat().join("\n"))
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::args::{Form, TermsArgs};
+use super::args::{Form, RolloutOptionArgs};
 use super::result::{self, headline};
 use super::watch::Watch;
 use crate::agent::participants;
@@ -19,11 +19,11 @@ use crate::observe::desired::Record;
 use crate::observe::master::Master;
 use crate::operations::review;
 use crate::plan::secrets;
-use crate::protocol::records::Board;
+use crate::protocol::records::ClusterState;
 use crate::protocol::rollout::{
-    CHANGE, Effect, LARGEST_CHANGE, PassHead, Rollout, Rollouts, State, Terms,
+    CHANGE, Effect, LARGEST_CHANGE, PassHead, Rollout, RolloutOptions, Rollouts, State,
 };
-use crate::protocol::run::event::Consent;
+use crate::protocol::run::event::RunOptions;
 use crate::protocol::run::goal::Goal;
 
 /// What a rollout is to do. The rest of it depends on the record at the time that it starts.
@@ -55,7 +55,7 @@ pub async fn change(
     master: &Master,
     set: ChangeSet,
     prune: bool,
-    args: &TermsArgs,
+    args: &RolloutOptionArgs,
     form: Form,
 ) -> Result<Report, Failure> {
     start(master, &Request::Set { set, prune }, args, form).await
@@ -64,7 +64,7 @@ pub async fn change(
 pub async fn revert(
     master: &Master,
     name: &str,
-    args: &TermsArgs,
+    args: &RolloutOptionArgs,
     form: Form,
 ) -> Result<Report, Failure> {
     start(master, &Request::Revert(name), args, form).await
@@ -75,23 +75,24 @@ impl Request<'_> {
     async fn settle(
         &self,
         master: &Master,
-        board: &Board,
+        cluster_state: &ClusterState,
         rollout: &mut Rollout,
     ) -> Result<ChangeSet, Failure> {
-        let in_force = async || master.record_of(&board.rollouts, board.ever_restored).await;
+        let in_force =
+            async || master.record_of(&cluster_state.rollouts, cluster_state.ever_restored).await;
         let set = match self {
             Self::Set { set, prune: false } if set.with_passes().is_none() => set.clone(),
             Self::Set { set, prune } => request::complete(set, *prune, &in_force().await?.changes)?,
             Self::Revert(name) => ChangeSet::reverting(name, 0),
         };
         let mut checks = Vec::from_iter(review::pinned(master, &Goal::Apply(set.clone())).await);
-        let accept = rollout.terms.accept.iter().copied().chain(set.accepts()).collect();
-        let consent = Consent { accept, ..Consent::default() };
+        let accept = rollout.options.accept.iter().copied().chain(set.accepts()).collect();
+        let options = RunOptions { accept, ..RunOptions::default() };
         if let Some(change) = set.with_passes() {
             checks.extend(
                 preflight::encryption::check_rewrite(master, change)
                     .await
-                    .map(|it| consent.weigh(it)),
+                    .map(|it| options.weigh(it)),
             );
         }
         preflight::refusal(checks.iter().filter(|check| check.blocks())).map_or(Ok(()), Err)?;
@@ -105,10 +106,13 @@ impl Request<'_> {
             Self::Revert(name) => {
                 let head =
                     |pass| PassHead { name: format!("revert of pass {pass}"), irreversible: false };
-                (1..=passes_of(master, name, board, &in_force().await?)?).rev().map(head).collect()
+                (1..=passes_of(master, name, cluster_state, &in_force().await?)?)
+                    .rev()
+                    .map(head)
+                    .collect()
             }
         };
-        rollout.effect = Some(Effect::of(&set, &master.ledger().await?.key));
+        rollout.effect = Some(Effect::of(&set, &master.state_store().await?.key));
         (rollout.change, rollout.reverts) = (set.name.clone(), matches!(self, Self::Revert(_)));
         Ok(set)
     }
@@ -117,15 +121,15 @@ impl Request<'_> {
 fn passes_of(
     master: &Master,
     name: &str,
-    board: &Board,
+    cluster_state: &ClusterState,
     record: &Record,
 ) -> Result<usize, Failure> {
     let (here, runs) = (master.desired(Some(record))?.changes, master.store.changes()?);
     let in_force = here.iter().chain(&record.changes).filter(|it| it.name() == name);
-    let elsewhere = board.reports.iter().flat_map(|report| &report.changes);
+    let elsewhere = cluster_state.reports.iter().flat_map(|report| &report.changes);
     let is_known = elsewhere.map(|status| &status.drift.change).any(|it| it == name)
-        || board.rollouts.cleared.contains_key(name)
-        || board
+        || cluster_state.rollouts.cleared.contains_key(name)
+        || cluster_state
             .rollouts
             .recent
             .iter()
@@ -139,7 +143,7 @@ fn passes_of(
 async fn start(
     master: &Master,
     request: &Request<'_>,
-    args: &TermsArgs,
+    args: &RolloutOptionArgs,
     form: Form,
 ) -> Result<Report, Failure> {
     operator::require_reachable(master.env.terminal, args.waiting.yes || args.dry_run)?;
@@ -148,7 +152,7 @@ async fn start(
         reason: args.reason.clone(),
         ..Rollout::default()
     };
-    draft.terms = Terms {
+    draft.options = RolloutOptions {
         dry_run: args.dry_run || !args.waiting.yes,
         expect: Default::default(),
         retry: args.retry,
@@ -169,20 +173,20 @@ async fn start(
         operator::ask(
             master.env.terminal,
             false,
-            &format!("Change {}?", list(ended.seats.iter().map(|seat| &seat.node))),
+            &format!("Change {}?", list(ended.nodes.iter().map(|status| &status.node))),
         )
         .await?;
-        draft.terms.dry_run = false;
-        draft.terms.expect = ended
-            .seats
+        draft.options.dry_run = false;
+        draft.options.expect = ended
+            .nodes
             .into_iter()
-            .map(|seat| (seat.node, seat.review.plan.unwrap_or_default()))
+            .map(|status| (status.node, status.review.plan.unwrap_or_default()))
             .collect();
         let mut watch = Watch::new(master.env, form);
         let (id, _) = launch(master, draft, request, &watch).await?;
         ended = watch.until_rest(master, &id).await?;
     }
-    let mut reviews = ended.seats.iter().map(|seat| &seat.review);
+    let mut reviews = ended.nodes.iter().map(|status| &status.review);
     let has_work = reviews.any(|it| it.plan.is_some() || it.writes_config || it.has_later_work);
     let report = result::ended(master, &ended).await;
     Ok(match ended.state() {
@@ -205,31 +209,34 @@ async fn launch(
     request: &Request<'_>,
     watch: &Watch,
 ) -> Result<(String, bool), Failure> {
-    let (ledger, began, mut told) = (master.ledger().await?, Instant::now(), String::new());
+    let (state_store, began, mut told) =
+        (master.state_store().await?, Instant::now(), String::new());
     loop {
-        let board = ledger.read().await?;
-        let Some(other) = board.current_rollouts()?.active().cloned() else {
-            let set = request.settle(master, &board, &mut rollout).await?;
-            rollout.seats = participants::seats(master).await?;
+        let cluster_state = state_store.read().await?;
+        let Some(other) = cluster_state.current_rollouts()?.active().cloned() else {
+            let set = request.settle(master, &cluster_state, &mut rollout).await?;
+            rollout.nodes = participants::nodes(master).await?;
             rollout.at = master.env.now();
             rollout.id = id::new_id(master.env.clock, rollout.at);
             if !rollout.reverts {
-                ledger.file(&rollout.id, CHANGE, &set).await?;
+                state_store.file(&rollout.id, CHANGE, &set).await?;
             }
-            let start = |all: &mut Rollouts, _: &Board| {
-                let is_current = all.version() == board.rollouts.version();
+            let start = |all: &mut Rollouts, _: &ClusterState| {
+                let is_current = all.version() == cluster_state.rollouts.version();
                 all.get(&rollout.id).is_some() || is_current && all.start(&rollout).is_ok()
             };
-            if ledger.update_rollouts(start).await? {
+            if state_store.update_rollouts(start).await? {
                 tracing::info!(rollout = rollout.id, "{}", headline(&rollout));
-                let alters =
-                    rollout.effect.iter().any(|effect| board.rollouts.is_changed_by(effect));
+                let alters = rollout
+                    .effect
+                    .iter()
+                    .any(|effect| cluster_state.rollouts.is_changed_by(effect));
                 return Ok((rollout.id, alters));
             }
-            ledger.discard(&rollout.id).await;
+            state_store.discard(&rollout.id).await;
             continue;
         };
-        if began.elapsed() >= rollout.terms.lock_wait
+        if began.elapsed() >= rollout.options.lock_wait
             || other.pause.is_some()
             || other.needs_person()
         {

@@ -49,9 +49,9 @@ impl Watch {
         let (mut answers, mut changes, mut shown) = (true, None, None);
         loop {
             if changes.is_none() {
-                changes = async { master.ledger().await?.watch().await }.await.ok();
+                changes = async { master.state_store().await?.watch().await }.await.ok();
             }
-            let Ok(board) = master.board().await else {
+            let Ok(cluster_state) = master.cluster_state().await else {
                 if std::mem::take(&mut answers) {
                     self.note("etcd does not answer; waiting for it");
                 }
@@ -68,7 +68,7 @@ impl Watch {
                     ),
                 )
             };
-            let rollout = board.rollouts.get(id).ok_or_else(gone)?;
+            let rollout = cluster_state.rollouts.get(id).ok_or_else(gone)?;
             if (rollout.phase != Phase::Review || rollout.pass > 0)
                 && std::mem::take(&mut self.shows_plans)
             {
@@ -80,7 +80,7 @@ impl Watch {
                 matches!(rollout.phase, Phase::Ended(_)) || rollout.needs_person() || at_canary;
             // The end is noticed at once. Steps that take no time need no line.
             if rests || shown.is_none_or(|at: Instant| at.elapsed() >= PERIOD) {
-                self.show(rollout, result::rows(rollout, &board));
+                self.show(rollout, result::rows(rollout, &cluster_state));
                 shown = Some(Instant::now());
             }
             if rests {

@@ -9,12 +9,12 @@ use crate::cluster::etcd::Listing;
 use crate::cluster::last_seen::Memory;
 use crate::ports::etcd::wire::request_op::Request;
 use crate::ports::etcd::wire::{self, KeyValue};
-use crate::protocol::records::{Board, Write};
+use crate::protocol::records::{ClusterState, Write};
 use crate::protocol::restore::Epoch;
 use crate::protocol::seal::Key;
 
 #[derive(Clone)]
-pub struct Store {
+pub struct InMemoryEtcd {
     pub stored: Stored,
     pub revision: i64,
     pub raft_index: i64,
@@ -33,7 +33,7 @@ impl Client {
         Self { key: Key::derive(secret.as_bytes()), old_key: None, memory: None }
     }
 
-    pub(super) fn view(&self, store: &Store) -> View {
+    pub(super) fn view(&self, store: &InMemoryEtcd) -> View {
         let named = |(name, entry): (&String, &KeyValue)| KeyValue {
             key: name.as_str().into(),
             ..entry.clone()
@@ -43,18 +43,18 @@ impl Client {
         View::new(listing, self.key.clone(), self.old_key.clone(), self.memory.clone())
     }
 
-    pub fn read(&self, store: &Store) -> Board {
-        self.view(store).board()
+    pub fn read(&self, store: &InMemoryEtcd) -> ClusterState {
+        self.view(store).cluster_state()
     }
 
-    pub fn sync(&mut self, store: &mut Store) -> Board {
+    pub fn sync(&mut self, store: &mut InMemoryEtcd) -> ClusterState {
         let first = store.new_epoch(String::new());
         self.converge(store, |view| view.upkeep(Some(first.clone())));
         self.memory = Some(self.view(store).memory());
         self.read(store)
     }
 
-    pub fn write(&mut self, store: &mut Store, writes: &[Write]) -> Result<(), Error> {
+    pub fn write(&mut self, store: &mut InMemoryEtcd, writes: &[Write]) -> Result<(), Error> {
         self.sync(store);
         let transaction = self.prepare(store, writes)?;
         assert!(store.commit(&transaction));
@@ -62,17 +62,21 @@ impl Client {
     }
 
     /// The transaction that completes `writes`, not yet sent.
-    pub fn prepare(&self, store: &mut Store, writes: &[Write]) -> Result<wire::TxnRequest, Error> {
+    pub fn prepare(
+        &self,
+        store: &mut InMemoryEtcd,
+        writes: &[Write],
+    ) -> Result<wire::TxnRequest, Error> {
         loop {
             let view = self.view(store);
-            match view.transaction(&view.targets(&view.board(), writes)?) {
+            match view.transaction(&view.targets(&view.cluster_state(), writes)?) {
                 (transaction, true) => return Ok(transaction),
                 (creation, false) => assert!(store.commit(&creation)),
             }
         }
     }
 
-    pub(super) fn converge(&self, store: &mut Store, next: impl Fn(&View) -> Vec<Target>) {
+    pub(super) fn converge(&self, store: &mut InMemoryEtcd, next: impl Fn(&View) -> Vec<Target>) {
         for _ in 0..100 {
             let view = self.view(store);
             match &next(&view)[..] {
@@ -84,12 +88,12 @@ impl Client {
     }
 }
 
-impl Store {
+impl InMemoryEtcd {
     pub fn new() -> Self {
         Self { stored: Stored::new(), revision: 500, raft_index: 600 }
     }
 
-    pub fn board(&self) -> Board {
+    pub fn cluster_state(&self) -> ClusterState {
         Client::new("masters").read(self)
     }
 

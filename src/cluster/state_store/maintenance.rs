@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::transaction::Target;
 use super::view::{KEYRINGS, View};
-use super::{Ledger, MOST_TRIES, PAPERS, paper_key};
+use super::{MOST_TRIES, PAYLOADS, StateStore, payload_key};
 use crate::change::ChangeSet;
 use crate::cluster::Error;
 use crate::protocol::keyring::Keyring;
@@ -16,29 +16,35 @@ use crate::protocol::restore::Epoch;
 use crate::protocol::rollout::CHANGE;
 use crate::protocol::seal::Key;
 
-impl Ledger {
+impl StateStore {
     /// With the changes that every master should have, which a plain read does not fetch.
     pub async fn unreadable(&self) -> Result<Vec<Rejected>, Error> {
-        let mut board = self.read().await?;
-        let rollouts = board.rollouts.entries.iter().map(|entry| &entry.rollout);
+        let mut cluster_state = self.read().await?;
+        let rollouts = cluster_state.rollouts.entries.iter().map(|entry| &entry.rollout);
         for rollout in std::collections::BTreeSet::from_iter(rollouts) {
-            let view = self.view_with_papers(rollout).await?;
-            board.rejected.extend(view.paper::<ChangeSet>(&paper_key(rollout, CHANGE)).err());
+            let view = self.view_with_payloads(rollout).await?;
+            cluster_state
+                .rejected
+                .extend(view.payload::<ChangeSet>(&payload_key(rollout, CHANGE)).err());
         }
-        Ok(board.rejected)
+        Ok(cluster_state.rejected)
     }
 
     /// A change whose paper is set aside is no longer one that every master should have.
     pub async fn set_aside(&self, key: &str) -> Result<(), Error> {
         let entries = self.read().await?.rollouts.entries;
-        let Some(of) = entries.iter().find(|of| paper_key(&of.rollout, CHANGE) == key) else {
+        let Some(of) = entries.iter().find(|of| payload_key(&of.rollout, CHANGE) == key) else {
             let write = |_: &Rejected| Write::SetAside { key: key.into() };
             return self
-                .update(|board| (Vec::from_iter(board.rejection(key).map(write)), ()))
+                .update(|cluster_state| {
+                    (Vec::from_iter(cluster_state.rejection(key).map(write)), ())
+                })
                 .await;
         };
         let next = |view: &View| match view.copy_aside(key) {
-            Some(copy) if view.paper::<ChangeSet>(key).is_err() => vec![copy, Target::delete(key)],
+            Some(copy) if view.payload::<ChangeSet>(key).is_err() => {
+                vec![copy, Target::delete(key)]
+            }
             _ => Vec::new(),
         };
         self.converge(Some(&of.rollout), next).await?;
@@ -88,13 +94,13 @@ impl Ledger {
     /// Commits what `next` asks for until it asks for nothing.
     async fn converge(
         &self,
-        papers: Option<&str>,
+        payloads: Option<&str>,
         next: impl Fn(&View) -> Vec<Target>,
     ) -> Result<(), Error> {
         let mut failures = 0;
         while failures < MOST_TRIES {
-            let view = match papers {
-                Some(rollout) => self.view_with_papers(rollout).await?,
+            let view = match payloads {
+                Some(rollout) => self.view_with_payloads(rollout).await?,
                 None => self.view().await?,
             };
             let targets = next(&view);
@@ -144,8 +150,8 @@ impl View {
     pub fn next_to_reseal(&self) -> Vec<Target> {
         let stale = self.oldest_first().filter(|n| !self.is_sealed_with(&self.sealing_key(n), n));
         let anew = |name: &str| {
-            let target = match name.starts_with(PAPERS) || name.starts_with(REPORTS) {
-                true => self.put_paper(name, &self.paper::<Value>(name).ok()?),
+            let target = match name.starts_with(PAYLOADS) || name.starts_with(REPORTS) {
+                true => self.put_payload(name, &self.payload::<Value>(name).ok()?),
                 false => Target::put(name, &self.require::<Value>(name).ok()?),
             };
             Some(Target { lease: self.stored[name].lease, ..target })
@@ -154,7 +160,7 @@ impl View {
     }
 
     pub fn next_to_disarm(&self) -> Vec<Target> {
-        let (stored, safe) = (self.board_as_stored(), self.board());
+        let (stored, safe) = (self.cluster_state_as_stored(), self.cluster_state());
         let rollouts = (stored.rollouts != safe.rollouts).then_some(Write::Rollouts(safe.rollouts));
         let jobs = safe.jobs.into_iter().filter(|(name, shared)| stored.jobs[name] != *shared);
         let jobs = jobs.map(|(name, shared)| Write::Job { name, shared: shared.into() });

@@ -23,7 +23,7 @@ use super::etcd::{Etcd, Listing};
 use super::last_seen::MemoryFile;
 use super::tenant::Tenant;
 use crate::ports::Fs;
-use crate::protocol::records::{Board, PREFIX, Write};
+use crate::protocol::records::{ClusterState, PREFIX, Write};
 use crate::protocol::restore::Epoch;
 use crate::protocol::rollout::Rollouts;
 use crate::protocol::seal::Key;
@@ -31,10 +31,10 @@ use transaction::Target;
 use view::View;
 
 /// Records that are too large to read at every look, by rollout.
-const PAPERS: &str = "/quorate/rollouts/";
+const PAYLOADS: &str = "/quorate/rollouts/";
 const MOST_TRIES: usize = 20;
 
-pub struct Ledger {
+pub struct StateStore {
     pub etcd: Rc<Etcd>,
     /// For keyed hashes. It seals nothing.
     pub key: Key,
@@ -47,7 +47,7 @@ pub struct Ledger {
     pub(super) tenant: Tenant,
 }
 
-impl Ledger {
+impl StateStore {
     pub async fn open(
         etcd: Rc<Etcd>,
         key_file: Option<PathBuf>,
@@ -58,18 +58,19 @@ impl Ledger {
         let tenant = Tenant::new(etcd_prefix, configured.id());
         tenant.require_alone(&etcd).await?;
         let (key, configured) = (configured.clone(), configured.into());
-        let ledger = Self { etcd, key, key_file, configured, old_key: None.into(), memory, tenant };
-        Ok(Self { key: ledger.view().await?.keyring.naming, ..ledger })
+        let state_store =
+            Self { etcd, key, key_file, configured, old_key: None.into(), memory, tenant };
+        Ok(Self { key: state_store.view().await?.keyring.naming, ..state_store })
     }
 
     /// Writes nothing, here or in etcd.
-    pub async fn read(&self) -> Result<Board, Error> {
-        Ok(self.view().await?.board())
+    pub async fn read(&self) -> Result<ClusterState, Error> {
+        Ok(self.view().await?.cluster_state())
     }
 
     /// As `read`, and also brings the key and the epoch up to date, here and in etcd.
-    pub async fn sync(&self) -> Result<Board, Error> {
-        Ok(self.synced_view().await?.board())
+    pub async fn sync(&self) -> Result<ClusterState, Error> {
+        Ok(self.synced_view().await?.cluster_state())
     }
 
     /// Carries out what `decide` makes of the board, provided that neither the lock nor any key it
@@ -77,13 +78,13 @@ impl Ledger {
     /// because a transaction can commit and its reply be lost.
     pub async fn update<T>(
         &self,
-        mut decide: impl FnMut(&Board) -> (Vec<Write>, T),
+        mut decide: impl FnMut(&ClusterState) -> (Vec<Write>, T),
     ) -> Result<T, Error> {
         for _ in 0..MOST_TRIES {
             let view = self.synced_view().await?;
-            let board = view.board();
-            let (writes, answer) = decide(&board);
-            if self.commit(&view, &view.targets(&board, &writes)?).await? {
+            let cluster_state = view.cluster_state();
+            let (writes, answer) = decide(&cluster_state);
+            if self.commit(&view, &view.targets(&cluster_state, &writes)?).await? {
                 return Ok(answer);
             }
         }
@@ -93,14 +94,16 @@ impl Ledger {
     /// As `update`, for the rollouts alone. Papers go with the rollout that they belong to.
     pub async fn update_rollouts<T>(
         &self,
-        mut decide: impl FnMut(&mut Rollouts, &Board) -> T,
+        mut decide: impl FnMut(&mut Rollouts, &ClusterState) -> T,
     ) -> Result<T, Error> {
-        let decide = |board: &Board| {
-            let mut rollouts = board.rollouts.clone();
-            let answer = decide(&mut rollouts, board);
-            let dropped = &board.rollouts.ids() - &rollouts.ids();
+        let decide = |cluster_state: &ClusterState| {
+            let mut rollouts = cluster_state.rollouts.clone();
+            let answer = decide(&mut rollouts, cluster_state);
+            let dropped = &cluster_state.rollouts.ids() - &rollouts.ids();
             (
-                Vec::from_iter((rollouts != board.rollouts).then_some(Write::Rollouts(rollouts))),
+                Vec::from_iter(
+                    (rollouts != cluster_state.rollouts).then_some(Write::Rollouts(rollouts)),
+                ),
                 (answer, dropped),
             )
         };
@@ -115,31 +118,38 @@ impl Ledger {
         &self,
         rollout: &str,
         name: &str,
-        paper: &impl Serialize,
+        payload: &impl Serialize,
     ) -> Result<(), Error> {
-        let key = paper_key(rollout, name);
+        let key = payload_key(rollout, name);
         for _ in 0..MOST_TRIES {
-            let view = self.view_with_papers(rollout).await?;
+            let view = self.view_with_payloads(rollout).await?;
             view.open::<serde_json::Value>(&key).transpose()?;
-            if self.commit(&view, &[view.put_paper(&key, paper)]).await? {
+            if self.commit(&view, &[view.put_payload(&key, payload)]).await? {
                 return Ok(());
             }
         }
         Err(Error::Contended)
     }
 
-    pub async fn paper<T: DeserializeOwned>(&self, rollout: &str, name: &str) -> Result<T, Error> {
-        self.folder(rollout).await?.paper(name)
+    pub async fn payload<T: DeserializeOwned>(
+        &self,
+        rollout: &str,
+        name: &str,
+    ) -> Result<T, Error> {
+        self.folder(rollout).await?.payload(name)
     }
 
     pub async fn folder(&self, rollout: &str) -> Result<Folder, Error> {
-        Ok(Folder { view: self.view_with_papers(rollout).await?, prefix: paper_key(rollout, "") })
+        Ok(Folder {
+            view: self.view_with_payloads(rollout).await?,
+            prefix: payload_key(rollout, ""),
+        })
     }
 
     /// Papers that stay behind do no harm, so a failure is not reported.
     pub async fn discard(&self, rollout: &str) {
-        let folder = paper_key(rollout, "");
-        if self.view_with_papers(rollout).await.is_ok_and(|view| view.opens_all_under(&folder)) {
+        let folder = payload_key(rollout, "");
+        if self.view_with_payloads(rollout).await.is_ok_and(|view| view.opens_all_under(&folder)) {
             let _ = self.etcd.clear(&folder).await;
         }
     }
@@ -160,9 +170,9 @@ impl Ledger {
         Ok(View::new(listing, configured.clone(), old_key.clone(), memory))
     }
 
-    async fn view_with_papers(&self, rollout: &str) -> Result<View, Error> {
+    async fn view_with_payloads(&self, rollout: &str) -> Result<View, Error> {
         let mut view = self.view().await?;
-        view.add(self.etcd.list(&paper_key(rollout, "")).await?);
+        view.add(self.etcd.list(&payload_key(rollout, "")).await?);
         Ok(view)
     }
 
@@ -199,8 +209,8 @@ impl Ledger {
     }
 }
 
-fn paper_key(rollout: &str, name: &str) -> String {
-    format!("{PAPERS}{rollout}/{name}")
+fn payload_key(rollout: &str, name: &str) -> String {
+    format!("{PAYLOADS}{rollout}/{name}")
 }
 
 /// The papers of one rollout, from one reading.
@@ -210,15 +220,15 @@ pub struct Folder {
 }
 
 impl Folder {
-    pub fn paper<T: DeserializeOwned>(&self, name: &str) -> Result<T, Error> {
-        Ok(self.view.paper(&format!("{}{name}", self.prefix))?)
+    pub fn payload<T: DeserializeOwned>(&self, name: &str) -> Result<T, Error> {
+        Ok(self.view.payload(&format!("{}{name}", self.prefix))?)
     }
 
     /// By name, those that can be read and whose names begin with `start`.
     pub fn all<T: DeserializeOwned>(&self, start: &str) -> BTreeMap<String, T> {
         let names = self.view.oldest_first().filter_map(|key| key.strip_prefix(&self.prefix));
         let chosen = names.filter(|name| name.starts_with(start));
-        chosen.filter_map(|name| Some((name.into(), self.paper(name).ok()?))).collect()
+        chosen.filter_map(|name| Some((name.into(), self.payload(name).ok()?))).collect()
     }
 }
 

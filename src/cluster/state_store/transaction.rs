@@ -9,7 +9,7 @@ use crate::ports::etcd::wire;
 use crate::ports::etcd::wire::request_op::Request;
 use crate::protocol::keyring::Keyring;
 use crate::protocol::records::{
-    ASIDE, Board, EPOCH, LOCK, Lock, Override, PREFIX, ROLLOUTS, Write,
+    ASIDE, ClusterState, EPOCH, LOCK, Lock, Override, PREFIX, ROLLOUTS, Write,
 };
 use crate::protocol::restore::Epoch;
 use crate::protocol::seal::Place;
@@ -50,7 +50,7 @@ impl Target {
                 Self { lease: *lease, ..Self::put(&key("agent", &who.node), who) }
             }
             Write::Report { report, lease } => {
-                Self { lease: *lease, ..view.put_paper(&key("report", &report.node), report) }
+                Self { lease: *lease, ..view.put_payload(&key("report", &report.node), report) }
             }
             Write::Rollouts(all) => Self::put(ROLLOUTS, all),
             Write::Job { name, shared } => Self::put(&key("job", name), shared),
@@ -67,13 +67,17 @@ impl Target {
 }
 
 impl View {
-    pub fn targets(&self, board: &Board, writes: &[Write]) -> Result<Vec<Target>, Error> {
+    pub fn targets(
+        &self,
+        cluster_state: &ClusterState,
+        writes: &[Write],
+    ) -> Result<Vec<Target>, Error> {
         let mut targets = Vec::new();
         for write in writes {
-            let target = self.target(board, write);
-            match (write, board.rejection(&target.key)) {
+            let target = self.target(cluster_state, write);
+            match (write, cluster_state.rejection(&target.key)) {
                 (Write::Rollouts(_) | Write::Job { .. }, _) => {
-                    board.require_current(&target.key)?
+                    cluster_state.require_current(&target.key)?
                 }
                 // An old proof must not stand, since other masters may be able to read it.
                 (Write::SetAside { .. }, _) | (Write::Prove(_), Some(_)) => {
@@ -90,13 +94,13 @@ impl View {
     }
 
     /// `board` has what this release understands of the record that is rewritten.
-    pub fn target(&self, board: &Board, write: &Write) -> Target {
+    pub fn target(&self, cluster_state: &ClusterState, write: &Write) -> Target {
         let mut target = Target::of(write, self);
-        let known = match (write, &board.lock) {
+        let known = match (write, &cluster_state.lock) {
             (Write::Lock(_), Lock::Held(holder)) => json!(holder),
-            (Write::Rollouts(_), _) => json!(board.rollouts),
-            (Write::Job { name, .. }, _) => json!(board.jobs.get(name)),
-            (Write::Fail { change, .. }, _) => json!(board.failures.get(change)),
+            (Write::Rollouts(_), _) => json!(cluster_state.rollouts),
+            (Write::Job { name, .. }, _) => json!(cluster_state.jobs.get(name)),
+            (Write::Fail { change, .. }, _) => json!(cluster_state.failures.get(change)),
             _ => return target,
         };
         if let (Ok(stored), Content::Sealed(new)) = (self.require(&target.key), &mut target.content)
@@ -115,8 +119,9 @@ impl View {
     /// A master that may have the wrong key must not leave an epoch that the others cannot read.
     fn may_add_epoch(&self) -> bool {
         self.entry(EPOCH).is_none() && {
-            let board = self.board_as_stored();
-            board.rejection(ROLLOUTS).is_none() && board.unreadable_agents().is_empty()
+            let cluster_state = self.cluster_state_as_stored();
+            cluster_state.rejection(ROLLOUTS).is_none()
+                && cluster_state.unreadable_agents().is_empty()
         }
     }
 
@@ -137,8 +142,8 @@ impl View {
         keyring.into_iter().chain(epoch.map(|epoch| Target::put(EPOCH, &epoch))).collect()
     }
 
-    pub fn put_paper(&self, name: &str, paper: &impl Serialize) -> Target {
-        Target::put(name, &self.keyring.sealing.encrypt(paper))
+    pub fn put_payload(&self, name: &str, payload: &impl Serialize) -> Target {
+        Target::put(name, &self.keyring.sealing.encrypt(payload))
     }
 
     pub fn publish(&self, keyring: &Keyring) -> Target {

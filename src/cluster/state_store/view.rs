@@ -10,7 +10,7 @@ use crate::cluster::etcd::Listing;
 use crate::cluster::last_seen::{self, Memory};
 use crate::ports::etcd::wire::KeyValue;
 use crate::protocol::keyring::Keyring;
-use crate::protocol::records::{Board, Claimant, EPOCH, Lock, PREFIX, ROLLOUTS, Rejected};
+use crate::protocol::records::{Claimant, ClusterState, EPOCH, Lock, PREFIX, ROLLOUTS, Rejected};
 use crate::protocol::restore::{self, Epoch};
 use crate::protocol::rollout::Rollouts;
 use crate::protocol::seal::{Flaw, Key, Place};
@@ -173,7 +173,7 @@ impl View {
         self.open(name).unwrap_or_else(|| Err(Rejected::of(name)(Flaw::Missing)))
     }
 
-    pub fn paper<T: DeserializeOwned>(&self, name: &str) -> Result<T, Rejected> {
+    pub fn payload<T: DeserializeOwned>(&self, name: &str) -> Result<T, Rejected> {
         let body: Value = self.require(name)?;
         first_fit(self.trusted_keys().map(|key| key.decrypt(body.clone())), name)
     }
@@ -183,49 +183,52 @@ impl View {
         names.all(|name| self.require::<IgnoredAny>(name).is_ok())
     }
 
-    pub fn board(&self) -> Board {
-        let mut board = self.board_as_stored();
-        if board.restored {
-            restore::disarm(&mut board);
+    pub fn cluster_state(&self) -> ClusterState {
+        let mut cluster_state = self.cluster_state_as_stored();
+        if cluster_state.restored {
+            restore::disarm(&mut cluster_state);
         }
-        board
+        cluster_state
     }
 
-    pub fn board_as_stored(&self) -> Board {
-        let mut board = Board {
+    pub fn cluster_state_as_stored(&self) -> ClusterState {
+        let mut cluster_state = ClusterState {
             restored: self.epoch.as_ref().is_some_and(|epoch| epoch.restored),
             ever_restored: self.epoch.iter().any(|epoch| epoch.restored || !epoch.salt.is_empty()),
             key_id: self.configured.id(),
             trusts_replaced_key: self.keyring.keys().any(|key| *key != self.configured),
-            ..Board::default()
+            ..ClusterState::default()
         };
         for name in self.oldest_first() {
-            let rejected = self.read_into(&mut board, name).err();
-            board.rejected.extend(rejected);
+            let rejected = self.read_into(&mut cluster_state, name).err();
+            cluster_state.rejected.extend(rejected);
         }
-        let unreadable = board.rejected.iter().filter_map(|rejected| rejected.name_as("down"));
-        let unreadable: Vec<_> = unreadable.map(|node| stand_in(&board, node)).collect();
-        board.down.extend(unreadable);
-        board
+        let unreadable =
+            cluster_state.rejected.iter().filter_map(|rejected| rejected.name_as("down"));
+        let unreadable: Vec<_> = unreadable.map(|node| stand_in(&cluster_state, node)).collect();
+        cluster_state.down.extend(unreadable);
+        cluster_state
     }
 
-    fn read_into(&self, board: &mut Board, name: &str) -> Result<(), Rejected> {
+    fn read_into(&self, cluster_state: &mut ClusterState, name: &str) -> Result<(), Rejected> {
         let path = name.strip_prefix(PREFIX).unwrap_or_default();
         match path.split_once('/').unwrap_or((path, "")) {
             ("lock", "") => {
                 let unreadable = |rejected: Rejected| Lock::Unreadable(rejected.flaw.to_string());
-                board.lock = self.require(name).map_or_else(unreadable, Lock::Held);
+                cluster_state.lock = self.require(name).map_or_else(unreadable, Lock::Held);
             }
-            ("present", _) => board.present.push(self.require(name)?),
-            ("agent", _) => board.agents.push(self.require(name)?),
+            ("present", _) => cluster_state.present.push(self.require(name)?),
+            ("agent", _) => cluster_state.agents.push(self.require(name)?),
             // It is written anew as soon as its agent misses it.
-            ("report", _) => board.reports.extend(self.paper(name).ok()),
-            ("rollouts", "") => board.rollouts = self.require(name)?,
-            ("down", _) => board.down.push(self.require(name)?),
-            ("proof", _) => board.proofs.push(self.require(name)?),
-            ("override", _) => board.overrides.push(self.require(name)?),
-            ("failed", change) => drop(board.failures.insert(change.into(), self.require(name)?)),
-            ("job", job) => drop(board.jobs.insert(job.into(), self.require(name)?)),
+            ("report", _) => cluster_state.reports.extend(self.payload(name).ok()),
+            ("rollouts", "") => cluster_state.rollouts = self.require(name)?,
+            ("down", _) => cluster_state.down.push(self.require(name)?),
+            ("proof", _) => cluster_state.proofs.push(self.require(name)?),
+            ("override", _) => cluster_state.overrides.push(self.require(name)?),
+            ("failed", change) => {
+                drop(cluster_state.failures.insert(change.into(), self.require(name)?))
+            }
+            ("job", job) => drop(cluster_state.jobs.insert(job.into(), self.require(name)?)),
             ("epoch", "") => drop(self.require::<Epoch>(name)?),
             ("keyring", _) if name == self.keyring_key() => drop(self.published().transpose()?),
             // A later release may keep more here.
@@ -245,9 +248,9 @@ fn first_fit<T>(
 }
 
 /// For a marker that cannot be read. An etcd member may be known by its address alone.
-fn stand_in(board: &Board, node: &str) -> Claimant {
-    let agents = board.agents.iter().map(|agent| (&agent.node, agent.address));
-    let proofs = board.proofs.iter().map(|proof| (&proof.node, proof.address));
+fn stand_in(cluster_state: &ClusterState, node: &str) -> Claimant {
+    let agents = cluster_state.agents.iter().map(|agent| (&agent.node, agent.address));
+    let proofs = cluster_state.proofs.iter().map(|proof| (&proof.node, proof.address));
     let known = agents.chain(proofs).find_map(|(name, address)| address.filter(|_| name == node));
     Claimant::unknown(node, known.or(node.parse().ok()))
 }

@@ -11,11 +11,11 @@ use crate::cause;
 use crate::host::{Error, agents};
 use crate::journal::damage::Damaged;
 use crate::journal::run::Run;
-use crate::journal::store::{Store, Turn};
+use crate::journal::store::{LocalLock, RunStore};
 use crate::observe::desired;
 use crate::observe::master::Master;
 use crate::protocol::lock;
-use crate::protocol::records::{Board, Lock};
+use crate::protocol::records::{ClusterState, Lock};
 use crate::protocol::run::event::{Cause, Fault, Step};
 use crate::protocol::run::state::{Outcome, Phase};
 
@@ -30,34 +30,35 @@ pub enum OpenRun {
 /// What there is to go by, apart from the journals.
 struct Evidence {
     /// `None` while etcd does not answer.
-    board: Option<Board>,
+    cluster_state: Option<ClusterState>,
     agents_held: bool,
 }
 
 impl Evidence {
     /// Whether one of these runs has left behind what only its end would take away.
     fn shows_open(&self, lineage: &[String]) -> bool {
-        let in_etcd = |board: &Board| {
-            let holder = match &board.lock {
+        let in_etcd = |cluster_state: &ClusterState| {
+            let holder = match &cluster_state.lock {
                 Lock::Free => None,
                 Lock::Held(holder) => Some(&holder.who),
                 Lock::Unreadable(_) => return true,
             };
-            let forced = board.overrides.iter().filter(|record| record.action != "break-glass");
+            let forced =
+                cluster_state.overrides.iter().filter(|record| record.action != "break-glass");
             let forced = forced.filter_map(|record| record.subject.as_ref());
             holder
                 .into_iter()
-                .chain(&board.down)
+                .chain(&cluster_state.down)
                 .chain(forced)
                 .any(|who| lineage.contains(&who.run))
         };
-        self.agents_held || self.board.as_ref().is_some_and(in_etcd)
+        self.agents_held || self.cluster_state.as_ref().is_some_and(in_etcd)
     }
 
     /// A master publishes a proof as it gives the lock back.
     fn shows_truncated(&self, run: &Run) -> bool {
         let last: Timestamp = run.records.last().map_or(run.start.at, |record| record.at);
-        let mut proofs = self.board.iter().flat_map(|board| &board.proofs);
+        let mut proofs = self.cluster_state.iter().flat_map(|cluster_state| &cluster_state.proofs);
         run.predates_notes
             && !matches!(run.state.phase, Phase::At(Step::Hold | Step::Release))
             && !self.shows_open(&run.lineage())
@@ -65,27 +66,31 @@ impl Evidence {
     }
 
     fn shows_ended(&self, run: &Damaged) -> bool {
-        let needs_lock = run.start.as_ref().is_none_or(|start| start.consent.break_glass.is_none());
-        self.board.is_some() && needs_lock && !self.shows_open(&run.lineage())
+        let needs_lock = run.start.as_ref().is_none_or(|start| start.options.break_glass.is_none());
+        self.cluster_state.is_some() && needs_lock && !self.shows_open(&run.lineage())
     }
 
     fn allows_resuming(&self, run: &Run) -> bool {
         // What has been restarted is finished, not undone, and may be why etcd does not answer.
         let undoes_nothing = run.state.disrupted
             || run.state.phase == Phase::At(Step::Release)
-            || self.board.is_some() && !run.state.touched;
+            || self.cluster_state.is_some() && !run.state.touched;
         !run.predates_notes || undoes_nothing || self.shows_open(&run.lineage())
     }
 }
 
-pub async fn examine(master: &Master, turn: &Turn) -> Result<OpenRun, Error> {
+pub async fn examine(master: &Master, turn: &LocalLock) -> Result<OpenRun, Error> {
     let open = master.store.open_runs()?;
     let in_doubt = !open.damaged.is_empty() || open.runs.iter().any(|run| run.predates_notes);
-    let board = if in_doubt { master.board().await.ok() } else { None };
-    judge(&master.store, &Evidence { board, agents_held: !held_agents(master).is_empty() }, turn)
+    let cluster_state = if in_doubt { master.cluster_state().await.ok() } else { None };
+    judge(
+        &master.store,
+        &Evidence { cluster_state, agents_held: !held_agents(master).is_empty() },
+        turn,
+    )
 }
 
-fn judge(store: &Store, evidence: &Evidence, _: &Turn) -> Result<OpenRun, Error> {
+fn judge(store: &RunStore, evidence: &Evidence, _: &LocalLock) -> Result<OpenRun, Error> {
     let open = store.open_runs()?;
     let truncated = open.runs.into_iter().filter(|run| evidence.shows_truncated(run));
     let ended = open.damaged.into_iter().filter(|run| evidence.shows_ended(run));
@@ -116,15 +121,15 @@ pub fn held_agents(master: &Master) -> Vec<&str> {
 }
 
 /// Writes the notes that are lacking, and prunes. Neither is worth failing anything for.
-pub async fn tidy(master: &Master, turn: &Turn) {
+pub async fn tidy(master: &Master, turn: &LocalLock) {
     let mut pruned = Ok(());
     // Only etcd knows which rollouts still need their runs.
     if master.store.may_have_surplus()
-        && let Ok(board) = master.board().await
-        && board.rejected.is_empty()
-        && !board.restored
+        && let Ok(cluster_state) = master.cluster_state().await
+        && cluster_state.rejected.is_empty()
+        && !cluster_state.restored
     {
-        pruned = master.store.prune(&board, turn);
+        pruned = master.store.prune(&cluster_state, turn);
     }
     for error in [pruned, master.store.note_ends(turn)].into_iter().filter_map(Result::err) {
         tracing::warn!("cannot tidy the journals: {}", cause::chain(&error));
@@ -133,7 +138,7 @@ pub async fn tidy(master: &Master, turn: &Turn) {
 
 /// Gives up every damaged run, and says where each folder has gone. One that may be open gives back
 /// the lock and the hold on the host agents, which takes a healthy master.
-pub async fn abandon(master: &Master, user: &str, turn: &Turn) -> Result<Vec<PathBuf>, Fault> {
+pub async fn abandon(master: &Master, user: &str, turn: &LocalLock) -> Result<Vec<PathBuf>, Fault> {
     let store = &master.store;
     if let OpenRun::Damaged(_) = examine(master, turn).await? {
         require_sound(master).await?;
@@ -144,8 +149,9 @@ pub async fn abandon(master: &Master, user: &str, turn: &Turn) -> Result<Vec<Pat
         }
         let lineages = open.damaged.iter().flat_map(Damaged::lineage);
         let ids = lineages.chain(open.runs.iter().flat_map(Run::lineage)).collect();
-        let release = |board: &_| (lock::acknowledge(board, &master.settings.node, &ids), ());
-        master.ledger().await?.update(release).await?;
+        let release =
+            |cluster_state: &_| (lock::acknowledge(cluster_state, &master.settings.node, &ids), ());
+        master.state_store().await?.update(release).await?;
         for mut run in open.runs {
             run.state.phase = Phase::Ended(Outcome::Superseded);
             run.release_reserve();
@@ -160,7 +166,7 @@ pub async fn abandon(master: &Master, user: &str, turn: &Turn) -> Result<Vec<Pat
 }
 
 /// What an older run says of the same change may no longer be true, so that is no longer watched.
-fn set_aside(store: &Store, user: &str) -> Result<Vec<PathBuf>, Error> {
+fn set_aside(store: &RunStore, user: &str) -> Result<Vec<PathBuf>, Error> {
     let (runs, mut moved) = (store.changes()?, Vec::new());
     for damaged in store.damaged()?.iter().filter(|run| run.ended) {
         let is_outdated = |run: &&Run| {

@@ -4,20 +4,20 @@ use crate::journal::store::tests::{
 };
 use crate::protocol::records::{Claimant, Holder, Proof};
 
-fn released() -> Board {
+fn released() -> ClusterState {
     let (healthy, changes) = Default::default();
     let proof = Proof { node: "m1".into(), address: None, at: Timestamp::now(), healthy, changes };
-    Board { proofs: vec![proof], ..Board::default() }
+    ClusterState { proofs: vec![proof], ..ClusterState::default() }
 }
 
-fn held_by(node: &str, run: &str) -> Board {
+fn held_by(node: &str, run: &str) -> ClusterState {
     let who = Claimant { node: node.into(), address: None, run: run.into(), change: "a".into() };
     let holder = Holder { who, step: "write".into(), since: Timestamp::now(), needs_person: false };
-    Board { lock: Lock::Held(holder), ..released() }
+    ClusterState { lock: Lock::Held(holder), ..released() }
 }
 
-fn verdict(history: &History, board: Option<Board>) -> &'static str {
-    let evidence = Evidence { board, agents_held: false };
+fn verdict(history: &History, cluster_state: Option<ClusterState>) -> &'static str {
+    let evidence = Evidence { cluster_state, agents_held: false };
     match judge(&history.store, &evidence, &history.turn()).unwrap() {
         OpenRun::None => "none",
         OpenRun::Interrupted(_) => "interrupted",
@@ -34,7 +34,7 @@ fn the_newest_run_of_0_2_0_is_undone_only_if_etcd_shows_it_open() {
     keep_lines(&run, 4);
     assert_eq!(verdict(&history, Some(held_by("m1", &run.start.run))), "interrupted");
     assert_eq!(verdict(&history, None), "unconfirmed");
-    assert_eq!(verdict(&history, Some(Board::default())), "unconfirmed");
+    assert_eq!(verdict(&history, Some(ClusterState::default())), "unconfirmed");
     assert_eq!(verdict(&history, Some(held_by("m2", "another"))), "none");
     // That is remembered.
     assert_eq!(verdict(&history, None), "none");
@@ -45,8 +45,8 @@ fn the_newest_run_of_0_2_0_is_undone_only_if_etcd_shows_it_open() {
 fn a_run_of_today_is_recovered_whatever_etcd_says() {
     let history = History::new();
     history.writing(apply("a"), None);
-    for board in [None, Some(released())] {
-        assert_eq!(verdict(&history, board), "interrupted");
+    for cluster_state in [None, Some(released())] {
+        assert_eq!(verdict(&history, cluster_state), "interrupted");
     }
 }
 
@@ -58,9 +58,9 @@ fn a_damaged_run_counts_as_open_until_etcd_shows_that_it_holds_nothing() {
     let (mut forced, held) = (released(), held_by("m1", &run.start.run));
     let Lock::Held(holder) = &held.lock else { unreachable!() };
     forced.down.push(holder.who.clone());
-    let untrusted = Board { lock: Lock::Unreadable("no".into()), ..released() };
-    for board in [None, Some(held), Some(forced), Some(untrusted)] {
-        assert_eq!(verdict(&history, board), "damaged");
+    let untrusted = ClusterState { lock: Lock::Unreadable("no".into()), ..released() };
+    for cluster_state in [None, Some(held), Some(forced), Some(untrusted)] {
+        assert_eq!(verdict(&history, cluster_state), "damaged");
     }
     assert_eq!(verdict(&history, Some(released())), "none");
 }

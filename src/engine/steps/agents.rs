@@ -3,17 +3,17 @@
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 
-use super::{Live, TICK, broke, span};
+use super::{Executor, TICK, broke, span};
 use crate::host::agents::{self, Report};
 use crate::journal::run::Run;
 use crate::ports::units::UnitState;
-use crate::profile::AgentStatus;
+use crate::profile::HostAgentStatus;
 use crate::protocol::run::event::{Cause, Direction, Event, Fault, Step, Unit};
 
 /// The check may have side effects on a node that is not ready, so it is not polled.
 const CHECK_TRIES: u32 = 3;
 
-impl Live<'_> {
+impl Executor<'_> {
     pub(super) async fn stop_agents(&mut self, run: &mut Run) -> Result<(), Fault> {
         self.await_earlier_commands(run).await?;
         if run.state.agents.is_none() {
@@ -50,7 +50,7 @@ impl Live<'_> {
         match agents::hold(self.master.env, &names(units)).await {
             // They are stopped all the same, if only until the next boot.
             Err(error) if error.is_disk_full() && run.state.direction == Direction::Undo => {
-                self.voice.note(&crate::cause::chain(&error))
+                self.log.note(&crate::cause::chain(&error))
             }
             other => other?,
         }
@@ -60,19 +60,19 @@ impl Live<'_> {
             {
                 match self.await_idle(rules).await {
                     Err(fault) if run.state.direction == Direction::Undo => {
-                        self.voice.note(&fault.message)
+                        self.log.note(&fault.message)
                     }
                     other => other?,
                 }
             }
-            self.voice.detail(&format!("stopping {name}"));
+            self.log.detail(&format!("stopping {name}"));
             self.master.env.units.stop(name, self.timeouts().agents).await?;
         }
         Ok(())
     }
 
     /// Stopping the agent kills whatever it is in the middle of, which may be a whole restart.
-    async fn await_idle(&self, rules: &AgentStatus) -> Result<(), Fault> {
+    async fn await_idle(&self, rules: &HostAgentStatus) -> Result<(), Fault> {
         let began = Instant::now();
         while self.master.env.units.state(&rules.writer).await? == UnitState::Running {
             // It does not write the file atomically, and it writes most when it is busiest.
@@ -88,7 +88,7 @@ impl Live<'_> {
                     format!("{} is still at work after {waited}: {reason}", rules.writer),
                 ));
             }
-            self.voice.detail(&reason);
+            self.log.detail(&reason);
             sleep(TICK).await;
         }
         Ok(())
@@ -110,7 +110,7 @@ impl Live<'_> {
         let started = self.master.env.now();
         agents::lift(self.master.env, &names(units)).await?;
         for Unit { name, .. } in &wanted {
-            self.voice.detail(&format!("starting {name}"));
+            self.log.detail(&format!("starting {name}"));
             self.master.env.units.start(name, self.timeouts().agents).await?;
         }
         // An agent that was never stopped, on a node that was never restarted, has nothing to say.
@@ -130,7 +130,7 @@ impl Live<'_> {
 
     async fn pass_check(&self, run: &Run, argv: &[String]) -> Result<(), Fault> {
         let (line, mut attempt) = (argv.join(" "), 1);
-        self.voice.detail(&format!("running {line}"));
+        self.log.detail(&format!("running {line}"));
         while let Err(output) = self.run_check(run, "check", argv, &[].into()).await? {
             if attempt == CHECK_TRIES {
                 let headline =
@@ -144,7 +144,7 @@ impl Live<'_> {
     }
 
     /// A fresh agent may restart the whole node once more. That must happen under the lock.
-    async fn await_ready(&self, rules: &AgentStatus, started: Timestamp) -> Result<(), Fault> {
+    async fn await_ready(&self, rules: &HostAgentStatus, started: Timestamp) -> Result<(), Fault> {
         let (began, timeouts) = (Instant::now(), self.timeouts());
         let mut limit = timeouts.agents;
         loop {
@@ -164,7 +164,7 @@ impl Live<'_> {
                     "the host agents did not report a healthy node in {waited}: {reason}"
                 )));
             }
-            self.voice.detail(&reason);
+            self.log.detail(&reason);
             sleep(TICK * 2).await;
         }
     }

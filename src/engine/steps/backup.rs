@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::Live;
+use super::Executor;
 use crate::change::Component;
 use crate::checks::{Check, preflight};
 use crate::journal::reserve::refusal;
@@ -10,16 +10,16 @@ use crate::journal::run::Run;
 use crate::protocol::run::event::{Cause, Event, Fault, Found, Planned};
 use crate::protocol::run::state::Pool;
 
-impl Live<'_> {
+impl Executor<'_> {
     /// For what cannot be noted now, and so could not be proven later. A repair, a revert or a
     /// renewal goes ahead all the same.
     pub(super) fn refuse_unprovable(&self, run: &Run, check: Check) -> Result<(), Fault> {
         let start = &run.start;
         if !run.policy().is_routine() {
-            self.voice.note(&format!("{}: {}", check.summary, check.evidence.join("; ")));
+            self.log.note(&format!("{}: {}", check.summary, check.evidence.join("; ")));
             return Ok(());
         }
-        preflight::refusal([&start.consent.weigh(check)]).map_or(Ok(()), Err)
+        preflight::refusal([&start.options.weigh(check)]).map_or(Ok(()), Err)
     }
 
     pub(super) async fn back_up(&mut self, run: &mut Run) -> Result<(), Fault> {
@@ -29,13 +29,13 @@ impl Live<'_> {
         let (mut sound, mut required) = (BTreeSet::new(), plan.restarts.clone());
         let mut failing_probes = BTreeSet::new();
         for component in node.components() {
-            let sighting = node.sight(component).await;
-            if sighting.probes.is_err() {
+            let status = node.sight(component).await;
+            if status.probes.is_err() {
                 let kinds = node.failing_probes(component).await;
                 failing_probes.extend(kinds.into_iter().map(|kind| (component, kind)));
             }
-            sound.extend(sighting.sound().is_ok().then_some(component));
-            required.extend(sighting.works().then_some(component));
+            sound.extend(status.sound().is_ok().then_some(component));
+            required.extend(status.works().then_some(component));
         }
         let inherited = self.inherited(run)?;
         let earlier = inherited.iter().flat_map(|state| &state.planned);

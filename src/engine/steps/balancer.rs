@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use tokio::time::{Instant, sleep};
 
-use super::{Live, TICK, broke, planned, span};
+use super::{Executor, TICK, broke, planned, span};
 use crate::change::{Component, Guard};
 use crate::host::command::Command;
 use crate::journal::run::Run;
@@ -30,14 +30,14 @@ impl Master {
     }
 }
 
-impl Live<'_> {
+impl Executor<'_> {
     /// A master that needed a person is no longer seen where it was before that.
     pub(super) async fn note_endpoints(
         &self,
         run: &Run,
         node: &Node,
     ) -> Result<Vec<Endpoint>, Fault> {
-        if run.start.consent.accept.contains(&Guard::Endpoint) {
+        if run.start.options.accept.contains(&Guard::Endpoint) {
             return Ok(Vec::new());
         }
         let noted = endpoint::note(&self.master.settings, node).await;
@@ -78,11 +78,11 @@ impl Live<'_> {
     }
 
     pub(super) async fn put_back(&mut self, run: &mut Run) -> Result<(), Fault> {
-        let rolling_back = run.start.consent.rolling_back;
+        let rolling_back = run.start.options.rolling_back;
         let is_back = match self.run_put_back_command(run).await {
             // To fail now would bring the failed change back.
             Err(fault) if rolling_back => {
-                self.voice.note(&fault.message);
+                self.log.note(&fault.message);
                 false
             }
             Err(fault) => return Err(fault),
@@ -102,7 +102,7 @@ impl Live<'_> {
         let (command, mut tries) = (&self.master.settings.balancer.put_back, 1);
         while let Err(fault) = self.run_balancer_command(run, "put-back", command).await {
             if self.is_seen_in_pool(run).await? {
-                self.voice.note(&format!("this master is in the pool, although {}", fault.message));
+                self.log.note(&format!("this master is in the pool, although {}", fault.message));
                 break;
             } else if tries == PUT_BACK_TRIES {
                 return Err(fault);
@@ -128,7 +128,7 @@ impl Live<'_> {
         match self.await_each(&endpoints, async |it, node| it.is_restored(node).await).await {
             Ok(()) => Ok(true),
             Err(why) if may_end_unseen(&run.start, &run.state) => {
-                self.voice.note(&why);
+                self.log.note(&why);
                 Ok(false)
             }
             Err(why) => Err(broke(format!(
@@ -161,7 +161,7 @@ impl Live<'_> {
                 if began.elapsed() >= limit {
                     return Err(format!("after {}, {reason}", span(limit)));
                 }
-                self.voice.detail(&reason);
+                self.log.detail(&reason);
                 sleep(TICK * 2).await;
             }
         }
@@ -218,16 +218,16 @@ mod tests {
     use super::*;
     use crate::adapters::ENV;
     use crate::change::tests::recipe;
-    use crate::journal::store::Store;
-    use crate::protocol::run::event::{Consent, Planned};
+    use crate::journal::store::RunStore;
+    use crate::protocol::run::event::{Planned, RunOptions};
     use crate::protocol::run::goal::Goal;
 
     fn is_excused(rolling_back: bool, direction: Direction, takes_out: bool) -> bool {
         let folder = tempfile::tempdir().unwrap();
         let goal = Goal::Apply(recipe("graceful-shutdown").into());
-        let consent = Consent { rolling_back, ..Consent::default() };
-        let store = Store::new(ENV, folder.path().into());
-        let mut run = store.begin("m1", "root", goal, consent, None, None).unwrap();
+        let options = RunOptions { rolling_back, ..RunOptions::default() };
+        let store = RunStore::new(ENV, folder.path().into());
+        let mut run = store.begin("m1", "root", goal, options, None, None).unwrap();
         run.state.direction = direction;
         run.state.planned = Some(Planned { takes_out, ..Planned::default() });
         may_end_unseen(&run.start, &run.state)

@@ -6,7 +6,7 @@ use std::time::Duration;
 use jiff::SignedDuration;
 use tokio::time::{Instant, sleep};
 
-use super::{Live, TICK, broke};
+use super::{Executor, TICK, broke};
 use crate::change::{Component, Guard};
 use crate::checks::Check;
 use crate::host::process;
@@ -28,31 +28,31 @@ const UNANSWERED: Duration = Duration::from_secs(30);
 /// A token must not expire between one look and the next.
 const EXPIRY_MARGIN: SignedDuration = SignedDuration::from_mins(10);
 
-impl Live<'_> {
+impl Executor<'_> {
     pub(super) async fn note_clients(
         &self,
         run: &Run,
         node: &Node,
         plan: &Plan,
     ) -> Result<Vec<Ability>, Fault> {
-        let (consent, goal) = (&run.start.consent, &run.start.goal);
+        let (options, goal) = (&run.start.options, &run.start.goal);
         // The node's state is not the one to keep, or nothing could bring that back.
         let pointless = !run.start.inherits.is_empty()
             || matches!(goal.work(), Some(Work::Command { .. }))
-            || consent.accepts(Guard::Clients);
+            || options.accepts(Guard::Clients);
         let Some(api) = node.api.as_ref().ok().filter(|_| !pointless) else {
             return Ok(Vec::new());
         };
         let is_ready = is_ready(node).await;
         let nothing_works = || {
-            self.voice.note("the apiserver does not serve now, so nothing is asked of its clients");
+            self.log.note("the apiserver does not serve now, so nothing is asked of its clients");
             Ok(Vec::new())
         };
         // One that is not ready may still serve clients, and its successor is held to that.
         if !is_ready && !plan.restarts.contains(&APISERVER) {
             return nothing_works();
         }
-        self.voice.detail("noting what works through the apiserver");
+        self.log.detail("noting what works through the apiserver");
         let server = Apiserver { api, address: node.apiserver() };
         let masters = masters::find(node).await.unwrap_or_default();
         let peers: Vec<_> = masters.peers.iter().map(|peer| peer.address).collect();
@@ -62,7 +62,7 @@ impl Live<'_> {
         let reason = loop {
             match clients::note(server, &peers, kubeconfig.clone(), (&name, node.address())).await {
                 Ok(mut abilities) => {
-                    abilities.retain(|ability| !ability.guards().any(|g| consent.accepts(g)));
+                    abilities.retain(|ability| !ability.guards().any(|g| options.accepts(g)));
                     let reverts = goal.is_revert();
                     abilities.retain(|ability| !reverts || !ability.may_be_reverted());
                     return Ok(abilities);
@@ -85,9 +85,9 @@ impl Live<'_> {
 /// One failed look may be an election in etcd, and must not cost the whole proof.
 async fn is_ready(node: &Node) -> bool {
     for _ in 0..TRIES {
-        let sighting = node.sight(APISERVER).await;
-        if sighting.works() || sighting.process.is_none() && !sighting.stale {
-            return sighting.works();
+        let status = node.sight(APISERVER).await;
+        if status.works() || status.process.is_none() && !status.stale {
+            return status.works();
         }
         sleep(TICK * 8).await;
     }
@@ -125,7 +125,7 @@ pub(super) struct ClientProof {
 }
 
 impl ClientProof {
-    pub fn new(live: &Live, run: &Run, planned: &Planned) -> Self {
+    pub fn new(live: &Executor, run: &Run, planned: &Planned) -> Self {
         let mut abilities = planned.clients.clone();
         let state = &run.state;
         // Until its own stage, the old apiserver need not get on with the new etcd.
@@ -152,12 +152,12 @@ impl ClientProof {
         let Some(api) = node.api.as_ref().ok().filter(|_| !self.abilities.is_empty()) else {
             return Ok(None);
         };
-        let sighting = node.sight(APISERVER).await;
-        let process = sighting.process.as_ref().map(|process| process.identity);
-        if process != self.process || !sighting.works() {
+        let status = node.sight(APISERVER).await;
+        let process = status.process.as_ref().map(|process| process.identity);
+        if process != self.process || !status.works() {
             (self.proof, self.process, self.shown) = (Proof::new(self.timeout), process, false);
         }
-        if let Err(reason) = sighting.health {
+        if let Err(reason) = status.health {
             return Ok(Some(format!("{APISERVER}: {reason}")));
         } else if self.shown {
             return Ok(None);

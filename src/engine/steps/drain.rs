@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
-use super::{Live, TICK, broke, planned, span};
+use super::{Executor, TICK, broke, planned, span};
 use crate::cause;
 use crate::change::Guard;
 use crate::checks::Check;
@@ -29,7 +29,7 @@ enum Obstacle {
     Ending(String),
 }
 
-impl Live<'_> {
+impl Executor<'_> {
     pub(super) async fn drain(&mut self, run: &mut Run) -> Result<(), Fault> {
         // Only the run that cordoned the Node knows how it was.
         let inherited = self.inherited(run)?.into_iter().find_map(|state| state.cordon);
@@ -62,7 +62,7 @@ impl Live<'_> {
         limit: Duration,
         api_limit: Duration,
     ) -> Result<(), Fault> {
-        let (began, consent) = (Instant::now(), run.start.consent.clone());
+        let (began, options) = (Instant::now(), run.start.options.clone());
         let (mut answered, mut leaving) = (began, None);
         while let Some(obstacle) = self.evict_once(run, &mut leaving).await? {
             if !matches!(obstacle, Obstacle::NoAnswer(_)) {
@@ -76,14 +76,14 @@ impl Live<'_> {
                     return refuse(format!("the node cannot be drained: {reason}"));
                 }
                 Obstacle::Budget(check)
-                    if consent.accepts(Guard::DisruptionBudget)
+                    if options.accepts(Guard::DisruptionBudget)
                         && waited >= BRIEF_WAIT.min(limit) =>
                 {
-                    self.voice.note(&format!("{} (accepted)", check.summary));
+                    self.log.note(&format!("{} (accepted)", check.summary));
                     return Ok(());
                 }
                 Obstacle::Budget(check) if waited >= limit => {
-                    return refusal([&consent.weigh(check)]).map_or(Ok(()), Err);
+                    return refusal([&options.weigh(check)]).map_or(Ok(()), Err);
                 }
                 Obstacle::Ending(reason) if waited >= limit => {
                     return refuse(format!(
@@ -94,7 +94,7 @@ impl Live<'_> {
                 Obstacle::Budget(check) => check.summary,
                 Obstacle::NoAnswer(reason) | Obstacle::Ending(reason) => reason,
             };
-            self.voice.detail(&reason);
+            self.log.detail(&reason);
             sleep(TICK * 4).await;
         }
         Ok(())
@@ -117,11 +117,11 @@ impl Live<'_> {
             Err(error) => return no_answer(cause::chain(&error)),
         };
         pods.retain(|pod| leaving.as_ref().is_none_or(|uids| uids.contains(&pod.uid)));
-        let losses: Vec<_> = losses(&pods).map(|check| run.start.consent.weigh(check)).collect();
+        let losses: Vec<_> = losses(&pods).map(|check| run.start.options.weigh(check)).collect();
         let is_first_look = run.state.cordon.is_none();
         match refusal(losses.iter().filter(|check| check.blocks())) {
             Some(fault) if !self.is_repair_drain(run) => return Ok(Some(Obstacle::Loss(fault))),
-            Some(fault) if is_first_look => self.voice.note(&fault.message),
+            Some(fault) if is_first_look => self.log.note(&fault.message),
             _ => {}
         }
         if is_first_look {
@@ -173,11 +173,11 @@ impl Live<'_> {
                     span(limit)
                 )));
             }
-            self.voice.detail(&reason);
+            self.log.detail(&reason);
             sleep(TICK * 2).await;
         }
         if was_cordoned {
-            self.voice.note("the node stays cordoned, as this run found it");
+            self.log.note("the node stays cordoned, as this run found it");
         }
         Ok(())
     }

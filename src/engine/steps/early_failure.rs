@@ -13,7 +13,7 @@ use super::stall::{Sample, Stall};
 use crate::change::Component;
 use crate::host::kubelet::{self, Complaint};
 use crate::host::{files, logs};
-use crate::observe::local::{Node, Sighting};
+use crate::observe::local::{ComponentStatus, Node};
 use crate::pattern;
 use crate::plan::upstream;
 use crate::protocol::run::event::{Culprit, Direction, Fault};
@@ -46,15 +46,14 @@ impl EarlyFailure {
         &mut self,
         state: &State,
         node: &Node,
-        sightings: &BTreeMap<Component, Sighting>,
+        statuses: &BTreeMap<Component, ComponentStatus>,
     ) -> Result<(), Fault> {
         if state.direction == Direction::Undo {
             return Ok(());
         }
-        for (&component, sighting) in sightings {
+        for (&component, status) in statuses {
             // Without etcd, a repaired component is not expected to become ready.
-            let sample =
-                if state.unlocked { None } else { unready(node, component, sighting).await };
+            let sample = if state.unlocked { None } else { unready(node, component, status).await };
             if let Some(how) = self.stalls.entry(component).or_default().observe(sample) {
                 let words = complaint(node, component, state.written_at).await.unwrap_or_default();
                 return Err(
@@ -62,8 +61,8 @@ impl EarlyFailure {
                 );
             }
         }
-        self.not_started_since.retain(|c, _| sightings.get(c).is_some_and(|s| s.process.is_none()));
-        let missing = sightings.iter().filter(|(_, sighting)| sighting.process.is_none());
+        self.not_started_since.retain(|c, _| statuses.get(c).is_some_and(|s| s.process.is_none()));
+        let missing = statuses.iter().filter(|(_, status)| status.process.is_none());
         let missing: Vec<_> = missing.map(|(component, _)| *component).collect();
         if missing.is_empty() || self.read_at.elapsed() < PERIOD {
             return Ok(());
@@ -104,8 +103,8 @@ impl EarlyFailure {
     }
 }
 
-async fn unready(node: &Node, component: Component, sighting: &Sighting) -> Option<Sample> {
-    let (process, reason) = (sighting.process.as_ref()?, sighting.health.clone().err()?);
+async fn unready(node: &Node, component: Component, status: &ComponentStatus) -> Option<Sample> {
+    let (process, reason) = (status.process.as_ref()?, status.health.clone().err()?);
     let reason = match component {
         Component::Etcd if fails_handshakes(node).await => {
             "it refuses its peers' certificates, or they its own".into()

@@ -4,7 +4,7 @@
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::{Live, TICK};
+use super::{Executor, TICK};
 use crate::change::Component::Apiserver;
 use crate::host::files;
 use crate::host::manifests::Manifests;
@@ -39,7 +39,7 @@ pub fn one_way(profile: &Profile, run: &Run) -> Result<Option<[Config; 2]>, Faul
     Ok((!new.unreadable_by(&old).is_empty()).then_some([old, new]))
 }
 
-impl Live<'_> {
+impl Executor<'_> {
     /// Without the revision, every value under the new key's name counts as this run's.
     pub(super) async fn note_etcd_revision(&self, run: &Run) -> Result<(), Fault> {
         if !run.state.disrupted

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use tokio::time::{Instant, sleep};
 
-use super::{Live, TICK, planned};
+use super::{Executor, TICK, planned};
 use crate::change::Component;
 use crate::host::logs;
 use crate::host::process::Process;
@@ -14,7 +14,7 @@ use crate::ports::Signal;
 use crate::protocol::run::baseline::Retired;
 use crate::protocol::run::event::{Direction, Event, Fault, Planned, Step};
 
-impl Live<'_> {
+impl Executor<'_> {
     /// Ends the processes whose pod stays as it is. The kubelet starts their containers again.
     pub(super) async fn stop_processes(&mut self, run: &mut Run) -> Result<(), Fault> {
         if run.state.restarting().contains(&Component::Apiserver)
@@ -40,7 +40,7 @@ impl Live<'_> {
         processes.iter().for_each(|process| process.signal(Signal::SIGTERM));
         for process in processes {
             let grace = node.live.find(process.component).map(|(pod, _)| pod.grace());
-            self.voice.detail(&format!("waiting for {} to exit", process.component));
+            self.log.detail(&format!("waiting for {} to exit", process.component));
             while process.is_alive() && Some(began.elapsed()) < grace {
                 sleep(TICK).await;
             }
@@ -63,12 +63,12 @@ impl Live<'_> {
         let by_command = self.profile().restart.is_some();
         let mut retired = Retired::default();
         for component in to_renew(run, &planned, by_command) {
-            let sighting = node.sight(component).await;
+            let status = node.sight(component).await;
             let original = planned.found.get(&component).map(|found| found.process);
             let undoing = run.state.direction == Direction::Undo;
-            let process = sighting.process.map(|process| process.identity);
+            let process = status.process.map(|process| process.identity);
             // The kubelet replaces a stale process, and the one that the run found is as it was.
-            if sighting.stale || undoing && process.is_some() && process == original {
+            if status.stale || undoing && process.is_some() && process == original {
                 continue;
             }
             retired.processes.extend(process);

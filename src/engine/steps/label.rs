@@ -1,11 +1,11 @@
 //! How each step is shown while it runs.
 
-use super::Live;
+use super::Executor;
 use crate::journal::run::Run;
 use crate::list;
 use crate::protocol::run::event::{Direction, Step};
 
-impl Live<'_> {
+impl Executor<'_> {
     pub(super) fn usual_label(&self, step: Step, run: &Run) -> Option<String> {
         let (profile, planned) = (self.profile(), run.state.in_play().unwrap_or_default());
         let has_agents = !profile.agents.units.is_empty();

@@ -2,12 +2,12 @@
 
 use futures_util::future::join_all;
 
-use super::Live;
-use crate::protocol::records::Board;
+use super::Executor;
+use crate::protocol::records::ClusterState;
 
-impl Live<'_> {
+impl Executor<'_> {
     /// A failure costs one election, and so stops nothing.
-    pub(super) async fn hand_over_etcd(&self, board: &Board) {
+    pub(super) async fn hand_over_etcd(&self, cluster_state: &ClusterState) {
         let Ok(etcd) = self.master.etcd().await else { return };
         let (own, others): (Vec<_>, Vec<_>) =
             etcd.members().into_iter().partition(|it| it.is_local(self.master.env.net));
@@ -15,7 +15,8 @@ impl Live<'_> {
         if !etcd.status(own).await.is_ok_and(|status| status.leader == status.id) {
             return;
         }
-        let heirs = others.iter().filter(|m| m.voter && !board.is_marked_down(m.address, &m.name));
+        let heirs =
+            others.iter().filter(|m| m.voter && !cluster_state.is_marked_down(m.address, &m.name));
         let statuses =
             join_all(heirs.map(async |member| Some((member, etcd.status(member).await.ok()?))))
                 .await;
@@ -24,7 +25,7 @@ impl Live<'_> {
         else {
             return;
         };
-        self.voice.note(&match etcd.move_leader(own, status.id).await {
+        self.log.note(&match etcd.move_leader(own, status.id).await {
             Ok(()) => format!("moved etcd's leadership to {}", heir.master()),
             Err(reason) => format!(
                 "etcd's leadership could not be moved, so it will hold an election: {reason}"

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::future::select_ok;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Live, TICK, span, working};
+use super::{Executor, TICK, span, working};
 use crate::cause;
 use crate::cluster::Error;
 use crate::cluster::etcd::Etcd;
@@ -20,12 +20,12 @@ use crate::protocol::run::event::{Cause, Direction, Event, Fault, Step};
 /// How long a step that can do without etcd waits for it: once round three members.
 pub(super) const COURTESY: Duration = Duration::from_secs(10);
 
-enum Standing {
+enum LockOwnership {
     Ours,
     Lost { marked_down: bool },
 }
 
-impl Live<'_> {
+impl Executor<'_> {
     pub(super) async fn claim(&self, run: &Run) -> Claim {
         let node = self.master.node().await;
         let address = match node.address() {
@@ -45,21 +45,22 @@ impl Live<'_> {
         if self.presence.is_none() {
             let who = claim.who.clone();
             let record = move |lease| Write::Present { who: who.clone(), lease };
-            self.presence = Some(Presence::announce(self.master.ledger().await?, record).await?);
+            self.presence =
+                Some(Presence::announce(self.master.state_store().await?, record).await?);
         }
         Ok(())
     }
 
     pub(super) async fn take_lock(&mut self, run: &mut Run) -> Result<(), Fault> {
-        match self.queue(run, Step::Lock, run.start.consent.break_glass.is_some()).await? {
+        match self.queue(run, Step::Lock, run.start.options.break_glass.is_some()).await? {
             Ok(()) => Ok(()),
             Err(error) => {
-                let why = if run.start.consent.break_glass.is_some() {
+                let why = if run.start.options.break_glass.is_some() {
                     "breaking the glass: "
                 } else {
                     ""
                 };
-                self.voice.note(&format!("{why}going on with no lock, as {error}"));
+                self.log.note(&format!("{why}going on with no lock, as {error}"));
                 Ok(run.record(Event::Unlocked)?)
             }
         }
@@ -80,21 +81,25 @@ impl Live<'_> {
         let (mut taken, mut answered) = (false, began);
         loop {
             self.heed_interrupt(run)?;
-            if or_do_without && let Ok(board) = self.master.board().await {
-                taken = board.lock != Lock::Free && claim.holder(&board).is_none();
+            if or_do_without && let Ok(cluster_state) = self.master.cluster_state().await {
+                taken = cluster_state.lock != Lock::Free && claim.holder(&cluster_state).is_none();
             }
             let attempt = async {
                 self.announce(&claim).await?;
-                let ledger = self.master.ledger().await?;
+                let state_store = self.master.state_store().await?;
                 let may_hold = &mut self.may_hold_lock;
-                let decide = |board: &_| match claim.take(board, &step, self.master.env.now()) {
+                let decide = |cluster_state: &_| match claim.take(
+                    cluster_state,
+                    &step,
+                    self.master.env.now(),
+                ) {
                     Ok(writes) => {
                         *may_hold = true;
                         (writes, None)
                     }
-                    Err(obstacle) => (Vec::new(), Some((obstacle, lock::advice(board)))),
+                    Err(obstacle) => (Vec::new(), Some((obstacle, lock::advice(cluster_state)))),
                 };
-                ledger.update(decide).await
+                state_store.update(decide).await
             };
             let (obstacle, advice) = match attempt.await {
                 Ok(None) => return Ok(Ok(())),
@@ -103,11 +108,11 @@ impl Live<'_> {
                     obstacle
                 }
                 Err(error @ Error::NoSpace) if self.operation.cures_full_etcd() => {
-                    let board = self.master.board().await?;
-                    if board.lock == Lock::Free || claim.holder(&board).is_some() {
+                    let cluster_state = self.master.cluster_state().await?;
+                    if cluster_state.lock == Lock::Free || claim.holder(&cluster_state).is_some() {
                         return Ok(Err(error.to_string()));
                     }
-                    (lock::describe(&board, self.master.env.now()), None)
+                    (lock::describe(&cluster_state, self.master.env.now()), None)
                 }
                 Err(error) if or_do_without && !taken && answered.elapsed() >= COURTESY => {
                     return Ok(Err(cause::chain(&error).replace('\n', "; ")));
@@ -120,7 +125,7 @@ impl Live<'_> {
                 let message = [message].into_iter().chain(advice).collect::<Vec<_>>().join("\n");
                 return Err(Fault::new(Cause::LockBusy, message));
             }
-            self.voice.detail(&obstacle);
+            self.log.detail(&obstacle);
             sleep(TICK).await;
         }
     }
@@ -128,7 +133,7 @@ impl Live<'_> {
     pub async fn needs_etcd(&self, run: &Run) -> bool {
         let state = &run.state;
         // Looking at the node takes time, and often decides nothing.
-        state.needs_etcd(true) || state.needs_etcd(false) && !self.is_unwell(run).await
+        state.needs_etcd(true) || state.needs_etcd(false) && !self.is_unhealthy(run).await
     }
 
     /// Whether this is a rollback, and no member of etcd serves. Nobody can then take the lock, and
@@ -165,15 +170,15 @@ impl Live<'_> {
             if run.state.unlocked || self.undoes_without_etcd(run).await {
                 return Ok(());
             }
-            let reason = match timeout(COURTESY, self.standing(run, step)).await {
-                Ok(Ok(Standing::Ours)) => return Ok(()),
-                Ok(Ok(Standing::Lost { marked_down })) => {
+            let reason = match timeout(COURTESY, self.ownership(run, step)).await {
+                Ok(Ok(LockOwnership::Ours)) => return Ok(()),
+                Ok(Ok(LockOwnership::Lost { marked_down })) => {
                     // The others already count this master as down, and so it is.
-                    if marked_down && !needed && self.is_unwell(run).await {
+                    if marked_down && !needed && self.is_unhealthy(run).await {
                         self.withdraw().await;
                         return Ok(());
                     }
-                    self.voice.note("the lock was taken from this run; queueing again");
+                    self.log.note("the lock was taken from this run; queueing again");
                     // At the back: its old place was that of the holder.
                     self.withdraw().await;
                     return self.queue(run, step, false).await.map(drop);
@@ -190,7 +195,7 @@ impl Live<'_> {
                     format!("cannot make sure of the lock: {reason}"),
                 ));
             }
-            self.voice.detail(&reason);
+            self.log.detail(&reason);
             sleep(TICK).await;
         }
     }
@@ -207,27 +212,29 @@ impl Live<'_> {
         Ok(self.turns == before)
     }
 
-    async fn standing(&mut self, run: &Run, step: Step) -> Result<Standing, Error> {
+    async fn ownership(&mut self, run: &Run, step: Step) -> Result<LockOwnership, Error> {
         let claim = self.claim(run).await;
         let step = self.activity.clone().unwrap_or_else(|| step.going(run.state.direction));
         // Until an heir touches the node it may yet be refused, and the lock stays the old run's.
         let in_charge = run.state.touched || claim.inherits.is_empty();
-        let ledger = self.master.ledger().await?;
-        let standing = ledger.update(|board| match claim.advance(board, &step, false) {
-            Some(writes) => (if in_charge { writes } else { Vec::new() }, Standing::Ours),
-            None => {
-                let marked_down = board.is_marked_down(claim.who.address, &claim.who.node);
-                (Vec::new(), Standing::Lost { marked_down })
-            }
-        });
-        let standing = standing.await?;
-        if matches!(standing, Standing::Ours) {
+        let state_store = self.master.state_store().await?;
+        let ownership =
+            state_store.update(|cluster_state| match claim.advance(cluster_state, &step, false) {
+                Some(writes) => (if in_charge { writes } else { Vec::new() }, LockOwnership::Ours),
+                None => {
+                    let marked_down =
+                        cluster_state.is_marked_down(claim.who.address, &claim.who.node);
+                    (Vec::new(), LockOwnership::Lost { marked_down })
+                }
+            });
+        let ownership = ownership.await?;
+        if matches!(ownership, LockOwnership::Ours) {
             self.announce(&claim).await?;
         }
-        Ok(standing)
+        Ok(ownership)
     }
 
-    pub(super) async fn is_unwell(&self, run: &Run) -> bool {
+    pub(super) async fn is_unhealthy(&self, run: &Run) -> bool {
         let (state, working) = (&run.state, working(self.master).await);
         state.planned.as_ref().is_some_and(|planned| match (state.direction, state.stage) {
             // What an earlier stage has knocked over is no excuse to cut corners in a later one.

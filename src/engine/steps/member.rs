@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::time::Instant;
 
-use super::{Live, broke};
+use super::{Executor, broke};
 use crate::cause;
 use crate::change::{Component, Guard};
 use crate::checks::Check;
@@ -21,10 +21,10 @@ const RECONNECT: Duration = Duration::from_secs(10);
 /// Several elections' time.
 const WITHOUT_QUORUM: Duration = Duration::from_secs(10);
 
-impl Live<'_> {
+impl Executor<'_> {
     /// The member's links before it restarts.
     pub(super) async fn note_links(&self, run: &Run, node: &Node) -> Result<Links, Fault> {
-        if run.start.consent.accepts(Guard::EtcdPeers) {
+        if run.start.options.accepts(Guard::EtcdPeers) {
             return Ok(Links::default());
         }
         let urls = async { node.etcd.clone()?.peer_urls().await.map_err(|e| cause::chain(&e)) };
@@ -68,10 +68,10 @@ impl MemberProof {
         let (Ok(etcd), true) = (&node.etcd, self.watches_quorum || !self.before.is_empty()) else {
             return Ok(None);
         };
-        let sighting = node.sight(Component::Etcd).await;
+        let status = node.sight(Component::Etcd).await;
         // Until the new process runs, going back could not be any quicker than going on.
-        let Some(process) = &sighting.process else { return Ok(None) };
-        if sighting.works() {
+        let Some(process) = &status.process else { return Ok(None) };
+        if status.works() {
             self.no_quorum_since = None;
             self.links(etcd, process).await
         } else {

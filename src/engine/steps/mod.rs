@@ -34,7 +34,7 @@ use tokio::sync::watch::Receiver;
 use tokio::time::Instant;
 
 use super::driver::Steps;
-use super::progress_log::Voice;
+use super::progress_log::ProgressLog;
 use crate::change::Component;
 use crate::cluster::presence::Presence;
 use crate::host::aside;
@@ -57,9 +57,9 @@ pub use write::settle_files;
 pub const TICK: Duration = Duration::from_millis(250);
 
 /// Whatever is kept here is lost in a crash, so no step may depend on it for safety.
-pub struct Live<'a> {
+pub struct Executor<'a> {
     pub master: &'a Master,
-    pub voice: &'a Voice<'a>,
+    pub log: &'a ProgressLog<'a>,
     operation: &'a dyn Operation,
     lock_wait: Duration,
     /// What the lock says that the run is doing, where that is more than the step's name.
@@ -81,10 +81,10 @@ pub struct Live<'a> {
     pub lacking: Option<Vec<String>>,
 }
 
-impl<'a> Live<'a> {
+impl<'a> Executor<'a> {
     pub fn new(
         master: &'a Master,
-        voice: &'a Voice<'a>,
+        log: &'a ProgressLog<'a>,
         operation: &'a dyn Operation,
         run: &Run,
         lock_wait: Duration,
@@ -92,7 +92,7 @@ impl<'a> Live<'a> {
     ) -> Self {
         Self {
             master,
-            voice,
+            log,
             operation,
             lock_wait,
             activity: None,
@@ -131,7 +131,7 @@ impl<'a> Live<'a> {
 
     fn unless_repairing(&self, run: &Run, result: Result<(), Fault>) -> Result<(), Fault> {
         match result {
-            Err(fault) if run.policy().waits_for_nothing() => self.voice.note(&fault.message),
+            Err(fault) if run.policy().waits_for_nothing() => self.log.note(&fault.message),
             other => other?,
         }
         Ok(())
@@ -187,7 +187,7 @@ impl<'a> Live<'a> {
     }
 }
 
-impl Steps for Live<'_> {
+impl Steps for Executor<'_> {
     fn label(&self, step: Step, run: &Run) -> Option<String> {
         self.operation.label(step, run, self.usual_label(step, run).filter(|_| self.has_step(step)))
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use super::Live;
+use super::Executor;
 use crate::journal::run::Run;
 use crate::observe::local::Node;
 use crate::observe::master::Master;
@@ -37,7 +37,7 @@ pub trait Operation {
     /// Adds what `unproven` will need to know of the master as it was.
     async fn record_baseline(
         &self,
-        _: &Live<'_>,
+        _: &Executor<'_>,
         _: &Run,
         _: &Node,
         _: &mut Planned,
@@ -45,22 +45,22 @@ pub trait Operation {
         Ok(())
     }
 
-    async fn write(&self, executor: &mut Live<'_>, run: &mut Run) -> Result<(), Fault> {
+    async fn write(&self, executor: &mut Executor<'_>, run: &mut Run) -> Result<(), Fault> {
         executor.write(run).await
     }
 
-    async fn restart(&self, executor: &mut Live<'_>, run: &mut Run) -> Result<(), Fault> {
+    async fn restart(&self, executor: &mut Executor<'_>, run: &mut Run) -> Result<(), Fault> {
         executor.restart(run).await
     }
 
-    async fn verify(&self, executor: &mut Live<'_>, run: &mut Run) -> Result<(), Fault> {
+    async fn verify(&self, executor: &mut Executor<'_>, run: &mut Run) -> Result<(), Fault> {
         executor.verify(run).await
     }
 
     /// What it must show beyond working components, as far as that is not shown after `_waited`.
     async fn unproven(
         &self,
-        _: &Live<'_>,
+        _: &Executor<'_>,
         _: &Run,
         _: &Node,
         _waited: Duration,

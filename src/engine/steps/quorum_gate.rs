@@ -4,15 +4,15 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::{Live, TICK, planned};
+use super::{Executor, TICK, planned};
 use crate::cause;
 use crate::change::Component;
 use crate::checks::preflight::{cluster, host, refusal, second_etcd};
 use crate::checks::{Check, CheckId, Verdict};
 use crate::cluster::Error;
 use crate::journal::run::Run;
-use crate::protocol::records::Board;
-use crate::protocol::run::event::{Cause, Consent, Direction, Fault, Step};
+use crate::protocol::records::ClusterState;
+use crate::protocol::run::event::{Cause, Direction, Fault, RunOptions, Step};
 use crate::protocol::run::goal::Work;
 
 /// etcd 3.4 can drop a read while its leader changes, and that member then serves none for 7 s.
@@ -29,38 +29,47 @@ fn unreadable(error: &Error) -> Check {
         .evidence(cause::chain(error).lines().map(Into::into))
 }
 
-impl Live<'_> {
+impl Executor<'_> {
     /// The last look before something is stopped: quorum and the other copies, then the lock.
     pub async fn clear_to_disrupt(&mut self, run: &Run, step: Step) -> Result<(), Fault> {
         let (planned, began) = (planned(run)?, Instant::now());
-        let consent = Consent { allow_outage: run.state.allow_outage, ..run.start.consent.clone() };
+        let options =
+            RunOptions { allow_outage: run.state.allow_outage, ..run.start.options.clone() };
         loop {
             if self.undoes_without_etcd(run).await {
                 return Ok(());
             }
             let strict = self.needs_etcd(run).await;
             self.confirm_lock(run, step, strict).await?;
-            let (board, unread) = match self.master.board().await {
-                Ok(board) => (board, None),
-                Err(error) => (Board::default(), Some(unreadable(&error))),
+            let (cluster_state, unread) = match self.master.cluster_state().await {
+                Ok(cluster_state) => (cluster_state, None),
+                Err(error) => (ClusterState::default(), Some(unreadable(&error))),
             };
-            let mut checks = cluster::gates(self.master, &board, &planned.disrupts, &consent).await;
+            let mut checks =
+                cluster::gates(self.master, &cluster_state, &planned.disrupts, &options).await;
             checks.extend(unread);
             if matches!(run.start.goal.work(), Some(Work::Command { .. }))
                 && run.state.direction == Direction::Forward
             {
-                checks.extend(second_etcd::checks(self.master, &board, consent.allow_outage).await);
+                checks.extend(
+                    second_etcd::checks(self.master, &cluster_state, options.allow_outage).await,
+                );
             }
             match run.state.direction {
                 // If the lock was lost for a while, the change may have failed elsewhere meanwhile.
                 Direction::Forward if !run.state.disrupted => {
                     checks.extend(
                         host::kubeadm_at_work(self.master.env.processes)
-                            .filter(|_| !consent.rolling_back),
+                            .filter(|_| !options.rolling_back),
                     );
                     checks.extend(
-                        cluster::failed_before(self.master, &run.start.goal, &board, &consent)
-                            .await,
+                        cluster::failed_before(
+                            self.master,
+                            &run.start.goal,
+                            &cluster_state,
+                            &options,
+                        )
+                        .await,
                     );
                 }
                 // A copy that has failed its proof is not a working one, however it answers.
@@ -81,7 +90,7 @@ impl Live<'_> {
             // If the lock has to be queued for, the cluster is another by the time it is ours.
             if self.passes(run, checks, strict, began).await? {
                 if planned.disrupts.contains(&Component::Etcd) {
-                    self.hand_over_etcd(&board).await;
+                    self.hand_over_etcd(&cluster_state).await;
                 }
                 if self.kept_lock(run, step, strict).await? {
                     return Ok(());
@@ -108,7 +117,7 @@ impl Live<'_> {
         if settled || began.elapsed() >= self.timeouts().cluster {
             return Err(fault);
         }
-        self.voice.detail(fault.message.lines().next().unwrap_or_default());
+        self.log.detail(fault.message.lines().next().unwrap_or_default());
         sleep(TICK * 4).await;
         Ok(false)
     }

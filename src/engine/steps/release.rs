@@ -6,20 +6,20 @@ use indexmap::IndexSet;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::locking::COURTESY;
-use super::{Live, TICK, working};
+use super::{Executor, TICK, working};
 use crate::change::{Component, Edit};
 use crate::cluster::Error;
-use crate::cluster::state_store::Ledger;
+use crate::cluster::state_store::StateStore;
 use crate::journal::run::Run;
 use crate::observe::peers::Survey;
 use crate::observe::{leader, masters};
 use crate::plan::mask::mask;
 use crate::plan::{Current, Resolved, own_flags};
-use crate::protocol::lock::{Claim, Parting};
-use crate::protocol::records::{Board, Failure, Override, Proof, Write};
+use crate::protocol::lock::{Claim, ReleaseRecord};
+use crate::protocol::records::{ClusterState, Failure, Override, Proof, Write};
 use crate::protocol::run::event::{Cause, Culprit, Direction, Event, Fault, Step};
 use crate::protocol::run::goal::Goal;
-use crate::protocol::run::state::Labour;
+use crate::protocol::run::state::CommandPhase;
 use crate::{list, manifest};
 
 /// A leader that seems to have died of the change.
@@ -29,7 +29,7 @@ pub(super) struct LostLeader {
     suspect: Option<String>,
 }
 
-impl Live<'_> {
+impl Executor<'_> {
     /// Asked as the run fails, while a dead leader's name is still on the lease.
     pub(super) async fn look_for_lost_leader(&mut self, run: &Run, fault: &Fault) {
         if run.state.direction == Direction::Undo || fault.cause != Cause::Broke {
@@ -63,17 +63,20 @@ impl Live<'_> {
     pub(super) async fn hold(&mut self, run: &mut Run) -> Result<(), Fault> {
         let held = self.keep_agents_stopped(run).await;
         let mark = async {
-            let (claim, ledger) = (self.claim(run).await, self.master.ledger().await?);
-            let parting = self.parting(run, &claim, &ledger).await;
-            let give_up = |board: &Board| {
-                (claim.give_up(board, Step::Hold.name(), &parting), claim.holder(board).is_some())
+            let (claim, state_store) = (self.claim(run).await, self.master.state_store().await?);
+            let release_record = self.release_record(run, &claim, &state_store).await;
+            let give_up = |cluster_state: &ClusterState| {
+                (
+                    claim.give_up(cluster_state, Step::Hold.name(), &release_record),
+                    claim.holder(cluster_state).is_some(),
+                )
             };
-            ledger.update(give_up).await
+            state_store.update(give_up).await
         };
         match timeout(COURTESY * 3, mark).await {
             Ok(Ok(true)) => {}
             Ok(Ok(false)) => run.record(Event::LockLost)?,
-            _ => self.voice.note("etcd did not take the failure; the lock stays as it was"),
+            _ => self.log.note("etcd did not take the failure; the lock stays as it was"),
         }
         self.withdraw().await;
         held
@@ -87,7 +90,7 @@ impl Live<'_> {
         let released = loop {
             match self.try_release(run).await {
                 Err(fault) if must && began.elapsed() < self.timeouts().cluster => {
-                    self.voice.detail(&fault.message)
+                    self.log.detail(&fault.message)
                 }
                 Err(fault) if must => break Err(fault),
                 _ => break Ok(()),
@@ -99,19 +102,20 @@ impl Live<'_> {
     }
 
     async fn try_release(&mut self, run: &Run) -> Result<(), Fault> {
-        let (mut claim, ledger) = (self.claim(run).await, self.master.ledger().await?);
-        let (parting, board) = (self.parting(run, &claim, &ledger).await, ledger.read().await?);
+        let (mut claim, state_store) = (self.claim(run).await, self.master.state_store().await?);
+        let (release_record, cluster_state) =
+            (self.release_record(run, &claim, &state_store).await, state_store.read().await?);
         // Hours and a reboot may lie between the last verification and a resumed release.
-        if let (Some(proof), Some(planned)) = (&parting.proof, &run.state.planned)
+        if let (Some(proof), Some(planned)) = (&release_record.proof, &run.state.planned)
             && run.state.disrupted
-            && claim.holder(&board).is_some()
+            && claim.holder(&cluster_state).is_some()
             && !planned.required.is_subset(&proof.healthy)
         {
-            let unwell = list(planned.required.difference(&proof.healthy));
-            return Err(Fault::new(Cause::Refused, format!("not working here now: {unwell}")));
+            let unhealthy = list(planned.required.difference(&proof.healthy));
+            return Err(Fault::new(Cause::Refused, format!("not working here now: {unhealthy}")));
         }
         if run.state.touched && run.state.direction == Direction::Forward {
-            self.lacking = self.lacking(run, &ledger, &board).await;
+            self.lacking = self.lacking(run, &state_store, &cluster_state).await;
         }
         // An heir that touched nothing leaves the old run as it was, with its lock or its marker.
         let steps_back = !run.state.touched && !std::mem::take(&mut claim.inherits).is_empty();
@@ -121,15 +125,16 @@ impl Live<'_> {
                 Write::Unlock => true,
                 _ => !deletes_only,
             };
-            let writes =
-                |board: &_| claim.release(board, &parting).into_iter().filter(wanted).collect();
-            ledger.update(|board| (writes(board), ())).await
+            let writes = |cluster_state: &_| {
+                claim.release(cluster_state, &release_record).into_iter().filter(wanted).collect()
+            };
+            state_store.update(|cluster_state| (writes(cluster_state), ())).await
         };
         match release(false).await {
             // A lock kept now would keep out the very change that raises the quota.
             Err(Error::NoSpace) => {
                 release(true).await?;
-                self.voice
+                self.log
                     .note("etcd is full, so the other masters were not told how this run ended");
                 Ok(())
             }
@@ -138,31 +143,40 @@ impl Live<'_> {
     }
 
     /// Asked under the lock, so that exactly one of several runs finds itself the last.
-    async fn lacking(&self, run: &Run, ledger: &Ledger, board: &Board) -> Option<Vec<String>> {
+    async fn lacking(
+        &self,
+        run: &Run,
+        state_store: &StateStore,
+        cluster_state: &ClusterState,
+    ) -> Option<Vec<String>> {
         let set =
             run.start.goal.set().filter(|set| run.start.goal.applies() && !set.only_syncs())?;
         let node = self.master.node().await;
         let peers = masters::find(&node).await.ok()?.peers;
-        let pseudonym = ledger.key.pseudonym(&run.start.goal.identity());
-        let (survey, mut lacking) = (Survey::new(&node, board, &peers), IndexSet::new());
+        let keyed_hash = state_store.key.keyed_hash(&run.start.goal.identity());
+        let (survey, mut lacking) = (Survey::new(&node, cluster_state, &peers), IndexSet::new());
         for change in &set.changes {
-            lacking.extend(survey.lacking(change, &pseudonym, self.profile()).await);
+            lacking.extend(survey.lacking(change, &keyed_hash, self.profile()).await);
         }
         Some(lacking.into_iter().collect())
     }
 
-    async fn parting(&self, run: &Run, claim: &Claim, ledger: &Ledger) -> Parting {
+    async fn release_record(
+        &self,
+        run: &Run,
+        claim: &Claim,
+        state_store: &StateStore,
+    ) -> ReleaseRecord {
         if !run.state.touched {
-            return Parting::default();
+            return ReleaseRecord::default();
         }
         let (who, at) = (claim.who.clone(), self.master.env.now());
-        let change = ledger.key.pseudonym(&run.start.goal.identity());
+        let change = state_store.key.keyed_hash(&run.start.goal.identity());
         // A job's command may fail in a harmless way, and only the proof afterwards shows if it did not.
-        let harm = run
-            .state
-            .later_fault
-            .as_ref()
-            .filter(|fault| fault.is_shared() && run.state.labour != Labour::NotBegun);
+        let harm =
+            run.state.later_fault.as_ref().filter(|fault| {
+                fault.is_shared() && run.state.command_phase != CommandPhase::NotBegun
+            });
         let verdict = match (harm.or(run.state.fault.as_ref()), run.state.direction) {
             (Some(fault), _) if fault.is_shared() => {
                 let (reason, kills_leader) = (mask(&fault.message), self.kills_leader().await);
@@ -171,7 +185,7 @@ impl Live<'_> {
             (_, Direction::Forward) => Some((change, None)),
             (_, Direction::Undo) => None,
         };
-        let reason = run.start.consent.break_glass.clone().filter(|_| run.state.unlocked);
+        let reason = run.start.options.break_glass.clone().filter(|_| run.state.unlocked);
         let broke_glass = reason.map(|reason| Override {
             action: "break-glass".into(),
             subject: Some(who.clone()),
@@ -179,13 +193,14 @@ impl Live<'_> {
             reason,
             at: run.start.at,
         });
-        let (healthy, changes) = (working(self.master).await, self.changes_in_effect(ledger).await);
+        let (healthy, changes) =
+            (working(self.master).await, self.changes_in_effect(state_store).await);
         let proof = Proof { node: who.node, address: who.address, at, healthy, changes };
-        Parting { proof: Some(proof), verdict, broke_glass }
+        ReleaseRecord { proof: Some(proof), verdict, broke_glass }
     }
 
     /// Judged from the processes, since a later change or an upgrade may have undone any of them.
-    async fn changes_in_effect(&self, ledger: &Ledger) -> BTreeSet<String> {
+    async fn changes_in_effect(&self, state_store: &StateStore) -> BTreeSet<String> {
         let (node, runs) =
             (self.master.node().await, self.master.store.changes().unwrap_or_default());
         let shows = |edit: &Edit| {
@@ -196,21 +211,21 @@ impl Live<'_> {
                 && manifest::fields_hold(pod, edit)
         };
         // No process shows a side file or a restart, so for those the last run's word counts.
-        let mut standing = BTreeMap::new();
+        let mut ownership = BTreeMap::new();
         for run in
             runs.iter().filter(|run| run.state.touched && run.state.direction == Direction::Forward)
         {
             let Some(set) = run.start.goal.set() else { continue };
-            standing.retain(|_, earlier: &mut &Goal| {
+            ownership.retain(|_, earlier: &mut &Goal| {
                 !set.reverts.iter().any(|it| earlier.concerns(it))
             });
-            standing.insert(set.digest(), &run.start.goal);
+            ownership.insert(set.digest(), &run.start.goal);
         }
         let in_effect = |goal: &&Goal| {
             let Some(set) = goal.set().filter(|set| goal.applies() && !set.only_syncs()) else {
                 return false;
             };
-            let stands = standing.get(&set.digest()).is_some_and(|last| last.applies());
+            let stands = ownership.get(&set.digest()).is_some_and(|last| last.applies());
             let holds = |edit: &Edit| shows(edit) && (stands || edit.is_only_arguments());
             set.changes.iter().all(|change| {
                 let pods = node.live.sources.iter().map(|source| &source.pod).collect();
@@ -219,6 +234,6 @@ impl Live<'_> {
             })
         };
         let goals = runs.iter().map(|run| &run.start.goal);
-        goals.filter(in_effect).map(|goal| ledger.key.pseudonym(&goal.identity())).collect()
+        goals.filter(in_effect).map(|goal| state_store.key.keyed_hash(&goal.identity())).collect()
     }
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::Live;
+use super::Executor;
 use crate::change::Component;
 use crate::host::aside::Aside;
 use crate::host::manifests::Manifests;
@@ -86,7 +86,7 @@ impl<'a> GapRule<'a> {
     }
 }
 
-impl<'a> Live<'a> {
+impl<'a> Executor<'a> {
     pub(super) fn gap_rule(&self, run: &Run) -> GapRule<'a> {
         GapRule { profile: self.profile(), policy: run.policy() }
     }
@@ -148,7 +148,7 @@ impl<'a> Live<'a> {
         let apiserver = node.live.find(APISERVER).filter(|_| components.contains(&APISERVER));
         let limit = LONGEST_EXIT + apiserver.map(|(pod, _)| pod.grace()).unwrap_or_default();
         let began = Instant::now();
-        self.voice.detail("waiting for the old pod to end");
+        self.log.detail("waiting for the old pod to end");
         while outgoing.clone().any(Process::is_alive) {
             if began.elapsed() >= limit.min(self.timeouts().kubelet) {
                 return false;

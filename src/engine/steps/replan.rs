@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::Live;
+use super::Executor;
 use crate::change::Guard;
 use crate::checks::Verdict;
 use crate::checks::preflight::image::is_present;
@@ -13,9 +13,9 @@ use crate::host::runtime;
 use crate::journal::run::Run;
 use crate::plan::Plan;
 use crate::ports::Env;
-use crate::protocol::run::event::{Cause, Consent, Fault};
+use crate::protocol::run::event::{Cause, Fault, RunOptions};
 
-impl Live<'_> {
+impl Executor<'_> {
     pub(super) async fn check(&mut self, run: &Run) -> Result<(), Fault> {
         let start = &run.start;
         let own_runs = run.lineage();
@@ -26,12 +26,12 @@ impl Live<'_> {
             if proposal.plan.is_empty() {
                 return Err(Fault::new(Cause::Moot, "there is nothing left to do"));
             }
-            proposal.require_reviewed(self.master, &start.consent).await?;
+            proposal.require_reviewed(self.master, &start.options).await?;
             let checks = preflight::checks(
                 self.master,
                 &start.goal,
                 &proposal.plan,
-                &start.consent,
+                &start.options,
                 run.policy(),
                 &own_runs,
             );
@@ -41,13 +41,13 @@ impl Live<'_> {
                     self.master,
                     &start.goal,
                     &proposal.plan,
-                    &start.consent,
+                    &start.options,
                     run.policy(),
                 );
                 let last = last.await;
                 refusal(last.iter().filter(|check| check.blocks())).map_or(Ok(()), Err)?;
                 for check in last.iter().filter(|check| check.verdict != Verdict::Pass) {
-                    self.voice.note(&check.summary);
+                    self.log.note(&check.summary);
                 }
                 self.proposal = Some(proposal);
                 return Ok(());
@@ -58,8 +58,8 @@ impl Live<'_> {
     async fn pull_images(&self, run: &Run, plan: &Plan) -> Result<(), Fault> {
         let mut cancelled = self.cancelled.clone();
         let pull =
-            pull(self.master.env, plan, &run.start.consent, self.timeouts().agents, |text| {
-                self.voice.detail(text)
+            pull(self.master.env, plan, &run.start.options, self.timeouts().agents, |text| {
+                self.log.detail(text)
             });
         tokio::select! {
             biased;
@@ -90,7 +90,7 @@ impl Live<'_> {
 async fn pull(
     env: Env,
     plan: &Plan,
-    consent: &Consent,
+    options: &RunOptions,
     deadline: Duration,
     tell: impl Fn(&str),
 ) -> Result<(), String> {
@@ -105,7 +105,7 @@ async fn pull(
                     return Err(format!("{image} cannot be pulled\n{reason}"));
                 }
                 // The kubelet may have a way that quorate lacks. If not, even a rollback cannot start.
-                Err(reason) if !consent.accepts(Guard::Image) => {
+                Err(reason) if !options.accepts(Guard::Image) => {
                     return Err(format!(
                         "{image} cannot be pulled, and with imagePullPolicy: Always the kubelet \
                          will not use the copy that is here\n{reason}\n\

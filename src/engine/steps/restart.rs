@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::verify::unmet;
 use super::watch::Watch;
-use super::{Live, broke, planned};
+use super::{Executor, broke, planned};
 use crate::engine::command::await_command;
 use crate::host::command::Command;
 use crate::host::manifests::Manifests;
@@ -18,24 +18,23 @@ fn command(run: &Run, go: u32) -> Command {
     Command::named(run.env, &run.start.run, &format!("restart-{go}"), &run.directory)
 }
 
-impl Live<'_> {
+impl Executor<'_> {
     pub async fn restart(&mut self, run: &mut Run) -> Result<(), Fault> {
         let Some(restart) = &self.profile().restart else { return self.stop_processes(run).await };
         let command = command(run, run.state.go);
         if command.state().await?.is_some() {
-            self.voice
-                .note(&format!("adopting {}, which the interrupted run started", command.unit));
+            self.log.note(&format!("adopting {}, which the interrupted run started", command.unit));
         } else {
             if let Err(fault) = self.clear_to_disrupt(run, Step::Restart).await {
                 // A person may have put the node right meanwhile. That must not wait on a dead peer.
                 let in_order = run.state.disrupted
                     && self.is_as_intended(run)?
                     && self.outdated(run).await?.processes.is_empty()
-                    && !self.is_unwell(run).await;
+                    && !self.is_unhealthy(run).await;
                 if !in_order {
                     return Err(fault);
                 }
-                self.voice.note("a restart is not safe now, and the node looks right without one");
+                self.log.note("a restart is not safe now, and the node looks right without one");
                 return Ok(());
             }
             let outdated = self.outdated(run).await?;
@@ -66,9 +65,7 @@ impl Live<'_> {
         let (line, quoted) = (restart.command.join(" "), command.quote(&restart.quote));
         // Exit 0 proves nothing, with or without a complaint. The next step decides.
         if ended == Main::Exited(0) {
-            quoted
-                .iter()
-                .for_each(|text| self.voice.note(&format!("it exited 0, but said: {text}")));
+            quoted.iter().for_each(|text| self.log.note(&format!("it exited 0, but said: {text}")));
             return Ok(());
         }
         let output =
@@ -128,7 +125,7 @@ impl Live<'_> {
                 Ok::<_, Fault>(matches!(command.state().await?, Some(Main::Running { .. })))
             };
             if running().await? {
-                self.voice.detail(&format!("waiting for {} to end", command.unit));
+                self.log.detail(&format!("waiting for {} to end", command.unit));
                 let ended = await_command(&command, limit, async || Ok(())).await;
                 if running().await? {
                     ended?;
@@ -145,7 +142,7 @@ impl Live<'_> {
             && run.state.disrupted
             && let Err(error) = command(run, run.state.go).clear().await
         {
-            self.voice.note(&crate::cause::chain(&error));
+            self.log.note(&crate::cause::chain(&error));
         }
     }
 }

@@ -3,7 +3,7 @@
 use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::{Instant, sleep};
 
-use super::{Live, TICK};
+use super::{Executor, TICK};
 use crate::change::{Component, Flags};
 use crate::cluster::http::PATIENCE;
 use crate::observe::local::{bind_address, secure_port};
@@ -19,7 +19,7 @@ impl Drop for EarlyEnd {
     }
 }
 
-impl Live<'_> {
+impl Executor<'_> {
     /// For before the apiserver is told to stop, since it gives no figures afterwards.
     pub(super) async fn end_apiserver_early(&mut self) {
         self.early_end = self.early_end().await.or(self.early_end.take());

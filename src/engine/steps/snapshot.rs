@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use ring::digest::{Context, SHA256, SHA256_OUTPUT_LEN};
 
-use super::Live;
+use super::Executor;
 use crate::cause;
 use crate::change::Component;
 use crate::checks::preflight::refusal;
@@ -29,7 +29,7 @@ impl Master {
     }
 }
 
-impl Live<'_> {
+impl Executor<'_> {
     /// A repair goes ahead without one.
     pub(super) async fn snapshot(
         &self,
@@ -37,7 +37,7 @@ impl Live<'_> {
         node: &Node,
         etcd_is_sound: bool,
     ) -> Result<(), Fault> {
-        self.voice.detail("saving a snapshot of etcd");
+        self.log.detail("saving a snapshot of etcd");
         let (start, store, kept) = (&run.start, &self.master.store, self.master.settings.snapshots);
         let repairs = run.policy().may_skip_snapshot(etcd_is_sound);
         let (folder, draft) = (store.snapshots(), store.snapshot_draft());
@@ -45,7 +45,7 @@ impl Live<'_> {
         let saved = async {
             let check = Room::measure(self.master, node).await?.check();
             // A repair takes no risk for its snapshot, whatever has been accepted.
-            let check = if repairs { check } else { start.consent.weigh(check) };
+            let check = if repairs { check } else { start.options.weigh(check) };
             if let Some(fault) = refusal([&check].into_iter().filter(|check| check.blocks())) {
                 return Err(fault.message);
             }
@@ -58,12 +58,12 @@ impl Live<'_> {
         match saved {
             Ok(()) => {
                 snapshot_space::prune(self.master.env.fs, &folder, &path, kept)?;
-                self.voice.note(&format!("saved and verified {}", path.display()));
+                self.log.note(&format!("saved and verified {}", path.display()));
                 run.record(Event::Snapshot { path })?;
             }
             Err(reason) if repairs => {
                 let reason = reason.lines().next().unwrap_or_default();
-                self.voice.note(&format!("going on with no snapshot of etcd: {reason}"))
+                self.log.note(&format!("going on with no snapshot of etcd: {reason}"))
             }
             Err(reason) => {
                 let advice = "Put that right, or set `snapshots: 0` in /etc/quorate/config.yaml.";

@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep};
 use super::clients::ClientProof;
 use super::member::MemberProof;
 use super::watch::Watch;
-use super::{Live, TICK, broke, planned, span};
+use super::{Executor, TICK, broke, planned, span};
 use crate::change::{Component, Flags};
 use crate::checks::preflight::{health_gates, refusal};
 use crate::host::manifests::Manifests;
@@ -63,11 +63,11 @@ fn shutdown_delay(env: Env, planned: &Planned) -> Duration {
         .unwrap_or_default()
 }
 
-impl Live<'_> {
+impl Executor<'_> {
     pub async fn verify(&mut self, run: &mut Run) -> Result<(), Fault> {
         let (planned, began, timeouts) = (planned(run)?, Instant::now(), self.timeouts());
         let mut watch = Watch::new(self, run, &planned, planned.restarts.iter().copied());
-        let (mut terms, delay) = (BTreeMap::new(), shutdown_delay(self.master.env, &planned));
+        let (mut options, delay) = (BTreeMap::new(), shutdown_delay(self.master.env, &planned));
         let mut member = MemberProof::new(run, &planned);
         let mut clients = ClientProof::new(self, run, &planned);
         loop {
@@ -82,7 +82,7 @@ impl Live<'_> {
                 waiting.extend(clients.look(&node).await?);
             }
             for &component in &watch.serving {
-                let term = terms
+                let term = options
                     .entry(component)
                     .or_insert_with(|| Term::in_run(timeouts.settle, run.start.part.is_some()));
                 waiting.extend(
@@ -99,7 +99,7 @@ impl Live<'_> {
                 self.proven = watch.processes;
                 return Ok(());
             };
-            self.voice.detail(reason);
+            self.log.detail(reason);
 
             if began.elapsed() >= timeouts.verify + delay {
                 let waited = span(timeouts.verify + delay);
@@ -134,7 +134,7 @@ impl Live<'_> {
     async fn restart_kubelet(&mut self, run: &mut Run) -> Result<(), Fault> {
         self.confirm_lock(run, Step::Verify, false).await?;
         let kubelet = &self.profile().kubelet;
-        self.voice.note(&format!("the kubelet has not started the pod; restarting {kubelet} once"));
+        self.log.note(&format!("the kubelet has not started the pod; restarting {kubelet} once"));
         run.record(Event::RestartingKubelet)?;
         Ok(self.master.env.units.restart(kubelet, self.timeouts().agents).await?)
     }
@@ -208,7 +208,7 @@ impl Live<'_> {
             if began.elapsed() >= self.timeouts().cluster {
                 return Err(Fault::new(Cause::Gated, fault.message));
             }
-            self.voice.detail(fault.message.lines().next().unwrap_or_default());
+            self.log.detail(fault.message.lines().next().unwrap_or_default());
             sleep(TICK * 4).await;
         }
         Ok(())
@@ -227,12 +227,12 @@ impl Live<'_> {
         self.require_manifest(run, &planned)?;
         let mut steady = self.unsettled(&planned, &node).await.is_empty();
         for &component in &planned.restarts {
-            let sighting = node.sight(component).await;
-            let same = sighting
+            let status = node.sight(component).await;
+            let same = status
                 .process
                 .as_ref()
                 .is_some_and(|p| self.proven.get(&component) == Some(&p.identity));
-            steady &= same && sighting.sound().is_ok();
+            steady &= same && status.sound().is_ok();
         }
         if steady { Ok(()) } else { self.verify(run).await }
     }

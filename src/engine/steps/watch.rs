@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 use tokio::time::Instant;
 
 use super::early_failure::EarlyFailure;
-use super::{Live, broke};
+use super::{Executor, broke};
 use crate::change::Component;
 use crate::host::logs::{self, Attempt};
 use crate::host::manifests::Manifests;
@@ -31,7 +31,7 @@ pub(super) struct Watch<'a> {
 
 impl<'a> Watch<'a> {
     pub fn new(
-        live: &Live<'a>,
+        live: &Executor<'a>,
         run: &Run,
         planned: &Planned,
         components: impl Iterator<Item = Component>,
@@ -78,13 +78,13 @@ impl<'a> Watch<'a> {
         }
         let (retired, excused_probes) = (self.state.retired.clone(), self.state.excused_probes());
         let node = Node { retired, excused_probes, ..self.master.node().await };
-        let (mut waiting, mut sightings) = (Vec::new(), BTreeMap::new());
+        let (mut waiting, mut statuses) = (Vec::new(), BTreeMap::new());
         for (component, attempt) in attempts {
-            let sighting = node.sight(component).await;
+            let status = node.sight(component).await;
             let mut upstream_works = true;
-            if sighting.process.as_ref().map(|p| p.identity)
+            if status.process.as_ref().map(|p| p.identity)
                 != self.processes.get(&component).copied()
-                || sighting.process.is_none()
+                || status.process.is_none()
             {
                 for needed in
                     upstream(component).iter().filter(|needed| node.components().contains(needed))
@@ -93,13 +93,13 @@ impl<'a> Watch<'a> {
                 }
             }
             self.processes
-                .extend(sighting.process.as_ref().map(|process| (component, process.identity)));
-            if sighting.sound().is_ok() && !self.serving.contains(&component) {
+                .extend(status.process.as_ref().map(|process| (component, process.identity)));
+            if status.sound().is_ok() && !self.serving.contains(&component) {
                 self.serving.push(component);
             }
             let log = attempt.as_ref().map(|attempt| attempt.log.to_string_lossy());
             let Some(startup) = self.startups.get_mut(&component) else { continue };
-            match startup.observe(Instant::now(), &sighting, log.as_deref(), upstream_works) {
+            match startup.observe(Instant::now(), &status, log.as_deref(), upstream_works) {
                 Progress::Done => {}
                 Progress::Waiting(reason) => waiting.push(format!("{component}: {reason}")),
                 Progress::Failed(how) => {
@@ -117,9 +117,9 @@ impl<'a> Watch<'a> {
                     .blaming(Culprit::Process(component)));
                 }
             }
-            sightings.insert(component, sighting);
+            statuses.insert(component, status);
         }
-        self.early_failure.look(&self.state, &node, &sightings).await?;
+        self.early_failure.look(&self.state, &node, &statuses).await?;
         Ok((node, waiting))
     }
 

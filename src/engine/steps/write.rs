@@ -7,7 +7,7 @@ use super::encryption::one_way;
 use super::force_restart::outgoing_pods;
 use super::replace_pod::components;
 use super::verify::unmet;
-use super::{Live, planned};
+use super::{Executor, planned};
 use crate::change::Component;
 use crate::host::{files, logs, side};
 use crate::journal::run::Run;
@@ -17,7 +17,7 @@ use crate::plan::{Entry, FileEdit, SideEdit, rewrite};
 use crate::ports::Fs;
 use crate::profile::Profile;
 use crate::protocol::run::event::{Cause, Direction, Event, Fault, Planned, Step};
-use crate::protocol::run::state::{Labour, Phase};
+use crate::protocol::run::state::{CommandPhase, Phase};
 
 /// What still has to be written.
 struct Due {
@@ -25,7 +25,7 @@ struct Due {
     side: Vec<SideEdit>,
 }
 
-impl Live<'_> {
+impl Executor<'_> {
     pub async fn write(&mut self, run: &mut Run) -> Result<(), Fault> {
         let (planned, direction) = (planned(run)?, run.state.direction);
         // A file whose write was cut short is still old, so a rollback does not write it again.
@@ -121,7 +121,7 @@ impl Live<'_> {
 /// recovery will go to. The journal already has the intent, so nothing is added to it.
 pub fn settle_files(profile: &Profile, mut run: Run) -> Result<(), Fault> {
     // A command that was cut short may have left a key without its certificate.
-    if run.state.labour == Labour::Begun {
+    if run.state.command_phase == CommandPhase::Begun {
         return Due { manifests: Vec::new(), side: run.done()?.side }
             .write(run.env.fs, Direction::Undo);
     }

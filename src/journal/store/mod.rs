@@ -18,14 +18,14 @@ use crate::cluster::etcd::Member;
 use crate::host::{Error, files};
 use crate::ports::fs::{File, Lock, Open};
 use crate::ports::{Env, Fs};
-use crate::protocol::run::event::{Consent, FORMAT, Part, Start};
+use crate::protocol::run::event::{FORMAT, Part, RunOptions, Start};
 use crate::protocol::run::goal::Goal;
 use crate::protocol::run::state::{Outcome, Phase};
 
 /// How many notes are made up for at a time, since each is synced.
 const NOTES_AT_ONCE: usize = 200;
 
-pub struct Store {
+pub struct RunStore {
     pub env: Env,
     pub(super) root: PathBuf,
 }
@@ -39,9 +39,9 @@ pub struct Scan<T> {
 }
 
 /// The right to run on this node, or to run one job there. The kernel takes it back when the process ends.
-pub struct Turn(#[expect(dead_code, reason = "held for its lock")] Box<dyn File>);
+pub struct LocalLock(#[expect(dead_code, reason = "held for its lock")] Box<dyn File>);
 
-impl Turn {
+impl LocalLock {
     /// The directory itself is locked, so asking writes nothing.
     pub fn try_take(fs: &dyn Fs, path: &Path) -> Result<Option<Self>, Error> {
         files::create_directory(fs, path, 0o700)?;
@@ -62,7 +62,7 @@ struct Remembered {
     members: Vec<Member>,
 }
 
-impl Store {
+impl RunStore {
     pub fn new(env: Env, root: PathBuf) -> Self {
         Self { env, root }
     }
@@ -72,8 +72,8 @@ impl Store {
     }
 
     /// `None` while another process has it.
-    pub fn try_turn(&self) -> Result<Option<Turn>, Error> {
-        let turn = Turn::try_take(self.env.fs, &self.root)?;
+    pub fn try_local_lock(&self) -> Result<Option<LocalLock>, Error> {
+        let turn = LocalLock::try_take(self.env.fs, &self.root)?;
         if turn.is_some() {
             // Only a run that was killed leaves one, and it holds every Secret.
             let _ = self.env.fs.remove_file(&self.snapshot_draft());
@@ -204,7 +204,7 @@ impl Store {
     }
 
     /// Writes the notes that ended runs lack: they were 0.2.0's, superseded, or killed at the end.
-    pub fn note_ends(&self, _: &Turn) -> Result<(), Error> {
+    pub fn note_ends(&self, _: &LocalLock) -> Result<(), Error> {
         let lacking = |run: Run| (!run.has_note).then_some((run.start.run, run.state.phase));
         let Scan { runs, damaged, .. } = self.scan(lacking)?;
         // A superseded run's spares may be those of the run that is open.
@@ -267,7 +267,7 @@ impl Store {
         node: &str,
         user: &str,
         goal: Goal,
-        consent: Consent,
+        options: RunOptions,
         stuck: Option<&Run>,
         part: Option<Part>,
     ) -> Result<Run, Error> {
@@ -282,7 +282,7 @@ impl Store {
             user: user.into(),
             boot: self.env.processes.boot_id(),
             goal,
-            consent,
+            options,
             inherits: stuck.map(Run::lineage).unwrap_or_default(),
             part,
         };

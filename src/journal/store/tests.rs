@@ -13,7 +13,7 @@ use crate::protocol::run::event::{Backup, Cause, Direction, Event, Fault, Planne
 
 /// A store in a temporary folder, and ways to put runs in it.
 pub struct History {
-    pub store: Store,
+    pub store: RunStore,
     _folder: tempfile::TempDir,
 }
 
@@ -40,18 +40,18 @@ impl History {
     pub fn new() -> Self {
         // Thousands of syncs are quick only in memory.
         let folder = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
-        Self { store: Store::new(ENV, folder.path().into()), _folder: folder }
+        Self { store: RunStore::new(ENV, folder.path().into()), _folder: folder }
     }
 
     /// Only root can take a real one.
-    pub fn turn(&self) -> Turn {
-        Turn(Box::new(File::open(&self.store.root).unwrap()))
+    pub fn turn(&self) -> LocalLock {
+        LocalLock(Box::new(File::open(&self.store.root).unwrap()))
     }
 
     /// A run that has got as far as `writing`.
     pub fn writing(&self, goal: Goal, stuck: Option<&Run>) -> Run {
         let mut run =
-            self.store.begin("m1", "root", goal, Consent::default(), stuck, None).unwrap();
+            self.store.begin("m1", "root", goal, RunOptions::default(), stuck, None).unwrap();
         run.record(Event::Planned(writes_a_file().into())).unwrap();
         run.record(Event::Began { step: Step::Write }).unwrap();
         run.record(Event::Writing { outgoing: [].into() }).unwrap();

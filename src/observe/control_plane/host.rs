@@ -12,7 +12,7 @@ use crate::change::{Component, Flags};
 use crate::cluster::certificates;
 use crate::host::logs;
 use crate::host::manifests::Manifests;
-use crate::observe::local::{Node, Sighting};
+use crate::observe::local::{ComponentStatus, Node};
 use crate::plan::{Source, mask};
 use crate::ports::fs::Space;
 use crate::profile::config::Settings;
@@ -21,7 +21,7 @@ const CPU_SAMPLE: Duration = Duration::from_millis(300);
 
 #[derive(Default)]
 pub struct HostView {
-    pub sightings: BTreeMap<Component, Seen<Sighting>>,
+    pub statuses: BTreeMap<Component, Seen<ComponentStatus>>,
     /// Why each component with no process last ended.
     pub last_words: BTreeMap<Component, String>,
     pub running: BTreeMap<Component, Flags>,
@@ -53,7 +53,7 @@ pub async fn observe(settings: &Settings, node: &Node, deadline: Deadline) -> Ho
     let sight = async |component| {
         (component, deadline.ask(async { Ok(node.sight(component).await) }).await)
     };
-    let (sightings, cpu) =
+    let (statuses, cpu) =
         tokio::join!(join_all(node.components().into_iter().map(sight)), cpu(node));
     let running: BTreeMap<_, _> =
         node.processes.iter().map(|p| (p.component, Flags::parse(&p.args))).collect();
@@ -72,7 +72,7 @@ pub async fn observe(settings: &Settings, node: &Node, deadline: Deadline) -> Ho
         .as_ref()
         .and_then(|_| Manifests::editable(node.env.fs, &settings.profile).ok());
     HostView {
-        sightings: sightings.into_iter().collect(),
+        statuses: statuses.into_iter().collect(),
         last_words,
         running,
         live: node.live.sources.clone(),

@@ -16,7 +16,7 @@ use super::local::Node;
 use crate::change::Component;
 use crate::cluster::api::{Lease, NodeView};
 use crate::profile::config::Settings;
-use crate::protocol::records::Board;
+use crate::protocol::records::ClusterState;
 
 #[cfg(test)]
 pub use etcd::Copy;
@@ -38,7 +38,7 @@ pub struct Observations {
     pub endpoint: Option<(String, Seen<()>)>,
     pub leases: BTreeMap<Component, Seen<Option<Lease>>>,
     pub pods: Seen<Pods>,
-    pub board: Seen<Board>,
+    pub cluster_state: Seen<ClusterState>,
     pub host: HostView,
 }
 
@@ -73,7 +73,7 @@ impl Deadline {
 pub async fn observe(
     settings: &Settings,
     node: &Node,
-    board: impl Future<Output = Seen<Board>>,
+    cluster_state: impl Future<Output = Seen<ClusterState>>,
     deadline: Deadline,
     depth: Depth,
 ) -> Observations {
@@ -87,16 +87,26 @@ pub async fn observe(
         let health = deadline.ask(api.health_at(&url)).await;
         Some((url, health))
     };
-    let ((masters, nodes), etcd, endpoint, controllers, schedulers, pods, board, host) = tokio::join!(
+    let ((masters, nodes), etcd, endpoint, controllers, schedulers, pods, cluster_state, host) = tokio::join!(
         masters::observe(&settings.node, node, deadline),
         etcd::observe(node, deadline, depth),
         endpoint,
         lease(Component::ControllerManager),
         lease(Component::Scheduler),
         deadline.ask(pods::observe(node)),
-        deadline.ask(board),
+        deadline.ask(cluster_state),
         host::observe(settings, node, deadline),
     );
     let leases = controllers.into_iter().chain(schedulers).collect();
-    Observations { at: node.env.now(), masters, nodes, etcd, endpoint, leases, pods, board, host }
+    Observations {
+        at: node.env.now(),
+        masters,
+        nodes,
+        etcd,
+        endpoint,
+        leases,
+        pods,
+        cluster_state,
+        host,
+    }
 }

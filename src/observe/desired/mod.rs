@@ -24,7 +24,7 @@ const RECORD_TIMEOUT: Duration = Duration::from_secs(5);
 const MOST_VERSIONS: usize = 50;
 
 /// The papers of one rollout.
-pub struct Papers {
+pub struct Payloads {
     pub set: ChangeSet,
     /// By the name of each master's paper.
     pub plans: BTreeMap<String, Plans>,
@@ -32,8 +32,8 @@ pub struct Papers {
 
 impl Master {
     pub async fn record(&self) -> Result<Record, Fault> {
-        let board = self.board().await?;
-        self.record_of(board.known_rollouts()?, board.ever_restored).await
+        let cluster_state = self.cluster_state().await?;
+        self.record_of(cluster_state.known_rollouts()?, cluster_state.ever_restored).await
     }
 
     pub async fn record_of(
@@ -41,15 +41,16 @@ impl Master {
         rollouts: &Rollouts,
         was_restored: bool,
     ) -> Result<Record, Fault> {
-        let (mut papers, mut changes) = (BTreeMap::new(), Vec::new());
+        let (mut payloads, mut changes) = (BTreeMap::new(), Vec::new());
         let runs = if rollouts.entries.is_empty() { Vec::new() } else { self.store.changes()? };
         for entry in &rollouts.entries {
-            if !papers.contains_key(&entry.rollout) {
-                let folder = self.ledger().await?.folder(&entry.rollout).await?;
-                let found = Papers { set: folder.paper(CHANGE)?, plans: folder.all(&plans_of("")) };
-                papers.insert(&entry.rollout, found);
+            if !payloads.contains_key(&entry.rollout) {
+                let folder = self.state_store().await?.folder(&entry.rollout).await?;
+                let found =
+                    Payloads { set: folder.payload(CHANGE)?, plans: folder.all(&plans_of("")) };
+                payloads.insert(&entry.rollout, found);
             }
-            changes.extend(of_entry(entry, &papers[&entry.rollout], &self.settings.node, &runs));
+            changes.extend(of_entry(entry, &payloads[&entry.rollout], &self.settings.node, &runs));
         }
         Ok(Record { rollouts: rollouts.clone(), changes, was_restored })
     }
@@ -85,41 +86,41 @@ impl Master {
 /// An entry's passes, as far as every master has finished them.
 pub fn of_entry(
     entry: &RecordEntry,
-    papers: &Papers,
+    payloads: &Payloads,
     node: &str,
     runs: &[Run],
 ) -> Vec<DesiredChange> {
-    let (name, own_paper) = (&entry.change, plans_of(node));
+    let (name, own_payload) = (&entry.change, plans_of(node));
     let author = || Author { by: String::new(), at: entry.at, reason: None };
     let effective = applied::effective(runs);
     let own_runs: Vec<_> = effective.iter().filter(|run| run.is_part_of(&entry.rollout)).collect();
     // A host that was built anew finds the paper of the one whose name it has.
-    let is_own = |paper: &Plans| {
-        paper.footprints.get(name).into_iter().flatten().all(Footprint::was_so)
+    let is_own = |payload: &Plans| {
+        payload.footprints.get(name).into_iter().flatten().all(Footprint::was_so)
             || runs.iter().any(|run| run.start.goal.concerns(name))
     };
     let provenance = Provenance {
         id: entry.rollout.clone(),
         is_shared: true,
-        took_part: papers.plans.get(&own_paper).is_some_and(is_own) || !own_runs.is_empty(),
+        took_part: payloads.plans.get(&own_payload).is_some_and(is_own) || !own_runs.is_empty(),
         is_complete: entry.passes.is_none(),
         since: entry.at,
         set: entry.set.clone(),
         author: entry.author.clone().unwrap_or_else(author),
         accept: entry.accept.clone(),
     };
-    let given = papers.set.changes.iter().filter(|change| change.name == *name);
+    let given = payloads.set.changes.iter().filter(|change| change.name == *name);
     let passes =
         given.flat_map(|whole| whole.passes().into_iter().map(move |pass| (whole, pass.change)));
     let mut all = Vec::new();
     for (pass, (whole, change)) in passes.enumerate().take(entry.passes.unwrap_or(usize::MAX)) {
         let filed = |plans: &Plans| plans.footprints.get(name)?.get(pass).cloned();
-        let others = papers.plans.iter().filter(|(paper, _)| **paper != own_paper);
+        let others = payloads.plans.iter().filter(|(payload, _)| **payload != own_payload);
         // A paper of 0.2.0 does not say which of the conditional edits were made.
         let unknown = || Footprint::unknown(&change);
         let elsewhere = Vec::from_iter(others.map(|(_, it)| filed(it).unwrap_or_else(unknown)));
         let mut footprint = (own_runs.iter().rev().find_map(|run| run.footprint(&change)))
-            .or_else(|| filed(papers.plans.get(&own_paper)?))
+            .or_else(|| filed(payloads.plans.get(&own_payload)?))
             .or_else(|| Footprint::common(&elsewhere))
             .unwrap_or_else(unknown);
         // An original that may be a secret is only in the journal of the run that replaced it.

@@ -29,9 +29,9 @@ fn entry(at: jiff::Timestamp) -> RecordEntry {
 }
 
 fn record_with(change: Change, at: jiff::Timestamp) -> Record {
-    let papers = Papers { set: change.into(), plans: BTreeMap::new() };
+    let payloads = Payloads { set: change.into(), plans: BTreeMap::new() };
     let rollouts = Rollouts { entries: vec![entry(at)], ..Rollouts::default() };
-    Record { changes: of_entry(&entry(at), &papers, "m1", &[]), rollouts, was_restored: false }
+    Record { changes: of_entry(&entry(at), &payloads, "m1", &[]), rollouts, was_restored: false }
 }
 
 fn in_force(history: &History, record: Option<&Record>) -> String {
@@ -129,8 +129,9 @@ fn a_new_master_takes_an_original_from_the_others_only_if_they_agree_and_it_is_n
             Plans { footprints: [("a".into(), vec![footprint])].into(), ..Plans::default() }
         };
         let plans = theirs.iter().zip('a'..).map(|(it, node)| (format!("plans/{node}"), plans(it)));
-        let papers = Papers { set: change_with("a", "x: 1").into(), plans: plans.collect() };
-        let desired = of_entry(&entry(jiff::Timestamp::UNIX_EPOCH), &papers, "new", &[]).remove(0);
+        let payloads = Payloads { set: change_with("a", "x: 1").into(), plans: plans.collect() };
+        let desired =
+            of_entry(&entry(jiff::Timestamp::UNIX_EPOCH), &payloads, "new", &[]).remove(0);
         assert!(!desired.provenance.took_part);
         desired.footprint.settings[0].original.clone()
     };
@@ -151,9 +152,9 @@ fn a_rollout_that_comes_late_outranks_what_was_applied_while_it_waited() {
 #[test]
 fn a_first_pass_that_is_made_again_does_not_become_the_last() {
     let (history, whole) = (History::new(), crate::change::tests::recipe("encryption-at-rest"));
-    let papers = Papers { set: whole.clone().into(), plans: BTreeMap::new() };
+    let payloads = Payloads { set: whole.clone().into(), plans: BTreeMap::new() };
     let entry = RecordEntry { change: whole.name.clone(), ..entry(jiff::Timestamp::UNIX_EPOCH) };
-    let record = Record { changes: of_entry(&entry, &papers, "m1", &[]), ..Record::default() };
+    let record = Record { changes: of_entry(&entry, &payloads, "m1", &[]), ..Record::default() };
     let runs = [history.applied(Goal::Apply(whole.passes().remove(0).change.into()))];
     assert_eq!(Vec::from_iter(merge(&runs, Some(&record)).iter().map(|it| it.pass)), [0, 1]);
 }
@@ -163,9 +164,9 @@ fn a_host_that_was_built_anew_took_no_part_in_what_its_namesake_did() {
     let change = change_with("a", "x: 1");
     let footprints = [("a".into(), vec![Footprint::unknown(&change)])].into();
     let plans = [(plans_of("m1"), Plans { footprints, ..Plans::default() })].into();
-    let papers = Papers { set: change.into(), plans };
+    let payloads = Payloads { set: change.into(), plans };
     let took_part = |runs: &[Run]| {
-        of_entry(&entry(jiff::Timestamp::UNIX_EPOCH), &papers, "m1", runs)[0].provenance.took_part
+        of_entry(&entry(jiff::Timestamp::UNIX_EPOCH), &payloads, "m1", runs)[0].provenance.took_part
     };
     let history = History::new();
     assert_eq!([took_part(&[]), took_part(&[history.applied(adding("x: 1"))])], [false, true]);
@@ -187,14 +188,14 @@ fn a_change_of_the_first_release_takes_its_originals_from_the_changes_before_it(
 
 #[test]
 fn only_the_passes_that_every_master_finished_are_in_force() {
-    let papers = Papers {
+    let payloads = Payloads {
         set: crate::change::tests::recipe("encryption-at-rest").into(),
         plans: BTreeMap::new(),
     };
     let count = |passes| {
         let entry =
             RecordEntry { change: "encryption-at-rest".into(), passes, ..RecordEntry::default() };
-        of_entry(&entry, &papers, "m1", &[]).len()
+        of_entry(&entry, &payloads, "m1", &[]).len()
     };
     assert_eq!([count(Some(1)), count(None)], [1, 2]);
 }

@@ -15,7 +15,7 @@ use super::files::Location;
 use crate::cause;
 use crate::change::Component::Apiserver;
 use crate::change::Flags;
-use crate::cluster::state_store::Ledger;
+use crate::cluster::state_store::StateStore;
 use crate::host::process::Process;
 use crate::observe::local::Node;
 use crate::observe::master::Master;
@@ -81,22 +81,22 @@ pub fn from_file(node: &Node, metrics: &[String]) -> Loaded {
 
 pub struct Apiservers<'a> {
     node: &'a Node,
-    ledger: &'a Ledger,
+    state_store: &'a StateStore,
     own: Option<IpAddr>,
     peers: Vec<Peer>,
     records: Vec<wire::KeyValue>,
 }
 
 impl<'a> Apiservers<'a> {
-    pub async fn find(node: &'a Node, ledger: &'a Ledger) -> Result<Self, String> {
+    pub async fn find(node: &'a Node, state_store: &'a StateStore) -> Result<Self, String> {
         let masters = masters::find(node).await?;
-        let records = ledger.etcd.list(RECORDS).await.map_err(|error| cause::chain(&error))?;
+        let records = state_store.etcd.list(RECORDS).await.map_err(|error| cause::chain(&error))?;
         let own = masters.own.or_else(|| node.address());
-        Ok(Self { node, ledger, own, peers: masters.peers, records })
+        Ok(Self { node, state_store, own, peers: masters.peers, records })
     }
 
     pub fn blind(&self, config: Config) -> Config {
-        config.blinded(|secret| self.ledger.key.pseudonym(secret))
+        config.blinded(|secret| self.state_store.key.keyed_hash(secret))
     }
 
     /// Blinded.
@@ -147,13 +147,13 @@ impl<'a> Apiservers<'a> {
     }
 
     fn name_of(&self, metrics: &[String]) -> String {
-        self.ledger.key.pseudonym(&metrics.join("\n"))
+        self.state_store.key.keyed_hash(&metrics.join("\n"))
     }
 
     fn record(&self, address: IpAddr) -> Option<Record> {
         let key = format!("{RECORDS}{address}");
         let entry = self.records.iter().find(|entry| entry.key == key.as_bytes())?;
-        self.ledger.key.open(place(&key), &entry.value).ok()
+        self.state_store.key.open(place(&key), &entry.value).ok()
     }
 
     async fn publish(&self) -> Option<()> {
@@ -170,11 +170,11 @@ impl<'a> Apiservers<'a> {
             return None;
         }
         let key = format!("{RECORDS}{own}");
-        let value = self.ledger.key.seal(place(&key), &record);
+        let value = self.state_store.key.seal(place(&key), &record);
         let put = Request::Put(wire::PutRequest { key: key.into(), value, lease: 0 });
         let success = vec![wire::RequestOp { request: Some(put) }];
         let transaction = wire::TxnRequest { success, ..Default::default() };
-        self.ledger.etcd.commit(&transaction).await.ok().map(drop)
+        self.state_store.etcd.commit(&transaction).await.ok().map(drop)
     }
 }
 
@@ -186,8 +186,8 @@ fn place(key: &str) -> Place<'_> {
 /// A failure is not reported: the other masters then do not know, and refuse.
 pub async fn publish(master: &Master) {
     let publish = async {
-        let (node, ledger) = (master.node().await, master.ledger().await.ok()?);
-        Apiservers::find(&node, &ledger).await.ok()?.publish().await
+        let (node, state_store) = (master.node().await, master.state_store().await.ok()?);
+        Apiservers::find(&node, &state_store).await.ok()?.publish().await
     };
     let _ = tokio::time::timeout(PUBLISH_TIMEOUT, publish).await;
 }

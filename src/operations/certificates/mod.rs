@@ -13,7 +13,7 @@ use jiff::{SignedDuration, Timestamp};
 use super::script::run_once;
 use crate::change::Component;
 use crate::cluster::certificates::{expiry, expiry_in, is_served};
-use crate::engine::steps::{Live, Operation, planned};
+use crate::engine::steps::{Executor, Operation, planned};
 use crate::host::{files, side};
 use crate::journal::run::Run;
 use crate::list;
@@ -27,7 +27,7 @@ use crate::ports::{Clock, Env};
 use crate::profile::Profile;
 use crate::protocol::run::event::{Cause, Direction, Fault, Planned, Step};
 use crate::protocol::run::goal::Script;
-use crate::protocol::run::state::Labour;
+use crate::protocol::run::state::CommandPhase;
 
 /// It renews them if one expires within this many days.
 pub struct Renew {
@@ -53,7 +53,7 @@ impl Operation for Renew {
 
     async fn record_baseline(
         &self,
-        executor: &Live<'_>,
+        executor: &Executor<'_>,
         _: &Run,
         _: &Node,
         planned: &mut Planned,
@@ -62,11 +62,11 @@ impl Operation for Renew {
         Ok(())
     }
 
-    async fn write(&self, executor: &mut Live<'_>, run: &mut Run) -> Result<(), Fault> {
-        let has_to_run = match run.state.labour {
-            Labour::NotBegun => run.state.direction == Direction::Forward,
-            Labour::Begun => true,
-            Labour::Ended { .. } => false,
+    async fn write(&self, executor: &mut Executor<'_>, run: &mut Run) -> Result<(), Fault> {
+        let has_to_run = match run.state.command_phase {
+            CommandPhase::NotBegun => run.state.direction == Direction::Forward,
+            CommandPhase::Begun => true,
+            CommandPhase::Ended { .. } => false,
         };
         // A rollback needs no command, so it goes ahead although the profile has lost it meanwhile.
         let argv = executor.profile().renew_command.clone().or((!has_to_run).then(Vec::new));
@@ -78,7 +78,7 @@ impl Operation for Renew {
         executor.write(run).await
     }
 
-    async fn verify(&self, executor: &mut Live<'_>, run: &mut Run) -> Result<(), Fault> {
+    async fn verify(&self, executor: &mut Executor<'_>, run: &mut Run) -> Result<(), Fault> {
         executor.verify(run).await?;
         match run.state.is_at_last_stage() {
             true => readers::restart_other_readers(executor, run).await,
@@ -88,7 +88,7 @@ impl Operation for Renew {
 
     async fn unproven(
         &self,
-        executor: &Live<'_>,
+        executor: &Executor<'_>,
         run: &Run,
         node: &Node,
         _: Duration,

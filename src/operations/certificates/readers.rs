@@ -6,7 +6,7 @@ use std::path::Path;
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 
-use crate::engine::steps::{Live, TICK, broke, planned, span};
+use crate::engine::steps::{Executor, TICK, broke, planned, span};
 use crate::host::manifests::Manifests;
 use crate::host::runtime::{self, Instance};
 use crate::host::side;
@@ -59,7 +59,7 @@ fn last_written(
 }
 
 /// Those that are not known to be down.
-pub async fn other_containers(executor: &Live<'_>) -> BTreeSet<String> {
+pub async fn other_containers(executor: &Executor<'_>) -> BTreeSet<String> {
     let (live, mut names) =
         (Manifests::live(executor.master.env.fs, executor.profile()), BTreeSet::new());
     for reader in Reader::all(executor.master.env, &live) {
@@ -69,7 +69,7 @@ pub async fn other_containers(executor: &Live<'_>) -> BTreeSet<String> {
 }
 
 /// It goes by what is older than its files, so it can be repeated, and serves a rollback too.
-pub async fn restart_other_readers(executor: &Live<'_>, run: &Run) -> Result<(), Fault> {
+pub async fn restart_other_readers(executor: &Executor<'_>, run: &Run) -> Result<(), Fault> {
     let (live, mut files) =
         (Manifests::live(executor.master.env.fs, executor.profile()), run.done()?.side);
     files.retain(|file| file.before != file.after);
@@ -84,7 +84,7 @@ pub async fn restart_other_readers(executor: &Live<'_>, run: &Run) -> Result<(),
         let blame = |why| format!("{} mounts a renewed file, and {why}", reader.pod.name);
         match (restarted.await.map_err(blame), run.state.direction) {
             (Err(reason), Direction::Forward) => return Err(broke(reason)),
-            (Err(reason), Direction::Undo) => executor.voice.note(&reason),
+            (Err(reason), Direction::Undo) => executor.log.note(&reason),
             (Ok(()), _) => {}
         }
     }
@@ -92,15 +92,13 @@ pub async fn restart_other_readers(executor: &Live<'_>, run: &Run) -> Result<(),
 }
 
 async fn restart_if_older(
-    executor: &Live<'_>,
+    executor: &Executor<'_>,
     reader: &Reader<'_>,
     written: Timestamp,
     must_run: bool,
 ) -> Result<(), String> {
     if let Some(old) = reader.running().await?.filter(|it| it.created < written) {
-        executor
-            .voice
-            .note(&format!("restarting {}, which mounts a renewed file", reader.pod.name));
+        executor.log.note(&format!("restarting {}, which mounts a renewed file", reader.pod.name));
         let stopped = runtime::stop(executor.master.env, &old, reader.pod.grace()).await;
         stopped.map_err(|why| format!("cannot be stopped: {why}"))?;
     }

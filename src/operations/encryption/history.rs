@@ -20,7 +20,7 @@ use crate::ports::SetupError;
 use crate::ports::fs::Open;
 use crate::protocol::lock;
 use crate::protocol::records::{self, Claimant, Lock};
-use crate::protocol::run::event::Consent;
+use crate::protocol::run::event::RunOptions;
 
 /// An etcd key and the numbers that follow it are shorter than this.
 const LONGEST_HEAD: usize = 1024;
@@ -32,7 +32,7 @@ pub struct Cleanup<'a> {
     /// Who waits in the queue for the lock. Its `run` also names the new snapshot.
     pub who: Claimant,
     pub lock_wait: Duration,
-    pub consent: Consent,
+    pub options: RunOptions,
 }
 
 impl Cleanup<'_> {
@@ -48,7 +48,7 @@ impl Cleanup<'_> {
             found = found || self.holds_clear(&etcd, member).await?;
         }
         if found {
-            let turn = self.await_turn(&etcd).await.map_err(|error| cause::chain(&error))?;
+            let turn = self.await_local_lock(&etcd).await.map_err(|error| cause::chain(&error))?;
             let removed = self.remove(&etcd, &members).await;
             turn.withdraw().await;
             removed?;
@@ -82,7 +82,7 @@ impl Cleanup<'_> {
         let sequence = name.split('-').next().unwrap_or_default();
         let (node, draft) = (self.master.node().await, store.snapshot_draft());
         let room =
-            self.consent.weigh(snapshot_space::Room::measure(self.master, &node).await?.check());
+            self.options.weigh(snapshot_space::Room::measure(self.master, &node).await?.check());
         if room.blocks() {
             let clear = crate::list(outdated.iter().map(|path| path.display()));
             return Err(format!(
@@ -102,23 +102,25 @@ impl Cleanup<'_> {
 
     /// A member serves nothing while it is defragmented. The head of the queue keeps every run and
     /// every other master out, and unlike the lock it is given up if this agent dies.
-    async fn await_turn(&self, etcd: &Etcd) -> Result<Presence, Error> {
-        let (ledger, began) = (self.master.ledger().await?, Instant::now());
+    async fn await_local_lock(&self, etcd: &Etcd) -> Result<Presence, Error> {
+        let (state_store, began) = (self.master.state_store().await?, Instant::now());
         let run = format!("{}-{}", self.who.run, self.who.node);
         let who = Claimant { run: run.clone(), ..self.who.clone() };
         let present = move |lease| records::Write::Present { who: who.clone(), lease };
-        let presence = Presence::announce(ledger.clone(), present).await?;
+        let presence = Presence::announce(state_store.clone(), present).await?;
         loop {
-            let obstacle = match ledger.read().await {
+            let obstacle = match state_store.read().await {
                 Err(error) => cause::chain(&error),
-                Ok(board) if board.lock != Lock::Free => {
-                    lock::describe(&board, self.master.env.now())
+                Ok(cluster_state) if cluster_state.lock != Lock::Free => {
+                    lock::describe(&cluster_state, self.master.env.now())
                 }
-                Ok(board) if board.present.first().is_none_or(|first| first.run != run) => {
+                Ok(cluster_state)
+                    if cluster_state.present.first().is_none_or(|first| first.run != run) =>
+                {
                     "another master is ahead in the queue".into()
                 }
-                Ok(board) => {
-                    let voters = peers::voters(etcd, &board, &[]).await;
+                Ok(cluster_state) => {
+                    let voters = peers::voters(etcd, &cluster_state, &[]).await;
                     match voters.iter().find(|it| it.health.is_err() || it.marked_down) {
                         Some(voter) => format!("{} is down", voter.label),
                         None => return Ok(presence),

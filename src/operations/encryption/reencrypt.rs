@@ -47,8 +47,8 @@ pub async fn common_config(master: &Master, resources: &[Resource]) -> Result<Co
 
 async fn writers_agree(master: &Master, resources: &[Resource]) -> Result<Config, String> {
     let node = master.node().await;
-    let ledger = master.ledger().await.map_err(|error| cause::chain(&error))?;
-    let apiservers = Apiservers::find(&node, &ledger).await?;
+    let state_store = master.state_store().await.map_err(|error| cause::chain(&error))?;
+    let apiservers = Apiservers::find(&node, &state_store).await?;
     let Loaded::Known(own) = apiservers.own().await else {
         return Err("the apiserver here does not run with its encryption file; restart it".into());
     };

@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::file::Task;
 use super::state::{Attempt, GRACE, Report, Stage, claim};
-use super::store::Book;
+use super::store::JobStore;
 use super::{Job, builtin, publish};
 use crate::engine::command::forget;
 use crate::host::command::Command;
@@ -23,7 +23,7 @@ use crate::protocol::run::state::{self, Phase};
 const TICK: Duration = Duration::from_secs(1);
 
 /// Who carries out the disruptive part: the agent, or a command in front of an operator.
-pub trait Hands {
+pub trait JobExecutor {
     /// Whether a run that is left open will be recovered without a person.
     const RECOVERS: bool;
 
@@ -37,7 +37,7 @@ pub trait Hands {
 
 struct Going<'a> {
     master: &'a Master,
-    book: &'a Book,
+    job_store: &'a JobStore,
     job: &'a Job,
     attempt: Attempt,
     /// It was left for so long that to begin its work now would be to run a job at start-up.
@@ -45,22 +45,26 @@ struct Going<'a> {
 }
 
 /// With an error there is no outcome: the attempt lost its claim, or is still open.
-pub async fn carry_on(master: &Master, book: &Book, hands: &impl Hands) -> Result<Outcome, Fault> {
+pub async fn carry_on(
+    master: &Master,
+    job_store: &JobStore,
+    executor: &impl JobExecutor,
+) -> Result<Outcome, Fault> {
     let gone = || Fault::new(Cause::Error, "the diary has no attempt");
-    let attempt = book.read()?.attempt.ok_or_else(gone)?;
-    let command = Command::named(master.env, &attempt.id, "command", &book.directory);
+    let attempt = job_store.read()?.attempt.ok_or_else(gone)?;
+    let command = Command::named(master.env, &attempt.id, "command", &job_store.directory);
     let stale = attempt.boot != master.env.processes.boot_id()
         || master.env.now().duration_since(attempt.started).unsigned_abs() > GRACE;
     let (report, max_failures) = match Job::parse(&attempt.job) {
         Ok(job) => (
-            Going { master, book, job: &job, attempt, stale }.go(hands, &command).await?,
+            Going { master, job_store, job: &job, attempt, stale }.go(executor, &command).await?,
             job.max_failures,
         ),
         Err(error) => (Report::new(Ending::Failed, error.to_string()), u32::MAX),
     };
     let node = &master.settings.node;
-    let outcome =
-        book.update(|diary| diary.finish(node, max_failures, report, master.env.now()))?;
+    let outcome = job_store
+        .update(|job_state| job_state.finish(node, max_failures, report, master.env.now()))?;
     forget(&command).await;
     outcome.ok_or_else(gone)
 }
@@ -89,31 +93,32 @@ fn script(master: &Master, job: &Job, firing: Option<Timestamp>, argv: &[String]
 }
 
 impl Going<'_> {
-    async fn go(&self, hands: &impl Hands, command: &Command) -> Result<Report, Fault> {
+    async fn go(&self, executor: &impl JobExecutor, command: &Command) -> Result<Report, Fault> {
         let Self { master, job, attempt, .. } = self;
         if attempt.stage == Stage::Claim
             && let Err(fault) = self.claim().await
         {
-            self.book.update(|diary| diary.attempt = None)?;
+            self.job_store.update(|job_state| job_state.attempt = None)?;
             return Err(fault);
         }
         if attempt.stage != Stage::Work {
-            let guard = Command::named(self.master.env, &attempt.id, "guard", &self.book.directory);
+            let guard =
+                Command::named(self.master.env, &attempt.id, "guard", &self.job_store.directory);
             let due = tokio::select! {
                 biased;
-                () = hands.called_off() => Err(Report::new(Ending::Skipped, "it was called off before its work began")),
+                () = executor.called_off() => Err(Report::new(Ending::Skipped, "it was called off before its work began")),
                 due = self.guard(&guard) => due,
             };
             if let Err(report) = due {
                 forget(&guard).await;
                 return Ok(report);
             }
-            self.book.update(|diary| {
-                diary.attempt.iter_mut().for_each(|open| open.stage = Stage::Work)
+            self.job_store.update(|job_state| {
+                job_state.attempt.iter_mut().for_each(|open| open.stage = Stage::Work)
             })?;
         }
         if let Some(goal) = goal(master, job, &attempt.id, attempt.firing) {
-            return self.disrupt(hands, goal).await;
+            return self.disrupt(executor, goal).await;
         }
         let done = match &job.task {
             Task::Command { argv, .. } => {
@@ -144,26 +149,29 @@ impl Going<'_> {
     }
 
     async fn claim(&self) -> Result<(), Fault> {
-        let Self { master, book, job, attempt, .. } = self;
+        let Self { master, job_store, job, attempt, .. } = self;
         let patience = if attempt.firing.is_some() { GRACE } else { Duration::ZERO };
         if self.stale {
             return Err(Fault::new(Cause::LockBusy, "the firing has passed"));
         }
         let began = Instant::now();
         loop {
-            let claimed = publish::amend(master, book, None, |diary, shared, board| {
-                let (node, schedule) = (&master.settings.node, diary.schedule(job));
-                claim(
-                    (job, schedule.as_ref()),
-                    node,
-                    attempt,
-                    shared,
-                    |node| board.has_agent(node),
-                    self.master.env.now(),
-                )
-            });
+            let claimed =
+                publish::amend(master, job_store, None, |job_state, shared, cluster_state| {
+                    let (node, schedule) = (&master.settings.node, job_state.schedule(job));
+                    claim(
+                        (job, schedule.as_ref()),
+                        node,
+                        attempt,
+                        shared,
+                        |node| cluster_state.has_agent(node),
+                        self.master.env.now(),
+                    )
+                });
             match claimed.await {
-                Ok((shared, Ok(()))) => return Ok(book.update(|diary| diary.claimed(&shared))?),
+                Ok((shared, Ok(()))) => {
+                    return Ok(job_store.update(|job_state| job_state.claimed(&shared))?);
+                }
                 Ok((_, Err(reason))) => return Err(Fault::new(Cause::LockBusy, reason)),
                 Err(fault) if began.elapsed() >= patience => return Err(fault),
                 Err(_) => sleep(TICK).await,
@@ -191,7 +199,7 @@ impl Going<'_> {
         }
     }
 
-    async fn disrupt<H: Hands>(&self, hands: &H, goal: Goal) -> Result<Report, Fault> {
+    async fn disrupt<H: JobExecutor>(&self, executor: &H, goal: Goal) -> Result<Report, Fault> {
         let store = &self.master.store;
         let is_ours = |run: &Run| matches!(&run.start.goal, Goal::Job { attempt, .. } if *attempt == self.attempt.id);
         let own_run = || store.newest(is_ours);
@@ -201,7 +209,7 @@ impl Going<'_> {
         }
         let mut refusal = None;
         if own_run()?.is_none() && !self.stale {
-            refusal = hands.run(self.job, &self.attempt, goal).await.err();
+            refusal = executor.run(self.job, &self.attempt, goal).await.err();
         }
         loop {
             let stamp = store.stamp();

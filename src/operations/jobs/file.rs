@@ -13,7 +13,7 @@ use crate::change::Guard;
 use crate::change::file::Text;
 use crate::profile::typed::{require_absolute, require_command};
 use crate::profile::{ApiVersion, Error, duration};
-use crate::protocol::run::event::Consent;
+use crate::protocol::run::event::RunOptions;
 use crate::{spelling, yaml};
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -160,11 +160,11 @@ impl Job {
         matches!(self.task, Task::Certificates { .. } | Task::Command { disruptive: true, .. })
     }
 
-    pub fn consent(&self) -> Consent {
-        Consent {
+    pub fn options(&self) -> RunOptions {
+        RunOptions {
             allow_outage: self.allow_outage,
             accept: self.accept.clone(),
-            ..Consent::default()
+            ..RunOptions::default()
         }
     }
 

@@ -1,62 +1,69 @@
 //! Carrying a master's diary into the job's record in etcd. It can be repeated, and never does work.
 
-use super::state::Diary;
-use super::store::Book;
+use super::state::JobState;
+use super::store::JobStore;
 use super::{Job, schedule};
 use crate::observe::master::Master;
 use crate::protocol::job_record::Shared;
-use crate::protocol::records::{Board, Write};
+use crate::protocol::records::{ClusterState, Write};
 use crate::protocol::run::event::Fault;
 use crate::protocol::run::goal::job_identity;
 
-pub fn is_owed(diary: &Diary, node: &str, shared: Option<&Shared>) -> bool {
+pub fn is_owed(job_state: &JobState, node: &str, shared: Option<&Shared>) -> bool {
     let mut told = shared.cloned().unwrap_or_default();
-    diary.tell(node, &mut told);
-    diary.unpublished || Some(&told) != shared
+    job_state.tell(node, &mut told);
+    job_state.unpublished || Some(&told) != shared
 }
 
 /// With the job, it also draws the values for `R` unless some master has.
-pub async fn publish(master: &Master, book: &Book, job: Option<&Job>) -> Result<(), Fault> {
-    amend(master, book, job, |_, _, _| ()).await.map(drop)
+pub async fn publish(
+    master: &Master,
+    job_store: &JobStore,
+    job: Option<&Job>,
+) -> Result<(), Fault> {
+    amend(master, job_store, job, |_, _, _| ()).await.map(drop)
 }
 
 /// Publishes, and lets `decide` change the record in the same transaction.
 pub(super) async fn amend<T>(
     master: &Master,
-    book: &Book,
+    job_store: &JobStore,
     job: Option<&Job>,
-    decide: impl Fn(&Diary, &mut Shared, &Board) -> T,
+    decide: impl Fn(&JobState, &mut Shared, &ClusterState) -> T,
 ) -> Result<(Shared, T), Fault> {
-    let (ledger, dice) = (master.ledger().await?, [(); 6].map(|()| master.env.clock.random()));
-    let attempt = |board: &Board| {
+    let (state_store, dice) =
+        (master.state_store().await?, [(); 6].map(|()| master.env.clock.random()));
+    let attempt = |cluster_state: &ClusterState| {
         // Read after the board, so that a claim on the board is never news to the diary.
-        let (mut diary, old) = (book.read()?, board.jobs.get(&book.name));
-        if diary.resolved.is_none() {
+        let (mut job_state, old) = (job_store.read()?, cluster_state.jobs.get(&job_store.name));
+        if job_state.resolved.is_none() {
             let mut dice = dice.into_iter();
             let pick = |range: std::ops::RangeInclusive<u32>| {
                 range.start() + dice.next().unwrap_or(0) % (range.end() - range.start() + 1)
             };
-            diary.resolved = Some(schedule::resolve(&diary.expression, pick));
+            job_state.resolved = Some(schedule::resolve(&job_state.expression, pick));
         }
         let mut shared = old.cloned().unwrap_or_default();
-        diary.tell(&master.settings.node, &mut shared);
-        let (answer, mut writes) = (decide(&diary, &mut shared, board), Vec::new());
+        job_state.tell(&master.settings.node, &mut shared);
+        let (answer, mut writes) = (decide(&job_state, &mut shared, cluster_state), Vec::new());
         if old != Some(&shared) {
-            writes.push(Write::Job { name: book.name.clone(), shared: shared.clone().into() });
+            writes.push(Write::Job { name: job_store.name.clone(), shared: shared.clone().into() });
         }
-        if diary.unpublished && diary.switch.suspended_by.is_none() {
-            writes.push(Write::Forgive { change: ledger.key.pseudonym(&job_identity(&book.name)) });
+        if job_state.unpublished && job_state.switch.suspended_by.is_none() {
+            writes.push(Write::Forgive {
+                change: state_store.key.keyed_hash(&job_identity(&job_store.name)),
+            });
         }
         Ok::<_, Fault>((writes, (shared, answer)))
     };
-    let written = ledger.update(|board| match attempt(board) {
+    let written = state_store.update(|cluster_state| match attempt(cluster_state) {
         Ok((writes, answer)) => (writes, Ok(answer)),
         Err(fault) => (Vec::new(), Err(fault)),
     });
     let (shared, answer) = written.await??;
-    book.update(|diary| match job {
-        Some(job) => diary.follow(job, Some(&shared), master.env.now()),
-        None => diary.unpublished &= diary.switch != shared.switch,
+    job_store.update(|job_state| match job {
+        Some(job) => job_state.follow(job, Some(&shared), master.env.now()),
+        None => job_state.unpublished &= job_state.switch != shared.switch,
     })?;
     Ok((shared, answer))
 }

@@ -15,7 +15,7 @@ use crate::protocol::job_record::{Claim, Ending, Outcome, Shared, Switch, Tally,
 pub const GRACE: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Diary {
+pub struct JobState {
     pub expression: String,
     /// `None` until etcd has the values for `R`, so that no two masters draw their own.
     pub resolved: Option<String>,
@@ -51,7 +51,7 @@ pub enum Stage {
     Work,
 }
 
-impl Diary {
+impl JobState {
     /// Takes in the job's file, and what etcd has if that is known.
     pub fn follow(&mut self, job: &Job, shared: Option<&Shared>, now: Timestamp) {
         let mut resolved = self.resolved.clone().filter(|_| self.expression == job.expression);

@@ -6,12 +6,12 @@ use serde::Serialize;
 use super::Job;
 use super::file::Scope;
 use super::rules::{self, Hold};
-use super::state::{Diary, Stage};
+use super::state::{JobState, Stage};
 use crate::protocol::job_record::{Ending, Outcome, Shared};
 
 #[derive(Debug, Clone, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Standing {
+pub struct JobStatus {
     pub name: String,
     description: Option<String>,
     pub schedule: String,
@@ -51,7 +51,7 @@ impl From<&Outcome> for Last {
 /// A job with its diary and its record, each brought up to date with the other.
 pub struct View<'a> {
     job: &'a Job,
-    diary: Diary,
+    job_state: JobState,
     shared: Shared,
     /// Without etcd, only this master's part of a shared job is known.
     informed: bool,
@@ -62,14 +62,14 @@ impl<'a> View<'a> {
     pub fn new(
         job: &'a Job,
         node: &str,
-        mut diary: Diary,
+        mut job_state: JobState,
         shared: Option<&Shared>,
         now: Timestamp,
     ) -> Self {
-        diary.follow(job, shared, now);
+        job_state.follow(job, shared, now);
         let (informed, mut shared) = (shared.is_some(), shared.cloned().unwrap_or_default());
-        diary.tell(node, &mut shared);
-        Self { job, diary, shared, informed, now }
+        job_state.tell(node, &mut shared);
+        Self { job, job_state, shared, informed, now }
     }
 
     fn is_shared(&self) -> bool {
@@ -77,23 +77,23 @@ impl<'a> View<'a> {
     }
 
     fn last(&self) -> Option<&Outcome> {
-        if self.is_shared() { self.shared.last.as_ref() } else { self.diary.last.as_ref() }
+        if self.is_shared() { self.shared.last.as_ref() } else { self.job_state.last.as_ref() }
     }
 
     fn hold(&self) -> Option<Hold> {
-        rules::hold(self.job, &self.diary.switch, self.last(), self.now)
+        rules::hold(self.job, &self.job_state.switch, self.last(), self.now)
     }
 
     /// The firings that will run, unless the job is suspended or fails.
     pub fn upcoming(&self, count: usize) -> Vec<Timestamp> {
-        let (Some(schedule), mut firings) = (self.diary.schedule(self.job), Vec::new()) else {
+        let (Some(schedule), mut firings) = (self.job_state.schedule(self.job), Vec::new()) else {
             return Vec::new();
         };
         let mut after = match self.hold() {
             Some(Hold::BackingOff { until }) => until,
             _ => self.now,
         };
-        let tally = if self.is_shared() { &self.shared.tally } else { &self.diary.tally };
+        let tally = if self.is_shared() { &self.shared.tally } else { &self.job_state.tally };
         while let Some(firing) = schedule.next(after).filter(|_| firings.len() < count) {
             firings.extend(Some(firing).filter(|firing| !tally.has_taken(*firing)));
             after = tally.taken_until(firing).unwrap_or(firing);
@@ -101,9 +101,9 @@ impl<'a> View<'a> {
         firings
     }
 
-    pub fn standing(&self) -> Standing {
-        let Self { job, diary, shared, .. } = self;
-        let here = diary.attempt.as_ref().filter(|attempt| attempt.stage != Stage::Claim);
+    pub fn standing(&self) -> JobStatus {
+        let Self { job, job_state, shared, .. } = self;
+        let here = job_state.attempt.as_ref().filter(|attempt| attempt.stage != Stage::Claim);
         let running =
             shared.claim.as_ref().map(|claim| claim.at).or(here.map(|attempt| attempt.started));
         let (state, reason) = match self.hold() {
@@ -112,16 +112,16 @@ impl<'a> View<'a> {
                 ("running", shared.claim.as_ref().map(|claim| format!("on {}", claim.node)))
             }
             Some(Hold::BackingOff { until }) => ("backing-off", Some(format!("until {until:.0}"))),
-            None if diary.resolved.is_none() => {
+            None if job_state.resolved.is_none() => {
                 ("waiting", Some("for an agent to draw R and store it in etcd".into()))
             }
             None => ("scheduled", None),
         };
-        Standing {
+        JobStatus {
             name: job.name.clone(),
             description: job.description.clone(),
             schedule: job.expression.clone(),
-            resolved_schedule: diary.resolved.clone(),
+            resolved_schedule: job_state.resolved.clone(),
             time_zone: job.zone.iana_name().unwrap_or("UTC").into(),
             run_on: job.scope,
             disruptive: job.is_disruptive(),
@@ -131,9 +131,9 @@ impl<'a> View<'a> {
             missed: if job.scope == Scope::OneMaster {
                 shared.tally.missed
             } else {
-                diary.tally.missed
+                job_state.tally.missed
             },
-            failures: rules::failures(&diary.switch, self.last()),
+            failures: rules::failures(&job_state.switch, self.last()),
             last_start: running.or(self.last().map(|last| last.started)),
             last: self.last().map(Into::into),
             masters: shared

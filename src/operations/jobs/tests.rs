@@ -6,7 +6,7 @@ use jiff::{SignedDuration, Timestamp};
 use proptest::prelude::*;
 
 use super::Job;
-use super::state::{self, Diary, Report, Stage};
+use super::state::{self, JobState, Report, Stage};
 use super::status::View;
 use crate::protocol::job_record::{Ending, Shared, Switch};
 
@@ -23,7 +23,7 @@ pub fn job(schedule: &str, rest: &str) -> Job {
 
 #[derive(Clone, Default)]
 struct Agent {
-    diary: Diary,
+    job_state: JobState,
     /// `None` while it is down.
     since: Option<Timestamp>,
     cut_off: bool,
@@ -62,7 +62,8 @@ impl World {
     /// As a new process would find it on disk.
     fn restart(&mut self, master: usize) {
         let agent = &mut self.agents[master];
-        agent.diary = serde_json::from_str(&serde_json::to_string(&agent.diary).unwrap()).unwrap();
+        agent.job_state =
+            serde_json::from_str(&serde_json::to_string(&agent.job_state).unwrap()).unwrap();
         agent.since = Some(self.now);
     }
 
@@ -80,20 +81,22 @@ impl World {
             self.agents.iter().map(|agent| agent.since.is_some() && !agent.cut_off).collect();
         let (job, mut etcd, now, node) =
             (self.job.clone(), self.etcd.clone(), self.now, master.to_string());
-        let Agent { diary, since: Some(since), cut_off } = &mut self.agents[master] else { return };
+        let Agent { job_state, since: Some(since), cut_off } = &mut self.agents[master] else {
+            return;
+        };
         *since = now.min(*since);
-        diary.follow(&job, Some(&etcd).filter(|_| !*cut_off), now);
-        if let Some(firing) = diary.look(&job, *since, now) {
+        job_state.follow(&job, Some(&etcd).filter(|_| !*cut_off), now);
+        if let Some(firing) = job_state.look(&job, *since, now) {
             self.ids += 1;
-            diary.begin(&job, self.ids.to_string(), "agent", Some(firing), String::new(), now);
-            let attempt = diary.attempt.clone().unwrap();
+            job_state.begin(&job, self.ids.to_string(), "agent", Some(firing), String::new(), now);
+            let attempt = job_state.attempt.clone().unwrap();
             let claims = |etcd: &mut Shared| {
-                diary.tell(&node, etcd);
+                job_state.tell(&node, etcd);
                 let has_agent = |node: &str| alive[node.parse::<usize>().unwrap()];
                 // Twice, as after a lost reply.
                 (0..2).all(|_| {
                     state::claim(
-                        (&job, diary.schedule(&job).as_ref()),
+                        (&job, job_state.schedule(&job).as_ref()),
                         &node,
                         &attempt,
                         etcd,
@@ -104,21 +107,21 @@ impl World {
                 })
             };
             match attempt.stage {
-                Stage::Claim if *cut_off || !claims(&mut etcd) => diary.attempt = None,
-                Stage::Claim => diary.claimed(&etcd),
+                Stage::Claim if *cut_off || !claims(&mut etcd) => job_state.attempt = None,
+                Stage::Claim => job_state.claimed(&etcd),
                 _ => {}
             }
-            self.ran.extend(diary.attempt.is_some().then_some((master, firing)));
+            self.ran.extend(job_state.attempt.is_some().then_some((master, firing)));
         }
         if !self.slow {
-            diary.finish(&node, job.max_failures, Report::new(self.result, ""), now);
+            job_state.finish(&node, job.max_failures, Report::new(self.result, ""), now);
         }
         if !*cut_off {
             let drawn =
-                super::schedule::resolve(&diary.expression, |_| self.ids % 20 + master as u32);
-            Diary { resolved: diary.resolved.clone().or(Some(drawn)), ..diary.clone() }
+                super::schedule::resolve(&job_state.expression, |_| self.ids % 20 + master as u32);
+            JobState { resolved: job_state.resolved.clone().or(Some(drawn)), ..job_state.clone() }
                 .tell(&node, &mut etcd);
-            diary.follow(&job, Some(&etcd), now);
+            job_state.follow(&job, Some(&etcd), now);
             self.etcd = etcd;
         }
     }
@@ -131,7 +134,7 @@ impl World {
         View::new(
             &self.job,
             &master.to_string(),
-            self.agents[master].diary.clone(),
+            self.agents[master].job_state.clone(),
             Some(&self.etcd),
             self.now,
         )
@@ -152,8 +155,13 @@ fn ten_thousand_missed_firings_are_counted_and_skipped_and_the_schedule_goes_on(
         assert_eq!(world.minutes_run(), [1]);
         world.minutes(2);
         assert_eq!(world.minutes_run(), [1, 10_002, 10_003]);
-        let view =
-            View::new(&world.job, "0", world.agents[0].diary.clone(), Some(&world.etcd), world.now);
+        let view = View::new(
+            &world.job,
+            "0",
+            world.agents[0].job_state.clone(),
+            Some(&world.etcd),
+            world.now,
+        );
         assert_eq!(view.standing().missed, 10_000);
     }
 }
@@ -203,7 +211,7 @@ fn work_whose_record_cannot_be_published_is_not_done_again() {
 fn a_random_schedule_is_drawn_once_until_its_expression_changes() {
     let mut world = World::new(3, "R * * * *", SHARED);
     let drawn = |world: &World| {
-        BTreeSet::from_iter(world.agents.iter().map(|a| a.diary.resolved.clone().unwrap()))
+        BTreeSet::from_iter(world.agents.iter().map(|a| a.job_state.resolved.clone().unwrap()))
     };
     world.minutes(60);
     let first = drawn(&world);
@@ -256,8 +264,8 @@ fn failures_back_off_and_then_suspend_the_job_until_it_is_resumed_on_any_master(
         assert_eq!(world.minutes_run(), [1, 2, 6, 22].map(|minute| vec![minute; copies]).concat());
         assert_eq!([world.state(0), world.state(1)], ["suspended"; 2]);
 
-        let diary = &mut world.agents[1].diary;
-        (diary.switch, diary.unpublished) =
+        let job_state = &mut world.agents[1].job_state;
+        (job_state.switch, job_state.unpublished) =
             (Switch { id: "resumed".into(), suspended_by: None }, true);
         (world.result, world.ran) = (Ending::Succeeded, vec![]);
         world.minutes(2);
@@ -319,8 +327,8 @@ proptest! {
         world.minutes(1);
         // What `jobs list` promises next does run. It is later than now only where firings were run.
         let next = |master: usize| {
-            let diary = world.agents[master].diary.clone();
-            View::new(&world.job, &master.to_string(), diary, Some(&world.etcd), world.now).standing().next.unwrap()
+            let job_state = world.agents[master].job_state.clone();
+            View::new(&world.job, &master.to_string(), job_state, Some(&world.etcd), world.now).standing().next.unwrap()
         };
         let (promised, newest) = (next(0), world.ran.iter().map(|(_, firing)| *firing).fold(world.now, Timestamp::max));
         prop_assert!(promised.duration_since(newest).as_secs() <= 60);

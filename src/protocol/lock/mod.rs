@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 
 use jiff::Timestamp;
 
-use super::records::{Board, Claimant, Failure, Holder, LOCK, Lock, Override, Proof, Write};
+use super::records::{Claimant, ClusterState, Failure, Holder, LOCK, Lock, Override, Proof, Write};
 
 const MOST_FAILURES: usize = 100;
 const MOST_OVERRIDES: usize = 20;
@@ -23,7 +23,7 @@ pub struct Claim {
 
 /// What a run leaves for the other masters as it ends or gives up.
 #[derive(Debug, Default)]
-pub struct Parting {
+pub struct ReleaseRecord {
     pub proof: Option<Proof>,
     /// By the pseudonym of the change: its failure, or `None` now that it has worked.
     pub verdict: Option<(String, Option<Failure>)>,
@@ -31,21 +31,26 @@ pub struct Parting {
 }
 
 impl Claim {
-    pub fn holder<'a>(&self, board: &'a Board) -> Option<&'a Holder> {
-        let Lock::Held(holder) = &board.lock else { return None };
+    pub fn holder<'a>(&self, cluster_state: &'a ClusterState) -> Option<&'a Holder> {
+        let Lock::Held(holder) = &cluster_state.lock else { return None };
         (holder.who.run == self.who.run || self.inherits.contains(&holder.who.run))
             .then_some(holder)
     }
 
     /// Takes the lock if it is this run's turn, or says what stands in the way.
-    pub fn take(&self, board: &Board, step: &str, now: Timestamp) -> Result<Vec<Write>, String> {
-        if self.holder(board).is_some() {
+    pub fn take(
+        &self,
+        cluster_state: &ClusterState,
+        step: &str,
+        now: Timestamp,
+    ) -> Result<Vec<Write>, String> {
+        if self.holder(cluster_state).is_some() {
             return Ok(Vec::new());
         }
-        if board.lock != Lock::Free {
-            return Err(describe(board, now));
+        if cluster_state.lock != Lock::Free {
+            return Err(describe(cluster_state, now));
         }
-        match board.present.first() {
+        match cluster_state.present.first() {
             Some(first) if first.run != self.who.run => {
                 Err(format!("{} is ahead in the queue, with {}", first.node, first.change))
             }
@@ -57,18 +62,27 @@ impl Claim {
     }
 
     /// Puts the current step on the lock. `None` if the lock is no longer this run's.
-    pub fn advance(&self, board: &Board, step: &str, needs_person: bool) -> Option<Vec<Write>> {
-        let old = self.holder(board)?;
+    pub fn advance(
+        &self,
+        cluster_state: &ClusterState,
+        step: &str,
+        needs_person: bool,
+    ) -> Option<Vec<Write>> {
+        let old = self.holder(cluster_state)?;
         let who = Claimant { address: self.who.address.or(old.who.address), ..self.who.clone() };
         let new = Holder { who, step: step.into(), since: old.since, needs_person };
         Some(if new == *old { Vec::new() } else { vec![Write::Lock(new)] })
     }
 
     /// Ends this run's part. That also acknowledges a forced release: the node will not act again.
-    pub fn release(&self, board: &Board, parting: &Parting) -> Vec<Write> {
-        let mut writes = parting.writes(board);
+    pub fn release(
+        &self,
+        cluster_state: &ClusterState,
+        release_record: &ReleaseRecord,
+    ) -> Vec<Write> {
+        let mut writes = release_record.writes(cluster_state);
         // Deleting a free lock's empty key defeats an attempt of ours that is still on its way.
-        if self.holder(board).is_some() || board.lock == Lock::Free {
+        if self.holder(cluster_state).is_some() || cluster_state.lock == Lock::Free {
             writes.push(Write::Unlock);
         }
         writes.push(Write::Up { node: self.who.node.clone() });
@@ -76,38 +90,50 @@ impl Claim {
     }
 
     /// Keeps the lock for a person.
-    pub fn give_up(&self, board: &Board, step: &str, parting: &Parting) -> Vec<Write> {
-        let mut writes = parting.writes(board);
-        writes.extend(self.advance(board, step, true).into_iter().flatten());
+    pub fn give_up(
+        &self,
+        cluster_state: &ClusterState,
+        step: &str,
+        release_record: &ReleaseRecord,
+    ) -> Vec<Write> {
+        let mut writes = release_record.writes(cluster_state);
+        writes.extend(self.advance(cluster_state, step, true).into_iter().flatten());
         writes
     }
 }
 
-impl Parting {
-    pub fn writes(&self, board: &Board) -> Vec<Write> {
+impl ReleaseRecord {
+    pub fn writes(&self, cluster_state: &ClusterState) -> Vec<Write> {
         let mut writes: Vec<_> = self.proof.iter().cloned().map(Write::Prove).collect();
         match self.verdict.clone() {
             Some((change, Some(failure))) => {
-                let others = board.failures.iter().filter(|(other, _)| **other != change);
+                let others = cluster_state.failures.iter().filter(|(other, _)| **other != change);
                 let oldest = others.min_by_key(|(_, failure)| failure.at);
-                let surplus = oldest.filter(|_| board.failures.len() >= MOST_FAILURES);
+                let surplus = oldest.filter(|_| cluster_state.failures.len() >= MOST_FAILURES);
                 writes.extend(surplus.map(|(old, _)| Write::Forgive { change: old.clone() }));
                 writes.push(Write::Fail { change, failure });
             }
             Some((change, None)) => writes.push(Write::Forgive { change }),
             None => {}
         }
-        writes.extend(self.broke_glass.iter().flat_map(|record| record_override(board, record)));
+        writes.extend(
+            self.broke_glass.iter().flat_map(|record| record_override(cluster_state, record)),
+        );
         writes
     }
 }
 
 /// From a node whose runs have all ended: clears its marker, and a lock that one of those runs took
 /// without ever hearing that it had.
-pub fn acknowledge(board: &Board, node: &str, ended: &BTreeSet<String>) -> Vec<Write> {
-    let marked =
-        board.down.iter().any(|who| who.node == node) && board.unreadable_marker(node).is_none();
-    let orphaned = matches!(&board.lock, Lock::Held(holder) if ended.contains(&holder.who.run));
+pub fn acknowledge(
+    cluster_state: &ClusterState,
+    node: &str,
+    ended: &BTreeSet<String>,
+) -> Vec<Write> {
+    let marked = cluster_state.down.iter().any(|who| who.node == node)
+        && cluster_state.unreadable_marker(node).is_none();
+    let orphaned =
+        matches!(&cluster_state.lock, Lock::Held(holder) if ended.contains(&holder.who.run));
     let writes =
         [marked.then(|| Write::Up { node: node.into() }), orphaned.then_some(Write::Unlock)];
     writes.into_iter().flatten().collect()
@@ -115,9 +141,9 @@ pub fn acknowledge(board: &Board, node: &str, ended: &BTreeSet<String>) -> Vec<W
 
 /// Frees the lock against its holder, who may only be paused. Unless the operator vouches that the
 /// node is fenced, it counts as down until it acknowledges.
-pub fn force(board: &Board, record: &Override, fenced: bool) -> Vec<Write> {
-    let mut writes = record_override(board, record);
-    if let Lock::Unreadable(_) = board.lock {
+pub fn force(cluster_state: &ClusterState, record: &Override, fenced: bool) -> Vec<Write> {
+    let mut writes = record_override(cluster_state, record);
+    if let Lock::Unreadable(_) = cluster_state.lock {
         writes.push(Write::SetAside { key: LOCK.into() });
     }
     writes.push(Write::Unlock);
@@ -126,27 +152,29 @@ pub fn force(board: &Board, record: &Override, fenced: bool) -> Vec<Write> {
 }
 
 /// Stops counting an old holder as down, on the operator's word that it cannot act.
-pub fn fence(board: &Board, record: &Override) -> Vec<Write> {
-    let mut writes = record_override(board, record);
-    writes.extend(record.subject.iter().map(|who| match board.unreadable_marker(&who.node) {
-        Some(marker) => Write::SetAside { key: marker.key.clone() },
-        None => Write::Up { node: who.node.clone() },
-    }));
+pub fn fence(cluster_state: &ClusterState, record: &Override) -> Vec<Write> {
+    let mut writes = record_override(cluster_state, record);
+    writes.extend(record.subject.iter().map(
+        |who| match cluster_state.unreadable_marker(&who.node) {
+            Some(marker) => Write::SetAside { key: marker.key.clone() },
+            None => Write::Up { node: who.node.clone() },
+        },
+    ));
     writes
 }
 
-pub fn record_override(board: &Board, record: &Override) -> Vec<Write> {
-    if board.overrides.contains(record) {
+pub fn record_override(cluster_state: &ClusterState, record: &Override) -> Vec<Write> {
+    if cluster_state.overrides.contains(record) {
         return Vec::new();
     }
-    let surplus = (board.overrides.len() + 1).saturating_sub(MOST_OVERRIDES);
-    let forgotten = board.overrides[..surplus].iter().cloned().map(Write::Forget);
+    let surplus = (cluster_state.overrides.len() + 1).saturating_sub(MOST_OVERRIDES);
+    let forgotten = cluster_state.overrides[..surplus].iter().cloned().map(Write::Forget);
     forgotten.chain([Write::Record(record.clone())]).collect()
 }
 
 /// Who holds the lock, at which step, and whether that run is alive.
-pub fn describe(board: &Board, now: Timestamp) -> String {
-    let holder = match &board.lock {
+pub fn describe(cluster_state: &ClusterState, now: Timestamp) -> String {
+    let holder = match &cluster_state.lock {
         Lock::Free => return "the lock is free".into(),
         Lock::Unreadable(why) => {
             return format!("the lock has a record that cannot be trusted: {why}");
@@ -154,7 +182,7 @@ pub fn describe(board: &Board, now: Timestamp) -> String {
         Lock::Held(holder) => holder,
     };
     let Claimant { node, run, change, .. } = &holder.who;
-    let state = match (board.is_present(run), holder.needs_person) {
+    let state = match (cluster_state.is_present(run), holder.needs_person) {
         (true, _) => "running",
         (false, true) => "it failed and needs a person",
         (false, false) => "its process is gone",
@@ -168,10 +196,10 @@ pub fn describe(board: &Board, now: Timestamp) -> String {
 }
 
 /// How to free a lock that will not come free by itself.
-pub fn advice(board: &Board) -> Option<String> {
+pub fn advice(cluster_state: &ClusterState) -> Option<String> {
     const FORCE: &str = "`quorate lock release --force --reason TEXT`";
-    match &board.lock {
-        Lock::Held(Holder { who, .. }) if !board.is_present(&who.run) => Some(format!(
+    match &cluster_state.lock {
+        Lock::Held(Holder { who, .. }) if !cluster_state.is_present(&who.run) => Some(format!(
             "Run `quorate recover` on {}. If that master is lost for good, use {FORCE}.",
             who.node
         )),

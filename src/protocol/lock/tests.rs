@@ -1,5 +1,5 @@
 use super::*;
-use crate::cluster::state_store::in_memory::Store;
+use crate::cluster::state_store::in_memory::InMemoryEtcd;
 
 const NOW: Timestamp = Timestamp::UNIX_EPOCH;
 
@@ -13,16 +13,16 @@ fn claim(node: &str) -> Claim {
     Claim { who, inherits: vec![] }
 }
 
-fn arrive(store: &mut Store, claim: &Claim) {
+fn arrive(store: &mut InMemoryEtcd, claim: &Claim) {
     store.write(&[Write::Present { who: claim.who.clone(), lease: 1 }]);
 }
 
-fn take(store: &mut Store, claim: &Claim) -> Result<(), String> {
-    claim.take(&store.board(), "lock", NOW).map(|writes| store.write(&writes))
+fn take(store: &mut InMemoryEtcd, claim: &Claim) -> Result<(), String> {
+    claim.take(&store.cluster_state(), "lock", NOW).map(|writes| store.write(&writes))
 }
 
-fn held_by(claim: &Claim) -> Store {
-    let mut store = Store::new();
+fn held_by(claim: &Claim) -> InMemoryEtcd {
+    let mut store = InMemoryEtcd::new();
     take(&mut store, claim).unwrap();
     store
 }
@@ -34,8 +34,9 @@ fn forced(subject: &Claim) -> Override {
 
 #[test]
 fn of_two_runs_that_both_saw_the_lock_free_one_gets_it() {
-    let mut store = Store::new();
-    let attempts = ["m1", "m2"].map(|node| claim(node).take(&store.board(), "lock", NOW).unwrap());
+    let mut store = InMemoryEtcd::new();
+    let attempts =
+        ["m1", "m2"].map(|node| claim(node).take(&store.cluster_state(), "lock", NOW).unwrap());
     let [first, second] = attempts.map(|writes| store.prepare(&writes));
     assert!(store.commit(&first));
     assert!(!store.commit(&second));
@@ -47,7 +48,7 @@ fn waiters_go_in_the_order_in_which_they_came() {
     let mut store = held_by(&m1);
     arrive(&mut store, &m3);
     arrive(&mut store, &m2);
-    store.write(&m1.release(&store.board(), &Parting::default()));
+    store.write(&m1.release(&store.cluster_state(), &ReleaseRecord::default()));
     assert!(take(&mut store, &m2).unwrap_err().starts_with("m3 is ahead"));
     assert_eq!(take(&mut store, &m3), Ok(()));
 }
@@ -57,31 +58,31 @@ fn a_dead_holder_keeps_the_lock_and_is_named() {
     let mut store = held_by(&claim("m1"));
     let refusal = take(&mut store, &claim("m2")).unwrap_err();
     assert_eq!(refusal, "m1 holds the lock: c, run m1-run, step lock (its process is gone)");
-    assert!(advice(&store.board()).unwrap().contains("`quorate recover` on m1"));
+    assert!(advice(&store.cluster_state()).unwrap().contains("`quorate recover` on m1"));
 }
 
 #[test]
 fn a_run_whose_reply_was_lost_finds_that_it_holds_the_lock() {
     let store = held_by(&claim("m1"));
-    assert_eq!(claim("m1").take(&store.board(), "lock", NOW), Ok(vec![]));
+    assert_eq!(claim("m1").take(&store.cluster_state(), "lock", NOW), Ok(vec![]));
 }
 
 #[test]
 fn an_attempt_that_arrives_after_its_run_gave_up_takes_nothing() {
-    let (mut store, m1) = (Store::new(), claim("m1"));
-    let late = store.prepare(&m1.take(&store.board(), "lock", NOW).unwrap());
-    store.write(&m1.release(&store.board(), &Parting::default()));
+    let (mut store, m1) = (InMemoryEtcd::new(), claim("m1"));
+    let late = store.prepare(&m1.take(&store.cluster_state(), "lock", NOW).unwrap());
+    store.write(&m1.release(&store.cluster_state(), &ReleaseRecord::default()));
     assert!(!store.commit(&late));
 }
 
 #[test]
 fn only_the_holder_or_its_heir_can_release() {
     let mut store = held_by(&claim("m1"));
-    store.write(&claim("m2").release(&store.board(), &Parting::default()));
-    assert_ne!(store.board().lock, Lock::Free);
+    store.write(&claim("m2").release(&store.cluster_state(), &ReleaseRecord::default()));
+    assert_ne!(store.cluster_state().lock, Lock::Free);
     let heir = Claim { inherits: vec!["m1-run".into()], ..claim("m1-again") };
-    store.write(&heir.release(&store.board(), &Parting::default()));
-    assert_eq!(store.board().lock, Lock::Free);
+    store.write(&heir.release(&store.cluster_state(), &ReleaseRecord::default()));
+    assert_eq!(store.cluster_state().lock, Lock::Free);
 }
 
 #[test]
@@ -90,40 +91,44 @@ fn a_failure_appears_in_the_transaction_that_frees_the_lock() {
     let mut store = held_by(&m1);
     let failure =
         Failure { who: m1.who.clone(), reason: "crashed".into(), at: NOW, kills_leader: None };
-    let parting = Parting { verdict: Some(("c".into(), Some(failure))), ..Parting::default() };
-    let release = store.prepare(&m1.release(&store.board(), &parting));
-    assert!(store.board().failures.is_empty() && store.board().lock != Lock::Free);
+    let release_record =
+        ReleaseRecord { verdict: Some(("c".into(), Some(failure))), ..ReleaseRecord::default() };
+    let release = store.prepare(&m1.release(&store.cluster_state(), &release_record));
+    assert!(store.cluster_state().failures.is_empty() && store.cluster_state().lock != Lock::Free);
     assert!(store.commit(&release));
-    assert!(store.board().failures.contains_key("c") && store.board().lock == Lock::Free);
+    assert!(
+        store.cluster_state().failures.contains_key("c")
+            && store.cluster_state().lock == Lock::Free
+    );
 }
 
 #[test]
 fn a_holder_forced_out_counts_as_down_until_it_acknowledges() {
     let m1 = claim("m1");
     let mut store = held_by(&m1);
-    store.write(&force(&store.board(), &forced(&m1), false));
+    store.write(&force(&store.cluster_state(), &forced(&m1), false));
     take(&mut store, &claim("m2")).unwrap();
-    assert!(store.board().is_marked_down(None, "m1"));
-    assert_eq!(m1.advance(&store.board(), "write", false), None);
+    assert!(store.cluster_state().is_marked_down(None, "m1"));
+    assert_eq!(m1.advance(&store.cluster_state(), "write", false), None);
 
-    store.write(&m1.release(&store.board(), &Parting::default()));
-    assert!(store.board().down.is_empty());
-    assert!(claim("m2").holder(&store.board()).is_some());
-    assert_eq!(store.board().overrides, [forced(&m1)]);
+    store.write(&m1.release(&store.cluster_state(), &ReleaseRecord::default()));
+    assert!(store.cluster_state().down.is_empty());
+    assert!(claim("m2").holder(&store.cluster_state()).is_some());
+    assert_eq!(store.cluster_state().overrides, [forced(&m1)]);
 }
 
 #[test]
 fn a_node_frees_only_a_lock_of_a_run_that_it_knows_to_have_ended() {
-    let board = held_by(&claim("m1")).board();
-    assert_eq!(acknowledge(&board, "m1", &["another".into()].into()), []);
-    assert_eq!(acknowledge(&board, "m1", &["m1-run".into()].into()), [Write::Unlock]);
+    let cluster_state = held_by(&claim("m1")).cluster_state();
+    assert_eq!(acknowledge(&cluster_state, "m1", &["another".into()].into()), []);
+    assert_eq!(acknowledge(&cluster_state, "m1", &["m1-run".into()].into()), [Write::Unlock]);
 }
 
 #[test]
 fn a_fenced_holder_leaves_no_marker() {
     let mut store = held_by(&claim("m1"));
-    store.write(&force(&store.board(), &forced(&claim("m1")), true));
-    assert!(store.board().down.is_empty() && store.board().lock == Lock::Free);
+    store.write(&force(&store.cluster_state(), &forced(&claim("m1")), true));
+    assert!(store.cluster_state().down.is_empty() && store.cluster_state().lock == Lock::Free);
 }
 
 #[test]

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Mark, Phase, Rollout, Seat};
+use super::{NodePhase, NodeStatus, Phase, Rollout};
 use crate::change::Component;
 
 /// The winner of an election is a matter of chance, and may be any of the unchanged copies.
@@ -11,43 +11,44 @@ const HAND_OVERS_PER_MASTER: usize = 4;
 
 impl Rollout {
     /// Whether a master's copy would prove nothing by leading.
-    pub fn is_unchanged(&self, seat: &Seat, component: Component) -> bool {
-        self.is_pending(seat, component) || self.is_exempt(seat, component)
+    pub fn is_unchanged(&self, status: &NodeStatus, component: Component) -> bool {
+        self.is_pending(status, component) || self.is_exempt(status, component)
     }
 
     /// Whether a master's copy is still to be changed in this pass.
-    fn is_pending(&self, seat: &Seat, component: Component) -> bool {
-        seat.review.elects.contains(&component) && !seat.changed.contains(&self.pass)
+    fn is_pending(&self, status: &NodeStatus, component: Component) -> bool {
+        status.review.elects.contains(&component) && !status.changed.contains(&self.pass)
     }
 
     /// Whether conditions give another master's copy all the edits of this one's, and more.
-    fn is_exempt(&self, seat: &Seat, component: Component) -> bool {
-        let left_out = |seat: &Seat| {
+    fn is_exempt(&self, status: &NodeStatus, component: Component) -> bool {
+        let left_out = |status: &NodeStatus| {
             BTreeSet::from_iter(
-                seat.review.exempt.iter().copied().filter(|(of, _)| *of == component),
+                status.review.exempt.iter().copied().filter(|(of, _)| *of == component),
             )
         };
         let mut changing =
-            self.seats.iter().filter(|other| other.review.elects.contains(&component));
-        let own = left_out(seat);
+            self.nodes.iter().filter(|other| other.review.elects.contains(&component));
+        let own = left_out(status);
         changing.any(|other| left_out(other).is_subset(&own) && left_out(other) != own)
     }
 
     /// Whether a master has a copy that can win the election.
-    fn is_candidate(&self, seat: &Seat, component: Component) -> bool {
-        seat.review.works.contains(&component)
-            || seat.review.elects.contains(&component) && !self.is_pending(seat, component)
+    fn is_candidate(&self, status: &NodeStatus, component: Component) -> bool {
+        status.review.works.contains(&component)
+            || status.review.elects.contains(&component) && !self.is_pending(status, component)
     }
 
     /// A component whose changed copy has to lead now: the next turn would take the last unchanged
     /// one, a person is about to judge the canary, or only exempt copies are left unchanged.
     pub(super) fn unproven_leader(&self, at_canary: bool) -> Option<Component> {
-        let next = self.seats.iter().find(|seat| seat.mark == Mark::Due);
+        let next = self.nodes.iter().find(|status| status.mark == NodePhase::Due);
         let is_due = |&component: &Component| {
-            let candidates = self.seats.iter().filter(|seat| self.is_candidate(seat, component));
+            let candidates =
+                self.nodes.iter().filter(|status| self.is_candidate(status, component));
             let (unchanged, changed): (Vec<_>, Vec<_>) =
-                candidates.partition(|seat| self.is_unchanged(seat, component));
-            let pending = unchanged.iter().filter(|seat| self.is_pending(seat, component));
+                candidates.partition(|status| self.is_unchanged(status, component));
+            let pending = unchanged.iter().filter(|status| self.is_pending(status, component));
             !changed.is_empty()
                 && !unchanged.is_empty()
                 && next.is_none_or(|next| at_canary || pending.eq([&next]))
@@ -57,17 +58,22 @@ impl Rollout {
 
     /// Whether leaders go first in this pass, and one of them has had its turn.
     pub fn follows_leaders(&self) -> bool {
-        !self.backing && self.seats.iter().any(|s| s.review.keeps_lead && s.mark == Mark::Done)
+        !self.rolling_back
+            && self.nodes.iter().any(|s| s.review.keeps_lead && s.mark == NodePhase::Done)
     }
 
     /// Who should go before `node`, given the hosts that lead. If a standby has got the lease, its
     /// own turn is one more chance for a changed copy to win, at the cost of no further restart.
     pub fn leader_to_go_first(&self, node: &str, hosts: &[String]) -> Option<String> {
-        let leads = |seat: &&Seat| {
-            seat.mark == Mark::Due
-                && hosts.iter().any(|h| h.eq_ignore_ascii_case(&seat.review.host))
+        let leads = |status: &&NodeStatus| {
+            status.mark == NodePhase::Due
+                && hosts.iter().any(|h| h.eq_ignore_ascii_case(&status.review.host))
         };
-        self.seats.iter().find(leads).map(|seat| seat.node.clone()).filter(|first| first != node)
+        self.nodes
+            .iter()
+            .find(leads)
+            .map(|status| status.node.clone())
+            .filter(|first| first != node)
     }
 
     /// Every master watches it. A copy that was down at the review may have come up since, and won.
@@ -79,7 +85,7 @@ impl Rollout {
     /// Why no further leader is ended, once enough have been.
     pub(super) fn out_of_hand_overs(&self) -> Option<String> {
         let (Phase::Lead(component), count) = (self.phase, self.hand_overs) else { return None };
-        (count >= HAND_OVERS_PER_MASTER * self.seats.len()).then(|| {
+        (count >= HAND_OVERS_PER_MASTER * self.nodes.len()).then(|| {
             format!("no changed {component} won any of {count} elections, so none was seen to lead")
         })
     }

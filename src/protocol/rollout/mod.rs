@@ -20,7 +20,7 @@ use crate::plan::footprint::Footprint;
 use crate::profile::window::Window;
 
 pub use record::{Effect, RecordEntry, Rollouts};
-pub use transitions::{Duty, Report, Task};
+pub use transitions::{Assignment, Report, Task};
 
 /// The name of the paper with the `ChangeSet`, which a revert lacks. Each master's diffs are under `plans/NODE`.
 pub const CHANGE: &str = "change";
@@ -41,16 +41,19 @@ pub struct Rollout {
     pub reverts: bool,
     pub by: String,
     pub at: Timestamp,
-    pub terms: Terms,
+    #[serde(rename = "terms")]
+    pub options: RolloutOptions,
     pub passes: Vec<PassHead>,
     /// In the order of this pass.
-    pub seats: Vec<Seat>,
+    #[serde(rename = "seats")]
+    pub nodes: Vec<NodeStatus>,
     pub phase: Phase,
     pub pass: usize,
     /// Rises with each phase and each turn, so that a late report fits no duty.
     pub round: u32,
     /// It has turned round, and is undoing what it did.
-    pub backing: bool,
+    #[serde(rename = "backing")]
+    pub rolling_back: bool,
     pub pause: Option<Pause>,
     /// A person has resumed it after a failure, which is as good as `--retry`.
     pub retried: bool,
@@ -78,7 +81,7 @@ pub struct Rollout {
 /// What the operator asked for.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Terms {
+pub struct RolloutOptions {
     pub dry_run: bool,
     /// By master, the pseudonym of the plans that were reviewed.
     pub expect: BTreeMap<String, String>,
@@ -106,10 +109,10 @@ pub struct PassHead {
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Seat {
+pub struct NodeStatus {
     pub node: String,
     /// Where it stands in this phase.
-    pub mark: Mark,
+    pub mark: NodePhase,
     /// What it waits for, or why it failed.
     pub note: Option<String>,
     pub review: Review,
@@ -119,7 +122,7 @@ pub struct Seat {
     pub changed: BTreeSet<usize>,
     pub touched: bool,
     pub interruptions: u32,
-    pub outcomes: Vec<Sighted>,
+    pub outcomes: Vec<OutcomeReport>,
 }
 
 /// What a master made of a pass before anything was touched.
@@ -161,7 +164,7 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 
 /// One item of a change's `verify` list.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Sighted {
+pub struct OutcomeReport {
     pub outcome: String,
     pub result: String,
     pub detail: String,
@@ -180,7 +183,7 @@ pub struct Plans {
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Mark {
+pub enum NodePhase {
     #[default]
     Due,
     Running,
@@ -265,7 +268,7 @@ impl Rollout {
     pub fn needs_person(&self) -> bool {
         self.is_active()
             && (self.pause == Some(Pause::Failure)
-                || self.seats.iter().any(|seat| seat.mark == Mark::Stuck))
+                || self.nodes.iter().any(|status| status.mark == NodePhase::Stuck))
     }
 
     /// One word for scripts and metrics.
@@ -288,19 +291,19 @@ impl Rollout {
             Phase::Change | Phase::Lead(_) if self.pause.is_some() && !self.is_busy() => {
                 State::Paused
             }
-            Phase::Change if self.backing => State::RollingBack,
+            Phase::Change if self.rolling_back => State::RollingBack,
             Phase::Change | Phase::Lead(_) => State::Changing,
         }
     }
 
     /// A rewrite is done in its review. It has paused once every master that is not done says so.
     fn holds_rewrite(&self) -> bool {
-        let mut due = self.seats.iter().filter(|seat| seat.mark == Mark::Due);
-        self.pause.is_some() && due.all(|seat| seat.note.as_deref() == Some(PAUSED))
+        let mut due = self.nodes.iter().filter(|status| status.mark == NodePhase::Due);
+        self.pause.is_some() && due.all(|status| status.note.as_deref() == Some(PAUSED))
     }
 
     /// Whether a master is in the middle of its turn.
     pub fn is_busy(&self) -> bool {
-        self.seats.iter().any(|seat| matches!(seat.mark, Mark::Running | Mark::Stuck))
+        self.nodes.iter().any(|status| matches!(status.mark, NodePhase::Running | NodePhase::Stuck))
     }
 }

@@ -69,8 +69,8 @@ impl Effect {
     pub fn of(set: &ChangeSet, key: &Key) -> Self {
         let entry = |change: &Change| RecordEntry {
             change: change.name.clone(),
-            content: key.pseudonym(&serde_json::json!(change).to_string()),
-            shape: key.pseudonym(&change.shape()),
+            content: key.keyed_hash(&serde_json::json!(change).to_string()),
+            shape: key.keyed_hash(&change.shape()),
             set: set.is_named.then(|| set.name.clone()),
             ..RecordEntry::default()
         };
@@ -121,7 +121,7 @@ impl Rollouts {
 
     /// The active one, unless that is a dry run.
     pub fn changing(&self) -> Option<&Rollout> {
-        self.active().filter(|rollout| !rollout.terms.dry_run)
+        self.active().filter(|rollout| !rollout.options.dry_run)
     }
 
     pub fn get(&self, id: &str) -> Option<&Rollout> {
@@ -181,7 +181,7 @@ impl Rollouts {
             let ended = rollout.clone();
             rollout.effect.iter_mut().for_each(|effect| *effect = Effect::default());
             match ended.phase {
-                _ if ended.terms.dry_run => {}
+                _ if ended.options.dry_run => {}
                 Phase::Ended(End::Abandoned) => self.take_in(&ended, ended.pass),
                 _ if ended.has_reached_all() => self.take_in(&ended, ended.passes.len()),
                 _ => {}
@@ -216,7 +216,7 @@ impl Rollouts {
                 Author { by: rollout.by.clone(), at: rollout.at, reason: rollout.reason.clone() };
             entry.author = same.and_then(|it| it.author.clone()).or(Some(author));
             entry.accept =
-                &rollout.terms.accept | &same.map(|it| it.accept.clone()).unwrap_or_default();
+                &rollout.options.accept | &same.map(|it| it.accept.clone()).unwrap_or_default();
             entry.set = entry.set.or_else(|| earlier.next_back()?.set.clone());
             self.entries.retain(|it| (&it.change, &it.shape) != (&entry.change, &entry.shape));
             self.entries.push(RecordEntry { rollout: rollout.id.clone(), at: rollout.at, ..entry });

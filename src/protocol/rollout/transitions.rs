@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use super::{End, Mark, Pause, Phase, Review, Rollout, Seat, Sighted};
+use super::{End, NodePhase, NodeStatus, OutcomeReport, Pause, Phase, Review, Rollout};
 use crate::change::Component;
 
 const MOST_INTERRUPTIONS: u32 = 3;
@@ -11,7 +11,7 @@ const LONGEST_NOTE: usize = 2000;
 
 /// What a master has to do now. A report counts only while its duty is still the same.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Duty {
+pub struct Assignment {
     pub round: u32,
     pub task: Task,
 }
@@ -53,47 +53,49 @@ pub enum Report {
     LockedOut(String),
     /// A corrective change took the run over, and may have kept its edit.
     Overtaken(String),
-    Outcomes(Vec<Sighted>),
+    Outcomes(Vec<OutcomeReport>),
 }
 
 impl Rollout {
-    pub fn duty(&self, node: &str) -> Option<Duty> {
-        let seat = self.seats.iter().find(|seat| seat.node == node)?;
-        let is_next = || self.next_master() == Some(seat);
-        let task = match (self.phase, seat.mark) {
+    pub fn assignment(&self, node: &str) -> Option<Assignment> {
+        let status = self.nodes.iter().find(|status| status.node == node)?;
+        let is_next = || self.next_master() == Some(status);
+        let task = match (self.phase, status.mark) {
             _ if self.pause == Some(Pause::Failure) => return None,
-            (Phase::Review, Mark::Due) => Task::Review,
-            (Phase::Change, Mark::Due) if self.pause.is_none() && is_next() => Task::Await,
-            (Phase::Change | Phase::Lead(_), Mark::Running | Mark::Stuck) => Task::Run,
-            (Phase::Lead(component), Mark::Due) => {
+            (Phase::Review, NodePhase::Due) => Task::Review,
+            (Phase::Change, NodePhase::Due) if self.pause.is_none() && is_next() => Task::Await,
+            (Phase::Change | Phase::Lead(_), NodePhase::Running | NodePhase::Stuck) => Task::Run,
+            (Phase::Lead(component), NodePhase::Due) => {
                 let may_hand_over = self.pause.is_none() && !self.is_busy();
-                (may_hand_over || !self.is_unchanged(seat, component))
+                (may_hand_over || !self.is_unchanged(status, component))
                     .then_some(Task::Lead(component))?
             }
-            (Phase::Verify, Mark::Due) => Task::Verify,
-            (Phase::Outcomes, Mark::Due) => Task::Outcomes,
+            (Phase::Verify, NodePhase::Due) => Task::Verify,
+            (Phase::Outcomes, NodePhase::Due) => Task::Outcomes,
             _ => return None,
         };
-        Some(Duty { round: self.round, task })
+        Some(Assignment { round: self.round, task })
     }
 
-    pub fn hear(&mut self, node: &str, duty: Duty, report: Report) {
-        let (current, exhausted) = (self.duty(node) == Some(duty), self.out_of_hand_overs());
+    pub fn record_report(&mut self, node: &str, assignment: Assignment, report: Report) {
+        let (current, exhausted) =
+            (self.assignment(node) == Some(assignment), self.out_of_hand_overs());
         let electing = if let Phase::Lead(component) = self.phase { Some(component) } else { None };
-        let Some(seat) = self.seats.iter_mut().find(|seat| current && seat.node == node) else {
+        let Some(status) = self.nodes.iter_mut().find(|status| current && status.node == node)
+        else {
             return;
         };
         let brief = |text: String| Some(text.chars().take(LONGEST_NOTE).collect());
-        (seat.mark, seat.note) = match report {
-            Report::Waiting(reason) => (seat.mark, brief(reason)),
+        (status.mark, status.note) = match report {
+            Report::Waiting(reason) => (status.mark, brief(reason)),
             Report::Reviewed(review) => {
                 if self.pass == 0 {
-                    seat.worked.clone_from(&review.works);
+                    status.worked.clone_from(&review.works);
                 }
-                seat.touched |= review.reencrypted;
-                seat.changed.extend(review.reencrypted.then_some(self.pass));
-                seat.review = review;
-                (Mark::Done, None)
+                status.touched |= review.reencrypted;
+                status.changed.extend(review.reencrypted.then_some(self.pass));
+                status.review = review;
+                (NodePhase::Done, None)
             }
             Report::Yielded(first) => {
                 self.put_first(&first);
@@ -102,67 +104,67 @@ impl Rollout {
             }
             Report::Led => {
                 self.led.extend(electing);
-                (Mark::Done, None)
+                (NodePhase::Done, None)
             }
-            Report::Ready if exhausted.is_some() => (Mark::Failed, exhausted),
+            Report::Ready if exhausted.is_some() => (NodePhase::Failed, exhausted),
             // A hand-over leaves the master's copy unchanged, and it may win again.
             Report::Changed | Report::Done if electing.is_some() => {
-                seat.touched |= report == Report::Changed;
+                status.touched |= report == Report::Changed;
                 self.hand_overs += 1;
-                (Mark::Due, None)
+                (NodePhase::Due, None)
             }
-            Report::Overtaken(reason) if electing.is_some() => (Mark::Failed, brief(reason)),
+            Report::Overtaken(reason) if electing.is_some() => (NodePhase::Failed, brief(reason)),
             Report::Ready => {
                 self.round += 1;
-                if !self.backing && electing.is_none() && self.passes[self.pass].irreversible {
+                if !self.rolling_back && electing.is_none() && self.passes[self.pass].irreversible {
                     self.pinned = self.pinned.max(self.pass + 1);
                 }
-                (Mark::Running, None)
+                (NodePhase::Running, None)
             }
             Report::Changed => {
-                seat.touched = true;
-                if self.backing {
-                    seat.changed.remove(&self.pass)
+                status.touched = true;
+                if self.rolling_back {
+                    status.changed.remove(&self.pass)
                 } else {
-                    seat.changed.insert(self.pass)
+                    status.changed.insert(self.pass)
                 };
-                (Mark::Done, None)
+                (NodePhase::Done, None)
             }
             Report::Done => {
-                if self.backing && self.phase == Phase::Change {
-                    seat.changed.remove(&self.pass);
+                if self.rolling_back && self.phase == Phase::Change {
+                    status.changed.remove(&self.pass);
                 } else if self.phase == Phase::Change {
                     // Somebody has applied the change there since the review.
-                    seat.review.plan = None;
-                    seat.review.elects.clear();
+                    status.review.plan = None;
+                    status.review.elects.clear();
                 }
-                (Mark::Done, None)
+                (NodePhase::Done, None)
             }
             Report::Interrupted => {
-                seat.interruptions += 1;
-                match seat.interruptions {
-                    ..MOST_INTERRUPTIONS => (Mark::Due, None),
-                    _ => (Mark::Failed, Some("its run keeps being interrupted".into())),
+                status.interruptions += 1;
+                match status.interruptions {
+                    ..MOST_INTERRUPTIONS => (NodePhase::Due, None),
+                    _ => (NodePhase::Failed, Some("its run keeps being interrupted".into())),
                 }
             }
-            Report::HeldBack(reason) => (Mark::Due, brief(reason)),
-            Report::Stuck(reason) => (Mark::Stuck, brief(reason)),
+            Report::HeldBack(reason) => (NodePhase::Due, brief(reason)),
+            Report::Stuck(reason) => (NodePhase::Stuck, brief(reason)),
             Report::Failed { reason, touched } => {
-                seat.touched |= touched;
-                (Mark::Failed, brief(reason))
+                status.touched |= touched;
+                (NodePhase::Failed, brief(reason))
             }
             Report::LockedOut(reason) => {
                 self.locked_out = true;
-                (Mark::Failed, brief(reason))
+                (NodePhase::Failed, brief(reason))
             }
             Report::Overtaken(reason) => {
-                seat.touched = true;
-                seat.changed.insert(self.pass);
-                (Mark::Failed, brief(reason))
+                status.touched = true;
+                status.changed.insert(self.pass);
+                (NodePhase::Failed, brief(reason))
             }
             Report::Outcomes(outcomes) => {
-                seat.outcomes = outcomes;
-                (Mark::Done, None)
+                status.outcomes = outcomes;
+                (NodePhase::Done, None)
             }
         };
         self.advance();
@@ -170,45 +172,52 @@ impl Rollout {
 
     /// Whether the rollout waits for a master that is not in the middle of its turn.
     pub fn awaits(&self, node: &str) -> bool {
-        self.pause.is_none() && self.duty(node).is_some_and(|duty| duty.task != Task::Run)
+        self.pause.is_none()
+            && self.assignment(node).is_some_and(|assignment| assignment.task != Task::Run)
     }
 
     /// For a master whose agent has not come back. What it has not proven counts as failed.
     pub fn give_up_on(&mut self, node: &str, waited: Duration) {
-        let Some(duty) = self.duty(node).filter(|_| self.awaits(node)) else { return };
+        let Some(assignment) = self.assignment(node).filter(|_| self.awaits(node)) else { return };
         let reason = format!("its agent has been gone for {}", humantime::format_duration(waited));
-        if self.backing && self.phase == Phase::Change {
+        if self.rolling_back && self.phase == Phase::Change {
             // It is given its turn, so that the rollback needs no word from anybody once it is back.
-            self.hear(node, duty, Report::Ready);
-            self.hear(node, Duty { round: self.round, task: Task::Run }, Report::Stuck(reason));
+            self.record_report(node, assignment, Report::Ready);
+            self.record_report(
+                node,
+                Assignment { round: self.round, task: Task::Run },
+                Report::Stuck(reason),
+            );
         } else {
-            self.hear(node, duty, Report::Failed { reason, touched: false });
+            self.record_report(node, assignment, Report::Failed { reason, touched: false });
         }
     }
 
     /// Stops waiting for masters without an agent, where that loses nothing.
     pub fn miss(&mut self, is_alive: impl Fn(&str) -> bool) {
         let mark = match self.phase {
-            Phase::Review if !self.has_touched() => Mark::Failed,
-            Phase::Verify if self.backing => Mark::Done,
-            Phase::Outcomes => Mark::Done,
+            Phase::Review if !self.has_touched() => NodePhase::Failed,
+            Phase::Verify if self.rolling_back => NodePhase::Done,
+            Phase::Outcomes => NodePhase::Done,
             // The others need not keep a bad change for its sake.
-            Phase::Change if self.backing && !self.is_busy() => {
+            Phase::Change if self.rolling_back && !self.is_busy() => {
                 return self.put_absent_last(is_alive);
             }
             _ => return,
         };
-        for seat in
-            self.seats.iter_mut().filter(|seat| seat.mark == Mark::Due && !is_alive(&seat.node))
+        for status in self
+            .nodes
+            .iter_mut()
+            .filter(|status| status.mark == NodePhase::Due && !is_alive(&status.node))
         {
-            (seat.mark, seat.note) = (mark, Some("its agent is gone".into()));
+            (status.mark, status.note) = (mark, Some("its agent is gone".into()));
         }
         self.advance();
     }
 
     /// Nothing holds back a rollback.
     pub fn pause(&mut self, by: &str) {
-        if !self.backing {
+        if !self.rolling_back {
             self.pause.get_or_insert_with(|| Pause::By(by.into()));
         }
     }
@@ -217,24 +226,24 @@ impl Rollout {
     pub fn resume(&mut self) {
         if self.pause.take() == Some(Pause::Failure) {
             (self.round, self.hand_overs) = (self.round + 1, 0);
-            if self.backing {
+            if self.rolling_back {
                 self.later_fault = None;
             } else {
                 (self.fault, self.retried) = (None, true);
             }
-            for seat in self
-                .seats
+            for status in self
+                .nodes
                 .iter_mut()
-                .filter(|seat| seat.mark == Mark::Failed || self.phase == Phase::Review)
+                .filter(|status| status.mark == NodePhase::Failed || self.phase == Phase::Review)
             {
-                (seat.mark, seat.note, seat.interruptions) = (Mark::Due, None, 0);
+                (status.mark, status.note, status.interruptions) = (NodePhase::Due, None, 0);
             }
         }
     }
 
     /// Turns round, once the master that is at work has finished.
     pub fn abort(&mut self, by: &str) {
-        if self.backing {
+        if self.rolling_back {
             return self.resume();
         }
         self.aborted_by.get_or_insert_with(|| by.into());
@@ -252,13 +261,13 @@ impl Rollout {
     }
 
     pub fn has_touched(&self) -> bool {
-        self.seats.iter().any(|seat| seat.touched)
+        self.nodes.iter().any(|status| status.touched)
     }
 
     /// What the masters with this mark say, each text once with all that say it.
-    pub fn notes(&self, mark: Mark) -> Vec<String> {
-        let marked = self.seats.iter().filter(|seat| seat.mark == mark);
-        let notes = marked.map(|seat| (&seat.node, seat.note.as_deref().unwrap_or_default()));
+    pub fn notes(&self, mark: NodePhase) -> Vec<String> {
+        let marked = self.nodes.iter().filter(|status| status.mark == mark);
+        let notes = marked.map(|status| (&status.node, status.note.as_deref().unwrap_or_default()));
         let line = |(note, nodes)| format!("{}: {note}", crate::list(nodes));
         crate::alike(notes).into_iter().map(line).collect()
     }
@@ -270,28 +279,28 @@ impl Rollout {
         {
             return;
         }
-        let waiting = self.seats.iter().any(|seat| seat.mark == Mark::Due);
-        let failures = self.notes(Mark::Failed);
-        if self.aborted_by.is_some() && !self.backing && self.is_active() {
-            return self.turn_round();
+        let waiting = self.nodes.iter().any(|status| status.mark == NodePhase::Due);
+        let failures = self.notes(NodePhase::Failed);
+        if self.aborted_by.is_some() && !self.rolling_back && self.is_active() {
+            return self.begin_rollback();
         }
         // Every master gets to say what it has against a change.
         let still_reviewing = waiting && self.phase == Phase::Review;
         if !failures.is_empty() && !still_reviewing {
             return self.fail(failures.join("\n"));
         }
-        if self.phase == Phase::Change && !self.backing {
-            let changed = self.seats.iter().filter(|seat| !seat.changed.is_empty()).count();
-            let at_canary = self.terms.canary.is_some_and(|canary| changed >= canary);
+        if self.phase == Phase::Change && !self.rolling_back {
+            let changed = self.nodes.iter().filter(|status| !status.changed.is_empty()).count();
+            let at_canary = self.options.canary.is_some_and(|canary| changed >= canary);
             if let Some(component) = self.unproven_leader(at_canary) {
                 return self.begin_election(component);
             }
             let more_to_come = waiting || self.pass + 1 < self.passes.len();
-            if self.terms.canary.take_if(|_| at_canary).is_some() && more_to_come {
+            if self.options.canary.take_if(|_| at_canary).is_some() && more_to_come {
                 self.pause.get_or_insert(Pause::Canary);
             }
         }
-        match (self.phase, self.backing) {
+        match (self.phase, self.rolling_back) {
             (Phase::Lead(component), _) if self.led.contains(&component) => self.take_turns(),
             (Phase::Lead(_), _) => {}
             _ if waiting => {}
@@ -304,10 +313,11 @@ impl Rollout {
         }
     }
 
-    pub(super) fn enter(&mut self, phase: Phase, is_due: impl Fn(&Seat) -> bool) {
+    pub(super) fn enter(&mut self, phase: Phase, is_due: impl Fn(&NodeStatus) -> bool) {
         (self.phase, self.round) = (phase, self.round + 1);
-        for seat in &mut self.seats {
-            (seat.mark, seat.note) = (if is_due(seat) { Mark::Due } else { Mark::Done }, None);
+        for status in &mut self.nodes {
+            (status.mark, status.note) =
+                (if is_due(status) { NodePhase::Due } else { NodePhase::Done }, None);
         }
     }
 
@@ -315,13 +325,13 @@ impl Rollout {
         if let Some(difference) = self.differing_source() {
             return self.fail(difference);
         }
-        if self.terms.dry_run {
+        if self.options.dry_run {
             self.phase = Phase::Ended(End::Planned);
-        } else if self.seats.iter().all(|seat| seat.review.plan.is_none()) {
+        } else if self.nodes.iter().all(|status| status.review.plan.is_none()) {
             // The masters write the ConfigMap as they verify.
-            match self.seats.iter_mut().find(|seat| seat.review.writes_config) {
-                Some(seat) => {
-                    seat.touched = true;
+            match self.nodes.iter_mut().find(|status| status.review.writes_config) {
+                Some(status) => {
+                    status.touched = true;
                     self.enter(Phase::Verify, |_| true);
                 }
                 None => self.next_pass(),
@@ -335,16 +345,17 @@ impl Rollout {
 
     fn take_turns(&mut self) {
         let pass = self.pass;
-        self.enter(Phase::Change, |seat| {
-            seat.review.plan.is_some() && !seat.changed.contains(&pass)
+        self.enter(Phase::Change, |status| {
+            status.review.plan.is_some() && !status.changed.contains(&pass)
         });
         self.advance();
     }
 
     fn differing_source(&self) -> Option<String> {
-        let (first, others) = self.seats.split_first()?;
+        let (first, others) = self.nodes.split_first()?;
         first.review.sources.iter().find_map(|(path, digest)| {
-            let odd = others.iter().find(|seat| seat.review.sources.get(path) != Some(digest))?;
+            let odd =
+                others.iter().find(|status| status.review.sources.get(path) != Some(digest))?;
             Some(format!("{} is not the same on {} and {}", path.display(), first.node, odd.node))
         })
     }
@@ -361,28 +372,28 @@ impl Rollout {
     }
 
     fn fail(&mut self, reason: String) {
-        *(if self.backing { &mut self.later_fault } else { &mut self.fault }) = Some(reason);
-        let changed = self.seats.iter().any(|seat| !seat.changed.is_empty());
-        let cannot_undo = self.terms.only_halt || self.reverts || self.pinned > 0;
-        if self.backing || changed && cannot_undo {
+        *(if self.rolling_back { &mut self.later_fault } else { &mut self.fault }) = Some(reason);
+        let changed = self.nodes.iter().any(|status| !status.changed.is_empty());
+        let cannot_undo = self.options.only_halt || self.reverts || self.pinned > 0;
+        if self.rolling_back || changed && cannot_undo {
             self.pause = Some(Pause::Failure);
         } else {
-            self.turn_round();
+            self.begin_rollback();
         }
     }
 
-    fn turn_round(&mut self) {
-        (self.backing, self.pause) = (true, None);
+    fn begin_rollback(&mut self) {
+        (self.rolling_back, self.pause) = (true, None);
         self.reverse_order();
         self.undo_next();
     }
 
     fn undo_next(&mut self) {
-        let newest = self.seats.iter().filter_map(|seat| seat.changed.last().copied()).max();
+        let newest = self.nodes.iter().filter_map(|status| status.changed.last().copied()).max();
         match newest {
             Some(pass) if pass >= self.pinned && !self.reverts => {
                 self.pass = pass;
-                self.enter(Phase::Change, |seat| seat.changed.contains(&pass));
+                self.enter(Phase::Change, |status| status.changed.contains(&pass));
             }
             // What is pinned, or has been reverted, stays.
             Some(_) => self.phase = Phase::Ended(End::Abandoned),

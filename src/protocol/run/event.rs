@@ -29,7 +29,8 @@ pub struct Start {
     pub user: String,
     pub boot: String,
     pub goal: Goal,
-    pub consent: Consent,
+    #[serde(rename = "consent")]
+    pub options: RunOptions,
     /// Runs that needed a person, whose lock and stopped agents this run takes over; newest first.
     pub inherits: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -49,7 +50,7 @@ pub struct Part {
 /// What the operator agreed to.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Consent {
+pub struct RunOptions {
     /// The digest of the plan that was reviewed.
     pub expect: Option<String>,
     /// As `expect`, for a rollout, whose record has only the keyed hash of that digest.

@@ -1,7 +1,7 @@
 //! What a run is excused. The rule behind all of it: what is already broken never blocks its own
 //! repair or revert.
 
-use super::event::{Consent, Direction, Start};
+use super::event::{Direction, RunOptions, Start};
 use super::goal::Goal;
 use super::state::State;
 
@@ -25,17 +25,17 @@ pub struct Policy {
 
 impl Policy {
     /// Before the run, and before anybody has looked at the master.
-    pub fn new(goal: &Goal, consent: &Consent, takes_over: bool) -> Self {
+    pub fn new(goal: &Goal, options: &RunOptions, takes_over: bool) -> Self {
         Self {
             applies: goal.applies(),
             reverts: goal.is_revert(),
-            breaks_glass: consent.break_glass.is_some(),
+            breaks_glass: options.break_glass.is_some(),
             takes_over,
             is_master_broken: false,
-            rolls_back: consent.rolling_back,
+            rolls_back: options.rolling_back,
             is_undoing: false,
             has_disrupted: false,
-            allows_outage: consent.allow_outage,
+            allows_outage: options.allow_outage,
         }
     }
 
@@ -49,7 +49,7 @@ impl Policy {
             is_undoing: state.direction == Direction::Undo,
             has_disrupted: state.disrupted,
             allows_outage: state.allow_outage,
-            ..Self::new(&start.goal, &start.consent, !start.inherits.is_empty())
+            ..Self::new(&start.goal, &start.options, !start.inherits.is_empty())
         }
     }
 

@@ -4,7 +4,7 @@ use super::{Master, NOW, Run, World, name};
 use crate::agent::rollout_worker::run;
 use crate::checks::quorum;
 use crate::observe::peers::Voter;
-use crate::protocol::lock::{Claim, Parting};
+use crate::protocol::lock::{Claim, ReleaseRecord};
 use crate::protocol::records::Claimant;
 use crate::protocol::rollout::{self, Report, Task};
 use crate::protocol::run::event::{Cause, Direction, Event, FORMAT, Start, Step};
@@ -30,7 +30,7 @@ impl World {
             user: String::new(),
             boot,
             goal,
-            consent: Default::default(),
+            options: Default::default(),
             inherits: vec![],
             part: None,
         };
@@ -41,17 +41,19 @@ impl World {
         master.runs.push(Run { claim, round, state: State::new(&start), cleared: false });
     }
 
-    pub(super) fn duty(&mut self, m: usize) -> Option<()> {
-        let (duty, master) = (self.rollout.duty(&name(m))?, &self.masters[m]);
-        let report = match (duty.task, master.runs.iter().find(|run| run.round == Some(duty.round)))
-        {
+    pub(super) fn assignment(&mut self, m: usize) -> Option<()> {
+        let (assignment, master) = (self.rollout.assignment(&name(m))?, &self.masters[m]);
+        let report = match (
+            assignment.task,
+            master.runs.iter().find(|run| run.round == Some(assignment.round)),
+        ) {
             (Task::Await, _) => Report::Ready,
             (Task::Run, Some(run)) => run::report("", &run.state)?,
             (Task::Run, None) if master.open().is_some_and(|run| run.state.is_stuck()) => {
                 Report::Failed { reason: String::new(), touched: false }
             }
             (Task::Run, None) => {
-                return master.open().is_none().then(|| self.begin(m, Some(duty.round)));
+                return master.open().is_none().then(|| self.begin(m, Some(assignment.round)));
             }
             (Task::Lead(_), _) if self.leader != m => return None,
             (Task::Lead(_), _) if master.has_change => Report::Led,
@@ -64,7 +66,7 @@ impl World {
         };
         self.change_has_led |= report == Report::Led;
         // The second is a report whose reply was lost.
-        (0..2).for_each(|_| self.rollout.hear(&name(m), duty, report.clone()));
+        (0..2).for_each(|_| self.rollout.record_report(&name(m), assignment, report.clone()));
         Some(())
     }
 
@@ -88,16 +90,16 @@ impl World {
                 match self.rollout.phase {
                     _ if run.round.is_none() => {}
                     rollout::Phase::Lead(_) => self.leader = 0,
-                    _ => self.masters[m].has_change = forward != self.rollout.backing,
+                    _ => self.masters[m].has_change = forward != self.rollout.rolling_back,
                 }
                 run.end(step, None);
             }
             Step::Write => {
-                let (unwell, ours) =
-                    (self.masters[m].down, run.claim.holder(&self.board).is_some());
-                let needs_etcd = run.state.needs_etcd(unwell);
+                let (unhealthy, ours) =
+                    (self.masters[m].down, run.claim.holder(&self.cluster_state).is_some());
+                let needs_etcd = run.state.needs_etcd(unhealthy);
                 let counted_down =
-                    !needs_etcd && unwell && self.board.is_marked_down(None, &name(m));
+                    !needs_etcd && unhealthy && self.cluster_state.is_marked_down(None, &name(m));
                 if linked && !ours && !counted_down {
                     self.queue(&run)?;
                 } else if if linked { self.would_cost_quorum(m) } else { needs_etcd } {
@@ -114,13 +116,21 @@ impl World {
             }
             Step::Hold => {
                 if linked {
-                    self.commit(run.claim.give_up(&self.board, "hold", &Parting::default()));
+                    self.commit(run.claim.give_up(
+                        &self.cluster_state,
+                        "hold",
+                        &ReleaseRecord::default(),
+                    ));
                     self.withdraw(m);
                 }
                 run.end(step, None);
             }
             Step::Release => {
-                self.commit(linked.then(|| run.claim.release(&self.board, &Parting::default()))?);
+                self.commit(
+                    linked.then(|| {
+                        run.claim.release(&self.cluster_state, &ReleaseRecord::default())
+                    })?,
+                );
                 self.withdraw(m);
                 run.end(step, None);
             }
@@ -132,11 +142,11 @@ impl World {
 
     /// Joins the queue, or takes the lock and says so. `None` while it must wait.
     fn queue(&mut self, run: &Run) -> Option<bool> {
-        if !self.board.is_present(&run.claim.who.run) {
-            self.board.present.push(run.claim.who.clone());
+        if !self.cluster_state.is_present(&run.claim.who.run) {
+            self.cluster_state.present.push(run.claim.who.clone());
             return Some(false);
         }
-        self.commit(run.claim.take(&self.board, "", NOW).ok()?);
+        self.commit(run.claim.take(&self.cluster_state, "", NOW).ok()?);
         Some(true)
     }
 
@@ -147,7 +157,7 @@ impl World {
             label: String::new(),
             local: index == m,
             health: if master.down || master.cut_off { Err(String::new()) } else { Ok(()) },
-            marked_down: self.board.is_marked_down(None, &name(index)),
+            marked_down: self.cluster_state.is_marked_down(None, &name(index)),
         };
         quorum::quorum("", &self.masters.iter().enumerate().map(voter).collect::<Vec<_>>(), false)
             .verdict

@@ -11,8 +11,8 @@ use jiff::Timestamp;
 
 use crate::change::Component;
 use crate::protocol::lock::{self, Claim};
-use crate::protocol::records::{Board, Lock, Override, Write};
-use crate::protocol::rollout::{Duty, PassHead, Report, Review, Rollout, Seat, Task};
+use crate::protocol::records::{ClusterState, Lock, Override, Write};
+use crate::protocol::rollout::{Assignment, NodeStatus, PassHead, Report, Review, Rollout, Task};
 use crate::protocol::run::event::{Cause, Event, Fault, Record, Step};
 use crate::protocol::run::state::{Phase, State};
 
@@ -22,7 +22,7 @@ const NOW: Timestamp = Timestamp::UNIX_EPOCH;
 pub enum Action {
     // What an agent does by itself.
     Step(usize),
-    Duty(usize),
+    Assignment(usize),
     Apply(usize),
     Acknowledge(usize),
     /// The lease of an agent that is dead or cut off runs out.
@@ -51,7 +51,7 @@ pub enum Action {
 
 impl Action {
     pub fn work(master: usize) -> impl Iterator<Item = Self> {
-        [Self::Step, Self::Duty, Self::Apply, Self::Acknowledge, Self::Lapse, Self::GiveUp]
+        [Self::Step, Self::Assignment, Self::Apply, Self::Acknowledge, Self::Lapse, Self::GiveUp]
             .into_iter()
             .map(move |action| action(master))
     }
@@ -94,14 +94,14 @@ pub struct Master {
     down: bool,
     has_change: bool,
     /// A person is about to run `apply` here.
-    wishes: bool,
+    requests: bool,
     /// Oldest first.
     runs: Vec<Run>,
 }
 
 #[derive(Debug, Clone)]
 pub struct World {
-    pub board: Board,
+    pub cluster_state: ClusterState,
     pub rollout: Rollout,
     pub masters: Vec<Master>,
     pub forced: bool,
@@ -161,20 +161,33 @@ impl Master {
 impl World {
     /// Every master has passed its review, and a person is about to `apply` something on the last.
     pub fn new(count: usize, leader: usize, faults: u8) -> Self {
-        let seats =
-            (0..count).map(|master| Seat { node: name(master), ..Seat::default() }).collect();
+        let nodes = (0..count)
+            .map(|master| NodeStatus { node: name(master), ..NodeStatus::default() })
+            .collect();
         let mut rollout =
-            Rollout { seats, passes: vec![PassHead::default()], ..Rollout::default() };
+            Rollout { nodes, passes: vec![PassHead::default()], ..Rollout::default() };
         for node in (0..count).map(name) {
             let (works, elects) = ([Component::Scheduler].into(), [Component::Scheduler].into());
             let review = Review { plan: Some(String::new()), works, elects, ..Review::default() };
-            rollout.hear(&node, Duty { round: 0, task: Task::Review }, Report::Reviewed(review));
+            rollout.record_report(
+                &node,
+                Assignment { round: 0, task: Task::Review },
+                Report::Reviewed(review),
+            );
         }
         let masters = (0..count)
-            .map(|master| Master { wishes: master + 1 == count, ..Master::default() })
+            .map(|master| Master { requests: master + 1 == count, ..Master::default() })
             .collect();
-        let board = Board::default();
-        Self { board, rollout, masters, forced: false, leader, change_has_led: false, faults }
+        let cluster_state = ClusterState::default();
+        Self {
+            cluster_state,
+            rollout,
+            masters,
+            forced: false,
+            leader,
+            change_has_led: false,
+            faults,
+        }
     }
 
     /// `None` if it cannot happen, or changes nothing.
@@ -196,11 +209,15 @@ impl World {
             Step(m) | Fail(m) | Pause(m) | LoseReply(m) | Recover(m) => {
                 !self.masters[m].dead && self.masters[m].open().is_some()
             }
-            Duty(m) => !self.masters[m].is_gone() && self.rollout.duty(&name(m)).is_some(),
+            Assignment(m) => {
+                !self.masters[m].is_gone() && self.rollout.assignment(&name(m)).is_some()
+            }
             Acknowledge(m) => !self.masters[m].is_gone() && !self.acknowledgement(m).is_empty(),
             Partition(m) => !self.masters[m].is_gone(),
             Apply(m) => {
-                !self.masters[m].dead && self.masters[m].wishes && self.masters[m].open().is_none()
+                !self.masters[m].dead
+                    && self.masters[m].requests
+                    && self.masters[m].open().is_none()
             }
             DieLeading(m) => self.leader == m && self.masters[m].has_change && !self.change_has_led,
             Lapse(m) => self.masters[m].is_gone(),
@@ -208,7 +225,7 @@ impl World {
             Boot(m) => self.masters[m].dead,
             Heal(m) => self.masters[m].cut_off,
             Crash(m) | PowerCut(m) => !self.masters[m].dead,
-            Force | Expire => self.board.lock != Lock::Free,
+            Force | Expire => self.cluster_state.lock != Lock::Free,
         };
         let mut next = possible.then(|| self.clone())?;
         next.happen(action)?;
@@ -219,9 +236,9 @@ impl World {
     fn happen(&mut self, action: Action) -> Option<()> {
         match action {
             Action::Step(m) => self.step(m)?,
-            Action::Duty(m) => self.duty(m)?,
+            Action::Assignment(m) => self.assignment(m)?,
             Action::Apply(m) => {
-                self.masters[m].wishes = false;
+                self.masters[m].requests = false;
                 self.begin(m, None);
             }
             Action::Acknowledge(m) => self.commit(self.acknowledgement(m)),
@@ -236,7 +253,8 @@ impl World {
             Action::GiveUp(m) => {
                 // The limit is far longer than any step takes.
                 let at_work = |other| {
-                    self.after(Action::Step(other)).or_else(|| self.after(Action::Duty(other)))
+                    self.after(Action::Step(other))
+                        .or_else(|| self.after(Action::Assignment(other)))
                 };
                 (0..self.masters.len()).find_map(at_work).is_none().then_some(())?;
                 self.rollout.give_up_on(&name(m), Duration::ZERO);
@@ -244,11 +262,11 @@ impl World {
             Action::DieLeading(m) => {
                 let failed = Report::Failed { reason: String::new(), touched: false };
                 // In its own turn, it is the run's proof that fails.
-                let duty = self
+                let assignment = self
                     .rollout
-                    .duty(&name(m))
-                    .filter(|duty| matches!(duty.task, Task::Lead(_)))?;
-                self.rollout.hear(&name(m), duty, failed);
+                    .assignment(&name(m))
+                    .filter(|assignment| matches!(assignment.task, Task::Lead(_)))?;
+                self.rollout.record_report(&name(m), assignment, failed);
             }
             Action::Boot(m) | Action::Recover(m) => {
                 let by_person = action == Action::Recover(m);
@@ -284,7 +302,7 @@ impl World {
                 let run = self.masters[m].runs.last_mut()?;
                 match run.state.phase {
                     Phase::At(Step::Lock) => run.end(Step::Lock, Some(Cause::LockBusy)),
-                    Phase::At(Step::Check) if run.round.is_some() && !self.rollout.backing => {
+                    Phase::At(Step::Check) if run.round.is_some() && !self.rollout.rolling_back => {
                         run.end(Step::Check, Some(Cause::Cancelled))
                     }
                     Phase::At(Step::Verify) => run.end(Step::Verify, Some(Cause::Broke)),
@@ -292,9 +310,9 @@ impl World {
                 }
             }
             Action::Force | Action::Expire => {
-                let Lock::Held(holder) = self.board.lock.clone() else { return None };
+                let Lock::Held(holder) = self.cluster_state.lock.clone() else { return None };
                 if action == Action::Expire {
-                    return (!self.board.is_present(&holder.who.run))
+                    return (!self.cluster_state.is_present(&holder.who.run))
                         .then(|| self.commit(vec![Write::Unlock]));
                 }
                 let record = Override {
@@ -304,7 +322,7 @@ impl World {
                     reason: String::new(),
                     at: NOW,
                 };
-                self.commit(lock::force(&self.board, &record, false));
+                self.commit(lock::force(&self.cluster_state, &record, false));
                 self.forced = true;
             }
         }
@@ -316,20 +334,20 @@ impl World {
             return Vec::new();
         }
         let ended = self.masters[m].runs.iter().map(|run| run.claim.who.run.clone()).collect();
-        lock::acknowledge(&self.board, &name(m), &ended)
+        lock::acknowledge(&self.cluster_state, &name(m), &ended)
     }
 
     fn withdraw(&mut self, m: usize) {
-        self.board.present.retain(|who| who.node != name(m));
+        self.cluster_state.present.retain(|who| who.node != name(m));
     }
 
     fn commit(&mut self, writes: Vec<Write>) {
         for write in writes {
             match write {
-                Write::Lock(holder) => self.board.lock = Lock::Held(holder),
-                Write::Unlock => self.board.lock = Lock::Free,
-                Write::Down(who) => self.board.down.push(who),
-                Write::Up { node } => self.board.down.retain(|who| who.node != node),
+                Write::Lock(holder) => self.cluster_state.lock = Lock::Held(holder),
+                Write::Unlock => self.cluster_state.lock = Lock::Free,
+                Write::Down(who) => self.cluster_state.down.push(who),
+                Write::Up { node } => self.cluster_state.down.retain(|who| who.node != node),
                 _ => {}
             }
         }
@@ -359,8 +377,9 @@ impl World {
             master.is_gone() || master.open().is_some_and(|run| run.state.is_stuck())
         };
         let explained = |m: usize| {
-            let obstacle =
-                self.masters[m].open().and_then(|run| run.claim.take(&self.board, "", NOW).err());
+            let obstacle = self.masters[m]
+                .open()
+                .and_then(|run| run.claim.take(&self.cluster_state, "", NOW).err());
             culprit(&self.masters[m])
                 || obstacle.is_some_and(|text| {
                     (0..self.masters.len()).any(|other| {
@@ -369,37 +388,44 @@ impl World {
                 })
         };
         // Whoever watches an election waits only for the master that hands over.
-        let is_on_duty = |&m: &usize| {
-            let watches = |duty: Duty| matches!(duty.task, Task::Lead(_)) && self.rollout.is_busy();
-            self.rollout.duty(&name(m)).is_some_and(|duty| !watches(duty))
+        let is_assigned = |&m: &usize| {
+            let watches = |assignment: Assignment| {
+                matches!(assignment.task, Task::Lead(_)) && self.rollout.is_busy()
+            };
+            self.rollout.assignment(&name(m)).is_some_and(|assignment| !watches(assignment))
         };
-        let on_duty: Vec<_> = (0..self.masters.len()).filter(is_on_duty).collect();
+        let assigned: Vec<_> = (0..self.masters.len()).filter(is_assigned).collect();
         (0..self.masters.len())
-            .filter(|&m| self.masters[m].open().is_some() || on_duty.contains(&m))
+            .filter(|&m| self.masters[m].open().is_some() || assigned.contains(&m))
             .all(explained)
-            && (!on_duty.is_empty() || !self.rollout.is_active() || self.rollout.needs_person())
+            && (!assigned.is_empty() || !self.rollout.is_active() || self.rollout.needs_person())
     }
 }
 
 /// All that decides what can happen next. Texts, times and the count of passes do not.
 impl Hash for World {
     fn hash<H: Hasher>(&self, hasher: &mut H) {
-        let Self { board, rollout, masters, forced, leader, change_has_led, faults } = self;
+        let Self { cluster_state, rollout, masters, forced, leader, change_has_led, faults } = self;
         (leader, change_has_led, &rollout.led).hash(hasher);
-        let holder = if let Lock::Held(holder) = &board.lock {
+        let holder = if let Lock::Held(holder) = &cluster_state.lock {
             Some((&holder.who.run, holder.needs_person))
         } else {
             None
         };
-        (holder, forced, faults, board.present.len(), board.down.len()).hash(hasher);
-        board.present.iter().chain(&board.down).for_each(|who| who.run.hash(hasher));
-        (rollout.state(), discriminant(&rollout.phase), rollout.round, rollout.backing)
+        (holder, forced, faults, cluster_state.present.len(), cluster_state.down.len())
             .hash(hasher);
-        for Seat { node, mark, changed, touched, interruptions, .. } in &rollout.seats {
+        cluster_state
+            .present
+            .iter()
+            .chain(&cluster_state.down)
+            .for_each(|who| who.run.hash(hasher));
+        (rollout.state(), discriminant(&rollout.phase), rollout.round, rollout.rolling_back)
+            .hash(hasher);
+        for NodeStatus { node, mark, changed, touched, interruptions, .. } in &rollout.nodes {
             (node, *mark as u8, changed, touched, interruptions).hash(hasher);
         }
-        for Master { dead, boots, cut_off, down, has_change, wishes, runs } in masters {
-            (dead, boots, cut_off, down, has_change, wishes, runs.len()).hash(hasher);
+        for Master { dead, boots, cut_off, down, has_change, requests, runs } in masters {
+            (dead, boots, cut_off, down, has_change, requests, runs.len()).hash(hasher);
             for Run { round, state, cleared, .. } in runs {
                 let place = match state.phase {
                     Phase::At(step) => step as u8,

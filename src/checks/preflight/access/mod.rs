@@ -60,11 +60,11 @@ pub async fn checks(master: &Master, node: &Node, goal: &Goal, plan: &Plan) -> V
     };
     let own = from(&before);
     checks.extend(storage::other_cluster(node, &before, &after).await);
-    let sighting = node.sight(APISERVER).await;
-    if sighting.works() && !reverts {
+    let status = node.sight(APISERVER).await;
+    if status.works() && !reverts {
         checks.extend(reach::lost(&before, &after));
     }
-    let sound = sighting.sound().is_ok();
+    let sound = status.sound().is_ok();
     let new_signer = tokens::new_issuer(&before, &after);
     if sound && own.opened.is_empty() && own.lost.is_empty() && new_signer.is_none() {
         return checks;
@@ -145,7 +145,7 @@ async fn peers<'a>(
         return Ok(Vec::new());
     }
     let mirrors = node.api.clone()?.mirrors().await.map_err(|error| error.to_string())?;
-    let board = master.board().await.unwrap_or_default();
+    let cluster_state = master.cluster_state().await.unwrap_or_default();
     let peers = masters.into_iter().map(|peer| {
         let mirror = mirrors.iter().find(|mirror| {
             mirror.pod.container(APISERVER).is_some()
@@ -159,7 +159,7 @@ async fn peers<'a>(
                 APISERVER,
                 &args.unwrap_or_default(),
             )),
-            may_lag: board.fresh_proof(peer.address, master.env.now()).is_some(),
+            may_lag: cluster_state.fresh_proof(peer.address, master.env.now()).is_some(),
             name: peer.name,
         })
     });

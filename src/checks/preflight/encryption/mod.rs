@@ -61,15 +61,15 @@ async fn ask(
     new: Config,
 ) -> Result<Check, String> {
     let chain = |error| cause::chain(&error);
-    let ledger = master.ledger().await.map_err(chain)?;
-    let apiservers = Apiservers::find(node, &ledger).await?;
+    let state_store = master.state_store().await.map_err(chain)?;
+    let apiservers = Apiservers::find(node, &state_store).await?;
     let (loaded, peers) = tokio::join!(apiservers.own(), apiservers.peers());
     let on_disk = on_disk.map(|config| apiservers.blind(config));
     let change = KeyChange { loaded, on_disk, new: apiservers.blind(new), peers };
     let counts = Storage::of(node)?.count(&change.to_count(), &change.configs(), 0).await?;
     let mut check = change.judge(&counts);
     // Only an agent will publish its keys while this waits.
-    let agents = ledger.read().await.map_err(chain)?.agents;
+    let agents = state_store.read().await.map_err(chain)?.agents;
     let has_agent = |peer: &PeerKeys| agents.iter().any(|it| it.address == Some(peer.address));
     if check.verdict == Verdict::Unknown && !change.silent_peers().all(has_agent) {
         check.verdict = Verdict::Fail;

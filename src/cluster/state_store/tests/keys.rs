@@ -4,7 +4,7 @@ fn replace_key(master: &mut Client) {
     master.key = Key::derive(b"new");
 }
 
-fn rekey(master: &mut Client, store: &mut Store) {
+fn rekey(master: &mut Client, store: &mut InMemoryEtcd) {
     for step in [View::begin_rekey, View::next_to_reseal, View::finish_rekey] {
         master.converge(store, step);
     }
@@ -12,7 +12,7 @@ fn rekey(master: &mut Client, store: &mut Store) {
     master.sync(store);
 }
 
-fn rekeyed() -> (Store, [Client; 3]) {
+fn rekeyed() -> (InMemoryEtcd, [Client; 3]) {
     let (mut store, mut masters) = cluster();
     masters.iter_mut().for_each(replace_key);
     rekey(&mut masters[0], &mut store);
@@ -49,9 +49,11 @@ fn a_keyring_that_a_stranger_put_there_is_not_used() {
     let keyring = stranger.key.encrypt(&stranger.view(&store).keyring);
     put_sealed(&stranger, &mut store, &name, &keyring);
     put_sealed(&stranger, &mut store, ROLLOUTS, &rollouts());
-    let board = m1.sync(&mut store);
-    assert!(board.rejection(&name).is_some() && board.rejection(ROLLOUTS).is_some());
-    assert!(board.jobs.contains_key("j"));
+    let cluster_state = m1.sync(&mut store);
+    assert!(
+        cluster_state.rejection(&name).is_some() && cluster_state.rejection(ROLLOUTS).is_some()
+    );
+    assert!(cluster_state.jobs.contains_key("j"));
 }
 
 #[test]
@@ -68,8 +70,8 @@ fn a_key_that_one_master_had_by_mistake_does_not_spread() {
 fn a_new_cluster_on_the_same_host_does_not_trust_the_key_of_the_old_one() {
     let (_, [mut m1, ..]) = cluster();
     replace_key(&mut m1);
-    let board = m1.sync(&mut Store { raft_index: 501, ..Store::new() });
-    assert!(!board.trusts_replaced_key && !board.restored);
+    let cluster_state = m1.sync(&mut InMemoryEtcd { raft_index: 501, ..InMemoryEtcd::new() });
+    assert!(!cluster_state.trusts_replaced_key && !cluster_state.restored);
 }
 
 #[test]
@@ -102,7 +104,12 @@ fn a_write_that_was_sealed_before_a_rekeying_does_not_commit_after_it() {
 fn a_retired_key_seals_nothing_and_a_master_that_missed_the_rekeying_cannot_revive_it() {
     let (mut store, [m1, _, mut was_off]) = rekeyed();
     store.stored.remove(&m1.view(&store).keyring_key());
-    put_sealed(&Client::new("old"), &mut store, EPOCH, &Store::new().new_epoch(String::new()));
+    put_sealed(
+        &Client::new("old"),
+        &mut store,
+        EPOCH,
+        &InMemoryEtcd::new().new_epoch(String::new()),
+    );
     put_sealed(&Client::new("old"), &mut store, ROLLOUTS, &rollouts());
     was_off.sync(&mut store);
     assert!(m1.read(&store).known_rollouts().is_err());
@@ -147,7 +154,7 @@ fn a_lock_reads_the_same_with_and_without_an_epoch_so_that_it_excludes_across_re
     let (mut store, [m1, ..]) = cluster();
     assert!(m1.view(&store).is_sealed_with(&m1.key, LOCK));
 
-    let without_epoch = Store { stored: Default::default(), ..store.clone() };
+    let without_epoch = InMemoryEtcd { stored: Default::default(), ..store.clone() };
     let mut view = m1.view(&without_epoch);
     view.stored.clone_from(&store.stored);
     let holder = Holder { who: who("m2"), step: "lock".into(), since: NOW, needs_person: false };

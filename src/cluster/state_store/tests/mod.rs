@@ -4,7 +4,7 @@ mod unreadable;
 
 use jiff::Timestamp;
 
-use super::in_memory::{Client, Store};
+use super::in_memory::{Client, InMemoryEtcd};
 use super::transaction::Target;
 use super::view::View;
 use crate::change::Component;
@@ -12,19 +12,20 @@ use crate::cluster::Error;
 use crate::protocol::job_record::{Claim, Shared, Switch};
 use crate::protocol::lock;
 use crate::protocol::records::*;
-use crate::protocol::rollout::{Phase, Rollout, Rollouts, Seat};
+use crate::protocol::rollout::{NodeStatus, Phase, Rollout, Rollouts};
 use crate::protocol::seal::Key;
 
 const NOW: Timestamp = Timestamp::UNIX_EPOCH;
-const PAPER: &str = "/quorate/rollouts/r/change";
+const PAYLOAD: &str = "/quorate/rollouts/r/change";
 
 fn who(node: &str) -> Claimant {
     Claimant { node: node.into(), address: None, run: format!("{node}-run"), change: "c".into() }
 }
 
 fn rollouts() -> Rollouts {
-    let seats = ["m1", "m2"].map(|node| Seat { node: node.into(), ..Seat::default() }).into();
-    let active = Rollout { id: "r".into(), seats, phase: Phase::Change, ..Rollout::default() };
+    let nodes =
+        ["m1", "m2"].map(|node| NodeStatus { node: node.into(), ..NodeStatus::default() }).into();
+    let active = Rollout { id: "r".into(), nodes, phase: Phase::Change, ..Rollout::default() };
     Rollouts { recent: vec![active], pinned: ["pinned".into()].into(), ..Rollouts::default() }
 }
 
@@ -35,8 +36,8 @@ fn job() -> Write {
 }
 
 /// Three masters with the key `old`, and a record of each kind that lasts.
-fn cluster() -> (Store, [Client; 3]) {
-    let (mut store, mut masters) = (Store::new(), ["old"; 3].map(Client::new));
+fn cluster() -> (InMemoryEtcd, [Client; 3]) {
+    let (mut store, mut masters) = (InMemoryEtcd::new(), ["old"; 3].map(Client::new));
     let kills_leader = Some(Component::Scheduler);
     let failure = Failure { who: who("m2"), reason: "crashed".into(), at: NOW, kills_leader };
     let writes = [
@@ -49,18 +50,18 @@ fn cluster() -> (Store, [Client; 3]) {
         }),
         Write::Present { who: who("m1"), lease: 9 },
         Write::Down(who("m3")),
-        Write::Fail { change: masters[0].key.pseudonym("bad"), failure },
+        Write::Fail { change: masters[0].key.keyed_hash("bad"), failure },
         job(),
     ];
     masters[0].write(&mut store, &writes).unwrap();
-    put_sealed(&masters[0], &mut store, PAPER, &masters[0].key.encrypt(&"paper"));
+    put_sealed(&masters[0], &mut store, PAYLOAD, &masters[0].key.encrypt(&"paper"));
     for master in &mut masters {
         master.sync(&mut store);
     }
     (store, masters)
 }
 
-fn put_sealed(master: &Client, store: &mut Store, key: &str, body: &impl serde::Serialize) {
+fn put_sealed(master: &Client, store: &mut InMemoryEtcd, key: &str, body: &impl serde::Serialize) {
     loop {
         let (transaction, complete) = master.view(store).transaction(&[Target::put(key, body)]);
         assert!(store.commit(&transaction));
@@ -71,12 +72,17 @@ fn put_sealed(master: &Client, store: &mut Store, key: &str, body: &impl serde::
 }
 
 #[track_caller]
-fn assert_reads_all(master: &Client, store: &Store) {
-    let (view, board) = (master.view(store), master.read(store));
-    assert_eq!(board.rejected, []);
-    assert!(board.rollouts.pinned.contains("pinned") && board.jobs.contains_key("j"));
-    assert!(matches!(&board.lock, Lock::Held(holder) if holder.who == who("m1")));
-    assert_eq!(board.failure(&view.keyring.naming.pseudonym("bad")).unwrap().reason, "crashed");
-    assert_eq!((board.down, board.present), (vec![who("m3")], vec![who("m1")]));
-    assert_eq!(view.paper(PAPER), Ok("paper".to_owned()));
+fn assert_reads_all(master: &Client, store: &InMemoryEtcd) {
+    let (view, cluster_state) = (master.view(store), master.read(store));
+    assert_eq!(cluster_state.rejected, []);
+    assert!(
+        cluster_state.rollouts.pinned.contains("pinned") && cluster_state.jobs.contains_key("j")
+    );
+    assert!(matches!(&cluster_state.lock, Lock::Held(holder) if holder.who == who("m1")));
+    assert_eq!(
+        cluster_state.failure(&view.keyring.naming.keyed_hash("bad")).unwrap().reason,
+        "crashed"
+    );
+    assert_eq!((cluster_state.down, cluster_state.present), (vec![who("m3")], vec![who("m1")]));
+    assert_eq!(view.payload(PAYLOAD), Ok("paper".to_owned()));
 }

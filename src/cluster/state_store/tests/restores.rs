@@ -1,7 +1,7 @@
 use super::*;
 use crate::protocol::restore::INTERRUPTED;
 
-fn confirm(master: &mut Client, store: &mut Store) {
+fn confirm(master: &mut Client, store: &mut InMemoryEtcd) {
     master.sync(store);
     let old = master.view(store).epoch.unwrap();
     let between = old.salted_anew(Timestamp::from_second(store.revision).unwrap());
@@ -14,22 +14,25 @@ fn confirm(master: &mut Client, store: &mut Store) {
 }
 
 #[track_caller]
-fn assert_harmless(board: &Board) {
-    let rollout = &board.rollouts.recent[0];
-    assert_eq!((rollout.duty("m1"), rollout.fault.as_deref()), (None, Some(INTERRUPTED)));
-    assert_eq!((&board.jobs["j"].claim, &board.jobs["j"].switch), (&None, &Switch::default()));
-    assert!(board.failures.values().all(|failure| failure.kills_leader.is_none()));
+fn assert_harmless(cluster_state: &ClusterState) {
+    let rollout = &cluster_state.rollouts.recent[0];
+    assert_eq!((rollout.assignment("m1"), rollout.fault.as_deref()), (None, Some(INTERRUPTED)));
+    assert_eq!(
+        (&cluster_state.jobs["j"].claim, &cluster_state.jobs["j"].switch),
+        (&None, &Switch::default())
+    );
+    assert!(cluster_state.failures.values().all(|failure| failure.kills_leader.is_none()));
 }
 
 #[test]
 fn a_restored_rollout_gives_no_duty_even_to_a_master_that_saw_nothing_later() {
     let (store, [m1, ..]) = cluster();
-    assert!(m1.read(&store).rollouts.recent[0].duty("m1").is_some());
+    assert!(m1.read(&store).rollouts.recent[0].assignment("m1").is_some());
     for bump in [0, 1_000_000_000] {
         for master in [&m1, &Client::new("old")] {
-            let board = master.read(&store.restored(bump));
-            assert!(board.restored);
-            assert_harmless(&board);
+            let cluster_state = master.read(&store.restored(bump));
+            assert!(cluster_state.restored);
+            assert_harmless(&cluster_state);
         }
     }
 }
@@ -104,41 +107,41 @@ fn a_record_from_the_lost_history_is_not_valid_at_its_old_place() {
 
 #[test]
 fn a_snapshot_with_no_epoch_is_noticed_from_memory() {
-    let (mut store, mut m1) = (Store::new(), Client::new("masters"));
+    let (mut store, mut m1) = (InMemoryEtcd::new(), Client::new("masters"));
     store.write(&[Write::Rollouts(rollouts()), job()]);
     let mut restored = store.restored(0);
     assert!(!m1.sync(&mut store).restored);
     assert_harmless(&m1.sync(&mut restored));
-    assert!(restored.board().restored);
+    assert!(restored.cluster_state().restored);
 }
 
 #[test]
 fn a_snapshot_with_no_epoch_is_noticed_by_a_master_that_remembers_nothing() {
-    let mut store = Store::new();
+    let mut store = InMemoryEtcd::new();
     store.write(&[Write::Rollouts(rollouts()), job()]);
     let mut restored = store.restored(0);
     assert_harmless(&Client::new("masters").sync(&mut restored));
     confirm(&mut Client::new("masters"), &mut restored);
-    assert!(!restored.board().restored);
+    assert!(!restored.cluster_state().restored);
 }
 
 #[test]
 fn a_restore_long_before_the_first_epoch_holds_nothing_back() {
-    let mut store = Store::new().restored(0);
+    let mut store = InMemoryEtcd::new().restored(0);
     store.write(&[Write::Rollouts(Rollouts::default()), job()]);
     assert!(!Client::new("masters").sync(&mut store).restored);
 }
 
 #[test]
 fn a_snapshot_with_no_epoch_can_be_read_after_an_earlier_restore_was_confirmed() {
-    let (mut snapshot, mut m1) = (Store::new(), Client::new("masters"));
+    let (mut snapshot, mut m1) = (InMemoryEtcd::new(), Client::new("masters"));
     snapshot.write(&[Write::Rollouts(rollouts()), job()]);
     for _ in 0..2 {
         let mut store = snapshot.restored(0);
         assert_harmless(&m1.sync(&mut store));
         confirm(&mut m1, &mut store);
-        let board = m1.read(&store);
-        assert_eq!((board.restored, board.rejected), (false, vec![]));
+        let cluster_state = m1.read(&store);
+        assert_eq!((cluster_state.restored, cluster_state.rejected), (false, vec![]));
     }
 }
 

@@ -4,7 +4,7 @@ use super::*;
 
 const MARKER: &str = "/quorate/state/down/m3";
 
-fn set_aside(store: &Store) -> Vec<&[u8]> {
+fn set_aside(store: &InMemoryEtcd) -> Vec<&[u8]> {
     let copies = store.stored.iter().filter(|(name, _)| name.starts_with(ASIDE));
     copies.map(|(_, entry)| &entry.value[..]).collect()
 }
@@ -35,10 +35,10 @@ fn an_unreadable_marker_counts_as_down_by_name_and_by_address() {
     let (mut store, [m1, ..]) = cluster();
     store.put(MARKER, b"garbled");
     store.put("/quorate/state/down/192.0.2.12", b"garbled");
-    let board = m1.read(&store);
-    assert!(board.is_marked_down(None, "m3") && !board.is_marked_down(None, "m1"));
-    assert!(board.is_marked_down("192.0.2.12".parse().ok(), "a-uuid"));
-    assert_eq!(lock::acknowledge(&board, "m3", &[].into()), []);
+    let cluster_state = m1.read(&store);
+    assert!(cluster_state.is_marked_down(None, "m3") && !cluster_state.is_marked_down(None, "m1"));
+    assert!(cluster_state.is_marked_down("192.0.2.12".parse().ok(), "a-uuid"));
+    assert_eq!(lock::acknowledge(&cluster_state, "m3", &[].into()), []);
 }
 
 #[test]
@@ -47,16 +47,19 @@ fn a_release_goes_ahead_and_loses_nothing_that_it_cannot_read() {
     let keys = ["down/m1", "failed/x", "proof/m1"].map(|path| format!("{PREFIX}{path}"));
     keys.iter().for_each(|key| store.put(key, key.as_bytes()));
     let proof = json!({"node": "m1", "at": NOW, "healthy": [], "changes": []});
-    let parting = lock::Parting {
+    let release_record = lock::ReleaseRecord {
         proof: Some(serde_json::from_value(proof).unwrap()),
         verdict: Some(("x".into(), None)),
         ..Default::default()
     };
     let writes =
-        lock::Claim { who: who("m1"), inherits: vec![] }.release(&m1.read(&store), &parting);
+        lock::Claim { who: who("m1"), inherits: vec![] }.release(&m1.read(&store), &release_record);
     m1.write(&mut store, &writes).unwrap();
-    let board = m1.read(&store);
-    assert_eq!((board.lock, board.proofs.len(), board.rejected.len()), (Lock::Free, 1, 2));
+    let cluster_state = m1.read(&store);
+    assert_eq!(
+        (cluster_state.lock, cluster_state.proofs.len(), cluster_state.rejected.len()),
+        (Lock::Free, 1, 2)
+    );
     assert_eq!(set_aside(&store), [keys[2].as_bytes()]);
 }
 
@@ -93,7 +96,7 @@ fn a_rewrite_keeps_the_fields_of_a_later_release_with_the_parts_that_they_belong
     put_sealed(&m1, &mut store, ROLLOUTS, &later);
 
     let mut all = m1.read(&store).rollouts;
-    all.recent[0].seats.reverse();
+    all.recent[0].nodes.reverse();
     all.recent.insert(0, Rollout { id: "another".into(), ..Rollout::default() });
     m1.write(&mut store, &[Write::Rollouts(all.clone())]).unwrap();
     let mut expected = json!(all);

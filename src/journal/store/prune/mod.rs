@@ -9,14 +9,14 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Store, Turn};
+use super::{LocalLock, RunStore};
 use crate::host::{Error, files};
 use crate::journal::damage::Damaged;
 use crate::journal::run::Run;
 use crate::journal::{applied, merge};
 use crate::ports::Fs;
 use crate::ports::fs::Open;
-use crate::protocol::records::{Board, Lock};
+use crate::protocol::records::{ClusterState, Lock};
 use crate::protocol::rollout::Rollout;
 use crate::protocol::run::goal::Goal;
 use crate::protocol::run::state::{Outcome, Phase};
@@ -54,7 +54,7 @@ impl Pruned {
     }
 }
 
-impl Store {
+impl RunStore {
     /// Only counters depend on it, so a bad file reads as empty.
     pub(super) fn pruned(&self) -> Pruned {
         let text = files::read(self.env.fs, &self.pruned_path()).unwrap_or_default();
@@ -79,10 +79,10 @@ impl Store {
         files::list(self.env.fs, &self.root.join("runs")).is_ok_and(|runs| runs.len() > RECENT)
     }
 
-    pub fn prune(&self, board: &Board, _: &Turn) -> Result<(), Error> {
+    pub fn prune(&self, cluster_state: &ClusterState, _: &LocalLock) -> Result<(), Error> {
         let scan = self.scan(|run| Some(Run { records: Vec::new(), ..run }))?;
         let (needed, mut pruned) =
-            (needed(self.env.fs, &scan.runs, &scan.damaged, board), scan.pruned);
+            (needed(self.env.fs, &scan.runs, &scan.damaged, cluster_state), scan.pruned);
         for run in scan.runs.iter().filter(|run| !needed.contains(&*run.start.run)) {
             let Phase::Ended(outcome) = run.state.phase else { continue };
             pruned.add(Some(run.start.sequence), Some(outcome));
@@ -126,14 +126,14 @@ fn needed<'a>(
     fs: &dyn Fs,
     runs: &'a [Run],
     damaged: &[Damaged],
-    board: &'a Board,
+    cluster_state: &'a ClusterState,
 ) -> BTreeSet<&'a str> {
     let mut kept: Vec<&Run> = runs.iter().rev().take(RECENT).collect();
-    kept.extend(in_use(runs, damaged, board));
+    kept.extend(in_use(runs, damaged, cluster_state));
     // If a rollout turns round, what stood before it stands again.
     let before = |active: &Rollout| runs.iter().filter(|run| !run.is_part_of(&active.id)).collect();
-    let views = [Some(Vec::from_iter(runs)), board.rollouts.active().map(before)];
-    kept.extend(views.iter().flatten().flat_map(|view| in_effect(view, board)));
+    let views = [Some(Vec::from_iter(runs)), cluster_state.rollouts.active().map(before)];
+    kept.extend(views.iter().flatten().flat_map(|view| in_effect(view, cluster_state)));
     let pins = |run: &&Run| run.start.part.as_ref().is_some_and(|part| part.irreversible);
     kept.extend(newest_of_each(runs.iter().filter(pins)));
     // A job looks for the run of its open attempt, which is its newest.
@@ -166,7 +166,7 @@ fn needed<'a>(
 }
 
 /// What a recovery, the lock or a rollout refers to.
-fn in_use<'a>(runs: &'a [Run], damaged: &[Damaged], board: &Board) -> Vec<&'a Run> {
+fn in_use<'a>(runs: &'a [Run], damaged: &[Damaged], cluster_state: &ClusterState) -> Vec<&'a Run> {
     let mut ids: BTreeSet<String> = damaged.iter().flat_map(Damaged::lineage).collect();
     // Until it has its note, only its heir's journal shows that such a run has ended.
     let unnoted = runs.iter().filter(|run| run.state.is_superseded() && !run.has_note);
@@ -177,14 +177,14 @@ fn in_use<'a>(runs: &'a [Run], damaged: &[Damaged], board: &Board) -> Vec<&'a Ru
             ids.insert(run.clone());
         }
     }
-    if let Lock::Held(holder) = &board.lock {
+    if let Lock::Held(holder) = &cluster_state.lock {
         ids.insert(holder.who.run.clone());
     }
     let is_used = |run: &&Run| {
         ids.contains(&run.start.run)
             // It may be what shows that an older run was superseded.
             || run.start.inherits.iter().any(|id| ids.contains(id))
-            || board.rollouts.recent.iter().any(|rollout| run.is_part_of(&rollout.id))
+            || cluster_state.rollouts.recent.iter().any(|rollout| run.is_part_of(&rollout.id))
     };
     runs.iter().filter(is_used).collect()
 }
@@ -213,11 +213,11 @@ fn ends(later: &Run, earlier: &Run) -> bool {
 }
 
 /// What `drift`, `revert` and the agent read of the changes that this master has or should have.
-fn in_effect<'a>(runs: &[&'a Run], board: &'a Board) -> Vec<&'a Run> {
+fn in_effect<'a>(runs: &[&'a Run], cluster_state: &'a ClusterState) -> Vec<&'a Run> {
     let mut kept = without_overridden(merge::of_runs(runs.iter().copied()));
     let superseded = applied::applying(runs.iter().copied()).filter(|it| it.state.is_superseded());
     kept.extend(newest_of_each(Vec::from_iter(superseded).into_iter().rev()));
-    let entries = &board.rollouts.entries;
+    let entries = &cluster_state.rollouts.entries;
     let is_recorded = |run: &&&Run| entries.iter().any(|entry| run.is_part_of(&entry.rollout));
     kept.extend(runs.iter().filter(is_recorded));
 

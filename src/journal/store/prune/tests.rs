@@ -10,7 +10,7 @@ use crate::journal::store::tests::{History, apply, change_with, revert, rewrite,
 use crate::observe::desired;
 use crate::plan::Stored;
 use crate::protocol::rollout::RecordEntry;
-use crate::protocol::run::event::{Consent, Part, SideBackup, Start};
+use crate::protocol::run::event::{Part, RunOptions, SideBackup, Start};
 use crate::protocol::run::goal::Work;
 
 /// A history in memory.
@@ -34,7 +34,7 @@ impl Runs {
             user: "root".into(),
             boot: String::new(),
             goal,
-            consent: Consent::default(),
+            options: RunOptions::default(),
             inherits: Vec::new(),
             part: rollout.map(part),
         };
@@ -52,15 +52,15 @@ impl Runs {
     }
 
     /// What is kept of these runs once they are no longer recent.
-    fn kept(&mut self, board: &Board) -> Vec<&Run> {
+    fn kept(&mut self, cluster_state: &ClusterState) -> Vec<&Run> {
         let old = self.0.len();
         (0..RECENT).for_each(|_| _ = self.add(job("filler"), None));
-        let needed = needed(ENV.fs, &self.0, &[], board);
+        let needed = needed(ENV.fs, &self.0, &[], cluster_state);
         self.0[..old].iter().filter(|run| needed.contains(&*run.start.run)).collect()
     }
 
-    fn kept_numbers(&mut self, board: &Board) -> Vec<u64> {
-        self.kept(board).iter().map(|run| run.start.sequence).collect()
+    fn kept_numbers(&mut self, cluster_state: &ClusterState) -> Vec<u64> {
+        self.kept(cluster_state).iter().map(|run| run.start.sequence).collect()
     }
 }
 
@@ -70,10 +70,15 @@ fn a_reverted_change_goes_unless_every_master_should_have_it() {
     runs.add_reverted("gone");
     runs.add_reverted("rolled-out");
     runs.add(apply("standing"), None);
-    let mut board = Board::default();
+    let mut cluster_state = ClusterState::default();
     let (change, rollout, at) = ("rolled-out".into(), "r".into(), jiff::Timestamp::UNIX_EPOCH);
-    board.rollouts.entries.push(RecordEntry { change, rollout, at, ..RecordEntry::default() });
-    assert_eq!(runs.kept_numbers(&board), [3, 4, 5]);
+    cluster_state.rollouts.entries.push(RecordEntry {
+        change,
+        rollout,
+        at,
+        ..RecordEntry::default()
+    });
+    assert_eq!(runs.kept_numbers(&cluster_state), [3, 4, 5]);
 }
 
 #[test]
@@ -86,7 +91,7 @@ fn a_pin_a_jobs_last_run_and_an_open_run_with_what_it_needs_stay() {
     runs.add(job("rare"), None);
     let goal = revert(runs.add_reverted("a"));
     runs.add(goal, None).state.phase = Phase::NeedsPerson;
-    assert_eq!(runs.kept_numbers(&Board::default()), [1, 3, 4, 5, 6]);
+    assert_eq!(runs.kept_numbers(&ClusterState::default()), [1, 3, 4, 5, 6]);
 }
 
 #[test]
@@ -101,7 +106,7 @@ fn the_only_copy_of_a_secret_stays_and_a_second_copy_does_not() {
         let file = SideBackup { path: "/key".into(), before, after, secret: true, readers };
         run.state.planned.as_mut().unwrap().side.push(file);
     }
-    assert_eq!(runs.kept_numbers(&Board::default()), [1, 3]);
+    assert_eq!(runs.kept_numbers(&ClusterState::default()), [1, 3]);
 }
 
 #[test]
@@ -110,9 +115,9 @@ fn what_stood_before_a_rollout_stays_while_that_may_turn_round() {
     runs.add(apply("a"), None);
     (0..TRIES).for_each(|_| runs.add(apply("a"), None).state.phase = Phase::Ended(Outcome::Error));
     runs.add(apply("a"), Some("r"));
-    let mut board = Board::default();
-    board.rollouts.recent.push(Rollout { id: "r".into(), ..Rollout::default() });
-    assert!(runs.kept_numbers(&board).contains(&1));
+    let mut cluster_state = ClusterState::default();
+    cluster_state.rollouts.recent.push(Rollout { id: "r".into(), ..Rollout::default() });
+    assert!(runs.kept_numbers(&cluster_state).contains(&1));
 }
 
 #[test]
@@ -124,7 +129,7 @@ fn a_run_without_footprints_stays_while_a_later_one_may_lack_its_originals() {
             let planned = runs.add(Goal::Apply(change.into()), None).state.planned.as_mut();
             planned.unwrap().footprints.take_if(|_| !has_footprints);
         }
-        runs.kept_numbers(&Board::default()).len()
+        runs.kept_numbers(&ClusterState::default()).len()
     };
     assert_eq!([true, false].map(kept), [REVERTS, 30]);
 }
@@ -138,7 +143,7 @@ fn a_change_goes_once_many_later_ones_have_set_all_its_flags_again() {
     set(1, "v: 1, profiling: false");
     (2..=50).for_each(|name| set(name, &format!("v: {name}")));
     let expected = Vec::from_iter([1].into_iter().chain(51 - REVERTS as u64..=50));
-    assert_eq!(runs.kept_numbers(&Board::default()), expected);
+    assert_eq!(runs.kept_numbers(&ClusterState::default()), expected);
 }
 
 /// The runs whose changes are in force, and which know what those replaced.
@@ -174,7 +179,7 @@ proptest! {
                 }
             }
         }
-        let ids = Vec::from_iter(runs.kept(&Board::default()).iter().map(|run| run.start.sequence));
+        let ids = Vec::from_iter(runs.kept(&ClusterState::default()).iter().map(|run| run.start.sequence));
         let all = Vec::from_iter(&runs.0);
         let kept = Vec::from_iter(runs.0.iter().filter(|run| ids.contains(&run.start.sequence)));
         prop_assert_eq!(meaning(&kept), meaning(&all));
@@ -200,7 +205,7 @@ fn counts_and_sequence_numbers_outlast_pruning_even_if_it_is_cut_short() {
     fs::remove_file(doomed.directory.join("journal.jsonl")).unwrap();
     assert_eq!(tally(), (RECENT + 1, 1, 1));
 
-    store.prune(&Board::default(), &turn).unwrap();
+    store.prune(&ClusterState::default(), &turn).unwrap();
     assert_eq!(tally(), (RECENT, 1, 2));
     assert_eq!(files::list(ENV.fs, &store.root.join("runs")).unwrap().len(), RECENT + 1);
     assert_eq!(history.applied(job("a")).start.sequence, RECENT as u64 + 4);

@@ -14,10 +14,18 @@ struct Election {
 }
 
 impl Election {
-    fn new(terms: Terms, review: impl Fn(&str) -> Review, winners: &[&'static str]) -> Self {
-        let mut rollout = rollout(&[false], terms);
+    fn new(
+        options: RolloutOptions,
+        review: impl Fn(&str) -> Review,
+        winners: &[&'static str],
+    ) -> Self {
+        let mut rollout = rollout(&[false], options);
         for node in NODES {
-            rollout.hear(node, rollout.duty(node).unwrap(), Report::Reviewed(review(node)));
+            rollout.record_report(
+                node,
+                rollout.assignment(node).unwrap(),
+                Report::Reviewed(review(node)),
+            );
         }
         Self { rollout, leader: "m1", winners: Vec::from(winners).into_iter(), kills_leader: false }
     }
@@ -25,16 +33,18 @@ impl Election {
     /// `+` is a change, `-` a revert, `>` a hand-over, and `*` a leader's proof.
     fn play(&mut self) -> String {
         let mut events = Vec::new();
-        while let Some((node, duty)) = self.next() {
-            let seat = self.rollout.seats.iter().find(|seat| seat.node == node).unwrap();
-            let (sign, report) = match (duty.task, self.rollout.phase) {
-                (Task::Lead(_), _) if self.rollout.is_unchanged(seat, SCHEDULER) => {
+        while let Some((node, assignment)) = self.next() {
+            let status = self.rollout.nodes.iter().find(|status| status.node == node).unwrap();
+            let (sign, report) = match (assignment.task, self.rollout.phase) {
+                (Task::Lead(_), _) if self.rollout.is_unchanged(status, SCHEDULER) => {
                     ("", Report::Ready)
                 }
                 (Task::Lead(_), _) if self.kills_leader => ("", failed()),
                 (Task::Lead(_), _) => ("*", Report::Led),
                 (Task::Run, Phase::Lead(_)) => (">", Report::Changed),
-                (Task::Run, _) => (if self.rollout.backing { "-" } else { "+" }, Report::Changed),
+                (Task::Run, _) => {
+                    (if self.rollout.rolling_back { "-" } else { "+" }, Report::Changed)
+                }
                 (Task::Await, _) => {
                     let first = self.rollout.leader_to_go_first(node, &[self.leader.into()]);
                     let first = first.filter(|_| self.rollout.follows_leaders());
@@ -42,19 +52,22 @@ impl Election {
                 }
                 _ => ("", Report::Done),
             };
-            if duty.task == Task::Run && node == self.leader {
+            if assignment.task == Task::Run && node == self.leader {
                 self.leader = self.winners.next().unwrap_or(node);
             }
             events.extend((!sign.is_empty()).then(|| format!("{node}{sign}")));
-            (0..2).for_each(|_| self.rollout.hear(node, duty, report.clone()));
+            (0..2).for_each(|_| self.rollout.record_report(node, assignment, report.clone()));
         }
         events.join(" ")
     }
 
     /// A standby has nothing to report of an election.
-    fn next(&self) -> Option<(&'static str, Duty)> {
-        let mut duties = NODES.iter().filter_map(|node| Some((*node, self.rollout.duty(node)?)));
-        duties.find(|(node, duty)| !matches!(duty.task, Task::Lead(_)) || *node == self.leader)
+    fn next(&self) -> Option<(&'static str, Assignment)> {
+        let mut duties =
+            NODES.iter().filter_map(|node| Some((*node, self.rollout.assignment(node)?)));
+        duties.find(|(node, assignment)| {
+            !matches!(assignment.task, Task::Lead(_)) || *node == self.leader
+        })
     }
 }
 
@@ -75,28 +88,29 @@ fn keeping_the_lead(node: &str) -> Review {
 
 #[test]
 fn a_leader_that_passes_its_lease_to_its_own_successor_goes_first_and_costs_no_hand_over() {
-    let mut election = Election::new(Terms::default(), keeping_the_lead, &["m1"]);
+    let mut election = Election::new(RolloutOptions::default(), keeping_the_lead, &["m1"]);
     assert_eq!(election.play(), "m1+ m2+ m1* m3+");
     assert_eq!(election.rollout.state(), State::Done);
 }
 
 #[test]
 fn a_standby_that_gets_the_lease_goes_next() {
-    let mut election = Election::new(Terms::default(), keeping_the_lead, &["m3", "m1"]);
+    let mut election = Election::new(RolloutOptions::default(), keeping_the_lead, &["m3", "m1"]);
     assert_eq!(election.play(), "m1+ m3+ m1* m2+");
 }
 
 #[test]
 fn the_last_unchanged_copy_hands_over_until_a_changed_one_has_led() {
-    let mut missed = Election::new(Terms::default(), keeping_the_lead, &["m2", "m3", "m2"]);
+    let mut missed =
+        Election::new(RolloutOptions::default(), keeping_the_lead, &["m2", "m3", "m2"]);
     assert_eq!(missed.play(), "m1+ m2+ m3> m2* m3+");
-    let mut plain = Election::new(Terms::default(), candidate, &["m1", "m3"]);
+    let mut plain = Election::new(RolloutOptions::default(), candidate, &["m1", "m3"]);
     assert_eq!(plain.play(), "m2+ m3+ m1> m1> m3* m1+");
 }
 
 #[test]
 fn a_change_that_kills_the_leader_never_reaches_the_last_master() {
-    let mut election = Election::new(Terms::default(), candidate, &["m2", "m1"]);
+    let mut election = Election::new(RolloutOptions::default(), candidate, &["m2", "m1"]);
     election.kills_leader = true;
     assert_eq!(election.play(), "m2+ m3+ m1> m3- m2-");
     assert_eq!(election.rollout.state(), State::RolledBack);
@@ -104,7 +118,7 @@ fn a_change_that_kills_the_leader_never_reaches_the_last_master() {
 
 #[test]
 fn a_canary_leads_before_the_rollout_pauses() {
-    let canary = Terms { canary: Some(1), ..Terms::default() };
+    let canary = RolloutOptions { canary: Some(1), ..RolloutOptions::default() };
     let mut election = Election::new(canary, candidate, &["m3", "m2"]);
     assert_eq!(
         (election.play().as_str(), election.rollout.state()),
@@ -120,7 +134,7 @@ fn a_change_that_the_standbys_took_earlier_leads_before_the_first_turn() {
         "m1" => candidate(node),
         _ => Review { works: [SCHEDULER].into(), ..Review::default() },
     };
-    assert_eq!(Election::new(Terms::default(), review, &["m2"]).play(), "m1> m2* m1+");
+    assert_eq!(Election::new(RolloutOptions::default(), review, &["m2"]).play(), "m1> m2* m1+");
 }
 
 #[test]
@@ -129,14 +143,14 @@ fn a_copy_that_has_the_change_and_was_starting_at_the_review_is_seen_to_lead() {
         "m3" => Review::default(),
         _ => keeping_the_lead(node),
     };
-    let mut election = Election::new(Terms::default(), review, &["m3"]);
+    let mut election = Election::new(RolloutOptions::default(), review, &["m3"]);
     assert_eq!(election.play(), "m1+ m3* m2+");
 }
 
 #[test]
 fn a_leader_that_a_condition_exempts_from_any_edit_hands_over() {
     let play = |review: &dyn Fn(&str) -> Review, winners: &[_]| {
-        Election::new(Terms::default(), review, winners).play()
+        Election::new(RolloutOptions::default(), review, winners).play()
     };
     let exempt = |review| Review { exempt: [(SCHEDULER, 0)].into(), ..review };
     let idle = || exempt(Review { works: [SCHEDULER].into(), ..Review::default() });
@@ -152,10 +166,10 @@ fn a_leader_that_a_condition_exempts_from_any_edit_hands_over() {
 
 #[test]
 fn a_rewrite_has_paused_only_once_no_master_is_at_work_on_it() {
-    let mut rollout = rollout(&[false], Terms::default());
+    let mut rollout = rollout(&[false], RolloutOptions::default());
     rollout.pause("ann");
     let mut state_after = |node, report| {
-        rollout.hear(node, rollout.duty(node).unwrap(), report);
+        rollout.record_report(node, rollout.assignment(node).unwrap(), report);
         rollout.state()
     };
     state_after("m1", Report::Reviewed(Review::default()));
@@ -167,22 +181,26 @@ fn a_rewrite_has_paused_only_once_no_master_is_at_work_on_it() {
 #[test]
 fn a_last_copy_that_is_already_broken_is_repaired_without_an_election() {
     let review = |node: &str| Review { works: [].into(), ..candidate(node) };
-    assert_eq!(Election::new(Terms::default(), review, &[]).play(), "m2+ m3+ m1+");
+    assert_eq!(Election::new(RolloutOptions::default(), review, &[]).play(), "m2+ m3+ m1+");
 }
 
 #[test]
 fn hand_overs_that_never_bring_a_changed_leader_end_in_a_rollback() {
-    let mut election = Election::new(Terms::default(), candidate, &[]);
+    let mut election = Election::new(RolloutOptions::default(), candidate, &[]);
     assert_eq!(election.play(), format!("m2+ m3+ {}m3- m2-", "m1> ".repeat(12)));
     assert!(election.rollout.fault.unwrap().contains("none was seen to lead"));
 }
 
 #[test]
 fn a_pause_holds_back_a_hand_over() {
-    let mut election = Election::new(Terms::default(), candidate, &["m2"]);
+    let mut election = Election::new(RolloutOptions::default(), candidate, &["m2"]);
     for node in ["m2", "m3"] {
         for report in [Report::Ready, Report::Changed] {
-            election.rollout.hear(node, election.rollout.duty(node).unwrap(), report);
+            election.rollout.record_report(
+                node,
+                election.rollout.assignment(node).unwrap(),
+                report,
+            );
         }
     }
     election.rollout.pause("ann");

@@ -5,16 +5,16 @@ use super::*;
 
 const NODES: [&str; 3] = ["m1", "m2", "m3"];
 
-fn rollout(passes: &[bool], terms: Terms) -> Rollout {
+fn rollout(passes: &[bool], options: RolloutOptions) -> Rollout {
     Rollout {
         id: "r1".into(),
         change: "gc".into(),
-        terms,
+        options,
         passes: passes
             .iter()
             .map(|&irreversible| PassHead { name: "p".into(), irreversible })
             .collect(),
-        seats: NODES.map(|node| Seat { node: node.into(), ..Seat::default() }).into(),
+        nodes: NODES.map(|node| NodeStatus { node: node.into(), ..NodeStatus::default() }).into(),
         ..Rollout::default()
     }
 }
@@ -29,16 +29,17 @@ fn play(
     mut twist: impl FnMut(&mut Rollout, &str, Task) -> Option<Report>,
 ) -> String {
     let mut turns = Vec::new();
-    while let Some((node, duty)) = NODES.iter().find_map(|node| Some((*node, rollout.duty(node)?)))
+    while let Some((node, assignment)) =
+        NODES.iter().find_map(|node| Some((*node, rollout.assignment(node)?)))
     {
-        if duty.task == Task::Run {
+        if assignment.task == Task::Run {
             turns.push(format!(
                 "{node}{}{}",
-                if rollout.backing { '-' } else { '+' },
+                if rollout.rolling_back { '-' } else { '+' },
                 rollout.pass
             ));
         }
-        let report = twist(rollout, node, duty.task).unwrap_or(match duty.task {
+        let report = twist(rollout, node, assignment.task).unwrap_or(match assignment.task {
             Task::Review => Report::Reviewed(Review {
                 plan: Some("plan".into()),
                 leads: (node == "m1").into(),
@@ -50,12 +51,14 @@ fn play(
             Task::Verify => Report::Done,
             Task::Outcomes => Report::Outcomes(Vec::new()),
         });
-        rollout.hear(node, duty, report.clone());
+        rollout.record_report(node, assignment, report.clone());
         // A report whose reply was lost is sent again.
         let once = rollout.clone();
-        rollout.hear(node, duty, report);
+        rollout.record_report(node, assignment, report);
         assert_eq!(*rollout, once);
-        assert!(rollout.seats.iter().filter(|seat| seat.mark == Mark::Running).count() <= 1);
+        assert!(
+            rollout.nodes.iter().filter(|status| status.mark == NodePhase::Running).count() <= 1
+        );
     }
     turns.join(" ")
 }
@@ -65,19 +68,19 @@ fn smoothly(rollout: &mut Rollout) -> String {
 }
 
 fn failing(rollout: &mut Rollout, at: (&str, Task, usize)) -> String {
-    play(rollout, |r, node, task| (!r.backing && (node, task, r.pass) == at).then(failed))
+    play(rollout, |r, node, task| (!r.rolling_back && (node, task, r.pass) == at).then(failed))
 }
 
 #[test]
 fn standbys_go_first_and_each_pass_reaches_every_master_before_the_next() {
-    let mut rollout = rollout(&[false, false], Terms::default());
+    let mut rollout = rollout(&[false, false], RolloutOptions::default());
     assert_eq!(smoothly(&mut rollout), "m2+0 m3+0 m1+0 m2+1 m3+1 m1+1");
     assert_eq!(rollout.state(), State::Done);
 }
 
 #[test]
 fn one_refusal_keeps_every_master_untouched() {
-    let mut rollout = rollout(&[false], Terms::default());
+    let mut rollout = rollout(&[false], RolloutOptions::default());
     let refusal = || Report::Failed { reason: "no".into(), touched: false };
     assert_eq!(play(&mut rollout, |_, node, _| (node != "m2").then(refusal)), "");
     assert_eq!((rollout.state(), rollout.fault.as_deref()), (State::Refused, Some("m1, m3: no")));
@@ -85,9 +88,9 @@ fn one_refusal_keeps_every_master_untouched() {
 
 #[test]
 fn a_failure_reverts_the_changed_masters_newest_first() {
-    let mut one = rollout(&[false], Terms::default());
+    let mut one = rollout(&[false], RolloutOptions::default());
     assert_eq!(failing(&mut one, ("m1", Task::Run, 0)), "m2+0 m3+0 m1+0 m3-0 m2-0");
-    let mut two = rollout(&[false, false], Terms::default());
+    let mut two = rollout(&[false, false], RolloutOptions::default());
     assert!(
         failing(&mut two, ("m2", Task::Verify, 1)).ends_with("m1+1 m1-1 m3-1 m2-1 m1-0 m3-0 m2-0")
     );
@@ -96,7 +99,8 @@ fn a_failure_reverts_the_changed_masters_newest_first() {
 
 #[test]
 fn told_only_to_halt_it_waits_for_a_person_to_resume_or_abort() {
-    let mut halted = rollout(&[false], Terms { only_halt: true, ..Terms::default() });
+    let mut halted =
+        rollout(&[false], RolloutOptions { only_halt: true, ..RolloutOptions::default() });
     assert_eq!(failing(&mut halted, ("m3", Task::Run, 0)), "m2+0 m3+0");
     assert_eq!(halted.state(), State::Halted);
     let mut aborted = halted.clone();
@@ -108,11 +112,11 @@ fn told_only_to_halt_it_waits_for_a_person_to_resume_or_abort() {
 
 #[test]
 fn an_irreversible_pass_pins_itself_and_those_before_it_once_it_has_begun() {
-    let mut early = rollout(&[false, true], Terms::default());
+    let mut early = rollout(&[false, true], RolloutOptions::default());
     assert!(failing(&mut early, ("m2", Task::Review, 1)).ends_with("m1-0 m3-0 m2-0"));
 
     let mut all = Rollouts::default();
-    all.start(&rollout(&[false, true], Terms::default())).unwrap();
+    all.start(&rollout(&[false, true], RolloutOptions::default())).unwrap();
     all.amend("r1", |late| {
         assert!(failing(late, ("m2", Task::Run, 1)).ends_with("m1+0 m2+1"));
         assert_eq!(late.state(), State::Halted);
@@ -121,17 +125,19 @@ fn an_irreversible_pass_pins_itself_and_those_before_it_once_it_has_begun() {
     });
     assert!(all.pinned.contains("gc") && all.entries.is_empty());
 
-    all.start(&Rollout { id: "r2".into(), ..rollout(&[false, true], Terms::default()) }).unwrap();
+    all.start(&Rollout { id: "r2".into(), ..rollout(&[false, true], RolloutOptions::default()) })
+        .unwrap();
     assert_eq!(all.amend("r2", |again| failing(again, ("m3", Task::Run, 0))).unwrap(), "m2+0 m3+0");
 }
 
 #[test]
 fn a_canary_pauses_once_and_an_abort_lets_the_master_at_work_finish() {
-    let mut rollout = rollout(&[false], Terms { canary: Some(1), ..Terms::default() });
+    let mut rollout =
+        rollout(&[false], RolloutOptions { canary: Some(1), ..RolloutOptions::default() });
     assert_eq!((smoothly(&mut rollout).as_str(), rollout.state()), ("m2+0", State::Paused));
     rollout.resume();
     let turns = play(&mut rollout, |rollout, node, task| {
-        if (node, task, rollout.backing) == ("m3", Task::Run, false) {
+        if (node, task, rollout.rolling_back) == ("m3", Task::Run, false) {
             rollout.abort("ann");
         }
         None
@@ -141,7 +147,8 @@ fn a_canary_pauses_once_and_an_abort_lets_the_master_at_work_finish() {
 
 #[test]
 fn a_canary_of_every_master_pauses_before_the_next_pass() {
-    let mut rollout = rollout(&[false, true], Terms { canary: Some(3), ..Terms::default() });
+    let mut rollout =
+        rollout(&[false, true], RolloutOptions { canary: Some(3), ..RolloutOptions::default() });
     assert_eq!(
         (smoothly(&mut rollout).as_str(), rollout.state(), rollout.pinned),
         ("m2+0 m3+0 m1+0", State::Paused, 0)
@@ -150,9 +157,9 @@ fn a_canary_of_every_master_pauses_before_the_next_pass() {
 
 #[test]
 fn a_run_that_a_person_took_over_is_reverted_with_the_rest() {
-    let mut rollout = rollout(&[false], Terms::default());
+    let mut rollout = rollout(&[false], RolloutOptions::default());
     let turns = play(&mut rollout, |r, node, task| {
-        ((node, task, r.backing) == ("m3", Task::Run, false))
+        ((node, task, r.rolling_back) == ("m3", Task::Run, false))
             .then(|| Report::Overtaken("stuck".into()))
     });
     assert_eq!(turns, "m2+0 m3+0 m3-0 m2-0");
@@ -160,7 +167,8 @@ fn a_run_that_a_person_took_over_is_reverted_with_the_rest() {
 
 #[test]
 fn a_dead_master_is_the_last_to_be_rolled_back() {
-    let mut rollout = rollout(&[false], Terms { canary: Some(2), ..Terms::default() });
+    let mut rollout =
+        rollout(&[false], RolloutOptions { canary: Some(2), ..RolloutOptions::default() });
     smoothly(&mut rollout);
     rollout.abort("ann");
     rollout.miss(|node| node != "m3");
@@ -169,7 +177,7 @@ fn a_dead_master_is_the_last_to_be_rolled_back() {
 
 #[test]
 fn an_interrupted_turn_is_taken_again_but_not_for_ever() {
-    let mut rollout = rollout(&[false], Terms::default());
+    let mut rollout = rollout(&[false], RolloutOptions::default());
     let turns = play(&mut rollout, |_, node, task| {
         ((node, task) == ("m3", Task::Run)).then_some(Report::Interrupted)
     });
@@ -178,10 +186,10 @@ fn an_interrupted_turn_is_taken_again_but_not_for_ever() {
 
 #[test]
 fn a_master_that_dies_fails_the_review_but_is_waited_for_in_its_turn() {
-    let mut early = rollout(&[false], Terms::default());
+    let mut early = rollout(&[false], RolloutOptions::default());
     early.miss(|node| node != "m3");
     assert_eq!((smoothly(&mut early).as_str(), early.state()), ("", State::Refused));
-    let mut late = rollout(&[false], Terms::default());
+    let mut late = rollout(&[false], RolloutOptions::default());
     play(&mut late, |rollout, _, task| {
         if matches!(task, Task::Await | Task::Run | Task::Verify) {
             let before = rollout.clone();
@@ -194,7 +202,7 @@ fn a_master_that_dies_fails_the_review_but_is_waited_for_in_its_turn() {
 
 #[test]
 fn a_key_that_differs_between_masters_is_refused() {
-    let mut rollout = rollout(&[false], Terms::default());
+    let mut rollout = rollout(&[false], RolloutOptions::default());
     let review = |node: &str| Review {
         sources: [("/key".into(), (node == "m3").to_string())].into(),
         ..Review::default()
@@ -205,7 +213,7 @@ fn a_key_that_differs_between_masters_is_refused() {
 
 #[test]
 fn one_rollout_is_active_at_a_time_and_its_change_stands_until_it_is_reverted() {
-    let (mut all, first) = (Rollouts::default(), rollout(&[false], Terms::default()));
+    let (mut all, first) = (Rollouts::default(), rollout(&[false], RolloutOptions::default()));
     let second = Rollout { id: "r2".into(), reverts: true, ..first.clone() };
     assert!(all.start(&first).is_ok() && all.start(&first).is_ok() && all.start(&second).is_err());
     all.amend("r1", smoothly);
@@ -217,7 +225,8 @@ fn one_rollout_is_active_at_a_time_and_its_change_stands_until_it_is_reverted() 
 
 #[test]
 fn a_pause_never_holds_back_a_rollback() {
-    let mut rollout = rollout(&[false], Terms { canary: Some(2), ..Terms::default() });
+    let mut rollout =
+        rollout(&[false], RolloutOptions { canary: Some(2), ..RolloutOptions::default() });
     smoothly(&mut rollout);
     rollout.abort("ann");
     let turns = play(&mut rollout, |rollout, _, _| {
@@ -229,7 +238,7 @@ fn a_pause_never_holds_back_a_rollback() {
 
 #[test]
 fn a_turn_that_is_held_back_is_neither_a_failure_nor_an_interruption() {
-    let (mut rollout, mut freezes) = (rollout(&[false], Terms::default()), 0..5);
+    let (mut rollout, mut freezes) = (rollout(&[false], RolloutOptions::default()), 0..5);
     play(&mut rollout, |_, node, task| {
         let frozen = (node, task) == ("m3", Task::Run) && freezes.next().is_some();
         frozen.then(|| Report::HeldBack("blocked".into()))
@@ -240,7 +249,7 @@ fn a_turn_that_is_held_back_is_neither_a_failure_nor_an_interruption() {
 /// Plays until m3 is given `task` in `pass`, and then gives up on it.
 fn losing_m3_at(rollout: &mut Rollout, task: Task, pass: usize) {
     play(rollout, |r, node, given| {
-        if (node, given, r.pass, r.backing) == ("m3", task, pass, false) {
+        if (node, given, r.pass, r.rolling_back) == ("m3", task, pass, false) {
             r.give_up_on("m3", Duration::from_secs(360));
         }
         None
@@ -250,19 +259,20 @@ fn losing_m3_at(rollout: &mut Rollout, task: Task, pass: usize) {
 #[test]
 fn an_agent_that_stays_away_fails_the_rollout_in_every_phase_but_its_own_turn() {
     for (task, pass) in [(Task::Await, 0), (Task::Verify, 0), (Task::Review, 1)] {
-        let mut rollout = rollout(&[false, false], Terms::default());
+        let mut rollout = rollout(&[false, false], RolloutOptions::default());
         losing_m3_at(&mut rollout, task, pass);
         assert_eq!(rollout.state(), State::RolledBack, "{task:?}");
         assert_eq!(rollout.fault.unwrap(), "m3: its agent has been gone for 6m");
     }
-    let mut in_turn = rollout(&[false], Terms::default());
+    let mut in_turn = rollout(&[false], RolloutOptions::default());
     losing_m3_at(&mut in_turn, Task::Run, 0);
     assert_eq!(in_turn.state(), State::Done);
 }
 
 #[test]
 fn a_rollback_halts_for_an_agent_that_stays_away_and_ends_once_it_is_back() {
-    let mut rollout = rollout(&[false], Terms { canary: Some(1), ..Terms::default() });
+    let mut rollout =
+        rollout(&[false], RolloutOptions { canary: Some(1), ..RolloutOptions::default() });
     smoothly(&mut rollout);
     rollout.abort("ann");
     rollout.give_up_on("m2", Duration::from_secs(360));

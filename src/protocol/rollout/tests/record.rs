@@ -12,7 +12,7 @@ fn of_set(id: &str, set: &ChangeSet) -> Rollout {
         id: id.into(),
         change: set.name.clone(),
         effect,
-        ..rollout(&passes, Terms::default())
+        ..rollout(&passes, RolloutOptions::default())
     }
 }
 
@@ -55,8 +55,8 @@ fn dry_runs_never_push_a_real_rollout_out() {
     let mut all = Rollouts::default();
     finish(&mut all, &of_set("real", &flag("a: 1")));
     for id in 0..100 {
-        let terms = Terms { dry_run: true, ..Terms::default() };
-        finish(&mut all, &Rollout { terms, ..of_set(&id.to_string(), &flag("a: 2")) });
+        let options = RolloutOptions { dry_run: true, ..RolloutOptions::default() };
+        finish(&mut all, &Rollout { options, ..of_set(&id.to_string(), &flag("a: 2")) });
     }
     assert!(all.get("real").is_some() && all.recent.len() < 10);
     assert_eq!(all.entries[0].rollout, "real");
@@ -80,7 +80,7 @@ fn an_abandoned_rollout_leaves_the_passes_that_all_finished_and_takes_none_back(
 
 #[test]
 fn a_rollout_with_only_kubeadms_config_to_write_verifies_and_is_done() {
-    let (mut rollout, mut verified) = (rollout(&[false], Terms::default()), 0);
+    let (mut rollout, mut verified) = (rollout(&[false], RolloutOptions::default()), 0);
     let turns = play(&mut rollout, |_, _, task| {
         verified += usize::from(task == Task::Verify);
         let review = Review { writes_config: true, ..Review::default() };

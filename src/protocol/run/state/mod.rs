@@ -47,7 +47,7 @@ pub enum Outcome {
 
 /// How far a job's command has come.
 #[derive(Debug, Clone, PartialEq)]
-pub enum Labour {
+pub enum CommandPhase {
     NotBegun,
     Begun,
     Ended { failure: Option<String> },
@@ -104,7 +104,7 @@ pub struct State {
     /// It changed nothing but what should be in force.
     pub recorded: bool,
     pub snapshot: Option<PathBuf>,
-    pub labour: Labour,
+    pub command_phase: CommandPhase,
     /// The run has asked for a reboot, and none has come yet.
     pub rebooting: bool,
     /// The node has booted since the run first touched it.
@@ -131,7 +131,7 @@ impl State {
             disrupted: false,
             unlocked: false,
             lock_lost: false,
-            allow_outage: start.consent.allow_outage,
+            allow_outage: start.options.allow_outage,
             second_try: false,
             kubelet_restarted: false,
             planned: None,
@@ -147,7 +147,7 @@ impl State {
             withdrawn: false,
             recorded: false,
             snapshot: None,
-            labour: Labour::NotBegun,
+            command_phase: CommandPhase::NotBegun,
             rebooting: false,
             rebooted: false,
             rebooted_after_work: false,
@@ -188,8 +188,8 @@ impl State {
 
     /// Whether a step that stops something must first hear from etcd. A rollback need not, and nor
     /// need a run whose node is already down: with one or two masters, so is etcd.
-    pub fn needs_etcd(&self, unwell: bool) -> bool {
-        self.direction == Direction::Forward && !self.unlocked && !(self.disrupted && unwell)
+    pub fn needs_etcd(&self, unhealthy: bool) -> bool {
+        self.direction == Direction::Forward && !self.unlocked && !(self.disrupted && unhealthy)
     }
 
     /// The plan, as far as the run has come. Until the last stage, a component that is yet to be
@@ -281,15 +281,19 @@ impl State {
                 self.lock_lost = false;
                 let rebooted = std::mem::replace(&mut self.boot, boot.clone()) != *boot;
                 self.rebooted |= rebooted && self.touched;
-                self.rebooted_after_work |= rebooted && self.labour != Labour::NotBegun;
+                self.rebooted_after_work |=
+                    rebooted && self.command_phase != CommandPhase::NotBegun;
                 self.rebooting &= !rebooted;
                 self.resume(*direction, rebooted);
             }
             Event::Outcomes { outcomes } => self.outcomes.clone_from(outcomes),
             Event::Working => {
-                (self.labour, self.touched, self.disrupted) = (Labour::Begun, true, true)
+                (self.command_phase, self.touched, self.disrupted) =
+                    (CommandPhase::Begun, true, true)
             }
-            Event::Worked { failure } => self.labour = Labour::Ended { failure: failure.clone() },
+            Event::Worked { failure } => {
+                self.command_phase = CommandPhase::Ended { failure: failure.clone() }
+            }
             Event::Rebooting => self.rebooting = true,
             Event::Cordoning(cordon) => {
                 self.cordon = Some(*cordon);
@@ -425,7 +429,9 @@ impl State {
     pub fn outcome(&self) -> Outcome {
         match (self.direction, self.fault.as_ref().map(|fault| fault.cause)) {
             (Direction::Forward, _) => Outcome::Applied,
-            (Direction::Undo, _) if !self.reversible && self.labour != Labour::NotBegun => {
+            (Direction::Undo, _)
+                if !self.reversible && self.command_phase != CommandPhase::NotBegun =>
+            {
                 Outcome::Failed
             }
             (Direction::Undo, None) => Outcome::Undone,

@@ -4,11 +4,11 @@ use super::*;
 use crate::adapters::ENV;
 use crate::change::tests::recipe;
 use crate::engine::driver::{Steps, drive};
-use crate::engine::progress_log::{Silent, Voice};
+use crate::engine::progress_log::{ProgressLog, Silent};
 use crate::journal::run::Run;
-use crate::journal::store::Store;
+use crate::journal::store::RunStore;
 use crate::plan::Stage;
-use crate::protocol::run::event::Consent;
+use crate::protocol::run::event::RunOptions;
 use crate::protocol::run::goal::Goal;
 
 #[derive(Debug, Clone, PartialEq)]
@@ -113,7 +113,7 @@ impl Steps for Node {
 }
 
 struct Bench {
-    store: Store,
+    store: RunStore,
     _directory: tempfile::TempDir,
 }
 
@@ -121,17 +121,17 @@ impl Bench {
     fn new() -> Self {
         // Thousands of syncs are quick only in memory.
         let directory = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
-        Self { store: Store::new(ENV, directory.path().into()), _directory: directory }
+        Self { store: RunStore::new(ENV, directory.path().into()), _directory: directory }
     }
 
     fn begin(&self, inherits: Option<&Run>) -> Run {
         let goal = Goal::Apply(recipe("cronjob-controller-v2").into());
-        self.store.begin("m1", "root", goal, Consent::default(), inherits, None).unwrap()
+        self.store.begin("m1", "root", goal, RunOptions::default(), inherits, None).unwrap()
     }
 
     async fn run(&self, node: &mut Node) -> Run {
         let mut run = self.begin(None);
-        drive(&mut run, node, &Voice::new(&Silent)).await.unwrap();
+        drive(&mut run, node, &ProgressLog::new(&Silent)).await.unwrap();
         run
     }
 
@@ -146,7 +146,7 @@ impl Bench {
         let boot = boot.map_or(run.start.boot.clone(), Into::into);
         run.record(Event::Resumed { direction, boot, user: "root".into(), allow_outage: false })
             .unwrap();
-        drive(&mut run, node, &Voice::new(&Silent)).await.unwrap();
+        drive(&mut run, node, &ProgressLog::new(&Silent)).await.unwrap();
         run
     }
 }
@@ -249,7 +249,7 @@ async fn a_corrective_run_takes_over_only_once_it_touches_the_node() {
     for (failing, still_open) in [(vec![(Direction::Forward, Step::Check)], true), (vec![], false)]
     {
         node.failing = failing;
-        drive(&mut bench.begin(Some(&stuck)), &mut node, &Voice::new(&Silent)).await.unwrap();
+        drive(&mut bench.begin(Some(&stuck)), &mut node, &ProgressLog::new(&Silent)).await.unwrap();
         assert_eq!(bench.store.open_run().unwrap().is_some(), still_open);
     }
     assert_eq!(bench.store.runs().unwrap()[0].state.phase, Phase::Ended(Outcome::Superseded));
