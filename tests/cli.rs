@@ -1,4 +1,4 @@
-//! The commands that need no master, run as a user runs them.
+//! Tests of the commands that need no master, run through the real binary.
 
 use std::fs;
 use std::io::Write;
@@ -159,7 +159,7 @@ fn json_output_is_one_document_with_the_exit_code_even_for_bad_usage() {
 }
 
 #[test]
-fn validate_knows_each_kind_of_file_and_points_at_a_mistake() {
+fn validate_detects_each_kind_of_file_and_reports_the_line_of_a_mistake() {
     let shipped =
         ["recipes/cronjob-controller-v2.yaml", "profiles/kubeadm.yaml", "profiles/platform9.yaml"];
     let valid = quorate(&[&["validate", "-"], &shipped], "timeouts: {settle: 10s}\n");
@@ -193,7 +193,7 @@ fn validate_names_a_duplicate_key_a_limit_or_missing_quotes_whatever_the_kind() 
 }
 
 #[test]
-fn no_option_reads_a_capital_m_as_months() {
+fn duration_options_reject_a_capital_m_instead_of_reading_it_as_months() {
     for option in [
         "apply --lock-wait",
         "apply --verify-wait",
@@ -221,7 +221,7 @@ fn recipes_are_listed_and_each_prints_as_a_valid_change_file() {
 }
 
 #[test]
-fn offline_a_change_gives_the_manifest_its_own_part_and_says_what_is_left_out() {
+fn an_offline_edit_applies_only_the_edits_for_that_manifest_and_notes_the_rest() {
     let edit = ["edit", "--recipe", "metrics-bind-address", "--manifest"];
     let etcd = "tests/fixtures/kubeadm-etcd.yaml";
     let without = quorate(&[&edit, &[etcd]], "");
@@ -254,7 +254,7 @@ fn a_change_file_gives_the_same_edit_however_it_was_saved() {
 }
 
 #[test]
-fn a_rollout_refuses_what_cannot_travel_before_it_needs_a_master() {
+fn a_rollout_refuses_inline_secrets_and_oversized_changes_before_it_needs_a_master() {
     let with_file = |file: String| {
         let edits = format!("[{{component: etcd, files: [{{path: /etc/kubernetes/f, {file}}}]}}]");
         let change = format!("apiVersion: quorate/v1\nkind: Change\nname: f\nedits: {edits}\n");
@@ -268,7 +268,7 @@ fn a_rollout_refuses_what_cannot_travel_before_it_needs_a_master() {
 }
 
 #[test]
-fn an_offline_edit_makes_every_pass() {
+fn an_offline_edit_applies_every_pass() {
     let pass = |name, flag| {
         format!("{{name: {name}, edits: [{{component: kube-scheduler, flags: {{set: {flag}}}}}]}}")
     };
@@ -284,9 +284,9 @@ fn scheduler_change(name: &str, body: &str) -> String {
 }
 
 fn directory_of(files: &[(&str, &str)]) -> (tempfile::TempDir, String) {
-    let directory = tempfile::tempdir().expect("there is room");
+    let directory = tempfile::tempdir().expect("the temporary directory is writable");
     for (name, text) in files {
-        fs::write(directory.path().join(name), text).expect("there is room");
+        fs::write(directory.path().join(name), text).expect("the temporary directory is writable");
     }
     let path = directory.path().display().to_string();
     (directory, path)
@@ -319,7 +319,7 @@ fn a_directory_several_files_several_documents_and_their_rendering_are_the_same_
 }
 
 #[test]
-fn two_files_that_disagree_or_share_a_name_are_both_named() {
+fn the_error_names_both_files_when_two_changes_conflict_or_share_a_name() {
     let first = scheduler_change("a", "flags: {set: {feature-gates: A=true}}");
     for (second, cause) in [
         (scheduler_change("b", "featureGates: {B: true}"), "disagree about --feature-gates"),
@@ -337,7 +337,7 @@ fn two_files_that_disagree_or_share_a_name_are_both_named() {
 }
 
 #[test]
-fn a_mistake_in_a_later_document_has_the_line_of_the_file_and_a_doubtful_file_is_not_passed_over() {
+fn errors_count_lines_from_the_start_of_the_file_and_a_doubtful_file_is_not_skipped() {
     let good = scheduler_change("a", "restart: true");
     let ran = quorate(
         &[&["validate", "-"]],
@@ -352,7 +352,7 @@ fn a_mistake_in_a_later_document_has_the_line_of_the_file_and_a_doubtful_file_is
 }
 
 #[test]
-fn an_upload_travels_byte_for_byte_and_nothing_in_it_is_filled_in() {
+fn an_upload_is_rendered_byte_for_byte_without_substituting_variables() {
     use base64::prelude::{BASE64_STANDARD, Engine};
     let text = "a: ${node.name} ${params.x} ${secret.y}\r\n";
     let change = scheduler_change("a", "files: [{path: /etc/kubernetes/f, upload: f.yaml}]");

@@ -21,8 +21,8 @@ Exit codes:
    3  refused by a check              10  `--exit-code`: there is something to change
    4  the lock was not free in time";
 
-/// Changes a Kubernetes control plane one master at a time, proves that the change runs, and rolls
-/// back if it does not.
+/// Changes a Kubernetes control plane one master at a time, verifies that the change took effect,
+/// and rolls back if it did not.
 #[derive(Debug, Parser)]
 #[command(version, after_help = EXIT_CODES)]
 pub struct Cli {
@@ -47,7 +47,7 @@ pub struct Cli {
         help_heading = "Global options"
     )]
     pub color: Color,
-    /// Where config.yaml, config.d/ and profiles/ are
+    /// The directory that holds config.yaml, config.d/ and profiles/
     #[arg(
         long,
         global = true,
@@ -60,7 +60,7 @@ pub struct Cli {
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
-    /// Show the diff, the steps and the checks of a change; touch nothing
+    /// Show a change's diff, steps and preflight checks without applying it
     Plan {
         /// Print only the diff against this file, as a patch; needs no cluster and no root
         #[arg(long, value_name = "FILE")]
@@ -75,7 +75,7 @@ pub enum Command {
         #[command(flatten)]
         change: ChangeArgs,
     },
-    /// Print a manifest with a change made to it; the file is left alone
+    /// Print a manifest with a change applied; the file is not modified
     Edit {
         /// The manifest or template to read
         #[arg(long, value_name = "FILE")]
@@ -87,92 +87,92 @@ pub enum Command {
         #[command(flatten)]
         change: ChangeArgs,
     },
-    /// Change this master
+    /// Apply a change to this master
     Apply {
         #[command(flatten)]
         options: RunArgs,
-        /// Wait no longer than this for the change's `verify` outcomes [default: as long as they need]
+        /// Time limit for the change's `verify` outcomes [default: as long as they need]
         #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
         verify_wait: Option<Duration>,
         #[command(flatten)]
         change: ChangeArgs,
     },
-    /// Change every master, one at a time, through their agents
+    /// Apply a change to every master, one at a time, through their agents
     Rollout(Box<RolloutArgs>),
     /// Undo a change on this master
     Revert {
-        /// The change's name, or the run that applied it
+        /// The change's name, or the ID of the run that applied it
         name: String,
         #[command(flatten)]
         options: RunArgs,
     },
-    /// Carry on a run that was interrupted or needs a person
+    /// Finish or undo a run that was interrupted or needs a person
     Recover(RecoverArgs),
-    /// Show this master, its peers and the lock
+    /// Show the status of this master, the other masters and the cluster lock
     Status {
-        /// Follow the rollout or the agent's run that is under way, and end as it does
+        /// Follow the rollout or the agent's run in progress, and exit with its exit code
         #[arg(long)]
         follow: bool,
     },
-    /// List the changes that are in force on each master, or print one
+    /// List the changes in effect on each master, or print one
     Changes {
         /// The change to print
         name: Option<String>,
     },
-    /// Compare this master with the changes that it should have; exit 3 if one is lost
+    /// Check that this master still has its changes; exit 3 if one has drifted or is unknown
     Drift {
-        /// Compare every master, and exit 3 for any of them
+        /// Check every master, and exit 3 if any has drifted or is unknown
         #[arg(long)]
         all: bool,
     },
-    /// Give each master what it lacks of the changes that it should have
+    /// Repair drift by reapplying the changes that each master is missing
     Sync(Box<SyncArgs>),
-    /// See what stands in the way of a new version of Kubernetes
+    /// Check for problems that would block a Kubernetes upgrade
     #[command(subcommand)]
     Upgrade(super::upgrade::UpgradeCommand),
-    /// Take side files, secrets and patches to a host before `kubeadm join`
+    /// Copy side files, secrets and patches to a new master before `kubeadm join`
     #[command(subcommand)]
     Bundle(BundleCommand),
-    /// Print changes with their parameters and uploads in them, to pipe to a master
+    /// Print changes with their parameters and uploads inlined, to pipe to a master
     Render(ChangeArgs),
-    /// Print the applied changes in another tool's terms
+    /// Print the applied changes as kubeadm or kubespray configuration
     #[command(subcommand)]
     Export(ExportCommand),
     /// Inspect, run or suspend the scheduled jobs
     #[command(subcommand)]
     Jobs(JobsCommand),
-    /// Serve as this master's agent; quorate.service runs this
+    /// Run this master's agent; quorate.service runs this command
     Agent,
-    /// Check the whole control plane; exit 3 if a check fails or cannot be made
+    /// Check the whole control plane; exit 3 if a check fails or cannot be run
     Health {
-        /// Look again and again, for this long, until it is healthy
+        /// Repeat the checks until the control plane is healthy, for at most this long
         #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
         wait: Option<Duration>,
         #[command(flatten)]
         look: Look,
     },
-    /// Name known faults, and the commands that cure them; run none
+    /// Diagnose known faults and print the commands that fix them; changes nothing
     Doctor(Look),
-    /// Make room in a full etcd
+    /// Defragment etcd, or clear its NOSPACE alarm
     #[command(subcommand)]
     Etcd(EtcdCommand),
     /// List this master's runs, or show one
     History {
-        /// The run or the rollout to show in full
+        /// The ID of a run or rollout to show in detail
         run: Option<String>,
-        /// List the rollouts, and the runs of every master beside them
+        /// List the rollouts, and every master's runs outside rollouts
         #[arg(long)]
         all: bool,
     },
-    /// Inspect or clear the cluster's lock
+    /// Inspect or force-release the cluster lock
     #[command(subcommand)]
     Lock(LockCommand),
-    /// See to quorate's records in etcd, after damage, a new key or a restore
+    /// Repair quorate's records in etcd after corruption, a key rotation or a restore
     #[command(subcommand)]
     Records(RecordsCommand),
     /// Check change, job, config and profile files
     Validate {
-        /// Each is checked by itself; `-` is standard input
+        /// Files to check separately; `-` is standard input
         #[arg(required_unless_present = "set", value_name = "FILE")]
         files: Vec<PathBuf>,
         /// Change files or directories to check together, as one set
@@ -186,21 +186,21 @@ pub enum Command {
     },
     /// Print the JSON Schema of change files
     Schema,
-    /// Print a script that completes commands in a shell
+    /// Print a shell completion script
     Completions {
         /// The shell
         shell: clap_complete::Shell,
     },
-    /// End this master's open run and stop the agent, or say why quorate cannot be removed now
+    /// Prepare to uninstall: finish any open run and stop the agent, or say why that is not safe
     PrepareRemoval {
-        /// How long to wait for a run that is under way
+        /// How long to wait for a run in progress
         #[arg(long, default_value = "1h", value_name = "DURATION", value_parser = duration::parse)]
         wait: Duration,
     },
-    /// Write the man pages; part of packaging, and no interface
+    /// Write the man pages (internal, used for packaging)
     #[command(hide = true)]
     ManPages { directory: PathBuf },
-    /// Part of a rehearsal, and no interface
+    /// Run a binary in the rehearsal sandbox (internal)
     #[command(name = sandbox::COMMAND, hide = true)]
     Sandbox { pid: u32, argv: Vec<String> },
 }
@@ -213,13 +213,13 @@ pub struct ChangeArgs {
     /// Change files, a directory of them, or `-` for standard input
     #[arg(short, long, value_name = "FILE", num_args = 1..)]
     pub file: Vec<PathBuf>,
-    /// Revert the changes that this set declared before, and no longer does
+    /// Revert the changes that have been removed from this set since it was last applied
     #[arg(long, conflicts_with_all = ["recipe", "component"])]
     pub prune: bool,
     /// A bundled change; `quorate recipes` lists them
     #[arg(long, value_name = "NAME")]
     pub recipe: Option<String>,
-    /// Give a parameter of the file or recipe its value
+    /// Set a parameter of the change file or recipe
     #[arg(long, value_name = "NAME=VALUE", conflicts_with = "component")]
     pub param: Vec<String>,
     /// The component to change inline: kube-apiserver, kube-controller-manager, kube-scheduler or etcd
@@ -234,30 +234,30 @@ pub struct ChangeArgs {
     /// Remove a flag
     #[arg(long, value_name = "NAME", group = "inline", allow_hyphen_values = true)]
     pub remove_flag: Vec<String>,
-    /// Add to a flag's comma list
+    /// Add an item to a flag's comma-separated list
     #[arg(long, value_name = "FLAG=MEMBER", group = "inline", allow_hyphen_values = true)]
     pub add_member: Vec<String>,
-    /// Take out of a flag's comma list
+    /// Remove an item from a flag's comma-separated list
     #[arg(long, value_name = "FLAG=MEMBER", group = "inline", allow_hyphen_values = true)]
     pub remove_member: Vec<String>,
     /// Restart the component even if nothing changes
     #[arg(long, group = "inline")]
     pub restart: bool,
-    /// What to call an inline change, or a set of files [default for a set: its directory's name]
+    /// The name of an inline change or a set of files [default for a set: its directory's name]
     #[arg(long, value_name = "NAME", conflicts_with = "recipe")]
     pub name: Option<String>,
 }
 
 #[derive(Debug, Args)]
 pub struct Look {
-    /// The deadline for one look at everything
+    /// Time limit for one round of checks
     #[arg(long, default_value = "10s", value_name = "DURATION", value_parser = duration::parse)]
     pub timeout: Duration,
 }
 
 #[derive(Debug, Args)]
 pub struct Accepted {
-    /// Go past a check that refuses the change; the refusal gives its name
+    /// Override a check that refuses the change; the refusal names the check
     #[arg(long, value_name = "CHECK", value_delimiter = ',', hide_possible_values = true)]
     pub accept: Vec<crate::change::Guard>,
 }
@@ -285,48 +285,48 @@ pub struct RunArgs {
 
 #[derive(Debug, Args)]
 pub struct Waiting {
-    /// Do not ask first; needed when there is no terminal
+    /// Do not ask for confirmation; required without a terminal
     #[arg(short, long)]
     pub yes: bool,
-    /// How long to queue for the lock
+    /// How long to wait for the lock
     #[arg(long, default_value = "1h", value_name = "DURATION", value_parser = duration::parse)]
     pub lock_wait: Duration,
 }
 
 #[derive(Debug, Default, Args)]
 pub struct Permits {
-    /// Go ahead only if the plan has this digest
+    /// Proceed only if the plan has this digest, as printed by `quorate plan`
     #[arg(long, value_name = "DIGEST")]
     pub expect: Option<String>,
-    /// Try a change that has failed on some master
+    /// Retry a change that has already failed on a master
     #[arg(long)]
     pub retry: bool,
-    /// Accept an outage that cannot be avoided: one master, or etcd on two
+    /// Allow an unavoidable outage, as with a single master or a two-member etcd
     #[arg(long)]
     pub allow_outage: bool,
-    /// Go past a check that refuses the change; the refusal gives its name
+    /// Override a check that refuses the change; the refusal names the check
     #[arg(long, value_name = "CHECK", value_delimiter = ',', hide_possible_values = true)]
     pub accept: Vec<crate::change::Guard>,
-    /// If etcd cannot give a lock, change this master without one
+    /// Change this master without the lock if etcd cannot grant it (no quorum, NOSPACE)
     #[arg(long, requires = "reason")]
     pub break_glass: bool,
-    /// Why, for the record
+    /// The reason for this action, which is recorded
     #[arg(long, value_name = "TEXT", value_parser = reason)]
     pub reason: Option<String>,
 }
 
 #[derive(Debug, Args)]
 pub struct RecoverArgs {
-    /// Go on to the new configuration
+    /// Finish the run, applying the new configuration
     #[arg(long, conflicts_with = "undo")]
     pub finish: bool,
-    /// Go back to the old one
+    /// Undo the run, restoring the old configuration
     #[arg(long)]
     pub undo: bool,
-    /// Give up the runs whose journals are damaged, and leave the files as they are
+    /// Abandon the runs whose journals are damaged, and leave the files as they are
     #[arg(long, conflicts_with_all = ["finish", "undo"])]
     pub abandon: bool,
-    /// Accept an outage that cannot be avoided: one master, or etcd on two
+    /// Allow an unavoidable outage, as with a single master or a two-member etcd
     #[arg(long)]
     pub allow_outage: bool,
     #[command(flatten)]
@@ -335,30 +335,30 @@ pub struct RecoverArgs {
 
 #[derive(Debug, Subcommand)]
 pub enum ExportCommand {
-    /// Print the part of a ClusterConfiguration with which kubeadm keeps them
+    /// Print the ClusterConfiguration fields that make kubeadm keep the applied changes
     Kubeadm {
         /// Print patches instead, or write them into DIR
         #[arg(long, value_name = "DIR")]
         patches: Option<Option<PathBuf>>,
     },
-    /// Print the inventory variables with which kubespray keeps them
+    /// Print the inventory variables that make kubespray keep the applied changes
     Kubespray,
 }
 
 #[derive(Debug, Subcommand)]
 pub enum EtcdCommand {
-    /// Give each member's free space back, one member at a time
+    /// Defragment the etcd members one at a time, to reclaim free space
     Defrag {
-        /// First drop the history; clients that watch from an old revision list again
+        /// Compact the revision history first; clients that watch from an old revision must relist
         #[arg(long)]
         compact: bool,
-        /// Do not ask first; needed when there is no terminal
+        /// Do not ask for confirmation; required without a terminal
         #[arg(short, long)]
         yes: bool,
     },
     /// Clear a NOSPACE alarm
     Disarm {
-        /// Do not ask first; needed when there is no terminal
+        /// Do not ask for confirmation; required without a terminal
         #[arg(short, long)]
         yes: bool,
     },
@@ -368,29 +368,29 @@ pub enum EtcdCommand {
 pub enum LockCommand {
     /// Show who holds the lock and who waits for it
     Status,
-    /// Take the lock from its holder, which then counts as down until it runs `recover`
+    /// Force-release the lock; its holder counts as down until `quorate recover` is run there
     Release {
-        /// Required: `recover` on the holder is the safe way
+        /// Required, because the safe way to free the lock is `quorate recover` on its holder
         #[arg(long, required = true)]
         force: bool,
-        /// Why, for the record
+        /// The reason for this action, which is recorded
         #[arg(long, value_name = "TEXT", value_parser = reason)]
         reason: String,
-        /// Vouch that the holder's run cannot act again, so that it need not count as down
+        /// Declare that the holder's run can never continue, so the holder does not count as down
         #[arg(long)]
         fenced: bool,
-        /// Do not ask first; needed when there is no terminal
+        /// Do not ask for confirmation; required without a terminal
         #[arg(short, long)]
         yes: bool,
     },
-    /// Vouch that a run whose lock was released by force cannot act again
+    /// Declare that a run whose lock was force-released can never continue
     Fence {
         /// The master that counts as down
         node: String,
-        /// Why, for the record
+        /// The reason for this action, which is recorded
         #[arg(long, value_name = "TEXT", value_parser = reason)]
         reason: String,
-        /// Do not ask first; needed when there is no terminal
+        /// Do not ask for confirmation; required without a terminal
         #[arg(short, long)]
         yes: bool,
     },
@@ -419,7 +419,7 @@ impl Color {
     }
 }
 
-/// For a command line that did not parse: a script that asked for JSON still gets it.
+/// Detects `--output json` in a command line that failed to parse, so the error can be JSON too.
 pub fn asks_for_json(args: impl Iterator<Item = OsString>) -> bool {
     let line = args.map(|arg| format!(" {}", arg.to_string_lossy())).collect::<String>() + " ";
     let forms = [" -o json ", " -ojson ", " -o=json ", " --output json ", " --output=json "];
@@ -428,21 +428,21 @@ pub fn asks_for_json(args: impl Iterator<Item = OsString>) -> bool {
 
 pub(super) fn reason(text: &str) -> Result<String, &'static str> {
     match text.trim() {
-        "" => Err("say why, for whoever reads the record"),
-        text if text.len() > 1000 => Err("keep it within 1000 bytes"),
+        "" => Err("the reason must not be empty"),
+        text if text.len() > 1000 => Err("the reason must be at most 1000 bytes"),
         text => Ok(text.replace(char::is_control, " ")),
     }
 }
 
 #[derive(Debug, Args)]
 pub struct SyncArgs {
-    /// The changes to put back [default: all]
+    /// The changes to reapply [default: all]
     #[arg(value_name = "NAME")]
     pub names: Vec<String>,
-    /// Only on this master; needs no agent
+    /// Sync only this master; needs no agent
     #[arg(long, conflicts_with_all = ["canary", "between", "window", "halt_only", "exit_code"])]
     pub here: bool,
-    /// Change nothing, and print the change that would make the other masters like this one
+    /// Change nothing, and print the change that would make the other masters match MASTER
     #[arg(long, value_name = "MASTER", conflicts_with_all = ["names", "here", "yes"])]
     pub like: Option<String>,
     /// How to show progress on standard error
@@ -463,32 +463,32 @@ pub enum BundleCommand {
         #[arg(long, value_name = "IP")]
         node_address: IpAddr,
     },
-    /// On the new host: read a bundle from standard input, and put its files in place
+    /// On the new host: read a bundle from standard input, and install its files
     Install,
 }
 
 #[derive(Debug, Subcommand)]
 pub enum RecordsCommand {
-    /// Move records that cannot be read out of the way, and keep a copy of each in etcd
+    /// Move unreadable records aside, keeping a copy of each in etcd
     SetAside {
-        /// The key in etcd, as the refusal or `status` gives it
+        /// The record's etcd key, as shown in the error or by `quorate status`
         #[arg(value_name = "KEY", required_unless_present = "all")]
         keys: Vec<String>,
-        /// Every record that cannot be read, but for the lock
+        /// Set aside every unreadable record except the lock
         #[arg(long, conflicts_with = "keys")]
         all: bool,
         #[command(flatten)]
         why: Why,
     },
-    /// Seal every record with today's key, and stop trusting the key that it replaced
+    /// Reseal every record with the current key, and stop trusting the previous key
     Rekey {
-        /// Also take over the records that were sealed with this earlier key file
+        /// Also reseal the records that were sealed with this older key file
         #[arg(long, value_name = "FILE")]
         old_key: Option<PathBuf>,
         #[command(flatten)]
         why: Why,
     },
-    /// Let rollouts and jobs go on after etcd was restored from a snapshot
+    /// Allow rollouts and jobs again after etcd was restored from a snapshot
     ConfirmRestore {
         #[command(flatten)]
         why: Why,
@@ -497,10 +497,10 @@ pub enum RecordsCommand {
 
 #[derive(Debug, Args)]
 pub struct Why {
-    /// Why, for the record
+    /// The reason for this action, which is recorded
     #[arg(long, value_name = "TEXT", value_parser = super::args::reason)]
     pub reason: String,
-    /// Do not ask first; needed when there is no terminal
+    /// Do not ask for confirmation; required without a terminal
     #[arg(short, long)]
     pub yes: bool,
 }

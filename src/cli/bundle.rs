@@ -1,4 +1,4 @@
-//! `bundle`: taking side files, secrets and patches from a master to a host that is about to join.
+//! `bundle`: copies side files, secrets and patches from a master to a host that is about to join.
 
 use std::io::IsTerminal;
 use std::net::IpAddr;
@@ -25,7 +25,9 @@ pub async fn create(
         let advice = "Pipe it, with no --output, into `ssh NEW-HOST sudo quorate bundle install`.";
         return Err(Failure::new(
             Exit::Usage,
-            format!("a bundle holds secrets, and is not shown\n{advice}"),
+            format!(
+                "a bundle contains secrets, so it is not printed to a terminal or as JSON\n{advice}"
+            ),
         ));
     }
     let bundle =
@@ -34,10 +36,10 @@ pub async fn create(
 }
 
 pub fn install(env: Env, config_dir: &Path) -> Result<Report, Failure> {
-    // A parser's message may quote a secret.
+    // The parse error is dropped because it may quote a secret.
     let bundle = serde_json::from_str::<Bundle>(&super::change::read(env.fs, Path::new("-"))?).ok();
     let bundle = bundle.filter(|bundle| bundle.format == bundle::FORMAT).ok_or_else(|| {
-        let message = "standard input is not a whole bundle of this release; see what `quorate bundle create` said";
+        let message = "standard input is not a complete bundle from this release of quorate; check `quorate bundle create` for errors";
         Failure::new(Exit::Usage, message)
     })?;
     let master = Master::new(

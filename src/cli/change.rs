@@ -57,9 +57,7 @@ fn from_files(fs: &dyn Fs, args: &ChangeArgs) -> Result<ChangeSet, Failure> {
         few => list(few.iter().map(|change| &change.name)),
     });
     if args.prune && !is_named {
-        return Err(usage(
-            "--prune has to know which set this is; give one directory, or --name NAME",
-        ));
+        return Err(usage("--prune needs the name of the set; give one directory, or --name NAME"));
     } else if changes.is_empty() && !args.prune {
         return Err(usage(format!(
             "there is no change in {}",
@@ -69,7 +67,8 @@ fn from_files(fs: &dyn Fs, args: &ChangeArgs) -> Result<ChangeSet, Failure> {
     Ok(ChangeSet { name, is_named, changes, declares: true, ..ChangeSet::default() })
 }
 
-/// In the order given, and a directory's by name. No two have one name or disagree.
+/// Reads changes in the order given, and a directory's files in name order. Fails if two changes
+/// share a name or conflict.
 pub fn read_all(fs: &dyn Fs, paths: &[PathBuf], given: Given) -> Result<Vec<Change>, Failure> {
     let mut texts = Vec::new();
     for path in paths {
@@ -94,7 +93,7 @@ pub fn from_texts(texts: &[(PathBuf, String)], given: Given) -> Result<Vec<Chang
     }
     let mut changes: Vec<(&PathBuf, Change)> = Vec::new();
     for (path, text) in &documents {
-        // A parameter that no change takes is an error of the first.
+        // A parameter that no change declares is passed to all, so the first one reports it.
         let is_for_it = |pair: &&String| {
             change::takes_parameter(text, pair)
                 || !documents.iter().any(|(_, it)| change::takes_parameter(it, pair))
@@ -105,9 +104,9 @@ pub fn from_texts(texts: &[(PathBuf, String)], given: Given) -> Result<Vec<Chang
             Vec::new()
         };
         let given = if let Given::Pairs(_) = given { Given::Pairs(&own) } else { given };
-        // A run is carried on from anywhere, so a relative `source` is settled here.
-        let whole = std::path::absolute(path).map_err(Failure::input)?;
-        let change = Change::read(text, given, whole.parent().unwrap_or(&whole))
+        // A run may be resumed from any directory, so a relative `source` is resolved now.
+        let absolute = std::path::absolute(path).map_err(Failure::input)?;
+        let change = Change::read(text, given, absolute.parent().unwrap_or(&absolute))
             .map_err(|error| Failure::input(Error::content(label(path))(error)))?;
         for (other_path, other) in &changes {
             let [first, second] = [other_path, path].map(|path| label(path).display());
@@ -128,8 +127,8 @@ pub fn from_texts(texts: &[(PathBuf, String)], given: Given) -> Result<Vec<Chang
     Ok(changes.into_iter().map(|(_, change)| change).collect())
 }
 
-/// Its YAML and JSON files, but for those that are plainly no changes. A file that is in doubt
-/// stays and fails, since `--prune` would revert a change that was passed over.
+/// Reads a directory's YAML and JSON files, except those that are clearly not changes. A doubtful
+/// file is kept and fails later, because `--prune` would revert a change that was skipped.
 fn read_directory(fs: &dyn Fs, directory: &Path) -> Result<Vec<(PathBuf, String)>, Failure> {
     let is_data = |path: &PathBuf| {
         let ending = path.extension().unwrap_or_default();
@@ -159,7 +158,7 @@ fn read_directory(fs: &dyn Fs, directory: &Path) -> Result<Vec<(PathBuf, String)
     Ok(texts)
 }
 
-/// A file that the operator named, or standard input for `-`.
+/// Reads a file that the operator named, or standard input for `-`.
 pub fn read(fs: &dyn Fs, path: &Path) -> Result<String, Failure> {
     let text = if is_stdin(path) {
         files::read_from(std::io::stdin(), label(path))
@@ -177,10 +176,10 @@ pub fn label(path: &Path) -> &Path {
     if is_stdin(path) { Path::new("standard input") } else { path }
 }
 
-/// `render`: the changes with their parameters and uploads in them, to be read from a pipe.
+/// `render`: prints the changes with their parameters and uploads inlined, for use in a pipe.
 pub fn render(fs: &dyn Fs, args: &ChangeArgs) -> Result<Report, Failure> {
     let documents = Vec::from_iter(load(fs, args)?.changes.iter().map(Change::as_document));
-    // One list on one line: a stream that is cut short must not pass for a smaller set.
+    // A single JSON list, so that a truncated stream fails to parse instead of being a smaller set.
     let text =
         format!("{}\n", json!({"apiVersion": "quorate/v1", "kind": "List", "items": documents}));
     Ok(Report::new("Rendering", json!({"changes": documents}), text).verbatim())

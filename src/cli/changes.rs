@@ -1,4 +1,4 @@
-//! `changes`: what is in force on each master, and one change as a file.
+//! `changes`: lists the changes in effect on each master, or prints one as a change file.
 
 use indexmap::IndexMap;
 use serde_json::{Value, json};
@@ -47,7 +47,7 @@ pub async fn list(master: &Master) -> Result<Report, Failure> {
     ))
 }
 
-/// A name that has been added to is several documents, of which a later one wins.
+/// A change that was extended under the same name prints as several documents; later ones win.
 pub async fn print(master: &Master, name: &str) -> Result<Report, Failure> {
     let changes = master.desired(Some(&master.record().await?))?.changes;
     let named = changes.iter().enumerate().filter(|(_, it)| it.name() == name);

@@ -1,4 +1,4 @@
-//! `doctor`: known faults, and the commands that cure them.
+//! `doctor`: diagnoses known faults and prints the commands that fix them.
 
 use std::time::Duration;
 
@@ -20,15 +20,15 @@ pub async fn doctor(master: &Master, timeout: Duration) -> Report {
         let node = master.node().await;
         Ok((running_version(&node).await?, cron_job::stuck_jobs(&*node.api?).await?))
     });
-    let (seen, cron_jobs) = tokio::join!(master.observe(timeout, Depth::Quick), cron_jobs);
+    let (observed, cron_jobs) = tokio::join!(master.observe(timeout, Depth::Quick), cron_jobs);
     let mut unchecked = Vec::from_iter(cron_jobs.as_ref().err().map(|_| "CronJobs"));
-    unchecked.extend(seen.etcd.is_err().then_some("etcd's quota"));
-    unchecked.extend(seen.cluster_state.is_err().then_some("the lock"));
+    unchecked.extend(observed.etcd.is_err().then_some("etcd's quota"));
+    unchecked.extend(observed.cluster_state.is_err().then_some("the lock"));
     let (version, stuck) = cron_jobs.ok().unzip();
     let (profile, stuck) = (master.profile(), &stuck.unwrap_or_default());
-    let mut faults = DiagnosisInput { seen: &seen, profile, version, stuck }.faults();
+    let mut faults = DiagnosisInput { seen: &observed, profile, version, stuck }.faults();
     faults.extend(
-        drift::check(master, seen.cluster_state.as_ref().ok(), timeout / 4)
+        drift::check(master, observed.cluster_state.as_ref().ok(), timeout / 4)
             .await
             .and_then(Fault::of_drift),
     );
@@ -36,12 +36,12 @@ pub async fn doctor(master: &Master, timeout: Duration) -> Report {
     let mut text: String = faults.iter().map(lines).collect::<Vec<_>>().join("\n");
     if faults.is_empty() {
         text += &format!("no known fault on {}\n", master.settings.node);
-        if health::judge(&seen).iter().any(|finding| finding.check.blocks()) {
-            text += "The control plane is not healthy all the same; see `quorate health`.\n";
+        if health::judge(&observed).iter().any(|finding| finding.check.blocks()) {
+            text += "However, the control plane is not healthy; see `quorate health`.\n";
         }
     }
     if !unchecked.is_empty() {
-        text += &format!("Could not look at {}.\n", list(&unchecked));
+        text += &format!("Could not check {}.\n", list(&unchecked));
     }
     Report::new(
         "Diagnosis",

@@ -1,4 +1,4 @@
-//! `drift`: whether the masters still have the changes that they should.
+//! `drift`: checks that the masters still have the changes that they should have.
 
 use serde_json::{Value, json};
 
@@ -41,7 +41,8 @@ pub fn unknown_masters(reports: &[Reported]) -> String {
     alike(reasons).into_iter().map(line).collect()
 }
 
-/// With `all`, the other masters count as this one does. Without, only their drift is shown.
+/// With `all`, every master affects the exit code. Without it, only this master does, and other
+/// masters are listed only if they have drifted.
 pub async fn drift(master: &Master, all: bool) -> Result<Report, Failure> {
     let (node, (own, no_record)) = (&master.settings.node, master.own_report().await?);
     let verdicts: Vec<_> = own.changes.iter().map(|status| status.drift.clone()).collect();
@@ -103,7 +104,7 @@ pub async fn drift(master: &Master, all: bool) -> Result<Report, Failure> {
         .collect();
     if let Some(fault) = no_record {
         lines.push(format!(
-            "the cluster's record cannot be read, so only this master's own runs count\n{}",
+            "the cluster's record cannot be read, so only changes from this master's own runs were checked\n{}",
             fault.message
         ));
         return Ok(report.failing(Exit::Refused, lines.join("\n")).headed("not known"));
@@ -113,7 +114,7 @@ pub async fn drift(master: &Master, all: bool) -> Result<Report, Failure> {
     lines.push(match master.store.damaged()?.iter().rfind(|run| run.may_have_changed()) {
         Some(run) => run.advice(),
         None => {
-            "Run `quorate sync` to put it back, or `quorate rollout revert NAME` to give it up."
+            "Run `quorate sync` to reapply the change, or `quorate rollout revert NAME` to remove it."
                 .into()
         }
     });

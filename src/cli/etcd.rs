@@ -1,4 +1,4 @@
-//! `etcd defrag` and `etcd disarm`: the cures for a full etcd, on hosts that have no `etcdctl`.
+//! `etcd defrag` and `etcd disarm`: fix a full etcd, even on hosts that have no `etcdctl`.
 
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ use crate::operations::request::{Outcomes, Task};
 use crate::protocol::run::event::{Event, RunOptions};
 use crate::protocol::run::goal::{Goal, Work};
 
-/// The agent takes the local lock for a moment now and then.
+/// Long enough to wait for the agent, which periodically holds the local lock for a moment.
 const LOCK_WAIT: Duration = Duration::from_secs(10);
 
 pub async fn defrag(master: &Master, compact: bool, yes: bool) -> Result<Report, Failure> {
@@ -23,10 +23,13 @@ pub async fn defrag(master: &Master, compact: bool, yes: bool) -> Result<Report,
         (CliSession::new(master, &Waiting { yes, lock_wait: LOCK_WAIT })?, master.etcd().await?);
     session
         .operator
-        .confirm("Defragment each member in turn? Each serves nothing meanwhile.")
+        .confirm(
+            "Defragment the members one at a time? Each is unavailable while it is defragmented.",
+        )
         .await?;
-    let turn = session.await_local_lock().await?;
-    // A full etcd may be why that run needs a person. It stays as it is.
+    let local_lock = session.await_local_lock().await?;
+    // A run that needs a person may be stuck because etcd is full, so it does not block this
+    // command. That run is left untouched.
     let stuck = match master.store.open_run()? {
         Some(run) if !run.state.is_stuck() || !etcd.is_full().await? => {
             return Err(Failure::new(
@@ -42,7 +45,7 @@ pub async fn defrag(master: &Master, compact: bool, yes: bool) -> Result<Report,
         work: Work::Defragment { compact },
     };
     let task = Task::Begin { goal: goal.into(), options: RunOptions::default(), stuck, part: None };
-    let run = master.store.run(&session.submit(task, turn, Outcomes::Skip).await?.run)?;
+    let run = master.store.run(&session.submit(task, local_lock, Outcomes::Skip).await?.run)?;
     let (mut members, mut text) = (Vec::new(), String::new());
     for record in &run.records {
         if let Event::Defragmented { member, before, after } = &record.event {

@@ -1,4 +1,4 @@
-//! `export`: the changes in force, in the terms of an installer.
+//! `export`: prints the changes in effect as kubeadm or kubespray configuration.
 
 use std::path::PathBuf;
 
@@ -15,7 +15,7 @@ use crate::plan::desired::DesiredChange;
 use crate::plan::kubeadm::{Configuration, Export, inventory};
 use crate::ports::Fs;
 
-/// An export in both forms, and what it lacks.
+/// An export as JSON and as text, with the settings that it could not express.
 struct Exported {
     key: &'static str,
     value: Value,
@@ -25,7 +25,7 @@ struct Exported {
 
 pub async fn export(master: &Master, command: ExportCommand) -> Result<Report, Failure> {
     let refuse = |message: String| Failure::new(Exit::Refused, message);
-    // The next upgrade would drop whatever change is left out.
+    // A damaged journal may hide a change, and the next upgrade would drop what the export omits.
     if let Some(run) = master.store.damaged()?.iter().find(|run| run.may_have_changed()) {
         return Err(refuse(crate::host::Error::from(run).to_string()));
     }
@@ -39,7 +39,7 @@ pub async fn export(master: &Master, command: ExportCommand) -> Result<Report, F
         changes.iter().filter(|it| !it.is_retired(&facts)).partition(|it| it.outlasts(version));
     for name in indexmap::IndexSet::<_>::from_iter(ending.iter().map(|desired| desired.name())) {
         master.env.terminal.tell(&format!(
-            "note: {name} is left out, since it is not to outlast the next upgrade\n"
+            "note: {name} is left out, since it is not meant to persist after the next upgrade\n"
         ));
     }
     if changes.is_empty() {
@@ -47,10 +47,9 @@ pub async fn export(master: &Master, command: ExportCommand) -> Result<Report, F
     }
     let mut export = Export::new(lasting, &facts).map_err(|error| proposal::refused(&error))?;
     for what in export.leave_out_images() {
-        master
-            .env
-            .terminal
-            .tell(&format!("note: {what} is left out, since it would hold an upgrade back\n"));
+        master.env.terminal.tell(&format!(
+            "note: {what} is left out, since it would pin the image across upgrades\n"
+        ));
     }
     let Exported { key, value, text, omitted } = match command {
         ExportCommand::Kubeadm { patches: Some(folder) } => patches(master.env.fs, export, folder)?,
@@ -81,8 +80,8 @@ pub async fn export(master: &Master, command: ExportCommand) -> Result<Report, F
         return Ok(report);
     }
     let message = format!(
-        "this form cannot express {}\nA value that is secret, repeated or a master's own goes only \
-         into `export kubeadm --patches DIR`. The agent puts back the rest.",
+        "this format cannot express {}\nSecret, repeated and per-master values can be exported \
+         only with `export kubeadm --patches DIR`. The agent reapplies the rest.",
         crate::list(omitted)
     );
     Ok(report.failing(Exit::Refused, message).headed("incomplete"))
@@ -100,7 +99,8 @@ fn configuration(
     (configuration, export.leave_out(|_, _, _| true))
 }
 
-/// With a folder, they are written there. Older ones go only if the new ones say everything.
+/// Prints the patches, or writes them to `folder`. Older patches there are removed only if the new
+/// ones omit nothing.
 fn patches(fs: &dyn Fs, mut export: Export, folder: Option<PathBuf>) -> Result<Exported, Failure> {
     export.add_mounts(&Configuration::default());
     let (whole, mut omitted) = export.patches();

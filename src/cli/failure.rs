@@ -49,8 +49,7 @@ impl From<Fault> for Failure {
 
 impl From<RunError> for Failure {
     fn from(run_error: RunError) -> Self {
-        let advice =
-            "The run stopped there, and the lock is kept. Make room, then run `quorate recover`.";
+        let advice = "The run stopped there, and the lock is kept. Free some disk space, then run `quorate recover`.";
         match run_error {
             RunError::Untouched(fault) => fault.into(),
             RunError::Stranded(reason) => {

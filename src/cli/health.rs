@@ -16,16 +16,16 @@ use crate::operations::drift;
 
 pub async fn health(master: &Master, timeout: Duration, wait: Option<Duration>) -> Report {
     let began = Instant::now();
-    let look = async |depth| {
-        let seen = master.observe(timeout, depth).await;
-        let own = |check| Finding { master: Some(seen.masters[0].name.clone()), check };
+    let run_checks = async |depth| {
+        let observed = master.observe(timeout, depth).await;
+        let own = |check| Finding { master: Some(observed.masters[0].name.clone()), check };
         let drift = match depth {
             Depth::Thorough => {
-                drift::check(master, seen.cluster_state.as_ref().ok(), timeout / 4).await
+                drift::check(master, observed.cluster_state.as_ref().ok(), timeout / 4).await
             }
             Depth::Quick => None,
         };
-        health::judge(&seen)
+        health::judge(&observed)
             .into_iter()
             .chain(drift.map(|check| Finding { master: None, check }))
             .chain(journals::check(&master.store).map(own))
@@ -34,9 +34,9 @@ pub async fn health(master: &Master, timeout: Duration, wait: Option<Duration>) 
     let is_healthy = |findings: &[Finding]| !findings.iter().any(|finding| finding.check.blocks());
     let findings = loop {
         let is_last = wait.is_none_or(|wait| began.elapsed() >= wait);
-        // An etcd that is unwell should not be made to read all its data every second.
-        if is_last || is_healthy(&look(Depth::Quick).await) {
-            let findings = look(Depth::Thorough).await;
+        // Poll with quick checks, so an unhealthy etcd need not read all its data every second.
+        if is_last || is_healthy(&run_checks(Depth::Quick).await) {
+            let findings = run_checks(Depth::Thorough).await;
             if is_last || is_healthy(&findings) {
                 break findings;
             }

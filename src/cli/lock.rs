@@ -1,4 +1,4 @@
-//! `lock`: inspecting the cluster's lock, and going around it.
+//! `lock`: shows the cluster lock, force-releases it, and fences a former holder.
 
 use serde_json::{Value, json};
 
@@ -23,7 +23,7 @@ pub async fn status(master: &Master) -> Result<Report, Failure> {
     Ok(Report::new("Lock", json(&cluster_state), text))
 }
 
-/// Spelled out, so that the stored records and this output can each grow without the other.
+/// Built field by field, so that the stored records and this output can change independently.
 pub fn json(cluster_state: &ClusterState) -> Value {
     let about = |who: &Claimant, mut more: Value| {
         (more["node"], more["address"]) = (json!(who.node), json!(who.address));
@@ -72,7 +72,9 @@ pub fn text(clock: &dyn Clock, cluster_state: &ClusterState) -> String {
     let mut lines = vec![lock::describe(cluster_state, clock.now())];
     lines.extend(lock::advice(cluster_state).map(|advice| format!("  {advice}")));
     lines.extend(
-        cluster_state.waiters().map(|who| format!("  {} waits, with {}", who.node, who.change)),
+        cluster_state
+            .waiters()
+            .map(|who| format!("  {} is waiting for the lock, for {}", who.node, who.change)),
     );
     let forced_out = cluster_state
         .down
@@ -94,7 +96,7 @@ pub fn text(clock: &dyn Clock, cluster_state: &ClusterState) -> String {
     lines.into_iter().map(|line| line + "\n").collect::<String>() + &warnings(cluster_state)
 }
 
-/// What a person has to do about the records.
+/// Warnings about records in etcd that need the operator's action.
 pub fn warnings(cluster_state: &ClusterState) -> String {
     let warning = |text: String| paint(WARY, text.replace('\n', "\n  ")) + "\n";
     let unreadable =
@@ -106,7 +108,7 @@ pub fn warnings(cluster_state: &ClusterState) -> String {
     lines.extend(cluster_state.restored.then(|| RecordError::Restored.to_string()));
     lines.extend(cluster_state.trusts_replaced_key.then(|| {
         "quorate still trusts a key that has been replaced on this master\nOnce every master has \
-         the new key, end that with `quorate records rekey --reason TEXT`."
+         the new key, stop trusting the old one with `quorate records rekey --reason TEXT`."
             .into()
     }));
     lines.into_iter().map(warning).collect()
@@ -150,7 +152,7 @@ pub async fn release(
             _ => (lock::force(cluster_state, &record, fenced), true),
         };
         let released = match state_store.update(decide).await {
-            // A full etcd takes neither the record nor a marker, but does take a deletion.
+            // A full etcd rejects the override record and the marker, but accepts a deletion.
             Err(Error::NoSpace) if fenced => {
                 let unlock = |cluster_state: &ClusterState| {
                     let (mut writes, unchanged) = decide(cluster_state);

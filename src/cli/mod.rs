@@ -1,4 +1,4 @@
-//! The command line: arguments in, and results out for people or as JSON.
+//! The command line: parses arguments, runs the command, and prints the result as text or JSON.
 
 mod args;
 mod bundle;
@@ -46,7 +46,7 @@ use failure::Failure;
 use output::{Exit, Report};
 use request::RunRequest;
 
-/// Becomes the binary that a process runs, in a sandbox, or says why it cannot.
+/// Execs the binary of the given process inside a sandbox. Returns only on failure.
 pub type EnterSandbox = fn(u32, &[String]) -> std::io::Result<std::convert::Infallible>;
 
 pub fn main(env: Env, enter_sandbox: EnterSandbox) -> ExitCode {
@@ -98,7 +98,7 @@ fn dispatch(env: Env, cli: Cli) -> Result<Report, Failure> {
     }
 }
 
-/// A command as the simulator runs it: the exit code, the JSON, and the text with its error.
+/// Runs a command for the simulator. Returns the exit code, the JSON, and the text plus any error.
 #[cfg(test)]
 pub async fn run_on_master(env: Env, words: &[String]) -> (u8, serde_json::Value, String) {
     let report = Box::pin(on_master(env, Cli::try_parse_from(words).unwrap())).await;
@@ -112,10 +112,10 @@ async fn on_master(env: Env, cli: Cli) -> Result<Report, Failure> {
     };
     match cli.command {
         Command::Plan { change, accepted, exit_code, .. } => {
-            let goal =
+            let request =
                 RunRequest::Apply { set: change::load(env.fs, &change)?, prune: change.prune };
             let permits = args::Permits { accept: accepted.accept, ..Default::default() };
-            plan::plan(&master()?, &goal, &permits, exit_code).await
+            plan::plan(&master()?, &request, &permits, exit_code).await
         }
         Command::Apply { change, options, verify_wait } => {
             let request =
@@ -191,7 +191,7 @@ fn require_root(fs: &dyn Fs) -> Result<(), Failure> {
     Ok(())
 }
 
-/// Without a journal, the progress on standard error is the log.
+/// Logs to journald if it is available. Otherwise the progress on standard error is the only log.
 fn log_to_journal() {
     if let Ok(journal) = tracing_journald::layer() {
         let ours = Targets::new().with_target("quorate", LevelFilter::DEBUG);

@@ -1,4 +1,4 @@
-//! `edit` and `plan --manifest`: the editor alone, on any machine, as any user.
+//! `edit` and `plan --manifest`: edit a manifest offline, on any machine and as any user.
 
 use std::path::Path;
 
@@ -49,7 +49,7 @@ pub fn plan(
     Ok(Report::new("Plan", json, text).verbatim().exiting(exit))
 }
 
-/// The change's name, and the manifest before and after it.
+/// Returns the change's name, and the manifest before and after it.
 fn edited(
     env: Env,
     args: &ChangeArgs,
@@ -66,24 +66,24 @@ fn edited(
     if args.prune {
         return Err(Failure::new(
             Exit::Usage,
-            "--prune needs a master, which knows what the set had",
+            "--prune cannot be used with --manifest; only a master knows what the set contained before",
         ));
     }
     let (set, before) = (change::load(env.fs, args)?, change::read(env.fs, path)?);
     let accept = accepted.accept.iter().copied().chain(set.accepts()).collect();
     let options = RunOptions { accept, ..RunOptions::default() };
     let node = NodeValues { name: node.node_name.clone(), address: node.node_address };
-    let blame = |error: manifest::Error| {
+    let manifest_failure = |error: manifest::Error| {
         let exit = if error.is_refusal() { Exit::Refused } else { Exit::Usage };
         Failure::new(exit, format!("{}: {}", label(path).display(), cause::chain(&error)))
     };
     let mut after = before.clone();
-    let runs = |change: &Change, pod: &Pod| {
+    let applies_to = |change: &Change, pod: &Pod| {
         change.edits.iter().any(|it| pod.container(it.component).is_some())
     };
     for pass in set.changes.iter().flat_map(Change::passes) {
-        let pod = Pod::parse(&after).map_err(blame)?;
-        if set.changes.len() > 1 && !runs(&pass.change, &pod) {
+        let pod = Pod::parse(&after).map_err(manifest_failure)?;
+        if set.changes.len() > 1 && !applies_to(&pass.change, &pod) {
             env.terminal
                 .tell(&format!("note: {} is not for this manifest, and is left out\n", pass.name));
             continue;
@@ -98,7 +98,7 @@ fn edited(
         let resolved = Current::Pods(vec![&pod], &node).resolve(&pass);
         let Resolved { edits, kept, .. } =
             resolved.and_then(Resolved::unless_refused).map_err(unresolved)?;
-        after = manifest::edit(&after, &edits).map_err(blame)?;
+        after = manifest::edit(&after, &edits).map_err(manifest_failure)?;
         let misses = edits.iter().flat_map(|edit| pod.near_misses(edit));
         let checks = misses.filter_map(|miss| spelling::judge(&miss, ""));
         let checks: Vec<_> = checks.map(|check| options.weigh(check)).collect();
@@ -130,7 +130,7 @@ fn unresolved(error: plan::Error) -> Failure {
     }
 }
 
-/// What the manifest alone does not show.
+/// Notes on the parts of an edit that the manifest does not show: side files and restarts.
 fn notes(edit: &Edit) -> Vec<String> {
     let files = edit
         .files

@@ -1,4 +1,4 @@
-//! The person at the other end: who they are, what they agree to, and their Ctrl-C.
+//! Interaction with the operator: confirmation prompts and Ctrl-C.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -10,7 +10,7 @@ use super::failure::Failure;
 use super::output::{Exit, say};
 use crate::ports::{Env, Terminal};
 
-/// Fails at once where the question could not be put later.
+/// Fails early if confirmation will be needed and there is no terminal to ask on.
 pub fn require_reachable(terminal: &dyn Terminal, yes: bool) -> Result<(), Failure> {
     if yes || terminal.is_interactive() {
         return Ok(());
@@ -22,17 +22,19 @@ pub struct Operator {
     env: Env,
     yes: bool,
     pub cancelled: watch::Receiver<bool>,
-    /// The run is in the agent's hands.
+    /// Whether the agent, rather than this process, is executing the run.
     delegated: Rc<Cell<bool>>,
 }
 
 impl Operator {
-    /// From here on a hang-up is ignored, and one interrupt only asks the run to stop.
+    /// Installs signal handlers: SIGHUP is ignored, the first interrupt asks the run to stop, and
+    /// the second exits.
     pub fn attend(env: Env, yes: bool) -> Result<Self, Failure> {
         require_reachable(env.terminal, yes)?;
         let interrupts = env.terminal.interrupts();
-        let mut interrupts =
-            interrupts.map_err(|error| Failure::new(Exit::Error, format!("signals: {error}")))?;
+        let mut interrupts = interrupts.map_err(|error| {
+            Failure::new(Exit::Error, format!("cannot install signal handlers: {error}"))
+        })?;
         let (cancel, cancelled) = watch::channel(false);
         let delegated = Rc::new(Cell::new(false));
         let is_delegated = delegated.clone();
@@ -40,8 +42,8 @@ impl Operator {
             interrupts.next().await;
             cancel.send_replace(true);
             env.terminal.tell(
-                "\ninterrupted: a run that has touched this master goes on to a safe \
-                 end; interrupt again to leave it\n",
+                "\ninterrupted: a run that has started changing this master continues until it is \
+                 safe to stop; interrupt again to exit now\n",
             );
             interrupts.next().await;
             let (exit, message) = match is_delegated.get() {
@@ -51,7 +53,7 @@ impl Operator {
                 ),
                 false => (
                     Exit::NeedsPerson,
-                    "the run was left where it stood\nRun `quorate recover` on this master.",
+                    "the run was left unfinished\nRun `quorate recover` on this master.",
                 ),
             };
             env.terminal.tell(&say(exit.word(), message));
@@ -78,7 +80,7 @@ impl Operator {
     }
 }
 
-/// Leaves Ctrl-C as it is.
+/// Asks for confirmation without installing a Ctrl-C handler.
 pub async fn ask(terminal: &dyn Terminal, yes: bool, question: &str) -> Result<(), Failure> {
     if yes {
         return Ok(());

@@ -19,16 +19,16 @@ pub const BAD: Style = AnsiColor::Red.on_default().bold();
 pub const STRONG: Style = Style::new().bold();
 pub const FAINT: Style = Style::new().dimmed();
 
-/// A command's result in both forms.
+/// A command's result, as text and as JSON.
 pub struct Report {
     kind: &'static str,
     json: Value,
     text: String,
-    /// The text is a file or a patch, whose every byte counts.
+    /// The text is a file or a patch, and must be written byte for byte.
     verbatim: bool,
     exit: Exit,
     error: Option<String>,
-    /// How the error begins, if not as its exit code says.
+    /// Overrides the error prefix that the exit code implies.
     headword: Option<&'static str>,
 }
 
@@ -82,8 +82,8 @@ impl Report {
             terminal.tell(&say(self.headword.unwrap_or(self.exit.word()), message));
         }
         match written.and_then(|()| io::stdout().flush()) {
-            // A file or patch cut short must not pass for a whole one. A run's code stands even if
-            // nobody is left to read about it.
+            // A truncated file or patch must not look like success. Other commands keep their exit
+            // code even if the output could not be written.
             Err(error) if self.verbatim && error.kind() != io::ErrorKind::BrokenPipe => {
                 terminal
                     .tell(&say(Exit::Error.word(), &format!("cannot write the result: {error}")));
@@ -118,13 +118,13 @@ pub fn paint_diff(diff: &str) -> String {
     diff.split_inclusive('\n').enumerate().map(paint_line).collect()
 }
 
-/// Columns under a faint heading.
+/// Aligned columns under a dimmed heading.
 pub fn table<const N: usize>(heading: [&str; N], rows: &[[String; N]]) -> String {
     let heading = heading.map(|title| paint(FAINT, title));
     columns(&[&heading].into_iter().chain(rows).map(|row| row.to_vec()).collect::<Vec<_>>())
 }
 
-/// Each as wide as its widest cell.
+/// Aligns the rows, making each column as wide as its widest cell.
 pub fn columns(rows: &[Vec<String>]) -> String {
     let line = |row: &Vec<String>| {
         Vec::from_iter(row.iter().map(|cell| cell.replace(['\t', '\n'], " "))).join("\t") + "\n"
@@ -173,7 +173,7 @@ pub enum Exit {
 }
 
 impl Exit {
-    /// How a message with this code begins.
+    /// The prefix of an error message with this exit code.
     pub fn word(self) -> &'static str {
         match self {
             Self::Refused => "refused",
@@ -186,7 +186,7 @@ impl Exit {
     }
 }
 
-/// A headline, with the other lines indented under it.
+/// Formats an error as `word: first line`, with the other lines indented under it.
 pub fn say(word: &str, message: &str) -> String {
     format!("{} {}\n", paint(BAD, format_args!("{word}:")), message.replace('\n', "\n  "))
 }

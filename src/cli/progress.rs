@@ -1,4 +1,4 @@
-//! Steps as they happen: a spinner with the elapsed time on a terminal, and plain lines elsewhere.
+//! Shows a run's steps: a spinner with the elapsed time on a terminal, and plain lines elsewhere.
 
 use std::cell::RefCell;
 use std::time::Duration;
@@ -44,8 +44,8 @@ impl Current {
 
 impl Reporter for Progress {
     fn begin(&self, label: &str) {
-        let live = self.env.terminal.can_redraw();
-        let spinner = live.then(|| {
+        let can_redraw = self.env.terminal.can_redraw();
+        let spinner = can_redraw.then(|| {
             let style = ProgressStyle::with_template(
                 "{spinner:>4} {elapsed:>7}  {prefix}  {wide_msg:.dim}",
             );
@@ -54,7 +54,7 @@ impl Reporter for Progress {
             spinner.enable_steady_tick(Duration::from_millis(120));
             spinner
         });
-        if !live {
+        if !can_redraw {
             self.env.terminal.tell(&format!("  ->          {label}\n"));
         }
         self.current.replace(Some(Current {

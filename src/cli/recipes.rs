@@ -1,4 +1,4 @@
-//! `recipes` and `schema`: what there is to know before writing a change.
+//! `recipes` and `schema`: print the bundled changes and the JSON Schema of change files.
 
 use serde_json::{Value, json};
 

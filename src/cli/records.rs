@@ -1,4 +1,4 @@
-//! `records`: what a person can do about quorate's records in etcd. Each use is recorded.
+//! `records`: manual repairs to quorate's records in etcd. Each use is recorded.
 
 use std::path::Path;
 
@@ -34,7 +34,7 @@ struct Session<'a> {
 }
 
 impl Session<'_> {
-    /// With no `keys`, all of them.
+    /// If `keys` is empty, sets aside every unreadable record.
     async fn set_aside(&self, keys: &[String]) -> Result<(), Failure> {
         let mut chosen = self.state_store.unreadable().await?;
         if let Some(key) = keys.iter().find(|key| chosen.iter().all(|record| record.key != **key)) {
@@ -50,13 +50,13 @@ impl Session<'_> {
             return Ok(());
         }
         if chosen.iter().any(|record| record.flaw == Flaw::Seal) {
-            // The other masters may read these perfectly well.
+            // A seal may fail only because this master has a different key from the others.
             require_same_key(self.state_store.read().await?.unreadable_agents())?;
         }
         let lines: String = chosen.iter().map(|record| format!("{record}\n")).collect();
         let question = format!(
-            "{lines}What these say will no longer count. That may be a rollout under way, or a \
-             change that must never be reverted. Set them aside?"
+            "{lines}quorate will ignore these records. They may describe a rollout in progress, or \
+             a change that must never be reverted. Set them aside?"
         );
         let more = Some(chosen.len() - 1).filter(|more| *more > 0);
         let more = more.map(|more| format!(" and {more} more")).unwrap_or_default();
@@ -70,17 +70,17 @@ impl Session<'_> {
 
     async fn rekey(&self, old_key: Option<&Path>) -> Result<(), Failure> {
         if let Some(path) = old_key {
-            let look = async || {
+            let read_state = async || {
                 Ok::<_, Failure>((
                     self.state_store.unreadable().await?,
                     self.state_store.read().await?.lock,
                 ))
             };
-            let before = look().await?;
+            let before = read_state().await?;
             self.state_store.trust(read_key(self.master.env.fs, path).map_err(Failure::input)?);
-            if look().await? == before {
+            if read_state().await? == before {
                 let message = format!(
-                    "{} opens no record that cannot be read without it\nNothing was changed.",
+                    "the key in {} does not match any unreadable record\nNothing was changed.",
                     path.display()
                 );
                 return Err(Failure::new(Exit::Refused, message));
@@ -91,7 +91,7 @@ impl Session<'_> {
             self.master
                 .env
                 .terminal
-                .tell("nothing to do: the records have today's key, and no other is trusted\n");
+                .tell("nothing to do: the records are sealed with the current key, and no other is trusted\n");
             return Ok(());
         }
         require_same_key(agents_with_another_key(&cluster_state))?;
@@ -103,14 +103,11 @@ impl Session<'_> {
 
     async fn confirm_restore(&self) -> Result<(), Failure> {
         if !self.state_store.read().await?.restored {
-            self.master
-                .env
-                .terminal
-                .tell("nothing to do: no restore of etcd waits to be confirmed\n");
+            self.master.env.terminal.tell("nothing to do: there is no etcd restore to confirm\n");
             return Ok(());
         }
-        let question = "A rollout that the snapshot holds stays ended. Jobs go on, and so does the \
-            repair of drift. Confirm the restore?";
+        let question = "A rollout that was in progress in the snapshot will not resume. Jobs and \
+            drift repair will resume. Confirm the restore?";
         self.agree("confirm-restore", question, "").await?;
         Ok(self.state_store.confirm_restore().await?)
     }

@@ -1,5 +1,5 @@
-//! `prepare-removal`: what a package runs before it takes the binary away. Only quorate can give
-//! back the lock and the host agents, so it does not go while it has them.
+//! `prepare-removal`: run by the package before it removes the binary. Only quorate can release
+//! the lock and restart the host agents, so removal is refused while a run holds them.
 
 use std::path::Path;
 use std::time::Duration;
@@ -23,15 +23,15 @@ const UNIT: &str = "quorate.service";
 pub async fn prepare(env: Env, config_dir: &Path, wait: Duration) -> Result<Report, Failure> {
     let store =
         RunStore::new(env, detect::config(env.fs, config_dir).map_err(Failure::input)?.state_dir());
-    // A host that is no master, or no longer one, has nothing to finish.
-    let _turn = match detect::settings(env, config_dir) {
+    // A host that is not a master, or is no longer one, has nothing to finish.
+    let _local_lock = match detect::settings(env, config_dir) {
         Ok(settings) => Some(finish_work(&Master::new(env, settings), wait).await?),
         Err(_) => None,
     };
     if let Some(run) = store.open_run()? {
-        let held = run.state.agents.as_ref().map_or("", |_| " and the host agents");
+        let held = run.state.agents.as_ref().map_or("", |_| " and restart the host agents");
         return Err(refusal(format!(
-            "run {} has not ended, and only quorate can give back the lock{held}\n\
+            "run {} has not ended, and only quorate can release the lock{held}\n\
              See `quorate status`, and end it with `quorate recover`.\n\
              If this host has left the cluster for good, delete {}.",
             run.start.run,
@@ -46,31 +46,32 @@ pub async fn prepare(env: Env, config_dir: &Path, wait: Duration) -> Result<Repo
     Ok(Report::new("Removal", json!({}), "no run is open, and the agent is stopped\n".into()))
 }
 
-/// While the turn is held, no other run can begin.
+/// Finishes an interrupted run. Returns the local lock, which keeps any other run from starting.
 async fn finish_work(master: &Master, wait: Duration) -> Result<LocalLock, Failure> {
     require_no_rollout(master).await?;
     let session = CliSession::new(master, &Waiting { yes: true, lock_wait: wait })?;
-    let mut turn = session.await_local_lock().await?;
-    let open = open_run(master, &turn, false).await.map_err(|failure| refusal(failure.message))?;
+    let mut local_lock = session.await_local_lock().await?;
+    let open =
+        open_run(master, &local_lock, false).await.map_err(|failure| refusal(failure.message))?;
     if let Some(run) = open.filter(|run| !run.state.is_stuck()) {
         let task = session.agree_to_resume(&run, run.state.natural_direction(), false).await?;
-        session.submit(task, turn, Outcomes::Skip).await?;
-        turn = session.await_local_lock().await?;
+        session.submit(task, local_lock, Outcomes::Skip).await?;
+        local_lock = session.await_local_lock().await?;
     }
     require_no_rollout(master).await?;
     if master.store.open_run()?.is_none() {
         acknowledge(master).await?;
     }
-    Ok(turn)
+    Ok(local_lock)
 }
 
-/// Without etcd nobody can tell, and a rollout names a master whose agent is gone.
+/// Passes if etcd is unreachable: there is no way to check, and a rollout reports a missing agent.
 async fn require_no_rollout(master: &Master) -> Result<(), Failure> {
     let cluster_state = master.cluster_state().await.unwrap_or_default();
     match cluster_state.rollouts.active() {
         Some(rollout) if rollout.nodes.iter().any(|status| status.node == master.settings.node) => {
             Err(refusal(format!(
-                "rollout {} of {} needs this master's agent, to go on or to roll back\n\
+                "rollout {} of {} needs this master's agent to continue or to roll back\n\
                  Let it end, or run `quorate rollout abort`.",
                 rollout.id,
                 rollout.title()

@@ -1,4 +1,4 @@
-//! What the operator asked for, and the goal that it is on this master.
+//! Turns the operator's request to apply or revert into a `Goal` for this master.
 
 use super::failure::Failure;
 use super::output::Exit;
@@ -15,7 +15,7 @@ pub enum RunRequest {
         set: ChangeSet,
         prune: bool,
     },
-    /// A change's name, or a run.
+    /// A change's name, or a run ID.
     Revert(String),
 }
 
@@ -58,8 +58,9 @@ impl RunRequest {
     }
 }
 
-/// The set as it is beside the changes in force. One in passes that a set has been through already
-/// is only brought back to its last state.
+/// Compares the set with the changes in effect. With `prune`, adds reverts for the changes that the
+/// set no longer has. A multi-pass change in a set that has already been fully rolled out is only
+/// synced to its final state, so its passes are not repeated.
 pub fn complete(
     given: &ChangeSet,
     prune: bool,
@@ -108,7 +109,7 @@ fn revert(master: &Master, name: &str, in_force: &[DesiredChange]) -> Result<Goa
     master.store.require_intact(name).or_else(|error| refuse(error.to_string()).map(drop))?;
     let runs = master.store.changes()?;
     if let Some(run) = applied::applying(&runs).find(|run| run.start.run == name) {
-        // All of a change is taken back in the way that keeps what others want.
+        // If the run is the whole change, revert by name, which keeps what other changes need.
         let mut named = in_force.iter().filter(|it| it.name() == run.name()).peekable();
         let is_all = named.peek().is_some() && named.all(|it| it.provenance.id == name);
         return match (is_all, run.reverse()) {
@@ -144,7 +145,7 @@ fn revert(master: &Master, name: &str, in_force: &[DesiredChange]) -> Result<Goa
     Err(unknown(name, "has not been applied on this master", in_force))
 }
 
-/// For a change that quorate drafts. One of the same name would be replaced by it.
+/// Picks a name for a generated change. Reusing a name would replace the change that has it.
 pub fn unused_name(stem: &str, in_force: &[DesiredChange]) -> String {
     let mut names = std::iter::once(stem.to_owned()).chain((2..).map(|n| format!("{stem}-{n}")));
     names.find(|name| in_force.iter().all(|it| it.name() != name)).unwrap_or_default()
@@ -170,7 +171,7 @@ mod tests {
     }
 
     #[test]
-    fn a_change_in_passes_is_gone_through_again_unless_it_is_the_last_of_its_name() {
+    fn a_multi_pass_change_is_repeated_unless_it_is_the_latest_change_with_its_name() {
         let first = recipe("encryption-at-rest");
         let second = crate::journal::store::tests::change_with(&first.name, "a: 1");
         let set = ChangeSet { is_named: true, ..first.clone().into() };
@@ -181,7 +182,7 @@ mod tests {
     }
 
     #[test]
-    fn a_drafted_change_replaces_none() {
+    fn a_generated_change_gets_a_name_that_is_not_in_use() {
         let in_force = [rolled_out(&recipe("audit-logging"))];
         assert_eq!(
             ["a", "audit-logging"].map(|it| unused_name(it, &in_force)),

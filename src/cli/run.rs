@@ -31,15 +31,15 @@ pub async fn change(
         return plan::plan(master, &request, &options.permits, false).await;
     }
     let session = CliSession::new(master, &options.waiting)?;
-    // A refusal makes not even the state directory.
-    let mut turn =
+    // Taking the local lock creates the state directory, which a refused command must not do.
+    let mut local_lock =
         if master.store.exists() { Some(session.await_local_lock().await?) } else { None };
-    let open = match &turn {
-        Some(turn) => open_run(master, turn, false).await?,
+    let open = match &local_lock {
+        Some(local_lock) => open_run(master, local_lock, false).await?,
         None => None,
     };
     if let Some(run) = open.filter(|run| run.state.phase != Phase::NeedsPerson)
-        && let Some(held) = turn.take()
+        && let Some(held) = local_lock.take()
     {
         let direction = run.state.natural_direction();
         let task = session.agree_to_resume(&run, direction, false).await?;
@@ -52,9 +52,9 @@ pub async fn change(
             run.start.run,
             run_result::standing(&run, false)
         ));
-        turn = Some(session.await_local_lock().await?);
+        local_lock = Some(session.await_local_lock().await?);
     }
-    // What is still open cannot end by itself. This change may be what it needs.
+    // A run that is still open needs a person. This change may be the correction for it.
     let stuck = master.store.open_run()?;
 
     running::publish_if_encrypting(master).await;
@@ -62,7 +62,7 @@ pub async fn change(
     if review.proposal.plan.is_empty() {
         review.refusal().map_or(Ok(()), Err)?;
         if stuck.is_none() {
-            record(master, &session, &review, turn).await?;
+            record(master, &session, &review, local_lock).await?;
         }
         return Ok(match &stuck {
             Some(run) => run_result::report(run, None, Direction::Forward),
@@ -77,28 +77,28 @@ pub async fn change(
     if session.operator.is_asked() {
         review.options.expect = Some(review.proposal.digest.clone());
     }
-    let turn = match turn {
-        Some(turn) => turn,
+    let local_lock = match local_lock {
+        Some(local_lock) => local_lock,
         None => session.await_local_lock().await?,
     };
     let stuck = stuck.map(|run| run.start.run);
     let task = Task::Begin { goal: review.goal.into(), options: review.options, stuck, part: None };
-    session.see_through(task, turn, Direction::Forward, verify_wait).await
+    session.see_through(task, local_lock, Direction::Forward, verify_wait).await
 }
 
-/// With nothing to do on the master, what should be in force there may still be another thing.
+/// Updates the record of desired changes, which may differ even when the master needs no edit.
 async fn record(
     master: &Master,
     session: &CliSession<'_>,
     review: &Review,
-    turn: Option<LocalLock>,
+    local_lock: Option<LocalLock>,
 ) -> Result<(), Failure> {
     let user = master.env.terminal.user();
     match &review.goal {
         Goal::Revert { run, .. } => master.store.withdraw(run, &user)?,
         Goal::Apply(set) if master.desired_for(&[], true).await?.is_changed_by(set) => {
-            let turn = match turn {
-                Some(turn) => turn,
+            let local_lock = match local_lock {
+                Some(local_lock) => local_lock,
                 None => session.await_local_lock().await?,
             };
             let (who, what) =
@@ -107,7 +107,7 @@ async fn record(
                 who,
                 what,
                 review.proposal.plan.footprints.clone(),
-                &turn,
+                &local_lock,
             )?;
         }
         _ => {}
@@ -115,13 +115,14 @@ async fn record(
     Ok(())
 }
 
-/// The open run. Unless a person has `chosen` a direction, only one that is known to be open.
+/// Returns the open run. Fails if its journal is damaged, or if the run is not confirmed to be open
+/// and the operator has not `chosen` a direction.
 pub async fn open_run(
     master: &Master,
-    turn: &LocalLock,
+    local_lock: &LocalLock,
     chosen: bool,
 ) -> Result<Option<Run>, Failure> {
-    let message = match recovery::examine(master, turn).await? {
+    let message = match recovery::examine(master, local_lock).await? {
         OpenRun::None => return Ok(None),
         OpenRun::Unconfirmed(run) if !chosen => recovery::unconfirmed(&run),
         OpenRun::Interrupted(run) | OpenRun::Unconfirmed(run) => return Ok(Some(*run)),
@@ -132,13 +133,13 @@ pub async fn open_run(
 
 pub async fn recover(master: &Master, options: RecoverArgs) -> Result<Report, Failure> {
     let session = CliSession::new(master, &options.waiting)?;
-    let turn = session.await_local_lock().await?;
+    let local_lock = session.await_local_lock().await?;
     if options.abandon {
-        return abandon(master, &session, &turn).await;
+        return abandon(master, &session, &local_lock).await;
     }
     let chosen = options.finish || options.undo;
-    let Some(run) = open_run(master, &turn, chosen).await? else {
-        recovery::tidy(master, &turn).await;
+    let Some(run) = open_run(master, &local_lock, chosen).await? else {
+        recovery::tidy(master, &local_lock).await;
         return acknowledge(master).await;
     };
     let direction = match (options.finish, options.undo) {
@@ -151,26 +152,28 @@ pub async fn recover(master: &Master, options: RecoverArgs) -> Result<Report, Fa
         && !run.state.can_turn_at_release()
     {
         let message = format!(
-            "run {} has only the lock left to release\nRun `quorate recover` with no direction.",
+            "run {} has only the lock left to release\nRun `quorate recover` without --finish or --undo.",
             run.start.run
         );
         return Err(Failure::new(Exit::Refused, message));
     }
-    // The release may have gone through unheard, and another master may be at work by now.
+    // The release may have succeeded with its reply lost, so another master may hold the lock now.
     if run.state.phase == Phase::At(Step::Release)
         && direction != run.state.direction
         && let Err(error) = master.cluster_state().await
         && let working = crate::engine::steps::working(master).await
         && run.state.planned.as_ref().is_some_and(|planned| planned.required.is_subset(&working))
     {
-        let message = format!("this master works, and it is not known who has the lock: {error}");
+        let message = format!(
+            "cannot change the run's direction: this master is healthy, and another may hold the lock by now: {error}"
+        );
         return Err(Failure::new(Exit::Refused, message));
     }
     let task = session.agree_to_resume(&run, direction, options.allow_outage).await?;
-    let heir = !run.start.inherits.is_empty();
-    let report = session.see_through(task, turn, direction, None).await?;
-    // A corrective run that came to nothing leaves the run before it as it was.
-    Ok(match if heir { master.store.open_run()? } else { None } {
+    let is_corrective = !run.start.inherits.is_empty();
+    let report = session.see_through(task, local_lock, direction, None).await?;
+    // A corrective run that did not succeed leaves the earlier run open, so report that one.
+    Ok(match if is_corrective { master.store.open_run()? } else { None } {
         Some(stuck) => run_result::report(&stuck, None, Direction::Forward),
         None => report,
     })
@@ -179,9 +182,9 @@ pub async fn recover(master: &Master, options: RecoverArgs) -> Result<Report, Fa
 async fn abandon(
     master: &Master,
     session: &CliSession<'_>,
-    turn: &LocalLock,
+    local_lock: &LocalLock,
 ) -> Result<Report, Failure> {
-    recovery::examine(master, turn).await?;
+    recovery::examine(master, local_lock).await?;
     let damaged = master.store.damaged()?;
     if damaged.is_empty() {
         return Ok(run_result::unchanged(
@@ -193,15 +196,20 @@ async fn abandon(
     let ids = list(damaged.iter().map(|run| &run.id));
     session
         .operator
-        .confirm(&format!("Give up {ids}? What they did cannot be reverted then."))
+        .confirm(&format!("Abandon {ids}? Their changes can then no longer be reverted."))
         .await?;
-    tracing::warn!("{} gives up the damaged runs {ids}", master.env.terminal.user());
+    tracing::warn!("{} abandons the damaged runs {ids}", master.env.terminal.user());
     let held = recovery::held_agents(master);
-    let moved = recovery::abandon(master, &master.env.terminal.user(), turn).await?;
-    let mut text: String =
-        moved.iter().map(|path| format!("gave up the run now in {}\n", path.display())).collect();
+    let moved = recovery::abandon(master, &master.env.terminal.user(), local_lock).await?;
+    let mut text: String = moved
+        .iter()
+        .map(|path| format!("abandoned the run, and moved its files to {}\n", path.display()))
+        .collect();
     if held != recovery::held_agents(master) {
-        text += &format!("{} can be started again, and must be if they ran before\n", list(held));
+        text += &format!(
+            "{} can be started again; start them if they were running before\n",
+            list(held)
+        );
     }
     if master.settings.balancer.put_back.is_some() {
         text += "if the run took this master out of the balancer, run balancer.putBack\n";
@@ -217,7 +225,8 @@ async fn abandon(
     Ok(run_result::unchanged(master, None, text))
 }
 
-/// With no open run this master will not act, which is all that the others wait to hear.
+/// Tells the other masters that this one has no open run: clears its down marker, and releases a
+/// lock that one of its ended runs still holds.
 pub async fn acknowledge(master: &Master) -> Result<Report, Failure> {
     let (node, scan) = (&master.settings.node, master.store.scan(|run| Some(run.start.run))?);
     let ended =

@@ -1,4 +1,4 @@
-//! How a run came out: what happened, what state things are in, and what to do next.
+//! Reports a run's result: what happened, what state things are in, and what to do next.
 
 use jiff::Timestamp;
 use serde::Serialize;
@@ -14,7 +14,7 @@ use crate::protocol::run::event::{Direction, Event, Fault, Finding, Observed, St
 use crate::protocol::run::goal::Goal;
 use crate::protocol::run::state::{Outcome, Phase};
 
-/// One word for scripts. `alive` is whether a process is driving the run.
+/// The run's outcome as one word, for scripts. `alive` is whether a process is executing the run.
 pub fn outcome(run: &Run, alive: bool) -> String {
     match run.state.phase {
         Phase::Ended(outcome) => word(outcome),
@@ -24,7 +24,7 @@ pub fn outcome(run: &Run, alive: bool) -> String {
     }
 }
 
-/// The same, with the step.
+/// Like `outcome`, plus the current step if the run is at one.
 pub fn standing(run: &Run, alive: bool) -> String {
     match run.state.phase {
         Phase::At(step) => {
@@ -34,7 +34,7 @@ pub fn standing(run: &Run, alive: bool) -> String {
     }
 }
 
-/// A run in JSON. Every key is always there.
+/// A run's JSON output. Every key is always present.
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Summary<'a> {
@@ -91,7 +91,7 @@ pub fn summary(run: &Run, alive: bool) -> Summary<'_> {
     }
 }
 
-/// For a command that needed no run.
+/// The report for a command that needed no run.
 pub fn unchanged(master: &Master, goal: Option<&Goal>, text: String) -> Report {
     let summary = Summary {
         node: &master.settings.node,
@@ -103,7 +103,7 @@ pub fn unchanged(master: &Master, goal: Option<&Goal>, text: String) -> Report {
     Report::new("Run", json!(summary), text)
 }
 
-/// As `report`, with what the run's failure means for the other masters.
+/// Like `report`, plus advice on what the run's failure means for the other masters.
 pub async fn ended(master: &Master, ending: Ending, aim: Direction) -> Result<Report, Failure> {
     let run = master.store.run(&ending.run)?;
     let mut elsewhere = Vec::new();
@@ -118,7 +118,7 @@ pub async fn ended(master: &Master, ending: Ending, aim: Direction) -> Result<Re
     Ok(describe(&run, ending.lacking, aim, &elsewhere.join("\n")))
 }
 
-/// `aim` is the way that the command set out to go: a rollback that was asked for is a success.
+/// `aim` is the direction that the operator asked for: a requested rollback is a success.
 pub fn report(run: &Run, lacking: Option<Vec<String>>, aim: Direction) -> Report {
     describe(run, lacking, aim, "")
 }
@@ -182,7 +182,7 @@ fn describe(run: &Run, lacking: Option<Vec<String>>, aim: Direction, elsewhere: 
             );
             fail(
                 Exit::NeedsPerson,
-                &[&headline, fault, later, "Run `quorate recover` here once that is put right."],
+                &[&headline, fault, later, "Run `quorate recover` here once that is fixed."],
             )
         }
         Phase::At(_) | Phase::NeedsPerson => {

@@ -1,5 +1,5 @@
-//! Runs in front of an operator: one at a time, with consent, and with progress shown. The agent
-//! carries them out if there is one.
+//! Runs started from the command line: one at a time, after confirmation, with progress shown.
+//! The agent executes them if it is running; otherwise this process does.
 
 use std::time::Duration;
 
@@ -62,10 +62,10 @@ impl<'a> CliSession<'a> {
     pub async fn submit(
         &self,
         task: Task,
-        turn: LocalLock,
+        local_lock: LocalLock,
         outcomes: Outcomes,
     ) -> Result<Ending, Failure> {
-        let order = ExecutionRequest {
+        let execution = ExecutionRequest {
             task,
             user: self.master.env.terminal.user(),
             lock_wait: self.lock_wait,
@@ -73,13 +73,15 @@ impl<'a> CliSession<'a> {
         };
         let cancelled = self.operator.cancelled.clone();
         let Some(agent) = Client::connect(self.master.env.net).await else {
-            return Ok(order
-                .carry_out(async || Ok(()), self.master, turn, &self.progress, cancelled)
+            return Ok(execution
+                .carry_out(async || Ok(()), self.master, local_lock, &self.progress, cancelled)
                 .await?);
         };
-        drop(turn);
+        drop(local_lock);
         self.operator.delegate();
-        match agent.order(&self.master.settings.config_dir, order, &self.progress, cancelled).await
+        match agent
+            .order(&self.master.settings.config_dir, execution, &self.progress, cancelled)
+            .await
         {
             Heard::Result(result) => Ok(result?),
             Heard::Nothing | Heard::Silence => Err(agent_went_away()),
@@ -89,17 +91,17 @@ impl<'a> CliSession<'a> {
     pub async fn see_through(
         &self,
         task: Task,
-        turn: LocalLock,
+        local_lock: LocalLock,
         aim: Direction,
         limit: Option<Duration>,
     ) -> Result<Report, Failure> {
-        let ending = self.submit(task, turn, Outcomes::Await { limit }).await?;
+        let ending = self.submit(task, local_lock, Outcomes::Await { limit }).await?;
         run_result::ended(self.master, ending, aim).await
     }
 }
 
 pub fn agent_went_away() -> Failure {
     let advice = "It recovers the run when it starts again; see `quorate status \
-        --follow`. Without it, run `quorate recover`.";
+        --follow`. If the agent stays down, run `quorate recover`.";
     Failure::new(Exit::Error, format!("the agent ended before the run did\n{advice}"))
 }

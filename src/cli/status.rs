@@ -1,4 +1,4 @@
-//! `status`: this master, its peers and the lock. It shows all that it can, whatever is down.
+//! `status`: this master, its peers and the lock. It shows what it can even during an outage.
 
 use serde_json::{Value, json};
 
@@ -26,7 +26,7 @@ struct Row {
     components: Vec<(Component, Copy)>,
 }
 
-/// With nothing under way, this is `status`.
+/// Follows the rollout or the agent's run in progress. If there is none, prints the status.
 pub async fn follow(master: &Master) -> Result<Report, Failure> {
     let cluster_state = master.cluster_state().await.unwrap_or_default();
     if let Some(newest) = cluster_state
@@ -37,11 +37,11 @@ pub async fn follow(master: &Master) -> Result<Report, Failure> {
     {
         return rollout::follow(master, &newest.id).await;
     }
-    let heard = match Client::connect(master.env.net).await {
+    let reply = match Client::connect(master.env.net).await {
         Some(agent) => agent.follow(&Progress::new(master.env)).await,
         None => Heard::Nothing,
     };
-    match heard {
+    match reply {
         Heard::Nothing => status(master).await,
         Heard::Silence => Err(session::agent_went_away()),
         Heard::Result(result) => run_result::ended(master, result?, Direction::Forward).await,
@@ -84,17 +84,17 @@ pub async fn status(master: &Master) -> Result<Report, Failure> {
         |cluster_state| lock::text(master.env.clock, cluster_state),
     );
 
-    let serving = Client::connect(master.env.net).await.is_some();
-    let live: Vec<_> = cluster_state
+    let agent_is_running = Client::connect(master.env.net).await.is_some();
+    let live_agents: Vec<_> = cluster_state
         .iter()
         .flat_map(|cluster_state| &cluster_state.agents)
         .map(|agent| &agent.node)
         .collect();
-    text += if serving { "the agent runs" } else { "the agent does not run" };
-    text += &if live.is_empty() {
+    text += if agent_is_running { "the agent is running" } else { "the agent is not running" };
+    text += &if live_agents.is_empty() {
         "\n".into()
     } else {
-        format!("; live agents: {}\n", crate::list(&live))
+        format!("; live agents: {}\n", crate::list(&live_agents))
     };
     let newest = cluster_state
         .iter()
@@ -104,8 +104,8 @@ pub async fn status(master: &Master) -> Result<Report, Failure> {
 
     let json = json!({
         "node": name,
-        "agentRuns": serving,
-        "liveAgents": live,
+        "agentRuns": agent_is_running,
+        "liveAgents": live_agents,
         "rollout": newest.map(|r| json!({"id": r.id, "change": r.change, "state": r.state()})),
         "profile": profile,
         "masters": rows.iter().map(Row::json).collect::<Vec<_>>(),

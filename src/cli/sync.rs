@@ -1,4 +1,4 @@
-//! `sync`: giving the masters what they lack, or drafting the change that makes them alike.
+//! `sync`: reapplies missing changes, or generates a change that makes the masters match.
 
 use std::collections::BTreeMap;
 
@@ -34,7 +34,10 @@ pub async fn sync(master: &Master, args: SyncArgs) -> Result<Report, Failure> {
         return rollout::start::change(master, set, false, &args.options, args.progress).await;
     }
     if let Some(active) = cluster_state.current_rollouts()?.changing() {
-        let message = format!("the record may be about to change\n{}", rollout::headline(active));
+        let message = format!(
+            "a rollout is in progress, and may alter which changes this master should have\n{}",
+            rollout::headline(active)
+        );
         return Err(Failure::new(Exit::LockBusy, message));
     }
     let RolloutOptionArgs {
@@ -51,7 +54,7 @@ pub async fn sync(master: &Master, args: SyncArgs) -> Result<Report, Failure> {
     super::run::change(master, RunRequest::Apply { set, prune: false }, options, None).await
 }
 
-/// By the mirror pods, which are all that one master sees of another's manifests.
+/// `sync --like`. Compares mirror pods, because a master cannot read another master's manifests.
 async fn like(master: &Master, model: &str) -> Result<Report, Failure> {
     let mirrors =
         master.node().await.api.map_err(|why| Failure::new(Exit::Refused, why))?.mirrors().await?;
@@ -105,7 +108,7 @@ async fn like(master: &Master, model: &str) -> Result<Report, Failure> {
         .map_err(|it| Failure::new(Exit::Refused, it.to_string()))?
         .map(|it| it.as_document());
     if document.is_none() && omitted.is_empty() {
-        master.env.terminal.tell(&format!("note: the masters are like {model} already\n"));
+        master.env.terminal.tell(&format!("note: the masters already match {model}\n"));
     }
     let text = as_yaml(document.as_slice())?;
     let report =

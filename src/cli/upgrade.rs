@@ -1,4 +1,4 @@
-//! `upgrade check`: what stands in the way of a version of Kubernetes.
+//! `upgrade check`: finds problems that would block an upgrade to a Kubernetes version.
 
 use clap::Subcommand;
 use semver::Version;
@@ -14,15 +14,15 @@ use crate::operations::upgrade::{self, Finding};
 
 #[derive(Debug, Subcommand)]
 pub enum UpgradeCommand {
-    /// Ask a version's binaries about what they would be given; exit 3 if something is in the way
+    /// Test the configuration against a version's binaries; exit 3 if something blocks the upgrade
     Check {
-        /// Such as 1.34.3
+        /// The Kubernetes version to upgrade to, such as 1.34.3
         #[arg(value_parser = version)]
         version: Version,
-        /// Print only the change that clears the way, for `rollout -f -`
+        /// Print only the change that fixes the problems, for `rollout -f -`
         #[arg(long)]
         fix: bool,
-        /// The image that etcd will get, to ask that too
+        /// Also check this etcd image, which the upgrade will install
         #[arg(long, value_name = "IMAGE")]
         etcd_image: Option<String>,
     },
@@ -50,12 +50,12 @@ pub async fn upgrade(master: &Master, command: UpgradeCommand) -> Result<Report,
     let mut text: String = check.findings.iter().map(line).collect();
     if check.findings.is_empty() && !check.is_incomplete {
         text += &format!(
-            "{} is in the way of {version} on {}\n",
+            "{} blocks the upgrade to {version} on {}\n",
             paint(GOOD, "nothing"),
             master.settings.node
         );
     }
-    for (title, lines) in [("Not asked", &check.unasked), ("Notes", &check.notes)] {
+    for (title, lines) in [("Not checked", &check.unasked), ("Notes", &check.notes)] {
         text.extend((!lines.is_empty()).then(|| format!("\n{}\n", paint(STRONG, title))));
         text.extend(lines.iter().map(|line| format!("  {line}\n")));
     }
@@ -72,18 +72,18 @@ pub async fn upgrade(master: &Master, command: UpgradeCommand) -> Result<Report,
         master.env.terminal.tell(&text);
         Report::new("UpgradeCheck", json, change).verbatim()
     } else {
-        let advice = "Edit the files of the changes that are named, or roll out this one";
+        let advice = "Edit the files of the changes named above, or roll out this change";
         text.extend(fix.is_some().then(|| format!("\n{}\n{change}", paint(STRONG, advice))));
         Report::new("UpgradeCheck", json, text)
     };
     Ok(match (check.is_incomplete, check.findings.len()) {
         (true, _) => report
-            .failing(Exit::Refused, format!("a binary of {version} could not be asked"))
+            .failing(Exit::Refused, format!("a binary of {version} could not be checked"))
             .headed("incomplete"),
         (_, 0) => report,
         _ if only_fix && check.findings.iter().all(|finding| finding.is_in_fix) => report,
         _ => report
-            .failing(Exit::Refused, format!("something is in the way of {version}"))
+            .failing(Exit::Refused, format!("something blocks the upgrade to {version}"))
             .headed("not ready"),
     })
 }

@@ -65,13 +65,13 @@ fn check(env: Env, path: &Path) -> Result<&'static str, String> {
     if change::is_list(&text) || documents.len() > 1 && documents.iter().any(is_change) {
         return changes();
     }
-    let blame = |reason: String| format!("{}: {reason}", label(path).display());
+    let with_path = |reason: String| format!("{}: {reason}", label(path).display());
     if text.trim().is_empty() {
-        return Err(blame("it is empty".into()));
+        return Err(with_path("it is empty".into()));
     }
     let root = match yaml::parse_input(yaml::split_bom(&text).1) {
         Err(yaml::Error::Empty) => None,
-        parsed => Some(parsed.map_err(|error| blame(error.to_string()))?),
+        parsed => Some(parsed.map_err(|error| with_path(error.to_string()))?),
     };
     let get = |key| root.as_ref().and_then(|root| root.get(key));
     let kind = match get("kind").and_then(|kind| kind.text()) {
@@ -90,5 +90,5 @@ fn check(env: Env, path: &Path) -> Result<&'static str, String> {
             .map_err(|e| cause::chain(&e)),
         other => Err(spelling::unknown("kind", other, &["Change", "Config", "Job", "Profile"])),
     };
-    checked.map_err(blame)
+    checked.map_err(with_path)
 }

@@ -1,4 +1,4 @@
-//! `history --all`: the rollouts, and what was done on single masters beside them.
+//! `history --all`: lists the rollouts, and each master's runs outside rollouts.
 
 use serde::Serialize;
 use serde_json::json;
@@ -14,7 +14,7 @@ use crate::protocol::rollout::Rollout;
 
 #[derive(Serialize)]
 struct Entry {
-    /// Of a rollout, or of a run.
+    /// A rollout ID or a run ID.
     id: String,
     masters: Vec<String>,
     action: String,
@@ -25,7 +25,7 @@ struct Entry {
     diff: String,
 }
 
-/// With an id, only that entry, with its diff.
+/// With an `id`, shows only that entry, including its diff.
 pub async fn history(master: &Master, id: Option<&str>) -> Result<Report, Failure> {
     let (cluster_state, mut entries) = (master.cluster_state().await?, Vec::new());
     let is_chosen = |own: &str| id.is_none_or(|id| id == own);

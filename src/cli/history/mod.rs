@@ -1,4 +1,4 @@
-//! `history`: who changed what on this master, and how it came out.
+//! `history`: who changed what on this master, and with what result.
 
 mod cluster;
 
@@ -21,9 +21,9 @@ pub async fn history(master: &Master, id: Option<&str>, all: bool) -> Result<Rep
         return cluster::history(master, id).await;
     }
     let (Scan { runs, damaged, pruned }, busy) = (master.store.scan(Some)?, master.store.is_busy());
-    let driven =
+    let running_id =
         runs.iter().rfind(|run| run.state.is_open()).filter(|_| busy).map(|run| &run.start.run);
-    let alive = |run: &Run| driven == Some(&run.start.run);
+    let alive = |run: &Run| running_id == Some(&run.start.run);
     if let Some(id) = id {
         if let Some(run) = damaged.iter().find(|run| run.id == id) {
             return Err(crate::host::Error::from(run).into());
@@ -40,14 +40,15 @@ pub async fn history(master: &Master, id: Option<&str>, all: bool) -> Result<Rep
         };
     }
     let row = |run: &Run| {
-        let (start, glass) = (&run.start, if run.state.unlocked { " (break-glass)" } else { "" });
+        let (start, break_glass_note) =
+            (&run.start, if run.state.unlocked { " (break-glass)" } else { "" });
         let (action, name) = (start.goal.action().into(), run.name().into());
         [
             start.run.clone(),
             start.user.clone(),
             action,
             name,
-            run_result::standing(run, alive(run)) + glass,
+            run_result::standing(run, alive(run)) + break_glass_note,
         ]
     };
     let mut text = match &runs.iter().map(row).collect::<Vec<_>>()[..] {
@@ -140,7 +141,7 @@ fn detail(run: &Run, alive: bool) -> Result<Report, Failure> {
     Ok(Report::new("Run", json, text))
 }
 
-/// Each step that came to an end.
+/// The steps that finished or failed, with their durations.
 fn steps(run: &Run) -> Vec<Value> {
     let (mut state, mut began, mut steps) =
         (State::new(&run.start), Timestamp::UNIX_EPOCH, Vec::new());

@@ -1,4 +1,4 @@
-//! `jobs list` and `jobs next`. Both only read.
+//! `jobs list` and `jobs next`. Both are read-only.
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
@@ -46,16 +46,16 @@ pub async fn list(master: &Master) -> Report {
         if jobs.is_empty() { None } else { cluster_state(master).await },
         Client::connect(master.env.net).await.is_some(),
     );
-    let mut standings = Vec::new();
+    let mut statuses = Vec::new();
     for job in &jobs {
         match view(master, job, cluster_state.as_ref()) {
-            Ok(view) => standings.push(view.standing()),
+            Ok(view) => statuses.push(view.standing()),
             Err(error) => {
                 invalid.push((JobStore::new(master, &job.name).directory, cause::chain(&error)))
             }
         }
     }
-    let mut text = standings
+    let mut text = statuses
         .iter()
         .map(|job| describe(job, &master.settings.node))
         .collect::<Vec<_>>()
@@ -69,7 +69,7 @@ pub async fn list(master: &Master) -> Report {
         invalid.iter().map(|(path, error)| json!({"path": path, "error": error})).collect();
     let report = Report::new(
         "Jobs",
-        json!({"node": master.settings.node, "agent": agent, "jobs": standings, "invalid": errors}),
+        json!({"node": master.settings.node, "agent": agent, "jobs": statuses, "invalid": errors}),
         text,
     );
     let reasons: Vec<_> = invalid.into_iter().map(|(_, reason)| reason).collect();
@@ -81,7 +81,7 @@ fn describe(job: &JobStatus, node: &str) -> String {
     let mut schedule =
         format!("{} in {}", job.resolved_schedule.as_ref().unwrap_or(&job.schedule), job.time_zone);
     if job.resolved_schedule.as_ref().is_some_and(|resolved| *resolved != job.schedule) {
-        schedule += &format!(", drawn from {}", job.schedule);
+        schedule += &format!(", chosen at random from {}", job.schedule);
     }
     let mut rows =
         vec![row("schedule", format!("{schedule}, on {}", word(job.run_on).replace('-', " ")))];
@@ -150,7 +150,7 @@ pub async fn next(master: &Master, name: Option<&str>, count: usize) -> Result<R
     let text = if rows.is_empty() {
         "nothing is scheduled\n".into()
     } else {
-        table(["AT", "IN ITS ZONE", "JOB"], &rows)
+        table(["AT", "JOB'S TIME ZONE", "JOB"], &rows)
     };
     let firings: Value =
         firings.iter().map(|(at, job)| json!({"at": at, "name": job.name})).collect();

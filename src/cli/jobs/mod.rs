@@ -18,9 +18,9 @@ use crate::spelling;
 
 #[derive(Debug, Subcommand)]
 pub enum JobsCommand {
-    /// Show each job's schedule, last result and next firing; exit 2 if a job file is not valid
+    /// Show each job's schedule, last result and next run time; exit 2 if a job file is not valid
     List,
-    /// Show the coming firings
+    /// Show the next scheduled run times
     Next {
         /// The job [default: all]
         name: Option<String>,
@@ -35,16 +35,16 @@ pub enum JobsCommand {
         /// Show what it would do, and run nothing
         #[arg(long)]
         dry_run: bool,
-        /// Do not ask first; needed when there is no terminal
+        /// Do not ask for confirmation; required without a terminal
         #[arg(short, long)]
         yes: bool,
     },
-    /// Fire a job no more, on any master; a run that is under way goes on
+    /// Stop scheduling a job on every master; a run in progress continues
     Suspend {
         /// The job
         name: String,
     },
-    /// Fire a job again on every master, and forget its failures
+    /// Schedule a job again on every master, and reset its failure count
     Resume {
         /// The job
         name: String,

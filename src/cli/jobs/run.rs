@@ -1,4 +1,4 @@
-//! `jobs run`: an attempt in front of an operator. If the command dies, the agent carries it on.
+//! `jobs run`: runs a job from the command line. If the command dies, the agent resumes the job.
 
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use crate::cli::session::CliSession;
 use crate::journal::id::new_id;
 use crate::observe::master::Master;
 use crate::operations::jobs::attempt::{self, JobExecutor};
-use crate::operations::jobs::file::Task as Chore;
+use crate::operations::jobs::file::Task as JobTask;
 use crate::operations::jobs::publish::publish;
 use crate::operations::jobs::state::Attempt;
 use crate::operations::jobs::status::Last;
@@ -35,8 +35,8 @@ pub async fn rehearse(master: &Master, job: &Job) -> Result<Report, Failure> {
     if steps.is_empty() {
         text += "  nothing to do\n";
     }
-    let reports_only =
-        matches!(job.task, Chore::Certificates { .. }) && master.profile().renew_command.is_none();
+    let reports_only = matches!(job.task, JobTask::Certificates { .. })
+        && master.profile().renew_command.is_none();
     let (mut checks, mut refusal) = (Vec::new(), None);
     if let Some(goal) = attempt::goal(master, job, "", None).filter(|_| !reports_only) {
         let review =
@@ -46,7 +46,7 @@ pub async fn rehearse(master: &Master, job: &Job) -> Result<Report, Failure> {
     }
     if !checks.is_empty() {
         text += &format!(
-            "It takes the lock, and must pass these:\n{}",
+            "It takes the lock, and must pass these checks:\n{}",
             checks.iter().map(check_lines).collect::<String>()
         );
     }
@@ -64,26 +64,26 @@ pub async fn rehearse(master: &Master, job: &Job) -> Result<Report, Failure> {
 pub async fn run(master: &Master, job: &Job, yes: bool) -> Result<Report, Failure> {
     let (job_store, node) = (JobStore::new(master, &job.name), &master.settings.node);
     let session = CliSession::new(master, &Waiting { yes, lock_wait: job.lock_wait })?;
-    let reboots = matches!(job.task, Chore::Command { reboot: Some(_), .. });
+    let reboots = matches!(job.task, JobTask::Command { reboot: Some(_), .. });
     session
         .operator
         .confirm(&format!(
             "Run {} on {node}{}?",
             job.name,
-            if reboots { ", and reboot if it asks" } else { "" }
+            if reboots { ", and reboot if the job requires it" } else { "" }
         ))
         .await?;
 
-    // The agent takes the turn for a moment at each look.
-    let mut turn = None;
+    // Retry, because the agent briefly holds the job's local lock each time it checks the job.
+    let mut local_lock = None;
     for _ in 0..10 {
-        turn = job_store.try_local_lock()?;
-        if turn.is_some() {
+        local_lock = job_store.try_local_lock()?;
+        if local_lock.is_some() {
             break;
         }
         sleep(Duration::from_millis(100)).await;
     }
-    let _turn = turn.ok_or_else(|| {
+    let _local_lock = local_lock.ok_or_else(|| {
         Failure::new(
             Exit::LockBusy,
             format!("{} is running on {node}; see `quorate jobs list`", job.name),
@@ -97,7 +97,7 @@ pub async fn run(master: &Master, job: &Job, yes: bool) -> Result<Report, Failur
             Some(open) => master
                 .env
                 .terminal
-                .tell(&format!("carrying on the attempt that began at {:.0}\n", open.started)),
+                .tell(&format!("resuming the attempt that began at {:.0}\n", open.started)),
             None => job_state.begin(
                 job,
                 id,
@@ -118,7 +118,10 @@ pub async fn run(master: &Master, job: &Job, yes: bool) -> Result<Report, Failur
         outcome.detail
     );
     if publish(master, &job_store, Some(job)).await.is_err() {
-        master.env.terminal.tell("note: etcd has not heard of this yet; the agent tells it\n");
+        master
+            .env
+            .terminal
+            .tell("note: the result is not recorded in etcd yet; the agent will record it\n");
     }
     let mut json = json!(Last::from(&outcome));
     json["name"] = job.name.clone().into();
@@ -164,13 +167,13 @@ impl JobExecutor for Attended<'_> {
 
     async fn run(&self, job: &Job, _: &Attempt, goal: Goal) -> Result<(), Fault> {
         let busy = |message| Fault::new(Cause::LockBusy, message);
-        let turn =
+        let local_lock =
             self.session.await_local_lock().await.map_err(|failure| busy(failure.message))?;
         if let Some(run) = self.master.store.open_run()? {
             return Err(busy(format!("run {} has not ended; see `quorate status`", run.start.run)));
         }
         let task = Task::begin(goal, job.options());
-        let ended = self.session.submit(task, turn, Outcomes::Skip).await;
+        let ended = self.session.submit(task, local_lock, Outcomes::Skip).await;
         ended.map(drop).map_err(|failure| Fault::new(Cause::Error, failure.message))
     }
 }

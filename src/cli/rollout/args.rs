@@ -25,20 +25,20 @@ pub struct RolloutArgs {
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
-    /// Show the newest rollout, or an earlier one
+    /// Show the latest rollout, or the one with this ID
     Status {
         id: Option<String>,
-        /// Follow it, and end as it does
+        /// Follow the rollout, and exit with its exit code
         #[arg(long)]
         follow: bool,
     },
-    /// Let the master that is at work finish, and begin on no other
+    /// Pause the rollout once the current master has finished
     Pause,
-    /// Go on after a pause, a canary or a halt
+    /// Resume a rollout that is paused, stopped after its canary, or halted
     Resume(Sure),
-    /// Revert the masters that have been changed
+    /// Stop the rollout, and roll back the masters that it changed
     Abort {
-        /// End it where it stands, reverting nothing; for a master that is gone for good
+        /// End the rollout now without rolling back; use this if a master is permanently gone
         #[arg(long)]
         force: bool,
         #[command(flatten)]
@@ -55,7 +55,7 @@ pub enum Command {
 
 #[derive(Debug, Args)]
 pub struct Sure {
-    /// Do not ask first; needed when there is no terminal
+    /// Do not ask for confirmation; required without a terminal
     #[arg(short, long)]
     pub yes: bool,
 }
@@ -68,7 +68,7 @@ pub struct RolloutOptionArgs {
     /// With --dry-run: exit 10 if there is something to change
     #[arg(long, requires = "dry_run")]
     pub exit_code: bool,
-    /// Why, for the record
+    /// The reason for this action, which is recorded
     #[arg(long, value_name = "TEXT", value_parser = reason)]
     pub reason: Option<String>,
     #[command(flatten)]
@@ -79,22 +79,22 @@ pub struct RolloutOptionArgs {
     /// Wait this long between masters
     #[arg(long, default_value = "0s", value_name = "DURATION", value_parser = duration::parse)]
     pub between: Duration,
-    /// Begin on a master only inside a window, such as "Mon-Fri 22:00-02:00 Europe/Berlin"
+    /// Start each master only in a time window, such as "Mon-Fri 22:00-02:00 Europe/Berlin"
     #[arg(long, value_name = "WINDOW")]
     pub window: Vec<Window>,
-    /// On a failure, halt and leave the changed masters as they are
+    /// On a failure, halt instead of rolling back the masters that were already changed
     #[arg(long)]
     pub halt_only: bool,
-    /// Try a change that has failed on some master
+    /// Retry a change that has already failed on a master
     #[arg(long)]
     pub retry: bool,
-    /// Accept an outage that cannot be avoided: one master, or etcd on two
+    /// Allow an unavoidable outage, as with a single master or a two-member etcd
     #[arg(long)]
     pub allow_outage: bool,
-    /// Go past a check that refuses the change; the refusal gives its name
+    /// Override a check that refuses the change; the refusal names the check
     #[arg(long, value_name = "CHECK", value_delimiter = ',', hide_possible_values = true)]
     pub accept: Vec<Guard>,
-    /// Wait no longer than this for the change's `verify` outcomes [default: as long as they need]
+    /// Time limit for the change's `verify` outcomes [default: as long as they need]
     #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
     pub verify_wait: Option<Duration>,
 }
@@ -104,6 +104,6 @@ pub enum Form {
     /// A live table on a terminal, and lines elsewhere
     Auto,
     Lines,
-    /// One event on each line
+    /// One JSON event per line
     Json,
 }

@@ -1,4 +1,4 @@
-//! `rollout`: writing the record that the agents follow, and steering it.
+//! `rollout`: writes the rollout record that the agents follow, and pauses, resumes or aborts it.
 
 mod args;
 pub mod result;
@@ -59,7 +59,7 @@ pub async fn rollout(
                 true => report.failing(
                     Exit::Refused,
                     "the rollout is rolling back, and a rollback is never paused\n\
-                     `quorate rollout abort --force` ends it where it stands."
+                     `quorate rollout abort --force` ends it now, without finishing the rollback."
                         .into(),
                 ),
                 false => report,

@@ -1,4 +1,4 @@
-//! A rollout as people and scripts see it.
+//! Formats a rollout as text and JSON, and chooses its exit code.
 
 use std::collections::BTreeMap;
 
@@ -117,21 +117,21 @@ pub fn grid(rows: &[Row]) -> String {
     table(["MASTER", "STATE", "DETAIL"], &rows.iter().map(cells).collect::<Vec<_>>())
 }
 
-/// By master. One that could not plan has none.
+/// Each master's plans, by name. A master that could not plan has no entry.
 pub async fn plans(master: &Master, rollout: &Rollout) -> BTreeMap<String, Plans> {
     let mut plans = BTreeMap::new();
     for status in &rollout.nodes {
         let payload = async {
             master.state_store().await?.payload(&rollout.id, &plans_of(&status.node)).await
         };
-        // The footprints have digests of secrets, and are not for showing.
+        // The footprints contain digests of secrets, so they must not be printed.
         let shown = payload.await.map(|payload| Plans { footprints: BTreeMap::new(), ..payload });
         plans.extend(shown.ok().map(|payload| (status.node.clone(), payload)));
     }
     plans
 }
 
-/// Each diff and warning once, with the masters that it is for.
+/// Prints each distinct diff and warning once, with the masters that it applies to.
 pub fn fold(rollout: &Rollout, plans: &BTreeMap<String, Plans>) -> String {
     let mut text = String::new();
     for (index, pass) in rollout.passes.iter().enumerate() {
@@ -163,7 +163,7 @@ pub fn fold(rollout: &Rollout, plans: &BTreeMap<String, Plans>) -> String {
 pub fn none(cluster_state: &ClusterState) -> Report {
     let (state, text) = match cluster_state.known_rollouts() {
         Ok(_) => ("none", "there has been no rollout"),
-        Err(_) => ("unreadable", "the rollouts are not known"),
+        Err(_) => ("unreadable", "the record of rollouts cannot be read"),
     };
     let json = json!({
         "id": null,
@@ -175,7 +175,7 @@ pub fn none(cluster_state: &ClusterState) -> Report {
     Report::new("Rollout", json, format!("{text}\n{}", warnings(cluster_state)))
 }
 
-/// Exits 0, however it stands.
+/// Reports a rollout with exit code 0, whatever its state.
 pub async fn status(master: &Master, rollout: &Rollout, cluster_state: &ClusterState) -> Report {
     let report = describe(master, rollout, cluster_state).await;
     report.adding(
@@ -191,15 +191,15 @@ async fn describe(master: &Master, rollout: &Rollout, cluster_state: &ClusterSta
     let (rows, plans) = (rows(rollout, cluster_state), plans(master, rollout).await);
     let mut text = if rollout.options.dry_run { fold(rollout, &plans) } else { String::new() };
     text += &format!("{}\n{}", headline(rollout), grid(&rows));
-    let sighted = || {
+    let outcome_reports = || {
         rollout
             .nodes
             .iter()
-            .flat_map(|status| status.outcomes.iter().map(|sighted| (&status.node, sighted)))
+            .flat_map(|status| status.outcomes.iter().map(|report| (&status.node, report)))
     };
     let line =
         |s: &OutcomeReport| format!("{}: {} ({})", s.outcome, s.result.replace('-', " "), s.detail);
-    let lines: Vec<_> = sighted().map(|(node, sighted)| (node, line(sighted))).collect();
+    let lines: Vec<_> = outcome_reports().map(|(node, report)| (node, line(report))).collect();
     for (line, mut nodes) in alike(lines.iter().map(|(node, line)| (*node, line))) {
         nodes.sort();
         text += &format!("on {}: {line}\n", list(nodes));
@@ -238,14 +238,14 @@ async fn describe(master: &Master, rollout: &Rollout, cluster_state: &ClusterSta
         "masters": rows.iter().map(with_plans).collect::<Vec<Value>>(),
         "failure": rollout.fault,
         "rollbackFailure": rollout.later_fault,
-        "verify": sighted().map(verify).collect::<Vec<_>>(),
+        "verify": outcome_reports().map(verify).collect::<Vec<_>>(),
         "rejected": cluster_state.rejected,
         "etcdRestored": cluster_state.restored,
     });
     Report::new("Rollout", json, text + &warnings(cluster_state))
 }
 
-/// With the exit code that it has earned.
+/// Reports a rollout that has ended or stopped, with the exit code for its result.
 pub async fn ended(master: &Master, rollout: &Rollout) -> Report {
     let cluster_state = master.cluster_state().await.unwrap_or_default();
     let report = describe(master, rollout, &cluster_state).await;
@@ -269,7 +269,7 @@ pub async fn ended(master: &Master, rollout: &Rollout) -> Report {
         ),
         Phase::Ended(End::Abandoned) => (
             Exit::NeedsPerson,
-            "It ended with some masters changed. Roll it out again to bring the others level.",
+            "It ended with some masters changed. Roll it out again to change the others.",
         ),
         _ if rollout.nodes.iter().any(is_lost) => (
             Exit::NeedsPerson,
@@ -286,8 +286,8 @@ pub async fn ended(master: &Master, rollout: &Rollout) -> Report {
              `quorate rollout abort`.",
         ),
         _ => {
-            let mut sighted = rollout.nodes.iter().flat_map(|status| &status.outcomes);
-            return match sighted.find(|sighted| sighted.result == "not-seen") {
+            let mut outcome_reports = rollout.nodes.iter().flat_map(|status| &status.outcomes);
+            return match outcome_reports.find(|it| it.result == "not-seen") {
                 Some(missed) => report.failing(
                     Exit::OutcomeNotSeen,
                     format!("{}\nThe change stays, and the masters are healthy.", missed.outcome),

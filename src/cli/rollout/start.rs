@@ -26,13 +26,13 @@ use crate::protocol::rollout::{
 use crate::protocol::run::event::RunOptions;
 use crate::protocol::run::goal::Goal;
 
-/// What a rollout is to do. The rest of it depends on the record at the time that it starts.
+/// What the operator asked to roll out. The details depend on the cluster state at the start.
 enum Request<'a> {
     Set { set: ChangeSet, prune: bool },
     Revert(&'a str),
 }
 
-/// Refuses what must not, or cannot, travel through etcd.
+/// Refuses a change set that is too large for etcd, or that contains an inline secret.
 pub fn sendable(set: ChangeSet) -> Result<ChangeSet, Failure> {
     if serde_json::json!(set).to_string().len() > LARGEST_CHANGE {
         let message = "the change is over the limit of 1 MiB for a rollout\n\
@@ -71,7 +71,7 @@ pub async fn revert(
 }
 
 impl Request<'_> {
-    /// Fills in what the rollout is of. The answer is its paper.
+    /// Fills in the rollout's change, passes and effect, and returns its payload.
     async fn settle(
         &self,
         master: &Master,
@@ -139,7 +139,8 @@ fn passes_of(
     count.ok_or_else(|| request::unknown(name, "has been neither rolled out nor applied", &here))
 }
 
-/// To ask first, it makes a dry run, and then holds the masters to the plans that were shown.
+/// Without `--yes`, does a dry run first and asks for confirmation. The real rollout then requires
+/// each master's plan to match the one that was shown.
 async fn start(
     master: &Master,
     request: &Request<'_>,
@@ -193,7 +194,7 @@ async fn start(
         State::Planned if args.exit_code && has_work => report.exiting(Exit::Pending),
         State::Planned if alters_record && !has_work => {
             let report = report.adding(
-                "No master has anything to do, but the record of the changes would differ.\n",
+                "No master has anything to do, but the cluster's record of changes would be updated.\n",
             );
             if args.exit_code { report.exiting(Exit::Pending) } else { report }
         }
@@ -201,15 +202,16 @@ async fn start(
     })
 }
 
-/// Queues behind another rollout. The change is in etcd before the record that points to it.
-/// The answer has its id, and says whether it would alter the record.
+/// Starts the rollout, after waiting for any other. The payload is written to etcd before the
+/// record that points to it. Returns the rollout's ID, and whether it would alter the record of
+/// desired changes.
 async fn launch(
     master: &Master,
     mut rollout: Rollout,
     request: &Request<'_>,
     watch: &Watch,
 ) -> Result<(String, bool), Failure> {
-    let (state_store, began, mut told) =
+    let (state_store, began, mut announced_id) =
         (master.state_store().await?, Instant::now(), String::new());
     loop {
         let cluster_state = state_store.read().await?;
@@ -246,9 +248,9 @@ async fn launch(
                 format!("another rollout is under way\n{}\n{advice}", headline(&other)),
             ));
         }
-        if told != other.id {
+        if announced_id != other.id {
             watch.note(&format!("waiting for rollout {} of {}", other.id, other.title()));
-            told = other.id;
+            announced_id = other.id;
         }
         tokio::time::sleep(Duration::from_secs(1)).await;
     }

@@ -1,4 +1,4 @@
-//! Following a rollout from its record. Ending this, in any way, stops nothing.
+//! Follows a rollout by reading its record. Ending the watch never stops the rollout.
 
 use std::time::Duration;
 
@@ -29,10 +29,10 @@ pub struct Watch {
 
 impl Watch {
     pub fn new(env: Env, form: Form) -> Self {
-        let live = form == Form::Auto && env.terminal.can_redraw();
+        let can_redraw = form == Form::Auto && env.terminal.can_redraw();
         let style = ProgressStyle::with_template("{msg}")
             .unwrap_or_else(|_| ProgressStyle::default_spinner());
-        let table = live.then(|| ProgressBar::new_spinner().with_style(style));
+        let table = can_redraw.then(|| ProgressBar::new_spinner().with_style(style));
         Self {
             env,
             form,
@@ -44,21 +44,21 @@ impl Watch {
         }
     }
 
-    /// Returns when it ends, halts or stops at the canary. It watches on through `rollout pause`.
+    /// Returns when the rollout ends, halts or stops after the canary, but not on `rollout pause`.
     pub async fn until_rest(&mut self, master: &Master, id: &str) -> Result<Rollout, Failure> {
-        let (mut answers, mut changes, mut shown) = (true, None, None);
+        let (mut etcd_answered, mut changes, mut shown) = (true, None, None);
         loop {
             if changes.is_none() {
                 changes = async { master.state_store().await?.watch().await }.await.ok();
             }
             let Ok(cluster_state) = master.cluster_state().await else {
-                if std::mem::take(&mut answers) {
+                if std::mem::take(&mut etcd_answered) {
                     self.note("etcd does not answer; waiting for it");
                 }
                 sleep(PERIOD).await;
                 continue;
             };
-            answers = true;
+            etcd_answered = true;
             let gone = || {
                 Failure::new(
                     Exit::Error,
@@ -76,14 +76,14 @@ impl Watch {
             }
             let at_canary =
                 rollout.pause == Some(Pause::Canary) && rollout.state() == State::Paused;
-            let rests =
+            let has_stopped =
                 matches!(rollout.phase, Phase::Ended(_)) || rollout.needs_person() || at_canary;
-            // The end is noticed at once. Steps that take no time need no line.
-            if rests || shown.is_none_or(|at: Instant| at.elapsed() >= PERIOD) {
+            // Show the final state at once. Rate-limit the rest, so brief steps get no line.
+            if has_stopped || shown.is_none_or(|at: Instant| at.elapsed() >= PERIOD) {
                 self.show(rollout, result::rows(rollout, &cluster_state));
                 shown = Some(Instant::now());
             }
-            if rests {
+            if has_stopped {
                 self.table.iter().for_each(ProgressBar::finish_and_clear);
                 return Ok(rollout.clone());
             }
