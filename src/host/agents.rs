@@ -14,7 +14,8 @@ fn drop_in(unit: &str) -> PathBuf {
     Path::new("/etc/systemd/system").join(format!("{unit}.d/50-quorate-hold.conf"))
 }
 
-/// The condition names its own file, so removing that lifts the hold even with no reload.
+/// The condition tests for the drop-in itself, so removing the file releases the hold even without
+/// a daemon-reload.
 pub fn hold_text(unit: &str) -> String {
     format!(
         "# quorate holds this unit while it changes the node. See `quorate status`.\n\
@@ -23,7 +24,7 @@ pub fn hold_text(unit: &str) -> String {
     )
 }
 
-/// Keeps the units from starting, also across a reboot, until `lift`.
+/// Keeps the units from starting, also across a reboot, until `release_hold`.
 pub async fn hold(env: Env, units: &[&str]) -> Result<(), Error> {
     for unit in units {
         let path = drop_in(unit);
@@ -90,13 +91,15 @@ impl<'a> Report<'a> {
         }
         match self.field(&self.rules.timestamp).parse::<f64>() {
             Ok(checked) if checked as i64 > since => Ok(()),
-            _ => {
-                Err(format!("{} has no check since the agents started", self.rules.file.display()))
-            }
+            _ => Err(format!(
+                "{} shows no status check since the agents started",
+                self.rules.file.display()
+            )),
         }
     }
 
-    /// Why a freshly started agent would take this node for another and rebuild it.
+    /// A mismatch between the status file and the environment. It would make a restarted agent take
+    /// this for a different node and rebuild it.
     pub fn foreign(&self, environment: &Environment) -> Option<String> {
         self.rules.matches_environment.iter().find_map(|(name, variable)| {
             let value = environment.value(variable)?;

@@ -1,5 +1,5 @@
-//! Setting a manifest aside for a moment, under a name that the kubelet passes over. What is set
-//! aside is the old version, so anyone may put it back, with no journal, lock or free space.
+//! Sets a manifest aside for a moment, under a name that the kubelet ignores. The hidden file is
+//! always the old version, so any process may put it back, with no journal, lock or free space.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -42,7 +42,7 @@ fn rename(fs: &dyn Fs, from: &Path, to: &Path) -> Result<(), Error> {
     fs.rename(from, to).and_then(|()| files::sync_parent(fs, to)).map_err(Error::io("rename", from))
 }
 
-/// A file that is there stays, whoever wrote it.
+/// If a file exists at `path`, it is kept, whoever wrote it, and the hidden one is removed.
 fn put_back(fs: &dyn Fs, path: &Path) -> Result<(), Error> {
     let old = files::hidden(path, ENDING);
     match (fs.exists(&old), fs.exists(path)) {
@@ -52,7 +52,7 @@ fn put_back(fs: &dyn Fs, path: &Path) -> Result<(), Error> {
     }
 }
 
-/// By their usual names.
+/// The original paths of the manifests that are set aside.
 pub fn find(fs: &dyn Fs, directory: &Path) -> Vec<PathBuf> {
     let path = |entry: PathBuf| {
         Some(directory.join(entry.file_name()?.to_str()?.strip_prefix('.')?.strip_suffix(ENDING)?))
@@ -60,7 +60,7 @@ pub fn find(fs: &dyn Fs, directory: &Path) -> Vec<PathBuf> {
     fs.read_dir(directory).into_iter().flatten().filter_map(path).collect()
 }
 
-/// Puts back all that it can. Only for whoever has this master's turn.
+/// Puts back every manifest that it can. The caller must hold the local lock.
 pub fn restore(fs: &dyn Fs, directory: &Path) -> Result<(), Error> {
     find(fs, directory)
         .iter()
@@ -70,14 +70,14 @@ pub fn restore(fs: &dyn Fs, directory: &Path) -> Result<(), Error> {
         .collect()
 }
 
-/// As `files::list`, with what is set aside.
+/// Like `files::list`, but includes the files that are set aside.
 pub fn list(fs: &dyn Fs, directory: &Path) -> Result<Vec<PathBuf>, Error> {
-    // A file may move either way between two looks.
+    // A file may be set aside or put back between two listings.
     let paths = [find(fs, directory), files::list(fs, directory)?, find(fs, directory)].concat();
     Ok(BTreeSet::from_iter(paths).into_iter().collect())
 }
 
-/// As `files::read`, even if the file is set aside.
+/// Like `files::read`, but also finds a file that is set aside.
 pub fn read(fs: &dyn Fs, path: &Path) -> Result<String, Error> {
     match files::read(fs, path) {
         Err(error) if error.is_not_found() => {

@@ -1,5 +1,5 @@
-//! A host command run as a transient unit. It outlives quorate, inherits no sandbox from it, keeps
-//! its exit status for whoever asks later, and can be killed with all its children.
+//! A host command run as a transient systemd unit. It outlives quorate, does not inherit its
+//! sandboxing, keeps its exit status to be read later, and can be killed with all its children.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -10,7 +10,7 @@ use crate::plan::mask::mask;
 use crate::ports::Env;
 use crate::ports::units::{Main, UnitState};
 
-/// Like the units themselves, it takes no disk space and is gone after a boot.
+/// Under /run, so that like the transient units it takes no disk space and is gone after a reboot.
 const LAUNCHERS: &str = "/run/quorate-commands";
 
 #[derive(Debug, Clone)]
@@ -22,7 +22,7 @@ pub struct Command {
 }
 
 impl Command {
-    /// `owner` is a run or an attempt at a job, whose id no other has.
+    /// `owner` is the unique id of a run, or of an attempt at a job.
     pub fn named(env: Env, owner: &str, name: &str, directory: &Path) -> Self {
         Self {
             env,
@@ -40,8 +40,9 @@ impl Command {
         self.launch_with(argv, &BTreeMap::new()).await
     }
 
-    /// Any user can ask systemd for a unit's arguments and environment, and each version of it
-    /// expands `$` and `%` in its own way. So it is told only the name of a file that root can read.
+    /// Any user can ask systemd for a unit's arguments and environment, and systemd versions differ
+    /// in how they expand `$` and `%`. So systemd gets only the path of a script that only root can
+    /// read.
     pub async fn launch_with(
         &self,
         argv: &[String],
@@ -76,13 +77,13 @@ impl Command {
         files::remove(self.env.fs, &self.launcher())
     }
 
-    /// The lines of output that begin as one of `safe` does.
+    /// The lines of output that are safe to show: the last match of each prefix in `safe`.
     pub fn quote(&self, safe: &[String]) -> Vec<String> {
         quote(&files::tail(self.env.fs, &self.output).unwrap_or_default(), safe)
     }
 }
 
-/// systemd 219 cannot send output to a file, so a shell does and then gets out of the way.
+/// systemd 219 cannot send output to a file, so a shell redirects it and then execs the command.
 fn launcher_script(
     output: &Path,
     argv: &[String],
@@ -95,7 +96,7 @@ fn launcher_script(
     }
     script +=
         &format!("exec {}\n", Vec::from_iter(argv.iter().map(|word| literal(word))).join(" "));
-    // A shell would drop it, and run something else.
+    // A shell would drop the NUL, and so run a different command.
     if script.contains('\0') {
         return Err(Error::Unrecognised("a command cannot have a NUL character in it".into()));
     }
@@ -106,7 +107,8 @@ fn quote(output: &str, safe: &[String]) -> Vec<String> {
     let found = |start: &String| {
         let line =
             output.lines().rev().find_map(|line| Some(&line[line.find(start.as_str())?..]))?;
-        // A message that ends the line is known. One with no colon may run on into other output.
+        // A prefix that ends in a colon is shown with the rest of its line. Any other is shown
+        // alone, because unrelated output may follow it on the same line.
         let line = if start.ends_with(':') { line } else { start };
         Some(mask(line).chars().filter(|c| !c.is_control()).take(200).collect())
     };
@@ -135,7 +137,7 @@ mod tests {
     }
 
     #[test]
-    fn only_declared_lines_leave_the_output() {
+    fn only_lines_that_are_declared_safe_are_quoted() {
         let output = "+ KEY=c2VjcmV0\nFailed to stop+ KEY=c2VjcmV0\n12:00 Error: phase 2\n";
         let quoted = quote(output, &["Error:".into(), "Failed to stop".into(), "absent".into()]);
         assert_eq!(quoted, ["Error: phase 2", "Failed to stop"]);

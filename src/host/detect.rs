@@ -21,7 +21,8 @@ pub fn settings(env: Env, directory: &Path) -> Result<Settings, Error> {
     settings_as(env, directory, None)
 }
 
-/// With `profile` in place of detection, unless the configuration names one.
+/// Like `settings`, but uses `profile` instead of detecting one, unless the configuration names
+/// one.
 pub fn settings_as(env: Env, directory: &Path, profile: Option<&str>) -> Result<Settings, Error> {
     let config = config(env.fs, directory)?;
     let mut profiles = Vec::new();

@@ -14,10 +14,10 @@ const IMAGEFS: &str = "imagefs.available";
 const DEFAULTS: [(&str, &str); 2] = [(NODEFS, "10%"), (IMAGEFS, "15%")];
 const IMAGE_STORES: [&str; 3] = ["/var/lib/containerd", "/var/lib/docker", "/var/lib/containers"];
 
-/// By signal.
+/// Thresholds by eviction signal.
 type Thresholds = BTreeMap<String, String>;
 
-/// What the kubelet's configuration says of eviction.
+/// The eviction settings in the kubelet's configuration.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Config {
@@ -26,8 +26,8 @@ struct Config {
     merge_default_eviction_settings: bool,
 }
 
-/// For the file system of `path`, which has `size` bytes. Where the kubelet's settings cannot be
-/// read, its defaults count.
+/// The eviction threshold in bytes for the file system of `path`, which has `size` bytes. If the
+/// kubelet's settings cannot be read, its defaults are used.
 pub fn threshold(env: Env, path: &Path, size: u64) -> u64 {
     let stores = IMAGE_STORES.into_iter().map(Path::new).filter(|store| store.exists());
     let stores: Vec<_> = stores.collect();
@@ -50,7 +50,8 @@ pub fn space(fs: &dyn Fs, path: &Path) -> Option<[u64; 2]> {
     path.ancestors().find_map(|path| fs.space(path).ok()).map(|space| [space.free, space.size])
 }
 
-/// Judged by the space, since subvolumes and overlays share theirs under different device numbers.
+/// Compares size and free space, because subvolumes and overlays share one disk under different
+/// device numbers.
 pub fn is_same_disk(fs: &dyn Fs, a: &Path, b: &Path) -> bool {
     space(fs, a).zip(space(fs, b)).is_none_or(|([free_a, size_a], [free_b, size_b])| {
         size_a == size_b && free_a.abs_diff(free_b) <= size_a / 1000
@@ -83,7 +84,7 @@ fn in_force(
 
 fn in_bytes(in_force: &[Thresholds], signal: &str, size: u64) -> u64 {
     let bytes = |amount: &String| match amount.strip_suffix('%') {
-        // To the kubelet, this means none.
+        // The kubelet takes 100% to mean no threshold.
         Some("100") => None,
         Some(percent) => Some((size as f64 * percent.parse::<f64>().ok()? / 100.0) as u64),
         None => u64::try_from(quantity(amount)? / 1000).ok(),

@@ -31,7 +31,7 @@ pub fn read_if_present(fs: &dyn Fs, path: &Path) -> Result<Option<String>, Error
 
 /// The end of a log.
 pub fn tail(fs: &dyn Fs, path: &Path) -> io::Result<String> {
-    // A Go program's last words can be followed by the stack of every goroutine.
+    // A Go program's fatal message can be followed by the stack of every goroutine.
     const MOST: u64 = 4 << 20;
     let mut file = fs.open(path, Open::Read)?;
     file.seek(io::SeekFrom::Start(file.metadata()?.len.saturating_sub(MOST)))?;
@@ -51,7 +51,7 @@ pub fn list(fs: &dyn Fs, directory: &Path) -> Result<Vec<PathBuf>, Error> {
     Ok(paths)
 }
 
-/// By the inode's time, since `mv`, `cp -p` and a package bring the time of an older file along.
+/// Uses the inode's ctime, because `mv`, `cp -p` and package installs keep an older mtime.
 pub fn unchanged_for(env: Env, path: &Path) -> Option<Duration> {
     env.now().duration_since(env.fs.metadata(path).ok()?.changed).try_into().ok()
 }
@@ -118,15 +118,17 @@ pub fn remove(fs: &dyn Fs, path: &Path) -> Result<(), Error> {
     }
 }
 
-/// The kubelet passes over dot files, and nodelet over names that do not end in `.yaml`.
+/// The temporary file for a write to `path`. The kubelet ignores dot files, and nodelet ignores
+/// names that do not end in `.yaml`.
 fn draft_of(path: &Path) -> PathBuf {
     hidden(path, ".quorate")
 }
 
-/// Removes what a crash has left of a write to `path`. Nothing reads that, so a failure only warns.
+/// Removes the temporary file of an interrupted write to `path`. Nothing reads that file, so a
+/// failure is only a warning.
 pub fn discard_draft(fs: &dyn Fs, path: &Path) {
     let draft = draft_of(&fs.canonicalize(path).unwrap_or_else(|_| path.into()));
-    // A read-only disk refuses to remove even what is not there.
+    // On a read-only disk, removal fails even for a file that does not exist.
     if fs.symlink_metadata(&draft).is_ok()
         && let Err(error) = remove(fs, &draft)
     {
@@ -153,7 +155,7 @@ pub(super) fn swap_in(
     write().inspect_err(|_| drop(fs.remove_file(&draft)))
 }
 
-/// What a crash has left is removed, not opened: it could be a link to anywhere.
+/// Removes any existing file instead of opening it: it could be a link to anywhere.
 pub fn create_anew(fs: &dyn Fs, path: &Path) -> io::Result<Box<dyn File>> {
     let _ = fs.remove_file(path);
     fs.open(path, Open::CreateNew)
@@ -196,7 +198,7 @@ mod tests {
     use crate::adapters::ENV;
 
     #[test]
-    fn a_replaced_file_keeps_its_read_only_mode_and_no_draft_is_left() {
+    fn a_replaced_file_keeps_its_read_only_mode_and_no_temporary_file_is_left() {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("master.yaml");
         create(ENV.fs, &path, "old", 0o440).unwrap();
@@ -208,7 +210,7 @@ mod tests {
     }
 
     #[test]
-    fn a_draft_is_discarded_beside_a_file_a_links_target_or_a_file_that_never_came() {
+    fn a_temporary_file_is_removed_beside_a_file_a_links_target_or_a_missing_file() {
         let directory = tempfile::tempdir().unwrap();
         let at = |name| directory.path().join(name);
         create(ENV.fs, &at("real"), "old", 0o600).unwrap();

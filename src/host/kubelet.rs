@@ -1,5 +1,5 @@
-//! Why the kubelet does not start a static pod. It says so only in its own log: the container has
-//! none yet, and a mirror pod needs the API.
+//! Finds out why the kubelet does not start a static pod. Only the kubelet's own log says: the
+//! container has no log yet, and a mirror pod needs the API.
 
 use std::path::Path;
 use std::sync::LazyLock;
@@ -13,10 +13,10 @@ use crate::pattern;
 use crate::plan::mask::mask;
 use crate::ports::Exec;
 
-/// The kubelet does not try these again until the manifest changes.
+/// The kubelet does not retry after these errors until the manifest changes.
 static REJECTED: LazyLock<Regex> =
     LazyLock::new(|| pattern(r"Failed to admit pod|Pod admission denied|invalid pod: "));
-/// It does try these again, with no better luck unless the fault was the moment's.
+/// The kubelet retries after these errors, which helps only if the fault was transient.
 static NOT_STARTED: LazyLock<Regex> = LazyLock::new(|| {
     pattern(concat!(
         r"MountVolume\.SetUp failed|with (CreatePodSandboxError|CreateContainer\w*Error",
@@ -27,11 +27,11 @@ static NOT_STARTED: LazyLock<Regex> = LazyLock::new(|| {
 #[derive(Debug, PartialEq)]
 pub enum Complaint {
     Rejected(String),
-    /// At least twice.
+    /// The pod has failed to start at least twice.
     NotStarted(String),
 }
 
-/// Empty where the unit logs elsewhere than to the journal.
+/// Empty if the unit does not log to the systemd journal.
 pub async fn log_since(exec: &dyn Exec, unit: &str, since: Timestamp) -> String {
     let since = format!("--since={}", since.strftime("%F %T"));
     let mut command = std::process::Command::new("journalctl");
@@ -41,7 +41,8 @@ pub async fn log_since(exec: &dyn Exec, unit: &str, since: Timestamp) -> String 
     String::from_utf8_lossy(&output.unwrap_or_default()).into()
 }
 
-/// The newest about a pod, leaving out those about its predecessor, whose uid is `outgoing`.
+/// The newest error about a pod, ignoring those about the pod that it replaces, whose uid is
+/// `outgoing`.
 pub fn complaint(
     log: &str,
     manifest: &Path,
@@ -111,7 +112,7 @@ mod tests {
     }
 
     #[test]
-    fn a_back_off_another_pod_and_the_outgoing_one_are_no_cause() {
+    fn a_back_off_and_errors_about_other_pods_or_the_replaced_pod_are_ignored() {
         for line in [
             r#"for \"etcd\" with CrashLoopBackOff: \"back-off 10s\"" pod="kube-system/etcd-m1""#,
             r#""Pod admission denied" podUID="a1" pod="tenant/my-etcd-m1""#,

@@ -12,7 +12,7 @@ pub fn root_directory(processes: &dyn Processes) -> PathBuf {
     process::kubelet_flag(processes, "root-dir").unwrap_or("/var/lib/kubelet".into()).into()
 }
 
-/// The main file and then the drop-ins, each of which wins over those before it. A flag wins over all.
+/// The main file and the drop-ins. Each overrides those before it, and a flag overrides them all.
 pub fn read<T: DeserializeOwned + Default>(env: Env) -> (T, Vec<T>) {
     let read = |path: &PathBuf| yaml::read(&files::read(env.fs, path).ok()?).ok();
     let main = process::kubelet_flag(env.processes, "config").and_then(|path| read(&path.into()));

@@ -24,14 +24,14 @@ pub struct Attempt {
     /// Where Docker's log driver writes no file, it is the container's id.
     pub log: PathBuf,
     pub written: Timestamp,
-    /// A log is empty from before its process starts until that says something.
+    /// Whether the log has any output. The file exists, empty, before the process starts.
     pub spoke: bool,
-    /// Known only where there is no file.
+    /// Known only if there is no log file, and the attempt comes from the runtime.
     exit_code: Option<i32>,
 }
 
-/// The kubelet makes one for each version of a static pod, whatever becomes of the logs. Each comes
-/// with the Node's name.
+/// The pod's log directories, each with the Node name that it contains. The kubelet makes one for
+/// each version of a static pod, whichever log driver is in use.
 fn directories(
     fs: &dyn Fs,
     pod: &Pod,
@@ -49,7 +49,7 @@ fn directories(
     })
 }
 
-/// The kubelet ends a static pod's name with it.
+/// The Node's name, which the kubelet appends to the name of a static pod.
 pub fn node_name(fs: &dyn Fs, pod: &Pod, container: &Container) -> Option<String> {
     let written = |(directory, _): &(PathBuf, _)| {
         Some(fs.metadata(&directory.join(&container.name)).ok()?.modified)
@@ -90,7 +90,8 @@ async fn from_runtime(env: Env, pod: &Pod, container: &Container) -> Option<Vec<
     Some(instances.into_iter().map(attempt).collect())
 }
 
-/// The line that best says why a container ended, and its log. Only attempts that `count` are read.
+/// The line that best explains why a container exited, and the log that it is in. Only attempts
+/// that `counts` accepts are read.
 pub async fn why_it_ended(
     env: Env,
     pod: &Pod,
@@ -120,7 +121,8 @@ async fn without_file(env: Env, container: &str, exit_code: i32) -> (String, Pat
     (words.unwrap_or_else(|| format!("its exit code was {exit_code}")), log.into())
 }
 
-/// The kubelet starts a container again at once, and the first lines of that one are no cause.
+/// The kubelet restarts a container at once, and the new one's log does not explain the exit. So
+/// the newest log is skipped if a container is running.
 fn of_the_ended(
     newest_first: Vec<(String, PathBuf)>,
     one_runs: bool,
@@ -156,7 +158,7 @@ fn last_words(log: &str, since: Timestamp) -> Option<String> {
     complaint(&lines.iter().map(String::as_str).collect::<Vec<_>>())
 }
 
-/// The line of a component's output that best says what it objects to.
+/// The line of a component's output that best explains its failure.
 pub fn complaint(lines: &[&str]) -> Option<String> {
     let last = |wanted: &dyn Fn(&str) -> bool| lines.iter().rev().find(|line| wanted(line));
     let line = last(&|line| FATAL.is_match(line))
@@ -201,7 +203,7 @@ mod tests {
     }
 
     #[test]
-    fn otherwise_the_last_line_that_is_not_routine() {
+    fn without_a_fatal_line_the_last_line_that_is_not_routine_is_quoted() {
         assert_eq!(
             words(&["I0102 start", "open /x: no such file", "I0102 bye"]),
             "open /x: no such file"

@@ -14,7 +14,7 @@ use crate::{cause, yaml};
 #[derive(Debug, Default)]
 pub struct Manifests {
     pub sources: Vec<Source>,
-    /// Why each other file is not a pod.
+    /// For each file that is not a pod, the reason.
     pub unreadable: Vec<String>,
 }
 
@@ -68,7 +68,7 @@ impl Manifests {
         given.unwrap_or_else(|| env.processes.hostname()).to_lowercase()
     }
 
-    /// Where on the host the file is that one of a component's flags names.
+    /// The host path of the file that one of a component's flags names.
     pub fn host_file(&self, component: Component, flag: &str) -> Option<PathBuf> {
         let (pod, container) = self.find(component)?;
         pod.host_path(container, self.flags(component).last(flag)?)
@@ -96,7 +96,8 @@ fn template_path(fs: &dyn Fs, template: &Template) -> Result<PathBuf, Error> {
     }
     let release = detect::environment(fs, &[Path::new("/etc/os-release")])?;
     let id = release.value("ID").unwrap_or("unknown");
-    // A guess could cost a full drain for no change, since every host has every template.
+    // Every host has the templates of every OS. Editing the wrong one would cost a full drain and
+    // change nothing.
     template.by_os.get(id).cloned().ok_or_else(|| {
         Error::Unrecognised(format!(
             "the profile does not say which template a `{id}` host uses; \
@@ -105,7 +106,7 @@ fn template_path(fs: &dyn Fs, template: &Template) -> Result<PathBuf, Error> {
     })
 }
 
-/// What rendering will put after the template's own arguments.
+/// The arguments that rendering will append to the template's own.
 pub fn appended(
     fs: &dyn Fs,
     profile: &Profile,

@@ -8,8 +8,8 @@ use crate::change::Component;
 use crate::host::process::Process;
 use crate::ports::Env;
 
-/// This master's own components: the processes of its static pods, and the etcd that serves
-/// `member` where that is in no pod. Another etcd or apiserver may well run beside them.
+/// This master's own components: the processes of its static pods and, if etcd is not in a pod, the
+/// etcd that listens on `member`. Another etcd or apiserver may run on the same host.
 pub fn own(env: Env, live: &Manifests, member: Option<SocketAddr>) -> Vec<Process> {
     candidates(env).into_iter().filter(|process| is_own(process, live, member)).collect()
 }
@@ -25,7 +25,8 @@ fn is_own(process: &Process, live: &Manifests, member: Option<SocketAddr>) -> bo
     }
 }
 
-/// The kubelet gives a static pod a hash for a uid, unless its manifest has one. The API gives UUIDs.
+/// The kubelet gives a static pod a hash as its uid, unless the manifest sets one. Pods from the
+/// API have UUIDs.
 fn is_static(uid: &str, live: &Manifests) -> bool {
     !uid.contains('-') || live.sources.iter().any(|source| source.text.contains(uid))
 }

@@ -1,4 +1,4 @@
-//! Control-plane processes, among all that run on this host.
+//! Finds and inspects the control-plane processes on this host.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -14,9 +14,9 @@ pub struct Process {
     pub env: Env,
     pub identity: Identity,
     pub component: Component,
-    /// The words that start it: its binary, and for hyperkube a command.
+    /// The start of its command line: the binary, and for hyperkube a subcommand.
     pub launcher: Vec<String>,
-    /// The arguments after those.
+    /// The arguments after the launcher.
     pub args: Vec<String>,
     pub age: Duration,
 }
@@ -46,7 +46,7 @@ impl Process {
         Some(self.env.processes.status(self.identity.pid)?.cpu_time)
     }
 
-    /// From files, mapped or not, and from sockets.
+    /// Counts reads from files, including memory-mapped ones, and from sockets.
     pub fn bytes_read(&self) -> Option<u64> {
         self.env.processes.bytes_read(self.identity.pid)
     }
@@ -56,7 +56,7 @@ impl Process {
         self.env.processes.status(pid).is_some_and(|now| now.started == started)
     }
 
-    /// Does nothing if it has gone, or if its pid is now another's.
+    /// Does nothing if the process has exited, or if its pid has been reused.
     pub fn signal(&self, signal: Signal) {
         if self.is_alive() {
             self.env.processes.signal(self.identity.pid, signal);
@@ -68,18 +68,18 @@ impl Process {
         self.env.fs.symlink_metadata(&self.host_path(path)).is_ok()
     }
 
-    /// Where this host sees a path of its container.
+    /// The host path through which a path in its container can be reached.
     pub fn host_path(&self, path: &str) -> PathBuf {
         format!("/proc/{}/root/{path}", self.identity.pid).into()
     }
 }
 
-/// The components that run in pods, for where the manifests are not at hand.
+/// The components that run in pods. For callers that do not have the manifests.
 pub fn components(env: Env) -> Vec<Process> {
     candidates(env).into_iter().filter(|process| process.pod().is_some()).collect()
 }
 
-/// Whatever is named like a component and is in the host's network, as static pods are.
+/// Every process that is named like a component and uses the host network, as static pods do.
 pub fn candidates(env: Env) -> Vec<Process> {
     let found = env.processes.find(&|argv| Component::launched_by(argv).is_some());
     found.into_iter().filter_map(|(pid, argv)| inspect(env, pid, argv)).collect()

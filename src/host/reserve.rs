@@ -1,5 +1,5 @@
-//! Disk space that is taken before it is needed. It is used where it lies and never freed first,
-//! because whatever has filled the disk would take it at once.
+//! Disk space that is reserved in advance. It is written in place and never freed first, because
+//! whatever has filled the disk would take it at once.
 
 use std::io::{self, Write};
 use std::path::Path;
@@ -9,7 +9,7 @@ use super::files::{self, spare_of, spare_with};
 use crate::ports::Fs;
 use crate::ports::fs::{File, Open};
 
-/// Opens a file of quorate's own with the blocks that it has, or creates it.
+/// Opens or creates one of quorate's own files, without truncating it, so it keeps its blocks.
 pub fn open(fs: &dyn Fs, path: &Path) -> io::Result<Box<dyn File>> {
     fs.open(path, Open::WriteOrCreate)
 }
@@ -23,7 +23,7 @@ pub fn for_appending(fs: &dyn Fs, path: &Path, bytes: u64) -> Result<(), Error> 
     allocate().map_err(Error::io("set space aside for", path))
 }
 
-/// Gives back what `for_appending` took and nothing has used. An empty file goes.
+/// Frees the unused part of what `for_appending` reserved. An empty file is removed.
 pub fn release(fs: &dyn Fs, path: &Path) -> io::Result<()> {
     match fs.metadata(path)?.len {
         0 => fs.remove_file(path),
@@ -36,7 +36,7 @@ pub fn for_creating(fs: &dyn Fs, path: &Path, bytes: u64) -> Result<(), Error> {
     for_appending(fs, &files::hidden(path, ""), bytes)
 }
 
-/// As `files::create`, in the space that `for_creating` took, if it did.
+/// Like `files::create`, but uses the space that `for_creating` reserved, if any.
 pub fn create(fs: &dyn Fs, path: &Path, content: &[u8]) -> Result<(), Error> {
     let draft = files::hidden(path, "");
     let write = || {
@@ -62,7 +62,8 @@ pub fn keep_spare(fs: &dyn Fs, path: &Path, content: &[u8]) -> Result<(), Error>
     write().map_err(Error::io("set space aside for", path))
 }
 
-/// Whether there was one. It may hold a secret, so it must not come back after a power cut.
+/// Returns whether there was a spare copy. It may hold a secret, so the removal is synced to
+/// survive a power cut.
 pub fn discard_spare(fs: &dyn Fs, path: &Path) -> bool {
     let spare = spare_of(fs, path);
     fs.remove_file(&spare).inspect(|()| _ = files::sync_parent(fs, &spare)).is_ok()
@@ -77,7 +78,7 @@ mod tests {
     use crate::adapters::ENV;
 
     #[test]
-    fn the_old_bytes_come_back_in_the_blocks_that_were_set_aside_and_new_ones_leave_those_alone() {
+    fn restoring_the_old_content_uses_the_spare_copy_and_writing_new_content_does_not() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("etcd.yaml");
         files::create(ENV.fs, &path, "old", 0o440).unwrap();

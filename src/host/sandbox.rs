@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::process::Process;
 
-/// The hidden command that sets the sandbox up, and then becomes the binary.
+/// The hidden subcommand that sets up the sandbox and then execs the binary.
 pub const COMMAND: &str = "internal-sandbox";
 /// Its exit code when it could not start the binary. No component uses it.
 pub const NOT_STARTED: u8 = 125;
@@ -19,7 +19,7 @@ pub struct Answer {
     pub output: String,
 }
 
-/// Runs the binary of `process` with other arguments. The error says why it could not be asked.
+/// Runs the binary of `process` with other arguments. The error says why it could not be run.
 pub async fn ask(process: &Process, args: &[String]) -> Result<Answer, String> {
     let mut command = std::process::Command::new("/proc/self/exe");
     command
@@ -28,7 +28,7 @@ pub async fn ask(process: &Process, args: &[String]) -> Result<Answer, String> {
         .args(args);
     command.env_clear();
     let ended = tokio::time::timeout(DEADLINE, process.env.exec.run(command, &[])).await;
-    let ended = ended.map_err(|_| format!("it did not end in {} s", DEADLINE.as_secs()))?;
+    let ended = ended.map_err(|_| format!("it timed out after {} s", DEADLINE.as_secs()))?;
     let ended = ended.map_err(|error| error.to_string())?;
     let output = String::from_utf8_lossy(&[ended.stdout, ended.stderr].concat()).into_owned();
     match ended.status.code() {

@@ -13,7 +13,7 @@ use crate::{cause, yaml};
 pub struct Folders {
     pub env: Env,
     pub allowed: Vec<PathBuf>,
-    /// Places that are closed even within those, each with the reason.
+    /// Paths that are forbidden even inside the allowed directories, each with the reason.
     pub reserved: Vec<(PathBuf, &'static str)>,
 }
 
@@ -68,7 +68,7 @@ impl Disk for Folders {
     }
 }
 
-/// Read from the file, since a static binary cannot use the host's name services.
+/// Looks a user or group up in the file itself, because a static binary cannot use the host's NSS.
 fn id(fs: &dyn Fs, table: &str, name: &str) -> Result<u32, String> {
     let listed = || {
         let text = files::read(fs, table.as_ref()).ok()?;
@@ -84,7 +84,7 @@ pub fn resolve(fs: &dyn Fs, path: &Path) -> io::Result<PathBuf> {
     match (fs.canonicalize(path), path.parent().zip(path.file_name())) {
         (Err(error), Some((parent, name))) if error.kind() == ErrorKind::NotFound => {
             if fs.is_symlink(path) {
-                return Err(io::Error::other(format!("{} is a link to nothing", path.display())));
+                return Err(io::Error::other(format!("{} is a dangling link", path.display())));
             }
             Ok(resolve(fs, parent)?.join(name))
         }
@@ -94,7 +94,7 @@ pub fn resolve(fs: &dyn Fs, path: &Path) -> io::Result<PathBuf> {
 
 pub fn look(fs: &dyn Fs, path: &Path) -> Result<Option<Entry>, Error> {
     let read = || {
-        // Opening a pipe or a device could block, or do something.
+        // Opening a pipe or a device could block, or have side effects.
         let metadata = fs.metadata(path)?;
         let mut content = None;
         if metadata.kind != Kind::Directory {
@@ -117,9 +117,9 @@ pub fn look(fs: &dyn Fs, path: &Path) -> Result<Option<Entry>, Error> {
     }
 }
 
-/// Makes a path that was resolved when it was planned hold `entry`.
+/// Writes `entry` at `path`, which had its links resolved when the change was planned.
 pub fn put(fs: &dyn Fs, path: &Path, entry: &Entry) -> Result<(), Error> {
-    let dress = |file: &dyn File| {
+    let set_owner_and_mode = |file: &dyn File| {
         file.set_owner(entry.uid, entry.gid)?;
         file.set_mode(entry.mode)
     };
@@ -133,14 +133,14 @@ pub fn put(fs: &dyn Fs, path: &Path, entry: &Entry) -> Result<(), Error> {
             if directory.metadata()?.kind != Kind::Directory {
                 return Err(ErrorKind::NotADirectory.into());
             }
-            dress(&*directory)?;
+            set_owner_and_mode(&*directory)?;
             directory.sync()?;
             return files::sync_parent(fs, path);
         };
         let old = fs.open(path, Open::Read).ok();
         files::swap_in(fs, path, content, |new| {
             old.map_or(Ok(()), |old| files::copy_attributes(&*old, new))?;
-            dress(new)
+            set_owner_and_mode(new)
         })
     };
     write().map_err(Error::io("write", path))
@@ -194,7 +194,7 @@ mod tests {
             ("allowed/manifests/policy.yaml", "static pod path"),
             ("allowed/in/policy.yaml", "static pod path"),
             ("allowed/out/f", "it leads to"),
-            ("allowed/dangling/f", "link to nothing"),
+            ("allowed/dangling/f", "dangling link"),
             ("allowed-too/f", "only under"),
         ] {
             let message = folders.place(&root.with_file_name(path)).unwrap_err();
@@ -203,7 +203,7 @@ mod tests {
     }
 
     #[test]
-    fn what_is_put_is_found_and_a_directory_goes_only_when_empty() {
+    fn a_written_entry_reads_back_and_a_directory_is_removed_only_when_empty() {
         let (_outside, root, _) = folders();
         let own = look(ENV.fs, &root).unwrap().unwrap();
         let (directory, file) = (root.join("d"), root.join("d/f"));

@@ -1,4 +1,4 @@
-//! The one way past a guard: the operator names it.
+//! Accepting a guard by name, which is the only way past it.
 
 use crate::change::Guard;
 use crate::checks::{Check, Verdict};
@@ -6,20 +6,21 @@ use crate::protocol::run::event::RunOptions;
 use crate::protocol::run::goal::Goal;
 
 impl RunOptions {
-    /// What a change accepts holds for applying it. Its revert runs other risks.
+    /// Adds the guards under `accept:` in the change, if the goal is to apply it. A revert has
+    /// different risks, so they do not carry over.
     pub fn adopt(&mut self, goal: &Goal) {
         if let Goal::Apply(set) = goal {
             self.accept.extend(set.accepts());
         }
     }
 
-    /// A rollback returns to what was in force before, so it is held up only where data that was
-    /// written meanwhile would be lost.
+    /// A rollback restores the earlier configuration, so it accepts every guard except encryption:
+    /// losing a key would lose the data written since.
     pub fn accepts(&self, guard: Guard) -> bool {
         if self.rolling_back { guard != Guard::Encryption } else { self.accept.contains(&guard) }
     }
 
-    /// Lets an accepted guard pass with a warning, and tells of any other how to accept it.
+    /// Turns a blocking guard into a warning if it is accepted. Otherwise adds how to accept it.
     pub fn weigh(&self, check: Check) -> Check {
         match check.guard.filter(|_| check.blocks()) {
             None => check,
@@ -61,7 +62,7 @@ mod tests {
     }
 
     #[test]
-    fn a_refusal_gives_the_safe_way_first_and_then_its_own_name() {
+    fn a_refusal_gives_the_safe_way_first_and_then_how_to_accept_the_guard() {
         let check = RunOptions::default().weigh(Check::guard(Guard::PodGc, "").next("Wait."));
         assert_eq!(
             check.next.unwrap(),
@@ -71,7 +72,7 @@ mod tests {
     }
 
     #[test]
-    fn only_the_loss_of_a_key_holds_up_a_rollback_whatever_the_change_accepted() {
+    fn only_the_encryption_guard_blocks_a_rollback_even_if_the_change_accepted_it() {
         let accept = [Guard::Encryption].into();
         let options = RunOptions { rolling_back: true, accept, ..RunOptions::default() };
         assert_eq!(verdict(&options, Guard::Tokens), Verdict::Warn);

@@ -21,7 +21,7 @@ pub async fn checks(
     options: &RunOptions,
     own_runs: &[String],
 ) -> Vec<Check> {
-    let foreign = |cluster_state: &ClusterState| match &cluster_state.lock {
+    let locked_by_other = |cluster_state: &ClusterState| match &cluster_state.lock {
         Lock::Free => false,
         Lock::Held(holder) => !own_runs.contains(&holder.who.run),
         Lock::Unreadable(_) => true,
@@ -29,7 +29,7 @@ pub async fn checks(
     let (cluster_state, mut checks) = match master.cluster_state().await {
         Ok(cluster_state) => {
             let full = async { master.etcd().await?.is_full().await }.await.unwrap_or(false);
-            let lock = match (full, foreign(&cluster_state)) {
+            let lock = match (full, locked_by_other(&cluster_state)) {
                 (true, _) => no_lock(&Error::NoSpace, options),
                 (_, true) => Check::new(
                     CheckId::Lock,
@@ -59,7 +59,8 @@ pub async fn checks(
             .extend(super::second_etcd::checks(master, &cluster_state, options.allow_outage).await);
     }
     if gates.iter().any(Check::blocks)
-        && (foreign(&cluster_state) || master.cluster_state().await.is_ok_and(|now| foreign(&now)))
+        && (locked_by_other(&cluster_state)
+            || master.cluster_state().await.is_ok_and(|now| locked_by_other(&now)))
     {
         defer(&mut gates);
     }
@@ -67,12 +68,14 @@ pub async fn checks(
     checks
 }
 
-/// Whether another run has the lock. The cluster then looks unwell, and only a later look counts.
+/// Whether another run holds the lock. The cluster may then look unhealthy, so only the checks made
+/// later, under the lock, count.
 pub fn is_deferred(checks: &[Check]) -> bool {
     checks.iter().any(|check| check.id == CheckId::Lock && check.verdict == Verdict::Warn)
 }
 
-/// Another master's run makes the cluster look unwell. Only a look under the lock counts.
+/// Marks blocking gates as unknown. Another master's run can make the cluster look unhealthy, so
+/// only the result under the lock counts.
 pub fn defer(gates: &mut [Check]) {
     for gate in gates.iter_mut().filter(|gate| gate.blocks()) {
         (gate.verdict, gate.next) =
@@ -80,12 +83,12 @@ pub fn defer(gates: &mut [Check]) {
     }
 }
 
-/// The run that `--retry` excuses.
+/// The id of the failed run that `--retry` overrides.
 pub async fn failed_run(master: &Master, goal: &Goal) -> Option<String> {
     Some(failure(master, goal, &master.cluster_state().await.ok()?).await?.who.run)
 }
 
-/// The failure that a master has shared for this goal.
+/// The failure that a master has recorded in etcd for this goal.
 async fn failure(master: &Master, goal: &Goal, cluster_state: &ClusterState) -> Option<Failure> {
     if cluster_state.failures.is_empty() && cluster_state.rejected.is_empty() {
         return None;
@@ -99,7 +102,8 @@ pub async fn failed_before(
     cluster_state: &ClusterState,
     options: &RunOptions,
 ) -> Option<Check> {
-    // One that cannot be read stands in for every goal, and must not hold back a rollback.
+    // An unreadable failure record counts as a failure of every goal, but must not block a
+    // rollback.
     let is_named =
         |failure: &Failure| cluster_state.failures.values().any(|known| known == failure);
     let failure = failure(master, goal, cluster_state)
@@ -109,7 +113,7 @@ pub async fn failed_before(
         Goal::Job { name, .. } => {
             ("job", format!("Fix the cause, then run `quorate jobs resume {name}`."))
         }
-        _ => ("change", "Fix the change, or pass --retry to try it here all the same.".into()),
+        _ => ("change", "Fix the change, or pass --retry to try it here anyway.".into()),
     };
     let summary = format!("this {what} failed on {} in run {}", failure.who.node, failure.who.run);
     let check = |verdict| {
@@ -125,7 +129,7 @@ pub async fn failed_before(
 
 fn no_lock(error: &Error, options: &RunOptions) -> Check {
     let check = |verdict| {
-        Check::new(CheckId::Lock, verdict, "etcd cannot give a lock")
+        Check::new(CheckId::Lock, verdict, "the lock cannot be taken in etcd")
             .evidence(cause::chain(error).lines().map(Into::into))
     };
     match options.break_glass {
@@ -149,7 +153,7 @@ async fn quorum(
     Ok(quorum::only_listener(name, &voters).filter(|_| !quorum.blocks()).unwrap_or(quorum))
 }
 
-/// Whether `disrupts` may go down on this master now.
+/// Checks whether the components in `disrupts` may be stopped on this master now.
 pub async fn gates(
     master: &Master,
     cluster_state: &ClusterState,
@@ -166,13 +170,14 @@ pub async fn gates(
             },
         ));
     } else if let Ok(etcd) = master.etcd().await {
-        // The members say who the other masters are. Those last heard of will do.
+        // The member list identifies the other masters. If the refresh fails, the last known list
+        // is good enough.
         let _ = etcd.refresh_members().await;
     }
 
     let node = master.node().await;
     let here = node.components();
-    // Taking an etcd member down without finding it among the members would be taking it blind.
+    // If the local etcd is not in the member list, the effect of stopping it on quorum is unknown.
     if disrupts.contains(&Component::Etcd)
         && node.etcd.is_ok()
         && node.member().is_none()
@@ -184,7 +189,8 @@ pub async fn gates(
     let masters = masters::find(&node).await;
     let survey =
         Survey::new(&node, cluster_state, masters.as_ref().map_or(&[], |masters| &masters.peers));
-    // A standby answers with no API behind it. That must not block the repair of what it needs.
+    // A standby controller-manager or scheduler looks healthy even when its apiserver is down. That
+    // must not block the repair of the apiserver.
     let repairs_apiserver = disrupts.contains(&Component::Apiserver)
         && here.contains(&Component::Apiserver)
         && !node.sight(Component::Apiserver).await.works();

@@ -1,4 +1,4 @@
-//! What a drain of this master's Node would lose, and what would hold it up.
+//! Checks what a drain of this master's Node would lose, and what would block it.
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 
@@ -10,25 +10,27 @@ use crate::{cause, list};
 
 const AT_ONCE: usize = 8;
 
-/// Unless the drain is `required`, the run goes ahead whatever stands in its way, or has none.
+/// Unless the drain is `required`, these checks only warn: the run goes ahead even if the drain is
+/// blocked, or does not drain at all.
 pub async fn checks(node: &Node, required: bool) -> Vec<Check> {
-    let look = async {
+    let inspect_pods = async {
         let (api, own) = node.own_node().await?;
         let pods = api.workloads(&own.name).await.map_err(|error| cause::chain(&error))?;
-        // The last master's pods may still be on their way up.
+        // The pods evicted from the previous master may still be starting.
         let budget = blocked(&api, &pods, true).await?;
         let budget = budget.map(|check| Check { verdict: Verdict::Unknown, ..check });
         let checks: Vec<_> = losses(&pods).chain(budget).collect();
-        let summary = format!("{} has {} pods to evict, and all may go", own.name, pods.len());
+        let summary =
+            format!("{} has {} pods to evict, and all can be evicted", own.name, pods.len());
         Ok(if checks.is_empty() {
             vec![Check::new(CheckId::Drain, Verdict::Pass, summary)]
         } else {
             checks
         })
     };
-    let mut checks = look.await.unwrap_or_else(|reason: String| {
+    let mut checks = inspect_pods.await.unwrap_or_else(|reason: String| {
         let check =
-            Check::new(CheckId::Drain, Verdict::Unknown, "the node's pods cannot be looked at");
+            Check::new(CheckId::Drain, Verdict::Unknown, "the node's pods cannot be checked");
         vec![check.evidence(reason.lines().map(Into::into))]
     });
     for check in checks.iter_mut().filter(|check| check.blocks() && !required) {
@@ -37,7 +39,7 @@ pub async fn checks(node: &Node, required: bool) -> Vec<Check> {
     checks
 }
 
-/// What `kubectl drain` refuses too.
+/// Refuses to lose emptyDir data or pods that have no controller, as `kubectl drain` does.
 pub fn losses(pods: &[Workload]) -> impl Iterator<Item = Check> {
     let named = |loses: fn(&Workload) -> bool| {
         Some(list(pods.iter().filter(|pod| !pod.is_ending && loses(pod))))
@@ -57,7 +59,8 @@ pub fn losses(pods: &[Workload]) -> impl Iterator<Item = Check> {
     data.into_iter().chain(bare)
 }
 
-/// Evicts the pods that may go, or with `dry_run` only asks. The check names the others.
+/// Evicts the pods, or with `dry_run` only asks whether it could. The returned check names the pods
+/// whose eviction was refused.
 pub async fn blocked(api: &Api, pods: &[Workload], dry_run: bool) -> Result<Option<Check>, String> {
     let staying: Vec<_> = pods.iter().filter(|pod| !pod.is_ending).collect();
     let answers = stream::iter(&staying).map(|pod| api.evict(pod, dry_run)).buffered(AT_ONCE);
@@ -69,7 +72,9 @@ pub async fn blocked(api: &Api, pods: &[Workload], dry_run: bool) -> Result<Opti
     Ok((!pods.is_empty()).then(|| {
         Check::guard(Guard::DisruptionBudget, format!("{} may not be evicted", list(pods)))
             .evidence(reasons)
-            .next("Make room for another copy on another node, or loosen the budget.")
+            .next(
+                "Make room for another replica on another node, or loosen the PodDisruptionBudget.",
+            )
     }))
 }
 
@@ -90,7 +95,7 @@ mod tests {
     }
 
     #[test]
-    fn a_drain_is_refused_for_what_would_not_come_back() {
+    fn a_drain_is_refused_for_empty_dir_data_and_pods_without_a_controller() {
         let scratch = json!({"spec.volumes": [{"emptyDir": {}}]});
         assert_eq!(guards(Some("ReplicaSet"), json!({})), Some(vec![]));
         assert_eq!(guards(Some("Job"), scratch.clone()), Some(vec![Guard::EmptyDir]));

@@ -1,5 +1,5 @@
-//! Refusing a change under which this master's controller-manager or scheduler would lead beside
-//! another master's.
+//! Refuses a change after which this master's controller-manager or scheduler could be leader at
+//! the same time as another master's.
 
 use std::path::PathBuf;
 
@@ -14,7 +14,7 @@ use crate::plan::Plan;
 use crate::ports::Fs;
 use crate::yaml;
 
-/// The flags that choose an election, each with its field in the scheduler's `--config`.
+/// The flags that select a leader election, each with its field in the scheduler's `--config`.
 const SETTINGS: [(&str, &str); 4] = [
     ("leader-elect", "leaderElect"),
     ("leader-elect-resource-lock", "resourceLock"),
@@ -38,7 +38,9 @@ pub async fn checks(node: &Node, plan: &Plan) -> Vec<Check> {
         if is_alone_or_rejoins(node, component, &after).await {
             continue;
         }
-        let summary = format!("{component} would {how}, and lead beside another master's copy");
+        let summary = format!(
+            "{component} would {how}, and be leader at the same time as another master's copy"
+        );
         checks.push(Check::guard(Guard::LeaderElection, summary).next(
             "Two leaders create pods twice and undo each other's work. \
              To move to another lease, first stop this component on every other master.",
@@ -55,7 +57,7 @@ fn content_after(fs: &dyn Fs, plan: &Plan, path: PathBuf) -> Option<String> {
     }
 }
 
-/// The election's settings as flags. One that is given wins over the file.
+/// The effective leader election settings, as flags. A flag overrides the config file.
 fn in_force(flags: &Flags, config: Option<String>) -> Flags {
     let config: Value = config.and_then(|text| yaml::read(&text).ok()).unwrap_or_default();
     let argument = |(flag, field): (&str, &str)| {
@@ -70,7 +72,8 @@ fn in_force(flags: &Flags, config: Option<String>) -> Flags {
     Flags::parse(&Vec::from_iter(SETTINGS.into_iter().filter_map(argument)))
 }
 
-/// A master that had left the election may return to the one that all the others are in.
+/// Whether this is the only master, or the change returns it to the election that all the others
+/// use.
 async fn is_alone_or_rejoins(node: &Node, component: Component, after: &Flags) -> bool {
     let (Ok(masters), Ok(api)) = (masters::find(node).await, &node.api) else { return false };
     if masters.peers.is_empty() {
@@ -81,7 +84,7 @@ async fn is_alone_or_rejoins(node: &Node, component: Component, after: &Flags) -
         let theirs =
             mirrors.iter().filter(|m| m.address == Some(peer.address) || m.node == peer.name);
         let mut copies = theirs.filter(|mirror| mirror.pod.container(component).is_some());
-        // What another master's file says cannot be seen from here.
+        // Another master's config file cannot be read from here.
         let flags = copies.next().map(|copy| copy.pod.flags(component));
         flags.is_some_and(|flags| {
             flags.last("config").is_none() && share_a_lock(component, &flags, after)
@@ -89,11 +92,12 @@ async fn is_alone_or_rejoins(node: &Node, component: Component, after: &Flags) -
     })
 }
 
-/// How a copy with the flags `after` stays out of the election of those with `before`, if it does.
+/// Describes how a copy with the flags `after` would leave the election of the copies with
+/// `before`. `None` if it would stay in it.
 fn departure(component: Component, before: &Flags, after: &Flags) -> Option<String> {
     let old = leader::lease_name(component, before)?;
     match leader::lease_name(component, after) {
-        None => Some("hold no election".into()),
+        None => Some("run without leader election".into()),
         Some((namespace, name)) if (&namespace, &name) != (&old.0, &old.1) => {
             Some(format!("take the lease {namespace}/{name} in place of {}/{}", old.0, old.1))
         }
@@ -104,7 +108,8 @@ fn departure(component: Component, before: &Flags, after: &Flags) -> Option<Stri
 }
 
 fn share_a_lock(component: Component, one: &Flags, other: &Flags) -> bool {
-    // `endpointsleases` and `configmapsleases` take both objects, as a bridge from one to the other.
+    // `endpointsleases` and `configmapsleases` lock both objects, for migration from one kind of
+    // lock to the other.
     let both_use =
         |object: &str| lock_kind(one).contains(object) && lock_kind(other).contains(object);
     let lease = leader::lease_name(component, one);
@@ -129,7 +134,7 @@ mod tests {
 
     #[test]
     fn leaving_the_election_or_its_lease_would_make_two_leaders() {
-        assert_eq!(departs("=true", "=false").unwrap(), "hold no election");
+        assert_eq!(departs("=true", "=false").unwrap(), "run without leader election");
         assert_eq!(
             departs("=true", "-resource-name=new").unwrap(),
             "take the lease kube-system/new in place of kube-system/kube-scheduler"
@@ -151,15 +156,15 @@ mod tests {
     }
 
     #[test]
-    fn joining_the_election_spelling_out_a_default_and_a_bridge_between_locks_pass() {
-        let sound = [
+    fn joining_the_election_setting_a_default_and_migrating_between_locks_pass() {
+        let allowed = [
             ("=false", "=true"),
             ("=true", "-resource-name=kube-scheduler"),
             ("=true", "-lease-duration=30s"),
             ("-resource-lock=endpoints", "-resource-lock=endpointsleases"),
             ("-resource-lock=endpointsleases", "=true"),
         ];
-        for (before, after) in sound {
+        for (before, after) in allowed {
             assert_eq!(departs(before, after), None, "{before} to {after}");
         }
     }

@@ -1,4 +1,4 @@
-//! Telling how clients reach this master, and what its restart will mean to them.
+//! Reports how clients reach this master, and how its restart will affect them.
 
 use crate::change::{Component, Flags, Guard};
 use crate::checks::{Check, CheckId, Verdict};
@@ -13,7 +13,7 @@ pub async fn checks(settings: &Settings, node: &Node, takes_out: bool) -> Vec<Ch
     let flags = Flags::parse(running.next().map_or(&[], |process| &process.args));
     let noted = endpoint::note(settings, node).await;
     let silent = noted.silent.iter().map(|reason| {
-        let summary = "an endpoint is out of this master's reach, so it is left out of the proof";
+        let summary = "this master cannot reach an endpoint, so that endpoint will not be verified";
         Check::new(CheckId::Endpoint, Verdict::Warn, summary).evidence([reason.clone()])
     });
     let answering = noted.answering.iter().map(|endpoint| describe(endpoint, &flags, takes_out));
@@ -24,10 +24,12 @@ fn describe(Endpoint { url, balances_here }: &Endpoint, flags: &Flags, takes_out
     let check = |verdict, summary: String| Check::new(CheckId::Endpoint, verdict, summary);
     if !balances_here {
         let summary =
-            format!("{url} does not spread requests over this master, and must only answer");
+            format!("{url} does not balance requests to this master, so it only has to answer");
         return check(Verdict::Pass, summary);
     }
-    let summary = format!("{url} leads here, and the next master waits until it does again");
+    let summary = format!(
+        "{url} sends requests to this master; the next master waits until it does so again"
+    );
     if takes_out || !open_requests::delay(flags).is_zero() {
         return check(Verdict::Pass, summary);
     }
@@ -41,7 +43,7 @@ fn describe(Endpoint { url, balances_here }: &Endpoint, flags: &Flags, takes_out
 
 impl Noted {
     pub fn refusal(&self) -> Option<Check> {
-        let summary = "whether clients reach this master again could not be proven";
+        let summary = "quorate would not be able to verify that clients reach this master again";
         Some(Check::guard(Guard::Endpoint, summary).evidence([self.unprovable.clone()?]))
     }
 }
@@ -51,7 +53,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_plan_names_the_recipe_until_something_warns_the_balancer_in_time() {
+    fn graceful_shutdown_is_advised_unless_a_shutdown_delay_or_take_out_is_set() {
         let advises = |delay: &str, takes_out| {
             let endpoint = Endpoint { url: "https://api".into(), balances_here: true };
             let flags = Flags::parse(&[format!("--shutdown-delay-duration={delay}")]);

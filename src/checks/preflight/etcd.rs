@@ -1,4 +1,4 @@
-//! Changes to etcd that would do harm which no rollback undoes, or would not take effect.
+//! Refuses changes to etcd that would not take effect, or would do harm that no rollback undoes.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -27,8 +27,9 @@ pub async fn checks(node: &Node, intended: &Intended, process: Option<&Process>)
     checks.into_iter().flatten().collect()
 }
 
-/// etcd ignores its flags when it has a config file, and refuses one that repeats a variable. The
-/// editor has dealt with the pod's own variables; these come from an image or a script.
+/// etcd ignores its flags when it has a config file, and rejects a flag that is also set by an
+/// environment variable. The manifest editor handles the pod's own variables; this checks those
+/// that come from the image or a script.
 fn set_elsewhere(intended: &Intended, mut environment: BTreeMap<String, String>) -> Option<Check> {
     environment.retain(|name, value| {
         !value.is_empty() && intended.was.field(ETCD, &Field::Env(name.clone())).is_none()
@@ -60,11 +61,11 @@ fn new_file(Intended { was, pod, flags, .. }: &Intended) -> Option<Check> {
     );
     Some(
         Check::new(CheckId::EtcdSettings, Verdict::Fail, summary)
-            .next("Move to such a file by hand."),
+            .next("Switch etcd to a config file by hand."),
     )
 }
 
-/// A member without its data may found a new, empty cluster, and that passes every health check.
+/// A member without its data may start a new, empty cluster, which passes every health check.
 fn data(fs: &dyn Fs, was: &Pod, pod: &Pod, running: bool) -> Option<Check> {
     let check = |verdict, summary: String| Check::new(CheckId::EtcdData, verdict, summary);
     let forced = |pod: &Pod| {
@@ -82,7 +83,7 @@ fn data(fs: &dyn Fs, was: &Pod, pod: &Pod, running: bool) -> Option<Check> {
     };
     let flag =
         ["data-dir", "wal-dir"].into_iter().find(|flag| place(was, flag) != place(pod, flag))?;
-    let summary = format!("etcd's {flag} would be another place on the host");
+    let summary = format!("etcd's {flag} would point to another place on the host");
     Some(match place(pod, flag) {
         Some(Ok(new)) if !running && flag == "data-dir" && fs.is_dir(&new.join("member")) => {
             check(Verdict::Warn, format!("etcd will start from the data in {}", new.display()))
@@ -92,7 +93,7 @@ fn data(fs: &dyn Fs, was: &Pod, pod: &Pod, running: bool) -> Option<Check> {
     })
 }
 
-/// A member that is down is known by what the others run.
+/// If the local member is down, the version of another member is used.
 async fn minor_version(node: &Node, intended: &Intended) -> Option<Check> {
     let (old, new) = intended.images(ETCD)?;
     let running = async {
@@ -113,8 +114,9 @@ async fn quota(node: &Node, intended: &Intended) -> Option<Check> {
     if old == new {
         return None;
     }
-    let status =
-        async { node.etcd.clone()?.status(&node.member().ok_or("it is no member")?).await };
+    let status = async {
+        node.etcd.clone()?.status(&node.member().ok_or("this master is not an etcd member")?).await
+    };
     let size = status.await.map(|status| status.size);
     let size = size.or_else(|reason| size_on_disk(node.env.fs, &intended.pod).ok_or(reason));
     judge_quota(old.as_deref(), new.as_deref(), size)
@@ -137,12 +139,12 @@ fn judge_quota(old: Option<&str>, new: Option<&str>, size: Result<i64, String>) 
         let summary = format!("a quota of {placeholder} may be below the database's size");
         return Some(Check::guard(Guard::Quota, summary).next("Give the quota as a number."));
     }
-    // etcd itself rejects what is no number.
+    // etcd itself rejects a value that is not a number.
     let quota = bytes(new).filter(|quota| *quota != NO_LIMIT)?;
     let check = |verdict, summary: String| Check::new(CheckId::Quota, verdict, summary);
     Some(match size {
         Ok(size) if size < quota => {
-            check(Verdict::Pass, format!("the database has {size} bytes of {quota}"))
+            check(Verdict::Pass, format!("the database uses {size} bytes of a quota of {quota}"))
         }
         Ok(size) => {
             check(Verdict::Fail, format!("a quota of {quota} bytes is below the database's {size}"))
@@ -183,7 +185,7 @@ mod tests {
     }
 
     #[test]
-    fn etcd_is_never_restarted_away_from_its_data_or_its_peers() {
+    fn moving_the_data_directory_or_forcing_a_new_cluster_is_refused() {
         for body in [
             "flags: {set: {data-dir: /elsewhere}}",
             "flags: {set: {data-dir: /data/new}}",

@@ -1,4 +1,4 @@
-//! Refusing to have etcd listen elsewhere than where its peers and its apiserver look for it.
+//! Refuses a change after which etcd would not listen where its peers or its apiserver connect.
 
 use futures_util::future::join_all;
 
@@ -67,7 +67,8 @@ async fn resolve<'a>(net: &dyn Network, urls: impl Iterator<Item = &'a str>) -> 
         .collect()
 }
 
-/// One that was served, if none would be. Where none was, a proxy stands between, or this is the repair.
+/// A dialled URL that etcd listens on now, if it would listen on none of them afterwards. If it
+/// listens on none now, either a proxy is in between or this change is the repair.
 fn abandoned<'a>(
     dialled: &'a [PeerUrl],
     before: &[PeerUrl],
@@ -106,7 +107,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_second_listener_every_address_and_a_repair_are_not() {
+    async fn a_second_listener_a_wildcard_address_and_a_repair_keep_etcd_reachable() {
         assert!(!is_abandoned(OWN, &format!("https://192.0.2.11:2390,{OWN}")).await);
         assert!(!is_abandoned(OWN, "https://0.0.0.0:2380").await);
         assert!(!is_abandoned("https://192.0.2.11:2390", OWN).await);

@@ -11,11 +11,13 @@ use crate::plan::Plan;
 use crate::profile::config::Blocks;
 use crate::protocol::run::goal::{Goal, Work};
 
-/// A restart makes these worse or sets them off, so they are no reason for another.
+/// A restart can trigger or worsen these checks, so they must not cause a rollback, which is
+/// another restart.
 const ONLY_BEFORE: [CheckId; 4] =
     [CheckId::Configuration, CheckId::Disk, CheckId::EtcdData, CheckId::Pods];
 
-/// A repair is never blocked: what it repairs may be the very cause.
+/// The gates before a change. They never block a repair, since what it repairs may be why they
+/// fail.
 pub async fn before(master: &Master, goal: &Goal, plan: &Plan, repairing: bool) -> Vec<Check> {
     let renews = matches!(goal.work(), Some(Work::Certificates { .. }));
     let counts = |id| !(repairing || renews && id == CheckId::Certificates);
@@ -36,7 +38,7 @@ pub async fn before(master: &Master, goal: &Goal, plan: &Plan, repairing: bool) 
     blocking.into_iter().chain([summary]).collect()
 }
 
-/// The gates that would keep the next master from following.
+/// The gates that fail after a change, and so keep the next master from starting.
 pub async fn after(master: &Master) -> Vec<Check> {
     let gates = &master.settings.gates;
     let is_only_before = |name: &String| ONLY_BEFORE.iter().any(|id| id.to_string() == *name);
@@ -46,14 +48,16 @@ pub async fn after(master: &Master) -> Vec<Check> {
     sort(health::judge(&look(master).await), gates, |id| !ONLY_BEFORE.contains(&id)).0
 }
 
-/// Each member reads all of its data for this one, so no other look makes it.
+/// Compares the etcd members' data. Each member reads its whole database for this, so the other
+/// gates skip it.
 pub async fn etcd_data(master: &Master) -> Vec<Check> {
     let gates = &master.settings.gates;
     if gates.get(&CheckId::EtcdData.to_string()).is_none_or(|from| *from == Blocks::Never) {
         return Vec::new();
     }
-    let seen = master.observe(master.settings.timeouts.cluster, Depth::Thorough).await;
-    let (blocking, others) = sort(health::judge(&seen), gates, |id| id == CheckId::EtcdData);
+    let observations = master.observe(master.settings.timeouts.cluster, Depth::Thorough).await;
+    let (blocking, others) =
+        sort(health::judge(&observations), gates, |id| id == CheckId::EtcdData);
     let unproven = others.into_iter().filter(|check| check.id == CheckId::EtcdData);
     blocking.into_iter().chain(unproven.map(|it| Check { verdict: Verdict::Warn, ..it })).collect()
 }
@@ -62,32 +66,32 @@ async fn look(master: &Master) -> Observations {
     master.observe(master.settings.timeouts.health, Depth::Quick).await
 }
 
-/// The findings, without what the plan is about to put right.
-fn unaddressed(seen: &Observations, plan: &Plan) -> Vec<Finding> {
+/// The findings, except those that the plan is about to fix.
+fn unaddressed(observations: &Observations, plan: &Plan) -> Vec<Finding> {
     let changes = |component, setting: &str| {
         plan.intended.get(&component).is_some_and(|intended| match setting.strip_prefix("--") {
             Some(flag) => intended.changed.contains(flag),
             None => intended.images(component).is_some(),
         })
     };
-    let mut findings = health::judge(seen);
+    let mut findings = health::judge(observations);
     findings.retain(|it| {
         it.check.id != CheckId::EtcdSize || !changes(Component::Etcd, "--quota-backend-bytes")
     });
     for finding in findings.iter_mut().filter(|it| it.check.id == CheckId::Configuration) {
-        finding.check = health::compare_masters(seen, changes);
+        finding.check = health::compare_masters(observations, changes);
     }
     findings
 }
 
-/// What does not pass: first what blocks, then the rest.
+/// Splits the checks that do not pass into those that block and the rest.
 fn sort(
     findings: Vec<Finding>,
     gates: &BTreeMap<String, Blocks>,
     counts: impl Fn(CheckId) -> bool,
 ) -> (Vec<Check>, Vec<Check>) {
     let (mut blocking, mut others) = (Vec::new(), Vec::new());
-    // A run has its own dealings with the lock.
+    // A run checks the lock separately.
     for Finding { master, check } in findings.into_iter().filter(|f| f.check.id != CheckId::Lock) {
         let severity = match check.verdict {
             Verdict::Pass => continue,
@@ -135,7 +139,7 @@ mod tests {
     }
 
     #[test]
-    fn a_gate_blocks_from_the_verdict_that_it_is_given() {
+    fn a_gate_blocks_at_its_configured_verdict_or_worse() {
         assert_eq!(
             blocks("gates: {pods: warn}", CheckId::Pods, Verdict::Warn),
             Some(Verdict::Fail)
@@ -151,12 +155,12 @@ mod tests {
     }
 
     #[test]
-    fn the_difference_that_a_plan_ends_does_not_block_it() {
-        let mut seen = healthy();
-        seen.pods = pods(|pod| pod["spec"]["containers"][0]["command"][3] = "--v=5".into());
+    fn a_difference_between_masters_does_not_block_the_plan_that_removes_it() {
+        let mut observations = healthy();
+        observations.pods = pods(|pod| pod["spec"]["containers"][0]["command"][3] = "--v=5".into());
 
         for (flag, addressed) in [("v", true), ("vmodule", false)] {
-            let (component, pod) = (Component::Scheduler, seen.host.live[3].pod.clone());
+            let (component, pod) = (Component::Scheduler, observations.host.live[3].pod.clone());
             let intended = crate::plan::Intended {
                 flags: pod.flags(component),
                 was: pod.clone(),
@@ -164,7 +168,7 @@ mod tests {
                 changed: [flag.into()].into(),
             };
             let plan = Plan { intended: [(component, intended)].into(), ..Plan::default() };
-            let findings = unaddressed(&seen, &plan);
+            let findings = unaddressed(&observations, &plan);
             let left = findings.iter().find(|it| it.check.id == CheckId::Configuration).unwrap();
             assert_eq!(left.check.verdict == Verdict::Pass, addressed);
         }

@@ -1,4 +1,4 @@
-//! Checks of this host: what would make the restart fail only after the node is already down.
+//! Checks of this host, for faults that would otherwise show only once the node is already down.
 
 use std::path::Path;
 
@@ -33,7 +33,7 @@ pub async fn checks(master: &Master, plan: &Plan) -> Vec<Check> {
     checks
 }
 
-/// It rewrites the manifests and restarts the components, and knows nothing of the lock.
+/// kubeadm rewrites the manifests and restarts the components without taking quorate's lock.
 pub fn kubeadm_at_work(processes: &dyn Processes) -> Option<Check> {
     let check = Check::new(CheckId::Kubeadm, Verdict::Unknown, "kubeadm is running on this master");
     process::is_running(processes, "kubeadm").then(|| check.next("Let it finish, on every master."))
@@ -62,7 +62,7 @@ async fn components(master: &Master, plan: &Plan) -> Vec<Check> {
     }
     let mut checks = vec![match broken.len() {
         0 => Check::new(CheckId::Node, Verdict::Pass, "every component here works"),
-        _ => Check::new(CheckId::Node, Verdict::Warn, "this master is already unwell")
+        _ => Check::new(CheckId::Node, Verdict::Warn, "this master is already unhealthy")
             .evidence(broken),
     }];
     if !node.live.unreadable.is_empty() {
@@ -72,8 +72,7 @@ async fn components(master: &Master, plan: &Plan) -> Vec<Check> {
         );
     }
     if !unprobed.is_empty() {
-        let summary =
-            "only HTTP and TCP probes are run; the health endpoint stands in for the rest";
+        let summary = "only HTTP and TCP probes are run; for the others, the health endpoint is checked instead";
         checks.push(Check::new(CheckId::Probes, Verdict::Warn, summary).evidence(unprobed));
     }
     checks
@@ -151,7 +150,7 @@ async fn agents(env: Env, profile: &Profile, repairing: bool) -> Result<Check, E
             Err(reason) => return Ok(check(Verdict::Unknown, reason)),
         };
         if let Some(reason) = report.busy().filter(|_| running.contains(&rules.writer.as_str())) {
-            let summary = format!("{} is at work and must not be stopped", rules.writer);
+            let summary = format!("{} is busy and must not be stopped", rules.writer);
             return Ok(check(Verdict::Unknown, summary)
                 .evidence([reason])
                 .next("Wait for it to finish."));
@@ -163,15 +162,14 @@ async fn agents(env: Env, profile: &Profile, repairing: bool) -> Result<Check, E
                 .evidence([reason])
                 .next("Wait for it to converge."));
         }
-        // With every component working, the cause is elsewhere, and the run would be blamed for it.
+        // Every component works, so the fault is elsewhere. The run would fail verification because
+        // of it.
         if let Err(reason) = report.ready_since(0)
             && !repairing
             && running.contains(&rules.writer.as_str())
         {
             let summary = format!("{} does not report a healthy node", rules.writer);
-            return Ok(check(Verdict::Unknown, summary)
-                .evidence([reason])
-                .next("Put that right first."));
+            return Ok(check(Verdict::Unknown, summary).evidence([reason]).next("Fix that first."));
         }
     }
     Ok(check(Verdict::Pass, format!("{} can be stopped", running.join(" and "))))

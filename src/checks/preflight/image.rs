@@ -1,4 +1,5 @@
-//! A new image must be on the node before the old pod stops, and must suit the data.
+//! A new image must be on the node before the old pod stops, and a new etcd image must be
+//! compatible with the data.
 
 use semver::Version;
 
@@ -16,17 +17,20 @@ pub async fn presence(env: Env, component: Component, intended: &Intended) -> Op
     let check = |verdict, summary: String| Check::new(CheckId::Image, verdict, summary);
     Some(match is_present(env, new).await {
         Ok(true) => check(Verdict::Pass, format!("{new} is on this master")),
-        Ok(false) if intended.pod.pull_policy(component) == Some("Never") => {
-            check(Verdict::Fail, format!("{new} is not on this master, and the pod never pulls"))
-        }
+        Ok(false) if intended.pod.pull_policy(component) == Some("Never") => check(
+            Verdict::Fail,
+            format!("{new} is not on this master, and imagePullPolicy is Never"),
+        ),
         Ok(false) => check(Verdict::Warn, format!("{new} is not on this master yet")).next(
             "It is pulled before anything is touched, and the change is refused if that fails.",
         ),
-        Err(reason) => check(Verdict::Warn, format!("{new} cannot be looked for: {reason}")),
+        Err(reason) => {
+            check(Verdict::Warn, format!("cannot check whether {new} is on this master: {reason}"))
+        }
     })
 }
 
-/// What the binary in the new image says, once that is on this master.
+/// The version that the binary in the new image reports, once the image is on this master.
 pub async fn binary_version(
     env: Env,
     component: Component,
@@ -38,7 +42,8 @@ pub async fn binary_version(
     parse_version(&said[1])
 }
 
-/// `running` and `pulled` are what the two binaries themselves say, which outweighs their tags.
+/// Refuses an etcd image of another minor version. `running` and `pulled` are the versions that the
+/// two binaries report, which take precedence over the tags.
 pub fn etcd_fit(
     old: &str,
     new: &str,
@@ -59,9 +64,9 @@ pub fn etcd_fit(
                 .next(format!("{risk} Upgrade etcd with the cluster's own tool."))
         }),
         (_, None) => Some(unknown(new).next(format!(
-            "{risk} Give a tag with the version, which may stand before a digest: etcd:3.5.9@sha256:..."
+            "{risk} Give a tag with the version, optionally followed by a digest: etcd:3.5.9@sha256:..."
         ))),
-        (None, _) => Some(unknown(old).next(format!("{risk} Bring up a member that can be asked."))),
+        (None, _) => Some(unknown(old).next(format!("{risk} Start an etcd member, so that its version can be read."))),
     }
 }
 
@@ -98,7 +103,7 @@ mod tests {
     }
 
     #[test]
-    fn what_the_new_binary_says_outweighs_its_tag() {
+    fn the_version_that_the_new_binary_reports_overrides_its_tag() {
         assert!(etcd_fit("etcd:3.5.1", "etcd:3.5.9", None, parse_version("3.6.0")).is_some());
     }
 

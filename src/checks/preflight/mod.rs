@@ -1,4 +1,4 @@
-//! The checks that come before a run. They only read, and a run does them all again under the lock.
+//! The checks that come before a run. They only read, and the run repeats them under the lock.
 
 mod accept;
 mod access;
@@ -31,7 +31,7 @@ use crate::protocol::run::goal::{Goal, Work};
 use crate::protocol::run::policy::Policy;
 use paths::Paths;
 
-/// `own_runs` are those on this node whose lock counts as ours.
+/// `own_runs` names the runs on this node that count as this run when they hold the lock.
 pub async fn checks(
     master: &Master,
     goal: &Goal,
@@ -51,7 +51,7 @@ pub async fn checks(
         }
     }
     checks.extend(election::checks(&node, plan).await);
-    // These ask other machines, and nothing may delay a rollback.
+    // These checks contact other machines, so a rollback skips them: nothing may delay it.
     if !options.rolling_back {
         checks.extend(effects_elsewhere(&node, plan, repairing).await);
         checks.extend(host::kubeadm_at_work(master.env.processes));
@@ -67,7 +67,8 @@ pub async fn checks(
         }
     }
     checks.extend(host::checks(master, plan).await);
-    // A renewal would be blamed for what is broken, and so would its rollback.
+    // An unhealthy component blocks a certificate renewal: the renewal, and then its rollback,
+    // would fail verification because of a fault that they did not cause.
     if let Some(Work::Certificates { .. }) = goal.work() {
         let unhealthy = checks
             .iter_mut()
@@ -89,7 +90,7 @@ pub async fn checks(
     checks.into_iter().map(|check| options.weigh(check)).collect()
 }
 
-/// What must wait until the new images are here, or is too heavy for a dry run.
+/// The checks that need the new images to be pulled, or are too expensive for a dry run.
 pub async fn once_locked(
     master: &Master,
     goal: &Goal,
@@ -118,7 +119,8 @@ async fn is_broken(node: &Node, plan: &Plan) -> bool {
     is_broken
 }
 
-/// For a later pass, whose files are not there yet: only what the binaries say of its arguments.
+/// Checks a later pass of a change. Its files do not exist yet, so this only asks the binaries
+/// whether they accept the new arguments.
 pub async fn rehearse(master: &Master, plan: &Plan) -> Option<Fault> {
     let (node, mut checks) = (master.node().await, Vec::new());
     for (&component, intended) in &plan.intended {
@@ -148,7 +150,7 @@ async fn edited_pods(node: &Node, goal: &Goal, plan: &Plan) -> Vec<Check> {
     masked(checks, plan)
 }
 
-/// The harm that a component would do to others while it passes every health check itself.
+/// Checks for harm that a component would do to the cluster while passing its own health checks.
 async fn effects_elsewhere(node: &Node, plan: &Plan, repairing: bool) -> Vec<Check> {
     let mut checks = Vec::new();
     for (&component, intended) in &plan.intended {
@@ -178,7 +180,8 @@ fn masked(mut checks: Vec<Check>, plan: &Plan) -> Vec<Check> {
     checks
 }
 
-/// The first line says what is wrong, and the rest give the evidence and the next step.
+/// Joins the blocking checks into one fault. Its first line says what is wrong, and the rest give
+/// the evidence and the next step.
 pub fn refusal<'a>(blocking: impl IntoIterator<Item = &'a Check>) -> Option<Fault> {
     let lines =
         |check: &'a Check| [&check.summary].into_iter().chain(&check.evidence).chain(&check.next);

@@ -1,5 +1,5 @@
-//! An apiserver starts whether or not it can reach its identity provider, and then turns every
-//! token away.
+//! Checks the OIDC provider. An apiserver starts even if it cannot reach the provider, and then
+//! rejects every token from it.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -20,7 +20,8 @@ const APISERVER: Component = Component::Apiserver;
 const ISSUER: &str = "oidc-issuer-url";
 const CA_FILE: &str = "oidc-ca-file";
 const CONFIG: &str = "authentication-config";
-/// Without a CA file, Go trusts the first of these that exists, and all that is in the folders.
+/// Without a CA file, Go trusts the first of these bundles that exists, and every certificate in
+/// `CA_DIRECTORIES`.
 const BUNDLES: [&str; 6] = [
     "/etc/ssl/certs/ca-certificates.crt",
     "/etc/pki/tls/certs/ca-bundle.crt",
@@ -31,7 +32,7 @@ const BUNDLES: [&str; 6] = [
 ];
 const FOLDERS: &str = "/etc/ssl/certs:/etc/pki/tls/certs";
 
-/// The apiserver as it will be.
+/// The apiserver as it will be after the change.
 pub struct Apiserver<'a> {
     pub env: Env,
     pub intended: &'a Intended,
@@ -73,11 +74,12 @@ impl Apiserver<'_> {
         checks
     }
 
-    /// `authority` is what the apiserver is told to trust, and where that is written.
+    /// `authority` is the CA bundle that the apiserver is told to trust, and where it is
+    /// configured.
     async fn ask(&self, issuer: &str, url: &str, authority: Option<(Vec<u8>, String)>) -> Check {
         let environment = self.environment();
         let (roots, trusting) = authority.unwrap_or_else(|| {
-            (self.system_roots(&environment), "the authorities in its container".into())
+            (self.system_roots(&environment), "the CAs in its container".into())
         });
         let hosts = String::from_utf8_lossy(&self.read("/etc/hosts").unwrap_or_default()).into();
         let named =
@@ -137,7 +139,8 @@ impl Apiserver<'_> {
         self.side.iter().find(|edit| edit.path == real)
     }
 
-    /// What is in no mount is in the image. With no container to look into, the host stands in.
+    /// The host path of a path in the container. A path outside every mount is in the image. If no
+    /// container is running, the same path on the host is used.
     fn locate(&self, path: &str) -> PathBuf {
         let in_image = self.process.map(|process| process.host_path(path));
         let mounted = self.mounted(path).filter(|host| !has_placeholder(&host.to_string_lossy()));
@@ -158,7 +161,7 @@ fn issuers(config: Option<Vec<u8>>) -> Vec<Value> {
     items(&document["jwt"]).map(|entry| entry["issuer"].clone()).collect()
 }
 
-/// The apiserver compares the names byte for byte, down to a last slash.
+/// The apiserver compares issuer URLs byte for byte, including a trailing slash.
 fn judge(issuer: &str, named: Result<String, String>) -> Check {
     match named {
         Ok(named) if named == issuer => {
@@ -167,7 +170,7 @@ fn judge(issuer: &str, named: Result<String, String>) -> Check {
         Ok(named) => {
             let named = String::from_iter(named.escape_debug().take(200));
             let summary = format!(
-                "the provider at {issuer} calls itself {named}, so kube-apiserver would take none \
+                "the provider at {issuer} calls itself {named}, so kube-apiserver would accept none \
                  of its tokens"
             );
             Check::guard(Guard::Oidc, summary).next("Give the issuer exactly as the provider does.")
@@ -243,7 +246,7 @@ mod tests {
     }
 
     #[test]
-    fn a_last_slash_makes_another_issuer() {
+    fn a_trailing_slash_makes_a_different_issuer() {
         let verdict = |named: &str| judge("https://a.test", Ok(named.into())).verdict;
         assert_eq!(
             ["https://a.test", "https://a.test/"].map(verdict),

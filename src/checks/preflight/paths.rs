@@ -1,4 +1,5 @@
-//! Following the paths in flags through the container's mounts, to the host as it will be.
+//! Checks the paths in flags, by following them through the container's mounts to the host's files
+//! as they will be after the change.
 
 use std::path::{Path, PathBuf};
 
@@ -11,9 +12,9 @@ use crate::ports::fs::Kind;
 
 const OUTPUTS: [&str; 7] =
     ["audit-log-path", "cert-dir", "data-dir", "log-dir", "log-file", "log-outputs", "wal-dir"];
-/// What an output may be in place of a path.
+/// The values of an output flag that are not paths.
 const STREAMS: [&str; 6] = ["", "-", "default", "stderr", "stdout", "systemd/journal"];
-/// How the names of flags end that name a file to read.
+/// The suffixes of flags that name a file to read.
 const INPUTS: [&str; 5] = ["file", "config", "-certificate", "-key", "-certificate-authority"];
 
 pub fn is_output(flag: &str) -> bool {
@@ -34,12 +35,12 @@ fn check(verdict: Verdict, summary: String) -> Check {
 }
 
 impl Paths<'_> {
-    /// Of what the change alters, and nothing else: the rest is known to work.
+    /// Checks only the paths and mounts that the change affects: the rest are known to work.
     pub fn checks(&self) -> Vec<Check> {
         let Intended { was, pod, flags, changed } = self.intended;
         let Some(container) = pod.container(self.component) else { return Vec::new() };
         let values = flags.all().iter().flat_map(|flag| {
-            // That flag has host names behind its files.
+            // `--tls-sni-cert-key` has host names after its file names.
             let files = flag.value.split_once(':').filter(|_| flag.name == "tls-sni-cert-key");
             files.map_or(&*flag.value, |(files, _)| files).split(',').map(|path| (&flag.name, path))
         });
@@ -76,13 +77,16 @@ impl Paths<'_> {
             (None, _) if path.starts_with("/dev/") => None,
             (None, _) if !path.starts_with('/') => {
                 let summary = format!(
-                    "--{name}={path} is no full path, so what is written there goes with the container"
+                    "--{name}={path} is not an absolute path, so what is written there is lost with the container"
                 );
-                Some(Check::guard(Guard::Paths, summary).next("Give a full path within a mount."))
+                Some(
+                    Check::guard(Guard::Paths, summary)
+                        .next("Give an absolute path within a mount."),
+                )
             }
             (None, _) => {
                 let summary = format!(
-                    "--{name}={path} is in no mount, so what is written there goes \
+                    "--{name}={path} is in no mount, so what is written there is lost \
                      with the container"
                 );
                 Some(Check::guard(Guard::Paths, summary).next(self.advice(name, path)))
@@ -102,14 +106,14 @@ impl Paths<'_> {
             _ if self.leads(&self.intended.was, path).is_some() => Verdict::Fail,
             Some(true) => return None,
             Some(false) => Verdict::Fail,
-            // With no process to look through, the file may yet be part of the image.
+            // With no running container to inspect, the file might still be part of the image.
             None => Verdict::Warn,
         };
         let summary = format!("--{name}={path} is in no mount of {}", self.component);
         Some(check(verdict, summary).next(self.advice(name, path)))
     }
 
-    /// A mount that cannot be made keeps the container from starting, with no word in its log.
+    /// A mount that fails keeps the container from starting, and leaves nothing in its log.
     fn mount(&self, container: &Container, mount: &Mount) -> Option<Check> {
         let Intended { was, pod, .. } = self.intended;
         let at = &mount.mount_path;
@@ -134,7 +138,7 @@ impl Paths<'_> {
                 fail(format!("volume {name} needs {shown}, which does not exist"))
             }
             (kind, Some(directory)) if !kind.is_empty() && kind.starts_with("Dir") != directory => {
-                fail(format!("volume {name} has the type {kind}, which {shown} is not"))
+                fail(format!("volume {name} has the type {kind}, but {shown} is not of that type"))
             }
             ("", None) => Some(
                 Check::guard(
@@ -177,7 +181,7 @@ mod tests {
     use crate::manifest::edit;
     use crate::plan::Entry;
 
-    /// The verdicts on a change, where `@` is a directory that holds `ca.crt` and is mounted at `/pki`.
+    /// The verdicts on a change. `@` is a directory that holds `ca.crt` and is mounted at `/pki`.
     fn verdicts(body: &str, side: &[(&str, bool)]) -> String {
         let (component, folder) = (Component::Apiserver, tempfile::tempdir().unwrap());
         let host = folder.path().canonicalize().unwrap();
@@ -225,7 +229,7 @@ mod tests {
     }
 
     #[test]
-    fn side_files_count_as_they_will_be() {
+    fn paths_are_checked_against_the_side_files_as_planned() {
         let body = "flags: {set: {oidc-ca-file: /pki/new.crt}}";
         assert!(verdicts(body, &[]).contains("@/new.crt, which does not exist"));
         assert_eq!(verdicts(body, &[("new.crt", true)]), "");
@@ -241,7 +245,7 @@ mod tests {
         for (body, reason) in [
             ("volumes: [{name: pki, absent: true}]", "--client-ca-file=/pki/ca.crt is in no mount"),
             ("flags: {set: {audit-log-path: /pki/log}}", "read-only mount at /pki"),
-            ("flags: {set: {audit-log-path: audit.log}}", "is no full path"),
+            ("flags: {set: {audit-log-path: audit.log}}", "is not an absolute path"),
             ("volumes: [{name: v, hostPath: '@/no', pathType: File}]", "needs @/no"),
             ("volumes: [{name: v, hostPath: '@/no'}]", "would be an empty directory"),
             ("volumes: [{name: v, hostPath: '@/ca.crt', pathType: Directory}]", "has the type"),

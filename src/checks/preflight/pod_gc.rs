@@ -1,5 +1,5 @@
-//! Before 1.25 a Job knows what it has done only from its pods, so it runs again whatever the
-//! controller-manager's pod collection deletes.
+//! Before 1.25, a Job tracks its progress only through its pods. It repeats the work of any
+//! finished pod that the controller-manager's garbage collection deletes.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -22,15 +22,15 @@ const MOST_NAMED: usize = 10;
 
 #[derive(Default)]
 struct Workloads {
-    /// When each was created, and the uids of its owners.
+    /// The creation time of each pod, and the uids of its owners.
     finished_pods: Vec<(String, Vec<String>)>,
-    /// By uid, each one's name and the completions that it needs.
+    /// The name of each Job and the completions that it needs, by uid.
     unfinished_jobs: BTreeMap<String, (String, u64)>,
 }
 
 pub async fn check(node: &Node, intended: &Intended, process: Option<&Process>) -> Option<Check> {
     let component = Component::ControllerManager;
-    // The process knows what a placeholder stands for.
+    // The running process has the real value where the manifest has a placeholder.
     let old = process.map_or_else(|| intended.was.flags(component), |p| Flags::parse(&p.args));
     let threshold = lowered(&old, &intended.flags)?;
     let version = match version_in_tag(&intended.pod.container(component)?.image) {
@@ -94,7 +94,7 @@ impl Workloads {
         }
     }
 
-    /// The oldest pods go first.
+    /// Garbage collection deletes the oldest pods first.
     fn judge(mut self, threshold: usize) -> Check {
         self.finished_pods.sort();
         let excess = self.finished_pods.len().saturating_sub(threshold);
@@ -105,12 +105,13 @@ impl Workloads {
                 return Some(format!("Job {name} would lose finished pods, and run them again"));
             }
             (*completions > threshold as u64).then(|| {
-                format!("Job {name} needs {completions} finished pods, and would never end")
+                format!("Job {name} needs {completions} finished pods, and would never complete")
             })
         });
         let harmed: Vec<_> = harmed.take(MOST_NAMED).collect();
         if harmed.is_empty() {
-            let summary = format!("{excess} finished pods will go, and no Job still counts them");
+            let summary =
+                format!("{excess} finished pods will be deleted, and no Job still counts them");
             return Check::new(Guard::PodGc, Verdict::Pass, summary);
         }
         Check::guard(

@@ -1,4 +1,4 @@
-//! Probes that the kubelet would kill the new component for.
+//! Checks for probes that would fail and make the kubelet kill the new component.
 
 use std::net::IpAddr;
 
@@ -8,7 +8,8 @@ use crate::manifest::{Pod, Probe};
 use crate::observe::local::secure_port;
 use crate::plan::Intended;
 
-/// One that quorate cannot try may fail only after the settle time, and then on every master.
+/// Refuses a new exec probe. quorate cannot run it, so it might fail only after the settle time,
+/// and then on every master.
 pub fn checks(component: Component, Intended { was, pod, .. }: &Intended) -> Vec<Check> {
     let is_new = |kind: &&str| {
         let exec =
@@ -16,13 +17,15 @@ pub fn checks(component: Component, Intended { was, pod, .. }: &Intended) -> Vec
         exec(pod).is_some_and(|new| exec(was) != Some(new))
     };
     let refusal = |kind| {
-        let summary = format!("the new {kind} probe of {component} cannot be tried, and may fail");
+        let summary =
+            format!("quorate cannot test the new {kind} probe of {component}, which may fail");
         Check::guard(Guard::Probes, summary).next("Use httpGet or tcpSocket in place of exec.")
     };
     Probe::KINDS.into_iter().filter(is_new).map(refusal).collect()
 }
 
-/// One that would ask at an address which the component has left. With no host, that is the node's.
+/// Refuses a probe of an address that the component would no longer listen on. A probe with no host
+/// uses the node's address.
 pub fn unanswered(component: Component, intended: &Intended, node: IpAddr) -> Option<Check> {
     let bound: IpAddr = intended.flags.last("bind-address")?.parse().ok()?;
     if bound.is_unspecified() || !intended.changed.contains("bind-address") {
@@ -33,7 +36,7 @@ pub fn unanswered(component: Component, intended: &Intended, node: IpAddr) -> Op
         let asked = host.map_or(Some(node), |host| host.parse().ok())?;
         (asked != bound && port == secure_port(component, &intended.flags)).then(|| {
             let summary = format!(
-                "the {} probe of {component} asks at {asked}, and it would listen at {bound} alone",
+                "the {} probe of {component} connects to {asked}, but {component} would listen only on {bound}",
                 probe.kind
             );
             Check::new(CheckId::Probes, Verdict::Fail, summary)
@@ -59,13 +62,13 @@ mod tests {
     }
 
     #[test]
-    fn a_new_probe_that_cannot_be_tried_is_refused() {
+    fn a_new_exec_probe_is_refused() {
         assert!(is_refused("liveness: {exec: {command: [other]}}"));
         assert!(is_refused("readiness: {exec: {command: [etcdctl]}}"));
     }
 
     #[test]
-    fn a_component_that_leaves_the_address_of_its_probes_must_take_them_along() {
+    fn a_new_bind_address_is_refused_unless_the_probes_move_to_it() {
         let old = "kind: Pod\nspec:\n  containers:\n  - command: [kube-scheduler, '--bind-address=::']\n    \
                    livenessProbe: {httpGet: {port: 10259}}\n    startupProbe: {tcpSocket: {port: 10259}}\n";
         let refusal = |extra: &str| {
@@ -85,13 +88,13 @@ mod tests {
             unanswered(component, &intended, [192, 0, 2, 1].into()).map(|check| check.summary)
         };
         assert!(
-            refusal("").unwrap().contains("liveness probe of kube-scheduler asks at 192.0.2.1")
+            refusal("").unwrap().contains("liveness probe of kube-scheduler connects to 192.0.2.1")
         );
         assert_eq!(refusal(", probeHost: 127.0.0.1"), None);
     }
 
     #[test]
-    fn one_that_can_be_tried_and_other_times_for_an_old_one_pass() {
+    fn a_new_http_probe_and_a_new_timeout_for_an_existing_exec_probe_pass() {
         assert!(!is_refused("readiness: {httpGet: {port: 2381}}"));
         assert!(!is_refused("liveness: {timeoutSeconds: 30}"));
     }

@@ -22,7 +22,7 @@ impl<'a> Binary<'a> {
         Some(Self::InImage { image: intended.images(component)?.1, launcher })
     }
 
-    /// The error says why it could not be asked.
+    /// Runs the binary with `args`. The error says why it could not be run.
     pub async fn ask(&self, env: Env, args: &[String]) -> Result<Answer, String> {
         match self {
             Self::Running(process) => sandbox::ask(process, args).await,
@@ -47,7 +47,7 @@ pub async fn check(
         None => Err("it is not running, so its binary cannot be reached".into()),
     };
     asked.unwrap_or_else(|reason| {
-        let summary = format!("{component} could not be asked about its new arguments");
+        let summary = format!("the new arguments of {component} could not be rehearsed");
         Check::new(CheckId::Rehearsal, Verdict::Warn, summary).evidence([reason])
     })
 }
@@ -67,12 +67,13 @@ async fn ask(
 
     let answer = binary.ask(env, &rehearsal::command_line(intended, running)).await?;
     if !answer.accepted {
-        // The arguments that it runs with are known to be good, so they test the rehearsal itself.
+        // The current arguments are known to be good. If they are rejected too, the rehearsal
+        // itself is at fault.
         if !is_new {
             let control = binary.ask(env, &rehearsal::command_line(running, running)).await?;
             if !control.accepted {
                 let complaint = complaint(&control.output);
-                return Err(format!("it rejects its present arguments too: {complaint}"));
+                return Err(format!("it rejects its current arguments too: {complaint}"));
             }
         }
         let complaint = complaint(&answer.output);

@@ -1,5 +1,5 @@
-//! The further etcd clusters that `--etcd-servers-overrides` names, such as one for Events. No change
-//! edits one, but a job may take its member down with the host.
+//! The additional etcd clusters that `--etcd-servers-overrides` names, such as one for Events. No
+//! change edits them, but a job that takes the host down also stops their member on it.
 
 use std::collections::BTreeSet;
 
@@ -16,14 +16,14 @@ use crate::ports::Network;
 use crate::profile::EtcdAccess;
 use crate::protocol::records::ClusterState;
 
-/// Each by its servers, with semicolons between them as in the flag.
+/// Each cluster as its server URLs, separated by semicolons as in the flag.
 fn clusters(master: &Master) -> BTreeSet<String> {
     let flags = Manifests::live(master.env.fs, master.profile()).flags(Component::Apiserver);
     let entries = flags.named("etcd-servers-overrides").flat_map(|flag| flag.entries());
     entries.filter_map(|entry| Some(entry.split_once('#')?.1.trim().into())).collect()
 }
 
-/// The apiserver has one client certificate for all of them.
+/// The apiserver uses one client certificate for all its etcd clusters, so this does too.
 async fn voters(
     master: &Master,
     servers: &str,
@@ -60,7 +60,7 @@ pub async fn checks(
     checks
 }
 
-/// Those whose member on this host serves.
+/// The additional clusters that have a healthy member on this host.
 pub async fn served_here(master: &Master) -> BTreeSet<String> {
     let mut served = BTreeSet::new();
     for servers in clusters(master) {

@@ -1,4 +1,4 @@
-//! Holding a component's new image to the versions that Kubernetes allows beside each other.
+//! Checks a component's new image against the version skew policy of Kubernetes.
 
 use semver::Version;
 
@@ -36,7 +36,8 @@ pub async fn check(
         apiservers = vec![next.minor];
     }
     if apiservers.is_empty() {
-        // The tag of an apiserver that is down may be the very mistake.
+        // No apiserver answers, so this goes by the image tag. That tag may be the mistake that is
+        // being repaired, so the refusal can be accepted.
         let tagged = running_version(node).await.ok()?.minor;
         return judge(component, new.minor, &[tagged])
             .map(|it| Check { guard: Some(Guard::Image), ..it });
@@ -45,15 +46,16 @@ pub async fn check(
     judge(component, new.minor, &apiservers).or_else(|| step_back(new.minor, replaced?))
 }
 
-/// To the version of a master that has yet to be upgraded.
+/// Refuses to downgrade the apiserver, even to the version of a master that is not upgraded yet.
 fn step_back(new: u64, own: u64) -> Option<Check> {
     (new < own).then(|| {
         Check::guard(Guard::Image, format!("{APISERVER} would go back from 1.{own} to 1.{new}"))
-            .next("It may not be able to read what this one has stored.")
+            .next("The older version may not be able to read what the current one has stored.")
     })
 }
 
-/// A vendor's tag may be a version of its own.
+/// The binary's own version, or else the tag if it is 1.x: a vendor may number its tags
+/// differently.
 async fn new_version(env: Env, component: Component, intended: &Intended) -> Option<Version> {
     let tagged = || version_in_tag(intended.images(component)?.1).filter(|it| it.major == 1);
     image::binary_version(env, component, intended).await.or_else(tagged)
@@ -105,7 +107,7 @@ mod tests {
     }
 
     #[test]
-    fn a_scheduler_is_as_old_as_the_apiservers_or_one_minor_version_older() {
+    fn a_scheduler_has_the_apiservers_minor_version_or_is_one_older() {
         let of = |new| refusal(Component::Scheduler, new, &[34, 34]);
         assert_eq!([32, 33, 34, 35].map(of), [Some(false), None, None, Some(false)]);
         assert_eq!(refusal(Component::Scheduler, 34, &[33, 34]), Some(false));

@@ -1,4 +1,4 @@
-//! Asking a component whether the names that a change removes are its own.
+//! Checks the names that a change removes against the component's `--help`, to catch typos.
 
 use crate::change::Component;
 use crate::checks::{Check, spelling};
@@ -7,7 +7,7 @@ use crate::plan::Plan;
 use crate::ports::Env;
 use crate::protocol::run::event::RunOptions;
 
-/// These hold for an empty plan too, which is what a mistyped removal comes to.
+/// These checks also run for an empty plan, because a mistyped removal produces one.
 pub async fn checks(env: Env, plan: &Plan, options: &RunOptions) -> Vec<Check> {
     let mut checks = Vec::new();
     for misses in plan.near_misses.chunk_by(|a, b| a.component == b.component) {

@@ -122,7 +122,7 @@ pub async fn container(env: Env, pod: &str, name: &str) -> Result<RunningContain
     })
 }
 
-/// Those that the runtime still has, oldest first.
+/// The instances of a static pod's container that the runtime still has, oldest first.
 pub async fn instances(
     env: Env,
     pod: &Pod,
@@ -149,7 +149,7 @@ pub async fn instances(
     Ok(instances)
 }
 
-/// Returns once it has ended. The kubelet then starts another.
+/// Returns once the container has exited. The kubelet then starts another.
 pub async fn stop(env: Env, instance: &Instance, grace: Duration) -> Result<(), String> {
     let request = StopRequest { id: instance.id.clone(), grace_seconds: grace.as_secs() };
     call::<_, ()>(env, "RuntimeService/StopContainer", request, grace + TIMEOUT).await

@@ -1,5 +1,5 @@
-//! The logins that the kubelet has for a static pod's image: from its Docker configuration, and from
-//! its credential providers.
+//! The registry logins that the kubelet has for a static pod's image, from its Docker configuration
+//! and from its credential providers.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -29,7 +29,7 @@ struct Entry {
     password: String,
 }
 
-/// By a pattern for images.
+/// Credentials by image pattern.
 type Keyring = BTreeMap<String, Entry>;
 
 /// Docker's `config.json`, or a provider's reply.
@@ -62,7 +62,7 @@ struct Variable {
     value: String,
 }
 
-/// With the reason for each provider that gave none.
+/// Returns the logins for an image, and the reason for each provider that failed.
 pub async fn for_image(env: Env, image: &str) -> (Vec<Login>, Vec<String>) {
     let environment = process::kubelet_environment(env.processes);
     let home = environment.get("HOME").map_or(Path::new("/"), Path::new);
@@ -115,7 +115,7 @@ impl Provider {
         command.envs(self.env.iter().map(|variable| (&variable.name, &variable.value)));
         let request = request.to_string();
         let ask = exec.run(command, request.as_bytes());
-        let ended = tokio::time::timeout(TIMEOUT * 6, ask).await.map_err(|_| "it did not end")?;
+        let ended = tokio::time::timeout(TIMEOUT * 6, ask).await.map_err(|_| "it timed out")?;
         let ended = ended.map_err(|error| error.to_string())?;
         // Its output is never quoted, since it may hold a password.
         let reply = serde_json::from_slice::<Logins>(&ended.stdout);
@@ -123,7 +123,7 @@ impl Provider {
     }
 }
 
-/// The one with the longest path comes first.
+/// The logins that match the image, with the longest path first.
 fn fitting(keyring: Keyring, image: &str) -> Vec<Login> {
     let login = |Entry { auth, username, password }| {
         let pair = String::from_utf8(BASE64_STANDARD.decode(auth).ok()?).ok()?;
@@ -134,8 +134,8 @@ fn fitting(keyring: Keyring, image: &str) -> Vec<Login> {
     entries.filter_map(|(_, entry)| login(entry)).collect()
 }
 
-/// A `*` stands for a part of one label of the host's name. The port must be the same, and the path
-/// must begin the image's.
+/// A `*` matches within one label of the host name. The port must be the same, and the pattern's
+/// path must be a prefix of the image's.
 fn fits(pattern: &str, image: &str) -> bool {
     let pattern = pattern.rsplit("://").next().unwrap_or_default();
     let (host, path) = pattern.split_once('/').unwrap_or((pattern, ""));

@@ -39,7 +39,7 @@ pub async fn has_image(env: Env, image: &str) -> Result<bool, String> {
     Ok(find(env, image).await?.is_some())
 }
 
-/// As the kubelet would, with each of its logins for that registry in turn.
+/// Pulls as the kubelet would, trying each of its logins for that registry in turn.
 pub async fn pull(env: Env, image: &str, deadline: Duration) -> Result<(), String> {
     let (logins, mut reasons) = credentials::for_image(env, image).await;
     let auth = |Login { username, password }| Some(Auth { username, password });

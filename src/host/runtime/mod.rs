@@ -14,7 +14,7 @@ pub use containers::{Instance, container, instances, stop};
 pub use images::{has_image, pull};
 pub use tools::{MOUNT, PATH, last_output, run_once};
 
-/// Both have the same messages, as far as ours go.
+/// The messages that quorate uses are the same in both CRI versions.
 const VERSIONS: [&str; 2] = ["v1", "v1alpha2"];
 const TIMEOUT: Duration = Duration::from_secs(10);
 

@@ -1,12 +1,12 @@
-//! Where the kubelet reaches its runtime.
+//! Finds the socket of the kubelet's container runtime.
 
 use serde::Deserialize;
 
 use crate::host::{kubelet_config, process};
 use crate::ports::{Env, Network};
 
-/// A kubelet that names no socket serves the first itself, or else uses the second. The rest are
-/// for a kubelet that is not running.
+/// A kubelet with no configured socket serves the first of these itself, or else uses the second.
+/// The rest are tried for a kubelet that is not running.
 const USUAL: [&str; 4] = [
     "/var/run/dockershim.sock",
     "/run/containerd/containerd.sock",
@@ -32,7 +32,8 @@ pub async fn find(env: Env) -> Result<String, String> {
     .ok_or_else(|| "no container runtime's socket was found".into())
 }
 
-/// The last setting wins. A socket's file outlives the runtime that made it.
+/// The last setting wins. With none, this takes the first default socket that accepts a connection,
+/// because a socket file can outlive its runtime.
 async fn choose(
     net: &dyn Network,
     settings: impl Iterator<Item = String>,
@@ -57,7 +58,7 @@ mod tests {
     use crate::adapters::ENV;
 
     #[tokio::test]
-    async fn the_kubelets_setting_wins_and_a_dead_socket_is_no_guess() {
+    async fn the_kubelets_setting_wins_and_a_dead_default_socket_is_skipped() {
         let folder = tempfile::tempdir().unwrap();
         let [dead, live] =
             ["dead", "live"].map(|name| format!("{}/{name}", folder.path().display()));

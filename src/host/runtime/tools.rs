@@ -1,4 +1,4 @@
-//! What CRI does not offer, from the runtime's own command: `ctr` or `docker`.
+//! Operations that CRI does not offer, done with the runtime's own CLI: `ctr` or `docker`.
 
 use std::path::Path;
 use std::process::Command;
@@ -9,7 +9,7 @@ use crate::ports::{Env, Exec};
 
 /// sudo on CentOS 7 leaves out /usr/local/bin, where kubespray puts the tools.
 pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-/// Where a program that is run once finds the folder that it is given.
+/// Where `run_once` mounts its `folder` in the container.
 pub const MOUNT: &str = "/trial";
 
 #[derive(Clone, prost::Message)]
@@ -18,7 +18,7 @@ struct Version {
     runtime: String,
 }
 
-/// Runs a program of an image that is here, with no network, and nothing of the host but
+/// Runs a program from an image that is already on this host, with no network and no host files but
 /// `folder`. The error says why it could not be run.
 pub async fn run_once(
     env: Env,
@@ -50,10 +50,10 @@ pub async fn run_once(
             )
             .await?
         }
-        other => return Err(format!("quorate cannot run an image by itself on {other}")),
+        other => return Err(format!("quorate cannot run a one-off container on {other}")),
     };
-    let is_the_tools = |line: &&str| line.starts_with("ctr: ") || line.starts_with("docker: ");
-    match output.lines().find(is_the_tools).filter(|_| code != Some(0)) {
+    let is_cli_error = |line: &&str| line.starts_with("ctr: ") || line.starts_with("docker: ");
+    match output.lines().find(is_cli_error).filter(|_| code != Some(0)) {
         // The kubelet would get the same answer.
         Some(line) if line.contains("exec: ") => Ok(Answer {
             accepted: false,
@@ -64,7 +64,7 @@ pub async fn run_once(
     }
 }
 
-/// Docker keeps what a container said, whichever log driver it has.
+/// A container's last output, on Docker only. Docker keeps it whichever log driver is in use.
 pub async fn last_output(env: Env, container: &str) -> Option<String> {
     runtime(env).await.ok().filter(|name| name == "docker")?;
     let (code, output) =
@@ -86,7 +86,7 @@ async fn tool(
     command.args(own).args(args).env("PATH", PATH);
 
     let ended = tokio::time::timeout(TIMEOUT * 3, exec.run(command, &[])).await;
-    let ended = ended.map_err(|_| format!("{name} did not end in time"))?;
+    let ended = ended.map_err(|_| format!("{name} timed out"))?;
     let ended = ended.map_err(|error| format!("cannot run {name}: {error}"))?;
     Ok((
         ended.status.code(),

@@ -1,4 +1,4 @@
-//! Whom the apiserver and etcd let in.
+//! Checks which clients the apiserver and etcd authenticate.
 
 use std::collections::BTreeMap;
 
@@ -29,7 +29,7 @@ pub fn opened(&Transition { before, after, reverts, .. }: &Transition) -> Vec<Ch
     let checks_deleted = |config: &Config| config.is_on("service-account-lookup", true);
     if checks_deleted(before) && !checks_deleted(after) && !reverts {
         refuse(
-            "service-account tokens that have been deleted would pass again",
+            "service-account tokens that have been deleted would be accepted again",
             "Keep service-account-lookup on.",
         );
     }
@@ -42,7 +42,7 @@ pub fn opened(&Transition { before, after, reverts, .. }: &Transition) -> Vec<Ch
     };
     if any_proxy(after) && named(before) || any_client(after) && !any_client(before) {
         refuse(
-            "any certificate of the front proxy's authority could speak for any user",
+            "any certificate signed by the front proxy's CA could impersonate any user",
             "Name the proxy's own certificate in requestheader-allowed-names.",
         );
     }
@@ -58,22 +58,23 @@ fn serves_anonymous(config: &Config) -> bool {
     }
 }
 
-/// The apiserver reloads both files as soon as they are written, so no restart comes first.
+/// Refuses to drop a client CA. The apiserver reloads both CA files as soon as they are written, so
+/// the harm would come before any restart.
 pub fn lost(&Transition { before, after, .. }: &Transition) -> Vec<Check> {
     let dropped = [CLIENT_CA, PROXY_CA].into_iter().filter_map(|flag| {
         let (mut gone, kept) = (authorities(before, flag), authorities(after, flag));
         gone.retain(|key, _| !kept.contains_key(key));
         (!gone.is_empty()).then(|| {
             let signers = list(gone.values());
-            let summary = format!("--{flag} would turn away every certificate signed by {signers}");
+            let summary = format!("--{flag} would reject every certificate signed by {signers}");
             Check::guard(Guard::ClientCertificates, summary)
-                .next("Put the new authority into one file with the old.")
+                .next("Put the new CA and the old one in the same file.")
         })
     });
     dropped.collect()
 }
 
-/// By public key, which a renewed authority keeps, the name of each that has not expired.
+/// The subject of each unexpired CA, by public key. A renewed CA keeps its key.
 fn authorities(config: &Config, flag: &str) -> BTreeMap<Vec<u8>, String> {
     let read = |der: CertificateDer| {
         let (_, certificate) = x509_parser::parse_x509_certificate(&der).ok()?;
@@ -84,10 +85,11 @@ fn authorities(config: &Config, flag: &str) -> BTreeMap<Vec<u8>, String> {
     CertificateDer::pem_slice_iter(&pem).flatten().filter_map(read).collect()
 }
 
-/// Whoever reaches etcd reads every Secret, and writes any object.
+/// Refuses to let etcd serve clients with no certificate: they could read every Secret and write
+/// any object.
 pub fn opens_etcd(before: &Config, after: &Config) -> Vec<Check> {
     let opened = ETCD_FLAGS.as_chunks().0.iter().filter_map(|&[auth, ca, urls]| {
-        // With a CA to trust, etcd asks for a certificate whatever the other flag says.
+        // With a trusted CA file, etcd requires a certificate even if client-cert-auth is off.
         let verifies = |config: &Config| config.is_on(auth, false) || config.value(ca).is_some();
         let is_new_and_plain =
             |url: &&str| url.starts_with("http:") && !before.list(urls).contains(url);
@@ -100,7 +102,7 @@ pub fn opens_etcd(before: &Config, after: &Config) -> Vec<Check> {
         let summary = format!("{how}, etcd would serve anybody, with no certificate");
         Some(
             Check::guard(Guard::Authentication, summary)
-                .next("Keep certificates required. Metrics have listen-metrics-urls."),
+                .next("Keep certificates required. To expose metrics, use listen-metrics-urls."),
         )
     });
     opened.collect()

@@ -17,7 +17,7 @@ const POLICY_PLUGINS: [&str; 4] = [
     "ValidatingAdmissionWebhook",
 ];
 
-/// `None` where a file decides them and cannot be read.
+/// `None` if they come from `--authorization-config` and that file cannot be read.
 fn authorizers(config: &Config) -> Option<Vec<String>> {
     if config.value("authorization-config").is_some() {
         let document = config.document("authorization-config")?;

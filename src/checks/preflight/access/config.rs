@@ -13,7 +13,7 @@ use crate::ports::Fs;
 use crate::profile::Profile;
 use crate::yaml;
 
-/// The content at a path in the container, if the host has it.
+/// Reads the file at a path in the container, if it is mounted from the host.
 type Files<'a> = Rc<dyn Fn(&str) -> Option<Vec<u8>> + 'a>;
 
 pub struct Config<'a> {
@@ -26,7 +26,7 @@ impl Config<'_> {
         Self { flags, files: self.files.clone() }
     }
 
-    /// An empty value is as good as none.
+    /// An empty value counts as unset.
     pub fn value(&self, flag: &str) -> Option<&str> {
         self.flags.last(flag).filter(|value| !value.is_empty())
     }
@@ -49,7 +49,7 @@ impl Config<'_> {
     }
 }
 
-/// As the component runs now, and as the plan would start it. `None` if the plan leaves it alone.
+/// The component's configuration now, and after the plan. `None` if the plan does not change it.
 pub fn sides<'a>(
     profile: &Profile,
     node: &'a Node,
@@ -70,7 +70,7 @@ pub fn sides<'a>(
     Some((config(live, before, &[]), config(&intended.pod, after, &plan.side)))
 }
 
-/// etcd takes each flag from a variable too.
+/// etcd also reads each flag from an environment variable.
 fn with_variables(pod: &Pod, flags: Flags) -> Flags {
     let variables = ETCD_FLAGS.into_iter().filter_map(|name| {
         let field = crate::change::Field::Env(etcd_variable(name));
@@ -94,7 +94,7 @@ fn read(
     }
 }
 
-/// Those that `opens_etcd` reads.
+/// The flags that `check_etcd_client_auth` reads, in groups of three: for clients, then for peers.
 pub const ETCD_FLAGS: [&str; 6] = [
     "client-cert-auth",
     "trusted-ca-file",

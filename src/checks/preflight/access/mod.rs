@@ -1,5 +1,6 @@
-//! Refusing a change that would let in more than now, turn away those who get in now, or swap the
-//! data. The proof after a restart would find most of these, but by then they have done harm.
+//! Refuses a change that would widen access, lock out existing clients, or make the apiserver serve
+//! different data. Verification after the restart would find most of these, but only after they
+//! have done harm.
 
 mod authentication;
 mod authorization;
@@ -24,17 +25,19 @@ use tokens::Peer;
 
 const APISERVER: Component = Component::Apiserver;
 
-/// One component's configuration on each side of a change.
+/// One component's configuration before and after a change.
 struct Transition<'a> {
     before: &'a Config<'a>,
     after: &'a Config<'a>,
-    /// It takes a change back, so its result was in force before.
+    /// This is a revert, so the resulting configuration has been in force before.
     reverts: bool,
-    /// It takes back the last change to how tokens are signed, so what that added signed none.
+    /// This reverts the latest change to token signing, so an issuer or key that it added only for
+    /// verification has never signed a token.
     reverts_last_signer: bool,
 }
 
-/// What a transition would do.
+/// The refusals for a transition: the access that it would open, and the access or data that it
+/// would lose.
 struct Harm {
     opened: Vec<Check>,
     lost: Vec<Check>,
@@ -64,16 +67,16 @@ pub async fn checks(master: &Master, node: &Node, goal: &Goal, plan: &Plan) -> V
     if status.works() && !reverts {
         checks.extend(reach::lost(&before, &after));
     }
-    let sound = status.sound().is_ok();
+    let is_healthy = status.sound().is_ok();
     let new_signer = tokens::new_issuer(&before, &after);
-    if sound && own.opened.is_empty() && own.lost.is_empty() && new_signer.is_none() {
+    if is_healthy && own.opened.is_empty() && own.lost.is_empty() && new_signer.is_none() {
         return checks;
     }
 
-    let peers = peers(master, node, &before, sound).await;
+    let peers = peers(master, node, &before, is_healthy).await;
     let known = peers.as_deref().unwrap_or_default();
     let on_peers: Vec<_> = known.iter().map(|peer| from(&peer.config)).collect();
-    checks.extend(match sound {
+    checks.extend(match is_healthy {
         true => of_sound(own, &on_peers),
         false => of_broken(own, &on_peers, &after, reverts),
     });
@@ -81,7 +84,8 @@ pub async fn checks(master: &Master, node: &Node, goal: &Goal, plan: &Plan) -> V
     checks
 }
 
-/// A master that has strayed is repaired by becoming like the others, whatever it loses by that.
+/// The refusals for a healthy apiserver. A master that differs from its peers may be made like
+/// them, whatever it loses by that, so a loss counts only if a peer would have it too.
 fn of_sound(own: Harm, on_peers: &[Harm]) -> Vec<Check> {
     let is_real = |check: &Check| {
         on_peers.is_empty() || on_peers.iter().any(|peer| has_guard_of(&peer.lost, check))
@@ -89,11 +93,13 @@ fn of_sound(own: Harm, on_peers: &[Harm]) -> Vec<Check> {
     own.opened.into_iter().chain(own.lost.into_iter().filter(is_real)).collect()
 }
 
-/// What a broken apiserver was meant to allow and to serve can only be read from the others.
+/// The refusals for a broken apiserver. What it was meant to allow and serve can only be learned
+/// from its peers.
 fn of_broken(own: Harm, on_peers: &[Harm], after: &Config, reverts: bool) -> Vec<Check> {
     let Some((first, others)) = on_peers.split_first() else {
-        // The cure for one that fails its probes or turns quorate away is to take back just those.
-        let is_cure = |check: &Check| {
+        // An apiserver that fails its probes or rejects quorate is repaired by undoing exactly
+        // these settings.
+        let is_repair = |check: &Check| {
             matches!(
                 check.guard,
                 Some(Guard::Authentication | Guard::ClientCertificates | Guard::SignIn)
@@ -101,7 +107,7 @@ fn of_broken(own: Harm, on_peers: &[Harm], after: &Config, reverts: bool) -> Vec
         };
         let mut checks = own.opened;
         checks.extend(own.lost.into_iter().filter(|_| !reverts));
-        checks.retain(|check| !is_cure(check));
+        checks.retain(|check| !is_repair(check));
         let open = authorization::allows_everything(after).filter(|open| !checks.contains(open));
         checks.extend(open);
         return checks;
@@ -133,7 +139,8 @@ fn judge(change: &Transition) -> Harm {
     Harm { opened: opened.concat(), lost: lost.concat() }
 }
 
-/// The other apiservers, as their mirror pods show them. Their files are taken to be as here.
+/// The other apiservers, as their mirror pods show them. Their files are assumed to be the same as
+/// this master's.
 async fn peers<'a>(
     master: &Master,
     node: &Node,

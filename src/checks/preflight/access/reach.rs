@@ -1,5 +1,5 @@
-//! Whether all that reaches the apiserver now still would. A balancer that cannot drops each master
-//! in turn, while every one of them is healthy.
+//! Checks that everything that reaches the apiserver now still could. Otherwise a load balancer
+//! would drop each master in turn, although all of them are healthy.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
@@ -24,13 +24,14 @@ fn addresses(before: &Config, after: &Config) -> Option<Check> {
         _ if new.ip().is_loopback() => "at any address but loopback".into(),
         _ => "at 127.0.0.1, or at a virtual address".into(),
     };
-    let summary = format!("the apiserver would listen at {new} alone, and no longer {gone}");
+    let summary = format!("the apiserver would listen only at {new}, and no longer {gone}");
     Some(Check::guard(Guard::Addresses, summary).next(
         "kube-vip, balancers and kubeconfigs may dial it there. Move them first, or use a firewall.",
     ))
 }
 
-/// `None` for a value that the kubelet fills in, which is left to the proof.
+/// `None` for an address that the kubelet fills in. Verification after the restart covers that
+/// case.
 fn socket(config: &Config) -> Option<SocketAddr> {
     let any = IpAddr::from(Ipv4Addr::UNSPECIFIED);
     let address = config.value("bind-address").map_or(Ok(any), str::parse).ok()?;
@@ -41,7 +42,8 @@ fn anonymous_health(before: &Config, after: &Config) -> Option<Check> {
     let closes = |path: &&str| is_open(before, path) && !is_open(after, path);
     let closed: Vec<_> = HEALTH_PATHS.into_iter().filter(closes).collect();
     (!closed.is_empty()).then(|| {
-        let summary = format!("a client with no credentials could no longer ask {}", list(closed));
+        let summary =
+            format!("a client with no credentials could no longer request {}", list(closed));
         Check::guard(Guard::AnonymousHealth, summary).next(
             "Balancers and the kubelet check health in that way. From 1.32 on, keep those paths \
              open under `anonymous.conditions` in --authentication-config.",

@@ -1,4 +1,5 @@
-//! Ways of signing in for which quorate has no credentials, so that no proof would miss them.
+//! Refuses to remove an authentication method that quorate has no credentials for. Verification
+//! after the restart would not notice that it is gone.
 
 use std::collections::BTreeSet;
 

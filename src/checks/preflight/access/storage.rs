@@ -12,7 +12,7 @@ use crate::cluster::etcd::Member;
 use crate::observe::local::Node;
 
 const SERVERS: &str = "etcd-servers";
-const MOVE_THE_DATA: &str = "No object moves with the setting. Keep it as it is; to move a \
+const MOVE_THE_DATA: &str = "Changing this setting does not move any data. Keep it as it is; to move a \
     cluster, stop every apiserver and copy the data with etcd's own tools.";
 
 pub fn swapped(&Transition { before, after, .. }: &Transition) -> Vec<Check> {
@@ -30,7 +30,8 @@ pub fn swapped(&Transition { before, after, .. }: &Transition) -> Vec<Check> {
         let (was, is) = (old.get(resource), new.get(resource));
         was.zip(is).is_some_and(|(was, is)| was.iter().any(|server| is.contains(server)))
     };
-    // Events last an hour, and an etcd of their own is the usual reason for the flag.
+    // Events expire after an hour, and moving them to a separate etcd is the usual reason for the
+    // flag.
     let mut resources = old.keys().chain(new.keys()).filter(|name| !name.ends_with("/events"));
     if let Some(moved) = resources.find(|resource| !stays(resource)) {
         let summary = format!("the apiserver would look for {moved} in another etcd");
@@ -43,7 +44,7 @@ fn prefix<'a>(config: &'a Config) -> &'a str {
     config.flags.last("etcd-prefix").unwrap_or("/registry").trim_matches('/')
 }
 
-/// By `GROUP/RESOURCE`, its servers.
+/// The servers for each `GROUP/RESOURCE`.
 fn overrides<'a>(config: &'a Config) -> BTreeMap<&'a str, Vec<&'a str>> {
     let entries = config.list("etcd-servers-overrides").into_iter();
     let entries = entries.filter_map(|entry| entry.split_once('#'));

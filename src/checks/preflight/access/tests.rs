@@ -46,7 +46,8 @@ fn refusals(before: &Config, after: &Config, reverts: bool) -> Vec<Guard> {
     opened.iter().chain(&lost).map(|check| check.guard.unwrap()).collect()
 }
 
-/// Of kubeadm's flags with one text replaced by another, or with none, with the other added.
+/// The guards that refuse an edit of kubeadm's flags: `old` is replaced by `new`, or if `old` is
+/// empty, `new` is appended.
 fn of_edit(old: &str, new: &str) -> Vec<Guard> {
     assert!(KUBEADM.contains(old));
     let after = if old.is_empty() { format!("{KUBEADM} {new}") } else { KUBEADM.replace(old, new) };
@@ -54,7 +55,7 @@ fn of_edit(old: &str, new: &str) -> Vec<Guard> {
 }
 
 #[test]
-fn what_swaps_the_data_opens_access_or_voids_credentials_is_refused() {
+fn switching_storage_opening_access_or_invalidating_credentials_is_refused() {
     use Guard::*;
     for (old, new, guard) in [
         ("", "--etcd-prefix=/other", Storage),
@@ -102,29 +103,29 @@ fn ordinary_changes_and_the_safe_ways_pass() {
 
 #[test]
 fn a_repair_may_make_a_master_like_its_peers_and_nothing_else() {
-    let refusals = |sound, own: &str, after: &str, peers: &[&str]| {
+    let refusals = |is_healthy, own: &str, after: &str, peers: &[&str]| {
         let after = config(after, "A");
         let from = |before: &str| {
             let before = &config(before, "A");
             judge(&Transition { before, after: &after, reverts: false, reverts_last_signer: false })
         };
         let on_peers = Vec::from_iter(peers.iter().map(|peer| from(peer)));
-        let checks = match sound {
+        let checks = match is_healthy {
             true => of_sound(from(own), &on_peers),
             false => of_broken(from(own), &on_peers, &after, false),
         };
         Vec::from_iter(checks.iter().filter_map(|check| check.guard))
     };
-    let strayed = &format!("{KUBEADM} --etcd-prefix=/other");
-    for sound in [true, false] {
-        assert_eq!(refusals(sound, strayed, KUBEADM, &[KUBEADM, KUBEADM]), []);
-        assert_eq!(refusals(sound, strayed, KUBEADM, &[strayed, strayed]), [Guard::Storage]);
+    let drifted = &format!("{KUBEADM} --etcd-prefix=/other");
+    for is_healthy in [true, false] {
+        assert_eq!(refusals(is_healthy, drifted, KUBEADM, &[KUBEADM, KUBEADM]), []);
+        assert_eq!(refusals(is_healthy, drifted, KUBEADM, &[drifted, drifted]), [Guard::Storage]);
     }
     let mistyped = |flag: &str| format!("{KUBEADM} --etcd-prefix=/other").replace(flag, "--typo");
     for (flag, guard) in
         [("--authorization-mode", Guard::Authorization), ("--etcd-prefix", Guard::Storage)]
     {
-        assert_eq!(refusals(false, &mistyped(flag), &mistyped(flag), &[strayed, strayed]), [guard]);
+        assert_eq!(refusals(false, &mistyped(flag), &mistyped(flag), &[drifted, drifted]), [guard]);
     }
     let alone = mistyped("--authorization-mode");
     assert_eq!(refusals(false, &alone, &alone, &[]), [Guard::Authorization]);
@@ -154,7 +155,7 @@ fn anonymous_access_comes_back_only_by_a_revert_and_no_revert_turns_authorizatio
 }
 
 #[test]
-fn a_way_of_signing_in_goes_only_by_a_revert() {
+fn only_a_revert_may_remove_an_authentication_method() {
     let (usual, with) = (config(KUBEADM, "A"), |flag| config(&format!("{KUBEADM} {flag}"), "A"));
     for (flag, guard) in [
         ("--oidc-issuer-url=https://sso", Guard::SignIn),
@@ -173,7 +174,7 @@ fn a_way_of_signing_in_goes_only_by_a_revert() {
 }
 
 #[test]
-fn an_issuer_or_key_that_only_verifies_goes_only_if_it_never_signed() {
+fn an_issuer_or_key_may_be_removed_only_if_it_never_signed() {
     let usual = config(KUBEADM, "A");
     for both in
         [config(&format!("{KUBEADM} --service-account-issuer=new"), "A"), config(KUBEADM, "AB")]
@@ -202,7 +203,7 @@ fn an_issuer_signs_only_once_every_peer_accepts_it() {
 }
 
 #[test]
-fn an_old_apiserver_is_given_no_second_issuer() {
+fn a_second_issuer_is_refused_for_an_apiserver_that_supports_only_one() {
     let (one, two) =
         (config(KUBEADM, ""), config(&format!("{KUBEADM} --service-account-issuer=new"), ""));
     assert_eq!(tokens::only_issuer(&one, &two).unwrap().guard, None);
@@ -210,7 +211,7 @@ fn an_old_apiserver_is_given_no_second_issuer() {
 }
 
 #[test]
-fn etcd_keeps_asking_for_certificates() {
+fn letting_etcd_serve_clients_without_certificates_is_refused() {
     let closed =
         "--client-cert-auth=true --trusted-ca-file=/ca --listen-client-urls=https://a:2379";
     let opens = |before, after: &str| {

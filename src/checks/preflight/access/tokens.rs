@@ -1,4 +1,4 @@
-//! Whether the service-account tokens that pods hold would still pass.
+//! Checks that the service-account tokens that pods hold would still be valid.
 
 use std::collections::BTreeSet;
 
@@ -18,7 +18,7 @@ const SIGNING_KEY: &str = "service-account-signing-key-file";
 const TWO_STEPS: &str = "From 1.22 on, first add the new issuer beside the old one on every master, with \
     --add-member service-account-issuer=NEW. Then put it first, with `flags.repeat` in a change file.";
 
-/// The first minor version of Kubernetes that accepts more than one.
+/// The first minor version of Kubernetes that accepts more than one issuer.
 pub const SEVERAL_ISSUERS: u64 = 22;
 
 pub struct Peer<'a> {
@@ -41,7 +41,7 @@ pub fn changes_issuers(before: &Config, after: &Config) -> bool {
     before.list(ISSUER) != after.list(ISSUER)
 }
 
-/// For an apiserver that takes only the last of several.
+/// Refuses an additional issuer, for an old apiserver that obeys only the last one.
 pub fn only_issuer(before: &Config, after: &Config) -> Option<Check> {
     (after.list(ISSUER).len() > before.list(ISSUER).len().max(1)).then(|| {
         let summary =
@@ -58,31 +58,32 @@ fn issuers(change: &Transition) -> Option<Check> {
         in_use.truncate(1);
     }
     let gone = in_use.iter().position(|issuer| !kept.contains(issuer))?;
-    let summary = format!("every service-account token issued by {} would be void", in_use[gone]);
+    let summary =
+        format!("every service-account token issued by {} would become invalid", in_use[gone]);
     Some(Check::guard(Guard::Tokens, summary).next(match gone {
         0 => TWO_STEPS,
-        _ => "Pods renew theirs within an hour, but a token that was copied elsewhere lives on.",
+        _ => "Pods renew their tokens within an hour, but a token that was copied elsewhere is not renewed.",
     }))
 }
 
-/// A token is issued for all of the apiserver's audiences, and passes if one of them is left.
+/// A token is issued for all of the apiserver's audiences, and is valid while one of them remains.
 fn audiences(&Transition { before, after, .. }: &Transition) -> Option<Check> {
     fn of<'a>(config: &'a Config) -> Vec<&'a str> {
         let named = Some(config.list(AUDIENCES)).filter(|named| !named.is_empty());
         named.unwrap_or_else(|| config.list(ISSUER))
     }
     let (old, new) = (of(before), of(after));
-    // Tokens from before a later audience was added have the first alone.
+    // Tokens issued before the other audiences were added have only the first.
     let first = old.first().filter(|first| !new.contains(first))?;
-    let summary = format!("service-account tokens for the audience {first} would be void");
+    let summary = format!("service-account tokens for the audience {first} would become invalid");
     Some(Check::guard(Guard::Tokens, summary).next(format!("Keep {first} in {AUDIENCES}.")))
 }
 
 fn keys(change: &Transition) -> Option<Check> {
     let Transition { before, after, reverts_last_signer, .. } = *change;
     let (old, new) = (key_blocks(before), key_blocks(after));
-    // A file's only key may come back in another encoding. It is the one that signs, so the proof
-    // after the restart has a token to try. For any other key it has none.
+    // A file's only key may be rewritten in another encoding. That key signs, so verification after
+    // the restart has a token to test it with. It has none for any other key.
     let rewritten = old.len() == 1 && !new.is_empty() && before.list(KEYS) == after.list(KEYS);
     let signed_nothing = reverts_last_signer
         && before.file(SIGNING_KEY) == after.file(SIGNING_KEY)
@@ -90,7 +91,8 @@ fn keys(change: &Transition) -> Option<Check> {
         && !new.is_empty();
     (!old.is_subset(&new) && !rewritten && !signed_nothing).then(|| {
         let files = list(before.list(KEYS));
-        let summary = format!("service-account tokens signed with a key in {files} would be void");
+        let summary =
+            format!("service-account tokens signed with a key in {files} would become invalid");
         Check::guard(Guard::Tokens, summary)
             .next(format!("Add the new key beside the old one, with --add-member {KEYS}=FILE."))
     })
@@ -110,10 +112,11 @@ pub fn new_issuer(before: &Config, after: &Config) -> Option<String> {
     (was != is && new.contains(was)).then(|| is.to_string())
 }
 
-/// A pod gets its token from one apiserver, and shows it to any.
+/// Every peer must accept the new issuer, because a pod gets its token from one apiserver and
+/// presents it to any.
 pub fn known_to_peers(issuer: &str, peers: &Result<Vec<Peer>, String>) -> Option<Check> {
     let refusal = |who: String| {
-        let summary = format!("{who} would turn away the tokens that {issuer} issues here");
+        let summary = format!("{who} would reject the tokens that {issuer} issues here");
         Check::guard(Guard::Tokens, summary).next(TWO_STEPS)
     };
     let unknown = |check| Check { verdict: Verdict::Unknown, ..check };

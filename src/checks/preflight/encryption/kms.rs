@@ -1,5 +1,6 @@
-//! A key that was rotated inside a KMS writes under the same name. A rewrite would find nothing, and
-//! the operator would take the old key to be out of use.
+//! After a key is rotated inside a KMS, values are still written under the same provider name. A
+//! rewrite would find nothing to do, and the operator would wrongly believe that the old key is no
+//! longer in use.
 
 use std::collections::BTreeSet;
 
@@ -10,7 +11,7 @@ use crate::observe::encryption::stored::{Counts, Storage};
 use crate::observe::master::Master;
 use crate::plan::encryption::{Config, Resource};
 
-/// For a change that begins with its rewrite. It is asked before any master has started on that.
+/// Checks a change whose first pass is a rewrite, before any master has started that pass.
 pub async fn check_rewrite(master: &Master, change: &Change) -> Option<Check> {
     let first = change.passes().remove(0).change;
     first.reencrypts().first()?;
@@ -33,10 +34,11 @@ pub(super) fn nothing_to_find(
     let writer = &config.writer(resource).prefix;
     let stored = counts.keys().filter(|(of, _)| of == resource).map(|(_, prefix)| prefix);
     (writer.is_kms() && stored.eq([writer])).then(|| {
-        let summary = format!("all {resource} are under {writer}, so none would be rewritten");
+        let summary =
+            format!("all {resource} are already stored under {writer}, so none would be rewritten");
         Check::guard(Guard::Encryption, summary).next(
             "After rotating a key inside the KMS, add the same provider under a new name, move \
-             that first, and then rewrite.",
+             it to first place, and then rewrite.",
         )
     })
 }

@@ -37,7 +37,7 @@ pub async fn check(master: &Master, node: &Node, plan: &Plan) -> Option<Check> {
         Err(reason) => return Some(unknown(reason)),
         Ok(new) => new,
     };
-    // A restart also brings into force what somebody has written by hand.
+    // A restart also loads any edit that was made to the file by hand.
     let is_in_force = match running::from_file(node, &[]) {
         Loaded::Known(loaded) => loaded == new,
         Loaded::Unknown => false,
@@ -68,7 +68,7 @@ async fn ask(
     let change = KeyChange { loaded, on_disk, new: apiservers.blind(new), peers };
     let counts = Storage::of(node)?.count(&change.to_count(), &change.configs(), 0).await?;
     let mut check = change.judge(&counts);
-    // Only an agent will publish its keys while this waits.
+    // Waiting helps only if each peer whose keys are unknown has an agent to publish them.
     let agents = state_store.read().await.map_err(chain)?.agents;
     let has_agent = |peer: &PeerKeys| agents.iter().any(|it| it.address == Some(peer.address));
     if check.verdict == Verdict::Unknown && !change.silent_peers().all(has_agent) {
@@ -77,7 +77,7 @@ async fn ask(
     Ok(check)
 }
 
-/// All its configurations are blinded alike.
+/// In all these configurations, each secret is replaced by the same keyed hash.
 struct KeyChange {
     loaded: Loaded,
     /// `None` if it cannot be read.
@@ -101,7 +101,7 @@ impl KeyChange {
         })
     }
 
-    /// Values that could be read before, and no longer.
+    /// Refuses to make stored values unreadable.
     fn stranded(&self, resource: &Resource, counts: &Counts) -> Option<Check> {
         let mut stored = counts.iter().filter(|((of, _), _)| of == resource);
         let ((_, prefix), count) = stored.find(|((_, prefix), _)| {
@@ -113,7 +113,7 @@ impl KeyChange {
                 format!(
                     "{prefix} would get another secret, and stored {resource} need the old one"
                 ),
-                "Give a new key a name of its own, and keep the old key until all is rewritten.",
+                "Give a new key a name of its own, and keep the old key until all data is rewritten.",
             ),
             false => {
                 (format!("the apiserver would lose {prefix}, which stored {resource} need"), KEEP)
@@ -126,7 +126,7 @@ impl KeyChange {
         )
     }
 
-    /// A new writing key that another master cannot read with.
+    /// Refuses a new writing key that another master cannot decrypt with.
     fn unread(&self, resource: &Resource, counts: &Counts) -> Option<Check> {
         let key = self.new.writer(resource);
         if self.before().is_some_and(|before| before.writer(resource) == key) {
@@ -139,7 +139,7 @@ impl KeyChange {
             false if *theirs == Config::default() => Some("has no encryption file".into()),
             false => Some(format!("does not have {prefix} for {resource}")),
         };
-        // A master that only catches up with what is stored does the others no harm.
+        // A master that only adopts a key that stored values already use does the others no harm.
         let in_use = counts.contains_key(&(resource.clone(), prefix.clone()));
         let repairs = match self.before() {
             Some(before) => in_use && !before.reads_prefix(resource, prefix),
@@ -152,7 +152,7 @@ impl KeyChange {
         })
     }
 
-    /// A key that goes while an apiserver may still write with it.
+    /// Refuses to remove a key that an apiserver may still write with.
     fn still_writes(&self, resource: &Resource, key: &Key) -> Option<Check> {
         let summary = format!("the apiserver would lose {}", key.prefix);
         if matches!(&self.loaded, Loaded::Known(own) if own.writer(resource) == key) {
@@ -191,7 +191,7 @@ impl KeyChange {
         (!doubts.is_empty()).then(|| check.evidence(doubts).next(format!("{safe_way} {PUBLISH}")))
     }
 
-    /// What this master writes with now, or would if its apiserver ran.
+    /// The configuration that this master's apiserver uses now, or would use if it were running.
     fn before(&self) -> Option<&Config> {
         match &self.loaded {
             Loaded::Known(config) => Some(config),
@@ -211,7 +211,8 @@ impl KeyChange {
         [&self.new].into_iter().chain(self.before()).chain(&self.on_disk).chain(peers).collect()
     }
 
-    /// Adding a key or swapping two needs no reading of etcd.
+    /// The resources whose stored values must be counted. Adding a key or swapping two does not
+    /// need etcd to be read.
     fn to_count(&self) -> BTreeSet<Resource> {
         let mut resources = resources(self.configs());
         resources.retain(|it| {

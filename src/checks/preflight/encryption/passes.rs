@@ -1,4 +1,4 @@
-//! What can be said of a change's encryption files before its first pass.
+//! The checks of a change's encryption files that can be made before its first pass.
 
 use std::path::Path;
 
@@ -13,7 +13,7 @@ use crate::plan::encryption::Config;
 use crate::plan::{Entry, Plan, SideEdit};
 use crate::ports::Fs;
 
-/// `plans` has one for each pass.
+/// `plans` has one plan for each pass.
 pub fn check_passes(node: &Node, change: &Change, plans: &[Plan], alone: bool) -> Option<Check> {
     let passes = change.passes();
     let names = |pass: usize, path: &Path| {
@@ -41,8 +41,9 @@ fn written(plan: &Plan) -> impl Iterator<Item = (&SideEdit, Config)> {
     plan.side.iter().filter_map(|edit| Some((edit, config(&edit.after)?)))
 }
 
-/// An encryption file that is there, that no pass writes, and that would go out of use. `names` says
-/// whether a pass has a file at a path, also one that is already as it should be.
+/// An existing encryption file that the change would replace or stop using, and whose content does
+/// not come from one of its passes. `names` says whether a pass lists a file at a path, even one
+/// that needs no edit.
 pub(super) fn replaced_file(
     fs: &dyn Fs,
     live: &Location,
@@ -70,7 +71,7 @@ pub(super) fn replaced_file(
     }
 }
 
-/// A later pass that writes with a key which the pass before it cannot read with.
+/// Refuses a later pass that writes with a key that the previous pass's configuration cannot read.
 pub(super) fn hasty_writer(mut current: Config, plans: &[Plan]) -> Option<Check> {
     for (index, plan) in plans.iter().enumerate() {
         let Some((_, next)) = written(plan).next() else { continue };

@@ -8,7 +8,7 @@ use crate::plan::{Entry, SideEdit};
 
 const SILENT: &str = "?";
 
-/// Each configuration is the keys for Secrets, and an empty one is no file.
+/// `words` lists the keys for Secrets. An empty string means that there is no encryption file.
 fn keys(words: &str) -> Config {
     config(&if words.is_empty() { String::new() } else { format!("secrets: {words}") })
 }
@@ -23,7 +23,8 @@ fn change(old: &str, new: &str, peers: &[&str]) -> KeyChange {
     KeyChange { loaded: Loaded::Known(keys(old)), on_disk: Some(keys(old)), new: keys(new), peers }
 }
 
-/// With Secrets in etcd under each of the `stored` keys, as far as the check asks for them.
+/// Judges the change as if etcd held Secrets under each of the `stored` keys. They are counted only
+/// if the check asks for that.
 fn judged(change: &KeyChange, stored: &str) -> Check {
     let asked = change.to_count().contains(&"secrets".into());
     let prefixes = keys(stored).prefixes().filter(|_| asked).cloned().collect::<Vec<_>>();
@@ -76,7 +77,7 @@ fn a_single_master_may_write_with_a_new_key_at_once() {
 }
 
 #[test]
-fn a_key_that_stored_values_need_is_named_and_stays() {
+fn removing_a_key_that_stored_values_need_is_refused_naming_the_key() {
     assert!(refusal("b a", "b", &["b a"], "a b").contains("3 of secrets under aescbc key a"));
     assert!(refusal("a identity", "a", &[], "a identity").contains("would lose identity"));
     assert!(refusal("identity a", "", &[], "a").contains("would lose aescbc key a"));
@@ -87,7 +88,7 @@ fn a_key_that_stored_values_need_is_named_and_stays() {
 }
 
 #[test]
-fn a_key_that_still_writes_stays_though_nothing_is_stored_under_it() {
+fn removing_a_writing_key_is_refused_even_if_nothing_is_stored_under_it() {
     assert!(refusal("a b", "b", &[], "").contains("with which it writes secrets now"));
     assert!(refusal("b a", "b", &["a b"], "b").contains("m2 writes secrets with it"));
 }
@@ -107,7 +108,7 @@ fn a_restart_onto_a_file_that_was_edited_by_hand_is_judged_by_what_is_stored() {
     assert_eq!(["a b", "b a", "b"].map(verdict), [Verdict::Pass, Verdict::Unknown, Verdict::Fail]);
 }
 
-/// One for each step from a file to the next.
+/// One plan for each step from a file to the next.
 fn plans(files: &[Option<&str>]) -> Vec<Plan> {
     let entry = |words: Option<&str>| {
         let content = Some(file(&format!("secrets: {}", words?)).into_bytes());
