@@ -54,7 +54,7 @@ pub enum CheckId {
     SealingKey,
     Shadow,
     Workers,
-    /// Whether the component works, or can be spared.
+    /// Whether the component works, or can safely be stopped.
     #[strum(transparent)]
     Component(Component),
     #[strum(transparent)]

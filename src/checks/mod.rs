@@ -1,5 +1,5 @@
 //! Verdicts on what was observed. A new check gets an id in `id`, and goes into `preflight` if it
-//! guards a run, into `health` if `quorate health` shows it, or into `doctor` if it has a known cure.
+//! guards a run, into `health` if `quorate health` shows it, or into `doctor` if a fix is known.
 
 pub mod doctor;
 pub mod health;
@@ -35,7 +35,7 @@ pub struct Check {
     pub evidence: Vec<String>,
     /// What the operator can do about it.
     pub next: Option<String>,
-    /// The name under which `--accept` gets past it, if that can.
+    /// The name to pass to `--accept`, if the check can be overridden.
     #[serde(skip)]
     pub guard: Option<Guard>,
 }

@@ -22,7 +22,7 @@ pub fn quorum(node: &str, voters: &[Voter], allow_outage: bool) -> Check {
         Err(reason) => format!("{}: {reason}", voter.label),
         Ok(()) => format!("{}: counted as down since its lock was released by force", voter.label),
     });
-    // Either quorum is gone, or the voters cannot be reached where they say that they are.
+    // Either quorum is gone, or the voters cannot be reached at their advertised URLs.
     if local.health.is_err() && answering == 0 {
         let reasons = voters
             .iter()
@@ -35,8 +35,8 @@ pub fn quorum(node: &str, voters: &[Voter], allow_outage: bool) -> Check {
         return check(verdict, format!("restarting etcd on {node} leaves {tally}"))
             .evidence(evidence);
     }
-    // A voter answers only as part of a quorum. If too few others do to make one, the local member
-    // is voting, whatever its own probe said.
+    // A voter answers only as part of a quorum. If the others that answer are too few for one, the
+    // local member must be voting, whatever its own probe said.
     let local_votes = local.health.is_ok() || answering < needed;
     if !local_votes {
         return check(
@@ -57,20 +57,21 @@ pub fn quorum(node: &str, voters: &[Voter], allow_outage: bool) -> Check {
     check(Verdict::Fail, summary).evidence(evidence).next(next)
 }
 
-/// Members that nobody can dial still work, by dialling one that listens. Without that one, they
-/// cannot reach each other.
+/// Refuses to restart the only voter whose peer port is reachable. The others work only because
+/// they dial it, and without it they cannot reach each other.
 pub fn only_listener(node: &str, voters: &[Voter]) -> Option<Check> {
     let serving = voters.iter().filter(|voter| voter.health.is_ok());
     let (own, others): (Vec<_>, Vec<_>) = serving.partition(|voter| voter.local);
-    let deaf = others.iter().map(|v| Some(format!("{}: {}", v.label, v.listens.as_ref().err()?)));
-    let deaf: Vec<_> =
-        deaf.collect::<Option<_>>().filter(|_| others.len() > 1 && !own.is_empty())?;
+    let not_listening =
+        others.iter().map(|v| Some(format!("{}: {}", v.label, v.listens.as_ref().err()?)));
+    let not_listening: Vec<_> =
+        not_listening.collect::<Option<_>>().filter(|_| others.len() > 1 && !own.is_empty())?;
     let summary = format!(
         "restarting etcd on {node} would cost quorum: the other voters reach each other only through it"
     );
     Some(
         Check::new(CheckId::Quorum, Verdict::Fail, summary)
-            .evidence(deaf)
+            .evidence(not_listening)
             .next("Correct listen-peer-urls on one of them first."),
     )
 }
@@ -148,7 +149,7 @@ mod tests {
     }
 
     #[test]
-    fn five_members_can_spare_one_more_than_three() {
+    fn five_members_tolerate_one_more_failure_than_three() {
         let verdicts = ["+++", "++++-", "+++--", "+++-"].map(|s| judge(s, false).verdict);
         assert_eq!(verdicts, [Pass, Warn, Fail, Fail]);
     }
@@ -180,7 +181,7 @@ mod tests {
     }
 
     #[test]
-    fn the_only_member_that_can_be_dialled_stays_and_the_others_may_be_repaired() {
+    fn the_only_reachable_member_may_not_restart_but_the_others_may() {
         let blocks = |states| only_listener("m1", &voters(states)).is_some();
         assert_eq!(["+xx", "x+x", "++x"].map(blocks), [true, false, false]);
     }

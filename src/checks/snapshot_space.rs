@@ -1,4 +1,4 @@
-//! The folder of etcd's snapshots: whether there is room for another, and which old ones go.
+//! The folder of etcd's snapshots: whether there is room for another, and which to delete.
 
 use std::path::{Path, PathBuf};
 
@@ -13,14 +13,14 @@ use crate::plan::Plan;
 use crate::ports::Fs;
 use crate::protocol::run::policy::Policy;
 
-/// For logs, and for the files of 64 MiB that etcd sets aside for its own.
+/// For logs, and for the 64 MiB WAL files that etcd preallocates.
 const HEADROOM: u64 = 256 << 20;
 
-/// In bytes, on the disk of the snapshots.
+/// The space on the disk that holds the snapshots, in bytes.
 #[derive(Debug, Clone)]
 pub struct Room {
     folder: PathBuf,
-    /// With that of the old snapshots that go first.
+    /// Includes the space of the old snapshots that are deleted first.
     free: u64,
     database: u64,
     /// Below this the kubelet evicts pods.
@@ -50,7 +50,7 @@ impl Room {
     pub fn check(&self) -> Check {
         let show = |bytes: u64| size(bytes.cast_signed());
         let (folder, database) = (self.folder.display(), show(self.database));
-        // A defragmentation, too, needs as much again.
+        // etcd needs room to double in size, which a defragmentation also takes.
         let growth = HEADROOM + if self.has_etcd { self.database } else { 0 };
         let left = self.free.saturating_sub(self.database);
         let summary =
@@ -78,15 +78,15 @@ pub async fn check(master: &Master, node: &Node, plan: &Plan, policy: Policy) ->
         return None;
     }
     let check = Room::measure(master, node).await.ok()?.check();
-    let sound = node.sight(Component::Etcd).await.sound().is_ok();
-    if check.blocks() && policy.may_skip_snapshot(sound) {
-        let summary = format!("{}, so this repair goes without one", check.summary);
+    let is_healthy = node.sight(Component::Etcd).await.sound().is_ok();
+    if check.blocks() && policy.may_skip_snapshot(is_healthy) {
+        let summary = format!("{}, so this repair skips the snapshot", check.summary);
         return Some(Check::new(Guard::Disk, Verdict::Warn, summary));
     }
     Some(check)
 }
 
-/// This master's own member, if that is healthy.
+/// A healthy voter to take the snapshot from, preferring this master's own.
 pub async fn source(etcd: &Etcd) -> Result<Member, String> {
     let mut members = etcd.members();
     members.sort_by_key(|member| !member.is_local(etcd.env.net));
@@ -98,7 +98,7 @@ pub async fn source(etcd: &Etcd) -> Result<Member, String> {
     Err("no member is healthy".into())
 }
 
-/// Removes beforehand those that the next would displace.
+/// Deletes in advance the snapshots that saving another would prune.
 pub fn make_way(fs: &dyn Fs, folder: &Path, kept: usize) -> Result<(), Error> {
     files::create_directory(fs, folder, 0o700)?;
     in_the_way(fs, folder, kept)?.iter().try_for_each(|path| files::remove(fs, path))
@@ -160,7 +160,7 @@ mod tests {
     }
 
     #[test]
-    fn old_snapshots_go_before_the_next_is_saved_but_never_the_last() {
+    fn old_snapshots_are_deleted_before_the_next_is_saved_but_never_the_last() {
         let folder = tempfile::tempdir().unwrap();
         let folder = folder.path();
         (1..=3).for_each(|number| fs::write(ours(folder, number), "").unwrap());

@@ -1,11 +1,11 @@
-//! Refusing to remove what is not there, where something spelt like it is.
+//! Refusing to remove a setting that is absent when one with a similar name is present.
 
 use super::{Check, CheckId, Verdict};
 use crate::change::Guard;
 use crate::manifest::NearMiss;
 
-/// A name in the component's help is no slip. One that is not there may still be of a flag that is
-/// hidden or has been retired, so the help never makes a slip of it.
+/// A name that appears in the component's help is not a typo. Absence from the help proves
+/// nothing, since the flag may be hidden or retired.
 pub fn judge(miss: &NearMiss, help: &str) -> Option<Check> {
     // A plain word in lower case could be there as prose.
     let is_distinct = miss.name.contains(|c: char| c == '-' || c.is_uppercase());
@@ -30,7 +30,7 @@ mod tests {
     }
 
     #[test]
-    fn a_name_that_the_component_knows_is_no_slip() {
+    fn a_name_that_the_component_knows_is_not_a_typo() {
         let help = "  --port int   Of the node.\n  --ports strings\n  kube:Gate=true|false";
         assert_eq!(verdict("--ports", "--port", help), None);
         assert_eq!(verdict("Gate", "Gates", help), None);
@@ -40,7 +40,7 @@ mod tests {
     }
 
     #[test]
-    fn a_retired_flag_beside_its_successor_is_only_remarked_on() {
+    fn a_retired_flag_beside_its_successor_is_only_a_warning() {
         assert_eq!(verdict("--insecure-port", "--secure-port", ""), Some(Verdict::Warn));
     }
 }

@@ -1,5 +1,6 @@
-//! What a host needs before `kubeadm join`, so that its apiserver starts as the others run. A bundle
-//! is a stored format (`docs/formats.md`): a field may be added if it has a default, and none may change.
+//! The files that a host needs before `kubeadm join`, so that its apiserver starts with the same
+//! configuration as the others. A bundle is a stored format (`docs/developers/formats.md`): a field
+//! may be added if it has a default, and none may change.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -31,7 +32,7 @@ const KUBECONFIGS: &str = "^/etc/kubernetes/(admin|controller-manager|kubelet|sc
 #[derive(Default, Serialize, Deserialize)]
 pub struct Bundle {
     pub format: u32,
-    /// A host that has not joined yet fits no profile.
+    /// Recorded here because the profile cannot be detected on a host that has not joined yet.
     pub profile: String,
     files: BTreeMap<PathBuf, Packed>,
     patches: BTreeMap<String, Value>,
@@ -53,7 +54,7 @@ fn refusal(message: String) -> Fault {
 }
 
 impl Bundle {
-    /// Of the changes in the cluster's record, for the master that `node` describes.
+    /// Bundles the changes in the cluster's record for the master that `node` describes.
     pub async fn create(master: &Master, node: NodeValues) -> Result<Self, Fault> {
         let (record, facts) = (master.record().await?, proposal::facts(master).await?);
         if let Some(rollout) = record.rollouts.changing() {
@@ -63,7 +64,7 @@ impl Bundle {
         let config = ConfigUpdate::plan(master, &record.changes, &here.changes, &facts).await?;
         if config.as_ref().is_some_and(ConfigUpdate::is_needed) {
             return Err(refusal(
-                "kubeadm-config is not as the changes want it; run `quorate sync`".into(),
+                "kubeadm-config does not match the changes in force; run `quorate sync`".into(),
             ));
         }
         let changes: Vec<_> = record.changes.iter().filter(|it| !it.is_retired(&facts)).collect();
@@ -87,7 +88,7 @@ impl Bundle {
         }
         let certificates = config.as_ref().and_then(|it| it.stored.0["certificatesDir"].as_str());
         bundle.add_needs(master.env.fs, &changes, &facts, certificates);
-        // With them, the new master can mend those files and take part in their next rollout.
+        // The new master needs the secret source files to repair drift and join later rollouts.
         for path in changes.iter().flat_map(|desired| secrets::sources(&desired.change)) {
             let found = facts.disk.place(&path).and_then(|real| facts.disk.look(&real));
             bundle.files.extend(found.ok().flatten().map(|entry| (path, entry.into())));
@@ -95,7 +96,7 @@ impl Bundle {
         Ok(bundle)
     }
 
-    /// The files that a change's flags name, and that neither it nor kubeadm brings.
+    /// Records the files that a change's flags name, but that neither it nor kubeadm provides.
     fn add_needs(
         &mut self,
         fs: &dyn Fs,
@@ -153,7 +154,7 @@ impl Bundle {
                 .filter(|it| desired.fits(path, file, it, facts) == Some(true))
                 .ok_or_else(|| {
                     refusal(format!(
-                        "{} is not as {} wants it here; see `quorate drift`",
+                        "{} on this master does not match the change {}; see `quorate drift`",
                         path.display(),
                         desired.name()
                     ))
@@ -163,10 +164,11 @@ impl Bundle {
         Ok(())
     }
 
-    /// Writes nothing unless all of it can be, and replaces no file. The answer has the new paths.
+    /// Checks everything before writing anything, and replaces no side file. Returns the new paths.
     pub fn install(&self, master: &Master) -> Result<Vec<PathBuf>, Fault> {
         if let Some(path) = self.needs.iter().find(|path| !master.env.fs.exists(path)) {
-            let advice = "a change needs it and does not bring it, so put it there first";
+            let advice =
+                "a change needs it and the bundle does not include it, so put it there first";
             return Err(refusal(format!("{} is missing; {advice}", path.display())));
         }
         let (folders, mut new) = (master.folders(), Vec::new());
@@ -177,7 +179,7 @@ impl Bundle {
                 Some(found) if found.content == entry.content => {}
                 Some(_) => {
                     return Err(refusal(format!(
-                        "{} is there, with other content; move it away first",
+                        "{} already exists with different content; move it away first",
                         path.display()
                     )));
                 }
@@ -236,7 +238,7 @@ mod tests {
     use crate::plan::tests::{Host, KCM, pod};
 
     #[test]
-    fn a_new_master_needs_the_files_that_flags_name_but_for_kubeadms_and_a_masters_own() {
+    fn a_new_master_needs_files_named_by_flags_except_kubeadm_and_per_master_files() {
         let folder = tempfile::tempdir().unwrap();
         std::fs::create_dir(folder.path().join("pki")).unwrap();
         for name in ["oidc.pem", "pki/ca.crt", "m1.pem"] {

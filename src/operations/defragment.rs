@@ -1,4 +1,4 @@
-//! Giving back the free space of each etcd member, one member at a time. There is nothing to undo.
+//! Defragmenting etcd, one member at a time. There is nothing to undo.
 
 use async_trait::async_trait;
 
@@ -11,7 +11,7 @@ use crate::observe::proposal::Proposal;
 use crate::protocol::run::event::{Cause, Direction, Event, Fault, Step};
 
 pub struct Defragment {
-    /// First drop the history.
+    /// Compact the revision history first.
     pub compact: bool,
 }
 
@@ -90,7 +90,7 @@ async fn require_every_voter(master: &Master) -> Result<(), Fault> {
     match voters.iter().find(|voter| voter.health.is_err() || voter.marked_down) {
         Some(voter) => Err(Fault::new(
             Cause::Refused,
-            format!("{} is down, and stalling another member could cost quorum", voter.label),
+            format!("{} is down, and defragmenting another member could lose quorum", voter.label),
         )),
         None => Ok(()),
     }

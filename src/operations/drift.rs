@@ -1,4 +1,4 @@
-//! How this master, and each of the others, stands with the changes that it should have.
+//! Drift reports: whether this master and the others still have the changes that they should.
 
 use std::time::Duration;
 
@@ -37,7 +37,7 @@ pub async fn compare(
     Ok(verdicts)
 }
 
-/// With no changes, nothing need be looked at.
+/// Skips inspecting the host when there are no changes to compare.
 pub async fn facts_for(master: &Master, changes: &[DesiredChange]) -> Result<Option<Facts>, Fault> {
     Ok(if changes.is_empty() { None } else { Some(proposal::facts(master).await?) })
 }
@@ -87,7 +87,7 @@ pub fn run_reports(runs: &[Run]) -> Vec<RunReport> {
 }
 
 impl Master {
-    /// This master's, from a fresh look. The second answer says why the record could not be read.
+    /// Builds this master's report now. The fault says why the cluster's record could not be read.
     pub async fn own_report(&self) -> Result<(MasterReport, Option<Fault>), Fault> {
         let record = self.record_if_reachable().await;
         let changes = self.desired(record.as_ref().ok())?.changes;
@@ -101,7 +101,7 @@ impl Master {
         Ok((report, record.err()))
     }
 
-    /// By name. It waits for agents that have yet to look at the present record.
+    /// The other masters' reports, by name. Waits for agents to report on the current record.
     pub async fn other_reports(&self) -> Result<Vec<Reported>, Fault> {
         let (began, mut cluster_state) = (Instant::now(), self.cluster_state().await?);
         while began.elapsed() < REPORT_TIMEOUT
@@ -118,13 +118,13 @@ impl Master {
                 .iter()
                 .any(|it| it.node == peer.name || it.address == Some(peer.address))
         };
-        let silent = peers.into_iter().filter(|peer| !has_agent(peer));
-        reports.extend(silent.map(|peer| (peer.name, Err("it has no live agent".into()))));
+        let without_agent = peers.into_iter().filter(|peer| !has_agent(peer));
+        reports.extend(without_agent.map(|peer| (peer.name, Err("it has no live agent".into()))));
         reports.sort_by(|a, b| a.0.cmp(&b.0));
         Ok(reports)
     }
 
-    /// Those of the other live agents.
+    /// The reports that the other live agents have published for the current record.
     pub fn reports(&self, cluster_state: &ClusterState) -> Vec<Reported> {
         let record = cluster_state.rollouts.report_version();
         let report = |node: &String| {
@@ -139,8 +139,8 @@ impl Master {
     }
 }
 
-/// For `health` and `doctor`: this master by a fresh look, and the others by their last reports.
-/// `None` where no change is in force.
+/// For `health` and `doctor`: inspects this master now, and uses the others' last reports.
+/// Returns `None` if no change is in force.
 pub async fn check(
     master: &Master,
     cluster_state: Option<&ClusterState>,

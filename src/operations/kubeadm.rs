@@ -1,4 +1,4 @@
-//! Keeping kubeadm's ConfigMap and the patch directory as the changes in force want them.
+//! Keeping kubeadm's ConfigMap and the patch directory in step with the changes in force.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -31,7 +31,7 @@ struct Ownership {
 
 /// The ConfigMap, as it was read and as it should be.
 pub struct ConfigUpdate {
-    /// With the version that was read, so that the write fails if anybody has come between.
+    /// Keeps the `resourceVersion` that was read, so the write fails after a concurrent update.
     map: Value,
     edit: FileEdit,
     owned: [Vec<Owned>; 2],
@@ -44,12 +44,12 @@ fn error(message: impl std::fmt::Display) -> Fault {
     Fault::new(Cause::Refused, format!("cannot edit the ConfigMap kubeadm-config: {message}"))
 }
 
-/// To wait does not help against a missing right.
+/// A permission error is a refusal, since retrying will not help.
 fn denial(cause: cluster::Error) -> Fault {
     if matches!(cause, cluster::Error::Denied { .. }) { error(cause) } else { cause.into() }
 }
 
-/// The configuration's text and meaning, and what quorate has written there.
+/// Returns the configuration as text and parsed, and the settings that quorate has written there.
 fn read(map: &Value) -> Result<(String, Configuration, Vec<Owned>), Fault> {
     let before =
         map["data"][KEY].as_str().ok_or_else(|| error(format!("it has no {KEY}")))?.to_owned();
@@ -68,7 +68,7 @@ fn read(map: &Value) -> Result<(String, Configuration, Vec<Owned>), Fault> {
     Ok((before, old, owned))
 }
 
-/// Adds to the verdicts what somebody has taken out of the ConfigMap, or that it is unread.
+/// Notes in the verdicts each setting that the ConfigMap has lost, or that it could not be read.
 pub async fn note_losses(
     master: &Master,
     changes: &[DesiredChange],
@@ -83,7 +83,7 @@ pub async fn note_losses(
         Ok(Ok(None)) => {}
         Ok(Ok(Some(map))) => compare(&map, changes, verdicts),
         _ => {
-            let detail = "the API did not give kubeadm-config, so that was not compared";
+            let detail = "kubeadm-config could not be read from the API, so it was not compared";
             note_for_all(changes, verdicts, DriftStatus::Holds, detail);
         }
     }
@@ -125,8 +125,8 @@ fn is_same<T: PartialEq>(one: &[T], other: &[T]) -> bool {
 }
 
 impl ConfigUpdate {
-    /// `rolled_out` is the cluster's record, and `here` all that this master has now. `None` where
-    /// kubeadm's ConfigMap is not what the manifests are made from.
+    /// `rolled_out` is the cluster's record, and `here` is every change on this master. Returns
+    /// `None` if the manifests are not generated from kubeadm's ConfigMap.
     pub async fn plan(
         master: &Master,
         rolled_out: &[DesiredChange],
@@ -176,7 +176,7 @@ impl ConfigUpdate {
         self.edit.before != self.edit.after || !is_same(&self.owned[0], &self.owned[1])
     }
 
-    /// Whether quorate wants something else of it than when it last wrote there.
+    /// Whether the desired settings have changed since quorate last wrote the ConfigMap.
     pub fn is_outdated(&self) -> bool {
         let [old, new] = self.owned.each_ref().map(|all| {
             Vec::from_iter(all.iter().map(|it| (it.component, &it.setting, &it.written)))
@@ -188,7 +188,7 @@ impl ConfigUpdate {
         self.edit.masked_diff()
     }
 
-    /// `false` if somebody has written it since it was read.
+    /// Returns `false` if somebody has updated the ConfigMap since it was read.
     pub async fn write(&self, master: &Master, dry_run: bool) -> Result<bool, Fault> {
         Ok(!self.is_needed()
             || master
@@ -200,7 +200,7 @@ impl ConfigUpdate {
     }
 }
 
-/// By file name, the patches for all that the ConfigMap does not bring about.
+/// The patches, by file name, for every setting that the ConfigMap does not cover.
 pub fn patches<'a>(
     changes: impl IntoIterator<Item = &'a DesiredChange>,
     config: Option<&ConfigUpdate>,
@@ -213,7 +213,7 @@ pub fn patches<'a>(
     Ok(export.patches().0)
 }
 
-/// Leaves a file alone that is right already. The answer has the paths that it wrote.
+/// Skips files that are already correct. Returns the paths that it wrote.
 pub fn write_patches(
     fs: &dyn Fs,
     folder: &Path,
@@ -231,7 +231,7 @@ pub fn write_patches(
     Ok(written)
 }
 
-/// An older one would bring back a change that has been reverted. The answer has their paths.
+/// A stale patch would bring back a reverted change. Returns the paths that it removed.
 pub fn remove_other_patches(
     fs: &dyn Fs,
     folder: &Path,
@@ -280,7 +280,7 @@ mod tests {
     }
 
     #[test]
-    fn each_version_is_written_in_its_own_shape_and_gets_its_first_bytes_back() {
+    fn each_api_version_is_written_in_its_own_format_and_reverts_to_the_original_bytes() {
         for (text, written) in [
             ("apiServer: {}\napiVersion: kubeadm.k8s.io/v1beta4\n", "- name: v\n"),
             (
@@ -303,7 +303,7 @@ mod tests {
     }
 
     #[test]
-    fn what_somebody_else_has_written_there_stays() {
+    fn hand_edits_to_the_config_map_are_kept() {
         let text = "apiServer: {}\napiVersion: kubeadm.k8s.io/v1beta4\n";
         let mut edited = ConfigUpdate::new(map(text), wanted()).unwrap().map;
         let by_hand = edited["data"][KEY].as_str().unwrap().replace("A=true", "A=true,B=false");
@@ -342,7 +342,7 @@ mod tests {
     }
 
     #[test]
-    fn a_configuration_that_was_written_to_and_is_damaged_counts_as_drift() {
+    fn a_damaged_configuration_counts_as_drift_only_if_quorate_has_written_to_it() {
         let change = crate::change::tests::change_of(Component::Apiserver, "flags: {set: {v: 3}}");
         let mut changes = crate::plan::tests::desired(&[&change]);
         changes[0].provenance.is_shared = true;
@@ -358,7 +358,7 @@ mod tests {
     }
 
     #[test]
-    fn a_configuration_of_another_shape_is_refused() {
+    fn a_configuration_with_an_unexpected_structure_is_refused() {
         for text in ["- a\n", "apiServer: [a]\n", "etcd: x\n", "apiServer: {extraArgs: 3}\n"] {
             assert!(ConfigUpdate::new(map(text), wanted()).is_err(), "{text}");
         }

@@ -1,5 +1,5 @@
-//! Ending this master's leader, so that another copy can win the election. No file changes, the
-//! kubelet starts the same container again, and there is nothing to undo.
+//! Stopping the leader on this master, so that another copy can win the election. No file changes,
+//! the kubelet starts the same container again, and there is nothing to undo.
 
 use async_trait::async_trait;
 use tokio::time::{Instant, sleep};
@@ -27,7 +27,7 @@ impl Operation for HandOver {
 
     fn label(&self, step: Step, run: &Run, usual: Option<String>) -> Option<String> {
         match (step, run.state.direction) {
-            (Step::Restart, Direction::Forward) => Some(format!("end the {} that leads", self.0)),
+            (Step::Restart, Direction::Forward) => Some(format!("stop the {} leader", self.0)),
             (Step::Verify, Direction::Forward) => Some(format!("wait for {} to return", self.0)),
             (Step::Write | Step::Restart | Step::Verify, _) => None,
             _ => usual,

@@ -1,4 +1,4 @@
-//! Each thing that quorate does to a master, and the one way to start it.
+//! The operations that quorate performs on a master. Every run is started through `request`.
 //!
 //! To add one, give it a `Goal`, implement `Operation`, and list it in `of`.
 

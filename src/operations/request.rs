@@ -1,4 +1,4 @@
-//! An order to begin or resume a run, carried out by the command itself or by the agent.
+//! A request to begin or resume a run, executed by the command itself or by the agent.
 
 use std::time::Duration;
 
@@ -53,7 +53,7 @@ pub enum Outcomes {
     Await { limit: Option<Duration> },
 }
 
-/// The rest is in the run's journal.
+/// The result of a request. The details are in the run's journal.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Ending {
     pub run: String,
@@ -61,7 +61,7 @@ pub struct Ending {
     pub lacking: Option<Vec<String>>,
 }
 
-/// Why an order has no ending.
+/// Why a request ended without a result.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum RunError {
     Untouched(Fault),
@@ -90,8 +90,8 @@ pub async fn await_local_lock(
 ) -> Result<LocalLock, Fault> {
     let (began, mut told) = (Instant::now(), false);
     loop {
-        if let Some(turn) = master.try_local_lock()? {
-            return Ok(turn);
+        if let Some(local_lock) = master.try_local_lock()? {
+            return Ok(local_lock);
         }
         let busy = format!("another quorate command is at work on {}", master.settings.node);
         if began.elapsed() >= limit || *cancelled.borrow() {
@@ -106,28 +106,28 @@ pub async fn await_local_lock(
 }
 
 impl ExecutionRequest {
-    /// It waits for no outcome.
+    /// A request that does not wait for outcomes.
     pub fn new(task: Task, user: &str, lock_wait: Duration) -> Self {
         Self { task, user: user.into(), lock_wait, outcomes: Outcomes::Skip }
     }
 
-    /// Every run begins or resumes here. It is cancelled, with the master untouched, if `admit` objects
-    /// once it has the lock.
+    /// Every run begins or resumes here. If `admit` fails once the run has the lock, the run is
+    /// cancelled with the master untouched.
     pub async fn carry_out(
         self,
         admit: impl AsyncFn() -> Result<(), String>,
         master: &Master,
-        turn: LocalLock,
+        local_lock: LocalLock,
         reporter: &dyn Reporter,
         cancelled: Receiver<bool>,
     ) -> Result<Ending, RunError> {
         let mut run = self.task.open(master, &self.user)?;
         let log = ProgressLog::new(reporter);
         let operation = super::of(&run.start.goal);
-        let live =
+        let executor =
             Executor::new(master, &log, &*operation, &run, self.lock_wait, cancelled.clone());
-        let mut admitted = Admitted { steps: live, admit };
-        let (driven, live) = (drive(&mut run, &mut admitted, &log).await, admitted.steps);
+        let mut admitted = Admitted { steps: executor, admit };
+        let (driven, executor) = (drive(&mut run, &mut admitted, &log).await, admitted.steps);
         match driven {
             Ok(()) => {}
             Err(error) if run.state.touched => {
@@ -135,17 +135,17 @@ impl ExecutionRequest {
             }
             Err(error) => return Err(error.into()),
         }
-        recovery::tidy(master, &turn).await;
+        recovery::tidy(master, &local_lock).await;
         // An outcome may be a day away, and the next run need not wait for it.
-        drop(turn);
+        drop(local_lock);
         if let Outcomes::Await { limit } = self.outcomes
             && run.start.part.is_none()
             && run.state.phase == Phase::Ended(Outcome::Applied)
-            && live.lacking.as_ref().map_or(!run.state.unlocked, Vec::is_empty)
+            && executor.lacking.as_ref().map_or(!run.state.unlocked, Vec::is_empty)
         {
             check_outcomes(master, &run, &log, limit, cancelled).await?;
         }
-        Ok(Ending { run: run.start.run, lacking: live.lacking })
+        Ok(Ending { run: run.start.run, lacking: executor.lacking })
     }
 }
 
@@ -159,7 +159,8 @@ impl<S: Steps, F: AsyncFn() -> Result<(), String>> Steps for Admitted<S, F> {
         self.steps.label(step, run)
     }
 
-    /// The queue may have taken hours, and the checks, an image and a snapshot take minutes more.
+    /// Calls `admit` after the wait for the lock, which may take hours, and again before the first
+    /// step that touches the master, since checks, image pulls and a snapshot take minutes more.
     async fn perform(&mut self, step: Step, run: &mut Run) -> Result<(), Fault> {
         if matches!(step, Step::Check | Step::StopAgents) && !run.state.touched {
             (self.admit)().await.map_err(|reason| Fault::new(Cause::Cancelled, reason))?;
@@ -169,12 +170,12 @@ impl<S: Steps, F: AsyncFn() -> Result<(), String>> Steps for Admitted<S, F> {
 }
 
 impl Task {
-    /// A run that takes over from none, and is no part of a rollout.
+    /// A run that does not take over another run, and is not part of a rollout.
     pub fn begin(goal: Goal, options: RunOptions) -> Self {
         Self::Begin { goal: goal.into(), options, stuck: None, part: None }
     }
 
-    /// The turn may have been given up since the task was decided on.
+    /// Rechecks the open run: the local lock may have been released since the task was chosen.
     fn open(self, master: &Master, user: &str) -> Result<Run, RunError> {
         let open = master.store.open_run()?;
         let id = open.as_ref().map(|run| run.start.run.clone());
@@ -190,7 +191,7 @@ impl Task {
             {
                 let (boot, user) = (master.env.processes.boot_id(), user.into());
                 open.record(Event::Resumed { direction, boot, user, allow_outage })?;
-                // Some of it may have been used. A full disk must not hold up a recovery, though.
+                // Refill the reserved disk space if possible. A full disk must not block recovery.
                 let _ = open.reserve(master.profile());
                 Ok(open)
             }
@@ -276,7 +277,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_freeze_holds_a_run_back_until_it_has_touched_the_master() {
+    async fn a_freeze_cancels_a_run_only_before_it_has_touched_the_master() {
         for step in [Step::Lock, Step::BackUp] {
             assert_eq!(with_a_freeze_during(step).await, (Phase::Ended(Outcome::Cancelled), false));
         }

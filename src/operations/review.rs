@@ -1,4 +1,4 @@
-//! A plan with all that somebody should know before agreeing to it.
+//! A plan together with its checks, for the operator to review before confirming it.
 
 use crate::change::Guard;
 use crate::checks::preflight::{self, cluster, refusal};
@@ -19,7 +19,7 @@ pub struct Review {
     pub options: RunOptions,
     pub checks: Vec<Check>,
     pub policy: Policy,
-    /// It would take this master out of its load balancer.
+    /// The run would take this master out of its load balancer.
     pub takes_out: bool,
 }
 
@@ -68,7 +68,7 @@ impl Review {
         Ok(Self { goal, proposal, options, checks, policy, takes_out })
     }
 
-    /// What is merely unknown is left for the run to wait on.
+    /// Only failed checks refuse here. The run itself waits on checks whose verdict is unknown.
     pub fn refusal(&self) -> Option<Fault> {
         refusal(self.checks.iter().filter(|check| check.verdict == Verdict::Fail))
     }
@@ -78,15 +78,16 @@ fn never_undone(name: &str) -> String {
     format!("{name} has a pass that must never be undone, and that pass has begun")
 }
 
-/// A revert that leaves a change in force on one master has not done what it says.
+/// Refuses a revert that would leave part of the change in force on this master.
 pub fn kept(plan: &Plan, options: &RunOptions) -> Option<Check> {
-    let check = Check::guard(Guard::Kept, "this master would keep what is being taken back");
+    let check =
+        Check::guard(Guard::Kept, "this master would keep a setting that is being reverted");
     let check = check.evidence(plan.keeps.clone());
-    let check = check.next("To be rid of it, first apply a change that gives the value you want.");
+    let check = check.next("To remove it, first apply a change that gives the value you want.");
     (!plan.keeps.is_empty()).then(|| options.weigh(check))
 }
 
-/// Refuses to take back a change with a pass that must never be undone.
+/// Refuses to revert or replace a change with a pass that must never be undone.
 pub async fn pinned(master: &Master, goal: &Goal) -> Option<Check> {
     let set = goal.set()?;
     let is_exact = matches!(goal, Goal::Revert { .. });
@@ -104,7 +105,9 @@ pub async fn pinned(master: &Master, goal: &Goal) -> Option<Check> {
         let check = Check::new(CheckId::Pinned, Verdict::Fail, never_undone(name));
         return Some(match goal.is_revert() || set.reverts.contains(*name) {
             true => check,
-            false => check.next("A file without passes would replace it. Give that another name."),
+            false => check.next(
+                "This file has no passes and would replace that change. Give it another name.",
+            ),
         });
     }
     let unreadable = cluster_state.rejection(ROLLOUTS).filter(|_| goal.is_revert())?;
@@ -119,7 +122,7 @@ fn open_run(run: &Run) -> Check {
             format!("run {} needs a person; a change here takes over its lock", run.start.run)
         }
         _ => format!(
-            "run {} has not ended; it comes first, and this plan may then differ",
+            "run {} has not ended; it must end first, and this plan may then differ",
             run.start.run
         ),
     };

@@ -1,4 +1,4 @@
-//! A job's command under the lock, and the reboot that it may ask for. Nothing can undo either.
+//! Running a job's command under the lock, and rebooting if needed. Neither can be undone.
 
 use std::time::Duration;
 
@@ -20,21 +20,21 @@ use crate::protocol::run::event::{Cause, Direction, Event, Fault, Planned, Step}
 use crate::protocol::run::goal::Script;
 use crate::protocol::run::state::CommandPhase;
 
-/// A kubelet looks at its runtime every 5 s and reports every 10 s: three default settle times.
+/// A kubelet checks its runtime every 5 s and reports every 10 s: three default settle times.
 const SETTLE_TIMES_TO_REPORT: u32 = 3;
 
-/// One answer may be lost in an election.
+/// A request may fail during an etcd leader election.
 const LOOKS: u32 = 3;
 
 pub struct RunScript {
     pub script: Script,
-    /// It says afterwards whether the master must reboot.
+    /// Runs after `script`, and says whether the master must reboot.
     pub reboot: Option<Script>,
 }
 
 #[async_trait(?Send)]
 impl Operation for RunScript {
-    /// Nobody knows what a command will stop.
+    /// A command could stop anything, so every component counts as disrupted.
     async fn plan(&self, master: &Master, _: bool) -> Result<Proposal, Fault> {
         Ok(Proposal::disrupting(master, Component::ALL))
     }
@@ -70,7 +70,7 @@ impl Operation for RunScript {
         if !run.state.rebooted_after_work {
             reboot_if_needed(executor, run, self.reboot.as_ref()).await?;
         }
-        // Host agents that were held across a boot have started nothing.
+        // Host agents that were kept stopped across the reboot have not started the components.
         if run.state.rebooted && executor.profile().restart.is_some() {
             executor.restart(run).await?;
         }
@@ -93,7 +93,7 @@ impl Operation for RunScript {
             );
         }
         // Pods outlive a kubelet that a patch has broken. systemd calls a unit that keeps crashing
-        // "activating", so the process has to last.
+        // "activating", so the process has to stay up for the settle time.
         let main = node.env.units.main(kubelet).await;
         let steady =
             matches!(main, Ok(Some(Main::Running { age })) if age >= executor.timeouts().settle);
@@ -109,13 +109,13 @@ fn command(run: &Run, name: &str) -> Command {
     Command::named(run.env, &run.start.run, name, &run.directory)
 }
 
-/// Sees a command to its end, whichever way the run goes: a rollback must not race it. `judge` is
-/// given the side files as the command has left them.
+/// Starts the command at most once and waits for it, even in a rollback, which must not race it.
+/// `check_files` is given the side files as the command has left them.
 pub(super) async fn run_once(
     executor: &mut Executor<'_>,
     run: &mut Run,
     script: &Script,
-    judge: impl Fn(&[SideEdit]) -> Result<(), String>,
+    check_files: impl Fn(&[SideEdit]) -> Result<(), String>,
 ) -> Result<(), Fault> {
     let (command, forward) = (command(run, "work"), run.state.direction == Direction::Forward);
     if run.state.command_phase == CommandPhase::NotBegun && forward {
@@ -131,7 +131,7 @@ pub(super) async fn run_once(
             other => other?,
         }
         let files = run.done()?.side;
-        run.record(Event::Worked { failure: ended.and_then(|()| judge(&files)).err() })?;
+        run.record(Event::Worked { failure: ended.and_then(|()| check_files(&files)).err() })?;
         forget(&command).await;
     }
     match &run.state.command_phase {
@@ -142,25 +142,25 @@ pub(super) async fn run_once(
     }
 }
 
-/// If it reboots, this process ends here, and the agent takes the run up again at boot.
+/// If it reboots, this process ends here, and the agent resumes the run at boot.
 async fn reboot_if_needed(
     executor: &mut Executor<'_>,
     run: &mut Run,
-    question: Option<&Script>,
+    reboot_check: Option<&Script>,
 ) -> Result<(), Fault> {
     let (state, limit) = (&run.state, executor.timeouts().agents);
     if state.direction == Direction::Undo {
-        // It must not come after the lock has gone.
+        // A pending reboot must not happen after the lock is released.
         let pending = state.rebooting && !state.second_try;
         return if pending {
-            Err(broke("the reboot may still come; see `systemctl list-jobs`"))
+            Err(broke("the reboot may still be pending; see `systemctl list-jobs`"))
         } else {
             Ok(())
         };
     }
-    let Some(question) = question else { return Ok(()) };
+    let Some(reboot_check) = reboot_check else { return Ok(()) };
     let needed = state.rebooting
-        || question
+        || reboot_check
             .ask(&command(run, "reboot"))
             .await
             .map_err(|reason| Fault::new(Cause::Error, reason))?;
@@ -170,11 +170,11 @@ async fn reboot_if_needed(
     executor.log.note("draining the node for the reboot");
     executor.drain_for(run, Step::Restart).await?;
     executor.clear_to_disrupt(run, Step::Restart).await?;
-    // A reboot that cannot be asked for is not recorded as pending.
+    // Check that systemd answers, so a reboot that cannot be requested is not recorded as pending.
     executor.master.env.units.state(&executor.profile().kubelet).await?;
     run.record(Event::Rebooting)?;
     executor.log.note("rebooting; the lock is held until this master is back and healthy");
-    // The bus may go down before it answers.
+    // D-Bus may go down before it answers.
     let refusal = executor
         .master
         .env

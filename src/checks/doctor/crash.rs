@@ -1,8 +1,8 @@
 //! A component that keeps exiting, and the flag that is to blame.
 //!
-//! A name that does not exist may have been meant as one that does, and without a flag such as
-//! `--authorization-mode` a component runs wide open. So a cure corrects the name or makes this
-//! master like those that work. Where it can do neither, there is none.
+//! An unknown flag may be a typo for a real one, and without a flag such as `--authorization-mode`
+//! a component runs unprotected. So a fix either corrects the name or makes this master match the
+//! working ones. If neither is possible, no fix is suggested.
 
 use super::{DiagnosisInput, Fault, HERE, set_flag};
 use crate::change::flags::{FEATURE_GATES, Occurrence, entry_name};
@@ -13,7 +13,7 @@ use crate::spelling::is_slip;
 /// How the components say that a flag or gate does not exist.
 const UNKNOWN: [&str; 3] = ["unknown flag", "not defined", "unrecognized feature gate"];
 
-/// Flags that guard access or data. A component that is not running cannot be asked for its own.
+/// Flags that guard access or data. A component that is not running cannot list its own flags.
 const WELL_KNOWN: [&str; 33] = [
     "admission-control-config-file",
     "anonymous-auth",
@@ -52,20 +52,20 @@ const WELL_KNOWN: [&str; 33] = [
 
 impl DiagnosisInput<'_> {
     pub(super) fn crashes(&self) -> impl Iterator<Item = Fault> {
-        self.seen.host.last_words.iter().map(|(&component, words)| {
+        self.seen.host.last_words.iter().map(|(&component, last_error)| {
             let summary = format!("{component} is not running; it last said:");
-            let fault = Fault::new("crash-loop", summary, [words.clone()]);
+            let fault = Fault::new("crash-loop", summary, [last_error.clone()]);
             if self.typos(component).is_some() {
                 return fault.advise("Correct the mistyped flags first.");
             }
             let copies =
                 self.flags(component).map(|own| Copies { own, peers: self.peers(component) });
-            match copies.and_then(|copies| copies.cure(words)) {
+            match copies.and_then(|copies| copies.cure(last_error)) {
                 Some(edit) => {
                     fault.run(HERE, format!("quorate apply --component {component} {edit}"))
                 }
-                None if is_unknown(words) => fault.advise(
-                    "If that name was meant as another, remove it and set the right one in one \
+                None if is_unknown(last_error) => fault.advise(
+                    "If that name is a typo, remove it and set the right one in one \
                      `quorate apply`. Removing it alone could turn a protection off.",
                 ),
                 None => fault.advise(
@@ -87,8 +87,8 @@ impl DiagnosisInput<'_> {
     }
 }
 
-fn is_unknown(words: &str) -> bool {
-    UNKNOWN.iter().any(|phrase| words.contains(phrase))
+fn is_unknown(last_error: &str) -> bool {
+    UNKNOWN.iter().any(|phrase| last_error.contains(phrase))
 }
 
 /// A component's flags here, and on the other masters whose copy works.
@@ -98,11 +98,11 @@ struct Copies {
 }
 
 impl Copies {
-    fn cure(&self, words: &str) -> Option<String> {
+    fn cure(&self, last_error: &str) -> Option<String> {
         let tokens: Vec<_> =
-            words.split(|c: char| c.is_whitespace() || "\"'\\:,=()[]".contains(c)).collect();
+            last_error.split(|c: char| c.is_whitespace() || "\"'\\:,=()[]".contains(c)).collect();
         let named: Vec<_> = gates(&self.own).filter(|gate| tokens.contains(gate)).collect();
-        if let (true, [gate]) = (is_unknown(words), &named[..]) {
+        if let (true, [gate]) = (is_unknown(last_error), &named[..]) {
             return self.without_gate(gate);
         }
         let blamed = self.own.all().iter().filter(|flag| {
@@ -114,7 +114,7 @@ impl Copies {
                     .any(|word| word.starts_with('-') && word.trim_start_matches('-') == flag.name)
         });
         let [flag] = blamed.collect::<Vec<_>>()[..] else { return None };
-        if is_unknown(words) {
+        if is_unknown(last_error) {
             return self.without_flag(flag);
         }
         match &self.on_the_peers(&flag.name)?[..] {
@@ -138,7 +138,7 @@ impl Copies {
         Some(format!("--feature-gate {gate}=null{}", restored.collect::<String>()))
     }
 
-    /// The component names only the first flag that it does not know, so others like it go too.
+    /// The component names only the first flag that it does not know, so other typos are fixed too.
     fn without_flag(&self, blamed: &Occurrence) -> Option<String> {
         let theirs = || self.peers.iter().flat_map(Flags::names);
         let mut lacking: indexmap::IndexSet<_> =
@@ -188,7 +188,8 @@ fn gates(flags: &Flags) -> impl Iterator<Item = &str> {
         .filter(|gate| !gate.is_empty())
 }
 
-/// A path or an address in an error is a file or a peer that is missing, and may differ by master.
+/// Whether a value is neither a path nor an address. Those may differ by master, and in an error
+/// they point to a missing file or peer, not to a wrong flag.
 fn is_plain(value: &str) -> bool {
     !value.contains(['/', '.', ':'])
 }

@@ -1,11 +1,11 @@
-//! A member that its peers cannot dial, and a restore that waits for a person.
+//! A member that its peers cannot dial, and a restore that has not been confirmed.
 
 use super::{DiagnosisInput, Fault, HERE, set_flag};
 use crate::change::Component;
 use crate::cluster::etcd::PeerUrl;
 
 impl DiagnosisInput<'_> {
-    /// Another master's member may only be behind a firewall.
+    /// Checks only the local member, since a remote one may simply be behind a firewall.
     pub(super) fn peer_port(&self) -> Option<Fault> {
         let (etcd, here) = (self.seen.etcd.as_ref().ok()?, self.seen.masters[0].address);
         let own = etcd.members.iter().find(|view| view.member.address == Some(here))?;
@@ -15,7 +15,7 @@ impl DiagnosisInput<'_> {
             format!("{}://{}", if url.https { "https" } else { "http" }, url.address)
         };
         let url = etcd.peer_urls.iter().find(|url| url.member == own.member.name).map(listener)?;
-        let summary = "etcd does not listen where its peers dial it".into();
+        let summary = "etcd does not listen on its advertised peer URL".into();
         let fault = Fault::new("etcd-peer-port", summary, [reason]);
         Some(match self.pod(Component::Etcd).and(set_flag("listen-peer-urls", &url)) {
             Some(edit) => fault.run(HERE, format!("quorate apply --component etcd {edit}")),

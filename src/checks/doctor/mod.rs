@@ -1,4 +1,4 @@
-//! Known faults, each with its evidence and the commands that cure it. Nothing here does I/O.
+//! Known faults, each with its evidence and the commands that fix it. Nothing here does I/O.
 
 mod crash;
 mod etcd;
@@ -30,7 +30,7 @@ pub struct Fault {
     pub name: &'static str,
     pub summary: String,
     pub evidence: Vec<String>,
-    /// In order.
+    /// The commands that fix the fault, in order.
     pub cure: Vec<Step>,
     pub advice: Option<String>,
 }
@@ -104,7 +104,7 @@ impl DiagnosisInput<'_> {
     fn cron_jobs(&self) -> Option<Fault> {
         let gate =
             self.flags(Component::ControllerManager)?.read(&Setting::Gate(GATE.into())).pop();
-        let cure = match (self.version.as_ref()?.minor, gate.as_deref()) {
+        let fix = match (self.version.as_ref()?.minor, gate.as_deref()) {
             (..20, _) => None,
             (20, None | Some("false")) => {
                 Some("quorate apply --recipe cronjob-controller-v2".into())
@@ -118,13 +118,14 @@ impl DiagnosisInput<'_> {
             format!("{}/{} has not started since {:.0}", job.namespace, job.name, job.since)
         };
         let summary =
-            "CronJobs have missed more than 100 starts, and this controller then gives up".into();
+            "CronJobs have missed more than 100 starts, so the controller no longer starts them"
+                .into();
         let fault = Fault::new(
             "stuck-cronjob",
             summary,
             self.stuck.first().and(Some(self.stuck))?.iter().map(line),
         );
-        if let Some(command) = cure {
+        if let Some(command) = fix {
             return Some(fault.run(EACH, command));
         }
         let patch = |fault: Fault, StuckJob { namespace, name, deadline, .. }: &StuckJob| {
@@ -190,7 +191,7 @@ impl DiagnosisInput<'_> {
         Some(match (due.iter().any(|certificate| certificate.authority), renewal.len()) {
             (true, _) => fault.advise(
                 "One is a certificate authority. \
-                 Rotating that takes every node, and no one command.",
+                 Rotating it involves every node, and no single command does that.",
             ),
             (_, 0) => fault.advise("Renew them with the tool that built the cluster."),
             _ => renewal
@@ -207,7 +208,7 @@ impl DiagnosisInput<'_> {
         let advice = lock::advice(cluster_state)?;
         let fault = Fault::new(
             "abandoned-lock",
-            "the lock will not come free by itself".into(),
+            "the lock will not be released automatically".into(),
             [lock::describe(cluster_state, self.seen.at)],
         );
         Some(match &cluster_state.lock {

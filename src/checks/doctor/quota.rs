@@ -17,9 +17,9 @@ impl DiagnosisInput<'_> {
         let near = |bytes: i64, quota: &Option<i64>| {
             quota.map_or(full, |quota| bytes as f64 >= quota as f64 * NEAR_QUOTA)
         };
-        let tight: Vec<_> =
+        let near_quota: Vec<_> =
             members.iter().filter(|(_, status, quota)| near(status.size, quota)).collect();
-        let summary = match (full, tight.len()) {
+        let summary = match (full, near_quota.len()) {
             (true, _) => "etcd has a NOSPACE alarm and takes no writes",
             (_, 1..) => "etcd is near its quota",
             _ => return None,
@@ -29,31 +29,33 @@ impl DiagnosisInput<'_> {
             format!("{name}: {} of {quota}, with {} in use", size(status.size), size(status.in_use))
         });
         let mut fault = Fault::new("etcd-quota", summary.into(), evidence);
-        let crowded = tight.iter().any(|(_, status, quota)| near(status.in_use, quota));
-        if crowded && self.flags(Component::Etcd).is_some() {
+        let needs_more_than_defrag =
+            near_quota.iter().any(|(_, status, quota)| near(status.in_use, quota));
+        if needs_more_than_defrag && self.flags(Component::Etcd).is_some() {
             let needed = members
                 .iter()
                 .map(|(_, status, quota)| quota.unwrap_or_default().max(status.size * 2));
-            let glass = if full { " --break-glass --reason 'etcd is full'" } else { "" };
+            let break_glass = if full { " --break-glass --reason 'etcd is full'" } else { "" };
             let command = format!(
-                "quorate apply --recipe etcd-quota --param bytes={}{glass}",
+                "quorate apply --recipe etcd-quota --param bytes={}{break_glass}",
                 needed.fold(DEFAULT_QUOTA, i64::max)
             );
-            // Only where it is needed: each restart is time for which the alarm stands.
-            fault = tight.iter().fold(fault, |fault, (name, ..)| fault.run(name, command.clone()));
+            // Only where it is needed: the alarm stays raised for longer with each restart.
+            fault =
+                near_quota.iter().fold(fault, |fault, (name, ..)| fault.run(name, command.clone()));
             if full {
                 fault = fault.advise(
                     "Go one master at a time. The alarm can fail etcd's liveness probe; if \
                      a step is refused because a member is restarting, repeat it.",
                 );
             }
-        } else if crowded {
+        } else if needs_more_than_defrag {
             // The apiserver compacts too, but not while etcd takes no writes.
             fault = fault.run(HERE, "quorate etcd defrag --compact".into());
             fault = fault.advise(
                 "If that frees too little, raise --quota-backend-bytes where etcd is started.",
             );
-        } else if !tight.is_empty() {
+        } else if !near_quota.is_empty() {
             fault = fault.run(HERE, "quorate etcd defrag".into());
         }
         Some(if full { fault.run(HERE, "quorate etcd disarm".into()) } else { fault })

@@ -7,18 +7,18 @@ use crate::profile::built_in;
 
 /// The commands for a cluster of one minor version, with one stuck CronJob or with another fault.
 fn cure(minor: u64, fault: impl FnOnce(&mut Observations)) -> Vec<String> {
-    let mut seen = healthy();
-    fault(&mut seen);
+    let mut observed = healthy();
+    fault(&mut observed);
     let stuck =
-        [StuckJob { namespace: "a".into(), name: "b".into(), since: seen.at, deadline: 200 }];
+        [StuckJob { namespace: "a".into(), name: "b".into(), since: observed.at, deadline: 200 }];
     let profile = &built_in("kubeadm");
     let version = Some(semver::Version::new(1, minor, 0));
-    let faults = DiagnosisInput { seen: &seen, profile, version, stuck: &stuck }.faults();
+    let faults = DiagnosisInput { seen: &observed, profile, version, stuck: &stuck }.faults();
     faults.into_iter().flat_map(|fault| fault.cure).map(|step| step.command).collect()
 }
 
 #[test]
-fn the_cure_for_a_stuck_cron_job_depends_on_the_version() {
+fn the_fix_for_a_stuck_cron_job_depends_on_the_version() {
     assert_eq!(cure(20, |_| {}), ["quorate apply --recipe cronjob-controller-v2"]);
     assert_eq!(
         cure(19, |_| {}),
@@ -26,8 +26,8 @@ fn the_cure_for_a_stuck_cron_job_depends_on_the_version() {
     );
     assert!(cure(21, |_| {}).is_empty());
     let gate = |on| {
-        move |seen: &mut Observations| {
-            seen.host.live[2] = source(
+        move |observed: &mut Observations| {
+            observed.host.live[2] = source(
                 "/m/c.yaml",
                 Component::ControllerManager,
                 &format!("--feature-gates={GATE}={on}"),
@@ -39,32 +39,32 @@ fn the_cure_for_a_stuck_cron_job_depends_on_the_version() {
 }
 
 #[test]
-fn a_member_that_cannot_be_dialled_is_told_to_listen_where_its_peers_look() {
+fn an_unreachable_local_member_is_told_to_listen_on_its_peer_url() {
     let closed = |index: usize| {
-        move |seen: &mut Observations| {
-            let view = &mut etcd(seen).members[index];
+        move |observed: &mut Observations| {
+            let view = &mut etcd(observed).members[index];
             view.listens = Err("nothing listens".into());
             let (member, url) = (view.member.name.clone(), "https://m:2380".into());
             let address = (view.member.address.unwrap(), 2380).into();
-            etcd(seen).peer_urls.push(PeerUrl { member, url, https: true, address });
+            etcd(observed).peer_urls.push(PeerUrl { member, url, https: true, address });
         }
     };
     assert_eq!(
         cure(34, closed(0)),
         ["quorate apply --component etcd --set-flag listen-peer-urls=https://192.0.2.1:2380"]
     );
-    assert!(cure(34, closed(1)).is_empty(), "a firewall may stand between");
+    assert!(cure(34, closed(1)).is_empty(), "a firewall may be the cause");
 }
 
 #[test]
-fn a_restore_is_confirmed_after_a_look_at_each_master() {
-    let commands = cure(34, |seen| seen.cluster_state.as_mut().unwrap().restored = true);
+fn a_restore_is_confirmed_after_checking_drift_on_each_master() {
+    let commands = cure(34, |observed| observed.cluster_state.as_mut().unwrap().restored = true);
     assert_eq!(commands[0], "quorate drift");
     assert!(commands[1].starts_with("quorate records confirm-restore --reason "));
 }
 
 #[test]
-fn the_copy_is_moved_and_never_the_manifest() {
+fn the_stray_copy_is_moved_and_never_the_real_manifest() {
     for name in [
         "/m/kube-scheduler.yaml.bak",
         "/m/kube-scheduler.bak",
@@ -72,15 +72,16 @@ fn the_copy_is_moved_and_never_the_manifest() {
         "/m/a.yaml",
         "/m/a",
     ] {
-        let commands =
-            cure(34, |seen| seen.host.live.insert(0, source(name, Component::Scheduler, "--v=1")));
+        let commands = cure(34, |observed| {
+            observed.host.live.insert(0, source(name, Component::Scheduler, "--v=1"))
+        });
         assert_eq!(commands, [format!("mv --backup=numbered {name} /etc/kubernetes/")]);
     }
 }
 
 #[test]
 fn a_crash_is_blamed_on_a_flag_only_if_the_error_names_it() {
-    for (flag, words, edit) in [
+    for (flag, last_error, edit) in [
         (
             "--tls-min-version=NoSuch",
             "unknown tls version \"NoSuch\"",
@@ -95,9 +96,9 @@ fn a_crash_is_blamed_on_a_flag_only_if_the_error_names_it() {
         ("--v=loudly", "invalid argument \"loudly\"", Some("--set-flag v=2")),
         ("--v=2", "Flag --v has been deprecated", None),
     ] {
-        let commands = cure(34, |seen| {
-            seen.host.live[3] = source("/m/s.yaml", Component::Scheduler, flag);
-            seen.host.last_words.insert(Component::Scheduler, words.into());
+        let commands = cure(34, |observed| {
+            observed.host.live[3] = source("/m/s.yaml", Component::Scheduler, flag);
+            observed.host.last_words.insert(Component::Scheduler, last_error.into());
         });
         assert_eq!(
             commands,
@@ -108,17 +109,17 @@ fn a_crash_is_blamed_on_a_flag_only_if_the_error_names_it() {
     }
 }
 
-/// What is prescribed for a scheduler that has `own` flags, where its peers have theirs.
-fn prescribed(own: &[&str], peers: Option<&[&str]>, words: &str) -> Vec<String> {
+/// The edits suggested for a crashing scheduler with `own` flags, given its peers' flags.
+fn prescribed(own: &[&str], peers: Option<&[&str]>, last_error: &str) -> Vec<String> {
     let pod = |flags: &[&str]| {
         let command = [&["kube-scheduler"], flags].concat();
         let pod = serde_json::json!({"kind": "Pod", "spec": {"containers": [{"name": "c", "command": command}]}});
         Pod::parse(&pod.to_string()).unwrap()
     };
-    let commands = cure(34, |seen| {
-        seen.host.live[3].pod = pod(own);
-        seen.host.last_words.insert(Component::Scheduler, words.into());
-        seen.pods = peers.ok_or_else(String::new).and_then(|flags| {
+    let commands = cure(34, |observed| {
+        observed.host.live[3].pod = pod(own);
+        observed.host.last_words.insert(Component::Scheduler, last_error.into());
+        observed.pods = peers.ok_or_else(String::new).and_then(|flags| {
             let mut pods = pods(|_| {})?;
             pods.mirrors.iter_mut().for_each(|view| view.mirror.pod = pod(flags));
             Ok(pods)
@@ -132,11 +133,11 @@ fn prescribed(own: &[&str], peers: Option<&[&str]>, words: &str) -> Vec<String> 
 
 #[test]
 fn a_mistyped_name_is_corrected_with_or_without_peers() {
-    let (own, words) =
+    let (own, last_error) =
         (["--authorisation-mode=Node,RBAC"], "Error: unknown flag: --authorisation-mode");
     for peers in [Some(&["--authorization-mode=Node,RBAC"][..]), Some(&[]), None] {
         assert_eq!(
-            prescribed(&own, peers, words),
+            prescribed(&own, peers, last_error),
             ["--remove-flag authorisation-mode --set-flag authorization-mode=Node,RBAC"]
         );
     }
@@ -161,7 +162,7 @@ fn a_mistyped_name_is_corrected_with_or_without_peers() {
 }
 
 #[test]
-fn an_unknown_flag_is_dropped_only_to_become_like_the_peers() {
+fn an_unknown_flag_is_removed_only_to_match_the_peers() {
     let cure = |peers| prescribed(&["--authz=RBAC"], peers, "Error: unknown flag: --authz");
     assert_eq!(cure(Some(&[])), ["--remove-flag authz"]);
     assert_eq!(
@@ -176,7 +177,7 @@ fn an_unknown_flag_is_dropped_only_to_become_like_the_peers() {
 }
 
 #[test]
-fn a_flag_that_is_not_what_it_looks_like_is_written_as_it_was_meant() {
+fn a_malformed_argument_is_rewritten_as_the_intended_flag() {
     for (own, expected) in [
         (&["--event-ttl 2h"][..], Some("--set-flag event-ttl=2h")),
         (&["--profiling", "–event-ttl=2h"], Some("--set-flag event-ttl=2h")),
@@ -196,18 +197,18 @@ fn a_flag_that_is_not_what_it_looks_like_is_written_as_it_was_meant() {
 #[test]
 fn a_full_etcd_gets_a_larger_quota_unless_defragmenting_makes_room() {
     let full = |in_use| {
-        cure(34, |seen| {
-            etcd(seen).alarms = Ok(vec!["NOSPACE".into()]);
-            (status(seen).size, status(seen).in_use) = (100, in_use);
+        cure(34, |observed| {
+            etcd(observed).alarms = Ok(vec!["NOSPACE".into()]);
+            (status(observed).size, status(observed).in_use) = (100, in_use);
         })
     };
     assert!(full(95)[0].contains("etcd-quota --param bytes=2147483648 --break-glass"));
     assert_eq!(full(95)[1], "quorate etcd disarm");
     assert_eq!(full(10), ["quorate etcd defrag", "quorate etcd disarm"]);
-    let outside_a_pod_with_no_metrics = cure(34, |seen| {
-        etcd(seen).alarms = Ok(vec!["NOSPACE".into()]);
-        etcd(seen).members.iter_mut().for_each(|view| view.quota = None);
-        seen.host.live.remove(0);
+    let outside_a_pod_with_no_metrics = cure(34, |observed| {
+        etcd(observed).alarms = Ok(vec!["NOSPACE".into()]);
+        etcd(observed).members.iter_mut().for_each(|view| view.quota = None);
+        observed.host.live.remove(0);
     });
     assert_eq!(
         outside_a_pod_with_no_metrics,
@@ -218,7 +219,7 @@ fn a_full_etcd_gets_a_larger_quota_unless_defragmenting_makes_room() {
 #[test]
 fn certificates_are_renewed_and_an_abandoned_run_is_recovered() {
     assert_eq!(
-        cure(34, |seen| seen.host.certificates[0].expires = seen.at)[0],
+        cure(34, |observed| observed.host.certificates[0].expires = observed.at)[0],
         "kubeadm certs renew all"
     );
     assert_eq!(cure(34, abandon_lock), ["quorate recover"]);

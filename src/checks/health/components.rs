@@ -12,7 +12,7 @@ use crate::protocol::records::{ClusterState, Lock};
 
 const DOCTOR: &str = "Run `quorate doctor` there.";
 
-pub fn judge(seen: &Observations) -> Vec<Finding> {
+pub fn judge(observed: &Observations) -> Vec<Finding> {
     let served = |name: CheckId, health: &Seen<()>, what: &str, next: &str| match health {
         Ok(()) => Check::pass(name, format!("{what} is ready")),
         Err(reason) => {
@@ -22,8 +22,8 @@ pub fn judge(seen: &Observations) -> Vec<Finding> {
     let apiserver = |master: &MasterView| {
         served(Component::Apiserver.into(), &master.apiserver, "it", DOCTOR).on(master)
     };
-    let mut findings: Vec<_> = seen.masters.iter().map(apiserver).collect();
-    findings.extend(seen.endpoint.iter().map(|(url, health)| {
+    let mut findings: Vec<_> = observed.masters.iter().map(apiserver).collect();
+    findings.extend(observed.endpoint.iter().map(|(url, health)| {
         served(
             CheckId::Endpoint,
             health,
@@ -33,70 +33,73 @@ pub fn judge(seen: &Observations) -> Vec<Finding> {
         .overall()
     }));
     for component in [Component::ControllerManager, Component::Scheduler] {
-        findings.extend(seen.masters.iter().enumerate().map(|(index, master)| match index {
-            0 => here(seen, component).on(master),
-            _ => elsewhere(seen, component, master).on(master),
+        findings.extend(observed.masters.iter().enumerate().map(|(index, master)| match index {
+            0 => here(observed, component).on(master),
+            _ => elsewhere(observed, component, master).on(master),
         }));
     }
-    findings
-        .extend(seen.leases.iter().map(|(component, lease)| leader(*component, lease).overall()));
-    findings.push(lock(&seen.cluster_state, seen.at).overall());
+    findings.extend(
+        observed.leases.iter().map(|(component, lease)| leader(*component, lease).overall()),
+    );
+    findings.push(lock(&observed.cluster_state, observed.at).overall());
     findings
 }
 
-fn here(seen: &Observations, component: Component) -> Check {
+fn here(observed: &Observations, component: Component) -> Check {
     let fail =
         |summary| Check::new(component, Verdict::Fail, summary).next("Run `quorate doctor`.");
-    match seen.host.statuses.get(&component) {
+    match observed.host.statuses.get(&component) {
         None => fail("no manifest here runs it"),
-        Some(Err(reason)) => Check::because(component, Verdict::Unknown, "it was not seen", reason)
-            .next("Run this again."),
+        Some(Err(reason)) => {
+            Check::because(component, Verdict::Unknown, "it could not be checked", reason)
+                .next("Run this again.")
+        }
         Some(Ok(status)) => match status.passes() {
             Ok(()) => Check::pass(component, "it answers, and passes its probes"),
             Err(reason) => fail("it does not work").evidence(
-                [reason].into_iter().chain(seen.host.last_words.get(&component).cloned()),
+                [reason].into_iter().chain(observed.host.last_words.get(&component).cloned()),
             ),
         },
     }
 }
 
-/// Most listen on loopback alone, so there is only the mirror pod to go by.
-fn elsewhere(seen: &Observations, component: Component, master: &MasterView) -> Check {
+/// Checks another master's copy. Most listen only on loopback, which leaves just the mirror pod.
+fn elsewhere(observed: &Observations, component: Component, master: &MasterView) -> Check {
     let check = |verdict, summary: &str| Check::new(component, verdict, summary).next(DOCTOR);
-    let pods = match (master.answers.get(&component), &seen.pods) {
+    let pods = match (master.answers.get(&component), &observed.pods) {
         (Some(Ok(())), _) => return Check::pass(component, "it answers"),
         (Some(Err(reason)), _) => {
             return check(Verdict::Fail, "it is not healthy").evidence([reason.clone()]);
         }
         (None, Err(_)) => {
-            return check(Verdict::Unknown, "it cannot be asked, and nor can the API");
+            return check(Verdict::Unknown, "neither it nor the API can be reached");
         }
         (None, Ok(pods)) => pods,
     };
     // A kubelet that is cut off leaves its mirror pods as they were.
     if master.apiserver.is_err() || master.node.as_ref().is_none_or(|node| node.trouble.is_some()) {
-        return check(Verdict::Unknown, "its master is unwell, so its mirror pod says nothing");
+        return check(Verdict::Unknown, "its master is unhealthy, so its mirror pod may be stale");
     }
     let Some((PodView { mirror, stopped }, container)) =
         mirror_of(&pods.mirrors, component, master)
     else {
         return check(Verdict::Fail, "it has no mirror pod");
     };
-    let proof = seen
+    let proof = observed
         .cluster_state
         .iter()
-        .find_map(|cluster_state| cluster_state.fresh_proof(master.address, seen.at));
+        .find_map(|cluster_state| cluster_state.fresh_proof(master.address, observed.at));
     match stopped.iter().find(|(name, _)| *name == container.name) {
         Some((_, reason)) => check(Verdict::Fail, &format!("its mirror pod says {reason}")),
         None if mirror.ready_containers.contains(&container.name) => {
             Check::pass(component, "its mirror pod is ready")
         }
         None if proof.is_some_and(|proof| proof.healthy.contains(&component)) => {
-            Check::pass(component, "its master has just proved it; its mirror pod lags")
+            Check::pass(component, "its master recently verified it; its mirror pod lags")
         }
         None => check(
             Verdict::Unknown,
-            "its mirror pod is not ready; that lags a restart by up to 2 min",
+            "its mirror pod is not ready; that can take up to 2 min after a restart",
         ),
     }
 }
@@ -127,7 +130,7 @@ fn leader(component: Component, lease: &Seen<Option<Lease>>) -> Check {
     let age = lease.read_at.duration_since(lease.renew_time.unwrap_or(Timestamp::UNIX_EPOCH));
     if age > SignedDuration::from_secs(lease.lease_duration_seconds.unwrap_or(15)) {
         return fail(format!(
-            "{} led, and last renewed its lease {} s ago",
+            "the last leader, {}, has not renewed its lease for {} s",
             lease.host(),
             age.as_secs()
         ));

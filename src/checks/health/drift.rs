@@ -13,30 +13,31 @@ use crate::plan::difference::HISTORY;
 use crate::plan::mask;
 use crate::spelling::replace_word;
 
-/// By flag, and under `image`.
+/// A container's values, keyed by `--FLAG` or by `image`.
 type Values = BTreeMap<String, Vec<String>>;
 
-pub fn judge(seen: &Observations) -> Vec<Finding> {
-    vec![compare_masters(seen, |_, _| false).overall(), here(seen).on(&seen.masters[0])]
+pub fn judge(observed: &Observations) -> Vec<Finding> {
+    vec![compare_masters(observed, |_, _| false).overall(), here(observed).on(&observed.masters[0])]
 }
 
 /// `is_left_out` is asked about each `--FLAG` and about `image`.
 pub fn compare_masters(
-    seen: &Observations,
+    observed: &Observations,
     is_left_out: impl Fn(Component, &str) -> bool,
 ) -> Check {
-    let mirrors = match &seen.pods {
+    let mirrors = match &observed.pods {
         Ok(pods) => &pods.mirrors,
         Err(reason) => return unlisted(CheckId::Configuration, "the other masters' pods", reason),
     };
     let (mut differences, mut unseen) = (Vec::new(), BTreeSet::new());
     for component in Component::ALL {
-        let Some(own) = seen.host.live.iter().find_map(|source| source.pod.container(component))
+        let Some(own) =
+            observed.host.live.iter().find_map(|source| source.pod.container(component))
         else {
             continue;
         };
-        let mut copies = vec![(&seen.masters[0], values(own))];
-        for master in &seen.masters[1..] {
+        let mut copies = vec![(&observed.masters[0], values(own))];
+        for master in &observed.masters[1..] {
             match mirror_of(mirrors, component, master) {
                 Some((_, container)) => copies.push((master, values(container))),
                 None => _ = unseen.insert(&master.name),
@@ -56,10 +57,10 @@ pub fn compare_masters(
             Verdict::Unknown,
             format!("mirror pods of {} are missing", list(unseen)),
         )
-        .next("They lag a restart by up to 2 min."),
+        .next("Mirror pods can take up to 2 min to appear after a restart."),
         _ => Check::new(CheckId::Configuration, Verdict::Warn, "the masters differ")
             .evidence(differences)
-            .next("`quorate sync` puts back what a change has lost, and `quorate sync --like MASTER` drafts a change for the rest."),
+            .next("`quorate sync` restores changes that have drifted, and `quorate sync --like MASTER` drafts a change for the rest."),
     }
 }
 
@@ -70,7 +71,7 @@ fn values(container: &Container) -> Values {
     entries.chain([("image".into(), vec![container.image.clone()])]).collect()
 }
 
-/// Each value with the masters that have it, unless they differ only in naming themselves.
+/// Each value with the masters that have it, unless only their own names and addresses differ.
 fn difference(name: &str, copies: &[(&MasterView, Values)]) -> Option<String> {
     let written = |values: &Values| values.get(name).cloned().unwrap_or_default();
     let neutral = |(master, values): &(&MasterView, Values)| -> Vec<_> {
@@ -99,9 +100,9 @@ fn difference(name: &str, copies: &[(&MasterView, Values)]) -> Option<String> {
     (!alike).then(|| groups.into_iter().map(group).collect::<Vec<_>>().join("; "))
 }
 
-fn here(seen: &Observations) -> Check {
+fn here(observed: &Observations) -> Check {
     let (mut stale, mut unrendered) = (Vec::new(), Vec::new());
-    for (&component, running) in &seen.host.running {
+    for (&component, running) in &observed.host.running {
         let flags = |sources: &[crate::plan::Source]| {
             sources
                 .iter()
@@ -118,7 +119,7 @@ fn here(seen: &Observations) -> Check {
             (!file.iter().any(|value| is_expanded(value))).then_some((file, process))
         };
         // Where a script hides the arguments, there is nothing to compare.
-        if let Some(live) = flags(&seen.host.live).filter(|live| !live.all().is_empty()) {
+        if let Some(live) = flags(&observed.host.live).filter(|live| !live.all().is_empty()) {
             for name in live.names().chain(running.names()).collect::<BTreeSet<_>>() {
                 stale.extend(
                     read(&live, name).filter(|(a, b)| a != b).map(|(a, b)| line(name, &a, &b)),
@@ -126,7 +127,7 @@ fn here(seen: &Observations) -> Check {
             }
         }
         // Rendering adds arguments, and so only those of the template count.
-        if let Some(template) = flags(&seen.host.templates) {
+        if let Some(template) = flags(&observed.host.templates) {
             for name in template.names() {
                 let lacking =
                     read(&template, name).filter(|(a, b)| !a.iter().all(|value| b.contains(value)));
@@ -139,14 +140,16 @@ fn here(seen: &Observations) -> Check {
         (0, _) => Check::new(
             CheckId::Manifest,
             Verdict::Warn,
-            "the template has an edit that does not run yet",
+            "the template has an edit that is not in effect yet",
         )
         .evidence(unrendered)
-        .next("The next restart brings it in. Apply it with quorate, or take it out."),
-        _ => {
-            Check::new(CheckId::Manifest, Verdict::Fail, "what runs is not what the manifest says")
-                .evidence(stale)
-                .next("The kubelet may be about to restart it. If not, see the kubelet's journal.")
-        }
+        .next("It takes effect at the next restart. Apply it with quorate, or remove it."),
+        _ => Check::new(
+            CheckId::Manifest,
+            Verdict::Fail,
+            "a running process does not match its manifest",
+        )
+        .evidence(stale)
+        .next("The kubelet may be about to restart it. If not, see the kubelet's journal."),
     }
 }

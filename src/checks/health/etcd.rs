@@ -11,12 +11,12 @@ use crate::observe::control_plane::{EtcdView, MemberView, Observations};
 use crate::protocol::records::ClusterState;
 
 pub const NEAR_QUOTA: f64 = 0.8;
-/// etcd turns writes away when a member is 5,000 entries behind.
+/// etcd rejects writes when a member is 5,000 entries behind.
 const MOST_LAG: u64 = 1000;
-const DOCTOR: &str = "`quorate doctor` prints the cure.";
+const DOCTOR: &str = "Run `quorate doctor` to see how to fix it.";
 
-pub fn judge(seen: &Observations) -> Vec<Finding> {
-    let etcd = match &seen.etcd {
+pub fn judge(observed: &Observations) -> Vec<Finding> {
+    let etcd = match &observed.etcd {
         Ok(etcd) => etcd,
         Err(reason) => {
             let check = Check::because(Component::Etcd, Verdict::Fail, "no member answers", reason);
@@ -27,7 +27,8 @@ pub fn judge(seen: &Observations) -> Vec<Finding> {
     let mut findings = Vec::new();
     for view in &etcd.members {
         // An external member has a column of its own.
-        let master = seen.masters.iter().find(|master| view.member.address == Some(master.address));
+        let master =
+            observed.masters.iter().find(|master| view.member.address == Some(master.address));
         let name = master.map_or_else(|| view.member.master(), |master| master.name.clone());
         let of_status =
             view.status.iter().flat_map(|status| [lag(status, newest), space(status, view.quota)]);
@@ -35,7 +36,7 @@ pub fn judge(seen: &Observations) -> Vec<Finding> {
         findings.extend(checks.map(|check| Finding { master: Some(name.clone()), check }));
     }
     findings.extend([quorum(etcd), leader(etcd), alarms(etcd)].map(Check::overall));
-    findings.extend(seen.cluster_state.iter().flat_map(records).map(Check::overall));
+    findings.extend(observed.cluster_state.iter().flat_map(records).map(Check::overall));
     findings.extend(etcd.revision.map(|revision| data(etcd, revision).overall()));
     findings
 }
@@ -50,7 +51,7 @@ fn member(view: &MemberView) -> Check {
         Ok(()) if let Err(reason) = &view.listens => Check::because(
             Component::Etcd,
             Verdict::Fail,
-            &format!("the {role} is out of its peers' reach"),
+            &format!("the {role} cannot be reached by its peers"),
             reason,
         )
         .next("Run `quorate doctor` there, and check its firewall."),
@@ -116,7 +117,7 @@ fn quorum(etcd: &EtcdView) -> Check {
         Some(0) if healthy < all => check(Verdict::Fail, "one more failure loses quorum".into())
             .next("Restart no member until the others are back."),
         Some(0) => check(Verdict::Warn, "any failure loses quorum".into())
-            .next("Three voters can spare one."),
+            .next("Use three voters to tolerate one failure."),
         Some(spare) => check(Verdict::Pass, format!("{spare} more may fail")),
     }
 }
@@ -141,7 +142,7 @@ fn leader(etcd: &EtcdView) -> Check {
         [] => Check::new(CheckId::EtcdLeader, Verdict::Unknown, "no member gives its status")
             .next("Bring members back first."),
         [(_, id @ 1..)] => Check::pass(CheckId::EtcdLeader, format!("{} leads", name(id))),
-        _ => Check::new(CheckId::EtcdLeader, Verdict::Fail, "the members agree on no leader")
+        _ => Check::new(CheckId::EtcdLeader, Verdict::Fail, "the members do not agree on a leader")
             .evidence(views)
             .next("An election takes seconds. If this lasts, check the network between them."),
     }
@@ -202,7 +203,7 @@ fn data(etcd: &EtcdView, revision: i64) -> Check {
         )
         .evidence(evidence)
         .next(
-            "Take a snapshot of each. Then remove the odd member, wipe its data and add it again.",
+            "Take a snapshot of each. Then remove the member that differs, wipe its data and add it again.",
         );
     }
     match copies.first() {

@@ -9,19 +9,19 @@ use crate::plan::Source;
 
 pub const EXPIRY_WARNING: SignedDuration = SignedDuration::from_hours(30 * 24);
 const BUSY: f64 = 0.8;
-/// etcd sets 64 MiB aside for each file of its log.
+/// etcd preallocates 64 MiB for each WAL file.
 const LEAST_FREE: u64 = 256 << 20;
-const DOCTOR: &str = "`quorate doctor` prints the cure.";
+const DOCTOR: &str = "Run `quorate doctor` to see how to fix it.";
 
-pub fn judge(seen: &Observations) -> Vec<Finding> {
-    let host = &seen.host;
+pub fn judge(observed: &Observations) -> Vec<Finding> {
+    let host = &observed.host;
     let checks = [
         Some(shadow(host)),
         host.cpu.map(cpu),
-        Some(certificates(&host.certificates, seen.at)),
+        Some(certificates(&host.certificates, observed.at)),
         Some(disks(&host.disks)),
     ];
-    checks.into_iter().flatten().map(|check| check.on(&seen.masters[0])).collect()
+    checks.into_iter().flatten().map(|check| check.on(&observed.masters[0])).collect()
 }
 
 /// Each stray file, with the manifest whose pod or component it also defines.
@@ -120,7 +120,7 @@ fn disks(disks: &[Disk]) -> Check {
             size(disk.size as i64)
         )
     };
-    // The kubelet starts to evict pods at a tenth.
+    // The kubelet starts to evict pods below 10% free.
     let short = disks.iter().filter(|disk| disk.free < LEAST_FREE.max(disk.size / 10));
     let verdict = match (
         short.clone().map(|disk| disk.free).min(),
@@ -134,7 +134,7 @@ fn disks(disks: &[Disk]) -> Check {
                 .next("See `df`.");
         }
     };
-    Check::new(CheckId::Disk, verdict, "space is short")
+    Check::new(CheckId::Disk, verdict, "disk space is low")
         .evidence(short.map(line))
         .next("Make room.")
 }

@@ -1,4 +1,4 @@
-//! From what was observed to a verdict on each check. Nothing here does I/O.
+//! Turns observations into a verdict for each health check. Nothing here does I/O.
 
 mod components;
 mod drift;
@@ -26,10 +26,10 @@ pub struct Finding {
     pub check: Check,
 }
 
-pub fn judge(seen: &Observations) -> Vec<Finding> {
+pub fn judge(observed: &Observations) -> Vec<Finding> {
     [nodes::judge, etcd::judge, components::judge, drift::judge, host::judge]
         .iter()
-        .flat_map(|judge| judge(seen))
+        .flat_map(|judge| judge(observed))
         .collect()
 }
 

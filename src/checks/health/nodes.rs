@@ -13,18 +13,19 @@ const SKEW_WARNING: SignedDuration = SignedDuration::from_secs(1);
 /// A leader's lease lasts this long.
 const SKEW_FAILURE: SignedDuration = SignedDuration::from_secs(15);
 
-pub fn judge(seen: &Observations) -> Vec<Finding> {
+pub fn judge(observed: &Observations) -> Vec<Finding> {
     let mut findings = Vec::new();
-    match &seen.nodes {
+    match &observed.nodes {
         Ok(nodes) => {
-            findings.extend(seen.masters.iter().map(|master| node(master).on(master)));
-            findings.extend([workers(seen, nodes), membership(seen)].map(Check::overall));
+            findings.extend(observed.masters.iter().map(|master| node(master).on(master)));
+            findings.extend([workers(observed, nodes), membership(observed)].map(Check::overall));
         }
         Err(reason) => findings.push(unlisted(CheckId::Node, "the nodes", reason).overall()),
     }
-    findings.extend(seen.masters.iter().skip(1).map(|master| clock(master).on(master)));
+    findings.extend(observed.masters.iter().skip(1).map(|master| clock(master).on(master)));
     findings.push(
-        seen.pods
+        observed
+            .pods
             .as_ref()
             .map_or_else(|why| unlisted(CheckId::Pods, "the pods", why), pods)
             .overall(),
@@ -34,24 +35,24 @@ pub fn judge(seen: &Observations) -> Vec<Finding> {
 
 fn node(master: &MasterView) -> Check {
     let check = |verdict, summary: &str| Check::new(CheckId::Node, verdict, summary);
-    let look = "See the kubelet's journal there.";
+    let advice = "See the kubelet's journal there.";
     match &master.node {
-        None => check(Verdict::Fail, "it is not registered as a node").next(look),
+        None => check(Verdict::Fail, "it is not registered as a node").next(advice),
         Some(NodeView { trouble: Some(trouble), .. }) => {
-            check(Verdict::Fail, "it is not Ready").evidence([trouble.clone()]).next(look)
+            check(Verdict::Fail, "it is not Ready").evidence([trouble.clone()]).next(advice)
         }
         Some(NodeView { labelled: false, name, .. }) => {
             check(Verdict::Warn, "it has no role label")
                 .next(format!("kubectl label node {name} node-role.kubernetes.io/control-plane="))
         }
         Some(NodeView { cordoned: true, name, .. }) => check(Verdict::Warn, "it is cordoned")
-            .next(format!("If nobody is at work on it: kubectl uncordon {name}")),
+            .next(format!("If nobody is working on it: kubectl uncordon {name}")),
         Some(_) => check(Verdict::Pass, "it is Ready and has its role label"),
     }
 }
 
-fn workers(seen: &Observations, nodes: &[NodeView]) -> Check {
-    let workers: Vec<_> = nodes.iter().filter(|node| seen.is_worker(node)).collect();
+fn workers(observed: &Observations, nodes: &[NodeView]) -> Check {
+    let workers: Vec<_> = nodes.iter().filter(|node| observed.is_worker(node)).collect();
     let lines = workers
         .iter()
         .filter_map(|node| Some(format!("{}: {}", node.name, node.trouble.as_ref()?)));
@@ -67,8 +68,8 @@ fn workers(seen: &Observations, nodes: &[NodeView]) -> Check {
 }
 
 /// With stacked etcd, every master has a member. That every member has a node is `node`'s check.
-fn membership(seen: &Observations) -> Check {
-    let members = match &seen.etcd {
+fn membership(observed: &Observations) -> Check {
+    let members = match &observed.etcd {
         Ok(etcd) => &etcd.members,
         Err(reason) => {
             return Check::because(
@@ -85,7 +86,7 @@ fn membership(seen: &Observations) -> Check {
             || master.node.iter().flat_map(|node| &node.addresses).chain([&master.address]);
         members.iter().any(|view| addresses().any(|address| view.member.address == Some(*address)))
     };
-    let (with, without): (Vec<_>, Vec<_>) = seen.masters.iter().partition(has_member);
+    let (with, without): (Vec<_>, Vec<_>) = observed.masters.iter().partition(has_member);
     match (with.len(), &without[..]) {
         (count, []) => Check::pass(CheckId::Masters, format!("{count}, each with an etcd member")),
         (0, _) => {
@@ -101,15 +102,15 @@ fn membership(seen: &Observations) -> Check {
 }
 
 fn clock(master: &MasterView) -> Check {
-    let Some((skew, doubt)) = master.skew else {
+    let Some((skew, uncertainty)) = master.skew else {
         return Check::new(
             CheckId::Clock,
             Verdict::Unknown,
-            "its apiserver does not tell the time",
+            "the time could not be read from its apiserver",
         )
         .next("Bring that apiserver back first.");
     };
-    let verdict = match skew.abs() - doubt {
+    let verdict = match skew.abs() - uncertainty {
         least if least > SKEW_FAILURE => Verdict::Fail,
         least if least > SKEW_WARNING => Verdict::Warn,
         _ => return Check::pass(CheckId::Clock, "it agrees with this master's"),
@@ -125,10 +126,9 @@ fn clock(master: &MasterView) -> Check {
 
 fn pods(pods: &Pods) -> Check {
     match pods.troubled {
-        0 => Check::pass(
-            CheckId::Pods,
-            format!("none of {} in kube-system is in trouble", pods.count),
-        ),
+        0 => {
+            Check::pass(CheckId::Pods, format!("none of {} in kube-system is failing", pods.count))
+        }
         some => {
             let summary = format!(
                 "{some} of {} in kube-system are not running or keep restarting",

@@ -1,4 +1,4 @@
-//! One healthy cluster, and for each check the least that makes it fire.
+//! One healthy cluster, and for each check the smallest fault that triggers it.
 
 use std::net::IpAddr;
 
@@ -132,34 +132,34 @@ pub fn healthy() -> Observations {
     }
 }
 
-pub fn etcd(seen: &mut Observations) -> &mut EtcdView {
-    seen.etcd.as_mut().unwrap()
+pub fn etcd(observed: &mut Observations) -> &mut EtcdView {
+    observed.etcd.as_mut().unwrap()
 }
 
-pub fn status(seen: &mut Observations) -> &mut Status {
-    etcd(seen).members[2].status.as_mut().unwrap()
+pub fn status(observed: &mut Observations) -> &mut Status {
+    etcd(observed).members[2].status.as_mut().unwrap()
 }
 
-pub fn abandon_lock(seen: &mut Observations) {
+pub fn abandon_lock(observed: &mut Observations) {
     let who = Claimant { node: "m2".into(), address: None, run: "r".into(), change: "c".into() };
-    seen.cluster_state.as_mut().unwrap().lock =
+    observed.cluster_state.as_mut().unwrap().lock =
         Lock::Held(Holder { who, step: "write".into(), since: now(), needs_person: false });
 }
 
-fn m3(seen: &mut Observations) -> &mut NodeView {
-    seen.masters[2].node.as_mut().unwrap()
+fn m3(observed: &mut Observations) -> &mut NodeView {
+    observed.masters[2].node.as_mut().unwrap()
 }
 
 fn no<T>() -> Result<T, String> {
     Err("no".into())
 }
 
-/// Whatever does not pass, all of which must say what to do next.
+/// The checks that do not pass after `fault`. Each must say what to do next.
 fn after(fault: impl FnOnce(&mut Observations)) -> Vec<Check> {
-    let mut seen = healthy();
-    fault(&mut seen);
+    let mut observed = healthy();
+    fault(&mut observed);
     let checks: Vec<_> =
-        judge(&seen).into_iter().map(|f| f.check).filter(|c| c.verdict != Pass).collect();
+        judge(&observed).into_iter().map(|f| f.check).filter(|c| c.verdict != Pass).collect();
     assert!(checks.iter().all(|check| check.next.is_some()), "{checks:?}");
     checks
 }
@@ -178,32 +178,37 @@ fn a_healthy_cluster_passes_everything() {
 
 #[test]
 fn nodes_roles_members_and_clocks_are_checked() {
-    fires(&[("node", Warn)], |seen| m3(seen).labelled = false);
-    fires(&[("node", Warn)], |seen| m3(seen).cordoned = true);
+    fires(&[("node", Warn)], |observed| m3(observed).labelled = false);
+    fires(&[("node", Warn)], |observed| m3(observed).cordoned = true);
     let unseen =
         [("node", Fail), ("kube-controller-manager", Unknown), ("kube-scheduler", Unknown)];
-    fires(&unseen, |seen| m3(seen).trouble = Some("gone".into()));
-    fires(&unseen, |seen| seen.masters[2].node = None);
+    fires(&unseen, |observed| m3(observed).trouble = Some("gone".into()));
+    fires(&unseen, |observed| observed.masters[2].node = None);
     let worker = NodeView { trouble: Some("gone".into()), ..NodeView::default() };
-    fires(&[("workers", Warn)], |seen| seen.nodes.as_mut().unwrap().push(worker));
-    fires(&[("masters", Warn), ("etcd-quorum", Warn)], |seen| drop(etcd(seen).members.pop()));
-    fires(&[], |seen| etcd(seen).members.iter_mut().for_each(|view| view.member.address = None));
+    fires(&[("workers", Warn)], |observed| observed.nodes.as_mut().unwrap().push(worker));
+    fires(&[("masters", Warn), ("etcd-quorum", Warn)], |observed| {
+        drop(etcd(observed).members.pop())
+    });
+    fires(&[], |observed| {
+        etcd(observed).members.iter_mut().for_each(|view| view.member.address = None)
+    });
     for (seconds, verdict) in [(3, Warn), (-20, Fail)] {
-        fires(&[("clock", verdict)], |seen| {
-            seen.masters[1].skew =
+        fires(&[("clock", verdict)], |observed| {
+            observed.masters[1].skew =
                 Some((SignedDuration::from_secs(seconds), SignedDuration::from_secs(1)))
         });
     }
 }
 
 #[test]
-fn a_fresh_proof_stands_in_for_a_mirror_pod_that_lags() {
+fn a_recent_health_proof_overrides_a_lagging_mirror_pod() {
     for (minutes, expected) in [(1, &[][..]), (4, &[("kube-scheduler", Unknown)])] {
-        fires(expected, |seen| {
-            seen.pods = pods(|pod| pod["status"]["containerStatuses"][0]["ready"] = false.into());
-            seen.cluster_state.as_mut().unwrap().proofs.push(Proof {
+        fires(expected, |observed| {
+            observed.pods =
+                pods(|pod| pod["status"]["containerStatuses"][0]["ready"] = false.into());
+            observed.cluster_state.as_mut().unwrap().proofs.push(Proof {
                 node: "m3".into(),
-                address: Some(seen.masters[2].address),
+                address: Some(observed.masters[2].address),
                 at: now() - SignedDuration::from_mins(minutes),
                 healthy: [SCHEDULER].into(),
                 changes: Default::default(),
@@ -214,21 +219,25 @@ fn a_fresh_proof_stands_in_for_a_mirror_pod_that_lags() {
 
 #[test]
 fn etcd_is_checked_member_by_member_and_as_a_whole() {
-    fires(&[("etcd", Fail), ("etcd-quorum", Fail)], |seen| etcd(seen).members[2].health = no());
-    fires(&[("etcd-quorum", Warn)], |seen| {
-        let learner = &mut etcd(seen).members[2];
+    fires(&[("etcd", Fail), ("etcd-quorum", Fail)], |observed| {
+        etcd(observed).members[2].health = no()
+    });
+    fires(&[("etcd-quorum", Warn)], |observed| {
+        let learner = &mut etcd(observed).members[2];
         (learner.member.voter, learner.copy) = (false, no());
     });
-    fires(&[("etcd-leader", Fail)], |seen| status(seen).leader = 0);
-    fires(&[("etcd-leader", Fail)], |seen| status(seen).cluster = 1);
-    fires(&[("etcd-restore", Warn)], |seen| seen.cluster_state.as_mut().unwrap().restored = true);
-    fires(&[("sealing-key", Warn)], |seen| {
-        seen.cluster_state.as_mut().unwrap().trusts_replaced_key = true
+    fires(&[("etcd-leader", Fail)], |observed| status(observed).leader = 0);
+    fires(&[("etcd-leader", Fail)], |observed| status(observed).cluster = 1);
+    fires(&[("etcd-restore", Warn)], |observed| {
+        observed.cluster_state.as_mut().unwrap().restored = true
     });
-    fires(&[("etcd-lag", Warn)], |seen| status(seen).applied = 3000);
-    fires(&[("etcd-size", Warn)], |seen| status(seen).size = 80);
-    fires(&[("etcd-size", Fail)], |seen| status(seen).size = 100);
-    fires(&[("etcd-alarms", Fail)], |seen| etcd(seen).alarms = Ok(vec!["NOSPACE".into()]));
+    fires(&[("sealing-key", Warn)], |observed| {
+        observed.cluster_state.as_mut().unwrap().trusts_replaced_key = true
+    });
+    fires(&[("etcd-lag", Warn)], |observed| status(observed).applied = 3000);
+    fires(&[("etcd-size", Warn)], |observed| status(observed).size = 80);
+    fires(&[("etcd-size", Fail)], |observed| status(observed).size = 100);
+    fires(&[("etcd-alarms", Fail)], |observed| etcd(observed).alarms = Ok(vec!["NOSPACE".into()]));
 }
 
 #[test]
@@ -239,38 +248,43 @@ fn data_differs_only_by_key_count_or_by_hash_after_the_same_compaction() {
         (Ok(Copy { compacted: 2, hash: 8, keys: 9 }), Unknown),
         (no(), Unknown),
     ] {
-        fires(&[("etcd-data", verdict)], |seen| etcd(seen).members[2].copy = copy);
+        fires(&[("etcd-data", verdict)], |observed| etcd(observed).members[2].copy = copy);
     }
 }
 
 #[test]
 fn components_leaders_and_the_lock_are_checked() {
-    fires(&[("kube-apiserver", Fail)], |seen| seen.masters[0].apiserver = no());
-    fires(&[("endpoint", Fail)], |seen| seen.endpoint = Some((String::new(), no())));
-    fires(&[("kube-scheduler", Fail)], |seen| drop(seen.host.statuses.remove(&SCHEDULER)));
-    fires(&[("kube-scheduler", Fail)], |seen| seen.masters[1].answers = [(SCHEDULER, no())].into());
-    fires(&[("pods", Warn), ("kube-scheduler", Fail)], |seen| {
-        seen.pods =
+    fires(&[("kube-apiserver", Fail)], |observed| observed.masters[0].apiserver = no());
+    fires(&[("endpoint", Fail)], |observed| observed.endpoint = Some((String::new(), no())));
+    fires(&[("kube-scheduler", Fail)], |observed| drop(observed.host.statuses.remove(&SCHEDULER)));
+    fires(&[("kube-scheduler", Fail)], |observed| {
+        observed.masters[1].answers = [(SCHEDULER, no())].into()
+    });
+    fires(&[("pods", Warn), ("kube-scheduler", Fail)], |observed| {
+        observed.pods =
             pods(|pod| pod["status"]["containerStatuses"][0]["state"] = json!({"waiting": {}}));
     });
-    fires(&[("scheduler-leader", Fail)], |seen| seen.leases = [(SCHEDULER, Ok(None))].into());
-    fires(&[("scheduler-leader", Fail)], |seen| {
-        seen.leases
+    fires(&[("scheduler-leader", Fail)], |observed| {
+        observed.leases = [(SCHEDULER, Ok(None))].into()
+    });
+    fires(&[("scheduler-leader", Fail)], |observed| {
+        observed
+            .leases
             .values_mut()
             .flatten()
             .flatten()
             .for_each(|lease| lease.read_at += SignedDuration::from_secs(16));
     });
-    // The rest of the look may take long after the lease was read.
-    fires(&[], |seen| {
-        seen.host.certificates[0].expires += EXPIRY_WARNING;
-        seen.at += SignedDuration::from_secs(60);
+    // Collecting the other observations may go on long after the lease was read.
+    fires(&[], |observed| {
+        observed.host.certificates[0].expires += EXPIRY_WARNING;
+        observed.at += SignedDuration::from_secs(60);
     });
     fires(&[("lock", Fail)], abandon_lock);
 }
 
 #[test]
-fn a_pod_is_in_trouble_if_it_keeps_restarting_or_stays_pending() {
+fn a_pod_is_unhealthy_if_it_keeps_restarting_or_stays_pending() {
     let restarted = |at: &str| json!([{"name": "c", "ready": true, "restartCount": 3, "lastState": {"terminated": {"finishedAt": at}}}]);
     for (at, troubled) in [("2026-03-02T09:59:00Z", 1), ("2026-03-02T09:00:00Z", 0)] {
         assert_eq!(
@@ -287,51 +301,55 @@ fn a_pod_is_in_trouble_if_it_keeps_restarting_or_stays_pending() {
 
 #[test]
 fn a_flag_that_differs_is_shown_with_each_masters_value() {
-    let checks = after(|seen| {
-        seen.pods = pods(|pod| pod["spec"]["containers"][0]["command"][3] = "--v=5".into())
+    let checks = after(|observed| {
+        observed.pods = pods(|pod| pod["spec"]["containers"][0]["command"][3] = "--v=5".into())
     });
     assert_eq!(checks[0].evidence, ["kube-scheduler --v: 2 on m1, m2; 5 on m3"]);
     let another = |pod: &mut Value| {
         pod["spec"]["containers"][0]["command"][2] = "--url=https://192.0.2.33:1".into()
     };
-    fires(&[("configuration", Warn)], |seen| seen.pods = pods(another));
+    fires(&[("configuration", Warn)], |observed| observed.pods = pods(another));
 }
 
 #[test]
 fn this_masters_files_and_resources_are_checked() {
-    fires(&[("manifest", Fail)], |seen| {
-        seen.host.running = [(SCHEDULER, Flags::parse(&[]))].into()
+    fires(&[("manifest", Fail)], |observed| {
+        observed.host.running = [(SCHEDULER, Flags::parse(&[]))].into()
     });
-    fires(&[("manifest", Warn)], |seen| {
-        seen.host.templates = vec![source("/t", SCHEDULER, "--v=3")]
+    fires(&[("manifest", Warn)], |observed| {
+        observed.host.templates = vec![source("/t", SCHEDULER, "--v=3")]
     });
-    fires(&[], |seen| seen.host.templates = vec![source("/t", SCHEDULER, "--v=__LEVEL__")]);
-    fires(&[("shadow", Fail)], |seen| seen.host.live.push(source("/m/old", SCHEDULER, "--v=2")));
-    fires(&[("cpu", Warn)], |seen| seen.host.cpu = Some(0.9));
+    fires(&[], |observed| observed.host.templates = vec![source("/t", SCHEDULER, "--v=__LEVEL__")]);
+    fires(&[("shadow", Fail)], |observed| {
+        observed.host.live.push(source("/m/old", SCHEDULER, "--v=2"))
+    });
+    fires(&[("cpu", Warn)], |observed| observed.host.cpu = Some(0.9));
     for (seconds, verdict) in [(1, Warn), (-1, Fail)] {
-        fires(&[("certificates", verdict)], |seen| {
-            seen.host.certificates[0].expires = now() + SignedDuration::from_secs(seconds)
+        fires(&[("certificates", verdict)], |observed| {
+            observed.host.certificates[0].expires = now() + SignedDuration::from_secs(seconds)
         });
     }
     for (free, verdict) in [(900 << 20, Warn), (200 << 20, Fail)] {
-        fires(&[("disk", verdict)], |seen| seen.host.disks[0].free = free);
+        fires(&[("disk", verdict)], |observed| observed.host.disks[0].free = free);
     }
 }
 
 #[test]
-fn with_the_api_down_etcd_and_this_master_are_still_judged() {
-    let mut seen = healthy();
-    (seen.nodes, seen.pods) = (no(), no());
-    let passes =
-        |id| judge(&seen).iter().any(|f| f.check.id.to_string() == id && f.check.verdict == Pass);
+fn with_the_api_down_etcd_and_this_master_are_still_checked() {
+    let mut observed = healthy();
+    (observed.nodes, observed.pods) = (no(), no());
+    let passes = |id| {
+        judge(&observed).iter().any(|f| f.check.id.to_string() == id && f.check.verdict == Pass)
+    };
     assert!(["etcd-data", "kube-scheduler", "certificates", "manifest"].into_iter().all(passes));
 }
 
 #[test]
 fn a_member_that_serves_and_cannot_be_dialled_fails() {
-    let mut seen = healthy();
-    seen.etcd.as_mut().unwrap().members[1].listens = Err("nothing listens".into());
-    let failing = judge(&seen).into_iter().filter(|finding| finding.check.verdict == Verdict::Fail);
+    let mut observed = healthy();
+    observed.etcd.as_mut().unwrap().members[1].listens = Err("nothing listens".into());
+    let failing =
+        judge(&observed).into_iter().filter(|finding| finding.check.verdict == Verdict::Fail);
     let failing: Vec<_> = failing.map(|found| (found.master, found.check.id)).collect();
     assert_eq!(failing, [(Some("m2".into()), Component::Etcd.into())]);
 }

@@ -29,7 +29,7 @@ use crate::protocol::run::event::{Cause, Direction, Fault, Planned, Step};
 use crate::protocol::run::goal::Script;
 use crate::protocol::run::state::CommandPhase;
 
-/// It renews them if one expires within this many days.
+/// Renews the certificates if any of them expires within `days`.
 pub struct Renew {
     pub days: u32,
 }
@@ -68,7 +68,7 @@ impl Operation for Renew {
             CommandPhase::Begun => true,
             CommandPhase::Ended { .. } => false,
         };
-        // A rollback needs no command, so it goes ahead although the profile has lost it meanwhile.
+        // A rollback needs no command, so it proceeds even if the profile no longer has one.
         let argv = executor.profile().renew_command.clone().or((!has_to_run).then(Vec::new));
         let argv =
             argv.ok_or_else(|| Fault::new(Cause::Refused, "the profile has no renewCommand"))?;
@@ -109,14 +109,14 @@ impl Operation for Renew {
     }
 }
 
-/// The first to expire comes first.
+/// This master's certificates, earliest expiry first.
 pub async fn known(master: &Master) -> Vec<Certificate> {
     let mut all = certificates(&master.settings, &master.node().await);
     all.sort_by_key(|certificate| certificate.expires);
     all
 }
 
-/// Not an authority, nor credentials that the operator has given to quorate itself.
+/// quorate renews neither a CA nor a kubeconfig that the operator has supplied for quorate itself.
 pub fn is_ours_to_renew(master: &Master, certificate: &Certificate) -> bool {
     let (profile, path) = (master.profile(), &certificate.path);
     let is_usual =
@@ -129,8 +129,8 @@ pub fn is_due(clock: &dyn Clock, expires: Timestamp, days: u32) -> bool {
         && expires.duration_since(clock.now()) < SignedDuration::from_hours(24 * i64::from(days))
 }
 
-/// A restart of every component, with the files that the command may rewrite as side files. What
-/// they will hold is not known until it has run.
+/// Plans a restart of every component. Each file that the renewal command may rewrite is a side
+/// file, whose new content is unknown until the command has run.
 async fn plan(master: &Master, days: u32, facts: &Facts) -> Result<Plan, Fault> {
     let known = known(master).await;
     let leaves = || known.iter().filter(|certificate| is_ours_to_renew(master, certificate));
@@ -167,8 +167,8 @@ async fn plan(master: &Master, days: u32, facts: &Facts) -> Result<Plan, Fault> 
     Ok(plan)
 }
 
-/// A certificate, a kubeconfig or a key. No renewal touches an authority's key or the one that
-/// signs tokens, so they are not copied.
+/// Whether a renewal may rewrite this file: a certificate, a kubeconfig or a key. No renewal
+/// touches a CA's key or the service-account signing key, so those are not backed up.
 fn is_renewable(master: &Master, path: &Path) -> bool {
     if !master.env.fs.metadata(path).is_ok_and(|file| file.kind == Kind::File && file.len < 1 << 20)
     {
@@ -187,9 +187,9 @@ fn is_renewable(master: &Master, path: &Path) -> bool {
         && master.signing_key_path().is_none_or(|key| key != path)
 }
 
-/// Whether what the command wrote is worth a restart.
+/// Fails if the command renewed no expiring certificate, or left one missing or expiring sooner.
 fn judge(env: Env, files: &[SideEdit], days: u32) -> Result<(), String> {
-    let (mut passed_over, mut renewed) = (Vec::new(), false);
+    let (mut not_renewed, mut renewed) = (Vec::new(), false);
     for file in files {
         let end = |entry: &Option<Entry>| {
             expiry_in(env.fs, &file.path, entry.as_ref()?.content.as_deref()?).map(|(end, _)| end)
@@ -197,21 +197,22 @@ fn judge(env: Env, files: &[SideEdit], days: u32) -> Result<(), String> {
         match (end(&file.before), end(&file.after)) {
             (Some(old), new) if new.is_none_or(|new| new < old && is_due(env.clock, new, days)) => {
                 return Err(format!(
-                    "the renewal left no better certificate in {}",
+                    "after the renewal, the certificate in {} is unreadable or expires sooner than before",
                     file.path.display()
                 ));
             }
             (Some(old), new) if is_due(env.clock, old, days) && new == Some(old) => {
-                passed_over.push(file.path.display())
+                not_renewed.push(file.path.display())
             }
             (Some(old), _) => renewed |= is_due(env.clock, old, days),
             (None, _) => {}
         }
     }
-    if renewed { Ok(()) } else { Err(format!("the renewal did not renew {}", list(passed_over))) }
+    if renewed { Ok(()) } else { Err(format!("the renewal did not renew {}", list(not_renewed))) }
 }
 
-/// Those that were renewed stay in use, since putting them back would only let them expire too.
+/// Fails if an expiring certificate was not renewed. The renewed ones stay in use, since restoring
+/// the old files would only let them expire too.
 pub async fn require_all_renewed(master: &Master, run: &Run, days: u32) -> Result<(), String> {
     let files = run.done().map_err(|error| crate::cause::chain(&error))?.side;
     let is_renewed = |path: &Path| {
@@ -232,8 +233,8 @@ pub async fn require_all_renewed(master: &Master, run: &Run, days: u32) -> Resul
     }
 }
 
-/// Whether the component presents the certificate that is in its file. The inner error is that it
-/// could not be asked. A controller-manager or scheduler serves a self-signed one.
+/// Checks that the component serves the certificate in its file. The inner error means that it
+/// could not be reached. A controller-manager or scheduler with no file serves a self-signed one.
 async fn prove_served(node: &Node, component: Component) -> Result<Result<(), String>, Fault> {
     let flags = node.live.flags(component);
     let (flag, url) = match (component, node.member()) {

@@ -16,7 +16,7 @@ use crate::plan::SideEdit;
 use crate::ports::{Env, Fs};
 use crate::protocol::run::event::{Direction, Fault};
 
-/// A container of a static pod that is none of the control plane's.
+/// A container in a static pod that is not a control-plane component.
 struct Reader<'a> {
     env: Env,
     pod: &'a Pod,
@@ -44,7 +44,8 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// Of those among `files` that the container mounts. It is the inode's time, which a rollback moves too.
+/// The latest write to any of `files` that the container mounts. It uses the inode's ctime, which
+/// a rollback also updates.
 fn last_written(
     fs: &dyn Fs,
     pod: &Pod,
@@ -54,11 +55,12 @@ fn last_written(
     let mounted = container.mounts.iter().filter_map(|it| pod.host_path(container, &it.mount_path));
     let mounted: Vec<_> = mounted.filter_map(|path| side::resolve(fs, &path).ok()).collect();
     let written = |path: &Path| Some(fs.metadata(path).ok()?.changed);
-    let seen = files.iter().filter(|file| mounted.iter().any(|mount| file.path.starts_with(mount)));
-    seen.filter_map(|file| written(&file.path)).max()
+    let visible =
+        files.iter().filter(|file| mounted.iter().any(|mount| file.path.starts_with(mount)));
+    visible.filter_map(|file| written(&file.path)).max()
 }
 
-/// Those that are not known to be down.
+/// The static-pod containers outside the control plane, except those known to be down.
 pub async fn other_containers(executor: &Executor<'_>) -> BTreeSet<String> {
     let (live, mut names) =
         (Manifests::live(executor.master.env.fs, executor.profile()), BTreeSet::new());
@@ -68,7 +70,8 @@ pub async fn other_containers(executor: &Executor<'_>) -> BTreeSet<String> {
     names
 }
 
-/// It goes by what is older than its files, so it can be repeated, and serves a rollback too.
+/// Restarts only containers that are older than the files they mount, so it is safe to repeat and
+/// also works for a rollback.
 pub async fn restart_other_readers(executor: &Executor<'_>, run: &Run) -> Result<(), Fault> {
     let (live, mut files) =
         (Manifests::live(executor.master.env.fs, executor.profile()), run.done()?.side);
@@ -81,8 +84,8 @@ pub async fn restart_other_readers(executor: &Executor<'_>, run: &Run) -> Result
             continue;
         };
         let restarted = restart_if_older(executor, &reader, written, ran.contains(&reader.name()));
-        let blame = |why| format!("{} mounts a renewed file, and {why}", reader.pod.name);
-        match (restarted.await.map_err(blame), run.state.direction) {
+        let explain = |why| format!("{} mounts a renewed file, and {why}", reader.pod.name);
+        match (restarted.await.map_err(explain), run.state.direction) {
             (Err(reason), Direction::Forward) => return Err(broke(reason)),
             (Err(reason), Direction::Undo) => executor.log.note(&reason),
             (Ok(()), _) => {}

@@ -1,5 +1,5 @@
-//! Clear copies that outlive a rewrite: in etcd's history, in the free pages of its database, which
-//! every later snapshot would copy, and in quorate's snapshots.
+//! Removing the plaintext copies that remain after re-encryption: in etcd's history, in the free
+//! pages of its database, which every later snapshot would copy, and in quorate's snapshots.
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -27,16 +27,16 @@ const LONGEST_HEAD: usize = 1024;
 
 pub struct Cleanup<'a> {
     pub master: &'a Master,
-    /// The etcd prefixes under which nothing may be in clear.
+    /// The etcd prefixes under which every value must be encrypted.
     pub folders: Vec<String>,
-    /// Who waits in the queue for the lock. Its `run` also names the new snapshot.
+    /// The identity used in the lock queue. Its `run` also names the new snapshot.
     pub who: Claimant,
     pub lock_wait: Duration,
     pub options: RunOptions,
 }
 
 impl Cleanup<'_> {
-    /// Whether there was anything to remove. Each master sees to its own member, if it has one.
+    /// Returns whether it found plaintext. A master that runs a member cleans only that one.
     pub async fn run(&self) -> Result<bool, String> {
         let etcd = self.master.etcd().await.map_err(|error| cause::chain(&error))?;
         let mut members = etcd.members();
@@ -48,9 +48,10 @@ impl Cleanup<'_> {
             found = found || self.holds_clear(&etcd, member).await?;
         }
         if found {
-            let turn = self.await_local_lock(&etcd).await.map_err(|error| cause::chain(&error))?;
+            let presence =
+                self.await_local_lock(&etcd).await.map_err(|error| cause::chain(&error))?;
             let removed = self.remove(&etcd, &members).await;
-            turn.withdraw().await;
+            presence.withdraw().await;
             removed?;
         }
         Ok(found)
@@ -63,18 +64,18 @@ impl Cleanup<'_> {
                 etcd.compact(member, etcd.status(member).await?.revision).await?;
                 etcd.defragment(member).await?;
                 if self.holds_clear(etcd, member).await? {
-                    return Err(format!("{} still holds values in clear", member.label()));
+                    return Err(format!("{} still holds unencrypted values", member.label()));
                 }
             }
         }
         self.replace_snapshots().await?;
         match self.clear_snapshots().await?.first() {
-            Some(path) => Err(format!("{} still holds values in clear", path.display())),
+            Some(path) => Err(format!("{} still holds unencrypted values", path.display())),
             None => Ok(()),
         }
     }
 
-    /// The old ones go only once the new one is verified.
+    /// The old snapshots are deleted only after the new one is verified.
     async fn replace_snapshots(&self) -> Result<(), String> {
         let (outdated, store) = (self.clear_snapshots().await?, &self.master.store);
         let Some(newest) = outdated.first() else { return Ok(()) };
@@ -86,7 +87,7 @@ impl Cleanup<'_> {
         if room.blocks() {
             let clear = crate::list(outdated.iter().map(|path| path.display()));
             return Err(format!(
-                "{}\nMake room, or delete what holds clear values: {clear}",
+                "{}\nFree disk space, or delete the snapshots that hold unencrypted values: {clear}",
                 room.summary
             ));
         }
@@ -100,8 +101,8 @@ impl Cleanup<'_> {
         outdated.iter().filter(|old| **old != path).try_for_each(remove)
     }
 
-    /// A member serves nothing while it is defragmented. The head of the queue keeps every run and
-    /// every other master out, and unlike the lock it is given up if this agent dies.
+    /// Waits to be first in the lock queue, since a member cannot serve while it is defragmented.
+    /// That blocks every run and every other master and, unlike the lock, ends if this agent dies.
     async fn await_local_lock(&self, etcd: &Etcd) -> Result<Presence, Error> {
         let (state_store, began) = (self.master.state_store().await?, Instant::now());
         let run = format!("{}-{}", self.who.run, self.who.node);
@@ -162,7 +163,7 @@ impl Cleanup<'_> {
     }
 }
 
-/// Looks through the raw bytes of a database, live or not, for a clear value under some prefixes.
+/// Scans a database's raw bytes, free pages included, for a plaintext value under some prefixes.
 struct Search<'a> {
     folders: &'a [String],
     tail: Vec<u8>,
@@ -212,7 +213,7 @@ mod tests {
     use crate::ports::etcd::wire::KeyValue;
 
     #[test]
-    fn only_a_clear_value_under_the_prefix_is_found_however_the_bytes_arrive() {
+    fn only_plaintext_under_the_prefix_is_found_whatever_the_chunk_size() {
         let folders = ["/registry/secrets/".to_owned()];
         for (key, value, clear) in [
             ("/registry/secrets/default/a", &b"k8s\0\n\x0c"[..], true),

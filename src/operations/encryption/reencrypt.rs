@@ -1,5 +1,5 @@
-//! Rewriting stored objects with the key that writes now. It goes by what etcd holds, so it can be
-//! cut short and repeated, and what it finds last is the proof.
+//! Rewriting stored objects with the current write key. The work is found by reading etcd, so it
+//! can be interrupted and repeated, and a final scan that finds nothing proves that it is done.
 
 use std::time::Duration;
 
@@ -17,14 +17,14 @@ use crate::plan::mask::mask;
 const WORKERS: usize = 4;
 const MOST_NAMED: usize = 8;
 
-/// The part of the objects that this master takes first, so that the masters work side by side.
+/// The objects that this master rewrites first, so that the masters work in parallel.
 #[derive(Clone, Copy)]
 pub struct Share {
     pub index: usize,
     pub of: usize,
 }
 
-/// What one reading of etcd found under other keys.
+/// The objects that one scan of etcd found not to be encrypted with the write key.
 #[derive(Default)]
 struct Sweep {
     found: usize,
@@ -32,7 +32,7 @@ struct Sweep {
     named: Vec<String>,
 }
 
-/// This apiserver's configuration, once every other is known to write these resources alike.
+/// Returns this apiserver's configuration once all apiservers use the same write keys.
 pub async fn common_config(master: &Master, resources: &[Resource]) -> Result<Config, String> {
     let began = Instant::now();
     loop {
@@ -50,19 +50,21 @@ async fn writers_agree(master: &Master, resources: &[Resource]) -> Result<Config
     let state_store = master.state_store().await.map_err(|error| cause::chain(&error))?;
     let apiservers = Apiservers::find(&node, &state_store).await?;
     let Loaded::Known(own) = apiservers.own().await else {
-        return Err("the apiserver here does not run with its encryption file; restart it".into());
+        return Err(
+            "the apiserver here has not loaded its current encryption file; restart it".into()
+        );
     };
     for peer in apiservers.peers().await {
         let name = &peer.name;
         let theirs = peer.config.map_err(|why| format!("the keys of {name} are unknown: {why}"))?;
         if let Some(resource) = resources.iter().find(|it| theirs.writer(it) != own.writer(it)) {
-            return Err(format!("{name} writes {resource} with another key than this master"));
+            return Err(format!("{name} and this master encrypt {resource} with different keys"));
         }
     }
     Ok(own)
 }
 
-/// Whether there was anything to rewrite. The error names the objects that are left.
+/// Returns whether there was anything to rewrite. The error names the objects that are left.
 pub async fn rewrite(
     (storage, api): (&Storage, &Api),
     config: &Config,
@@ -76,7 +78,7 @@ pub async fn rewrite(
     if sweep(share).await?.found == 0 {
         return Ok(false);
     }
-    // Another master may have stopped short, and a write may fail once.
+    // Another master may not have finished, and a write may fail once.
     let (whole, mut left) = (Share { index: 0, of: 1 }, Sweep::default());
     for _ in 0..3 {
         left = sweep(whole).await?;
@@ -86,7 +88,7 @@ pub async fn rewrite(
     }
     Err(format!(
         "{} of {resource} could not be rewritten with {}\n\
-         Let them be updated, or delete them, and go on with the rollout.\n{}",
+         Fix what blocks updates to these objects, or delete them, then continue the rollout.\n{}",
         left.found,
         config.writer(resource).prefix,
         left.named.join("\n")
@@ -112,7 +114,9 @@ async fn sweep(
             sweep.found += names.len();
             let rewrite = async |name: &String| {
                 let outcome = api.rewrite(&object_path(&base, resource, name)).await;
-                let why = outcome.err().map_or("it is stored as before".into(), chain);
+                let why = outcome
+                    .err()
+                    .map_or("the update succeeded, but it was not re-encrypted".into(), chain);
                 let why: String = mask(&why).replace('\n', " ").chars().take(200).collect();
                 format!("{name}: {why}")
             };

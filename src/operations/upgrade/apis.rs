@@ -9,7 +9,7 @@ use crate::change::parse_version;
 use crate::observe::master::Master;
 use crate::observe::masters;
 
-/// Each apiserver knows only of the requests that it has had since its start.
+/// Each apiserver knows only of the requests that it has served since it started.
 pub(super) async fn ask(master: &Master, target: &Version, check: &mut UpgradeCheck) {
     let node = master.node().await;
     let peers = masters::find(&node).await.unwrap_or_default().peers;
@@ -29,7 +29,7 @@ pub(super) async fn ask(master: &Master, target: &Version, check: &mut UpgradeCh
         check.find(
             Kind::Api,
             None,
-            format!("{api}, and clients have asked {} for it", crate::list(nodes)),
+            format!("{api}, and clients have requested it from {}", crate::list(nodes)),
             None,
         );
     }

@@ -13,8 +13,8 @@ use crate::plan::desired::{edited, final_edits};
 use crate::plan::difference::settings_of;
 
 impl Upgrade<'_> {
-    /// Each setting that the component will get, with its values. kubeadm's own are left out,
-    /// since the new kubeadm gives others.
+    /// Each setting that the component will get, with its values. kubeadm's default flags are left
+    /// out, since the new kubeadm has its own defaults.
     pub(super) fn future_settings(&self, component: Component) -> IndexMap<Setting, Vec<String>> {
         let Ok(source) = self.facts.source(component) else { return IndexMap::new() };
         let read =
@@ -30,8 +30,9 @@ impl Upgrade<'_> {
                     .collect()
             }
         };
-        let then = Facts { version: Ok(self.target.clone()), ..self.facts.clone() };
-        let mut edits = final_edits(self.changes.iter().filter(|it| it.change.persists()), &then);
+        let upgraded = Facts { version: Ok(self.target.clone()), ..self.facts.clone() };
+        let mut edits =
+            final_edits(self.changes.iter().filter(|it| it.change.persists()), &upgraded);
         edits.retain(|(_, edit)| edit.component == component);
         let pod = edits
             .iter()
@@ -67,11 +68,12 @@ pub fn arguments(setting: &Setting, values: &[String]) -> Vec<String> {
 
 pub(super) async fn ask(upgrade: &Upgrade<'_>, binary: &NewBinary, check: &mut UpgradeCheck) {
     let (component, mut settings) = (binary.component, upgrade.future_settings(binary.component));
-    let open = settings.extract_if(.., |_, values| values.iter().any(|it| has_placeholder(it)));
-    let open = crate::list(open.map(|(setting, _)| setting));
+    let unresolved =
+        settings.extract_if(.., |_, values| values.iter().any(|it| has_placeholder(it)));
+    let unresolved = crate::list(unresolved.map(|(setting, _)| setting));
     check.unasked.extend(
-        (!open.is_empty())
-            .then(|| format!("{open} of {component}: placeholders stand for the values")),
+        (!unresolved.is_empty())
+            .then(|| format!("{unresolved} of {component}: the values contain placeholders")),
     );
     match rejected(binary, &settings).await {
         Ok(rejected) => {
@@ -100,7 +102,8 @@ pub(super) fn reject(
         true;
 }
 
-/// Each with the binary's complaint. It stops at the first, so after one they are asked singly.
+/// The settings that the binary rejects, each with its error. A binary stops at the first error,
+/// so after a failure each setting is tried alone.
 pub(super) async fn rejected(
     binary: &NewBinary,
     settings: &IndexMap<Setting, Vec<String>>,
@@ -118,7 +121,9 @@ pub(super) async fn rejected(
             );
         }
         if rejected.is_empty() {
-            return Err(format!("it takes each alone, and not all together: {of_all}"));
+            return Err(format!(
+                "the binary accepts each alone, but rejects them together: {of_all}"
+            ));
         }
     }
     // The apiserver looks its plugins up only after it has handled --version.
@@ -135,7 +140,7 @@ pub(super) async fn rejected(
     Ok(rejected)
 }
 
-/// Without the head of the log line.
+/// The error message in a binary's output, without the log line's prefix.
 pub fn complaint_in(output: &str) -> String {
     let line = logs::complaint(&Vec::from_iter(output.lines())).unwrap_or_default();
     let said = line.split_once(" err=\"").map_or(&*line, |(_, rest)| rest.trim_end_matches('"'));

@@ -1,6 +1,6 @@
-//! Asking a new binary what it reads only after `--version`: the versions of its configuration
-//! files, and `--runtime-config`. It is started with no network, on a stand-in for each file that
-//! has the real one's `apiVersion` and `kind` and nothing of its content.
+//! Checking what `--version` does not make a new binary validate: the versions of its
+//! configuration files, and `--runtime-config`. The binary is started with no network. Each file is
+//! replaced by a stub that has only the real one's `apiVersion` and `kind`.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -70,11 +70,11 @@ pub(super) async fn ask(upgrade: &Upgrade<'_>, binary: &NewBinary, check: &mut U
                 file(upgrade, binary, &setting, path, check).await
             }
             (Setting::Key { .. }, _) => {
-                let said =
+                let output =
                     async { Trial::new(binary)?.run(&arguments(&setting, &values)).await }.await;
-                said.map(|said| {
-                    if UNKNOWN_API.iter().any(|words| said.contains(words)) {
-                        reject(upgrade, check, component, &setting, &said);
+                output.map(|output| {
+                    if UNKNOWN_API.iter().any(|words| output.contains(words)) {
+                        reject(upgrade, check, component, &setting, &output);
                     }
                 })
             }
@@ -95,7 +95,7 @@ async fn file(
 ) -> Result<(), String> {
     let (component, flag) = (binary.component, setting.flag().unwrap_or_default());
     let on_host = on_host(upgrade, component, path);
-    let on_host = on_host.ok_or(format!("{path} is on no mount from the host"))?;
+    let on_host = on_host.ok_or(format!("{path} is not mounted from the host"))?;
     let text = files::read(upgrade.env.fs, &on_host).map_err(|error| cause::chain(&error))?;
     let real: Value =
         yaml::read(&text).map_err(|_| format!("{} is not one YAML document", on_host.display()))?;
@@ -104,14 +104,13 @@ async fn file(
 
     let trial = Trial::new(binary)?;
     let is_refused = async |version: &str| {
-        let mut stand_in = json!({"apiVersion": version, "kind": kind});
+        let mut stub = json!({"apiVersion": version, "kind": kind});
         if flag == ADMISSION {
-            stand_in["plugins"] =
-                json!([{"name": "ResourceQuota", "path": format!("{MOUNT}/none")}]);
+            stub["plugins"] = json!([{"name": "ResourceQuota", "path": format!("{MOUNT}/none")}]);
         }
-        trial.write("file.yaml", &stand_in.to_string())?;
-        let said = trial.run(&[format!("--{flag}={MOUNT}/file.yaml")]).await?;
-        Ok::<_, String>(UNKNOWN_VERSION.iter().any(|words| said.contains(words)))
+        trial.write("file.yaml", &stub.to_string())?;
+        let output = trial.run(&[format!("--{flag}={MOUNT}/file.yaml")]).await?;
+        Ok::<_, String>(UNKNOWN_VERSION.iter().any(|words| output.contains(words)))
     };
     if is_refused(version).await? {
         let change = upgrade.changes.iter().rfind(|it| it.footprint.file(&on_host).is_some());
@@ -125,12 +124,12 @@ async fn file(
             summary,
             change.or(upgrade.change_of(component, setting)),
         );
-    // Its silence means something only if it does object to a version that there has never been.
+    // The lack of an error proves something only if the binary does reject a made-up version.
     } else if !is_refused(&format!("{version}0")).await? {
         return Err("the binary stopped before it had read that file".into());
     }
     if flag == ADMISSION {
-        return Err("the files of single plugins are read only by a running apiserver".into());
+        return Err("each plugin's own configuration is read only by a running apiserver".into());
     }
     Ok(())
 }
@@ -152,7 +151,7 @@ impl<'a> Trial<'a> {
             .map_err(|error| cause::chain(&error))
     }
 
-    /// The binary's last words.
+    /// Returns the error that the binary exits with.
     async fn run(&self, own: &[String]) -> Result<String, String> {
         let common = match self.binary.component {
             // It reads the admission file last, so a missing one ends it before it waits for etcd.
@@ -169,7 +168,7 @@ impl<'a> Trial<'a> {
     }
 }
 
-/// Both halves in PEM. An apiserver does not start without a key for tokens.
+/// A private and a public key in PEM. An apiserver does not start without a token signing key.
 fn throwaway_key() -> Option<String> {
     let (algorithm, random) = (&ECDSA_P256_SHA256_ASN1_SIGNING, SystemRandom::new());
     let private = EcdsaKeyPair::generate_pkcs8(algorithm, &random).ok()?;

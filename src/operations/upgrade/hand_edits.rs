@@ -1,4 +1,4 @@
-//! What the manifests have that no change decides, and that kubeadm would not write again.
+//! Finding hand edits: settings in the manifests that come from neither a change nor kubeadm.
 
 use super::arguments::rejected;
 use super::{Kind, NewBinary, Upgrade, UpgradeCheck, kubeadm};
@@ -16,8 +16,9 @@ pub(super) async fn find(
     check: &mut UpgradeCheck,
 ) {
     let asked = async {
-        let configuration =
-            upgrade.configuration.ok_or("only kubeadm can be asked what it would write")?;
+        let configuration = upgrade
+            .configuration
+            .ok_or("they can be detected only where kubeadm generates the manifests")?;
         let version = kubeadm::version(master.env.exec).await?;
         let pods =
             kubeadm::control_plane(master.env.exec, upgrade.running, &master.profile().kubeconfig)
@@ -65,7 +66,9 @@ pub(super) async fn find(
                     !is_unasked && copy_setting(check.edit(component), &setting, model, &peers);
                 let advice = match (is_in_fix, is_unasked) {
                     (true, _) => "",
-                    (_, true) => "; it is not in the fix, since the new binary was not asked",
+                    (_, true) => {
+                        "; it is not in the fix, since it could not be checked against the new binary"
+                    }
                     _ => "; declare it in a change to keep it",
                 };
                 let summary = format!(
@@ -74,8 +77,8 @@ pub(super) async fn find(
                 check.find(Kind::HandEdit, Some(component), summary, None).is_in_fix = is_in_fix;
             } else if is_there || is_same_kubeadm {
                 check.unasked.push(format!(
-                    "whether {setting} of {component} is a hand edit or an older kubeadm's doing: the \
-                     kubeadm here would write it otherwise"
+                    "whether {setting} of {component} is a hand edit or comes from an older \
+                     kubeadm: the installed kubeadm would write it differently"
                 ));
             }
         }
@@ -88,7 +91,7 @@ fn may_be_older_kubeadms(component: Component, setting: &Setting, is_there: bool
         && (!is_there || matches!(setting.field(), Some(Field::Image | Field::Probe(_))))
 }
 
-/// To keep such an edit would be what stands in the way.
+/// Whether the new binary rejects this flag, so that keeping the edit would break the upgrade.
 async fn is_gone(
     binaries: &[NewBinary],
     component: Component,

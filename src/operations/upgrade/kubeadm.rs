@@ -26,7 +26,7 @@ pub async fn version(exec: &dyn Exec) -> Result<Option<Version>, String> {
     Ok(parse_version(&output(exec, kubeadm(&["version", "-o", "short"])).await?))
 }
 
-/// All but etcd's.
+/// The pods that kubeadm would write, except etcd's.
 pub async fn control_plane(
     exec: &dyn Exec,
     running: &Version,
@@ -50,7 +50,7 @@ pub async fn etcd(env: Env, configuration: &Configuration, facts: &Facts) -> Res
         "apiVersion": configuration.0["apiVersion"],
         "kind": "InitConfiguration",
         "localAPIEndpoint": {"advertiseAddress": endpoint.ip()},
-        // With none named, kubeadm would look for one, and refuse a host that has two.
+        // With no CRI socket named, kubeadm would detect one, and refuse a host that has two.
         "nodeRegistration": {"name": name, "criSocket": "unix:///unused"},
     });
     let folder = ScratchFolder::new(env)?;
@@ -64,7 +64,7 @@ pub async fn etcd(env: Env, configuration: &Configuration, facts: &Facts) -> Res
     Pod::parse(&printed_file(&said)).map_err(|_| "kubeadm's dry run printed no manifest".into())
 }
 
-/// From a diff whose context is the whole of each file.
+/// Rebuilds the new manifests from a diff whose context covers each whole file.
 fn new_manifests(diff: &str) -> Vec<String> {
     let manifest = |part: &str| {
         let lines = part.split_inclusive('\n').skip(1).take_while(|line| !line.starts_with("--- "));
@@ -73,7 +73,7 @@ fn new_manifests(diff: &str) -> Vec<String> {
     diff.split("\n+++ new manifest\n").skip(1).map(manifest).collect()
 }
 
-/// Older versions indent it by a tab.
+/// The file that a dry run prints. Older versions of kubeadm indent it by a tab.
 fn printed_file(dry_run: &str) -> String {
     let lines = dry_run.split_inclusive('\n').skip_while(|it| !it.ends_with("with content:\n"));
     lines.skip(1).map(|line| line.trim_start_matches('\t')).collect()

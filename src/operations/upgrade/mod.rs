@@ -1,4 +1,4 @@
-//! What stands in the way of an upgrade of Kubernetes. The new binaries are asked, so there is no
+//! Finding what would break a Kubernetes upgrade. The new binaries are run, so there is no
 //! table of removals here to go stale.
 
 mod apis;
@@ -45,7 +45,7 @@ pub struct Finding {
     pub summary: String,
     /// The change that brought it in.
     pub change: Option<String>,
-    /// Whether the change that the check prints clears it.
+    /// Whether the change that the check suggests fixes this finding.
     #[serde(rename = "inFix")]
     pub is_in_fix: bool,
 }
@@ -53,9 +53,9 @@ pub struct Finding {
 #[derive(Default)]
 pub struct UpgradeCheck {
     pub findings: Vec<Finding>,
-    /// What could not be asked, and why.
+    /// What could not be checked, and why.
     pub unasked: Vec<String>,
-    /// A binary that the upgrade brings could not be asked at all.
+    /// One of the new binaries could not be checked at all.
     pub is_incomplete: bool,
     pub notes: Vec<String>,
     pub in_force: Vec<DesiredChange>,
@@ -69,7 +69,7 @@ struct Upgrade<'a> {
     running: &'a Version,
     target: &'a Version,
     changes: &'a [DesiredChange],
-    /// What kubeadm will make the manifests from, if it does.
+    /// The configuration that kubeadm will generate the manifests from, if it generates them.
     configuration: Option<&'a Configuration>,
 }
 
@@ -80,7 +80,7 @@ struct NewBinary {
     image: String,
 }
 
-/// It pulls the new images, and changes nothing else.
+/// Pulls the new images, and changes nothing else.
 pub async fn check(
     master: &Master,
     target: &Version,
@@ -132,7 +132,7 @@ pub async fn check(
 }
 
 impl Upgrade<'_> {
-    /// `None` where the image stays the same.
+    /// Returns `None` if the image stays the same.
     async fn binary(
         &self,
         master: &Master,
@@ -156,12 +156,13 @@ impl Upgrade<'_> {
             })?;
         }
         let binary = NewBinary { env: self.env, component, image };
-        let said = binary.run(&["--version".into()], None).await?;
-        match said.accepted
-            && (component == Component::Etcd || said.output.contains(&format!("v{}", self.target)))
+        let answer = binary.run(&["--version".into()], None).await?;
+        match answer.accepted
+            && (component == Component::Etcd
+                || answer.output.contains(&format!("v{}", self.target)))
         {
             true => Ok(Some(binary)),
-            false => Err(format!("{} does not say that it is {}", binary.image, self.target)),
+            false => Err(format!("{} does not report version {}", binary.image, self.target)),
         }
     }
 
@@ -185,7 +186,7 @@ impl Upgrade<'_> {
         check: &mut UpgradeCheck,
     ) -> Result<(), Fault> {
         if config.is_needed() {
-            let summary = "kubeadm-config is not as the changes want it; run `quorate sync`";
+            let summary = "kubeadm-config does not match the changes in force; run `quorate sync`";
             check.find(Kind::KubeadmConfig, None, summary.into(), None);
         }
         let (lasting, ending): (Vec<_>, Vec<_>) = (self.changes.iter())
@@ -199,13 +200,18 @@ impl Upgrade<'_> {
             Export::new(lasting, self.facts).map_err(|error| proposal::refused(&error))?;
         export.leave_out_shared(&config.shared);
         let images = export.leave_out_images();
-        check
-            .notes
-            .extend(images.iter().map(|what| format!("{what} is replaced, and not put back")));
+        check.notes.extend(
+            images
+                .iter()
+                .map(|what| format!("{what} is replaced by the upgrade, and will not be restored")),
+        );
         if let rest @ [_, ..] = &export.leave_out(|_, _, _| true)[..] {
             let patches = master.profile().installer.patches.iter();
             let patches = patches.map(|it| {
-                format!("; with `--patches {}`, kubeadm keeps what a patch can", it.display())
+                format!(
+                    "; with `--patches {}`, kubeadm keeps those that a patch can express",
+                    it.display()
+                )
             });
             check.notes.push(format!(
                 "the agent puts back {} after the upgrade{}",
@@ -227,7 +233,7 @@ impl NewBinary {
     }
 }
 
-/// A private directory that goes when this is dropped.
+/// A private directory that is deleted on drop.
 struct ScratchFolder {
     fs: &'static dyn Fs,
     path: PathBuf,
@@ -273,7 +279,7 @@ impl UpgradeCheck {
         self.edits.entry(component).or_insert_with(|| EditFile::new(component))
     }
 
-    /// The change that clears the way, as far as one can.
+    /// A change that fixes every finding that a change can fix.
     pub fn fix(&self, name: String) -> Option<Change> {
         let edits = self.edits.values().filter(|edit| **edit != EditFile::new(edit.component));
         ChangeFile { name, edits: edits.cloned().collect(), ..ChangeFile::default() }
@@ -285,7 +291,7 @@ impl UpgradeCheck {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn a_registrys_port_is_no_tag() {
+    fn a_registry_port_is_not_mistaken_for_a_tag() {
         for image in ["r:5000/api", "r:5000/api:v1.33.4", "r:5000/api:v1@sha256:ab"] {
             assert_eq!(super::repository(image), "r:5000/api");
         }
