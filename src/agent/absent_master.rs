@@ -1,5 +1,5 @@
-//! Ending a rollout's wait for a master whose agent stays away. Every agent times this by its own
-//! clock, so clocks need not agree.
+//! Stops a rollout from waiting forever for a master whose agent is down. Every agent times the
+//! absence by its own clock, so clocks need not agree.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -23,7 +23,7 @@ pub(super) async fn keep(agent: &Agent) {
             && length >= master.settings.timeouts.verify
         {
             let limit = master.settings.timeouts.verify;
-            // If etcd does not take it, the next look tries again.
+            // If the write fails, the next poll tries again.
             let _ = amend(agent, &master, &rollout, |rollout, cluster_state| {
                 if !cluster_state.has_agent(&node) {
                     rollout.give_up_on(&node, limit);
@@ -41,15 +41,16 @@ struct Absence {
     length: Duration,
 }
 
-/// By master, since when the rollout has missed its agent.
+/// For each master, when the rollout began to wait for its absent agent.
 #[derive(Default)]
 struct Absences(BTreeMap<String, Instant>);
 
 impl Absences {
-    /// The longest absence that holds the rollout up. While etcd is silent, nobody counts as absent.
+    /// The longest absence that blocks the rollout. While etcd is unreachable, no agent counts as
+    /// absent.
     fn observe(&mut self, cluster_state: Option<&ClusterState>, now: Instant) -> Option<Absence> {
         let Some((cluster_state, rollout)) =
-            cluster_state.and_then(|b| Some((b, b.rollouts.active()?)))
+            cluster_state.and_then(|state| Some((state, state.rollouts.active()?)))
         else {
             self.0.clear();
             return None;
@@ -87,13 +88,13 @@ mod tests {
         cluster_state
     }
 
-    /// One board a second, and how long the last look finds m2 to have been missed.
+    /// Observes one cluster state per second, and returns how long m2 has been absent at the end.
     fn missed_for(cluster_states: &[Option<&ClusterState>]) -> Option<u64> {
         let (mut absences, start) = (Absences::default(), Instant::now());
-        let looks = (0..).zip(cluster_states).map(|(second, cluster_state)| {
+        let observations = (0..).zip(cluster_states).map(|(second, cluster_state)| {
             absences.observe(*cluster_state, start + Duration::from_secs(second))
         });
-        looks.collect::<Vec<_>>().pop()?.map(|absence| absence.length.as_secs())
+        observations.collect::<Vec<_>>().pop()?.map(|absence| absence.length.as_secs())
     }
 
     #[test]

@@ -1,4 +1,5 @@
-//! What holds the agent back from beginning a change: windows, and the operator's own command.
+//! Checks whether the agent may begin a change: the maintenance windows, and the operator's
+//! `blocker` command.
 
 use serde_json::json;
 
@@ -7,9 +8,10 @@ use super::hook::call;
 use crate::list;
 use crate::profile::window::Window;
 
-/// `windows` are a rollout's own. One of them and one of the host's must be open.
+/// `windows` are the rollout's. If the rollout and the host both have windows, one of each must be
+/// open.
 pub(super) async fn check(agent: &Agent, windows: &[Window], change: &str) -> Result<(), String> {
-    // A freeze may be the configuration of a moment ago.
+    // Reload the configuration, since a change freeze may have just been added to it.
     let master = agent.master().map_err(|fault| fault.message)?;
     let settings = &master.settings.agent;
     for windows in [windows, settings.windows.as_deref().unwrap_or_default()] {

@@ -13,10 +13,10 @@ use crate::ports::Network;
 
 pub struct Client(Channel);
 
-/// What came of following a run.
+/// The result of following a run.
 pub enum Heard {
     Nothing,
-    /// The agent ended in the middle of it.
+    /// The agent exited in the middle of the run.
     Silence,
     Result(Result<Ending, RunError>),
 }
@@ -34,12 +34,12 @@ impl Client {
     pub async fn order(
         self,
         config_dir: &Path,
-        order: ExecutionRequest,
+        request: ExecutionRequest,
         reporter: &dyn Reporter,
         cancelled: Receiver<bool>,
     ) -> Heard {
         let config_dir = std::path::absolute(config_dir).unwrap_or_else(|_| config_dir.into());
-        self.ask(Request::Execute { config_dir, order: order.into() }, reporter, cancelled).await
+        self.ask(Request::Execute { config_dir, order: request.into() }, reporter, cancelled).await
     }
 
     pub async fn follow(self, reporter: &dyn Reporter) -> Heard {
@@ -52,23 +52,23 @@ impl Client {
         reporter: &dyn Reporter,
         mut cancelled: Receiver<bool>,
     ) -> Heard {
-        let (mut heard, mut called_off) = (Heard::Nothing, false);
+        let (mut result_so_far, mut cancel_sent) = (Heard::Nothing, false);
         if self.0.send(&request).await.is_none() {
-            return heard;
+            return result_so_far;
         }
         loop {
             let line = tokio::select! {
                 biased;
                 line = self.0.next() => line,
-                true = async { cancelled.wait_for(|cancelled| *cancelled).await.is_ok() }, if !called_off => {
-                    called_off = true;
+                true = async { cancelled.wait_for(|cancelled| *cancelled).await.is_ok() }, if !cancel_sent => {
+                    cancel_sent = true;
                     let _ = self.0.send(&Request::Cancel).await;
                     continue;
                 }
             };
             match line {
-                None => return heard,
-                Some(Line::Opened) => heard = Heard::Silence,
+                None => return result_so_far,
+                Some(Line::Opened) => result_so_far = Heard::Silence,
                 Some(Line::Begin(label)) => reporter.begin(&label),
                 Some(Line::Detail(text)) => reporter.detail(&text),
                 Some(Line::Note(text)) => reporter.note(&text),

@@ -1,4 +1,5 @@
-//! Keeping the record of the apiserver's keys true, after restarts that quorate did not make.
+//! Republishes which encryption keys the apiserver has loaded, since it may be restarted without
+//! quorate.
 
 use std::time::Duration;
 

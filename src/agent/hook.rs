@@ -9,7 +9,7 @@ use crate::ports::Exec;
 
 const DEADLINE: Duration = Duration::from_secs(30);
 
-/// The error has the first line of what the command printed.
+/// The error quotes the first line of the command's output.
 pub async fn call(exec: &dyn Exec, argv: &[String], input: &Value) -> Result<(), String> {
     let (program, args) = argv.split_first().ok_or("the command is empty")?;
     let (mut command, input) = (std::process::Command::new(program), format!("{input}\n"));

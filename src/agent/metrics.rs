@@ -39,30 +39,33 @@ const JOB_GAUGES: [(&str, &str, Sample); 8] = [
             1,
         ))
     }),
-    ("job_state", "How the job stands", |job| Some((vec![("state", job.state.into())], 1))),
-    ("job_last_result", "How it last ended", |job| {
+    ("job_state", "The job's current state", |job| Some((vec![("state", job.state.into())], 1))),
+    ("job_last_result", "The result of the job's last attempt", |job| {
         Some((vec![("result", crate::word(job.last.as_ref()?.result))], 1))
     }),
-    ("job_last_start_timestamp_seconds", "When it last began", |job| {
+    ("job_last_start_timestamp_seconds", "When the job last started", |job| {
         Some((vec![], job.last_start?.as_second()))
     }),
-    ("job_last_finish_timestamp_seconds", "When it last ended", |job| {
+    ("job_last_finish_timestamp_seconds", "When the job last finished", |job| {
         Some((vec![], job.last.as_ref()?.finished.as_second()))
     }),
-    ("job_next_timestamp_seconds", "Its next firing", |job| Some((vec![], job.next?.as_second()))),
-    ("job_missed_firings", "Its firings that were not run", |job| {
+    ("job_next_timestamp_seconds", "When the job is next scheduled", |job| {
+        Some((vec![], job.next?.as_second()))
+    }),
+    ("job_missed_firings", "How many of the job's firings were not run", |job| {
         Some((vec![], job.missed as i64))
     }),
-    ("job_failures", "Its failures in a row", |job| Some((vec![], job.failures.into()))),
+    ("job_failures", "The job's consecutive failures", |job| Some((vec![], job.failures.into()))),
 ];
 
-/// Follows the configuration. A port that is taken is tried again, and stops nothing else.
+/// Exports metrics as the current configuration says. A port that is in use is retried, and does
+/// not stop the rest of the agent.
 pub(super) async fn keep(agent: &Rc<Agent>) {
-    let (mut server, mut complaints): (Option<(SocketAddr, JoinHandle<()>)>, _) =
+    let (mut server, mut logged_errors): (Option<(SocketAddr, JoinHandle<()>)>, _) =
         (None, Vec::new());
     loop {
         let settings = agent.master().map(|master| master.settings.agent).unwrap_or_default();
-        let (address, mut troubles) = (settings.metrics_address(), Vec::new());
+        let (address, mut errors) = (settings.metrics_address(), Vec::new());
         if let Some((_, old)) = server.take_if(|(bound, _)| Some(*bound) != address) {
             old.abort();
         }
@@ -71,22 +74,22 @@ pub(super) async fn keep(agent: &Rc<Agent>) {
                 Ok(listener) => {
                     server = Some((address, spawn_local(serve(agent.clone(), listener))))
                 }
-                Err(error) => troubles.push(format!("cannot serve metrics on {address}: {error}")),
+                Err(error) => errors.push(format!("cannot serve metrics on {address}: {error}")),
             }
         }
         if let Some(path) = &settings.metrics_file {
             let text = render(&agent.status.borrow(), agent.env.now());
-            troubles.extend(
+            errors.extend(
                 files::create(agent.env.fs, path, text, 0o644)
                     .err()
                     .map(|error| cause::chain(&error)),
             );
         }
-        troubles
+        errors
             .iter()
-            .filter(|new| !complaints.contains(*new))
+            .filter(|new| !logged_errors.contains(*new))
             .for_each(|trouble| tracing::warn!("{trouble}"));
-        complaints = troubles;
+        logged_errors = errors;
         sleep(PERIOD).await;
     }
 }
@@ -133,12 +136,12 @@ fn render(status: &AgentStatus, now: Timestamp) -> String {
     );
     gauge(
         "agent_misconfigured",
-        "Whether its configuration or a journal cannot be read",
+        "Whether the agent's configuration or a journal cannot be read",
         plain(status.trouble().is_some().into()),
     );
     gauge(
         "etcd_reachable",
-        "Whether it can read quorate's records",
+        "Whether the agent can read quorate's records in etcd",
         plain(status.cluster_state.is_some().into()),
     );
     gauge(
@@ -147,10 +150,10 @@ fn render(status: &AgentStatus, now: Timestamp) -> String {
         plain(status.stuck.is_some().into()),
     );
     let drift = status.drift.iter().map(|d| state(&d.change, &crate::word(d.state)));
-    gauge("change_state", "How each applied change stands on this master", drift.collect());
+    gauge("change_state", "The drift state of each applied change on this master", drift.collect());
     gauge(
         "invalid_jobs",
-        "Job files and diaries that cannot be used",
+        "Job files and job state files that cannot be used",
         plain(status.invalid_jobs.len() as i64),
     );
     for (name, help, sample) in JOB_GAUGES {
@@ -170,7 +173,11 @@ fn render(status: &AgentStatus, now: Timestamp) -> String {
             Lock::Unreadable(_) => (0, true),
         };
         gauge("lock_held_seconds", "For how long the lock has been held, or 0", plain(held));
-        gauge("lock_abandoned", "Whether no live run is behind the lock", plain(abandoned.into()));
+        gauge(
+            "lock_abandoned",
+            "Whether the lock is held but its holder is not running",
+            plain(abandoned.into()),
+        );
         gauge(
             "rejected_records",
             "Records in etcd that fail their seal",
@@ -184,7 +191,7 @@ fn render(status: &AgentStatus, now: Timestamp) -> String {
         let newest = cluster_state.rollouts.recent.iter().rfind(|rollout| !rollout.options.dry_run);
         gauge(
             "rollout_state",
-            "How the newest rollout stands",
+            "The state of the newest rollout",
             Vec::from_iter(newest.map(|r| state(&r.change, &r.state().to_string()))),
         );
     }

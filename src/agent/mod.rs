@@ -1,5 +1,5 @@
-//! The service on each master. It keeps nothing that matters in memory, so the way to stop it is
-//! to end it, and the way to recover is to start it.
+//! The service on each master. It keeps no important state in memory, so it can be killed at any
+//! time, and it recovers when it starts.
 
 mod absent_master;
 mod admission;
@@ -48,23 +48,23 @@ use crate::operations::request::{Ending, ExecutionRequest, RunError};
 use crate::ports::Env;
 use crate::protocol::run::event::{Cause, Fault};
 
-/// As the commands' default.
+/// The same as the default of `--lock-wait`.
 const LOCK_WAIT: Duration = Duration::from_secs(3600);
 
 pub struct Agent {
     env: Env,
     config_dir: PathBuf,
-    /// Of the newest run.
+    /// The progress of the newest run.
     feed: RefCell<Rc<Feed>>,
     status: RefCell<AgentStatus>,
     presence: RefCell<Option<Presence>>,
-    /// Asks for a look for drift.
+    /// Notified to start a drift scan.
     rescan: Arc<Notify>,
 }
 
-/// Returns when it is told to stop.
+/// Runs the agent until a signal stops it.
 pub async fn serve(env: Env, config_dir: PathBuf) -> Result<(), host::Error> {
-    // A task that has died must not leave the rest looking alive.
+    // A panic in one task aborts the process, so that a partly working agent does not look healthy.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
         report(panic);
@@ -75,7 +75,7 @@ pub async fn serve(env: Env, config_dir: PathBuf) -> Result<(), host::Error> {
         (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
     let mut hangup = listen(SignalKind::hangup())?;
     let (agent, socket) = Agent::start(env, config_dir)?;
-    // The kubelet and the host agents have been waiting for this.
+    // The kubelet and the host agents do not start until this unit is ready.
     let _ = sd_notify::notify(&[NotifyState::Ready]);
     let reloaded = async {
         hangup.recv().await;
@@ -86,7 +86,8 @@ pub async fn serve(env: Env, config_dir: PathBuf) -> Result<(), host::Error> {
         () = agent.run(socket) => {}
         () = metrics::keep(&agent) => {}
         () = agent.heartbeat() => {}
-        // systemd starts the new binary well before this one's lease ends, so no rollout misses it.
+        // systemd starts the new binary well before this one's etcd lease expires, so no rollout
+        // counts this master as absent.
         () = reloaded => return Ok(()),
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
@@ -96,7 +97,7 @@ pub async fn serve(env: Env, config_dir: PathBuf) -> Result<(), host::Error> {
     Ok(())
 }
 
-/// Each piece of work gets its own, and with it today's configuration and certificates.
+/// Each task opens its own `Master`, so that it uses the current configuration and certificates.
 fn open_master(env: Env, config_dir: &Path) -> Result<Master, Fault> {
     let settings = detect::settings(env, config_dir)
         .map_err(|error| Fault::new(Cause::Refused, cause::chain(&error)))?;
@@ -136,7 +137,7 @@ impl Agent {
     }
 
     pub async fn stop(&self) {
-        // A run under way must not go on while this waits for etcd.
+        // Skipped during a run, which must not continue while this waits for etcd.
         if let Some(presence) = self.presence.take().filter(|_| !self.feed.borrow().is_live()) {
             presence.withdraw().await;
         }
@@ -152,27 +153,27 @@ impl Agent {
     async fn work(
         &self,
         master: &Master,
-        order: ExecutionRequest,
-        turn: LocalLock,
+        request: ExecutionRequest,
+        local_lock: LocalLock,
         feed: Rc<Feed>,
         cancelled: Receiver<bool>,
     ) -> Result<Ending, RunError> {
-        self.work_if(async || Ok(()), master, order, turn, feed, cancelled).await
+        self.work_if(async || Ok(()), master, request, local_lock, feed, cancelled).await
     }
 
-    /// `admit` is asked under the lock, before the master is touched.
+    /// Executes a run. `admit` is called under the cluster lock, before the master is touched.
     async fn work_if(
         &self,
         admit: impl AsyncFn() -> Result<(), String>,
         master: &Master,
-        order: ExecutionRequest,
-        turn: LocalLock,
+        request: ExecutionRequest,
+        local_lock: LocalLock,
         feed: Rc<Feed>,
         cancelled: Receiver<bool>,
     ) -> Result<Ending, RunError> {
         feed.open();
         self.feed.replace(feed.clone());
-        let result = order.carry_out(admit, master, turn, &*feed, cancelled).await;
+        let result = request.carry_out(admit, master, local_lock, &*feed, cancelled).await;
         let notice = match &result {
             Ok(ending) => master.store.run(&ending.run).ok().and_then(|run| Notice::of_run(&run)),
             Err(run_error) => Some(Notice::warning("RunFailed", "", run_error.message())),
@@ -182,17 +183,18 @@ impl Agent {
         result
     }
 
-    /// Idle twice running, so that a command has been told how its run ended.
+    /// Waits until two polls in a row find no run, so that a command has received its run's result.
     async fn await_idle(&self) {
         tracing::info!("restarting as soon as no run is under way");
-        let mut looks = 0;
-        while looks < 2 {
+        let mut idle_polls = 0;
+        while idle_polls < 2 {
             tokio::time::sleep(Duration::from_millis(500)).await;
-            looks = if self.feed.borrow().is_live() { 0 } else { looks + 1 };
+            idle_polls = if self.feed.borrow().is_live() { 0 } else { idle_polls + 1 };
         }
     }
 
-    /// Everything shares one thread, so this stops if anything blocks it.
+    /// Sends systemd the status line and watchdog pings. All tasks share one thread, so the pings
+    /// stop if any task blocks it.
     async fn heartbeat(&self) {
         let period = sd_notify::watchdog_enabled().map_or(Duration::MAX, |limit| limit / 2);
         let mut shown = String::new();
@@ -210,7 +212,7 @@ impl Agent {
     }
 }
 
-/// For work that nobody can call off.
+/// A cancellation channel that never fires.
 fn never_cancelled() -> Receiver<bool> {
     tokio::sync::watch::channel(false).1
 }

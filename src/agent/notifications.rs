@@ -1,5 +1,5 @@
-//! Telling the world: the journal, an Event on the Node, and the operator's command. None of it is
-//! waited for, so none of it can fail a run.
+//! Sends notifications to the systemd journal, as an Event on the Node, and to the operator's
+//! `notify` command. Nothing waits for them, so they cannot fail a run.
 
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ use crate::protocol::rollout::{Rollout, State};
 use crate::protocol::run::goal::Goal;
 use crate::protocol::run::state::{Outcome, Phase};
 
-/// The API is often down just when there is something to say.
+/// The apiserver is often down just when there is an Event to post.
 const TRIES: u32 = 12;
 
 pub struct Notice {
@@ -34,12 +34,12 @@ impl Notice {
         Self { warning: true, ..Self::normal(reason, change, message) }
     }
 
-    /// Of a run that touched the master.
+    /// `None` unless the run touched the master.
     pub fn of_run(run: &Run) -> Option<Self> {
         let (start, state) = (&run.start, &run.state);
         let (reason, what, warning) = match (state.phase, &start.goal) {
             _ if !state.touched => return None,
-            // A job has notices of its own.
+            // The scheduler sends the notifications for jobs.
             (Phase::Ended(_), Goal::Job { .. }) => return None,
             (Phase::Ended(Outcome::Applied), goal) if goal.applies() => {
                 ("ChangeApplied", "was applied", false)
@@ -54,7 +54,7 @@ impl Notice {
         Some(Self { warning, ..Self::normal(reason, run.name(), &message) })
     }
 
-    /// Of a rollout that has just come to rest.
+    /// `None` unless the rollout has ended, paused or halted.
     pub fn of_rollout(rollout: &Rollout) -> Option<Self> {
         let (reason, warning) = match rollout.state() {
             State::Done => ("RolloutDone", false),
@@ -131,7 +131,7 @@ impl Notice {
         json!({
             "apiVersion": "v1", "kind": "Event",
             "metadata": {"name": format!("{node}.quorate.{:x}", now.as_nanosecond())},
-            // `kubectl describe node` looks for the name in place of the uid, as the kubelet writes it.
+            // `kubectl describe node` expects the node's name as the uid, as the kubelet writes it.
             "involvedObject": {"kind": "Node", "name": node, "uid": node},
             "source": {"component": "quorate", "host": node},
             "type": self.kind(), "reason": self.reason, "message": message,

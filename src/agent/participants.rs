@@ -1,4 +1,4 @@
-//! Who takes part in a rollout: every master, or nobody.
+//! Finds the masters that take part in a rollout. It is refused unless every master can take part.
 
 use semver::Version;
 
@@ -12,9 +12,9 @@ use crate::protocol::rollout::NodeStatus;
 use crate::protocol::run::event::{Cause, Fault};
 
 pub async fn nodes(master: &Master) -> Result<Vec<NodeStatus>, Fault> {
-    let seen = master.observe(master.settings.timeouts.health, Depth::Quick).await;
+    let control_plane = master.observe(master.settings.timeouts.health, Depth::Quick).await;
     let refuse = |message| Fault::new(Cause::Refused, message);
-    if let Err(reason) = &seen.nodes
+    if let Err(reason) = &control_plane.nodes
         && !master.node().await.is_stacked()
     {
         return Err(refuse(format!("the masters cannot be listed: {reason}")));
@@ -29,20 +29,20 @@ pub async fn nodes(master: &Master) -> Result<Vec<NodeStatus>, Fault> {
     }
     let mut agents = cluster_state.agents;
     agents.sort_by(|a, b| a.node.cmp(&b.node));
-    let missing = without_agent(&seen.masters, &agents);
+    let missing = without_agent(&control_plane.masters, &agents);
     if !missing.is_empty() {
         return Err(refuse(format!(
             "there is no live agent on {}\nSee `systemctl status quorate` there.",
             list(missing)
         )));
     }
-    if let Ok(nodes) = &seen.nodes
-        && let strangers @ [_, ..] = &of_another_cluster(&seen.masters, nodes, &agents)[..]
+    if let Ok(nodes) = &control_plane.nodes
+        && let foreign @ [_, ..] = &of_another_cluster(&control_plane.masters, nodes, &agents)[..]
     {
         return Err(refuse(format!(
-            "the agent on {} is on no host of this cluster\n\
+            "the agent on {} is not on a node of this cluster\n\
              Of the clusters that share an etcd, only one can use quorate. Stop that agent.",
-            list(strangers)
+            list(foreign)
         )));
     }
     if let Some(reason) = mixed_versions(&agents, VERSION) {
@@ -70,7 +70,8 @@ pub(super) fn mixed_versions(agents: &[AgentRegistration], own: &str) -> Option<
         .then(|| format!("quorate's versions differ: upgrade {} to {newest}", list(older)))
 }
 
-/// One agent answers for one master, even where masters advertise the same address.
+/// The masters that have no agent. Each agent counts for only one master, even where masters
+/// advertise the same address.
 fn without_agent<'a>(masters: &'a [MasterView], agents: &[AgentRegistration]) -> Vec<&'a str> {
     let (mut agents, mut masters) = (Vec::from_iter(agents), Vec::from_iter(masters));
     let by_name = |master: &MasterView, agent: &AgentRegistration| agent.node == master.name;
@@ -150,8 +151,8 @@ mod tests {
         let agents = [agent("m1", None), agent("another-name", Some(masters[1].address))];
         assert_eq!(without_agent(&masters, &agents), ["m3"]);
         assert!(of_another_cluster(&masters, &[], &agents).is_empty());
-        let stranger = [agent("theirs", Some([198, 51, 100, 1].into()))];
-        assert_eq!(of_another_cluster(&masters, &[], &stranger), ["theirs"]);
+        let foreign = [agent("theirs", Some([198, 51, 100, 1].into()))];
+        assert_eq!(of_another_cluster(&masters, &[], &foreign), ["theirs"]);
         masters[2].address = masters[1].address;
         assert_eq!(without_agent(&masters, &agents), ["m3"]);
     }

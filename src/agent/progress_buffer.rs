@@ -8,7 +8,7 @@ use crate::operations::request::{Ending, RunError};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Line {
-    /// The run has this master to itself.
+    /// The run has taken the local lock and started.
     Opened,
     Begin(String),
     Detail(String),
@@ -43,7 +43,7 @@ impl Feed {
         self.0.borrow().iter().rev().find_map(label).filter(|_| self.is_live())
     }
 
-    /// Waits for it, if need be.
+    /// Waits until the line exists.
     pub async fn line(&self, index: usize) -> Option<Line> {
         self.0
             .subscribe()

@@ -21,16 +21,18 @@ const PERIOD: Duration = Duration::from_secs(5);
 const NETWORK_WAIT: Duration = Duration::from_secs(120);
 const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 
-/// Once anything runs, a write would restart it, and that is for the run to do after its checks.
+/// Makes an interrupted run's files consistent, but only while the kubelet and the components are
+/// down. Later, a write would cause a restart, which only the run may do, after its checks.
 pub(super) fn at_boot(agent: &Agent) {
     let settle = || {
         let master = agent.master()?;
-        let asleep = process::components(agent.env).is_empty()
+        let nothing_runs = process::components(agent.env).is_empty()
             && !process::is_running(agent.env.processes, "kubelet");
-        if let Some(_turn) = master.try_local_lock()?
-            && asleep
+        if let Some(_local_lock) = master.try_local_lock()?
+            && nothing_runs
             && let Some(run) = master.store.open_run()?
-            // Otherwise it may have ended, and etcd cannot be asked yet.
+            // A run of 0.2.0 that holds no host agent stopped may have ended already, and etcd
+            // cannot be asked yet.
             && (!run.predates_notes || !recovery::held_agents(&master).is_empty())
         {
             settle_files(master.profile(), run)?;
@@ -46,11 +48,12 @@ pub(super) async fn keep(agent: &Rc<Agent>) {
     let _ = tokio::time::timeout(NETWORK_WAIT, await_network(agent)).await;
     let (mut pause, mut known) = (PERIOD, None);
     loop {
-        let mended = mend(agent, &mut known).await;
-        let failure = mended.as_ref().err().map(|fault| fault.message.clone());
+        let recovered = mend(agent, &mut known).await;
+        let failure = recovered.as_ref().err().map(|fault| fault.message.clone());
         agent.status.borrow_mut().damaged = failure.or_else(|| known.as_ref()?.damage.clone());
-        pause = match mended {
-            // Each try adds to the journal, and what stopped the last one may last.
+        pause = match recovered {
+            // Back off: each attempt adds to the journal, and the cause of the last failure may
+            // persist.
             Ok(true) => LONGEST_PAUSE.min(pause * 2),
             Ok(false) | Err(_) => PERIOD,
         };
@@ -58,8 +61,8 @@ pub(super) async fn keep(agent: &Rc<Agent>) {
     }
 }
 
-/// The unit starts too early to wait for the network, and a restart command needs it. Whether a run
-/// of 0.2.0's is open at all, only etcd can tell.
+/// The unit starts before the network is up, but a restart command needs the network. Also, only
+/// etcd can tell whether a run of 0.2.0 is still open.
 async fn await_network(agent: &Agent) {
     while let Ok(master) = agent.master()
         && let Ok(Some(run)) = master.store.open_run()
@@ -72,7 +75,7 @@ async fn await_network(agent: &Agent) {
     }
 }
 
-/// What the journals said when they last changed.
+/// A summary of the journals, cached until they change.
 struct Known {
     stamp: Stamp,
     ended: BTreeSet<String>,
@@ -81,7 +84,8 @@ struct Known {
     /// A run is open, or may be.
     open: bool,
     damage: Option<String>,
-    /// Whether etcd answered when the journals were last examined and tidied, if they have been.
+    /// Whether etcd was reachable when the journals were last examined and cleaned up. `None` if
+    /// they have not been yet.
     examined: Option<bool>,
 }
 
@@ -103,13 +107,13 @@ impl Known {
     }
 }
 
-/// Whether a run was resumed.
+/// Returns whether a run was resumed.
 async fn mend(agent: &Agent, known: &mut Option<Known>) -> Result<bool, Fault> {
     let master = agent.master()?;
     if !aside::find(agent.env.fs, &master.profile().manifests).is_empty() {
         master.try_local_lock()?;
     }
-    // A run that has ended stays so. An idle look then costs no more as the history grows.
+    // Ended runs never change. Skipping them keeps an idle poll cheap as the history grows.
     let settled = known.as_ref().filter(|known| known.damage.is_none()).map(|known| &known.ended);
     let stamp = master.store.stamp_without(settled.unwrap_or(&BTreeSet::new()));
     let known = match known.take().filter(|known| known.stamp == stamp) {
@@ -118,46 +122,48 @@ async fn mend(agent: &Agent, known: &mut Option<Known>) -> Result<bool, Fault> {
     };
     let acknowledge =
         |cluster_state: &_| lock::acknowledge(cluster_state, &master.settings.node, &known.ended);
-    let owed = agent
+    let needs_acknowledgement = agent
         .status
         .borrow()
         .cluster_state
         .as_ref()
         .map(|cluster_state| !acknowledge(cluster_state).is_empty());
-    let unexamined = master.store.exists() && known.examined != Some(owed.is_some());
-    let has_work = known.interrupted || unexamined || !known.open && owed == Some(true);
-    let Some(turn) = has_work.then(|| master.try_local_lock()).transpose()?.flatten() else {
+    let unexamined =
+        master.store.exists() && known.examined != Some(needs_acknowledgement.is_some());
+    let has_work =
+        known.interrupted || unexamined || !known.open && needs_acknowledgement == Some(true);
+    let Some(local_lock) = has_work.then(|| master.try_local_lock()).transpose()?.flatten() else {
         return Ok(false);
     };
-    match recovery::examine(&master, &turn).await? {
+    match recovery::examine(&master, &local_lock).await? {
         OpenRun::Interrupted(run) if run.state.phase != Phase::NeedsPerson => {
-            resume(agent, &master, &run, turn).await;
+            resume(agent, &master, &run, local_lock).await;
             return Ok(true);
         }
         OpenRun::Unconfirmed(run) => {
             return Err(Fault::new(Cause::Refused, recovery::unconfirmed(&run)));
         }
         OpenRun::Interrupted(_) | OpenRun::Damaged(_) => {}
-        OpenRun::None if unexamined => recovery::tidy(&master, &turn).await,
+        OpenRun::None if unexamined => recovery::tidy(&master, &local_lock).await,
         OpenRun::None => {
-            // If etcd does not answer, the next look tries again.
+            // If etcd does not answer, the next poll tries again.
             let write = |cluster_state: &_| (acknowledge(cluster_state), ());
             let _ = async { master.state_store().await?.update(write).await }.await;
         }
     }
     *known = Known::read(agent, &master, std::mem::take(&mut known.stamp))?;
-    known.examined = Some(owed.is_some());
+    known.examined = Some(needs_acknowledgement.is_some());
     agent.env.processes.trim_memory();
     Ok(false)
 }
 
-async fn resume(agent: &Agent, master: &Master, run: &Run, turn: LocalLock) {
+async fn resume(agent: &Agent, master: &Master, run: &Run, local_lock: LocalLock) {
     tracing::warn!(run = run.start.run, "recovering {}", run.start.goal.title());
     let task = Task::Resume {
         direction: run.state.natural_direction(),
         run: run.start.run.clone(),
         allow_outage: false,
     };
-    let order = ExecutionRequest::new(task, "agent:recovery", LOCK_WAIT);
-    let _ = agent.work(master, order, turn, Rc::default(), never_cancelled()).await;
+    let request = ExecutionRequest::new(task, "agent:recovery", LOCK_WAIT);
+    let _ = agent.work(master, request, local_lock, Rc::default(), never_cancelled()).await;
 }

@@ -1,4 +1,5 @@
-//! A scheduled job's disruptive part: what it waits for, up to the moment that it touches the master.
+//! Runs the disruptive part of a scheduled job, once no suspension, rollout, window or other run
+//! prevents it.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -27,7 +28,7 @@ pub(super) struct Scheduled<'a> {
 }
 
 impl Scheduled<'_> {
-    /// The inner error holds the job back for now, and the outer one for this firing.
+    /// The inner error delays the job, and the outer error cancels this firing.
     async fn leave(&self, job: &Job) -> Result<Result<(), String>, Fault> {
         if let Some(user) = JobStore::new(self.master, &job.name).read()?.switch.suspended_by {
             return Err(Fault::new(Cause::Cancelled, format!("{user} has suspended it")));
@@ -47,7 +48,7 @@ impl Scheduled<'_> {
         if let Err(reason) = self.leave(job).await? {
             return Ok(Err(reason));
         }
-        let turn = self.master.try_local_lock()?;
+        let local_lock = self.master.try_local_lock()?;
         Ok(match self.master.store.open_run()? {
             Some(run) if run.state.is_stuck() => {
                 return Err(Fault::new(
@@ -56,11 +57,12 @@ impl Scheduled<'_> {
                 ));
             }
             Some(run) => Err(format!("run {} has not ended", run.start.run)),
-            None => turn.ok_or("another command is at work".into()),
+            None => local_lock.ok_or("another quorate command is running".into()),
         })
     }
 
-    /// The queue for the lock may take hours, in which a window can close.
+    /// Cancels the run if it loses admission before it touches the master. The wait for the lock
+    /// may take hours, during which a window can close.
     async fn call_off_if_held(&self, job: &Job, cancel: watch::Sender<bool>) -> ! {
         while !self
             .master
@@ -86,8 +88,8 @@ impl JobExecutor for Scheduled<'_> {
         let began = Instant::now();
         loop {
             let lock_wait = job.lock_wait.saturating_sub(began.elapsed());
-            let turn = match self.turn(job).await? {
-                Ok(turn) => turn,
+            let local_lock = match self.turn(job).await? {
+                Ok(local_lock) => local_lock,
                 Err(reason) if lock_wait.is_zero() => {
                     return Err(Fault::new(Cause::LockBusy, reason));
                 }
@@ -97,11 +99,17 @@ impl JobExecutor for Scheduled<'_> {
                 }
             };
             let task = Task::begin(goal.clone(), job.options());
-            let order = ExecutionRequest::new(task, &attempt.user, lock_wait);
+            let request = ExecutionRequest::new(task, &attempt.user, lock_wait);
             let (cancel, cancelled) = watch::channel(false);
             let admit = async || self.leave(job).await.map_err(|fault| fault.message)?;
-            let work =
-                self.agent.work_if(admit, self.master, order, turn, Rc::default(), cancelled);
+            let work = self.agent.work_if(
+                admit,
+                self.master,
+                request,
+                local_lock,
+                Rc::default(),
+                cancelled,
+            );
             let ended = tokio::select! {
                 biased;
                 ended = work => ended,

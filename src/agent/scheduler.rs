@@ -1,4 +1,5 @@
-//! Firing the jobs. It decides from the diaries and the board as last seen, and never waits for etcd.
+//! Starts jobs on schedule. It decides from each job's local state and the last known cluster
+//! state, and never waits for etcd.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -37,19 +38,19 @@ struct Keeper {
 }
 
 pub(super) async fn keep(agent: &Rc<Agent>) {
-    let mut keeper = Keeper::default();
+    let mut scheduler = Keeper::default();
     loop {
         let none = files::list(agent.env.fs, &jobs::folder(&agent.config_dir))
             .is_ok_and(|files| files.is_empty());
-        let next = if none && keeper.idle { None } else { keeper.look(agent) };
+        let next = if none && scheduler.idle { None } else { scheduler.look(agent) };
         let until =
             next.map(|next| next.duration_since(agent.env.now()).try_into().unwrap_or_default());
         let _ = timeout(until.unwrap_or(PERIOD).min(PERIOD), etcd_is_back(agent)).await;
     }
 }
 
-/// An outcome that etcd has not heard of keeps the job from every other master, so a restarted agent
-/// tells it at once.
+/// Returns when etcd becomes reachable again. An unpublished outcome blocks the job on every other
+/// master, so a restarted agent publishes it at once.
 async fn etcd_is_back(agent: &Agent) {
     let answers = || agent.status.borrow().cluster_state.is_some();
     if answers() {
@@ -64,7 +65,7 @@ impl Keeper {
     /// Returns the next firing of any job.
     fn look(&mut self, agent: &Rc<Agent>) -> Option<Timestamp> {
         let (master, loaded) = (agent.master().ok()?, jobs::load(agent.env, &agent.config_dir));
-        let (mut standings, mut invalid) = (Vec::new(), loaded.invalid);
+        let (mut statuses, mut invalid) = (Vec::new(), loaded.invalid);
         self.since.retain(|name, _| loaded.jobs.iter().any(|job| job.name == *name));
         self.idle = loaded.jobs.is_empty() && invalid.is_empty();
         let mut job_stores = JobStore::all(&master);
@@ -74,20 +75,21 @@ impl Keeper {
             current.chain(job_stores.into_iter().map(|job_store| (job_store, None)))
         {
             match self.tend(agent, &master.settings.node, &job_store, job) {
-                Ok(standing) => standings.extend(standing),
+                Ok(status) => statuses.extend(status),
                 Err(error) => invalid.push((job_store.directory, cause::chain(&error))),
             }
         }
-        let next = standings.iter().filter_map(|standing| standing.next).min();
+        let next = statuses.iter().filter_map(|status| status.next).min();
         let known = std::mem::replace(&mut agent.status.borrow_mut().invalid_jobs, invalid.clone());
-        agent.status.borrow_mut().jobs = standings;
+        agent.status.borrow_mut().jobs = statuses;
         for (_, reason) in invalid.iter().filter(|new| !known.contains(new)) {
             Notice::warning("JobInvalid", "", reason).send(agent);
         }
         next
     }
 
-    /// With no job, its file has gone, and only what was left open is seen to.
+    /// `job` is `None` if the job's file was removed. Then this only finishes an open attempt and
+    /// publishes its outcome.
     fn tend(
         &mut self,
         agent: &Rc<Agent>,
@@ -95,19 +97,21 @@ impl Keeper {
         job_store: &JobStore,
         job: Option<&Job>,
     ) -> Result<Option<JobStatus>, host::Error> {
-        let (now, turn) = (agent.env.now(), job_store.try_local_lock()?);
+        let (now, local_lock) = (agent.env.now(), job_store.try_local_lock()?);
         let shared = agent.status.borrow().cluster_state.as_ref().and_then(|cluster_state| {
             cluster_state.require_current(&format!("{PREFIX}job/{}", job_store.name)).ok()?;
             Some(cluster_state.jobs.get(&job_store.name).cloned())
         });
-        let (informed, shared) = (shared.is_some(), shared.flatten());
+        let (has_cluster_state, shared) = (shared.is_some(), shared.flatten());
         let id = new_id(agent.env.clock, now);
         let job_state = job_store.update(|job_state| {
             if let Some(job) = job {
                 let since = self.since.entry(job.name.clone()).or_insert(now);
                 *since = now.min(*since);
                 job_state.follow(job, shared.as_ref(), now);
-                if let Some(firing) = turn.as_ref().and_then(|_| job_state.look(job, *since, now)) {
+                if let Some(firing) =
+                    local_lock.as_ref().and_then(|_| job_state.look(job, *since, now))
+                {
                     job_state.begin(
                         job,
                         id,
@@ -120,18 +124,18 @@ impl Keeper {
             }
             job_state.clone()
         })?;
-        if let Some(turn) = turn.filter(|_| job_state.attempt.is_some()) {
-            spawn_local(attempt(agent.clone(), job_store.clone(), turn));
+        if let Some(local_lock) = local_lock.filter(|_| job_state.attempt.is_some()) {
+            spawn_local(attempt(agent.clone(), job_store.clone(), local_lock));
         }
-        let owed = is_owed(&job_state, node, shared.as_ref())
-            && (job.is_some() || shared.is_some() || !informed);
-        self.idle &= job_state.attempt.is_none() && !owed;
-        if owed
-            && informed
+        let needs_publishing = is_owed(&job_state, node, shared.as_ref())
+            && (job.is_some() || shared.is_some() || !has_cluster_state);
+        self.idle &= job_state.attempt.is_none() && !needs_publishing;
+        if needs_publishing
+            && has_cluster_state
             && self.publishers.get(&job_store.name).is_none_or(JoinHandle::is_finished)
         {
             let (agent, job_store, job) = (agent.clone(), job_store.clone(), job.cloned());
-            // If it fails, the next look finds it still owed.
+            // If publishing fails, the next tick tries again.
             self.publishers.insert(
                 job_store.name.clone(),
                 spawn_local(async move {
@@ -144,13 +148,13 @@ impl Keeper {
     }
 }
 
-async fn attempt(agent: Rc<Agent>, job_store: JobStore, turn: LocalLock) {
+async fn attempt(agent: Rc<Agent>, job_store: JobStore, local_lock: LocalLock) {
     let Ok(master) = agent.master() else { return };
     let job = job_store.read().ok().and_then(|job_state| Job::parse(&job_state.attempt?.job).ok());
     let ended =
         carry_on(&master, &job_store, &scheduled_run::Scheduled { agent: &agent, master: &master })
             .await;
-    drop(turn);
+    drop(local_lock);
     match ended {
         Ok(outcome) => {
             announce(&agent, &job_store.name, job.map(|job| job.max_failures), &outcome);

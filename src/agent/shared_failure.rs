@@ -1,5 +1,5 @@
-//! Giving up a change that another master has found to kill the leader. `apply` passes such a change
-//! wherever the copy only stands by.
+//! Reverts a change that another master has found to crash the leader. `apply` succeeds with such a
+//! change on any master where the component is only a standby.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
@@ -31,7 +31,7 @@ const FIRST_RETRY: Duration = Duration::from_secs(10);
 const LONGEST_RETRY: Duration = Duration::from_secs(3600);
 
 pub(super) async fn keep(agent: &Agent) {
-    // The journals are read once for each failure, and again only while a revert is owed.
+    // The journals are read once for each failure, and again only to retry a revert that failed.
     let (mut seen, mut retry) = (BTreeMap::new(), None::<(Instant, Duration)>);
     loop {
         tokio::time::sleep(PERIOD).await;
@@ -43,7 +43,7 @@ pub(super) async fn keep(agent: &Agent) {
         } else if retry.is_none_or(|(since, pause)| since.elapsed() < pause) {
             continue;
         }
-        let mut owed = false;
+        let mut needs_retry = false;
         for (change, failure) in &seen {
             let Err(fault) = give_up(agent, change).await else { continue };
             let (name, node) = (&failure.who.change, &failure.who.node);
@@ -55,21 +55,21 @@ pub(super) async fn keep(agent: &Agent) {
                 None => Notice::warning("RecallFailed", name, &message).send(agent),
                 Some(_) => tracing::warn!("{message}"),
             }
-            owed = true;
+            needs_retry = true;
         }
         let pause = retry.map_or(FIRST_RETRY, |(_, pause)| LONGEST_RETRY.min(pause * 2));
-        retry = owed.then(|| (Instant::now(), pause));
+        retry = needs_retry.then(|| (Instant::now(), pause));
     }
 }
 
-/// By pseudonym.
+/// The shared failures that crashed a leader, by the keyed hash of the change.
 fn fatal_changes(cluster_state: &ClusterState) -> BTreeMap<String, Failure> {
     let fatal = cluster_state.failures.iter().filter(|(_, failure)| failure.kills_leader.is_some());
     fatal.map(|(change, failure)| (change.clone(), failure.clone())).collect()
 }
 
-/// Those of them that the other masters give up. One that was rolled out has led and held, and what
-/// happens on one master later is that master's own trouble.
+/// The leader-crashing changes that the other masters must revert. A change that was rolled out is
+/// excluded: it has been tested as leader, so a later crash is a problem of that one master.
 fn recalled(cluster_state: &ClusterState, rolled_out: &[String]) -> BTreeMap<String, Failure> {
     fatal_changes(cluster_state)
         .into_iter()
@@ -77,7 +77,8 @@ fn recalled(cluster_state: &ClusterState, rolled_out: &[String]) -> BTreeMap<Str
         .collect()
 }
 
-/// By pseudonym, since another change may have had the same name.
+/// The keyed hashes of the changes that were rolled out. Names would not do, since two changes may
+/// have had the same name.
 async fn rolled_out(
     state_store: &StateStore,
     cluster_state: &ClusterState,
@@ -98,31 +99,32 @@ async fn rolled_out(
     Ok(changes)
 }
 
-/// The run that put the change here. What a rollout applied is for that rollout to revert.
+/// The run that applied the change here, outside any rollout. A rollout reverts its own runs.
 fn applied_by_hand(runs: &[Run], is_fatal: impl Fn(&Goal) -> bool) -> Option<&Run> {
     let in_force = desired::of_runs(runs).into_iter();
     in_force.rev().find(|run| run.start.part.is_none() && is_fatal(&run.start.goal))
 }
 
-/// It is a rollback, so no window or blocker holds it back.
+/// This is a rollback, so it does not wait for a maintenance window or the blocker command.
 async fn give_up(agent: &Agent, change: &str) -> Result<(), Fault> {
     let master = &agent.master()?;
     let (state_store, runs) = (master.state_store().await?, master.store.changes()?);
     let is_fatal = |goal: &Goal| state_store.key.keyed_hash(&goal.identity()) == change;
     let Some(run) = applied_by_hand(&runs, is_fatal) else { return Ok(()) };
     master.store.require_intact(run.name())?;
-    // Somebody may get it through with `--retry` while this waits.
-    let still_stands = async || {
+    // Someone may clear the failure with a successful `--retry` while this waits for the lock.
+    let is_still_failed = async || {
         let cluster_state = state_store.read().await?;
-        // A repair of drift puts back what the rollout made here, which may be only a part of it.
+        // A drift repair restores what a rollout changed here. That may be only part of the
+        // rolled-out change, and then has a different hash.
         let repairs_rollout = run.start.user == super::drift::repair::USER
             && cluster_state.rollouts.entries.iter().any(|entry| entry.change == run.name());
         let recalled = recalled(&cluster_state, &rolled_out(&state_store, &cluster_state).await?);
         Ok::<_, Fault>(recalled.contains_key(change) && !repairs_rollout)
     };
-    let (Some(goal), true) = (run.reverse(), still_stands().await?) else { return Ok(()) };
+    let (Some(goal), true) = (run.reverse(), is_still_failed().await?) else { return Ok(()) };
     tracing::warn!("reverting {}, which killed the leader on another master", run.name());
-    let admit = async || match still_stands().await {
+    let admit = async || match is_still_failed().await {
         Ok(false) => Err("the change no longer counts as failed".into()),
         Ok(true) | Err(_) => Ok(()),
     };
@@ -135,7 +137,7 @@ async fn revert(
     goal: Goal,
     admit: impl AsyncFn() -> Result<(), String>,
 ) -> Result<(), Fault> {
-    let turn = await_local_lock(master, LOCK_WAIT, &Silent, &never_cancelled()).await?;
+    let local_lock = await_local_lock(master, LOCK_WAIT, &Silent, &never_cancelled()).await?;
     let options = RunOptions { after_failure: true, rolling_back: true, ..RunOptions::default() };
     let review = Review::new(master, goal, options, false, None).await?;
     if let (Goal::Revert { run, .. }, true) = (&review.goal, review.proposal.plan.is_empty()) {
@@ -143,8 +145,9 @@ async fn revert(
     }
     review.refusal().map_or(Ok(()), Err)?;
     let task = Task::begin(review.goal, review.options);
-    let order = ExecutionRequest::new(task, USER, LOCK_WAIT);
-    let ended = agent.work_if(admit, master, order, turn, Rc::default(), never_cancelled()).await;
+    let request = ExecutionRequest::new(task, USER, LOCK_WAIT);
+    let ended =
+        agent.work_if(admit, master, request, local_lock, Rc::default(), never_cancelled()).await;
     let ending = ended.map_err(|run_error| Fault::new(Cause::Error, run_error.message()))?;
     let state = master.store.run(&ending.run)?.state;
     match state.phase {
@@ -153,7 +156,7 @@ async fn revert(
     }
 }
 
-/// For whoever found a failure: what becomes of the other masters that have the change.
+/// Tells the operator who hit a failure what happens on the other masters that have the change.
 pub async fn advice(
     master: &Master,
     cluster_state: &ClusterState,
@@ -176,15 +179,15 @@ fn describe(cluster_state: &ClusterState, failures: &BTreeMap<String, Failure>) 
         lines.push(format!("The change kills {component} once it leads."));
         let holders = cluster_state.proofs.iter().filter(|proof| proof.changes.contains(change));
         let others = holders.map(|proof| &proof.node).filter(|node| **node != failure.who.node);
-        let (attended, unattended): (Vec<_>, Vec<_>) =
+        let (with_agent, without_agent): (Vec<_>, Vec<_>) =
             others.partition(|node| cluster_state.has_agent(node));
-        if !attended.is_empty() {
-            let nodes = list(attended);
+        if !with_agent.is_empty() {
+            let nodes = list(with_agent);
             lines.push(format!(
                 "It was applied earlier on {nodes}, where the agent now reverts it."
             ));
         }
-        lines.extend(unattended.iter().map(|node| {
+        lines.extend(without_agent.iter().map(|node| {
             format!("{node} has it too, and no agent: run `quorate revert {name}` there.")
         }));
     }
@@ -234,19 +237,19 @@ mod tests {
     }
 
     #[test]
-    fn a_local_failure_does_not_concern_the_others() {
+    fn a_failure_that_crashed_no_leader_is_not_reverted_on_other_masters() {
         assert!(recalled(&cluster_state(None), &[]).is_empty());
     }
 
     #[test]
-    fn a_change_that_was_rolled_out_stays_and_another_of_its_name_is_given_up() {
+    fn a_rolled_out_change_is_kept_and_another_with_the_same_name_is_reverted() {
         let cluster_state = cluster_state(Some(Component::Scheduler));
         assert!(recalled(&cluster_state, &["x".into()]).is_empty());
         assert!(recalled(&cluster_state, &["y".into()]).contains_key("x"));
     }
 
     #[test]
-    fn only_a_change_that_apply_made_and_that_still_stands_is_given_up() {
+    fn only_a_change_made_by_apply_and_still_in_force_is_reverted() {
         let folder = tempfile::tempdir().unwrap();
         let (store, change) =
             (RunStore::new(ENV, folder.path().into()), recipe("cronjob-controller-v2"));
@@ -261,10 +264,10 @@ mod tests {
             Goal::Revert { run: String::new(), change: change.into() },
         );
         let part = Part { rollout: "r".into(), round: 0, pass: 0, irreversible: false };
-        let gives_up = |runs: &[Run]| applied_by_hand(runs, |goal| *goal == apply).is_some();
-        assert!(gives_up(&[applied(&apply, None)]));
-        assert!(!gives_up(&[applied(&apply, None), applied(&revert, None)]));
-        assert!(!gives_up(&[applied(&apply, Some(part))]));
+        let reverts = |runs: &[Run]| applied_by_hand(runs, |goal| *goal == apply).is_some();
+        assert!(reverts(&[applied(&apply, None)]));
+        assert!(!reverts(&[applied(&apply, None), applied(&revert, None)]));
+        assert!(!reverts(&[applied(&apply, Some(part))]));
         assert!(applied_by_hand(&[applied(&apply, None)], |_| false).is_none());
     }
 }

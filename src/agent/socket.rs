@@ -1,5 +1,5 @@
-//! The agent's end of the Unix socket. Each message is a line of JSON. It is no interface: a command
-//! talks only to an agent of its own version.
+//! The agent's end of the Unix socket. Each message is a line of JSON. The protocol is not a stable
+//! interface: a command talks only to an agent of its own version.
 
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
@@ -30,11 +30,12 @@ pub enum Request {
         order: Box<ExecutionRequest>,
     },
     Follow,
-    /// After an order: stop, unless the master has been touched. Hanging up stops nothing.
+    /// Sent after `Execute`: stops the run, unless it has touched the master. Closing the
+    /// connection does not stop it.
     Cancel,
 }
 
-/// An order holds a change, which may have been 10 MiB before it was escaped.
+/// A request contains a change, which may have been 10 MiB before it was escaped.
 const LONGEST_LINE: usize = 128 << 20;
 
 /// Either end of a connection.
@@ -57,7 +58,7 @@ impl Channel {
 
 pub struct Socket {
     listener: Box<dyn Listener>,
-    /// It keeps a second agent out.
+    /// Prevents a second agent from starting.
     _lock: Box<dyn File>,
 }
 
@@ -88,9 +89,9 @@ async fn answer(agent: Rc<Agent>, mut channel: Channel) -> Option<()> {
     channel.send(&VERSION).await?;
     let (cancel, cancelled) = watch::channel(false);
     let feed = match channel.next().await? {
-        Request::Execute { config_dir, order } => {
+        Request::Execute { config_dir, order: request } => {
             let feed = Rc::<Feed>::default();
-            spawn_local(obey(agent, config_dir, *order, feed.clone(), cancelled));
+            spawn_local(obey(agent, config_dir, *request, feed.clone(), cancelled));
             feed
         }
         Request::Follow => Some(agent.feed.borrow().clone()).filter(|feed| feed.is_live())?,
@@ -117,17 +118,19 @@ async fn answer(agent: Rc<Agent>, mut channel: Channel) -> Option<()> {
 async fn obey(
     agent: Rc<Agent>,
     config_dir: PathBuf,
-    order: ExecutionRequest,
+    request: ExecutionRequest,
     feed: Rc<Feed>,
     cancelled: watch::Receiver<bool>,
 ) {
     let ready = async {
         let master = open_master(agent.env, &config_dir)?;
-        let turn = await_local_lock(&master, order.lock_wait, &*feed, &cancelled).await?;
-        Ok((master, turn))
+        let local_lock = await_local_lock(&master, request.lock_wait, &*feed, &cancelled).await?;
+        Ok((master, local_lock))
     };
     match ready.await {
-        Ok((master, turn)) => drop(agent.work(&master, order, turn, feed, cancelled).await),
+        Ok((master, local_lock)) => {
+            drop(agent.work(&master, request, local_lock, feed, cancelled).await)
+        }
         Err(fault) => feed.finish(Err(RunError::Untouched(fault))),
     }
 }

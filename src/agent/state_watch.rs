@@ -1,5 +1,5 @@
-//! Watching the records in etcd, and keeping one errand going for each duty that they give this
-//! master.
+//! Watches the cluster state in etcd, and runs one rollout worker for each of this master's
+//! assignments.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -17,7 +17,7 @@ use crate::protocol::records::{AgentRegistration, ClusterState, RecordError, Rej
 use crate::protocol::rollout::{Assignment, Report, Rollout, Task};
 use crate::protocol::run::event::Fault;
 
-/// A connection is made anew this often, with the configuration and certificates of the day.
+/// The agent reconnects this often, to pick up new configuration and certificates.
 const LIFE: Duration = Duration::from_secs(600);
 
 struct Running {
@@ -35,12 +35,12 @@ struct Follower {
 }
 
 pub(super) async fn keep(agent: &Rc<Agent>) {
-    let (mut follower, mut complained) = (Follower::default(), false);
+    let (mut follower, mut warned) = (Follower::default(), false);
     loop {
         if let Err(fault) = follower.attend(agent).await {
-            if agent.status.borrow_mut().cluster_state.take().is_some() || !complained {
+            if agent.status.borrow_mut().cluster_state.take().is_some() || !warned {
                 tracing::warn!("cannot follow rollouts: {}", fault.message);
-                complained = true;
+                warned = true;
             }
             sleep(Duration::from_secs(2)).await;
         }
@@ -51,9 +51,10 @@ impl Follower {
     async fn attend(&mut self, agent: &Rc<Agent>) -> Result<(), Fault> {
         let (master, began) = (agent.master()?, Instant::now());
         let state_store = master.state_store().await?;
-        // With them, the next start can do without this master's own member. A run writes them too.
+        // With the member list saved, the agent can reach etcd after a restart even if the local
+        // member is down. A run saves the list too.
         if master.store.members() != state_store.etcd.members()
-            && let Ok(Some(_turn)) = master.try_local_lock()
+            && let Ok(Some(_local_lock)) = master.try_local_lock()
         {
             let _ = master.store.remember(state_store.etcd.members());
         }
@@ -116,7 +117,8 @@ impl Follower {
                 .get(&worker.rollout)
                 .filter(|rollout| rollout.assignment(node) == Some(worker.assignment));
             match (worker.assignment.task, rollout) {
-                // A run is only ever asked to stop, and heeds that until it has touched the master.
+                // A run is cancelled, never aborted, and it stops only if it has not yet touched
+                // the master.
                 (Task::Run, _)
                     if rollout.is_none_or(|r| r.aborted_by.is_some() && !r.rolling_back) =>
                 {
@@ -131,7 +133,7 @@ impl Follower {
         }
         for rollout in &cluster_state.rollouts.recent {
             let is_new = |assignment: &Assignment| {
-                !self.workers.iter().any(|e| e.rollout == rollout.id && e.assignment == *assignment)
+                !self.workers.iter().any(|w| w.rollout == rollout.id && w.assignment == *assignment)
             };
             let Some(assignment) = rollout.assignment(node).filter(is_new) else { continue };
             if awaited_upgrade(cluster_state, rollout, node).is_some() {
@@ -157,7 +159,8 @@ impl Follower {
     }
 }
 
-/// A full etcd gives no lease, and must still be followed.
+/// Registers this agent in etcd. Errors are ignored: an etcd that is out of space grants no lease,
+/// but must still be watched.
 async fn announce(agent: &Agent, master: &Master, cluster_state: &ClusterState) {
     let (node, key_id) = (&master.settings.node, Some(cluster_state.key_id.clone()));
     let is_own = |who: &AgentRegistration| who.node == *node && who.key_id == key_id;
@@ -196,7 +199,8 @@ async fn pass_over_the_absent(
     Ok(())
 }
 
-/// While an upgrade is half done, no master begins its turn. A rollback goes ahead.
+/// Why this master must not begin its turn yet: the agents have different versions of quorate. A
+/// rollback does not wait.
 fn awaited_upgrade(cluster_state: &ClusterState, rollout: &Rollout, node: &str) -> Option<String> {
     rollout
         .assignment(node)
@@ -228,7 +232,7 @@ mod tests {
     use crate::protocol::rollout::{NodeStatus, Phase};
 
     #[test]
-    fn a_half_done_upgrade_holds_the_next_turn_and_never_a_rollback() {
+    fn mixed_agent_versions_delay_the_next_turn_but_not_a_rollback() {
         let nodes = vec![NodeStatus { node: "m1".into(), ..NodeStatus::default() }];
         let mut rollout = Rollout { nodes, phase: Phase::Change, ..Rollout::default() };
         let older = AgentRegistration {

@@ -1,4 +1,4 @@
-//! What the agent last saw. Its tasks decide from this, and its status line and metrics show it.
+//! The agent's latest observations. Its tasks, its status line and its metrics all read them.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -20,18 +20,18 @@ pub struct AgentStatus {
     /// `None` while etcd does not answer.
     pub cluster_state: Option<ClusterState>,
     pub drift: Vec<Drift>,
-    /// For the other masters.
+    /// The drift report that is published for the other masters.
     pub report: Option<MasterReport>,
     /// How many runs have ended, by outcome.
     pub runs: BTreeMap<String, u64>,
     /// The run that needs a person.
     pub stuck: Option<String>,
     pub jobs: Vec<status::JobStatus>,
-    /// Job files and diaries that cannot be used, each with the reason.
+    /// Job files and job state files that cannot be used, each with the reason.
     pub invalid_jobs: Vec<(PathBuf, String)>,
 }
 
-/// All that the agent keeps of a run.
+/// The part of a run's journal that the agent keeps in memory.
 pub struct RunSummary {
     pub id: String,
     pub phase: Phase,
@@ -62,7 +62,7 @@ impl AgentStatus {
         self.misconfigured.as_ref().or(self.damaged.as_ref())
     }
 
-    /// One line, with what matters most first.
+    /// The line that `systemctl status` shows, with the most important part first.
     pub fn headline(&self, step: Option<String>) -> String {
         let rollout =
             self.cluster_state.as_ref().and_then(|cluster_state| cluster_state.rollouts.active());

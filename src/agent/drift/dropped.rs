@@ -1,5 +1,6 @@
-//! Which drift is an installer's doing, as opposed to a person's. It is kept in `dropped.json`
-//! (`docs/formats.md`): a field may be added if it has a default, and none may change.
+//! Tracks which drift was caused by an installer and not by a person. It is stored in
+//! `dropped.json` (`docs/developers/formats.md`): a field may be added if it has a default, and
+//! none may change.
 
 use std::collections::BTreeSet;
 
@@ -21,7 +22,8 @@ pub struct Dropped {
     format: u32,
     /// Each lost setting that is still as an installer left it, with a digest of that value.
     settings: Vec<(Component, Setting, String)>,
-    /// The changes from before this master joined that it has had at some time.
+    /// The changes that were rolled out before this master joined, and that it has had at some
+    /// time.
     had: BTreeSet<String>,
 }
 
@@ -88,7 +90,8 @@ impl Dropped {
         new
     }
 
-    /// Whether all that a change has lost was dropped by an installer, or has never been here.
+    /// Whether an installer dropped everything that the change has lost, or this master has never
+    /// had the change.
     pub fn explains(&self, changes: &[DesiredChange], drift: &Drift) -> bool {
         let is_dropped = |loss: &Loss| {
             is_image(loss)
@@ -107,7 +110,7 @@ fn is_image(loss: &Loss) -> bool {
     matches!(loss, Loss::Setting(_, Setting::Field(Field::Image)))
 }
 
-/// An image is never put back: an upgrade has brought the one that is there.
+/// An image is never restored, because the current one comes from an upgrade.
 pub fn can_be_repaired(drift: &Drift) -> bool {
     drift.state == DriftStatus::Drifted && !drift.lost.iter().all(is_image)
 }
@@ -135,7 +138,7 @@ mod tests {
     }
 
     #[test]
-    fn what_an_installer_dropped_is_repaired_and_what_a_hand_did_is_not() {
+    fn drift_from_an_installer_is_repaired_and_a_manual_edit_is_not() {
         assert!(is_repaired_after(true, &[("--a=1", true), ("--a=1, --other=1", false)]));
         assert!(!is_repaired_after(true, &[("--a=1", false)]));
         assert!(!is_repaired_after(true, &[("--a=1", true), ("--a=1, --b=2", false)]));

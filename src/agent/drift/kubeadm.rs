@@ -1,5 +1,5 @@
-//! Keeping the patch directory current, and kubeadm's ConfigMap where no rollout has: after an
-//! upgrade of quorate or of Kubernetes, or a rollout that was abandoned.
+//! Keeps kubeadm's patch directory up to date. It also updates kubeadm's ConfigMap when no rollout
+//! has done so: after an upgrade of quorate or Kubernetes, or after an abandoned rollout.
 
 use super::repair::one_version;
 use crate::host::process;
@@ -12,7 +12,8 @@ use crate::protocol::run::event::Fault;
 
 #[derive(Default)]
 pub struct Keeper {
-    /// With no change in force, there is nothing to keep until another rollout than this has come.
+    /// The newest rollout at the last sync that found no change in force. There is nothing more to
+    /// sync until another rollout or change appears.
     cleared_after: Option<Option<String>>,
     complaint: String,
 }
@@ -31,7 +32,7 @@ impl Keeper {
             Ok(is_done) => self.cleared_after = idle.filter(|_| is_done),
             Err(fault) if fault.message == self.complaint => {}
             Err(fault) => {
-                tracing::warn!("cannot keep the changes for kubeadm: {}", fault.message);
+                tracing::warn!("cannot update kubeadm's patches or ConfigMap: {}", fault.message);
                 self.complaint = fault.message;
             }
         }
@@ -56,7 +57,7 @@ async fn update(
         kubeadm::write_patches(master.env.fs, folder, &patches)?;
         kubeadm::remove_other_patches(master.env.fs, folder, &patches)?;
     }
-    // What somebody has edited there by hand is left for a rollout, whose diff shows it.
+    // Manual edits to the ConfigMap are left for a rollout, whose diff shows them.
     let Some(config) = config.filter(ConfigUpdate::is_outdated) else { return Ok(true) };
     // Read after the ConfigMap, so that a rollout which has begun since makes the write fail.
     let cluster_state = master.cluster_state().await?;

@@ -1,5 +1,5 @@
-//! 0.2.0 kept only the last rollout of each name in the cluster's record. The earlier ones are in
-//! force all the same, and the journals have them.
+//! 0.2.0 kept only the last rollout of each name in the cluster's record. The earlier ones are
+//! still in force, and can be found in the journals.
 
 use crate::change::ChangeSet;
 use crate::observe::desired::Record;
@@ -8,7 +8,7 @@ use crate::plan::desired::DesiredChange;
 use crate::protocol::rollout::{CHANGE, RecordEntry, Rollouts};
 use crate::protocol::run::event::Fault;
 
-/// Puts them into the record, so that a new master gets them too.
+/// Adds the earlier rollouts to the record, so that a new master gets their changes too.
 pub async fn share_earlier_rollouts(
     master: &Master,
     record: &Record,
@@ -18,7 +18,7 @@ pub async fn share_earlier_rollouts(
     let earlier: Vec<_> = changes.iter().filter(hidden).collect();
     for passes in earlier.chunk_by(|a, b| a.provenance.id == b.provenance.id) {
         let (name, provenance) = (passes[0].name(), &passes[0].provenance);
-        // A run that `apply` made has its own id there.
+        // Skip a change made by `apply`, whose provenance names a run and not a rollout.
         if master.store.run(&provenance.id).is_ok() {
             continue;
         }

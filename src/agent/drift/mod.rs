@@ -1,4 +1,4 @@
-//! Comparing this master with the changes that it should have, and acting on what that shows.
+//! Scans this master for drift from the changes that it should have, and reports or repairs it.
 
 mod dropped;
 mod kubeadm;
@@ -26,14 +26,14 @@ use dropped::Dropped;
 use repair::Repairer;
 use watch::Watch;
 
-/// For a tool that writes a file in several steps.
+/// Gives a tool that writes a file in several steps time to finish.
 const DEBOUNCE: Duration = Duration::from_secs(1);
 const SOON: Duration = Duration::from_secs(3);
 
 /// The changes that this master should have, which only a run or a rollout alters.
 struct Known {
     stamp: Stamp,
-    /// Of the record, if etcd answered.
+    /// The version of the cluster's record of changes, if etcd answered.
     version: Option<String>,
     record: Option<Record>,
     changes: Vec<DesiredChange>,
@@ -49,7 +49,7 @@ struct Scanner {
 }
 
 pub(super) async fn keep(agent: &Rc<Agent>) {
-    let (mut scanner, mut complaint) = (Scanner::default(), String::new());
+    let (mut scanner, mut logged_error) = (Scanner::default(), String::new());
     loop {
         sleep(DEBOUNCE).await;
         let Ok(master) = agent.master() else {
@@ -60,23 +60,23 @@ pub(super) async fn keep(agent: &Rc<Agent>) {
             Ok(true) => master.settings.agent.rescan(),
             Ok(false) => SOON,
             Err(fault) => {
-                if fault.message != complaint {
+                if fault.message != logged_error {
                     tracing::warn!("cannot look for drift: {}", fault.message);
                 }
-                complaint = fault.message;
-                // The last report must not go on passing for the present one.
+                logged_error = fault.message;
+                // Mark the last report as stale, so that it is not mistaken for a current one.
                 agent.status.borrow_mut().report.iter_mut().for_each(|it| it.record.clear());
                 publish(agent, &master).await;
                 master.settings.agent.rescan().min(SOON * 5)
             }
         };
-        // A scan follows every run, and is the largest thing that an idle agent does.
+        // A scan follows every run, and uses more memory than anything else an idle agent does.
         agent.env.processes.trim_memory();
         let _ = timeout(pause, agent.rescan.notified()).await;
     }
 }
 
-/// It differs whenever a scan would find something else, though no file has changed.
+/// Changes whenever the cluster state would alter a scan's result, even if no file has changed.
 pub(super) fn version(cluster_state: &ClusterState) -> String {
     let active = cluster_state.rollouts.changing();
     cluster_state.rollouts.report_version() + active.map_or("", |rollout| &rollout.id)
@@ -155,14 +155,15 @@ impl Known {
     }
 }
 
-/// Writes this master's report, unless etcd has it. After a failure, the next look tries again.
+/// Writes this master's report, unless etcd already has it. If that fails, the next call retries.
 pub(super) async fn publish(agent: &Agent, master: &Master) {
     let lease = agent.presence.borrow().as_ref().map(|presence| presence.lease());
     let report = {
         let status = agent.status.borrow();
-        let is_news =
-            |it: &MasterReport| status.cluster_state.iter().any(|b| !b.reports.contains(it));
-        status.report.clone().filter(is_news)
+        let is_unpublished = |it: &MasterReport| {
+            status.cluster_state.iter().any(|state| !state.reports.contains(it))
+        };
+        status.report.clone().filter(is_unpublished)
     };
     if let (Some((report, lease)), Ok(state_store)) =
         (report.zip(lease), master.state_store().await)
@@ -187,7 +188,7 @@ fn news(old: &[Drift], new: &Drift) -> Option<Notice> {
             Some(Notice::normal("Retired", name, &format!("{name} is retired: {details}")))
         }
         (Some(DriftStatus::Drifted), DriftStatus::Holds) => {
-            Some(Notice::normal("DriftEnded", name, &format!("{name} holds again")))
+            Some(Notice::normal("DriftEnded", name, &format!("{name} is no longer drifted")))
         }
         _ => None,
     }

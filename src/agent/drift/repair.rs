@@ -1,5 +1,5 @@
-//! Putting back what an installer has dropped, or any drift of a change that asks for that, without
-//! fighting a person or another tool.
+//! Reapplies settings that an installer has dropped, and repairs any drift of a change that asks
+//! for it. It backs off, so as not to fight a person or another tool.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -28,7 +28,7 @@ pub const USER: &str = "agent:drift";
 const MOST_TRIES: u32 = 3;
 const APPLIED: Phase = Phase::Ended(Outcome::Applied);
 const HELD_BACK: Phase = Phase::Ended(Outcome::Cancelled);
-/// A change that held for this long was not being fought over.
+/// A repair that lasted this long resets the count of attempts.
 const PEACE: SignedDuration = SignedDuration::from_hours(7 * 24);
 
 #[derive(Debug, PartialEq)]
@@ -45,19 +45,20 @@ impl<T: Into<String>> From<T> for Hold {
 
 #[derive(Default)]
 pub struct Repairer {
-    /// By change, why it was last held back, so that each reason is given once.
+    /// Why each change's repair was last postponed, so that each reason is logged once.
     holds: BTreeMap<String, Hold>,
     versions: Versions,
 }
 
-/// What the agent has seen of the apiservers' versions.
+/// Tracks how long all apiservers have had the same version.
 #[derive(Default)]
 struct Versions {
     alike_since: Option<Instant>,
 }
 
 impl Versions {
-    /// The last master's installer has two more components to go once its apiserver is new.
+    /// Fails until the versions have matched for `quiet`. After the last apiserver is upgraded, its
+    /// installer still has two more components to upgrade.
     fn settle(&mut self, are_alike: Result<(), String>, quiet: Duration) -> Result<(), String> {
         are_alike.inspect_err(|_| self.alike_since = None)?;
         match self.alike_since.get_or_insert_with(Instant::now).elapsed() < quiet {
@@ -94,7 +95,8 @@ impl Repairer {
             self.versions = Versions::default();
             return;
         }
-        // Together they need one restart. But one that is refused must not keep the others out.
+        // Repairing all changes together takes only one restart. If that is refused, try them one
+        // by one, so that one change does not block the others.
         if let Err(reason) = is_calm(agent, master, &mut self.versions).await {
             return due.iter().for_each(|name| self.hold(agent, name, reason.clone().into()));
         } else if due.len() > 1 && repair(agent, master, changes, &due).await.is_ok() {
@@ -114,8 +116,8 @@ impl Repairer {
             Hold::ForNow(reason) => tracing::info!("not applying {name} again now: {reason}"),
             Hold::ForGood => {
                 let message = format!(
-                    "{name} was lost after each of {MOST_TRIES} tries; run `quorate sync` once the \
-                     cause is gone"
+                    "{name} is still drifted after {MOST_TRIES} repair attempts; fix the cause, \
+                     then run `quorate sync`"
                 );
                 Notice::warning("GaveUp", name, &message).send(agent);
             }
@@ -124,7 +126,7 @@ impl Repairer {
     }
 }
 
-/// By what has been done to the change on this master.
+/// Whether the change's run history on this master allows a repair now.
 fn is_due(master: &Master, desired: &DesiredChange, by_installer: bool) -> Result<(), Hold> {
     let (name, quiet) = (desired.name(), master.settings.agent.quiet());
     let mut runs = master.store.changes().map_err(|error| error.to_string())?;
@@ -137,7 +139,7 @@ fn is_due(master: &Master, desired: &DesiredChange, by_installer: bool) -> Resul
     }) {
         return Err("a person reverted it on this master".into());
     }
-    // To follow an installer, however often it runs, is no fight.
+    // Successful repairs after an installer do not count as attempts, however often it runs.
     let is_try =
         |run: &&Run| run.start.user == USER && !(by_installer && run.state.phase == APPLIED);
     let tries = runs.iter().rev().take_while(is_try).filter(|run| run.state.phase != HELD_BACK);
@@ -158,10 +160,11 @@ async fn repair(
     let mut options = RunOptions::default();
     for desired in changes.iter().filter(|desired| set.syncs(desired.name())) {
         options.accept.extend(desired.change.accepts().iter().chain(&desired.provenance.accept));
-        // Tokens of the issuer that its passes brought in are turned away until it is back.
+        // The apiserver already rejects tokens from the issuer that the change's passes introduced,
+        // and will until the repair restores it.
         options.accept.extend((desired.pass > 0).then_some(Guard::Tokens));
     }
-    // Another master may have moved on to a key that this one must not lose sight of.
+    // Never skip this guard: another master may now be writing with a key that this one must keep.
     options.accept.remove(&Guard::Encryption);
     let name = set.name.clone();
     let admit = async || admission::check(agent, &[], &name).await;
@@ -171,14 +174,16 @@ async fn repair(
     let review = review.map_err(|fault| fault.message)?;
     review.refusal().map_or(Ok(()), |fault| Err(fault.message))?;
     if review.proposal.plan.is_empty() {
-        return Err("there is nothing that the agent may put back".into());
+        return Err("none of the drift can be repaired automatically".into());
     }
-    let turn = master.try_local_lock().ok().flatten().ok_or("another command is at work")?;
-    // If the files change while it waits for the lock, whoever changes them is not done.
+    let local_lock =
+        master.try_local_lock().ok().flatten().ok_or("another quorate command is running")?;
+    // Refuse if the files change during the wait for the lock: someone is still editing them.
     let options = RunOptions { expect: Some(review.proposal.digest), ..review.options };
     let task = Task::begin(review.goal, options);
-    let order = ExecutionRequest::new(task, USER, LOCK_WAIT);
-    let ended = agent.work_if(admit, master, order, turn, Rc::default(), never_cancelled()).await;
+    let request = ExecutionRequest::new(task, USER, LOCK_WAIT);
+    let ended =
+        agent.work_if(admit, master, request, local_lock, Rc::default(), never_cancelled()).await;
     ended.map(drop).map_err(|run_error| run_error.message().into())
 }
 
@@ -211,7 +216,7 @@ async fn is_calm(agent: &Agent, master: &Master, versions: &mut Versions) -> Res
         .iter()
         .any(|it| it.may_have_changed())
     {
-        return Err("a run whose journal is damaged may have changed the same".into());
+        return Err("a run whose journal is damaged may have changed the same settings".into());
     }
     let mut programs =
         master.profile().installer.programs.iter().map(String::as_str).chain(["kubeadm"]);
@@ -221,7 +226,7 @@ async fn is_calm(agent: &Agent, master: &Master, versions: &mut Versions) -> Res
         return Err(format!("{program} is running"));
     }
     let quiet = master.settings.agent.quiet();
-    // Asked first, so that the two waits run side by side.
+    // Checked first, so that this quiet period and the manifests' run at the same time.
     let settled = versions.settle(one_version(master).await, quiet);
     let paths = places(master.profile())
         .flat_map(|path| files::list(master.env.fs, path).unwrap_or_else(|_| vec![path.clone()]));
@@ -235,7 +240,7 @@ async fn is_calm(agent: &Agent, master: &Master, versions: &mut Versions) -> Res
     settled
 }
 
-/// An error while the apiservers differ, as they do in the middle of an upgrade.
+/// Fails if the apiservers' versions differ, as they do in the middle of an upgrade.
 pub async fn one_version(master: &Master) -> Result<(), String> {
     let node = master.node().await;
     let api = node.api.clone()?;
@@ -247,7 +252,7 @@ pub async fn one_version(master: &Master) -> Result<(), String> {
                 return Err(format!("{} runs {version} and this master {own}", peer.name));
             }
             Err(reason) => {
-                return Err(format!("{} does not give its version: {reason}", peer.name));
+                return Err(format!("cannot get the apiserver version of {}: {reason}", peer.name));
             }
         }
     }
@@ -276,7 +281,7 @@ mod tests {
     }
 
     #[test]
-    fn the_versions_must_have_been_seen_alike_for_a_while() {
+    fn apiserver_versions_must_match_for_the_whole_quiet_period() {
         let (mut versions, long) = (Versions::default(), Duration::MAX);
         assert!(versions.settle(Ok(()), long).is_err());
         assert!(versions.settle(Ok(()), Duration::ZERO).is_ok());
@@ -285,7 +290,7 @@ mod tests {
     }
 
     #[test]
-    fn a_week_of_peace_starts_the_count_again() {
+    fn a_week_without_repairs_resets_the_attempt_count() {
         assert_eq!(verdict(&[20, 20_000, 20_100]), Ok(()));
     }
 }

@@ -30,8 +30,8 @@ pub struct Watch {
 
 #[derive(Default)]
 struct Seen {
-    /// Writes for which no installer's process was found. One that writes a manifest and ends is
-    /// gone before it can be looked for, but the events keep their order.
+    /// Writes during which no installer process was found. An installer may exit right after a
+    /// write, before it can be found, but the order of the file events still identifies it.
     doubtful: BTreeMap<PathBuf, (Instant, String)>,
     written: Written,
 }
@@ -44,15 +44,16 @@ impl Seen {
         }
     }
 
-    /// A program that is closed after a write, and was not opened since, was running during it.
-    /// What came before the write proves nothing: kubeadm opens and closes itself as it starts.
-    /// `true` if a write has turned out to be an installer's.
+    /// Records that an installer's executable was opened or closed. If it is closed after a write,
+    /// and was not opened in between, it was running during the write. Events before the write
+    /// prove nothing: kubeadm opens and closes its own executable as it starts. Returns `true` if a
+    /// write has turned out to be an installer's.
     fn note_program(&mut self, was_opened: bool) -> bool {
         let mut own = std::mem::take(&mut self.doubtful);
         own.retain(|_, (at, _)| !was_opened && at.elapsed() < SHORT_RUN);
-        let is_news = !own.is_empty();
+        let needs_rescan = !own.is_empty();
         self.written.extend(own.into_iter().map(|(path, (_, text))| (path, text)));
-        is_news
+        needs_rescan
     }
 }
 
@@ -66,8 +67,8 @@ fn lock(seen: &Mutex<Seen>) -> MutexGuard<'_, Seen> {
 }
 
 impl Watch {
-    /// A restart may replace a folder, and a package a program. What cannot be watched is left to
-    /// the rescan.
+    /// Recreates the watches, because a restart may replace a directory and a package upgrade may
+    /// replace a program. The periodic rescan covers what cannot be watched.
     pub fn renew<'a>(
         &mut self,
         agent: &Agent,
@@ -98,7 +99,7 @@ impl Watch {
         let on_event = move |event: Event| {
             let is_manifest =
                 |path: &PathBuf| manifests.iter().any(|it| path == it || path.parent() == Some(it));
-            let is_news = match event {
+            let needs_rescan = match event {
                 Event::Opened(path) => programs.contains(&path) && lock(&seen).note_program(true),
                 Event::Closed(path) => programs.contains(&path) && lock(&seen).note_program(false),
                 Event::Changed(path) if is_manifest(&path) => {
@@ -113,11 +114,11 @@ impl Watch {
                 Event::Changed(path) => side.contains(&path) || path.starts_with(&runs),
                 Event::Overflow => true,
             };
-            if is_news {
+            if needs_rescan {
                 rescan.notify_one();
             }
         };
-        // The old one goes only now, so that no write falls between the two.
+        // The old watcher is dropped only after the new one exists, so that no write is missed.
         self.watcher = Some(env.fs.watch(&Vec::from_iter(watched), Box::new(on_event)));
     }
 

@@ -13,11 +13,12 @@ use world::{Action, World};
 #[derive(Clone, Copy)]
 struct Rules {
     masters: usize,
-    /// The first master keeps the lead through its turn, and the last has to hand it over.
+    /// The master that is leader at the start. The first master keeps the lease through its turn,
+    /// and the last one has to hand it over.
     leader: usize,
     faults: u8,
 
-    /// The design that was rejected: the lock goes when its holder's lease does.
+    /// Models the rejected design, in which the lock expires with its holder's lease.
     expiry: bool,
 }
 
@@ -47,7 +48,7 @@ impl Model for Rules {
 
     fn properties(&self) -> Vec<Property<Self>> {
         vec![
-            // A person who forces the lock overrules this. What is left is the next one.
+            // Forcing the lock overrides this property. The next property must hold even then.
             Property::always(ONE_AT_A_TIME, |_, world: &World| {
                 world.forced || world.disrupted() <= 1
             }),
@@ -55,7 +56,7 @@ impl Model for Rules {
                 world.disrupted() <= (rules.masters - 1) / 2
             }),
             Property::always(
-                "whatever waits names a master that is gone or needs a person",
+                "every wait names a master that is unreachable or needs a person",
                 |_, world: &World| world.can(Action::work) || world.names_its_waits(),
             ),
             Property::always(
@@ -67,7 +68,7 @@ impl Model for Rules {
                 },
             ),
             Property::always(
-                "a rollout that says so has left all masters alike",
+                "a done rollout has changed every master, and a rolled back or refused one none",
                 |_, world: &World| match world.rollout.state() {
                     State::Done => world.changed() == world.masters.len(),
                     State::RolledBack | State::Refused => world.changed() == 0,
@@ -88,7 +89,7 @@ impl Model for Rules {
     }
 }
 
-/// `make model-check` allows more faults than there is time for on every change.
+/// Allows one fault by default. `make model-check` allows more, which is too slow for every commit.
 fn check(masters: usize, leader: usize) -> impl Checker<Rules> {
     let faults =
         std::env::var(format!("FAULTS_ON_{masters}")).map_or(1, |given| given.parse().unwrap());
@@ -104,12 +105,12 @@ fn check(masters: usize, leader: usize) -> impl Checker<Rules> {
 }
 
 #[test]
-fn three_masters_are_safe_and_never_wait_in_silence() {
+fn three_masters_are_safe_and_every_wait_is_explained() {
     check(3, 2).assert_properties();
 }
 
 #[test]
-fn five_masters_are_safe_and_never_wait_in_silence() {
+fn five_masters_are_safe_and_every_wait_is_explained() {
     check(5, 0).assert_properties();
 }
 

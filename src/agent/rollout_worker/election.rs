@@ -1,5 +1,6 @@
-//! Having a changed copy lead. A master with an unchanged copy ends it if it leads, and a master with
-//! a changed one watches whether it wins and lives.
+//! Tests a changed copy of a component as the leader. A master with an unchanged copy stops it if
+//! it is the leader. A master with a changed copy watches whether it wins the election and stays
+//! up.
 
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
@@ -21,7 +22,7 @@ use crate::protocol::run::goal::{Goal, Work};
 struct Candidate {
     process: Identity,
     started: Timestamp,
-    /// A scheduler frees its lease as it exits, and so leaves no other sign of having led.
+    /// A scheduler releases its lease as it exits, which leaves no other sign that it was leader.
     seen_leading: bool,
 }
 
@@ -51,17 +52,17 @@ impl RolloutWorker {
 
     fn evidence(&self) -> Evidence {
         let host = self.master.env.processes.hostname();
-        let is_namesake = |status: &NodeStatus| {
+        let has_same_host_name = |status: &NodeStatus| {
             status.node != self.node() && status.review.host.eq_ignore_ascii_case(&host)
         };
-        match self.rollout.nodes.iter().any(is_namesake) {
+        match self.rollout.nodes.iter().any(has_same_host_name) {
             true => Evidence::Metrics,
             false => Evidence::MetricsOrHostName,
         }
     }
 
-    /// Asks for a turn once the unchanged copy here leads. The time limit is kept on this side, which
-    /// has no duty while another master hands over.
+    /// Asks for a turn to hand over once the unchanged copy here is the leader. The timeout is
+    /// measured on the unchanged masters, which have no assignment while another master hands over.
     async fn await_own_lead(&self, component: Component) -> Result<Report, Fault> {
         let (mut began, limit) = (Instant::now(), self.master.settings.timeouts.verify);
         while began.elapsed() < limit {
@@ -76,11 +77,12 @@ impl RolloutWorker {
         let waited = humantime::format_duration(limit);
         let hint = match self.evidence() {
             Evidence::Metrics => {
-                "\nMasters share a host name, so only its metrics can tell who leads."
+                "\nMasters share a host name, so only the component's metrics can identify the leader."
             }
             Evidence::MetricsOrHostName => "",
         };
-        let message = format!("no changed {component} was seen to lead and hold in {waited}{hint}");
+        let message =
+            format!("no changed {component} became leader and stayed leader within {waited}{hint}");
         Err(Fault::new(Cause::Refused, message))
     }
 
@@ -109,7 +111,7 @@ impl RolloutWorker {
             });
             if let Some(Candidate { started, .. }) = watched
                 && let Some(own) = leadership
-                // The lease was read first, and may still have been the last leader's.
+                // The lease was read first, so it may still be the previous leader's.
                 && own.lease.acquire_time.is_none_or(|won| won >= started - settle)
                 && leader::has_held(&own.lease, settle)
                 && node.sight(component).await.sound().is_ok()
@@ -143,7 +145,8 @@ impl RolloutWorker {
                 logs::why_it_ended(self.master.env, pod, container, was.started, |_| true).await?;
             Some(format!(": {words}\nIts log is {}.", log.display()))
         };
-        let message = format!("{component} exited once it led{}", words.await.unwrap_or_default());
+        let message =
+            format!("{component} exited after it became leader{}", words.await.unwrap_or_default());
         let runs = self.master.store.changes().unwrap_or_default();
         let expects = runs.iter().flat_map(|run| &run.state.planned).flat_map(|plan| &plan.expects);
         Some(Fault::new(Cause::Broke, mask::hide(&message, expects)))

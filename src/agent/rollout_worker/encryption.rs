@@ -1,5 +1,5 @@
-//! A rollout's part in encryption at rest. A `reencrypt` pass edits nothing, and its review comes
-//! only once every master has proven the passes before it, so its work is done there.
+//! Encryption at rest in a rollout. A `reencrypt` pass edits no file. Its work is done in its
+//! review, which begins only after every master has verified the earlier passes.
 
 use super::RolloutWorker;
 use crate::change::ChangeSet;
@@ -16,7 +16,8 @@ use crate::protocol::rollout::Report;
 use crate::protocol::run::event::{Cause, Fault};
 
 impl RolloutWorker {
-    /// Publishes this master's keys for the others' reviews, and refuses what it can foresee.
+    /// Publishes which keys this master has, for the other masters' reviews. Returns a refusal if
+    /// the passes can already be seen to be unsafe.
     pub(super) async fn review_encryption(&self, plans: &[Plan]) -> Result<Option<Fault>, Fault> {
         running::publish_if_encrypting(&self.master).await;
         let set = self.set().await?;
@@ -32,13 +33,14 @@ impl RolloutWorker {
         Ok(preflight::refusal(check.iter().filter(|check| check.blocks())))
     }
 
-    /// The diffs of all passes, with a few words for each that only rewrites.
+    /// The diffs of all passes, with a description in place of the diff for a `reencrypt` pass.
     pub(super) async fn with_rewrites(&self, mut diffs: Vec<String>) -> Result<Vec<String>, Fault> {
         for (diff, resources) in diffs.iter_mut().zip(self.to_reencrypt().await?) {
             if !resources.is_empty() {
                 *diff = format!(
-                    "All {} that are under another key are rewritten.\nIf etcd still has some in \
-                     clear, it is compacted and defragmented, and such snapshots are replaced.\n",
+                    "All {} that are not stored with the current key are rewritten.\nIf etcd still \
+                     has unencrypted copies, it is compacted and defragmented, and snapshots that \
+                     contain them are replaced.\n",
                     crate::list(resources)
                 );
             }
@@ -56,7 +58,7 @@ impl RolloutWorker {
         }
     }
 
-    /// By pass.
+    /// The resources to re-encrypt in each pass.
     async fn to_reencrypt(&self) -> Result<Vec<Vec<Resource>>, Fault> {
         let resources = |set: &ChangeSet| {
             let names = set.changes.iter().flat_map(|change| change.reencrypts());
@@ -83,7 +85,7 @@ impl RolloutWorker {
         }
         if !folders.is_empty() {
             self.await_admission().await;
-            self.tell(Report::Waiting("removing old copies that are in clear".into())).await;
+            self.tell(Report::Waiting("removing old unencrypted copies".into())).await;
             let (run, change) = (rollout.id.clone(), rollout.title());
             let who = Claimant { node: self.node().into(), address: node.address(), run, change };
             let lock_wait = rollout.options.lock_wait.max(master.settings.timeouts.verify);

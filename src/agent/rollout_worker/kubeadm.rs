@@ -1,5 +1,6 @@
-//! A rollout's part in kubeadm's ConfigMap. Each master writes it as it verifies a pass, when all
-//! have the side files that it names. The first does the work, and the others find it done.
+//! Updates kubeadm's ConfigMap in a rollout. Each master does so while it verifies a pass, because
+//! by then all masters have the side files that the ConfigMap names. The first master writes it,
+//! and the others find it up to date.
 
 use tokio::time::Instant;
 
@@ -10,7 +11,7 @@ use crate::operations::kubeadm::ConfigUpdate;
 use crate::protocol::run::event::{Cause, Fault};
 
 impl RolloutWorker {
-    /// For the record as it will be once so many passes are finished.
+    /// The update that matches the cluster's record of changes after `finished` passes.
     async fn config_update(&self, finished: usize) -> Result<Option<ConfigUpdate>, Fault> {
         let master = &self.master;
         if !master.profile().installer.kubeadm_config {
@@ -26,7 +27,7 @@ impl RolloutWorker {
         ConfigUpdate::plan(master, &after.changes, &here, &facts).await
     }
 
-    /// Whether this pass has to write it, and the diff of all the passes.
+    /// Whether this pass has to write the ConfigMap, and the ConfigMap's diff over all passes.
     pub(super) async fn review_config(&self) -> Result<(bool, String), Fault> {
         let (pass, passes) = (self.rollout.pass, self.rollout.passes.len());
         let Some(update) = self.config_update(pass + 1).await? else {
@@ -37,7 +38,8 @@ impl RolloutWorker {
         Ok((update.is_needed(), last.as_ref().unwrap_or(&update).diff()))
     }
 
-    /// Where the API did not work before either, and in a rollback, the agents catch up later.
+    /// A failure is only logged in a rollback, or if the apiserver was already down before the
+    /// rollout. The agents then update the ConfigMap later.
     pub(super) async fn write_config(&self) -> Result<(), Fault> {
         let finished = if self.rollout.rolling_back { 0 } else { self.rollout.pass + 1 };
         let (began, had_api) =

@@ -1,4 +1,5 @@
-//! One duty in a rollout, from the moment it is given to its report. Each can be done twice.
+//! Carries out one assignment in a rollout and reports the result. Every assignment is safe to
+//! repeat.
 
 mod election;
 mod encryption;
@@ -36,7 +37,7 @@ const TICK: Duration = Duration::from_secs(1);
 pub(super) struct RolloutWorker {
     pub agent: Rc<Agent>,
     pub master: Master,
-    /// As it was when the duty was given.
+    /// The rollout as it was when the assignment was made.
     pub rollout: Rollout,
     pub assignment: Assignment,
     pub cancelled: Receiver<bool>,
@@ -44,7 +45,8 @@ pub(super) struct RolloutWorker {
     pub set: OnceCell<ChangeSet>,
 }
 
-/// The agent whose write brings a rollout to rest is the one that says so.
+/// Updates a rollout in etcd. If this write ends, pauses or halts it, this agent sends the
+/// notification.
 pub(super) async fn amend(
     agent: &Agent,
     master: &Master,
@@ -89,7 +91,7 @@ impl RolloutWorker {
             .unwrap_or_default()
     }
 
-    /// As the agent last saw it.
+    /// The rollout as the agent last read it from etcd.
     fn latest(&self) -> Option<Rollout> {
         self.agent.status.borrow().cluster_state.as_ref()?.rollouts.get(&self.rollout.id).cloned()
     }
@@ -107,7 +109,7 @@ impl RolloutWorker {
         self.set.get_or_try_init(|| self.patiently(read)).await.cloned()
     }
 
-    /// One for each pass of the rollout.
+    /// One change set for each pass of the rollout.
     async fn sets(&self) -> Result<Vec<ChangeSet>, Fault> {
         let Rollout { change, passes, reverts, .. } = &self.rollout;
         Ok(match reverts {
@@ -118,7 +120,7 @@ impl RolloutWorker {
         })
     }
 
-    /// etcd may be in the middle of a restart.
+    /// Waits for etcd first, because it may be restarting.
     async fn desired(&self, sets: &[ChangeSet]) -> Result<DesiredState, Fault> {
         self.patiently(async || self.master.cluster_state().await).await?;
         self.master.desired_for(sets, false).await
@@ -139,7 +141,7 @@ impl RolloutWorker {
             let is_own = |run: &Run| {
                 run.is_part_of(&rollout.id) && run.pass() == self.pass() && run.undoes().is_none()
             };
-            // A damaged journal must not pass for no run.
+            // Fails on a damaged journal, which must not be mistaken for there being no run.
             store.newest(is_own)?;
             let runs = store.changes()?;
             return Ok(applied::applying(&runs).filter(|run| is_own(run)).find_map(Run::reverse));
@@ -166,12 +168,13 @@ impl RolloutWorker {
         }
     }
 
-    /// Whether a failure that a master has shared is excused. For a rollback it always is.
+    /// Whether to go ahead although a master has shared a failure of this change. A rollback always
+    /// does.
     fn retries(&self) -> bool {
         self.rollout.options.retry || self.rollout.retried || self.rollout.rolling_back
     }
 
-    /// For this pass and, where they can be foreseen, those after it.
+    /// The plans for this pass and, where they can be computed in advance, for the later passes.
     async fn plans(&self) -> Result<Vec<Plan>, Fault> {
         if let Some(goal @ Goal::Revert { .. }) = self.goal().await? {
             return Ok(vec![operations::of(&goal).plan(&self.master, false).await?.plan]);

@@ -1,4 +1,4 @@
-//! Getting a duty's report into etcd, together with a failure that the other masters should know of.
+//! Writes an assignment's report to etcd, and any failure that the other masters should know about.
 
 use tokio::time::{Instant, sleep};
 
@@ -24,8 +24,8 @@ impl RolloutWorker {
         .await;
     }
 
-    /// A failure that no run has found, and so none has shared. It goes in before the report, so
-    /// that it is there by the time that the rollout has ended.
+    /// Shares a failure that was found outside a run, so that no run has shared it. It is written
+    /// before the report, so that it is in etcd by the time the rollout ends.
     pub(super) async fn share(&self, fault: &Fault, kills_leader: Option<Component>) {
         let failure = Failure {
             who: self.claimant(),
@@ -36,7 +36,7 @@ impl RolloutWorker {
         self.publish(Some(failure)).await;
     }
 
-    /// Once a proof has passed at the second try, this master takes back what it shared at the first.
+    /// When verification passes on a retry, clears the failure that this master shared earlier.
     pub(super) async fn take_back_failure(&self) {
         if self.rollout.retried {
             self.publish(None).await;
@@ -73,14 +73,14 @@ impl RolloutWorker {
         Claimant { node: self.node().into(), address: None, run, change }
     }
 
-    /// What was found must not be lost, so this never gives up. It says why it waits, and tries
-    /// again with the configuration and certificates of the moment.
+    /// Retries forever, because a report must not be lost. It logs why it is waiting, and reloads
+    /// the configuration and certificates for each attempt.
     async fn insist(&self, write: impl AsyncFn(&Master) -> Result<(), Error>) {
         let (began, limit) = (Instant::now(), self.master.settings.timeouts.cluster);
         let (mut fresh, mut logged, mut notified) = (None, false, false);
         while let Err(error) = write(fresh.as_ref().unwrap_or(&self.master)).await {
             let (id, cause) = (&self.rollout.id, crate::cause::chain(&error));
-            let message = format!("cannot report to rollout {id}, and keeps trying: {cause}");
+            let message = format!("cannot report to rollout {id}, still retrying: {cause}");
             if !std::mem::replace(&mut logged, true) {
                 tracing::warn!("{message}");
             } else if began.elapsed() >= limit && !std::mem::replace(&mut notified, true) {
@@ -91,7 +91,7 @@ impl RolloutWorker {
         }
     }
 
-    /// etcd may be in the middle of a restart, which is no reason to fail a rollout.
+    /// Retries until the timeout, because a restart of etcd is no reason to fail a rollout.
     pub(super) async fn patiently<T>(
         &self,
         ask: impl AsyncFn() -> Result<T, Error>,
@@ -110,7 +110,7 @@ impl RolloutWorker {
                 return Err(Fault::new(Cause::Error, format!("gave up after {waited}: {cause}")));
             }
             if !std::mem::replace(&mut logged, true) {
-                tracing::warn!("rollout {} waits: {cause}", self.rollout.id);
+                tracing::warn!("rollout {} is waiting for etcd: {cause}", self.rollout.id);
             }
             sleep(TICK).await;
         }

@@ -47,25 +47,25 @@ impl RolloutWorker {
         {
             let review = self.once_known(goal, plan, open.as_ref()).await?;
             refusal = preflight::refusal(blocking(&review));
-            let doubts = review
+            let non_blocking = review
                 .checks
                 .iter()
                 .filter(|check| matches!(check.verdict, Verdict::Warn | Verdict::Unknown));
-            warnings.extend(doubts.map(|check| {
+            warnings.extend(non_blocking.map(|check| {
                 mask(&[std::slice::from_ref(&check.summary), &check.evidence].concat().join("\n"))
             }));
             warnings
                 .extend(master.profile().restart.iter().flat_map(|restart| restart.notes.clone()));
         }
-        // A pass with nothing to do, or a later one, has had no review.
+        // Later passes, and a pass with nothing to do, were not checked above.
         let mut options = self.options();
         options.accept.extend(self.set().await?.accepts());
         for plan in plans.iter().skip(usize::from(first.is_some())) {
             let checks = preflight::spelling::checks(self.master.env, plan, &options).await;
             let checks = checks.into_iter().chain(review::kept(plan, &options));
-            let (blocking, doubts): (Vec<_>, _) = checks.partition(Check::blocks);
+            let (blocking, non_blocking): (Vec<_>, _) = checks.partition(Check::blocks);
             refusal = refusal.or(preflight::refusal(&blocking));
-            warnings.extend(doubts.iter().map(|check| mask(&check.summary)));
+            warnings.extend(non_blocking.iter().map(|check| mask(&check.summary)));
         }
         for later in plans.iter().skip(1) {
             refusal = refusal.or(preflight::rehearse(master, later).await);
@@ -103,7 +103,8 @@ impl RolloutWorker {
         }))
     }
 
-    /// The answer says whether the pass has to write kubeadm's ConfigMap, and why it cannot.
+    /// Stores the plans in etcd. Returns whether the pass has to write kubeadm's ConfigMap, and the
+    /// refusal if it cannot.
     async fn file_plans(
         &self,
         plans: &[Plan],
@@ -131,7 +132,10 @@ impl RolloutWorker {
             Err(fault) if fault.cause == Cause::Refused => return Ok((false, Some(fault))),
             Err(fault) => (
                 true,
-                format!("kubeadm-config is written, and cannot be read now: {}\n", fault.message),
+                format!(
+                    "kubeadm-config will be updated, but cannot be read now: {}\n",
+                    fault.message
+                ),
             ),
         };
         let place =
@@ -143,7 +147,8 @@ impl RolloutWorker {
         Ok((writes_config, None))
     }
 
-    /// What is unknown is waited on here, before the other masters have been through a restart for it.
+    /// Repeats the review while a blocking check has an unknown result. Waiting here means that no
+    /// other master is restarted for a change that this one would then refuse.
     async fn once_known(
         &self,
         goal: Goal,
@@ -170,7 +175,8 @@ impl RolloutWorker {
         }
     }
 
-    /// Those whose changed copy stays in its election. A revert returns to what has led before.
+    /// The restarted components that keep the same leader lease, and so must be tested as leader. A
+    /// revert needs no test, because it restores a configuration that has been leader before.
     fn elects(&self, node: &Node, plan: &Plan) -> BTreeSet<Component> {
         let stays = |&component: &Component| {
             let before = leader::lease_name(component, &node.live.flags(component));
@@ -185,7 +191,8 @@ impl RolloutWorker {
             .collect()
     }
 
-    /// Only a restart across the gap passes the lease on.
+    /// Whether this master is a leader now and would pass the lease to its own changed copy. Only a
+    /// restart that follows the profile's `gap` settings does that.
     async fn keeps_lead(&self, node: &Node, plan: &Plan, elects: &BTreeSet<Component>) -> bool {
         let profile = self.master.profile();
         let passes_lease = profile.restart.is_none()
@@ -203,7 +210,8 @@ impl RolloutWorker {
         false
     }
 
-    /// Leading what is being changed outweighs leading all that only goes down with it.
+    /// Scores the leaderships that this master holds. Leading a component that is being changed
+    /// counts for more than leading all those that only go down with it.
     async fn leads(&self, node: &Node, plan: &Plan) -> usize {
         let mut weight = 0;
         for &component in &plan.disrupts {

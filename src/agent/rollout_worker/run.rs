@@ -19,7 +19,7 @@ use crate::protocol::run::state::{Outcome, Phase, State};
 const RESTRAINED_FOR: Duration = Duration::from_secs(5);
 
 impl RolloutWorker {
-    /// Nothing holds a rollback back.
+    /// Waits until this master may begin its turn. A rollback never waits.
     pub(super) async fn await_leave(&self) -> Report {
         let rollout = &self.rollout;
         if let Some(leader) = self.leader_to_go_first().await {
@@ -34,12 +34,12 @@ impl RolloutWorker {
     }
 
     pub(super) async fn await_admission(&self) -> Report {
-        let mut told = String::new();
+        let mut reported = String::new();
         loop {
             let Err(reason) = self.admit().await else { return Report::Ready };
-            if reason != told {
+            if reason != reported {
                 self.tell(Report::Waiting(reason.clone())).await;
-                told = reason;
+                reported = reason;
             }
             sleep(RESTRAINED_FOR).await;
         }
@@ -59,7 +59,7 @@ impl RolloutWorker {
     }
 
     pub(super) async fn take_turn(&self) -> Result<Report, Fault> {
-        let mut told = None;
+        let mut reported = None;
         loop {
             let stamp = self.master.store.stamp();
             // While a journal cannot be read, nobody knows whether this master has been touched.
@@ -69,17 +69,18 @@ impl RolloutWorker {
                 Err(fault) => Some(Report::Stuck(fault.message)),
             };
             match report {
-                Some(Report::Stuck(_)) if report == told => {}
+                Some(Report::Stuck(_)) if report == reported => {}
                 Some(stuck @ Report::Stuck(_)) => {
                     self.tell(stuck.clone()).await;
-                    told = Some(stuck);
+                    reported = Some(stuck);
                 }
                 Some(report) => return Ok(report),
                 None => {}
             }
             sleep(TICK / 4).await;
-            if told.is_some() {
-                // A person may take days, and an unreadable journal may come right without changing.
+            if reported.is_some() {
+                // Poll slowly, since a person may take days. The timeout is there because an
+                // unreadable journal may become readable without changing.
                 let changed = async {
                     while self.master.store.stamp() == stamp {
                         sleep(TICK).await;
@@ -96,7 +97,8 @@ impl RolloutWorker {
         Ok(self.master.store.newest(|run| run.start.part.as_ref().is_some_and(is_ours))?)
     }
 
-    /// The review may be days old. Returns the keyed hash of the plan that a person agreed to, if one was asked.
+    /// Refuses if a source file has changed since the review, which may be days old. Returns the
+    /// keyed hash of the plan that a person confirmed, if one was asked to.
     async fn as_reviewed(&self) -> Result<Option<String>, Fault> {
         let (state_store, status) = (self.master.state_store().await?, self.status());
         let stale = |what: String| {
@@ -121,7 +123,7 @@ impl RolloutWorker {
         Ok(Some(status.review.plan.unwrap_or_default()))
     }
 
-    /// `None` means "look at the journals again".
+    /// `None` tells the caller to read the journals again.
     async fn begin(&self) -> Result<Option<Report>, Fault> {
         let (master, rollout) = (&self.master, &self.rollout);
         let goal = match rollout.phase {
@@ -129,7 +131,7 @@ impl RolloutWorker {
             _ => self.goal().await?,
         };
         let Some(goal) = goal else { return Ok(Some(Report::Done)) };
-        let turn =
+        let local_lock =
             await_local_lock(master, rollout.options.lock_wait, &Silent, &self.cancelled).await?;
         match master.store.open_run()? {
             Some(run) if run.state.is_stuck() => {
@@ -162,12 +164,13 @@ impl RolloutWorker {
             irreversible,
         });
         let task = Task::Begin { goal: goal.into(), options, stuck: None, part };
-        let order = ExecutionRequest::new(task, &rollout.by, rollout.options.lock_wait);
+        let request = ExecutionRequest::new(task, &rollout.by, rollout.options.lock_wait);
         let (admit, cancelled) = (async || self.admit().await, self.cancelled.clone());
-        match self.agent.work_if(admit, master, order, turn, Rc::default(), cancelled).await {
+        match self.agent.work_if(admit, master, request, local_lock, Rc::default(), cancelled).await
+        {
             Err(RunError::Untouched(fault)) => Err(fault),
             Err(RunError::Stranded(reason)) => Ok(Some(Report::Stuck(reason))),
-            // The next master waits for this, so it does not wait for the next look.
+            // Report now instead of at the next poll, because the next master is waiting.
             Ok(ending) => Ok(master
                 .store
                 .run(&ending.run)
@@ -177,13 +180,14 @@ impl RolloutWorker {
     }
 }
 
-/// `None` while the run goes on, in the hands of recovery or of a person.
+/// `None` while the run is still open, waiting for recovery or for a person.
 pub fn report(run: &str, state: &State) -> Option<Report> {
     let faults = [&state.fault, &state.later_fault].into_iter().flatten();
     let reason = mask(&faults.map(|fault| fault.message.as_str()).collect::<Vec<_>>().join("\n"));
     Some(match state.phase {
         _ if state.is_stuck() => Report::Stuck(format!("run {run} needs a person: {reason}")),
-        // That halts the rollback, which could otherwise empty the pool.
+        // Reporting a failure halts the rollback, which could otherwise take every master out of
+        // the load balancer.
         Phase::Ended(Outcome::Applied) if state.left_out => Report::Failed {
             reason: format!(
                 "it has its old configuration again, but is still out of the balancer; put it \

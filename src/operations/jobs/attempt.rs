@@ -1,5 +1,5 @@
-//! One attempt at a job, from its claim to its outcome. Whoever has the job's turn carries it on
-//! from the stage that the diary shows, so the end of a process loses nothing.
+//! One attempt at a job, from its claim to its outcome. Whichever process holds the job's local
+//! lock continues from the stage in the job state, so nothing is lost when a process exits.
 
 use std::time::Duration;
 
@@ -22,14 +22,14 @@ use crate::protocol::run::state::{self, Phase};
 
 const TICK: Duration = Duration::from_secs(1);
 
-/// Who carries out the disruptive part: the agent, or a command in front of an operator.
+/// Runs a job's disruptive part: either the agent, or an interactive command.
 pub trait JobExecutor {
     /// Whether a run that is left open will be recovered without a person.
     const RECOVERS: bool;
 
     async fn run(&self, job: &Job, attempt: &Attempt, goal: Goal) -> Result<(), Fault>;
 
-    /// Returns when somebody wants the work not to begin.
+    /// Returns when the operator cancels the attempt before its work begins.
     async fn called_off(&self) {
         std::future::pending().await
     }
@@ -40,17 +40,19 @@ struct Going<'a> {
     job_store: &'a JobStore,
     job: &'a Job,
     attempt: Attempt,
-    /// It was left for so long that to begin its work now would be to run a job at start-up.
+    /// The attempt is from an earlier boot or is too old, so its work must not begin now: jobs do
+    /// not run at start-up.
     stale: bool,
 }
 
-/// With an error there is no outcome: the attempt lost its claim, or is still open.
+/// Runs the open attempt to its end. An error means that there is no outcome: the attempt lost its
+/// claim, or is still open.
 pub async fn carry_on(
     master: &Master,
     job_store: &JobStore,
     executor: &impl JobExecutor,
 ) -> Result<Outcome, Fault> {
-    let gone = || Fault::new(Cause::Error, "the diary has no attempt");
+    let gone = || Fault::new(Cause::Error, "the job has no attempt in progress");
     let attempt = job_store.read()?.attempt.ok_or_else(gone)?;
     let command = Command::named(master.env, &attempt.id, "command", &job_store.directory);
     let stale = attempt.boot != master.env.processes.boot_id()
@@ -69,7 +71,7 @@ pub async fn carry_on(
     outcome.ok_or_else(gone)
 }
 
-/// The run that a job's disruptive part is, if it has one.
+/// The goal of the run for a job's disruptive part, if it has one.
 pub fn goal(master: &Master, job: &Job, attempt: &str, firing: Option<Timestamp>) -> Option<Goal> {
     let script = |argv: &Vec<String>| script(master, job, firing, argv);
     let work = match &job.task {
@@ -106,7 +108,7 @@ impl Going<'_> {
                 Command::named(self.master.env, &attempt.id, "guard", &self.job_store.directory);
             let due = tokio::select! {
                 biased;
-                () = executor.called_off() => Err(Report::new(Ending::Skipped, "it was called off before its work began")),
+                () = executor.called_off() => Err(Report::new(Ending::Skipped, "it was cancelled before its work began")),
                 due = self.guard(&guard) => due,
             };
             if let Err(report) = due {
@@ -150,9 +152,9 @@ impl Going<'_> {
 
     async fn claim(&self) -> Result<(), Fault> {
         let Self { master, job_store, job, attempt, .. } = self;
-        let patience = if attempt.firing.is_some() { GRACE } else { Duration::ZERO };
+        let claim_timeout = if attempt.firing.is_some() { GRACE } else { Duration::ZERO };
         if self.stale {
-            return Err(Fault::new(Cause::LockBusy, "the firing has passed"));
+            return Err(Fault::new(Cause::LockBusy, "it is too late to start this firing"));
         }
         let began = Instant::now();
         loop {
@@ -173,13 +175,13 @@ impl Going<'_> {
                     return Ok(job_store.update(|job_state| job_state.claimed(&shared))?);
                 }
                 Ok((_, Err(reason))) => return Err(Fault::new(Cause::LockBusy, reason)),
-                Err(fault) if began.elapsed() >= patience => return Err(fault),
+                Err(fault) if began.elapsed() >= claim_timeout => return Err(fault),
                 Err(_) => sleep(TICK).await,
             }
         }
     }
 
-    /// The error is how the attempt ends, with no work done.
+    /// Checks whether the job is due. `Err` is the report of an attempt that ends without any work.
     async fn guard(&self, command: &Command) -> Result<(), Report> {
         let Self { master, job, attempt, .. } = self;
         match &job.task {
@@ -199,11 +201,11 @@ impl Going<'_> {
         }
     }
 
-    async fn disrupt<H: JobExecutor>(&self, executor: &H, goal: Goal) -> Result<Report, Fault> {
+    async fn disrupt<E: JobExecutor>(&self, executor: &E, goal: Goal) -> Result<Report, Fault> {
         let store = &self.master.store;
         let is_ours = |run: &Run| matches!(&run.start.goal, Goal::Job { attempt, .. } if *attempt == self.attempt.id);
         let own_run = || store.newest(is_ours);
-        // The attempt must end all the same, or the job would never run again.
+        // The attempt must end even if its journal is damaged, or the job would never run again.
         if let Some(run) = store.damaged()?.iter().find(|run| run.goal() == Some(&goal)) {
             return Ok(Report::new(Ending::Failed, run.to_string()));
         }
@@ -213,11 +215,12 @@ impl Going<'_> {
         }
         loop {
             let stamp = store.stamp();
-            // One that was called off is followed by a wait, whose end says more.
-            let called_off = |run: &Run| {
+            // A cancelled run is followed by another wait, and the error from that wait is the more
+            // useful one to report.
+            let was_cancelled = |run: &Run| {
                 refusal.is_some() && run.state.phase == Phase::Ended(state::Outcome::Cancelled)
             };
-            let Some(run) = own_run()?.filter(|run| !called_off(run)) else {
+            let Some(run) = own_run()?.filter(|run| !was_cancelled(run)) else {
                 return Ok(refusal.map_or_else(too_late, |fault| of_fault(&fault)));
             };
             if let Some(mut report) = of_run(&run) {
@@ -229,7 +232,7 @@ impl Going<'_> {
                     report = Report::new(Ending::Failed, reason);
                 }
                 return Ok(Report { run: Some(run.start.run), ..report });
-            } else if !H::RECOVERS {
+            } else if !E::RECOVERS {
                 let open = format!("run {} has not ended; see `quorate status`", run.start.run);
                 return Err(refusal.unwrap_or(Fault::new(Cause::LockBusy, open)));
             }

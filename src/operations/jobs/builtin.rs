@@ -1,4 +1,4 @@
-//! The built-in jobs, but for the renewal itself, which is a run.
+//! The built-in jobs, except for the certificate renewal itself, which is a run.
 
 use tokio::time::sleep;
 
@@ -12,7 +12,7 @@ use crate::operations::certificates;
 use crate::protocol::job_record::Ending;
 use crate::{cause, list};
 
-/// A line for each certificate that calls for a renewal. The error is why there will be none.
+/// One line for each certificate that is due for renewal. `Err` says why nothing will be renewed.
 pub async fn certificates_due(master: &Master, days: u32) -> Result<Vec<String>, Report> {
     let known = certificates::known(master).await;
     let line =
@@ -29,12 +29,13 @@ pub async fn certificates_due(master: &Master, days: u32) -> Result<Vec<String>,
     match known.first() {
         _ if days == 0 => Err(Report::new(Ending::NotDue, "`days` is 0, which turns it off")),
         None => Err(Report::new(Ending::Failed, "no certificate can be read here")),
-        Some(first) if leaves.is_empty() && others.is_empty() => {
-            Err(Report::new(Ending::NotDue, format!("{}, and none earlier", line(&first))))
-        }
-        _ if leaves.is_empty() => {
-            report("quorate renews no authority, and no kubeconfig that you gave it")
-        }
+        Some(first) if leaves.is_empty() && others.is_empty() => Err(Report::new(
+            Ending::NotDue,
+            format!("{}, and no certificate expires earlier", line(&first)),
+        )),
+        _ if leaves.is_empty() => report(
+            "quorate does not renew a certificate authority, or a kubeconfig that you gave it",
+        ),
         _ if master.profile().renew_command.is_none() => {
             report("the profile has no command to renew these; see `quorate doctor`")
         }
@@ -42,7 +43,7 @@ pub async fn certificates_due(master: &Master, days: u32) -> Result<Vec<String>,
     }
 }
 
-/// Does a job that needs only the API.
+/// Runs a built-in job that needs only the Kubernetes API.
 pub(super) async fn perform(master: &Master, task: &Task) -> Result<Report, String> {
     match *task {
         Task::Pods { older_than, delay } => {
@@ -60,8 +61,10 @@ pub(super) async fn perform(master: &Master, task: &Task) -> Result<Report, Stri
             Ok(Report::new(Ending::Succeeded, format!("pods deleted: {deleted}")))
         }
         Task::Cpus { minimum } => {
-            let seen = master.observe(master.settings.timeouts.health * 6, Depth::Quick).await;
-            let nodes = seen.nodes.as_ref()?.iter().filter(|node| seen.is_worker(node));
+            let control_plane =
+                master.observe(master.settings.timeouts.health * 6, Depth::Quick).await;
+            let nodes =
+                control_plane.nodes.as_ref()?.iter().filter(|node| control_plane.is_worker(node));
             Ok(small_workers(&nodes.collect::<Vec<_>>(), minimum))
         }
         Task::Command { .. } | Task::Certificates { .. } => unreachable!("these need the host"),
@@ -79,7 +82,9 @@ pub async fn preview(master: &Master, task: &Task) -> Result<Vec<String>, String
             let steps = [
                 guard.as_ref().map(|argv| run("ask the guard", argv)),
                 Some(run("run", argv)),
-                reboot.as_ref().map(|argv| run("drain and reboot, if so told by", argv)),
+                reboot
+                    .as_ref()
+                    .map(|argv| run("drain and reboot, depending on the exit status of", argv)),
             ];
             steps.into_iter().flatten().collect()
         }

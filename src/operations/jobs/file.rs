@@ -59,7 +59,8 @@ struct File {
     accept: BTreeSet<Guard>,
 }
 
-/// Read first from a typed file, to refuse what `File` must still take from a stored one.
+/// Parses the durations in a user's file strictly. `File` must stay lenient, because it also reads
+/// the copies that earlier attempts stored.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 #[expect(dead_code, reason = "reading them is the check")]
@@ -87,7 +88,7 @@ pub enum Scope {
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Task {
-    /// `reboot` is the command that says whether to.
+    /// `reboot` is the command that decides whether to reboot.
     Command {
         argv: Vec<String>,
         guard: Option<Vec<String>>,
@@ -110,7 +111,7 @@ pub enum Task {
 pub struct Job {
     pub name: String,
     pub description: Option<String>,
-    /// As written, but for its spacing.
+    /// The schedule as written, with its whitespace normalised.
     pub expression: String,
     pub zone: TimeZone,
     pub scope: Scope,
@@ -123,12 +124,13 @@ pub struct Job {
     accept: BTreeSet<Guard>,
     pub parameters: BTreeMap<String, String>,
     pub task: Task,
-    /// The file, which an attempt keeps so that it ends as it began.
+    /// The file's text. An attempt stores it, so that an edit does not affect an attempt in
+    /// progress.
     pub text: String,
 }
 
 impl Job {
-    /// A file as a person typed it.
+    /// Reads a user's job file, with all checks.
     pub fn read(text: &str, now: Timestamp) -> Result<Self, Error> {
         yaml::read_input::<TypedDurations>(text)?;
         let file: File = yaml::read_input(text)?;
@@ -136,17 +138,19 @@ impl Job {
         file.compile(text).map_err(Error::Invalid)?.firing_after(now)
     }
 
-    /// The file that an attempt has kept, which an earlier release may have accepted.
+    /// Parses the copy that an attempt stored. This is lenient, because an earlier release may have
+    /// accepted the file.
     pub fn parse(text: &str) -> Result<Self, Error> {
         let file: File = yaml::read(text)?;
         file.compile(text).map_err(Error::Invalid)
     }
 
-    /// Refuses a schedule that has no firing left, whatever is drawn for it.
+    /// Refuses a schedule that would never fire again, for any one of the values that `R` could
+    /// take.
     fn firing_after(self, now: Timestamp) -> Result<Self, Error> {
         let invalid =
             |reason: &str| Error::Invalid(format!("schedule `{}`: {reason}", self.expression));
-        // February is the month that a draw could make a day miss.
+        // February is the worst case for a random month, because it has the fewest days.
         let worst = schedule::resolve(&self.expression, |_| 2);
         match Schedule::new(&worst, self.zone.clone()).map_err(|reason| invalid(&reason))?.next(now)
         {
@@ -168,7 +172,7 @@ impl Job {
         }
     }
 
-    /// No attempt outlasts this, unless it holds the lock.
+    /// The longest that an attempt can take, unless it holds the cluster lock.
     pub fn longest(&self) -> Duration {
         let waiting = if self.is_disruptive() { self.lock_wait * 2 } else { Duration::ZERO };
         self.timeout * 2 + waiting + Duration::from_secs(90)
@@ -252,8 +256,8 @@ impl File {
         for (name, value) in &self.parameters {
             if !variable.is_match(name) || value.0.contains(char::is_control) {
                 return Err(format!(
-                    "the parameter `{}` becomes a variable: it needs such a name, and a \
-                     value of one line",
+                    "the parameter `{}` becomes an environment variable, so it needs a valid \
+                     variable name and a single-line value",
                     name.escape_debug()
                 ));
             }
@@ -323,7 +327,7 @@ mod tests {
     }
 
     #[test]
-    fn a_slip_is_refused_in_a_file_and_still_opens_from_an_attempt() {
+    fn a_likely_mistake_is_refused_in_a_job_file_but_accepted_in_a_stored_attempt() {
         for (rest, reason) in [
             ("command: [/a], timeout: 10M", "write 10m for minutes"),
             ("command: [/a], catchUp: 1h5M", "write 1h5m for minutes"),

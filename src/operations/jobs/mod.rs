@@ -24,7 +24,7 @@ pub use file::Job;
 #[derive(Default)]
 pub struct Loaded {
     pub jobs: Vec<Job>,
-    /// Each file that is no job, with a reason that names it.
+    /// Each invalid job file, with a reason that names the file.
     pub invalid: Vec<(PathBuf, String)>,
 }
 
@@ -32,7 +32,7 @@ pub fn folder(config_dir: &Path) -> PathBuf {
     config_dir.join("jobs.d")
 }
 
-/// A bad file stops no other.
+/// An invalid file does not prevent the others from loading.
 pub fn load(env: Env, config_dir: &Path) -> Loaded {
     let (mut loaded, folder) = (Loaded::default(), folder(config_dir));
     let paths = detect::yaml_files(env.fs, &folder).unwrap_or_else(|error| {

@@ -1,4 +1,4 @@
-//! Which terminated pods may go.
+//! Finds the terminated pods that may be deleted.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -47,7 +47,7 @@ pub async fn expired(api: &Api, older_than: Duration) -> Result<Vec<Expired>, St
             let path = format!("/api/v1/pods?fieldSelector=status.phase%3D{phase}");
             api.each(&path, |pod| pods.extend(as_expired(&pod, older_than, now))).await?;
         }
-        // A Job that counts its pods would run one again that it no longer finds.
+        // An unfinished Job counts its pods, and would rerun one that was deleted.
         let visit = |job: Value| {
             unfinished.extend((!is_finished(&job)).then(|| text(&job["metadata"]["uid"])))
         };
@@ -154,7 +154,7 @@ mod tests {
     }
 
     #[test]
-    fn running_mirror_and_departing_pods_stay() {
+    fn running_mirror_and_terminating_pods_are_kept() {
         assert!(expires(|_| {}));
         assert!(!expires(|pod| pod["status"]["phase"] = "Running".into()));
         assert!(!expires(

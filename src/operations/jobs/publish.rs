@@ -1,4 +1,5 @@
-//! Carrying a master's diary into the job's record in etcd. It can be repeated, and never does work.
+//! Publishes a master's job state to the job's record in etcd. It is safe to repeat, and never runs
+//! the job.
 
 use super::state::JobState;
 use super::store::JobStore;
@@ -10,12 +11,13 @@ use crate::protocol::run::event::Fault;
 use crate::protocol::run::goal::job_identity;
 
 pub fn is_owed(job_state: &JobState, node: &str, shared: Option<&Shared>) -> bool {
-    let mut told = shared.cloned().unwrap_or_default();
-    job_state.tell(node, &mut told);
-    job_state.unpublished || Some(&told) != shared
+    let mut published = shared.cloned().unwrap_or_default();
+    job_state.tell(node, &mut published);
+    job_state.unpublished || Some(&published) != shared
 }
 
-/// With the job, it also draws the values for `R` unless some master has.
+/// Also picks the values for `R`, unless a master already has. If `job` is given, the local state
+/// is then updated from the record.
 pub async fn publish(
     master: &Master,
     job_store: &JobStore,
@@ -31,15 +33,16 @@ pub(super) async fn amend<T>(
     job: Option<&Job>,
     decide: impl Fn(&JobState, &mut Shared, &ClusterState) -> T,
 ) -> Result<(Shared, T), Fault> {
-    let (state_store, dice) =
+    let (state_store, random) =
         (master.state_store().await?, [(); 6].map(|()| master.env.clock.random()));
     let attempt = |cluster_state: &ClusterState| {
-        // Read after the board, so that a claim on the board is never news to the diary.
+        // Read after the cluster state, so that the job state already has the attempt behind any
+        // claim that this master holds there.
         let (mut job_state, old) = (job_store.read()?, cluster_state.jobs.get(&job_store.name));
         if job_state.resolved.is_none() {
-            let mut dice = dice.into_iter();
+            let mut random = random.into_iter();
             let pick = |range: std::ops::RangeInclusive<u32>| {
-                range.start() + dice.next().unwrap_or(0) % (range.end() - range.start() + 1)
+                range.start() + random.next().unwrap_or(0) % (range.end() - range.start() + 1)
             };
             job_state.resolved = Some(schedule::resolve(&job_state.expression, pick));
         }

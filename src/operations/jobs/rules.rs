@@ -1,4 +1,4 @@
-//! Whether a firing may run: failures, suspension, and the claim that gives it to one master.
+//! Decides whether a job is suspended or is backing off after failures.
 
 use std::time::Duration;
 

@@ -9,7 +9,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use crate::protocol::job_record::Tally;
 
-/// Counting goes one firing at a time, and a clock can be wrong by decades.
+/// Missed firings are counted one at a time, and a clock can be wrong by decades.
 const MOST_COUNTED: usize = 100_000;
 
 #[derive(Debug, Clone)]
@@ -26,7 +26,7 @@ pub fn is_random(expression: &str) -> bool {
     expression.split_whitespace().any(|field| field.eq_ignore_ascii_case("R"))
 }
 
-/// Puts what `pick` chooses in place of each `R`. Every month has each day that it is offered.
+/// Replaces each `R` with what `pick` chooses. Days go up to 28, so that every month has them.
 pub fn resolve(expression: &str, mut pick: impl FnMut(RangeInclusive<u32>) -> u32) -> String {
     let ranges: &[_] = match is_quartz(expression) {
         true => &[0..=59, 0..=59, 0..=23, 1..=28, 1..=12, 1..=7],
@@ -98,7 +98,7 @@ impl Schedule {
         std::iter::successors(self.next(after), |firing| self.next(*firing))
     }
 
-    /// The last firing that is later than `after`, and has come.
+    /// The last firing that is later than `after` and not later than `now`.
     pub fn latest(&self, after: Timestamp, now: Timestamp) -> Option<Timestamp> {
         self.next(after).filter(|first| *first <= now)?;
         (0..40).find_map(|doublings| {
@@ -107,7 +107,8 @@ impl Schedule {
         })
     }
 
-    /// Moves a tally on to `firing`. Those before it count as missed, and so does it unless it `runs`.
+    /// Advances the tally to `firing`. Earlier firings count as missed, and so does this one unless
+    /// `runs` is set.
     pub fn pass(&self, tally: &mut Tally, firing: Timestamp, runs: bool) {
         let passed = self.firings(tally.cursor.unwrap_or(firing)).take_while(|at| *at <= firing);
         let missed =

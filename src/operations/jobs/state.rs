@@ -1,5 +1,5 @@
-//! What one master knows of one job. It is a stored format (`docs/formats.md`), and does no I/O.
-//! Everything is written here first, and etcd hears of it when it can.
+//! One master's state for one job. It is a stored format (`docs/developers/formats.md`), and this
+//! module does no I/O. Everything is recorded here first, and published to etcd when possible.
 
 use std::time::Duration;
 
@@ -17,11 +17,12 @@ pub const GRACE: Duration = Duration::from_secs(60);
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct JobState {
     pub expression: String,
-    /// `None` until etcd has the values for `R`, so that no two masters draw their own.
+    /// The schedule with a value for each `R`. `None` until etcd has those values, so that all
+    /// masters use the same ones.
     pub resolved: Option<String>,
     pub tally: Tally,
     pub switch: Switch,
-    /// The switch was thrown here, and etcd does not have it yet.
+    /// The job was suspended or resumed here, and etcd does not have that yet.
     pub unpublished: bool,
     pub attempt: Option<Attempt>,
     pub last: Option<Outcome>,
@@ -30,7 +31,7 @@ pub struct JobState {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Attempt {
     pub id: String,
-    /// The job's file.
+    /// The text of the job's file.
     pub job: String,
     pub user: String,
     /// `None` for `jobs run`.
@@ -38,7 +39,7 @@ pub struct Attempt {
     pub started: Timestamp,
     pub boot: String,
     pub stage: Stage,
-    /// The failures before it, since the switch with this id.
+    /// Consecutive failures before this attempt, since the suspend or resume whose id is `switch`.
     pub failures: u32,
     pub switch: String,
 }
@@ -52,7 +53,7 @@ pub enum Stage {
 }
 
 impl JobState {
-    /// Takes in the job's file, and what etcd has if that is known.
+    /// Updates this state from the job's file, and from the record in etcd if that is known.
     pub fn follow(&mut self, job: &Job, shared: Option<&Shared>, now: Timestamp) {
         let mut resolved = self.resolved.clone().filter(|_| self.expression == job.expression);
         self.expression.clone_from(&job.expression);
@@ -66,7 +67,7 @@ impl JobState {
                 self.switch = shared.switch.clone();
             }
         }
-        // What a new schedule would have fired in the past was never missed.
+        // The past firings of a new schedule do not count as missed.
         if resolved != self.resolved || self.tally.cursor.is_none_or(|cursor| cursor > now) {
             (self.resolved, self.tally.cursor) = (resolved, Some(now));
         }
@@ -86,7 +87,7 @@ impl JobState {
         });
         let timely = firing > since && !overlapped && late <= GRACE
             || job.catch_up.is_some_and(|limit| late <= limit);
-        // The claim decides on the failures of a job that the masters share.
+        // For a one-master job, failures are checked against etcd's record when it is claimed.
         let last = self.last.as_ref().filter(|_| job.scope == Scope::EachMaster);
         let runs = timely
             && !self.tally.has_taken(firing)
@@ -187,14 +188,15 @@ pub struct Report {
 
 impl Report {
     pub fn new(result: Ending, detail: impl AsRef<str>) -> Self {
-        // It goes into etcd.
+        // Masked and truncated, because it is stored in etcd.
         let detail = crate::plan::mask::mask(detail.as_ref()).chars().take(2000).collect();
         Self { result, detail, run: None }
     }
 }
 
-/// Gives an attempt the job, or says why not. It recognises its own claim, whose reply may have
-/// been lost. A claim lapses only once its agent is gone and its command must have been killed.
+/// Claims a one-master job for an attempt, or says why it cannot. Claiming twice succeeds, since
+/// the first reply may have been lost. Another attempt's claim expires only once its agent is gone
+/// and its command must have been killed.
 pub fn claim(
     (job, schedule): (&Job, Option<&Schedule>),
     node: &str,
@@ -217,7 +219,9 @@ pub fn claim(
         if shared.tally.has_taken(firing)
             || rules::hold(job, &shared.switch, shared.last.as_ref(), now).is_some()
         {
-            return Err("this firing has been run, or the job is held".into());
+            return Err(
+                "this firing has already run, or the job is suspended or backing off".into()
+            );
         }
         schedule.pass(&mut shared.tally, firing, true);
     }

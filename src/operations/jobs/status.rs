@@ -1,4 +1,4 @@
-//! How a job stands, for `jobs list` and the metrics.
+//! A job's status, for `jobs list` and the metrics.
 
 use jiff::Timestamp;
 use serde::Serialize;
@@ -27,7 +27,7 @@ pub struct JobStatus {
     pub failures: u32,
     pub last_start: Option<Timestamp>,
     pub last: Option<Last>,
-    /// The last attempt on each master, as far as etcd has heard.
+    /// The last attempt on each master, as recorded in etcd.
     pub masters: Vec<Last>,
 }
 
@@ -48,12 +48,13 @@ impl From<&Outcome> for Last {
     }
 }
 
-/// A job with its diary and its record, each brought up to date with the other.
+/// A job with its local state and its record in etcd, each updated from the other.
 pub struct View<'a> {
     job: &'a Job,
     job_state: JobState,
     shared: Shared,
-    /// Without etcd, only this master's part of a shared job is known.
+    /// Whether etcd's record is known. Without it, only this master's attempts at a one-master job
+    /// are.
     informed: bool,
     now: Timestamp,
 }
@@ -112,9 +113,10 @@ impl<'a> View<'a> {
                 ("running", shared.claim.as_ref().map(|claim| format!("on {}", claim.node)))
             }
             Some(Hold::BackingOff { until }) => ("backing-off", Some(format!("until {until:.0}"))),
-            None if job_state.resolved.is_none() => {
-                ("waiting", Some("for an agent to draw R and store it in etcd".into()))
-            }
+            None if job_state.resolved.is_none() => (
+                "waiting",
+                Some("for an agent to pick the values for R and store them in etcd".into()),
+            ),
             None => ("scheduled", None),
         };
         JobStatus {

@@ -1,4 +1,5 @@
-//! A job's folder on this master: its diary, its logs, and the lock that keeps its attempts apart.
+//! A job's directory on this master: its state, its logs, and the lock that allows one attempt at a
+//! time.
 
 use std::path::PathBuf;
 
@@ -36,7 +37,7 @@ impl JobStore {
         }
     }
 
-    /// Also those of jobs whose file has gone.
+    /// Includes the jobs whose file has been removed.
     pub fn all(master: &Master) -> Vec<Self> {
         let folders =
             files::list(master.env.fs, &master.settings.state_dir.join("jobs")).unwrap_or_default();
@@ -46,7 +47,7 @@ impl JobStore {
             .collect()
     }
 
-    /// `None` while a process is at work on an attempt.
+    /// `None` while another task or process is running an attempt.
     pub fn try_local_lock(&self) -> Result<Option<LocalLock>, Error> {
         LocalLock::try_take(self.env.fs, &self.directory)
     }
@@ -67,7 +68,8 @@ impl JobStore {
     /// Returns once the change would survive a power cut.
     pub fn update<T>(&self, change: impl FnOnce(&mut JobState) -> T) -> Result<T, Error> {
         files::create_directory(self.env.fs, &self.directory, 0o700)?;
-        // The agent and a command may both write, and the turn is held for far longer than a write.
+        // The agent and a command may both write. The job's local lock is held for a whole attempt,
+        // so writes use a separate lock.
         let all = self.directory.parent().unwrap_or(&self.directory);
         let lock = self.env.fs.open(all, Open::Read).map_err(Error::io("open", all))?;
         lock.lock(Lock::Wait).map_err(Error::io("lock", all))?;

@@ -1,4 +1,4 @@
-//! The real diaries and rules on three masters, under a simulated clock and a simulated etcd.
+//! The real job state and rules on three masters, with a simulated clock and a simulated etcd.
 
 use std::collections::BTreeSet;
 
@@ -35,9 +35,9 @@ struct World {
     agents: Vec<Agent>,
     etcd: Shared,
     result: Ending,
-    /// While it is set, what has begun does not end.
+    /// While this is set, attempts do not finish.
     slow: bool,
-    /// By master and firing.
+    /// The master and firing of each attempt that ran.
     ran: Vec<(usize, Timestamp)>,
     ids: u32,
 }
@@ -59,7 +59,7 @@ impl World {
         world
     }
 
-    /// As a new process would find it on disk.
+    /// Round-trips the job state through JSON, as a restart does.
     fn restart(&mut self, master: usize) {
         let agent = &mut self.agents[master];
         agent.job_state =
@@ -283,7 +283,7 @@ enum Happening {
     Slow(bool),
 }
 
-fn happening() -> impl Strategy<Value = Happening> {
+fn event() -> impl Strategy<Value = Happening> {
     prop_oneof![
         3 => (1..12_usize).prop_map(Happening::Minutes),
         2 => (-900..900_i64).prop_map(Happening::Step),
@@ -301,11 +301,11 @@ proptest! {
     #[test]
     fn whatever_happens_no_firing_runs_twice_or_at_start_up_and_the_schedule_goes_on(
         shared in any::<bool>(),
-        history in prop::collection::vec(happening(), 1..40),
+        history in prop::collection::vec(event(), 1..40),
     ) {
         let mut world = World::new(3, "* * * * *", if shared { SHARED } else { "" });
-        for happening in history {
-            match happening {
+        for event in history {
+            match event {
                 Happening::Minutes(count) => world.minutes(count),
                 Happening::Step(seconds) => world.step(seconds),
                 Happening::Stop(master) => world.agents[master].since = None,
@@ -325,7 +325,8 @@ proptest! {
             world.restart(master);
         }
         world.minutes(1);
-        // What `jobs list` promises next does run. It is later than now only where firings were run.
+        // The next firing that `jobs list` shows does run. It is more than a minute away only if
+        // the firings before it were already run.
         let next = |master: usize| {
             let job_state = world.agents[master].job_state.clone();
             View::new(&world.job, &master.to_string(), job_state, Some(&world.etcd), world.now).standing().next.unwrap()

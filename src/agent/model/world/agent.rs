@@ -65,7 +65,7 @@ impl World {
             (Task::Verify | Task::Review, _) => Report::Done,
         };
         self.change_has_led |= report == Report::Led;
-        // The second is a report whose reply was lost.
+        // Report twice, as an agent does when the first reply is lost.
         (0..2).for_each(|_| self.rollout.record_report(&name(m), assignment, report.clone()));
         Some(())
     }
@@ -140,7 +140,7 @@ impl World {
         Some(())
     }
 
-    /// Joins the queue, or takes the lock and says so. `None` while it must wait.
+    /// Joins the queue (`false`) or takes the lock (`true`). `None` while the run must wait.
     fn queue(&mut self, run: &Run) -> Option<bool> {
         if !self.cluster_state.is_present(&run.claim.who.run) {
             self.cluster_state.present.push(run.claim.who.clone());

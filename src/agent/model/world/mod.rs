@@ -27,20 +27,21 @@ pub enum Action {
     Acknowledge(usize),
     /// The lease of an agent that is dead or cut off runs out.
     Lapse(usize),
-    /// The others have waited long enough for it.
+    /// The other masters time out waiting for this one.
     GiveUp(usize),
     // Repairs, which may never come.
     Boot(usize),
     Heal(usize),
     Recover(usize),
-    // Faults, of which there are only so many.
+    // Faults, whose number is limited.
     Crash(usize),
     PowerCut(usize),
     Partition(usize),
-    /// For longer than its lease.
+    /// The process is paused for longer than its lease lasts.
     Pause(usize),
     LoseReply(usize),
-    /// A proof fails, the wait for the lock ends, or a freeze has begun during that wait.
+    /// Verification fails, the wait for the lock times out, or a change freeze begins during that
+    /// wait.
     Fail(usize),
     /// Its changed copy wins the election, and dies.
     DieLeading(usize),
@@ -90,7 +91,7 @@ pub struct Master {
     dead: bool,
     boots: u8,
     cut_off: bool,
-    /// By quorate.
+    /// quorate has taken this master down.
     down: bool,
     has_change: bool,
     /// A person is about to run `apply` here.
@@ -105,7 +106,7 @@ pub struct World {
     pub rollout: Rollout,
     pub masters: Vec<Master>,
     pub forced: bool,
-    /// Only a hand-over moves the lead, and the first master, which is changed by then, wins it.
+    /// Only a hand-over changes the leader. The first master, which is changed by then, wins.
     leader: usize,
     pub change_has_led: bool,
     faults: u8,
@@ -261,7 +262,7 @@ impl World {
             }
             Action::DieLeading(m) => {
                 let failed = Report::Failed { reason: String::new(), touched: false };
-                // In its own turn, it is the run's proof that fails.
+                // During the master's own turn, this shows as a failed verification of its run.
                 let assignment = self
                     .rollout
                     .assignment(&name(m))
@@ -365,13 +366,14 @@ impl World {
         self.masters.iter().filter(|master| master.has_change).count()
     }
 
-    /// A rollout that has halted says why.
+    /// A rollout that has halted for a person counts as ended, because it reports why.
     pub fn has_ended(&self) -> bool {
         self.masters.iter().all(|master| master.open().is_none() && !master.down)
             && (!self.rollout.is_active() || self.rollout.needs_person())
     }
 
-    /// For a world in which no agent can do anything.
+    /// Whether every wait is explained by a master that is unreachable or needs a person. Called
+    /// only when no agent can make progress.
     pub fn names_its_waits(&self) -> bool {
         let culprit = |master: &Master| {
             master.is_gone() || master.open().is_some_and(|run| run.state.is_stuck())
@@ -402,7 +404,7 @@ impl World {
     }
 }
 
-/// All that decides what can happen next. Texts, times and the count of passes do not.
+/// Hashes only what decides the possible next actions, so not texts, times or the number of passes.
 impl Hash for World {
     fn hash<H: Hasher>(&self, hasher: &mut H) {
         let Self { cluster_state, rollout, masters, forced, leader, change_has_led, faults } = self;
