@@ -1,4 +1,4 @@
-//! Seeing a host command through, also one that an earlier process of quorate's launched.
+//! Running a host command to its end, including one that an earlier quorate process launched.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -13,13 +13,13 @@ use crate::protocol::run::event::{Cause, Fault};
 use crate::protocol::run::goal::Script;
 
 impl Script {
-    /// Within one boot it can be repeated, and launches nothing a second time.
+    /// Safe to repeat within one boot: the command is never launched twice.
     pub async fn start(&self, command: &Command) -> Result<(), String> {
         let start = async {
             if command.state().await?.is_some() || command.env.fs.exists(&mark(command)) {
                 return Ok(());
             }
-            // The limit must hold while no agent watches, and systemd 219 has none to offer.
+            // The time limit must hold even if the agent dies, and systemd 219 cannot enforce one.
             let wrapper =
                 format!(r#": >"$0" && exec timeout -sKILL {} "$@""#, self.timeout.as_secs() + 10);
             let shell =
@@ -38,7 +38,7 @@ impl Script {
         }
     }
 
-    /// Runs it as a question, which may be asked twice: exit 0 is yes, and 1 is no.
+    /// Runs a script that is safe to repeat and answers a question: exit 0 is yes, and 1 is no.
     pub async fn ask(&self, command: &Command) -> Result<bool, String> {
         self.start(command).await?;
         let ended = self.ending(command).await;
@@ -61,18 +61,19 @@ impl Script {
     }
 }
 
-/// Shows that a command has begun, even if someone makes systemd forget its unit.
+/// The file that shows that a command has started, even if someone clears its systemd unit.
 fn mark(command: &Command) -> PathBuf {
     command.output.with_file_name(format!(".{}", command.unit))
 }
 
-/// A finished unit stays only so that its exit status can be read, and does no harm if it must.
+/// Removes a finished command's unit and marker file. The unit is kept only so that its exit status
+/// can be read, so a failure to remove it is harmless.
 pub async fn forget(command: &Command) {
     let _ = command.clear().await;
     let _ = command.env.fs.remove_file(&mark(command));
 }
 
-/// Waits for a command to end. It is killed whole once it is older than `limit`, or when
+/// Waits for a command to end. All its processes are killed once it is older than `limit`, or when
 /// `meanwhile` fails.
 pub async fn await_command(
     command: &Command,
@@ -99,7 +100,7 @@ pub async fn await_command(
                 return Err(Fault::new(Cause::Error, format!("someone stopped {}", command.unit)));
             }
             Err(error) if began.elapsed() >= limit => return Err(error.into()),
-            // The command runs on while the bus restarts.
+            // The command keeps running while D-Bus restarts.
             Err(_) => {}
         }
         if let Err(fault) = meanwhile().await {

@@ -1,4 +1,4 @@
-//! Takes a run through its steps, with each one on disk before it starts.
+//! Takes a run through its steps, recording each in the journal before it starts.
 
 use super::progress_log::ProgressLog;
 use crate::host;
@@ -10,12 +10,12 @@ pub trait Steps {
     /// What the step is called on this host, or `None` if it has nothing to show here.
     fn label(&self, step: Step, run: &Run) -> Option<String>;
 
-    /// Must be safe to repeat, and to cut short at any point.
+    /// Must be safe to repeat, and to interrupt at any point.
     async fn perform(&mut self, step: Step, run: &mut Run) -> Result<(), Fault>;
 }
 
-/// Returns when the run has ended or needs a person. An error is the journal's own: with no way to
-/// record intent, nothing more is done to the node.
+/// Returns when the run has ended or needs a person. An error means that the journal could not be
+/// written. With no way to record intent, nothing more is done to the node.
 pub async fn drive(
     run: &mut Run,
     steps: &mut impl Steps,
@@ -23,7 +23,7 @@ pub async fn drive(
 ) -> Result<(), host::Error> {
     let result = advance(run, steps, log).await;
     if result.is_err() && !run.state.touched {
-        // A full disk on an untouched master is no reason to keep the others out.
+        // This master is untouched, so a full disk here must not keep the lock from the others.
         run.release_reserve();
         let _ = steps.perform(Step::Release, run).await;
     }
@@ -39,17 +39,17 @@ async fn advance(
         run.record(Event::Began { step })?;
         log.begin(&run.start.run, &step.going(run.state.direction), steps.label(step, run));
         if step == Step::Release {
-            // The next to hold the lock must find nothing of this run's beside the manifests.
+            // The next lock holder must not find this run's spare copies beside the manifests.
             run.release_reserve();
         }
         let result = steps.perform(step, run).await;
         log.end(result.as_ref().err().map(|fault| fault.message.as_str()));
-        let stranded = result.is_err() && step == Step::Release;
+        let release_failed = result.is_err() && step == Step::Release;
         run.record(match result {
             Ok(()) => Event::Done { step },
             Err(fault) => Event::Failed { step, fault },
         })?;
-        if stranded {
+        if release_failed {
             break;
         }
     }

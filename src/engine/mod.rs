@@ -1,5 +1,5 @@
-//! The one executor. It takes an `Operation` through the steps of a run, forwards or back, with each
-//! step in the journal before it starts.
+//! The executor for every kind of run. It takes an `Operation` through the steps, forward or in
+//! rollback, and records each step in the journal before it starts.
 
 pub mod command;
 pub mod progress_log;

@@ -1,5 +1,5 @@
-//! A change's `verify` list: what it was meant to bring about. These are reported, and are never a
-//! reason to revert.
+//! Checks the outcomes in a change's `verify` list. They are only reported, and never cause a
+//! revert.
 
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::time::Duration;
@@ -17,7 +17,7 @@ use crate::plan::mask::mask;
 use crate::ports::Fs;
 use crate::protocol::run::event::{Finding, Observed};
 
-/// For the controller to act on a firing, or for the API to come back.
+/// Time for the CronJob controller to start a Job that is due, or for the API to come back.
 const GRACE: SignedDuration = SignedDuration::from_mins(2);
 
 pub fn title(outcome: &Outcome) -> String {
@@ -63,7 +63,7 @@ struct Wait {
     began: Timestamp,
     since: Timestamp,
     deadline: Timestamp,
-    /// A CronJob's last start, at the first look.
+    /// The CronJob's `lastScheduleTime` at the first poll.
     first_seen: Option<Option<Timestamp>>,
 }
 
@@ -89,7 +89,7 @@ impl Wait {
     }
 
     fn file(&self, fs: &dyn Fs, path: &str) -> Look {
-        // A file's clock is coarser than the journal's.
+        // File timestamps are coarser than the journal's.
         let since = self.since - SignedDuration::from_millis(50);
         match fs.metadata(path.as_ref()).map(|file| (file.modified, file.len)) {
             Ok((written, size)) if written >= since => {
@@ -105,7 +105,8 @@ impl Wait {
             return Break((Observed::NotSeen, "it is suspended".into()));
         }
         let last = job.status.last_schedule_time;
-        // A controller that catches up records the firing that was missed, which is past.
+        // A controller that catches up records the missed schedule time, which may be before
+        // `since`.
         let advanced = last > *self.first_seen.get_or_insert(last);
         if let Some(last) = last.filter(|last| advanced || *last >= self.since) {
             return Break((Observed::Seen, format!("it started the Job due at {last}")));

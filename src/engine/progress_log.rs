@@ -1,4 +1,4 @@
-//! Telling the operator and the system journal what a run is doing.
+//! Reports a run's progress to the operator and to the systemd journal.
 
 use std::cell::{Cell, RefCell};
 

@@ -1,4 +1,4 @@
-//! What this master's runs, oldest first, say about the changes that it has.
+//! Works out from this master's runs, oldest first, which changes it has.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,7 +11,7 @@ use crate::protocol::run::event::{Event, RunOptions};
 use crate::protocol::run::goal::Goal;
 use crate::protocol::run::state::{Outcome, Phase};
 
-/// The runs that applied or took back changes, but for those that were undone.
+/// The runs that applied or reverted changes, except those that were later undone.
 pub fn effective<'a>(runs: impl IntoIterator<Item = &'a Run>) -> Vec<&'a Run> {
     let runs = Vec::from_iter(runs);
     let rolled_back: BTreeSet<&str> = rollbacks(&runs).into_iter().flatten().collect();
@@ -20,7 +20,8 @@ pub fn effective<'a>(runs: impl IntoIterator<Item = &'a Run>) -> Vec<&'a Run> {
         let is_done = run.state.phase == Phase::Ended(Outcome::Applied) || run.state.recorded;
         let Some(set) = run.start.goal.set().filter(|_| is_done) else { continue };
         match run.undoes().is_some() || run.state.withdrawn {
-            // An earlier run of the very same change was made again only because it had been lost.
+            // Earlier runs of the same change go too: it was applied again only because it had been
+            // lost.
             true => effective.retain(|it| Some(&*it.start.run) != run.undoes() && !it.applies(set)),
             false => effective.push(run),
         }
@@ -28,7 +29,8 @@ pub fn effective<'a>(runs: impl IntoIterator<Item = &'a Run>) -> Vec<&'a Run> {
     effective
 }
 
-/// Newest first. A run that a corrective change took over may have left its edit in place.
+/// The runs that applied a change, newest first. They include runs that a corrective change took
+/// over, which may have left their edit in place.
 pub fn applying<'a>(runs: impl IntoIterator<Item = &'a Run>) -> impl Iterator<Item = &'a Run> {
     let runs = Vec::from_iter(runs);
     let cancelled: BTreeSet<&str> = rollbacks(&runs).into_iter().flatten().collect();
@@ -39,8 +41,8 @@ pub fn applying<'a>(runs: impl IntoIterator<Item = &'a Run>) -> impl Iterator<It
     })
 }
 
-/// By id, each run that a rollout took back, with the run that did so. A rollout that turns round
-/// leaves the master as if it had never come.
+/// Pairs of ids: a run that its rollout rolled back, and the run that did so. A rollout that rolls
+/// back leaves the master as if it had never run there.
 pub(super) fn rollbacks<'a>(runs: &[&'a Run]) -> Vec<[&'a str; 2]> {
     let rollout = |run: &&'a Run| Some((&*run.start.run, &run.start.part.as_ref()?.rollout));
     let rollouts: BTreeMap<&str, &String> = runs.iter().filter_map(rollout).collect();
@@ -52,7 +54,8 @@ pub(super) fn rollbacks<'a>(runs: &[&'a Run]) -> Vec<[&'a str; 2]> {
     runs.iter().filter_map(pair).collect()
 }
 
-/// The goal that takes `name` back. What a run that was taken over has left, only its backups show.
+/// The goal that reverts `name`. If its run was taken over, only that run's backups show what it
+/// left.
 pub fn revert_goal(runs: &[Run], name: &str, from_pass: usize, is_in_force: bool) -> Goal {
     let last = applying(runs).find(|run| run.start.goal.concerns(name));
     let taken_over = last.filter(|run| run.state.is_superseded() && !is_in_force);
@@ -60,7 +63,7 @@ pub fn revert_goal(runs: &[Run], name: &str, from_pass: usize, is_in_force: bool
 }
 
 impl RunStore {
-    /// For a command that alters what should be in force, and has nothing to do on the master.
+    /// Records a command that changes the desired state but has nothing to do on the master.
     pub fn record_unchanged(
         &self,
         (node, user): (&str, &str),
@@ -71,14 +74,14 @@ impl RunStore {
         self.begin(node, user, goal, options, None, None)?.record(Event::Recorded { footprints })
     }
 
-    /// For an undoing with nothing to do.
+    /// Marks a run as undone where undoing it needs no change on the master.
     pub fn withdraw(&self, run: &str, user: &str) -> Result<(), Error> {
         self.run(run)?.record(Event::Withdrawn { user: user.into() })
     }
 }
 
 impl Run {
-    /// The run that it is the exact reverse of.
+    /// The id of the run that this one exactly reverses.
     pub fn undoes(&self) -> Option<&str> {
         if let Goal::Revert { run, .. } = &self.start.goal { Some(run) } else { None }
     }
@@ -90,7 +93,7 @@ impl Run {
         })
     }
 
-    /// Whether it took a change back for `rollout revert`, and not in a rollback.
+    /// Whether the run reverted a change for `rollout revert`, and not as part of a rollback.
     pub fn is_rollout_revert(&self) -> bool {
         self.start.goal.is_revert()
             && self.start.part.is_some()
@@ -98,24 +101,25 @@ impl Run {
             && self.state.phase == Phase::Ended(Outcome::Applied)
     }
 
-    /// A run that only restarted has no old bytes to go back to.
+    /// The goal that reverses this run. `None` if it only restarted, and so has no old files to
+    /// restore.
     pub fn reverse(&self) -> Option<Goal> {
         self.state.planned.as_ref()?.paths().next()?;
         Some(Goal::Revert { run: self.start.run.clone(), change: self.start.goal.set()?.clone() })
     }
 
-    /// A run of 0.2.0 has none.
+    /// Runs of 0.2.0 recorded no footprints.
     pub fn has_footprints(&self) -> bool {
         self.state.planned.as_ref().is_some_and(|planned| planned.footprints.is_some())
     }
 
-    /// By name, what it made of the changes that it only brought back, where that was new.
+    /// By change name, what the run added to the footprints of the changes that it only synced.
     pub fn synced_footprints(&self) -> impl Iterator<Item = (&String, &Footprint)> {
         let all = self.state.planned.iter().flat_map(|planned| &planned.footprints).flatten();
         all.filter(|(name, _)| self.start.goal.set().is_some_and(|set| set.only_syncs_of(name)))
     }
 
-    /// `None` unless it applied that very change.
+    /// `None` unless the run applied exactly this change.
     pub fn footprint(&self, change: &Change) -> Option<Footprint> {
         let own = self.start.goal.set()?.changes.iter();
         own.filter(|own| own.name == change.name).find(|own| own.digest() == change.digest())?;

@@ -33,7 +33,7 @@ impl Run {
         ))
     }
 
-    /// Takes the side files as a command has left them for their new version.
+    /// Records the side files, as a command has left them, as their new version.
     pub fn adopt_side_files(&mut self) -> Result<(), Error> {
         let Some(mut planned) =
             self.state.planned.clone().filter(|planned| !planned.side.is_empty())
@@ -51,8 +51,8 @@ impl Run {
         self.record(Event::Planned(planned.into()))
     }
 
-    /// For when there is no room to keep what a command has written: puts the old side files back,
-    /// and takes them for both versions.
+    /// Restores the old side files and records them as both versions. Used when there is no room to
+    /// back up what a command has written.
     pub fn restore_side_files(&mut self) -> Result<(), Error> {
         let Some(planned) = &mut self.state.planned else { return Ok(()) };
         planned.side.iter_mut().for_each(|backup| backup.after.clone_from(&backup.before));
@@ -96,7 +96,7 @@ impl Run {
         (planned.files.len()..).zip(&planned.side).map(load).collect()
     }
 
-    /// The bytes of a side file that it replaced, if they had this digest.
+    /// The old content of a side file that the run replaced, if it had this digest.
     pub fn replaced_content(&self, digest: &str) -> Option<Vec<u8>> {
         let planned = self.state.planned.as_ref()?;
         let (index, backup) = (planned.files.len()..).zip(&planned.side).find(|(_, backup)| {

@@ -34,7 +34,7 @@ pub struct Damaged {
     pub damage: Damage,
     pub start: Option<Start>,
     pub outcome: Option<Outcome>,
-    /// `false` while nothing shows that it has.
+    /// `false` while nothing shows that the run has ended.
     pub ended: bool,
 }
 
@@ -62,14 +62,15 @@ impl Damaged {
             && matches!(self.outcome, None | Some(Outcome::Applied | Outcome::Superseded))
     }
 
-    /// Whether the plan of `set` gives something that this run decided back to an older change,
-    /// which seems to have the last word only because this run cannot be read. `place` follows links.
+    /// Whether the plan of `set` would return a setting or file that this run set to an older
+    /// change's value. That change looks like the latest only because this run cannot be read.
+    /// `resolve_links` resolves symlinks.
     pub fn is_undone_by(
         &self,
         set: &ChangeSet,
         plan: &Plan,
         all: &[DesiredChange],
-        place: impl Fn(&Path) -> PathBuf,
+        resolve_links: impl Fn(&Path) -> PathBuf,
     ) -> bool {
         // What a rollout did is in the cluster's record.
         if !self.may_have_changed() || self.start.as_ref().is_some_and(|it| it.part.is_some()) {
@@ -93,12 +94,14 @@ impl Damaged {
             };
             goes_back(&names, &|footprint| footprint.has(moved.component, &moved.setting))
         }) || plan.side.iter().any(|file| {
-            let names = |edit: &Edit| edit.files.keys().any(|path| place(path) == file.path);
+            let names =
+                |edit: &Edit| edit.files.keys().any(|path| resolve_links(path) == file.path);
             goes_back(&names, &|footprint| footprint.file(&file.path).is_some())
         })
     }
 
-    /// Nobody knows what a damaged run left in force.
+    /// Marks the drift status of this run's changes as unknown, since what it left in force is
+    /// unknown.
     pub fn add_doubt(&self, verdicts: &mut Vec<Drift>) {
         let names = match self.goal() {
             Some(goal) => goal.set().iter().flat_map(|set| set.names()).collect(),
@@ -116,7 +119,7 @@ impl Damaged {
         let folder = self.directory.display();
         if self.ended {
             format!(
-                "The run had ended. Restore {folder} from a backup, or give the run up with \
+                "The run had ended. Restore {folder} from a backup, or abandon the run with \
                  `quorate recover --abandon`."
             )
         } else {

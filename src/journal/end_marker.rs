@@ -1,5 +1,5 @@
-//! The note beside a journal that says that its run has ended. Without it, a journal that has lost
-//! its last lines would read as that of an interrupted run.
+//! The marker file beside a journal that shows that its run has ended. Without it, a journal that
+//! has lost its last lines would look like an interrupted run.
 
 use std::io::ErrorKind;
 use std::path::Path;
@@ -16,12 +16,12 @@ use crate::sha256;
 pub const NOTE: &str = "ended.jsonl";
 const FORMAT: u32 = 1;
 
-/// The first line. The second is a copy of the journal's first.
+/// The marker's first line. Its second is a copy of the journal's first line.
 #[derive(Default, Serialize, Deserialize)]
 struct Head {
     format: u32,
     outcome: Option<Outcome>,
-    /// `None` if the journal was damaged before the note was written.
+    /// `None` if the journal was damaged before the marker was written.
     journal: Option<Extent>,
 }
 
@@ -32,7 +32,7 @@ struct Extent {
 }
 
 pub struct EndNote {
-    /// `None` if the note itself cannot be read. That it is there still says that the run has ended.
+    /// `None` if the marker cannot be read. Its presence still shows that the run has ended.
     head: Option<Head>,
     bytes: Vec<u8>,
 }
@@ -73,7 +73,7 @@ impl EndNote {
         lines::decode(lines::split(&self.bytes).nth(1)?)
     }
 
-    /// Whether a journal no longer begins as it did when the note was written.
+    /// Whether the journal no longer starts with the bytes that it had when the marker was written.
     pub fn contradicts(&self, journal: &[u8]) -> bool {
         let holds = |extent: &Extent| {
             journal.get(..extent.length).is_some_and(|bytes| sha256(bytes) == extent.digest)

@@ -1,4 +1,4 @@
-//! Names for runs, rollouts and attempts at jobs, which sort by time.
+//! Ids for runs, rollouts and job attempts. They sort by time.
 
 use jiff::Timestamp;
 

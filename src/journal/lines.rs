@@ -15,7 +15,7 @@ pub fn encode(value: &impl Serialize) -> serde_json::Result<String> {
     Ok(format!("{fields}{KEY}{}{END}", &sha256(fields.as_bytes())[..DIGITS]))
 }
 
-/// `None` for a damaged line. One from 0.2.0 has no checksum, and counts if it parses.
+/// `None` for a damaged line. A line from 0.2.0 has no checksum, and is accepted if it parses.
 pub fn decode<T: DeserializeOwned>(line: &[u8]) -> Option<T> {
     let matches =
         |(fields, claimed): (&[u8], &[u8])| sha256(fields).as_bytes().starts_with(claimed);

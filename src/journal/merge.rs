@@ -1,4 +1,4 @@
-//! Putting the cluster's record and this master's runs into one order.
+//! Merges the cluster's record and this master's runs into one ordered list of desired changes.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +11,7 @@ use crate::plan::desired::{Author, DesiredChange, Provenance};
 use crate::plan::footprint::Footprint;
 use crate::protocol::rollout::Rollouts;
 
-/// The cluster's record, as it bears on this master.
+/// The cluster's record of rolled-out changes, as it applies to this master.
 #[derive(Default)]
 pub struct Record {
     pub rollouts: Rollouts,
@@ -30,7 +30,7 @@ enum Event<'a> {
 struct Layer<'a> {
     desired: DesiredChange,
     run: Option<&'a Run>,
-    /// This master has a version of its own, for as long as that is not reverted.
+    /// A local version overrides this change on this master, until that version is reverted.
     is_hidden: bool,
 }
 
@@ -40,7 +40,7 @@ pub fn merge(runs: &[Run], record: Option<&Record>) -> Vec<DesiredChange> {
     layers.into_iter().filter(|layer| !layer.is_hidden).map(|layer| layer.desired).collect()
 }
 
-/// By the journals alone: the runs whose changes are in force. It reads no backup.
+/// The runs whose changes are in force, judged by the journals alone. It reads no backup.
 pub fn of_runs<'a>(runs: impl IntoIterator<Item = &'a Run>) -> Vec<&'a Run> {
     let layers = layers(runs, None, |_, _| Footprint::default());
     let runs = layers.iter().filter_map(|layer| layer.run).map(|run| (run.start.sequence, run));
@@ -60,23 +60,27 @@ fn layers<'a>(
                 add(&mut layers, Layer { desired: desired.clone(), run: None, is_hidden: false });
             }
             Event::Ran(run, set) => {
-                let is_news = |name: &str| record.is_none_or(|record| !record.has(run, name));
-                // A snapshot of etcd knows nothing of a rollout that came after it.
-                let outranks = run.start.part.is_some() && record.is_some_and(|it| it.was_restored);
+                let is_unrecorded = |name: &str| record.is_none_or(|record| !record.has(run, name));
+                // A restored etcd snapshot lacks the rollouts that came after it, so the journal
+                // wins.
+                let overrides_record =
+                    run.start.part.is_some() && record.is_some_and(|it| it.was_restored);
                 layers.retain_mut(|Layer { desired, is_hidden, .. }| {
                     if !set.drops(desired.name(), desired.pass) {
                         return true;
-                    } else if !is_news(desired.name()) {
+                    } else if !is_unrecorded(desired.name()) {
                         return desired.provenance.is_shared;
                     }
                     *is_hidden = !set.reverts.contains(desired.name());
-                    desired.provenance.is_shared && !outranks
+                    desired.provenance.is_shared && !overrides_record
                 });
                 for (name, more) in run.synced_footprints() {
                     let last = layers.iter_mut().rfind(|it| it.desired.name() == name);
                     last.into_iter().for_each(|layer| layer.desired.extend(more));
                 }
-                for change in set.changes.iter().filter(|it| it.is_lasting() && is_news(&it.name)) {
+                for change in
+                    set.changes.iter().filter(|it| it.is_lasting() && is_unrecorded(&it.name))
+                {
                     let (pass, provenance) = (run.pass(), provenance(run, set));
                     let desired =
                         DesiredChange::new(change, pass, footprint(run, change), provenance);
@@ -128,13 +132,14 @@ fn add<'a>(layers: &mut Vec<Layer<'a>>, mut new: Layer<'a>) {
     while let Some(old) = layers.get_mut(index) {
         let is_shared = old.desired.provenance.is_shared && !new.desired.provenance.is_shared;
         match new.desired.replaces(&old.desired) {
-            // To apply a rolled-out change again makes it no less the cluster's.
+            // A rolled-out change that is applied again locally still belongs to the cluster's
+            // record.
             true if is_shared && old.desired.change.digest() == new.desired.change.digest() => {
                 let (id, pass) = (old.desired.provenance.id.clone(), old.desired.pass);
                 let is_later = |it: &DesiredChange| {
                     it.name() == new.desired.name() && it.provenance.id == id && it.pass > pass
                 };
-                // A pass that is made once more takes back none that the cluster has finished.
+                // Repeating a pass does not undo later passes that the cluster has finished.
                 if layers.iter().any(|layer| is_later(&layer.desired)) {
                     return;
                 }
@@ -146,7 +151,8 @@ fn add<'a>(layers: &mut Vec<Layer<'a>>, mut new: Layer<'a>) {
                 new = Layer { is_hidden: false, ..shared };
             }
             true if is_shared => (old.is_hidden, index) = (true, index + 1),
-            // 0.2.0 handed no original on, so only the first of its runs knows it.
+            // 0.2.0 did not carry original values forward, so only the first of its runs knows
+            // them.
             true if old.run.is_some_and(Run::has_footprints) => _ = layers.remove(index),
             _ => index += 1,
         }
@@ -173,10 +179,10 @@ fn provenance(run: &Run, set: &ChangeSet) -> Provenance {
 }
 
 impl Record {
-    /// Whether the record has taken in what a run did to a change.
+    /// Whether the cluster's record already includes what a run did to a change.
     fn has(&self, run: &Run, name: &str) -> bool {
         let Some(id) = run.start.part.as_ref().map(|part| &part.rollout) else { return false };
-        // What a master got beyond the last pass that all finished is its own.
+        // A pass that not every master finished counts as local to those that did.
         let is_whole = |passes: Option<usize>| passes.is_none_or(|finished| run.pass() < finished);
         self.rollouts
             .entries

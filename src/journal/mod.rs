@@ -1,4 +1,5 @@
-//! The runs on this master's disk: their journals, backups and reserved space, and what they add up to.
+//! The runs on this master's disk: their journals, backups and reserved space, and the changes that
+//! they leave in force.
 
 pub mod applied;
 pub mod backups;

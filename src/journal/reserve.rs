@@ -16,7 +16,7 @@ use crate::protocol::run::event::{Cause, Direction, Event, Fault, Record};
 const JOURNAL_ROOM: u64 = 256 << 10;
 const LOG_ROOM: u64 = 1 << 20;
 
-/// For an error that comes before anything is touched.
+/// Turns a full disk into a refusal. Use it only before anything is touched.
 pub fn refusal(error: Error) -> Fault {
     if !error.is_disk_full() {
         return error.into();
@@ -27,7 +27,7 @@ pub fn refusal(error: Error) -> Fault {
 
 impl Run {
     pub(super) fn reserve_journal(&self) -> Result<(), Error> {
-        // The plan may be recorded a second time, and the note repeats the first line.
+        // The plan may be recorded a second time, and the end marker repeats the first line.
         reserve::for_appending(
             self.env.fs,
             &self.directory.join(JOURNAL),
@@ -47,7 +47,7 @@ impl Run {
                 reserve::keep_spare(self.env.fs, &file.path, content)?;
             }
         }
-        // This go's restart, the rollback's, and that of one more after a reboot.
+        // Logs for this attempt's restart, the rollback's, and one more after a reboot.
         let restarts = (0..3).map(|later| format!("restart-{}.log", self.state.go + later));
         let restarts = restarts.filter(|_| profile.restart.is_some());
         let mut logs = restarts.chain(profile.agents.check.as_ref().map(|_| "check.log".into()));
@@ -56,7 +56,8 @@ impl Run {
         })
     }
 
-    /// Once no rollback is to come. The journal keeps its room until the run has ended.
+    /// Frees the reserved space once no rollback can follow. The journal keeps its own until the
+    /// run ends.
     pub fn release_reserve(&self) {
         let logs = files::list(self.env.fs, &self.directory).unwrap_or_default();
         for log in logs.iter().filter(|path| path.extension().is_some_and(|end| end == "log")) {
@@ -66,7 +67,7 @@ impl Run {
         let spared: Vec<&PathBuf> =
             planned.paths().filter(|path| reserve::discard_spare(self.env.fs, path)).collect();
         if self.state.direction == Direction::Forward && !self.state.is_superseded() {
-            // A spare has kept its directory from being removed.
+            // A spare copy inside a directory has kept the run from removing it, so remove it now.
             let removed = planned.side.iter().rev().filter(|entry| entry.after.is_none());
             for entry in removed.filter(|entry| self.env.fs.is_dir(&entry.path)) {
                 if spared.iter().any(|file| file.starts_with(&entry.path)) {
@@ -78,7 +79,7 @@ impl Run {
 }
 
 impl Damaged {
-    /// Those that the lines which can still be read lead to.
+    /// Removes the spare copies of the files that the journal's readable lines name.
     pub fn discard_spares(&self, fs: &dyn Fs) {
         let journal = fs.read(&self.directory.join(JOURNAL)).unwrap_or_default();
         for record in lines::split(&journal).filter_map(lines::decode::<Record>) {

@@ -23,8 +23,8 @@ pub struct Run {
     pub start: Start,
     pub records: Vec<Record>,
     pub state: State,
-    /// 0.2.0 wrote the last line. It left no note when a run ended, so such a journal that reads as
-    /// open may only have been cut short.
+    /// Whether 0.2.0 wrote the last line. It wrote no end marker, so such a journal that reads as
+    /// open may only have been truncated.
     pub predates_notes: bool,
     pub(super) has_note: bool,
     /// Where the last whole line ends.
@@ -65,7 +65,7 @@ impl Run {
 
     /// As `load`, with what is still known of a damaged run.
     pub(super) fn read(env: Env, directory: PathBuf) -> Result<Option<Self>, Box<Damaged>> {
-        // The note first: a journal only grows, so it is then never the shorter for a race.
+        // Read the end marker first. A journal only grows, so a race cannot make it look truncated.
         let note = EndNote::read(env.fs, &directory);
         let (bytes, parsed) = match env.fs.read(&directory.join(JOURNAL)) {
             Err(error) if error.kind() == ErrorKind::NotFound && note.is_none() => return Ok(None),
@@ -82,7 +82,8 @@ impl Run {
 
     fn parse(env: Env, directory: PathBuf, bytes: &[u8]) -> Result<Self, Damage> {
         let mut lines: Vec<&[u8]> = lines::split(bytes).collect();
-        // A power cut can leave part of a last line, or zeros in its place. Its effect had not begun.
+        // A power cut can leave part of the last line, or zeros in its place. What that line
+        // announced had not begun, so it can be dropped.
         lines.pop_if(|last| !last.ends_with(b"\n") || last.contains(&0));
 
         let first = lines.first().copied().unwrap_or_default();
@@ -95,7 +96,8 @@ impl Run {
         for (number, line) in (2..).zip(&lines[1..]) {
             match lines::decode(line) {
                 Some(record) => run.take_in(line, Some(record)),
-                // Whatever it said, to release the lock again does no harm.
+                // The damaged last line can be ignored, since releasing the lock again does no
+                // harm.
                 None if number == lines.len() && run.state.phase == Phase::At(Step::Release) => {}
                 None => return Err(Damage::Line(number)),
             }
@@ -134,7 +136,7 @@ impl Run {
                 file.write_all(bytes)?;
                 file.sync()
             };
-            // A torn line is blanked, since truncating would free the space that is set aside.
+            // A torn line is zeroed, since truncating would free the reserved space.
             if torn > 0 {
                 write(&vec![0; torn as usize])?;
             }
@@ -142,14 +144,15 @@ impl Run {
         };
         append().map_err(Error::io("write", &path))?;
         self.take_in(line.as_bytes(), Some(record));
-        // The run has ended with or without its note, which `Store::note_ends` writes if this fails.
+        // The run has ended even without its end marker. If this fails,
+        // `RunStore::write_missing_end_markers` writes it later.
         if let Err(error) = self.note_end() {
             tracing::warn!("{}", cause::chain(&error));
         }
         Ok(())
     }
 
-    /// Does nothing while the run is open.
+    /// Trims the journal and writes the end marker. Does nothing while the run is open.
     pub fn note_end(&mut self) -> Result<(), Error> {
         let Phase::Ended(outcome) = self.state.phase else { return Ok(()) };
         let path = self.directory.join(JOURNAL);
@@ -252,7 +255,7 @@ mod tests {
     }
 
     #[test]
-    fn a_run_of_format_1_opens_whole() {
+    fn a_run_of_format_1_loads_with_all_its_records() {
         let run = Run::load(ENV, STORED.into()).unwrap().unwrap();
         assert_eq!(run.state.phase, Phase::Ended(Outcome::RolledBack));
         assert_eq!(run.records.len() + 1, stored_journal().lines().count());

@@ -1,4 +1,5 @@
-//! Whether there is a run to recover. Where a journal cannot tell, the records in etcd do.
+//! Finds the run that needs recovery, if any. Where a journal is unclear, the records in etcd
+//! decide.
 
 #[cfg(test)]
 mod tests;
@@ -27,7 +28,7 @@ pub enum OpenRun {
     Damaged(Box<Damaged>),
 }
 
-/// What there is to go by, apart from the journals.
+/// What shows whether a run has ended, apart from the journals.
 struct Evidence {
     /// `None` while etcd does not answer.
     cluster_state: Option<ClusterState>,
@@ -35,7 +36,8 @@ struct Evidence {
 }
 
 impl Evidence {
-    /// Whether one of these runs has left behind what only its end would take away.
+    /// Whether one of these runs may still be open: the host agents are held, or the lock or a
+    /// record of its forced release names the run.
     fn shows_open(&self, lineage: &[String]) -> bool {
         let in_etcd = |cluster_state: &ClusterState| {
             let holder = match &cluster_state.lock {
@@ -55,7 +57,9 @@ impl Evidence {
         self.agents_held || self.cluster_state.as_ref().is_some_and(in_etcd)
     }
 
-    /// A master publishes a proof as it gives the lock back.
+    /// Whether a journal from 0.2.0 reads as open only because it was truncated. A master publishes
+    /// a proof when it releases the lock, so a proof newer than the last record shows that the run
+    /// ended.
     fn shows_truncated(&self, run: &Run) -> bool {
         let last: Timestamp = run.records.last().map_or(run.start.at, |record| record.at);
         let mut proofs = self.cluster_state.iter().flat_map(|cluster_state| &cluster_state.proofs);
@@ -71,7 +75,8 @@ impl Evidence {
     }
 
     fn allows_resuming(&self, run: &Run) -> bool {
-        // What has been restarted is finished, not undone, and may be why etcd does not answer.
+        // A run that has restarted something is finished, not undone. That restart may also be why
+        // etcd does not answer.
         let undoes_nothing = run.state.disrupted
             || run.state.phase == Phase::At(Step::Release)
             || self.cluster_state.is_some() && !run.state.touched;
@@ -79,14 +84,14 @@ impl Evidence {
     }
 }
 
-pub async fn examine(master: &Master, turn: &LocalLock) -> Result<OpenRun, Error> {
+pub async fn examine(master: &Master, local_lock: &LocalLock) -> Result<OpenRun, Error> {
     let open = master.store.open_runs()?;
     let in_doubt = !open.damaged.is_empty() || open.runs.iter().any(|run| run.predates_notes);
     let cluster_state = if in_doubt { master.cluster_state().await.ok() } else { None };
     judge(
         &master.store,
         &Evidence { cluster_state, agents_held: !held_agents(master).is_empty() },
-        turn,
+        local_lock,
     )
 }
 
@@ -120,8 +125,8 @@ pub fn held_agents(master: &Master) -> Vec<&str> {
     units.filter(|unit| agents::is_held(master.env.fs, unit)).collect()
 }
 
-/// Writes the notes that are lacking, and prunes. Neither is worth failing anything for.
-pub async fn tidy(master: &Master, turn: &LocalLock) {
+/// Writes missing end markers and prunes old runs. A failure is only logged.
+pub async fn tidy(master: &Master, local_lock: &LocalLock) {
     let mut pruned = Ok(());
     // Only etcd knows which rollouts still need their runs.
     if master.store.may_have_surplus()
@@ -129,18 +134,22 @@ pub async fn tidy(master: &Master, turn: &LocalLock) {
         && cluster_state.rejected.is_empty()
         && !cluster_state.restored
     {
-        pruned = master.store.prune(&cluster_state, turn);
+        pruned = master.store.prune(&cluster_state, local_lock);
     }
-    for error in [pruned, master.store.note_ends(turn)].into_iter().filter_map(Result::err) {
-        tracing::warn!("cannot tidy the journals: {}", cause::chain(&error));
+    for error in [pruned, master.store.note_ends(local_lock)].into_iter().filter_map(Result::err) {
+        tracing::warn!("cannot clean up the journals: {}", cause::chain(&error));
     }
 }
 
-/// Gives up every damaged run, and says where each folder has gone. One that may be open gives back
-/// the lock and the hold on the host agents, which takes a healthy master.
-pub async fn abandon(master: &Master, user: &str, turn: &LocalLock) -> Result<Vec<PathBuf>, Fault> {
+/// Abandons every damaged run, and returns where each directory was moved. If one may still be
+/// open, the master must be healthy; the lock and the hold on the host agents are then released.
+pub async fn abandon(
+    master: &Master,
+    user: &str,
+    local_lock: &LocalLock,
+) -> Result<Vec<PathBuf>, Fault> {
     let store = &master.store;
-    if let OpenRun::Damaged(_) = examine(master, turn).await? {
+    if let OpenRun::Damaged(_) = examine(master, local_lock).await? {
         require_sound(master).await?;
         let open = store.open_runs()?;
         let held = held_agents(master);
@@ -165,7 +174,8 @@ pub async fn abandon(master: &Master, user: &str, turn: &LocalLock) -> Result<Ve
     Ok(set_aside(store, user)?)
 }
 
-/// What an older run says of the same change may no longer be true, so that is no longer watched.
+/// Moves the damaged runs that have ended out of the history. Older runs of the same change may be
+/// out of date, so they are withdrawn and no longer checked for drift.
 fn set_aside(store: &RunStore, user: &str) -> Result<Vec<PathBuf>, Error> {
     let (runs, mut moved) = (store.changes()?, Vec::new());
     for damaged in store.damaged()?.iter().filter(|run| run.ended) {
@@ -185,8 +195,8 @@ fn set_aside(store: &RunStore, user: &str) -> Result<Vec<PathBuf>, Error> {
 async fn require_sound(master: &Master) -> Result<(), Fault> {
     let (node, mut reasons) = (master.node().await, Vec::new());
     for component in node.components() {
-        let unsound = node.sight(component).await.sound().err();
-        reasons.extend(unsound.map(|reason| format!("{component}: {reason}")));
+        let problem = node.sight(component).await.sound().err();
+        reasons.extend(problem.map(|reason| format!("{component}: {reason}")));
     }
     if node.live.sources.is_empty() {
         reasons.push(format!("there is no pod in {}", master.profile().manifests.display()));
@@ -195,7 +205,7 @@ async fn require_sound(master: &Master) -> Result<(), Fault> {
         return Ok(());
     }
     let message = format!(
-        "the lock is kept until {} is healthy\n{}\nPut the files right by hand, then run this again.",
+        "the lock is kept until {} is healthy\n{}\nRepair the files by hand, then run this again.",
         master.settings.node,
         reasons.join("\n")
     );

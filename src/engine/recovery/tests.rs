@@ -36,13 +36,13 @@ fn the_newest_run_of_0_2_0_is_undone_only_if_etcd_shows_it_open() {
     assert_eq!(verdict(&history, None), "unconfirmed");
     assert_eq!(verdict(&history, Some(ClusterState::default())), "unconfirmed");
     assert_eq!(verdict(&history, Some(held_by("m2", "another"))), "none");
-    // That is remembered.
+    // The verdict was stored, so etcd is not needed again.
     assert_eq!(verdict(&history, None), "none");
     assert_eq!(history.damaged(), [(run.start.run, true)]);
 }
 
 #[test]
-fn a_run_of_today_is_recovered_whatever_etcd_says() {
+fn a_run_with_checksums_is_recovered_whatever_etcd_shows() {
     let history = History::new();
     history.writing(apply("a"), None);
     for cluster_state in [None, Some(released())] {
@@ -66,7 +66,7 @@ fn a_damaged_run_counts_as_open_until_etcd_shows_that_it_holds_nothing() {
 }
 
 #[test]
-fn giving_up_a_damaged_revert_does_not_bring_its_change_back() {
+fn abandoning_a_damaged_revert_does_not_bring_its_change_back() {
     let history = History::new();
     let (applied, _) = (history.applied(apply("a")), history.applied(apply("b")));
     rewrite(&history.applied(revert(&applied)), "");

@@ -1,4 +1,4 @@
-//! Stopping the host's agents, and leaving them as they were found.
+//! Stopping the host agents, and restoring them to their earlier state.
 
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
@@ -29,7 +29,8 @@ impl Executor<'_> {
     }
 
     async fn find_agents(&self, run: &Run) -> Result<Vec<Unit>, Fault> {
-        // They are stopped now, and only the run that stopped them knows how they were.
+        // After a takeover they are already stopped, and only the earlier run knows their state
+        // before.
         if let Some(units) = self.inherited(run)?.into_iter().find_map(|state| state.agents) {
             return Ok(units);
         }
@@ -48,7 +49,8 @@ impl Executor<'_> {
     pub(super) async fn keep_agents_stopped(&self, run: &Run) -> Result<(), Fault> {
         let Some(units) = &run.state.agents else { return Ok(()) };
         match agents::hold(self.master.env, &names(units)).await {
-            // They are stopped all the same, if only until the next boot.
+            // The hold could not be written. They are still stopped below, but only until the next
+            // boot.
             Err(error) if error.is_disk_full() && run.state.direction == Direction::Undo => {
                 self.log.note(&crate::cause::chain(&error))
             }
@@ -71,11 +73,13 @@ impl Executor<'_> {
         Ok(())
     }
 
-    /// Stopping the agent kills whatever it is in the middle of, which may be a whole restart.
+    /// Waits for the host agent to be idle. Stopping it kills its current work, which may be a
+    /// restart of the whole node.
     async fn await_idle(&self, rules: &HostAgentStatus) -> Result<(), Fault> {
         let began = Instant::now();
         while self.master.env.units.state(&rules.writer).await? == UnitState::Running {
-            // It does not write the file atomically, and it writes most when it is busiest.
+            // An unreadable status file counts as busy: the agent does not write it atomically, and
+            // writes most when it is busiest.
             let Some(reason) =
                 Report::read(self.master.env.fs, rules).map_or_else(Some, |report| report.busy())
             else {
@@ -85,7 +89,7 @@ impl Executor<'_> {
                 let waited = span(self.timeouts().restart);
                 return Err(Fault::new(
                     Cause::Refused,
-                    format!("{} is still at work after {waited}: {reason}", rules.writer),
+                    format!("{} is still busy after {waited}: {reason}", rules.writer),
                 ));
             }
             self.log.detail(&reason);
@@ -98,12 +102,12 @@ impl Executor<'_> {
         let Some(units) = &run.state.agents else { return Ok(()) };
         let wanted: Vec<_> = units.iter().rev().filter(|unit| unit.running).collect();
         let rules = self.profile().agents.status.as_ref().filter(|_| !wanted.is_empty());
-        let watching = match rules {
+        let already_running = match rules {
             Some(rules) => self.master.env.units.state(&rules.writer).await? == UnitState::Running,
             None => false,
         };
         if let Some(argv) =
-            self.profile().agents.check.as_ref().filter(|_| !wanted.is_empty() && !watching)
+            self.profile().agents.check.as_ref().filter(|_| !wanted.is_empty() && !already_running)
         {
             self.pass_check(run, argv).await?;
         }
@@ -113,8 +117,8 @@ impl Executor<'_> {
             self.log.detail(&format!("starting {name}"));
             self.master.env.units.start(name, self.timeouts().agents).await?;
         }
-        // An agent that was never stopped, on a node that was never restarted, has nothing to say.
-        if let Some(rules) = rules.filter(|_| run.state.disrupted || !watching) {
+        // If the agent was never stopped and nothing was restarted, no new report will come.
+        if let Some(rules) = rules.filter(|_| run.state.disrupted || !already_running) {
             self.await_ready(rules, started).await?;
         }
         for Unit { name, .. } in wanted {
@@ -143,7 +147,8 @@ impl Executor<'_> {
         Ok(())
     }
 
-    /// A fresh agent may restart the whole node once more. That must happen under the lock.
+    /// A newly started host agent may restart the whole node again. That must happen under the
+    /// lock.
     async fn await_ready(&self, rules: &HostAgentStatus, started: Timestamp) -> Result<(), Fault> {
         let (began, timeouts) = (Instant::now(), self.timeouts());
         let mut limit = timeouts.agents;

@@ -1,4 +1,4 @@
-//! The last step before anything is touched: the old bytes, and how the master stood.
+//! The last step before anything is touched: back up the files and record the master's baseline.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,8 +11,8 @@ use crate::protocol::run::event::{Cause, Event, Fault, Found, Planned};
 use crate::protocol::run::state::Pool;
 
 impl Executor<'_> {
-    /// For what cannot be noted now, and so could not be proven later. A repair, a revert or a
-    /// renewal goes ahead all the same.
+    /// Refuses a run whose baseline cannot be recorded, since it could not be verified later. A
+    /// repair, a revert or a certificate renewal only logs a warning.
     pub(super) fn refuse_unprovable(&self, run: &Run, check: Check) -> Result<(), Fault> {
         let start = &run.start;
         if !run.policy().is_routine() {
@@ -65,9 +65,10 @@ impl Executor<'_> {
         let processes = node.processes.iter().filter(|p| plan.restarts.contains(&p.component));
         let found: BTreeMap<_, _> =
             processes.map(|p| (p.component, Found { process: p.identity, pod: p.pod() })).collect();
-        // Where one pod cannot be told from the next, the process has to be.
-        let untold = plan.replaces.iter().filter(|c| found.get(c).is_some_and(|f| f.pod.is_none()));
-        let renews = plan.renews.iter().chain(untold).copied().collect();
+        // If the old pod's uid is unknown, only a new process can show that the pod was replaced.
+        let without_pod_uid =
+            plan.replaces.iter().filter(|c| found.get(c).is_some_and(|f| f.pod.is_none()));
+        let renews = plan.renews.iter().chain(without_pod_uid).copied().collect();
         let (files, side) = run.back_up(&plan).map_err(refusal)?;
         let planned = Planned {
             digest: proposal.digest,

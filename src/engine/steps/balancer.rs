@@ -1,4 +1,4 @@
-//! Taking this master out of a load balancer, putting it back, and seeing that clients reach it again.
+//! Taking this master out of a load balancer, putting it back, and checking that clients reach it.
 
 use std::collections::BTreeMap;
 
@@ -17,12 +17,13 @@ use crate::protocol::run::event::{Cause, Direction, Event, Fault, Start, Step};
 use crate::protocol::run::policy::Policy;
 use crate::protocol::run::state::State;
 
-/// A master that stays out of the pool keeps the lock, so one lost request must not decide that.
+/// A master that stays out of the pool keeps the lock, so one failed request is retried.
 const PUT_BACK_TRIES: u32 = 3;
 const COMMANDS: [&str; 2] = ["take-out", "put-back"];
 
 impl Master {
-    /// An only master stays in: its clients have nowhere else to go, and its kubelet is one of them.
+    /// A single master stays in the pool: its clients, including its kubelet, have nowhere else to
+    /// go.
     pub async fn takes_out(&self, plan: &Plan) -> bool {
         self.settings.balancer.take_out.is_some()
             && plan.disrupts.contains(&Component::Apiserver)
@@ -31,7 +32,8 @@ impl Master {
 }
 
 impl Executor<'_> {
-    /// A master that needed a person is no longer seen where it was before that.
+    /// Records the endpoints that answer. A master that needed a person may be out of the pool now,
+    /// so what the inherited runs recorded about each endpoint counts too.
     pub(super) async fn note_endpoints(
         &self,
         run: &Run,
@@ -86,7 +88,7 @@ impl Executor<'_> {
                 false
             }
             Err(fault) => return Err(fault),
-            // An address that moves may be silent for the sake of a master that still has the change.
+            // A virtual IP may be unreachable because of another master that still has the change.
             Ok(()) => {
                 self.await_endpoints(run).await?
                     || !planned(run)?.endpoints.iter().any(|endpoint| endpoint.balances_here)
@@ -113,7 +115,7 @@ impl Executor<'_> {
         Ok(())
     }
 
-    /// Where a failure is only noted, the wait of the put-back step was enough.
+    /// Skipped where a failure would only be logged, since the put-back step has already waited.
     pub(super) async fn recheck_endpoints(&self, run: &Run) -> Result<(), Fault> {
         if planned(run)?.takes_out && may_end_unseen(&run.start, &run.state) {
             return Ok(());
@@ -121,8 +123,9 @@ impl Executor<'_> {
         self.await_endpoints(run).await.map(drop)
     }
 
-    /// The next master waits for this, or a rollout could empty the pool with every apiserver healthy.
-    /// `false` where one is not restored, and the run may end all the same.
+    /// Waits until clients reach this master through each endpoint. Without this, a rollout could
+    /// empty the pool with every apiserver healthy. Returns `false` if an endpoint is not restored
+    /// but the run may end anyway.
     async fn await_endpoints(&self, run: &Run) -> Result<bool, Fault> {
         let endpoints = planned(run)?.endpoints;
         match self.await_each(&endpoints, async |it, node| it.is_restored(node).await).await {
@@ -132,7 +135,7 @@ impl Executor<'_> {
                 Ok(false)
             }
             Err(why) => Err(broke(format!(
-                "this master works, but not for the clients of its endpoint: {why}\n\
+                "this master is healthy, but clients do not reach it through its endpoint: {why}\n\
                  See what the balancer checks, and where it sends its connections. If it is \
                  meant to leave this master out, pass --accept endpoint and --retry."
             ))),
@@ -168,7 +171,8 @@ impl Executor<'_> {
         Ok(())
     }
 
-    /// One that an interrupted run left behind must not take effect after its opposite.
+    /// A take-out or put-back that an interrupted run left running must not take effect after its
+    /// opposite.
     async fn await_other_balancer_commands(&self, run: &Run, own: &str) -> Result<(), Fault> {
         let named =
             |run: &Run, name| Command::named(self.master.env, &run.start.run, name, &run.directory);
@@ -181,7 +185,7 @@ impl Executor<'_> {
         self.see_out(earlier, self.timeouts().agents).await
     }
 
-    /// Taking the command out of the settings is the way past a balancer that is gone for good.
+    /// Does nothing if no command is set, so removing the setting bypasses a balancer that is gone.
     async fn run_balancer_command(
         &self,
         run: &Run,
@@ -195,7 +199,8 @@ impl Executor<'_> {
             ("QUORATE_NODE".into(), run.start.node.clone()),
             ("QUORATE_ADDRESS".into(), address.unwrap_or_default()),
         ]);
-        // One that hangs says nothing of the change, so the other masters are not told of it.
+        // A command that fails or hangs says nothing about the change, so the failure is not shared
+        // with the other masters.
         let own =
             |message| Fault::new(Cause::Error, format!("the {name} command failed: {message}"));
         let ended = self.run_check(run, name, argv, &environment).await;
@@ -205,8 +210,9 @@ impl Executor<'_> {
     }
 }
 
-/// Neither a repair nor a rollout's rollback is undone for the balancer's sake. A run's own rollback has
-/// nothing to undo, so a master that quorate took out stays locked until a person has looked.
+/// Whether the run may end although clients do not reach this master. A repair or a rollout's
+/// rollback is never undone because of the balancer. A run's own rollback has nothing to undo, so a
+/// master that quorate took out of the pool keeps the lock until a person has checked it.
 fn may_end_unseen(start: &Start, state: &State) -> bool {
     let took_out = state.planned.as_ref().is_some_and(|planned| planned.takes_out);
     Policy::of_run(start, state).may_end_out_of_pool()
@@ -234,7 +240,7 @@ mod tests {
     }
 
     #[test]
-    fn a_balancer_can_undo_a_change_and_never_bring_a_failed_one_back() {
+    fn a_balancer_failure_can_roll_back_a_change_but_never_undoes_a_rollback() {
         assert!(!is_excused(false, Direction::Forward, false));
         assert!(is_excused(true, Direction::Forward, true));
         assert!(is_excused(false, Direction::Undo, false));

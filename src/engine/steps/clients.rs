@@ -1,4 +1,4 @@
-//! Holding a restarted apiserver to what its clients could do before.
+//! Verifying that clients can do through a restarted apiserver all that they could do before.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -22,10 +22,10 @@ use crate::protocol::run::event::{Direction, Fault, Planned};
 use crate::protocol::run::goal::Work;
 
 const APISERVER: Component = Component::Apiserver;
-/// An answer may be lost in an election, or to a moment's load.
+/// A request may fail because of an etcd election or brief load.
 const TRIES: u32 = 3;
 const UNANSWERED: Duration = Duration::from_secs(30);
-/// A token must not expire between one look and the next.
+/// A token must not expire between two polls.
 const EXPIRY_MARGIN: SignedDuration = SignedDuration::from_mins(10);
 
 impl Executor<'_> {
@@ -36,23 +36,24 @@ impl Executor<'_> {
         plan: &Plan,
     ) -> Result<Vec<Ability>, Fault> {
         let (options, goal) = (&run.start.options, &run.start.goal);
-        // The node's state is not the one to keep, or nothing could bring that back.
-        let pointless = !run.start.inherits.is_empty()
+        // No baseline is needed after a takeover, whose starting state is broken, or for a job's
+        // command, which cannot be rolled back.
+        let skips_baseline = !run.start.inherits.is_empty()
             || matches!(goal.work(), Some(Work::Command { .. }))
             || options.accepts(Guard::Clients);
-        let Some(api) = node.api.as_ref().ok().filter(|_| !pointless) else {
+        let Some(api) = node.api.as_ref().ok().filter(|_| !skips_baseline) else {
             return Ok(Vec::new());
         };
         let is_ready = is_ready(node).await;
-        let nothing_works = || {
-            self.log.note("the apiserver does not serve now, so nothing is asked of its clients");
+        let skip_checks = || {
+            self.log.note("the apiserver is not serving, so the client checks are skipped");
             Ok(Vec::new())
         };
-        // One that is not ready may still serve clients, and its successor is held to that.
+        // An apiserver that is not ready may still serve clients, and the new one must do as much.
         if !is_ready && !plan.restarts.contains(&APISERVER) {
-            return nothing_works();
+            return skip_checks();
         }
-        self.log.detail("noting what works through the apiserver");
+        self.log.detail("recording what clients can do through the apiserver");
         let server = Apiserver { api, address: node.apiserver() };
         let masters = masters::find(node).await.unwrap_or_default();
         let peers: Vec<_> = masters.peers.iter().map(|peer| peer.address).collect();
@@ -67,13 +68,14 @@ impl Executor<'_> {
                     abilities.retain(|ability| !reverts || !ability.may_be_reverted());
                     return Ok(abilities);
                 }
-                Err(_) if !is_ready => return nothing_works(),
+                Err(_) if !is_ready => return skip_checks(),
                 Err(reason) if tries == TRIES => break reason,
                 Err(_) => tries += 1,
             }
             sleep(TICK * 4).await;
         };
-        let summary = "what works through the apiserver cannot be noted, so it could not be proven";
+        let summary =
+            "cannot record what the apiserver's clients can do now, to verify it afterwards";
 
         let check = Check::guard(Guard::Clients, summary)
             .evidence([reason])
@@ -82,7 +84,8 @@ impl Executor<'_> {
     }
 }
 
-/// One failed look may be an election in etcd, and must not cost the whole proof.
+/// Retries, since one failure may be an etcd election and must not cause the client checks to be
+/// skipped.
 async fn is_ready(node: &Node) -> bool {
     for _ in 0..TRIES {
         let status = node.sight(APISERVER).await;
@@ -101,34 +104,34 @@ fn answer_timeout(
     restarts: &BTreeSet<Component>,
     drained: bool,
 ) -> Duration {
-    // An apiserver that outlives its etcd is ready again before it serves every resource. Each has a
-    // connection of its own, which backs off for up to two minutes.
+    // After etcd restarts, the apiserver is ready again before it serves every resource. Each
+    // resource has its own connection to etcd, which backs off for up to two minutes.
     let reconnects = restarts.contains(&Component::Etcd) && !restarts.contains(&APISERVER);
     match direction {
-        // A rollback has nothing better to go to.
+        // A rollback has no fallback, so it gets the full time.
         Direction::Undo => timeouts.verify,
         Direction::Forward if reconnects => timeouts.verify,
-        // The very pod that serves a webhook may have gone down.
+        // The drain may have evicted a pod that serves a webhook.
         Direction::Forward if drained => timeouts.cluster,
         Direction::Forward => timeouts.cluster.min(UNANSWERED),
     }
 }
 
-/// The proof for one go at verifying.
+/// The client checks of one verification attempt.
 pub(super) struct ClientProof {
     abilities: Vec<Ability>,
     proof: Proof,
     timeout: Duration,
-    /// The process that is being asked, and whether all has been shown for it.
+    /// The apiserver process under test. `passed` says whether it has passed every check.
     process: Option<baseline::Identity>,
     shown: bool,
 }
 
 impl ClientProof {
-    pub fn new(live: &Executor, run: &Run, planned: &Planned) -> Self {
+    pub fn new(executor: &Executor, run: &Run, planned: &Planned) -> Self {
         let mut abilities = planned.clients.clone();
         let state = &run.state;
-        // Until its own stage, the old apiserver need not get on with the new etcd.
+        // If the apiserver restarts in a later stage, the old one need not work with the new etcd.
         let comes_later = !planned.restarts.contains(&APISERVER)
             && state.planned.as_ref().is_some_and(|whole| whole.restarts.contains(&APISERVER));
         abilities.retain(|ability| match (state.direction, ability) {
@@ -137,17 +140,18 @@ impl ClientProof {
                 false
             }
             (Direction::Forward, _) => !comes_later,
-            // A person has looked, and the token's account may have been made anew meanwhile.
+            // A person has intervened, and the token's service account may have been recreated.
             (Direction::Undo, Ability::OldToken { .. }) => !state.second_try,
             (Direction::Undo, _) => ability.is_local(),
         });
-        let drained = live.profile().restart.is_some() || state.rebooted;
-        let timeout = answer_timeout(live.timeouts(), state.direction, &planned.restarts, drained);
+        let drained = executor.profile().restart.is_some() || state.rebooted;
+        let timeout =
+            answer_timeout(executor.timeouts(), state.direction, &planned.restarts, drained);
         Self { abilities, proof: Proof::new(timeout), timeout, process: None, shown: false }
     }
 
-    /// What is still waited for. It is asked from the moment that the apiserver serves, so that
-    /// harm does not last for the settle time.
+    /// Returns what is still pending. The checks start as soon as the apiserver serves, so that
+    /// broken clients do not have to wait out the settle time.
     pub async fn look(&mut self, node: &Node) -> Result<Option<String>, Fault> {
         let Some(api) = node.api.as_ref().ok().filter(|_| !self.abilities.is_empty()) else {
             return Ok(None);
@@ -170,7 +174,7 @@ impl ClientProof {
             }
             Progress::Waiting(reason) => Ok(Some(format!("{APISERVER}: {reason}"))),
             Progress::Failed(reasons) => {
-                Err(broke(format!("{APISERVER} runs, but not for its clients: {reasons}")))
+                Err(broke(format!("{APISERVER} is running, but fails its clients: {reasons}")))
             }
         }
     }
@@ -183,7 +187,7 @@ mod tests {
     use crate::profile::config::Fragment;
 
     #[test]
-    fn only_a_restarted_apiserver_on_the_way_forward_must_answer_soon() {
+    fn the_short_answer_timeout_applies_only_to_an_apiserver_restarted_going_forward() {
         let settings = Fragment::default().settle_on(built_in("kubeadm"), "m1", "/".as_ref());
         let timeouts = settings.unwrap().timeouts;
         let timeout =

@@ -1,4 +1,4 @@
-//! Moving the pods off this master's Node through the Eviction API, and letting them back.
+//! Draining this master's Node through the Eviction API, and uncordoning it afterwards.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -17,12 +17,12 @@ use crate::journal::run::Run;
 use crate::protocol::run::event::{Cause, Cordon, Event, Fault, Step};
 use crate::protocol::run::state::Phase;
 
-/// What a budget gets where the run goes ahead whatever it says.
+/// How long to wait for a PodDisruptionBudget when the run will go ahead regardless.
 const BRIEF_WAIT: Duration = Duration::from_secs(30);
 
-/// What keeps a drain from being done.
+/// Why a drain has not finished.
 enum Obstacle {
-    /// Waiting does not help.
+    /// Evicting a pod would lose something, and waiting does not help.
     Loss(Fault),
     NoAnswer(String),
     Budget(Check),
@@ -31,7 +31,7 @@ enum Obstacle {
 
 impl Executor<'_> {
     pub(super) async fn drain(&mut self, run: &mut Run) -> Result<(), Fault> {
-        // Only the run that cordoned the Node knows how it was.
+        // Only the run that cordoned the Node knows whether it was cordoned before.
         let inherited = self.inherited(run)?.into_iter().find_map(|state| state.cordon);
         if let Some(cordon) = inherited.filter(|_| run.state.cordon.is_none()) {
             run.record(Event::Cordoning(cordon))?;
@@ -43,14 +43,15 @@ impl Executor<'_> {
         self.drain_for(run, Step::Drain).await
     }
 
-    /// The restart command deletes whatever is left, so the other pods still leave within their budgets.
+    /// In a repair, a pod that would be lost does not stop the drain. The restart command deletes
+    /// whatever is left anyway, and this way the other pods leave within their budgets.
     fn is_repair_drain(&self, run: &Run) -> bool {
         run.state.phase == Phase::At(Step::Drain)
             && run.policy().waits_for_nothing()
             && run.start.goal.drains(self.profile())
     }
 
-    /// No pod is moved for a restart that could not follow.
+    /// Checks quorum first, so that no pod is evicted for a restart that would be refused.
     pub async fn drain_for(&mut self, run: &mut Run, step: Step) -> Result<(), Fault> {
         self.clear_to_disrupt(run, step).await?;
         self.evict_all(run, self.timeouts().drain, self.timeouts().cluster).await
@@ -100,8 +101,8 @@ impl Executor<'_> {
         Ok(())
     }
 
-    /// `None` once the Node is cordoned, and the pods that it had then are gone. Those that tolerate
-    /// the cordon may come straight back, so only the ones that are `leaving` count.
+    /// `None` once the Node is cordoned and the pods that it had then are gone. Pods that tolerate
+    /// the cordon may come straight back, so only the uids in `leaving` count.
     async fn evict_once(
         &self,
         run: &mut Run,
@@ -118,20 +119,20 @@ impl Executor<'_> {
         };
         pods.retain(|pod| leaving.as_ref().is_none_or(|uids| uids.contains(&pod.uid)));
         let losses: Vec<_> = losses(&pods).map(|check| run.start.options.weigh(check)).collect();
-        let is_first_look = run.state.cordon.is_none();
+        let is_first_poll = run.state.cordon.is_none();
         match refusal(losses.iter().filter(|check| check.blocks())) {
             Some(fault) if !self.is_repair_drain(run) => return Ok(Some(Obstacle::Loss(fault))),
-            Some(fault) if is_first_look => self.log.note(&fault.message),
+            Some(fault) if is_first_poll => self.log.note(&fault.message),
             _ => {}
         }
-        if is_first_look {
-            // A job's command has run by now.
+        if is_first_poll {
+            // A job's command has already run, so the Node's readiness in the baseline counts too.
             let was_ready = node.trouble.is_none() || planned(run)?.node_ready;
             run.record(Event::Cordoning(Cordon { was_cordoned: node.cordoned, was_ready }))?;
         }
-        if is_first_look || !node.cordoned {
+        if is_first_poll || !node.cordoned {
             let keep = run.state.cordon.is_some_and(|cordon| cordon.was_cordoned);
-            // A pod may have come since they were listed.
+            // List the pods again, since one may have been scheduled before the cordon.
             return match self.set_cordon(&api, &node, true, keep).await {
                 Ok(()) => Box::pin(self.evict_once(run, leaving)).await,
                 Err(reason) => no_answer(reason),
@@ -143,7 +144,9 @@ impl Executor<'_> {
             Ok(Some(check)) => Some(Obstacle::Budget(check)),
             // Without its kubelet, nothing ever reports that a pod has ended.
             Ok(None) if node.trouble.is_some() => None,
-            Ok(None) => pods.first().map(|pod| Obstacle::Ending(format!("{pod} has not ended"))),
+            Ok(None) => {
+                pods.first().map(|pod| Obstacle::Ending(format!("{pod} has not terminated")))
+            }
         })
     }
 
@@ -182,7 +185,7 @@ impl Executor<'_> {
         Ok(())
     }
 
-    /// With `keep`, the restart command is told that the cordon is not its own to lift.
+    /// With `keep`, an annotation tells the restart command not to uncordon the Node.
     async fn set_cordon(
         &self,
         api: &Api,

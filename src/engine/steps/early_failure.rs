@@ -19,12 +19,12 @@ use crate::plan::upstream;
 use crate::protocol::run::event::{Culprit, Direction, Fault};
 use crate::protocol::run::state::State;
 
-/// Reading the kubelet's log takes a process.
+/// Reading the kubelet's log spawns a process, so it is not done at every poll.
 const PERIOD: Duration = Duration::from_secs(2);
-/// The kubelet's second try comes within this.
+/// The kubelet retries a failed start within this time.
 const SECOND_TRY: Duration = Duration::from_secs(12);
 
-/// Only on the way forward: a rollback has nothing better to go to.
+/// Applies only going forward: a rollback has no fallback, so it never gives up early.
 pub(super) struct EarlyFailure {
     kubelet: String,
     read_at: Instant,
@@ -55,10 +55,10 @@ impl EarlyFailure {
             // Without etcd, a repaired component is not expected to become ready.
             let sample = if state.unlocked { None } else { unready(node, component, status).await };
             if let Some(how) = self.stalls.entry(component).or_default().observe(sample) {
-                let words = complaint(node, component, state.written_at).await.unwrap_or_default();
-                return Err(
-                    broke(format!("{component} {how}{words}")).blaming(Culprit::Process(component))
-                );
+                let excerpt =
+                    complaint(node, component, state.written_at).await.unwrap_or_default();
+                return Err(broke(format!("{component} {how}{excerpt}"))
+                    .blaming(Culprit::Process(component)));
             }
         }
         self.not_started_since.retain(|c, _| statuses.get(c).is_some_and(|s| s.process.is_none()));
@@ -107,7 +107,7 @@ async fn unready(node: &Node, component: Component, status: &ComponentStatus) ->
     let (process, reason) = (status.process.as_ref()?, status.health.clone().err()?);
     let reason = match component {
         Component::Etcd if fails_handshakes(node).await => {
-            "it refuses its peers' certificates, or they its own".into()
+            "it rejects its peers' certificates, or they reject its certificate".into()
         }
         _ => reason,
     };
@@ -123,7 +123,8 @@ async fn unready(node: &Node, component: Component, status: &ComponentStatus) ->
     })
 }
 
-/// Such a member is busy with one handshake after another, and tells its clients nothing.
+/// Whether etcd's log shows failed TLS handshakes. Such a member is busy retrying them, so it does
+/// not look idle, and it gives its clients no reason.
 async fn fails_handshakes(node: &Node) -> bool {
     static FAILED: LazyLock<Regex> = LazyLock::new(|| {
         pattern(r"(rejected connection|prober detected|could not connect).*(certificate|x509)")
@@ -135,14 +136,14 @@ async fn fails_handshakes(node: &Node) -> bool {
     log.lines().rev().take(50).any(|line| FAILED.is_match(line))
 }
 
-/// What the running container objects to, as a line of its own.
+/// The error in the running container's log, and the log's path, as lines to append to a message.
 async fn complaint(node: &Node, component: Component, since: Timestamp) -> Option<String> {
     let (pod, container) = node.live.find(component)?;
     let newest = logs::attempts(node.env, pod, container).await.pop()?.log;
-    let (words, log) =
+    let (excerpt, log) =
         logs::why_it_ended(node.env, pod, container, since, |attempt| attempt.log == newest)
             .await?;
-    let words =
-        if logs::is_routine(&words) { String::new() } else { format!("\nIt says: {words}") };
-    Some(format!("{words}\nIts log is {}.", log.display()))
+    let excerpt =
+        if logs::is_routine(&excerpt) { String::new() } else { format!("\nIt says: {excerpt}") };
+    Some(format!("{excerpt}\nIts log is {}.", log.display()))
 }

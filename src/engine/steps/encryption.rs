@@ -1,5 +1,5 @@
-//! A run's part in encryption at rest. It rolls back only to a file that reads whatever the new one
-//! has written.
+//! Protects encryption at rest: a run rolls back only to a configuration that can decrypt whatever
+//! the new one has written.
 
 use serde_json::{Value, json};
 use tokio::time::Instant;
@@ -17,7 +17,7 @@ use crate::plan::encryption::Config;
 use crate::profile::Profile;
 use crate::protocol::run::event::{Cause, Direction, Fault};
 
-/// In a run's folder: how far etcd had come before the new key could write.
+/// The file in a run's directory that holds etcd's revision from before the new key could be used.
 const REVISION: &str = "etcd-revision.json";
 
 /// The configuration before and after a run, if the old cannot read what the new writes.
@@ -53,8 +53,8 @@ impl Executor<'_> {
         Ok(())
     }
 
-    /// The new apiserver may have gone on writing between the last look and its end. A person who
-    /// has put the old file back all the same is not stopped.
+    /// Checks again after a rollback, since the new apiserver may have written between the last
+    /// check and its exit. On a second try, a person has chosen the old file and is not overruled.
     pub(super) async fn confirm_old_keys(&self, run: &Run) -> Result<(), Fault> {
         if run.state.direction == Direction::Undo && !run.state.second_try {
             self.require_old_keys_suffice(run).await?;
@@ -62,7 +62,8 @@ impl Executor<'_> {
         Ok(())
     }
 
-    /// Before the lock goes, so that the next master knows.
+    /// Publishes which keys this apiserver runs with before the lock is released, so that the next
+    /// master knows.
     pub(super) async fn publish_keys(&self, run: &Run) {
         let disrupts = run.state.planned.iter().any(|plan| plan.disrupts.contains(&Apiserver));
         if disrupts && run.state.disrupted {

@@ -1,4 +1,4 @@
-//! Getting a new process where the arguments will not tell the new from the old.
+//! Forcing a restart where the arguments do not distinguish the new process from the old.
 
 use std::collections::BTreeSet;
 
@@ -30,7 +30,7 @@ impl Executor<'_> {
             if !retired.processes.is_empty() {
                 self.clear_to_disrupt(run, Step::Restart).await?;
             }
-            // Looked at again, since the checks may have taken a while.
+            // List them again, since the checks may have taken a while.
             run.record(Event::Retiring(self.outdated(run).await?))?;
         } else if !self.retired_yet_running(run).await.1.is_empty() {
             self.clear_to_disrupt(run, Step::Restart).await?;
@@ -56,7 +56,7 @@ impl Executor<'_> {
         (node, processes)
     }
 
-    /// The processes that would pass for new ones and are not, with the logs so far.
+    /// The old processes that could be mistaken for new ones, with their container logs so far.
     pub(super) async fn outdated(&self, run: &Run) -> Result<Retired, Fault> {
         let (planned, mut node) = (planned(run)?, self.master.node().await);
         node.retired = run.state.retired.clone();
@@ -67,7 +67,8 @@ impl Executor<'_> {
             let original = planned.found.get(&component).map(|found| found.process);
             let undoing = run.state.direction == Direction::Undo;
             let process = status.process.map(|process| process.identity);
-            // The kubelet replaces a stale process, and the one that the run found is as it was.
+            // The kubelet replaces a stale process itself, and a rollback can keep the original
+            // process.
             if status.stale || undoing && process.is_some() && process == original {
                 continue;
             }
@@ -98,7 +99,7 @@ fn to_renew(run: &Run, planned: &Planned, by_command: bool) -> BTreeSet<Componen
     }
 }
 
-/// The pods that this side of the run does away with, by their uid.
+/// The uids of the pods that the run replaces in its current direction.
 pub(super) fn outgoing_pods(
     run: &Run,
     planned: &Planned,
@@ -109,7 +110,7 @@ pub(super) fn outgoing_pods(
         let original = planned.found.get(&component)?.pod.clone()?;
         let pod = match run.state.direction {
             Direction::Forward => original,
-            // Somebody may have put the manifest right already, in a form of their own.
+            // Someone may already have repaired the manifest by hand.
             Direction::Undo if !rewritten.contains(&component) => return None,
             Direction::Undo => {
                 let own = node.processes.iter().filter(|process| process.component == component);

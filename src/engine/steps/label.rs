@@ -37,7 +37,7 @@ impl Executor<'_> {
             Step::Verify => format!("prove {}", list(restarting)),
             Step::RestoreAgents => has_agents.then(|| "restore the host agents".to_owned())?,
             Step::VerifyNode => "verify the node and quorum".into(),
-            Step::Hold => return Some("hold the node for a person".into()),
+            Step::Hold => return Some("hold the node, which needs a person".into()),
             Step::Release => return run.state.touched.then(|| "release the lock".into()),
         };
         Some(if undoing { format!("undo: {label}") } else { label })

@@ -6,7 +6,7 @@ use super::Executor;
 use crate::protocol::records::ClusterState;
 
 impl Executor<'_> {
-    /// A failure costs one election, and so stops nothing.
+    /// A failure only costs one election, so it does not stop the run.
     pub(super) async fn hand_over_etcd(&self, cluster_state: &ClusterState) {
         let Ok(etcd) = self.master.etcd().await else { return };
         let (own, others): (Vec<_>, Vec<_>) =
@@ -15,18 +15,19 @@ impl Executor<'_> {
         if !etcd.status(own).await.is_ok_and(|status| status.leader == status.id) {
             return;
         }
-        let heirs =
+        let candidates =
             others.iter().filter(|m| m.voter && !cluster_state.is_marked_down(m.address, &m.name));
-        let statuses =
-            join_all(heirs.map(async |member| Some((member, etcd.status(member).await.ok()?))))
-                .await;
-        let Some((heir, status)) =
+        let statuses = join_all(
+            candidates.map(async |member| Some((member, etcd.status(member).await.ok()?))),
+        )
+        .await;
+        let Some((transferee, status)) =
             statuses.into_iter().flatten().max_by_key(|(_, status)| status.applied)
         else {
             return;
         };
         self.log.note(&match etcd.move_leader(own, status.id).await {
-            Ok(()) => format!("moved etcd's leadership to {}", heir.master()),
+            Ok(()) => format!("moved etcd's leadership to {}", transferee.master()),
             Err(reason) => format!(
                 "etcd's leadership could not be moved, so it will hold an election: {reason}"
             ),

@@ -1,4 +1,4 @@
-//! Taking the lock, and making sure of it.
+//! Taking the lock, and confirming that the run still holds it.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -17,7 +17,7 @@ use crate::protocol::lock::{self, Claim};
 use crate::protocol::records::{Claimant, Lock, Write};
 use crate::protocol::run::event::{Cause, Direction, Event, Fault, Step};
 
-/// How long a step that can do without etcd waits for it: once round three members.
+/// How long a step that can do without etcd waits for it: enough to try each of three members.
 pub(super) const COURTESY: Duration = Duration::from_secs(10);
 
 enum LockOwnership {
@@ -55,25 +55,22 @@ impl Executor<'_> {
         match self.queue(run, Step::Lock, run.start.options.break_glass.is_some()).await? {
             Ok(()) => Ok(()),
             Err(error) => {
-                let why = if run.start.options.break_glass.is_some() {
-                    "breaking the glass: "
-                } else {
-                    ""
-                };
-                self.log.note(&format!("{why}going on with no lock, as {error}"));
+                let why =
+                    if run.start.options.break_glass.is_some() { "break-glass: " } else { "" };
+                self.log.note(&format!("{why}continuing without the lock, because {error}"));
                 Ok(run.record(Event::Unlocked)?)
             }
         }
     }
 
-    /// Waits for this run's turn. With `or_do_without`, an etcd that keeps failing ends the wait
-    /// with the inner error, unless another run held the lock when it was last seen: that run's
-    /// own restart may be why etcd fails.
+    /// Queues for the lock. With `may_go_unlocked`, an etcd that keeps failing ends the wait with
+    /// the inner error, unless another run held the lock when it was last read: that run's own
+    /// restart may be why etcd fails.
     async fn queue(
         &mut self,
         run: &Run,
         step: Step,
-        or_do_without: bool,
+        may_go_unlocked: bool,
     ) -> Result<Result<(), String>, Fault> {
         let (claim, began) = (self.claim(run).await, Instant::now());
         let step = step.going(run.state.direction);
@@ -81,7 +78,7 @@ impl Executor<'_> {
         let (mut taken, mut answered) = (false, began);
         loop {
             self.heed_interrupt(run)?;
-            if or_do_without && let Ok(cluster_state) = self.master.cluster_state().await {
+            if may_go_unlocked && let Ok(cluster_state) = self.master.cluster_state().await {
                 taken = cluster_state.lock != Lock::Free && claim.holder(&cluster_state).is_none();
             }
             let attempt = async {
@@ -114,7 +111,7 @@ impl Executor<'_> {
                     }
                     (lock::describe(&cluster_state, self.master.env.now()), None)
                 }
-                Err(error) if or_do_without && !taken && answered.elapsed() >= COURTESY => {
+                Err(error) if may_go_unlocked && !taken && answered.elapsed() >= COURTESY => {
                     return Ok(Err(cause::chain(&error).replace('\n', "; ")));
                 }
                 Err(error) => (cause::chain(&error), None),
@@ -132,12 +129,12 @@ impl Executor<'_> {
 
     pub async fn needs_etcd(&self, run: &Run) -> bool {
         let state = &run.state;
-        // Looking at the node takes time, and often decides nothing.
+        // Checking the node's health is slow, so it is done only where it decides the answer.
         state.needs_etcd(true) || state.needs_etcd(false) && !self.is_unhealthy(run).await
     }
 
     /// Whether this is a rollback, and no member of etcd serves. Nobody can then take the lock, and
-    /// there is no quorum to keep, so each question to etcd would only prolong the outage.
+    /// there is no quorum to protect, so each request to etcd would only prolong the outage.
     pub(super) async fn undoes_without_etcd(&mut self, run: &Run) -> bool {
         if run.state.direction == Direction::Forward {
             return false;
@@ -149,20 +146,20 @@ impl Executor<'_> {
             || Etcd::new(self.master.env, &self.master.etcd_access(), self.master.store.members());
         let known = timeout(TICK, self.master.etcd()).await.ok().and_then(Result::ok);
         let Some(etcd) = known.or_else(|| remembered().ok().map(Rc::new)) else { return false };
-        // An election fails one read.
+        // Try twice, since an election can fail one read.
         let serves = async |member| match etcd.health(&member).await {
             Ok(()) => Ok(()),
             Err(_) => etcd.health(&member).await,
         };
         let reads: Vec<_> =
             etcd.members().into_iter().map(|member| Box::pin(serves(member))).collect();
-        let silent = !reads.is_empty() && select_ok(reads).await.is_err();
-        self.etcd_silent_at = silent.then(Instant::now);
-        silent
+        let unavailable = !reads.is_empty() && select_ok(reads).await.is_err();
+        self.etcd_silent_at = unavailable.then(Instant::now);
+        unavailable
     }
 
-    /// Puts the step on the lock, and queues again if the lock was taken away. Unless `needed`, an
-    /// etcd that does not answer is no obstacle: a rollback needs nothing but the node.
+    /// Records the step in the lock, and queues again if the lock was taken away. Unless `needed`,
+    /// the run goes on when etcd does not answer: a rollback needs nothing but the node.
     pub async fn confirm_lock(&mut self, run: &Run, step: Step, needed: bool) -> Result<(), Fault> {
         let began = Instant::now();
         loop {
@@ -173,13 +170,13 @@ impl Executor<'_> {
             let reason = match timeout(COURTESY, self.ownership(run, step)).await {
                 Ok(Ok(LockOwnership::Ours)) => return Ok(()),
                 Ok(Ok(LockOwnership::Lost { marked_down })) => {
-                    // The others already count this master as down, and so it is.
+                    // The others already count this master as down, and it really is down.
                     if marked_down && !needed && self.is_unhealthy(run).await {
                         self.withdraw().await;
                         return Ok(());
                     }
                     self.log.note("the lock was taken from this run; queueing again");
-                    // At the back: its old place was that of the holder.
+                    // Rejoin at the back of the queue, since its old place was the holder's.
                     self.withdraw().await;
                     return self.queue(run, step, false).await.map(drop);
                 }
@@ -192,7 +189,7 @@ impl Executor<'_> {
             if began.elapsed() >= self.timeouts().cluster {
                 return Err(Fault::new(
                     Cause::Refused,
-                    format!("cannot make sure of the lock: {reason}"),
+                    format!("cannot confirm that this run holds the lock: {reason}"),
                 ));
             }
             self.log.detail(&reason);
@@ -215,12 +212,15 @@ impl Executor<'_> {
     async fn ownership(&mut self, run: &Run, step: Step) -> Result<LockOwnership, Error> {
         let claim = self.claim(run).await;
         let step = self.activity.clone().unwrap_or_else(|| step.going(run.state.direction));
-        // Until an heir touches the node it may yet be refused, and the lock stays the old run's.
-        let in_charge = run.state.touched || claim.inherits.is_empty();
+        // A run that takes over may still be refused until it touches the node, so until then the
+        // lock stays in the old run's name.
+        let may_update_lock = run.state.touched || claim.inherits.is_empty();
         let state_store = self.master.state_store().await?;
         let ownership =
             state_store.update(|cluster_state| match claim.advance(cluster_state, &step, false) {
-                Some(writes) => (if in_charge { writes } else { Vec::new() }, LockOwnership::Ours),
+                Some(writes) => {
+                    (if may_update_lock { writes } else { Vec::new() }, LockOwnership::Ours)
+                }
                 None => {
                     let marked_down =
                         cluster_state.is_marked_down(claim.who.address, &claim.who.node);
@@ -237,7 +237,7 @@ impl Executor<'_> {
     pub(super) async fn is_unhealthy(&self, run: &Run) -> bool {
         let (state, working) = (&run.state, working(self.master).await);
         state.planned.as_ref().is_some_and(|planned| match (state.direction, state.stage) {
-            // What an earlier stage has knocked over is no excuse to cut corners in a later one.
+            // Damage from an earlier stage must not relax the checks of a later one.
             (Direction::Forward, 1..) => planned
                 .stages
                 .iter()

@@ -1,4 +1,4 @@
-//! Proving a restarted etcd member from its peers, and noticing a quorum that the restart has cost.
+//! Verifying a restarted etcd member's peer connections, and detecting a loss of quorum.
 
 use std::time::Duration;
 
@@ -16,13 +16,13 @@ use crate::observe::local::Node;
 use crate::protocol::run::baseline::{Identity, Links};
 use crate::protocol::run::event::{Direction, Fault, Planned};
 
-/// Peers dial again every 100 ms.
+/// How long peers get to reconnect. They retry every 100 ms.
 const RECONNECT: Duration = Duration::from_secs(10);
-/// Several elections' time.
+/// Long enough for several elections.
 const WITHOUT_QUORUM: Duration = Duration::from_secs(10);
 
 impl Executor<'_> {
-    /// The member's links before it restarts.
+    /// Records the member's peer connections before it restarts.
     pub(super) async fn note_links(&self, run: &Run, node: &Node) -> Result<Links, Fault> {
         if run.start.options.accepts(Guard::EtcdPeers) {
             return Ok(Links::default());
@@ -31,7 +31,8 @@ impl Executor<'_> {
         match urls.await {
             Ok(urls) => Ok(Links::observe(self.master.env.net, &urls).await),
             Err(reason) => {
-                let summary = "etcd's members cannot be listed, so this one could not be proven";
+                let summary =
+                    "cannot list etcd's members, so this one could not be verified afterwards";
                 let check = Check::guard(Guard::EtcdPeers, summary).evidence([reason]);
                 self.refuse_unprovable(run, check.next("Try again.")).map(|()| Links::default())
             }
@@ -39,7 +40,7 @@ impl Executor<'_> {
     }
 }
 
-/// The proof for one go at verifying. A rollback returns to what was, and has none to give.
+/// The etcd checks of one verification attempt. A rollback restores the old state, and skips them.
 pub(super) struct MemberProof {
     before: Links,
     watches_quorum: bool,
@@ -63,13 +64,13 @@ impl MemberProof {
         }
     }
 
-    /// What is still waited for.
+    /// Returns what is still pending.
     pub async fn look(&mut self, node: &Node) -> Result<Option<String>, Fault> {
         let (Ok(etcd), true) = (&node.etcd, self.watches_quorum || !self.before.is_empty()) else {
             return Ok(None);
         };
         let status = node.sight(Component::Etcd).await;
-        // Until the new process runs, going back could not be any quicker than going on.
+        // Until the new process runs, a rollback would be no quicker than waiting.
         let Some(process) = &status.process else { return Ok(None) };
         if status.works() {
             self.no_quorum_since = None;
@@ -87,7 +88,7 @@ impl MemberProof {
             return Ok(Some("etcd: its members cannot be listed".into()));
         };
         let (now, others) = tokio::join!(Links::observe(etcd.env.net, &urls), others_serving(etcd));
-        // Those that were down before are not among the old links either.
+        // Members that were already down are not among the old links either.
         let down =
             self.before.outbound.len().saturating_sub(others.iter().filter(|up| **up).count());
         let Some(lost) = now.lost_since(&self.before, down) else {
@@ -100,7 +101,8 @@ impl MemberProof {
         Ok(Some(format!("etcd: {lost}")))
     }
 
-    /// With one or two voters, an outage is part of every restart.
+    /// Fails if no other voter serves for too long. With one or two voters every restart causes an
+    /// outage, so nothing is checked.
     async fn quorum(&mut self, etcd: &Etcd) -> Result<(), Fault> {
         let others = if self.watches_quorum { others_serving(etcd).await } else { Vec::new() };
         if others.len() < 2 || others.contains(&true) {

@@ -53,23 +53,24 @@ pub use replace_pod::GapRule;
 pub use snapshot::save as save_snapshot;
 pub use write::settle_files;
 
-/// How often anything that is waited for is looked at.
+/// The base interval for polling while a step waits.
 pub const TICK: Duration = Duration::from_millis(250);
 
-/// Whatever is kept here is lost in a crash, so no step may depend on it for safety.
+/// Performs the steps of one run. Its fields are lost in a crash, so no step may depend on them for
+/// safety.
 pub struct Executor<'a> {
     pub master: &'a Master,
     pub log: &'a ProgressLog<'a>,
     operation: &'a dyn Operation,
     lock_wait: Duration,
-    /// What the lock says that the run is doing, where that is more than the step's name.
+    /// The activity to show in the lock record instead of the step's name.
     pub activity: Option<String>,
-    /// Becomes true when the operator interrupts. It is heeded only until the node is touched.
+    /// Becomes true when the operator interrupts. It is ignored once the node has been touched.
     cancelled: Receiver<bool>,
     presence: Option<Presence>,
-    /// False only while no attempt on the lock can have reached etcd.
+    /// False only while no attempt to take the lock can have reached etcd.
     may_hold_lock: bool,
-    /// How often this process has queued for the lock.
+    /// How many times this process has queued for the lock.
     turns: u32,
     /// When a rollback last found that no member of etcd serves.
     etcd_silent_at: Option<Instant>,
@@ -124,7 +125,7 @@ impl<'a> Executor<'a> {
         Ok(())
     }
 
-    /// Those of the runs that this one takes over, newest first.
+    /// The states of the runs that this one takes over, newest first.
     fn inherited(&self, run: &Run) -> Result<Vec<State>, Fault> {
         run.start.inherits.iter().map(|id| Ok(self.master.store.run(id)?.state)).collect()
     }

@@ -1,5 +1,5 @@
-//! What differs from one kind of run to the next. The executor owns the order of the steps, forwards
-//! and back, and the lock, the journal and the checks around them.
+//! What differs between kinds of run. The executor owns the order of the steps, forward and in
+//! rollback, and the lock, the journal and the checks around them.
 
 use std::time::Duration;
 
@@ -16,7 +16,8 @@ use crate::protocol::run::event::{Fault, Planned, Step};
 /// defaults are those of a change.
 #[async_trait(?Send)]
 pub trait Operation {
-    /// What it would write and disrupt. With `is_local`, it does without the cluster's record if it must.
+    /// What it would write and disrupt. With `is_local`, it plans without the cluster's record if
+    /// that is unavailable.
     async fn plan(&self, master: &Master, is_local: bool) -> Result<Proposal, Fault>;
 
     /// If not, the run has no preflight, backups, host agents, drain or balancer.
@@ -24,7 +25,7 @@ pub trait Operation {
         true
     }
 
-    /// A full etcd gives no lock to any master, and this operation is its cure.
+    /// Whether the operation frees space in a full etcd, where no master can take the lock.
     fn cures_full_etcd(&self) -> bool {
         false
     }
@@ -34,7 +35,7 @@ pub trait Operation {
         usual
     }
 
-    /// Adds what `unproven` will need to know of the master as it was.
+    /// Records the state of the master before the run, for `pending_checks` to compare with.
     async fn record_baseline(
         &self,
         _: &Executor<'_>,
@@ -57,7 +58,7 @@ pub trait Operation {
         executor.verify(run).await
     }
 
-    /// What it must show beyond working components, as far as that is not shown after `_waited`.
+    /// The operation's own checks, beyond working components, that have not passed after `_waited`.
     async fn unproven(
         &self,
         _: &Executor<'_>,

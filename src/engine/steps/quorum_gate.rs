@@ -23,14 +23,15 @@ fn is_final(check: &Check, waited: Duration) -> bool {
     check.verdict == Verdict::Fail && (check.id != CheckId::Quorum || waited >= READ_STALL)
 }
 
-/// A master that lost the lock by force counts as down, and only the records say which that is.
+/// A master whose lock was released by force counts as down, and only the records in etcd say which
+/// master that is.
 fn unreadable(error: &Error) -> Check {
     Check::new(CheckId::Records, Verdict::Unknown, "quorate's records in etcd cannot be read")
         .evidence(cause::chain(error).lines().map(Into::into))
 }
 
 impl Executor<'_> {
-    /// The last look before something is stopped: quorum and the other copies, then the lock.
+    /// The last check before something is stopped: quorum and the other copies, then the lock.
     pub async fn clear_to_disrupt(&mut self, run: &Run, step: Step) -> Result<(), Fault> {
         let (planned, began) = (planned(run)?, Instant::now());
         let options =
@@ -72,7 +73,7 @@ impl Executor<'_> {
                         .await,
                     );
                 }
-                // A copy that has failed its proof is not a working one, however it answers.
+                // A copy that failed verification does not count as working, even if it answers.
                 Direction::Undo
                     if run
                         .state
@@ -87,7 +88,8 @@ impl Executor<'_> {
                 }
                 _ => {}
             }
-            // If the lock has to be queued for, the cluster is another by the time it is ours.
+            // If the run has to queue for the lock again, the cluster may change, so it checks
+            // again.
             if self.passes(run, checks, strict, began).await? {
                 if planned.disrupts.contains(&Component::Etcd) {
                     self.hand_over_etcd(&cluster_state).await;
@@ -99,8 +101,8 @@ impl Executor<'_> {
         }
     }
 
-    /// `false` means "look again". Unless `strict`, what cannot be known is no obstacle. A
-    /// rollback waits even on a failed check, since its only other way out is a person.
+    /// `false` means that the caller should check again. Unless `strict`, an unknown verdict does
+    /// not block. A rollback waits even on a failed check, since giving up would need a person.
     pub(super) async fn passes(
         &self,
         run: &Run,
@@ -128,7 +130,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_silent_voter_ends_a_run_only_once_a_stall_of_its_reads_would_be_over() {
+    fn a_failed_quorum_check_is_final_only_after_a_read_stall_would_be_over() {
         let is_final = |id: CheckId, after| {
             is_final(&Check::new(id, Verdict::Fail, ""), Duration::from_secs(after))
         };

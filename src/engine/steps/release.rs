@@ -1,4 +1,4 @@
-//! The end of a run: giving the lock back with what the others should know, or keeping it.
+//! The end of a run: releasing the lock and publishing the result, or keeping the lock.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -22,21 +22,22 @@ use crate::protocol::run::goal::Goal;
 use crate::protocol::run::state::CommandPhase;
 use crate::{list, manifest};
 
-/// A leader that seems to have died of the change.
+/// A leader that the change seems to have killed.
 pub(super) struct LostLeader {
     component: Component,
-    /// Known only by its host name, which masters may share. It is cleared if it still leads later.
+    /// The lease's holder identity. It was matched only by host name, which masters may share, so
+    /// the suspicion is dropped if it still leads later.
     suspect: Option<String>,
 }
 
 impl Executor<'_> {
-    /// Asked as the run fails, while a dead leader's name is still on the lease.
+    /// Called as soon as the run fails, while a dead leader's name is still on the lease.
     pub(super) async fn look_for_lost_leader(&mut self, run: &Run, fault: &Fault) {
         if run.state.direction == Direction::Undo || fault.cause != Cause::Broke {
             return;
         }
         let (master, written_at) = (self.master, run.state.written_at);
-        let look = async |component| {
+        let find_lost_leader = async |component| {
             let (node, now) = (master.node().await, self.master.env.now());
             let lease = node.lease(component).await?.ok()??;
             let won_since =
@@ -48,7 +49,7 @@ impl Executor<'_> {
         self.lost_leader = match fault.culprit {
             Some(Culprit::Leader(component)) => Some(LostLeader { component, suspect: None }),
             Some(Culprit::Process(component)) => {
-                timeout(TICK * 4, look(component)).await.ok().flatten()
+                timeout(TICK * 4, find_lost_leader(component)).await.ok().flatten()
             }
             None => None,
         };
@@ -76,7 +77,7 @@ impl Executor<'_> {
         match timeout(COURTESY * 3, mark).await {
             Ok(Ok(true)) => {}
             Ok(Ok(false)) => run.record(Event::LockLost)?,
-            _ => self.log.note("etcd did not take the failure; the lock stays as it was"),
+            _ => self.log.note("could not record the failure in etcd; the lock stays as it was"),
         }
         self.withdraw().await;
         held
@@ -85,14 +86,14 @@ impl Executor<'_> {
     pub(super) async fn release(&mut self, run: &mut Run) -> Result<(), Fault> {
         self.clear_commands(run).await;
         let inherited = run.state.touched && !run.start.inherits.is_empty();
-        let must = inherited || (self.may_hold_lock && !run.state.unlocked);
+        let must_release = inherited || (self.may_hold_lock && !run.state.unlocked);
         let began = Instant::now();
         let released = loop {
             match self.try_release(run).await {
-                Err(fault) if must && began.elapsed() < self.timeouts().cluster => {
+                Err(fault) if must_release && began.elapsed() < self.timeouts().cluster => {
                     self.log.detail(&fault.message)
                 }
-                Err(fault) if must => break Err(fault),
+                Err(fault) if must_release => break Err(fault),
                 _ => break Ok(()),
             }
             sleep(TICK * 4).await;
@@ -112,16 +113,19 @@ impl Executor<'_> {
             && !planned.required.is_subset(&proof.healthy)
         {
             let unhealthy = list(planned.required.difference(&proof.healthy));
-            return Err(Fault::new(Cause::Refused, format!("not working here now: {unhealthy}")));
+            return Err(Fault::new(
+                Cause::Refused,
+                format!("the lock is kept, since these are not working here: {unhealthy}"),
+            ));
         }
         if run.state.touched && run.state.direction == Direction::Forward {
             self.lacking = self.lacking(run, &state_store, &cluster_state).await;
         }
-        // An heir that touched nothing leaves the old run as it was, with its lock or its marker.
-        let steps_back = !run.state.touched && !std::mem::take(&mut claim.inherits).is_empty();
+        // A takeover that touched nothing leaves the old run its lock or its forced-release marker.
+        let leaves_old_run = !run.state.touched && !std::mem::take(&mut claim.inherits).is_empty();
         let release = async |deletes_only: bool| {
             let wanted = |write: &Write| match write {
-                Write::Up { .. } => !steps_back,
+                Write::Up { .. } => !leaves_old_run,
                 Write::Unlock => true,
                 _ => !deletes_only,
             };
@@ -131,7 +135,7 @@ impl Executor<'_> {
             state_store.update(|cluster_state| (writes(cluster_state), ())).await
         };
         match release(false).await {
-            // A lock kept now would keep out the very change that raises the quota.
+            // Keeping the lock would block the change that raises the quota.
             Err(Error::NoSpace) => {
                 release(true).await?;
                 self.log
@@ -142,7 +146,8 @@ impl Executor<'_> {
         }
     }
 
-    /// Asked under the lock, so that exactly one of several runs finds itself the last.
+    /// The other masters that lack the change. It is called under the lock, so that exactly one of
+    /// several runs finds that it is the last.
     async fn lacking(
         &self,
         run: &Run,
@@ -172,7 +177,8 @@ impl Executor<'_> {
         }
         let (who, at) = (claim.who.clone(), self.master.env.now());
         let change = state_store.key.keyed_hash(&run.start.goal.identity());
-        // A job's command may fail in a harmless way, and only the proof afterwards shows if it did not.
+        // A job's command may fail harmlessly. Only the verification afterwards shows whether it
+        // did damage.
         let harm =
             run.state.later_fault.as_ref().filter(|fault| {
                 fault.is_shared() && run.state.command_phase != CommandPhase::NotBegun
@@ -210,23 +216,23 @@ impl Executor<'_> {
             own.any(|p| edit.arguments_hold(&own_flags(self.profile(), edit.component, &p.args)))
                 && manifest::fields_hold(pod, edit)
         };
-        // No process shows a side file or a restart, so for those the last run's word counts.
-        let mut ownership = BTreeMap::new();
+        // No process shows a side file or a restart, so for those the latest run decides.
+        let mut last_goals = BTreeMap::new();
         for run in
             runs.iter().filter(|run| run.state.touched && run.state.direction == Direction::Forward)
         {
             let Some(set) = run.start.goal.set() else { continue };
-            ownership.retain(|_, earlier: &mut &Goal| {
+            last_goals.retain(|_, earlier: &mut &Goal| {
                 !set.reverts.iter().any(|it| earlier.concerns(it))
             });
-            ownership.insert(set.digest(), &run.start.goal);
+            last_goals.insert(set.digest(), &run.start.goal);
         }
         let in_effect = |goal: &&Goal| {
             let Some(set) = goal.set().filter(|set| goal.applies() && !set.only_syncs()) else {
                 return false;
             };
-            let stands = ownership.get(&set.digest()).is_some_and(|last| last.applies());
-            let holds = |edit: &Edit| shows(edit) && (stands || edit.is_only_arguments());
+            let is_applied = last_goals.get(&set.digest()).is_some_and(|last| last.applies());
+            let holds = |edit: &Edit| shows(edit) && (is_applied || edit.is_only_arguments());
             set.changes.iter().all(|change| {
                 let pods = node.live.sources.iter().map(|source| &source.pod).collect();
                 let resolved = Current::Pods(pods, &self.master.values(&node)).resolve(change);

@@ -1,5 +1,5 @@
-//! The quick way to replace a pod: its manifest is set aside until the old one has ended. No
-//! rollback, revert or repair takes this short cut.
+//! The quick way to replace a pod: its manifest is moved aside until the old pod has exited. The
+//! time without a manifest is called the gap. No rollback, revert or repair uses it.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
@@ -25,9 +25,10 @@ use crate::protocol::run::event::{Fault, Step};
 use crate::protocol::run::policy::Policy;
 
 const APISERVER: Component = Component::Apiserver;
-/// Longer than this, and the gap has gained nothing. An apiserver also gets its grace period.
+/// If the old pod takes longer to exit, the gap gains nothing. An apiserver also gets its grace
+/// period.
 const LONGEST_EXIT: Duration = Duration::from_secs(10);
-/// How long a lease is kept for a new process that may never come up.
+/// How long to wait for the new process to listen before the old leader's lease is released anyway.
 const LONGEST_START: Duration = Duration::from_secs(5);
 
 pub(super) fn components(edits: &[FileEdit]) -> Vec<Component> {
@@ -39,7 +40,7 @@ fn is_plain(fs: &dyn Fs, profile: &Profile, manifest: &Path) -> bool {
     manifest.parent() == Some(&profile.manifests) && !fs.is_symlink(manifest)
 }
 
-/// What decides whether a run may take the short cut, for its plan and its steps alike.
+/// Decides whether a run may use the gap. The plan and the steps share this rule.
 pub struct GapRule<'a> {
     pub profile: &'a Profile,
     pub policy: Policy,
@@ -48,7 +49,7 @@ pub struct GapRule<'a> {
 impl<'a> GapRule<'a> {
     pub(super) fn gap_for(&self, fs: &dyn Fs, edits: &[FileEdit]) -> Option<&'a Gap> {
         let (profile, components) = (self.profile, components(edits));
-        // A crash in the gap would leave the whole cluster down until somebody came.
+        // A crash during the gap would leave the whole cluster down until a person stepped in.
         let may_be_last = self.policy.allows_outage
             && components.iter().any(|it| matches!(it, Component::Etcd | Component::Apiserver));
         profile.gap.as_ref().filter(|gap| {
@@ -61,9 +62,9 @@ impl<'a> GapRule<'a> {
         })
     }
 
-    /// The apiserver's manifest, if that is to be set aside while etcd's pod is replaced. An apiserver
-    /// with no etcd leaves its clients hanging. One of them is the kubelet, which would wait half a
-    /// minute for it before starting the new etcd.
+    /// The apiserver's manifest, if that is to be set aside while etcd's pod is replaced. An
+    /// apiserver with no etcd leaves its clients hanging. One of them is the kubelet, which would
+    /// wait half a minute for it before starting the new etcd.
     pub fn apiserver_to_stop_first(
         &self,
         env: Env,
@@ -78,7 +79,7 @@ impl<'a> GapRule<'a> {
             source.pod.containers.iter().filter(|it| it.component.is_some()).count() == 1;
         let applies = gap.components.contains(&APISERVER)
             && restarts.contains(&Component::Etcd)
-            // Its old form might not start beside the new etcd.
+            // With its old manifest, the apiserver might not start against the new etcd.
             && !restarts.contains(&APISERVER)
             && uses_only_local_etcd(env.net, &live.flags(APISERVER));
         (applies && is_alone && is_plain(env.fs, self.profile, &source.path))
@@ -99,11 +100,11 @@ impl<'a> Executor<'a> {
     ) -> Result<Aside<'p>, Fault> {
         let aside = Aside::take(self.master.env.fs, manifest)?;
         self.await_exit(node, &[APISERVER]).await;
-        // That took too long for the last look at quorum to hold.
+        // The wait was long enough for the last quorum check to be stale.
         self.clear_to_disrupt(run, Step::Write).await.map(|()| aside)
     }
 
-    /// Asked early, since nothing slow may come between the last look at the lock and the write.
+    /// Called early, since nothing slow may come between the last check of the lock and the write.
     pub(super) async fn leases_to_release(&self, run: &Run, edits: &[FileEdit]) -> Vec<Leadership> {
         let mut leases = Vec::new();
         if self
@@ -142,7 +143,7 @@ impl<'a> Executor<'a> {
         Ok(())
     }
 
-    /// Whether they have all gone in time.
+    /// Whether the components' old processes all exited in time.
     async fn await_exit(&self, node: &Node, components: &[Component]) -> bool {
         let outgoing = node.processes.iter().filter(|it| components.contains(&it.component));
         let apiserver = node.live.find(APISERVER).filter(|_| components.contains(&APISERVER));
@@ -159,9 +160,9 @@ impl<'a> Executor<'a> {
     }
 }
 
-/// A standby asks for the lease every few seconds, and a starting process asks at once, moments after
-/// it has opened its port. Freed at just that time, the lease goes to the new process, which is then
-/// proven as a leader with no further restart.
+/// Releases the old leader's lease when the new process opens its port. A standby tries for the
+/// lease every few seconds, but a starting process tries at once. So the new process wins it, and
+/// is verified as leader with no further restart.
 async fn pass_to_successor(node: Node, old: Leadership) {
     let component = old.process.component;
     let flags = node.live.flags(component);

@@ -68,7 +68,8 @@ impl Executor<'_> {
         }
     }
 
-    /// Tries, harmlessly, what the restart command will need when it runs as a unit.
+    /// Runs the profile's precheck, a harmless test of what the restart command will need as a
+    /// unit.
     async fn precheck(&self, run: &Run) -> Result<(), Fault> {
         let Some(precheck) =
             self.profile().restart.as_ref().and_then(|restart| restart.precheck.as_ref())
@@ -92,19 +93,20 @@ async fn pull(
     plan: &Plan,
     options: &RunOptions,
     deadline: Duration,
-    tell: impl Fn(&str),
+    report: impl Fn(&str),
 ) -> Result<(), String> {
     for (&component, intended) in &plan.intended {
         let Some((_, image)) = intended.images(component) else { continue };
         let always = intended.pod.pull_policy(component) == Some("Always");
         let Ok(present) = is_present(env, image).await else { continue };
         if always || !present {
-            tell(&format!("pulling {image}"));
+            report(&format!("pulling {image}"));
             match runtime::pull(env, image, deadline).await {
                 Err(reason) if !present => {
                     return Err(format!("{image} cannot be pulled\n{reason}"));
                 }
-                // The kubelet may have a way that quorate lacks. If not, even a rollback cannot start.
+                // The kubelet may be able to pull where quorate cannot. If not, even a rollback
+                // cannot start.
                 Err(reason) if !options.accepts(Guard::Image) => {
                     return Err(format!(
                         "{image} cannot be pulled, and with imagePullPolicy: Always the kubelet \
@@ -112,7 +114,7 @@ async fn pull(
                          If the kubelet can pull it, pass --accept image."
                     ));
                 }
-                Err(_) => tell(&format!("{image} cannot be pulled again, and is used as it is")),
+                Err(_) => report(&format!("{image} cannot be pulled again, and is used as it is")),
                 Ok(()) => {}
             }
         }

@@ -14,8 +14,8 @@ use crate::journal::run::Run;
 use crate::ports::units::Main;
 use crate::protocol::run::event::{Event, Fault, Step};
 
-fn command(run: &Run, go: u32) -> Command {
-    Command::named(run.env, &run.start.run, &format!("restart-{go}"), &run.directory)
+fn command(run: &Run, attempt: u32) -> Command {
+    Command::named(run.env, &run.start.run, &format!("restart-{attempt}"), &run.directory)
 }
 
 impl Executor<'_> {
@@ -26,12 +26,13 @@ impl Executor<'_> {
             self.log.note(&format!("adopting {}, which the interrupted run started", command.unit));
         } else {
             if let Err(fault) = self.clear_to_disrupt(run, Step::Restart).await {
-                // A person may have put the node right meanwhile. That must not wait on a dead peer.
-                let in_order = run.state.disrupted
+                // A person may have repaired the node meanwhile. A dead peer must not block the run
+                // then.
+                let is_repaired = run.state.disrupted
                     && self.is_as_intended(run)?
                     && self.outdated(run).await?.processes.is_empty()
                     && !self.is_unhealthy(run).await;
-                if !in_order {
+                if !is_repaired {
                     return Err(fault);
                 }
                 self.log.note("a restart is not safe now, and the node looks right without one");
@@ -63,7 +64,7 @@ impl Executor<'_> {
         let ended = await_command(&command, self.timeouts().restart, crash_loop).await?;
 
         let (line, quoted) = (restart.command.join(" "), command.quote(&restart.quote));
-        // Exit 0 proves nothing, with or without a complaint. The next step decides.
+        // Exit 0 proves nothing, whatever the command printed. The verify step decides.
         if ended == Main::Exited(0) {
             quoted.iter().for_each(|text| self.log.note(&format!("it exited 0, but said: {text}")));
             return Ok(());
@@ -71,19 +72,19 @@ impl Executor<'_> {
         let output =
             format!("Its output, which may hold private keys, is in {}.", command.output.display());
         let lines = [format!("`{line}` {ended}")].into_iter().chain(quoted);
-        let words = Watch::new(self, run, &planned, planned.restarts.iter().copied())
+        let exit_messages = Watch::new(self, run, &planned, planned.restarts.iter().copied())
             .last_words_of_the_dead()
             .await;
-        Err(broke(lines.chain(words).chain([output]).collect::<Vec<_>>().join("\n")))
+        Err(broke(lines.chain(exit_messages).chain([output]).collect::<Vec<_>>().join("\n")))
     }
 
-    /// Whether the manifest that the kubelet runs has this side's settings.
+    /// Whether the manifest that the kubelet runs has the settings for the run's current direction.
     fn is_as_intended(&self, run: &Run) -> Result<bool, Fault> {
         let live = Manifests::live(self.master.env.fs, self.profile());
         Ok(unmet(self.profile(), &planned(run)?, run.state.direction, &live).is_none())
     }
 
-    /// Runs a short command to its end. The inner error is where the output of a failure lies.
+    /// Runs a short command to its end. If it fails, the inner error is the path of its output.
     pub(super) async fn run_check(
         &self,
         run: &Run,
@@ -106,15 +107,15 @@ impl Executor<'_> {
         if self.profile().restart.is_none() {
             return Ok(());
         }
-        let mut earlier: Vec<_> = (1..run.state.go).map(|go| command(run, go)).collect();
+        let mut earlier: Vec<_> = (1..run.state.go).map(|attempt| command(run, attempt)).collect();
         for id in &run.start.inherits {
             let stuck = self.master.store.run(id)?;
-            earlier.extend((1..=stuck.state.go).map(|go| command(&stuck, go)));
+            earlier.extend((1..=stuck.state.go).map(|attempt| command(&stuck, attempt)));
         }
         self.see_out(earlier, self.timeouts().restart).await
     }
 
-    /// Waits for those that still run, and kills them at `limit`.
+    /// Waits for the commands that still run, and kills them at `limit`.
     pub(super) async fn see_out(
         &self,
         commands: Vec<Command>,

@@ -10,7 +10,8 @@ use crate::observe::local::{bind_address, secure_port};
 use crate::observe::open_requests::time_to_finish;
 use crate::ports::Signal;
 
-/// It acts only on a process that somebody has told to stop, and only until it is dropped.
+/// A task that kills the old apiserver. It acts only once something else has told the process to
+/// stop, and is cancelled when dropped.
 pub(super) struct EarlyEnd(JoinHandle<()>);
 
 impl Drop for EarlyEnd {
@@ -20,7 +21,7 @@ impl Drop for EarlyEnd {
 }
 
 impl Executor<'_> {
-    /// For before the apiserver is told to stop, since it gives no figures afterwards.
+    /// Must be called before the apiserver is told to stop, since it serves no metrics afterwards.
     pub(super) async fn end_apiserver_early(&mut self) {
         self.early_end = self.early_end().await.or(self.early_end.take());
     }

@@ -30,21 +30,22 @@ impl Master {
 }
 
 impl Executor<'_> {
-    /// A repair goes ahead without one.
+    /// A repair goes ahead even if no snapshot can be saved.
     pub(super) async fn snapshot(
         &self,
         run: &mut Run,
         node: &Node,
-        etcd_is_sound: bool,
+        is_etcd_healthy: bool,
     ) -> Result<(), Fault> {
         self.log.detail("saving a snapshot of etcd");
         let (start, store, kept) = (&run.start, &self.master.store, self.master.settings.snapshots);
-        let repairs = run.policy().may_skip_snapshot(etcd_is_sound);
+        let repairs = run.policy().may_skip_snapshot(is_etcd_healthy);
         let (folder, draft) = (store.snapshots(), store.snapshot_draft());
         let path = folder.join(format!("{:06}-{}.db", start.sequence, start.run));
         let saved = async {
             let check = Room::measure(self.master, node).await?.check();
-            // A repair takes no risk for its snapshot, whatever has been accepted.
+            // A repair never risks filling the disk for a snapshot, even if that check was
+            // accepted.
             let check = if repairs { check } else { start.options.weigh(check) };
             if let Some(fault) = refusal([&check].into_iter().filter(|check| check.blocks())) {
                 return Err(fault.message);
@@ -63,10 +64,10 @@ impl Executor<'_> {
             }
             Err(reason) if repairs => {
                 let reason = reason.lines().next().unwrap_or_default();
-                self.log.note(&format!("going on with no snapshot of etcd: {reason}"))
+                self.log.note(&format!("continuing without a snapshot of etcd: {reason}"))
             }
             Err(reason) => {
-                let advice = "Put that right, or set `snapshots: 0` in /etc/quorate/config.yaml.";
+                let advice = "Fix that, or set `snapshots: 0` in /etc/quorate/config.yaml.";
                 return Err(Fault::new(
                     Cause::Refused,
                     format!("cannot save a snapshot of etcd: {reason}\n{advice}"),
@@ -78,10 +79,10 @@ impl Executor<'_> {
 }
 
 pub async fn save(node: &Node, draft: &Path, path: &Path) -> Result<(), String> {
-    let (etcd, say) = (node.etcd.clone()?, |error: io::Error| cause::chain(&error));
+    let (etcd, describe) = (node.etcd.clone()?, |error: io::Error| cause::chain(&error));
     let source = &snapshot_space::source(&etcd).await?;
     let fs = node.env.fs;
-    let mut file = files::create_anew(fs, draft).map_err(say)?;
+    let mut file = files::create_anew(fs, draft).map_err(describe)?;
     etcd.snapshot(source, &mut file).await?;
     let (draft, path): (PathBuf, PathBuf) = (draft.into(), path.into());
     let keep = move || {
@@ -90,7 +91,7 @@ pub async fn save(node: &Node, draft: &Path, path: &Path) -> Result<(), String> 
         fs.rename(&draft, &path)?;
         files::sync_parent(fs, &path)
     };
-    node.env.exec.off_thread(keep).await.map_err(say)
+    node.env.exec.off_thread(keep).await.map_err(describe)
 }
 
 /// etcd ends a snapshot with the SHA-256 of the rest.

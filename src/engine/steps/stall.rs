@@ -11,10 +11,10 @@ use crate::protocol::run::baseline::Identity;
 
 /// Longer than an election in etcd, and than the pauses between a client's first retries.
 const WINDOW: Duration = Duration::from_secs(20);
-/// Of one processor. An apiserver that only retries and answers probes stays well below it.
+/// A fraction of one CPU. An apiserver that only retries and answers probes stays well below it.
 const IDLE_SHARE: f64 = 0.1;
 const IDLE_READS: u64 = 8 << 20;
-/// No amount of work changes these answers.
+/// Errors that will not go away, however busy the process is.
 const FINAL: [&str; 3] = ["HTTP 401", "certificate", "failing etcd"];
 
 /// A running process that is not healthy, although all that it depends on is.
@@ -29,12 +29,12 @@ pub struct Sample {
 
 #[derive(Debug, Default)]
 pub struct Stall {
-    /// Since this one, the reason has stayed the same and the process has done no real work.
+    /// Since this sample, the reason has stayed the same and the process has done no real work.
     first: Option<Sample>,
 }
 
 impl Stall {
-    /// Says how it has stalled, once it has. The words follow the component's name.
+    /// Describes the stall, once there is one. The text is meant to follow the component's name.
     pub fn observe(&mut self, sample: Option<Sample>) -> Option<String> {
         let first = self.first.take();
         let now = sample?;
@@ -47,7 +47,7 @@ impl Stall {
         }
         let idle = now.cpu_time.saturating_sub(first.cpu_time) < elapsed.mul_f64(IDLE_SHARE)
             && now.bytes_read.saturating_sub(first.bytes_read) < IDLE_READS;
-        if idle || FINAL.iter().any(|words| now.reason.contains(words)) {
+        if idle || FINAL.iter().any(|text| now.reason.contains(text)) {
             return Some(format!(
                 "runs, but has come no nearer to being ready in {} s: {}",
                 elapsed.as_secs(),
@@ -63,10 +63,10 @@ impl Stall {
 mod tests {
     use super::*;
 
-    /// Each look is a second, the reason or "" for none, the seconds of work, and the MiB read.
-    fn stalls(looks: &[(u64, &str, u64, u64)]) -> bool {
+    /// Each sample is the time in seconds, the reason ("" for none), CPU seconds, and MiB read.
+    fn stalls(samples: &[(u64, &str, u64, u64)]) -> bool {
         let (mut stall, start) = (Stall::default(), Instant::now());
-        looks.iter().any(|&(at, reason, cpu, read)| {
+        samples.iter().any(|&(at, reason, cpu, read)| {
             let sample = Sample {
                 at: start + Duration::from_secs(at),
                 process: Identity { pid: 1, started: 0 },
@@ -79,25 +79,25 @@ mod tests {
     }
 
     #[test]
-    fn an_idle_process_with_the_same_fault_has_stalled() {
+    fn an_idle_process_with_an_unchanged_error_has_stalled() {
         assert!(!stalls(&[(0, "refused", 3, 0), (19, "refused", 3, 0)]));
         assert!(stalls(&[(0, "refused", 3, 0), (20, "refused", 4, 1)]));
     }
 
     #[test]
-    fn one_that_works_or_reads_is_given_its_time_until_it_stops() {
+    fn a_process_that_uses_cpu_or_reads_has_not_stalled_until_it_goes_idle() {
         assert!(!stalls(&[(0, "syncing", 0, 0), (20, "syncing", 9, 0), (200, "syncing", 90, 0)]));
         assert!(!stalls(&[(0, "refused", 0, 0), (20, "refused", 0, 900)]));
         assert!(stalls(&[(0, "syncing", 0, 0), (20, "syncing", 9, 0), (40, "syncing", 9, 0)]));
     }
 
     #[test]
-    fn work_does_not_excuse_an_answer_that_is_final() {
+    fn a_permanent_error_is_a_stall_even_if_the_process_is_busy() {
         assert!(stalls(&[(0, "HTTP 401", 0, 0), (20, "HTTP 401", 20, 0)]));
     }
 
     #[test]
-    fn another_reason_or_a_fault_upstream_starts_the_count_again() {
+    fn a_different_error_or_an_unhealthy_dependency_restarts_the_window() {
         assert!(!stalls(&[(0, "refused", 0, 0), (15, "syncing", 0, 0), (30, "syncing", 0, 0)]));
         assert!(!stalls(&[(0, "refused", 0, 0), (15, "", 0, 0), (30, "refused", 0, 0)]));
     }

@@ -1,4 +1,4 @@
-//! Proof from the processes that the node runs as intended.
+//! Verifying from the running processes that the node runs as intended.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -23,7 +23,7 @@ use crate::ports::Env;
 use crate::profile::Profile;
 use crate::protocol::run::event::{Cause, Culprit, Direction, Event, Fault, Planned, Step};
 
-/// The first setting that the manifest which the kubelet runs does not have as this side needs it.
+/// Describes the first setting in the kubelet's manifests that is wrong for this direction.
 pub(super) fn unmet(
     profile: &Profile,
     planned: &Planned,
@@ -67,7 +67,7 @@ impl Executor<'_> {
     pub async fn verify(&mut self, run: &mut Run) -> Result<(), Fault> {
         let (planned, began, timeouts) = (planned(run)?, Instant::now(), self.timeouts());
         let mut watch = Watch::new(self, run, &planned, planned.restarts.iter().copied());
-        let (mut options, delay) = (BTreeMap::new(), shutdown_delay(self.master.env, &planned));
+        let (mut terms, delay) = (BTreeMap::new(), shutdown_delay(self.master.env, &planned));
         let mut member = MemberProof::new(run, &planned);
         let mut clients = ClientProof::new(self, run, &planned);
         loop {
@@ -75,14 +75,14 @@ impl Executor<'_> {
             let (node, mut waiting) = watch.look().await?;
             let up = waiting.is_empty();
             waiting.extend(member.look(&node).await?);
-            // Until then, it would be the old processes that answer.
+            // Until both are back, the old processes would be the ones that answer.
             let is_back =
                 |c: &Component| !planned.restarts.contains(c) || watch.serving.contains(c);
             if [Component::Etcd, Component::Apiserver].iter().all(is_back) {
                 waiting.extend(clients.look(&node).await?);
             }
             for &component in &watch.serving {
-                let term = options
+                let term = terms
                     .entry(component)
                     .or_insert_with(|| Term::in_run(timeouts.settle, run.start.part.is_some()));
                 waiting.extend(
@@ -130,7 +130,8 @@ impl Executor<'_> {
         }
     }
 
-    /// The one escalation. It clears a stuck pod worker and any crash back-off, and stops no container.
+    /// The only escalation. It clears a stuck pod worker and any crash back-off, and stops no
+    /// container.
     async fn restart_kubelet(&mut self, run: &mut Run) -> Result<(), Fault> {
         self.confirm_lock(run, Step::Verify, false).await?;
         let kubelet = &self.profile().kubelet;
@@ -151,7 +152,7 @@ impl Executor<'_> {
         };
         Err(broke(match profile.template {
             Some(_) => format!("the restart did not render the template as intended: {reason}"),
-            None => format!("the manifest was changed under this run: {reason}"),
+            None => format!("something else changed the manifest during this run: {reason}"),
         }))
     }
 
@@ -175,8 +176,8 @@ impl Executor<'_> {
             }
             Err(reason) => Progress::Waiting(reason),
         };
-        // The old bytes are all that a rollback has. If other masters keep the election from
-        // settling, holding the lock would only keep them from being repaired.
+        // A rollback can do no more than restore the old files. If other masters keep the election
+        // from settling, holding the lock would only keep them from being repaired.
         let excused = undoing || run.state.unlocked || run.start.goal.is_revert();
         match progress {
             Progress::Done => Ok(None),
@@ -200,7 +201,7 @@ impl Executor<'_> {
         reasons
     }
 
-    /// What was not held against a repair before it is not held against it afterwards.
+    /// Waits for the health gates. A run that was exempt from them before is exempt afterwards too.
     async fn pass_gates(&self, run: &Run) -> Result<(), Fault> {
         let began = Instant::now();
         let gated = run.policy().must_pass_gates_afterwards();
@@ -214,8 +215,9 @@ impl Executor<'_> {
         Ok(())
     }
 
-    /// The last look before the lock goes. The local etcd member's health is a linearizable read,
-    /// so it proves quorum too. Anything that is not as `verify` left it is proven over again.
+    /// The last check before the lock is released. The local etcd member's health check is a
+    /// linearizable read, so it proves quorum too. If anything has changed since `verify`, that
+    /// runs again.
     pub(super) async fn verify_node(&mut self, run: &mut Run) -> Result<(), Fault> {
         if !run.state.disrupted {
             return Ok(());

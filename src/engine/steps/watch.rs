@@ -1,4 +1,4 @@
-//! Watching restarted components come up, and catching their last words if they do not.
+//! Watching restarted components come up, and reading the error from their logs if they do not.
 
 use std::collections::BTreeMap;
 
@@ -25,34 +25,38 @@ pub(super) struct Watch<'a> {
     startups: BTreeMap<Component, Startup>,
     early_failure: EarlyFailure,
     pub processes: BTreeMap<Component, Identity>,
-    /// Those whose new process has served.
+    /// The components whose new process has been healthy at least once.
     pub serving: Vec<Component>,
 }
 
 impl<'a> Watch<'a> {
     pub fn new(
-        live: &Executor<'a>,
+        executor: &Executor<'a>,
         run: &Run,
         planned: &Planned,
         components: impl Iterator<Item = Component>,
     ) -> Self {
         let state = run.state.clone();
-        // Only a lone component that the kubelet has just replaced has no excuse for an exit. A
-        // kubelet that has itself just started may start the new pod while the old one has the port.
-        let alone = live.profile().restart.is_none()
+        // One exit is tolerated, unless the kubelet has just replaced a single component. A kubelet
+        // that has itself just restarted may start the new pod while the old one still has the
+        // port.
+        let alone = executor.profile().restart.is_none()
             && planned.restarts.len() == 1
             && state.go == 1
             && !state.kubelet_restarted;
         let startup = |component| {
             let alive_is_enough = state.unlocked && !planned.sound.contains(&component);
-            (component, Startup::new(live.timeouts().settle, usize::from(!alone), alive_is_enough))
+            (
+                component,
+                Startup::new(executor.timeouts().settle, usize::from(!alone), alive_is_enough),
+            )
         };
         let startups = components.map(startup).collect();
         Self {
-            master: live.master,
+            master: executor.master,
             state,
             startups,
-            early_failure: EarlyFailure::new(&live.profile().kubelet),
+            early_failure: EarlyFailure::new(&executor.profile().kubelet),
             processes: BTreeMap::new(),
             serving: Vec::new(),
         }
@@ -69,7 +73,7 @@ impl<'a> Watch<'a> {
         Ok(())
     }
 
-    /// The node as seen, and what each component that is not yet proven is waiting for.
+    /// Returns the node's current state, and what each unverified component is waiting for.
     pub async fn look(&mut self) -> Result<(Node, Vec<String>), Fault> {
         let live = Manifests::live(self.master.env.fs, self.master.profile());
         let mut attempts = Vec::new();
@@ -103,14 +107,14 @@ impl<'a> Watch<'a> {
                 Progress::Done => {}
                 Progress::Waiting(reason) => waiting.push(format!("{component}: {reason}")),
                 Progress::Failed(how) => {
-                    let words = match startup.has_exited() {
+                    let exit_message = match startup.has_exited() {
                         true => self.last_words(&live, component).await,
                         false => None,
                     };
                     return Err(broke(
                         [format!("{component} {how}")]
                             .into_iter()
-                            .chain(words)
+                            .chain(exit_message)
                             .collect::<Vec<_>>()
                             .join(": "),
                     )
@@ -123,7 +127,7 @@ impl<'a> Watch<'a> {
         Ok((node, waiting))
     }
 
-    /// The newest log of the pod that this go brought in.
+    /// The newest log of the pod that this attempt started.
     async fn attempt(&self, live: &Manifests, component: Component) -> Option<Attempt> {
         let (pod, container) = live.find(component)?;
         logs::attempts(self.master.env, pod, container)
@@ -140,12 +144,12 @@ impl<'a> Watch<'a> {
 
     async fn last_words(&self, live: &Manifests, component: Component) -> Option<String> {
         let (pod, container) = live.find(component)?;
-        let (words, log) =
+        let (exit_message, log) =
             logs::why_it_ended(self.master.env, pod, container, self.state.written_at, |attempt| {
                 self.is_new(component, attempt)
             })
             .await?;
-        Some(format!("{words}\nIts log is {}.", log.display()))
+        Some(format!("{exit_message}\nIts log is {}.", log.display()))
     }
 
     pub async fn last_words_of_the_dead(&self) -> Vec<String> {
@@ -153,10 +157,14 @@ impl<'a> Watch<'a> {
         let dead = |component: &&Component| {
             !node.processes.iter().any(|process| process.component == **component)
         };
-        let words = async |component: &Component| {
+        let exit_message = async |component: &Component| {
             Some(format!("{component} exited: {}", self.last_words(&node.live, *component).await?))
         };
-        join_all(self.startups.keys().filter(dead).map(words)).await.into_iter().flatten().collect()
+        join_all(self.startups.keys().filter(dead).map(exit_message))
+            .await
+            .into_iter()
+            .flatten()
+            .collect()
     }
 
     pub fn not_begun(&self) -> Option<Component> {

@@ -1,4 +1,4 @@
-//! Bringing the files to one side of the run, without overwriting anybody's later edit.
+//! Writing the new files, or restoring the old ones, without overwriting anyone's later edit.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -31,7 +31,7 @@ impl Executor<'_> {
         // A file whose write was cut short is still old, so a rollback does not write it again.
         planned.paths().for_each(|path| files::discard_draft(self.master.env.fs, path));
         let write_restarts = self.profile().restart.is_none();
-        // With no file to write, the first go may still get the kubelet to replace the pod.
+        // Even with no file to write, the first attempt may get the kubelet to replace the pod.
         let first =
             direction == Direction::Forward && (!run.state.disrupted || run.state.stage > 0);
         let Due { manifests: edits, side } = due(self.profile(), run, &planned)?;
@@ -68,10 +68,10 @@ impl Executor<'_> {
         if disrupts {
             run.record(Event::Disrupting)?;
         }
-        // Compared once more, with nothing slow between the look and the write.
+        // Compare once more, with nothing slow between the comparison and the write.
         let mut left = due(self.profile(), run, &planned)?;
         if let Some(gap) = self.gap_rule(run).gap_for(self.master.env.fs, &left.manifests) {
-            // It comes back as this block ends, however that is.
+            // The apiserver's manifest is put back when this block ends, even on an error.
             let _aside = match &apiserver {
                 Some(manifest) => Some(self.stop_apiserver(run, &node, manifest).await?),
                 None => None,
@@ -100,7 +100,7 @@ impl Executor<'_> {
             if let Some((pod, container)) = node.live.find(component)
                 && (replacing || node.sight(component).await.stale)
             {
-                // A rollback returns to the pod that the run found, so that one is not on its way out.
+                // A rollback returns to the pod that the run found, so that pod is not outgoing.
                 let found = planned.found.get(&component).and_then(|found| found.pod.as_ref());
                 let returns = |log: &String| {
                     run.state.direction == Direction::Undo
@@ -117,8 +117,8 @@ impl Executor<'_> {
     }
 }
 
-/// At boot, before anything reads them: brings the files of an interrupted run to the side that
-/// recovery will go to. The journal already has the intent, so nothing is added to it.
+/// At boot, before anything reads them, writes the version of an interrupted run's files that
+/// recovery will need. The journal already has the intent, so nothing is added to it.
 pub fn settle_files(profile: &Profile, mut run: Run) -> Result<(), Fault> {
     // A command that was cut short may have left a key without its certificate.
     if run.state.command_phase == CommandPhase::Begun {
@@ -151,7 +151,7 @@ impl Due {
         Ok(())
     }
 
-    /// At every moment, each file that a manifest names is there.
+    /// The order ensures that each file that a manifest refers to exists at every moment.
     fn write(&self, fs: &dyn Fs, direction: Direction) -> Result<(), Fault> {
         self.put_side_files(fs, direction)?;
         for edit in &self.manifests {
@@ -187,7 +187,8 @@ fn due(profile: &Profile, run: &Run, planned: &Planned) -> Result<Due, Fault> {
         let (target, origin) =
             direction.pick((&edit.before, &edit.after), (&edit.after, &edit.before));
         let current = side::look(run.env.fs, &edit.path)?;
-        // Only content can be lost. A directory is made in steps, and the kubelet makes some.
+        // Only content is compared, since nothing else can be lost. A directory is created in
+        // several steps, and the kubelet creates some itself.
         let content = |entry: &Option<Entry>| entry.as_ref().and_then(|e| e.content.clone());
         if ![target, origin].map(content).contains(&content(&current)) {
             let copy = content(&edit.before).map(|_| index);

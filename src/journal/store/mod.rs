@@ -22,7 +22,7 @@ use crate::protocol::run::event::{FORMAT, Part, RunOptions, Start};
 use crate::protocol::run::goal::Goal;
 use crate::protocol::run::state::{Outcome, Phase};
 
-/// How many notes are made up for at a time, since each is synced.
+/// How many missing end markers are written at a time, since each needs an fsync.
 const NOTES_AT_ONCE: usize = 200;
 
 pub struct RunStore {
@@ -38,11 +38,12 @@ pub struct Scan<T> {
     pub pruned: Pruned,
 }
 
-/// The right to run on this node, or to run one job there. The kernel takes it back when the process ends.
+/// An flock that allows one run on this node, or one attempt at a job. The kernel releases it when
+/// the process ends.
 pub struct LocalLock(#[expect(dead_code, reason = "held for its lock")] Box<dyn File>);
 
 impl LocalLock {
-    /// The directory itself is locked, so asking writes nothing.
+    /// The directory itself is locked, so no lock file has to be written.
     pub fn try_take(fs: &dyn Fs, path: &Path) -> Result<Option<Self>, Error> {
         files::create_directory(fs, path, 0o700)?;
         // Backups become manifests, so whoever can write here is root.
@@ -71,14 +72,14 @@ impl RunStore {
         self.env.fs.is_dir(&self.root)
     }
 
-    /// `None` while another process has it.
+    /// `None` while another process holds the local lock.
     pub fn try_local_lock(&self) -> Result<Option<LocalLock>, Error> {
-        let turn = LocalLock::try_take(self.env.fs, &self.root)?;
-        if turn.is_some() {
-            // Only a run that was killed leaves one, and it holds every Secret.
+        let local_lock = LocalLock::try_take(self.env.fs, &self.root)?;
+        if local_lock.is_some() {
+            // Only a killed run leaves a draft snapshot behind, and it contains every Secret.
             let _ = self.env.fs.remove_file(&self.snapshot_draft());
         }
-        Ok(turn)
+        Ok(local_lock)
     }
 
     pub fn snapshots(&self) -> PathBuf {
@@ -96,19 +97,20 @@ impl RunStore {
             .is_ok_and(|it| !it.lock(Lock::Shared).unwrap_or(false))
     }
 
-    /// Those that can be read, oldest first.
+    /// The runs that can be read, oldest first.
     #[cfg(test)]
     pub fn runs(&self) -> Result<Vec<Run>, Error> {
         self.gather(Some)
     }
 
-    /// The runs that applied or reverted a change, oldest first. Those of jobs may far outnumber
-    /// them. Whoever acts on one change must first call `require_intact`.
+    /// The runs that applied or reverted a change, oldest first. Job runs, which may far outnumber
+    /// them, are left out. Call `require_intact` before acting on one change.
     pub fn changes(&self) -> Result<Vec<Run>, Error> {
         self.gather(|run| run.start.goal.set().is_some().then_some(run))
     }
 
-    /// An error if it is a damaged one, as far as its first line tells: that must not pass for none.
+    /// The newest run that matches. It is an error if a newer damaged run matches by its first
+    /// line, so that such a run is not mistaken for no run.
     pub fn newest(&self, wanted: impl Fn(&Run) -> bool) -> Result<Option<Run>, Error> {
         let Scan { mut runs, damaged, .. } = self.scan(|run| wanted(&run).then_some(run))?;
         let newest = runs.pop();
@@ -123,7 +125,8 @@ impl RunStore {
         Ok(self.scan(|_| None::<()>)?.damaged)
     }
 
-    /// An error if a damaged run may have had the last word on a change, or may have pinned it.
+    /// An error if a damaged run may have been the last to affect this change, or may have made it
+    /// irreversible.
     pub fn require_intact(&self, name: &str) -> Result<(), Error> {
         let applied = |run: Run| {
             let counts =
@@ -146,11 +149,12 @@ impl RunStore {
         Ok(self.scan(keep)?.runs)
     }
 
-    /// A long history is never in memory at once.
+    /// Reads the runs one at a time, so that a long history is never all in memory.
     pub fn scan<T>(&self, keep: impl Fn(Run) -> Option<T>) -> Result<Scan<T>, Error> {
         loop {
             let scan = self.scan_once(&keep)?;
-            // Otherwise it may have seen some of the runs that were being pruned, or half of one.
+            // If pruning ran meanwhile, the scan may have seen only part of the removed runs, so
+            // repeat it.
             if scan.pruned == self.pruned() {
                 return Ok(scan);
             }
@@ -185,7 +189,8 @@ impl RunStore {
             }
         }
         for mut run in open {
-            // Derived at first, so that the hand-over is one record in one journal.
+            // Derived from the successor's journal, so that a takeover is one record in one
+            // journal.
             if superseded.contains(&run.start.run) {
                 run.state.phase = Phase::Ended(Outcome::Superseded);
             } else if newest.shows_ended(&run.start.run, Some(run.start.sequence)) {
@@ -203,11 +208,13 @@ impl RunStore {
         Ok(Scan { runs: kept.into_iter().map(|(_, taken)| taken).collect(), damaged, pruned })
     }
 
-    /// Writes the notes that ended runs lack: they were 0.2.0's, superseded, or killed at the end.
+    /// Writes the end markers that ended runs lack: runs of 0.2.0, superseded runs, and runs that
+    /// were killed just as they ended.
     pub fn note_ends(&self, _: &LocalLock) -> Result<(), Error> {
         let lacking = |run: Run| (!run.has_note).then_some((run.start.run, run.state.phase));
         let Scan { runs, damaged, .. } = self.scan(lacking)?;
-        // A superseded run's spares may be those of the run that is open.
+        // A superseded run may share its spare copies with the open run, so wait until none is
+        // open.
         if damaged.iter().any(|run| !run.ended)
             || runs.iter().any(|(_, phase)| !matches!(phase, Phase::Ended(_)))
         {
@@ -227,7 +234,7 @@ impl RunStore {
         self.stamp_without(&BTreeSet::new())
     }
 
-    /// Of the runs that are `settled`, only the presence counts.
+    /// As `stamp`, but for the `settled` runs only their presence counts.
     pub fn stamp_without(&self, settled: &BTreeSet<String>) -> Stamp {
         let stat = |run: PathBuf| {
             if settled.contains(run.file_name()?.to_str()?) {
@@ -309,7 +316,7 @@ impl RunStore {
 }
 
 impl Scan<Run> {
-    /// Of the open runs, the one that comes first.
+    /// The open run to recover first. An error if that is a damaged one.
     pub fn next(mut self) -> Result<Option<Run>, Box<Damaged>> {
         let run = self.runs.pop();
         // Only a run that is stuck can have been taken over.

@@ -43,7 +43,7 @@ impl History {
         Self { store: RunStore::new(ENV, folder.path().into()), _folder: folder }
     }
 
-    /// Only root can take a real one.
+    /// A fake local lock, since only root can take a real one.
     pub fn turn(&self) -> LocalLock {
         LocalLock(Box::new(File::open(&self.store.root).unwrap()))
     }
@@ -101,7 +101,7 @@ pub fn keep_lines(run: &Run, count: usize) {
     rewrite(run, lines::split(&journal(run)).take(count).collect::<Vec<_>>().concat());
 }
 
-/// With no checksums and no note.
+/// Rewrites the run with no checksums and no end marker.
 pub fn as_0_2_0_wrote_it(run: &Run) {
     let text = String::from_utf8(journal(run)).unwrap();
     rewrite(run, &*crate::pattern(r#","sum":"\w+""#).replace_all(&text, ""));
@@ -113,7 +113,7 @@ fn ended(run: &Run) -> Vec<(String, bool)> {
 }
 
 #[test]
-fn any_wrong_byte_in_an_ended_run_is_reported_and_holds_up_no_other() {
+fn any_wrong_byte_in_an_ended_run_is_reported_and_blocks_no_other_run() {
     let history = History::new();
     let (old, other) = (history.applied(apply("old")), history.applied(apply("other")));
     let (open, whole) = (history.writing(apply("open"), None), journal(&old));
@@ -146,7 +146,7 @@ fn an_ended_run_that_is_cut_anywhere_or_loses_its_journal_is_never_open() {
 }
 
 #[test]
-fn a_cut_run_of_0_2_0_is_known_by_a_later_run_or_by_the_note_that_was_made_up_for() {
+fn a_truncated_run_of_0_2_0_is_detected_by_a_later_run_or_an_end_marker_added_later() {
     for later in [true, false] {
         let history = History::new();
         let run = history.applied(apply("a"));
@@ -184,7 +184,7 @@ fn a_damaged_open_run_fails_closed_even_if_its_lines_still_parse() {
 }
 
 #[test]
-fn a_stuck_run_is_not_resumed_while_its_heir_is_damaged() {
+fn a_stuck_run_is_not_resumed_while_the_run_that_took_over_is_damaged() {
     let history = History::new();
     let stuck = history.stuck(apply("a"));
     alter(&history.writing(apply("b"), Some(&stuck)), "m1", "m2");
@@ -192,17 +192,17 @@ fn a_stuck_run_is_not_resumed_while_its_heir_is_damaged() {
 }
 
 #[test]
-fn a_superseded_run_stays_so_when_its_heir_has_gone() {
+fn a_run_stays_superseded_after_the_run_that_took_over_is_removed() {
     let history = History::new();
     let stuck = history.stuck(apply("a"));
-    let heir = finish(history.writing(apply("b"), Some(&stuck)));
+    let successor = finish(history.writing(apply("b"), Some(&stuck)));
     history.store.note_ends(&history.turn()).unwrap();
-    fs::remove_dir_all(heir.directory).unwrap();
+    fs::remove_dir_all(successor.directory).unwrap();
     assert!(history.store.runs().unwrap()[0].state.is_superseded());
 }
 
 #[test]
-fn a_damaged_note_spoils_no_journal_and_is_written_again() {
+fn a_damaged_end_marker_leaves_the_journal_valid_and_is_rewritten() {
     let history = History::new();
     let run = history.applied(apply("a"));
     let note = fs::read_to_string(run.directory.join(NOTE)).unwrap();
@@ -213,7 +213,7 @@ fn a_damaged_note_spoils_no_journal_and_is_written_again() {
 }
 
 #[test]
-fn a_damaged_run_that_is_looked_for_does_not_pass_for_none() {
+fn looking_up_a_damaged_run_is_an_error_rather_than_no_run() {
     let history = History::new();
     rewrite(&history.applied(apply("a")), "");
     assert!(history.store.newest(|run| run.name() == "a").is_err());
@@ -224,7 +224,7 @@ fn a_damaged_run_that_is_looked_for_does_not_pass_for_none() {
 }
 
 #[test]
-fn drift_doubts_the_change_of_a_damaged_run_and_has_no_other_applied_over_it() {
+fn the_drift_status_of_a_damaged_runs_change_is_unknown() {
     let history = History::new();
     keep_lines(&history.applied(apply("lost")), 2);
     let (change, state) = ("other".into(), DriftStatus::Drifted);
@@ -237,7 +237,7 @@ fn drift_doubts_the_change_of_a_damaged_run_and_has_no_other_applied_over_it() {
 }
 
 #[test]
-fn a_journal_keeps_its_room_past_a_torn_line_and_gives_it_back_at_the_end() {
+fn a_journal_keeps_its_reserved_space_after_a_torn_line_and_frees_it_at_the_end() {
     let history = History::new();
     let run = history.writing(apply("a"), None);
     let path = run.directory.join(JOURNAL);

@@ -22,22 +22,22 @@ use crate::protocol::run::goal::Goal;
 use crate::protocol::run::state::{Outcome, Phase};
 
 const FORMAT: u32 = 1;
-/// So many of the newest runs stay for `history`, whatever they did.
+/// This many of the newest runs are kept for `history`, whatever they did.
 const RECENT: usize = 100;
-/// Of one change, enough for the agent to count its tries at applying it again.
+/// How many runs of one change are kept: enough for the agent to count its attempts to reapply it.
 const TRIES: usize = 5;
-/// How many values of one flag can be gone back through, by reverting one change after another.
+/// How many earlier values of one flag can be restored by reverting one change after another.
 const REVERTS: usize = 20;
 
-/// What is remembered of the runs that have gone.
+/// A summary of the runs that have been pruned.
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Pruned {
     format: u32,
-    /// The highest that any of them had.
+    /// The highest sequence number that any of them had.
     pub sequence: u64,
     pub outcomes: BTreeMap<String, u64>,
-    /// Runs that count as gone, though their folders may still be there. Some runs make sense only
-    /// together, so all go in one step.
+    /// Runs that count as removed, though their directories may still exist. Some runs make sense
+    /// only together, so all are removed in one step.
     removing: BTreeSet<String>,
 }
 
@@ -130,29 +130,31 @@ fn needed<'a>(
 ) -> BTreeSet<&'a str> {
     let mut kept: Vec<&Run> = runs.iter().rev().take(RECENT).collect();
     kept.extend(in_use(runs, damaged, cluster_state));
-    // If a rollout turns round, what stood before it stands again.
+    // If the active rollout rolls back, the changes from before it are in force again.
     let before = |active: &Rollout| runs.iter().filter(|run| !run.is_part_of(&active.id)).collect();
     let views = [Some(Vec::from_iter(runs)), cluster_state.rollouts.active().map(before)];
     kept.extend(views.iter().flatten().flat_map(|view| in_effect(view, cluster_state)));
-    let pins = |run: &&Run| run.start.part.as_ref().is_some_and(|part| part.irreversible);
-    kept.extend(newest_of_each(runs.iter().filter(pins)));
+    let is_irreversible =
+        |run: &&Run| run.start.part.as_ref().is_some_and(|part| part.irreversible);
+    kept.extend(newest_of_each(runs.iter().filter(is_irreversible)));
     // A job looks for the run of its open attempt, which is its newest.
     kept.extend(newest_of_each(runs.iter().filter(|run| run.start.goal.work().is_some())));
     kept.extend(only_copies(runs));
-    // A restored snapshot has the lock of the run that saved it, and changes that were reverted since.
+    // A restored etcd snapshot holds the lock of the run that saved it, and changes that were
+    // reverted since. Both kinds of run are needed to sort that out.
     kept.extend(
         runs.iter().filter(|run| run.state.snapshot.as_ref().is_some_and(|path| fs.exists(path))),
     );
     kept.extend(newest_of_each(runs.iter().filter(|run| run.is_rollout_revert())));
 
-    // A change that stays in the history must not stand again because what ended it has gone.
+    // If a change's run is kept, keep the run that ended it too, or it would be in force again.
     let mut count = 0;
     while count != kept.len() {
         count = kept.len();
-        for ender in views.iter().flatten().flat_map(|view| enders(view)) {
-            let ends = |run: &&Run| ends(ender, run);
-            if !kept.iter().any(|run| std::ptr::eq(*run, ender)) && kept.iter().any(ends) {
-                kept.push(ender);
+        for ending_run in views.iter().flatten().flat_map(|view| enders(view)) {
+            let ends = |run: &&Run| ends(ending_run, run);
+            if !kept.iter().any(|run| std::ptr::eq(*run, ending_run)) && kept.iter().any(ends) {
+                kept.push(ending_run);
             }
         }
     }
@@ -165,12 +167,13 @@ fn needed<'a>(
     ids
 }
 
-/// What a recovery, the lock or a rollout refers to.
+/// The runs that a recovery, the lock or a rollout refers to.
 fn in_use<'a>(runs: &'a [Run], damaged: &[Damaged], cluster_state: &ClusterState) -> Vec<&'a Run> {
     let mut ids: BTreeSet<String> = damaged.iter().flat_map(Damaged::lineage).collect();
-    // Until it has its note, only its heir's journal shows that such a run has ended.
-    let unnoted = runs.iter().filter(|run| run.state.is_superseded() && !run.has_note);
-    ids.extend(unnoted.map(|run| run.start.run.clone()));
+    // Until a superseded run has its end marker, only its successor's journal shows that it has
+    // ended.
+    let unmarked = runs.iter().filter(|run| run.state.is_superseded() && !run.has_note);
+    ids.extend(unmarked.map(|run| run.start.run.clone()));
     for run in runs.iter().filter(|run| run.state.is_open()) {
         ids.extend(run.lineage());
         if let Goal::Revert { run, .. } = &run.start.goal {
@@ -189,7 +192,8 @@ fn in_use<'a>(runs: &'a [Run], damaged: &[Damaged], cluster_state: &ClusterState
     runs.iter().filter(is_used).collect()
 }
 
-/// For each name, the last run that cleared it, that undid a version of it, or that applied a shape.
+/// The runs that can end an earlier change: for each name, the last that cleared it, the last that
+/// undid each version of it, and the last that applied each shape (see `Change::shape`).
 fn enders<'a>(runs: &[&'a Run]) -> Vec<&'a Run> {
     let (mut last, effective) = (BTreeMap::new(), applied::effective(runs.iter().copied()));
     for &run in &effective {
@@ -212,7 +216,8 @@ fn ends(later: &Run, earlier: &Run) -> bool {
     earlier.start.sequence < later.start.sequence && names.any(|it| later.start.goal.concerns(it))
 }
 
-/// What `drift`, `revert` and the agent read of the changes that this master has or should have.
+/// The runs that `drift`, `revert` and the agent read for the changes that this master has or
+/// should have.
 fn in_effect<'a>(runs: &[&'a Run], cluster_state: &'a ClusterState) -> Vec<&'a Run> {
     let mut kept = without_overridden(merge::of_runs(runs.iter().copied()));
     let superseded = applied::applying(runs.iter().copied()).filter(|it| it.state.is_superseded());
@@ -221,7 +226,7 @@ fn in_effect<'a>(runs: &[&'a Run], cluster_state: &'a ClusterState) -> Vec<&'a R
     let is_recorded = |run: &&&Run| entries.iter().any(|entry| run.is_part_of(&entry.rollout));
     kept.extend(runs.iter().filter(is_recorded));
 
-    // 0.2.0 handed no original on, so an earlier run of it may be the only one that knows.
+    // 0.2.0 did not carry original values forward, so only an earlier run of it may know them.
     let is_old = |run: &&Run| run.state.planned.is_some() && !run.has_footprints();
     let newest = kept.iter().copied().filter(is_old).map(|run| run.start.sequence).max();
     let applied = applied::applying(runs.iter().copied()).filter(is_old);
@@ -244,9 +249,9 @@ fn in_effect<'a>(runs: &[&'a Run], cluster_state: &'a ClusterState) -> Vec<&'a R
 
 /// Leaves out the changes that only set flags, each of which many later changes have set again.
 /// Nothing of those is in force, and `drift` has nothing to compare.
-fn without_overridden(standing: Vec<&Run>) -> Vec<&Run> {
+fn without_overridden(in_force: Vec<&Run>) -> Vec<&Run> {
     let (mut later, mut kept) = (HashMap::new(), Vec::new());
-    for run in standing.into_iter().rev() {
+    for run in in_force.into_iter().rev() {
         let Some(set) = run.start.goal.set() else { continue };
         let mut overridden = true;
         for (change, edit) in
@@ -256,7 +261,8 @@ fn without_overridden(standing: Vec<&Run>) -> Vec<&Run> {
             for (setting, _) in edit.arguments() {
                 let count: &mut usize = later.entry((edit.component, setting)).or_default();
                 overridden &= *count >= REVERTS;
-                // A change that may retire, or may not have applied, hides nothing for good.
+                // A change that a Kubernetes upgrade may retire, or that may not have applied, does
+                // not override earlier ones permanently.
                 *count += usize::from(change.when.kubernetes.is_none() && !edit.if_present);
             }
         }
@@ -265,14 +271,14 @@ fn without_overridden(standing: Vec<&Run>) -> Vec<&Run> {
     kept
 }
 
-/// For each change or job, and each pass. `runs` come oldest first.
+/// The newest run of each change or job, in each pass. `runs` come oldest first.
 fn newest_of_each<'a>(runs: impl IntoIterator<Item = &'a Run>) -> impl Iterator<Item = &'a Run> {
     let by_name = runs.into_iter().map(|run| ((run.name(), run.pass()), run));
     by_name.collect::<BTreeMap<_, _>>().into_values()
 }
 
-/// The newest run with each version of a side file that quorate has replaced, and with each
-/// version of a secret one. A key that was in use for a moment may be all that opens some data.
+/// The newest run that holds each replaced version of a side file, and each version of a secret
+/// one. A key that was in use only briefly may be the only one that decrypts some data.
 fn only_copies(runs: &[Run]) -> impl Iterator<Item = &Run> {
     let mut by_digest = BTreeMap::new();
     for run in runs.iter().filter(|run| run.state.touched) {

@@ -65,7 +65,7 @@ impl Runs {
 }
 
 #[test]
-fn a_reverted_change_goes_unless_every_master_should_have_it() {
+fn a_reverted_change_is_pruned_unless_every_master_should_have_it() {
     let mut runs = Runs::default();
     runs.add_reverted("gone");
     runs.add_reverted("rolled-out");
@@ -82,7 +82,7 @@ fn a_reverted_change_goes_unless_every_master_should_have_it() {
 }
 
 #[test]
-fn a_pin_a_jobs_last_run_and_an_open_run_with_what_it_needs_stay() {
+fn an_irreversible_run_a_jobs_last_run_and_an_open_run_with_what_it_needs_are_kept() {
     let mut runs = Runs::default();
     let pin = runs.add(apply("pinned"), Some("forgotten"));
     pin.state.phase = Phase::Ended(Outcome::RolledBack);
@@ -110,7 +110,7 @@ fn the_only_copy_of_a_secret_stays_and_a_second_copy_does_not() {
 }
 
 #[test]
-fn what_stood_before_a_rollout_stays_while_that_may_turn_round() {
+fn the_run_before_a_rollout_is_kept_while_the_rollout_may_roll_back() {
     let mut runs = Runs::default();
     runs.add(apply("a"), None);
     (0..TRIES).for_each(|_| runs.add(apply("a"), None).state.phase = Phase::Ended(Outcome::Error));
@@ -135,7 +135,7 @@ fn a_run_without_footprints_stays_while_a_later_one_may_lack_its_originals() {
 }
 
 #[test]
-fn a_change_goes_once_many_later_ones_have_set_all_its_flags_again() {
+fn a_change_is_pruned_once_many_later_ones_have_set_all_its_flags_again() {
     let mut runs = Runs::default();
     let mut set = |name: usize, flags: &str| {
         runs.add(Goal::Apply(change_with(&format!("c{name}"), flags).into()), None);
@@ -146,7 +146,7 @@ fn a_change_goes_once_many_later_ones_have_set_all_its_flags_again() {
     assert_eq!(runs.kept_numbers(&ClusterState::default()), expected);
 }
 
-/// The runs whose changes are in force, and which know what those replaced.
+/// The ids of the runs whose changes are in force. These runs also know what the changes replaced.
 fn meaning<'a>(runs: &[&'a Run]) -> Vec<&'a str> {
     desired::of_runs(runs.iter().copied()).into_iter().map(|run| &*run.start.run).collect()
 }
@@ -155,13 +155,13 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
     #[test]
-    fn pruning_changes_neither_what_stands_nor_what_a_revert_undoes(
-        deeds in prop::collection::vec((0..3, 0..11), 0..80),
+    fn pruning_changes_neither_what_is_in_force_nor_what_a_revert_undoes(
+        actions in prop::collection::vec((0..3, 0..11), 0..80),
     ) {
         let mut runs = Runs::default();
-        for (index, (name, deed)) in deeds.into_iter().enumerate() {
+        for (index, (name, action)) in actions.into_iter().enumerate() {
             let (name, rollout) = (format!("c{name}"), index.to_string());
-            match deed {
+            match action {
                 0 => _ = runs.add(apply(&name), None),
                 1 => _ = runs.add_reverted(&name),
                 2 => runs.add(apply(&name), None).state.planned = None,
@@ -171,7 +171,7 @@ proptest! {
                 6 => _ = runs.add(Goal::Apply(ChangeSet::reverting(&name, 0)), None),
                 7 | 8 => {
                     let change = change_with(&name, &format!("other: {index}"));
-                    runs.add(Goal::Apply(ChangeSet { declares: deed == 7, ..change.into() }), None);
+                    runs.add(Goal::Apply(ChangeSet { declares: action == 7, ..change.into() }), None);
                 }
                 _ => {
                     let goal = revert(runs.add(apply(&name), Some(&rollout)));
@@ -190,22 +190,22 @@ proptest! {
 #[test]
 fn counts_and_sequence_numbers_outlast_pruning_even_if_it_is_cut_short() {
     let history = History::new();
-    let (store, turn) = (&history.store, history.turn());
+    let (store, local_lock) = (&history.store, history.turn());
     rewrite(&history.applied(job("a")), "");
-    let doomed = history.applied(job("a"));
+    let half_removed = history.applied(job("a"));
     (0..RECENT + 1).for_each(|_| _ = history.applied(job("a")));
     let tally = || {
         let scan = store.scan(|_| Some(())).unwrap();
         (scan.runs.len(), scan.damaged.len(), scan.pruned.outcomes["applied"])
     };
 
-    let mut cut_short = Pruned { removing: [doomed.start.run].into(), ..Pruned::default() };
+    let mut cut_short = Pruned { removing: [half_removed.start.run].into(), ..Pruned::default() };
     cut_short.add(Some(2), Some(Outcome::Applied));
     store.save(&mut cut_short).unwrap();
-    fs::remove_file(doomed.directory.join("journal.jsonl")).unwrap();
+    fs::remove_file(half_removed.directory.join("journal.jsonl")).unwrap();
     assert_eq!(tally(), (RECENT + 1, 1, 1));
 
-    store.prune(&ClusterState::default(), &turn).unwrap();
+    store.prune(&ClusterState::default(), &local_lock).unwrap();
     assert_eq!(tally(), (RECENT, 1, 2));
     assert_eq!(files::list(ENV.fs, &store.root.join("runs")).unwrap().len(), RECENT + 1);
     assert_eq!(history.applied(job("a")).start.sequence, RECENT as u64 + 4);
