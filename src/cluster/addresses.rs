@@ -1,4 +1,4 @@
-//! Choosing among the addresses of a name.
+//! Resolves host names, and checks that an address accepts connections.
 
 use std::net::IpAddr;
 
@@ -6,8 +6,8 @@ use super::http::PATIENCE;
 use crate::ports::Network;
 use crate::text::unbracket;
 
-/// One address of a URL's host, preferring one that peers see on this machine: a master's own name
-/// often resolves to a loopback address too.
+/// Resolves a host to one address, preferring a non-loopback address of this machine. A master's
+/// own name often resolves to a loopback address too.
 pub async fn resolve(net: &dyn Network, host: &str) -> Option<IpAddr> {
     let found = tokio::time::timeout(PATIENCE, net.lookup(unbracket(host))).await.ok()?;
     found.into_iter().min_by_key(|ip| (ip.is_loopback(), !net.is_local(*ip)))

@@ -10,12 +10,13 @@ use rustls::pki_types::pem::PemObject;
 
 use crate::ports::{Env, Fs};
 
-/// The end of a file's validity, and whether it is an authority's. `None` if it has no certificate.
+/// When a file's certificate expires, and whether it is a CA. `None` if the file has no
+/// certificate.
 pub fn expiry(fs: &dyn Fs, path: &Path) -> Option<(Timestamp, bool)> {
     expiry_in(fs, path, &fs.read(fs.is_file(path).then_some(path)?).ok()?)
 }
 
-/// The same for content that the file has had, or will have.
+/// As `expiry`, for past or planned content of the file.
 pub fn expiry_in(fs: &dyn Fs, path: &Path, bytes: &[u8]) -> Option<(Timestamp, bool)> {
     let kubeconfig = || Kubeconfig::from_yaml(str::from_utf8(bytes).ok()?).ok();
     in_pem(bytes).or_else(|| in_kubeconfig(fs, path.parent()?, kubeconfig()?))
@@ -37,7 +38,8 @@ fn in_kubeconfig(fs: &dyn Fs, folder: &Path, kubeconfig: Kubeconfig) -> Option<(
     pems.filter_map(|pem| in_pem(&pem)).min()
 }
 
-/// A chain ends with its first link. A bundle of authorities may keep one that has been replaced.
+/// A chain expires with its earliest certificate. A CA bundle expires with its latest, because it
+/// may still contain a CA that has been replaced.
 fn in_pem(pem: &[u8]) -> Option<(Timestamp, bool)> {
     let read = |der: CertificateDer| {
         let (_, certificate) = x509_parser::parse_x509_certificate(&der).ok()?;

@@ -7,7 +7,7 @@ use http::{Method, Request, request};
 
 use crate::ports::http::{HttpClient, Reply};
 
-/// Long enough for a loaded master, short enough to try the next one.
+/// Long enough for a busy master to answer, and short enough to leave time to try the next one.
 pub const PATIENCE: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
@@ -19,12 +19,12 @@ impl Http {
         &self,
         url: &str,
         headers: &[(String, String)],
-        within: Duration,
+        timeout: Duration,
     ) -> Result<Reply, String> {
         let request = headers
             .iter()
             .fold(Request::get(url), |request, (name, value)| request.header(name, value));
-        self.send(request, Vec::new(), within).await
+        self.send(request, Vec::new(), timeout).await
     }
 
     pub async fn write(
@@ -33,11 +33,12 @@ impl Http {
         url: &str,
         object: &serde_json::Value,
     ) -> Result<Reply, String> {
-        let form = match method {
+        let content_type = match method {
             Method::PATCH => "application/merge-patch+json",
             _ => "application/json",
         };
-        let request = Request::builder().method(method).uri(url).header("content-type", form);
+        let request =
+            Request::builder().method(method).uri(url).header("content-type", content_type);
         self.send(request, object.to_string().into(), PATIENCE).await
     }
 
@@ -45,11 +46,11 @@ impl Http {
         &self,
         request: request::Builder,
         body: Vec<u8>,
-        within: Duration,
+        timeout: Duration,
     ) -> Result<Reply, String> {
         let request = request.header("user-agent", "quorate").body(body);
         let request = request.map_err(|error| crate::cause::root(&error))?;
-        let reply = tokio::time::timeout(within, self.0.send(request)).await;
-        reply.unwrap_or_else(|_| Err(format!("no answer in {} s", within.as_secs())))
+        let reply = tokio::time::timeout(timeout, self.0.send(request)).await;
+        reply.unwrap_or_else(|_| Err(format!("no answer in {} s", timeout.as_secs())))
     }
 }

@@ -1,4 +1,4 @@
-//! What a master remembers of the records in etcd, in its state directory.
+//! What a master last saw of the records in etcd, saved in its state directory.
 
 use std::path::PathBuf;
 
@@ -15,7 +15,7 @@ use crate::protocol::seal::Key;
 
 pub const FORMAT: u32 = 1;
 
-/// A stored format (`docs/formats.md`).
+/// A stored format (`docs/developers/formats.md`).
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Memory {
@@ -40,7 +40,8 @@ impl MemoryFile {
         self.folder().join("memory.json")
     }
 
-    /// With a damaged file this master is like one that has just joined, and learns from etcd.
+    /// A damaged file counts as missing: the master then learns everything from etcd, as a new one
+    /// does.
     pub fn load(&self, fs: &dyn Fs) -> Result<Option<Memory>, Error> {
         let path = self.path();
         let Ok(text) = files::read(fs, &path) else { return Ok(None) };
@@ -97,7 +98,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_file_of_format_1_opens_whole() {
+    fn a_file_of_format_1_is_read_without_losing_fields() {
         let text = include_str!("../../tests/fixtures/records-memory-format-1.json");
         let memory = parse(text).unwrap().unwrap();
         assert!(memory.keyring.sealing == Key::derive(b"secret"));

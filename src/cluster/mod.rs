@@ -56,7 +56,7 @@ impl From<records::Rejected> for Error {
 }
 
 impl Error {
-    /// Whether it lasts until a person has seen to the records.
+    /// Whether the error persists until a person fixes the records or the key.
     pub fn is_refusal(&self) -> bool {
         matches!(self, Self::Record(_) | Self::RetiredKey | Self::SharedEtcd { .. })
     }

@@ -20,7 +20,7 @@ pub struct Presence {
 }
 
 impl Presence {
-    /// `who` makes the record for a lease.
+    /// `who` builds the record to write for a given lease id.
     pub async fn announce(
         state_store: Rc<StateStore>,
         who: impl Fn(i64) -> Write + 'static,
@@ -34,7 +34,7 @@ impl Presence {
         self.lease.get()
     }
 
-    /// Leaves at once, so that the next in the queue need not wait for the lease to expire.
+    /// Revokes the lease, so that the next in the queue need not wait for it to expire.
     pub async fn withdraw(self) {
         self.keeper.abort();
         let _ = tokio::time::timeout(TTL / 2, self.state_store.etcd.revoke(self.lease.get())).await;
@@ -53,15 +53,17 @@ async fn publish(state_store: &StateStore, who: &impl Fn(i64) -> Write) -> Resul
         .update(|cluster_state| (vec![who(lease)], cluster_state.rejected.is_empty()))
         .await?
     {
-        // It only lets another cluster say why it is refused, and the next run tries again.
+        // A failure is ignored: the record only explains to another cluster why it is refused, and
+        // the next run tries again.
         let _ = state_store.tenant.record(&state_store.etcd).await;
     }
     Ok(lease)
 }
 
 async fn keep(state_store: Rc<StateStore>, who: impl Fn(i64) -> Write, lease: Rc<Cell<i64>>) {
-    // One thread does all the work, and may be held up by it for longer than a lease lasts.
-    let beat = state_store.etcd.renew_when_late(lease.get(), TTL / 2);
+    // The runtime has one thread, which may be blocked for longer than the lease's TTL. Another
+    // thread renews the lease when that happens.
+    let heartbeat = state_store.etcd.renew_when_late(lease.get(), TTL / 2);
     loop {
         tokio::time::sleep(TTL / 4).await;
         // A pause or an outage can outlast the lease.
@@ -70,6 +72,6 @@ async fn keep(state_store: Rc<StateStore>, who: impl Fn(i64) -> Write, lease: Rc
         {
             lease.set(fresh);
         }
-        let _ = beat.send(lease.get());
+        let _ = heartbeat.send(lease.get());
     }
 }

@@ -1,5 +1,5 @@
-//! Which Kubernetes cluster quorate's records in etcd belong to. Several may keep their objects in
-//! one etcd, each under its own `--etcd-prefix`, and quorate's keys have room for one.
+//! Which Kubernetes cluster owns quorate's records in etcd. Several clusters may share one etcd,
+//! each under its own `--etcd-prefix`, but quorate's keys can serve only one of them.
 
 use serde::{Deserialize, Serialize};
 
@@ -23,7 +23,8 @@ impl Tenant {
         Self { format: 1, prefix, key_id }
     }
 
-    /// A cluster may replace its key, and a master may have a wrong prefix.
+    /// Both must differ: one cluster may replace its key, and one of its masters may have a wrong
+    /// prefix.
     fn is_another_than(&self, other: &Self) -> bool {
         self.prefix != other.prefix && self.key_id != other.key_id
     }
@@ -37,7 +38,7 @@ impl Tenant {
         }
     }
 
-    /// For a master that can read every record.
+    /// Records this cluster as the owner. Call it only on a master that can read every record.
     pub async fn record(&self, etcd: &Etcd) -> Result<(), Error> {
         if recorded(etcd).await?.as_ref() == Some(self) {
             return Ok(());

@@ -1,12 +1,12 @@
-//! Keeping the fields that a later release has added to a record, when this one rewrites it.
+//! Preserves the fields that a newer release added to a record, when this release rewrites it.
 
 use serde_json::Value;
 
-/// The fields that tell one part of a record from another, in order of preference.
+/// The fields that identify an object within a record, in order of preference.
 const IDENTITY: [&str; 5] = ["id", "attempt", "run", "rollout", "node"];
 
-/// Copies into `new` what `stored` has and `known` lacks. `known` is `stored` as this release read
-/// it. A part that `new` has dropped or replaced takes its fields with it.
+/// Copies into `new` the fields that `stored` has and `known` lacks. `known` is `stored` as this
+/// release parsed it. An object that `new` has dropped or replaced loses its unknown fields.
 pub fn keep(stored: &Value, known: &Value, new: &mut Value) {
     if identity(known) != identity(new) {
         return;

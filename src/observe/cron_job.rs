@@ -1,4 +1,5 @@
-//! When a CronJob fires, and whether the first CronJob controller has given up on it.
+//! When a CronJob next runs, and whether the v1 CronJob controller has stopped scheduling it after
+//! too many missed starts.
 
 use croner::parser::CronParser;
 use jiff::tz::TimeZone;
@@ -16,13 +17,13 @@ pub struct StuckJob {
     pub namespace: String,
     pub name: String,
     pub since: Timestamp,
-    /// A `startingDeadlineSeconds` that would get it going.
+    /// A `startingDeadlineSeconds` that would make the controller schedule it again.
     pub deadline: i64,
 }
 
 pub async fn stuck_jobs(api: &Api) -> Result<Vec<StuckJob>, String> {
     let (mut stuck, now) = (Vec::new(), api.env.now());
-    // Every version with that controller serves this version of the API.
+    // Every Kubernetes version with the v1 controller serves `batch/v1beta1`.
     let listed =
         api.each("/apis/batch/v1beta1/cronjobs", |item| stuck.extend(as_stuck(&item, now))).await;
     listed.map(|()| stuck).map_err(|error| cause::chain(&error))
@@ -42,7 +43,7 @@ fn as_stuck(item: &Value, now: Timestamp) -> Option<StuckJob> {
     let missed: Vec<_> =
         firings.skip(1).take_while(|at| *at <= now).take(MOST_MISSED + 1).collect();
     let span = missed.get(MOST_MISSED)?.duration_since(missed[0]).as_secs();
-    // The controller looks every 10 s, so a shorter deadline would miss starts.
+    // The controller polls every 10 s, so a shorter deadline would miss starts.
     let deadline = (span / 2).clamp(20, 200);
     Some(StuckJob {
         namespace: text("namespace")?.into(),
@@ -52,7 +53,7 @@ fn as_stuck(item: &Value, now: Timestamp) -> Option<StuckJob> {
     })
 }
 
-/// With no zone given, a schedule is in the controller-manager's, which in its container is UTC.
+/// A schedule with no time zone uses the controller-manager's, which is UTC in its container.
 pub fn next_firing(spec: &CronJobSpec, after: Timestamp) -> Result<Timestamp, String> {
     let unreadable =
         |error: &dyn std::fmt::Display| format!("its schedule `{}`: {error}", spec.schedule);
@@ -67,7 +68,7 @@ pub fn next_firing(spec: &CronJobSpec, after: Timestamp) -> Result<Timestamp, St
         return after.checked_add(interval).map_err(|error| unreadable(&error));
     }
     let zone = zone.map_or(Ok(TimeZone::UTC), TimeZone::get).map_err(|error| unreadable(&error))?;
-    // Kubernetes takes `5/15` for `5-59/15`.
+    // Kubernetes reads `5/15` as `5-59/15`.
     let cron = CronParser::builder()
         .sloppy_ranges(true)
         .build()
@@ -87,7 +88,7 @@ mod tests {
     }
 
     #[test]
-    fn the_wait_follows_the_schedule() {
+    fn the_next_run_is_computed_for_each_schedule_syntax() {
         assert_eq!(next("* * * * *").unwrap(), "2026-03-02T10:01:00Z");
         assert_eq!(next("5/15 * * * ?").unwrap(), "2026-03-02T10:05:00Z");
         assert_eq!(next("@midnight").unwrap(), "2026-03-03T00:00:00Z");
@@ -96,7 +97,7 @@ mod tests {
     }
 
     #[test]
-    fn a_schedule_that_never_fires_is_not_waited_for() {
+    fn a_schedule_that_never_fires_is_an_error() {
         assert!(next("0 0 30 2 *").unwrap_err().contains("0 0 30 2 *"));
     }
 

@@ -6,12 +6,13 @@ use crate::change::{Component, Flags};
 use crate::cluster::api::Lease;
 use crate::host::process::Process;
 
-/// What it takes to believe that a process leads.
+/// The evidence that is accepted for a process being the leader.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Evidence {
-    /// It says so itself, in its metrics.
+    /// The process's own metrics say so.
     Metrics,
-    /// Where its metrics cannot be read, the lease may name this host. Masters can share a host name.
+    /// If its metrics cannot be read, it is enough that the lease names this host. This is weaker,
+    /// because masters can share a host name.
     MetricsOrHostName,
 }
 
@@ -25,7 +26,7 @@ pub struct Leadership {
 }
 
 impl Node {
-    /// `None` also where it cannot be told.
+    /// `None` if the local process is not the leader, or if that cannot be determined.
     pub async fn leadership(&self, component: Component, evidence: Evidence) -> Option<Leadership> {
         let own = self.processes.iter().filter(|process| process.component == component);
         let process = own.max_by_key(|process| process.age)?.clone();
@@ -48,7 +49,8 @@ impl Node {
 }
 
 impl Leadership {
-    /// Frees the lease, but only once its holder is dead. If that fails, it expires as it would have.
+    /// Releases the lease, but only if its holder has exited. If that fails, the lease expires as
+    /// usual.
     pub async fn release(&self, node: &Node) {
         let (Ok(api), false) = (&node.api, self.process.is_alive()) else { return };
         let component = self.process.component;

@@ -1,4 +1,4 @@
-//! The addresses that clients share, such as a load balancer's, and whether they lead to this master.
+//! Shared control-plane endpoints, such as a load balancer, and whether they route to this master.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
@@ -20,13 +20,14 @@ use crate::profile::config::Settings;
 use crate::protocol::run::baseline::Endpoint;
 use crate::text::unbracket;
 
-/// Requests that are sent together, so that a balancer which counts connections spreads them too.
+/// Requests sent concurrently, so that a least-connections balancer also spreads them.
 const BATCH: usize = 4;
-/// A balancer that picks one of five masters by chance misses this one once in a thousand looks.
+/// With this many, a balancer that picks among five masters at random misses this one in about one
+/// check in a thousand.
 const BATCHES: usize = 8;
 const RETRY: Duration = Duration::from_secs(1);
 
-/// Who answered through an endpoint.
+/// Which masters answered through an endpoint.
 #[derive(Default)]
 struct Answers {
     this_master: bool,
@@ -34,7 +35,7 @@ struct Answers {
     failure: Option<String>,
 }
 
-/// The one that `health` asks.
+/// The endpoint that `quorate health` checks.
 pub fn main_url(settings: &Settings, node: &Node) -> Option<String> {
     let given = settings.balancer.endpoint.as_ref().map(|url| url.trim_end_matches('/').into());
     given.or_else(|| match &settings.profile.endpoint_variable {
@@ -55,56 +56,62 @@ fn from_variable(fs: &dyn Fs, profile: &Profile, variable: &str, port: u16) -> O
     })
 }
 
-/// How clients come in now.
+/// The state of the shared endpoints before a restart.
 #[derive(Default)]
 pub struct Noted {
     pub answering: Vec<Endpoint>,
-    /// Each with the reason. Some balancers take no connections from their own servers.
+    /// An error for each endpoint that did not answer. Some balancers refuse connections from their
+    /// own backends.
     pub silent: Vec<String>,
-    /// Why this master's return could not be proven, although that is expected.
+    /// Why it will be impossible to verify that this master is back in the pool, where that is
+    /// expected.
     pub unprovable: Option<String>,
 }
 
 impl Noted {}
 
-/// One lost answer must not cost the proof, so whatever fails is asked again.
+/// Records which endpoints answer now. Failed requests are retried, so that one lost reply does not
+/// leave an endpoint unverified after the restart.
 pub async fn note(settings: &Settings, node: &Node) -> Noted {
     let Ok(api) = &node.api else { return Noted::default() };
     let own = match own_identity(api, node).await {
         Err(_) => own_identity(api, node).await,
         known => known,
     };
-    let look = async |url: String| {
-        let balances = |seen: &Answers| seen.this_master && seen.another;
-        let mut seen = sample(api, &url, own.as_deref().ok(), balances).await;
-        if seen.failure.is_some() && !balances(&seen) {
+    let check_url = async |url: String| {
+        let balances = |answers: &Answers| answers.this_master && answers.another;
+        let mut answers = sample(api, &url, own.as_deref().ok(), balances).await;
+        if answers.failure.is_some() && !balances(&answers) {
             sleep(RETRY).await;
             let again = sample(api, &url, own.as_deref().ok(), balances).await;
-            seen.this_master |= again.this_master;
-            seen.another |= again.another;
+            answers.this_master |= again.this_master;
+            answers.another |= again.another;
         }
-        (Endpoint { balances_here: balances(&seen), url }, seen)
+        (Endpoint { balances_here: balances(&answers), url }, answers)
     };
-    let mut noted = Noted::default();
-    for (endpoint, seen) in join_all(urls(settings, node, api).await.into_iter().map(look)).await {
-        if seen.this_master || seen.another {
-            noted.answering.push(endpoint);
+    let mut baseline = Noted::default();
+    for (endpoint, answers) in
+        join_all(urls(settings, node, api).await.into_iter().map(check_url)).await
+    {
+        if answers.this_master || answers.another {
+            baseline.answering.push(endpoint);
             continue;
         }
         let reason =
-            format!("{} does not answer: {}", endpoint.url, seen.failure.unwrap_or_default());
+            format!("{} does not answer: {}", endpoint.url, answers.failure.unwrap_or_default());
         if settings.balancer.endpoint.is_some() && main_url(settings, node) == Some(endpoint.url) {
-            noted.unprovable = Some(reason);
+            baseline.unprovable = Some(reason);
         } else {
-            noted.silent.push(reason);
+            baseline.silent.push(reason);
         }
     }
-    let unknown = own.err().filter(|_| !noted.answering.is_empty());
+    let unknown = own.err().filter(|_| !baseline.answering.is_empty());
     let unknown = unknown.map(|why| format!("its apiserver does not give its address: {why}"));
-    Noted { unprovable: noted.unprovable.take().or(unknown), ..noted }
+    Noted { unprovable: baseline.unprovable.take().or(unknown), ..baseline }
 }
 
-/// From the settings, the kubeconfigs and kubeadm's record, less those that are one master's own.
+/// The endpoint URLs in the settings, the kubeconfigs and kubeadm's ConfigMap, except those that
+/// point directly at one master's apiserver.
 async fn urls(settings: &Settings, node: &Node, api: &Api) -> BTreeSet<String> {
     let port = node.apiserver().port();
     let kubelet = async {
@@ -137,16 +144,17 @@ async fn urls(settings: &Settings, node: &Node, api: &Api) -> BTreeSet<String> {
 }
 
 impl Endpoint {
-    /// Whether it does again what it did before.
+    /// Succeeds once the endpoint answers again, and routes to this master if it did so before.
     pub async fn is_restored(&self, node: &Node) -> Result<(), String> {
         let (api, url) = (node.api.clone()?, &self.url);
         let own = match self.balances_here {
             true => Some(own_identity(&api, node).await?),
             false => None,
         };
-        let is_enough = |seen: &Answers| seen.this_master || seen.another && !self.balances_here;
+        let is_enough =
+            |answers: &Answers| answers.this_master || answers.another && !self.balances_here;
         match sample(&api, url, own.as_deref(), is_enough).await {
-            seen if is_enough(&seen) => Ok(()),
+            answers if is_enough(&answers) => Ok(()),
             Answers { another: true, .. } => Err(format!("{url} leads only to other masters")),
             Answers { failure, .. } => {
                 Err(format!("{url} does not answer: {}", failure.unwrap_or_default()))
@@ -154,15 +162,16 @@ impl Endpoint {
         }
     }
 
-    /// Whether it does without this master. One that led to a single master need only answer.
+    /// Succeeds once the endpoint routes only to other masters. An endpoint that routed to a single
+    /// master, such as a virtual address, only has to answer.
     pub async fn is_left(&self, node: &Node) -> Result<(), String> {
         let (api, url) = (node.api.clone()?, &self.url);
         if !self.balances_here {
             return self.is_restored(node).await;
         }
-        // One that is down takes no connections.
+        // If this master's apiserver is down, it takes no connections anyway.
         let Ok(own) = own_identity(&api, node).await else { return Ok(()) };
-        match sample(&api, url, Some(&own), |seen| seen.this_master).await {
+        match sample(&api, url, Some(&own), |answers| answers.this_master).await {
             Answers { this_master: true, .. } => Err(format!("{url} still leads to this master")),
             Answers { another: true, .. } => Ok(()),
             Answers { .. } => Err(format!("{url} leads to no other master")),
@@ -170,27 +179,28 @@ impl Endpoint {
     }
 }
 
-/// With others in the pool, an answer says nothing of this master unless it is known whose it is.
+/// Sends batches of requests through an endpoint and notes which masters answer. A reply says
+/// nothing about this master unless it is known which apiserver sent it.
 async fn sample(
     api: &Api,
     url: &str,
     own: Option<&str>,
     is_enough: impl Fn(&Answers) -> bool,
 ) -> Answers {
-    let mut seen = Answers::default();
+    let mut answers = Answers::default();
     for _ in 0..BATCHES {
         for answer in join_all([url; BATCH].map(|url| identity(api, url))).await {
             match answer {
-                Ok(identity) if Some(&*identity) == own => seen.this_master = true,
-                Ok(_) => seen.another = true,
-                Err(reason) => seen.failure = Some(reason),
+                Ok(identity) if Some(&*identity) == own => answers.this_master = true,
+                Ok(_) => answers.another = true,
+                Err(reason) => answers.failure = Some(reason),
             }
         }
-        if is_enough(&seen) || !seen.this_master && !seen.another {
+        if is_enough(&answers) || !answers.this_master && !answers.another {
             break;
         }
     }
-    seen
+    answers
 }
 
 async fn own_identity(api: &Api, node: &Node) -> Result<String, String> {
@@ -203,5 +213,5 @@ async fn identity(api: &Api, url: &str) -> Result<String, String> {
     reply.healthy()?;
     let versions: Value = serde_json::from_str(&reply.body).unwrap_or_default();
     let address = versions["serverAddressByClientCIDRs"][0]["serverAddress"].as_str();
-    address.map(Into::into).ok_or("the answer is no apiserver's".into())
+    address.map(Into::into).ok_or("the reply is not from an apiserver".into())
 }

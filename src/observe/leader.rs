@@ -1,4 +1,4 @@
-//! Whether a leader holds steady. Some flags kill only the copy that wins the election.
+//! Checks that the elected leader is stable. Some flags crash only the copy that wins the election.
 
 use std::time::Duration;
 
@@ -9,12 +9,12 @@ use crate::change::go_bool;
 use crate::change::{Component, Flags};
 use crate::cluster::api::Lease;
 
-/// One hand-over is the restart itself, and one more may be chance.
+/// The restart itself causes one change of leader, and one more may be a coincidence.
 const MOST_LEADERS: usize = 3;
-/// Reads after the component's name.
+/// Printed after the component's name.
 const KEEPS_LOSING: &str = "keeps losing its leader: each copy that wins the election stops";
 
-/// The namespace and name of a component's lease, unless it holds no election.
+/// The namespace and name of a component's Lease. `None` if it does not use leader election.
 pub fn lease_name(component: Component, flags: &Flags) -> Option<(String, String)> {
     let elects = matches!(component, Component::ControllerManager | Component::Scheduler)
         && flags.last("leader-elect").and_then(go_bool) != Some(false);
@@ -23,33 +23,35 @@ pub fn lease_name(component: Component, flags: &Flags) -> Option<(String, String
     elects.then(|| (namespace.into(), name.into()))
 }
 
-/// From a component's own metrics, if they tell.
+/// Whether a component's own metrics say that it is the leader. `None` if they lack that metric.
 pub fn says_it_leads(component: Component, metrics: &str) -> Option<bool> {
     let name = format!("leader_election_master_status{{name=\"{component}\"}} ");
     metrics.lines().find_map(|line| line.strip_prefix(&name)).map(|value| value == "1")
 }
 
-/// `since` is by that host's clock, as the time of the win is.
+/// Whether `host` acquired the lease at or after `since`. Both times are by that host's clock.
 pub fn was_won_on(lease: &Lease, host: &str, since: Timestamp) -> bool {
     lease.host().eq_ignore_ascii_case(host) && lease.acquire_time.is_some_and(|won| won >= since)
 }
 
-/// A new leader starts its controllers one by one, and any of them may be the fatal one.
+/// Whether the leader has held the lease for twice the settle time. A new leader starts its
+/// controllers one by one, and any of them may crash it.
 pub fn has_held(lease: &Lease, settle: Duration) -> bool {
     let times = lease.acquire_time.zip(lease.renew_time);
     times.is_none_or(|(won, renewed)| renewed.duration_since(won).unsigned_abs() >= settle * 2)
 }
 
-/// Compares a holder's renewals only with each other, so clocks need not agree.
+/// Follows a Lease until one leader has proved stable. It compares a holder's renewal times only
+/// with each other, so clocks need not agree.
 #[derive(Debug)]
 pub struct Term {
     settle: Duration,
     /// The holder, and its first renewal that we saw.
     current: Option<(String, Timestamp)>,
     leaders: usize,
-    /// Whether one renewal is enough to show that a leader lives.
+    /// Whether one renewal is enough to show that the leader is alive.
     retrospective: bool,
-    /// Whether somebody else will see to it that a new leader holds for twice the settle time.
+    /// Whether the rollout, not this watch, checks that a new leader lasts twice the settle time.
     provisional: bool,
 }
 
@@ -58,13 +60,14 @@ impl Term {
         Self { settle, current: None, leaders: 0, retrospective: false, provisional: false }
     }
 
-    /// A rollout proves a new leader itself, while its next master is being changed.
+    /// For a run. If it is part of a rollout, the rollout verifies a new leader while the next
+    /// master is being changed.
     pub fn in_run(settle: Duration, of_rollout: bool) -> Self {
         Self { provisional: of_rollout, ..Self::new(settle) }
     }
 
-    /// For when nothing has restarted since each master's own proof. One renewal then shows that a
-    /// leader lives, and its lease for how long it has.
+    /// For use when nothing has restarted since each master was verified. One renewal then shows
+    /// that the leader is alive, and the lease's acquire time shows for how long it has led.
     pub fn since_won(settle: Duration) -> Self {
         Self { retrospective: true, ..Self::new(settle) }
     }
@@ -98,7 +101,10 @@ impl Term {
         match renewed.duration_since(first).unsigned_abs() {
             held if proven && held >= needed && !held.is_zero() => Progress::Done,
             Duration::ZERO => Progress::Waiting("waiting for a leader to renew its lease".into()),
-            _ => Progress::Waiting(format!("{} leads; watching that it holds", lease.host())),
+            _ => Progress::Waiting(format!(
+                "{} is the leader; checking that it keeps the lease",
+                lease.host()
+            )),
         }
     }
 }
@@ -108,7 +114,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_its_own_election_shows_that_a_process_leads() {
+    fn only_the_metric_for_the_components_own_lease_shows_leadership() {
         let leads = |sample| {
             says_it_leads(Component::Scheduler, &format!("leader_election_master_status{sample}\n"))
         };
@@ -118,7 +124,7 @@ mod tests {
     }
 
     #[test]
-    fn a_lease_that_was_won_before_a_process_started_is_not_its_own() {
+    fn a_lease_acquired_before_a_process_started_does_not_belong_to_it() {
         let started = Timestamp::from_second(100).unwrap();
         let is_own = |holder, won| was_won_on(&lease(holder, won, 200), "M1", started);
         assert_eq!(
@@ -154,7 +160,7 @@ mod tests {
         }
     }
 
-    /// Each is a holder, when it won, and when it renewed.
+    /// Each reading is the holder, its acquire time and its renew time.
     fn after(readings: &[(&str, i64, i64)]) -> Progress {
         let mut term = Term::new(Duration::from_secs(5));
         let observe = |&(holder, won, renewed): &(&str, i64, i64)| {
@@ -181,7 +187,7 @@ mod tests {
     }
 
     #[test]
-    fn looking_back_still_takes_a_renewal_and_twice_the_settle_time_since_the_win() {
+    fn an_existing_leader_needs_one_renewal_and_twice_the_settle_time_since_acquiring() {
         let is_done = |renewals: &[i64]| {
             let mut term = Term::since_won(Duration::from_secs(5));
             renewals

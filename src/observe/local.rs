@@ -1,5 +1,5 @@
-//! Looking at this master's components: the process itself, its health endpoint, and its pod's own
-//! probes. The mirror pod is never asked.
+//! Checks this master's components through the process itself, its health endpoint, and its pod's
+//! probes. The mirror pod is never used.
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
@@ -24,24 +24,25 @@ use crate::text::unbracket;
 pub struct ComponentStatus {
     /// The process that runs with the arguments in the manifest.
     pub process: Option<Process>,
-    /// Whether only an older one runs.
+    /// Whether the only running process is an old one: it has other arguments, or is being
+    /// replaced.
     pub stale: bool,
     pub health: Result<(), String>,
     pub probes: Result<(), ProbeFailure>,
 }
 
 impl ComponentStatus {
-    /// It serves, with whatever arguments.
+    /// Whether the health endpoint passes, whichever arguments the process has.
     pub fn works(&self) -> bool {
         self.health.is_ok()
     }
 
-    /// It serves, and passes its pod's probes.
+    /// Succeeds if the health endpoint and the pod's probes pass.
     pub fn passes(&self) -> Result<(), String> {
         self.health.clone().and(self.probes.clone().map_err(|failure| failure.reason))
     }
 
-    /// It is what the manifest says, and the kubelet will let it live.
+    /// Succeeds if the process matches the manifest, is healthy, and passes the kubelet's probes.
     pub fn sound(&self) -> Result<(), String> {
         match (&self.process, self.stale) {
             (Some(_), _) => self.passes(),
@@ -53,22 +54,22 @@ impl ComponentStatus {
 
 impl Retired {
     fn includes(&self, process: &Process) -> bool {
-        // A process whose pod can no longer be read is on its way out.
+        // A process whose pod can no longer be read is exiting.
         let in_pod = |uid: &String| process.pod().is_none_or(|own| own == *uid);
         self.processes.contains(&process.identity)
             || self.pods.get(&process.component).is_some_and(in_pod)
     }
 }
 
-/// The node at one moment. A client that could not be set up carries the reason.
+/// A snapshot of this master. A client that could not be created holds the error instead.
 pub struct Node {
     pub env: Env,
     pub live: Manifests,
     pub processes: Vec<Process>,
     pub retired: Retired,
-    /// By their kind. They are not run.
+    /// Probes that are not run, by component and probe kind.
     pub excused_probes: BTreeSet<(Component, String)>,
-    /// That of the Node, once the API has given it.
+    /// The address of the Node object, cached once the API has returned it.
     pub node_address: Rc<Cell<Option<IpAddr>>>,
     pub http: Http,
     pub api: Result<Rc<Api>, String>,
@@ -80,7 +81,7 @@ impl Node {
         self.etcd.as_ref().ok()?.members().into_iter().find(|it| it.is_local(self.env.net))
     }
 
-    /// Whether etcd's members are the masters, as against a cluster that the masters only use.
+    /// Whether etcd runs on the masters (stacked), rather than as an external cluster.
     pub fn is_stacked(&self) -> bool {
         let apiserver = self.live.flags(Component::Apiserver);
         // A template that failed to render leaves no manifest.
@@ -89,7 +90,7 @@ impl Node {
         self.member().is_some() && (may_be || self.live.find(Component::Etcd).is_some())
     }
 
-    /// What this master is meant to run. etcd may live outside any pod.
+    /// The components that this master should run. etcd may run outside a pod.
     pub fn components(&self) -> BTreeSet<Component> {
         let here = |component: &Component| {
             self.live.find(*component).is_some()
@@ -98,10 +99,10 @@ impl Node {
         Component::ALL.into_iter().filter(here).collect()
     }
 
-    /// This master's own apiserver.
+    /// The address of this master's own apiserver.
     pub fn apiserver(&self) -> SocketAddr {
         let mut flags = self.live.flags(Component::Apiserver);
-        // Only the process shows what the kubelet has filled in.
+        // The kubelet expands `$(VAR)`, so only the process's arguments show the real value.
         if flags.last("bind-address").is_some_and(is_expanded)
             && let Some(it) = self.processes.iter().find(|it| it.component == Component::Apiserver)
         {
@@ -110,7 +111,7 @@ impl Node {
         SocketAddr::new(bind_address(&flags), secure_port(Component::Apiserver, &flags))
     }
 
-    /// Every master is taken to serve on the same port.
+    /// The apiserver on another master. All masters are assumed to use the same port.
     pub fn apiserver_at(&self, address: IpAddr) -> SocketAddr {
         SocketAddr::new(address, self.apiserver().port())
     }
@@ -121,7 +122,8 @@ impl Node {
         Ok((self.api.clone()?, self.find_own_node().await?.ok_or_else(none)?))
     }
 
-    /// It is held to this host's addresses, since a wrong name would drain another machine.
+    /// This master's Node object. A Node whose addresses all belong to another host is ignored,
+    /// because a wrong name would drain another machine.
     pub async fn find_own_node(&self) -> Result<Option<NodeView>, String> {
         let (api, name) = (self.api.clone()?, self.live.node_name(self.env));
         let found = api.node(&name).await.map_err(|error| cause::chain(&error))?;
@@ -139,7 +141,8 @@ impl Node {
         let mut flags =
             running.map(|p| Flags::parse(&p.args)).chain([self.live.flags(Component::Apiserver)]);
         let advertised = flags.find_map(|flags| flags.last("advertise-address")?.parse().ok());
-        // Some masters advertise a shared, virtual address, and no etcd member can.
+        // Prefer the etcd member's address: apiservers may advertise a shared virtual address, but
+        // etcd members cannot.
         self.member().and_then(|member| member.address).or(advertised)
     }
 
@@ -169,7 +172,7 @@ impl Node {
         ComponentStatus { process, stale, health, probes }
     }
 
-    /// Why a component is not yet to be relied on, if it is not.
+    /// Why a component is unhealthy or has run for less than `settle`. `None` if it has settled.
     pub async fn unsettled(&self, component: Component, settle: Duration) -> Option<String> {
         let status = self.sight(component).await;
         let young = status.process.is_some_and(|process| process.age < settle);
@@ -177,7 +180,7 @@ impl Node {
         Some(format!("{component}: {reason}"))
     }
 
-    /// `None` for a component that holds no election.
+    /// The component's leader-election Lease. `None` if it does not use leader election.
     pub async fn lease(&self, component: Component) -> Option<Result<Option<Lease>, String>> {
         let (namespace, name) = leader::lease_name(component, &self.live.flags(component))?;
         let read = async {
@@ -206,7 +209,8 @@ impl Node {
         outcome.map_err(|reason| format!("{server}: {reason}"))
     }
 
-    /// Asks a controller-manager or scheduler. The outer error is that it did not answer at all.
+    /// Checks the health endpoint of a controller-manager or scheduler. The outer error means that
+    /// it did not answer; the inner error, that it answered and is unhealthy.
     pub async fn healthz(
         &self,
         component: Component,
@@ -233,7 +237,8 @@ impl Node {
     }
 }
 
-/// The pod's own comes first. A new scheduler may lack `/healthz`, and an old one lacks `/livez`.
+/// The health paths to try, starting with the one that the pod's probes use. A new scheduler may
+/// lack `/healthz`, and an old one lacks `/livez`.
 fn health_paths(container: Option<&Container>) -> Vec<&'static str> {
     let mut paths = vec!["/healthz", "/livez"];
     let asks_livez =
@@ -257,7 +262,7 @@ pub fn uses_only_local_etcd(net: &dyn Network, apiserver: &Flags) -> bool {
     servers.peek().is_some() && servers.all(is_local)
 }
 
-/// Whether a process has exactly a manifest's flags, but for values that the kubelet expands.
+/// Whether a process has exactly a manifest's flags, ignoring values that the kubelet expands.
 fn runs_with(process: &Flags, manifest: &Flags) -> bool {
     process.names().chain(manifest.names()).all(|name| {
         let setting = Setting::Flag(name.into());
@@ -285,7 +290,8 @@ pub fn secure_port(component: Component, flags: &Flags) -> u16 {
 pub struct ProbeFailure {
     pub kind: &'static str,
     pub reason: String,
-    /// How long the kubelet would bear with it. Zero for an answer that waiting does not change.
+    /// How long the kubelet would let this probe fail. Zero for a failure that waiting will not
+    /// fix.
     pub tolerance: Duration,
 }
 
@@ -299,7 +305,7 @@ mod tests {
     }
 
     #[test]
-    fn a_process_with_a_flag_more_or_less_is_not_the_manifests() {
+    fn a_process_with_an_extra_or_missing_flag_does_not_match_the_manifest() {
         assert!(runs_with(&flags("--a=1 --b"), &flags("--b --a 1")));
         assert!(!runs_with(&flags("--a=1 --b"), &flags("--a=1")));
         assert!(!runs_with(&flags("--a=1"), &flags("--a=1 --b")));
@@ -317,7 +323,7 @@ mod tests {
     }
 
     #[test]
-    fn an_apiserver_with_another_member_to_go_to_does_not_depend_on_the_local_one() {
+    fn an_apiserver_with_a_remote_etcd_endpoint_does_not_depend_on_the_local_member() {
         let depends =
             |servers| uses_only_local_etcd(ENV.net, &flags(&format!("--etcd-servers={servers}")));
         assert!(depends("https://127.0.0.1:2379") && depends("http://localhost:2379"));

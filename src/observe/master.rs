@@ -1,5 +1,5 @@
-//! This master, with its clients. Each is set up on first use and tried again after a failure,
-//! because a rollback must go ahead without any of them.
+//! This master and its clients. Each client is created on first use, and again after a failure,
+//! because a rollback must be able to proceed without any of them.
 
 use std::cell::Cell;
 use std::net::IpAddr;
@@ -29,7 +29,7 @@ use crate::profile::{EtcdAccess, Profile};
 use crate::protocol::records::ClusterState;
 use crate::protocol::run::baseline::Retired;
 
-/// Where the service-account signing key is named, in order of preference.
+/// The flags that name the service-account signing key, in order of preference.
 const KEY_FLAGS: [(Component, &str); 2] = [
     (Component::ControllerManager, "service-account-private-key-file"),
     (Component::Apiserver, "service-account-signing-key-file"),
@@ -64,35 +64,35 @@ impl Master {
         &self.settings.profile
     }
 
-    /// `None` while another process has it. A manifest that a dead run had set aside is put back
-    /// first, whatever state the journals and their disk are in.
+    /// Takes the local lock, or returns `None` if another process holds it. It then restores any
+    /// manifest that a dead run had moved aside, whatever the state of the journals and their disk.
     pub fn try_local_lock(&self) -> Result<Option<LocalLock>, host::Error> {
-        let turn = self.store.try_local_lock()?;
-        if turn.is_some()
+        let local_lock = self.store.try_local_lock()?;
+        if local_lock.is_some()
             && let Err(error) = aside::restore(self.env.fs, &self.profile().manifests)
         {
             tracing::error!("{}", cause::chain(&error));
         }
-        Ok(turn)
+        Ok(local_lock)
     }
 
-    /// A fresh look at the manifests and the processes.
+    /// Reads the manifests and the processes again.
     pub async fn node(&self) -> Node {
         self.node_with(self.etcd().await.map_err(|error| cause::chain(&error))).await
     }
 
-    /// One look at the whole control plane, within `timeout`.
+    /// Observes the whole control plane once, within `timeout`.
     pub async fn observe(&self, timeout: Duration, depth: Depth) -> Observations {
         let (began, chain) = (tokio::time::Instant::now(), |error: Error| cause::chain(&error));
         let etcd = async {
             let (known, etcd) = (self.etcd.initialized(), self.etcd().await.map_err(chain)?);
-            // The members as last heard of are better than none.
+            // If the refresh fails, the cached member list is better than none.
             if known {
                 let _ = etcd.refresh_members().await;
             }
             Ok(etcd)
         };
-        // A silent etcd must leave time for everything else.
+        // An unresponsive etcd must leave time for everything else.
         let node = self.node_with(Deadline(began + timeout / 2).ask(etcd).await).await;
         let cluster_state = async {
             node.etcd.as_ref()?;
@@ -143,7 +143,7 @@ impl Master {
         let reserved = [
             (
                 profile.manifests.clone(),
-                "is the static pod path, where the kubelet takes every file for a pod",
+                "is the static pod path, where the kubelet treats every file as a pod",
             ),
             (self.settings.state_dir.clone(), "holds quorate's journals"),
             (self.settings.config_dir.clone(), "is quorate's own configuration"),
@@ -164,7 +164,8 @@ impl Master {
         self.api.get_or_try_init(open).await.cloned()
     }
 
-    /// A client is kept only once it has worked: its settings may come from the broken manifest.
+    /// The client is cached only after it has worked, because its settings may come from a broken
+    /// manifest.
     pub async fn etcd(&self) -> Result<Rc<Etcd>, Error> {
         let connect = async || {
             let etcd = Etcd::new(self.env, &self.etcd_access(), self.store.members())?;
@@ -232,7 +233,8 @@ impl Master {
                 .collect::<Vec<String>>()
         };
         let mut endpoints = list(Component::Apiserver, "etcd-servers");
-        // If the only endpoint is the local member and that is down, the founding members may answer.
+        // If the only endpoint is the local member and it is down, the others in
+        // `--initial-cluster` may answer.
         if let [only] = &endpoints.clone()[..]
             && let Some((_, port)) = only.rsplit_once(':')
         {

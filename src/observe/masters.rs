@@ -1,4 +1,4 @@
-//! Finding the other masters. A master is a host with an apiserver: an etcd member may have none, and
+//! Finds the other masters. A master is a host with an apiserver: an etcd member may have none, and
 //! a Node may be a worker.
 
 use std::net::IpAddr;
@@ -12,7 +12,8 @@ use crate::cause;
 use crate::cluster::Error;
 use crate::cluster::api::{Api, Mirror, NodeView};
 
-/// Where etcd knows the masters, a silent API must not hold up a run that is to repair it.
+/// With stacked etcd the members identify the masters, so an unresponsive API must not delay a run
+/// that may be repairing it.
 const API_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Clone, PartialEq)]
@@ -28,7 +29,7 @@ pub struct Masters {
     pub peers: Vec<Peer>,
 }
 
-/// By a Node's name, its addresses. Its apiserver's comes first.
+/// Each host's addresses, by Node name. The apiserver's address comes first.
 type Hosts = IndexMap<String, Vec<IpAddr>>;
 
 pub async fn find(node: &Node) -> Result<Masters, String> {
@@ -48,15 +49,15 @@ pub async fn find(node: &Node) -> Result<Masters, String> {
     Ok(Masters { own: own.first().map(|own| own.address), peers })
 }
 
-/// Each member counts, unless the API shows that its host is no master.
+/// Treats each etcd member as a master, unless the API shows that its host has no apiserver.
 async fn with_apiserver(node: &Node, mut members: Vec<Peer>) -> Vec<Peer> {
     let Ok(api) = &node.api else { return members };
-    let doubt = async {
+    let find_hosts = async {
         let advertised = api.apiservers().await.ok()?;
         members.iter().find(|member| !advertised.contains(&member.address))?;
         ask(api).await.ok()
     };
-    if let Ok(Some(hosts)) = timeout(API_TIMEOUT, doubt).await {
+    if let Ok(Some(hosts)) = timeout(API_TIMEOUT, find_hosts).await {
         members.retain(|member| node.env.net.is_local(member.address) || is_among(&hosts, member));
     }
     members
@@ -72,7 +73,8 @@ async fn ask(api: &Api) -> Result<Hosts, Error> {
     Ok(merge(&mirrors, nodes, &advertised))
 }
 
-/// An apiserver that is down is not advertised, a Node may lack its label, and a mirror pod may lag.
+/// Combines three sources, because each can miss a master: an apiserver that is down is not
+/// advertised, a Node may lack its role label, and a mirror pod may lag.
 fn merge(mirrors: &[Mirror], labelled: Vec<NodeView>, advertised: &[IpAddr]) -> Hosts {
     let claims: Vec<_> = mirrors.iter().filter_map(|m| Some((m, m.apiserver_address()?))).collect();
     // Some masters all advertise one virtual address.
@@ -118,7 +120,7 @@ mod tests {
     }
 
     #[test]
-    fn a_master_counts_once_however_it_shows_and_a_host_with_only_etcd_does_not() {
+    fn a_master_in_several_sources_counts_once_and_an_etcd_only_host_does_not_count() {
         let mirrors = [mirror("kube-apiserver", 1, 11), mirror("etcd", 4, 4)];
         let node = |host| NodeView {
             name: format!("node{host}"),
@@ -133,7 +135,7 @@ mod tests {
     }
 
     #[test]
-    fn a_virtual_address_that_all_advertise_is_no_master() {
+    fn a_shared_virtual_address_is_not_counted_as_a_master() {
         let mirrors = [1, 2].map(|host| mirror("kube-apiserver", host, 100));
         let hosts = merge(&mirrors, Vec::new(), &[address(100)]);
         assert_eq!(first_addresses(&hosts), [1, 2].map(address));

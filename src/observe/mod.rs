@@ -1,4 +1,4 @@
-//! Gathering facts about this master and the cluster. `checks` judges them.
+//! Gathers facts about this master and the cluster. The `checks` module evaluates them.
 
 pub mod clients;
 pub mod control_plane;

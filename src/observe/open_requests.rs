@@ -1,7 +1,7 @@
-//! How long an apiserver that has closed its port needs for the requests that it still has.
+//! Estimates how long an apiserver that has closed its port needs to finish in-flight requests.
 //!
-//! It then waits for its watches too. Those never end, so the kubelet kills it when its pod's grace
-//! period is over, and their clients resume elsewhere whenever that is.
+//! It also waits for its watches. Those never end, so the kubelet kills it after the pod's grace
+//! period. Their clients resume on another apiserver, whenever the kill comes.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -10,19 +10,20 @@ use crate::change::Flags;
 
 const HISTOGRAM: &str = "apiserver_request_duration_seconds_bucket{";
 const ENDLESS: [&str; 3] = [r#"verb="WATCH""#, r#"verb="WATCHLIST""#, r#"verb="CONNECT""#];
-/// With the kubelet's own pauses, haproxy's default check then fails three times before the next
-/// apiserver listens, and sends it nothing until it is ready.
+/// The shortest wait. Together with the kubelet's own delays, it lets haproxy's default check fail
+/// three times before the new apiserver listens, so haproxy sends it nothing until it is ready.
 const LEAST_SECONDS: u64 = 5;
-/// The number of requests that may be expected to be cut short.
+/// The acceptable expected number of requests that are cut short.
 const ACCEPTED_RISK: f64 = 0.01;
 
-/// An apiserver serves on for this long after SIGTERM, so that a load balancer can let go of it.
+/// An apiserver keeps serving for this long after SIGTERM, so that a load balancer can remove it.
 pub fn delay(flags: &Flags) -> Duration {
     let given = flags.last("shutdown-delay-duration");
     given.and_then(|it| humantime::parse_duration(it).ok()).unwrap_or_default()
 }
 
-/// Judged by all that it has served in its `age`. `None` where it needs the whole of `grace`.
+/// Estimates from the latency of all requests that the apiserver has served over its `age`. `None`
+/// if it needs the whole grace period.
 pub fn time_to_finish(
     flags: &Flags,
     metrics: &str,
@@ -33,7 +34,7 @@ pub fn time_to_finish(
         return None;
     }
     let slower = requests_by_duration(metrics)?;
-    // A request is cut short if it is under way, and has longer to go than it is given.
+    // A request is cut short if it is in flight and needs more time than is given.
     let risk = |given: f64| {
         let excess = |&(seconds, count): &(f64, f64)| count * (seconds.min(60.0) - given).max(0.0);
         slower.iter().map(excess).sum::<f64>() / age.as_secs_f64()
@@ -43,7 +44,7 @@ pub fn time_to_finish(
     enough.map(Duration::from_secs)
 }
 
-/// It sends those on last of all, and nothing shows when it has.
+/// An apiserver flushes batched audit events last of all, and nothing shows when it has done so.
 fn buffers_audit_events(flags: &Flags) -> bool {
     let has = |flag| flags.last(flag).is_some_and(|value| !value.is_empty());
     has("audit-log-path") && flags.last("audit-log-mode") == Some("batch")
@@ -70,7 +71,8 @@ fn requests_by_duration(metrics: &str) -> Option<Vec<(f64, f64)>> {
 mod tests {
     use super::*;
 
-    /// After an hour, with so many requests of up to 1 s, up to 10 s, and longer.
+    /// The estimate after an hour with these numbers of requests: up to 1 s, up to 10 s, and
+    /// longer.
     fn seconds(flags: &str, verb: &str, [quick, slow, slower]: [u32; 3]) -> Option<u64> {
         let line =
             |verb, bound, count| format!("{HISTOGRAM}verb=\"{verb}\",le=\"{bound}\"}} {count}\n");
@@ -90,7 +92,7 @@ mod tests {
     }
 
     #[test]
-    fn one_that_holds_audit_events_back_or_gives_no_figures_is_not_hurried() {
+    fn an_apiserver_that_batches_audit_events_or_has_no_metrics_gets_the_full_grace_period() {
         let is_hurried = |flags| seconds(flags, "GET", [1, 0, 0]).is_some();
         assert!(is_hurried("--audit-log-path=/a"));
         assert!(!is_hurried("--audit-log-path=/a --audit-log-mode=batch"));

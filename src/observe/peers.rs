@@ -1,5 +1,6 @@
-//! Learning how the other masters are. In order of trust: asking a peer directly,
-//! a lease that it renews, the proof that it published with the lock, and last its mirror pods.
+//! Determines the health of the other masters. The sources, most trusted first: a direct request, a
+//! lease that the peer renews, the proof that it published on releasing the lock, and its mirror
+//! pods.
 
 use std::net::IpAddr;
 
@@ -20,10 +21,11 @@ use crate::protocol::records::{Claimant, ClusterState, Proof};
 /// A live leader renews every two seconds.
 const LEASE_LIFE: SignedDuration = SignedDuration::from_secs(6);
 
-/// Those with a URL among `urls` are also dialled there.
+/// The health of each etcd voter. A voter with a peer URL in `urls` is also dialled there.
 pub async fn voters(etcd: &Etcd, cluster_state: &ClusterState, urls: &[PeerUrl]) -> Vec<Voter> {
     let ask = async |member: Member| Voter {
-        // An election, which the last master's restart may have caused, fails one read.
+        // Try twice: the previous master's restart may have caused an election, which fails one
+        // read.
         health: match etcd.health(&member).await {
             Ok(()) => Ok(()),
             Err(_) => etcd.health(&member).await,
@@ -57,7 +59,8 @@ impl<'a> Survey<'a> {
         join_all(ask).await
     }
 
-    /// The other master that leads, which proves one working copy without naming its address.
+    /// Reports the leader if it is on another master. That proves that one copy works, although the
+    /// lease does not give its address.
     pub async fn leader_elsewhere(&self, component: Component) -> Option<Copy> {
         let lease = self.node.lease(component).await?.ok()??;
         let host = lease.host();
@@ -97,7 +100,8 @@ impl<'a> Survey<'a> {
             };
             let recorded = self.cluster_state.proof_of(peer.address).is_some_and(proven);
             let has_it = match (self.fresh_proof(peer), edits) {
-                // A mirror pod shows arguments. For the rest there is only the peer's own word.
+                // A mirror pod shows only arguments. Other edits need the proof that the peer
+                // published.
                 (None, Some(edits)) => {
                     edits.iter().all(|edit| shows(edit) && (edit.is_only_arguments() || recorded))
                 }
@@ -126,7 +130,7 @@ impl<'a> Survey<'a> {
             return Copy::Up(say("answers"));
         }
         let flags = self.node.live.flags(component);
-        // Most listen on loopback alone, so silence proves nothing.
+        // These usually listen only on loopback, so no answer does not mean that they are down.
         if !listens_on_loopback(&flags) {
             match self.node.healthz(component, &flags, peer.address).await {
                 Ok(Ok(())) => return Copy::Up(say("answers")),
@@ -135,8 +139,10 @@ impl<'a> Survey<'a> {
             }
         }
         match self.fresh_proof(peer).map(|proof| proof.healthy.contains(&component)) {
-            Some(true) => return Copy::Up(say("proved it on releasing the lock")),
-            Some(false) => return Copy::Unknown(say("did not have it on releasing the lock")),
+            Some(true) => return Copy::Up(say("reported it healthy when it released the lock")),
+            Some(false) => {
+                return Copy::Unknown(say("did not report it healthy when it released the lock"));
+            }
             None => {}
         }
         let ready = |mirror: &&Mirror| {
@@ -167,8 +173,8 @@ impl<'a> Survey<'a> {
     }
 }
 
-/// A marker names a node, which need not be the lease's host name. So only a master that has been
-/// removed is known not to be the leader.
+/// Whether a master that is marked down could be the leader. A marker has the node name, which may
+/// differ from the lease's host name, so only a master that has been removed is ruled out.
 fn may_be_leader(marked: &Claimant, leader: &str, peers: &[&Peer]) -> bool {
     marked.address.is_none()
         || marked.node.eq_ignore_ascii_case(leader)
@@ -188,11 +194,11 @@ pub struct Voter {
     pub health: Result<(), String>,
     /// Whether its peers can dial it.
     pub listens: Result<(), String>,
-    /// It lost the lock by force and may stop itself at any moment.
+    /// Its lock was released by force, so its old run may still stop it at any moment.
     pub marked_down: bool,
 }
 
-/// What is known of a component on another master, and from where.
+/// The state of a component on another master, with the evidence for it.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Copy {
     Up(String),
@@ -205,7 +211,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_down_marker_casts_doubt_on_the_leader_unless_its_master_has_been_removed() {
+    fn a_master_marked_down_may_be_the_leader_unless_it_has_been_removed() {
         let peer = Peer { name: "m2".into(), address: [192, 0, 2, 2].into() };
         let doubts = |node: &str, last: Option<u8>| {
             let address = last.map(|last| [192, 0, 2, last].into());

@@ -18,7 +18,7 @@ use crate::yaml;
 const API_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl Node {
-    /// The first that fails, of those that are not excused.
+    /// Runs the container's probes, except the skipped ones, and returns the first failure.
     pub(super) async fn run_probes(
         &self,
         component: Component,
@@ -33,7 +33,7 @@ impl Node {
         Ok(())
     }
 
-    /// The kinds of all that fail.
+    /// The kind (startup, liveness or readiness) of each probe that fails now.
     pub async fn failing_probes(&self, component: Component) -> Vec<String> {
         let mut failing = Vec::new();
         for probe in self.live.find(component).into_iter().flat_map(|(_, it)| &it.probes) {
@@ -42,14 +42,16 @@ impl Node {
         failing
     }
 
-    /// Where a probe with no host goes, for a pod in the host's network.
+    /// The address that the kubelet probes when a probe names no host and the pod uses the host
+    /// network.
     pub async fn pod_address(&self) -> IpAddr {
         let flag = process::kubelet_flag(self.env.processes, "node-ip");
         let given = flag.and_then(|list| list.split(',').next()?.parse::<IpAddr>().ok());
         if let Some(given) = given.filter(|address| !address.is_unspecified()) {
             return given;
         }
-        // With two networks, it need not be the one that the apiserver advertises.
+        // On a host with two networks, the Node's address may differ from the one that the
+        // apiserver advertises.
         let ask = async {
             let (_, own) = self.own_node().await.ok()?;
             own.addresses.into_iter().find(|address| self.env.net.is_local(*address))
@@ -62,7 +64,8 @@ impl Node {
         self.node_address.get().or(advertised).unwrap_or(Ipv4Addr::LOCALHOST.into())
     }
 
-    /// The kubelet begins with a probe only once `startup` has passed.
+    /// Runs one probe. The kubelet runs the other probes only after `startup` has passed, so the
+    /// startup probe's tolerance is added to theirs.
     async fn probe(
         &self,
         component: Component,
@@ -103,7 +106,8 @@ impl Node {
         })
     }
 
-    /// Whether this is a standby that its file tells to fill no cache, and so never gets ready.
+    /// Whether this is a standby with `delayCacheUntilActive` in its config file. It fills its
+    /// caches only when it becomes leader, so it is not ready until then.
     async fn waits_to_lead(&self, component: Component) -> bool {
         let text = self
             .live

@@ -1,4 +1,4 @@
-//! Planning on a live master: gathering the facts, and the plan that they lead to.
+//! Planning on a live master: the facts that the planner needs, and the resulting plan.
 
 use std::sync::Arc;
 
@@ -57,14 +57,15 @@ async fn origin(process: &Process, live: &Manifests) -> Origin {
     Origin::Earlier(runtime::container(process.env, &pod, &container.name).await.ok())
 }
 
-/// This master's own apiserver is asked: in an upgrade its peers run another version. If it is
-/// down, the tag in the manifest that the kubelet runs will do. A template's is a placeholder.
+/// Asks this master's own apiserver, because during an upgrade its peers run another version. If it
+/// is down, uses the image tag in the live manifest. A template's tag is only a placeholder.
 pub async fn running_version(node: &Node) -> Result<semver::Version, String> {
     let server = node.apiserver();
     let asked = async { node.api.clone()?.version(server).await }.await;
     let tag = || version_in_tag(&node.live.find(Component::Apiserver)?.1.image);
     match asked {
-        Ok(version) => parse_version(&version).ok_or(format!("the apiserver says `{version}`")),
+        Ok(version) => parse_version(&version)
+            .ok_or(format!("cannot parse the apiserver's version `{version}`")),
         Err(reason) => tag().ok_or(format!("{server}: {reason}")),
     }
 }
@@ -74,7 +75,7 @@ impl Proposal {
         Self { digest: plan.digest(master.profile()), plan, version }
     }
 
-    /// For an operation that edits no file.
+    /// A proposal for an operation that disrupts components but edits no file.
     pub fn disrupting(master: &Master, components: impl IntoIterator<Item = Component>) -> Self {
         Self::new(
             master,
@@ -83,7 +84,7 @@ impl Proposal {
         )
     }
 
-    /// Refuses a plan that is not the one that somebody has agreed to.
+    /// Refuses the plan if its digest differs from the one that was reviewed.
     pub async fn require_reviewed(
         &self,
         master: &Master,

@@ -1,8 +1,8 @@
 //! Whether this master's etcd member and its peers reach each other.
 //!
-//! A member that nobody can dial still serves its clients, through the connections that it makes
-//! itself. So health proves nothing here. The kernel's table of connections does: a peer that
-//! reaches a member keeps a stream open to it, and one that is turned away does not.
+//! A member that no peer can dial still serves its clients, over the connections that it opens
+//! itself, so its health check does not show the fault. The kernel's connection table does: a peer
+//! that reaches a member keeps a stream open to it, and a peer that is rejected does not.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
@@ -12,7 +12,7 @@ use crate::cluster::etcd::PeerUrl;
 use crate::ports::{Connection, Network};
 use crate::protocol::run::baseline::Links;
 
-/// A connection that is refused in the handshake is gone long before this.
+/// The time between two samples. A connection that is rejected in the handshake closes much sooner.
 const LASTING: Duration = Duration::from_millis(500);
 
 impl Links {
@@ -45,8 +45,8 @@ impl Links {
         *self == Self::default()
     }
 
-    /// What has been lost since `before`. `down` peers are not expected back, and a peer with
-    /// several addresses may dial from any, so they are counted.
+    /// Describes the peer connections lost since `before`, allowing for `down` peers that are down.
+    /// Addresses are counted, not matched, because a peer with several may dial from any of them.
     pub fn lost_since(&self, before: &Self, down: usize) -> Option<String> {
         let lost = |was: &BTreeSet<IpAddr>, is: &BTreeSet<IpAddr>| {
             (is.len() + down < was.len()).then(|| crate::list(was.difference(is)))

@@ -1,4 +1,4 @@
-//! Following one component from its restart until it is proven or has failed.
+//! Follows one component from its restart until it is verified or has failed.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -8,21 +8,22 @@ use tokio::time::Instant;
 use super::local::{ComponentStatus, ProbeFailure};
 use crate::protocol::run::baseline::Identity;
 
-/// For a probe that is turned away, or that finds nothing there, while the component serves.
+/// How long a probe may be refused, or find nothing listening, while the component is healthy.
 const PROBE_GRACE: Duration = Duration::from_secs(15);
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Progress {
     Waiting(String),
     Done,
-    /// Reads after the component's name.
+    /// The text is printed after the component's name.
     Failed(String),
 }
 
 #[derive(Debug)]
 pub struct Startup {
     settle: Duration,
-    /// Exits to overlook. Where several components start at once, one may lose a race and exit once.
+    /// How many exits are allowed. When several components start at once, one may lose a race and
+    /// exit once.
     tolerated: usize,
     /// For a repair without etcd: the component was down before, and cannot be healthy until others
     /// are repaired too, so staying up is all that it can show.
@@ -57,8 +58,8 @@ impl Startup {
         self.exits_counted > self.tolerated
     }
 
-    /// `attempt` names the newest log of the new container. It must be read before the processes
-    /// are: then a log with no process means an exit, however brief the life was.
+    /// `attempt` names the newest log of the new container. Read it before listing the processes: a
+    /// log with no process then means an exit, however briefly the process ran.
     pub fn observe(
         &mut self,
         now: Instant,
@@ -89,7 +90,7 @@ impl Startup {
                     >= PROBE_GRACE.max(*tolerance) =>
             {
                 return Progress::Failed(format!(
-                    "serves, but the kubelet will not accept it: {reason}"
+                    "serves requests, but fails a kubelet probe: {reason}"
                 ));
             }
             (Err(_), true) => {}
@@ -101,7 +102,7 @@ impl Startup {
                 Progress::Waiting(reason)
             }
             _ if now - *self.sound_since.get_or_insert(now) >= self.settle => Progress::Done,
-            _ => Progress::Waiting("up; watching that it stays up".into()),
+            _ => Progress::Waiting("up; checking that it stays up".into()),
         }
     }
 }
@@ -135,16 +136,16 @@ mod tests {
         ComponentStatus { process: Some(process), health: Ok(()), ..nothing() }
     }
 
-    /// Each look is a second, what was seen, and the newest log.
+    /// Each sample is a time in seconds, the component's status, and the newest log.
     fn after(
         tolerated: usize,
         upstream: bool,
-        looks: &[(u64, ComponentStatus, Option<&str>)],
+        samples: &[(u64, ComponentStatus, Option<&str>)],
     ) -> Progress {
         let (mut startup, start) =
             (Startup::new(Duration::from_secs(5), tolerated, false), Instant::now());
         let mut progress = Progress::Done;
-        for (second, status, log) in looks {
+        for (second, status, log) in samples {
             progress =
                 startup.observe(start + Duration::from_secs(*second), status, *log, upstream);
         }
@@ -159,13 +160,13 @@ mod tests {
     fn one_process_must_stay_healthy_for_the_whole_settle_time() {
         assert!(waits(after(0, true, &[(0, up(1), None), (4, up(1), None)])));
         assert_eq!(after(0, true, &[(0, up(1), None), (5, up(1), None)]), Progress::Done);
-        let sick = ComponentStatus { health: Err("500".into()), ..up(1) };
-        assert!(waits(after(0, true, &[(0, up(1), None), (3, sick, None), (6, up(1), None)])));
+        let unhealthy = ComponentStatus { health: Err("500".into()), ..up(1) };
+        assert!(waits(after(0, true, &[(0, up(1), None), (3, unhealthy, None), (6, up(1), None)])));
         assert!(waits(after(1, true, &[(0, up(1), None), (6, up(2), None)])));
     }
 
     #[test]
-    fn a_process_too_brief_to_be_seen_fails_by_its_log() {
+    fn an_exit_between_two_polls_is_detected_from_the_log() {
         assert_eq!(
             after(0, true, &[(0, nothing(), Some("0.log"))]),
             Progress::Failed("exited".into())
@@ -173,7 +174,7 @@ mod tests {
     }
 
     #[test]
-    fn a_silent_process_fails_by_vanishing() {
+    fn a_process_that_disappears_without_a_log_has_failed() {
         assert!(!waits(after(0, true, &[(0, up(1), None), (1, nothing(), None)])));
     }
 

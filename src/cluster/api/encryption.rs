@@ -1,4 +1,4 @@
-//! What encryption at rest needs of the API.
+//! The API calls that encryption at rest needs.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -38,12 +38,13 @@ impl Api {
         Ok(format!("{path}/{}", version.ok_or_else(missing)?))
     }
 
-    /// Puts an object back as it is, which the apiserver stores if its writing key is another.
-    /// One that somebody else has written meanwhile needs no more.
+    /// Writes an object back unchanged, which makes the apiserver re-encrypt it if its write key
+    /// has changed. A conflict counts as success, because someone else has just rewritten the
+    /// object.
     pub async fn rewrite(&self, path: &str) -> Result<(), Error> {
         let failed = Error::request("PUT", path);
         let Some(object) = self.get::<Value>(path).await? else {
-            return Err(failed("the API does not have it".into()));
+            return Err(failed("the object was not found".into()));
         };
         let reply =
             self.ask(path, async |url| self.http.write(Method::PUT, url, &object).await).await?;

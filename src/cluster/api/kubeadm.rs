@@ -1,4 +1,4 @@
-//! kubeadm's ConfigMap, and what an apiserver says of the APIs that are in use.
+//! kubeadm's ConfigMap, and the apiserver metrics that show which APIs are in use.
 
 use std::net::SocketAddr;
 
@@ -16,7 +16,8 @@ impl Api {
         self.get(CONFIG_MAP).await
     }
 
-    /// `false` if somebody has written it since `map` was read. A dry run only tries the right to.
+    /// `false` if the ConfigMap has changed since `map` was read. A dry run only checks the
+    /// permission.
     pub async fn replace_kubeadm_config(&self, map: &Value, dry_run: bool) -> Result<bool, Error> {
         let path = format!("{CONFIG_MAP}{}", if dry_run { "?dryRun=All" } else { "" });
         let reply =

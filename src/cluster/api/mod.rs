@@ -1,5 +1,5 @@
-//! The Kubernetes API, asked through any apiserver that answers. Objects are read into small types
-//! of our own that hold for every version from 1.20 on.
+//! A Kubernetes API client that fails over between apiservers. Objects are parsed into small types
+//! of our own that work for every version from 1.20 on.
 
 mod encryption;
 mod kubeadm;
@@ -28,17 +28,17 @@ pub use nodes::{NodeView, Workload};
 pub struct Api {
     pub env: Env,
     pub http: Http,
-    /// For this and the next, see `ApiClients`.
+    /// See `ApiClients` for `anonymous` and `for_components`.
     pub anonymous: Http,
 
     pub for_components: Http,
     /// The server that the kubeconfig names.
     pub configured: String,
-    /// The one that answered last comes first.
+    /// In the order to try. The server that answered last comes first.
     servers: RefCell<Vec<String>>,
 }
 
-/// Who leads the controller-managers or the schedulers.
+/// The leader-election Lease of the controller-manager or the scheduler.
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Lease {
@@ -49,12 +49,12 @@ pub struct Lease {
     pub lease_duration_seconds: Option<i64>,
     #[serde(default, alias = "leaderTransitions")]
     pub lease_transitions: u64,
-    /// By this master's clock.
+    /// When the lease was read, by this master's clock.
     #[serde(skip)]
     pub read_at: Timestamp,
 }
 
-/// The API's picture of a static pod. It can lag by over a minute.
+/// The mirror pod of a static pod. It can lag by over a minute.
 #[derive(Debug)]
 pub struct Mirror {
     pub node: String,
@@ -113,19 +113,20 @@ impl Api {
         }
     }
 
-    /// Asks one apiserver, and no other, whether it serves.
+    /// Checks the readiness of one specific apiserver, with no failover.
     pub async fn health(&self, server: SocketAddr) -> Result<(), String> {
         self.health_at(&format!("https://{server}")).await
     }
 
     pub async fn health_at(&self, url: &str) -> Result<(), String> {
-        // With etcd silent, two sub-checks take 2 s each before the answer names them.
-        let patience = Duration::from_secs(5);
-        let ask = async |path| self.http.get(&format!("{url}/{path}"), &[], patience).await;
+        // When etcd does not answer, two of the checks take 2 s each before the reply reports them.
+        let timeout = Duration::from_secs(5);
+        let ask = async |path| self.http.get(&format!("{url}/{path}"), &[], timeout).await;
         match ask("readyz").await? {
             reply if reply.status == 404 => ask("healthz").await?.healthy(),
             reply if reply.status == 403 => {
-                Err("HTTP 403, as from one that has not yet read its permissions from etcd".into())
+                Err("HTTP 403; the apiserver may not have loaded its RBAC rules from etcd yet"
+                    .into())
             }
             reply => reply.healthy(),
         }
@@ -139,7 +140,7 @@ impl Api {
         Ok(info["gitVersion"].as_str().unwrap_or_default().into())
     }
 
-    /// How far an apiserver's clock is ahead of this one, and by how much that may be wrong.
+    /// How far an apiserver's clock is ahead of this host's, and the margin of error.
     pub async fn skew(
         &self,
         server: SocketAddr,
@@ -147,11 +148,11 @@ impl Api {
         let sent = self.env.now();
         let reply = self.http.get(&format!("https://{server}/version"), &[], PATIENCE).await?;
         // The header drops the fraction of a second.
-        let (flight, half) =
+        let (one_way, half) =
             (self.env.now().duration_since(sent) / 2, SignedDuration::from_millis(500));
         Ok((
-            reply.date.ok_or("it sends no date")?.duration_since(sent + flight) + half,
-            flight + half,
+            reply.date.ok_or("its reply has no Date header")?.duration_since(sent + one_way) + half,
+            one_way + half,
         ))
     }
 
@@ -168,8 +169,9 @@ impl Api {
         Ok(record.as_str().and_then(|record| serde_json::from_str(record).ok()).map(read_now))
     }
 
-    /// Frees a lease if `holder`, who is dead, still has it, as it could have on its way out.
-    /// The write carries the version that was read, so it fails if anyone has renewed or taken it since.
+    /// Releases a lease if `holder`, which has exited, still has it, as the holder itself could
+    /// have done at shutdown. The write carries the resourceVersion that was read, so it fails if
+    /// anyone has renewed or taken the lease since.
     pub async fn release_lease(
         &self,
         namespace: &str,
@@ -208,9 +210,9 @@ impl Api {
     /// Visits a list's items, with one page in memory and one item parsed at a time. A list that
     /// the server does not have is empty.
     pub async fn each(&self, path: &str, mut visit: impl FnMut(Value)) -> Result<(), Error> {
-        let (mut next, joint) = (String::new(), if path.contains('?') { '&' } else { '?' });
+        let (mut next, separator) = (String::new(), if path.contains('?') { '&' } else { '?' });
         while let Some(page) =
-            self.get::<Page>(&format!("{path}{joint}limit=250&continue={next}")).await?
+            self.get::<Page>(&format!("{path}{separator}limit=250&continue={next}")).await?
         {
             page.items
                 .iter()
@@ -246,7 +248,7 @@ impl Api {
         }
     }
 
-    /// `false` if the object has gone, or its name is now another's.
+    /// `false` if the object is gone, or another object now has its name.
     pub async fn delete(&self, path: &str, uid: &str) -> Result<bool, Error> {
         let options = serde_json::json!({
             "apiVersion": "v1",
@@ -274,7 +276,7 @@ impl Api {
         reply.healthy().and_then(parse).map_err(Error::request("GET", path))
     }
 
-    /// The reply of the first server that is fit to give one.
+    /// Tries each server in turn, and returns the first usable reply.
     async fn ask(
         &self,
         path: &str,
@@ -287,14 +289,14 @@ impl Api {
     async fn ask_unless(
         &self,
         path: &str,
-        is_unfit: fn(u16) -> bool,
+        should_fail_over: fn(u16) -> bool,
         send: impl AsyncFn(&str) -> Result<Reply, String>,
     ) -> Result<Reply, Error> {
         let servers = self.servers.borrow().clone();
         let (mut reasons, mut denial) = (Vec::new(), None);
         for server in servers {
             match send(&format!("{server}{path}")).await {
-                Ok(reply) if is_unfit(reply.status) => {
+                Ok(reply) if should_fail_over(reply.status) => {
                     let status: Value = serde_json::from_str(&reply.body).unwrap_or_default();
                     let message = status["message"].as_str().unwrap_or_default();
                     denial = denial.or(denied(message));
@@ -336,7 +338,7 @@ impl Mirror {
             "metadata": {"name": item["metadata"]["name"]}, "spec": item["spec"],
         });
         let pod = Pod::parse(&manifest.to_string()).ok()?;
-        // Its file may tell a scheduler not to get ready until it leads.
+        // A scheduler's config file may keep it unready until it leads (`delayCacheUntilActive`).
         let may_wait = |status: &Value| {
             pod.container(Component::Scheduler).is_some_and(|own| status["name"] == own.name)
                 && pod.flags(Component::Scheduler).last("config").is_some()

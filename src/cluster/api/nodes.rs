@@ -20,9 +20,9 @@ pub struct NodeView {
     /// Why it is not Ready.
     pub trouble: Option<String>,
     pub cordoned: bool,
-    /// In thousandths.
+    /// CPU capacity in millicores.
     pub cpus: Option<u128>,
-    /// Of the boot in which its kubelet last reported.
+    /// The boot id that its kubelet last reported.
     pub boot_id: String,
 }
 
@@ -42,7 +42,7 @@ impl Api {
         self.nodes_at("/api/v1/nodes").await
     }
 
-    /// Those with a master's role label. One with two such labels is there twice.
+    /// The Nodes with a control-plane role label. A Node with two such labels is listed twice.
     pub async fn master_nodes(&self) -> Result<Vec<NodeView>, Error> {
         let mut nodes = Vec::new();
         for label in ROLES.into_iter().chain(["kubernetes.io/role%3Dmaster"]) {
@@ -77,7 +77,7 @@ impl Api {
         Ok(pods)
     }
 
-    /// The inner error says why the pod may not go now, such as a disruption budget.
+    /// The inner error says why the pod cannot be evicted now, such as a PodDisruptionBudget.
     pub async fn evict(&self, pod: &Workload, dry_run: bool) -> Result<Result<(), String>, Error> {
         let Workload { namespace, name, uid, .. } = pod;
         let query = if dry_run { "?dryRun=All" } else { "" };
@@ -89,7 +89,7 @@ impl Api {
                 "deleteOptions": {"preconditions": {"uid": uid}},
             });
             let send = async |url: &str| self.http.write(Method::POST, url, &eviction).await;
-            // A budget answers 429, and two budgets for one pod answer 500.
+            // A PodDisruptionBudget causes HTTP 429, and two budgets for one pod cause HTTP 500.
             self.ask_unless(&path, |status| matches!(status, 401 | 501..), send).await
         };
         let reply = match send("policy/v1").await? {
@@ -119,7 +119,9 @@ impl NodeView {
         let trouble = match ready {
             Some(ready) if ready["status"] == "True" => None,
             _ => Some(
-                ready.and_then(|ready| ready["message"].as_str()).unwrap_or("it has not reported"),
+                ready
+                    .and_then(|ready| ready["message"].as_str())
+                    .unwrap_or("its kubelet has not reported a status"),
             ),
         };
         Self {

@@ -1,4 +1,4 @@
-//! What a member says of itself, and making room in it.
+//! etcd's maintenance API: status, hashes, compaction, defragmentation, snapshots and alarms.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -8,15 +8,15 @@ use crate::cluster::http::PATIENCE;
 use crate::ports::etcd::wire::alarm_member::Kind;
 use crate::ports::etcd::{self, EtcdMember, wire};
 
-/// Hashing reads the whole database. The caller has the real deadline.
+/// For calls that read the whole database, such as hashing. The caller sets the real deadline.
 const WHOLE_READ: Duration = Duration::from_secs(600);
 
-/// A member's own view, which proves no quorum.
+/// The status that a member reports. A member answers even without quorum.
 #[derive(Debug, Clone, Default)]
 pub struct Status {
     pub cluster: u64,
     pub id: u64,
-    /// 0 if it knows of none.
+    /// The leader's id, or 0 if the member knows of no leader.
     pub leader: u64,
     pub revision: i64,
     pub applied: u64,
@@ -34,7 +34,7 @@ impl Etcd {
             id: header.member_id,
             leader: reply.leader,
             revision: header.revision,
-            // Before 3.4 there is only the first of each pair.
+            // Before etcd 3.4 only `raft_index` and `db_size` are reported.
             applied: Some(reply.raft_applied_index)
                 .filter(|index| *index > 0)
                 .unwrap_or(reply.raft_index),
@@ -44,7 +44,7 @@ impl Etcd {
         })
     }
 
-    /// Before 3.6, only the metrics tell.
+    /// The backend quota in bytes. Before etcd 3.6 it is only available from the metrics.
     pub async fn quota(&self, member: &Member) -> Result<i64, String> {
         let metrics = self.one(member, PATIENCE, async |member| member.metrics().await).await?;
         let line =
@@ -73,7 +73,7 @@ impl Etcd {
         Ok(self.one(member, WHOLE_READ, async |member| member.range(request).await).await?.count)
     }
 
-    /// Drops the history before a revision. That it is gone already is no error.
+    /// Compacts the history before a revision. It is not an error if that is already compacted.
     pub async fn compact(&self, member: &Member, revision: i64) -> Result<(), String> {
         let compact = async |member: &dyn EtcdMember| match member.compact(revision).await {
             Err(etcd::Error::Compacted) => Ok(()),
@@ -82,7 +82,7 @@ impl Etcd {
         self.one(member, WHOLE_READ, compact).await
     }
 
-    /// The member serves nothing meanwhile.
+    /// The member serves no requests while it defragments.
     pub async fn defragment(&self, member: &Member) -> Result<(), String> {
         self.one(member, WHOLE_READ, async |member| member.defragment().await).await
     }
@@ -91,12 +91,12 @@ impl Etcd {
         self.any(async |member| member.alarm(request).await).await
     }
 
-    /// Only the leader can be asked.
+    /// Transfers leadership. The request must go to the current leader.
     pub async fn move_leader(&self, leader: &Member, target_id: u64) -> Result<(), String> {
         self.one(leader, PATIENCE, async |leader| leader.move_leader(target_id).await).await
     }
 
-    /// A member's whole database, followed by its SHA-256.
+    /// Writes a member's whole database to `to`, followed by its SHA-256.
     pub async fn snapshot(
         &self,
         member: &Member,
@@ -105,7 +105,7 @@ impl Etcd {
         self.one(member, WHOLE_READ, async |member| member.snapshot(to).await).await
     }
 
-    /// Each kind once.
+    /// The kinds of alarm that are raised, without duplicates.
     pub async fn alarms(&self) -> Result<Vec<String>, Error> {
         let raised = self.alarm(wire::AlarmRequest::default()).await?;
         let raised = raised.iter().map(|found| found.alarm()).filter(|kind| *kind != Kind::None);

@@ -44,7 +44,8 @@ impl Member {
         Some((self.address?, self.endpoint.parse::<Uri>().ok()?.port_u16()?).into())
     }
 
-    /// What to call its master. Platform9 names members by UUID, which tells a person nothing.
+    /// The name to show for its master. Platform9 names members by UUID, so the address is used
+    /// there.
     pub fn master(&self) -> String {
         let is_uuid =
             self.name.len() == 36 && self.name.chars().all(|c| c == '-' || c.is_ascii_hexdigit());

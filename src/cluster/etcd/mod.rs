@@ -39,22 +39,22 @@ fn under(prefix: &str) -> wire::RangeRequest {
 pub struct Listing {
     pub entries: Vec<wire::KeyValue>,
     pub revision: i64,
-    /// Of the same member a moment later, so no lower than it was at that revision.
+    /// Read from the same member just afterwards, so it is at least the index at `revision`.
     pub raft_index: i64,
 }
 
 pub struct Etcd {
     pub env: Env,
     connector: Rc<dyn EtcdConnector>,
-    /// The one that answered last comes first.
+    /// In the order to try. An endpoint that fails moves to the end.
     endpoints: RefCell<Vec<String>>,
     connections: RefCell<BTreeMap<String, Rc<dyn EtcdMember>>>,
     members: RefCell<Vec<Member>>,
 }
 
 impl Etcd {
-    /// Connects to nothing yet. `remembered` matters when the local member is down and is the only
-    /// endpoint that `access` has.
+    /// Does not connect yet. `remembered` supplies other endpoints, for when the local member is
+    /// down and is the only endpoint in `access`.
     pub fn new(env: Env, access: &EtcdAccess, remembered: Vec<Member>) -> Result<Self, Error> {
         let etcd = Self {
             env,
@@ -77,7 +77,7 @@ impl Etcd {
         self.connector.renew_when_late(self.endpoints.borrow().clone(), lease, late)
     }
 
-    /// The members as last heard of.
+    /// The cached member list.
     pub fn members(&self) -> Vec<Member> {
         self.members.borrow().clone()
     }
@@ -105,8 +105,8 @@ impl Etcd {
         self.members.replace(members);
     }
 
-    /// A voter proves itself with a linearizable read, which it can serve only as part of a
-    /// quorum. A learner can prove no more than that it answers.
+    /// Checks a voter with a linearizable read, which it can serve only as part of a quorum. A
+    /// learner can only show that it answers.
     pub async fn health(&self, member: &Member) -> Result<(), String> {
         let (key, serializable) = (b"/quorate/health".into(), !member.voter);
         let request = wire::RangeRequest { key, serializable, ..Default::default() };
@@ -134,7 +134,7 @@ impl Etcd {
         Ok(self.any(async |member| member.range(under(prefix)).await).await?.kvs)
     }
 
-    /// As `list`, with how far etcd's history has come.
+    /// As `list`, and also returns etcd's revision and raft index.
     pub async fn listing(&self, prefix: &str) -> Result<Listing, Error> {
         self.any(async |member| {
             let range = member.range(under(prefix)).await?;
@@ -148,7 +148,7 @@ impl Etcd {
         .await
     }
 
-    /// Gives a message for each write under such a prefix from now on. It can fall silent for good.
+    /// Yields an item for each later write under the prefix. The stream can stall without an error.
     pub async fn watch(&self, prefix: &str) -> Result<LocalBoxStream<'static, ()>, Error> {
         let create = wire::watch_request::Create { key: prefix.into(), range_end: past(prefix) };
         self.any(async |member| member.watch(create.clone()).await).await
@@ -191,33 +191,33 @@ impl Etcd {
                 Err(etcd::Error::NoSpace) => return Err(Error::NoSpace),
                 Err(reason) => reasons.push(format!("{endpoint}: {reason}")),
             }
-            // At once, so that a caller who gives up early still starts elsewhere next time.
+            // Reorder now, so that the next call starts elsewhere even if this one is cancelled.
             self.endpoints.borrow_mut().sort_by_key(|other| *other == endpoint);
         }
         Err(Error::Unavailable { service: "etcd", reasons })
     }
 
-    /// The reply of this member and no other.
+    /// Calls one specific member, with no failover.
     async fn one<T>(
         &self,
         member: &Member,
-        within: Duration,
+        timeout: Duration,
         call: impl AsyncFnOnce(&dyn EtcdMember) -> etcd::Result<T>,
     ) -> Result<T, String> {
-        self.call(&member.endpoint, within, call).await.map_err(|error| error.to_string())
+        self.call(&member.endpoint, timeout, call).await.map_err(|error| error.to_string())
     }
 
     async fn call<T>(
         &self,
         endpoint: &str,
-        within: Duration,
+        timeout: Duration,
         call: impl AsyncFnOnce(&dyn EtcdMember) -> etcd::Result<T>,
     ) -> etcd::Result<T> {
         let known = self.connections.borrow().get(endpoint).cloned();
         let connection = known.map_or_else(|| self.connector.member(endpoint), Ok)?;
         self.connections.borrow_mut().insert(endpoint.into(), connection.clone());
-        let late = |_| Err(etcd::Error::Failed(format!("no answer in {} s", within.as_secs())));
-        let reply = tokio::time::timeout(within, call(&*connection)).await.unwrap_or_else(late);
+        let late = |_| Err(etcd::Error::Failed(format!("no answer in {} s", timeout.as_secs())));
+        let reply = tokio::time::timeout(timeout, call(&*connection)).await.unwrap_or_else(late);
         // After a power cut the old connection would hang for minutes.
         reply.inspect_err(|_| drop(self.connections.borrow_mut().remove(endpoint)))
     }

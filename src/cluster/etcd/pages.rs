@@ -3,11 +3,11 @@
 use super::{Error, Etcd, past};
 use crate::ports::etcd::wire;
 
-/// A value may be over a megabyte.
+/// Keys per page. It is small because one value may exceed a megabyte.
 const PAGE: usize = 50;
 
-/// The keys under a prefix that ends in a slash. The pages are not of one revision, so that a
-/// compaction cannot cut them off.
+/// The keys under a prefix that ends in a slash. Each page is read at the latest revision, so that
+/// a compaction cannot interrupt the listing.
 pub struct Pages<'a> {
     etcd: &'a Etcd,
     next: Option<Vec<u8>>,

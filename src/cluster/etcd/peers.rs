@@ -9,7 +9,7 @@ use super::{Error, Etcd, Member};
 use crate::cluster::addresses;
 use crate::ports::Network;
 
-/// A URL that the cluster has on record for a member. Only `etcdctl member update` changes it.
+/// A member's peer URL, as registered in the cluster. Only `etcdctl member update` changes it.
 #[derive(Debug, Clone, PartialEq)]
 pub struct PeerUrl {
     pub member: String,
@@ -39,7 +39,8 @@ impl PeerUrl {
 }
 
 impl Member {
-    /// Whether the member takes a connection at any of its own among `urls`.
+    /// Succeeds if the member accepts a connection at any of its peer URLs in `urls`, or has none
+    /// there.
     pub async fn listens_to_peers(
         &self,
         net: &dyn Network,

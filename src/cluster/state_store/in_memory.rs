@@ -1,4 +1,4 @@
-//! etcd's transactions on a map, so that tests of the protocol use the real encoding.
+//! An in-memory model of etcd's transactions, so that tests of the protocol use the real encoding.
 
 use jiff::Timestamp;
 
@@ -20,7 +20,7 @@ pub struct InMemoryEtcd {
     pub raft_index: i64,
 }
 
-/// What one master brings to a look at etcd.
+/// One master's keys and locally saved state.
 #[derive(Clone)]
 pub struct Client {
     pub key: Key,
@@ -84,7 +84,7 @@ impl Client {
                 targets => assert!(store.commit(&view.transaction(targets).0)),
             }
         }
-        panic!("it never comes to rest");
+        panic!("the records did not converge");
     }
 }
 
@@ -101,7 +101,7 @@ impl InMemoryEtcd {
         Client::new("masters").prepare(self, writes).unwrap()
     }
 
-    /// As 0.2.0 writes: with no epoch and no memory.
+    /// Writes as 0.2.0 does: with no epoch and no locally saved state.
     pub fn write(&mut self, writes: &[Write]) {
         let transaction = self.prepare(writes);
         assert!(self.commit(&transaction));
@@ -112,12 +112,12 @@ impl InMemoryEtcd {
         Epoch::new(began, self.raft_index - self.revision, salt)
     }
 
-    /// As `etcdctl snapshot restore` leaves it.
+    /// A copy of the store, as `etcdctl snapshot restore` would leave it.
     pub fn restored(&self, bump: i64) -> Self {
         Self { stored: self.stored.clone(), revision: self.revision + bump, raft_index: 7 }
     }
 
-    /// As any client of etcd can.
+    /// Writes an unsealed value, as any client of etcd can.
     pub fn put(&mut self, key: &str, value: &[u8]) {
         let put = Request::Put(wire::PutRequest { key: key.into(), value: value.into(), lease: 0 });
         let success = vec![wire::RequestOp { request: Some(put) }];

@@ -1,7 +1,8 @@
-//! What a person may do to the records: set one aside, move to a new key, or confirm a restore.
+//! Operator commands on the records: set one aside, move to a new key, or confirm a restore.
 //!
-//! The last two make every master seal in the new way, seal each old record anew, and only then
-//! stop trusting the old way. Masters can work throughout, and an interrupted one can be repeated.
+//! A rekey and a restore confirmation first switch every master to the new key or salt, then reseal
+//! each old record, and only then stop trusting the old one. Masters can work throughout, and an
+//! interrupted command can be repeated.
 
 use serde_json::Value;
 
@@ -17,7 +18,8 @@ use crate::protocol::rollout::CHANGE;
 use crate::protocol::seal::Key;
 
 impl StateStore {
-    /// With the changes that every master should have, which a plain read does not fetch.
+    /// The records that cannot be read. Includes the payloads of the changes that every master
+    /// should have, which a plain read does not fetch.
     pub async fn unreadable(&self) -> Result<Vec<Rejected>, Error> {
         let mut cluster_state = self.read().await?;
         let rollouts = cluster_state.rollouts.entries.iter().map(|entry| &entry.rollout);
@@ -30,7 +32,8 @@ impl StateStore {
         Ok(cluster_state.rejected)
     }
 
-    /// A change whose paper is set aside is no longer one that every master should have.
+    /// Moves an unreadable record aside. If it is a change's payload, that change is also removed
+    /// from those that every master should have.
     pub async fn set_aside(&self, key: &str) -> Result<(), Error> {
         let entries = self.read().await?.rollouts.entries;
         let Some(of) = entries.iter().find(|of| payload_key(&of.rollout, CHANGE) == key) else {
@@ -51,12 +54,12 @@ impl StateStore {
         self.update_rollouts(|all, _| all.entries.retain(|it| it.rollout != of.rollout)).await
     }
 
-    /// From here on this process also opens the records of `key`, so that `rekey` takes them over.
+    /// Lets this process also open records sealed with `key`, so that `rekey` can reseal them.
     pub fn trust(&self, key: Key) {
         self.old_key.replace(Some(key));
     }
 
-    /// Seals every record with the key file's key, and ends the trust in any other.
+    /// Reseals every record with the key in the key file, and stops trusting all other keys.
     pub async fn rekey(&self) -> Result<(), Error> {
         let view = self.view().await?;
         if view.keyring.has_retired(&view.configured) {
@@ -91,7 +94,7 @@ impl StateStore {
         Ok(())
     }
 
-    /// Commits what `next` asks for until it asks for nothing.
+    /// Commits the targets that `next` returns, until it returns none.
     async fn converge(
         &self,
         payloads: Option<&str>,
@@ -116,7 +119,7 @@ impl StateStore {
 impl View {
     pub fn begin_rekey(&self) -> Vec<Target> {
         let mut keyring = self.keyring.sealing_with(&self.configured);
-        // Records that are taken over have the old key's hashes in them.
+        // The records being resealed contain keyed hashes that were made with the old key.
         if let Some(old) = &self.old_key
             && self.oldest_first().any(|name| self.is_sealed_with(old, name))
             && !keyring.has_retired(old)
@@ -127,7 +130,8 @@ impl View {
         self.replace_keyring(&keyring)
     }
 
-    /// The keyring goes from under every other key, since any of those may have leaked.
+    /// Also deletes the copies of the keyring that are encrypted with other keys, since any of
+    /// those keys may have leaked.
     pub fn finish_rekey(&self) -> Vec<Target> {
         let mut keyring = self.keyring.clone().without_former();
         keyring.retired.extend(self.old_key.iter().filter(|k| **k != self.configured).map(Key::id));
@@ -146,17 +150,17 @@ impl View {
         Vec::from_iter(is_due.then(|| Target::put(EPOCH, new)))
     }
 
-    /// One at a time, since etcd limits the size of a transaction.
+    /// The next record to reseal. One at a time, since etcd limits the size of a transaction.
     pub fn next_to_reseal(&self) -> Vec<Target> {
         let stale = self.oldest_first().filter(|n| !self.is_sealed_with(&self.sealing_key(n), n));
-        let anew = |name: &str| {
+        let reseal = |name: &str| {
             let target = match name.starts_with(PAYLOADS) || name.starts_with(REPORTS) {
                 true => self.put_payload(name, &self.payload::<Value>(name).ok()?),
                 false => Target::put(name, &self.require::<Value>(name).ok()?),
             };
             Some(Target { lease: self.stored[name].lease, ..target })
         };
-        stale.filter_map(anew).take(1).collect()
+        stale.filter_map(reseal).take(1).collect()
     }
 
     pub fn next_to_disarm(&self) -> Vec<Target> {

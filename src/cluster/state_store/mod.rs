@@ -30,18 +30,18 @@ use crate::protocol::seal::Key;
 use transaction::Target;
 use view::View;
 
-/// Records that are too large to read at every look, by rollout.
+/// The prefix for each rollout's payloads, which are too large to fetch on every read.
 const PAYLOADS: &str = "/quorate/rollouts/";
 const MOST_TRIES: usize = 20;
 
 pub struct StateStore {
     pub etcd: Rc<Etcd>,
-    /// For keyed hashes. It seals nothing.
+    /// The key for keyed hashes. It is not used for sealing.
     pub key: Key,
     key_file: Option<PathBuf>,
-    /// The key file's, as last read.
+    /// The key in the key file, as last read.
     configured: RefCell<Key>,
-    /// Trusted by this process alone, for a rekeying.
+    /// An old key that only this process trusts, during `records rekey`.
     old_key: RefCell<Option<Key>>,
     memory: MemoryFile,
     pub(super) tenant: Tenant,
@@ -73,9 +73,9 @@ impl StateStore {
         Ok(self.synced_view().await?.cluster_state())
     }
 
-    /// Carries out what `decide` makes of the board, provided that neither the lock nor any key it
-    /// writes has changed since; otherwise asks it again. `decide` must recognise its own writes,
-    /// because a transaction can commit and its reply be lost.
+    /// Commits the writes that `decide` returns for the cluster state, provided that neither the
+    /// lock nor any key it writes has changed since; otherwise calls it again. `decide` must
+    /// recognise its own writes, because a transaction can commit and its reply be lost.
     pub async fn update<T>(
         &self,
         mut decide: impl FnMut(&ClusterState) -> (Vec<Write>, T),
@@ -91,7 +91,7 @@ impl StateStore {
         Err(Error::Contended)
     }
 
-    /// As `update`, for the rollouts alone. Papers go with the rollout that they belong to.
+    /// As `update`, for the rollouts record only. Removing a rollout also deletes its payloads.
     pub async fn update_rollouts<T>(
         &self,
         mut decide: impl FnMut(&mut Rollouts, &ClusterState) -> T,
@@ -146,7 +146,7 @@ impl StateStore {
         })
     }
 
-    /// Papers that stay behind do no harm, so a failure is not reported.
+    /// Deletes a rollout's payloads. Leftover payloads do no harm, so a failure is not reported.
     pub async fn discard(&self, rollout: &str) {
         let folder = payload_key(rollout, "");
         if self.view_with_payloads(rollout).await.is_ok_and(|view| view.opens_all_under(&folder)) {
@@ -163,7 +163,7 @@ impl StateStore {
         {
             self.configured.replace(key);
         }
-        // Before etcd is read, so that what is remembered is never newer than what is read.
+        // Load this before reading etcd, so that the saved state is never newer than the listing.
         let memory = self.memory.load(self.etcd.env.fs)?;
         let listing = self.etcd.listing(PREFIX).await?;
         let (configured, old_key) = (self.configured.borrow(), self.old_key.borrow());
@@ -184,10 +184,10 @@ impl StateStore {
                 true => Some(self.new_epoch(String::new()).await?),
                 false => None,
             };
-            let upkeep = view.upkeep(first);
-            match self.commit(&view, &upkeep).await {
-                Ok(_) if upkeep.is_empty() => return Ok(view),
-                // A full etcd still takes the deletion that frees the lock.
+            let updates = view.upkeep(first);
+            match self.commit(&view, &updates).await {
+                Ok(_) if updates.is_empty() => return Ok(view),
+                // A full etcd still accepts the deletion that releases the lock.
                 Err(Error::NoSpace) => return Ok(view),
                 other => other?,
             };
@@ -195,14 +195,15 @@ impl StateStore {
         Err(Error::Contended)
     }
 
-    /// The index is read before the revision, so other clients' writes can only lower the result.
+    /// The raft index is read before the revision, so other clients' writes can only lower the
+    /// difference between them.
     async fn new_epoch(&self, salt: String) -> Result<Epoch, Error> {
         let Listing { raft_index, .. } = self.etcd.listing(PREFIX).await?;
         let Listing { revision, .. } = self.etcd.listing(PREFIX).await?;
         Ok(Epoch::new(self.etcd.env.now(), raft_index - revision, salt))
     }
 
-    /// `false` means "look again".
+    /// `false` means that the caller must read again and retry.
     async fn commit(&self, view: &View, targets: &[Target]) -> Result<bool, Error> {
         let (transaction, complete) = view.transaction(targets);
         Ok(transaction.success.is_empty() || self.etcd.commit(&transaction).await? && complete)
@@ -213,7 +214,7 @@ fn payload_key(rollout: &str, name: &str) -> String {
     format!("{PAYLOADS}{rollout}/{name}")
 }
 
-/// The papers of one rollout, from one reading.
+/// The payloads of one rollout, from a single read.
 pub struct Folder {
     view: View,
     prefix: String,
@@ -224,7 +225,7 @@ impl Folder {
         Ok(self.view.payload(&format!("{}{name}", self.prefix))?)
     }
 
-    /// By name, those that can be read and whose names begin with `start`.
+    /// The readable payloads whose names begin with `start`, by name.
     pub fn all<T: DeserializeOwned>(&self, start: &str) -> BTreeMap<String, T> {
         let names = self.view.oldest_first().filter_map(|key| key.strip_prefix(&self.prefix));
         let chosen = names.filter(|name| name.starts_with(start));
@@ -232,7 +233,7 @@ impl Folder {
     }
 }
 
-/// A hint that the board has changed. It is no substitute for reading it now and then.
+/// A hint that the cluster state has changed. It does not replace periodic reads.
 pub struct Watch(LocalBoxStream<'static, ()>);
 
 impl Watch {

@@ -1,4 +1,5 @@
-//! From writes to one transaction, which destroys nothing that this master cannot read.
+//! Turns writes into one etcd transaction, without destroying any record that this master cannot
+//! read.
 
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -14,11 +15,11 @@ use crate::protocol::records::{
 use crate::protocol::restore::Epoch;
 use crate::protocol::seal::Place;
 
-/// What is to become of one key.
+/// The intended content of one etcd key.
 pub struct Target {
     pub key: String,
     pub content: Content,
-    /// 0 for none.
+    /// The lease id, or 0 for none.
     pub lease: i64,
 }
 
@@ -79,13 +80,16 @@ impl View {
                 (Write::Rollouts(_) | Write::Job { .. }, _) => {
                     cluster_state.require_current(&target.key)?
                 }
-                // An old proof must not stand, since other masters may be able to read it.
+                // An old proof is replaced even if unreadable here, since other masters may be able
+                // to read it.
                 (Write::SetAside { .. }, _) | (Write::Prove(_), Some(_)) => {
                     targets.extend(self.copy_aside(&target.key));
                 }
-                // These say no more than that their writer is alive.
+                // Presence records only show that their writer is alive, so they can be
+                // overwritten.
                 (Write::Present { .. } | Write::Attend { .. }, _) | (_, None) => {}
-                // A marker or a failure goes on counting, and the rest of a release goes ahead.
+                // Leave an unreadable down marker or failure in effect, and go on with the other
+                // writes of the lock release.
                 (_, Some(_)) => continue,
             }
             targets.push(target);
@@ -93,7 +97,8 @@ impl View {
         Ok(targets)
     }
 
-    /// `board` has what this release understands of the record that is rewritten.
+    /// Builds the target for a write, preserving unknown fields. `cluster_state` has the fields of
+    /// the old record that this release understands.
     pub fn target(&self, cluster_state: &ClusterState, write: &Write) -> Target {
         let mut target = Target::of(write, self);
         let known = match (write, &cluster_state.lock) {
@@ -129,15 +134,16 @@ impl View {
         self.epoch.is_none() && self.may_add_epoch()
     }
 
-    /// What this master knows of the keyring and the epoch, and etcd does not yet.
+    /// The writes that bring the keyring and the epoch in etcd up to date with what this master
+    /// knows.
     pub fn upkeep(&self, first: Option<Epoch>) -> Vec<Target> {
         let unpublished = self.entry(&self.keyring_key()).is_none()
             && self.keyring != Keyring::of(&self.configured)
             && !self.keyring.has_retired(&self.configured);
-        let is_news = |epoch: &Epoch| {
+        let needs_write = |epoch: &Epoch| {
             self.may_add_epoch() || self.require::<Epoch>(EPOCH).is_ok_and(|old| old != *epoch)
         };
-        let epoch = self.epoch.clone().or(first).filter(is_news);
+        let epoch = self.epoch.clone().or(first).filter(needs_write);
         let keyring = unpublished.then(|| self.publish(&self.keyring));
         keyring.into_iter().chain(epoch.map(|epoch| Target::put(EPOCH, &epoch))).collect()
     }
@@ -150,8 +156,8 @@ impl View {
         Target::put(&self.keyring_key(), &self.configured.encrypt(keyring))
     }
 
-    /// The transaction for `targets`, and whether it is the whole of them. A seal covers the
-    /// revision that created its key, so missing keys are first created empty.
+    /// The transaction for `targets`, and whether it completes them. A seal covers its key's create
+    /// revision, so missing keys are first created empty, in a transaction of their own.
     pub fn transaction(&self, targets: &[Target]) -> (wire::TxnRequest, bool) {
         let missing = |target: &&Target| {
             matches!(target.content, Content::Sealed(_)) && !self.stored.contains_key(&target.key)
@@ -163,7 +169,8 @@ impl View {
             key: name.into(),
             mod_revision: Some(self.stored.get(name).map_or(0, |entry| entry.mod_revision)),
         };
-        // With the last two, nothing is sealed with a key that has just been given up.
+        // Comparing the epoch and the keyring ensures that nothing is sealed with a key that has
+        // just been retired.
         let mut compare = Vec::from([LOCK, EPOCH, &self.keyring_key()].map(unchanged));
         compare.extend(now.iter().map(|target| unchanged(&target.key)));
         let requests = now.into_iter().filter_map(|target| self.request(target));

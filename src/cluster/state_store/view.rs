@@ -1,4 +1,5 @@
-//! One look at etcd as one master can read it: which keys and epoch hold, and what the records say.
+//! One read of the records in etcd, as this master can open them: the keyring and epoch in effect,
+//! and the records' content.
 
 use std::collections::BTreeMap;
 
@@ -15,7 +16,8 @@ use crate::protocol::restore::{self, Epoch};
 use crate::protocol::rollout::Rollouts;
 use crate::protocol::seal::{Flaw, Key, Place};
 
-/// The keyring, once for each key file that needs it, by that key's id.
+/// The prefix for the keyring. There is one copy for each key file that needs it, under that key's
+/// id.
 pub const KEYRINGS: &str = "/quorate/state/keyring/";
 
 pub type Stored = BTreeMap<String, KeyValue>;
@@ -62,8 +64,9 @@ impl View {
         Keyring::choose(&self.configured, remembered.map(|m| &m.keyring), published, rank)
     }
 
-    /// Memory stands in for an epoch that was deleted, or is newer than the snapshot. It also shows
-    /// that a copy of the data directories was put back, which takes the raft log back with it.
+    /// The current epoch. The locally saved one is used if the stored one was deleted, or if the
+    /// snapshot predates it. The saved state also detects that old data directories were copied
+    /// back, which rewinds the raft log along with the revision.
     fn find_epoch(&self, lead: i64) -> Option<Epoch> {
         let has_records = self.oldest_first().any(|name| self.stored[name].lease == 0);
         let remembered = self.remembered.as_ref();
@@ -84,8 +87,9 @@ impl View {
         Some(epoch)
     }
 
-    /// Only a restore makes the lead negative. With no epoch, it may have been long ago, and so it
-    /// counts only if a rollout would otherwise go on.
+    /// `lead` is the raft index minus the revision, and only a restore makes it negative. With no
+    /// epoch the restore may have been long ago, so it counts only if a rollout would otherwise
+    /// continue.
     fn restore_without_epoch(&self, lead: i64) -> Option<Epoch> {
         let is_suspect = lead < 0 && self.require::<Rollouts>(ROLLOUTS).ok()?.active().is_some();
         let epoch = Epoch::new(Timestamp::UNIX_EPOCH, lead, String::new());
@@ -115,7 +119,8 @@ impl View {
         Some(self.open(&key)?.and_then(decrypt))
     }
 
-    /// The keyring and the epoch lead to the key of all other records, and so cannot have it.
+    /// The key that seals a record. The key for ordinary records is derived from the keyring and
+    /// the epoch, so those two cannot be sealed with it.
     pub fn sealing_key(&self, name: &str) -> Key {
         match &self.epoch {
             _ if name.starts_with(KEYRINGS) => self.configured.clone(),
@@ -141,7 +146,7 @@ impl View {
         }
     }
 
-    /// A key that has only been created, to learn its revision, is not there yet.
+    /// An etcd key that was only created empty, to learn its create revision, counts as absent.
     pub fn entry(&self, name: &str) -> Option<&KeyValue> {
         self.stored.get(name).filter(|entry| !entry.value.is_empty() || entry.version > 1)
     }
@@ -219,7 +224,8 @@ impl View {
             }
             ("present", _) => cluster_state.present.push(self.require(name)?),
             ("agent", _) => cluster_state.agents.push(self.require(name)?),
-            // It is written anew as soon as its agent misses it.
+            // An unreadable report is ignored: its agent rewrites it as soon as it finds it
+            // missing.
             ("report", _) => cluster_state.reports.extend(self.payload(name).ok()),
             ("rollouts", "") => cluster_state.rollouts = self.require(name)?,
             ("down", _) => cluster_state.down.push(self.require(name)?),
@@ -238,7 +244,7 @@ impl View {
     }
 }
 
-/// Of the tries with each key, the one with the right key.
+/// The result of the first attempt whose key matches the seal.
 fn first_fit<T>(
     mut tries: impl Iterator<Item = Result<T, Flaw>>,
     name: &str,
@@ -247,7 +253,8 @@ fn first_fit<T>(
     fit.unwrap_or(Err(Flaw::Seal)).map_err(Rejected::of(name))
 }
 
-/// For a marker that cannot be read. An etcd member may be known by its address alone.
+/// A placeholder for a down marker that cannot be read. It includes the node's address if possible,
+/// because an etcd member may be known by its address alone.
 fn stand_in(cluster_state: &ClusterState, node: &str) -> Claimant {
     let agents = cluster_state.agents.iter().map(|agent| (&agent.node, agent.address));
     let proofs = cluster_state.proofs.iter().map(|proof| (&proof.node, proof.address));

@@ -1,4 +1,4 @@
-//! What clients can do through one apiserver: noted before it restarts, and proven afterwards.
+//! What clients can do through one apiserver: recorded before it restarts, and verified afterwards.
 //!
 //! Nothing here is stored in the cluster. A token is issued without being kept, and the requests
 //! that call webhooks are dry runs.
@@ -25,19 +25,19 @@ pub const HEALTH_PATHS: [&str; 3] = ["/healthz", "/livez", "/readyz"];
 /// A ready apiserver may still be filling a cache that its answer depends on.
 const REFUSAL_GRACE: Duration = Duration::from_secs(5);
 
-/// How an ability is missing.
+/// How a capability that worked before the restart now fails.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Loss {
-    /// Each moment of it does harm.
+    /// The failure does harm for as long as it lasts, so the run fails at once.
     Dangerous(String),
-    /// The apiserver says no.
+    /// The apiserver refuses the request.
     Refused(String),
-    /// There is no answer, from it or from what is behind it.
+    /// There is no answer from the apiserver, or from the service behind it.
     Unanswered(String),
 }
 
 impl Ability {
-    /// The guards whose acceptance says that losing this is meant.
+    /// The guards that the operator can accept to say that losing this capability is intended.
     pub fn guards(&self) -> impl Iterator<Item = Guard> {
         let own: &[Guard] = match self {
             Self::SameData { .. } | Self::Webhooks(_) => &[],
@@ -52,20 +52,20 @@ impl Ability {
         own.iter().copied().chain([Guard::Clients, Guard::Storage])
     }
 
-    /// Whether a revert may take it away, since the cluster did without it before.
+    /// Whether a revert may remove this capability, since the cluster worked without it before.
     pub fn may_be_reverted(&self) -> bool {
         matches!(self, Self::Listens { .. } | Self::AnonymousHealth { .. })
     }
 
-    /// Whether it takes nothing but this master and etcd, as a rollback must.
+    /// Whether checking it needs only this master and etcd. A rollback may depend on nothing else.
     pub fn is_local(&self) -> bool {
         !matches!(self, Self::Proxies { .. } | Self::Webhooks(_) | Self::NewToken { .. })
     }
 }
 
-/// Follows the abilities of a restarted apiserver until all are back, or one is lost.
+/// Follows the capabilities of a restarted apiserver until all are back, or one is lost.
 pub struct Proof {
-    /// How long an ability may go without an answer.
+    /// How long a capability may go without an answer.
     timeout: Duration,
     refused_since: Option<Instant>,
     missing_since: Option<Instant>,

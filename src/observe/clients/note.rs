@@ -1,4 +1,4 @@
-//! Finding out what works through an apiserver now.
+//! Records what works through an apiserver before it is restarted.
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::PathBuf;
@@ -10,7 +10,8 @@ use super::{Apiserver, HEALTH_PATHS, Loss};
 use crate::cluster::api::items;
 use crate::protocol::run::baseline::{Ability, Trial};
 
-/// What fails already is left out. The error says why it is not known what works.
+/// The capabilities that work now; those that already fail are left out. An error means that they
+/// could not be determined.
 pub async fn note(
     server: Apiserver<'_>,
     peers: &[IpAddr],
@@ -42,16 +43,17 @@ pub async fn note(
         Ok((token, expires)) => {
             let accepted =
                 join_all(peers.iter().map(|peer| server.at(*peer).accepts(&token))).await;
-            // Tokens that no other master takes are what a repair is to get rid of.
+            // If no other master accepts this apiserver's tokens, a repair should invalidate them.
             let is_foreign =
-                accepted.iter().any(|seen| matches!(seen, Err(Failure::Status(401, _))))
+                accepted.iter().any(|result| matches!(result, Err(Failure::Status(401, _))))
                     && !accepted.iter().any(Result::is_ok);
             let peers = peers.iter().zip(accepted).filter_map(|(peer, ok)| ok.ok().map(|()| *peer));
             own.push(Ability::NewToken { peers: peers.collect() });
             own.push(Ability::Refused { token: Some(token.clone()) });
             own.extend((!is_foreign).then_some(Ability::OldToken { token, expires }));
         }
-        // With no controller-manager there is no such account, and an old apiserver issues none.
+        // Without a controller-manager the account does not exist, and an old apiserver issues no
+        // tokens.
         Err(Failure::Status(404, _)) => {}
         Err(failure) => return Err(unknown("asking for a token")(failure)),
     }
@@ -72,8 +74,8 @@ pub async fn note(
     Ok(abilities)
 }
 
-/// Whether the other masters agree on which cluster this is, and this one does not. Nothing that it
-/// serves is then worth keeping.
+/// Whether the other masters agree on the cluster's identity and this apiserver does not. If so,
+/// nothing that it serves needs to be preserved.
 pub(super) fn has_strayed(
     own: &Result<String, Failure>,
     others: &[Result<String, Failure>],

@@ -1,4 +1,4 @@
-//! Trying each ability on one apiserver, and on no other.
+//! Checks each capability against one specific apiserver, with no failover.
 
 use std::net::SocketAddr;
 use std::path::Path;
@@ -56,12 +56,13 @@ impl Apiserver<'_> {
                 .await
                 .map_err(|failure| failure.losing("Secrets cannot be read")),
             Ability::OldToken { token, .. } => self.accepts(token).await.map_err(|failure| {
-                failure.losing("a service-account token from before the restart does not pass")
+                failure.losing("a service-account token from before the restart is not accepted")
             }),
             Ability::NewToken { peers } => {
                 let token = self.issue_token().await;
-                let (token, _) = token.map_err(|failure| failure.losing("it issues no token"))?;
-                let what = "a token that it issues does not pass";
+                let (token, _) = token
+                    .map_err(|failure| failure.losing("it cannot issue a service-account token"))?;
+                let what = "a token that it issues is not accepted";
                 self.accepts(&token).await.map_err(|failure| failure.losing(what))?;
                 for &peer in peers {
                     // A master that has gone down meanwhile says nothing about this one.
@@ -74,7 +75,7 @@ impl Apiserver<'_> {
                 Ok(())
             }
             Ability::Kubelet { kubeconfig } => (self.serves_kubelet(kubeconfig).await)
-                .map_err(|failure| failure.losing("the kubelet's credentials do not pass")),
+                .map_err(|failure| failure.losing("the kubelet's credentials are not accepted")),
             Ability::Refused { token } => self.refuses(token.as_deref()).await,
             Ability::Proxies { path } => (self.get(path).await.map(drop))
                 .map_err(|failure| failure.losing(&format!("{path} does not answer"))),
@@ -85,13 +86,14 @@ impl Apiserver<'_> {
                     _ => Err(Loss::Refused(format!("it no longer listens at {address}"))),
                 }
             }
-            Ability::AnonymousHealth { path } => match self
-                .send(&self.api.anonymous, path, &[])
-                .await
-            {
-                Ok(_) | Err(Failure::Status(500, _)) => Ok(()),
-                Err(failure) => Err(failure.losing(&format!("{path} cannot be asked anonymously"))),
-            },
+            Ability::AnonymousHealth { path } => {
+                match self.send(&self.api.anonymous, path, &[]).await {
+                    Ok(_) | Err(Failure::Status(500, _)) => Ok(()),
+                    Err(failure) => {
+                        Err(failure.losing(&format!("an anonymous request for {path} fails")))
+                    }
+                }
+            }
         }
     }
 
@@ -108,7 +110,7 @@ impl Apiserver<'_> {
         self.send(&self.api.http, SECRETS, &[("accept", ONLY_METADATA)]).await.map(drop)
     }
 
-    /// With its expiry, which the apiserver may bring forward.
+    /// Returns a token and its expiry, which the apiserver may set earlier than requested.
     pub(super) async fn issue_token(self) -> Result<(String, jiff::Timestamp), Failure> {
         let request = json!({
             "apiVersion": "authentication.k8s.io/v1",
@@ -123,7 +125,7 @@ impl Apiserver<'_> {
         token.zip(expires).ok_or(Failure::NoAnswer("the reply has no token".into()))
     }
 
-    /// 403 is for a client whose credentials have passed.
+    /// Whether the token authenticates. HTTP 403 counts, because it comes after authentication.
     pub(super) async fn accepts(self, token: &str) -> Result<(), Failure> {
         let bearer = format!("Bearer {token}");
         match self.send(&self.api.anonymous, "/api", &[("authorization", &bearer)]).await {
@@ -140,7 +142,7 @@ impl Apiserver<'_> {
         match self.send(&self.api.anonymous, SECRETS, &headers).await {
             Err(Failure::Status(401 | 403, _)) => Ok(()),
             Ok(_) => Err(Loss::Dangerous(format!("{who} can list the Secrets"))),
-            Err(failure) => Err(failure.losing(&format!("{who} is not known to be refused"))),
+            Err(failure) => Err(failure.losing(&format!("cannot check that {who} is refused"))),
         }
     }
 

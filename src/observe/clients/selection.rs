@@ -1,4 +1,4 @@
-//! Where an object must be, and which labels it must have, for a webhook to be called for it.
+//! The namespace and labels that an object needs to match a webhook's selectors.
 
 use std::collections::BTreeMap;
 
@@ -14,7 +14,7 @@ use crate::cluster::api::items;
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Selection {
-    /// As a `labelSelector`.
+    /// The namespace selector, in the syntax of a `labelSelector` query.
     pub namespaces: String,
     pub labels: BTreeMap<String, String>,
 }
@@ -37,7 +37,8 @@ impl Selection {
         }
     }
 
-    /// `default` if it will do, since another may have a quota or a policy that answers first.
+    /// A namespace that matches. Prefers `default`, since another may have a quota or a policy that
+    /// rejects the request before the webhook is called.
     pub async fn namespace(&self, server: Apiserver<'_>) -> Result<String, Failure> {
         let selector = utf8_percent_encode(&self.namespaces, NON_ALPHANUMERIC);
         for field in ["metadata.name%3Ddefault", "status.phase%3DActive"] {
@@ -45,7 +46,7 @@ impl Selection {
                 "/api/v1/namespaces?labelSelector={selector}&fieldSelector={field}&limit=1"
             );
             let found = match server.object(&path).await {
-                // quorate's own account may not list them.
+                // quorate's own account may lack the right to list namespaces.
                 Err(Failure::Status(403, _)) => break,
                 found => found?,
             };

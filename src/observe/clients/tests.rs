@@ -3,11 +3,12 @@ use serde_json::json;
 use super::probe::Failure;
 use super::*;
 
-/// Each look is a second, and what was missing then.
-fn after(looks: &[(u64, &[Loss])]) -> Progress {
+/// Each sample is a time in seconds, and the capabilities that were lost at that time.
+fn after(samples: &[(u64, &[Loss])]) -> Progress {
     let (mut proof, start) = (Proof::new(Duration::from_secs(60)), Instant::now());
-    let seen = looks.iter().map(|(at, lost)| proof.observe(start + Duration::from_secs(*at), lost));
-    seen.collect::<Vec<_>>().pop().unwrap()
+    let results =
+        samples.iter().map(|(at, lost)| proof.observe(start + Duration::from_secs(*at), lost));
+    results.collect::<Vec<_>>().pop().unwrap()
 }
 
 fn has_failed(progress: Progress) -> bool {
@@ -15,12 +16,12 @@ fn has_failed(progress: Progress) -> bool {
 }
 
 #[test]
-fn opened_access_fails_at_the_first_look() {
+fn newly_opened_access_fails_immediately() {
     assert!(has_failed(after(&[(0, &[Loss::Dangerous("open".into())])])));
 }
 
 #[test]
-fn a_refusal_fails_in_seconds_and_silence_only_at_the_time_out() {
+fn a_refusal_fails_in_seconds_and_no_answer_fails_only_at_the_timeout() {
     let (refused, silent) = ([Loss::Refused("401".into())], [Loss::Unanswered("503".into())]);
     assert_eq!(after(&[(0, &refused), (4, &refused)]), Progress::Waiting("401".into()));
     assert!(has_failed(after(&[(0, &refused), (5, &refused)])));
@@ -31,7 +32,7 @@ fn a_refusal_fails_in_seconds_and_silence_only_at_the_time_out() {
 }
 
 #[test]
-fn only_a_master_that_disagrees_with_all_the_others_has_strayed() {
+fn a_master_serves_another_cluster_only_if_it_disagrees_with_all_the_others() {
     let uid = |uid: &str| Ok(uid.to_owned());
     let silent = || Err(Failure::NoAnswer(String::new()));
     assert!(note::has_strayed(&uid("b"), &[uid("a"), silent()]));
@@ -42,14 +43,14 @@ fn only_a_master_that_disagrees_with_all_the_others_has_strayed() {
 }
 
 #[test]
-fn accepting_new_tokens_does_not_excuse_opened_access() {
+fn accepting_the_tokens_guard_does_not_allow_newly_opened_access() {
     let excuses = |ability: Ability| ability.guards().any(|guard| guard == Guard::Tokens);
     assert!(excuses(Ability::OldToken { token: String::new(), expires: Default::default() }));
     assert!(!excuses(Ability::Refused { token: None }));
 }
 
 #[test]
-fn a_webhook_is_tried_with_the_first_thing_that_it_sees_created() {
+fn a_webhook_is_tested_with_the_first_resource_whose_creation_it_matches() {
     let rule = |operation, group, resource| json!({"operations": [operation], "apiGroups": [group], "apiVersions": ["*"], "resources": [resource]});
     let skipped = [rule("DELETE", "", "pods"), rule("*", "", "pods/exec")];
     for (last, wanted) in [
@@ -62,7 +63,7 @@ fn a_webhook_is_tried_with_the_first_thing_that_it_sees_created() {
 }
 
 #[test]
-fn a_dry_run_is_placed_and_labelled_as_the_webhook_selects() {
+fn a_dry_run_matches_the_webhooks_namespace_and_object_selectors() {
     let is = |key, operator, values: &[&str]| json!({"key": key, "operator": operator, "values": values});
     let selection = selection::Selection::of(&json!({
         "namespaceSelector": {"matchLabels": {"inject": "on"}},
@@ -76,7 +77,7 @@ fn a_dry_run_is_placed_and_labelled_as_the_webhook_selects() {
 }
 
 #[test]
-fn silent_failures_are_summed_by_webhook() {
+fn fail_open_counts_are_summed_by_webhook() {
     let metrics = "# HELP apiserver_admission_webhook_fail_open_count\n\
         apiserver_admission_webhook_fail_open_count{name=\"a.example\",type=\"admit\"} 2\n\
         apiserver_admission_webhook_fail_open_count{name=\"a.example\",type=\"validating\"} 1e+06\n";

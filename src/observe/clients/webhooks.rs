@@ -1,4 +1,4 @@
-//! Having the apiserver call its admission webhooks, with requests that store nothing.
+//! Makes the apiserver call its admission webhooks, using dry-run requests.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -17,9 +17,9 @@ const FAILED_OPEN: &str = "apiserver_admission_webhook_fail_open_count{";
 #[derive(PartialEq)]
 enum Answer {
     Admitted,
-    /// By a webhook.
+    /// Denied by a webhook.
     Denied,
-    /// By the apiserver itself.
+    /// Rejected by the apiserver itself.
     Rejected,
 }
 
@@ -27,7 +27,7 @@ enum Answer {
 type Target<'a> = (&'a str, &'a str, &'a str);
 
 impl Trial {
-    /// `None` where no webhook can be seen to answer.
+    /// Records dry runs that reach the webhooks, with their results. `None` if none gets an answer.
     pub(super) async fn note(server: Apiserver<'_>) -> Result<Option<Self>, Failure> {
         let mut webhooks = Vec::new();
         for kind in ["mutating", "validating"] {
@@ -50,8 +50,8 @@ impl Trial {
                 .filter_map(|webhook| Some(webhook["name"].as_str()?.into()))
                 .collect(),
         };
-        let (answers, passed_over) = trial.send(server).await?;
-        trial.optional.retain(|name| !passed_over.contains(name));
+        let (answers, failed_webhooks) = trial.send(server).await?;
+        trial.optional.retain(|name| !failed_webhooks.contains(name));
         let answered = trial.requests.into_iter().zip(answers);
         trial.requests = answered
             .filter_map(|(request, answer)| {
@@ -63,7 +63,7 @@ impl Trial {
 
     pub(super) async fn repeat(&self, server: Apiserver<'_>) -> Result<(), Loss> {
         let what = "a webhook does not answer";
-        let (answers, passed_over) = self.send(server).await.map_err(|why| why.losing(what))?;
+        let (answers, failed_webhooks) = self.send(server).await.map_err(|why| why.losing(what))?;
         for (request, answer) in self.requests.iter().zip(answers) {
             if answer.map_err(|failure| failure.losing(what))? == Answer::Admitted && request.denied
             {
@@ -73,7 +73,7 @@ impl Trial {
                 )));
             }
         }
-        match passed_over.first() {
+        match failed_webhooks.first() {
             Some(name) => Err(Loss::Unanswered(format!("the webhook {name} does not answer"))),
             None => Ok(()),
         }
@@ -105,22 +105,24 @@ impl Trial {
     }
 }
 
-/// The first thing whose creation a webhook is called for.
+/// The first resource for whose creation the webhook is called.
 pub(super) fn target(webhook: &Value) -> Option<Target<'_>> {
     items(&webhook["rules"]).find_map(|rule| {
-        let words = |key: &str| items(&rule[key]).filter_map(Value::as_str);
-        words("operations").find(|operation| matches!(*operation, "CREATE" | "*"))?;
-        let mut resources = words("resources").map(|name| name.strip_suffix("/*").unwrap_or(name));
+        let strings = |key: &str| items(&rule[key]).filter_map(Value::as_str);
+        strings("operations").find(|operation| matches!(*operation, "CREATE" | "*"))?;
+        let mut resources =
+            strings("resources").map(|name| name.strip_suffix("/*").unwrap_or(name));
         let resource = resources.find(|name| !name.contains('/'))?;
-        Some(match (words("apiGroups").next()?, resource) {
+        Some(match (strings("apiGroups").next()?, resource) {
             ("" | "*", "*") => ("", "v1", "configmaps"),
             ("" | "*", _) => ("", "v1", resource),
-            (group, _) => (group, words("apiVersions").next()?, resource),
+            (group, _) => (group, strings("apiVersions").next()?, resource),
         })
     })
 }
 
-/// The smallest object of a kind. One that is not valid still reaches the mutating webhooks.
+/// A dry-run request that creates a minimal object. Even an invalid one reaches the mutating
+/// webhooks.
 async fn draft(
     server: Apiserver<'_>,
     (group, version, resource): Target<'_>,
@@ -164,7 +166,7 @@ async fn draft(
     Some(Request { path, object, denied: false })
 }
 
-/// By webhook, how often the apiserver has gone on without its answer. Counted since 1.24.
+/// How often each webhook has failed open. The metric exists since Kubernetes 1.24.
 pub(super) fn failed_open(metrics: &str) -> BTreeMap<String, u64> {
     let mut counts = BTreeMap::new();
     for sample in metrics.lines().filter_map(|line| line.strip_prefix(FAILED_OPEN)) {

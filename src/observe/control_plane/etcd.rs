@@ -1,4 +1,4 @@
-//! Asking each etcd member about itself.
+//! Collects the health and status of each etcd member.
 
 use futures_util::future::join_all;
 use tokio::time::Instant;
@@ -21,14 +21,16 @@ pub struct EtcdView {
 pub struct MemberView {
     pub member: Member,
     pub health: Seen<()>,
-    /// Whether its peers can dial it. Only a master with a member of its own is let through to try.
+    /// Whether its peer URL accepts connections. Checked only from a master that has a member of
+    /// its own, because other hosts may be blocked.
     pub listens: Seen<()>,
     pub status: Seen<Status>,
     pub quota: Option<i64>,
     pub copy: Seen<Copy>,
 }
 
-/// A member's data at one revision. Hashes compare only between equal compactions.
+/// A summary of a member's data at one revision. Hashes are comparable only between members with
+/// the same compact revision.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Copy {
     pub compacted: i64,
@@ -76,7 +78,8 @@ pub async fn observe(node: &Node, deadline: Deadline, depth: Depth) -> Seen<Etcd
     Ok(EtcdView { members, peer_urls: known.into_inner().unwrap_or_default(), alarms, revision })
 }
 
-/// A compaction can pass between two members' answers. A true difference is there every time.
+/// Hashes the members' data and returns the revision used. Tries up to three times, because a
+/// compaction between two members' answers causes a mismatch once, while a real one persists.
 async fn compare(etcd: &Etcd, members: &mut [MemberView], deadline: Deadline) -> i64 {
     let mut members: Vec<_> = members.iter_mut().filter(|view| view.can_be_compared()).collect();
     let (mut revision, mut whole) = (0, false);
@@ -96,7 +99,8 @@ async fn compare(etcd: &Etcd, members: &mut [MemberView], deadline: Deadline) ->
     revision
 }
 
-/// At the newest revision that all of them have, so that writes meanwhile make no difference.
+/// Hashes each member at the newest revision that all of them have, so that concurrent writes do
+/// not affect the result.
 async fn copies(
     etcd: &Etcd,
     members: &[&mut MemberView],
@@ -106,12 +110,12 @@ async fn copies(
         join_all(members.iter().map(|view| deadline.ask(etcd.status(&view.member)))).await;
     let revision = statuses.into_iter().flatten().map(|status| status.revision).min();
     let ask = async |member: &Member| {
-        let revision = revision.ok_or("it gives no status")?;
+        let revision = revision.ok_or("no member returned its status")?;
         let (hash, compacted) = etcd.hash(member, revision).await?;
         Ok(Copy { compacted, hash, keys: etcd.count(member, revision).await? })
     };
-    // A member may hold up its writes while it hashes, so the others must be free to commit.
-    // Each gets all the time that is left, as it would if they hashed at once.
+    // Hash one member at a time: hashing may block its writes, so the others must be free to
+    // commit. Each gets the whole remaining time, as it would if they hashed in parallel.
     let (mut copies, time) = (Vec::new(), deadline.0.saturating_duration_since(Instant::now()));
     for view in members {
         copies.push(if time.is_zero() {

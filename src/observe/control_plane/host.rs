@@ -1,4 +1,4 @@
-//! What only this master can see of itself.
+//! Facts that are only available locally: processes, manifests, certificates and disks.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -22,12 +22,12 @@ const CPU_SAMPLE: Duration = Duration::from_millis(300);
 #[derive(Default)]
 pub struct HostView {
     pub statuses: BTreeMap<Component, Seen<ComponentStatus>>,
-    /// Why each component with no process last ended.
+    /// For each component with no process, why it last exited.
     pub last_words: BTreeMap<Component, String>,
     pub running: BTreeMap<Component, Flags>,
     pub live: Vec<Source>,
     pub unreadable: Vec<String>,
-    /// What the manifests are rendered from, on a host that has that.
+    /// The templates that the manifests are rendered from, if the host uses templates.
     pub templates: Vec<Source>,
     /// The apiserver's use of the machine's processors, from 0 to 1.
     pub cpu: Option<f64>,
@@ -50,11 +50,11 @@ pub struct Disk {
 }
 
 pub async fn observe(settings: &Settings, node: &Node, deadline: Deadline) -> HostView {
-    let sight = async |component| {
+    let status_of = async |component| {
         (component, deadline.ask(async { Ok(node.sight(component).await) }).await)
     };
     let (statuses, cpu) =
-        tokio::join!(join_all(node.components().into_iter().map(sight)), cpu(node));
+        tokio::join!(join_all(node.components().into_iter().map(status_of)), cpu(node));
     let running: BTreeMap<_, _> =
         node.processes.iter().map(|p| (p.component, Flags::parse(&p.args))).collect();
     let mut last_words = BTreeMap::new();
@@ -93,7 +93,7 @@ async fn cpu(node: &Node) -> Option<f64> {
     Some(process.cpu_time()?.saturating_sub(before).div_duration_f64(began.elapsed()) / processors)
 }
 
-/// Those that the components' flags lead to, and those that quorate itself uses.
+/// The certificates that the components' flags refer to, and those that quorate itself uses.
 pub fn certificates(settings: &Settings, node: &Node) -> Vec<Certificate> {
     let profile = &settings.profile;
     let mut paths: BTreeSet<_> =
@@ -101,11 +101,14 @@ pub fn certificates(settings: &Settings, node: &Node) -> Vec<Certificate> {
     paths.insert(profile.kubeconfig.clone());
     for component in Component::ALL {
         let flags = node.live.flags(component);
-        let leads = |name: &&str| {
+        let names_certificate = |name: &&str| {
             ["cert", "ca-file", "cafile", "kubeconfig"].iter().any(|part| name.contains(part))
         };
         paths.extend(
-            flags.names().filter(leads).filter_map(|name| node.live.host_file(component, name)),
+            flags
+                .names()
+                .filter(names_certificate)
+                .filter_map(|name| node.live.host_file(component, name)),
         );
     }
     let read = |path: PathBuf| {
@@ -115,7 +118,7 @@ pub fn certificates(settings: &Settings, node: &Node) -> Vec<Certificate> {
     paths.into_iter().filter_map(read).collect()
 }
 
-/// Each file system once.
+/// Free space for etcd's data, the manifests, quorate's state and the logs, once per file system.
 fn disks(settings: &Settings, node: &Node) -> Vec<Disk> {
     let etcd = node.live.host_file(Component::Etcd, "data-dir");
     let places = [&settings.profile.manifests, &settings.state_dir, Path::new(logs::ROOT)];

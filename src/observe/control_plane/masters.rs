@@ -22,13 +22,14 @@ pub struct MasterView {
     pub address: IpAddr,
     pub node: Option<NodeView>,
     pub apiserver: Seen<()>,
-    /// How far its clock is ahead of this master's, and by how much that may be wrong.
+    /// How far its clock is ahead of this master's, and the margin of error.
     pub skew: Option<(SignedDuration, SignedDuration)>,
-    /// The controller-manager and scheduler, where they could be asked directly.
+    /// The health of its controller-manager and scheduler, if they could be reached directly.
     pub answers: BTreeMap<Component, Seen<()>>,
 }
 
-/// This master is asked at once, so that a silent API does not hold it up.
+/// This master is checked without waiting for the list of masters, which the API may be slow to
+/// give.
 pub async fn observe(
     name: &str,
     node: &Node,
@@ -44,7 +45,7 @@ pub async fn observe(
         let find = async || deadline.ask(masters::find(node)).await.unwrap_or_default().peers;
         known.get_or_init(find).await.clone()
     };
-    // Where etcd's members are the masters, one may still have lost its member.
+    // Even with stacked etcd, a master may have lost its member. Find such masters through the API.
     let without_member = async {
         let chain = |error: Error| cause::chain(&error);
         let (nodes, advertised, known) = tokio::join!(
@@ -84,7 +85,7 @@ async fn master(node: &Node, name: &str, address: IpAddr, deadline: Deadline) ->
     let server = if is_local { node.apiserver() } else { node.apiserver_at(address) };
     let answer = async |component| {
         let flags = node.live.flags(component);
-        // Most listen on loopback alone, so silence proves nothing.
+        // These usually listen only on loopback, so no answer does not mean that they are down.
         let reachable = (!is_local && !listens_on_loopback(&flags)).then_some(address)?;
         Some((component, deadline.ask(node.healthz(component, &flags, reachable)).await.ok()?))
     };

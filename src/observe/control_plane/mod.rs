@@ -1,5 +1,5 @@
-//! Looking at the whole control plane at once. A question that gets no answer in time leaves its
-//! reason in place of the answer.
+//! Observes the whole control plane concurrently. A query that fails or misses the deadline leaves
+//! the reason in place of its result.
 
 mod etcd;
 mod host;
@@ -34,7 +34,7 @@ pub struct Observations {
     pub masters: Vec<MasterView>,
     pub nodes: Seen<Vec<NodeView>>,
     pub etcd: Seen<EtcdView>,
-    /// The address that clients share, and its health.
+    /// The shared control-plane endpoint, such as a load balancer, and its health.
     pub endpoint: Option<(String, Seen<()>)>,
     pub leases: BTreeMap<Component, Seen<Option<Lease>>>,
     pub pods: Seen<Pods>,
@@ -54,7 +54,7 @@ pub struct Deadline(pub Instant);
 #[derive(Clone, Copy, PartialEq)]
 pub enum Depth {
     Quick,
-    /// Also compares etcd's data, for which each member reads all of it.
+    /// Also compares the etcd members' data, which makes each member read its whole database.
     Thorough,
 }
 

@@ -1,4 +1,4 @@
-//! One pass over the pods in `kube-system`, keeping only the mirrors and the first few in trouble.
+//! Lists the pods in `kube-system`, keeping only the mirror pods and the first few unhealthy pods.
 
 use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
@@ -18,7 +18,7 @@ const MANY_RESTARTS: u64 = 3;
 pub struct Pods {
     pub count: usize,
     pub troubled: usize,
-    /// The first of those.
+    /// The first few unhealthy pods, each with its problem.
     pub named: Vec<String>,
     pub mirrors: Vec<PodView>,
 }
@@ -45,7 +45,7 @@ impl Pods {
             let name = item["metadata"]["name"].as_str().unwrap_or_default();
             self.named.extend((self.troubled <= MOST_NAMED).then(|| format!("{name}: {trouble}")));
         }
-        // Every worker may have a static pod of its own.
+        // Keep only control-plane mirror pods: every worker may have a static pod too.
         let mirror =
             Mirror::read(item).filter(|m| m.pod.containers.iter().any(|c| c.component.is_some()));
         self.mirrors

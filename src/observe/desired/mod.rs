@@ -1,4 +1,5 @@
-//! What this master should have: the cluster's record, together with what was applied here alone.
+//! This master's desired state: the cluster's record of rollouts, plus the changes applied only
+//! here.
 
 #[cfg(test)]
 mod tests;
@@ -18,15 +19,15 @@ use crate::protocol::run::state::{Outcome, Phase};
 
 pub use crate::journal::merge::{Record, merge, of_runs};
 
-/// A master whose etcd is the trouble must not wait long for it.
+/// Short, because etcd may be the thing that is being repaired.
 const RECORD_TIMEOUT: Duration = Duration::from_secs(5);
-/// How far back a manifest's earlier bytes are looked for.
+/// How many applied runs are searched for earlier versions of a manifest.
 const MOST_VERSIONS: usize = 50;
 
-/// The papers of one rollout.
+/// The payloads of one rollout.
 pub struct Payloads {
     pub set: ChangeSet,
-    /// By the name of each master's paper.
+    /// Each master's plans, by the name of its payload.
     pub plans: BTreeMap<String, Plans>,
 }
 
@@ -60,7 +61,8 @@ impl Master {
         Ok(DesiredState { changes: merge(&self.store.changes()?, record), ..Default::default() })
     }
 
-    /// With all that planning `sets` needs. Only what is for this master alone does without the record.
+    /// The desired state, with the backups that planning `sets` needs. The cluster's record is
+    /// required, unless the changes are for this master alone and sync nothing.
     pub async fn desired_for(
         &self,
         sets: &[ChangeSet],
@@ -83,7 +85,7 @@ impl Master {
     }
 }
 
-/// An entry's passes, as far as every master has finished them.
+/// The desired changes for a record entry: one for each pass that every master has finished.
 pub fn of_entry(
     entry: &RecordEntry,
     payloads: &Payloads,
@@ -94,7 +96,7 @@ pub fn of_entry(
     let author = || Author { by: String::new(), at: entry.at, reason: None };
     let effective = applied::effective(runs);
     let own_runs: Vec<_> = effective.iter().filter(|run| run.is_part_of(&entry.rollout)).collect();
-    // A host that was built anew finds the paper of the one whose name it has.
+    // A rebuilt host finds the payload of the earlier host with the same name.
     let is_own = |payload: &Plans| {
         payload.footprints.get(name).into_iter().flatten().all(Footprint::was_so)
             || runs.iter().any(|run| run.start.goal.concerns(name))
@@ -114,16 +116,17 @@ pub fn of_entry(
         given.flat_map(|whole| whole.passes().into_iter().map(move |pass| (whole, pass.change)));
     let mut all = Vec::new();
     for (pass, (whole, change)) in passes.enumerate().take(entry.passes.unwrap_or(usize::MAX)) {
-        let filed = |plans: &Plans| plans.footprints.get(name)?.get(pass).cloned();
+        let published = |plans: &Plans| plans.footprints.get(name)?.get(pass).cloned();
         let others = payloads.plans.iter().filter(|(payload, _)| **payload != own_payload);
-        // A paper of 0.2.0 does not say which of the conditional edits were made.
+        // A payload written by 0.2.0 does not say which of the conditional edits were made.
         let unknown = || Footprint::unknown(&change);
-        let elsewhere = Vec::from_iter(others.map(|(_, it)| filed(it).unwrap_or_else(unknown)));
+        let elsewhere = Vec::from_iter(others.map(|(_, it)| published(it).unwrap_or_else(unknown)));
         let mut footprint = (own_runs.iter().rev().find_map(|run| run.footprint(&change)))
-            .or_else(|| filed(payloads.plans.get(&own_payload)?))
+            .or_else(|| published(payloads.plans.get(&own_payload)?))
             .or_else(|| Footprint::common(&elsewhere))
             .unwrap_or_else(unknown);
-        // An original that may be a secret is only in the journal of the run that replaced it.
+        // An original value that may be secret is stored only in the journal of the run that
+        // replaced it.
         for run in effective.iter().rev().filter(|run| run.start.goal.concerns_or_syncs(name)) {
             let changes =
                 run.start.goal.set().iter().flat_map(|set| &set.changes).collect::<Vec<_>>();

@@ -39,7 +39,7 @@ fn in_force(history: &History, record: Option<&Record>) -> String {
 }
 
 #[test]
-fn runs_of_one_name_add_up_until_a_file_declares_it_or_it_is_reverted() {
+fn runs_of_one_change_accumulate_until_it_is_declared_or_reverted() {
     let history = History::new();
     history.applied(adding("x: 1"));
     let second = history.applied(adding("y: 1"));
@@ -53,7 +53,7 @@ fn runs_of_one_name_add_up_until_a_file_declares_it_or_it_is_reverted() {
 }
 
 #[test]
-fn a_restart_is_not_in_force_and_an_apply_with_nothing_to_do_is() {
+fn desired_state_excludes_a_restart_and_includes_an_apply_with_nothing_to_do() {
     let history = History::new();
     let restart = crate::change::tests::change_of(Component::Etcd, "restart: true");
     history.applied(Goal::Apply(restart.into()));
@@ -68,7 +68,7 @@ fn a_restart_is_not_in_force_and_an_apply_with_nothing_to_do_is() {
 }
 
 #[test]
-fn a_masters_own_version_hides_the_clusters_until_it_is_reverted() {
+fn a_local_version_overrides_the_clusters_until_it_is_reverted() {
     let (history, record) =
         (History::new(), record_with(change_with("a", "x: 1"), jiff::Timestamp::UNIX_EPOCH));
     history.applied(declaring("x: 1"));
@@ -80,7 +80,7 @@ fn a_masters_own_version_hides_the_clusters_until_it_is_reverted() {
 }
 
 #[test]
-fn a_rollout_that_had_nothing_to_do_here_still_ends_what_came_before() {
+fn a_rollout_with_nothing_to_do_here_still_clears_earlier_local_versions() {
     let history = History::new();
     history.applied(adding("y: 1"));
     let mut record = record_with(change_with("a", "x: 1"), jiff::Timestamp::now());
@@ -90,7 +90,7 @@ fn a_rollout_that_had_nothing_to_do_here_still_ends_what_came_before() {
 }
 
 #[test]
-fn a_rollout_that_turned_round_leaves_the_earlier_version_in_force() {
+fn a_rollout_that_rolled_back_leaves_the_earlier_version_in_force() {
     let history = History::new();
     let own = history.applied(declaring("x: 1"));
     let mut runs = vec![own, history.applied(declaring("x: 1, y: 1"))];
@@ -102,7 +102,7 @@ fn a_rollout_that_turned_round_leaves_the_earlier_version_in_force() {
 }
 
 #[test]
-fn only_a_later_rollout_revert_outranks_a_change_from_a_snapshot() {
+fn only_a_later_rollout_revert_overrides_a_change_restored_from_a_snapshot() {
     let (history, mut record) =
         (History::new(), record_with(change_with("a", "x: 1"), jiff::Timestamp::UNIX_EPOCH));
     let mut runs = vec![history.applied(Goal::Apply(ChangeSet::reverting("a", 0)))];
@@ -114,7 +114,7 @@ fn only_a_later_rollout_revert_outranks_a_change_from_a_snapshot() {
 }
 
 #[test]
-fn a_new_master_takes_an_original_from_the_others_only_if_they_agree_and_it_is_not_their_own() {
+fn a_new_master_uses_the_peers_original_value_only_if_they_agree_and_it_is_not_node_specific() {
     let original = |theirs: &[(&str, bool)]| {
         let plans = |(value, is_own): &(&str, bool)| {
             let decided = DecidedSetting {
@@ -140,7 +140,7 @@ fn a_new_master_takes_an_original_from_the_others_only_if_they_agree_and_it_is_n
 }
 
 #[test]
-fn a_rollout_that_comes_late_outranks_what_was_applied_while_it_waited() {
+fn a_delayed_rollout_overrides_what_was_applied_while_it_waited() {
     let (history, record) =
         (History::new(), record_with(change_with("a", "x: 1"), jiff::Timestamp::UNIX_EPOCH));
     let mut runs =
@@ -150,7 +150,7 @@ fn a_rollout_that_comes_late_outranks_what_was_applied_while_it_waited() {
 }
 
 #[test]
-fn a_first_pass_that_is_made_again_does_not_become_the_last() {
+fn reapplying_the_first_pass_keeps_the_order_of_the_passes() {
     let (history, whole) = (History::new(), crate::change::tests::recipe("encryption-at-rest"));
     let payloads = Payloads { set: whole.clone().into(), plans: BTreeMap::new() };
     let entry = RecordEntry { change: whole.name.clone(), ..entry(jiff::Timestamp::UNIX_EPOCH) };
@@ -160,7 +160,7 @@ fn a_first_pass_that_is_made_again_does_not_become_the_last() {
 }
 
 #[test]
-fn a_host_that_was_built_anew_took_no_part_in_what_its_namesake_did() {
+fn a_rebuilt_host_took_no_part_in_the_rollouts_of_the_old_host_with_its_name() {
     let change = change_with("a", "x: 1");
     let footprints = [("a".into(), vec![Footprint::unknown(&change)])].into();
     let plans = [(plans_of("m1"), Plans { footprints, ..Plans::default() })].into();

@@ -1,4 +1,4 @@
-//! Finding the apiserver's encryption file on each side of an edit.
+//! Finds and reads the apiserver's EncryptionConfiguration, before and after an edit.
 
 use std::path::PathBuf;
 
@@ -15,7 +15,7 @@ pub enum Location {
     /// The apiserver has no such flag.
     None,
     Host(PathBuf),
-    /// A path in the container that no mount puts on the host.
+    /// A path in the container that is not mounted from the host.
     Container(String),
 }
 
@@ -36,15 +36,15 @@ impl Location {
     }
 }
 
-/// The configuration before and after, or why it cannot be read. `pods` are the apiserver's, if
-/// they are edited.
+/// The configuration before and after an edit, or why it cannot be read. `pods` is the apiserver's
+/// pod before and after, if the edit changes it.
 pub fn around(
     fs: &dyn Fs,
     live: &Manifests,
     pods: Option<[&Pod; 2]>,
     side: &[SideEdit],
 ) -> [Result<Config, String>; 2] {
-    // A template may lack the flag that its rendering has.
+    // A template may lack a flag that the rendered manifest has.
     let moved =
         pods.map(|pods| pods.map(|pod| Location::in_pod(fs, pod))).filter(|[old, new]| old != new);
     let [before, after] =
@@ -60,7 +60,7 @@ fn read(
 ) -> Result<Config, String> {
     let path = match location {
         Location::None => return Ok(Config::default()),
-        Location::Container(path) => return Err(format!("{path} is in no mount from the host")),
+        Location::Container(path) => return Err(format!("{path} is not mounted from the host")),
         Location::Host(path) => path,
     };
     let entry = match side.iter().find(|edit| edit.path == *path) {
@@ -68,6 +68,6 @@ fn read(
         None => side::look(fs, path).map_err(|error| crate::cause::chain(&error))?,
     };
     let (content, path) = (entry.and_then(|entry| entry.content), path.display());
-    Config::parse(&content.ok_or(format!("{path} is no file"))?)
+    Config::parse(&content.ok_or(format!("{path} is missing or is not a file"))?)
         .ok_or(format!("{path} is not a valid EncryptionConfiguration"))
 }

@@ -1,7 +1,8 @@
 //! The keys that each running apiserver has loaded.
 //!
-//! No apiserver tells that, so each master publishes its own in etcd, with the secrets blinded. A
-//! record counts only while the apiserver's metrics show the same start and the same reloads.
+//! An apiserver does not expose its keys, so each master publishes its own in etcd, with each
+//! secret replaced by a keyed hash. A record is valid only while the apiserver's metrics show the
+//! same start time and the same reloads.
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
@@ -30,7 +31,7 @@ const PUBLISH_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(PartialEq, Serialize, Deserialize)]
 struct Record {
-    /// The pseudonym of the metrics, which may have a plain digest of the file.
+    /// A keyed hash of the metrics, because they may contain an unkeyed digest of the file.
     process: String,
     config: Config,
 }
@@ -39,12 +40,12 @@ struct Record {
 #[derive(Clone, PartialEq)]
 pub enum Loaded {
     Known(Config),
-    /// Its file has been written since it started.
+    /// Its encryption file has been written since it started.
     Unknown,
     NotRunning,
 }
 
-/// Another master, and its apiserver's blinded keys or why they are not known.
+/// Another master, and its apiserver's keys (with hashed secrets) or why they are not known.
 pub struct PeerKeys {
     pub name: String,
     pub address: IpAddr,
@@ -55,20 +56,21 @@ fn process(node: &Node) -> Option<&Process> {
     node.processes.iter().filter(|p| p.component == Apiserver).min_by_key(|p| p.age)
 }
 
-/// As the process sees it, if it has one.
+/// The path of the process's encryption file, as the process sees it. `None` if it has none.
 fn file_of(process: &Process) -> Option<PathBuf> {
     let flags = Flags::parse(&process.args);
     let path = flags.last(FLAG).filter(|path| !path.is_empty())?;
     Some(process.host_path(path))
 }
 
-/// From this host alone, and not blinded. `metrics` may have the digest of what was loaded.
+/// What the apiserver has loaded, judged from the local file. The secrets are not hashed. `metrics`
+/// may contain the digest of the loaded file.
 pub fn from_file(node: &Node, metrics: &[String]) -> Loaded {
     let Some(process) = process(node) else { return Loaded::NotRunning };
     let Some(path) = file_of(process) else { return Loaded::Known(Config::default()) };
     let read = || {
         let content = node.env.fs.read(&path).ok()?;
-        // Unlike the time of its last write, this cannot come along with a copy.
+        // Use the ctime: unlike the mtime, it cannot be preserved when a file is copied.
         let changed = node.env.fs.metadata(&path).ok()?.changed;
         let is_loaded = match metrics.iter().find(|line| line.contains("_last_config_info{")) {
             Some(line) => line.contains(&hex::encode(digest(&SHA256, &content))),
@@ -99,7 +101,7 @@ impl<'a> Apiservers<'a> {
         config.blinded(|secret| self.state_store.key.keyed_hash(secret))
     }
 
-    /// Blinded.
+    /// What this master's apiserver has loaded, with the secrets hashed.
     pub async fn own(&self) -> Loaded {
         let metrics = self.metrics(self.node.apiserver()).await.unwrap_or_default();
         match from_file(self.node, &metrics) {
@@ -178,12 +180,13 @@ impl<'a> Apiservers<'a> {
     }
 }
 
-/// A replayed record is of a process that has gone, so its revision need not be sealed.
+/// A replayed record describes a process that has exited, so the seal need not cover its revision.
 fn place(key: &str) -> Place<'_> {
     Place { key, created: 0, version: 0 }
 }
 
-/// A failure is not reported: the other masters then do not know, and refuse.
+/// Publishes this master's keys. A failure is not reported: the other masters then find its keys
+/// unknown, and refuse.
 pub async fn publish(master: &Master) {
     let publish = async {
         let (node, state_store) = (master.node().await, master.state_store().await.ok()?);
@@ -192,7 +195,7 @@ pub async fn publish(master: &Master) {
     let _ = tokio::time::timeout(PUBLISH_TIMEOUT, publish).await;
 }
 
-/// Costs nothing where the apiserver has no encryption file.
+/// As `publish`, but sends no request if the apiserver has no encryption file.
 pub async fn publish_if_encrypting(master: &Master) {
     let processes = crate::host::process::components(master.env);
     if processes.iter().any(|it| it.component == Apiserver && file_of(it).is_some()) {

@@ -1,4 +1,4 @@
-//! Where in etcd each resource is, and which keys wrote the values there. No value is kept.
+//! Finds each resource in etcd, and counts its values by encryption key. No value is retained.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
@@ -9,7 +9,7 @@ use crate::cluster::etcd::Etcd;
 use crate::observe::local::Node;
 use crate::plan::encryption::{Config, Prefix, Resource};
 
-/// The resources whose folder has another name.
+/// The resources whose etcd prefix differs from their name.
 const FOLDERS: [(&str, &str); 6] = [
     ("endpoints", "services/endpoints"),
     ("ingresses", "ingress"),
@@ -22,7 +22,7 @@ const CORE: &str = "configmaps endpoints events limitranges namespaces nodes per
     persistentvolumes pods podtemplates replicationcontrollers resourcequotas secrets \
     serviceaccounts services";
 
-/// By resource and by the key that wrote them.
+/// Counts of stored values, by resource and by the encryption key that wrote them.
 pub type Counts = BTreeMap<(Resource, Prefix), Count>;
 
 #[derive(Debug, Clone, Default)]
@@ -34,9 +34,9 @@ pub struct Count {
 
 pub struct Storage {
     pub etcd: Rc<Etcd>,
-    /// With a last slash.
+    /// The `--etcd-prefix`, with a trailing slash.
     root: String,
-    /// Those that `--etcd-servers-overrides` keeps in another etcd.
+    /// The resources that `--etcd-servers-overrides` stores in another etcd.
     elsewhere: Vec<Resource>,
 }
 
@@ -108,7 +108,7 @@ impl Storage {
 impl Count {
     pub fn describe(&self, resource: &Resource, prefix: &Prefix) -> String {
         let Self { values, example } = self;
-        format!("etcd holds {values} of {resource} under {prefix}, such as {example}")
+        format!("etcd holds {values} object(s) of {resource} under {prefix}, such as {example}")
     }
 }
 
@@ -140,7 +140,8 @@ fn is_built_in(group: &str) -> bool {
     !stem.is_empty() && !stem.contains('.')
 }
 
-/// The name and group of what is stored at a path. `None` is one of the built-in groups.
+/// The resource name and API group of a storage path. A group of `None` means some built-in group,
+/// which the path does not name.
 fn resource_at(path: &str) -> (&str, Option<&str>) {
     let mut parts = path.split('/');
     let (first, second) = (parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
@@ -152,7 +153,8 @@ fn resource_at(path: &str) -> (&str, Option<&str>) {
     (name, CORE.split(' ').any(|core| core == name).then_some(""))
 }
 
-/// The entries that may decide a resource's keys. Where its group is not known, several may.
+/// The configuration entries that may select a resource's keys. If its group is not known, there
+/// may be several.
 fn owners<'a>(
     all: &'a BTreeSet<Resource>,
     name: &str,
@@ -175,7 +177,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_stored_value_counts_for_the_entry_that_decides_its_keys() {
+    fn a_stored_value_is_counted_under_the_config_entry_that_selects_its_keys() {
         let all = ["secrets", "nodes", "pandas.zoo.example", "*.", "*.apps", "*.*"];
         let all = all.map(Resource::from).into();
         for (path, expected) in [

@@ -42,7 +42,7 @@ fn a_master_that_never_had_the_old_key_refuses_until_another_has_published_it() 
 }
 
 #[test]
-fn a_keyring_that_a_stranger_put_there_is_not_used() {
+fn a_keyring_sealed_with_an_untrusted_key_is_not_used() {
     let (mut store, [mut m1, ..]) = cluster();
     replace_key(&mut m1);
     let (name, stranger) = (m1.view(&store).keyring_key(), Client::new("stranger"));
@@ -125,7 +125,7 @@ fn the_new_key_is_never_published_under_a_retired_one() {
 }
 
 #[test]
-fn records_whose_key_nobody_remembers_are_taken_over_with_the_old_file() {
+fn records_whose_key_no_master_has_saved_are_resealed_using_the_old_key_file() {
     let (mut store, _) = cluster();
     let mut m1 = Client::new("new");
     assert!(m1.sync(&mut store).known_rollouts().is_err());
@@ -136,7 +136,7 @@ fn records_whose_key_nobody_remembers_are_taken_over_with_the_old_file() {
 }
 
 #[test]
-fn a_snapshot_from_before_a_rekeying_needs_the_old_file_and_is_known_for_a_restore() {
+fn a_snapshot_from_before_a_rekeying_needs_the_old_key_file_and_is_detected_as_a_restore() {
     let (mut store, [mut m1, ..]) = cluster();
     replace_key(&mut m1);
     m1.sync(&mut store);

@@ -35,7 +35,7 @@ fn job() -> Write {
     Write::Job { name: "j".into(), shared: Shared { claim, switch, ..Shared::default() }.into() }
 }
 
-/// Three masters with the key `old`, and a record of each kind that lasts.
+/// Three masters with the key `old`, and one record of each long-lived kind.
 fn cluster() -> (InMemoryEtcd, [Client; 3]) {
     let (mut store, mut masters) = (InMemoryEtcd::new(), ["old"; 3].map(Client::new));
     let kills_leader = Some(Component::Scheduler);
@@ -54,7 +54,7 @@ fn cluster() -> (InMemoryEtcd, [Client; 3]) {
         job(),
     ];
     masters[0].write(&mut store, &writes).unwrap();
-    put_sealed(&masters[0], &mut store, PAYLOAD, &masters[0].key.encrypt(&"paper"));
+    put_sealed(&masters[0], &mut store, PAYLOAD, &masters[0].key.encrypt(&"payload"));
     for master in &mut masters {
         master.sync(&mut store);
     }
@@ -84,5 +84,5 @@ fn assert_reads_all(master: &Client, store: &InMemoryEtcd) {
         "crashed"
     );
     assert_eq!((cluster_state.down, cluster_state.present), (vec![who("m3")], vec![who("m1")]));
-    assert_eq!(view.payload(PAYLOAD), Ok("paper".to_owned()));
+    assert_eq!(view.payload(PAYLOAD), Ok("payload".to_owned()));
 }

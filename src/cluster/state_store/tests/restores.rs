@@ -25,7 +25,7 @@ fn assert_harmless(cluster_state: &ClusterState) {
 }
 
 #[test]
-fn a_restored_rollout_gives_no_duty_even_to_a_master_that_saw_nothing_later() {
+fn a_restored_rollout_gives_no_assignment_even_to_a_master_that_saw_nothing_later() {
     let (store, [m1, ..]) = cluster();
     assert!(m1.read(&store).rollouts.recent[0].assignment("m1").is_some());
     for bump in [0, 1_000_000_000] {
@@ -91,7 +91,7 @@ fn a_second_restore_is_noticed_whichever_epoch_its_snapshot_has() {
 }
 
 #[test]
-fn a_record_from_the_lost_history_is_not_valid_at_its_old_place() {
+fn a_record_written_after_the_snapshot_cannot_be_replayed_after_the_restore() {
     let (mut lost, [mut m1, ..]) = cluster();
     let (mut store, mut m2) = (lost.restored(0), m1.clone());
     confirm(&mut m2, &mut store);
@@ -106,7 +106,7 @@ fn a_record_from_the_lost_history_is_not_valid_at_its_old_place() {
 }
 
 #[test]
-fn a_snapshot_with_no_epoch_is_noticed_from_memory() {
+fn a_snapshot_with_no_epoch_is_detected_from_the_locally_saved_state() {
     let (mut store, mut m1) = (InMemoryEtcd::new(), Client::new("masters"));
     store.write(&[Write::Rollouts(rollouts()), job()]);
     let mut restored = store.restored(0);
@@ -126,7 +126,7 @@ fn a_snapshot_with_no_epoch_is_noticed_by_a_master_that_remembers_nothing() {
 }
 
 #[test]
-fn a_restore_long_before_the_first_epoch_holds_nothing_back() {
+fn a_restore_long_before_the_first_epoch_blocks_nothing() {
     let mut store = InMemoryEtcd::new().restored(0);
     store.write(&[Write::Rollouts(Rollouts::default()), job()]);
     assert!(!Client::new("masters").sync(&mut store).restored);
@@ -146,7 +146,7 @@ fn a_snapshot_with_no_epoch_can_be_read_after_an_earlier_restore_was_confirmed()
 }
 
 #[test]
-fn an_old_copy_of_the_data_directories_is_noticed_from_memory() {
+fn an_old_copy_of_the_data_directories_is_detected_from_the_locally_saved_state() {
     let (mut store, [mut m1, ..]) = cluster();
     let copy = store.clone();
     m1.write(&mut store, &[Write::Rollouts(Rollouts::default())]).unwrap();

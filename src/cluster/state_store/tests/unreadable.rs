@@ -42,7 +42,7 @@ fn an_unreadable_marker_counts_as_down_by_name_and_by_address() {
 }
 
 #[test]
-fn a_release_goes_ahead_and_loses_nothing_that_it_cannot_read() {
+fn releasing_the_lock_succeeds_and_preserves_unreadable_records() {
     let (mut store, [mut m1, ..]) = cluster();
     let keys = ["down/m1", "failed/x", "proof/m1"].map(|path| format!("{PREFIX}{path}"));
     keys.iter().for_each(|key| store.put(key, key.as_bytes()));
@@ -79,7 +79,7 @@ fn a_forced_release_and_a_fencing_keep_a_copy_of_what_they_cannot_read() {
 }
 
 #[test]
-fn a_garbled_failure_counts_for_its_own_change_and_one_with_another_key_for_any() {
+fn a_garbled_failure_blocks_its_own_change_and_one_sealed_with_another_key_blocks_all() {
     let (mut store, [m1, ..]) = cluster();
     store.put("/quorate/state/failed/x", b"garbled");
     assert!(m1.read(&store).failure("x").is_some() && m1.read(&store).failure("y").is_none());
@@ -87,7 +87,7 @@ fn a_garbled_failure_counts_for_its_own_change_and_one_with_another_key_for_any(
 }
 
 #[test]
-fn a_rewrite_keeps_the_fields_of_a_later_release_with_the_parts_that_they_belong_to() {
+fn a_rewrite_keeps_unknown_fields_on_the_objects_that_they_belong_to() {
     let (mut store, [mut m1, ..]) = cluster();
     let mut later = json!(rollouts());
     later["quota"] = json!(3);
@@ -107,7 +107,7 @@ fn a_rewrite_keeps_the_fields_of_a_later_release_with_the_parts_that_they_belong
 }
 
 #[test]
-fn the_fields_of_one_claim_do_not_pass_to_the_next() {
+fn unknown_fields_of_one_job_claim_are_not_copied_to_the_next() {
     let ((mut store, [mut m1, ..]), key) = (cluster(), "/quorate/state/job/j");
     let mut later = json!(m1.read(&store).jobs["j"]);
     (later["claim"]["attempt"], later["claim"]["pid"]) = (json!("earlier"), json!(7));
