@@ -2,7 +2,7 @@
 # Files in config.d/ override this one, key by key. Check an edit with `quorate validate FILE`;
 # the agent needs no restart. configuration.md, in /usr/share/doc/quorate, describes every key.
 
-# The kind of master, and its name in the lock. Both are detected.
+# The kind of master, and the node name shown in the lock. Both are detected by default.
 #profile: kubeadm
 #node: m1
 
@@ -18,13 +18,13 @@
 #  takeOut: [/usr/local/sbin/pool, disable]
 #  putBack: [/usr/local/sbin/pool, enable]
 
-# From here on, the values are the defaults.
+# The values below are the defaults.
 
-# Journals and backups, and how many snapshots of etcd to keep there.
+# The directory for journals and backups, and how many etcd snapshots to keep there.
 #stateDir: /var/lib/quorate
 #snapshots: 3
 
-# The checks of `quorate health` that block a change, and from which verdict.
+# The `quorate health` checks that block a change, each with the mildest verdict that blocks.
 #gates:
 #  etcd-data: fail
 
@@ -42,5 +42,5 @@
 #  metricsAddress: 127.0.0.1:9436
 #  rescan: 1m
 #  quiet: 5m
-#  # Such as ["Sat,Sun 02:00-06:00 UTC"]. With none, the agent may begin a change at any time.
+#  # For example ["Sat,Sun 02:00-06:00 UTC"]. If empty, the agent may begin a change at any time.
 #  windows: []

@@ -14,7 +14,7 @@ kubeconfig: /etc/kubernetes/admin.conf
 sideFiles:
   - /etc/kubernetes
   - /var/log/kubernetes
-# sudo on CentOS 7 does not look in that folder.
+# The path is given in full because sudo on CentOS 7 does not search /usr/local/bin.
 renewCertificates:
   - /usr/local/bin/kubeadm certs renew all
 renewCommand: [/usr/bin/env, kubeadm, certs, renew, all]

@@ -10,7 +10,8 @@ manifests: /etc/pf9/kube.d/master.yaml
 kubelet: pf9-kubelet.service
 kubeconfig: /etc/pf9/kube.d/kubeconfigs/admin.yaml
 
-# The apiserver's plain loopback port leads to no other member.
+# The apiserver uses etcd's plain-HTTP loopback port, so its flags give no way to reach other
+# members.
 etcd:
   endpoints: [https://127.0.0.1:4001]
   ca: /etc/pf9/kube.d/certs/etcdctl/etcd/ca.crt
@@ -32,7 +33,7 @@ renewalAdvice: >-
   This drains the node, stops its etcd outside quorate's lock and deletes its certificates, which only a reachable
   Vault can issue again. First see that `quorate health` can spare a voter.
 
-# Not /etc/pf9/kube.d, which a restart rebuilds.
+# /etc/pf9/kube.d is left out because a restart rebuilds it.
 sideFiles:
   - /etc/kubernetes
   - /var/log/kubernetes
@@ -53,9 +54,9 @@ template:
     kube-scheduler: SCHEDULER_FLAGS
 
 agents:
-  # The host agent goes first, because it starts nodeletd again.
+  # pf9-hostagent is stopped first, because it would start nodeletd again.
   units: [pf9-hostagent.service, pf9-nodeletd.service]
-  # A fresh nodeletd that sees one failed check rebuilds the node and deletes its certificates.
+  # A newly started nodeletd rebuilds the node and deletes its certificates if one check fails.
   check: [/opt/pf9/nodelet/nodeletd, phases, status]
   status:
     file: /var/opt/pf9/kube_status
@@ -77,7 +78,7 @@ restart:
     command: [/usr/bin/sudo, -n, /bin/true]
     advice: If sudoers has `requiretty`, add `Defaults:root !requiretty`.
   disrupts: [etcd, kube-apiserver, kube-controller-manager, kube-scheduler]
-  # Its own drain ignores disruption budgets and discards emptyDir data, so quorate's comes first.
+  # nodelet's drain ignores disruption budgets and discards emptyDir data, so quorate drains first.
   drains: true
   cordonAnnotation: UserNodeCordon
   waitsFor: [kube-apiserver]

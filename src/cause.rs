@@ -19,7 +19,7 @@ pub fn chain(error: &(dyn Error + 'static)) -> String {
     text
 }
 
-/// The innermost cause. For a network error the layers above it only name libraries.
+/// The innermost cause. In a network error, the outer layers only name libraries.
 pub fn root(error: &(dyn Error + 'static)) -> String {
     let text = links(error).last().map(ToString::to_string).unwrap_or_default();
     match text.split_once(" (os error") {

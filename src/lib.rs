@@ -1,5 +1,5 @@
 //! quorate changes a Kubernetes control plane one master at a time. Its interface is the command
-//! line; `docs/architecture.md` is the map of these modules.
+//! line; `docs/developers/architecture.md` describes these modules.
 
 mod adapters;
 mod agent;

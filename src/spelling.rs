@@ -1,6 +1,6 @@
-//! Finding the word that somebody meant.
+//! Detecting typos and suggesting the word that was meant.
 
-/// Distance is quadratic, and nothing this long is a slip of the fingers.
+/// Edit distance takes quadratic time, and longer text is unlikely to be a mistyped name.
 const LONGEST: usize = 128;
 
 /// The known word that `word` is most likely a mistyping of.
@@ -22,8 +22,8 @@ pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Opti
         .map(|(_, candidate)| candidate)
 }
 
-/// Whether `typed` is `name` but for a slip of the fingers. This is far stricter than `nearest`,
-/// since real names come in families: `etcd-cafile` and `etcd-keyfile`, or `etcd-1` and `etcd-2`.
+/// Whether `typed` is `name` with a typo. This is far stricter than `nearest`, because real names
+/// are often similar: `etcd-cafile` and `etcd-keyfile`, or `etcd-1` and `etcd-2`.
 pub fn is_slip(typed: &str, name: &str) -> bool {
     let digits = |text: &str| text.replace(|c: char| !c.is_ascii_digit(), "");
     let longer = typed.len().max(name.len());
@@ -41,7 +41,7 @@ pub fn is_slip(typed: &str, name: &str) -> bool {
     a == b || !are_opposites(&a, &b) && are_close(&a, &b)
 }
 
-/// In lower case, from a name in any of `a-b`, `A_B` and `aB`.
+/// Splits a name such as `a-b`, `A_B` or `aB` into lower-case words.
 fn words(name: &str) -> Vec<String> {
     let letters: Vec<_> = name.chars().collect();
     let runs = letters.split(|c| !c.is_alphanumeric());
@@ -58,15 +58,15 @@ fn are_opposites(a: &str, b: &str) -> bool {
 fn are_close(a: &str, b: &str) -> bool {
     let letters = |word: &str| word.chars().filter(|c| c.is_alphabetic()).count();
     let stem = |word| ["ing", "ion", "e"].iter().find_map(|end| str::strip_suffix(word, end));
-    let slips = match letters(a).max(letters(b)) {
+    let max_distance = match letters(a).max(letters(b)) {
         ..3 => return false,
         3..6 => 1,
         _ => 2,
     };
-    strsim::osa_distance(a, b) <= slips || stem(a).unwrap_or(a) == stem(b).unwrap_or(b)
+    strsim::osa_distance(a, b) <= max_distance || stem(a).unwrap_or(a) == stem(b).unwrap_or(b)
 }
 
-/// Says that `word` is not a known `what`, with the likely one and all the others.
+/// The message that `word` is not a known `what`, with the closest match and all known values.
 pub fn unknown(what: &str, word: &str, known: &[&str]) -> String {
     let hint = nearest(word, known.iter().copied())
         .map(|near| format!("; did you mean `{near}`?"))
@@ -74,7 +74,7 @@ pub fn unknown(what: &str, word: &str, known: &[&str]) -> String {
     format!("unknown {what} `{}`{hint} (known: {})", word.escape_debug(), known.join(", "))
 }
 
-/// Only where it stands as a whole word: `192.0.2.1` is not in `192.0.2.11`.
+/// Replaces whole words only: `192.0.2.1` does not match in `192.0.2.11`.
 pub fn replace_word(text: &str, word: &str, with: &str) -> String {
     let (mut replaced, mut done) = (String::new(), 0);
     for (at, _) in text.match_indices(word).filter(|_| !word.is_empty()) {
@@ -94,7 +94,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_slip_of_the_fingers_is_one() {
+    fn common_typos_are_detected() {
         for (typed, name) in [
             ("profilng", "profiling"),
             ("profile", "profiling"),
@@ -111,7 +111,7 @@ mod tests {
     }
 
     #[test]
-    fn real_names_of_one_family_are_no_slips_of_each_other() {
+    fn similar_real_names_are_not_typos_of_each_other() {
         for (a, b) in [
             ("tls-cert-file", "tls-private-key-file"),
             ("audit-log-maxage", "audit-log-maxsize"),

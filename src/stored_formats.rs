@@ -1,5 +1,5 @@
-//! Everything that release 0.2.0 stored opens whole. `tests/lab/record` made the samples with that
-//! release, and they are never edited.
+//! Tests that everything release 0.2.0 stored can be read without loss. `tests/lab/record` made the
+//! samples with that release, and they are never edited.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -53,7 +53,7 @@ fn key() -> Key {
     read_key(ENV.fs, &sample("kubeadm/key")).unwrap()
 }
 
-/// The path to the first stored value that `read` lacks. It may have fields that are newer.
+/// The path to the first stored value that `read` lacks or has altered. New fields are allowed.
 fn first_loss(stored: &Value, read: &Value) -> Option<String> {
     let under = |name: &dyn ToString, rest: String| format!("/{}{rest}", name.to_string());
     match (stored, read) {
@@ -91,7 +91,7 @@ fn a_dropped_or_altered_value_is_a_loss_and_a_new_field_is_not() {
 }
 
 #[test]
-fn every_journal_and_backup_opens_whole() {
+fn every_journal_and_backup_is_read_without_loss() {
     for master in MASTERS {
         let runs = runs(master);
         assert_eq!(runs.len(), folder(&sample(master).join("runs")).len());
@@ -106,14 +106,14 @@ fn every_journal_and_backup_opens_whole() {
 }
 
 #[test]
-fn the_journal_of_a_renewal_of_certificates_opens_whole() {
+fn a_certificate_renewal_journal_is_read_without_loss() {
     for directory in folder(&sample("kubeadm/without-backups/runs")) {
         assert_whole_journal(&Run::load(ENV, directory).unwrap().unwrap());
     }
 }
 
 #[test]
-fn every_run_replays_to_the_end_that_it_had() {
+fn every_run_replays_to_its_original_outcome() {
     let end = |run: Run| match run.state.phase {
         Phase::Ended(outcome) => format!("{} {}", run.start.goal.action(), crate::word(outcome)),
         open => panic!("{} is at {open:?}", run.name()),
@@ -130,14 +130,14 @@ fn every_run_replays_to_the_end_that_it_had() {
 }
 
 #[test]
-fn each_change_that_the_release_left_in_force_is_known_with_what_it_replaced() {
+fn changes_applied_by_the_old_release_are_listed_with_the_values_they_replaced() {
     let changes = crate::journal::merge::merge(&runs("kubeadm/m1"), None);
     assert_eq!(crate::list(changes.iter().map(|desired| desired.name())), "passes, passes");
     assert!(changes.iter().all(|desired| desired.footprint.is_known()));
 }
 
 #[test]
-fn the_events_that_no_sample_has_open_whole() {
+fn events_missing_from_the_samples_are_read_without_loss() {
     for stored in [
         json!({"event": "unlocked"}),
         json!({"event": "lock-lost"}),
@@ -149,7 +149,7 @@ fn the_events_that_no_sample_has_open_whole() {
 }
 
 #[test]
-fn the_members_of_etcd_open_whole() {
+fn the_etcd_member_list_is_read_without_loss() {
     for master in MASTERS {
         let stored = &json_lines(&sample(master).join("members.json"))[0];
         assert_whole(&stored["members"], RunStore::new(ENV, sample(master)).members());
@@ -157,7 +157,7 @@ fn the_members_of_etcd_open_whole() {
 }
 
 #[test]
-fn the_state_of_each_job_opens_whole_with_the_file_of_its_open_attempt() {
+fn each_job_state_and_the_job_file_of_its_unfinished_attempt_are_read_without_loss() {
     let mut attempts = Vec::new();
     for directory in folder(&sample("kubeadm/m1/jobs")) {
         let stored = &json_lines(&directory.join("diary.json"))[0];
@@ -171,7 +171,7 @@ fn the_state_of_each_job_opens_whole_with_the_file_of_its_open_attempt() {
     }
 }
 
-/// The records that were in etcd at three moments, as `etcdctl` gave them.
+/// The records in etcd at three points in time, as `etcdctl` printed them.
 fn records() -> Vec<Value> {
     folder(&sample("kubeadm/etcd")).iter().flat_map(|moment| json_lines(moment)).collect()
 }
@@ -189,7 +189,7 @@ fn open<T: DeserializeOwned + Serialize>(record: &Value) -> T {
 }
 
 #[test]
-fn every_kind_of_record_in_etcd_passes_its_seal_and_opens_whole() {
+fn every_kind_of_record_in_etcd_has_a_valid_seal_and_is_read_without_loss() {
     let mut kinds = BTreeSet::new();
     for record in records() {
         let path: Vec<_> = record["key"].as_str().unwrap().split('/').collect();
@@ -254,7 +254,7 @@ fn a_change_that_failed_is_still_known_by_the_same_key() {
 }
 
 #[test]
-fn a_field_that_the_release_always_wrote_is_never_guessed() {
+fn a_field_that_the_old_release_always_wrote_is_required() {
     fn assert_required<T: DeserializeOwned>(whole: Value, fields: &[&str]) {
         assert!(serde_json::from_value::<T>(whole.clone()).is_ok());
         for pointer in fields {

@@ -1,4 +1,4 @@
-//! Small things that every module does with text.
+//! Text functions that are used throughout the crate.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -13,12 +13,12 @@ pub fn word(value: impl serde::Serialize) -> String {
     serde_json::json!(value).as_str().unwrap_or_default().into()
 }
 
-/// In hex.
+/// The SHA-256 digest, in hex.
 pub fn sha256(bytes: &[u8]) -> String {
     hex::encode(ring::digest::digest(&ring::digest::SHA256, bytes))
 }
 
-/// Each text once, with all that it is for, in the order of their first appearance.
+/// Groups the keys by their text, in order of first appearance.
 pub fn alike<K, T: std::hash::Hash + Eq>(
     texts: impl IntoIterator<Item = (K, T)>,
 ) -> indexmap::IndexMap<T, Vec<K>> {
@@ -36,7 +36,7 @@ pub fn unbracket(host: &str) -> &str {
     host.trim_matches(['[', ']'])
 }
 
-/// What the most recent short texts were parsed into.
+/// A cache of the parse results for the most recently used short texts.
 pub struct Memo<T>(RefCell<VecDeque<(String, T)>>);
 
 impl<T: Clone> Memo<T> {

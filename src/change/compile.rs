@@ -1,4 +1,4 @@
-//! From the written shape to validated types. Each error carries the keys that lead to its cause.
+//! Converts a change file to validated types. Each error carries the key path of its cause.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
@@ -277,7 +277,7 @@ fn side_file(file: &SideFileFile) -> Result<Option<SideFile>, Error> {
             content_of(&text, &file.secrets)?
         }
         _ if !file.secrets.is_empty() => {
-            return Err(Error::Invalid("`secrets` goes with content".into()));
+            return Err(Error::Invalid("`secrets` can only be used with `content`".into()));
         }
         (Some(text), None, false, false) if file.content.is_none() => Body::Content(text),
         (None, Some(source), false, false) => Body::Source(source.into()),

@@ -1,5 +1,5 @@
-//! An edit's `if`, `unless` and `refuse`. What they ask of parameters is settled when a change is
-//! read. What they ask of a master stays in the change, for planning to settle there.
+//! An edit's `if`, `unless` and `refuse`. Conditions on parameters are evaluated when the change is
+//! read. Conditions on a master stay in the change, and are evaluated when planning on that master.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +10,7 @@ use super::file::{ConditionFile, EditFile, Text};
 use super::variables::Values;
 use super::{Change, Component, Edit, Error, each, rules, under, whole};
 
-/// What a condition asks of a flag's value.
+/// A condition's test of a flag's value.
 pub struct ValueTest {
     matches: Option<Regex>,
     other_than: Option<Regex>,
@@ -62,9 +62,11 @@ impl ConditionFile {
         }
         let given = under("given", self.given.as_deref().map(was_given).transpose())?;
         let not_given = under("notGiven", self.not_given.as_deref().map(was_given).transpose())?;
-        // No master has a flag or a file that an optional parameter leaves unnamed.
-        let is_void = self.asks_of_master() && values.fill(self).is_ok_and(|c| !c.asks_of_master());
-        Ok(given != Some(false) && not_given != Some(true) && !is_void)
+        // A condition is never met if its flag or file comes from an optional parameter that is
+        // unset.
+        let lacks_parameter =
+            self.asks_of_master() && values.fill(self).is_ok_and(|c| !c.asks_of_master());
+        Ok(given != Some(false) && not_given != Some(true) && !lacks_parameter)
     }
 }
 
@@ -73,8 +75,8 @@ impl EditFile {
         !self.only_if.is_empty() || !self.unless.is_empty() || self.refuse.is_some()
     }
 
-    /// Drops the conditions that the parameters decide. An edit that they rule out leaves an empty
-    /// one behind, so that errors in later edits still find their line.
+    /// Evaluates and drops the conditions on parameters. An edit that they rule out is replaced by
+    /// an empty one, so that errors in later edits keep their index, and so their line number.
     pub(super) fn settle(&mut self, values: &Values) -> Result<(), Error> {
         let possible = |key, conditions: &[ConditionFile]| {
             let mut possible = Vec::new();
@@ -104,7 +106,8 @@ impl EditFile {
         each("unless", self.unless.iter().enumerate(), |_, condition| condition.check())?;
         let Some(reason) = &self.refuse else { return Ok(()) };
         if !Edit::merge([self])?.iter().all(|edit| edit.effects().is_empty()) {
-            let message = "an edit that refuses can change nothing; make it two edits";
+            let message =
+                "an edit with `refuse` cannot also change something; split it into two edits";
             return under("refuse", Err(Error::Invalid(message.into())));
         }
         under("refuse", rules::one_line("reason", reason.trim_end()).map(drop))
@@ -112,7 +115,7 @@ impl EditFile {
 }
 
 impl Edit {
-    /// One for each component, whatever their conditions say.
+    /// Merges the edits into one for each component, ignoring their conditions.
     pub fn merge<'a>(files: impl IntoIterator<Item = &'a EditFile>) -> Result<Vec<Edit>, Error> {
         let mut edits = BTreeMap::<Component, Edit>::new();
         for file in files {
@@ -124,13 +127,13 @@ impl Edit {
 }
 
 impl Change {
-    /// The edits one by one, with their conditions.
+    /// The edits as written: unmerged, and with their conditions.
     pub fn written_edits(&self) -> &[EditFile] {
         &self.written.edits
     }
 
-    /// With no conditions on the edits that were made. What they wrote is the change's own, and must
-    /// not pass for something that was there and is to be kept.
+    /// This change without the conditions of the edits that were applied. Otherwise a value that
+    /// the change itself wrote would look like an existing one that a condition says to keep.
     pub fn as_made(&self, was_made: impl Fn(&Edit) -> bool, wrote: impl Fn(&str) -> bool) -> Self {
         let mut written = (*self.written).clone();
         for file in written.edits.iter_mut().filter(|file| file.is_conditional()) {

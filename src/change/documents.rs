@@ -21,8 +21,8 @@ pub fn is_list(text: &str) -> bool {
     serde_json::from_str::<List>(text).is_ok()
 }
 
-/// The documents of `text` that have content. Empty lines stand for what comes before each, so
-/// that an error has the line of the file.
+/// The non-empty documents of `text`. Each is padded with leading empty lines, so that line numbers
+/// in errors match the file.
 pub fn documents(text: &str) -> Vec<String> {
     if let Ok(List { items, .. }) = serde_json::from_str(text) {
         return items.iter().map(|item| format!("{item:#}")).collect();
@@ -49,10 +49,10 @@ pub fn documents(text: &str) -> Vec<String> {
     found
 }
 
-/// In one set.
+/// The maximum number of changes in one set.
 pub const MOST_CHANGES: usize = 200;
 
-/// Whether a document declares the parameter that `pair`, a `NAME=VALUE`, gives.
+/// Whether a document declares the parameter named in `pair`, which is `NAME=VALUE`.
 pub fn takes_parameter(document: &str, pair: &str) -> bool {
     let name = pair.split('=').next().unwrap_or(pair);
     let root = yaml::tree::parse(document);

@@ -1,4 +1,4 @@
-//! What a change wants of one component.
+//! The validated edit that a change makes to one component.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -13,10 +13,10 @@ use super::{Component, Flags, Setting, Wants};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Edit {
     pub component: Component,
-    /// It is passed over where no pod runs the component.
+    /// Whether to skip the edit if no pod runs the component.
     pub if_present: bool,
     pub settings: Wants,
-    /// Keys to lay over each probe. `None` removes the probe.
+    /// Keys to merge into each probe. `None` removes the probe.
     pub probes: IndexMap<String, Option<Value>>,
     /// The host for each HTTP and TCP probe that the container has.
     pub probe_host: Option<String>,
@@ -32,12 +32,13 @@ pub struct Edit {
 pub struct Volume {
     pub host_path: String,
     pub mount_path: String,
-    /// Unstated, an existing mount stays as it is.
+    /// `None` leaves an existing mount as it is.
     pub read_only: Option<bool>,
     pub path_type: Option<PathType>,
 }
 
-/// A file or directory beside the manifest. An unstated mode or owner stays as it is.
+/// A file or directory on the host that the component uses. If `mode` or `owner` is `None`, the
+/// existing one is kept.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct SideFile {
     pub body: Body,
@@ -52,7 +53,7 @@ pub enum Body {
     /// A file on the master to copy.
     Source(PathBuf),
     Directory,
-    /// Content, and the file on the master that fills in each placeholder.
+    /// Content with placeholders, and for each placeholder the file on the master that fills it in.
     Template(String, BTreeMap<String, PathBuf>),
 }
 
@@ -84,7 +85,8 @@ impl Edit {
         self.arguments().count() == self.effects().len()
     }
 
-    /// One item for each thing that the edit does. Digests are made of these, so none may change.
+    /// One item for each thing that the edit does. Stored digests are computed from these items, so
+    /// their format must not change.
     pub(super) fn effects(&self) -> Vec<Value> {
         let component = self.component;
         let settings = self.settings.iter().map(|(name, want)| json!([component, name, want]));

@@ -1,4 +1,4 @@
-//! The written shape of a change. The comments here are the descriptions in its JSON Schema.
+//! The format of a change file. The doc comments here are the descriptions in its JSON Schema.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -29,27 +29,27 @@ pub enum Kind {
 pub struct ChangeFile {
     pub api_version: ApiVersion,
     pub kind: Kind,
-    /// What `history` and `revert` call the change.
+    /// The name by which `history` and `revert` refer to the change.
     pub name: String,
     #[serde(default, skip_serializing_if = "is_default")]
     pub description: Option<String>,
-    /// Values that `--param NAME=VALUE` gives, and that edits use as `${params.NAME}`.
+    /// Parameters, set with `--param NAME=VALUE` and used in edits as `${params.NAME}`.
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
     pub parameters: BTreeMap<String, Parameter>,
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
     pub when: WhenFile,
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
     pub edits: Vec<EditFile>,
-    /// In place of `edits`: each pass is finished on every master before the next begins.
+    /// An alternative to `edits`: each pass finishes on every master before the next begins.
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
     pub passes: Vec<PassFile>,
-    /// Checks that would refuse this change, and whose risk is meant.
+    /// Checks whose risk you accept, so that they do not refuse this change.
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
     pub accept: BTreeSet<Guard>,
-    /// Refuse where the apiserver has an encryption file that none of the passes writes.
+    /// Refuse the change if the apiserver uses an encryption file that none of the passes writes.
     #[serde(default, skip_serializing_if = "is_default")]
     pub keep_encryption: bool,
-    /// Only a pass has this, as a change of its own.
+    /// Set only when this value represents one pass of a larger change.
     #[serde(skip)]
     pub reencrypt: Vec<String>,
     /// `false` lets an installer such as kubeadm drop the change.
@@ -58,7 +58,7 @@ pub struct ChangeFile {
     /// What the agent does when a master loses the change in any other way.
     #[serde(default, skip_serializing_if = "is_default")]
     pub on_drift: OnDrift,
-    /// What should be seen once every master has the change.
+    /// Outcomes to check once every master has the change.
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
     pub verify: Vec<OutcomeFile>,
 }
@@ -67,12 +67,12 @@ pub struct ChangeFile {
 #[serde(deny_unknown_fields)]
 pub struct PassFile {
     pub name: String,
-    /// Once it has begun, neither it nor an earlier pass is ever undone.
+    /// Once this pass has begun, neither it nor an earlier pass can be undone.
     #[serde(default)]
     pub irreversible: bool,
     #[serde(default)]
     pub edits: Vec<EditFile>,
-    /// In place of `edits`: resources, such as secrets, to rewrite with the key that writes now.
+    /// An alternative to `edits`: resources, such as secrets, to re-encrypt with the current key.
     #[serde(default, skip_serializing_if = "is_default")]
     pub reencrypt: Vec<String>,
 }
@@ -90,13 +90,13 @@ pub enum OnDrift {
 pub struct Parameter {
     pub description: Option<String>,
     pub default: Option<Text>,
-    /// With no default, it may still be left out. A setting that is nothing but it is then dropped.
+    /// The parameter may be omitted. A setting whose whole value is this parameter is then dropped.
     pub optional: bool,
-    /// A regular expression for the whole value.
+    /// A regular expression that the whole value must match.
     pub pattern: Option<String>,
     /// Shown by `recipes`, and used by `validate`.
     pub example: Option<Text>,
-    /// It takes a quantity such as 8Gi, and the edits get the plain number.
+    /// The parameter takes a quantity such as 8Gi, which the edits receive as a plain number.
     pub unit: Option<Unit>,
 }
 
@@ -120,7 +120,7 @@ pub enum OutcomeFile {
     CronJobSchedules(String),
     /// A URL that should answer a GET with a status below 400.
     HttpAnswers(String),
-    /// A path on the master at which there should be something.
+    /// A path that should exist on the master.
     FileAppears(String),
 }
 
@@ -128,22 +128,22 @@ pub enum OutcomeFile {
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct EditFile {
     pub component: Component,
-    /// Pass this edit over where no pod runs the component.
+    /// Skip this edit if no pod runs the component.
     #[serde(default, skip_serializing_if = "is_default")]
     pub if_present: bool,
-    /// Make this edit only where one of these is met.
+    /// Apply this edit only if at least one of these conditions is met.
     #[serde(rename = "if", default, deserialize_with = "or_default")]
     #[serde(skip_serializing_if = "is_default")]
     pub only_if: Vec<ConditionFile>,
-    /// Keep what is there, where one of these is met.
+    /// Skip this edit, and keep the existing settings, if any of these conditions is met.
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
     pub unless: Vec<ConditionFile>,
-    /// In place of editing, refuse the change with this reason.
+    /// Refuse the change with this reason, instead of editing anything.
     #[serde(default, skip_serializing_if = "is_default")]
     pub refuse: Option<String>,
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
     pub flags: FlagsFile,
-    /// Gates to merge into --feature-gates. null removes one.
+    /// Feature gates to merge into --feature-gates. null removes one.
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
     pub feature_gates: BTreeMap<String, Option<bool>>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -153,7 +153,7 @@ pub struct EditFile {
     pub env: Pairs,
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
     pub resources: ResourcesFile,
-    /// Keys to lay over each probe. null removes the probe.
+    /// Keys to merge into each probe. null removes the probe.
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
     pub probes: BTreeMap<ProbeKind, Option<ProbeFile>>,
     /// The address for every HTTP and TCP probe that the container has.
@@ -176,34 +176,34 @@ pub struct EditFile {
     pub restart: bool,
 }
 
-/// It is met when all of its keys are.
+/// A condition. It is met when all of its keys are met.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub struct ConditionFile {
     /// One of these flags of the component has a value before the change.
     #[serde(deserialize_with = "or_default", skip_serializing_if = "is_default")]
     pub flags: Vec<String>,
-    /// A regular expression that the whole of that value matches.
+    /// A regular expression that the flag's whole value must match.
     #[serde(skip_serializing_if = "is_default")]
     pub matches: Option<Text>,
-    /// A regular expression that the whole of that value does not match.
+    /// A regular expression that the flag's whole value must not match.
     #[serde(skip_serializing_if = "is_default")]
     pub other_than: Option<Text>,
-    /// That value is a whole number, and no less than this.
+    /// The flag's value must be a whole number no less than this.
     #[serde(skip_serializing_if = "is_default")]
     pub at_least: Option<Text>,
-    /// A path that exists on the master. A last `*` stands for any end of the name.
+    /// A path that must exist on the master. A trailing `*` matches the rest of the file name.
     #[serde(skip_serializing_if = "is_default")]
     pub file: Option<String>,
-    /// NAME or NAME=VALUE, which --param gave.
+    /// NAME or NAME=VALUE. Met if it was passed with --param.
     #[serde(skip_serializing_if = "is_default")]
     pub given: Option<String>,
-    /// NAME or NAME=VALUE, which --param did not give.
+    /// NAME or NAME=VALUE. Met if it was not passed with --param.
     #[serde(skip_serializing_if = "is_default")]
     pub not_given: Option<String>,
 }
 
-/// In the order written, since a variable can refer only to earlier ones.
+/// Keeps the written order, because an environment variable can refer only to earlier ones.
 pub type Pairs = IndexMap<String, Option<Text>>;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -213,19 +213,19 @@ pub struct FlagsFile {
     #[serde(deserialize_with = "or_default", skip_serializing_if = "is_default")]
     #[schemars(with = "BTreeMap<String, Text>")]
     pub set: Pairs,
-    /// Flags whose every occurrence goes.
+    /// Flags to remove, with all their occurrences.
     #[serde(deserialize_with = "or_default", skip_serializing_if = "is_default")]
     pub remove: Vec<String>,
     /// Flags that are given once for each of these values, in this order.
     #[serde(deserialize_with = "or_default", skip_serializing_if = "is_default")]
     pub repeat: BTreeMap<String, Vec<Text>>,
-    /// By flag, entries to add to its comma list.
+    /// For each flag, entries to add to its comma-separated list.
     #[serde(deserialize_with = "or_default", skip_serializing_if = "is_default")]
     pub add_members: BTreeMap<String, Vec<Text>>,
-    /// By flag, entries to take out of its comma list.
+    /// For each flag, entries to remove from its comma-separated list.
     #[serde(deserialize_with = "or_default", skip_serializing_if = "is_default")]
     pub remove_members: BTreeMap<String, Vec<Text>>,
-    /// By flag, keys to merge into its key=value list. null removes one.
+    /// For each flag, keys to merge into its key=value list. null removes one.
     #[serde(deserialize_with = "or_default", skip_serializing_if = "is_default")]
     pub keys: BTreeMap<String, Pairs>,
 }
@@ -250,7 +250,7 @@ pub enum ProbeKind {
     Startup,
 }
 
-/// As in a pod. A handler replaces the probe's other handlers.
+/// Probe fields, as in a pod. Setting a handler removes the probe's other handlers.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub struct ProbeFile {
@@ -298,9 +298,9 @@ pub struct Exec {
 pub struct VolumeFile {
     pub name: String,
     pub host_path: Option<String>,
-    /// Where the container sees it. The default is hostPath.
+    /// The path in the container. The default is hostPath.
     pub mount_path: Option<String>,
-    /// Unstated, a new mount is writable and an existing one stays as it is.
+    /// If omitted, a new mount is writable and an existing one stays as it is.
     pub read_only: Option<bool>,
     pub path_type: Option<PathType>,
     /// Unmount it, and remove the volume unless another container uses it.
@@ -308,7 +308,7 @@ pub struct VolumeFile {
     pub absent: bool,
 }
 
-/// What the kubelet requires hostPath to be.
+/// The hostPath type, which the kubelet checks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum PathType {
     Directory,
@@ -318,16 +318,17 @@ pub enum PathType {
     Socket,
 }
 
-/// It takes one of content, upload, base64, source, directory and absent.
+/// A side file. Give exactly one of content, upload, base64, source, directory and absent.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SideFileFile {
     pub path: String,
     pub content: Option<String>,
-    /// By name, files on the master that each hold one key, for `${secret.NAME}` in content.
+    /// For each `${secret.NAME}` in content, the file on the master that contains that key.
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
     pub secrets: BTreeMap<String, String>,
-    /// A text file that travels with the change. A relative path starts at the change file's directory.
+    /// A local text file to send with the change. A relative path starts at the change file's
+    /// directory.
     #[serde(default, skip_serializing_if = "is_default")]
     pub upload: Option<String>,
     /// The content in base64, as `quorate render` writes an upload.
@@ -343,7 +344,7 @@ pub struct SideFileFile {
     pub mode: Option<Text>,
     /// USER or USER:GROUP, as names or numbers.
     pub owner: Option<Text>,
-    /// Never show the content, and keep it from other users.
+    /// Never show the content, and do not let other users read the file.
     #[serde(default)]
     pub secret: bool,
 }
@@ -391,7 +392,7 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
-/// The JSON Schema, in the draft that editors know best.
+/// The JSON Schema, in draft 7, which editors support best.
 pub fn schema() -> Schema {
     let generator = schemars::generate::SchemaSettings::draft07().into_generator();
     generator.into_root_schema_for::<ChangeFile>()

@@ -8,11 +8,11 @@ use super::Setting;
 
 pub const FEATURE_GATES: &str = "feature-gates";
 
-/// Plain ones, and a word processor's.
+/// ASCII and typographic quotes.
 pub const QUOTES: [char; 6] = ['"', '\'', '“', '”', '‘', '’'];
 
-/// Flags whose repeats add up, so that keeping only one would silently drop the others. Of etcd's
-/// lists, the last always wins.
+/// Flags whose repeated values accumulate, so that keeping only one would silently drop the others.
+/// For etcd's list flags, the last occurrence always wins.
 pub const APPENDING: [&str; 31] = [
     "admission-control",
     "allow-metric-labels",
@@ -50,7 +50,7 @@ pub const APPENDING: [&str; 31] = [
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Flags {
     all: Arc<[Occurrence]>,
-    /// By name, the places in `all`.
+    /// For each flag name, its indices in `all`.
     places: Arc<IndexMap<String, Vec<usize>>>,
 }
 
@@ -107,7 +107,7 @@ impl Flags {
         }))
     }
 
-    /// The occurrences that count: all of them if they add up, and otherwise the last.
+    /// The occurrences that take effect: all of them if they accumulate, and otherwise the last.
     pub fn effective(&self, name: &str) -> Vec<&Occurrence> {
         let mut found: Vec<_> = self.named(name).collect();
         if !APPENDING.contains(&name) {
@@ -149,7 +149,7 @@ impl Occurrence {
     }
 }
 
-/// Whether a flag takes one entry for each occurrence, commas and all.
+/// Whether each occurrence of a flag is a single entry, even if it contains commas.
 pub fn holds_one_entry(flag: &str) -> bool {
     matches!(
         flag,
@@ -165,12 +165,12 @@ pub fn takes_quoted_entries(flag: &str) -> bool {
     matches!(flag, "cors-allowed-origins" | "requestheader-allowed-names")
 }
 
-/// What a word processor makes of `-` and `--`.
+/// Whether `c` is a dash that a word processor substitutes for `-` or `--`.
 pub fn is_typographic_dash(c: char) -> bool {
     matches!(c, '\u{2010}'..='\u{2015}' | '\u{2212}')
 }
 
-/// Where further flags start within what should be one argument.
+/// The offsets at which other flags start within what should be one argument.
 pub fn joined_flags(word: &str) -> impl Iterator<Item = usize> {
     word.match_indices("--").map(|(at, _)| at).filter(|at| {
         word[..*at].trim_end_matches(QUOTES).ends_with(char::is_whitespace)
@@ -178,7 +178,7 @@ pub fn joined_flags(word: &str) -> impl Iterator<Item = usize> {
     })
 }
 
-/// What `setting` would call a list's entry. `kube:Name` is the same gate as `Name`.
+/// The name of a list entry, for comparing with `setting`. `kube:Name` is the same gate as `Name`.
 pub fn entry_name<'a>(setting: &Setting, entry: &'a str) -> &'a str {
     let key = entry.split_once('=').map_or(entry, |(key, _)| key).trim();
     match setting {

@@ -1,4 +1,4 @@
-//! The checks that refuse a loss or an outage, and that an operator who means it can accept by name.
+//! The checks that refuse a change that risks a loss or an outage, unless accepted by name.
 
 use std::fmt;
 
@@ -6,8 +6,8 @@ use clap::ValueEnum;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-// The names are stored in journals and in etcd, so none may change or go.
-/// A check that the change is meant to get past.
+// The names are stored in journals and in etcd, so none may be renamed or removed.
+/// A check whose risk can be accepted.
 #[derive(
     Clone,
     Copy,
@@ -28,51 +28,51 @@ pub enum Guard {
     Addresses,
     /// A balancer's anonymous health check would fail.
     AnonymousHealth,
-    /// Clients would be let in that are turned away now.
+    /// Clients that are rejected now would be authenticated.
     Authentication,
-    /// Clients would get rights that they lack now.
+    /// Clients would gain permissions that they do not have now.
     Authorization,
-    /// Client certificates that pass now would be turned away.
+    /// Client certificates that are valid now would be rejected.
     ClientCertificates,
-    /// Something that worked through the apiserver before its restart does not afterwards.
+    /// A request that worked through the apiserver before its restart fails afterwards.
     Clients,
-    /// A snapshot would leave too little room on its disk.
+    /// An etcd snapshot would leave too little free disk space.
     Disk,
-    /// A drain would leave a pod to be deleted against its disruption budget.
+    /// A drain would leave a pod to be deleted in violation of its disruption budget.
     DisruptionBudget,
     /// A drain would discard a pod's emptyDir data.
     EmptyDir,
     /// Stored objects could no longer be decrypted.
     Encryption,
-    /// The cluster's endpoint does not lead to this master again, or does not answer.
+    /// The cluster's endpoint does not route to this master again, or does not answer.
     Endpoint,
     /// The other etcd members could no longer reach this one.
     EtcdPeers,
-    /// The new image may be of another minor version, or the kubelet may fail to pull it.
+    /// The new image may have a different minor version, or the kubelet may fail to pull it.
     Image,
-    /// A master would keep something that a revert takes from the others.
+    /// A master would keep something that a revert removes from the others.
     Kept,
     /// Two copies of a component could lead at once.
     LeaderElection,
-    /// The identity provider cannot be reached, or is another.
+    /// The OIDC provider cannot be reached, or reports a different issuer.
     Oidc,
-    /// A path leads nowhere on the host.
+    /// A path does not resolve to a file or directory on the host.
     Paths,
     /// Pods would be deleted that an unfinished Job still counts.
     PodGc,
-    /// A new probe cannot be tried, and the kubelet may kill the component for it.
+    /// A new probe cannot be tested first, and the kubelet may kill the component if it fails.
     Probes,
     /// The new etcd quota may be below the database's size.
     Quota,
-    /// A way of signing in would be gone, which quorate has no credentials to try.
+    /// An authentication method would be removed, and quorate has no credentials to test it.
     SignIn,
-    /// What is to be removed is not there, and something spelt like it is.
+    /// Something to be removed does not exist, but a similarly spelled name does.
     Spelling,
-    /// The apiserver would serve other data.
+    /// The apiserver would serve different data.
     Storage,
-    /// Service-account tokens that pass now would be turned away.
+    /// Service-account tokens that are valid now would be rejected.
     Tokens,
-    /// A drain would end a pod that no controller starts again.
+    /// A drain would delete a pod that no controller recreates.
     UnmanagedPods,
 }
 

@@ -70,7 +70,8 @@ impl Inline<'_> {
     }
 }
 
-/// After a setting and never its value, since names are shown to all and stored in etcd.
+/// Uses a setting's name and never its value, since change names are visible to everyone and stored
+/// in etcd.
 fn default_name(change: &Change) -> String {
     let settings = change.edits.iter().flat_map(|edit| edit.settings.keys());
     let names = settings.filter_map(|setting| match setting {

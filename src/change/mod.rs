@@ -1,4 +1,4 @@
-//! Changes: what to edit, on which versions, and what should follow.
+//! Changes: what to edit, on which Kubernetes versions, and which outcomes to verify.
 
 mod compile;
 mod component;
@@ -57,7 +57,7 @@ pub enum Error {
     Invalid(String),
     #[error("{what} `{}` is not valid: {rule}", .text.escape_debug())]
     Malformed { what: &'static str, text: String, rule: &'static str },
-    /// With the keys that lead to the cause in the file, innermost first.
+    /// An error with the key path of its cause in the file, innermost key first.
     #[error("{cause}")]
     Under { keys: Vec<String>, cause: Box<Error> },
     #[error(
@@ -69,7 +69,7 @@ pub enum Error {
     NoEdits,
     #[error("the edit of {0} changes nothing")]
     EmptyEdit(Component),
-    #[error("{what} of {component} is edited twice, to different ends; keep one")]
+    #[error("{what} of {component} is edited twice, with different values; keep one")]
     Contradiction { component: Component, what: String },
     #[error("--{flag} of {component} is edited in two ways, such as whole and by entry; keep one")]
     TwoWays { component: Component, flag: String },
@@ -107,7 +107,7 @@ pub struct Change {
     pub when: When,
     /// One for each component, in the order of [`Component::ALL`]. Conditions may leave parts out.
     pub edits: Vec<Edit>,
-    /// With these there are no `edits`.
+    /// If there are passes, `edits` is empty.
     passes: Vec<passes::Pass>,
     pub verify: Vec<Outcome>,
     written: Box<file::ChangeFile>,
@@ -124,13 +124,13 @@ impl Change {
         &self.written.accept
     }
 
-    /// Whether it is kept through an installer's work.
+    /// Whether the change should survive an installer, such as kubeadm, rewriting the manifests.
     pub fn persists(&self) -> bool {
         self.written.persist != Some(false)
     }
 
-    /// The part that is for one manifest, and the components that it leaves out. A change with no
-    /// part for it stays whole, for the editor to refuse.
+    /// Returns the part of the change that applies to one manifest, and the components left out. If
+    /// no part applies, the change is returned whole, so that the editor refuses it.
     pub fn narrowed(mut self, has: impl Fn(Component) -> bool) -> (Change, Vec<Component>) {
         if !self.edits.iter().any(|edit| has(edit.component)) {
             return (self, Vec::new());
@@ -178,7 +178,7 @@ pub fn locate(text: &str, root: &tree::Node, error: Error) -> Error {
     blamed.error(text, cause.to_string()).into()
 }
 
-/// A regular expression for the whole of a value.
+/// Compiles a regular expression that must match a whole value.
 pub fn whole(pattern: &str) -> Result<Regex, Error> {
     Regex::new(&format!("^(?:{pattern})$"))
         .map_err(|error| Error::Invalid(format!("not a regular expression: {error}")))

@@ -1,4 +1,4 @@
-//! What should be seen once every master has the change.
+//! The outcomes in `verify`, which are checked once every master has the change.
 
 use super::file::OutcomeFile;
 use super::{Error, rules};

@@ -1,11 +1,11 @@
-//! Where two changes decide the same thing.
+//! Detects when two changes edit the same setting.
 
 use std::path::Path;
 
 use super::{Change, Edit, Field, Setting, sha256};
 
 impl Setting {
-    /// Whether deciding this leaves nothing of `other` to decide.
+    /// Whether this setting includes all of `other`, as a whole flag includes its entries.
     pub fn covers(&self, other: &Setting) -> bool {
         self == other || self.is_whole_flag() && self.flag() == other.flag()
     }
@@ -24,7 +24,7 @@ impl Setting {
 }
 
 impl Edit {
-    /// The settings that it names. In a given pod it may decide a few more, or fewer.
+    /// The settings that the edit names. In a particular pod it may affect a few more, or fewer.
     pub fn named_settings(&self) -> Vec<Setting> {
         let probes = self.probes.keys().map(|kind| Field::Probe(kind.clone()));
         let volumes = self.volumes.keys().map(|name| Field::Volume(name.clone()));
@@ -33,7 +33,7 @@ impl Edit {
         self.settings.keys().cloned().chain(fields).collect()
     }
 
-    /// The part that decides the chosen settings and files. It asks for no restart.
+    /// The part of the edit for the selected settings and files, with `restart` off.
     pub fn part(&self, setting: impl Fn(&Setting) -> bool, file: impl Fn(&Path) -> bool) -> Edit {
         let (mut part, field) = (self.clone(), |field| setting(&Setting::Field(field)));
         part.settings.retain(|own, _| setting(own));
@@ -48,12 +48,12 @@ impl Edit {
         Edit { restart: false, ..part }
     }
 
-    /// Whether it has a value that each master fills in.
+    /// Whether the edit uses a `${node.*}` variable.
     pub fn names_node(&self) -> bool {
         self.effects().iter().any(|effect| effect.to_string().contains("${node."))
     }
 
-    /// Takes out what `later` decides anew.
+    /// Removes the settings, volumes and files that `later` overrides.
     pub fn yield_to(&mut self, later: &Edit) {
         self.files.retain(|path, _| !later.files.contains_key(path));
         if later.component == self.component {
@@ -62,7 +62,7 @@ impl Edit {
         }
     }
 
-    /// The first thing that the two want in different ways.
+    /// The first setting or file on which the two edits conflict.
     pub fn disagreement(&self, other: &Edit) -> Option<String> {
         fn differ<K: std::hash::Hash + Eq, V: PartialEq>(
             maps: [&indexmap::IndexMap<K, V>; 2],
@@ -89,10 +89,11 @@ impl Edit {
 }
 
 impl Change {
-    /// What the two want in different ways on every master. Planning finds the rest.
+    /// The first conflict between the two changes that applies on every master. Conflicts that
+    /// depend on the master are found during planning.
     pub fn disagreement(&self, other: &Change) -> Option<String> {
         let ranges = self.when.kubernetes.as_ref().zip(other.when.kubernetes.as_ref());
-        // Of two in passes, the second is rolled out after the first, as a rotation of keys is.
+        // Two changes with passes are rolled out one after the other, as in a key rotation.
         let follow = self.has_passes() && other.has_passes();
         if follow || ranges.is_some_and(|(own, theirs)| own != theirs) {
             return None;
@@ -108,13 +109,13 @@ impl Change {
         certain(self).iter().find_map(|own| theirs.iter().find_map(|it| own.disagreement(it)))
     }
 
-    /// Whether it wants anything to last, as a restart or a rewrite does not.
+    /// Whether the change has a lasting effect, unlike a restart or a re-encryption.
     pub fn is_lasting(&self) -> bool {
         let edits = self.passes().into_iter().flat_map(|pass| pass.change.edits);
         edits.into_iter().any(|edit| !Edit { restart: false, ..edit }.is_empty())
     }
 
-    /// Equal for two changes of which the later leaves nothing of the earlier in force.
+    /// A digest that is equal for two changes if the later one completely overrides the earlier.
     pub fn shape(&self) -> String {
         let mut blank = self.clone();
         for edit in &mut blank.edits {

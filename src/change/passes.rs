@@ -1,4 +1,4 @@
-//! A change in ordered passes. Each is a change of its own, under the name of the whole.
+//! A change made in ordered passes. Each pass is itself a change, with the same name as the whole.
 
 use super::file::{ChangeFile, OnDrift, PassFile};
 use super::{Change, Error, each, rules, under};
@@ -25,7 +25,7 @@ impl Change {
         !self.passes.is_empty()
     }
 
-    /// The resources that this pass rewrites with the present key.
+    /// The resources that this pass re-encrypts with the current key.
     pub fn reencrypts(&self) -> &[String] {
         &self.written.reencrypt
     }
@@ -42,11 +42,13 @@ impl Change {
 pub fn compile(file: &ChangeFile) -> Result<Vec<Pass>, Error> {
     let refuse = |key, why: &str| under(key, Err(Error::Invalid(why.into())));
     match file.passes.len() {
-        0 if file.keep_encryption => return refuse("keepEncryption", "it goes with passes"),
+        0 if file.keep_encryption => {
+            return refuse("keepEncryption", "keepEncryption requires passes");
+        }
         0 => return Ok(Vec::new()),
         _ if !file.edits.is_empty() => return refuse("passes", "give edits or passes, not both"),
         _ if file.on_drift == OnDrift::Reapply => {
-            return refuse("onDrift", "one master cannot apply passes again by itself");
+            return refuse("onDrift", "a change with passes cannot be reapplied by one master");
         }
         1..=MOST_PASSES => {}
         _ => return refuse("passes", &format!("a change has at most {MOST_PASSES} passes")),

@@ -1,11 +1,11 @@
-//! A change as a file again.
+//! Converts a change back to a change file.
 
 use serde_json::{Value, json};
 
 use super::Change;
 
 impl Change {
-    /// With its parameters filled in, and with no key that only says the default.
+    /// The change with its parameters filled in, and without keys that have their default value.
     pub fn as_document(&self) -> Value {
         let mut document = json!(self);
         tidy_edits(&mut document);
@@ -32,7 +32,7 @@ fn tidy(item: &mut Value) {
     let Some(keys) = item.as_object_mut() else { return };
     keys.retain(|key, value| {
         let is_default = value.is_null() || *value == false && key != "readOnly";
-        // What a condition asks of the parameters has been settled.
+        // Conditions on parameters have already been evaluated.
         !is_default && !matches!(key.as_str(), "given" | "notGiven")
     });
     keys.values_mut().for_each(tidy);

@@ -1,4 +1,4 @@
-//! Reading a change file, with every error placed at its line and column.
+//! Reads a change file, and gives every error a line and column.
 
 use std::path::Path;
 
@@ -13,7 +13,7 @@ const REMOVING: [&str; 7] =
     ["featureGates", "env", "labels", "annotations", "probes", "resources/*", "flags/keys/*"];
 
 impl Change {
-    /// A relative `source` or `upload` starts at `directory`.
+    /// A relative `source` or `upload` is resolved against `directory`.
     pub fn read(text: &str, given: Given, directory: &Path) -> Result<Change, Error> {
         let text = &variables::fill_typed(yaml::split_bom(text).1, given)?;
         let root = yaml::parse_input(text)?;
@@ -45,7 +45,8 @@ fn edits(root: &tree::Node) -> impl Iterator<Item = &tree::Node> {
     passes.chain([root]).filter_map(|node| node.get("edits")).flat_map(|edits| &edits.children)
 }
 
-/// What is written as in a pod or a kubeadm file gets the form that a change has for it.
+/// Refuses syntax copied from a pod or a kubeadm file, and shows how a change writes the same
+/// thing.
 fn refuse_other_shapes(text: &str, edit: &tree::Node) -> Result<(), yaml::Error> {
     let is_list = |node: &tree::Node| matches!(node.kind, tree::Kind::List { .. });
     let refuse = |key: &tree::Node, advice: String| Err(key.error(text, advice));
@@ -88,7 +89,7 @@ fn refuse_other_shapes(text: &str, edit: &tree::Node) -> Result<(), yaml::Error>
     Ok(())
 }
 
-/// YAML joins the lines of a value with spaces, and a line that is too deep is one of them.
+/// YAML joins a value's lines with spaces, and treats an over-indented line as part of the value.
 fn refuse_folded_values(text: &str, edit: &tree::Node) -> Result<(), yaml::Error> {
     let refuse = |what: String, node: &tree::Node, may_be_folded: &dyn Fn(&str) -> bool| {
         let is_folded = |node: &&tree::Node| {
@@ -97,7 +98,7 @@ fn refuse_folded_values(text: &str, edit: &tree::Node) -> Result<(), yaml::Error
         };
         let Some(folded) = node.descendants().find(is_folded) else { return Ok(()) };
         let message = format!(
-            "{what} runs on into the next line, which YAML joins to it with a space; write the \
+            "{what} continues on the next line, which YAML joins to it with a space; write the \
              value on one line"
         );
         Err(folded.error(text, message))
@@ -119,7 +120,7 @@ fn refuse_folded_values(text: &str, edit: &tree::Node) -> Result<(), yaml::Error
     Ok(())
 }
 
-/// YAML reads a forgotten value as null, which would remove something or lift the version check.
+/// YAML reads a forgotten value as null, which would remove a setting or disable the version check.
 fn refuse_omitted_values(text: &str, root: &tree::Node) -> Result<(), Error> {
     let sections =
         edits(root).flat_map(|edit| REMOVING.into_iter().flat_map(|path| select(edit, path)));

@@ -44,7 +44,7 @@ impl Recipe {
         Ok(yaml::read(self.text)?)
     }
 
-    /// A file to upload is looked for from the working directory.
+    /// A relative `upload` path is resolved against the working directory.
     pub fn change(self, parameters: &[String]) -> Result<Change, Error> {
         Change::read(self.text, Given::Pairs(parameters), Path::new(".")).map_err(|error| {
             // The lines of a bundled file mean nothing to someone who passed a bad parameter.

@@ -29,8 +29,8 @@ macro_rules! rule {
 }
 
 rule!(GATE, "feature gate", "[A-Za-z][A-Za-z0-9]*", "use letters and digits only");
-rule!(MEMBER, "list member", r"\S+", "it must not be empty, or hold a space");
-rule!(KEY, "key", r"[^\s,=]+", "it must not be empty, or hold a space, a comma or `=`");
+rule!(MEMBER, "list member", r"\S+", "it must not be empty, or contain a space");
+rule!(KEY, "key", r"[^\s,=]+", "it must not be empty, or contain a space, a comma or `=`");
 rule!(IMAGE, "image", r"[\w][\w./:@-]*", "write REPOSITORY:TAG or REPOSITORY@DIGEST");
 rule!(ENV, "variable", r"[A-Za-z_][\w.-]*", "use a letter, then letters, digits, `_`, `-` or `.`");
 rule!(METADATA_KEY, "key", "({DOMAIN}/)?{LABEL}", "write NAME or DOMAIN/NAME, as Kubernetes does");
@@ -82,7 +82,7 @@ pub fn flag(typed: &str) -> Result<String, Error> {
 pub fn one_line(what: &'static str, text: &str) -> Result<String, Error> {
     if text.contains(char::is_control) {
         return Err(Error::Invalid(format!(
-            "the {what} holds a line break or another control character"
+            "the {what} contains a line break or another control character"
         )));
     }
     Ok(text.into())
@@ -102,9 +102,9 @@ pub fn mode(text: &str, secret: bool) -> Result<u32, Error> {
     let invalid = |rule| Err(Error::malformed("mode", text, rule));
     match u32::from_str_radix(text.trim_start_matches("0o"), 8) {
         // In a pod, 420 means 0644. Read as octal it gives others more than the owner.
-        Ok(mode) if mode > 0o777 || (mode | mode >> 3) & !(mode >> 6) & 0o7 != 0 => {
-            invalid("write it in octal, such as 0640, and give the owner what others have")
-        }
+        Ok(mode) if mode > 0o777 || (mode | mode >> 3) & !(mode >> 6) & 0o7 != 0 => invalid(
+            "write it in octal, such as 0640, and give the owner at least the permissions of others",
+        ),
         Ok(mode) if mode & 0o002 != 0 => invalid("it would let every user write"),
         Ok(mode) if secret && mode & 0o007 != 0 => invalid("it would let every user read a secret"),
         Ok(mode) => Ok(mode),

@@ -1,4 +1,4 @@
-//! What one command asks for: changes to apply, to take back, or to bring back from the record.
+//! What one command asks for: changes to apply, to revert, or to restore to their recorded state.
 
 use std::collections::BTreeSet;
 
@@ -9,24 +9,24 @@ use super::{Change, Error, Guard, Outcome, rules, sha256};
 /// In `syncs`, it stands for every change that a master should have.
 const EVERY_CHANGE: &str = "*";
 
-/// It is stored, in journals and in etcd.
+/// This type is stored in journals and in etcd.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(remote = "Self", rename_all = "camelCase")]
 pub struct ChangeSet {
-    /// What `history` calls it.
+    /// The name shown by `history`.
     pub name: String,
-    /// Whether the name is one that `--prune` can go by.
+    /// Whether `--prune` can identify the set by this name.
     pub is_named: bool,
     pub changes: Vec<Change>,
-    /// Each change replaces all that its name stood for. Otherwise it adds to that.
+    /// Whether each change replaces earlier changes of the same name, instead of adding to them.
     pub declares: bool,
-    /// By name, the changes to take back.
+    /// The names of the changes to revert.
     pub reverts: BTreeSet<String>,
-    /// Their passes before this one stay.
+    /// The first pass to revert. Earlier passes stay applied.
     pub from_pass: usize,
-    /// By name, the changes to bring back to their recorded state.
+    /// The names of the changes to restore to their recorded state.
     pub syncs: BTreeSet<String>,
-    /// The agent's repairs leave images to the installer.
+    /// Leave container images unchanged. The agent's drift repair leaves them to the installer.
     pub spares_images: bool,
 }
 
@@ -43,7 +43,7 @@ impl From<Change> for ChangeSet {
     }
 }
 
-/// A set that only adds one change is stored as that change, which is all that 0.2.0 had.
+/// A set that only adds one change is stored as that change, the only format that 0.2.0 had.
 impl Serialize for ChangeSet {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match &self.changes[..] {
@@ -73,7 +73,7 @@ impl ChangeSet {
         Self { name: name.into(), reverts: [name.into()].into(), from_pass, ..Self::default() }
     }
 
-    /// With no names, it is for every change.
+    /// With no names, it syncs every change.
     pub fn syncing(names: impl IntoIterator<Item = String>) -> Self {
         match BTreeSet::from_iter(names) {
             syncs if syncs.is_empty() => {
@@ -95,12 +95,12 @@ impl ChangeSet {
         self.syncs.contains(name) || self.syncs.contains(EVERY_CHANGE)
     }
 
-    /// Whether it brings that change back, and applies nothing of the same name.
+    /// Whether the set syncs this change, and neither applies nor reverts one of the same name.
     pub fn only_syncs_of(&self, name: &str) -> bool {
         self.syncs(name) && !self.names().any(|own| own == name)
     }
 
-    /// The changes that it applies or takes back.
+    /// The names of the changes that the set applies or reverts.
     pub fn names(&self) -> impl Iterator<Item = &String> {
         self.changes.iter().map(|change| &change.name).chain(&self.reverts)
     }
@@ -116,7 +116,7 @@ impl ChangeSet {
         self.changes.iter().find(|change| change.has_passes())
     }
 
-    /// All that has no passes comes first, while a failure can still undo it.
+    /// Everything without passes goes first, while a failure can still be rolled back.
     pub fn passes(&self) -> Vec<SetPass> {
         let mut first = self.clone();
         first.changes.retain(|change| !change.has_passes());
@@ -138,7 +138,7 @@ impl ChangeSet {
         self.changes.iter().flat_map(|change| &change.verify)
     }
 
-    /// As a change's, and the same as that of its only change.
+    /// Identifies what the set does. A set of one change has that change's digest.
     pub fn digest(&self) -> String {
         let changes = self.changes.iter().map(Change::digest);
         let reverts = self.reverts.iter().map(|name| format!("revert {name}"));
@@ -158,7 +158,7 @@ mod tests {
     use crate::change::tests::recipe;
 
     #[test]
-    fn one_added_change_is_stored_as_that_change_and_any_other_set_reads_back_whole() {
+    fn one_added_change_is_stored_as_that_change_and_any_other_set_round_trips() {
         let change = recipe("cronjob-controller-v2");
         let one = ChangeSet::from(change.clone());
         assert_eq!((json!(one), one.digest()), (json!(change), change.digest()));
@@ -169,7 +169,7 @@ mod tests {
     }
 
     #[test]
-    fn plain_changes_go_before_the_passes_which_replace_nothing() {
+    fn changes_without_passes_go_first_and_passes_never_replace_an_earlier_change() {
         let changes = vec![recipe("encryption-at-rest"), recipe("audit-logging")];
         let set = ChangeSet { name: "all".into(), changes, declares: true, ..Default::default() };
         let passes = set.passes();

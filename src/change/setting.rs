@@ -1,4 +1,4 @@
-//! The things about a component that can be read from its manifest, and wanted of it.
+//! The settings of a component that can be read from its manifest and set by a change.
 
 use std::fmt;
 
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::Error;
 use super::flags::FEATURE_GATES;
 
-/// Each setting with the values that it should read as. No values means absent.
+/// The desired values of each setting. An empty list means that the setting should be absent.
 pub type Wants = IndexMap<Setting, Vec<String>>;
 
 /// Flags are named without their dashes.
@@ -16,10 +16,11 @@ pub type Wants = IndexMap<Setting, Vec<String>>;
 #[serde(try_from = "String", into = "String")]
 pub enum Setting {
     Flag(String),
-    /// Every occurrence of a flag, in order. It reads as `Flag` does, but may drop values.
+    /// Every occurrence of a flag, in order. It is read like `Flag`, but setting it may drop
+    /// accumulated values.
     Repeated(String),
     Gate(String),
-    /// One entry of a comma list. While it is there, it reads as `true`.
+    /// One entry of a comma-separated list. Its value is `true` if it is present.
     Member {
         flag: String,
         member: String,
@@ -29,7 +30,7 @@ pub enum Setting {
         flag: String,
         key: String,
     },
-    /// It reads as JSON.
+    /// A pod field. Its desired value is JSON text.
     Field(Field),
 }
 
@@ -38,7 +39,7 @@ pub enum Setting {
 pub enum Field {
     Image,
     Env(String),
-    /// By its path in the container.
+    /// A volume mount, identified by its path in the container.
     Mount(String),
     Volume(String),
     Request(String),
@@ -116,7 +117,7 @@ impl fmt::Display for Setting {
     }
 }
 
-/// The form that journals and digests hold.
+/// The form stored in journals and used in digests.
 impl From<Setting> for String {
     fn from(setting: Setting) -> String {
         match setting {
@@ -137,7 +138,7 @@ impl TryFrom<String> for Setting {
         if let Some(name) = text.strip_prefix("--") {
             return Ok(Self::Flag(name.into()));
         }
-        let unknown = || Error::malformed("setting", &text, "it is of no known kind");
+        let unknown = || Error::malformed("setting", &text, "its kind is unknown");
         let (kind, name) = text.split_once(':').ok_or_else(unknown)?;
         let pair = || name.split_once('=').map(|(a, b)| (a.into(), b.into())).ok_or_else(unknown);
         let name = name.to_owned();

@@ -16,7 +16,7 @@ pub fn recipe(name: &str) -> Change {
     Recipe::named(name).unwrap().change(&[]).unwrap()
 }
 
-/// A change of one component, from the inside of a flow mapping.
+/// A change with one edit. `body` is the contents of a YAML flow mapping.
 pub fn change_of(component: Component, body: &str) -> Change {
     parse(&format!("{HEAD}edits: [{{component: {component}, {body}}}]")).unwrap()
 }
@@ -43,7 +43,7 @@ fn a_condition_on_an_optional_parameter_that_is_left_out_is_not_met() {
 }
 
 #[test]
-fn a_file_is_checked_without_an_example_for_a_switch_or_a_number() {
+fn a_file_validates_without_an_example_for_a_boolean_or_number_parameter() {
     let text = format!(
         "{HEAD}parameters: {{a: {{}}, b: {{}}}}\nedits:\n- component: kube-scheduler\n  \
          featureGates: {{A: '${{params.a}}'}}\n  probes: {{liveness: {{periodSeconds: '${{params.b}}'}}}}"
@@ -158,13 +158,13 @@ fn mistakes_in_a_file_are_explained() {
     assert!(Recipe::named("audit").unwrap_err().to_string().contains("mean `audit-logging`?"));
 }
 
-/// As a journal or etcd gives it back.
+/// A change as read from a journal or etcd, without the checks for typos.
 pub fn stored(component: Component, body: &str) -> Change {
     crate::yaml::read(&format!("{HEAD}edits: [{{component: {component}, {body}}}]")).unwrap()
 }
 
 #[test]
-fn a_slip_is_refused_where_it_is_typed_and_still_opens_where_it_was_stored() {
+fn a_typo_is_refused_in_a_new_change_but_a_stored_change_can_still_be_read() {
     for (body, expected) in [
         ("flags: {set: {a: “kube”}}", "--a has a typographic quote, “ (U+201C) as character 1"),
         ("flags: {set: {a: '\"kube\"'}}", "has quotes (\")"),
@@ -172,8 +172,8 @@ fn a_slip_is_refused_where_it_is_typed_and_still_opens_where_it_was_stored() {
         ("flags: {set: {a: 'kube '}}", "ends with a space"),
         ("flags: {keys: {a: {b: \"ku\\u200bbe\"}}}", "invisible character (U+200B) as character 3"),
         ("flags: {addMembers: {a: [kube–login]}}", "a typographic dash"),
-        ("flags: {set: {a: '{{ id }}'}}", "holds `{{`"),
-        ("flags: {set: {a: '1 --b=2'}}", "holds another flag"),
+        ("flags: {set: {a: '{{ id }}'}}", "contains `{{`"),
+        ("flags: {set: {a: '1 --b=2'}}", "contains another flag"),
         ("flags: {set: {api-audiences: 'a, b'}}", "a space beside a comma"),
         ("env: {A: \"x\\u00a0y\"}", "(U+00A0)"),
         ("volumes: [{name: a, hostPath: '/a '}]", "hostPath ends with a space"),
@@ -182,7 +182,7 @@ fn a_slip_is_refused_where_it_is_typed_and_still_opens_where_it_was_stored() {
         ("resources: {limits: {cpu: 2Gi}}", "did you mean 2?"),
         ("resources: {limits: {memory: 512m}}", "did you mean 512Mi?"),
         ("resources: {limits: {ephemeral-storage: 2}}", "did you mean 2Gi?"),
-        ("flags: {set: {a: !env ID}}", "no tag `!env`"),
+        ("flags: {set: {a: !env ID}}", "unsupported YAML tag `!env`"),
     ] {
         let message = with_edit(body).unwrap_err().to_string();
         assert!(message.starts_with("line 6, ") && message.contains(expected), "{body}: {message}");
@@ -193,12 +193,12 @@ fn a_slip_is_refused_where_it_is_typed_and_still_opens_where_it_was_stored() {
 }
 
 #[test]
-fn a_slip_is_refused_on_the_command_line_too() {
+fn a_typo_is_refused_on_the_command_line_too() {
     let refusal = |entry: &str| {
         let inline = Inline { set: &[entry.into()], ..Inline::default() };
         inline.change(Component::Apiserver).unwrap_err().to_string()
     };
-    assert!(refusal("oidc-client-id={{ id }}").contains("holds `{{`"));
+    assert!(refusal("oidc-client-id={{ id }}").contains("contains `{{`"));
     assert!(refusal("–event-ttl=2h").contains("typographic dash"));
     assert!(refusal("event-ttl 2h").ends_with("NAME=VALUE; write event-ttl=VALUE, with no space"));
     let text = format!(
@@ -225,7 +225,7 @@ fn lines_that_yaml_joins_into_one_argument_are_refused() {
 }
 
 #[test]
-fn spaces_quotes_and_amounts_that_are_meant_are_accepted() {
+fn intentional_spaces_quotes_and_quantities_are_accepted() {
     for body in [
         "flags: {repeat: {oidc-required-claim: ['org=Acme, Inc – O’Brien team']}}",
         "flags: {set: {log-rotation-config-json: '{\"maxsize\": 100, \"compress\": true}'}}",
@@ -248,7 +248,7 @@ fn a_name_cannot_be_a_path() {
 }
 
 #[test]
-fn ranges_mean_what_people_mean() {
+fn equivalent_forms_of_a_version_range_match_the_same_versions() {
     for range in ["1.20", "1.20.x", "'>=1.20, <1.21'", "'>=v1.20 <1.21'", "'> 1.19 <= 1.20'"] {
         let when = with_range(range).unwrap().when;
         let admits = |version| when.check(&parse_version(version).unwrap()).is_ok();

@@ -1,5 +1,5 @@
-//! Slips in a change that was just typed, which would pass every later check. A stored change never
-//! comes through here, so that it always opens. No message shows a value, which may be a secret.
+//! Finds typos in a newly written change that would pass every later check. Stored changes skip
+//! these checks, so that they can always be read. No message shows a value, which may be a secret.
 
 use serde_json::{Value, json};
 
@@ -12,14 +12,14 @@ pub fn check(file: &ChangeFile) -> Result<(), Error> {
 }
 
 fn visit<'a>(value: &'a Value, path: &mut Vec<&'a str>) -> Result<(), Error> {
-    let refuse = |slip: Option<String>| slip.map_or(Ok(()), |slip| Err(Error::Invalid(slip)));
+    let refuse = |typo: Option<String>| typo.map_or(Ok(()), |typo| Err(Error::Invalid(typo)));
     match value {
         Value::String(text) => refuse(slip(path, text)),
         Value::Array(items) => {
             items.iter().enumerate().try_for_each(|(index, item)| under(index, visit(item, path)))
         }
         Value::Object(entries) => entries.iter().try_for_each(|(key, value)| {
-            under(key, refuse(pasted(key).map(|slip| format!("this name {slip}"))))?;
+            under(key, refuse(pasted(key).map(|typo| format!("this name {typo}"))))?;
             path.push(key);
             under(key, visit(value, path)).map(|()| _ = path.pop())
         }),
@@ -30,16 +30,16 @@ fn visit<'a>(value: &'a Value, path: &mut Vec<&'a str>) -> Result<(), Error> {
 /// `path` has the keys that lead to `text`.
 fn slip(path: &[&str], text: &str) -> Option<String> {
     let in_edit = path.strip_prefix(&["passes"]).unwrap_or(path).strip_prefix(&["edits"])?;
-    let (subject, slip) = match *in_edit {
+    let (subject, typo) = match *in_edit {
         ["flags", "remove"] => ("this name".into(), pasted(text)),
         ["flags", "set" | "repeat" | "keys", flag, ..] => {
             let flag = canonical(flag);
             (format!("the value of --{flag}"), flag_value(&flag, text))
         }
-        // What is taken out is named as the manifest has it, slips and all.
+        // `removeMembers` is not checked: it must match the manifest, typos included.
         ["flags", "addMembers", flag] => {
-            let slip = text.split(',').find_map(|member| word(member.trim_matches(' ')));
-            (format!("a member of --{}", canonical(flag)), slip)
+            let typo = text.split(',').find_map(|member| word(member.trim_matches(' ')));
+            (format!("a member of --{}", canonical(flag)), typo)
         }
         ["env", name] => (format!("the value of {name}"), word(text)),
         ["volumes", key @ ("hostPath" | "mountPath")]
@@ -47,11 +47,11 @@ fn slip(path: &[&str], text: &str) -> Option<String> {
         | ["probes", _, _, key @ ("path" | "host")] => (key.into(), word(text)),
         ["resources", _, name] => {
             let likely = likely_amount(name, text)?;
-            return Some(format!("`{name}: {text}` can hardly be meant; did you mean {likely}?"));
+            return Some(format!("`{name}: {text}` is probably a mistake; did you mean {likely}?"));
         }
         _ => return None,
     };
-    Some(format!("{subject} {}", slip?))
+    Some(format!("{subject} {}", typo?))
 }
 
 fn flag_value(flag: &str, value: &str) -> Option<String> {
@@ -62,7 +62,7 @@ fn flag_value(flag: &str, value: &str) -> Option<String> {
     let is_list = APPENDING.contains(&flag) && !holds_one_entry(flag)
         || matches!(flag, "initial-cluster" | "cipher-suites");
     if flags::joined_flags(&format!(" {value}")).next().is_some() {
-        Some("holds another flag; give each flag a line, or a --set-flag, of its own".into())
+        Some("contains another flag; give each flag its own line or its own --set-flag".into())
     } else if is_list && !trims_entries(flag) && (value.contains(", ") || value.contains(" ,")) {
         Some("has a space beside a comma, which would become a part of an entry".into())
     } else {
@@ -86,7 +86,7 @@ fn is_json(value: &str) -> bool {
     value.starts_with('{') && serde_json::from_str::<serde::de::IgnoredAny>(value).is_ok()
 }
 
-/// Any text that a program will take letter for letter.
+/// Finds a typo in text that a program will use literally.
 fn word(text: &str) -> Option<String> {
     if text.starts_with(' ') || text.ends_with(' ') {
         let end = if text.starts_with(' ') { "starts" } else { "ends" };
@@ -94,7 +94,7 @@ fn word(text: &str) -> Option<String> {
     }
     if let Some(markup) = ["{{", "{%"].into_iter().find(|markup| text.contains(markup)) {
         return Some(format!(
-            "holds `{markup}`, as a template does before it is rendered; render it first, or use \
+            "contains `{markup}`, which looks like an unrendered template; render it first, or use \
              ${{params.NAME}}"
         ));
     }
@@ -107,7 +107,8 @@ fn quoted(text: &str) -> Option<String> {
     (!is_phrase).then(|| format!("has quotes ({quote}) that would be a part of it; take them out"))
 }
 
-/// A character that a word processor or a web page puts in. Prose has its dashes and apostrophes.
+/// Finds a character pasted from a word processor or a web page. Typographic dashes and apostrophes
+/// are allowed in prose.
 fn pasted(text: &str) -> Option<String> {
     let is_prose = text.contains(' ');
     text.char_indices().filter(|(_, c)| !c.is_ascii()).find_map(|(at, c)| {
@@ -115,25 +116,25 @@ fn pasted(text: &str) -> Option<String> {
             '’' if at > 0 && at + c.len_utf8() < text.len() => return None,
             '‘'..='‟' | '«' | '»' => format!("a typographic quote, {c}"),
             _ if flags::is_typographic_dash(c) && !is_prose => format!("a typographic dash, {c}"),
-            _ if c.is_whitespace() => "a space that is not the ordinary one".into(),
+            _ if c.is_whitespace() => "a non-ASCII space".into(),
             '\u{ad}' | '\u{200b}'..='\u{200f}' | '\u{202a}'..='\u{202e}' => INVISIBLE.into(),
             '\u{2060}'..='\u{206f}' | '\u{feff}' => INVISIBLE.into(),
             _ => return None,
         };
         let place = 1 + text[..at].chars().count();
-        Some(format!("has {what} (U+{:04X}) as character {place}; type it afresh", u32::from(c)))
+        Some(format!("has {what} (U+{:04X}) as character {place}; retype it", u32::from(c)))
     })
 }
 
 const INVISIBLE: &str = "an invisible character";
 
-/// What was probably meant by a quantity that is valid, and that no master could use.
+/// Suggests a correction for a quantity that is valid but implausible for a master.
 fn likely_amount(resource: &str, text: &str) -> Option<String> {
     let whole = quantity(text).filter(|thousandths| *thousandths > 0)?.div_ceil(1000);
     let number = text.trim_end_matches(char::is_alphabetic);
     let unit = match (resource, &text[number.len()..]) {
         ("cpu", "m") => return None,
-        // Machines have 128 or 192 processors, and people ask for 100m or 250m.
+        // 128 or 192 can be a real CPU count, but 100 or 250 almost certainly lacks its `m`.
         ("cpu", "") if whole <= 1024 && (whole < 100 || !whole.is_multiple_of(50)) => return None,
         ("cpu", _) if number.len() == 1 => "",
         ("cpu", _) => "m",

@@ -1,4 +1,4 @@
-//! `upload`: a file beside the change file, whose bytes become a part of the change.
+//! `upload`: a local file whose content is embedded in the change.
 
 use std::fs::File;
 use std::io::Read;
@@ -10,8 +10,8 @@ use super::file::{EditFile, SideFileFile};
 use super::{Error, each, under};
 use crate::yaml;
 
-/// Replaces each `upload` by `base64`, in which nothing can pass for a variable. An example of a
-/// parameter need not name a real file.
+/// Replaces each `upload` with `base64`, so that nothing in the content is expanded as a variable.
+/// With `is_example`, the path may come from a parameter's example, so the file need not exist.
 pub fn embed(edits: &mut [EditFile], directory: &Path, is_example: bool) -> Result<(), Error> {
     each("edits", edits.iter_mut().enumerate(), |_, edit| {
         each("files", edit.files.iter_mut().enumerate(), |_, file| {
@@ -42,7 +42,7 @@ fn read(path: &Path) -> Result<Vec<u8>, String> {
 }
 
 impl SideFileFile {
-    /// What `content` or `base64` gives.
+    /// The text from `content`, or decoded from `base64`.
     pub fn text(&self) -> Result<Option<String>, Error> {
         let Some(encoded) = &self.base64 else { return Ok(self.content.clone()) };
         let bytes = BASE64_STANDARD.decode(encoded.split_whitespace().collect::<String>());

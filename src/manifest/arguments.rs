@@ -1,4 +1,4 @@
-//! Decides which arguments to replace, add and remove. Knows nothing of YAML.
+//! Decides which arguments to replace, add and remove, independently of YAML.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -14,13 +14,13 @@ pub enum Step {
     Remove(usize),
 }
 
-/// The steps after which `edit` holds; none if it already does.
+/// The steps that apply `edit`; empty if it is already applied.
 pub fn plan(arguments: &[String], edit: &Edit) -> Result<Vec<Step>, Refusal> {
-    let sound = typos::repaired(arguments, edit)?;
-    let flags = Flags::parse(&sound);
-    let repairs = (0..sound.len()).filter(|index| sound[*index] != arguments[*index]);
-    let changed = repairs.map(|index| (index, Some(sound[index].clone()))).collect();
-    let mut line = Line { arguments: &sound, changed, added: BTreeMap::new() };
+    let repaired = typos::repaired(arguments, edit)?;
+    let flags = Flags::parse(&repaired);
+    let repairs = (0..repaired.len()).filter(|index| repaired[*index] != arguments[*index]);
+    let changed = repairs.map(|index| (index, Some(repaired[index].clone()))).collect();
+    let mut line = Line { arguments: &repaired, changed, added: BTreeMap::new() };
     let mut entries = BTreeMap::<_, Vec<_>>::new();
     for (setting, values) in edit.arguments() {
         let (current, value) = (flags.read(setting), values.first().map(String::as_str));
@@ -39,12 +39,12 @@ pub fn plan(arguments: &[String], edit: &Edit) -> Result<Vec<Step>, Refusal> {
     Ok(line.steps())
 }
 
-/// A command line, and what is to become of it.
+/// A command line and the changes planned for it.
 struct Line<'a> {
     arguments: &'a [String],
     /// `None` removes the argument.
     changed: BTreeMap<usize, Option<String>>,
-    /// By the argument that they go before.
+    /// New arguments, keyed by the index of the argument that they go before.
     added: BTreeMap<usize, Vec<String>>,
 }
 
@@ -61,7 +61,7 @@ impl Line<'_> {
         let unclear = |flag: &&&Occurrence| flag.two_items && is_placeholder(&flag.value);
         if let Some(flag) = found.iter().find(unclear).filter(|_| may_be_boolean) {
             let reason =
-                format!("the placeholder behind --{name} may be its value, or further flags");
+                format!("the placeholder after --{name} may be its value, or further flags");
             return Err(Refusal { index: flag.index, reason });
         }
         if let Some(value) = value {
@@ -81,7 +81,7 @@ impl Line<'_> {
         Ok(())
     }
 
-    /// Keeps each occurrence that is already in its turn.
+    /// Gives the flag one occurrence for each value, keeping those that are already in order.
     fn repeat(&mut self, flags: &Flags, name: &str, values: &[String]) {
         let mut found: VecDeque<_> = flags.named(name).collect();
         let behind = found.back().map(|last| last.index + 1 + usize::from(last.two_items));
@@ -98,7 +98,7 @@ impl Line<'_> {
         found.into_iter().for_each(|flag| self.remove(flag));
     }
 
-    /// `values` has one for each effective occurrence, and then any new ones.
+    /// `values` has an item for each effective occurrence, followed by any occurrences to add.
     fn list(&mut self, flags: &Flags, name: &str, values: Vec<Option<String>>) {
         let found = flags.effective(name);
         let behind = found.last().map(|last| last.index + 1 + usize::from(last.two_items));
@@ -106,7 +106,7 @@ impl Line<'_> {
             match (found.get(index), value) {
                 (Some(flag), Some(value)) => self.set(flag, value),
                 (Some(flag), None) if APPENDING.contains(&name) => self.remove(flag),
-                // An overruled occurrence must not come into force.
+                // Remove all occurrences, or an earlier, overridden one would take effect.
                 (Some(_), None) => flags.named(name).for_each(|flag| self.remove(flag)),
                 (None, Some(value)) => self.add(behind, name, value),
                 (None, None) => {}
@@ -114,7 +114,7 @@ impl Line<'_> {
         }
     }
 
-    /// Always as one word: a boolean takes no second one.
+    /// Always writes `--name=value`, because a boolean flag cannot take a separate value.
     fn add(&mut self, before: Option<usize>, name: &str, value: &str) {
         let end = self.arguments.iter().take_while(|word| *word != "--").count();
         self.added.entry(before.unwrap_or(end)).or_default().push(format!("--{name}={value}"));
@@ -124,7 +124,7 @@ impl Line<'_> {
         if flag.value == value {
             return;
         }
-        // A boolean takes no second word.
+        // A boolean flag cannot take its value as a separate argument.
         if flag.two_items && is_value(value) && go_bool(value).is_none_or(|_| value.len() == 1) {
             self.changed.insert(flag.index + 1, Some(value.into()));
             return;
@@ -144,8 +144,8 @@ impl Line<'_> {
         self.changed.extend((flag.index..=last).map(|index| (index, None)));
     }
 
-    /// From the end backwards, so that no step moves a later step's argument, and an addition's
-    /// neighbour is still there to copy the style from.
+    /// The steps run from the last argument to the first, so that no step shifts a later step's
+    /// index, and a new argument's neighbour is still there to copy the style from.
     fn steps(mut self) -> Vec<Step> {
         let mut steps = Vec::new();
         for index in (0..=self.arguments.len()).rev() {

@@ -1,7 +1,8 @@
-//! Splices in a list or a mapping, in its own style. A member is an item, or a key with its value.
+//! Computes the splices that edit a list or a mapping in its existing style. A member is a list
+//! item, or a key with its value.
 //!
-//! Each method returns its splices in order, or `None` for a layout it does not know. None of them
-//! is trusted: the result is read again.
+//! Each method returns its splices in order, or `None` for an unsupported layout. The caller parses
+//! the result again to verify it.
 
 use std::ops::Range;
 
@@ -16,12 +17,12 @@ use crate::yaml::tree::{Kind, Node, Style};
 pub struct Collection<'a> {
     pub text: &'a str,
     pub yaml_style: YamlStyle,
-    /// The key that it stands under.
+    /// The key whose value this collection is.
     pub key: Option<&'a Node>,
     pub node: &'a Node,
 }
 
-/// A flow member with its lines to itself, apart from its comma and a comment.
+/// A member of a flow collection that is alone on its lines, apart from a comma and a comment.
 struct OwnLine {
     comma: bool,
 }
@@ -183,7 +184,7 @@ impl Collection<'_> {
             Kind::List { flow: false } => self.end(None, value.children.last()?),
             _ if value.is_omitted(self.text) => self.after_colon(key?),
             _ => {
-                // A block scalar's span runs on into the blank lines behind it.
+                // A block scalar's span includes the blank lines after it.
                 let written = self.text.get(value.span.clone())?;
                 let written = written.trim_end_matches([' ', '\t', '\r', '\n']);
                 (!written.is_empty()).then(|| value.span.start + written.len())
@@ -196,7 +197,8 @@ impl Collection<'_> {
         rest.starts_with(':').then(|| self.text.len() - rest.len() + 1)
     }
 
-    /// Lines that were commented out of a member stay with it: deeper ones, and a key's items.
+    /// Skips the commented-out lines that belong to a member: those indented deeper, and list items
+    /// under a key.
     fn past_comments_of_member(&self, mut end: usize, column: usize, keyed: bool) -> usize {
         while let Some(next) = self.text[end..].find('\n').map(|offset| end + offset + 1) {
             let line = &self.text[next..line_end(self.text, next)];
@@ -232,7 +234,8 @@ impl Collection<'_> {
         rest.starts_with(',').then(|| self.text.len() - rest.len())
     }
 
-    /// Whole lines with the break before them, so that a missing final newline stays missing.
+    /// The span's whole lines and the line break before them, so that a missing final newline stays
+    /// missing.
     fn lines(&self, span: Range<usize>) -> Option<Range<usize>> {
         let above = self.text[..line_start(self.text, span.start)].strip_suffix('\n')?;
         Some(above.strip_suffix('\r').unwrap_or(above).len()..line_end(self.text, span.end))

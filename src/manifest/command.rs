@@ -8,7 +8,7 @@ use super::launch::{self, Launch};
 use super::shell::Doubt;
 use crate::change::Edit;
 
-/// `at` leads to `container` in the draft.
+/// `at` is the path of `container` in the draft.
 pub fn edit(
     draft: &mut Draft,
     at: Path,
@@ -28,7 +28,7 @@ pub fn edit(
             return Err(doubted(draft, &Word::find(draft, at, word).path(at), doubt));
         }
         Launch::Unknown => {
-            let reason = "a shell script or a program that is not in the manifest gives it its \
+            let reason = "a shell script or a program outside the manifest sets its \
                           flags; edit that by hand";
             return Err(draft.refusal(&Word::find(draft, at, 0).path(at), reason));
         }
@@ -70,7 +70,7 @@ fn doubted(draft: &Draft, script: Path, Doubt { at, reason }: Doubt) -> Refusal 
     }
 }
 
-/// A place in `command` followed by `args`.
+/// The position of an argument in `command` or `args`.
 pub struct Word {
     list: &'static str,
     index: String,

@@ -1,5 +1,5 @@
-//! A document under edit. Every step is taken twice, in the text and in the value that the text
-//! should come to, and the two are compared at the end.
+//! A YAML document being edited. Each step is applied both to the text and to the value that the
+//! text should parse to, and the two are compared at the end.
 
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
@@ -15,7 +15,7 @@ use crate::yaml::tree::{self, Kind, Node, Style};
 pub const MAX_STEPS: usize = 500;
 const UNUSUAL: &str = "the layout here is unusual; edit it by hand";
 
-/// Keys, and indices as text, from the root.
+/// A path from the root: mapping keys, and list indices as strings.
 pub type Path<'a> = &'a [&'a str];
 
 pub struct Refusal {
@@ -26,7 +26,7 @@ pub struct Refusal {
 pub struct Draft {
     text: String,
     root: Node,
-    /// What `text` and `root` still lack.
+    /// The edits not yet applied to `text` and `root`.
     pending: Task,
     intended: Value,
     was_json: bool,
@@ -40,7 +40,7 @@ impl Draft {
         Ok(Draft { text: text.into(), root, pending, intended, was_json, steps: 0 })
     }
 
-    /// The text, if it reads back as intended.
+    /// The edited text, or `None` if it does not parse to the intended value.
     pub fn finish(mut self) -> Result<Option<String>, Refusal> {
         self.write_pending()?;
         let as_intended = self.steps == 0
@@ -55,7 +55,7 @@ impl Draft {
         })
     }
 
-    /// Blames the node at `path`, or the nearest one above it.
+    /// A refusal with the line of the node at `path`, or of its nearest existing ancestor.
     pub fn refusal(&self, path: Path, reason: impl Into<String>) -> Refusal {
         Refusal { line: self.line(path), reason: reason.into() }
     }
@@ -64,7 +64,7 @@ impl Draft {
         self.trail(path).last().map_or(1, |stop| stop.key.unwrap_or(stop.node).line)
     }
 
-    /// The line of a byte of the string at `path`.
+    /// The line number of byte `at` of the string at `path`.
     pub fn line_within(&self, path: Path, at: usize) -> usize {
         let written = self.stop(path).ok().and_then(|stop| Written::of(&self.text, stop.node));
         let source = written.and_then(|written| written.locate(at..at + 1));
@@ -74,7 +74,7 @@ impl Draft {
         )
     }
 
-    /// Makes `path` hold `value`, touching no part of it that is right already.
+    /// Sets `path` to `value`, without rewriting the parts that already match.
     pub fn assign(&mut self, path: Path, value: &Value) -> Result<(), Refusal> {
         let Some((last, parent)) = path.split_last() else {
             return Err(self.refusal(path, UNUSUAL));
@@ -158,7 +158,7 @@ impl Draft {
         })
     }
 
-    /// Replaces parts of a string, in order, and leaves the rest as it is folded and quoted.
+    /// Replaces parts of a string, in order, and keeps the folding and quoting of the rest.
     pub fn splice(&mut self, path: Path, parts: &[Splice]) -> Result<(), Refusal> {
         self.write_pending()?;
         let (node, line) = (self.stop(path)?.node, self.line(path));
@@ -174,7 +174,7 @@ impl Draft {
         self.step(path, |old| *old = value.into())
     }
 
-    /// Removes a key whose collection has been emptied, unless that would take a comment along.
+    /// Removes a key whose collection is empty, unless that would also remove a comment.
     pub fn prune(&mut self, path: Path) -> Result<(), Refusal> {
         if !self.get(path).is_some_and(is_empty) {
             return Ok(());
@@ -197,7 +197,7 @@ impl Draft {
             .is_some_and(|inside| inside.contains('#'))
     }
 
-    /// Takes a step in the value.
+    /// Applies one step to the intended value.
     fn step(&mut self, changed: Path, change: impl FnOnce(&mut Value)) -> Result<(), Refusal> {
         self.steps += 1;
         if self.steps > MAX_STEPS {
@@ -210,7 +210,7 @@ impl Draft {
         value.map(change).ok_or_else(|| self.refusal(changed, UNUSUAL))
     }
 
-    /// The tasks for the members of the collection at `path`.
+    /// The pending edits for the members of the collection at `path`.
     fn tasks(&mut self, path: Path) -> Result<&mut Vec<Task>, Refusal> {
         self.stop(path)?;
         let trail = self.trail(path);
@@ -220,7 +220,7 @@ impl Draft {
         Ok(route.into_iter().fold(top, |tasks, (slot, members)| tasks[slot].enter(members)))
     }
 
-    /// Writes what is pending, if a step at `path` depends on how that comes out.
+    /// Writes the pending edits to the text, if a step at `path` depends on their result.
     fn catch_up(&mut self, path: Path) -> Result<(), Refusal> {
         let trail = self.trail(path);
         let reached = trail.len() - 1;
@@ -254,22 +254,22 @@ impl Draft {
             _ => unusual(line),
         })?;
         if ends_open(&root, &text) != ends_open(&self.root, &self.text) {
-            let reason = "the file ends in a block of text with no final newline, which would \
-                          change; add one";
+            let reason = "the file ends in a block scalar with no final newline, and the edit \
+                          would change its value; add the newline";
             return Err(Refusal { line, reason: reason.into() });
         }
         (self.root, self.text) = (root, text);
         Ok(())
     }
 
-    /// The nodes from the root along `path`, as far as they are written out.
+    /// The nodes from the root along `path`, as far as they exist in the text.
     fn trail(&self, path: Path) -> Vec<Stop<'_>> {
         let root = Stop { key: None, node: &self.root, task: &self.pending, slot: 0 };
         let mut steps = path.iter();
         std::iter::successors(Some(root), |stop| stop.member(steps.next()?)).collect()
     }
 
-    /// The node at `path`, if it is written there and nowhere else.
+    /// The node at `path`. Refuses if the path involves an alias, shared anchor, tag or merge key.
     fn stop(&self, path: Path) -> Result<Stop<'_>, Refusal> {
         let trail = self.trail(path);
         let last = trail[trail.len() - 1];
@@ -287,8 +287,8 @@ impl Draft {
             Some((line, what)) => Err(Refusal {
                 line,
                 reason: format!(
-                    "{what} is on the way to the edit, which could then mean more than it says; \
-                     write that part out plainly"
+                    "{what} is on the path to the edit, so the edit could affect other values; \
+                     rewrite that part without it"
                 ),
             }),
             None if whole => Ok(last),
@@ -301,8 +301,8 @@ fn unusual(line: usize) -> Refusal {
     Refusal { line, reason: UNUSUAL.into() }
 }
 
-/// Parsers differ on whether such a block ends in a newline. To Kubernetes it does not, until a
-/// line follows it.
+/// Whether the text ends in a block scalar with no final newline. Parsers disagree on whether its
+/// value ends in a newline. For Kubernetes it does not, until another line follows.
 fn ends_open(root: &Node, text: &str) -> bool {
     let last =
         std::iter::successors(Some(root), |node| node.children.last()).last().unwrap_or(root);

@@ -1,4 +1,4 @@
-//! Carries edits out on a manifest's text, and proves that nothing else changed.
+//! Applies edits to a manifest's text, and verifies that nothing else changed.
 
 use std::collections::BTreeSet;
 
@@ -11,7 +11,7 @@ use crate::change::flags::canonical;
 use crate::change::{Component, Edit, Field, Flags, Setting};
 use crate::yaml::{self, split_bom};
 
-/// Makes all of `edits` or none. Where they all hold already, the text comes back unchanged.
+/// Applies all of `edits` or none. If all are already applied, the text is returned unchanged.
 pub fn edit(text: &str, edits: &[Edit]) -> Result<String, Error> {
     if text.contains('\r') && !text.contains('\n') {
         return Ok(edit(&text.replace('\r', "\n"), edits)?.replace('\n', "\r"));
@@ -41,14 +41,14 @@ pub fn edit(text: &str, edits: &[Edit]) -> Result<String, Error> {
     Ok(format!("{bom}{body}"))
 }
 
-/// All that `edit` decides in this pod.
+/// Every setting that `edit` sets or removes in this pod.
 pub fn settings(pod: &Pod, edit: &Edit) -> Vec<Setting> {
     let fields = pod.container(edit.component).and_then(|c| wanted_fields(pod, c, edit).ok());
     let fields = fields.unwrap_or_default().into_keys().map(Setting::Field);
     edit.arguments().map(|(setting, _)| setting.clone()).chain(fields).collect()
 }
 
-/// Whether `pod` has all that `edit` wants of it, its arguments aside.
+/// Whether `pod` already matches `edit`, ignoring the command-line arguments.
 pub fn fields_hold(pod: &Pod, edit: &Edit) -> bool {
     let holds = |(field, wanted): (&Field, &Option<serde_json::Value>)| {
         let meaning = |value| fields::meaning(field, value);
@@ -58,7 +58,8 @@ pub fn fields_hold(pod: &Pod, edit: &Edit) -> bool {
     wanted.is_some_and(|wanted| wanted.iter().all(holds))
 }
 
-/// `None` if the pod would mean what it did: the kubelet would restart nothing for such an edit.
+/// Returns `None` if the edited pod is equivalent to the old one, because the kubelet would restart
+/// nothing for such an edit.
 fn edit_container(
     mut draft: Draft,
     pod: &Pod,
@@ -141,8 +142,8 @@ fn wanted_fields(pod: &Pod, container: &Container, edit: &Edit) -> Result<Fields
     Ok(wanted)
 }
 
-/// Markup does not count in a flag that the edit replaces or removes, since it may have been
-/// written by mistake. Nor does an entry that the edit itself wrote.
+/// The index of the first argument with template markup. Markup is ignored in a flag that the edit
+/// replaces or removes, since it may be a mistake being fixed, and in a value that the edit wrote.
 fn unrendered_word(container: &Container, edit: &Edit) -> Option<usize> {
     let is_replaced = |word: &str| {
         let name = word.split_once('=').map(|(name, _)| canonical(name)).unwrap_or_default();
@@ -160,7 +161,7 @@ fn unrendered_word(container: &Container, edit: &Edit) -> Option<usize> {
     })
 }
 
-/// Removing an argument can hand a stray word to the bare flag before it.
+/// Removing an argument can turn a stray word into the value of the bare flag before it.
 fn only_edit_took_effect(edit: &Edit, before: &Flags, after: &Flags) -> bool {
     let touched: BTreeSet<_> = edit.settings.keys().filter_map(Setting::flag).collect();
     let untouched = |flags: &Flags| -> Vec<_> {

@@ -1,5 +1,5 @@
-//! What would make the kubelet reject a pod, or etcd reject its settings. The kubelet stops the
-//! running pod all the same, and says why only in its own log.
+//! Finds errors that make the kubelet reject a pod, or etcd reject its settings. The kubelet still
+//! stops the running pod, and reports the reason only in its own log.
 
 use std::collections::BTreeSet;
 
@@ -21,7 +21,7 @@ impl Pod {
             let doubled =
                 repeats(texts(mounts, "mountPath")).map(|at| format!("has two mounts at {at}"));
             let lost = texts(mounts, "name").filter(|name| !volumes.contains(name));
-            let lost = lost.map(|name| format!("mounts {name}, which is no volume"));
+            let lost = lost.map(|name| format!("mounts {name}, which is not a volume of the pod"));
             let own = doubled.chain(lost).chain(probes(container)).chain(resources(container));
             faults.extend(own.map(|fault| format!("{} {fault}", name.unwrap_or("a container"))));
         }
@@ -45,7 +45,7 @@ impl Pod {
                 false => assigned.contains(&*variable).then_some("script")?,
             };
             Some(format!(
-                "etcd has {variable} in its {place}, and does not start with --{name} too"
+                "etcd has {variable} in its {place}, and will not start if --{name} is also set"
             ))
         };
         self.flags(Component::Etcd).names().filter_map(clash).collect()
@@ -58,7 +58,7 @@ impl Pod {
     }
 }
 
-/// The variable that stands for one of etcd's flags.
+/// The environment variable equivalent to an etcd flag.
 pub fn etcd_variable(flag: &str) -> String {
     format!("ETCD_{}", flag.to_uppercase().replace('-', "_"))
 }

@@ -1,4 +1,4 @@
-//! The parts of a pod other than its command line: where each is, and what it means.
+//! The fields of a pod other than its command line: locating, comparing and writing them.
 
 use serde_json::{Value, json};
 
@@ -17,7 +17,7 @@ struct Place<'f> {
 
 enum Slot<'f> {
     Key(String),
-    /// The items of a list that have this name under this key. The last of them counts.
+    /// The list items that have this name under this key. If there are several, the last one wins.
     Item(&'static str, &'f str),
 }
 
@@ -68,7 +68,7 @@ impl Pod {
         place.found(parent).pop().map(|(_, value)| value).filter(|value| !value.is_null())
     }
 
-    /// The names of all that is written where `field` would be.
+    /// The names of all entries in the mapping or list that `field` belongs to.
     pub(super) fn siblings(&self, component: Component, field: &Field) -> Vec<&str> {
         let place = Place::of(field, self.index(component).unwrap_or_default());
         match (self.document().pointer(&format!("/{}", place.parent.join("/"))), place.slot) {
@@ -80,7 +80,7 @@ impl Pod {
         }
     }
 
-    /// What a component's container has beside its command line.
+    /// The fields of a component's container, other than its command line.
     pub fn fields(&self, component: Component) -> Vec<Field> {
         let kinds: [fn(String) -> Field; 4] =
             [Field::Env, Field::Mount, Field::Request, Field::Limit];
@@ -140,7 +140,7 @@ fn without_defaults(value: &Value) -> Value {
     stated
 }
 
-/// A probe with `patch` laid over it. A handler replaces the others.
+/// Merges `patch` into a probe. A handler in the patch replaces the probe's other handlers.
 pub fn patched_probe(old: Option<&Value>, patch: &Value) -> Value {
     let mut probe = old.and_then(Value::as_object).cloned().unwrap_or_default();
     for (key, value) in patch.as_object().into_iter().flatten() {
@@ -155,7 +155,7 @@ pub fn patched_probe(old: Option<&Value>, patch: &Value) -> Value {
     probe.into()
 }
 
-/// Gives a field its value, or removes it, unless it means that already.
+/// Sets or removes a field, unless it already has an equivalent value.
 pub fn write(
     draft: &mut Draft,
     container: usize,
@@ -187,7 +187,7 @@ pub fn write(
     draft.prune(&parent)
 }
 
-/// Blames a field, or the nearest thing to it that is written.
+/// A refusal with the line of the field, or of its nearest existing ancestor.
 pub fn refusal(draft: &Draft, container: usize, field: &Field, reason: String) -> Refusal {
     let place = Place::of(field, container);
     let mut path: Vec<_> = place.parent.iter().map(String::as_str).collect();

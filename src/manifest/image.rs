@@ -1,4 +1,4 @@
-//! What the name of an image says.
+//! Reads the version from an image's tag.
 
 use semver::Version;
 

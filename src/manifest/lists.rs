@@ -1,12 +1,12 @@
-//! Merging gates, members and keys into the comma lists that flags hold.
+//! Merges feature gates, members and keys into flags whose value is a comma-separated list.
 
 use super::shell::EXPANSION;
 use super::{Refusal, has_placeholder, is_placeholder};
 use crate::change::flags::{Occurrence, QUOTES, entry_value, holds_one_entry};
 use crate::change::{Flags, Setting};
 
-/// Lists that are not empty when their flag is absent, so that a first member would replace the
-/// rest, and taking out the last would bring them back.
+/// List flags with a non-empty default. Adding a member when the flag is absent would replace the
+/// default, and removing the last member would bring the default back.
 const DEFAULTED: [&str; 15] = [
     "advertise-client-urls",
     "api-audiences",
@@ -25,18 +25,19 @@ const DEFAULTED: [&str; 15] = [
     "tls-cipher-suites",
 ];
 
-/// The value for each effective occurrence of a flag, and then for new ones. `None` removes it.
+/// Returns the new value for each effective occurrence of the flag (`None` removes it), followed by
+/// the values of any occurrences to add.
 pub fn merge(
     flags: &Flags,
     name: &str,
     wanted: &[(&Setting, Option<&str>)],
 ) -> Result<Vec<Option<String>>, Refusal> {
     let found = flags.effective(name);
-    // Also when the edit seems to hold: a placeholder may hide the entry.
+    // Checked even if the edit seems to be applied already: a placeholder may hide the entry.
     refuse_opaque(&found, wanted[0].0)?;
     let entries = |flag: &&Occurrence| flag.entries().map(String::from).collect();
     let mut lists: Vec<Vec<String>> = found.iter().map(entries).collect();
-    // Mixing `kube:Gate` with bare `Gate` entries is fatal.
+    // The component exits if `kube:Gate` entries are mixed with bare `Gate` entries.
     let prefix = if found.iter().any(|flag| flag.value.contains(':')) { "kube:" } else { "" };
     for (setting, value) in wanted {
         if !flags.read(setting).iter().map(String::as_str).eq(*value) {
@@ -49,7 +50,7 @@ pub fn merge(
             .filter(|value| !value.trim_matches([',', ' ']).is_empty() || untouched(value))
     };
     let values: Vec<_> = lists.iter().enumerate().map(value).collect();
-    // Of `x` and `-x`, the first wins.
+    // If --controllers has both `x` and `-x`, the first wins.
     let members = lists.iter().flatten().filter(|_| name == "controllers");
     let mut added = wanted.iter().filter_map(|(setting, value)| value.and(setting.entry()));
     if let Some(member) = added.find(|new| {
@@ -89,7 +90,7 @@ fn refuse_opaque(found: &[&Occurrence], setting: &Setting) -> Result<(), Refusal
     };
     let Some(flag) = found.iter().find(|flag| flag.entries().any(opaque)) else { return Ok(()) };
     let reason = format!(
-        "--{} holds a placeholder or an entry that cannot be read, so {setting} may be hidden in \
+        "--{} has a placeholder or an entry that cannot be read, so {setting} may be hidden in \
          it; make the change where the list comes from",
         flag.name
     );

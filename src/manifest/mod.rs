@@ -1,4 +1,4 @@
-//! Static-pod manifests: reading them, and editing them without disturbing another byte.
+//! Static-pod manifests: reading them, and editing them while leaving all other bytes unchanged.
 
 mod arguments;
 mod collection;
@@ -51,7 +51,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whether the edit was declined, as opposed to the input being unreadable.
+    /// Whether the edit was refused, as opposed to the input being unreadable.
     pub fn is_refusal(&self) -> bool {
         match self {
             Self::Yaml(error) => matches!(error, yaml::Error::SeveralDocuments { .. }),
@@ -64,7 +64,7 @@ impl Error {
     }
 }
 
-/// Gives parts of any YAML document new values, and leaves its other bytes alone.
+/// Sets values at the given paths in any YAML document, and leaves its other bytes unchanged.
 pub fn assign(text: &str, parts: &[(&[&str], serde_json::Value)]) -> Result<String, String> {
     let explain = |it: draft::Refusal| format!("line {}: {}", it.line, it.reason);
     let mut draft = draft::Draft::new(text).map_err(|error| error.to_string())?;
@@ -72,7 +72,8 @@ pub fn assign(text: &str, parts: &[(&[&str], serde_json::Value)]) -> Result<Stri
     draft.finish().map_err(explain)?.ok_or("the edited text would not read back as intended".into())
 }
 
-/// Whether something fills `value` in later: `__NAME__` by nodelet, or `$(VAR)` by the kubelet.
+/// Whether `value` has a placeholder: `__NAME__`, filled in by nodelet, or `$(VAR)`, by the
+/// kubelet.
 pub fn has_placeholder(value: &str) -> bool {
     let is_name = |name: &str| {
         name.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')

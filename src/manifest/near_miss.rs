@@ -1,5 +1,6 @@
-//! Removing what is not there is no error, and so a mistyped name would pass for success. A new
-//! key is no error either, and the component may not check it.
+//! Finds names in an edit that nearly match a name in the pod. Removing something absent is not an
+//! error, so a mistyped name would look like success. Adding a mistyped key is not an error either,
+//! and the component may not validate it.
 
 use std::collections::HashSet;
 use std::fmt;
@@ -9,33 +10,34 @@ use crate::change::flags::{Occurrence, entry_name};
 use crate::change::{Component, Edit, Field, Flags, Setting};
 use crate::spelling;
 
-/// Every name is compared with each of these, and no real pod has a tenth as many of one kind.
+/// Limits the names that each name is compared with. Real pods have under a tenth as many of a
+/// kind.
 const MOST_COMPARED: usize = 1000;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct NearMiss {
     pub component: Component,
-    /// The kind of thing that is not there, such as `feature gate`. A flag has its dashes instead.
+    /// The kind of thing that is missing, such as `feature gate`. Empty for a flag.
     pub kind: String,
     pub name: String,
     pub near: String,
-    /// Whether something is to be removed, and the two names differ only as a slip makes them.
+    /// Whether the edit is a removal, and the two names differ only by a likely typo.
     pub is_slip: bool,
 }
 
 impl NearMiss {
-    /// Looks for what was meant by `name`, unless that is among the names that are `present`.
+    /// Finds the name in `present` that is closest to `name`, unless `name` itself is present.
     pub fn of(component: Component, kind: &str, name: &str, present: &[&str]) -> Option<Self> {
         let others = || present.iter().copied().take(MOST_COMPARED);
-        let slip = others().find(|other| spelling::is_slip(name, other));
-        let near = slip.or_else(|| spelling::nearest(name, others()));
+        let typo = others().find(|other| spelling::is_slip(name, other));
+        let near = typo.or_else(|| spelling::nearest(name, others()));
         let near = near.filter(|_| !present.contains(&name))?.into();
         Some(Self {
             component,
             kind: kind.into(),
             name: name.into(),
             near,
-            is_slip: slip.is_some(),
+            is_slip: typo.is_some(),
         })
     }
 }
@@ -59,10 +61,10 @@ fn near_misses(pod: &Pod, edit: &Edit) -> Vec<NearMiss> {
     let arguments = pod.container(component).and_then(Container::arguments).unwrap_or_default();
     let flags = Flags::parse(&typos::repaired(&arguments, edit).unwrap_or(arguments));
     let dashed: Vec<_> = flags.names().map(|name| format!("--{name}")).collect();
-    // What the edit names itself is not what another of its names was meant to be.
+    // A name that the edit also uses is not suggested as a correction for another.
     let named: HashSet<_> =
         edit.settings.keys().flat_map(names).chain(edit.volumes.keys().cloned()).collect();
-    let look = |kind: &str, name: &str, mut present: Vec<&str>| {
+    let closest = |kind: &str, name: &str, mut present: Vec<&str>| {
         if present.contains(&name) {
             return None;
         }
@@ -71,19 +73,19 @@ fn near_misses(pod: &Pod, edit: &Edit) -> Vec<NearMiss> {
         NearMiss::of(component, kind, name, &present)
     };
     let look_for_flag =
-        |flag: &str| look("", &format!("--{flag}"), dashed.iter().map(String::as_str).collect());
+        |flag: &str| closest("", &format!("--{flag}"), dashed.iter().map(String::as_str).collect());
     let look_for_field = |kind: &str, field: &Field, name: &str| {
         let mut present = pod.siblings(component, field);
-        // Programs differ in which of these they read, so pods have several.
+        // Programs read different `*_proxy` variables, so pods set several similar ones on purpose.
         let is_proxy = |name: &str| name.to_lowercase().ends_with("_proxy");
         present.retain(|other| *other == name || !(is_proxy(name) && is_proxy(other)));
-        look(kind, name, present).filter(|miss| miss.is_slip)
+        closest(kind, name, present).filter(|miss| miss.is_slip)
     };
     let miss = |(setting, values): (&Setting, &Vec<String>)| {
         let (flag, entry) = (setting.flag(), setting.entry());
         let look_for_entry = |kind: &str| {
             let entries = flags.named(flag?).flat_map(Occurrence::entries);
-            look(kind, entry?, entries.map(|entry| entry_name(setting, entry)).collect())
+            closest(kind, entry?, entries.map(|entry| entry_name(setting, entry)).collect())
         };
         match setting {
             Setting::Key { flag, .. } if !values.is_empty() => {

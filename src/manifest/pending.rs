@@ -1,9 +1,9 @@
-//! The steps that a draft has taken in its value and not yet in its text.
+//! The edits that a draft has applied to its value but not yet to its text.
 //!
-//! A splice is worked out from a parse of the text, and a parse costs as much as the text is long.
-//! So one parse serves a round of all the splices that lie apart. Of a run of new members a round
-//! writes the middle one, and of a run of removals every other one, so that the number of rounds
-//! is the logarithm of the number of steps.
+//! Computing a splice needs a parse of the text, which takes time proportional to its length. So
+//! each parse serves a batch of splices that do not touch each other. A batch writes the middle one
+//! of consecutive insertions, and every other one of consecutive removals, so the number of batches
+//! is logarithmic in the number of edits.
 
 use std::cell::LazyCell;
 
@@ -14,30 +14,30 @@ use super::text::Splice;
 use super::yaml_style::YamlStyle;
 use crate::yaml::tree::Node;
 
-/// What is to become of a node.
+/// The pending edit of a node.
 #[derive(Clone, PartialEq)]
 pub enum Task {
     Keep,
-    /// One task for each member that is written, with the new ones between them.
+    /// An edit for each member that is in the text, with the insertions between them.
     Enter(Vec<Task>),
     Replace(Value),
     Remove,
-    /// With its key, in a mapping.
+    /// A new member, with its key if the collection is a mapping.
     Insert(Option<String>, Value),
 }
 
-/// A node on the way to an edit.
+/// A node on the path to an edit.
 #[derive(Clone, Copy)]
 pub struct Stop<'a> {
     pub key: Option<&'a Node>,
     pub node: &'a Node,
     pub task: &'a Task,
-    /// The place of the task among those of its parent.
+    /// The index of this node's pending edit among its parent's.
     pub slot: usize,
 }
 
 impl<'a> Stop<'a> {
-    /// A member that is written, by its key or by the index that it has once all tasks are done.
+    /// Finds a member in the text by its key, or by the index it will have after the pending edits.
     pub fn member(&self, step: &str) -> Option<Stop<'a>> {
         let tasks = match self.task {
             Task::Keep => None,
@@ -60,7 +60,7 @@ impl<'a> Stop<'a> {
         Some(Stop { key, node, task: tasks.map_or(&Task::Keep, |tasks| &tasks[slot]), slot })
     }
 
-    /// Where a new key goes among keys that are in order.
+    /// The slot for a new key in a mapping whose keys are sorted.
     pub fn slot_in_order(&self, new: &str) -> usize {
         let mut written = self.node.entries().map(|(key, _)| key.text());
         let Task::Enter(tasks) = self.task else {
@@ -74,7 +74,7 @@ impl<'a> Stop<'a> {
     }
 }
 
-/// Where an item goes that is to have this index.
+/// The slot for a new list item that should end up at `index`.
 pub fn slot_for_item(tasks: &[Task], index: usize) -> usize {
     index.checked_sub(1).and_then(|above| nth(tasks, above, Task::stays)).map_or(0, |at| at + 1)
 }
@@ -84,7 +84,7 @@ fn nth(tasks: &[Task], n: usize, counts: fn(&Task) -> bool) -> Option<usize> {
 }
 
 impl Task {
-    /// The tasks for the members of a collection that has this many.
+    /// The pending edits for a collection with this many members, created on first use.
     pub fn enter(&mut self, members: usize) -> &mut Vec<Task> {
         match self {
             Self::Enter(tasks) => tasks,
@@ -104,7 +104,7 @@ impl Task {
     }
 }
 
-/// The splices of one round, in the order of the text.
+/// The splices computed from one parse, in text order.
 pub struct Round<'a> {
     text: &'a str,
     root: &'a Node,
@@ -112,7 +112,8 @@ pub struct Round<'a> {
 }
 
 impl<'a> Round<'a> {
-    /// Takes what it will do out of `tasks`. The error is the line of a layout that is not known.
+    /// Removes the edits that this batch covers from `tasks`. The error is the line number of an
+    /// unsupported layout.
     pub fn take(text: &'a str, root: &'a Node, tasks: &mut Task) -> Result<Self, usize> {
         let mut round = Round { text, root, splices: Vec::new() };
         round.gather(None, root, tasks).map(|()| round)

@@ -21,7 +21,7 @@ pub struct Pod {
     pub containers: Vec<Container>,
     volumes: Vec<Volume>,
     text: Arc<str>,
-    /// These two are filled in on first use, for every clone.
+    /// `document` and `flags` are computed on first use, and shared by all clones.
     document: Arc<OnceLock<Value>>,
     flags: Arc<[OnceLock<Flags>; Component::ALL.len()]>,
 }
@@ -86,7 +86,7 @@ struct ContainerSpec {
 pub struct Mount {
     pub name: String,
     pub mount_path: String,
-    /// Any value, because a template may have a placeholder there.
+    /// Untyped, because a template may have a placeholder here.
     read_only: Value,
     sub_path: Option<String>,
     sub_path_expr: Option<String>,
@@ -107,7 +107,7 @@ struct HostPath {
 }
 
 impl Pod {
-    /// A run looks at each manifest several times a second, so the last few are remembered.
+    /// A run reads each manifest several times a second, so recent results are cached.
     pub fn parse(text: &str) -> Result<Pod, Error> {
         thread_local!(static RECENT: Memo<Pod> = const { Memo::new() });
         RECENT.with(|recent| recent.get_or_parse(text, Self::parse_anew))
@@ -138,8 +138,8 @@ impl Pod {
         })
     }
 
-    /// All of it, or null if a part that is otherwise ignored cannot be read. Most readers of a
-    /// pod never ask.
+    /// The whole manifest, or null if a part that `parse` ignores cannot be read. It is parsed
+    /// lazily, because most callers do not need it.
     pub fn document(&self) -> &Value {
         self.document.get_or_init(|| yaml::read(&self.text).unwrap_or_default())
     }
@@ -154,7 +154,7 @@ impl Pod {
         self.flags[component as usize].get_or_init(parse).clone()
     }
 
-    /// With a `uid` of its own, the kubelet takes an edited pod for the same one.
+    /// If the manifest sets a `uid`, the kubelet treats the edited pod as the same pod.
     pub fn has_fixed_uid(&self) -> bool {
         self.document()["metadata"]["uid"].as_str().is_some_and(|uid| !uid.is_empty())
     }
@@ -169,7 +169,7 @@ impl Pod {
         stated(&spec["containers"][self.index(component)?]).or_else(|| stated(spec))
     }
 
-    /// Whether the kubelet starts a container again that has been stopped.
+    /// Whether the kubelet restarts a container that has stopped.
     pub fn restarts_containers(&self) -> bool {
         self.document()["spec"]["restartPolicy"].as_str().is_none_or(|policy| policy == "Always")
     }
@@ -181,7 +181,7 @@ impl Pod {
         )
     }
 
-    /// What the kubelet requires a mount's path on the host to be, such as `Directory`.
+    /// The `hostPath.type` that the kubelet checks for this mount, such as `Directory`.
     pub fn path_type(&self, mount: &Mount) -> Option<&str> {
         let volume = self.volumes.iter().find(|volume| volume.name == mount.name)?;
         volume.host_path.as_ref()?.kind.as_deref().filter(|_| mount.sub_path.is_none())
@@ -195,7 +195,8 @@ impl Pod {
         }
         let volume = self.volumes.iter().find(|volume| volume.name == mount.name)?;
         let mut resolved = volume.host_path.as_ref()?.path.clone()?;
-        // Part by part: joining an empty path would leave a trailing slash on a mounted file.
+        // Extend by components: joining an empty path would leave a trailing slash on a mounted
+        // file.
         resolved.extend(Path::new(mount.sub_path.as_deref().unwrap_or_default()));
         resolved.extend(&rest);
         Some(resolved)
@@ -229,7 +230,7 @@ impl Container {
         }
     }
 
-    /// The component's own arguments, unless something unreadable stands between them and the pod.
+    /// The component's arguments, or `None` if it is started in a way that cannot be interpreted.
     pub fn arguments(&self) -> Option<Vec<String>> {
         match launch::launch(self) {
             Launch::List(start) => Some(self.argv().split_off(start)),
@@ -238,7 +239,8 @@ impl Container {
         }
     }
 
-    /// The words before those arguments, where the pod names the program and no script comes between.
+    /// The program and any wrappers before the arguments. `None` if the pod has no `command`, or
+    /// the arguments are in a script.
     pub fn launcher(&self) -> Option<Vec<String>> {
         let Launch::List(start) = launch::launch(self) else { return None };
         Some(self.argv()[..start].to_vec()).filter(|_| !self.command.is_empty())
@@ -264,9 +266,9 @@ impl Mount {
     }
 }
 
-/// A syntax error in a template is better explained by the markup than by the parser.
+/// Reports a syntax error as an unrendered template if the text has template markup.
 pub(super) fn blame_template(text: &str, error: yaml::Error) -> Error {
-    // Markup in quotes breaks nothing. A script may begin a line with `${`, but not at the margin.
+    // Quoted markup is valid YAML. A script's line may begin with `${`, but it would be indented.
     let markup = |line: &str| {
         line.starts_with("${")
             || has_template_markup(line.split(['#', '"', '\'']).next().unwrap_or_default())

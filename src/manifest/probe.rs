@@ -12,7 +12,7 @@ pub struct Probe {
     /// `liveness`, `readiness` or `startup`.
     pub kind: &'static str,
     pub action: ProbeAction,
-    /// How long it may fail from the container's start before the kubelet acts on that.
+    /// How long after the container's start the probe may keep failing before the kubelet acts.
     pub tolerance: Duration,
 }
 
@@ -60,7 +60,7 @@ struct Header {
     value: Option<String>,
 }
 
-/// The number is any value, because a template has a placeholder there.
+/// `container_port` is untyped, because a template may have a placeholder there.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct PortSpec {
@@ -73,7 +73,7 @@ impl Probe {
 }
 
 impl ProbeAction {
-    /// `None` for the host stands for the node's address.
+    /// The host and port. A host of `None` means the node's address.
     pub fn target(&self) -> Option<(Option<&str>, u16)> {
         let (Self::Http { host, port, .. } | Self::Tcp { host, port }) = self else { return None };
         Some((host.as_deref(), *port))

@@ -21,14 +21,14 @@ fn needs_escape(c: char) -> bool {
 
 pub fn is_plain_safe(value: &str, in_flow: bool) -> bool {
     const KEYWORDS: [&str; 9] = ["y", "n", "yes", "no", "on", "off", "true", "false", "null"];
-    // Whatever starts otherwise may be a number, a date or an indicator.
+    // A value that does not start with a letter or `/` may be a number, a date or a YAML indicator.
     let word = value.strip_prefix("--").or(value.strip_prefix('-')).unwrap_or(value);
     let misread = KEYWORDS.iter().any(|keyword| value.eq_ignore_ascii_case(keyword))
         || value.ends_with(|c: char| c == ':' || c.is_whitespace())
         || value.contains(": ")
         || value.contains(" #")
         || (in_flow && value.contains([',', '[', ']', '{', '}', '?', ':']));
-    // A quantity with a unit is no number to YAML, and nor is an address.
+    // YAML does not read a quantity with a unit, or an IPv4 address, as a number.
     let unit = value.trim_start_matches(|c: char| c.is_ascii_digit());
     let quantity = unit != value && ["m", "M", "G", "Ki", "Mi", "Gi", "Ti"].contains(&unit);
     let textual = word.starts_with(|c: char| c.is_ascii_alphabetic() || c == '/');
@@ -50,8 +50,8 @@ fn double_quoted(value: &str) -> String {
     text
 }
 
-/// A string, and where it is written. Folding only ever changes blanks, so the visible characters
-/// of a value and of its source correspond one to one.
+/// Maps a string's value to its source text. Folding only changes whitespace, so the other
+/// characters of the value and of the source correspond one to one.
 pub struct Written<'a> {
     text: &'a str,
     value: &'a str,
@@ -67,7 +67,8 @@ impl<'a> Written<'a> {
         Some(Self { text, value, style, in_value: shown.map(|(at, _)| at).collect(), in_text })
     }
 
-    /// From a splice of the string to one of the text. Its part ends behind a visible character.
+    /// Converts a splice of the value to a splice of the source text. The range must end just after
+    /// a non-whitespace character.
     pub fn splice(&self, (part, new): &Splice) -> Option<Splice> {
         let source = self.locate(part.clone())?;
         let new = match self.style {
@@ -95,7 +96,7 @@ impl<'a> Written<'a> {
     }
 }
 
-/// The source of each character of a string that is not blank.
+/// The source range of each non-whitespace character of a string.
 fn visible(text: &str, node: &Node) -> Option<Vec<Range<usize>>> {
     let style = node.style()?;
     let quote = usize::from(matches!(style, Style::Single | Style::Double));

@@ -1,9 +1,9 @@
-//! Enough of the shell's grammar to split a script into commands and words. Whatever could hide a
-//! command, or change what a word means, is declined rather than guessed at.
+//! Enough of the shell's grammar to split a script into commands and words. Syntax that could hide
+//! a command, or change what a word means, is refused.
 
 use std::ops::Range;
 
-/// Stands in a word's value for something that the shell fills in. It reads as a placeholder.
+/// Replaces a shell expansion in a word's value. `has_placeholder` treats it as a placeholder.
 pub const EXPANSION: &str = "$(shell-expansion)";
 
 #[derive(Clone, Debug, PartialEq)]
@@ -12,7 +12,7 @@ pub struct Word {
     pub value: String,
 }
 
-/// Why a script's meaning cannot be told from its text, and the byte at which that shows.
+/// Why a script cannot be interpreted from its text alone, and the byte offset of the cause.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Doubt {
     pub at: usize,
@@ -37,7 +37,7 @@ pub fn commands(script: &str) -> Result<Vec<Vec<Word>>, Doubt> {
             '#' => scanner.at += rest.find('\n').unwrap_or(rest.len()),
             '<' if rest.starts_with("<<") => return Err(Doubt::new(at, "has a here-document")),
             '<' | '>' | '&' if next != '&' || rest.starts_with("&>") => {
-                // The 2 of `2>&1` is no argument.
+                // The 2 of `2>&1` is not an argument.
                 words.pop_if(|word| script[word.span.start..at].parse::<u8>().is_ok());
                 scanner.at += rest.len() - rest.trim_start_matches(['<', '>', '&', '|']).len();
                 redirecting = true;
@@ -69,10 +69,10 @@ pub fn is_keyword(word: &str) -> bool {
     ["exec", "if", "then", "elif", "else", "while", "until", "do", "{", "!"].contains(&word)
 }
 
-/// A word that the shell reads as `value`.
+/// Quotes `value` as one shell word, if it needs quotes.
 pub fn quote(value: &str) -> String {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_=+/.,:@%".contains(c);
-    // A final colon is quoted for the sake of the YAML around the script.
+    // A final colon is quoted because the YAML around the script could take it for a key.
     if value.chars().all(is_plain) && !value.is_empty() && !value.ends_with(':') {
         return value.into();
     }

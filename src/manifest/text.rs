@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-/// A part of a text, and what takes its place.
+/// A byte range and its replacement.
 pub type Splice = (Range<usize>, String);
 
-/// `None` unless the splices are in order and apart.
+/// Applies the splices. Returns `None` if they are out of order or overlap.
 pub fn spliced(text: &str, splices: impl IntoIterator<Item = Splice>) -> Option<String> {
     let (mut result, mut done) = (String::with_capacity(text.len()), 0);
     for (range, new) in splices {
@@ -21,7 +21,7 @@ pub fn line_start(text: &str, at: usize) -> usize {
     text[..at].rfind('\n').map_or(0, |newline| newline + 1)
 }
 
-/// Before the line's break, whether that is LF or CRLF.
+/// The offset of the line's break, whether that is LF or CRLF.
 pub fn line_end(text: &str, at: usize) -> usize {
     let end = text[at..].find('\n').map_or(text.len(), |offset| at + offset);
     end - usize::from(text[at..end].ends_with('\r'))
@@ -31,7 +31,7 @@ pub fn column(text: &str, at: usize) -> usize {
     at - line_start(text, at)
 }
 
-/// The blanks that begin the line.
+/// The whitespace that begins the line.
 pub fn indentation(text: &str, at: usize) -> &str {
     let line = &text[line_start(text, at)..at];
     &line[..line.len() - line.trim_start_matches([' ', '\t']).len()]
@@ -54,7 +54,7 @@ pub fn dash_before(text: &str, item: usize) -> Option<usize> {
     }
 }
 
-/// `new` with the line breaks that `text` has at `at`.
+/// Converts `new` to the line ending (LF or CRLF) that `text` uses at `at`.
 pub fn with_breaks_of(text: &str, at: usize, new: &str) -> String {
     if !new.contains('\n') {
         return new.into();

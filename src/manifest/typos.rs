@@ -1,4 +1,5 @@
-//! Arguments that a person reads as one thing and the component as another.
+//! Finds mistyped arguments: those that look right to a person, but that the component parses
+//! differently.
 
 use std::fmt;
 
@@ -10,11 +11,11 @@ use crate::change::{Component, Edit, Flags, Setting};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Typo {
-    /// Among the component's arguments.
+    /// The index in the component's arguments.
     pub index: usize,
     two_items: bool,
     flaw: Flaw,
-    /// The flag that was meant, and then any that its value has swallowed.
+    /// The intended flag, followed by any other flags that ended up inside its value.
     pub meant: Vec<Meant>,
 }
 
@@ -44,9 +45,9 @@ fn find(component: Component, arguments: &[String]) -> Vec<Typo> {
     flags.all().iter().filter_map(|flag| typo(component, &arguments[flag.index], flag)).collect()
 }
 
-/// `arguments`, with those that `edit` is about as they were meant.
+/// Returns `arguments`, with typos corrected in the flags that `edit` touches.
 pub fn repaired(arguments: &[String], edit: &Edit) -> Result<Vec<String>, Refusal> {
-    let mut sound = arguments.to_vec();
+    let mut corrected = arguments.to_vec();
     let is_edited = |meant: &Meant| edit.settings.keys().any(|s| s.flag() == Some(&meant.name));
     let whole = |Meant { name, .. }: &Meant| {
         let ways = [Setting::Flag(name.clone()), Setting::Repeated(name.clone())];
@@ -54,7 +55,7 @@ pub fn repaired(arguments: &[String], edit: &Edit) -> Result<Vec<String>, Refusa
     };
     for typo in find(edit.component, arguments) {
         let (own @ Meant { name, value }, index) = (&typo.meant[0], typo.index);
-        // A stored change may ask for just this.
+        // A stored change may ask for exactly this text, typo included.
         let is_wanted = |value: &String| arguments[index] == format!("--{name}={value}");
         if !typo.meant.iter().any(is_edited) || whole(own).is_some_and(|v| v.iter().any(is_wanted))
         {
@@ -64,14 +65,14 @@ pub fn repaired(arguments: &[String], edit: &Edit) -> Result<Vec<String>, Refusa
             let reason = format!("{typo}; set or remove each of these flags in one change");
             return Err(Refusal { index, reason });
         }
-        sound[index] = format!("--{name}");
+        corrected[index] = format!("--{name}");
         match value {
-            Some(value) if typo.two_items => sound[index + 1].clone_from(value),
-            Some(value) => sound[index] += &format!("={value}"),
+            Some(value) if typo.two_items => corrected[index + 1].clone_from(value),
+            Some(value) => corrected[index] += &format!("={value}"),
             None => {}
         }
     }
-    Ok(sound)
+    Ok(corrected)
 }
 
 fn typo(component: Component, word: &str, flag: &Occurrence) -> Option<Typo> {
@@ -84,7 +85,7 @@ fn typo(component: Component, word: &str, flag: &Occurrence) -> Option<Typo> {
     Some(Typo { index: flag.index, two_items, flaw, meant })
 }
 
-/// One argument as the several that it holds, without the `- ` or `\` that YAML took for text.
+/// Splits an argument that contains several flags, dropping any `- ` or `\` that YAML read as text.
 fn parts(word: &str) -> Vec<&str> {
     let (mut parts, mut done) = (Vec::new(), 0);
     for at in joined_flags(word).map(|at| word[..at].trim_end_matches(QUOTES).len()) {
@@ -106,9 +107,9 @@ fn read(component: Component, part: &str) -> Option<(Meant, Option<Flaw>)> {
     let (dashes, rest) = part.split_at(part.find(|c| !is_dash(c))?);
     let end = rest.find(|c: char| !(c.is_ascii_alphanumeric() || is_dash(c) || "_.".contains(c)));
     let (name, rest) = rest.split_at(end.unwrap_or(rest.len()));
-    // To Kubernetes, one dash starts a row of one-letter flags.
-    let one_will_do = component == Component::Etcd || name.len() == 1 || !rest.starts_with('=');
-    if !(dashes == "--" || dashes == "-" && one_will_do) || !name.is_ascii() {
+    // To Kubernetes components, a single dash starts a series of one-letter flags.
+    let allows_one_dash = component == Component::Etcd || name.len() == 1 || !rest.starts_with('=');
+    if !(dashes == "--" || dashes == "-" && allows_one_dash) || !name.is_ascii() {
         flaw = Some(Flaw::Dash);
     }
     let name = Some(canonical(&name.replace(is_dash, "-")))
@@ -132,18 +133,18 @@ fn unquoted(text: &str) -> Option<&str> {
     text.strip_prefix(QUOTES)?.strip_suffix(QUOTES).filter(|inside| !inside.contains(QUOTES))
 }
 
-/// It shows no value, which may be a secret.
+/// Never shows the value, which may be a secret.
 impl fmt::Display for Typo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let names: Vec<_> = self.meant.iter().map(|meant| format!("--{}", meant.name)).collect();
         let own = &names[0];
         match self.flaw {
-            Flaw::Space => write!(f, "{own} has a space where it needs `=`, or none"),
-            Flaw::Dash => write!(f, "{own} is written with other dashes than two plain ones"),
-            Flaw::Quotes => write!(f, "{own} has quotes, which no shell is there to take off"),
+            Flaw::Space => write!(f, "{own} has a stray space, or a space instead of `=`"),
+            Flaw::Dash => write!(f, "{own} has the wrong dashes; it needs two ASCII hyphens"),
+            Flaw::Quotes => write!(f, "{own} has literal quotes, because no shell removes them"),
             Flaw::Joined => write!(
                 f,
-                "the value of {own} has swallowed {}, as happens to a line that is indented too deep",
+                "the value of {own} contains {}, probably because a line is indented too far",
                 names[1..].join(", ")
             ),
         }

@@ -1,4 +1,4 @@
-//! From the volumes that a change wants to the mounts and volumes of one pod.
+//! Translates the volumes in a change into one pod's `volumeMounts` and `volumes`.
 
 use std::path::Path;
 
@@ -11,7 +11,7 @@ use crate::change::{Edit, Field, Volume};
 
 /// Each field with its new value. `None` removes it.
 pub type Fields = IndexMap<Field, Option<Value>>;
-/// The field that is in the way, and why.
+/// The field that conflicts with the change, and why.
 pub type Conflict = (Field, String);
 
 pub fn fields(pod: &Pod, container: &Container, edit: &Edit) -> Result<Fields, Conflict> {
@@ -73,7 +73,7 @@ fn refuse_other_mount(
     let (at, other) = (&wanted.mount_path, existing["name"].as_str().unwrap_or_default());
     let difference = match pod.host_path(container, at) {
         Some(path) if path != Path::new(&wanted.host_path) => format!("from {}", path.display()),
-        None => "from no path on the host".into(),
+        None => "not from a hostPath".into(),
         Some(_) if other == name || wanted.read_only != Some(existing["readOnly"] != true) => {
             return Ok(());
         }

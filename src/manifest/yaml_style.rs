@@ -1,4 +1,4 @@
-//! A file's habits of layout, and writing new values by them.
+//! Detects a file's layout conventions, and writes new values in the same style.
 
 use serde_json::Value;
 
@@ -9,11 +9,11 @@ use crate::yaml::tree::{Kind, Node, Style};
 pub struct YamlStyle {
     /// For JSON, one level of indentation, which is empty if the file is all on one line.
     pub json: Option<String>,
-    /// From a key to the keys under it.
+    /// The columns from a key to the keys nested under it.
     unit: usize,
-    /// From a key to the dashes under it.
+    /// The columns from a key to the dashes of its list.
     offset: usize,
-    /// From a dash to its item.
+    /// The columns from a dash to its item.
     gap: usize,
     /// Whether keys are in alphabetical order, as Go writes them.
     sorted: bool,
@@ -54,7 +54,7 @@ impl YamlStyle {
         self.string(key, self.key_style, in_flow)
     }
 
-    /// A value that starts within a line. Further lines, which only JSON has, begin with `indent`.
+    /// Renders a value inline. Continuation lines, which only JSON has, begin with `indent`.
     pub fn flow(&self, value: &Value, in_flow: bool, indent: &str) -> String {
         let level = self.json.as_deref().unwrap_or_default();
         let inner = format!("{indent}{level}");
@@ -74,7 +74,7 @@ impl YamlStyle {
         format!("{open}\n{inner}{}\n{indent}{close}", members.join(&format!(",\n{inner}")))
     }
 
-    /// What follows the colon of a block key that stands at `column`.
+    /// Renders the text after the colon of a block key at `column`.
     pub fn under_key(&self, value: &Value, column: usize) -> String {
         let line = |column, text: String| format!("\n{:column$}{text}", "");
         match value {
@@ -91,7 +91,7 @@ impl YamlStyle {
         }
     }
 
-    /// A value that starts at `column`, as one does behind a dash.
+    /// Renders a value that starts at `column`, such as a list item after its dash.
     pub fn item(&self, value: &Value, column: usize) -> String {
         let entry =
             |(key, value)| format!("{}:{}", self.key(key, false), self.under_key(value, column));
@@ -120,7 +120,7 @@ pub fn is_sorted(mapping: &Node) -> bool {
     mapping.entries().map(|(key, _)| key.text()).is_sorted()
 }
 
-/// By majority, among the strings that could have been written in any style.
+/// The most common quoting style among the strings that could have been written in any style.
 fn usual_style(node: &Node) -> Option<Style> {
     fn gather(node: &Node, styles: &mut Vec<Style>) {
         match &node.kind {

@@ -13,9 +13,10 @@ use super::{Error, duration, typed};
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct AgentSettings {
-    /// With any, the agent begins to change this master only inside one.
+    /// Maintenance windows. If any are set, the agent starts a change on this master only inside
+    /// one.
     pub windows: Option<Vec<Window>>,
-    /// While it fails, the agent begins no change here.
+    /// A command. While it fails, the agent starts no change on this master.
     pub blocker: Option<Vec<String>>,
     pub notify: Option<Vec<String>>,
     metrics_address: Option<String>,
@@ -66,7 +67,7 @@ impl AgentSettings {
         self.metrics_address.as_deref().unwrap_or("127.0.0.1:9436").parse().ok()
     }
 
-    /// How often the files are compared when nothing says that they have changed.
+    /// How often to check the files for drift when no file change has been reported.
     pub fn rescan(&self) -> Duration {
         self.rescan.unwrap_or(Duration::from_secs(60))
     }

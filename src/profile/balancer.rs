@@ -26,7 +26,10 @@ impl Balancer {
         }
         match self.take_out.is_some() == self.put_back.is_some() {
             true => Ok(()),
-            false => Err("balancer.takeOut and balancer.putBack go together, in one file".into()),
+            false => {
+                Err("balancer.takeOut and balancer.putBack must be set together, in one file"
+                    .into())
+            }
         }
     }
 

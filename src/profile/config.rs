@@ -1,4 +1,5 @@
-//! The host's configuration: fragments as written, merged in order, then laid over a profile.
+//! The host's configuration: one fragment for each file, merged in order, then applied to a
+//! profile.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -122,17 +123,17 @@ pub struct Timeouts {
     pub agents: Duration,
     /// For etcd to answer, for a peer's unknown health to become known, or for a balancer.
     pub cluster: Duration,
-    /// For one look at the health gates.
+    /// For one evaluation of the health gates.
     pub health: Duration,
     /// For a node's pods to be evicted and to end.
     pub drain: Duration,
 }
 
-/// Everything that quorate knows of this host before it looks at the cluster.
+/// The resolved settings of this host. They do not depend on the cluster.
 #[derive(Debug, Clone)]
 pub struct Settings {
     pub node: String,
-    /// Whether a file gives `node`, as against the host name standing in.
+    /// Whether `node` was set in a file, rather than taken from the host name.
     pub is_node_given: bool,
     pub profile: Profile,
     pub config_dir: PathBuf,
@@ -140,7 +141,7 @@ pub struct Settings {
     pub key_file: Option<PathBuf>,
     pub gates: BTreeMap<String, Blocks>,
     pub timeouts: Timeouts,
-    /// How many snapshots of etcd to keep. With none, none is taken.
+    /// How many etcd snapshots to keep. 0 disables snapshots.
     pub snapshots: usize,
     pub agent: AgentSettings,
     pub balancer: Balancer,
@@ -163,7 +164,7 @@ impl EtcdAccess {
 }
 
 impl Fragment {
-    /// An agent reads its settings every few seconds, so the last few are remembered.
+    /// An agent reads its settings every few seconds, so recent results are cached.
     pub fn parse(text: &str) -> Result<Self, Error> {
         thread_local!(static RECENT: Memo<Fragment> = const { Memo::new() });
         RECENT.with(|recent| recent.get_or_parse(text, Self::parse_anew))
@@ -227,7 +228,8 @@ impl Fragment {
         }
     }
 
-    /// A restart elects a leader, which may be the member with the wrong data.
+    /// `etcd-data` is a gate by default: a restart causes an election, and a member with
+    /// inconsistent data could become the leader.
     pub fn gates(&self) -> BTreeMap<String, Blocks> {
         [("etcd-data".into(), Blocks::Fail)].into_iter().chain(self.gates.clone()).collect()
     }
@@ -336,7 +338,7 @@ mod tests {
     }
 
     #[test]
-    fn a_section_with_all_its_keys_commented_out_is_no_section() {
+    fn a_section_with_all_its_keys_commented_out_is_ignored() {
         for text in [
             "timeouts:\n#  settle: 9s\nagent:\ngates:\nsideFiles:\netcd:\n",
             "etcd:\n  endpoints:\n",
@@ -348,20 +350,23 @@ mod tests {
     }
 
     #[test]
-    fn what_only_a_shell_would_understand_is_shown_its_right_form() {
+    fn shell_syntax_and_other_invalid_values_are_refused_with_the_correct_form() {
         for (text, expected) in [
             (
                 "stateDir: ~/q",
-                "stateDir: `~/q` is not a full path; write it from `/`, such as /root/q",
+                "stateDir: `~/q` is not a full path; start it with `/`, such as /root/q",
             ),
-            ("balancer: {takeOut: [/bin/true]}", "go together"),
+            ("balancer: {takeOut: [/bin/true]}", "must be set together"),
             ("balancer: {endpoint: 'api.example:6443'}", "https://HOST:PORT"),
             ("keyFile: key", "not a full path"),
             ("etcd: {ca: $HOME/ca}", "not a full path"),
             ("agent: {metricsFile: m.prom}", "agent.metricsFile"),
             ("etcd: {endpoints: ['https://a:1,https://b:1']}", r#"["https://a:1", "https://b:1"]"#),
             ("agent: {notify: [/bin/mail root]}", r#"["/bin/mail", "root"]"#),
-            ("node: a\ntimeouts:\n  verify: 10M", "line 3, column 11: `10M` is no duration"),
+            (
+                "node: a\ntimeouts:\n  verify: 10M",
+                "line 3, column 11: `10M` is not a valid duration",
+            ),
             ("agent: {quiet: 5M}", "write 5m for minutes"),
             ("timeouts: {settle: 5}", "such as 90s"),
             ("snapshots: '3'", "a whole number of 0 or more, unquoted"),

@@ -4,12 +4,13 @@ use std::time::Duration;
 
 use serde::de::{Deserialize, Deserializer, Error, Visitor};
 
-/// Any more would overflow a deadline long before anybody meant it.
+/// Longer durations could overflow a deadline, and nobody needs them.
 const LONGEST: Duration = Duration::from_secs(100 * 366 * 24 * 3600);
 
 pub fn parse(text: &str) -> Result<Duration, String> {
-    let refuse = |advice: &str| format!("`{}` is no duration; {advice}", text.escape_debug());
-    // To the library, `M` is months.
+    let refuse =
+        |advice: &str| format!("`{}` is not a valid duration; {advice}", text.escape_debug());
+    // `humantime` reads `M` as months.
     if text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M") {
         let [minutes, months] = ["m", "months"].map(|unit| text.replace('M', unit));
         return Err(refuse(&format!("write {minutes} for minutes, or {months}")));
@@ -31,7 +32,7 @@ impl<'de> Deserialize<'de> for Typed {
     }
 }
 
-/// An error that is raised here gets the place of the value.
+/// An error raised inside a visitor gets the value's line and column.
 impl Visitor<'_> for Typed {
     type Value = Self;
 
@@ -68,7 +69,7 @@ mod tests {
     }
 
     #[test]
-    fn anything_else_that_is_no_duration_is_shown_the_form() {
+    fn an_invalid_duration_is_refused_with_examples() {
         for typed in ["30", "", "-5s", "1h30", "00:10:00", "10 minuten"] {
             assert!(parse(typed).unwrap_err().contains("such as 90s"), "{typed}");
         }

@@ -1,5 +1,5 @@
-//! The `installer` section of a profile: what writes the manifests anew, and how it can be told of
-//! changes.
+//! The `installer` section of a profile: which programs regenerate the manifests, and how to make
+//! them keep changes.
 
 use std::path::PathBuf;
 
@@ -10,11 +10,11 @@ use crate::yaml;
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Installer {
-    /// A manifest that is written while one of these runs is the installer's work.
+    /// A manifest written while one of these programs runs is attributed to the installer.
     #[serde(deserialize_with = "yaml::or_default")]
     pub programs: Vec<String>,
-    /// It makes the manifests from the ConfigMap `kubeadm-config`.
+    /// Whether the installer generates the manifests from the `kubeadm-config` ConfigMap.
     pub kubeadm_config: bool,
-    /// Where the agent keeps patches for what that cannot hold.
+    /// The directory where the agent keeps patches for settings that the ConfigMap cannot express.
     pub patches: Option<PathBuf>,
 }

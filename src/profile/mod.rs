@@ -18,7 +18,8 @@ use serde::Deserialize;
 use crate::change::Component;
 use crate::yaml;
 
-/// In the order of detection: a Platform9 host may also have kubeadm's folders, and a kubespray host has.
+/// In detection order. kubeadm is last, because a kubespray host also has its paths, and a
+/// Platform9 host may.
 const BUILT_IN: [&str; 3] = [
     include_str!("../../profiles/platform9.yaml"),
     include_str!("../../profiles/kubespray.yaml"),
@@ -64,13 +65,15 @@ pub struct Profile {
     /// Shell files of `NAME=value` lines; later files win.
     #[serde(default, deserialize_with = "yaml::or_default")]
     pub environment: Vec<PathBuf>,
-    /// The variable with the address that clients share, where the kubeconfig has another.
+    /// The environment variable with the cluster's shared endpoint, if the kubeconfig has a
+    /// different address.
     pub endpoint_variable: Option<String>,
     /// Commands for `doctor` to print. quorate does not run them.
     #[serde(default, deserialize_with = "yaml::or_default")]
     pub renew_certificates: Vec<String>,
     pub renewal_advice: Option<String>,
-    /// Rewrites this master's certificates where they lie, and restarts nothing. A job runs it.
+    /// A command that renews this master's certificates in place and restarts nothing. A job runs
+    /// it.
     pub renew_command: Option<Vec<String>>,
     /// The directories that side files may go under.
     #[serde(default, deserialize_with = "yaml::or_default")]
@@ -78,28 +81,29 @@ pub struct Profile {
     pub template: Option<Template>,
     #[serde(default, deserialize_with = "yaml::or_default")]
     pub agents: Agents,
-    /// Without one, the kubelet restarts a pod when its manifest changes.
+    /// If this is not set, the kubelet restarts a pod when its manifest changes.
     pub restart: Option<Restart>,
     pub gap: Option<Gap>,
     #[serde(default, deserialize_with = "yaml::or_default")]
     pub installer: installer::Installer,
 }
 
-/// The kubelet backs off for 10 s if a pod arrives while the old one of that name is ending. These
-/// components restart sooner if their manifest is away until it has ended.
+/// The kubelet backs off for 10 s if a pod appears while the old one of that name is terminating.
+/// These components restart sooner if their manifest is removed until the old pod has stopped.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct Gap {
     pub components: BTreeSet<Component>,
-    /// For the kubelet to clear up, once the process has gone.
+    /// How long to let the kubelet clean up after the process has exited.
     #[serde(deserialize_with = "duration::required")]
     pub pause: std::time::Duration,
-    /// Whether a leader that has gone gives up its lease, so that no standby waits for the expiry.
+    /// Whether to release a stopped leader's lease, so that standbys need not wait for it to
+    /// expire.
     #[serde(default)]
     pub release_lease: bool,
 }
 
-/// What is left out comes from the apiserver's `--etcd-*` flags.
+/// How to reach etcd. Omitted values come from the apiserver's `--etcd-*` flags.
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct EtcdAccess {
@@ -115,7 +119,7 @@ pub struct EtcdAccess {
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct Template {
     pub path: Option<PathBuf>,
-    /// By `ID` in `/etc/os-release`, when there is no `path`.
+    /// The template for each `ID` in `/etc/os-release`. It is used when there is no `path`.
     #[serde(default, deserialize_with = "yaml::or_default")]
     pub by_os: BTreeMap<String, PathBuf>,
     /// Placeholders that the host fills in within the template itself.
@@ -124,7 +128,7 @@ pub struct Template {
     /// Arguments that rendering always adds.
     #[serde(default, deserialize_with = "yaml::or_default")]
     pub appends: BTreeMap<Component, Vec<String>>,
-    /// Environment variables whose flags land after the template's, and so win.
+    /// Environment variables whose flags are appended after the template's, and so override them.
     #[serde(default, deserialize_with = "yaml::or_default")]
     pub flag_variables: BTreeMap<Component, String>,
 }
@@ -132,7 +136,7 @@ pub struct Template {
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Agents {
-    /// Stopped in this order and restored in reverse. A unit that the host lacks is passed over.
+    /// Stopped in this order and restored in reverse. A unit that the host lacks is skipped.
     #[serde(default, deserialize_with = "yaml::or_default")]
     pub units: Vec<String>,
     /// Must exit 0 before any unit is started again.
@@ -145,15 +149,15 @@ pub struct Agents {
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct HostAgentStatus {
     pub file: PathBuf,
-    /// The unit that writes the file. While it is down, the file means nothing.
+    /// The unit that writes the file. While it is down, the file is stale.
     pub writer: String,
     /// The field with the time of the last check, in seconds since the epoch.
     pub timestamp: String,
     pub ready: BTreeMap<String, String>,
-    /// Values under which the writer must not be stopped.
+    /// Field values that mean the writer is busy and must not be stopped.
     #[serde(default, deserialize_with = "yaml::or_default")]
     pub busy: BTreeMap<String, Vec<String>>,
-    /// Fields that must equal an environment variable, or a fresh agent rebuilds the node.
+    /// Fields that must equal an environment variable, or a restarted agent rebuilds the node.
     #[serde(default, deserialize_with = "yaml::or_default")]
     pub matches_environment: BTreeMap<String, String>,
 }
@@ -163,20 +167,20 @@ pub struct HostAgentStatus {
 pub struct Restart {
     pub command: Vec<String>,
     pub precheck: Option<Precheck>,
-    /// What goes down, whichever component was edited.
+    /// The components that the command stops, whichever component was edited.
     #[serde(default, deserialize_with = "yaml::or_default")]
     pub disrupts: BTreeSet<Component>,
-    /// The command ends the node's pods, so they are evicted first.
+    /// Whether the command stops the node's pods. If so, they are evicted first.
     #[serde(default)]
     pub drains: bool,
     /// With this annotation set to `true`, the command leaves a cordon in place.
     pub cordon_annotation: Option<String>,
-    /// Components that the command cannot finish without. If one keeps crashing, it is cut short.
+    /// Components that the command waits for. If one keeps crashing, the command is stopped early.
     #[serde(default, deserialize_with = "yaml::or_default")]
     pub waits_for: BTreeSet<Component>,
     /// The command fails with swap on, unless this environment variable is `true`.
     pub refuses_swap_unless: Option<String>,
-    /// How the lines of output begin that are safe to show. The rest may hold private keys.
+    /// The prefixes of output lines that are safe to show. Other lines may contain private keys.
     #[serde(default, deserialize_with = "yaml::or_default")]
     pub quote: Vec<String>,
     /// Shown in every plan.
@@ -211,7 +215,7 @@ impl Profile {
         Ok(PARSED.get_or_init(|| profiles).clone())
     }
 
-    /// For every OS.
+    /// The template paths for every OS.
     pub fn templates(&self) -> impl Iterator<Item = &PathBuf> {
         self.template
             .iter()

@@ -1,10 +1,10 @@
-//! Commands, paths and addresses as people type them. No shell reads any of them.
+//! Validates the commands, paths and URLs in configuration files. No shell interprets them.
 
 use std::path::Path;
 
 use crate::yaml::{flow_list, if_showable};
 
-/// What root runs must not depend on `PATH`.
+/// Commands run as root must not depend on `PATH`.
 pub fn require_absolute(key: &str, command: Option<&Vec<String>>) -> Result<(), String> {
     match command.map(|argv| argv.first().is_some_and(|path| path.starts_with('/'))) {
         Some(false) => Err(format!("{key} must begin with an absolute path")),
@@ -12,7 +12,8 @@ pub fn require_absolute(key: &str, command: Option<&Vec<String>>) -> Result<(), 
     }
 }
 
-/// A program's path, and then one item for each argument. A folder's name may hold a space.
+/// Requires a program's path, then one item for each argument. A directory name may contain a
+/// space.
 pub fn require_command(key: &str, command: Option<&Vec<String>>) -> Result<(), String> {
     require_absolute(key, command)?;
     let Some((program, rest)) = command.and_then(|argv| argv.split_first()) else { return Ok(()) };
@@ -26,7 +27,7 @@ pub fn require_command(key: &str, command: Option<&Vec<String>>) -> Result<(), S
     Err(format!("{key} is not run by a shell, so each word is an item of its own; write {form}"))
 }
 
-/// The agent and a command start in different folders, and neither expands `~` or a variable.
+/// The agent and the CLI have different working directories, and neither expands `~` or variables.
 pub fn require_full_paths(
     key: &str,
     paths: impl IntoIterator<Item = impl AsRef<Path>>,
@@ -37,7 +38,7 @@ pub fn require_full_paths(
     let path = path.as_ref().to_string_lossy();
     let example = path.strip_prefix("~/").map(|rest| format!(", such as /root/{rest}"));
     Err(format!(
-        "{key}: `{}` is not a full path; write it from `/`{}",
+        "{key}: `{}` is not a full path; start it with `/`{}",
         path.escape_debug(),
         example.unwrap_or_default()
     ))
@@ -60,7 +61,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_whole_command_line_in_one_item_is_told_from_a_folder_with_a_space() {
+    fn a_whole_command_line_in_one_item_is_refused_but_a_directory_with_a_space_is_not() {
         let check = |program: &str| require_command("command", Some(&vec![program.into()]));
         assert_eq!(check("/opt/my tools/run"), Ok(()));
         assert!(check("/bin/rm /tmp/x").is_err() && check("/bin/systemctl reboot").is_err());

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 const DAYS: [&str; 7] = ["mon", "tue", "wed", "thu", "fri", "sat", "sun"];
 
-/// As written. A master that lacks the time zone can still read a record that holds one.
+/// Kept as text, so that a master that lacks the time zone can still read a record with a window.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Window(pub String);
@@ -19,7 +19,7 @@ impl Window {
     pub fn is_open(&self, at: Timestamp) -> Result<bool, String> {
         let wrong = || {
             format!(
-                "`{}` is no window; write it like \"Mon-Fri 22:00-02:00 Europe/Berlin\"",
+                "`{}` is not a valid window; write it like \"Mon-Fri 22:00-02:00 Europe/Berlin\"",
                 self.0
             )
         };
@@ -29,8 +29,8 @@ impl Window {
             _ => return Err(wrong()),
         };
         let (days, (opens, closes)) = weekdays(days).zip(times(hours)).ok_or_else(wrong)?;
-        let zone =
-            TimeZone::get(zone).map_err(|_| format!("this machine knows no time zone `{zone}`"))?;
+        let zone = TimeZone::get(zone)
+            .map_err(|_| format!("unknown time zone `{zone}` on this machine"))?;
         let now = zone.to_datetime(at);
         let today = now.weekday().to_monday_zero_offset() as usize;
         Ok(if opens < closes {

@@ -1,5 +1,6 @@
-//! Reading a file that a person has typed. YAML makes something of many slips, and refuses others
-//! in its own words. What is stored is read without these checks, so that it always opens.
+//! Reads a file written by a person. YAML silently accepts many typos, and reports others
+//! obscurely, so this adds checks and explanations. Stored data skips them, so that it can always
+//! be read.
 
 use std::sync::LazyLock;
 
@@ -51,7 +52,7 @@ pub fn if_showable(example: String) -> Option<String> {
 fn refuse_slip(text: &str, node: &Node) -> Result<(), Error> {
     if let Some(tag) = node.tag.as_ref().filter(|tag| !tag.standard) {
         let message = format!(
-            "quorate knows no tag `{}`; write the value itself, in quotes if it starts with `!`",
+            "unsupported YAML tag `{}`; write the value itself, in quotes if it starts with `!`",
             tag.written
         );
         return Err(node.error(text, message));
@@ -79,7 +80,7 @@ fn explain(text: &str, number: usize) -> Option<String> {
     let mut lines: Vec<_> = text.lines().take(number).collect();
     let line = lines.pop().filter(|line| line.len() <= 4096 && !line.contains('\u{a0}'))?;
     if line.trim_start().starts_with("```") {
-        return Some("this line is Markdown's, and no part of the file; take it out".into());
+        return Some("this line is a Markdown code fence, not YAML; remove it".into());
     }
     if line[..indent(line)].contains('\t') {
         return Some("this line is indented with a tab; YAML takes only spaces".into());
@@ -103,7 +104,7 @@ fn explain(text: &str, number: usize) -> Option<String> {
     })
 }
 
-/// The single value at this place, as the list that was expected.
+/// Rewrites the single value at this position as a list, to suggest in an error message.
 fn as_list(text: &str, root: &Node, line: usize, column: usize) -> Option<String> {
     let above: usize = text.split_inclusive('\n').take(line.checked_sub(1)?).map(str::len).sum();
     let start = above + text[above..].char_indices().nth(column.checked_sub(1)?)?.0;
@@ -155,7 +156,7 @@ mod tests {
     #[test]
     fn a_tag_is_refused_unless_yaml_itself_defines_it() {
         assert!(
-            refusal("a: 1\nb: !env ID\n").contains("line 2, column 9: quorate knows no tag `!env`")
+            refusal("a: 1\nb: !env ID\n").contains("line 2, column 9: unsupported YAML tag `!env`")
         );
         assert!(refusal("a: !vault {b: c}\n").contains("`!vault`"));
         assert_eq!(
@@ -165,7 +166,7 @@ mod tests {
     }
 
     #[test]
-    fn a_line_that_is_too_deep_is_named() {
+    fn an_over_indented_line_is_reported() {
         assert!(refusal("a:\n- b\n - c\n").starts_with("line 3, column 2: this item is indented"));
         let message = refusal("a:\n  b: 1\n   c: 2\n");
         assert!(message.starts_with("line 3") && message.contains("indented deeper"), "{message}");
@@ -173,7 +174,7 @@ mod tests {
     }
 
     #[test]
-    fn what_came_along_from_an_editor_a_chat_or_a_template_is_named() {
+    fn tabs_markdown_fences_and_template_markup_are_reported() {
         assert!(refusal("a:\n\tb: 1\n").contains("with a tab"));
         assert!(refusal("```yaml\na: 1\n```\n").contains("Markdown"));
         assert!(refusal("a: {{ b }}\n").contains("render it first"));

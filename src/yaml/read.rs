@@ -34,7 +34,8 @@ pub fn read<T: DeserializeOwned>(text: &str) -> Result<T, Error> {
     deserialize(text)
 }
 
-/// `text` has been parsed as a tree. That expands no aliases, so only they can break a budget here.
+/// `text` must already have been parsed as a tree. That checks every limit without expanding
+/// aliases, so only alias expansion can exceed a budget here.
 pub(super) fn deserialize<T: DeserializeOwned>(text: &str) -> Result<T, Error> {
     let options = serde_saphyr::options! {
         budget: serde_saphyr::budget! {
@@ -68,7 +69,7 @@ pub fn opens_with_empty_document(text: &str) -> bool {
         > 1
 }
 
-/// The document markers that come before any content, each with the length of the lines up to its end.
+/// The document markers before any content, each with the byte length of the lines up to its end.
 fn markers<'a>(lines: impl Iterator<Item = &'a str>) -> impl Iterator<Item = (&'a str, usize)> {
     let contents = lines.scan(0, |length, line| {
         *length += line.len();
@@ -131,7 +132,8 @@ fn reword(error: &Cause) -> Error {
         Cause::SerdeMissingField { field, .. } => format!("the key `{field}` is missing"),
         Cause::DuplicateMappingKey { .. } => "duplicate key".into(),
         Cause::MergeValueNotMapOrSeqOfMaps { .. } => "`<<` takes `key: value` pairs".into(),
-        // Our own words, or the YAML parser's. The rest of the library's are about Rust.
+        // Messages from quorate or the YAML parser. The library's other messages describe Rust
+        // types.
         Cause::Message { msg, .. } | Cause::ExternalMessage { msg, .. } => msg.clone(),
         _ => "this kind of value does not belong here".into(),
     };
@@ -158,7 +160,7 @@ mod tests {
     }
 
     #[test]
-    fn empty_documents_do_not_count_and_move_no_line() {
+    fn empty_documents_are_ignored_and_line_numbers_are_kept() {
         let head = "---\n# licence\n...\n--- # one\n\n---\n";
         assert_eq!(read::<Value>(&format!("{head}a: 1\n...\n---\n")).unwrap(), json!({"a": 1}));
         assert!(refusal(&format!("{head}a: 1\na: 2\n")).starts_with("line 8, "));

@@ -11,14 +11,14 @@ use super::{Error, MAX_BYTES, MAX_DEPTH, MAX_NODES};
 pub struct Node {
     pub kind: Kind,
     /// A scalar's bytes, with its quotes but without a block header, or a flow collection's with
-    /// its brackets. For a block collection it means nothing.
+    /// its brackets. It is meaningless for a block collection.
     pub span: Range<usize>,
     pub line: usize,
     anchor: Option<usize>,
     /// Whether an alias repeats it elsewhere.
     pub shared: bool,
     pub tag: Option<Box<Tag>>,
-    /// A list's items, or a mapping's keys and values in turn.
+    /// A list's items, or a mapping's keys and values, alternating.
     pub children: Vec<Node>,
 }
 
@@ -51,7 +51,7 @@ impl Node {
         children.as_chunks().0.iter().map(|[key, value]| (key, value))
     }
 
-    /// Itself and all below it, in the order of the text.
+    /// This node and all its descendants, in text order.
     pub fn descendants(&self) -> impl Iterator<Item = &Node> {
         let mut waiting = vec![self];
         std::iter::from_fn(move || {
@@ -179,7 +179,7 @@ pub fn parse(text: &str) -> Result<Node, Error> {
                 None
             }
             Event::SequenceEnd { .. } | Event::MappingEnd { .. } => open.pop().map(|mut closed| {
-                // The closing token's span runs on over the blanks and comment behind it.
+                // The closing token's span includes the whitespace and comment after it.
                 closed.span.end =
                     span.byte_range().unwrap_or_default().start + usize::from(closed.is_flow());
                 closed
@@ -225,10 +225,11 @@ fn scan_error(text: &str, error: granit_parser::ScanError) -> Error {
     if message.contains("block scalar, did not find expected comment") {
         message = "a value that starts with `>` or `|` needs quotes".into();
     }
-    // Pasted from a web page, it looks like any other space, and breaks that line or the next.
+    // A no-break space pasted from a web page looks normal, and breaks that line or the next.
     let mut near = text.lines().zip(1..).take(line).skip(line.saturating_sub(2));
     if let Some((_, number)) = near.find(|(text, _)| text.contains('\u{a0}')) {
-        message += &format!("; line {number} has a no-break space, which YAML takes for a letter");
+        message +=
+            &format!("; line {number} has a no-break space, which is not whitespace in YAML");
     }
     if message.contains("anchor or alias") {
         message += "; a value that starts with `*` or `&` needs quotes";

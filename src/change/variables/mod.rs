@@ -32,15 +32,16 @@ pub struct NodeValues {
 pub enum Given<'a> {
     /// `NAME=VALUE` pairs.
     Pairs(&'a [String]),
-    /// For checking a file without using it.
+    /// Use each parameter's example, to validate a file without applying it.
     Examples,
 }
 
-/// From a variable's name and the text before it. `None` is an optional parameter that is not set.
+/// Looks up a variable, given its name and the text before it. `None` means an optional parameter
+/// that is not set.
 type Lookup<'a> = &'a dyn Fn(&str, &str) -> Result<Option<String>, Error>;
 
 impl Change {
-    /// With one master's node values. Digests are taken from the change as it was before this.
+    /// Fills in one master's node values. Digests are computed from the change before this step.
     pub fn on(&self, node: &NodeValues) -> Result<Change, Error> {
         let mut file = (*self.written).clone();
         let edits = fill_part(&file.edits, "node", &|name, before| node.get(name, before));
@@ -50,8 +51,8 @@ impl Change {
 }
 
 impl NodeValues {
-    /// `text` with the variables in place of this master's name and address, where those stand as
-    /// whole words: `192.0.2.1` is not in `192.0.2.11`.
+    /// Replaces this master's name and address in `text` with `${node.*}` variables. Only whole
+    /// words are replaced: `192.0.2.1` does not match in `192.0.2.11`.
     pub fn in_place_of_own(&self, text: &str) -> String {
         let address = self.address.iter().flat_map(|it| [format!("://[{it}]"), it.to_string()]);
         let address = address.zip(["://${node.address}", "${node.address}"]);
@@ -88,7 +89,7 @@ impl NodeValues {
     }
 }
 
-/// `text` as it would be on some master, for checking its shape.
+/// Fills in example node values, so that the format of `text` can be validated.
 pub fn with_any_node(text: &str) -> String {
     let filled = fill_text(text, "node", &|name, before| NodeValues::any().get(name, before));
     filled.ok().flatten().unwrap_or_else(|| text.into())
@@ -103,7 +104,7 @@ pub struct Values {
     /// `None` is an optional parameter that is not set.
     values: BTreeMap<String, Option<String>>,
     passed: BTreeMap<String, String>,
-    /// Those that only have a stand-in, since a file is being checked and gives no example.
+    /// The parameters with a made-up value, because the file being validated gives no example.
     pub guessed: BTreeSet<String>,
 }
 
@@ -160,7 +161,7 @@ impl Values {
     }
 }
 
-/// The file's text, with the parameters filled in that stand for a switch, a number or a choice.
+/// Fills in the parameters that are used as a boolean, a number or an enum value.
 pub fn fill_typed(text: &str, given: Given) -> Result<String, Error> {
     #[derive(Deserialize)]
     struct Declarations {
@@ -179,7 +180,7 @@ pub fn fill_typed(text: &str, given: Given) -> Result<String, Error> {
     typed::fill(text, &uses, &values.map_err(|error| change::locate(text, &root, error))?)
 }
 
-/// The file with its parameters filled in, and no longer declared.
+/// Fills in the file's parameters, and removes their declarations.
 pub fn bind(mut file: ChangeFile, given: Given) -> Result<ChangeFile, Error> {
     let values = Values::new(&std::mem::take(&mut file.parameters), given)?;
     values.bind(&mut file.edits)?;

@@ -1,5 +1,5 @@
-//! Parameters in values that are not text, such as a feature gate's. The typed read would refuse
-//! `${params.NAME}` there, so they are filled in before it, in the file's own text.
+//! Parameters in values that are not strings, such as a feature gate's. Deserializing would reject
+//! `${params.NAME}` there, so they are first substituted in the file's text.
 
 use super::Values;
 use crate::change::Error;
@@ -25,7 +25,7 @@ const IN_AN_EDIT: [&str; 16] = [
     "files/*/secret",
 ];
 
-/// The keys and values whose value is nothing but a parameter, with its name, in the file's order.
+/// The key, value and parameter name of each entry whose whole value is a parameter, in file order.
 pub fn uses(root: &Node) -> Vec<(&Node, &Node, &str)> {
     let in_edits = ["edits/*", "passes/*/edits/*"]
         .into_iter()
@@ -54,7 +54,7 @@ fn select<'a>(root: &'a Node, path: &str) -> Vec<(&'a Node, &'a Node)> {
     })
 }
 
-/// A value of the kind that this key takes.
+/// An example value of the type that this key takes.
 fn stand_in(key: &Node) -> &'static str {
     match key.text().unwrap_or_default() {
         "component" => "kube-apiserver",

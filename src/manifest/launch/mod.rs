@@ -33,8 +33,8 @@ pub fn identify(containers: &mut [Container]) {
         container.component =
             by_binary(&argv).map(|(component, _)| component).or_else(|| by_script(&argv));
     }
-    // Sidecars borrow the component's image and often part of its name, so stronger evidence in
-    // any container of the pod wins.
+    // Sidecars often use the component's image and part of its name, so stronger evidence in any
+    // container of the pod wins.
     for guess in [|container: &Container| Component::named(&container.name), by_image] {
         let taken: Vec<_> = Component::ALL.into_iter().filter(|c| runs(containers, *c)).collect();
         for container in containers.iter_mut().filter(|container| container.component.is_none()) {
@@ -49,10 +49,10 @@ fn runs(containers: &[Container], component: Component) -> bool {
 
 /// Where a component's own arguments are. Indices count through `command` and then `args`.
 pub enum Launch {
-    /// They are the words from this one on.
+    /// The arguments start at this index.
     List(usize),
     Script(usize, Invocation),
-    /// This word is a script that cannot be followed.
+    /// The word at this index is a script that cannot be interpreted.
     Doubtful(usize, Doubt),
     Unknown,
 }
@@ -70,14 +70,14 @@ pub fn launch(container: &Container) -> Launch {
     let Some(word) = script_word(&argv, shell) else { return Launch::Unknown };
     match script::find(&argv[word], component) {
         Ok(Passing::Written(invocation)) => Launch::Script(word, invocation),
-        // The word behind a script is its `$0`.
+        // The word after a script is its `$0`.
         Ok(Passing::Through) if word + 2 <= argv.len() => Launch::List(word + 2),
         Ok(Passing::Through) => Launch::Unknown,
         Err(doubt) => Launch::Doubtful(word, doubt),
     }
 }
 
-/// The first word behind the shell's options, if `-c` is among them.
+/// The index of the first word after the shell's options, if `-c` is among them.
 fn script_word(argv: &[String], shell: usize) -> Option<usize> {
     let has = |word: &str, letter| {
         word.starts_with(['-', '+']) && !word.starts_with("--") && word.contains(letter)
@@ -88,9 +88,9 @@ fn script_word(argv: &[String], shell: usize) -> Option<usize> {
     (inline && !argv[shell].ends_with(".sh")).then_some(word)
 }
 
-/// The first argument, where neither a known wrapper nor a shell comes before it.
+/// The index of the first argument, for a container that uses neither a known wrapper nor a shell.
 fn unwrapped(container: &Container, component: Component, argv: &[String]) -> Option<usize> {
-    // The container's name vouches for a wrapper that is not on the list.
+    // An unknown wrapper is accepted if the container is named after the component that it runs.
     if let Some((_, start)) = find_binary(argv).filter(|(found, _)| *found == component) {
         return Some(start);
     }

@@ -28,10 +28,10 @@ pub fn find(script: &str, component: Component) -> Result<Passing, Doubt> {
         let words = &words[words.iter().take_while(prefix).count()..];
         let argv: Vec<_> = words.iter().map(|word| word.value.clone()).collect();
         let (_, first) = launch::by_binary(&argv).filter(|(found, _)| *found == component)?;
-        let asks = argv[first..].iter().any(|word| word == "--version" || word == "--help");
-        (!asks).then(|| &words[first - 1..])
+        let only_prints = argv[first..].iter().any(|word| word == "--version" || word == "--help");
+        (!only_prints).then(|| &words[first - 1..])
     });
-    let words = launches.next().ok_or_else(|| Doubt::new(0, "does not plainly run it"))?;
+    let words = launches.next().ok_or_else(|| Doubt::new(0, "does not run it directly"))?;
     if let Some(second) = launches.next() {
         return Err(Doubt::new(second[0].span.start, "runs it in more than one place"));
     }
@@ -47,8 +47,9 @@ pub fn find(script: &str, component: Component) -> Result<Passing, Doubt> {
     {
         return Ok(Passing::Through);
     }
-    // An expansion is a flag's value behind `--name=`, or as the one quoted word behind `--name`.
-    let open = |[previous, word]: &&[Word; 2]| {
+    // An expansion is allowed only as a flag's value: after `--name=`, or as one quoted word after
+    // `--name`. Anywhere else it could produce more flags.
+    let may_add_flags = |[previous, word]: &&[Word; 2]| {
         let quoted = source(word).starts_with('"')
             && source(word).ends_with('"')
             && !source(word).contains('@');
@@ -56,8 +57,8 @@ pub fn find(script: &str, component: Component) -> Result<Passing, Doubt> {
         let head = word.value.split_once(EXPANSION).map(|(head, _)| head);
         head.is_some_and(|head| !(second || head.starts_with('-') && head.contains('=')))
     };
-    if let Some([_, word]) = words.array_windows().find(open) {
-        let reason = format!("passes it {}, which could hold any flags", source(word));
+    if let Some([_, word]) = words.array_windows().find(may_add_flags) {
+        let reason = format!("passes it {}, which could expand to any flags", source(word));
         return Err(Doubt::new(word.span.start, reason));
     }
     Ok(Passing::Written(Invocation { script: script.into(), words: words.to_vec() }))
@@ -68,7 +69,7 @@ impl Invocation {
         self.words[1..].iter().map(|word| word.value.clone()).collect()
     }
 
-    /// Where in the script an argument is.
+    /// The byte offset of an argument in the script.
     pub fn position(&self, index: usize) -> usize {
         self.words.get(index + 1).unwrap_or(&self.words[0]).span.start
     }
@@ -76,7 +77,7 @@ impl Invocation {
     /// The part of the script to replace, and its new text.
     pub fn splice(&self, step: &Step) -> Result<Splice, Doubt> {
         let filled_in =
-            |index| Doubt::new(self.position(index), "fills in a part of this value itself");
+            |index| Doubt::new(self.position(index), "expands part of this value at run time");
         match step {
             Step::Replace(index, new) if new.contains(EXPANSION) => Err(filled_in(*index)),
             Step::Insert(index, new) if new.concat().contains(EXPANSION) => Err(filled_in(*index)),
@@ -99,7 +100,7 @@ impl Invocation {
         }
     }
 
-    /// The blanks and continued lines before a word, unless a redirection stands among them.
+    /// The whitespace and line continuations before a word, or `None` if there is a redirection.
     fn gap_before(&self, word: usize) -> Option<Range<usize>> {
         let gap = self.words[word.checked_sub(1)?].span.end..self.words[word].span.start;
         self.script[gap.clone()].chars().all(|c| " \t\\\n".contains(c)).then_some(gap)

@@ -3,7 +3,7 @@ use super::*;
 const MOUNTED: &str = "volumeMounts:\n    - {name: logs, mountPath: /log/}\n  \
                        volumes:\n  - {name: logs, hostPath: {path: /var/log}}";
 
-/// The lines that an edit takes out and puts in.
+/// The lines that an edit removes and adds.
 fn delta(text: &str, component: Component, body: &str) -> String {
     let edited = edit(text, &change_of(component, body).edits).unwrap();
     let diff = similar::TextDiff::from_lines(text, &edited);
@@ -31,7 +31,7 @@ fn new_parts_follow_the_files_indentation_quoting_and_key_order() {
 }
 
 #[test]
-fn an_empty_or_omitted_collection_opens_into_a_block() {
+fn an_empty_or_omitted_collection_becomes_a_block() {
     let (wanted, block) =
         (written("resources: {limits: {memory: 2Gi}}"), "\n      limits:\n        memory: 2Gi");
     for empty in [" {}", "", " null"] {
@@ -44,7 +44,7 @@ fn an_empty_or_omitted_collection_opens_into_a_block() {
 }
 
 #[test]
-fn a_new_key_goes_behind_flags_that_were_commented_out() {
+fn a_new_key_goes_after_flags_that_were_commented_out() {
     let args = "args:\n    - --a\n    # - --old";
     check_edits(
         &format!("{args}\n  # next"),
@@ -54,7 +54,7 @@ fn a_new_key_goes_behind_flags_that_were_commented_out() {
 }
 
 #[test]
-fn a_variable_is_changed_in_place_and_the_last_one_takes_its_list_along() {
+fn a_variable_is_changed_in_place_and_removing_the_last_one_removes_env() {
     let from = "env:\n    - name: A # keep\n      valueFrom: {fieldRef: {fieldPath: x}}";
     check_edits(
         from,
@@ -148,7 +148,7 @@ fn an_etcd_flag_that_is_set_elsewhere_is_refused_saying_where() {
 }
 
 #[test]
-fn comments_outlive_the_entries_around_them() {
+fn comments_are_kept_when_the_entries_around_them_change() {
     for (before, wanted, after) in [
         ("env: # why\n    - name: A", "env: {A: null}", "env: [] # why"),
         (

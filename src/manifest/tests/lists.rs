@@ -7,7 +7,7 @@ fn check(before: &str, flags: &str, after: &str) {
 }
 
 #[test]
-fn members_join_and_leave_a_list_and_the_rest_keep_their_order() {
+fn members_are_added_and_removed_and_the_rest_keep_their_order() {
     check("--a=Z,B", "addMembers: {a: [B, A]}", "--a=Z,B,A");
     check("--a Z,B,", "addMembers: {a: [A]}, removeMembers: {a: [Z]}", "--a B,A,");
     check("--v=1", "addMembers: {a: [A]}", "--v=1 --a=A");
@@ -18,7 +18,7 @@ fn members_join_and_leave_a_list_and_the_rest_keep_their_order() {
 }
 
 #[test]
-fn a_member_is_looked_for_in_every_occurrence_that_counts() {
+fn a_member_is_looked_for_in_every_effective_occurrence() {
     check(
         "--etcd-servers=A --etcd-servers=B",
         "addMembers: {etcd-servers: [A]}",
@@ -30,7 +30,7 @@ fn a_member_is_looked_for_in_every_occurrence_that_counts() {
         "--etcd-servers=B",
     );
     check("--a=A --a=B", "addMembers: {a: [A]}", "--a=A --a=B,A");
-    // Of etcd's, the last wins.
+    // For etcd's list flags, the last occurrence wins.
     let ciphers = "--cipher-suites=A --cipher-suites=B";
     check(ciphers, "addMembers: {cipher-suites: [A]}", &format!("{ciphers},A"));
     check("--v=1 --a=A --a=B", "removeMembers: {a: [B]}", "--v=1");
@@ -48,7 +48,7 @@ fn keys_are_set_in_place_added_and_removed() {
 }
 
 #[test]
-fn repeated_flags_come_to_the_given_order_with_the_fewest_edits() {
+fn repeated_flags_are_put_in_the_given_order_with_the_fewest_edits() {
     check("--i=old --v=1", "repeat: {i: [new, old]}", "--i=new --i=old --v=1");
     check("--i a --v=1", "repeat: {i: [a, b]}", "--i a --i=b --v=1");
     check("--i=a --v=1 --i=b", "repeat: {i: [b, a]}", "--v=1 --i=b --i=a");

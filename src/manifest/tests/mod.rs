@@ -184,20 +184,20 @@ fn paths_resolve_through_the_longest_mount() {
 }
 
 #[test]
-fn placeholders_are_told_from_lookalikes() {
+fn placeholders_are_distinguished_from_similar_text() {
     assert!(["__A_B__", "x=__http_proxy__/y", "$(HOST):1"].into_iter().all(has_placeholder));
     assert!(!["", "a__b", "____", "$$(HOST)", "$(", "$HOME"].into_iter().any(has_placeholder));
 }
 
 #[test]
-fn an_anchor_or_a_merge_key_that_is_not_in_the_way_is_let_be() {
+fn an_anchor_or_a_merge_key_that_does_not_affect_the_edit_is_allowed() {
     check("args: &unused [--v=1]", &["v=2"], "args: &unused [--v=2]");
     let merged = "<<: {image: &i x}\n    workingDir: *i\n    args: ";
     check(&format!("{merged}[--v=1]"), &["v=2"], &format!("{merged}[--v=2]"));
 }
 
 #[test]
-fn a_block_of_text_at_an_unterminated_end_is_never_given_a_newline() {
+fn a_final_block_scalar_without_a_newline_never_gains_one() {
     let text = format!("{HEAD}args:\n    - >\n      --a=1");
     assert!(edit(&text, &edits(&["b=2"])).unwrap_err().to_string().contains("no final newline"));
     assert!(edit(&text.replace('>', ">-"), &edits(&["b=2"])).is_ok());
@@ -209,7 +209,7 @@ fn a_syntax_error_is_not_blamed_on_markup_in_quotes() {
 }
 
 #[test]
-fn lines_that_end_in_a_bare_return_still_do() {
+fn bare_carriage_return_line_endings_are_preserved() {
     let edits = recipe("cronjob-controller-v2").edits;
     let [text, expected] =
         [KUBEADM, &edit(KUBEADM, &edits).unwrap()].map(|text| text.replace('\n', "\r"));

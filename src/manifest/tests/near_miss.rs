@@ -6,7 +6,7 @@ fn slips(pod: &str, body: &str) -> Vec<String> {
 }
 
 #[test]
-fn a_removal_that_nearly_matches_gets_the_name_that_is_there() {
+fn a_removal_that_nearly_matches_suggests_the_existing_name() {
     let pod = "args: [--profiling, --plugins=Alpha, --k=batch/v1=true, --feature-gates=Gate=true]\n    \
                env: [{name: GOMAXPROCS}]\n  volumes: [{name: audit-log}]\n\
                metadata: {labels: {tier: a}, annotations: {a.io/scrape: a}}";
@@ -26,7 +26,7 @@ fn a_removal_that_nearly_matches_gets_the_name_that_is_there() {
 }
 
 #[test]
-fn what_is_there_or_is_named_by_the_same_change_is_no_near_miss() {
+fn a_name_that_exists_or_is_used_by_the_same_change_is_not_a_near_miss() {
     let pod = "args: [--authorization-mode=RBAC, '--event-ttl 2h', --event-ttls=1, --k=batch/v1=true]\n    \
                env: [{name: HTTP_PROXY}]";
     for body in [

@@ -1,4 +1,4 @@
-//! What holds for every style of manifest, as judged by a parser that the editor does not use.
+//! Property tests over all manifest styles, checked with a parser that the editor does not use.
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -10,7 +10,7 @@ use super::{edit, edits, written};
 struct Style {
     /// Collections this deep, and deeper, are in flow style. At 0 the file is JSON.
     flow_from: usize,
-    /// How flow members are laid out: on one line, a line each, those with a final comma, or wrapped.
+    /// The layout of flow members: one line, a line each, the same with a final comma, or wrapped.
     rows: usize,
     quote: &'static str,
     unit: usize,
@@ -183,7 +183,7 @@ proptest! {
     }
 
     #[test]
-    fn every_kind_of_edit_gives_the_intended_pod_once(style in styles(), value in VALUES) {
+    fn every_kind_of_edit_gives_the_intended_pod_and_is_idempotent(style in styles(), value in VALUES) {
         let (change, intended) = everything(&value);
         let edited = edit(&style.write(&pod()), &written(&change)).unwrap();
         prop_assert_eq!(read(&edited), intended);

@@ -1,4 +1,4 @@
-//! The work that an edit takes, counted in parses, and edits at the limits.
+//! Tests of how many parses an edit takes, and of edits at the size limit.
 
 use serde_json::{Value, json};
 
@@ -19,7 +19,7 @@ fn styles(container: Value) -> [String; 3] {
 }
 
 #[test]
-fn hundreds_of_steps_take_a_few_parses_more_than_one_does() {
+fn hundreds_of_edits_need_only_a_few_parses() {
     let [flags, names] = [each(|n| format!("--old{n}=1")), each(|n| format!("OLD{n}"))];
     let env: Vec<_> = names.iter().map(|name| json!({"name": name, "value": "a"})).collect();
     let listed = json!({"command": (["kube-apiserver".into()].iter().chain(&flags).collect::<Vec<_>>()), "env": env});
@@ -54,7 +54,7 @@ fn hundreds_of_steps_take_a_few_parses_more_than_one_does() {
 }
 
 #[test]
-fn steps_taken_together_give_the_bytes_that_they_give_one_by_one() {
+fn batched_edits_give_the_same_bytes_as_edits_made_one_by_one() {
     let flags: Vec<_> =
         ["kube-apiserver".into()].into_iter().chain((0..8).map(|n| format!("--f{n}=1"))).collect();
     let steps = ["n0=1", "n1=1", "n2=1", "n3=1", "f0", "f1", "f2=2", "f3", "f5=2", "f6", "f7"];
@@ -67,7 +67,7 @@ fn steps_taken_together_give_the_bytes_that_they_give_one_by_one() {
 }
 
 #[test]
-fn an_edit_that_would_pass_the_size_limit_is_refused_by_that_name() {
+fn an_edit_that_would_exceed_the_size_limit_is_refused_naming_the_limit() {
     for bom in ["", "\u{feff}"] {
         let pod = format!("{bom}{HEAD}args: [--v=1]\n#");
         let full = pod.clone() + &"x".repeat(crate::yaml::MAX_BYTES - pod.len());

@@ -19,8 +19,8 @@ fn a_mistyped_flag_is_removed_or_replaced_like_any_other() {
         let before = list(&["--profiling", typo, "--v=1"]);
         check(&before, &["event-ttl"], &list(&["--profiling", "--v=1"]));
         for value in ["2h", "3h"] {
-            let sound = format!("--event-ttl={value}");
-            check(&before, &[&sound[2..]], &list(&["--profiling", &sound, "--v=1"]));
+            let valid = format!("--event-ttl={value}");
+            check(&before, &[&valid[2..]], &list(&["--profiling", &valid, "--v=1"]));
         }
         check(&before, &["profiling=false"], &list(&["--profiling=false", typo, "--v=1"]));
     }
@@ -37,11 +37,11 @@ fn a_list_in_quotes_is_written_without_them_or_refused() {
 }
 
 #[test]
-fn a_flag_that_has_swallowed_another_is_edited_only_together_with_it() {
+fn two_flags_joined_in_one_argument_can_only_be_edited_together() {
     for joined in ["--a=1\n     - --b=2", "--a=1 --b=2", "--a\n    - x\n     - \"--b=2\""] {
         for wanted in ["a=3", "a", "b"] {
             let message = refusal(&list(&[joined]), &edits(&[wanted]));
-            assert!(message.contains("the value of --a has swallowed --b"), "{joined}: {message}");
+            assert!(message.contains("the value of --a contains --b"), "{joined}: {message}");
         }
     }
     let before = list(&["--a=1\n     - --b=2", "--v=1"]);
@@ -50,10 +50,10 @@ fn a_flag_that_has_swallowed_another_is_edited_only_together_with_it() {
 }
 
 #[test]
-fn sound_arguments_are_no_typos() {
-    let sound =
+fn valid_arguments_are_not_reported_as_typos() {
+    let valid =
         ["-v4", "-v=2", "--a", "x y", "--b=c - d", "--n", "'-1'", "--j={\"a\":\"b\"}", "--e="];
-    let pod = Pod::parse(&format!("{HEAD}{}\n", list(&sound))).unwrap();
+    let pod = Pod::parse(&format!("{HEAD}{}\n", list(&valid))).unwrap();
     assert_eq!(pod.typos(Component::Apiserver), []);
 }
 
