@@ -8,19 +8,19 @@ use crate::change::file::{ConditionFile, EditFile, SideFileFile, VolumeFile};
 use crate::change::{Change, Component, Edit, Flags, NodeValues};
 use crate::manifest::{self, Pod, etcd_variable, has_placeholder};
 
-/// What conditions are judged by.
+/// What conditions are evaluated against.
 pub enum Current<'a> {
     Master(&'a Facts),
-    /// With no processes and no files to look at.
+    /// Manifests only, with no processes or host files to inspect.
     Pods(Vec<&'a Pod>, &'a NodeValues),
 }
 
 #[derive(Debug, Default)]
 pub struct Resolved {
     pub edits: Vec<Edit>,
-    /// What stays as it is, and why.
+    /// Messages that say what is left unchanged, and why.
     pub kept: Vec<String>,
-    /// The edits that are left out, each by its component and its index.
+    /// The edits that are skipped, as (component, edit index).
     pub exempt: BTreeSet<(Component, usize)>,
     pub refusals: Vec<String>,
 }
@@ -39,7 +39,7 @@ impl Current<'_> {
         })?;
         let (mut resolved, mut made) = (Resolved::default(), Vec::new());
         for (index, file) in change.written_edits().iter().enumerate() {
-            // A pod that cannot be read must not pass for one that lacks the flag.
+            // An unreadable manifest must not be mistaken for one that lacks the flag.
             if let Self::Master(facts) = self
                 && file.is_conditional()
             {
@@ -75,7 +75,7 @@ impl Current<'_> {
         Ok(resolved)
     }
 
-    /// The condition, and what was found that meets it.
+    /// The first condition that is met, and a description of what meets it.
     fn first_met<'c>(
         &self,
         component: Component,
@@ -129,7 +129,7 @@ impl Current<'_> {
         }
     }
 
-    /// The value that is in force, wherever it is set. An empty one is none.
+    /// The flag's effective value, wherever it is set. An empty value counts as unset.
     fn value(&self, component: Component, flag: &str) -> Option<String> {
         let of = |flags: &Flags| {
             let values: Vec<_> = flags.effective(flag).iter().map(|f| f.value.as_str()).collect();
@@ -157,9 +157,9 @@ impl Current<'_> {
         }
     }
 
-    /// An edit often meets its own `unless` once it has been made. It must go on counting then, or
-    /// nobody would notice a lost mount, and an export would lack it. So where its flags are as it
-    /// says, it may still add the volumes and files that are missing, and alter nothing.
+    /// Once applied, an edit often meets its own `unless`. It must still count then, or a lost
+    /// mount would go unnoticed and an export would omit it. So if its flags already match, this
+    /// returns a version of the edit that only adds missing volumes and files.
     fn as_made_before(&self, file: &EditFile, edit: &Edit) -> Option<EditFile> {
         let pod = self.pod(edit.component)?;
         let container = pod.container(edit.component)?;
@@ -189,7 +189,8 @@ impl Current<'_> {
         Some(EditFile { volumes, files, ..file.clone() })
     }
 
-    /// A file with other content is somebody's, even if no flag names it now.
+    /// Leaves out files that exist with other content: somebody wrote them, even if no flag refers
+    /// to them now.
     fn sparing_files(&self, mut file: EditFile, kept: &mut Vec<String>) -> EditFile {
         let parameter = file.unless.iter().find_map(|condition| condition.not_given.as_deref());
         file.files.retain(|side| {
@@ -204,7 +205,7 @@ impl Current<'_> {
         file
     }
 
-    /// What cannot be read is left for planning to refuse.
+    /// An unreadable file gives `None` here, and planning refuses it later.
     fn look(&self, side: &SideFileFile) -> Option<super::Entry> {
         let Self::Master(Facts { disk, .. }) = self else { return None };
         disk.look(&disk.place(Path::new(&side.path)).ok()?).ok()?

@@ -10,7 +10,7 @@ pub struct RunningContainer {
     /// Every tag and digest of its image.
     pub image_names: Vec<String>,
     pub mounts: Vec<RunningMount>,
-    /// Older runtimes do not tell.
+    /// Older runtimes do not report limits.
     pub limits: Option<Limits>,
 }
 
@@ -29,7 +29,8 @@ pub struct Limits {
 }
 
 impl RunningContainer {
-    /// Whether it surely has a field as `pod` does. Of probes, for one, a runtime knows nothing.
+    /// Whether the container certainly matches `pod` in this field. The runtime does not know some
+    /// fields, such as probes.
     pub fn proves(&self, pod: &Pod, component: Component, field: &Field) -> bool {
         let Some(container) = pod.container(component) else { return false };
         let mounted_at = |path: &str| self.mounts.iter().find(|m| m.path == Path::new(path));
@@ -64,7 +65,7 @@ impl RunningContainer {
         }
     }
 
-    /// A runtime writes a name with no registry in full.
+    /// The runtime adds the default registry to an image name that has none.
     fn has_image(&self, image: &str) -> bool {
         let is_it = |name: &String| match image.split_once('@') {
             Some((_, digest)) => name.ends_with(digest),

@@ -12,29 +12,30 @@ use crate::change::flags::APPENDING;
 use crate::change::{Body, Change, ChangeSet, Component, Edit, Guard, Setting, SideFile};
 use crate::manifest::{self, Pod};
 
-/// One pass of one change. A name may stand for several.
+/// One pass of one change. Several may have the same name.
 #[derive(Debug, Clone)]
 pub struct DesiredChange {
-    /// With no conditions on the edits that were made here.
+    /// The change, with the conditions removed from the edits that were applied on this master.
     pub change: Change,
-    /// As it was given. From the cluster's record, it has all its passes.
+    /// The change as it was submitted. If it comes from the cluster's record, it has all its
+    /// passes.
     pub given: Change,
     pub pass: usize,
     pub footprint: Footprint,
-    /// Those of the other masters.
+    /// The other masters' footprints.
     pub elsewhere: Vec<Footprint>,
     pub provenance: Provenance,
     shape: String,
 }
 
-/// How a change came to be wanted.
+/// Where a desired change came from.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Provenance {
-    /// Of the rollout, or of the run that applied it to this master alone.
+    /// The id of the rollout, or of the run that applied the change to this master alone.
     pub id: String,
     /// Whether the cluster's record has it.
     pub is_shared: bool,
-    /// Whether this master was one of the cluster's at the time.
+    /// Whether this master was part of the cluster when the change was made.
     pub took_part: bool,
     /// Every master has been through all its passes.
     pub is_complete: bool,
@@ -44,7 +45,7 @@ pub struct Provenance {
     pub accept: BTreeSet<Guard>,
 }
 
-/// It is stored in etcd.
+/// Who made a change, when and why. It is stored in etcd.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Author {
     pub by: String,
@@ -56,7 +57,7 @@ pub struct Author {
 pub struct DesiredState {
     /// Oldest first.
     pub changes: Vec<DesiredChange>,
-    /// Only loaded where something is taken back.
+    /// Loaded only when something is being reverted.
     pub backups: Backups,
 }
 
@@ -64,7 +65,7 @@ pub struct DesiredState {
 pub struct Backups {
     /// Newest first, what each run did to a manifest, with the settings that it decided.
     pub manifests: Vec<(FileEdit, Vec<(Component, Setting)>)>,
-    /// By digest, the side files that changes have replaced.
+    /// The contents of the side files that changes have replaced, indexed by digest.
     pub contents: BTreeMap<String, Vec<u8>>,
 }
 
@@ -75,7 +76,7 @@ impl DesiredChange {
         Self { change, given, pass, footprint, elsewhere, provenance, shape }
     }
 
-    /// For what a sync has made of it, beyond what it came to when it was applied.
+    /// Adds what a later sync changed beyond the original footprint.
     pub fn extend(&mut self, more: &Footprint) {
         self.footprint.add_missing(more);
         self.change = self.footprint.as_made(&self.change);
@@ -95,7 +96,7 @@ impl DesiredChange {
         facts.version.as_ref().is_ok_and(|version| self.change.when.check(version).is_err())
     }
 
-    /// What it comes to on this master now.
+    /// The edits that the change resolves to on this master now.
     pub fn resolve(&self, facts: &Facts) -> Result<Resolved, Error> {
         let mut resolved = Current::Master(facts).resolve(&self.change)?;
         resolved.edits.retain(|edit| !(edit.if_present && facts.surely_lacks(edit.component)));
@@ -103,7 +104,7 @@ impl DesiredChange {
         Ok(resolved)
     }
 
-    /// Whether `found` is the file that the change wants at `path`. `None` if nobody can tell.
+    /// Whether `found` is the file that the change wants at `path`. `None` if that cannot be known.
     pub fn fits(&self, path: &Path, file: &SideFile, found: &Entry, facts: &Facts) -> Option<bool> {
         let digest = Stored::of(found).digest;
         match (&file.body, self.recorded_digest(path, facts)) {
@@ -114,7 +115,8 @@ impl DesiredChange {
         }
     }
 
-    /// What another master made of a file of its own says nothing of this one's.
+    /// The recorded digest of a side file. For a file that differs per master, a digest recorded by
+    /// another master is ignored.
     pub fn recorded_digest(&self, path: &Path, facts: &Facts) -> Option<&String> {
         let file = self.footprint.file(&facts.disk.place(path).ok()?)?;
         file.digest.as_ref().filter(|_| self.provenance.took_part || !self.is_per_master(path))
@@ -126,8 +128,9 @@ impl DesiredChange {
     }
 }
 
-/// In order, the edits of those that are not retired, each without what a later one decides anew.
-/// A change that cannot be resolved is left out: its component is broken, and must not block others.
+/// The edits of the changes that are not retired, in order, each without the parts that a later one
+/// overrides. A change that cannot be resolved is skipped: its component is broken, and must not
+/// block the others.
 pub fn final_edits<'a>(
     changes: impl IntoIterator<Item = &'a DesiredChange>,
     facts: &Facts,
@@ -143,7 +146,8 @@ pub fn final_edits<'a>(
     all
 }
 
-/// A kubeadm patch adds a flag after kubeadm's own, and the last one counts.
+/// A setting's effective values. A kubeadm patch adds a flag after kubeadm's own, and the last one
+/// wins.
 pub fn effective(pod: &Pod, component: Component, setting: &Setting) -> Vec<String> {
     let mut values = pod.read(component, setting);
     if matches!(setting, Setting::Flag(name) if !APPENDING.contains(&name.as_str())) {
@@ -161,7 +165,7 @@ pub fn edited(pod: &Pod, edit: &Edit) -> Result<Pod, manifest::Error> {
 }
 
 impl DesiredState {
-    /// The oldest record of a setting, and of those one that knows the original.
+    /// The oldest record of a setting, preferring one that knows the original value.
     pub fn setting(&self, component: Component, setting: &Setting) -> Option<&DecidedSetting> {
         let all = self.changes.iter().filter_map(|it| it.footprint.setting(component, setting));
         all.min_by_key(|decided| decided.original.is_none())
@@ -172,7 +176,7 @@ impl DesiredState {
         all.min_by_key(|file| file.original == super::footprint::OriginalFile::Unknown)
     }
 
-    /// Whether the setting's present value is the work of a change, and not of somebody's hand.
+    /// Whether the setting's current value comes from a change, and not from a manual edit.
     pub fn explains(&self, component: Component, setting: &Setting, facts: &Facts) -> bool {
         let Ok(source) = facts.source(component) else { return false };
         let edits = self.changes.iter().flat_map(|it| it.resolve(facts)).flat_map(|it| it.edits);
@@ -188,7 +192,7 @@ impl DesiredState {
         !is_named
     }
 
-    /// The same for the file at a path whose links have been followed.
+    /// Whether a file's current content comes from a change. `path` has its symlinks resolved.
     pub fn explains_file(&self, path: &Path, found: &Entry, facts: &Facts) -> bool {
         let is_it = |named: &Path| facts.disk.place(named).is_ok_and(|real| real == path);
         self.changes.iter().any(|desired| {
@@ -214,7 +218,7 @@ impl DesiredState {
             || lasting.any(|new| !self.changes.iter().any(|old| is_same(old, new)))
     }
 
-    /// As it will be once `set` has been carried out.
+    /// Updates the state to what it will be once `set` has been applied.
     pub fn take_in(
         &mut self,
         set: &ChangeSet,

@@ -68,7 +68,7 @@ impl SideEdit {
         render(&self.path, [&before, &after], [&mask(&before), &mask(&after)])
     }
 
-    /// For an encryption file. The secrets are compared, so that a changed one still shows.
+    /// The diff of an EncryptionConfiguration. Keys are masked, but a changed one still shows.
     fn keys_diff(&self, contents: [&[u8]; 2]) -> Option<String> {
         let configs = contents.map(Config::parse);
         configs.iter().flatten().next()?;
@@ -85,7 +85,7 @@ pub fn masked<'a>(files: &'a [FileEdit], side: &'a [SideEdit]) -> Vec<(&'a Path,
     files.chain(side.iter().map(|file| (&*file.path, file.masked_diff()))).collect()
 }
 
-/// At most so many characters, and then a line on `where_else` all of it is shown.
+/// Truncates to `most` characters, and adds a line saying that `where_else` shows the whole diff.
 pub fn cut_short(diff: String, most: usize, where_else: &str) -> String {
     match diff.char_indices().nth(most) {
         Some((end, _)) => format!("{}\n(cut short; {where_else} shows it all)\n", &diff[..end]),

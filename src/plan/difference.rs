@@ -9,7 +9,7 @@ use crate::change::flags::{FEATURE_GATES, entry_name, holds_one_entry};
 use crate::change::{Component, Field, Flags, NodeValues, Setting, go_bool};
 use crate::manifest::{Pod, is_expanded};
 
-/// They record how each etcd member joined.
+/// Flags that only record how each etcd member joined, and so may differ between masters.
 pub const HISTORY: [&str; 2] = ["initial-cluster", "initial-cluster-state"];
 
 /// A command line's settings. Lists that changes edit by entry are taken apart.
@@ -61,8 +61,8 @@ pub fn differences(component: Component, model: Placed, other: Placed) -> IndexS
     all(model.pod).chain(all(other.pod)).filter(differs).collect()
 }
 
-/// Adds to `edit` what gives every master the model's value. `false` if no edit can say that, or
-/// if the value may be a secret.
+/// Adds to `edit` what gives every master the value that `model` has. Returns `false` if no edit
+/// can express that, or if the value may be a secret.
 pub fn copy_setting(
     edit: &mut EditFile,
     setting: &Setting,

@@ -16,7 +16,7 @@ pub struct Drafts<'a> {
     facts: &'a Facts,
     profile: &'a Profile,
     edited: BTreeMap<PathBuf, Source>,
-    /// All that the run decides, whether or not it is so already.
+    /// Every setting that the run sets, even if it already has the wanted value.
     pub settings: Vec<(Component, Setting)>,
     pub sides: Sides<'a>,
     /// Components to restart, whatever else happens.
@@ -48,7 +48,8 @@ impl<'a> Drafts<'a> {
         Facts { sources: self.facts.sources.iter().map(current).collect(), ..self.facts.clone() }
     }
 
-    /// Plans the files of a change in force. One that is made from others must come out as recorded.
+    /// Plans restoring the side files of a change in force. A file built from other files must
+    /// match its recorded digest.
     pub fn bring_back_files(&mut self, desired: &DesiredChange, edit: &Edit) -> Result<(), Error> {
         let (facts, reader) = (self.facts, (edit.component, self.facts.user(edit.component)));
         for (path, file) in &edit.files {
@@ -63,8 +64,8 @@ impl<'a> Drafts<'a> {
             self.sides.want(reader, path, file.as_ref())?;
             if fits(self.sides.after(&real).flatten()) == Some(false) {
                 return Err(refuse(format!(
-                    "the file or key that it is made from is not the one that {} was applied \
-                     with; copy that from a master where the change holds",
+                    "its source file or key is not the one that {} was applied \
+                     with; copy the source from a master where the change has not drifted",
                     desired.name()
                 )));
             }
@@ -107,7 +108,7 @@ impl<'a> Drafts<'a> {
         Ok(())
     }
 
-    /// A file in one of the edit's volumes would never be read if another mount lay over it.
+    /// A file in one of the edit's volumes would never be read if another mount hid it.
     pub fn refuse_hidden_files(&self, edit: &Edit) -> Result<(), Error> {
         let pod = &self.current(edit.component)?.pod;
         let Some(container) = pod.container(edit.component) else { return Ok(()) };
@@ -120,7 +121,7 @@ impl<'a> Drafts<'a> {
             let is_hidden = |at: &String| pod.host_path(container, at).as_ref() != Some(path);
             let seen_at: Vec<_> = seen_at.collect();
             if let Some(at) = seen_at.first().filter(|_| seen_at.iter().all(is_hidden)) {
-                let reason = format!("another mount lies over {at}, so it would never be read");
+                let reason = format!("another mount hides {at}, so it would never be read");
                 return Err(Error::SideFile { path: path.clone(), reason });
             }
         }
@@ -148,7 +149,7 @@ impl<'a> Drafts<'a> {
                     renewed.insert(component);
                 }
             } else if !self.facts.processes(component).any(|p| self.runs_with(p, &expectation)) {
-                // The kubelet may have no pod to replace, so only a new process settles it.
+                // The kubelet may see no reason to replace the pod, so force a new process.
                 plan.renews.insert(component);
             }
             plan.expects.push(expectation);
@@ -167,7 +168,7 @@ impl<'a> Drafts<'a> {
         }
         plan.renews.extend(self.sides.readers_to_restart(self.facts));
         plan.restarts.extend(&plan.renews);
-        // With no process, the kubelet is the one to start it, and from the same pod.
+        // If no process is running, the kubelet starts one, and may do so in the same pod.
         plan.replaces.retain(|c| self.facts.processes(*c).next().is_some());
 
         for source in &self.facts.sources {
@@ -176,20 +177,20 @@ impl<'a> Drafts<'a> {
                 plan.files.push(FileEdit { path, before, after: edited.text.clone() });
             }
         }
-        let mut homes = Vec::new();
+        let mut manifests = Vec::new();
         for &component in &plan.restarts {
             plan.intended.insert(component, self.intended(component)?);
-            homes.push((component, self.facts.source(component)?));
+            manifests.push((component, self.facts.source(component)?));
         }
         plan.side = self.sides.edits();
-        plan.stages = stages::order(&homes, &plan.side, self.profile);
+        plan.stages = stages::order(&manifests, &plan.side, self.profile);
         plan.disrupts = plan.stages.iter().flat_map(|stage| stage.disrupts.clone()).collect();
         plan.hints = self.hints;
         Ok(plan)
     }
 
-    /// A process shows its arguments and its environment. The rest must at least be in the pod
-    /// that the kubelet was given.
+    /// Whether the process has the expected value. Arguments and environment are read from the
+    /// process. Other fields must at least be in the pod that the kubelet was given.
     fn shows(&self, process: &Running, expectation: &Expectation) -> bool {
         let Expectation { component, setting, after: Some(after), .. } = expectation else {
             return true;

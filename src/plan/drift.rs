@@ -1,4 +1,4 @@
-//! Comparing the files with the changes that should be in force. Meaning counts, and layout does not.
+//! Comparing the files with the changes that should be in force, by meaning and not by formatting.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -12,7 +12,7 @@ use crate::cause;
 use crate::change::{Component, Edit, Field, Setting, SideFile};
 use crate::manifest::{self, Pod};
 
-/// The greatest of those of a change's parts is the change's.
+/// Ordered by severity. A change has the greatest status of any of its parts.
 #[derive(
     Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
 )]
@@ -22,7 +22,7 @@ pub enum DriftStatus {
     #[default]
     Retired,
     Holds,
-    /// Nothing is lost, but a later change or a configuration file decides some of it otherwise.
+    /// Nothing has drifted, but a later change or a configuration file overrides part of it.
     Superseded,
     Unknown,
     Drifted,
@@ -66,7 +66,7 @@ impl Drift {
     }
 }
 
-/// One verdict for each name.
+/// Returns one result for each change name.
 pub fn compare(changes: &[DesiredChange], facts: &Facts) -> Vec<Drift> {
     let mut verdicts = IndexMap::new();
     let mut comparison = Comparison { facts, edits: Vec::new(), wanted: BTreeMap::new() };
@@ -104,14 +104,14 @@ struct Comparison<'a> {
 struct Made<'a> {
     desired: &'a DesiredChange,
     edit: Edit,
-    /// The pod as it is, and with the edits up to this one.
+    /// The pod as it is on disk. The next field has it with the edits up to and including this one.
     found: &'a Pod,
     own: Pod,
     settings: Vec<Setting>,
 }
 
 impl<'a> Comparison<'a> {
-    /// The answer has the reasons for which the change would now be refused.
+    /// Returns the reasons for which the change would now be refused.
     fn add(&mut self, desired: &'a DesiredChange) -> Result<Vec<String>, Error> {
         let Resolved { edits, refusals, .. } = desired.resolve(self.facts)?;
         for edit in edits {
@@ -142,7 +142,7 @@ impl<'a> Comparison<'a> {
                 let detail = format!("{setting} of {component} is set by {by}");
                 verdict.note(DriftStatus::Superseded, detail);
             }
-            // A probe's keys are laid over each other.
+            // Edits to a probe are merged key by key, so a later one never replaces an earlier one.
             let is_probe = matches!(setting.field(), Some(Field::Probe(_)));
             let is_covered = !is_probe && deciding.iter().any(|(_, it)| it.covers(setting));
             let show = |values| mask::values(&setting.to_string(), values);
@@ -178,13 +178,13 @@ impl<'a> Comparison<'a> {
         let how = match (file, disk.place(path).and_then(|path| disk.look(&path))) {
             (_, Err(reason)) => format!("cannot be read: {reason}"),
             (None, Ok(None)) => return,
-            (None, Ok(Some(_))) => "is back".into(),
+            (None, Ok(Some(_))) => "exists and should be absent".into(),
             (Some(_), Ok(None)) => "is missing".into(),
             (Some(file), Ok(Some(found))) => match desired.fits(path, file, &found, self.facts) {
                 Some(true) => return,
                 Some(false) => "has other content".into(),
                 None => {
-                    let how = "cannot be compared, since what it was made from is gone";
+                    let how = "cannot be compared, because its source file cannot be read";
                     return verdict.note(DriftStatus::Unknown, say(how));
                 }
             },

@@ -11,7 +11,7 @@ use crate::yaml;
 pub const FLAG: &str = "encryption-provider-config";
 const ENCRYPTED: &str = "k8s:enc:";
 
-/// By resource or wildcard, its keys in order. The default is that of an apiserver with no file.
+/// The keys, in order, for each resource or wildcard. The default is an apiserver with no file.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Config(BTreeMap<Resource, Vec<Key>>);
 
@@ -26,14 +26,14 @@ pub struct Key {
     secret: String,
 }
 
-/// How a value that a key wrote begins. It is empty for a value in clear.
+/// The prefix of the etcd values that a key wrote. It is empty for unencrypted values.
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Prefix(String);
 
 static IDENTITY: [Key; 1] = [Key { prefix: Prefix(String::new()), secret: String::new() }];
 
 impl Config {
-    /// There is no reason for a `None`, since a parser's message could quote a key.
+    /// Returns no error text, because a parser's message could quote a key.
     pub fn parse(content: &[u8]) -> Option<Self> {
         let file: Value = yaml::read(str::from_utf8(content).ok()?).ok()?;
         file["kind"].as_str().filter(|kind| kind.starts_with("EncryptionConfig"))?;
@@ -49,7 +49,7 @@ impl Config {
         Some(config)
     }
 
-    /// With each secret replaced by a name for it, so that it can be compared and not used.
+    /// Replaces each secret with `name` of it, so that keys can be compared but not used.
     pub fn blinded(mut self, name: impl Fn(&str) -> String) -> Self {
         for key in self.0.values_mut().flatten().filter(|key| !key.secret.is_empty()) {
             key.secret = name(&format!("encryption key\n{}", key.secret));
@@ -85,7 +85,7 @@ impl Config {
         self.0.values().flatten().map(|key| &key.prefix)
     }
 
-    /// A line for each resource and each key. `secret` gives what stands for a key's secret.
+    /// A line for each resource and each key. `secret` gives the text shown for a key's secret.
     pub fn outline(&self, secret: impl Fn(&str) -> &str) -> String {
         let line = |(index, key): (usize, &Key)| {
             let role = if index == 0 { "write" } else { "read " };
@@ -101,7 +101,7 @@ impl Config {
     }
 }
 
-/// All that any of them names.
+/// Every resource that any of the configurations names.
 pub fn resources<'a>(configs: impl IntoIterator<Item = &'a Config>) -> BTreeSet<Resource> {
     configs.into_iter().flat_map(|config| config.0.keys().cloned()).collect()
 }

@@ -41,10 +41,10 @@ pub struct Running {
 /// Whether a process comes from the manifest as the kubelet has it now.
 #[derive(Debug, Clone)]
 pub enum Origin {
-    /// It started after that file last changed, and only the kubelet starts it.
+    /// The process started after the manifest last changed, and only the kubelet starts it.
     CurrentManifest,
-    /// It is older than the file, so the kubelet may not have acted on that. With what the runtime
-    /// says of it, if that answers.
+    /// The process is older than the manifest, so the kubelet may not have applied it. Holds the
+    /// container runtime's report, if the runtime answered.
     Earlier(Option<RunningContainer>),
 }
 
@@ -94,7 +94,8 @@ impl Facts {
         }
     }
 
-    /// An unreadable file may be the very manifest, unless it is plainly about something else.
+    /// Whether the component certainly is not on this master. An unreadable file may be its
+    /// manifest, unless the file is clearly about something else.
     pub(super) fn surely_lacks(&self, component: Component) -> bool {
         matches!(self.source(component), Err(Error::Absent { .. }))
             && (self.unreadable.is_empty() || self.processes(component).next().is_none())
@@ -105,7 +106,7 @@ impl Facts {
         self.running.iter().filter(move |process| process.component == component)
     }
 
-    /// Whom a component runs as. Its image decides, unless its pod does.
+    /// The uid that a component runs as: from its pod spec, or else from its running process.
     pub(super) fn user(&self, component: Component) -> u32 {
         let stated = self.source(component).ok().and_then(|source| source.pod.user(component));
         stated.or_else(|| Some(self.processes(component).next()?.uid)).unwrap_or(0)

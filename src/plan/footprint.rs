@@ -1,5 +1,5 @@
-//! What one change came to on one master, and what was there before it. These types are a stored
-//! format (`docs/formats.md`): a field may be added if it has a default, and none may change.
+//! What one change set on one master, and what was there before. These types are a stored format
+//! (`docs/developers/formats.md`): a field may be added if it has a default, and none may change.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -13,7 +13,7 @@ use crate::manifest::Pod;
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Footprint {
     pub settings: Vec<DecidedSetting>,
-    /// With the directories that were made for them.
+    /// Includes the directories that were created for the files.
     pub files: Vec<DecidedFile>,
     /// Read from the backups of 0.2.0, whose originals may be the values of other changes.
     #[serde(skip)]
@@ -25,13 +25,13 @@ pub struct Footprint {
 pub struct DecidedSetting {
     pub component: Component,
     pub setting: Setting,
-    /// As an edit would give it. `None` if it is not known.
+    /// The value before the change, in the form that an edit takes. `None` if it is not known.
     pub original: Option<Vec<String>>,
-    /// The original is what the change wants.
+    /// The original value was already the one that the change wants.
     pub was_so: bool,
-    /// The original names the master, and is of no use to another.
+    /// The original value contains this master's name or address, so another master cannot use it.
     pub is_own: bool,
-    /// Only an earlier version of the change made it. It is here for its original.
+    /// Only an earlier version of the change set this. It is kept for its original value.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_inherited: bool,
 }
@@ -44,7 +44,7 @@ pub struct DecidedFile {
     pub digest: Option<String>,
     pub readers: BTreeSet<Component>,
     pub secret: bool,
-    /// As the change has it, if that leads through a link.
+    /// The path as written in the change, if that goes through a symlink.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub named: Option<PathBuf>,
     #[serde(default, rename = "isInherited", skip_serializing_if = "std::ops::Not::not")]
@@ -65,7 +65,7 @@ impl From<Option<Stored>> for OriginalFile {
     }
 }
 
-/// A setting's values as an edit would give them.
+/// A setting's values, in the form that an edit takes.
 pub fn written(pod: &Pod, component: Component, setting: &Setting) -> Vec<String> {
     match setting.field() {
         Some(field) => Vec::from_iter(pod.field(component, field).map(ToString::to_string)),
@@ -73,7 +73,8 @@ pub fn written(pod: &Pod, component: Component, setting: &Setting) -> Vec<String
     }
 }
 
-/// As a whole word: `192.0.2.1` is not in `192.0.2.11`.
+/// Whether `value` contains the master's name or address as a whole word: `192.0.2.1` is not in
+/// `192.0.2.11`.
 pub fn names_master(value: &str, node: &NodeValues) -> bool {
     node.in_place_of_own(value) != value
 }
@@ -118,7 +119,7 @@ impl Footprint {
         footprint
     }
 
-    /// For a run of 0.2.0, whose backups show it.
+    /// Reconstructs the footprint of a 0.2.0 run from its backups.
     pub fn of_backups(change: &Change, done: &Done) -> Self {
         let pods: Vec<_> = done.files.iter().flat_map(|file| Pod::parse(&file.before)).collect();
         let settings = done.expects.iter().map(|expected| {
@@ -145,7 +146,7 @@ impl Footprint {
         footprint
     }
 
-    /// For a master that took no part in the rollout: all on which the others agree.
+    /// For a master that took no part in the rollout: what the other masters' footprints agree on.
     pub fn common(others: &[Footprint]) -> Option<Self> {
         let mut common = Self::default();
         others.first()?;
@@ -179,7 +180,7 @@ impl Footprint {
         }
     }
 
-    /// Takes each original that an earlier change knows, in place of what that change had left.
+    /// Uses the originals that an earlier change recorded, in place of the values that it left.
     pub fn take_originals(&mut self, earlier: &Footprint) {
         for decided in &mut self.settings {
             let known = earlier.setting(decided.component, &decided.setting);
@@ -215,7 +216,7 @@ impl Footprint {
         }
     }
 
-    /// For the other masters. An original that may be a secret stays on this one.
+    /// The footprint to share with other masters, without original values that may be secrets.
     pub fn without_secrets(mut self) -> Self {
         for decided in self.settings.iter_mut().filter(|decided| !decided.was_so) {
             let name = decided.setting.to_string();
@@ -245,13 +246,13 @@ impl Footprint {
             && self.files.iter().all(|file| file.original != OriginalFile::Unknown)
     }
 
-    /// Whether the master had all of the change before it came.
+    /// Whether the master already had all of the change before it was applied.
     pub fn was_so(&self) -> bool {
         self.settings.iter().all(|decided| decided.was_so)
             && self.files.iter().all(DecidedFile::was_so)
     }
 
-    /// With no conditions on the edits that were made.
+    /// The change, with the conditions removed from the edits that were applied.
     pub fn as_made(&self, change: &Change) -> Change {
         let was_made = |edit: &Edit| {
             let was_set = |(setting, _): (&Setting, _)| {
@@ -266,7 +267,7 @@ impl Footprint {
     }
 }
 
-/// The one value that all have, if there is any.
+/// The common value, if there is at least one and all are equal.
 fn agreed<T: PartialEq>(mut values: impl Iterator<Item = T>) -> Option<T> {
     values.next().filter(|first| values.all(|other| other == *first))
 }

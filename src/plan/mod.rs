@@ -55,7 +55,8 @@ pub enum Error {
     #[error("no static pod on this master runs {component}{unreadable}")]
     Absent { component: Component, unreadable: String },
     #[error(
-        "{} and {} both define {component}, and the kubelet may run either; move the stray one out",
+        "{} and {} both define {component}, and the kubelet may run either; move the extra file \
+         out of the directory",
         .first.display(), .second.display()
     )]
     Shadowed { component: Component, first: PathBuf, second: PathBuf },
@@ -85,8 +86,8 @@ pub struct FileEdit {
     pub after: String,
 }
 
-/// One setting's values on each side of a run: empty if it is absent, `None` if a placeholder
-/// stands for it.
+/// One setting's values before and after a run: empty if it is absent, `None` if the value is a
+/// placeholder.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Expectation {
     pub component: Component,
@@ -103,23 +104,23 @@ pub struct Plan {
     pub expects: Vec<Expectation>,
     /// Components that must come back changed.
     pub restarts: BTreeSet<Component>,
-    /// Those of them whose pod changes in more than its arguments.
+    /// The restarted components whose pod changes in more than its arguments.
     pub replaces: BTreeSet<Component>,
-    /// Those of them that need a new process even if their pod stays.
+    /// The restarted components that need a new process even if their pod stays the same.
     pub renews: BTreeSet<Component>,
-    /// All of them, and all that go down with them.
+    /// The restarted components, and all that go down with them.
     pub disrupts: BTreeSet<Component>,
-    /// The edits that a condition leaves out here, each by its component and its index.
+    /// The edits that a condition skips on this master, as (component, edit index).
     pub exempt: BTreeSet<(Component, usize)>,
     pub stages: Vec<Stage>,
     /// How each of `restarts` will be started.
     pub intended: BTreeMap<Component, Intended>,
-    /// What the operator may not expect.
+    /// Notes on things that the operator may not expect.
     pub hints: Vec<String>,
     pub near_misses: Vec<NearMiss>,
-    /// Why this master would keep something of a change that is taken back.
+    /// Why parts of a reverted change would remain on this master.
     pub keeps: Vec<String>,
-    /// By name, for each change that is applied.
+    /// The footprint of each applied change, by name.
     pub footprints: BTreeMap<String, Footprint>,
 }
 
@@ -127,7 +128,7 @@ pub struct Plan {
 pub struct Intended {
     pub was: Pod,
     pub pod: Pod,
-    /// With what rendering adds. Placeholders are still in them.
+    /// Includes the flags that rendering the template adds. Placeholders are not filled in.
     pub flags: Flags,
     /// The names of the flags that the edit adds, alters or removes.
     pub changed: BTreeSet<String>,
@@ -180,7 +181,8 @@ pub fn upstream(component: Component) -> &'static [Component] {
     }
 }
 
-/// A rendered command line without what the profile always adds, so that it reads as the template.
+/// A rendered command line minus the flags that the profile always adds, so that it can be compared
+/// with the template.
 pub fn own_flags(profile: &Profile, component: Component, args: &[String]) -> Flags {
     let mut args = args.to_vec();
     let always = profile.template.as_ref().and_then(|template| template.appends.get(&component));
@@ -192,8 +194,8 @@ pub fn own_flags(profile: &Profile, component: Component, args: &[String]) -> Fl
     Flags::parse(&args)
 }
 
-/// Where a placeholder stands for a value, the running process shows what it comes to, or that the
-/// flag is left out.
+/// The template's arguments as rendered. For a flag with a placeholder, the running process gives
+/// the real value, or shows that the flag is omitted.
 pub fn rendered_args(template: &Flags, running: &Flags) -> Vec<String> {
     let args = template.names().flat_map(|name| {
         let open = template.named(name).any(|flag| manifest::has_placeholder(&flag.value));

@@ -1,4 +1,5 @@
-//! Flags that the scheduler ignores once it has a `--config` file. Its process shows them all the same.
+//! Flags that the scheduler ignores when it has a `--config` file, although they still appear on
+//! its command line.
 
 use serde_json::Value;
 
@@ -9,10 +10,10 @@ use crate::manifest::{Pod, has_placeholder};
 use crate::yaml;
 
 const SCHEDULER: Component = Component::Scheduler;
-/// The first minor version whose flags for the election win over the file.
+/// The first minor version in which the leader election flags override the file.
 const ELECTION_FLAGS_WIN: u64 = 22;
 
-/// Each flag, the field that counts in its place, and that field's default.
+/// Each flag, the configuration field that overrides it, and that field's default.
 const FIELDS: [(&str, &str, &str); 17] = [
     ("profiling", "enableProfiling", "true"),
     ("contention-profiling", "enableContentionProfiling", "true"),
@@ -39,12 +40,12 @@ const FIELDS: [(&str, &str, &str); 17] = [
 
 /// The scheduler's `--config`.
 struct File {
-    /// On the host, where a mount leads there.
+    /// The path on the host, if a mount maps it there.
     path: std::path::PathBuf,
     fields: Value,
 }
 
-/// Refuses a flag that is set and would not count, and a file that would end one that counts now.
+/// Refuses to set a flag that would be ignored, or a file that would override a flag in effect.
 pub fn refuse(drafts: &mut Drafts, facts: &Facts, edits: &[&Edit]) -> Result<(), Error> {
     let edits: Vec<_> = edits.iter().filter(|edit| edit.component == SCHEDULER).collect();
     if edits.is_empty() {
@@ -82,7 +83,7 @@ pub fn refuse(drafts: &mut Drafts, facts: &Facts, edits: &[&Edit]) -> Result<(),
     if refusals.is_empty() { Ok(()) } else { Err(Error::Refused(refusals)) }
 }
 
-/// The file because of which a component ignores a flag that its manifest has.
+/// The configuration file that makes a component ignore a flag in its manifest, if any.
 pub fn by_file(facts: &Facts, component: Component, setting: &Setting) -> Option<String> {
     let (pod, flag) = (&facts.source(component).ok()?.pod, setting.flag()?);
     let flags = facts.flags(pod, component);

@@ -9,9 +9,9 @@ use crate::change::ChangeSet;
 use crate::manifest::Pod;
 use crate::profile::Profile;
 
-/// A plan for each. From `first_of_change` on, they are the passes of one change. If the first few
-/// of those would together only put back what is there, this master has been through them already,
-/// and their plans are empty.
+/// Returns a plan for each set. From `first_of_change` on, the sets are the passes of one change.
+/// If its first few passes together would leave the files as they are now, this master has already
+/// been through them, and their plans are empty.
 pub fn passes(
     sets: &[ChangeSet],
     first_of_change: usize,

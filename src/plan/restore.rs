@@ -1,4 +1,4 @@
-//! Taking changes back: each setting returns to what another change wants, or else to its original.
+//! Reverting changes: each setting returns to what another change wants, or else to its original.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -21,9 +21,10 @@ pub struct Restoration<'a> {
     facts: &'a Facts,
     dropped: Vec<&'a DesiredChange>,
     staying: Vec<(&'a DesiredChange, Edit)>,
-    /// All that the dropped changes decide.
+    /// Every setting that the dropped changes set.
     settings: Settings,
-    /// Those of them that came here with the master, while their change was not for its version.
+    /// The settings with no recorded original: the master already had them when it joined, at a
+    /// time when their change did not apply to its version.
     unrecorded: Settings,
     files: BTreeMap<&'a Path, &'a DecidedFile>,
 }
@@ -39,7 +40,7 @@ impl<'a> Restoration<'a> {
             .partition(|it| set.drops(it.name(), it.pass) && !stays_retired(it, set, facts));
         let staying = if dropped.is_empty() { Vec::new() } else { final_edits(staying, facts) };
         let footprints = || dropped.iter().map(|desired| &desired.footprint);
-        // Of a retired change, only a value that has come through the upgrade is left to undo.
+        // For a retired change, only values that survived the upgrade are left to undo.
         let is_there = |it: &DecidedSetting| {
             let source = facts.source(it.component);
             source.is_ok_and(|source| !source.pod.read(it.component, &it.setting).is_empty())
@@ -53,7 +54,7 @@ impl<'a> Restoration<'a> {
                 .filter(|it| !desired.is_retired(facts) || is_there(it))
         });
         let mut settings: Settings = decided.map(|it| (it.component, it.setting.clone())).collect();
-        // A change gets a volume of its own when another, whose mount it used, is taken back.
+        // A change gets its own volume when another change, whose mount it used, is reverted.
         for edit in dropped.iter().flat_map(|it| it.resolve(facts)).flat_map(|it| it.edits) {
             let Ok(source) = facts.source(edit.component) else { continue };
             let own = manifest::settings(&source.pod, &edit).into_iter();
@@ -79,7 +80,7 @@ impl<'a> Restoration<'a> {
         }
     }
 
-    /// The outer `None` is an original that is not known.
+    /// The outer `None` means that the original is not known.
     fn original_file(&self, file: &DecidedFile) -> Option<Option<Entry>> {
         let OriginalFile::Present(stored) = &file.original else {
             return (file.original == OriginalFile::Absent).then_some(None);
@@ -94,7 +95,7 @@ impl<'a> Restoration<'a> {
         Some(Some(Entry { content, mode: stored.mode, uid: stored.uid, gid: stored.gid }))
     }
 
-    /// The parts of the staying changes that decide the same as the dropped ones.
+    /// The parts of the remaining changes that set the same settings or files as the dropped ones.
     fn still_wanted(&self) -> impl Iterator<Item = (&'a DesiredChange, Edit)> {
         let parts = self.staying.iter().map(|(desired, edit)| {
             let setting = |own: &Setting| {
@@ -113,7 +114,7 @@ impl<'a> Restoration<'a> {
         edit.files.keys().any(|path| self.facts.disk.place(path).is_ok_and(|it| it == real))
     }
 
-    /// The master as if the dropped changes had never come.
+    /// The master as if the dropped changes had never been applied.
     pub fn base(&self) -> Result<Facts, Error> {
         let mut drafts = Drafts::new(self.facts, self.profile);
         bring(&mut drafts, &self.settings, |component, it| self.original(component, it))?;
@@ -127,8 +128,8 @@ impl<'a> Restoration<'a> {
         Ok(drafts.facts().with_files(originals.collect()))
     }
 
-    /// Makes the manifests as `base` with `new` would be, in all that the dropped changes decide.
-    /// The answer names what has to stay.
+    /// Gives every setting of the dropped changes the value that it has in `base` with `new`
+    /// applied. Returns messages about what cannot be reverted.
     pub fn settings(
         &self,
         drafts: &mut Drafts,
@@ -153,7 +154,7 @@ impl<'a> Restoration<'a> {
             let differs = now.read(component, &setting) != then.read(component, &setting);
             let is_ours = || self.state.explains(component, &setting, self.facts);
             match self.wanted_by(component, &setting) {
-                // An upgrade has brought a newer one.
+                // An upgrade has installed a newer image.
                 _ if setting.field() == Some(&Field::Image) && !is_ours() => continue,
                 _ if differs && !is_ours() => return Err(edited_by_hand(&setting, component)),
                 Some(name) => drafts
@@ -180,7 +181,8 @@ impl<'a> Restoration<'a> {
         self.staying.iter().rfind(|(_, edit)| wants(edit)).map(|(desired, _)| desired.name())
     }
 
-    /// After the new changes' files have been planned. The answer names what has to stay.
+    /// Plans reverting the side files. Call it after the new changes' files have been planned.
+    /// Returns messages about what cannot be reverted.
     pub fn files(&self, drafts: &mut Drafts) -> Result<Vec<String>, Error> {
         let (facts, mut kept) = (self.facts, Vec::new());
         let due: Vec<_> = self.files.values().filter(|f| !drafts.sides.decides(&f.path)).collect();
@@ -190,7 +192,7 @@ impl<'a> Restoration<'a> {
             };
             drafts.bring_back_files(desired, &part.part(|_| false, is_due))?;
         }
-        // What is in a directory comes before it.
+        // Handle a directory's contents before the directory.
         for file in due.into_iter().rev() {
             let DecidedFile { path, readers, secret, .. } = (*file).clone();
             let refuse = |reason| Error::SideFile { path: path.clone(), reason };
@@ -230,7 +232,8 @@ impl<'a> Restoration<'a> {
         Ok(kept)
     }
 
-    /// The reverted changes that this master had before they came, and that others did not.
+    /// Messages about reverted changes that this master, unlike others, already had before their
+    /// rollout, and so keeps.
     pub fn kept_whole(&self, set: &ChangeSet) -> Vec<String> {
         let is_kept = |name: &&String| {
             let own = || self.dropped.iter().filter(|desired| desired.name() == *name);
@@ -238,10 +241,11 @@ impl<'a> Restoration<'a> {
                 && !own().flat_map(|desired| &desired.elsewhere).all(Footprint::was_so)
         };
         let kept = set.reverts.iter().filter(|_| set.from_pass == 0).filter(is_kept);
-        kept.map(|name| format!("it had all of {name} before that was rolled out")).collect()
+        kept.map(|name| format!("it already had all of {name} before that change was rolled out"))
+            .collect()
     }
 
-    /// Refuses to take away a mount or a file that a flag of a staying change names.
+    /// Refuses to remove a mount or a file that a flag of a remaining change refers to.
     pub fn refuse_if_needed(&self, drafts: &Drafts) -> Result<(), Error> {
         for (desired, edit) in &self.staying {
             let component = edit.component;
@@ -269,7 +273,7 @@ impl<'a> Restoration<'a> {
         Ok(())
     }
 
-    /// Where a manifest comes to mean what an earlier version did, it gets those very bytes.
+    /// If a manifest ends up equivalent to an earlier version, restores that version's exact bytes.
     pub fn first_bytes(&self, drafts: &mut Drafts) -> Result<(), Error> {
         let components = BTreeSet::from_iter(self.settings.iter().map(|(component, _)| *component));
         for component in components {
@@ -278,7 +282,7 @@ impl<'a> Restoration<'a> {
             let mut settings = Settings::from_iter(drafts.settings.iter().cloned());
             let runs = self.state.backups.manifests.iter().filter(|(it, _)| it.path == source.path);
             for (edit, decided) in runs.filter(|_| new.text != source.text) {
-                // Before somebody's edit, the bytes would undo that too.
+                // Stop at a manual edit, because older bytes would undo that too.
                 if !rewrite::same(&edit.after, text, self.profile.rewrites()) {
                     break;
                 }
@@ -298,13 +302,13 @@ impl<'a> Restoration<'a> {
     }
 }
 
-/// Whether a set only declares again a change that is not for this version.
+/// Whether `set` only redeclares a change that does not apply to this Kubernetes version.
 pub fn stays_retired(desired: &DesiredChange, set: &ChangeSet, facts: &Facts) -> bool {
     let is_same = |new: &Change| new.name == desired.name() && new.when == desired.change.when;
     desired.is_retired(facts) && set.changes.iter().any(is_same)
 }
 
-/// The master as if no change had ever come.
+/// The master as it would be if no change had ever been applied.
 pub fn without_changes(
     state: &DesiredState,
     profile: &Profile,
@@ -314,7 +318,7 @@ pub fn without_changes(
     Restoration::new(&ChangeSet { reverts, ..ChangeSet::default() }, state, profile, facts).base()
 }
 
-/// Gives each setting the value that it has one for: whole flags first, and then their entries.
+/// Sets each setting for which `value` returns one: whole flags first, and then their entries.
 fn bring(
     drafts: &mut Drafts,
     settings: &Settings,
@@ -349,6 +353,6 @@ fn edited_by_hand(setting: &Setting, component: Component) -> Error {
 fn by_hand(what: impl std::fmt::Display) -> String {
     format!(
         "{what} has been changed again since, and not by quorate\n\
-         To give that edit up, run `quorate sync` first."
+         To discard that edit, run `quorate sync` first."
     )
 }

@@ -15,7 +15,7 @@ pub fn same(known: &str, current: &str, placeholders: &[String]) -> bool {
     known == current
 }
 
-/// What stands in `current` where `known` first has the placeholder.
+/// The text in `current` at the position where `known` first has the placeholder.
 fn filled_in<'a>(known: &str, current: &'a str, placeholder: &str) -> Option<&'a str> {
     let (head, tail) = known.split_once(placeholder)?;
     let rest_of_line = tail.lines().next().unwrap_or_default();

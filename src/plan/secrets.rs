@@ -43,7 +43,7 @@ pub fn inline(change: &Change) -> Option<String> {
         .then(|| "a URL under `verify`".into()))
 }
 
-/// The change as a file, with all hidden that a diff would hide.
+/// The change as a document, with the same masking as a diff.
 pub fn masked_document(change: &Change) -> Value {
     let mut document = change.as_document();
     hide(&mut document, "");
@@ -69,7 +69,8 @@ fn hide(value: &mut Value, name: &str) {
                     file.secrets.keys().map(|it| format!("${{secret.{it}}}")),
                 ),
             };
-            // As `content`, what looks like a variable would become one.
+            // In `content`, text that looks like `${...}` would be expanded, so keep that as
+            // base64.
             if !is_shown || file.base64.is_none() || !text.contains("${") {
                 keys.shift_remove("base64");
                 keys.insert(
@@ -91,7 +92,7 @@ fn template_is_plain(text: &str, placeholders: impl Iterator<Item = String>) -> 
     mask(&blank) == blank && !text.contains("PRIVATE KEY")
 }
 
-/// The files that every master must have alike.
+/// The source files that must be identical on every master.
 pub fn sources(change: &Change) -> BTreeSet<PathBuf> {
     let files = edits(change).flat_map(|edit| edit.files.into_values().flatten());
     let paths = files.flat_map(|file| match file.body {

@@ -10,7 +10,7 @@ use super::mask::harmless;
 use super::{Error, Facts};
 use crate::change::{Body, Component, SideFile};
 
-/// What a file holds that is a secret, whether or not the change says so.
+/// Text that marks a file as secret, whether or not the change says so.
 const SECRET_MARKS: [&str; 7] = [
     "private key",
     "encryptionconfig",
@@ -21,9 +21,9 @@ const SECRET_MARKS: [&str; 7] = [
     "secret =",
 ];
 
-/// The host's files, as far as planning needs them. An error is a reason, for the operator.
+/// The host's files, as far as planning needs them. Errors are messages for the operator.
 pub trait Disk: Send + Sync {
-    /// Where a side file really goes, if it may go there.
+    /// Resolves the symlinks in a side file's path. Fails if a side file is not allowed there.
     fn place(&self, path: &Path) -> Result<PathBuf, String>;
     fn look(&self, path: &Path) -> Result<Option<Entry>, String>;
     fn is_link(&self, path: &Path) -> bool;
@@ -43,7 +43,7 @@ pub struct Entry {
     pub gid: u32,
 }
 
-/// An entry as journals have it. It is a stored format (`docs/formats.md`).
+/// A file or directory as journals record it. It is a stored format (`docs/developers/formats.md`).
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Stored {
     /// `None` for a directory.
@@ -59,7 +59,7 @@ impl Stored {
     }
 }
 
-/// One path on each side of a run. `None` is nothing there.
+/// One path before and after a run. `None` means that it does not exist.
 #[derive(Debug, Clone, PartialEq)]
 pub struct SideEdit {
     pub path: PathBuf,
@@ -82,7 +82,7 @@ impl Entry {
         self.content.as_deref().is_none_or(harmless::file)
     }
 
-    /// Somebody keeps it from other users, and it may well hold a secret.
+    /// Whether other users cannot read it, and it is not known to be free of secrets.
     fn is_guarded(&self) -> bool {
         self.is_private() && (self.is_directory() || !self.is_harmless())
     }
@@ -97,7 +97,7 @@ pub fn looks_secret(text: &str) -> bool {
     SECRET_MARKS.iter().any(|mark| lower.contains(mark)) && !harmless::file(text.as_bytes())
 }
 
-/// The side files of one plan, those that are right already among them.
+/// The side files of one plan, including those that already have the wanted content.
 pub struct Sides<'a> {
     disk: &'a dyn Disk,
     wanted: BTreeMap<PathBuf, SideEdit>,
@@ -108,7 +108,7 @@ impl<'a> Sides<'a> {
         Self { disk, wanted: BTreeMap::new() }
     }
 
-    /// `user` is whom the reader runs as.
+    /// `user` is the uid that the reading component runs as.
     pub fn want(
         &mut self,
         (reader, user): (Component, u32),
@@ -136,14 +136,16 @@ impl<'a> Sides<'a> {
         let known = self.wanted.entry(path).or_insert_with(|| edit.clone());
         if known.after != edit.after {
             let advice = "where its readers run as different users, state `mode` and `owner`";
-            return Err(refuse(format!("the change gives it two different forms; {advice}")));
+            return Err(refuse(format!(
+                "the change defines it twice, with a different content, mode or owner; {advice}"
+            )));
         }
         known.readers.insert(reader);
         known.secret |= secret;
         Ok(())
     }
 
-    /// What `file` comes to, and whether it is taken for a secret.
+    /// The content, mode and owner that `file` will have, and whether it is treated as a secret.
     fn entry(
         &self,
         file: &SideFile,
@@ -227,7 +229,7 @@ impl<'a> Sides<'a> {
                     readers: BTreeSet::new(),
                 });
                 if !made.after.as_ref().is_some_and(Entry::is_directory) {
-                    return Err(refuse(format!("{} would be no directory", parent.display())));
+                    return Err(refuse(format!("{} would not be a directory", parent.display())));
                 }
                 made.readers.extend(&edit.readers);
             }
@@ -235,7 +237,7 @@ impl<'a> Sides<'a> {
         Ok(())
     }
 
-    /// Plans the reverse of `done`. The answer names the directories that have to stay.
+    /// Plans the reverse of `done`. Returns messages about the directories that cannot be removed.
     pub fn reverse(&mut self, done: &[SideEdit]) -> Result<Vec<String>, Error> {
         let mut kept = Vec::new();
         for edit in done.iter().rev() {
@@ -264,7 +266,7 @@ impl<'a> Sides<'a> {
         self.disk.children(directory).into_iter().find(stays)
     }
 
-    /// Those of files that change, and those whose process is older than its file.
+    /// The components that read a file that changes, or whose process is older than the file.
     pub fn readers_to_restart(&self, facts: &Facts) -> BTreeSet<Component> {
         let due = |edit: &SideEdit, reader: Component| {
             let is_file = edit.after.as_ref().is_some_and(|entry| !entry.is_directory());
@@ -283,7 +285,7 @@ impl<'a> Sides<'a> {
     }
 }
 
-/// What a body comes to on this master, and whether it is made from a private file.
+/// A side file's content on this master, and whether it is built from a private file.
 pub fn content(body: &Body, disk: &dyn Disk) -> Result<(Option<Vec<u8>>, bool), String> {
     Ok(match body {
         Body::Directory => (None, false),
@@ -297,17 +299,18 @@ pub fn content(body: &Body, disk: &dyn Disk) -> Result<(Option<Vec<u8>>, bool), 
         Body::Source(path) => {
             let source = disk.look(path)?.filter(|source| !source.is_directory());
             let source = source
-                .ok_or(format!("its source, {}, is no file on this master", path.display()))?;
+                .ok_or(format!("its source, {}, is not a file on this master", path.display()))?;
             (source.content.clone(), source.is_guarded())
         }
     })
 }
 
-/// One word, so that it cannot break the file around it and end up in a parser's error.
+/// Reads a key file. The key must be one word, so that it cannot break the syntax of the file that
+/// it goes into and end up in a parser's error.
 fn key(path: &Path, disk: &dyn Disk) -> Result<String, String> {
     let wrong = |what: &str| format!("its key, {}, {what}", path.display());
     let file = disk.look(path)?.filter(|file| !file.is_directory());
-    let file = file.ok_or_else(|| wrong("is no file on this master"))?;
+    let file = file.ok_or_else(|| wrong("is not a file on this master"))?;
     let key = file.content.as_deref().unwrap_or_default().trim_ascii();
     if !file.is_private() {
         Err(wrong("can be read by every user; chmod it to 0600"))

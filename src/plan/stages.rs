@@ -13,12 +13,13 @@ use crate::profile::Profile;
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Stage {
     pub restarts: BTreeSet<Component>,
-    /// Those, and all that go down with them.
+    /// The restarted components, and all that go down with them.
     pub disrupts: BTreeSet<Component>,
     pub paths: BTreeSet<PathBuf>,
 }
 
-/// A pod cannot be restarted in parts, and nor can a node that a command restarts.
+/// Groups the restarts into stages. Components in one pod share a stage, and so do all components
+/// if the profile has a command that restarts the node.
 pub fn order(
     restarts: &[(Component, &Source)],
     side: &[SideEdit],
@@ -36,7 +37,7 @@ pub fn order(
     }
     let mut stages: Vec<_> = stages.into_values().collect();
     for edit in side {
-        // A file is there for its first reader, and until its last one is replaced.
+        // Write a file in its first reader's stage, and remove one in its last reader's stage.
         let mut readers = stages.iter_mut().filter(|s| !s.restarts.is_disjoint(&edit.readers));
         let stage = if edit.after.is_some() { readers.next() } else { readers.last() };
         stage.into_iter().for_each(|stage| _ = stage.paths.insert(edit.path.clone()));

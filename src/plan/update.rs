@@ -15,7 +15,7 @@ use crate::change::{Change, ChangeSet, Component, Edit, Field, Flags, Setting};
 use crate::manifest::{self, NearMiss};
 use crate::profile::Profile;
 
-/// `set` has no passes.
+/// Plans one set of changes. A multi-pass change must already have been split into its passes.
 pub fn update(
     set: &ChangeSet,
     state: &DesiredState,
@@ -76,7 +76,7 @@ pub fn update(
         }
         plan.footprints.insert(change.name.clone(), footprint);
     }
-    // A change that was not for this version then, or whose condition did not hold.
+    // A sync may apply edits that the change's version range or conditions ruled out at first.
     for (desired, edit, settings) in synced.iter().filter(|it| set.only_syncs_of(it.0.name())) {
         let mut more = Footprint::default();
         recorder.add(&mut more, edit, settings)?;
@@ -90,7 +90,8 @@ pub fn update(
     Ok(Plan { near_misses, exempt, keeps, footprints, ..drafts.into_plan()? })
 }
 
-/// In the set's order. A condition sees the changes that have none, and the others before it.
+/// Resolves the changes, and returns them in the set's order. A condition sees the effect of all
+/// unconditional changes, and of the conditional ones before it.
 fn resolve_all<'a>(
     set: &'a ChangeSet,
     state: &DesiredState,
@@ -103,7 +104,8 @@ fn resolve_all<'a>(
     let (mut seen, mut all) = (Drafts::new(base, profile), BTreeMap::new());
     for (index, change) in order {
         let mut resolved = resolve(change, &seen.facts(), set.is_named || set.changes.len() > 1)?;
-        // Without its earlier version, the files that this has left behind look like somebody's.
+        // `base` lacks the change's earlier version, so files left by that would look like someone
+        // else's.
         for old in state.changes.iter().filter(|old| old.name() == change.name) {
             let refusals =
                 |change, facts| Current::Master(facts).resolve(change).map(|r| r.refusals);
@@ -119,7 +121,7 @@ fn resolve_all<'a>(
     Ok(all.into_values().collect())
 }
 
-/// In a set, a change for other versions is recorded and not made.
+/// In a set, a change for other Kubernetes versions is recorded but not applied.
 fn resolve(change: &Change, facts: &Facts, may_retire: bool) -> Result<Resolved, Error> {
     if change.when.kubernetes.is_some() {
         let name = || change.name.clone();
@@ -134,13 +136,15 @@ fn resolve(change: &Change, facts: &Facts, may_retire: bool) -> Result<Resolved,
         }
     }
     let mut resolved = Current::Master(facts).resolve(change)?;
-    let passed_over = |edit: &Edit| edit.if_present && facts.surely_lacks(edit.component);
-    // A change that is all passed over is refused for its first component.
-    if !change.edits.iter().all(passed_over) {
-        let skipped = resolved.edits.extract_if(.., |edit| passed_over(edit));
-        resolved.kept.extend(skipped.map(|edit| {
-            format!("no pod here runs {}, so its edit is passed over", edit.component)
-        }));
+    let is_skipped = |edit: &Edit| edit.if_present && facts.surely_lacks(edit.component);
+    // If every edit would be skipped, keep them, so that the missing component is refused.
+    if !change.edits.iter().all(is_skipped) {
+        let skipped = resolved.edits.extract_if(.., |edit| is_skipped(edit));
+        resolved
+            .kept
+            .extend(skipped.map(|edit| {
+                format!("no pod here runs {}, so its edit is skipped", edit.component)
+            }));
     }
     Ok(resolved)
 }
@@ -157,7 +161,7 @@ fn refuse_disagreement(
     found.map_or(Ok(()), |reason| Err(Error::Refused(vec![reason])))
 }
 
-/// The edits of the changes to bring back, and what later ones add to the same flags.
+/// The edits of the changes to sync, and what later changes add to the same flags.
 fn to_sync<'a>(
     set: &ChangeSet,
     state: &'a DesiredState,
@@ -172,7 +176,7 @@ fn to_sync<'a>(
             return Err(Error::NoVersion { name: desired.name().into(), reason: reason.clone() });
         }
         let resolved = desired.resolve(facts)?;
-        // A master that has had the change has got past what it refuses.
+        // The change's refusals do not apply to a master that has already had it.
         if !desired.provenance.took_part {
             resolved.unless_refused()?;
         }
@@ -191,7 +195,7 @@ fn to_sync<'a>(
     Ok(chosen)
 }
 
-/// Edits the manifest, and answers with the settings that this decides.
+/// Edits the manifest, and returns the settings that the edit sets.
 fn make(drafts: &mut Drafts, edit: &Edit) -> Result<Vec<Setting>, Error> {
     let settings = manifest::settings(&drafts.current(edit.component)?.pod, edit);
     drafts.edit(edit)?;
@@ -205,7 +209,7 @@ fn make(drafts: &mut Drafts, edit: &Edit) -> Result<Vec<Setting>, Error> {
     Ok(settings)
 }
 
-/// Side files to remove that are not there, beside one that is spelt like them.
+/// Likely typos: side files to remove that do not exist, next to one with a similar name.
 fn mistyped_side_files(edit: &Edit, disk: &dyn Disk) -> Vec<NearMiss> {
     let miss = |path: &PathBuf| {
         let siblings = disk.children(disk.place(path).ok()?.parent()?);
@@ -220,7 +224,8 @@ fn mistyped_side_files(edit: &Edit, disk: &dyn Disk) -> Vec<NearMiss> {
     absent.filter_map(|(path, _)| miss(path)).filter(|miss| miss.is_slip).collect()
 }
 
-/// Notes what each new change replaces. An original that a change in force knows is handed on.
+/// Records what each new change replaces. If a change in force already knows an original value,
+/// that value is carried over.
 struct Recorder<'a> {
     state: &'a DesiredState,
     facts: &'a Facts,
@@ -277,7 +282,7 @@ impl Recorder<'_> {
         let present = written(&self.facts.source(component)?.pod, component, setting);
         let is_ours = || self.state.explains(component, setting, self.facts);
         if let Some(known) = self.state.setting(component, setting) {
-            // The image of before an upgrade is none to go back to.
+            // Never revert to an image from before an upgrade.
             let is_stale = known.original.is_none() || setting.field() == Some(&Field::Image);
             return Ok(if is_stale && !is_ours() { Some(present) } else { known.original.clone() });
         }
@@ -289,7 +294,7 @@ impl Recorder<'_> {
         }))
     }
 
-    /// `None` for a directory above a file that no change has made.
+    /// Returns `None` for a parent directory that no change created.
     fn file(&self, path: &Path, is_named: bool, reader: Component) -> Option<DecidedFile> {
         let (planned, known) = (self.drafts.sides.get(path), self.state.file(path));
         let Some(edit) = planned.filter(|edit| is_named || edit.before.is_none()) else {

@@ -1,19 +1,19 @@
-//! What each agent tells the others of its master's changes. These types are a stored format
-//! (`docs/formats.md`): a field may be added if it has a default, and none may change.
+//! The drift report that each agent publishes about its master. These types are a stored format
+//! (`docs/developers/formats.md`): a field may be added if it has a default, and none may change.
 
 use serde::{Deserialize, Serialize};
 
 use crate::plan::desired::Author;
 use crate::plan::drift::Drift;
 
-/// It lives on the agent's lease, so a master that is gone leaves none.
+/// The report is attached to the agent's etcd lease, so it disappears when the agent does.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct MasterReport {
     pub node: String,
-    /// The version of the cluster's record that the master was compared with, and the last rollout.
+    /// The `Rollouts::report_version` that the master was compared with.
     pub record: String,
     pub changes: Vec<ChangeStatus>,
-    /// The newest of those that were no part of a rollout, oldest first.
+    /// The most recent runs that were not part of a rollout, oldest first.
     pub runs: Vec<RunReport>,
 }
 
@@ -22,7 +22,7 @@ pub struct MasterReport {
 pub struct ChangeStatus {
     #[serde(flatten)]
     pub drift: Drift,
-    /// All of it comes from the cluster's record, and none from an `apply` on this master.
+    /// The whole change comes from the cluster's record, and none of it from a local `apply`.
     pub rolled_out: bool,
     pub set: Option<String>,
     #[serde(flatten)]
@@ -37,6 +37,6 @@ pub struct RunReport {
     pub outcome: String,
     #[serde(flatten)]
     pub author: Author,
-    /// With secrets masked.
+    /// Secrets are masked.
     pub diff: String,
 }

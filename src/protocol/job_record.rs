@@ -1,5 +1,6 @@
-//! What masters tell each other of one job. These types are a stored format (`docs/formats.md`),
-//! in etcd and in each master's diary: a field may be added if it has a default, and none may change.
+//! The record of one job that the masters share. These types are a stored format
+//! (`docs/developers/formats.md`), in etcd and in each master's job state: a field may be added if
+//! it has a default, and none may change.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +13,7 @@ const MOST_SPANS: usize = 16;
 pub struct Shared {
     pub switch: Switch,
     pub masters: BTreeMap<String, Word>,
-    // The rest is for a job that runs once for the cluster.
+    // The remaining fields are only for a job that runs once for the whole cluster.
     pub tally: Tally,
     pub claim: Option<Claim>,
     pub last: Option<Outcome>,
@@ -26,11 +27,11 @@ pub struct Switch {
     pub suspended_by: Option<String>,
 }
 
-/// What one master says of the job.
+/// One master's schedule for the job, and its last result.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Word {
     pub expression: String,
-    /// With a value for each `R`.
+    /// The expression with each `R` replaced by its randomly chosen value.
     pub resolved: Option<String>,
     pub last: Option<Outcome>,
 }
@@ -53,7 +54,7 @@ pub struct Outcome {
     pub detail: String,
     /// The run that did the disruptive part.
     pub run: Option<String>,
-    /// In a row, since the switch with this id.
+    /// Consecutive failures since the `suspend` or `resume` whose id is stored with this outcome.
     pub failures: u32,
     pub switch: String,
 }
@@ -63,26 +64,26 @@ pub struct Outcome {
 pub enum Ending {
     Succeeded,
     NotDue,
-    /// It worked, and found something that a person should see to.
+    /// The job succeeded, and found something that a person should look into.
     Attention,
-    /// A window, the blocker, a rollout or the lock held it back for too long.
+    /// A maintenance window, the blocker, a rollout or the lock delayed the job for too long.
     Skipped,
     Failed,
 }
 
-/// Which firings have been dealt with.
+/// Which of the schedule's firing times have already been handled.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Tally {
-    /// Later firings are still to come. It follows a clock that is set back.
+    /// Firings after this time are still to come. It moves back if the clock is set back.
     pub cursor: Option<Timestamp>,
     pub missed: u64,
-    /// In order, first and last. A single high-water mark would stop the schedule for years after
-    /// one run under a wrong clock.
+    /// Sorted spans of handled firings, as (first, last). A single high-water mark would stop the
+    /// schedule for years after one run under a wrong clock.
     taken: Vec<(Timestamp, Timestamp)>,
 }
 
 impl Tally {
-    /// The end of the span that holds a firing, if it may have been run.
+    /// The end of the span that contains `firing`, if any. Such a firing may already have run.
     pub fn taken_until(&self, firing: Timestamp) -> Option<Timestamp> {
         self.taken.iter().find(|(first, last)| (first..=last).contains(&&firing)).map(|span| span.1)
     }
@@ -91,7 +92,8 @@ impl Tally {
         self.taken_until(firing).is_some()
     }
 
-    /// To stay small it closes the narrowest gap, so it forgets no firing that was run.
+    /// Marks a firing as handled. When there are too many spans, the two closest are merged, so a
+    /// firing that has run is never forgotten.
     pub fn take(&mut self, firing: Timestamp) {
         if self.has_taken(firing) {
             return;
@@ -108,11 +110,11 @@ impl Tally {
 }
 
 impl Shared {
-    /// What any master has drawn for this expression.
+    /// The random values that any master has already chosen for this schedule expression.
     pub fn drawn(&self, expression: &str) -> Option<&String> {
         self.masters
             .values()
-            .filter(|word| word.expression == expression)
-            .find_map(|word| word.resolved.as_ref())
+            .filter(|master| master.expression == expression)
+            .find_map(|master| master.resolved.as_ref())
     }
 }

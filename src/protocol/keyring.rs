@@ -1,8 +1,9 @@
 //! Which key seals the records, when the key file has been replaced.
 //!
-//! The masters stay with the key that the records have, so a replacement changes nothing in etcd
-//! and needs no order. They remember that key, and publish it encrypted under the new file's key
-//! for a master that never had the old one. Only `records rekey` moves on to the new key.
+//! The masters keep using the key that the records are sealed with, so replacing the file changes
+//! nothing in etcd and can be done in any order. They remember that key, and publish it encrypted
+//! under the new file's key for a master that never had the old one. Only `records rekey` switches
+//! to the new key.
 
 use std::collections::BTreeSet;
 
@@ -10,15 +11,16 @@ use serde::{Deserialize, Serialize};
 
 use super::seal::Key;
 
-/// A stored format (`docs/formats.md`), on each master and in etcd.
+/// A stored format (`docs/developers/formats.md`), on each master and in etcd.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Keyring {
     pub sealing: Key,
-    /// They still open records, until a rekeying has sealed each one anew.
+    /// Previous keys, which still open records until a rekey has resealed them all.
     pub former: Vec<Key>,
-    /// It stays through a rekeying, since a keyed hash cannot be made again without its text.
+    /// The key for keyed hashes. A rekey keeps it, because a keyed hash cannot be recomputed
+    /// without the original text.
     pub naming: Key,
-    /// The ids of keys that are trusted no more.
+    /// The ids of keys that are no longer trusted.
     pub retired: BTreeSet<String>,
 }
 
@@ -28,8 +30,8 @@ impl Keyring {
         Self { sealing, former: Vec::new(), naming, retired: BTreeSet::new() }
     }
 
-    /// `published` was found under the `configured` key. `rank` gives the place of the first record
-    /// that a key opens, among all records by seniority.
+    /// Chooses the keyring to use. `published` is the one found in etcd under the `configured` key.
+    /// `rank` gives the position of the first record that a key opens, counting from the oldest.
     pub fn choose(
         configured: &Key,
         remembered: Option<&Self>,
@@ -44,9 +46,9 @@ impl Keyring {
         if let Some(published) = published.filter(|published| !revives(published)) {
             return published;
         }
-        // What is remembered may be another cluster's key, or one that was configured by mistake.
-        let is_senior = |key| rank(key).is_some_and(|own| rank(configured).is_none_or(|c| own < c));
-        if remembered.keys().any(|key| key == configured || is_senior(key)) {
+        // The remembered key may be another cluster's, or one that was configured by mistake.
+        let is_older = |key| rank(key).is_some_and(|own| rank(configured).is_none_or(|c| own < c));
+        if remembered.keys().any(|key| key == configured || is_older(key)) {
             return remembered.clone();
         }
         let retired = &remembered.retired - &[configured.id()].into();
@@ -61,13 +63,13 @@ impl Keyring {
         self.retired.contains(&key.id())
     }
 
-    /// The first half of a rekeying.
+    /// The first half of a rekey: seal with `key`, and still accept the previous keys.
     pub fn sealing_with(&self, key: &Key) -> Self {
         let former = self.keys().filter(|old| *old != key).cloned().collect();
         Self { sealing: key.clone(), former, ..self.clone() }
     }
 
-    /// The second half.
+    /// The second half of a rekey: stop trusting the previous keys.
     pub fn without_former(mut self) -> Self {
         self.retired.extend(self.former.drain(..).map(|key| key.id()));
         self

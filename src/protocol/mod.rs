@@ -1,5 +1,5 @@
-//! The state machines of the lock, a run and a rollout, and the records that they keep. Nothing here
-//! does I/O.
+//! The state machines of the lock, a run and a rollout, and the records that they keep. Nothing
+//! here does I/O.
 
 pub mod drift_report;
 pub mod job_record;

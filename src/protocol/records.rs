@@ -1,5 +1,5 @@
-//! What masters tell each other through etcd. These types are a stored format (`docs/formats.md`):
-//! a field may be added if it has a default, and none may change.
+//! The records that masters share through etcd. These types are a stored format
+//! (`docs/developers/formats.md`): a field may be added if it has a default, and none may change.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -18,19 +18,19 @@ pub const PREFIX: &str = "/quorate/state/";
 pub const LOCK: &str = "/quorate/state/lock";
 pub const ROLLOUTS: &str = "/quorate/state/rollouts";
 pub const EPOCH: &str = "/quorate/state/epoch";
-/// They are encrypted, as papers are.
+/// Drift reports are encrypted, like rollout payloads.
 pub const REPORTS: &str = "/quorate/state/report/";
 /// Copies of records that could not be read.
 pub const ASIDE: &str = "/quorate/aside/";
 
-/// A proof stands in for mirror pods for as long as they may lag.
+/// A health proof is trusted over the mirror pods for as long as those may lag.
 const PROOF_LIFE: SignedDuration = SignedDuration::from_mins(3);
 
 /// A run that wants the lock or has it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Claimant {
     pub node: String,
-    /// As its peers know it.
+    /// The address by which the other masters know this node.
     pub address: Option<IpAddr>,
     pub run: String,
     pub change: String,
@@ -53,19 +53,19 @@ pub struct Failure {
     pub who: Claimant,
     pub reason: String,
     pub at: Timestamp,
-    /// A copy with the change died as the leader, so the masters that stand by with it give it up.
+    /// This component crashed as leader with the change, so standbys that have it must revert it.
     #[serde(default, rename = "killsLeader", skip_serializing_if = "Option::is_none")]
     pub kills_leader: Option<Component>,
 }
 
-/// What a master saw of itself as it released the lock.
+/// A master's own health, as it observed it when it released the lock.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Proof {
     pub node: String,
     pub address: Option<IpAddr>,
     pub at: Timestamp,
     pub healthy: BTreeSet<Component>,
-    /// The pseudonyms of the changes that its processes run with.
+    /// The keyed hashes of the changes that its processes run with.
     pub changes: BTreeSet<String>,
 }
 
@@ -75,18 +75,18 @@ pub struct AgentRegistration {
     pub node: String,
     pub address: Option<IpAddr>,
     pub version: String,
-    /// Of the key in its key file.
+    /// The id of the key in its key file.
     #[serde(default, rename = "keyId", skip_serializing_if = "Option::is_none")]
     pub key_id: Option<String>,
 }
 
-/// A person going around the lock, or seeing to the records.
+/// An audit record of an operator bypassing the lock or repairing the records.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Override {
     /// `forced-release`, `forced-release-fenced`, `fenced`, `break-glass`, or the name of a
     /// `records` command.
     pub action: String,
-    /// The run that it was done to, if that is known.
+    /// The run that the action applied to, if known.
     pub subject: Option<Claimant>,
     pub by: String,
     pub reason: String,
@@ -113,11 +113,11 @@ pub struct Rejected {
 #[derive(Debug, Clone, Default)]
 pub struct ClusterState {
     pub lock: Lock,
-    /// Runs whose process is alive, in the order in which they came.
+    /// Runs whose process is alive, in order of arrival.
     pub present: Vec<Claimant>,
     /// Holders that lost the lock by force and may still act. They count as down.
     pub down: Vec<Claimant>,
-    /// By the pseudonym of the change.
+    /// Indexed by the keyed hash of the change.
     pub failures: BTreeMap<String, Failure>,
     pub proofs: Vec<Proof>,
     /// Oldest first.
@@ -125,14 +125,15 @@ pub struct ClusterState {
     pub agents: Vec<AgentRegistration>,
     pub reports: Vec<MasterReport>,
     pub rollouts: Rollouts,
-    /// By name.
+    /// Indexed by job name.
     pub jobs: BTreeMap<String, Shared>,
-    /// None of these is in the fields above, except that a marker counts all the same.
+    /// Unreadable records. The fields above omit them, except that an unreadable down marker still
+    /// counts in `down`.
     pub rejected: Vec<Rejected>,
     /// etcd was restored from a snapshot, and no person has confirmed that yet.
     pub restored: bool,
     pub ever_restored: bool,
-    /// Of the key in this master's key file.
+    /// The id of the key in this master's key file.
     pub key_id: String,
     pub trusts_replaced_key: bool,
 }
@@ -168,19 +169,19 @@ impl Rejected {
         move |flaw| Self { key: key.into(), flaw }
     }
 
-    /// The rest of its key, if it is a record of that kind.
+    /// The part of the key after `kind/`, if this is a record of that kind.
     pub fn name_as(&self, kind: &str) -> Option<&str> {
         self.key.strip_prefix(PREFIX)?.strip_prefix(kind)?.strip_prefix('/')
     }
 
     pub fn cure(&self) -> String {
         let first = match self.flaw {
-            Flaw::Missing | Flaw::Garbled => "To go on",
-            Flaw::Format(_) | Flaw::Body(_) => "Upgrade quorate here. To go on",
+            Flaw::Missing | Flaw::Garbled => "To continue",
+            Flaw::Format(_) | Flaw::Body(_) => "Upgrade quorate here. To continue",
             Flaw::Seal => {
                 "Check that every master has the same key file. If the key was replaced, start \
                  the agent on a master that had the old one, or run `quorate records rekey \
-                 --old-key FILE --reason TEXT`. To go on"
+                 --old-key FILE --reason TEXT`. To continue"
             }
         };
         format!("{first} without it, run `quorate records set-aside {} --reason TEXT`.", self.key)
@@ -208,12 +209,13 @@ impl ClusterState {
         self.rejection(key).map_or(Ok(()), |rejected| Err(rejected.clone().into()))
     }
 
-    /// For whatever must not take an unreadable record for an empty one.
+    /// For callers that must not mistake an unreadable record for an empty one.
     pub fn known_rollouts(&self) -> Result<&Rollouts, RecordError> {
         self.require_readable(ROLLOUTS).map(|()| &self.rollouts)
     }
 
-    /// Whether a record may be acted on or rewritten. With no epoch, a restore cannot be ruled out.
+    /// Fails unless the record may be acted on or rewritten. If the epoch is unreadable, a restore
+    /// from a snapshot cannot be ruled out.
     pub fn require_current(&self, key: &str) -> Result<(), RecordError> {
         self.require_readable(key)?;
         self.require_readable(EPOCH)?;
@@ -224,23 +226,24 @@ impl ClusterState {
         self.require_current(ROLLOUTS).map(|()| &self.rollouts)
     }
 
-    /// One that cannot be read counts. If it has another key, its name may be that of any change.
+    /// The recorded failure of a change. An unreadable failure record counts too, and one sealed
+    /// with another key counts for every change, since its keyed hash cannot be matched.
     pub fn failure(&self, change: &str) -> Option<Failure> {
         let may_be_it = |rejected: &&Rejected| {
             let name = rejected.name_as("failed");
             name.is_some_and(|name| name == change || rejected.flaw == Flaw::Seal)
         };
-        let stand_in = |rejected: &Rejected| Failure {
+        let placeholder = |rejected: &Rejected| Failure {
             who: Claimant::unknown("some master", None),
             reason: RecordError::from(rejected.clone()).to_string(),
             at: Timestamp::UNIX_EPOCH,
             kills_leader: None,
         };
-        let unreadable = || self.rejected.iter().find(may_be_it).map(stand_in);
+        let unreadable = || self.rejected.iter().find(may_be_it).map(placeholder);
         self.failures.get(change).cloned().or_else(unreadable)
     }
 
-    /// The masters whose live agent has another key, it seems.
+    /// The masters whose running agent appears to use a different key.
     pub fn unreadable_agents(&self) -> Vec<&str> {
         let other_key = self.rejected.iter().filter(|rejected| rejected.flaw == Flaw::Seal);
         other_key.filter_map(|rejected| rejected.name_as("agent")).collect()
@@ -258,7 +261,7 @@ impl ClusterState {
         self.agents.iter().any(|agent| agent.node == node)
     }
 
-    /// Those in the queue, in order of arrival.
+    /// The runs that are waiting for the lock, in order of arrival.
     pub fn waiters(&self) -> impl Iterator<Item = &Claimant> {
         self.present
             .iter()
@@ -290,7 +293,7 @@ pub enum RecordError {
     Unreadable(Rejected),
     #[error(
         "etcd has been restored from a snapshot, so quorate's records there are out of date\n\
-         Rollouts, one-master jobs and the repair of drift wait. Look at `quorate drift` on each \
+         Rollouts, one-master jobs and drift repair are on hold. Check `quorate drift` on each \
          master, then run `quorate records confirm-restore --reason TEXT`."
     )]
     Restored,

@@ -1,9 +1,9 @@
 //! Noticing that etcd has been restored from a snapshot, and making its old records harmless.
 //!
-//! Each entry in etcd's raft log raises the revision by one at most, so the index's lead over the
-//! revision never shrinks. A restore keeps or bumps the revision and starts the log again, and the
-//! lead drops by the whole length of the log. Ids may stay the same, and no master need have seen
-//! what came after the snapshot.
+//! Each entry in etcd's raft log raises the revision by at most one, so the raft index minus the
+//! revision (the "lead") never shrinks. A restore keeps or bumps the revision and starts a new log,
+//! so the lead drops by the length of the old log. Other signs are unreliable: ids may stay the
+//! same, and it may be that no master saw anything newer than the snapshot.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -12,22 +12,24 @@ use super::job_record::Switch;
 use super::records::ClusterState;
 use super::rollout::{End, NodePhase, Phase};
 
-/// The fault of a rollout that was under way when the snapshot was taken.
+/// The failure message of a rollout that was in progress when the snapshot was taken.
 pub const INTERRUPTED: &str = "etcd was restored from a snapshot that was taken during this \
-    rollout, so it does not go on. `quorate history` on each master shows what it did there.";
+    rollout, so it was stopped. `quorate history` on each master shows what it did there.";
 
-/// One unbroken history of etcd. It is a stored format (`docs/formats.md`).
+/// A period of etcd's history with no restore in it. It is a stored format
+/// (`docs/developers/formats.md`).
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Epoch {
     pub began: Timestamp,
     /// The raft index led the revision by at least this much when the epoch began.
     pub least_lead: i64,
-    /// Goes into each seal, since the places of records repeat after a restore. Empty before one.
+    /// Mixed into each seal, because revisions repeat after a restore. Empty until the first
+    /// restore.
     pub salt: String,
-    /// They still open records, until each one has been sealed anew.
+    /// Previous salts, which still open records until all have been resealed.
     pub former_salts: Vec<String>,
-    /// The epoch has ended, and no person has confirmed that yet.
+    /// A restore has ended this epoch, and no operator has confirmed that yet.
     pub restored: bool,
 }
 
@@ -46,7 +48,7 @@ impl Epoch {
     }
 }
 
-/// Takes out of restored records whatever an agent would act on.
+/// Removes from restored records everything that an agent would act on.
 pub fn disarm(cluster_state: &mut ClusterState) {
     for rollout in &mut cluster_state.rollouts.recent {
         rollout.phase = Phase::Ended(match rollout.phase {
@@ -62,9 +64,9 @@ pub fn disarm(cluster_state: &mut ClusterState) {
             (status.mark, status.note) = (NodePhase::Done, None);
         }
     }
-    // A later `--retry` may have got the change through.
+    // A `--retry` after the snapshot may have applied the change successfully.
     cluster_state.failures.values_mut().for_each(|failure| failure.kills_leader = None);
-    // The diaries have any later `suspend` or `resume`, and fill in a switch that is blank.
+    // Each master's job state has any later `suspend` or `resume`, and refills a blank one here.
     for job in cluster_state.jobs.values_mut() {
         (job.claim, job.switch) = (None, Switch::default());
     }

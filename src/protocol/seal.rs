@@ -1,8 +1,8 @@
 //! Authenticating records in an etcd that others can write to.
 //!
-//! The seal covers the record's place: its key, the revision that created the key, and the number
-//! of writes since. etcd repeats a place only after a restore, which changes the key's salt, so a
-//! copy of an old record is valid nowhere.
+//! The seal covers the record's position: its etcd key, the revision that created the key, and the
+//! number of writes since. etcd repeats a position only after a restore, and a restore changes the
+//! salt, so a copy of an old record cannot be replayed.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
@@ -16,7 +16,7 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 const FORMAT: u32 = 1;
-/// The one field of an encrypted body. Its name has the version.
+/// The only field of an encrypted body. Its name includes the format version.
 const ENCRYPTED: &str = "encrypted1";
 const SHORTEST_SECRET: usize = 32;
 
@@ -54,17 +54,17 @@ struct Envelope<'a> {
 }
 
 impl Key {
-    /// From the bytes of a file that every master has and nobody else does.
+    /// Derives the key from a file that every master has and nobody else does.
     pub fn from_file_content(bytes: &[u8]) -> Result<Self, &'static str> {
         if bytes.trim_ascii().len() < SHORTEST_SECRET {
             return Err("a key needs at least 32 bytes");
         }
-        // What is left of a file that is being written may be easy to guess.
+        // A partly written file may be easy to guess.
         let text = String::from_utf8_lossy(bytes);
         if text.contains("-----BEGIN") && !text.contains("-----END") {
-            return Err("the key is cut short");
+            return Err("the key file is truncated");
         }
-        // Copies of one key may differ in their line ends.
+        // Copies of the same key may differ in their line endings.
         Ok(match PrivateKeyDer::from_pem_slice(bytes) {
             Ok(der) => Self::derive(der.secret_der()),
             Err(_) => Self::derive(bytes.trim_ascii()),
@@ -79,7 +79,7 @@ impl Key {
         Self(bytes)
     }
 
-    /// With no salt, it is the key itself.
+    /// An empty salt gives the key itself.
     pub fn salted(&self, salt: &str) -> Self {
         match salt {
             "" => self.clone(),
@@ -87,7 +87,7 @@ impl Key {
         }
     }
 
-    /// Tells keys apart, and gives none away.
+    /// Identifies the key without revealing it.
     pub fn id(&self) -> String {
         hex::encode(&hmac::sign(&self.mac(), b"id").as_ref()[..8])
     }
@@ -96,7 +96,7 @@ impl Key {
         hmac::Key::new(hmac::HMAC_SHA256, &self.0)
     }
 
-    /// A name for `text` that tells an outsider nothing about it, not even by guessing.
+    /// A hash of `text` that nobody without the key can reverse or check a guess against.
     pub fn keyed_hash(&self, text: &str) -> String {
         hex::encode(&hmac::sign(&self.mac(), format!("name\n{text}").as_bytes()).as_ref()[..16])
     }
@@ -124,7 +124,7 @@ impl Flaw {
     }
 }
 
-/// For records that may hold a secret which nobody has recognised.
+/// Encryption, for records that may contain a secret that was not recognised as one.
 impl Key {
     pub fn encrypt(&self, record: &impl Serialize) -> Value {
         let nonce = rand::generate(&SystemRandom::new()).expect("the kernel gives random numbers");
@@ -174,12 +174,12 @@ mod tests {
     }
 
     #[test]
-    fn half_a_key_file_is_no_key() {
+    fn a_truncated_key_file_is_rejected() {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, "-----BEGIN RSA PRIVATE KEY-----\nMIIE").unwrap();
         assert!(
             read_key(ENV.fs, file.path())
-                .is_err_and(|error| error.to_string().contains("cut short"))
+                .is_err_and(|error| error.to_string().contains("truncated"))
         );
     }
 

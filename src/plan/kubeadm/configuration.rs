@@ -7,15 +7,17 @@ use super::Shared;
 use crate::change::flags::{entry_value, holds_one_entry};
 use crate::change::{Component, Field, Flags, Setting};
 
-/// A setting that quorate has written there. A list of these is stored in an annotation of the
-/// ConfigMap (`docs/formats.md`): a field may be added if it has a default, and none may change.
+/// A setting that quorate has written to the ClusterConfiguration. A list of these is stored in an
+/// annotation of the ConfigMap (`docs/developers/formats.md`): a field may be added if it has a
+/// default, and none may change.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Owned {
     pub component: Component,
     pub setting: Setting,
     pub original: Vec<String>,
     pub written: Vec<String>,
-    /// A list with kubeadm's own entries, for others to be added to.
+    /// This is a list flag filled with kubeadm's default entries, so that others can be added to
+    /// it.
     #[serde(default, rename = "isSeed", skip_serializing_if = "std::ops::Not::not")]
     pub is_seed: bool,
 }
@@ -41,7 +43,7 @@ const OWN_VOLUMES: [&str; 13] = [
 pub struct Configuration(pub Value);
 
 impl Configuration {
-    /// An empty one, as the kubeadm of that minor version has it.
+    /// An empty configuration, in the API version that this minor version of kubeadm uses.
     pub fn new(minor: u64) -> Self {
         let api = match minor {
             ..22 => "v1beta2",
@@ -51,13 +53,13 @@ impl Configuration {
         Self(json!({"apiVersion": format!("kubeadm.k8s.io/{api}"), "kind": "ClusterConfiguration"}))
     }
 
-    /// Before v1beta4, the arguments are a map and there are no variables.
+    /// Before v1beta4, `extraArgs` is a map and there is no `extraEnvs`.
     fn has_lists(&self) -> bool {
         let version = self.0["apiVersion"].as_str().unwrap_or_default();
         !["v1beta1", "v1beta2", "v1beta3"].iter().any(|old| version.ends_with(old))
     }
 
-    /// Refuses one that kubeadm could not read either, before it is edited.
+    /// Rejects a configuration that kubeadm could not read either. Call it before editing.
     pub fn require_plain(&self) -> Result<(), String> {
         for component in Component::ALL {
             let (section, keys) = (self.section(component), path(component));
@@ -68,7 +70,10 @@ impl Configuration {
                     .iter()
                     .all(|it| is_list(&section[it]))
             {
-                return Err(format!("`{}` does not have kubeadm's shape", keys.join(".")));
+                return Err(format!(
+                    "`{}` does not have the structure that kubeadm expects",
+                    keys.join(".")
+                ));
             }
         }
         Ok(())
@@ -79,7 +84,8 @@ impl Configuration {
             && (shared.component != Component::Etcd || self.0["etcd"]["external"].is_null())
     }
 
-    /// Takes back what was written before, unless somebody has changed that, and writes `wanted`.
+    /// Reverts what quorate wrote before, unless somebody has changed it since, and writes
+    /// `wanted`.
     pub fn update(&mut self, owned: &[Owned], wanted: &[Shared]) -> Vec<Owned> {
         let mut draft = self.clone();
         for Owned { component, setting, original, written, .. } in owned.iter().rev() {
@@ -99,7 +105,8 @@ impl Configuration {
             wanted.iter().filter(|it| self.can_hold(it))
         {
             let whole = whole(setting);
-            // The first master's seed stands, so that the masters do not take turns at it.
+            // Keep the defaults that the first master wrote, or the masters would keep overwriting
+            // them.
             let seeds = owned.iter().filter(|it| it.is_seed && setting.entry().is_some());
             let mut earlier =
                 seeds.filter(|it| (it.component, &it.setting) == (*component, &whole));
@@ -111,7 +118,7 @@ impl Configuration {
             }
             own(&mut draft, *component, setting, values, false);
         }
-        // What stays the same keeps its place.
+        // Copy from the draft, so that unchanged settings keep their position.
         for Owned { component, setting, .. } in owned.iter().chain(&now_owned) {
             self.write(*component, &whole(setting), &draft.read(*component, &whole(setting)));
         }
@@ -148,7 +155,7 @@ impl Configuration {
         path(component).iter().fold(&self.0, |value, key| &value[key])
     }
 
-    /// A map's entries too, each as an item with `name` and `value`.
+    /// The items of a list, or the entries of a map as items with `name` and `value`.
     fn items(&self, component: Component, list: &str) -> Vec<Value> {
         match &self.section(component)[list] {
             Value::Object(map) => map.iter().map(|(k, v)| json!({"name": k, "value": v})).collect(),

@@ -23,7 +23,8 @@ const LISTS: [(Component, &str, &str); 7] = [
     (Apiserver, "authorization-mode", "authorization_modes"),
 ];
 
-/// Likewise for single values. Of a flag that is given twice, kubeadm's sorting picks the winner.
+/// Single-valued flags that have a variable of their own. If a flag is given twice, kubeadm's sort
+/// order decides which value wins.
 const VALUES: [(Option<Component>, &str, &str); 19] = [
     (None, "profiling", "kube_profiling"),
     (Some(Apiserver), "anonymous-auth", "kube_api_anonymous_auth"),
@@ -70,7 +71,7 @@ const VALUES: [(Option<Component>, &str, &str); 19] = [
     (Some(Scheduler), "bind-address", "kube_scheduler_bind_address"),
 ];
 
-/// The variables, and what they cannot say.
+/// Returns the inventory variables, and the settings that they cannot express.
 pub fn inventory(configuration: &Configuration) -> (Map<String, Value>, Vec<String>) {
     // Ansible would evaluate markup, and kubespray puts a value between quotes as it is.
     let is_text = |text: &str| !["{{", "{%", "{#", "\"", "\\"].iter().any(|it| text.contains(it));
@@ -111,7 +112,9 @@ pub fn inventory(configuration: &Configuration) -> (Map<String, Value>, Vec<Stri
             }
         }
         variables.extend((!items.is_empty()).then(|| (volumes.into(), items.into())));
-        omitted.extend(section.get("extraEnvs").map(|_| format!("the variables of {component}")));
+        omitted.extend(
+            section.get("extraEnvs").map(|_| format!("the environment variables of {component}")),
+        );
     }
     omitted.extend(configuration.0.get("etcd").map(|_| "the settings of etcd".into()));
     (variables, omitted)

@@ -19,23 +19,24 @@ pub use kubespray::inventory;
 pub use patches::is_patch;
 pub use shared::{Shared, shared_of};
 
-/// What some changes decide on this master.
+/// The settings that a list of changes sets on this master, for export to an installer.
 pub struct Export<'a> {
     facts: &'a Facts,
     changes: Vec<&'a DesiredChange>,
-    /// Each edited component's pod with the changes made, and what they decide in it.
+    /// Each edited component's pod with the changes applied, and the settings that they set.
     pods: BTreeMap<Component, (Pod, IndexSet<Setting>)>,
 }
 
 impl DesiredChange {
-    /// Whether an installer should be told of it. After an upgrade, it must still be wanted.
+    /// Whether the change should be exported to an installer: it must still apply after the next
+    /// minor upgrade.
     pub fn outlasts(&self, version: &Version) -> bool {
         let next = Version::new(version.major, version.minor + 1, 0);
         self.change.persists() && [version, &next].iter().all(|v| self.change.when.check(v).is_ok())
     }
 }
 
-/// The mounts that the paths among a flag's values are on.
+/// The mounts that contain the paths in a flag's values.
 fn mounts_under<'p>(pod: &'p Pod, component: Component, values: &[String]) -> Vec<&'p Mount> {
     let container = pod.container(component);
     paths_in(values).filter_map(|path| Some(container?.mount_over(path)?.0)).collect()
@@ -66,7 +67,7 @@ impl<'a> Export<'a> {
         Ok(Self { facts, changes, pods })
     }
 
-    /// Takes out the settings that `unwanted` picks, and names them.
+    /// Removes the settings that `unwanted` selects, and returns their names.
     pub fn leave_out(
         &mut self,
         unwanted: impl Fn(Component, &Setting, &Pod) -> bool,
@@ -93,7 +94,7 @@ impl<'a> Export<'a> {
         }
     }
 
-    /// In a patch, an image would outlast the upgrade.
+    /// An image in a patch would override the one that an upgrade installs.
     pub fn leave_out_images(&mut self) -> Vec<String> {
         self.leave_out(|_, setting, _| setting.field() == Some(&Field::Image))
     }
@@ -103,7 +104,7 @@ impl<'a> Export<'a> {
     }
 }
 
-/// One entry of a list may be exported with all the others.
+/// Checks the whole flag, because one entry of a list may be exported with all the others.
 fn is_public(pod: &Pod, component: Component, setting: &Setting) -> bool {
     let whole = setting.flag().map_or(setting.clone(), |flag| Setting::Flag(flag.into()));
     mask::is_public(&whole.to_string(), &pod.read(component, &whole))

@@ -1,4 +1,5 @@
-//! Patches, which kubeadm lays over the manifests that it writes. A patch can only add to a command line.
+//! Patches that kubeadm applies to the manifests that it writes. A patch can only add to a command
+//! line.
 
 use std::collections::BTreeMap;
 
@@ -16,7 +17,7 @@ pub fn is_patch(file: &str) -> bool {
 }
 
 impl Export<'_> {
-    /// By file name, and what they cannot say.
+    /// Returns the patches by file name, and the settings that they cannot express.
     pub fn patches(&self) -> (BTreeMap<String, Value>, Vec<String>) {
         let (mut files, mut omitted) = (BTreeMap::new(), Vec::new());
         for (&component, (pod, settings)) in &self.pods {
@@ -58,9 +59,10 @@ impl Export<'_> {
     }
 }
 
-/// The arguments that bring a setting about when they follow kubeadm's own, if any do.
+/// The arguments that produce a setting when appended after kubeadm's own, if that is possible.
 fn appended(pod: &Pod, component: Component, setting: &Setting) -> Option<Vec<String>> {
-    /// kubeadm gives these values of its own, to which a second occurrence would only add.
+    /// kubeadm sets these flags itself, and a second occurrence would add to its value, not replace
+    /// it.
     const KUBEADMS: [&str; 9] = [
         "authorization-mode",
         "controllers",
@@ -90,7 +92,8 @@ fn appended(pod: &Pod, component: Component, setting: &Setting) -> Option<Vec<St
     })
 }
 
-/// For a flag whose values add up: the places before and after kubeadm's own for the others.
+/// For a flag whose values accumulate: the arguments to insert before and after kubeadm's own, each
+/// with its JSON Patch position.
 fn around(
     pod: &Pod,
     component: Component,

@@ -13,7 +13,8 @@ use crate::plan::desired::{DesiredChange, edited};
 use crate::plan::footprint::{names_master, written};
 use crate::plan::{Error, Facts};
 
-/// It is never held back. An apiserver that cannot start is better than one that writes in clear.
+/// This flag is always exported: an apiserver that cannot start is better than one that writes
+/// secrets unencrypted.
 const ENCRYPTION: &str = "encryption-provider-config";
 /// The flags that decide whether a probe gets its answer.
 const PROBED: [&str; 5] = [
@@ -30,14 +31,14 @@ pub struct Shared {
     pub component: Component,
     /// A flag or one of its entries, a variable, or a volume with its mount.
     pub setting: Setting,
-    /// For the last two, an item of kubeadm's list, in JSON.
+    /// For a variable or a volume, this is an item of kubeadm's list, in JSON.
     pub values: Vec<String>,
     /// For an entry, what kubeadm itself puts in that list. An extra argument would replace that.
     pub defaults: Vec<String>,
 }
 
-/// What the ConfigMap should have. Where a change has a manifest that cannot be read, its
-/// components keep what they have there, and hold no other back.
+/// The settings that the ConfigMap should have. If a change edits a manifest that cannot be read,
+/// its components keep their current settings there, and the other components are still updated.
 pub fn shared_of<'a>(
     changes: impl Iterator<Item = &'a DesiredChange>,
     others: &[DesiredChange],
@@ -62,22 +63,23 @@ pub fn shared_of<'a>(
 }
 
 impl Export<'_> {
-    /// Leaves only what `shared` does not bring about.
+    /// Removes the settings that `shared` already covers.
     pub fn leave_out_shared(&mut self, shared: &[Shared]) {
         self.leave_out(|component, setting, pod| {
             let own = as_shared(pod, component, setting);
             let last = shared.iter().rfind(|it| {
                 it.component == component && own.as_ref().is_some_and(|(s, _)| it.setting == *s)
             });
-            // A removal only ends an extra argument, and not one of kubeadm's own.
+            // A removal there can only drop an extra argument, not one of kubeadm's own.
             last.zip(own).is_some_and(|(last, (_, values))| {
                 last.values == values && (!values.is_empty() || setting.entry().is_some())
             })
         });
     }
 
-    /// `others` are changes that are in force too, and must leave no trace. `stored` is
-    /// what kubeadm will make the manifests from, if that is known.
+    /// The settings that can go into the ClusterConfiguration. `others` are changes that are also
+    /// in force, and must not leak into the result. `stored` is the configuration that kubeadm will
+    /// generate the manifests from, if known.
     pub fn shared(&self, others: &[DesiredChange], stored: Option<&Configuration>) -> Vec<Shared> {
         let (mut all, mut pods) = (Vec::<Shared>::new(), BTreeMap::new());
         for desired in &self.changes {
@@ -96,7 +98,7 @@ impl Export<'_> {
                     }
                     all.extend(shared.map(|mut shared| {
                         let flag = shared.setting.flag().unwrap_or_default();
-                        // Elsewhere they may be the inventory's, and the export must be whole.
+                        // Without `stored`, entries may come from the inventory, so keep all.
                         shared
                             .defaults
                             .retain(|it| stored.is_none() || is_kubeadms_entry(flag, it));
@@ -114,8 +116,9 @@ impl Export<'_> {
         all
     }
 
-    /// By name, and a list's entries as they are stored, or else as the manifest has them. To declare
-    /// a change again moves it behind the others, and that alone must alter nothing.
+    /// Sorts by name, and a list's entries in their stored order, or else in the manifest's.
+    /// Declaring a change again moves it after the others, and that alone must not change the
+    /// result.
     fn rank(&self, shared: &Shared, stored: Option<&Configuration>) -> impl Ord + use<> {
         let Shared { component, setting, .. } = shared;
         let position = |flags: Option<Flags>| {
@@ -223,7 +226,7 @@ fn as_shared(pod: &Pod, component: Component, setting: &Setting) -> Option<(Sett
     }
 }
 
-/// The entries that a list would have without any of `changes`.
+/// The entries that a list flag would have without any of `changes`.
 fn own_entries<'a>(
     pod: &Pod,
     component: Component,
@@ -246,7 +249,8 @@ fn own_entries<'a>(
     entries
 }
 
-/// Anything else in such a list is somebody's edit, which must not spread to the other masters.
+/// Whether kubeadm itself puts this entry in the list. Any other entry is a manual edit, which must
+/// not spread to the other masters.
 fn is_kubeadms_entry(flag: &str, entry: &str) -> bool {
     match flag {
         "enable-admission-plugins" => entry == "NodeRestriction",

@@ -31,7 +31,7 @@ pub const NAMES: [&str; 22] = [
     "User-Agent",
 ];
 
-/// These name their credentials by path.
+/// Configuration kinds that refer to credentials only by path.
 const KINDS: [&str; 8] = [
     "AdmissionConfiguration",
     "AuthenticationConfiguration",
@@ -67,7 +67,7 @@ fn is_known_kind(text: &str) -> bool {
     })
 }
 
-/// Nothing but certificates and public keys.
+/// Whether the text has only certificates and public keys.
 fn is_public_pem(text: &str) -> bool {
     let mut inside = false;
     text.lines().map(str::trim).all(|line| {

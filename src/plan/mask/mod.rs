@@ -19,7 +19,7 @@ const SECRET_NAME: &str = "(?:password|passwd|passphrase|_pass|secret|token|cred
     |(?:api|access|secret|private)[-_]?key)s?";
 /// A run of base64 this long is taken for a key.
 const SHORTEST_BLOB: usize = 100;
-/// A shorter value is in most messages by chance.
+/// A shorter value would appear in most messages by chance, so it is not searched for.
 const SHORTEST_QUOTED: usize = 4;
 
 static NAME: LazyLock<Regex> = LazyLock::new(|| pattern(&format!("(?i){SECRET_NAME}$")));
@@ -35,13 +35,13 @@ static SHAPES: LazyLock<[Regex; 8]> = LazyLock::new(|| {
         r#"(NAME)"\s*:\s*"([^"\r\n]+)"#,
         r#"(authorization)["']?[:=] *["']?(?:bearer|basic) +([^\s"']+)"#,
         r"(://[^/\s:@]+):([^/\s]+)@",
-        // A proxy needs no scheme.
+        // `user:password@host` with no scheme, as a proxy setting allows.
         r#"((?:^|[\s"'=])[\w.%-]+):([^/\s@"']+)@"#,
     ]
     .map(|shape| pattern(&format!("(?i){}", shape.replace("NAME", SECRET_NAME))))
 });
 
-/// Of a flag, a variable or a setting.
+/// Whether the name of a flag, a variable or a setting suggests a secret.
 pub(super) fn is_secret_name(name: &str) -> bool {
     NAME.is_match(name) && !harmless::NAMES.contains(&name.trim_start_matches("env "))
 }
@@ -82,7 +82,7 @@ fn by_shape(text: &str) -> Vec<Range<usize>> {
     let is_plain = |value: &str| is_switch(value.split(" #").next().unwrap_or(value).trim_end());
     let pairs = pairs.filter(|pair| !is_plain(&pair[2]) && !harmless::NAMES.contains(&&pair[1]));
     let spans = pairs.filter_map(|pair| Some(pair.get(2)?.range()));
-    // An image's tag stands before its digest as a password does before a host.
+    // `image:tag@sha256:...` looks like `user:password@host`, but is not a secret.
     let mut spans: Vec<_> =
         spans.filter(|span| !text[span.end..].starts_with("@sha256:")).collect();
     let mut start = 0;
@@ -93,8 +93,9 @@ fn by_shape(text: &str) -> Vec<Range<usize>> {
     spans
 }
 
-/// The `value` of each pair that is not known harmless. An alias may take one from anywhere.
-/// kubeadm's `extraArgs` are flags, and go by their names.
+/// The `value` of each name/value pair that is not known to be harmless, and each scalar that a
+/// YAML alias may refer to. kubeadm's `extraArgs` are flags, and are hidden only if their name
+/// suggests a secret.
 fn hidden_values(root: &tree::Node) -> Vec<&tree::Node> {
     let (mut hidden, mut open) = (Vec::new(), vec![(root, false)]);
     while let Some((node, is_flag)) = open.pop() {
@@ -129,7 +130,7 @@ fn cover(text: &str, mut spans: Vec<Range<usize>>) -> String {
     covered + &text[done..]
 }
 
-/// Hides the secret values of these settings wherever they stand in `text`.
+/// Hides the secret values of these settings wherever they appear in `text`.
 pub fn hide<'a>(text: &str, expects: impl IntoIterator<Item = &'a Expectation>) -> String {
     let mut secrets = BTreeSet::new();
     for Expectation { setting, before, after, .. } in expects {
@@ -147,7 +148,7 @@ pub fn hide<'a>(text: &str, expects: impl IntoIterator<Item = &'a Expectation>) 
     hide_all(text, &secrets)
 }
 
-/// The same for the secrets among a component's flags and in its pod.
+/// Hides the secrets from a component's flags and pod wherever they appear in `text`.
 pub fn hide_launch(text: &str, pod: &Pod, component: Component) -> String {
     let flags = pod.flags(component);
     let flags = flags.all().iter().filter(|flag| is_secret(&flag.name, &flag.value));

@@ -96,7 +96,7 @@ fn a_setting_that_is_deleted_returns_to_what_it_was_and_the_same_file_changes_no
 }
 
 #[test]
-fn inline_changes_add_up_and_go_together() {
+fn inline_changes_accumulate_and_are_reverted_together() {
     let mut host = Host::plain();
     for member in ["x", "y"] {
         let body = format!("flags: {{addMembers: {{list: [{member}]}}}}");
@@ -151,7 +151,7 @@ fn an_image_that_an_upgrade_has_replaced_is_neither_reverted_nor_repaired() {
 }
 
 #[test]
-fn what_was_there_before_stays_and_what_nothing_records_is_not_passed_off_as_reverted() {
+fn a_revert_keeps_an_earlier_value_and_reports_a_setting_with_no_recorded_original() {
     let mut host = Host::plain();
     host.declare("a", "flags: {set: {v: 2}}");
     let plan = host.revert("a").unwrap();
@@ -164,11 +164,11 @@ fn what_was_there_before_stays_and_what_nothing_records_is_not_passed_off_as_rev
     let elsewhere = other.declare("a", "flags: {set: {v: 2}}").footprints;
     host.declare("a", "flags: {set: {v: 2}}");
     host.state.changes[0].elsewhere = elsewhere.into_values().collect();
-    assert!(host.revert("a").unwrap().keeps[0].starts_with("it had all of a before"));
+    assert!(host.revert("a").unwrap().keeps[0].starts_with("it already had all of a before"));
 }
 
 #[test]
-fn a_side_file_returns_to_its_first_bytes_through_versions_and_a_repair() {
+fn a_side_file_returns_to_its_original_bytes_through_versions_and_a_repair() {
     let mut host = Host::plain();
     host.write("/etc/old", "first");
     host.declare("a", "files: [{path: /etc/old, content: one}, {path: /etc/d/new, content: x}]");
@@ -194,7 +194,7 @@ fn a_file_that_two_changes_name_through_a_link_goes_back_one_change_at_a_time() 
 }
 
 #[test]
-fn a_copied_file_is_compared_by_digest_and_mended_only_from_the_same_source() {
+fn a_copied_file_is_compared_by_digest_and_repaired_only_from_the_same_source() {
     let mut host = Host::plain();
     host.write("/etc/source", "policy");
     host.declare("a", "files: [{path: /etc/copy, source: /etc/source}]");
@@ -290,7 +290,7 @@ fn what_only_a_sync_has_made_is_reverted_too() {
 }
 
 #[test]
-fn what_came_with_a_new_master_and_has_no_record_is_not_passed_off_as_reverted() {
+fn a_revert_reports_a_new_masters_setting_that_has_no_recorded_original() {
     let mut host = on("1.33.4", Host::new(&pod(KCM, "--v=3")));
     host.run(in_set(vec![for_versions(">=1.34", "flags: {set: {v: 3}}")])).unwrap();
     assert!(on("1.34.3", host).revert("a").unwrap().keeps[0].starts_with("nothing records"));
@@ -311,7 +311,7 @@ fn audited() -> Host {
 }
 
 #[test]
-fn a_recipe_that_is_repeated_does_not_take_back_what_it_says_it_keeps() {
+fn repeating_a_recipe_with_defaults_keeps_the_values_given_earlier() {
     let mut host = audited();
     let pairs = ["maxAge=365".into(), "level=Request".into()];
     let text = include_str!("../../../recipes/audit-logging.yaml");
@@ -348,16 +348,16 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 96, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
     #[test]
-    fn nothing_drifts_by_quorates_own_doing_and_reverting_all_gives_the_first_bytes(
-        deeds in prop::collection::vec((0..3_usize, 0..3, 0..BODIES.len()), 1..8),
+    fn quorates_own_edits_cause_no_drift_and_reverting_all_restores_the_original_bytes(
+        actions in prop::collection::vec((0..3_usize, 0..3, 0..BODIES.len()), 1..8),
         last in 0..3_usize,
     ) {
         let (mut host, names) = (Host::plain(), ["a", "b", "c"]);
-        for (name, deed, body) in deeds {
+        for (name, action, body) in actions {
             let change = ChangeSet::from(named(names[name], BODIES[body]));
-            let set = match deed {
+            let set = match action {
                 0 => ChangeSet::reverting(names[name], 0),
-                _ => ChangeSet { declares: deed == 1, ..change },
+                _ => ChangeSet { declares: action == 1, ..change },
             };
             prop_assert!(host.run(set).unwrap().keeps.is_empty());
             let verdicts = compare(&host.state.changes, &host.facts);

@@ -9,14 +9,14 @@ fn states(changes: &[&Change], flags: &str) -> Vec<DriftStatus> {
 }
 
 #[test]
-fn drift_goes_by_meaning() {
-    let cure = recipe("cronjob-controller-v2");
+fn drift_compares_effective_values_and_ignores_formatting() {
+    let fix = recipe("cronjob-controller-v2");
     assert_eq!(
-        states(&[&cure], "--feature-gates, 'A=false,CronJobControllerV2=true'"),
+        states(&[&fix], "--feature-gates, 'A=false,CronJobControllerV2=true'"),
         [DriftStatus::Holds]
     );
     assert_eq!(
-        states(&[&cure], "--feature-gates=CronJobControllerV2=false"),
+        states(&[&fix], "--feature-gates=CronJobControllerV2=false"),
         [DriftStatus::Drifted]
     );
     assert_eq!(states(&[&set(KCM, "v=2")], "--v=1, --v=2"), [DriftStatus::Holds]);

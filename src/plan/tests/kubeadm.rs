@@ -59,7 +59,7 @@ fn no_patch_holds_an_image() {
 }
 
 #[test]
-fn what_is_secret_repeated_or_a_masters_own_goes_to_the_patches_alone() {
+fn secret_repeated_and_per_master_settings_go_only_into_patches() {
     let host = host(
         "--service-account-issuer=old",
         &[
@@ -124,7 +124,7 @@ fn a_flag_stays_out_of_the_configuration_if_kubeadms_manifest_would_not_work_wit
 }
 
 #[test]
-fn a_change_whose_manifest_is_broken_keeps_its_place_and_holds_no_other_back() {
+fn a_change_whose_manifest_is_broken_keeps_its_settings_and_blocks_no_other() {
     let mut host = host("--v=1", &["flags: {set: {a: 1}}"]);
     let elsewhere = crate::change::tests::change_of(Component::Scheduler, "flags: {set: {b: 1}}");
     host.state.changes.extend(desired(&[&elsewhere]));

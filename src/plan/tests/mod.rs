@@ -70,7 +70,7 @@ fn set(component: Component, flag: &str) -> Change {
     Inline { set: &[flag.into()], ..Inline::default() }.change(component).unwrap()
 }
 
-fn cure(facts: &Facts) -> Result<Plan, Error> {
+fn plan_cronjob_fix(facts: &Facts) -> Result<Plan, Error> {
     apply(&recipe("cronjob-controller-v2"), &built_in("platform9"), facts)
 }
 
@@ -80,7 +80,7 @@ fn on_kubeadm(change: &Change, facts: &Facts) -> Plan {
 
 #[test]
 fn on_platform9_one_added_line_takes_the_whole_node_down() {
-    let plan = cure(&facts(TEMPLATE, &[])).unwrap();
+    let plan = plan_cronjob_fix(&facts(TEMPLATE, &[])).unwrap();
     assert_eq!(plan.files[0].after.lines().count(), TEMPLATE.lines().count() + 1);
     assert_eq!(plan.restarts, [KCM].into());
     assert_eq!(plan.disrupts, Component::ALL.into());
@@ -99,10 +99,10 @@ fn on_kubeadm_only_the_component_and_its_dependants_are_disrupted() {
 
 #[test]
 fn there_is_nothing_to_do_only_when_file_and_process_both_match() {
-    let cured = cure(&facts(TEMPLATE, &[])).unwrap().files.remove(0).after;
-    assert!(cure(&facts(&cured, &[GATE])).unwrap().is_empty());
-    assert!(!cure(&facts(TEMPLATE, &[GATE])).unwrap().is_empty());
-    let stale = cure(&facts(&cured, &[])).unwrap();
+    let fixed = plan_cronjob_fix(&facts(TEMPLATE, &[])).unwrap().files.remove(0).after;
+    assert!(plan_cronjob_fix(&facts(&fixed, &[GATE])).unwrap().is_empty());
+    assert!(!plan_cronjob_fix(&facts(TEMPLATE, &[GATE])).unwrap().is_empty());
+    let stale = plan_cronjob_fix(&facts(&fixed, &[])).unwrap();
     assert!(stale.files.is_empty());
     assert_eq!(stale.restarts, [KCM].into());
 }
@@ -111,20 +111,22 @@ fn there_is_nothing_to_do_only_when_file_and_process_both_match() {
 fn a_version_outside_when_or_an_unknown_one_is_refused() {
     let mut facts = facts(TEMPLATE, &[]);
     facts.version = Ok(parse_version("v1.34.3").unwrap());
-    assert!(cure(&facts).unwrap_err().to_string().contains("1.34.3"));
+    assert!(plan_cronjob_fix(&facts).unwrap_err().to_string().contains("1.34.3"));
     facts.version = Err("the API is down".into());
-    assert!(matches!(cure(&facts), Err(Error::NoVersion { .. })));
+    assert!(matches!(plan_cronjob_fix(&facts), Err(Error::NoVersion { .. })));
 }
 
 #[test]
-fn a_flag_that_overrides_ours_is_refused_and_one_that_does_not_is_let_be() {
+fn a_flag_that_overrides_ours_is_refused_and_one_that_does_not_is_allowed() {
     let mut facts = facts(TEMPLATE, &[]);
     let append =
         |arg: &str| Appended { component: KCM, origin: "X in /e".into(), args: vec![arg.into()] };
     facts.appended = vec![append("--feature-gates=Other=false")];
-    assert!(cure(&facts).is_ok());
+    assert!(plan_cronjob_fix(&facts).is_ok());
     facts.appended.push(append("--feature-gates=CronJobControllerV2=false"));
-    assert!(cure(&facts).unwrap_err().to_string().starts_with("X in /e sets feature gate"));
+    assert!(
+        plan_cronjob_fix(&facts).unwrap_err().to_string().starts_with("X in /e sets feature gate")
+    );
 }
 
 #[test]
@@ -141,7 +143,9 @@ fn what_rendering_always_adds_is_not_mistaken_for_drift() {
 fn a_backup_beside_the_manifest_is_refused_naming_both() {
     let mut facts = facts(&pod(KCM, "--v=2"), &[]);
     facts.sources.push(source("/m.yaml.bak", &pod(KCM, "--v=1")));
-    assert!(cure(&facts).unwrap_err().to_string().starts_with("/m.yaml and /m.yaml.bak"));
+    assert!(
+        plan_cronjob_fix(&facts).unwrap_err().to_string().starts_with("/m.yaml and /m.yaml.bak")
+    );
 }
 
 #[test]
@@ -154,7 +158,8 @@ fn a_placeholder_is_not_expected_of_a_process() {
 
 #[test]
 fn the_digest_changes_with_any_byte_of_the_manifest() {
-    let digest = |text: &str| cure(&facts(text, &[])).unwrap().digest(&built_in("platform9"));
+    let digest =
+        |text: &str| plan_cronjob_fix(&facts(text, &[])).unwrap().digest(&built_in("platform9"));
     assert_eq!(digest(TEMPLATE), digest(TEMPLATE));
     assert_ne!(digest(TEMPLATE), digest(&format!("{TEMPLATE}# later\n")));
 }
@@ -254,10 +259,10 @@ fn a_variable_that_the_process_lacks_is_still_to_do() {
 }
 
 #[test]
-fn an_optional_edit_is_passed_over_only_where_its_component_surely_is_not() {
+fn an_optional_edit_is_skipped_only_if_its_component_is_certainly_absent() {
     let change = change_of(KCM, "restart: true}, {component: etcd, ifPresent: true, restart: true");
     let mut facts = facts(&pod(KCM, "--v=1"), &[]);
-    assert!(on_kubeadm(&change, &facts).hints[0].contains("passed over"));
+    assert!(on_kubeadm(&change, &facts).hints[0].contains("is skipped"));
     facts.unreadable.push("/m/etcd.yaml: line 3: bad".into());
     assert!(matches!(apply(&change, &built_in("kubeadm"), &facts), Err(Error::Absent { .. })));
 }

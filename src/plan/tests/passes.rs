@@ -73,7 +73,7 @@ fn a_key_that_others_can_read_is_refused() {
 }
 
 #[test]
-fn only_a_secret_that_is_written_out_cannot_travel() {
+fn only_an_inline_secret_is_kept_out_of_etcd() {
     for body in [
         "files: [{path: /etc/t, content: x, secret: true}]",
         "files: [{path: /etc/t, content: '-----BEGIN PRIVATE KEY-----'}]",

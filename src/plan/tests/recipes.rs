@@ -139,7 +139,7 @@ fn pod_collection_that_is_off_is_turned_on_only_when_asked() {
 }
 
 #[test]
-fn a_component_that_others_reach_already_is_opened_no_further() {
+fn a_bind_address_that_is_already_reachable_is_not_widened() {
     check(
         "metrics-bind-address",
         KCM,
@@ -162,7 +162,7 @@ fn a_component_that_others_reach_already_is_opened_no_further() {
 }
 
 #[test]
-fn oidc_renames_nobody_who_signs_in_already() {
+fn oidc_keeps_the_names_of_existing_users_and_groups() {
     let there = "--oidc-issuer-url=https://sso.invalid --oidc-client-id=old";
     check(
         OIDC,
@@ -197,7 +197,7 @@ fn oidc_renames_nobody_who_signs_in_already() {
 }
 
 #[test]
-fn a_dash_is_no_prefix_for_users_and_for_groups() {
+fn a_dash_disables_the_prefix_for_users_and_for_groups() {
     let none = "oidc-username-prefix=- !oidc-groups-prefix";
     check(&format!("{OIDC} prefix=-"), API, &[("--v=1", none), ("--oidc-groups-prefix=a:", none)]);
 }
@@ -256,7 +256,7 @@ fn a_condition_is_not_judged_on_a_pod_that_is_missing() {
     assert!(matches!(apply(&change, &built_in("kubeadm"), &facts), Err(Error::Absent { .. })));
 }
 
-/// Somebody's own set-up, at the recipe's paths and under its volume's name, from other places.
+/// A manual audit set-up with the recipe's mount paths and volume name, but other host paths.
 fn audited_by_hand() -> String {
     with_flags(API, &format!("--audit-policy-file={POLICY} --audit-log-path={LOGS}/audit.log"))
         + &format!(
@@ -293,7 +293,7 @@ fn a_policy_is_replaced_only_when_a_level_is_given() {
 fn a_new_policy_that_an_old_mount_would_hide_is_refused() {
     let text = audited_by_hand().replace("name: audit-policy", "name: p");
     let level = |text: &str| plan("audit-logging level=Request", &master(text, Files::default()));
-    assert!(level(&text).unwrap_err().to_string().contains("another mount lies over"));
+    assert!(level(&text).unwrap_err().to_string().contains("another mount hides"));
     assert!(level(&text.replace("/srv/p", POLICY)).is_ok());
 }
 
@@ -398,7 +398,7 @@ fn a_default_and_the_same_value_given_are_different_changes_also_once_stored() {
 }
 
 #[test]
-fn a_mistake_in_a_condition_is_placed_even_after_an_edit_that_is_ruled_out() {
+fn a_mistake_in_a_condition_reports_its_line_even_after_an_edit_that_is_ruled_out() {
     let first = "parameters: {p: {default: 1}}\nedits:\n\
                  - {component: etcd, if: [{given: p}], restart: true}\n";
     for (body, expected) in [

@@ -20,7 +20,7 @@ fn as_written() -> RunningContainer {
     }
 }
 
-/// For a change that the file has already.
+/// Whether a change that the manifest already has still needs a restart.
 fn restarts(body: &str, origin: Origin) -> bool {
     let mut facts = facts(&(pod(KCM, "--v=1") + FIELDS), &["--v=1"]);
     facts.running[0].origin = origin;

@@ -57,7 +57,7 @@ fn shown(plan: &Plan) -> String {
 }
 
 #[test]
-fn a_side_file_alone_restarts_its_component_and_brings_its_directories() {
+fn a_side_file_alone_restarts_its_component_and_creates_its_directories() {
     let plan = Files::default().plan("{path: /etc/a/f, content: \"x\\n\", owner: etcd}").unwrap();
     assert_eq!((plan.files.len(), &plan.renews), (0, &[KCM].into()));
     assert_eq!(
@@ -112,7 +112,7 @@ fn a_new_file_belongs_to_the_user_that_its_component_runs_as() {
 }
 
 #[test]
-fn an_export_for_all_to_read_leaves_out_what_may_be_a_secret() {
+fn a_public_export_leaves_out_what_may_be_a_secret() {
     let change = change_of(
         KCM,
         "env: {ANY: hunter2, GOMAXPROCS: 4}, flags: {set: {client-secret: /hunter2, v: 7}}",
@@ -177,15 +177,15 @@ fn the_digest_covers_a_sources_content() {
 }
 
 #[test]
-fn what_would_lose_something_is_refused() {
+fn a_side_file_edit_that_would_lose_data_or_cannot_be_made_is_refused() {
     let files =
         Files::default().with("/etc/d", None, 0o755, 99).with("/etc/d/f", Some("x"), 0o644, 99);
     for (wanted, reason) in [
         ("{path: /etc/d, absent: true}", "still holds /etc/d/f"),
         ("{path: /etc/link, absent: true}", "is a link"),
         ("{path: /etc/d, content: x}", "is a directory now"),
-        ("{path: /etc/g, source: /nowhere}", "no file on this master"),
-        ("{path: /etc/n, content: x}, {path: /etc/n/f, content: x}", "no directory"),
+        ("{path: /etc/g, source: /nowhere}", "not a file on this master"),
+        ("{path: /etc/n, content: x}, {path: /etc/n/f, content: x}", "not be a directory"),
     ] {
         let message = files.clone().plan(wanted).unwrap_err().to_string();
         assert!(message.contains(reason), "{wanted}: {message}");

@@ -1,4 +1,4 @@
-//! The lock protocol, as pure functions from the board to the writes of one transaction.
+//! The lock protocol, as pure functions from the cluster state to the writes of one transaction.
 //!
 //! The lock has no lease. If it expired, the next master would start while this one is broken.
 
@@ -25,7 +25,7 @@ pub struct Claim {
 #[derive(Debug, Default)]
 pub struct ReleaseRecord {
     pub proof: Option<Proof>,
-    /// By the pseudonym of the change: its failure, or `None` now that it has worked.
+    /// The change's keyed hash, with its failure, or with `None` if it has now succeeded.
     pub verdict: Option<(String, Option<Failure>)>,
     pub broke_glass: Option<Override>,
 }
@@ -37,7 +37,7 @@ impl Claim {
             .then_some(holder)
     }
 
-    /// Takes the lock if it is this run's turn, or says what stands in the way.
+    /// Takes the lock if it is free and this run is first in the queue, or says what blocks it.
     pub fn take(
         &self,
         cluster_state: &ClusterState,
@@ -74,14 +74,15 @@ impl Claim {
         Some(if new == *old { Vec::new() } else { vec![Write::Lock(new)] })
     }
 
-    /// Ends this run's part. That also acknowledges a forced release: the node will not act again.
+    /// Releases the lock. This also acknowledges a forced release: the run will not act again.
     pub fn release(
         &self,
         cluster_state: &ClusterState,
         release_record: &ReleaseRecord,
     ) -> Vec<Write> {
         let mut writes = release_record.writes(cluster_state);
-        // Deleting a free lock's empty key defeats an attempt of ours that is still on its way.
+        // If the lock is free, deleting its key makes any attempt of ours that is still in flight
+        // fail.
         if self.holder(cluster_state).is_some() || cluster_state.lock == Lock::Free {
             writes.push(Write::Unlock);
         }
@@ -89,7 +90,7 @@ impl Claim {
         writes
     }
 
-    /// Keeps the lock for a person.
+    /// Keeps the lock, and marks it as needing a person.
     pub fn give_up(
         &self,
         cluster_state: &ClusterState,
@@ -123,8 +124,8 @@ impl ReleaseRecord {
     }
 }
 
-/// From a node whose runs have all ended: clears its marker, and a lock that one of those runs took
-/// without ever hearing that it had.
+/// For a node whose runs have all ended: clears its down marker, and frees a lock that one of those
+/// runs acquired without receiving etcd's reply.
 pub fn acknowledge(
     cluster_state: &ClusterState,
     node: &str,
@@ -139,8 +140,8 @@ pub fn acknowledge(
     writes.into_iter().flatten().collect()
 }
 
-/// Frees the lock against its holder, who may only be paused. Unless the operator vouches that the
-/// node is fenced, it counts as down until it acknowledges.
+/// Frees the lock by force. The holder may only be paused, so it counts as down until it
+/// acknowledges, unless the operator declares it fenced.
 pub fn force(cluster_state: &ClusterState, record: &Override, fenced: bool) -> Vec<Write> {
     let mut writes = record_override(cluster_state, record);
     if let Lock::Unreadable(_) = cluster_state.lock {
@@ -151,7 +152,7 @@ pub fn force(cluster_state: &ClusterState, record: &Override, fenced: bool) -> V
     writes
 }
 
-/// Stops counting an old holder as down, on the operator's word that it cannot act.
+/// Stops counting a former holder as down, because the operator has declared it fenced.
 pub fn fence(cluster_state: &ClusterState, record: &Override) -> Vec<Write> {
     let mut writes = record_override(cluster_state, record);
     writes.extend(record.subject.iter().map(
@@ -187,7 +188,7 @@ pub fn describe(cluster_state: &ClusterState, now: Timestamp) -> String {
         (false, true) => "it failed and needs a person",
         (false, false) => "its process is gone",
     };
-    // Whole minutes, so that a waiter's line does not change at every look.
+    // Whole minutes, so that a waiter's progress line does not change on every poll.
     let held = match now.duration_since(holder.since).as_mins() {
         ..1 => String::new(),
         minutes => format!(" for {minutes} min"),
@@ -204,7 +205,7 @@ pub fn advice(cluster_state: &ClusterState) -> Option<String> {
             who.node
         )),
         Lock::Unreadable(_) => Some(format!(
-            "Check that all masters have the same key and release. \
+            "Check that all masters have the same key file and quorate version. \
              If no run is under way, use {FORCE}."
         )),
         _ => None,

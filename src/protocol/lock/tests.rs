@@ -76,12 +76,12 @@ fn an_attempt_that_arrives_after_its_run_gave_up_takes_nothing() {
 }
 
 #[test]
-fn only_the_holder_or_its_heir_can_release() {
+fn only_the_holder_or_a_run_that_takes_over_can_release() {
     let mut store = held_by(&claim("m1"));
     store.write(&claim("m2").release(&store.cluster_state(), &ReleaseRecord::default()));
     assert_ne!(store.cluster_state().lock, Lock::Free);
-    let heir = Claim { inherits: vec!["m1-run".into()], ..claim("m1-again") };
-    store.write(&heir.release(&store.cluster_state(), &ReleaseRecord::default()));
+    let successor = Claim { inherits: vec!["m1-run".into()], ..claim("m1-again") };
+    store.write(&successor.release(&store.cluster_state(), &ReleaseRecord::default()));
     assert_eq!(store.cluster_state().lock, Lock::Free);
 }
 

@@ -1,16 +1,16 @@
-//! When a rollout stops to see a changed controller-manager or scheduler lead. Some flags kill only
-//! the leader, and a standby passes every other proof.
+//! Deciding when a rollout waits for a changed controller-manager or scheduler to become leader.
+//! Some flags crash only the leader, and a standby passes every other check.
 
 use std::collections::BTreeSet;
 
 use super::{NodePhase, NodeStatus, Phase, Rollout};
 use crate::change::Component;
 
-/// The winner of an election is a matter of chance, and may be any of the unchanged copies.
+/// Any unchanged copy may win an election by chance, so several hand-overs may be needed.
 const HAND_OVERS_PER_MASTER: usize = 4;
 
 impl Rollout {
-    /// Whether a master's copy would prove nothing by leading.
+    /// Whether a master's copy lacks the change, so that its leading would prove nothing.
     pub fn is_unchanged(&self, status: &NodeStatus, component: Component) -> bool {
         self.is_pending(status, component) || self.is_exempt(status, component)
     }
@@ -20,7 +20,8 @@ impl Rollout {
         status.review.elects.contains(&component) && !status.changed.contains(&self.pass)
     }
 
-    /// Whether conditions give another master's copy all the edits of this one's, and more.
+    /// Whether conditions exempt this master's copy from edits that another master's copy gets in
+    /// addition to all of this one's.
     fn is_exempt(&self, status: &NodeStatus, component: Component) -> bool {
         let left_out = |status: &NodeStatus| {
             BTreeSet::from_iter(
@@ -39,8 +40,9 @@ impl Rollout {
             || status.review.elects.contains(&component) && !self.is_pending(status, component)
     }
 
-    /// A component whose changed copy has to lead now: the next turn would take the last unchanged
-    /// one, a person is about to judge the canary, or only exempt copies are left unchanged.
+    /// A component for which a changed copy must now be seen to lead. That is so when the next turn
+    /// would change the last unchanged copy, the rollout is about to pause at the canary, or the
+    /// only unchanged copies left are exempt.
     pub(super) fn unproven_leader(&self, at_canary: bool) -> Option<Component> {
         let next = self.nodes.iter().find(|status| status.mark == NodePhase::Due);
         let is_due = |&component: &Component| {
@@ -62,8 +64,9 @@ impl Rollout {
             && self.nodes.iter().any(|s| s.review.keeps_lead && s.mark == NodePhase::Done)
     }
 
-    /// Who should go before `node`, given the hosts that lead. If a standby has got the lease, its
-    /// own turn is one more chance for a changed copy to win, at the cost of no further restart.
+    /// The master that should go before `node`, given the hosts that now lead. If a standby has won
+    /// the lease, changing it next gives a changed copy another chance to win with no extra
+    /// restart.
     pub fn leader_to_go_first(&self, node: &str, hosts: &[String]) -> Option<String> {
         let leads = |status: &&NodeStatus| {
             status.mark == NodePhase::Due
@@ -76,13 +79,13 @@ impl Rollout {
             .filter(|first| first != node)
     }
 
-    /// Every master watches it. A copy that was down at the review may have come up since, and won.
+    /// Every master takes part: a copy that was down at the review may have started since, and won.
     pub(super) fn begin_election(&mut self, component: Component) {
         self.hand_overs = 0;
         self.enter(Phase::Lead(component), |_| true);
     }
 
-    /// Why no further leader is ended, once enough have been.
+    /// The failure message, once the limit on hand-overs has been reached.
     pub(super) fn out_of_hand_overs(&self) -> Option<String> {
         let (Phase::Lead(component), count) = (self.phase, self.hand_overs) else { return None };
         (count >= HAND_OVERS_PER_MASTER * self.nodes.len()).then(|| {

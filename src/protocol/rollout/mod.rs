@@ -1,5 +1,5 @@
 //! A rollout is a record in etcd that every agent follows. These types are a stored format
-//! (`docs/formats.md`): a field may be added if it has a default, and none may change.
+//! (`docs/developers/formats.md`): a field may be added if it has a default, and none may change.
 
 mod election;
 mod next_master;
@@ -22,10 +22,11 @@ use crate::profile::window::Window;
 pub use record::{Effect, RecordEntry, Rollouts};
 pub use transitions::{Assignment, Report, Task};
 
-/// The name of the paper with the `ChangeSet`, which a revert lacks. Each master's diffs are under `plans/NODE`.
+/// The name of the payload that holds the `ChangeSet`. A revert has none. Each master's diffs are
+/// under `plans/NODE`.
 pub const CHANGE: &str = "change";
 pub const LARGEST_CHANGE: usize = 1 << 20;
-/// The note of a master that a pause holds back.
+/// The note that a master reports while a pause keeps it waiting.
 pub const PAUSED: &str = "the rollout is paused";
 
 pub fn plans_of(node: &str) -> String {
@@ -37,41 +38,41 @@ pub fn plans_of(node: &str) -> String {
 pub struct Rollout {
     pub id: String,
     pub change: String,
-    /// It reverts the change, last pass first.
+    /// The rollout reverts the change, last pass first.
     pub reverts: bool,
     pub by: String,
     pub at: Timestamp,
     #[serde(rename = "terms")]
     pub options: RolloutOptions,
     pub passes: Vec<PassHead>,
-    /// In the order of this pass.
+    /// The masters, in the order in which this pass changes them.
     #[serde(rename = "seats")]
     pub nodes: Vec<NodeStatus>,
     pub phase: Phase,
     pub pass: usize,
-    /// Rises with each phase and each turn, so that a late report fits no duty.
+    /// Increases with each phase and each turn, so that a late report matches no assignment.
     pub round: u32,
-    /// It has turned round, and is undoing what it did.
+    /// The rollout has failed or been aborted, and is undoing what it did.
     #[serde(rename = "backing")]
     pub rolling_back: bool,
     pub pause: Option<Pause>,
-    /// A person has resumed it after a failure, which is as good as `--retry`.
+    /// An operator resumed it after a failure, which has the effect of `--retry`.
     pub retried: bool,
-    /// How many passes are never to be undone.
+    /// How many passes, counting from the first, must never be undone.
     pub pinned: usize,
     pub aborted_by: Option<String>,
     /// A master did not get the lock in time.
     pub locked_out: bool,
     pub fault: Option<String>,
-    /// Why it could not undo everything.
+    /// Why the rollback could not undo everything.
     pub later_fault: Option<String>,
-    /// The components of which a changed copy has led and held, in this pass.
+    /// The components for which a changed copy has held leadership steadily in this pass.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub led: BTreeSet<Component>,
-    /// How many leaders have been ended for a changed copy to win.
+    /// How many times a leader has been restarted so that a changed copy could win the election.
     #[serde(default, skip_serializing_if = "is_default")]
     pub hand_overs: usize,
-    /// 0.2.0 wrote none.
+    /// Absent in rollouts written by 0.2.0.
     #[serde(default, skip_serializing_if = "is_default")]
     pub effect: Option<Effect>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -83,7 +84,7 @@ pub struct Rollout {
 #[serde(rename_all = "camelCase")]
 pub struct RolloutOptions {
     pub dry_run: bool,
-    /// By master, the pseudonym of the plans that were reviewed.
+    /// For each master, the keyed hash of the plans that were reviewed.
     pub expect: BTreeMap<String, String>,
     pub retry: bool,
     pub allow_outage: bool,
@@ -111,29 +112,29 @@ pub struct PassHead {
 #[serde(rename_all = "camelCase")]
 pub struct NodeStatus {
     pub node: String,
-    /// Where it stands in this phase.
+    /// The master's progress in the current phase.
     pub mark: NodePhase,
     /// What it waits for, or why it failed.
     pub note: Option<String>,
     pub review: Review,
-    /// What worked before the first pass.
+    /// The components that were healthy before the first pass.
     pub worked: BTreeSet<Component>,
-    /// The passes that it has, from this rollout.
+    /// The passes that this rollout has applied on the master.
     pub changed: BTreeSet<usize>,
     pub touched: bool,
     pub interruptions: u32,
     pub outcomes: Vec<OutcomeReport>,
 }
 
-/// What a master made of a pass before anything was touched.
+/// A master's assessment of a pass, made before anything is changed.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Review {
-    /// The pseudonym of its plans, if this pass has something to do there.
+    /// The keyed hash of the master's plans, if this pass has something to do there.
     pub plan: Option<String>,
-    /// How much of what goes down it leads. Lower goes first.
+    /// How many of the components to be disrupted this master leads. Lower goes first.
     pub leads: usize,
     pub works: BTreeSet<Component>,
-    /// The pseudonym of each file that the change reads there.
+    /// The keyed hash of each source file that the change reads on the master.
     pub sources: BTreeMap<PathBuf, String>,
     /// A `reencrypt` pass found something to do.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -141,16 +142,16 @@ pub struct Review {
     /// The components that the pass changes there, and that elect a leader.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub elects: BTreeSet<Component>,
-    /// The edits that a condition leaves out there, each by its component and its index.
+    /// The edits that a condition skips on the master, as (component, edit index).
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub exempt: BTreeSet<(Component, usize)>,
-    /// It leads one of `elects`, and its restart passes the lease to its own new process.
+    /// The master leads a changed component, and its new process will inherit the lease.
     #[serde(default, rename = "keepsLead", skip_serializing_if = "is_default")]
     pub keeps_lead: bool,
-    /// Its host name, which is all that a lease says of its holder.
+    /// The master's host name, which is all that a lease records about its holder.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub host: String,
-    /// kubeadm's ConfigMap is not as the rollout wants it.
+    /// kubeadm's ConfigMap needs to be updated.
     #[serde(default, rename = "writesConfig", skip_serializing_if = "is_default")]
     pub writes_config: bool,
     /// A later pass has something to do there.
@@ -176,7 +177,7 @@ pub struct Plans {
     /// One for each pass.
     pub diffs: Vec<String>,
     pub warnings: Vec<String>,
-    /// By change, one for each of its passes.
+    /// For each change by name, one footprint per pass.
     #[serde(default, skip_serializing_if = "is_default")]
     pub footprints: BTreeMap<String, Vec<Footprint>>,
 }
@@ -199,7 +200,7 @@ pub enum Phase {
     #[default]
     Review,
     Change,
-    /// Between two turns, until a changed copy of this component has led and held.
+    /// Waiting between two turns, until a changed copy of this component has led steadily.
     Lead(Component),
     Verify,
     /// Every master has the change, and another rollout may start.
@@ -217,7 +218,7 @@ pub enum End {
     /// Nothing was touched.
     Refused,
     RolledBack,
-    /// A person ended it where it stood.
+    /// The rollout ended part of the way through, and what it had changed was not all undone.
     Abandoned,
 }
 
@@ -229,7 +230,7 @@ pub enum Pause {
     Failure,
 }
 
-/// How a rollout stands, in a word. It is derived, and never stored.
+/// A one-word summary of a rollout. It is derived, and never stored.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum State {
@@ -296,7 +297,8 @@ impl Rollout {
         }
     }
 
-    /// A rewrite is done in its review. It has paused once every master that is not done says so.
+    /// A `reencrypt` pass does its work during the review phase. It counts as paused only once
+    /// every unfinished master reports that it has paused.
     fn holds_rewrite(&self) -> bool {
         let mut due = self.nodes.iter().filter(|status| status.mark == NodePhase::Due);
         self.pause.is_some() && due.all(|status| status.note.as_deref() == Some(PAUSED))

@@ -1,4 +1,4 @@
-//! The order in which a rollout changes the masters. It is the order of the rollout's own list.
+//! The order in which a rollout changes the masters, which is the order of `Rollout::nodes`.
 
 use super::{NodePhase, NodeStatus, Rollout};
 
@@ -7,9 +7,9 @@ impl Rollout {
         self.nodes.iter().find(|status| status.mark != NodePhase::Done)
     }
 
-    /// Sets the order for a pass. A leader that keeps the lead through its restart goes first,
-    /// because it proves the change as it takes it. Any other leader goes last, so that it hands
-    /// over only once, to a master that is done.
+    /// Sets the order for a pass. A leader that keeps its lease through a restart goes first,
+    /// because it then proves the change as leader at once. Any other leader goes last, so that
+    /// leadership moves only once, to a master that is already changed.
     pub(super) fn order_masters(&mut self) {
         self.nodes.sort_by_key(|status| {
             let review = &status.review;

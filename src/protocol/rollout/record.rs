@@ -1,6 +1,6 @@
 //! The cluster's record: the changes that every master should have, and the recent rollouts. These
-//! types are a stored format (`docs/formats.md`): a field may be added if it has a default, and
-//! none may change.
+//! types are a stored format (`docs/developers/formats.md`): a field may be added if it has a
+//! default, and none may change.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,27 +12,28 @@ use crate::change::{Change, ChangeSet, Guard};
 use crate::plan::desired::Author;
 use crate::protocol::seal::Key;
 
-/// Of the rollouts that touched a master.
+/// How many rollouts that touched a master are kept.
 const MOST_RECENT: usize = 20;
-/// Of the others, such as dry runs.
+/// How many other rollouts, such as dry runs, are kept.
 const MOST_IDLE: usize = 5;
 
-/// One key holds them all, so that one comparison keeps two from starting at once.
+/// All rollouts are in one etcd key, so that one compare-and-swap keeps two from starting at once.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Rollouts {
     /// Oldest first.
     pub recent: Vec<Rollout>,
-    /// The changes that every master should have, oldest first. A name may stand for several.
+    /// The changes that every master should have, oldest first. Several may have the same name.
     #[serde(rename = "standing")]
     pub entries: Vec<RecordEntry>,
-    /// By name, changes with a pass that must never be undone.
+    /// The names of the changes that have a pass that must never be undone.
     pub pinned: BTreeSet<String>,
-    /// When each name was last declared or reverted. What a master applied under it before is void.
+    /// When each name was last declared or reverted. Anything that a master applied under that name
+    /// before then no longer counts.
     #[serde(default, skip_serializing_if = "is_default")]
     pub cleared: BTreeMap<String, Timestamp>,
 }
 
-/// The change itself is among the papers of its rollout.
+/// One change in the cluster's record. Its content is in the payloads of its rollout.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct RecordEntry {
     pub change: String,
@@ -61,7 +62,7 @@ pub struct RecordEntry {
 pub struct Effect {
     pub clears: BTreeSet<String>,
     pub adds: Vec<RecordEntry>,
-    /// The change that has passes, and the first of the rollout's that is one of them.
+    /// The multi-pass change, and the index of its first pass among the rollout's passes.
     pub with_passes: Option<(String, usize)>,
 }
 
@@ -93,13 +94,13 @@ impl Rollout {
         })
     }
 
-    /// Whether it is under way, and applies or reverts this change.
+    /// Whether the rollout is active, and applies or reverts the named change.
     pub fn concerns(&self, name: &str) -> bool {
         let Effect { clears, adds, .. } = self.effect();
         self.is_active() && (clears.contains(name) || adds.iter().any(|it| it.change == name))
     }
 
-    /// Whether the record has taken in all that it did.
+    /// Whether the cluster's record includes everything that this rollout did.
     pub fn is_recorded(&self) -> bool {
         self.effect.is_some() && self.has_reached_all()
     }
@@ -108,7 +109,7 @@ impl Rollout {
         matches!(self.phase, Phase::Outcomes | Phase::Ended(End::Done | End::Unchanged))
     }
 
-    /// The change that a pass which must never be undone belongs to.
+    /// The name of the change that the irreversible pass belongs to.
     fn pinned_name(&self) -> String {
         self.effect().with_passes.map_or(self.change.clone(), |(name, _)| name)
     }
@@ -119,7 +120,7 @@ impl Rollouts {
         self.recent.iter().find(|rollout| rollout.is_active())
     }
 
-    /// The active one, unless that is a dry run.
+    /// The active rollout, unless it is a dry run.
     pub fn changing(&self) -> Option<&Rollout> {
         self.active().filter(|rollout| !rollout.options.dry_run)
     }
@@ -128,24 +129,25 @@ impl Rollouts {
         self.recent.iter().find(|rollout| rollout.id == id)
     }
 
-    /// Those whose papers are needed.
+    /// The ids of the rollouts whose payloads must be kept.
     pub fn ids(&self) -> BTreeSet<String> {
         let recorded = self.entries.iter().map(|entry| &entry.rollout);
         self.recent.iter().map(|rollout| &rollout.id).chain(recorded).cloned().collect()
     }
 
-    /// It differs whenever what the masters should have does.
+    /// A hash that changes whenever the changes that the masters should have do.
     pub fn version(&self) -> String {
         crate::sha256(serde_json::json!([self.entries, self.cleared]).to_string().as_bytes())
     }
 
-    /// It also differs after a rollout that changed a master and not the record, as a sync does.
+    /// Like `version`, but it also changes after a rollout that changed a master and not the
+    /// record, such as a sync.
     pub fn report_version(&self) -> String {
         let last = self.recent.iter().rfind(|it| it.has_touched() && !it.is_active());
         self.version() + last.map_or("", |rollout| &rollout.id)
     }
 
-    /// The error is the rollout that stands in the way.
+    /// Adds a rollout. The error is the active rollout that blocks it.
     pub fn start(&mut self, rollout: &Rollout) -> Result<(), Box<Rollout>> {
         match (self.get(&rollout.id), self.active()) {
             (Some(_), _) => {}
@@ -172,7 +174,7 @@ impl Rollouts {
         });
     }
 
-    /// Changes one rollout, and keeps what outlasts it in the same write.
+    /// Modifies one rollout, and records its lasting effects in the same write.
     pub fn amend<T>(&mut self, id: &str, amend: impl FnOnce(&mut Rollout) -> T) -> Option<T> {
         let rollout = self.recent.iter_mut().find(|rollout| rollout.id == id)?;
         let (was_active, answer) = (rollout.is_active(), amend(rollout));
@@ -190,7 +192,7 @@ impl Rollouts {
         Some(answer)
     }
 
-    /// Records what a rollout has done once every master has finished so many of its passes.
+    /// Records what a rollout has done, given that every master has completed `finished` passes.
     pub fn take_in(&mut self, rollout: &Rollout, finished: usize) {
         let (effect, is_whole) = (rollout.effect(), finished >= rollout.passes.len());
         if !is_whole && (finished == 0 || effect.with_passes.is_none()) {
@@ -204,7 +206,7 @@ impl Rollouts {
             let same = earlier.clone().find(|it| it.content == entry.content);
             let own_passes = effect.with_passes.as_ref().filter(|(name, _)| *name == entry.change);
             entry.passes = own_passes.filter(|_| !is_whole).map(|(_, first)| finished - first);
-            // To go through a change's passes once more takes none of them back.
+            // Repeating a change's passes must not lower the number recorded as finished.
             let is_further = |it: &RecordEntry| {
                 (it.shape == entry.shape || it.shape.is_empty())
                     && it.passes.is_none_or(|passes| Some(passes) > entry.passes)
@@ -223,7 +225,7 @@ impl Rollouts {
         }
     }
 
-    /// Whether the effect would alter what the record says, and not only who said it last.
+    /// Whether the effect would change the record's content, and not only who last rolled it out.
     pub fn is_changed_by(&self, effect: &Effect) -> bool {
         let is_same = |old: &RecordEntry, new: &RecordEntry| {
             (&old.change, &old.content, old.passes) == (&new.change, &new.content, None)

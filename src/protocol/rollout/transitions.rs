@@ -1,5 +1,5 @@
-//! How a rollout moves on, as pure functions. There is no coordinator: whoever reports last in a
-//! phase begins the next, in the same write.
+//! A rollout's state transitions, as pure functions. There is no coordinator: the last master to
+//! report in a phase starts the next one, in the same write.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use crate::change::Component;
 const MOST_INTERRUPTIONS: u32 = 3;
 const LONGEST_NOTE: usize = 2000;
 
-/// What a master has to do now. A report counts only while its duty is still the same.
+/// What a master has to do now. A report is ignored if the assignment has changed since.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Assignment {
     pub round: u32,
@@ -19,9 +19,9 @@ pub struct Assignment {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Task {
     Review,
-    /// It is next, and begins once nothing on the host holds it back.
+    /// The master is next, and starts once nothing on its host delays it.
     Await,
-    /// A run under the lock. In the phase `Lead`, all that it does is end this master's leader.
+    /// A run under the lock. In the `Lead` phase, it only restarts the leader on this master.
     Run,
     /// A changed copy reports once it has led, and an unchanged one asks for a run if it leads.
     Lead(Component),
@@ -33,16 +33,16 @@ pub enum Task {
 pub enum Report {
     Waiting(String),
     Reviewed(Review),
-    /// It lets this master have the next turn.
+    /// The reporting master gives the next turn to the named one.
     Yielded(String),
     Ready,
     Changed,
     Led,
     /// A run that had nothing to do, or a verification that passed.
     Done,
-    /// The run was cut short and undone, through no fault of the change.
+    /// The run was interrupted and undone, through no fault of the change.
     Interrupted,
-    /// By the time that it had the lock, it was no longer free to begin.
+    /// By the time the run had the lock, it was no longer allowed to start.
     HeldBack(String),
     Stuck(String),
     Failed {
@@ -170,18 +170,19 @@ impl Rollout {
         self.advance();
     }
 
-    /// Whether the rollout waits for a master that is not in the middle of its turn.
+    /// Whether the rollout is waiting for `node`, and that master has no run in progress.
     pub fn awaits(&self, node: &str) -> bool {
         self.pause.is_none()
             && self.assignment(node).is_some_and(|assignment| assignment.task != Task::Run)
     }
 
-    /// For a master whose agent has not come back. What it has not proven counts as failed.
+    /// Stops waiting for a master whose agent has not come back. Its task counts as failed.
     pub fn give_up_on(&mut self, node: &str, waited: Duration) {
         let Some(assignment) = self.assignment(node).filter(|_| self.awaits(node)) else { return };
         let reason = format!("its agent has been gone for {}", humantime::format_duration(waited));
         if self.rolling_back && self.phase == Phase::Change {
-            // It is given its turn, so that the rollback needs no word from anybody once it is back.
+            // Start its turn anyway, so that the rollback continues by itself when the agent
+            // returns.
             self.record_report(node, assignment, Report::Ready);
             self.record_report(
                 node,
@@ -193,13 +194,13 @@ impl Rollout {
         }
     }
 
-    /// Stops waiting for masters without an agent, where that loses nothing.
+    /// Stops waiting for masters without an agent, in the phases where that is safe.
     pub fn miss(&mut self, is_alive: impl Fn(&str) -> bool) {
         let mark = match self.phase {
             Phase::Review if !self.has_touched() => NodePhase::Failed,
             Phase::Verify if self.rolling_back => NodePhase::Done,
             Phase::Outcomes => NodePhase::Done,
-            // The others need not keep a bad change for its sake.
+            // Roll the others back first, so that they do not keep a bad change in the meantime.
             Phase::Change if self.rolling_back && !self.is_busy() => {
                 return self.put_absent_last(is_alive);
             }
@@ -215,7 +216,7 @@ impl Rollout {
         self.advance();
     }
 
-    /// Nothing holds back a rollback.
+    /// A rollback cannot be paused.
     pub fn pause(&mut self, by: &str) {
         if !self.rolling_back {
             self.pause.get_or_insert_with(|| Pause::By(by.into()));
@@ -241,7 +242,7 @@ impl Rollout {
         }
     }
 
-    /// Turns round, once the master that is at work has finished.
+    /// Starts a rollback, once the master whose run is in progress has finished.
     pub fn abort(&mut self, by: &str) {
         if self.rolling_back {
             return self.resume();
@@ -264,7 +265,7 @@ impl Rollout {
         self.nodes.iter().any(|status| status.touched)
     }
 
-    /// What the masters with this mark say, each text once with all that say it.
+    /// The notes of the masters that are in this phase. Identical notes share one line.
     pub fn notes(&self, mark: NodePhase) -> Vec<String> {
         let marked = self.nodes.iter().filter(|status| status.mark == mark);
         let notes = marked.map(|status| (&status.node, status.note.as_deref().unwrap_or_default()));
@@ -284,7 +285,7 @@ impl Rollout {
         if self.aborted_by.is_some() && !self.rolling_back && self.is_active() {
             return self.begin_rollback();
         }
-        // Every master gets to say what it has against a change.
+        // Let every master finish its review, so that all refusals are reported together.
         let still_reviewing = waiting && self.phase == Phase::Review;
         if !failures.is_empty() && !still_reviewing {
             return self.fail(failures.join("\n"));
@@ -395,7 +396,7 @@ impl Rollout {
                 self.pass = pass;
                 self.enter(Phase::Change, |status| status.changed.contains(&pass));
             }
-            // What is pinned, or has been reverted, stays.
+            // Irreversible passes, and the passes of a revert, are not undone.
             Some(_) => self.phase = Phase::Ended(End::Abandoned),
             None if self.has_touched() => self.enter(Phase::Verify, |_| true),
             None => self.phase = Phase::Ended(End::Refused),

@@ -1,5 +1,5 @@
-//! What a run notes about the master before a restart, to compare with afterwards. These types are
-//! a part of the journal's format.
+//! What a run records about the master before a restart, to compare with afterwards. These types
+//! are part of the journal's format.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
@@ -10,11 +10,10 @@ use serde_json::Value;
 
 use crate::change::Component;
 
-/// Old pods, processes and logs, which must not pass for the new ones. It is part of the
-/// journal's format.
+/// Old pods, processes and logs, which must not be mistaken for the new ones.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Retired {
-    /// By uid.
+    /// The uid of each component's old pod.
     pub pods: BTreeMap<Component, String>,
     pub processes: Vec<Identity>,
     pub logs: Vec<PathBuf>,
@@ -27,24 +26,25 @@ pub struct Identity {
     pub started: u64,
 }
 
-/// The peers that this member has lasting connections with. It is part of the journal's format.
+/// The peers with which this etcd member has long-lived connections.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Links {
-    /// The addresses from which it has been dialled.
+    /// The addresses that have connected to this member.
     pub inbound: BTreeSet<IpAddr>,
     pub outbound: BTreeSet<IpAddr>,
 }
 
-/// One that answered before a run. It is part of the journal's format.
+/// A shared apiserver address that answered before the run.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Endpoint {
     pub url: String,
-    /// It led to this master and to others. A virtual address leads to one, and need not come back.
+    /// It balanced across this master and others. A virtual IP points to only one master, and need
+    /// not return to this one.
     pub balances_here: bool,
 }
 
-/// One thing that worked. It is part of the journal's format.
+/// Something that worked through the apiserver before the run, and must work afterwards.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "probe", rename_all = "kebab-case", rename_all_fields = "camelCase")]
 pub enum Ability {
@@ -53,23 +53,23 @@ pub enum Ability {
         uid: String,
     },
     SecretsDecrypt,
-    /// A token from before the restart passes. Its account has no rights.
+    /// A token issued before the restart is accepted. Its service account has no permissions.
     OldToken {
         token: String,
         expires: jiff::Timestamp,
     },
-    /// A token that this apiserver issues passes here, and on these other masters.
+    /// A token that this apiserver issues is accepted here, and on these other masters.
     NewToken {
         peers: Vec<IpAddr>,
     },
     Kubelet {
         kubeconfig: PathBuf,
     },
-    /// The holder of the token, or with none an anonymous client, may not list Secrets.
+    /// The holder of the token, or an anonymous client if there is none, may not list Secrets.
     Refused {
         token: Option<String>,
     },
-    /// The apiserver passes this request on, to an aggregated API or a kubelet.
+    /// The apiserver proxies this request to an aggregated API or a kubelet.
     Proxies {
         path: String,
     },
@@ -77,18 +77,18 @@ pub enum Ability {
     Listens {
         address: SocketAddr,
     },
-    /// A client with no credentials may ask this, as a balancer does.
+    /// A client with no credentials may request this path, as a load balancer does.
     AnonymousHealth {
         path: String,
     },
 }
 
-/// Dry runs that webhooks are called for, and what came of them. It is part of the journal's format.
+/// Dry-run requests that trigger admission webhooks, and their results.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Trial {
     pub requests: Vec<Request>,
-    /// Webhooks that answered, and whose failure the apiserver would pass over in silence.
+    /// Webhooks that answered, and whose failure the apiserver would silently ignore.
     pub optional: BTreeSet<String>,
 }
 

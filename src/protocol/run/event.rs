@@ -1,5 +1,5 @@
-//! What a journal holds. These types are a stored format (`docs/formats.md`): a field may be added
-//! if it has a default, and none may change.
+//! What a journal holds. These types are a stored format (`docs/developers/formats.md`): a field
+//! may be added if it has a default, and none may change.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -56,17 +56,18 @@ pub struct RunOptions {
     /// As `expect`, for a rollout, whose record has only the keyed hash of that digest.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub expect_keyed: Option<String>,
-    /// The failed run that `--retry` excuses. One that fails while this run waits is not excused.
+    /// The failed run that `--retry` overrides. A failure recorded while this run waits still
+    /// counts.
     pub retry: Option<String>,
     pub allow_outage: bool,
     /// The reason given with `--break-glass`.
     pub break_glass: Option<String>,
-    /// A rollout is undoing a change that failed, and that every other copy may be dying of.
+    /// A rollout is undoing a failed change, which may be crashing every other copy too.
     pub after_failure: bool,
     /// From `--accept`, and from the change's own `accept`.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub accept: BTreeSet<Guard>,
-    /// A rollout has turned round, and is putting back what was there before it.
+    /// The run is part of a rollout's rollback.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub rolling_back: bool,
     /// From `--reason`.
@@ -74,7 +75,7 @@ pub struct RunOptions {
     pub reason: Option<String>,
 }
 
-/// Every later line.
+/// Each journal line after the first.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Record {
     pub at: Timestamp,
@@ -95,7 +96,7 @@ pub enum Event {
         step: Step,
         fault: Fault,
     },
-    /// etcd could not give a lock, and the operator broke the glass.
+    /// etcd could not give a lock, and the run continues under `--break-glass`.
     Unlocked,
     /// The run gave up, and found that its lock had been released by force.
     LockLost,
@@ -110,9 +111,9 @@ pub enum Event {
     Writing {
         outgoing: BTreeMap<Component, String>,
     },
-    /// None of this counts as the new configuration, for the rest of the pass.
+    /// For the rest of this attempt, none of these counts as evidence of the new configuration.
     Retiring(Retired),
-    /// What comes next takes processes down.
+    /// The run is about to stop processes.
     Disrupting,
     RestartingKubelet,
     #[serde(rename_all = "camelCase")]
@@ -122,7 +123,7 @@ pub enum Event {
         user: String,
         allow_outage: bool,
     },
-    /// What came of the change's `verify` list, after the run had ended.
+    /// The results of the change's `verify` list, recorded after the run ended.
     Outcomes {
         outcomes: Vec<Finding>,
     },
@@ -140,7 +141,7 @@ pub enum Event {
     },
     /// A job's command is about to be launched. It is never launched twice.
     Working,
-    /// It has ended, and the backups hold what it wrote.
+    /// The job's command has ended, and the backups hold what it wrote.
     Worked {
         failure: Option<String>,
     },
@@ -149,9 +150,9 @@ pub enum Event {
     Cordoning(Cordon),
     /// The master is about to be taken out of its load balancer.
     TakingOut,
-    /// A rollout's rollback could not put it back, and went on.
+    /// A rollout's rollback could not put the master back into its load balancer, and continued.
     LeftOut,
-    /// With the size of the member's database, in bytes.
+    /// An etcd member was defragmented. The database sizes are in bytes.
     Defragmented {
         member: String,
         before: i64,
@@ -202,7 +203,7 @@ pub enum Direction {
 pub struct Fault {
     pub cause: Cause,
     pub message: String,
-    /// It is known only to the process that found the fault.
+    /// Not stored in the journal, so only the process that found the fault has it.
     #[serde(skip)]
     pub culprit: Option<Culprit>,
 }
@@ -219,7 +220,7 @@ pub enum Culprit {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Cause {
-    /// A check said no.
+    /// A check refused the run.
     Refused,
     LockBusy,
     Cancelled,
@@ -227,7 +228,7 @@ pub enum Cause {
     Moot,
     /// The node did not come up as intended.
     Broke,
-    /// It did, and then a health gate blocked.
+    /// The node came up, and then a health gate failed.
     Gated,
     Error,
 }
@@ -239,16 +240,16 @@ pub struct Planned {
     pub expects: Vec<Expectation>,
     pub restarts: BTreeSet<Component>,
     pub disrupts: BTreeSet<Component>,
-    /// What was in order before the run.
+    /// The components that were healthy before the run.
     pub sound: BTreeSet<Component>,
-    /// What must work before the lock is released. Whatever else was broken may stay so.
+    /// The components that must be healthy before the lock is released. Others may stay broken.
     pub required: BTreeSet<Component>,
     pub side: Vec<SideBackup>,
-    /// With none, everything is one stage.
+    /// If this is empty, the whole run is one stage.
     pub stages: Vec<Stage>,
     pub replaces: BTreeSet<Component>,
     pub renews: BTreeSet<Component>,
-    /// What ran before anything was touched.
+    /// Each component's process before anything was changed.
     pub found: BTreeMap<Component, Found>,
     /// What worked through the apiserver, and must work again.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -259,13 +260,13 @@ pub struct Planned {
     /// The addresses that clients share, which must work again.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub endpoints: Vec<Endpoint>,
-    /// By their kind, the probes that a working component failed already.
+    /// The probes, by component and kind, that already failed although the component worked.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub failing_probes: BTreeSet<(Component, String)>,
-    /// The servers of each further etcd whose member here served, and must serve again.
+    /// The servers of each additional etcd cluster whose local member served, and must serve again.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub second_etcds: BTreeSet<String>,
-    /// As `POD/CONTAINER`, what else ran in static pods before a renewal.
+    /// The other static pod containers that ran before a certificate renewal, as `POD/CONTAINER`.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub other_containers: BTreeSet<String>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -275,7 +276,7 @@ pub struct Planned {
     /// The Node was Ready before a job's command, and must be Ready after it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub node_ready: bool,
-    /// By change. 0.2.0 wrote none.
+    /// Indexed by change name. Absent in journals written by 0.2.0.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub footprints: Option<BTreeMap<String, Footprint>>,
 }
@@ -287,7 +288,7 @@ pub struct Found {
     pub pod: Option<String>,
 }
 
-/// A side file on each side of the run. `None` is nothing there.
+/// A side file before and after the run. `None` means that the path does not exist.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct SideBackup {
     pub path: PathBuf,
@@ -297,7 +298,7 @@ pub struct SideBackup {
     pub readers: BTreeSet<Component>,
 }
 
-/// The SHA-256 of both versions of a file. The bytes lie beside the journal.
+/// The SHA-256 of both versions of a file. The contents are stored beside the journal.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Backup {
     pub path: PathBuf,
@@ -337,7 +338,7 @@ impl Step {
         self.into()
     }
 
-    /// As the lock, the log and `status` show it.
+    /// The step's name as the lock, the log and `status` show it.
     pub fn going(self, direction: Direction) -> String {
         match direction {
             Direction::Undo if self < Self::Hold => format!("undo-{}", self.name()),
@@ -356,7 +357,7 @@ impl Direction {
 }
 
 impl Fault {
-    /// Whether the change itself is to blame, so that the other masters should hear of it.
+    /// Whether the change itself is to blame, so that the failure is shared with the other masters.
     pub fn is_shared(&self) -> bool {
         matches!(self.cause, Cause::Broke | Cause::Gated)
     }

@@ -11,29 +11,30 @@ use crate::profile::Profile;
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Goal {
-    /// It may also take changes back, by name.
+    /// Applies changes. The set may also revert changes by name.
     Apply(ChangeSet),
     /// The exact reverse of one run.
     Revert { run: String, change: ChangeSet },
-    /// The disruptive part of a job. `attempt` ties the run to the job's own diary.
+    /// The disruptive part of a job. `attempt` links the run to the job's own state.
     Job { name: String, attempt: String, work: Work },
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Work {
-    /// Nothing can undo it. `reboot` says afterwards whether the master must reboot.
+    /// A command, which cannot be undone. `reboot` decides afterwards whether the master must
+    /// reboot.
     Command { script: Script, reboot: Option<Script> },
-    /// Renews them if one expires within this many days.
+    /// Renews the certificates if any expires within this many days.
     Certificates { days: u32 },
-    /// A rollout ends this master's leader, so that a changed copy can lead.
+    /// A rollout restarts the leader on this master, so that a changed copy can take over.
     HandOver { component: Component },
-    /// Of each member of etcd in turn.
+    /// Defragments each etcd member in turn.
     Defragment { compact: bool },
 }
 
 impl Goal {
-    /// Whether it only returns to what was in force before.
+    /// Whether the goal applies, reverts or syncs the named change.
     pub fn concerns_or_syncs(&self, name: &str) -> bool {
         self.concerns(name) || self.set().is_some_and(|set| set.syncs(name))
     }
@@ -90,7 +91,7 @@ impl Goal {
         if let Self::Apply(set) = self { set.outcomes().collect() } else { Vec::new() }
     }
 
-    /// The same on every master for the same edits, under any name.
+    /// Identifies the goal across masters: the same edits give the same value, under any name.
     pub fn identity(&self) -> String {
         match self.set() {
             Some(change) => format!("{} {}", self.action(), change.digest()),

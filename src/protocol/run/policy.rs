@@ -1,5 +1,5 @@
-//! What a run is excused. The rule behind all of it: what is already broken never blocks its own
-//! repair or revert.
+//! Which checks and waits a run may skip. The rule behind all of them: what is already broken never
+//! blocks its own repair or revert.
 
 use super::event::{Direction, RunOptions, Start};
 use super::goal::Goal;
@@ -7,15 +7,15 @@ use super::state::State;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Policy {
-    /// It applies a change, as against a revert or a job.
+    /// The run applies a change, and is not a revert or a job.
     applies: bool,
     reverts: bool,
     breaks_glass: bool,
     /// It takes over from a run that needs a person.
     takes_over: bool,
-    /// A component that it restarts was not healthy before it.
+    /// A component that the run restarts was already unhealthy.
     is_master_broken: bool,
-    /// A rollout is putting back what was there before.
+    /// The run is part of a rollout's rollback.
     rolls_back: bool,
     /// The run is undoing its own work.
     is_undoing: bool,
@@ -24,7 +24,7 @@ pub struct Policy {
 }
 
 impl Policy {
-    /// Before the run, and before anybody has looked at the master.
+    /// The policy before the run starts, when the master's health is not yet known.
     pub fn new(goal: &Goal, options: &RunOptions, takes_over: bool) -> Self {
         Self {
             applies: goal.applies(),
@@ -39,7 +39,7 @@ impl Policy {
         }
     }
 
-    /// From its journal.
+    /// The policy of a run in progress, from its journal.
     pub fn of_run(start: &Start, state: &State) -> Self {
         Self {
             is_master_broken: state
@@ -61,32 +61,34 @@ impl Policy {
         self.breaks_glass || self.takes_over
     }
 
-    /// An ordinary change must be provable, and may take the quick way to replace a pod.
+    /// Whether this is an ordinary change, which must be verifiable and may use the fast way to
+    /// replace a pod.
     pub fn is_routine(self) -> bool {
         self.applies && !self.is_emergency() && !self.is_undoing
     }
 
-    /// Whether the run may be what this master needs.
+    /// Whether the run may be the fix for a broken master.
     pub fn is_repair(self) -> bool {
         self.is_emergency() || self.is_master_broken
     }
 
-    /// A job repairs nothing, and would be blamed for what is broken.
+    /// Reverts and repairs skip these checks. A job never does: it repairs nothing, and would be
+    /// blamed for what was already broken.
     pub fn skips_checks_of_others(self) -> bool {
         self.reverts || self.applies && self.is_repair()
     }
 
-    /// What was not held against a run before it is not held against it afterwards.
+    /// A run that did not have to pass the gates beforehand need not pass them afterwards.
     pub fn must_pass_gates_afterwards(self) -> bool {
         !(self.is_undoing || self.reverts || self.is_repair())
     }
 
-    /// Nothing outside a master that is broken, or on its way back, may hold the run up.
+    /// Once a master is broken, disrupted or rolling back, nothing outside it may delay the run.
     pub fn waits_for_nothing(self) -> bool {
         self.is_undoing || self.has_disrupted || self.rolls_back || self.is_repair()
     }
 
-    /// Whether the run stands although the load balancer does not lead to this master again.
+    /// Whether the run may finish although the load balancer does not route to this master again.
     pub fn may_end_out_of_pool(self) -> bool {
         self.is_emergency() || self.rolls_back
     }

@@ -63,9 +63,9 @@ impl Election {
 
     /// A standby has nothing to report of an election.
     fn next(&self) -> Option<(&'static str, Assignment)> {
-        let mut duties =
+        let mut assignments =
             NODES.iter().filter_map(|node| Some((*node, self.rollout.assignment(node)?)));
-        duties.find(|(node, assignment)| {
+        assignments.find(|(node, assignment)| {
             !matches!(assignment.task, Task::Lead(_)) || *node == self.leader
         })
     }
@@ -129,7 +129,7 @@ fn a_canary_leads_before_the_rollout_pauses() {
 }
 
 #[test]
-fn a_change_that_the_standbys_took_earlier_leads_before_the_first_turn() {
+fn if_the_standbys_already_have_the_change_one_must_lead_before_the_first_turn() {
     let review = |node: &str| match node {
         "m1" => candidate(node),
         _ => Review { works: [SCHEDULER].into(), ..Review::default() },
@@ -165,7 +165,7 @@ fn a_leader_that_a_condition_exempts_from_any_edit_hands_over() {
 }
 
 #[test]
-fn a_rewrite_has_paused_only_once_no_master_is_at_work_on_it() {
+fn reencryption_counts_as_paused_only_once_every_master_has_stopped() {
     let mut rollout = rollout(&[false], RolloutOptions::default());
     rollout.pause("ann");
     let mut state_after = |node, report| {

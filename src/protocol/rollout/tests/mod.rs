@@ -23,10 +23,10 @@ fn failed() -> Report {
     Report::Failed { reason: "it crashed".into(), touched: true }
 }
 
-/// Does every duty until none is left, with m1 as the leader, and returns the turns that were taken.
+/// Carries out assignments until none is left, with m1 as the leader. Returns the turns taken.
 fn play(
     rollout: &mut Rollout,
-    mut twist: impl FnMut(&mut Rollout, &str, Task) -> Option<Report>,
+    mut override_report: impl FnMut(&mut Rollout, &str, Task) -> Option<Report>,
 ) -> String {
     let mut turns = Vec::new();
     while let Some((node, assignment)) =
@@ -39,18 +39,19 @@ fn play(
                 rollout.pass
             ));
         }
-        let report = twist(rollout, node, assignment.task).unwrap_or(match assignment.task {
-            Task::Review => Report::Reviewed(Review {
-                plan: Some("plan".into()),
-                leads: (node == "m1").into(),
-                ..Review::default()
-            }),
-            Task::Await => Report::Ready,
-            Task::Run => Report::Changed,
-            Task::Lead(_) => Report::Led,
-            Task::Verify => Report::Done,
-            Task::Outcomes => Report::Outcomes(Vec::new()),
-        });
+        let report =
+            override_report(rollout, node, assignment.task).unwrap_or(match assignment.task {
+                Task::Review => Report::Reviewed(Review {
+                    plan: Some("plan".into()),
+                    leads: (node == "m1").into(),
+                    ..Review::default()
+                }),
+                Task::Await => Report::Ready,
+                Task::Run => Report::Changed,
+                Task::Lead(_) => Report::Led,
+                Task::Verify => Report::Done,
+                Task::Outcomes => Report::Outcomes(Vec::new()),
+            });
         rollout.record_report(node, assignment, report.clone());
         // A report whose reply was lost is sent again.
         let once = rollout.clone();
@@ -98,7 +99,7 @@ fn a_failure_reverts_the_changed_masters_newest_first() {
 }
 
 #[test]
-fn told_only_to_halt_it_waits_for_a_person_to_resume_or_abort() {
+fn with_only_halt_a_failed_rollout_waits_for_resume_or_abort() {
     let mut halted =
         rollout(&[false], RolloutOptions { only_halt: true, ..RolloutOptions::default() });
     assert_eq!(failing(&mut halted, ("m3", Task::Run, 0)), "m2+0 m3+0");
@@ -111,7 +112,7 @@ fn told_only_to_halt_it_waits_for_a_person_to_resume_or_abort() {
 }
 
 #[test]
-fn an_irreversible_pass_pins_itself_and_those_before_it_once_it_has_begun() {
+fn once_an_irreversible_pass_has_begun_neither_it_nor_earlier_passes_are_undone() {
     let mut early = rollout(&[false, true], RolloutOptions::default());
     assert!(failing(&mut early, ("m2", Task::Review, 1)).ends_with("m1-0 m3-0 m2-0"));
 
@@ -212,7 +213,7 @@ fn a_key_that_differs_between_masters_is_refused() {
 }
 
 #[test]
-fn one_rollout_is_active_at_a_time_and_its_change_stands_until_it_is_reverted() {
+fn one_rollout_is_active_at_a_time_and_its_change_is_recorded_until_it_is_reverted() {
     let (mut all, first) = (Rollouts::default(), rollout(&[false], RolloutOptions::default()));
     let second = Rollout { id: "r2".into(), reverts: true, ..first.clone() };
     assert!(all.start(&first).is_ok() && all.start(&first).is_ok() && all.start(&second).is_err());

@@ -26,7 +26,7 @@ fn flag(flags: &str) -> ChangeSet {
 }
 
 #[test]
-fn the_record_adds_up_until_a_name_is_declared_and_holds_no_restart() {
+fn changes_accumulate_until_their_name_is_declared_and_restarts_are_not_recorded() {
     let mut all = Rollouts::default();
     let mut after = |id: &str, set: ChangeSet| {
         finish(&mut all, &of_set(id, &set));
@@ -63,7 +63,7 @@ fn dry_runs_never_push_a_real_rollout_out() {
 }
 
 #[test]
-fn an_abandoned_rollout_leaves_the_passes_that_all_finished_and_takes_none_back() {
+fn an_abandoned_rollout_records_finished_passes_and_never_lowers_their_count() {
     let changes = vec![flag("a: 1").changes.remove(0), recipe("encryption-at-rest")];
     let (mut all, set) = (Rollouts::default(), ChangeSet { changes, ..ChangeSet::default() });
     let abandon_in_writing = |all: &mut Rollouts, id: &str| {

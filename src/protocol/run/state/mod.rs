@@ -1,6 +1,6 @@
 //! The one transition function of a run. Recovery replays the journal through it.
 //!
-//! A rollback is the same steps over again, towards the old bytes.
+//! A rollback repeats the same steps, writing the old file contents.
 
 #[cfg(test)]
 mod tests;
@@ -29,15 +29,15 @@ pub enum Phase {
 #[serde(rename_all = "kebab-case")]
 pub enum Outcome {
     Applied,
-    /// It failed, and the rollback was verified.
+    /// The run failed, and the rollback was verified.
     RolledBack,
     /// It was interrupted, and `recover` undid it.
     Undone,
     /// A corrective run took it over.
     Superseded,
-    /// A job's command failed. Nothing can undo one, and the node was verified.
+    /// A job's command failed. It cannot be undone, but the node was verified.
     Failed,
-    // In the rest, nothing was touched.
+    // With the remaining outcomes, nothing was touched.
     Unchanged,
     Refused,
     LockBusy,
@@ -53,11 +53,11 @@ pub enum CommandPhase {
     Ended { failure: Option<String> },
 }
 
-/// Where the master stands with its load balancer.
+/// Whether the master is in its load balancer's pool.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Pool {
     In,
-    /// A command may have been cut short.
+    /// The command that takes it out or puts it back may have been interrupted.
     Unknown,
     Out,
 }
@@ -66,9 +66,9 @@ pub enum Pool {
 pub struct State {
     pub phase: Phase,
     pub direction: Direction,
-    /// Counts the goes at the steps from `StopAgents` on. Each has its own restart command.
+    /// Counts the attempts at the steps from `StopAgents` on. Each has its own restart command.
     pub go: u32,
-    /// The stage that is being written and proven. A rollback takes all that were reached at once.
+    /// The stage being written and verified. A rollback undoes all the stages reached at once.
     pub stage: usize,
     reached: usize,
     /// An agent or a file may have been changed.
@@ -78,30 +78,30 @@ pub struct State {
     pub unlocked: bool,
     pub lock_lost: bool,
     pub allow_outage: bool,
-    /// A person asked for this pass after an earlier one had given up.
+    /// An operator started this attempt after an earlier one had given up.
     pub second_try: bool,
     pub kubelet_restarted: bool,
     pub planned: Option<Planned>,
     pub agents: Option<Vec<Unit>>,
-    /// Until the Node is as it was found again.
+    /// Set until the Node's cordon has been restored to what the run found.
     pub cordon: Option<Cordon>,
     pub pool: Pool,
     /// The run has given up putting the master back into its balancer.
     pub left_out: bool,
     pub outgoing: BTreeMap<Component, String>,
-    /// Those that the run may have written.
+    /// The side files that the run may have written.
     side_files: BTreeSet<PathBuf>,
     pub retired: Retired,
-    /// This stage has already chosen the processes that must go.
+    /// This stage has already recorded which old processes must exit.
     pub retired_processes: bool,
     pub written_at: Timestamp,
-    /// Why it stopped going forward.
+    /// Why the run stopped going forward.
     pub fault: Option<Fault>,
     /// Why the rollback, or the release, did not succeed.
     pub later_fault: Option<Fault>,
     pub outcomes: Vec<Finding>,
     pub withdrawn: bool,
-    /// It changed nothing but what should be in force.
+    /// The run only recorded the desired state, and changed nothing on the master.
     pub recorded: bool,
     pub snapshot: Option<PathBuf>,
     pub command_phase: CommandPhase,
@@ -109,7 +109,7 @@ pub struct State {
     pub rebooting: bool,
     /// The node has booted since the run first touched it.
     pub rebooted: bool,
-    /// It has booted since a job's command began.
+    /// The node has booted since a job's command began.
     pub rebooted_after_work: bool,
     boot: String,
     heir: bool,
@@ -165,19 +165,19 @@ impl State {
         self.phase == Phase::Ended(Outcome::Superseded)
     }
 
-    /// Whether a run that has only the lock left to release has anything to turn round.
+    /// Whether a run that has only the lock left to release can still change direction.
     pub fn can_turn_at_release(&self) -> bool {
         self.touched && self.reversible
     }
 
-    /// It cannot go on until somebody puts something right.
+    /// Whether the run cannot continue until an operator fixes something.
     pub fn is_stuck(&self) -> bool {
         self.phase == Phase::NeedsPerson
             || self.phase == Phase::At(Step::Release) && self.later_fault.is_some()
     }
 
-    /// What `recover` does when it is not told: it finishes a run that got as far as restarting
-    /// something, and undoes any other.
+    /// The default for `recover`: it finishes a run that got as far as restarting something, and
+    /// undoes any other.
     pub fn natural_direction(&self) -> Direction {
         match self.phase {
             Phase::At(Step::Release) => self.direction,
@@ -186,14 +186,15 @@ impl State {
         }
     }
 
-    /// Whether a step that stops something must first hear from etcd. A rollback need not, and nor
-    /// need a run whose node is already down: with one or two masters, so is etcd.
+    /// Whether a disruptive step must first confirm the lock with etcd. A rollback need not. Nor
+    /// need a run whose node is already down, because with one or two masters etcd is then down
+    /// too.
     pub fn needs_etcd(&self, unhealthy: bool) -> bool {
         self.direction == Direction::Forward && !self.unlocked && !(self.disrupted && unhealthy)
     }
 
-    /// The plan, as far as the run has come. Until the last stage, a component that is yet to be
-    /// changed need not work.
+    /// The part of the plan that the run has reached. Until the last stage, a component that has
+    /// not been changed yet need not be healthy.
     pub fn in_play(&self) -> Option<Planned> {
         let mut planned = self.planned.clone()?;
         let count = self.direction.pick(self.reached, self.stage) + 1;
@@ -223,8 +224,8 @@ impl State {
         self.direction == Direction::Undo || self.stage + 1 >= stages
     }
 
-    /// The probes that are not held against the run, since they failed before it. The kubelet kills
-    /// for any but readiness, so only a rollback is excused those.
+    /// The probes whose failure is ignored because they failed before the run. The kubelet kills a
+    /// container for any probe but readiness, so only a rollback may ignore the other kinds.
     pub fn excused_probes(&self) -> BTreeSet<(Component, String)> {
         let Some(planned) = &self.planned else { return BTreeSet::new() };
         let is_edited = |component: &Component, kind: &String| {
@@ -237,7 +238,7 @@ impl State {
         planned.failing_probes.iter().filter(is_excused).cloned().collect()
     }
 
-    /// The components of the stage that is under way, or that was when the run turned back.
+    /// The components of the current stage, or of the stage at which the rollback began.
     pub fn restarting(&self) -> BTreeSet<Component> {
         let Some(planned) = &self.planned else { return BTreeSet::new() };
         planned.stages.get(self.stage).map_or(&planned.restarts, |stage| &stage.restarts).clone()
@@ -245,7 +246,8 @@ impl State {
 
     pub fn apply(&mut self, record: &Record) {
         match &record.event {
-            // The journal outranks `after`, so a release that adds a step reads old runs rightly.
+            // The journal overrides the computed next step, so that a quorate version that adds a
+            // step still reads older runs correctly.
             Event::Began { step } => {
                 self.phase = Phase::At(*step);
                 if *step == Step::PutBack {
@@ -317,12 +319,12 @@ impl State {
 
     fn touch(&mut self) {
         self.touched = true;
-        // An heir starts on a broken node, so no way out may skip the proof.
+        // A run that takes over starts on a broken node, so it must always end with verification.
         self.disrupted |= self.heir;
     }
 
     fn after(&mut self, step: Step) -> Phase {
-        let only_tidying = self.direction == Direction::Undo && !self.disrupted;
+        let skips_restart = self.direction == Direction::Undo && !self.disrupted;
         match step {
             Step::TakeOut => self.pool = Pool::Out,
             Step::Uncordon => self.cordon = None,
@@ -336,7 +338,7 @@ impl State {
             Step::StopAgents => Step::Drain,
             Step::Drain => Step::TakeOut,
             Step::TakeOut => Step::Write,
-            Step::Write if only_tidying => Step::Uncordon,
+            Step::Write if skips_restart => Step::Uncordon,
             Step::Write => Step::Restart,
             Step::Restart => Step::Verify,
             Step::Verify if !self.is_at_last_stage() => {
@@ -387,23 +389,25 @@ impl State {
     }
 
     fn resume(&mut self, direction: Direction, rebooted: bool) {
-        let turns = direction != self.direction;
+        let reverses = direction != self.direction;
         let step = match self.phase {
             Phase::Ended(_) => return,
-            Phase::At(Step::Release) if !turns || !self.can_turn_at_release() => return,
+            Phase::At(Step::Release) if !reverses || !self.can_turn_at_release() => return,
             Phase::NeedsPerson | Phase::At(Step::Hold) => None,
             Phase::At(step) => Some(step),
         };
-        // A reboot ends a restart command, and leaves down whatever the held agents would start.
-        let lost_ground = rebooted && step <= Some(Step::RestoreAgents);
-        self.disrupted |= self.touched && lost_ground;
-        if step.is_none() || turns || lost_ground || !self.touched {
+        // A reboot kills the restart command, and what the stopped host agents would start stays
+        // down.
+        let must_repeat_steps = rebooted && step <= Some(Step::RestoreAgents);
+        self.disrupted |= self.touched && must_repeat_steps;
+        if step.is_none() || reverses || must_repeat_steps || !self.touched {
             self.begin_go(direction, step.is_none());
         }
     }
 
     fn begin_go(&mut self, direction: Direction, second_try: bool) {
-        // What an earlier pass wrote away is still not wanted, unless the run has turned round.
+        // Pods that an earlier attempt replaced still count as old, unless the direction has
+        // changed.
         self.retired =
             Retired { pods: std::mem::take(&mut self.retired.pods), ..Retired::default() };
         if direction != self.direction {
@@ -425,7 +429,7 @@ impl State {
         });
     }
 
-    /// What the run will have come to once the lock is released.
+    /// The outcome that the run will have once the lock is released.
     pub fn outcome(&self) -> Outcome {
         match (self.direction, self.fault.as_ref().map(|fault| fault.cause)) {
             (Direction::Forward, _) => Outcome::Applied,

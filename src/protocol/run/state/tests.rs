@@ -34,7 +34,7 @@ const NEW: Model = Model { file_is_new: true, process_is_new: true, ..OLD };
 struct Node {
     model: Model,
     failing: Vec<(Direction, Step)>,
-    /// Each moment at which the power could go: the count of records, and the node.
+    /// Each point at which power could be lost: the number of records, and the node's state.
     moments: Vec<(usize, Model)>,
 }
 
@@ -68,7 +68,8 @@ impl Steps for Node {
                 "no",
             ));
         }
-        // A run that turns round at its release queues again, if the release had gone through.
+        // A run that changes direction at its release queues again, if the release had gone
+        // through.
         let releasing = Event::Began { step: Step::Release };
         self.model.locked |=
             step == Step::StopAgents && run.records.iter().any(|record| record.event == releasing);
@@ -182,7 +183,7 @@ async fn a_cordon_that_was_there_before_stays() {
 }
 
 #[tokio::test]
-async fn a_run_cut_at_any_moment_ends_wholly_old_or_wholly_new() {
+async fn a_run_interrupted_at_any_moment_ends_wholly_old_or_wholly_new() {
     for failing in [&[][..], &[CRASH]] {
         let (bench, mut whole) = (Bench::new(), Node::new(OLD, failing));
         let path = bench.run(&mut whole).await.directory.join("journal.jsonl");
@@ -304,7 +305,7 @@ fn a_boot_before_a_jobs_command_is_not_the_reboot_that_it_needs() {
 }
 
 #[test]
-fn a_probe_that_failed_before_is_excused_unless_the_kubelet_would_kill_the_change_for_it() {
+fn a_change_ignores_only_an_already_failing_readiness_probe_and_a_rollback_ignores_any() {
     let probes = ["liveness", READINESS].map(|kind| (Component::Scheduler, kind.to_owned()));
     let bench = Bench::new();
     let mut run = bench.begin(None);
@@ -317,7 +318,7 @@ fn a_probe_that_failed_before_is_excused_unless_the_kubelet_would_kill_the_chang
 }
 
 #[test]
-fn the_pod_that_a_change_wrote_away_is_watched_again_in_the_rollback() {
+fn the_pod_that_a_change_replaced_is_watched_again_in_the_rollback() {
     let bench = Bench::new();
     let mut run = bench.begin(None);
     run.record(Event::Writing { outgoing: [(Component::Scheduler, "old".into())].into() }).unwrap();
