@@ -26,7 +26,7 @@ def test_harm_that_can_be_foreseen_is_refused_before_any_master_restarts(cluster
     m1, pids = cluster.m1, [master.pids() for master in cluster]
     for component, edit, cause, safe_way, guard in [
         (APISERVER, "--set-flag=etcd-prefix=/other", "would serve none of them", "Keep it as it is", "storage"),
-        (APISERVER, f"--set-flag=service-account-issuer={NEW_ISSUER}", "would be void", "--add-member", "tokens"),
+        (APISERVER, f"--set-flag=service-account-issuer={NEW_ISSUER}", "would become invalid", "--add-member", "tokens"),
         (APISERVER, "--remove-flag=authorization-mode", "every account do everything", "Node,RBAC", "authorization"),
         (APISERVER, "--remove-flag=enable-bootstrap-token-auth", "nobody could sign in", "credentials", "sign-in"),
         (ETCD, "--set-flag=listen-peer-urls=https://${node.address}:2390", ":2380", "member update", "etcd-peers"),
@@ -37,7 +37,7 @@ def test_harm_that_can_be_foreseen_is_refused_before_any_master_restarts(cluster
     # While a peer's mirror pod may lag its last run, the check is waited on before it refuses.
     plan = m1.quorate("plan", "-f", "-", "-o", "json", stdin=written("issuer", BOTH_ISSUERS)).json()
     (check,) = [check for check in plan["checks"] if check["name"] == "tokens"]
-    assert check["verdict"] in ("fail", "unknown") and check["summary"].startswith("m2, m3 would turn away the tokens")
+    assert check["verdict"] in ("fail", "unknown") and check["summary"].startswith("m2, m3 would reject the tokens")
     same_etcd = "--set-flag=etcd-servers=https://127.0.0.1:2379,https://192.0.2.12:2379"
     m1.quorate("plan", "--component", APISERVER, same_etcd).expect(0)
     assert [master.pids() for master in cluster] == pids
@@ -65,7 +65,7 @@ def test_another_public_key_for_tokens_is_rolled_back_on_the_first_master(cluste
 
     change = written("other-key", {"component": APISERVER, "files": [{"path": path, "source": "/root/other.pub"}]})
     said = m1.quorate("rollout", "--yes", "-f", "-", stdin=change).expect(5).output
-    assert "a service-account token from before the restart does not pass: HTTP 401" in said
+    assert "a service-account token from before the restart is not accepted: HTTP 401" in said
     assert sum(master.pids()[APISERVER] != pid for master, pid in pids.items()) == 1
     assert {(master.read(path), status_for(master, old)) for master in cluster} == {(key, "403")}
 

@@ -108,6 +108,6 @@ def test_a_change_that_would_make_two_leaders_is_refused(cluster):
     for flag in ("leader-elect=false", "leader-elect-resource-name=another"):
         change = ("--component", SCHEDULER, "--set-flag", flag)
         refusal = cluster.m1.quorate("rollout", *change, "--dry-run", "-o", "json").expect(3).json()
-        assert "lead beside another master's copy" in refusal["failure"]
+        assert "be leader at the same time as another master's copy" in refusal["failure"]
     accepted = cluster.m1.quorate("apply", *change, "--dry-run", "--accept", "leader-election").expect(0)
     assert "(accepted)" in accepted.output

@@ -57,7 +57,7 @@ def test_each_master_counts_once_and_is_probed_at_its_nodes_address(cluster):
     with replaced(m3, path, hostless):
         wait_for(lambda: anywhere in m3.argv(SCHEDULER), 60, "a scheduler that listens everywhere")
         bind = ("apply", "--yes", "--accept", "addresses", "--component", SCHEDULER, "--set-flag")
-        assert f"asks at {second_address(m3)}" in m3.quorate(*bind, f"bind-address={m3.address}").expect(3).output
+        assert f"connects to {second_address(m3)}" in m3.quorate(*bind, f"bind-address={m3.address}").expect(3).output
         m3.quorate(*bind, f"bind-address={second_address(m3)}", "--name", "second-network").expect(0)
         assert f"--bind-address={second_address(m3)}" in m3.argv(SCHEDULER)
         m3.quorate("revert", "second-network", "--yes").expect(0)

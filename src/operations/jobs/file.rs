@@ -337,7 +337,7 @@ mod tests {
             ),
             ("command: [/usr/bin/crictl rmi --prune]", r#"["/usr/bin/crictl", "rmi", "--prune"]"#),
             ("command: [/a], guard: [/bin/test -f /x]", "guard is not run by a shell"),
-            ("command: [/a, !env B]", "no tag `!env`"),
+            ("command: [/a, !env B]", "unsupported YAML tag `!env`"),
         ] {
             let message = refusal("@daily", rest);
             assert!(message.contains(reason), "{rest}: {message}");

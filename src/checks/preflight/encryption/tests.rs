@@ -78,7 +78,9 @@ fn a_single_master_may_write_with_a_new_key_at_once() {
 
 #[test]
 fn removing_a_key_that_stored_values_need_is_refused_naming_the_key() {
-    assert!(refusal("b a", "b", &["b a"], "a b").contains("3 of secrets under aescbc key a"));
+    assert!(
+        refusal("b a", "b", &["b a"], "a b").contains("3 object(s) of secrets under aescbc key a")
+    );
     assert!(refusal("a identity", "a", &[], "a identity").contains("would lose identity"));
     assert!(refusal("identity a", "", &[], "a").contains("would lose aescbc key a"));
     assert!(refusal("b a", "b a=other", &[], "a").contains("a would get another secret"));
