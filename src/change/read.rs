@@ -1,20 +1,27 @@
 //! Reads a change file, and gives every error a line and column.
 
+use std::io;
 use std::path::Path;
 
+use crate::yaml::{self, tree};
+use super::{Change, Error, each, locate, typos};
 use super::file::ChangeFile;
 use super::flags::{canonical, holds_one_entry};
+use super::upload::{self, Open};
 use super::variables::{self, Given};
-use super::{Change, Error, each, locate, typos, upload};
-use crate::yaml::{self, tree};
 
 /// The sections of an edit in which null removes something.
 const REMOVING: [&str; 7] =
     ["featureGates", "env", "labels", "annotations", "probes", "resources/*", "flags/keys/*"];
 
 impl Change {
-    /// A relative `source` or `upload` is resolved against `directory`.
-    pub fn read(text: &str, given: Given, directory: &Path) -> Result<Change, Error> {
+    /// For a change that has no files beside it to upload.
+pub fn read(text: &str, given: Given, directory: &Path) -> Result<Change, Error> {
+Self::read_with_uploads(text, given, directory, &|_| Err(io::ErrorKind::NotFound.into()))
+}
+
+/// A relative `source` or `upload` is resolved against `directory`.
+pub fn read_with_uploads(text: &str, given: Given, directory: &Path, open: Open) -> Result<Change, Error> {
         let text = &variables::fill_typed(yaml::split_bom(text).1, given)?;
         let root = yaml::parse_input(text)?;
         edits(&root).try_for_each(|edit| refuse_other_shapes(text, edit))?;
@@ -25,9 +32,9 @@ impl Change {
             let is_example = matches!(given, Given::Examples) && !file.parameters.is_empty();
             file = variables::bind(file, given)?;
             typos::check(&file)?;
-            upload::embed(&mut file.edits, directory, is_example)?;
+            upload::embed(&mut file.edits, directory, open, is_example)?;
             each("passes", file.passes.iter_mut().enumerate(), |_, pass| {
-                upload::embed(&mut pass.edits, directory, is_example)
+                upload::embed(&mut pass.edits, directory, open, is_example)
             })?;
             let in_passes = file.passes.iter_mut().flat_map(|pass| &mut pass.edits);
             let files = file.edits.iter_mut().chain(in_passes).flat_map(|edit| &mut edit.files);

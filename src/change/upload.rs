@@ -1,6 +1,6 @@
 //! `upload`: a local file whose content is embedded in the change.
 
-use std::fs::File;
+
 use std::io::Read;
 use std::path::Path;
 
@@ -10,13 +10,15 @@ use super::file::{EditFile, SideFileFile};
 use super::{Error, each, under};
 use crate::yaml;
 
+pub type Open<'a> = &'a dyn Fn(&Path) -> std::io::Result<Box<dyn Read>>;
+
 /// Replaces each `upload` with `base64`, so that nothing in the content is expanded as a variable.
 /// With `is_example`, the path may come from a parameter's example, so the file need not exist.
-pub fn embed(edits: &mut [EditFile], directory: &Path, is_example: bool) -> Result<(), Error> {
+pub fn embed(edits: &mut [EditFile], directory: &Path, open: Open, is_example: bool) -> Result<(), Error> {
     each("edits", edits.iter_mut().enumerate(), |_, edit| {
         each("files", edit.files.iter_mut().enumerate(), |_, file| {
             let Some(name) = file.upload.take() else { return Ok(()) };
-            let bytes = match read(&directory.join(&name)) {
+            let bytes = match read(open, &directory.join(&name)) {
                 _ if file.base64.is_some() => Err("give upload or base64, not both".into()),
                 Err(_) if is_example => Ok(Vec::new()),
                 other => other.map_err(|why| format!("cannot upload {name}: {why}")),
@@ -28,9 +30,9 @@ pub fn embed(edits: &mut [EditFile], directory: &Path, is_example: bool) -> Resu
     })
 }
 
-fn read(path: &Path) -> Result<Vec<u8>, String> {
+fn read(open: Open, path: &Path) -> Result<Vec<u8>, String> {
     let mut bytes = Vec::new();
-    let limited = File::open(path).map(|file| file.take(yaml::MAX_BYTES as u64 + 1));
+    let limited = open(path).map(|file| file.take(yaml::MAX_BYTES as u64 + 1));
     limited.and_then(|mut file| file.read_to_end(&mut bytes)).map_err(|error| {
         let advice = match error.kind() {
             std::io::ErrorKind::NotFound => "; to send a change over SSH, pipe `quorate render`",

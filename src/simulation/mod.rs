@@ -1,8 +1,9 @@
 //! The real agents and commands, on simulated masters. See `docs/developers/simulator.md`.
 
-#![allow(dead_code)]
 mod campaign;
 mod cluster;
+mod command;
 mod process;
 mod random_run;
 mod rest;
+mod scenarios;

@@ -8,7 +8,9 @@ use fastrand::Rng;
 use strum::VariantArray;
 use tokio::time::sleep;
 
-use super::cluster::{Cluster, Command, Output, rollouts, simulate};
+use super::cluster::{open_run, rollouts, simulate};
+use super::command::{Command, Output};
+use super::rest::unrest;
 use crate::adapters::sim::{Defect, Fault, Installer, Setup, Trigger, World, with};
 use crate::change::Component;
 use crate::protocol::rollout::{Pause, State};
@@ -28,7 +30,7 @@ disruptive: true
 /// What a person does in the middle, with no good reason.
 #[derive(Debug, Clone, Copy, strum::IntoStaticStr, VariantArray)]
 #[strum(serialize_all = "kebab-case", prefix = "operator-")]
-enum Meddling {
+enum Intervention {
     Abort,
     Pause,
     Interrupt,
@@ -72,16 +74,14 @@ pub fn run(seed: u64) -> Outcome {
         has_balancer: rng.u8(..5) == 0,
     };
     let mut endings = BTreeMap::new();
-    let world = simulate(rng.u64(..), setup.clone(), async |cluster| {
-        let mut run =
-            RandomRun { cluster, rng, setup, endings: &mut endings, commands: Vec::new() };
+    let world = simulate(rng.u64(..), setup.clone(), async || {
+        let mut run = RandomRun { rng, setup, endings: &mut endings, commands: Vec::new() };
         run.play().await;
     });
     Outcome { world, endings }
 }
 
 struct RandomRun<'a> {
-    cluster: &'a Cluster,
     rng: Rng,
     setup: Setup,
     endings: &'a mut BTreeMap<String, u64>,
@@ -95,20 +95,20 @@ impl RandomRun<'_> {
             (0..1 + usize::from(self.rng.u8(..4) == 0)).map(|it| self.operation(it)),
         );
         let faults = [0, 1, 1, 2, 2, 3, 4][self.rng.usize(..7)];
-        let meddlings = if faults > 0 { [0, 0, 1, 2][self.rng.usize(..4)] } else { 0 };
+        let interventions = if faults > 0 { [0, 0, 1, 2][self.rng.usize(..4)] } else { 0 };
         self.set_faults(faults);
         let span = if operations[0].kind == Kind::Rollout { 50_000 } else { 15_000 };
         for (index, operation) in operations.iter().enumerate() {
             self.wait(if index == 0 { 2000 } else { span / 2 }).await;
-            let command = self.cluster.start(operation.master, &operation.line());
+            let command = Command::start(operation.master, &operation.line());
             self.commands.push((command, operation.kind.into(), Some(index)));
         }
-        for _ in 0..meddlings {
-            self.wait(span / meddlings).await;
-            self.meddle();
+        for _ in 0..interventions {
+            self.wait(span / interventions).await;
+            self.intervene();
         }
-        let is_calm = faults == 0;
-        self.bring_to_rest(&operations, is_calm).await;
+        let has_no_faults = faults == 0;
+        self.bring_to_rest(&operations, has_no_faults).await;
         with(|world| {
             let launched = world
                 .masters
@@ -192,38 +192,38 @@ impl RandomRun<'_> {
         with(|world| world.triggers = triggers);
     }
 
-    fn meddle(&mut self) {
-        let meddling = *self.rng.choice(Meddling::VARIANTS).unwrap();
+    fn intervene(&mut self) {
+        let intervention = *self.rng.choice(Intervention::VARIANTS).unwrap();
         let holder = with(|world| {
             world.masters.iter().position(|it| Some(&it.name) == world.lock_holder().as_ref())
         });
         let any = self.rng.usize(..self.setup.masters);
-        with(|world| *world.struck.entry(meddling.into()).or_default() += 1);
-        match meddling {
-            Meddling::Abort => self.start(any, "abort", "rollout abort --yes"),
-            Meddling::Pause => self.start(any, "pause", "rollout pause"),
-            Meddling::Interrupt => {
+        with(|world| *world.struck.entry(intervention.into()).or_default() += 1);
+        match intervention {
+            Intervention::Abort => self.start(any, "abort", "rollout abort --yes"),
+            Intervention::Pause => self.start(any, "pause", "rollout pause"),
+            Intervention::Interrupt => {
                 self.commands.iter().for_each(|(command, ..)| command.interrupt())
             }
-            Meddling::ForceLock => {
+            Intervention::ForceLock => {
                 with(|world| world.safety.is_overruled = true);
                 self.start(any, "force", "lock release --force --reason impatience --yes");
             }
-            Meddling::Recover => self.start(holder.unwrap_or(any), "recover", "recover --yes"),
-            Meddling::RecoverUndo => {
+            Intervention::Recover => self.start(holder.unwrap_or(any), "recover", "recover --yes"),
+            Intervention::RecoverUndo => {
                 self.start(holder.unwrap_or(any), "recover", "recover --yes --undo")
             }
-            Meddling::RecoverFinish => {
+            Intervention::RecoverFinish => {
                 self.start(holder.unwrap_or(any), "recover", "recover --yes --finish")
             }
         }
     }
 
     fn start(&mut self, master: usize, name: &'static str, line: &str) {
-        self.commands.push((self.cluster.start(master, line), name, None));
+        self.commands.push((Command::start(master, line), name, None));
     }
 
-    async fn bring_to_rest(&mut self, operations: &[Operation], is_calm: bool) {
+    async fn bring_to_rest(&mut self, operations: &[Operation], has_no_faults: bool) {
         let mut deadline = None;
         loop {
             sleep(Duration::from_secs(2)).await;
@@ -240,7 +240,7 @@ impl RandomRun<'_> {
                         operations[index].check_output(
                             world,
                             &output,
-                            is_calm,
+                            has_no_faults,
                             operations.len() == 1,
                         )
                     });
@@ -248,7 +248,7 @@ impl RandomRun<'_> {
             }
             let unrest = match self.commands.first() {
                 Some((_, name, _)) => Some(format!("`{name}` has not ended")),
-                None => self.cluster.unrest(),
+                None => unrest(),
             };
             let (now, has_faults) = with(|world| (world.now(), world.has_faults()));
             match unrest {
@@ -279,7 +279,7 @@ impl RandomRun<'_> {
             })
         };
         for master in 0..self.setup.masters {
-            let is_stuck = self.cluster.open_run(master).is_some_and(|run| run.state.is_stuck());
+            let is_stuck = open_run(master).ok().flatten().is_some_and(|run| run.state.is_stuck());
             if is_stuck && !is_at_work(&self.commands, master, "recover") {
                 self.start(master, "recover", "recover --yes");
             }
@@ -358,7 +358,13 @@ impl Operation {
         }
     }
 
-    fn check_output(&self, world: &mut World, output: &Output, is_calm: bool, is_alone: bool) {
+    fn check_output(
+        &self,
+        world: &mut World,
+        output: &Output,
+        has_no_faults: bool,
+        is_alone: bool,
+    ) {
         let claim = match output.exit {
             0 if output.json["state"] == "paused" => State::Paused,
             0 => State::Done,
@@ -382,7 +388,7 @@ impl Operation {
         // `etcd defrag` hardly waits for the lock, and a job does not wait for itself.
         let may_be_locked_out =
             matches!(self.kind, Kind::Defrag | Kind::Job) && !is_alone && output.exit == 4;
-        if is_calm && output.exit != expected && !may_be_locked_out {
+        if has_no_faults && output.exit != expected && !may_be_locked_out {
             world.violate(
                 self.master,
                 format!("with no fault, `{}` exits {}", self.line(), output.exit),

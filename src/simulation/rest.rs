@@ -1,28 +1,21 @@
 //! What must be true of a cluster once everything has ended.
 
-use super::cluster::{Cluster, rollouts};
+use super::cluster::{open_run, rollouts};
 use crate::adapters::sim::{World, with};
 use crate::change::Component;
 use crate::protocol::rollout::Phase;
 
-impl Cluster {
-    /// Why the cluster is not at rest, if it is not.
-    pub fn unrest(&self) -> Option<String> {
-        let open = || {
-            with(|world| world.all()).find_map(|master| {
-                let open = self.read_store(master, |store| store.open_run());
-                let why = open.map_or_else(
-                    |error| Some(error.to_string()),
-                    |run| Some(format!("a run is at {:?}", run?.state.phase)),
-                );
-                Some(format!("m{}: {}", master + 1, why?))
-            })
+/// Why the cluster is not at rest, if it is not.
+pub fn unrest() -> Option<String> {
+    let open = |master| {
+        let why = match open_run(master) {
+            Ok(run) => format!("a run is at {:?}", run?.state.phase),
+            Err(error) => error.to_string(),
         };
-        with(|world| {
-            of_etcd(world).or_else(|| world.all().find_map(|master| of_master(world, master)))
-        })
-        .or_else(open)
-    }
+        Some(format!("m{}: {why}", master + 1))
+    };
+    with(|world| of_etcd(world).or_else(|| world.all().find_map(|master| of_master(world, master))))
+        .or_else(|| with(|world| world.all()).find_map(open))
 }
 
 fn of_etcd(world: &World) -> Option<String> {

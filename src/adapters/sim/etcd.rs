@@ -31,13 +31,13 @@ pub struct Etcd {
     /// It has a NOSPACE alarm.
     pub is_full: bool,
     /// What becomes of the next transaction that a master sends.
-    pub(super) run_errors: BTreeMap<usize, RunError>,
+    pub(super) txn_faults: BTreeMap<usize, TxnFault>,
     /// Transactions that are still on their way, though their senders have given up.
     delayed: Vec<(Duration, wire::TxnRequest)>,
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum RunError {
+pub(super) enum TxnFault {
     LostReply,
     Delayed,
 }
@@ -58,6 +58,20 @@ fn contains(start: &[u8], end: &[u8], key: &[u8]) -> bool {
 }
 
 impl World {
+    /// Writes a key as `etcdctl` would. `None` deletes it.
+    pub fn put_key(&mut self, key: &str, value: Option<&[u8]>) {
+        let request = match value {
+            Some(value) => {
+                Request::Put(wire::PutRequest { key: key.into(), value: value.into(), lease: 0 })
+            }
+            None => {
+                Request::Delete(wire::DeleteRangeRequest { key: key.into(), range_end: Vec::new() })
+            }
+        };
+        let success = vec![wire::RequestOp { request: Some(request) }];
+        self.commit(&wire::TxnRequest { success, ..Default::default() }).unwrap();
+    }
+
     pub(super) fn quorum(&self) -> usize {
         self.masters.len() / 2 + 1
     }
@@ -265,10 +279,10 @@ impl EtcdMember for Member {
     }
 
     async fn txn(&self, request: wire::TxnRequest) -> Result<bool> {
-        let act = |world: &mut World, client| match world.etcd.run_errors.remove(&client) {
+        let act = |world: &mut World, client| match world.etcd.txn_faults.remove(&client) {
             None => world.commit(&request).map(Some),
-            Some(RunError::LostReply) => world.commit(&request).map(|_| None),
-            Some(RunError::Delayed) => {
+            Some(TxnFault::LostReply) => world.commit(&request).map(|_| None),
+            Some(TxnFault::Delayed) => {
                 let at = world.soon(0..20_000);
                 world.etcd.delayed.push((at, request));
                 Ok(None)

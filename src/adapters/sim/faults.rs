@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::SignedDuration;
 
 use super::World;
-use super::etcd::RunError;
+use super::etcd::TxnFault;
 use crate::change::Component;
 
 #[derive(Debug, Clone, Copy, PartialEq, strum::IntoStaticStr, strum::VariantArray)]
@@ -94,8 +94,8 @@ impl World {
             (Fault::Pause, Some(program)) => self.programs[program].paused_until = until,
             (Fault::Crash | Fault::Pause, None) => {}
             (Fault::PowerCut, _) => self.power_off(master, false, until),
-            (Fault::LostReply, _) => _ = self.etcd.run_errors.insert(master, RunError::LostReply),
-            (Fault::DelayedWrite, _) => _ = self.etcd.run_errors.insert(master, RunError::Delayed),
+            (Fault::LostReply, _) => _ = self.etcd.txn_faults.insert(master, TxnFault::LostReply),
+            (Fault::DelayedWrite, _) => _ = self.etcd.txn_faults.insert(master, TxnFault::Delayed),
             (Fault::ClockJump, _) => {
                 let seconds = [3, 100, 4000, 400_000][self.rng.usize(..4)];
                 self.masters[master].skew =

@@ -14,6 +14,14 @@ pub struct Setup {
     pub has_balancer: bool,
 }
 
+impl Setup {
+    pub const KUBEADM: Self =
+        Self { masters: 3, installer: Installer::Kubeadm, has_balancer: false };
+    pub const PLATFORM9: Self = Self { installer: Installer::Platform9, ..Self::KUBEADM };
+    pub const ONE_MASTER: Self = Self { masters: 1, ..Self::KUBEADM };
+    pub const BALANCED: Self = Self { has_balancer: true, ..Self::KUBEADM };
+}
+
 /// The time-outs are shorter than the defaults, which would only add idle time.
 const CONFIG: &str = "\
 timeouts: {settle: 2s, verify: 90s, kubelet: 20s, restart: 2m, agents: 40s, cluster: 20s, drain: 20s}

@@ -39,6 +39,7 @@ impl Defect {
 pub struct Process {
     pub pid: u32,
     pub argv: Vec<String>,
+    pub environment: BTreeMap<String, String>,
     /// The uid of its pod.
     pub pod: Option<String>,
     pub started: Duration,
@@ -58,6 +59,7 @@ pub struct Container {
     pub pod: Rc<StaticPod>,
     pub name: String,
     pub argv: Vec<String>,
+    environment: BTreeMap<String, String>,
 }
 
 #[derive(PartialEq)]
@@ -131,7 +133,7 @@ impl World {
                     self.terminate(master, component);
                 }
                 (None, Some(worker)) if worker.not_before <= self.now() => {
-                    let Container { pod, name, argv } = worker.container.clone();
+                    let Container { pod, name, argv, environment } = worker.container.clone();
                     let folder = format!(
                         "/var/log/pods/kube-system_{}-{}_{}/{name}",
                         pod.name, machine.name, pod.uid
@@ -143,6 +145,8 @@ impl World {
                         argv,
                         Some((&pod.uid, format!("{folder}/{earlier}.log").into())),
                     );
+                    self.masters[master].processes.get_mut(&component).unwrap().environment =
+                        environment;
                 }
                 _ => {}
             }
@@ -193,6 +197,7 @@ impl World {
         let process = Process {
             pid: 100 + self.masters[master].next_id() as u32,
             argv,
+            environment: BTreeMap::new(),
             pod: uid.map(Into::into),
             started: self.now(),
             defect,
@@ -273,11 +278,12 @@ fn containers(text: &str, uid: String) -> Option<Vec<(Component, Container)>> {
         uid,
         spec: parsed.document()["spec"].clone(),
     });
-    let container = |it: &crate::manifest::Container| {
-        Some((
-            it.component?,
-            Container { pod: pod.clone(), name: it.name.clone(), argv: it.command.clone() },
-        ))
+    let container = |(index, it): (usize, &crate::manifest::Container)| {
+        let variables = pod.spec["containers"][index]["env"].as_array().into_iter().flatten();
+        let pair = |it: &Value| Some((it["name"].as_str()?.into(), it["value"].as_str()?.into()));
+        let environment = variables.filter_map(pair).collect();
+        let (name, argv) = (it.name.clone(), it.command.clone());
+        Some((it.component?, Container { pod: pod.clone(), name, argv, environment }))
     };
-    parsed.containers.iter().map(container).collect()
+    parsed.containers.iter().enumerate().map(container).collect()
 }

@@ -41,6 +41,8 @@ pub struct Machine {
     pub(super) watches: Vec<Watch>,
     pub is_cordoned: bool,
     pub is_in_pool: bool,
+    /// Whether systemd starts quorate's agent.
+    pub runs_agent: bool,
     /// The commands that have been run here, as units or directly.
     pub commands: Vec<String>,
     last_id: u64,
@@ -72,6 +74,7 @@ impl Machine {
             watches: Vec::new(),
             is_cordoned: false,
             is_in_pool: true,
+            runs_agent: true,
             commands: Vec::new(),
             last_id: 0,
         }
@@ -196,8 +199,10 @@ impl Processes for Port {
         })?
     }
 
-    fn environment(&self, _: u32) -> BTreeMap<String, String> {
-        BTreeMap::new()
+    fn environment(&self, pid: u32) -> BTreeMap<String, String> {
+        let process = self
+            .query(|world, master| Some(world.masters[master].process(pid)?.1.environment.clone()));
+        process.flatten().unwrap_or_default()
     }
 
     fn uid(&self, pid: u32) -> Option<u32> {
@@ -261,6 +266,10 @@ impl Exec for Port {
             "/bin/cat" => {
                 world.masters[master].commands.push(String::from_utf8_lossy(input).into());
                 Ok((0, input.to_vec()))
+            }
+            "/usr/bin/alerts" => {
+                let alerts = world.masters[master].disk.read("/etc/alerts");
+                Ok((alerts.is_some().into(), alerts.unwrap_or_default().into()))
             }
             "/usr/bin/test" => Ok((world.test_file(master, &argv), Vec::new())),
             _ => Err(io::ErrorKind::NotFound),

@@ -10,8 +10,8 @@ use serde_json::Value;
 use super::{World, installer, platform9};
 use crate::change::Component;
 
-/// quorate looks at the cluster and then acts, so it cannot know of a failure that is newer than this.
-const LOOK_TO_ACT: Duration = Duration::from_secs(15);
+/// quorate checks the cluster and then acts, so it cannot know of a failure that is newer than this.
+const CHECK_TO_EFFECT: Duration = Duration::from_secs(15);
 
 #[derive(Default)]
 pub struct Safety {
@@ -167,7 +167,7 @@ impl World {
 
     fn outage(&self, program: usize, working: &[Component]) -> Option<String> {
         let super::Program { master, paused_until, .. } = self.programs[program];
-        let is_recent = |at: Duration| self.now().saturating_sub(at) < LOOK_TO_ACT;
+        let is_recent = |at: Duration| self.now().saturating_sub(at) < CHECK_TO_EFFECT;
         let others = |component| {
             let worked = |other: &usize| {
                 self.safety.last_worked.get(&(*other, component)).is_some_and(|at| is_recent(*at))

@@ -33,7 +33,7 @@ impl World {
             .is_some()
     }
 
-    pub(super) fn start_service(&mut self, master: usize, name: &str) {
+    pub fn start_service(&mut self, master: usize, name: &str) {
         if !self.is_held(master, name) && !self.masters[master].units.contains_key(name) {
             self.start_unit(master, name, Vec::new());
             self.masters[master].kubelet.is_running |= name == self.setup.installer.kubelet();

@@ -1,0 +1,12 @@
+//! Scripted cases of the protocols. The safety rules are checked throughout each of them.
+
+mod balancer;
+mod declared;
+mod harness;
+mod jobs;
+mod journals;
+mod leaders;
+mod quorum;
+mod recovery;
+mod rollback;
+mod rollout;

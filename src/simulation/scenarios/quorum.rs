@@ -1,0 +1,74 @@
+//! Changes while other masters are down, or while etcd gives no lock.
+
+use super::harness::*;
+
+#[test]
+fn three_etcd_changes_at_once_never_cost_quorum() {
+    without_agents(Setup::KUBEADM, async || {
+        let flag = Flag::good(Etcd);
+        let two_down =
+            ever(|world| world.masters.iter().filter(|it| !it.is_ready(Etcd)).count() > 1);
+        for command in each(|host| host.start(format!("apply {flag} --yes"))) {
+            command.ended().await.exits(0);
+        }
+        assert_eq!((flag.count(), two_down.get()), (3, false));
+    });
+}
+
+#[test]
+fn restarting_etcd_is_refused_while_a_member_is_off() {
+    // On Platform9 every change restarts etcd.
+    for (setup, component) in [(Setup::KUBEADM, Etcd), (Setup::PLATFORM9, ControllerManager)] {
+        without_agents(setup, async || {
+            let before = (M1.configuration(), M1.pids());
+            M3.strike(Fault::PowerCut, FOR_EVER);
+            assert!(until(30, |world| world.etcd_serves(0)).await);
+            let refusal = M1
+                .run(format!("apply {} --yes --allow-outage", Flag::good(component)))
+                .await
+                .exits(3);
+            refusal
+                .says("restarting etcd on m1 would leave 1 of 3 voters; quorum needs 2")
+                .says("192.0.2.13");
+            assert_eq!((M1.configuration(), M1.pids()), before);
+            let status = M1.run("status").await.exits(0);
+            let states =
+                items(&status["masters"]).iter().map(|it| &it["components"]["etcd"]["state"]);
+            assert_eq!(Vec::from_iter(states), ["up", "up", "down"]);
+        });
+    }
+}
+
+#[test]
+fn with_quorum_lost_the_first_repair_needs_break_glass_and_the_next_takes_the_lock() {
+    without_agents(Setup::KUBEADM, async || {
+        let broken = Flag::bad(Etcd, Defect::Crash);
+        [M1, M2].into_iter().for_each(|host| broken.add_by_hand(host));
+        assert!(until(90, |world| world.masters[..2].iter().all(|it| !it.is_ready(Etcd))).await);
+        let repair = format!("apply --component etcd --remove-flag {} --yes", broken.name);
+        M1.run(&repair).await.exits(3).says("--break-glass");
+
+        with(|world| world.safety.is_overruled = true);
+        let first =
+            M1.run(format!("{repair} --break-glass --reason two~members~down")).await.exits(0);
+        assert_eq!(first["breakGlass"], "two members down");
+        with(|world| world.safety.is_overruled = false);
+        // m2's own member is still down, so its lock goes through the others.
+        assert_eq!(M2.run(&repair).await.exits(0)["breakGlass"], Value::Null);
+        assert_eq!(M2.lock().await["overrides"][0]["reason"], "two members down");
+        assert!(until(240, |world| world.all().all(|it| world.works(it, Apiserver))).await);
+    });
+}
+
+#[test]
+fn a_full_etcd_is_given_room_with_break_glass() {
+    without_agents(Setup::KUBEADM, async || {
+        let quota = "apply --component etcd --set-flag quota-backend-bytes=4000000000 --yes";
+        M3.strike(Fault::FullEtcd, FOR_EVER);
+        M3.run(quota).await.exits(3).says("NOSPACE");
+        with(|world| world.safety.is_overruled = true);
+        M3.run(format!("{quota} --break-glass --reason etcd~is~full")).await.exits(0);
+        M3.run("etcd disarm --yes").await.exits(0);
+        assert!(M3.is_lock_free().await && !with(|world| world.etcd.is_full));
+    });
+}
