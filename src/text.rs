@@ -19,7 +19,7 @@ pub fn sha256(bytes: &[u8]) -> String {
 }
 
 /// Groups the keys by their text, in order of first appearance.
-pub fn alike<K, T: std::hash::Hash + Eq>(
+pub fn group_by_text<K, T: std::hash::Hash + Eq>(
     texts: impl IntoIterator<Item = (K, T)>,
 ) -> indexmap::IndexMap<T, Vec<K>> {
     let mut groups = indexmap::IndexMap::<_, Vec<_>>::new();

@@ -3,12 +3,12 @@
 use std::io;
 use std::path::Path;
 
-use crate::yaml::{self, tree};
-use super::{Change, Error, each, locate, typos};
 use super::file::ChangeFile;
 use super::flags::{canonical, holds_one_entry};
 use super::upload::{self, Open};
 use super::variables::{self, Given};
+use super::{Change, Error, each, locate, typos};
+use crate::yaml::{self, tree};
 
 /// The sections of an edit in which null removes something.
 const REMOVING: [&str; 7] =
@@ -16,12 +16,17 @@ const REMOVING: [&str; 7] =
 
 impl Change {
     /// For a change that has no files beside it to upload.
-pub fn read(text: &str, given: Given, directory: &Path) -> Result<Change, Error> {
-Self::read_with_uploads(text, given, directory, &|_| Err(io::ErrorKind::NotFound.into()))
-}
+    pub fn read(text: &str, given: Given, directory: &Path) -> Result<Change, Error> {
+        Self::read_with_uploads(text, given, directory, &|_| Err(io::ErrorKind::NotFound.into()))
+    }
 
-/// A relative `source` or `upload` is resolved against `directory`.
-pub fn read_with_uploads(text: &str, given: Given, directory: &Path, open: Open) -> Result<Change, Error> {
+    /// A relative `source` or `upload` is resolved against `directory`.
+    pub fn read_with_uploads(
+        text: &str,
+        given: Given,
+        directory: &Path,
+        open: Open,
+    ) -> Result<Change, Error> {
         let text = &variables::fill_typed(yaml::split_bom(text).1, given)?;
         let root = yaml::parse_input(text)?;
         edits(&root).try_for_each(|edit| refuse_other_shapes(text, edit))?;

@@ -1,6 +1,5 @@
 //! `upload`: a local file whose content is embedded in the change.
 
-
 use std::io::Read;
 use std::path::Path;
 
@@ -14,7 +13,12 @@ pub type Open<'a> = &'a dyn Fn(&Path) -> std::io::Result<Box<dyn Read>>;
 
 /// Replaces each `upload` with `base64`, so that nothing in the content is expanded as a variable.
 /// With `is_example`, the path may come from a parameter's example, so the file need not exist.
-pub fn embed(edits: &mut [EditFile], directory: &Path, open: Open, is_example: bool) -> Result<(), Error> {
+pub fn embed(
+    edits: &mut [EditFile],
+    directory: &Path,
+    open: Open,
+    is_example: bool,
+) -> Result<(), Error> {
     each("edits", edits.iter_mut().enumerate(), |_, edit| {
         each("files", edit.files.iter_mut().enumerate(), |_, file| {
             let Some(name) = file.upload.take() else { return Ok(()) };

@@ -4,14 +4,14 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use crate::change::{self, Change, ChangeSet, Given, Inline, MOST_CHANGES, Recipe};
-use crate::host::{Error, files};
-use crate::{list, yaml};
-use crate::ports::Fs;
-use crate::ports::fs::Open;
 use super::args::ChangeArgs;
 use super::failure::Failure;
 use super::output::{Exit, Report};
+use crate::change::{self, Change, ChangeSet, Given, Inline, MOST_CHANGES, Recipe};
+use crate::host::{Error, files};
+use crate::ports::Fs;
+use crate::ports::fs::Open;
+use crate::{list, yaml};
 
 fn usage(message: impl Into<String>) -> Failure {
     Failure::new(Exit::Usage, message)
@@ -81,7 +81,11 @@ pub fn read_all(fs: &dyn Fs, paths: &[PathBuf], given: Given) -> Result<Vec<Chan
     from_texts(fs, &texts, given)
 }
 
-pub fn from_texts(fs: &dyn Fs, texts: &[(PathBuf, String)], given: Given) -> Result<Vec<Change>, Failure> {
+pub fn from_texts(
+    fs: &dyn Fs,
+    texts: &[(PathBuf, String)],
+    given: Given,
+) -> Result<Vec<Change>, Failure> {
     let documents = texts.iter().flat_map(|(path, text)| match change::documents(text) {
         several if several.len() > 1 || change::is_list(text) => {
             several.into_iter().map(|it| (path, it)).collect()
@@ -108,8 +112,9 @@ pub fn from_texts(fs: &dyn Fs, texts: &[(PathBuf, String)], given: Given) -> Res
         // A run may be resumed from any directory, so a relative `source` is resolved now.
         let absolute = std::path::absolute(path).map_err(Failure::input)?;
         let open = |path: &Path| Ok(fs.open(path, Open::Read)? as Box<dyn std::io::Read>);
-let change = Change::read_with_uploads(text, given, absolute.parent().unwrap_or(&absolute), &open)
-            .map_err(|error| Failure::input(Error::content(label(path))(error)))?;
+        let change =
+            Change::read_with_uploads(text, given, absolute.parent().unwrap_or(&absolute), &open)
+                .map_err(|error| Failure::input(Error::content(label(path))(error)))?;
         for (other_path, other) in &changes {
             let [first, second] = [other_path, path].map(|path| label(path).display());
             if other.name == change.name {

@@ -8,7 +8,7 @@ use crate::observe::master::Master;
 use crate::operations::drift::Reported;
 use crate::plan::drift::{Drift, DriftStatus};
 use crate::protocol::drift_report::ChangeStatus;
-use crate::{alike, list};
+use crate::{group_by_text, list};
 
 pub fn state_word(state: DriftStatus) -> String {
     let style = match state {
@@ -38,7 +38,7 @@ pub fn unknown_masters(reports: &[Reported]) -> String {
     let reasons = reports.iter().filter_map(|(node, report)| Some((node, report.as_ref().err()?)));
     let line =
         |(reason, nodes)| format!("{} {}: {reason}\n", paint(WARY, "not known for"), list(nodes));
-    alike(reasons).into_iter().map(line).collect()
+    group_by_text(reasons).into_iter().map(line).collect()
 }
 
 /// With `all`, every master affects the exit code. Without it, only this master does, and other
@@ -56,7 +56,7 @@ pub async fn drift(master: &Master, all: bool) -> Result<Report, Failure> {
 
     let shown =
         statuses(&reports).filter(|(of, it)| all || *of == node || it.drift.needs_attention());
-    let mut folded = Vec::from_iter(alike(
+    let mut folded = Vec::from_iter(group_by_text(
         shown.map(|(of, it)| (of, (&it.drift.change, it.drift.state, &it.drift.details))),
     ));
     folded.sort_by_key(|((change, ..), _)| *change);
@@ -91,7 +91,7 @@ pub async fn drift(master: &Master, all: bool) -> Result<Report, Failure> {
     let lacking = lacking.map(|(of, report)| {
         (of, report.as_ref().map_or("its changes".into(), |it| lost(&it.changes)))
     });
-    let lacking = alike(lacking.filter(|(_, lost)| !lost.is_empty()));
+    let lacking = group_by_text(lacking.filter(|(_, lost)| !lost.is_empty()));
     let mut lines: Vec<_> = lacking
         .into_iter()
         .map(|(lost, nodes)| {

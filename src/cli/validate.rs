@@ -55,7 +55,7 @@ fn check(env: Env, path: &Path) -> Result<&'static str, String> {
     }
     let text = read(env.fs, path).map_err(|failure| failure.message)?;
     let changes = || {
-        let read = from_texts(fs, &[(path.into(), text.clone())], Given::Examples);
+        let read = from_texts(env.fs, &[(path.into(), text.clone())], Given::Examples);
         read.map(|_| "Change").map_err(|failure| failure.message)
     };
     let documents = change::documents(&text);

@@ -175,7 +175,8 @@ pub async fn check(
         .collect();
     all.first()?;
     let drifted = all.iter().filter(|(_, drift)| drift.state == DriftStatus::Drifted);
-    let lines = crate::alike(drifted.map(|(node, it)| (node, (&it.change, it.details.join("; ")))));
+    let lines =
+        crate::group_by_text(drifted.map(|(node, it)| (node, (&it.change, it.details.join("; ")))));
     let line =
         |((change, details), nodes)| format!("{change} on {}: {details}", crate::list(nodes));
     Some(match lines.is_empty() {

@@ -14,7 +14,7 @@ use crate::protocol::restore;
 use crate::protocol::rollout::{
     End, NodePhase, NodeStatus, OutcomeReport, Pause, Phase, Plans, Rollout, plans_of,
 };
-use crate::{alike, list};
+use crate::{group_by_text, list};
 
 #[derive(Debug, PartialEq, Serialize)]
 pub struct Row {
@@ -141,13 +141,13 @@ pub fn fold(rollout: &Rollout, plans: &BTreeMap<String, Plans>) -> String {
             _ => format!(", pass {} ({})", index + 1, pass.name),
         };
         let diffs = plans.iter().filter_map(|(node, plans)| Some((node, plans.diffs.get(index)?)));
-        for (diff, nodes) in alike(diffs) {
+        for (diff, nodes) in group_by_text(diffs) {
             let diff = if diff.is_empty() { "nothing to do\n".into() } else { paint_diff(diff) };
             text +=
                 &format!("{}\n{diff}\n", paint(STRONG, format_args!("on {}{label}:", list(nodes))));
         }
     }
-    for (warning, nodes) in alike(
+    for (warning, nodes) in group_by_text(
         plans.iter().flat_map(|(node, plans)| plans.warnings.iter().map(move |text| (node, text))),
     ) {
         text += &format!(
@@ -200,7 +200,7 @@ async fn describe(master: &Master, rollout: &Rollout, cluster_state: &ClusterSta
     let line =
         |s: &OutcomeReport| format!("{}: {} ({})", s.outcome, s.result.replace('-', " "), s.detail);
     let lines: Vec<_> = outcome_reports().map(|(node, report)| (node, line(report))).collect();
-    for (line, mut nodes) in alike(lines.iter().map(|(node, line)| (*node, line))) {
+    for (line, mut nodes) in group_by_text(lines.iter().map(|(node, line)| (*node, line))) {
         nodes.sort();
         text += &format!("on {}: {line}\n", list(nodes));
     }

@@ -270,7 +270,7 @@ impl Rollout {
         let marked = self.nodes.iter().filter(|status| status.mark == mark);
         let notes = marked.map(|status| (&status.node, status.note.as_deref().unwrap_or_default()));
         let line = |(note, nodes)| format!("{}: {note}", crate::list(nodes));
-        crate::alike(notes).into_iter().map(line).collect()
+        crate::group_by_text(notes).into_iter().map(line).collect()
     }
 
     fn advance(&mut self) {
