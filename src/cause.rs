@@ -2,14 +2,16 @@
 
 use std::error::Error;
 
-fn links<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
+fn sources<'a>(
+    error: &'a (dyn Error + 'static),
+) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
     std::iter::successors(Some(error), |&error| error.source())
 }
 
 /// The error and each of its causes, outermost first.
 pub fn chain(error: &(dyn Error + 'static)) -> String {
     let mut text = String::new();
-    for link in links(error).map(ToString::to_string) {
+    for link in sources(error).map(ToString::to_string) {
         // Some libraries repeat their cause in their own message.
         if !text.ends_with(&link) {
             text.push_str(if text.is_empty() { "" } else { ": " });
@@ -21,7 +23,7 @@ pub fn chain(error: &(dyn Error + 'static)) -> String {
 
 /// The innermost cause. In a network error, the outer layers only name libraries.
 pub fn root(error: &(dyn Error + 'static)) -> String {
-    let text = links(error).last().map(ToString::to_string).unwrap_or_default();
+    let text = sources(error).last().map(ToString::to_string).unwrap_or_default();
     match text.split_once(" (os error") {
         Some((reason, _)) => reason.to_lowercase(),
         None => text,

@@ -26,7 +26,7 @@ mod stored_formats;
 mod text;
 mod yaml;
 
-use text::{list, pattern, sha256, word};
+use text::{group_by_text, list, pattern, sha256, word};
 
 /// Runs the `quorate` command with this process's arguments.
 pub fn main() -> std::process::ExitCode {

@@ -1,17 +1,17 @@
 //! Detecting typos and suggesting the word that was meant.
 
 /// Edit distance takes quadratic time, and longer text is unlikely to be a mistyped name.
-const LONGEST: usize = 128;
+const MAX_WORD_LENGTH: usize = 128;
 
 /// The known word that `word` is most likely a mistyping of.
 pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    if word.len() > LONGEST {
+    if word.len() > MAX_WORD_LENGTH {
         return None;
     }
     let word = word.to_lowercase();
     known
         .into_iter()
-        .filter(|candidate| candidate.len() <= LONGEST)
+        .filter(|candidate| candidate.len() <= MAX_WORD_LENGTH)
         .filter_map(|candidate| {
             let lower = candidate.to_lowercase();
             let distance = strsim::damerau_levenshtein(&word, &lower);
@@ -24,10 +24,10 @@ pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Opti
 
 /// Whether `typed` is `name` with a typo. This is far stricter than `nearest`, because real names
 /// are often similar: `etcd-cafile` and `etcd-keyfile`, or `etcd-1` and `etcd-2`.
-pub fn is_slip(typed: &str, name: &str) -> bool {
+pub fn is_typo(typed: &str, name: &str) -> bool {
     let digits = |text: &str| text.replace(|c: char| !c.is_ascii_digit(), "");
     let longer = typed.len().max(name.len());
-    if typed == name || longer > LONGEST || digits(typed) != digits(name) {
+    if typed == name || longer > MAX_WORD_LENGTH || digits(typed) != digits(name) {
         return false;
     }
     let (mut a, mut b) = (&words(typed)[..], &words(name)[..]);
@@ -106,7 +106,7 @@ mod tests {
             ("noderestriction", "NodeRestriction"),
             ("CronJobControlerV2", "CronJobControllerV2"),
         ] {
-            assert!(is_slip(typed, name), "{typed}");
+            assert!(is_typo(typed, name), "{typed}");
         }
     }
 
@@ -132,7 +132,7 @@ mod tests {
             ("pv-protection", "pvc-protection"),
             ("RS256", "ES256"),
         ] {
-            assert!(!is_slip(a, b) && !is_slip(b, a), "{a}");
+            assert!(!is_typo(a, b) && !is_typo(b, a), "{a}");
         }
     }
 }

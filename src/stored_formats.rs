@@ -19,14 +19,14 @@ use crate::journal::store::RunStore;
 use crate::operations::jobs::Job;
 use crate::operations::jobs::store::JobStore;
 use crate::ports::etcd::wire::KeyValue;
-use crate::protocol::job_record::Shared;
+use crate::protocol::job_record::JobRecord;
 use crate::protocol::records::{
-    AgentRegistration, Claimant, Failure, Holder, Lock, Override, Proof,
+    AgentRegistration, Claimant, Failure, HealthProof, Holder, Lock, Override,
 };
 use crate::protocol::rollout::{Plans, Rollouts};
 use crate::protocol::run::event::{Event, Planned, RunOptions};
 use crate::protocol::run::state::Phase;
-use crate::protocol::seal::{Key, Place};
+use crate::protocol::seal::{Key, RecordPosition};
 
 const MASTERS: [&str; 4] = ["kubeadm/m1", "kubeadm/m2", "kubeadm/m3", "platform9/m1"];
 
@@ -34,7 +34,7 @@ fn sample(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/formats-0.2.0").join(path)
 }
 
-fn folder(path: &Path) -> Vec<PathBuf> {
+fn list_samples(path: &Path) -> Vec<PathBuf> {
     let entries = files::list(ENV.fs, path).unwrap();
     assert!(!entries.is_empty(), "{} has no samples", path.display());
     entries
@@ -69,15 +69,15 @@ fn first_loss(stored: &Value, read: &Value) -> Option<String> {
 }
 
 #[track_caller]
-fn assert_whole(stored: &Value, read: impl Serialize) {
+fn assert_lossless(stored: &Value, read: impl Serialize) {
     let read = json!(read);
     assert_eq!(first_loss(stored, &read), None, "stored: {stored}\n  read: {read}");
 }
 
-fn assert_whole_journal(run: &Run) {
+fn assert_lossless_journal(run: &Run) {
     let stored = json_lines(&run.directory.join("journal.jsonl"));
-    assert_whole(&stored[0], &run.start);
-    assert_whole(&json!(stored[1..]), &run.records);
+    assert_lossless(&stored[0], &run.start);
+    assert_lossless(&json!(stored[1..]), &run.records);
 }
 
 #[test]
@@ -94,21 +94,22 @@ fn a_dropped_or_altered_value_is_a_loss_and_a_new_field_is_not() {
 fn every_journal_and_backup_is_read_without_loss() {
     for master in MASTERS {
         let runs = runs(master);
-        assert_eq!(runs.len(), folder(&sample(master).join("runs")).len());
+        assert_eq!(runs.len(), list_samples(&sample(master).join("runs")).len());
         for run in runs {
-            assert_whole_journal(&run);
-            let done = run.done().unwrap();
-            let side = done.side.iter().flat_map(|edit| [&edit.before, &edit.after]).flatten();
+            assert_lossless_journal(&run);
+            let done = run.load_edits().unwrap();
+            let side =
+                done.side_files.iter().flat_map(|edit| [&edit.before, &edit.after]).flatten();
             let copies = 2 * done.files.len() + side.filter(|file| file.content.is_some()).count();
-            assert_eq!(copies + 1, folder(&run.directory).len(), "{}", run.name());
+            assert_eq!(copies + 1, list_samples(&run.directory).len(), "{}", run.name());
         }
     }
 }
 
 #[test]
 fn a_certificate_renewal_journal_is_read_without_loss() {
-    for directory in folder(&sample("kubeadm/without-backups/runs")) {
-        assert_whole_journal(&Run::load(ENV, directory).unwrap().unwrap());
+    for directory in list_samples(&sample("kubeadm/without-backups/runs")) {
+        assert_lossless_journal(&Run::load(ENV, directory).unwrap().unwrap());
     }
 }
 
@@ -144,7 +145,7 @@ fn events_missing_from_the_samples_are_read_without_loss() {
         json!({"event": "withdrawn", "user": "root"}),
         json!({"event": "rebooting"}),
     ] {
-        assert_whole(&stored, serde_json::from_value::<Event>(stored.clone()).unwrap());
+        assert_lossless(&stored, serde_json::from_value::<Event>(stored.clone()).unwrap());
     }
 }
 
@@ -152,17 +153,17 @@ fn events_missing_from_the_samples_are_read_without_loss() {
 fn the_etcd_member_list_is_read_without_loss() {
     for master in MASTERS {
         let stored = &json_lines(&sample(master).join("members.json"))[0];
-        assert_whole(&stored["members"], RunStore::new(ENV, sample(master)).members());
+        assert_lossless(&stored["members"], RunStore::new(ENV, sample(master)).cached_members());
     }
 }
 
 #[test]
 fn each_job_state_and_the_job_file_of_its_unfinished_attempt_are_read_without_loss() {
     let mut attempts = Vec::new();
-    for directory in folder(&sample("kubeadm/m1/jobs")) {
+    for directory in list_samples(&sample("kubeadm/m1/jobs")) {
         let stored = &json_lines(&directory.join("diary.json"))[0];
         let job_state = JobStore { env: ENV, name: "job".into(), directory }.read().unwrap();
-        assert_whole(&stored["diary"], &job_state);
+        assert_lossless(&stored["diary"], &job_state);
         attempts.extend(job_state.attempt);
     }
     assert!(!attempts.is_empty());
@@ -173,18 +174,18 @@ fn each_job_state_and_the_job_file_of_its_unfinished_attempt_are_read_without_lo
 
 /// The records in etcd at three points in time, as `etcdctl` printed them.
 fn records() -> Vec<Value> {
-    folder(&sample("kubeadm/etcd")).iter().flat_map(|moment| json_lines(moment)).collect()
+    list_samples(&sample("kubeadm/etcd")).iter().flat_map(|moment| json_lines(moment)).collect()
 }
 
 fn open<T: DeserializeOwned + Serialize>(record: &Value) -> T {
-    let place = Place {
+    let place = RecordPosition {
         key: record["key"].as_str().unwrap(),
         created: record["create_revision"].as_i64().unwrap(),
         version: record["version"].as_i64().unwrap(),
     };
     let value = record["value"].as_str().unwrap();
     let read = key().open(place, value.as_bytes()).unwrap();
-    assert_whole(&serde_json::from_str::<Value>(value).unwrap()["body"], &read);
+    assert_lossless(&serde_json::from_str::<Value>(value).unwrap()["body"], &read);
     read
 }
 
@@ -198,10 +199,10 @@ fn every_kind_of_record_in_etcd_has_a_valid_seal_and_is_read_without_loss() {
             "lock" => _ = open::<Holder>(&record),
             "present" | "down" => _ = open::<Claimant>(&record),
             "failed" => _ = open::<Failure>(&record),
-            "proof" => _ = open::<Proof>(&record),
+            "proof" => _ = open::<HealthProof>(&record),
             "override" => _ = open::<Override>(&record),
             "agent" => _ = open::<AgentRegistration>(&record),
-            "job" => _ = open::<Shared>(&record),
+            "job" => _ = open::<JobRecord>(&record),
             "rollouts" => _ = open::<Rollouts>(&record),
             "change" => _ = open::<ChangeSet>(&record),
             "plans" => _ = open::<Plans>(&record),
@@ -237,7 +238,10 @@ fn an_upgraded_master_takes_over_the_records_with_the_lock_held_and_none_rejecte
 
     let mut master = Client { key: key(), ..Client::new("") };
     for cluster_state in [master.read(&etcd), master.sync(&mut etcd)] {
-        assert!(cluster_state.rejected.is_empty() && !cluster_state.restored, "{cluster_state:?}");
+        assert!(
+            cluster_state.unreadable.is_empty() && !cluster_state.restored,
+            "{cluster_state:?}"
+        );
         assert_eq!(cluster_state.lock, Lock::Held(open(named("lock"))));
         assert_eq!(cluster_state.rollouts, open::<Rollouts>(named("rollouts")));
         let counts =
@@ -279,5 +283,8 @@ fn a_field_that_the_old_release_always_wrote_is_required() {
     assert_required::<RunOptions>(json!(run.start.options), &["/afterFailure"]);
     let fields = ["/side", "/stages", "/replaces", "/renews", "/found"];
     assert_required::<Planned>(json!(run.state.planned), &fields);
-    assert_required::<Event>(json!(Event::Retiring(run.state.retired)), &["/processes"]);
+    assert_required::<Event>(
+        json!(Event::ReplacingInstances(run.state.old_instances)),
+        &["/processes"],
+    );
 }

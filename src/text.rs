@@ -37,11 +37,11 @@ pub fn unbracket(host: &str) -> &str {
 }
 
 /// A cache of the parse results for the most recently used short texts.
-pub struct Memo<T>(RefCell<VecDeque<(String, T)>>);
+pub struct ParseCache<T>(RefCell<VecDeque<(String, T)>>);
 
-impl<T: Clone> Memo<T> {
-    const ENTRIES: usize = 48;
-    const LONGEST_TEXT: usize = 32 << 10;
+impl<T: Clone> ParseCache<T> {
+    const MAX_ENTRIES: usize = 48;
+    const MAX_TEXT_BYTES: usize = 32 << 10;
 
     pub const fn new() -> Self {
         Self(RefCell::new(VecDeque::new()))
@@ -55,12 +55,12 @@ impl<T: Clone> Memo<T> {
         let place = self.0.borrow().iter().position(|(known, _)| known == text);
         let entry = match place.and_then(|place| self.0.borrow_mut().remove(place)) {
             Some(entry) => entry,
-            None if text.len() > Self::LONGEST_TEXT => return parse(text),
+            None if text.len() > Self::MAX_TEXT_BYTES => return parse(text),
             None => (text.into(), parse(text)?),
         };
         let (mut recent, parsed) = (self.0.borrow_mut(), entry.1.clone());
         recent.push_front(entry);
-        recent.truncate(Self::ENTRIES);
+        recent.truncate(Self::MAX_ENTRIES);
         Ok(parsed)
     }
 }

@@ -7,16 +7,16 @@ use std::process::{Command, Stdio};
 use serde_json::Value;
 
 const TEMPLATE: &str = "tests/fixtures/platform9-master.yaml";
-const CURE: [&str; 2] = ["--recipe", "cronjob-controller-v2"];
+const CRONJOB_RECIPE: [&str; 2] = ["--recipe", "cronjob-controller-v2"];
 const ADDED: &str = "        - \"--feature-gates=CronJobControllerV2=true\"\n";
 
-struct Ran {
+struct CommandOutput {
     code: i32,
     stdout: String,
     stderr: String,
 }
 
-fn run(program: &str, args: &[&str], stdin: &str) -> Ran {
+fn run(program: &str, args: &[&str], stdin: &str) -> CommandOutput {
     let mut command = Command::new(program);
     command.args(args).env_remove("CLICOLOR_FORCE");
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
@@ -26,10 +26,10 @@ fn run(program: &str, args: &[&str], stdin: &str) -> Ran {
     let output = child.wait_with_output().expect("the program ends");
     let text = |bytes| String::from_utf8(bytes).expect("the output is UTF-8");
     let code = output.status.code().expect("it was not killed");
-    Ran { code, stdout: text(output.stdout), stderr: text(output.stderr) }
+    CommandOutput { code, stdout: text(output.stdout), stderr: text(output.stderr) }
 }
 
-fn quorate(parts: &[&[&str]], stdin: &str) -> Ran {
+fn quorate(parts: &[&[&str]], stdin: &str) -> CommandOutput {
     run(env!("CARGO_BIN_EXE_quorate"), &parts.concat(), stdin)
 }
 
@@ -37,13 +37,13 @@ fn template() -> String {
     fs::read_to_string(TEMPLATE).expect("the fixture is there")
 }
 
-fn cured(manifest: &str) -> String {
-    quorate(&[&["edit", "--manifest", "-"], &CURE], manifest).stdout
+fn with_cronjob_recipe(manifest: &str) -> String {
+    quorate(&[&["edit", "--manifest", "-"], &CRONJOB_RECIPE], manifest).stdout
 }
 
 #[test]
 fn the_recipe_adds_one_line_to_the_controller_manager() {
-    let edited = cured(&template());
+    let edited = with_cronjob_recipe(&template());
     assert_eq!(edited.replacen(ADDED, "", 1), template());
     let pod: serde_yaml::Value = serde_yaml::from_str(&edited).unwrap();
     let command = pod["spec"]["containers"][0]["command"].as_sequence().unwrap();
@@ -62,26 +62,28 @@ fn an_offline_plan_is_a_patch_that_gives_what_edit_prints() {
         [lf.replace('\n', "\r\n"), lf.trim_end().into(), format!("\u{feff}{lf}"), stray_return, lf]
     {
         fs::write(&path, &text).unwrap();
-        let plan = quorate(&[&["plan", "--manifest", name], &CURE], "");
+        let plan = quorate(&[&["plan", "--manifest", name], &CRONJOB_RECIPE], "");
         assert_eq!((plan.code, fs::read_to_string(&path).unwrap()), (0, text.clone()));
         assert_eq!(run("patch", &["--binary", name], &plan.stdout).code, 0);
-        assert_eq!(fs::read_to_string(&path).unwrap(), cured(&text));
+        assert_eq!(fs::read_to_string(&path).unwrap(), with_cronjob_recipe(&text));
     }
 }
 
 #[test]
 fn exit_code_says_whether_there_is_something_to_change() {
-    let plan =
-        |manifest: &str| quorate(&[&["plan", "--exit-code", "--manifest", "-"], &CURE], manifest);
+    let plan = |manifest: &str| {
+        quorate(&[&["plan", "--exit-code", "--manifest", "-"], &CRONJOB_RECIPE], manifest)
+    };
     assert_eq!(plan(&template()).code, 10);
-    let again = plan(&cured(&template()));
+    let again = plan(&with_cronjob_recipe(&template()));
     assert_eq!((again.code, again.stdout.as_str()), (0, ""));
 }
 
 #[test]
 fn the_diff_is_coloured_only_when_asked_or_on_a_terminal() {
-    let plan =
-        |color| quorate(&[&["plan", "--manifest", TEMPLATE, "--color", color], &CURE], "").stdout;
+    let plan = |color| {
+        quorate(&[&["plan", "--manifest", TEMPLATE, "--color", color], &CRONJOB_RECIPE], "").stdout
+    };
     assert!(plan("always").contains(&format!("\x1b[32m+{}\x1b[0m\n", ADDED.trim_end())));
     assert!(!plan("auto").contains('\x1b'));
 }
@@ -92,8 +94,8 @@ fn a_file_a_recipe_and_the_inline_form_make_the_same_edit() {
     let inline =
         ["--component", "kube-controller-manager", "--feature-gate", "CronJobControllerV2=true"];
     let file = fs::read_to_string("recipes/cronjob-controller-v2.yaml").unwrap();
-    assert_eq!(quorate(&[&edit, &inline], "").stdout, cured(&template()));
-    assert_eq!(quorate(&[&edit, &["-f", "-"]], &file).stdout, cured(&template()));
+    assert_eq!(quorate(&[&edit, &inline], "").stdout, with_cronjob_recipe(&template()));
+    assert_eq!(quorate(&[&edit, &["-f", "-"]], &file).stdout, with_cronjob_recipe(&template()));
 }
 
 #[test]
@@ -111,7 +113,7 @@ fn bad_input_exits_2_and_an_unsafe_edit_exits_3_each_with_its_cause() {
     let cases: [(&[&str], &str, i32, &str); 6] = [
         (&["--recipe", "cronjob-controler-v2"], TEMPLATE, 2, "cronjob-controller-v2"),
         (&["-f", "no-such.yaml"], TEMPLATE, 2, "cannot read no-such.yaml"),
-        (&CURE, "Cargo.toml", 2, "Cargo.toml"),
+        (&CRONJOB_RECIPE, "Cargo.toml", 2, "Cargo.toml"),
         (&["--component", "etcd"], TEMPLATE, 2, "changes nothing"),
         (&["--recipe", "x", "--set-flag", "v=1"], TEMPLATE, 2, "cannot be used with"),
         (&etcd, TEMPLATE, 3, "etcd"),
@@ -151,7 +153,7 @@ fn json_output_is_one_document_with_the_exit_code_even_for_bad_usage() {
         );
         json
     };
-    let plan = document(&CURE);
+    let plan = document(&CRONJOB_RECIPE);
     assert_eq!((&plan["kind"], &plan["changed"]), (&"Plan".into(), &true.into()));
     assert!(plan["files"][0]["diff"].as_str().unwrap().contains(ADDED));
     assert!(document(&["--recipe", "none"])["error"].as_str().unwrap().contains("none"));
@@ -329,7 +331,7 @@ fn the_error_names_both_files_when_two_changes_conflict_or_share_a_name() {
         for command in
             [&["validate", &path][..], &["validate", "-f", &path], &["rollout", "-f", &path]]
         {
-            let Ran { code, stderr, .. } = quorate(&[command], "");
+            let CommandOutput { code, stderr, .. } = quorate(&[command], "");
             let named = ["one.yaml", "two.yaml", cause].iter().all(|it| stderr.contains(it));
             assert!(code == 2 && named, "{stderr}");
         }

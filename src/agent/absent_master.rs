@@ -7,15 +7,15 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::Agent;
-use super::rollout_worker::amend;
+use super::rollout_worker::update_rollout;
 use crate::protocol::records::ClusterState;
 
-const PERIOD: Duration = Duration::from_secs(2);
+const POLL_INTERVAL: Duration = Duration::from_secs(2);
 
-pub(super) async fn keep(agent: &Agent) {
+pub(super) async fn run_loop(agent: &Agent) {
     let mut absences = Absences::default();
     loop {
-        tokio::time::sleep(PERIOD).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
         let longest =
             absences.observe(agent.status.borrow().cluster_state.as_ref(), Instant::now());
         if let Some(Absence { rollout, node, length }) = longest
@@ -24,7 +24,7 @@ pub(super) async fn keep(agent: &Agent) {
         {
             let limit = master.settings.timeouts.verify;
             // If the write fails, the next poll tries again.
-            let _ = amend(agent, &master, &rollout, |rollout, cluster_state| {
+            let _ = update_rollout(agent, &master, &rollout, |rollout, cluster_state| {
                 if !cluster_state.has_agent(&node) {
                     rollout.give_up_on(&node, limit);
                 }
@@ -57,7 +57,8 @@ impl Absences {
         };
         self.0.retain(|node, _| !cluster_state.has_agent(node));
         let nodes = rollout.nodes.iter().map(|status| &status.node);
-        let missed = nodes.filter(|node| rollout.awaits(node) && !cluster_state.has_agent(node));
+        let missed =
+            nodes.filter(|node| rollout.is_waiting_for(node) && !cluster_state.has_agent(node));
         let absence = |node: &String| Absence {
             rollout: rollout.id.clone(),
             node: node.clone(),

@@ -8,17 +8,17 @@ use tokio::sync::watch::Receiver;
 use super::progress_buffer::Line;
 use super::socket::{self, Channel, Request};
 use crate::engine::progress_log::Reporter;
-use crate::operations::request::{Ending, ExecutionRequest, RunError};
+use crate::operations::request::{ExecutionRequest, ExecutionResult, RunError};
 use crate::ports::Network;
 
 pub struct Client(Channel);
 
 /// The result of following a run.
-pub enum Heard {
-    Nothing,
+pub enum FollowResult {
+    NoRun,
     /// The agent exited in the middle of the run.
-    Silence,
-    Result(Result<Ending, RunError>),
+    Disconnected,
+    Finished(Result<ExecutionResult, RunError>),
 }
 
 impl Client {
@@ -31,28 +31,33 @@ impl Client {
         tokio::time::timeout(Duration::from_secs(5), greet).await.ok()?
     }
 
-    pub async fn order(
+    pub async fn execute(
         self,
         config_dir: &Path,
         request: ExecutionRequest,
         reporter: &dyn Reporter,
         cancelled: Receiver<bool>,
-    ) -> Heard {
+    ) -> FollowResult {
         let config_dir = std::path::absolute(config_dir).unwrap_or_else(|_| config_dir.into());
-        self.ask(Request::Execute { config_dir, order: request.into() }, reporter, cancelled).await
+        self.send_and_follow(
+            Request::Execute { config_dir, order: request.into() },
+            reporter,
+            cancelled,
+        )
+        .await
     }
 
-    pub async fn follow(self, reporter: &dyn Reporter) -> Heard {
-        self.ask(Request::Follow, reporter, super::never_cancelled()).await
+    pub async fn follow(self, reporter: &dyn Reporter) -> FollowResult {
+        self.send_and_follow(Request::Follow, reporter, super::never_cancelled()).await
     }
 
-    async fn ask(
+    async fn send_and_follow(
         mut self,
         request: Request,
         reporter: &dyn Reporter,
         mut cancelled: Receiver<bool>,
-    ) -> Heard {
-        let (mut result_so_far, mut cancel_sent) = (Heard::Nothing, false);
+    ) -> FollowResult {
+        let (mut result_so_far, mut cancel_sent) = (FollowResult::NoRun, false);
         if self.0.send(&request).await.is_none() {
             return result_so_far;
         }
@@ -68,12 +73,12 @@ impl Client {
             };
             match line {
                 None => return result_so_far,
-                Some(Line::Opened) => result_so_far = Heard::Silence,
+                Some(Line::Opened) => result_so_far = FollowResult::Disconnected,
                 Some(Line::Begin(label)) => reporter.begin(&label),
                 Some(Line::Detail(text)) => reporter.detail(&text),
                 Some(Line::Note(text)) => reporter.note(&text),
                 Some(Line::End(failure)) => reporter.end(failure.as_deref()),
-                Some(Line::Finished(result)) => return Heard::Result(result),
+                Some(Line::Finished(result)) => return FollowResult::Finished(result),
             }
         }
     }

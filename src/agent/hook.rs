@@ -7,7 +7,7 @@ use serde_json::Value;
 use crate::plan::mask::mask;
 use crate::ports::Exec;
 
-const DEADLINE: Duration = Duration::from_secs(30);
+const HOOK_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The error quotes the first line of the command's output.
 pub async fn call(exec: &dyn Exec, argv: &[String], input: &Value) -> Result<(), String> {
@@ -15,8 +15,9 @@ pub async fn call(exec: &dyn Exec, argv: &[String], input: &Value) -> Result<(),
     let (mut command, input) = (std::process::Command::new(program), format!("{input}\n"));
     command.args(args);
     let run = exec.run(command, input.as_bytes());
-    let ended = tokio::time::timeout(DEADLINE, run).await;
-    let ended = ended.map_err(|_| format!("{program} did not end in {} s", DEADLINE.as_secs()))?;
+    let ended = tokio::time::timeout(HOOK_TIMEOUT, run).await;
+    let ended =
+        ended.map_err(|_| format!("{program} did not end in {} s", HOOK_TIMEOUT.as_secs()))?;
     let ended = ended.map_err(|error| format!("cannot run {program}: {error}"))?;
     if ended.status.success() {
         return Ok(());

@@ -25,7 +25,7 @@ use crate::host::files;
 use crate::operations::jobs::status::JobStatus;
 use crate::protocol::records::Lock;
 
-const PERIOD: Duration = Duration::from_secs(10);
+const REFRESH_INTERVAL: Duration = Duration::from_secs(10);
 
 type Labels = Vec<(&'static str, String)>;
 
@@ -60,7 +60,7 @@ const JOB_GAUGES: [(&str, &str, Sample); 8] = [
 
 /// Exports metrics as the current configuration says. A port that is in use is retried, and does
 /// not stop the rest of the agent.
-pub(super) async fn keep(agent: &Rc<Agent>) {
+pub(super) async fn run_loop(agent: &Rc<Agent>) {
     let (mut server, mut logged_errors): (Option<(SocketAddr, JoinHandle<()>)>, _) =
         (None, Vec::new());
     loop {
@@ -90,7 +90,7 @@ pub(super) async fn keep(agent: &Rc<Agent>) {
             .filter(|new| !logged_errors.contains(*new))
             .for_each(|trouble| tracing::warn!("{trouble}"));
         logged_errors = errors;
-        sleep(PERIOD).await;
+        sleep(REFRESH_INTERVAL).await;
     }
 }
 
@@ -98,13 +98,15 @@ pub(super) async fn keep(agent: &Rc<Agent>) {
 async fn serve(agent: Rc<Agent>, listener: TcpListener) {
     loop {
         match listener.accept().await {
-            Ok((stream, _)) => drop(timeout(Duration::from_secs(2), answer(&agent, stream)).await),
+            Ok((stream, _)) => {
+                drop(timeout(Duration::from_secs(2), handle_connection(&agent, stream)).await)
+            }
             Err(_) => sleep(Duration::from_secs(1)).await,
         }
     }
 }
 
-async fn answer(agent: &Agent, stream: TcpStream) -> hyper::Result<()> {
+async fn handle_connection(agent: &Agent, stream: TcpStream) -> hyper::Result<()> {
     let respond = async |request: Request<Incoming>| {
         let (status, body) = match (request.method(), request.uri().path()) {
             (&Method::GET, "/metrics") => (200, render(&agent.status.borrow(), agent.env.now())),
@@ -137,7 +139,7 @@ fn render(status: &AgentStatus, now: Timestamp) -> String {
     gauge(
         "agent_misconfigured",
         "Whether the agent's configuration or a journal cannot be read",
-        plain(status.trouble().is_some().into()),
+        plain(status.error().is_some().into()),
     );
     gauge(
         "etcd_reachable",
@@ -147,7 +149,7 @@ fn render(status: &AgentStatus, now: Timestamp) -> String {
     gauge(
         "run_needs_person",
         "Whether a run on this master needs a person",
-        plain(status.stuck.is_some().into()),
+        plain(status.stuck_run.is_some().into()),
     );
     let drift = status.drift.iter().map(|d| state(&d.change, &crate::word(d.state)));
     gauge("change_state", "The drift state of each applied change on this master", drift.collect());
@@ -168,7 +170,7 @@ fn render(status: &AgentStatus, now: Timestamp) -> String {
             Lock::Free => (0, false),
             Lock::Held(holder) => (
                 now.duration_since(holder.since).as_secs().max(1),
-                !cluster_state.is_present(&holder.who.run),
+                !cluster_state.is_run_alive(&holder.who.run),
             ),
             Lock::Unreadable(_) => (0, true),
         };
@@ -181,7 +183,7 @@ fn render(status: &AgentStatus, now: Timestamp) -> String {
         gauge(
             "rejected_records",
             "Records in etcd that fail their seal",
-            plain(cluster_state.rejected.len() as i64),
+            plain(cluster_state.unreadable.len() as i64),
         );
         gauge(
             "etcd_restored",
@@ -226,14 +228,15 @@ mod tests {
         job_state.finish(
             "m1",
             1,
-            crate::operations::jobs::state::Report::new(
-                crate::protocol::job_record::Ending::Failed,
+            crate::operations::jobs::state::AttemptReport::new(
+                crate::protocol::job_record::JobResult::Failed,
                 "",
             ),
             now,
         );
         let jobs = vec![
-            crate::operations::jobs::status::View::new(&job, "m1", job_state, None, now).standing(),
+            crate::operations::jobs::status::JobView::new(&job, "m1", job_state, None, now)
+                .status(),
         ];
         let status = AgentStatus {
             cluster_state: Some(cluster_state),

@@ -30,8 +30,8 @@ use std::time::Duration;
 
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
-use notifications::Notice;
-use progress_buffer::Feed;
+use notifications::Notification;
+use progress_buffer::ProgressBuffer;
 use sd_notify::NotifyState;
 use status::AgentStatus;
 use tokio::signal::unix::{SignalKind, signal};
@@ -44,18 +44,18 @@ use crate::cluster::presence::Presence;
 use crate::host::{self, detect};
 use crate::journal::store::LocalLock;
 use crate::observe::master::Master;
-use crate::operations::request::{Ending, ExecutionRequest, RunError};
+use crate::operations::request::{ExecutionRequest, ExecutionResult, RunError};
 use crate::ports::Env;
 use crate::protocol::run::event::{Cause, Fault};
 
 /// The same as the default of `--lock-wait`.
-const LOCK_WAIT: Duration = Duration::from_secs(3600);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(3600);
 
 pub struct Agent {
     env: Env,
     config_dir: PathBuf,
     /// The progress of the newest run.
-    feed: RefCell<Rc<Feed>>,
+    progress: RefCell<Rc<ProgressBuffer>>,
     status: RefCell<AgentStatus>,
     presence: RefCell<Option<Presence>>,
     /// Notified to start a drift scan.
@@ -84,7 +84,7 @@ pub async fn serve(env: Env, config_dir: PathBuf) -> Result<(), host::Error> {
     tokio::select! {
         biased;
         () = agent.run(socket) => {}
-        () = metrics::keep(&agent) => {}
+        () = metrics::run_loop(&agent) => {}
         () = agent.heartbeat() => {}
         // systemd starts the new binary well before this one's etcd lease expires, so no rollout
         // counts this master as absent.
@@ -111,7 +111,7 @@ impl Agent {
         let agent = Rc::new(Self {
             env,
             config_dir,
-            feed: RefCell::default(),
+            progress: RefCell::default(),
             status: RefCell::default(),
             presence: RefCell::default(),
             rescan: Arc::default(),
@@ -125,58 +125,63 @@ impl Agent {
         // Each is a task of its own, so that it is polled only when it has something to do.
         let mut tasks = FuturesUnordered::from_iter([
             socket::serve(self, socket).boxed_local(),
-            recovery::keep(self).boxed_local(),
-            state_watch::keep(self).boxed_local(),
-            absent_master::keep(self).boxed_local(),
-            drift::keep(self).boxed_local(),
-            encryption::keep(self).boxed_local(),
-            shared_failure::keep(self).boxed_local(),
-            scheduler::keep(self).boxed_local(),
+            recovery::run_loop(self).boxed_local(),
+            state_watch::run_loop(self).boxed_local(),
+            absent_master::run_loop(self).boxed_local(),
+            drift::run_loop(self).boxed_local(),
+            encryption::run_loop(self).boxed_local(),
+            shared_failure::run_loop(self).boxed_local(),
+            scheduler::run_loop(self).boxed_local(),
         ]);
         tasks.next().await;
     }
 
     pub async fn stop(&self) {
         // Skipped during a run, which must not continue while this waits for etcd.
-        if let Some(presence) = self.presence.take().filter(|_| !self.feed.borrow().is_live()) {
+        if let Some(presence) =
+            self.presence.take().filter(|_| !self.progress.borrow().is_running())
+        {
             presence.withdraw().await;
         }
     }
 
     fn master(&self) -> Result<Master, Fault> {
         let master = open_master(self.env, &self.config_dir);
-        self.status.borrow_mut().misconfigured =
+        self.status.borrow_mut().config_error =
             master.as_ref().err().map(|fault| fault.message.clone());
         master
     }
 
-    async fn work(
+    async fn execute(
         &self,
         master: &Master,
         request: ExecutionRequest,
         local_lock: LocalLock,
-        feed: Rc<Feed>,
+        feed: Rc<ProgressBuffer>,
         cancelled: Receiver<bool>,
-    ) -> Result<Ending, RunError> {
-        self.work_if(async || Ok(()), master, request, local_lock, feed, cancelled).await
+    ) -> Result<ExecutionResult, RunError> {
+        self.execute_if_admitted(async || Ok(()), master, request, local_lock, feed, cancelled)
+            .await
     }
 
     /// Executes a run. `admit` is called under the cluster lock, before the master is touched.
-    async fn work_if(
+    async fn execute_if_admitted(
         &self,
         admit: impl AsyncFn() -> Result<(), String>,
         master: &Master,
         request: ExecutionRequest,
         local_lock: LocalLock,
-        feed: Rc<Feed>,
+        feed: Rc<ProgressBuffer>,
         cancelled: Receiver<bool>,
-    ) -> Result<Ending, RunError> {
+    ) -> Result<ExecutionResult, RunError> {
         feed.open();
-        self.feed.replace(feed.clone());
-        let result = request.carry_out(admit, master, local_lock, &*feed, cancelled).await;
+        self.progress.replace(feed.clone());
+        let result = request.execute(admit, master, local_lock, &*feed, cancelled).await;
         let notice = match &result {
-            Ok(ending) => master.store.run(&ending.run).ok().and_then(|run| Notice::of_run(&run)),
-            Err(run_error) => Some(Notice::warning("RunFailed", "", run_error.message())),
+            Ok(ending) => {
+                master.store.run(&ending.run).ok().and_then(|run| Notification::of_run(&run))
+            }
+            Err(run_error) => Some(Notification::warning("RunFailed", "", run_error.message())),
         };
         notice.into_iter().for_each(|notice| notice.send(self));
         feed.finish(result.clone());
@@ -189,7 +194,7 @@ impl Agent {
         let mut idle_polls = 0;
         while idle_polls < 2 {
             tokio::time::sleep(Duration::from_millis(500)).await;
-            idle_polls = if self.feed.borrow().is_live() { 0 } else { idle_polls + 1 };
+            idle_polls = if self.progress.borrow().is_running() { 0 } else { idle_polls + 1 };
         }
     }
 
@@ -199,9 +204,9 @@ impl Agent {
         let period = sd_notify::watchdog_enabled().map_or(Duration::MAX, |limit| limit / 2);
         let mut shown = String::new();
         loop {
-            let step = self.feed.borrow().step();
+            let step = self.progress.borrow().current_step();
             let pause = Duration::from_secs(if step.is_some() { 1 } else { 5 });
-            let status = self.status.borrow().headline(step);
+            let status = self.status.borrow().status_line(step);
             if status != shown {
                 let _ = sd_notify::notify(&[NotifyState::Status(&status)]);
                 shown = status;

@@ -16,16 +16,16 @@ use crate::protocol::run::goal::Goal;
 use crate::protocol::run::state::{Outcome, Phase};
 
 /// The apiserver is often down just when there is an Event to post.
-const TRIES: u32 = 12;
+const MAX_POST_ATTEMPTS: u32 = 12;
 
-pub struct Notice {
+pub struct Notification {
     reason: &'static str,
     warning: bool,
     change: String,
     message: String,
 }
 
-impl Notice {
+impl Notification {
     pub fn normal(reason: &'static str, change: &str, message: &str) -> Self {
         Self { reason, warning: false, change: change.into(), message: mask(message) }
     }
@@ -76,7 +76,7 @@ impl Notice {
         }
         if let Ok(master) = agent.master() {
             tokio::task::spawn_local(async move {
-                tokio::join!(self.post(&master), self.call(&master))
+                tokio::join!(self.post_event(&master), self.call_hook(&master))
             });
         }
     }
@@ -85,7 +85,7 @@ impl Notice {
         if self.warning { "Warning" } else { "Normal" }
     }
 
-    async fn call(&self, master: &Master) {
+    async fn call_hook(&self, master: &Master) {
         let Some(argv) = &master.settings.agent.notify else { return };
         let input = json!({
             "apiVersion": "quorate/v1",
@@ -102,12 +102,12 @@ impl Notice {
         }
     }
 
-    async fn post(&self, master: &Master) {
+    async fn post_event(&self, master: &Master) {
         let event = self.event(
             master.env.clock,
             &Manifests::live(master.env.fs, master.profile()).node_name(master.env),
         );
-        for attempt in 1..=TRIES {
+        for attempt in 1..=MAX_POST_ATTEMPTS {
             let posted = async {
                 master
                     .node()
@@ -119,7 +119,9 @@ impl Notice {
             };
             match posted.await {
                 Ok(()) => return,
-                Err(reason) if attempt == TRIES => tracing::warn!("cannot post an Event: {reason}"),
+                Err(reason) if attempt == MAX_POST_ATTEMPTS => {
+                    tracing::warn!("cannot post an Event: {reason}")
+                }
                 Err(_) => tokio::time::sleep(Duration::from_secs(10)).await,
             }
         }

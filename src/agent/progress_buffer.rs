@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use crate::engine::progress_log::Reporter;
-use crate::operations::request::{Ending, RunError};
+use crate::operations::request::{ExecutionResult, RunError};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Line {
@@ -14,13 +14,13 @@ pub enum Line {
     Detail(String),
     Note(String),
     End(Option<String>),
-    Finished(Result<Ending, RunError>),
+    Finished(Result<ExecutionResult, RunError>),
 }
 
 #[derive(Default)]
-pub struct Feed(watch::Sender<Vec<Line>>);
+pub struct ProgressBuffer(watch::Sender<Vec<Line>>);
 
-impl Feed {
+impl ProgressBuffer {
     fn push(&self, line: Line) {
         self.0.send_modify(|lines| lines.push(line));
     }
@@ -29,18 +29,18 @@ impl Feed {
         self.push(Line::Opened);
     }
 
-    pub fn finish(&self, result: Result<Ending, RunError>) {
+    pub fn finish(&self, result: Result<ExecutionResult, RunError>) {
         self.push(Line::Finished(result));
     }
 
-    pub fn is_live(&self) -> bool {
+    pub fn is_running(&self) -> bool {
         !matches!(self.0.borrow().last(), None | Some(Line::Finished(_)))
     }
 
-    pub fn step(&self) -> Option<String> {
+    pub fn current_step(&self) -> Option<String> {
         let label =
             |line: &Line| if let Line::Begin(label) = line { Some(label.clone()) } else { None };
-        self.0.borrow().iter().rev().find_map(label).filter(|_| self.is_live())
+        self.0.borrow().iter().rev().find_map(label).filter(|_| self.is_running())
     }
 
     /// Waits until the line exists.
@@ -54,7 +54,7 @@ impl Feed {
     }
 }
 
-impl Reporter for Feed {
+impl Reporter for ProgressBuffer {
     fn begin(&self, label: &str) {
         self.push(Line::Begin(label.into()));
     }

@@ -5,21 +5,21 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use super::status::RunSummary;
-use super::{Agent, LOCK_WAIT, never_cancelled};
+use super::{Agent, LOCK_TIMEOUT, never_cancelled};
 use crate::engine::recovery::{self, OpenRun};
-use crate::engine::steps::settle_files;
+use crate::engine::steps::reconcile_files_at_boot;
 use crate::host::{aside, process};
 use crate::journal::run::Run;
-use crate::journal::store::{LocalLock, Stamp};
+use crate::journal::store::{JournalFingerprint, LocalLock};
 use crate::observe::master::Master;
 use crate::operations::request::{ExecutionRequest, Task};
 use crate::protocol::lock;
 use crate::protocol::run::event::{Cause, Fault};
 use crate::protocol::run::state::Phase;
 
-const PERIOD: Duration = Duration::from_secs(5);
-const NETWORK_WAIT: Duration = Duration::from_secs(120);
-const LONGEST_PAUSE: Duration = Duration::from_secs(600);
+const POLL_INTERVAL: Duration = Duration::from_secs(5);
+const NETWORK_TIMEOUT: Duration = Duration::from_secs(120);
+const MAX_RETRY_INTERVAL: Duration = Duration::from_secs(600);
 
 /// Makes an interrupted run's files consistent, but only while the kubelet and the components are
 /// down. Later, a write would cause a restart, which only the run may do, after its checks.
@@ -33,9 +33,9 @@ pub(super) fn at_boot(agent: &Agent) {
             && let Some(run) = master.store.open_run()?
             // A run of 0.2.0 that holds no host agent stopped may have ended already, and etcd
             // cannot be asked yet.
-            && (!run.predates_notes || !recovery::held_agents(&master).is_empty())
+            && (!run.predates_end_markers || !recovery::held_agents(&master).is_empty())
         {
-            settle_files(master.profile(), run)?;
+            reconcile_files_at_boot(master.profile(), run)?;
         }
         Ok::<_, Fault>(())
     };
@@ -44,18 +44,19 @@ pub(super) fn at_boot(agent: &Agent) {
     }
 }
 
-pub(super) async fn keep(agent: &Rc<Agent>) {
-    let _ = tokio::time::timeout(NETWORK_WAIT, await_network(agent)).await;
-    let (mut pause, mut known) = (PERIOD, None);
+pub(super) async fn run_loop(agent: &Rc<Agent>) {
+    let _ = tokio::time::timeout(NETWORK_TIMEOUT, await_network(agent)).await;
+    let (mut pause, mut known) = (POLL_INTERVAL, None);
     loop {
-        let recovered = mend(agent, &mut known).await;
+        let recovered = recover_once(agent, &mut known).await;
         let failure = recovered.as_ref().err().map(|fault| fault.message.clone());
-        agent.status.borrow_mut().damaged = failure.or_else(|| known.as_ref()?.damage.clone());
+        agent.status.borrow_mut().recovery_error =
+            failure.or_else(|| known.as_ref()?.damage.clone());
         pause = match recovered {
             // Back off: each attempt adds to the journal, and the cause of the last failure may
             // persist.
-            Ok(true) => LONGEST_PAUSE.min(pause * 2),
-            Ok(false) | Err(_) => PERIOD,
+            Ok(true) => MAX_RETRY_INTERVAL.min(pause * 2),
+            Ok(false) | Err(_) => POLL_INTERVAL,
         };
         tokio::time::sleep(pause).await;
     }
@@ -66,9 +67,9 @@ pub(super) async fn keep(agent: &Rc<Agent>) {
 async fn await_network(agent: &Agent) {
     while let Ok(master) = agent.master()
         && let Ok(Some(run)) = master.store.open_run()
-        && (run.predates_notes
-            || !master.store.members().iter().any(|it| it.is_local(agent.env.net)))
-        && (!run.predates_notes || recovery::held_agents(&master).is_empty())
+        && (run.predates_end_markers
+            || !master.store.cached_members().iter().any(|it| it.is_local(agent.env.net)))
+        && (!run.predates_end_markers || recovery::held_agents(&master).is_empty())
         && master.cluster_state().await.is_err()
     {
         tokio::time::sleep(Duration::from_secs(1)).await;
@@ -76,49 +77,49 @@ async fn await_network(agent: &Agent) {
 }
 
 /// A summary of the journals, cached until they change.
-struct Known {
-    stamp: Stamp,
+struct JournalSummary {
+    stamp: JournalFingerprint,
     ended: BTreeSet<String>,
     /// A run is open, and does not wait for a person.
-    interrupted: bool,
+    has_interrupted_run: bool,
     /// A run is open, or may be.
-    open: bool,
+    has_open_run: bool,
     damage: Option<String>,
     /// Whether etcd was reachable when the journals were last examined and cleaned up. `None` if
     /// they have not been yet.
-    examined: Option<bool>,
+    examined_with_etcd: Option<bool>,
 }
 
-impl Known {
-    fn read(agent: &Agent, master: &Master, stamp: Stamp) -> Result<Self, Fault> {
+impl JournalSummary {
+    fn read(agent: &Agent, master: &Master, stamp: JournalFingerprint) -> Result<Self, Fault> {
         let scan = master.store.scan(|run| Some(RunSummary::of(run)))?;
-        agent.status.borrow_mut().count(&scan);
+        agent.status.borrow_mut().count_runs(&scan);
         let (ended, open): (Vec<_>, Vec<_>) =
             scan.runs.into_iter().partition(|run| matches!(run.phase, Phase::Ended(_)));
         let damaged = scan.damaged.iter().filter(|run| run.ended).map(|run| run.id.clone());
         Ok(Self {
             stamp,
             ended: ended.into_iter().map(|run| run.id).chain(damaged).collect(),
-            interrupted: open.last().is_some_and(|run| run.phase != Phase::NeedsPerson),
-            open: !open.is_empty() || scan.damaged.iter().any(|run| !run.ended),
+            has_interrupted_run: open.last().is_some_and(|run| run.phase != Phase::NeedsPerson),
+            has_open_run: !open.is_empty() || scan.damaged.iter().any(|run| !run.ended),
             damage: scan.damaged.last().map(ToString::to_string),
-            examined: None,
+            examined_with_etcd: None,
         })
     }
 }
 
 /// Returns whether a run was resumed.
-async fn mend(agent: &Agent, known: &mut Option<Known>) -> Result<bool, Fault> {
+async fn recover_once(agent: &Agent, known: &mut Option<JournalSummary>) -> Result<bool, Fault> {
     let master = agent.master()?;
     if !aside::find(agent.env.fs, &master.profile().manifests).is_empty() {
         master.try_local_lock()?;
     }
     // Ended runs never change. Skipping them keeps an idle poll cheap as the history grows.
     let settled = known.as_ref().filter(|known| known.damage.is_none()).map(|known| &known.ended);
-    let stamp = master.store.stamp_without(settled.unwrap_or(&BTreeSet::new()));
+    let stamp = master.store.fingerprint_without(settled.unwrap_or(&BTreeSet::new()));
     let known = match known.take().filter(|known| known.stamp == stamp) {
         Some(same) => known.insert(same),
-        None => known.insert(Known::read(agent, &master, stamp)?),
+        None => known.insert(JournalSummary::read(agent, &master, stamp)?),
     };
     let acknowledge =
         |cluster_state: &_| lock::acknowledge(cluster_state, &master.settings.node, &known.ended);
@@ -129,30 +130,31 @@ async fn mend(agent: &Agent, known: &mut Option<Known>) -> Result<bool, Fault> {
         .as_ref()
         .map(|cluster_state| !acknowledge(cluster_state).is_empty());
     let unexamined =
-        master.store.exists() && known.examined != Some(needs_acknowledgement.is_some());
-    let has_work =
-        known.interrupted || unexamined || !known.open && needs_acknowledgement == Some(true);
+        master.store.exists() && known.examined_with_etcd != Some(needs_acknowledgement.is_some());
+    let has_work = known.has_interrupted_run
+        || unexamined
+        || !known.has_open_run && needs_acknowledgement == Some(true);
     let Some(local_lock) = has_work.then(|| master.try_local_lock()).transpose()?.flatten() else {
         return Ok(false);
     };
-    match recovery::examine(&master, &local_lock).await? {
+    match recovery::find_open_run(&master, &local_lock).await? {
         OpenRun::Interrupted(run) if run.state.phase != Phase::NeedsPerson => {
             resume(agent, &master, &run, local_lock).await;
             return Ok(true);
         }
         OpenRun::Unconfirmed(run) => {
-            return Err(Fault::new(Cause::Refused, recovery::unconfirmed(&run)));
+            return Err(Fault::new(Cause::Refused, recovery::unconfirmed_message(&run)));
         }
         OpenRun::Interrupted(_) | OpenRun::Damaged(_) => {}
-        OpenRun::None if unexamined => recovery::tidy(&master, &local_lock).await,
+        OpenRun::None if unexamined => recovery::clean_up_journals(&master, &local_lock).await,
         OpenRun::None => {
             // If etcd does not answer, the next poll tries again.
             let write = |cluster_state: &_| (acknowledge(cluster_state), ());
             let _ = async { master.state_store().await?.update(write).await }.await;
         }
     }
-    *known = Known::read(agent, &master, std::mem::take(&mut known.stamp))?;
-    known.examined = Some(needs_acknowledgement.is_some());
+    *known = JournalSummary::read(agent, &master, std::mem::take(&mut known.stamp))?;
+    known.examined_with_etcd = Some(needs_acknowledgement.is_some());
     agent.env.processes.trim_memory();
     Ok(false)
 }
@@ -160,10 +162,10 @@ async fn mend(agent: &Agent, known: &mut Option<Known>) -> Result<bool, Fault> {
 async fn resume(agent: &Agent, master: &Master, run: &Run, local_lock: LocalLock) {
     tracing::warn!(run = run.start.run, "recovering {}", run.start.goal.title());
     let task = Task::Resume {
-        direction: run.state.natural_direction(),
+        direction: run.state.default_recovery_direction(),
         run: run.start.run.clone(),
         allow_outage: false,
     };
-    let request = ExecutionRequest::new(task, "agent:recovery", LOCK_WAIT);
-    let _ = agent.work(master, request, local_lock, Rc::default(), never_cancelled()).await;
+    let request = ExecutionRequest::new(task, "agent:recovery", LOCK_TIMEOUT);
+    let _ = agent.execute(master, request, local_lock, Rc::default(), never_cancelled()).await;
 }

@@ -9,49 +9,51 @@ use jiff::Timestamp;
 use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::{sleep, timeout};
 
-use super::notifications::Notice;
+use super::notifications::Notification;
 use super::{Agent, scheduled_run};
 use crate::cause;
 use crate::host::{self, files};
 use crate::journal::id::new_id;
 use crate::journal::store::LocalLock;
-use crate::operations::jobs::attempt::carry_on;
-use crate::operations::jobs::publish::{is_owed, publish};
-use crate::operations::jobs::status::{JobStatus, View};
+use crate::operations::jobs::attempt::run_to_end;
+use crate::operations::jobs::publish::{has_unpublished_state, publish};
+use crate::operations::jobs::status::{JobStatus, JobView};
 use crate::operations::jobs::store::JobStore;
 use crate::operations::jobs::{self, Job};
-use crate::protocol::job_record::{Ending, Outcome};
+use crate::protocol::job_record::{JobOutcome, JobResult};
 use crate::protocol::records::PREFIX;
 use crate::protocol::run::event::Cause;
 
 /// How soon an edit of a job file, or a step of the clock, is noticed.
-const PERIOD: Duration = Duration::from_secs(5);
+const POLL_INTERVAL: Duration = Duration::from_secs(5);
 const USER: &str = "agent:schedule";
 
 #[derive(Default)]
-struct Keeper {
+struct Scheduler {
     /// When this process first saw each job.
-    since: BTreeMap<String, Timestamp>,
+    first_seen: BTreeMap<String, Timestamp>,
     publishers: BTreeMap<String, JoinHandle<()>>,
     /// No job has a file, an open attempt or anything to publish.
     idle: bool,
 }
 
-pub(super) async fn keep(agent: &Rc<Agent>) {
-    let mut scheduler = Keeper::default();
+pub(super) async fn run_loop(agent: &Rc<Agent>) {
+    let mut scheduler = Scheduler::default();
     loop {
-        let none = files::list(agent.env.fs, &jobs::folder(&agent.config_dir))
+        let none = files::list(agent.env.fs, &jobs::directory(&agent.config_dir))
             .is_ok_and(|files| files.is_empty());
-        let next = if none && scheduler.idle { None } else { scheduler.look(agent) };
+        let next = if none && scheduler.idle { None } else { scheduler.tick(agent) };
         let until =
             next.map(|next| next.duration_since(agent.env.now()).try_into().unwrap_or_default());
-        let _ = timeout(until.unwrap_or(PERIOD).min(PERIOD), etcd_is_back(agent)).await;
+        let _ =
+            timeout(until.unwrap_or(POLL_INTERVAL).min(POLL_INTERVAL), await_etcd_reconnect(agent))
+                .await;
     }
 }
 
 /// Returns when etcd becomes reachable again. An unpublished outcome blocks the job on every other
 /// master, so a restarted agent publishes it at once.
-async fn etcd_is_back(agent: &Agent) {
+async fn await_etcd_reconnect(agent: &Agent) {
     let answers = || agent.status.borrow().cluster_state.is_some();
     if answers() {
         return std::future::pending().await;
@@ -61,12 +63,12 @@ async fn etcd_is_back(agent: &Agent) {
     }
 }
 
-impl Keeper {
+impl Scheduler {
     /// Returns the next firing of any job.
-    fn look(&mut self, agent: &Rc<Agent>) -> Option<Timestamp> {
+    fn tick(&mut self, agent: &Rc<Agent>) -> Option<Timestamp> {
         let (master, loaded) = (agent.master().ok()?, jobs::load(agent.env, &agent.config_dir));
         let (mut statuses, mut invalid) = (Vec::new(), loaded.invalid);
-        self.since.retain(|name, _| loaded.jobs.iter().any(|job| job.name == *name));
+        self.first_seen.retain(|name, _| loaded.jobs.iter().any(|job| job.name == *name));
         self.idle = loaded.jobs.is_empty() && invalid.is_empty();
         let mut job_stores = JobStore::all(&master);
         job_stores.retain(|job_store| loaded.jobs.iter().all(|job| job.name != job_store.name));
@@ -74,7 +76,7 @@ impl Keeper {
         for (job_store, job) in
             current.chain(job_stores.into_iter().map(|job_store| (job_store, None)))
         {
-            match self.tend(agent, &master.settings.node, &job_store, job) {
+            match self.tick_job(agent, &master.settings.node, &job_store, job) {
                 Ok(status) => statuses.extend(status),
                 Err(error) => invalid.push((job_store.directory, cause::chain(&error))),
             }
@@ -83,14 +85,14 @@ impl Keeper {
         let known = std::mem::replace(&mut agent.status.borrow_mut().invalid_jobs, invalid.clone());
         agent.status.borrow_mut().jobs = statuses;
         for (_, reason) in invalid.iter().filter(|new| !known.contains(new)) {
-            Notice::warning("JobInvalid", "", reason).send(agent);
+            Notification::warning("JobInvalid", "", reason).send(agent);
         }
         next
     }
 
     /// `job` is `None` if the job's file was removed. Then this only finishes an open attempt and
     /// publishes its outcome.
-    fn tend(
+    fn tick_job(
         &mut self,
         agent: &Rc<Agent>,
         node: &str,
@@ -106,11 +108,11 @@ impl Keeper {
         let id = new_id(agent.env.clock, now);
         let job_state = job_store.update(|job_state| {
             if let Some(job) = job {
-                let since = self.since.entry(job.name.clone()).or_insert(now);
+                let since = self.first_seen.entry(job.name.clone()).or_insert(now);
                 *since = now.min(*since);
-                job_state.follow(job, shared.as_ref(), now);
+                job_state.update_from(job, shared.as_ref(), now);
                 if let Some(firing) =
-                    local_lock.as_ref().and_then(|_| job_state.look(job, *since, now))
+                    local_lock.as_ref().and_then(|_| job_state.take_due_firing(job, *since, now))
                 {
                     job_state.begin(
                         job,
@@ -125,9 +127,9 @@ impl Keeper {
             job_state.clone()
         })?;
         if let Some(local_lock) = local_lock.filter(|_| job_state.attempt.is_some()) {
-            spawn_local(attempt(agent.clone(), job_store.clone(), local_lock));
+            spawn_local(run_attempt(agent.clone(), job_store.clone(), local_lock));
         }
-        let needs_publishing = is_owed(&job_state, node, shared.as_ref())
+        let needs_publishing = has_unpublished_state(&job_state, node, shared.as_ref())
             && (job.is_some() || shared.is_some() || !has_cluster_state);
         self.idle &= job_state.attempt.is_none() && !needs_publishing;
         if needs_publishing
@@ -144,20 +146,23 @@ impl Keeper {
                 }),
             );
         }
-        Ok(job.map(|job| View::new(job, node, job_state, shared.as_ref(), now).standing()))
+        Ok(job.map(|job| JobView::new(job, node, job_state, shared.as_ref(), now).status()))
     }
 }
 
-async fn attempt(agent: Rc<Agent>, job_store: JobStore, local_lock: LocalLock) {
+async fn run_attempt(agent: Rc<Agent>, job_store: JobStore, local_lock: LocalLock) {
     let Ok(master) = agent.master() else { return };
     let job = job_store.read().ok().and_then(|job_state| Job::parse(&job_state.attempt?.job).ok());
-    let ended =
-        carry_on(&master, &job_store, &scheduled_run::Scheduled { agent: &agent, master: &master })
-            .await;
+    let ended = run_to_end(
+        &master,
+        &job_store,
+        &scheduled_run::ScheduledExecutor { agent: &agent, master: &master },
+    )
+    .await;
     drop(local_lock);
     match ended {
         Ok(outcome) => {
-            announce(&agent, &job_store.name, job.map(|job| job.max_failures), &outcome);
+            notify_outcome(&agent, &job_store.name, job.map(|job| job.max_failures), &outcome);
             let _ = publish(&master, &job_store, None).await;
         }
         Err(fault) if fault.cause == Cause::LockBusy => {}
@@ -172,25 +177,26 @@ async fn attempt(agent: Rc<Agent>, job_store: JobStore, local_lock: LocalLock) {
     }
 }
 
-fn announce(agent: &Agent, name: &str, max_failures: Option<u32>, outcome: &Outcome) {
+fn notify_outcome(agent: &Agent, name: &str, max_failures: Option<u32>, outcome: &JobOutcome) {
     let message = format!("the job {name}: {}: {}", crate::word(outcome.result), outcome.detail);
     let reason = match outcome.result {
-        Ending::Succeeded if outcome.run.is_some() => {
-            return Notice::normal("JobSucceeded", name, &message).send(agent);
+        JobResult::Succeeded if outcome.run.is_some() => {
+            return Notification::normal("JobSucceeded", name, &message).send(agent);
         }
-        Ending::Succeeded | Ending::NotDue => return tracing::info!(job = name, "{message}"),
-        Ending::Attention => "JobNeedsAttention",
-        Ending::Skipped => "JobSkipped",
-        Ending::Failed => "JobFailed",
+        JobResult::Succeeded | JobResult::NotDue => return tracing::info!(job = name, "{message}"),
+        JobResult::Attention => "JobNeedsAttention",
+        JobResult::Skipped => "JobSkipped",
+        JobResult::Failed => "JobFailed",
     };
-    Notice::warning(reason, name, &message).send(agent);
-    if outcome.result == Ending::Failed && max_failures.is_some_and(|most| outcome.failures >= most)
+    Notification::warning(reason, name, &message).send(agent);
+    if outcome.result == JobResult::Failed
+        && max_failures.is_some_and(|most| outcome.consecutive_failures >= most)
     {
         let message = format!(
             "the job {name} has failed {} times in a row, and is suspended until \
              `quorate jobs resume {name}`",
-            outcome.failures
+            outcome.consecutive_failures
         );
-        Notice::warning("JobSuspended", name, &message).send(agent);
+        Notification::warning("JobSuspended", name, &message).send(agent);
     }
 }

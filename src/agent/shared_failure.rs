@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::notifications::Notice;
-use super::{Agent, LOCK_WAIT, never_cancelled};
+use super::notifications::Notification;
+use super::{Agent, LOCK_TIMEOUT, never_cancelled};
 use crate::change::ChangeSet;
 use crate::cluster::Error;
 use crate::cluster::state_store::StateStore;
@@ -20,21 +20,21 @@ use crate::observe::master::Master;
 use crate::operations::request::{ExecutionRequest, Task, await_local_lock};
 use crate::operations::review::Review;
 use crate::protocol::records::{ClusterState, Failure, RecordError};
-use crate::protocol::rollout::CHANGE;
+use crate::protocol::rollout::CHANGE_PAYLOAD;
 use crate::protocol::run::event::{Cause, Fault, RunOptions};
 use crate::protocol::run::goal::Goal;
 use crate::protocol::run::state::{Outcome, Phase};
 
 const USER: &str = "agent:recall";
-const PERIOD: Duration = Duration::from_secs(2);
-const FIRST_RETRY: Duration = Duration::from_secs(10);
-const LONGEST_RETRY: Duration = Duration::from_secs(3600);
+const POLL_INTERVAL: Duration = Duration::from_secs(2);
+const MIN_RETRY_INTERVAL: Duration = Duration::from_secs(10);
+const MAX_RETRY_INTERVAL: Duration = Duration::from_secs(3600);
 
-pub(super) async fn keep(agent: &Agent) {
+pub(super) async fn run_loop(agent: &Agent) {
     // The journals are read once for each failure, and again only to retry a revert that failed.
     let (mut seen, mut retry) = (BTreeMap::new(), None::<(Instant, Duration)>);
     loop {
-        tokio::time::sleep(PERIOD).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
         let Some(fatal) = agent.status.borrow().cluster_state.as_ref().map(fatal_changes) else {
             continue;
         };
@@ -45,19 +45,20 @@ pub(super) async fn keep(agent: &Agent) {
         }
         let mut needs_retry = false;
         for (change, failure) in &seen {
-            let Err(fault) = give_up(agent, change).await else { continue };
+            let Err(fault) = revert_if_applied(agent, change).await else { continue };
             let (name, node) = (&failure.who.change, &failure.who.node);
             let message = format!(
                 "{name} killed the leader on {node}, and cannot be reverted here: {}",
                 fault.message
             );
             match retry {
-                None => Notice::warning("RecallFailed", name, &message).send(agent),
+                None => Notification::warning("RecallFailed", name, &message).send(agent),
                 Some(_) => tracing::warn!("{message}"),
             }
             needs_retry = true;
         }
-        let pause = retry.map_or(FIRST_RETRY, |(_, pause)| LONGEST_RETRY.min(pause * 2));
+        let pause =
+            retry.map_or(MIN_RETRY_INTERVAL, |(_, pause)| MAX_RETRY_INTERVAL.min(pause * 2));
         retry = needs_retry.then(|| (Instant::now(), pause));
     }
 }
@@ -70,7 +71,10 @@ fn fatal_changes(cluster_state: &ClusterState) -> BTreeMap<String, Failure> {
 
 /// The leader-crashing changes that the other masters must revert. A change that was rolled out is
 /// excluded: it has been tested as leader, so a later crash is a problem of that one master.
-fn recalled(cluster_state: &ClusterState, rolled_out: &[String]) -> BTreeMap<String, Failure> {
+fn changes_to_revert(
+    cluster_state: &ClusterState,
+    rolled_out: &[String],
+) -> BTreeMap<String, Failure> {
     fatal_changes(cluster_state)
         .into_iter()
         .filter(|(change, _)| !rolled_out.contains(change))
@@ -87,7 +91,7 @@ async fn rolled_out(
     for rollout in
         BTreeSet::from_iter(cluster_state.rollouts.entries.iter().map(|entry| &entry.rollout))
     {
-        let passes = match state_store.payload::<ChangeSet>(rollout, CHANGE).await {
+        let passes = match state_store.payload::<ChangeSet>(rollout, CHANGE_PAYLOAD).await {
             Ok(set) => set.passes(),
             Err(Error::Record(RecordError::Unreadable(_))) => continue,
             Err(error) => return Err(error),
@@ -100,17 +104,17 @@ async fn rolled_out(
 }
 
 /// The run that applied the change here, outside any rollout. A rollout reverts its own runs.
-fn applied_by_hand(runs: &[Run], is_fatal: impl Fn(&Goal) -> bool) -> Option<&Run> {
-    let in_force = desired::of_runs(runs).into_iter();
-    in_force.rev().find(|run| run.start.part.is_none() && is_fatal(&run.start.goal))
+fn applied_outside_rollout(runs: &[Run], is_fatal: impl Fn(&Goal) -> bool) -> Option<&Run> {
+    let in_force = desired::runs_in_force(runs).into_iter();
+    in_force.rev().find(|run| run.start.rollout_position.is_none() && is_fatal(&run.start.goal))
 }
 
 /// This is a rollback, so it does not wait for a maintenance window or the blocker command.
-async fn give_up(agent: &Agent, change: &str) -> Result<(), Fault> {
+async fn revert_if_applied(agent: &Agent, change: &str) -> Result<(), Fault> {
     let master = &agent.master()?;
     let (state_store, runs) = (master.state_store().await?, master.store.changes()?);
     let is_fatal = |goal: &Goal| state_store.key.keyed_hash(&goal.identity()) == change;
-    let Some(run) = applied_by_hand(&runs, is_fatal) else { return Ok(()) };
+    let Some(run) = applied_outside_rollout(&runs, is_fatal) else { return Ok(()) };
     master.store.require_intact(run.name())?;
     // Someone may clear the failure with a successful `--retry` while this waits for the lock.
     let is_still_failed = async || {
@@ -119,10 +123,11 @@ async fn give_up(agent: &Agent, change: &str) -> Result<(), Fault> {
         // rolled-out change, and then has a different hash.
         let repairs_rollout = run.start.user == super::drift::repair::USER
             && cluster_state.rollouts.entries.iter().any(|entry| entry.change == run.name());
-        let recalled = recalled(&cluster_state, &rolled_out(&state_store, &cluster_state).await?);
+        let recalled =
+            changes_to_revert(&cluster_state, &rolled_out(&state_store, &cluster_state).await?);
         Ok::<_, Fault>(recalled.contains_key(change) && !repairs_rollout)
     };
-    let (Some(goal), true) = (run.reverse(), is_still_failed().await?) else { return Ok(()) };
+    let (Some(goal), true) = (run.reverse_goal(), is_still_failed().await?) else { return Ok(()) };
     tracing::warn!("reverting {}, which killed the leader on another master", run.name());
     let admit = async || match is_still_failed().await {
         Ok(false) => Err("the change no longer counts as failed".into()),
@@ -137,7 +142,7 @@ async fn revert(
     goal: Goal,
     admit: impl AsyncFn() -> Result<(), String>,
 ) -> Result<(), Fault> {
-    let local_lock = await_local_lock(master, LOCK_WAIT, &Silent, &never_cancelled()).await?;
+    let local_lock = await_local_lock(master, LOCK_TIMEOUT, &Silent, &never_cancelled()).await?;
     let options = RunOptions { after_failure: true, rolling_back: true, ..RunOptions::default() };
     let review = Review::new(master, goal, options, false, None).await?;
     if let (Goal::Revert { run, .. }, true) = (&review.goal, review.proposal.plan.is_empty()) {
@@ -145,14 +150,15 @@ async fn revert(
     }
     review.refusal().map_or(Ok(()), Err)?;
     let task = Task::begin(review.goal, review.options);
-    let request = ExecutionRequest::new(task, USER, LOCK_WAIT);
-    let ended =
-        agent.work_if(admit, master, request, local_lock, Rc::default(), never_cancelled()).await;
+    let request = ExecutionRequest::new(task, USER, LOCK_TIMEOUT);
+    let ended = agent
+        .execute_if_admitted(admit, master, request, local_lock, Rc::default(), never_cancelled())
+        .await;
     let ending = ended.map_err(|run_error| Fault::new(Cause::Error, run_error.message()))?;
     let state = master.store.run(&ending.run)?.state;
     match state.phase {
         Phase::Ended(Outcome::Unchanged | Outcome::Cancelled) => Ok(()),
-        _ => state.fault.or(state.later_fault).map_or(Ok(()), Err),
+        _ => state.fault.or(state.cleanup_fault).map_or(Ok(()), Err),
     }
 }
 
@@ -166,7 +172,7 @@ pub async fn advice(
         return Vec::new();
     }
     let rolled_out = async { rolled_out(&*master.state_store().await?, cluster_state).await };
-    let mut failures = recalled(cluster_state, &rolled_out.await.unwrap_or_default());
+    let mut failures = changes_to_revert(cluster_state, &rolled_out.await.unwrap_or_default());
     failures.retain(|_, failure| is_own(failure));
     describe(cluster_state, &failures)
 }
@@ -204,7 +210,7 @@ mod tests {
     use crate::change::Component;
     use crate::change::tests::recipe;
     use crate::journal::store::RunStore;
-    use crate::protocol::run::event::Part;
+    use crate::protocol::run::event::RolloutPosition;
 
     /// The change failed on m1. m2 and m3 have it, m4 does not, and m3 has no agent.
     fn cluster_state(kills_leader: Option<Component>) -> ClusterState {
@@ -238,14 +244,14 @@ mod tests {
 
     #[test]
     fn a_failure_that_crashed_no_leader_is_not_reverted_on_other_masters() {
-        assert!(recalled(&cluster_state(None), &[]).is_empty());
+        assert!(changes_to_revert(&cluster_state(None), &[]).is_empty());
     }
 
     #[test]
     fn a_rolled_out_change_is_kept_and_another_with_the_same_name_is_reverted() {
         let cluster_state = cluster_state(Some(Component::Scheduler));
-        assert!(recalled(&cluster_state, &["x".into()]).is_empty());
-        assert!(recalled(&cluster_state, &["y".into()]).contains_key("x"));
+        assert!(changes_to_revert(&cluster_state, &["x".into()]).is_empty());
+        assert!(changes_to_revert(&cluster_state, &["y".into()]).contains_key("x"));
     }
 
     #[test]
@@ -263,11 +269,11 @@ mod tests {
             Goal::Apply(change.clone().into()),
             Goal::Revert { run: String::new(), change: change.into() },
         );
-        let part = Part { rollout: "r".into(), round: 0, pass: 0, irreversible: false };
-        let reverts = |runs: &[Run]| applied_by_hand(runs, |goal| *goal == apply).is_some();
+        let part = RolloutPosition { rollout: "r".into(), round: 0, pass: 0, irreversible: false };
+        let reverts = |runs: &[Run]| applied_outside_rollout(runs, |goal| *goal == apply).is_some();
         assert!(reverts(&[applied(&apply, None)]));
         assert!(!reverts(&[applied(&apply, None), applied(&revert, None)]));
         assert!(!reverts(&[applied(&apply, Some(part))]));
-        assert!(applied_by_hand(&[applied(&apply, None)], |_| false).is_none());
+        assert!(applied_outside_rollout(&[applied(&apply, None)], |_| false).is_none());
     }
 }

@@ -12,14 +12,14 @@ use tokio::sync::watch;
 use tokio::task::spawn_local;
 use tokio_util::codec::{Framed, LinesCodec};
 
-use super::progress_buffer::{Feed, Line};
+use super::progress_buffer::{Line, ProgressBuffer};
 use super::{Agent, open_master};
 use crate::host::{Error, files};
 use crate::operations::request::{ExecutionRequest, RunError, await_local_lock};
 use crate::ports::fs::{File, Lock, Open};
 use crate::ports::{Env, Listener, Stream};
 
-const FOLDER: &str = "/run/quorate";
+const DIRECTORY: &str = "/run/quorate";
 pub const PATH: &str = "/run/quorate/agent.sock";
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -36,14 +36,14 @@ pub enum Request {
 }
 
 /// A request contains a change, which may have been 10 MiB before it was escaped.
-const LONGEST_LINE: usize = 128 << 20;
+const MAX_LINE_BYTES: usize = 128 << 20;
 
 /// Either end of a connection.
 pub struct Channel(Framed<Box<dyn Stream>, LinesCodec>);
 
 impl Channel {
     pub fn new(stream: Box<dyn Stream>) -> Self {
-        Self(Framed::new(stream, LinesCodec::new_with_max_length(LONGEST_LINE)))
+        Self(Framed::new(stream, LinesCodec::new_with_max_length(MAX_LINE_BYTES)))
     }
 
     /// `None` once the other end has gone.
@@ -63,7 +63,7 @@ pub struct Socket {
 }
 
 pub fn bind(env: Env) -> Result<Socket, Error> {
-    let (folder, path) = (Path::new(FOLDER), Path::new(PATH));
+    let (folder, path) = (Path::new(DIRECTORY), Path::new(PATH));
     files::create_directory(env.fs, folder, 0o700)?;
     files::require_trusted(env.fs, folder)?;
     let lock = env.fs.open(folder, Open::Read).map_err(Error::io("open", folder))?;
@@ -79,22 +79,24 @@ pub fn bind(env: Env) -> Result<Socket, Error> {
 pub(super) async fn serve(agent: &Rc<Agent>, mut socket: Socket) {
     loop {
         match socket.listener.accept().await {
-            Ok(stream) => _ = spawn_local(answer(agent.clone(), Channel::new(stream))),
+            Ok(stream) => _ = spawn_local(handle_connection(agent.clone(), Channel::new(stream))),
             Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
         }
     }
 }
 
-async fn answer(agent: Rc<Agent>, mut channel: Channel) -> Option<()> {
+async fn handle_connection(agent: Rc<Agent>, mut channel: Channel) -> Option<()> {
     channel.send(&VERSION).await?;
     let (cancel, cancelled) = watch::channel(false);
     let feed = match channel.next().await? {
         Request::Execute { config_dir, order: request } => {
-            let feed = Rc::<Feed>::default();
-            spawn_local(obey(agent, config_dir, *request, feed.clone(), cancelled));
+            let feed = Rc::<ProgressBuffer>::default();
+            spawn_local(execute_request(agent, config_dir, *request, feed.clone(), cancelled));
             feed
         }
-        Request::Follow => Some(agent.feed.borrow().clone()).filter(|feed| feed.is_live())?,
+        Request::Follow => {
+            Some(agent.progress.borrow().clone()).filter(|feed| feed.is_running())?
+        }
         Request::Cancel => return None,
     };
     let mut index = 0;
@@ -115,11 +117,11 @@ async fn answer(agent: Rc<Agent>, mut channel: Channel) -> Option<()> {
     }
 }
 
-async fn obey(
+async fn execute_request(
     agent: Rc<Agent>,
     config_dir: PathBuf,
     request: ExecutionRequest,
-    feed: Rc<Feed>,
+    feed: Rc<ProgressBuffer>,
     cancelled: watch::Receiver<bool>,
 ) {
     let ready = async {
@@ -129,7 +131,7 @@ async fn obey(
     };
     match ready.await {
         Ok((master, local_lock)) => {
-            drop(agent.work(&master, request, local_lock, feed, cancelled).await)
+            drop(agent.execute(&master, request, local_lock, feed, cancelled).await)
         }
         Err(fault) => feed.finish(Err(RunError::Untouched(fault))),
     }

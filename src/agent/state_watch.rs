@@ -8,19 +8,21 @@ use tokio::sync::watch;
 use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::notifications::Notice;
-use super::rollout_worker::{RolloutWorker, amend};
+use super::notifications::Notification;
+use super::rollout_worker::{RolloutWorker, update_rollout};
 use super::{Agent, drift, participants, socket};
 use crate::cluster::presence::Presence;
 use crate::observe::master::Master;
-use crate::protocol::records::{AgentRegistration, ClusterState, RecordError, Rejected, Write};
+use crate::protocol::records::{
+    AgentRegistration, ClusterState, RecordError, UnreadableRecord, Write,
+};
 use crate::protocol::rollout::{Assignment, Report, Rollout, Task};
 use crate::protocol::run::event::Fault;
 
 /// The agent reconnects this often, to pick up new configuration and certificates.
-const LIFE: Duration = Duration::from_secs(600);
+const RECONNECT_INTERVAL: Duration = Duration::from_secs(600);
 
-struct Running {
+struct RunningWorker {
     rollout: String,
     assignment: Assignment,
     handle: JoinHandle<()>,
@@ -28,16 +30,16 @@ struct Running {
 }
 
 #[derive(Default)]
-struct Follower {
-    workers: Vec<Running>,
-    reported: Vec<Rejected>,
+struct StateWatcher {
+    workers: Vec<RunningWorker>,
+    reported: Vec<UnreadableRecord>,
     restored: bool,
 }
 
-pub(super) async fn keep(agent: &Rc<Agent>) {
-    let (mut follower, mut warned) = (Follower::default(), false);
+pub(super) async fn run_loop(agent: &Rc<Agent>) {
+    let (mut follower, mut warned) = (StateWatcher::default(), false);
     loop {
-        if let Err(fault) = follower.attend(agent).await {
+        if let Err(fault) = follower.watch_until_reconnect(agent).await {
             if agent.status.borrow_mut().cluster_state.take().is_some() || !warned {
                 tracing::warn!("cannot follow rollouts: {}", fault.message);
                 warned = true;
@@ -47,22 +49,22 @@ pub(super) async fn keep(agent: &Rc<Agent>) {
     }
 }
 
-impl Follower {
-    async fn attend(&mut self, agent: &Rc<Agent>) -> Result<(), Fault> {
+impl StateWatcher {
+    async fn watch_until_reconnect(&mut self, agent: &Rc<Agent>) -> Result<(), Fault> {
         let (master, began) = (agent.master()?, Instant::now());
         let state_store = master.state_store().await?;
         // With the member list saved, the agent can reach etcd after a restart even if the local
         // member is down. A run saves the list too.
-        if master.store.members() != state_store.etcd.members()
+        if master.store.cached_members() != state_store.etcd.members()
             && let Ok(Some(_local_lock)) = master.try_local_lock()
         {
-            let _ = master.store.remember(state_store.etcd.members());
+            let _ = master.store.cache_members(state_store.etcd.members());
         }
         let (mut watch, key_path) = (state_store.watch().await?, master.key_path());
-        while began.elapsed() < LIFE {
+        while began.elapsed() < RECONNECT_INTERVAL {
             let mut cluster_state = state_store.sync().await?;
             let old = agent.status.borrow_mut().cluster_state.replace(cluster_state.clone());
-            if old.as_ref().map(drift::version) != Some(drift::version(&cluster_state)) {
+            if old.as_ref().map(drift::scan_version) != Some(drift::scan_version(&cluster_state)) {
                 agent.rescan.notify_one();
             }
             self.report_rejected(agent, &cluster_state);
@@ -71,10 +73,10 @@ impl Follower {
                 cluster_state.rollouts = Default::default();
             }
             self.dispatch(agent, &master.settings.node, &cluster_state);
-            announce(agent, &master, &cluster_state).await;
+            register_agent(agent, &master, &cluster_state).await;
             drift::publish(agent, &master).await;
-            pass_over_the_absent(agent, &master, &cluster_state).await?;
-            report_upgrade(agent, &master, &cluster_state).await?;
+            skip_absent_masters(agent, &master, &cluster_state).await?;
+            report_version_mismatch(agent, &master, &cluster_state).await?;
             let period =
                 Duration::from_secs(if cluster_state.rollouts.active().is_some() { 2 } else { 10 });
             match timeout(period, watch.changed()).await {
@@ -89,22 +91,23 @@ impl Follower {
 
     fn report_rejected(&mut self, agent: &Agent, cluster_state: &ClusterState) {
         let new: Vec<_> = cluster_state
-            .rejected
+            .unreadable
             .iter()
             .filter(|record| !self.reported.contains(record))
             .collect();
         if let Some(first) = new.first() {
             let more =
                 if new.len() > 1 { format!(", and {} more", new.len() - 1) } else { String::new() };
-            Notice::warning("RecordRejected", "", &format!("cannot read {first}{more}"))
+            Notification::warning("RecordRejected", "", &format!("cannot read {first}{more}"))
                 .send(agent);
         }
-        self.reported.clone_from(&cluster_state.rejected);
+        self.reported.clone_from(&cluster_state.unreadable);
     }
 
     fn report_restore(&mut self, agent: &Agent, cluster_state: &ClusterState) {
         if cluster_state.restored && !self.restored {
-            Notice::warning("EtcdRestored", "", &RecordError::Restored.to_string()).send(agent);
+            Notification::warning("EtcdRestored", "", &RecordError::Restored.to_string())
+                .send(agent);
         }
         self.restored = cluster_state.restored;
     }
@@ -125,7 +128,7 @@ impl Follower {
                     worker.cancel.send_replace(true);
                 }
                 (_, None) => worker.handle.abort(),
-                (_, Some(rollout)) if awaited_upgrade(cluster_state, rollout, node).is_some() => {
+                (_, Some(rollout)) if version_mismatch(cluster_state, rollout, node).is_some() => {
                     worker.handle.abort();
                 }
                 _ => {}
@@ -136,7 +139,7 @@ impl Follower {
                 !self.workers.iter().any(|w| w.rollout == rollout.id && w.assignment == *assignment)
             };
             let Some(assignment) = rollout.assignment(node).filter(is_new) else { continue };
-            if awaited_upgrade(cluster_state, rollout, node).is_some() {
+            if version_mismatch(cluster_state, rollout, node).is_some() {
                 continue;
             }
             let Ok(master) = agent.master() else { continue };
@@ -149,7 +152,7 @@ impl Follower {
                 cancelled,
                 set: Default::default(),
             };
-            self.workers.push(Running {
+            self.workers.push(RunningWorker {
                 rollout: rollout.id.clone(),
                 assignment,
                 handle: spawn_local(worker.run()),
@@ -161,7 +164,7 @@ impl Follower {
 
 /// Registers this agent in etcd. Errors are ignored: an etcd that is out of space grants no lease,
 /// but must still be watched.
-async fn announce(agent: &Agent, master: &Master, cluster_state: &ClusterState) {
+async fn register_agent(agent: &Agent, master: &Master, cluster_state: &ClusterState) {
     let (node, key_id) = (&master.settings.node, Some(cluster_state.key_id.clone()));
     let is_own = |who: &AgentRegistration| who.node == *node && who.key_id == key_id;
     if cluster_state.agents.iter().any(is_own) && agent.presence.borrow().is_some() {
@@ -173,7 +176,7 @@ async fn announce(agent: &Agent, master: &Master, cluster_state: &ClusterState) 
         version: socket::VERSION.into(),
         key_id,
     };
-    let record = move |lease| Write::Attend { who: who.clone(), lease };
+    let record = move |lease| Write::RegisterAgent { who: who.clone(), lease };
     if let Ok(presence) =
         async { Presence::announce(master.state_store().await?, record).await }.await
     {
@@ -181,17 +184,21 @@ async fn announce(agent: &Agent, master: &Master, cluster_state: &ClusterState) 
     }
 }
 
-async fn pass_over_the_absent(
+async fn skip_absent_masters(
     agent: &Agent,
     master: &Master,
     cluster_state: &ClusterState,
 ) -> Result<(), Fault> {
     for rollout in &cluster_state.rollouts.recent {
         let mut without = rollout.clone();
-        without.miss(|node| node == master.settings.node || cluster_state.has_agent(node));
+        without.handle_missing_agents(|node| {
+            node == master.settings.node || cluster_state.has_agent(node)
+        });
         if without != *rollout {
-            amend(agent, master, &rollout.id, |rollout, cluster_state| {
-                rollout.miss(|node| node == master.settings.node || cluster_state.has_agent(node));
+            update_rollout(agent, master, &rollout.id, |rollout, cluster_state| {
+                rollout.handle_missing_agents(|node| {
+                    node == master.settings.node || cluster_state.has_agent(node)
+                });
             })
             .await?;
         }
@@ -201,14 +208,14 @@ async fn pass_over_the_absent(
 
 /// Why this master must not begin its turn yet: the agents have different versions of quorate. A
 /// rollback does not wait.
-fn awaited_upgrade(cluster_state: &ClusterState, rollout: &Rollout, node: &str) -> Option<String> {
+fn version_mismatch(cluster_state: &ClusterState, rollout: &Rollout, node: &str) -> Option<String> {
     rollout
         .assignment(node)
-        .filter(|assignment| assignment.task == Task::Await && !rollout.rolling_back)?;
+        .filter(|assignment| assignment.task == Task::WaitToStart && !rollout.rolling_back)?;
     participants::mixed_versions(&cluster_state.agents, socket::VERSION)
 }
 
-async fn report_upgrade(
+async fn report_version_mismatch(
     agent: &Agent,
     master: &Master,
     cluster_state: &ClusterState,
@@ -216,12 +223,12 @@ async fn report_upgrade(
     let node = &master.settings.node;
     if let Some(rollout) = cluster_state.rollouts.active()
         && let Some((assignment, reason)) =
-            rollout.assignment(node).zip(awaited_upgrade(cluster_state, rollout, node))
+            rollout.assignment(node).zip(version_mismatch(cluster_state, rollout, node))
     {
         let waits = |rollout: &mut Rollout, _: &ClusterState| {
             rollout.record_report(node, assignment, Report::Waiting(reason.clone()));
         };
-        amend(agent, master, &rollout.id, waits).await?;
+        update_rollout(agent, master, &rollout.id, waits).await?;
     }
     Ok(())
 }
@@ -242,10 +249,12 @@ mod tests {
         };
         let cluster_state = ClusterState { agents: vec![older], ..ClusterState::default() };
         assert!(
-            awaited_upgrade(&cluster_state, &rollout, "m1").unwrap().contains("upgrade m2 (0.2.0)")
+            version_mismatch(&cluster_state, &rollout, "m1")
+                .unwrap()
+                .contains("upgrade m2 (0.2.0)")
         );
-        assert_eq!(awaited_upgrade(&ClusterState::default(), &rollout, "m1"), None);
+        assert_eq!(version_mismatch(&ClusterState::default(), &rollout, "m1"), None);
         rollout.rolling_back = true;
-        assert_eq!(awaited_upgrade(&cluster_state, &rollout, "m1"), None);
+        assert_eq!(version_mismatch(&cluster_state, &rollout, "m1"), None);
     }
 }

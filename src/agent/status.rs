@@ -14,18 +14,18 @@ use crate::protocol::run::state::Phase;
 #[derive(Default)]
 pub struct AgentStatus {
     /// Why the configuration cannot be read.
-    pub misconfigured: Option<String>,
+    pub config_error: Option<String>,
     /// Why recovery cannot work, such as a damaged journal.
-    pub damaged: Option<String>,
+    pub recovery_error: Option<String>,
     /// `None` while etcd does not answer.
     pub cluster_state: Option<ClusterState>,
     pub drift: Vec<Drift>,
     /// The drift report that is published for the other masters.
-    pub report: Option<MasterReport>,
+    pub drift_report: Option<MasterReport>,
     /// How many runs have ended, by outcome.
     pub runs: BTreeMap<String, u64>,
     /// The run that needs a person.
-    pub stuck: Option<String>,
+    pub stuck_run: Option<String>,
     pub jobs: Vec<status::JobStatus>,
     /// Job files and job state files that cannot be used, each with the reason.
     pub invalid_jobs: Vec<(PathBuf, String)>,
@@ -45,7 +45,7 @@ impl RunSummary {
 }
 
 impl AgentStatus {
-    pub fn count(&mut self, scan: &Scan<RunSummary>) {
+    pub fn count_runs(&mut self, scan: &Scan<RunSummary>) {
         self.runs.clone_from(&scan.pruned.outcomes);
         let ended =
             |run: &RunSummary| if let Phase::Ended(how) = run.phase { Some(how) } else { None };
@@ -55,21 +55,21 @@ impl AgentStatus {
         }
         let stuck = scan.runs.iter().filter(|run| run.is_stuck).map(|run| &run.id);
         let unknown = scan.damaged.iter().filter(|run| !run.ended).map(|run| &run.id);
-        self.stuck = stuck.chain(unknown).next_back().cloned();
+        self.stuck_run = stuck.chain(unknown).next_back().cloned();
     }
 
-    pub fn trouble(&self) -> Option<&String> {
-        self.misconfigured.as_ref().or(self.damaged.as_ref())
+    pub fn error(&self) -> Option<&String> {
+        self.config_error.as_ref().or(self.recovery_error.as_ref())
     }
 
     /// The line that `systemctl status` shows, with the most important part first.
-    pub fn headline(&self, step: Option<String>) -> String {
+    pub fn status_line(&self, step: Option<String>) -> String {
         let rollout =
             self.cluster_state.as_ref().and_then(|cluster_state| cluster_state.rollouts.active());
         let drifted = self.drift.iter().filter(|drift| drift.state == DriftStatus::Drifted);
         let parts = [
-            self.trouble().cloned(),
-            self.stuck.as_ref().map(|run| format!("run {run} needs a person")),
+            self.error().cloned(),
+            self.stuck_run.as_ref().map(|run| format!("run {run} needs a person")),
             step,
             rollout.map(|rollout| format!("rollout of {}: {}", rollout.title(), rollout.state())),
             self.cluster_state.is_none().then(|| "waiting for etcd".into()),

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::file::{
     ChangeFile, EditFile, FlagsFile, Pairs, ProbeFile, SideFileFile, Text, VolumeFile,
 };
-use super::flags::{FEATURE_GATES, holds_one_entry};
+use super::flags::{FEATURE_GATES, takes_one_entry};
 use super::rules::{self, one_line};
 use super::{
     Body, Change, Component, Edit, Error, Field, Outcome, Setting, SideFile, Volume, When, each,
@@ -46,7 +46,7 @@ impl TryFrom<ChangeFile> for Change {
         for (&component, edit) in &edits {
             if let Some(flag) = edit.flag_edited_in_two_ways() {
                 let index = file.edits.iter().rposition(|edit| edit.component == component);
-                let error = Error::TwoWays { component, flag: flag.into() };
+                let error = Error::FlagEditedTwoWays { component, flag: flag.into() };
                 return Err(error.under(index.unwrap_or_default()).under("edits"));
             }
         }
@@ -62,7 +62,7 @@ impl TryFrom<ChangeFile> for Change {
 }
 
 /// Edits of one component are merged, and must agree.
-fn put<K: Hash + Eq, V: PartialEq>(
+fn insert_unless_conflicting<K: Hash + Eq, V: PartialEq>(
     (component, what): (Component, impl Display),
     map: &mut IndexMap<K, V>,
     key: K,
@@ -96,7 +96,7 @@ impl Edit {
         self.restart |= file.restart;
         under("flags", self.add_flags(&file.flags))?;
         each("featureGates", &file.feature_gates, |name, on| {
-            self.want(Setting::Gate(rules::GATE.check(name)?), on.map(|on| on.to_string()))
+            self.add_setting(Setting::Gate(rules::GATE.check(name)?), on.map(|on| on.to_string()))
         })?;
         self.add_fields(file)?;
 
@@ -104,10 +104,15 @@ impl Edit {
         let probes = probes.map(|(kind, probe)| (kind.as_str().unwrap_or("").to_owned(), probe));
         each("probes", probes, |kind, written| {
             let patch = written.as_ref().map(probe).transpose()?;
-            put((component, Field::Probe(kind.clone())), &mut self.probes, kind.clone(), patch)
+            insert_unless_conflicting(
+                (component, Field::Probe(kind.clone())),
+                &mut self.probes,
+                kind.clone(),
+                patch,
+            )
         })?;
         if let Some(host) = &file.probe_host {
-            if variables::with_any_node(host).parse::<std::net::IpAddr>().is_err() {
+            if variables::with_example_node(host).parse::<std::net::IpAddr>().is_err() {
                 return under(
                     "probeHost",
                     Err(Error::malformed("address", host, "give an IP address")),
@@ -120,22 +125,32 @@ impl Edit {
         each("volumes", file.volumes.iter().enumerate(), |_, written| {
             let name = under("name", rules::VOLUME.check(&written.name))?;
             let what = (component, Field::Volume(name.clone()));
-            put(what, &mut self.volumes, name, volume(written)?)
+            insert_unless_conflicting(what, &mut self.volumes, name, volume(written)?)
         })?;
         each("files", file.files.iter().enumerate(), |_, written| {
             let path = under("path", rules::path(&written.path))?;
-            put((component, &path), &mut self.files, (&path).into(), side_file(written)?)
+            insert_unless_conflicting(
+                (component, &path),
+                &mut self.files,
+                (&path).into(),
+                side_file(written)?,
+            )
         })
     }
 
-    fn want(
+    fn add_setting(
         &mut self,
         setting: Setting,
         values: impl IntoIterator<Item = String>,
     ) -> Result<(), Error> {
         let component = self.component;
         let values = values.into_iter().collect();
-        put((component, &setting), &mut self.settings, setting.clone(), values)
+        insert_unless_conflicting(
+            (component, &setting),
+            &mut self.settings,
+            setting.clone(),
+            values,
+        )
     }
 
     fn add_flags(&mut self, flags: &FlagsFile) -> Result<(), Error> {
@@ -143,10 +158,10 @@ impl Edit {
         each("set", &flags.set, |name, text| {
             let name = rules::flag(name)?;
             let text = value(text.as_ref().ok_or_else(|| Error::NoValue(name.clone()))?)?;
-            self.want(Setting::Flag(name), [text])
+            self.add_setting(Setting::Flag(name), [text])
         })?;
         each("remove", flags.remove.iter().enumerate(), |_, name| {
-            self.want(Setting::Flag(rules::flag(name)?), None)
+            self.add_setting(Setting::Flag(rules::flag(name)?), None)
         })?;
         each("repeat", &flags.repeat, |name, texts| {
             let values: indexmap::IndexSet<_> =
@@ -154,16 +169,19 @@ impl Edit {
             if values.is_empty() || values.len() != texts.len() {
                 return Err(Error::Invalid("list one or more values, each once".into()));
             }
-            self.want(Setting::Repeated(rules::flag(name)?), values)
+            self.add_setting(Setting::Repeated(rules::flag(name)?), values)
         })?;
         let lists = [("addMembers", &flags.add_members), ("removeMembers", &flags.remove_members)];
         for ((section, lists), present) in lists.into_iter().zip([true, false]) {
             each(section, lists, |name, texts| {
                 let flag = list_flag(name)?;
-                let most = if holds_one_entry(&flag) { 1 } else { usize::MAX };
+                let most = if takes_one_entry(&flag) { 1 } else { usize::MAX };
                 texts.iter().flat_map(|Text(text)| text.splitn(most, ',')).try_for_each(|member| {
                     let (flag, member) = (flag.clone(), rules::MEMBER.check(member.trim())?);
-                    self.want(Setting::Member { flag, member }, present.then(|| "true".into()))
+                    self.add_setting(
+                        Setting::Member { flag, member },
+                        present.then(|| "true".into()),
+                    )
                 })
             })?;
         }
@@ -171,12 +189,15 @@ impl Edit {
             let flag = list_flag(name)?;
             pairs.iter().try_for_each(|(key, text)| {
                 let text = under(key, text.as_ref().map(value).transpose())?;
-                if text.as_ref().is_some_and(|text| text.contains(',')) && !holds_one_entry(&flag) {
+                if text.as_ref().is_some_and(|text| text.contains(',')) && !takes_one_entry(&flag) {
                     let message = "a comma in the value would start another key";
                     return under(key, Err(Error::Invalid(message.into())));
                 }
                 let setting = |key| Setting::Key { flag: flag.clone(), key };
-                under(key, rules::KEY.check(key).and_then(|key| self.want(setting(key), text)))
+                under(
+                    key,
+                    rules::KEY.check(key).and_then(|key| self.add_setting(setting(key), text)),
+                )
             })
         })
     }
@@ -186,7 +207,7 @@ impl Edit {
             let image = rules::IMAGE.check(image).map(|image| json!(image).to_string());
             under(
                 "image",
-                image.and_then(|image| self.want(Setting::Field(Field::Image), [image])),
+                image.and_then(|image| self.add_setting(Setting::Field(Field::Image), [image])),
             )?;
         }
         self.add_pairs("env", &file.env, |name, text| {
@@ -219,7 +240,7 @@ impl Edit {
     ) -> Result<(), Error> {
         each(section, pairs, |name, text| {
             let (value, field) = read(name, text.as_ref().map(|Text(text)| text.as_str()))?;
-            self.want(Setting::Field(field), value.map(|value| value.to_string()))
+            self.add_setting(Setting::Field(field), value.map(|value| value.to_string()))
         })
     }
 }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::file::{ConditionFile, EditFile, Text};
 use super::variables::Values;
-use super::{Change, Component, Edit, Error, each, rules, under, whole};
+use super::{Change, Component, Edit, Error, each, full_match_regex, rules, under};
 
 /// A condition's test of a flag's value.
 pub struct ValueTest {
@@ -18,7 +18,7 @@ pub struct ValueTest {
 }
 
 impl ValueTest {
-    pub fn takes_any(&self) -> bool {
+    pub fn accepts_any_value(&self) -> bool {
         self.matches.is_none() && self.other_than.is_none() && self.at_least.is_none()
     }
 
@@ -31,7 +31,9 @@ impl ValueTest {
 
 impl ConditionFile {
     pub fn value_test(&self) -> Result<ValueTest, Error> {
-        let shape = |text: &Option<Text>| text.as_ref().map(|Text(text)| whole(text)).transpose();
+        let shape = |text: &Option<Text>| {
+            text.as_ref().map(|Text(text)| full_match_regex(text)).transpose()
+        };
         let number = |Text(text): &Text| {
             text.parse().map_err(|_| Error::malformed("number", text, "write a whole number"))
         };
@@ -42,7 +44,7 @@ impl ConditionFile {
         })
     }
 
-    fn asks_of_master(&self) -> bool {
+    fn depends_on_master(&self) -> bool {
         !self.flags.is_empty() || self.file.is_some()
     }
 
@@ -65,7 +67,7 @@ impl ConditionFile {
         // A condition is never met if its flag or file comes from an optional parameter that is
         // unset.
         let lacks_parameter =
-            self.asks_of_master() && values.fill(self).is_ok_and(|c| !c.asks_of_master());
+            self.depends_on_master() && values.fill(self).is_ok_and(|c| !c.depends_on_master());
         Ok(given != Some(false) && not_given != Some(true) && !lacks_parameter)
     }
 }
@@ -77,7 +79,7 @@ impl EditFile {
 
     /// Evaluates and drops the conditions on parameters. An edit that they rule out is replaced by
     /// an empty one, so that errors in later edits keep their index, and so their line number.
-    pub(super) fn settle(&mut self, values: &Values) -> Result<(), Error> {
+    pub(super) fn resolve_parameter_conditions(&mut self, values: &Values) -> Result<(), Error> {
         let possible = |key, conditions: &[ConditionFile]| {
             let mut possible = Vec::new();
             each(key, conditions.iter().enumerate(), |_, condition| {
@@ -91,14 +93,14 @@ impl EditFile {
         (self.only_if, self.unless) = (only_if, unless);
         if impossible || self.is_ruled_out() {
             *self = Self { unless: vec![ConditionFile::default()], ..Self::new(self.component) };
-        } else if !self.only_if.iter().all(ConditionFile::asks_of_master) {
+        } else if !self.only_if.iter().all(ConditionFile::depends_on_master) {
             self.only_if.clear();
         }
         Ok(())
     }
 
     pub(super) fn is_ruled_out(&self) -> bool {
-        !self.unless.iter().all(ConditionFile::asks_of_master)
+        !self.unless.iter().all(ConditionFile::depends_on_master)
     }
 
     pub(super) fn check_conditions(&self) -> Result<(), Error> {
@@ -134,7 +136,11 @@ impl Change {
 
     /// This change without the conditions of the edits that were applied. Otherwise a value that
     /// the change itself wrote would look like an existing one that a condition says to keep.
-    pub fn as_made(&self, was_made: impl Fn(&Edit) -> bool, wrote: impl Fn(&str) -> bool) -> Self {
+    pub fn without_applied_conditions(
+        &self,
+        was_made: impl Fn(&Edit) -> bool,
+        wrote: impl Fn(&str) -> bool,
+    ) -> Self {
         let mut written = (*self.written).clone();
         for file in written.edits.iter_mut().filter(|file| file.is_conditional()) {
             if Edit::merge([&*file]).is_ok_and(|edits| edits.iter().all(&was_made)) {

@@ -42,7 +42,7 @@ pub fn documents(text: &str) -> Vec<String> {
             found.push("\n".repeat(before) + &document.concat());
         }
         before += document.len();
-        if found.len() > MOST_CHANGES {
+        if found.len() > MAX_CHANGES {
             break;
         }
     }
@@ -50,7 +50,7 @@ pub fn documents(text: &str) -> Vec<String> {
 }
 
 /// The maximum number of changes in one set.
-pub const MOST_CHANGES: usize = 200;
+pub const MAX_CHANGES: usize = 200;
 
 /// Whether a document declares the parameter named in `pair`, which is `NAME=VALUE`.
 pub fn takes_parameter(document: &str, pair: &str) -> bool {

@@ -8,14 +8,14 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::file::PathType;
-use super::{Component, Flags, Setting, Wants};
+use super::{Component, DesiredSettings, Flags, Setting};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Edit {
     pub component: Component,
     /// Whether to skip the edit if no pod runs the component.
     pub if_present: bool,
-    pub settings: Wants,
+    pub settings: DesiredSettings,
     /// Keys to merge into each probe. `None` removes the probe.
     pub probes: IndexMap<String, Option<Value>>,
     /// The host for each HTTP and TCP probe that the container has.
@@ -58,7 +58,7 @@ pub enum Body {
 }
 
 impl Edit {
-    pub fn new(component: Component, settings: Wants) -> Edit {
+    pub fn new(component: Component, settings: DesiredSettings) -> Edit {
         Edit {
             component,
             if_present: false,
@@ -76,7 +76,7 @@ impl Edit {
         self.settings.iter().filter(|(setting, _)| setting.flag().is_some())
     }
 
-    pub fn arguments_hold(&self, flags: &Flags) -> bool {
+    pub fn arguments_match(&self, flags: &Flags) -> bool {
         self.arguments().all(|(setting, values)| flags.read(setting) == *values)
     }
 

@@ -13,7 +13,7 @@ pub const QUOTES: [char; 6] = ['"', '\'', '“', '”', '‘', '’'];
 
 /// Flags whose repeated values accumulate, so that keeping only one would silently drop the others.
 /// For etcd's list flags, the last occurrence always wins.
-pub const APPENDING: [&str; 31] = [
+pub const ACCUMULATING_FLAGS: [&str; 31] = [
     "admission-control",
     "allow-metric-labels",
     "api-audiences",
@@ -51,7 +51,7 @@ pub const APPENDING: [&str; 31] = [
 pub struct Flags {
     all: Arc<[Occurrence]>,
     /// For each flag name, its indices in `all`.
-    places: Arc<IndexMap<String, Vec<usize>>>,
+    indices: Arc<IndexMap<String, Vec<usize>>>,
 }
 
 /// One appearance of a flag among the arguments.
@@ -61,7 +61,7 @@ pub struct Occurrence {
     pub value: String,
     pub index: usize,
     /// Whether the value is the next argument.
-    pub two_items: bool,
+    pub has_separate_value: bool,
 }
 
 impl Flags {
@@ -82,13 +82,18 @@ impl Flags {
                     None => (word.as_str(), "true", false),
                 },
             };
-            found.push(Occurrence { name: canonical(name), value: value.into(), index, two_items });
+            found.push(Occurrence {
+                name: canonical(name),
+                value: value.into(),
+                index,
+                has_separate_value: two_items,
+            });
         }
         let mut places = IndexMap::<_, Vec<_>>::new();
         for (place, flag) in found.iter().enumerate() {
             places.entry(flag.name.clone()).or_default().push(place);
         }
-        Flags { all: found.into(), places: places.into() }
+        Flags { all: found.into(), indices: places.into() }
     }
 
     /// A flag's values in order, or an entry's effective value. Empty when it is absent.
@@ -110,7 +115,7 @@ impl Flags {
     /// The occurrences that take effect: all of them if they accumulate, and otherwise the last.
     pub fn effective(&self, name: &str) -> Vec<&Occurrence> {
         let mut found: Vec<_> = self.named(name).collect();
-        if !APPENDING.contains(&name) {
+        if !ACCUMULATING_FLAGS.contains(&name) {
             found.drain(..found.len().saturating_sub(1));
         }
         found
@@ -122,7 +127,7 @@ impl Flags {
 
     /// Each flag's name once, in order of first appearance.
     pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.places.keys().map(String::as_str)
+        self.indices.keys().map(String::as_str)
     }
 
     pub fn all(&self) -> &[Occurrence] {
@@ -130,7 +135,7 @@ impl Flags {
     }
 
     pub fn named<'a>(&'a self, name: &str) -> impl Iterator<Item = &'a Occurrence> + use<'a> {
-        self.places.get(&canonical(name)).into_iter().flatten().map(|place| &self.all[*place])
+        self.indices.get(&canonical(name)).into_iter().flatten().map(|place| &self.all[*place])
     }
 }
 
@@ -145,12 +150,12 @@ pub fn is_value(word: &str) -> bool {
 
 impl Occurrence {
     pub fn entries(&self) -> impl Iterator<Item = &str> {
-        self.value.splitn(if holds_one_entry(&self.name) { 1 } else { usize::MAX }, ',')
+        self.value.splitn(if takes_one_entry(&self.name) { 1 } else { usize::MAX }, ',')
     }
 }
 
 /// Whether each occurrence of a flag is a single entry, even if it contains commas.
-pub fn holds_one_entry(flag: &str) -> bool {
+pub fn takes_one_entry(flag: &str) -> bool {
     matches!(
         flag,
         "oidc-required-claim"

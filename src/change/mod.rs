@@ -36,7 +36,7 @@ use crate::sha256;
 use crate::yaml::{self, tree};
 
 pub use component::Component;
-pub use documents::{MOST_CHANGES, documents, is_list, takes_parameter};
+pub use documents::{MAX_CHANGES, documents, is_list, takes_parameter};
 pub use edit::{Body, Edit, SideFile, Volume};
 pub use flags::{Flags, go_bool};
 pub use guard::Guard;
@@ -45,8 +45,8 @@ pub use outcome::Outcome;
 pub use quantity::quantity;
 pub use recipe::Recipe;
 pub use set::{ChangeSet, SetPass};
-pub use setting::{Field, Setting, Wants};
-pub use variables::{Given, NodeValues};
+pub use setting::{DesiredSettings, Field, Setting};
+pub use variables::{NodeValues, ParameterSource};
 pub use when::{When, parse_version};
 
 #[derive(Debug, thiserror::Error)]
@@ -59,7 +59,7 @@ pub enum Error {
     Malformed { what: &'static str, text: String, rule: &'static str },
     /// An error with the key path of its cause in the file, innermost key first.
     #[error("{cause}")]
-    Under { keys: Vec<String>, cause: Box<Error> },
+    AtKey { keys: Vec<String>, cause: Box<Error> },
     #[error(
         "--{0} has no value; write `true` for a flag that takes none, \"\" for an empty value, \
          or list it under `remove`"
@@ -72,7 +72,7 @@ pub enum Error {
     #[error("{what} of {component} is edited twice, with different values; keep one")]
     Contradiction { component: Component, what: String },
     #[error("--{flag} of {component} is edited in two ways, such as whole and by entry; keep one")]
-    TwoWays { component: Component, flag: String },
+    FlagEditedTwoWays { component: Component, flag: String },
     #[error("the change uses ${{node.{0}}}, which is not known here")]
     NoNodeValue(String),
 }
@@ -84,18 +84,18 @@ impl Error {
 
     pub fn lacks_node_value(&self) -> bool {
         match self {
-            Self::Under { cause, .. } => cause.lacks_node_value(),
+            Self::AtKey { cause, .. } => cause.lacks_node_value(),
             other => matches!(other, Self::NoNodeValue(_)),
         }
     }
 
     fn under(self, key: impl ToString) -> Self {
         let (mut keys, cause) = match self {
-            Self::Under { keys, cause } => (keys, cause),
+            Self::AtKey { keys, cause } => (keys, cause),
             cause => (Vec::new(), Box::new(cause)),
         };
         keys.push(key.to_string());
-        Self::Under { keys, cause }
+        Self::AtKey { keys, cause }
     }
 }
 
@@ -168,7 +168,7 @@ pub fn each<K: Display, V>(
 }
 
 pub fn locate(text: &str, root: &tree::Node, error: Error) -> Error {
-    let Error::Under { keys, cause } = error else { return error };
+    let Error::AtKey { keys, cause } = error else { return error };
     let (mut blamed, mut node) = (root, root);
     for key in keys.iter().rev() {
         let item = || node.item(key).map(|item| (item, item));
@@ -179,7 +179,7 @@ pub fn locate(text: &str, root: &tree::Node, error: Error) -> Error {
 }
 
 /// Compiles a regular expression that must match a whole value.
-pub fn whole(pattern: &str) -> Result<Regex, Error> {
+pub fn full_match_regex(pattern: &str) -> Result<Regex, Error> {
     Regex::new(&format!("^(?:{pattern})$"))
         .map_err(|error| Error::Invalid(format!("not a regular expression: {error}")))
 }

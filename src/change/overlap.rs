@@ -49,12 +49,12 @@ impl Edit {
     }
 
     /// Whether the edit uses a `${node.*}` variable.
-    pub fn names_node(&self) -> bool {
+    pub fn uses_node_values(&self) -> bool {
         self.effects().iter().any(|effect| effect.to_string().contains("${node."))
     }
 
     /// Removes the settings, volumes and files that `later` overrides.
-    pub fn yield_to(&mut self, later: &Edit) {
+    pub fn remove_overridden_by(&mut self, later: &Edit) {
         self.files.retain(|path, _| !later.files.contains_key(path));
         if later.component == self.component {
             self.settings.retain(|own, _| !later.settings.keys().any(|new| new.covers(own)));
@@ -63,7 +63,7 @@ impl Edit {
     }
 
     /// The first setting or file on which the two edits conflict.
-    pub fn disagreement(&self, other: &Edit) -> Option<String> {
+    pub fn conflict_with(&self, other: &Edit) -> Option<String> {
         fn differ<K: std::hash::Hash + Eq, V: PartialEq>(
             maps: [&indexmap::IndexMap<K, V>; 2],
         ) -> Option<&K> {
@@ -91,7 +91,7 @@ impl Edit {
 impl Change {
     /// The first conflict between the two changes that applies on every master. Conflicts that
     /// depend on the master are found during planning.
-    pub fn disagreement(&self, other: &Change) -> Option<String> {
+    pub fn conflict_with(&self, other: &Change) -> Option<String> {
         let ranges = self.when.kubernetes.as_ref().zip(other.when.kubernetes.as_ref());
         // Two changes with passes are rolled out one after the other, as in a key rotation.
         let follow = self.has_passes() && other.has_passes();
@@ -106,17 +106,17 @@ impl Change {
             change.passes().into_iter().flat_map(of).collect()
         };
         let theirs = certain(other);
-        certain(self).iter().find_map(|own| theirs.iter().find_map(|it| own.disagreement(it)))
+        certain(self).iter().find_map(|own| theirs.iter().find_map(|it| own.conflict_with(it)))
     }
 
     /// Whether the change has a lasting effect, unlike a restart or a re-encryption.
-    pub fn is_lasting(&self) -> bool {
+    pub fn has_lasting_effect(&self) -> bool {
         let edits = self.passes().into_iter().flat_map(|pass| pass.change.edits);
         edits.into_iter().any(|edit| !Edit { restart: false, ..edit }.is_empty())
     }
 
     /// A digest that is equal for two changes if the later one completely overrides the earlier.
-    pub fn shape(&self) -> String {
+    pub fn scope_digest(&self) -> String {
         let mut blank = self.clone();
         for edit in &mut blank.edits {
             edit.restart = false;

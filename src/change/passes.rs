@@ -3,7 +3,7 @@
 use super::file::{ChangeFile, OnDrift, PassFile};
 use super::{Change, Error, each, rules, under};
 
-const MOST_PASSES: usize = 10;
+const MAX_PASSES: usize = 10;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Pass {
@@ -50,8 +50,8 @@ pub fn compile(file: &ChangeFile) -> Result<Vec<Pass>, Error> {
         _ if file.on_drift == OnDrift::Reapply => {
             return refuse("onDrift", "a change with passes cannot be reapplied by one master");
         }
-        1..=MOST_PASSES => {}
-        _ => return refuse("passes", &format!("a change has at most {MOST_PASSES} passes")),
+        1..=MAX_PASSES => {}
+        _ => return refuse("passes", &format!("a change has at most {MAX_PASSES} passes")),
     }
     let mut passes = Vec::new();
     each("passes", file.passes.iter().enumerate(), |_, written| {

@@ -4,37 +4,38 @@ use std::io;
 use std::path::Path;
 
 use super::file::ChangeFile;
-use super::flags::{canonical, holds_one_entry};
+use super::flags::{canonical, takes_one_entry};
 use super::upload::{self, Open};
-use super::variables::{self, Given};
+use super::variables::{self, ParameterSource};
 use super::{Change, Error, each, locate, typos};
 use crate::yaml::{self, tree};
 
 /// The sections of an edit in which null removes something.
-const REMOVING: [&str; 7] =
+const SECTIONS_WHERE_NULL_REMOVES: [&str; 7] =
     ["featureGates", "env", "labels", "annotations", "probes", "resources/*", "flags/keys/*"];
 
 impl Change {
     /// For a change that has no files beside it to upload.
-    pub fn read(text: &str, given: Given, directory: &Path) -> Result<Change, Error> {
+    pub fn read(text: &str, given: ParameterSource, directory: &Path) -> Result<Change, Error> {
         Self::read_with_uploads(text, given, directory, &|_| Err(io::ErrorKind::NotFound.into()))
     }
 
     /// A relative `source` or `upload` is resolved against `directory`.
     pub fn read_with_uploads(
         text: &str,
-        given: Given,
+        given: ParameterSource,
         directory: &Path,
         open: Open,
     ) -> Result<Change, Error> {
         let text = &variables::fill_typed(yaml::split_bom(text).1, given)?;
         let root = yaml::parse_input(text)?;
-        edits(&root).try_for_each(|edit| refuse_other_shapes(text, edit))?;
+        edits(&root).try_for_each(|edit| refuse_pod_syntax(text, edit))?;
         let mut file: ChangeFile = yaml::read_input(text)?;
         let compile = || {
             refuse_omitted_values(text, &root)?;
             edits(&root).try_for_each(|edit| refuse_folded_values(text, edit))?;
-            let is_example = matches!(given, Given::Examples) && !file.parameters.is_empty();
+            let is_example =
+                matches!(given, ParameterSource::Examples) && !file.parameters.is_empty();
             file = variables::bind(file, given)?;
             typos::check(&file)?;
             upload::embed(&mut file.edits, directory, open, is_example)?;
@@ -59,15 +60,15 @@ fn edits(root: &tree::Node) -> impl Iterator<Item = &tree::Node> {
 
 /// Refuses syntax copied from a pod or a kubeadm file, and shows how a change writes the same
 /// thing.
-fn refuse_other_shapes(text: &str, edit: &tree::Node) -> Result<(), yaml::Error> {
+fn refuse_pod_syntax(text: &str, edit: &tree::Node) -> Result<(), yaml::Error> {
     let is_list = |node: &tree::Node| matches!(node.kind, tree::Kind::List { .. });
     let refuse = |key: &tree::Node, advice: String| Err(key.error(text, advice));
     let mut flags = select(edit, "flags/set").into_iter().flat_map(tree::Node::entries);
     if let Some((key, list)) = flags.find(|(_, value)| is_list(value)) {
         let flag = canonical(key.text().unwrap_or_default());
         let items: Vec<_> = list.children.iter().filter_map(tree::Node::text).collect();
-        let joined = yaml::if_showable(format!("{flag}: \"{}\"", items.join(",")));
-        let form = match holds_one_entry(&flag) {
+        let joined = yaml::if_safe_to_show(format!("{flag}: \"{}\"", items.join(",")));
+        let form = match takes_one_entry(&flag) {
             true => "put this list under `repeat`".into(),
             false => format!("write `{}`", joined.unwrap_or(format!("{flag}: A,B"))),
         };
@@ -134,8 +135,9 @@ fn refuse_folded_values(text: &str, edit: &tree::Node) -> Result<(), yaml::Error
 
 /// YAML reads a forgotten value as null, which would remove a setting or disable the version check.
 fn refuse_omitted_values(text: &str, root: &tree::Node) -> Result<(), Error> {
-    let sections =
-        edits(root).flat_map(|edit| REMOVING.into_iter().flat_map(|path| select(edit, path)));
+    let sections = edits(root).flat_map(|edit| {
+        SECTIONS_WHERE_NULL_REMOVES.into_iter().flat_map(|path| select(edit, path))
+    });
     let sections = sections.map(|section| (section, "give it one, or write null to remove it"));
     let when = root.get("when").map(|when| (when, "write a range such as \">=1.20, <1.21\""));
     for (section, advice) in sections.chain(when) {

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::file::ChangeFile;
-use super::{Change, Error, Given};
+use super::{Change, Error, ParameterSource};
 use crate::spelling;
 use crate::yaml;
 
@@ -46,10 +46,12 @@ impl Recipe {
 
     /// A relative `upload` path is resolved against the working directory.
     pub fn change(self, parameters: &[String]) -> Result<Change, Error> {
-        Change::read(self.text, Given::Pairs(parameters), Path::new(".")).map_err(|error| {
-            // The lines of a bundled file mean nothing to someone who passed a bad parameter.
-            let Error::Yaml(yaml::Error::At { message, .. }) = error else { return error };
-            Error::Invalid(format!("{message}\nSee `quorate recipes {}`.", self.name))
-        })
+        Change::read(self.text, ParameterSource::Pairs(parameters), Path::new(".")).map_err(
+            |error| {
+                // The lines of a bundled file mean nothing to someone who passed a bad parameter.
+                let Error::Yaml(yaml::Error::At { message, .. }) = error else { return error };
+                Error::Invalid(format!("{message}\nSee `quorate recipes {}`.", self.name))
+            },
+        )
     }
 }

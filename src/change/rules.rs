@@ -51,7 +51,7 @@ rule!(
 
 impl Rule {
     pub fn check(&self, text: &str) -> Result<String, Error> {
-        if text.len() <= 4096 && self.shape.is_match(&variables::with_any_node(text)) {
+        if text.len() <= 4096 && self.shape.is_match(&variables::with_example_node(text)) {
             return one_line(self.what, text);
         }
         Err(Error::malformed(self.what, text, self.advice))

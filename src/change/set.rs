@@ -19,7 +19,8 @@ pub struct ChangeSet {
     pub is_named: bool,
     pub changes: Vec<Change>,
     /// Whether each change replaces earlier changes of the same name, instead of adding to them.
-    pub declares: bool,
+    #[serde(rename = "declares")]
+    pub is_declarative: bool,
     /// The names of the changes to revert.
     pub reverts: BTreeSet<String>,
     /// The first pass to revert. Earlier passes stay applied.
@@ -27,7 +28,8 @@ pub struct ChangeSet {
     /// The names of the changes to restore to their recorded state.
     pub syncs: BTreeSet<String>,
     /// Leave container images unchanged. The agent's drift repair leaves them to the installer.
-    pub spares_images: bool,
+    #[serde(rename = "sparesImages")]
+    pub skips_images: bool,
 }
 
 /// One pass of a set.
@@ -96,7 +98,7 @@ impl ChangeSet {
     }
 
     /// Whether the set syncs this change, and neither applies nor reverts one of the same name.
-    pub fn only_syncs_of(&self, name: &str) -> bool {
+    pub fn only_syncs_change(&self, name: &str) -> bool {
         self.syncs(name) && !self.names().any(|own| own == name)
     }
 
@@ -109,7 +111,7 @@ impl ChangeSet {
     pub fn drops(&self, name: &str, pass: usize) -> bool {
         let replaces = |change: &Change| change.name == name && !change.has_passes();
         self.reverts.contains(name) && pass >= self.from_pass
-            || self.declares && self.changes.iter().any(replaces)
+            || self.is_declarative && self.changes.iter().any(replaces)
     }
 
     pub fn with_passes(&self) -> Option<&Change> {
@@ -162,7 +164,7 @@ mod tests {
         let change = recipe("cronjob-controller-v2");
         let one = ChangeSet::from(change.clone());
         assert_eq!((json!(one), one.digest()), (json!(change), change.digest()));
-        let declared = ChangeSet { declares: true, ..one.clone() };
+        let declared = ChangeSet { is_declarative: true, ..one.clone() };
         for set in [one, declared, ChangeSet::reverting("a", 1), ChangeSet::syncing([])] {
             assert_eq!(from_value::<ChangeSet>(json!(set)).unwrap(), set);
         }
@@ -171,7 +173,8 @@ mod tests {
     #[test]
     fn changes_without_passes_go_first_and_passes_never_replace_an_earlier_change() {
         let changes = vec![recipe("encryption-at-rest"), recipe("audit-logging")];
-        let set = ChangeSet { name: "all".into(), changes, declares: true, ..Default::default() };
+        let set =
+            ChangeSet { name: "all".into(), changes, is_declarative: true, ..Default::default() };
         let passes = set.passes();
         assert_eq!(crate::list(passes.iter().map(|pass| &pass.name)), "all, read, write, rewrite");
         assert_eq!(ChangeSet::default().passes().len(), 1);

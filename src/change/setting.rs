@@ -9,7 +9,7 @@ use super::Error;
 use super::flags::FEATURE_GATES;
 
 /// The desired values of each setting. An empty list means that the setting should be absent.
-pub type Wants = IndexMap<Setting, Vec<String>>;
+pub type DesiredSettings = IndexMap<Setting, Vec<String>>;
 
 /// Flags are named without their dashes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

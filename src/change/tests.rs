@@ -9,7 +9,7 @@ fn words(line: &str) -> Vec<String> {
 }
 
 fn parse(text: &str) -> Result<Change, Error> {
-    Change::read(text, Given::Pairs(&[]), Path::new("/changes"))
+    Change::read(text, ParameterSource::Pairs(&[]), Path::new("/changes"))
 }
 
 pub fn recipe(name: &str) -> Change {
@@ -48,7 +48,7 @@ fn a_file_validates_without_an_example_for_a_boolean_or_number_parameter() {
         "{HEAD}parameters: {{a: {{}}, b: {{}}}}\nedits:\n- component: kube-scheduler\n  \
          featureGates: {{A: '${{params.a}}'}}\n  probes: {{liveness: {{periodSeconds: '${{params.b}}'}}}}"
     );
-    Change::read(&text, Given::Examples, Path::new("/")).unwrap();
+    Change::read(&text, ParameterSource::Examples, Path::new("/")).unwrap();
 }
 
 #[test]
@@ -188,7 +188,7 @@ fn a_typo_is_refused_in_a_new_change_but_a_stored_change_can_still_be_read() {
         assert!(message.starts_with("line 6, ") && message.contains(expected), "{body}: {message}");
         let change = stored(Component::Etcd, body);
         let again: Change = serde_json::from_str(&serde_json::json!(change).to_string()).unwrap();
-        assert!(again.on(&NodeValues::default()).is_ok(), "{body}");
+        assert!(again.for_node(&NodeValues::default()).is_ok(), "{body}");
     }
 }
 
@@ -204,7 +204,7 @@ fn a_typo_is_refused_on_the_command_line_too() {
     let text = format!(
         "{HEAD}parameters: {{id: {{}}}}\npasses: [{{name: p, edits: [{{component: etcd, env: {{A: '${{params.id}}'}}}}]}}]"
     );
-    let passed = Change::read(&text, Given::Pairs(&words("id=“kube”")), Path::new("/"));
+    let passed = Change::read(&text, ParameterSource::Pairs(&words("id=“kube”")), Path::new("/"));
     assert!(passed.unwrap_err().to_string().contains("typographic quote"));
 }
 
@@ -279,7 +279,7 @@ fn every_recipe_is_valid_with_its_examples_and_survives_the_journal() {
     let folder = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/recipes")).unwrap();
     assert_eq!(folder.count(), Recipe::ALL.len());
     for recipe in Recipe::ALL {
-        let change = Change::read(recipe.text, Given::Examples, Path::new("/")).unwrap();
+        let change = Change::read(recipe.text, ParameterSource::Examples, Path::new("/")).unwrap();
         assert_eq!(change.name, recipe.name);
         let stored = serde_json::to_string(&change).unwrap();
         assert_eq!(serde_json::from_str::<Change>(&stored).unwrap(), change);
@@ -312,7 +312,7 @@ fn node_values_are_filled_in_on_each_master_and_other_variables_never() {
     );
     let on = |address: &str| {
         let node = NodeValues { name: Some("m1".into()), address: address.parse().ok() };
-        change.on(&node).map(|change| change.edits[0].settings[0][0].clone())
+        change.for_node(&node).map(|change| change.edits[0].settings[0][0].clone())
     };
     assert_eq!(on("192.0.2.1").unwrap(), "http://192.0.2.1:1/m1/${HOME}");
     assert_eq!(on("2001:db8::1").unwrap(), "http://[2001:db8::1]:1/m1/${HOME}");
@@ -348,7 +348,7 @@ fn only_a_direct_command_line_launches_a_component() {
 #[test]
 fn every_recipe_is_printed_as_a_file_that_does_the_same() {
     for recipe in Recipe::ALL {
-        let change = Change::read(recipe.text, Given::Examples, Path::new("/")).unwrap();
+        let change = Change::read(recipe.text, ParameterSource::Examples, Path::new("/")).unwrap();
         let again = parse(&serde_saphyr::to_string(&change.as_document()).unwrap()).unwrap();
         let edits =
             |it: &Change| Vec::from_iter(it.passes().into_iter().map(|pass| pass.change.edits));

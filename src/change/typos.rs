@@ -4,7 +4,7 @@
 use serde_json::{Value, json};
 
 use super::file::ChangeFile;
-use super::flags::{self, APPENDING, canonical, holds_one_entry};
+use super::flags::{self, ACCUMULATING_FLAGS, canonical, takes_one_entry};
 use super::{Error, quantity, under};
 
 pub fn check(file: &ChangeFile) -> Result<(), Error> {
@@ -14,12 +14,12 @@ pub fn check(file: &ChangeFile) -> Result<(), Error> {
 fn visit<'a>(value: &'a Value, path: &mut Vec<&'a str>) -> Result<(), Error> {
     let refuse = |typo: Option<String>| typo.map_or(Ok(()), |typo| Err(Error::Invalid(typo)));
     match value {
-        Value::String(text) => refuse(slip(path, text)),
+        Value::String(text) => refuse(find_typo(path, text)),
         Value::Array(items) => {
             items.iter().enumerate().try_for_each(|(index, item)| under(index, visit(item, path)))
         }
         Value::Object(entries) => entries.iter().try_for_each(|(key, value)| {
-            under(key, refuse(pasted(key).map(|typo| format!("this name {typo}"))))?;
+            under(key, refuse(pasted_character(key).map(|typo| format!("this name {typo}"))))?;
             path.push(key);
             under(key, visit(value, path)).map(|()| _ = path.pop())
         }),
@@ -28,23 +28,23 @@ fn visit<'a>(value: &'a Value, path: &mut Vec<&'a str>) -> Result<(), Error> {
 }
 
 /// `path` has the keys that lead to `text`.
-fn slip(path: &[&str], text: &str) -> Option<String> {
+fn find_typo(path: &[&str], text: &str) -> Option<String> {
     let in_edit = path.strip_prefix(&["passes"]).unwrap_or(path).strip_prefix(&["edits"])?;
     let (subject, typo) = match *in_edit {
-        ["flags", "remove"] => ("this name".into(), pasted(text)),
+        ["flags", "remove"] => ("this name".into(), pasted_character(text)),
         ["flags", "set" | "repeat" | "keys", flag, ..] => {
             let flag = canonical(flag);
-            (format!("the value of --{flag}"), flag_value(&flag, text))
+            (format!("the value of --{flag}"), flag_value_typo(&flag, text))
         }
         // `removeMembers` is not checked: it must match the manifest, typos included.
         ["flags", "addMembers", flag] => {
-            let typo = text.split(',').find_map(|member| word(member.trim_matches(' ')));
+            let typo = text.split(',').find_map(|member| literal_typo(member.trim_matches(' ')));
             (format!("a member of --{}", canonical(flag)), typo)
         }
-        ["env", name] => (format!("the value of {name}"), word(text)),
+        ["env", name] => (format!("the value of {name}"), literal_typo(text)),
         ["volumes", key @ ("hostPath" | "mountPath")]
         | ["files", key @ ("path" | "source")]
-        | ["probes", _, _, key @ ("path" | "host")] => (key.into(), word(text)),
+        | ["probes", _, _, key @ ("path" | "host")] => (key.into(), literal_typo(text)),
         ["resources", _, name] => {
             let likely = likely_amount(name, text)?;
             return Some(format!("`{name}: {text}` is probably a mistake; did you mean {likely}?"));
@@ -54,19 +54,19 @@ fn slip(path: &[&str], text: &str) -> Option<String> {
     Some(format!("{subject} {}", typo?))
 }
 
-fn flag_value(flag: &str, value: &str) -> Option<String> {
+fn flag_value_typo(flag: &str, value: &str) -> Option<String> {
     let has_comma_in_quotes = value.contains(',') && flags::takes_quoted_entries(flag);
     if has_comma_in_quotes || is_json(value) && !value.contains("{{") {
-        return pasted(value);
+        return pasted_character(value);
     }
-    let is_list = APPENDING.contains(&flag) && !holds_one_entry(flag)
+    let is_list = ACCUMULATING_FLAGS.contains(&flag) && !takes_one_entry(flag)
         || matches!(flag, "initial-cluster" | "cipher-suites");
     if flags::joined_flags(&format!(" {value}")).next().is_some() {
         Some("contains another flag; give each flag its own line or its own --set-flag".into())
     } else if is_list && !trims_entries(flag) && (value.contains(", ") || value.contains(" ,")) {
         Some("has a space beside a comma, which would become a part of an entry".into())
     } else {
-        word(value).or_else(|| value.split([',', '=']).find_map(quoted))
+        literal_typo(value).or_else(|| value.split([',', '=']).find_map(stray_quotes))
     }
 }
 
@@ -87,7 +87,7 @@ fn is_json(value: &str) -> bool {
 }
 
 /// Finds a typo in text that a program will use literally.
-fn word(text: &str) -> Option<String> {
+fn literal_typo(text: &str) -> Option<String> {
     if text.starts_with(' ') || text.ends_with(' ') {
         let end = if text.starts_with(' ') { "starts" } else { "ends" };
         return Some(format!("{end} with a space; take it out"));
@@ -98,10 +98,10 @@ fn word(text: &str) -> Option<String> {
              ${{params.NAME}}"
         ));
     }
-    pasted(text).or_else(|| quoted(text))
+    pasted_character(text).or_else(|| stray_quotes(text))
 }
 
-fn quoted(text: &str) -> Option<String> {
+fn stray_quotes(text: &str) -> Option<String> {
     let quote = text.chars().next().filter(|c| "\"'`".contains(*c))?;
     let is_phrase = text[1..].contains(quote) && !text.ends_with(quote);
     (!is_phrase).then(|| format!("has quotes ({quote}) that would be a part of it; take them out"))
@@ -109,7 +109,7 @@ fn quoted(text: &str) -> Option<String> {
 
 /// Finds a character pasted from a word processor or a web page. Typographic dashes and apostrophes
 /// are allowed in prose.
-fn pasted(text: &str) -> Option<String> {
+fn pasted_character(text: &str) -> Option<String> {
     let is_prose = text.contains(' ');
     text.char_indices().filter(|(_, c)| !c.is_ascii()).find_map(|(at, c)| {
         let what = match c {

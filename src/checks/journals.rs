@@ -1,7 +1,7 @@
 //! Whether every journal on this master can be read.
 
 use super::{Check, CheckId, Verdict};
-use crate::journal::damage::Damaged;
+use crate::journal::damage::DamagedRun;
 use crate::journal::store::RunStore;
 
 /// For `health`. `None` if every journal can be read.
@@ -12,7 +12,7 @@ pub fn check(store: &RunStore) -> Option<Check> {
     let check = Check::new(CheckId::Journals, verdict, "a run's journal is damaged");
     Some(
         check
-            .evidence(damaged.iter().map(Damaged::to_string))
+            .evidence(damaged.iter().map(DamagedRun::to_string))
             .next(worst.advice().replace('\n', " ")),
     )
 }

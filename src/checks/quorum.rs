@@ -3,7 +3,7 @@
 
 use super::{Check, CheckId, Verdict};
 use crate::change::Component;
-use crate::observe::peers::{Copy, Voter};
+use crate::observe::peers::{CopyStatus, Voter};
 
 const ALLOW_OUTAGE: &str = "Pass --allow-outage to accept the outage.";
 
@@ -46,7 +46,7 @@ pub fn quorum(node: &str, voters: &[Voter], allow_outage: bool) -> Check {
     }
     let summary = format!("restarting etcd on {node} would leave {tally}");
     if total <= 2 && lost.is_empty() {
-        return unavoidable(CheckId::Quorum, summary, allow_outage);
+        return unavoidable_outage(CheckId::Quorum, summary, allow_outage);
     }
     let next = match lost.iter().find(|voter| voter.health.is_err()) {
         Some(voter) => format!("Bring {} back, then run this again.", voter.name),
@@ -59,11 +59,11 @@ pub fn quorum(node: &str, voters: &[Voter], allow_outage: bool) -> Check {
 
 /// Refuses to restart the only voter whose peer port is reachable. The others work only because
 /// they dial it, and without it they cannot reach each other.
-pub fn only_listener(node: &str, voters: &[Voter]) -> Option<Check> {
+pub fn only_reachable_voter(node: &str, voters: &[Voter]) -> Option<Check> {
     let serving = voters.iter().filter(|voter| voter.health.is_ok());
     let (own, others): (Vec<_>, Vec<_>) = serving.partition(|voter| voter.local);
     let not_listening =
-        others.iter().map(|v| Some(format!("{}: {}", v.label, v.listens.as_ref().err()?)));
+        others.iter().map(|v| Some(format!("{}: {}", v.label, v.peer_listener.as_ref().err()?)));
     let not_listening: Vec<_> =
         not_listening.collect::<Option<_>>().filter(|_| others.len() > 1 && !own.is_empty())?;
     let summary = format!(
@@ -80,11 +80,13 @@ pub fn last_copy(
     node: &str,
     component: Component,
     works_here: bool,
-    elsewhere: &[Copy],
+    elsewhere: &[CopyStatus],
     allow_outage: bool,
 ) -> Check {
     let check = |verdict, summary: String| Check::new(component, verdict, summary);
-    if let Some(Copy::Up(source)) = elsewhere.iter().find(|copy| matches!(copy, Copy::Up(_))) {
+    if let Some(CopyStatus::Up(source)) =
+        elsewhere.iter().find(|copy| matches!(copy, CopyStatus::Up(_)))
+    {
         return check(Verdict::Pass, format!("another copy works: {source}"));
     }
     if !works_here {
@@ -94,11 +96,16 @@ pub fn last_copy(
         );
     }
     if elsewhere.is_empty() {
-        return unavoidable(component, format!("{node} runs the only {component}"), allow_outage);
+        return unavoidable_outage(
+            component,
+            format!("{node} runs the only {component}"),
+            allow_outage,
+        );
     }
-    let evidence =
-        elsewhere.iter().map(|(Copy::Up(why) | Copy::Down(why) | Copy::Unknown(why))| why.clone());
-    let refusal = if elsewhere.iter().any(|copy| matches!(copy, Copy::Unknown(_))) {
+    let evidence = elsewhere.iter().map(
+        |(CopyStatus::Up(why) | CopyStatus::Down(why) | CopyStatus::Unknown(why))| why.clone(),
+    );
+    let refusal = if elsewhere.iter().any(|copy| matches!(copy, CopyStatus::Unknown(_))) {
         check(Verdict::Unknown, format!("no other master is known to have a working {component}"))
     } else {
         check(Verdict::Fail, format!("{node} runs the last working {component}"))
@@ -106,7 +113,7 @@ pub fn last_copy(
     refusal.evidence(evidence).next(format!("Repair {component} on another master first."))
 }
 
-fn unavoidable(id: impl Into<CheckId>, summary: String, allowed: bool) -> Check {
+fn unavoidable_outage(id: impl Into<CheckId>, summary: String, allowed: bool) -> Check {
     if allowed {
         Check::new(id, Verdict::Warn, format!("{summary}; the outage is allowed"))
     } else {
@@ -127,7 +134,7 @@ mod tests {
             label: format!("m{}", index + 1),
             local: index == 0,
             health: if state == '-' { Err("connection refused".into()) } else { Ok(()) },
-            listens: if state == 'x' { Err("nothing listens".into()) } else { Ok(()) },
+            peer_listener: if state == 'x' { Err("nothing listens".into()) } else { Ok(()) },
             marked_down: state == 'm',
         };
         states.chars().enumerate().map(voter).collect()
@@ -182,19 +189,19 @@ mod tests {
 
     #[test]
     fn the_only_reachable_member_may_not_restart_but_the_others_may() {
-        let blocks = |states| only_listener("m1", &voters(states)).is_some();
+        let blocks = |states| only_reachable_voter("m1", &voters(states)).is_some();
         assert_eq!(["+xx", "x+x", "++x"].map(blocks), [true, false, false]);
     }
 
     #[test]
     fn the_last_working_copy_is_never_stopped() {
-        let judge = |here, copies: &[Copy], allow| {
+        let judge = |here, copies: &[CopyStatus], allow| {
             last_copy("m1", Component::Scheduler, here, copies, allow).verdict
         };
-        let (up, down) = (Copy::Up(String::new()), Copy::Down(String::new()));
+        let (up, down) = (CopyStatus::Up(String::new()), CopyStatus::Down(String::new()));
         let all_down = [down.clone(), down.clone()];
         assert_eq!(judge(true, &[down.clone(), up], false), Pass);
-        assert_eq!(judge(true, &[down, Copy::Unknown(String::new())], true), Unknown);
+        assert_eq!(judge(true, &[down, CopyStatus::Unknown(String::new())], true), Unknown);
         assert_eq!(judge(true, &all_down, true), Fail);
         assert_eq!(judge(false, &all_down, false), Warn);
         assert_eq!((judge(true, &[], false), judge(true, &[], true)), (Fail, Warn));

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::health::size;
+use super::health::format_size;
 use super::{Check, Verdict};
 use crate::change::{Component, Guard};
 use crate::cluster::etcd::{Etcd, Member};
@@ -18,51 +18,53 @@ const HEADROOM: u64 = 256 << 20;
 
 /// The space on the disk that holds the snapshots, in bytes.
 #[derive(Debug, Clone)]
-pub struct Room {
+pub struct SnapshotSpace {
     folder: PathBuf,
     /// Includes the space of the old snapshots that are deleted first.
     free: u64,
     database: u64,
     /// Below this the kubelet evicts pods.
-    threshold: u64,
-    has_etcd: bool,
+    eviction_threshold: u64,
+    shares_disk_with_etcd: bool,
 }
 
-impl Room {
+impl SnapshotSpace {
     pub async fn measure(master: &Master, node: &Node) -> Result<Self, String> {
         let (etcd, folder) = (node.etcd.clone()?, master.store.snapshots());
-        let database = etcd.status(&source(&etcd).await?).await?.size.unsigned_abs();
+        let database = etcd.status(&source_member(&etcd).await?).await?.size.unsigned_abs();
         let [free, total] = eviction::space(master.env.fs, &folder)
             .ok_or(format!("the disk of {} cannot be measured", folder.display()))?;
-        let old = in_the_way(master.env.fs, &folder, master.settings.snapshots).unwrap_or_default();
+        let old = prunable_before_saving(master.env.fs, &folder, master.settings.snapshots)
+            .unwrap_or_default();
         let freed: u64 =
             old.iter().flat_map(|path| master.env.fs.metadata(path)).map(|file| file.len).sum();
-        let data = node.live.host_file(Component::Etcd, "data-dir");
+        let data = node.live_manifests.host_file(Component::Etcd, "data-dir");
         Ok(Self {
             free: free + freed,
             database,
-            threshold: eviction::threshold(master.env, &folder, total),
-            has_etcd: data.is_none_or(|data| eviction::is_same_disk(master.env.fs, &data, &folder)),
+            eviction_threshold: eviction::threshold(master.env, &folder, total),
+            shares_disk_with_etcd: data
+                .is_none_or(|data| eviction::is_same_disk(master.env.fs, &data, &folder)),
             folder,
         })
     }
 
     pub fn check(&self) -> Check {
-        let show = |bytes: u64| size(bytes.cast_signed());
+        let show = |bytes: u64| format_size(bytes.cast_signed());
         let (folder, database) = (self.folder.display(), show(self.database));
         // etcd needs room to double in size, which a defragmentation also takes.
-        let growth = HEADROOM + if self.has_etcd { self.database } else { 0 };
+        let growth = HEADROOM + if self.shares_disk_with_etcd { self.database } else { 0 };
         let left = self.free.saturating_sub(self.database);
         let summary =
             format!("a snapshot of etcd ({database}) would leave {} free in {folder}", show(left));
         let check = match left {
             ..HEADROOM => Check::new(Guard::Disk, Verdict::Fail, summary),
-            _ if left < self.threshold + growth => Check::guard(Guard::Disk, summary),
+            _ if left < self.eviction_threshold + growth => Check::guard(Guard::Disk, summary),
             _ => return Check::new(Guard::Disk, Verdict::Pass, summary),
         };
-        let evicts = format!("the kubelet evicts pods below {}", show(self.threshold));
+        let evicts = format!("the kubelet evicts pods below {}", show(self.eviction_threshold));
         let grows = format!("{} must stay free above that, for growth", show(growth));
-        let evidence = match self.threshold {
+        let evidence = match self.eviction_threshold {
             0 => vec![format!("{} must stay free, for growth", show(growth))],
             _ => vec![evicts, grows],
         };
@@ -77,8 +79,9 @@ pub async fn check(master: &Master, node: &Node, plan: &Plan, policy: Policy) ->
     if !master.wants_snapshot(plan) {
         return None;
     }
-    let check = Room::measure(master, node).await.ok()?.check();
-    let is_healthy = node.sight(Component::Etcd).await.sound().is_ok();
+    let check = SnapshotSpace::measure(master, node).await.ok()?.check();
+    let is_healthy =
+        node.component_status(Component::Etcd).await.check_running_as_intended().is_ok();
     if check.blocks() && policy.may_skip_snapshot(is_healthy) {
         let summary = format!("{}, so this repair skips the snapshot", check.summary);
         return Some(Check::new(Guard::Disk, Verdict::Warn, summary));
@@ -87,7 +90,7 @@ pub async fn check(master: &Master, node: &Node, plan: &Plan, policy: Policy) ->
 }
 
 /// A healthy voter to take the snapshot from, preferring this master's own.
-pub async fn source(etcd: &Etcd) -> Result<Member, String> {
+pub async fn source_member(etcd: &Etcd) -> Result<Member, String> {
     let mut members = etcd.members();
     members.sort_by_key(|member| !member.is_local(etcd.env.net));
     for member in members.into_iter().filter(|member| member.voter) {
@@ -99,13 +102,13 @@ pub async fn source(etcd: &Etcd) -> Result<Member, String> {
 }
 
 /// Deletes in advance the snapshots that saving another would prune.
-pub fn make_way(fs: &dyn Fs, folder: &Path, kept: usize) -> Result<(), Error> {
+pub fn prune_before_saving(fs: &dyn Fs, folder: &Path, kept: usize) -> Result<(), Error> {
     files::create_directory(fs, folder, 0o700)?;
-    in_the_way(fs, folder, kept)?.iter().try_for_each(|path| files::remove(fs, path))
+    prunable_before_saving(fs, folder, kept)?.iter().try_for_each(|path| files::remove(fs, path))
 }
 
 /// The newest stays until the next one is verified.
-fn in_the_way(fs: &dyn Fs, folder: &Path, kept: usize) -> Result<Vec<PathBuf>, Error> {
+fn prunable_before_saving(fs: &dyn Fs, folder: &Path, kept: usize) -> Result<Vec<PathBuf>, Error> {
     Ok(newest_first(fs, folder, None)?.into_iter().skip(kept.saturating_sub(1).max(1)).collect())
 }
 
@@ -143,8 +146,13 @@ mod tests {
     #[test]
     fn a_snapshot_must_leave_the_eviction_threshold_and_room_for_etcd_to_double() {
         let verdict = |free, has_etcd| {
-            let room =
-                Room { folder: "/s".into(), free, database: GIB, threshold: 10 * GIB, has_etcd };
+            let room = SnapshotSpace {
+                folder: "/s".into(),
+                free,
+                database: GIB,
+                eviction_threshold: 10 * GIB,
+                shares_disk_with_etcd: has_etcd,
+            };
             let check = room.check();
             (check.verdict, check.guard)
         };
@@ -164,9 +172,9 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let folder = folder.path();
         (1..=3).for_each(|number| fs::write(ours(folder, number), "").unwrap());
-        make_way(ENV.fs, folder, 3).unwrap();
+        prune_before_saving(ENV.fs, folder, 3).unwrap();
         assert_eq!(files::list(ENV.fs, folder).unwrap(), [ours(folder, 2), ours(folder, 3)]);
-        make_way(ENV.fs, folder, 1).unwrap();
+        prune_before_saving(ENV.fs, folder, 1).unwrap();
         assert_eq!(files::list(ENV.fs, folder).unwrap(), [ours(folder, 3)]);
     }
 

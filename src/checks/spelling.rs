@@ -6,14 +6,14 @@ use crate::manifest::NearMiss;
 
 /// A name that appears in the component's help is not a typo. Absence from the help proves
 /// nothing, since the flag may be hidden or retired.
-pub fn judge(miss: &NearMiss, help: &str) -> Option<Check> {
+pub fn check(miss: &NearMiss, help: &str) -> Option<Check> {
     // A plain word in lower case could be there as prose.
     let is_distinct = miss.name.contains(|c: char| c == '-' || c.is_uppercase());
     let mut words = help.split(|c: char| !(c.is_alphanumeric() || "-_".contains(c)));
     if is_distinct && words.any(|word| word == miss.name) {
         return None;
     }
-    Some(match miss.is_slip {
+    Some(match miss.is_typo {
         true => Check::guard(Guard::Spelling, miss.to_string()).next("Correct the name."),
         false => Check::new(CheckId::Change, Verdict::Warn, miss.to_string()),
     })
@@ -26,7 +26,7 @@ mod tests {
 
     fn verdict(name: &str, present: &str, help: &str) -> Option<Verdict> {
         let miss = NearMiss::of(Component::Apiserver, "", name, &[present]).unwrap();
-        judge(&miss, help).map(|check| check.verdict)
+        check(&miss, help).map(|check| check.verdict)
     }
 
     #[test]

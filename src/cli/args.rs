@@ -8,7 +8,7 @@ use std::time::Duration;
 use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
 
 use super::jobs::JobsCommand;
-use super::rollout::{Form, RolloutArgs, RolloutOptionArgs};
+use super::rollout::{ProgressFormat, RolloutArgs, RolloutOptionArgs};
 use crate::change::Component;
 use crate::host::sandbox;
 use crate::profile::duration;
@@ -69,7 +69,7 @@ pub enum Command {
         #[arg(long)]
         exit_code: bool,
         #[command(flatten)]
-        accepted: Accepted,
+        accepted: AcceptArgs,
         #[command(flatten)]
         node: NodeArgs,
         #[command(flatten)]
@@ -81,7 +81,7 @@ pub enum Command {
         #[arg(long, value_name = "FILE")]
         manifest: PathBuf,
         #[command(flatten)]
-        accepted: Accepted,
+        accepted: AcceptArgs,
         #[command(flatten)]
         node: NodeArgs,
         #[command(flatten)]
@@ -149,10 +149,10 @@ pub enum Command {
         #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
         wait: Option<Duration>,
         #[command(flatten)]
-        look: Look,
+        look: TimeoutArgs,
     },
     /// Diagnose known faults and print the commands that fix them; changes nothing
-    Doctor(Look),
+    Doctor(TimeoutArgs),
     /// Defragment etcd, or clear its NOSPACE alarm
     #[command(subcommand)]
     Etcd(EtcdCommand),
@@ -249,14 +249,14 @@ pub struct ChangeArgs {
 }
 
 #[derive(Debug, Args)]
-pub struct Look {
+pub struct TimeoutArgs {
     /// Time limit for one round of checks
     #[arg(long, default_value = "10s", value_name = "DURATION", value_parser = duration::parse)]
     pub timeout: Duration,
 }
 
 #[derive(Debug, Args)]
-pub struct Accepted {
+pub struct AcceptArgs {
     /// Override a check that refuses the change; the refusal names the check
     #[arg(long, value_name = "CHECK", value_delimiter = ',', hide_possible_values = true)]
     pub accept: Vec<crate::change::Guard>,
@@ -278,13 +278,13 @@ pub struct RunArgs {
     #[arg(long)]
     pub dry_run: bool,
     #[command(flatten)]
-    pub waiting: Waiting,
+    pub waiting: SessionArgs,
     #[command(flatten)]
-    pub permits: Permits,
+    pub permits: SafetyArgs,
 }
 
 #[derive(Debug, Args)]
-pub struct Waiting {
+pub struct SessionArgs {
     /// Do not ask for confirmation; required without a terminal
     #[arg(short, long)]
     pub yes: bool,
@@ -294,7 +294,7 @@ pub struct Waiting {
 }
 
 #[derive(Debug, Default, Args)]
-pub struct Permits {
+pub struct SafetyArgs {
     /// Proceed only if the plan has this digest, as printed by `quorate plan`
     #[arg(long, value_name = "DIGEST")]
     pub expect: Option<String>,
@@ -311,7 +311,7 @@ pub struct Permits {
     #[arg(long, requires = "reason")]
     pub break_glass: bool,
     /// The reason for this action, which is recorded
-    #[arg(long, value_name = "TEXT", value_parser = reason)]
+    #[arg(long, value_name = "TEXT", value_parser = parse_reason)]
     pub reason: Option<String>,
 }
 
@@ -330,7 +330,7 @@ pub struct RecoverArgs {
     #[arg(long)]
     pub allow_outage: bool,
     #[command(flatten)]
-    pub waiting: Waiting,
+    pub waiting: SessionArgs,
 }
 
 #[derive(Debug, Subcommand)]
@@ -374,7 +374,7 @@ pub enum LockCommand {
         #[arg(long, required = true)]
         force: bool,
         /// The reason for this action, which is recorded
-        #[arg(long, value_name = "TEXT", value_parser = reason)]
+        #[arg(long, value_name = "TEXT", value_parser = parse_reason)]
         reason: String,
         /// Declare that the holder's run can never continue, so the holder does not count as down
         #[arg(long)]
@@ -388,7 +388,7 @@ pub enum LockCommand {
         /// The master that counts as down
         node: String,
         /// The reason for this action, which is recorded
-        #[arg(long, value_name = "TEXT", value_parser = reason)]
+        #[arg(long, value_name = "TEXT", value_parser = parse_reason)]
         reason: String,
         /// Do not ask for confirmation; required without a terminal
         #[arg(short, long)]
@@ -426,7 +426,7 @@ pub fn asks_for_json(args: impl Iterator<Item = OsString>) -> bool {
     forms.iter().any(|form| line.contains(form))
 }
 
-pub(super) fn reason(text: &str) -> Result<String, &'static str> {
+pub(super) fn parse_reason(text: &str) -> Result<String, &'static str> {
     match text.trim() {
         "" => Err("the reason must not be empty"),
         text if text.len() > 1000 => Err("the reason must be at most 1000 bytes"),
@@ -447,7 +447,7 @@ pub struct SyncArgs {
     pub like: Option<String>,
     /// How to show progress on standard error
     #[arg(long, default_value = "auto", value_name = "FORM")]
-    pub progress: Form,
+    pub progress: ProgressFormat,
     #[command(flatten)]
     pub options: RolloutOptionArgs,
 }
@@ -478,7 +478,7 @@ pub enum RecordsCommand {
         #[arg(long, conflicts_with = "keys")]
         all: bool,
         #[command(flatten)]
-        why: Why,
+        why: ReasonArgs,
     },
     /// Reseal every record with the current key, and stop trusting the previous key
     Rekey {
@@ -486,19 +486,19 @@ pub enum RecordsCommand {
         #[arg(long, value_name = "FILE")]
         old_key: Option<PathBuf>,
         #[command(flatten)]
-        why: Why,
+        why: ReasonArgs,
     },
     /// Allow rollouts and jobs again after etcd was restored from a snapshot
     ConfirmRestore {
         #[command(flatten)]
-        why: Why,
+        why: ReasonArgs,
     },
 }
 
 #[derive(Debug, Args)]
-pub struct Why {
+pub struct ReasonArgs {
     /// The reason for this action, which is recorded
-    #[arg(long, value_name = "TEXT", value_parser = super::args::reason)]
+    #[arg(long, value_name = "TEXT", value_parser = super::args::parse_reason)]
     pub reason: String,
     /// Do not ask for confirmation; required without a terminal
     #[arg(short, long)]

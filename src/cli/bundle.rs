@@ -44,7 +44,8 @@ pub fn install(env: Env, config_dir: &Path) -> Result<Report, Failure> {
     })?;
     let master = Master::new(
         env,
-        detect::settings_as(env, config_dir, Some(&bundle.profile)).map_err(Failure::input)?,
+        detect::settings_with_profile(env, config_dir, Some(&bundle.profile))
+            .map_err(Failure::input)?,
     );
     let (written, patches) = (bundle.install(&master)?, &master.profile().installer.patches);
     let mut text: String =

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::args::ChangeArgs;
 use super::failure::Failure;
 use super::output::{Exit, Report};
-use crate::change::{self, Change, ChangeSet, Given, Inline, MOST_CHANGES, Recipe};
+use crate::change::{self, Change, ChangeSet, Inline, MAX_CHANGES, ParameterSource, Recipe};
 use crate::host::{Error, files};
 use crate::ports::Fs;
 use crate::ports::fs::Open;
@@ -40,7 +40,7 @@ pub fn load(fs: &dyn Fs, args: &ChangeArgs) -> Result<ChangeSet, Failure> {
 
 fn from_files(fs: &dyn Fs, args: &ChangeArgs) -> Result<ChangeSet, Failure> {
     args.name.as_deref().map_or(Ok(()), ChangeSet::check_name).map_err(Failure::input)?;
-    let changes = read_all(fs, &args.file, Given::Pairs(&args.param))?;
+    let changes = read_all(fs, &args.file, ParameterSource::Pairs(&args.param))?;
     let own_name = args.name.clone().or_else(|| match &args.file[..] {
         [directory] if fs.is_dir(directory) => Some(
             fs.canonicalize(directory)
@@ -65,12 +65,16 @@ fn from_files(fs: &dyn Fs, args: &ChangeArgs) -> Result<ChangeSet, Failure> {
             list(args.file.iter().map(|it| it.display()))
         )));
     }
-    Ok(ChangeSet { name, is_named, changes, declares: true, ..ChangeSet::default() })
+    Ok(ChangeSet { name, is_named, changes, is_declarative: true, ..ChangeSet::default() })
 }
 
 /// Reads changes in the order given, and a directory's files in name order. Fails if two changes
 /// share a name or conflict.
-pub fn read_all(fs: &dyn Fs, paths: &[PathBuf], given: Given) -> Result<Vec<Change>, Failure> {
+pub fn read_all(
+    fs: &dyn Fs,
+    paths: &[PathBuf],
+    given: ParameterSource,
+) -> Result<Vec<Change>, Failure> {
     let mut texts = Vec::new();
     for path in paths {
         match fs.is_dir(path) {
@@ -84,7 +88,7 @@ pub fn read_all(fs: &dyn Fs, paths: &[PathBuf], given: Given) -> Result<Vec<Chan
 pub fn from_texts(
     fs: &dyn Fs,
     texts: &[(PathBuf, String)],
-    given: Given,
+    given: ParameterSource,
 ) -> Result<Vec<Change>, Failure> {
     let documents = texts.iter().flat_map(|(path, text)| match change::documents(text) {
         several if several.len() > 1 || change::is_list(text) => {
@@ -93,8 +97,8 @@ pub fn from_texts(
         _ => vec![(path, text.clone())],
     });
     let documents: Vec<_> = documents.collect();
-    if documents.len() > MOST_CHANGES {
-        return Err(usage(format!("a set is limited to {MOST_CHANGES} changes")));
+    if documents.len() > MAX_CHANGES {
+        return Err(usage(format!("a set is limited to {MAX_CHANGES} changes")));
     }
     let mut changes: Vec<(&PathBuf, Change)> = Vec::new();
     for (path, text) in &documents {
@@ -103,12 +107,16 @@ pub fn from_texts(
             change::takes_parameter(text, pair)
                 || !documents.iter().any(|(_, it)| change::takes_parameter(it, pair))
         };
-        let own: Vec<_> = if let Given::Pairs(all) = given {
+        let own: Vec<_> = if let ParameterSource::Pairs(all) = given {
             all.iter().filter(is_for_it).cloned().collect()
         } else {
             Vec::new()
         };
-        let given = if let Given::Pairs(_) = given { Given::Pairs(&own) } else { given };
+        let given = if let ParameterSource::Pairs(_) = given {
+            ParameterSource::Pairs(&own)
+        } else {
+            given
+        };
         // A run may be resumed from any directory, so a relative `source` is resolved now.
         let absolute = std::path::absolute(path).map_err(Failure::input)?;
         let open = |path: &Path| Ok(fs.open(path, Open::Read)? as Box<dyn std::io::Read>);
@@ -122,7 +130,7 @@ pub fn from_texts(
                     "{first} and {second} both declare {}; give each change a name of its own",
                     change.name
                 )));
-            } else if let Some(what) = other.disagreement(&change) {
+            } else if let Some(what) = other.conflict_with(&change) {
                 return Err(usage(format!(
                     "{first} ({}) and {second} ({}) disagree about {what}",
                     other.name, change.name

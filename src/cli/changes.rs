@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::change::as_yaml;
 use super::drift::{masters_json, state_word, statuses, unknown_masters};
 use super::failure::Failure;
-use super::output::{Exit, FAINT, Report, columns, paint};
+use super::output::{DIM, Exit, Report, columns, paint};
 use super::request;
 use crate::observe::master::Master;
 use crate::plan::secrets;
@@ -24,7 +24,7 @@ pub async fn list(master: &Master) -> Result<Report, Failure> {
     by_name.sort_keys();
     let nodes = || reports.iter().map(|(node, _)| node.as_str());
     let heading = ["CHANGE"].into_iter().chain(nodes()).chain(["SET", "SINCE", "BY", "REASON"]);
-    let mut rows = vec![heading.map(|title| paint(FAINT, title)).collect()];
+    let mut rows = vec![heading.map(|title| paint(DIM, title)).collect()];
     for (name, found) in &by_name {
         let states =
             reports.iter().map(|(node, report)| match found.iter().find(|(of, _)| *of == node) {
@@ -57,7 +57,7 @@ pub async fn print(master: &Master, name: &str) -> Result<Report, Failure> {
         current.map(|(_, it)| secrets::masked_document(&it.given)).collect();
     documents.dedup();
     if documents.is_empty() {
-        return Err(request::unknown(name, "is not in force on this master", &changes));
+        return Err(request::unknown_change(name, "is not in force on this master", &changes));
     }
     let text = as_yaml(&documents)?;
     Ok(Report::new("Change", json!({"name": name, "documents": documents}), text).verbatim())

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::output::{BAD, FAINT, Report, paint};
-use crate::checks::doctor::{DiagnosisInput, Fault};
+use super::output::{BAD, DIM, Report, paint};
+use crate::checks::doctor::{Diagnosis, DiagnosisInput};
 use crate::checks::health;
 use crate::list;
 use crate::observe::control_plane::{Deadline, Depth};
@@ -16,7 +16,7 @@ use crate::operations::drift;
 
 pub async fn doctor(master: &Master, timeout: Duration) -> Report {
     let deadline = Deadline(tokio::time::Instant::now() + timeout);
-    let cron_jobs = deadline.ask(async {
+    let cron_jobs = deadline.run(async {
         let node = master.node().await;
         Ok((running_version(&node).await?, cron_job::stuck_jobs(&*node.api?).await?))
     });
@@ -26,17 +26,18 @@ pub async fn doctor(master: &Master, timeout: Duration) -> Report {
     unchecked.extend(observed.cluster_state.is_err().then_some("the lock"));
     let (version, stuck) = cron_jobs.ok().unzip();
     let (profile, stuck) = (master.profile(), &stuck.unwrap_or_default());
-    let mut faults = DiagnosisInput { seen: &observed, profile, version, stuck }.faults();
+    let mut faults =
+        DiagnosisInput { observed: &observed, profile, version, stuck_cron_jobs: stuck }.faults();
     faults.extend(
         drift::check(master, observed.cluster_state.as_ref().ok(), timeout / 4)
             .await
-            .and_then(Fault::of_drift),
+            .and_then(Diagnosis::from_drift_check),
     );
 
-    let mut text: String = faults.iter().map(lines).collect::<Vec<_>>().join("\n");
+    let mut text: String = faults.iter().map(format_fault).collect::<Vec<_>>().join("\n");
     if faults.is_empty() {
         text += &format!("no known fault on {}\n", master.settings.node);
-        if health::judge(&observed).iter().any(|finding| finding.check.blocks()) {
+        if health::evaluate(&observed).iter().any(|finding| finding.check.blocks()) {
             text += "However, the control plane is not healthy; see `quorate health`.\n";
         }
     }
@@ -50,10 +51,10 @@ pub async fn doctor(master: &Master, timeout: Duration) -> Report {
     )
 }
 
-fn lines(fault: &Fault) -> String {
+fn format_fault(fault: &Diagnosis) -> String {
     let mut text = format!("{} {}\n", paint(BAD, format_args!("{}:", fault.name)), fault.summary);
-    text.extend(fault.evidence.iter().map(|line| format!("  {}\n", paint(FAINT, line))));
-    for steps in fault.cure.chunk_by(|a, b| a.on == b.on) {
+    text.extend(fault.evidence.iter().map(|line| format!("  {}\n", paint(DIM, line))));
+    for steps in fault.fix.chunk_by(|a, b| a.on == b.on) {
         text += &format!("  As root, on {}:\n", steps[0].on);
         text.extend(steps.iter().map(|step| format!("      {}\n", step.command)));
     }

@@ -3,41 +3,43 @@
 use serde_json::{Value, json};
 
 use super::failure::Failure;
-use super::output::{BAD, Exit, FAINT, GOOD, Report, WARY, paint, table, word};
+use super::output::{BAD, DIM, Exit, GOOD, Report, WARNING, paint, table, word};
+use crate::list;
 use crate::observe::master::Master;
-use crate::operations::drift::Reported;
+use crate::operations::drift::NamedReport;
 use crate::plan::drift::{Drift, DriftStatus};
 use crate::protocol::drift_report::ChangeStatus;
-use crate::{group_by_text, list};
+use crate::text::group_by_text;
 
 pub fn state_word(state: DriftStatus) -> String {
     let style = match state {
         DriftStatus::Holds => GOOD,
-        DriftStatus::Retired | DriftStatus::Superseded => FAINT,
-        DriftStatus::Unknown => WARY,
+        DriftStatus::Retired | DriftStatus::Superseded => DIM,
+        DriftStatus::Unknown => WARNING,
         DriftStatus::Drifted => BAD,
     };
     paint(style, word(state))
 }
 
 /// Each master's changes, or why they are not known.
-pub fn masters_json(reports: &[Reported]) -> Value {
-    let entry = |(node, report): &Reported| {
+pub fn masters_json(reports: &[NamedReport]) -> Value {
+    let entry = |(node, report): &NamedReport| {
         let changes = report.as_ref().map_or(&[][..], |report| &report.changes);
         json!({"node": node, "changes": changes, "unknown": report.as_ref().err()})
     };
     reports.iter().map(entry).collect()
 }
 
-pub fn statuses(reports: &[Reported]) -> impl Iterator<Item = (&String, &ChangeStatus)> {
+pub fn statuses(reports: &[NamedReport]) -> impl Iterator<Item = (&String, &ChangeStatus)> {
     let known = reports.iter().filter_map(|(node, report)| Some((node, report.as_ref().ok()?)));
     known.flat_map(|(node, report)| report.changes.iter().map(move |status| (node, status)))
 }
 
-pub fn unknown_masters(reports: &[Reported]) -> String {
+pub fn unknown_masters(reports: &[NamedReport]) -> String {
     let reasons = reports.iter().filter_map(|(node, report)| Some((node, report.as_ref().err()?)));
-    let line =
-        |(reason, nodes)| format!("{} {}: {reason}\n", paint(WARY, "not known for"), list(nodes));
+    let line = |(reason, nodes)| {
+        format!("{} {}: {reason}\n", paint(WARNING, "not known for"), list(nodes))
+    };
     group_by_text(reasons).into_iter().map(line).collect()
 }
 
@@ -107,7 +109,9 @@ pub async fn drift(master: &Master, all: bool) -> Result<Report, Failure> {
             "the cluster's record cannot be read, so only changes from this master's own runs were checked\n{}",
             fault.message
         ));
-        return Ok(report.failing(Exit::Refused, lines.join("\n")).headed("not known"));
+        return Ok(report
+            .with_error(Exit::Refused, lines.join("\n"))
+            .with_error_prefix("not known"));
     } else if lines.is_empty() {
         return Ok(report);
     }
@@ -118,5 +122,5 @@ pub async fn drift(master: &Master, all: bool) -> Result<Report, Failure> {
                 .into()
         }
     });
-    Ok(report.failing(Exit::Refused, lines.join("\n")).headed("drifted"))
+    Ok(report.with_error(Exit::Refused, lines.join("\n")).with_error_prefix("drifted"))
 }

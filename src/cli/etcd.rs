@@ -4,23 +4,25 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::args::Waiting;
+use super::args::SessionArgs;
 use super::failure::Failure;
 use super::operator::Operator;
 use super::output::{Exit, Report};
 use super::session::CliSession;
-use crate::checks::health::size;
+use crate::checks::health::format_size;
 use crate::observe::master::Master;
-use crate::operations::request::{Outcomes, Task};
+use crate::operations::request::{OutcomeWait, Task};
 use crate::protocol::run::event::{Event, RunOptions};
-use crate::protocol::run::goal::{Goal, Work};
+use crate::protocol::run::goal::{Goal, JobAction};
 
 /// Long enough to wait for the agent, which periodically holds the local lock for a moment.
-const LOCK_WAIT: Duration = Duration::from_secs(10);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub async fn defrag(master: &Master, compact: bool, yes: bool) -> Result<Report, Failure> {
-    let (session, etcd) =
-        (CliSession::new(master, &Waiting { yes, lock_wait: LOCK_WAIT })?, master.etcd().await?);
+    let (session, etcd) = (
+        CliSession::new(master, &SessionArgs { yes, lock_wait: LOCK_TIMEOUT })?,
+        master.etcd().await?,
+    );
     session
         .operator
         .confirm(
@@ -42,40 +44,41 @@ pub async fn defrag(master: &Master, compact: bool, yes: bool) -> Result<Report,
     let goal = Goal::Job {
         name: "etcd".into(),
         attempt: String::new(),
-        work: Work::Defragment { compact },
+        job_action: JobAction::Defragment { compact },
     };
     let task = Task::Begin { goal: goal.into(), options: RunOptions::default(), stuck, part: None };
-    let run = master.store.run(&session.submit(task, local_lock, Outcomes::Skip).await?.run)?;
+    let run = master.store.run(&session.submit(task, local_lock, OutcomeWait::Skip).await?.run)?;
     let (mut members, mut text) = (Vec::new(), String::new());
     for record in &run.records {
         if let Event::Defragmented { member, before, after } = &record.event {
-            text += &format!("{member}: from {} to {}\n", size(*before), size(*after));
+            text +=
+                &format!("{member}: from {} to {}\n", format_size(*before), format_size(*after));
             members.push(json!({"name": member, "before": before, "after": after}));
         }
     }
     let report = Report::new("Defragmentation", json!({"members": members}), text);
-    Ok(match (&run.state.later_fault, &run.state.fault) {
+    Ok(match (&run.state.cleanup_fault, &run.state.fault) {
         (Some(fault), _) => {
             let advice = "Run `quorate recover` here once etcd answers.";
-            report.failing(
+            report.with_error(
                 Exit::NeedsPerson,
                 format!("the lock could not be released: {}\n{advice}", fault.message),
             )
         }
         (None, Some(fault)) => {
-            report.failing(Failure::from(fault.clone()).exit, fault.message.clone())
+            report.with_error(Failure::from(fault.clone()).exit, fault.message.clone())
         }
         (None, None) => report,
     })
 }
 
 pub async fn disarm(master: &Master, yes: bool) -> Result<Report, Failure> {
-    let (operator, etcd) = (Operator::attend(master.env, yes)?, master.etcd().await?);
+    let (operator, etcd) = (Operator::new(master.env, yes)?, master.etcd().await?);
     let full = etcd.is_full().await?;
     if full {
         operator.confirm("Clear the NOSPACE alarm? It returns if a member is still full.").await?;
         tracing::warn!("{} clears etcd's NOSPACE alarm", master.env.terminal.user());
-        etcd.disarm().await?;
+        etcd.disarm_nospace().await?;
     }
     let text = if full {
         "etcd takes writes again\n"

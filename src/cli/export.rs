@@ -35,8 +35,10 @@ pub async fn export(master: &Master, command: ExportCommand) -> Result<Report, F
     })?;
     let (changes, facts) = (master.desired(Some(&record))?.changes, proposal::facts(master).await?);
     let version = facts.known_version().map_err(refuse)?;
-    let (lasting, ending): (Vec<_>, Vec<_>) =
-        changes.iter().filter(|it| !it.is_retired(&facts)).partition(|it| it.outlasts(version));
+    let (lasting, ending): (Vec<_>, Vec<_>) = changes
+        .iter()
+        .filter(|it| !it.is_retired(&facts))
+        .partition(|it| it.survives_upgrade(version));
     for name in indexmap::IndexSet::<_>::from_iter(ending.iter().map(|desired| desired.name())) {
         master.env.terminal.tell(&format!(
             "note: {name} is left out, since it is not meant to persist after the next upgrade\n"
@@ -84,7 +86,7 @@ pub async fn export(master: &Master, command: ExportCommand) -> Result<Report, F
          only with `export kubeadm --patches DIR`. The agent reapplies the rest.",
         crate::list(omitted)
     );
-    Ok(report.failing(Exit::Refused, message).headed("incomplete"))
+    Ok(report.with_error(Exit::Refused, message).with_error_prefix("incomplete"))
 }
 
 fn configuration(

@@ -29,7 +29,7 @@ impl Failure {
 
     pub fn into_report(self) -> Report {
         let Self { exit, message } = self;
-        Report::new("Error", json!({}), String::new()).failing(exit, message)
+        Report::new("Error", json!({}), String::new()).with_error(exit, message)
     }
 }
 
@@ -40,7 +40,7 @@ impl From<Fault> for Failure {
                 Self::new(Exit::Refused, message + "\nNothing was changed.")
             }
             Cause::LockBusy => Self::new(Exit::LockBusy, message + "\nNothing was changed."),
-            Cause::Moot | Cause::Broke | Cause::Gated | Cause::Error => {
+            Cause::NothingToDo | Cause::Unhealthy | Cause::GateFailed | Cause::Error => {
                 Self::new(Exit::Error, message)
             }
         }
@@ -52,7 +52,7 @@ impl From<RunError> for Failure {
         let advice = "The run stopped there, and the lock is kept. Free some disk space, then run `quorate recover`.";
         match run_error {
             RunError::Untouched(fault) => fault.into(),
-            RunError::Stranded(reason) => {
+            RunError::JournalUnwritable(reason) => {
                 Self::new(Exit::NeedsPerson, format!("{reason}\n{advice}"))
             }
         }

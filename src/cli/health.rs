@@ -6,7 +6,7 @@ use indexmap::{IndexMap, IndexSet};
 use serde_json::json;
 use tokio::time::Instant;
 
-use super::output::{Exit, Report, STRONG, columns, named_check_lines, paint, verdict_word};
+use super::output::{BOLD, Exit, Report, columns, named_check_lines, paint, verdict_word};
 use crate::checks::health::{self, Finding};
 use crate::checks::{Verdict, journals};
 use crate::list;
@@ -25,7 +25,7 @@ pub async fn health(master: &Master, timeout: Duration, wait: Option<Duration>) 
             }
             Depth::Quick => None,
         };
-        health::judge(&observed)
+        health::evaluate(&observed)
             .into_iter()
             .chain(drift.map(|check| Finding { master: None, check }))
             .chain(journals::check(&master.store).map(own))
@@ -58,7 +58,7 @@ pub async fn health(master: &Master, timeout: Duration, wait: Option<Duration>) 
     if blocking.is_empty() {
         report
     } else {
-        report.failing(Exit::Refused, list(blocking)).headed("not healthy")
+        report.with_error(Exit::Refused, list(blocking)).with_error_prefix("not healthy")
     }
 }
 
@@ -78,7 +78,7 @@ fn text(findings: &[Finding], masters: &IndexSet<&str>) -> String {
         }
     }
     let heading =
-        ["MASTER"].into_iter().chain(masters.iter().copied()).map(|title| paint(STRONG, title));
+        ["MASTER"].into_iter().chain(masters.iter().copied()).map(|title| paint(BOLD, title));
     let rows = grid.into_iter().map(|(name, cells)| [vec![name.to_string()], cells].concat());
     let grid: Vec<_> = [heading.collect()].into_iter().chain(rows).collect();
 

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::failure::Failure;
 use super::operator::Operator;
-use super::output::{Exit, Report, WARY, paint};
+use super::output::{Exit, Report, WARNING, paint};
 use crate::cluster::Error;
 use crate::observe::master::Master;
 use crate::ports::Clock;
@@ -35,7 +35,7 @@ pub fn json(cluster_state: &ClusterState) -> Value {
         Lock::Free => ("free", None),
         Lock::Unreadable(_) => ("unreadable", None),
         Lock::Held(Holder { who, step, since, needs_person }) => {
-            let alive = cluster_state.is_present(&who.run);
+            let alive = cluster_state.is_run_alive(&who.run);
             let more =
                 json!({"step": step, "since": since, "alive": alive, "needsPerson": needs_person});
             ("held", Some(about(who, more)))
@@ -62,7 +62,7 @@ pub fn json(cluster_state: &ClusterState) -> Value {
         "countedDown": cluster_state.down.iter().map(who).collect::<Vec<_>>(),
         "failures": failures.collect::<Vec<_>>(),
         "overrides": overrides.collect::<Vec<_>>(),
-        "rejected": cluster_state.rejected,
+        "rejected": cluster_state.unreadable,
         "etcdRestored": cluster_state.restored,
         "trustsReplacedKey": cluster_state.trusts_replaced_key,
     })
@@ -79,11 +79,11 @@ pub fn text(clock: &dyn Clock, cluster_state: &ClusterState) -> String {
     let forced_out = cluster_state
         .down
         .iter()
-        .filter(|who| cluster_state.unreadable_marker(&who.node).is_none());
+        .filter(|who| cluster_state.unreadable_down_marker(&who.node).is_none());
     lines.extend(forced_out.map(|Claimant { node, .. }| {
         let how = format!("`quorate recover` there, or `quorate lock fence {node} --reason TEXT`");
         paint(
-            WARY,
+            WARNING,
             format_args!(
                 "{node} counts as down since its lock was released by force; clear that with {how}"
             ),
@@ -98,12 +98,12 @@ pub fn text(clock: &dyn Clock, cluster_state: &ClusterState) -> String {
 
 /// Warnings about records in etcd that need the operator's action.
 pub fn warnings(cluster_state: &ClusterState) -> String {
-    let warning = |text: String| paint(WARY, text.replace('\n', "\n  ")) + "\n";
+    let warning = |text: String| paint(WARNING, text.replace('\n', "\n  ")) + "\n";
     let unreadable =
-        cluster_state.rejected.iter().map(|rejected| format!("cannot read {rejected}"));
+        cluster_state.unreadable.iter().map(|rejected| format!("cannot read {rejected}"));
     let mut lines: Vec<_> = unreadable.collect();
-    if let Some((line, rejected)) = lines.last_mut().zip(cluster_state.rejected.last()) {
-        *line += &format!("\n{}", rejected.cure());
+    if let Some((line, rejected)) = lines.last_mut().zip(cluster_state.unreadable.last()) {
+        *line += &format!("\n{}", rejected.advice());
     }
     lines.extend(cluster_state.restored.then(|| RecordError::Restored.to_string()));
     lines.extend(cluster_state.trusts_replaced_key.then(|| {
@@ -114,7 +114,7 @@ pub fn warnings(cluster_state: &ClusterState) -> String {
     lines.into_iter().map(warning).collect()
 }
 
-pub fn record(
+pub fn new_override(
     master: &Master,
     action: &str,
     subject: Option<Claimant>,
@@ -138,18 +138,18 @@ pub async fn release(
     fenced: bool,
     yes: bool,
 ) -> Result<Report, Failure> {
-    let (operator, state_store) = (Operator::attend(master.env, yes)?, master.state_store().await?);
+    let (operator, state_store) = (Operator::new(master.env, yes)?, master.state_store().await?);
     let shown = state_store.read().await?;
     if shown.lock != Lock::Free {
         master.env.terminal.tell(&format!("{}\n", lock::describe(&shown, master.env.now())));
         operator.confirm("Release it by force? This does not stop or repair that master.").await?;
         let action = if fenced { "forced-release-fenced" } else { "forced-release" };
-        let record = record(master, action, holder(&shown), reason);
+        let record = new_override(master, action, holder(&shown), reason);
         let decide = |cluster_state: &ClusterState| match &cluster_state.lock {
             _ if cluster_state.overrides.contains(&record) => (Vec::new(), true),
             Lock::Free => (Vec::new(), true),
             _ if holder(cluster_state) != record.subject => (Vec::new(), false),
-            _ => (lock::force(cluster_state, &record, fenced), true),
+            _ => (lock::force_release(cluster_state, &record, fenced), true),
         };
         let released = match state_store.update(decide).await {
             // A full etcd rejects the override record and the marker, but accepts a deletion.
@@ -184,7 +184,7 @@ pub async fn fence(
     reason: String,
     yes: bool,
 ) -> Result<Report, Failure> {
-    let (operator, state_store) = (Operator::attend(master.env, yes)?, master.state_store().await?);
+    let (operator, state_store) = (Operator::new(master.env, yes)?, master.state_store().await?);
     let marked = state_store.read().await?.down.into_iter().find(|who| who.node == node);
     let marked = marked.ok_or_else(|| {
         Failure::new(
@@ -195,7 +195,7 @@ pub async fn fence(
     operator
         .confirm(&format!("Are you sure that run {} on {node} cannot act again?", marked.run))
         .await?;
-    let record = record(master, "fenced", Some(marked), reason);
+    let record = new_override(master, "fenced", Some(marked), reason);
     state_store.update(|cluster_state| (lock::fence(cluster_state, &record), ())).await?;
     status(master).await
 }

@@ -114,7 +114,7 @@ async fn on_master(env: Env, cli: Cli) -> Result<Report, Failure> {
         Command::Plan { change, accepted, exit_code, .. } => {
             let request =
                 RunRequest::Apply { set: change::load(env.fs, &change)?, prune: change.prune };
-            let permits = args::Permits { accept: accepted.accept, ..Default::default() };
+            let permits = args::SafetyArgs { accept: accepted.accept, ..Default::default() };
             plan::plan(&master()?, &request, &permits, exit_code).await
         }
         Command::Apply { change, options, verify_wait } => {

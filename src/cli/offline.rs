@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::json;
 
-use super::args::{Accepted, ChangeArgs, NodeArgs};
+use super::args::{AcceptArgs, ChangeArgs, NodeArgs};
 use super::change::{self, is_stdin, label};
 use super::failure::Failure;
 use super::output::{Exit, Report, paint_diff, stdout_has_colour};
@@ -13,14 +13,14 @@ use crate::change::{Change, Edit, NodeValues};
 use crate::checks::preflight::refusal;
 use crate::checks::spelling;
 use crate::manifest::{self, Pod};
-use crate::plan::{self, Current, Resolved, diff};
+use crate::plan::{self, ConditionContext, Resolved, diff};
 use crate::ports::Env;
 use crate::protocol::run::event::RunOptions;
 
 pub fn edit(
     env: Env,
     change: &ChangeArgs,
-    accepted: &Accepted,
+    accepted: &AcceptArgs,
     node: &NodeArgs,
     path: &Path,
 ) -> Result<Report, Failure> {
@@ -32,7 +32,7 @@ pub fn edit(
 pub fn plan(
     env: Env,
     change: &ChangeArgs,
-    accepted: &Accepted,
+    accepted: &AcceptArgs,
     node: &NodeArgs,
     path: &Path,
     exit_code: bool,
@@ -46,14 +46,14 @@ pub fn plan(
     let json = json!({"change": name, "changed": changed, "files": files});
     let text = if stdout_has_colour() { paint_diff(&patch) } else { patch };
     let exit = if changed && exit_code { Exit::Pending } else { Exit::Done };
-    Ok(Report::new("Plan", json, text).verbatim().exiting(exit))
+    Ok(Report::new("Plan", json, text).verbatim().with_exit(exit))
 }
 
 /// Returns the change's name, and the manifest before and after it.
 fn edited(
     env: Env,
     args: &ChangeArgs,
-    accepted: &Accepted,
+    accepted: &AcceptArgs,
     node: &NodeArgs,
     path: &Path,
 ) -> Result<(String, String, String), Failure> {
@@ -95,13 +95,13 @@ fn edited(
                 "note: the edit of {component} is not for this manifest, and is left out\n"
             ));
         }
-        let resolved = Current::Pods(vec![&pod], &node).resolve(&pass);
+        let resolved = ConditionContext::Pods(vec![&pod], &node).resolve(&pass);
         let Resolved { edits, kept, .. } =
-            resolved.and_then(Resolved::unless_refused).map_err(unresolved)?;
+            resolved.and_then(Resolved::unless_refused).map_err(resolve_failure)?;
         after = manifest::edit(&after, &edits).map_err(manifest_failure)?;
         let misses = edits.iter().flat_map(|edit| pod.near_misses(edit));
-        let checks = misses.filter_map(|miss| spelling::judge(&miss, ""));
-        let checks: Vec<_> = checks.map(|check| options.weigh(check)).collect();
+        let checks = misses.filter_map(|miss| spelling::check(&miss, ""));
+        let checks: Vec<_> = checks.map(|check| options.apply_accepted_guards(check)).collect();
         refusal(checks.iter().filter(|check| check.blocks())).map_or(Ok(()), Err)?;
         edits
             .iter()
@@ -120,7 +120,7 @@ fn edited(
     Ok((set.name, before, after))
 }
 
-fn unresolved(error: plan::Error) -> Failure {
+fn resolve_failure(error: plan::Error) -> Failure {
     match error {
         plan::Error::Change(error) if error.lacks_node_value() => {
             Failure::new(Exit::Usage, format!("{error}\nPass --node-name or --node-address."))

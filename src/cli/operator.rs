@@ -7,11 +7,11 @@ use futures_util::StreamExt;
 use tokio::sync::watch;
 
 use super::failure::Failure;
-use super::output::{Exit, say};
+use super::output::{Exit, format_error};
 use crate::ports::{Env, Terminal};
 
 /// Fails early if confirmation will be needed and there is no terminal to ask on.
-pub fn require_reachable(terminal: &dyn Terminal, yes: bool) -> Result<(), Failure> {
+pub fn require_terminal_or_yes(terminal: &dyn Terminal, yes: bool) -> Result<(), Failure> {
     if yes || terminal.is_interactive() {
         return Ok(());
     }
@@ -29,8 +29,8 @@ pub struct Operator {
 impl Operator {
     /// Installs signal handlers: SIGHUP is ignored, the first interrupt asks the run to stop, and
     /// the second exits.
-    pub fn attend(env: Env, yes: bool) -> Result<Self, Failure> {
-        require_reachable(env.terminal, yes)?;
+    pub fn new(env: Env, yes: bool) -> Result<Self, Failure> {
+        require_terminal_or_yes(env.terminal, yes)?;
         let interrupts = env.terminal.interrupts();
         let mut interrupts = interrupts.map_err(|error| {
             Failure::new(Exit::Error, format!("cannot install signal handlers: {error}"))
@@ -56,17 +56,17 @@ impl Operator {
                     "the run was left unfinished\nRun `quorate recover` on this master.",
                 ),
             };
-            env.terminal.tell(&say(exit.word(), message));
+            env.terminal.tell(&format_error(exit.error_prefix(), message));
             std::process::exit(exit as i32);
         });
         Ok(Self { env, yes, cancelled, delegated })
     }
 
-    pub fn delegate(&self) {
+    pub fn mark_delegated_to_agent(&self) {
         self.delegated.set(true);
     }
 
-    pub fn is_asked(&self) -> bool {
+    pub fn asks_for_confirmation(&self) -> bool {
         !self.yes
     }
 

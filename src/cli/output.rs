@@ -14,10 +14,10 @@ use crate::ports::Terminal;
 pub(super) use crate::word;
 
 pub const GOOD: Style = AnsiColor::Green.on_default();
-pub const WARY: Style = AnsiColor::Yellow.on_default();
+pub const WARNING: Style = AnsiColor::Yellow.on_default();
 pub const BAD: Style = AnsiColor::Red.on_default().bold();
-pub const STRONG: Style = Style::new().bold();
-pub const FAINT: Style = Style::new().dimmed();
+pub const BOLD: Style = Style::new().bold();
+pub const DIM: Style = Style::new().dimmed();
 
 /// A command's result, as text and as JSON.
 pub struct Report {
@@ -29,15 +29,23 @@ pub struct Report {
     exit: Exit,
     error: Option<String>,
     /// Overrides the error prefix that the exit code implies.
-    headword: Option<&'static str>,
+    error_prefix: Option<&'static str>,
 }
 
 impl Report {
     pub fn new(kind: &'static str, json: Value, text: String) -> Self {
-        Self { kind, json, text, verbatim: false, exit: Exit::Done, error: None, headword: None }
+        Self {
+            kind,
+            json,
+            text,
+            verbatim: false,
+            exit: Exit::Done,
+            error: None,
+            error_prefix: None,
+        }
     }
 
-    pub fn adding(self, text: &str) -> Self {
+    pub fn with_appended_text(self, text: &str) -> Self {
         Self { text: self.text + text, ..self }
     }
 
@@ -45,16 +53,16 @@ impl Report {
         Self { verbatim: true, ..self }
     }
 
-    pub fn exiting(self, exit: Exit) -> Self {
+    pub fn with_exit(self, exit: Exit) -> Self {
         Self { exit, ..self }
     }
 
-    pub fn failing(self, exit: Exit, message: String) -> Self {
+    pub fn with_error(self, exit: Exit, message: String) -> Self {
         Self { exit, error: Some(message), ..self }
     }
 
-    pub fn headed(self, word: &'static str) -> Self {
-        Self { headword: Some(word), ..self }
+    pub fn with_error_prefix(self, word: &'static str) -> Self {
+        Self { error_prefix: Some(word), ..self }
     }
 
     fn document(&self) -> Value {
@@ -79,14 +87,19 @@ impl Report {
             Format::Json => writeln!(io::stdout(), "{:#}", self.document()),
         };
         if let Some(message) = &self.error {
-            terminal.tell(&say(self.headword.unwrap_or(self.exit.word()), message));
+            terminal.tell(&format_error(
+                self.error_prefix.unwrap_or(self.exit.error_prefix()),
+                message,
+            ));
         }
         match written.and_then(|()| io::stdout().flush()) {
             // A truncated file or patch must not look like success. Other commands keep their exit
             // code even if the output could not be written.
             Err(error) if self.verbatim && error.kind() != io::ErrorKind::BrokenPipe => {
-                terminal
-                    .tell(&say(Exit::Error.word(), &format!("cannot write the result: {error}")));
+                terminal.tell(&format_error(
+                    Exit::Error.error_prefix(),
+                    &format!("cannot write the result: {error}"),
+                ));
                 Exit::Error
             }
             _ => self.exit,
@@ -106,7 +119,7 @@ pub fn paint_diff(diff: &str) -> String {
     let header = diff.lines().take_while(|line| !line.starts_with("@@")).count();
     let paint_line = |(index, line): (usize, &str)| {
         let style = match line.as_bytes().first() {
-            _ if index < header => STRONG,
+            _ if index < header => BOLD,
             Some(b'+') => GOOD,
             Some(b'-') => AnsiColor::Red.on_default(),
             Some(b'@') => AnsiColor::Cyan.on_default(),
@@ -120,7 +133,7 @@ pub fn paint_diff(diff: &str) -> String {
 
 /// Aligned columns under a dimmed heading.
 pub fn table<const N: usize>(heading: [&str; N], rows: &[[String; N]]) -> String {
-    let heading = heading.map(|title| paint(FAINT, title));
+    let heading = heading.map(|title| paint(DIM, title));
     columns(&[&heading].into_iter().chain(rows).map(|row| row.to_vec()).collect::<Vec<_>>())
 }
 
@@ -139,7 +152,7 @@ pub fn columns(rows: &[Vec<String>]) -> String {
 pub fn verdict_word(verdict: Verdict) -> String {
     let style = match verdict {
         Verdict::Pass => GOOD,
-        Verdict::Warn | Verdict::Unknown => WARY,
+        Verdict::Warn | Verdict::Unknown => WARNING,
         Verdict::Fail => BAD,
     };
     paint(style, word(verdict))
@@ -155,7 +168,7 @@ pub fn named_check_lines(name: &str, check: &Check) -> String {
         .evidence
         .iter()
         .chain(&check.next)
-        .map(|line| format!("{:12}{}\n", "", paint(FAINT, line)));
+        .map(|line| format!("{:12}{}\n", "", paint(DIM, line)));
     format!("  {verdict}{:gap$}{}: {}\n{}", "", name, check.summary, details.collect::<String>())
 }
 
@@ -174,7 +187,7 @@ pub enum Exit {
 
 impl Exit {
     /// The prefix of an error message with this exit code.
-    pub fn word(self) -> &'static str {
+    pub fn error_prefix(self) -> &'static str {
         match self {
             Self::Refused => "refused",
             Self::LockBusy => "locked",
@@ -187,6 +200,6 @@ impl Exit {
 }
 
 /// Formats an error as `word: first line`, with the other lines indented under it.
-pub fn say(word: &str, message: &str) -> String {
+pub fn format_error(word: &str, message: &str) -> String {
     format!("{} {}\n", paint(BAD, format_args!("{word}:")), message.replace('\n', "\n  "))
 }

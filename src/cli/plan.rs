@@ -2,9 +2,9 @@
 
 use serde_json::json;
 
-use super::args::Permits;
+use super::args::SafetyArgs;
 use super::failure::Failure;
-use super::output::{Exit, Report, STRONG, WARY, check_lines, paint, paint_diff};
+use super::output::{BOLD, Exit, Report, WARNING, check_lines, paint, paint_diff};
 use super::request::RunRequest;
 use crate::engine::outcomes;
 use crate::engine::steps::GapRule;
@@ -21,7 +21,7 @@ use crate::protocol::run::event::RunOptions;
 pub async fn review(
     master: &Master,
     request: &RunRequest,
-    permits: &Permits,
+    permits: &SafetyArgs,
     open: Option<&Run>,
 ) -> Result<Review, Failure> {
     let options = RunOptions {
@@ -38,14 +38,14 @@ pub async fn review(
 pub async fn plan(
     master: &Master,
     request: &RunRequest,
-    permits: &Permits,
+    permits: &SafetyArgs,
     exit_code: bool,
 ) -> Result<Report, Failure> {
     let review = review(master, request, permits, master.store.open_run()?.as_ref()).await?;
     let report = Report::new("Plan", review.json(master), review.text(master));
     Ok(match review.refusal().map(Failure::from) {
-        Some(failure) => report.failing(failure.exit, failure.message),
-        None if exit_code && !review.proposal.plan.is_empty() => report.exiting(Exit::Pending),
+        Some(failure) => report.with_error(failure.exit, failure.message),
+        None if exit_code && !review.proposal.plan.is_empty() => report.with_exit(Exit::Pending),
         None => report,
     })
 }
@@ -53,7 +53,7 @@ pub async fn plan(
 impl Review {
     pub fn json(&self, master: &Master) -> serde_json::Value {
         let Proposal { plan, digest, version } = &self.proposal;
-        let diffs = diff::masked(&plan.files, &plan.side).into_iter();
+        let diffs = diff::masked(&plan.files, &plan.side_files).into_iter();
         let files: Vec<_> = diffs.map(|(path, diff)| json!({"path": path, "diff": diff})).collect();
         json!({
             "node": master.settings.node,
@@ -75,7 +75,7 @@ impl Review {
     pub fn text(&self, master: &Master) -> String {
         let Proposal { plan, digest, version } = &self.proposal;
         let (title, node) = (self.goal.title(), &master.settings.node);
-        let heading = |title: &str| format!("\n{}\n", paint(STRONG, title));
+        let heading = |title: &str| format!("\n{}\n", paint(BOLD, title));
         let checks: String = self.checks.iter().map(check_lines).collect();
         if plan.is_empty() && self.refusal().is_some() {
             return format!("{title} would change nothing on {node}\n{checks}");
@@ -89,13 +89,13 @@ impl Review {
         let version = version.as_ref().map_or("unknown".into(), ToString::to_string);
         let mut text = format!(
             "{} on {node} ({}, Kubernetes {version})\n",
-            paint(STRONG, title),
+            paint(BOLD, title),
             master.profile().name
         );
-        let diffs = diff::masked(&plan.files, &plan.side);
+        let diffs = diff::masked(&plan.files, &plan.side_files);
         text.extend(diffs.iter().map(|(_, diff)| format!("\n{}", paint_diff(diff))));
         if diffs.is_empty() {
-            text += &match &plan.restarts - &plan.renews {
+            text += &match &plan.restarts - &plan.forced_restarts {
                 stale if stale.is_empty() => "\nNo file changes.\n".into(),
                 stale => format!(
                     "\nThe file already matches, but no process of {} runs with it.\n",
@@ -109,7 +109,7 @@ impl Review {
         }
         text += &format!("{}  {} on {node}\n", heading("Disrupts"), list(&plan.disrupts));
         for note in notes(master, plan) {
-            text += &format!("  {}\n", paint(WARY, note));
+            text += &format!("  {}\n", paint(WARNING, note));
         }
         format!("{text}{}{checks}\nPlan digest: {digest}\n", heading("Checks"))
     }
@@ -127,7 +127,7 @@ impl Review {
             master.wants_snapshot(plan).then(|| "save and verify a snapshot of etcd".into()),
             (!units.is_empty()).then(|| format!("stop {}", list(units))),
             drains.then(|| "cordon the node and evict its pods, within their budgets".into()),
-            self.takes_out.then(|| "take this master out of the balancer".into()),
+            self.leaves_load_balancer.then(|| "take this master out of the balancer".into()),
             stops_first.then(|| "stop kube-apiserver until its etcd member is replaced".into()),
         ];
         let stages = plan.stages.iter().flat_map(|stage| stage_steps(master, plan, stage));
@@ -135,7 +135,7 @@ impl Review {
             drains.then(|| "once the node is Ready, leave its cordon as it was".into()),
             (!units.is_empty())
                 .then(|| "restore the host agents, and wait for their report".into()),
-            self.takes_out.then(|| "put this master back into the balancer".into()),
+            self.leaves_load_balancer.then(|| "put this master back into the balancer".into()),
             Some("verify the node and quorum, then release the lock".into()),
             (!outcomes.is_empty()).then(|| {
                 format!(
@@ -160,7 +160,7 @@ impl Review {
 
 fn stage_steps(master: &Master, plan: &Plan, stage: &Stage) -> [Option<String>; 3] {
     let manifests = plan.files.iter().map(|file| &file.path).filter(|p| stage.paths.contains(*p));
-    let side = plan.side.iter().map(|file| &file.path).filter(|p| stage.paths.contains(*p));
+    let side = plan.side_files.iter().map(|file| &file.path).filter(|p| stage.paths.contains(*p));
     let rewritten = manifests.clone().next().is_some();
     let paths = list(manifests.chain(side).map(|path| path.display()));
     let expects = plan.expects.iter().filter(|e| stage.restarts.contains(&e.component));
@@ -180,7 +180,7 @@ fn stage_steps(master: &Master, plan: &Plan, stage: &Stage) -> [Option<String>; 
         (!paths.is_empty()).then(|| format!("back up and write {paths}")),
         Some(match &master.profile().restart {
             Some(restart) => format!("run {}", restart.command.join(" ")),
-            None if rewritten || stage.restarts.is_disjoint(&plan.renews) => {
+            None if rewritten || stage.restarts.is_disjoint(&plan.forced_restarts) => {
                 "let the kubelet replace the pod".into()
             }
             None => format!("stop {restarts}, for the kubelet to start again"),

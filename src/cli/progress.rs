@@ -6,13 +6,13 @@ use std::time::Duration;
 use indicatif::{ProgressBar, ProgressStyle};
 use tokio::time::Instant;
 
-use super::output::{BAD, FAINT, GOOD, WARY, paint};
+use super::output::{BAD, DIM, GOOD, WARNING, paint};
 use crate::engine::progress_log::Reporter;
 use crate::ports::Env;
 
 pub struct Progress {
     env: Env,
-    current: RefCell<Option<Current>>,
+    current: RefCell<Option<CurrentStep>>,
 }
 
 impl Progress {
@@ -21,16 +21,16 @@ impl Progress {
     }
 }
 
-struct Current {
+struct CurrentStep {
     env: Env,
     label: String,
     began: Instant,
     spinner: Option<ProgressBar>,
 }
 
-impl Current {
+impl CurrentStep {
     fn line(&self, mark: String, text: &str) -> String {
-        let elapsed = paint(FAINT, format_args!("{:6.1}s", self.began.elapsed().as_secs_f64()));
+        let elapsed = paint(DIM, format_args!("{:6.1}s", self.began.elapsed().as_secs_f64()));
         format!("{mark} {elapsed}  {}\n", text.replace('\n', "\n                "))
     }
 
@@ -57,7 +57,7 @@ impl Reporter for Progress {
         if !can_redraw {
             self.env.terminal.tell(&format!("  ->          {label}\n"));
         }
-        self.current.replace(Some(Current {
+        self.current.replace(Some(CurrentStep {
             env: self.env,
             label: label.into(),
             began: Instant::now(),
@@ -67,7 +67,7 @@ impl Reporter for Progress {
 
     fn detail(&self, text: &str) {
         match &*self.current.borrow() {
-            Some(Current { spinner: Some(spinner), .. }) => {
+            Some(CurrentStep { spinner: Some(spinner), .. }) => {
                 spinner.set_message(text.replace('\n', "; "))
             }
             Some(current) => {
@@ -80,9 +80,11 @@ impl Reporter for Progress {
     fn note(&self, text: &str) {
         match &*self.current.borrow() {
             Some(current) => {
-                current.print(&current.line(paint(WARY, "note"), &format!("  {text}")))
+                current.print(&current.line(paint(WARNING, "note"), &format!("  {text}")))
             }
-            None => self.env.terminal.tell(&format!("{}            {text}\n", paint(WARY, "note"))),
+            None => {
+                self.env.terminal.tell(&format!("{}            {text}\n", paint(WARNING, "note")))
+            }
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::args::{RecordsCommand, Why};
+use super::args::{ReasonArgs, RecordsCommand};
 use super::failure::Failure;
 use super::output::{Exit, Report};
 use super::{lock, operator};
@@ -10,15 +10,16 @@ use crate::cluster::state_store::{StateStore, read_key};
 use crate::list;
 use crate::observe::master::Master;
 use crate::protocol::lock::record_override;
-use crate::protocol::records::{ASIDE, ClusterState};
-use crate::protocol::seal::Flaw;
+use crate::protocol::records::{ClusterState, SET_ASIDE_PREFIX};
+use crate::protocol::seal::UnsealError;
 
 pub async fn records(master: &Master, command: RecordsCommand) -> Result<Report, Failure> {
     let (RecordsCommand::SetAside { why, .. }
     | RecordsCommand::Rekey { why, .. }
     | RecordsCommand::ConfirmRestore { why }) = &command;
-    operator::require_reachable(master.env.terminal, why.yes)?;
-    let session = Session { master, state_store: &*master.state_store().await?, why };
+    operator::require_terminal_or_yes(master.env.terminal, why.yes)?;
+    let session =
+        RecordsSession { master, state_store: &*master.state_store().await?, reason_args: why };
     match &command {
         RecordsCommand::SetAside { keys, .. } => session.set_aside(keys).await?,
         RecordsCommand::Rekey { old_key, .. } => session.rekey(old_key.as_deref()).await?,
@@ -27,13 +28,13 @@ pub async fn records(master: &Master, command: RecordsCommand) -> Result<Report,
     lock::status(master).await
 }
 
-struct Session<'a> {
+struct RecordsSession<'a> {
     master: &'a Master,
     state_store: &'a StateStore,
-    why: &'a Why,
+    reason_args: &'a ReasonArgs,
 }
 
-impl Session<'_> {
+impl RecordsSession<'_> {
     /// If `keys` is empty, sets aside every unreadable record.
     async fn set_aside(&self, keys: &[String]) -> Result<(), Failure> {
         let mut chosen = self.state_store.unreadable().await?;
@@ -49,7 +50,7 @@ impl Session<'_> {
             self.master.env.terminal.tell("nothing to do: every record can be read\n");
             return Ok(());
         }
-        if chosen.iter().any(|record| record.flaw == Flaw::Seal) {
+        if chosen.iter().any(|record| record.error == UnsealError::Seal) {
             // A seal may fail only because this master has a different key from the others.
             require_same_key(self.state_store.read().await?.unreadable_agents())?;
         }
@@ -60,11 +61,15 @@ impl Session<'_> {
         );
         let more = Some(chosen.len() - 1).filter(|more| *more > 0);
         let more = more.map(|more| format!(" and {more} more")).unwrap_or_default();
-        self.agree("set-aside", &question, &format!(" ({}{more})", chosen[0].key)).await?;
+        self.confirm_and_record("set-aside", &question, &format!(" ({}{more})", chosen[0].key))
+            .await?;
         for record in &chosen {
             self.state_store.set_aside(&record.key).await?;
         }
-        self.master.env.terminal.tell(&format!("the copies are under {ASIDE} in etcd\n"));
+        self.master
+            .env
+            .terminal
+            .tell(&format!("the copies are under {SET_ASIDE_PREFIX} in etcd\n"));
         Ok(())
     }
 
@@ -77,7 +82,8 @@ impl Session<'_> {
                 ))
             };
             let before = read_state().await?;
-            self.state_store.trust(read_key(self.master.env.fs, path).map_err(Failure::input)?);
+            self.state_store
+                .trust_old_key(read_key(self.master.env.fs, path).map_err(Failure::input)?);
             if read_state().await? == before {
                 let message = format!(
                     "the key in {} does not match any unreadable record\nNothing was changed.",
@@ -97,7 +103,7 @@ impl Session<'_> {
         require_same_key(agents_with_another_key(&cluster_state))?;
         let question = "A master that still has the old key file will no longer read the records. \
             Does every master have the new one?";
-        self.agree("rekey", question, "").await?;
+        self.confirm_and_record("rekey", question, "").await?;
         Ok(self.state_store.rekey().await?)
     }
 
@@ -108,13 +114,19 @@ impl Session<'_> {
         }
         let question = "A rollout that was in progress in the snapshot will not resume. Jobs and \
             drift repair will resume. Confirm the restore?";
-        self.agree("confirm-restore", question, "").await?;
+        self.confirm_and_record("confirm-restore", question, "").await?;
         Ok(self.state_store.confirm_restore().await?)
     }
 
-    async fn agree(&self, action: &str, question: &str, detail: &str) -> Result<(), Failure> {
-        operator::ask(self.master.env.terminal, self.why.yes, question).await?;
-        let record = lock::record(self.master, action, None, self.why.reason.clone() + detail);
+    async fn confirm_and_record(
+        &self,
+        action: &str,
+        question: &str,
+        detail: &str,
+    ) -> Result<(), Failure> {
+        operator::ask(self.master.env.terminal, self.reason_args.yes, question).await?;
+        let record =
+            lock::new_override(self.master, action, None, self.reason_args.reason.clone() + detail);
         Ok(self
             .state_store
             .update(|cluster_state| (record_override(cluster_state, &record), ()))

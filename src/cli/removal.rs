@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::args::Waiting;
+use super::args::SessionArgs;
 use super::failure::Failure;
 use super::output::{Exit, Report};
 use super::run::{acknowledge, open_run};
@@ -14,7 +14,7 @@ use super::session::CliSession;
 use crate::host::detect;
 use crate::journal::store::{LocalLock, RunStore};
 use crate::observe::master::Master;
-use crate::operations::request::Outcomes;
+use crate::operations::request::OutcomeWait;
 use crate::ports::Env;
 use crate::ports::units::UnitState;
 
@@ -49,13 +49,14 @@ pub async fn prepare(env: Env, config_dir: &Path, wait: Duration) -> Result<Repo
 /// Finishes an interrupted run. Returns the local lock, which keeps any other run from starting.
 async fn finish_work(master: &Master, wait: Duration) -> Result<LocalLock, Failure> {
     require_no_rollout(master).await?;
-    let session = CliSession::new(master, &Waiting { yes: true, lock_wait: wait })?;
+    let session = CliSession::new(master, &SessionArgs { yes: true, lock_wait: wait })?;
     let mut local_lock = session.await_local_lock().await?;
     let open =
         open_run(master, &local_lock, false).await.map_err(|failure| refusal(failure.message))?;
     if let Some(run) = open.filter(|run| !run.state.is_stuck()) {
-        let task = session.agree_to_resume(&run, run.state.natural_direction(), false).await?;
-        session.submit(task, local_lock, Outcomes::Skip).await?;
+        let task =
+            session.confirm_resume(&run, run.state.default_recovery_direction(), false).await?;
+        session.submit(task, local_lock, OutcomeWait::Skip).await?;
         local_lock = session.await_local_lock().await?;
     }
     require_no_rollout(master).await?;

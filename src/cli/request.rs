@@ -20,7 +20,7 @@ pub enum RunRequest {
 }
 
 impl RunRequest {
-    pub fn is(&self, goal: &Goal) -> bool {
+    pub fn matches_goal(&self, goal: &Goal) -> bool {
         match (self, goal) {
             (Self::Apply { set, prune: false }, Goal::Apply(own)) => set.digest() == own.digest(),
             (Self::Revert(name), _) => {
@@ -42,7 +42,7 @@ impl RunRequest {
                 Ok(Goal::Apply(set.clone()))
             }
             Self::Apply { set, prune } => {
-                let set = complete(set, *prune, &desired().await?.changes)?;
+                let set = resolve_set(set, *prune, &desired().await?.changes)?;
                 let Some(change) = set.with_passes() else { return Ok(Goal::Apply(set)) };
                 let why = format!(
                     "{} has passes, each of which must reach every master before the next",
@@ -61,7 +61,7 @@ impl RunRequest {
 /// Compares the set with the changes in effect. With `prune`, adds reverts for the changes that the
 /// set no longer has. A multi-pass change in a set that has already been fully rolled out is only
 /// synced to its final state, so its passes are not repeated.
-pub fn complete(
+pub fn resolve_set(
     given: &ChangeSet,
     prune: bool,
     in_force: &[DesiredChange],
@@ -108,17 +108,17 @@ fn revert(master: &Master, name: &str, in_force: &[DesiredChange]) -> Result<Goa
     let refuse = |message: String| Err(Failure::new(Exit::Refused, message));
     master.store.require_intact(name).or_else(|error| refuse(error.to_string()).map(drop))?;
     let runs = master.store.changes()?;
-    if let Some(run) = applied::applying(&runs).find(|run| run.start.run == name) {
+    if let Some(run) = applied::applying_runs(&runs).find(|run| run.start.run == name) {
         // If the run is the whole change, revert by name, which keeps what other changes need.
         let mut named = in_force.iter().filter(|it| it.name() == run.name()).peekable();
         let is_all = named.peek().is_some() && named.all(|it| it.provenance.id == name);
-        return match (is_all, run.reverse()) {
+        return match (is_all, run.reverse_goal()) {
             (true, _)
                 if run
                     .start
                     .goal
                     .set()
-                    .is_some_and(|set| set.names().count() == 1 && !set.declares) =>
+                    .is_some_and(|set| set.names().count() == 1 && !set.is_declarative) =>
             {
                 Ok(Goal::Apply(ChangeSet::reverting(run.name(), 0)))
             }
@@ -129,7 +129,7 @@ fn revert(master: &Master, name: &str, in_force: &[DesiredChange]) -> Result<Goa
         };
     }
     let named = || in_force.iter().filter(|desired| desired.name() == name);
-    let earlier = applied::effective(&runs).into_iter().chain(applied::applying(&runs));
+    let earlier = applied::effective_runs(&runs).into_iter().chain(applied::applying_runs(&runs));
     let earlier: Vec<&Run> = earlier.collect();
     if named().any(|desired| {
         desired.pass > 0 && (desired.given.has_passes() || !desired.provenance.is_shared)
@@ -142,7 +142,7 @@ fn revert(master: &Master, name: &str, in_force: &[DesiredChange]) -> Result<Goa
     } else if let Some(run) = master.store.damaged()?.iter().find(|run| run.id == name) {
         return refuse(crate::host::Error::from(run).to_string());
     }
-    Err(unknown(name, "has not been applied on this master", in_force))
+    Err(unknown_change(name, "has not been applied on this master", in_force))
 }
 
 /// Picks a name for a generated change. Reusing a name would replace the change that has it.
@@ -151,7 +151,7 @@ pub fn unused_name(stem: &str, in_force: &[DesiredChange]) -> String {
     names.find(|name| in_force.iter().all(|it| it.name() != name)).unwrap_or_default()
 }
 
-pub fn unknown(name: &str, what: &str, in_force: &[DesiredChange]) -> Failure {
+pub fn unknown_change(name: &str, what: &str, in_force: &[DesiredChange]) -> Failure {
     let near = spelling::nearest(name, in_force.iter().map(DesiredChange::name));
     let hint =
         near.map_or("See `quorate changes`.".into(), |near| format!("Did you mean `{near}`?"));
@@ -176,7 +176,7 @@ mod tests {
         let second = crate::journal::store::tests::change_with(&first.name, "a: 1");
         let set = ChangeSet { is_named: true, ..first.clone().into() };
         let is_settled =
-            |in_force: &[_]| complete(&set, false, in_force).is_ok_and(|it| it.only_syncs());
+            |in_force: &[_]| resolve_set(&set, false, in_force).is_ok_and(|it| it.only_syncs());
         assert!(is_settled(&[rolled_out(&first)]));
         assert!(!is_settled(&[rolled_out(&first), rolled_out(&second)]));
     }

@@ -13,7 +13,7 @@ use crate::journal::run::Run;
 use crate::journal::store::LocalLock;
 use crate::observe::encryption::running;
 use crate::observe::master::Master;
-use crate::operations::request::{Outcomes, Task};
+use crate::operations::request::{OutcomeWait, Task};
 use crate::operations::review::Review;
 use crate::protocol::lock;
 use crate::protocol::run::event::{Direction, Step};
@@ -41,16 +41,16 @@ pub async fn change(
     if let Some(run) = open.filter(|run| run.state.phase != Phase::NeedsPerson)
         && let Some(held) = local_lock.take()
     {
-        let direction = run.state.natural_direction();
-        let task = session.agree_to_resume(&run, direction, false).await?;
-        if direction == Direction::Forward && request.is(&run.start.goal) {
-            return session.see_through(task, held, direction, verify_wait).await;
+        let direction = run.state.default_recovery_direction();
+        let task = session.confirm_resume(&run, direction, false).await?;
+        if direction == Direction::Forward && request.matches_goal(&run.start.goal) {
+            return session.submit_and_report(task, held, direction, verify_wait).await;
         }
-        let run = master.store.run(&session.submit(task, held, Outcomes::Skip).await?.run)?;
+        let run = master.store.run(&session.submit(task, held, OutcomeWait::Skip).await?.run)?;
         master.env.terminal.tell(&format!(
             "run {}: {}\n\n",
             run.start.run,
-            run_result::standing(&run, false)
+            run_result::outcome_with_step(&run, false)
         ));
         local_lock = Some(session.await_local_lock().await?);
     }
@@ -62,7 +62,7 @@ pub async fn change(
     if review.proposal.plan.is_empty() {
         review.refusal().map_or(Ok(()), Err)?;
         if stuck.is_none() {
-            record(master, &session, &review, local_lock).await?;
+            record_unchanged(master, &session, &review, local_lock).await?;
         }
         return Ok(match &stuck {
             Some(run) => run_result::report(run, None, Direction::Forward),
@@ -74,7 +74,7 @@ pub async fn change(
         return Err(fault.into());
     }
     session.operator.confirm(&format!("Change {}?", master.settings.node)).await?;
-    if session.operator.is_asked() {
+    if session.operator.asks_for_confirmation() {
         review.options.expect = Some(review.proposal.digest.clone());
     }
     let local_lock = match local_lock {
@@ -83,11 +83,11 @@ pub async fn change(
     };
     let stuck = stuck.map(|run| run.start.run);
     let task = Task::Begin { goal: review.goal.into(), options: review.options, stuck, part: None };
-    session.see_through(task, local_lock, Direction::Forward, verify_wait).await
+    session.submit_and_report(task, local_lock, Direction::Forward, verify_wait).await
 }
 
 /// Updates the record of desired changes, which may differ even when the master needs no edit.
-async fn record(
+async fn record_unchanged(
     master: &Master,
     session: &CliSession<'_>,
     review: &Review,
@@ -122,9 +122,9 @@ pub async fn open_run(
     local_lock: &LocalLock,
     chosen: bool,
 ) -> Result<Option<Run>, Failure> {
-    let message = match recovery::examine(master, local_lock).await? {
+    let message = match recovery::find_open_run(master, local_lock).await? {
         OpenRun::None => return Ok(None),
-        OpenRun::Unconfirmed(run) if !chosen => recovery::unconfirmed(&run),
+        OpenRun::Unconfirmed(run) if !chosen => recovery::unconfirmed_message(&run),
         OpenRun::Interrupted(run) | OpenRun::Unconfirmed(run) => return Ok(Some(*run)),
         OpenRun::Damaged(run) => host::Error::from(&*run).to_string(),
     };
@@ -139,17 +139,17 @@ pub async fn recover(master: &Master, options: RecoverArgs) -> Result<Report, Fa
     }
     let chosen = options.finish || options.undo;
     let Some(run) = open_run(master, &local_lock, chosen).await? else {
-        recovery::tidy(master, &local_lock).await;
+        recovery::clean_up_journals(master, &local_lock).await;
         return acknowledge(master).await;
     };
     let direction = match (options.finish, options.undo) {
         (true, _) => Direction::Forward,
         (_, true) => Direction::Undo,
-        _ => run.state.natural_direction(),
+        _ => run.state.default_recovery_direction(),
     };
     if run.state.phase == Phase::At(Step::Release)
         && direction != run.state.direction
-        && !run.state.can_turn_at_release()
+        && !run.state.can_reverse_at_release()
     {
         let message = format!(
             "run {} has only the lock left to release\nRun `quorate recover` without --finish or --undo.",
@@ -161,7 +161,7 @@ pub async fn recover(master: &Master, options: RecoverArgs) -> Result<Report, Fa
     if run.state.phase == Phase::At(Step::Release)
         && direction != run.state.direction
         && let Err(error) = master.cluster_state().await
-        && let working = crate::engine::steps::working(master).await
+        && let working = crate::engine::steps::working_components(master).await
         && run.state.planned.as_ref().is_some_and(|planned| planned.required.is_subset(&working))
     {
         let message = format!(
@@ -169,9 +169,9 @@ pub async fn recover(master: &Master, options: RecoverArgs) -> Result<Report, Fa
         );
         return Err(Failure::new(Exit::Refused, message));
     }
-    let task = session.agree_to_resume(&run, direction, options.allow_outage).await?;
+    let task = session.confirm_resume(&run, direction, options.allow_outage).await?;
     let is_corrective = !run.start.inherits.is_empty();
-    let report = session.see_through(task, local_lock, direction, None).await?;
+    let report = session.submit_and_report(task, local_lock, direction, None).await?;
     // A corrective run that did not succeed leaves the earlier run open, so report that one.
     Ok(match if is_corrective { master.store.open_run()? } else { None } {
         Some(stuck) => run_result::report(&stuck, None, Direction::Forward),
@@ -184,7 +184,7 @@ async fn abandon(
     session: &CliSession<'_>,
     local_lock: &LocalLock,
 ) -> Result<Report, Failure> {
-    recovery::examine(master, local_lock).await?;
+    recovery::find_open_run(master, local_lock).await?;
     let damaged = master.store.damaged()?;
     if damaged.is_empty() {
         return Ok(run_result::unchanged(
@@ -246,6 +246,6 @@ pub async fn acknowledge(master: &Master) -> Result<Report, Failure> {
             "nothing to do: {node} has no open run, and etcd could not be asked about the lock\n"
         ),
     };
-    text.extend(scan.damaged.iter().map(super::history::warning));
+    text.extend(scan.damaged.iter().map(super::history::damaged_run_warning));
     Ok(run_result::unchanged(master, None, text))
 }

@@ -9,8 +9,8 @@ use super::output::{Exit, GOOD, Report, paint, word};
 use crate::agent::shared_failure;
 use crate::journal::run::Run;
 use crate::observe::master::Master;
-use crate::operations::request::Ending;
-use crate::protocol::run::event::{Direction, Event, Fault, Finding, Observed, Step};
+use crate::operations::request::ExecutionResult;
+use crate::protocol::run::event::{Direction, Event, Fault, Observed, OutcomeResult, Step};
 use crate::protocol::run::goal::Goal;
 use crate::protocol::run::state::{Outcome, Phase};
 
@@ -25,10 +25,10 @@ pub fn outcome(run: &Run, alive: bool) -> String {
 }
 
 /// Like `outcome`, plus the current step if the run is at one.
-pub fn standing(run: &Run, alive: bool) -> String {
+pub fn outcome_with_step(run: &Run, alive: bool) -> String {
     match run.state.phase {
         Phase::At(step) => {
-            format!("{} at step {}", outcome(run, alive), step.going(run.state.direction))
+            format!("{} at step {}", outcome(run, alive), step.label(run.state.direction))
         }
         _ => outcome(run, alive),
     }
@@ -63,7 +63,7 @@ pub fn summary(run: &Run, alive: bool) -> Summary<'_> {
     let (start, state) = (&run.start, &run.state);
     let released = Event::Done { step: Step::Release };
     let finding =
-        |f: &Finding| json!({"outcome": f.outcome, "result": f.result, "detail": f.detail});
+        |f: &OutcomeResult| json!({"outcome": f.outcome, "result": f.result, "detail": f.detail});
     Summary {
         run: Some(&start.run),
         node: &start.node,
@@ -75,17 +75,17 @@ pub fn summary(run: &Run, alive: bool) -> Summary<'_> {
         outcome: outcome(run, alive),
         changed: state.phase == Phase::Ended(Outcome::Applied),
         step: if let Phase::At(step) = state.phase {
-            Some(step.going(state.direction))
+            Some(step.label(state.direction))
         } else {
             None
         },
         failure: state.fault.as_ref().map(|fault| fault.message.as_str()),
-        rollback_failure: state.later_fault.as_ref().map(|fault| fault.message.as_str()),
+        rollback_failure: state.cleanup_fault.as_ref().map(|fault| fault.message.as_str()),
         accepted: start.options.accept.iter().copied().collect(),
         break_glass: start.options.break_glass.as_deref().filter(|_| state.unlocked),
         reason: start.options.reason.as_deref(),
         pending_masters: None,
-        rollout: start.part.as_ref().map(|part| part.rollout.as_str()),
+        rollout: start.rollout_position.as_ref().map(|part| part.rollout.as_str()),
         snapshot: state.snapshot.as_deref(),
         verify: state.outcomes.iter().map(finding).collect(),
     }
@@ -104,7 +104,11 @@ pub fn unchanged(master: &Master, goal: Option<&Goal>, text: String) -> Report {
 }
 
 /// Like `report`, plus advice on what the run's failure means for the other masters.
-pub async fn ended(master: &Master, ending: Ending, aim: Direction) -> Result<Report, Failure> {
+pub async fn report_ended(
+    master: &Master,
+    ending: ExecutionResult,
+    aim: Direction,
+) -> Result<Report, Failure> {
     let run = master.store.run(&ending.run)?;
     let mut elsewhere = Vec::new();
     if run.state.fault.as_ref().is_some_and(Fault::is_shared)
@@ -115,7 +119,7 @@ pub async fn ended(master: &Master, ending: Ending, aim: Direction) -> Result<Re
             shared_failure::advice(master, &cluster_state, |failure| failure.who.run == ending.run)
                 .await;
     }
-    Ok(describe(&run, ending.lacking, aim, &elsewhere.join("\n")))
+    Ok(describe(&run, ending.masters_without_change, aim, &elsewhere.join("\n")))
 }
 
 /// `aim` is the direction that the operator asked for: a requested rollback is a success.
@@ -135,7 +139,7 @@ fn describe(run: &Run, lacking: Option<Vec<String>>, aim: Direction, elsewhere: 
     let fail = |exit, lines: &[&str]| {
         let lines: Vec<_> =
             lines.iter().copied().chain([elsewhere]).filter(|line| !line.is_empty()).collect();
-        say(String::new()).failing(exit, lines.join("\n"))
+        say(String::new()).with_error(exit, lines.join("\n"))
     };
 
     match state.phase {
@@ -249,7 +253,7 @@ fn applied(run: &Run, lacking: Option<Vec<String>>, say: impl Fn(String) -> Repo
         );
     }
     match outcomes.iter().find(|finding| finding.result == Observed::NotSeen) {
-        Some(missed) => say(text).failing(
+        Some(missed) => say(text).with_error(
             Exit::OutcomeNotSeen,
             format!("{}\nThe change stays, and the master is healthy.", missed.outcome),
         ),

@@ -3,17 +3,17 @@
 
 use std::time::Duration;
 
-use super::args::Waiting;
+use super::args::SessionArgs;
 use super::failure::Failure;
 use super::operator::Operator;
 use super::output::{Exit, Report};
 use super::progress::Progress;
 use super::run_result;
-use crate::agent::client::{Client, Heard};
+use crate::agent::client::{Client, FollowResult};
 use crate::journal::run::Run;
 use crate::journal::store::LocalLock;
 use crate::observe::master::Master;
-use crate::operations::request::{self, Ending, ExecutionRequest, Outcomes, Task};
+use crate::operations::request::{self, ExecutionRequest, ExecutionResult, OutcomeWait, Task};
 use crate::protocol::run::event::Direction;
 
 pub struct CliSession<'a> {
@@ -24,10 +24,13 @@ pub struct CliSession<'a> {
 }
 
 impl<'a> CliSession<'a> {
-    pub fn new(master: &'a Master, &Waiting { yes, lock_wait }: &Waiting) -> Result<Self, Failure> {
+    pub fn new(
+        master: &'a Master,
+        &SessionArgs { yes, lock_wait }: &SessionArgs,
+    ) -> Result<Self, Failure> {
         Ok(Self {
             master,
-            operator: Operator::attend(master.env, yes)?,
+            operator: Operator::new(master.env, yes)?,
             lock_wait,
             progress: Progress::new(master.env),
         })
@@ -43,7 +46,7 @@ impl<'a> CliSession<'a> {
         .await?)
     }
 
-    pub async fn agree_to_resume(
+    pub async fn confirm_resume(
         &self,
         run: &Run,
         direction: Direction,
@@ -53,7 +56,7 @@ impl<'a> CliSession<'a> {
             "run {} ({}): {}\n",
             run.start.run,
             run.start.goal.title(),
-            run_result::standing(run, false)
+            run_result::outcome_with_step(run, false)
         ));
         self.operator.confirm(direction.pick("Undo it?", "Finish it?")).await?;
         Ok(Task::Resume { run: run.start.run.clone(), direction, allow_outage })
@@ -63,8 +66,8 @@ impl<'a> CliSession<'a> {
         &self,
         task: Task,
         local_lock: LocalLock,
-        outcomes: Outcomes,
-    ) -> Result<Ending, Failure> {
+        outcomes: OutcomeWait,
+    ) -> Result<ExecutionResult, Failure> {
         let execution = ExecutionRequest {
             task,
             user: self.master.env.terminal.user(),
@@ -74,33 +77,33 @@ impl<'a> CliSession<'a> {
         let cancelled = self.operator.cancelled.clone();
         let Some(agent) = Client::connect(self.master.env.net).await else {
             return Ok(execution
-                .carry_out(async || Ok(()), self.master, local_lock, &self.progress, cancelled)
+                .execute(async || Ok(()), self.master, local_lock, &self.progress, cancelled)
                 .await?);
         };
         drop(local_lock);
-        self.operator.delegate();
+        self.operator.mark_delegated_to_agent();
         match agent
-            .order(&self.master.settings.config_dir, execution, &self.progress, cancelled)
+            .execute(&self.master.settings.config_dir, execution, &self.progress, cancelled)
             .await
         {
-            Heard::Result(result) => Ok(result?),
-            Heard::Nothing | Heard::Silence => Err(agent_went_away()),
+            FollowResult::Finished(result) => Ok(result?),
+            FollowResult::NoRun | FollowResult::Disconnected => Err(agent_disconnected()),
         }
     }
 
-    pub async fn see_through(
+    pub async fn submit_and_report(
         &self,
         task: Task,
         local_lock: LocalLock,
         aim: Direction,
         limit: Option<Duration>,
     ) -> Result<Report, Failure> {
-        let ending = self.submit(task, local_lock, Outcomes::Await { limit }).await?;
-        run_result::ended(self.master, ending, aim).await
+        let ending = self.submit(task, local_lock, OutcomeWait::Await { limit }).await?;
+        run_result::report_ended(self.master, ending, aim).await
     }
 }
 
-pub fn agent_went_away() -> Failure {
+pub fn agent_disconnected() -> Failure {
     let advice = "It recovers the run when it starts again; see `quorate status \
         --follow`. If the agent stays down, run `quorate recover`.";
     Failure::new(Exit::Error, format!("the agent ended before the run did\n{advice}"))

@@ -3,10 +3,10 @@
 use serde_json::{Value, json};
 
 use super::failure::Failure;
-use super::output::{BAD, GOOD, Report, STRONG, WARY, paint, table, word};
+use super::output::{BAD, BOLD, GOOD, Report, WARNING, paint, table, word};
 use super::progress::Progress;
 use super::{history, lock, rollout, run_result, session};
-use crate::agent::client::{Client, Heard};
+use crate::agent::client::{Client, FollowResult};
 use crate::cause;
 use crate::change::Component;
 use crate::host::agents;
@@ -14,7 +14,7 @@ use crate::journal::store::Scan;
 use crate::observe::local::Node;
 use crate::observe::master::Master;
 use crate::observe::masters;
-use crate::observe::peers::{self, Copy, Survey};
+use crate::observe::peers::{self, CopyStatus, PeerSurvey};
 use crate::ports::units::UnitState;
 use crate::protocol::records::ClusterState;
 use crate::protocol::rollout::Phase;
@@ -23,7 +23,7 @@ use crate::protocol::run::event::Direction;
 struct Row {
     name: String,
     local: bool,
-    components: Vec<(Component, Copy)>,
+    components: Vec<(Component, CopyStatus)>,
 }
 
 /// Follows the rollout or the agent's run in progress. If there is none, prints the status.
@@ -39,12 +39,14 @@ pub async fn follow(master: &Master) -> Result<Report, Failure> {
     }
     let reply = match Client::connect(master.env.net).await {
         Some(agent) => agent.follow(&Progress::new(master.env)).await,
-        None => Heard::Nothing,
+        None => FollowResult::NoRun,
     };
     match reply {
-        Heard::Nothing => status(master).await,
-        Heard::Silence => Err(session::agent_went_away()),
-        Heard::Result(result) => run_result::ended(master, result?, Direction::Forward).await,
+        FollowResult::NoRun => status(master).await,
+        FollowResult::Disconnected => Err(session::agent_disconnected()),
+        FollowResult::Finished(result) => {
+            run_result::report_ended(master, result?, Direction::Forward).await
+        }
     }
 }
 
@@ -57,10 +59,10 @@ pub async fn status(master: &Master) -> Result<Report, Failure> {
     let (Scan { runs, damaged, .. }, alive) = (master.store.scan(Some)?, master.store.is_busy());
     let open = runs.iter().rfind(|run| run.state.is_open());
 
-    let mut text = format!("{} ({profile})\n\n{}", paint(STRONG, name), grid(&rows));
+    let mut text = format!("{} ({profile})\n\n{}", paint(BOLD, name), grid(&rows));
     for unit in &units {
         let held =
-            if unit["held"] == true { paint(WARY, ", held by quorate") } else { String::new() };
+            if unit["held"] == true { paint(WARNING, ", held by quorate") } else { String::new() };
         text += &format!("{}: {}{held}\n", word(&unit["unit"]), word(&unit["state"]));
     }
     if let Some(run) = open.or(runs.last()) {
@@ -69,7 +71,7 @@ pub async fn status(master: &Master) -> Result<Report, Failure> {
             "{which} run {} ({}): {}\n",
             run.start.run,
             run.start.goal.title(),
-            run_result::standing(run, alive)
+            run_result::outcome_with_step(run, alive)
         );
         if open.is_some() && !alive {
             text += &format!(
@@ -78,7 +80,7 @@ pub async fn status(master: &Master) -> Result<Report, Failure> {
             );
         }
     }
-    text.extend(damaged.iter().map(history::warning));
+    text.extend(damaged.iter().map(history::damaged_run_warning));
     text += &cluster_state.as_ref().map_or_else(
         |reason| format!("the lock cannot be read: {}\n", reason.replace('\n', "\n  ")),
         |cluster_state| lock::text(master.env.clock, cluster_state),
@@ -112,7 +114,7 @@ pub async fn status(master: &Master) -> Result<Report, Failure> {
         "agents": units,
         "openRun": open.map(|run| run_result::summary(run, alive)),
         "lastRun": runs.last().map(|run| run_result::summary(run, alive)),
-        "damaged": history::damage(&damaged),
+        "damaged": history::damaged_runs_json(&damaged),
         "lock": cluster_state.as_ref().map_or_else(|reason| json!({
             "state": "unknown",
             "reason": reason,
@@ -124,11 +126,13 @@ pub async fn status(master: &Master) -> Result<Report, Failure> {
 async fn rows(name: &str, node: &Node, cluster_state: &ClusterState) -> Vec<Row> {
     let mut own = Row { name: name.into(), local: true, components: Vec::new() };
     for component in node.components() {
-        let status = node.sight(component).await;
+        let status = node.component_status(component).await;
         let state = match (&status.health, &status.process) {
-            (Err(reason), _) => Copy::Down(format!("{name}: {reason}")),
-            (Ok(()), Some(process)) => Copy::Up(format!("pid {}", process.identity.pid)),
-            (Ok(()), None) => Copy::Up("it does not run with the manifest's arguments".into()),
+            (Err(reason), _) => CopyStatus::Down(format!("{name}: {reason}")),
+            (Ok(()), Some(process)) => CopyStatus::Up(format!("pid {}", process.identity.pid)),
+            (Ok(()), None) => {
+                CopyStatus::Up("it does not run with the manifest's arguments".into())
+            }
         };
         own.components.push((component, state));
     }
@@ -137,23 +141,25 @@ async fn rows(name: &str, node: &Node, cluster_state: &ClusterState) -> Vec<Row>
         .iter()
         .map(|peer| Row { name: peer.name.clone(), local: false, components: Vec::new() })
         .collect();
-    let survey = Survey::new(node, cluster_state, &peers);
+    let survey = PeerSurvey::new(node, cluster_state, &peers);
     let voters = async {
         match &node.etcd {
             Ok(etcd) => peers::voters(etcd, cluster_state, &[]).await,
             Err(_) => Vec::new(),
         }
     };
-    let (voters, _) = tokio::join!(voters, survey.copies(Component::Apiserver));
+    let (voters, _) = tokio::join!(voters, survey.component_statuses(Component::Apiserver));
     for row in &mut rows {
         let voter = voters.iter().find(|voter| voter.name == row.name);
         row.components.extend(voter.map(|voter| match &voter.health {
-            Ok(()) => (Component::Etcd, Copy::Up(format!("{} answers", voter.label))),
-            Err(reason) => (Component::Etcd, Copy::Down(format!("{}: {reason}", voter.label))),
+            Ok(()) => (Component::Etcd, CopyStatus::Up(format!("{} answers", voter.label))),
+            Err(reason) => {
+                (Component::Etcd, CopyStatus::Down(format!("{}: {reason}", voter.label)))
+            }
         }));
     }
     for component in [Component::Apiserver, Component::ControllerManager, Component::Scheduler] {
-        for (row, copy) in rows.iter_mut().zip(survey.copies(component).await) {
+        for (row, copy) in rows.iter_mut().zip(survey.component_statuses(component).await) {
             row.components.push((component, copy));
         }
     }
@@ -177,11 +183,11 @@ async fn units(master: &Master) -> Vec<Value> {
     units
 }
 
-fn parts(copy: &Copy) -> (&'static str, anstyle::Style, &str) {
+fn copy_state_parts(copy: &CopyStatus) -> (&'static str, anstyle::Style, &str) {
     match copy {
-        Copy::Up(why) => ("up", GOOD, why),
-        Copy::Down(why) => ("down", BAD, why),
-        Copy::Unknown(why) => ("unknown", WARY, why),
+        CopyStatus::Up(why) => ("up", GOOD, why),
+        CopyStatus::Down(why) => ("down", BAD, why),
+        CopyStatus::Unknown(why) => ("unknown", WARNING, why),
     }
 }
 
@@ -193,7 +199,7 @@ fn grid(rows: &[Row]) -> String {
                 .components
                 .iter()
                 .find(|(other, _)| *other == component)
-                .map(|(_, copy)| parts(copy));
+                .map(|(_, copy)| copy_state_parts(copy));
             copy.map_or("-".into(), |(state, style, _)| paint(style, state))
         });
         [
@@ -208,16 +214,17 @@ fn grid(rows: &[Row]) -> String {
     let unhealthy = rows
         .iter()
         .flat_map(|row| &row.components)
-        .filter(|(_, copy)| !matches!(copy, Copy::Up(_)));
-    let reasons: String =
-        unhealthy.map(|(component, copy)| format!("  {component}: {}\n", parts(copy).2)).collect();
+        .filter(|(_, copy)| !matches!(copy, CopyStatus::Up(_)));
+    let reasons: String = unhealthy
+        .map(|(component, copy)| format!("  {component}: {}\n", copy_state_parts(copy).2))
+        .collect();
     format!("{}{reasons}\n", table(heading, &rows.iter().map(cells).collect::<Vec<_>>()))
 }
 
 impl Row {
     fn json(&self) -> Value {
-        let entry = |(component, copy): &(Component, Copy)| {
-            let (state, _, detail) = parts(copy);
+        let entry = |(component, copy): &(Component, CopyStatus)| {
+            let (state, _, detail) = copy_state_parts(copy);
             (component.to_string(), json!({"state": state, "detail": detail}))
         };
         let components: serde_json::Map<_, _> = self.components.iter().map(entry).collect();

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::json;
 
-use super::args::{Permits, RunArgs, SyncArgs, Waiting};
+use super::args::{RunArgs, SafetyArgs, SessionArgs, SyncArgs};
 use super::change::as_yaml;
 use super::failure::Failure;
 use super::output::{Exit, Report};
@@ -12,14 +12,14 @@ use super::request::{self, RunRequest};
 use super::rollout::{self, RolloutOptionArgs};
 use crate::change::file::{ChangeFile, EditFile};
 use crate::change::{Change, ChangeSet, Component, Field, NodeValues};
-use crate::cluster::api::Mirror;
+use crate::cluster::api::MirrorPod;
 use crate::observe::master::Master;
-use crate::plan::difference::{Placed, copy_setting, differences};
+use crate::plan::difference::{PodOnNode, copy_setting, differences};
 use crate::{list, spelling};
 
 pub async fn sync(master: &Master, args: SyncArgs) -> Result<Report, Failure> {
     if let Some(model) = &args.like {
-        return like(master, model).await;
+        return generate_matching_change(master, model).await;
     }
     let (record, cluster_state) = (master.record().await?, master.cluster_state().await?);
     let changes = master.desired(Some(&record))?.changes;
@@ -27,13 +27,13 @@ pub async fn sync(master: &Master, args: SyncArgs) -> Result<Report, Failure> {
         cluster_state.reports.iter().flat_map(|report| &report.changes).map(|it| &*it.drift.change);
     let known: Vec<_> = changes.iter().map(|it| it.name()).chain(elsewhere).collect();
     if let Some(name) = args.names.iter().find(|name| !known.contains(&name.as_str())) {
-        return Err(request::unknown(name, "is not in force", &changes));
+        return Err(request::unknown_change(name, "is not in force", &changes));
     }
     let set = ChangeSet::syncing(args.names);
     if !args.here {
         return rollout::start::change(master, set, false, &args.options, args.progress).await;
     }
-    if let Some(active) = cluster_state.current_rollouts()?.changing() {
+    if let Some(active) = cluster_state.current_rollouts()?.active_unless_dry_run() {
         let message = format!(
             "a rollout is in progress, and may alter which changes this master should have\n{}",
             rollout::headline(active)
@@ -42,23 +42,28 @@ pub async fn sync(master: &Master, args: SyncArgs) -> Result<Report, Failure> {
     }
     let RolloutOptionArgs {
         dry_run,
-        waiting: Waiting { yes, lock_wait },
+        waiting: SessionArgs { yes, lock_wait },
         retry,
         allow_outage,
         accept,
         reason,
         ..
     } = args.options;
-    let permits = Permits { retry, allow_outage, accept, reason, ..Permits::default() };
-    let options = RunArgs { dry_run, waiting: Waiting { yes, lock_wait }, permits };
+    let permits = SafetyArgs { retry, allow_outage, accept, reason, ..SafetyArgs::default() };
+    let options = RunArgs { dry_run, waiting: SessionArgs { yes, lock_wait }, permits };
     super::run::change(master, RunRequest::Apply { set, prune: false }, options, None).await
 }
 
 /// `sync --like`. Compares mirror pods, because a master cannot read another master's manifests.
-async fn like(master: &Master, model: &str) -> Result<Report, Failure> {
-    let mirrors =
-        master.node().await.api.map_err(|why| Failure::new(Exit::Refused, why))?.mirrors().await?;
-    let values = |mirror: &Mirror| NodeValues {
+async fn generate_matching_change(master: &Master, model: &str) -> Result<Report, Failure> {
+    let mirrors = master
+        .node()
+        .await
+        .api
+        .map_err(|why| Failure::new(Exit::Refused, why))?
+        .mirror_pods()
+        .await?;
+    let values = |mirror: &MirrorPod| NodeValues {
         name: Some(mirror.node.clone()),
         address: mirror.apiserver_address(),
     };
@@ -77,7 +82,7 @@ async fn like(master: &Master, model: &str) -> Result<Report, Failure> {
         let placed = |node: &str| {
             let mirror =
                 mirrors.iter().find(|it| it.node == node && it.pod.container(component).is_some());
-            Some(Placed { pod: &mirror?.pod, node: nodes.get(node)? })
+            Some(PodOnNode { pod: &mirror?.pod, node: nodes.get(node)? })
         };
         let (found, missing): (Vec<&str>, Vec<_>) =
             nodes.keys().partition(|node| placed(node).is_some());
@@ -116,7 +121,7 @@ async fn like(master: &Master, model: &str) -> Result<Report, Failure> {
     Ok(match omitted.is_empty() {
         true => report,
         false => report
-            .failing(Exit::Refused, format!("the change leaves out {}", list(omitted)))
-            .headed("incomplete"),
+            .with_error(Exit::Refused, format!("the change leaves out {}", list(omitted)))
+            .with_error_prefix("incomplete"),
     })
 }

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::change::as_yaml;
 use super::failure::Failure;
-use super::output::{BAD, Exit, GOOD, Report, STRONG, paint, word};
+use super::output::{BAD, BOLD, Exit, GOOD, Report, paint, word};
 use super::request::unused_name;
 use crate::change::parse_version;
 use crate::observe::master::Master;
@@ -17,7 +17,7 @@ pub enum UpgradeCommand {
     /// Test the configuration against a version's binaries; exit 3 if something blocks the upgrade
     Check {
         /// The Kubernetes version to upgrade to, such as 1.34.3
-        #[arg(value_parser = version)]
+        #[arg(value_parser = parse_full_version)]
         version: Version,
         /// Print only the change that fixes the problems, for `rollout -f -`
         #[arg(long)]
@@ -28,7 +28,7 @@ pub enum UpgradeCommand {
     },
 }
 
-fn version(text: &str) -> Result<Version, &'static str> {
+fn parse_full_version(text: &str) -> Result<Version, &'static str> {
     parse_version(text)
         .filter(|_| text.matches('.').count() == 2)
         .ok_or("give all three numbers, such as 1.34.3")
@@ -55,15 +55,15 @@ pub async fn upgrade(master: &Master, command: UpgradeCommand) -> Result<Report,
             master.settings.node
         );
     }
-    for (title, lines) in [("Not checked", &check.unasked), ("Notes", &check.notes)] {
-        text.extend((!lines.is_empty()).then(|| format!("\n{}\n", paint(STRONG, title))));
+    for (title, lines) in [("Not checked", &check.unchecked), ("Notes", &check.notes)] {
+        text.extend((!lines.is_empty()).then(|| format!("\n{}\n", paint(BOLD, title))));
         text.extend(lines.iter().map(|line| format!("  {line}\n")));
     }
     let json = json!({
         "node": master.settings.node,
         "version": version.to_string(),
         "findings": check.findings,
-        "unasked": check.unasked,
+        "unasked": check.unchecked,
         "notes": check.notes,
         "fix": fix,
     });
@@ -73,17 +73,17 @@ pub async fn upgrade(master: &Master, command: UpgradeCommand) -> Result<Report,
         Report::new("UpgradeCheck", json, change).verbatim()
     } else {
         let advice = "Edit the files of the changes named above, or roll out this change";
-        text.extend(fix.is_some().then(|| format!("\n{}\n{change}", paint(STRONG, advice))));
+        text.extend(fix.is_some().then(|| format!("\n{}\n{change}", paint(BOLD, advice))));
         Report::new("UpgradeCheck", json, text)
     };
     Ok(match (check.is_incomplete, check.findings.len()) {
         (true, _) => report
-            .failing(Exit::Refused, format!("a binary of {version} could not be checked"))
-            .headed("incomplete"),
+            .with_error(Exit::Refused, format!("a binary of {version} could not be checked"))
+            .with_error_prefix("incomplete"),
         (_, 0) => report,
         _ if only_fix && check.findings.iter().all(|finding| finding.is_in_fix) => report,
         _ => report
-            .failing(Exit::Refused, format!("something blocks the upgrade to {version}"))
-            .headed("not ready"),
+            .with_error(Exit::Refused, format!("something blocks the upgrade to {version}"))
+            .with_error_prefix("not ready"),
     })
 }

@@ -7,7 +7,7 @@ use serde_json::json;
 use super::change::{from_texts, label, read, read_all};
 use super::failure::Failure;
 use super::output::{Exit, Report};
-use crate::change::{self, Given};
+use crate::change::{self, ParameterSource};
 use crate::operations::jobs::Job;
 use crate::ports::{Env, Fs};
 use crate::profile::Profile;
@@ -36,11 +36,11 @@ pub fn validate(env: Env, alone: &[PathBuf], set: &[PathBuf]) -> Result<Report, 
     }
     errors.dedup();
     let report = Report::new("Validation", json!({"files": files}), text);
-    Ok(if errors.is_empty() { report } else { report.failing(Exit::Usage, errors.join("\n")) })
+    Ok(if errors.is_empty() { report } else { report.with_error(Exit::Usage, errors.join("\n")) })
 }
 
 fn check_set(fs: &dyn Fs, paths: &[PathBuf]) -> Result<&'static str, String> {
-    match read_all(fs, paths, Given::Examples).map_err(|failure| failure.message)?.len() {
+    match read_all(fs, paths, ParameterSource::Examples).map_err(|failure| failure.message)?.len() {
         0 => Err(format!(
             "there is no change in {}",
             crate::list(paths.iter().map(|it| it.display()))
@@ -55,7 +55,7 @@ fn check(env: Env, path: &Path) -> Result<&'static str, String> {
     }
     let text = read(env.fs, path).map_err(|failure| failure.message)?;
     let changes = || {
-        let read = from_texts(env.fs, &[(path.into(), text.clone())], Given::Examples);
+        let read = from_texts(env.fs, &[(path.into(), text.clone())], ParameterSource::Examples);
         read.map(|_| "Change").map_err(|failure| failure.message)
     };
     let documents = change::documents(&text);

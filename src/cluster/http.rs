@@ -8,7 +8,7 @@ use http::{Method, Request, request};
 use crate::ports::http::{HttpClient, Reply};
 
 /// Long enough for a busy master to answer, and short enough to leave time to try the next one.
-pub const PATIENCE: Duration = Duration::from_secs(3);
+pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
 pub struct Http(pub Rc<dyn HttpClient>);
@@ -39,7 +39,7 @@ impl Http {
         };
         let request =
             Request::builder().method(method).uri(url).header("content-type", content_type);
-        self.send(request, object.to_string().into(), PATIENCE).await
+        self.send(request, object.to_string().into(), REQUEST_TIMEOUT).await
     }
 
     async fn send(

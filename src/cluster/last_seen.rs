@@ -18,7 +18,7 @@ pub const FORMAT: u32 = 1;
 /// A stored format (`docs/developers/formats.md`).
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Memory {
+pub struct LastSeen {
     pub format: u32,
     pub keyring: Keyring,
     pub epoch: Option<Epoch>,
@@ -26,12 +26,12 @@ pub struct Memory {
     pub rollouts_revision: i64,
 }
 
-pub struct MemoryFile {
+pub struct LastSeenFile {
     pub env: Env,
     pub state_dir: PathBuf,
 }
 
-impl MemoryFile {
+impl LastSeenFile {
     fn folder(&self) -> PathBuf {
         self.state_dir.join("records")
     }
@@ -42,7 +42,7 @@ impl MemoryFile {
 
     /// A damaged file counts as missing: the master then learns everything from etcd, as a new one
     /// does.
-    pub fn load(&self, fs: &dyn Fs) -> Result<Option<Memory>, Error> {
+    pub fn load(&self, fs: &dyn Fs) -> Result<Option<LastSeen>, Error> {
         let path = self.path();
         let Ok(text) = files::read(fs, &path) else { return Ok(None) };
         files::require_trusted(fs, &path).map_err(Error::credentials(&path))?;
@@ -55,7 +55,7 @@ impl MemoryFile {
 
     /// Does nothing if another process has replaced `old` meanwhile. A failure only warns, because
     /// a master with a full disk must still release the lock.
-    pub fn replace(&self, fs: &dyn Fs, old: Option<&Memory>, new: &Memory) {
+    pub fn replace(&self, fs: &dyn Fs, old: Option<&LastSeen>, new: &LastSeen) {
         let (folder, path) = (self.folder(), self.path());
         let write = || {
             files::create_directory(fs, &folder, 0o700)?;
@@ -83,7 +83,7 @@ impl MemoryFile {
     }
 }
 
-fn parse(text: &str) -> Result<Option<Memory>, String> {
+fn parse(text: &str) -> Result<Option<LastSeen>, String> {
     let value: serde_json::Value = serde_json::from_str(text).unwrap_or_default();
     match value["format"].as_u64() {
         Some(format) if format > FORMAT.into() => {

@@ -49,8 +49,8 @@ pub enum Error {
     Denied { user: String, verb: String, resource: String },
 }
 
-impl From<records::Rejected> for Error {
-    fn from(rejected: records::Rejected) -> Self {
+impl From<records::UnreadableRecord> for Error {
+    fn from(rejected: records::UnreadableRecord) -> Self {
         Self::Record(rejected.into())
     }
 }

@@ -25,13 +25,13 @@ impl Tenant {
 
     /// Both must differ: one cluster may replace its key, and one of its masters may have a wrong
     /// prefix.
-    fn is_another_than(&self, other: &Self) -> bool {
+    fn is_different_cluster(&self, other: &Self) -> bool {
         self.prefix != other.prefix && self.key_id != other.key_id
     }
 
-    pub async fn require_alone(&self, etcd: &Etcd) -> Result<(), Error> {
+    pub async fn require_no_other_cluster(&self, etcd: &Etcd) -> Result<(), Error> {
         match recorded(etcd).await? {
-            Some(other) if other.is_another_than(self) && other.exists(etcd).await? => {
+            Some(other) if other.is_different_cluster(self) && other.exists(etcd).await? => {
                 Err(Error::SharedEtcd { prefix: other.prefix })
             }
             _ => Ok(()),
@@ -43,7 +43,7 @@ impl Tenant {
         if recorded(etcd).await?.as_ref() == Some(self) {
             return Ok(());
         }
-        self.require_alone(etcd).await?;
+        self.require_no_other_cluster(etcd).await?;
         etcd.put(KEY, serde_json::json!(self).to_string().into()).await
     }
 
@@ -66,7 +66,7 @@ mod tests {
         let stored = r#"{"format":1,"prefix":"/registry","keyId":"a"}"#;
         let recorded: Tenant = serde_json::from_str(stored).unwrap();
         let is_another =
-            |prefix, key: &str| recorded.is_another_than(&Tenant::new(prefix, key.into()));
+            |prefix, key: &str| recorded.is_different_cluster(&Tenant::new(prefix, key.into()));
         assert!(is_another(Some("/second"), "b"));
         assert!(!is_another(Some("/second"), "a"));
         assert!(!is_another(None, "b") && !is_another(Some("registry/"), "b"));

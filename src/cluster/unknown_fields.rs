@@ -3,11 +3,11 @@
 use serde_json::Value;
 
 /// The fields that identify an object within a record, in order of preference.
-const IDENTITY: [&str; 5] = ["id", "attempt", "run", "rollout", "node"];
+const IDENTITY_FIELDS: [&str; 5] = ["id", "attempt", "run", "rollout", "node"];
 
 /// Copies into `new` the fields that `stored` has and `known` lacks. `known` is `stored` as this
 /// release parsed it. An object that `new` has dropped or replaced loses its unknown fields.
-pub fn keep(stored: &Value, known: &Value, new: &mut Value) {
+pub fn preserve(stored: &Value, known: &Value, new: &mut Value) {
     if identity(known) != identity(new) {
         return;
     }
@@ -15,7 +15,7 @@ pub fn keep(stored: &Value, known: &Value, new: &mut Value) {
         (Value::Object(stored), Value::Object(known), Value::Object(new)) => {
             for (name, value) in stored {
                 match (known.get(name), new.get_mut(name)) {
-                    (Some(known), Some(new)) => keep(value, known, new),
+                    (Some(known), Some(new)) => preserve(value, known, new),
                     (None, None) => drop(new.insert(name.clone(), value.clone())),
                     _ => {}
                 }
@@ -27,7 +27,10 @@ pub fn keep(stored: &Value, known: &Value, new: &mut Value) {
                     None => *new == known,
                     named => identity(new) == named,
                 };
-                new.iter_mut().find(is_same).into_iter().for_each(|new| keep(stored, known, new));
+                new.iter_mut()
+                    .find(is_same)
+                    .into_iter()
+                    .for_each(|new| preserve(stored, known, new));
             }
         }
         _ => {}
@@ -35,5 +38,5 @@ pub fn keep(stored: &Value, known: &Value, new: &mut Value) {
 }
 
 fn identity(part: &Value) -> Option<&str> {
-    IDENTITY.iter().find_map(|name| part.get(name)?.as_str())
+    IDENTITY_FIELDS.iter().find_map(|name| part.get(name)?.as_str())
 }

@@ -37,7 +37,7 @@ async fn advance(
 ) -> Result<(), host::Error> {
     while let Phase::At(step) = run.state.phase {
         run.record(Event::Began { step })?;
-        log.begin(&run.start.run, &step.going(run.state.direction), steps.label(step, run));
+        log.begin(&run.start.run, &step.label(run.state.direction), steps.label(step, run));
         if step == Step::Release {
             // The next lock holder must not find this run's spare copies beside the manifests.
             run.release_reserve();

@@ -10,15 +10,15 @@ use super::progress_log::ProgressLog;
 use crate::cause;
 use crate::change::Outcome;
 use crate::cluster::api::CronJob;
-use crate::cluster::http::PATIENCE;
+use crate::cluster::http::REQUEST_TIMEOUT;
 use crate::observe::cron_job::next_firing;
 use crate::observe::master::Master;
 use crate::plan::mask::mask;
 use crate::ports::Fs;
-use crate::protocol::run::event::{Finding, Observed};
+use crate::protocol::run::event::{Observed, OutcomeResult};
 
 /// Time for the CronJob controller to start a Job that is due, or for the API to come back.
-const GRACE: SignedDuration = SignedDuration::from_mins(2);
+const GRACE_PERIOD: SignedDuration = SignedDuration::from_mins(2);
 
 pub fn title(outcome: &Outcome) -> String {
     match outcome {
@@ -38,12 +38,13 @@ pub async fn await_outcome(
     outcome: &Outcome,
     since: Timestamp,
     limit: Option<Duration>,
-) -> Finding {
+) -> OutcomeResult {
     let began = master.env.now();
     let limit = limit.and_then(|limit| began.checked_add(limit).ok()).unwrap_or(Timestamp::MAX);
-    let mut wait = Wait { began, since, deadline: began + GRACE, first_seen: None };
+    let mut wait =
+        OutcomeWait { began, since, deadline: began + GRACE_PERIOD, initial_schedule_time: None };
     let (result, detail) = loop {
-        let status = match wait.look(master, outcome).await {
+        let status = match wait.poll(master, outcome).await {
             Break(found) => break found,
             Continue(status) => status,
         };
@@ -53,42 +54,42 @@ pub async fn await_outcome(
         log.detail(&status);
         tokio::time::sleep(Duration::from_secs(1)).await;
     };
-    Finding { outcome: title(outcome), result, detail }
+    OutcomeResult { outcome: title(outcome), result, detail }
 }
 
 /// The result with its detail, or what is being waited for.
-type Look = ControlFlow<(Observed, String), String>;
+type PollResult = ControlFlow<(Observed, String), String>;
 
-struct Wait {
+struct OutcomeWait {
     began: Timestamp,
     since: Timestamp,
     deadline: Timestamp,
     /// The CronJob's `lastScheduleTime` at the first poll.
-    first_seen: Option<Option<Timestamp>>,
+    initial_schedule_time: Option<Option<Timestamp>>,
 }
 
-impl Wait {
-    async fn look(&mut self, master: &Master, outcome: &Outcome) -> Look {
+impl OutcomeWait {
+    async fn poll(&mut self, master: &Master, outcome: &Outcome) -> PollResult {
         match outcome {
             Outcome::CronJobSchedules { namespace, name } => {
                 match async { master.api().await?.cron_job(namespace, name).await }.await {
-                    Ok(Some(job)) => self.cron_job(&job),
+                    Ok(Some(job)) => self.check_cron_job(&job),
                     Ok(None) => Break((Observed::Skipped, "it does not exist".into())),
                     Err(error) => Continue(cause::chain(&error)),
                 }
             }
             Outcome::HttpAnswers(url) => {
-                let reply = master.http.get(url, &[], PATIENCE).await;
+                let reply = master.http.get(url, &[], REQUEST_TIMEOUT).await;
                 match reply.and_then(|reply| reply.healthy().map(|()| reply.status)) {
                     Ok(status) => Break((Observed::Seen, format!("HTTP {status}"))),
                     Err(reason) => Continue(reason),
                 }
             }
-            Outcome::FileAppears(path) => self.file(master.env.fs, path),
+            Outcome::FileAppears(path) => self.check_file(master.env.fs, path),
         }
     }
 
-    fn file(&self, fs: &dyn Fs, path: &str) -> Look {
+    fn check_file(&self, fs: &dyn Fs, path: &str) -> PollResult {
         // File timestamps are coarser than the journal's.
         let since = self.since - SignedDuration::from_millis(50);
         match fs.metadata(path.as_ref()).map(|file| (file.modified, file.len)) {
@@ -100,20 +101,20 @@ impl Wait {
         }
     }
 
-    fn cron_job(&mut self, job: &CronJob) -> Look {
+    fn check_cron_job(&mut self, job: &CronJob) -> PollResult {
         if job.spec.suspend {
             return Break((Observed::NotSeen, "it is suspended".into()));
         }
         let last = job.status.last_schedule_time;
         // A controller that catches up records the missed schedule time, which may be before
         // `since`.
-        let advanced = last > *self.first_seen.get_or_insert(last);
+        let advanced = last > *self.initial_schedule_time.get_or_insert(last);
         if let Some(last) = last.filter(|last| advanced || *last >= self.since) {
             return Break((Observed::Seen, format!("it started the Job due at {last}")));
         }
         match next_firing(&job.spec, self.began) {
             Ok(next) => {
-                self.deadline = next + GRACE;
+                self.deadline = next + GRACE_PERIOD;
                 Continue(format!("its next Job is due at {next}"))
             }
             Err(reason) => Break((Observed::NotSeen, reason)),
@@ -133,7 +134,7 @@ mod tests {
     async fn a_missing_file_an_old_one_and_a_closed_port_are_not_seen() {
         let since = Timestamp::now();
         let folder = tempfile::tempdir().unwrap();
-        let settings = Fragment::default().settle_on(built_in("kubeadm"), "m1", folder.path());
+        let settings = Fragment::default().into_settings(built_in("kubeadm"), "m1", folder.path());
         let master = Master::new(ENV, settings.unwrap());
         let closed = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
         let path = |name: &str| folder.path().join(name).display().to_string();

@@ -14,8 +14,8 @@ pub trait Reporter {
 pub struct ProgressLog<'a> {
     reporter: &'a dyn Reporter,
     /// The run and the step.
-    at: RefCell<(String, String)>,
-    shown: Cell<bool>,
+    current_step: RefCell<(String, String)>,
+    is_step_shown: Cell<bool>,
     last_detail: RefCell<String>,
 }
 
@@ -23,16 +23,16 @@ impl<'a> ProgressLog<'a> {
     pub fn new(reporter: &'a dyn Reporter) -> Self {
         Self {
             reporter,
-            at: RefCell::default(),
-            shown: Cell::new(false),
+            current_step: RefCell::default(),
+            is_step_shown: Cell::new(false),
             last_detail: RefCell::default(),
         }
     }
 
     pub fn begin(&self, run: &str, step: &str, label: Option<String>) {
-        self.at.replace((run.into(), step.into()));
+        self.current_step.replace((run.into(), step.into()));
         self.last_detail.take();
-        self.shown.set(label.is_some());
+        self.is_step_shown.set(label.is_some());
         if let Some(label) = label {
             tracing::info!(run, step, "{label}");
             self.reporter.begin(&label);
@@ -41,27 +41,31 @@ impl<'a> ProgressLog<'a> {
 
     pub fn detail(&self, text: &str) {
         if self.last_detail.replace(text.into()) != text {
-            let (run, step) = &*self.at.borrow();
+            let (run, step) = &*self.current_step.borrow();
             tracing::debug!(run, step, "{text}");
             // A step with nothing to show on this host may still have to wait for the lock.
-            if self.shown.get() { self.reporter.detail(text) } else { self.reporter.note(text) }
+            if self.is_step_shown.get() {
+                self.reporter.detail(text)
+            } else {
+                self.reporter.note(text)
+            }
         }
     }
 
     pub fn note(&self, text: &str) {
-        let (run, step) = &*self.at.borrow();
+        let (run, step) = &*self.current_step.borrow();
         tracing::warn!(run, step, "{text}");
         self.reporter.note(text);
     }
 
     pub fn end(&self, failure: Option<&str>) {
-        let (run, step) = &*self.at.borrow();
+        let (run, step) = &*self.current_step.borrow();
         match failure {
             Some(reason) => tracing::error!(run, step, "{step} failed: {reason}"),
-            None if self.shown.get() => tracing::info!(run, step, "{step} done"),
+            None if self.is_step_shown.get() => tracing::info!(run, step, "{step} done"),
             None => return,
         }
-        if !self.shown.get() {
+        if !self.is_step_shown.get() {
             self.reporter.begin(step);
         }
         self.reporter.end(failure);

@@ -35,10 +35,10 @@ pub async fn hold(env: Env, units: &[&str]) -> Result<(), Error> {
     Ok(env.units.reload().await?)
 }
 
-pub async fn lift(env: Env, units: &[&str]) -> Result<(), Error> {
+pub async fn release_hold(env: Env, units: &[&str]) -> Result<(), Error> {
     for path in units.iter().map(|unit| drop_in(unit)) {
         files::remove(env.fs, &path)?;
-        files::discard_draft(env.fs, &path);
+        files::remove_temp_file(env.fs, &path);
         // The directory stays if it has drop-ins that are not ours.
         let _ = path.parent().map(|directory| env.fs.remove_dir(directory));
     }
@@ -71,15 +71,15 @@ impl<'a> Report<'a> {
         }
     }
 
-    fn says(&self, name: &str) -> String {
+    fn describe_field(&self, name: &str) -> String {
         format!("{} has {name} `{}`", self.rules.file.display(), self.field(name))
     }
 
     /// Why the agent must not be stopped now.
-    pub fn busy(&self) -> Option<String> {
+    pub fn busy_reason(&self) -> Option<String> {
         let (name, _) =
             self.rules.busy.iter().find(|(name, busy)| busy.contains(&self.field(name)))?;
-        Some(self.says(name))
+        Some(self.describe_field(name))
     }
 
     /// The file keeps an old "ok" while the agent is down, so only a check made after `since`, in
@@ -87,7 +87,7 @@ impl<'a> Report<'a> {
     pub fn ready_since(&self, since: i64) -> Result<(), String> {
         if let Some((name, _)) = self.rules.ready.iter().find(|(name, ok)| self.field(name) != **ok)
         {
-            return Err(self.says(name));
+            return Err(self.describe_field(name));
         }
         match self.field(&self.rules.timestamp).parse::<f64>() {
             Ok(checked) if checked as i64 > since => Ok(()),
@@ -100,11 +100,11 @@ impl<'a> Report<'a> {
 
     /// A mismatch between the status file and the environment. It would make a restarted agent take
     /// this for a different node and rebuild it.
-    pub fn foreign(&self, environment: &Environment) -> Option<String> {
+    pub fn environment_mismatch(&self, environment: &Environment) -> Option<String> {
         self.rules.matches_environment.iter().find_map(|(name, variable)| {
             let value = environment.value(variable)?;
             (value != self.field(name))
-                .then(|| format!("{}, but {variable} is `{value}`", self.says(name)))
+                .then(|| format!("{}, but {variable} is `{value}`", self.describe_field(name)))
         })
     }
 }
@@ -139,8 +139,8 @@ mod tests {
 
     #[test]
     fn a_converging_agent_is_busy_and_one_that_gave_up_is_not() {
-        check("converging", "false", |report| assert!(report.busy().is_some()));
-        check("failed", "false", |report| assert!(report.busy().is_none()));
+        check("converging", "false", |report| assert!(report.busy_reason().is_some()));
+        check("failed", "false", |report| assert!(report.busy_reason().is_none()));
     }
 
     #[test]
@@ -148,7 +148,7 @@ mod tests {
         let mut environment = Environment::default();
         environment.add(Path::new("/e"), "export CLUSTER_ID=\"b\"");
         check("ok", "true", |report| {
-            assert!(report.foreign(&environment).unwrap().contains("`b`"))
+            assert!(report.environment_mismatch(&environment).unwrap().contains("`b`"))
         });
     }
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use super::{Error, files};
 use crate::ports::Fs;
 
-const ENDING: &str = ".quorate-aside";
+const SUFFIX: &str = ".quorate-aside";
 
 /// Puts the file back when it is dropped.
 pub struct Aside<'a> {
@@ -18,14 +18,15 @@ pub struct Aside<'a> {
 impl<'a> Aside<'a> {
     pub fn take(fs: &'a dyn Fs, path: &'a Path) -> Result<Self, Error> {
         let aside = Self { fs, path };
-        rename(fs, path, &files::hidden(path, ENDING)).map(|()| aside)
+        rename(fs, path, &files::hidden_path(path, SUFFIX)).map(|()| aside)
     }
 
     /// Writes the next version, unless somebody has edited the file or written another.
     pub fn replace(self, before: &str, after: &str) -> Result<(), Error> {
-        let (fs, path, old) = (self.fs, self.path, files::hidden(self.path, ENDING));
+        let (fs, path, old) = (self.fs, self.path, files::hidden_path(self.path, SUFFIX));
         if files::read(fs, &old)? == before && !fs.exists(path) {
-            files::write_like(fs, &old, path, after).map_err(Error::io("write", path))?;
+            files::write_with_metadata_of(fs, &old, path, after)
+                .map_err(Error::io("write", path))?;
         }
         put_back(fs, path)
     }
@@ -44,7 +45,7 @@ fn rename(fs: &dyn Fs, from: &Path, to: &Path) -> Result<(), Error> {
 
 /// If a file exists at `path`, it is kept, whoever wrote it, and the hidden one is removed.
 fn put_back(fs: &dyn Fs, path: &Path) -> Result<(), Error> {
-    let old = files::hidden(path, ENDING);
+    let old = files::hidden_path(path, SUFFIX);
     match (fs.exists(&old), fs.exists(path)) {
         (false, _) => Ok(()),
         (true, true) => files::remove(fs, &old),
@@ -55,7 +56,7 @@ fn put_back(fs: &dyn Fs, path: &Path) -> Result<(), Error> {
 /// The original paths of the manifests that are set aside.
 pub fn find(fs: &dyn Fs, directory: &Path) -> Vec<PathBuf> {
     let path = |entry: PathBuf| {
-        Some(directory.join(entry.file_name()?.to_str()?.strip_prefix('.')?.strip_suffix(ENDING)?))
+        Some(directory.join(entry.file_name()?.to_str()?.strip_prefix('.')?.strip_suffix(SUFFIX)?))
     };
     fs.read_dir(directory).into_iter().flatten().filter_map(path).collect()
 }
@@ -81,7 +82,7 @@ pub fn list(fs: &dyn Fs, directory: &Path) -> Result<Vec<PathBuf>, Error> {
 pub fn read(fs: &dyn Fs, path: &Path) -> Result<String, Error> {
     match files::read(fs, path) {
         Err(error) if error.is_not_found() => {
-            files::read(fs, &files::hidden(path, ENDING)).or_else(|_| files::read(fs, path))
+            files::read(fs, &files::hidden_path(path, SUFFIX)).or_else(|_| files::read(fs, path))
         }
         other => other,
     }

@@ -11,7 +11,7 @@ use crate::ports::Env;
 use crate::ports::units::{Main, UnitState};
 
 /// Under /run, so that like the transient units it takes no disk space and is gone after a reboot.
-const LAUNCHERS: &str = "/run/quorate-commands";
+const LAUNCHER_DIRECTORY: &str = "/run/quorate-commands";
 
 #[derive(Debug, Clone)]
 pub struct Command {
@@ -50,13 +50,13 @@ impl Command {
     ) -> Result<(), Error> {
         let script = launcher_script(&self.output, argv, environment)?;
         reserve::open(self.env.fs, &self.output).map_err(Error::io("write", &self.output))?;
-        files::create_directory(self.env.fs, Path::new(LAUNCHERS), 0o700)?;
+        files::create_directory(self.env.fs, Path::new(LAUNCHER_DIRECTORY), 0o700)?;
         files::create(self.env.fs, &self.launcher(), script, 0o600)?;
         Ok(self.env.units.run_script(&self.unit, &self.launcher()).await?)
     }
 
     pub fn launcher(&self) -> PathBuf {
-        Path::new(LAUNCHERS).join(&self.unit)
+        Path::new(LAUNCHER_DIRECTORY).join(&self.unit)
     }
 
     /// Kills the command and all that it started.
@@ -78,8 +78,8 @@ impl Command {
     }
 
     /// The lines of output that are safe to show: the last match of each prefix in `safe`.
-    pub fn quote(&self, safe: &[String]) -> Vec<String> {
-        quote(&files::tail(self.env.fs, &self.output).unwrap_or_default(), safe)
+    pub fn safe_output_lines(&self, safe: &[String]) -> Vec<String> {
+        safe_lines(&files::tail(self.env.fs, &self.output).unwrap_or_default(), safe)
     }
 }
 
@@ -103,7 +103,7 @@ fn launcher_script(
     Ok(script)
 }
 
-fn quote(output: &str, safe: &[String]) -> Vec<String> {
+fn safe_lines(output: &str, safe: &[String]) -> Vec<String> {
     let found = |start: &String| {
         let line =
             output.lines().rev().find_map(|line| Some(&line[line.find(start.as_str())?..]))?;
@@ -139,7 +139,8 @@ mod tests {
     #[test]
     fn only_lines_that_are_declared_safe_are_quoted() {
         let output = "+ KEY=c2VjcmV0\nFailed to stop+ KEY=c2VjcmV0\n12:00 Error: phase 2\n";
-        let quoted = quote(output, &["Error:".into(), "Failed to stop".into(), "absent".into()]);
+        let quoted =
+            safe_lines(output, &["Error:".into(), "Failed to stop".into(), "absent".into()]);
         assert_eq!(quoted, ["Error: phase 2", "Failed to stop"]);
     }
 }

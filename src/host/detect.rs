@@ -12,27 +12,32 @@ pub fn config(fs: &dyn Fs, directory: &Path) -> Result<Fragment, Error> {
     let mut config = Fragment::default();
     let main = Some(directory.join("config.yaml")).filter(|path| fs.exists(path));
     for path in main.into_iter().chain(yaml_files(fs, &directory.join("config.d"))?) {
-        config = read_trusted(fs, &path, Fragment::parse)?.over(config);
+        config = read_trusted(fs, &path, Fragment::parse)?.merge_over(config);
     }
     Ok(config)
 }
 
 pub fn settings(env: Env, directory: &Path) -> Result<Settings, Error> {
-    settings_as(env, directory, None)
+    settings_with_profile(env, directory, None)
 }
 
 /// Like `settings`, but uses `profile` instead of detecting one, unless the configuration names
 /// one.
-pub fn settings_as(env: Env, directory: &Path, profile: Option<&str>) -> Result<Settings, Error> {
+pub fn settings_with_profile(
+    env: Env,
+    directory: &Path,
+    profile: Option<&str>,
+) -> Result<Settings, Error> {
     let config = config(env.fs, directory)?;
     let mut profiles = Vec::new();
     for path in yaml_files(env.fs, &directory.join("profiles"))? {
         profiles.push(read_trusted(env.fs, &path, Profile::parse)?);
     }
     profiles.extend(Profile::built_in().map_err(Error::content(directory))?);
-    let profile = choose(env.fs, profiles, config.profile.as_deref().or(profile), directory)?;
+    let profile =
+        choose_profile(env.fs, profiles, config.profile.as_deref().or(profile), directory)?;
     config
-        .settle_on(profile, &env.processes.hostname(), directory)
+        .into_settings(profile, &env.processes.hostname(), directory)
         .map_err(Error::content(directory))
 }
 
@@ -65,7 +70,7 @@ pub fn read_trusted<T>(
     parse(&files::read(fs, path)?).map_err(Error::content(path))
 }
 
-fn choose(
+fn choose_profile(
     fs: &dyn Fs,
     profiles: Vec<Profile>,
     named: Option<&str>,

@@ -36,7 +36,7 @@ pub fn threshold(env: Env, path: &Path, size: u64) -> u64 {
         stores.iter().any(|store| is_same_disk(env.fs, path, store)) || stores.is_empty() && nodefs;
 
     let (main, drop_ins) = kubelet_config::read(env);
-    let in_force = in_force(
+    let in_force = effective_thresholds(
         main,
         drop_ins.into_iter(),
         ["eviction-hard", "eviction-soft"].map(|name| process::kubelet_flag(env.processes, name)),
@@ -59,7 +59,7 @@ pub fn is_same_disk(fs: &dyn Fs, a: &Path, b: &Path) -> bool {
 }
 
 /// The hard and the soft thresholds. Naming one hard signal in the main file turns the others off.
-fn in_force(
+fn effective_thresholds(
     main: Config,
     drop_ins: impl Iterator<Item = Config>,
     flags: [Option<String>; 2],
@@ -100,7 +100,11 @@ mod tests {
     /// For the node's and the images' disk, each of 1000 bytes.
     fn thresholds(main: &str, drop_in: &str, flag: Option<&str>) -> [u64; 2] {
         let read = |keys| yaml::read(&format!("{{kind: KubeletConfiguration, {keys}}}")).unwrap();
-        let found = in_force(read(main), [read(drop_in)].into_iter(), [flag.map(Into::into), None]);
+        let found = effective_thresholds(
+            read(main),
+            [read(drop_in)].into_iter(),
+            [flag.map(Into::into), None],
+        );
         [NODEFS, IMAGEFS].map(|signal| in_bytes(&found, signal, 1000))
     }
 

@@ -32,11 +32,11 @@ pub fn read_if_present(fs: &dyn Fs, path: &Path) -> Result<Option<String>, Error
 /// The end of a log.
 pub fn tail(fs: &dyn Fs, path: &Path) -> io::Result<String> {
     // A Go program's fatal message can be followed by the stack of every goroutine.
-    const MOST: u64 = 4 << 20;
+    const MAX_TAIL_BYTES: u64 = 4 << 20;
     let mut file = fs.open(path, Open::Read)?;
-    file.seek(io::SeekFrom::Start(file.metadata()?.len.saturating_sub(MOST)))?;
+    file.seek(io::SeekFrom::Start(file.metadata()?.len.saturating_sub(MAX_TAIL_BYTES)))?;
     let mut bytes = Vec::new();
-    file.take(MOST).read_to_end(&mut bytes)?;
+    file.take(MAX_TAIL_BYTES).read_to_end(&mut bytes)?;
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
@@ -72,13 +72,19 @@ pub fn require_trusted(fs: &dyn Fs, path: &Path) -> Result<(), Error> {
 
 /// Replaces a file's content in one step, keeping its owner, mode and extended attributes.
 pub fn replace(fs: &dyn Fs, path: &Path, content: &str) -> Result<(), Error> {
-    let write = || fs.canonicalize(path).and_then(|path| write_like(fs, &path, &path, content));
+    let write =
+        || fs.canonicalize(path).and_then(|path| write_with_metadata_of(fs, &path, &path, content));
     write().map_err(Error::io("write", path))
 }
 
-pub(super) fn write_like(fs: &dyn Fs, model: &Path, path: &Path, content: &str) -> io::Result<()> {
+pub(super) fn write_with_metadata_of(
+    fs: &dyn Fs,
+    model: &Path,
+    path: &Path,
+    content: &str,
+) -> io::Result<()> {
     let old = fs.open(model, Open::Read)?;
-    swap_in(fs, path, content.as_bytes(), |new| {
+    write_atomically(fs, path, content.as_bytes(), |new| {
         let metadata = old.metadata()?;
         new.set_owner(metadata.uid, metadata.gid)?;
         copy_attributes(&*old, new)?;
@@ -86,7 +92,7 @@ pub(super) fn write_like(fs: &dyn Fs, model: &Path, path: &Path, content: &str) 
     })
 }
 
-pub(super) fn hidden(path: &Path, ending: &str) -> PathBuf {
+pub(super) fn hidden_path(path: &Path, ending: &str) -> PathBuf {
     let mut name = OsString::from(".");
     name.extend([path.file_name().unwrap_or_default(), ending.as_ref()]);
     path.with_file_name(name)
@@ -94,7 +100,8 @@ pub(super) fn hidden(path: &Path, ending: &str) -> PathBuf {
 
 /// Writes a file of quorate's own in one step.
 pub fn create(fs: &dyn Fs, path: &Path, content: impl AsRef<[u8]>, mode: u32) -> Result<(), Error> {
-    swap_in(fs, path, content.as_ref(), |new| new.set_mode(mode)).map_err(Error::io("write", path))
+    write_atomically(fs, path, content.as_ref(), |new| new.set_mode(mode))
+        .map_err(Error::io("write", path))
 }
 
 pub fn create_directory(fs: &dyn Fs, path: &Path, mode: u32) -> Result<(), Error> {
@@ -120,14 +127,14 @@ pub fn remove(fs: &dyn Fs, path: &Path) -> Result<(), Error> {
 
 /// The temporary file for a write to `path`. The kubelet ignores dot files, and nodelet ignores
 /// names that do not end in `.yaml`.
-fn draft_of(path: &Path) -> PathBuf {
-    hidden(path, ".quorate")
+fn temp_path(path: &Path) -> PathBuf {
+    hidden_path(path, ".quorate")
 }
 
 /// Removes the temporary file of an interrupted write to `path`. Nothing reads that file, so a
 /// failure is only a warning.
-pub fn discard_draft(fs: &dyn Fs, path: &Path) {
-    let draft = draft_of(&fs.canonicalize(path).unwrap_or_else(|_| path.into()));
+pub fn remove_temp_file(fs: &dyn Fs, path: &Path) {
+    let draft = temp_path(&fs.canonicalize(path).unwrap_or_else(|_| path.into()));
     // On a read-only disk, removal fails even for a file that does not exist.
     if fs.symlink_metadata(&draft).is_ok()
         && let Err(error) = remove(fs, &draft)
@@ -136,32 +143,37 @@ pub fn discard_draft(fs: &dyn Fs, path: &Path) {
     }
 }
 
-pub(super) fn swap_in(
+pub(super) fn write_atomically(
     fs: &dyn Fs,
     path: &Path,
     content: &[u8],
     finish: impl FnOnce(&dyn File) -> io::Result<()>,
 ) -> io::Result<()> {
-    if let Some((file, spare)) = spare_with(fs, path, content) {
-        return finish(&*file).and_then(|()| move_in(fs, &*file, &spare, path));
+    if let Some((file, spare)) = open_matching_spare(fs, path, content) {
+        return finish(&*file).and_then(|()| sync_and_rename(fs, &*file, &spare, path));
     }
-    let draft = draft_of(path);
+    let draft = temp_path(path);
     let write = || {
-        let mut file = create_anew(fs, &draft)?;
+        let mut file = create_fresh(fs, &draft)?;
         file.write_all(content)?;
         finish(&*file)?;
-        move_in(fs, &*file, &draft, path)
+        sync_and_rename(fs, &*file, &draft, path)
     };
     write().inspect_err(|_| drop(fs.remove_file(&draft)))
 }
 
 /// Removes any existing file instead of opening it: it could be a link to anywhere.
-pub fn create_anew(fs: &dyn Fs, path: &Path) -> io::Result<Box<dyn File>> {
+pub fn create_fresh(fs: &dyn Fs, path: &Path) -> io::Result<Box<dyn File>> {
     let _ = fs.remove_file(path);
     fs.open(path, Open::CreateNew)
 }
 
-pub(super) fn move_in(fs: &dyn Fs, file: &dyn File, from: &Path, to: &Path) -> io::Result<()> {
+pub(super) fn sync_and_rename(
+    fs: &dyn Fs,
+    file: &dyn File,
+    from: &Path,
+    to: &Path,
+) -> io::Result<()> {
     file.sync()?;
     fs.rename(from, to)?;
     sync_parent(fs, to)
@@ -175,13 +187,17 @@ pub fn sync_parent(fs: &dyn Fs, path: &Path) -> io::Result<()> {
     fs.open(path.parent().unwrap_or(path), Open::Read)?.sync()
 }
 
-pub fn spare_of(fs: &dyn Fs, path: &Path) -> PathBuf {
-    files::hidden(&fs.canonicalize(path).unwrap_or_else(|_| path.into()), ".quorate-spare")
+pub fn spare_path(fs: &dyn Fs, path: &Path) -> PathBuf {
+    files::hidden_path(&fs.canonicalize(path).unwrap_or_else(|_| path.into()), ".quorate-spare")
 }
 
 /// The spare copy of `path`, if it holds `content` and nobody else can have made it.
-pub fn spare_with(fs: &dyn Fs, path: &Path, content: &[u8]) -> Option<(Box<dyn File>, PathBuf)> {
-    let spare = spare_of(fs, path);
+pub fn open_matching_spare(
+    fs: &dyn Fs,
+    path: &Path,
+    content: &[u8],
+) -> Option<(Box<dyn File>, PathBuf)> {
+    let spare = spare_path(fs, path);
     let mut file = fs.open(&spare, Open::ReadNoFollow).ok()?;
     let (about, mut held) = (file.metadata().ok()?, Vec::new());
     let is_ours = about.kind == Kind::File && about.links == 1 && about.uid == fs.own_uid();
@@ -219,7 +235,7 @@ mod tests {
             [("real", ".real.quorate"), ("link", ".real.quorate"), ("new", ".new.quorate")]
         {
             fs::write(at(draft), "left by a crash").unwrap();
-            discard_draft(ENV.fs, &at(path));
+            remove_temp_file(ENV.fs, &at(path));
             assert!(!at(draft).exists(), "{path}");
         }
         assert_eq!(read(ENV.fs, &at("link")).unwrap(), "old");
@@ -245,7 +261,7 @@ mod tests {
             );
             Ok(())
         };
-        swap_in(ENV.fs, &path, b"newer", while_writing).unwrap();
+        write_atomically(ENV.fs, &path, b"newer", while_writing).unwrap();
     }
 
     #[test]

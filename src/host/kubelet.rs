@@ -25,7 +25,7 @@ static NOT_STARTED: LazyLock<Regex> = LazyLock::new(|| {
 });
 
 #[derive(Debug, PartialEq)]
-pub enum Complaint {
+pub enum PodStartError {
     Rejected(String),
     /// The pod has failed to start at least twice.
     NotStarted(String),
@@ -43,17 +43,22 @@ pub async fn log_since(exec: &dyn Exec, unit: &str, since: Timestamp) -> String 
 
 /// The newest error about a pod, ignoring those about the pod that it replaces, whose uid is
 /// `outgoing`.
-pub fn complaint(
+pub fn pod_start_error(
     log: &str,
     manifest: &Path,
     (pod, node): (&Pod, &str),
     outgoing: Option<&str>,
-) -> Option<Complaint> {
+) -> Option<PodStartError> {
     let name = format!("{}-{node}", pod.name);
-    about(log, &manifest.to_string_lossy(), &name, outgoing)
+    find_in_log(log, &manifest.to_string_lossy(), &name, outgoing)
 }
 
-fn about(log: &str, manifest: &str, name: &str, outgoing: Option<&str>) -> Option<Complaint> {
+fn find_in_log(
+    log: &str,
+    manifest: &str,
+    name: &str,
+    outgoing: Option<&str>,
+) -> Option<PodStartError> {
     let named = pattern(&format!(
         r#"["/ ]{}[\\"_]|"{}\\?""#,
         regex_lite::escape(name),
@@ -66,11 +71,12 @@ fn about(log: &str, manifest: &str, name: &str, outgoing: Option<&str>) -> Optio
     lines.find_map(|line| {
         let quote =
             |from: usize| mask(&line[from..].replace("\\\"", "\"")).chars().take(500).collect();
-        let rejected = REJECTED.find(line).map(|found| Complaint::Rejected(quote(found.start())));
+        let rejected =
+            REJECTED.find(line).map(|found| PodStartError::Rejected(quote(found.start())));
         let cause = || NOT_STARTED.find(line).map(|found| found.start());
         rejected.or_else(|| {
             let from = cause().filter(|_| is_repeated)?;
-            Some(Complaint::NotStarted(quote(if line[from..].starts_with("with ") {
+            Some(PodStartError::NotStarted(quote(if line[from..].starts_with("with ") {
                 from + 5
             } else {
                 from
@@ -83,8 +89,8 @@ fn about(log: &str, manifest: &str, name: &str, outgoing: Option<&str>) -> Optio
 mod tests {
     use super::*;
 
-    fn of(line: &str) -> Option<Complaint> {
-        about(line, "/manifests/etcd.yaml", "etcd-m1", Some("0ld"))
+    fn error_in(line: &str) -> Option<PodStartError> {
+        find_in_log(line, "/manifests/etcd.yaml", "etcd-m1", Some("0ld"))
     }
 
     #[test]
@@ -96,7 +102,7 @@ mod tests {
             r#""Could not process manifest file" err="invalid pod: [no memory]" path="/manifests/etcd.yaml""#,
         ] {
             assert!(
-                matches!(of(line), Some(Complaint::Rejected(why)) if why.contains("no memory")),
+                matches!(error_in(line), Some(PodStartError::Rejected(why)) if why.contains("no memory")),
                 "{line}"
             );
         }
@@ -105,9 +111,9 @@ mod tests {
     #[test]
     fn a_container_that_fails_to_start_twice_is_quoted_with_its_cause() {
         let line = r#"err="failed to \"StartContainer\" for \"etcd\" with RunContainerError: \"too low\"" pod="kube-system/etcd-m1""#;
-        assert_eq!(of(line), None);
+        assert_eq!(error_in(line), None);
         assert!(
-            matches!(of(&[line; 2].join("\n")), Some(Complaint::NotStarted(why)) if why.starts_with("RunContainerError: \"too low"))
+            matches!(error_in(&[line; 2].join("\n")), Some(PodStartError::NotStarted(why)) if why.starts_with("RunContainerError: \"too low"))
         );
     }
 
@@ -120,7 +126,7 @@ mod tests {
             r#"with RunContainerError: x" pod="kube-system/etcd-m1" podUID="0ld""#,
             r#""Failed creating a mirror pod" err="pods \"etcd-m1\" is forbidden""#,
         ] {
-            assert_eq!(of(&[line; 2].join("\n")), None, "{line}");
+            assert_eq!(error_in(&[line; 2].join("\n")), None, "{line}");
         }
     }
 }

@@ -25,7 +25,7 @@ pub struct Attempt {
     pub log: PathBuf,
     pub written: Timestamp,
     /// Whether the log has any output. The file exists, empty, before the process starts.
-    pub spoke: bool,
+    pub has_output: bool,
     /// Known only if there is no log file, and the attempt comes from the runtime.
     exit_code: Option<i32>,
 }
@@ -67,7 +67,13 @@ pub async fn attempts(env: Env, pod: &Pod, container: &Container) -> Vec<Attempt
             let metadata = env.fs.metadata(&log).ok()?;
             let (written, spoke) = (metadata.modified, metadata.len > 0);
             let is_log = log.extension()? == "log";
-            is_log.then(|| Attempt { pod: name.to_string(), log, written, spoke, exit_code: None })
+            is_log.then(|| Attempt {
+                pod: name.to_string(),
+                log,
+                written,
+                has_output: spoke,
+                exit_code: None,
+            })
         }));
     }
     if attempts.is_empty() {
@@ -84,7 +90,7 @@ async fn from_runtime(env: Env, pod: &Pod, container: &Container) -> Option<Vec<
         pod: format!("{}_{}-{node}_{pod_uid}", pod.namespace, pod.name),
         log: id.into(),
         written: created,
-        spoke: exit_code.is_some(),
+        has_output: exit_code.is_some(),
         exit_code,
     };
     Some(instances.into_iter().map(attempt).collect())
@@ -92,7 +98,7 @@ async fn from_runtime(env: Env, pod: &Pod, container: &Container) -> Option<Vec<
 
 /// The line that best explains why a container exited, and the log that it is in. Only attempts
 /// that `counts` accepts are read.
-pub async fn why_it_ended(
+pub async fn exit_reason(
     env: Env,
     pod: &Pod,
     container: &Container,
@@ -107,23 +113,23 @@ pub async fn why_it_ended(
     let (ran, mut newest) = (runs(), Vec::new());
     for attempt in attempts(env, pod, container).await.into_iter().rev().filter(counts).take(2) {
         if let Some(code) = attempt.exit_code {
-            return Some(without_file(env, &attempt.log.to_string_lossy(), code).await);
+            return Some(exit_reason_from_runtime(env, &attempt.log.to_string_lossy(), code).await);
         }
         newest.push((files::tail(env.fs, &attempt.log).unwrap_or_default(), attempt.log));
     }
-    of_the_ended(newest, ran || runs(), since)
+    exit_reason_from_logs(newest, ran || runs(), since)
 }
 
-async fn without_file(env: Env, container: &str, exit_code: i32) -> (String, PathBuf) {
+async fn exit_reason_from_runtime(env: Env, container: &str, exit_code: i32) -> (String, PathBuf) {
     let output = runtime::last_output(env, container).await.unwrap_or_default();
-    let words = complaint(&Vec::from_iter(output.lines().filter(|line| !line.is_empty())));
+    let words = error_line(&Vec::from_iter(output.lines().filter(|line| !line.is_empty())));
     let log = format!("what `docker logs {container:.12}` shows");
     (words.unwrap_or_else(|| format!("its exit code was {exit_code}")), log.into())
 }
 
 /// The kubelet restarts a container at once, and the new one's log does not explain the exit. So
 /// the newest log is skipped if a container is running.
-fn of_the_ended(
+fn exit_reason_from_logs(
     newest_first: Vec<(String, PathBuf)>,
     one_runs: bool,
     since: Timestamp,
@@ -132,7 +138,7 @@ fn of_the_ended(
     newest_first
         .into_iter()
         .skip(running)
-        .find_map(|(text, log)| Some((last_words(&text, since)?, log)))
+        .find_map(|(text, log)| Some((error_line_since(&text, since)?, log)))
 }
 
 static FATAL: LazyLock<Regex> = LazyLock::new(|| {
@@ -147,19 +153,19 @@ pub fn is_routine(line: &str) -> bool {
     ROUTINE.is_match(line)
 }
 
-fn last_words(log: &str, since: Timestamp) -> Option<String> {
+fn error_line_since(log: &str, since: Timestamp) -> Option<String> {
     // The kubelet appends to the log of an earlier pod that had the same manifest.
     let lines: Vec<String> = log
         .lines()
-        .filter_map(message)
+        .filter_map(parse_log_line)
         .filter(|(at, text)| *at >= since && !text.is_empty())
         .map(|(_, text)| text)
         .collect();
-    complaint(&lines.iter().map(String::as_str).collect::<Vec<_>>())
+    error_line(&lines.iter().map(String::as_str).collect::<Vec<_>>())
 }
 
 /// The line of a component's output that best explains its failure.
-pub fn complaint(lines: &[&str]) -> Option<String> {
+pub fn error_line(lines: &[&str]) -> Option<String> {
     let last = |wanted: &dyn Fn(&str) -> bool| lines.iter().rev().find(|line| wanted(line));
     let line = last(&|line| FATAL.is_match(line))
         .or_else(|| last(&|line| !is_routine(line)))
@@ -169,7 +175,7 @@ pub fn complaint(lines: &[&str]) -> Option<String> {
 }
 
 /// One line in containerd's format or in Docker's.
-fn message(line: &str) -> Option<(Timestamp, String)> {
+fn parse_log_line(line: &str) -> Option<(Timestamp, String)> {
     if line.starts_with('{') {
         let entry: serde_json::Value = serde_json::from_str(line).ok()?;
         return Some((entry["time"].as_str()?.parse().ok()?, entry["log"].as_str()?.trim().into()));
@@ -182,22 +188,26 @@ fn message(line: &str) -> Option<(Timestamp, String)> {
 mod tests {
     use super::*;
 
-    fn words(lines: &[&str]) -> String {
+    fn quoted_line(lines: &[&str]) -> String {
         let log: String =
             lines.iter().map(|line| format!("2026-01-02T00:00:01.5Z stderr F {line}\n")).collect();
         let earlier = "2026-01-01T00:00:00Z stderr F F0101 leaderelection lost\n";
-        last_words(&format!("{earlier}{log}"), "2026-01-02T00:00:00Z".parse().unwrap()).unwrap()
+        error_line_since(&format!("{earlier}{log}"), "2026-01-02T00:00:00Z".parse().unwrap())
+            .unwrap()
     }
 
     #[test]
     fn the_fatal_line_is_found_among_stacks_and_usage() {
         assert_eq!(
-            words(&["F0102 bad CIDR", "goroutine 1 [running]:", "main.go:1"]),
+            quoted_line(&["F0102 bad CIDR", "goroutine 1 [running]:", "main.go:1"]),
             "F0102 bad CIDR"
         );
-        assert_eq!(words(&["fatal error: bad", "runtime stack:", "asm.s:1"]), "fatal error: bad");
         assert_eq!(
-            words(&["Error: unknown flag: --x", "Usage:", "--v"]),
+            quoted_line(&["fatal error: bad", "runtime stack:", "asm.s:1"]),
+            "fatal error: bad"
+        );
+        assert_eq!(
+            quoted_line(&["Error: unknown flag: --x", "Usage:", "--v"]),
             "Error: unknown flag: --x"
         );
     }
@@ -205,7 +215,7 @@ mod tests {
     #[test]
     fn without_a_fatal_line_the_last_line_that_is_not_routine_is_quoted() {
         assert_eq!(
-            words(&["I0102 start", "open /x: no such file", "I0102 bye"]),
+            quoted_line(&["I0102 start", "open /x: no such file", "I0102 bye"]),
             "open /x: no such file"
         );
     }
@@ -214,9 +224,13 @@ mod tests {
     fn a_container_that_has_started_again_is_not_quoted() {
         let log = |line: &str| (format!("2026-01-02T00:00:01Z stderr F {line}"), PathBuf::new());
         let quote = |one_runs| {
-            of_the_ended(vec![log("second"), log("first")], one_runs, Timestamp::UNIX_EPOCH)
-                .unwrap()
-                .0
+            exit_reason_from_logs(
+                vec![log("second"), log("first")],
+                one_runs,
+                Timestamp::UNIX_EPOCH,
+            )
+            .unwrap()
+            .0
         };
         assert_eq!([quote(true), quote(false)], ["first", "second"]);
     }
@@ -225,6 +239,9 @@ mod tests {
     fn docker_logs_are_read_and_secrets_masked() {
         let log =
             r#"{"log":"Error: bad --token=abc\n","stream":"stderr","time":"2026-01-02T00:00:01Z"}"#;
-        assert_eq!(last_words(log, Timestamp::UNIX_EPOCH).unwrap(), "Error: bad --token=<masked>");
+        assert_eq!(
+            error_line_since(log, Timestamp::UNIX_EPOCH).unwrap(),
+            "Error: bad --token=<masked>"
+        );
     }
 }

@@ -21,7 +21,7 @@ fn is_own(process: &Process, live: &Manifests, member: Option<SocketAddr>) -> bo
         {
             process.listens_on(member)
         }
-        _ => process.pod().is_some_and(|uid| is_static(&uid, live)),
+        _ => process.pod_uid().is_some_and(|uid| is_static(&uid, live)),
     }
 }
 

@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use crate::change::{Component, Flags};
 use crate::ports::{Env, ProcessStatus, Processes, Signal};
-use crate::protocol::run::baseline::Identity;
+use crate::protocol::run::baseline::ProcessIdentity;
 
 #[derive(Debug, Clone)]
 pub struct Process {
     pub env: Env,
-    pub identity: Identity,
+    pub identity: ProcessIdentity,
     pub component: Component,
     /// The start of its command line: the binary, and for hyperkube a subcommand.
     pub launcher: Vec<String>,
@@ -32,7 +32,7 @@ impl Process {
     }
 
     /// The uid of its pod, which changes with the manifest.
-    pub fn pod(&self) -> Option<String> {
+    pub fn pod_uid(&self) -> Option<String> {
         self.env.processes.pod(self.identity.pid)
     }
 
@@ -52,7 +52,7 @@ impl Process {
     }
 
     pub fn is_alive(&self) -> bool {
-        let Identity { pid, started } = self.identity;
+        let ProcessIdentity { pid, started } = self.identity;
         self.env.processes.status(pid).is_some_and(|now| now.started == started)
     }
 
@@ -64,7 +64,7 @@ impl Process {
     }
 
     /// Whether there is anything at a path in its container.
-    pub fn sees(&self, path: &str) -> bool {
+    pub fn has_path(&self, path: &str) -> bool {
         self.env.fs.symlink_metadata(&self.host_path(path)).is_ok()
     }
 
@@ -76,7 +76,7 @@ impl Process {
 
 /// The components that run in pods. For callers that do not have the manifests.
 pub fn components(env: Env) -> Vec<Process> {
-    candidates(env).into_iter().filter(|process| process.pod().is_some()).collect()
+    candidates(env).into_iter().filter(|process| process.pod_uid().is_some()).collect()
 }
 
 /// Every process that is named like a component and uses the host network, as static pods do.
@@ -89,27 +89,38 @@ pub fn inspect(env: Env, pid: u32, mut argv: Vec<String>) -> Option<Process> {
     let (component, args) = Component::launched_by(&argv)?;
     let args = argv.split_off(argv.len() - args.len());
     let ProcessStatus { started, age, .. } = env.processes.status(pid)?;
-    Some(Process { env, identity: Identity { pid, started }, component, launcher: argv, args, age })
+    Some(Process {
+        env,
+        identity: ProcessIdentity { pid, started },
+        component,
+        launcher: argv,
+        args,
+        age,
+    })
 }
 
 /// The pid and the arguments of each process of a program.
-fn of_host(processes: &dyn Processes, program: &str) -> impl Iterator<Item = (u32, Vec<String>)> {
+fn find_by_program(
+    processes: &dyn Processes,
+    program: &str,
+) -> impl Iterator<Item = (u32, Vec<String>)> {
     let is_it = |argv: &[String]| argv.first().is_some_and(|it| Path::new(it).ends_with(program));
     processes.find(&is_it).into_iter().map(|(pid, mut argv)| (pid, argv.split_off(1)))
 }
 
 /// A flag of this host's kubelet.
 pub fn kubelet_flag(processes: &dyn Processes, name: &str) -> Option<String> {
-    of_host(processes, "kubelet").find_map(|(_, args)| Some(Flags::parse(&args).last(name)?.into()))
+    find_by_program(processes, "kubelet")
+        .find_map(|(_, args)| Some(Flags::parse(&args).last(name)?.into()))
 }
 
 pub fn kubelet_environment(processes: &dyn Processes) -> BTreeMap<String, String> {
-    of_host(processes, "kubelet")
+    find_by_program(processes, "kubelet")
         .next()
         .map(|(pid, _)| processes.environment(pid))
         .unwrap_or_default()
 }
 
 pub fn is_running(processes: &dyn Processes, program: &str) -> bool {
-    of_host(processes, program).next().is_some()
+    find_by_program(processes, program).next().is_some()
 }

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use super::Error;
-use super::files::{self, spare_of, spare_with};
+use super::files::{self, open_matching_spare, spare_path};
 use crate::ports::Fs;
 use crate::ports::fs::{File, Open};
 
@@ -33,29 +33,29 @@ pub fn release(fs: &dyn Fs, path: &Path) -> io::Result<()> {
 
 /// Lets `create` write up to `bytes` on a full disk.
 pub fn for_creating(fs: &dyn Fs, path: &Path, bytes: u64) -> Result<(), Error> {
-    for_appending(fs, &files::hidden(path, ""), bytes)
+    for_appending(fs, &files::hidden_path(path, ""), bytes)
 }
 
 /// Like `files::create`, but uses the space that `for_creating` reserved, if any.
 pub fn create(fs: &dyn Fs, path: &Path, content: &[u8]) -> Result<(), Error> {
-    let draft = files::hidden(path, "");
+    let draft = files::hidden_path(path, "");
     let write = || {
         let mut file = open(fs, &draft)?;
         file.write_all(content)?;
         file.set_len(content.len() as u64)?;
-        files::move_in(fs, &*file, &draft, path)
+        files::sync_and_rename(fs, &*file, &draft, path)
     };
     write().map_err(Error::io("write", path))
 }
 
 /// Keeps a hidden copy of `content` beside `path`. Writing that content there is then a rename.
 pub fn keep_spare(fs: &dyn Fs, path: &Path, content: &[u8]) -> Result<(), Error> {
-    if spare_with(fs, path, content).is_some() {
+    if open_matching_spare(fs, path, content).is_some() {
         return Ok(());
     }
-    let spare = spare_of(fs, path);
+    let spare = spare_path(fs, path);
     let write = || {
-        let mut file = files::create_anew(fs, &spare)?;
+        let mut file = files::create_fresh(fs, &spare)?;
         file.write_all(content)?;
         file.sync()
     };
@@ -65,7 +65,7 @@ pub fn keep_spare(fs: &dyn Fs, path: &Path, content: &[u8]) -> Result<(), Error>
 /// Returns whether there was a spare copy. It may hold a secret, so the removal is synced to
 /// survive a power cut.
 pub fn discard_spare(fs: &dyn Fs, path: &Path) -> bool {
-    let spare = spare_of(fs, path);
+    let spare = spare_path(fs, path);
     fs.remove_file(&spare).inspect(|()| _ = files::sync_parent(fs, &spare)).is_ok()
 }
 
@@ -83,7 +83,7 @@ mod tests {
         let path = folder.path().join("etcd.yaml");
         files::create(ENV.fs, &path, "old", 0o440).unwrap();
         keep_spare(ENV.fs, &path, b"old").unwrap();
-        let spare = spare_of(ENV.fs, &path).metadata().unwrap();
+        let spare = spare_path(ENV.fs, &path).metadata().unwrap();
         assert_eq!(spare.mode() & 0o777, 0o600);
 
         files::replace(ENV.fs, &path, "new").unwrap();
@@ -98,7 +98,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let (path, other) = (folder.path().join("etcd.yaml"), folder.path().join("other"));
         fs::write(&other, "old").unwrap();
-        std::os::unix::fs::symlink(&other, spare_of(ENV.fs, &path)).unwrap();
-        assert!(spare_with(ENV.fs, &path, b"old").is_none());
+        std::os::unix::fs::symlink(&other, spare_path(ENV.fs, &path)).unwrap();
+        assert!(open_matching_spare(ENV.fs, &path, b"old").is_none());
     }
 }

@@ -12,28 +12,28 @@ use super::process::Process;
 pub const COMMAND: &str = "internal-sandbox";
 /// Its exit code when it could not start the binary. No component uses it.
 pub const NOT_STARTED: u8 = 125;
-const DEADLINE: Duration = Duration::from_secs(10);
+const RUN_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub struct Answer {
-    pub accepted: bool,
+pub struct ProgramOutput {
+    pub succeeded: bool,
     pub output: String,
 }
 
 /// Runs the binary of `process` with other arguments. The error says why it could not be run.
-pub async fn ask(process: &Process, args: &[String]) -> Result<Answer, String> {
+pub async fn run(process: &Process, args: &[String]) -> Result<ProgramOutput, String> {
     let mut command = std::process::Command::new("/proc/self/exe");
     command
         .args([COMMAND, &process.identity.pid.to_string(), "--"])
         .args(&process.launcher)
         .args(args);
     command.env_clear();
-    let ended = tokio::time::timeout(DEADLINE, process.env.exec.run(command, &[])).await;
-    let ended = ended.map_err(|_| format!("it timed out after {} s", DEADLINE.as_secs()))?;
+    let ended = tokio::time::timeout(RUN_TIMEOUT, process.env.exec.run(command, &[])).await;
+    let ended = ended.map_err(|_| format!("it timed out after {} s", RUN_TIMEOUT.as_secs()))?;
     let ended = ended.map_err(|error| error.to_string())?;
     let output = String::from_utf8_lossy(&[ended.stdout, ended.stderr].concat()).into_owned();
     match ended.status.code() {
         None => Err(format!("it ended with {}", ended.status)),
         Some(code) if code == i32::from(NOT_STARTED) => Err(output.trim().into()),
-        Some(code) => Ok(Answer { accepted: code == 0, output }),
+        Some(code) => Ok(ProgramOutput { succeeded: code == 0, output }),
     }
 }

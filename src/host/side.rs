@@ -5,20 +5,20 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::{Error, files};
-use crate::plan::{Disk, Entry};
+use crate::plan::{Disk, FileEntry};
 use crate::ports::fs::{File, Kind, Open};
 use crate::ports::{Env, Fs};
 use crate::{cause, yaml};
 
-pub struct Folders {
+pub struct SideFileDirectories {
     pub env: Env,
     pub allowed: Vec<PathBuf>,
     /// Paths that are forbidden even inside the allowed directories, each with the reason.
     pub reserved: Vec<(PathBuf, &'static str)>,
 }
 
-impl Disk for Folders {
-    fn place(&self, path: &Path) -> Result<PathBuf, String> {
+impl Disk for SideFileDirectories {
+    fn resolve_allowed(&self, path: &Path) -> Result<PathBuf, String> {
         let real = resolve(self.env.fs, path).map_err(|error| error.to_string())?;
         let is_in = |folder: &Path| {
             resolve(self.env.fs, folder).is_ok_and(|folder| real.starts_with(folder))
@@ -43,8 +43,8 @@ impl Disk for Folders {
         ))
     }
 
-    fn look(&self, path: &Path) -> Result<Option<Entry>, String> {
-        look(self.env.fs, path).map_err(|error| cause::chain(&error))
+    fn read_entry(&self, path: &Path) -> Result<Option<FileEntry>, String> {
+        read_entry(self.env.fs, path).map_err(|error| cause::chain(&error))
     }
 
     fn is_link(&self, path: &Path) -> bool {
@@ -62,14 +62,14 @@ impl Disk for Folders {
     fn owner(&self, name: &str) -> Result<(u32, Option<u32>), String> {
         let (user, group) = name.split_once(':').map_or((name, None), |(u, g)| (u, Some(g)));
         Ok((
-            id(self.env.fs, "/etc/passwd", user)?,
-            group.map(|group| id(self.env.fs, "/etc/group", group)).transpose()?,
+            lookup_id(self.env.fs, "/etc/passwd", user)?,
+            group.map(|group| lookup_id(self.env.fs, "/etc/group", group)).transpose()?,
         ))
     }
 }
 
 /// Looks a user or group up in the file itself, because a static binary cannot use the host's NSS.
-fn id(fs: &dyn Fs, table: &str, name: &str) -> Result<u32, String> {
+fn lookup_id(fs: &dyn Fs, table: &str, name: &str) -> Result<u32, String> {
     let listed = || {
         let text = files::read(fs, table.as_ref()).ok()?;
         let fields = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
@@ -92,7 +92,7 @@ pub fn resolve(fs: &dyn Fs, path: &Path) -> io::Result<PathBuf> {
     }
 }
 
-pub fn look(fs: &dyn Fs, path: &Path) -> Result<Option<Entry>, Error> {
+pub fn read_entry(fs: &dyn Fs, path: &Path) -> Result<Option<FileEntry>, Error> {
     let read = || {
         // Opening a pipe or a device could block, or have side effects.
         let metadata = fs.metadata(path)?;
@@ -109,7 +109,7 @@ pub fn look(fs: &dyn Fs, path: &Path) -> Result<Option<Entry>, Error> {
                 return Err(io::Error::other(yaml::Error::TooLarge));
             }
         }
-        Ok(Entry { content, mode: metadata.mode, uid: metadata.uid, gid: metadata.gid })
+        Ok(FileEntry { content, mode: metadata.mode, uid: metadata.uid, gid: metadata.gid })
     };
     match read() {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
@@ -118,13 +118,13 @@ pub fn look(fs: &dyn Fs, path: &Path) -> Result<Option<Entry>, Error> {
 }
 
 /// Writes `entry` at `path`, which had its links resolved when the change was planned.
-pub fn put(fs: &dyn Fs, path: &Path, entry: &Entry) -> Result<(), Error> {
+pub fn write_entry(fs: &dyn Fs, path: &Path, entry: &FileEntry) -> Result<(), Error> {
     let set_owner_and_mode = |file: &dyn File| {
         file.set_owner(entry.uid, entry.gid)?;
         file.set_mode(entry.mode)
     };
     let write = || {
-        require_unmoved(fs, path)?;
+        require_not_redirected(fs, path)?;
         let Some(content) = &entry.content else {
             if !fs.is_dir(path) {
                 fs.create_dir(path, 0o700)?;
@@ -138,7 +138,7 @@ pub fn put(fs: &dyn Fs, path: &Path, entry: &Entry) -> Result<(), Error> {
             return files::sync_parent(fs, path);
         };
         let old = fs.open(path, Open::Read).ok();
-        files::swap_in(fs, path, content, |new| {
+        files::write_atomically(fs, path, content, |new| {
             old.map_or(Ok(()), |old| files::copy_attributes(&*old, new))?;
             set_owner_and_mode(new)
         })
@@ -148,7 +148,7 @@ pub fn put(fs: &dyn Fs, path: &Path, entry: &Entry) -> Result<(), Error> {
 
 /// A directory stays if anything is in it: that may be a log which the component has written.
 pub fn remove(fs: &dyn Fs, path: &Path) -> Result<(), Error> {
-    require_unmoved(fs, path).map_err(Error::io("remove", path))?;
+    require_not_redirected(fs, path).map_err(Error::io("remove", path))?;
     if !fs.is_dir(path) {
         return files::remove(fs, path);
     }
@@ -160,7 +160,7 @@ pub fn remove(fs: &dyn Fs, path: &Path) -> Result<(), Error> {
     }
 }
 
-fn require_unmoved(fs: &dyn Fs, path: &Path) -> io::Result<()> {
+fn require_not_redirected(fs: &dyn Fs, path: &Path) -> io::Result<()> {
     match resolve(fs, path)? {
         real if real == path => Ok(()),
         real => Err(io::Error::other(format!("it now leads to {}", real.display()))),
@@ -175,12 +175,12 @@ mod tests {
     use super::*;
     use crate::adapters::ENV;
 
-    fn folders() -> (tempfile::TempDir, PathBuf, Folders) {
+    fn folders() -> (tempfile::TempDir, PathBuf, SideFileDirectories) {
         let directory = tempfile::tempdir().unwrap();
         let root = directory.path().canonicalize().unwrap().join("allowed");
         fs::create_dir_all(root.join("manifests")).unwrap();
         let reserved = vec![(root.join("manifests"), "is the static pod path")];
-        (directory, root.clone(), Folders { env: ENV, allowed: vec![root], reserved })
+        (directory, root.clone(), SideFileDirectories { env: ENV, allowed: vec![root], reserved })
     }
 
     #[test]
@@ -189,7 +189,10 @@ mod tests {
         symlink(root.join("manifests"), root.join("in")).unwrap();
         symlink(outside.path(), root.join("out")).unwrap();
         symlink("/nowhere/at/all", root.join("dangling")).unwrap();
-        assert_eq!(folders.place(&root.join("new/policy.yaml")), Ok(root.join("new/policy.yaml")));
+        assert_eq!(
+            folders.resolve_allowed(&root.join("new/policy.yaml")),
+            Ok(root.join("new/policy.yaml"))
+        );
         for (path, reason) in [
             ("allowed/manifests/policy.yaml", "static pod path"),
             ("allowed/in/policy.yaml", "static pod path"),
@@ -197,7 +200,7 @@ mod tests {
             ("allowed/dangling/f", "dangling link"),
             ("allowed-too/f", "only under"),
         ] {
-            let message = folders.place(&root.with_file_name(path)).unwrap_err();
+            let message = folders.resolve_allowed(&root.with_file_name(path)).unwrap_err();
             assert!(message.contains(reason), "{path}: {message}");
         }
     }
@@ -205,13 +208,13 @@ mod tests {
     #[test]
     fn a_written_entry_reads_back_and_a_directory_is_removed_only_when_empty() {
         let (_outside, root, _) = folders();
-        let own = look(ENV.fs, &root).unwrap().unwrap();
+        let own = read_entry(ENV.fs, &root).unwrap().unwrap();
         let (directory, file) = (root.join("d"), root.join("d/f"));
         let entries = [(&directory, None, 0o750), (&file, Some(vec![0, 255]), 0o640)];
         for (path, content, mode) in entries {
-            let entry = Entry { content, mode, ..own.clone() };
-            put(ENV.fs, path, &entry).unwrap();
-            assert_eq!(look(ENV.fs, path).unwrap(), Some(entry));
+            let entry = FileEntry { content, mode, ..own.clone() };
+            write_entry(ENV.fs, path, &entry).unwrap();
+            assert_eq!(read_entry(ENV.fs, path).unwrap(), Some(entry));
         }
         remove(ENV.fs, &directory).unwrap();
         assert!(file.exists());
@@ -222,10 +225,11 @@ mod tests {
     #[test]
     fn a_link_that_appears_after_planning_is_not_followed() {
         let (outside, root, _) = folders();
-        let entry = Entry { content: Some(vec![]), ..look(ENV.fs, &root).unwrap().unwrap() };
+        let entry =
+            FileEntry { content: Some(vec![]), ..read_entry(ENV.fs, &root).unwrap().unwrap() };
         symlink(outside.path(), root.join("d")).unwrap();
         assert!(
-            cause::chain(&put(ENV.fs, &root.join("d/f"), &entry).unwrap_err())
+            cause::chain(&write_entry(ENV.fs, &root.join("d/f"), &entry).unwrap_err())
                 .contains("now leads to")
         );
     }

@@ -12,7 +12,7 @@ use crate::protocol::run::goal::Goal;
 use crate::protocol::run::state::{Outcome, Phase};
 
 /// The runs that applied or reverted changes, except those that were later undone.
-pub fn effective<'a>(runs: impl IntoIterator<Item = &'a Run>) -> Vec<&'a Run> {
+pub fn effective_runs<'a>(runs: impl IntoIterator<Item = &'a Run>) -> Vec<&'a Run> {
     let runs = Vec::from_iter(runs);
     let rolled_back: BTreeSet<&str> = rollbacks(&runs).into_iter().flatten().collect();
     let mut effective: Vec<&Run> = Vec::new();
@@ -31,7 +31,7 @@ pub fn effective<'a>(runs: impl IntoIterator<Item = &'a Run>) -> Vec<&'a Run> {
 
 /// The runs that applied a change, newest first. They include runs that a corrective change took
 /// over, which may have left their edit in place.
-pub fn applying<'a>(runs: impl IntoIterator<Item = &'a Run>) -> impl Iterator<Item = &'a Run> {
+pub fn applying_runs<'a>(runs: impl IntoIterator<Item = &'a Run>) -> impl Iterator<Item = &'a Run> {
     let runs = Vec::from_iter(runs);
     let cancelled: BTreeSet<&str> = rollbacks(&runs).into_iter().flatten().collect();
     runs.into_iter().rev().filter(move |run| {
@@ -44,7 +44,8 @@ pub fn applying<'a>(runs: impl IntoIterator<Item = &'a Run>) -> impl Iterator<It
 /// Pairs of ids: a run that its rollout rolled back, and the run that did so. A rollout that rolls
 /// back leaves the master as if it had never run there.
 pub(super) fn rollbacks<'a>(runs: &[&'a Run]) -> Vec<[&'a str; 2]> {
-    let rollout = |run: &&'a Run| Some((&*run.start.run, &run.start.part.as_ref()?.rollout));
+    let rollout =
+        |run: &&'a Run| Some((&*run.start.run, &run.start.rollout_position.as_ref()?.rollout));
     let rollouts: BTreeMap<&str, &String> = runs.iter().filter_map(rollout).collect();
     let pair = |later: &&'a Run| {
         let undone = later.undoes()?;
@@ -57,9 +58,11 @@ pub(super) fn rollbacks<'a>(runs: &[&'a Run]) -> Vec<[&'a str; 2]> {
 /// The goal that reverts `name`. If its run was taken over, only that run's backups show what it
 /// left.
 pub fn revert_goal(runs: &[Run], name: &str, from_pass: usize, is_in_force: bool) -> Goal {
-    let last = applying(runs).find(|run| run.start.goal.concerns(name));
+    let last = applying_runs(runs).find(|run| run.start.goal.concerns(name));
     let taken_over = last.filter(|run| run.state.is_superseded() && !is_in_force);
-    taken_over.and_then(Run::reverse).unwrap_or(Goal::Apply(ChangeSet::reverting(name, from_pass)))
+    taken_over
+        .and_then(Run::reverse_goal)
+        .unwrap_or(Goal::Apply(ChangeSet::reverting(name, from_pass)))
 }
 
 impl RunStore {
@@ -96,14 +99,14 @@ impl Run {
     /// Whether the run reverted a change for `rollout revert`, and not as part of a rollback.
     pub fn is_rollout_revert(&self) -> bool {
         self.start.goal.is_revert()
-            && self.start.part.is_some()
+            && self.start.rollout_position.is_some()
             && !self.start.options.rolling_back
             && self.state.phase == Phase::Ended(Outcome::Applied)
     }
 
     /// The goal that reverses this run. `None` if it only restarted, and so has no old files to
     /// restore.
-    pub fn reverse(&self) -> Option<Goal> {
+    pub fn reverse_goal(&self) -> Option<Goal> {
         self.state.planned.as_ref()?.paths().next()?;
         Some(Goal::Revert { run: self.start.run.clone(), change: self.start.goal.set()?.clone() })
     }
@@ -116,7 +119,7 @@ impl Run {
     /// By change name, what the run added to the footprints of the changes that it only synced.
     pub fn synced_footprints(&self) -> impl Iterator<Item = (&String, &Footprint)> {
         let all = self.state.planned.iter().flat_map(|planned| &planned.footprints).flatten();
-        all.filter(|(name, _)| self.start.goal.set().is_some_and(|set| set.only_syncs_of(name)))
+        all.filter(|(name, _)| self.start.goal.set().is_some_and(|set| set.only_syncs_change(name)))
     }
 
     /// `None` unless the run applied exactly this change.
@@ -125,7 +128,7 @@ impl Run {
         own.filter(|own| own.name == change.name).find(|own| own.digest() == change.digest())?;
         match &self.state.planned.as_ref()?.footprints {
             Some(footprints) => footprints.get(&change.name).cloned(),
-            None => Some(match self.done() {
+            None => Some(match self.load_edits() {
                 Ok(done) => Footprint::of_backups(change, &done),
                 Err(_) => Footprint::unknown(change),
             }),

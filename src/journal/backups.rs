@@ -4,13 +4,13 @@ use std::path::{Path, PathBuf};
 
 use super::run::Run;
 use crate::host::{Error, files, side};
-use crate::plan::{Done, Entry, FileEdit, Plan, SideEdit, Stored};
+use crate::plan::{AppliedEdits, FileEdit, FileEntry, Plan, SideEdit, StoredEntry};
 use crate::protocol::run::event::{Backup, Event, SideBackup};
 use crate::sha256;
 
 #[derive(Debug, thiserror::Error)]
 #[error("it does not match the digest in the journal")]
-struct Altered;
+struct DigestMismatch;
 
 impl Run {
     pub fn back_up(&self, plan: &Plan) -> Result<(Vec<Backup>, Vec<SideBackup>), Error> {
@@ -20,7 +20,7 @@ impl Run {
             Ok::<_, Error>(Backup { path: edit.path.clone(), before, after })
         };
         let side_file = |(index, edit): (usize, &SideEdit)| {
-            let save = |side, entry: &Option<Entry>| {
+            let save = |side, entry: &Option<FileEntry>| {
                 self.save_entry(index, &edit.path, side, entry.clone())
             };
             let (before, after) = (save("before", &edit.before)?, save("after", &edit.after)?);
@@ -29,23 +29,23 @@ impl Run {
         };
         Ok((
             plan.files.iter().enumerate().map(manifest).collect::<Result<_, _>>()?,
-            (plan.files.len()..).zip(&plan.side).map(side_file).collect::<Result<_, _>>()?,
+            (plan.files.len()..).zip(&plan.side_files).map(side_file).collect::<Result<_, _>>()?,
         ))
     }
 
     /// Records the side files, as a command has left them, as their new version.
     pub fn adopt_side_files(&mut self) -> Result<(), Error> {
         let Some(mut planned) =
-            self.state.planned.clone().filter(|planned| !planned.side.is_empty())
+            self.state.planned.clone().filter(|planned| !planned.side_files.is_empty())
         else {
             return Ok(());
         };
-        for (index, backup) in (planned.files.len()..).zip(&mut planned.side) {
+        for (index, backup) in (planned.files.len()..).zip(&mut planned.side_files) {
             backup.after = self.save_entry(
                 index,
                 &backup.path,
                 "after",
-                side::look(self.env.fs, &backup.path)?,
+                side::read_entry(self.env.fs, &backup.path)?,
             )?;
         }
         self.record(Event::Planned(planned.into()))
@@ -55,10 +55,11 @@ impl Run {
     /// back up what a command has written.
     pub fn restore_side_files(&mut self) -> Result<(), Error> {
         let Some(planned) = &mut self.state.planned else { return Ok(()) };
-        planned.side.iter_mut().for_each(|backup| backup.after.clone_from(&backup.before));
+        planned.side_files.iter_mut().for_each(|backup| backup.after.clone_from(&backup.before));
         let planned = planned.clone();
         for (_, edit) in self.side_files()? {
-            edit.before.map_or(Ok(()), |entry| side::put(self.env.fs, &edit.path, &entry))?;
+            edit.before
+                .map_or(Ok(()), |entry| side::write_entry(self.env.fs, &edit.path, &entry))?;
         }
         self.record(Event::Planned(planned.into()))
     }
@@ -67,7 +68,7 @@ impl Run {
     pub fn files(&self) -> Result<Vec<FileEdit>, Error> {
         let load = |(index, backup): (usize, &Backup)| {
             let read = |side, digest: &str| {
-                let bytes = self.load_copy(index, &backup.path, side, digest)?;
+                let bytes = self.load_backup(index, &backup.path, side, digest)?;
                 String::from_utf8(bytes).map_err(Error::content(&backup.path))
             };
             let (before, after) = (read("before", &backup.before)?, read("after", &backup.after)?);
@@ -80,12 +81,12 @@ impl Run {
     pub fn side_files(&self) -> Result<Vec<(usize, SideEdit)>, Error> {
         let Some(planned) = &self.state.planned else { return Ok(Vec::new()) };
         let load = |(index, backup): (usize, &SideBackup)| {
-            let read = |side, stored: &Option<Stored>| {
-                let Some(Stored { digest, mode, uid, gid }) = stored.clone() else {
+            let read = |side, stored: &Option<StoredEntry>| {
+                let Some(StoredEntry { digest, mode, uid, gid }) = stored.clone() else {
                     return Ok(None);
                 };
-                let content = digest.map(|sum| self.load_copy(index, &backup.path, side, &sum));
-                Ok::<_, Error>(Some(Entry { content: content.transpose()?, mode, uid, gid }))
+                let content = digest.map(|sum| self.load_backup(index, &backup.path, side, &sum));
+                Ok::<_, Error>(Some(FileEntry { content: content.transpose()?, mode, uid, gid }))
             };
             let before = read("before", &backup.before)?;
             let same = backup.after == backup.before;
@@ -93,22 +94,23 @@ impl Run {
             let SideBackup { path, secret, readers, .. } = backup.clone();
             Ok((index, SideEdit { path, before, after, secret, readers }))
         };
-        (planned.files.len()..).zip(&planned.side).map(load).collect()
+        (planned.files.len()..).zip(&planned.side_files).map(load).collect()
     }
 
     /// The old content of a side file that the run replaced, if it had this digest.
     pub fn replaced_content(&self, digest: &str) -> Option<Vec<u8>> {
         let planned = self.state.planned.as_ref()?;
-        let (index, backup) = (planned.files.len()..).zip(&planned.side).find(|(_, backup)| {
-            backup.before.as_ref().is_some_and(|old| old.digest.as_deref() == Some(digest))
-        })?;
-        self.load_copy(index, &backup.path, "before", digest).ok()
+        let (index, backup) =
+            (planned.files.len()..).zip(&planned.side_files).find(|(_, backup)| {
+                backup.before.as_ref().is_some_and(|old| old.digest.as_deref() == Some(digest))
+            })?;
+        self.load_backup(index, &backup.path, "before", digest).ok()
     }
 
-    pub fn done(&self) -> Result<Done, Error> {
-        Ok(Done {
+    pub fn load_edits(&self) -> Result<AppliedEdits, Error> {
+        Ok(AppliedEdits {
             files: self.files()?,
-            side: self.side_files()?.into_iter().map(|(_, edit)| edit).collect(),
+            side_files: self.side_files()?.into_iter().map(|(_, edit)| edit).collect(),
             expects: self
                 .state
                 .planned
@@ -118,7 +120,7 @@ impl Run {
         })
     }
 
-    pub fn copy(&self, index: usize, of: &Path, side: &str) -> PathBuf {
+    pub fn backup_path(&self, index: usize, of: &Path, side: &str) -> PathBuf {
         let name = of.file_name().unwrap_or_default().to_string_lossy();
         self.directory.join(format!("{index}-{name}.{side}"))
     }
@@ -128,27 +130,31 @@ impl Run {
         index: usize,
         of: &Path,
         side: &str,
-        entry: Option<Entry>,
-    ) -> Result<Option<Stored>, Error> {
-        let Some(Entry { content, mode, uid, gid }) = entry else { return Ok(None) };
+        entry: Option<FileEntry>,
+    ) -> Result<Option<StoredEntry>, Error> {
+        let Some(FileEntry { content, mode, uid, gid }) = entry else { return Ok(None) };
         let digest = content.map(|bytes| self.save(index, of, side, &bytes)).transpose()?;
-        Ok(Some(Stored { digest, mode, uid, gid }))
+        Ok(Some(StoredEntry { digest, mode, uid, gid }))
     }
 
     fn save(&self, index: usize, of: &Path, side: &str, bytes: &[u8]) -> Result<String, Error> {
-        files::create(self.env.fs, &self.copy(index, of, side), bytes, 0o600)
+        files::create(self.env.fs, &self.backup_path(index, of, side), bytes, 0o600)
             .map(|()| sha256(bytes))
     }
 
-    fn load_copy(
+    fn load_backup(
         &self,
         index: usize,
         of: &Path,
         side: &str,
         digest: &str,
     ) -> Result<Vec<u8>, Error> {
-        let path = self.copy(index, of, side);
+        let path = self.backup_path(index, of, side);
         let bytes = self.env.fs.read(&path).map_err(Error::io("read", &path))?;
-        if sha256(&bytes) == digest { Ok(bytes) } else { Err(Error::content(&path)(Altered)) }
+        if sha256(&bytes) == digest {
+            Ok(bytes)
+        } else {
+            Err(Error::content(&path)(DigestMismatch))
+        }
     }
 }

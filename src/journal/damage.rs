@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use super::end_marker::EndNote;
+use super::end_marker::EndMarker;
 use crate::change::{ChangeSet, Edit};
 use crate::host::Error;
 use crate::plan::Plan;
@@ -28,7 +28,7 @@ pub enum Damage {
 }
 
 #[derive(Debug, Clone)]
-pub struct Damaged {
+pub struct DamagedRun {
     pub id: String,
     pub directory: PathBuf,
     pub damage: Damage,
@@ -38,9 +38,9 @@ pub struct Damaged {
     pub ended: bool,
 }
 
-impl Damaged {
-    pub fn note_end(&self, fs: &dyn Fs) -> Result<(), Error> {
-        EndNote::write(fs, &self.directory, self.start.as_ref(), self.outcome, None)
+impl DamagedRun {
+    pub fn write_end_marker(&self, fs: &dyn Fs) -> Result<(), Error> {
+        EndMarker::write(fs, &self.directory, self.start.as_ref(), self.outcome, None)
     }
 
     pub fn goal(&self) -> Option<&Goal> {
@@ -73,7 +73,9 @@ impl Damaged {
         resolve_links: impl Fn(&Path) -> PathBuf,
     ) -> bool {
         // What a rollout did is in the cluster's record.
-        if !self.may_have_changed() || self.start.as_ref().is_some_and(|it| it.part.is_some()) {
+        if !self.may_have_changed()
+            || self.start.as_ref().is_some_and(|it| it.rollout_position.is_some())
+        {
             return false;
         }
         let own = self.goal().and_then(Goal::set);
@@ -93,7 +95,7 @@ impl Damaged {
                     && edit.named_settings().iter().any(|it| it.overlaps(&moved.setting))
             };
             goes_back(&names, &|footprint| footprint.has(moved.component, &moved.setting))
-        }) || plan.side.iter().any(|file| {
+        }) || plan.side_files.iter().any(|file| {
             let names =
                 |edit: &Edit| edit.files.keys().any(|path| resolve_links(path) == file.path);
             goes_back(&names, &|footprint| footprint.file(&file.path).is_some())
@@ -102,7 +104,7 @@ impl Damaged {
 
     /// Marks the drift status of this run's changes as unknown, since what it left in force is
     /// unknown.
-    pub fn add_doubt(&self, verdicts: &mut Vec<Drift>) {
+    pub fn mark_drift_unknown(&self, verdicts: &mut Vec<Drift>) {
         let names = match self.goal() {
             Some(goal) => goal.set().iter().flat_map(|set| set.names()).collect(),
             None => vec![&self.id],
@@ -132,15 +134,15 @@ impl Damaged {
     }
 }
 
-impl fmt::Display for Damaged {
+impl fmt::Display for DamagedRun {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let title = self.goal().map(|goal| format!(" ({})", goal.title())).unwrap_or_default();
         write!(f, "the journal of run {}{title} is damaged: {}", self.id, self.damage)
     }
 }
 
-impl From<&Damaged> for Error {
-    fn from(damaged: &Damaged) -> Self {
+impl From<&DamagedRun> for Error {
+    fn from(damaged: &DamagedRun) -> Self {
         Self::Unrecognised(format!("{damaged}\n{}", damaged.advice()))
     }
 }
@@ -159,7 +161,7 @@ mod tests {
         host.declare("later", later);
         let (all, revert) = (host.state.changes.clone(), ChangeSet::reverting("later", 0));
         let plan = host.run(revert.clone()).unwrap();
-        Damaged::truncated(run).is_undone_by(&revert, &plan, &all, Path::to_path_buf)
+        DamagedRun::truncated(run).is_undone_by(&revert, &plan, &all, Path::to_path_buf)
     }
 
     #[test]

@@ -13,37 +13,37 @@ use crate::protocol::run::event::Start;
 use crate::protocol::run::state::Outcome;
 use crate::sha256;
 
-pub const NOTE: &str = "ended.jsonl";
+pub const END_MARKER: &str = "ended.jsonl";
 const FORMAT: u32 = 1;
 
 /// The marker's first line. Its second is a copy of the journal's first line.
 #[derive(Default, Serialize, Deserialize)]
-struct Head {
+struct Header {
     format: u32,
     outcome: Option<Outcome>,
     /// `None` if the journal was damaged before the marker was written.
-    journal: Option<Extent>,
+    journal: Option<JournalDigest>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Extent {
+struct JournalDigest {
     length: usize,
     digest: String,
 }
 
-pub struct EndNote {
+pub struct EndMarker {
     /// `None` if the marker cannot be read. Its presence still shows that the run has ended.
-    head: Option<Head>,
+    head: Option<Header>,
     bytes: Vec<u8>,
 }
 
-impl EndNote {
+impl EndMarker {
     pub fn read(fs: &dyn Fs, directory: &Path) -> Option<Self> {
-        let bytes = match fs.read(&directory.join(NOTE)) {
+        let bytes = match fs.read(&directory.join(END_MARKER)) {
             Err(error) if error.kind() == ErrorKind::NotFound => return None,
             other => other.unwrap_or_default(),
         };
-        let head = lines::split(&bytes).next().and_then(lines::decode::<Head>);
+        let head = lines::split(&bytes).next().and_then(lines::decode::<Header>);
         Some(Self { head: head.filter(|head| head.format <= FORMAT), bytes })
     }
 
@@ -54,9 +54,10 @@ impl EndNote {
         outcome: Option<Outcome>,
         journal: Option<&[u8]>,
     ) -> Result<(), Error> {
-        let path = directory.join(NOTE);
-        let journal = journal.map(|bytes| Extent { length: bytes.len(), digest: sha256(bytes) });
-        let head = lines::encode(&Head { format: FORMAT, outcome, journal });
+        let path = directory.join(END_MARKER);
+        let journal =
+            journal.map(|bytes| JournalDigest { length: bytes.len(), digest: sha256(bytes) });
+        let head = lines::encode(&Header { format: FORMAT, outcome, journal });
         let text: Result<String, _> = [head].into_iter().chain(start.map(lines::encode)).collect();
         reserve::create(fs, &path, text.map_err(Error::content(&path))?.as_bytes())
     }
@@ -75,7 +76,7 @@ impl EndNote {
 
     /// Whether the journal no longer starts with the bytes that it had when the marker was written.
     pub fn contradicts(&self, journal: &[u8]) -> bool {
-        let holds = |extent: &Extent| {
+        let holds = |extent: &JournalDigest| {
             journal.get(..extent.length).is_some_and(|bytes| sha256(bytes) == extent.digest)
         };
         self.head.as_ref().is_some_and(|head| !head.journal.as_ref().is_some_and(holds))

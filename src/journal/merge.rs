@@ -13,7 +13,7 @@ use crate::protocol::rollout::Rollouts;
 
 /// The cluster's record of rolled-out changes, as it applies to this master.
 #[derive(Default)]
-pub struct Record {
+pub struct ClusterRecord {
     pub rollouts: Rollouts,
     /// Oldest first.
     pub changes: Vec<DesiredChange>,
@@ -35,13 +35,13 @@ struct Layer<'a> {
 }
 
 /// What should be in force, oldest first. `runs` come oldest first too.
-pub fn merge(runs: &[Run], record: Option<&Record>) -> Vec<DesiredChange> {
+pub fn merge(runs: &[Run], record: Option<&ClusterRecord>) -> Vec<DesiredChange> {
     let layers = layers(runs, record, |run, change| run.footprint(change).unwrap_or_default());
     layers.into_iter().filter(|layer| !layer.is_hidden).map(|layer| layer.desired).collect()
 }
 
 /// The runs whose changes are in force, judged by the journals alone. It reads no backup.
-pub fn of_runs<'a>(runs: impl IntoIterator<Item = &'a Run>) -> Vec<&'a Run> {
+pub fn runs_in_force<'a>(runs: impl IntoIterator<Item = &'a Run>) -> Vec<&'a Run> {
     let layers = layers(runs, None, |_, _| Footprint::default());
     let runs = layers.iter().filter_map(|layer| layer.run).map(|run| (run.start.sequence, run));
     BTreeMap::from_iter(runs).into_values().collect()
@@ -49,7 +49,7 @@ pub fn of_runs<'a>(runs: impl IntoIterator<Item = &'a Run>) -> Vec<&'a Run> {
 
 fn layers<'a>(
     runs: impl IntoIterator<Item = &'a Run>,
-    record: Option<&'a Record>,
+    record: Option<&'a ClusterRecord>,
     footprint: impl Fn(&Run, &Change) -> Footprint,
 ) -> Vec<Layer<'a>> {
     let mut layers = Vec::new();
@@ -60,11 +60,12 @@ fn layers<'a>(
                 add(&mut layers, Layer { desired: desired.clone(), run: None, is_hidden: false });
             }
             Event::Ran(run, set) => {
-                let is_unrecorded = |name: &str| record.is_none_or(|record| !record.has(run, name));
+                let is_unrecorded =
+                    |name: &str| record.is_none_or(|record| !record.includes(run, name));
                 // A restored etcd snapshot lacks the rollouts that came after it, so the journal
                 // wins.
-                let overrides_record =
-                    run.start.part.is_some() && record.is_some_and(|it| it.was_restored);
+                let overrides_record = run.start.rollout_position.is_some()
+                    && record.is_some_and(|it| it.was_restored);
                 layers.retain_mut(|Layer { desired, is_hidden, .. }| {
                     if !set.drops(desired.name(), desired.pass) {
                         return true;
@@ -78,8 +79,10 @@ fn layers<'a>(
                     let last = layers.iter_mut().rfind(|it| it.desired.name() == name);
                     last.into_iter().for_each(|layer| layer.desired.extend(more));
                 }
-                for change in
-                    set.changes.iter().filter(|it| it.is_lasting() && is_unrecorded(&it.name))
+                for change in set
+                    .changes
+                    .iter()
+                    .filter(|it| it.has_lasting_effect() && is_unrecorded(&it.name))
                 {
                     let (pass, provenance) = (run.pass(), provenance(run, set));
                     let desired =
@@ -94,10 +97,10 @@ fn layers<'a>(
 
 fn events<'a>(
     runs: impl IntoIterator<Item = &'a Run>,
-    record: Option<&'a Record>,
+    record: Option<&'a ClusterRecord>,
 ) -> Vec<Event<'a>> {
     let (mut events, runs) = (Vec::new(), Vec::from_iter(runs));
-    if let Some(Record { rollouts, changes, was_restored }) = record {
+    if let Some(ClusterRecord { rollouts, changes, was_restored }) = record {
         events.extend(rollouts.cleared.iter().map(|(name, at)| (*at, Event::Cleared(name))));
         // The record's own order holds, whatever the masters' clocks said.
         let mut latest = Timestamp::MIN;
@@ -114,7 +117,7 @@ fn events<'a>(
         events.extend(undone.map(|run| (run.start.at, Event::Cleared(run.name()))));
     }
     let mut latest = Timestamp::MIN;
-    for run in applied::effective(runs) {
+    for run in applied::effective_runs(runs) {
         latest = latest.max(run.start.at);
         events.extend(run.start.goal.set().map(|set| (latest, Event::Ran(run, set))));
     }
@@ -163,7 +166,7 @@ fn add<'a>(layers: &mut Vec<Layer<'a>>, mut new: Layer<'a>) {
 fn provenance(run: &Run, set: &ChangeSet) -> Provenance {
     let start = &run.start;
     Provenance {
-        id: start.part.as_ref().map_or(&start.run, |part| &part.rollout).clone(),
+        id: start.rollout_position.as_ref().map_or(&start.run, |part| &part.rollout).clone(),
         is_shared: false,
         took_part: true,
         is_complete: false,
@@ -178,10 +181,12 @@ fn provenance(run: &Run, set: &ChangeSet) -> Provenance {
     }
 }
 
-impl Record {
+impl ClusterRecord {
     /// Whether the cluster's record already includes what a run did to a change.
-    fn has(&self, run: &Run, name: &str) -> bool {
-        let Some(id) = run.start.part.as_ref().map(|part| &part.rollout) else { return false };
+    fn includes(&self, run: &Run, name: &str) -> bool {
+        let Some(id) = run.start.rollout_position.as_ref().map(|part| &part.rollout) else {
+            return false;
+        };
         // A pass that not every master finished counts as local to those that did.
         let is_whole = |passes: Option<usize>| passes.is_none_or(|finished| run.pass() < finished);
         self.rollouts

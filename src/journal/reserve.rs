@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use super::damage::Damaged;
-use super::end_marker::NOTE;
+use super::damage::DamagedRun;
+use super::end_marker::END_MARKER;
 use super::lines;
 use super::run::{JOURNAL, Run};
 use crate::cause;
@@ -13,11 +13,11 @@ use crate::profile::Profile;
 use crate::protocol::run::event::{Cause, Direction, Event, Fault, Record};
 
 /// A run with its rollback writes about 6 kB, and each further try half of that.
-const JOURNAL_ROOM: u64 = 256 << 10;
-const LOG_ROOM: u64 = 1 << 20;
+const JOURNAL_RESERVE_BYTES: u64 = 256 << 10;
+const LOG_RESERVE_BYTES: u64 = 1 << 20;
 
 /// Turns a full disk into a refusal. Use it only before anything is touched.
-pub fn refusal(error: Error) -> Fault {
+pub fn refuse_if_disk_full(error: Error) -> Fault {
     if !error.is_disk_full() {
         return error.into();
     }
@@ -31,28 +31,28 @@ impl Run {
         reserve::for_appending(
             self.env.fs,
             &self.directory.join(JOURNAL),
-            JOURNAL_ROOM + self.length,
+            JOURNAL_RESERVE_BYTES + self.length,
         )?;
-        reserve::for_creating(self.env.fs, &self.directory.join(NOTE), self.length + 1024)
+        reserve::for_creating(self.env.fs, &self.directory.join(END_MARKER), self.length + 1024)
     }
 
     pub fn reserve(&self, profile: &Profile) -> Result<(), Error> {
         self.reserve_journal()?;
-        let done = self.done()?;
+        let done = self.load_edits()?;
         for file in &done.files {
             reserve::keep_spare(self.env.fs, &file.path, file.before.as_bytes())?;
         }
-        for file in &done.side {
+        for file in &done.side_files {
             if let Some(content) = file.before.as_ref().and_then(|entry| entry.content.as_ref()) {
                 reserve::keep_spare(self.env.fs, &file.path, content)?;
             }
         }
         // Logs for this attempt's restart, the rollback's, and one more after a reboot.
-        let restarts = (0..3).map(|later| format!("restart-{}.log", self.state.go + later));
+        let restarts = (0..3).map(|later| format!("restart-{}.log", self.state.attempt + later));
         let restarts = restarts.filter(|_| profile.restart.is_some());
         let mut logs = restarts.chain(profile.agents.check.as_ref().map(|_| "check.log".into()));
         logs.try_for_each(|log| {
-            reserve::for_appending(self.env.fs, &self.directory.join(log), LOG_ROOM)
+            reserve::for_appending(self.env.fs, &self.directory.join(log), LOG_RESERVE_BYTES)
         })
     }
 
@@ -68,7 +68,7 @@ impl Run {
             planned.paths().filter(|path| reserve::discard_spare(self.env.fs, path)).collect();
         if self.state.direction == Direction::Forward && !self.state.is_superseded() {
             // A spare copy inside a directory has kept the run from removing it, so remove it now.
-            let removed = planned.side.iter().rev().filter(|entry| entry.after.is_none());
+            let removed = planned.side_files.iter().rev().filter(|entry| entry.after.is_none());
             for entry in removed.filter(|entry| self.env.fs.is_dir(&entry.path)) {
                 if spared.iter().any(|file| file.starts_with(&entry.path)) {
                     let _ = side::remove(self.env.fs, &entry.path);
@@ -78,7 +78,7 @@ impl Run {
     }
 }
 
-impl Damaged {
+impl DamagedRun {
     /// Removes the spare copies of the files that the journal's readable lines name.
     pub fn discard_spares(&self, fs: &dyn Fs) {
         let journal = fs.read(&self.directory.join(JOURNAL)).unwrap_or_default();

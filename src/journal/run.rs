@@ -3,8 +3,8 @@
 use std::io::{ErrorKind, SeekFrom};
 use std::path::PathBuf;
 
-use super::damage::{Damage, Damaged};
-use super::end_marker::EndNote;
+use super::damage::{Damage, DamagedRun};
+use super::end_marker::EndMarker;
 use super::lines;
 use crate::cause;
 use crate::host::{Error, files, reserve};
@@ -25,8 +25,8 @@ pub struct Run {
     pub state: State,
     /// Whether 0.2.0 wrote the last line. It wrote no end marker, so such a journal that reads as
     /// open may only have been truncated.
-    pub predates_notes: bool,
-    pub(super) has_note: bool,
+    pub predates_end_markers: bool,
+    pub(super) has_end_marker: bool,
     /// Where the last whole line ends.
     pub(super) length: u64,
 }
@@ -52,8 +52,8 @@ impl Run {
             start,
             records,
             state,
-            predates_notes: false,
-            has_note: false,
+            predates_end_markers: false,
+            has_end_marker: false,
             length: 0,
         }
     }
@@ -64,9 +64,9 @@ impl Run {
     }
 
     /// As `load`, with what is still known of a damaged run.
-    pub(super) fn read(env: Env, directory: PathBuf) -> Result<Option<Self>, Box<Damaged>> {
+    pub(super) fn read(env: Env, directory: PathBuf) -> Result<Option<Self>, Box<DamagedRun>> {
         // Read the end marker first. A journal only grows, so a race cannot make it look truncated.
-        let note = EndNote::read(env.fs, &directory);
+        let note = EndMarker::read(env.fs, &directory);
         let (bytes, parsed) = match env.fs.read(&directory.join(JOURNAL)) {
             Err(error) if error.kind() == ErrorKind::NotFound && note.is_none() => return Ok(None),
             Err(_) if !env.fs.is_dir(&directory) => return Ok(None),
@@ -92,10 +92,10 @@ impl Run {
             return Err(Damage::Newer(format));
         }
         let mut run = Self::empty(env, directory, lines::decode(first).ok_or(Damage::Line(1))?);
-        run.take_in(first, None);
+        run.apply_line(first, None);
         for (number, line) in (2..).zip(&lines[1..]) {
             match lines::decode(line) {
-                Some(record) => run.take_in(line, Some(record)),
+                Some(record) => run.apply_line(line, Some(record)),
                 // The damaged last line can be ignored, since releasing the lock again does no
                 // harm.
                 None if number == lines.len() && run.state.phase == Phase::At(Step::Release) => {}
@@ -105,14 +105,14 @@ impl Run {
         Ok(run)
     }
 
-    fn take_in(&mut self, line: &[u8], record: Option<Record>) {
+    fn apply_line(&mut self, line: &[u8], record: Option<Record>) {
         self.length += line.len() as u64;
-        self.predates_notes = !lines::has_checksum(line);
+        self.predates_end_markers = !lines::has_checksum(line);
         record.iter().for_each(|record| self.state.apply(record));
         self.records.extend(record);
     }
 
-    fn checked_against(mut self, note: Option<&EndNote>, bytes: &[u8]) -> Result<Self, Damage> {
+    fn checked_against(mut self, note: Option<&EndMarker>, bytes: &[u8]) -> Result<Self, Damage> {
         let Some(note) = note else { return Ok(self) };
         if note.outcome() == Some(Outcome::Superseded) {
             self.state.phase = Phase::Ended(Outcome::Superseded);
@@ -120,7 +120,7 @@ impl Run {
         if note.contradicts(bytes) || self.state.is_open() {
             return Err(Damage::Altered);
         }
-        Ok(Self { has_note: note.is_readable(), ..self })
+        Ok(Self { has_end_marker: note.is_readable(), ..self })
     }
 
     /// Returns once the event would survive a power cut.
@@ -143,30 +143,30 @@ impl Run {
             write(line.as_bytes())
         };
         append().map_err(Error::io("write", &path))?;
-        self.take_in(line.as_bytes(), Some(record));
+        self.apply_line(line.as_bytes(), Some(record));
         // The run has ended even without its end marker. If this fails,
         // `RunStore::write_missing_end_markers` writes it later.
-        if let Err(error) = self.note_end() {
+        if let Err(error) = self.write_end_marker() {
             tracing::warn!("{}", cause::chain(&error));
         }
         Ok(())
     }
 
     /// Trims the journal and writes the end marker. Does nothing while the run is open.
-    pub fn note_end(&mut self) -> Result<(), Error> {
+    pub fn write_end_marker(&mut self) -> Result<(), Error> {
         let Phase::Ended(outcome) = self.state.phase else { return Ok(()) };
         let path = self.directory.join(JOURNAL);
         let trimmed = reserve::open(self.env.fs, &path).and_then(|file| file.set_len(self.length));
         let bytes =
             trimmed.and_then(|()| self.env.fs.read(&path)).map_err(Error::io("read", &path))?;
-        EndNote::write(
+        EndMarker::write(
             self.env.fs,
             &self.directory,
             Some(&self.start),
             Some(outcome),
             Some(&bytes),
         )?;
-        self.has_note = true;
+        self.has_end_marker = true;
         Ok(())
     }
 
@@ -179,12 +179,12 @@ impl Run {
     }
 
     pub fn is_part_of(&self, rollout: &str) -> bool {
-        self.start.part.as_ref().is_some_and(|part| part.rollout == rollout)
+        self.start.rollout_position.as_ref().is_some_and(|part| part.rollout == rollout)
     }
 
     /// A run outside a rollout is its change's only pass.
     pub fn pass(&self) -> usize {
-        self.start.part.as_ref().map_or(0, |part| part.pass)
+        self.start.rollout_position.as_ref().map_or(0, |part| part.pass)
     }
 
     /// This run, and those that it took over from.
@@ -198,21 +198,26 @@ struct Versioned {
     format: u64,
 }
 
-fn salvage(directory: PathBuf, damage: Damage, note: Option<EndNote>, bytes: &[u8]) -> Damaged {
+fn salvage(
+    directory: PathBuf,
+    damage: Damage,
+    note: Option<EndMarker>,
+    bytes: &[u8],
+) -> DamagedRun {
     let released = Event::Done { step: Step::Release };
     let mut records = lines::split(bytes).filter_map(lines::decode::<Record>);
     let first = || lines::decode(lines::split(bytes).next()?);
-    Damaged {
+    DamagedRun {
         id: directory.file_name().unwrap_or_default().to_string_lossy().into(),
         directory,
         damage,
-        start: note.as_ref().and_then(EndNote::start).or_else(first),
-        outcome: note.as_ref().and_then(EndNote::outcome),
+        start: note.as_ref().and_then(EndMarker::start).or_else(first),
+        outcome: note.as_ref().and_then(EndMarker::outcome),
         ended: note.is_some() || records.any(|record| record.event == released),
     }
 }
 
-impl Damaged {
+impl DamagedRun {
     /// For a journal that reads as open, although its run is known to have ended.
     pub fn truncated(run: Run) -> Self {
         Self {
@@ -226,7 +231,7 @@ impl Damaged {
     }
 
     /// The run with none of its records.
-    pub(super) fn outline(&self, env: Env) -> Option<Run> {
+    pub(super) fn without_records(&self, env: Env) -> Option<Run> {
         let mut run = Run::empty(env, self.directory.clone(), self.start.clone()?);
         if self.ended {
             run.state.phase = Phase::Ended(self.outcome.unwrap_or(Outcome::Error));

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use super::{Refusal, is_placeholder, lists, typos};
-use crate::change::flags::{APPENDING, Occurrence, go_bool, is_value};
+use crate::change::flags::{ACCUMULATING_FLAGS, Occurrence, go_bool, is_value};
 use crate::change::{Edit, Flags, Setting};
 
 /// Indices count from the component's first argument, before any step.
@@ -20,7 +20,7 @@ pub fn plan(arguments: &[String], edit: &Edit) -> Result<Vec<Step>, Refusal> {
     let flags = Flags::parse(&repaired);
     let repairs = (0..repaired.len()).filter(|index| repaired[*index] != arguments[*index]);
     let changed = repairs.map(|index| (index, Some(repaired[index].clone()))).collect();
-    let mut line = Line { arguments: &repaired, changed, added: BTreeMap::new() };
+    let mut line = CommandLine { arguments: &repaired, changed, added: BTreeMap::new() };
     let mut entries = BTreeMap::<_, Vec<_>>::new();
     for (setting, values) in edit.arguments() {
         let (current, value) = (flags.read(setting), values.first().map(String::as_str));
@@ -40,7 +40,7 @@ pub fn plan(arguments: &[String], edit: &Edit) -> Result<Vec<Step>, Refusal> {
 }
 
 /// A command line and the changes planned for it.
-struct Line<'a> {
+struct CommandLine<'a> {
     arguments: &'a [String],
     /// `None` removes the argument.
     changed: BTreeMap<usize, Option<String>>,
@@ -48,7 +48,7 @@ struct Line<'a> {
     added: BTreeMap<usize, Vec<String>>,
 }
 
-impl Line<'_> {
+impl CommandLine<'_> {
     fn flag(
         &mut self,
         flags: &Flags,
@@ -58,7 +58,7 @@ impl Line<'_> {
     ) -> Result<(), Refusal> {
         let mut found: Vec<_> = flags.named(name).collect();
         let may_be_boolean = value.is_none_or(|value| matches!(value, "true" | "false"));
-        let unclear = |flag: &&&Occurrence| flag.two_items && is_placeholder(&flag.value);
+        let unclear = |flag: &&&Occurrence| flag.has_separate_value && is_placeholder(&flag.value);
         if let Some(flag) = found.iter().find(unclear).filter(|_| may_be_boolean) {
             let reason =
                 format!("the placeholder after --{name} may be its value, or further flags");
@@ -66,7 +66,7 @@ impl Line<'_> {
         }
         if let Some(value) = value {
             match found.pop() {
-                Some(last) if values_now > 1 && APPENDING.contains(&name) => {
+                Some(last) if values_now > 1 && ACCUMULATING_FLAGS.contains(&name) => {
                     let reason = format!(
                         "--{name} is given {values_now} values that add up, and setting it would \
                          drop them; list all that it should have under `repeat`, or edit its members"
@@ -84,7 +84,7 @@ impl Line<'_> {
     /// Gives the flag one occurrence for each value, keeping those that are already in order.
     fn repeat(&mut self, flags: &Flags, name: &str, values: &[String]) {
         let mut found: VecDeque<_> = flags.named(name).collect();
-        let behind = found.back().map(|last| last.index + 1 + usize::from(last.two_items));
+        let behind = found.back().map(|last| last.index + 1 + usize::from(last.has_separate_value));
         for (index, value) in values.iter().enumerate() {
             if let Some(at) = found.iter().position(|flag| flag.value == *value) {
                 found.drain(..=at).take(at).for_each(|flag| self.remove(flag));
@@ -101,11 +101,11 @@ impl Line<'_> {
     /// `values` has an item for each effective occurrence, followed by any occurrences to add.
     fn list(&mut self, flags: &Flags, name: &str, values: Vec<Option<String>>) {
         let found = flags.effective(name);
-        let behind = found.last().map(|last| last.index + 1 + usize::from(last.two_items));
+        let behind = found.last().map(|last| last.index + 1 + usize::from(last.has_separate_value));
         for (index, value) in values.iter().enumerate() {
             match (found.get(index), value) {
                 (Some(flag), Some(value)) => self.set(flag, value),
-                (Some(flag), None) if APPENDING.contains(&name) => self.remove(flag),
+                (Some(flag), None) if ACCUMULATING_FLAGS.contains(&name) => self.remove(flag),
                 // Remove all occurrences, or an earlier, overridden one would take effect.
                 (Some(_), None) => flags.named(name).for_each(|flag| self.remove(flag)),
                 (None, Some(value)) => self.add(behind, name, value),
@@ -125,7 +125,10 @@ impl Line<'_> {
             return;
         }
         // A boolean flag cannot take its value as a separate argument.
-        if flag.two_items && is_value(value) && go_bool(value).is_none_or(|_| value.len() == 1) {
+        if flag.has_separate_value
+            && is_value(value)
+            && go_bool(value).is_none_or(|_| value.len() == 1)
+        {
             self.changed.insert(flag.index + 1, Some(value.into()));
             return;
         }
@@ -140,7 +143,7 @@ impl Line<'_> {
     }
 
     fn remove(&mut self, flag: &Occurrence) {
-        let last = flag.index + usize::from(flag.two_items);
+        let last = flag.index + usize::from(flag.has_separate_value);
         self.changed.extend((flag.index..=last).map(|index| (index, None)));
     }
 

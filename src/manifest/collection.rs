@@ -9,7 +9,8 @@ use std::ops::Range;
 use serde_json::Value;
 
 use super::text::{
-    Splice, begins_line, column, dash_before, indentation, line_end, line_start, with_breaks_of,
+    Splice, begins_line, column, dash_before, indentation, line_end, line_start,
+    with_line_endings_of,
 };
 use super::yaml_style::YamlStyle;
 use crate::yaml::tree::{Kind, Node, Style};
@@ -161,7 +162,7 @@ impl Collection<'_> {
     fn splices<const N: usize>(&self, splices: [Splice; N]) -> Option<Vec<Splice>> {
         let with_breaks = |(range, new): Splice| {
             self.text.get(range.clone())?;
-            Some((range.clone(), with_breaks_of(self.text, range.start, &new)))
+            Some((range.clone(), with_line_endings_of(self.text, range.start, &new)))
         };
         splices.into_iter().map(with_breaks).collect()
     }

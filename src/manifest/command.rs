@@ -5,7 +5,7 @@ use super::arguments::{self, Step};
 use super::draft::{Draft, Path, Refusal};
 use super::launch::script::Invocation;
 use super::launch::{self, Launch};
-use super::shell::Doubt;
+use super::shell::UnsupportedScript;
 use crate::change::Edit;
 
 /// `at` is the path of `container` in the draft.
@@ -21,28 +21,38 @@ pub fn edit(
     let start = match launch::launch(container) {
         Launch::List(start) => start,
         Launch::Script(word, invocation) => {
-            let script = Word::find(draft, at, word);
+            let script = ArgumentPosition::find(draft, at, word);
             return in_script(draft, &script.path(at), &invocation, edit);
         }
-        Launch::Doubtful(word, doubt) => {
-            return Err(doubted(draft, &Word::find(draft, at, word).path(at), doubt));
+        Launch::Unsupported(word, doubt) => {
+            return Err(script_refusal(
+                draft,
+                &ArgumentPosition::find(draft, at, word).path(at),
+                doubt,
+            ));
         }
         Launch::Unknown => {
             let reason = "a shell script or a program outside the manifest sets its \
                           flags; edit that by hand";
-            return Err(draft.refusal(&Word::find(draft, at, 0).path(at), reason));
+            return Err(draft.refusal(&ArgumentPosition::find(draft, at, 0).path(at), reason));
         }
     };
     let steps = arguments::plan(&container.argv()[start..], edit).map_err(|refusal| {
-        draft.refusal(&Word::find(draft, at, start + refusal.index).path(at), refusal.reason)
+        draft.refusal(
+            &ArgumentPosition::find(draft, at, start + refusal.index).path(at),
+            refusal.reason,
+        )
     })?;
     steps.iter().try_for_each(|step| match step {
-        Step::Replace(index, new) => {
-            draft.assign(&Word::find(draft, at, start + index).path(at), &new.as_str().into())
+        Step::Replace(index, new) => draft.assign(
+            &ArgumentPosition::find(draft, at, start + index).path(at),
+            &new.as_str().into(),
+        ),
+        Step::Remove(index) => {
+            draft.remove(&ArgumentPosition::find(draft, at, start + index).path(at))
         }
-        Step::Remove(index) => draft.remove(&Word::find(draft, at, start + index).path(at)),
         Step::Insert(index, words) => (start + index..).zip(words).try_for_each(|(index, new)| {
-            let (list, index) = Word::place_for(draft, at, index);
+            let (list, index) = ArgumentPosition::insertion_point(draft, at, index);
             draft.insert(&[at, &[list]].concat(), index, &new.as_str().into())
         }),
     })
@@ -59,11 +69,15 @@ fn in_script(
         reason: refusal.reason,
     })?;
     let parts: Result<Vec<_>, _> = steps.iter().rev().map(|step| invocation.splice(step)).collect();
-    let parts = parts.map_err(|doubt| doubted(draft, path, doubt))?;
+    let parts = parts.map_err(|doubt| script_refusal(draft, path, doubt))?;
     if parts.is_empty() { Ok(()) } else { draft.splice(path, &parts) }
 }
 
-fn doubted(draft: &Draft, script: Path, Doubt { at, reason }: Doubt) -> Refusal {
+fn script_refusal(
+    draft: &Draft,
+    script: Path,
+    UnsupportedScript { at, reason }: UnsupportedScript,
+) -> Refusal {
     Refusal {
         line: draft.line_within(script, at),
         reason: format!("the shell script that starts it {reason}; edit it by hand"),
@@ -71,21 +85,21 @@ fn doubted(draft: &Draft, script: Path, Doubt { at, reason }: Doubt) -> Refusal 
 }
 
 /// The position of an argument in `command` or `args`.
-pub struct Word {
+pub struct ArgumentPosition {
     list: &'static str,
     index: String,
 }
 
-impl Word {
-    pub fn find(draft: &Draft, container: Path, word: usize) -> Word {
+impl ArgumentPosition {
+    pub fn find(draft: &Draft, container: Path, word: usize) -> ArgumentPosition {
         match word.checked_sub(command_length(draft, container)) {
-            None => Word { list: "command", index: word.to_string() },
-            Some(index) => Word { list: "args", index: index.to_string() },
+            None => ArgumentPosition { list: "command", index: word.to_string() },
+            Some(index) => ArgumentPosition { list: "args", index: index.to_string() },
         }
     }
 
     /// A new argument joins the list of the one before it.
-    fn place_for(draft: &Draft, container: Path, word: usize) -> (&'static str, usize) {
+    fn insertion_point(draft: &Draft, container: Path, word: usize) -> (&'static str, usize) {
         let length = command_length(draft, container);
         if word <= length && word > 0 { ("command", word) } else { ("args", word - length) }
     }

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use super::command::{self, Word};
+use super::command::{self, ArgumentPosition};
 use super::draft::{Draft, MAX_STEPS, Refusal};
-use super::pod::blame_template;
+use super::pod::explain_template_error;
 use super::volumes::{self, Conflict, Fields};
 use super::{Container, Error, Pod, fields, has_template_markup, typos};
 use crate::change::flags::canonical;
@@ -20,12 +20,12 @@ pub fn edit(text: &str, edits: &[Edit]) -> Result<String, Error> {
     let (mut body, mut pod) = (body.to_string(), Pod::parse(text)?);
     for edit in edits {
         let index = find(&pod, edit.component)?;
-        let draft = Draft::new(&body).map_err(|error| blame_template(&body, error))?;
+        let draft = Draft::new(&body).map_err(|error| explain_template_error(&body, error))?;
         let place = index.to_string();
         let at = ["spec", "containers", &place];
         if let Some(word) = unrendered_word(&pod.containers[index], edit) {
             return Err(Error::Template {
-                line: draft.line(&Word::find(&draft, &at, word).path(&at)),
+                line: draft.line(&ArgumentPosition::find(&draft, &at, word).path(&at)),
             });
         }
         let edited =
@@ -49,9 +49,9 @@ pub fn settings(pod: &Pod, edit: &Edit) -> Vec<Setting> {
 }
 
 /// Whether `pod` already matches `edit`, ignoring the command-line arguments.
-pub fn fields_hold(pod: &Pod, edit: &Edit) -> bool {
+pub fn fields_match(pod: &Pod, edit: &Edit) -> bool {
     let holds = |(field, wanted): (&Field, &Option<serde_json::Value>)| {
-        let meaning = |value| fields::meaning(field, value);
+        let meaning = |value| fields::normalised_value(field, value);
         pod.field(edit.component, field).map(meaning) == wanted.as_ref().map(meaning)
     };
     let wanted = pod.container(edit.component).and_then(|c| wanted_fields(pod, c, edit).ok());
@@ -99,7 +99,7 @@ fn edit_container(
         None => old.read(setting) != new.read(setting),
     };
     let changed: Vec<_> = settings(pod, edit).into_iter().filter(differs).collect();
-    if let Some(fault) = after.faults().difference(&pod.faults()).next() {
+    if let Some(fault) = after.validation_errors().difference(&pod.validation_errors()).next() {
         return Err(refuse(format!("with this change, {fault}")));
     }
     let mut flags = changed.iter().filter_map(Setting::flag).filter(|flag| *flag != "config-file");
@@ -168,7 +168,7 @@ fn only_edit_took_effect(edit: &Edit, before: &Flags, after: &Flags) -> bool {
         let rest = flags.all().iter().filter(|flag| !touched.contains(flag.name.as_str()));
         rest.map(|flag| (flag.name.clone(), flag.value.clone())).collect()
     };
-    edit.arguments_hold(after) && untouched(before) == untouched(after)
+    edit.arguments_match(after) && untouched(before) == untouched(after)
 }
 
 /// The index of the one container that runs `component`.

@@ -10,7 +10,7 @@ use crate::change::{Component, Field, Setting, quantity};
 pub const HANDLERS: [&str; 4] = ["httpGet", "tcpSocket", "exec", "grpc"];
 
 /// Where a field is written.
-struct Place<'f> {
+struct FieldLocation<'f> {
     parent: Vec<String>,
     slot: Slot<'f>,
 }
@@ -21,7 +21,7 @@ enum Slot<'f> {
     Item(&'static str, &'f str),
 }
 
-impl<'f> Place<'f> {
+impl<'f> FieldLocation<'f> {
     fn of(field: &'f Field, container: usize) -> Self {
         let key = |name: &str| Slot::Key(name.into());
         let (parent, slot) = match field {
@@ -36,7 +36,7 @@ impl<'f> Place<'f> {
             Field::Annotation(name) => ("metadata/annotations", key(name)),
         };
         let parent = parent.replace('*', &container.to_string());
-        Place { parent: parent.split('/').map(String::from).collect(), slot }
+        FieldLocation { parent: parent.split('/').map(String::from).collect(), slot }
     }
 
     /// The keys or indices that the field has in its parent, with their values.
@@ -63,14 +63,14 @@ impl Pod {
 
     /// A field as it is written.
     pub fn field(&self, component: Component, field: &Field) -> Option<&Value> {
-        let place = Place::of(field, self.index(component)?);
+        let place = FieldLocation::of(field, self.index(component)?);
         let parent = self.document().pointer(&format!("/{}", place.parent.join("/")));
         place.found(parent).pop().map(|(_, value)| value).filter(|value| !value.is_null())
     }
 
     /// The names of all entries in the mapping or list that `field` belongs to.
     pub(super) fn siblings(&self, component: Component, field: &Field) -> Vec<&str> {
-        let place = Place::of(field, self.index(component).unwrap_or_default());
+        let place = FieldLocation::of(field, self.index(component).unwrap_or_default());
         match (self.document().pointer(&format!("/{}", place.parent.join("/"))), place.slot) {
             (Some(Value::Object(entries)), _) => entries.keys().map(String::as_str).collect(),
             (Some(Value::Array(items)), Slot::Item(key, _)) => {
@@ -101,7 +101,7 @@ impl Pod {
             Field::Request(name) => self.field(component, &Field::Limit(name.clone())),
             _ => None,
         });
-        Vec::from_iter(written.map(|value| meaning(field, value)))
+        Vec::from_iter(written.map(|value| normalised_value(field, value)))
     }
 
     pub fn pull_policy(&self, component: Component) -> Option<&str> {
@@ -109,7 +109,7 @@ impl Pod {
     }
 }
 
-pub fn meaning(field: &Field, value: &Value) -> String {
+pub fn normalised_value(field: &Field, value: &Value) -> String {
     let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from);
     match field {
         Field::Image | Field::Label(_) | Field::Annotation(_) => text(value),
@@ -162,11 +162,13 @@ pub fn write(
     field: &Field,
     wanted: Option<&Value>,
 ) -> Result<(), Refusal> {
-    let place = Place::of(field, container);
+    let place = FieldLocation::of(field, container);
     let parent: Vec<_> = place.parent.iter().map(String::as_str).collect();
     let found = place.found(draft.get(&parent));
     let now = found.last().map(|(_, value)| *value).filter(|value| !value.is_null());
-    if now.map(|value| meaning(field, value)) == wanted.map(|value| meaning(field, value)) {
+    if now.map(|value| normalised_value(field, value))
+        == wanted.map(|value| normalised_value(field, value))
+    {
         return Ok(());
     }
     let mut spare: Vec<_> = found.into_iter().map(|(key, _)| key).collect();
@@ -184,12 +186,12 @@ pub fn write(
         },
     }
     spare.iter().rev().try_for_each(|key| draft.remove(&[&parent, &[&**key][..]].concat()))?;
-    draft.prune(&parent)
+    draft.remove_if_empty(&parent)
 }
 
 /// A refusal with the line of the field, or of its nearest existing ancestor.
 pub fn refusal(draft: &Draft, container: usize, field: &Field, reason: String) -> Refusal {
-    let place = Place::of(field, container);
+    let place = FieldLocation::of(field, container);
     let mut path: Vec<_> = place.parent.iter().map(String::as_str).collect();
     let found = place.found(draft.get(&path));
     path.extend(found.last().map(|(key, _)| key.as_str()));

@@ -2,12 +2,12 @@
 
 use super::shell::EXPANSION;
 use super::{Refusal, has_placeholder, is_placeholder};
-use crate::change::flags::{Occurrence, QUOTES, entry_value, holds_one_entry};
+use crate::change::flags::{Occurrence, QUOTES, entry_value, takes_one_entry};
 use crate::change::{Flags, Setting};
 
 /// List flags with a non-empty default. Adding a member when the flag is absent would replace the
 /// default, and removing the last member would bring the default back.
-const DEFAULTED: [&str; 15] = [
+const LISTS_WITH_DEFAULTS: [&str; 15] = [
     "advertise-client-urls",
     "api-audiences",
     "authorization-mode",
@@ -34,7 +34,7 @@ pub fn merge(
 ) -> Result<Vec<Option<String>>, Refusal> {
     let found = flags.effective(name);
     // Checked even if the edit seems to be applied already: a placeholder may hide the entry.
-    refuse_opaque(&found, wanted[0].0)?;
+    refuse_unreadable_entries(&found, wanted[0].0)?;
     let entries = |flag: &&Occurrence| flag.entries().map(String::from).collect();
     let mut lists: Vec<Vec<String>> = found.iter().map(entries).collect();
     // The component exits if `kube:Gate` entries are mixed with bare `Gate` entries.
@@ -62,7 +62,9 @@ pub fn merge(
             format!("--{name} also has the opposite of {member}; remove that in the same change");
         return Err(Refusal { index: found.first().map_or(0, |flag| flag.index), reason });
     }
-    if DEFAULTED.contains(&name) && (found.is_empty() || values.iter().all(Option::is_none)) {
+    if LISTS_WITH_DEFAULTS.contains(&name)
+        && (found.is_empty() || values.iter().all(Option::is_none))
+    {
         let reason = format!(
             "without --{name} the component uses a default that the manifest does not show; \
              set or remove the whole flag"
@@ -72,7 +74,7 @@ pub fn merge(
     Ok(values)
 }
 
-fn refuse_opaque(found: &[&Occurrence], setting: &Setting) -> Result<(), Refusal> {
+fn refuse_unreadable_entries(found: &[&Occurrence], setting: &Setting) -> Result<(), Refusal> {
     let quoted = |entry: &str| entry.trim_start().starts_with(QUOTES);
     if let Some(flag) = found.iter().find(|flag| flag.entries().any(quoted)) {
         let reason = format!(
@@ -115,7 +117,7 @@ fn merge_entry(lists: &mut Vec<Vec<String>>, setting: &Setting, value: Option<&s
         (Setting::Gate(_), gate) => format!("{prefix}{gate}={value}"),
         (_, key) => format!("{key}={value}"),
     };
-    match lists.last_mut().filter(|_| !setting.flag().is_some_and(holds_one_entry)) {
+    match lists.last_mut().filter(|_| !setting.flag().is_some_and(takes_one_entry)) {
         _ if present => {}
         Some(list) if list == &[""] => *list = vec![new],
         Some(list) => {

@@ -5,7 +5,6 @@ mod collection;
 mod command;
 mod draft;
 mod editor;
-mod faults;
 mod fields;
 pub mod image;
 mod launch;
@@ -20,16 +19,17 @@ mod shell;
 mod tests;
 mod text;
 mod typos;
+mod validation;
 mod volumes;
 mod yaml_style;
 
-pub use editor::{edit, fields_hold, settings};
-pub use faults::etcd_variable;
+pub use editor::{edit, fields_match, settings};
 pub use near_miss::NearMiss;
 pub use pod::{Container, Mount, Pod};
 pub use probe::{Probe, ProbeAction};
 pub use shell::quote as shell_word;
 pub use typos::Typo;
+pub use validation::etcd_variable;
 
 use crate::change::Component;
 use crate::yaml;

@@ -12,7 +12,7 @@ use crate::spelling;
 
 /// Limits the names that each name is compared with. Real pods have under a tenth as many of a
 /// kind.
-const MOST_COMPARED: usize = 1000;
+const MAX_CANDIDATES: usize = 1000;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct NearMiss {
@@ -20,24 +20,24 @@ pub struct NearMiss {
     /// The kind of thing that is missing, such as `feature gate`. Empty for a flag.
     pub kind: String,
     pub name: String,
-    pub near: String,
+    pub suggestion: String,
     /// Whether the edit is a removal, and the two names differ only by a likely typo.
-    pub is_slip: bool,
+    pub is_typo: bool,
 }
 
 impl NearMiss {
     /// Finds the name in `present` that is closest to `name`, unless `name` itself is present.
     pub fn of(component: Component, kind: &str, name: &str, present: &[&str]) -> Option<Self> {
-        let others = || present.iter().copied().take(MOST_COMPARED);
-        let typo = others().find(|other| spelling::is_slip(name, other));
+        let others = || present.iter().copied().take(MAX_CANDIDATES);
+        let typo = others().find(|other| spelling::is_typo(name, other));
         let near = typo.or_else(|| spelling::nearest(name, others()));
         let near = near.filter(|_| !present.contains(&name))?.into();
         Some(Self {
             component,
             kind: kind.into(),
             name: name.into(),
-            near,
-            is_slip: typo.is_some(),
+            suggestion: near,
+            is_typo: typo.is_some(),
         })
     }
 }
@@ -50,7 +50,7 @@ impl Pod {
 
 impl fmt::Display for NearMiss {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { component, kind, name, near, .. } = self;
+        let Self { component, kind, name, suggestion: near, .. } = self;
         let missing = format!("{kind} {name}");
         write!(f, "{component} has no {}; did you mean {near}?", missing.trim_start())
     }
@@ -68,7 +68,7 @@ fn near_misses(pod: &Pod, edit: &Edit) -> Vec<NearMiss> {
         if present.contains(&name) {
             return None;
         }
-        present.truncate(MOST_COMPARED);
+        present.truncate(MAX_CANDIDATES);
         present.retain(|other| !named.contains(*other));
         NearMiss::of(component, kind, name, &present)
     };
@@ -79,7 +79,7 @@ fn near_misses(pod: &Pod, edit: &Edit) -> Vec<NearMiss> {
         // Programs read different `*_proxy` variables, so pods set several similar ones on purpose.
         let is_proxy = |name: &str| name.to_lowercase().ends_with("_proxy");
         present.retain(|other| *other == name || !(is_proxy(name) && is_proxy(other)));
-        closest(kind, name, present).filter(|miss| miss.is_slip)
+        closest(kind, name, present).filter(|miss| miss.is_typo)
     };
     let miss = |(setting, values): (&Setting, &Vec<String>)| {
         let (flag, entry) = (setting.flag(), setting.entry());
@@ -90,14 +90,14 @@ fn near_misses(pod: &Pod, edit: &Edit) -> Vec<NearMiss> {
         match setting {
             Setting::Key { flag, .. } if !values.is_empty() => {
                 let miss = look_for_entry(&format!("--{flag} key"))?;
-                Some(NearMiss { is_slip: false, ..miss })
+                Some(NearMiss { is_typo: false, ..miss })
             }
             _ if !values.is_empty() => None,
             Setting::Flag(flag) | Setting::Repeated(flag) => look_for_flag(flag),
             Setting::Member { flag, .. } | Setting::Key { flag, .. }
                 if flags.last(flag).is_none() =>
             {
-                look_for_flag(flag).filter(|miss| miss.is_slip)
+                look_for_flag(flag).filter(|miss| miss.is_typo)
             }
             Setting::Member { flag, .. } => look_for_entry(&format!("--{flag} member")),
             Setting::Key { flag, .. } => look_for_entry(&format!("--{flag} key")),

@@ -11,7 +11,7 @@ use super::launch::{self, Launch};
 use super::probe::{PortSpec, ProbeSpec};
 use super::{Error, Probe, has_template_markup};
 use crate::change::{Component, Flags};
-use crate::text::Memo;
+use crate::text::ParseCache;
 use crate::yaml;
 
 #[derive(Clone, Debug)]
@@ -109,13 +109,13 @@ struct HostPath {
 impl Pod {
     /// A run reads each manifest several times a second, so recent results are cached.
     pub fn parse(text: &str) -> Result<Pod, Error> {
-        thread_local!(static RECENT: Memo<Pod> = const { Memo::new() });
-        RECENT.with(|recent| recent.get_or_parse(text, Self::parse_anew))
+        thread_local!(static RECENT: ParseCache<Pod> = const { ParseCache::new() });
+        RECENT.with(|recent| recent.get_or_parse(text, Self::parse_uncached))
     }
 
-    fn parse_anew(text: &str) -> Result<Pod, Error> {
+    fn parse_uncached(text: &str) -> Result<Pod, Error> {
         let Document { kind, metadata, spec } =
-            yaml::read(text).map_err(|error| blame_template(text, error))?;
+            yaml::read(text).map_err(|error| explain_template_error(text, error))?;
         match kind.as_deref() {
             Some("Pod") => {}
             Some(kind) => return Err(Error::NotAPod(format!("its kind is {kind:?}"))),
@@ -175,7 +175,7 @@ impl Pod {
     }
 
     /// How long a container is given to exit.
-    pub fn grace(&self) -> Duration {
+    pub fn termination_grace_period(&self) -> Duration {
         Duration::from_secs(
             self.document()["spec"]["terminationGracePeriodSeconds"].as_u64().unwrap_or(30),
         )
@@ -189,7 +189,7 @@ impl Pod {
 
     /// Where `path` in the container is on the host, if a hostPath mount puts it there.
     pub fn host_path(&self, container: &Container, path: &str) -> Option<PathBuf> {
-        let (mount, rest) = container.mount_over(path)?;
+        let (mount, rest) = container.mount_containing(path)?;
         if mount.sub_path_expr.is_some() {
             return None;
         }
@@ -235,7 +235,7 @@ impl Container {
         match launch::launch(self) {
             Launch::List(start) => Some(self.argv().split_off(start)),
             Launch::Script(_, invocation) => Some(invocation.arguments()),
-            Launch::Doubtful(..) | Launch::Unknown => None,
+            Launch::Unsupported(..) | Launch::Unknown => None,
         }
     }
 
@@ -247,7 +247,7 @@ impl Container {
     }
 
     /// The innermost mount that `path` is in, and the rest of the path.
-    pub fn mount_over(&self, path: &str) -> Option<(&Mount, PathBuf)> {
+    pub fn mount_containing(&self, path: &str) -> Option<(&Mount, PathBuf)> {
         let path = normalise(path);
         let within = |mount: &Mount| path.strip_prefix(normalise(&mount.mount_path)).ok();
         let mounts =
@@ -267,7 +267,7 @@ impl Mount {
 }
 
 /// Reports a syntax error as an unrendered template if the text has template markup.
-pub(super) fn blame_template(text: &str, error: yaml::Error) -> Error {
+pub(super) fn explain_template_error(text: &str, error: yaml::Error) -> Error {
     // Quoted markup is valid YAML. A script's line may begin with `${`, but it would be indented.
     let markup = |line: &str| {
         line.starts_with("${")

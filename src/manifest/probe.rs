@@ -13,7 +13,7 @@ pub struct Probe {
     pub kind: &'static str,
     pub action: ProbeAction,
     /// How long after the container's start the probe may keep failing before the kubelet acts.
-    pub tolerance: Duration,
+    pub failure_timeout: Duration,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -87,7 +87,7 @@ impl ProbeSpec {
         };
         let failing = or(&self.period_seconds, 10) * or(&self.failure_threshold, 3);
         let tolerance = Duration::from_secs(or(&self.initial_delay_seconds, 0) + failing);
-        Probe { kind, action: self.action(ports), tolerance }
+        Probe { kind, action: self.action(ports), failure_timeout: tolerance }
     }
 
     fn action(self, ports: &[PortSpec]) -> ProbeAction {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::text::{Splice, indentation, with_breaks_of};
+use super::text::{Splice, indentation, with_line_endings_of};
 use crate::yaml::tree::{Node, Style};
 
 /// `value` in the preferred style if that is safe, and otherwise in double quotes.
@@ -52,7 +52,7 @@ fn double_quoted(value: &str) -> String {
 
 /// Maps a string's value to its source text. Folding only changes whitespace, so the other
 /// characters of the value and of the source correspond one to one.
-pub struct Written<'a> {
+pub struct ScalarSource<'a> {
     text: &'a str,
     value: &'a str,
     style: Style,
@@ -60,9 +60,10 @@ pub struct Written<'a> {
     in_text: Vec<Range<usize>>,
 }
 
-impl<'a> Written<'a> {
+impl<'a> ScalarSource<'a> {
     pub fn of(text: &'a str, node: &'a Node) -> Option<Self> {
-        let (value, style, in_text) = (node.text()?, node.style()?, visible(text, node)?);
+        let (value, style, in_text) =
+            (node.text()?, node.style()?, non_whitespace_spans(text, node)?);
         let shown = value.char_indices().filter(|(_, c)| !c.is_ascii_whitespace());
         Some(Self { text, value, style, in_value: shown.map(|(at, _)| at).collect(), in_text })
     }
@@ -81,7 +82,7 @@ impl<'a> Written<'a> {
                 new.replace('\n', &format!("\n{}", indentation(self.text, first)))
             }
         };
-        Some((source.clone(), with_breaks_of(self.text, source.start, &new)))
+        Some((source.clone(), with_line_endings_of(self.text, source.start, &new)))
     }
 
     pub fn locate(&self, part: Range<usize>) -> Option<Range<usize>> {
@@ -97,7 +98,7 @@ impl<'a> Written<'a> {
 }
 
 /// The source range of each non-whitespace character of a string.
-fn visible(text: &str, node: &Node) -> Option<Vec<Range<usize>>> {
+fn non_whitespace_spans(text: &str, node: &Node) -> Option<Vec<Range<usize>>> {
     let style = node.style()?;
     let quote = usize::from(matches!(style, Style::Single | Style::Double));
     let (mut at, end) = (node.span.start + quote, node.span.end.checked_sub(quote)?);

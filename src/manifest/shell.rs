@@ -14,19 +14,19 @@ pub struct Word {
 
 /// Why a script cannot be interpreted from its text alone, and the byte offset of the cause.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Doubt {
+pub struct UnsupportedScript {
     pub at: usize,
     pub reason: String,
 }
 
-impl Doubt {
+impl UnsupportedScript {
     pub fn new(at: usize, reason: impl Into<String>) -> Self {
         Self { at, reason: reason.into() }
     }
 }
 
 /// Each simple command's words, without its redirections.
-pub fn commands(script: &str) -> Result<Vec<Vec<Word>>, Doubt> {
+pub fn commands(script: &str) -> Result<Vec<Vec<Word>>, UnsupportedScript> {
     let mut scanner = Scanner { script, at: 0 };
     let (mut commands, mut words, mut redirecting) = (Vec::new(), Vec::<Word>::new(), false);
     while let Some(next) = scanner.rest().chars().next() {
@@ -35,7 +35,9 @@ pub fn commands(script: &str) -> Result<Vec<Vec<Word>>, Doubt> {
             ' ' | '\t' => scanner.at += 1,
             '\\' if rest.starts_with("\\\n") => scanner.at += 2,
             '#' => scanner.at += rest.find('\n').unwrap_or(rest.len()),
-            '<' if rest.starts_with("<<") => return Err(Doubt::new(at, "has a here-document")),
+            '<' if rest.starts_with("<<") => {
+                return Err(UnsupportedScript::new(at, "has a here-document"));
+            }
             '<' | '>' | '&' if next != '&' || rest.starts_with("&>") => {
                 // The 2 of `2>&1` is not an argument.
                 words.pop_if(|word| script[word.span.start..at].parse::<u8>().is_ok());
@@ -43,7 +45,10 @@ pub fn commands(script: &str) -> Result<Vec<Vec<Word>>, Doubt> {
                 redirecting = true;
             }
             '(' if redirecting || !words.iter().all(|word| is_keyword(&word.value)) => {
-                return Err(Doubt::new(at, "has a function, an array or a process substitution"));
+                return Err(UnsupportedScript::new(
+                    at,
+                    "has a function, an array or a process substitution",
+                ));
             }
             '\n' | ';' | '&' | '|' | '(' | ')' => {
                 scanner.at += 1;
@@ -54,7 +59,7 @@ pub fn commands(script: &str) -> Result<Vec<Vec<Word>>, Doubt> {
                 if matches!(word.value.as_str(), "case" | "eval" | "alias" | "function")
                     && words.iter().all(|word| is_keyword(&word.value))
                 {
-                    return Err(Doubt::new(at, format!("uses `{}`", word.value)));
+                    return Err(UnsupportedScript::new(at, format!("uses `{}`", word.value)));
                 }
                 words.extend((!std::mem::take(&mut redirecting)).then_some(word));
             }
@@ -93,18 +98,18 @@ impl<'a> Scanner<'a> {
         self.rest().chars().next().inspect(|c| self.at += c.len_utf8())
     }
 
-    fn take_through(&mut self, closing: char) -> Result<&'a str, Doubt> {
-        let unclosed = || Doubt::new(self.at - 1, format!("lacks a closing {closing}"));
+    fn take_through(&mut self, closing: char) -> Result<&'a str, UnsupportedScript> {
+        let unclosed = || UnsupportedScript::new(self.at - 1, format!("lacks a closing {closing}"));
         let (inside, _) = self.rest().split_once(closing).ok_or_else(unclosed)?;
         self.at += inside.len() + 1;
         Ok(inside)
     }
 
-    fn word(&mut self) -> Result<Word, Doubt> {
+    fn word(&mut self) -> Result<Word, UnsupportedScript> {
         let (start, mut value, mut quoted) = (self.at, String::new(), false);
         while quoted || !self.rest().starts_with(|c| " \t\n;&|()<>".contains(c)) {
             match self.take() {
-                None if quoted => return Err(Doubt::new(start, "lacks a closing \"")),
+                None if quoted => return Err(UnsupportedScript::new(start, "lacks a closing \"")),
                 None => break,
                 Some('"') => quoted = !quoted,
                 Some('\'') if !quoted => value += self.take_through('\'')?,
@@ -127,7 +132,7 @@ impl<'a> Scanner<'a> {
         Ok(Word { span: start..self.at, value })
     }
 
-    fn skip_expansion(&mut self, opening: char) -> Result<(), Doubt> {
+    fn skip_expansion(&mut self, opening: char) -> Result<(), UnsupportedScript> {
         let start = self.at - 1;
         let inside = match (opening, self.rest().chars().next()) {
             ('`', _) => self.take_through('`')?,
@@ -137,12 +142,12 @@ impl<'a> Scanner<'a> {
             }
             (_, Some('(')) => &self.take_through(')')?[1..],
             (_, Some('{')) => &self.take_through('}')?[1..],
-            (_, Some('\'')) => return Err(Doubt::new(start, "has a $'...' string")),
+            (_, Some('\'')) => return Err(UnsupportedScript::new(start, "has a $'...' string")),
             _ => "",
         };
         let unpaired = |quote| inside.matches(quote).count() % 2 == 1;
         if inside.contains(['(', '{', '\\']) || unpaired('\'') || unpaired('"') {
-            return Err(Doubt::new(start, "has a nested expansion"));
+            return Err(UnsupportedScript::new(start, "has a nested expansion"));
         }
         Ok(())
     }

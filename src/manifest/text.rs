@@ -55,7 +55,7 @@ pub fn dash_before(text: &str, item: usize) -> Option<usize> {
 }
 
 /// Converts `new` to the line ending (LF or CRLF) that `text` uses at `at`.
-pub fn with_breaks_of(text: &str, at: usize, new: &str) -> String {
+pub fn with_line_endings_of(text: &str, at: usize, new: &str) -> String {
     if !new.contains('\n') {
         return new.into();
     }

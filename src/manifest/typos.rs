@@ -13,20 +13,20 @@ use crate::change::{Component, Edit, Flags, Setting};
 pub struct Typo {
     /// The index in the component's arguments.
     pub index: usize,
-    two_items: bool,
-    flaw: Flaw,
+    has_separate_value: bool,
+    kind: TypoKind,
     /// The intended flag, followed by any other flags that ended up inside its value.
-    pub meant: Vec<Meant>,
+    pub intended: Vec<IntendedFlag>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Meant {
+pub struct IntendedFlag {
     pub name: String,
     pub value: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Flaw {
+enum TypoKind {
     Space,
     Dash,
     Quotes,
@@ -48,26 +48,30 @@ fn find(component: Component, arguments: &[String]) -> Vec<Typo> {
 /// Returns `arguments`, with typos corrected in the flags that `edit` touches.
 pub fn repaired(arguments: &[String], edit: &Edit) -> Result<Vec<String>, Refusal> {
     let mut corrected = arguments.to_vec();
-    let is_edited = |meant: &Meant| edit.settings.keys().any(|s| s.flag() == Some(&meant.name));
-    let whole = |Meant { name, .. }: &Meant| {
+    let is_edited =
+        |meant: &IntendedFlag| edit.settings.keys().any(|s| s.flag() == Some(&meant.name));
+    let whole = |IntendedFlag { name, .. }: &IntendedFlag| {
         let ways = [Setting::Flag(name.clone()), Setting::Repeated(name.clone())];
         ways.iter().find_map(|way| edit.settings.get(way))
     };
     for typo in find(edit.component, arguments) {
-        let (own @ Meant { name, value }, index) = (&typo.meant[0], typo.index);
+        let (own @ IntendedFlag { name, value }, index) = (&typo.intended[0], typo.index);
         // A stored change may ask for exactly this text, typo included.
         let is_wanted = |value: &String| arguments[index] == format!("--{name}={value}");
-        if !typo.meant.iter().any(is_edited) || whole(own).is_some_and(|v| v.iter().any(is_wanted))
+        if !typo.intended.iter().any(is_edited)
+            || whole(own).is_some_and(|v| v.iter().any(is_wanted))
         {
             continue;
         }
-        if typo.flaw == Flaw::Joined && !typo.meant.iter().all(|meant| whole(meant).is_some()) {
+        if typo.kind == TypoKind::Joined
+            && !typo.intended.iter().all(|meant| whole(meant).is_some())
+        {
             let reason = format!("{typo}; set or remove each of these flags in one change");
             return Err(Refusal { index, reason });
         }
         corrected[index] = format!("--{name}");
         match value {
-            Some(value) if typo.two_items => corrected[index + 1].clone_from(value),
+            Some(value) if typo.has_separate_value => corrected[index + 1].clone_from(value),
             Some(value) => corrected[index] += &format!("={value}"),
             None => {}
         }
@@ -76,13 +80,13 @@ pub fn repaired(arguments: &[String], edit: &Edit) -> Result<Vec<String>, Refusa
 }
 
 fn typo(component: Component, word: &str, flag: &Occurrence) -> Option<Typo> {
-    let two_items = flag.two_items && !word.trim().contains(char::is_whitespace);
+    let two_items = flag.has_separate_value && !word.trim().contains(char::is_whitespace);
     let whole = if two_items { &format!("{}={}", word.trim_end(), flag.value) } else { word };
     let mut parts = parts(whole).into_iter().map(|part| read(component, part));
     let (own, flaw) = parts.next()??;
     let meant: Vec<_> = [own].into_iter().chain(parts.flatten().map(|(meant, _)| meant)).collect();
-    let flaw = if meant.len() > 1 { Flaw::Joined } else { flaw? };
-    Some(Typo { index: flag.index, two_items, flaw, meant })
+    let flaw = if meant.len() > 1 { TypoKind::Joined } else { flaw? };
+    Some(Typo { index: flag.index, has_separate_value: two_items, kind: flaw, intended: meant })
 }
 
 /// Splits an argument that contains several flags, dropping any `- ` or `\` that YAML read as text.
@@ -99,25 +103,25 @@ fn parts(word: &str) -> Vec<&str> {
     parts
 }
 
-fn read(component: Component, part: &str) -> Option<(Meant, Option<Flaw>)> {
+fn read(component: Component, part: &str) -> Option<(IntendedFlag, Option<TypoKind>)> {
     let is_dash = |c| c == '-' || is_typographic_dash(c);
-    let mut flaw = part.starts_with(char::is_whitespace).then_some(Flaw::Space);
+    let mut flaw = part.starts_with(char::is_whitespace).then_some(TypoKind::Space);
     let part = part.trim_start();
-    let part = unquoted(part).inspect(|_| flaw = Some(Flaw::Quotes)).unwrap_or(part);
+    let part = unquoted(part).inspect(|_| flaw = Some(TypoKind::Quotes)).unwrap_or(part);
     let (dashes, rest) = part.split_at(part.find(|c| !is_dash(c))?);
     let end = rest.find(|c: char| !(c.is_ascii_alphanumeric() || is_dash(c) || "_.".contains(c)));
     let (name, rest) = rest.split_at(end.unwrap_or(rest.len()));
     // To Kubernetes components, a single dash starts a series of one-letter flags.
     let allows_one_dash = component == Component::Etcd || name.len() == 1 || !rest.starts_with('=');
     if !(dashes == "--" || dashes == "-" && allows_one_dash) || !name.is_ascii() {
-        flaw = Some(Flaw::Dash);
+        flaw = Some(TypoKind::Dash);
     }
     let name = Some(canonical(&name.replace(is_dash, "-")))
         .filter(|name| name.starts_with(|c: char| c.is_ascii_alphabetic()))?;
     let value = match rest.strip_prefix('=') {
         None if rest.is_empty() => None,
         None if rest.trim_start_matches(':').starts_with(char::is_whitespace) => {
-            flaw = Some(Flaw::Space);
+            flaw = Some(TypoKind::Space);
             let value = rest.trim_start_matches(':').trim();
             let value = value.strip_prefix('=').or(value.strip_prefix("- ")).unwrap_or(value);
             Some(value.trim_start()).filter(|value| !value.is_empty())
@@ -125,8 +129,8 @@ fn read(component: Component, part: &str) -> Option<(Meant, Option<Flaw>)> {
         value => Some(value?),
     };
     let inside = value.and_then(unquoted).filter(|_| !takes_quoted_entries(&name));
-    let meant = Meant { name, value: inside.or(value).map(Into::into) };
-    Some((meant, flaw.or(inside.map(|_| Flaw::Quotes))))
+    let meant = IntendedFlag { name, value: inside.or(value).map(Into::into) };
+    Some((meant, flaw.or(inside.map(|_| TypoKind::Quotes))))
 }
 
 fn unquoted(text: &str) -> Option<&str> {
@@ -136,13 +140,15 @@ fn unquoted(text: &str) -> Option<&str> {
 /// Never shows the value, which may be a secret.
 impl fmt::Display for Typo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let names: Vec<_> = self.meant.iter().map(|meant| format!("--{}", meant.name)).collect();
+        let names: Vec<_> = self.intended.iter().map(|meant| format!("--{}", meant.name)).collect();
         let own = &names[0];
-        match self.flaw {
-            Flaw::Space => write!(f, "{own} has a stray space, or a space instead of `=`"),
-            Flaw::Dash => write!(f, "{own} has the wrong dashes; it needs two ASCII hyphens"),
-            Flaw::Quotes => write!(f, "{own} has literal quotes, because no shell removes them"),
-            Flaw::Joined => write!(
+        match self.kind {
+            TypoKind::Space => write!(f, "{own} has a stray space, or a space instead of `=`"),
+            TypoKind::Dash => write!(f, "{own} has the wrong dashes; it needs two ASCII hyphens"),
+            TypoKind::Quotes => {
+                write!(f, "{own} has literal quotes, because no shell removes them")
+            }
+            TypoKind::Joined => write!(
                 f,
                 "the value of {own} contains {}, probably because a line is indented too far",
                 names[1..].join(", ")

@@ -10,11 +10,11 @@ pub struct YamlStyle {
     /// For JSON, one level of indentation, which is empty if the file is all on one line.
     pub json: Option<String>,
     /// The columns from a key to the keys nested under it.
-    unit: usize,
+    mapping_indent: usize,
     /// The columns from a key to the dashes of its list.
-    offset: usize,
+    list_indent: usize,
     /// The columns from a dash to its item.
-    gap: usize,
+    item_indent: usize,
     /// Whether keys are in alphabetical order, as Go writes them.
     sorted: bool,
     key_style: Style,
@@ -37,9 +37,11 @@ impl YamlStyle {
         let level = root_key.map_or("", |key| indentation(text, key.span.start));
         YamlStyle {
             json: json.then(|| level.into()),
-            unit: distance(first_key(root), spec.and_then(first_key)).unwrap_or(2).clamp(1, 8),
-            offset: distance(key.map(|key| column(text, key.span.start)), dash).unwrap_or(0),
-            gap: distance(dash, container.and_then(first_key)).unwrap_or(2).clamp(2, 8),
+            mapping_indent: distance(first_key(root), spec.and_then(first_key))
+                .unwrap_or(2)
+                .clamp(1, 8),
+            list_indent: distance(key.map(|key| column(text, key.span.start)), dash).unwrap_or(0),
+            item_indent: distance(dash, container.and_then(first_key)).unwrap_or(2).clamp(2, 8),
             sorted: sorts_keys(root),
             key_style,
             style: usual_style(near).or_else(|| usual_style(root)).unwrap_or(Style::Double),
@@ -79,10 +81,10 @@ impl YamlStyle {
         let line = |column, text: String| format!("\n{:column$}{text}", "");
         match value {
             Value::Object(entries) if !entries.is_empty() => {
-                line(column + self.unit, self.item(value, column + self.unit))
+                line(column + self.mapping_indent, self.item(value, column + self.mapping_indent))
             }
             Value::Array(items) if !items.is_empty() => {
-                let (dash, gap) = (column + self.offset, self.gap);
+                let (dash, gap) = (column + self.list_indent, self.item_indent);
                 let item =
                     |item| line(dash, format!("{:gap$}{}", "-", self.item(item, dash + gap)));
                 items.iter().map(item).collect()

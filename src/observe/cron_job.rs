@@ -10,7 +10,7 @@ use serde_json::Value;
 use crate::cause;
 use crate::cluster::api::{Api, CronJob, CronJobSpec};
 
-const MOST_MISSED: usize = 100;
+const MAX_MISSED_STARTS: usize = 100;
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct StuckJob {
@@ -24,8 +24,9 @@ pub struct StuckJob {
 pub async fn stuck_jobs(api: &Api) -> Result<Vec<StuckJob>, String> {
     let (mut stuck, now) = (Vec::new(), api.env.now());
     // Every Kubernetes version with the v1 controller serves `batch/v1beta1`.
-    let listed =
-        api.each("/apis/batch/v1beta1/cronjobs", |item| stuck.extend(as_stuck(&item, now))).await;
+    let listed = api
+        .for_each_item("/apis/batch/v1beta1/cronjobs", |item| stuck.extend(as_stuck(&item, now)))
+        .await;
     listed.map(|()| stuck).map_err(|error| cause::chain(&error))
 }
 
@@ -41,8 +42,8 @@ fn as_stuck(item: &Value, now: Timestamp) -> Option<StuckJob> {
         next_firing(&spec, *at).ok()
     });
     let missed: Vec<_> =
-        firings.skip(1).take_while(|at| *at <= now).take(MOST_MISSED + 1).collect();
-    let span = missed.get(MOST_MISSED)?.duration_since(missed[0]).as_secs();
+        firings.skip(1).take_while(|at| *at <= now).take(MAX_MISSED_STARTS + 1).collect();
+    let span = missed.get(MAX_MISSED_STARTS)?.duration_since(missed[0]).as_secs();
     // The controller polls every 10 s, so a shorter deadline would miss starts.
     let deadline = (span / 2).clamp(20, 200);
     Some(StuckJob {

@@ -8,7 +8,7 @@ use crate::host::process::Process;
 
 /// The evidence that is accepted for a process being the leader.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Evidence {
+pub enum LeaderEvidence {
     /// The process's own metrics say so.
     Metrics,
     /// If its metrics cannot be read, it is enough that the lease names this host. This is weaker,
@@ -27,7 +27,11 @@ pub struct Leadership {
 
 impl Node {
     /// `None` if the local process is not the leader, or if that cannot be determined.
-    pub async fn leadership(&self, component: Component, evidence: Evidence) -> Option<Leadership> {
+    pub async fn leadership(
+        &self,
+        component: Component,
+        evidence: LeaderEvidence,
+    ) -> Option<Leadership> {
         let own = self.processes.iter().filter(|process| process.component == component);
         let process = own.max_by_key(|process| process.age)?.clone();
         let (flags, started) = (Flags::parse(&process.args), self.env.now() - process.age);
@@ -35,9 +39,9 @@ impl Node {
         let lease = self.api.as_ref().ok()?.lease(&namespace, &name).await.ok()??;
         // The process is asked last, since one that has lost its lease exits.
         let metrics = self.metrics(component, &flags).await.unwrap_or_default();
-        let leads = leader::says_it_leads(component, &metrics).unwrap_or_else(|| {
-            evidence == Evidence::MetricsOrHostName
-                && leader::was_won_on(&lease, &self.env.processes.hostname(), started)
+        let leads = leader::is_leader_in_metrics(component, &metrics).unwrap_or_else(|| {
+            evidence == LeaderEvidence::MetricsOrHostName
+                && leader::was_acquired_by(&lease, &self.env.processes.hostname(), started)
         });
         (leads && !lease.holder_identity.is_empty()).then_some(Leadership {
             process,

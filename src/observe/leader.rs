@@ -10,9 +10,9 @@ use crate::change::{Component, Flags};
 use crate::cluster::api::Lease;
 
 /// The restart itself causes one change of leader, and one more may be a coincidence.
-const MOST_LEADERS: usize = 3;
+const MAX_LEADERS: usize = 3;
 /// Printed after the component's name.
-const KEEPS_LOSING: &str = "keeps losing its leader: each copy that wins the election stops";
+const KEEPS_LOSING_LEADER: &str = "keeps losing its leader: each copy that wins the election stops";
 
 /// The namespace and name of a component's Lease. `None` if it does not use leader election.
 pub fn lease_name(component: Component, flags: &Flags) -> Option<(String, String)> {
@@ -24,19 +24,19 @@ pub fn lease_name(component: Component, flags: &Flags) -> Option<(String, String
 }
 
 /// Whether a component's own metrics say that it is the leader. `None` if they lack that metric.
-pub fn says_it_leads(component: Component, metrics: &str) -> Option<bool> {
+pub fn is_leader_in_metrics(component: Component, metrics: &str) -> Option<bool> {
     let name = format!("leader_election_master_status{{name=\"{component}\"}} ");
     metrics.lines().find_map(|line| line.strip_prefix(&name)).map(|value| value == "1")
 }
 
 /// Whether `host` acquired the lease at or after `since`. Both times are by that host's clock.
-pub fn was_won_on(lease: &Lease, host: &str, since: Timestamp) -> bool {
+pub fn was_acquired_by(lease: &Lease, host: &str, since: Timestamp) -> bool {
     lease.host().eq_ignore_ascii_case(host) && lease.acquire_time.is_some_and(|won| won >= since)
 }
 
 /// Whether the leader has held the lease for twice the settle time. A new leader starts its
 /// controllers one by one, and any of them may crash it.
-pub fn has_held(lease: &Lease, settle: Duration) -> bool {
+pub fn has_held_long_enough(lease: &Lease, settle: Duration) -> bool {
     let times = lease.acquire_time.zip(lease.renew_time);
     times.is_none_or(|(won, renewed)| renewed.duration_since(won).unsigned_abs() >= settle * 2)
 }
@@ -44,36 +44,42 @@ pub fn has_held(lease: &Lease, settle: Duration) -> bool {
 /// Follows a Lease until one leader has proved stable. It compares a holder's renewal times only
 /// with each other, so clocks need not agree.
 #[derive(Debug)]
-pub struct Term {
+pub struct LeaderWatch {
     settle: Duration,
     /// The holder, and its first renewal that we saw.
     current: Option<(String, Timestamp)>,
-    leaders: usize,
+    leaders_seen: usize,
     /// Whether one renewal is enough to show that the leader is alive.
-    retrospective: bool,
+    is_one_renewal_enough: bool,
     /// Whether the rollout, not this watch, checks that a new leader lasts twice the settle time.
-    provisional: bool,
+    is_verified_by_rollout: bool,
 }
 
-impl Term {
+impl LeaderWatch {
     pub fn new(settle: Duration) -> Self {
-        Self { settle, current: None, leaders: 0, retrospective: false, provisional: false }
+        Self {
+            settle,
+            current: None,
+            leaders_seen: 0,
+            is_one_renewal_enough: false,
+            is_verified_by_rollout: false,
+        }
     }
 
     /// For a run. If it is part of a rollout, the rollout verifies a new leader while the next
     /// master is being changed.
     pub fn in_run(settle: Duration, of_rollout: bool) -> Self {
-        Self { provisional: of_rollout, ..Self::new(settle) }
+        Self { is_verified_by_rollout: of_rollout, ..Self::new(settle) }
     }
 
     /// For use when nothing has restarted since each master was verified. One renewal then shows
     /// that the leader is alive, and the lease's acquire time shows for how long it has led.
-    pub fn since_won(settle: Duration) -> Self {
-        Self { retrospective: true, ..Self::new(settle) }
+    pub fn since_acquired(settle: Duration) -> Self {
+        Self { is_one_renewal_enough: true, ..Self::new(settle) }
     }
 
     pub fn has_failed(&self) -> bool {
-        self.leaders > MOST_LEADERS
+        self.leaders_seen > MAX_LEADERS
     }
 
     pub fn observe(&mut self, lease: Option<&Lease>) -> Progress {
@@ -85,15 +91,15 @@ impl Term {
             self.current = None;
         }
         let (_, first) = self.current.get_or_insert_with(|| {
-            self.leaders += 1;
+            self.leaders_seen += 1;
             (lease.holder_identity.clone(), renewed)
         });
         let first = *first;
         if self.has_failed() {
-            return Progress::Failed(KEEPS_LOSING.into());
+            return Progress::Failed(KEEPS_LOSING_LEADER.into());
         }
-        let proven = self.provisional || has_held(lease, self.settle);
-        let needed = if self.retrospective && lease.acquire_time.is_some() {
+        let proven = self.is_verified_by_rollout || has_held_long_enough(lease, self.settle);
+        let needed = if self.is_one_renewal_enough && lease.acquire_time.is_some() {
             Duration::ZERO
         } else {
             self.settle
@@ -116,7 +122,10 @@ mod tests {
     #[test]
     fn only_the_metric_for_the_components_own_lease_shows_leadership() {
         let leads = |sample| {
-            says_it_leads(Component::Scheduler, &format!("leader_election_master_status{sample}\n"))
+            is_leader_in_metrics(
+                Component::Scheduler,
+                &format!("leader_election_master_status{sample}\n"),
+            )
         };
         assert_eq!(leads(r#"{name="kube-scheduler"} 1"#), Some(true));
         assert_eq!(leads(r#"{name="kube-scheduler"} 0"#), Some(false));
@@ -126,7 +135,7 @@ mod tests {
     #[test]
     fn a_lease_acquired_before_a_process_started_does_not_belong_to_it() {
         let started = Timestamp::from_second(100).unwrap();
-        let is_own = |holder, won| was_won_on(&lease(holder, won, 200), "M1", started);
+        let is_own = |holder, won| was_acquired_by(&lease(holder, won, 200), "M1", started);
         assert_eq!(
             [is_own("m1_a", 101), is_own("m1_a", 99), is_own("m2_a", 101)],
             [true, false, false]
@@ -135,7 +144,7 @@ mod tests {
 
     #[test]
     fn a_run_in_a_rollout_watches_a_new_leader_for_the_settle_time_alone() {
-        let mut term = Term::in_run(Duration::from_secs(5), true);
+        let mut term = LeaderWatch::in_run(Duration::from_secs(5), true);
         let done =
             [100, 104, 106].map(|at| term.observe(Some(&lease("a", 100, at))) == Progress::Done);
         assert_eq!(done, [false, false, true]);
@@ -162,7 +171,7 @@ mod tests {
 
     /// Each reading is the holder, its acquire time and its renew time.
     fn after(readings: &[(&str, i64, i64)]) -> Progress {
-        let mut term = Term::new(Duration::from_secs(5));
+        let mut term = LeaderWatch::new(Duration::from_secs(5));
         let observe = |&(holder, won, renewed): &(&str, i64, i64)| {
             term.observe(Some(&lease(holder, won, renewed)))
         };
@@ -189,7 +198,7 @@ mod tests {
     #[test]
     fn an_existing_leader_needs_one_renewal_and_twice_the_settle_time_since_acquiring() {
         let is_done = |renewals: &[i64]| {
-            let mut term = Term::since_won(Duration::from_secs(5));
+            let mut term = LeaderWatch::since_acquired(Duration::from_secs(5));
             renewals
                 .iter()
                 .any(|&renewed| term.observe(Some(&lease("a", 100, renewed))) == Progress::Done)

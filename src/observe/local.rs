@@ -12,12 +12,12 @@ use crate::cause;
 use crate::change::{Component, Flags, Setting};
 use crate::cluster::api::{Api, Lease, NodeView};
 use crate::cluster::etcd::{Etcd, Member};
-use crate::cluster::http::{Http, PATIENCE};
+use crate::cluster::http::{Http, REQUEST_TIMEOUT};
 use crate::host::manifests::Manifests;
 use crate::host::process::Process;
 use crate::manifest::{Container, Probe, ProbeAction, is_expanded};
 use crate::ports::{Env, Network};
-use crate::protocol::run::baseline::Retired;
+use crate::protocol::run::baseline::OldInstances;
 use crate::text::unbracket;
 
 #[derive(Debug, Clone)]
@@ -26,36 +26,36 @@ pub struct ComponentStatus {
     pub process: Option<Process>,
     /// Whether the only running process is an old one: it has other arguments, or is being
     /// replaced.
-    pub stale: bool,
+    pub has_only_old_process: bool,
     pub health: Result<(), String>,
     pub probes: Result<(), ProbeFailure>,
 }
 
 impl ComponentStatus {
     /// Whether the health endpoint passes, whichever arguments the process has.
-    pub fn works(&self) -> bool {
+    pub fn is_healthy(&self) -> bool {
         self.health.is_ok()
     }
 
     /// Succeeds if the health endpoint and the pod's probes pass.
-    pub fn passes(&self) -> Result<(), String> {
+    pub fn check_health_and_probes(&self) -> Result<(), String> {
         self.health.clone().and(self.probes.clone().map_err(|failure| failure.reason))
     }
 
     /// Succeeds if the process matches the manifest, is healthy, and passes the kubelet's probes.
-    pub fn sound(&self) -> Result<(), String> {
-        match (&self.process, self.stale) {
-            (Some(_), _) => self.passes(),
+    pub fn check_running_as_intended(&self) -> Result<(), String> {
+        match (&self.process, self.has_only_old_process) {
+            (Some(_), _) => self.check_health_and_probes(),
             (None, true) => Err("the old process still runs".into()),
             (None, false) => Err("no process".into()),
         }
     }
 }
 
-impl Retired {
+impl OldInstances {
     fn includes(&self, process: &Process) -> bool {
         // A process whose pod can no longer be read is exiting.
-        let in_pod = |uid: &String| process.pod().is_none_or(|own| own == *uid);
+        let in_pod = |uid: &String| process.pod_uid().is_none_or(|own| own == *uid);
         self.processes.contains(&process.identity)
             || self.pods.get(&process.component).is_some_and(in_pod)
     }
@@ -64,11 +64,11 @@ impl Retired {
 /// A snapshot of this master. A client that could not be created holds the error instead.
 pub struct Node {
     pub env: Env,
-    pub live: Manifests,
+    pub live_manifests: Manifests,
     pub processes: Vec<Process>,
-    pub retired: Retired,
+    pub retired: OldInstances,
     /// Probes that are not run, by component and probe kind.
-    pub excused_probes: BTreeSet<(Component, String)>,
+    pub skipped_probes: BTreeSet<(Component, String)>,
     /// The address of the Node object, cached once the API has returned it.
     pub node_address: Rc<Cell<Option<IpAddr>>>,
     pub http: Http,
@@ -83,17 +83,17 @@ impl Node {
 
     /// Whether etcd runs on the masters (stacked), rather than as an external cluster.
     pub fn is_stacked(&self) -> bool {
-        let apiserver = self.live.flags(Component::Apiserver);
+        let apiserver = self.live_manifests.flags(Component::Apiserver);
         // A template that failed to render leaves no manifest.
         let may_be = apiserver.last("etcd-servers").is_none()
             || uses_only_local_etcd(self.env.net, &apiserver);
-        self.member().is_some() && (may_be || self.live.find(Component::Etcd).is_some())
+        self.member().is_some() && (may_be || self.live_manifests.find(Component::Etcd).is_some())
     }
 
     /// The components that this master should run. etcd may run outside a pod.
     pub fn components(&self) -> BTreeSet<Component> {
         let here = |component: &Component| {
-            self.live.find(*component).is_some()
+            self.live_manifests.find(*component).is_some()
                 || (*component == Component::Etcd && self.member().is_some())
         };
         Component::ALL.into_iter().filter(here).collect()
@@ -101,7 +101,7 @@ impl Node {
 
     /// The address of this master's own apiserver.
     pub fn apiserver(&self) -> SocketAddr {
-        let mut flags = self.live.flags(Component::Apiserver);
+        let mut flags = self.live_manifests.flags(Component::Apiserver);
         // The kubelet expands `$(VAR)`, so only the process's arguments show the real value.
         if flags.last("bind-address").is_some_and(is_expanded)
             && let Some(it) = self.processes.iter().find(|it| it.component == Component::Apiserver)
@@ -117,15 +117,19 @@ impl Node {
     }
 
     pub async fn own_node(&self) -> Result<(Rc<Api>, NodeView), String> {
-        let none =
-            || format!("no Node {} has an address of this host", self.live.node_name(self.env,));
+        let none = || {
+            format!(
+                "no Node {} has an address of this host",
+                self.live_manifests.node_name(self.env,)
+            )
+        };
         Ok((self.api.clone()?, self.find_own_node().await?.ok_or_else(none)?))
     }
 
     /// This master's Node object. A Node whose addresses all belong to another host is ignored,
     /// because a wrong name would drain another machine.
     pub async fn find_own_node(&self) -> Result<Option<NodeView>, String> {
-        let (api, name) = (self.api.clone()?, self.live.node_name(self.env));
+        let (api, name) = (self.api.clone()?, self.live_manifests.node_name(self.env));
         let found = api.node(&name).await.map_err(|error| cause::chain(&error))?;
         let is_here = |found: &NodeView| {
             found.addresses.is_empty()
@@ -138,20 +142,21 @@ impl Node {
     pub fn address(&self) -> Option<IpAddr> {
         let running =
             self.processes.iter().filter(|process| process.component == Component::Apiserver);
-        let mut flags =
-            running.map(|p| Flags::parse(&p.args)).chain([self.live.flags(Component::Apiserver)]);
+        let mut flags = running
+            .map(|p| Flags::parse(&p.args))
+            .chain([self.live_manifests.flags(Component::Apiserver)]);
         let advertised = flags.find_map(|flags| flags.last("advertise-address")?.parse().ok());
         // Prefer the etcd member's address: apiservers may advertise a shared virtual address, but
         // etcd members cannot.
         self.member().and_then(|member| member.address).or(advertised)
     }
 
-    pub async fn sight(&self, component: Component) -> ComponentStatus {
-        let container = self.live.find(component).map(|(_, container)| container);
+    pub async fn component_status(&self, component: Component) -> ComponentStatus {
+        let container = self.live_manifests.find(component).map(|(_, container)| container);
         let intended = container.and_then(Container::arguments).map(|args| Flags::parse(&args));
         let running = || self.processes.iter().filter(|process| process.component == component);
         let as_intended = |process: &&Process| {
-            intended.as_ref().is_none_or(|flags| runs_with(&Flags::parse(&process.args), flags))
+            intended.as_ref().is_none_or(|flags| flags_match(&Flags::parse(&process.args), flags))
                 && !self.retired.includes(process)
         };
         let process = running().filter(as_intended).min_by_key(|process| process.age).cloned();
@@ -169,12 +174,12 @@ impl Node {
             Some(container) => self.run_probes(component, container).await,
             None => Ok(()),
         };
-        ComponentStatus { process, stale, health, probes }
+        ComponentStatus { process, has_only_old_process: stale, health, probes }
     }
 
     /// Why a component is unhealthy or has run for less than `settle`. `None` if it has settled.
-    pub async fn unsettled(&self, component: Component, settle: Duration) -> Option<String> {
-        let status = self.sight(component).await;
+    pub async fn unsettled_reason(&self, component: Component, settle: Duration) -> Option<String> {
+        let status = self.component_status(component).await;
         let young = status.process.is_some_and(|process| process.age < settle);
         let reason = status.health.err().or(young.then(|| "just started".into()))?;
         Some(format!("{component}: {reason}"))
@@ -182,7 +187,8 @@ impl Node {
 
     /// The component's leader-election Lease. `None` if it does not use leader election.
     pub async fn lease(&self, component: Component) -> Option<Result<Option<Lease>, String>> {
-        let (namespace, name) = leader::lease_name(component, &self.live.flags(component))?;
+        let (namespace, name) =
+            leader::lease_name(component, &self.live_manifests.flags(component))?;
         let read = async {
             self.api.clone()?.lease(&namespace, &name).await.map_err(|e| cause::chain(&e))
         };
@@ -192,7 +198,8 @@ impl Node {
     pub async fn metrics(&self, component: Component, flags: &Flags) -> Option<String> {
         let server = SocketAddr::new(bind_address(flags), secure_port(component, flags));
         let http = &self.api.as_ref().ok()?.for_components;
-        let reply = http.get(&format!("https://{server}/metrics"), &[], PATIENCE).await.ok()?;
+        let reply =
+            http.get(&format!("https://{server}/metrics"), &[], REQUEST_TIMEOUT).await.ok()?;
         (reply.status == 200).then_some(reply.body)
     }
 
@@ -225,10 +232,13 @@ impl Node {
             port => ("https", port),
         };
         let server = SocketAddr::new(address, port);
-        let ask =
-            async |path| self.http.get(&format!("{scheme}://{server}{path}"), &[], PATIENCE).await;
+        let ask = async |path| {
+            self.http.get(&format!("{scheme}://{server}{path}"), &[], REQUEST_TIMEOUT).await
+        };
         let mut reply = None;
-        for path in health_paths(self.live.find(component).map(|(_, container)| container)) {
+        for path in
+            health_paths(self.live_manifests.find(component).map(|(_, container)| container))
+        {
             if !matches!(reply.insert(ask(path).await?).status, 401 | 403 | 404) {
                 break;
             }
@@ -263,7 +273,7 @@ pub fn uses_only_local_etcd(net: &dyn Network, apiserver: &Flags) -> bool {
 }
 
 /// Whether a process has exactly a manifest's flags, ignoring values that the kubelet expands.
-fn runs_with(process: &Flags, manifest: &Flags) -> bool {
+fn flags_match(process: &Flags, manifest: &Flags) -> bool {
     process.names().chain(manifest.names()).all(|name| {
         let setting = Setting::Flag(name.into());
         let intended = manifest.read(&setting);
@@ -306,10 +316,10 @@ mod tests {
 
     #[test]
     fn a_process_with_an_extra_or_missing_flag_does_not_match_the_manifest() {
-        assert!(runs_with(&flags("--a=1 --b"), &flags("--b --a 1")));
-        assert!(!runs_with(&flags("--a=1 --b"), &flags("--a=1")));
-        assert!(!runs_with(&flags("--a=1"), &flags("--a=1 --b")));
-        assert!(runs_with(&flags("--a=192.0.2.1"), &flags("--a=$(POD_IP)")));
+        assert!(flags_match(&flags("--a=1 --b"), &flags("--b --a 1")));
+        assert!(!flags_match(&flags("--a=1 --b"), &flags("--a=1")));
+        assert!(!flags_match(&flags("--a=1"), &flags("--a=1 --b")));
+        assert!(flags_match(&flags("--a=192.0.2.1"), &flags("--a=$(POD_IP)")));
     }
 
     #[test]

@@ -17,17 +17,17 @@ use crate::cluster::Error;
 use crate::cluster::api::Api;
 use crate::cluster::etcd::Etcd;
 use crate::cluster::http::Http;
-use crate::cluster::last_seen::MemoryFile;
+use crate::cluster::last_seen::LastSeenFile;
 use crate::cluster::state_store::{StateStore, read_key};
 use crate::host::manifests::Manifests;
-use crate::host::side::Folders;
+use crate::host::side::SideFileDirectories;
 use crate::host::{self, aside, own_processes};
 use crate::journal::store::{LocalLock, RunStore};
 use crate::ports::{Env, SetupError};
 use crate::profile::config::Settings;
 use crate::profile::{EtcdAccess, Profile};
 use crate::protocol::records::ClusterState;
-use crate::protocol::run::baseline::Retired;
+use crate::protocol::run::baseline::OldInstances;
 
 /// The flags that name the service-account signing key, in order of preference.
 const KEY_FLAGS: [(Component, &str); 2] = [
@@ -93,7 +93,7 @@ impl Master {
             Ok(etcd)
         };
         // An unresponsive etcd must leave time for everything else.
-        let node = self.node_with(Deadline(began + timeout / 2).ask(etcd).await).await;
+        let node = self.node_with(Deadline(began + timeout / 2).run(etcd).await).await;
         let cluster_state = async {
             node.etcd.as_ref()?;
             self.cluster_state().await.map_err(chain)
@@ -105,16 +105,17 @@ impl Master {
     async fn node_with(&self, etcd: Result<Rc<Etcd>, String>) -> Node {
         let api = self.api().await.map_err(|error| cause::chain(&error));
         let live = Manifests::live(self.env.fs, self.profile());
-        let members = etcd.as_ref().map_or_else(|_| self.store.members(), |etcd| etcd.members());
+        let members =
+            etcd.as_ref().map_or_else(|_| self.store.cached_members(), |etcd| etcd.members());
         let member = members.iter().find(|member| member.is_local(self.env.net));
         let processes =
             own_processes::own(self.env, &live, member.and_then(|member| member.socket()));
         let node = Node {
             env: self.env,
-            live,
+            live_manifests: live,
             processes,
-            retired: Retired::default(),
-            excused_probes: [].into(),
+            retired: OldInstances::default(),
+            skipped_probes: [].into(),
             node_address: self.node_address.clone(),
             http: self.http.clone(),
             api,
@@ -130,14 +131,15 @@ impl Master {
         node
     }
 
-    pub fn values(&self, node: &Node) -> NodeValues {
+    pub fn node_values(&self, node: &Node) -> NodeValues {
         let Settings { node: given, is_node_given, .. } = &self.settings;
-        let name = if *is_node_given { given.clone() } else { node.live.node_name(self.env) };
+        let name =
+            if *is_node_given { given.clone() } else { node.live_manifests.node_name(self.env) };
         NodeValues { name: Some(name), address: node.address() }
     }
 
     /// Where side files may go.
-    pub fn folders(&self) -> Folders {
+    pub fn side_file_folders(&self) -> SideFileDirectories {
         let profile = self.profile();
 
         let reserved = [
@@ -152,7 +154,7 @@ impl Master {
             .templates()
             .map(|path| (path.clone(), "is a template, which is edited in place"));
         let key = self.key_path().map(|path| (path, "is the key for quorate's records in etcd"));
-        Folders {
+        SideFileDirectories {
             env: self.env,
             allowed: profile.side_files.clone(),
             reserved: reserved.into_iter().chain(edited).chain(key).collect(),
@@ -168,7 +170,7 @@ impl Master {
     /// manifest.
     pub async fn etcd(&self) -> Result<Rc<Etcd>, Error> {
         let connect = async || {
-            let etcd = Etcd::new(self.env, &self.etcd_access(), self.store.members())?;
+            let etcd = Etcd::new(self.env, &self.etcd_access(), self.store.cached_members())?;
             etcd.refresh_members().await?;
             Ok(Rc::new(etcd))
         };
@@ -179,7 +181,7 @@ impl Master {
         let open = async || {
             let (path, memory) = (
                 self.key_path(),
-                MemoryFile { env: self.env, state_dir: self.settings.state_dir.clone() },
+                LastSeenFile { env: self.env, state_dir: self.settings.state_dir.clone() },
             );
             let unnamed = "no manifest names the service-account signing key; set keyFile";
             let key = match path
@@ -250,6 +252,6 @@ impl Master {
             cert: file("etcd-certfile"),
             key: file("etcd-keyfile"),
         };
-        self.profile().etcd.clone().over(from_flags)
+        self.profile().etcd.clone().merge_over(from_flags)
     }
 }

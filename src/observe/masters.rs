@@ -10,7 +10,7 @@ use tokio::time::timeout;
 use super::local::Node;
 use crate::cause;
 use crate::cluster::Error;
-use crate::cluster::api::{Api, Mirror, NodeView};
+use crate::cluster::api::{Api, MirrorPod, NodeView};
 
 /// With stacked etcd the members identify the masters, so an unresponsive API must not delay a run
 /// that may be repairing it.
@@ -35,11 +35,13 @@ type Hosts = IndexMap<String, Vec<IpAddr>>;
 pub async fn find(node: &Node) -> Result<Masters, String> {
     let all = if node.is_stacked() {
         let members = node.etcd.clone()?.members().into_iter();
-        let peer =
-            |m: crate::cluster::etcd::Member| Some(Peer { address: m.address?, name: m.master() });
+        let peer = |m: crate::cluster::etcd::Member| {
+            Some(Peer { address: m.address?, name: m.master_name() })
+        };
         with_apiserver(node, members.filter_map(peer).collect()).await
     } else {
-        let hosts = ask(&*node.api.clone()?).await.map_err(|error| cause::chain(&error))?;
+        let hosts =
+            hosts_from_api(&*node.api.clone()?).await.map_err(|error| cause::chain(&error))?;
         let peer =
             |(name, addresses): (_, Vec<_>)| Some(Peer { name, address: *addresses.first()? });
         hosts.into_iter().filter_map(peer).collect()
@@ -55,7 +57,7 @@ async fn with_apiserver(node: &Node, mut members: Vec<Peer>) -> Vec<Peer> {
     let find_hosts = async {
         let advertised = api.apiservers().await.ok()?;
         members.iter().find(|member| !advertised.contains(&member.address))?;
-        ask(api).await.ok()
+        hosts_from_api(api).await.ok()
     };
     if let Ok(Some(hosts)) = timeout(API_TIMEOUT, find_hosts).await {
         members.retain(|member| node.env.net.is_local(member.address) || is_among(&hosts, member));
@@ -67,15 +69,15 @@ fn is_among(hosts: &Hosts, member: &Peer) -> bool {
     hosts.contains_key(&member.name) || hosts.values().flatten().any(|a| *a == member.address)
 }
 
-async fn ask(api: &Api) -> Result<Hosts, Error> {
+async fn hosts_from_api(api: &Api) -> Result<Hosts, Error> {
     let (mirrors, nodes, advertised) =
-        tokio::try_join!(api.mirrors(), api.master_nodes(), api.apiservers())?;
+        tokio::try_join!(api.mirror_pods(), api.master_nodes(), api.apiservers())?;
     Ok(merge(&mirrors, nodes, &advertised))
 }
 
 /// Combines three sources, because each can miss a master: an apiserver that is down is not
 /// advertised, a Node may lack its role label, and a mirror pod may lag.
-fn merge(mirrors: &[Mirror], labelled: Vec<NodeView>, advertised: &[IpAddr]) -> Hosts {
+fn merge(mirrors: &[MirrorPod], labelled: Vec<NodeView>, advertised: &[IpAddr]) -> Hosts {
     let claims: Vec<_> = mirrors.iter().filter_map(|m| Some((m, m.apiserver_address()?))).collect();
     // Some masters all advertise one virtual address.
     let is_shared = |address: &IpAddr| claims.iter().filter(|(_, a)| a == address).count() > 1;
@@ -105,9 +107,9 @@ mod tests {
         [192, 0, 2, last].into()
     }
 
-    fn mirror(program: &str, host: u8, advertises: u8) -> Mirror {
+    fn mirror(program: &str, host: u8, advertises: u8) -> MirrorPod {
         let command = [program.to_owned(), format!("--advertise-address={}", address(advertises))];
-        Mirror::read(&json!({
+        MirrorPod::read(&json!({
             "metadata": {"name": "pod", "annotations": {"kubernetes.io/config.mirror": ""}},
             "spec": {"nodeName": format!("node{host}"), "containers": [{"command": command}]},
             "status": {"hostIP": address(host)},

@@ -9,15 +9,16 @@ use std::time::Duration;
 use crate::change::Flags;
 
 const HISTOGRAM: &str = "apiserver_request_duration_seconds_bucket{";
-const ENDLESS: [&str; 3] = [r#"verb="WATCH""#, r#"verb="WATCHLIST""#, r#"verb="CONNECT""#];
+const LONG_RUNNING_VERBS: [&str; 3] =
+    [r#"verb="WATCH""#, r#"verb="WATCHLIST""#, r#"verb="CONNECT""#];
 /// The shortest wait. Together with the kubelet's own delays, it lets haproxy's default check fail
 /// three times before the new apiserver listens, so haproxy sends it nothing until it is ready.
-const LEAST_SECONDS: u64 = 5;
+const MIN_WAIT_SECONDS: u64 = 5;
 /// The acceptable expected number of requests that are cut short.
 const ACCEPTED_RISK: f64 = 0.01;
 
 /// An apiserver keeps serving for this long after SIGTERM, so that a load balancer can remove it.
-pub fn delay(flags: &Flags) -> Duration {
+pub fn shutdown_delay(flags: &Flags) -> Duration {
     let given = flags.last("shutdown-delay-duration");
     given.and_then(|it| humantime::parse_duration(it).ok()).unwrap_or_default()
 }
@@ -40,7 +41,7 @@ pub fn time_to_finish(
         slower.iter().map(excess).sum::<f64>() / age.as_secs_f64()
     };
     let enough =
-        (LEAST_SECONDS..grace.as_secs()).find(|given| risk(*given as f64) <= ACCEPTED_RISK);
+        (MIN_WAIT_SECONDS..grace.as_secs()).find(|given| risk(*given as f64) <= ACCEPTED_RISK);
     enough.map(Duration::from_secs)
 }
 
@@ -56,7 +57,9 @@ fn buffers_audit_events(flags: &Flags) -> bool {
 fn requests_by_duration(metrics: &str) -> Option<Vec<(f64, f64)>> {
     let samples = metrics.lines().filter_map(|line| line.strip_prefix(HISTOGRAM));
     let mut up_to = BTreeMap::<u64, f64>::new();
-    for sample in samples.filter(|sample| !ENDLESS.iter().any(|verb| sample.contains(verb))) {
+    for sample in
+        samples.filter(|sample| !LONG_RUNNING_VERBS.iter().any(|verb| sample.contains(verb)))
+    {
         let (bound, count) = sample.rsplit_once(",le=\"")?.1.split_once("\"} ")?;
         let millis = (bound.parse::<f64>().ok()? * 1000.0) as u64;
         *up_to.entry(millis).or_default() += count.parse::<f64>().ok()?;
@@ -85,10 +88,10 @@ mod tests {
 
     #[test]
     fn an_apiserver_is_given_as_long_as_its_own_requests_have_taken() {
-        assert_eq!(seconds("", "LIST", [90_000, 1, 0]), Some(LEAST_SECONDS));
+        assert_eq!(seconds("", "LIST", [90_000, 1, 0]), Some(MIN_WAIT_SECONDS));
         assert_eq!(seconds("", "LIST", [90_000, 500, 0]), Some(10));
         assert_eq!(seconds("", "LIST", [90_000, 0, 5]), None);
-        assert_eq!(seconds("", "WATCH", [0, 500, 500]), Some(LEAST_SECONDS));
+        assert_eq!(seconds("", "WATCH", [0, 500, 500]), Some(MIN_WAIT_SECONDS));
     }
 
     #[test]

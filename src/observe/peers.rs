@@ -12,14 +12,14 @@ use super::local::Node;
 use super::masters::Peer;
 use crate::cause;
 use crate::change::{Change, Component, Edit, Flags, NodeValues};
-use crate::cluster::api::Mirror;
+use crate::cluster::api::MirrorPod;
 use crate::cluster::etcd::{Etcd, Member, PeerUrl};
-use crate::plan::{Current, Resolved, own_flags};
+use crate::plan::{ConditionContext, Resolved, template_flags};
 use crate::profile::Profile;
-use crate::protocol::records::{Claimant, ClusterState, Proof};
+use crate::protocol::records::{Claimant, ClusterState, HealthProof};
 
 /// A live leader renews every two seconds.
-const LEASE_LIFE: SignedDuration = SignedDuration::from_secs(6);
+const MAX_LEASE_AGE: SignedDuration = SignedDuration::from_secs(6);
 
 /// The health of each etcd voter. A voter with a peer URL in `urls` is also dialled there.
 pub async fn voters(etcd: &Etcd, cluster_state: &ClusterState, urls: &[PeerUrl]) -> Vec<Voter> {
@@ -30,51 +30,54 @@ pub async fn voters(etcd: &Etcd, cluster_state: &ClusterState, urls: &[PeerUrl])
             Ok(()) => Ok(()),
             Err(_) => etcd.health(&member).await,
         },
-        listens: member.listens_to_peers(etcd.env.net, urls).await,
+        peer_listener: member.listens_to_peers(etcd.env.net, urls).await,
         label: member.label(),
         local: member.is_local(etcd.env.net),
         marked_down: cluster_state.is_marked_down(member.address, &member.name),
-        name: member.master(),
+        name: member.master_name(),
     };
     join_all(etcd.members().into_iter().filter(|member| member.voter).map(ask)).await
 }
 
 /// One round of questions to the other masters. Each is asked at most once.
-pub struct Survey<'a> {
+pub struct PeerSurvey<'a> {
     node: &'a Node,
     cluster_state: &'a ClusterState,
     peers: Vec<(Peer, OnceCell<Result<(), String>>)>,
-    mirrors: OnceCell<Result<Vec<Mirror>, String>>,
+    mirrors: OnceCell<Result<Vec<MirrorPod>, String>>,
 }
 
-impl<'a> Survey<'a> {
+impl<'a> PeerSurvey<'a> {
     pub fn new(node: &'a Node, cluster_state: &'a ClusterState, peers: &[Peer]) -> Self {
         let peers = peers.iter().map(|peer| (peer.clone(), OnceCell::new())).collect();
         Self { node, cluster_state, peers, mirrors: OnceCell::new() }
     }
 
     /// A component's state on each peer, in the order of the peers.
-    pub async fn copies(&self, component: Component) -> Vec<Copy> {
-        let ask = self.peers.iter().map(|(peer, apiserver)| self.copy(component, peer, apiserver));
+    pub async fn component_statuses(&self, component: Component) -> Vec<CopyStatus> {
+        let ask = self
+            .peers
+            .iter()
+            .map(|(peer, apiserver)| self.component_status(component, peer, apiserver));
         join_all(ask).await
     }
 
     /// Reports the leader if it is on another master. That proves that one copy works, although the
     /// lease does not give its address.
-    pub async fn leader_elsewhere(&self, component: Component) -> Option<Copy> {
+    pub async fn leader_elsewhere(&self, component: Component) -> Option<CopyStatus> {
         let lease = self.node.lease(component).await?.ok()??;
         let host = lease.host();
-        let fresh = self.node.env.now().duration_since(lease.renew_time?).abs() < LEASE_LIFE;
+        let fresh = self.node.env.now().duration_since(lease.renew_time?).abs() < MAX_LEASE_AGE;
         let elsewhere =
             !host.is_empty() && !host.eq_ignore_ascii_case(&self.node.env.processes.hostname());
         let peers = Vec::from_iter(self.peers.iter().map(|(peer, _)| peer));
         let is_marked =
             self.cluster_state.down.iter().any(|marked| may_be_leader(marked, host, &peers));
-        (fresh && elsewhere && !is_marked).then(|| Copy::Up(format!("{host} leads")))
+        (fresh && elsewhere && !is_marked).then(|| CopyStatus::Up(format!("{host} leads")))
     }
 
     /// The peers that are not known to run with a change.
-    pub async fn lacking(
+    pub async fn peers_without_change(
         &self,
         change: &Change,
         keyed_hash: &str,
@@ -82,20 +85,22 @@ impl<'a> Survey<'a> {
     ) -> Vec<String> {
         let mut lacking = Vec::new();
         for (peer, _) in &self.peers {
-            let proven = |proof: &Proof| proof.changes.contains(keyed_hash);
+            let proven = |proof: &HealthProof| proof.changes.contains(keyed_hash);
             let mirrors = self.mirrors_of(peer).await.unwrap_or_default();
-            let on_peer = |mirror: &Mirror| {
+            let on_peer = |mirror: &MirrorPod| {
                 let node =
                     NodeValues { name: Some(mirror.node.clone()), address: Some(peer.address) };
                 let pods = mirrors.iter().map(|mirror| &mirror.pod).collect();
-                Current::Pods(pods, &node).resolve(change).and_then(Resolved::unless_refused)
+                ConditionContext::Pods(pods, &node)
+                    .resolve(change)
+                    .and_then(Resolved::unless_refused)
             };
             let edits = mirrors.first().and_then(|mirror| on_peer(mirror).ok()).map(|c| c.edits);
             let shows = |edit: &Edit| {
                 let container = mirrors.iter().find_map(|m| m.pod.container(edit.component));
                 let args = container.map(|container| container.arguments().unwrap_or_default());
                 args.map_or(edit.if_present, |args| {
-                    edit.arguments_hold(&own_flags(profile, edit.component, &args))
+                    edit.arguments_match(&template_flags(profile, edit.component, &args))
                 })
             };
             let recorded = self.cluster_state.proof_of(peer.address).is_some_and(proven);
@@ -112,49 +117,55 @@ impl<'a> Survey<'a> {
         lacking
     }
 
-    async fn copy(
+    async fn component_status(
         &self,
         component: Component,
         peer: &Peer,
         apiserver: &OnceCell<Result<(), String>>,
-    ) -> Copy {
+    ) -> CopyStatus {
         let say = |what: &str| format!("{} {what}", peer.name);
         if self.cluster_state.is_marked_down(Some(peer.address), &peer.name) {
-            return Copy::Down(say("counts as down since its lock was released by force"));
+            return CopyStatus::Down(say("counts as down since its lock was released by force"));
         }
         // A copy cannot work without its own apiserver, and a dead master's records outlive it.
         if let Err(reason) = apiserver.get_or_init(|| self.ask_apiserver(peer)).await {
-            return Copy::Down(say(&format!("has no working apiserver: {reason}")));
+            return CopyStatus::Down(say(&format!("has no working apiserver: {reason}")));
         }
         if component == Component::Apiserver {
-            return Copy::Up(say("answers"));
+            return CopyStatus::Up(say("answers"));
         }
-        let flags = self.node.live.flags(component);
+        let flags = self.node.live_manifests.flags(component);
         // These usually listen only on loopback, so no answer does not mean that they are down.
         if !listens_on_loopback(&flags) {
             match self.node.healthz(component, &flags, peer.address).await {
-                Ok(Ok(())) => return Copy::Up(say("answers")),
-                Ok(Err(reason)) => return Copy::Down(say(&format!("answers {reason}"))),
+                Ok(Ok(())) => return CopyStatus::Up(say("answers")),
+                Ok(Err(reason)) => return CopyStatus::Down(say(&format!("answers {reason}"))),
                 Err(_) => {}
             }
         }
         match self.fresh_proof(peer).map(|proof| proof.healthy.contains(&component)) {
-            Some(true) => return Copy::Up(say("reported it healthy when it released the lock")),
+            Some(true) => {
+                return CopyStatus::Up(say("reported it healthy when it released the lock"));
+            }
             Some(false) => {
-                return Copy::Unknown(say("did not report it healthy when it released the lock"));
+                return CopyStatus::Unknown(say(
+                    "did not report it healthy when it released the lock",
+                ));
             }
             None => {}
         }
-        let ready = |mirror: &&Mirror| {
+        let ready = |mirror: &&MirrorPod| {
             mirror
                 .pod
                 .container(component)
                 .is_some_and(|c| mirror.ready_containers.contains(&c.name))
         };
         match self.mirrors_of(peer).await {
-            Ok(mirrors) if mirrors.iter().any(ready) => Copy::Up(say("has a ready mirror pod")),
-            Ok(_) => Copy::Unknown(say("has no ready mirror pod")),
-            Err(reason) => Copy::Unknown(say(&format!("cannot be looked up: {reason}"))),
+            Ok(mirrors) if mirrors.iter().any(ready) => {
+                CopyStatus::Up(say("has a ready mirror pod"))
+            }
+            Ok(_) => CopyStatus::Unknown(say("has no ready mirror pod")),
+            Err(reason) => CopyStatus::Unknown(say(&format!("cannot be looked up: {reason}"))),
         }
     }
 
@@ -162,12 +173,13 @@ impl<'a> Survey<'a> {
         self.node.api.clone()?.health(self.node.apiserver_at(peer.address)).await
     }
 
-    fn fresh_proof(&self, peer: &Peer) -> Option<&Proof> {
+    fn fresh_proof(&self, peer: &Peer) -> Option<&HealthProof> {
         self.cluster_state.fresh_proof(peer.address, self.node.env.now())
     }
 
-    async fn mirrors_of(&self, peer: &Peer) -> Result<Vec<&Mirror>, String> {
-        let list = async || self.node.api.clone()?.mirrors().await.map_err(|e| cause::chain(&e));
+    async fn mirrors_of(&self, peer: &Peer) -> Result<Vec<&MirrorPod>, String> {
+        let list =
+            async || self.node.api.clone()?.mirror_pods().await.map_err(|e| cause::chain(&e));
         let all = self.mirrors.get_or_init(list).await.as_ref()?;
         Ok(all.iter().filter(|m| m.address == Some(peer.address) || m.node == peer.name).collect())
     }
@@ -193,14 +205,14 @@ pub struct Voter {
     pub local: bool,
     pub health: Result<(), String>,
     /// Whether its peers can dial it.
-    pub listens: Result<(), String>,
+    pub peer_listener: Result<(), String>,
     /// Its lock was released by force, so its old run may still stop it at any moment.
     pub marked_down: bool,
 }
 
 /// The state of a component on another master, with the evidence for it.
 #[derive(Debug, Clone, PartialEq)]
-pub enum Copy {
+pub enum CopyStatus {
     Up(String),
     Down(String),
     Unknown(String),

@@ -6,11 +6,11 @@ use std::time::Duration;
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::election::Evidence;
+use super::election::LeaderEvidence;
 use super::local::{Node, ProbeFailure};
 use crate::change::Component;
 use crate::cluster::addresses;
-use crate::cluster::http::PATIENCE;
+use crate::cluster::http::REQUEST_TIMEOUT;
 use crate::host::{files, process};
 use crate::manifest::{Container, Probe, ProbeAction};
 use crate::yaml;
@@ -26,7 +26,7 @@ impl Node {
     ) -> Result<(), ProbeFailure> {
         let startup = container.probes.iter().find(|probe| probe.kind == "startup");
         for probe in &container.probes {
-            if !self.excused_probes.contains(&(component, probe.kind.into())) {
+            if !self.skipped_probes.contains(&(component, probe.kind.into())) {
                 self.probe(component, probe, startup.filter(|first| *first != probe)).await?;
             }
         }
@@ -36,7 +36,8 @@ impl Node {
     /// The kind (startup, liveness or readiness) of each probe that fails now.
     pub async fn failing_probes(&self, component: Component) -> Vec<String> {
         let mut failing = Vec::new();
-        for probe in self.live.find(component).into_iter().flat_map(|(_, it)| &it.probes) {
+        for probe in self.live_manifests.find(component).into_iter().flat_map(|(_, it)| &it.probes)
+        {
             failing.extend(self.probe(component, probe, None).await.err().map(|it| it.kind.into()));
         }
         failing
@@ -81,9 +82,10 @@ impl Node {
         let (began, mut is_busy) = (Instant::now(), false);
         let outcome = if let ProbeAction::Http { https, path, headers, .. } = &probe.action {
             target = format!("{}://{target}{path}", if *https { "https" } else { "http" });
-            let reply = self.http.get(&target, headers, PATIENCE).await;
+            let reply = self.http.get(&target, headers, REQUEST_TIMEOUT).await;
             if let Ok(reply) = &reply {
-                if reply.failing().eq(["sched-handler-sync"]) && self.waits_to_lead(component).await
+                if reply.failing().eq(["sched-handler-sync"])
+                    && self.is_unready_standby(component).await
                 {
                     return Ok(());
                 }
@@ -99,8 +101,11 @@ impl Node {
         outcome.map_err(|reason| ProbeFailure {
             kind: probe.kind,
             reason: format!("its {} probe, {target}: {reason}", probe.kind),
-            tolerance: match is_busy || began.elapsed() >= PATIENCE {
-                true => probe.tolerance + startup.map(|first| first.tolerance).unwrap_or_default(),
+            tolerance: match is_busy || began.elapsed() >= REQUEST_TIMEOUT {
+                true => {
+                    probe.failure_timeout
+                        + startup.map(|first| first.failure_timeout).unwrap_or_default()
+                }
                 false => Duration::ZERO,
             },
         })
@@ -108,13 +113,13 @@ impl Node {
 
     /// Whether this is a standby with `delayCacheUntilActive` in its config file. It fills its
     /// caches only when it becomes leader, so it is not ready until then.
-    async fn waits_to_lead(&self, component: Component) -> bool {
+    async fn is_unready_standby(&self, component: Component) -> bool {
         let text = self
-            .live
+            .live_manifests
             .host_file(component, "config")
             .and_then(|path| files::read(self.env.fs, &path).ok());
         let config: Value = text.and_then(|text| yaml::read(&text).ok()).unwrap_or_default();
         config["delayCacheUntilActive"] == true
-            && self.leadership(component, Evidence::MetricsOrHostName).await.is_none()
+            && self.leadership(component, LeaderEvidence::MetricsOrHostName).await.is_none()
     }
 }

@@ -12,7 +12,7 @@ use crate::host::manifests::{self, Manifests};
 use crate::host::process::Process;
 use crate::host::{files, runtime};
 use crate::manifest::image::version_in_tag;
-use crate::plan::{Facts, Origin, Plan, Running};
+use crate::plan::{Facts, Origin, Plan, RunningProcess};
 use crate::protocol::run::event::{Cause, Fault, RunOptions};
 
 pub struct Proposal {
@@ -29,21 +29,31 @@ pub async fn facts(master: &Master) -> Result<Facts, Fault> {
     let (profile, node) = (master.profile(), master.node().await);
     let editable = Manifests::editable(master.env.fs, profile).map_err(|error| refused(&error))?;
     Ok(Facts {
-        appended: manifests::appended(master.env.fs, profile, &editable, &node.live)?,
+        appended: manifests::appended(master.env.fs, profile, &editable, &node.live_manifests)?,
         sources: editable.sources,
         unreadable: editable.unreadable,
         version: running_version(&node).await,
-        node: master.values(&node),
-        running: join_all(node.processes.iter().map(|process| running(process, &node.live))).await,
-        live: node.live.sources.into_iter().map(|source| source.pod).collect(),
-        disk: Arc::new(master.folders()),
+        node: master.node_values(&node),
+        running: join_all(
+            node.processes.iter().map(|process| running(process, &node.live_manifests)),
+        )
+        .await,
+        kubelet_pods: node.live_manifests.sources.into_iter().map(|source| source.pod).collect(),
+        disk: Arc::new(master.side_file_folders()),
     })
 }
 
-async fn running(process: &Process, live: &Manifests) -> Running {
+async fn running(process: &Process, live: &Manifests) -> RunningProcess {
     let Process { component, args, age, .. } = process.clone();
     let origin = origin(process, live).await;
-    Running { component, args, environment: process.environment(), age, uid: process.uid(), origin }
+    RunningProcess {
+        component,
+        args,
+        environment: process.environment(),
+        age,
+        uid: process.uid(),
+        origin,
+    }
 }
 
 async fn origin(process: &Process, live: &Manifests) -> Origin {
@@ -53,7 +63,7 @@ async fn origin(process: &Process, live: &Manifests) -> Origin {
     if files::unchanged_for(process.env, manifest).is_some_and(|time| process.age < time) {
         return Origin::CurrentManifest;
     }
-    let Some(pod) = process.pod() else { return Origin::Earlier(None) };
+    let Some(pod) = process.pod_uid() else { return Origin::Earlier(None) };
     Origin::Earlier(runtime::container(process.env, &pod, &container.name).await.ok())
 }
 
@@ -62,7 +72,7 @@ async fn origin(process: &Process, live: &Manifests) -> Origin {
 pub async fn running_version(node: &Node) -> Result<semver::Version, String> {
     let server = node.apiserver();
     let asked = async { node.api.clone()?.version(server).await }.await;
-    let tag = || version_in_tag(&node.live.find(Component::Apiserver)?.1.image);
+    let tag = || version_in_tag(&node.live_manifests.find(Component::Apiserver)?.1.image);
     match asked {
         Ok(version) => parse_version(&version)
             .ok_or(format!("cannot parse the apiserver's version `{version}`")),

@@ -10,21 +10,21 @@ use std::time::Duration;
 
 use crate::cluster::etcd::PeerUrl;
 use crate::ports::{Connection, Network};
-use crate::protocol::run::baseline::Links;
+use crate::protocol::run::baseline::PeerConnections;
 
 /// The time between two samples. A connection that is rejected in the handshake closes much sooner.
-const LASTING: Duration = Duration::from_millis(500);
+const SAMPLE_INTERVAL: Duration = Duration::from_millis(500);
 
-impl Links {
+impl PeerConnections {
     pub async fn observe(net: &dyn Network, urls: &[PeerUrl]) -> Self {
         let first = net.connections();
-        tokio::time::sleep(LASTING).await;
+        tokio::time::sleep(SAMPLE_INTERVAL).await;
         let (own, others): (Vec<_>, Vec<_>) =
             urls.iter().map(|url| url.address).partition(|address| net.is_local(address.ip()));
-        Self::among(net, first.intersection(&net.connections()), &own, &others)
+        Self::from_connections(net, first.intersection(&net.connections()), &own, &others)
     }
 
-    fn among<'a>(
+    fn from_connections<'a>(
         net: &dyn Network,
         connections: impl Iterator<Item = &'a Connection>,
         own: &[SocketAddr],
@@ -65,10 +65,15 @@ mod tests {
     use super::*;
     use crate::adapters::ENV;
 
-    fn links(connections: &[(&str, &str)]) -> Links {
+    fn links(connections: &[(&str, &str)]) -> PeerConnections {
         let at = |address: &str| format!("198.51.100.{address}").parse().unwrap();
         let connections: Vec<_> = connections.iter().map(|(a, b)| (at(a), at(b))).collect();
-        Links::among(ENV.net, connections.iter(), &[at("1:2380")], &[at("2:2380"), at("3:2380")])
+        PeerConnections::from_connections(
+            ENV.net,
+            connections.iter(),
+            &[at("1:2380")],
+            &[at("2:2380"), at("3:2380")],
+        )
     }
 
     const OUT: [(&str, &str); 2] = [("1:40001", "2:2380"), ("1:40002", "3:2380")];

@@ -6,10 +6,10 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::local::{ComponentStatus, ProbeFailure};
-use crate::protocol::run::baseline::Identity;
+use crate::protocol::run::baseline::ProcessIdentity;
 
 /// How long a probe may be refused, or find nothing listening, while the component is healthy.
-const PROBE_GRACE: Duration = Duration::from_secs(15);
+const PROBE_FAILURE_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Progress {
@@ -24,12 +24,12 @@ pub struct Startup {
     settle: Duration,
     /// How many exits are allowed. When several components start at once, one may lose a race and
     /// exit once.
-    tolerated: usize,
+    allowed_exits: usize,
     /// For a repair without etcd: the component was down before, and cannot be healthy until others
     /// are repaired too, so staying up is all that it can show.
     alive_is_enough: bool,
-    process: Option<Identity>,
-    sound_since: Option<Instant>,
+    process: Option<ProcessIdentity>,
+    healthy_since: Option<Instant>,
     probes_failing_since: Option<Instant>,
     exits_seen: BTreeSet<String>,
     exits_counted: usize,
@@ -39,10 +39,10 @@ impl Startup {
     pub fn new(settle: Duration, tolerated: usize, alive_is_enough: bool) -> Self {
         Self {
             settle: if alive_is_enough { settle * 3 } else { settle },
-            tolerated,
+            allowed_exits: tolerated,
             alive_is_enough,
             process: None,
-            sound_since: None,
+            healthy_since: None,
             probes_failing_since: None,
             exits_seen: BTreeSet::new(),
             exits_counted: 0,
@@ -50,12 +50,12 @@ impl Startup {
     }
 
     /// Whether the kubelet has started the new container at all.
-    pub fn has_begun(&self) -> bool {
+    pub fn has_started(&self) -> bool {
         self.process.is_some() || !self.exits_seen.is_empty()
     }
 
     pub fn has_exited(&self) -> bool {
-        self.exits_counted > self.tolerated
+        self.exits_counted > self.allowed_exits
     }
 
     /// `attempt` names the newest log of the new container. Read it before listing the processes: a
@@ -73,7 +73,9 @@ impl Startup {
         let exit = if process.is_none() { attempt.map(str::to_owned).or(ended) } else { ended };
         // It is not the change's fault if the old process has the port, or if etcd or the
         // apiserver is not up yet.
-        if exit.is_some_and(|exit| self.exits_seen.insert(exit)) && upstream_works && !status.stale
+        if exit.is_some_and(|exit| self.exits_seen.insert(exit))
+            && upstream_works
+            && !status.has_only_old_process
         {
             self.exits_counted += 1;
         }
@@ -81,13 +83,13 @@ impl Startup {
             return Progress::Failed("exited".into());
         }
         if before != process {
-            (self.sound_since, self.probes_failing_since) = (None, None);
+            (self.healthy_since, self.probes_failing_since) = (None, None);
         }
 
         match (&status.probes, process.is_some() && !self.alive_is_enough) {
             (Err(ProbeFailure { reason, tolerance, .. }), true)
                 if now - *self.probes_failing_since.get_or_insert(now)
-                    >= PROBE_GRACE.max(*tolerance) =>
+                    >= PROBE_FAILURE_TIMEOUT.max(*tolerance) =>
             {
                 return Progress::Failed(format!(
                     "serves requests, but fails a kubelet probe: {reason}"
@@ -96,12 +98,12 @@ impl Startup {
             (Err(_), true) => {}
             _ => self.probes_failing_since = None,
         }
-        match status.sound() {
+        match status.check_running_as_intended() {
             Err(reason) if !(self.alive_is_enough && process.is_some()) => {
-                self.sound_since = None;
+                self.healthy_since = None;
                 Progress::Waiting(reason)
             }
-            _ if now - *self.sound_since.get_or_insert(now) >= self.settle => Progress::Done,
+            _ if now - *self.healthy_since.get_or_insert(now) >= self.settle => Progress::Done,
             _ => Progress::Waiting("up; checking that it stays up".into()),
         }
     }
@@ -117,14 +119,14 @@ mod tests {
     fn nothing() -> ComponentStatus {
         ComponentStatus {
             process: None,
-            stale: false,
+            has_only_old_process: false,
             health: Err("no process".into()),
             probes: Ok(()),
         }
     }
 
     fn up(pid: u32) -> ComponentStatus {
-        let identity = Identity { pid, started: 0 };
+        let identity = ProcessIdentity { pid, started: 0 };
         let process = Process {
             env: ENV,
             identity,
@@ -188,7 +190,7 @@ mod tests {
     #[test]
     fn an_exit_that_others_may_have_caused_is_not_held_against_the_change() {
         assert!(waits(after(0, false, &[(0, nothing(), Some("0"))])));
-        let port_taken = ComponentStatus { stale: true, ..nothing() };
+        let port_taken = ComponentStatus { has_only_old_process: true, ..nothing() };
         assert!(waits(after(0, true, &[(0, port_taken, Some("0")), (1, nothing(), Some("0"))])));
     }
 

@@ -18,7 +18,7 @@ use crate::observe::proposal::{self, refused};
 use crate::plan::desired::{DesiredChange, final_edits};
 use crate::plan::footprint::names_master;
 use crate::plan::kubeadm::{is_patch, paths_in};
-use crate::plan::{self, Disk, Entry, Facts, Source, secrets};
+use crate::plan::{self, Disk, Facts, FileEntry, Source, secrets};
 use crate::ports::Fs;
 use crate::protocol::run::event::{Cause, Fault};
 
@@ -34,14 +34,15 @@ pub struct Bundle {
     pub format: u32,
     /// Recorded here because the profile cannot be detected on a host that has not joined yet.
     pub profile: String,
-    files: BTreeMap<PathBuf, Packed>,
+    files: BTreeMap<PathBuf, BundledFile>,
     patches: BTreeMap<String, Value>,
     /// Files that the changes need, and that may differ from master to master.
-    needs: BTreeSet<PathBuf>,
+    #[serde(rename = "needs")]
+    required_files: BTreeSet<PathBuf>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Packed {
+struct BundledFile {
     /// `None` for a directory.
     base64: Option<String>,
     mode: u32,
@@ -57,7 +58,7 @@ impl Bundle {
     /// Bundles the changes in the cluster's record for the master that `node` describes.
     pub async fn create(master: &Master, node: NodeValues) -> Result<Self, Fault> {
         let (record, facts) = (master.record().await?, proposal::facts(master).await?);
-        if let Some(rollout) = record.rollouts.changing() {
+        if let Some(rollout) = record.rollouts.active_unless_dry_run() {
             return Err(refusal(format!("rollout {} is under way; let it end first", rollout.id)));
         }
         let here = master.desired(Some(&record))?;
@@ -73,7 +74,7 @@ impl Bundle {
         let theirs = Facts { node: node.clone(), sources: unchanged.sources, ..facts.clone() };
         let mut patches = kubeadm::patches(changes.iter().copied(), config.as_ref(), &theirs)?;
         for patch in patches.values_mut() {
-            readdress(patch, &facts.node, &node)?;
+            replace_node_addresses(patch, &facts.node, &node)?;
         }
         let mut bundle = Self {
             format: FORMAT,
@@ -87,17 +88,18 @@ impl Bundle {
             }
         }
         let certificates = config.as_ref().and_then(|it| it.stored.0["certificatesDir"].as_str());
-        bundle.add_needs(master.env.fs, &changes, &facts, certificates);
+        bundle.add_required_files(master.env.fs, &changes, &facts, certificates);
         // The new master needs the secret source files to repair drift and join later rollouts.
         for path in changes.iter().flat_map(|desired| secrets::sources(&desired.change)) {
-            let found = facts.disk.place(&path).and_then(|real| facts.disk.look(&real));
+            let found =
+                facts.disk.resolve_allowed(&path).and_then(|real| facts.disk.read_entry(&real));
             bundle.files.extend(found.ok().flatten().map(|entry| (path, entry.into())));
         }
         Ok(bundle)
     }
 
     /// Records the files that a change's flags name, but that neither it nor kubeadm provides.
-    fn add_needs(
+    fn add_required_files(
         &mut self,
         fs: &dyn Fs,
         changes: &[&DesiredChange],
@@ -119,7 +121,7 @@ impl Bundle {
                 let on_host = pod.container(edit.component).and_then(|it| pod.host_path(it, path));
                 let is_own = names_master(path, &facts.node);
                 let is_needed = |it: &PathBuf| fs.is_file(it) && !self.files.contains_key(it);
-                self.needs.extend(on_host.filter(|it| !is_own && is_needed(it)));
+                self.required_files.extend(on_host.filter(|it| !is_own && is_needed(it)));
             }
         }
     }
@@ -131,27 +133,30 @@ impl Bundle {
         file: &SideFile,
         facts: &Facts,
     ) -> Result<(), Fault> {
-        let own =
-            facts.disk.place(path).and_then(|real| facts.disk.look(&real)).map_err(refusal)?;
+        let own = facts
+            .disk
+            .resolve_allowed(path)
+            .and_then(|real| facts.disk.read_entry(&real))
+            .map_err(refusal)?;
         let made = |content: Option<Vec<u8>>, mode| {
-            let model = own.clone().unwrap_or(Entry {
+            let model = own.clone().unwrap_or(FileEntry {
                 content: None,
                 mode: file.mode.unwrap_or(mode),
                 uid: 0,
                 gid: 0,
             });
-            Entry { content, ..model }
+            FileEntry { content, ..model }
         };
         let entry = match &file.body {
             Body::Content(text) => made(Some(text.clone().into()), 0o600),
             Body::Directory => made(None, 0o700),
             _ if desired.is_per_master(path) => {
-                self.needs.insert(path.into());
+                self.required_files.insert(path.into());
                 return Ok(());
             }
             _ => own
                 .clone()
-                .filter(|it| desired.fits(path, file, it, facts) == Some(true))
+                .filter(|it| desired.matches_file(path, file, it, facts) == Some(true))
                 .ok_or_else(|| {
                     refusal(format!(
                         "{} on this master does not match the change {}; see `quorate drift`",
@@ -166,15 +171,15 @@ impl Bundle {
 
     /// Checks everything before writing anything, and replaces no side file. Returns the new paths.
     pub fn install(&self, master: &Master) -> Result<Vec<PathBuf>, Fault> {
-        if let Some(path) = self.needs.iter().find(|path| !master.env.fs.exists(path)) {
+        if let Some(path) = self.required_files.iter().find(|path| !master.env.fs.exists(path)) {
             let advice =
                 "a change needs it and the bundle does not include it, so put it there first";
             return Err(refusal(format!("{} is missing; {advice}", path.display())));
         }
-        let (folders, mut new) = (master.folders(), Vec::new());
+        let (folders, mut new) = (master.side_file_folders(), Vec::new());
         for (path, packed) in &self.files {
-            let (real, entry) = (folders.place(path).map_err(refusal)?, packed.entry()?);
-            match side::look(master.env.fs, &real)? {
+            let (real, entry) = (folders.resolve_allowed(path).map_err(refusal)?, packed.entry()?);
+            match side::read_entry(master.env.fs, &real)? {
                 None => new.push((real, entry)),
                 Some(found) if found.content == entry.content => {}
                 Some(_) => {
@@ -192,7 +197,7 @@ impl Bundle {
         for (path, entry) in &new {
             path.parent()
                 .map_or(Ok(()), |parent| files::create_directory(master.env.fs, parent, 0o755))?;
-            side::put(master.env.fs, path, entry)?;
+            side::write_entry(master.env.fs, path, entry)?;
         }
         let mut written: Vec<_> = new.into_iter().map(|(path, _)| path).collect();
         if let Some(folder) = folder {
@@ -208,26 +213,30 @@ impl Bundle {
 }
 
 /// A list that a change adds to may have this master's own name or address in it already.
-fn readdress(patch: &mut Value, own: &NodeValues, theirs: &NodeValues) -> Result<(), Fault> {
+fn replace_node_addresses(
+    patch: &mut Value,
+    own: &NodeValues,
+    theirs: &NodeValues,
+) -> Result<(), Fault> {
     let arguments = patch.as_array_mut().into_iter().flatten().map(|it| &mut it["value"]);
     for argument in arguments.filter(|it| it.as_str().is_some_and(|it| it.contains("-urls="))) {
-        let neutral = own.in_place_of_own(argument.as_str().unwrap_or_default());
+        let neutral = own.replace_with_variables(argument.as_str().unwrap_or_default());
         *argument = theirs.fill(&neutral).map_err(|error| refused(&error))?.into();
     }
     Ok(())
 }
 
-impl From<Entry> for Packed {
-    fn from(Entry { content, mode, uid, gid }: Entry) -> Self {
+impl From<FileEntry> for BundledFile {
+    fn from(FileEntry { content, mode, uid, gid }: FileEntry) -> Self {
         Self { base64: content.map(|bytes| BASE64_STANDARD.encode(bytes)), mode, uid, gid }
     }
 }
 
-impl Packed {
-    fn entry(&self) -> Result<Entry, Fault> {
+impl BundledFile {
+    fn entry(&self) -> Result<FileEntry, Fault> {
         let content = self.base64.as_ref().map(|text| BASE64_STANDARD.decode(text)).transpose();
         let content = content.map_err(|_| refusal("the bundle is damaged".into()))?;
-        Ok(Entry { content, mode: self.mode & 0o777, uid: self.uid, gid: self.gid })
+        Ok(FileEntry { content, mode: self.mode & 0o777, uid: self.uid, gid: self.gid })
     }
 }
 
@@ -252,13 +261,13 @@ mod tests {
 
         let needs = |certificates| {
             let mut bundle = Bundle::default();
-            bundle.add_needs(
+            bundle.add_required_files(
                 ENV.fs,
                 &Vec::from_iter(&host.state.changes),
                 &host.facts,
                 certificates,
             );
-            crate::list(bundle.needs.iter().flat_map(|it| it.file_name()?.to_str()))
+            crate::list(bundle.required_files.iter().flat_map(|it| it.file_name()?.to_str()))
         };
         assert_eq!([needs(Some("/in/pki")), needs(None)], ["oidc.pem", "oidc.pem, ca.crt"]);
     }

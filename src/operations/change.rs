@@ -34,8 +34,9 @@ pub fn require_no_undo_of_damaged_run(
     in_force: &[DesiredChange],
 ) -> Result<(), Fault> {
     let damaged = master.store.damaged()?;
-    let place =
-        |path: &std::path::Path| master.folders().place(path).unwrap_or_else(|_| path.into());
+    let place = |path: &std::path::Path| {
+        master.side_file_folders().resolve_allowed(path).unwrap_or_else(|_| path.into())
+    };
     let Some(run) = damaged.iter().find(|run| run.is_undone_by(set, plan, in_force, place)) else {
         return Ok(());
     };
@@ -53,7 +54,8 @@ pub struct Revert {
 #[async_trait(?Send)]
 impl Operation for Revert {
     async fn plan(&self, master: &Master, _: bool) -> Result<Proposal, Fault> {
-        let (facts, done) = (proposal::facts(master).await?, master.store.run(&self.run)?.done()?);
+        let (facts, done) =
+            (proposal::facts(master).await?, master.store.run(&self.run)?.load_edits()?);
         let (profile, version) = (master.profile().clone(), facts.version.clone().ok());
         let plan = master.env.exec.off_thread(move || plan::revert(&done, &profile, &facts)).await;
         Ok(Proposal::new(master, plan.map_err(|error| refused(&error))?, version))

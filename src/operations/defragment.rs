@@ -25,7 +25,7 @@ impl Operation for Defragment {
         false
     }
 
-    fn cures_full_etcd(&self) -> bool {
+    fn frees_etcd_space(&self) -> bool {
         true
     }
 
@@ -44,13 +44,13 @@ impl Operation for Defragment {
             .into_iter()
             .filter(|it| it.voter && run.state.direction == Direction::Forward);
         for (index, member) in Vec::from_iter(voters).iter().enumerate() {
-            executor.activity = Some(format!("defragment {}", member.master()));
+            executor.activity = Some(format!("defragment {}", member.master_name()));
             match executor.master.etcd().await?.is_full().await? {
-                true => executor.heed_interrupt(run)?,
+                true => executor.check_interrupt(run)?,
                 false => executor.confirm_lock(run, Step::Write, true).await?,
             }
-            require_every_voter(executor.master).await?;
-            executor.log.detail(&format!("defragmenting {}", member.master()));
+            require_all_voters_healthy(executor.master).await?;
+            executor.log.detail(&format!("defragmenting {}", member.master_name()));
             run.record(defragment(executor.master, member, self.compact && index == 0).await?)?;
         }
         executor.activity = None;
@@ -75,17 +75,17 @@ async fn defragment(master: &Master, member: &Member, compact: bool) -> Result<E
         }
         etcd.defragment(member).await?;
         Ok(Event::Defragmented {
-            member: member.master(),
+            member: member.master_name(),
             before: before.size,
             after: etcd.status(member).await?.size,
         })
     };
     done.await.map_err(|reason: String| {
-        Fault::new(Cause::Error, format!("{}: {reason}", member.master()))
+        Fault::new(Cause::Error, format!("{}: {reason}", member.master_name()))
     })
 }
 
-async fn require_every_voter(master: &Master) -> Result<(), Fault> {
+async fn require_all_voters_healthy(master: &Master) -> Result<(), Fault> {
     let voters = peers::voters(&*master.etcd().await?, &master.cluster_state().await?, &[]).await;
     match voters.iter().find(|voter| voter.health.is_err() || voter.marked_down) {
         Some(voter) => Err(Fault::new(

@@ -20,11 +20,11 @@ use crate::protocol::run::state::Phase;
 /// An agent reports a second after the record has changed.
 const REPORT_TIMEOUT: Duration = Duration::from_secs(8);
 const API_TIMEOUT: Duration = Duration::from_secs(2);
-const REPORTED_RUNS: usize = 10;
-const LONGEST_DIFF: usize = 2000;
+const MAX_REPORTED_RUNS: usize = 10;
+const MAX_DIFF_LENGTH: usize = 2000;
 
 /// A master's report, or why there is none.
-pub type Reported = (String, Result<MasterReport, String>);
+pub type NamedReport = (String, Result<MasterReport, String>);
 
 pub async fn compare(
     master: &Master,
@@ -32,8 +32,8 @@ pub async fn compare(
     facts: Option<&Facts>,
 ) -> Result<Vec<Drift>, Fault> {
     let mut verdicts = facts.map(|facts| drift::compare(changes, facts)).unwrap_or_default();
-    kubeadm::note_losses(master, changes, &mut verdicts, API_TIMEOUT).await;
-    master.store.damaged()?.iter().for_each(|run| run.add_doubt(&mut verdicts));
+    kubeadm::note_config_map_drift(master, changes, &mut verdicts, API_TIMEOUT).await;
+    master.store.damaged()?.iter().for_each(|run| run.mark_drift_unknown(&mut verdicts));
     Ok(verdicts)
 }
 
@@ -50,7 +50,7 @@ pub fn statuses(changes: &[DesiredChange], verdicts: &[Drift]) -> Vec<ChangeStat
         let mut own = current.map(|(_, desired)| &desired.provenance);
         let last = own.clone().next_back();
         ChangeStatus {
-            drift: Drift { lost: Vec::new(), ..drift.clone() },
+            drift: Drift { drifted: Vec::new(), ..drift.clone() },
             rolled_out: last.is_some() && own.all(|provenance| provenance.is_shared),
             set: last.and_then(|provenance| provenance.set.clone()),
             author: last.map(|provenance| provenance.author.clone()).unwrap_or_default(),
@@ -62,8 +62,8 @@ pub fn statuses(changes: &[DesiredChange], verdicts: &[Drift]) -> Vec<ChangeStat
 pub fn run_reports(runs: &[Run]) -> Vec<RunReport> {
     let report = |run: &Run| {
         let (start, Phase::Ended(outcome)) = (&run.start, run.state.phase) else { return None };
-        let done = run.done().unwrap_or_default();
-        let diffs = diff::masked(&done.files, &done.side).into_iter().map(|(_, diff)| diff);
+        let done = run.load_edits().unwrap_or_default();
+        let diffs = diff::masked(&done.files, &done.side_files).into_iter().map(|(_, diff)| diff);
         Some(RunReport {
             run: start.run.clone(),
             action: start.goal.action().into(),
@@ -74,14 +74,13 @@ pub fn run_reports(runs: &[Run]) -> Vec<RunReport> {
                 at: start.at,
                 reason: start.options.reason.clone(),
             },
-            diff: diff::cut_short(diffs.collect(), LONGEST_DIFF, "`quorate history` there"),
+            diff: diff::truncate(diffs.collect(), MAX_DIFF_LENGTH, "`quorate history` there"),
         })
     };
-    let own = runs
-        .iter()
-        .rev()
-        .filter(|run| run.start.part.is_none() && (run.state.touched || run.state.recorded));
-    let mut reports: Vec<_> = own.filter_map(report).take(REPORTED_RUNS).collect();
+    let own = runs.iter().rev().filter(|run| {
+        run.start.rollout_position.is_none() && (run.state.touched || run.state.recorded)
+    });
+    let mut reports: Vec<_> = own.filter_map(report).take(MAX_REPORTED_RUNS).collect();
     reports.reverse();
     reports
 }
@@ -94,7 +93,7 @@ impl Master {
         let verdicts = compare(self, &changes, facts_for(self, &changes).await?.as_ref()).await?;
         let report = MasterReport {
             node: self.settings.node.clone(),
-            record: record.iter().map(|record| record.rollouts.report_version()).collect(),
+            record_version: record.iter().map(|record| record.rollouts.report_version()).collect(),
             changes: statuses(&changes, &verdicts),
             runs: run_reports(&self.store.changes()?),
         };
@@ -102,7 +101,7 @@ impl Master {
     }
 
     /// The other masters' reports, by name. Waits for agents to report on the current record.
-    pub async fn other_reports(&self) -> Result<Vec<Reported>, Fault> {
+    pub async fn other_reports(&self) -> Result<Vec<NamedReport>, Fault> {
         let (began, mut cluster_state) = (Instant::now(), self.cluster_state().await?);
         while began.elapsed() < REPORT_TIMEOUT
             && self.reports(&cluster_state).iter().any(|(_, it)| it.is_err())
@@ -125,11 +124,13 @@ impl Master {
     }
 
     /// The reports that the other live agents have published for the current record.
-    pub fn reports(&self, cluster_state: &ClusterState) -> Vec<Reported> {
+    pub fn reports(&self, cluster_state: &ClusterState) -> Vec<NamedReport> {
         let record = cluster_state.rollouts.report_version();
         let report = |node: &String| {
-            let found =
-                cluster_state.reports.iter().find(|it| it.node == *node && it.record == record);
+            let found = cluster_state
+                .reports
+                .iter()
+                .find(|it| it.node == *node && it.record_version == record);
             found
                 .cloned()
                 .ok_or("its agent has not reported; it may be in the middle of a run".into())
@@ -148,9 +149,9 @@ pub async fn check(
 ) -> Option<Check> {
     let began = Instant::now();
     let files = tokio::time::timeout(within, async {
-        let record = match cluster_state
-            .and_then(|cluster_state| Some((cluster_state.known_rollouts().ok()?, cluster_state)))
-        {
+        let record = match cluster_state.and_then(|cluster_state| {
+            Some((cluster_state.readable_rollouts().ok()?, cluster_state))
+        }) {
             Some((rollouts, cluster_state)) => {
                 master.record_of(rollouts, cluster_state.ever_restored).await.ok()
             }
@@ -160,7 +161,13 @@ pub async fn check(
         Some((drift::compare(&changes, &facts_for(master, &changes).await.ok()??), changes))
     });
     let (mut own, changes) = files.await.ok().flatten().unwrap_or_default();
-    kubeadm::note_losses(master, &changes, &mut own, within.saturating_sub(began.elapsed())).await;
+    kubeadm::note_config_map_drift(
+        master,
+        &changes,
+        &mut own,
+        within.saturating_sub(began.elapsed()),
+    )
+    .await;
     let own = own.into_iter().map(|it| (master.settings.node.clone(), it));
     let others = cluster_state
         .into_iter()
@@ -168,7 +175,8 @@ pub async fn check(
         .flat_map(|(_, report)| report);
     let others = others
         .flat_map(|it| it.changes.into_iter().map(move |status| (it.node.clone(), status.drift)));
-    let rolling = cluster_state.and_then(|cluster_state| cluster_state.rollouts.changing());
+    let rolling =
+        cluster_state.and_then(|cluster_state| cluster_state.rollouts.active_unless_dry_run());
     let all: Vec<_> = own
         .chain(others)
         .filter(|(_, it)| rolling.is_none_or(|r| !r.concerns(&it.change)))

@@ -12,7 +12,9 @@ use crate::observe::master::Master;
 use crate::observe::proposal::refused;
 use crate::plan::desired::DesiredChange;
 use crate::plan::drift::{Drift, DriftStatus};
-use crate::plan::kubeadm::{Configuration, Export, Owned, Shared, is_patch, shared_of};
+use crate::plan::kubeadm::{
+    Configuration, Export, OwnedSetting, SharedSetting, is_patch, shared_settings,
+};
 use crate::plan::{Facts, FileEdit};
 use crate::ports::Fs;
 use crate::protocol::run::event::{Cause, Fault};
@@ -26,7 +28,7 @@ const FORMAT: u32 = 1;
 #[derive(Serialize, Deserialize)]
 struct Ownership {
     format: u32,
-    settings: Vec<Owned>,
+    settings: Vec<OwnedSetting>,
 }
 
 /// The ConfigMap, as it was read and as it should be.
@@ -34,10 +36,10 @@ pub struct ConfigUpdate {
     /// Keeps the `resourceVersion` that was read, so the write fails after a concurrent update.
     map: Value,
     edit: FileEdit,
-    owned: [Vec<Owned>; 2],
+    owned: [Vec<OwnedSetting>; 2],
     pub stored: Configuration,
     /// What the ConfigMap has, once it is written.
-    pub shared: Vec<Shared>,
+    pub shared: Vec<SharedSetting>,
 }
 
 fn error(message: impl std::fmt::Display) -> Fault {
@@ -45,12 +47,12 @@ fn error(message: impl std::fmt::Display) -> Fault {
 }
 
 /// A permission error is a refusal, since retrying will not help.
-fn denial(cause: cluster::Error) -> Fault {
+fn refuse_if_denied(cause: cluster::Error) -> Fault {
     if matches!(cause, cluster::Error::Denied { .. }) { error(cause) } else { cause.into() }
 }
 
 /// Returns the configuration as text and parsed, and the settings that quorate has written there.
-fn read(map: &Value) -> Result<(String, Configuration, Vec<Owned>), Fault> {
+fn read(map: &Value) -> Result<(String, Configuration, Vec<OwnedSetting>), Fault> {
     let before =
         map["data"][KEY].as_str().ok_or_else(|| error(format!("it has no {KEY}")))?.to_owned();
     let old = Configuration(Value::Object(yaml::read(&before).map_err(error)?));
@@ -64,12 +66,12 @@ fn read(map: &Value) -> Result<(String, Configuration, Vec<Owned>), Fault> {
             )));
         }
     };
-    old.require_plain().map_err(error)?;
+    old.validate_structure().map_err(error)?;
     Ok((before, old, owned))
 }
 
 /// Notes in the verdicts each setting that the ConfigMap has lost, or that it could not be read.
-pub async fn note_losses(
+pub async fn note_config_map_drift(
     master: &Master,
     changes: &[DesiredChange],
     verdicts: &mut [Drift],
@@ -109,7 +111,7 @@ fn compare(map: &Value, changes: &[DesiredChange], verdicts: &mut [Drift]) {
         Err(_) if map["metadata"]["annotations"][ANNOTATION].is_null() => return,
         Err(fault) => return note_for_all(changes, verdicts, DriftStatus::Drifted, &fault.message),
     };
-    for Owned { component, setting, .. } in stored.lost(&owned) {
+    for OwnedSetting { component, setting, .. } in stored.overwritten(&owned) {
         let from = changes.iter().rfind(|it| it.footprint.has(*component, setting));
         let is_it = |drift: &&mut Drift| from.is_some_and(|it| it.name() == drift.change);
         let Some(verdict) = verdicts.iter_mut().find(is_it) else { continue };
@@ -120,7 +122,7 @@ fn compare(map: &Value, changes: &[DesiredChange], verdicts: &mut [Drift]) {
     }
 }
 
-fn is_same<T: PartialEq>(one: &[T], other: &[T]) -> bool {
+fn has_same_items<T: PartialEq>(one: &[T], other: &[T]) -> bool {
     one.len() == other.len() && one.iter().all(|item| other.contains(item))
 }
 
@@ -136,16 +138,17 @@ impl ConfigUpdate {
         if !master.profile().installer.kubeadm_config {
             return Ok(None);
         }
-        let Some(map) = master.api().await?.kubeadm_config().await.map_err(denial)? else {
+        let Some(map) = master.api().await?.kubeadm_config().await.map_err(refuse_if_denied)?
+        else {
             return Ok(None);
         };
         let is_involved = map["metadata"]["annotations"][ANNOTATION].is_string();
         let version = facts.known_version().map_err(|why| Fault::new(Cause::Error, why))?;
-        let lasting = rolled_out.iter().filter(|desired| desired.outlasts(version));
+        let lasting = rolled_out.iter().filter(|desired| desired.survives_upgrade(version));
         let (stored, owned) = read(&map).ok().map(|(_, stored, owned)| (stored, owned)).unzip();
         let others = [rolled_out, here].concat();
         let shared =
-            shared_of(lasting, &others, facts, stored.as_ref(), &owned.unwrap_or_default())
+            shared_settings(lasting, &others, facts, stored.as_ref(), &owned.unwrap_or_default())
                 .map_err(|error| refused(&error))?;
         let is_involved = is_involved || !shared.is_empty();
         Self::new(map, shared)
@@ -153,7 +156,7 @@ impl ConfigUpdate {
             .or_else(|fault| if is_involved { Err(fault) } else { Ok(None) })
     }
 
-    fn new(mut map: Value, mut shared: Vec<Shared>) -> Result<Self, Fault> {
+    fn new(mut map: Value, mut shared: Vec<SharedSetting>) -> Result<Self, Fault> {
         let (before, old, owned) = read(&map)?;
         shared.retain(|shared| old.can_hold(shared));
         let mut configuration = old.clone();
@@ -173,7 +176,7 @@ impl ConfigUpdate {
     }
 
     pub fn is_needed(&self) -> bool {
-        self.edit.before != self.edit.after || !is_same(&self.owned[0], &self.owned[1])
+        self.edit.before != self.edit.after || !has_same_items(&self.owned[0], &self.owned[1])
     }
 
     /// Whether the desired settings have changed since quorate last wrote the ConfigMap.
@@ -181,7 +184,7 @@ impl ConfigUpdate {
         let [old, new] = self.owned.each_ref().map(|all| {
             Vec::from_iter(all.iter().map(|it| (it.component, &it.setting, &it.written)))
         });
-        !is_same(&old, &new)
+        !has_same_items(&old, &new)
     }
 
     pub fn diff(&self) -> String {
@@ -196,7 +199,7 @@ impl ConfigUpdate {
                 .await?
                 .replace_kubeadm_config(&self.map, dry_run)
                 .await
-                .map_err(denial)?)
+                .map_err(refuse_if_denied)?)
     }
 }
 
@@ -255,8 +258,8 @@ mod tests {
         json!({"metadata": {"resourceVersion": "7"}, "data": {KEY: text}})
     }
 
-    fn shared(setting: &str, value: &str, defaults: &[&str]) -> Shared {
-        Shared {
+    fn shared(setting: &str, value: &str, defaults: &[&str]) -> SharedSetting {
+        SharedSetting {
             component: Component::Apiserver,
             setting: Setting::try_from(setting.to_owned()).unwrap(),
             values: Vec::from_iter((!value.is_empty()).then(|| value.into())),
@@ -264,7 +267,7 @@ mod tests {
         }
     }
 
-    fn wanted() -> Vec<Shared> {
+    fn wanted() -> Vec<SharedSetting> {
         vec![
             shared("--v", "3", &[]),
             shared("gate:A", "true", &[]),
@@ -309,7 +312,7 @@ mod tests {
         let by_hand = edited["data"][KEY].as_str().unwrap().replace("A=true", "A=true,B=false");
         edited["data"][KEY] = by_hand.replace('3', "9").into();
         let (_, stored, owned) = read(&edited).unwrap();
-        assert_eq!(crate::list(stored.lost(&owned).iter().map(|it| &it.setting)), "--v");
+        assert_eq!(crate::list(stored.overwritten(&owned).iter().map(|it| &it.setting)), "--v");
         assert!(!ConfigUpdate::new(edited.clone(), wanted()).unwrap().is_outdated());
         assert_eq!(
             arguments(&ConfigUpdate::new(edited, Vec::new()).unwrap()),

@@ -5,9 +5,9 @@ use async_trait::async_trait;
 use tokio::time::{Instant, sleep};
 
 use crate::change::Component;
-use crate::engine::steps::{Executor, Operation, TICK, span};
+use crate::engine::steps::{Executor, Operation, POLL_INTERVAL, format_duration};
 use crate::journal::run::Run;
-use crate::observe::election::Evidence;
+use crate::observe::election::LeaderEvidence;
 use crate::observe::master::Master;
 use crate::observe::proposal::Proposal;
 use crate::ports::Signal;
@@ -40,38 +40,44 @@ impl Operation for HandOver {
 
     async fn restart(&self, executor: &mut Executor<'_>, run: &mut Run) -> Result<(), Fault> {
         match run.state.direction {
-            Direction::Forward if !run.state.disrupted => end_leader(executor, run, self.0).await,
+            Direction::Forward if !run.state.disrupted => stop_leader(executor, run, self.0).await,
             _ => Ok(()),
         }
     }
 
     async fn verify(&self, executor: &mut Executor<'_>, run: &mut Run) -> Result<(), Fault> {
         match run.state.direction {
-            Direction::Forward => await_return(executor, self.0).await,
+            Direction::Forward => await_restart(executor, self.0).await,
             Direction::Undo => Ok(()),
         }
     }
 }
 
-async fn end_leader(
+async fn stop_leader(
     executor: &mut Executor<'_>,
     run: &mut Run,
     component: Component,
 ) -> Result<(), Fault> {
-    executor.clear_to_disrupt(run, Step::Restart).await?;
+    executor.await_safe_to_disrupt(run, Step::Restart).await?;
     let node = executor.master.node().await;
-    let certain = node.leadership(component, Evidence::Metrics).await;
+    let certain = node.leadership(component, LeaderEvidence::Metrics).await;
     let process = match &certain {
         Some(leadership) => Some(leadership.process.clone()),
-        None => node.leadership(component, Evidence::MetricsOrHostName).await.map(|l| l.process),
+        None => {
+            node.leadership(component, LeaderEvidence::MetricsOrHostName).await.map(|l| l.process)
+        }
     };
-    let process = process
-        .ok_or_else(|| Fault::new(Cause::Moot, format!("{component} no longer leads here")))?;
+    let process = process.ok_or_else(|| {
+        Fault::new(Cause::NothingToDo, format!("{component} no longer leads here"))
+    })?;
     run.record(Event::Disrupting)?;
     process.signal(Signal::SIGTERM);
-    let (began, grace) = (Instant::now(), node.live.find(component).map(|(pod, _)| pod.grace()));
+    let (began, grace) = (
+        Instant::now(),
+        node.live_manifests.find(component).map(|(pod, _)| pod.termination_grace_period()),
+    );
     while process.is_alive() && Some(began.elapsed()) < grace {
-        sleep(TICK / 5).await;
+        sleep(POLL_INTERVAL / 5).await;
     }
     process.signal(Signal::SIGKILL);
     let releases = executor.profile().gap.as_ref().is_none_or(|gap| gap.release_lease);
@@ -81,15 +87,18 @@ async fn end_leader(
     Ok(())
 }
 
-async fn await_return(executor: &Executor<'_>, component: Component) -> Result<(), Fault> {
+async fn await_restart(executor: &Executor<'_>, component: Component) -> Result<(), Fault> {
     let (began, limit) = (Instant::now(), executor.timeouts().verify);
-    while let Err(reason) = executor.master.node().await.sight(component).await.sound() {
+    while let Err(reason) =
+        executor.master.node().await.component_status(component).await.check_running_as_intended()
+    {
         if began.elapsed() >= limit {
-            let message = format!("{component} was not back after {}: {reason}", span(limit));
+            let message =
+                format!("{component} was not back after {}: {reason}", format_duration(limit));
             return Err(Fault::new(Cause::Error, message));
         }
         executor.log.detail(&reason);
-        sleep(TICK).await;
+        sleep(POLL_INTERVAL).await;
     }
     Ok(())
 }

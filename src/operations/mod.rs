@@ -17,19 +17,19 @@ mod script;
 pub mod upgrade;
 
 use crate::engine::steps::Operation;
-use crate::protocol::run::goal::{Goal, Work};
+use crate::protocol::run::goal::{Goal, JobAction};
 
 pub use change::require_no_undo_of_damaged_run;
 
-pub fn of(goal: &Goal) -> Box<dyn Operation> {
+pub fn for_goal(goal: &Goal) -> Box<dyn Operation> {
     match goal.clone() {
         Goal::Apply(set) => Box::new(change::Apply(set)),
         Goal::Revert { run, .. } => Box::new(change::Revert { run }),
-        Goal::Job { work, .. } => match work {
-            Work::Command { script, reboot } => Box::new(script::RunScript { script, reboot }),
-            Work::Certificates { days } => Box::new(certificates::Renew { days }),
-            Work::HandOver { component } => Box::new(leader_handover::HandOver(component)),
-            Work::Defragment { compact } => Box::new(defragment::Defragment { compact }),
+        Goal::Job { job_action: work, .. } => match work {
+            JobAction::Command { script, reboot } => Box::new(script::RunScript { script, reboot }),
+            JobAction::Certificates { days } => Box::new(certificates::Renew { days }),
+            JobAction::HandOver { component } => Box::new(leader_handover::HandOver(component)),
+            JobAction::Defragment { compact } => Box::new(defragment::Defragment { compact }),
         },
     }
 }

@@ -15,7 +15,7 @@ use crate::journal::run::Run;
 use crate::journal::store::LocalLock;
 use crate::observe::master::Master;
 use crate::protocol::run::event::{
-    Cause, Direction, Event, Fault, Finding, Observed, Part, RunOptions, Step,
+    Cause, Direction, Event, Fault, Observed, OutcomeResult, RolloutPosition, RunOptions, Step,
 };
 use crate::protocol::run::goal::Goal;
 use crate::protocol::run::state::{Outcome, Phase};
@@ -26,7 +26,7 @@ pub struct ExecutionRequest {
     pub task: Task,
     pub user: String,
     pub lock_wait: Duration,
-    pub outcomes: Outcomes,
+    pub outcomes: OutcomeWait,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -37,7 +37,7 @@ pub enum Task {
 
         options: RunOptions,
         stuck: Option<String>,
-        part: Option<Part>,
+        part: Option<RolloutPosition>,
     },
     Resume {
         run: String,
@@ -48,17 +48,18 @@ pub enum Task {
 
 /// Whether the last master to take a change waits for its `verify` list.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub enum Outcomes {
+pub enum OutcomeWait {
     Skip,
     Await { limit: Option<Duration> },
 }
 
 /// The result of a request. The details are in the run's journal.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Ending {
+pub struct ExecutionResult {
     pub run: String,
     /// The other masters that still lack the change, if that is known.
-    pub lacking: Option<Vec<String>>,
+    #[serde(rename = "lacking")]
+    pub masters_without_change: Option<Vec<String>>,
 }
 
 /// Why a request ended without a result.
@@ -66,7 +67,8 @@ pub struct Ending {
 pub enum RunError {
     Untouched(Fault),
     /// The journal could not be written in the middle of a run.
-    Stranded(String),
+    #[serde(rename = "Stranded")]
+    JournalUnwritable(String),
 }
 
 impl From<host::Error> for RunError {
@@ -77,7 +79,7 @@ impl From<host::Error> for RunError {
 
 impl RunError {
     pub fn message(&self) -> &str {
-        let (Self::Untouched(Fault { message, .. }) | Self::Stranded(message)) = self;
+        let (Self::Untouched(Fault { message, .. }) | Self::JournalUnwritable(message)) = self;
         message
     }
 }
@@ -108,53 +110,53 @@ pub async fn await_local_lock(
 impl ExecutionRequest {
     /// A request that does not wait for outcomes.
     pub fn new(task: Task, user: &str, lock_wait: Duration) -> Self {
-        Self { task, user: user.into(), lock_wait, outcomes: Outcomes::Skip }
+        Self { task, user: user.into(), lock_wait, outcomes: OutcomeWait::Skip }
     }
 
     /// Every run begins or resumes here. If `admit` fails once the run has the lock, the run is
     /// cancelled with the master untouched.
-    pub async fn carry_out(
+    pub async fn execute(
         self,
         admit: impl AsyncFn() -> Result<(), String>,
         master: &Master,
         local_lock: LocalLock,
         reporter: &dyn Reporter,
         cancelled: Receiver<bool>,
-    ) -> Result<Ending, RunError> {
+    ) -> Result<ExecutionResult, RunError> {
         let mut run = self.task.open(master, &self.user)?;
         let log = ProgressLog::new(reporter);
-        let operation = super::of(&run.start.goal);
+        let operation = super::for_goal(&run.start.goal);
         let executor =
             Executor::new(master, &log, &*operation, &run, self.lock_wait, cancelled.clone());
-        let mut admitted = Admitted { steps: executor, admit };
+        let mut admitted = StepsWithAdmission { steps: executor, admit };
         let (driven, executor) = (drive(&mut run, &mut admitted, &log).await, admitted.steps);
         match driven {
             Ok(()) => {}
             Err(error) if run.state.touched => {
-                return Err(RunError::Stranded(cause::chain(&error)));
+                return Err(RunError::JournalUnwritable(cause::chain(&error)));
             }
             Err(error) => return Err(error.into()),
         }
-        recovery::tidy(master, &local_lock).await;
+        recovery::clean_up_journals(master, &local_lock).await;
         // An outcome may be a day away, and the next run need not wait for it.
         drop(local_lock);
-        if let Outcomes::Await { limit } = self.outcomes
-            && run.start.part.is_none()
+        if let OutcomeWait::Await { limit } = self.outcomes
+            && run.start.rollout_position.is_none()
             && run.state.phase == Phase::Ended(Outcome::Applied)
             && executor.lacking.as_ref().map_or(!run.state.unlocked, Vec::is_empty)
         {
             check_outcomes(master, &run, &log, limit, cancelled).await?;
         }
-        Ok(Ending { run: run.start.run, lacking: executor.lacking })
+        Ok(ExecutionResult { run: run.start.run, masters_without_change: executor.lacking })
     }
 }
 
-struct Admitted<S, F> {
+struct StepsWithAdmission<S, F> {
     steps: S,
     admit: F,
 }
 
-impl<S: Steps, F: AsyncFn() -> Result<(), String>> Steps for Admitted<S, F> {
+impl<S: Steps, F: AsyncFn() -> Result<(), String>> Steps for StepsWithAdmission<S, F> {
     fn label(&self, step: Step, run: &Run) -> Option<String> {
         self.steps.label(step, run)
     }
@@ -181,10 +183,10 @@ impl Task {
         let id = open.as_ref().map(|run| run.start.run.clone());
         match (self, open) {
             (Self::Begin { goal, mut options, stuck, part }, open) if stuck == id => {
-                options.adopt(&goal);
+                options.add_accepted_guards(&goal);
                 let node = &master.settings.node;
                 let begun = master.store.begin(node, user, *goal, options, open.as_ref(), part);
-                begun.map_err(|error| RunError::Untouched(reserve::refusal(error)))
+                begun.map_err(|error| RunError::Untouched(reserve::refuse_if_disk_full(error)))
             }
             (Self::Resume { run, direction, allow_outage }, Some(mut open))
                 if run == open.start.run =>
@@ -223,7 +225,7 @@ async fn check_outcomes(
             finding = wait => finding,
             Ok(_) = cancelled.wait_for(|cancelled| *cancelled) => {
                 let detail = "the wait was interrupted".into();
-                Finding { outcome: title, result: Observed::NotSeen, detail }
+                OutcomeResult { outcome: title, result: Observed::NotSeen, detail }
             }
         };
         log.end((finding.result == Observed::NotSeen).then_some(&finding.detail));
@@ -270,7 +272,7 @@ mod tests {
         let mut run = store.begin("m1", "root", goal, RunOptions::default(), None, None).unwrap();
         let admit =
             async || if reached.get() >= Some(step) { Err("frozen".into()) } else { Ok(()) };
-        let mut steps = Admitted { steps: Host(&reached), admit };
+        let mut steps = StepsWithAdmission { steps: Host(&reached), admit };
         drive(&mut run, &mut steps, &ProgressLog::new(&Silent)).await.unwrap();
         assert_eq!(reached.get(), Some(Step::Release));
         (run.state.phase, run.state.touched)

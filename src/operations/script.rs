@@ -7,8 +7,10 @@ use tokio::time::sleep;
 
 use crate::change::Component;
 use crate::checks::preflight::second_etcd;
-use crate::engine::command::forget;
-use crate::engine::steps::{Executor, Operation, TICK, broke, planned, span};
+use crate::engine::command::clean_up;
+use crate::engine::steps::{
+    Executor, Operation, POLL_INTERVAL, change_failure, format_duration, planned,
+};
 use crate::host::command::Command;
 use crate::journal::run::Run;
 use crate::observe::local::Node;
@@ -24,7 +26,7 @@ use crate::protocol::run::state::CommandPhase;
 const SETTLE_TIMES_TO_REPORT: u32 = 3;
 
 /// A request may fail during an etcd leader election.
-const LOOKS: u32 = 3;
+const NODE_READ_ATTEMPTS: u32 = 3;
 
 pub struct RunScript {
     pub script: Script,
@@ -43,8 +45,9 @@ impl Operation for RunScript {
         let forward = run.state.direction == Direction::Forward;
         match step {
             Step::Write => forward.then(|| format!("run {}", self.script.argv[0])),
-            Step::Restart if !run.state.rebooted_after_work => (forward && self.reboot.is_some())
-                .then(|| "drain and reboot, if that is needed".into()),
+            Step::Restart if !run.state.rebooted_after_command => (forward
+                && self.reboot.is_some())
+            .then(|| "drain and reboot, if that is needed".into()),
             Step::Verify => Some("prove that the master works".into()),
             _ => usual,
         }
@@ -57,8 +60,8 @@ impl Operation for RunScript {
         node: &Node,
         planned: &mut Planned,
     ) -> Result<(), Fault> {
-        planned.second_etcds = second_etcd::served_here(executor.master).await;
-        planned.node_ready = note_readiness(run, node).await?;
+        planned.additional_etcds = second_etcd::with_healthy_local_member(executor.master).await;
+        planned.node_ready = is_node_ready(run, node).await?;
         Ok(())
     }
 
@@ -67,7 +70,7 @@ impl Operation for RunScript {
     }
 
     async fn restart(&self, executor: &mut Executor<'_>, run: &mut Run) -> Result<(), Fault> {
-        if !run.state.rebooted_after_work {
+        if !run.state.rebooted_after_command {
             reboot_if_needed(executor, run, self.reboot.as_ref()).await?;
         }
         // Host agents that were kept stopped across the reboot have not started the components.
@@ -77,7 +80,7 @@ impl Operation for RunScript {
         Ok(())
     }
 
-    async fn unproven(
+    async fn pending_checks(
         &self,
         executor: &Executor<'_>,
         run: &Run,
@@ -86,8 +89,9 @@ impl Operation for RunScript {
     ) -> Result<Vec<String>, Fault> {
         let (mut reasons, planned, kubelet) =
             (Vec::new(), planned(run)?, &executor.profile().kubelet);
-        if !planned.second_etcds.is_empty() {
-            let down = &planned.second_etcds - &second_etcd::served_here(executor.master).await;
+        if !planned.additional_etcds.is_empty() {
+            let down = &planned.additional_etcds
+                - &second_etcd::with_healthy_local_member(executor.master).await;
             reasons.extend(
                 down.iter().map(|servers| format!("the etcd at {servers} does not serve here")),
             );
@@ -119,9 +123,9 @@ pub(super) async fn run_once(
 ) -> Result<(), Fault> {
     let (command, forward) = (command(run, "work"), run.state.direction == Direction::Forward);
     if run.state.command_phase == CommandPhase::NotBegun && forward {
-        executor.clear_to_disrupt(run, Step::Write).await?;
+        executor.await_safe_to_disrupt(run, Step::Write).await?;
         run.record(Event::Writing { outgoing: [].into() })?;
-        run.record(Event::Working)?;
+        run.record(Event::CommandStarting)?;
         script.start(&command).await.map_err(|reason| Fault::new(Cause::Error, reason))?;
     }
     if run.state.command_phase == CommandPhase::Begun {
@@ -130,9 +134,11 @@ pub(super) async fn run_once(
             Err(error) if error.is_disk_full() && !forward => run.restore_side_files()?,
             other => other?,
         }
-        let files = run.done()?.side;
-        run.record(Event::Worked { failure: ended.and_then(|()| check_files(&files)).err() })?;
-        forget(&command).await;
+        let files = run.load_edits()?.side_files;
+        run.record(Event::CommandEnded {
+            failure: ended.and_then(|()| check_files(&files)).err(),
+        })?;
+        clean_up(&command).await;
     }
     match &run.state.command_phase {
         CommandPhase::Ended { failure: Some(reason) } if forward => {
@@ -151,9 +157,9 @@ async fn reboot_if_needed(
     let (state, limit) = (&run.state, executor.timeouts().agents);
     if state.direction == Direction::Undo {
         // A pending reboot must not happen after the lock is released.
-        let pending = state.rebooting && !state.second_try;
+        let pending = state.rebooting && !state.is_manual_retry;
         return if pending {
-            Err(broke("the reboot may still be pending; see `systemctl list-jobs`"))
+            Err(change_failure("the reboot may still be pending; see `systemctl list-jobs`"))
         } else {
             Ok(())
         };
@@ -168,8 +174,8 @@ async fn reboot_if_needed(
         return Ok(());
     }
     executor.log.note("draining the node for the reboot");
-    executor.drain_for(run, Step::Restart).await?;
-    executor.clear_to_disrupt(run, Step::Restart).await?;
+    executor.check_and_drain(run, Step::Restart).await?;
+    executor.await_safe_to_disrupt(run, Step::Restart).await?;
     // Check that systemd answers, so a reboot that cannot be requested is not recorded as pending.
     executor.master.env.units.state(&executor.profile().kubelet).await?;
     run.record(Event::Rebooting)?;
@@ -184,27 +190,27 @@ async fn reboot_if_needed(
         .err()
         .map(|error| format!(": {}", crate::cause::chain(&error)));
     sleep(limit).await;
-    Err(broke(format!(
+    Err(change_failure(format!(
         "the master did not reboot within {}{}",
-        span(limit),
+        format_duration(limit),
         refusal.unwrap_or_default()
     )))
 }
 
 /// Whether the Node is Ready now, and so has to be after the command.
-async fn note_readiness(run: &Run, node: &Node) -> Result<bool, Fault> {
+async fn is_node_ready(run: &Run, node: &Node) -> Result<bool, Fault> {
     let mut found = node.find_own_node().await;
-    for _ in 1..LOOKS {
+    for _ in 1..NODE_READ_ATTEMPTS {
         if found.is_err() {
-            sleep(TICK * 4).await;
+            sleep(POLL_INTERVAL * 4).await;
             found = node.find_own_node().await;
         }
     }
     match found {
-        Ok(own) => Ok(own.is_some_and(|own| own.trouble.is_none())),
+        Ok(own) => Ok(own.is_some_and(|own| own.not_ready_reason.is_none())),
         Err(_)
-            if run.policy().waits_for_nothing()
-                || node.live.find(Component::Apiserver).is_none() =>
+            if run.policy().skips_external_waits()
+                || node.live_manifests.find(Component::Apiserver).is_none() =>
         {
             Ok(false)
         }
@@ -218,7 +224,7 @@ async fn note_readiness(run: &Run, node: &Node) -> Result<bool, Fault> {
 async fn stays_ready(executor: &Executor<'_>, node: &Node, waited: Duration) -> Result<(), String> {
     let ((_, own), timeouts) = (node.own_node().await?, executor.timeouts());
     let is_reported = waited >= (timeouts.settle * SETTLE_TIMES_TO_REPORT).min(timeouts.verify / 2);
-    match own.trouble {
+    match own.not_ready_reason {
         Some(why) => Err(format!("{} is not Ready: {why}", own.name)),
         None if is_reported => Ok(()),
         None => Err(format!("waiting to see that {} stays Ready", own.name)),

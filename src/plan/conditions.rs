@@ -9,7 +9,7 @@ use crate::change::{Change, Component, Edit, Flags, NodeValues};
 use crate::manifest::{self, Pod, etcd_variable, has_placeholder};
 
 /// What conditions are evaluated against.
-pub enum Current<'a> {
+pub enum ConditionContext<'a> {
     Master(&'a Facts),
     /// Manifests only, with no processes or host files to inspect.
     Pods(Vec<&'a Pod>, &'a NodeValues),
@@ -31,9 +31,9 @@ impl Resolved {
     }
 }
 
-impl Current<'_> {
+impl ConditionContext<'_> {
     pub fn resolve(&self, change: &Change) -> Result<Resolved, Error> {
-        let change = change.on(match self {
+        let change = change.for_node(match self {
             Self::Master(facts) => &facts.node,
             Self::Pods(_, node) => node,
         })?;
@@ -43,7 +43,7 @@ impl Current<'_> {
             if let Self::Master(facts) = self
                 && file.is_conditional()
             {
-                if file.if_present && facts.surely_lacks(file.component) {
+                if file.if_present && facts.is_certainly_absent(file.component) {
                     made.extend(file.refuse.is_none().then(|| file.clone()));
                     continue;
                 }
@@ -58,13 +58,17 @@ impl Current<'_> {
                 (None, Some(reason)) => resolved.refusals.push(reason.trim_end().into()),
                 (Some(_), Some(_)) => {}
                 (None, None) if file.unless.is_empty() => made.push(file.clone()),
-                (None, None) => made.push(self.sparing_files(file.clone(), &mut resolved.kept)),
+                (None, None) => {
+                    made.push(self.without_existing_files(file.clone(), &mut resolved.kept))
+                }
                 (Some((condition, found)), None) => {
                     let edit = Edit::merge([file])?.remove(0);
-                    match self.as_made_before(file, &edit) {
-                        Some(file) => made.push(self.sparing_files(file, &mut resolved.kept)),
+                    match self.if_already_applied(file, &edit) {
+                        Some(file) => {
+                            made.push(self.without_existing_files(file, &mut resolved.kept))
+                        }
                         None => {
-                            resolved.kept.push(left_out(&edit, condition, &found));
+                            resolved.kept.push(skipped_edit_message(&edit, condition, &found));
                             resolved.exempt.insert((file.component, index));
                         }
                     }
@@ -83,7 +87,7 @@ impl Current<'_> {
     ) -> Result<Option<(&'c ConditionFile, String)>, Error> {
         for condition in conditions {
             let flag = self.flag_that_passes(component, condition)?;
-            let file = condition.file.as_deref().and_then(|pattern| self.file_like(pattern));
+            let file = condition.file.as_deref().and_then(|pattern| self.matching_file(pattern));
             if flag.is_some() != condition.flags.is_empty()
                 && file.is_some() == condition.file.is_some()
             {
@@ -101,8 +105,8 @@ impl Current<'_> {
         let test = condition.value_test()?;
         for flag in condition.flags.iter().map(|flag| flag.trim_start_matches('-')) {
             let Some(value) = self.value(component, flag) else { continue };
-            if has_placeholder(&value) && !test.takes_any() {
-                return Err(Error::Undecided { component, flag: flag.into() });
+            if has_placeholder(&value) && !test.accepts_any_value() {
+                return Err(Error::UnresolvedPlaceholder { component, flag: flag.into() });
             } else if test.passes(&value) {
                 let value = mask::values(&format!("--{flag}"), &[value]);
                 return Ok(Some(format!("{component} has --{flag}={value}")));
@@ -111,7 +115,7 @@ impl Current<'_> {
         Ok(None)
     }
 
-    fn file_like(&self, pattern: &str) -> Option<String> {
+    fn matching_file(&self, pattern: &str) -> Option<String> {
         let Self::Master(facts) = self else { return None };
         let pattern = PathBuf::from_iter(Path::new(pattern).components());
         let fits = |path: &&PathBuf| match pattern.to_string_lossy().strip_suffix('*') {
@@ -137,7 +141,7 @@ impl Current<'_> {
         };
         let (pod, is_etcd) = (self.pod(component)?, component == Component::Etcd);
         // The editor repairs a mistyped argument, so what it was meant to say counts.
-        let meant = pod.typos(component).into_iter().flat_map(|typo| typo.meant);
+        let meant = pod.typos(component).into_iter().flat_map(|typo| typo.intended);
         if let Some(value) = meant.filter(|meant| meant.name == flag).find_map(|meant| meant.value)
         {
             return Some(value);
@@ -149,7 +153,7 @@ impl Current<'_> {
         let inherited = process.and_then(|process| process.environment.get(&etcd_variable(flag)));
         let inherited = inherited.filter(|value| is_etcd && !value.is_empty()).cloned();
         let written = of(&facts.flags(pod, component)).or(variable).or(inherited.clone())?;
-        let rendered = facts.live.iter().find(|pod| pod.container(component).is_some());
+        let rendered = facts.kubelet_pods.iter().find(|pod| pod.container(component).is_some());
         match (has_placeholder(&written), process, rendered) {
             (true, Some(process), _) => of(&Flags::parse(&process.args)).or(inherited),
             (true, None, Some(rendered)) if !is_etcd => of(&rendered.flags(component)),
@@ -160,14 +164,14 @@ impl Current<'_> {
     /// Once applied, an edit often meets its own `unless`. It must still count then, or a lost
     /// mount would go unnoticed and an export would omit it. So if its flags already match, this
     /// returns a version of the edit that only adds missing volumes and files.
-    fn as_made_before(&self, file: &EditFile, edit: &Edit) -> Option<EditFile> {
+    fn if_already_applied(&self, file: &EditFile, edit: &Edit) -> Option<EditFile> {
         let pod = self.pod(edit.component)?;
         let container = pod.container(edit.component)?;
         let but_volumes = Edit { volumes: [].into(), ..edit.clone() };
         if edit.arguments().next().is_none()
             || edit.restart
-            || !edit.arguments_hold(&pod.flags(edit.component))
-            || !manifest::fields_hold(pod, &but_volumes)
+            || !edit.arguments_match(&pod.flags(edit.component))
+            || !manifest::fields_match(pod, &but_volumes)
         {
             return None;
         }
@@ -175,7 +179,7 @@ impl Current<'_> {
             let host = Path::new(volume.host_path.as_deref()?);
             let at = volume.mount_path.as_ref().or(volume.host_path.as_ref())?;
             let is_below = |mount: &manifest::Mount| Path::new(&mount.mount_path).starts_with(at);
-            let Some((mount, rest)) = container.mount_over(at) else {
+            let Some((mount, rest)) = container.mount_containing(at) else {
                 return (!container.mounts.iter().any(is_below)).then(|| volume.clone());
             };
             let same = mount.name == volume.name
@@ -184,17 +188,17 @@ impl Current<'_> {
             same.then(|| VolumeFile { read_only: None, path_type: None, ..volume.clone() })
         };
         let volumes = file.volumes.iter().map(volume).collect::<Option<_>>()?;
-        let missing = |side: &&SideFileFile| !side.directory || self.look(side).is_none();
+        let missing = |side: &&SideFileFile| !side.directory || self.read_side_file(side).is_none();
         let files = file.files.iter().filter(missing).cloned().collect();
         Some(EditFile { volumes, files, ..file.clone() })
     }
 
     /// Leaves out files that exist with other content: somebody wrote them, even if no flag refers
     /// to them now.
-    fn sparing_files(&self, mut file: EditFile, kept: &mut Vec<String>) -> EditFile {
+    fn without_existing_files(&self, mut file: EditFile, kept: &mut Vec<String>) -> EditFile {
         let parameter = file.unless.iter().find_map(|condition| condition.not_given.as_deref());
         file.files.retain(|side| {
-            let found = self.look(side).and_then(|entry| entry.content);
+            let found = self.read_side_file(side).and_then(|entry| entry.content);
             let spared =
                 found.is_some() && found != side.text().ok().flatten().map(String::into_bytes);
             kept.extend(spared.then(|| {
@@ -206,13 +210,13 @@ impl Current<'_> {
     }
 
     /// An unreadable file gives `None` here, and planning refuses it later.
-    fn look(&self, side: &SideFileFile) -> Option<super::Entry> {
+    fn read_side_file(&self, side: &SideFileFile) -> Option<super::FileEntry> {
         let Self::Master(Facts { disk, .. }) = self else { return None };
-        disk.look(&disk.place(Path::new(&side.path)).ok()?).ok()?
+        disk.read_entry(&disk.resolve_allowed(Path::new(&side.path)).ok()?).ok()?
     }
 }
 
-fn left_out(edit: &Edit, condition: &ConditionFile, found: &str) -> String {
+fn skipped_edit_message(edit: &Edit, condition: &ConditionFile, found: &str) -> String {
     let flags = indexmap::IndexSet::<_>::from_iter(edit.settings.keys().filter_map(|s| s.flag()));
     let flags: Vec<_> = flags.iter().map(|flag| format!("--{flag}")).collect();
     let advice = how_to_set(condition.not_given.as_deref());

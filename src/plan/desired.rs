@@ -6,9 +6,9 @@ use std::path::Path;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::footprint::{DecidedFile, DecidedSetting, Footprint};
-use super::{Current, Entry, Error, Facts, FileEdit, Resolved, Stored};
-use crate::change::flags::APPENDING;
+use super::footprint::{Footprint, ManagedFile, ManagedSetting};
+use super::{ConditionContext, Error, Facts, FileEdit, FileEntry, Resolved, StoredEntry};
+use crate::change::flags::ACCUMULATING_FLAGS;
 use crate::change::{Body, Change, ChangeSet, Component, Edit, Guard, Setting, SideFile};
 use crate::manifest::{self, Pod};
 
@@ -23,7 +23,7 @@ pub struct DesiredChange {
     pub pass: usize,
     pub footprint: Footprint,
     /// The other masters' footprints.
-    pub elsewhere: Vec<Footprint>,
+    pub peer_footprints: Vec<Footprint>,
     pub provenance: Provenance,
     shape: String,
 }
@@ -71,15 +71,15 @@ pub struct Backups {
 
 impl DesiredChange {
     pub fn new(change: &Change, pass: usize, footprint: Footprint, provenance: Provenance) -> Self {
-        let (given, shape, elsewhere) = (change.clone(), change.shape(), Vec::new());
-        let change = footprint.as_made(change);
-        Self { change, given, pass, footprint, elsewhere, provenance, shape }
+        let (given, shape, elsewhere) = (change.clone(), change.scope_digest(), Vec::new());
+        let change = footprint.as_applied(change);
+        Self { change, given, pass, footprint, peer_footprints: elsewhere, provenance, shape }
     }
 
     /// Adds what a later sync changed beyond the original footprint.
     pub fn extend(&mut self, more: &Footprint) {
         self.footprint.add_missing(more);
-        self.change = self.footprint.as_made(&self.change);
+        self.change = self.footprint.as_applied(&self.change);
     }
 
     pub fn name(&self) -> &str {
@@ -98,15 +98,23 @@ impl DesiredChange {
 
     /// The edits that the change resolves to on this master now.
     pub fn resolve(&self, facts: &Facts) -> Result<Resolved, Error> {
-        let mut resolved = Current::Master(facts).resolve(&self.change)?;
-        resolved.edits.retain(|edit| !(edit.if_present && facts.surely_lacks(edit.component)));
+        let mut resolved = ConditionContext::Master(facts).resolve(&self.change)?;
+        resolved
+            .edits
+            .retain(|edit| !(edit.if_present && facts.is_certainly_absent(edit.component)));
         resolved.edits.iter_mut().for_each(|edit| edit.restart = false);
         Ok(resolved)
     }
 
     /// Whether `found` is the file that the change wants at `path`. `None` if that cannot be known.
-    pub fn fits(&self, path: &Path, file: &SideFile, found: &Entry, facts: &Facts) -> Option<bool> {
-        let digest = Stored::of(found).digest;
+    pub fn matches_file(
+        &self,
+        path: &Path,
+        file: &SideFile,
+        found: &FileEntry,
+        facts: &Facts,
+    ) -> Option<bool> {
+        let digest = StoredEntry::of(found).digest;
         match (&file.body, self.recorded_digest(path, facts)) {
             (Body::Directory, _) => Some(found.is_directory()),
             (Body::Content(text), _) => Some(found.content.as_deref() == Some(text.as_bytes())),
@@ -118,13 +126,13 @@ impl DesiredChange {
     /// The recorded digest of a side file. For a file that differs per master, a digest recorded by
     /// another master is ignored.
     pub fn recorded_digest(&self, path: &Path, facts: &Facts) -> Option<&String> {
-        let file = self.footprint.file(&facts.disk.place(path).ok()?)?;
+        let file = self.footprint.file(&facts.disk.resolve_allowed(path).ok()?)?;
         file.digest.as_ref().filter(|_| self.provenance.took_part || !self.is_per_master(path))
     }
 
     pub fn is_per_master(&self, path: &Path) -> bool {
         let mut unresolved = self.change.edits.iter().map(|e| e.part(|_| false, |it| it == path));
-        !unresolved.any(|part| !part.is_empty() && !part.names_node())
+        !unresolved.any(|part| !part.is_empty() && !part.uses_node_values())
     }
 }
 
@@ -139,7 +147,7 @@ pub fn final_edits<'a>(
     for desired in changes.into_iter().filter(|desired| !desired.is_retired(facts)) {
         let edits = desired.resolve(facts).map(|resolved| resolved.edits).unwrap_or_default();
         for (_, earlier) in &mut all {
-            edits.iter().for_each(|edit| earlier.yield_to(edit));
+            edits.iter().for_each(|edit| earlier.remove_overridden_by(edit));
         }
         all.extend(edits.into_iter().map(|edit| (desired, edit)));
     }
@@ -150,7 +158,7 @@ pub fn final_edits<'a>(
 /// wins.
 pub fn effective(pod: &Pod, component: Component, setting: &Setting) -> Vec<String> {
     let mut values = pod.read(component, setting);
-    if matches!(setting, Setting::Flag(name) if !APPENDING.contains(&name.as_str())) {
+    if matches!(setting, Setting::Flag(name) if !ACCUMULATING_FLAGS.contains(&name.as_str())) {
         values.drain(..values.len().saturating_sub(1));
     }
     values
@@ -166,18 +174,23 @@ pub fn edited(pod: &Pod, edit: &Edit) -> Result<Pod, manifest::Error> {
 
 impl DesiredState {
     /// The oldest record of a setting, preferring one that knows the original value.
-    pub fn setting(&self, component: Component, setting: &Setting) -> Option<&DecidedSetting> {
+    pub fn setting(&self, component: Component, setting: &Setting) -> Option<&ManagedSetting> {
         let all = self.changes.iter().filter_map(|it| it.footprint.setting(component, setting));
         all.min_by_key(|decided| decided.original.is_none())
     }
 
-    pub fn file(&self, path: &Path) -> Option<&DecidedFile> {
+    pub fn file(&self, path: &Path) -> Option<&ManagedFile> {
         let all = self.changes.iter().filter_map(|desired| desired.footprint.file(path));
         all.min_by_key(|file| file.original == super::footprint::OriginalFile::Unknown)
     }
 
     /// Whether the setting's current value comes from a change, and not from a manual edit.
-    pub fn explains(&self, component: Component, setting: &Setting, facts: &Facts) -> bool {
+    pub fn accounts_for_setting(
+        &self,
+        component: Component,
+        setting: &Setting,
+        facts: &Facts,
+    ) -> bool {
         let Ok(source) = facts.source(component) else { return false };
         let edits = self.changes.iter().flat_map(|it| it.resolve(facts)).flat_map(|it| it.edits);
         let parts = edits.filter(|edit| edit.component == component);
@@ -193,16 +206,17 @@ impl DesiredState {
     }
 
     /// Whether a file's current content comes from a change. `path` has its symlinks resolved.
-    pub fn explains_file(&self, path: &Path, found: &Entry, facts: &Facts) -> bool {
-        let is_it = |named: &Path| facts.disk.place(named).is_ok_and(|real| real == path);
+    pub fn accounts_for_file(&self, path: &Path, found: &FileEntry, facts: &Facts) -> bool {
+        let is_it = |named: &Path| facts.disk.resolve_allowed(named).is_ok_and(|real| real == path);
         self.changes.iter().any(|desired| {
             let edits = desired.resolve(facts).map(|it| it.edits).unwrap_or_default();
             let mut files = edits.iter().flat_map(|edit| &edit.files).filter(|(it, _)| is_it(it));
             let recorded = desired.footprint.file(path).map(|file| &file.digest);
-            recorded == Some(&Stored::of(found).digest)
+            recorded == Some(&StoredEntry::of(found).digest)
                 || files.any(|(named, file)| {
-                    file.as_ref()
-                        .is_some_and(|it| desired.fits(named, it, found, facts) == Some(true))
+                    file.as_ref().is_some_and(|it| {
+                        desired.matches_file(named, it, found, facts) == Some(true)
+                    })
                 })
         })
     }
@@ -213,24 +227,24 @@ impl DesiredState {
             old.given == *new && (!set.is_named || old.provenance.set.as_ref() == Some(&set.name))
         };
         let mut dropped = self.changes.iter().filter(|old| set.drops(old.name(), old.pass));
-        let mut lasting = set.changes.iter().filter(|change| change.is_lasting());
+        let mut lasting = set.changes.iter().filter(|change| change.has_lasting_effect());
         dropped.any(|old| !set.changes.iter().any(|new| is_same(old, new)))
             || lasting.any(|new| !self.changes.iter().any(|old| is_same(old, new)))
     }
 
     /// Updates the state to what it will be once `set` has been applied.
-    pub fn take_in(
+    pub fn apply_set(
         &mut self,
         set: &ChangeSet,
         footprints: &BTreeMap<String, Footprint>,
         provenance: &Provenance,
     ) {
         self.changes.retain(|desired| !set.drops(desired.name(), desired.pass));
-        for (name, more) in footprints.iter().filter(|(name, _)| set.only_syncs_of(name)) {
+        for (name, more) in footprints.iter().filter(|(name, _)| set.only_syncs_change(name)) {
             let last = self.changes.iter_mut().rfind(|desired| desired.name() == name);
             last.into_iter().for_each(|desired| desired.extend(more));
         }
-        for change in set.changes.iter().filter(|change| change.is_lasting()) {
+        for change in set.changes.iter().filter(|change| change.has_lasting_effect()) {
             let footprint = footprints.get(&change.name).cloned().unwrap_or_default();
             self.changes.push(DesiredChange::new(change, 0, footprint, provenance.clone()));
         }

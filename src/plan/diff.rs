@@ -8,7 +8,7 @@ use similar::udiff::UnifiedHunkHeader;
 
 use super::encryption::Config;
 use super::mask::{self, MASK, mask};
-use super::{Entry, FileEdit, SideEdit};
+use super::{FileEdit, FileEntry, SideEdit};
 
 const CONTEXT: usize = 3;
 
@@ -29,9 +29,10 @@ impl FileEdit {
 impl SideEdit {
     /// A line on what happens to the path, and then the diff of any content that may be shown.
     pub fn masked_diff(&self) -> String {
-        let form =
-            |entry: &Entry| format!("mode {:04o}, owner {}:{}", entry.mode, entry.uid, entry.gid);
-        let directory = self.before.iter().chain(&self.after).any(Entry::is_directory);
+        let form = |entry: &FileEntry| {
+            format!("mode {:04o}, owner {}:{}", entry.mode, entry.uid, entry.gid)
+        };
+        let directory = self.before.iter().chain(&self.after).any(FileEntry::is_directory);
         let kind = if directory {
             "directory"
         } else if self.secret {
@@ -61,7 +62,7 @@ impl SideEdit {
         if self.secret || contents[0] == contents[1] {
             return String::new();
         }
-        if !self.before.iter().chain(&self.after).all(Entry::is_harmless) {
+        if !self.before.iter().chain(&self.after).all(FileEntry::is_harmless) {
             return "(its content is not shown, since it may hold a secret)\n".into();
         }
         let [before, after] = contents.map(String::from_utf8_lossy);
@@ -86,7 +87,7 @@ pub fn masked<'a>(files: &'a [FileEdit], side: &'a [SideEdit]) -> Vec<(&'a Path,
 }
 
 /// Truncates to `most` characters, and adds a line saying that `where_else` shows the whole diff.
-pub fn cut_short(diff: String, most: usize, where_else: &str) -> String {
+pub fn truncate(diff: String, most: usize, where_else: &str) -> String {
     match diff.char_indices().nth(most) {
         Some((end, _)) => format!("{}\n(cut short; {where_else} shows it all)\n", &diff[..end]),
         None => diff,

@@ -2,20 +2,20 @@
 
 use indexmap::IndexSet;
 
-use super::footprint::{names_master, written};
+use super::footprint::{names_master, values_as_written};
 use super::mask;
 use crate::change::file::{EditFile, Text, VolumeFile};
-use crate::change::flags::{FEATURE_GATES, entry_name, holds_one_entry};
+use crate::change::flags::{FEATURE_GATES, entry_name, takes_one_entry};
 use crate::change::{Component, Field, Flags, NodeValues, Setting, go_bool};
 use crate::manifest::{Pod, is_expanded};
 
 /// Flags that only record how each etcd member joined, and so may differ between masters.
-pub const HISTORY: [&str; 2] = ["initial-cluster", "initial-cluster-state"];
+pub const ETCD_BOOTSTRAP_FLAGS: [&str; 2] = ["initial-cluster", "initial-cluster-state"];
 
 /// A command line's settings. Lists that changes edit by entry are taken apart.
 pub fn settings_of(flags: &Flags) -> IndexSet<Setting> {
     let mut settings = IndexSet::new();
-    for name in flags.names().filter(|name| !HISTORY.contains(name)) {
+    for name in flags.names().filter(|name| !ETCD_BOOTSTRAP_FLAGS.contains(name)) {
         let entry = |entry: &str| {
             let (flag, key) =
                 (name.to_owned(), entry_name(&Setting::Gate(String::new()), entry).to_owned());
@@ -34,25 +34,26 @@ pub fn settings_of(flags: &Flags) -> IndexSet<Setting> {
 
 /// A pod, and the master that it is on.
 #[derive(Clone, Copy)]
-pub struct Placed<'a> {
+pub struct PodOnNode<'a> {
     pub pod: &'a Pod,
     pub node: &'a NodeValues,
 }
 
 /// Values that differ only in naming their own master do not count.
-pub fn differences(component: Component, model: Placed, other: Placed) -> IndexSet<Setting> {
+pub fn differences(component: Component, model: PodOnNode, other: PodOnNode) -> IndexSet<Setting> {
     let all = |pod: &Pod| {
         let fields = pod.fields(component).into_iter().map(Setting::Field);
         settings_of(&pod.flags(component)).into_iter().chain(fields)
     };
     let differs = |setting: &Setting| {
-        let read = |it: Placed| {
+        let read = |it: PodOnNode| {
             let mut values = super::desired::effective(it.pod, component, setting);
             if let Some(Field::Mount(at)) = setting.field() {
                 let host = it.pod.container(component).and_then(|own| it.pod.host_path(own, at));
                 values = Vec::from_iter(host.map(|path| path.display().to_string()));
             }
-            let neutral = Vec::from_iter(values.iter().map(|value| it.node.in_place_of_own(value)));
+            let neutral =
+                Vec::from_iter(values.iter().map(|value| it.node.replace_with_variables(value)));
             (values, neutral)
         };
         let (ours, theirs) = (read(model), read(other));
@@ -66,7 +67,7 @@ pub fn differences(component: Component, model: Placed, other: Placed) -> IndexS
 pub fn copy_setting(
     edit: &mut EditFile,
     setting: &Setting,
-    model: Placed,
+    model: PodOnNode,
     others: &[NodeValues],
 ) -> bool {
     let (component, pod) = (edit.component, model.pod);
@@ -77,13 +78,13 @@ pub fn copy_setting(
     // A list of all the masters is the same on each.
     let neutral = |value: &String| match others.iter().any(|other| names_master(value, other)) {
         true => Text(value.clone()),
-        false => Text(model.node.in_place_of_own(value)),
+        false => Text(model.node.replace_with_variables(value)),
     };
     let (first, flags) = (values.first().map(neutral), &mut edit.flags);
     match setting.clone() {
         Setting::Flag(name) | Setting::Repeated(name) => match &values[..] {
             [] => flags.remove.push(name),
-            [_, _, ..] if holds_one_entry(&name) => {
+            [_, _, ..] if takes_one_entry(&name) => {
                 _ = flags.repeat.insert(name, values.iter().map(neutral).collect())
             }
             _ => _ = flags.set.insert(name, Some(neutral(&values.join(",")))),
@@ -104,7 +105,7 @@ pub fn copy_setting(
             } else {
                 &mut edit.resources.requests
             };
-            let amount = written(pod, component, setting).pop();
+            let amount = values_as_written(pod, component, setting).pop();
             amounts.insert(name.clone(), amount.map(|json| Text(json.trim_matches('"').into())));
         }
         Setting::Field(Field::Mount(at)) => {
@@ -118,7 +119,8 @@ pub fn copy_setting(
 
 fn volume(pod: &Pod, component: Component, at: &str) -> Option<VolumeFile> {
     let container = pod.container(component)?;
-    let (mount, _) = container.mount_over(at).filter(|(_, rest)| rest.as_os_str().is_empty())?;
+    let (mount, _) =
+        container.mount_containing(at).filter(|(_, rest)| rest.as_os_str().is_empty())?;
     let path_type = pod.path_type(mount).and_then(|kind| serde_json::from_value(kind.into()).ok());
     Some(VolumeFile {
         name: mount.name.clone(),

@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use super::desired::DesiredChange;
-use super::side::{Entry, Sides};
+use super::side::{FileEntry, SideFilePlan};
 use super::{
-    Error, Expectation, Facts, FileEdit, Intended, Origin, Plan, Running, Source, own_flags, stages,
+    Error, Expectation, Facts, FileEdit, Intended, Origin, Plan, RunningProcess, Source, stages,
+    template_flags,
 };
 use crate::change::{Component, Edit, Field, Flags, Setting};
 use crate::manifest::{self, Pod};
@@ -18,9 +19,9 @@ pub struct Drafts<'a> {
     edited: BTreeMap<PathBuf, Source>,
     /// Every setting that the run sets, even if it already has the wanted value.
     pub settings: Vec<(Component, Setting)>,
-    pub sides: Sides<'a>,
+    pub side_files: SideFilePlan<'a>,
     /// Components to restart, whatever else happens.
-    pub asked: BTreeSet<Component>,
+    pub requested_restarts: BTreeSet<Component>,
     pub hints: Vec<String>,
 }
 
@@ -31,8 +32,8 @@ impl<'a> Drafts<'a> {
             profile,
             edited: BTreeMap::new(),
             settings: Vec::new(),
-            sides: Sides::new(&*facts.disk),
-            asked: BTreeSet::new(),
+            side_files: SideFilePlan::new(&*facts.disk),
+            requested_restarts: BTreeSet::new(),
             hints: Vec::new(),
         }
     }
@@ -50,19 +51,21 @@ impl<'a> Drafts<'a> {
 
     /// Plans restoring the side files of a change in force. A file built from other files must
     /// match its recorded digest.
-    pub fn bring_back_files(&mut self, desired: &DesiredChange, edit: &Edit) -> Result<(), Error> {
+    pub fn restore_files(&mut self, desired: &DesiredChange, edit: &Edit) -> Result<(), Error> {
         let (facts, reader) = (self.facts, (edit.component, self.facts.user(edit.component)));
         for (path, file) in &edit.files {
             let refuse = |reason| Error::SideFile { path: path.clone(), reason };
-            let real = facts.disk.place(path).map_err(refuse)?;
-            let fits = |entry: Option<&Entry>| {
-                file.as_ref().zip(entry).and_then(|(file, it)| desired.fits(path, file, it, facts))
+            let real = facts.disk.resolve_allowed(path).map_err(refuse)?;
+            let fits = |entry: Option<&FileEntry>| {
+                file.as_ref()
+                    .zip(entry)
+                    .and_then(|(file, it)| desired.matches_file(path, file, it, facts))
             };
-            if fits(facts.disk.look(&real).map_err(refuse)?.as_ref()) == Some(true) {
+            if fits(facts.disk.read_entry(&real).map_err(refuse)?.as_ref()) == Some(true) {
                 continue;
             }
-            self.sides.want(reader, path, file.as_ref())?;
-            if fits(self.sides.after(&real).flatten()) == Some(false) {
+            self.side_files.want(reader, path, file.as_ref())?;
+            if fits(self.side_files.after(&real).flatten()) == Some(false) {
                 return Err(refuse(format!(
                     "its source file or key is not the one that {} was applied \
                      with; copy the source from a master where the change has not drifted",
@@ -129,7 +132,7 @@ impl<'a> Drafts<'a> {
     }
 
     pub fn into_plan(self) -> Result<Plan, Error> {
-        let mut plan = Plan { renews: self.asked.clone(), ..Plan::default() };
+        let mut plan = Plan { forced_restarts: self.requested_restarts.clone(), ..Plan::default() };
         for (component, setting) in self.settings.iter().cloned() {
             let (old, new) = (&self.facts.source(component)?.pod, &self.current(component)?.pod);
             let [before, after] = [old, new].map(|pod| {
@@ -138,19 +141,24 @@ impl<'a> Drafts<'a> {
             });
             let edited = old.read(component, &setting) != new.read(component, &setting);
             let expectation = Expectation { component, setting, before, after };
-            if edited || !self.facts.processes(component).any(|p| self.shows(p, &expectation)) {
+            if edited
+                || !self.facts.processes(component).any(|p| self.process_matches(p, &expectation))
+            {
                 plan.restarts.insert(component);
                 // Arguments that hold a placeholder would not tell the old process from the new.
                 let unseen =
                     edited && (expectation.before.is_none() || expectation.after.is_none());
                 if unseen || expectation.setting.field().is_some() {
-                    let renewed =
-                        if new.has_fixed_uid() { &mut plan.renews } else { &mut plan.replaces };
+                    let renewed = if new.has_fixed_uid() {
+                        &mut plan.forced_restarts
+                    } else {
+                        &mut plan.pod_replacements
+                    };
                     renewed.insert(component);
                 }
             } else if !self.facts.processes(component).any(|p| self.runs_with(p, &expectation)) {
                 // The kubelet may see no reason to replace the pod, so force a new process.
-                plan.renews.insert(component);
+                plan.forced_restarts.insert(component);
             }
             plan.expects.push(expectation);
         }
@@ -161,15 +169,18 @@ impl<'a> Drafts<'a> {
             };
             if old.pod.typos(component).len() != new.pod.typos(component).len() {
                 plan.restarts.insert(component);
-                let renewed =
-                    if new.pod.has_fixed_uid() { &mut plan.renews } else { &mut plan.replaces };
+                let renewed = if new.pod.has_fixed_uid() {
+                    &mut plan.forced_restarts
+                } else {
+                    &mut plan.pod_replacements
+                };
                 renewed.insert(component);
             }
         }
-        plan.renews.extend(self.sides.readers_to_restart(self.facts));
-        plan.restarts.extend(&plan.renews);
+        plan.forced_restarts.extend(self.side_files.readers_to_restart(self.facts));
+        plan.restarts.extend(&plan.forced_restarts);
         // If no process is running, the kubelet starts one, and may do so in the same pod.
-        plan.replaces.retain(|c| self.facts.processes(*c).next().is_some());
+        plan.pod_replacements.retain(|c| self.facts.processes(*c).next().is_some());
 
         for source in &self.facts.sources {
             if let Some(edited) = self.edited.get(&source.path).filter(|e| e.text != source.text) {
@@ -182,8 +193,8 @@ impl<'a> Drafts<'a> {
             plan.intended.insert(component, self.intended(component)?);
             manifests.push((component, self.facts.source(component)?));
         }
-        plan.side = self.sides.edits();
-        plan.stages = stages::order(&manifests, &plan.side, self.profile);
+        plan.side_files = self.side_files.edits();
+        plan.stages = stages::order(&manifests, &plan.side_files, self.profile);
         plan.disrupts = plan.stages.iter().flat_map(|stage| stage.disrupts.clone()).collect();
         plan.hints = self.hints;
         Ok(plan)
@@ -191,16 +202,19 @@ impl<'a> Drafts<'a> {
 
     /// Whether the process has the expected value. Arguments and environment are read from the
     /// process. Other fields must at least be in the pod that the kubelet was given.
-    fn shows(&self, process: &Running, expectation: &Expectation) -> bool {
+    fn process_matches(&self, process: &RunningProcess, expectation: &Expectation) -> bool {
         let Expectation { component, setting, after: Some(after), .. } = expectation else {
             return true;
         };
         let given = || {
-            let mut pods = self.facts.live.iter().filter(|pod| pod.container(*component).is_some());
+            let mut pods =
+                self.facts.kubelet_pods.iter().filter(|pod| pod.container(*component).is_some());
             pods.any(|pod| pod.read(*component, setting) == *after)
         };
         match (setting.field(), &after[..]) {
-            (None, _) => own_flags(self.profile, *component, &process.args).read(setting) == *after,
+            (None, _) => {
+                template_flags(self.profile, *component, &process.args).read(setting) == *after
+            }
             (Some(Field::Env(name)), [value]) if !value.contains('$') => {
                 process.environment.get(name) == Some(value) && given()
             }
@@ -209,7 +223,7 @@ impl<'a> Drafts<'a> {
     }
 
     /// Whether a field that the kubelet was given has also reached the process.
-    fn runs_with(&self, process: &Running, expectation: &Expectation) -> bool {
+    fn runs_with(&self, process: &RunningProcess, expectation: &Expectation) -> bool {
         let Expectation { component, setting, after, .. } = expectation;
         let (Some(field), Origin::Earlier(container)) = (setting.field(), &process.origin) else {
             return true;
@@ -218,7 +232,7 @@ impl<'a> Drafts<'a> {
             (Field::Env(name), Some([])) => !process.environment.contains_key(name),
             (Field::Env(name), Some([value])) => process.environment.get(name) == Some(value),
             _ => container.as_ref().is_some_and(|container| {
-                self.facts.live.iter().any(|pod| container.proves(pod, *component, field))
+                self.facts.kubelet_pods.iter().any(|pod| container.proves(pod, *component, field))
             }),
         }
     }
@@ -231,6 +245,6 @@ impl<'a> Drafts<'a> {
             old.read(&flag) != flags.read(&flag)
         };
         let changed = old.names().chain(flags.names()).filter(differs).map(Into::into).collect();
-        Ok(Intended { was: was.clone(), pod: pod.clone(), flags, changed })
+        Ok(Intended { old_pod: was.clone(), pod: pod.clone(), flags, changed })
     }
 }

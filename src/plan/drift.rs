@@ -35,18 +35,18 @@ pub struct Drift {
     /// What is not as the change left it, or why that is not known.
     pub details: Vec<String>,
     #[serde(skip)]
-    pub lost: Vec<Loss>,
+    pub drifted: Vec<DriftedItem>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub enum Loss {
+pub enum DriftedItem {
     Setting(Component, Setting),
     File,
 }
 
 impl Drift {
     pub fn new(change: &str, state: DriftStatus, detail: String) -> Self {
-        Self { change: change.into(), state, details: vec![detail], lost: Vec::new() }
+        Self { change: change.into(), state, details: vec![detail], drifted: Vec::new() }
     }
 
     pub fn note(&mut self, state: DriftStatus, detail: String) {
@@ -56,8 +56,8 @@ impl Drift {
         }
     }
 
-    fn lose(&mut self, loss: Loss, detail: String) {
-        self.lost.push(loss);
+    fn add_drifted(&mut self, loss: DriftedItem, detail: String) {
+        self.drifted.push(loss);
         self.note(DriftStatus::Drifted, detail);
     }
 
@@ -89,24 +89,28 @@ pub fn compare(changes: &[DesiredChange], facts: &Facts) -> Vec<Drift> {
         }
     }
     for (index, made) in comparison.edits.iter().enumerate() {
-        comparison.judge(made, &comparison.edits[index + 1..], &mut verdicts[made.desired.name()]);
+        comparison.check_edit(
+            made,
+            &comparison.edits[index + 1..],
+            &mut verdicts[made.desired.name()],
+        );
     }
     verdicts.into_values().collect()
 }
 
 struct Comparison<'a> {
     facts: &'a Facts,
-    edits: Vec<Made<'a>>,
+    edits: Vec<AppliedEdit<'a>>,
     /// Each pod with all the edits made.
     wanted: BTreeMap<Component, Pod>,
 }
 
-struct Made<'a> {
+struct AppliedEdit<'a> {
     desired: &'a DesiredChange,
     edit: Edit,
     /// The pod as it is on disk. The next field has it with the edits up to and including this one.
     found: &'a Pod,
-    own: Pod,
+    after_edit: Pod,
     settings: Vec<Setting>,
 }
 
@@ -120,15 +124,21 @@ impl<'a> Comparison<'a> {
             let settings = manifest::settings(pod, &edit);
             *pod = edited(pod, &edit)
                 .map_err(|error| Error::Edit { path: source.path.clone(), source: error })?;
-            self.edits.push(Made { desired, edit, found: &source.pod, own: pod.clone(), settings });
+            self.edits.push(AppliedEdit {
+                desired,
+                edit,
+                found: &source.pod,
+                after_edit: pod.clone(),
+                settings,
+            });
         }
         Ok(refusals)
     }
 
-    fn judge(&self, made: &Made, later: &[Made], verdict: &mut Drift) {
+    fn check_edit(&self, made: &AppliedEdit, later: &[AppliedEdit], verdict: &mut Drift) {
         let (component, name) = (made.edit.component, made.desired.name());
         for setting in &made.settings {
-            let [is, own, should] = [made.found, &made.own, &self.wanted[&component]]
+            let [is, own, should] = [made.found, &made.after_edit, &self.wanted[&component]]
                 .map(|pod| effective(pod, component, setting));
             let deciding =
                 later.iter().filter(|it| it.edit.component == component).flat_map(|it| {
@@ -149,8 +159,8 @@ impl<'a> Comparison<'a> {
             if is != should && (!is_covered || own == should) {
                 let (is, should) = (show(&is), show(&should));
                 let detail = format!("{setting} of {component} is {is} and should be {should}");
-                verdict.lose(Loss::Setting(component, setting.clone()), detail);
-            } else if let Some(file) = overruled::by_file(self.facts, component, setting) {
+                verdict.add_drifted(DriftedItem::Setting(component, setting.clone()), detail);
+            } else if let Some(file) = overruled::overriding_file(self.facts, component, setting) {
                 let detail = format!("{setting} of {component} is overruled by {file}");
                 verdict.note(DriftStatus::Superseded, detail);
             }
@@ -162,12 +172,12 @@ impl<'a> Comparison<'a> {
                     verdict.note(DriftStatus::Superseded, detail);
                 }
                 Some(it) if it.desired.name() == name && it.edit.component == component => {}
-                _ => self.judge_file(made.desired, path, file.as_ref(), verdict),
+                _ => self.check_file(made.desired, path, file.as_ref(), verdict),
             }
         }
     }
 
-    fn judge_file(
+    fn check_file(
         &self,
         desired: &DesiredChange,
         path: &Path,
@@ -175,20 +185,22 @@ impl<'a> Comparison<'a> {
         verdict: &mut Drift,
     ) {
         let (disk, say) = (&self.facts.disk, |how: &str| format!("{} {how}", path.display()));
-        let how = match (file, disk.place(path).and_then(|path| disk.look(&path))) {
+        let how = match (file, disk.resolve_allowed(path).and_then(|path| disk.read_entry(&path))) {
             (_, Err(reason)) => format!("cannot be read: {reason}"),
             (None, Ok(None)) => return,
             (None, Ok(Some(_))) => "exists and should be absent".into(),
             (Some(_), Ok(None)) => "is missing".into(),
-            (Some(file), Ok(Some(found))) => match desired.fits(path, file, &found, self.facts) {
-                Some(true) => return,
-                Some(false) => "has other content".into(),
-                None => {
-                    let how = "cannot be compared, because its source file cannot be read";
-                    return verdict.note(DriftStatus::Unknown, say(how));
+            (Some(file), Ok(Some(found))) => {
+                match desired.matches_file(path, file, &found, self.facts) {
+                    Some(true) => return,
+                    Some(false) => "has other content".into(),
+                    None => {
+                        let how = "cannot be compared, because its source file cannot be read";
+                        return verdict.note(DriftStatus::Unknown, say(how));
+                    }
                 }
-            },
+            }
         };
-        verdict.lose(Loss::File, say(&how));
+        verdict.add_drifted(DriftedItem::File, say(&how));
     }
 }

@@ -50,7 +50,7 @@ impl Config {
     }
 
     /// Replaces each secret with `name` of it, so that keys can be compared but not used.
-    pub fn blinded(mut self, name: impl Fn(&str) -> String) -> Self {
+    pub fn with_hashed_secrets(mut self, name: impl Fn(&str) -> String) -> Self {
         for key in self.0.values_mut().flatten().filter(|key| !key.secret.is_empty()) {
             key.secret = name(&format!("encryption key\n{}", key.secret));
         }
@@ -153,7 +153,8 @@ impl Prefix {
         if !value.starts_with(ENCRYPTED.as_bytes()) {
             return Self::default();
         }
-        let fits = |prefix: &&Self| !prefix.is_clear() && value.starts_with(prefix.0.as_bytes());
+        let fits =
+            |prefix: &&Self| !prefix.is_plaintext() && value.starts_with(prefix.0.as_bytes());
         known.iter().rfind(fits).cloned().unwrap_or_else(|| {
             let parts = value.split_inclusive(|byte| *byte == b':').take(5).flatten();
             Self(parts.take_while(|c| c.is_ascii_graphic()).map(|c| char::from(*c)).collect())
@@ -164,7 +165,7 @@ impl Prefix {
         self.0.starts_with("k8s:enc:kms:")
     }
 
-    pub fn is_clear(&self) -> bool {
+    pub fn is_plaintext(&self) -> bool {
         self.0.is_empty()
     }
 }
@@ -219,7 +220,7 @@ pub mod tests {
     #[test]
     fn a_blinded_configuration_tells_keys_apart_and_holds_none() {
         let key = crate::protocol::seal::Key::derive(b"masters");
-        let blinded = |entries| config(entries).blinded(|text| key.keyed_hash(text));
+        let blinded = |entries| config(entries).with_hashed_secrets(|text| key.keyed_hash(text));
         assert!(blinded("secrets: k=hunter2") == blinded("secrets: k=hunter2"));
         assert!(blinded("secrets: k=hunter2") != blinded("secrets: k=hunter3"));
         assert!(!serde_json::json!(blinded("secrets: k=hunter2")).to_string().contains("hunter"));

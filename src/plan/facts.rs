@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::Error;
 use super::container::RunningContainer;
 use super::overlay::Overlay;
-use super::side::{Disk, Entry};
+use super::side::{Disk, FileEntry};
 use crate::change::{Component, Flags, NodeValues, Setting};
 use crate::manifest::Pod;
 
@@ -29,7 +29,7 @@ pub struct Appended {
 }
 
 #[derive(Debug, Clone)]
-pub struct Running {
+pub struct RunningProcess {
     pub component: Component,
     pub args: Vec<String>,
     pub environment: BTreeMap<String, String>,
@@ -56,8 +56,8 @@ pub struct Facts {
     pub unreadable: Vec<String>,
     pub appended: Vec<Appended>,
     /// The pods that the kubelet is given. With a template, these are not the sources.
-    pub live: Vec<Pod>,
-    pub running: Vec<Running>,
+    pub kubelet_pods: Vec<Pod>,
+    pub running: Vec<RunningProcess>,
     pub version: Result<semver::Version, String>,
     pub node: NodeValues,
     pub disk: Arc<dyn Disk>,
@@ -65,7 +65,7 @@ pub struct Facts {
 
 impl Facts {
     /// With these side files in place of the disk's.
-    pub(super) fn with_files(self, written: BTreeMap<PathBuf, Option<Entry>>) -> Self {
+    pub(super) fn with_files(self, written: BTreeMap<PathBuf, Option<FileEntry>>) -> Self {
         Self { disk: Arc::new(Overlay { under: self.disk, written }), ..self }
     }
 
@@ -85,7 +85,7 @@ impl Facts {
                     == (&first.pod.name, &first.pod.namespace)
         };
         match holders.next().or_else(|| self.sources.iter().find(same_pod)) {
-            Some(second) => Err(Error::Shadowed {
+            Some(second) => Err(Error::DuplicateManifest {
                 component,
                 first: first.path.clone(),
                 second: second.path.clone(),
@@ -96,13 +96,13 @@ impl Facts {
 
     /// Whether the component certainly is not on this master. An unreadable file may be its
     /// manifest, unless the file is clearly about something else.
-    pub(super) fn surely_lacks(&self, component: Component) -> bool {
+    pub(super) fn is_certainly_absent(&self, component: Component) -> bool {
         matches!(self.source(component), Err(Error::Absent { .. }))
             && (self.unreadable.is_empty() || self.processes(component).next().is_none())
             && !self.unreadable.iter().any(|why| why.contains(component.name()))
     }
 
-    pub(super) fn processes(&self, component: Component) -> impl Iterator<Item = &Running> {
+    pub(super) fn processes(&self, component: Component) -> impl Iterator<Item = &RunningProcess> {
         self.running.iter().filter(move |process| process.component == component)
     }
 

@@ -6,15 +6,15 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Done, Stored, mask};
+use super::{AppliedEdits, StoredEntry, mask};
 use crate::change::{Change, Component, Edit, NodeValues, Setting};
 use crate::manifest::Pod;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Footprint {
-    pub settings: Vec<DecidedSetting>,
+    pub settings: Vec<ManagedSetting>,
     /// Includes the directories that were created for the files.
-    pub files: Vec<DecidedFile>,
+    pub files: Vec<ManagedFile>,
     /// Read from the backups of 0.2.0, whose originals may be the values of other changes.
     #[serde(skip)]
     pub is_from_backups: bool,
@@ -22,22 +22,24 @@ pub struct Footprint {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct DecidedSetting {
+pub struct ManagedSetting {
     pub component: Component,
     pub setting: Setting,
     /// The value before the change, in the form that an edit takes. `None` if it is not known.
     pub original: Option<Vec<String>>,
     /// The original value was already the one that the change wants.
-    pub was_so: bool,
+    #[serde(rename = "wasSo")]
+    pub was_already_set: bool,
     /// The original value contains this master's name or address, so another master cannot use it.
-    pub is_own: bool,
+    #[serde(rename = "isOwn")]
+    pub is_node_specific: bool,
     /// Only an earlier version of the change set this. It is kept for its original value.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_inherited: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct DecidedFile {
+pub struct ManagedFile {
     pub path: PathBuf,
     pub original: OriginalFile,
     /// The SHA-256 of what the change put there. In etcd it is only ever encrypted.
@@ -56,17 +58,17 @@ pub struct DecidedFile {
 pub enum OriginalFile {
     Unknown,
     Absent,
-    Present(Stored),
+    Present(StoredEntry),
 }
 
-impl From<Option<Stored>> for OriginalFile {
-    fn from(stored: Option<Stored>) -> Self {
+impl From<Option<StoredEntry>> for OriginalFile {
+    fn from(stored: Option<StoredEntry>) -> Self {
         stored.map_or(Self::Absent, Self::Present)
     }
 }
 
 /// A setting's values, in the form that an edit takes.
-pub fn written(pod: &Pod, component: Component, setting: &Setting) -> Vec<String> {
+pub fn values_as_written(pod: &Pod, component: Component, setting: &Setting) -> Vec<String> {
     match setting.field() {
         Some(field) => Vec::from_iter(pod.field(component, field).map(ToString::to_string)),
         None => pod.read(component, setting),
@@ -76,24 +78,24 @@ pub fn written(pod: &Pod, component: Component, setting: &Setting) -> Vec<String
 /// Whether `value` contains the master's name or address as a whole word: `192.0.2.1` is not in
 /// `192.0.2.11`.
 pub fn names_master(value: &str, node: &NodeValues) -> bool {
-    node.in_place_of_own(value) != value
+    node.replace_with_variables(value) != value
 }
 
-impl DecidedSetting {
+impl ManagedSetting {
     fn unknown(component: Component, setting: Setting) -> Self {
         Self {
             component,
             setting,
             original: None,
-            was_so: false,
-            is_own: false,
+            was_already_set: false,
+            is_node_specific: false,
             is_inherited: false,
         }
     }
 }
 
-impl DecidedFile {
-    fn was_so(&self) -> bool {
+impl ManagedFile {
+    fn was_already_set(&self) -> bool {
         matches!(&self.original, OriginalFile::Present(old) if old.digest == self.digest)
     }
 }
@@ -105,8 +107,8 @@ impl Footprint {
         let mut footprint = Self::default();
         for edit in Edit::merge(certain).unwrap_or_default() {
             let settings = edit.named_settings().into_iter();
-            footprint.settings.extend(settings.map(|s| DecidedSetting::unknown(edit.component, s)));
-            footprint.files.extend(edit.files.keys().map(|path| DecidedFile {
+            footprint.settings.extend(settings.map(|s| ManagedSetting::unknown(edit.component, s)));
+            footprint.files.extend(edit.files.keys().map(|path| ManagedFile {
                 path: path.clone(),
                 original: OriginalFile::Unknown,
                 digest: None,
@@ -120,21 +122,25 @@ impl Footprint {
     }
 
     /// Reconstructs the footprint of a 0.2.0 run from its backups.
-    pub fn of_backups(change: &Change, done: &Done) -> Self {
+    pub fn of_backups(change: &Change, done: &AppliedEdits) -> Self {
         let pods: Vec<_> = done.files.iter().flat_map(|file| Pod::parse(&file.before)).collect();
         let settings = done.expects.iter().map(|expected| {
             let (component, setting) = (expected.component, expected.setting.clone());
             let pod = pods.iter().find(|pod| pod.container(component).is_some());
-            let original = pod.map(|pod| written(pod, component, &setting));
+            let original = pod.map(|pod| values_as_written(pod, component, &setting));
             let original =
                 original.or(expected.before.clone().filter(|_| setting.flag().is_some()));
             let was_so = expected.before.is_some() && expected.before == expected.after;
-            DecidedSetting { original, was_so, ..DecidedSetting::unknown(component, setting) }
+            ManagedSetting {
+                original,
+                was_already_set: was_so,
+                ..ManagedSetting::unknown(component, setting)
+            }
         });
-        let files = done.side.iter().map(|edit| DecidedFile {
+        let files = done.side_files.iter().map(|edit| ManagedFile {
             path: edit.path.clone(),
-            original: edit.before.as_ref().map(Stored::of).into(),
-            digest: edit.after.as_ref().and_then(|entry| Stored::of(entry).digest),
+            original: edit.before.as_ref().map(StoredEntry::of).into(),
+            digest: edit.after.as_ref().and_then(|entry| StoredEntry::of(entry).digest),
             readers: edit.readers.clone(),
             secret: edit.secret,
             named: None,
@@ -152,25 +158,30 @@ impl Footprint {
         others.first()?;
         others.iter().for_each(|other| common.add_missing(other));
         for decided in &mut common.settings {
-            (decided.original, decided.was_so, decided.is_own) = (None, false, false);
+            (decided.original, decided.was_already_set, decided.is_node_specific) =
+                (None, false, false);
         }
         common.settings.retain(|it| others.iter().all(|o| o.has(it.component, &it.setting)));
         for file in &mut common.files {
             let digests = others.iter().filter_map(|other| other.file(&file.path)?.digest.clone());
             (file.digest, file.original) = (agreed(digests), OriginalFile::Unknown);
         }
-        common.learn(others, |decided| !decided.is_own);
+        common.fill_unknown_originals(others, |decided| !decided.is_node_specific);
         Some(common)
     }
 
     /// Fills in each unknown original on which those of `others` that know it agree.
-    pub fn learn(&mut self, others: &[Footprint], is_of_use: impl Fn(&DecidedSetting) -> bool) {
+    pub fn fill_unknown_originals(
+        &mut self,
+        others: &[Footprint],
+        is_of_use: impl Fn(&ManagedSetting) -> bool,
+    ) {
         for decided in self.settings.iter_mut().filter(|decided| decided.original.is_none()) {
             let theirs =
                 others.iter().filter_map(|o| o.setting(decided.component, &decided.setting));
             let known = theirs.filter(|it| it.original.is_some() && is_of_use(it));
-            if let Some(found) = agreed(known.map(|it| (it.original.clone(), it.was_so))) {
-                (decided.original, decided.was_so) = found;
+            if let Some(found) = agreed(known.map(|it| (it.original.clone(), it.was_already_set))) {
+                (decided.original, decided.was_already_set) = found;
             }
         }
         for file in self.files.iter_mut().filter(|file| file.original == OriginalFile::Unknown) {
@@ -185,7 +196,7 @@ impl Footprint {
         for decided in &mut self.settings {
             let known = earlier.setting(decided.component, &decided.setting);
             if let Some(known) = known.filter(|it| it.original.is_some()) {
-                decided.was_so &= known.was_so;
+                decided.was_already_set &= known.was_already_set;
                 decided.original = known.original.clone();
             }
         }
@@ -218,14 +229,14 @@ impl Footprint {
 
     /// The footprint to share with other masters, without original values that may be secrets.
     pub fn without_secrets(mut self) -> Self {
-        for decided in self.settings.iter_mut().filter(|decided| !decided.was_so) {
+        for decided in self.settings.iter_mut().filter(|decided| !decided.was_already_set) {
             let name = decided.setting.to_string();
             decided.original.take_if(|values| !mask::is_public(&name, values));
         }
         self
     }
 
-    pub fn setting(&self, component: Component, setting: &Setting) -> Option<&DecidedSetting> {
+    pub fn setting(&self, component: Component, setting: &Setting) -> Option<&ManagedSetting> {
         self.settings.iter().find(|it| it.component == component && it.setting.is_same_as(setting))
     }
 
@@ -233,7 +244,7 @@ impl Footprint {
         self.setting(component, setting).is_some_and(|decided| !decided.is_inherited)
     }
 
-    pub fn file(&self, path: &Path) -> Option<&DecidedFile> {
+    pub fn file(&self, path: &Path) -> Option<&ManagedFile> {
         self.files.iter().find(|file| file.path == path)
     }
 
@@ -247,23 +258,25 @@ impl Footprint {
     }
 
     /// Whether the master already had all of the change before it was applied.
-    pub fn was_so(&self) -> bool {
-        self.settings.iter().all(|decided| decided.was_so)
-            && self.files.iter().all(DecidedFile::was_so)
+    pub fn was_already_set(&self) -> bool {
+        self.settings.iter().all(|decided| decided.was_already_set)
+            && self.files.iter().all(ManagedFile::was_already_set)
     }
 
     /// The change, with the conditions removed from the edits that were applied.
-    pub fn as_made(&self, change: &Change) -> Change {
+    pub fn as_applied(&self, change: &Change) -> Change {
         let was_made = |edit: &Edit| {
             let was_set = |(setting, _): (&Setting, _)| {
                 let decided = self.setting(edit.component, setting);
-                decided.is_some_and(|it| !it.was_so && !it.is_inherited)
+                decided.is_some_and(|it| !it.was_already_set && !it.is_inherited)
             };
             edit.arguments().next().is_some() && edit.arguments().all(was_set)
         };
-        let files = self.files.iter().filter(|file| !file.was_so() && !file.is_inherited);
+        let files = self.files.iter().filter(|file| !file.was_already_set() && !file.is_inherited);
         let paths = Vec::from_iter(files.map(|it| it.named.as_ref().unwrap_or(&it.path)));
-        change.as_made(was_made, |path| paths.iter().any(|it| *it == Path::new(path)))
+        change.without_applied_conditions(was_made, |path| {
+            paths.iter().any(|it| *it == Path::new(path))
+        })
     }
 }
 

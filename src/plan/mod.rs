@@ -35,14 +35,14 @@ use serde::{Deserialize, Serialize};
 use crate::change::{self, Component, Flags, Setting};
 use crate::manifest::{self, NearMiss, Pod};
 use crate::profile::Profile;
-pub use conditions::{Current, Resolved};
+pub use conditions::{ConditionContext, Resolved};
 pub use container::{Limits, RunningContainer, RunningMount};
-pub use facts::{Appended, Facts, Origin, Running, Source};
+pub use facts::{Appended, Facts, Origin, RunningProcess, Source};
 use footprint::Footprint;
 pub use passes::passes;
 pub use restore::without_changes;
-pub use revert::{Done, revert};
-pub use side::{Disk, Entry, SideEdit, Stored};
+pub use revert::{AppliedEdits, revert};
+pub use side::{Disk, FileEntry, SideEdit, StoredEntry};
 pub use stages::Stage;
 pub use update::{restart_all, update};
 
@@ -59,7 +59,7 @@ pub enum Error {
          out of the directory",
         .first.display(), .second.display()
     )]
-    Shadowed { component: Component, first: PathBuf, second: PathBuf },
+    DuplicateManifest { component: Component, first: PathBuf, second: PathBuf },
     #[error("{origin} sets {setting} for {component} and wins over the template; change it there")]
     Overridden { component: Component, setting: Setting, origin: String },
     #[error("{}", .0.join("\n"))]
@@ -68,7 +68,7 @@ pub enum Error {
         "the change depends on --{flag} of {component}, for which the manifest has only a \
          placeholder; give the parameter that sets it, or plan on a master where it runs"
     )]
-    Undecided { component: Component, flag: String },
+    UnresolvedPlaceholder { component: Component, flag: String },
     #[error("cannot edit {}", .path.display())]
     Edit { path: PathBuf, source: manifest::Error },
     #[error("cannot write {}: {reason}", .path.display())]
@@ -100,14 +100,14 @@ pub struct Expectation {
 pub struct Plan {
     /// Only files whose bytes change.
     pub files: Vec<FileEdit>,
-    pub side: Vec<SideEdit>,
+    pub side_files: Vec<SideEdit>,
     pub expects: Vec<Expectation>,
     /// Components that must come back changed.
     pub restarts: BTreeSet<Component>,
     /// The restarted components whose pod changes in more than its arguments.
-    pub replaces: BTreeSet<Component>,
+    pub pod_replacements: BTreeSet<Component>,
     /// The restarted components that need a new process even if their pod stays the same.
-    pub renews: BTreeSet<Component>,
+    pub forced_restarts: BTreeSet<Component>,
     /// The restarted components, and all that go down with them.
     pub disrupts: BTreeSet<Component>,
     /// The edits that a condition skips on this master, as (component, edit index).
@@ -119,14 +119,14 @@ pub struct Plan {
     pub hints: Vec<String>,
     pub near_misses: Vec<NearMiss>,
     /// Why parts of a reverted change would remain on this master.
-    pub keeps: Vec<String>,
+    pub not_reverted: Vec<String>,
     /// The footprint of each applied change, by name.
     pub footprints: BTreeMap<String, Footprint>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Intended {
-    pub was: Pod,
+    pub old_pod: Pod,
     pub pod: Pod,
     /// Includes the flags that rendering the template adds. Placeholders are not filled in.
     pub flags: Flags,
@@ -137,7 +137,7 @@ pub struct Intended {
 impl Intended {
     /// The old image and the new, if they differ.
     pub fn images(&self, component: Component) -> Option<(&str, &str)> {
-        let [old, new] = [&self.was, &self.pod].map(|pod| pod.container(component));
+        let [old, new] = [&self.old_pod, &self.pod].map(|pod| pod.container(component));
         Some((&*old?.image, &*new?.image)).filter(|(old, new)| old != new)
     }
 }
@@ -156,22 +156,22 @@ impl Plan {
             serde_json::json!([files, self.expects, self.disrupts, profile.agents.units, command]);
         let mut hash = Context::new(&SHA256);
         hash.update(approved.to_string().as_bytes());
-        for SideEdit { path, before, after, .. } in &self.side {
+        for SideEdit { path, before, after, .. } in &self.side_files {
             let [before, after] = [before, after].map(|entry| {
-                let Entry { content, mode, uid, gid } = entry.as_ref()?;
+                let FileEntry { content, mode, uid, gid } = entry.as_ref()?;
                 Some((content.as_deref().map(crate::sha256), mode, uid, gid))
             });
             hash.update(
                 serde_json::json!([path.to_string_lossy(), before, after]).to_string().as_bytes(),
             );
         }
-        self.renews.iter().for_each(|component| hash.update(component.name().as_bytes()));
+        self.forced_restarts.iter().for_each(|component| hash.update(component.name().as_bytes()));
         hex::encode(&hash.finish().as_ref()[..16])
     }
 }
 
 /// What a component on a master needs from that same master in order to work.
-pub fn upstream(component: Component) -> &'static [Component] {
+pub fn dependencies(component: Component) -> &'static [Component] {
     match component {
         Component::Etcd => &[],
         Component::Apiserver => &[Component::Etcd],
@@ -183,7 +183,7 @@ pub fn upstream(component: Component) -> &'static [Component] {
 
 /// A rendered command line minus the flags that the profile always adds, so that it can be compared
 /// with the template.
-pub fn own_flags(profile: &Profile, component: Component, args: &[String]) -> Flags {
+pub fn template_flags(profile: &Profile, component: Component, args: &[String]) -> Flags {
     let mut args = args.to_vec();
     let always = profile.template.as_ref().and_then(|template| template.appends.get(&component));
     for added in always.into_iter().flatten() {

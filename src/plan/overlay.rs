@@ -5,20 +5,20 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Disk, Entry};
+use super::{Disk, FileEntry};
 
 pub struct Overlay {
     pub under: Arc<dyn Disk>,
-    pub written: BTreeMap<PathBuf, Option<Entry>>,
+    pub written: BTreeMap<PathBuf, Option<FileEntry>>,
 }
 
 impl Disk for Overlay {
-    fn place(&self, path: &Path) -> Result<PathBuf, String> {
-        self.under.place(path)
+    fn resolve_allowed(&self, path: &Path) -> Result<PathBuf, String> {
+        self.under.resolve_allowed(path)
     }
 
-    fn look(&self, path: &Path) -> Result<Option<Entry>, String> {
-        self.written.get(path).cloned().map_or_else(|| self.under.look(path), Ok)
+    fn read_entry(&self, path: &Path) -> Result<Option<FileEntry>, String> {
+        self.written.get(path).cloned().map_or_else(|| self.under.read_entry(path), Ok)
     }
 
     fn is_link(&self, path: &Path) -> bool {

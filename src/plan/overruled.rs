@@ -39,7 +39,7 @@ const FIELDS: [(&str, &str, &str); 17] = [
 ];
 
 /// The scheduler's `--config`.
-struct File {
+struct SchedulerConfig {
     /// The path on the host, if a mount maps it there.
     path: std::path::PathBuf,
     fields: Value,
@@ -52,18 +52,20 @@ pub fn refuse(drafts: &mut Drafts, facts: &Facts, edits: &[&Edit]) -> Result<(),
         return Ok(());
     }
     let (was, pod) = (&facts.source(SCHEDULER)?.pod, drafts.current(SCHEDULER)?.pod.clone());
-    let Some(file) = File::of(facts, &pod, &drafts.sides.edits()) else { return Ok(()) };
-    let (old_file, flags) = (File::of(facts, was, &[]), facts.flags(&pod, SCHEDULER));
+    let Some(file) = SchedulerConfig::of(facts, &pod, &drafts.side_files.edits()) else {
+        return Ok(());
+    };
+    let (old_file, flags) = (SchedulerConfig::of(facts, was, &[]), facts.flags(&pod, SCHEDULER));
 
     let mut refusals = Vec::new();
     for (flag, field, default) in FIELDS {
         let value = flags.last(flag).filter(|value| !has_placeholder(value));
-        let Some(value) = value.filter(|_| yields_to_file(flag, facts)) else {
+        let Some(value) = value.filter(|_| is_overridden_by_file(flag, facts)) else {
             continue;
         };
         let mut arguments = edits.iter().flat_map(|edit| edit.arguments());
         let is_asked = arguments.any(|(setting, _)| setting.flag() == Some(flag));
-        let agrees = |file: &File| is_same(value, &file.value(field, default));
+        let agrees = |file: &SchedulerConfig| is_same(value, &file.value(field, default));
         if !agrees(&file) && (is_asked || old_file.as_ref().is_none_or(agrees)) {
             let value = go_bool(value)
                 .filter(|_| default == "true")
@@ -77,14 +79,14 @@ pub fn refuse(drafts: &mut Drafts, facts: &Facts, edits: &[&Edit]) -> Result<(),
             && facts.processes(SCHEDULER).all(|process| process.age > age)
         {
             // Somebody has set the field, and the scheduler has yet to read it.
-            drafts.asked.insert(SCHEDULER);
+            drafts.requested_restarts.insert(SCHEDULER);
         }
     }
     if refusals.is_empty() { Ok(()) } else { Err(Error::Refused(refusals)) }
 }
 
 /// The configuration file that makes a component ignore a flag in its manifest, if any.
-pub fn by_file(facts: &Facts, component: Component, setting: &Setting) -> Option<String> {
+pub fn overriding_file(facts: &Facts, component: Component, setting: &Setting) -> Option<String> {
     let (pod, flag) = (&facts.source(component).ok()?.pod, setting.flag()?);
     let flags = facts.flags(pod, component);
     let value = flags.last(flag).filter(|value| !has_placeholder(value))?;
@@ -92,25 +94,26 @@ pub fn by_file(facts: &Facts, component: Component, setting: &Setting) -> Option
         return pod.etcd_setting("config-file").filter(|_| flag != "config-file");
     }
     let (_, field, default) = FIELDS.iter().find(|(name, ..)| *name == flag)?;
-    let file = File::of(facts, pod, &[]).filter(|_| component == SCHEDULER)?;
-    let is_ignored = yields_to_file(flag, facts) && !is_same(value, &file.value(field, default));
+    let file = SchedulerConfig::of(facts, pod, &[]).filter(|_| component == SCHEDULER)?;
+    let is_ignored =
+        is_overridden_by_file(flag, facts) && !is_same(value, &file.value(field, default));
     is_ignored.then(|| file.path.display().to_string())
 }
 
-fn yields_to_file(flag: &str, facts: &Facts) -> bool {
+fn is_overridden_by_file(flag: &str, facts: &Facts) -> bool {
     !flag.starts_with("leader-elect")
         || facts.version.as_ref().is_ok_and(|version| version.minor < ELECTION_FLAGS_WIN)
 }
 
-impl File {
+impl SchedulerConfig {
     fn of(facts: &Facts, pod: &Pod, side: &[SideEdit]) -> Option<Self> {
         let flags = facts.flags(pod, SCHEDULER);
         let named = flags.last("config").filter(|path| !path.is_empty())?;
         let path = pod.host_path(pod.container(SCHEDULER)?, named).unwrap_or(named.into());
-        let real = facts.disk.place(&path).unwrap_or(path.clone());
+        let real = facts.disk.resolve_allowed(&path).unwrap_or(path.clone());
         let entry = match side.iter().find(|edit| edit.path == real) {
             Some(edit) => edit.after.clone(),
-            None => facts.disk.look(&real).ok().flatten(),
+            None => facts.disk.read_entry(&real).ok().flatten(),
         };
         let content = entry.and_then(|entry| entry.content).unwrap_or_default();
         Some(Self {

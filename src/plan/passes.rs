@@ -22,14 +22,15 @@ pub fn passes(
     let mut plans = Vec::new();
     for set in sets {
         let plan = update(set, &state, profile, &facts)?;
-        state.take_in(set, &plan.footprints, &Provenance::default());
+        state.apply_set(set, &plan.footprints, &Provenance::default());
         facts = after(facts, &plan)?;
         plans.push(plan);
     }
     let been_through = |plans: &[Plan]| {
         let files =
             plans.iter().flat_map(|plan| &plan.files).map(|f| (&f.path, &f.before, &f.after));
-        let side = plans.iter().flat_map(|plan| &plan.side).map(|f| (&f.path, &f.before, &f.after));
+        let side =
+            plans.iter().flat_map(|plan| &plan.side_files).map(|f| (&f.path, &f.before, &f.after));
         files.clone().count() + side.clone().count() > 0 && cancel_out(files) && cancel_out(side)
     };
     let own = &mut plans[first_of_change.min(sets.len())..];
@@ -58,5 +59,6 @@ pub(super) fn after(mut facts: Facts, plan: &Plan) -> Result<Facts, Error> {
             text.clone_from(&edit.after);
         }
     }
-    Ok(facts.with_files(plan.side.iter().map(|it| (it.path.clone(), it.after.clone())).collect()))
+    Ok(facts
+        .with_files(plan.side_files.iter().map(|it| (it.path.clone(), it.after.clone())).collect()))
 }

@@ -7,9 +7,9 @@ use indexmap::IndexSet;
 
 use super::desired::{DesiredChange, DesiredState, final_edits};
 use super::drafts::Drafts;
-use super::footprint::{DecidedFile, DecidedSetting, Footprint, OriginalFile, written};
-use super::{Entry, Error, Facts, SideEdit, rewrite};
-use crate::change::{Change, ChangeSet, Component, Edit, Field, Setting, Wants};
+use super::footprint::{Footprint, ManagedFile, ManagedSetting, OriginalFile, values_as_written};
+use super::{Error, Facts, FileEntry, SideEdit, rewrite};
+use crate::change::{Change, ChangeSet, Component, DesiredSettings, Edit, Field, Setting};
 use crate::manifest::{self, Pod};
 use crate::profile::Profile;
 
@@ -20,13 +20,13 @@ pub struct Restoration<'a> {
     profile: &'a Profile,
     facts: &'a Facts,
     dropped: Vec<&'a DesiredChange>,
-    staying: Vec<(&'a DesiredChange, Edit)>,
+    remaining: Vec<(&'a DesiredChange, Edit)>,
     /// Every setting that the dropped changes set.
     settings: Settings,
     /// The settings with no recorded original: the master already had them when it joined, at a
     /// time when their change did not apply to its version.
     unrecorded: Settings,
-    files: BTreeMap<&'a Path, &'a DecidedFile>,
+    files: BTreeMap<&'a Path, &'a ManagedFile>,
 }
 
 impl<'a> Restoration<'a> {
@@ -41,10 +41,10 @@ impl<'a> Restoration<'a> {
         let staying = if dropped.is_empty() { Vec::new() } else { final_edits(staying, facts) };
         let footprints = || dropped.iter().map(|desired| &desired.footprint);
         // For a retired change, only values that survived the upgrade are left to undo.
-        let is_there = |it: &DecidedSetting| {
+        let is_there = |it: &ManagedSetting| {
             let source = facts.source(it.component);
             source.is_ok_and(|source| !source.pod.read(it.component, &it.setting).is_empty())
-                && state.explains(it.component, &it.setting, facts)
+                && state.accounts_for_setting(it.component, &it.setting, facts)
         };
         let decided = dropped.iter().flat_map(|desired| {
             desired
@@ -67,10 +67,10 @@ impl<'a> Restoration<'a> {
             unrecorded.extend(edit.named_settings().into_iter().map(|it| (edit.component, it)));
         }
         settings.extend(unrecorded.iter().cloned());
-        settings.retain(|(component, _)| !facts.surely_lacks(*component));
+        settings.retain(|(component, _)| !facts.is_certainly_absent(*component));
         let files = footprints().flat_map(|footprint| &footprint.files);
         let files = files.filter_map(|file| Some((&*file.path, state.file(&file.path)?))).collect();
-        Self { state, profile, facts, dropped, staying, settings, unrecorded, files }
+        Self { state, profile, facts, dropped, remaining: staying, settings, unrecorded, files }
     }
 
     fn original(&self, component: Component, setting: &Setting) -> Option<Vec<String>> {
@@ -81,28 +81,31 @@ impl<'a> Restoration<'a> {
     }
 
     /// The outer `None` means that the original is not known.
-    fn original_file(&self, file: &DecidedFile) -> Option<Option<Entry>> {
+    fn original_file(&self, file: &ManagedFile) -> Option<Option<FileEntry>> {
         let OriginalFile::Present(stored) = &file.original else {
             return (file.original == OriginalFile::Absent).then_some(None);
         };
-        let present = self.facts.disk.look(&file.path).ok().flatten();
-        let present = present.filter(|entry| super::Stored::of(entry).digest == stored.digest);
+        let present = self.facts.disk.read_entry(&file.path).ok().flatten();
+        let present = present.filter(|entry| super::StoredEntry::of(entry).digest == stored.digest);
         let content = match (&stored.digest, present) {
             (None, _) => None,
             (_, Some(entry)) => entry.content,
             (Some(digest), None) => Some(self.state.backups.contents.get(digest)?.clone()),
         };
-        Some(Some(Entry { content, mode: stored.mode, uid: stored.uid, gid: stored.gid }))
+        Some(Some(FileEntry { content, mode: stored.mode, uid: stored.uid, gid: stored.gid }))
     }
 
     /// The parts of the remaining changes that set the same settings or files as the dropped ones.
     fn still_wanted(&self) -> impl Iterator<Item = (&'a DesiredChange, Edit)> {
-        let parts = self.staying.iter().map(|(desired, edit)| {
+        let parts = self.remaining.iter().map(|(desired, edit)| {
             let setting = |own: &Setting| {
                 self.settings.iter().any(|(c, it)| *c == edit.component && it.overlaps(own))
             };
             let file = |path: &Path| {
-                self.facts.disk.place(path).is_ok_and(|real| self.files.contains_key(&*real))
+                self.facts
+                    .disk
+                    .resolve_allowed(path)
+                    .is_ok_and(|real| self.files.contains_key(&*real))
             };
             (*desired, edit.part(setting, file))
         });
@@ -111,13 +114,15 @@ impl<'a> Restoration<'a> {
 
     /// `real` is a path whose links have been followed.
     fn has_file(&self, edit: &Edit, real: &Path) -> bool {
-        edit.files.keys().any(|path| self.facts.disk.place(path).is_ok_and(|it| it == real))
+        edit.files
+            .keys()
+            .any(|path| self.facts.disk.resolve_allowed(path).is_ok_and(|it| it == real))
     }
 
     /// The master as if the dropped changes had never been applied.
     pub fn base(&self) -> Result<Facts, Error> {
         let mut drafts = Drafts::new(self.facts, self.profile);
-        bring(&mut drafts, &self.settings, |component, it| self.original(component, it))?;
+        set_values(&mut drafts, &self.settings, |component, it| self.original(component, it))?;
         let mut files = self.files.clone();
         for (_, part) in self.still_wanted() {
             drafts.edit(&part)?;
@@ -152,7 +157,7 @@ impl<'a> Restoration<'a> {
             }
             let (now, then) = (&self.facts.source(component)?.pod, &target.current(component)?.pod);
             let differs = now.read(component, &setting) != then.read(component, &setting);
-            let is_ours = || self.state.explains(component, &setting, self.facts);
+            let is_ours = || self.state.accounts_for_setting(component, &setting, self.facts);
             match self.wanted_by(component, &setting) {
                 // An upgrade has installed a newer image.
                 _ if setting.field() == Some(&Field::Image) && !is_ours() => continue,
@@ -170,7 +175,9 @@ impl<'a> Restoration<'a> {
         drafts.settings.extend(due.iter().cloned());
         // A mount and its volume must change in one edit.
         due.extend(decided.into_iter().filter(|(_, setting)| setting.field().is_some()));
-        bring(drafts, &due, |c, setting| Some(written(&target.current(c).ok()?.pod, c, setting)))?;
+        set_values(drafts, &due, |c, setting| {
+            Some(values_as_written(&target.current(c).ok()?.pod, c, setting))
+        })?;
         Ok(kept)
     }
 
@@ -178,28 +185,32 @@ impl<'a> Restoration<'a> {
         let wants = |edit: &Edit| {
             edit.component == component && !edit.part(|it| it.covers(setting), |_| false).is_empty()
         };
-        self.staying.iter().rfind(|(_, edit)| wants(edit)).map(|(desired, _)| desired.name())
+        self.remaining.iter().rfind(|(_, edit)| wants(edit)).map(|(desired, _)| desired.name())
     }
 
     /// Plans reverting the side files. Call it after the new changes' files have been planned.
     /// Returns messages about what cannot be reverted.
     pub fn files(&self, drafts: &mut Drafts) -> Result<Vec<String>, Error> {
         let (facts, mut kept) = (self.facts, Vec::new());
-        let due: Vec<_> = self.files.values().filter(|f| !drafts.sides.decides(&f.path)).collect();
+        let due: Vec<_> =
+            self.files.values().filter(|f| !drafts.side_files.contains(&f.path)).collect();
         for (desired, part) in self.still_wanted() {
             let is_due = |path: &Path| {
-                facts.disk.place(path).is_ok_and(|real| due.iter().any(|file| file.path == real))
+                facts
+                    .disk
+                    .resolve_allowed(path)
+                    .is_ok_and(|real| due.iter().any(|file| file.path == real))
             };
-            drafts.bring_back_files(desired, &part.part(|_| false, is_due))?;
+            drafts.restore_files(desired, &part.part(|_| false, is_due))?;
         }
         // Handle a directory's contents before the directory.
         for file in due.into_iter().rev() {
-            let DecidedFile { path, readers, secret, .. } = (*file).clone();
+            let ManagedFile { path, readers, secret, .. } = (*file).clone();
             let refuse = |reason| Error::SideFile { path: path.clone(), reason };
-            let before = facts.disk.look(&path).map_err(refuse)?;
-            let is_ours = |found: &Entry| self.state.explains_file(&path, found, facts);
+            let before = facts.disk.read_entry(&path).map_err(refuse)?;
+            let is_ours = |found: &FileEntry| self.state.accounts_for_file(&path, found, facts);
             let is_wanted = self.still_wanted().any(|(_, part)| self.has_file(&part, &path));
-            let after = match drafts.sides.after(&path) {
+            let after = match drafts.side_files.after(&path) {
                 Some(planned) => Some(planned.cloned()),
                 None if is_wanted => continue,
                 None => self.original_file(file),
@@ -211,13 +222,13 @@ impl<'a> Restoration<'a> {
                 }
                 (_, None) => {}
                 (Some(found), _) if !found.is_directory() && !is_ours(&found) => {
-                    return Err(Error::Irreversible(by_hand(path.display())));
+                    return Err(Error::Irreversible(manual_edit_message(path.display())));
                 }
-                _ if drafts.sides.decides(&path) => {}
-                (_, Some(None)) if drafts.sides.is_in_use(&path) => {
-                    let is_needed = self.staying.iter().map(|(_, edit)| edit.files.keys());
+                _ if drafts.side_files.contains(&path) => {}
+                (_, Some(None)) if drafts.side_files.is_in_use(&path) => {
+                    let is_needed = self.remaining.iter().map(|(_, edit)| edit.files.keys());
                     if !is_needed.flatten().any(|it| it.starts_with(&path))
-                        && !drafts.sides.has_file_under(&path)
+                        && !drafts.side_files.has_file_under(&path)
                     {
                         drafts
                             .hints
@@ -225,7 +236,7 @@ impl<'a> Restoration<'a> {
                     }
                 }
                 (before, Some(after)) => {
-                    drafts.sides.put(SideEdit { path, before, after, secret, readers });
+                    drafts.side_files.put(SideEdit { path, before, after, secret, readers });
                 }
             }
         }
@@ -234,11 +245,13 @@ impl<'a> Restoration<'a> {
 
     /// Messages about reverted changes that this master, unlike others, already had before their
     /// rollout, and so keeps.
-    pub fn kept_whole(&self, set: &ChangeSet) -> Vec<String> {
+    pub fn preexisting_changes(&self, set: &ChangeSet) -> Vec<String> {
         let is_kept = |name: &&String| {
             let own = || self.dropped.iter().filter(|desired| desired.name() == *name);
-            own().all(|desired| desired.footprint.was_so())
-                && !own().flat_map(|desired| &desired.elsewhere).all(Footprint::was_so)
+            own().all(|desired| desired.footprint.was_already_set())
+                && !own()
+                    .flat_map(|desired| &desired.peer_footprints)
+                    .all(Footprint::was_already_set)
         };
         let kept = set.reverts.iter().filter(|_| set.from_pass == 0).filter(is_kept);
         kept.map(|name| format!("it already had all of {name} before that change was rolled out"))
@@ -247,7 +260,7 @@ impl<'a> Restoration<'a> {
 
     /// Refuses to remove a mount or a file that a flag of a remaining change refers to.
     pub fn refuse_if_needed(&self, drafts: &Drafts) -> Result<(), Error> {
-        for (desired, edit) in &self.staying {
+        for (desired, edit) in &self.remaining {
             let component = edit.component;
             let (Ok(old), Ok(new)) = (self.facts.source(component), drafts.current(component))
             else {
@@ -257,7 +270,7 @@ impl<'a> Restoration<'a> {
                 let in_use = new.pod.read(component, setting);
                 for path in values.iter().filter(|it| it.starts_with('/') && in_use.contains(it)) {
                     let on_host = |pod: &Pod| pod.host_path(pod.container(component)?, path);
-                    let is_removed = |it: &PathBuf| drafts.sides.after(it) == Some(None);
+                    let is_removed = |it: &PathBuf| drafts.side_files.after(it) == Some(None);
                     if on_host(&old.pod).is_some()
                         && on_host(&new.pod).is_none_or(|it| is_removed(&it))
                     {
@@ -274,7 +287,7 @@ impl<'a> Restoration<'a> {
     }
 
     /// If a manifest ends up equivalent to an earlier version, restores that version's exact bytes.
-    pub fn first_bytes(&self, drafts: &mut Drafts) -> Result<(), Error> {
+    pub fn restore_original_bytes(&self, drafts: &mut Drafts) -> Result<(), Error> {
         let components = BTreeSet::from_iter(self.settings.iter().map(|(component, _)| *component));
         for component in components {
             let (source, new) = (self.facts.source(component)?, drafts.current(component)?);
@@ -319,19 +332,20 @@ pub fn without_changes(
 }
 
 /// Sets each setting for which `value` returns one: whole flags first, and then their entries.
-fn bring(
+fn set_values(
     drafts: &mut Drafts,
     settings: &Settings,
     value: impl Fn(Component, &Setting) -> Option<Vec<String>>,
 ) -> Result<(), Error> {
     for component in BTreeSet::from_iter(settings.iter().map(|(component, _)| *component)) {
         for whole in [true, false] {
-            let (now, mut wants) = (&drafts.current(component)?.pod, Wants::new());
+            let (now, mut wants) = (&drafts.current(component)?.pod, DesiredSettings::new());
             let own =
                 settings.iter().filter(|(c, it)| *c == component && it.is_whole_flag() == whole);
             for (_, setting) in own {
                 let values = value(component, setting);
-                let values = values.filter(|values| *values != written(now, component, setting));
+                let values =
+                    values.filter(|values| *values != values_as_written(now, component, setting));
                 let setting = match setting {
                     Setting::Flag(name) => Setting::Repeated(name.clone()),
                     other => other.clone(),
@@ -347,10 +361,10 @@ fn bring(
 }
 
 fn edited_by_hand(setting: &Setting, component: Component) -> Error {
-    Error::Irreversible(by_hand(format_args!("{setting} of {component}")))
+    Error::Irreversible(manual_edit_message(format_args!("{setting} of {component}")))
 }
 
-fn by_hand(what: impl std::fmt::Display) -> String {
+fn manual_edit_message(what: impl std::fmt::Display) -> String {
     format!(
         "{what} has been changed again since, and not by quorate\n\
          To discard that edit, run `quorate sync` first."

@@ -2,21 +2,21 @@
 
 use super::drafts::Drafts;
 use super::{Error, Expectation, Facts, FileEdit, Plan, SideEdit, rewrite};
-use crate::change::{Component, Edit, Setting, Wants};
+use crate::change::{Component, DesiredSettings, Edit, Setting};
 use crate::manifest::Pod;
 use crate::profile::Profile;
 
 /// What a run did.
 #[derive(Debug, Default)]
-pub struct Done {
+pub struct AppliedEdits {
     pub files: Vec<FileEdit>,
-    pub side: Vec<SideEdit>,
+    pub side_files: Vec<SideEdit>,
     pub expects: Vec<Expectation>,
 }
 
 /// A file that nobody has touched since gets its old bytes back. In any other, only the run's own
 /// settings are put back, so that later changes stay.
-pub fn revert(done: &Done, profile: &Profile, facts: &Facts) -> Result<Plan, Error> {
+pub fn revert(done: &AppliedEdits, profile: &Profile, facts: &Facts) -> Result<Plan, Error> {
     let mut drafts = Drafts::new(facts, profile);
     for component in Component::ALL {
         let expects = done.expects.iter().filter(|e| e.component == component);
@@ -36,7 +36,7 @@ pub fn revert(done: &Done, profile: &Profile, facts: &Facts) -> Result<Plan, Err
         }
     }
     drafts.settings = done.expects.iter().map(|e| (e.component, e.setting.clone())).collect();
-    drafts.hints = drafts.sides.reverse(&done.side)?;
+    drafts.hints = drafts.side_files.reverse(&done.side_files)?;
     drafts.into_plan()
 }
 
@@ -45,10 +45,11 @@ fn old_values(
     now: &Pod,
     component: Component,
     settings: &[&Setting],
-) -> Result<Wants, Error> {
+) -> Result<DesiredSettings, Error> {
     let parse =
         |text| Pod::parse(text).map_err(|source| Error::Edit { path: file.path.clone(), source });
-    let (before, after, mut wants) = (parse(&file.before)?, parse(&file.after)?, Wants::new());
+    let (before, after, mut wants) =
+        (parse(&file.before)?, parse(&file.after)?, DesiredSettings::new());
     for &setting in settings {
         let [old, new, current] = [&before, &after, now].map(|pod| pod.read(component, setting));
         if old == new || current == old {

@@ -11,7 +11,7 @@ use super::{Error, Facts};
 use crate::change::{Body, Component, SideFile};
 
 /// Text that marks a file as secret, whether or not the change says so.
-const SECRET_MARKS: [&str; 7] = [
+const SECRET_MARKERS: [&str; 7] = [
     "private key",
     "encryptionconfig",
     "client-key-data",
@@ -24,8 +24,8 @@ const SECRET_MARKS: [&str; 7] = [
 /// The host's files, as far as planning needs them. Errors are messages for the operator.
 pub trait Disk: Send + Sync {
     /// Resolves the symlinks in a side file's path. Fails if a side file is not allowed there.
-    fn place(&self, path: &Path) -> Result<PathBuf, String>;
-    fn look(&self, path: &Path) -> Result<Option<Entry>, String>;
+    fn resolve_allowed(&self, path: &Path) -> Result<PathBuf, String>;
+    fn read_entry(&self, path: &Path) -> Result<Option<FileEntry>, String>;
     fn is_link(&self, path: &Path) -> bool;
     fn children(&self, directory: &Path) -> Vec<PathBuf>;
     /// The time since a file was written.
@@ -35,7 +35,7 @@ pub trait Disk: Send + Sync {
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub struct Entry {
+pub struct FileEntry {
     /// `None` for a directory.
     pub content: Option<Vec<u8>>,
     pub mode: u32,
@@ -45,7 +45,7 @@ pub struct Entry {
 
 /// A file or directory as journals record it. It is a stored format (`docs/developers/formats.md`).
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Stored {
+pub struct StoredEntry {
     /// `None` for a directory.
     pub digest: Option<String>,
     pub mode: u32,
@@ -53,8 +53,8 @@ pub struct Stored {
     pub gid: u32,
 }
 
-impl Stored {
-    pub fn of(&Entry { ref content, mode, uid, gid }: &Entry) -> Self {
+impl StoredEntry {
+    pub fn of(&FileEntry { ref content, mode, uid, gid }: &FileEntry) -> Self {
         Self { digest: content.as_deref().map(crate::sha256), mode, uid, gid }
     }
 }
@@ -63,13 +63,13 @@ impl Stored {
 #[derive(Debug, Clone, PartialEq)]
 pub struct SideEdit {
     pub path: PathBuf,
-    pub before: Option<Entry>,
-    pub after: Option<Entry>,
+    pub before: Option<FileEntry>,
+    pub after: Option<FileEntry>,
     pub secret: bool,
     pub readers: BTreeSet<Component>,
 }
 
-impl Entry {
+impl FileEntry {
     pub fn is_directory(&self) -> bool {
         self.content.is_none()
     }
@@ -83,7 +83,7 @@ impl Entry {
     }
 
     /// Whether other users cannot read it, and it is not known to be free of secrets.
-    fn is_guarded(&self) -> bool {
+    fn may_be_private_secret(&self) -> bool {
         self.is_private() && (self.is_directory() || !self.is_harmless())
     }
 
@@ -94,16 +94,16 @@ impl Entry {
 
 pub fn looks_secret(text: &str) -> bool {
     let lower = text.to_lowercase();
-    SECRET_MARKS.iter().any(|mark| lower.contains(mark)) && !harmless::file(text.as_bytes())
+    SECRET_MARKERS.iter().any(|mark| lower.contains(mark)) && !harmless::file(text.as_bytes())
 }
 
 /// The side files of one plan, including those that already have the wanted content.
-pub struct Sides<'a> {
+pub struct SideFilePlan<'a> {
     disk: &'a dyn Disk,
     wanted: BTreeMap<PathBuf, SideEdit>,
 }
 
-impl<'a> Sides<'a> {
+impl<'a> SideFilePlan<'a> {
     pub fn new(disk: &'a dyn Disk) -> Self {
         Self { disk, wanted: BTreeMap::new() }
     }
@@ -121,8 +121,8 @@ impl<'a> Sides<'a> {
                 "it is a link; name the file that it leads to, or remove it by hand".into(),
             ));
         }
-        let path = self.disk.place(path).map_err(refuse)?;
-        let before = self.disk.look(&path).map_err(refuse)?;
+        let path = self.disk.resolve_allowed(path).map_err(refuse)?;
+        let before = self.disk.read_entry(&path).map_err(refuse)?;
         let (after, secret) = match file {
             Some(file) => self
                 .entry(file, before.as_ref(), user)
@@ -130,8 +130,8 @@ impl<'a> Sides<'a> {
                 .map_err(refuse)?,
             None => (None, false),
         };
-        let secret =
-            secret || before.as_ref().is_some_and(|old| old.is_guarded() || old.looks_secret());
+        let secret = secret
+            || before.as_ref().is_some_and(|old| old.may_be_private_secret() || old.looks_secret());
         let edit = SideEdit { path: path.clone(), before, after, secret, readers: [reader].into() };
         let known = self.wanted.entry(path).or_insert_with(|| edit.clone());
         if known.after != edit.after {
@@ -149,16 +149,16 @@ impl<'a> Sides<'a> {
     fn entry(
         &self,
         file: &SideFile,
-        old: Option<&Entry>,
+        old: Option<&FileEntry>,
         user: u32,
-    ) -> Result<(Entry, bool), String> {
+    ) -> Result<(FileEntry, bool), String> {
         let (content, private) = content(&file.body, self.disk)?;
         // With the default mode, only its owner can read it.
         let first_owner = if file.mode.is_none() { user } else { 0 };
         let (uid, gid) = old.map_or((first_owner, 0), |old| (old.uid, old.gid));
         let owner = file.owner.as_deref().map(|name| self.disk.owner(name)).transpose()?;
         let (uid, gid) = owner.map_or((uid, gid), |(uid, group)| (uid, group.unwrap_or(gid)));
-        let mut new = Entry { content, mode: 0, uid, gid };
+        let mut new = FileEntry { content, mode: 0, uid, gid };
         let secret = file.secret || private || new.looks_secret();
         new.mode = match (file.mode, old) {
             (_, Some(old)) if old.is_directory() != new.is_directory() => {
@@ -183,12 +183,12 @@ impl<'a> Sides<'a> {
         self.wanted.get(path)
     }
 
-    pub fn decides(&self, path: &Path) -> bool {
+    pub fn contains(&self, path: &Path) -> bool {
         self.wanted.contains_key(path)
     }
 
     /// What is planned for a path, if anything is.
-    pub fn after(&self, path: &Path) -> Option<Option<&Entry>> {
+    pub fn after(&self, path: &Path) -> Option<Option<&FileEntry>> {
         Some(self.wanted.get(path)?.after.as_ref())
     }
 
@@ -202,7 +202,7 @@ impl<'a> Sides<'a> {
 
     /// Whether something will be in a directory.
     pub fn is_in_use(&self, directory: &Path) -> bool {
-        self.staying_in(directory).is_some() || self.has_file_under(directory)
+        self.remaining_child(directory).is_some() || self.has_file_under(directory)
     }
 
     /// Adds the directories that the files need, and refuses to remove one that is not empty.
@@ -210,25 +210,25 @@ impl<'a> Sides<'a> {
         for edit in self.wanted.clone().into_values() {
             let refuse = |reason| Error::SideFile { path: edit.path.clone(), reason };
             if edit.after.is_none() {
-                if let Some(child) = self.staying_in(&edit.path) {
+                if let Some(child) = self.remaining_child(&edit.path) {
                     return Err(refuse(format!("it still holds {}", child.display())));
                 }
                 continue;
             }
             for parent in edit.path.ancestors().skip(1) {
                 if !self.wanted.contains_key(parent)
-                    && self.disk.look(parent).map_err(refuse)?.is_some()
+                    && self.disk.read_entry(parent).map_err(refuse)?.is_some()
                 {
                     break;
                 }
                 let made = self.wanted.entry(parent.into()).or_insert_with(|| SideEdit {
                     path: parent.into(),
                     before: None,
-                    after: Some(Entry { content: None, mode: 0o755, uid: 0, gid: 0 }),
+                    after: Some(FileEntry { content: None, mode: 0o755, uid: 0, gid: 0 }),
                     secret: false,
                     readers: BTreeSet::new(),
                 });
-                if !made.after.as_ref().is_some_and(Entry::is_directory) {
+                if !made.after.as_ref().is_some_and(FileEntry::is_directory) {
                     return Err(refuse(format!("{} would not be a directory", parent.display())));
                 }
                 made.readers.extend(&edit.readers);
@@ -242,11 +242,13 @@ impl<'a> Sides<'a> {
         let mut kept = Vec::new();
         for edit in done.iter().rev() {
             let refuse = |reason| Error::SideFile { path: edit.path.clone(), reason };
-            let (path, now) = (edit.path.display(), self.disk.look(&edit.path).map_err(refuse)?);
-            let made_here = edit.before.is_none() && now.as_ref().is_some_and(Entry::is_directory);
+            let (path, now) =
+                (edit.path.display(), self.disk.read_entry(&edit.path).map_err(refuse)?);
+            let made_here =
+                edit.before.is_none() && now.as_ref().is_some_and(FileEntry::is_directory);
             if now == edit.before {
                 continue;
-            } else if made_here && self.staying_in(&edit.path).is_some() {
+            } else if made_here && self.remaining_child(&edit.path).is_some() {
                 kept.push(format!("{path} stays, since it is not empty"));
                 continue;
             } else if !made_here && now != edit.after {
@@ -260,7 +262,7 @@ impl<'a> Sides<'a> {
         Ok(kept)
     }
 
-    fn staying_in(&self, directory: &Path) -> Option<PathBuf> {
+    fn remaining_child(&self, directory: &Path) -> Option<PathBuf> {
         let stays =
             |child: &PathBuf| self.wanted.get(child).is_none_or(|edit| edit.after.is_some());
         self.disk.children(directory).into_iter().find(stays)
@@ -297,10 +299,10 @@ pub fn content(body: &Body, disk: &dyn Disk) -> Result<(Option<Vec<u8>>, bool), 
             (Some(keys.iter().try_fold(text.clone(), fill)?.into_bytes()), true)
         }
         Body::Source(path) => {
-            let source = disk.look(path)?.filter(|source| !source.is_directory());
+            let source = disk.read_entry(path)?.filter(|source| !source.is_directory());
             let source = source
                 .ok_or(format!("its source, {}, is not a file on this master", path.display()))?;
-            (source.content.clone(), source.is_guarded())
+            (source.content.clone(), source.may_be_private_secret())
         }
     })
 }
@@ -309,7 +311,7 @@ pub fn content(body: &Body, disk: &dyn Disk) -> Result<(Option<Vec<u8>>, bool), 
 /// it goes into and end up in a parser's error.
 fn key(path: &Path, disk: &dyn Disk) -> Result<String, String> {
     let wrong = |what: &str| format!("its key, {}, {what}", path.display());
-    let file = disk.look(path)?.filter(|file| !file.is_directory());
+    let file = disk.read_entry(path)?.filter(|file| !file.is_directory());
     let file = file.ok_or_else(|| wrong("is not a file on this master"))?;
     let key = file.content.as_deref().unwrap_or_default().trim_ascii();
     if !file.is_private() {

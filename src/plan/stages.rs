@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::{SideEdit, Source, upstream};
+use super::{SideEdit, Source, dependencies};
 use crate::change::Component;
 use crate::profile::Profile;
 
@@ -28,7 +28,7 @@ pub fn order(
     let mut stages = BTreeMap::<usize, Stage>::new();
     for (component, source) in restarts {
         let together = restarts.iter().filter(|(_, other)| other.path == source.path);
-        let depth = together.map(|(component, _)| upstream(*component).len()).min();
+        let depth = together.map(|(component, _)| dependencies(*component).len()).min();
         let stage =
             stages.entry(depth.filter(|_| profile.restart.is_none()).unwrap_or(0)).or_default();
         stage.restarts.insert(*component);
@@ -51,6 +51,6 @@ fn disrupted(source: &Source, profile: &Profile) -> impl Iterator<Item = Compone
         source.pod.containers.iter().filter_map(|c| c.component).collect();
     stopped.extend(profile.restart.iter().flat_map(|restart| &restart.disrupts));
     Component::ALL.into_iter().filter(move |component| {
-        stopped.contains(component) || upstream(*component).iter().any(|c| stopped.contains(c))
+        stopped.contains(component) || dependencies(*component).iter().any(|c| stopped.contains(c))
     })
 }

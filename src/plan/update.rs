@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 use super::desired::{DesiredChange, DesiredState, final_edits};
 use super::drafts::Drafts;
 use super::footprint::{
-    DecidedFile, DecidedSetting, Footprint, OriginalFile, names_master, written,
+    Footprint, ManagedFile, ManagedSetting, OriginalFile, names_master, values_as_written,
 };
 use super::restore::{Restoration, stays_retired};
-use super::{Current, Disk, Error, Facts, Plan, Resolved, Stored, overruled};
+use super::{ConditionContext, Disk, Error, Facts, Plan, Resolved, StoredEntry, overruled};
 use crate::change::file::{ChangeFile, EditFile};
 use crate::change::{Change, ChangeSet, Component, Edit, Field, Flags, Setting};
 use crate::manifest::{self, NearMiss};
@@ -35,31 +35,35 @@ pub fn update(
         plan.exempt.extend(exempt);
     }
     let new_edits: Vec<_> = new.iter().map(|(_, edit)| edit).collect();
-    plan.keeps = restoration.settings(&mut drafts, &base, &new_edits)?;
+    plan.not_reverted = restoration.settings(&mut drafts, &base, &new_edits)?;
     let mut synced = Vec::new();
     for (desired, mut edit) in to_sync(set, state, facts)? {
-        new_edits.iter().for_each(|later| edit.yield_to(later));
-        let settings = make(&mut drafts, &edit)?;
-        drafts.bring_back_files(desired, &edit)?;
+        new_edits.iter().for_each(|later| edit.remove_overridden_by(later));
+        let settings = apply_edit(&mut drafts, &edit)?;
+        drafts.restore_files(desired, &edit)?;
         synced.push((desired, edit, settings));
     }
     let mut decided = Vec::new();
     for edit in &new_edits {
         plan.near_misses.extend(base.source(edit.component)?.pod.near_misses(edit));
         plan.near_misses.extend(mistyped_side_files(edit, &*base.disk));
-        decided.push(make(&mut drafts, edit)?);
+        decided.push(apply_edit(&mut drafts, edit)?);
         for (path, file) in &edit.files {
-            drafts.sides.want((edit.component, facts.user(edit.component)), path, file.as_ref())?;
+            drafts.side_files.want(
+                (edit.component, facts.user(edit.component)),
+                path,
+                file.as_ref(),
+            )?;
         }
     }
-    plan.keeps.extend(restoration.files(&mut drafts)?);
-    plan.keeps.extend(restoration.kept_whole(set));
-    drafts.sides.complete()?;
+    plan.not_reverted.extend(restoration.files(&mut drafts)?);
+    plan.not_reverted.extend(restoration.preexisting_changes(set));
+    drafts.side_files.complete()?;
     restoration.refuse_if_needed(&drafts)?;
-    restoration.first_bytes(&mut drafts)?;
+    restoration.restore_original_bytes(&mut drafts)?;
     overruled::refuse(&mut drafts, facts, &new_edits)?;
 
-    let recorder = Recorder { state, facts, base: &base, drafts: &drafts };
+    let recorder = FootprintRecorder { state, facts, base: &base, drafts: &drafts };
     for change in &set.changes {
         let mut footprint = Footprint::default();
         for ((_, edit), settings) in
@@ -77,7 +81,7 @@ pub fn update(
         plan.footprints.insert(change.name.clone(), footprint);
     }
     // A sync may apply edits that the change's version range or conditions ruled out at first.
-    for (desired, edit, settings) in synced.iter().filter(|it| set.only_syncs_of(it.0.name())) {
+    for (desired, edit, settings) in synced.iter().filter(|it| set.only_syncs_change(it.0.name())) {
         let mut more = Footprint::default();
         recorder.add(&mut more, edit, settings)?;
         more.settings.retain(|it| desired.footprint.setting(it.component, &it.setting).is_none());
@@ -86,8 +90,8 @@ pub fn update(
             plan.footprints.entry(desired.name().into()).or_default().add_missing(&more);
         }
     }
-    let Plan { near_misses, exempt, keeps, footprints, .. } = plan;
-    Ok(Plan { near_misses, exempt, keeps, footprints, ..drafts.into_plan()? })
+    let Plan { near_misses, exempt, not_reverted: keeps, footprints, .. } = plan;
+    Ok(Plan { near_misses, exempt, not_reverted: keeps, footprints, ..drafts.into_plan()? })
 }
 
 /// Resolves the changes, and returns them in the set's order. A condition sees the effect of all
@@ -108,7 +112,7 @@ fn resolve_all<'a>(
         // else's.
         for old in state.changes.iter().filter(|old| old.name() == change.name) {
             let refusals =
-                |change, facts| Current::Master(facts).resolve(change).map(|r| r.refusals);
+                |change, facts| ConditionContext::Master(facts).resolve(change).map(|r| r.refusals);
             if let (Ok(passed), Ok(now)) = (refusals(&old.change, base), refusals(change, facts)) {
                 resolved.refusals.retain(|it| !passed.contains(it) || now.contains(it));
             }
@@ -135,8 +139,8 @@ fn resolve(change: &Change, facts: &Facts, may_retire: bool) -> Result<Resolved,
             other => other?,
         }
     }
-    let mut resolved = Current::Master(facts).resolve(change)?;
-    let is_skipped = |edit: &Edit| edit.if_present && facts.surely_lacks(edit.component);
+    let mut resolved = ConditionContext::Master(facts).resolve(change)?;
+    let is_skipped = |edit: &Edit| edit.if_present && facts.is_certainly_absent(edit.component);
     // If every edit would be skipped, keep them, so that the missing component is refused.
     if !change.edits.iter().all(is_skipped) {
         let skipped = resolved.edits.extract_if(.., |edit| is_skipped(edit));
@@ -155,7 +159,7 @@ fn refuse_disagreement(
     edits: &[Edit],
 ) -> Result<(), Error> {
     let found = earlier.iter().find_map(|(other, theirs)| {
-        let what = edits.iter().find_map(|own| own.disagreement(theirs))?;
+        let what = edits.iter().find_map(|own| own.conflict_with(theirs))?;
         Some(format!("{} and {} disagree about {what} on this master", other.name, change.name))
     });
     found.map_or(Ok(()), |reason| Err(Error::Refused(vec![reason])))
@@ -187,7 +191,7 @@ fn to_sync<'a>(
         let is_due = |own: &Setting| {
             let mut earlier = chosen.iter().filter(|(_, it)| it.component == edit.component);
             let adds = earlier.any(|(_, it)| it.named_settings().iter().any(|it| it.overlaps(own)));
-            (is_named || adds) && !(set.spares_images && own.field() == Some(&Field::Image))
+            (is_named || adds) && !(set.skips_images && own.field() == Some(&Field::Image))
         };
         let part = edit.part(is_due, |_| is_named);
         chosen.extend((!part.is_empty()).then_some((desired, part)));
@@ -196,14 +200,14 @@ fn to_sync<'a>(
 }
 
 /// Edits the manifest, and returns the settings that the edit sets.
-fn make(drafts: &mut Drafts, edit: &Edit) -> Result<Vec<Setting>, Error> {
+fn apply_edit(drafts: &mut Drafts, edit: &Edit) -> Result<Vec<Setting>, Error> {
     let settings = manifest::settings(&drafts.current(edit.component)?.pod, edit);
     drafts.edit(edit)?;
     for setting in &settings {
         drafts.settings.retain(|(c, it)| *c != edit.component || !it.is_same_as(setting));
         drafts.settings.push((edit.component, setting.clone()));
     }
-    drafts.asked.extend(edit.restart.then_some(edit.component));
+    drafts.requested_restarts.extend(edit.restart.then_some(edit.component));
     drafts.refuse_overrides(edit)?;
     drafts.refuse_hidden_files(edit)?;
     Ok(settings)
@@ -212,7 +216,7 @@ fn make(drafts: &mut Drafts, edit: &Edit) -> Result<Vec<Setting>, Error> {
 /// Likely typos: side files to remove that do not exist, next to one with a similar name.
 fn mistyped_side_files(edit: &Edit, disk: &dyn Disk) -> Vec<NearMiss> {
     let miss = |path: &PathBuf| {
-        let siblings = disk.children(disk.place(path).ok()?.parent()?);
+        let siblings = disk.children(disk.resolve_allowed(path).ok()?.parent()?);
         let names = siblings.iter().filter_map(|sibling| sibling.file_name()?.to_str());
         let is_edited = |name: &str| edit.files.contains_key(&path.with_file_name(name));
         let own = path.file_name()?.to_str()?;
@@ -221,19 +225,19 @@ fn mistyped_side_files(edit: &Edit, disk: &dyn Disk) -> Vec<NearMiss> {
         NearMiss::of(edit.component, "side file", own, &Vec::from_iter(names))
     };
     let absent = edit.files.iter().filter(|(_, file)| file.is_none());
-    absent.filter_map(|(path, _)| miss(path)).filter(|miss| miss.is_slip).collect()
+    absent.filter_map(|(path, _)| miss(path)).filter(|miss| miss.is_typo).collect()
 }
 
 /// Records what each new change replaces. If a change in force already knows an original value,
 /// that value is carried over.
-struct Recorder<'a> {
+struct FootprintRecorder<'a> {
     state: &'a DesiredState,
     facts: &'a Facts,
     base: &'a Facts,
     drafts: &'a Drafts<'a>,
 }
 
-impl Recorder<'_> {
+impl FootprintRecorder<'_> {
     fn add(
         &self,
         footprint: &mut Footprint,
@@ -251,23 +255,23 @@ impl Recorder<'_> {
         settings.extend(Vec::from_iter(covered.map(|entry| entry.setting.clone())));
         for setting in settings {
             let original = self.original(component, &setting)?;
-            let was_so = original.as_ref() == Some(&written(new, component, &setting));
+            let was_so = original.as_ref() == Some(&values_as_written(new, component, &setting));
             let is_own = original.iter().flatten().any(|it| names_master(it, &self.facts.node));
-            footprint.settings.push(DecidedSetting {
+            footprint.settings.push(ManagedSetting {
                 component,
                 setting,
                 original,
-                was_so,
-                is_own,
+                was_already_set: was_so,
+                is_node_specific: is_own,
                 is_inherited: false,
             });
         }
         for named in edit.files.keys() {
-            let Ok(path) = self.facts.disk.place(named) else { continue };
+            let Ok(path) = self.facts.disk.resolve_allowed(named) else { continue };
             let files = path.ancestors().map_while(|it| self.file(it, it == path, component));
             let files = files.map(|file| {
                 let named = (file.path == path && path != *named).then(|| named.clone());
-                DecidedFile { named, is_inherited: false, ..file }
+                ManagedFile { named, is_inherited: false, ..file }
             });
             footprint.add_missing(&Footprint { files: files.collect(), ..Footprint::default() });
         }
@@ -279,8 +283,8 @@ impl Recorder<'_> {
         component: Component,
         setting: &Setting,
     ) -> Result<Option<Vec<String>>, Error> {
-        let present = written(&self.facts.source(component)?.pod, component, setting);
-        let is_ours = || self.state.explains(component, setting, self.facts);
+        let present = values_as_written(&self.facts.source(component)?.pod, component, setting);
+        let is_ours = || self.state.accounts_for_setting(component, setting, self.facts);
         if let Some(known) = self.state.setting(component, setting) {
             // Never revert to an image from before an upgrade.
             let is_stale = known.original.is_none() || setting.field() == Some(&Field::Image);
@@ -295,20 +299,20 @@ impl Recorder<'_> {
     }
 
     /// Returns `None` for a parent directory that no change created.
-    fn file(&self, path: &Path, is_named: bool, reader: Component) -> Option<DecidedFile> {
-        let (planned, known) = (self.drafts.sides.get(path), self.state.file(path));
+    fn file(&self, path: &Path, is_named: bool, reader: Component) -> Option<ManagedFile> {
+        let (planned, known) = (self.drafts.side_files.get(path), self.state.file(path));
         let Some(edit) = planned.filter(|edit| is_named || edit.before.is_none()) else {
             return known.cloned();
         };
         let original = match known.map(|file| &file.original) {
             Some(OriginalFile::Unknown) if edit.before.is_none() => OriginalFile::Absent,
             Some(original) => original.clone(),
-            None => edit.before.as_ref().map(Stored::of).into(),
+            None => edit.before.as_ref().map(StoredEntry::of).into(),
         };
-        let digest = edit.after.as_ref().and_then(|entry| Stored::of(entry).digest);
+        let digest = edit.after.as_ref().and_then(|entry| StoredEntry::of(entry).digest);
         let (readers, secret) = (&edit.readers | &[reader].into(), edit.secret);
         let secret = secret || known.is_some_and(|file| file.secret);
-        Some(DecidedFile {
+        Some(ManagedFile {
             path: path.into(),
             original,
             digest,

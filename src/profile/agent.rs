@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use serde::Deserialize;
 
 use super::window::Window;
-use super::{Error, duration, typed};
+use super::{Error, duration, validate};
 
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
@@ -28,7 +28,7 @@ pub struct AgentSettings {
 }
 
 impl AgentSettings {
-    pub(super) fn over(self, base: Self) -> Self {
+    pub(super) fn merge_over(self, base: Self) -> Self {
         Self {
             windows: self.windows.or(base.windows),
             blocker: self.blocker.or(base.blocker),
@@ -43,9 +43,9 @@ impl AgentSettings {
     pub(super) fn validate(&self) -> Result<(), Error> {
         let invalid = |reason: String| Err(Error::Invalid(format!("agent.{reason}")));
         for (key, argv) in [("blocker", &self.blocker), ("notify", &self.notify)] {
-            typed::require_command(key, argv.as_ref()).or_else(invalid)?;
+            validate::require_command(key, argv.as_ref()).or_else(invalid)?;
         }
-        typed::require_full_paths("metricsFile", &self.metrics_file).or_else(invalid)?;
+        validate::require_full_paths("metricsFile", &self.metrics_file).or_else(invalid)?;
         if let Some(reason) = self
             .windows
             .iter()

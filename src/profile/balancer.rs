@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use super::typed;
+use super::validate;
 
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
@@ -15,8 +15,8 @@ pub struct Balancer {
 
 impl Balancer {
     pub(super) fn validate(&self) -> Result<(), String> {
-        typed::require_command("balancer.takeOut", self.take_out.as_ref())?;
-        typed::require_command("balancer.putBack", self.put_back.as_ref())?;
+        validate::require_command("balancer.takeOut", self.take_out.as_ref())?;
+        validate::require_command("balancer.putBack", self.put_back.as_ref())?;
         let is_server = |url: &String| {
             url.parse::<http::Uri>()
                 .is_ok_and(|url| url.scheme_str() == Some("https") && url.path() == "/")
@@ -33,7 +33,7 @@ impl Balancer {
         }
     }
 
-    pub(super) fn over(self, base: Self) -> Self {
+    pub(super) fn merge_over(self, base: Self) -> Self {
         Self {
             endpoint: self.endpoint.or(base.endpoint),
             take_out: self.take_out.or(base.take_out),

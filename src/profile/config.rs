@@ -9,8 +9,8 @@ use serde::Deserialize;
 
 use super::agent::AgentSettings;
 use super::balancer::Balancer;
-use super::{ApiVersion, Error, EtcdAccess, Profile, duration, typed};
-use crate::text::Memo;
+use super::{ApiVersion, Error, EtcdAccess, Profile, duration, validate};
+use crate::text::ParseCache;
 use crate::{spelling, yaml};
 
 #[derive(Debug, Clone, Copy, Deserialize)]
@@ -51,7 +51,7 @@ pub const CHECKS: [&str; 26] = [
 /// The mildest verdict of a check that blocks a change.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Blocks {
+pub enum GateThreshold {
     Warn,
     Unknown,
     Fail,
@@ -78,7 +78,7 @@ pub struct Fragment {
     #[serde(deserialize_with = "yaml::or_default")]
     etcd: EtcdAccess,
     #[serde(deserialize_with = "yaml::or_default")]
-    gates: BTreeMap<String, Blocks>,
+    gates: BTreeMap<String, GateThreshold>,
     #[serde(deserialize_with = "yaml::or_default")]
     timeouts: TimeoutsFragment,
     snapshots: Option<usize>,
@@ -139,7 +139,7 @@ pub struct Settings {
     pub config_dir: PathBuf,
     pub state_dir: PathBuf,
     pub key_file: Option<PathBuf>,
-    pub gates: BTreeMap<String, Blocks>,
+    pub gates: BTreeMap<String, GateThreshold>,
     pub timeouts: Timeouts,
     /// How many etcd snapshots to keep. 0 disables snapshots.
     pub snapshots: usize,
@@ -149,11 +149,14 @@ pub struct Settings {
 
 impl EtcdAccess {
     pub(super) fn validate(&self) -> Result<(), String> {
-        typed::require_urls("etcd.endpoints", &self.endpoints)?;
-        typed::require_full_paths("etcd", [&self.ca, &self.cert, &self.key].into_iter().flatten())
+        validate::require_urls("etcd.endpoints", &self.endpoints)?;
+        validate::require_full_paths(
+            "etcd",
+            [&self.ca, &self.cert, &self.key].into_iter().flatten(),
+        )
     }
 
-    pub fn over(self, base: Self) -> Self {
+    pub fn merge_over(self, base: Self) -> Self {
         Self {
             endpoints: if self.endpoints.is_empty() { base.endpoints } else { self.endpoints },
             ca: self.ca.or(base.ca),
@@ -166,11 +169,11 @@ impl EtcdAccess {
 impl Fragment {
     /// An agent reads its settings every few seconds, so recent results are cached.
     pub fn parse(text: &str) -> Result<Self, Error> {
-        thread_local!(static RECENT: Memo<Fragment> = const { Memo::new() });
-        RECENT.with(|recent| recent.get_or_parse(text, Self::parse_anew))
+        thread_local!(static RECENT: ParseCache<Fragment> = const { ParseCache::new() });
+        RECENT.with(|recent| recent.get_or_parse(text, Self::parse_uncached))
     }
 
-    fn parse_anew(text: &str) -> Result<Self, Error> {
+    fn parse_uncached(text: &str) -> Result<Self, Error> {
         let fragment: Self = match yaml::read_input(text) {
             Err(yaml::Error::Empty) => Self::default(),
             read => read?,
@@ -185,9 +188,9 @@ impl Fragment {
             ("template", &fragment.template),
             ("kubeconfig", &fragment.kubeconfig),
         ] {
-            typed::require_full_paths(key, path).map_err(Error::Invalid)?;
+            validate::require_full_paths(key, path).map_err(Error::Invalid)?;
         }
-        typed::require_full_paths("sideFiles", &fragment.side_files).map_err(Error::Invalid)?;
+        validate::require_full_paths("sideFiles", &fragment.side_files).map_err(Error::Invalid)?;
         fragment.etcd.validate().map_err(Error::Invalid)?;
         if let Some(name) = fragment.gates.keys().find(|name| !CHECKS.contains(&name.as_str())) {
             return Err(Error::Invalid(spelling::unknown("gate", name, &CHECKS)));
@@ -198,7 +201,7 @@ impl Fragment {
     }
 
     /// This fragment, with `base` filling in what it leaves out.
-    pub fn over(self, base: Self) -> Self {
+    pub fn merge_over(self, base: Self) -> Self {
         let (ours, theirs) = (self.timeouts, base.timeouts);
         Self {
             profile: self.profile.or(base.profile),
@@ -209,10 +212,10 @@ impl Fragment {
             template: self.template.or(base.template),
             kubeconfig: self.kubeconfig.or(base.kubeconfig),
             side_files: [base.side_files, self.side_files].concat(),
-            etcd: self.etcd.over(base.etcd),
+            etcd: self.etcd.merge_over(base.etcd),
             snapshots: self.snapshots.or(base.snapshots),
-            agent: self.agent.over(base.agent),
-            balancer: self.balancer.over(base.balancer),
+            agent: self.agent.merge_over(base.agent),
+            balancer: self.balancer.merge_over(base.balancer),
             gates: base.gates.into_iter().chain(self.gates).collect(),
             timeouts: TimeoutsFragment {
                 settle: ours.settle.or(theirs.settle),
@@ -230,8 +233,8 @@ impl Fragment {
 
     /// `etcd-data` is a gate by default: a restart causes an election, and a member with
     /// inconsistent data could become the leader.
-    pub fn gates(&self) -> BTreeMap<String, Blocks> {
-        [("etcd-data".into(), Blocks::Fail)].into_iter().chain(self.gates.clone()).collect()
+    pub fn gates(&self) -> BTreeMap<String, GateThreshold> {
+        [("etcd-data".into(), GateThreshold::Fail)].into_iter().chain(self.gates.clone()).collect()
     }
 
     pub fn state_dir(&self) -> PathBuf {
@@ -258,7 +261,7 @@ impl Fragment {
         Ok(timeouts)
     }
 
-    pub fn settle_on(
+    pub fn into_settings(
         self,
         mut profile: Profile,
         hostname: &str,
@@ -268,7 +271,7 @@ impl Fragment {
         profile.manifests = self.manifests.unwrap_or(profile.manifests);
         profile.kubeconfig = self.kubeconfig.unwrap_or(profile.kubeconfig);
         profile.side_files.extend(self.side_files);
-        profile.etcd = self.etcd.over(profile.etcd);
+        profile.etcd = self.etcd.merge_over(profile.etcd);
         if let Some(path) = self.template {
             profile.template.get_or_insert_default().path = Some(path);
         }
@@ -298,8 +301,10 @@ mod tests {
     fn a_later_fragment_wins_key_by_key() {
         let first = Fragment::parse("node: a\ntimeouts: {settle: 9s, verify: 1m}").unwrap();
         let second = Fragment::parse("timeouts: {verify: 2m}\netcd: {ca: /ca}").unwrap();
-        let settings =
-            second.over(first).settle_on(built_in("platform9"), "host", Path::new("/c")).unwrap();
+        let settings = second
+            .merge_over(first)
+            .into_settings(built_in("platform9"), "host", Path::new("/c"))
+            .unwrap();
         assert_eq!(settings.node, "a");
         assert_eq!(settings.timeouts.settle, Duration::from_secs(9));
         assert_eq!(settings.timeouts.verify, Duration::from_secs(120));
@@ -310,7 +315,7 @@ mod tests {
     #[test]
     fn a_file_of_comments_changes_nothing() {
         let fragment = Fragment::parse("# nothing\n\n").unwrap();
-        let settings = fragment.settle_on(built_in("kubeadm"), "M1", Path::new("/c")).unwrap();
+        let settings = fragment.into_settings(built_in("kubeadm"), "M1", Path::new("/c")).unwrap();
         assert_eq!(settings.node, "m1");
         assert_eq!(settings.timeouts.settle, Duration::from_secs(5));
     }
@@ -321,7 +326,7 @@ mod tests {
         let uncommented = crate::pattern(r"(?m)^#(\w|  )").replace_all(packaged, "$1");
         let [shipped, shown] = [packaged, &uncommented].map(|text| {
             let fragment = Fragment::parse(text).unwrap();
-            fragment.settle_on(built_in("kubeadm"), "host", Path::new("/c")).unwrap()
+            fragment.into_settings(built_in("kubeadm"), "host", Path::new("/c")).unwrap()
         });
         assert_eq!((&*shipped.node, &*shown.node), ("host", "m1"));
         let defaults = |s: Settings| {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::de::{Deserialize, Deserializer, Error, Visitor};
 
 /// Longer durations could overflow a deadline, and nobody needs them.
-const LONGEST: Duration = Duration::from_secs(100 * 366 * 24 * 3600);
+const MAX_DURATION: Duration = Duration::from_secs(100 * 366 * 24 * 3600);
 
 pub fn parse(text: &str) -> Result<Duration, String> {
     let refuse =
@@ -16,7 +16,7 @@ pub fn parse(text: &str) -> Result<Duration, String> {
         return Err(refuse(&format!("write {minutes} for minutes, or {months}")));
     }
     match humantime::parse_duration(text) {
-        Ok(duration) if duration <= LONGEST => Ok(duration),
+        Ok(duration) if duration <= MAX_DURATION => Ok(duration),
         Ok(_) => Err(refuse("write at most 100 years")),
         Err(_) => Err(refuse("write numbers with units, such as 90s, 10m, 1h30m or 7d")),
     }
@@ -24,16 +24,16 @@ pub fn parse(text: &str) -> Result<Duration, String> {
 
 /// A duration in a file.
 #[derive(Debug, Clone, Copy)]
-pub struct Typed(Duration);
+pub struct HumanDuration(Duration);
 
-impl<'de> Deserialize<'de> for Typed {
+impl<'de> Deserialize<'de> for HumanDuration {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_str(Typed(Duration::ZERO))
+        deserializer.deserialize_str(HumanDuration(Duration::ZERO))
     }
 }
 
 /// An error raised inside a visitor gets the value's line and column.
-impl Visitor<'_> for Typed {
+impl Visitor<'_> for HumanDuration {
     type Value = Self;
 
     fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
@@ -47,12 +47,12 @@ impl Visitor<'_> for Typed {
 
 /// For `deserialize_with`.
 pub fn required<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
-    Typed::deserialize(deserializer).map(|typed| typed.0)
+    HumanDuration::deserialize(deserializer).map(|typed| typed.0)
 }
 
 /// For `deserialize_with`.
 pub fn optional<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {
-    Ok(Option::<Typed>::deserialize(deserializer)?.map(|typed| typed.0))
+    Ok(Option::<HumanDuration>::deserialize(deserializer)?.map(|typed| typed.0))
 }
 
 #[cfg(test)]

@@ -6,7 +6,7 @@ pub mod config;
 pub mod duration;
 pub mod environment;
 mod installer;
-pub mod typed;
+pub mod validate;
 pub mod window;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -80,10 +80,10 @@ pub struct Profile {
     pub side_files: Vec<PathBuf>,
     pub template: Option<Template>,
     #[serde(default, deserialize_with = "yaml::or_default")]
-    pub agents: Agents,
+    pub agents: HostAgents,
     /// If this is not set, the kubelet restarts a pod when its manifest changes.
     pub restart: Option<Restart>,
-    pub gap: Option<Gap>,
+    pub gap: Option<ManifestGap>,
     #[serde(default, deserialize_with = "yaml::or_default")]
     pub installer: installer::Installer,
 }
@@ -92,7 +92,7 @@ pub struct Profile {
 /// These components restart sooner if their manifest is removed until the old pod has stopped.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
-pub struct Gap {
+pub struct ManifestGap {
     pub components: BTreeSet<Component>,
     /// How long to let the kubelet clean up after the process has exited.
     #[serde(deserialize_with = "duration::required")]
@@ -135,7 +135,7 @@ pub struct Template {
 
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Agents {
+pub struct HostAgents {
     /// Stopped in this order and restored in reverse. A unit that the host lacks is skipped.
     #[serde(default, deserialize_with = "yaml::or_default")]
     pub units: Vec<String>,
@@ -238,7 +238,7 @@ impl Profile {
             ("agents.check", self.agents.check.as_ref()),
             ("renewCommand", self.renew_command.as_ref()),
         ] {
-            typed::require_command(key, command).or_else(invalid)?;
+            validate::require_command(key, command).or_else(invalid)?;
         }
         let status = self.agents.status.as_ref().map(|status| &status.file);
         for (key, paths) in [
@@ -251,7 +251,7 @@ impl Profile {
             ("agents.status.file", Vec::from_iter(status)),
             ("installer.patches", Vec::from_iter(&self.installer.patches)),
         ] {
-            typed::require_full_paths(key, paths).or_else(invalid)?;
+            validate::require_full_paths(key, paths).or_else(invalid)?;
         }
         self.etcd.validate().or_else(invalid)?;
         for unit in self.agents.units.iter().chain([&self.kubelet]) {

@@ -11,7 +11,8 @@ use crate::plan::drift::Drift;
 pub struct MasterReport {
     pub node: String,
     /// The `Rollouts::report_version` that the master was compared with.
-    pub record: String,
+    #[serde(rename = "record")]
+    pub record_version: String,
     pub changes: Vec<ChangeStatus>,
     /// The most recent runs that were not part of a rollout, oldest first.
     pub runs: Vec<RunReport>,

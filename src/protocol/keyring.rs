@@ -19,7 +19,8 @@ pub struct Keyring {
     pub former: Vec<Key>,
     /// The key for keyed hashes. A rekey keeps it, because a keyed hash cannot be recomputed
     /// without the original text.
-    pub naming: Key,
+    #[serde(rename = "naming")]
+    pub hashing: Key,
     /// The ids of keys that are no longer trusted.
     pub retired: BTreeSet<String>,
 }
@@ -27,7 +28,7 @@ pub struct Keyring {
 impl Keyring {
     pub fn of(key: &Key) -> Self {
         let (sealing, naming) = (key.clone(), key.clone());
-        Self { sealing, former: Vec::new(), naming, retired: BTreeSet::new() }
+        Self { sealing, former: Vec::new(), hashing: naming, retired: BTreeSet::new() }
     }
 
     /// Chooses the keyring to use. `published` is the one found in etcd under the `configured` key.

@@ -9,9 +9,9 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::drift_report::MasterReport;
-use super::job_record::Shared;
+use super::job_record::JobRecord;
 use super::rollout::Rollouts;
-use super::seal::Flaw;
+use super::seal::UnsealError;
 use crate::change::Component;
 
 pub const PREFIX: &str = "/quorate/state/";
@@ -21,10 +21,10 @@ pub const EPOCH: &str = "/quorate/state/epoch";
 /// Drift reports are encrypted, like rollout payloads.
 pub const REPORTS: &str = "/quorate/state/report/";
 /// Copies of records that could not be read.
-pub const ASIDE: &str = "/quorate/aside/";
+pub const SET_ASIDE_PREFIX: &str = "/quorate/aside/";
 
 /// A health proof is trusted over the mirror pods for as long as those may lag.
-const PROOF_LIFE: SignedDuration = SignedDuration::from_mins(3);
+const PROOF_TTL: SignedDuration = SignedDuration::from_mins(3);
 
 /// A run that wants the lock or has it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -60,7 +60,7 @@ pub struct Failure {
 
 /// A master's own health, as it observed it when it released the lock.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Proof {
+pub struct HealthProof {
     pub node: String,
     pub address: Option<IpAddr>,
     pub at: Timestamp,
@@ -104,9 +104,9 @@ pub enum Lock {
 
 /// A record that cannot be read.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Rejected {
+pub struct UnreadableRecord {
     pub key: String,
-    pub flaw: Flaw,
+    pub error: UnsealError,
 }
 
 /// All the records at one revision.
@@ -114,22 +114,22 @@ pub struct Rejected {
 pub struct ClusterState {
     pub lock: Lock,
     /// Runs whose process is alive, in order of arrival.
-    pub present: Vec<Claimant>,
+    pub live_runs: Vec<Claimant>,
     /// Holders that lost the lock by force and may still act. They count as down.
     pub down: Vec<Claimant>,
     /// Indexed by the keyed hash of the change.
     pub failures: BTreeMap<String, Failure>,
-    pub proofs: Vec<Proof>,
+    pub proofs: Vec<HealthProof>,
     /// Oldest first.
     pub overrides: Vec<Override>,
     pub agents: Vec<AgentRegistration>,
     pub reports: Vec<MasterReport>,
     pub rollouts: Rollouts,
     /// Indexed by job name.
-    pub jobs: BTreeMap<String, Shared>,
+    pub jobs: BTreeMap<String, JobRecord>,
     /// Unreadable records. The fields above omit them, except that an unreadable down marker still
     /// counts in `down`.
-    pub rejected: Vec<Rejected>,
+    pub unreadable: Vec<UnreadableRecord>,
     /// etcd was restored from a snapshot, and no person has confirmed that yet.
     pub restored: bool,
     pub ever_restored: bool,
@@ -143,18 +143,18 @@ pub struct ClusterState {
 pub enum Write {
     Lock(Holder),
     Unlock,
-    Present { who: Claimant, lease: i64 },
-    Down(Claimant),
-    Up { node: String },
-    Fail { change: String, failure: Failure },
-    Forgive { change: String },
-    Prove(Proof),
-    Record(Override),
-    Forget(Override),
-    Attend { who: AgentRegistration, lease: i64 },
+    RegisterRun { who: Claimant, lease: i64 },
+    MarkDown(Claimant),
+    ClearDown { node: String },
+    RecordFailure { change: String, failure: Failure },
+    ClearFailure { change: String },
+    PublishProof(HealthProof),
+    RecordOverride(Override),
+    DeleteOverride(Override),
+    RegisterAgent { who: AgentRegistration, lease: i64 },
     Report { report: MasterReport, lease: i64 },
     Rollouts(Rollouts),
-    Job { name: String, shared: Box<Shared> },
+    Job { name: String, shared: Box<JobRecord> },
     SetAside { key: String },
 }
 
@@ -164,21 +164,21 @@ impl Claimant {
     }
 }
 
-impl Rejected {
-    pub fn of(key: &str) -> impl FnOnce(Flaw) -> Self {
-        move |flaw| Self { key: key.into(), flaw }
+impl UnreadableRecord {
+    pub fn of(key: &str) -> impl FnOnce(UnsealError) -> Self {
+        move |flaw| Self { key: key.into(), error: flaw }
     }
 
     /// The part of the key after `kind/`, if this is a record of that kind.
-    pub fn name_as(&self, kind: &str) -> Option<&str> {
+    pub fn name_if_kind(&self, kind: &str) -> Option<&str> {
         self.key.strip_prefix(PREFIX)?.strip_prefix(kind)?.strip_prefix('/')
     }
 
-    pub fn cure(&self) -> String {
-        let first = match self.flaw {
-            Flaw::Missing | Flaw::Garbled => "To continue",
-            Flaw::Format(_) | Flaw::Body(_) => "Upgrade quorate here. To continue",
-            Flaw::Seal => {
+    pub fn advice(&self) -> String {
+        let first = match self.error {
+            UnsealError::Missing | UnsealError::Malformed => "To continue",
+            UnsealError::Format(_) | UnsealError::Body(_) => "Upgrade quorate here. To continue",
+            UnsealError::Seal => {
                 "Check that every master has the same key file. If the key was replaced, start \
                  the agent on a master that had the old one, or run `quorate records rekey \
                  --old-key FILE --reason TEXT`. To continue"
@@ -188,29 +188,29 @@ impl Rejected {
     }
 }
 
-impl fmt::Display for Rejected {
+impl fmt::Display for UnreadableRecord {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}: {}", self.key, self.flaw)
+        write!(f, "{}: {}", self.key, self.error)
     }
 }
 
-impl Serialize for Rejected {
+impl Serialize for UnreadableRecord {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_str(self)
     }
 }
 
 impl ClusterState {
-    pub fn rejection(&self, key: &str) -> Option<&Rejected> {
-        self.rejected.iter().find(|rejected| rejected.key == key)
+    pub fn unreadable_record(&self, key: &str) -> Option<&UnreadableRecord> {
+        self.unreadable.iter().find(|rejected| rejected.key == key)
     }
 
     fn require_readable(&self, key: &str) -> Result<(), RecordError> {
-        self.rejection(key).map_or(Ok(()), |rejected| Err(rejected.clone().into()))
+        self.unreadable_record(key).map_or(Ok(()), |rejected| Err(rejected.clone().into()))
     }
 
     /// For callers that must not mistake an unreadable record for an empty one.
-    pub fn known_rollouts(&self) -> Result<&Rollouts, RecordError> {
+    pub fn readable_rollouts(&self) -> Result<&Rollouts, RecordError> {
         self.require_readable(ROLLOUTS).map(|()| &self.rollouts)
     }
 
@@ -229,32 +229,33 @@ impl ClusterState {
     /// The recorded failure of a change. An unreadable failure record counts too, and one sealed
     /// with another key counts for every change, since its keyed hash cannot be matched.
     pub fn failure(&self, change: &str) -> Option<Failure> {
-        let may_be_it = |rejected: &&Rejected| {
-            let name = rejected.name_as("failed");
-            name.is_some_and(|name| name == change || rejected.flaw == Flaw::Seal)
+        let may_be_it = |rejected: &&UnreadableRecord| {
+            let name = rejected.name_if_kind("failed");
+            name.is_some_and(|name| name == change || rejected.error == UnsealError::Seal)
         };
-        let placeholder = |rejected: &Rejected| Failure {
+        let placeholder = |rejected: &UnreadableRecord| Failure {
             who: Claimant::unknown("some master", None),
             reason: RecordError::from(rejected.clone()).to_string(),
             at: Timestamp::UNIX_EPOCH,
             kills_leader: None,
         };
-        let unreadable = || self.rejected.iter().find(may_be_it).map(placeholder);
+        let unreadable = || self.unreadable.iter().find(may_be_it).map(placeholder);
         self.failures.get(change).cloned().or_else(unreadable)
     }
 
     /// The masters whose running agent appears to use a different key.
     pub fn unreadable_agents(&self) -> Vec<&str> {
-        let other_key = self.rejected.iter().filter(|rejected| rejected.flaw == Flaw::Seal);
-        other_key.filter_map(|rejected| rejected.name_as("agent")).collect()
+        let other_key =
+            self.unreadable.iter().filter(|rejected| rejected.error == UnsealError::Seal);
+        other_key.filter_map(|rejected| rejected.name_if_kind("agent")).collect()
     }
 
-    pub fn unreadable_marker(&self, node: &str) -> Option<&Rejected> {
-        self.rejected.iter().find(|rejected| rejected.name_as("down") == Some(node))
+    pub fn unreadable_down_marker(&self, node: &str) -> Option<&UnreadableRecord> {
+        self.unreadable.iter().find(|rejected| rejected.name_if_kind("down") == Some(node))
     }
 
-    pub fn is_present(&self, run: &str) -> bool {
-        self.present.iter().any(|who| who.run == run)
+    pub fn is_run_alive(&self, run: &str) -> bool {
+        self.live_runs.iter().any(|who| who.run == run)
     }
 
     pub fn has_agent(&self, node: &str) -> bool {
@@ -263,7 +264,7 @@ impl ClusterState {
 
     /// The runs that are waiting for the lock, in order of arrival.
     pub fn waiters(&self) -> impl Iterator<Item = &Claimant> {
-        self.present
+        self.live_runs
             .iter()
             .filter(|who| !matches!(&self.lock, Lock::Held(h) if h.who.run == who.run))
     }
@@ -274,11 +275,11 @@ impl ClusterState {
             .any(|who| who.node == name || (address.is_some() && who.address == address))
     }
 
-    pub fn fresh_proof(&self, address: IpAddr, now: Timestamp) -> Option<&Proof> {
-        self.proof_of(address).filter(|proof| now.duration_since(proof.at).abs() < PROOF_LIFE)
+    pub fn fresh_proof(&self, address: IpAddr, now: Timestamp) -> Option<&HealthProof> {
+        self.proof_of(address).filter(|proof| now.duration_since(proof.at).abs() < PROOF_TTL)
     }
 
-    pub fn proof_of(&self, address: IpAddr) -> Option<&Proof> {
+    pub fn proof_of(&self, address: IpAddr) -> Option<&HealthProof> {
         self.proofs
             .iter()
             .filter(|proof| proof.address == Some(address))
@@ -289,8 +290,8 @@ impl ClusterState {
 /// Why a record may not be acted on.
 #[derive(Debug, thiserror::Error)]
 pub enum RecordError {
-    #[error("cannot read {}\n{}", .0, .0.cure())]
-    Unreadable(Rejected),
+    #[error("cannot read {}\n{}", .0, .0.advice())]
+    Unreadable(UnreadableRecord),
     #[error(
         "etcd has been restored from a snapshot, so quorate's records there are out of date\n\
          Rollouts, one-master jobs and drift repair are on hold. Check `quorate drift` on each \
@@ -299,8 +300,8 @@ pub enum RecordError {
     Restored,
 }
 
-impl From<Rejected> for RecordError {
-    fn from(rejected: Rejected) -> Self {
+impl From<UnreadableRecord> for RecordError {
+    fn from(rejected: UnreadableRecord) -> Self {
         Self::Unreadable(rejected)
     }
 }

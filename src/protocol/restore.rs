@@ -8,7 +8,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::job_record::Switch;
+use super::job_record::Suspension;
 use super::records::ClusterState;
 use super::rollout::{End, NodePhase, Phase};
 
@@ -23,7 +23,8 @@ pub const INTERRUPTED: &str = "etcd was restored from a snapshot that was taken 
 pub struct Epoch {
     pub began: Timestamp,
     /// The raft index led the revision by at least this much when the epoch began.
-    pub least_lead: i64,
+    #[serde(rename = "leastLead")]
+    pub min_index_lead: i64,
     /// Mixed into each seal, because revisions repeat after a restore. Empty until the first
     /// restore.
     pub salt: String,
@@ -35,21 +36,21 @@ pub struct Epoch {
 
 impl Epoch {
     pub fn new(began: Timestamp, least_lead: i64, salt: String) -> Self {
-        Self { began, least_lead, salt, former_salts: Vec::new(), restored: false }
+        Self { began, min_index_lead: least_lead, salt, former_salts: Vec::new(), restored: false }
     }
 
     pub fn salts(&self) -> impl Iterator<Item = &String> {
         [&self.salt].into_iter().chain(&self.former_salts)
     }
 
-    pub fn salted_anew(&self, now: Timestamp) -> Self {
+    pub fn with_new_salt(&self, now: Timestamp) -> Self {
         let former_salts = self.salts().cloned().collect();
         Self { salt: now.to_string(), former_salts, ..self.clone() }
     }
 }
 
 /// Removes from restored records everything that an agent would act on.
-pub fn disarm(cluster_state: &mut ClusterState) {
+pub fn cancel_pending_work(cluster_state: &mut ClusterState) {
     for rollout in &mut cluster_state.rollouts.recent {
         rollout.phase = Phase::Ended(match rollout.phase {
             Phase::Ended(_) => continue,
@@ -61,13 +62,13 @@ pub fn disarm(cluster_state: &mut ClusterState) {
             rollout.fault = Some(INTERRUPTED.into());
         }
         for status in &mut rollout.nodes {
-            (status.mark, status.note) = (NodePhase::Done, None);
+            (status.phase, status.note) = (NodePhase::Done, None);
         }
     }
     // A `--retry` after the snapshot may have applied the change successfully.
     cluster_state.failures.values_mut().for_each(|failure| failure.kills_leader = None);
     // Each master's job state has any later `suspend` or `resume`, and refills a blank one here.
     for job in cluster_state.jobs.values_mut() {
-        (job.claim, job.switch) = (None, Switch::default());
+        (job.claim, job.suspension) = (None, Suspension::default());
     }
 }

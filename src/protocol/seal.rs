@@ -18,18 +18,18 @@ use serde_json::{Value, json};
 const FORMAT: u32 = 1;
 /// The only field of an encrypted body. Its name includes the format version.
 const ENCRYPTED: &str = "encrypted1";
-const SHORTEST_SECRET: usize = 32;
+const MIN_SECRET_BYTES: usize = 32;
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Key([u8; 32]);
 
 /// Why a record cannot be read.
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
-pub enum Flaw {
+pub enum UnsealError {
     #[error("it is not in etcd")]
     Missing,
     #[error("it is not a quorate record")]
-    Garbled,
+    Malformed,
     #[error("it has format {0}, from a newer quorate")]
     Format(u32),
     #[error("it was not written with this master's key, or is a copy of an old record")]
@@ -39,7 +39,7 @@ pub enum Flaw {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub struct Place<'a> {
+pub struct RecordPosition<'a> {
     pub key: &'a str,
     pub created: i64,
     pub version: i64,
@@ -56,7 +56,7 @@ struct Envelope<'a> {
 impl Key {
     /// Derives the key from a file that every master has and nobody else does.
     pub fn from_file_content(bytes: &[u8]) -> Result<Self, &'static str> {
-        if bytes.trim_ascii().len() < SHORTEST_SECRET {
+        if bytes.trim_ascii().len() < MIN_SECRET_BYTES {
             return Err("a key needs at least 32 bytes");
         }
         // A partly written file may be easy to guess.
@@ -101,24 +101,30 @@ impl Key {
         hex::encode(&hmac::sign(&self.mac(), format!("name\n{text}").as_bytes()).as_ref()[..16])
     }
 
-    pub fn seal(&self, place: Place, record: &impl Serialize) -> Vec<u8> {
+    pub fn seal(&self, place: RecordPosition, record: &impl Serialize) -> Vec<u8> {
         let body = serde_json::value::to_raw_value(record).expect("records have only string keys");
-        let mac = hex::encode(hmac::sign(&self.mac(), &signed(place, &body)));
+        let mac = hex::encode(hmac::sign(&self.mac(), &signed_bytes(place, &body)));
         serde_json::to_vec(&Envelope { format: FORMAT, body: &body, mac }).expect("as above")
     }
 
-    pub fn open<T: DeserializeOwned>(&self, place: Place, value: &[u8]) -> Result<T, Flaw> {
-        let envelope: Envelope = serde_json::from_slice(value).map_err(|_| Flaw::Garbled)?;
+    pub fn open<T: DeserializeOwned>(
+        &self,
+        place: RecordPosition,
+        value: &[u8],
+    ) -> Result<T, UnsealError> {
+        let envelope: Envelope =
+            serde_json::from_slice(value).map_err(|_| UnsealError::Malformed)?;
         if envelope.format != FORMAT {
-            return Err(Flaw::Format(envelope.format));
+            return Err(UnsealError::Format(envelope.format));
         }
         let mac = hex::decode(&envelope.mac).unwrap_or_default();
-        hmac::verify(&self.mac(), &signed(place, envelope.body), &mac).map_err(|_| Flaw::Seal)?;
-        serde_json::from_str(envelope.body.get()).map_err(Flaw::body)
+        hmac::verify(&self.mac(), &signed_bytes(place, envelope.body), &mac)
+            .map_err(|_| UnsealError::Seal)?;
+        serde_json::from_str(envelope.body.get()).map_err(UnsealError::body)
     }
 }
 
-impl Flaw {
+impl UnsealError {
     fn body(error: impl ToString) -> Self {
         Self::Body(error.to_string())
     }
@@ -137,16 +143,16 @@ impl Key {
     }
 
     /// A body from 0.2.0 is not encrypted.
-    pub fn decrypt<T: DeserializeOwned>(&self, body: Value) -> Result<T, Flaw> {
+    pub fn decrypt<T: DeserializeOwned>(&self, body: Value) -> Result<T, UnsealError> {
         let Some(text) = body[ENCRYPTED].as_str() else {
-            return serde_json::from_value(body).map_err(Flaw::body);
+            return serde_json::from_value(body).map_err(UnsealError::body);
         };
-        let mut bytes = BASE64_STANDARD.decode(text).map_err(Flaw::body)?;
+        let mut bytes = BASE64_STANDARD.decode(text).map_err(UnsealError::body)?;
         let plain = bytes.split_first_chunk_mut().and_then(|(nonce, rest)| {
             let nonce = Nonce::assume_unique_for_key(*nonce);
             self.cipher().open_in_place(nonce, Aad::empty(), rest).ok()
         });
-        serde_json::from_slice(plain.ok_or(Flaw::Seal)?).map_err(Flaw::body)
+        serde_json::from_slice(plain.ok_or(UnsealError::Seal)?).map_err(UnsealError::body)
     }
 
     fn cipher(&self) -> LessSafeKey {
@@ -155,7 +161,10 @@ impl Key {
     }
 }
 
-fn signed(Place { key, created, version }: Place, body: &RawValue) -> Vec<u8> {
+fn signed_bytes(
+    RecordPosition { key, created, version }: RecordPosition,
+    body: &RawValue,
+) -> Vec<u8> {
     format!("record {FORMAT}\n{key}\n{created}\n{version}\n{body}").into_bytes()
 }
 
@@ -165,7 +174,8 @@ mod tests {
     use crate::adapters::ENV;
     use crate::cluster::state_store::read_key;
 
-    const PLACE: Place = Place { key: "/quorate/state/lock", created: 7, version: 2 };
+    const PLACE: RecordPosition =
+        RecordPosition { key: "/quorate/state/lock", created: 7, version: 2 };
 
     #[test]
     fn a_record_of_format_1_opens() {
@@ -207,9 +217,11 @@ mod tests {
     fn a_record_cannot_be_replayed_or_moved() {
         let key = Key::derive(b"ours");
         let sealed = key.seal(PLACE, &"m1");
-        let written_again = Place { version: 3, ..PLACE };
-        let deleted_and_recreated = Place { created: 9, ..PLACE };
-        for place in [written_again, deleted_and_recreated, Place { key: "/other", ..PLACE }] {
+        let written_again = RecordPosition { version: 3, ..PLACE };
+        let deleted_and_recreated = RecordPosition { created: 9, ..PLACE };
+        for place in
+            [written_again, deleted_and_recreated, RecordPosition { key: "/other", ..PLACE }]
+        {
             assert!(key.open::<String>(place, &sealed).is_err());
         }
     }

@@ -40,16 +40,16 @@ pub fn parse_input(text: &str) -> Result<Node, Error> {
         }
         other => other,
     })?;
-    root.descendants().try_for_each(|node| refuse_slip(text, node))?;
+    root.descendants().try_for_each(|node| refuse_typo(text, node))?;
     Ok(root)
 }
 
 /// `example`, unless it may hold a secret or is too long to read.
-pub fn if_showable(example: String) -> Option<String> {
+pub fn if_safe_to_show(example: String) -> Option<String> {
     Some(example).filter(|text| text.len() <= 300 && !SECRET.is_match(text))
 }
 
-fn refuse_slip(text: &str, node: &Node) -> Result<(), Error> {
+fn refuse_typo(text: &str, node: &Node) -> Result<(), Error> {
     if let Some(tag) = node.tag.as_ref().filter(|tag| !tag.standard) {
         let message = format!(
             "unsupported YAML tag `{}`; write the value itself, in quotes if it starts with `!`",
@@ -99,7 +99,7 @@ fn explain(text: &str, number: usize) -> Option<String> {
     let quoted = format!("{head}{}", json!(value));
     // A bracket most likely opens a collection, whose mistake is further on.
     (!value.starts_with(['[', '{']) || value.starts_with("[::")).then(|| {
-        let example = if_showable(quoted).unwrap_or_else(|| format!("{head}\"...\""));
+        let example = if_safe_to_show(quoted).unwrap_or_else(|| format!("{head}\"...\""));
         format!("this value needs quotes; write `{example}`")
     })
 }
@@ -113,7 +113,7 @@ fn as_list(text: &str, root: &Node, line: usize, column: usize) -> Option<String
     let (key, value) = here.find_map(|(key, value)| key.text().zip(value.text()))?;
     let items =
         if value.starts_with('/') { value.split_whitespace().collect() } else { vec![value] };
-    if_showable(format!("{key}: {}", flow_list(items)))
+    if_safe_to_show(format!("{key}: {}", flow_list(items)))
 }
 
 /// A list as it would be typed on one line.

@@ -4,7 +4,7 @@ mod input;
 mod read;
 pub mod tree;
 
-pub use input::{flow_list, if_showable, parse_input, read_input};
+pub use input::{flow_list, if_safe_to_show, parse_input, read_input};
 pub use read::{decode, opens_with_empty_document, or_default, read};
 
 pub const MAX_BYTES: usize = 10 * 1024 * 1024;

@@ -16,7 +16,7 @@ pub struct Node {
     pub line: usize,
     anchor: Option<usize>,
     /// Whether an alias repeats it elsewhere.
-    pub shared: bool,
+    pub is_aliased: bool,
     pub tag: Option<Box<Tag>>,
     /// A list's items, or a mapping's keys and values, alternating.
     pub children: Vec<Node>,
@@ -80,7 +80,7 @@ impl Node {
         }
     }
 
-    pub fn members(&self) -> usize {
+    pub fn member_count(&self) -> usize {
         self.children.len() / if self.is_mapping() { 2 } else { 1 }
     }
 
@@ -99,7 +99,7 @@ impl Node {
     }
 
     fn mark_shared(&mut self, aliased: &HashSet<usize>) {
-        self.shared = self.anchor.is_some_and(|anchor| aliased.contains(&anchor));
+        self.is_aliased = self.anchor.is_some_and(|anchor| aliased.contains(&anchor));
         self.children.iter_mut().for_each(|child| child.mark_shared(aliased));
     }
 
@@ -149,7 +149,7 @@ pub fn parse(text: &str) -> Result<Node, Error> {
             span: span.byte_range().unwrap_or_default(),
             line,
             anchor: event.anchor_id().filter(|id| *id != 0),
-            shared: false,
+            is_aliased: false,
             tag: event.tag().map(|tag| {
                 let written = format!("{}{}", tag.original_handle(), tag.suffix());
                 let standard =

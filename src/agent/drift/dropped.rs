@@ -6,44 +6,48 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::watch::Written;
+use super::watch::InstallerWrites;
 use crate::change::{Component, Field, Setting};
 use crate::host::{Error, files};
 use crate::manifest::Pod;
 use crate::observe::master::Master;
 use crate::plan::Facts;
 use crate::plan::desired::DesiredChange;
-use crate::plan::drift::{Drift, DriftStatus, Loss};
+use crate::plan::drift::{Drift, DriftStatus, DriftedItem};
 
 const FORMAT: u32 = 1;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Dropped {
+pub struct DroppedSettings {
     format: u32,
     /// Each lost setting that is still as an installer left it, with a digest of that value.
     settings: Vec<(Component, Setting, String)>,
     /// The changes that were rolled out before this master joined, and that it has had at some
     /// time.
-    had: BTreeSet<String>,
+    #[serde(rename = "had")]
+    ever_applied: BTreeSet<String>,
 }
 
-impl Dropped {
+impl DroppedSettings {
     /// A file that cannot be read counts as empty, and the drift in it is then only reported.
     pub fn update(
         master: &Master,
         changes: &[DesiredChange],
         verdicts: &[Drift],
         facts: Option<&Facts>,
-        written: &Written,
+        written: &InstallerWrites,
     ) -> Result<Self, Error> {
         let path = master.settings.state_dir.join("dropped.json");
         let old = files::read(master.env.fs, &path)
             .ok()
             .and_then(|text| serde_json::from_str(&text).ok());
         let old: Self = old.unwrap_or_default();
-        let new =
-            facts.map(|facts| old.after(changes, verdicts, facts, written)).unwrap_or_default();
-        if (&new.settings, &new.had) != (&old.settings, &old.had) && old.format <= FORMAT {
+        let new = facts
+            .map(|facts| old.after_scan(changes, verdicts, facts, written))
+            .unwrap_or_default();
+        if (&new.settings, &new.ever_applied) != (&old.settings, &old.ever_applied)
+            && old.format <= FORMAT
+        {
             files::create_directory(master.env.fs, &master.settings.state_dir, 0o700)?;
             files::create(
                 master.env.fs,
@@ -55,17 +59,17 @@ impl Dropped {
         Ok(new)
     }
 
-    fn after(
+    fn after_scan(
         &self,
         changes: &[DesiredChange],
         verdicts: &[Drift],
         facts: &Facts,
-        written: &Written,
+        written: &InstallerWrites,
     ) -> Self {
         let mut new = Self::default();
         let installed: Vec<_> = written.values().flat_map(|text| Pod::parse(text)).collect();
-        for loss in verdicts.iter().flat_map(|drift| &drift.lost) {
-            let Loss::Setting(component, setting) = loss.clone() else { continue };
+        for loss in verdicts.iter().flat_map(|drift| &drift.drifted) {
+            let DriftedItem::Setting(component, setting) = loss.clone() else { continue };
             let Ok(source) = facts.source(component) else { continue };
             let value = source.pod.read(component, &setting);
             let mut pods = installed.iter().filter(|pod| pod.container(component).is_some());
@@ -76,7 +80,9 @@ impl Dropped {
         if verdicts.iter().any(|drift| drift.state == DriftStatus::Unknown) {
             let unjudged = self.settings.iter().filter(|entry| !new.settings.contains(entry));
             let is_lost = |c: &Component, s: &Setting| {
-                verdicts.iter().any(|drift| drift.lost.contains(&Loss::Setting(*c, s.clone())))
+                verdicts
+                    .iter()
+                    .any(|drift| drift.drifted.contains(&DriftedItem::Setting(*c, s.clone())))
             };
             new.settings
                 .extend(Vec::from_iter(unjudged.filter(|(c, s, _)| !is_lost(c, s)).cloned()));
@@ -84,8 +90,9 @@ impl Dropped {
         for drift in verdicts.iter().filter(|drift| predates_master(changes, drift)) {
             let has_it = matches!(drift.state, DriftStatus::Holds | DriftStatus::Superseded)
                 || drift.state == DriftStatus::Drifted && !can_be_repaired(drift);
-            new.had
-                .extend((has_it || self.had.contains(&drift.change)).then(|| drift.change.clone()));
+            new.ever_applied.extend(
+                (has_it || self.ever_applied.contains(&drift.change)).then(|| drift.change.clone()),
+            );
         }
         new
     }
@@ -93,12 +100,15 @@ impl Dropped {
     /// Whether an installer dropped everything that the change has lost, or this master has never
     /// had the change.
     pub fn explains(&self, changes: &[DesiredChange], drift: &Drift) -> bool {
-        let is_dropped = |loss: &Loss| {
+        let is_dropped = |loss: &DriftedItem| {
             is_image(loss)
-                || self.settings.iter().any(|(c, s, _)| *loss == Loss::Setting(*c, s.clone()))
+                || self
+                    .settings
+                    .iter()
+                    .any(|(c, s, _)| *loss == DriftedItem::Setting(*c, s.clone()))
         };
-        predates_master(changes, drift) && !self.had.contains(&drift.change)
-            || drift.lost.iter().all(is_dropped)
+        predates_master(changes, drift) && !self.ever_applied.contains(&drift.change)
+            || drift.drifted.iter().all(is_dropped)
     }
 }
 
@@ -106,13 +116,13 @@ fn predates_master(changes: &[DesiredChange], drift: &Drift) -> bool {
     changes.iter().any(|it| it.name() == drift.change && !it.provenance.took_part)
 }
 
-fn is_image(loss: &Loss) -> bool {
-    matches!(loss, Loss::Setting(_, Setting::Field(Field::Image)))
+fn is_image(loss: &DriftedItem) -> bool {
+    matches!(loss, DriftedItem::Setting(_, Setting::Field(Field::Image)))
 }
 
 /// An image is never restored, because the current one comes from an upgrade.
 pub fn can_be_repaired(drift: &Drift) -> bool {
-    drift.state == DriftStatus::Drifted && !drift.lost.iter().all(is_image)
+    drift.state == DriftStatus::Drifted && !drift.drifted.iter().all(is_image)
 }
 
 #[cfg(test)]
@@ -126,12 +136,13 @@ mod tests {
     fn is_repaired_after(took_part: bool, steps: &[(&str, bool)]) -> bool {
         let mut changes = desired(&[&change_of(KCM, "flags: {set: {a: 1, b: 1}}")]);
         changes[0].provenance.took_part = took_part;
-        let (mut dropped, mut is_repaired) = (Dropped::default(), false);
+        let (mut dropped, mut is_repaired) = (DroppedSettings::default(), false);
         for (flags, by_installer) in steps {
             let facts = facts(&pod(KCM, flags), &[]);
             let written = by_installer.then(|| (std::path::PathBuf::new(), pod(KCM, flags)));
             let verdicts = compare(&changes, &facts);
-            dropped = dropped.after(&changes, &verdicts, &facts, &written.into_iter().collect());
+            dropped =
+                dropped.after_scan(&changes, &verdicts, &facts, &written.into_iter().collect());
             is_repaired = can_be_repaired(&verdicts[0]) && dropped.explains(&changes, &verdicts[0]);
         }
         is_repaired

@@ -1,9 +1,9 @@
 //! Keeps kubeadm's patch directory up to date. It also updates kubeadm's ConfigMap when no rollout
 //! has done so: after an upgrade of quorate or Kubernetes, or after an abandoned rollout.
 
-use super::repair::one_version;
+use super::repair::require_same_apiserver_version;
 use crate::host::process;
-use crate::observe::desired::Record;
+use crate::observe::desired::ClusterRecord;
 use crate::observe::master::Master;
 use crate::observe::proposal;
 use crate::operations::kubeadm::{self, ConfigUpdate};
@@ -11,15 +11,20 @@ use crate::plan::desired::DesiredChange;
 use crate::protocol::run::event::Fault;
 
 #[derive(Default)]
-pub struct Keeper {
+pub struct KubeadmSync {
     /// The newest rollout at the last sync that found no change in force. There is nothing more to
     /// sync until another rollout or change appears.
     cleared_after: Option<Option<String>>,
-    complaint: String,
+    logged_error: String,
 }
 
-impl Keeper {
-    pub async fn keep(&mut self, master: &Master, record: &Record, changes: &[DesiredChange]) {
+impl KubeadmSync {
+    pub async fn sync(
+        &mut self,
+        master: &Master,
+        record: &ClusterRecord,
+        changes: &[DesiredChange],
+    ) {
         let installer = &master.profile().installer;
         let last = record.rollouts.recent.last().map(|rollout| rollout.id.clone());
         let idle = changes.is_empty().then_some(last);
@@ -30,10 +35,10 @@ impl Keeper {
         }
         match update(master, record, changes).await {
             Ok(is_done) => self.cleared_after = idle.filter(|_| is_done),
-            Err(fault) if fault.message == self.complaint => {}
+            Err(fault) if fault.message == self.logged_error => {}
             Err(fault) => {
                 tracing::warn!("cannot update kubeadm's patches or ConfigMap: {}", fault.message);
-                self.complaint = fault.message;
+                self.logged_error = fault.message;
             }
         }
     }
@@ -42,7 +47,7 @@ impl Keeper {
 /// `false` if it has to be done again.
 async fn update(
     master: &Master,
-    record: &Record,
+    record: &ClusterRecord,
     changes: &[DesiredChange],
 ) -> Result<bool, Fault> {
     if process::is_running(master.env.processes, "kubeadm") {
@@ -52,7 +57,7 @@ async fn update(
     let Ok(version) = &facts.version else { return Ok(false) };
     let config = ConfigUpdate::plan(master, &record.changes, changes, &facts).await?;
     if let Some(folder) = &master.profile().installer.patches {
-        let lasting = changes.iter().filter(|desired| desired.outlasts(version));
+        let lasting = changes.iter().filter(|desired| desired.survives_upgrade(version));
         let patches = kubeadm::patches(lasting, config.as_ref(), &facts)?;
         kubeadm::write_patches(master.env.fs, folder, &patches)?;
         kubeadm::remove_other_patches(master.env.fs, folder, &patches)?;
@@ -66,7 +71,7 @@ async fn update(
     if rollouts.active().is_some()
         || rollouts.version() != record.rollouts.version()
         || first != Some(&master.settings.node)
-        || one_version(master).await.is_err()
+        || require_same_apiserver_version(master).await.is_err()
     {
         return Ok(false);
     }

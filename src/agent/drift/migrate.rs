@@ -2,19 +2,19 @@
 //! still in force, and can be found in the journals.
 
 use crate::change::ChangeSet;
-use crate::observe::desired::Record;
+use crate::observe::desired::ClusterRecord;
 use crate::observe::master::Master;
 use crate::plan::desired::DesiredChange;
-use crate::protocol::rollout::{CHANGE, RecordEntry, Rollouts};
+use crate::protocol::rollout::{CHANGE_PAYLOAD, RecordEntry, Rollouts};
 use crate::protocol::run::event::Fault;
 
 /// Adds the earlier rollouts to the record, so that a new master gets their changes too.
 pub async fn share_earlier_rollouts(
     master: &Master,
-    record: &Record,
+    record: &ClusterRecord,
     changes: &[DesiredChange],
 ) -> Result<(), Fault> {
-    let hidden = |it: &&DesiredChange| is_hidden_by_a_later(&record.rollouts, it, changes);
+    let hidden = |it: &&DesiredChange| is_hidden_by_later_rollout(&record.rollouts, it, changes);
     let earlier: Vec<_> = changes.iter().filter(hidden).collect();
     for passes in earlier.chunk_by(|a, b| a.provenance.id == b.provenance.id) {
         let (name, provenance) = (passes[0].name(), &passes[0].provenance);
@@ -23,10 +23,10 @@ pub async fn share_earlier_rollouts(
             continue;
         }
         let state_store = master.state_store().await?;
-        if state_store.payload::<ChangeSet>(&provenance.id, CHANGE).await.is_err() {
+        if state_store.payload::<ChangeSet>(&provenance.id, CHANGE_PAYLOAD).await.is_err() {
             let changes = passes.iter().map(|pass| pass.given.clone()).collect();
             let set = ChangeSet { name: name.into(), changes, ..ChangeSet::default() };
-            state_store.file(&provenance.id, CHANGE, &set).await?;
+            state_store.put_payload(&provenance.id, CHANGE_PAYLOAD, &set).await?;
         }
         let entry = RecordEntry {
             change: name.into(),
@@ -36,7 +36,7 @@ pub async fn share_earlier_rollouts(
             ..RecordEntry::default()
         };
         let insert = |all: &mut Rollouts, _: &_| {
-            if is_hidden_by_a_later(all, passes[0], changes) {
+            if is_hidden_by_later_rollout(all, passes[0], changes) {
                 let at = all.entries.iter().position(|it| it.at > entry.at);
                 all.entries.insert(at.unwrap_or(all.entries.len()), entry.clone());
             }
@@ -46,7 +46,7 @@ pub async fn share_earlier_rollouts(
     Ok(())
 }
 
-fn is_hidden_by_a_later(
+fn is_hidden_by_later_rollout(
     all: &Rollouts,
     desired: &DesiredChange,
     changes: &[DesiredChange],

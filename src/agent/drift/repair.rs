@@ -8,10 +8,10 @@ use std::time::Duration;
 use jiff::{SignedDuration, Timestamp};
 use tokio::time::Instant;
 
-use super::dropped::{Dropped, can_be_repaired};
-use super::watch::places;
-use crate::agent::notifications::Notice;
-use crate::agent::{Agent, LOCK_WAIT, admission, never_cancelled};
+use super::dropped::{DroppedSettings, can_be_repaired};
+use super::watch::manifest_paths;
+use crate::agent::notifications::Notification;
+use crate::agent::{Agent, LOCK_TIMEOUT, admission, never_cancelled};
 use crate::change::{ChangeSet, Guard};
 use crate::host::{files, process};
 use crate::journal::run::Run;
@@ -25,43 +25,47 @@ use crate::protocol::run::goal::Goal;
 use crate::protocol::run::state::{Outcome, Phase};
 
 pub const USER: &str = "agent:drift";
-const MOST_TRIES: u32 = 3;
+const MAX_ATTEMPTS: u32 = 3;
 const APPLIED: Phase = Phase::Ended(Outcome::Applied);
-const HELD_BACK: Phase = Phase::Ended(Outcome::Cancelled);
+const CANCELLED: Phase = Phase::Ended(Outcome::Cancelled);
 /// A repair that lasted this long resets the count of attempts.
-const PEACE: SignedDuration = SignedDuration::from_hours(7 * 24);
+const ATTEMPT_RESET_INTERVAL: SignedDuration = SignedDuration::from_hours(7 * 24);
 
 #[derive(Debug, PartialEq)]
-enum Hold {
-    ForNow(String),
-    ForGood,
+enum RepairBlock {
+    Temporary(String),
+    Permanent,
 }
 
-impl<T: Into<String>> From<T> for Hold {
+impl<T: Into<String>> From<T> for RepairBlock {
     fn from(reason: T) -> Self {
-        Self::ForNow(reason.into())
+        Self::Temporary(reason.into())
     }
 }
 
 #[derive(Default)]
 pub struct Repairer {
     /// Why each change's repair was last postponed, so that each reason is logged once.
-    holds: BTreeMap<String, Hold>,
-    versions: Versions,
+    blocks: BTreeMap<String, RepairBlock>,
+    versions: ApiserverVersions,
 }
 
 /// Tracks how long all apiservers have had the same version.
 #[derive(Default)]
-struct Versions {
-    alike_since: Option<Instant>,
+struct ApiserverVersions {
+    matching_since: Option<Instant>,
 }
 
-impl Versions {
+impl ApiserverVersions {
     /// Fails until the versions have matched for `quiet`. After the last apiserver is upgraded, its
     /// installer still has two more components to upgrade.
-    fn settle(&mut self, are_alike: Result<(), String>, quiet: Duration) -> Result<(), String> {
-        are_alike.inspect_err(|_| self.alike_since = None)?;
-        match self.alike_since.get_or_insert_with(Instant::now).elapsed() < quiet {
+    fn require_stable(
+        &mut self,
+        are_alike: Result<(), String>,
+        quiet: Duration,
+    ) -> Result<(), String> {
+        are_alike.inspect_err(|_| self.matching_since = None)?;
+        match self.matching_since.get_or_insert_with(Instant::now).elapsed() < quiet {
             true => Err("an upgrade of another master may not be over".into()),
             false => Ok(()),
         }
@@ -69,65 +73,73 @@ impl Versions {
 }
 
 impl Repairer {
-    pub async fn consider(
+    pub async fn repair_if_due(
         &mut self,
         agent: &Agent,
         master: &Master,
         changes: &[DesiredChange],
-        dropped: &Dropped,
+        dropped: &DroppedSettings,
     ) {
         let mut drifted = agent.status.borrow().drift.clone();
         drifted.retain(can_be_repaired);
-        self.holds.retain(|name, _| drifted.iter().any(|drift| drift.change == *name));
+        self.blocks.retain(|name, _| drifted.iter().any(|drift| drift.change == *name));
         let drains = master.profile().restart.as_ref().is_some_and(|restart| restart.drains);
         let mut due = Vec::new();
         for drift in &drifted {
             let Some(last) = changes.iter().rfind(|it| it.name() == drift.change) else { continue };
             let by_installer = dropped.explains(changes, drift);
             if last.change.reapplies() || by_installer && last.change.persists() && !drains {
-                match is_due(master, last, by_installer) {
+                match require_due(master, last, by_installer) {
                     Ok(()) => due.push(drift.change.clone()),
-                    Err(hold) => self.hold(agent, &drift.change, hold),
+                    Err(hold) => self.report_block(agent, &drift.change, hold),
                 }
             }
         }
         if due.is_empty() {
-            self.versions = Versions::default();
+            self.versions = ApiserverVersions::default();
             return;
         }
         // Repairing all changes together takes only one restart. If that is refused, try them one
         // by one, so that one change does not block the others.
-        if let Err(reason) = is_calm(agent, master, &mut self.versions).await {
-            return due.iter().for_each(|name| self.hold(agent, name, reason.clone().into()));
+        if let Err(reason) = require_cluster_idle(agent, master, &mut self.versions).await {
+            return due
+                .iter()
+                .for_each(|name| self.report_block(agent, name, reason.clone().into()));
         } else if due.len() > 1 && repair(agent, master, changes, &due).await.is_ok() {
             return;
         }
         for name in due {
             match repair(agent, master, changes, std::slice::from_ref(&name)).await {
                 Ok(()) => return,
-                Err(reason) => self.hold(agent, &name, reason.into()),
+                Err(reason) => self.report_block(agent, &name, reason.into()),
             }
         }
     }
 
-    fn hold(&mut self, agent: &Agent, name: &str, hold: Hold) {
+    fn report_block(&mut self, agent: &Agent, name: &str, hold: RepairBlock) {
         match &hold {
-            _ if self.holds.get(name) == Some(&hold) => {}
-            Hold::ForNow(reason) => tracing::info!("not applying {name} again now: {reason}"),
-            Hold::ForGood => {
+            _ if self.blocks.get(name) == Some(&hold) => {}
+            RepairBlock::Temporary(reason) => {
+                tracing::info!("not applying {name} again now: {reason}")
+            }
+            RepairBlock::Permanent => {
                 let message = format!(
-                    "{name} is still drifted after {MOST_TRIES} repair attempts; fix the cause, \
+                    "{name} is still drifted after {MAX_ATTEMPTS} repair attempts; fix the cause, \
                      then run `quorate sync`"
                 );
-                Notice::warning("GaveUp", name, &message).send(agent);
+                Notification::warning("GaveUp", name, &message).send(agent);
             }
         }
-        self.holds.insert(name.into(), hold);
+        self.blocks.insert(name.into(), hold);
     }
 }
 
 /// Whether the change's run history on this master allows a repair now.
-fn is_due(master: &Master, desired: &DesiredChange, by_installer: bool) -> Result<(), Hold> {
+fn require_due(
+    master: &Master,
+    desired: &DesiredChange,
+    by_installer: bool,
+) -> Result<(), RepairBlock> {
     let (name, quiet) = (desired.name(), master.settings.agent.quiet());
     let mut runs = master.store.changes().map_err(|error| error.to_string())?;
     runs.retain(|run| {
@@ -135,14 +147,14 @@ fn is_due(master: &Master, desired: &DesiredChange, by_installer: bool) -> Resul
     });
     let last = runs.iter().rfind(|run| run.state.recorded || run.state.phase == APPLIED);
     if last.is_some_and(|run| {
-        run.state.withdrawn || run.start.goal.is_revert() && run.start.part.is_none()
+        run.state.withdrawn || run.start.goal.is_revert() && run.start.rollout_position.is_none()
     }) {
         return Err("a person reverted it on this master".into());
     }
     // Successful repairs after an installer do not count as attempts, however often it runs.
     let is_try =
         |run: &&Run| run.start.user == USER && !(by_installer && run.state.phase == APPLIED);
-    let tries = runs.iter().rev().take_while(is_try).filter(|run| run.state.phase != HELD_BACK);
+    let tries = runs.iter().rev().take_while(is_try).filter(|run| run.state.phase != CANCELLED);
     let (tries, untouched): (Vec<_>, Vec<_>) = tries.partition(|run| run.state.touched);
     let starts = |runs: &[&Run]| Vec::from_iter(runs.iter().map(|run| run.start.at));
     back_off(&starts(&tries), quiet, master.env.now())?;
@@ -156,7 +168,7 @@ async fn repair(
     changes: &[DesiredChange],
     names: &[String],
 ) -> Result<(), String> {
-    let set = ChangeSet { spares_images: true, ..ChangeSet::syncing(names.to_vec()) };
+    let set = ChangeSet { skips_images: true, ..ChangeSet::syncing(names.to_vec()) };
     let mut options = RunOptions::default();
     for desired in changes.iter().filter(|desired| set.syncs(desired.name())) {
         options.accept.extend(desired.change.accepts().iter().chain(&desired.provenance.accept));
@@ -181,20 +193,22 @@ async fn repair(
     // Refuse if the files change during the wait for the lock: someone is still editing them.
     let options = RunOptions { expect: Some(review.proposal.digest), ..review.options };
     let task = Task::begin(review.goal, options);
-    let request = ExecutionRequest::new(task, USER, LOCK_WAIT);
-    let ended =
-        agent.work_if(admit, master, request, local_lock, Rc::default(), never_cancelled()).await;
+    let request = ExecutionRequest::new(task, USER, LOCK_TIMEOUT);
+    let ended = agent
+        .execute_if_admitted(admit, master, request, local_lock, Rc::default(), never_cancelled())
+        .await;
     ended.map(drop).map_err(|run_error| run_error.message().into())
 }
 
 /// `tries` are those since a person last applied the change, newest first.
-fn back_off(tries: &[Timestamp], quiet: Duration, now: Timestamp) -> Result<(), Hold> {
+fn back_off(tries: &[Timestamp], quiet: Duration, now: Timestamp) -> Result<(), RepairBlock> {
     let Some(last) = tries.first() else { return Ok(()) };
-    let count =
-        1 + tries.windows(2).take_while(|pair| pair[0].duration_since(pair[1]) < PEACE).count()
-            as u32;
-    if count >= MOST_TRIES {
-        return Err(Hold::ForGood);
+    let count = 1 + tries
+        .windows(2)
+        .take_while(|pair| pair[0].duration_since(pair[1]) < ATTEMPT_RESET_INTERVAL)
+        .count() as u32;
+    if count >= MAX_ATTEMPTS {
+        return Err(RepairBlock::Permanent);
     }
     match last.checked_add(quiet.saturating_mul(4_u32.pow(count))) {
         Ok(next) if next <= now => Ok(()),
@@ -203,7 +217,11 @@ fn back_off(tries: &[Timestamp], quiet: Duration, now: Timestamp) -> Result<(), 
 }
 
 /// Whether nothing else is changing the cluster, as far as this master can tell.
-async fn is_calm(agent: &Agent, master: &Master, versions: &mut Versions) -> Result<(), String> {
+async fn require_cluster_idle(
+    agent: &Agent,
+    master: &Master,
+    versions: &mut ApiserverVersions,
+) -> Result<(), String> {
     let cluster_state =
         agent.status.borrow().cluster_state.clone().ok_or("etcd does not answer")?;
     if cluster_state.current_rollouts().map_err(|error| error.to_string())?.active().is_some() {
@@ -227,8 +245,8 @@ async fn is_calm(agent: &Agent, master: &Master, versions: &mut Versions) -> Res
     }
     let quiet = master.settings.agent.quiet();
     // Checked first, so that this quiet period and the manifests' run at the same time.
-    let settled = versions.settle(one_version(master).await, quiet);
-    let paths = places(master.profile())
+    let settled = versions.require_stable(require_same_apiserver_version(master).await, quiet);
+    let paths = manifest_paths(master.profile())
         .flat_map(|path| files::list(master.env.fs, path).unwrap_or_else(|_| vec![path.clone()]));
     let mut ages = paths.filter_map(|path| files::unchanged_for(master.env, &path));
     if ages.any(|age| age < quiet) {
@@ -241,7 +259,7 @@ async fn is_calm(agent: &Agent, master: &Master, versions: &mut Versions) -> Res
 }
 
 /// Fails if the apiservers' versions differ, as they do in the middle of an upgrade.
-pub async fn one_version(master: &Master) -> Result<(), String> {
+pub async fn require_same_apiserver_version(master: &Master) -> Result<(), String> {
     let node = master.node().await;
     let api = node.api.clone()?;
     let own = api.version(node.apiserver()).await?;
@@ -263,7 +281,7 @@ pub async fn one_version(master: &Master) -> Result<(), String> {
 mod tests {
     use super::*;
 
-    fn verdict(minutes_ago: &[i64]) -> Result<(), Hold> {
+    fn verdict(minutes_ago: &[i64]) -> Result<(), RepairBlock> {
         let now = Timestamp::UNIX_EPOCH;
         let tries: Vec<_> =
             minutes_ago.iter().map(|ago| now - SignedDuration::from_mins(*ago)).collect();
@@ -275,18 +293,18 @@ mod tests {
         assert_eq!([verdict(&[]), verdict(&[20]), verdict(&[80, 100])], [Ok(()), Ok(()), Ok(())]);
         assert!(matches!(
             [verdict(&[19]), verdict(&[79, 100])],
-            [Err(Hold::ForNow(_)), Err(Hold::ForNow(_))]
+            [Err(RepairBlock::Temporary(_)), Err(RepairBlock::Temporary(_))]
         ));
-        assert_eq!(verdict(&[900_000, 900_100, 900_200]), Err(Hold::ForGood));
+        assert_eq!(verdict(&[900_000, 900_100, 900_200]), Err(RepairBlock::Permanent));
     }
 
     #[test]
     fn apiserver_versions_must_match_for_the_whole_quiet_period() {
-        let (mut versions, long) = (Versions::default(), Duration::MAX);
-        assert!(versions.settle(Ok(()), long).is_err());
-        assert!(versions.settle(Ok(()), Duration::ZERO).is_ok());
-        assert!(versions.settle(Err("mixed".into()), Duration::ZERO).is_err());
-        assert_eq!(versions.alike_since, None);
+        let (mut versions, long) = (ApiserverVersions::default(), Duration::MAX);
+        assert!(versions.require_stable(Ok(()), long).is_err());
+        assert!(versions.require_stable(Ok(()), Duration::ZERO).is_ok());
+        assert!(versions.require_stable(Err("mixed".into()), Duration::ZERO).is_err());
+        assert_eq!(versions.matching_since, None);
     }
 
     #[test]

@@ -15,32 +15,32 @@ use crate::plan::desired::DesiredChange;
 use crate::ports::fs::Event;
 use crate::profile::Profile;
 
-const PROGRAM_FOLDERS: [&str; 3] = ["/usr/local/bin", "/usr/bin", "/opt/bin"];
+const PROGRAM_DIRECTORIES: [&str; 3] = ["/usr/local/bin", "/usr/bin", "/opt/bin"];
 /// A program that runs for longer than this is found among the processes.
-const SHORT_RUN: Duration = Duration::from_secs(10);
+const ATTRIBUTION_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// By path, a manifest as an installer wrote it.
-pub type Written = BTreeMap<PathBuf, String>;
+pub type InstallerWrites = BTreeMap<PathBuf, String>;
 
 #[derive(Default)]
 pub struct Watch {
     watcher: Option<Box<dyn Any>>,
-    seen: Arc<Mutex<Seen>>,
+    writes: Arc<Mutex<ObservedWrites>>,
 }
 
 #[derive(Default)]
-struct Seen {
+struct ObservedWrites {
     /// Writes during which no installer process was found. An installer may exit right after a
     /// write, before it can be found, but the order of the file events still identifies it.
-    doubtful: BTreeMap<PathBuf, (Instant, String)>,
-    written: Written,
+    unattributed: BTreeMap<PathBuf, (Instant, String)>,
+    by_installer: InstallerWrites,
 }
 
-impl Seen {
+impl ObservedWrites {
     fn note_write(&mut self, path: PathBuf, text: String, is_installer_running: bool) {
         match is_installer_running {
-            true => _ = self.written.insert(path, text),
-            false => _ = self.doubtful.insert(path, (Instant::now(), text)),
+            true => _ = self.by_installer.insert(path, text),
+            false => _ = self.unattributed.insert(path, (Instant::now(), text)),
         }
     }
 
@@ -49,20 +49,20 @@ impl Seen {
     /// prove nothing: kubeadm opens and closes its own executable as it starts. Returns `true` if a
     /// write has turned out to be an installer's.
     fn note_program(&mut self, was_opened: bool) -> bool {
-        let mut own = std::mem::take(&mut self.doubtful);
-        own.retain(|_, (at, _)| !was_opened && at.elapsed() < SHORT_RUN);
+        let mut own = std::mem::take(&mut self.unattributed);
+        own.retain(|_, (at, _)| !was_opened && at.elapsed() < ATTRIBUTION_TIMEOUT);
         let needs_rescan = !own.is_empty();
-        self.written.extend(own.into_iter().map(|(path, (_, text))| (path, text)));
+        self.by_installer.extend(own.into_iter().map(|(path, (_, text))| (path, text)));
         needs_rescan
     }
 }
 
 /// The manifests and the templates.
-pub fn places(profile: &Profile) -> impl Iterator<Item = &PathBuf> {
+pub fn manifest_paths(profile: &Profile) -> impl Iterator<Item = &PathBuf> {
     profile.templates().chain([&profile.manifests])
 }
 
-fn lock(seen: &Mutex<Seen>) -> MutexGuard<'_, Seen> {
+fn lock(seen: &Mutex<ObservedWrites>) -> MutexGuard<'_, ObservedWrites> {
     seen.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -78,10 +78,10 @@ impl Watch {
         let (profile, runs) = (master.profile(), master.settings.state_dir.join("runs"));
         let names = profile.installer.programs.clone();
         let programs =
-            names.iter().flat_map(|name| PROGRAM_FOLDERS.map(|it| Path::new(it).join(name)));
+            names.iter().flat_map(|name| PROGRAM_DIRECTORIES.map(|it| Path::new(it).join(name)));
         let programs: BTreeSet<_> =
             programs.flat_map(|path| master.env.fs.canonicalize(&path)).collect();
-        let manifests: Vec<_> = places(profile).cloned().collect();
+        let manifests: Vec<_> = manifest_paths(profile).cloned().collect();
         let decided = changes.into_iter().flat_map(|desired| &desired.footprint.files);
         let side: BTreeSet<_> =
             decided.map(|file| file.path.clone()).filter(|it| !master.env.fs.is_dir(it)).collect();
@@ -95,7 +95,7 @@ impl Watch {
         let folders = manifests.iter().chain(&side).chain([&runs]).filter_map(folder);
         let watched: BTreeSet<_> = folders.chain(programs.iter().cloned()).collect();
 
-        let (seen, rescan, env) = (self.seen.clone(), agent.rescan.clone(), master.env);
+        let (seen, rescan, env) = (self.writes.clone(), agent.rescan.clone(), master.env);
         let on_event = move |event: Event| {
             let is_manifest =
                 |path: &PathBuf| manifests.iter().any(|it| path == it || path.parent() == Some(it));
@@ -122,12 +122,12 @@ impl Watch {
         self.watcher = Some(env.fs.watch(&Vec::from_iter(watched), Box::new(on_event)));
     }
 
-    pub fn installer_wrote(&self) -> Written {
-        lock(&self.seen).written.clone()
+    pub fn installer_writes(&self) -> InstallerWrites {
+        lock(&self.writes).by_installer.clone()
     }
 
-    pub fn forget(&self, dealt_with: &Written) {
-        lock(&self.seen).written.retain(|path, text| dealt_with.get(path) != Some(text));
+    pub fn forget(&self, dealt_with: &InstallerWrites) {
+        lock(&self.writes).by_installer.retain(|path, text| dealt_with.get(path) != Some(text));
     }
 }
 
@@ -137,14 +137,14 @@ mod tests {
 
     /// Each letter is an event: the program is opened or closed, or a manifest is written.
     fn is_installers(events: &str) -> bool {
-        let mut seen = Seen::default();
+        let mut seen = ObservedWrites::default();
         for event in events.chars() {
             match event {
                 'w' => seen.note_write(PathBuf::new(), String::new(), false),
                 other => _ = seen.note_program(other == 'o'),
             }
         }
-        !seen.written.is_empty()
+        !seen.by_installer.is_empty()
     }
 
     #[test]

@@ -11,7 +11,7 @@ use crate::protocol::rollout::State;
 use world::{Action, World};
 
 #[derive(Clone, Copy)]
-struct Rules {
+struct RolloutModel {
     masters: usize,
     /// The master that is leader at the start. The first master keeps the lease through its turn,
     /// and the last one has to hand it over.
@@ -19,12 +19,12 @@ struct Rules {
     faults: u8,
 
     /// Models the rejected design, in which the lock expires with its holder's lease.
-    expiry: bool,
+    lock_expires: bool,
 }
 
 const ONE_AT_A_TIME: &str = "no two masters are disrupted at once";
 
-impl Model for Rules {
+impl Model for RolloutModel {
     type State = World;
     type Action = Action;
 
@@ -38,8 +38,8 @@ impl Model for Rules {
                 .flat_map(|master| Action::work(master).chain(Action::repairs(master))),
         );
         actions.extend((0..self.masters).flat_map(Action::faults));
-        actions.push(Action::Force);
-        actions.extend(self.expiry.then_some(Action::Expire));
+        actions.push(Action::ForceRelease);
+        actions.extend(self.lock_expires.then_some(Action::ExpireLock));
     }
 
     fn next_state(&self, world: &World, action: Action) -> Option<World> {
@@ -57,7 +57,7 @@ impl Model for Rules {
             }),
             Property::always(
                 "every wait names a master that is unreachable or needs a person",
-                |_, world: &World| world.can(Action::work) || world.names_its_waits(),
+                |_, world: &World| world.can(Action::work) || world.are_waits_explained(),
             ),
             Property::always(
                 "once every fault is repaired, everything ends",
@@ -90,10 +90,10 @@ impl Model for Rules {
 }
 
 /// Allows one fault by default. `make model-check` allows more, which is too slow for every commit.
-fn check(masters: usize, leader: usize) -> impl Checker<Rules> {
+fn check(masters: usize, leader: usize) -> impl Checker<RolloutModel> {
     let faults =
         std::env::var(format!("FAULTS_ON_{masters}")).map_or(1, |given| given.parse().unwrap());
-    let rules = Rules { masters, leader, faults, expiry: false };
+    let rules = RolloutModel { masters, leader, faults, lock_expires: false };
     let checker = rules.checker().threads(2).spawn_dfs().join();
     let line = format!(
         "{masters} masters, {} faults: {} states\n",
@@ -116,8 +116,8 @@ fn five_masters_are_safe_and_every_wait_is_explained() {
 
 #[test]
 fn a_lock_that_expires_lets_two_masters_go_down_at_once() {
-    let rules = Rules { masters: 3, leader: 0, faults: 1, expiry: true };
+    let rules = RolloutModel { masters: 3, leader: 0, faults: 1, lock_expires: true };
     let actions =
         rules.checker().spawn_bfs().join().assert_any_discovery(ONE_AT_A_TIME).into_actions();
-    assert!(actions.contains(&Action::Expire), "{actions:?}");
+    assert!(actions.contains(&Action::ExpireLock), "{actions:?}");
 }

@@ -5,104 +5,113 @@
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 
-use super::{RolloutWorker, TICK};
+use super::{POLL_INTERVAL, RolloutWorker};
 use crate::change::Component;
 use crate::host::logs;
-use crate::observe::election::Evidence;
+use crate::observe::election::LeaderEvidence;
 use crate::observe::leader;
 use crate::observe::local::Node;
 use crate::plan::mask;
 use crate::protocol::rollout::{NodeStatus, Report};
-use crate::protocol::run::baseline::Identity;
+use crate::protocol::run::baseline::ProcessIdentity;
 use crate::protocol::run::event::{Cause, Fault};
-use crate::protocol::run::goal::{Goal, Work};
+use crate::protocol::run::goal::{Goal, JobAction};
 
 /// A process that is being watched.
 #[derive(Clone, Copy)]
 struct Candidate {
-    process: Identity,
+    process: ProcessIdentity,
     started: Timestamp,
     /// A scheduler releases its lease as it exits, which leaves no other sign that it was leader.
     seen_leading: bool,
 }
 
 impl RolloutWorker {
-    pub(super) async fn elect(&self, component: Component) -> Result<Report, Fault> {
-        match self.rollout.is_unchanged(&self.status(), component) {
-            true => self.await_own_lead(component).await,
-            false => self.prove_as_leader(component).await,
+    pub(super) async fn test_leadership(&self, component: Component) -> Result<Report, Fault> {
+        match self.rollout.is_unchanged(&self.node_status(), component) {
+            true => self.await_local_leadership(component).await,
+            false => self.verify_as_leader(component).await,
         }
     }
 
-    pub(super) fn hand_over(&self, component: Component) -> Goal {
+    pub(super) fn hand_over_goal(&self, component: Component) -> Goal {
         let (name, attempt) = ("leader-hand-over".into(), self.rollout.id.clone());
-        Goal::Job { name, attempt, work: Work::HandOver { component } }
+        Goal::Job { name, attempt, job_action: JobAction::HandOver { component } }
     }
 
     pub(super) async fn leader_to_go_first(&self) -> Option<String> {
-        if !self.rollout.follows_leaders() {
+        if !self.rollout.is_changing_leaders_first() {
             return None;
         }
         let (node, mut hosts) = (self.master.node().await, Vec::new());
-        for &component in self.status().review.elects.difference(&self.rollout.led) {
+        for &component in
+            self.node_status().review.leader_elected.difference(&self.rollout.proven_leaders)
+        {
             hosts.push(node.lease(component).await?.ok()??.host().to_owned());
         }
         self.rollout.leader_to_go_first(self.node(), &hosts)
     }
 
-    fn evidence(&self) -> Evidence {
+    fn leader_evidence(&self) -> LeaderEvidence {
         let host = self.master.env.processes.hostname();
         let has_same_host_name = |status: &NodeStatus| {
             status.node != self.node() && status.review.host.eq_ignore_ascii_case(&host)
         };
         match self.rollout.nodes.iter().any(has_same_host_name) {
-            true => Evidence::Metrics,
-            false => Evidence::MetricsOrHostName,
+            true => LeaderEvidence::Metrics,
+            false => LeaderEvidence::MetricsOrHostName,
         }
     }
 
     /// Asks for a turn to hand over once the unchanged copy here is the leader. The timeout is
     /// measured on the unchanged masters, which have no assignment while another master hands over.
-    async fn await_own_lead(&self, component: Component) -> Result<Report, Fault> {
+    async fn await_local_leadership(&self, component: Component) -> Result<Report, Fault> {
         let (mut began, limit) = (Instant::now(), self.master.settings.timeouts.verify);
         while began.elapsed() < limit {
-            if self.master.node().await.leadership(component, self.evidence()).await.is_some() {
+            if self
+                .master
+                .node()
+                .await
+                .leadership(component, self.leader_evidence())
+                .await
+                .is_some()
+            {
                 return Ok(self.await_admission().await);
             }
-            if self.another_is_held_back() {
+            if self.is_another_master_waiting() {
                 began = Instant::now();
             }
-            sleep(TICK).await;
+            sleep(POLL_INTERVAL).await;
         }
         let waited = humantime::format_duration(limit);
-        let hint = match self.evidence() {
-            Evidence::Metrics => {
+        let hint = match self.leader_evidence() {
+            LeaderEvidence::Metrics => {
                 "\nMasters share a host name, so only the component's metrics can identify the leader."
             }
-            Evidence::MetricsOrHostName => "",
+            LeaderEvidence::MetricsOrHostName => "",
         };
         let message =
             format!("no changed {component} became leader and stayed leader within {waited}{hint}");
         Err(Fault::new(Cause::Refused, message))
     }
 
-    fn another_is_held_back(&self) -> bool {
+    fn is_another_master_waiting(&self) -> bool {
         let waits = |status: &NodeStatus| status.node != self.node() && status.note.is_some();
-        self.latest().is_some_and(|rollout| rollout.nodes.iter().any(waits))
+        self.latest_rollout().is_some_and(|rollout| rollout.nodes.iter().any(waits))
     }
 
-    async fn prove_as_leader(&self, component: Component) -> Result<Report, Fault> {
+    async fn verify_as_leader(&self, component: Component) -> Result<Report, Fault> {
         let (settle, mut watched) = (self.master.settings.timeouts.settle, None::<Candidate>);
         loop {
             let (node, now) = (self.master.node().await, self.master.env.now());
             if let Some(candidate) = watched
-                && let Some(fault) = self.died_leading(&node, component, candidate).await
+                && let Some(fault) = self.crash_as_leader(&node, component, candidate).await
             {
-                self.share(&fault, Some(component)).await;
+                self.share_failure(&fault, Some(component)).await;
                 return Err(fault);
             }
             let own = node.processes.iter().find(|process| process.component == component);
-            let leadership = node.leadership(component, self.evidence()).await;
+            let leadership = node.leadership(component, self.leader_evidence()).await;
             watched = own.map(|own| Candidate {
                 process: own.identity,
                 started: now - own.age,
@@ -113,16 +122,16 @@ impl RolloutWorker {
                 && let Some(own) = leadership
                 // The lease was read first, so it may still be the previous leader's.
                 && own.lease.acquire_time.is_none_or(|won| won >= started - settle)
-                && leader::has_held(&own.lease, settle)
-                && node.sight(component).await.sound().is_ok()
+                && leader::has_held_long_enough(&own.lease, settle)
+                && node.component_status(component).await.check_running_as_intended().is_ok()
             {
-                return Ok(Report::Led);
+                return Ok(Report::LeaderProven);
             }
-            sleep(TICK / 2).await;
+            sleep(POLL_INTERVAL / 2).await;
         }
     }
 
-    async fn died_leading(
+    async fn crash_as_leader(
         &self,
         node: &Node,
         component: Component,
@@ -135,20 +144,20 @@ impl RolloutWorker {
         }
         let lease = node.lease(component).await?.ok()??;
         let led = was.seen_leading
-            || leader::was_won_on(&lease, &self.master.env.processes.hostname(), was.started);
-        if !led || !node.sight(Component::Apiserver).await.works() {
+            || leader::was_acquired_by(&lease, &self.master.env.processes.hostname(), was.started);
+        if !led || !node.component_status(Component::Apiserver).await.is_healthy() {
             return None;
         }
         let words = async {
-            let (pod, container) = node.live.find(component)?;
+            let (pod, container) = node.live_manifests.find(component)?;
             let (words, log) =
-                logs::why_it_ended(self.master.env, pod, container, was.started, |_| true).await?;
+                logs::exit_reason(self.master.env, pod, container, was.started, |_| true).await?;
             Some(format!(": {words}\nIts log is {}.", log.display()))
         };
         let message =
             format!("{component} exited after it became leader{}", words.await.unwrap_or_default());
         let runs = self.master.store.changes().unwrap_or_default();
         let expects = runs.iter().flat_map(|run| &run.state.planned).flat_map(|plan| &plan.expects);
-        Some(Fault::new(Cause::Broke, mask::hide(&message, expects)))
+        Some(Fault::new(Cause::Unhealthy, mask::hide(&message, expects)))
     }
 }

@@ -7,8 +7,8 @@ use crate::checks::preflight;
 use crate::checks::preflight::encryption::check_passes;
 use crate::observe::encryption::running;
 use crate::observe::encryption::stored::Storage;
-use crate::operations::encryption::history::Cleanup;
-use crate::operations::encryption::reencrypt::{self, Share};
+use crate::operations::encryption::plaintext::PlaintextCleanup;
+use crate::operations::encryption::reencrypt::{self, Shard};
 use crate::plan::Plan;
 use crate::plan::encryption::Resource;
 use crate::protocol::records::Claimant;
@@ -29,12 +29,15 @@ impl RolloutWorker {
         options.accept.extend(change.accepts());
         let own = &plans[plans.len().saturating_sub(change.passes().len())..];
         let check = check_passes(&node, change, own, self.rollout.nodes.len() == 1);
-        let check = check.map(|check| options.weigh(check));
+        let check = check.map(|check| options.apply_accepted_guards(check));
         Ok(preflight::refusal(check.iter().filter(|check| check.blocks())))
     }
 
     /// The diffs of all passes, with a description in place of the diff for a `reencrypt` pass.
-    pub(super) async fn with_rewrites(&self, mut diffs: Vec<String>) -> Result<Vec<String>, Fault> {
+    pub(super) async fn describe_reencryption(
+        &self,
+        mut diffs: Vec<String>,
+    ) -> Result<Vec<String>, Fault> {
         for (diff, resources) in diffs.iter_mut().zip(self.to_reencrypt().await?) {
             if !resources.is_empty() {
                 *diff = format!(
@@ -64,33 +67,36 @@ impl RolloutWorker {
             let names = set.changes.iter().flat_map(|change| change.reencrypts());
             names.map(|name| name.as_str().into()).collect()
         };
-        Ok(self.sets().await?.iter().map(resources).collect())
+        Ok(self.pass_change_sets().await?.iter().map(resources).collect())
     }
 
     async fn rewrite(&self, resources: &[Resource]) -> Result<bool, String> {
         let (master, rollout) = (&self.master, &self.rollout);
         self.await_admission().await;
-        self.tell(Report::Waiting(format!("rewriting {}", crate::list(resources)))).await;
+        self.send_report(Report::Waiting(format!("rewriting {}", crate::list(resources)))).await;
         let config = reencrypt::common_config(master, resources).await?;
         let node = master.node().await;
         let (storage, api) = (Storage::of(&node)?, node.api.clone()?);
         let index = rollout.nodes.iter().position(|status| status.node == self.node());
-        let share = Share { index: index.unwrap_or_default(), of: rollout.nodes.len() };
+        let share = Shard { index: index.unwrap_or_default(), count: rollout.nodes.len() };
         let (mut changed, mut folders) = (false, Vec::new());
         for resource in resources {
             changed |= reencrypt::rewrite((&storage, &api), &config, resource, share).await?;
-            if !config.writer(resource).prefix.is_clear() {
-                folders.extend(storage.folders(resource)?);
+            if !config.writer(resource).prefix.is_plaintext() {
+                folders.extend(storage.etcd_prefixes(resource)?);
             }
         }
         if !folders.is_empty() {
             self.await_admission().await;
-            self.tell(Report::Waiting("removing old unencrypted copies".into())).await;
+            self.send_report(Report::Waiting("removing old unencrypted copies".into())).await;
             let (run, change) = (rollout.id.clone(), rollout.title());
             let who = Claimant { node: self.node().into(), address: node.address(), run, change };
             let lock_wait = rollout.options.lock_wait.max(master.settings.timeouts.verify);
             let options = self.options();
-            changed |= Cleanup { master, folders, who, lock_wait, options }.run().await?;
+            changed |=
+                PlaintextCleanup { master, prefixes: folders, claimant: who, lock_wait, options }
+                    .run()
+                    .await?;
         }
         Ok(changed)
     }

@@ -4,7 +4,7 @@
 
 use tokio::time::Instant;
 
-use super::{RolloutWorker, TICK};
+use super::{POLL_INTERVAL, RolloutWorker};
 use crate::change::Component;
 use crate::observe::proposal;
 use crate::operations::kubeadm::ConfigUpdate;
@@ -12,15 +12,16 @@ use crate::protocol::run::event::{Cause, Fault};
 
 impl RolloutWorker {
     /// The update that matches the cluster's record of changes after `finished` passes.
-    async fn config_update(&self, finished: usize) -> Result<Option<ConfigUpdate>, Fault> {
+    async fn kubeadm_config_update(&self, finished: usize) -> Result<Option<ConfigUpdate>, Fault> {
         let master = &self.master;
         if !master.profile().installer.kubeadm_config {
             return Ok(None);
         }
-        let cluster_state = self.patiently(async || master.cluster_state().await).await?;
-        let mut rollouts = cluster_state.known_rollouts()?.clone();
+        let cluster_state =
+            self.retry_while_unavailable(async || master.cluster_state().await).await?;
+        let mut rollouts = cluster_state.readable_rollouts()?.clone();
         let before = master.record_of(&rollouts, cluster_state.ever_restored).await?;
-        rollouts.take_in(&self.rollout, finished);
+        rollouts.record_finished_passes(&self.rollout, finished);
         let after = master.record_of(&rollouts, cluster_state.ever_restored).await?;
         let (here, facts) =
             (master.desired(Some(&before))?.changes, proposal::facts(master).await?);
@@ -28,24 +29,25 @@ impl RolloutWorker {
     }
 
     /// Whether this pass has to write the ConfigMap, and the ConfigMap's diff over all passes.
-    pub(super) async fn review_config(&self) -> Result<(bool, String), Fault> {
+    pub(super) async fn review_kubeadm_config(&self) -> Result<(bool, String), Fault> {
         let (pass, passes) = (self.rollout.pass, self.rollout.passes.len());
-        let Some(update) = self.config_update(pass + 1).await? else {
+        let Some(update) = self.kubeadm_config_update(pass + 1).await? else {
             return Ok(Default::default());
         };
         update.write(&self.master, true).await?;
-        let last = if pass == 0 && passes > 1 { self.config_update(passes).await? } else { None };
+        let last =
+            if pass == 0 && passes > 1 { self.kubeadm_config_update(passes).await? } else { None };
         Ok((update.is_needed(), last.as_ref().unwrap_or(&update).diff()))
     }
 
     /// A failure is only logged in a rollback, or if the apiserver was already down before the
     /// rollout. The agents then update the ConfigMap later.
-    pub(super) async fn write_config(&self) -> Result<(), Fault> {
+    pub(super) async fn write_kubeadm_config(&self) -> Result<(), Fault> {
         let finished = if self.rollout.rolling_back { 0 } else { self.rollout.pass + 1 };
         let (began, had_api) =
-            (Instant::now(), self.status().worked.contains(&Component::Apiserver));
+            (Instant::now(), self.node_status().healthy_before.contains(&Component::Apiserver));
         loop {
-            let written = match self.config_update(finished).await {
+            let written = match self.kubeadm_config_update(finished).await {
                 Ok(Some(update)) => update.write(&self.master, false).await,
                 other => other.map(|_| true),
             };
@@ -53,7 +55,7 @@ impl RolloutWorker {
             let reason = match written {
                 Ok(true) => return Ok(()),
                 _ if !is_late => {
-                    tokio::time::sleep(TICK / 4).await;
+                    tokio::time::sleep(POLL_INTERVAL / 4).await;
                     continue;
                 }
                 Ok(false) => "somebody else keeps writing it".into(),

@@ -4,10 +4,10 @@
 mod election;
 mod encryption;
 mod kubeadm;
-mod proof;
 mod report;
 mod review;
 pub(super) mod run;
+mod verify;
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -16,7 +16,7 @@ use tokio::sync::OnceCell;
 use tokio::sync::watch::Receiver;
 
 use super::Agent;
-use super::notifications::Notice;
+use super::notifications::Notification;
 use crate::change::ChangeSet;
 use crate::cluster::Error;
 use crate::journal::applied;
@@ -28,11 +28,11 @@ use crate::plan::desired::DesiredState;
 use crate::plan::mask::mask;
 use crate::plan::{self, Plan};
 use crate::protocol::records::ClusterState;
-use crate::protocol::rollout::{Assignment, CHANGE, NodeStatus, Report, Rollout, Task};
+use crate::protocol::rollout::{Assignment, CHANGE_PAYLOAD, NodeStatus, Report, Rollout, Task};
 use crate::protocol::run::event::{Cause, Fault, RunOptions};
 use crate::protocol::run::goal::Goal;
 
-const TICK: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) struct RolloutWorker {
     pub agent: Rc<Agent>,
@@ -47,7 +47,7 @@ pub(super) struct RolloutWorker {
 
 /// Updates a rollout in etcd. If this write ends, pauses or halts it, this agent sends the
 /// notification.
-pub(super) async fn amend(
+pub(super) async fn update_rollout(
     agent: &Agent,
     master: &Master,
     id: &str,
@@ -55,10 +55,10 @@ pub(super) async fn amend(
 ) -> Result<(), Error> {
     let state_store = master.state_store().await?;
     let moved = state_store.update_rollouts(|all, cluster_state| {
-        all.amend(id, |rollout| {
+        all.update(id, |rollout| {
             let was = rollout.state();
             change(rollout, cluster_state);
-            Notice::of_rollout(rollout).filter(|_| was != rollout.state())
+            Notification::of_rollout(rollout).filter(|_| was != rollout.state())
         })
     });
     moved.await?.flatten().into_iter().for_each(|notice| notice.send(agent));
@@ -69,20 +69,20 @@ impl RolloutWorker {
     pub async fn run(self) {
         let report = match self.assignment.task {
             Task::Review => self.review().await,
-            Task::Await => Ok(self.await_leave().await),
+            Task::WaitToStart => Ok(self.await_turn().await),
             Task::Run => self.take_turn().await,
-            Task::Lead(component) => self.elect(component).await,
+            Task::Lead(component) => self.test_leadership(component).await,
             Task::Verify => self.verify().await,
             Task::Outcomes => self.outcomes().await,
         };
         let failed = |fault: Fault| match fault.cause {
-            Cause::LockBusy => Report::LockedOut(mask(&fault.message)),
+            Cause::LockBusy => Report::LockTimedOut(mask(&fault.message)),
             _ => Report::Failed { reason: mask(&fault.message), touched: false },
         };
-        self.tell(report.unwrap_or_else(failed)).await;
+        self.send_report(report.unwrap_or_else(failed)).await;
     }
 
-    fn status(&self) -> NodeStatus {
+    fn node_status(&self) -> NodeStatus {
         self.rollout
             .nodes
             .iter()
@@ -92,7 +92,7 @@ impl RolloutWorker {
     }
 
     /// The rollout as the agent last read it from etcd.
-    fn latest(&self) -> Option<Rollout> {
+    fn latest_rollout(&self) -> Option<Rollout> {
         self.agent.status.borrow().cluster_state.as_ref()?.rollouts.get(&self.rollout.id).cloned()
     }
 
@@ -104,13 +104,14 @@ impl RolloutWorker {
         if self.rollout.reverts {
             return Ok(ChangeSet::reverting(&self.rollout.change, 0));
         }
-        let read =
-            async || self.master.state_store().await?.payload(&self.rollout.id, CHANGE).await;
-        self.set.get_or_try_init(|| self.patiently(read)).await.cloned()
+        let read = async || {
+            self.master.state_store().await?.payload(&self.rollout.id, CHANGE_PAYLOAD).await
+        };
+        self.set.get_or_try_init(|| self.retry_while_unavailable(read)).await.cloned()
     }
 
     /// One change set for each pass of the rollout.
-    async fn sets(&self) -> Result<Vec<ChangeSet>, Fault> {
+    async fn pass_change_sets(&self) -> Result<Vec<ChangeSet>, Fault> {
         let Rollout { change, passes, reverts, .. } = &self.rollout;
         Ok(match reverts {
             true => {
@@ -122,7 +123,7 @@ impl RolloutWorker {
 
     /// Waits for etcd first, because it may be restarting.
     async fn desired(&self, sets: &[ChangeSet]) -> Result<DesiredState, Fault> {
-        self.patiently(async || self.master.cluster_state().await).await?;
+        self.retry_while_unavailable(async || self.master.cluster_state().await).await?;
         self.master.desired_for(sets, false).await
     }
 
@@ -144,9 +145,11 @@ impl RolloutWorker {
             // Fails on a damaged journal, which must not be mistaken for there being no run.
             store.newest(is_own)?;
             let runs = store.changes()?;
-            return Ok(applied::applying(&runs).filter(|run| is_own(run)).find_map(Run::reverse));
+            return Ok(applied::applying_runs(&runs)
+                .filter(|run| is_own(run))
+                .find_map(Run::reverse_goal));
         }
-        let set = self.sets().await?.into_iter().nth(rollout.pass);
+        let set = self.pass_change_sets().await?.into_iter().nth(rollout.pass);
         let set = set.ok_or_else(|| Fault::new(Cause::Error, "the change has no such pass"))?;
         set.reverts.iter().try_for_each(|name| store.require_intact(name))?;
         if !rollout.reverts {
@@ -170,17 +173,19 @@ impl RolloutWorker {
 
     /// Whether to go ahead although a master has shared a failure of this change. A rollback always
     /// does.
-    fn retries(&self) -> bool {
+    fn ignores_shared_failure(&self) -> bool {
         self.rollout.options.retry || self.rollout.retried || self.rollout.rolling_back
     }
 
     /// The plans for this pass and, where they can be computed in advance, for the later passes.
     async fn plans(&self) -> Result<Vec<Plan>, Fault> {
         if let Some(goal @ Goal::Revert { .. }) = self.goal().await? {
-            return Ok(vec![operations::of(&goal).plan(&self.master, false).await?.plan]);
+            return Ok(vec![operations::for_goal(&goal).plan(&self.master, false).await?.plan]);
         }
-        let (all, own) =
-            (self.sets().await?, self.set().await?.with_passes().map(|it| it.passes().len()));
+        let (all, own) = (
+            self.pass_change_sets().await?,
+            self.set().await?.with_passes().map(|it| it.passes().len()),
+        );
         let sets = all[self.rollout.pass..].to_vec();
         let first_of_change = sets.len().saturating_sub(own.unwrap_or_default());
         let (state, facts) = (self.desired(&sets).await?, proposal::facts(&self.master).await?);

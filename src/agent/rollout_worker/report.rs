@@ -2,8 +2,8 @@
 
 use tokio::time::{Instant, sleep};
 
-use super::{RolloutWorker, TICK, amend};
-use crate::agent::notifications::Notice;
+use super::{POLL_INTERVAL, RolloutWorker, update_rollout};
+use crate::agent::notifications::Notification;
 use crate::change::Component;
 use crate::cluster::Error;
 use crate::observe::master::Master;
@@ -14,41 +14,41 @@ use crate::protocol::rollout::{Report, Rollout};
 use crate::protocol::run::event::{Cause, Fault};
 
 impl RolloutWorker {
-    pub(super) async fn tell(&self, report: Report) {
+    pub(super) async fn send_report(&self, report: Report) {
         let record_report = |rollout: &mut Rollout, _: &ClusterState| {
             rollout.record_report(self.node(), self.assignment, report.clone())
         };
-        self.insist(async |master| {
-            amend(&self.agent, master, &self.rollout.id, record_report).await
+        self.retry_forever(async |master| {
+            update_rollout(&self.agent, master, &self.rollout.id, record_report).await
         })
         .await;
     }
 
     /// Shares a failure that was found outside a run, so that no run has shared it. It is written
     /// before the report, so that it is in etcd by the time the rollout ends.
-    pub(super) async fn share(&self, fault: &Fault, kills_leader: Option<Component>) {
+    pub(super) async fn share_failure(&self, fault: &Fault, kills_leader: Option<Component>) {
         let failure = Failure {
             who: self.claimant(),
             reason: mask(&fault.message),
             at: self.master.env.now(),
             kills_leader,
         };
-        self.publish(Some(failure)).await;
+        self.write_shared_failure(Some(failure)).await;
     }
 
     /// When verification passes on a retry, clears the failure that this master shared earlier.
-    pub(super) async fn take_back_failure(&self) {
+    pub(super) async fn clear_shared_failure(&self) {
         if self.rollout.retried {
-            self.publish(None).await;
+            self.write_shared_failure(None).await;
         }
     }
 
-    async fn publish(&self, failure: Option<Failure>) {
+    async fn write_shared_failure(&self, failure: Option<Failure>) {
         if self.rollout.rolling_back {
             return;
         }
         let Ok(Some(goal)) = self.goal().await else { return };
-        self.insist(async |master| {
+        self.retry_forever(async |master| {
             let state_store = master.state_store().await?;
             let change = state_store.key.keyed_hash(&goal.identity());
             let decide = |cluster_state: &ClusterState| {
@@ -75,7 +75,7 @@ impl RolloutWorker {
 
     /// Retries forever, because a report must not be lost. It logs why it is waiting, and reloads
     /// the configuration and certificates for each attempt.
-    async fn insist(&self, write: impl AsyncFn(&Master) -> Result<(), Error>) {
+    async fn retry_forever(&self, write: impl AsyncFn(&Master) -> Result<(), Error>) {
         let (began, limit) = (Instant::now(), self.master.settings.timeouts.cluster);
         let (mut fresh, mut logged, mut notified) = (None, false, false);
         while let Err(error) = write(fresh.as_ref().unwrap_or(&self.master)).await {
@@ -84,15 +84,16 @@ impl RolloutWorker {
             if !std::mem::replace(&mut logged, true) {
                 tracing::warn!("{message}");
             } else if began.elapsed() >= limit && !std::mem::replace(&mut notified, true) {
-                Notice::warning("RolloutStalled", &self.rollout.change, &message).send(&self.agent);
+                Notification::warning("RolloutStalled", &self.rollout.change, &message)
+                    .send(&self.agent);
             }
-            sleep(TICK).await;
+            sleep(POLL_INTERVAL).await;
             fresh = self.agent.master().ok();
         }
     }
 
     /// Retries until the timeout, because a restart of etcd is no reason to fail a rollout.
-    pub(super) async fn patiently<T>(
+    pub(super) async fn retry_while_unavailable<T>(
         &self,
         ask: impl AsyncFn() -> Result<T, Error>,
     ) -> Result<T, Fault> {
@@ -112,7 +113,7 @@ impl RolloutWorker {
             if !std::mem::replace(&mut logged, true) {
                 tracing::warn!("rollout {} is waiting for etcd: {cause}", self.rollout.id);
             }
-            sleep(TICK).await;
+            sleep(POLL_INTERVAL).await;
         }
     }
 }

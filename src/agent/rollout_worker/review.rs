@@ -5,26 +5,26 @@ use std::path::PathBuf;
 
 use tokio::time::Instant;
 
-use super::{RolloutWorker, TICK};
+use super::{POLL_INTERVAL, RolloutWorker};
 use crate::change::Component;
 use crate::checks::{Check, Verdict, preflight};
-use crate::engine::steps::working;
+use crate::engine::steps::working_components;
 use crate::host::side;
 use crate::journal::run::Run;
-use crate::observe::election::Evidence;
+use crate::observe::election::LeaderEvidence;
 use crate::observe::leader;
 use crate::observe::local::Node;
 use crate::observe::proposal::Proposal;
 use crate::operations::review::{self, Review};
 use crate::plan::mask::mask;
 use crate::plan::{Plan, diff, secrets};
-use crate::protocol::rollout::{self, Plans, Report, plans_of};
+use crate::protocol::rollout::{self, Plans, Report, plans_payload};
 use crate::protocol::run::event::{Cause, Fault};
 use crate::protocol::run::goal::Goal;
 use crate::protocol::seal::Key;
 
 /// In characters, so that ten passes fit into one of etcd's requests.
-const LONGEST_DIFF: usize = 30_000;
+const MAX_DIFF_CHARS: usize = 30_000;
 
 impl RolloutWorker {
     pub(super) async fn review(&self) -> Result<Report, Fault> {
@@ -37,7 +37,7 @@ impl RolloutWorker {
                 run.start.run
             ));
         }
-        let state_store = self.patiently(async || master.state_store().await).await?;
+        let state_store = self.retry_while_unavailable(async || master.state_store().await).await?;
         let plans = self.plans().await?;
         let first = plans.first().filter(|plan| !plan.is_empty());
         let (mut warnings, mut refusal) = (Vec::new(), self.review_encryption(&plans).await?);
@@ -45,7 +45,7 @@ impl RolloutWorker {
             && let Some(plan) = first
             && let Some(goal) = self.goal().await?
         {
-            let review = self.once_known(goal, plan, open.as_ref()).await?;
+            let review = self.review_until_conclusive(goal, plan, open.as_ref()).await?;
             refusal = preflight::refusal(blocking(&review));
             let non_blocking = review
                 .checks
@@ -62,15 +62,15 @@ impl RolloutWorker {
         options.accept.extend(self.set().await?.accepts());
         for plan in plans.iter().skip(usize::from(first.is_some())) {
             let checks = preflight::spelling::checks(self.master.env, plan, &options).await;
-            let checks = checks.into_iter().chain(review::kept(plan, &options));
+            let checks = checks.into_iter().chain(review::check_kept_settings(plan, &options));
             let (blocking, non_blocking): (Vec<_>, _) = checks.partition(Check::blocks);
             refusal = refusal.or(preflight::refusal(&blocking));
             warnings.extend(non_blocking.iter().map(|check| mask(&check.summary)));
         }
         for later in plans.iter().skip(1) {
-            refusal = refusal.or(preflight::rehearse(master, later).await);
+            refusal = refusal.or(preflight::rehearse_later_pass(master, later).await);
         }
-        let (writes_config, denial) = self.file_plans(&plans, warnings).await?;
+        let (writes_config, denial) = self.store_plans(&plans, warnings).await?;
         let refusal = refusal.or(denial);
         refusal.map_or(Ok(()), Err)?;
 
@@ -82,44 +82,44 @@ impl RolloutWorker {
         let (node, nothing) = (master.node().await, Plan::default());
         let exempt = plans.first().map(|plan| plan.exempt.clone()).unwrap_or_default();
         let first = first.unwrap_or(&nothing);
-        let elects = self.elects(&node, first);
+        let elects = self.components_to_test_as_leader(&node, first);
         let (leads, keeps_lead, works) = tokio::join!(
-            self.leads(&node, first),
-            self.keeps_lead(&node, first, &elects),
-            working(master)
+            self.leadership_weight(&node, first),
+            self.keeps_leadership(&node, first, &elects),
+            working_components(master)
         );
         Ok(Report::Reviewed(rollout::Review {
             reencrypted: self.reencrypt().await?,
             plan,
-            leads,
-            works,
-            elects,
+            leader_count: leads,
+            healthy: works,
+            leader_elected: elects,
             exempt,
-            keeps_lead,
+            keeps_leadership: keeps_lead,
             writes_config,
             has_later_work: plans.iter().skip(1).any(|plan| !plan.is_empty()),
             host: self.master.env.processes.hostname(),
-            sources: self.sources(&state_store.key).await?,
+            sources: self.source_hashes(&state_store.key).await?,
         }))
     }
 
     /// Stores the plans in etcd. Returns whether the pass has to write kubeadm's ConfigMap, and the
     /// refusal if it cannot.
-    async fn file_plans(
+    async fn store_plans(
         &self,
         plans: &[Plan],
         warnings: Vec<String>,
     ) -> Result<(bool, Option<Fault>), Fault> {
         let (state_store, rollout) = (self.master.state_store().await?, &self.rollout);
-        let diffs = self.with_rewrites(plans.iter().map(describe).collect()).await?;
+        let diffs = self.describe_reencryption(plans.iter().map(describe).collect()).await?;
         let mut payload = Plans { diffs, warnings, ..Plans::default() };
         for (name, footprint) in plans.iter().flat_map(|plan| plan.footprints.clone()) {
             payload.footprints.entry(name).or_default().push(footprint.without_secrets());
         }
         let file = async |payload: &Plans| match rollout.pass {
             0 => {
-                self.patiently(async || {
-                    state_store.file(&rollout.id, &plans_of(self.node()), payload).await
+                self.retry_while_unavailable(async || {
+                    state_store.put_payload(&rollout.id, &plans_payload(self.node()), payload).await
                 })
                 .await
             }
@@ -127,7 +127,7 @@ impl RolloutWorker {
         };
         // What goes into the ConfigMap depends on the footprints.
         file(&payload).await?;
-        let (writes_config, diff) = match self.review_config().await {
+        let (writes_config, diff) = match self.review_kubeadm_config().await {
             Ok(found) => found,
             Err(fault) if fault.cause == Cause::Refused => return Ok((false, Some(fault))),
             Err(fault) => (
@@ -149,7 +149,7 @@ impl RolloutWorker {
 
     /// Repeats the review while a blocking check has an unknown result. Waiting here means that no
     /// other master is restarted for a change that this one would then refuse.
-    async fn once_known(
+    async fn review_until_conclusive(
         &self,
         goal: Goal,
         plan: &Plan,
@@ -158,12 +158,12 @@ impl RolloutWorker {
         let began = Instant::now();
         loop {
             let proposal = Proposal::new(&self.master, plan.clone(), None);
-            let review = Review::of(
+            let review = Review::from_proposal(
                 &self.master,
                 goal.clone(),
                 proposal,
                 self.options(),
-                self.retries(),
+                self.ignores_shared_failure(),
                 open,
             )
             .await?;
@@ -171,15 +171,15 @@ impl RolloutWorker {
             if settled || began.elapsed() >= self.master.settings.timeouts.cluster {
                 return Ok(review);
             }
-            tokio::time::sleep(TICK * 2).await;
+            tokio::time::sleep(POLL_INTERVAL * 2).await;
         }
     }
 
     /// The restarted components that keep the same leader lease, and so must be tested as leader. A
     /// revert needs no test, because it restores a configuration that has been leader before.
-    fn elects(&self, node: &Node, plan: &Plan) -> BTreeSet<Component> {
+    fn components_to_test_as_leader(&self, node: &Node, plan: &Plan) -> BTreeSet<Component> {
         let stays = |&component: &Component| {
-            let before = leader::lease_name(component, &node.live.flags(component));
+            let before = leader::lease_name(component, &node.live_manifests.flags(component));
             let after =
                 plan.intended.get(&component).map(|new| leader::lease_name(component, &new.flags));
             before.is_some() && after.is_none_or(|after| after == before)
@@ -193,7 +193,12 @@ impl RolloutWorker {
 
     /// Whether this master is a leader now and would pass the lease to its own changed copy. Only a
     /// restart that follows the profile's `gap` settings does that.
-    async fn keeps_lead(&self, node: &Node, plan: &Plan, elects: &BTreeSet<Component>) -> bool {
+    async fn keeps_leadership(
+        &self,
+        node: &Node,
+        plan: &Plan,
+        elects: &BTreeSet<Component>,
+    ) -> bool {
         let profile = self.master.profile();
         let passes_lease = profile.restart.is_none()
             && !plan.files.is_empty()
@@ -203,7 +208,7 @@ impl RolloutWorker {
                 .as_ref()
                 .is_some_and(|gap| gap.release_lease && plan.disrupts.is_subset(&gap.components));
         for &component in elects.iter().filter(|_| passes_lease) {
-            if node.leadership(component, Evidence::Metrics).await.is_some() {
+            if node.leadership(component, LeaderEvidence::Metrics).await.is_some() {
                 return true;
             }
         }
@@ -212,7 +217,7 @@ impl RolloutWorker {
 
     /// Scores the leaderships that this master holds. Leading a component that is being changed
     /// counts for more than leading all those that only go down with it.
-    async fn leads(&self, node: &Node, plan: &Plan) -> usize {
+    async fn leadership_weight(&self, node: &Node, plan: &Plan) -> usize {
         let mut weight = 0;
         for &component in &plan.disrupts {
             let leads = async {
@@ -230,10 +235,13 @@ impl RolloutWorker {
         weight
     }
 
-    pub(super) async fn sources(&self, key: &Key) -> Result<BTreeMap<PathBuf, String>, Fault> {
+    pub(super) async fn source_hashes(
+        &self,
+        key: &Key,
+    ) -> Result<BTreeMap<PathBuf, String>, Fault> {
         let mut sources = BTreeMap::new();
         for path in self.set().await?.changes.iter().flat_map(secrets::sources) {
-            let content = side::look(self.master.env.fs, &path)?
+            let content = side::read_entry(self.master.env.fs, &path)?
                 .and_then(|file| file.content)
                 .unwrap_or_default();
             sources.insert(path, key.keyed_hash(&crate::sha256(content.trim_ascii())));
@@ -252,9 +260,9 @@ fn blocking(review: &Review) -> impl Iterator<Item = &Check> {
 
 fn describe(plan: &Plan) -> String {
     let diffs: String =
-        diff::masked(&plan.files, &plan.side).into_iter().map(|(_, diff)| diff).collect();
+        diff::masked(&plan.files, &plan.side_files).into_iter().map(|(_, diff)| diff).collect();
     match diffs.is_empty() && !plan.is_empty() {
         true => format!("No file changes, and {} restarts.\n", crate::list(&plan.restarts)),
-        false => diff::cut_short(diffs, LONGEST_DIFF, "`quorate plan` there"),
+        false => diff::truncate(diffs, MAX_DIFF_CHARS, "`quorate plan` there"),
     }
 }

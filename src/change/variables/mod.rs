@@ -29,7 +29,7 @@ pub struct NodeValues {
 
 /// Where the values of parameters come from.
 #[derive(Clone, Copy)]
-pub enum Given<'a> {
+pub enum ParameterSource<'a> {
     /// `NAME=VALUE` pairs.
     Pairs(&'a [String]),
     /// Use each parameter's example, to validate a file without applying it.
@@ -42,7 +42,7 @@ type Lookup<'a> = &'a dyn Fn(&str, &str) -> Result<Option<String>, Error>;
 
 impl Change {
     /// Fills in one master's node values. Digests are computed from the change before this step.
-    pub fn on(&self, node: &NodeValues) -> Result<Change, Error> {
+    pub fn for_node(&self, node: &NodeValues) -> Result<Change, Error> {
         let mut file = (*self.written).clone();
         let edits = fill_part(&file.edits, "node", &|name, before| node.get(name, before));
         file.edits = under("edits", edits)?;
@@ -53,7 +53,7 @@ impl Change {
 impl NodeValues {
     /// Replaces this master's name and address in `text` with `${node.*}` variables. Only whole
     /// words are replaced: `192.0.2.1` does not match in `192.0.2.11`.
-    pub fn in_place_of_own(&self, text: &str) -> String {
+    pub fn replace_with_variables(&self, text: &str) -> String {
         let address = self.address.iter().flat_map(|it| [format!("://[{it}]"), it.to_string()]);
         let address = address.zip(["://${node.address}", "${node.address}"]);
         let name = self.name.clone().map(|name| (name, "${node.name}"));
@@ -66,7 +66,7 @@ impl NodeValues {
         Ok(fill_text(text, "node", &|name, before| self.get(name, before))?.unwrap_or_default())
     }
 
-    fn any() -> Self {
+    fn example() -> Self {
         Self { name: Some("node".into()), address: Some([192, 0, 2, 1].into()) }
     }
 
@@ -90,13 +90,13 @@ impl NodeValues {
 }
 
 /// Fills in example node values, so that the format of `text` can be validated.
-pub fn with_any_node(text: &str) -> String {
-    let filled = fill_text(text, "node", &|name, before| NodeValues::any().get(name, before));
+pub fn with_example_node(text: &str) -> String {
+    let filled = fill_text(text, "node", &|name, before| NodeValues::example().get(name, before));
     filled.ok().flatten().unwrap_or_else(|| text.into())
 }
 
 pub fn check_node_values(edit: &EditFile) -> Result<(), Error> {
-    fill(json!(edit), "node", &|name, before| NodeValues::any().get(name, before)).map(drop)
+    fill(json!(edit), "node", &|name, before| NodeValues::example().get(name, before)).map(drop)
 }
 
 /// Every declared parameter's value, and which of them the user gave.
@@ -109,10 +109,10 @@ pub struct Values {
 }
 
 impl Values {
-    fn new(declared: &BTreeMap<String, Parameter>, given: Given) -> Result<Self, Error> {
+    fn new(declared: &BTreeMap<String, Parameter>, given: ParameterSource) -> Result<Self, Error> {
         let values = declared.keys().map(|name| (name.clone(), None)).collect();
         let mut all = Self { values, passed: BTreeMap::new(), guessed: BTreeSet::new() };
-        for pair in if let Given::Pairs(pairs) = given { pairs } else { &[] } {
+        for pair in if let ParameterSource::Pairs(pairs) = given { pairs } else { &[] } {
             let malformed = || Error::malformed("--param", pair, "write NAME=VALUE");
             let (name, value) = pair.split_once('=').ok_or_else(malformed)?;
             all.get(name)?;
@@ -122,9 +122,11 @@ impl Values {
             }
         }
         for (name, parameter) in declared {
-            let shape = change::whole(parameter.pattern.as_deref().unwrap_or(".*"));
+            let shape = change::full_match_regex(parameter.pattern.as_deref().unwrap_or(".*"));
             let shape = under("parameters", under(name, under("pattern", shape)))?;
-            if let (Given::Examples, None, None) = (given, &parameter.default, &parameter.example) {
+            if let (ParameterSource::Examples, None, None) =
+                (given, &parameter.default, &parameter.example)
+            {
                 all.guessed.insert(name.clone());
             }
             let passed = all.passed.get(name).map(String::as_str);
@@ -155,14 +157,14 @@ impl Values {
     }
 
     fn bind(&self, edits: &mut Vec<EditFile>) -> Result<(), Error> {
-        let settle = |_: &usize, edit: &mut EditFile| edit.settle(self);
+        let settle = |_: &usize, edit: &mut EditFile| edit.resolve_parameter_conditions(self);
         each("edits", edits.iter_mut().enumerate(), settle)?;
         under("edits", self.fill(edits)).map(|filled| *edits = filled)
     }
 }
 
 /// Fills in the parameters that are used as a boolean, a number or an enum value.
-pub fn fill_typed(text: &str, given: Given) -> Result<String, Error> {
+pub fn fill_typed(text: &str, given: ParameterSource) -> Result<String, Error> {
     #[derive(Deserialize)]
     struct Declarations {
         #[serde(default, deserialize_with = "yaml::or_default")]
@@ -181,7 +183,7 @@ pub fn fill_typed(text: &str, given: Given) -> Result<String, Error> {
 }
 
 /// Fills in the file's parameters, and removes their declarations.
-pub fn bind(mut file: ChangeFile, given: Given) -> Result<ChangeFile, Error> {
+pub fn bind(mut file: ChangeFile, given: ParameterSource) -> Result<ChangeFile, Error> {
     let values = Values::new(&std::mem::take(&mut file.parameters), given)?;
     values.bind(&mut file.edits)?;
     each("passes", file.passes.iter_mut().enumerate(), |_, pass| values.bind(&mut pass.edits))?;
@@ -198,7 +200,7 @@ impl Parameter {
         &self,
         name: &str,
         passed: Option<&str>,
-        given: Given,
+        given: ParameterSource,
         shape: &Regex,
     ) -> Result<Option<String>, Error> {
         let [default, example] =
@@ -215,7 +217,7 @@ impl Parameter {
             (Some(_), _) => {
                 Err(invalid(&format!("match {}", self.pattern.as_deref().unwrap_or("one line"))))
             }
-            (None, Given::Examples) => {
+            (None, ParameterSource::Examples) => {
                 plain(example.unwrap_or(self.unit.map_or("example", |_| "1"))).map(Some)
             }
             (None, _) if self.optional => Ok(None),

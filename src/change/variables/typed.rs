@@ -55,7 +55,7 @@ fn select<'a>(root: &'a Node, path: &str) -> Vec<(&'a Node, &'a Node)> {
 }
 
 /// An example value of the type that this key takes.
-fn stand_in(key: &Node) -> &'static str {
+fn example_value(key: &Node) -> &'static str {
     match key.text().unwrap_or_default() {
         "component" => "kube-apiserver",
         "scheme" => "HTTP",
@@ -73,7 +73,7 @@ pub fn fill(text: &str, uses: &[(&Node, &Node, &str)], values: &Values) -> Resul
     for &(key, node, name) in uses {
         let is_in_word = |c: char| c.is_ascii_alphanumeric() || c == '-';
         let at = |message| Error::from(node.error(text, message));
-        let guess = values.guessed.contains(name).then(|| stand_in(key).into());
+        let guess = values.guessed.contains(name).then(|| example_value(key).into());
         match guess.or(values.get(name).map_err(|error| at(error.to_string()))?) {
             Some(value)
                 if value.starts_with(char::is_alphanumeric) && value.chars().all(is_in_word) =>

@@ -4,17 +4,17 @@
 //! a component runs unprotected. So a fix either corrects the name or makes this master match the
 //! working ones. If neither is possible, no fix is suggested.
 
-use super::{DiagnosisInput, Fault, HERE, set_flag};
+use super::{Diagnosis, DiagnosisInput, THIS_MASTER, set_flag};
 use crate::change::flags::{FEATURE_GATES, Occurrence, entry_name};
 use crate::change::{Component, Flags, Setting};
 use crate::checks::health::mirror_of;
-use crate::spelling::is_slip;
+use crate::spelling::is_typo;
 
 /// How the components say that a flag or gate does not exist.
-const UNKNOWN: [&str; 3] = ["unknown flag", "not defined", "unrecognized feature gate"];
+const UNKNOWN_NAME_ERRORS: [&str; 3] = ["unknown flag", "not defined", "unrecognized feature gate"];
 
 /// Flags that guard access or data. A component that is not running cannot list its own flags.
-const WELL_KNOWN: [&str; 33] = [
+const SAFETY_CRITICAL_FLAGS: [&str; 33] = [
     "admission-control-config-file",
     "anonymous-auth",
     "api-audiences",
@@ -51,20 +51,22 @@ const WELL_KNOWN: [&str; 33] = [
 ];
 
 impl DiagnosisInput<'_> {
-    pub(super) fn crashes(&self) -> impl Iterator<Item = Fault> {
-        self.seen.host.last_words.iter().map(|(&component, last_error)| {
+    pub(super) fn crashes(&self) -> impl Iterator<Item = Diagnosis> {
+        self.observed.host.exit_reasons.iter().map(|(&component, last_error)| {
             let summary = format!("{component} is not running; it last said:");
-            let fault = Fault::new("crash-loop", summary, [last_error.clone()]);
+            let fault = Diagnosis::new("crash-loop", summary, [last_error.clone()]);
             if self.typos(component).is_some() {
                 return fault.advise("Correct the mistyped flags first.");
             }
-            let copies =
-                self.flags(component).map(|own| Copies { own, peers: self.peers(component) });
-            match copies.and_then(|copies| copies.cure(last_error)) {
-                Some(edit) => {
-                    fault.run(HERE, format!("quorate apply --component {component} {edit}"))
-                }
-                None if is_unknown(last_error) => fault.advise(
+            let copies = self
+                .flags(component)
+                .map(|own| FlagComparison { own, peers: self.peers(component) });
+            match copies.and_then(|copies| copies.suggest_fix(last_error)) {
+                Some(edit) => fault.with_command(
+                    THIS_MASTER,
+                    format!("quorate apply --component {component} {edit}"),
+                ),
+                None if is_unknown_name_error(last_error) => fault.advise(
                     "If that name is a typo, remove it and set the right one in one \
                      `quorate apply`. Removing it alone could turn a protection off.",
                 ),
@@ -77,8 +79,8 @@ impl DiagnosisInput<'_> {
     }
 
     fn peers(&self, component: Component) -> Vec<Flags> {
-        let mirrors = self.seen.pods.as_ref().map_or(&[][..], |pods| &pods.mirrors);
-        let others = self.seen.masters[1..].iter();
+        let mirrors = self.observed.pods.as_ref().map_or(&[][..], |pods| &pods.mirrors);
+        let others = self.observed.masters[1..].iter();
         others
             .filter_map(|master| mirror_of(mirrors, component, master))
             .filter(|(view, container)| view.mirror.ready_containers.contains(&container.name))
@@ -87,48 +89,51 @@ impl DiagnosisInput<'_> {
     }
 }
 
-fn is_unknown(last_error: &str) -> bool {
-    UNKNOWN.iter().any(|phrase| last_error.contains(phrase))
+fn is_unknown_name_error(last_error: &str) -> bool {
+    UNKNOWN_NAME_ERRORS.iter().any(|phrase| last_error.contains(phrase))
 }
 
 /// A component's flags here, and on the other masters whose copy works.
-struct Copies {
+struct FlagComparison {
     own: Flags,
     peers: Vec<Flags>,
 }
 
-impl Copies {
-    fn cure(&self, last_error: &str) -> Option<String> {
+impl FlagComparison {
+    fn suggest_fix(&self, last_error: &str) -> Option<String> {
         let tokens: Vec<_> =
             last_error.split(|c: char| c.is_whitespace() || "\"'\\:,=()[]".contains(c)).collect();
         let named: Vec<_> = gates(&self.own).filter(|gate| tokens.contains(gate)).collect();
-        if let (true, [gate]) = (is_unknown(last_error), &named[..]) {
-            return self.without_gate(gate);
+        if let (true, [gate]) = (is_unknown_name_error(last_error), &named[..]) {
+            return self.fix_unknown_gate(gate);
         }
         let blamed = self.own.all().iter().filter(|flag| {
-            let by_value =
-                flag.value.len() > 5 && is_plain(&flag.value) && tokens.contains(&&*flag.value);
+            let by_value = flag.value.len() > 5
+                && is_not_path_or_address(&flag.value)
+                && tokens.contains(&&*flag.value);
             by_value
                 || tokens
                     .iter()
                     .any(|word| word.starts_with('-') && word.trim_start_matches('-') == flag.name)
         });
         let [flag] = blamed.collect::<Vec<_>>()[..] else { return None };
-        if is_unknown(last_error) {
-            return self.without_flag(flag);
+        if is_unknown_name_error(last_error) {
+            return self.fix_unknown_flag(flag);
         }
-        match &self.on_the_peers(&flag.name)?[..] {
+        match &self.values_on_peers(&flag.name)?[..] {
             [] => Some(format!("--remove-flag {}", flag.name)),
-            [value] if *value != flag.value && is_plain(value) => set_flag(&flag.name, value),
+            [value] if *value != flag.value && is_not_path_or_address(value) => {
+                set_flag(&flag.name, value)
+            }
             _ => None,
         }
     }
 
-    fn without_gate(&self, gate: &str) -> Option<String> {
+    fn fix_unknown_gate(&self, gate: &str) -> Option<String> {
         let read = |flags: &Flags, gate: &str| flags.read(&Setting::Gate(gate.into())).pop();
         let peer = self.peers.first()?;
         let lacking = gates(peer).filter(|other| read(&self.own, other).is_none());
-        let restored = lacking.filter_map(|other| match is_slip(gate, other) {
+        let restored = lacking.filter_map(|other| match is_typo(gate, other) {
             true => Some(format!(",{other}={}", read(&self.own, gate)?)),
             false if self.peers.iter().all(|flags| read(flags, other) == read(peer, other)) => {
                 Some(format!(",{other}={}", read(peer, other)?))
@@ -139,15 +144,15 @@ impl Copies {
     }
 
     /// The component names only the first flag that it does not know, so other typos are fixed too.
-    fn without_flag(&self, blamed: &Occurrence) -> Option<String> {
+    fn fix_unknown_flag(&self, blamed: &Occurrence) -> Option<String> {
         let theirs = || self.peers.iter().flat_map(Flags::names);
         let mut lacking: indexmap::IndexSet<_> =
             theirs().filter(|name| self.own.last(name).is_none()).collect();
         let mut edits = Vec::new();
         for flag in self.own.all() {
-            let is_meant = |name: &&str| is_slip(&flag.name, name);
+            let is_meant = |name: &&str| is_typo(&flag.name, name);
             let meant = match flag == blamed {
-                true => theirs().chain(WELL_KNOWN).find(is_meant),
+                true => theirs().chain(SAFETY_CRITICAL_FLAGS).find(is_meant),
                 false if theirs().any(|name| name == flag.name) => continue,
                 false => lacking.iter().copied().find(is_meant),
             };
@@ -164,16 +169,20 @@ impl Copies {
                 _ => {}
             }
         }
-        let is_explained = theirs().chain(WELL_KNOWN).any(|name| is_slip(&blamed.name, name));
+        let is_explained =
+            theirs().chain(SAFETY_CRITICAL_FLAGS).any(|name| is_typo(&blamed.name, name));
         for name in lacking.into_iter().filter(|_| !is_explained) {
-            let [value] = &self.on_the_peers(name)?[..] else { return None };
-            edits.push(set_flag(name, value).filter(|_| is_plain(value) || self.peers.len() > 1)?);
+            let [value] = &self.values_on_peers(name)?[..] else { return None };
+            edits.push(
+                set_flag(name, value)
+                    .filter(|_| is_not_path_or_address(value) || self.peers.len() > 1)?,
+            );
         }
         Some(edits.join(" "))
     }
 
     /// A flag's values, if there are peers and they agree.
-    fn on_the_peers(&self, flag: &str) -> Option<Vec<String>> {
+    fn values_on_peers(&self, flag: &str) -> Option<Vec<String>> {
         let mut values: Vec<_> =
             self.peers.iter().map(|flags| flags.read(&Setting::Flag(flag.into()))).collect();
         values.dedup();
@@ -190,6 +199,6 @@ fn gates(flags: &Flags) -> impl Iterator<Item = &str> {
 
 /// Whether a value is neither a path nor an address. Those may differ by master, and in an error
 /// they point to a missing file or peer, not to a wrong flag.
-fn is_plain(value: &str) -> bool {
+fn is_not_path_or_address(value: &str) -> bool {
     !value.contains(['/', '.', ':'])
 }

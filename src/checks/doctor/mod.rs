@@ -10,7 +10,7 @@ mod typos;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::health::{EXPIRY_WARNING, shadows};
+use super::health::{EXPIRY_WARNING, duplicate_manifests};
 use super::{Check, Verdict};
 use crate::change::{Component, Flags, Setting};
 use crate::manifest::{Pod, is_expanded, shell_word};
@@ -21,34 +21,35 @@ use crate::profile::Profile;
 use crate::protocol::lock;
 use crate::protocol::records::Lock;
 
-const GATE: &str = "CronJobControllerV2";
-const HERE: &str = "this master";
-const EACH: &str = "each master, one at a time";
+const CRON_JOB_GATE: &str = "CronJobControllerV2";
+const THIS_MASTER: &str = "this master";
+const EACH_MASTER: &str = "each master, one at a time";
 
 #[derive(Debug, Clone, Serialize)]
-pub struct Fault {
+pub struct Diagnosis {
     pub name: &'static str,
     pub summary: String,
     pub evidence: Vec<String>,
     /// The commands that fix the fault, in order.
-    pub cure: Vec<Step>,
+    #[serde(rename = "cure")]
+    pub fix: Vec<FixStep>,
     pub advice: Option<String>,
 }
 
 #[derive(Debug, Clone, Serialize)]
-pub struct Step {
+pub struct FixStep {
     pub on: String,
     pub command: String,
 }
 
 pub struct DiagnosisInput<'a> {
-    pub seen: &'a Observations,
+    pub observed: &'a Observations,
     pub profile: &'a Profile,
     pub version: Option<semver::Version>,
-    pub stuck: &'a [StuckJob],
+    pub stuck_cron_jobs: &'a [StuckJob],
 }
 
-impl Fault {
+impl Diagnosis {
     fn new(
         name: &'static str,
         summary: String,
@@ -58,19 +59,20 @@ impl Fault {
             name,
             summary,
             evidence: evidence.into_iter().collect(),
-            cure: Vec::new(),
+            fix: Vec::new(),
             advice: None,
         }
     }
 
-    pub fn of_drift(Check { verdict, summary, evidence, .. }: Check) -> Option<Self> {
-        let fault = Self::new("drift", summary, evidence).run(HERE, "quorate sync".into());
+    pub fn from_drift_check(Check { verdict, summary, evidence, .. }: Check) -> Option<Self> {
+        let fault =
+            Self::new("drift", summary, evidence).with_command(THIS_MASTER, "quorate sync".into());
         (verdict != Verdict::Pass)
             .then(|| fault.advise("If it is no longer wanted, revert it instead."))
     }
 
-    fn run(mut self, on: &str, command: String) -> Self {
-        self.cure.push(Step { on: on.into(), command });
+    fn with_command(mut self, on: &str, command: String) -> Self {
+        self.fix.push(FixStep { on: on.into(), command });
         self
     }
 
@@ -86,8 +88,8 @@ fn set_flag(name: &str, value: &str) -> Option<String> {
 }
 
 impl DiagnosisInput<'_> {
-    pub fn faults(&self) -> Vec<Fault> {
-        let etcd = self.seen.etcd.as_ref().ok().and_then(|etcd| self.quota(etcd));
+    pub fn faults(&self) -> Vec<Diagnosis> {
+        let etcd = self.observed.etcd.as_ref().ok().and_then(|etcd| self.quota(etcd));
         let single = [
             self.cron_jobs(),
             etcd,
@@ -101,16 +103,18 @@ impl DiagnosisInput<'_> {
         local.chain(single.into_iter().flatten()).collect()
     }
 
-    fn cron_jobs(&self) -> Option<Fault> {
-        let gate =
-            self.flags(Component::ControllerManager)?.read(&Setting::Gate(GATE.into())).pop();
+    fn cron_jobs(&self) -> Option<Diagnosis> {
+        let gate = self
+            .flags(Component::ControllerManager)?
+            .read(&Setting::Gate(CRON_JOB_GATE.into()))
+            .pop();
         let fix = match (self.version.as_ref()?.minor, gate.as_deref()) {
             (..20, _) => None,
             (20, None | Some("false")) => {
                 Some("quorate apply --recipe cronjob-controller-v2".into())
             }
             (21, Some("false")) => Some(format!(
-                "quorate apply --component kube-controller-manager --feature-gate {GATE}=true"
+                "quorate apply --component kube-controller-manager --feature-gate {CRON_JOB_GATE}=true"
             )),
             _ => return None,
         };
@@ -120,34 +124,37 @@ impl DiagnosisInput<'_> {
         let summary =
             "CronJobs have missed more than 100 starts, so the controller no longer starts them"
                 .into();
-        let fault = Fault::new(
+        let fault = Diagnosis::new(
             "stuck-cronjob",
             summary,
-            self.stuck.first().and(Some(self.stuck))?.iter().map(line),
+            self.stuck_cron_jobs.first().and(Some(self.stuck_cron_jobs))?.iter().map(line),
         );
         if let Some(command) = fix {
-            return Some(fault.run(EACH, command));
+            return Some(fault.with_command(EACH_MASTER, command));
         }
-        let patch = |fault: Fault, StuckJob { namespace, name, deadline, .. }: &StuckJob| {
+        let patch = |fault: Diagnosis, StuckJob { namespace, name, deadline, .. }: &StuckJob| {
             let spec = format!(r#"{{"spec":{{"startingDeadlineSeconds":{deadline}}}}}"#);
-            fault.run(HERE, format!("kubectl -n {namespace} patch cronjob {name} -p '{spec}'"))
+            fault.with_command(
+                THIS_MASTER,
+                format!("kubectl -n {namespace} patch cronjob {name} -p '{spec}'"),
+            )
         };
         Some(
-            self.stuck
+            self.stuck_cron_jobs
                 .iter()
                 .fold(fault, patch)
                 .advise("Only the starts missed within that deadline are then counted."),
         )
     }
 
-    fn shadows(&self) -> impl Iterator<Item = Fault> {
-        shadows(&self.seen.host.live).into_iter().map(|(stray, own)| {
+    fn shadows(&self) -> impl Iterator<Item = Diagnosis> {
+        duplicate_manifests(&self.observed.host.live_manifests).into_iter().map(|(stray, own)| {
             let (stray, own) = (stray.path.to_string_lossy(), own.path.to_string_lossy());
             let outside = self.profile.manifests.parent().unwrap_or(&self.profile.manifests);
             let summary = "a second file defines a pod, and the kubelet may run either".into();
-            Fault::new("shadowing-file", summary, [format!("{stray} beside {own}")])
-                .run(
-                    HERE,
+            Diagnosis::new("shadowing-file", summary, [format!("{stray} beside {own}")])
+                .with_command(
+                    THIS_MASTER,
                     format!(
                         "mv --backup=numbered {} {}/",
                         shell_word(&stray),
@@ -159,7 +166,7 @@ impl DiagnosisInput<'_> {
     }
 
     fn pod(&self, component: Component) -> Option<&Pod> {
-        let mut pods = self.seen.host.live.iter().map(|source| &source.pod);
+        let mut pods = self.observed.host.live_manifests.iter().map(|source| &source.pod);
         pods.find(|pod| pod.container(component).is_some())
     }
 
@@ -167,15 +174,15 @@ impl DiagnosisInput<'_> {
         Some(self.pod(component)?.flags(component))
     }
 
-    fn certificates(&self) -> Option<Fault> {
-        let is_due = |expires: Timestamp| expires.duration_since(self.seen.at) < EXPIRY_WARNING;
+    fn certificates(&self) -> Option<Diagnosis> {
+        let is_due = |expires: Timestamp| expires.duration_since(self.observed.at) < EXPIRY_WARNING;
         let due: Vec<_> =
-            self.seen.host.certificates.iter().filter(|c| is_due(c.expires)).collect();
-        let past = due.iter().map(|c| c.expires).min()? < self.seen.at;
+            self.observed.host.certificates.iter().filter(|c| is_due(c.expires)).collect();
+        let past = due.iter().map(|c| c.expires).min()? < self.observed.at;
         let summary =
             if past { "certificates have expired" } else { "certificates expire within 30 days" };
         let evidence = due.iter().map(|c| format!("{}: {:.0}", c.path.display(), c.expires));
-        let fault = Fault::new("certificates", summary.into(), evidence);
+        let fault = Diagnosis::new("certificates", summary.into(), evidence);
         let restarts = Component::ALL
             .into_iter()
             .filter(|c| self.profile.restart.is_none() && self.flags(*c).is_some());
@@ -188,7 +195,7 @@ impl DiagnosisInput<'_> {
             .iter()
             .map(|advice| format!("{advice} "))
             .collect::<String>();
-        Some(match (due.iter().any(|certificate| certificate.authority), renewal.len()) {
+        Some(match (due.iter().any(|certificate| certificate.is_ca), renewal.len()) {
             (true, _) => fault.advise(
                 "One is a certificate authority. \
                  Rotating it involves every node, and no single command does that.",
@@ -198,22 +205,22 @@ impl DiagnosisInput<'_> {
                 .iter()
                 .cloned()
                 .chain(restarts)
-                .fold(fault, |fault, command| fault.run(HERE, command))
+                .fold(fault, |fault, command| fault.with_command(THIS_MASTER, command))
                 .advise(advice + "Then run `quorate doctor` on the next master."),
         })
     }
 
-    fn lock(&self) -> Option<Fault> {
-        let cluster_state = self.seen.cluster_state.as_ref().ok()?;
+    fn lock(&self) -> Option<Diagnosis> {
+        let cluster_state = self.observed.cluster_state.as_ref().ok()?;
         let advice = lock::advice(cluster_state)?;
-        let fault = Fault::new(
+        let fault = Diagnosis::new(
             "abandoned-lock",
             "the lock will not be released automatically".into(),
-            [lock::describe(cluster_state, self.seen.at)],
+            [lock::describe(cluster_state, self.observed.at)],
         );
         Some(match &cluster_state.lock {
             Lock::Held(holder) => {
-                fault.run(&holder.who.node, "quorate recover".into()).advise(advice)
+                fault.with_command(&holder.who.node, "quorate recover".into()).advise(advice)
             }
             _ => fault.advise(advice),
         })

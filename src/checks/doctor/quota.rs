@@ -1,18 +1,18 @@
 //! An etcd that is full, or nearly.
 
-use super::{DiagnosisInput, Fault, HERE};
+use super::{Diagnosis, DiagnosisInput, THIS_MASTER};
 use crate::change::Component;
-use crate::checks::health::{NEAR_QUOTA, size};
+use crate::checks::health::{NEAR_QUOTA, format_size};
 use crate::cluster::etcd::DEFAULT_QUOTA;
 use crate::observe::control_plane::EtcdView;
 
 impl DiagnosisInput<'_> {
-    pub(super) fn quota(&self, etcd: &EtcdView) -> Option<Fault> {
+    pub(super) fn quota(&self, etcd: &EtcdView) -> Option<Diagnosis> {
         let full = etcd.alarms.iter().flatten().any(|alarm| alarm == "NOSPACE");
         let members: Vec<_> = etcd
             .members
             .iter()
-            .filter_map(|v| Some((v.member.master(), v.status.as_ref().ok()?, v.quota)))
+            .filter_map(|v| Some((v.member.master_name(), v.status.as_ref().ok()?, v.quota)))
             .collect();
         let near = |bytes: i64, quota: &Option<i64>| {
             quota.map_or(full, |quota| bytes as f64 >= quota as f64 * NEAR_QUOTA)
@@ -25,10 +25,14 @@ impl DiagnosisInput<'_> {
             _ => return None,
         };
         let evidence = members.iter().map(|(name, status, quota)| {
-            let quota = quota.map_or("an unknown quota".into(), size);
-            format!("{name}: {} of {quota}, with {} in use", size(status.size), size(status.in_use))
+            let quota = quota.map_or("an unknown quota".into(), format_size);
+            format!(
+                "{name}: {} of {quota}, with {} in use",
+                format_size(status.size),
+                format_size(status.in_use)
+            )
         });
-        let mut fault = Fault::new("etcd-quota", summary.into(), evidence);
+        let mut fault = Diagnosis::new("etcd-quota", summary.into(), evidence);
         let needs_more_than_defrag =
             near_quota.iter().any(|(_, status, quota)| near(status.in_use, quota));
         if needs_more_than_defrag && self.flags(Component::Etcd).is_some() {
@@ -41,8 +45,9 @@ impl DiagnosisInput<'_> {
                 needed.fold(DEFAULT_QUOTA, i64::max)
             );
             // Only where it is needed: the alarm stays raised for longer with each restart.
-            fault =
-                near_quota.iter().fold(fault, |fault, (name, ..)| fault.run(name, command.clone()));
+            fault = near_quota
+                .iter()
+                .fold(fault, |fault, (name, ..)| fault.with_command(name, command.clone()));
             if full {
                 fault = fault.advise(
                     "Go one master at a time. The alarm can fail etcd's liveness probe; if \
@@ -51,13 +56,17 @@ impl DiagnosisInput<'_> {
             }
         } else if needs_more_than_defrag {
             // The apiserver compacts too, but not while etcd takes no writes.
-            fault = fault.run(HERE, "quorate etcd defrag --compact".into());
+            fault = fault.with_command(THIS_MASTER, "quorate etcd defrag --compact".into());
             fault = fault.advise(
                 "If that frees too little, raise --quota-backend-bytes where etcd is started.",
             );
         } else if !near_quota.is_empty() {
-            fault = fault.run(HERE, "quorate etcd defrag".into());
+            fault = fault.with_command(THIS_MASTER, "quorate etcd defrag".into());
         }
-        Some(if full { fault.run(HERE, "quorate etcd disarm".into()) } else { fault })
+        Some(if full {
+            fault.with_command(THIS_MASTER, "quorate etcd disarm".into())
+        } else {
+            fault
+        })
     }
 }

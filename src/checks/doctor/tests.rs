@@ -6,36 +6,37 @@ use crate::cluster::etcd::PeerUrl;
 use crate::profile::built_in;
 
 /// The commands for a cluster of one minor version, with one stuck CronJob or with another fault.
-fn cure(minor: u64, fault: impl FnOnce(&mut Observations)) -> Vec<String> {
+fn fix_commands(minor: u64, fault: impl FnOnce(&mut Observations)) -> Vec<String> {
     let mut observed = healthy();
     fault(&mut observed);
     let stuck =
         [StuckJob { namespace: "a".into(), name: "b".into(), since: observed.at, deadline: 200 }];
     let profile = &built_in("kubeadm");
     let version = Some(semver::Version::new(1, minor, 0));
-    let faults = DiagnosisInput { seen: &observed, profile, version, stuck: &stuck }.faults();
-    faults.into_iter().flat_map(|fault| fault.cure).map(|step| step.command).collect()
+    let faults =
+        DiagnosisInput { observed: &observed, profile, version, stuck_cron_jobs: &stuck }.faults();
+    faults.into_iter().flat_map(|fault| fault.fix).map(|step| step.command).collect()
 }
 
 #[test]
 fn the_fix_for_a_stuck_cron_job_depends_on_the_version() {
-    assert_eq!(cure(20, |_| {}), ["quorate apply --recipe cronjob-controller-v2"]);
+    assert_eq!(fix_commands(20, |_| {}), ["quorate apply --recipe cronjob-controller-v2"]);
     assert_eq!(
-        cure(19, |_| {}),
+        fix_commands(19, |_| {}),
         [r#"kubectl -n a patch cronjob b -p '{"spec":{"startingDeadlineSeconds":200}}'"#]
     );
-    assert!(cure(21, |_| {}).is_empty());
+    assert!(fix_commands(21, |_| {}).is_empty());
     let gate = |on| {
         move |observed: &mut Observations| {
-            observed.host.live[2] = source(
+            observed.host.live_manifests[2] = source(
                 "/m/c.yaml",
                 Component::ControllerManager,
-                &format!("--feature-gates={GATE}={on}"),
+                &format!("--feature-gates={CRON_JOB_GATE}={on}"),
             )
         }
     };
-    assert!(cure(20, gate(true)).is_empty());
-    assert!(cure(21, gate(false))[0].ends_with("V2=true"));
+    assert!(fix_commands(20, gate(true)).is_empty());
+    assert!(fix_commands(21, gate(false))[0].ends_with("V2=true"));
 }
 
 #[test]
@@ -43,22 +44,23 @@ fn an_unreachable_local_member_is_told_to_listen_on_its_peer_url() {
     let closed = |index: usize| {
         move |observed: &mut Observations| {
             let view = &mut etcd(observed).members[index];
-            view.listens = Err("nothing listens".into());
+            view.peer_listener = Err("nothing listens".into());
             let (member, url) = (view.member.name.clone(), "https://m:2380".into());
             let address = (view.member.address.unwrap(), 2380).into();
             etcd(observed).peer_urls.push(PeerUrl { member, url, https: true, address });
         }
     };
     assert_eq!(
-        cure(34, closed(0)),
+        fix_commands(34, closed(0)),
         ["quorate apply --component etcd --set-flag listen-peer-urls=https://192.0.2.1:2380"]
     );
-    assert!(cure(34, closed(1)).is_empty(), "a firewall may be the cause");
+    assert!(fix_commands(34, closed(1)).is_empty(), "a firewall may be the cause");
 }
 
 #[test]
 fn a_restore_is_confirmed_after_checking_drift_on_each_master() {
-    let commands = cure(34, |observed| observed.cluster_state.as_mut().unwrap().restored = true);
+    let commands =
+        fix_commands(34, |observed| observed.cluster_state.as_mut().unwrap().restored = true);
     assert_eq!(commands[0], "quorate drift");
     assert!(commands[1].starts_with("quorate records confirm-restore --reason "));
 }
@@ -72,8 +74,8 @@ fn the_stray_copy_is_moved_and_never_the_real_manifest() {
         "/m/a.yaml",
         "/m/a",
     ] {
-        let commands = cure(34, |observed| {
-            observed.host.live.insert(0, source(name, Component::Scheduler, "--v=1"))
+        let commands = fix_commands(34, |observed| {
+            observed.host.live_manifests.insert(0, source(name, Component::Scheduler, "--v=1"))
         });
         assert_eq!(commands, [format!("mv --backup=numbered {name} /etc/kubernetes/")]);
     }
@@ -96,9 +98,9 @@ fn a_crash_is_blamed_on_a_flag_only_if_the_error_names_it() {
         ("--v=loudly", "invalid argument \"loudly\"", Some("--set-flag v=2")),
         ("--v=2", "Flag --v has been deprecated", None),
     ] {
-        let commands = cure(34, |observed| {
-            observed.host.live[3] = source("/m/s.yaml", Component::Scheduler, flag);
-            observed.host.last_words.insert(Component::Scheduler, last_error.into());
+        let commands = fix_commands(34, |observed| {
+            observed.host.live_manifests[3] = source("/m/s.yaml", Component::Scheduler, flag);
+            observed.host.exit_reasons.insert(Component::Scheduler, last_error.into());
         });
         assert_eq!(
             commands,
@@ -110,15 +112,15 @@ fn a_crash_is_blamed_on_a_flag_only_if_the_error_names_it() {
 }
 
 /// The edits suggested for a crashing scheduler with `own` flags, given its peers' flags.
-fn prescribed(own: &[&str], peers: Option<&[&str]>, last_error: &str) -> Vec<String> {
+fn suggested_edits(own: &[&str], peers: Option<&[&str]>, last_error: &str) -> Vec<String> {
     let pod = |flags: &[&str]| {
         let command = [&["kube-scheduler"], flags].concat();
         let pod = serde_json::json!({"kind": "Pod", "spec": {"containers": [{"name": "c", "command": command}]}});
         Pod::parse(&pod.to_string()).unwrap()
     };
-    let commands = cure(34, |observed| {
-        observed.host.live[3].pod = pod(own);
-        observed.host.last_words.insert(Component::Scheduler, last_error.into());
+    let commands = fix_commands(34, |observed| {
+        observed.host.live_manifests[3].pod = pod(own);
+        observed.host.exit_reasons.insert(Component::Scheduler, last_error.into());
         observed.pods = peers.ok_or_else(String::new).and_then(|flags| {
             let mut pods = pods(|_| {})?;
             pods.mirrors.iter_mut().for_each(|view| view.mirror.pod = pod(flags));
@@ -137,12 +139,12 @@ fn a_mistyped_name_is_corrected_with_or_without_peers() {
         (["--authorisation-mode=Node,RBAC"], "Error: unknown flag: --authorisation-mode");
     for peers in [Some(&["--authorization-mode=Node,RBAC"][..]), Some(&[]), None] {
         assert_eq!(
-            prescribed(&own, peers, last_error),
+            suggested_edits(&own, peers, last_error),
             ["--remove-flag authorisation-mode --set-flag authorization-mode=Node,RBAC"]
         );
     }
     assert_eq!(
-        prescribed(
+        suggested_edits(
             &["--event-tll=2h", "--secur-port=1"],
             Some(&["--event-ttl=1h", "--secure-port=1"]),
             "unknown flag: --event-tll"
@@ -152,7 +154,7 @@ fn a_mistyped_name_is_corrected_with_or_without_peers() {
         ]
     );
     assert_eq!(
-        prescribed(
+        suggested_edits(
             &["--feature-gates=kube:WatchLst=false"],
             Some(&["--feature-gates=WatchList=false"]),
             "unrecognized feature gate: WatchLst"
@@ -163,7 +165,7 @@ fn a_mistyped_name_is_corrected_with_or_without_peers() {
 
 #[test]
 fn an_unknown_flag_is_removed_only_to_match_the_peers() {
-    let cure = |peers| prescribed(&["--authz=RBAC"], peers, "Error: unknown flag: --authz");
+    let cure = |peers| suggested_edits(&["--authz=RBAC"], peers, "Error: unknown flag: --authz");
     assert_eq!(cure(Some(&[])), ["--remove-flag authz"]);
     assert_eq!(
         cure(Some(&["--authorization-mode=RBAC"])),
@@ -172,7 +174,8 @@ fn an_unknown_flag_is_removed_only_to_match_the_peers() {
     assert!(cure(Some(&["--token=hunter2"])).is_empty());
     assert!(cure(None).is_empty());
     assert!(
-        prescribed(&["--feature-gates=A=false"], None, "unrecognized feature gate: A").is_empty()
+        suggested_edits(&["--feature-gates=A=false"], None, "unrecognized feature gate: A")
+            .is_empty()
     );
 }
 
@@ -188,7 +191,7 @@ fn a_malformed_argument_is_rewritten_as_the_intended_flag() {
         (&["--password hunter2"], None),
     ] {
         assert_eq!(
-            prescribed(own, Some(&[]), "Error: unknown flag: --event-ttl 2h"),
+            suggested_edits(own, Some(&[]), "Error: unknown flag: --event-ttl 2h"),
             Vec::from_iter(expected)
         );
     }
@@ -197,7 +200,7 @@ fn a_malformed_argument_is_rewritten_as_the_intended_flag() {
 #[test]
 fn a_full_etcd_gets_a_larger_quota_unless_defragmenting_makes_room() {
     let full = |in_use| {
-        cure(34, |observed| {
+        fix_commands(34, |observed| {
             etcd(observed).alarms = Ok(vec!["NOSPACE".into()]);
             (status(observed).size, status(observed).in_use) = (100, in_use);
         })
@@ -205,10 +208,10 @@ fn a_full_etcd_gets_a_larger_quota_unless_defragmenting_makes_room() {
     assert!(full(95)[0].contains("etcd-quota --param bytes=2147483648 --break-glass"));
     assert_eq!(full(95)[1], "quorate etcd disarm");
     assert_eq!(full(10), ["quorate etcd defrag", "quorate etcd disarm"]);
-    let outside_a_pod_with_no_metrics = cure(34, |observed| {
+    let outside_a_pod_with_no_metrics = fix_commands(34, |observed| {
         etcd(observed).alarms = Ok(vec!["NOSPACE".into()]);
         etcd(observed).members.iter_mut().for_each(|view| view.quota = None);
-        observed.host.live.remove(0);
+        observed.host.live_manifests.remove(0);
     });
     assert_eq!(
         outside_a_pod_with_no_metrics,
@@ -219,8 +222,8 @@ fn a_full_etcd_gets_a_larger_quota_unless_defragmenting_makes_room() {
 #[test]
 fn certificates_are_renewed_and_an_abandoned_run_is_recovered() {
     assert_eq!(
-        cure(34, |observed| observed.host.certificates[0].expires = observed.at)[0],
+        fix_commands(34, |observed| observed.host.certificates[0].expires = observed.at)[0],
         "kubeadm certs renew all"
     );
-    assert_eq!(cure(34, abandon_lock), ["quorate recover"]);
+    assert_eq!(fix_commands(34, abandon_lock), ["quorate recover"]);
 }

@@ -2,21 +2,22 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Finding, unlisted};
+use super::{Finding, api_unavailable};
 use crate::change::Component;
 use crate::checks::{Check, CheckId, Verdict};
 use crate::cluster::api::Lease;
-use crate::observe::control_plane::{MasterView, Observations, PodView, Seen};
+use crate::observe::control_plane::{MasterView, Observations, PodView, QueryResult};
 use crate::protocol::lock;
 use crate::protocol::records::{ClusterState, Lock};
 
 const DOCTOR: &str = "Run `quorate doctor` there.";
 
-pub fn judge(observed: &Observations) -> Vec<Finding> {
-    let served = |name: CheckId, health: &Seen<()>, what: &str, next: &str| match health {
+pub fn evaluate(observed: &Observations) -> Vec<Finding> {
+    let served = |name: CheckId, health: &QueryResult<()>, what: &str, next: &str| match health {
         Ok(()) => Check::pass(name, format!("{what} is ready")),
         Err(reason) => {
-            Check::because(name, Verdict::Fail, &format!("{what} is not ready"), reason).next(next)
+            Check::with_reason(name, Verdict::Fail, &format!("{what} is not ready"), reason)
+                .next(next)
         }
     };
     let apiserver = |master: &MasterView| {
@@ -30,43 +31,43 @@ pub fn judge(observed: &Observations) -> Vec<Finding> {
             url,
             "If the apiservers are ready, check the load balancer.",
         )
-        .overall()
+        .cluster_wide()
     }));
     for component in [Component::ControllerManager, Component::Scheduler] {
         findings.extend(observed.masters.iter().enumerate().map(|(index, master)| match index {
-            0 => here(observed, component).on(master),
-            _ => elsewhere(observed, component, master).on(master),
+            0 => local_component(observed, component).on(master),
+            _ => remote_component(observed, component, master).on(master),
         }));
     }
     findings.extend(
-        observed.leases.iter().map(|(component, lease)| leader(*component, lease).overall()),
+        observed.leases.iter().map(|(component, lease)| leader(*component, lease).cluster_wide()),
     );
-    findings.push(lock(&observed.cluster_state, observed.at).overall());
+    findings.push(lock(&observed.cluster_state, observed.at).cluster_wide());
     findings
 }
 
-fn here(observed: &Observations, component: Component) -> Check {
+fn local_component(observed: &Observations, component: Component) -> Check {
     let fail =
         |summary| Check::new(component, Verdict::Fail, summary).next("Run `quorate doctor`.");
     match observed.host.statuses.get(&component) {
         None => fail("no manifest here runs it"),
         Some(Err(reason)) => {
-            Check::because(component, Verdict::Unknown, "it could not be checked", reason)
+            Check::with_reason(component, Verdict::Unknown, "it could not be checked", reason)
                 .next("Run this again.")
         }
-        Some(Ok(status)) => match status.passes() {
+        Some(Ok(status)) => match status.check_health_and_probes() {
             Ok(()) => Check::pass(component, "it answers, and passes its probes"),
             Err(reason) => fail("it does not work").evidence(
-                [reason].into_iter().chain(observed.host.last_words.get(&component).cloned()),
+                [reason].into_iter().chain(observed.host.exit_reasons.get(&component).cloned()),
             ),
         },
     }
 }
 
 /// Checks another master's copy. Most listen only on loopback, which leaves just the mirror pod.
-fn elsewhere(observed: &Observations, component: Component, master: &MasterView) -> Check {
+fn remote_component(observed: &Observations, component: Component, master: &MasterView) -> Check {
     let check = |verdict, summary: &str| Check::new(component, verdict, summary).next(DOCTOR);
-    let pods = match (master.answers.get(&component), &observed.pods) {
+    let pods = match (master.component_health.get(&component), &observed.pods) {
         (Some(Ok(())), _) => return Check::pass(component, "it answers"),
         (Some(Err(reason)), _) => {
             return check(Verdict::Fail, "it is not healthy").evidence([reason.clone()]);
@@ -77,7 +78,9 @@ fn elsewhere(observed: &Observations, component: Component, master: &MasterView)
         (None, Ok(pods)) => pods,
     };
     // A kubelet that is cut off leaves its mirror pods as they were.
-    if master.apiserver.is_err() || master.node.as_ref().is_none_or(|node| node.trouble.is_some()) {
+    if master.apiserver.is_err()
+        || master.node.as_ref().is_none_or(|node| node.not_ready_reason.is_some())
+    {
         return check(Verdict::Unknown, "its master is unhealthy, so its mirror pod may be stale");
     }
     let Some((PodView { mirror, stopped }, container)) =
@@ -114,7 +117,7 @@ pub fn mirror_of<'a>(
     own.find_map(|view| Some((view, view.mirror.pod.container(component)?)))
 }
 
-fn leader(component: Component, lease: &Seen<Option<Lease>>) -> Check {
+fn leader(component: Component, lease: &QueryResult<Option<Lease>>) -> Check {
     let name = match component {
         Component::Scheduler => CheckId::SchedulerLeader,
         _ => CheckId::ControllerManagerLeader,
@@ -125,7 +128,7 @@ fn leader(component: Component, lease: &Seen<Option<Lease>>) -> Check {
     let lease = match lease {
         Ok(Some(lease)) if !lease.holder_identity.is_empty() => lease,
         Ok(_) => return fail("nobody leads".into()),
-        Err(reason) => return unlisted(name, "the lease", reason),
+        Err(reason) => return api_unavailable(name, "the lease", reason),
     };
     let age = lease.read_at.duration_since(lease.renew_time.unwrap_or(Timestamp::UNIX_EPOCH));
     if age > SignedDuration::from_secs(lease.lease_duration_seconds.unwrap_or(15)) {
@@ -141,12 +144,17 @@ fn leader(component: Component, lease: &Seen<Option<Lease>>) -> Check {
     )
 }
 
-fn lock(cluster_state: &Seen<ClusterState>, now: Timestamp) -> Check {
+fn lock(cluster_state: &QueryResult<ClusterState>, now: Timestamp) -> Check {
     let cluster_state = match cluster_state {
         Ok(cluster_state) => cluster_state,
         Err(reason) => {
-            return Check::because(CheckId::Lock, Verdict::Unknown, "it cannot be read", reason)
-                .next("Bring etcd back first.");
+            return Check::with_reason(
+                CheckId::Lock,
+                Verdict::Unknown,
+                "it cannot be read",
+                reason,
+            )
+            .next("Bring etcd back first.");
         }
     };
     let check = |verdict| Check::new(CheckId::Lock, verdict, lock::describe(cluster_state, now));

@@ -3,21 +3,24 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::components::mirror_of;
-use super::{Finding, unlisted};
+use super::{Finding, api_unavailable};
 use crate::change::{Component, Flags, Setting};
 use crate::checks::{Check, CheckId, Verdict};
 use crate::list;
 use crate::manifest::{Container, is_expanded};
 use crate::observe::control_plane::{MasterView, Observations};
-use crate::plan::difference::HISTORY;
+use crate::plan::difference::ETCD_BOOTSTRAP_FLAGS;
 use crate::plan::mask;
 use crate::spelling::replace_word;
 
 /// A container's values, keyed by `--FLAG` or by `image`.
 type Values = BTreeMap<String, Vec<String>>;
 
-pub fn judge(observed: &Observations) -> Vec<Finding> {
-    vec![compare_masters(observed, |_, _| false).overall(), here(observed).on(&observed.masters[0])]
+pub fn evaluate(observed: &Observations) -> Vec<Finding> {
+    vec![
+        compare_masters(observed, |_, _| false).cluster_wide(),
+        compare_processes_with_manifests(observed).on(&observed.masters[0]),
+    ]
 }
 
 /// `is_left_out` is asked about each `--FLAG` and about `image`.
@@ -27,12 +30,14 @@ pub fn compare_masters(
 ) -> Check {
     let mirrors = match &observed.pods {
         Ok(pods) => &pods.mirrors,
-        Err(reason) => return unlisted(CheckId::Configuration, "the other masters' pods", reason),
+        Err(reason) => {
+            return api_unavailable(CheckId::Configuration, "the other masters' pods", reason);
+        }
     };
     let (mut differences, mut unseen) = (Vec::new(), BTreeSet::new());
     for component in Component::ALL {
         let Some(own) =
-            observed.host.live.iter().find_map(|source| source.pod.container(component))
+            observed.host.live_manifests.iter().find_map(|source| source.pod.container(component))
         else {
             continue;
         };
@@ -66,7 +71,7 @@ pub fn compare_masters(
 
 fn values(container: &Container) -> Values {
     let flags = Flags::parse(&container.arguments().unwrap_or_default());
-    let names = flags.names().filter(|name| !HISTORY.contains(name));
+    let names = flags.names().filter(|name| !ETCD_BOOTSTRAP_FLAGS.contains(name));
     let entries = names.map(|name| (format!("--{name}"), flags.read(&Setting::Flag(name.into()))));
     entries.chain([("image".into(), vec![container.image.clone()])]).collect()
 }
@@ -100,7 +105,7 @@ fn difference(name: &str, copies: &[(&MasterView, Values)]) -> Option<String> {
     (!alike).then(|| groups.into_iter().map(group).collect::<Vec<_>>().join("; "))
 }
 
-fn here(observed: &Observations) -> Check {
+fn compare_processes_with_manifests(observed: &Observations) -> Check {
     let (mut stale, mut unrendered) = (Vec::new(), Vec::new());
     for (&component, running) in &observed.host.running {
         let flags = |sources: &[crate::plan::Source]| {
@@ -119,7 +124,9 @@ fn here(observed: &Observations) -> Check {
             (!file.iter().any(|value| is_expanded(value))).then_some((file, process))
         };
         // Where a script hides the arguments, there is nothing to compare.
-        if let Some(live) = flags(&observed.host.live).filter(|live| !live.all().is_empty()) {
+        if let Some(live) =
+            flags(&observed.host.live_manifests).filter(|live| !live.all().is_empty())
+        {
             for name in live.names().chain(running.names()).collect::<BTreeSet<_>>() {
                 stale.extend(
                     read(&live, name).filter(|(a, b)| a != b).map(|(a, b)| line(name, &a, &b)),

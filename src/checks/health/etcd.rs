@@ -12,15 +12,16 @@ use crate::protocol::records::ClusterState;
 
 pub const NEAR_QUOTA: f64 = 0.8;
 /// etcd rejects writes when a member is 5,000 entries behind.
-const MOST_LAG: u64 = 1000;
+const MAX_LAG_ENTRIES: u64 = 1000;
 const DOCTOR: &str = "Run `quorate doctor` to see how to fix it.";
 
-pub fn judge(observed: &Observations) -> Vec<Finding> {
+pub fn evaluate(observed: &Observations) -> Vec<Finding> {
     let etcd = match &observed.etcd {
         Ok(etcd) => etcd,
         Err(reason) => {
-            let check = Check::because(Component::Etcd, Verdict::Fail, "no member answers", reason);
-            return vec![check.next("Run `quorate doctor` on each master.").overall()];
+            let check =
+                Check::with_reason(Component::Etcd, Verdict::Fail, "no member answers", reason);
+            return vec![check.next("Run `quorate doctor` on each master.").cluster_wide()];
         }
     };
     let newest = statuses(etcd).map(|(_, status)| status.applied).max().unwrap_or_default();
@@ -29,15 +30,15 @@ pub fn judge(observed: &Observations) -> Vec<Finding> {
         // An external member has a column of its own.
         let master =
             observed.masters.iter().find(|master| view.member.address == Some(master.address));
-        let name = master.map_or_else(|| view.member.master(), |master| master.name.clone());
+        let name = master.map_or_else(|| view.member.master_name(), |master| master.name.clone());
         let of_status =
             view.status.iter().flat_map(|status| [lag(status, newest), space(status, view.quota)]);
         let checks = [member(view)].into_iter().chain(of_status);
         findings.extend(checks.map(|check| Finding { master: Some(name.clone()), check }));
     }
-    findings.extend([quorum(etcd), leader(etcd), alarms(etcd)].map(Check::overall));
-    findings.extend(observed.cluster_state.iter().flat_map(records).map(Check::overall));
-    findings.extend(etcd.revision.map(|revision| data(etcd, revision).overall()));
+    findings.extend([quorum(etcd), leader(etcd), alarms(etcd)].map(Check::cluster_wide));
+    findings.extend(observed.cluster_state.iter().flat_map(records).map(Check::cluster_wide));
+    findings.extend(etcd.revision.map(|revision| data(etcd, revision).cluster_wide()));
     findings
 }
 
@@ -48,7 +49,7 @@ fn statuses(etcd: &EtcdView) -> impl Iterator<Item = (&MemberView, &Status)> + C
 fn member(view: &MemberView) -> Check {
     let role = if view.member.voter { "voter" } else { "learner" };
     match &view.health {
-        Ok(()) if let Err(reason) = &view.listens => Check::because(
+        Ok(()) if let Err(reason) = &view.peer_listener => Check::with_reason(
             Component::Etcd,
             Verdict::Fail,
             &format!("the {role} cannot be reached by its peers"),
@@ -68,7 +69,7 @@ fn member(view: &MemberView) -> Check {
 fn lag(status: &Status, newest: u64) -> Check {
     let behind = newest - status.applied;
     let check = |verdict| Check::new(CheckId::EtcdLag, verdict, format!("{behind} entries behind"));
-    if behind > MOST_LAG {
+    if behind > MAX_LAG_ENTRIES {
         check(Verdict::Warn).next("Check its disk and its network.")
     } else {
         check(Verdict::Pass)
@@ -77,12 +78,17 @@ fn lag(status: &Status, newest: u64) -> Check {
 
 fn space(status: &Status, quota: Option<i64>) -> Check {
     let Some(quota) = quota else {
-        let summary = format!("{}, and its metrics do not give the quota", size(status.size));
+        let summary =
+            format!("{}, and its metrics do not give the quota", format_size(status.size));
         return Check::new(CheckId::EtcdSize, Verdict::Warn, summary)
             .next("Compare it with --quota-backend-bytes.");
     };
     let check = |verdict| {
-        Check::new(CheckId::EtcdSize, verdict, format!("{} of {}", size(status.size), size(quota)))
+        Check::new(
+            CheckId::EtcdSize,
+            verdict,
+            format!("{} of {}", format_size(status.size), format_size(quota)),
+        )
     };
     match status.size as f64 / quota as f64 {
         1.0.. => check(Verdict::Fail).next(DOCTOR),
@@ -91,7 +97,7 @@ fn space(status: &Status, quota: Option<i64>) -> Check {
     }
 }
 
-pub fn size(bytes: i64) -> String {
+pub fn format_size(bytes: i64) -> String {
     match bytes as f64 / f64::from(1 << 20) {
         mebibytes @ ..1024.0 => format!("{mebibytes:.1} MiB"),
         mebibytes => format!("{:.1} GiB", mebibytes / 1024.0),
@@ -124,7 +130,7 @@ fn quorum(etcd: &EtcdView) -> Check {
 
 fn leader(etcd: &EtcdView) -> Check {
     let name = |id: u64| match statuses(etcd).find(|(_, status)| status.id == id) {
-        Some((view, _)) => view.member.master(),
+        Some((view, _)) => view.member.master_name(),
         None if id == 0 => "nobody".into(),
         None => format!("member {id:x}"),
     };
@@ -133,7 +139,7 @@ fn leader(etcd: &EtcdView) -> Check {
     let views = statuses(etcd).map(|(view, status)| {
         format!(
             "{} follows {} in cluster {:x}",
-            view.member.master(),
+            view.member.master_name(),
             name(status.leader),
             status.cluster
         )
@@ -158,7 +164,7 @@ fn alarms(etcd: &EtcdView) -> Check {
         )
         .next(DOCTOR),
         Err(reason) => {
-            Check::because(CheckId::EtcdAlarms, Verdict::Unknown, "they cannot be read", reason)
+            Check::with_reason(CheckId::EtcdAlarms, Verdict::Unknown, "they cannot be read", reason)
                 .next("Bring quorum back first.")
         }
     }
@@ -182,16 +188,16 @@ fn records(cluster_state: &ClusterState) -> impl Iterator<Item = Check> {
 
 fn data(etcd: &EtcdView, revision: i64) -> Check {
     let serving = etcd.members.iter().filter(|view| view.can_be_compared());
-    let copies: Vec<_> = serving.clone().filter_map(|view| view.copy.as_ref().ok()).collect();
-    let evidence = serving.clone().map(|view| match &view.copy {
+    let copies: Vec<_> = serving.clone().filter_map(|view| view.data_hash.as_ref().ok()).collect();
+    let evidence = serving.clone().map(|view| match &view.data_hash {
         Ok(copy) => format!(
             "{}: {} keys, hash {:08x}, compacted at {}",
-            view.member.master(),
+            view.member.master_name(),
             copy.keys,
             copy.hash,
             copy.compacted
         ),
-        Err(reason) => format!("{}: {reason}", view.member.master()),
+        Err(reason) => format!("{}: {reason}", view.member.master_name()),
     });
     let pairs = || copies.iter().flat_map(|a| copies.iter().map(move |b| (a, b)));
 

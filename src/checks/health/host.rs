@@ -2,18 +2,18 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Finding, size};
+use super::{Finding, format_size};
 use crate::checks::{Check, CheckId, Verdict};
 use crate::observe::control_plane::{Certificate, Disk, HostView, Observations};
 use crate::plan::Source;
 
 pub const EXPIRY_WARNING: SignedDuration = SignedDuration::from_hours(30 * 24);
-const BUSY: f64 = 0.8;
+const HIGH_CPU_SHARE: f64 = 0.8;
 /// etcd preallocates 64 MiB for each WAL file.
-const LEAST_FREE: u64 = 256 << 20;
+const MIN_FREE_BYTES: u64 = 256 << 20;
 const DOCTOR: &str = "Run `quorate doctor` to see how to fix it.";
 
-pub fn judge(observed: &Observations) -> Vec<Finding> {
+pub fn evaluate(observed: &Observations) -> Vec<Finding> {
     let host = &observed.host;
     let checks = [
         Some(shadow(host)),
@@ -25,7 +25,7 @@ pub fn judge(observed: &Observations) -> Vec<Finding> {
 }
 
 /// Each stray file, with the manifest whose pod or component it also defines.
-pub fn shadows(sources: &[Source]) -> Vec<(&Source, &Source)> {
+pub fn duplicate_manifests(sources: &[Source]) -> Vec<(&Source, &Source)> {
     let clash = |a: &Source, b: &Source| {
         (&a.pod.name, &a.pod.namespace) == (&b.pod.name, &b.pod.namespace)
             || a.pod
@@ -56,7 +56,7 @@ pub fn shadows(sources: &[Source]) -> Vec<(&Source, &Source)> {
 }
 
 fn shadow(host: &HostView) -> Check {
-    let lines = shadows(&host.live)
+    let lines = duplicate_manifests(&host.live_manifests)
         .into_iter()
         .map(|(stray, own)| format!("{} beside {}", stray.path.display(), own.path.display()));
     match (lines.len(), host.unreadable.len()) {
@@ -81,7 +81,7 @@ fn shadow(host: &HostView) -> Check {
 fn cpu(share: f64) -> Check {
     let summary = format!("the apiserver uses {:.0}% of the processors", share * 100.0);
     match share {
-        BUSY.. => Check::new(CheckId::Cpu, Verdict::Warn, summary)
+        HIGH_CPU_SHARE.. => Check::new(CheckId::Cpu, Verdict::Warn, summary)
             .next("If this lasts, find the busy client before another master's load moves here."),
         _ => Check::pass(CheckId::Cpu, summary),
     }
@@ -116,17 +116,17 @@ fn disks(disks: &[Disk]) -> Check {
         format!(
             "{} has {} free of {}",
             disk.path.display(),
-            size(disk.free as i64),
-            size(disk.size as i64)
+            format_size(disk.free as i64),
+            format_size(disk.size as i64)
         )
     };
     // The kubelet starts to evict pods below 10% free.
-    let short = disks.iter().filter(|disk| disk.free < LEAST_FREE.max(disk.size / 10));
+    let short = disks.iter().filter(|disk| disk.free < MIN_FREE_BYTES.max(disk.size / 10));
     let verdict = match (
         short.clone().map(|disk| disk.free).min(),
         disks.iter().min_by_key(|disk| disk.free),
     ) {
-        (Some(..LEAST_FREE), _) => Verdict::Fail,
+        (Some(..MIN_FREE_BYTES), _) => Verdict::Fail,
         (Some(_), _) => Verdict::Warn,
         (None, Some(least)) => return Check::pass(CheckId::Disk, line(least)),
         (None, None) => {

@@ -15,8 +15,8 @@ use crate::observe::control_plane::{MasterView, Observations};
 
 pub use components::mirror_of;
 pub use drift::compare_masters;
-pub use etcd::{NEAR_QUOTA, size};
-pub use host::{EXPIRY_WARNING, shadows};
+pub use etcd::{NEAR_QUOTA, format_size};
+pub use host::{EXPIRY_WARNING, duplicate_manifests};
 
 /// A check of one master, or of the cluster.
 #[derive(Debug, Clone, Serialize)]
@@ -26,8 +26,8 @@ pub struct Finding {
     pub check: Check,
 }
 
-pub fn judge(observed: &Observations) -> Vec<Finding> {
-    [nodes::judge, etcd::judge, components::judge, drift::judge, host::judge]
+pub fn evaluate(observed: &Observations) -> Vec<Finding> {
+    [nodes::evaluate, etcd::evaluate, components::evaluate, drift::evaluate, host::evaluate]
         .iter()
         .flat_map(|judge| judge(observed))
         .collect()
@@ -39,7 +39,7 @@ impl Check {
     }
 
     /// The reason may have several lines.
-    fn because(id: impl Into<CheckId>, verdict: Verdict, summary: &str, reason: &str) -> Self {
+    fn with_reason(id: impl Into<CheckId>, verdict: Verdict, summary: &str, reason: &str) -> Self {
         Self::new(id, verdict, summary).evidence(reason.lines().map(Into::into))
     }
 
@@ -47,12 +47,12 @@ impl Check {
         Finding { master: Some(master.name.clone()), check: self }
     }
 
-    fn overall(self) -> Finding {
+    fn cluster_wide(self) -> Finding {
         Finding { master: None, check: self }
     }
 }
 
-fn unlisted(id: impl Into<CheckId>, what: &str, reason: &str) -> Check {
-    Check::because(id, Verdict::Unknown, &format!("{what} cannot be read"), reason)
+fn api_unavailable(id: impl Into<CheckId>, what: &str, reason: &str) -> Check {
+    Check::with_reason(id, Verdict::Unknown, &format!("{what} cannot be read"), reason)
         .next("Bring the API back first.")
 }

@@ -2,7 +2,7 @@
 
 use jiff::SignedDuration;
 
-use super::{Finding, unlisted};
+use super::{Finding, api_unavailable};
 use crate::checks::{Check, CheckId, Verdict};
 use crate::cluster::api::NodeView;
 use crate::list;
@@ -13,22 +13,25 @@ const SKEW_WARNING: SignedDuration = SignedDuration::from_secs(1);
 /// A leader's lease lasts this long.
 const SKEW_FAILURE: SignedDuration = SignedDuration::from_secs(15);
 
-pub fn judge(observed: &Observations) -> Vec<Finding> {
+pub fn evaluate(observed: &Observations) -> Vec<Finding> {
     let mut findings = Vec::new();
     match &observed.nodes {
         Ok(nodes) => {
             findings.extend(observed.masters.iter().map(|master| node(master).on(master)));
-            findings.extend([workers(observed, nodes), membership(observed)].map(Check::overall));
+            findings
+                .extend([workers(observed, nodes), membership(observed)].map(Check::cluster_wide));
         }
-        Err(reason) => findings.push(unlisted(CheckId::Node, "the nodes", reason).overall()),
+        Err(reason) => {
+            findings.push(api_unavailable(CheckId::Node, "the nodes", reason).cluster_wide())
+        }
     }
     findings.extend(observed.masters.iter().skip(1).map(|master| clock(master).on(master)));
     findings.push(
         observed
             .pods
             .as_ref()
-            .map_or_else(|why| unlisted(CheckId::Pods, "the pods", why), pods)
-            .overall(),
+            .map_or_else(|why| api_unavailable(CheckId::Pods, "the pods", why), pods)
+            .cluster_wide(),
     );
     findings
 }
@@ -38,10 +41,10 @@ fn node(master: &MasterView) -> Check {
     let advice = "See the kubelet's journal there.";
     match &master.node {
         None => check(Verdict::Fail, "it is not registered as a node").next(advice),
-        Some(NodeView { trouble: Some(trouble), .. }) => {
+        Some(NodeView { not_ready_reason: Some(trouble), .. }) => {
             check(Verdict::Fail, "it is not Ready").evidence([trouble.clone()]).next(advice)
         }
-        Some(NodeView { labelled: false, name, .. }) => {
+        Some(NodeView { has_master_label: false, name, .. }) => {
             check(Verdict::Warn, "it has no role label")
                 .next(format!("kubectl label node {name} node-role.kubernetes.io/control-plane="))
         }
@@ -55,7 +58,7 @@ fn workers(observed: &Observations, nodes: &[NodeView]) -> Check {
     let workers: Vec<_> = nodes.iter().filter(|node| observed.is_worker(node)).collect();
     let lines = workers
         .iter()
-        .filter_map(|node| Some(format!("{}: {}", node.name, node.trouble.as_ref()?)));
+        .filter_map(|node| Some(format!("{}: {}", node.name, node.not_ready_reason.as_ref()?)));
     match (lines.clone().count(), workers.len()) {
         (_, 0) => Check::pass(CheckId::Workers, "there are none"),
         (0, all) => Check::pass(CheckId::Workers, format!("{all} of {all} are Ready")),
@@ -72,7 +75,7 @@ fn membership(observed: &Observations) -> Check {
     let members = match &observed.etcd {
         Ok(etcd) => &etcd.members,
         Err(reason) => {
-            return Check::because(
+            return Check::with_reason(
                 CheckId::Masters,
                 Verdict::Unknown,
                 "etcd's members are unknown",
@@ -102,7 +105,7 @@ fn membership(observed: &Observations) -> Check {
 }
 
 fn clock(master: &MasterView) -> Check {
-    let Some((skew, uncertainty)) = master.skew else {
+    let Some((skew, uncertainty)) = master.clock_skew else {
         return Check::new(
             CheckId::Clock,
             Verdict::Unknown,
@@ -125,7 +128,7 @@ fn clock(master: &MasterView) -> Check {
 }
 
 fn pods(pods: &Pods) -> Check {
-    match pods.troubled {
+    match pods.unhealthy_count {
         0 => {
             Check::pass(CheckId::Pods, format!("none of {} in kube-system is failing", pods.count))
         }
@@ -135,7 +138,7 @@ fn pods(pods: &Pods) -> Check {
                 pods.count
             );
             Check::new(CheckId::Pods, Verdict::Warn, summary)
-                .evidence(pods.named.clone())
+                .evidence(pods.unhealthy.clone())
                 .next("See `kubectl -n kube-system describe pod NAME`.")
         }
     }

@@ -12,11 +12,11 @@ use crate::cluster::api::{Lease, NodeView};
 use crate::cluster::etcd::{Member, Status};
 use crate::manifest::Pod;
 use crate::observe::control_plane::{
-    Certificate, Copy, Disk, EtcdView, HostView, MemberView, Pods,
+    Certificate, DataHash, Disk, EtcdView, HostView, MemberView, Pods,
 };
 use crate::observe::local::ComponentStatus;
 use crate::plan::Source;
-use crate::protocol::records::{Claimant, ClusterState, Holder, Lock, Proof};
+use crate::protocol::records::{Claimant, ClusterState, HealthProof, Holder, Lock};
 
 const SCHEDULER: Component = Component::Scheduler;
 
@@ -61,7 +61,7 @@ pub fn healthy() -> Observations {
     let node = |n| NodeView {
         name: format!("m{n}"),
         addresses: vec![address(n)],
-        labelled: true,
+        has_master_label: true,
         ..NodeView::default()
     };
     let master = |n| MasterView {
@@ -69,8 +69,8 @@ pub fn healthy() -> Observations {
         address: address(n),
         node: Some(node(n)),
         apiserver: Ok(()),
-        skew: Some((SignedDuration::from_millis(1400), SignedDuration::from_millis(600))),
-        answers: [].into(),
+        clock_skew: Some((SignedDuration::from_millis(1400), SignedDuration::from_millis(600))),
+        component_health: [].into(),
     };
     let member = |n| MemberView {
         member: Member {
@@ -80,7 +80,7 @@ pub fn healthy() -> Observations {
             voter: true,
         },
         health: Ok(()),
-        listens: Ok(()),
+        peer_listener: Ok(()),
         status: Ok(Status {
             version: "3.5.9".into(),
             id: n.into(),
@@ -91,7 +91,7 @@ pub fn healthy() -> Observations {
             ..Status::default()
         }),
         quota: Some(100),
-        copy: Ok(Copy { compacted: 1, hash: 7, keys: 9 }),
+        data_hash: Ok(DataHash { compacted: 1, hash: 7, keys: 9 }),
     };
     let lease = Lease {
         holder_identity: "m2_x".into(),
@@ -99,7 +99,12 @@ pub fn healthy() -> Observations {
         read_at: now(),
         ..Lease::default()
     };
-    let status = ComponentStatus { process: None, stale: false, health: Ok(()), probes: Ok(()) };
+    let status = ComponentStatus {
+        process: None,
+        has_only_old_process: false,
+        health: Ok(()),
+        probes: Ok(()),
+    };
     let live =
         Component::ALL.map(|component| source(&format!("/m/{component}.yaml"), component, "--v=2"));
     Observations {
@@ -119,12 +124,12 @@ pub fn healthy() -> Observations {
         host: HostView {
             statuses: Component::ALL.map(|component| (component, Ok(status.clone()))).into(),
             running: [(SCHEDULER, live[3].pod.flags(SCHEDULER))].into(),
-            live: live.into(),
+            live_manifests: live.into(),
             cpu: Some(0.1),
             certificates: vec![Certificate {
                 path: "/c".into(),
                 expires: now() + EXPIRY_WARNING,
-                authority: false,
+                is_ca: false,
             }],
             disks: vec![Disk { path: "/".into(), free: 2 << 30, size: 10 << 30 }],
             ..HostView::default()
@@ -150,51 +155,51 @@ fn m3(observed: &mut Observations) -> &mut NodeView {
     observed.masters[2].node.as_mut().unwrap()
 }
 
-fn no<T>() -> Result<T, String> {
+fn failure<T>() -> Result<T, String> {
     Err("no".into())
 }
 
 /// The checks that do not pass after `fault`. Each must say what to do next.
-fn after(fault: impl FnOnce(&mut Observations)) -> Vec<Check> {
+fn checks_not_passing(fault: impl FnOnce(&mut Observations)) -> Vec<Check> {
     let mut observed = healthy();
     fault(&mut observed);
     let checks: Vec<_> =
-        judge(&observed).into_iter().map(|f| f.check).filter(|c| c.verdict != Pass).collect();
+        evaluate(&observed).into_iter().map(|f| f.check).filter(|c| c.verdict != Pass).collect();
     assert!(checks.iter().all(|check| check.next.is_some()), "{checks:?}");
     checks
 }
 
 #[track_caller]
-fn fires(expected: &[(&str, Verdict)], fault: impl FnOnce(&mut Observations)) {
-    let checks = after(fault);
+fn assert_triggers(expected: &[(&str, Verdict)], fault: impl FnOnce(&mut Observations)) {
+    let checks = checks_not_passing(fault);
     let found = Vec::from_iter(checks.iter().map(|check| (check.id.to_string(), check.verdict)));
     assert_eq!(Vec::from_iter(found.iter().map(|(id, verdict)| (&**id, *verdict))), expected);
 }
 
 #[test]
 fn a_healthy_cluster_passes_everything() {
-    fires(&[], |_| {});
+    assert_triggers(&[], |_| {});
 }
 
 #[test]
 fn nodes_roles_members_and_clocks_are_checked() {
-    fires(&[("node", Warn)], |observed| m3(observed).labelled = false);
-    fires(&[("node", Warn)], |observed| m3(observed).cordoned = true);
+    assert_triggers(&[("node", Warn)], |observed| m3(observed).has_master_label = false);
+    assert_triggers(&[("node", Warn)], |observed| m3(observed).cordoned = true);
     let unseen =
         [("node", Fail), ("kube-controller-manager", Unknown), ("kube-scheduler", Unknown)];
-    fires(&unseen, |observed| m3(observed).trouble = Some("gone".into()));
-    fires(&unseen, |observed| observed.masters[2].node = None);
-    let worker = NodeView { trouble: Some("gone".into()), ..NodeView::default() };
-    fires(&[("workers", Warn)], |observed| observed.nodes.as_mut().unwrap().push(worker));
-    fires(&[("masters", Warn), ("etcd-quorum", Warn)], |observed| {
+    assert_triggers(&unseen, |observed| m3(observed).not_ready_reason = Some("gone".into()));
+    assert_triggers(&unseen, |observed| observed.masters[2].node = None);
+    let worker = NodeView { not_ready_reason: Some("gone".into()), ..NodeView::default() };
+    assert_triggers(&[("workers", Warn)], |observed| observed.nodes.as_mut().unwrap().push(worker));
+    assert_triggers(&[("masters", Warn), ("etcd-quorum", Warn)], |observed| {
         drop(etcd(observed).members.pop())
     });
-    fires(&[], |observed| {
+    assert_triggers(&[], |observed| {
         etcd(observed).members.iter_mut().for_each(|view| view.member.address = None)
     });
     for (seconds, verdict) in [(3, Warn), (-20, Fail)] {
-        fires(&[("clock", verdict)], |observed| {
-            observed.masters[1].skew =
+        assert_triggers(&[("clock", verdict)], |observed| {
+            observed.masters[1].clock_skew =
                 Some((SignedDuration::from_secs(seconds), SignedDuration::from_secs(1)))
         });
     }
@@ -203,10 +208,10 @@ fn nodes_roles_members_and_clocks_are_checked() {
 #[test]
 fn a_recent_health_proof_overrides_a_lagging_mirror_pod() {
     for (minutes, expected) in [(1, &[][..]), (4, &[("kube-scheduler", Unknown)])] {
-        fires(expected, |observed| {
+        assert_triggers(expected, |observed| {
             observed.pods =
                 pods(|pod| pod["status"]["containerStatuses"][0]["ready"] = false.into());
-            observed.cluster_state.as_mut().unwrap().proofs.push(Proof {
+            observed.cluster_state.as_mut().unwrap().proofs.push(HealthProof {
                 node: "m3".into(),
                 address: Some(observed.masters[2].address),
                 at: now() - SignedDuration::from_mins(minutes),
@@ -219,55 +224,65 @@ fn a_recent_health_proof_overrides_a_lagging_mirror_pod() {
 
 #[test]
 fn etcd_is_checked_member_by_member_and_as_a_whole() {
-    fires(&[("etcd", Fail), ("etcd-quorum", Fail)], |observed| {
-        etcd(observed).members[2].health = no()
+    assert_triggers(&[("etcd", Fail), ("etcd-quorum", Fail)], |observed| {
+        etcd(observed).members[2].health = failure()
     });
-    fires(&[("etcd-quorum", Warn)], |observed| {
+    assert_triggers(&[("etcd-quorum", Warn)], |observed| {
         let learner = &mut etcd(observed).members[2];
-        (learner.member.voter, learner.copy) = (false, no());
+        (learner.member.voter, learner.data_hash) = (false, failure());
     });
-    fires(&[("etcd-leader", Fail)], |observed| status(observed).leader = 0);
-    fires(&[("etcd-leader", Fail)], |observed| status(observed).cluster = 1);
-    fires(&[("etcd-restore", Warn)], |observed| {
+    assert_triggers(&[("etcd-leader", Fail)], |observed| status(observed).leader = 0);
+    assert_triggers(&[("etcd-leader", Fail)], |observed| status(observed).cluster = 1);
+    assert_triggers(&[("etcd-restore", Warn)], |observed| {
         observed.cluster_state.as_mut().unwrap().restored = true
     });
-    fires(&[("sealing-key", Warn)], |observed| {
+    assert_triggers(&[("sealing-key", Warn)], |observed| {
         observed.cluster_state.as_mut().unwrap().trusts_replaced_key = true
     });
-    fires(&[("etcd-lag", Warn)], |observed| status(observed).applied = 3000);
-    fires(&[("etcd-size", Warn)], |observed| status(observed).size = 80);
-    fires(&[("etcd-size", Fail)], |observed| status(observed).size = 100);
-    fires(&[("etcd-alarms", Fail)], |observed| etcd(observed).alarms = Ok(vec!["NOSPACE".into()]));
+    assert_triggers(&[("etcd-lag", Warn)], |observed| status(observed).applied = 3000);
+    assert_triggers(&[("etcd-size", Warn)], |observed| status(observed).size = 80);
+    assert_triggers(&[("etcd-size", Fail)], |observed| status(observed).size = 100);
+    assert_triggers(&[("etcd-alarms", Fail)], |observed| {
+        etcd(observed).alarms = Ok(vec!["NOSPACE".into()])
+    });
 }
 
 #[test]
 fn data_differs_only_by_key_count_or_by_hash_after_the_same_compaction() {
     for (copy, verdict) in [
-        (Ok(Copy { compacted: 1, hash: 8, keys: 9 }), Fail),
-        (Ok(Copy { compacted: 2, hash: 7, keys: 8 }), Fail),
-        (Ok(Copy { compacted: 2, hash: 8, keys: 9 }), Unknown),
-        (no(), Unknown),
+        (Ok(DataHash { compacted: 1, hash: 8, keys: 9 }), Fail),
+        (Ok(DataHash { compacted: 2, hash: 7, keys: 8 }), Fail),
+        (Ok(DataHash { compacted: 2, hash: 8, keys: 9 }), Unknown),
+        (failure(), Unknown),
     ] {
-        fires(&[("etcd-data", verdict)], |observed| etcd(observed).members[2].copy = copy);
+        assert_triggers(&[("etcd-data", verdict)], |observed| {
+            etcd(observed).members[2].data_hash = copy
+        });
     }
 }
 
 #[test]
 fn components_leaders_and_the_lock_are_checked() {
-    fires(&[("kube-apiserver", Fail)], |observed| observed.masters[0].apiserver = no());
-    fires(&[("endpoint", Fail)], |observed| observed.endpoint = Some((String::new(), no())));
-    fires(&[("kube-scheduler", Fail)], |observed| drop(observed.host.statuses.remove(&SCHEDULER)));
-    fires(&[("kube-scheduler", Fail)], |observed| {
-        observed.masters[1].answers = [(SCHEDULER, no())].into()
+    assert_triggers(&[("kube-apiserver", Fail)], |observed| {
+        observed.masters[0].apiserver = failure()
     });
-    fires(&[("pods", Warn), ("kube-scheduler", Fail)], |observed| {
+    assert_triggers(&[("endpoint", Fail)], |observed| {
+        observed.endpoint = Some((String::new(), failure()))
+    });
+    assert_triggers(&[("kube-scheduler", Fail)], |observed| {
+        drop(observed.host.statuses.remove(&SCHEDULER))
+    });
+    assert_triggers(&[("kube-scheduler", Fail)], |observed| {
+        observed.masters[1].component_health = [(SCHEDULER, failure())].into()
+    });
+    assert_triggers(&[("pods", Warn), ("kube-scheduler", Fail)], |observed| {
         observed.pods =
             pods(|pod| pod["status"]["containerStatuses"][0]["state"] = json!({"waiting": {}}));
     });
-    fires(&[("scheduler-leader", Fail)], |observed| {
+    assert_triggers(&[("scheduler-leader", Fail)], |observed| {
         observed.leases = [(SCHEDULER, Ok(None))].into()
     });
-    fires(&[("scheduler-leader", Fail)], |observed| {
+    assert_triggers(&[("scheduler-leader", Fail)], |observed| {
         observed
             .leases
             .values_mut()
@@ -276,11 +291,11 @@ fn components_leaders_and_the_lock_are_checked() {
             .for_each(|lease| lease.read_at += SignedDuration::from_secs(16));
     });
     // Collecting the other observations may go on long after the lease was read.
-    fires(&[], |observed| {
+    assert_triggers(&[], |observed| {
         observed.host.certificates[0].expires += EXPIRY_WARNING;
         observed.at += SignedDuration::from_secs(60);
     });
-    fires(&[("lock", Fail)], abandon_lock);
+    assert_triggers(&[("lock", Fail)], abandon_lock);
 }
 
 #[test]
@@ -288,58 +303,60 @@ fn a_pod_is_unhealthy_if_it_keeps_restarting_or_stays_pending() {
     let restarted = |at: &str| json!([{"name": "c", "ready": true, "restartCount": 3, "lastState": {"terminated": {"finishedAt": at}}}]);
     for (at, troubled) in [("2026-03-02T09:59:00Z", 1), ("2026-03-02T09:00:00Z", 0)] {
         assert_eq!(
-            pods(|pod| pod["status"]["containerStatuses"] = restarted(at)).unwrap().troubled,
+            pods(|pod| pod["status"]["containerStatuses"] = restarted(at)).unwrap().unhealthy_count,
             troubled
         );
         let pending = pods(|pod| {
             (pod["status"]["phase"], pod["metadata"]["creationTimestamp"]) =
                 ("Pending".into(), at.into())
         });
-        assert_eq!(pending.unwrap().troubled, 1 - troubled);
+        assert_eq!(pending.unwrap().unhealthy_count, 1 - troubled);
     }
 }
 
 #[test]
 fn a_flag_that_differs_is_shown_with_each_masters_value() {
-    let checks = after(|observed| {
+    let checks = checks_not_passing(|observed| {
         observed.pods = pods(|pod| pod["spec"]["containers"][0]["command"][3] = "--v=5".into())
     });
     assert_eq!(checks[0].evidence, ["kube-scheduler --v: 2 on m1, m2; 5 on m3"]);
     let another = |pod: &mut Value| {
         pod["spec"]["containers"][0]["command"][2] = "--url=https://192.0.2.33:1".into()
     };
-    fires(&[("configuration", Warn)], |observed| observed.pods = pods(another));
+    assert_triggers(&[("configuration", Warn)], |observed| observed.pods = pods(another));
 }
 
 #[test]
 fn this_masters_files_and_resources_are_checked() {
-    fires(&[("manifest", Fail)], |observed| {
+    assert_triggers(&[("manifest", Fail)], |observed| {
         observed.host.running = [(SCHEDULER, Flags::parse(&[]))].into()
     });
-    fires(&[("manifest", Warn)], |observed| {
+    assert_triggers(&[("manifest", Warn)], |observed| {
         observed.host.templates = vec![source("/t", SCHEDULER, "--v=3")]
     });
-    fires(&[], |observed| observed.host.templates = vec![source("/t", SCHEDULER, "--v=__LEVEL__")]);
-    fires(&[("shadow", Fail)], |observed| {
-        observed.host.live.push(source("/m/old", SCHEDULER, "--v=2"))
+    assert_triggers(&[], |observed| {
+        observed.host.templates = vec![source("/t", SCHEDULER, "--v=__LEVEL__")]
     });
-    fires(&[("cpu", Warn)], |observed| observed.host.cpu = Some(0.9));
+    assert_triggers(&[("shadow", Fail)], |observed| {
+        observed.host.live_manifests.push(source("/m/old", SCHEDULER, "--v=2"))
+    });
+    assert_triggers(&[("cpu", Warn)], |observed| observed.host.cpu = Some(0.9));
     for (seconds, verdict) in [(1, Warn), (-1, Fail)] {
-        fires(&[("certificates", verdict)], |observed| {
+        assert_triggers(&[("certificates", verdict)], |observed| {
             observed.host.certificates[0].expires = now() + SignedDuration::from_secs(seconds)
         });
     }
     for (free, verdict) in [(900 << 20, Warn), (200 << 20, Fail)] {
-        fires(&[("disk", verdict)], |observed| observed.host.disks[0].free = free);
+        assert_triggers(&[("disk", verdict)], |observed| observed.host.disks[0].free = free);
     }
 }
 
 #[test]
 fn with_the_api_down_etcd_and_this_master_are_still_checked() {
     let mut observed = healthy();
-    (observed.nodes, observed.pods) = (no(), no());
+    (observed.nodes, observed.pods) = (failure(), failure());
     let passes = |id| {
-        judge(&observed).iter().any(|f| f.check.id.to_string() == id && f.check.verdict == Pass)
+        evaluate(&observed).iter().any(|f| f.check.id.to_string() == id && f.check.verdict == Pass)
     };
     assert!(["etcd-data", "kube-scheduler", "certificates", "manifest"].into_iter().all(passes));
 }
@@ -347,9 +364,9 @@ fn with_the_api_down_etcd_and_this_master_are_still_checked() {
 #[test]
 fn a_member_that_serves_and_cannot_be_dialled_fails() {
     let mut observed = healthy();
-    observed.etcd.as_mut().unwrap().members[1].listens = Err("nothing listens".into());
+    observed.etcd.as_mut().unwrap().members[1].peer_listener = Err("nothing listens".into());
     let failing =
-        judge(&observed).into_iter().filter(|finding| finding.check.verdict == Verdict::Fail);
+        evaluate(&observed).into_iter().filter(|finding| finding.check.verdict == Verdict::Fail);
     let failing: Vec<_> = failing.map(|found| (found.master, found.check.id)).collect();
     assert_eq!(failing, [(Some("m2".into()), Component::Etcd.into())]);
 }

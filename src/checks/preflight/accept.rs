@@ -8,7 +8,7 @@ use crate::protocol::run::goal::Goal;
 impl RunOptions {
     /// Adds the guards under `accept:` in the change, if the goal is to apply it. A revert has
     /// different risks, so they do not carry over.
-    pub fn adopt(&mut self, goal: &Goal) {
+    pub fn add_accepted_guards(&mut self, goal: &Goal) {
         if let Goal::Apply(set) = goal {
             self.accept.extend(set.accepts());
         }
@@ -21,7 +21,7 @@ impl RunOptions {
     }
 
     /// Turns a blocking guard into a warning if it is accepted. Otherwise adds how to accept it.
-    pub fn weigh(&self, check: Check) -> Check {
+    pub fn apply_accepted_guards(&self, check: Check) -> Check {
         match check.guard.filter(|_| check.blocks()) {
             None => check,
             Some(guard) if self.accepts(guard) => Check {
@@ -49,7 +49,7 @@ mod tests {
     use crate::checks::CheckId;
 
     fn verdict(options: &RunOptions, guard: Guard) -> Verdict {
-        options.weigh(Check::guard(guard, "")).verdict
+        options.apply_accepted_guards(Check::guard(guard, "")).verdict
     }
 
     #[test]
@@ -58,12 +58,13 @@ mod tests {
         assert_eq!(verdict(&options, Guard::Paths), Verdict::Warn);
         assert_eq!(verdict(&options, Guard::Tokens), Verdict::Fail);
         let certain = Check::new(CheckId::Paths, Verdict::Fail, "the file does not exist");
-        assert_eq!(options.weigh(certain.clone()), certain);
+        assert_eq!(options.apply_accepted_guards(certain.clone()), certain);
     }
 
     #[test]
     fn a_refusal_gives_the_safe_way_first_and_then_how_to_accept_the_guard() {
-        let check = RunOptions::default().weigh(Check::guard(Guard::PodGc, "").next("Wait."));
+        let check = RunOptions::default()
+            .apply_accepted_guards(Check::guard(Guard::PodGc, "").next("Wait."));
         assert_eq!(
             check.next.unwrap(),
             "Wait. If you mean it, pass --accept pod-gc with the change, or name it under `accept:` \
@@ -77,7 +78,7 @@ mod tests {
         let options = RunOptions { rolling_back: true, accept, ..RunOptions::default() };
         assert_eq!(verdict(&options, Guard::Tokens), Verdict::Warn);
         assert_eq!(verdict(&options, Guard::Encryption), Verdict::Fail);
-        assert_eq!(options.weigh(Check::guard(Guard::Encryption, "")).next, None);
+        assert_eq!(options.apply_accepted_guards(Check::guard(Guard::Encryption, "")).next, None);
     }
 
     #[test]
@@ -90,7 +91,7 @@ mod tests {
         let pass = change.passes().remove(0).change;
         let accepts = |goal| {
             let mut options = RunOptions::default();
-            options.adopt(&goal);
+            options.add_accepted_guards(&goal);
             options.accepts(Guard::Tokens)
         };
         assert!(accepts(Goal::Apply(pass.clone().into())));

@@ -8,11 +8,11 @@ use crate::checks::{Check, CheckId, Verdict, quorum};
 use crate::cluster::Error;
 use crate::observe::master::Master;
 use crate::observe::masters;
-use crate::observe::peers::{self, Copy, Survey};
+use crate::observe::peers::{self, CopyStatus, PeerSurvey};
 use crate::protocol::lock;
 use crate::protocol::records::{ClusterState, Failure, Lock};
 use crate::protocol::run::event::RunOptions;
-use crate::protocol::run::goal::{Goal, Work};
+use crate::protocol::run::goal::{Goal, JobAction};
 
 pub async fn checks(
     master: &Master,
@@ -30,7 +30,7 @@ pub async fn checks(
         Ok(cluster_state) => {
             let full = async { master.etcd().await?.is_full().await }.await.unwrap_or(false);
             let lock = match (full, locked_by_other(&cluster_state)) {
-                (true, _) => no_lock(&Error::NoSpace, options),
+                (true, _) => lock_unavailable(&Error::NoSpace, options),
                 (_, true) => Check::new(
                     CheckId::Lock,
                     Verdict::Warn,
@@ -41,20 +41,22 @@ pub async fn checks(
             };
             (cluster_state, vec![lock])
         }
-        Err(error) if options.break_glass.is_none() => return vec![no_lock(&error, options)],
-        Err(error) => (ClusterState::default(), vec![no_lock(&error, options)]),
+        Err(error) if options.break_glass.is_none() => {
+            return vec![lock_unavailable(&error, options)];
+        }
+        Err(error) => (ClusterState::default(), vec![lock_unavailable(&error, options)]),
     };
-    if !cluster_state.rejected.is_empty() {
+    if !cluster_state.unreadable.is_empty() {
         let summary = "some records in etcd cannot be read; see `quorate lock status`";
         checks.push(
             Check::new(CheckId::Records, Verdict::Warn, summary)
-                .evidence(cluster_state.rejected.iter().map(ToString::to_string)),
+                .evidence(cluster_state.unreadable.iter().map(ToString::to_string)),
         );
     }
-    checks.extend(failed_before(master, goal, &cluster_state, options).await);
+    checks.extend(check_earlier_failure(master, goal, &cluster_state, options).await);
 
     let mut gates = gates(master, &cluster_state, disrupts, options).await;
-    if let Some(Work::Command { .. }) = goal.work() {
+    if let Some(JobAction::Command { .. }) = goal.job_action() {
         gates
             .extend(super::second_etcd::checks(master, &cluster_state, options.allow_outage).await);
     }
@@ -85,18 +87,22 @@ pub fn defer(gates: &mut [Check]) {
 
 /// The id of the failed run that `--retry` overrides.
 pub async fn failed_run(master: &Master, goal: &Goal) -> Option<String> {
-    Some(failure(master, goal, &master.cluster_state().await.ok()?).await?.who.run)
+    Some(recorded_failure(master, goal, &master.cluster_state().await.ok()?).await?.who.run)
 }
 
 /// The failure that a master has recorded in etcd for this goal.
-async fn failure(master: &Master, goal: &Goal, cluster_state: &ClusterState) -> Option<Failure> {
-    if cluster_state.failures.is_empty() && cluster_state.rejected.is_empty() {
+async fn recorded_failure(
+    master: &Master,
+    goal: &Goal,
+    cluster_state: &ClusterState,
+) -> Option<Failure> {
+    if cluster_state.failures.is_empty() && cluster_state.unreadable.is_empty() {
         return None;
     }
     cluster_state.failure(&master.state_store().await.ok()?.key.keyed_hash(&goal.identity()))
 }
 
-pub async fn failed_before(
+pub async fn check_earlier_failure(
     master: &Master,
     goal: &Goal,
     cluster_state: &ClusterState,
@@ -106,7 +112,7 @@ pub async fn failed_before(
     // rollback.
     let is_named =
         |failure: &Failure| cluster_state.failures.values().any(|known| known == failure);
-    let failure = failure(master, goal, cluster_state)
+    let failure = recorded_failure(master, goal, cluster_state)
         .await
         .filter(|f| !options.rolling_back || is_named(f))?;
     let (what, next) = match goal {
@@ -127,7 +133,7 @@ pub async fn failed_before(
     })
 }
 
-fn no_lock(error: &Error, options: &RunOptions) -> Check {
+fn lock_unavailable(error: &Error, options: &RunOptions) -> Check {
     let check = |verdict| {
         Check::new(CheckId::Lock, verdict, "the lock cannot be taken in etcd")
             .evidence(cause::chain(error).lines().map(Into::into))
@@ -150,7 +156,7 @@ async fn quorum(
     etcd.refresh_members().await?;
     let voters = peers::voters(&etcd, cluster_state, &etcd.peer_urls().await?).await;
     let quorum = quorum::quorum(name, &voters, allow_outage);
-    Ok(quorum::only_listener(name, &voters).filter(|_| !quorum.blocks()).unwrap_or(quorum))
+    Ok(quorum::only_reachable_voter(name, &voters).filter(|_| !quorum.blocks()).unwrap_or(quorum))
 }
 
 /// Checks whether the components in `disrupts` may be stopped on this master now.
@@ -187,25 +193,28 @@ pub async fn gates(
         checks.push(Check::new(CheckId::Member, Verdict::Fail, summary));
     }
     let masters = masters::find(&node).await;
-    let survey =
-        Survey::new(&node, cluster_state, masters.as_ref().map_or(&[], |masters| &masters.peers));
+    let survey = PeerSurvey::new(
+        &node,
+        cluster_state,
+        masters.as_ref().map_or(&[], |masters| &masters.peers),
+    );
     // A standby controller-manager or scheduler looks healthy even when its apiserver is down. That
     // must not block the repair of the apiserver.
     let repairs_apiserver = disrupts.contains(&Component::Apiserver)
         && here.contains(&Component::Apiserver)
-        && !node.sight(Component::Apiserver).await.works();
+        && !node.component_status(Component::Apiserver).await.is_healthy();
     let guarded = |component: &&Component| match component {
         Component::Etcd => false,
         Component::Apiserver => true,
         Component::ControllerManager | Component::Scheduler => !options.after_failure,
     };
     for &component in disrupts.intersection(&here).filter(guarded) {
-        let mut copies = survey.copies(component).await;
-        copies.extend(masters.as_ref().err().map(|reason| Copy::Unknown(reason.clone())));
-        if !copies.is_empty() && !copies.iter().any(|copy| matches!(copy, Copy::Up(_))) {
+        let mut copies = survey.component_statuses(component).await;
+        copies.extend(masters.as_ref().err().map(|reason| CopyStatus::Unknown(reason.clone())));
+        if !copies.is_empty() && !copies.iter().any(|copy| matches!(copy, CopyStatus::Up(_))) {
             copies.extend(survey.leader_elsewhere(component).await);
         }
-        let works = !repairs_apiserver && node.sight(component).await.works();
+        let works = !repairs_apiserver && node.component_status(component).await.is_healthy();
         checks.push(quorum::last_copy(name, component, works, &copies, options.allow_outage));
     }
     checks

@@ -8,7 +8,7 @@ use crate::cluster::api::{Api, Workload};
 use crate::observe::local::Node;
 use crate::{cause, list};
 
-const AT_ONCE: usize = 8;
+const MAX_CONCURRENT_EVICTIONS: usize = 8;
 
 /// Unless the drain is `required`, these checks only warn: the run goes ahead even if the drain is
 /// blocked, or does not drain at all.
@@ -17,9 +17,9 @@ pub async fn checks(node: &Node, required: bool) -> Vec<Check> {
         let (api, own) = node.own_node().await?;
         let pods = api.workloads(&own.name).await.map_err(|error| cause::chain(&error))?;
         // The pods evicted from the previous master may still be starting.
-        let budget = blocked(&api, &pods, true).await?;
+        let budget = try_evict(&api, &pods, true).await?;
         let budget = budget.map(|check| Check { verdict: Verdict::Unknown, ..check });
-        let checks: Vec<_> = losses(&pods).chain(budget).collect();
+        let checks: Vec<_> = check_pod_losses(&pods).chain(budget).collect();
         let summary =
             format!("{} has {} pods to evict, and all can be evicted", own.name, pods.len());
         Ok(if checks.is_empty() {
@@ -40,9 +40,9 @@ pub async fn checks(node: &Node, required: bool) -> Vec<Check> {
 }
 
 /// Refuses to lose emptyDir data or pods that have no controller, as `kubectl drain` does.
-pub fn losses(pods: &[Workload]) -> impl Iterator<Item = Check> {
+pub fn check_pod_losses(pods: &[Workload]) -> impl Iterator<Item = Check> {
     let named = |loses: fn(&Workload) -> bool| {
-        Some(list(pods.iter().filter(|pod| !pod.is_ending && loses(pod))))
+        Some(list(pods.iter().filter(|pod| !pod.is_terminating && loses(pod))))
             .filter(|it| !it.is_empty())
     };
     let data = named(|pod| pod.has_empty_dir).map(|pods| {
@@ -61,9 +61,15 @@ pub fn losses(pods: &[Workload]) -> impl Iterator<Item = Check> {
 
 /// Evicts the pods, or with `dry_run` only asks whether it could. The returned check names the pods
 /// whose eviction was refused.
-pub async fn blocked(api: &Api, pods: &[Workload], dry_run: bool) -> Result<Option<Check>, String> {
-    let staying: Vec<_> = pods.iter().filter(|pod| !pod.is_ending).collect();
-    let answers = stream::iter(&staying).map(|pod| api.evict(pod, dry_run)).buffered(AT_ONCE);
+pub async fn try_evict(
+    api: &Api,
+    pods: &[Workload],
+    dry_run: bool,
+) -> Result<Option<Check>, String> {
+    let staying: Vec<_> = pods.iter().filter(|pod| !pod.is_terminating).collect();
+    let answers = stream::iter(&staying)
+        .map(|pod| api.evict(pod, dry_run))
+        .buffered(MAX_CONCURRENT_EVICTIONS);
     let answers: Vec<_> = answers.try_collect().await.map_err(|error| cause::chain(&error))?;
     let refused =
         staying.iter().zip(answers).filter_map(|(pod, answer)| Some((pod, answer.err()?)));
@@ -91,7 +97,7 @@ mod tests {
             let (part, key) = pointer.split_once('.').unwrap();
             pod[part][key] = value.clone();
         }
-        Some(losses(&[Workload::read(&pod)?]).filter_map(|check| check.guard).collect())
+        Some(check_pod_losses(&[Workload::read(&pod)?]).filter_map(|check| check.guard).collect())
     }
 
     #[test]

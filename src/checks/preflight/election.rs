@@ -26,15 +26,17 @@ pub async fn checks(node: &Node, plan: &Plan) -> Vec<Check> {
     let mut checks = Vec::new();
     for (&component, intended) in &plan.intended {
         let old = node
-            .live
+            .live_manifests
             .host_file(component, "config")
             .and_then(|path| files::read(node.env.fs, &path).ok());
         let path = intended.flags.last("config").zip(intended.pod.container(component));
         let path = path.and_then(|(path, container)| intended.pod.host_path(container, path));
         let new = path.and_then(|path| content_after(node.env.fs, plan, path));
-        let (before, after) =
-            (in_force(&node.live.flags(component), old), in_force(&intended.flags, new));
-        let Some(how) = departure(component, &before, &after) else { continue };
+        let (before, after) = (
+            effective_settings(&node.live_manifests.flags(component), old),
+            effective_settings(&intended.flags, new),
+        );
+        let Some(how) = leaves_election(component, &before, &after) else { continue };
         if is_alone_or_rejoins(node, component, &after).await {
             continue;
         }
@@ -51,14 +53,14 @@ pub async fn checks(node: &Node, plan: &Plan) -> Vec<Check> {
 
 fn content_after(fs: &dyn Fs, plan: &Plan, path: PathBuf) -> Option<String> {
     let path = fs.canonicalize(&path).unwrap_or(path);
-    match plan.side.iter().find(|edit| edit.path == path) {
+    match plan.side_files.iter().find(|edit| edit.path == path) {
         Some(edit) => String::from_utf8(edit.after.clone()?.content?).ok(),
         None => files::read(fs, &path).ok(),
     }
 }
 
 /// The effective leader election settings, as flags. A flag overrides the config file.
-fn in_force(flags: &Flags, config: Option<String>) -> Flags {
+fn effective_settings(flags: &Flags, config: Option<String>) -> Flags {
     let config: Value = config.and_then(|text| yaml::read(&text).ok()).unwrap_or_default();
     let argument = |(flag, field): (&str, &str)| {
         let value = match (flags.last(flag), &config["leaderElection"][field]) {
@@ -79,7 +81,7 @@ async fn is_alone_or_rejoins(node: &Node, component: Component, after: &Flags) -
     if masters.peers.is_empty() {
         return true;
     }
-    let mirrors = api.mirrors().await.unwrap_or_default();
+    let mirrors = api.mirror_pods().await.unwrap_or_default();
     masters.peers.iter().all(|peer| {
         let theirs =
             mirrors.iter().filter(|m| m.address == Some(peer.address) || m.node == peer.name);
@@ -94,7 +96,7 @@ async fn is_alone_or_rejoins(node: &Node, component: Component, after: &Flags) -
 
 /// Describes how a copy with the flags `after` would leave the election of the copies with
 /// `before`. `None` if it would stay in it.
-fn departure(component: Component, before: &Flags, after: &Flags) -> Option<String> {
+fn leaves_election(component: Component, before: &Flags, after: &Flags) -> Option<String> {
     let old = leader::lease_name(component, before)?;
     match leader::lease_name(component, after) {
         None => Some("run without leader election".into()),
@@ -129,7 +131,7 @@ mod tests {
 
     fn departs(before: &str, after: &str) -> Option<String> {
         let flags = |flag: &str| Flags::parse(&[format!("--leader-elect{flag}")]);
-        departure(Component::Scheduler, &flags(before), &flags(after))
+        leaves_election(Component::Scheduler, &flags(before), &flags(after))
     }
 
     #[test]
@@ -147,8 +149,8 @@ mod tests {
     fn the_schedulers_file_can_leave_the_election_too_unless_a_flag_overrules_it() {
         let departs = |args: &[String], fields: &str| {
             let config = format!("leaderElection: {{{fields}}}");
-            let after = in_force(&Flags::parse(args), Some(config));
-            departure(Component::Scheduler, &Flags::parse(&[]), &after).is_some()
+            let after = effective_settings(&Flags::parse(args), Some(config));
+            leaves_election(Component::Scheduler, &Flags::parse(&[]), &after).is_some()
         };
         assert!(departs(&[], "leaderElect: false") && departs(&[], "resourceName: new"));
         assert!(!departs(&[], "leaderElect: true, resourceName: kube-scheduler"));

@@ -2,7 +2,7 @@
 
 use crate::change::{Component, Flags, Guard};
 use crate::checks::{Check, CheckId, Verdict};
-use crate::observe::endpoint::{self, Noted};
+use crate::observe::endpoint::{self, EndpointBaseline};
 use crate::observe::local::Node;
 use crate::observe::open_requests;
 use crate::profile::config::Settings;
@@ -11,8 +11,8 @@ use crate::protocol::run::baseline::Endpoint;
 pub async fn checks(settings: &Settings, node: &Node, takes_out: bool) -> Vec<Check> {
     let mut running = node.processes.iter().filter(|it| it.component == Component::Apiserver);
     let flags = Flags::parse(running.next().map_or(&[], |process| &process.args));
-    let noted = endpoint::note(settings, node).await;
-    let silent = noted.silent.iter().map(|reason| {
+    let noted = endpoint::record_baseline(settings, node).await;
+    let silent = noted.unreachable.iter().map(|reason| {
         let summary = "this master cannot reach an endpoint, so that endpoint will not be verified";
         Check::new(CheckId::Endpoint, Verdict::Warn, summary).evidence([reason.clone()])
     });
@@ -20,7 +20,11 @@ pub async fn checks(settings: &Settings, node: &Node, takes_out: bool) -> Vec<Ch
     answering.chain(silent).chain(noted.refusal()).collect()
 }
 
-fn describe(Endpoint { url, balances_here }: &Endpoint, flags: &Flags, takes_out: bool) -> Check {
+fn describe(
+    Endpoint { url, is_load_balanced: balances_here }: &Endpoint,
+    flags: &Flags,
+    takes_out: bool,
+) -> Check {
     let check = |verdict, summary: String| Check::new(CheckId::Endpoint, verdict, summary);
     if !balances_here {
         let summary =
@@ -30,7 +34,7 @@ fn describe(Endpoint { url, balances_here }: &Endpoint, flags: &Flags, takes_out
     let summary = format!(
         "{url} sends requests to this master; the next master waits until it does so again"
     );
-    if takes_out || !open_requests::delay(flags).is_zero() {
+    if takes_out || !open_requests::shutdown_delay(flags).is_zero() {
         return check(Verdict::Pass, summary);
     }
     check(Verdict::Warn, summary).evidence([
@@ -41,10 +45,10 @@ fn describe(Endpoint { url, balances_here }: &Endpoint, flags: &Flags, takes_out
     ])
 }
 
-impl Noted {
+impl EndpointBaseline {
     pub fn refusal(&self) -> Option<Check> {
         let summary = "quorate would not be able to verify that clients reach this master again";
-        Some(Check::guard(Guard::Endpoint, summary).evidence([self.unprovable.clone()?]))
+        Some(Check::guard(Guard::Endpoint, summary).evidence([self.unverifiable.clone()?]))
     }
 }
 
@@ -55,7 +59,7 @@ mod tests {
     #[test]
     fn graceful_shutdown_is_advised_unless_a_shutdown_delay_or_take_out_is_set() {
         let advises = |delay: &str, takes_out| {
-            let endpoint = Endpoint { url: "https://api".into(), balances_here: true };
+            let endpoint = Endpoint { url: "https://api".into(), is_load_balanced: true };
             let flags = Flags::parse(&[format!("--shutdown-delay-duration={delay}")]);
             describe(&endpoint, &flags, takes_out).evidence.concat().contains("graceful-shutdown")
         };

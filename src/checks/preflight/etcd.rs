@@ -18,11 +18,11 @@ const ETCD: Component = Component::Etcd;
 pub async fn checks(node: &Node, intended: &Intended, process: Option<&Process>) -> Vec<Check> {
     let environment = process.map(Process::environment).unwrap_or_default();
     let checks = [
-        set_elsewhere(intended, environment),
-        new_file(intended),
-        data(node.env.fs, &intended.was, &intended.pod, process.is_some()),
-        quota(node, intended).await,
-        minor_version(node, intended).await,
+        check_environment_conflict(intended, environment),
+        check_new_config_file(intended),
+        check_data_directory(node.env.fs, &intended.old_pod, &intended.pod, process.is_some()),
+        check_quota(node, intended).await,
+        check_minor_version(node, intended).await,
     ];
     checks.into_iter().flatten().collect()
 }
@@ -30,9 +30,12 @@ pub async fn checks(node: &Node, intended: &Intended, process: Option<&Process>)
 /// etcd ignores its flags when it has a config file, and rejects a flag that is also set by an
 /// environment variable. The manifest editor handles the pod's own variables; this checks those
 /// that come from the image or a script.
-fn set_elsewhere(intended: &Intended, mut environment: BTreeMap<String, String>) -> Option<Check> {
+fn check_environment_conflict(
+    intended: &Intended,
+    mut environment: BTreeMap<String, String>,
+) -> Option<Check> {
     environment.retain(|name, value| {
-        !value.is_empty() && intended.was.field(ETCD, &Field::Env(name.clone())).is_none()
+        !value.is_empty() && intended.old_pod.field(ETCD, &Field::Env(name.clone())).is_none()
     });
     let summary = intended.changed.iter().find_map(|name| {
         let variable = etcd_variable(name);
@@ -52,7 +55,7 @@ fn set_elsewhere(intended: &Intended, mut environment: BTreeMap<String, String>)
     Some(Check::new(CheckId::EtcdSettings, Verdict::Fail, summary).next("Change it there."))
 }
 
-fn new_file(Intended { was, pod, flags, .. }: &Intended) -> Option<Check> {
+fn check_new_config_file(Intended { old_pod: was, pod, flags, .. }: &Intended) -> Option<Check> {
     let file =
         pod.etcd_setting("config-file").filter(|_| was.etcd_setting("config-file").is_none())?;
     let ignored = flags.names().find(|name| *name != "config-file")?;
@@ -66,7 +69,7 @@ fn new_file(Intended { was, pod, flags, .. }: &Intended) -> Option<Check> {
 }
 
 /// A member without its data may start a new, empty cluster, which passes every health check.
-fn data(fs: &dyn Fs, was: &Pod, pod: &Pod, running: bool) -> Option<Check> {
+fn check_data_directory(fs: &dyn Fs, was: &Pod, pod: &Pod, running: bool) -> Option<Check> {
     let check = |verdict, summary: String| Check::new(CheckId::EtcdData, verdict, summary);
     let forced = |pod: &Pod| {
         pod.etcd_setting("force-new-cluster").is_some_and(|on| go_bool(&on) != Some(false))
@@ -94,7 +97,7 @@ fn data(fs: &dyn Fs, was: &Pod, pod: &Pod, running: bool) -> Option<Check> {
 }
 
 /// If the local member is down, the version of another member is used.
-async fn minor_version(node: &Node, intended: &Intended) -> Option<Check> {
+async fn check_minor_version(node: &Node, intended: &Intended) -> Option<Check> {
     let (old, new) = intended.images(ETCD)?;
     let running = async {
         let etcd = node.etcd.as_ref().ok()?;
@@ -105,12 +108,17 @@ async fn minor_version(node: &Node, intended: &Intended) -> Option<Check> {
         }
         None
     };
-    image::etcd_fit(old, new, running.await, image::binary_version(node.env, ETCD, intended).await)
+    image::check_etcd_version(
+        old,
+        new,
+        running.await,
+        image::binary_version(node.env, ETCD, intended).await,
+    )
 }
 
-async fn quota(node: &Node, intended: &Intended) -> Option<Check> {
+async fn check_quota(node: &Node, intended: &Intended) -> Option<Check> {
     let [old, new] =
-        [&intended.was, &intended.pod].map(|pod| pod.etcd_setting("quota-backend-bytes"));
+        [&intended.old_pod, &intended.pod].map(|pod| pod.etcd_setting("quota-backend-bytes"));
     if old == new {
         return None;
     }
@@ -119,7 +127,7 @@ async fn quota(node: &Node, intended: &Intended) -> Option<Check> {
     };
     let size = status.await.map(|status| status.size);
     let size = size.or_else(|reason| size_on_disk(node.env.fs, &intended.pod).ok_or(reason));
-    judge_quota(old.as_deref(), new.as_deref(), size)
+    compare_quota(old.as_deref(), new.as_deref(), size)
 }
 
 fn size_on_disk(fs: &dyn Fs, pod: &Pod) -> Option<i64> {
@@ -128,7 +136,7 @@ fn size_on_disk(fs: &dyn Fs, pod: &Pod) -> Option<i64> {
 }
 
 /// A quota below the database's size raises NOSPACE for the whole cluster at the next write.
-fn judge_quota(old: Option<&str>, new: Option<&str>, size: Result<i64, String>) -> Option<Check> {
+fn compare_quota(old: Option<&str>, new: Option<&str>, size: Result<i64, String>) -> Option<Check> {
     const NO_LIMIT: i64 = i64::MAX;
     let bytes = |value: Option<&str>| match value.map_or(Ok(0), str::parse).ok()? {
         0 => Some(DEFAULT_QUOTA),
@@ -174,7 +182,7 @@ mod tests {
 
     fn verdict(body: &str, running: bool) -> Option<Verdict> {
         let new = crate::manifest::edit(OLD, &change_of(ETCD, body).edits).unwrap();
-        data(ENV.fs, &Pod::parse(OLD).unwrap(), &Pod::parse(&new).unwrap(), running)
+        check_data_directory(ENV.fs, &Pod::parse(OLD).unwrap(), &Pod::parse(&new).unwrap(), running)
             .map(|check| check.verdict)
     }
 
@@ -207,13 +215,14 @@ mod tests {
     fn a_new_config_file_would_overrule_the_flags_in_force() {
         let new = OLD.replace("[etcd,", "[etcd, --config-file=/data/etcd.yaml,");
         let [was, pod] = [OLD, &new].map(|text| Pod::parse(text).unwrap());
-        let intended = Intended { flags: pod.flags(ETCD), was, pod, changed: [].into() };
-        assert!(new_file(&intended).unwrap().summary.contains("ignore --data-dir"));
+        let intended = Intended { flags: pod.flags(ETCD), old_pod: was, pod, changed: [].into() };
+        assert!(check_new_config_file(&intended).unwrap().summary.contains("ignore --data-dir"));
     }
 
     #[test]
     fn only_a_quota_that_may_be_lower_needs_the_size() {
-        let unknown = |old, new| judge_quota(old, new, Err("down".into())).map(|check| check.guard);
+        let unknown =
+            |old, new| compare_quota(old, new, Err("down".into())).map(|check| check.guard);
         let (refused, passed) = (Some(Some(Guard::Quota)), Some(None));
         assert_eq!(unknown(None, Some("4294967296")), passed);
         assert_eq!(unknown(Some("1000"), None), passed);
@@ -222,7 +231,7 @@ mod tests {
         assert_eq!(unknown(Some("4294967296"), Some("0")), refused);
         assert_eq!(unknown(Some("-1"), Some("4294967296")), refused);
         assert_eq!(unknown(None, Some("$(QUOTA)")), refused);
-        let known = |size| judge_quota(None, Some("1000"), Ok(size)).unwrap().verdict;
+        let known = |size| compare_quota(None, Some("1000"), Ok(size)).unwrap().verdict;
         assert_eq!([999, 1000].map(known), [Verdict::Pass, Verdict::Fail]);
     }
 

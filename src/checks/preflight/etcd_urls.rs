@@ -17,12 +17,12 @@ pub async fn checks(node: &Node, plan: &Plan) -> Vec<Check> {
     let Some(etcd) = plan.intended.get(&Component::Etcd) else { return Vec::new() };
     let abandoned = async |flag, dialled: &[PeerUrl]| {
         let (before, after) = (
-            listeners(node.env.net, &etcd.was, flag).await,
+            listeners(node.env.net, &etcd.old_pod, flag).await,
             listeners(node.env.net, &etcd.pod, flag).await,
         );
-        abandoned(dialled, &before, &after).map(|url| url.url.clone())
+        dropped_url(dialled, &before, &after).map(|url| url.url.clone())
     };
-    let changes = |flag| etcd.was.etcd_setting(flag) != etcd.pod.etcd_setting(flag);
+    let changes = |flag| etcd.old_pod.etcd_setting(flag) != etcd.pod.etcd_setting(flag);
     let mut checks = Vec::new();
     if changes(PEER_URLS)
         && let Ok(client) = &node.etcd
@@ -38,7 +38,7 @@ pub async fn checks(node: &Node, plan: &Plan) -> Vec<Check> {
         }));
     }
     if changes(CLIENT_URLS) {
-        let live = node.live.flags(Component::Apiserver);
+        let live = node.live_manifests.flags(Component::Apiserver);
         let flags = plan.intended.get(&Component::Apiserver).map_or(&live, |new| &new.flags);
         let servers = flags.effective("etcd-servers").into_iter().flat_map(|flag| flag.entries());
         let mut urls = resolve(node.env.net, servers).await;
@@ -69,7 +69,7 @@ async fn resolve<'a>(net: &dyn Network, urls: impl Iterator<Item = &'a str>) -> 
 
 /// A dialled URL that etcd listens on now, if it would listen on none of them afterwards. If it
 /// listens on none now, either a proxy is in between or this change is the repair.
-fn abandoned<'a>(
+fn dropped_url<'a>(
     dialled: &'a [PeerUrl],
     before: &[PeerUrl],
     after: &[PeerUrl],
@@ -92,24 +92,24 @@ mod tests {
 
     const OWN: &str = "https://192.0.2.11:2380";
 
-    async fn is_abandoned(before: &str, after: &str) -> bool {
+    async fn is_dropped(before: &str, after: &str) -> bool {
         let (before, after) =
             (resolve(ENV.net, before.split(',')).await, resolve(ENV.net, after.split(',')).await);
-        abandoned(&resolve(ENV.net, [OWN].into_iter()).await, &before, &after).is_some()
+        dropped_url(&resolve(ENV.net, [OWN].into_iter()).await, &before, &after).is_some()
     }
 
     #[tokio::test]
     async fn another_port_address_or_scheme_is_out_of_the_peers_reach() {
         for after in ["https://192.0.2.11:2390", "https://127.0.0.1:2380", "http://192.0.2.11:2380"]
         {
-            assert!(is_abandoned(OWN, after).await, "{after}");
+            assert!(is_dropped(OWN, after).await, "{after}");
         }
     }
 
     #[tokio::test]
     async fn a_second_listener_a_wildcard_address_and_a_repair_keep_etcd_reachable() {
-        assert!(!is_abandoned(OWN, &format!("https://192.0.2.11:2390,{OWN}")).await);
-        assert!(!is_abandoned(OWN, "https://0.0.0.0:2380").await);
-        assert!(!is_abandoned("https://192.0.2.11:2390", OWN).await);
+        assert!(!is_dropped(OWN, &format!("https://192.0.2.11:2390,{OWN}")).await);
+        assert!(!is_dropped(OWN, "https://0.0.0.0:2380").await);
+        assert!(!is_dropped("https://192.0.2.11:2390", OWN).await);
     }
 }

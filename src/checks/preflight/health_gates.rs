@@ -8,8 +8,8 @@ use crate::checks::{Check, CheckId, Verdict};
 use crate::observe::control_plane::{Depth, Observations};
 use crate::observe::master::Master;
 use crate::plan::Plan;
-use crate::profile::config::Blocks;
-use crate::protocol::run::goal::{Goal, Work};
+use crate::profile::config::GateThreshold;
+use crate::protocol::run::goal::{Goal, JobAction};
 
 /// A restart can trigger or worsen these checks, so they must not cause a rollback, which is
 /// another restart.
@@ -19,10 +19,13 @@ const ONLY_BEFORE: [CheckId; 4] =
 /// The gates before a change. They never block a repair, since what it repairs may be why they
 /// fail.
 pub async fn before(master: &Master, goal: &Goal, plan: &Plan, repairing: bool) -> Vec<Check> {
-    let renews = matches!(goal.work(), Some(Work::Certificates { .. }));
+    let renews = matches!(goal.job_action(), Some(JobAction::Certificates { .. }));
     let counts = |id| !(repairing || renews && id == CheckId::Certificates);
-    let (blocking, others) =
-        sort(unaddressed(&look(master).await, plan), &master.settings.gates, counts);
+    let (blocking, others) = partition_blocking(
+        findings_not_fixed_by(&observe_quickly(master).await, plan),
+        &master.settings.gates,
+        counts,
+    );
     let summary = match (others.len(), blocking.len()) {
         (0, 0) => {
             Check::new(CheckId::Health, Verdict::Pass, "every check of the control plane passes")
@@ -42,39 +45,42 @@ pub async fn before(master: &Master, goal: &Goal, plan: &Plan, repairing: bool) 
 pub async fn after(master: &Master) -> Vec<Check> {
     let gates = &master.settings.gates;
     let is_only_before = |name: &String| ONLY_BEFORE.iter().any(|id| id.to_string() == *name);
-    if gates.iter().all(|(name, from)| *from == Blocks::Never || is_only_before(name)) {
+    if gates.iter().all(|(name, from)| *from == GateThreshold::Never || is_only_before(name)) {
         return Vec::new();
     }
-    sort(health::judge(&look(master).await), gates, |id| !ONLY_BEFORE.contains(&id)).0
+    partition_blocking(health::evaluate(&observe_quickly(master).await), gates, |id| {
+        !ONLY_BEFORE.contains(&id)
+    })
+    .0
 }
 
 /// Compares the etcd members' data. Each member reads its whole database for this, so the other
 /// gates skip it.
 pub async fn etcd_data(master: &Master) -> Vec<Check> {
     let gates = &master.settings.gates;
-    if gates.get(&CheckId::EtcdData.to_string()).is_none_or(|from| *from == Blocks::Never) {
+    if gates.get(&CheckId::EtcdData.to_string()).is_none_or(|from| *from == GateThreshold::Never) {
         return Vec::new();
     }
     let observations = master.observe(master.settings.timeouts.cluster, Depth::Thorough).await;
     let (blocking, others) =
-        sort(health::judge(&observations), gates, |id| id == CheckId::EtcdData);
+        partition_blocking(health::evaluate(&observations), gates, |id| id == CheckId::EtcdData);
     let unproven = others.into_iter().filter(|check| check.id == CheckId::EtcdData);
     blocking.into_iter().chain(unproven.map(|it| Check { verdict: Verdict::Warn, ..it })).collect()
 }
 
-async fn look(master: &Master) -> Observations {
+async fn observe_quickly(master: &Master) -> Observations {
     master.observe(master.settings.timeouts.health, Depth::Quick).await
 }
 
 /// The findings, except those that the plan is about to fix.
-fn unaddressed(observations: &Observations, plan: &Plan) -> Vec<Finding> {
+fn findings_not_fixed_by(observations: &Observations, plan: &Plan) -> Vec<Finding> {
     let changes = |component, setting: &str| {
         plan.intended.get(&component).is_some_and(|intended| match setting.strip_prefix("--") {
             Some(flag) => intended.changed.contains(flag),
             None => intended.images(component).is_some(),
         })
     };
-    let mut findings = health::judge(observations);
+    let mut findings = health::evaluate(observations);
     findings.retain(|it| {
         it.check.id != CheckId::EtcdSize || !changes(Component::Etcd, "--quota-backend-bytes")
     });
@@ -85,9 +91,9 @@ fn unaddressed(observations: &Observations, plan: &Plan) -> Vec<Finding> {
 }
 
 /// Splits the checks that do not pass into those that block and the rest.
-fn sort(
+fn partition_blocking(
     findings: Vec<Finding>,
-    gates: &BTreeMap<String, Blocks>,
+    gates: &BTreeMap<String, GateThreshold>,
     counts: impl Fn(CheckId) -> bool,
 ) -> (Vec<Check>, Vec<Check>) {
     let (mut blocking, mut others) = (Vec::new(), Vec::new());
@@ -95,16 +101,16 @@ fn sort(
     for Finding { master, check } in findings.into_iter().filter(|f| f.check.id != CheckId::Lock) {
         let severity = match check.verdict {
             Verdict::Pass => continue,
-            Verdict::Warn => Blocks::Warn,
-            Verdict::Unknown => Blocks::Unknown,
-            Verdict::Fail => Blocks::Fail,
+            Verdict::Warn => GateThreshold::Warn,
+            Verdict::Unknown => GateThreshold::Unknown,
+            Verdict::Fail => GateThreshold::Fail,
         };
         let place = master.map(|master| format!(" on {master}")).unwrap_or_default();
         let check = Check { summary: format!("{}{place}: {}", check.id, check.summary), ..check };
         let from = gates.get(&check.id.to_string()).filter(|_| counts(check.id));
         match (from.is_some_and(|from| severity >= *from), severity) {
             (false, _) => others.push(check),
-            (true, Blocks::Unknown) => blocking.push(Check { id: CheckId::Health, ..check }),
+            (true, GateThreshold::Unknown) => blocking.push(Check { id: CheckId::Health, ..check }),
             (true, _) => {
                 blocking.push(Check { id: CheckId::Health, verdict: Verdict::Fail, ..check })
             }
@@ -122,7 +128,7 @@ mod tests {
     fn blocks(config: &str, id: CheckId, verdict: Verdict) -> Option<Verdict> {
         let gates = Fragment::parse(config).unwrap().gates();
         let finding = Finding { master: None, check: Check::new(id, verdict, "") };
-        sort(vec![finding], &gates, |_| true).0.pop().map(|check| check.verdict)
+        partition_blocking(vec![finding], &gates, |_| true).0.pop().map(|check| check.verdict)
     }
 
     #[test]
@@ -160,15 +166,16 @@ mod tests {
         observations.pods = pods(|pod| pod["spec"]["containers"][0]["command"][3] = "--v=5".into());
 
         for (flag, addressed) in [("v", true), ("vmodule", false)] {
-            let (component, pod) = (Component::Scheduler, observations.host.live[3].pod.clone());
+            let (component, pod) =
+                (Component::Scheduler, observations.host.live_manifests[3].pod.clone());
             let intended = crate::plan::Intended {
                 flags: pod.flags(component),
-                was: pod.clone(),
+                old_pod: pod.clone(),
                 pod,
                 changed: [flag.into()].into(),
             };
             let plan = Plan { intended: [(component, intended)].into(), ..Plan::default() };
-            let findings = unaddressed(&observations, &plan);
+            let findings = findings_not_fixed_by(&observations, &plan);
             let left = findings.iter().find(|it| it.check.id == CheckId::Configuration).unwrap();
             assert_eq!(left.check.verdict == Verdict::Pass, addressed);
         }
@@ -177,7 +184,7 @@ mod tests {
     #[test]
     fn every_check_can_be_named_as_a_gate() {
         let names =
-            health::judge(&healthy()).into_iter().map(|finding| finding.check.id.to_string());
+            health::evaluate(&healthy()).into_iter().map(|finding| finding.check.id.to_string());
         assert_eq!(Vec::from_iter(names.filter(|name| !CHECKS.contains(&&**name))), ["lock"]);
     }
 }

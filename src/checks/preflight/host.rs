@@ -15,18 +15,18 @@ use crate::ports::{Env, Fs, Processes};
 use crate::profile::Profile;
 
 pub async fn checks(master: &Master, plan: &Plan) -> Vec<Check> {
-    let mut checks = components(master, plan).await;
-    checks.extend(writable(master.env.fs, plan));
+    let mut checks = check_components(master, plan).await;
+    checks.extend(check_writable(master.env.fs, plan));
     // Rendering may supply what a template lacks.
     if master.profile().template.is_none() {
-        let faults = plan.intended.values().flat_map(|intended| intended.pod.faults());
+        let faults = plan.intended.values().flat_map(|intended| intended.pod.validation_errors());
         checks.extend(faults.map(|fault| {
             Check::new(CheckId::Pod, Verdict::Fail, format!("the pod is not valid: {fault}"))
         }));
     }
     let repairing =
         checks.iter().any(|check| check.id == CheckId::Node && check.verdict != Verdict::Pass);
-    match units(master.env, master.profile(), repairing).await {
+    match check_units(master.env, master.profile(), repairing).await {
         Ok(found) => checks.extend(found),
         Err(error) => checks.push(Check::new(CheckId::Host, Verdict::Fail, cause::chain(&error))),
     }
@@ -34,21 +34,21 @@ pub async fn checks(master: &Master, plan: &Plan) -> Vec<Check> {
 }
 
 /// kubeadm rewrites the manifests and restarts the components without taking quorate's lock.
-pub fn kubeadm_at_work(processes: &dyn Processes) -> Option<Check> {
+pub fn check_kubeadm_running(processes: &dyn Processes) -> Option<Check> {
     let check = Check::new(CheckId::Kubeadm, Verdict::Unknown, "kubeadm is running on this master");
     process::is_running(processes, "kubeadm").then(|| check.next("Let it finish, on every master."))
 }
 
-async fn components(master: &Master, plan: &Plan) -> Vec<Check> {
+async fn check_components(master: &Master, plan: &Plan) -> Vec<Check> {
     let node = master.node().await;
     let (mut broken, mut unprobed) = (Vec::new(), Vec::new());
     for component in node.components() {
-        let status = node.sight(component).await;
+        let status = node.component_status(component).await;
         broken.extend(status.health.err().map(|reason| format!("{component}: {reason}")));
     }
     // A template's ports may be placeholders.
     let rendered = |c| {
-        node.live
+        node.live_manifests
             .find(c)
             .map(|(_, container)| container)
             .filter(|_| master.profile().template.is_some())
@@ -65,10 +65,11 @@ async fn components(master: &Master, plan: &Plan) -> Vec<Check> {
         _ => Check::new(CheckId::Node, Verdict::Warn, "this master is already unhealthy")
             .evidence(broken),
     }];
-    if !node.live.unreadable.is_empty() {
+    if !node.live_manifests.unreadable.is_empty() {
         let summary = "the kubelet reads files here that are not pods, or not valid ones";
         checks.push(
-            Check::new(CheckId::Manifests, Verdict::Warn, summary).evidence(node.live.unreadable),
+            Check::new(CheckId::Manifests, Verdict::Warn, summary)
+                .evidence(node.live_manifests.unreadable),
         );
     }
     if !unprobed.is_empty() {
@@ -78,8 +79,9 @@ async fn components(master: &Master, plan: &Plan) -> Vec<Check> {
     checks
 }
 
-fn writable(fs: &dyn Fs, plan: &Plan) -> Option<Check> {
-    let paths = plan.files.iter().map(|file| &file.path).chain(plan.side.iter().map(|f| &f.path));
+fn check_writable(fs: &dyn Fs, plan: &Plan) -> Option<Check> {
+    let paths =
+        plan.files.iter().map(|file| &file.path).chain(plan.side_files.iter().map(|f| &f.path));
     paths.into_iter().find_map(|path| {
         let directory = path.ancestors().skip(1).find(|directory| fs.exists(directory))?;
         let error = fs.access(directory, Access::Write).err()?;
@@ -88,15 +90,15 @@ fn writable(fs: &dyn Fs, plan: &Plan) -> Option<Check> {
     })
 }
 
-async fn units(env: Env, profile: &Profile, repairing: bool) -> Result<Vec<Check>, Error> {
-    let mut checks = vec![restart(env, profile).await?];
+async fn check_units(env: Env, profile: &Profile, repairing: bool) -> Result<Vec<Check>, Error> {
+    let mut checks = vec![check_restart(env, profile).await?];
     if !profile.agents.units.is_empty() {
-        checks.push(agents(env, profile, repairing).await?);
+        checks.push(check_host_agents(env, profile, repairing).await?);
     }
     Ok(checks)
 }
 
-async fn restart(env: Env, profile: &Profile) -> Result<Check, Error> {
+async fn check_restart(env: Env, profile: &Profile) -> Result<Check, Error> {
     let check = |verdict, summary: String| Check::new(CheckId::Restart, verdict, summary);
     let Some(restart) = &profile.restart else {
         let kubelet = &profile.kubelet;
@@ -133,7 +135,7 @@ async fn restart(env: Env, profile: &Profile) -> Result<Check, Error> {
     Ok(check(Verdict::Pass, format!("`{}` can run", restart.command.join(" "))))
 }
 
-async fn agents(env: Env, profile: &Profile, repairing: bool) -> Result<Check, Error> {
+async fn check_host_agents(env: Env, profile: &Profile, repairing: bool) -> Result<Check, Error> {
     let check = |verdict, summary: String| Check::new(CheckId::Agents, verdict, summary);
     let mut running = Vec::new();
     for unit in &profile.agents.units {
@@ -149,13 +151,17 @@ async fn agents(env: Env, profile: &Profile, repairing: bool) -> Result<Check, E
             Ok(report) => report,
             Err(reason) => return Ok(check(Verdict::Unknown, reason)),
         };
-        if let Some(reason) = report.busy().filter(|_| running.contains(&rules.writer.as_str())) {
+        if let Some(reason) =
+            report.busy_reason().filter(|_| running.contains(&rules.writer.as_str()))
+        {
             let summary = format!("{} is busy and must not be stopped", rules.writer);
             return Ok(check(Verdict::Unknown, summary)
                 .evidence([reason])
                 .next("Wait for it to finish."));
         }
-        if let Some(reason) = report.foreign(&detect::environment(env.fs, &profile.environment)?) {
+        if let Some(reason) =
+            report.environment_mismatch(&detect::environment(env.fs, &profile.environment)?)
+        {
             let summary =
                 format!("{} would rebuild this node when it is started again", rules.writer);
             return Ok(check(Verdict::Unknown, summary)

@@ -12,7 +12,7 @@ use crate::manifest::image::version_in_tag;
 use crate::plan::Intended;
 use crate::ports::Env;
 
-pub async fn presence(env: Env, component: Component, intended: &Intended) -> Option<Check> {
+pub async fn check_presence(env: Env, component: Component, intended: &Intended) -> Option<Check> {
     let (_, new) = intended.images(component)?;
     let check = |verdict, summary: String| Check::new(CheckId::Image, verdict, summary);
     Some(match is_present(env, new).await {
@@ -37,14 +37,14 @@ pub async fn binary_version(
     intended: &Intended,
 ) -> Option<Version> {
     let answer =
-        Binary::in_new_image(component, intended)?.ask(env, &["--version".into()]).await.ok()?;
+        Binary::in_new_image(component, intended)?.run(env, &["--version".into()]).await.ok()?;
     let said = crate::pattern(r"(?:Kubernetes|etcd Version:) (\S+)").captures(&answer.output)?;
     parse_version(&said[1])
 }
 
 /// Refuses an etcd image of another minor version. `running` and `pulled` are the versions that the
 /// two binaries report, which take precedence over the tags.
-pub fn etcd_fit(
+pub fn check_etcd_version(
     old: &str,
     new: &str,
     running: Option<Version>,
@@ -84,7 +84,7 @@ mod tests {
     #[test]
     fn an_etcd_image_must_be_known_to_have_the_same_minor_version() {
         let judge = |old, new, running: &str| {
-            etcd_fit(old, new, parse_version(running), None)
+            check_etcd_version(old, new, parse_version(running), None)
                 .map(|check| (check.verdict, check.guard))
         };
         let (unknown, other) = ((Verdict::Fail, Some(Guard::Image)), (Verdict::Fail, None));
@@ -99,12 +99,17 @@ mod tests {
 
     #[test]
     fn a_mistyped_etcd_tag_can_be_put_back_to_what_the_cluster_runs() {
-        assert_eq!(etcd_fit("etcd:35.9", "etcd:3.5.9", parse_version("3.5.9"), None), None);
+        assert_eq!(
+            check_etcd_version("etcd:35.9", "etcd:3.5.9", parse_version("3.5.9"), None),
+            None
+        );
     }
 
     #[test]
     fn the_version_that_the_new_binary_reports_overrides_its_tag() {
-        assert!(etcd_fit("etcd:3.5.1", "etcd:3.5.9", None, parse_version("3.6.0")).is_some());
+        assert!(
+            check_etcd_version("etcd:3.5.1", "etcd:3.5.9", None, parse_version("3.6.0")).is_some()
+        );
     }
 
     #[test]

@@ -27,7 +27,7 @@ use crate::observe::local::Node;
 use crate::observe::master::Master;
 use crate::plan::{Plan, mask};
 use crate::protocol::run::event::{Cause, Fault, RunOptions};
-use crate::protocol::run::goal::{Goal, Work};
+use crate::protocol::run::goal::{Goal, JobAction};
 use crate::protocol::run::policy::Policy;
 use paths::Paths;
 
@@ -43,18 +43,22 @@ pub async fn checks(
     let node = master.node().await;
     let policy = policy.with_broken_master(is_broken(&node, plan).await);
     let (is_broken, repairing) = (policy.is_repair(), policy.skips_checks_of_others());
-    let mut checks = edited_pods(&node, goal, plan).await;
+    let mut checks = check_edited_pods(&node, goal, plan).await;
     if goal.applies() {
         for (&component, intended) in &plan.intended {
             checks.extend(probes::checks(component, intended));
-            checks.extend(probes::unanswered(component, intended, node.pod_address().await));
+            checks.extend(probes::check_probe_address(
+                component,
+                intended,
+                node.pod_address().await,
+            ));
         }
     }
     checks.extend(election::checks(&node, plan).await);
     // These checks contact other machines, so a rollback skips them: nothing may delay it.
     if !options.rolling_back {
-        checks.extend(effects_elsewhere(&node, plan, repairing).await);
-        checks.extend(host::kubeadm_at_work(master.env.processes));
+        checks.extend(check_side_effects(&node, plan, repairing).await);
+        checks.extend(host::check_kubeadm_running(master.env.processes));
         if plan.disrupts.contains(&Component::Apiserver) && !is_broken {
             let takes_out = master.takes_out(plan).await;
             let mut endpoints = endpoint::checks(&master.settings, &node, takes_out).await;
@@ -69,14 +73,14 @@ pub async fn checks(
     checks.extend(host::checks(master, plan).await);
     // An unhealthy component blocks a certificate renewal: the renewal, and then its rollback,
     // would fail verification because of a fault that they did not cause.
-    if let Some(Work::Certificates { .. }) = goal.work() {
+    if let Some(JobAction::Certificates { .. }) = goal.job_action() {
         let unhealthy = checks
             .iter_mut()
             .filter(|check| check.id == CheckId::Node && check.verdict == Verdict::Warn);
         unhealthy.for_each(|check| check.verdict = Verdict::Unknown);
     }
     checks.extend(encryption::check(master, &node, plan).await);
-    checks.extend(masked(access::checks(master, &node, goal, plan).await, plan));
+    checks.extend(mask_secrets(access::checks(master, &node, goal, plan).await, plan));
     checks.extend(etcd_urls::checks(&node, plan).await);
     checks.extend(super::snapshot_space::check(master, &node, plan, policy).await);
     let (mut health, cluster) = tokio::join!(
@@ -87,11 +91,11 @@ pub async fn checks(
         cluster::defer(&mut health);
     }
     checks.extend(health.into_iter().chain(cluster));
-    checks.into_iter().map(|check| options.weigh(check)).collect()
+    checks.into_iter().map(|check| options.apply_accepted_guards(check)).collect()
 }
 
 /// The checks that need the new images to be pulled, or are too expensive for a dry run.
-pub async fn once_locked(
+pub async fn checks_under_lock(
     master: &Master,
     goal: &Goal,
     plan: &Plan,
@@ -100,65 +104,72 @@ pub async fn once_locked(
 ) -> Vec<Check> {
     let (node, mut checks) = (master.node().await, Vec::new());
     if plan.intended.iter().any(|(&component, intended)| intended.images(component).is_some()) {
-        checks = edited_pods(&node, goal, plan).await;
+        checks = check_edited_pods(&node, goal, plan).await;
     }
     if plan.restarts.contains(&Component::Etcd)
         && policy.with_broken_master(is_broken(&node, plan).await).must_pass_gates_afterwards()
     {
         checks.extend(health_gates::etcd_data(master).await);
     }
-    checks.into_iter().map(|check| options.weigh(check)).collect()
+    checks.into_iter().map(|check| options.apply_accepted_guards(check)).collect()
 }
 
 /// Whether a component that the plan restarts is unhealthy already.
 async fn is_broken(node: &Node, plan: &Plan) -> bool {
     let mut is_broken = false;
     for &component in &plan.restarts {
-        is_broken |= node.sight(component).await.sound().is_err();
+        is_broken |= node.component_status(component).await.check_running_as_intended().is_err();
     }
     is_broken
 }
 
 /// Checks a later pass of a change. Its files do not exist yet, so this only asks the binaries
 /// whether they accept the new arguments.
-pub async fn rehearse(master: &Master, plan: &Plan) -> Option<Fault> {
+pub async fn rehearse_later_pass(master: &Master, plan: &Plan) -> Option<Fault> {
     let (node, mut checks) = (master.node().await, Vec::new());
     for (&component, intended) in &plan.intended {
         let process = node.processes.iter().find(|process| process.component == component);
         checks.push(rehearsal::check(master.env, component, intended, process).await);
     }
-    refusal(masked(checks, plan).iter().filter(|check| check.blocks()))
+    refusal(mask_secrets(checks, plan).iter().filter(|check| check.blocks()))
 }
 
 /// Whether each edited pod can start: its arguments, its paths and its image.
-async fn edited_pods(node: &Node, goal: &Goal, plan: &Plan) -> Vec<Check> {
+async fn check_edited_pods(node: &Node, goal: &Goal, plan: &Plan) -> Vec<Check> {
     let mut checks = Vec::new();
     for (&component, intended) in &plan.intended {
         let process = node.processes.iter().find(|process| process.component == component);
         checks.push(rehearsal::check(node.env, component, intended, process).await);
-        let sees = |path: &str| process.map(|process| process.sees(path));
+        let sees = |path: &str| process.map(|process| process.has_path(path));
         checks.extend(
-            Paths { env: node.env, component, intended, side: &plan.side, sees: &sees }.checks(),
+            Paths {
+                env: node.env,
+                component,
+                intended,
+                side: &plan.side_files,
+                exists_in_container: &sees,
+            }
+            .checks(),
         );
-        checks.extend(image::presence(node.env, component, intended).await);
+        checks.extend(image::check_presence(node.env, component, intended).await);
         if component == Component::Etcd {
             checks.extend(etcd::checks(node, intended, process).await);
         } else if !goal.is_revert() {
             checks.extend(skew::check(node, plan, component, intended).await);
         }
     }
-    masked(checks, plan)
+    mask_secrets(checks, plan)
 }
 
 /// Checks for harm that a component would do to the cluster while passing its own health checks.
-async fn effects_elsewhere(node: &Node, plan: &Plan, repairing: bool) -> Vec<Check> {
+async fn check_side_effects(node: &Node, plan: &Plan, repairing: bool) -> Vec<Check> {
     let mut checks = Vec::new();
     for (&component, intended) in &plan.intended {
         let process = node.processes.iter().find(|process| process.component == component);
         match component {
             Component::Apiserver => {
                 let apiserver =
-                    oidc::Apiserver { env: node.env, intended, side: &plan.side, process };
+                    oidc::Apiserver { env: node.env, intended, side: &plan.side_files, process };
                 checks.extend(apiserver.check_flags(repairing).await);
                 checks.extend(apiserver.check_file().await);
             }
@@ -168,10 +179,10 @@ async fn effects_elsewhere(node: &Node, plan: &Plan, repairing: bool) -> Vec<Che
             Component::Etcd | Component::Scheduler => {}
         }
     }
-    masked(checks, plan)
+    mask_secrets(checks, plan)
 }
 
-fn masked(mut checks: Vec<Check>, plan: &Plan) -> Vec<Check> {
+fn mask_secrets(mut checks: Vec<Check>, plan: &Plan) -> Vec<Check> {
     for check in &mut checks {
         for line in [&mut check.summary].into_iter().chain(&mut check.evidence) {
             *line = mask::hide(line, &plan.expects);

@@ -22,7 +22,7 @@ const CA_FILE: &str = "oidc-ca-file";
 const CONFIG: &str = "authentication-config";
 /// Without a CA file, Go trusts the first of these bundles that exists, and every certificate in
 /// `CA_DIRECTORIES`.
-const BUNDLES: [&str; 6] = [
+const CA_BUNDLES: [&str; 6] = [
     "/etc/ssl/certs/ca-certificates.crt",
     "/etc/pki/tls/certs/ca-bundle.crt",
     "/etc/ssl/ca-bundle.pem",
@@ -30,7 +30,7 @@ const BUNDLES: [&str; 6] = [
     "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",
     "/etc/ssl/cert.pem",
 ];
-const FOLDERS: &str = "/etc/ssl/certs:/etc/pki/tls/certs";
+const CA_DIRECTORIES: &str = "/etc/ssl/certs:/etc/pki/tls/certs";
 
 /// The apiserver as it will be after the change.
 pub struct Apiserver<'a> {
@@ -52,12 +52,12 @@ impl Apiserver<'_> {
             return None;
         }
         let authority = ca.map(|path| (self.read(&path).unwrap_or_default(), path));
-        Some(self.ask(&issuer, &discovery_url(&issuer), authority).await)
+        Some(self.check_provider(&issuer, &discovery_url(&issuer), authority).await)
     }
 
     /// Asks each provider in `--authentication-config` that is new, or is reached in a new way.
     pub async fn check_file(&self) -> Vec<Check> {
-        let was = &self.intended.was;
+        let was = &self.intended.old_pod;
         let old = was.flags(APISERVER).last(CONFIG).and_then(|path| {
             self.env.fs.read(&was.host_path(was.container(APISERVER)?, path)?).ok()
         });
@@ -69,14 +69,19 @@ impl Apiserver<'_> {
             let url = field("discoveryURL").map_or_else(|| discovery_url(name), Into::into);
             let pem = field("certificateAuthority");
             let authority = pem.map(|pem| (pem.into(), "its certificateAuthority".into()));
-            checks.push(self.ask(name, &url, authority).await);
+            checks.push(self.check_provider(name, &url, authority).await);
         }
         checks
     }
 
     /// `authority` is the CA bundle that the apiserver is told to trust, and where it is
     /// configured.
-    async fn ask(&self, issuer: &str, url: &str, authority: Option<(Vec<u8>, String)>) -> Check {
+    async fn check_provider(
+        &self,
+        issuer: &str,
+        url: &str,
+        authority: Option<(Vec<u8>, String)>,
+    ) -> Check {
         let environment = self.environment();
         let (roots, trusting) = authority.unwrap_or_else(|| {
             (self.system_roots(&environment), "the CAs in its container".into())
@@ -84,7 +89,10 @@ impl Apiserver<'_> {
         let hosts = String::from_utf8_lossy(&self.read("/etc/hosts").unwrap_or_default()).into();
         let named =
             self.env.clients.oidc_issuer(&OidcClient { roots, environment, hosts }, url).await;
-        judge(issuer, named.map_err(|reason| format!("{url}, trusting {trusting}: {reason}")))
+        compare_issuer(
+            issuer,
+            named.map_err(|reason| format!("{url}, trusting {trusting}: {reason}")),
+        )
     }
 
     /// A placeholder takes the value that the running process has.
@@ -101,7 +109,7 @@ impl Apiserver<'_> {
             ["HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy", "SSL_CERT_FILE", "SSL_CERT_DIR"];
         for name in used {
             let variable = Setting::Field(Field::Env(name.into()));
-            let [old, new] = [&self.intended.was, &self.intended.pod]
+            let [old, new] = [&self.intended.old_pod, &self.intended.pod]
                 .map(|pod| pod.read(APISERVER, &variable).pop());
             match new {
                 Some(new) if !has_placeholder(&new) => environment.insert(name.into(), new),
@@ -114,10 +122,10 @@ impl Apiserver<'_> {
 
     fn system_roots(&self, environment: &BTreeMap<String, String>) -> Vec<u8> {
         let variable = |name| environment.get(name).map(String::as_str).filter(|v| !v.is_empty());
-        let bundles = variable("SSL_CERT_FILE").map_or(BUNDLES.to_vec(), |file| vec![file]);
+        let bundles = variable("SSL_CERT_FILE").map_or(CA_BUNDLES.to_vec(), |file| vec![file]);
         let bundle = bundles.into_iter().find_map(|path| self.read(path));
         let in_folders =
-            variable("SSL_CERT_DIR").unwrap_or(FOLDERS).split(':').flat_map(|folder| {
+            variable("SSL_CERT_DIR").unwrap_or(CA_DIRECTORIES).split(':').flat_map(|folder| {
                 let entries = self.env.fs.read_dir(&self.locate(folder)).into_iter().flatten();
                 entries.filter_map(|entry| self.env.fs.read(&entry).ok())
             });
@@ -125,17 +133,17 @@ impl Apiserver<'_> {
     }
 
     fn is_replaced(&self, path: &str) -> bool {
-        let was = &self.intended.was;
+        let was = &self.intended.old_pod;
         let old = was.container(APISERVER).and_then(|container| was.host_path(container, path));
-        old != self.mounted(path) || self.planned(path).is_some()
+        old != self.mounted_host_path(path) || self.planned_edit(path).is_some()
     }
 
-    fn mounted(&self, path: &str) -> Option<PathBuf> {
+    fn mounted_host_path(&self, path: &str) -> Option<PathBuf> {
         self.intended.pod.host_path(self.intended.pod.container(APISERVER)?, path)
     }
 
-    fn planned(&self, path: &str) -> Option<&SideEdit> {
-        let real = side::resolve(self.env.fs, &self.mounted(path)?).ok()?;
+    fn planned_edit(&self, path: &str) -> Option<&SideEdit> {
+        let real = side::resolve(self.env.fs, &self.mounted_host_path(path)?).ok()?;
         self.side.iter().find(|edit| edit.path == real)
     }
 
@@ -143,12 +151,13 @@ impl Apiserver<'_> {
     /// container is running, the same path on the host is used.
     fn locate(&self, path: &str) -> PathBuf {
         let in_image = self.process.map(|process| process.host_path(path));
-        let mounted = self.mounted(path).filter(|host| !has_placeholder(&host.to_string_lossy()));
+        let mounted =
+            self.mounted_host_path(path).filter(|host| !has_placeholder(&host.to_string_lossy()));
         mounted.or(in_image).unwrap_or(Path::new(path).into())
     }
 
     fn read(&self, path: &str) -> Option<Vec<u8>> {
-        match self.planned(path) {
+        match self.planned_edit(path) {
             Some(edit) => edit.after.as_ref()?.content.clone(),
             None => self.env.fs.read(&self.locate(path)).ok(),
         }
@@ -162,7 +171,7 @@ fn issuers(config: Option<Vec<u8>>) -> Vec<Value> {
 }
 
 /// The apiserver compares issuer URLs byte for byte, including a trailing slash.
-fn judge(issuer: &str, named: Result<String, String>) -> Check {
+fn compare_issuer(issuer: &str, named: Result<String, String>) -> Check {
     match named {
         Ok(named) if named == issuer => {
             Check::new(Guard::Oidc, Verdict::Pass, format!("{issuer} answers as that issuer"))
@@ -194,7 +203,7 @@ mod tests {
     use crate::adapters::ENV;
     use crate::change::tests::change_of;
     use crate::manifest::{Pod, edit};
-    use crate::plan::Entry;
+    use crate::plan::FileEntry;
 
     /// Its CA holds no certificate, so every fetch fails before it connects.
     const OLD: &str = "kind: Pod\nspec:\n  containers:\n  - command: [kube-apiserver, \
@@ -206,7 +215,7 @@ mod tests {
         [SideEdit {
             path: Path::new("/no-such-folder").join(name),
             before: None,
-            after: Some(Entry { content: Some(content.into()), mode: 0, uid: 0, gid: 0 }),
+            after: Some(FileEntry { content: Some(content.into()), mode: 0, uid: 0, gid: 0 }),
             secret: false,
             readers: [APISERVER].into(),
         }]
@@ -216,7 +225,7 @@ mod tests {
         let edits = change_of(APISERVER, body).edits;
         let [was, pod] = [OLD, &edit(OLD, &edits).unwrap()].map(|text| Pod::parse(text).unwrap());
         let changed = edits[0].settings.keys().filter_map(|s| s.flag().map(Into::into)).collect();
-        let intended = Intended { flags: pod.flags(APISERVER), was, pod, changed };
+        let intended = Intended { flags: pod.flags(APISERVER), old_pod: was, pod, changed };
         let apiserver = Apiserver { env: ENV, intended: &intended, side, process: None };
         let mut checks = apiserver.check_file().await;
         checks.extend(apiserver.check_flags(repairing).await);
@@ -247,7 +256,7 @@ mod tests {
 
     #[test]
     fn a_trailing_slash_makes_a_different_issuer() {
-        let verdict = |named: &str| judge("https://a.test", Ok(named.into())).verdict;
+        let verdict = |named: &str| compare_issuer("https://a.test", Ok(named.into())).verdict;
         assert_eq!(
             ["https://a.test", "https://a.test/"].map(verdict),
             [Verdict::Pass, Verdict::Fail]

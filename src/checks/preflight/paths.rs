@@ -10,15 +10,16 @@ use crate::plan::{Intended, SideEdit};
 use crate::ports::Env;
 use crate::ports::fs::Kind;
 
-const OUTPUTS: [&str; 7] =
+const OUTPUT_FLAGS: [&str; 7] =
     ["audit-log-path", "cert-dir", "data-dir", "log-dir", "log-file", "log-outputs", "wal-dir"];
 /// The values of an output flag that are not paths.
-const STREAMS: [&str; 6] = ["", "-", "default", "stderr", "stdout", "systemd/journal"];
+const STREAM_NAMES: [&str; 6] = ["", "-", "default", "stderr", "stdout", "systemd/journal"];
 /// The suffixes of flags that name a file to read.
-const INPUTS: [&str; 5] = ["file", "config", "-certificate", "-key", "-certificate-authority"];
+const INPUT_FLAG_SUFFIXES: [&str; 5] =
+    ["file", "config", "-certificate", "-key", "-certificate-authority"];
 
 pub fn is_output(flag: &str) -> bool {
-    OUTPUTS.contains(&flag)
+    OUTPUT_FLAGS.contains(&flag)
 }
 
 pub struct Paths<'a> {
@@ -27,7 +28,7 @@ pub struct Paths<'a> {
     pub intended: &'a Intended,
     pub side: &'a [SideEdit],
     /// Whether the running container has a path. `None` if none runs.
-    pub sees: &'a dyn Fn(&str) -> Option<bool>,
+    pub exists_in_container: &'a dyn Fn(&str) -> Option<bool>,
 }
 
 fn check(verdict: Verdict, summary: String) -> Check {
@@ -37,7 +38,7 @@ fn check(verdict: Verdict, summary: String) -> Check {
 impl Paths<'_> {
     /// Checks only the paths and mounts that the change affects: the rest are known to work.
     pub fn checks(&self) -> Vec<Check> {
-        let Intended { was, pod, flags, changed } = self.intended;
+        let Intended { old_pod: was, pod, flags, changed } = self.intended;
         let Some(container) = pod.container(self.component) else { return Vec::new() };
         let values = flags.all().iter().flat_map(|flag| {
             // `--tls-sni-cert-key` has host names after its file names.
@@ -45,30 +46,33 @@ impl Paths<'_> {
             files.map_or(&*flag.value, |(files, _)| files).split(',').map(|path| (&flag.name, path))
         });
         let paths = values.filter(|(name, path)| {
-            let is_written = is_output(name) && !STREAMS.contains(path);
+            let is_written = is_output(name) && !STREAM_NAMES.contains(path);
             (path.starts_with('/') || is_written) && !has_placeholder(path)
         });
         let affected = paths.filter(|(name, path)| {
-            let removed = |file: PathBuf| self.planned(&file).is_some_and(|e| e.after.is_none());
+            let removed =
+                |file: PathBuf| self.planned_edit(&file).is_some_and(|e| e.after.is_none());
             changed.contains(*name)
-                || self.leads(was, path) != self.leads(pod, path)
+                || self.host_location(was, path) != self.host_location(pod, path)
                 || pod.host_path(container, path).is_some_and(removed)
         });
         let of_flags = affected.filter_map(|(name, path)| match is_output(name) {
-            true => self.output(container, name, path),
-            false => self.input(container, name, path),
+            true => self.check_output(container, name, path),
+            false => self.check_input(container, name, path),
         });
-        of_flags.chain(container.mounts.iter().filter_map(|m| self.mount(container, m))).collect()
+        of_flags
+            .chain(container.mounts.iter().filter_map(|m| self.check_mount(container, m)))
+            .collect()
     }
 
     /// Where a path is on the host, and whether it is read-only.
-    fn leads(&self, pod: &Pod, path: &str) -> Option<(PathBuf, bool)> {
+    fn host_location(&self, pod: &Pod, path: &str) -> Option<(PathBuf, bool)> {
         let container = pod.container(self.component)?;
-        Some((pod.host_path(container, path)?, container.mount_over(path)?.0.is_read_only()))
+        Some((pod.host_path(container, path)?, container.mount_containing(path)?.0.is_read_only()))
     }
 
-    fn output(&self, container: &Container, name: &str, path: &str) -> Option<Check> {
-        match (self.leads(&self.intended.pod, path), container.mount_over(path)) {
+    fn check_output(&self, container: &Container, name: &str, path: &str) -> Option<Check> {
+        match (self.host_location(&self.intended.pod, path), container.mount_containing(path)) {
             (_, Some((mount, _))) if mount.is_read_only() => Some(check(
                 Verdict::Fail,
                 format!("--{name}={path} is in the read-only mount at {}", mount.mount_path),
@@ -89,46 +93,46 @@ impl Paths<'_> {
                     "--{name}={path} is in no mount, so what is written there is lost \
                      with the container"
                 );
-                Some(Check::guard(Guard::Paths, summary).next(self.advice(name, path)))
+                Some(Check::guard(Guard::Paths, summary).next(self.mount_advice(name, path)))
             }
         }
     }
 
-    fn input(&self, container: &Container, name: &str, path: &str) -> Option<Check> {
-        INPUTS.iter().find(|ending| name.ends_with(*ending))?;
+    fn check_input(&self, container: &Container, name: &str, path: &str) -> Option<Check> {
+        INPUT_FLAG_SUFFIXES.iter().find(|ending| name.ends_with(*ending))?;
         if let Some(file) = self.intended.pod.host_path(container, path) {
             // A link is followed inside the container, where the host cannot follow it.
             let summary = format!("--{name} leads to {}, which does not exist", file.display());
             return (self.will_be_directory(&file).is_none() && !self.env.fs.is_symlink(&file))
                 .then(|| check(Verdict::Fail, summary));
         }
-        let verdict = match (self.sees)(path) {
-            _ if self.leads(&self.intended.was, path).is_some() => Verdict::Fail,
+        let verdict = match (self.exists_in_container)(path) {
+            _ if self.host_location(&self.intended.old_pod, path).is_some() => Verdict::Fail,
             Some(true) => return None,
             Some(false) => Verdict::Fail,
             // With no running container to inspect, the file might still be part of the image.
             None => Verdict::Warn,
         };
         let summary = format!("--{name}={path} is in no mount of {}", self.component);
-        Some(check(verdict, summary).next(self.advice(name, path)))
+        Some(check(verdict, summary).next(self.mount_advice(name, path)))
     }
 
     /// A mount that fails keeps the container from starting, and leaves nothing in its log.
-    fn mount(&self, container: &Container, mount: &Mount) -> Option<Check> {
-        let Intended { was, pod, .. } = self.intended;
+    fn check_mount(&self, container: &Container, mount: &Mount) -> Option<Check> {
+        let Intended { old_pod: was, pod, .. } = self.intended;
         let at = &mount.mount_path;
         let source =
             pod.host_path(container, at).filter(|p| !has_placeholder(&p.to_string_lossy()))?;
         let old = was.container(self.component)?.mounts.iter().find(|old| old.mount_path == *at);
         let same = old.is_some_and(|old| was.path_type(old) == pod.path_type(mount))
-            && self.leads(was, at) == self.leads(pod, at);
-        if same && self.planned(&source).is_none() {
+            && self.host_location(was, at) == self.host_location(pod, at);
+        if same && self.planned_edit(&source).is_none() {
             return None;
         }
         let (name, shown) = (&mount.name, source.display());
         let fail = |summary| Some(check(Verdict::Fail, summary));
         let outer = Path::new(at).parent()?.to_str()?;
-        if let Some((folder, true)) = self.leads(pod, outer)
+        if let Some((folder, true)) = self.host_location(pod, outer)
             && self.will_be_directory(&folder.join(Path::new(at).file_name()?)).is_none()
         {
             return fail(format!("{at} is within a read-only mount, where it cannot be created"));
@@ -151,20 +155,20 @@ impl Paths<'_> {
         }
     }
 
-    fn advice(&self, name: &str, path: &str) -> String {
+    fn mount_advice(&self, name: &str, path: &str) -> String {
         let path = Path::new(path);
         let folder = path.parent().filter(|_| !name.ends_with("-dir")).unwrap_or(path);
         format!("Mount {} into {} from a hostPath volume.", folder.display(), self.component)
     }
 
-    fn planned(&self, path: &Path) -> Option<&SideEdit> {
+    fn planned_edit(&self, path: &Path) -> Option<&SideEdit> {
         let real = crate::host::side::resolve(self.env.fs, path).ok()?;
         self.side.iter().find(|edit| edit.path == real)
     }
 
     /// `None` if nothing will be there.
     fn will_be_directory(&self, path: &Path) -> Option<bool> {
-        match self.planned(path) {
+        match self.planned_edit(path) {
             Some(edit) => edit.after.as_ref().map(|entry| entry.is_directory()),
             None => {
                 self.env.fs.metadata(path).ok().map(|metadata| metadata.kind == Kind::Directory)
@@ -179,7 +183,7 @@ mod tests {
     use crate::adapters::ENV;
     use crate::change::tests::change_of;
     use crate::manifest::edit;
-    use crate::plan::Entry;
+    use crate::plan::FileEntry;
 
     /// The verdicts on a change. `@` is a directory that holds `ca.crt` and is mounted at `/pki`.
     fn verdicts(body: &str, side: &[(&str, bool)]) -> String {
@@ -195,18 +199,23 @@ mod tests {
         let edits = change_of(component, &fill(body)).edits;
         let [was, pod] = [&old, &edit(&old, &edits).unwrap()].map(|text| Pod::parse(text).unwrap());
         let changed = edits[0].settings.keys().filter_map(|s| s.flag().map(Into::into)).collect();
-        let intended = Intended { flags: pod.flags(component), was, pod, changed };
+        let intended = Intended { flags: pod.flags(component), old_pod: was, pod, changed };
         let planned = |(name, stays): &(&str, bool)| SideEdit {
             path: host.join(name),
             before: None,
-            after: stays.then(|| Entry { content: Some(vec![]), mode: 0, uid: 0, gid: 0 }),
+            after: stays.then(|| FileEntry { content: Some(vec![]), mode: 0, uid: 0, gid: 0 }),
             secret: false,
             readers: [component].into(),
         };
         let side: Vec<_> = side.iter().map(planned).collect();
-        let checks =
-            Paths { env: ENV, component, intended: &intended, side: &side, sees: &|_| Some(false) }
-                .checks();
+        let checks = Paths {
+            env: ENV,
+            component,
+            intended: &intended,
+            side: &side,
+            exists_in_container: &|_| Some(false),
+        }
+        .checks();
         let line = |check: &Check| {
             format!(
                 "{:?}: {}. {}\n",

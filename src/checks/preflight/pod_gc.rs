@@ -17,8 +17,8 @@ use crate::plan::Intended;
 
 const FLAG: &str = "terminated-pod-gc-threshold";
 const DEFAULT_THRESHOLD: usize = 12_500;
-const JOBS_KEEP_COUNT_SINCE: semver::Version = semver::Version::new(1, 25, 0);
-const MOST_NAMED: usize = 10;
+const JOB_TRACKING_SINCE: semver::Version = semver::Version::new(1, 25, 0);
+const MAX_JOBS_LISTED: usize = 10;
 
 #[derive(Default)]
 struct Workloads {
@@ -31,17 +31,17 @@ struct Workloads {
 pub async fn check(node: &Node, intended: &Intended, process: Option<&Process>) -> Option<Check> {
     let component = Component::ControllerManager;
     // The running process has the real value where the manifest has a placeholder.
-    let old = process.map_or_else(|| intended.was.flags(component), |p| Flags::parse(&p.args));
-    let threshold = lowered(&old, &intended.flags)?;
+    let old = process.map_or_else(|| intended.old_pod.flags(component), |p| Flags::parse(&p.args));
+    let threshold = lowered_threshold(&old, &intended.flags)?;
     let version = match version_in_tag(&intended.pod.container(component)?.image) {
         Some(tagged) => Ok(tagged),
         None => running_version(node).await,
     };
-    if version.is_ok_and(|version| version >= JOBS_KEEP_COUNT_SINCE) {
+    if version.is_ok_and(|version| version >= JOB_TRACKING_SINCE) {
         return None;
     }
     Some(match Workloads::list(node).await {
-        Ok(workloads) => workloads.judge(threshold),
+        Ok(workloads) => workloads.check_threshold(threshold),
         Err(reason) => {
             let summary = format!("--{FLAG}={threshold} may delete pods that a Job still counts");
             let check = Check::guard(Guard::PodGc, summary).evidence([reason]);
@@ -51,7 +51,7 @@ pub async fn check(node: &Node, intended: &Intended, process: Option<&Process>) 
 }
 
 /// The new threshold, if it keeps fewer pods than the old one.
-fn lowered(old: &Flags, new: &Flags) -> Option<usize> {
+fn lowered_threshold(old: &Flags, new: &Flags) -> Option<usize> {
     let threshold = |flags: &Flags| match flags.last(FLAG).map(str::parse::<i64>) {
         None => Some(DEFAULT_THRESHOLD),
         // Collection is off at zero and below.
@@ -68,10 +68,10 @@ impl Workloads {
     async fn list(node: &Node) -> Result<Self, String> {
         let (api, mut all) = (node.api.clone()?, Self::default());
         let list = async {
-            api.each("/apis/batch/v1/jobs", |job| all.add_job(&job)).await?;
+            api.for_each_item("/apis/batch/v1/jobs", |job| all.add_job(&job)).await?;
             for phase in ["Succeeded", "Failed"] {
                 let path = format!("/api/v1/pods?fieldSelector=status.phase%3D{phase}");
-                api.each(&path, |pod| all.add_pod(&pod)).await?;
+                api.for_each_item(&path, |pod| all.add_pod(&pod)).await?;
             }
             Ok::<_, crate::cluster::Error>(())
         };
@@ -95,7 +95,7 @@ impl Workloads {
     }
 
     /// Garbage collection deletes the oldest pods first.
-    fn judge(mut self, threshold: usize) -> Check {
+    fn check_threshold(mut self, threshold: usize) -> Check {
         self.finished_pods.sort();
         let excess = self.finished_pods.len().saturating_sub(threshold);
         let deleted = self.finished_pods[..excess].iter().flat_map(|(_, owners)| owners);
@@ -108,7 +108,7 @@ impl Workloads {
                 format!("Job {name} needs {completions} finished pods, and would never complete")
             })
         });
-        let harmed: Vec<_> = harmed.take(MOST_NAMED).collect();
+        let harmed: Vec<_> = harmed.take(MAX_JOBS_LISTED).collect();
         if harmed.is_empty() {
             let summary =
                 format!("{excess} finished pods will be deleted, and no Job still counts them");
@@ -142,7 +142,7 @@ mod tests {
             ("100", "100", None),
             ("", "0", None),
         ] {
-            assert_eq!(lowered(&flags(old), &flags(new)), checked, "{old} to {new}");
+            assert_eq!(lowered_threshold(&flags(old), &flags(new)), checked, "{old} to {new}");
         }
     }
 
@@ -160,7 +160,7 @@ mod tests {
             "spec": {"completions": completions},
             "status": {"conditions": [{"type": state, "status": "True"}]},
         }));
-        workloads.judge(threshold).verdict
+        workloads.check_threshold(threshold).verdict
     }
 
     #[test]

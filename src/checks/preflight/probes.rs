@@ -10,7 +10,7 @@ use crate::plan::Intended;
 
 /// Refuses a new exec probe. quorate cannot run it, so it might fail only after the settle time,
 /// and then on every master.
-pub fn checks(component: Component, Intended { was, pod, .. }: &Intended) -> Vec<Check> {
+pub fn checks(component: Component, Intended { old_pod: was, pod, .. }: &Intended) -> Vec<Check> {
     let is_new = |kind: &&str| {
         let exec =
             |pod: &Pod| pod.field(component, &Field::Probe((*kind).into()))?.get("exec").cloned();
@@ -26,7 +26,11 @@ pub fn checks(component: Component, Intended { was, pod, .. }: &Intended) -> Vec
 
 /// Refuses a probe of an address that the component would no longer listen on. A probe with no host
 /// uses the node's address.
-pub fn unanswered(component: Component, intended: &Intended, node: IpAddr) -> Option<Check> {
+pub fn check_probe_address(
+    component: Component,
+    intended: &Intended,
+    node: IpAddr,
+) -> Option<Check> {
     let bound: IpAddr = intended.flags.last("bind-address")?.parse().ok()?;
     if bound.is_unspecified() || !intended.changed.contains("bind-address") {
         return None;
@@ -57,7 +61,8 @@ mod tests {
     fn is_refused(probes: &str) -> bool {
         let edits = change_of(Component::Etcd, &format!("probes: {{{probes}}}")).edits;
         let [was, pod] = [OLD, &edit(OLD, &edits).unwrap()].map(|text| Pod::parse(text).unwrap());
-        let intended = Intended { flags: pod.flags(Component::Etcd), was, pod, changed: [].into() };
+        let intended =
+            Intended { flags: pod.flags(Component::Etcd), old_pod: was, pod, changed: [].into() };
         !checks(Component::Etcd, &intended).is_empty()
     }
 
@@ -81,11 +86,12 @@ mod tests {
             assert_eq!(pod.containers[0].probes.len(), 2);
             let intended = Intended {
                 flags: pod.flags(component),
-                was,
+                old_pod: was,
                 pod,
                 changed: ["bind-address".into()].into(),
             };
-            unanswered(component, &intended, [192, 0, 2, 1].into()).map(|check| check.summary)
+            check_probe_address(component, &intended, [192, 0, 2, 1].into())
+                .map(|check| check.summary)
         };
         assert!(
             refusal("").unwrap().contains("liveness probe of kube-scheduler connects to 192.0.2.1")

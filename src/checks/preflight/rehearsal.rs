@@ -3,7 +3,7 @@
 use crate::change::{Component, Flags};
 use crate::checks::{Check, CheckId, Verdict, rehearsal};
 use crate::host::process::Process;
-use crate::host::sandbox::{self, Answer};
+use crate::host::sandbox::{self, ProgramOutput};
 use crate::host::{logs, runtime};
 use crate::plan::Intended;
 use crate::ports::Env;
@@ -23,9 +23,9 @@ impl<'a> Binary<'a> {
     }
 
     /// Runs the binary with `args`. The error says why it could not be run.
-    pub async fn ask(&self, env: Env, args: &[String]) -> Result<Answer, String> {
+    pub async fn run(&self, env: Env, args: &[String]) -> Result<ProgramOutput, String> {
         match self {
-            Self::Running(process) => sandbox::ask(process, args).await,
+            Self::Running(process) => sandbox::run(process, args).await,
             Self::InImage { image, launcher } => {
                 runtime::run_once(env, image, &launcher[0], &[&launcher[1..], args].concat(), None)
                     .await
@@ -41,9 +41,11 @@ pub async fn check(
     process: Option<&Process>,
 ) -> Check {
     let running =
-        process.map_or_else(|| intended.was.flags(component), |it| Flags::parse(&it.args));
+        process.map_or_else(|| intended.old_pod.flags(component), |it| Flags::parse(&it.args));
     let asked = match Binary::in_new_image(component, intended).or(process.map(Binary::Running)) {
-        Some(binary) => ask(env, component, &binary, &running, &intended.flags).await,
+        Some(binary) => {
+            rehearse_arguments(env, component, &binary, &running, &intended.flags).await
+        }
         None => Err("it is not running, so its binary cannot be reached".into()),
     };
     asked.unwrap_or_else(|reason| {
@@ -52,7 +54,7 @@ pub async fn check(
     })
 }
 
-async fn ask(
+async fn rehearse_arguments(
     env: Env,
     component: Component,
     binary: &Binary<'_>,
@@ -60,18 +62,18 @@ async fn ask(
     intended: &Flags,
 ) -> Result<Check, String> {
     let check = |verdict, summary: String| Check::new(CheckId::Rehearsal, verdict, summary);
-    let help = async || binary.ask(env, &["--help".into()]).await.map(|answer| answer.output);
+    let help = async || binary.run(env, &["--help".into()]).await.map(|answer| answer.output);
     let complaint =
-        |output: &str| logs::complaint(&output.lines().collect::<Vec<_>>()).unwrap_or_default();
+        |output: &str| logs::error_line(&output.lines().collect::<Vec<_>>()).unwrap_or_default();
     let is_new = matches!(binary, Binary::InImage { .. });
 
-    let answer = binary.ask(env, &rehearsal::command_line(intended, running)).await?;
-    if !answer.accepted {
+    let answer = binary.run(env, &rehearsal::command_line(intended, running)).await?;
+    if !answer.succeeded {
         // The current arguments are known to be good. If they are rejected too, the rehearsal
         // itself is at fault.
         if !is_new {
-            let control = binary.ask(env, &rehearsal::command_line(running, running)).await?;
-            if !control.accepted {
+            let control = binary.run(env, &rehearsal::command_line(running, running)).await?;
+            if !control.succeeded {
                 let complaint = complaint(&control.output);
                 return Err(format!("it rejects its current arguments too: {complaint}"));
             }

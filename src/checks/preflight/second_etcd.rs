@@ -61,7 +61,7 @@ pub async fn checks(
 }
 
 /// The additional clusters that have a healthy member on this host.
-pub async fn served_here(master: &Master) -> BTreeSet<String> {
+pub async fn with_healthy_local_member(master: &Master) -> BTreeSet<String> {
     let mut served = BTreeSet::new();
     for servers in clusters(master) {
         let voters = voters(master, &servers, &ClusterState::default()).await.unwrap_or_default();

@@ -13,7 +13,7 @@ use crate::plan::{Intended, Plan};
 use crate::ports::Env;
 
 const APISERVER: Component = Component::Apiserver;
-const UPGRADE: &str = "Upgrade Kubernetes with the cluster's own tool.";
+const UPGRADE_ADVICE: &str = "Upgrade Kubernetes with the cluster's own tool.";
 
 /// An image that has yet to be pulled is judged by its tag, and again once its binary can be asked.
 pub async fn check(
@@ -39,15 +39,15 @@ pub async fn check(
         // No apiserver answers, so this goes by the image tag. That tag may be the mistake that is
         // being repaired, so the refusal can be accepted.
         let tagged = running_version(node).await.ok()?.minor;
-        return judge(component, new.minor, &[tagged])
+        return check_skew(component, new.minor, &[tagged])
             .map(|it| Check { guard: Some(Guard::Image), ..it });
     }
     let replaced = local.filter(|_| component == APISERVER);
-    judge(component, new.minor, &apiservers).or_else(|| step_back(new.minor, replaced?))
+    check_skew(component, new.minor, &apiservers).or_else(|| check_downgrade(new.minor, replaced?))
 }
 
 /// Refuses to downgrade the apiserver, even to the version of a master that is not upgraded yet.
-fn step_back(new: u64, own: u64) -> Option<Check> {
+fn check_downgrade(new: u64, own: u64) -> Option<Check> {
     (new < own).then(|| {
         Check::guard(Guard::Image, format!("{APISERVER} would go back from 1.{own} to 1.{new}"))
             .next("The older version may not be able to read what the current one has stored.")
@@ -72,7 +72,7 @@ async fn minor_at(node: &Node, server: std::net::SocketAddr) -> Option<u64> {
     Some(parse_version(&node.api.as_ref().ok()?.version(server).await.ok()?)?.minor)
 }
 
-fn judge(component: Component, new: u64, apiservers: &[u64]) -> Option<Check> {
+fn check_skew(component: Component, new: u64, apiservers: &[u64]) -> Option<Check> {
     let (oldest, newest) = (*apiservers.iter().min()?, *apiservers.iter().max()?);
     let beside = |minor| {
         format!("{component} would be Kubernetes 1.{new}, beside an apiserver of 1.{minor}")
@@ -80,14 +80,14 @@ fn judge(component: Component, new: u64, apiservers: &[u64]) -> Option<Check> {
     let refuse = |minor, rule: &str| {
         Some(
             Check::new(CheckId::Image, Verdict::Fail, beside(minor))
-                .next(format!("{rule} {UPGRADE}")),
+                .next(format!("{rule} {UPGRADE_ADVICE}")),
         )
     };
     match component {
         APISERVER if apiservers.contains(&new) => None,
         APISERVER if new == oldest + 1 => {
             Some(Check::guard(Guard::Image, beside(oldest)).next(format!(
-                "It may store objects that the old one cannot read after a rollback. {UPGRADE}"
+                "It may store objects that the old one cannot read after a rollback. {UPGRADE_ADVICE}"
             )))
         }
         APISERVER => refuse(oldest, "An apiserver goes up by one minor version, and never down."),
@@ -103,7 +103,7 @@ mod tests {
 
     /// `Some(true)` is a refusal that can be accepted.
     fn refusal(component: Component, new: u64, apiservers: &[u64]) -> Option<bool> {
-        judge(component, new, apiservers).map(|check| check.guard.is_some())
+        check_skew(component, new, apiservers).map(|check| check.guard.is_some())
     }
 
     #[test]
@@ -118,6 +118,6 @@ mod tests {
         let of = |new| refusal(APISERVER, new, &[34, 34]);
         assert_eq!([33, 34, 35, 36].map(of), [Some(false), None, Some(true), Some(false)]);
         assert_eq!(refusal(APISERVER, 34, &[34, 33]), None);
-        assert!(step_back(34, 33).is_none() && step_back(33, 34).is_some());
+        assert!(check_downgrade(34, 33).is_none() && check_downgrade(33, 34).is_some());
     }
 }

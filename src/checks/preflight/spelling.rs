@@ -12,13 +12,13 @@ pub async fn checks(env: Env, plan: &Plan, options: &RunOptions) -> Vec<Check> {
     let mut checks = Vec::new();
     for misses in plan.near_misses.chunk_by(|a, b| a.component == b.component) {
         let help = help(env, misses[0].component).await.unwrap_or_default();
-        let judged = misses.iter().filter_map(|miss| spelling::judge(miss, &help));
-        checks.extend(judged.map(|check| options.weigh(check)));
+        let judged = misses.iter().filter_map(|miss| spelling::check(miss, &help));
+        checks.extend(judged.map(|check| options.apply_accepted_guards(check)));
     }
     checks
 }
 
 async fn help(env: Env, component: Component) -> Option<String> {
     let process = process::components(env).into_iter().find(|p| p.component == component)?;
-    Some(sandbox::ask(&process, &["--help".into()]).await.ok()?.output)
+    Some(sandbox::run(&process, &["--help".into()]).await.ok()?.output)
 }

@@ -5,7 +5,7 @@ use serde_json::json;
 
 use crate::cli::drift::unknown_masters;
 use crate::cli::failure::Failure;
-use crate::cli::output::{Exit, Report, STRONG, paint, paint_diff, table};
+use crate::cli::output::{BOLD, Exit, Report, paint, paint_diff, table};
 use crate::cli::rollout::result;
 use crate::list;
 use crate::observe::master::Master;
@@ -29,9 +29,9 @@ struct Entry {
 pub async fn history(master: &Master, id: Option<&str>) -> Result<Report, Failure> {
     let (cluster_state, mut entries) = (master.cluster_state().await?, Vec::new());
     let is_chosen = |own: &str| id.is_none_or(|id| id == own);
-    let rollouts = cluster_state.known_rollouts()?.recent.iter().filter(|it| is_chosen(&it.id));
+    let rollouts = cluster_state.readable_rollouts()?.recent.iter().filter(|it| is_chosen(&it.id));
     for rollout in rollouts.filter(|it| id.is_some() || !it.options.dry_run) {
-        entries.push(of_rollout(master, rollout).await);
+        entries.push(rollout_entry(master, rollout).await);
     }
     let mut reports = master.other_reports().await?;
     reports.push((master.settings.node.clone(), Ok(master.own_report().await?.0)));
@@ -66,8 +66,8 @@ pub async fn history(master: &Master, id: Option<&str>) -> Result<Report, Failur
     Ok(Report::new("ClusterHistory", json!({"entries": entries, "unknownMasters": unknown}), text))
 }
 
-async fn of_rollout(master: &Master, rollout: &Rollout) -> Entry {
-    let folded = result::fold(rollout, &result::plans(master, rollout).await);
+async fn rollout_entry(master: &Master, rollout: &Rollout) -> Entry {
+    let folded = result::format_plans(rollout, &result::plans(master, rollout).await);
     let mut masters = Vec::from_iter(rollout.nodes.iter().map(|status| status.node.clone()));
     masters.sort();
     Entry {
@@ -99,5 +99,5 @@ fn detail(Entry { id, masters, action, change, outcome, author, diff }: &Entry) 
     let (by, at, on) = (&author.by, author.at, list(masters));
     let heading = format!("{id}: {action} of {change} on {on}, by {by} at {at:.0}: {outcome}");
     let reason: String = author.reason.iter().map(|reason| format!("reason: {reason}\n")).collect();
-    format!("{}\n{reason}\n{}", paint(STRONG, heading), paint_diff(diff))
+    format!("{}\n{reason}\n{}", paint(BOLD, heading), paint_diff(diff))
 }

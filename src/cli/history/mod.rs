@@ -6,9 +6,9 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::failure::Failure;
-use super::output::{Exit, Report, WARY, paint, paint_diff, table, word};
+use super::output::{Exit, Report, WARNING, paint, paint_diff, table, word};
 use super::run_result;
-use crate::journal::damage::Damaged;
+use crate::journal::damage::DamagedRun;
 use crate::journal::run::Run;
 use crate::journal::store::Scan;
 use crate::observe::master::Master;
@@ -48,7 +48,7 @@ pub async fn history(master: &Master, id: Option<&str>, all: bool) -> Result<Rep
             start.user.clone(),
             action,
             name,
-            run_result::standing(run, alive(run)) + break_glass_note,
+            run_result::outcome_with_step(run, alive(run)) + break_glass_note,
         ]
     };
     let mut text = match &runs.iter().map(row).collect::<Vec<_>>()[..] {
@@ -60,22 +60,22 @@ pub async fn history(master: &Master, id: Option<&str>, all: bool) -> Result<Rep
     if pruned > 0 {
         text += &format!("older runs that are no longer kept: {pruned}\n");
     }
-    text.extend(damaged.iter().map(warning));
+    text.extend(damaged.iter().map(damaged_run_warning));
     let json = json!({
         "node": master.settings.node,
         "runs": Vec::from_iter(runs.iter().map(|run| run_result::summary(run, alive(run)))),
-        "damaged": damage(&damaged),
+        "damaged": damaged_runs_json(&damaged),
         "pruned": pruned,
     });
     Ok(Report::new("History", json, text))
 }
 
-pub fn warning(run: &Damaged) -> String {
-    format!("{}\n  {}\n", paint(WARY, run), run.advice().replace('\n', "\n  "))
+pub fn damaged_run_warning(run: &DamagedRun) -> String {
+    format!("{}\n  {}\n", paint(WARNING, run), run.advice().replace('\n', "\n  "))
 }
 
-pub fn damage(runs: &[Damaged]) -> Value {
-    let entry = |run: &Damaged| {
+pub fn damaged_runs_json(runs: &[DamagedRun]) -> Value {
+    let entry = |run: &DamagedRun| {
         let (change, reason) = (run.goal().map(|goal| goal.name()), run.damage.to_string());
         json!({"run": run.id, "change": change, "ended": run.ended, "reason": reason})
     };
@@ -92,7 +92,7 @@ fn detail(run: &Run, alive: bool) -> Result<Report, Failure> {
         start.goal.title(),
         start.user,
         start.at,
-        run_result::standing(run, alive),
+        run_result::outcome_with_step(run, alive),
         run.directory.display()
     );
     if let Some(reason) = summary.break_glass {
@@ -103,10 +103,12 @@ fn detail(run: &Run, alive: bool) -> Result<Report, Failure> {
     if !summary.accepted.is_empty() {
         text += &format!("checks accepted: {}\n", crate::list(&summary.accepted));
     }
-    text.extend(start.part.iter().map(|part| format!("part of rollout {}\n", part.rollout)));
+    text.extend(
+        start.rollout_position.iter().map(|part| format!("part of rollout {}\n", part.rollout)),
+    );
     text.extend(summary.snapshot.map(|path| format!("snapshot of etcd: {}\n", path.display())));
-    let done = run.done()?;
-    let diffs = diff::masked(&done.files, &done.side);
+    let done = run.load_edits()?;
+    let diffs = diff::masked(&done.files, &done.side_files);
     text.extend(diffs.iter().map(|(_, diff)| format!("\n{}", paint_diff(diff))));
     json["files"] = diffs.iter().map(|(path, diff)| json!({"path": path, "diff": diff})).collect();
 
@@ -126,7 +128,7 @@ fn detail(run: &Run, alive: bool) -> Result<Report, Failure> {
         table(["STEP", "TOOK", "RESULT"], &steps.iter().map(row).collect::<Vec<_>>())
     );
     text.extend(
-        [&state.fault, &state.later_fault]
+        [&state.fault, &state.cleanup_fault]
             .into_iter()
             .flatten()
             .map(|fault| format!("\n{}\n", fault.message)),
@@ -158,7 +160,7 @@ fn steps(run: &Run) -> Vec<Value> {
         steps.extend(ended.map(|(step, failure)| {
             let seconds = record.at.duration_since(began).as_millis() as f64 / 1000.0;
             json!({
-                "step": step.going(state.direction),
+                "step": step.label(state.direction),
                 "began": began,
                 "seconds": seconds,
                 "failure": failure,

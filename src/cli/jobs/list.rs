@@ -5,13 +5,13 @@ use serde_json::{Value, json};
 
 use crate::agent::client::Client;
 use crate::cli::failure::Failure;
-use crate::cli::output::{BAD, Exit, GOOD, Report, STRONG, WARY, columns, paint, table, word};
+use crate::cli::output::{BAD, BOLD, Exit, GOOD, Report, WARNING, columns, paint, table, word};
 use crate::observe::master::Master;
 use crate::operations::jobs::file::Scope;
-use crate::operations::jobs::status::{JobStatus, Last, View};
+use crate::operations::jobs::status::{JobStatus, JobView, LastAttempt};
 use crate::operations::jobs::store::JobStore;
 use crate::operations::jobs::{self, Job};
-use crate::protocol::job_record::Ending;
+use crate::protocol::job_record::JobResult;
 use crate::protocol::records::ClusterState;
 use crate::{cause, host};
 
@@ -32,16 +32,17 @@ fn view<'a>(
     master: &Master,
     job: &'a Job,
     cluster_state: Option<&ClusterState>,
-) -> Result<View<'a>, host::Error> {
+) -> Result<JobView<'a>, host::Error> {
     let (job_state, shared) = (
         JobStore::new(master, &job.name).read()?,
         cluster_state.and_then(|cluster_state| cluster_state.jobs.get(&job.name)),
     );
-    Ok(View::new(job, &master.settings.node, job_state, shared, master.env.now()))
+    Ok(JobView::new(job, &master.settings.node, job_state, shared, master.env.now()))
 }
 
 pub async fn list(master: &Master) -> Report {
-    let jobs::Loaded { jobs, mut invalid } = jobs::load(master.env, &master.settings.config_dir);
+    let jobs::LoadedJobs { jobs, mut invalid } =
+        jobs::load(master.env, &master.settings.config_dir);
     let (cluster_state, agent) = (
         if jobs.is_empty() { None } else { cluster_state(master).await },
         Client::connect(master.env.net).await.is_some(),
@@ -49,7 +50,7 @@ pub async fn list(master: &Master) -> Report {
     let mut statuses = Vec::new();
     for job in &jobs {
         match view(master, job, cluster_state.as_ref()) {
-            Ok(view) => statuses.push(view.standing()),
+            Ok(view) => statuses.push(view.status()),
             Err(error) => {
                 invalid.push((JobStore::new(master, &job.name).directory, cause::chain(&error)))
             }
@@ -61,7 +62,7 @@ pub async fn list(master: &Master) -> Report {
         .collect::<Vec<_>>()
         .join("\n");
     if jobs.is_empty() {
-        text += &format!("no jobs in {}\n", jobs::folder(&master.settings.config_dir).display());
+        text += &format!("no jobs in {}\n", jobs::directory(&master.settings.config_dir).display());
     } else if !agent {
         text += "\nThe agent is not running, so none of them fires here.\n";
     }
@@ -73,7 +74,7 @@ pub async fn list(master: &Master) -> Report {
         text,
     );
     let reasons: Vec<_> = invalid.into_iter().map(|(_, reason)| reason).collect();
-    if reasons.is_empty() { report } else { report.failing(Exit::Usage, reasons.join("\n")) }
+    if reasons.is_empty() { report } else { report.with_error(Exit::Usage, reasons.join("\n")) }
 }
 
 fn describe(job: &JobStatus, node: &str) -> String {
@@ -95,8 +96,8 @@ fn describe(job: &JobStatus, node: &str) -> String {
     let others =
         job.masters.iter().filter(|last| job.run_on == Scope::EachMaster && last.node != node);
     for last in job.last.iter().chain(others) {
-        let Last { node, started, finished, .. } = last;
-        let when = format!("{}, {started:.0} to {finished:.0}", result(last.result));
+        let LastAttempt { node, started, finished, .. } = last;
+        let when = format!("{}, {started:.0} to {finished:.0}", result_word(last.result));
         rows.push(row(
             &format!("last on {node}"),
             when + &last.run.as_ref().map(|run| format!(", run {run}")).unwrap_or_default(),
@@ -109,27 +110,27 @@ fn describe(job: &JobStatus, node: &str) -> String {
         .collect::<Vec<_>>()
         .join(" ");
     let state = if job.state == "suspended" { paint(BAD, state) } else { state };
-    format!("{}: {state}\n{}", paint(STRONG, &job.name), columns(&rows))
+    format!("{}: {state}\n{}", paint(BOLD, &job.name), columns(&rows))
 }
 
-pub fn result(ending: Ending) -> String {
+pub fn result_word(ending: JobResult) -> String {
     let style = match ending {
-        Ending::Succeeded | Ending::NotDue => GOOD,
-        Ending::Attention | Ending::Skipped => WARY,
-        Ending::Failed => BAD,
+        JobResult::Succeeded | JobResult::NotDue => GOOD,
+        JobResult::Attention | JobResult::Skipped => WARNING,
+        JobResult::Failed => BAD,
     };
     paint(style, word(ending).replace('-', " "))
 }
 
 pub async fn next(master: &Master, name: Option<&str>, count: usize) -> Result<Report, Failure> {
     let jobs = match name {
-        Some(name) => vec![super::named(master, name)?],
+        Some(name) => vec![super::find_job(master, name)?],
         None => jobs::load(master.env, &master.settings.config_dir).jobs,
     };
     let (cluster_state, mut firings) = (cluster_state(master).await, Vec::new());
     for job in &jobs {
         let view = view(master, job, cluster_state.as_ref())?;
-        match view.standing() {
+        match view.status() {
             JobStatus { next: None, state, reason, .. } => master.env.terminal.tell(&format!(
                 "note: {} is {state} {}\n",
                 job.name,

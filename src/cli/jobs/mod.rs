@@ -13,7 +13,7 @@ use crate::observe::master::Master;
 use crate::operations::jobs::publish::publish;
 use crate::operations::jobs::store::JobStore;
 use crate::operations::jobs::{self, Job};
-use crate::protocol::job_record::Switch;
+use crate::protocol::job_record::Suspension;
 use crate::spelling;
 
 #[derive(Debug, Subcommand)]
@@ -58,21 +58,27 @@ pub async fn jobs(master: &Master, command: JobsCommand) -> Result<Report, Failu
             list::next(master, name.as_deref(), count.into()).await
         }
         JobsCommand::Run { name, dry_run: true, .. } => {
-            run::rehearse(master, &named(master, &name)?).await
+            run::preview(master, &find_job(master, &name)?).await
         }
-        JobsCommand::Run { name, yes, .. } => run::run(master, &named(master, &name)?, yes).await,
-        JobsCommand::Suspend { name } => switch(master, &named(master, &name)?, true).await,
-        JobsCommand::Resume { name } => switch(master, &named(master, &name)?, false).await,
+        JobsCommand::Run { name, yes, .. } => {
+            run::run(master, &find_job(master, &name)?, yes).await
+        }
+        JobsCommand::Suspend { name } => {
+            set_suspended(master, &find_job(master, &name)?, true).await
+        }
+        JobsCommand::Resume { name } => {
+            set_suspended(master, &find_job(master, &name)?, false).await
+        }
     }
 }
 
-fn named(master: &Master, name: &str) -> Result<Job, Failure> {
-    let jobs::Loaded { jobs, invalid } = jobs::load(master.env, &master.settings.config_dir);
+fn find_job(master: &Master, name: &str) -> Result<Job, Failure> {
+    let jobs::LoadedJobs { jobs, invalid } = jobs::load(master.env, &master.settings.config_dir);
     jobs.iter().find(|job| job.name == name).cloned().ok_or_else(|| {
         let headline = match &jobs.iter().map(|job| &*job.name).collect::<Vec<_>>()[..] {
             [] => format!(
                 "there is no job in {}",
-                jobs::folder(&master.settings.config_dir).display()
+                jobs::directory(&master.settings.config_dir).display()
             ),
             known => spelling::unknown("job", name, known),
         };
@@ -81,13 +87,15 @@ fn named(master: &Master, name: &str) -> Result<Job, Failure> {
     })
 }
 
-async fn switch(master: &Master, job: &Job, suspend: bool) -> Result<Report, Failure> {
+async fn set_suspended(master: &Master, job: &Job, suspend: bool) -> Result<Report, Failure> {
     let (job_store, now, user) =
         (JobStore::new(master, &job.name), master.env.now(), master.env.terminal.user());
-    let switch =
-        Switch { id: new_id(master.env.clock, now), suspended_by: suspend.then(|| user.clone()) };
+    let switch = Suspension {
+        id: new_id(master.env.clock, now),
+        suspended_by: suspend.then(|| user.clone()),
+    };
     job_store.update(|job_state| {
-        job_state.follow(job, None, now);
+        job_state.update_from(job, None, now);
         (job_state.switch, job_state.unpublished) = (switch, true);
     })?;
     let done = format!("{} the job {}", if suspend { "suspended" } else { "resumed" }, job.name);
@@ -101,7 +109,7 @@ async fn switch(master: &Master, job: &Job, suspend: bool) -> Result<Report, Fai
             json,
             format!("{done} on {}\n", master.settings.node),
         )
-        .failing(
+        .with_error(
             Exit::Error,
             format!(
                 "the other masters have not been told: {}\nThe agent tells them once etcd answers.",

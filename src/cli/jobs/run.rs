@@ -5,8 +5,8 @@ use std::time::Duration;
 use serde_json::json;
 use tokio::time::sleep;
 
-use super::list::result;
-use crate::cli::args::Waiting;
+use super::list::result_word;
+use crate::cli::args::SessionArgs;
 use crate::cli::failure::Failure;
 use crate::cli::output::{Exit, Report, check_lines};
 use crate::cli::session::CliSession;
@@ -16,17 +16,17 @@ use crate::operations::jobs::attempt::{self, JobExecutor};
 use crate::operations::jobs::file::Task as JobTask;
 use crate::operations::jobs::publish::publish;
 use crate::operations::jobs::state::Attempt;
-use crate::operations::jobs::status::Last;
+use crate::operations::jobs::status::LastAttempt;
 use crate::operations::jobs::store::JobStore;
 use crate::operations::jobs::{Job, builtin};
-use crate::operations::request::{Outcomes, Task};
+use crate::operations::request::{OutcomeWait, Task};
 use crate::operations::review::Review;
-use crate::protocol::job_record::{Ending, Outcome};
+use crate::protocol::job_record::{JobOutcome, JobResult};
 use crate::protocol::run::event::{Cause, Fault};
 use crate::protocol::run::goal::Goal;
 use crate::protocol::run::state::{self, Phase};
 
-pub async fn rehearse(master: &Master, job: &Job) -> Result<Report, Failure> {
+pub async fn preview(master: &Master, job: &Job) -> Result<Report, Failure> {
     let steps = builtin::preview(master, &job.task)
         .await
         .map_err(|reason| Failure::new(Exit::Error, reason))?;
@@ -56,14 +56,14 @@ pub async fn rehearse(master: &Master, job: &Job) -> Result<Report, Failure> {
         text,
     );
     Ok(match refusal {
-        Some(fault) => report.failing(Exit::Refused, fault.message),
+        Some(fault) => report.with_error(Exit::Refused, fault.message),
         None => report,
     })
 }
 
 pub async fn run(master: &Master, job: &Job, yes: bool) -> Result<Report, Failure> {
     let (job_store, node) = (JobStore::new(master, &job.name), &master.settings.node);
-    let session = CliSession::new(master, &Waiting { yes, lock_wait: job.lock_wait })?;
+    let session = CliSession::new(master, &SessionArgs { yes, lock_wait: job.lock_wait })?;
     let reboots = matches!(job.task, JobTask::Command { reboot: Some(_), .. });
     session
         .operator
@@ -92,7 +92,7 @@ pub async fn run(master: &Master, job: &Job, yes: bool) -> Result<Report, Failur
     let now = master.env.now();
     let id = new_id(master.env.clock, now);
     job_store.update(|job_state| {
-        job_state.follow(job, None, now);
+        job_state.update_from(job, None, now);
         match &job_state.attempt {
             Some(open) => master
                 .env
@@ -109,7 +109,8 @@ pub async fn run(master: &Master, job: &Job, yes: bool) -> Result<Report, Failur
         }
     })?;
     let outcome =
-        attempt::carry_on(master, &job_store, &Attended { master, session: &session }).await?;
+        attempt::run_to_end(master, &job_store, &CliJobExecutor { master, session: &session })
+            .await?;
     tracing::info!(
         job = job.name,
         "the job {}: {}: {}",
@@ -123,45 +124,50 @@ pub async fn run(master: &Master, job: &Job, yes: bool) -> Result<Report, Failur
             .terminal
             .tell("note: the result is not recorded in etcd yet; the agent will record it\n");
     }
-    let mut json = json!(Last::from(&outcome));
+    let mut json = json!(LastAttempt::from(&outcome));
     json["name"] = job.name.clone().into();
-    Ok(match exit(master, &outcome) {
+    Ok(match exit_code(master, &outcome) {
         Exit::Done => Report::new(
             "JobRun",
             json,
-            format!("{}: {}: {}\n", job.name, result(outcome.result), outcome.detail),
+            format!("{}: {}: {}\n", job.name, result_word(outcome.result), outcome.detail),
         ),
         exit => {
-            let report = Report::new("JobRun", json, String::new()).failing(exit, outcome.detail);
-            if outcome.result == Ending::Attention { report.headed("attention") } else { report }
+            let report =
+                Report::new("JobRun", json, String::new()).with_error(exit, outcome.detail);
+            if outcome.result == JobResult::Attention {
+                report.with_error_prefix("attention")
+            } else {
+                report
+            }
         }
     })
 }
 
-fn exit(master: &Master, outcome: &Outcome) -> Exit {
+fn exit_code(master: &Master, outcome: &JobOutcome) -> Exit {
     let state = outcome.run.as_ref().and_then(|id| master.store.run(id).ok()).map(|run| run.state);
     match (outcome.result, state.map(|state| state.phase)) {
-        (Ending::Succeeded | Ending::NotDue, _) => Exit::Done,
-        (Ending::Attention, _)
+        (JobResult::Succeeded | JobResult::NotDue, _) => Exit::Done,
+        (JobResult::Attention, _)
         | (_, Some(Phase::Ended(state::Outcome::Refused | state::Outcome::Cancelled))) => {
             Exit::Refused
         }
-        (Ending::Skipped, _) => Exit::LockBusy,
+        (JobResult::Skipped, _) => Exit::LockBusy,
         (_, Some(Phase::Ended(state::Outcome::RolledBack))) => Exit::RolledBack,
         (_, None | Some(Phase::Ended(_))) => Exit::Error,
         (_, Some(_)) => Exit::NeedsPerson,
     }
 }
 
-struct Attended<'a> {
+struct CliJobExecutor<'a> {
     master: &'a Master,
     session: &'a CliSession<'a>,
 }
 
-impl JobExecutor for Attended<'_> {
+impl JobExecutor for CliJobExecutor<'_> {
     const RECOVERS: bool = false;
 
-    async fn called_off(&self) {
+    async fn cancelled(&self) {
         let _ = self.session.operator.cancelled.clone().wait_for(|cancelled| *cancelled).await;
     }
 
@@ -173,7 +179,7 @@ impl JobExecutor for Attended<'_> {
             return Err(busy(format!("run {} has not ended; see `quorate status`", run.start.run)));
         }
         let task = Task::begin(goal, job.options());
-        let ended = self.session.submit(task, local_lock, Outcomes::Skip).await;
+        let ended = self.session.submit(task, local_lock, OutcomeWait::Skip).await;
         ended.map(drop).map_err(|failure| Fault::new(Cause::Error, failure.message))
     }
 }

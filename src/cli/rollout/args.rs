@@ -5,7 +5,7 @@ use std::time::Duration;
 use clap::{Args, Subcommand, ValueEnum};
 
 use crate::change::Guard;
-use crate::cli::args::{ChangeArgs, Waiting, reason};
+use crate::cli::args::{ChangeArgs, SessionArgs, parse_reason};
 use crate::profile::duration;
 use crate::profile::window::Window;
 
@@ -16,7 +16,7 @@ pub struct RolloutArgs {
     pub command: Option<Command>,
     /// How to show progress on standard error
     #[arg(long, global = true, default_value = "auto", value_name = "FORM")]
-    pub progress: Form,
+    pub progress: ProgressFormat,
     #[command(flatten)]
     pub options: RolloutOptionArgs,
     #[command(flatten)]
@@ -35,14 +35,14 @@ pub enum Command {
     /// Pause the rollout once the current master has finished
     Pause,
     /// Resume a rollout that is paused, stopped after its canary, or halted
-    Resume(Sure),
+    Resume(ConfirmArgs),
     /// Stop the rollout, and roll back the masters that it changed
     Abort {
         /// End the rollout now without rolling back; use this if a master is permanently gone
         #[arg(long)]
         force: bool,
         #[command(flatten)]
-        sure: Sure,
+        sure: ConfirmArgs,
     },
     /// Undo a change on every master, one at a time
     Revert {
@@ -54,7 +54,7 @@ pub enum Command {
 }
 
 #[derive(Debug, Args)]
-pub struct Sure {
+pub struct ConfirmArgs {
     /// Do not ask for confirmation; required without a terminal
     #[arg(short, long)]
     pub yes: bool,
@@ -69,10 +69,10 @@ pub struct RolloutOptionArgs {
     #[arg(long, requires = "dry_run")]
     pub exit_code: bool,
     /// The reason for this action, which is recorded
-    #[arg(long, value_name = "TEXT", value_parser = reason)]
+    #[arg(long, value_name = "TEXT", value_parser = parse_reason)]
     pub reason: Option<String>,
     #[command(flatten)]
-    pub waiting: Waiting,
+    pub waiting: SessionArgs,
     /// Pause once this many masters have been changed
     #[arg(long, value_name = "COUNT", num_args = 0..=1, default_missing_value = "1", value_parser = clap::value_parser!(u8).range(1..))]
     pub canary: Option<u8>,
@@ -100,7 +100,7 @@ pub struct RolloutOptionArgs {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
-pub enum Form {
+pub enum ProgressFormat {
     /// A live table on a terminal, and lines elsewhere
     Auto,
     Lines,

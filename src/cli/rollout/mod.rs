@@ -11,10 +11,10 @@ use super::{change, operator};
 use crate::observe::master::Master;
 use crate::ports::Env;
 use crate::protocol::rollout::{Rollout, State};
-use args::{Command, Sure};
+use args::{Command, ConfirmArgs};
 use watch::Watch;
 
-pub use args::{Form, RolloutArgs, RolloutOptionArgs};
+pub use args::{ProgressFormat, RolloutArgs, RolloutOptionArgs};
 pub use result::headline;
 
 pub async fn rollout(
@@ -23,12 +23,12 @@ pub async fn rollout(
     master: impl FnOnce() -> Result<Master, Failure>,
 ) -> Result<Report, Failure> {
     let Some(command) = args.command else {
-        let set = start::sendable(change::load(env.fs, &args.change)?)?;
+        let set = start::require_storable_in_etcd(change::load(env.fs, &args.change)?)?;
         return start::change(&master()?, set, args.change.prune, &args.options, args.progress)
             .await;
     };
     let (master, by) = (&master()?, &env.terminal.user());
-    let watch = async |id: &str| Watch::new(env, args.progress).until_rest(master, id).await;
+    let watch = async |id: &str| Watch::new(env, args.progress).until_stopped(master, id).await;
     match command {
         Command::Revert { name, options } => {
             start::revert(master, &name, &options, args.progress).await
@@ -41,22 +41,25 @@ pub async fn rollout(
             });
             match (found, id) {
                 (Some(found), _) if follow => {
-                    Ok(result::ended(master, &watch(&found.id).await?).await)
+                    Ok(result::report_ended(master, &watch(&found.id).await?).await)
                 }
                 (Some(found), _) => Ok(result::status(master, found, &cluster_state).await),
                 (None, Some(id)) => {
-                    cluster_state.known_rollouts()?;
+                    cluster_state.readable_rollouts()?;
                     Err(Failure::new(Exit::Usage, format!("{id} is not among the recent rollouts")))
                 }
-                (None, None) => Ok(result::none(&cluster_state)),
+                (None, None) => Ok(result::no_rollout(&cluster_state)),
             }
         }
         Command::Pause => {
             let paused =
-                steer(master, "Pause", &Sure { yes: true }, |rollout| rollout.pause(by)).await?;
+                update_active_rollout(master, "Pause", &ConfirmArgs { yes: true }, |rollout| {
+                    rollout.pause(by)
+                })
+                .await?;
             let report = result::status(master, &paused, &master.cluster_state().await?).await;
             Ok(match paused.rolling_back && paused.pause.is_none() {
-                true => report.failing(
+                true => report.with_error(
                     Exit::Refused,
                     "the rollout is rolling back, and a rollback is never paused\n\
                      `quorate rollout abort --force` ends it now, without finishing the rollback."
@@ -66,39 +69,45 @@ pub async fn rollout(
             })
         }
         Command::Resume(sure) => {
-            let resumed = steer(master, "Resume", &sure, Rollout::resume).await?;
-            Ok(result::ended(master, &watch(&resumed.id).await?).await)
+            let resumed = update_active_rollout(master, "Resume", &sure, Rollout::resume).await?;
+            Ok(result::report_ended(master, &watch(&resumed.id).await?).await)
         }
         Command::Abort { force: true, sure } => {
-            let ended = steer(master, "Abandon", &sure, |rollout| rollout.abandon(by)).await?;
+            let ended =
+                update_active_rollout(master, "Abandon", &sure, |rollout| rollout.abandon(by))
+                    .await?;
             Ok(result::status(master, &ended, &master.cluster_state().await?).await)
         }
         Command::Abort { force: false, sure } => {
-            let aborted = steer(master, "Abort", &sure, |rollout| rollout.abort(by)).await?;
+            let aborted =
+                update_active_rollout(master, "Abort", &sure, |rollout| rollout.abort(by)).await?;
             let ended = watch(&aborted.id).await?;
             // A rollback that was asked for is a success.
             match ended.state() {
                 State::Aborted => {
                     Ok(result::status(master, &ended, &master.cluster_state().await?).await)
                 }
-                _ => Ok(result::ended(master, &ended).await),
+                _ => Ok(result::report_ended(master, &ended).await),
             }
         }
     }
 }
 
 pub async fn follow(master: &Master, id: &str) -> Result<Report, Failure> {
-    Ok(result::ended(master, &Watch::new(master.env, Form::Auto).until_rest(master, id).await?)
-        .await)
+    Ok(result::report_ended(
+        master,
+        &Watch::new(master.env, ProgressFormat::Auto).until_stopped(master, id).await?,
+    )
+    .await)
 }
 
-async fn steer(
+async fn update_active_rollout(
     master: &Master,
     verb: &str,
-    sure: &Sure,
+    sure: &ConfirmArgs,
     act: impl Fn(&mut Rollout),
 ) -> Result<Rollout, Failure> {
-    operator::require_reachable(master.env.terminal, sure.yes)?;
+    operator::require_terminal_or_yes(master.env.terminal, sure.yes)?;
     let none = || Failure::new(Exit::Refused, "no rollout is under way");
     let active =
         master.cluster_state().await?.current_rollouts()?.active().cloned().ok_or_else(none)?;
@@ -111,7 +120,7 @@ async fn steer(
         rollout.clone()
     };
     let steered =
-        master.state_store().await?.update_rollouts(|all, _| all.amend(&active.id, steer)).await?;
+        master.state_store().await?.update_rollouts(|all, _| all.update(&active.id, steer)).await?;
     tracing::info!(
         rollout = active.id,
         "{}, by {}",

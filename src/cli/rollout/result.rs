@@ -7,14 +7,15 @@ use serde_json::{Value, json};
 
 use crate::agent::shared_failure;
 use crate::cli::lock::warnings;
-use crate::cli::output::{BAD, Exit, GOOD, Report, STRONG, WARY, paint, paint_diff, table};
+use crate::cli::output::{BAD, BOLD, Exit, GOOD, Report, WARNING, paint, paint_diff, table};
+use crate::list;
 use crate::observe::master::Master;
 use crate::protocol::records::{ClusterState, Failure, Lock};
 use crate::protocol::restore;
 use crate::protocol::rollout::{
-    End, NodePhase, NodeStatus, OutcomeReport, Pause, Phase, Plans, Rollout, plans_of,
+    End, NodePhase, NodeStatus, OutcomeReport, Pause, Phase, Plans, Rollout, plans_payload,
 };
-use crate::{group_by_text, list};
+use crate::text::group_by_text;
 
 #[derive(Debug, PartialEq, Serialize)]
 pub struct Row {
@@ -52,7 +53,7 @@ pub fn rows(rollout: &Rollout, cluster_state: &ClusterState) -> Vec<Row> {
     let row = |status: &NodeStatus| {
         let step = match &cluster_state.lock {
             Lock::Held(holder)
-                if status.mark == NodePhase::Running && holder.who.node == status.node =>
+                if status.phase == NodePhase::Running && holder.who.node == status.node =>
             {
                 Some(holder.step.clone())
             }
@@ -60,41 +61,41 @@ pub fn rows(rollout: &Rollout, cluster_state: &ClusterState) -> Vec<Row> {
         };
         let absent = (rollout.is_active() && !cluster_state.has_agent(&status.node))
             .then(|| "its agent is gone".into());
-        let election = election(rollout, status);
+        let election = election_detail(rollout, status);
         let detail = status.note.clone().or(absent).or(election).or(step).unwrap_or_default();
-        Row { node: status.node.clone(), state: standing(rollout, status), detail }
+        Row { node: status.node.clone(), state: node_state(rollout, status), detail }
     };
     let mut rows: Vec<_> = rollout.nodes.iter().map(row).collect();
     rows.sort_by(|a, b| a.node.cmp(&b.node));
     rows
 }
 
-fn standing(rollout: &Rollout, status: &NodeStatus) -> &'static str {
-    match (status.mark, rollout.phase) {
+fn node_state(rollout: &Rollout, status: &NodeStatus) -> &'static str {
+    match (status.phase, rollout.phase) {
         _ if rollout.fault.as_deref() == Some(restore::INTERRUPTED) => "unknown",
         (NodePhase::Stuck, _) => "needs-person",
         (NodePhase::Failed, _) => "failed",
         (NodePhase::Running, _) if rollout.rolling_back || rollout.reverts => "reverting",
         (_, Phase::Lead(component)) if rollout.is_unchanged(status, component) => "waiting",
         (NodePhase::Running, _) => "changing",
-        (NodePhase::Due, Phase::Review) => "planning",
-        (NodePhase::Due, Phase::Change) => "waiting",
-        (NodePhase::Due, Phase::Verify) => "verifying",
+        (NodePhase::Pending, Phase::Review) => "planning",
+        (NodePhase::Pending, Phase::Change) => "waiting",
+        (NodePhase::Pending, Phase::Verify) => "verifying",
         (_, Phase::Review | Phase::Ended(End::Planned)) if status.review.plan.is_some() => "ready",
-        _ if !status.changed.is_empty() && rollout.reverts => "reverted",
-        _ if !status.changed.is_empty() => "changed",
+        _ if !status.applied_passes.is_empty() && rollout.reverts => "reverted",
+        _ if !status.applied_passes.is_empty() => "changed",
         _ if status.touched && rollout.rolling_back => "rolled-back",
         _ => "unchanged",
     }
 }
 
-fn election(rollout: &Rollout, status: &NodeStatus) -> Option<String> {
+fn election_detail(rollout: &Rollout, status: &NodeStatus) -> Option<String> {
     let Phase::Lead(component) = rollout.phase else { return None };
-    match status.mark {
+    match status.phase {
         NodePhase::Running => {
             Some(format!("ending its {component}, so that a changed one can lead"))
         }
-        NodePhase::Due if rollout.is_unchanged(status, component) => {
+        NodePhase::Pending if rollout.is_unchanged(status, component) => {
             Some(format!("until a changed {component} has led"))
         }
         _ => None,
@@ -106,7 +107,7 @@ pub fn grid(rows: &[Row]) -> String {
         let style = match row.state {
             "changed" | "reverted" | "ready" | "unchanged" => GOOD,
             "needs-person" | "failed" => BAD,
-            _ => WARY,
+            _ => WARNING,
         };
         [
             row.node.clone(),
@@ -122,7 +123,7 @@ pub async fn plans(master: &Master, rollout: &Rollout) -> BTreeMap<String, Plans
     let mut plans = BTreeMap::new();
     for status in &rollout.nodes {
         let payload = async {
-            master.state_store().await?.payload(&rollout.id, &plans_of(&status.node)).await
+            master.state_store().await?.payload(&rollout.id, &plans_payload(&status.node)).await
         };
         // The footprints contain digests of secrets, so they must not be printed.
         let shown = payload.await.map(|payload| Plans { footprints: BTreeMap::new(), ..payload });
@@ -132,7 +133,7 @@ pub async fn plans(master: &Master, rollout: &Rollout) -> BTreeMap<String, Plans
 }
 
 /// Prints each distinct diff and warning once, with the masters that it applies to.
-pub fn fold(rollout: &Rollout, plans: &BTreeMap<String, Plans>) -> String {
+pub fn format_plans(rollout: &Rollout, plans: &BTreeMap<String, Plans>) -> String {
     let mut text = String::new();
     for (index, pass) in rollout.passes.iter().enumerate() {
         let label = match (rollout.passes.len(), pass.irreversible) {
@@ -144,7 +145,7 @@ pub fn fold(rollout: &Rollout, plans: &BTreeMap<String, Plans>) -> String {
         for (diff, nodes) in group_by_text(diffs) {
             let diff = if diff.is_empty() { "nothing to do\n".into() } else { paint_diff(diff) };
             text +=
-                &format!("{}\n{diff}\n", paint(STRONG, format_args!("on {}{label}:", list(nodes))));
+                &format!("{}\n{diff}\n", paint(BOLD, format_args!("on {}{label}:", list(nodes))));
         }
     }
     for (warning, nodes) in group_by_text(
@@ -152,7 +153,7 @@ pub fn fold(rollout: &Rollout, plans: &BTreeMap<String, Plans>) -> String {
     ) {
         text += &format!(
             "{} on {}: {}\n",
-            paint(WARY, "warn"),
+            paint(WARNING, "warn"),
             list(nodes),
             warning.replace('\n', "\n    ")
         );
@@ -160,8 +161,8 @@ pub fn fold(rollout: &Rollout, plans: &BTreeMap<String, Plans>) -> String {
     text
 }
 
-pub fn none(cluster_state: &ClusterState) -> Report {
-    let (state, text) = match cluster_state.known_rollouts() {
+pub fn no_rollout(cluster_state: &ClusterState) -> Report {
+    let (state, text) = match cluster_state.readable_rollouts() {
         Ok(_) => ("none", "there has been no rollout"),
         Err(_) => ("unreadable", "the record of rollouts cannot be read"),
     };
@@ -169,7 +170,7 @@ pub fn none(cluster_state: &ClusterState) -> Report {
         "id": null,
         "state": state,
         "masters": [],
-        "rejected": cluster_state.rejected,
+        "rejected": cluster_state.unreadable,
         "etcdRestored": cluster_state.restored,
     });
     Report::new("Rollout", json, format!("{text}\n{}", warnings(cluster_state)))
@@ -178,8 +179,8 @@ pub fn none(cluster_state: &ClusterState) -> Report {
 /// Reports a rollout with exit code 0, whatever its state.
 pub async fn status(master: &Master, rollout: &Rollout, cluster_state: &ClusterState) -> Report {
     let report = describe(master, rollout, cluster_state).await;
-    report.adding(
-        &[&rollout.fault, &rollout.later_fault]
+    report.with_appended_text(
+        &[&rollout.fault, &rollout.rollback_fault]
             .into_iter()
             .flatten()
             .map(|fault| format!("{fault}\n"))
@@ -189,7 +190,8 @@ pub async fn status(master: &Master, rollout: &Rollout, cluster_state: &ClusterS
 
 async fn describe(master: &Master, rollout: &Rollout, cluster_state: &ClusterState) -> Report {
     let (rows, plans) = (rows(rollout, cluster_state), plans(master, rollout).await);
-    let mut text = if rollout.options.dry_run { fold(rollout, &plans) } else { String::new() };
+    let mut text =
+        if rollout.options.dry_run { format_plans(rollout, &plans) } else { String::new() };
     text += &format!("{}\n{}", headline(rollout), grid(&rows));
     let outcome_reports = || {
         rollout
@@ -237,29 +239,29 @@ async fn describe(master: &Master, rollout: &Rollout, cluster_state: &ClusterSta
         "passes": rollout.passes,
         "masters": rows.iter().map(with_plans).collect::<Vec<Value>>(),
         "failure": rollout.fault,
-        "rollbackFailure": rollout.later_fault,
+        "rollbackFailure": rollout.rollback_fault,
         "verify": outcome_reports().map(verify).collect::<Vec<_>>(),
-        "rejected": cluster_state.rejected,
+        "rejected": cluster_state.unreadable,
         "etcdRestored": cluster_state.restored,
     });
     Report::new("Rollout", json, text + &warnings(cluster_state))
 }
 
 /// Reports a rollout that has ended or stopped, with the exit code for its result.
-pub async fn ended(master: &Master, rollout: &Rollout) -> Report {
+pub async fn report_ended(master: &Master, rollout: &Rollout) -> Report {
     let cluster_state = master.cluster_state().await.unwrap_or_default();
     let report = describe(master, rollout, &cluster_state).await;
     let is_lost = |status: &NodeStatus| {
-        status.mark == NodePhase::Stuck && !cluster_state.has_agent(&status.node)
+        status.phase == NodePhase::Stuck && !cluster_state.has_agent(&status.node)
     };
     let aborted = rollout.aborted_by.iter().map(|user| format!("{user} aborted it"));
     let undoing =
-        rollout.later_fault.iter().map(|fault| format!("the rollback failed too: {fault}"));
+        rollout.rollback_fault.iter().map(|fault| format!("the rollback failed too: {fault}"));
     let stuck = rollout.notes(NodePhase::Stuck);
     let causes: Vec<_> =
         rollout.fault.iter().cloned().chain(aborted).chain(undoing).chain(stuck).collect();
     let (exit, advice) = match rollout.phase {
-        Phase::Ended(End::Refused) if rollout.locked_out && rollout.aborted_by.is_none() => {
+        Phase::Ended(End::Refused) if rollout.lock_timed_out && rollout.aborted_by.is_none() => {
             (Exit::LockBusy, "Nothing was changed.")
         }
         Phase::Ended(End::Refused) => (Exit::Refused, "Nothing was changed."),
@@ -288,7 +290,7 @@ pub async fn ended(master: &Master, rollout: &Rollout) -> Report {
         _ => {
             let mut outcome_reports = rollout.nodes.iter().flat_map(|status| &status.outcomes);
             return match outcome_reports.find(|it| it.result == "not-seen") {
-                Some(missed) => report.failing(
+                Some(missed) => report.with_error(
                     Exit::OutcomeNotSeen,
                     format!("{}\nThe change stays, and the masters are healthy.", missed.outcome),
                 ),
@@ -302,5 +304,5 @@ pub async fn ended(master: &Master, rollout: &Rollout) -> Report {
     } else {
         shared_failure::advice(master, &cluster_state, own).await
     };
-    report.failing(exit, [causes, vec![advice.into()], elsewhere].concat().join("\n"))
+    report.with_error(exit, [causes, vec![advice.into()], elsewhere].concat().join("\n"))
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::args::{Form, RolloutOptionArgs};
+use super::args::{ProgressFormat, RolloutOptionArgs};
 use super::result::{self, headline};
 use super::watch::Watch;
 use crate::agent::participants;
@@ -15,13 +15,14 @@ use crate::cli::output::{Exit, Report};
 use crate::cli::{operator, request};
 use crate::journal::{applied, id};
 use crate::list;
-use crate::observe::desired::Record;
+use crate::observe::desired::ClusterRecord;
 use crate::observe::master::Master;
 use crate::operations::review;
 use crate::plan::secrets;
 use crate::protocol::records::ClusterState;
 use crate::protocol::rollout::{
-    CHANGE, Effect, LARGEST_CHANGE, PassHead, Rollout, RolloutOptions, Rollouts, State,
+    CHANGE_PAYLOAD, MAX_CHANGE_BYTES, PassSummary, RecordUpdate, Rollout, RolloutOptions, Rollouts,
+    State,
 };
 use crate::protocol::run::event::RunOptions;
 use crate::protocol::run::goal::Goal;
@@ -33,8 +34,8 @@ enum Request<'a> {
 }
 
 /// Refuses a change set that is too large for etcd, or that contains an inline secret.
-pub fn sendable(set: ChangeSet) -> Result<ChangeSet, Failure> {
-    if serde_json::json!(set).to_string().len() > LARGEST_CHANGE {
+pub fn require_storable_in_etcd(set: ChangeSet) -> Result<ChangeSet, Failure> {
+    if serde_json::json!(set).to_string().len() > MAX_CHANGE_BYTES {
         let message = "the change is over the limit of 1 MiB for a rollout\n\
             Put large files on each master, and name them with `source`.";
         return Err(Failure::new(Exit::Usage, message));
@@ -56,7 +57,7 @@ pub async fn change(
     set: ChangeSet,
     prune: bool,
     args: &RolloutOptionArgs,
-    form: Form,
+    form: ProgressFormat,
 ) -> Result<Report, Failure> {
     start(master, &Request::Set { set, prune }, args, form).await
 }
@@ -65,14 +66,14 @@ pub async fn revert(
     master: &Master,
     name: &str,
     args: &RolloutOptionArgs,
-    form: Form,
+    form: ProgressFormat,
 ) -> Result<Report, Failure> {
     start(master, &Request::Revert(name), args, form).await
 }
 
 impl Request<'_> {
     /// Fills in the rollout's change, passes and effect, and returns its payload.
-    async fn settle(
+    async fn resolve(
         &self,
         master: &Master,
         cluster_state: &ClusterState,
@@ -82,47 +83,54 @@ impl Request<'_> {
             async || master.record_of(&cluster_state.rollouts, cluster_state.ever_restored).await;
         let set = match self {
             Self::Set { set, prune: false } if set.with_passes().is_none() => set.clone(),
-            Self::Set { set, prune } => request::complete(set, *prune, &in_force().await?.changes)?,
+            Self::Set { set, prune } => {
+                request::resolve_set(set, *prune, &in_force().await?.changes)?
+            }
             Self::Revert(name) => ChangeSet::reverting(name, 0),
         };
-        let mut checks = Vec::from_iter(review::pinned(master, &Goal::Apply(set.clone())).await);
+        let mut checks =
+            Vec::from_iter(review::check_pinned(master, &Goal::Apply(set.clone())).await);
         let accept = rollout.options.accept.iter().copied().chain(set.accepts()).collect();
         let options = RunOptions { accept, ..RunOptions::default() };
         if let Some(change) = set.with_passes() {
             checks.extend(
                 preflight::encryption::check_rewrite(master, change)
                     .await
-                    .map(|it| options.weigh(it)),
+                    .map(|it| options.apply_accepted_guards(it)),
             );
         }
         preflight::refusal(checks.iter().filter(|check| check.blocks())).map_or(Ok(()), Err)?;
 
         rollout.passes = match self {
             Self::Set { .. } => {
-                let head =
-                    |pass: SetPass| PassHead { name: pass.name, irreversible: pass.irreversible };
+                let head = |pass: SetPass| PassSummary {
+                    name: pass.name,
+                    irreversible: pass.irreversible,
+                };
                 set.passes().into_iter().map(head).collect()
             }
             Self::Revert(name) => {
-                let head =
-                    |pass| PassHead { name: format!("revert of pass {pass}"), irreversible: false };
-                (1..=passes_of(master, name, cluster_state, &in_force().await?)?)
+                let head = |pass| PassSummary {
+                    name: format!("revert of pass {pass}"),
+                    irreversible: false,
+                };
+                (1..=pass_count(master, name, cluster_state, &in_force().await?)?)
                     .rev()
                     .map(head)
                     .collect()
             }
         };
-        rollout.effect = Some(Effect::of(&set, &master.state_store().await?.key));
+        rollout.effect = Some(RecordUpdate::of(&set, &master.state_store().await?.key));
         (rollout.change, rollout.reverts) = (set.name.clone(), matches!(self, Self::Revert(_)));
         Ok(set)
     }
 }
 
-fn passes_of(
+fn pass_count(
     master: &Master,
     name: &str,
     cluster_state: &ClusterState,
-    record: &Record,
+    record: &ClusterRecord,
 ) -> Result<usize, Failure> {
     let (here, runs) = (master.desired(Some(record))?.changes, master.store.changes()?);
     let in_force = here.iter().chain(&record.changes).filter(|it| it.name() == name);
@@ -134,9 +142,11 @@ fn passes_of(
             .recent
             .iter()
             .any(|rollout| rollout.change == name && rollout.effect.is_none())
-        || applied::applying(&runs).any(|run| run.start.goal.concerns(name));
+        || applied::applying_runs(&runs).any(|run| run.start.goal.concerns(name));
     let count = in_force.map(|desired| desired.pass + 1).max().or(is_known.then_some(1));
-    count.ok_or_else(|| request::unknown(name, "has been neither rolled out nor applied", &here))
+    count.ok_or_else(|| {
+        request::unknown_change(name, "has been neither rolled out nor applied", &here)
+    })
 }
 
 /// Without `--yes`, does a dry run first and asks for confirmation. The real rollout then requires
@@ -145,9 +155,9 @@ async fn start(
     master: &Master,
     request: &Request<'_>,
     args: &RolloutOptionArgs,
-    form: Form,
+    form: ProgressFormat,
 ) -> Result<Report, Failure> {
-    operator::require_reachable(master.env.terminal, args.waiting.yes || args.dry_run)?;
+    operator::require_terminal_or_yes(master.env.terminal, args.waiting.yes || args.dry_run)?;
     let mut draft = Rollout {
         by: master.env.terminal.user(),
         reason: args.reason.clone(),
@@ -169,7 +179,7 @@ async fn start(
     let mut watch = Watch::new(master.env, form);
     watch.shows_plans = !args.dry_run;
     let (id, alters_record) = launch(master, draft.clone(), request, &watch).await?;
-    let mut ended = watch.until_rest(master, &id).await?;
+    let mut ended = watch.until_stopped(master, &id).await?;
     if !args.dry_run && ended.state() == State::Planned {
         operator::ask(
             master.env.terminal,
@@ -185,18 +195,18 @@ async fn start(
             .collect();
         let mut watch = Watch::new(master.env, form);
         let (id, _) = launch(master, draft, request, &watch).await?;
-        ended = watch.until_rest(master, &id).await?;
+        ended = watch.until_stopped(master, &id).await?;
     }
     let mut reviews = ended.nodes.iter().map(|status| &status.review);
     let has_work = reviews.any(|it| it.plan.is_some() || it.writes_config || it.has_later_work);
-    let report = result::ended(master, &ended).await;
+    let report = result::report_ended(master, &ended).await;
     Ok(match ended.state() {
-        State::Planned if args.exit_code && has_work => report.exiting(Exit::Pending),
+        State::Planned if args.exit_code && has_work => report.with_exit(Exit::Pending),
         State::Planned if alters_record && !has_work => {
-            let report = report.adding(
+            let report = report.with_appended_text(
                 "No master has anything to do, but the cluster's record of changes would be updated.\n",
             );
-            if args.exit_code { report.exiting(Exit::Pending) } else { report }
+            if args.exit_code { report.with_exit(Exit::Pending) } else { report }
         }
         _ => report,
     })
@@ -216,12 +226,12 @@ async fn launch(
     loop {
         let cluster_state = state_store.read().await?;
         let Some(other) = cluster_state.current_rollouts()?.active().cloned() else {
-            let set = request.settle(master, &cluster_state, &mut rollout).await?;
+            let set = request.resolve(master, &cluster_state, &mut rollout).await?;
             rollout.nodes = participants::nodes(master).await?;
             rollout.at = master.env.now();
             rollout.id = id::new_id(master.env.clock, rollout.at);
             if !rollout.reverts {
-                state_store.file(&rollout.id, CHANGE, &set).await?;
+                state_store.put_payload(&rollout.id, CHANGE_PAYLOAD, &set).await?;
             }
             let start = |all: &mut Rollouts, _: &ClusterState| {
                 let is_current = all.version() == cluster_state.rollouts.version();
@@ -235,7 +245,7 @@ async fn launch(
                     .any(|effect| cluster_state.rollouts.is_changed_by(effect));
                 return Ok((rollout.id, alters));
             }
-            state_store.discard(&rollout.id).await;
+            state_store.delete_payloads(&rollout.id).await;
             continue;
         };
         if began.elapsed() >= rollout.options.lock_wait

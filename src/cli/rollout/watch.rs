@@ -6,19 +6,19 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::args::Form;
+use super::args::ProgressFormat;
 use super::result::{self, Row, headline};
 use crate::cli::failure::Failure;
-use crate::cli::output::{Exit, FAINT, paint};
+use crate::cli::output::{DIM, Exit, paint};
 use crate::observe::master::Master;
 use crate::ports::Env;
 use crate::protocol::rollout::{Pause, Phase, Rollout, State};
 
-const PERIOD: Duration = Duration::from_millis(500);
+const REFRESH_INTERVAL: Duration = Duration::from_millis(500);
 
 pub struct Watch {
     env: Env,
-    form: Form,
+    format: ProgressFormat,
     table: Option<ProgressBar>,
     /// Whether the diffs are still to be shown, once every master has planned.
     pub shows_plans: bool,
@@ -28,14 +28,14 @@ pub struct Watch {
 }
 
 impl Watch {
-    pub fn new(env: Env, form: Form) -> Self {
-        let can_redraw = form == Form::Auto && env.terminal.can_redraw();
+    pub fn new(env: Env, form: ProgressFormat) -> Self {
+        let can_redraw = form == ProgressFormat::Auto && env.terminal.can_redraw();
         let style = ProgressStyle::with_template("{msg}")
             .unwrap_or_else(|_| ProgressStyle::default_spinner());
         let table = can_redraw.then(|| ProgressBar::new_spinner().with_style(style));
         Self {
             env,
-            form,
+            format: form,
             table,
             shows_plans: false,
             began: Instant::now(),
@@ -45,7 +45,7 @@ impl Watch {
     }
 
     /// Returns when the rollout ends, halts or stops after the canary, but not on `rollout pause`.
-    pub async fn until_rest(&mut self, master: &Master, id: &str) -> Result<Rollout, Failure> {
+    pub async fn until_stopped(&mut self, master: &Master, id: &str) -> Result<Rollout, Failure> {
         let (mut etcd_answered, mut changes, mut shown) = (true, None, None);
         loop {
             if changes.is_none() {
@@ -55,7 +55,7 @@ impl Watch {
                 if std::mem::take(&mut etcd_answered) {
                     self.note("etcd does not answer; waiting for it");
                 }
-                sleep(PERIOD).await;
+                sleep(REFRESH_INTERVAL).await;
                 continue;
             };
             etcd_answered = true;
@@ -79,7 +79,7 @@ impl Watch {
             let has_stopped =
                 matches!(rollout.phase, Phase::Ended(_)) || rollout.needs_person() || at_canary;
             // Show the final state at once. Rate-limit the rest, so brief steps get no line.
-            if has_stopped || shown.is_none_or(|at: Instant| at.elapsed() >= PERIOD) {
+            if has_stopped || shown.is_none_or(|at: Instant| at.elapsed() >= REFRESH_INTERVAL) {
                 self.show(rollout, result::rows(rollout, &cluster_state));
                 shown = Some(Instant::now());
             }
@@ -88,12 +88,12 @@ impl Watch {
                 return Ok(rollout.clone());
             }
             let broken = match &mut changes {
-                Some(changes) => timeout(PERIOD, changes.changed()).await == Ok(false),
+                Some(changes) => timeout(REFRESH_INTERVAL, changes.changed()).await == Ok(false),
                 None => true,
             };
             if broken {
                 changes = None;
-                sleep(PERIOD).await;
+                sleep(REFRESH_INTERVAL).await;
             }
         }
     }
@@ -107,18 +107,16 @@ impl Watch {
         self.emit(
             "plans",
             json!({"rollout": rollout.id, "plans": plans}),
-            &format!("\n{}", result::fold(rollout, &plans)),
+            &format!("\n{}", result::format_plans(rollout, &plans)),
         );
     }
 
     fn show(&mut self, rollout: &Rollout, rows: Vec<Row>) {
         let (heading, seconds) = (headline(rollout), self.began.elapsed().as_secs());
-        let clock = paint(FAINT, format_args!("{:3}:{:02}", seconds / 60, seconds % 60));
+        let clock = paint(DIM, format_args!("{:3}:{:02}", seconds / 60, seconds % 60));
         if let Some(table) = &self.table {
-            let hint = paint(
-                FAINT,
-                "Ctrl-C only stops watching; `quorate status --follow` watches again.",
-            );
+            let hint =
+                paint(DIM, "Ctrl-C only stops watching; `quorate status --follow` watches again.");
             return table.set_message(format!("{heading} {clock}\n{}{hint}", result::grid(&rows)));
         }
         if heading != self.heading {
@@ -146,8 +144,8 @@ impl Watch {
 
     fn emit(&self, name: &str, mut event: serde_json::Value, text: &str) {
         (event["event"], event["at"]) = (name.into(), json!(self.env.now()));
-        match (self.form, &self.table) {
-            (Form::Json, _) => self.env.terminal.tell(&format!("{event}\n")),
+        match (self.format, &self.table) {
+            (ProgressFormat::Json, _) => self.env.terminal.tell(&format!("{event}\n")),
             (_, Some(table)) => table.suspend(|| self.env.terminal.tell(text)),
             (_, None) => self.env.terminal.tell(text),
         }

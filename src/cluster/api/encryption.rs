@@ -46,8 +46,9 @@ impl Api {
         let Some(object) = self.get::<Value>(path).await? else {
             return Err(failed("the object was not found".into()));
         };
-        let reply =
-            self.ask(path, async |url| self.http.write(Method::PUT, url, &object).await).await?;
+        let reply = self
+            .request(path, async |url| self.http.write(Method::PUT, url, &object).await)
+            .await?;
         if matches!(reply.status, 200 | 409) {
             return Ok(());
         }

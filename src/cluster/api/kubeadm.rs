@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::Api;
 use crate::cluster::Error;
-use crate::cluster::http::PATIENCE;
+use crate::cluster::http::REQUEST_TIMEOUT;
 
 const CONFIG_MAP: &str = "/api/v1/namespaces/kube-system/configmaps/kubeadm-config";
 
@@ -21,7 +21,7 @@ impl Api {
     pub async fn replace_kubeadm_config(&self, map: &Value, dry_run: bool) -> Result<bool, Error> {
         let path = format!("{CONFIG_MAP}{}", if dry_run { "?dryRun=All" } else { "" });
         let reply =
-            self.ask(&path, async |url| self.http.write(Method::PUT, url, map).await).await?;
+            self.request(&path, async |url| self.http.write(Method::PUT, url, map).await).await?;
         if reply.status == 409 {
             return Ok(false);
         }
@@ -38,7 +38,8 @@ impl Api {
 
     /// One apiserver's metrics.
     pub async fn metrics(&self, server: SocketAddr) -> Result<String, String> {
-        let reply = self.http.get(&format!("https://{server}/metrics"), &[], PATIENCE * 3).await?;
+        let reply =
+            self.http.get(&format!("https://{server}/metrics"), &[], REQUEST_TIMEOUT * 3).await?;
         reply.healthy().map(|()| reply.body)
     }
 }

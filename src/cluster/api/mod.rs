@@ -17,7 +17,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::Error;
-use super::http::{Http, PATIENCE};
+use super::http::{Http, REQUEST_TIMEOUT};
 use crate::change::Component;
 use crate::manifest::Pod;
 use crate::ports::Env;
@@ -33,7 +33,7 @@ pub struct Api {
 
     pub for_components: Http,
     /// The server that the kubeconfig names.
-    pub configured: String,
+    pub kubeconfig_server: String,
     /// In the order to try. The server that answered last comes first.
     servers: RefCell<Vec<String>>,
 }
@@ -56,7 +56,7 @@ pub struct Lease {
 
 /// The mirror pod of a static pod. It can lag by over a minute.
 #[derive(Debug)]
-pub struct Mirror {
+pub struct MirrorPod {
     pub node: String,
     pub address: Option<IpAddr>,
     pub pod: Pod,
@@ -100,7 +100,7 @@ impl Api {
             http: Http(clients.authenticated),
             anonymous: Http(clients.anonymous),
             for_components: Http(clients.for_components),
-            configured: clients.server.clone(),
+            kubeconfig_server: clients.server.clone(),
             servers: RefCell::new(vec![clients.server]),
         })
     }
@@ -134,19 +134,21 @@ impl Api {
 
     /// The version that one apiserver runs.
     pub async fn version(&self, server: SocketAddr) -> Result<String, String> {
-        let reply = self.http.get(&format!("https://{server}/version"), &[], PATIENCE).await?;
+        let reply =
+            self.http.get(&format!("https://{server}/version"), &[], REQUEST_TIMEOUT).await?;
         reply.healthy()?;
         let info: Value = serde_json::from_str(&reply.body).map_err(|error| error.to_string())?;
         Ok(info["gitVersion"].as_str().unwrap_or_default().into())
     }
 
     /// How far an apiserver's clock is ahead of this host's, and the margin of error.
-    pub async fn skew(
+    pub async fn clock_skew(
         &self,
         server: SocketAddr,
     ) -> Result<(SignedDuration, SignedDuration), String> {
         let sent = self.env.now();
-        let reply = self.http.get(&format!("https://{server}/version"), &[], PATIENCE).await?;
+        let reply =
+            self.http.get(&format!("https://{server}/version"), &[], REQUEST_TIMEOUT).await?;
         // The header drops the fraction of a second.
         let (one_way, half) =
             (self.env.now().duration_since(sent) / 2, SignedDuration::from_millis(500));
@@ -185,8 +187,9 @@ impl Api {
         }
         object["spec"]["holderIdentity"] = "".into();
         object["spec"]["leaseDurationSeconds"] = 1.into();
-        let reply =
-            self.ask(&path, async |url| self.http.write(Method::PUT, url, &object).await).await?;
+        let reply = self
+            .request(&path, async |url| self.http.write(Method::PUT, url, &object).await)
+            .await?;
         Ok(reply.status == 200)
     }
 
@@ -198,10 +201,10 @@ impl Api {
         Ok(addresses.filter_map(|address| address["ip"].as_str()?.parse().ok()).collect())
     }
 
-    pub async fn mirrors(&self) -> Result<Vec<Mirror>, Error> {
+    pub async fn mirror_pods(&self) -> Result<Vec<MirrorPod>, Error> {
         let mut mirrors = Vec::new();
-        self.each("/api/v1/namespaces/kube-system/pods", |item| {
-            mirrors.extend(Mirror::read(&item))
+        self.for_each_item("/api/v1/namespaces/kube-system/pods", |item| {
+            mirrors.extend(MirrorPod::read(&item))
         })
         .await?;
         Ok(mirrors)
@@ -209,7 +212,11 @@ impl Api {
 
     /// Visits a list's items, with one page in memory and one item parsed at a time. A list that
     /// the server does not have is empty.
-    pub async fn each(&self, path: &str, mut visit: impl FnMut(Value)) -> Result<(), Error> {
+    pub async fn for_each_item(
+        &self,
+        path: &str,
+        mut visit: impl FnMut(Value),
+    ) -> Result<(), Error> {
         let (mut next, separator) = (String::new(), if path.contains('?') { '&' } else { '?' });
         while let Some(page) =
             self.get::<Page>(&format!("{path}{separator}limit=250&continue={next}")).await?
@@ -239,8 +246,9 @@ impl Api {
 
     /// The object must have a name, so that trying the next server cannot make two.
     pub async fn create(&self, path: &str, object: &Value) -> Result<(), Error> {
-        let reply =
-            self.ask(path, async |url| self.http.write(Method::POST, url, object).await).await?;
+        let reply = self
+            .request(path, async |url| self.http.write(Method::POST, url, object).await)
+            .await?;
         if reply.status == 409 {
             Ok(())
         } else {
@@ -256,7 +264,7 @@ impl Api {
             "preconditions": {"uid": uid},
         });
         let reply = self
-            .ask(path, async |url| self.http.write(Method::DELETE, url, &options).await)
+            .request(path, async |url| self.http.write(Method::DELETE, url, &options).await)
             .await?;
         if matches!(reply.status, 404 | 409) {
             return Ok(false);
@@ -267,7 +275,7 @@ impl Api {
     /// `None` for an object that does not exist.
     async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>, Error> {
         let reply = self
-            .ask(path, async |url| self.http.get(url, &[], Duration::from_secs(5)).await)
+            .request(path, async |url| self.http.get(url, &[], Duration::from_secs(5)).await)
             .await?;
         if reply.status == 404 {
             return Ok(None);
@@ -277,16 +285,17 @@ impl Api {
     }
 
     /// Tries each server in turn, and returns the first usable reply.
-    async fn ask(
+    async fn request(
         &self,
         path: &str,
         send: impl AsyncFn(&str) -> Result<Reply, String>,
     ) -> Result<Reply, Error> {
         // A starting apiserver denies everything until its caches have filled.
-        self.ask_unless(path, |status| matches!(status, 401 | 403 | 429 | 500..), send).await
+        self.request_with_failover(path, |status| matches!(status, 401 | 403 | 429 | 500..), send)
+            .await
     }
 
-    async fn ask_unless(
+    async fn request_with_failover(
         &self,
         path: &str,
         should_fail_over: fn(u16) -> bool,
@@ -330,7 +339,7 @@ impl Lease {
     }
 }
 
-impl Mirror {
+impl MirrorPod {
     pub fn read(item: &Value) -> Option<Self> {
         item["metadata"]["annotations"].get("kubernetes.io/config.mirror")?;
         let manifest = serde_json::json!({

@@ -16,12 +16,12 @@ const ROLES: [&str; 2] =
 pub struct NodeView {
     pub name: String,
     pub addresses: Vec<IpAddr>,
-    pub labelled: bool,
+    pub has_master_label: bool,
     /// Why it is not Ready.
-    pub trouble: Option<String>,
+    pub not_ready_reason: Option<String>,
     pub cordoned: bool,
     /// CPU capacity in millicores.
-    pub cpus: Option<u128>,
+    pub cpu_millicores: Option<u128>,
     /// The boot id that its kubelet last reported.
     pub boot_id: String,
 }
@@ -32,7 +32,7 @@ pub struct Workload {
     namespace: String,
     name: String,
     pub uid: String,
-    pub is_ending: bool,
+    pub is_terminating: bool,
     pub has_empty_dir: bool,
     pub has_controller: bool,
 }
@@ -60,20 +60,21 @@ impl Api {
 
     async fn nodes_at(&self, path: &str) -> Result<Vec<NodeView>, Error> {
         let mut nodes = Vec::new();
-        self.each(path, |item| nodes.push(NodeView::read(&item))).await?;
+        self.for_each_item(path, |item| nodes.push(NodeView::read(&item))).await?;
         Ok(nodes)
     }
 
     pub async fn patch_node(&self, name: &str, patch: &Value) -> Result<(), Error> {
         let path = format!("/api/v1/nodes/{name}");
-        let reply = self.ask(&path, async |url| self.http.write(Method::PATCH, url, patch).await);
+        let reply =
+            self.request(&path, async |url| self.http.write(Method::PATCH, url, patch).await);
         reply.await?.healthy().map_err(Error::request("PATCH", &path))
     }
 
     pub async fn workloads(&self, node: &str) -> Result<Vec<Workload>, Error> {
         let (mut pods, path) =
             (Vec::new(), format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{node}"));
-        self.each(&path, |item| pods.extend(Workload::read(&item))).await?;
+        self.for_each_item(&path, |item| pods.extend(Workload::read(&item))).await?;
         Ok(pods)
     }
 
@@ -90,7 +91,7 @@ impl Api {
             });
             let send = async |url: &str| self.http.write(Method::POST, url, &eviction).await;
             // A PodDisruptionBudget causes HTTP 429, and two budgets for one pod cause HTTP 500.
-            self.ask_unless(&path, |status| matches!(status, 401 | 501..), send).await
+            self.request_with_failover(&path, |status| matches!(status, 401 | 501..), send).await
         };
         let reply = match send("policy/v1").await? {
             // Before Kubernetes 1.22.
@@ -129,11 +130,11 @@ impl NodeView {
             addresses: items(&status["addresses"])
                 .filter_map(|a| a["address"].as_str()?.parse().ok())
                 .collect(),
-            labelled: ROLES.iter().any(|role| labels.get(role).is_some())
+            has_master_label: ROLES.iter().any(|role| labels.get(role).is_some())
                 || labels["kubernetes.io/role"] == "master",
-            trouble: trouble.map(Into::into),
+            not_ready_reason: trouble.map(Into::into),
             cordoned: item["spec"]["unschedulable"] == true,
-            cpus: status["capacity"]["cpu"].as_str().and_then(quantity),
+            cpu_millicores: status["capacity"]["cpu"].as_str().and_then(quantity),
             boot_id: status["nodeInfo"]["bootID"].as_str().unwrap_or_default().into(),
         }
     }
@@ -151,7 +152,7 @@ impl Workload {
             namespace: text("namespace"),
             name: text("name"),
             uid: text("uid"),
-            is_ending: metadata["deletionTimestamp"].is_string(),
+            is_terminating: metadata["deletionTimestamp"].is_string(),
             has_empty_dir: items(&item["spec"]["volumes"]).any(|v| v["emptyDir"].is_object()),
             has_controller: controller.is_some(),
         })

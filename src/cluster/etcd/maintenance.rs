@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::{Error, Etcd, Member};
-use crate::cluster::http::PATIENCE;
+use crate::cluster::http::REQUEST_TIMEOUT;
 use crate::ports::etcd::wire::alarm_member::Kind;
 use crate::ports::etcd::{self, EtcdMember, wire};
 
 /// For calls that read the whole database, such as hashing. The caller sets the real deadline.
-const WHOLE_READ: Duration = Duration::from_secs(600);
+const FULL_SCAN_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// The status that a member reports. A member answers even without quorum.
 #[derive(Debug, Clone, Default)]
@@ -27,7 +27,8 @@ pub struct Status {
 
 impl Etcd {
     pub async fn status(&self, member: &Member) -> Result<Status, String> {
-        let reply = self.one(member, PATIENCE, async |member| member.status().await).await?;
+        let reply =
+            self.call_member(member, REQUEST_TIMEOUT, async |member| member.status().await).await?;
         let header = reply.header.unwrap_or_default();
         Ok(Status {
             cluster: header.cluster_id,
@@ -46,7 +47,9 @@ impl Etcd {
 
     /// The backend quota in bytes. Before etcd 3.6 it is only available from the metrics.
     pub async fn quota(&self, member: &Member) -> Result<i64, String> {
-        let metrics = self.one(member, PATIENCE, async |member| member.metrics().await).await?;
+        let metrics = self
+            .call_member(member, REQUEST_TIMEOUT, async |member| member.metrics().await)
+            .await?;
         let line =
             metrics.lines().find_map(|line| line.strip_prefix("etcd_server_quota_backend_bytes "));
         let quota = line.and_then(|number| number.parse::<f64>().ok()).filter(|quota| *quota > 0.0);
@@ -55,8 +58,9 @@ impl Etcd {
 
     /// The hash of all history up to a revision, and the revision at which that history starts.
     pub async fn hash(&self, member: &Member, revision: i64) -> Result<(u32, i64), String> {
-        let reply =
-            self.one(member, WHOLE_READ, async |member| member.hash(revision).await).await?;
+        let reply = self
+            .call_member(member, FULL_SCAN_TIMEOUT, async |member| member.hash(revision).await)
+            .await?;
         Ok((reply.hash, reply.compact_revision))
     }
 
@@ -70,7 +74,10 @@ impl Etcd {
             count_only: true,
             limit: 0,
         };
-        Ok(self.one(member, WHOLE_READ, async |member| member.range(request).await).await?.count)
+        Ok(self
+            .call_member(member, FULL_SCAN_TIMEOUT, async |member| member.range(request).await)
+            .await?
+            .count)
     }
 
     /// Compacts the history before a revision. It is not an error if that is already compacted.
@@ -79,21 +86,24 @@ impl Etcd {
             Err(etcd::Error::Compacted) => Ok(()),
             other => other,
         };
-        self.one(member, WHOLE_READ, compact).await
+        self.call_member(member, FULL_SCAN_TIMEOUT, compact).await
     }
 
     /// The member serves no requests while it defragments.
     pub async fn defragment(&self, member: &Member) -> Result<(), String> {
-        self.one(member, WHOLE_READ, async |member| member.defragment().await).await
+        self.call_member(member, FULL_SCAN_TIMEOUT, async |member| member.defragment().await).await
     }
 
     async fn alarm(&self, request: wire::AlarmRequest) -> Result<Vec<wire::AlarmMember>, Error> {
-        self.any(async |member| member.alarm(request).await).await
+        self.call_any_member(async |member| member.alarm(request).await).await
     }
 
     /// Transfers leadership. The request must go to the current leader.
     pub async fn move_leader(&self, leader: &Member, target_id: u64) -> Result<(), String> {
-        self.one(leader, PATIENCE, async |leader| leader.move_leader(target_id).await).await
+        self.call_member(leader, REQUEST_TIMEOUT, async |leader| {
+            leader.move_leader(target_id).await
+        })
+        .await
     }
 
     /// Writes a member's whole database to `to`, followed by its SHA-256.
@@ -102,7 +112,7 @@ impl Etcd {
         member: &Member,
         to: &mut impl std::io::Write,
     ) -> Result<(), String> {
-        self.one(member, WHOLE_READ, async |member| member.snapshot(to).await).await
+        self.call_member(member, FULL_SCAN_TIMEOUT, async |member| member.snapshot(to).await).await
     }
 
     /// The kinds of alarm that are raised, without duplicates.
@@ -114,7 +124,7 @@ impl Etcd {
     }
 
     /// Clears NOSPACE, and no other alarm.
-    pub async fn disarm(&self) -> Result<(), Error> {
+    pub async fn disarm_nospace(&self) -> Result<(), Error> {
         let raised = self.alarm(wire::AlarmRequest::default()).await?;
         for wire::AlarmMember { member_id, alarm } in
             raised.into_iter().filter(|found| found.alarm() == Kind::Nospace)

@@ -46,7 +46,7 @@ impl Member {
 
     /// The name to show for its master. Platform9 names members by UUID, so the address is used
     /// there.
-    pub fn master(&self) -> String {
+    pub fn master_name(&self) -> String {
         let is_uuid =
             self.name.len() == 36 && self.name.chars().all(|c| c == '-' || c.is_ascii_hexdigit());
         self.address

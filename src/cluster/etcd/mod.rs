@@ -15,7 +15,7 @@ use futures_util::future::join_all;
 use futures_util::stream::LocalBoxStream;
 
 use super::Error;
-use super::http::PATIENCE;
+use super::http::REQUEST_TIMEOUT;
 use crate::ports::etcd::{self, EtcdConnector, EtcdMember, wire};
 use crate::ports::{Env, SetupError};
 use crate::profile::EtcdAccess;
@@ -28,12 +28,12 @@ pub use peers::PeerUrl;
 pub const DEFAULT_QUOTA: i64 = 2 << 30;
 
 /// The first key after those under a prefix that ends in a slash.
-fn past(prefix: &str) -> Vec<u8> {
+fn prefix_end(prefix: &str) -> Vec<u8> {
     format!("{}0", prefix.trim_end_matches('/')).into_bytes()
 }
 
-fn under(prefix: &str) -> wire::RangeRequest {
-    wire::RangeRequest { key: prefix.into(), range_end: past(prefix), ..Default::default() }
+fn prefix_range(prefix: &str) -> wire::RangeRequest {
+    wire::RangeRequest { key: prefix.into(), range_end: prefix_end(prefix), ..Default::default() }
 }
 
 pub struct Listing {
@@ -63,7 +63,7 @@ impl Etcd {
             connections: RefCell::default(),
             members: RefCell::default(),
         };
-        etcd.learn(remembered);
+        etcd.set_members(remembered);
         if etcd.endpoints.borrow().is_empty() {
             return Err(
                 SetupError::Other("no etcd endpoint is known; set etcd.endpoints".into()).into()
@@ -83,7 +83,7 @@ impl Etcd {
     }
 
     async fn member_list(&self) -> Result<Vec<wire::Member>, Error> {
-        self.any(async |member| member.member_list().await).await
+        self.call_any_member(async |member| member.member_list().await).await
     }
 
     pub async fn refresh_members(&self) -> Result<(), Error> {
@@ -91,11 +91,11 @@ impl Etcd {
             join_all(self.member_list().await?.iter().map(|it| Member::locate(self.env.net, it)))
                 .await;
         members.sort_by(|a, b| (a.address, &a.name).cmp(&(b.address, &b.name)));
-        self.learn(members);
+        self.set_members(members);
         Ok(())
     }
 
-    fn learn(&self, members: Vec<Member>) {
+    fn set_members(&self, members: Vec<Member>) {
         let mut endpoints = self.endpoints.borrow_mut();
         for member in members.iter().filter(|member| member.voter) {
             if !endpoints.contains(&member.endpoint) {
@@ -110,12 +110,15 @@ impl Etcd {
     pub async fn health(&self, member: &Member) -> Result<(), String> {
         let (key, serializable) = (b"/quorate/health".into(), !member.voter);
         let request = wire::RangeRequest { key, serializable, ..Default::default() };
-        self.one(member, PATIENCE, async |member| member.range(request).await).await.map(drop)
+        self.call_member(member, REQUEST_TIMEOUT, async |member| member.range(request).await)
+            .await
+            .map(drop)
     }
 
     pub async fn get(&self, key: &str) -> Result<Option<Vec<u8>>, Error> {
         let request = &wire::RangeRequest { key: key.into(), ..Default::default() };
-        let mut found = self.any(async |member| member.range(request.clone()).await).await?;
+        let mut found =
+            self.call_any_member(async |member| member.range(request.clone()).await).await?;
         Ok(found.kvs.pop().map(|entry| entry.value))
     }
 
@@ -131,13 +134,13 @@ impl Etcd {
 
     /// Every key under a prefix that ends in a slash.
     pub async fn list(&self, prefix: &str) -> Result<Vec<wire::KeyValue>, Error> {
-        Ok(self.any(async |member| member.range(under(prefix)).await).await?.kvs)
+        Ok(self.call_any_member(async |member| member.range(prefix_range(prefix)).await).await?.kvs)
     }
 
     /// As `list`, and also returns etcd's revision and raft index.
     pub async fn listing(&self, prefix: &str) -> Result<Listing, Error> {
-        self.any(async |member| {
-            let range = member.range(under(prefix)).await?;
+        self.call_any_member(async |member| {
+            let range = member.range(prefix_range(prefix)).await?;
             let raft_index = member.status().await?.raft_index as i64;
             Ok(Listing {
                 entries: range.kvs,
@@ -150,43 +153,44 @@ impl Etcd {
 
     /// Yields an item for each later write under the prefix. The stream can stall without an error.
     pub async fn watch(&self, prefix: &str) -> Result<LocalBoxStream<'static, ()>, Error> {
-        let create = wire::watch_request::Create { key: prefix.into(), range_end: past(prefix) };
-        self.any(async |member| member.watch(create.clone()).await).await
+        let create =
+            wire::watch_request::Create { key: prefix.into(), range_end: prefix_end(prefix) };
+        self.call_any_member(async |member| member.watch(create.clone()).await).await
     }
 
-    pub async fn clear(&self, prefix: &str) -> Result<(), Error> {
-        let delete = wire::DeleteRangeRequest { key: prefix.into(), range_end: past(prefix) };
+    pub async fn delete_prefix(&self, prefix: &str) -> Result<(), Error> {
+        let delete = wire::DeleteRangeRequest { key: prefix.into(), range_end: prefix_end(prefix) };
         self.perform(wire::request_op::Request::Delete(delete)).await
     }
 
     /// A transaction that timed out may have committed, and then its repeat fails its comparisons.
     /// So `false` means only "read again".
     pub async fn commit(&self, request: &wire::TxnRequest) -> Result<bool, Error> {
-        self.any(async |member| member.txn(request.clone()).await).await
+        self.call_any_member(async |member| member.txn(request.clone()).await).await
     }
 
-    pub async fn grant(&self, ttl: Duration) -> Result<i64, Error> {
-        self.any(async |member| member.grant_lease(ttl).await).await
+    pub async fn grant_lease(&self, ttl: Duration) -> Result<i64, Error> {
+        self.call_any_member(async |member| member.grant_lease(ttl).await).await
     }
 
     /// `false` once the lease has expired.
-    pub async fn renew(&self, id: i64) -> Result<bool, Error> {
-        self.any(async |member| member.renew_lease(id).await).await
+    pub async fn renew_lease(&self, id: i64) -> Result<bool, Error> {
+        self.call_any_member(async |member| member.renew_lease(id).await).await
     }
 
-    pub async fn revoke(&self, id: i64) -> Result<(), Error> {
-        self.any(async |member| member.revoke_lease(id).await).await
+    pub async fn revoke_lease(&self, id: i64) -> Result<(), Error> {
+        self.call_any_member(async |member| member.revoke_lease(id).await).await
     }
 
     /// The reply of the first member that gives one.
-    async fn any<T>(
+    async fn call_any_member<T>(
         &self,
         call: impl AsyncFn(&dyn EtcdMember) -> etcd::Result<T>,
     ) -> Result<T, Error> {
         let endpoints = self.endpoints.borrow().clone();
         let mut reasons = Vec::new();
         for endpoint in endpoints {
-            match self.call(&endpoint, PATIENCE, &call).await {
+            match self.call(&endpoint, REQUEST_TIMEOUT, &call).await {
                 Ok(reply) => return Ok(reply),
                 Err(etcd::Error::NoSpace) => return Err(Error::NoSpace),
                 Err(reason) => reasons.push(format!("{endpoint}: {reason}")),
@@ -198,7 +202,7 @@ impl Etcd {
     }
 
     /// Calls one specific member, with no failover.
-    async fn one<T>(
+    async fn call_member<T>(
         &self,
         member: &Member,
         timeout: Duration,

@@ -6,7 +6,7 @@ use super::transaction::Target;
 use super::view::{Stored, View};
 use crate::cluster::Error;
 use crate::cluster::etcd::Listing;
-use crate::cluster::last_seen::Memory;
+use crate::cluster::last_seen::LastSeen;
 use crate::ports::etcd::wire::request_op::Request;
 use crate::ports::etcd::wire::{self, KeyValue};
 use crate::protocol::records::{ClusterState, Write};
@@ -25,12 +25,12 @@ pub struct InMemoryEtcd {
 pub struct Client {
     pub key: Key,
     pub old_key: Option<Key>,
-    pub memory: Option<Memory>,
+    pub last_seen: Option<LastSeen>,
 }
 
 impl Client {
     pub fn new(secret: &str) -> Self {
-        Self { key: Key::derive(secret.as_bytes()), old_key: None, memory: None }
+        Self { key: Key::derive(secret.as_bytes()), old_key: None, last_seen: None }
     }
 
     pub(super) fn view(&self, store: &InMemoryEtcd) -> View {
@@ -40,7 +40,7 @@ impl Client {
         };
         let entries = store.stored.iter().map(named).collect();
         let listing = Listing { entries, revision: store.revision, raft_index: store.raft_index };
-        View::new(listing, self.key.clone(), self.old_key.clone(), self.memory.clone())
+        View::new(listing, self.key.clone(), self.old_key.clone(), self.last_seen.clone())
     }
 
     pub fn read(&self, store: &InMemoryEtcd) -> ClusterState {
@@ -49,8 +49,8 @@ impl Client {
 
     pub fn sync(&mut self, store: &mut InMemoryEtcd) -> ClusterState {
         let first = store.new_epoch(String::new());
-        self.converge(store, |view| view.upkeep(Some(first.clone())));
-        self.memory = Some(self.view(store).memory());
+        self.converge(store, |view| view.keyring_and_epoch_updates(Some(first.clone())));
+        self.last_seen = Some(self.view(store).next_last_seen());
         self.read(store)
     }
 

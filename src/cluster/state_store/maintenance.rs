@@ -8,39 +8,40 @@ use serde_json::Value;
 
 use super::transaction::Target;
 use super::view::{KEYRINGS, View};
-use super::{MOST_TRIES, PAYLOADS, StateStore, payload_key};
+use super::{MAX_ATTEMPTS, PAYLOADS, StateStore, payload_key};
 use crate::change::ChangeSet;
 use crate::cluster::Error;
 use crate::protocol::keyring::Keyring;
-use crate::protocol::records::{EPOCH, REPORTS, Rejected, Write};
+use crate::protocol::records::{EPOCH, REPORTS, UnreadableRecord, Write};
 use crate::protocol::restore::Epoch;
-use crate::protocol::rollout::CHANGE;
+use crate::protocol::rollout::CHANGE_PAYLOAD;
 use crate::protocol::seal::Key;
 
 impl StateStore {
     /// The records that cannot be read. Includes the payloads of the changes that every master
     /// should have, which a plain read does not fetch.
-    pub async fn unreadable(&self) -> Result<Vec<Rejected>, Error> {
+    pub async fn unreadable(&self) -> Result<Vec<UnreadableRecord>, Error> {
         let mut cluster_state = self.read().await?;
         let rollouts = cluster_state.rollouts.entries.iter().map(|entry| &entry.rollout);
         for rollout in std::collections::BTreeSet::from_iter(rollouts) {
             let view = self.view_with_payloads(rollout).await?;
             cluster_state
-                .rejected
-                .extend(view.payload::<ChangeSet>(&payload_key(rollout, CHANGE)).err());
+                .unreadable
+                .extend(view.payload::<ChangeSet>(&payload_key(rollout, CHANGE_PAYLOAD)).err());
         }
-        Ok(cluster_state.rejected)
+        Ok(cluster_state.unreadable)
     }
 
     /// Moves an unreadable record aside. If it is a change's payload, that change is also removed
     /// from those that every master should have.
     pub async fn set_aside(&self, key: &str) -> Result<(), Error> {
         let entries = self.read().await?.rollouts.entries;
-        let Some(of) = entries.iter().find(|of| payload_key(&of.rollout, CHANGE) == key) else {
-            let write = |_: &Rejected| Write::SetAside { key: key.into() };
+        let Some(of) = entries.iter().find(|of| payload_key(&of.rollout, CHANGE_PAYLOAD) == key)
+        else {
+            let write = |_: &UnreadableRecord| Write::SetAside { key: key.into() };
             return self
                 .update(|cluster_state| {
-                    (Vec::from_iter(cluster_state.rejection(key).map(write)), ())
+                    (Vec::from_iter(cluster_state.unreadable_record(key).map(write)), ())
                 })
                 .await;
         };
@@ -55,17 +56,17 @@ impl StateStore {
     }
 
     /// Lets this process also open records sealed with `key`, so that `rekey` can reseal them.
-    pub fn trust(&self, key: Key) {
+    pub fn trust_old_key(&self, key: Key) {
         self.old_key.replace(Some(key));
     }
 
     /// Reseals every record with the key in the key file, and stops trusting all other keys.
     pub async fn rekey(&self) -> Result<(), Error> {
         let view = self.view().await?;
-        if view.keyring.has_retired(&view.configured) {
+        if view.keyring.has_retired(&view.configured_key) {
             return Err(Error::RetiredKey);
         }
-        view.published().transpose()?;
+        view.published_keyring().transpose()?;
         self.converge(None, View::begin_rekey).await?;
         self.reseal().await?;
         self.converge(None, View::finish_rekey).await?;
@@ -77,7 +78,7 @@ impl StateStore {
         let view = self.synced_view().await?;
         let Some(old) = view.epoch.as_ref().filter(|epoch| epoch.restored) else { return Ok(()) };
         view.open::<Epoch>(EPOCH).transpose()?;
-        let between = old.salted_anew(self.etcd.env.now());
+        let between = old.with_new_salt(self.etcd.env.now());
         self.converge(None, |view| view.replace_epoch(old, &between)).await?;
         self.converge(None, View::next_to_disarm).await?;
         self.reseal().await?;
@@ -101,7 +102,7 @@ impl StateStore {
         next: impl Fn(&View) -> Vec<Target>,
     ) -> Result<(), Error> {
         let mut failures = 0;
-        while failures < MOST_TRIES {
+        while failures < MAX_ATTEMPTS {
             let view = match payloads {
                 Some(rollout) => self.view_with_payloads(rollout).await?,
                 None => self.view().await?,
@@ -118,14 +119,14 @@ impl StateStore {
 
 impl View {
     pub fn begin_rekey(&self) -> Vec<Target> {
-        let mut keyring = self.keyring.sealing_with(&self.configured);
+        let mut keyring = self.keyring.sealing_with(&self.configured_key);
         // The records being resealed contain keyed hashes that were made with the old key.
         if let Some(old) = &self.old_key
             && self.oldest_first().any(|name| self.is_sealed_with(old, name))
             && !keyring.has_retired(old)
-            && keyring.naming == self.configured
+            && keyring.hashing == self.configured_key
         {
-            keyring.naming = old.clone();
+            keyring.hashing = old.clone();
         }
         self.replace_keyring(&keyring)
     }
@@ -134,15 +135,17 @@ impl View {
     /// those keys may have leaked.
     pub fn finish_rekey(&self) -> Vec<Target> {
         let mut keyring = self.keyring.clone().without_former();
-        keyring.retired.extend(self.old_key.iter().filter(|k| **k != self.configured).map(Key::id));
+        keyring
+            .retired
+            .extend(self.old_key.iter().filter(|k| **k != self.configured_key).map(Key::id));
         let is_other = |name: &&String| name.starts_with(KEYRINGS) && **name != self.keyring_key();
         let others = self.stored.keys().filter(is_other).map(|name| Target::delete(name));
         others.take(1).chain(self.replace_keyring(&keyring)).collect()
     }
 
     fn replace_keyring(&self, keyring: &Keyring) -> Vec<Target> {
-        let published = self.published().and_then(Result::ok);
-        Vec::from_iter((published.as_ref() != Some(keyring)).then(|| self.publish(keyring)))
+        let published = self.published_keyring().and_then(Result::ok);
+        Vec::from_iter((published.as_ref() != Some(keyring)).then(|| self.publish_keyring(keyring)))
     }
 
     pub fn replace_epoch(&self, old: &Epoch, new: &Epoch) -> Vec<Target> {
@@ -169,7 +172,7 @@ impl View {
         let jobs = safe.jobs.into_iter().filter(|(name, shared)| stored.jobs[name] != *shared);
         let jobs = jobs.map(|(name, shared)| Write::Job { name, shared: shared.into() });
         let failures = safe.failures.into_iter().filter(|(name, f)| stored.failures[name] != *f);
-        let failures = failures.map(|(change, failure)| Write::Fail { change, failure });
+        let failures = failures.map(|(change, failure)| Write::RecordFailure { change, failure });
         let writes = rollouts.into_iter().chain(jobs).chain(failures);
         writes.take(1).map(|write| self.target(&stored, &write)).collect()
     }

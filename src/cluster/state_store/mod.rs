@@ -20,7 +20,7 @@ use serde::de::DeserializeOwned;
 
 use super::Error;
 use super::etcd::{Etcd, Listing};
-use super::last_seen::MemoryFile;
+use super::last_seen::LastSeenFile;
 use super::tenant::Tenant;
 use crate::ports::Fs;
 use crate::protocol::records::{ClusterState, PREFIX, Write};
@@ -32,7 +32,7 @@ use view::View;
 
 /// The prefix for each rollout's payloads, which are too large to fetch on every read.
 const PAYLOADS: &str = "/quorate/rollouts/";
-const MOST_TRIES: usize = 20;
+const MAX_ATTEMPTS: usize = 20;
 
 pub struct StateStore {
     pub etcd: Rc<Etcd>,
@@ -40,10 +40,10 @@ pub struct StateStore {
     pub key: Key,
     key_file: Option<PathBuf>,
     /// The key in the key file, as last read.
-    configured: RefCell<Key>,
+    configured_key: RefCell<Key>,
     /// An old key that only this process trusts, during `records rekey`.
     old_key: RefCell<Option<Key>>,
-    memory: MemoryFile,
+    last_seen: LastSeenFile,
     pub(super) tenant: Tenant,
 }
 
@@ -52,15 +52,22 @@ impl StateStore {
         etcd: Rc<Etcd>,
         key_file: Option<PathBuf>,
         configured: Key,
-        memory: MemoryFile,
+        memory: LastSeenFile,
         etcd_prefix: Option<&str>,
     ) -> Result<Self, Error> {
         let tenant = Tenant::new(etcd_prefix, configured.id());
-        tenant.require_alone(&etcd).await?;
+        tenant.require_no_other_cluster(&etcd).await?;
         let (key, configured) = (configured.clone(), configured.into());
-        let state_store =
-            Self { etcd, key, key_file, configured, old_key: None.into(), memory, tenant };
-        Ok(Self { key: state_store.view().await?.keyring.naming, ..state_store })
+        let state_store = Self {
+            etcd,
+            key,
+            key_file,
+            configured_key: configured,
+            old_key: None.into(),
+            last_seen: memory,
+            tenant,
+        };
+        Ok(Self { key: state_store.view().await?.keyring.hashing, ..state_store })
     }
 
     /// Writes nothing, here or in etcd.
@@ -80,7 +87,7 @@ impl StateStore {
         &self,
         mut decide: impl FnMut(&ClusterState) -> (Vec<Write>, T),
     ) -> Result<T, Error> {
-        for _ in 0..MOST_TRIES {
+        for _ in 0..MAX_ATTEMPTS {
             let view = self.synced_view().await?;
             let cluster_state = view.cluster_state();
             let (writes, answer) = decide(&cluster_state);
@@ -109,19 +116,19 @@ impl StateStore {
         };
         let (answer, dropped) = self.update(decide).await?;
         for id in dropped {
-            self.discard(&id).await;
+            self.delete_payloads(&id).await;
         }
         Ok(answer)
     }
 
-    pub async fn file(
+    pub async fn put_payload(
         &self,
         rollout: &str,
         name: &str,
         payload: &impl Serialize,
     ) -> Result<(), Error> {
         let key = payload_key(rollout, name);
-        for _ in 0..MOST_TRIES {
+        for _ in 0..MAX_ATTEMPTS {
             let view = self.view_with_payloads(rollout).await?;
             view.open::<serde_json::Value>(&key).transpose()?;
             if self.commit(&view, &[view.put_payload(&key, payload)]).await? {
@@ -136,21 +143,21 @@ impl StateStore {
         rollout: &str,
         name: &str,
     ) -> Result<T, Error> {
-        self.folder(rollout).await?.payload(name)
+        self.payloads(rollout).await?.payload(name)
     }
 
-    pub async fn folder(&self, rollout: &str) -> Result<Folder, Error> {
-        Ok(Folder {
+    pub async fn payloads(&self, rollout: &str) -> Result<StoredPayloads, Error> {
+        Ok(StoredPayloads {
             view: self.view_with_payloads(rollout).await?,
             prefix: payload_key(rollout, ""),
         })
     }
 
     /// Deletes a rollout's payloads. Leftover payloads do no harm, so a failure is not reported.
-    pub async fn discard(&self, rollout: &str) {
+    pub async fn delete_payloads(&self, rollout: &str) {
         let folder = payload_key(rollout, "");
         if self.view_with_payloads(rollout).await.is_ok_and(|view| view.opens_all_under(&folder)) {
-            let _ = self.etcd.clear(&folder).await;
+            let _ = self.etcd.delete_prefix(&folder).await;
         }
     }
 
@@ -161,12 +168,12 @@ impl StateStore {
     async fn view(&self) -> Result<View, Error> {
         if let Some(Ok(key)) = self.key_file.as_deref().map(|path| read_key(self.etcd.env.fs, path))
         {
-            self.configured.replace(key);
+            self.configured_key.replace(key);
         }
         // Load this before reading etcd, so that the saved state is never newer than the listing.
-        let memory = self.memory.load(self.etcd.env.fs)?;
+        let memory = self.last_seen.load(self.etcd.env.fs)?;
         let listing = self.etcd.listing(PREFIX).await?;
-        let (configured, old_key) = (self.configured.borrow(), self.old_key.borrow());
+        let (configured, old_key) = (self.configured_key.borrow(), self.old_key.borrow());
         Ok(View::new(listing, configured.clone(), old_key.clone(), memory))
     }
 
@@ -177,14 +184,18 @@ impl StateStore {
     }
 
     async fn synced_view(&self) -> Result<View, Error> {
-        for _ in 0..MOST_TRIES {
+        for _ in 0..MAX_ATTEMPTS {
             let view = self.view().await?;
-            self.memory.replace(self.etcd.env.fs, view.remembered.as_ref(), &view.memory());
+            self.last_seen.replace(
+                self.etcd.env.fs,
+                view.last_seen.as_ref(),
+                &view.next_last_seen(),
+            );
             let first = match view.needs_first_epoch() {
                 true => Some(self.new_epoch(String::new()).await?),
                 false => None,
             };
-            let updates = view.upkeep(first);
+            let updates = view.keyring_and_epoch_updates(first);
             match self.commit(&view, &updates).await {
                 Ok(_) if updates.is_empty() => return Ok(view),
                 // A full etcd still accepts the deletion that releases the lock.
@@ -215,12 +226,12 @@ fn payload_key(rollout: &str, name: &str) -> String {
 }
 
 /// The payloads of one rollout, from a single read.
-pub struct Folder {
+pub struct StoredPayloads {
     view: View,
     prefix: String,
 }
 
-impl Folder {
+impl StoredPayloads {
     pub fn payload<T: DeserializeOwned>(&self, name: &str) -> Result<T, Error> {
         Ok(self.view.payload(&format!("{}{name}", self.prefix))?)
     }

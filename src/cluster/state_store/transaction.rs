@@ -10,10 +10,10 @@ use crate::ports::etcd::wire;
 use crate::ports::etcd::wire::request_op::Request;
 use crate::protocol::keyring::Keyring;
 use crate::protocol::records::{
-    ASIDE, ClusterState, EPOCH, LOCK, Lock, Override, PREFIX, ROLLOUTS, Write,
+    ClusterState, EPOCH, LOCK, Lock, Override, PREFIX, ROLLOUTS, SET_ASIDE_PREFIX, Write,
 };
 use crate::protocol::restore::Epoch;
-use crate::protocol::seal::Place;
+use crate::protocol::seal::RecordPosition;
 
 /// The intended content of one etcd key.
 pub struct Target {
@@ -44,10 +44,10 @@ impl Target {
         match write {
             Write::Lock(holder) => Self::put(LOCK, holder),
             Write::Unlock => Self::delete(LOCK),
-            Write::Present { who, lease } => {
+            Write::RegisterRun { who, lease } => {
                 Self { lease: *lease, ..Self::put(&key("present", &who.run), who) }
             }
-            Write::Attend { who, lease } => {
+            Write::RegisterAgent { who, lease } => {
                 Self { lease: *lease, ..Self::put(&key("agent", &who.node), who) }
             }
             Write::Report { report, lease } => {
@@ -55,13 +55,13 @@ impl Target {
             }
             Write::Rollouts(all) => Self::put(ROLLOUTS, all),
             Write::Job { name, shared } => Self::put(&key("job", name), shared),
-            Write::Down(who) => Self::put(&key("down", &who.node), who),
-            Write::Up { node } => Self::delete(&key("down", node)),
-            Write::Fail { change, failure } => Self::put(&key("failed", change), failure),
-            Write::Forgive { change } => Self::delete(&key("failed", change)),
-            Write::Prove(proof) => Self::put(&key("proof", &proof.node), proof),
-            Write::Record(record) => Self::put(&of_override(record), record),
-            Write::Forget(record) => Self::delete(&of_override(record)),
+            Write::MarkDown(who) => Self::put(&key("down", &who.node), who),
+            Write::ClearDown { node } => Self::delete(&key("down", node)),
+            Write::RecordFailure { change, failure } => Self::put(&key("failed", change), failure),
+            Write::ClearFailure { change } => Self::delete(&key("failed", change)),
+            Write::PublishProof(proof) => Self::put(&key("proof", &proof.node), proof),
+            Write::RecordOverride(record) => Self::put(&of_override(record), record),
+            Write::DeleteOverride(record) => Self::delete(&of_override(record)),
             Write::SetAside { key } => Self::delete(key),
         }
     }
@@ -76,18 +76,18 @@ impl View {
         let mut targets = Vec::new();
         for write in writes {
             let target = self.target(cluster_state, write);
-            match (write, cluster_state.rejection(&target.key)) {
+            match (write, cluster_state.unreadable_record(&target.key)) {
                 (Write::Rollouts(_) | Write::Job { .. }, _) => {
                     cluster_state.require_current(&target.key)?
                 }
                 // An old proof is replaced even if unreadable here, since other masters may be able
                 // to read it.
-                (Write::SetAside { .. }, _) | (Write::Prove(_), Some(_)) => {
+                (Write::SetAside { .. }, _) | (Write::PublishProof(_), Some(_)) => {
                     targets.extend(self.copy_aside(&target.key));
                 }
                 // Presence records only show that their writer is alive, so they can be
                 // overwritten.
-                (Write::Present { .. } | Write::Attend { .. }, _) | (_, None) => {}
+                (Write::RegisterRun { .. } | Write::RegisterAgent { .. }, _) | (_, None) => {}
                 // Leave an unreadable down marker or failure in effect, and go on with the other
                 // writes of the lock release.
                 (_, Some(_)) => continue,
@@ -105,19 +105,23 @@ impl View {
             (Write::Lock(_), Lock::Held(holder)) => json!(holder),
             (Write::Rollouts(_), _) => json!(cluster_state.rollouts),
             (Write::Job { name, .. }, _) => json!(cluster_state.jobs.get(name)),
-            (Write::Fail { change, .. }, _) => json!(cluster_state.failures.get(change)),
+            (Write::RecordFailure { change, .. }, _) => json!(cluster_state.failures.get(change)),
             _ => return target,
         };
         if let (Ok(stored), Content::Sealed(new)) = (self.require(&target.key), &mut target.content)
         {
-            unknown_fields::keep(&stored, &known, new);
+            unknown_fields::preserve(&stored, &known, new);
         }
         target
     }
 
     pub fn copy_aside(&self, name: &str) -> Option<Target> {
         let entry = self.entry(name)?;
-        let key = format!("{ASIDE}{}@{}", name.trim_start_matches("/quorate/"), entry.mod_revision);
+        let key = format!(
+            "{SET_ASIDE_PREFIX}{}@{}",
+            name.trim_start_matches("/quorate/"),
+            entry.mod_revision
+        );
         Some(Target { key, content: Content::Raw(entry.value.clone()), lease: 0 })
     }
 
@@ -125,7 +129,7 @@ impl View {
     fn may_add_epoch(&self) -> bool {
         self.entry(EPOCH).is_none() && {
             let cluster_state = self.cluster_state_as_stored();
-            cluster_state.rejection(ROLLOUTS).is_none()
+            cluster_state.unreadable_record(ROLLOUTS).is_none()
                 && cluster_state.unreadable_agents().is_empty()
         }
     }
@@ -136,15 +140,15 @@ impl View {
 
     /// The writes that bring the keyring and the epoch in etcd up to date with what this master
     /// knows.
-    pub fn upkeep(&self, first: Option<Epoch>) -> Vec<Target> {
+    pub fn keyring_and_epoch_updates(&self, first: Option<Epoch>) -> Vec<Target> {
         let unpublished = self.entry(&self.keyring_key()).is_none()
-            && self.keyring != Keyring::of(&self.configured)
-            && !self.keyring.has_retired(&self.configured);
+            && self.keyring != Keyring::of(&self.configured_key)
+            && !self.keyring.has_retired(&self.configured_key);
         let needs_write = |epoch: &Epoch| {
             self.may_add_epoch() || self.require::<Epoch>(EPOCH).is_ok_and(|old| old != *epoch)
         };
         let epoch = self.epoch.clone().or(first).filter(needs_write);
-        let keyring = unpublished.then(|| self.publish(&self.keyring));
+        let keyring = unpublished.then(|| self.publish_keyring(&self.keyring));
         keyring.into_iter().chain(epoch.map(|epoch| Target::put(EPOCH, &epoch))).collect()
     }
 
@@ -152,8 +156,8 @@ impl View {
         Target::put(name, &self.keyring.sealing.encrypt(payload))
     }
 
-    pub fn publish(&self, keyring: &Keyring) -> Target {
-        Target::put(&self.keyring_key(), &self.configured.encrypt(keyring))
+    pub fn publish_keyring(&self, keyring: &Keyring) -> Target {
+        Target::put(&self.keyring_key(), &self.configured_key.encrypt(keyring))
     }
 
     /// The transaction for `targets`, and whether it completes them. A seal covers its key's create
@@ -185,7 +189,8 @@ impl View {
                 return Some(Request::Delete(delete));
             }
             (Content::Sealed(body), Some(old)) => {
-                let place = Place { key, created: old.create_revision, version: old.version + 1 };
+                let place =
+                    RecordPosition { key, created: old.create_revision, version: old.version + 1 };
                 self.sealing_key(key).seal(place, body)
             }
             (Content::Sealed(_), None) => Vec::new(),

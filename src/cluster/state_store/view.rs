@@ -8,13 +8,15 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Value;
 
 use crate::cluster::etcd::Listing;
-use crate::cluster::last_seen::{self, Memory};
+use crate::cluster::last_seen::{self, LastSeen};
 use crate::ports::etcd::wire::KeyValue;
 use crate::protocol::keyring::Keyring;
-use crate::protocol::records::{Claimant, ClusterState, EPOCH, Lock, PREFIX, ROLLOUTS, Rejected};
+use crate::protocol::records::{
+    Claimant, ClusterState, EPOCH, Lock, PREFIX, ROLLOUTS, UnreadableRecord,
+};
 use crate::protocol::restore::{self, Epoch};
 use crate::protocol::rollout::Rollouts;
-use crate::protocol::seal::{Flaw, Key, Place};
+use crate::protocol::seal::{Key, RecordPosition, UnsealError};
 
 /// The prefix for the keyring. There is one copy for each key file that needs it, under that key's
 /// id.
@@ -24,9 +26,9 @@ pub type Stored = BTreeMap<String, KeyValue>;
 
 pub struct View {
     pub stored: Stored,
-    pub configured: Key,
+    pub configured_key: Key,
     pub old_key: Option<Key>,
-    pub remembered: Option<Memory>,
+    pub last_seen: Option<LastSeen>,
     pub keyring: Keyring,
     /// `None` until a release that has epochs first writes here.
     pub epoch: Option<Epoch>,
@@ -37,10 +39,17 @@ impl View {
         listing: Listing,
         configured: Key,
         old_key: Option<Key>,
-        remembered: Option<Memory>,
+        remembered: Option<LastSeen>,
     ) -> Self {
         let (stored, keyring) = (Stored::new(), Keyring::of(&configured));
-        let mut view = Self { stored, configured, old_key, remembered, keyring, epoch: None };
+        let mut view = Self {
+            stored,
+            configured_key: configured,
+            old_key,
+            last_seen: remembered,
+            keyring,
+            epoch: None,
+        };
         view.add(listing.entries);
         view.keyring = view.choose_keyring();
         view.epoch = view.find_epoch(listing.raft_index - listing.revision);
@@ -53,15 +62,15 @@ impl View {
     }
 
     fn choose_keyring(&self) -> Keyring {
-        let published = self.published().and_then(Result::ok);
-        let remembered = self.remembered.as_ref();
+        let published = self.published_keyring().and_then(Result::ok);
+        let remembered = self.last_seen.as_ref();
         let epoch = remembered.and_then(|memory| memory.epoch.as_ref());
         let rank = |key: &Key| {
             let keys = [key.clone(), key.salted(epoch.map_or("", |epoch| &epoch.salt))];
             let mut names = [EPOCH, ROLLOUTS].into_iter().chain(self.oldest_first());
             names.position(|name| keys.iter().any(|key| self.is_sealed_with(key, name)))
         };
-        Keyring::choose(&self.configured, remembered.map(|m| &m.keyring), published, rank)
+        Keyring::choose(&self.configured_key, remembered.map(|m| &m.keyring), published, rank)
     }
 
     /// The current epoch. The locally saved one is used if the stored one was deleted, or if the
@@ -69,9 +78,9 @@ impl View {
     /// back, which rewinds the raft log along with the revision.
     fn find_epoch(&self, lead: i64) -> Option<Epoch> {
         let has_records = self.oldest_first().any(|name| self.stored[name].lease == 0);
-        let remembered = self.remembered.as_ref();
+        let remembered = self.last_seen.as_ref();
         let remembered =
-            remembered.filter(|m| has_records && m.keyring.naming == self.keyring.naming);
+            remembered.filter(|m| has_records && m.keyring.hashing == self.keyring.hashing);
         let stored = self.open::<Epoch>(EPOCH).and_then(Result::ok);
         let is_stored = stored.is_some();
         let Some(mut epoch) = stored.or_else(|| remembered?.epoch.clone()) else {
@@ -79,7 +88,7 @@ impl View {
         };
         let went_back = |now: &KeyValue| now.mod_revision < self.rollouts_revision_seen(&epoch);
         epoch.restored |=
-            lead < epoch.least_lead || self.stored.get(ROLLOUTS).is_some_and(went_back);
+            lead < epoch.min_index_lead || self.stored.get(ROLLOUTS).is_some_and(went_back);
         // The snapshot is from before the first epoch, and so from before any salt.
         if epoch.restored && !is_stored && epoch.salts().all(|salt| !salt.is_empty()) {
             epoch.former_salts.push(String::new());
@@ -97,25 +106,25 @@ impl View {
     }
 
     fn rollouts_revision_seen(&self, epoch: &Epoch) -> i64 {
-        let is_of_it = |m: &&Memory| m.epoch.as_ref().is_some_and(|own| own.began == epoch.began);
-        self.remembered.as_ref().filter(is_of_it).map_or(0, |memory| memory.rollouts_revision)
+        let is_of_it = |m: &&LastSeen| m.epoch.as_ref().is_some_and(|own| own.began == epoch.began);
+        self.last_seen.as_ref().filter(is_of_it).map_or(0, |memory| memory.rollouts_revision)
     }
 
     /// What this master should remember from now on.
-    pub fn memory(&self) -> Memory {
+    pub fn next_last_seen(&self) -> LastSeen {
         let now = self.stored.get(ROLLOUTS).map_or(0, |entry| entry.mod_revision);
         let seen = self.epoch.as_ref().map_or(0, |epoch| self.rollouts_revision_seen(epoch));
         let (keyring, epoch) = (self.keyring.clone(), self.epoch.clone());
-        Memory { format: last_seen::FORMAT, keyring, epoch, rollouts_revision: now.max(seen) }
+        LastSeen { format: last_seen::FORMAT, keyring, epoch, rollouts_revision: now.max(seen) }
     }
 
     pub fn keyring_key(&self) -> String {
-        format!("{KEYRINGS}{}", self.configured.id())
+        format!("{KEYRINGS}{}", self.configured_key.id())
     }
 
-    pub fn published(&self) -> Option<Result<Keyring, Rejected>> {
+    pub fn published_keyring(&self) -> Option<Result<Keyring, UnreadableRecord>> {
         let key = self.keyring_key();
-        let decrypt = |body| self.configured.decrypt(body).map_err(Rejected::of(&key));
+        let decrypt = |body| self.configured_key.decrypt(body).map_err(UnreadableRecord::of(&key));
         Some(self.open(&key)?.and_then(decrypt))
     }
 
@@ -123,7 +132,7 @@ impl View {
     /// the epoch, so those two cannot be sealed with it.
     pub fn sealing_key(&self, name: &str) -> Key {
         match &self.epoch {
-            _ if name.starts_with(KEYRINGS) => self.configured.clone(),
+            _ if name.starts_with(KEYRINGS) => self.configured_key.clone(),
             Some(epoch) if name != EPOCH => self.keyring.sealing.salted(&epoch.salt),
             _ => self.keyring.sealing.clone(),
         }
@@ -131,14 +140,14 @@ impl View {
 
     /// The configured key counts too: a master that has only that one may have written with it.
     fn trusted_keys(&self) -> impl Iterator<Item = &Key> {
-        let configured = Some(&self.configured).filter(|key| !self.keyring.has_retired(key));
+        let configured = Some(&self.configured_key).filter(|key| !self.keyring.has_retired(key));
         self.keyring.keys().chain(configured).chain(&self.old_key)
     }
 
     fn opening_keys(&self, name: &str) -> Vec<Key> {
         let keys = self.trusted_keys();
         match &self.epoch {
-            _ if name.starts_with(KEYRINGS) => vec![self.configured.clone()],
+            _ if name.starts_with(KEYRINGS) => vec![self.configured_key.clone()],
             Some(epoch) if name != EPOCH => {
                 keys.flat_map(|key| epoch.salts().map(|salt| key.salted(salt))).collect()
             }
@@ -157,9 +166,14 @@ impl View {
         names.into_iter().map(String::as_str)
     }
 
-    fn open_with<T: DeserializeOwned>(&self, key: &Key, name: &str) -> Option<Result<T, Flaw>> {
+    fn open_with<T: DeserializeOwned>(
+        &self,
+        key: &Key,
+        name: &str,
+    ) -> Option<Result<T, UnsealError>> {
         let entry = self.entry(name)?;
-        let place = Place { key: name, created: entry.create_revision, version: entry.version };
+        let place =
+            RecordPosition { key: name, created: entry.create_revision, version: entry.version };
         Some(key.open(place, &entry.value))
     }
 
@@ -168,19 +182,19 @@ impl View {
     }
 
     /// `None` if there is no such record.
-    pub fn open<T: DeserializeOwned>(&self, name: &str) -> Option<Result<T, Rejected>> {
+    pub fn open<T: DeserializeOwned>(&self, name: &str) -> Option<Result<T, UnreadableRecord>> {
         self.entry(name)?;
         let keys = self.opening_keys(name);
-        Some(first_fit(keys.iter().filter_map(|key| self.open_with(key, name)), name))
+        Some(first_matching_seal(keys.iter().filter_map(|key| self.open_with(key, name)), name))
     }
 
-    pub fn require<T: DeserializeOwned>(&self, name: &str) -> Result<T, Rejected> {
-        self.open(name).unwrap_or_else(|| Err(Rejected::of(name)(Flaw::Missing)))
+    pub fn require<T: DeserializeOwned>(&self, name: &str) -> Result<T, UnreadableRecord> {
+        self.open(name).unwrap_or_else(|| Err(UnreadableRecord::of(name)(UnsealError::Missing)))
     }
 
-    pub fn payload<T: DeserializeOwned>(&self, name: &str) -> Result<T, Rejected> {
+    pub fn payload<T: DeserializeOwned>(&self, name: &str) -> Result<T, UnreadableRecord> {
         let body: Value = self.require(name)?;
-        first_fit(self.trusted_keys().map(|key| key.decrypt(body.clone())), name)
+        first_matching_seal(self.trusted_keys().map(|key| key.decrypt(body.clone())), name)
     }
 
     pub fn opens_all_under(&self, folder: &str) -> bool {
@@ -191,7 +205,7 @@ impl View {
     pub fn cluster_state(&self) -> ClusterState {
         let mut cluster_state = self.cluster_state_as_stored();
         if cluster_state.restored {
-            restore::disarm(&mut cluster_state);
+            restore::cancel_pending_work(&mut cluster_state);
         }
         cluster_state
     }
@@ -200,29 +214,35 @@ impl View {
         let mut cluster_state = ClusterState {
             restored: self.epoch.as_ref().is_some_and(|epoch| epoch.restored),
             ever_restored: self.epoch.iter().any(|epoch| epoch.restored || !epoch.salt.is_empty()),
-            key_id: self.configured.id(),
-            trusts_replaced_key: self.keyring.keys().any(|key| *key != self.configured),
+            key_id: self.configured_key.id(),
+            trusts_replaced_key: self.keyring.keys().any(|key| *key != self.configured_key),
             ..ClusterState::default()
         };
         for name in self.oldest_first() {
             let rejected = self.read_into(&mut cluster_state, name).err();
-            cluster_state.rejected.extend(rejected);
+            cluster_state.unreadable.extend(rejected);
         }
         let unreadable =
-            cluster_state.rejected.iter().filter_map(|rejected| rejected.name_as("down"));
-        let unreadable: Vec<_> = unreadable.map(|node| stand_in(&cluster_state, node)).collect();
+            cluster_state.unreadable.iter().filter_map(|rejected| rejected.name_if_kind("down"));
+        let unreadable: Vec<_> =
+            unreadable.map(|node| placeholder_marker(&cluster_state, node)).collect();
         cluster_state.down.extend(unreadable);
         cluster_state
     }
 
-    fn read_into(&self, cluster_state: &mut ClusterState, name: &str) -> Result<(), Rejected> {
+    fn read_into(
+        &self,
+        cluster_state: &mut ClusterState,
+        name: &str,
+    ) -> Result<(), UnreadableRecord> {
         let path = name.strip_prefix(PREFIX).unwrap_or_default();
         match path.split_once('/').unwrap_or((path, "")) {
             ("lock", "") => {
-                let unreadable = |rejected: Rejected| Lock::Unreadable(rejected.flaw.to_string());
+                let unreadable =
+                    |rejected: UnreadableRecord| Lock::Unreadable(rejected.error.to_string());
                 cluster_state.lock = self.require(name).map_or_else(unreadable, Lock::Held);
             }
-            ("present", _) => cluster_state.present.push(self.require(name)?),
+            ("present", _) => cluster_state.live_runs.push(self.require(name)?),
             ("agent", _) => cluster_state.agents.push(self.require(name)?),
             // An unreadable report is ignored: its agent rewrites it as soon as it finds it
             // missing.
@@ -236,7 +256,9 @@ impl View {
             }
             ("job", job) => drop(cluster_state.jobs.insert(job.into(), self.require(name)?)),
             ("epoch", "") => drop(self.require::<Epoch>(name)?),
-            ("keyring", _) if name == self.keyring_key() => drop(self.published().transpose()?),
+            ("keyring", _) if name == self.keyring_key() => {
+                drop(self.published_keyring().transpose()?)
+            }
             // A later release may keep more here.
             _ => {}
         }
@@ -245,17 +267,17 @@ impl View {
 }
 
 /// The result of the first attempt whose key matches the seal.
-fn first_fit<T>(
-    mut tries: impl Iterator<Item = Result<T, Flaw>>,
+fn first_matching_seal<T>(
+    mut tries: impl Iterator<Item = Result<T, UnsealError>>,
     name: &str,
-) -> Result<T, Rejected> {
-    let fit = tries.find(|opened| !matches!(opened, Err(Flaw::Seal)));
-    fit.unwrap_or(Err(Flaw::Seal)).map_err(Rejected::of(name))
+) -> Result<T, UnreadableRecord> {
+    let fit = tries.find(|opened| !matches!(opened, Err(UnsealError::Seal)));
+    fit.unwrap_or(Err(UnsealError::Seal)).map_err(UnreadableRecord::of(name))
 }
 
 /// A placeholder for a down marker that cannot be read. It includes the node's address if possible,
 /// because an etcd member may be known by its address alone.
-fn stand_in(cluster_state: &ClusterState, node: &str) -> Claimant {
+fn placeholder_marker(cluster_state: &ClusterState, node: &str) -> Claimant {
     let agents = cluster_state.agents.iter().map(|agent| (&agent.node, agent.address));
     let proofs = cluster_state.proofs.iter().map(|proof| (&proof.node, proof.address));
     let known = agents.chain(proofs).find_map(|(name, address)| address.filter(|_| name == node));

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 
 use crate::cause;
 use crate::host::{Error, agents};
-use crate::journal::damage::Damaged;
+use crate::journal::damage::DamagedRun;
 use crate::journal::run::Run;
 use crate::journal::store::{LocalLock, RunStore};
 use crate::observe::desired;
@@ -25,7 +25,7 @@ pub enum OpenRun {
     Interrupted(Box<Run>),
     /// It may have ended long ago, so only a person may resume it.
     Unconfirmed(Box<Run>),
-    Damaged(Box<Damaged>),
+    Damaged(Box<DamagedRun>),
 }
 
 /// What shows whether a run has ended, apart from the journals.
@@ -63,13 +63,13 @@ impl Evidence {
     fn shows_truncated(&self, run: &Run) -> bool {
         let last: Timestamp = run.records.last().map_or(run.start.at, |record| record.at);
         let mut proofs = self.cluster_state.iter().flat_map(|cluster_state| &cluster_state.proofs);
-        run.predates_notes
+        run.predates_end_markers
             && !matches!(run.state.phase, Phase::At(Step::Hold | Step::Release))
             && !self.shows_open(&run.lineage())
             && proofs.any(|proof| proof.node == run.start.node && proof.at > last)
     }
 
-    fn shows_ended(&self, run: &Damaged) -> bool {
+    fn shows_ended(&self, run: &DamagedRun) -> bool {
         let needs_lock = run.start.as_ref().is_none_or(|start| start.options.break_glass.is_none());
         self.cluster_state.is_some() && needs_lock && !self.shows_open(&run.lineage())
     }
@@ -80,30 +80,34 @@ impl Evidence {
         let undoes_nothing = run.state.disrupted
             || run.state.phase == Phase::At(Step::Release)
             || self.cluster_state.is_some() && !run.state.touched;
-        !run.predates_notes || undoes_nothing || self.shows_open(&run.lineage())
+        !run.predates_end_markers || undoes_nothing || self.shows_open(&run.lineage())
     }
 }
 
-pub async fn examine(master: &Master, local_lock: &LocalLock) -> Result<OpenRun, Error> {
+pub async fn find_open_run(master: &Master, local_lock: &LocalLock) -> Result<OpenRun, Error> {
     let open = master.store.open_runs()?;
-    let in_doubt = !open.damaged.is_empty() || open.runs.iter().any(|run| run.predates_notes);
+    let in_doubt = !open.damaged.is_empty() || open.runs.iter().any(|run| run.predates_end_markers);
     let cluster_state = if in_doubt { master.cluster_state().await.ok() } else { None };
-    judge(
+    classify_open_run(
         &master.store,
         &Evidence { cluster_state, agents_held: !held_agents(master).is_empty() },
         local_lock,
     )
 }
 
-fn judge(store: &RunStore, evidence: &Evidence, _: &LocalLock) -> Result<OpenRun, Error> {
+fn classify_open_run(
+    store: &RunStore,
+    evidence: &Evidence,
+    _: &LocalLock,
+) -> Result<OpenRun, Error> {
     let open = store.open_runs()?;
     let truncated = open.runs.into_iter().filter(|run| evidence.shows_truncated(run));
     let ended = open.damaged.into_iter().filter(|run| evidence.shows_ended(run));
-    for run in truncated.map(Damaged::truncated).chain(ended) {
+    for run in truncated.map(DamagedRun::truncated).chain(ended) {
         tracing::warn!("{run}");
-        run.note_end(store.env.fs)?;
+        run.write_end_marker(store.env.fs)?;
     }
-    Ok(match store.open_runs()?.next() {
+    Ok(match store.open_runs()?.next_to_recover() {
         Ok(None) => OpenRun::None,
         Ok(Some(run)) if evidence.allows_resuming(&run) => OpenRun::Interrupted(run.into()),
         Ok(Some(run)) => OpenRun::Unconfirmed(run.into()),
@@ -111,7 +115,7 @@ fn judge(store: &RunStore, evidence: &Evidence, _: &LocalLock) -> Result<OpenRun
     })
 }
 
-pub fn unconfirmed(run: &Run) -> String {
+pub fn unconfirmed_message(run: &Run) -> String {
     format!(
         "run {} was either interrupted, or its journal was cut short after it had ended, and etcd \
          does not tell which\nSee `quorate history {0}`, then run `quorate recover` with --undo or \
@@ -126,17 +130,20 @@ pub fn held_agents(master: &Master) -> Vec<&str> {
 }
 
 /// Writes missing end markers and prunes old runs. A failure is only logged.
-pub async fn tidy(master: &Master, local_lock: &LocalLock) {
+pub async fn clean_up_journals(master: &Master, local_lock: &LocalLock) {
     let mut pruned = Ok(());
     // Only etcd knows which rollouts still need their runs.
-    if master.store.may_have_surplus()
+    if master.store.may_need_pruning()
         && let Ok(cluster_state) = master.cluster_state().await
-        && cluster_state.rejected.is_empty()
+        && cluster_state.unreadable.is_empty()
         && !cluster_state.restored
     {
         pruned = master.store.prune(&cluster_state, local_lock);
     }
-    for error in [pruned, master.store.note_ends(local_lock)].into_iter().filter_map(Result::err) {
+    for error in [pruned, master.store.write_missing_end_markers(local_lock)]
+        .into_iter()
+        .filter_map(Result::err)
+    {
         tracing::warn!("cannot clean up the journals: {}", cause::chain(&error));
     }
 }
@@ -149,14 +156,14 @@ pub async fn abandon(
     local_lock: &LocalLock,
 ) -> Result<Vec<PathBuf>, Fault> {
     let store = &master.store;
-    if let OpenRun::Damaged(_) = examine(master, local_lock).await? {
-        require_sound(master).await?;
+    if let OpenRun::Damaged(_) = find_open_run(master, local_lock).await? {
+        require_healthy(master).await?;
         let open = store.open_runs()?;
         let held = held_agents(master);
         if !held.is_empty() {
-            agents::lift(master.env, &held).await?;
+            agents::release_hold(master.env, &held).await?;
         }
-        let lineages = open.damaged.iter().flat_map(Damaged::lineage);
+        let lineages = open.damaged.iter().flat_map(DamagedRun::lineage);
         let ids = lineages.chain(open.runs.iter().flat_map(Run::lineage)).collect();
         let release =
             |cluster_state: &_| (lock::acknowledge(cluster_state, &master.settings.node, &ids), ());
@@ -164,19 +171,19 @@ pub async fn abandon(
         for mut run in open.runs {
             run.state.phase = Phase::Ended(Outcome::Superseded);
             run.release_reserve();
-            run.note_end()?;
+            run.write_end_marker()?;
         }
         for run in &open.damaged {
             run.discard_spares(master.env.fs);
-            run.note_end(master.env.fs)?;
+            run.write_end_marker(master.env.fs)?;
         }
     }
-    Ok(set_aside(store, user)?)
+    Ok(set_aside_damaged_runs(store, user)?)
 }
 
 /// Moves the damaged runs that have ended out of the history. Older runs of the same change may be
 /// out of date, so they are withdrawn and no longer checked for drift.
-fn set_aside(store: &RunStore, user: &str) -> Result<Vec<PathBuf>, Error> {
+fn set_aside_damaged_runs(store: &RunStore, user: &str) -> Result<Vec<PathBuf>, Error> {
     let (runs, mut moved) = (store.changes()?, Vec::new());
     for damaged in store.damaged()?.iter().filter(|run| run.ended) {
         let is_outdated = |run: &&Run| {
@@ -184,7 +191,7 @@ fn set_aside(store: &RunStore, user: &str) -> Result<Vec<PathBuf>, Error> {
                 && damaged.goal().is_some_and(|goal| goal.name() == run.name())
                 && Some(run.start.sequence) < damaged.sequence()
         };
-        for run in desired::of_runs(&runs).into_iter().filter(is_outdated) {
+        for run in desired::runs_in_force(&runs).into_iter().filter(is_outdated) {
             store.withdraw(&run.start.run, user)?;
         }
         moved.push(store.set_aside(damaged)?);
@@ -192,13 +199,13 @@ fn set_aside(store: &RunStore, user: &str) -> Result<Vec<PathBuf>, Error> {
     Ok(moved)
 }
 
-async fn require_sound(master: &Master) -> Result<(), Fault> {
+async fn require_healthy(master: &Master) -> Result<(), Fault> {
     let (node, mut reasons) = (master.node().await, Vec::new());
     for component in node.components() {
-        let problem = node.sight(component).await.sound().err();
+        let problem = node.component_status(component).await.check_running_as_intended().err();
         reasons.extend(problem.map(|reason| format!("{component}: {reason}")));
     }
-    if node.live.sources.is_empty() {
+    if node.live_manifests.sources.is_empty() {
         reasons.push(format!("there is no pod in {}", master.profile().manifests.display()));
     }
     if reasons.is_empty() {

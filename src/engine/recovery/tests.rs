@@ -2,11 +2,12 @@ use super::*;
 use crate::journal::store::tests::{
     History, alter, apply, as_0_2_0_wrote_it, keep_lines, revert, rewrite,
 };
-use crate::protocol::records::{Claimant, Holder, Proof};
+use crate::protocol::records::{Claimant, HealthProof, Holder};
 
 fn released() -> ClusterState {
     let (healthy, changes) = Default::default();
-    let proof = Proof { node: "m1".into(), address: None, at: Timestamp::now(), healthy, changes };
+    let proof =
+        HealthProof { node: "m1".into(), address: None, at: Timestamp::now(), healthy, changes };
     ClusterState { proofs: vec![proof], ..ClusterState::default() }
 }
 
@@ -18,7 +19,7 @@ fn held_by(node: &str, run: &str) -> ClusterState {
 
 fn verdict(history: &History, cluster_state: Option<ClusterState>) -> &'static str {
     let evidence = Evidence { cluster_state, agents_held: false };
-    match judge(&history.store, &evidence, &history.turn()).unwrap() {
+    match classify_open_run(&history.store, &evidence, &history.local_lock()).unwrap() {
         OpenRun::None => "none",
         OpenRun::Interrupted(_) => "interrupted",
         OpenRun::Unconfirmed(_) => "unconfirmed",
@@ -70,9 +71,9 @@ fn abandoning_a_damaged_revert_does_not_bring_its_change_back() {
     let history = History::new();
     let (applied, _) = (history.applied(apply("a")), history.applied(apply("b")));
     rewrite(&history.applied(revert(&applied)), "");
-    let moved = set_aside(&history.store, "root").unwrap();
+    let moved = set_aside_damaged_runs(&history.store, "root").unwrap();
     assert!(moved[0].is_dir() && history.damaged().is_empty());
     let runs = history.store.changes().unwrap();
-    assert_eq!(Vec::from_iter(desired::of_runs(&runs).iter().map(|run| run.name())), ["b"]);
+    assert_eq!(Vec::from_iter(desired::runs_in_force(&runs).iter().map(|run| run.name())), ["b"]);
     assert_eq!(history.applied(apply("c")).start.sequence, 4);
 }

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 
-use super::{Executor, TICK, broke, span};
+use super::{Executor, POLL_INTERVAL, change_failure, format_duration};
 use crate::host::agents::{self, Report};
 use crate::journal::run::Run;
 use crate::ports::units::UnitState;
@@ -31,7 +31,8 @@ impl Executor<'_> {
     async fn find_agents(&self, run: &Run) -> Result<Vec<Unit>, Fault> {
         // After a takeover they are already stopped, and only the earlier run knows their state
         // before.
-        if let Some(units) = self.inherited(run)?.into_iter().find_map(|state| state.agents) {
+        if let Some(units) = self.inherited_states(run)?.into_iter().find_map(|state| state.agents)
+        {
             return Ok(units);
         }
         let mut units = Vec::new();
@@ -60,7 +61,7 @@ impl Executor<'_> {
             if let Some(rules) =
                 self.profile().agents.status.as_ref().filter(|rules| rules.writer == *name)
             {
-                match self.await_idle(rules).await {
+                match self.await_host_agent_idle(rules).await {
                     Err(fault) if run.state.direction == Direction::Undo => {
                         self.log.note(&fault.message)
                     }
@@ -75,25 +76,25 @@ impl Executor<'_> {
 
     /// Waits for the host agent to be idle. Stopping it kills its current work, which may be a
     /// restart of the whole node.
-    async fn await_idle(&self, rules: &HostAgentStatus) -> Result<(), Fault> {
+    async fn await_host_agent_idle(&self, rules: &HostAgentStatus) -> Result<(), Fault> {
         let began = Instant::now();
         while self.master.env.units.state(&rules.writer).await? == UnitState::Running {
             // An unreadable status file counts as busy: the agent does not write it atomically, and
             // writes most when it is busiest.
-            let Some(reason) =
-                Report::read(self.master.env.fs, rules).map_or_else(Some, |report| report.busy())
+            let Some(reason) = Report::read(self.master.env.fs, rules)
+                .map_or_else(Some, |report| report.busy_reason())
             else {
                 break;
             };
             if began.elapsed() >= self.timeouts().restart {
-                let waited = span(self.timeouts().restart);
+                let waited = format_duration(self.timeouts().restart);
                 return Err(Fault::new(
                     Cause::Refused,
                     format!("{} is still busy after {waited}: {reason}", rules.writer),
                 ));
             }
             self.log.detail(&reason);
-            sleep(TICK).await;
+            sleep(POLL_INTERVAL).await;
         }
         Ok(())
     }
@@ -109,17 +110,17 @@ impl Executor<'_> {
         if let Some(argv) =
             self.profile().agents.check.as_ref().filter(|_| !wanted.is_empty() && !already_running)
         {
-            self.pass_check(run, argv).await?;
+            self.run_host_agent_check(run, argv).await?;
         }
         let started = self.master.env.now();
-        agents::lift(self.master.env, &names(units)).await?;
+        agents::release_hold(self.master.env, &names(units)).await?;
         for Unit { name, .. } in &wanted {
             self.log.detail(&format!("starting {name}"));
             self.master.env.units.start(name, self.timeouts().agents).await?;
         }
         // If the agent was never stopped and nothing was restarted, no new report will come.
         if let Some(rules) = rules.filter(|_| run.state.disrupted || !already_running) {
-            self.await_ready(rules, started).await?;
+            self.await_host_agent_ready(rules, started).await?;
         }
         for Unit { name, .. } in wanted {
             if self.master.env.units.state(name).await? != UnitState::Running {
@@ -132,14 +133,17 @@ impl Executor<'_> {
         Ok(())
     }
 
-    async fn pass_check(&self, run: &Run, argv: &[String]) -> Result<(), Fault> {
+    async fn run_host_agent_check(&self, run: &Run, argv: &[String]) -> Result<(), Fault> {
         let (line, mut attempt) = (argv.join(" "), 1);
         self.log.detail(&format!("running {line}"));
-        while let Err(output) = self.run_check(run, "check", argv, &[].into()).await? {
+        while let Err(output) = self.run_short_command(run, "check", argv, &[].into()).await? {
             if attempt == CHECK_TRIES {
                 let headline =
                     format!("`{line}` finds the node unhealthy, so its agents would rebuild it");
-                return Err(broke(format!("{headline}\nIts output is in {}.", output.display())));
+                return Err(change_failure(format!(
+                    "{headline}\nIts output is in {}.",
+                    output.display()
+                )));
             }
             sleep(self.timeouts().settle * attempt).await;
             attempt += 1;
@@ -149,7 +153,11 @@ impl Executor<'_> {
 
     /// A newly started host agent may restart the whole node again. That must happen under the
     /// lock.
-    async fn await_ready(&self, rules: &HostAgentStatus, started: Timestamp) -> Result<(), Fault> {
+    async fn await_host_agent_ready(
+        &self,
+        rules: &HostAgentStatus,
+        started: Timestamp,
+    ) -> Result<(), Fault> {
         let (began, timeouts) = (Instant::now(), self.timeouts());
         let mut limit = timeouts.agents;
         loop {
@@ -160,17 +168,19 @@ impl Executor<'_> {
                 _ => Err(format!("{} is not running", rules.writer)),
             };
             let Err(reason) = ready else { return Ok(()) };
-            if Report::read(self.master.env.fs, rules).is_ok_and(|report| report.busy().is_some()) {
+            if Report::read(self.master.env.fs, rules)
+                .is_ok_and(|report| report.busy_reason().is_some())
+            {
                 limit = timeouts.agents + timeouts.restart;
             }
             if began.elapsed() >= limit {
-                let waited = span(limit);
-                return Err(broke(format!(
+                let waited = format_duration(limit);
+                return Err(change_failure(format!(
                     "the host agents did not report a healthy node in {waited}: {reason}"
                 )));
             }
             self.log.detail(&reason);
-            sleep(TICK * 2).await;
+            sleep(POLL_INTERVAL * 2).await;
         }
     }
 }

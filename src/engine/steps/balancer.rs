@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use tokio::time::{Instant, sleep};
 
-use super::{Executor, TICK, broke, planned, span};
+use super::{Executor, POLL_INTERVAL, change_failure, format_duration, planned};
 use crate::change::{Component, Guard};
 use crate::host::command::Command;
 use crate::journal::run::Run;
@@ -34,7 +34,7 @@ impl Master {
 impl Executor<'_> {
     /// Records the endpoints that answer. A master that needed a person may be out of the pool now,
     /// so what the inherited runs recorded about each endpoint counts too.
-    pub(super) async fn note_endpoints(
+    pub(super) async fn baseline_endpoints(
         &self,
         run: &Run,
         node: &Node,
@@ -42,41 +42,43 @@ impl Executor<'_> {
         if run.start.options.accept.contains(&Guard::Endpoint) {
             return Ok(Vec::new());
         }
-        let noted = endpoint::note(&self.master.settings, node).await;
+        let noted = endpoint::record_baseline(&self.master.settings, node).await;
         if let Some(check) = noted.refusal()
-            && node.sight(Component::Apiserver).await.sound().is_ok()
+            && node.component_status(Component::Apiserver).await.check_running_as_intended().is_ok()
         {
-            self.refuse_unprovable(run, check)?;
+            self.refuse_unverifiable(run, check)?;
         }
         let mut endpoints = noted.answering;
-        let inherited = self.inherited(run)?.into_iter().flat_map(|state| state.planned);
+        let inherited = self.inherited_states(run)?.into_iter().flat_map(|state| state.planned);
         for earlier in inherited.flat_map(|planned| planned.endpoints) {
             if let Some(now) = endpoints.iter_mut().find(|now| now.url == earlier.url) {
-                now.balances_here |= earlier.balances_here;
+                now.is_load_balanced |= earlier.is_load_balanced;
             }
         }
         Ok(endpoints)
     }
 
     pub(super) async fn take_out(&mut self, run: &mut Run) -> Result<(), Fault> {
-        if !run.policy().waits_for_nothing() {
-            self.clear_to_disrupt(run, Step::TakeOut).await?;
+        if !run.policy().skips_external_waits() {
+            self.await_safe_to_disrupt(run, Step::TakeOut).await?;
         }
-        run.record(Event::TakingOut)?;
+        run.record(Event::LeavingBalancer)?;
         let left = async {
             self.run_balancer_command(run, "take-out", &self.master.settings.balancer.take_out)
                 .await?;
             // A repair does not wait for a balancer.
-            let waits = !run.policy().waits_for_nothing();
+            let waits = !run.policy().skips_external_waits();
             let mut endpoints = planned(run)?.endpoints;
             endpoints
-                .retain(|endpoint| waits && (endpoint.balances_here || !run.state.allow_outage));
-            let left = self.await_each(&endpoints, async |it, node| it.is_left(node).await).await;
+                .retain(|endpoint| waits && (endpoint.is_load_balanced || !run.state.allow_outage));
+            let left = self
+                .await_each(&endpoints, async |it, node| it.check_master_removed(node).await)
+                .await;
             left.map_err(|why| {
                 Fault::new(Cause::Refused, format!("balancer.takeOut has run, but {why}"))
             })
         };
-        self.unless_repairing(run, left.await)
+        self.tolerate_if_repairing(run, left.await)
     }
 
     pub(super) async fn put_back(&mut self, run: &mut Run) -> Result<(), Fault> {
@@ -91,11 +93,11 @@ impl Executor<'_> {
             // A virtual IP may be unreachable because of another master that still has the change.
             Ok(()) => {
                 self.await_endpoints(run).await?
-                    || !planned(run)?.endpoints.iter().any(|endpoint| endpoint.balances_here)
+                    || !planned(run)?.endpoints.iter().any(|endpoint| endpoint.is_load_balanced)
             }
         };
         if rolling_back && !is_back {
-            run.record(Event::LeftOut)?;
+            run.record(Event::LeftOutOfBalancer)?;
         }
         Ok(())
     }
@@ -103,7 +105,7 @@ impl Executor<'_> {
     async fn run_put_back_command(&self, run: &Run) -> Result<(), Fault> {
         let (command, mut tries) = (&self.master.settings.balancer.put_back, 1);
         while let Err(fault) = self.run_balancer_command(run, "put-back", command).await {
-            if self.is_seen_in_pool(run).await? {
+            if self.is_confirmed_in_pool(run).await? {
                 self.log.note(&format!("this master is in the pool, although {}", fault.message));
                 break;
             } else if tries == PUT_BACK_TRIES {
@@ -117,7 +119,7 @@ impl Executor<'_> {
 
     /// Skipped where a failure would only be logged, since the put-back step has already waited.
     pub(super) async fn recheck_endpoints(&self, run: &Run) -> Result<(), Fault> {
-        if planned(run)?.takes_out && may_end_unseen(&run.start, &run.state) {
+        if planned(run)?.leaves_balancer && may_end_unreachable(&run.start, &run.state) {
             return Ok(());
         }
         self.await_endpoints(run).await.map(drop)
@@ -128,13 +130,13 @@ impl Executor<'_> {
     /// but the run may end anyway.
     async fn await_endpoints(&self, run: &Run) -> Result<bool, Fault> {
         let endpoints = planned(run)?.endpoints;
-        match self.await_each(&endpoints, async |it, node| it.is_restored(node).await).await {
+        match self.await_each(&endpoints, async |it, node| it.check_restored(node).await).await {
             Ok(()) => Ok(true),
-            Err(why) if may_end_unseen(&run.start, &run.state) => {
+            Err(why) if may_end_unreachable(&run.start, &run.state) => {
                 self.log.note(&why);
                 Ok(false)
             }
-            Err(why) => Err(broke(format!(
+            Err(why) => Err(change_failure(format!(
                 "this master is healthy, but clients do not reach it through its endpoint: {why}\n\
                  See what the balancer checks, and where it sends its connections. If it is \
                  meant to leave this master out, pass --accept endpoint and --retry."
@@ -142,10 +144,11 @@ impl Executor<'_> {
         }
     }
 
-    async fn is_seen_in_pool(&self, run: &Run) -> Result<bool, Fault> {
+    async fn is_confirmed_in_pool(&self, run: &Run) -> Result<bool, Fault> {
         let (node, mut seen) = (self.master.node().await, false);
-        for endpoint in planned(run)?.endpoints.iter().filter(|endpoint| endpoint.balances_here) {
-            if endpoint.is_restored(&node).await.is_err() {
+        for endpoint in planned(run)?.endpoints.iter().filter(|endpoint| endpoint.is_load_balanced)
+        {
+            if endpoint.check_restored(&node).await.is_err() {
                 return Ok(false);
             }
             seen = true;
@@ -162,10 +165,10 @@ impl Executor<'_> {
         for endpoint in endpoints {
             while let Err(reason) = holds(endpoint, &self.master.node().await).await {
                 if began.elapsed() >= limit {
-                    return Err(format!("after {}, {reason}", span(limit)));
+                    return Err(format!("after {}, {reason}", format_duration(limit)));
                 }
                 self.log.detail(&reason);
-                sleep(TICK * 2).await;
+                sleep(POLL_INTERVAL * 2).await;
             }
         }
         Ok(())
@@ -182,7 +185,7 @@ impl Executor<'_> {
             let stuck = self.master.store.run(id)?;
             earlier.extend(COMMANDS.map(|name| named(&stuck, name)));
         }
-        self.see_out(earlier, self.timeouts().agents).await
+        self.await_commands(earlier, self.timeouts().agents).await
     }
 
     /// Does nothing if no command is set, so removing the setting bypasses a balancer that is gone.
@@ -203,7 +206,7 @@ impl Executor<'_> {
         // with the other masters.
         let own =
             |message| Fault::new(Cause::Error, format!("the {name} command failed: {message}"));
-        let ended = self.run_check(run, name, argv, &environment).await;
+        let ended = self.run_short_command(run, name, argv, &environment).await;
         ended
             .map_err(|fault| own(fault.message))?
             .map_err(|output| own(format!("see {}", output.display())))
@@ -213,10 +216,10 @@ impl Executor<'_> {
 /// Whether the run may end although clients do not reach this master. A repair or a rollout's
 /// rollback is never undone because of the balancer. A run's own rollback has nothing to undo, so a
 /// master that quorate took out of the pool keeps the lock until a person has checked it.
-fn may_end_unseen(start: &Start, state: &State) -> bool {
-    let took_out = state.planned.as_ref().is_some_and(|planned| planned.takes_out);
+fn may_end_unreachable(start: &Start, state: &State) -> bool {
+    let took_out = state.planned.as_ref().is_some_and(|planned| planned.leaves_balancer);
     Policy::of_run(start, state).may_end_out_of_pool()
-        || state.direction == Direction::Undo && (!took_out || state.second_try)
+        || state.direction == Direction::Undo && (!took_out || state.is_manual_retry)
 }
 
 #[cfg(test)]
@@ -228,22 +231,22 @@ mod tests {
     use crate::protocol::run::event::{Planned, RunOptions};
     use crate::protocol::run::goal::Goal;
 
-    fn is_excused(rolling_back: bool, direction: Direction, takes_out: bool) -> bool {
+    fn may_end(rolling_back: bool, direction: Direction, takes_out: bool) -> bool {
         let folder = tempfile::tempdir().unwrap();
         let goal = Goal::Apply(recipe("graceful-shutdown").into());
         let options = RunOptions { rolling_back, ..RunOptions::default() };
         let store = RunStore::new(ENV, folder.path().into());
         let mut run = store.begin("m1", "root", goal, options, None, None).unwrap();
         run.state.direction = direction;
-        run.state.planned = Some(Planned { takes_out, ..Planned::default() });
-        may_end_unseen(&run.start, &run.state)
+        run.state.planned = Some(Planned { leaves_balancer: takes_out, ..Planned::default() });
+        may_end_unreachable(&run.start, &run.state)
     }
 
     #[test]
     fn a_balancer_failure_can_roll_back_a_change_but_never_undoes_a_rollback() {
-        assert!(!is_excused(false, Direction::Forward, false));
-        assert!(is_excused(true, Direction::Forward, true));
-        assert!(is_excused(false, Direction::Undo, false));
-        assert!(!is_excused(false, Direction::Undo, true));
+        assert!(!may_end(false, Direction::Forward, false));
+        assert!(may_end(true, Direction::Forward, true));
+        assert!(may_end(false, Direction::Undo, false));
+        assert!(!may_end(false, Direction::Undo, true));
     }
 }

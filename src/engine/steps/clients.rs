@@ -6,40 +6,40 @@ use std::time::Duration;
 use jiff::SignedDuration;
 use tokio::time::{Instant, sleep};
 
-use super::{Executor, TICK, broke};
+use super::{Executor, POLL_INTERVAL, change_failure};
 use crate::change::{Component, Guard};
 use crate::checks::Check;
 use crate::host::process;
 use crate::journal::run::Run;
-use crate::observe::clients::{self, Apiserver, Proof};
+use crate::observe::clients::{self, Apiserver, CapabilityWatch};
 use crate::observe::local::Node;
 use crate::observe::masters;
 use crate::observe::startup::Progress;
 use crate::plan::Plan;
 use crate::profile::config::Timeouts;
-use crate::protocol::run::baseline::{self, Ability};
+use crate::protocol::run::baseline::{self, Capability};
 use crate::protocol::run::event::{Direction, Fault, Planned};
-use crate::protocol::run::goal::Work;
+use crate::protocol::run::goal::JobAction;
 
 const APISERVER: Component = Component::Apiserver;
 /// A request may fail because of an etcd election or brief load.
 const TRIES: u32 = 3;
-const UNANSWERED: Duration = Duration::from_secs(30);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 /// A token must not expire between two polls.
 const EXPIRY_MARGIN: SignedDuration = SignedDuration::from_mins(10);
 
 impl Executor<'_> {
-    pub(super) async fn note_clients(
+    pub(super) async fn baseline_clients(
         &self,
         run: &Run,
         node: &Node,
         plan: &Plan,
-    ) -> Result<Vec<Ability>, Fault> {
+    ) -> Result<Vec<Capability>, Fault> {
         let (options, goal) = (&run.start.options, &run.start.goal);
         // No baseline is needed after a takeover, whose starting state is broken, or for a job's
         // command, which cannot be rolled back.
         let skips_baseline = !run.start.inherits.is_empty()
-            || matches!(goal.work(), Some(Work::Command { .. }))
+            || matches!(goal.job_action(), Some(JobAction::Command { .. }))
             || options.accepts(Guard::Clients);
         let Some(api) = node.api.as_ref().ok().filter(|_| !skips_baseline) else {
             return Ok(Vec::new());
@@ -59,9 +59,16 @@ impl Executor<'_> {
         let peers: Vec<_> = masters.peers.iter().map(|peer| peer.address).collect();
         let kubeconfig =
             process::kubelet_flag(self.master.env.processes, "kubeconfig").map(Into::into);
-        let (name, mut tries) = (node.live.node_name(self.master.env), 1);
+        let (name, mut tries) = (node.live_manifests.node_name(self.master.env), 1);
         let reason = loop {
-            match clients::note(server, &peers, kubeconfig.clone(), (&name, node.address())).await {
+            match clients::record_baseline(
+                server,
+                &peers,
+                kubeconfig.clone(),
+                (&name, node.address()),
+            )
+            .await
+            {
                 Ok(mut abilities) => {
                     abilities.retain(|ability| !ability.guards().any(|g| options.accepts(g)));
                     let reverts = goal.is_revert();
@@ -72,7 +79,7 @@ impl Executor<'_> {
                 Err(reason) if tries == TRIES => break reason,
                 Err(_) => tries += 1,
             }
-            sleep(TICK * 4).await;
+            sleep(POLL_INTERVAL * 4).await;
         };
         let summary =
             "cannot record what the apiserver's clients can do now, to verify it afterwards";
@@ -80,7 +87,7 @@ impl Executor<'_> {
         let check = Check::guard(Guard::Clients, summary)
             .evidence([reason])
             .next("If quorate has an account of its own, apply its rbac.yaml again.");
-        self.refuse_unprovable(run, check).map(|()| Vec::new())
+        self.refuse_unverifiable(run, check).map(|()| Vec::new())
     }
 }
 
@@ -88,11 +95,11 @@ impl Executor<'_> {
 /// skipped.
 async fn is_ready(node: &Node) -> bool {
     for _ in 0..TRIES {
-        let status = node.sight(APISERVER).await;
-        if status.works() || status.process.is_none() && !status.stale {
-            return status.works();
+        let status = node.component_status(APISERVER).await;
+        if status.is_healthy() || status.process.is_none() && !status.has_only_old_process {
+            return status.is_healthy();
         }
-        sleep(TICK * 8).await;
+        sleep(POLL_INTERVAL * 8).await;
     }
     false
 }
@@ -113,21 +120,21 @@ fn answer_timeout(
         Direction::Forward if reconnects => timeouts.verify,
         // The drain may have evicted a pod that serves a webhook.
         Direction::Forward if drained => timeouts.cluster,
-        Direction::Forward => timeouts.cluster.min(UNANSWERED),
+        Direction::Forward => timeouts.cluster.min(ANSWER_TIMEOUT),
     }
 }
 
 /// The client checks of one verification attempt.
-pub(super) struct ClientProof {
-    abilities: Vec<Ability>,
-    proof: Proof,
+pub(super) struct ClientVerifier {
+    abilities: Vec<Capability>,
+    proof: CapabilityWatch,
     timeout: Duration,
     /// The apiserver process under test. `passed` says whether it has passed every check.
-    process: Option<baseline::Identity>,
-    shown: bool,
+    process: Option<baseline::ProcessIdentity>,
+    passed: bool,
 }
 
-impl ClientProof {
+impl ClientVerifier {
     pub fn new(executor: &Executor, run: &Run, planned: &Planned) -> Self {
         let mut abilities = planned.clients.clone();
         let state = &run.state;
@@ -136,46 +143,56 @@ impl ClientProof {
             && state.planned.as_ref().is_some_and(|whole| whole.restarts.contains(&APISERVER));
         abilities.retain(|ability| match (state.direction, ability) {
             _ if !planned.disrupts.contains(&APISERVER) => false,
-            (_, Ability::OldToken { expires, .. }) if *expires < run.env.now() + EXPIRY_MARGIN => {
+            (_, Capability::OldToken { expires, .. })
+                if *expires < run.env.now() + EXPIRY_MARGIN =>
+            {
                 false
             }
             (Direction::Forward, _) => !comes_later,
             // A person has intervened, and the token's service account may have been recreated.
-            (Direction::Undo, Ability::OldToken { .. }) => !state.second_try,
+            (Direction::Undo, Capability::OldToken { .. }) => !state.is_manual_retry,
             (Direction::Undo, _) => ability.is_local(),
         });
         let drained = executor.profile().restart.is_some() || state.rebooted;
         let timeout =
             answer_timeout(executor.timeouts(), state.direction, &planned.restarts, drained);
-        Self { abilities, proof: Proof::new(timeout), timeout, process: None, shown: false }
+        Self {
+            abilities,
+            proof: CapabilityWatch::new(timeout),
+            timeout,
+            process: None,
+            passed: false,
+        }
     }
 
     /// Returns what is still pending. The checks start as soon as the apiserver serves, so that
     /// broken clients do not have to wait out the settle time.
-    pub async fn look(&mut self, node: &Node) -> Result<Option<String>, Fault> {
+    pub async fn poll(&mut self, node: &Node) -> Result<Option<String>, Fault> {
         let Some(api) = node.api.as_ref().ok().filter(|_| !self.abilities.is_empty()) else {
             return Ok(None);
         };
-        let status = node.sight(APISERVER).await;
+        let status = node.component_status(APISERVER).await;
         let process = status.process.as_ref().map(|process| process.identity);
-        if process != self.process || !status.works() {
-            (self.proof, self.process, self.shown) = (Proof::new(self.timeout), process, false);
+        if process != self.process || !status.is_healthy() {
+            (self.proof, self.process, self.passed) =
+                (CapabilityWatch::new(self.timeout), process, false);
         }
         if let Err(reason) = status.health {
             return Ok(Some(format!("{APISERVER}: {reason}")));
-        } else if self.shown {
+        } else if self.passed {
             return Ok(None);
         }
-        let losses = Apiserver { api, address: node.apiserver() }.losses(&self.abilities).await;
+        let losses =
+            Apiserver { api, address: node.apiserver() }.lost_capabilities(&self.abilities).await;
         match self.proof.observe(Instant::now(), &losses) {
             Progress::Done => {
-                self.shown = true;
+                self.passed = true;
                 Ok(None)
             }
             Progress::Waiting(reason) => Ok(Some(format!("{APISERVER}: {reason}"))),
-            Progress::Failed(reasons) => {
-                Err(broke(format!("{APISERVER} is running, but fails its clients: {reasons}")))
-            }
+            Progress::Failed(reasons) => Err(change_failure(format!(
+                "{APISERVER} is running, but fails its clients: {reasons}"
+            ))),
         }
     }
 }
@@ -188,12 +205,12 @@ mod tests {
 
     #[test]
     fn the_short_answer_timeout_applies_only_to_an_apiserver_restarted_going_forward() {
-        let settings = Fragment::default().settle_on(built_in("kubeadm"), "m1", "/".as_ref());
+        let settings = Fragment::default().into_settings(built_in("kubeadm"), "m1", "/".as_ref());
         let timeouts = settings.unwrap().timeouts;
         let timeout =
             |direction, restarted| answer_timeout(timeouts, direction, &[restarted].into(), false);
         let longest_back_off = Duration::from_secs(144);
-        assert_eq!(timeout(Direction::Forward, APISERVER), UNANSWERED);
+        assert_eq!(timeout(Direction::Forward, APISERVER), ANSWER_TIMEOUT);
         assert!(timeout(Direction::Forward, Component::Etcd) > longest_back_off);
         assert!(timeout(Direction::Undo, APISERVER) > longest_back_off);
     }

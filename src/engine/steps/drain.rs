@@ -6,11 +6,11 @@ use std::time::Duration;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
-use super::{Executor, TICK, broke, planned, span};
+use super::{Executor, POLL_INTERVAL, change_failure, format_duration, planned};
 use crate::cause;
 use crate::change::Guard;
 use crate::checks::Check;
-use crate::checks::preflight::drain::{blocked, losses};
+use crate::checks::preflight::drain::{check_pod_losses, try_evict};
 use crate::checks::preflight::refusal;
 use crate::cluster::api::{Api, NodeView};
 use crate::journal::run::Run;
@@ -18,42 +18,42 @@ use crate::protocol::run::event::{Cause, Cordon, Event, Fault, Step};
 use crate::protocol::run::state::Phase;
 
 /// How long to wait for a PodDisruptionBudget when the run will go ahead regardless.
-const BRIEF_WAIT: Duration = Duration::from_secs(30);
+const SHORT_DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Why a drain has not finished.
 enum Obstacle {
     /// Evicting a pod would lose something, and waiting does not help.
     Loss(Fault),
-    NoAnswer(String),
-    Budget(Check),
-    Ending(String),
+    ApiUnavailable(String),
+    DisruptionBudget(Check),
+    Terminating(String),
 }
 
 impl Executor<'_> {
     pub(super) async fn drain(&mut self, run: &mut Run) -> Result<(), Fault> {
         // Only the run that cordoned the Node knows whether it was cordoned before.
-        let inherited = self.inherited(run)?.into_iter().find_map(|state| state.cordon);
+        let inherited = self.inherited_states(run)?.into_iter().find_map(|state| state.cordon);
         if let Some(cordon) = inherited.filter(|_| run.state.cordon.is_none()) {
             run.record(Event::Cordoning(cordon))?;
         }
-        if run.policy().waits_for_nothing() {
-            let drained = self.evict_all(run, BRIEF_WAIT, Duration::ZERO).await;
-            return self.unless_repairing(run, drained);
+        if run.policy().skips_external_waits() {
+            let drained = self.evict_all(run, SHORT_DRAIN_TIMEOUT, Duration::ZERO).await;
+            return self.tolerate_if_repairing(run, drained);
         }
-        self.drain_for(run, Step::Drain).await
+        self.check_and_drain(run, Step::Drain).await
     }
 
     /// In a repair, a pod that would be lost does not stop the drain. The restart command deletes
     /// whatever is left anyway, and this way the other pods leave within their budgets.
     fn is_repair_drain(&self, run: &Run) -> bool {
         run.state.phase == Phase::At(Step::Drain)
-            && run.policy().waits_for_nothing()
+            && run.policy().skips_external_waits()
             && run.start.goal.drains(self.profile())
     }
 
     /// Checks quorum first, so that no pod is evicted for a restart that would be refused.
-    pub async fn drain_for(&mut self, run: &mut Run, step: Step) -> Result<(), Fault> {
-        self.clear_to_disrupt(run, step).await?;
+    pub async fn check_and_drain(&mut self, run: &mut Run, step: Step) -> Result<(), Fault> {
+        self.await_safe_to_disrupt(run, step).await?;
         self.evict_all(run, self.timeouts().drain, self.timeouts().cluster).await
     }
 
@@ -66,37 +66,37 @@ impl Executor<'_> {
         let (began, options) = (Instant::now(), run.start.options.clone());
         let (mut answered, mut leaving) = (began, None);
         while let Some(obstacle) = self.evict_once(run, &mut leaving).await? {
-            if !matches!(obstacle, Obstacle::NoAnswer(_)) {
+            if !matches!(obstacle, Obstacle::ApiUnavailable(_)) {
                 answered = Instant::now();
             }
             let refuse = |message| Err(Fault::new(Cause::Refused, message));
             let waited = began.elapsed();
             let reason = match obstacle {
                 Obstacle::Loss(fault) => return Err(fault),
-                Obstacle::NoAnswer(reason) if answered.elapsed() >= api_limit => {
+                Obstacle::ApiUnavailable(reason) if answered.elapsed() >= api_limit => {
                     return refuse(format!("the node cannot be drained: {reason}"));
                 }
-                Obstacle::Budget(check)
+                Obstacle::DisruptionBudget(check)
                     if options.accepts(Guard::DisruptionBudget)
-                        && waited >= BRIEF_WAIT.min(limit) =>
+                        && waited >= SHORT_DRAIN_TIMEOUT.min(limit) =>
                 {
                     self.log.note(&format!("{} (accepted)", check.summary));
                     return Ok(());
                 }
-                Obstacle::Budget(check) if waited >= limit => {
-                    return refusal([&options.weigh(check)]).map_or(Ok(()), Err);
+                Obstacle::DisruptionBudget(check) if waited >= limit => {
+                    return refusal([&options.apply_accepted_guards(check)]).map_or(Ok(()), Err);
                 }
-                Obstacle::Ending(reason) if waited >= limit => {
+                Obstacle::Terminating(reason) if waited >= limit => {
                     return refuse(format!(
                         "the node was not drained in {}: {reason}",
-                        span(limit)
+                        format_duration(limit)
                     ));
                 }
-                Obstacle::Budget(check) => check.summary,
-                Obstacle::NoAnswer(reason) | Obstacle::Ending(reason) => reason,
+                Obstacle::DisruptionBudget(check) => check.summary,
+                Obstacle::ApiUnavailable(reason) | Obstacle::Terminating(reason) => reason,
             };
             self.log.detail(&reason);
-            sleep(TICK * 4).await;
+            sleep(POLL_INTERVAL * 4).await;
         }
         Ok(())
     }
@@ -108,7 +108,7 @@ impl Executor<'_> {
         run: &mut Run,
         leaving: &mut Option<BTreeSet<String>>,
     ) -> Result<Option<Obstacle>, Fault> {
-        let no_answer = |reason| Ok(Some(Obstacle::NoAnswer(reason)));
+        let no_answer = |reason| Ok(Some(Obstacle::ApiUnavailable(reason)));
         let (api, node) = match self.master.node().await.own_node().await {
             Ok(found) => found,
             Err(reason) => return no_answer(reason),
@@ -118,7 +118,9 @@ impl Executor<'_> {
             Err(error) => return no_answer(cause::chain(&error)),
         };
         pods.retain(|pod| leaving.as_ref().is_none_or(|uids| uids.contains(&pod.uid)));
-        let losses: Vec<_> = losses(&pods).map(|check| run.start.options.weigh(check)).collect();
+        let losses: Vec<_> = check_pod_losses(&pods)
+            .map(|check| run.start.options.apply_accepted_guards(check))
+            .collect();
         let is_first_poll = run.state.cordon.is_none();
         match refusal(losses.iter().filter(|check| check.blocks())) {
             Some(fault) if !self.is_repair_drain(run) => return Ok(Some(Obstacle::Loss(fault))),
@@ -127,7 +129,7 @@ impl Executor<'_> {
         }
         if is_first_poll {
             // A job's command has already run, so the Node's readiness in the baseline counts too.
-            let was_ready = node.trouble.is_none() || planned(run)?.node_ready;
+            let was_ready = node.not_ready_reason.is_none() || planned(run)?.node_ready;
             run.record(Event::Cordoning(Cordon { was_cordoned: node.cordoned, was_ready }))?;
         }
         if is_first_poll || !node.cordoned {
@@ -139,13 +141,13 @@ impl Executor<'_> {
             };
         }
         leaving.get_or_insert_with(|| pods.iter().map(|pod| pod.uid.clone()).collect());
-        Ok(match blocked(&api, &pods, false).await {
-            Err(reason) => Some(Obstacle::NoAnswer(reason)),
-            Ok(Some(check)) => Some(Obstacle::Budget(check)),
+        Ok(match try_evict(&api, &pods, false).await {
+            Err(reason) => Some(Obstacle::ApiUnavailable(reason)),
+            Ok(Some(check)) => Some(Obstacle::DisruptionBudget(check)),
             // Without its kubelet, nothing ever reports that a pod has ended.
-            Ok(None) if node.trouble.is_some() => None,
+            Ok(None) if node.not_ready_reason.is_some() => None,
             Ok(None) => {
-                pods.first().map(|pod| Obstacle::Ending(format!("{pod} has not terminated")))
+                pods.first().map(|pod| Obstacle::Terminating(format!("{pod} has not terminated")))
             }
         })
     }
@@ -156,7 +158,7 @@ impl Executor<'_> {
         let (began, limit) = (Instant::now(), self.timeouts().verify);
         let restore = async || {
             let (api, node) = self.master.node().await.own_node().await?;
-            let unready = match node.trouble.clone() {
+            let unready = match node.not_ready_reason.clone() {
                 _ if !was_ready || !run.state.disrupted => None,
                 // A quick reboot is over before anybody has noticed that the Node was gone.
                 None if node.boot_id != self.master.env.processes.boot_id() => {
@@ -171,13 +173,13 @@ impl Executor<'_> {
         };
         while let Err(reason) = restore().await {
             if began.elapsed() >= limit {
-                return Err(broke(format!(
+                return Err(change_failure(format!(
                     "the node is still cordoned after {}: {reason}",
-                    span(limit)
+                    format_duration(limit)
                 )));
             }
             self.log.detail(&reason);
-            sleep(TICK * 2).await;
+            sleep(POLL_INTERVAL * 2).await;
         }
         if was_cordoned {
             self.log.note("the node stays cordoned, as this run found it");

@@ -6,8 +6,8 @@ use crate::list;
 use crate::protocol::run::event::{Direction, Step};
 
 impl Executor<'_> {
-    pub(super) fn usual_label(&self, step: Step, run: &Run) -> Option<String> {
-        let (profile, planned) = (self.profile(), run.state.in_play().unwrap_or_default());
+    pub(super) fn default_label(&self, step: Step, run: &Run) -> Option<String> {
+        let (profile, planned) = (self.profile(), run.state.plan_so_far().unwrap_or_default());
         let has_agents = !profile.agents.units.is_empty();
         let undoing = run.state.direction == Direction::Undo;
         let restarting = if undoing { planned.restarts.clone() } else { run.state.restarting() };
@@ -29,7 +29,7 @@ impl Executor<'_> {
             Step::Uncordon => "leave the node's cordon as it was".into(),
             Step::PutBack => "put the master back into the balancer".into(),
             Step::Write => format!("{} {}", if undoing { "restore" } else { "write" }, paths()?),
-            Step::Restart => match (&profile.restart, &restarting & &planned.renews) {
+            Step::Restart => match (&profile.restart, &restarting & &planned.forced_restarts) {
                 (Some(restart), _) => format!("run {}", restart.command.join(" ")),
                 (None, renewed) if renewed.is_empty() => return None,
                 (None, renewed) => format!("restart {}", list(renewed)),

@@ -7,7 +7,7 @@ use crate::protocol::records::ClusterState;
 
 impl Executor<'_> {
     /// A failure only costs one election, so it does not stop the run.
-    pub(super) async fn hand_over_etcd(&self, cluster_state: &ClusterState) {
+    pub(super) async fn transfer_etcd_leadership(&self, cluster_state: &ClusterState) {
         let Ok(etcd) = self.master.etcd().await else { return };
         let (own, others): (Vec<_>, Vec<_>) =
             etcd.members().into_iter().partition(|it| it.is_local(self.master.env.net));
@@ -27,7 +27,7 @@ impl Executor<'_> {
             return;
         };
         self.log.note(&match etcd.move_leader(own, status.id).await {
-            Ok(()) => format!("moved etcd's leadership to {}", transferee.master()),
+            Ok(()) => format!("moved etcd's leadership to {}", transferee.master_name()),
             Err(reason) => format!(
                 "etcd's leadership could not be moved, so it will hold an election: {reason}"
             ),

@@ -44,17 +44,17 @@ use crate::observe::proposal::Proposal;
 use crate::plan::mask;
 use crate::profile::Profile;
 use crate::profile::config::Timeouts;
-use crate::protocol::run::baseline::Identity;
+use crate::protocol::run::baseline::ProcessIdentity;
 use crate::protocol::run::event::{Cause, Event, Fault, Planned, Step};
 use crate::protocol::run::state::State;
 
 pub use operation::Operation;
 pub use replace_pod::GapRule;
 pub use snapshot::save as save_snapshot;
-pub use write::settle_files;
+pub use write::reconcile_files_at_boot;
 
 /// The base interval for polling while a step waits.
-pub const TICK: Duration = Duration::from_millis(250);
+pub const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Performs the steps of one run. Its fields are lost in a crash, so no step may depend on them for
 /// safety.
@@ -71,13 +71,13 @@ pub struct Executor<'a> {
     /// False only while no attempt to take the lock can have reached etcd.
     may_hold_lock: bool,
     /// How many times this process has queued for the lock.
-    turns: u32,
+    times_queued: u32,
     /// When a rollback last found that no member of etcd serves.
-    etcd_silent_at: Option<Instant>,
+    etcd_unavailable_at: Option<Instant>,
     proposal: Option<Proposal>,
     lost_leader: Option<release::LostLeader>,
-    proven: BTreeMap<Component, Identity>,
-    early_end: Option<shutdown::EarlyEnd>,
+    verified_processes: BTreeMap<Component, ProcessIdentity>,
+    apiserver_killer: Option<shutdown::ApiserverKiller>,
     /// The other masters that lacked the change when the lock was released, if that is known.
     pub lacking: Option<Vec<String>>,
 }
@@ -100,12 +100,12 @@ impl<'a> Executor<'a> {
             cancelled,
             presence: None,
             may_hold_lock: !run.records.is_empty(),
-            turns: 0,
-            etcd_silent_at: None,
+            times_queued: 0,
+            etcd_unavailable_at: None,
             proposal: None,
             lost_leader: None,
-            proven: BTreeMap::new(),
-            early_end: None,
+            verified_processes: BTreeMap::new(),
+            apiserver_killer: None,
             lacking: None,
         }
     }
@@ -118,7 +118,7 @@ impl<'a> Executor<'a> {
         self.master.settings.timeouts
     }
 
-    pub fn heed_interrupt(&self, run: &Run) -> Result<(), Fault> {
+    pub fn check_interrupt(&self, run: &Run) -> Result<(), Fault> {
         if *self.cancelled.borrow() && !run.state.touched {
             return Err(Fault::new(Cause::Cancelled, "interrupted"));
         }
@@ -126,13 +126,13 @@ impl<'a> Executor<'a> {
     }
 
     /// The states of the runs that this one takes over, newest first.
-    fn inherited(&self, run: &Run) -> Result<Vec<State>, Fault> {
+    fn inherited_states(&self, run: &Run) -> Result<Vec<State>, Fault> {
         run.start.inherits.iter().map(|id| Ok(self.master.store.run(id)?.state)).collect()
     }
 
-    fn unless_repairing(&self, run: &Run, result: Result<(), Fault>) -> Result<(), Fault> {
+    fn tolerate_if_repairing(&self, run: &Run, result: Result<(), Fault>) -> Result<(), Fault> {
         match result {
-            Err(fault) if run.policy().waits_for_nothing() => self.log.note(&fault.message),
+            Err(fault) if run.policy().skips_external_waits() => self.log.note(&fault.message),
             other => other?,
         }
         Ok(())
@@ -190,13 +190,17 @@ impl<'a> Executor<'a> {
 
 impl Steps for Executor<'_> {
     fn label(&self, step: Step, run: &Run) -> Option<String> {
-        self.operation.label(step, run, self.usual_label(step, run).filter(|_| self.has_step(step)))
+        self.operation.label(
+            step,
+            run,
+            self.default_label(step, run).filter(|_| self.has_step(step)),
+        )
     }
 
     async fn perform(&mut self, step: Step, run: &mut Run) -> Result<(), Fault> {
         let result = Box::pin(self.dispatch(step, run)).await;
         if let Err(fault) = &result {
-            self.look_for_lost_leader(run, fault).await;
+            self.detect_lost_leader(run, fault).await;
         }
         // A component may quote a bad value with no hint that it is a secret.
         let expects = run.state.planned.iter().flat_map(|planned| &planned.expects);
@@ -205,23 +209,23 @@ impl Steps for Executor<'_> {
 }
 
 pub fn planned(run: &Run) -> Result<Planned, Fault> {
-    run.state.in_play().ok_or_else(|| Fault::new(Cause::Error, "the journal has no plan"))
+    run.state.plan_so_far().ok_or_else(|| Fault::new(Cause::Error, "the journal has no plan"))
 }
 
-pub fn broke(message: impl Into<String>) -> Fault {
-    Fault::new(Cause::Broke, message)
+pub fn change_failure(message: impl Into<String>) -> Fault {
+    Fault::new(Cause::Unhealthy, message)
 }
 
-pub fn span(duration: Duration) -> impl std::fmt::Display {
+pub fn format_duration(duration: Duration) -> impl std::fmt::Display {
     humantime::format_duration(duration)
 }
 
 /// The components that work now.
-pub async fn working(master: &Master) -> BTreeSet<Component> {
+pub async fn working_components(master: &Master) -> BTreeSet<Component> {
     let node = master.node().await;
     let mut working = BTreeSet::new();
     for component in node.components() {
-        if node.sight(component).await.works() {
+        if node.component_status(component).await.is_healthy() {
             working.insert(component);
         }
     }

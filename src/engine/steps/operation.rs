@@ -26,7 +26,7 @@ pub trait Operation {
     }
 
     /// Whether the operation frees space in a full etcd, where no master can take the lock.
-    fn cures_full_etcd(&self) -> bool {
+    fn frees_etcd_space(&self) -> bool {
         false
     }
 
@@ -59,7 +59,7 @@ pub trait Operation {
     }
 
     /// The operation's own checks, beyond working components, that have not passed after `_waited`.
-    async fn unproven(
+    async fn pending_checks(
         &self,
         _: &Executor<'_>,
         _: &Run,

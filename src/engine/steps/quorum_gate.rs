@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::{Executor, TICK, planned};
+use super::{Executor, POLL_INTERVAL, planned};
 use crate::cause;
 use crate::change::Component;
 use crate::checks::preflight::{cluster, host, refusal, second_etcd};
@@ -13,43 +13,43 @@ use crate::cluster::Error;
 use crate::journal::run::Run;
 use crate::protocol::records::ClusterState;
 use crate::protocol::run::event::{Cause, Direction, Fault, RunOptions, Step};
-use crate::protocol::run::goal::Work;
+use crate::protocol::run::goal::JobAction;
 
 /// etcd 3.4 can drop a read while its leader changes, and that member then serves none for 7 s.
-const READ_STALL: Duration = Duration::from_secs(8);
+const READ_STALL_TIMEOUT: Duration = Duration::from_secs(8);
 
 /// Whether a failed check will go on failing. The leader may have just been moved, by this run.
 fn is_final(check: &Check, waited: Duration) -> bool {
-    check.verdict == Verdict::Fail && (check.id != CheckId::Quorum || waited >= READ_STALL)
+    check.verdict == Verdict::Fail && (check.id != CheckId::Quorum || waited >= READ_STALL_TIMEOUT)
 }
 
 /// A master whose lock was released by force counts as down, and only the records in etcd say which
 /// master that is.
-fn unreadable(error: &Error) -> Check {
+fn unreadable_records_check(error: &Error) -> Check {
     Check::new(CheckId::Records, Verdict::Unknown, "quorate's records in etcd cannot be read")
         .evidence(cause::chain(error).lines().map(Into::into))
 }
 
 impl Executor<'_> {
     /// The last check before something is stopped: quorum and the other copies, then the lock.
-    pub async fn clear_to_disrupt(&mut self, run: &Run, step: Step) -> Result<(), Fault> {
+    pub async fn await_safe_to_disrupt(&mut self, run: &Run, step: Step) -> Result<(), Fault> {
         let (planned, began) = (planned(run)?, Instant::now());
         let options =
             RunOptions { allow_outage: run.state.allow_outage, ..run.start.options.clone() };
         loop {
-            if self.undoes_without_etcd(run).await {
+            if self.is_rollback_without_etcd(run).await {
                 return Ok(());
             }
             let strict = self.needs_etcd(run).await;
             self.confirm_lock(run, step, strict).await?;
             let (cluster_state, unread) = match self.master.cluster_state().await {
                 Ok(cluster_state) => (cluster_state, None),
-                Err(error) => (ClusterState::default(), Some(unreadable(&error))),
+                Err(error) => (ClusterState::default(), Some(unreadable_records_check(&error))),
             };
             let mut checks =
                 cluster::gates(self.master, &cluster_state, &planned.disrupts, &options).await;
             checks.extend(unread);
-            if matches!(run.start.goal.work(), Some(Work::Command { .. }))
+            if matches!(run.start.goal.job_action(), Some(JobAction::Command { .. }))
                 && run.state.direction == Direction::Forward
             {
                 checks.extend(
@@ -60,11 +60,11 @@ impl Executor<'_> {
                 // If the lock was lost for a while, the change may have failed elsewhere meanwhile.
                 Direction::Forward if !run.state.disrupted => {
                     checks.extend(
-                        host::kubeadm_at_work(self.master.env.processes)
+                        host::check_kubeadm_running(self.master.env.processes)
                             .filter(|_| !options.rolling_back),
                     );
                     checks.extend(
-                        cluster::failed_before(
+                        cluster::check_earlier_failure(
                             self.master,
                             &run.start.goal,
                             &cluster_state,
@@ -79,7 +79,7 @@ impl Executor<'_> {
                         .state
                         .fault
                         .as_ref()
-                        .is_some_and(|fault| fault.cause == Cause::Broke) =>
+                        .is_some_and(|fault| fault.cause == Cause::Unhealthy) =>
                 {
                     let failed = run.state.restarting();
                     checks.retain(|check| {
@@ -90,9 +90,9 @@ impl Executor<'_> {
             }
             // If the run has to queue for the lock again, the cluster may change, so it checks
             // again.
-            if self.passes(run, checks, strict, began).await? {
+            if self.checks_pass(run, checks, strict, began).await? {
                 if planned.disrupts.contains(&Component::Etcd) {
-                    self.hand_over_etcd(&cluster_state).await;
+                    self.transfer_etcd_leadership(&cluster_state).await;
                 }
                 if self.kept_lock(run, step, strict).await? {
                     return Ok(());
@@ -103,14 +103,14 @@ impl Executor<'_> {
 
     /// `false` means that the caller should check again. Unless `strict`, an unknown verdict does
     /// not block. A rollback waits even on a failed check, since giving up would need a person.
-    pub(super) async fn passes(
+    pub(super) async fn checks_pass(
         &self,
         run: &Run,
         checks: Vec<Check>,
         strict: bool,
         began: Instant,
     ) -> Result<bool, Fault> {
-        self.heed_interrupt(run)?;
+        self.check_interrupt(run)?;
         let fails = |check: &Check| check.verdict == Verdict::Fail;
         let blocking = checks.iter().filter(|check| fails(check) || (strict && check.blocks()));
         let Some(fault) = refusal(blocking) else { return Ok(true) };
@@ -120,7 +120,7 @@ impl Executor<'_> {
             return Err(fault);
         }
         self.log.detail(fault.message.lines().next().unwrap_or_default());
-        sleep(TICK * 4).await;
+        sleep(POLL_INTERVAL * 4).await;
         Ok(false)
     }
 }

@@ -5,18 +5,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use indexmap::IndexSet;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::locking::COURTESY;
-use super::{Executor, TICK, working};
+use super::locking::OPTIONAL_ETCD_TIMEOUT;
+use super::{Executor, POLL_INTERVAL, working_components};
 use crate::change::{Component, Edit};
 use crate::cluster::Error;
 use crate::cluster::state_store::StateStore;
 use crate::journal::run::Run;
-use crate::observe::peers::Survey;
+use crate::observe::peers::PeerSurvey;
 use crate::observe::{leader, masters};
 use crate::plan::mask::mask;
-use crate::plan::{Current, Resolved, own_flags};
-use crate::protocol::lock::{Claim, ReleaseRecord};
-use crate::protocol::records::{ClusterState, Failure, Override, Proof, Write};
+use crate::plan::{ConditionContext, Resolved, template_flags};
+use crate::protocol::lock::{LockClaim, ReleaseRecord};
+use crate::protocol::records::{ClusterState, Failure, HealthProof, Override, Write};
 use crate::protocol::run::event::{Cause, Culprit, Direction, Event, Fault, Step};
 use crate::protocol::run::goal::Goal;
 use crate::protocol::run::state::CommandPhase;
@@ -32,16 +32,17 @@ pub(super) struct LostLeader {
 
 impl Executor<'_> {
     /// Called as soon as the run fails, while a dead leader's name is still on the lease.
-    pub(super) async fn look_for_lost_leader(&mut self, run: &Run, fault: &Fault) {
-        if run.state.direction == Direction::Undo || fault.cause != Cause::Broke {
+    pub(super) async fn detect_lost_leader(&mut self, run: &Run, fault: &Fault) {
+        if run.state.direction == Direction::Undo || fault.cause != Cause::Unhealthy {
             return;
         }
         let (master, written_at) = (self.master, run.state.written_at);
         let find_lost_leader = async |component| {
             let (node, now) = (master.node().await, self.master.env.now());
             let lease = node.lease(component).await?.ok()??;
-            let won_since =
-                |since| leader::was_won_on(&lease, &self.master.env.processes.hostname(), since);
+            let won_since = |since| {
+                leader::was_acquired_by(&lease, &self.master.env.processes.hostname(), since)
+            };
             let mut own = node.processes.iter().filter(|process| process.component == component);
             let died = won_since(written_at) && !own.any(|process| won_since(now - process.age));
             died.then_some(LostLeader { component, suspect: Some(lease.holder_identity) })
@@ -49,13 +50,13 @@ impl Executor<'_> {
         self.lost_leader = match fault.culprit {
             Some(Culprit::Leader(component)) => Some(LostLeader { component, suspect: None }),
             Some(Culprit::Process(component)) => {
-                timeout(TICK * 4, find_lost_leader(component)).await.ok().flatten()
+                timeout(POLL_INTERVAL * 4, find_lost_leader(component)).await.ok().flatten()
             }
             None => None,
         };
     }
 
-    async fn kills_leader(&self) -> Option<Component> {
+    async fn killed_leader(&self) -> Option<Component> {
         let LostLeader { component, suspect } = self.lost_leader.as_ref()?;
         let lease = self.master.node().await.lease(*component).await.and_then(|l| l.ok()?);
         let still_leads = lease.is_some_and(|lease| Some(lease.holder_identity) == *suspect);
@@ -68,18 +69,18 @@ impl Executor<'_> {
             let release_record = self.release_record(run, &claim, &state_store).await;
             let give_up = |cluster_state: &ClusterState| {
                 (
-                    claim.give_up(cluster_state, Step::Hold.name(), &release_record),
+                    claim.hold_for_person(cluster_state, Step::Hold.name(), &release_record),
                     claim.holder(cluster_state).is_some(),
                 )
             };
             state_store.update(give_up).await
         };
-        match timeout(COURTESY * 3, mark).await {
+        match timeout(OPTIONAL_ETCD_TIMEOUT * 3, mark).await {
             Ok(Ok(true)) => {}
             Ok(Ok(false)) => run.record(Event::LockLost)?,
             _ => self.log.note("could not record the failure in etcd; the lock stays as it was"),
         }
-        self.withdraw().await;
+        self.withdraw_presence().await;
         held
     }
 
@@ -96,9 +97,9 @@ impl Executor<'_> {
                 Err(fault) if must_release => break Err(fault),
                 _ => break Ok(()),
             }
-            sleep(TICK * 4).await;
+            sleep(POLL_INTERVAL * 4).await;
         };
-        self.withdraw().await;
+        self.withdraw_presence().await;
         released
     }
 
@@ -125,7 +126,7 @@ impl Executor<'_> {
         let leaves_old_run = !run.state.touched && !std::mem::take(&mut claim.inherits).is_empty();
         let release = async |deletes_only: bool| {
             let wanted = |write: &Write| match write {
-                Write::Up { .. } => !leaves_old_run,
+                Write::ClearDown { .. } => !leaves_old_run,
                 Write::Unlock => true,
                 _ => !deletes_only,
             };
@@ -159,9 +160,10 @@ impl Executor<'_> {
         let node = self.master.node().await;
         let peers = masters::find(&node).await.ok()?.peers;
         let keyed_hash = state_store.key.keyed_hash(&run.start.goal.identity());
-        let (survey, mut lacking) = (Survey::new(&node, cluster_state, &peers), IndexSet::new());
+        let (survey, mut lacking) =
+            (PeerSurvey::new(&node, cluster_state, &peers), IndexSet::new());
         for change in &set.changes {
-            lacking.extend(survey.lacking(change, &keyed_hash, self.profile()).await);
+            lacking.extend(survey.peers_without_change(change, &keyed_hash, self.profile()).await);
         }
         Some(lacking.into_iter().collect())
     }
@@ -169,7 +171,7 @@ impl Executor<'_> {
     async fn release_record(
         &self,
         run: &Run,
-        claim: &Claim,
+        claim: &LockClaim,
         state_store: &StateStore,
     ) -> ReleaseRecord {
         if !run.state.touched {
@@ -180,12 +182,12 @@ impl Executor<'_> {
         // A job's command may fail harmlessly. Only the verification afterwards shows whether it
         // did damage.
         let harm =
-            run.state.later_fault.as_ref().filter(|fault| {
+            run.state.cleanup_fault.as_ref().filter(|fault| {
                 fault.is_shared() && run.state.command_phase != CommandPhase::NotBegun
             });
         let verdict = match (harm.or(run.state.fault.as_ref()), run.state.direction) {
             (Some(fault), _) if fault.is_shared() => {
-                let (reason, kills_leader) = (mask(&fault.message), self.kills_leader().await);
+                let (reason, kills_leader) = (mask(&fault.message), self.killed_leader().await);
                 Some((change, Some(Failure { who: who.clone(), reason, at, kills_leader })))
             }
             (_, Direction::Forward) => Some((change, None)),
@@ -200,8 +202,8 @@ impl Executor<'_> {
             at: run.start.at,
         });
         let (healthy, changes) =
-            (working(self.master).await, self.changes_in_effect(state_store).await);
-        let proof = Proof { node: who.node, address: who.address, at, healthy, changes };
+            (working_components(self.master).await, self.changes_in_effect(state_store).await);
+        let proof = HealthProof { node: who.node, address: who.address, at, healthy, changes };
         ReleaseRecord { proof: Some(proof), verdict, broke_glass }
     }
 
@@ -210,11 +212,14 @@ impl Executor<'_> {
         let (node, runs) =
             (self.master.node().await, self.master.store.changes().unwrap_or_default());
         let shows = |edit: &Edit| {
-            let Some((pod, _)) = node.live.find(edit.component) else { return edit.if_present };
+            let Some((pod, _)) = node.live_manifests.find(edit.component) else {
+                return edit.if_present;
+            };
             let mut own =
                 node.processes.iter().filter(|process| process.component == edit.component);
-            own.any(|p| edit.arguments_hold(&own_flags(self.profile(), edit.component, &p.args)))
-                && manifest::fields_hold(pod, edit)
+            own.any(|p| {
+                edit.arguments_match(&template_flags(self.profile(), edit.component, &p.args))
+            }) && manifest::fields_match(pod, edit)
         };
         // No process shows a side file or a restart, so for those the latest run decides.
         let mut last_goals = BTreeMap::new();
@@ -234,8 +239,9 @@ impl Executor<'_> {
             let is_applied = last_goals.get(&set.digest()).is_some_and(|last| last.applies());
             let holds = |edit: &Edit| shows(edit) && (is_applied || edit.is_only_arguments());
             set.changes.iter().all(|change| {
-                let pods = node.live.sources.iter().map(|source| &source.pod).collect();
-                let resolved = Current::Pods(pods, &self.master.values(&node)).resolve(change);
+                let pods = node.live_manifests.sources.iter().map(|source| &source.pod).collect();
+                let resolved =
+                    ConditionContext::Pods(pods, &self.master.node_values(&node)).resolve(change);
                 resolved.and_then(Resolved::unless_refused).is_ok_and(|r| r.edits.iter().all(holds))
             })
         };

@@ -16,27 +16,27 @@ use crate::host::manifests::Manifests;
 use crate::host::process::Process;
 use crate::journal::run::Run;
 use crate::manifest::Pod;
-use crate::observe::election::{Evidence, Leadership};
+use crate::observe::election::{LeaderEvidence, Leadership};
 use crate::observe::local::{Node, bind_address, secure_port, uses_only_local_etcd};
 use crate::plan::FileEdit;
 use crate::ports::{Env, Fs};
-use crate::profile::{Gap, Profile};
+use crate::profile::{ManifestGap, Profile};
 use crate::protocol::run::event::{Fault, Step};
 use crate::protocol::run::policy::Policy;
 
 const APISERVER: Component = Component::Apiserver;
 /// If the old pod takes longer to exit, the gap gains nothing. An apiserver also gets its grace
 /// period.
-const LONGEST_EXIT: Duration = Duration::from_secs(10);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long to wait for the new process to listen before the old leader's lease is released anyway.
-const LONGEST_START: Duration = Duration::from_secs(5);
+const LISTEN_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub(super) fn components(edits: &[FileEdit]) -> Vec<Component> {
+pub(super) fn edited_components(edits: &[FileEdit]) -> Vec<Component> {
     let pods = edits.iter().flat_map(|edit| Pod::parse(&edit.before));
     pods.flat_map(|pod| pod.containers).filter_map(|container| container.component).collect()
 }
 
-fn is_plain(fs: &dyn Fs, profile: &Profile, manifest: &Path) -> bool {
+fn is_regular_manifest(fs: &dyn Fs, profile: &Profile, manifest: &Path) -> bool {
     manifest.parent() == Some(&profile.manifests) && !fs.is_symlink(manifest)
 }
 
@@ -47,8 +47,8 @@ pub struct GapRule<'a> {
 }
 
 impl<'a> GapRule<'a> {
-    pub(super) fn gap_for(&self, fs: &dyn Fs, edits: &[FileEdit]) -> Option<&'a Gap> {
-        let (profile, components) = (self.profile, components(edits));
+    pub(super) fn gap_for(&self, fs: &dyn Fs, edits: &[FileEdit]) -> Option<&'a ManifestGap> {
+        let (profile, components) = (self.profile, edited_components(edits));
         // A crash during the gap would leave the whole cluster down until a person stepped in.
         let may_be_last = self.policy.allows_outage
             && components.iter().any(|it| matches!(it, Component::Etcd | Component::Apiserver));
@@ -58,7 +58,7 @@ impl<'a> GapRule<'a> {
                 && !components.is_empty()
                 && components.iter().all(|component| gap.components.contains(component))
                 && !may_be_last
-                && edits.iter().all(|edit| is_plain(fs, profile, &edit.path))
+                && edits.iter().all(|edit| is_regular_manifest(fs, profile, &edit.path))
         })
     }
 
@@ -71,8 +71,9 @@ impl<'a> GapRule<'a> {
         edits: &[FileEdit],
         restarts: &BTreeSet<Component>,
     ) -> Option<PathBuf> {
-        let gap =
-            self.gap_for(env.fs, edits).filter(|_| components(edits).contains(&Component::Etcd))?;
+        let gap = self
+            .gap_for(env.fs, edits)
+            .filter(|_| edited_components(edits).contains(&Component::Etcd))?;
         let live = Manifests::live(env.fs, self.profile);
         let source = live.sources.iter().find(|it| it.pod.container(APISERVER).is_some())?;
         let is_alone =
@@ -82,7 +83,7 @@ impl<'a> GapRule<'a> {
             // With its old manifest, the apiserver might not start against the new etcd.
             && !restarts.contains(&APISERVER)
             && uses_only_local_etcd(env.net, &live.flags(APISERVER));
-        (applies && is_alone && is_plain(env.fs, self.profile, &source.path))
+        (applies && is_alone && is_regular_manifest(env.fs, self.profile, &source.path))
             .then(|| source.path.clone())
     }
 }
@@ -101,7 +102,7 @@ impl<'a> Executor<'a> {
         let aside = Aside::take(self.master.env.fs, manifest)?;
         self.await_exit(node, &[APISERVER]).await;
         // The wait was long enough for the last quorum check to be stale.
-        self.clear_to_disrupt(run, Step::Write).await.map(|()| aside)
+        self.await_safe_to_disrupt(run, Step::Write).await.map(|()| aside)
     }
 
     /// Called early, since nothing slow may come between the last check of the lock and the write.
@@ -113,16 +114,16 @@ impl<'a> Executor<'a> {
             .is_some_and(|gap| gap.release_lease)
         {
             let node = self.master.node().await;
-            for component in components(edits) {
-                leases.extend(node.leadership(component, Evidence::Metrics).await);
+            for component in edited_components(edits) {
+                leases.extend(node.leadership(component, LeaderEvidence::Metrics).await);
             }
         }
         leases
     }
 
-    pub(super) async fn write_across(
+    pub(super) async fn write_with_gap(
         &self,
-        gap: &Gap,
+        gap: &ManifestGap,
         node: &Node,
         edits: &[FileEdit],
         leases: &[Leadership],
@@ -131,14 +132,14 @@ impl<'a> Executor<'a> {
             .iter()
             .map(|edit| Aside::take(self.master.env.fs, &edit.path))
             .collect::<Result<_, _>>()?;
-        if self.await_exit(node, &components(edits)).await {
+        if self.await_exit(node, &edited_components(edits)).await {
             sleep(gap.pause).await;
         }
         let mut pairs = asides.into_iter().zip(edits);
         pairs.try_for_each(|(aside, edit)| aside.replace(&edit.before, &edit.after))?;
         // The run goes on meanwhile, so that a crash is still seen at once.
         for old in leases {
-            spawn_local(pass_to_successor(self.master.node().await, old.clone()));
+            spawn_local(release_lease_to_new_process(self.master.node().await, old.clone()));
         }
         Ok(())
     }
@@ -146,8 +147,10 @@ impl<'a> Executor<'a> {
     /// Whether the components' old processes all exited in time.
     async fn await_exit(&self, node: &Node, components: &[Component]) -> bool {
         let outgoing = node.processes.iter().filter(|it| components.contains(&it.component));
-        let apiserver = node.live.find(APISERVER).filter(|_| components.contains(&APISERVER));
-        let limit = LONGEST_EXIT + apiserver.map(|(pod, _)| pod.grace()).unwrap_or_default();
+        let apiserver =
+            node.live_manifests.find(APISERVER).filter(|_| components.contains(&APISERVER));
+        let limit = EXIT_TIMEOUT
+            + apiserver.map(|(pod, _)| pod.termination_grace_period()).unwrap_or_default();
         let began = Instant::now();
         self.log.detail("waiting for the old pod to end");
         while outgoing.clone().any(Process::is_alive) {
@@ -163,15 +166,15 @@ impl<'a> Executor<'a> {
 /// Releases the old leader's lease when the new process opens its port. A standby tries for the
 /// lease every few seconds, but a starting process tries at once. So the new process wins it, and
 /// is verified as leader with no further restart.
-async fn pass_to_successor(node: Node, old: Leadership) {
+async fn release_lease_to_new_process(node: Node, old: Leadership) {
     let component = old.process.component;
-    let flags = node.live.flags(component);
+    let flags = node.live_manifests.flags(component);
     let server = SocketAddr::new(bind_address(&flags), secure_port(component, &flags));
     let listens = async {
         while !node.env.net.accepts(&server.to_string()).await {
             sleep(Duration::from_millis(10)).await;
         }
     };
-    let _ = timeout(LONGEST_START, listens).await;
+    let _ = timeout(LISTEN_TIMEOUT, listens).await;
     old.release(&node).await;
 }

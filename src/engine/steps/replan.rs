@@ -22,9 +22,10 @@ impl Executor<'_> {
         self.precheck(run).await?;
         let began = Instant::now();
         loop {
-            let proposal = self.operation.plan(self.master, start.part.is_none()).await?;
+            let proposal =
+                self.operation.plan(self.master, start.rollout_position.is_none()).await?;
             if proposal.plan.is_empty() {
-                return Err(Fault::new(Cause::Moot, "there is nothing left to do"));
+                return Err(Fault::new(Cause::NothingToDo, "there is nothing left to do"));
             }
             proposal.require_reviewed(self.master, &start.options).await?;
             let checks = preflight::checks(
@@ -35,9 +36,9 @@ impl Executor<'_> {
                 run.policy(),
                 &own_runs,
             );
-            if self.passes(run, checks.await, !run.state.unlocked, began).await? {
+            if self.checks_pass(run, checks.await, !run.state.unlocked, began).await? {
                 self.pull_images(run, &proposal.plan).await?;
-                let last = preflight::once_locked(
+                let last = preflight::checks_under_lock(
                     self.master,
                     &start.goal,
                     &proposal.plan,
@@ -64,7 +65,7 @@ impl Executor<'_> {
         tokio::select! {
             biased;
             pulled = pull => pulled.map_err(|reason| Fault::new(Cause::Refused, reason)),
-            Ok(_) = cancelled.wait_for(|cancelled| *cancelled) => self.heed_interrupt(run),
+            Ok(_) = cancelled.wait_for(|cancelled| *cancelled) => self.check_interrupt(run),
         }
     }
 
@@ -76,14 +77,16 @@ impl Executor<'_> {
         else {
             return Ok(());
         };
-        self.run_check(run, "precheck", &precheck.command, &[].into()).await?.map_err(|output| {
-            let (line, output) = (precheck.command.join(" "), output.display());
-            let message = format!(
-                "`{line}` fails here, and so would the restart\nIts output is in {output}.\n{}",
-                precheck.advice
-            );
-            Fault::new(Cause::Refused, message)
-        })
+        self.run_short_command(run, "precheck", &precheck.command, &[].into()).await?.map_err(
+            |output| {
+                let (line, output) = (precheck.command.join(" "), output.display());
+                let message = format!(
+                    "`{line}` fails here, and so would the restart\nIts output is in {output}.\n{}",
+                    precheck.advice
+                );
+                Fault::new(Cause::Refused, message)
+            },
+        )
     }
 }
 

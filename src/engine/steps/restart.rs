@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::verify::unmet;
-use super::watch::Watch;
-use super::{Executor, broke, planned};
+use super::verify::unmet_setting;
+use super::watch::StartupWatch;
+use super::{Executor, change_failure, planned};
 use crate::engine::command::await_command;
 use crate::host::command::Command;
 use crate::host::manifests::Manifests;
@@ -21,16 +21,16 @@ fn command(run: &Run, attempt: u32) -> Command {
 impl Executor<'_> {
     pub async fn restart(&mut self, run: &mut Run) -> Result<(), Fault> {
         let Some(restart) = &self.profile().restart else { return self.stop_processes(run).await };
-        let command = command(run, run.state.go);
+        let command = command(run, run.state.attempt);
         if command.state().await?.is_some() {
             self.log.note(&format!("adopting {}, which the interrupted run started", command.unit));
         } else {
-            if let Err(fault) = self.clear_to_disrupt(run, Step::Restart).await {
+            if let Err(fault) = self.await_safe_to_disrupt(run, Step::Restart).await {
                 // A person may have repaired the node meanwhile. A dead peer must not block the run
                 // then.
                 let is_repaired = run.state.disrupted
-                    && self.is_as_intended(run)?
-                    && self.outdated(run).await?.processes.is_empty()
+                    && self.manifest_is_as_intended(run)?
+                    && self.outdated_processes(run).await?.processes.is_empty()
                     && !self.is_unhealthy(run).await;
                 if !is_repaired {
                     return Err(fault);
@@ -38,16 +38,16 @@ impl Executor<'_> {
                 self.log.note("a restart is not safe now, and the node looks right without one");
                 return Ok(());
             }
-            let outdated = self.outdated(run).await?;
+            let outdated = self.outdated_processes(run).await?;
             if !outdated.processes.is_empty() {
-                run.record(Event::Retiring(outdated))?;
+                run.record(Event::ReplacingInstances(outdated))?;
             }
             run.record(Event::Disrupting)?;
             command.launch(&restart.command).await?;
         }
 
         let (run, planned) = (&*run, planned(run)?);
-        let mut watch = Watch::new(
+        let mut watch = StartupWatch::new(
             self,
             run,
             &planned,
@@ -55,15 +55,15 @@ impl Executor<'_> {
         );
         let crash_loop = async || {
             // Until the manifest is rendered, whatever stops is the old pod.
-            let rendered = self.is_as_intended(run)?;
-            match watch.look_if(rendered).await {
+            let rendered = self.manifest_is_as_intended(run)?;
+            match watch.poll_if(rendered).await {
                 Err(fault) if watch.saw_exit() => Err(fault),
                 _ => Ok(()),
             }
         };
         let ended = await_command(&command, self.timeouts().restart, crash_loop).await?;
 
-        let (line, quoted) = (restart.command.join(" "), command.quote(&restart.quote));
+        let (line, quoted) = (restart.command.join(" "), command.safe_output_lines(&restart.quote));
         // Exit 0 proves nothing, whatever the command printed. The verify step decides.
         if ended == Main::Exited(0) {
             quoted.iter().for_each(|text| self.log.note(&format!("it exited 0, but said: {text}")));
@@ -72,20 +72,23 @@ impl Executor<'_> {
         let output =
             format!("Its output, which may hold private keys, is in {}.", command.output.display());
         let lines = [format!("`{line}` {ended}")].into_iter().chain(quoted);
-        let exit_messages = Watch::new(self, run, &planned, planned.restarts.iter().copied())
-            .last_words_of_the_dead()
-            .await;
-        Err(broke(lines.chain(exit_messages).chain([output]).collect::<Vec<_>>().join("\n")))
+        let exit_messages =
+            StartupWatch::new(self, run, &planned, planned.restarts.iter().copied())
+                .exit_messages()
+                .await;
+        Err(change_failure(
+            lines.chain(exit_messages).chain([output]).collect::<Vec<_>>().join("\n"),
+        ))
     }
 
     /// Whether the manifest that the kubelet runs has the settings for the run's current direction.
-    fn is_as_intended(&self, run: &Run) -> Result<bool, Fault> {
+    fn manifest_is_as_intended(&self, run: &Run) -> Result<bool, Fault> {
         let live = Manifests::live(self.master.env.fs, self.profile());
-        Ok(unmet(self.profile(), &planned(run)?, run.state.direction, &live).is_none())
+        Ok(unmet_setting(self.profile(), &planned(run)?, run.state.direction, &live).is_none())
     }
 
     /// Runs a short command to its end. If it fails, the inner error is the path of its output.
-    pub(super) async fn run_check(
+    pub(super) async fn run_short_command(
         &self,
         run: &Run,
         name: &str,
@@ -107,16 +110,17 @@ impl Executor<'_> {
         if self.profile().restart.is_none() {
             return Ok(());
         }
-        let mut earlier: Vec<_> = (1..run.state.go).map(|attempt| command(run, attempt)).collect();
+        let mut earlier: Vec<_> =
+            (1..run.state.attempt).map(|attempt| command(run, attempt)).collect();
         for id in &run.start.inherits {
             let stuck = self.master.store.run(id)?;
-            earlier.extend((1..=stuck.state.go).map(|attempt| command(&stuck, attempt)));
+            earlier.extend((1..=stuck.state.attempt).map(|attempt| command(&stuck, attempt)));
         }
-        self.see_out(earlier, self.timeouts().restart).await
+        self.await_commands(earlier, self.timeouts().restart).await
     }
 
     /// Waits for the commands that still run, and kills them at `limit`.
-    pub(super) async fn see_out(
+    pub(super) async fn await_commands(
         &self,
         commands: Vec<Command>,
         limit: Duration,
@@ -141,7 +145,7 @@ impl Executor<'_> {
     pub(super) async fn clear_commands(&self, run: &Run) {
         if self.profile().restart.is_some()
             && run.state.disrupted
-            && let Err(error) = command(run, run.state.go).clear().await
+            && let Err(error) = command(run, run.state.attempt).clear().await
         {
             self.log.note(&crate::cause::chain(&error));
         }

@@ -9,7 +9,7 @@ use super::Executor;
 use crate::cause;
 use crate::change::Component;
 use crate::checks::preflight::refusal;
-use crate::checks::snapshot_space::{self, Room};
+use crate::checks::snapshot_space::{self, SnapshotSpace};
 use crate::host::files;
 use crate::journal::run::Run;
 use crate::observe::local::Node;
@@ -43,14 +43,14 @@ impl Executor<'_> {
         let (folder, draft) = (store.snapshots(), store.snapshot_draft());
         let path = folder.join(format!("{:06}-{}.db", start.sequence, start.run));
         let saved = async {
-            let check = Room::measure(self.master, node).await?.check();
+            let check = SnapshotSpace::measure(self.master, node).await?.check();
             // A repair never risks filling the disk for a snapshot, even if that check was
             // accepted.
-            let check = if repairs { check } else { start.options.weigh(check) };
+            let check = if repairs { check } else { start.options.apply_accepted_guards(check) };
             if let Some(fault) = refusal([&check].into_iter().filter(|check| check.blocks())) {
                 return Err(fault.message);
             }
-            let prepared = snapshot_space::make_way(self.master.env.fs, &folder, kept);
+            let prepared = snapshot_space::prune_before_saving(self.master.env.fs, &folder, kept);
             prepared.map_err(|error| cause::chain(&error))?;
             save(node, &draft, &path).await
         };
@@ -80,9 +80,9 @@ impl Executor<'_> {
 
 pub async fn save(node: &Node, draft: &Path, path: &Path) -> Result<(), String> {
     let (etcd, describe) = (node.etcd.clone()?, |error: io::Error| cause::chain(&error));
-    let source = &snapshot_space::source(&etcd).await?;
+    let source = &snapshot_space::source_member(&etcd).await?;
     let fs = node.env.fs;
-    let mut file = files::create_anew(fs, draft).map_err(describe)?;
+    let mut file = files::create_fresh(fs, draft).map_err(describe)?;
     etcd.snapshot(source, &mut file).await?;
     let (draft, path): (PathBuf, PathBuf) = (draft.into(), path.into());
     let keep = move || {

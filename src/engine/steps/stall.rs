@@ -7,33 +7,33 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::protocol::run::baseline::Identity;
+use crate::protocol::run::baseline::ProcessIdentity;
 
 /// Longer than an election in etcd, and than the pauses between a client's first retries.
 const WINDOW: Duration = Duration::from_secs(20);
 /// A fraction of one CPU. An apiserver that only retries and answers probes stays well below it.
-const IDLE_SHARE: f64 = 0.1;
-const IDLE_READS: u64 = 8 << 20;
+const IDLE_CPU_SHARE: f64 = 0.1;
+const IDLE_READ_BYTES: u64 = 8 << 20;
 /// Errors that will not go away, however busy the process is.
-const FINAL: [&str; 3] = ["HTTP 401", "certificate", "failing etcd"];
+const PERMANENT_ERRORS: [&str; 3] = ["HTTP 401", "certificate", "failing etcd"];
 
 /// A running process that is not healthy, although all that it depends on is.
 #[derive(Debug, Clone)]
 pub struct Sample {
     pub at: Instant,
-    pub process: Identity,
+    pub process: ProcessIdentity,
     pub reason: String,
     pub cpu_time: Duration,
     pub bytes_read: u64,
 }
 
 #[derive(Debug, Default)]
-pub struct Stall {
+pub struct StallDetector {
     /// Since this sample, the reason has stayed the same and the process has done no real work.
     first: Option<Sample>,
 }
 
-impl Stall {
+impl StallDetector {
     /// Describes the stall, once there is one. The text is meant to follow the component's name.
     pub fn observe(&mut self, sample: Option<Sample>) -> Option<String> {
         let first = self.first.take();
@@ -45,9 +45,9 @@ impl Stall {
         if elapsed < WINDOW {
             return None;
         }
-        let idle = now.cpu_time.saturating_sub(first.cpu_time) < elapsed.mul_f64(IDLE_SHARE)
-            && now.bytes_read.saturating_sub(first.bytes_read) < IDLE_READS;
-        if idle || FINAL.iter().any(|text| now.reason.contains(text)) {
+        let idle = now.cpu_time.saturating_sub(first.cpu_time) < elapsed.mul_f64(IDLE_CPU_SHARE)
+            && now.bytes_read.saturating_sub(first.bytes_read) < IDLE_READ_BYTES;
+        if idle || PERMANENT_ERRORS.iter().any(|text| now.reason.contains(text)) {
             return Some(format!(
                 "runs, but has come no nearer to being ready in {} s: {}",
                 elapsed.as_secs(),
@@ -65,11 +65,11 @@ mod tests {
 
     /// Each sample is the time in seconds, the reason ("" for none), CPU seconds, and MiB read.
     fn stalls(samples: &[(u64, &str, u64, u64)]) -> bool {
-        let (mut stall, start) = (Stall::default(), Instant::now());
+        let (mut stall, start) = (StallDetector::default(), Instant::now());
         samples.iter().any(|&(at, reason, cpu, read)| {
             let sample = Sample {
                 at: start + Duration::from_secs(at),
-                process: Identity { pid: 1, started: 0 },
+                process: ProcessIdentity { pid: 1, started: 0 },
                 reason: reason.into(),
                 cpu_time: Duration::from_secs(cpu),
                 bytes_read: read << 20,

@@ -5,26 +5,26 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::clients::ClientProof;
-use super::member::MemberProof;
-use super::watch::Watch;
-use super::{Executor, TICK, broke, planned, span};
+use super::clients::ClientVerifier;
+use super::member::MemberVerifier;
+use super::watch::StartupWatch;
+use super::{Executor, POLL_INTERVAL, change_failure, format_duration, planned};
 use crate::change::{Component, Flags};
 use crate::checks::preflight::{health_gates, refusal};
 use crate::host::manifests::Manifests;
 use crate::host::process;
 use crate::journal::run::Run;
-use crate::observe::leader::Term;
+use crate::observe::leader::LeaderWatch;
 use crate::observe::local::Node;
 use crate::observe::open_requests;
 use crate::observe::startup::Progress;
-use crate::plan::{mask, own_flags};
+use crate::plan::{mask, template_flags};
 use crate::ports::Env;
 use crate::profile::Profile;
 use crate::protocol::run::event::{Cause, Culprit, Direction, Event, Fault, Planned, Step};
 
 /// Describes the first setting in the kubelet's manifests that is wrong for this direction.
-pub(super) fn unmet(
+pub(super) fn unmet_setting(
     profile: &Profile,
     planned: &Planned,
     direction: Direction,
@@ -38,7 +38,7 @@ pub(super) fn unmet(
         };
         let found = match (setting.field(), container.arguments()) {
             (Some(_), _) => pod.read(component, setting),
-            (None, Some(args)) => own_flags(profile, component, &args).read(setting),
+            (None, Some(args)) => template_flags(profile, component, &args).read(setting),
             (None, None) => return Some(format!("the flags of {component} can no longer be read")),
         };
         let wanted = direction.pick(&expectation.before, &expectation.after);
@@ -58,7 +58,7 @@ fn shutdown_delay(env: Env, planned: &Planned) -> Duration {
         .into_iter()
         .filter(|process| planned.restarts.contains(&process.component));
     outgoing
-        .map(|process| open_requests::delay(&Flags::parse(&process.args)))
+        .map(|process| open_requests::shutdown_delay(&Flags::parse(&process.args)))
         .max()
         .unwrap_or_default()
 }
@@ -66,44 +66,44 @@ fn shutdown_delay(env: Env, planned: &Planned) -> Duration {
 impl Executor<'_> {
     pub async fn verify(&mut self, run: &mut Run) -> Result<(), Fault> {
         let (planned, began, timeouts) = (planned(run)?, Instant::now(), self.timeouts());
-        let mut watch = Watch::new(self, run, &planned, planned.restarts.iter().copied());
+        let mut watch = StartupWatch::new(self, run, &planned, planned.restarts.iter().copied());
         let (mut terms, delay) = (BTreeMap::new(), shutdown_delay(self.master.env, &planned));
-        let mut member = MemberProof::new(run, &planned);
-        let mut clients = ClientProof::new(self, run, &planned);
+        let mut member = MemberVerifier::new(run, &planned);
+        let mut clients = ClientVerifier::new(self, run, &planned);
         loop {
             self.require_manifest(run, &planned)?;
-            let (node, mut waiting) = watch.look().await?;
+            let (node, mut waiting) = watch.poll().await?;
             let up = waiting.is_empty();
-            waiting.extend(member.look(&node).await?);
+            waiting.extend(member.poll(&node).await?);
             // Until both are back, the old processes would be the ones that answer.
             let is_back =
                 |c: &Component| !planned.restarts.contains(c) || watch.serving.contains(c);
             if [Component::Etcd, Component::Apiserver].iter().all(is_back) {
-                waiting.extend(clients.look(&node).await?);
+                waiting.extend(clients.poll(&node).await?);
             }
             for &component in &watch.serving {
-                let term = terms
-                    .entry(component)
-                    .or_insert_with(|| Term::in_run(timeouts.settle, run.start.part.is_some()));
+                let term = terms.entry(component).or_insert_with(|| {
+                    LeaderWatch::in_run(timeouts.settle, run.start.rollout_position.is_some())
+                });
                 waiting.extend(
                     self.follow_leader(run, &planned, &node, component, term, began).await?,
                 );
             }
             if up && waiting.is_empty() {
-                waiting = self.unsettled(&planned, &node).await;
+                waiting = self.unsettled_components(&planned, &node).await;
             }
             if waiting.is_empty() {
-                waiting = self.operation.unproven(self, run, &node, began.elapsed()).await?;
+                waiting = self.operation.pending_checks(self, run, &node, began.elapsed()).await?;
             }
             let Some(reason) = waiting.first() else {
-                self.proven = watch.processes;
+                self.verified_processes = watch.processes;
                 return Ok(());
             };
             self.log.detail(reason);
 
             if began.elapsed() >= timeouts.verify + delay {
-                let waited = span(timeouts.verify + delay);
-                let headline = match watch.not_begun() {
+                let waited = format_duration(timeouts.verify + delay);
+                let headline = match watch.first_not_started() {
                     Some(component) => format!(
                         "the kubelet did not start the new {component} in {waited}; see \
                          `journalctl -u {}`",
@@ -111,22 +111,22 @@ impl Executor<'_> {
                     ),
                     None => format!("the node was not healthy after {waited}"),
                 };
-                let lines = [vec![headline], waiting, watch.last_words_of_the_dead().await];
-                return Err(broke(lines.concat().join("\n")));
+                let lines = [vec![headline], waiting, watch.exit_messages().await];
+                return Err(change_failure(lines.concat().join("\n")));
             }
             // With nothing written or stopped, or on a second try, the kubelet has had its time.
             let overdue = began.elapsed() >= timeouts.kubelet + delay
-                || run.state.second_try
-                || planned.files.is_empty() && run.state.retired.processes.is_empty();
+                || run.state.is_manual_retry
+                || planned.files.is_empty() && run.state.old_instances.processes.is_empty();
             if overdue
                 && self.profile().restart.is_none()
                 && !run.state.kubelet_restarted
-                && watch.not_begun().is_some()
+                && watch.first_not_started().is_some()
             {
                 self.restart_kubelet(run).await?;
-                watch = Watch::new(self, run, &planned, planned.restarts.iter().copied());
+                watch = StartupWatch::new(self, run, &planned, planned.restarts.iter().copied());
             }
-            sleep(TICK).await;
+            sleep(POLL_INTERVAL).await;
         }
     }
 
@@ -142,7 +142,7 @@ impl Executor<'_> {
 
     fn require_manifest(&self, run: &Run, planned: &Planned) -> Result<(), Fault> {
         let profile = self.profile();
-        let Some(reason) = unmet(
+        let Some(reason) = unmet_setting(
             profile,
             planned,
             run.state.direction,
@@ -150,7 +150,7 @@ impl Executor<'_> {
         ) else {
             return Ok(());
         };
-        Err(broke(match profile.template {
+        Err(change_failure(match profile.template {
             Some(_) => format!("the restart did not render the template as intended: {reason}"),
             None => format!("something else changed the manifest during this run: {reason}"),
         }))
@@ -163,7 +163,7 @@ impl Executor<'_> {
         planned: &Planned,
         node: &Node,
         component: Component,
-        term: &mut Term,
+        term: &mut LeaderWatch,
         began: Instant,
     ) -> Result<Option<String>, Fault> {
         let Some(lease) = node.lease(component).await else { return Ok(None) };
@@ -187,30 +187,31 @@ impl Executor<'_> {
             }
             Progress::Waiting(reason) => Ok(Some(format!("{component}: {reason}"))),
             Progress::Failed(how) => {
-                Err(broke(format!("{component} {how}")).blaming(Culprit::Leader(component)))
+                Err(change_failure(format!("{component} {how}"))
+                    .blaming(Culprit::Leader(component)))
             }
         }
     }
 
     /// Why each other required component is not yet steady. A restart can take its neighbours down.
-    async fn unsettled(&self, planned: &Planned, node: &Node) -> Vec<String> {
+    async fn unsettled_components(&self, planned: &Planned, node: &Node) -> Vec<String> {
         let mut reasons = Vec::new();
         for &component in planned.required.difference(&planned.restarts) {
-            reasons.extend(node.unsettled(component, self.timeouts().settle).await);
+            reasons.extend(node.unsettled_reason(component, self.timeouts().settle).await);
         }
         reasons
     }
 
     /// Waits for the health gates. A run that was exempt from them before is exempt afterwards too.
-    async fn pass_gates(&self, run: &Run) -> Result<(), Fault> {
+    async fn await_health_gates(&self, run: &Run) -> Result<(), Fault> {
         let began = Instant::now();
         let gated = run.policy().must_pass_gates_afterwards();
         while gated && let Some(fault) = refusal(&health_gates::after(self.master).await) {
             if began.elapsed() >= self.timeouts().cluster {
-                return Err(Fault::new(Cause::Gated, fault.message));
+                return Err(Fault::new(Cause::GateFailed, fault.message));
             }
             self.log.detail(fault.message.lines().next().unwrap_or_default());
-            sleep(TICK * 4).await;
+            sleep(POLL_INTERVAL * 4).await;
         }
         Ok(())
     }
@@ -223,18 +224,18 @@ impl Executor<'_> {
             return Ok(());
         }
         self.recheck_endpoints(run).await?;
-        self.pass_gates(run).await?;
-        let (planned, excused_probes) = (planned(run)?, run.state.excused_probes());
-        let node = Node { excused_probes, ..self.master.node().await };
+        self.await_health_gates(run).await?;
+        let (planned, excused_probes) = (planned(run)?, run.state.ignored_probes());
+        let node = Node { skipped_probes: excused_probes, ..self.master.node().await };
         self.require_manifest(run, &planned)?;
-        let mut steady = self.unsettled(&planned, &node).await.is_empty();
+        let mut steady = self.unsettled_components(&planned, &node).await.is_empty();
         for &component in &planned.restarts {
-            let status = node.sight(component).await;
+            let status = node.component_status(component).await;
             let same = status
                 .process
                 .as_ref()
-                .is_some_and(|p| self.proven.get(&component) == Some(&p.identity));
-            steady &= same && status.sound().is_ok();
+                .is_some_and(|p| self.verified_processes.get(&component) == Some(&p.identity));
+            steady &= same && status.check_running_as_intended().is_ok();
         }
         if steady { Ok(()) } else { self.verify(run).await }
     }

@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 use tokio::time::Instant;
 
 use super::early_failure::EarlyFailure;
-use super::{Executor, broke};
+use super::{Executor, change_failure};
 use crate::change::Component;
 use crate::host::logs::{self, Attempt};
 use crate::host::manifests::Manifests;
@@ -14,22 +14,22 @@ use crate::journal::run::Run;
 use crate::observe::local::Node;
 use crate::observe::master::Master;
 use crate::observe::startup::{Progress, Startup};
-use crate::plan::upstream;
-use crate::protocol::run::baseline::Identity;
+use crate::plan::dependencies;
+use crate::protocol::run::baseline::ProcessIdentity;
 use crate::protocol::run::event::{Culprit, Fault, Planned};
 use crate::protocol::run::state::State;
 
-pub(super) struct Watch<'a> {
+pub(super) struct StartupWatch<'a> {
     master: &'a Master,
     state: State,
     startups: BTreeMap<Component, Startup>,
     early_failure: EarlyFailure,
-    pub processes: BTreeMap<Component, Identity>,
+    pub processes: BTreeMap<Component, ProcessIdentity>,
     /// The components whose new process has been healthy at least once.
     pub serving: Vec<Component>,
 }
 
-impl<'a> Watch<'a> {
+impl<'a> StartupWatch<'a> {
     pub fn new(
         executor: &Executor<'a>,
         run: &Run,
@@ -42,10 +42,10 @@ impl<'a> Watch<'a> {
         // port.
         let alone = executor.profile().restart.is_none()
             && planned.restarts.len() == 1
-            && state.go == 1
+            && state.attempt == 1
             && !state.kubelet_restarted;
         let startup = |component| {
-            let alive_is_enough = state.unlocked && !planned.sound.contains(&component);
+            let alive_is_enough = state.unlocked && !planned.healthy_before.contains(&component);
             (
                 component,
                 Startup::new(executor.timeouts().settle, usize::from(!alone), alive_is_enough),
@@ -66,39 +66,42 @@ impl<'a> Watch<'a> {
         self.startups.values().any(Startup::has_exited)
     }
 
-    pub async fn look_if(&mut self, worthwhile: bool) -> Result<(), Fault> {
+    pub async fn poll_if(&mut self, worthwhile: bool) -> Result<(), Fault> {
         if worthwhile && !self.startups.is_empty() {
-            self.look().await?;
+            self.poll().await?;
         }
         Ok(())
     }
 
     /// Returns the node's current state, and what each unverified component is waiting for.
-    pub async fn look(&mut self) -> Result<(Node, Vec<String>), Fault> {
+    pub async fn poll(&mut self) -> Result<(Node, Vec<String>), Fault> {
         let live = Manifests::live(self.master.env.fs, self.master.profile());
         let mut attempts = Vec::new();
         for &component in self.startups.keys() {
-            attempts.push((component, self.attempt(&live, component).await));
+            attempts.push((component, self.newest_attempt(&live, component).await));
         }
-        let (retired, excused_probes) = (self.state.retired.clone(), self.state.excused_probes());
-        let node = Node { retired, excused_probes, ..self.master.node().await };
+        let (retired, excused_probes) =
+            (self.state.old_instances.clone(), self.state.ignored_probes());
+        let node = Node { retired, skipped_probes: excused_probes, ..self.master.node().await };
         let (mut waiting, mut statuses) = (Vec::new(), BTreeMap::new());
         for (component, attempt) in attempts {
-            let status = node.sight(component).await;
+            let status = node.component_status(component).await;
             let mut upstream_works = true;
             if status.process.as_ref().map(|p| p.identity)
                 != self.processes.get(&component).copied()
                 || status.process.is_none()
             {
-                for needed in
-                    upstream(component).iter().filter(|needed| node.components().contains(needed))
+                for needed in dependencies(component)
+                    .iter()
+                    .filter(|needed| node.components().contains(needed))
                 {
-                    upstream_works = upstream_works && node.sight(*needed).await.works();
+                    upstream_works =
+                        upstream_works && node.component_status(*needed).await.is_healthy();
                 }
             }
             self.processes
                 .extend(status.process.as_ref().map(|process| (component, process.identity)));
-            if status.sound().is_ok() && !self.serving.contains(&component) {
+            if status.check_running_as_intended().is_ok() && !self.serving.contains(&component) {
                 self.serving.push(component);
             }
             let log = attempt.as_ref().map(|attempt| attempt.log.to_string_lossy());
@@ -108,10 +111,10 @@ impl<'a> Watch<'a> {
                 Progress::Waiting(reason) => waiting.push(format!("{component}: {reason}")),
                 Progress::Failed(how) => {
                     let exit_message = match startup.has_exited() {
-                        true => self.last_words(&live, component).await,
+                        true => self.exit_message(&live, component).await,
                         false => None,
                     };
-                    return Err(broke(
+                    return Err(change_failure(
                         [format!("{component} {how}")]
                             .into_iter()
                             .chain(exit_message)
@@ -123,42 +126,45 @@ impl<'a> Watch<'a> {
             }
             statuses.insert(component, status);
         }
-        self.early_failure.look(&self.state, &node, &statuses).await?;
+        self.early_failure.poll(&self.state, &node, &statuses).await?;
         Ok((node, waiting))
     }
 
     /// The newest log of the pod that this attempt started.
-    async fn attempt(&self, live: &Manifests, component: Component) -> Option<Attempt> {
+    async fn newest_attempt(&self, live: &Manifests, component: Component) -> Option<Attempt> {
         let (pod, container) = live.find(component)?;
         logs::attempts(self.master.env, pod, container)
             .await
             .into_iter()
-            .rfind(|attempt| attempt.spoke && self.is_new(component, attempt))
+            .rfind(|attempt| attempt.has_output && self.is_new(component, attempt))
     }
 
     fn is_new(&self, component: Component, attempt: &Attempt) -> bool {
         attempt.written >= self.state.written_at
-            && !self.state.retired.logs.contains(&attempt.log)
+            && !self.state.old_instances.logs.contains(&attempt.log)
             && self.state.outgoing.get(&component) != Some(&attempt.pod)
     }
 
-    async fn last_words(&self, live: &Manifests, component: Component) -> Option<String> {
+    async fn exit_message(&self, live: &Manifests, component: Component) -> Option<String> {
         let (pod, container) = live.find(component)?;
         let (exit_message, log) =
-            logs::why_it_ended(self.master.env, pod, container, self.state.written_at, |attempt| {
+            logs::exit_reason(self.master.env, pod, container, self.state.written_at, |attempt| {
                 self.is_new(component, attempt)
             })
             .await?;
         Some(format!("{exit_message}\nIts log is {}.", log.display()))
     }
 
-    pub async fn last_words_of_the_dead(&self) -> Vec<String> {
+    pub async fn exit_messages(&self) -> Vec<String> {
         let node = self.master.node().await;
         let dead = |component: &&Component| {
             !node.processes.iter().any(|process| process.component == **component)
         };
         let exit_message = async |component: &Component| {
-            Some(format!("{component} exited: {}", self.last_words(&node.live, *component).await?))
+            Some(format!(
+                "{component} exited: {}",
+                self.exit_message(&node.live_manifests, *component).await?
+            ))
         };
         join_all(self.startups.keys().filter(dead).map(exit_message))
             .await
@@ -167,10 +173,10 @@ impl<'a> Watch<'a> {
             .collect()
     }
 
-    pub fn not_begun(&self) -> Option<Component> {
+    pub fn first_not_started(&self) -> Option<Component> {
         self.startups
             .iter()
-            .find(|(_, startup)| !startup.has_begun())
+            .find(|(_, startup)| !startup.has_started())
             .map(|(component, _)| *component)
     }
 }

@@ -29,11 +29,11 @@ struct Filter {
 #[derive(Clone, prost::Message)]
 struct ListReply {
     #[prost(message, repeated, tag = "1")]
-    containers: Vec<Listed>,
+    containers: Vec<ListedContainer>,
 }
 
 #[derive(Clone, prost::Message)]
-struct Listed {
+struct ListedContainer {
     #[prost(string, tag = "1")]
     id: String,
     #[prost(int32, tag = "6")]
@@ -135,7 +135,7 @@ pub async fn instances(
         (CONTAINER_NAME, container),
     ];
     let mut instances = Vec::new();
-    for Listed { id, mut labels, .. } in list(env, &labels).await? {
+    for ListedContainer { id, mut labels, .. } in list(env, &labels).await? {
         let status = status(env, &id).await?;
         instances.push(Instance {
             id,
@@ -155,7 +155,7 @@ pub async fn stop(env: Env, instance: &Instance, grace: Duration) -> Result<(), 
     call::<_, ()>(env, "RuntimeService/StopContainer", request, grace + TIMEOUT).await
 }
 
-async fn list(env: Env, labels: &[(&str, &str)]) -> Result<Vec<Listed>, String> {
+async fn list(env: Env, labels: &[(&str, &str)]) -> Result<Vec<ListedContainer>, String> {
     let labels = labels.iter().map(|&(key, value)| (key.into(), value.into())).collect();
     let request = ListRequest { inner: Some(Filter { labels }) };
     Ok(call::<_, ListReply>(env, "RuntimeService/ListContainers", request, TIMEOUT)

@@ -66,8 +66,10 @@ struct Variable {
 pub async fn for_image(env: Env, image: &str) -> (Vec<Login>, Vec<String>) {
     let environment = process::kubelet_environment(env.processes);
     let home = environment.get("HOME").map_or(Path::new("/"), Path::new);
-    let mut logins =
-        fitting(from_files(env.fs, &kubelet_config::root_directory(env.processes), home), image);
+    let mut logins = matching_logins(
+        from_files(env.fs, &kubelet_config::root_directory(env.processes), home),
+        image,
+    );
 
     let flag = |name| process::kubelet_flag(env.processes, name).map(PathBuf::from);
     let folder = flag("image-credential-provider-bin-dir").unwrap_or_default();
@@ -77,8 +79,8 @@ pub async fn for_image(env: Env, image: &str) -> (Vec<Login>, Vec<String>) {
         configs.iter().filter_map(|path| yaml::read(&files::read(env.fs, path).ok()?).ok());
     let mut reasons = Vec::new();
     for provider in configs.flat_map(|config: Providers| config.providers) {
-        match provider.ask(env.exec, &folder, &environment, image).await {
-            Ok(keyring) => logins.extend(fitting(keyring, image)),
+        match provider.get_credentials(env.exec, &folder, &environment, image).await {
+            Ok(keyring) => logins.extend(matching_logins(keyring, image)),
             Err(reason) => reasons.push(format!("the provider {}: {reason}", provider.name)),
         }
     }
@@ -97,14 +99,14 @@ fn from_files(fs: &dyn Fs, root: &Path, home: &Path) -> Keyring {
 }
 
 impl Provider {
-    async fn ask(
+    async fn get_credentials(
         &self,
         exec: &dyn Exec,
         folder: &Path,
         environment: &BTreeMap<String, String>,
         image: &str,
     ) -> Result<Keyring, String> {
-        if !self.match_images.iter().any(|pattern| fits(pattern, image)) {
+        if !self.match_images.iter().any(|pattern| matches_image(pattern, image)) {
             return Ok(Keyring::new());
         }
         let request = json!({
@@ -124,19 +126,19 @@ impl Provider {
 }
 
 /// The logins that match the image, with the longest path first.
-fn fitting(keyring: Keyring, image: &str) -> Vec<Login> {
+fn matching_logins(keyring: Keyring, image: &str) -> Vec<Login> {
     let login = |Entry { auth, username, password }| {
         let pair = String::from_utf8(BASE64_STANDARD.decode(auth).ok()?).ok()?;
         let (username, password) = pair.split_once(':').unwrap_or((&username, &password));
         Some(Login { username: username.into(), password: password.into() })
     };
-    let entries = keyring.into_iter().rev().filter(|(pattern, _)| fits(pattern, image));
+    let entries = keyring.into_iter().rev().filter(|(pattern, _)| matches_image(pattern, image));
     entries.filter_map(|(_, entry)| login(entry)).collect()
 }
 
 /// A `*` matches within one label of the host name. The port must be the same, and the pattern's
 /// path must be a prefix of the image's.
-fn fits(pattern: &str, image: &str) -> bool {
+fn matches_image(pattern: &str, image: &str) -> bool {
     let pattern = pattern.rsplit("://").next().unwrap_or_default();
     let (host, path) = pattern.split_once('/').unwrap_or((pattern, ""));
     let path = path.strip_prefix("v1/").or(path.strip_prefix("v2/")).unwrap_or(path);
@@ -155,7 +157,7 @@ mod tests {
     use crate::adapters::ENV;
 
     fn shown(keyring: Keyring, image: &str) -> Vec<String> {
-        let logins = fitting(keyring, image).into_iter();
+        let logins = matching_logins(keyring, image).into_iter();
         logins.map(|login| format!("{} {}", login.username, login.password)).collect()
     }
 
@@ -171,7 +173,7 @@ mod tests {
             ("r.example", "r.example.org/a", false),
             ("*.example", "a.b.example/a", false),
         ] {
-            assert_eq!(fits(pattern, image), expected, "{pattern} for {image}");
+            assert_eq!(matches_image(pattern, image), expected, "{pattern} for {image}");
         }
     }
 
@@ -198,8 +200,9 @@ mod tests {
             "env": [{"name": "WHO", "value": "cloud"}],
         }))
         .unwrap();
-        let ask =
-            async |image| provider.ask(ENV.exec, Path::new("/bin"), &BTreeMap::new(), image).await;
+        let ask = async |image| {
+            provider.get_credentials(ENV.exec, Path::new("/bin"), &BTreeMap::new(), image).await
+        };
         assert_eq!(shown(ask("r.example/a").await.unwrap(), "r.example/a"), ["cloud "]);
         assert!(ask("r.example/b").await.is_err());
         assert!(ask("r.other/a").await.unwrap().is_empty());

@@ -7,7 +7,7 @@ use crate::ports::{Env, Network};
 
 /// A kubelet with no configured socket serves the first of these itself, or else uses the second.
 /// The rest are tried for a kubelet that is not running.
-const USUAL: [&str; 4] = [
+const DEFAULT_SOCKETS: [&str; 4] = [
     "/var/run/dockershim.sock",
     "/run/containerd/containerd.sock",
     "/run/crio/crio.sock",
@@ -26,7 +26,7 @@ pub async fn find(env: Env) -> Result<String, String> {
     choose(
         env.net,
         files.chain(process::kubelet_flag(env.processes, "container-runtime-endpoint")),
-        &USUAL,
+        &DEFAULT_SOCKETS,
     )
     .await
     .ok_or_else(|| "no container runtime's socket was found".into())

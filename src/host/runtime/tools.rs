@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::Command;
 
 use super::{TIMEOUT, call, images, socket};
-use crate::host::sandbox::Answer;
+use crate::host::sandbox::ProgramOutput;
 use crate::ports::{Env, Exec};
 
 /// sudo on CentOS 7 leaves out /usr/local/bin, where kubespray puts the tools.
@@ -26,23 +26,23 @@ pub async fn run_once(
     program: &str,
     args: &[String],
     folder: Option<&Path>,
-) -> Result<Answer, String> {
+) -> Result<ProgramOutput, String> {
     let id = images::find(env, image).await?.ok_or("the new image is not on this master yet")?.id;
     let name = format!("quorate-{}", env.now().as_nanosecond());
-    let (code, output) = match &*runtime(env).await? {
+    let (code, output) = match &*runtime_name(env).await? {
         "containerd" => {
             let own = ["--address", &socket::find(env).await?, "--namespace=k8s.io", "run", "--rm"];
             let mount = folder.map(|it| {
                 format!("--mount=type=bind,src={},dst={MOUNT},options=rbind:rw", it.display())
             });
             let rest = ["--read-only", &id, &name, program];
-            tool(env.exec, "ctr", &[&own[..], mount.as_deref().as_slice(), &rest].concat(), args)
+            run_cli(env.exec, "ctr", &[&own[..], mount.as_deref().as_slice(), &rest].concat(), args)
                 .await?
         }
         "docker" => {
             let own = ["run", "--rm", "--read-only", "--network=none", "--entrypoint", program];
             let mount = folder.map(|it| format!("--volume={}:{MOUNT}", it.display()));
-            tool(
+            run_cli(
                 env.exec,
                 "docker",
                 &[&own[..], mount.as_deref().as_slice(), &[&id]].concat(),
@@ -55,28 +55,28 @@ pub async fn run_once(
     let is_cli_error = |line: &&str| line.starts_with("ctr: ") || line.starts_with("docker: ");
     match output.lines().find(is_cli_error).filter(|_| code != Some(0)) {
         // The kubelet would get the same answer.
-        Some(line) if line.contains("exec: ") => Ok(Answer {
-            accepted: false,
+        Some(line) if line.contains("exec: ") => Ok(ProgramOutput {
+            succeeded: false,
             output: format!("Error: {image} has no program {program}"),
         }),
         Some(line) => Err(line.into()),
-        None => Ok(Answer { accepted: code.ok_or("it was killed")? == 0, output }),
+        None => Ok(ProgramOutput { succeeded: code.ok_or("it was killed")? == 0, output }),
     }
 }
 
 /// A container's last output, on Docker only. Docker keeps it whichever log driver is in use.
 pub async fn last_output(env: Env, container: &str) -> Option<String> {
-    runtime(env).await.ok().filter(|name| name == "docker")?;
+    runtime_name(env).await.ok().filter(|name| name == "docker")?;
     let (code, output) =
-        tool(env.exec, "docker", &["logs", "--tail=1000", container], &[]).await.ok()?;
+        run_cli(env.exec, "docker", &["logs", "--tail=1000", container], &[]).await.ok()?;
     (code == Some(0)).then_some(output)
 }
 
-async fn runtime(env: Env) -> Result<String, String> {
+async fn runtime_name(env: Env) -> Result<String, String> {
     Ok(call::<_, Version>(env, "RuntimeService/Version", (), TIMEOUT).await?.runtime)
 }
 
-async fn tool(
+async fn run_cli(
     exec: &dyn Exec,
     name: &str,
     own: &[&str],

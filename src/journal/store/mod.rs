@@ -11,19 +11,19 @@ use jiff::Timestamp;
 use prune::Pruned;
 use serde::{Deserialize, Serialize};
 
-use super::damage::Damaged;
+use super::damage::DamagedRun;
 use super::id::new_id;
 use super::run::{JOURNAL, Run};
 use crate::cluster::etcd::Member;
 use crate::host::{Error, files};
 use crate::ports::fs::{File, Lock, Open};
 use crate::ports::{Env, Fs};
-use crate::protocol::run::event::{FORMAT, Part, RunOptions, Start};
+use crate::protocol::run::event::{FORMAT, RolloutPosition, RunOptions, Start};
 use crate::protocol::run::goal::Goal;
 use crate::protocol::run::state::{Outcome, Phase};
 
 /// How many missing end markers are written at a time, since each needs an fsync.
-const NOTES_AT_ONCE: usize = 200;
+const END_MARKER_BATCH: usize = 200;
 
 pub struct RunStore {
     pub env: Env,
@@ -34,7 +34,7 @@ pub struct RunStore {
 pub struct Scan<T> {
     /// What was taken from each run that can be read, oldest first.
     pub runs: Vec<T>,
-    pub damaged: Vec<Damaged>,
+    pub damaged: Vec<DamagedRun>,
     pub pruned: Pruned,
 }
 
@@ -55,10 +55,10 @@ impl LocalLock {
 }
 
 #[derive(Default, PartialEq)]
-pub struct Stamp(Vec<(PathBuf, u64, Option<Timestamp>)>);
+pub struct JournalFingerprint(Vec<(PathBuf, u64, Option<Timestamp>)>);
 
 #[derive(Serialize, Deserialize)]
-struct Remembered {
+struct CachedMembers {
     format: u32,
     members: Vec<Member>,
 }
@@ -100,13 +100,13 @@ impl RunStore {
     /// The runs that can be read, oldest first.
     #[cfg(test)]
     pub fn runs(&self) -> Result<Vec<Run>, Error> {
-        self.gather(Some)
+        self.filter_map_runs(Some)
     }
 
     /// The runs that applied or reverted a change, oldest first. Job runs, which may far outnumber
     /// them, are left out. Call `require_intact` before acting on one change.
     pub fn changes(&self) -> Result<Vec<Run>, Error> {
-        self.gather(|run| run.start.goal.set().is_some().then_some(run))
+        self.filter_map_runs(|run| run.start.goal.set().is_some().then_some(run))
     }
 
     /// The newest run that matches. It is an error if a newer damaged run matches by its first
@@ -114,14 +114,14 @@ impl RunStore {
     pub fn newest(&self, wanted: impl Fn(&Run) -> bool) -> Result<Option<Run>, Error> {
         let Scan { mut runs, damaged, .. } = self.scan(|run| wanted(&run).then_some(run))?;
         let newest = runs.pop();
-        let is_wanted = |damaged: &&Damaged| {
+        let is_wanted = |damaged: &&DamagedRun| {
             damaged.sequence() > newest.as_ref().map(|run| run.start.sequence)
-                && damaged.outline(self.env).is_some_and(|run| wanted(&run))
+                && damaged.without_records(self.env).is_some_and(|run| wanted(&run))
         };
         damaged.iter().rfind(is_wanted).map_or(Ok(newest), |damaged| Err(damaged.into()))
     }
 
-    pub fn damaged(&self) -> Result<Vec<Damaged>, Error> {
+    pub fn damaged(&self) -> Result<Vec<DamagedRun>, Error> {
         Ok(self.scan(|_| None::<()>)?.damaged)
     }
 
@@ -135,7 +135,8 @@ impl RunStore {
         };
         let Scan { runs, damaged, .. } = self.scan(applied)?;
         let matters = |start: &Start| {
-            let (pass, pins) = start.part.as_ref().map_or((0, false), |p| (p.pass, p.irreversible));
+            let (pass, pins) =
+                start.rollout_position.as_ref().map_or((0, false), |p| (p.pass, p.irreversible));
             let overtaken = runs.iter().any(|later| later.0 > start.sequence && later.1 <= pass);
             start.goal.concerns(name) && (pins || !overtaken)
         };
@@ -145,7 +146,7 @@ impl RunStore {
     }
 
     /// What `keep` takes from each run that can be read, oldest first.
-    pub fn gather<T>(&self, keep: impl Fn(Run) -> Option<T>) -> Result<Vec<T>, Error> {
+    pub fn filter_map_runs<T>(&self, keep: impl Fn(Run) -> Option<T>) -> Result<Vec<T>, Error> {
         Ok(self.scan(keep)?.runs)
     }
 
@@ -166,7 +167,7 @@ impl RunStore {
             let sequence = run.start.sequence;
             Some((sequence, keep(run)?))
         };
-        let (pruned, mut newest) = (self.pruned(), Newest::default());
+        let (pruned, mut newest) = (self.pruned(), NewestRun::default());
         let (mut kept, mut open, mut damaged) = (Vec::new(), Vec::new(), Vec::new());
         let mut superseded = BTreeSet::new();
         for directory in files::list(self.env.fs, &self.root.join("runs"))? {
@@ -194,7 +195,7 @@ impl RunStore {
             if superseded.contains(&run.start.run) {
                 run.state.phase = Phase::Ended(Outcome::Superseded);
             } else if newest.shows_ended(&run.start.run, Some(run.start.sequence)) {
-                damaged.push(Damaged::truncated(run));
+                damaged.push(DamagedRun::truncated(run));
                 continue;
             }
             kept.extend(take(run));
@@ -204,14 +205,14 @@ impl RunStore {
                 superseded.contains(&run.id) || newest.shows_ended(&run.id, run.sequence());
         }
         kept.sort_by_key(|(sequence, _)| *sequence);
-        damaged.sort_by_key(Damaged::sequence);
+        damaged.sort_by_key(DamagedRun::sequence);
         Ok(Scan { runs: kept.into_iter().map(|(_, taken)| taken).collect(), damaged, pruned })
     }
 
     /// Writes the end markers that ended runs lack: runs of 0.2.0, superseded runs, and runs that
     /// were killed just as they ended.
-    pub fn note_ends(&self, _: &LocalLock) -> Result<(), Error> {
-        let lacking = |run: Run| (!run.has_note).then_some((run.start.run, run.state.phase));
+    pub fn write_missing_end_markers(&self, _: &LocalLock) -> Result<(), Error> {
+        let lacking = |run: Run| (!run.has_end_marker).then_some((run.start.run, run.state.phase));
         let Scan { runs, damaged, .. } = self.scan(lacking)?;
         // A superseded run may share its spare copies with the open run, so wait until none is
         // open.
@@ -220,22 +221,22 @@ impl RunStore {
         {
             return Ok(());
         }
-        for (id, phase) in runs.iter().rev().take(NOTES_AT_ONCE) {
+        for (id, phase) in runs.iter().rev().take(END_MARKER_BATCH) {
             let mut run = self.run(id)?;
             run.state.phase = *phase;
             run.release_reserve();
-            run.note_end()?;
+            run.write_end_marker()?;
         }
         Ok(())
     }
 
     /// Equal for as long as no journal has changed, and far cheaper than reading them.
-    pub fn stamp(&self) -> Stamp {
-        self.stamp_without(&BTreeSet::new())
+    pub fn fingerprint(&self) -> JournalFingerprint {
+        self.fingerprint_without(&BTreeSet::new())
     }
 
     /// As `stamp`, but for the `settled` runs only their presence counts.
-    pub fn stamp_without(&self, settled: &BTreeSet<String>) -> Stamp {
+    pub fn fingerprint_without(&self, settled: &BTreeSet<String>) -> JournalFingerprint {
         let stat = |run: PathBuf| {
             if settled.contains(run.file_name()?.to_str()?) {
                 return Some((run, 0, None));
@@ -243,7 +244,7 @@ impl RunStore {
             let journal = self.env.fs.metadata(&run.join(JOURNAL)).ok()?;
             Some((run, journal.len, Some(journal.modified)))
         };
-        Stamp(
+        JournalFingerprint(
             files::list(self.env.fs, &self.root.join("runs"))
                 .into_iter()
                 .flatten()
@@ -260,7 +261,7 @@ impl RunStore {
 
     /// The newest run that has not ended. An error if that may be a damaged one.
     pub fn open_run(&self) -> Result<Option<Run>, Error> {
-        self.open_runs()?.next().map_err(|damaged| (&*damaged).into())
+        self.open_runs()?.next_to_recover().map_err(|damaged| (&*damaged).into())
     }
 
     pub fn open_runs(&self) -> Result<Scan<Run>, Error> {
@@ -276,7 +277,7 @@ impl RunStore {
         goal: Goal,
         options: RunOptions,
         stuck: Option<&Run>,
-        part: Option<Part>,
+        part: Option<RolloutPosition>,
     ) -> Result<Run, Error> {
         let at = self.env.now();
         let id = new_id(self.env.clock, at);
@@ -291,36 +292,36 @@ impl RunStore {
             goal,
             options,
             inherits: stuck.map(Run::lineage).unwrap_or_default(),
-            part,
+            rollout_position: part,
         };
         Run::create(self.env, self.root.join("runs").join(id), start)
     }
 
     fn last_sequence(&self) -> Result<u64, Error> {
         let Scan { runs, damaged, pruned } = self.scan(|run| Some(run.start.sequence))?;
-        let damaged = damaged.iter().filter_map(Damaged::sequence);
+        let damaged = damaged.iter().filter_map(DamagedRun::sequence);
         Ok(runs.into_iter().chain(damaged).fold(pruned.sequence, u64::max))
     }
 
     /// etcd's members as of the last run. It is only a cache, so a bad file reads as empty.
-    pub fn members(&self) -> Vec<Member> {
+    pub fn cached_members(&self) -> Vec<Member> {
         let text = files::read(self.env.fs, &self.root.join("members.json")).unwrap_or_default();
-        let remembered = serde_json::from_str::<Remembered>(&text).ok();
+        let remembered = serde_json::from_str::<CachedMembers>(&text).ok();
         remembered.filter(|file| file.format == FORMAT).map(|file| file.members).unwrap_or_default()
     }
 
-    pub fn remember(&self, members: Vec<Member>) -> Result<(), Error> {
-        let text = serde_json::json!(Remembered { format: FORMAT, members }).to_string();
+    pub fn cache_members(&self, members: Vec<Member>) -> Result<(), Error> {
+        let text = serde_json::json!(CachedMembers { format: FORMAT, members }).to_string();
         files::create(self.env.fs, &self.root.join("members.json"), &text, 0o600)
     }
 }
 
 impl Scan<Run> {
     /// The open run to recover first. An error if that is a damaged one.
-    pub fn next(mut self) -> Result<Option<Run>, Box<Damaged>> {
+    pub fn next_to_recover(mut self) -> Result<Option<Run>, Box<DamagedRun>> {
         let run = self.runs.pop();
         // Only a run that is stuck can have been taken over.
-        let is_older = |damaged: &Damaged| {
+        let is_older = |damaged: &DamagedRun| {
             run.as_ref().is_some_and(|run| {
                 !run.state.is_stuck() || run.start.inherits.contains(&damaged.id)
             })
@@ -333,13 +334,13 @@ impl Scan<Run> {
 /// The run with the highest sequence number. It began only when every other had ended, except for
 /// those that it took over.
 #[derive(Default)]
-struct Newest {
+struct NewestRun {
     sequence: u64,
     id: String,
     inherits: Vec<String>,
 }
 
-impl Newest {
+impl NewestRun {
     fn consider(&mut self, start: &Start) {
         if start.sequence > self.sequence {
             let (id, inherits) = (start.run.clone(), start.inherits.clone());

@@ -5,7 +5,7 @@ use super::*;
 use crate::adapters::ENV;
 use crate::change::Change;
 use crate::journal::damage::Damage;
-use crate::journal::end_marker::NOTE;
+use crate::journal::end_marker::END_MARKER;
 use crate::journal::lines;
 use crate::observe::desired;
 use crate::plan::drift::{Drift, DriftStatus};
@@ -44,7 +44,7 @@ impl History {
     }
 
     /// A fake local lock, since only root can take a real one.
-    pub fn turn(&self) -> LocalLock {
+    pub fn local_lock(&self) -> LocalLock {
         LocalLock(Box::new(File::open(&self.store.root).unwrap()))
     }
 
@@ -64,7 +64,7 @@ impl History {
 
     pub fn stuck(&self, goal: Goal) -> Run {
         let mut run = self.writing(goal, None);
-        let fault = Fault::new(Cause::Broke, "no");
+        let fault = Fault::new(Cause::Unhealthy, "no");
         run.record(Event::Failed { step: Step::Hold, fault }).unwrap();
         run
     }
@@ -105,7 +105,7 @@ pub fn keep_lines(run: &Run, count: usize) {
 pub fn as_0_2_0_wrote_it(run: &Run) {
     let text = String::from_utf8(journal(run)).unwrap();
     rewrite(run, &*crate::pattern(r#","sum":"\w+""#).replace_all(&text, ""));
-    let _ = fs::remove_file(run.directory.join(NOTE));
+    let _ = fs::remove_file(run.directory.join(END_MARKER));
 }
 
 fn ended(run: &Run) -> Vec<(String, bool)> {
@@ -125,7 +125,7 @@ fn any_wrong_byte_in_an_ended_run_is_reported_and_blocks_no_other_run() {
     }
     assert_eq!(history.store.open_run().unwrap().unwrap().start, open.start);
     let runs = history.store.changes().unwrap();
-    assert_eq!(desired::of_runs(&runs)[0].start, other.start);
+    assert_eq!(desired::runs_in_force(&runs)[0].start, other.start);
     assert!(history.store.require_intact("other").is_ok());
     assert!(history.store.require_intact("old").is_err());
 }
@@ -154,7 +154,7 @@ fn a_truncated_run_of_0_2_0_is_detected_by_a_later_run_or_an_end_marker_added_la
         if later {
             history.applied(apply("b"));
         } else {
-            history.store.note_ends(&history.turn()).unwrap();
+            history.store.write_missing_end_markers(&history.local_lock()).unwrap();
         }
         assert_eq!(history.damaged(), []);
         keep_lines(&run, 4);
@@ -196,7 +196,7 @@ fn a_run_stays_superseded_after_the_run_that_took_over_is_removed() {
     let history = History::new();
     let stuck = history.stuck(apply("a"));
     let successor = finish(history.writing(apply("b"), Some(&stuck)));
-    history.store.note_ends(&history.turn()).unwrap();
+    history.store.write_missing_end_markers(&history.local_lock()).unwrap();
     fs::remove_dir_all(successor.directory).unwrap();
     assert!(history.store.runs().unwrap()[0].state.is_superseded());
 }
@@ -205,11 +205,12 @@ fn a_run_stays_superseded_after_the_run_that_took_over_is_removed() {
 fn a_damaged_end_marker_leaves_the_journal_valid_and_is_rewritten() {
     let history = History::new();
     let run = history.applied(apply("a"));
-    let note = fs::read_to_string(run.directory.join(NOTE)).unwrap();
-    fs::write(run.directory.join(NOTE), note.replacen("\"length\":", "\"length\":1", 1)).unwrap();
+    let note = fs::read_to_string(run.directory.join(END_MARKER)).unwrap();
+    fs::write(run.directory.join(END_MARKER), note.replacen("\"length\":", "\"length\":1", 1))
+        .unwrap();
     assert_eq!(history.damaged(), []);
-    history.store.note_ends(&history.turn()).unwrap();
-    assert_eq!(fs::read_to_string(run.directory.join(NOTE)).unwrap(), note);
+    history.store.write_missing_end_markers(&history.local_lock()).unwrap();
+    assert_eq!(fs::read_to_string(run.directory.join(END_MARKER)).unwrap(), note);
 }
 
 #[test]
@@ -231,7 +232,7 @@ fn the_drift_status_of_a_damaged_runs_change_is_unknown() {
     let mut verdicts = vec![Drift { change, state, ..Drift::default() }];
     let damaged = &history.store.damaged().unwrap()[0];
     assert_eq!(damaged.damage, Damage::Altered);
-    damaged.add_doubt(&mut verdicts);
+    damaged.mark_drift_unknown(&mut verdicts);
     assert_eq!((&*verdicts[1].change, verdicts[1].state), ("lost", DriftStatus::Unknown));
     assert!(damaged.may_have_changed());
 }

@@ -2,10 +2,10 @@
 
 pub mod script;
 
-use script::{Invocation, Passing};
+use script::{Invocation, ScriptArguments};
 
 use super::Container;
-use super::shell::{self, Doubt};
+use super::shell::{self, UnsupportedScript};
 use crate::change::Component;
 use crate::change::flags::is_value;
 
@@ -53,7 +53,7 @@ pub enum Launch {
     List(usize),
     Script(usize, Invocation),
     /// The word at this index is a script that cannot be interpreted.
-    Doubtful(usize, Doubt),
+    Unsupported(usize, UnsupportedScript),
     Unknown,
 }
 
@@ -69,11 +69,11 @@ pub fn launch(container: &Container) -> Launch {
     };
     let Some(word) = script_word(&argv, shell) else { return Launch::Unknown };
     match script::find(&argv[word], component) {
-        Ok(Passing::Written(invocation)) => Launch::Script(word, invocation),
+        Ok(ScriptArguments::Inline(invocation)) => Launch::Script(word, invocation),
         // The word after a script is its `$0`.
-        Ok(Passing::Through) if word + 2 <= argv.len() => Launch::List(word + 2),
-        Ok(Passing::Through) => Launch::Unknown,
-        Err(doubt) => Launch::Doubtful(word, doubt),
+        Ok(ScriptArguments::Forwarded) if word + 2 <= argv.len() => Launch::List(word + 2),
+        Ok(ScriptArguments::Forwarded) => Launch::Unknown,
+        Err(doubt) => Launch::Unsupported(word, doubt),
     }
 }
 

@@ -5,14 +5,14 @@ use std::ops::Range;
 use crate::change::Component;
 use crate::manifest::arguments::Step;
 use crate::manifest::launch;
-use crate::manifest::shell::{self, Doubt, EXPANSION, Word};
+use crate::manifest::shell::{self, EXPANSION, UnsupportedScript, Word};
 use crate::manifest::text::Splice;
 
 /// How a script gives the component its arguments.
-pub enum Passing {
+pub enum ScriptArguments {
     /// As `"$@"`, and in no other way.
-    Through,
-    Written(Invocation),
+    Forwarded,
+    Inline(Invocation),
 }
 
 pub struct Invocation {
@@ -21,7 +21,7 @@ pub struct Invocation {
     words: Vec<Word>,
 }
 
-pub fn find(script: &str, component: Component) -> Result<Passing, Doubt> {
+pub fn find(script: &str, component: Component) -> Result<ScriptArguments, UnsupportedScript> {
     let commands = shell::commands(script)?;
     let mut launches = commands.iter().filter_map(|words| {
         let prefix = |word: &&Word| shell::is_keyword(&word.value) || word.value.contains('=');
@@ -31,9 +31,10 @@ pub fn find(script: &str, component: Component) -> Result<Passing, Doubt> {
         let only_prints = argv[first..].iter().any(|word| word == "--version" || word == "--help");
         (!only_prints).then(|| &words[first - 1..])
     });
-    let words = launches.next().ok_or_else(|| Doubt::new(0, "does not run it directly"))?;
+    let words =
+        launches.next().ok_or_else(|| UnsupportedScript::new(0, "does not run it directly"))?;
     if let Some(second) = launches.next() {
-        return Err(Doubt::new(second[0].span.start, "runs it in more than one place"));
+        return Err(UnsupportedScript::new(second[0].span.start, "runs it in more than one place"));
     }
     let source = |word: &Word| &script[word.span.clone()];
     let moves_arguments = |words: &Vec<Word>| {
@@ -45,7 +46,7 @@ pub fn find(script: &str, component: Component) -> Result<Passing, Doubt> {
         && matches!(source(only), "\"$@\"" | "\"${@}\"")
         && !commands.iter().any(moves_arguments)
     {
-        return Ok(Passing::Through);
+        return Ok(ScriptArguments::Forwarded);
     }
     // An expansion is allowed only as a flag's value: after `--name=`, or as one quoted word after
     // `--name`. Anywhere else it could produce more flags.
@@ -59,9 +60,9 @@ pub fn find(script: &str, component: Component) -> Result<Passing, Doubt> {
     };
     if let Some([_, word]) = words.array_windows().find(may_add_flags) {
         let reason = format!("passes it {}, which could expand to any flags", source(word));
-        return Err(Doubt::new(word.span.start, reason));
+        return Err(UnsupportedScript::new(word.span.start, reason));
     }
-    Ok(Passing::Written(Invocation { script: script.into(), words: words.to_vec() }))
+    Ok(ScriptArguments::Inline(Invocation { script: script.into(), words: words.to_vec() }))
 }
 
 impl Invocation {
@@ -75,9 +76,10 @@ impl Invocation {
     }
 
     /// The part of the script to replace, and its new text.
-    pub fn splice(&self, step: &Step) -> Result<Splice, Doubt> {
-        let filled_in =
-            |index| Doubt::new(self.position(index), "expands part of this value at run time");
+    pub fn splice(&self, step: &Step) -> Result<Splice, UnsupportedScript> {
+        let filled_in = |index| {
+            UnsupportedScript::new(self.position(index), "expands part of this value at run time")
+        };
         match step {
             Step::Replace(index, new) if new.contains(EXPANSION) => Err(filled_in(*index)),
             Step::Insert(index, new) if new.concat().contains(EXPANSION) => Err(filled_in(*index)),

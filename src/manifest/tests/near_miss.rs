@@ -1,8 +1,8 @@
 use super::*;
 
-fn slips(pod: &str, body: &str) -> Vec<String> {
+fn suggestions(pod: &str, body: &str) -> Vec<String> {
     let misses = Pod::parse(&format!("{HEAD}{pod}\n")).unwrap().near_misses(&written(body)[0]);
-    misses.into_iter().filter(|miss| miss.is_slip).map(|miss| miss.near).collect()
+    misses.into_iter().filter(|miss| miss.is_typo).map(|miss| miss.suggestion).collect()
 }
 
 #[test]
@@ -21,7 +21,7 @@ fn a_removal_that_nearly_matches_suggests_the_existing_name() {
         ("annotations: {a.io/scrap: null}", "a.io/scrape"),
         ("volumes: [{name: audit-logs, absent: true}]", "audit-log"),
     ] {
-        assert_eq!(slips(pod, body), [near], "{body}");
+        assert_eq!(suggestions(pod, body), [near], "{body}");
     }
 }
 
@@ -35,7 +35,7 @@ fn a_name_that_exists_or_is_used_by_the_same_change_is_not_a_near_miss() {
         "flags: {keys: {k: {bacth/v1: false}}}",
         "env: {http_proxy: null}",
     ] {
-        assert_eq!(slips(pod, body), [""; 0], "{body}");
+        assert_eq!(suggestions(pod, body), [""; 0], "{body}");
     }
 }
 

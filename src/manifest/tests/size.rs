@@ -47,8 +47,8 @@ fn hundreds_of_edits_need_only_a_few_parses() {
             let parses = PARSES.get() - before;
             assert!(parses <= 20, "{parses} parses for {}", &body[..20]);
             let pod = Pod::parse(&edited).unwrap();
-            assert!(edits[0].arguments_hold(&pod.flags(Component::Apiserver)));
-            assert!(fields_hold(&pod, &edits[0]));
+            assert!(edits[0].arguments_match(&pod.flags(Component::Apiserver)));
+            assert!(fields_match(&pod, &edits[0]));
         }
     }
 }

@@ -3,7 +3,7 @@
 //! Nothing here is stored in the cluster. A token is issued without being kept, and the requests
 //! that call webhooks are dry runs.
 
-mod note;
+mod baseline;
 mod probe;
 mod selection;
 #[cfg(test)]
@@ -16,18 +16,18 @@ use tokio::time::Instant;
 
 use super::startup::Progress;
 use crate::change::Guard;
-use crate::protocol::run::baseline::Ability;
+use crate::protocol::run::baseline::Capability;
 
-pub use note::note;
+pub use baseline::record_baseline;
 pub use probe::Apiserver;
 
 pub const HEALTH_PATHS: [&str; 3] = ["/healthz", "/livez", "/readyz"];
 /// A ready apiserver may still be filling a cache that its answer depends on.
-const REFUSAL_GRACE: Duration = Duration::from_secs(5);
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// How a capability that worked before the restart now fails.
 #[derive(Debug, Clone, PartialEq)]
-pub enum Loss {
+pub enum CapabilityLoss {
     /// The failure does harm for as long as it lasts, so the run fails at once.
     Dangerous(String),
     /// The apiserver refuses the request.
@@ -36,7 +36,7 @@ pub enum Loss {
     Unanswered(String),
 }
 
-impl Ability {
+impl Capability {
     /// The guards that the operator can accept to say that losing this capability is intended.
     pub fn guards(&self) -> impl Iterator<Item = Guard> {
         let own: &[Guard] = match self {
@@ -64,29 +64,29 @@ impl Ability {
 }
 
 /// Follows the capabilities of a restarted apiserver until all are back, or one is lost.
-pub struct Proof {
+pub struct CapabilityWatch {
     /// How long a capability may go without an answer.
     timeout: Duration,
     refused_since: Option<Instant>,
     missing_since: Option<Instant>,
 }
 
-impl Proof {
+impl CapabilityWatch {
     pub fn new(timeout: Duration) -> Self {
         Self { timeout, refused_since: None, missing_since: None }
     }
 
-    pub fn observe(&mut self, now: Instant, losses: &[Loss]) -> Progress {
+    pub fn observe(&mut self, now: Instant, losses: &[CapabilityLoss]) -> Progress {
         let lasts = |since: &mut Option<Instant>, holds: bool, limit: Duration| {
             *since = holds.then(|| since.unwrap_or(now));
             since.is_some_and(|since| now - since >= limit)
         };
-        let any = |kind: fn(&Loss) -> bool| losses.iter().any(kind);
-        let refused = any(|loss| matches!(loss, Loss::Refused(_)));
-        let lost = any(|loss| matches!(loss, Loss::Dangerous(_)))
-            | lasts(&mut self.refused_since, refused, REFUSAL_GRACE)
+        let any = |kind: fn(&CapabilityLoss) -> bool| losses.iter().any(kind);
+        let refused = any(|loss| matches!(loss, CapabilityLoss::Refused(_)));
+        let lost = any(|loss| matches!(loss, CapabilityLoss::Dangerous(_)))
+            | lasts(&mut self.refused_since, refused, REFUSAL_TIMEOUT)
             | lasts(&mut self.missing_since, !losses.is_empty(), self.timeout);
-        let reasons: Vec<_> = losses.iter().map(Loss::reason).collect();
+        let reasons: Vec<_> = losses.iter().map(CapabilityLoss::reason).collect();
         match reasons.first() {
             None => Progress::Done,
             Some(_) if lost => Progress::Failed(reasons.join("\n")),
@@ -95,7 +95,7 @@ impl Proof {
     }
 }
 
-impl Loss {
+impl CapabilityLoss {
     fn reason(&self) -> &str {
         let (Self::Dangerous(reason) | Self::Refused(reason) | Self::Unanswered(reason)) = self;
         reason

@@ -9,19 +9,19 @@ use http::Method;
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use super::Loss;
+use super::CapabilityLoss;
 use crate::cluster::api::Api;
 use crate::cluster::http::Http;
 use crate::ports::http::Reply;
-use crate::protocol::run::baseline::Ability;
+use crate::protocol::run::baseline::Capability;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
-const KNOWN_OBJECT: &str = "/api/v1/namespaces/kube-system";
+const KUBE_SYSTEM_PATH: &str = "/api/v1/namespaces/kube-system";
 const SECRETS: &str = "/api/v1/secrets?limit=20";
 /// Nobody runs pods in this namespace, so nobody has given its account rights.
 const TOKEN_REQUEST: &str = "/api/v1/namespaces/kube-public/serviceaccounts/default/token";
 /// The old token must outlast a run that waits for a person.
-const TOKEN_LIFE: Duration = Duration::from_secs(30 * 24 * 3600);
+const TOKEN_LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
 /// The apiserver decrypts each object of such a list, and sends only its name.
 const ONLY_METADATA: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
 
@@ -39,58 +39,61 @@ pub(super) enum Failure {
 }
 
 impl Apiserver<'_> {
-    pub async fn losses(self, abilities: &[Ability]) -> Vec<Loss> {
-        let tried = join_all(abilities.iter().map(|ability| self.attempt(ability))).await;
+    pub async fn lost_capabilities(self, abilities: &[Capability]) -> Vec<CapabilityLoss> {
+        let tried = join_all(abilities.iter().map(|ability| self.check_capability(ability))).await;
         tried.into_iter().filter_map(Result::err).collect()
     }
 
-    pub(super) async fn attempt(self, ability: &Ability) -> Result<(), Loss> {
+    pub(super) async fn check_capability(self, ability: &Capability) -> Result<(), CapabilityLoss> {
         match ability {
-            Ability::SameData { uid } => match self.cluster_uid().await {
+            Capability::SameData { uid } => match self.cluster_uid().await {
                 Ok(found) if found == *uid => Ok(()),
-                Ok(_) => Err(Loss::Dangerous("it serves another cluster's objects".into())),
-                Err(failure) => Err(failure.losing("kube-system cannot be read")),
+                Ok(_) => {
+                    Err(CapabilityLoss::Dangerous("it serves another cluster's objects".into()))
+                }
+                Err(failure) => Err(failure.into_loss("kube-system cannot be read")),
             },
-            Ability::SecretsDecrypt => self
+            Capability::SecretsDecrypt => self
                 .read_secrets()
                 .await
-                .map_err(|failure| failure.losing("Secrets cannot be read")),
-            Ability::OldToken { token, .. } => self.accepts(token).await.map_err(|failure| {
-                failure.losing("a service-account token from before the restart is not accepted")
+                .map_err(|failure| failure.into_loss("Secrets cannot be read")),
+            Capability::OldToken { token, .. } => self.accepts(token).await.map_err(|failure| {
+                failure.into_loss("a service-account token from before the restart is not accepted")
             }),
-            Ability::NewToken { peers } => {
+            Capability::NewToken { peers } => {
                 let token = self.issue_token().await;
-                let (token, _) = token
-                    .map_err(|failure| failure.losing("it cannot issue a service-account token"))?;
+                let (token, _) = token.map_err(|failure| {
+                    failure.into_loss("it cannot issue a service-account token")
+                })?;
                 let what = "a token that it issues is not accepted";
-                self.accepts(&token).await.map_err(|failure| failure.losing(what))?;
+                self.accepts(&token).await.map_err(|failure| failure.into_loss(what))?;
                 for &peer in peers {
                     // A master that has gone down meanwhile says nothing about this one.
                     if let Err(failure @ Failure::Status(401, _)) =
                         self.at(peer).accepts(&token).await
                     {
-                        return Err(failure.losing(&format!("{what} on {peer}")));
+                        return Err(failure.into_loss(&format!("{what} on {peer}")));
                     }
                 }
                 Ok(())
             }
-            Ability::Kubelet { kubeconfig } => (self.serves_kubelet(kubeconfig).await)
-                .map_err(|failure| failure.losing("the kubelet's credentials are not accepted")),
-            Ability::Refused { token } => self.refuses(token.as_deref()).await,
-            Ability::Proxies { path } => (self.get(path).await.map(drop))
-                .map_err(|failure| failure.losing(&format!("{path} does not answer"))),
-            Ability::Webhooks(trial) => trial.repeat(self).await,
-            Ability::Listens { address } => {
+            Capability::Kubelet { kubeconfig } => (self.serves_kubelet(kubeconfig).await)
+                .map_err(|failure| failure.into_loss("the kubelet's credentials are not accepted")),
+            Capability::Refused { token } => self.refuses(token.as_deref()).await,
+            Capability::Proxies { path } => (self.get(path).await.map(drop))
+                .map_err(|failure| failure.into_loss(&format!("{path} does not answer"))),
+            Capability::Webhooks(trial) => trial.verify(self).await,
+            Capability::Listens { address } => {
                 match timeout(TIMEOUT, self.api.env.net.accepts(&address.to_string())).await {
                     Ok(true) => Ok(()),
-                    _ => Err(Loss::Refused(format!("it no longer listens at {address}"))),
+                    _ => Err(CapabilityLoss::Refused(format!("it no longer listens at {address}"))),
                 }
             }
-            Ability::AnonymousHealth { path } => {
+            Capability::AnonymousHealth { path } => {
                 match self.send(&self.api.anonymous, path, &[]).await {
                     Ok(_) | Err(Failure::Status(500, _)) => Ok(()),
                     Err(failure) => {
-                        Err(failure.losing(&format!("an anonymous request for {path} fails")))
+                        Err(failure.into_loss(&format!("an anonymous request for {path} fails")))
                     }
                 }
             }
@@ -102,7 +105,7 @@ impl Apiserver<'_> {
     }
 
     pub(super) async fn cluster_uid(self) -> Result<String, Failure> {
-        let namespace = self.object(KNOWN_OBJECT).await?;
+        let namespace = self.object(KUBE_SYSTEM_PATH).await?;
         Ok(namespace["metadata"]["uid"].as_str().unwrap_or_default().into())
     }
 
@@ -115,7 +118,7 @@ impl Apiserver<'_> {
         let request = json!({
             "apiVersion": "authentication.k8s.io/v1",
             "kind": "TokenRequest",
-            "spec": {"expirationSeconds": TOKEN_LIFE.as_secs()},
+            "spec": {"expirationSeconds": TOKEN_LIFETIME.as_secs()},
         });
         let issued: Value = serde_json::from_str(&self.post(TOKEN_REQUEST, &request).await?.body)
             .unwrap_or_default();
@@ -134,15 +137,15 @@ impl Apiserver<'_> {
         }
     }
 
-    async fn refuses(self, token: Option<&str>) -> Result<(), Loss> {
+    async fn refuses(self, token: Option<&str>) -> Result<(), CapabilityLoss> {
         let bearer = token.map(|token| format!("Bearer {token}"));
         let credentials = bearer.iter().map(|bearer| ("authorization", bearer.as_str()));
         let headers: Vec<_> = credentials.chain([("accept", ONLY_METADATA)]).collect();
         let who = if token.is_some() { "an account with no rights" } else { "an anonymous client" };
         match self.send(&self.api.anonymous, SECRETS, &headers).await {
             Err(Failure::Status(401 | 403, _)) => Ok(()),
-            Ok(_) => Err(Loss::Dangerous(format!("{who} can list the Secrets"))),
-            Err(failure) => Err(failure.losing(&format!("cannot check that {who} is refused"))),
+            Ok(_) => Err(CapabilityLoss::Dangerous(format!("{who} can list the Secrets"))),
+            Err(failure) => Err(failure.into_loss(&format!("cannot check that {who} is refused"))),
         }
     }
 
@@ -193,10 +196,10 @@ fn succeeded(reply: Result<Reply, String>) -> Result<Reply, Failure> {
 }
 
 impl Failure {
-    pub(super) fn losing(self, what: &str) -> Loss {
+    pub(super) fn into_loss(self, what: &str) -> CapabilityLoss {
         match self {
-            Self::Status(401 | 403, _) => Loss::Refused(format!("{what}: {self}")),
-            _ => Loss::Unanswered(format!("{what}: {self}")),
+            Self::Status(401 | 403, _) => CapabilityLoss::Refused(format!("{what}: {self}")),
+            _ => CapabilityLoss::Unanswered(format!("{what}: {self}")),
         }
     }
 }

@@ -13,13 +13,13 @@ use super::probe::Failure;
 use crate::cluster::api::items;
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Selection {
+pub(super) struct WebhookSelectors {
     /// The namespace selector, in the syntax of a `labelSelector` query.
     pub namespaces: String,
     pub labels: BTreeMap<String, String>,
 }
 
-impl Selection {
+impl WebhookSelectors {
     pub fn of(webhook: &Value) -> Self {
         let selector = |field: &str| {
             let written = LabelSelector::deserialize(&webhook[field]).unwrap_or_default();

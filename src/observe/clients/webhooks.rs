@@ -6,13 +6,13 @@ use futures_util::future::{join_all, try_join_all};
 use serde_json::{Value, json};
 
 use super::probe::Failure;
-use super::selection::Selection;
-use super::{Apiserver, Loss};
+use super::selection::WebhookSelectors;
+use super::{Apiserver, CapabilityLoss};
 use crate::cluster::api::items;
-use crate::protocol::run::baseline::{Request, Trial};
+use crate::protocol::run::baseline::{DryRunRequest, WebhookCheck};
 
-const MOST_REQUESTS: usize = 20;
-const FAILED_OPEN: &str = "apiserver_admission_webhook_fail_open_count{";
+const MAX_REQUESTS: usize = 20;
+const FAIL_OPEN_METRIC: &str = "apiserver_admission_webhook_fail_open_count{";
 
 #[derive(PartialEq)]
 enum Answer {
@@ -26,9 +26,9 @@ enum Answer {
 /// An API group, a version, and a resource. Each may be `*`.
 type Target<'a> = (&'a str, &'a str, &'a str);
 
-impl Trial {
+impl WebhookCheck {
     /// Records dry runs that reach the webhooks, with their results. `None` if none gets an answer.
-    pub(super) async fn note(server: Apiserver<'_>) -> Result<Option<Self>, Failure> {
+    pub(super) async fn record_baseline(server: Apiserver<'_>) -> Result<Option<Self>, Failure> {
         let mut webhooks = Vec::new();
         for kind in ["mutating", "validating"] {
             let path = format!("/apis/admissionregistration.k8s.io/v1/{kind}webhookconfigurations");
@@ -36,12 +36,12 @@ impl Trial {
             webhooks
                 .extend(items(&found["items"]).flat_map(|one| items(&one["webhooks"])).cloned());
         }
-        let scope = |webhook| Some((target(webhook)?, Selection::of(webhook)));
+        let scope = |webhook| Some((target(webhook)?, WebhookSelectors::of(webhook)));
         let scopes: BTreeSet<_> = webhooks.iter().filter_map(scope).collect();
-        let drafts = scopes.into_iter().take(MOST_REQUESTS);
+        let drafts = scopes.into_iter().take(MAX_REQUESTS);
         let drafts = drafts.map(async |(target, selection)| {
             let namespace = selection.namespace(server).await?;
-            Ok::<_, Failure>(draft(server, target, &namespace, selection).await)
+            Ok::<_, Failure>(dry_run_request(server, target, &namespace, selection).await)
         });
         let optional = webhooks.iter().filter(|webhook| webhook["failurePolicy"] == "Ignore");
         let mut trial = Self {
@@ -55,26 +55,30 @@ impl Trial {
         let answered = trial.requests.into_iter().zip(answers);
         trial.requests = answered
             .filter_map(|(request, answer)| {
-                Some(Request { denied: answer.ok()? == Answer::Denied, ..request })
+                Some(DryRunRequest { denied: answer.ok()? == Answer::Denied, ..request })
             })
             .collect();
         Ok(Some(trial).filter(|trial| !trial.requests.is_empty()))
     }
 
-    pub(super) async fn repeat(&self, server: Apiserver<'_>) -> Result<(), Loss> {
+    pub(super) async fn verify(&self, server: Apiserver<'_>) -> Result<(), CapabilityLoss> {
         let what = "a webhook does not answer";
-        let (answers, failed_webhooks) = self.send(server).await.map_err(|why| why.losing(what))?;
+        let (answers, failed_webhooks) =
+            self.send(server).await.map_err(|why| why.into_loss(what))?;
         for (request, answer) in self.requests.iter().zip(answers) {
-            if answer.map_err(|failure| failure.losing(what))? == Answer::Admitted && request.denied
+            if answer.map_err(|failure| failure.into_loss(what))? == Answer::Admitted
+                && request.denied
             {
                 let kind = request.object["kind"].as_str().unwrap_or_default();
-                return Err(Loss::Refused(format!(
+                return Err(CapabilityLoss::Refused(format!(
                     "it admits a {kind} that a webhook denied before"
                 )));
             }
         }
         match failed_webhooks.first() {
-            Some(name) => Err(Loss::Unanswered(format!("the webhook {name} does not answer"))),
+            Some(name) => {
+                Err(CapabilityLoss::Unanswered(format!("the webhook {name} does not answer")))
+            }
             None => Ok(()),
         }
     }
@@ -86,18 +90,19 @@ impl Trial {
     ) -> Result<(Vec<Result<Answer, Failure>>, Vec<String>), Failure> {
         let counts = async || match self.optional.is_empty() {
             true => Ok(BTreeMap::new()),
-            false => server.get("/metrics").await.map(|metrics| failed_open(&metrics.body)),
+            false => server.get("/metrics").await.map(|metrics| fail_open_counts(&metrics.body)),
         };
         let before = counts().await?;
-        let send = async |request: &Request| match server.post(&request.path, &request.object).await
-        {
-            Ok(_) => Ok(Answer::Admitted),
-            Err(Failure::Status(_, message)) if message.contains("denied the request") => {
-                Ok(Answer::Denied)
-            }
-            Err(Failure::Status(400..429, _)) => Ok(Answer::Rejected),
-            Err(failure) => Err(failure),
-        };
+        let send =
+            async |request: &DryRunRequest| match server.post(&request.path, &request.object).await
+            {
+                Ok(_) => Ok(Answer::Admitted),
+                Err(Failure::Status(_, message)) if message.contains("denied the request") => {
+                    Ok(Answer::Denied)
+                }
+                Err(Failure::Status(400..429, _)) => Ok(Answer::Rejected),
+                Err(failure) => Err(failure),
+            };
         let answers = join_all(self.requests.iter().map(send)).await;
         let after = counts().await?;
         let failed = self.optional.iter().filter(|name| after.get(*name) > before.get(*name));
@@ -123,12 +128,12 @@ pub(super) fn target(webhook: &Value) -> Option<Target<'_>> {
 
 /// A dry-run request that creates a minimal object. Even an invalid one reaches the mutating
 /// webhooks.
-async fn draft(
+async fn dry_run_request(
     server: Apiserver<'_>,
     (group, version, resource): Target<'_>,
     namespace: &str,
-    selection: Selection,
-) -> Option<Request> {
+    selection: WebhookSelectors,
+) -> Option<DryRunRequest> {
     let api_version = match (group, version) {
         ("", _) => version.to_owned(),
         (_, "*") => {
@@ -163,13 +168,13 @@ async fn draft(
         _ => {}
     }
     let path = format!("{root}{scope}/{}?dryRun=All", found["name"].as_str()?);
-    Some(Request { path, object, denied: false })
+    Some(DryRunRequest { path, object, denied: false })
 }
 
 /// How often each webhook has failed open. The metric exists since Kubernetes 1.24.
-pub(super) fn failed_open(metrics: &str) -> BTreeMap<String, u64> {
+pub(super) fn fail_open_counts(metrics: &str) -> BTreeMap<String, u64> {
     let mut counts = BTreeMap::new();
-    for sample in metrics.lines().filter_map(|line| line.strip_prefix(FAILED_OPEN)) {
+    for sample in metrics.lines().filter_map(|line| line.strip_prefix(FAIL_OPEN_METRIC)) {
         let name = sample.split_once("name=\"").and_then(|(_, rest)| rest.split('"').next());
         let count = sample.rsplit(' ').next().and_then(|count| count.parse::<f64>().ok());
         if let Some((name, count)) = name.zip(count) {

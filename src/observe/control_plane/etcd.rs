@@ -3,7 +3,7 @@
 use futures_util::future::join_all;
 use tokio::time::Instant;
 
-use super::{Deadline, Depth, Seen};
+use super::{Deadline, Depth, QueryResult};
 use crate::cause;
 use crate::cluster::etcd::{Etcd, Member, PeerUrl, Status};
 use crate::observe::local::Node;
@@ -13,26 +13,26 @@ pub struct EtcdView {
     /// Empty unless this master has a member.
     pub peer_urls: Vec<PeerUrl>,
     /// Such as `NOSPACE`.
-    pub alarms: Seen<Vec<String>>,
+    pub alarms: QueryResult<Vec<String>>,
     /// The revision at which the members' data was compared, if it was.
     pub revision: Option<i64>,
 }
 
 pub struct MemberView {
     pub member: Member,
-    pub health: Seen<()>,
+    pub health: QueryResult<()>,
     /// Whether its peer URL accepts connections. Checked only from a master that has a member of
     /// its own, because other hosts may be blocked.
-    pub listens: Seen<()>,
-    pub status: Seen<Status>,
+    pub peer_listener: QueryResult<()>,
+    pub status: QueryResult<Status>,
     pub quota: Option<i64>,
-    pub copy: Seen<Copy>,
+    pub data_hash: QueryResult<DataHash>,
 }
 
 /// A summary of a member's data at one revision. Hashes are comparable only between members with
 /// the same compact revision.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Copy {
+pub struct DataHash {
     pub compacted: i64,
     pub hash: u32,
     pub keys: i64,
@@ -45,51 +45,51 @@ impl MemberView {
     }
 }
 
-pub async fn observe(node: &Node, deadline: Deadline, depth: Depth) -> Seen<EtcdView> {
+pub async fn observe(node: &Node, deadline: Deadline, depth: Depth) -> QueryResult<EtcdView> {
     let etcd = &*node.etcd.clone()?;
     let known = tokio::sync::OnceCell::new();
     let urls = async || node.member().and(etcd.peer_urls().await.ok()).unwrap_or_default();
 
     let ask = async |member: Member| {
         let (listens, health, status, quota) = tokio::join!(
-            deadline.ask(async {
+            deadline.run(async {
                 member.listens_to_peers(node.env.net, known.get_or_init(urls).await).await
             }),
-            deadline.ask(etcd.health(&member)),
-            deadline.ask(etcd.status(&member)),
-            deadline.ask(etcd.quota(&member)),
+            deadline.run(etcd.health(&member)),
+            deadline.run(etcd.status(&member)),
+            deadline.run(etcd.quota(&member)),
         );
         MemberView {
             member,
             health,
-            listens,
+            peer_listener: listens,
             status,
             quota: quota.ok(),
-            copy: Err("it does not answer".into()),
+            data_hash: Err("it does not answer".into()),
         }
     };
-    let alarms = deadline.ask(async { etcd.alarms().await.map_err(|error| cause::chain(&error)) });
+    let alarms = deadline.run(async { etcd.alarms().await.map_err(|error| cause::chain(&error)) });
     let (mut members, alarms) = tokio::join!(join_all(etcd.members().into_iter().map(ask)), alarms);
 
     let revision = match depth {
         Depth::Quick => None,
-        Depth::Thorough => Some(compare(etcd, &mut members, deadline).await),
+        Depth::Thorough => Some(compare_data(etcd, &mut members, deadline).await),
     };
     Ok(EtcdView { members, peer_urls: known.into_inner().unwrap_or_default(), alarms, revision })
 }
 
 /// Hashes the members' data and returns the revision used. Tries up to three times, because a
 /// compaction between two members' answers causes a mismatch once, while a real one persists.
-async fn compare(etcd: &Etcd, members: &mut [MemberView], deadline: Deadline) -> i64 {
+async fn compare_data(etcd: &Etcd, members: &mut [MemberView], deadline: Deadline) -> i64 {
     let mut members: Vec<_> = members.iter_mut().filter(|view| view.can_be_compared()).collect();
     let (mut revision, mut whole) = (0, false);
     for _ in 0..3 {
-        let (at, copies) = copies(etcd, &members, deadline).await;
+        let (at, copies) = hash_members(etcd, &members, deadline).await;
         let (complete, alike) =
             (copies.iter().all(Result::is_ok), copies.windows(2).all(|pair| pair[0] == pair[1]));
         // A try that runs out of time must not erase a difference that an earlier one found.
         if complete || !whole {
-            members.iter_mut().zip(copies).for_each(|(view, copy)| view.copy = copy);
+            members.iter_mut().zip(copies).for_each(|(view, copy)| view.data_hash = copy);
             (revision, whole) = (at, complete);
         }
         if complete && alike || deadline.has_passed() {
@@ -101,18 +101,18 @@ async fn compare(etcd: &Etcd, members: &mut [MemberView], deadline: Deadline) ->
 
 /// Hashes each member at the newest revision that all of them have, so that concurrent writes do
 /// not affect the result.
-async fn copies(
+async fn hash_members(
     etcd: &Etcd,
     members: &[&mut MemberView],
     deadline: Deadline,
-) -> (i64, Vec<Seen<Copy>>) {
+) -> (i64, Vec<QueryResult<DataHash>>) {
     let statuses =
-        join_all(members.iter().map(|view| deadline.ask(etcd.status(&view.member)))).await;
+        join_all(members.iter().map(|view| deadline.run(etcd.status(&view.member)))).await;
     let revision = statuses.into_iter().flatten().map(|status| status.revision).min();
     let ask = async |member: &Member| {
         let revision = revision.ok_or("no member returned its status")?;
         let (hash, compacted) = etcd.hash(member, revision).await?;
-        Ok(Copy { compacted, hash, keys: etcd.count(member, revision).await? })
+        Ok(DataHash { compacted, hash, keys: etcd.count(member, revision).await? })
     };
     // Hash one member at a time: hashing may block its writes, so the others must be free to
     // commit. Each gets the whole remaining time, as it would if they hashed in parallel.
@@ -121,7 +121,7 @@ async fn copies(
         copies.push(if time.is_zero() {
             Err("there was no time left to ask it".into())
         } else {
-            Deadline(Instant::now() + time).ask(ask(&view.member)).await
+            Deadline(Instant::now() + time).run(ask(&view.member)).await
         });
     }
     (revision.unwrap_or_default(), copies)

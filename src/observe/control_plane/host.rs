@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use jiff::Timestamp;
 
-use super::{Deadline, Seen};
+use super::{Deadline, QueryResult};
 use crate::change::{Component, Flags};
 use crate::cluster::certificates;
 use crate::host::logs;
@@ -17,15 +17,15 @@ use crate::plan::{Source, mask};
 use crate::ports::fs::Space;
 use crate::profile::config::Settings;
 
-const CPU_SAMPLE: Duration = Duration::from_millis(300);
+const CPU_SAMPLE_INTERVAL: Duration = Duration::from_millis(300);
 
 #[derive(Default)]
 pub struct HostView {
-    pub statuses: BTreeMap<Component, Seen<ComponentStatus>>,
+    pub statuses: BTreeMap<Component, QueryResult<ComponentStatus>>,
     /// For each component with no process, why it last exited.
-    pub last_words: BTreeMap<Component, String>,
+    pub exit_reasons: BTreeMap<Component, String>,
     pub running: BTreeMap<Component, Flags>,
-    pub live: Vec<Source>,
+    pub live_manifests: Vec<Source>,
     pub unreadable: Vec<String>,
     /// The templates that the manifests are rendered from, if the host uses templates.
     pub templates: Vec<Source>,
@@ -39,7 +39,7 @@ pub struct HostView {
 pub struct Certificate {
     pub path: PathBuf,
     pub expires: Timestamp,
-    pub authority: bool,
+    pub is_ca: bool,
 }
 
 #[derive(Debug, Clone)]
@@ -51,7 +51,7 @@ pub struct Disk {
 
 pub async fn observe(settings: &Settings, node: &Node, deadline: Deadline) -> HostView {
     let status_of = async |component| {
-        (component, deadline.ask(async { Ok(node.sight(component).await) }).await)
+        (component, deadline.run(async { Ok(node.component_status(component).await) }).await)
     };
     let (statuses, cpu) =
         tokio::join!(join_all(node.components().into_iter().map(status_of)), cpu(node));
@@ -59,11 +59,11 @@ pub async fn observe(settings: &Settings, node: &Node, deadline: Deadline) -> Ho
         node.processes.iter().map(|p| (p.component, Flags::parse(&p.args))).collect();
     let mut last_words = BTreeMap::new();
     for component in Component::ALL.into_iter().filter(|c| !running.contains_key(c)) {
-        if let Some((pod, container)) = node.live.find(component)
+        if let Some((pod, container)) = node.live_manifests.find(component)
             && let Some((words, _)) =
-                logs::why_it_ended(node.env, pod, container, Timestamp::UNIX_EPOCH, |_| true).await
+                logs::exit_reason(node.env, pod, container, Timestamp::UNIX_EPOCH, |_| true).await
         {
-            last_words.insert(component, mask::hide_launch(&words, pod, component));
+            last_words.insert(component, mask::hide_pod_secrets(&words, pod, component));
         }
     }
     let templates = settings
@@ -73,10 +73,10 @@ pub async fn observe(settings: &Settings, node: &Node, deadline: Deadline) -> Ho
         .and_then(|_| Manifests::editable(node.env.fs, &settings.profile).ok());
     HostView {
         statuses: statuses.into_iter().collect(),
-        last_words,
+        exit_reasons: last_words,
         running,
-        live: node.live.sources.clone(),
-        unreadable: node.live.unreadable.clone(),
+        live_manifests: node.live_manifests.sources.clone(),
+        unreadable: node.live_manifests.unreadable.clone(),
         templates: templates.unwrap_or_default().sources,
         cpu,
         certificates: certificates(settings, node),
@@ -88,7 +88,7 @@ async fn cpu(node: &Node) -> Option<f64> {
     let process =
         node.processes.iter().find(|process| process.component == Component::Apiserver)?;
     let (began, before) = (tokio::time::Instant::now(), process.cpu_time()?);
-    tokio::time::sleep(CPU_SAMPLE).await;
+    tokio::time::sleep(CPU_SAMPLE_INTERVAL).await;
     let processors = std::thread::available_parallelism().ok()?.get() as f64;
     Some(process.cpu_time()?.saturating_sub(before).div_duration_f64(began.elapsed()) / processors)
 }
@@ -100,7 +100,7 @@ pub fn certificates(settings: &Settings, node: &Node) -> Vec<Certificate> {
         [&profile.etcd.ca, &profile.etcd.cert].into_iter().flatten().cloned().collect();
     paths.insert(profile.kubeconfig.clone());
     for component in Component::ALL {
-        let flags = node.live.flags(component);
+        let flags = node.live_manifests.flags(component);
         let names_certificate = |name: &&str| {
             ["cert", "ca-file", "cafile", "kubeconfig"].iter().any(|part| name.contains(part))
         };
@@ -108,19 +108,19 @@ pub fn certificates(settings: &Settings, node: &Node) -> Vec<Certificate> {
             flags
                 .names()
                 .filter(names_certificate)
-                .filter_map(|name| node.live.host_file(component, name)),
+                .filter_map(|name| node.live_manifests.host_file(component, name)),
         );
     }
     let read = |path: PathBuf| {
         let (expires, authority) = certificates::expiry(node.env.fs, &path)?;
-        Some(Certificate { path, expires, authority })
+        Some(Certificate { path, expires, is_ca: authority })
     };
     paths.into_iter().filter_map(read).collect()
 }
 
 /// Free space for etcd's data, the manifests, quorate's state and the logs, once per file system.
 fn disks(settings: &Settings, node: &Node) -> Vec<Disk> {
-    let etcd = node.live.host_file(Component::Etcd, "data-dir");
+    let etcd = node.live_manifests.host_file(Component::Etcd, "data-dir");
     let places = [&settings.profile.manifests, &settings.state_dir, Path::new(logs::ROOT)];
     let mut devices = BTreeSet::new();
     let disk = |place: &Path| {

@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use jiff::SignedDuration;
 use tokio::sync::OnceCell;
 
-use super::{Deadline, Seen};
+use super::{Deadline, QueryResult};
 use crate::cause;
 use crate::change::Component;
 use crate::cluster::Error;
@@ -21,11 +21,11 @@ pub struct MasterView {
     pub name: String,
     pub address: IpAddr,
     pub node: Option<NodeView>,
-    pub apiserver: Seen<()>,
+    pub apiserver: QueryResult<()>,
     /// How far its clock is ahead of this master's, and the margin of error.
-    pub skew: Option<(SignedDuration, SignedDuration)>,
+    pub clock_skew: Option<(SignedDuration, SignedDuration)>,
     /// The health of its controller-manager and scheduler, if they could be reached directly.
-    pub answers: BTreeMap<Component, Seen<()>>,
+    pub component_health: BTreeMap<Component, QueryResult<()>>,
 }
 
 /// This master is checked without waiting for the list of masters, which the API may be slow to
@@ -34,7 +34,7 @@ pub async fn observe(
     name: &str,
     node: &Node,
     deadline: Deadline,
-) -> (Vec<MasterView>, Seen<Vec<NodeView>>) {
+) -> (Vec<MasterView>, QueryResult<Vec<NodeView>>) {
     let own =
         Peer { name: name.into(), address: node.address().unwrap_or(Ipv4Addr::LOCALHOST.into()) };
     let ask = async |peers: Vec<Peer>| {
@@ -42,15 +42,15 @@ pub async fn observe(
     };
     let known = OnceCell::new();
     let known = async || {
-        let find = async || deadline.ask(masters::find(node)).await.unwrap_or_default().peers;
+        let find = async || deadline.run(masters::find(node)).await.unwrap_or_default().peers;
         known.get_or_init(find).await.clone()
     };
     // Even with stacked etcd, a master may have lost its member. Find such masters through the API.
     let without_member = async {
         let chain = |error: Error| cause::chain(&error);
         let (nodes, advertised, known) = tokio::join!(
-            deadline.ask(async { node.api.clone()?.nodes().await.map_err(chain) }),
-            deadline.ask(async { node.api.clone()?.apiservers().await.map_err(chain) }),
+            deadline.run(async { node.api.clone()?.nodes().await.map_err(chain) }),
+            deadline.run(async { node.api.clone()?.apiservers().await.map_err(chain) }),
             known(),
         );
         let is_known = |address: &IpAddr| {
@@ -58,7 +58,7 @@ pub async fn observe(
         };
         let advertised = advertised.unwrap_or_default();
         let is_further = |node: &&NodeView| {
-            (node.labelled || node.addresses.iter().any(|a| advertised.contains(a)))
+            (node.has_master_label || node.addresses.iter().any(|a| advertised.contains(a)))
                 && !node.addresses.iter().any(is_known)
                 && known.iter().all(|peer| peer.name != node.name)
         };
@@ -84,14 +84,14 @@ async fn master(node: &Node, name: &str, address: IpAddr, deadline: Deadline) ->
     let is_local = node.env.net.is_local(address);
     let server = if is_local { node.apiserver() } else { node.apiserver_at(address) };
     let answer = async |component| {
-        let flags = node.live.flags(component);
+        let flags = node.live_manifests.flags(component);
         // These usually listen only on loopback, so no answer does not mean that they are down.
         let reachable = (!is_local && !listens_on_loopback(&flags)).then_some(address)?;
-        Some((component, deadline.ask(node.healthz(component, &flags, reachable)).await.ok()?))
+        Some((component, deadline.run(node.healthz(component, &flags, reachable)).await.ok()?))
     };
     let (apiserver, skew, controllers, scheduler) = tokio::join!(
-        deadline.ask(async { node.api.clone()?.health(server).await }),
-        deadline.ask(async { node.api.clone()?.skew(server).await }),
+        deadline.run(async { node.api.clone()?.health(server).await }),
+        deadline.run(async { node.api.clone()?.clock_skew(server).await }),
         answer(Component::ControllerManager),
         answer(Component::Scheduler),
     );
@@ -100,7 +100,7 @@ async fn master(node: &Node, name: &str, address: IpAddr, deadline: Deadline) ->
         address,
         node: None,
         apiserver: apiserver.map_err(|reason| format!("{server}: {reason}")),
-        skew: skew.ok(),
-        answers: controllers.into_iter().chain(scheduler).collect(),
+        clock_skew: skew.ok(),
+        component_health: controllers.into_iter().chain(scheduler).collect(),
     }
 }

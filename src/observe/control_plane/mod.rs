@@ -19,26 +19,26 @@ use crate::profile::config::Settings;
 use crate::protocol::records::ClusterState;
 
 #[cfg(test)]
-pub use etcd::Copy;
+pub use etcd::DataHash;
 pub use etcd::{EtcdView, MemberView};
 pub use host::{Certificate, Disk, HostView, certificates};
 pub use masters::MasterView;
 pub use pods::{PodView, Pods};
 
 /// An answer, or why there is none.
-pub type Seen<T> = Result<T, String>;
+pub type QueryResult<T> = Result<T, String>;
 
 pub struct Observations {
     pub at: Timestamp,
     /// This master is first.
     pub masters: Vec<MasterView>,
-    pub nodes: Seen<Vec<NodeView>>,
-    pub etcd: Seen<EtcdView>,
+    pub nodes: QueryResult<Vec<NodeView>>,
+    pub etcd: QueryResult<EtcdView>,
     /// The shared control-plane endpoint, such as a load balancer, and its health.
-    pub endpoint: Option<(String, Seen<()>)>,
-    pub leases: BTreeMap<Component, Seen<Option<Lease>>>,
-    pub pods: Seen<Pods>,
-    pub cluster_state: Seen<ClusterState>,
+    pub endpoint: Option<(String, QueryResult<()>)>,
+    pub leases: BTreeMap<Component, QueryResult<Option<Lease>>>,
+    pub pods: QueryResult<Pods>,
+    pub cluster_state: QueryResult<ClusterState>,
     pub host: HostView,
 }
 
@@ -63,7 +63,7 @@ impl Deadline {
         Instant::now() >= self.0
     }
 
-    pub async fn ask<T>(self, question: impl Future<Output = Seen<T>>) -> Seen<T> {
+    pub async fn run<T>(self, question: impl Future<Output = QueryResult<T>>) -> QueryResult<T> {
         timeout_at(self.0, question)
             .await
             .unwrap_or_else(|_| Err("no answer by the deadline".into()))
@@ -73,18 +73,18 @@ impl Deadline {
 pub async fn observe(
     settings: &Settings,
     node: &Node,
-    cluster_state: impl Future<Output = Seen<ClusterState>>,
+    cluster_state: impl Future<Output = QueryResult<ClusterState>>,
     deadline: Deadline,
     depth: Depth,
 ) -> Observations {
     let lease = async |component| {
-        leader::lease_name(component, &node.live.flags(component))?;
+        leader::lease_name(component, &node.live_manifests.flags(component))?;
         let read = async { node.lease(component).await.unwrap_or(Ok(None)) };
-        Some((component, deadline.ask(read).await))
+        Some((component, deadline.run(read).await))
     };
     let endpoint = async {
         let (api, url) = (node.api.as_ref().ok()?, super::endpoint::main_url(settings, node)?);
-        let health = deadline.ask(api.health_at(&url)).await;
+        let health = deadline.run(api.health_at(&url)).await;
         Some((url, health))
     };
     let ((masters, nodes), etcd, endpoint, controllers, schedulers, pods, cluster_state, host) = tokio::join!(
@@ -93,8 +93,8 @@ pub async fn observe(
         endpoint,
         lease(Component::ControllerManager),
         lease(Component::Scheduler),
-        deadline.ask(pods::observe(node)),
-        deadline.ask(cluster_state),
+        deadline.run(pods::observe(node)),
+        deadline.run(cluster_state),
         host::observe(settings, node, deadline),
     );
     let leases = controllers.into_iter().chain(schedulers).collect();

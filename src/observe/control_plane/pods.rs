@@ -3,51 +3,54 @@
 use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 
-use super::Seen;
+use super::QueryResult;
 use crate::cause;
-use crate::cluster::api::{Mirror, items};
+use crate::cluster::api::{MirrorPod, items};
 use crate::observe::local::Node;
 
-const MOST_NAMED: usize = 10;
+const MAX_LISTED_PODS: usize = 10;
 /// Time for a new pod to pull its image and start.
-const STARTING: SignedDuration = SignedDuration::from_mins(2);
-const RECENT: SignedDuration = SignedDuration::from_mins(10);
-const MANY_RESTARTS: u64 = 3;
+const POD_START_TIMEOUT: SignedDuration = SignedDuration::from_mins(2);
+const RECENT_RESTART_WINDOW: SignedDuration = SignedDuration::from_mins(10);
+const RESTART_THRESHOLD: u64 = 3;
 
 #[derive(Debug, Default)]
 pub struct Pods {
     pub count: usize,
-    pub troubled: usize,
+    pub unhealthy_count: usize,
     /// The first few unhealthy pods, each with its problem.
-    pub named: Vec<String>,
+    pub unhealthy: Vec<String>,
     pub mirrors: Vec<PodView>,
 }
 
 #[derive(Debug)]
 pub struct PodView {
-    pub mirror: Mirror,
+    pub mirror: MirrorPod,
     /// Each container that is not running, with the reason.
     pub stopped: Vec<(String, String)>,
 }
 
-pub async fn observe(node: &Node) -> Seen<Pods> {
+pub async fn observe(node: &Node) -> QueryResult<Pods> {
     let (mut pods, now) = (Pods::default(), node.env.now());
     let visit = |item: Value| pods.add(&item, now);
-    let listed = node.api.clone()?.each("/api/v1/namespaces/kube-system/pods", visit).await;
+    let listed =
+        node.api.clone()?.for_each_item("/api/v1/namespaces/kube-system/pods", visit).await;
     listed.map(|_| pods).map_err(|error| cause::chain(&error))
 }
 
 impl Pods {
     pub fn add(&mut self, item: &Value, now: Timestamp) {
         self.count += 1;
-        if let Some(trouble) = trouble(item, now) {
-            self.troubled += 1;
+        if let Some(trouble) = pod_problem(item, now) {
+            self.unhealthy_count += 1;
             let name = item["metadata"]["name"].as_str().unwrap_or_default();
-            self.named.extend((self.troubled <= MOST_NAMED).then(|| format!("{name}: {trouble}")));
+            self.unhealthy.extend(
+                (self.unhealthy_count <= MAX_LISTED_PODS).then(|| format!("{name}: {trouble}")),
+            );
         }
         // Keep only control-plane mirror pods: every worker may have a static pod too.
-        let mirror =
-            Mirror::read(item).filter(|m| m.pod.containers.iter().any(|c| c.component.is_some()));
+        let mirror = MirrorPod::read(item)
+            .filter(|m| m.pod.containers.iter().any(|c| c.component.is_some()));
         self.mirrors
             .extend(mirror.map(|mirror| PodView { mirror, stopped: stopped(item).collect() }));
     }
@@ -63,7 +66,7 @@ fn stopped(item: &Value) -> impl Iterator<Item = (String, String)> {
     })
 }
 
-fn trouble(item: &Value, now: Timestamp) -> Option<String> {
+fn pod_problem(item: &Value, now: Timestamp) -> Option<String> {
     let within = |time: &Value, span| {
         time.as_str()
             .and_then(|time| time.parse().ok())
@@ -74,11 +77,13 @@ fn trouble(item: &Value, now: Timestamp) -> Option<String> {
         return None;
     }
     let restarts = items(&item["status"]["containerStatuses"]).find_map(|container| {
-        let count = container["restartCount"].as_u64().filter(|count| *count >= MANY_RESTARTS)?;
-        within(&container["lastState"]["terminated"]["finishedAt"], RECENT)
-            .then(|| format!("{count} restarts, the last within {RECENT:#}"))
+        let count =
+            container["restartCount"].as_u64().filter(|count| *count >= RESTART_THRESHOLD)?;
+        within(&container["lastState"]["terminated"]["finishedAt"], RECENT_RESTART_WINDOW)
+            .then(|| format!("{count} restarts, the last within {RECENT_RESTART_WINDOW:#}"))
     });
-    let is_new = phase == "Pending" && within(&item["metadata"]["creationTimestamp"], STARTING);
+    let is_new =
+        phase == "Pending" && within(&item["metadata"]["creationTimestamp"], POD_START_TIMEOUT);
     let waits = stopped(item)
         .map(|(_, reason)| reason)
         .next()

@@ -13,16 +13,16 @@ use crate::journal::applied;
 use crate::journal::run::Run;
 use crate::plan::desired::{Author, Backups, DesiredChange, DesiredState, Provenance};
 use crate::plan::footprint::{Footprint, OriginalFile};
-use crate::protocol::rollout::{CHANGE, Plans, RecordEntry, Rollouts, plans_of};
+use crate::protocol::rollout::{CHANGE_PAYLOAD, Plans, RecordEntry, Rollouts, plans_payload};
 use crate::protocol::run::event::{Cause, Fault};
 use crate::protocol::run::state::{Outcome, Phase};
 
-pub use crate::journal::merge::{Record, merge, of_runs};
+pub use crate::journal::merge::{ClusterRecord, merge, runs_in_force};
 
 /// Short, because etcd may be the thing that is being repaired.
 const RECORD_TIMEOUT: Duration = Duration::from_secs(5);
 /// How many applied runs are searched for earlier versions of a manifest.
-const MOST_VERSIONS: usize = 50;
+const MAX_VERSIONS: usize = 50;
 
 /// The payloads of one rollout.
 pub struct Payloads {
@@ -32,32 +32,39 @@ pub struct Payloads {
 }
 
 impl Master {
-    pub async fn record(&self) -> Result<Record, Fault> {
+    pub async fn record(&self) -> Result<ClusterRecord, Fault> {
         let cluster_state = self.cluster_state().await?;
-        self.record_of(cluster_state.known_rollouts()?, cluster_state.ever_restored).await
+        self.record_of(cluster_state.readable_rollouts()?, cluster_state.ever_restored).await
     }
 
     pub async fn record_of(
         &self,
         rollouts: &Rollouts,
         was_restored: bool,
-    ) -> Result<Record, Fault> {
+    ) -> Result<ClusterRecord, Fault> {
         let (mut payloads, mut changes) = (BTreeMap::new(), Vec::new());
         let runs = if rollouts.entries.is_empty() { Vec::new() } else { self.store.changes()? };
         for entry in &rollouts.entries {
             if !payloads.contains_key(&entry.rollout) {
-                let folder = self.state_store().await?.folder(&entry.rollout).await?;
-                let found =
-                    Payloads { set: folder.payload(CHANGE)?, plans: folder.all(&plans_of("")) };
+                let folder = self.state_store().await?.payloads(&entry.rollout).await?;
+                let found = Payloads {
+                    set: folder.payload(CHANGE_PAYLOAD)?,
+                    plans: folder.all(&plans_payload("")),
+                };
                 payloads.insert(&entry.rollout, found);
             }
-            changes.extend(of_entry(entry, &payloads[&entry.rollout], &self.settings.node, &runs));
+            changes.extend(changes_of_entry(
+                entry,
+                &payloads[&entry.rollout],
+                &self.settings.node,
+                &runs,
+            ));
         }
-        Ok(Record { rollouts: rollouts.clone(), changes, was_restored })
+        Ok(ClusterRecord { rollouts: rollouts.clone(), changes, was_restored })
     }
 
     /// With no record, only this master's own runs count.
-    pub fn desired(&self, record: Option<&Record>) -> Result<DesiredState, Fault> {
+    pub fn desired(&self, record: Option<&ClusterRecord>) -> Result<DesiredState, Fault> {
         Ok(DesiredState { changes: merge(&self.store.changes()?, record), ..Default::default() })
     }
 
@@ -79,26 +86,26 @@ impl Master {
         Ok(DesiredState { changes, backups })
     }
 
-    pub async fn record_if_reachable(&self) -> Result<Record, Fault> {
+    pub async fn record_if_reachable(&self) -> Result<ClusterRecord, Fault> {
         let late = || Err(Fault::new(Cause::Error, "etcd does not answer"));
         tokio::time::timeout(RECORD_TIMEOUT, self.record()).await.unwrap_or_else(|_| late())
     }
 }
 
 /// The desired changes for a record entry: one for each pass that every master has finished.
-pub fn of_entry(
+pub fn changes_of_entry(
     entry: &RecordEntry,
     payloads: &Payloads,
     node: &str,
     runs: &[Run],
 ) -> Vec<DesiredChange> {
-    let (name, own_payload) = (&entry.change, plans_of(node));
+    let (name, own_payload) = (&entry.change, plans_payload(node));
     let author = || Author { by: String::new(), at: entry.at, reason: None };
-    let effective = applied::effective(runs);
+    let effective = applied::effective_runs(runs);
     let own_runs: Vec<_> = effective.iter().filter(|run| run.is_part_of(&entry.rollout)).collect();
     // A rebuilt host finds the payload of the earlier host with the same name.
     let is_own = |payload: &Plans| {
-        payload.footprints.get(name).into_iter().flatten().all(Footprint::was_so)
+        payload.footprints.get(name).into_iter().flatten().all(Footprint::was_already_set)
             || runs.iter().any(|run| run.start.goal.concerns(name))
     };
     let provenance = Provenance {
@@ -133,13 +140,13 @@ pub fn of_entry(
             if !footprint.is_known() {
                 let known = changes.into_iter().filter_map(|change| run.footprint(change));
                 let synced = run.synced_footprints().map(|(_, more)| more.clone());
-                footprint.learn(&Vec::from_iter(known.chain(synced)), |_| true);
+                footprint.fill_unknown_originals(&Vec::from_iter(known.chain(synced)), |_| true);
             }
         }
-        footprint.learn(&elsewhere, |decided| !decided.is_own);
+        footprint.fill_unknown_originals(&elsewhere, |decided| !decided.is_node_specific);
         let mut desired = DesiredChange::new(&change, pass, footprint, provenance.clone());
-        (desired.given, desired.elsewhere) = (whole.clone(), elsewhere);
-        all.extend(change.is_lasting().then_some(desired));
+        (desired.given, desired.peer_footprints) = (whole.clone(), elsewhere);
+        all.extend(change.has_lasting_effect().then_some(desired));
     }
     all
 }
@@ -148,7 +155,7 @@ pub fn of_entry(
 fn backups(runs: &[Run], changes: &[DesiredChange]) -> Backups {
     let mut backups = Backups::default();
     let applied = runs.iter().rev().filter(|run| run.state.phase == Phase::Ended(Outcome::Applied));
-    for run in applied.take(MOST_VERSIONS) {
+    for run in applied.take(MAX_VERSIONS) {
         let expects = run.state.planned.iter().flat_map(|planned| &planned.expects);
         let decided: Vec<_> = expects.map(|it| (it.component, it.setting.clone())).collect();
         backups.manifests.extend(run.files().into_iter().flatten().map(|it| (it, decided.clone())));

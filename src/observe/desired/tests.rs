@@ -2,9 +2,9 @@ use super::*;
 use crate::change::{Change, Component, Setting};
 use crate::journal::store::tests::{History, change_with, revert};
 use crate::plan::Plan;
-use crate::plan::footprint::DecidedSetting;
+use crate::plan::footprint::ManagedSetting;
 use crate::protocol::rollout::RecordEntry;
-use crate::protocol::run::event::Part;
+use crate::protocol::run::event::RolloutPosition;
 use crate::protocol::run::goal::Goal;
 
 fn names(changes: &[DesiredChange]) -> String {
@@ -21,20 +21,24 @@ fn adding(flags: &str) -> Goal {
 }
 
 fn declaring(flags: &str) -> Goal {
-    Goal::Apply(ChangeSet { declares: true, ..change_with("a", flags).into() })
+    Goal::Apply(ChangeSet { is_declarative: true, ..change_with("a", flags).into() })
 }
 
 fn entry(at: jiff::Timestamp) -> RecordEntry {
     RecordEntry { change: "a".into(), rollout: "r".into(), at, ..RecordEntry::default() }
 }
 
-fn record_with(change: Change, at: jiff::Timestamp) -> Record {
+fn record_with(change: Change, at: jiff::Timestamp) -> ClusterRecord {
     let payloads = Payloads { set: change.into(), plans: BTreeMap::new() };
     let rollouts = Rollouts { entries: vec![entry(at)], ..Rollouts::default() };
-    Record { changes: of_entry(&entry(at), &payloads, "m1", &[]), rollouts, was_restored: false }
+    ClusterRecord {
+        changes: changes_of_entry(&entry(at), &payloads, "m1", &[]),
+        rollouts,
+        was_restored: false,
+    }
 }
 
-fn in_force(history: &History, record: Option<&Record>) -> String {
+fn in_force(history: &History, record: Option<&ClusterRecord>) -> String {
     names(&merge(&history.store.changes().unwrap(), record))
 }
 
@@ -61,7 +65,7 @@ fn desired_state_excludes_a_restart_and_includes_an_apply_with_nothing_to_do() {
     let what = (adding("x: 1"), Default::default());
     history
         .store
-        .record_unchanged(("m1", "root"), what, Plan::default().footprints, &history.turn())
+        .record_unchanged(("m1", "root"), what, Plan::default().footprints, &history.local_lock())
         .unwrap();
     assert_eq!(in_force(&history, None), "--x=1");
     assert!(history.store.open_run().unwrap().is_none());
@@ -95,10 +99,10 @@ fn a_rollout_that_rolled_back_leaves_the_earlier_version_in_force() {
     let own = history.applied(declaring("x: 1"));
     let mut runs = vec![own, history.applied(declaring("x: 1, y: 1"))];
     runs.push(history.applied(revert(&runs[1])));
-    let part = Part { rollout: "r".into(), round: 0, pass: 0, irreversible: false };
-    runs[1..].iter_mut().for_each(|run| run.start.part = Some(part.clone()));
+    let part = RolloutPosition { rollout: "r".into(), round: 0, pass: 0, irreversible: false };
+    runs[1..].iter_mut().for_each(|run| run.start.rollout_position = Some(part.clone()));
     assert_eq!(names(&merge(&runs, None)), "--x=1");
-    assert_eq!(applied::applying(&runs).count(), 1);
+    assert_eq!(applied::applying_runs(&runs).count(), 1);
 }
 
 #[test]
@@ -108,8 +112,8 @@ fn only_a_later_rollout_revert_overrides_a_change_restored_from_a_snapshot() {
     let mut runs = vec![history.applied(Goal::Apply(ChangeSet::reverting("a", 0)))];
     record.was_restored = true;
     assert_eq!(names(&merge(&runs, Some(&record))), "--x=1 shared");
-    runs[0].start.part =
-        Some(Part { rollout: "later".into(), round: 0, pass: 0, irreversible: false });
+    runs[0].start.rollout_position =
+        Some(RolloutPosition { rollout: "later".into(), round: 0, pass: 0, irreversible: false });
     assert_eq!(names(&merge(&runs, Some(&record))), "");
 }
 
@@ -117,12 +121,12 @@ fn only_a_later_rollout_revert_overrides_a_change_restored_from_a_snapshot() {
 fn a_new_master_uses_the_peers_original_value_only_if_they_agree_and_it_is_not_node_specific() {
     let original = |theirs: &[(&str, bool)]| {
         let plans = |(value, is_own): &(&str, bool)| {
-            let decided = DecidedSetting {
+            let decided = ManagedSetting {
                 component: Component::Etcd,
                 setting: Setting::Flag("x".into()),
                 original: Some(vec![(*value).into()]),
-                was_so: false,
-                is_own: *is_own,
+                was_already_set: false,
+                is_node_specific: *is_own,
                 is_inherited: false,
             };
             let footprint = Footprint { settings: vec![decided], ..Footprint::default() };
@@ -131,7 +135,7 @@ fn a_new_master_uses_the_peers_original_value_only_if_they_agree_and_it_is_not_n
         let plans = theirs.iter().zip('a'..).map(|(it, node)| (format!("plans/{node}"), plans(it)));
         let payloads = Payloads { set: change_with("a", "x: 1").into(), plans: plans.collect() };
         let desired =
-            of_entry(&entry(jiff::Timestamp::UNIX_EPOCH), &payloads, "new", &[]).remove(0);
+            changes_of_entry(&entry(jiff::Timestamp::UNIX_EPOCH), &payloads, "new", &[]).remove(0);
         assert!(!desired.provenance.took_part);
         desired.footprint.settings[0].original.clone()
     };
@@ -145,7 +149,8 @@ fn a_delayed_rollout_overrides_what_was_applied_while_it_waited() {
         (History::new(), record_with(change_with("a", "x: 1"), jiff::Timestamp::UNIX_EPOCH));
     let mut runs =
         vec![history.applied(declaring("x: 2, y: 1")), history.applied(declaring("x: 1"))];
-    runs[1].start.part = Some(Part { rollout: "r".into(), round: 0, pass: 0, irreversible: false });
+    runs[1].start.rollout_position =
+        Some(RolloutPosition { rollout: "r".into(), round: 0, pass: 0, irreversible: false });
     assert_eq!(names(&merge(&runs, Some(&record))), "--x=1 shared");
 }
 
@@ -154,7 +159,10 @@ fn reapplying_the_first_pass_keeps_the_order_of_the_passes() {
     let (history, whole) = (History::new(), crate::change::tests::recipe("encryption-at-rest"));
     let payloads = Payloads { set: whole.clone().into(), plans: BTreeMap::new() };
     let entry = RecordEntry { change: whole.name.clone(), ..entry(jiff::Timestamp::UNIX_EPOCH) };
-    let record = Record { changes: of_entry(&entry, &payloads, "m1", &[]), ..Record::default() };
+    let record = ClusterRecord {
+        changes: changes_of_entry(&entry, &payloads, "m1", &[]),
+        ..ClusterRecord::default()
+    };
     let runs = [history.applied(Goal::Apply(whole.passes().remove(0).change.into()))];
     assert_eq!(Vec::from_iter(merge(&runs, Some(&record)).iter().map(|it| it.pass)), [0, 1]);
 }
@@ -163,10 +171,12 @@ fn reapplying_the_first_pass_keeps_the_order_of_the_passes() {
 fn a_rebuilt_host_took_no_part_in_the_rollouts_of_the_old_host_with_its_name() {
     let change = change_with("a", "x: 1");
     let footprints = [("a".into(), vec![Footprint::unknown(&change)])].into();
-    let plans = [(plans_of("m1"), Plans { footprints, ..Plans::default() })].into();
+    let plans = [(plans_payload("m1"), Plans { footprints, ..Plans::default() })].into();
     let payloads = Payloads { set: change.into(), plans };
     let took_part = |runs: &[Run]| {
-        of_entry(&entry(jiff::Timestamp::UNIX_EPOCH), &payloads, "m1", runs)[0].provenance.took_part
+        changes_of_entry(&entry(jiff::Timestamp::UNIX_EPOCH), &payloads, "m1", runs)[0]
+            .provenance
+            .took_part
     };
     let history = History::new();
     assert_eq!([took_part(&[]), took_part(&[history.applied(adding("x: 1"))])], [false, true]);
@@ -181,8 +191,10 @@ fn a_change_of_the_first_release_takes_its_originals_from_the_changes_before_it(
         footprint.settings[0].original = Some(vec![before.into()]);
         DesiredChange::new(&change, 0, footprint, Provenance::default())
     };
-    let record =
-        Record { changes: vec![desired("a", "0"), desired("b", "1")], ..Record::default() };
+    let record = ClusterRecord {
+        changes: vec![desired("a", "0"), desired("b", "1")],
+        ..ClusterRecord::default()
+    };
     assert_eq!(merge(&[], Some(&record))[1].footprint.settings[0].original, Some(vec!["0".into()]));
 }
 
@@ -195,7 +207,7 @@ fn only_the_passes_that_every_master_finished_are_in_force() {
     let count = |passes| {
         let entry =
             RecordEntry { change: "encryption-at-rest".into(), passes, ..RecordEntry::default() };
-        of_entry(&entry, &payloads, "m1", &[]).len()
+        changes_of_entry(&entry, &payloads, "m1", &[]).len()
     };
     assert_eq!([count(Some(1)), count(None)], [1, 2]);
 }

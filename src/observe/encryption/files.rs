@@ -7,7 +7,7 @@ use crate::host::manifests::Manifests;
 use crate::host::side;
 use crate::manifest::Pod;
 use crate::plan::encryption::{Config, FLAG};
-use crate::plan::{Entry, SideEdit};
+use crate::plan::{FileEntry, SideEdit};
 use crate::ports::Fs;
 
 #[derive(Debug, Clone, PartialEq)]
@@ -38,7 +38,7 @@ impl Location {
 
 /// The configuration before and after an edit, or why it cannot be read. `pods` is the apiserver's
 /// pod before and after, if the edit changes it.
-pub fn around(
+pub fn before_and_after(
     fs: &dyn Fs,
     live: &Manifests,
     pods: Option<[&Pod; 2]>,
@@ -56,7 +56,7 @@ fn read(
     fs: &dyn Fs,
     location: &Location,
     side: &[SideEdit],
-    version: fn(&SideEdit) -> &Option<Entry>,
+    version: fn(&SideEdit) -> &Option<FileEntry>,
 ) -> Result<Config, String> {
     let path = match location {
         Location::None => return Ok(Config::default()),
@@ -65,7 +65,7 @@ fn read(
     };
     let entry = match side.iter().find(|edit| edit.path == *path) {
         Some(edit) => version(edit).clone(),
-        None => side::look(fs, path).map_err(|error| crate::cause::chain(&error))?,
+        None => side::read_entry(fs, path).map_err(|error| crate::cause::chain(&error))?,
     };
     let (content, path) = (entry.and_then(|entry| entry.content), path.display());
     Config::parse(&content.ok_or(format!("{path} is missing or is not a file"))?)

@@ -24,9 +24,9 @@ use crate::observe::masters::{self, Peer};
 use crate::plan::encryption::{Config, FLAG};
 use crate::ports::etcd::wire;
 use crate::ports::etcd::wire::request_op::Request;
-use crate::protocol::seal::Place;
+use crate::protocol::seal::RecordPosition;
 
-const RECORDS: &str = "/quorate/encryption/";
+const RECORDS_PREFIX: &str = "/quorate/encryption/";
 const PUBLISH_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(PartialEq, Serialize, Deserialize)]
@@ -38,7 +38,7 @@ struct Record {
 
 /// What this master's apiserver has loaded.
 #[derive(Clone, PartialEq)]
-pub enum Loaded {
+pub enum LoadedConfig {
     Known(Config),
     /// Its encryption file has been written since it started.
     Unknown,
@@ -57,7 +57,7 @@ fn process(node: &Node) -> Option<&Process> {
 }
 
 /// The path of the process's encryption file, as the process sees it. `None` if it has none.
-fn file_of(process: &Process) -> Option<PathBuf> {
+fn encryption_file(process: &Process) -> Option<PathBuf> {
     let flags = Flags::parse(&process.args);
     let path = flags.last(FLAG).filter(|path| !path.is_empty())?;
     Some(process.host_path(path))
@@ -65,9 +65,11 @@ fn file_of(process: &Process) -> Option<PathBuf> {
 
 /// What the apiserver has loaded, judged from the local file. The secrets are not hashed. `metrics`
 /// may contain the digest of the loaded file.
-pub fn from_file(node: &Node, metrics: &[String]) -> Loaded {
-    let Some(process) = process(node) else { return Loaded::NotRunning };
-    let Some(path) = file_of(process) else { return Loaded::Known(Config::default()) };
+pub fn from_file(node: &Node, metrics: &[String]) -> LoadedConfig {
+    let Some(process) = process(node) else { return LoadedConfig::NotRunning };
+    let Some(path) = encryption_file(process) else {
+        return LoadedConfig::Known(Config::default());
+    };
     let read = || {
         let content = node.env.fs.read(&path).ok()?;
         // Use the ctime: unlike the mtime, it cannot be preserved when a file is copied.
@@ -78,7 +80,7 @@ pub fn from_file(node: &Node, metrics: &[String]) -> Loaded {
         };
         Config::parse(&content).filter(|_| is_loaded)
     };
-    read().map_or(Loaded::Unknown, Loaded::Known)
+    read().map_or(LoadedConfig::Unknown, LoadedConfig::Known)
 }
 
 pub struct Apiservers<'a> {
@@ -92,26 +94,28 @@ pub struct Apiservers<'a> {
 impl<'a> Apiservers<'a> {
     pub async fn find(node: &'a Node, state_store: &'a StateStore) -> Result<Self, String> {
         let masters = masters::find(node).await?;
-        let records = state_store.etcd.list(RECORDS).await.map_err(|error| cause::chain(&error))?;
+        let records =
+            state_store.etcd.list(RECORDS_PREFIX).await.map_err(|error| cause::chain(&error))?;
         let own = masters.own.or_else(|| node.address());
         Ok(Self { node, state_store, own, peers: masters.peers, records })
     }
 
-    pub fn blind(&self, config: Config) -> Config {
-        config.blinded(|secret| self.state_store.key.keyed_hash(secret))
+    pub fn hash_secrets(&self, config: Config) -> Config {
+        config.with_hashed_secrets(|secret| self.state_store.key.keyed_hash(secret))
     }
 
     /// What this master's apiserver has loaded, with the secrets hashed.
-    pub async fn own(&self) -> Loaded {
+    pub async fn own(&self) -> LoadedConfig {
         let metrics = self.metrics(self.node.apiserver()).await.unwrap_or_default();
         match from_file(self.node, &metrics) {
-            Loaded::Known(config) => Loaded::Known(self.blind(config)),
-            Loaded::Unknown => {
+            LoadedConfig::Known(config) => LoadedConfig::Known(self.hash_secrets(config)),
+            LoadedConfig::Unknown => {
                 let record = self.own.and_then(|own| self.record(own));
-                let current = record.filter(|record| record.process == self.name_of(&metrics));
-                current.map_or(Loaded::Unknown, |record| Loaded::Known(record.config))
+                let current =
+                    record.filter(|record| record.process == self.process_fingerprint(&metrics));
+                current.map_or(LoadedConfig::Unknown, |record| LoadedConfig::Known(record.config))
             }
-            Loaded::NotRunning => Loaded::NotRunning,
+            LoadedConfig::NotRunning => LoadedConfig::NotRunning,
         }
     }
 
@@ -128,7 +132,9 @@ impl<'a> Apiservers<'a> {
         let metrics = self.metrics(self.node.apiserver_at(peer.address)).await;
         let metrics = metrics.map_err(|why| format!("its apiserver's metrics: {why}"))?;
         match self.record(peer.address) {
-            Some(record) if record.process == self.name_of(&metrics) => Ok(record.config),
+            Some(record) if record.process == self.process_fingerprint(&metrics) => {
+                Ok(record.config)
+            }
             _ if self.has_no_file(peer).await => Ok(Config::default()),
             Some(_) => Err("its apiserver has restarted since it last published its keys".into()),
             None => Err("it has not published its keys".into()),
@@ -138,7 +144,7 @@ impl<'a> Apiservers<'a> {
     /// A master that has never had an encryption file publishes nothing.
     async fn has_no_file(&self, peer: &Peer) -> bool {
         let Ok(api) = &self.node.api else { return false };
-        let mirrors = api.mirrors().await.unwrap_or_default();
+        let mirrors = api.mirror_pods().await.unwrap_or_default();
         let mut own = mirrors.iter().filter(|mirror| mirror.address == Some(peer.address));
         own.find(|mirror| mirror.pod.container(Apiserver).is_some_and(|c| c.arguments().is_some()))
             .is_some_and(|mirror| Location::in_pod(self.node.env.fs, &mirror.pod) == Location::None)
@@ -148,12 +154,12 @@ impl<'a> Apiservers<'a> {
         self.node.api.clone()?.encryption_metrics(server).await
     }
 
-    fn name_of(&self, metrics: &[String]) -> String {
+    fn process_fingerprint(&self, metrics: &[String]) -> String {
         self.state_store.key.keyed_hash(&metrics.join("\n"))
     }
 
     fn record(&self, address: IpAddr) -> Option<Record> {
-        let key = format!("{RECORDS}{address}");
+        let key = format!("{RECORDS_PREFIX}{address}");
         let entry = self.records.iter().find(|entry| entry.key == key.as_bytes())?;
         self.state_store.key.open(place(&key), &entry.value).ok()
     }
@@ -161,17 +167,20 @@ impl<'a> Apiservers<'a> {
     async fn publish(&self) -> Option<()> {
         let (own, process) = (self.own?, process(self.node)?);
         let old = self.record(own);
-        if old.is_none() && file_of(process).is_none() {
+        if old.is_none() && encryption_file(process).is_none() {
             return None;
         }
         let metrics = self.metrics(self.node.apiserver()).await.ok()?;
-        let Loaded::Known(config) = from_file(self.node, &metrics) else { return None };
-        let record = Record { process: self.name_of(&metrics), config: self.blind(config) };
+        let LoadedConfig::Known(config) = from_file(self.node, &metrics) else { return None };
+        let record = Record {
+            process: self.process_fingerprint(&metrics),
+            config: self.hash_secrets(config),
+        };
         // The metrics must be those of the process whose file was read.
         if old.as_ref() == Some(&record) || !process.is_alive() {
             return None;
         }
-        let key = format!("{RECORDS}{own}");
+        let key = format!("{RECORDS_PREFIX}{own}");
         let value = self.state_store.key.seal(place(&key), &record);
         let put = Request::Put(wire::PutRequest { key: key.into(), value, lease: 0 });
         let success = vec![wire::RequestOp { request: Some(put) }];
@@ -181,8 +190,8 @@ impl<'a> Apiservers<'a> {
 }
 
 /// A replayed record describes a process that has exited, so the seal need not cover its revision.
-fn place(key: &str) -> Place<'_> {
-    Place { key, created: 0, version: 0 }
+fn place(key: &str) -> RecordPosition<'_> {
+    RecordPosition { key, created: 0, version: 0 }
 }
 
 /// Publishes this master's keys. A failure is not reported: the other masters then find its keys
@@ -198,7 +207,7 @@ pub async fn publish(master: &Master) {
 /// As `publish`, but sends no request if the apiserver has no encryption file.
 pub async fn publish_if_encrypting(master: &Master) {
     let processes = crate::host::process::components(master.env);
-    if processes.iter().any(|it| it.component == Apiserver && file_of(it).is_some()) {
+    if processes.iter().any(|it| it.component == Apiserver && encryption_file(it).is_some()) {
         publish(master).await;
     }
 }

@@ -10,7 +10,7 @@ use crate::observe::local::Node;
 use crate::plan::encryption::{Config, Prefix, Resource};
 
 /// The resources whose etcd prefix differs from their name.
-const FOLDERS: [(&str, &str); 6] = [
+const IRREGULAR_PREFIXES: [(&str, &str); 6] = [
     ("endpoints", "services/endpoints"),
     ("ingresses", "ingress"),
     ("nodes", "minions"),
@@ -18,7 +18,7 @@ const FOLDERS: [(&str, &str); 6] = [
     ("replicationcontrollers", "controllers"),
     ("services", "services/specs"),
 ];
-const CORE: &str = "configmaps endpoints events limitranges namespaces nodes persistentvolumeclaims \
+const CORE_RESOURCES: &str = "configmaps endpoints events limitranges namespaces nodes persistentvolumeclaims \
     persistentvolumes pods podtemplates replicationcontrollers resourcequotas secrets \
     serviceaccounts services";
 
@@ -37,21 +37,28 @@ pub struct Storage {
     /// The `--etcd-prefix`, with a trailing slash.
     root: String,
     /// The resources that `--etcd-servers-overrides` stores in another etcd.
-    elsewhere: Vec<Resource>,
+    overridden: Vec<Resource>,
 }
 
 impl Storage {
     pub fn of(node: &Node) -> Result<Self, String> {
-        let flags = node.live.flags(Component::Apiserver);
-        Ok(Self { etcd: node.etcd.clone()?, root: root(&flags), elsewhere: elsewhere(&flags) })
+        let flags = node.live_manifests.flags(Component::Apiserver);
+        Ok(Self {
+            etcd: node.etcd.clone()?,
+            root: root(&flags),
+            overridden: overridden_resources(&flags),
+        })
     }
 
     /// The etcd prefixes that a resource's values may be under.
-    pub fn folders(&self, resource: &Resource) -> Result<Vec<String>, String> {
-        if self.elsewhere.contains(resource) {
+    pub fn etcd_prefixes(&self, resource: &Resource) -> Result<Vec<String>, String> {
+        if self.overridden.contains(resource) {
             return Err(format!("--etcd-servers-overrides keeps {resource} in another etcd"));
         }
-        Ok(folders(resource).iter().map(|folder| format!("{}{folder}", self.root)).collect())
+        Ok(relative_prefixes(resource)
+            .iter()
+            .map(|folder| format!("{}{folder}", self.root))
+            .collect())
     }
 
     /// Counts the values of the `wanted` resources that were written after a revision.
@@ -63,14 +70,16 @@ impl Storage {
     ) -> Result<Counts, String> {
         let all = crate::plan::encryption::resources(configs.iter().copied());
         let known = configs.iter().flat_map(|config| config.prefixes()).cloned().collect();
-        for moved in &self.elsewhere {
-            if owners(&all, moved.name(), Some(moved.group())).any(|it| wanted.contains(it)) {
-                self.folders(moved)?;
+        for moved in &self.overridden {
+            if matching_entries(&all, moved.name(), Some(moved.group()))
+                .any(|it| wanted.contains(it))
+            {
+                self.etcd_prefixes(moved)?;
             }
         }
         let mut folders = BTreeSet::new();
         for resource in wanted {
-            folders.extend(self.folders(resource)?);
+            folders.extend(self.etcd_prefixes(resource)?);
         }
         if folders.contains(&self.root) {
             folders = [self.root.clone()].into();
@@ -82,7 +91,9 @@ impl Storage {
                 for entry in page.iter().filter(|entry| entry.mod_revision > since) {
                     let key = String::from_utf8_lossy(&entry.key);
                     let (name, group) = resource_at(&key[self.root.len()..]);
-                    for resource in owners(&all, name, group).filter(|it| wanted.contains(it)) {
+                    for resource in
+                        matching_entries(&all, name, group).filter(|it| wanted.contains(it))
+                    {
                         let slot = (resource.clone(), Prefix::of(&entry.value, &known));
                         let first = || Count { values: 0, example: key.to_string() };
                         counts.entry(slot).or_insert_with(first).values += 1;
@@ -117,19 +128,20 @@ fn root(flags: &Flags) -> String {
     parts.filter(|part| !part.is_empty()).fold("/".into(), |root, part| format!("{root}{part}/"))
 }
 
-fn elsewhere(flags: &Flags) -> Vec<Resource> {
+fn overridden_resources(flags: &Flags) -> Vec<Resource> {
     let entries = flags.named("etcd-servers-overrides").flat_map(|flag| flag.entries());
     let names = entries.filter_map(|entry| entry.split('#').next()?.split_once('/'));
     names.map(|(group, name)| format!("{name}.{group}").as_str().into()).collect()
 }
 
 /// A custom resource is stored under its group, and most built-in ones are not.
-fn folders(resource: &Resource) -> Vec<String> {
+fn relative_prefixes(resource: &Resource) -> Vec<String> {
     let (name, group) = (resource.name(), resource.group());
     if resource.is_wildcard() {
         return vec![String::new()];
     }
-    let folder = FOLDERS.iter().find(|(plural, _)| *plural == name).map_or(name, |(_, it)| it);
+    let folder =
+        IRREGULAR_PREFIXES.iter().find(|(plural, _)| *plural == name).map_or(name, |(_, it)| it);
     let bare = (group.is_empty() || is_built_in(group)).then(|| format!("{folder}/"));
     bare.into_iter().chain(group.contains('.').then(|| format!("{group}/{name}/"))).collect()
 }
@@ -149,13 +161,16 @@ fn resource_at(path: &str) -> (&str, Option<&str>) {
         return (second, Some(first));
     }
     let is_here = |folder: &str| path.strip_prefix(folder).is_some_and(|it| it.starts_with('/'));
-    let name = FOLDERS.iter().find(|(_, folder)| is_here(folder)).map_or(first, |(name, _)| name);
-    (name, CORE.split(' ').any(|core| core == name).then_some(""))
+    let name = IRREGULAR_PREFIXES
+        .iter()
+        .find(|(_, folder)| is_here(folder))
+        .map_or(first, |(name, _)| name);
+    (name, CORE_RESOURCES.split(' ').any(|core| core == name).then_some(""))
 }
 
 /// The configuration entries that may select a resource's keys. If its group is not known, there
 /// may be several.
-fn owners<'a>(
+fn matching_entries<'a>(
     all: &'a BTreeSet<Resource>,
     name: &str,
     group: Option<&str>,
@@ -189,19 +204,22 @@ mod tests {
             ("deployments/default/a", "*.apps, *.*"),
         ] {
             let (name, group) = resource_at(path);
-            assert_eq!(crate::list(owners(&all, name, group)), expected, "{path}");
+            assert_eq!(crate::list(matching_entries(&all, name, group)), expected, "{path}");
         }
     }
 
     #[test]
     fn resources_are_looked_for_where_the_apiserver_keeps_them() {
-        let at = |name: &str| folders(&name.into()).join(" ");
+        let at = |name: &str| relative_prefixes(&name.into()).join(" ");
         assert_eq!(
             ["secrets", "nodes", "deployments.apps", "pandas.zoo.example", "*."].map(at),
             ["secrets/", "minions/", "deployments/", "zoo.example/pandas/", ""]
         );
         let args = ["--etcd-prefix=a/b/", "--etcd-servers-overrides=/events#https://e:1"];
         let flags = Flags::parse(&args.map(String::from));
-        assert_eq!((&*root(&flags), elsewhere(&flags)), ("/a/b/", vec!["events".into()]));
+        assert_eq!(
+            (&*root(&flags), overridden_resources(&flags)),
+            ("/a/b/", vec!["events".into()])
+        );
     }
 }

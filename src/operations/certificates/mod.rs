@@ -21,7 +21,7 @@ use crate::observe::control_plane::{Certificate, certificates};
 use crate::observe::local::{self, Node};
 use crate::observe::master::Master;
 use crate::observe::proposal::{self, Proposal, refused};
-use crate::plan::{self, Entry, Facts, Plan, SideEdit};
+use crate::plan::{self, Facts, FileEntry, Plan, SideEdit};
 use crate::ports::fs::Kind;
 use crate::ports::{Clock, Env};
 use crate::profile::Profile;
@@ -74,7 +74,8 @@ impl Operation for Renew {
             argv.ok_or_else(|| Fault::new(Cause::Refused, "the profile has no renewCommand"))?;
         let script = Script { argv, environment: [].into(), timeout: executor.timeouts().agents };
         let env = run.env;
-        run_once(executor, run, &script, |files| judge(env, files, self.days)).await?;
+        run_once(executor, run, &script, |files| check_renewed_files(env, files, self.days))
+            .await?;
         executor.write(run).await
     }
 
@@ -86,7 +87,7 @@ impl Operation for Renew {
         }
     }
 
-    async fn unproven(
+    async fn pending_checks(
         &self,
         executor: &Executor<'_>,
         run: &Run,
@@ -98,8 +99,8 @@ impl Operation for Renew {
             // This run's own clients still hold the old credentials.
             let fresh = Master::new(run.env, executor.master.settings.clone()).node().await;
             for component in planned(run)?.restarts {
-                reasons.extend(prove_served(node, component).await?.err());
-                let refused = fresh.sight(component).await.health.err();
+                reasons.extend(verify_served_certificate(node, component).await?.err());
+                let refused = fresh.component_status(component).await.health.err();
                 reasons.extend(
                     refused.map(|why| format!("{component}, with the new credentials: {why}")),
                 );
@@ -110,7 +111,7 @@ impl Operation for Renew {
 }
 
 /// This master's certificates, earliest expiry first.
-pub async fn known(master: &Master) -> Vec<Certificate> {
+pub async fn list_by_expiry(master: &Master) -> Vec<Certificate> {
     let mut all = certificates(&master.settings, &master.node().await);
     all.sort_by_key(|certificate| certificate.expires);
     all
@@ -121,10 +122,10 @@ pub fn is_ours_to_renew(master: &Master, certificate: &Certificate) -> bool {
     let (profile, path) = (master.profile(), &certificate.path);
     let is_usual =
         || Profile::built_in().is_ok_and(|all| all.iter().any(|usual| usual.kubeconfig == *path));
-    !certificate.authority && (*path != profile.kubeconfig || is_usual())
+    !certificate.is_ca && (*path != profile.kubeconfig || is_usual())
 }
 
-pub fn is_due(clock: &dyn Clock, expires: Timestamp, days: u32) -> bool {
+pub fn expires_within(clock: &dyn Clock, expires: Timestamp, days: u32) -> bool {
     days > 0
         && expires.duration_since(clock.now()) < SignedDuration::from_hours(24 * i64::from(days))
 }
@@ -132,9 +133,9 @@ pub fn is_due(clock: &dyn Clock, expires: Timestamp, days: u32) -> bool {
 /// Plans a restart of every component. Each file that the renewal command may rewrite is a side
 /// file, whose new content is unknown until the command has run.
 async fn plan(master: &Master, days: u32, facts: &Facts) -> Result<Plan, Fault> {
-    let known = known(master).await;
+    let known = list_by_expiry(master).await;
     let leaves = || known.iter().filter(|certificate| is_ours_to_renew(master, certificate));
-    if !leaves().any(|certificate| is_due(master.env.clock, certificate.expires, days)) {
+    if !leaves().any(|certificate| expires_within(master.env.clock, certificate.expires, days)) {
         return Ok(Plan::default());
     }
     let mut plan = plan::restart_all(master.profile(), facts).map_err(|error| refused(&error))?;
@@ -152,8 +153,8 @@ async fn plan(master: &Master, days: u32, facts: &Facts) -> Result<Plan, Fault> 
         .filter_map(|path| side::resolve(master.env.fs, path).ok())
         .collect::<BTreeSet<_>>()
     {
-        let (found, readers) = (side::look(master.env.fs, &path)?, plan.restarts.clone());
-        plan.side.push(SideEdit {
+        let (found, readers) = (side::read_entry(master.env.fs, &path)?, plan.restarts.clone());
+        plan.side_files.push(SideEdit {
             path,
             before: found.clone(),
             after: found,
@@ -162,7 +163,7 @@ async fn plan(master: &Master, days: u32, facts: &Facts) -> Result<Plan, Fault> 
         });
     }
     if let Some(first) = plan.stages.first_mut() {
-        first.paths.extend(plan.side.iter().map(|file| file.path.clone()));
+        first.paths.extend(plan.side_files.iter().map(|file| file.path.clone()));
     }
     Ok(plan)
 }
@@ -188,23 +189,25 @@ fn is_renewable(master: &Master, path: &Path) -> bool {
 }
 
 /// Fails if the command renewed no expiring certificate, or left one missing or expiring sooner.
-fn judge(env: Env, files: &[SideEdit], days: u32) -> Result<(), String> {
+fn check_renewed_files(env: Env, files: &[SideEdit], days: u32) -> Result<(), String> {
     let (mut not_renewed, mut renewed) = (Vec::new(), false);
     for file in files {
-        let end = |entry: &Option<Entry>| {
+        let end = |entry: &Option<FileEntry>| {
             expiry_in(env.fs, &file.path, entry.as_ref()?.content.as_deref()?).map(|(end, _)| end)
         };
         match (end(&file.before), end(&file.after)) {
-            (Some(old), new) if new.is_none_or(|new| new < old && is_due(env.clock, new, days)) => {
+            (Some(old), new)
+                if new.is_none_or(|new| new < old && expires_within(env.clock, new, days)) =>
+            {
                 return Err(format!(
                     "after the renewal, the certificate in {} is unreadable or expires sooner than before",
                     file.path.display()
                 ));
             }
-            (Some(old), new) if is_due(env.clock, old, days) && new == Some(old) => {
+            (Some(old), new) if expires_within(env.clock, old, days) && new == Some(old) => {
                 not_renewed.push(file.path.display())
             }
-            (Some(old), _) => renewed |= is_due(env.clock, old, days),
+            (Some(old), _) => renewed |= expires_within(env.clock, old, days),
             (None, _) => {}
         }
     }
@@ -214,15 +217,15 @@ fn judge(env: Env, files: &[SideEdit], days: u32) -> Result<(), String> {
 /// Fails if an expiring certificate was not renewed. The renewed ones stay in use, since restoring
 /// the old files would only let them expire too.
 pub async fn require_all_renewed(master: &Master, run: &Run, days: u32) -> Result<(), String> {
-    let files = run.done().map_err(|error| crate::cause::chain(&error))?.side;
+    let files = run.load_edits().map_err(|error| crate::cause::chain(&error))?.side_files;
     let is_renewed = |path: &Path| {
         let path = side::resolve(master.env.fs, path).unwrap_or(path.into());
         files.iter().any(|file| file.path == path && file.before != file.after)
     };
-    let mut left = known(master).await;
+    let mut left = list_by_expiry(master).await;
     left.retain(|it| {
         is_ours_to_renew(master, it)
-            && is_due(master.env.clock, it.expires, days)
+            && expires_within(master.env.clock, it.expires, days)
             && !is_renewed(&it.path)
     });
     match list(left.iter().map(|certificate| certificate.path.display())) {
@@ -235,8 +238,11 @@ pub async fn require_all_renewed(master: &Master, run: &Run, days: u32) -> Resul
 
 /// Checks that the component serves the certificate in its file. The inner error means that it
 /// could not be reached. A controller-manager or scheduler with no file serves a self-signed one.
-async fn prove_served(node: &Node, component: Component) -> Result<Result<(), String>, Fault> {
-    let flags = node.live.flags(component);
+async fn verify_served_certificate(
+    node: &Node,
+    component: Component,
+) -> Result<Result<(), String>, Fault> {
+    let flags = node.live_manifests.flags(component);
     let (flag, url) = match (component, node.member()) {
         (Component::Etcd, Some(member)) => ("cert-file", member.endpoint),
         (Component::Etcd, None) => return Ok(Ok(())),
@@ -246,14 +252,15 @@ async fn prove_served(node: &Node, component: Component) -> Result<Result<(), St
             ("tls-cert-file", format!("https://{server}"))
         }
     };
-    let Some(file) = node.live.host_file(component, flag).filter(|_| url.starts_with("https:"))
+    let Some(file) =
+        node.live_manifests.host_file(component, flag).filter(|_| url.starts_with("https:"))
     else {
         return Ok(Ok(()));
     };
     match is_served(node.env, &file, &url).await {
         Ok(true) => Ok(Ok(())),
         Ok(false) => Err(Fault::new(
-            Cause::Broke,
+            Cause::Unhealthy,
             format!("{component} does not serve {} at {url}", file.display()),
         )),
         Err(reason) => Ok(Err(format!("{component}: {reason}"))),

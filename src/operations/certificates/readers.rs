@@ -6,7 +6,7 @@ use std::path::Path;
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 
-use crate::engine::steps::{Executor, TICK, broke, planned, span};
+use crate::engine::steps::{Executor, POLL_INTERVAL, change_failure, format_duration, planned};
 use crate::host::manifests::Manifests;
 use crate::host::runtime::{self, Instance};
 use crate::host::side;
@@ -17,14 +17,14 @@ use crate::ports::{Env, Fs};
 use crate::protocol::run::event::{Direction, Fault};
 
 /// A container in a static pod that is not a control-plane component.
-struct Reader<'a> {
+struct OtherContainer<'a> {
     env: Env,
     pod: &'a Pod,
     container: &'a Container,
     node: String,
 }
 
-impl<'a> Reader<'a> {
+impl<'a> OtherContainer<'a> {
     fn all(env: Env, live: &'a Manifests) -> impl Iterator<Item = Self> {
         let pods = live.sources.iter().map(|source| &source.pod);
         pods.filter(|pod| pod.restarts_containers()).flat_map(move |pod| {
@@ -64,7 +64,7 @@ fn last_written(
 pub async fn other_containers(executor: &Executor<'_>) -> BTreeSet<String> {
     let (live, mut names) =
         (Manifests::live(executor.master.env.fs, executor.profile()), BTreeSet::new());
-    for reader in Reader::all(executor.master.env, &live) {
+    for reader in OtherContainer::all(executor.master.env, &live) {
         names.extend((!matches!(reader.running().await, Ok(None))).then(|| reader.name()));
     }
     names
@@ -74,10 +74,10 @@ pub async fn other_containers(executor: &Executor<'_>) -> BTreeSet<String> {
 /// also works for a rollback.
 pub async fn restart_other_readers(executor: &Executor<'_>, run: &Run) -> Result<(), Fault> {
     let (live, mut files) =
-        (Manifests::live(executor.master.env.fs, executor.profile()), run.done()?.side);
+        (Manifests::live(executor.master.env.fs, executor.profile()), run.load_edits()?.side_files);
     files.retain(|file| file.before != file.after);
     let ran = planned(run)?.other_containers;
-    for reader in Reader::all(executor.master.env, &live) {
+    for reader in OtherContainer::all(executor.master.env, &live) {
         let Some(written) =
             last_written(executor.master.env.fs, reader.pod, reader.container, &files)
         else {
@@ -86,7 +86,7 @@ pub async fn restart_other_readers(executor: &Executor<'_>, run: &Run) -> Result
         let restarted = restart_if_older(executor, &reader, written, ran.contains(&reader.name()));
         let explain = |why| format!("{} mounts a renewed file, and {why}", reader.pod.name);
         match (restarted.await.map_err(explain), run.state.direction) {
-            (Err(reason), Direction::Forward) => return Err(broke(reason)),
+            (Err(reason), Direction::Forward) => return Err(change_failure(reason)),
             (Err(reason), Direction::Undo) => executor.log.note(&reason),
             (Ok(()), _) => {}
         }
@@ -96,13 +96,14 @@ pub async fn restart_other_readers(executor: &Executor<'_>, run: &Run) -> Result
 
 async fn restart_if_older(
     executor: &Executor<'_>,
-    reader: &Reader<'_>,
+    reader: &OtherContainer<'_>,
     written: Timestamp,
     must_run: bool,
 ) -> Result<(), String> {
     if let Some(old) = reader.running().await?.filter(|it| it.created < written) {
         executor.log.note(&format!("restarting {}, which mounts a renewed file", reader.pod.name));
-        let stopped = runtime::stop(executor.master.env, &old, reader.pod.grace()).await;
+        let stopped =
+            runtime::stop(executor.master.env, &old, reader.pod.termination_grace_period()).await;
         stopped.map_err(|why| format!("cannot be stopped: {why}"))?;
     }
     let (began, timeouts) = (Instant::now(), executor.timeouts());
@@ -113,9 +114,9 @@ async fn restart_if_older(
     };
     while must_run && !reader.running().await.ok().flatten().is_some_and(is_settled) {
         if began.elapsed() >= timeouts.verify {
-            return Err(format!("has not stayed up within {}", span(timeouts.verify)));
+            return Err(format!("has not stayed up within {}", format_duration(timeouts.verify)));
         }
-        sleep(TICK * 2).await;
+        sleep(POLL_INTERVAL * 2).await;
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
 //! Rewriting stored objects with a new encryption key, and removing their unencrypted copies.
 
-pub mod history;
+pub mod plaintext;
 pub mod reencrypt;

@@ -8,28 +8,28 @@ use tokio::time::Instant;
 
 use crate::cause;
 use crate::cluster::api::Api;
-use crate::observe::encryption::running::{self, Apiservers, Loaded};
+use crate::observe::encryption::running::{self, Apiservers, LoadedConfig};
 use crate::observe::encryption::stored::Storage;
 use crate::observe::master::Master;
 use crate::plan::encryption::{Config, Prefix, Resource};
 use crate::plan::mask::mask;
 
 const WORKERS: usize = 4;
-const MOST_NAMED: usize = 8;
+const MAX_LISTED_OBJECTS: usize = 8;
 
 /// The objects that this master rewrites first, so that the masters work in parallel.
 #[derive(Clone, Copy)]
-pub struct Share {
+pub struct Shard {
     pub index: usize,
-    pub of: usize,
+    pub count: usize,
 }
 
 /// The objects that one scan of etcd found not to be encrypted with the write key.
 #[derive(Default)]
-struct Sweep {
+struct StaleObjects {
     found: usize,
     /// The first few, each with why it could not be rewritten.
-    named: Vec<String>,
+    examples: Vec<String>,
 }
 
 /// Returns this apiserver's configuration once all apiservers use the same write keys.
@@ -37,7 +37,7 @@ pub async fn common_config(master: &Master, resources: &[Resource]) -> Result<Co
     let began = Instant::now();
     loop {
         running::publish(master).await;
-        match writers_agree(master, resources).await {
+        match require_same_write_keys(master, resources).await {
             Err(_) if began.elapsed() < master.settings.timeouts.cluster => {}
             result => return result,
         }
@@ -45,11 +45,14 @@ pub async fn common_config(master: &Master, resources: &[Resource]) -> Result<Co
     }
 }
 
-async fn writers_agree(master: &Master, resources: &[Resource]) -> Result<Config, String> {
+async fn require_same_write_keys(
+    master: &Master,
+    resources: &[Resource],
+) -> Result<Config, String> {
     let node = master.node().await;
     let state_store = master.state_store().await.map_err(|error| cause::chain(&error))?;
     let apiservers = Apiservers::find(&node, &state_store).await?;
-    let Loaded::Known(own) = apiservers.own().await else {
+    let LoadedConfig::Known(own) = apiservers.own().await else {
         return Err(
             "the apiserver here has not loaded its current encryption file; restart it".into()
         );
@@ -69,17 +72,17 @@ pub async fn rewrite(
     (storage, api): (&Storage, &Api),
     config: &Config,
     resource: &Resource,
-    share: Share,
+    share: Shard,
 ) -> Result<bool, String> {
-    if config.readers(resource).iter().all(|key| key.prefix.is_clear()) {
+    if config.readers(resource).iter().all(|key| key.prefix.is_plaintext()) {
         return Err(format!("the apiserver has no encryption key for {resource}"));
     }
-    let sweep = async |share| sweep((storage, api), config, resource, share).await;
+    let sweep = async |share| rewrite_stale_objects((storage, api), config, resource, share).await;
     if sweep(share).await?.found == 0 {
         return Ok(false);
     }
     // Another master may not have finished, and a write may fail once.
-    let (whole, mut left) = (Share { index: 0, of: 1 }, Sweep::default());
+    let (whole, mut left) = (Shard { index: 0, count: 1 }, StaleObjects::default());
     for _ in 0..3 {
         left = sweep(whole).await?;
         if left.found == 0 {
@@ -91,21 +94,21 @@ pub async fn rewrite(
          Fix what blocks updates to these objects, or delete them, then continue the rollout.\n{}",
         left.found,
         config.writer(resource).prefix,
-        left.named.join("\n")
+        left.examples.join("\n")
     ))
 }
 
-async fn sweep(
+async fn rewrite_stale_objects(
     (storage, api): (&Storage, &Api),
     config: &Config,
     resource: &Resource,
-    share: Share,
-) -> Result<Sweep, String> {
+    share: Shard,
+) -> Result<StaleObjects, String> {
     let chain = |error| cause::chain(&error);
     let (known, writer) = (config.prefixes().cloned().collect(), &config.writer(resource).prefix);
     let base = api.group_path(resource.group()).await.map_err(chain)?;
-    let mut sweep = Sweep::default();
-    for folder in storage.folders(resource)? {
+    let mut sweep = StaleObjects::default();
+    for folder in storage.etcd_prefixes(resource)? {
         let mut pages = storage.etcd.pages(&folder);
         while let Some(page) = pages.next().await.map_err(chain)? {
             let stale = page.into_iter().filter(|it| Prefix::of(&it.value, &known) != *writer);
@@ -121,16 +124,16 @@ async fn sweep(
                 format!("{name}: {why}")
             };
             let own = stream::iter(names.iter().filter(|name| share.includes(name)));
-            sweep.named.extend(own.map(rewrite).buffered(WORKERS).collect::<Vec<_>>().await);
-            sweep.named.truncate(MOST_NAMED);
+            sweep.examples.extend(own.map(rewrite).buffered(WORKERS).collect::<Vec<_>>().await);
+            sweep.examples.truncate(MAX_LISTED_OBJECTS);
         }
     }
     Ok(sweep)
 }
 
-impl Share {
+impl Shard {
     fn includes(self, name: &str) -> bool {
-        name.bytes().map(usize::from).sum::<usize>() % self.of == self.index
+        name.bytes().map(usize::from).sum::<usize>() % self.count == self.index
     }
 }
 

@@ -4,33 +4,35 @@ use tokio::time::sleep;
 
 use super::file::Task;
 use super::pods;
-use super::state::Report;
+use super::state::AttemptReport;
 use crate::cluster::api::NodeView;
 use crate::observe::control_plane::{Certificate, Depth};
 use crate::observe::master::Master;
 use crate::operations::certificates;
-use crate::protocol::job_record::Ending;
+use crate::protocol::job_record::JobResult;
 use crate::{cause, list};
 
 /// One line for each certificate that is due for renewal. `Err` says why nothing will be renewed.
-pub async fn certificates_due(master: &Master, days: u32) -> Result<Vec<String>, Report> {
-    let known = certificates::known(master).await;
+pub async fn certificates_due(master: &Master, days: u32) -> Result<Vec<String>, AttemptReport> {
+    let known = certificates::list_by_expiry(master).await;
     let line =
         |c: &&Certificate| format!("{} expires on {}", c.path.display(), c.expires.strftime("%F"));
-    let due = known
-        .iter()
-        .filter(|certificate| certificates::is_due(master.env.clock, certificate.expires, days));
+    let due = known.iter().filter(|certificate| {
+        certificates::expires_within(master.env.clock, certificate.expires, days)
+    });
     let (others, leaves): (Vec<_>, Vec<_>) =
         due.partition(|certificate| !certificates::is_ours_to_renew(master, certificate));
     let report = |why: &str| {
         let lines = leaves.iter().chain(&others).map(line).collect::<Vec<_>>().join("\n");
-        Err(Report::new(Ending::Attention, format!("{why}\n{lines}")))
+        Err(AttemptReport::new(JobResult::Attention, format!("{why}\n{lines}")))
     };
     match known.first() {
-        _ if days == 0 => Err(Report::new(Ending::NotDue, "`days` is 0, which turns it off")),
-        None => Err(Report::new(Ending::Failed, "no certificate can be read here")),
-        Some(first) if leaves.is_empty() && others.is_empty() => Err(Report::new(
-            Ending::NotDue,
+        _ if days == 0 => {
+            Err(AttemptReport::new(JobResult::NotDue, "`days` is 0, which turns it off"))
+        }
+        None => Err(AttemptReport::new(JobResult::Failed, "no certificate can be read here")),
+        Some(first) if leaves.is_empty() && others.is_empty() => Err(AttemptReport::new(
+            JobResult::NotDue,
             format!("{}, and no certificate expires earlier", line(&first)),
         )),
         _ if leaves.is_empty() => report(
@@ -44,7 +46,7 @@ pub async fn certificates_due(master: &Master, days: u32) -> Result<Vec<String>,
 }
 
 /// Runs a built-in job that needs only the Kubernetes API.
-pub(super) async fn perform(master: &Master, task: &Task) -> Result<Report, String> {
+pub(super) async fn run_api_task(master: &Master, task: &Task) -> Result<AttemptReport, String> {
     match *task {
         Task::Pods { older_than, delay } => {
             let (api, mut deleted) = (master.node().await.api?, 0);
@@ -58,14 +60,14 @@ pub(super) async fn perform(master: &Master, task: &Task) -> Result<Report, Stri
                 }
                 sleep(delay).await;
             }
-            Ok(Report::new(Ending::Succeeded, format!("pods deleted: {deleted}")))
+            Ok(AttemptReport::new(JobResult::Succeeded, format!("pods deleted: {deleted}")))
         }
         Task::Cpus { minimum } => {
             let control_plane =
                 master.observe(master.settings.timeouts.health * 6, Depth::Quick).await;
             let nodes =
                 control_plane.nodes.as_ref()?.iter().filter(|node| control_plane.is_worker(node));
-            Ok(small_workers(&nodes.collect::<Vec<_>>(), minimum))
+            Ok(check_worker_cpus(&nodes.collect::<Vec<_>>(), minimum))
         }
         Task::Command { .. } | Task::Certificates { .. } => unreachable!("these need the host"),
     }
@@ -105,23 +107,23 @@ pub async fn preview(master: &Master, task: &Task) -> Result<Vec<String>, String
             let pods = pods::expired(&*master.node().await.api?, *older_than).await?;
             pods.iter().map(|pod| format!("delete the pod {pod}")).collect()
         }
-        Task::Cpus { .. } => vec![perform(master, task).await?.detail],
+        Task::Cpus { .. } => vec![run_api_task(master, task).await?.detail],
     })
 }
 
-fn small_workers(workers: &[&NodeView], minimum: u32) -> Report {
-    let small = |node: &&&NodeView| node.cpus.unwrap_or(0) < u128::from(minimum) * 1000;
-    let name = |node: &&NodeView| match node.cpus {
+fn check_worker_cpus(workers: &[&NodeView], minimum: u32) -> AttemptReport {
+    let small = |node: &&&NodeView| node.cpu_millicores.unwrap_or(0) < u128::from(minimum) * 1000;
+    let name = |node: &&NodeView| match node.cpu_millicores {
         Some(thousandths) => format!("{} ({})", node.name, thousandths as f64 / 1000.0),
         None => format!("{} (unknown)", node.name),
     };
     match workers.iter().filter(small).map(name).collect::<Vec<_>>() {
-        none if none.is_empty() => Report::new(
-            Ending::Succeeded,
+        none if none.is_empty() => AttemptReport::new(
+            JobResult::Succeeded,
             format!("none of the {} workers has fewer than {minimum} vCPUs", workers.len()),
         ),
-        some => Report::new(
-            Ending::Attention,
+        some => AttemptReport::new(
+            JobResult::Attention,
             format!(
                 "{} of {} workers have fewer than {minimum} vCPUs: {}",
                 some.len(),

@@ -11,13 +11,13 @@ use serde::{Deserialize, Serialize};
 use super::schedule::{self, Schedule};
 use crate::change::Guard;
 use crate::change::file::Text;
-use crate::profile::typed::{require_absolute, require_command};
+use crate::profile::validate::{require_absolute, require_command};
 use crate::profile::{ApiVersion, Error, duration};
 use crate::protocol::run::event::RunOptions;
 use crate::{spelling, yaml};
 
 const HOUR: Duration = Duration::from_secs(3600);
-const LONGEST: Duration = Duration::from_secs(366 * 24 * 3600);
+const MAX_DURATION: Duration = Duration::from_secs(366 * 24 * 3600);
 
 #[derive(Deserialize)]
 enum Kind {
@@ -65,10 +65,10 @@ struct File {
 #[serde(rename_all = "camelCase")]
 #[expect(dead_code, reason = "reading them is the check")]
 struct TypedDurations {
-    catch_up: Option<duration::Typed>,
-    timeout: Option<duration::Typed>,
-    lock_wait: Option<duration::Typed>,
-    backoff: Option<duration::Typed>,
+    catch_up: Option<duration::HumanDuration>,
+    timeout: Option<duration::HumanDuration>,
+    lock_wait: Option<duration::HumanDuration>,
+    backoff: Option<duration::HumanDuration>,
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -134,8 +134,8 @@ impl Job {
     pub fn read(text: &str, now: Timestamp) -> Result<Self, Error> {
         yaml::read_input::<TypedDurations>(text)?;
         let file: File = yaml::read_input(text)?;
-        file.refuse_slips().map_err(Error::Invalid)?;
-        file.compile(text).map_err(Error::Invalid)?.firing_after(now)
+        file.refuse_likely_mistakes().map_err(Error::Invalid)?;
+        file.compile(text).map_err(Error::Invalid)?.require_future_firing(now)
     }
 
     /// Parses the copy that an attempt stored. This is lenient, because an earlier release may have
@@ -147,7 +147,7 @@ impl Job {
 
     /// Refuses a schedule that would never fire again, for any one of the values that `R` could
     /// take.
-    fn firing_after(self, now: Timestamp) -> Result<Self, Error> {
+    fn require_future_firing(self, now: Timestamp) -> Result<Self, Error> {
         let invalid =
             |reason: &str| Error::Invalid(format!("schedule `{}`: {reason}", self.expression));
         // February is the worst case for a random month, because it has the fewest days.
@@ -173,7 +173,7 @@ impl Job {
     }
 
     /// The longest that an attempt can take, unless it holds the cluster lock.
-    pub fn longest(&self) -> Duration {
+    pub fn max_attempt_duration(&self) -> Duration {
         let waiting = if self.is_disruptive() { self.lock_wait * 2 } else { Duration::ZERO };
         self.timeout * 2 + waiting + Duration::from_secs(90)
     }
@@ -185,7 +185,7 @@ impl File {
             .map(|(key, argv)| (key, argv.as_ref()))
     }
 
-    fn refuse_slips(&self) -> Result<(), String> {
+    fn refuse_likely_mistakes(&self) -> Result<(), String> {
         self.commands().into_iter().try_for_each(|(key, argv)| require_command(key, argv))?;
         for name in ["olderThan", "delay"].into_iter().filter(|_| self.builtin.is_some()) {
             if let Some(Text(text)) = self.parameters.get(name) {
@@ -209,7 +209,7 @@ impl File {
             ("lockWait", self.lock_wait),
             ("backoff", self.backoff),
         ];
-        if let Some((key, _)) = durations.iter().find(|(_, given)| *given > Some(LONGEST)) {
+        if let Some((key, _)) = durations.iter().find(|(_, given)| *given > Some(MAX_DURATION)) {
             return Err(format!("{key} must be at most a year"));
         }
         if self.timeout == Some(Duration::ZERO) || self.max_failures == Some(0) {

@@ -22,19 +22,19 @@ use crate::ports::Env;
 pub use file::Job;
 
 #[derive(Default)]
-pub struct Loaded {
+pub struct LoadedJobs {
     pub jobs: Vec<Job>,
     /// Each invalid job file, with a reason that names the file.
     pub invalid: Vec<(PathBuf, String)>,
 }
 
-pub fn folder(config_dir: &Path) -> PathBuf {
+pub fn directory(config_dir: &Path) -> PathBuf {
     config_dir.join("jobs.d")
 }
 
 /// An invalid file does not prevent the others from loading.
-pub fn load(env: Env, config_dir: &Path) -> Loaded {
-    let (mut loaded, folder) = (Loaded::default(), folder(config_dir));
+pub fn load(env: Env, config_dir: &Path) -> LoadedJobs {
+    let (mut loaded, folder) = (LoadedJobs::default(), directory(config_dir));
     let paths = detect::yaml_files(env.fs, &folder).unwrap_or_else(|error| {
         loaded.invalid.push((folder, cause::chain(&error)));
         Vec::new()

@@ -19,7 +19,7 @@ const DONE_WITH_ENDED_PODS: [(&str, &str); 4] = [
 ];
 const JOB: (&str, &str) = ("batch", "Job");
 
-pub struct Expired {
+pub struct ExpiredPod {
     namespace: String,
     name: String,
     pub uid: String,
@@ -27,31 +27,31 @@ pub struct Expired {
     jobs: Vec<String>,
 }
 
-impl Expired {
+impl ExpiredPod {
     pub fn path(&self) -> String {
         format!("/api/v1/namespaces/{}/pods/{}", self.namespace, self.name)
     }
 }
 
-impl fmt::Display for Expired {
+impl fmt::Display for ExpiredPod {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{}/{}", self.namespace, self.name)
     }
 }
 
 /// All are listed before any is deleted, since a paged list expires within minutes.
-pub async fn expired(api: &Api, older_than: Duration) -> Result<Vec<Expired>, String> {
+pub async fn expired(api: &Api, older_than: Duration) -> Result<Vec<ExpiredPod>, String> {
     let (mut pods, mut unfinished, now) = (Vec::new(), BTreeSet::new(), api.env.now());
     let list = async {
         for phase in ["Succeeded", "Failed"] {
             let path = format!("/api/v1/pods?fieldSelector=status.phase%3D{phase}");
-            api.each(&path, |pod| pods.extend(as_expired(&pod, older_than, now))).await?;
+            api.for_each_item(&path, |pod| pods.extend(as_expired(&pod, older_than, now))).await?;
         }
         // An unfinished Job counts its pods, and would rerun one that was deleted.
         let visit = |job: Value| {
             unfinished.extend((!is_finished(&job)).then(|| text(&job["metadata"]["uid"])))
         };
-        api.each("/apis/batch/v1/jobs", visit).await
+        api.for_each_item("/apis/batch/v1/jobs", visit).await
     };
     list.await.map_err(|error| cause::chain(&error))?;
     pods.retain(|pod| !pod.jobs.iter().any(|job| unfinished.contains(job)));
@@ -75,7 +75,7 @@ fn is_finished(job: &Value) -> bool {
 }
 
 /// A pod's age counts from the last thing that happened to it.
-fn as_expired(pod: &Value, older_than: Duration, now: Timestamp) -> Option<Expired> {
+fn as_expired(pod: &Value, older_than: Duration, now: Timestamp) -> Option<ExpiredPod> {
     let (metadata, status) = (&pod["metadata"], &pod["status"]);
     let time = |value: &Value| value.as_str()?.parse::<Timestamp>().ok();
     let containers = ["initContainerStatuses", "containerStatuses"]
@@ -98,7 +98,7 @@ fn as_expired(pod: &Value, older_than: Duration, now: Timestamp) -> Option<Expir
     // Any other controller may count its pods, as a Job does, and cannot be asked if it is done.
     let known = |kind| kind == JOB || DONE_WITH_ENDED_PODS.contains(&kind);
     let jobs = owners().filter(|owner| kind(owner) == JOB);
-    (expired && owners().map(kind).all(known)).then(|| Expired {
+    (expired && owners().map(kind).all(known)).then(|| ExpiredPod {
         namespace: text(&metadata["namespace"]),
         name: text(&metadata["name"]),
         uid: text(&metadata["uid"]),

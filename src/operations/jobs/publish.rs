@@ -5,14 +5,14 @@ use super::state::JobState;
 use super::store::JobStore;
 use super::{Job, schedule};
 use crate::observe::master::Master;
-use crate::protocol::job_record::Shared;
+use crate::protocol::job_record::JobRecord;
 use crate::protocol::records::{ClusterState, Write};
 use crate::protocol::run::event::Fault;
 use crate::protocol::run::goal::job_identity;
 
-pub fn is_owed(job_state: &JobState, node: &str, shared: Option<&Shared>) -> bool {
+pub fn has_unpublished_state(job_state: &JobState, node: &str, shared: Option<&JobRecord>) -> bool {
     let mut published = shared.cloned().unwrap_or_default();
-    job_state.tell(node, &mut published);
+    job_state.merge_into(node, &mut published);
     job_state.unpublished || Some(&published) != shared
 }
 
@@ -23,16 +23,16 @@ pub async fn publish(
     job_store: &JobStore,
     job: Option<&Job>,
 ) -> Result<(), Fault> {
-    amend(master, job_store, job, |_, _, _| ()).await.map(drop)
+    publish_and_update(master, job_store, job, |_, _, _| ()).await.map(drop)
 }
 
 /// Publishes, and lets `decide` change the record in the same transaction.
-pub(super) async fn amend<T>(
+pub(super) async fn publish_and_update<T>(
     master: &Master,
     job_store: &JobStore,
     job: Option<&Job>,
-    decide: impl Fn(&JobState, &mut Shared, &ClusterState) -> T,
-) -> Result<(Shared, T), Fault> {
+    decide: impl Fn(&JobState, &mut JobRecord, &ClusterState) -> T,
+) -> Result<(JobRecord, T), Fault> {
     let (state_store, random) =
         (master.state_store().await?, [(); 6].map(|()| master.env.clock.random()));
     let attempt = |cluster_state: &ClusterState| {
@@ -47,13 +47,13 @@ pub(super) async fn amend<T>(
             job_state.resolved = Some(schedule::resolve(&job_state.expression, pick));
         }
         let mut shared = old.cloned().unwrap_or_default();
-        job_state.tell(&master.settings.node, &mut shared);
+        job_state.merge_into(&master.settings.node, &mut shared);
         let (answer, mut writes) = (decide(&job_state, &mut shared, cluster_state), Vec::new());
         if old != Some(&shared) {
             writes.push(Write::Job { name: job_store.name.clone(), shared: shared.clone().into() });
         }
         if job_state.unpublished && job_state.switch.suspended_by.is_none() {
-            writes.push(Write::Forgive {
+            writes.push(Write::ClearFailure {
                 change: state_store.key.keyed_hash(&job_identity(&job_store.name)),
             });
         }
@@ -65,8 +65,8 @@ pub(super) async fn amend<T>(
     });
     let (shared, answer) = written.await??;
     job_store.update(|job_state| match job {
-        Some(job) => job_state.follow(job, Some(&shared), master.env.now()),
-        None => job_state.unpublished &= job_state.switch != shared.switch,
+        Some(job) => job_state.update_from(job, Some(&shared), master.env.now()),
+        None => job_state.unpublished &= job_state.switch != shared.suspension,
     })?;
     Ok((shared, answer))
 }

@@ -7,10 +7,10 @@ use croner::parser::{CronParser, FixedTimeRule};
 use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp};
 
-use crate::protocol::job_record::Tally;
+use crate::protocol::job_record::FiringHistory;
 
 /// Missed firings are counted one at a time, and a clock can be wrong by decades.
-const MOST_COUNTED: usize = 100_000;
+const MAX_COUNTED_FIRINGS: usize = 100_000;
 
 #[derive(Debug, Clone)]
 pub struct Schedule {
@@ -48,7 +48,7 @@ fn parse(resolved: &str) -> Option<Cron> {
 }
 
 /// The parser does not say which field it objects to, so each is tried by itself.
-fn mistake(resolved: &str) -> String {
+fn describe_error(resolved: &str) -> String {
     const DATE: [&str; 4] = [
         "the minute is 0 to 59",
         "the hour is 0 to 23",
@@ -83,7 +83,7 @@ fn mistake(resolved: &str) -> String {
 impl Schedule {
     /// `resolved` has no `R` left in it.
     pub fn new(resolved: &str, zone: TimeZone) -> Result<Self, String> {
-        Ok(Self { cron: parse(resolved).ok_or_else(|| mistake(resolved))?, zone })
+        Ok(Self { cron: parse(resolved).ok_or_else(|| describe_error(resolved))?, zone })
     }
 
     pub fn next(&self, after: Timestamp) -> Option<Timestamp> {
@@ -109,14 +109,15 @@ impl Schedule {
 
     /// Advances the tally to `firing`. Earlier firings count as missed, and so does this one unless
     /// `runs` is set.
-    pub fn pass(&self, tally: &mut Tally, firing: Timestamp, runs: bool) {
+    pub fn advance_tally(&self, tally: &mut FiringHistory, firing: Timestamp, runs: bool) {
         let passed = self.firings(tally.cursor.unwrap_or(firing)).take_while(|at| *at <= firing);
-        let missed =
-            passed.take(MOST_COUNTED).filter(|at| !(tally.has_taken(*at) || runs && *at == firing));
+        let missed = passed
+            .take(MAX_COUNTED_FIRINGS)
+            .filter(|at| !(tally.is_handled(*at) || runs && *at == firing));
         tally.missed += missed.count() as u64;
         tally.cursor = Some(firing);
         if runs {
-            tally.take(firing);
+            tally.mark_handled(firing);
         }
     }
 }

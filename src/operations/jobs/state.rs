@@ -9,10 +9,12 @@ use serde::{Deserialize, Serialize};
 use super::file::Scope;
 use super::schedule::{self, Schedule};
 use super::{Job, rules};
-use crate::protocol::job_record::{Claim, Ending, Outcome, Shared, Switch, Tally, Word};
+use crate::protocol::job_record::{
+    FiringHistory, JobClaim, JobOutcome, JobRecord, JobResult, MasterJobRecord, Suspension,
+};
 
 /// A firing that is noticed later than this has been missed.
-pub const GRACE: Duration = Duration::from_secs(60);
+pub const FIRING_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct JobState {
@@ -20,12 +22,12 @@ pub struct JobState {
     /// The schedule with a value for each `R`. `None` until etcd has those values, so that all
     /// masters use the same ones.
     pub resolved: Option<String>,
-    pub tally: Tally,
-    pub switch: Switch,
+    pub tally: FiringHistory,
+    pub switch: Suspension,
     /// The job was suspended or resumed here, and etcd does not have that yet.
     pub unpublished: bool,
     pub attempt: Option<Attempt>,
-    pub last: Option<Outcome>,
+    pub last: Option<JobOutcome>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -54,17 +56,17 @@ pub enum Stage {
 
 impl JobState {
     /// Updates this state from the job's file, and from the record in etcd if that is known.
-    pub fn follow(&mut self, job: &Job, shared: Option<&Shared>, now: Timestamp) {
+    pub fn update_from(&mut self, job: &Job, shared: Option<&JobRecord>, now: Timestamp) {
         let mut resolved = self.resolved.clone().filter(|_| self.expression == job.expression);
         self.expression.clone_from(&job.expression);
         if !schedule::is_random(&job.expression) {
             resolved = Some(job.expression.clone());
         }
         if let Some(shared) = shared {
-            resolved = shared.drawn(&job.expression).cloned().or(resolved);
-            self.unpublished &= shared.switch != self.switch;
-            if !self.unpublished && !shared.switch.id.is_empty() {
-                self.switch = shared.switch.clone();
+            resolved = shared.resolved_expression(&job.expression).cloned().or(resolved);
+            self.unpublished &= shared.suspension != self.switch;
+            if !self.unpublished && !shared.suspension.id.is_empty() {
+                self.switch = shared.suspension.clone();
             }
         }
         // The past firings of a new schedule do not count as missed.
@@ -78,21 +80,26 @@ impl JobState {
     }
 
     /// The firing to run now, if there is one. `since` is when this process began to watch the job.
-    pub fn look(&mut self, job: &Job, since: Timestamp, now: Timestamp) -> Option<Timestamp> {
+    pub fn take_due_firing(
+        &mut self,
+        job: &Job,
+        since: Timestamp,
+        now: Timestamp,
+    ) -> Option<Timestamp> {
         let schedule = self.schedule(job).filter(|_| self.attempt.is_none())?;
         let firing = schedule.latest(self.tally.cursor?, now)?;
         let late = now.duration_since(firing).unsigned_abs();
         let overlapped = self.last.as_ref().is_some_and(|last| {
             (last.started..last.finished).contains(&firing) && last.finished <= now
         });
-        let timely = firing > since && !overlapped && late <= GRACE
+        let timely = firing > since && !overlapped && late <= FIRING_TIMEOUT
             || job.catch_up.is_some_and(|limit| late <= limit);
         // For a one-master job, failures are checked against etcd's record when it is claimed.
         let last = self.last.as_ref().filter(|_| job.scope == Scope::EachMaster);
         let runs = timely
-            && !self.tally.has_taken(firing)
-            && rules::hold(job, &self.switch, last, now).is_none();
-        schedule.pass(&mut self.tally, firing, runs);
+            && !self.tally.is_handled(firing)
+            && rules::blocked_by(job, &self.switch, last, now).is_none();
+        schedule.advance_tally(&mut self.tally, firing, runs);
         runs.then_some(firing)
     }
 
@@ -118,11 +125,11 @@ impl JobState {
         });
     }
 
-    pub fn claimed(&mut self, shared: &Shared) {
+    pub fn claimed(&mut self, shared: &JobRecord) {
         if let Some(attempt) = &mut self.attempt {
             attempt.stage = Stage::Guard;
-            attempt.failures = rules::failures(&shared.switch, shared.last.as_ref());
-            attempt.switch.clone_from(&shared.switch.id);
+            attempt.failures = rules::failures(&shared.suspension, shared.last.as_ref());
+            attempt.switch.clone_from(&shared.suspension.id);
         }
     }
 
@@ -130,18 +137,18 @@ impl JobState {
         &mut self,
         node: &str,
         max_failures: u32,
-        report: Report,
+        report: AttemptReport,
         now: Timestamp,
-    ) -> Option<Outcome> {
+    ) -> Option<JobOutcome> {
         let Attempt { id, started, failures, switch, .. } = self.attempt.take()?;
-        let Report { result, detail, run } = report;
+        let AttemptReport { result, detail, run } = report;
         let failures = match result {
-            Ending::Failed => failures + 1,
+            JobResult::Failed => failures + 1,
             // Only `resume` ends a suspension.
-            _ if result == Ending::Skipped || failures >= max_failures => failures,
+            _ if result == JobResult::Skipped || failures >= max_failures => failures,
             _ => 0,
         };
-        self.last = Some(Outcome {
+        self.last = Some(JobOutcome {
             attempt: id,
             node: node.into(),
             started,
@@ -149,25 +156,30 @@ impl JobState {
             result,
             detail,
             run,
-            failures,
-            switch,
+            consecutive_failures: failures,
+            suspension_id: switch,
         });
         self.last.clone()
     }
 
     /// Brings etcd's record up to date with this master. Doing so twice changes nothing.
-    pub fn tell(&self, node: &str, shared: &mut Shared) {
-        if self.unpublished || shared.switch.id.is_empty() {
-            shared.switch = self.switch.clone();
+    pub fn merge_into(&self, node: &str, shared: &mut JobRecord) {
+        if self.unpublished || shared.suspension.id.is_empty() {
+            shared.suspension = self.switch.clone();
         }
-        let resolved = shared.drawn(&self.expression).or(self.resolved.as_ref()).cloned();
-        let word = Word { expression: self.expression.clone(), resolved, last: self.last.clone() };
+        let resolved =
+            shared.resolved_expression(&self.expression).or(self.resolved.as_ref()).cloned();
+        let word = MasterJobRecord {
+            expression: self.expression.clone(),
+            resolved,
+            last: self.last.clone(),
+        };
         if shared
             .masters
             .insert(node.into(), word)
             .is_some_and(|old| old.expression != self.expression)
         {
-            shared.tally.cursor = None;
+            shared.firings.cursor = None;
         }
         let open = self.attempt.as_ref().map(|attempt| &attempt.id);
         if let Some(claim) =
@@ -180,14 +192,14 @@ impl JobState {
 }
 
 /// How an attempt went.
-pub struct Report {
-    pub result: Ending,
+pub struct AttemptReport {
+    pub result: JobResult,
     pub detail: String,
     pub run: Option<String>,
 }
 
-impl Report {
-    pub fn new(result: Ending, detail: impl AsRef<str>) -> Self {
+impl AttemptReport {
+    pub fn new(result: JobResult, detail: impl AsRef<str>) -> Self {
         // Masked and truncated, because it is stored in etcd.
         let detail = crate::plan::mask::mask(detail.as_ref()).chars().take(2000).collect();
         Self { result, detail, run: None }
@@ -201,7 +213,7 @@ pub fn claim(
     (job, schedule): (&Job, Option<&Schedule>),
     node: &str,
     attempt: &Attempt,
-    shared: &mut Shared,
+    shared: &mut JobRecord,
     has_agent: impl Fn(&str) -> bool,
     now: Timestamp,
 ) -> Result<(), String> {
@@ -209,22 +221,22 @@ pub fn claim(
         Some(claim) if claim.attempt == attempt.id => return Ok(()),
         Some(claim)
             if has_agent(&claim.node)
-                || now.duration_since(claim.at).unsigned_abs() < job.longest() =>
+                || now.duration_since(claim.at).unsigned_abs() < job.max_attempt_duration() =>
         {
             return Err(format!("{} is running on {}", job.name, claim.node));
         }
         _ => {}
     }
     if let Some((firing, schedule)) = attempt.firing.zip(schedule) {
-        if shared.tally.has_taken(firing)
-            || rules::hold(job, &shared.switch, shared.last.as_ref(), now).is_some()
+        if shared.firings.is_handled(firing)
+            || rules::blocked_by(job, &shared.suspension, shared.last.as_ref(), now).is_some()
         {
             return Err(
                 "this firing has already run, or the job is suspended or backing off".into()
             );
         }
-        schedule.pass(&mut shared.tally, firing, true);
+        schedule.advance_tally(&mut shared.firings, firing, true);
     }
-    shared.claim = Some(Claim { node: node.into(), attempt: attempt.id.clone(), at: now });
+    shared.claim = Some(JobClaim { node: node.into(), attempt: attempt.id.clone(), at: now });
     Ok(())
 }

@@ -5,9 +5,9 @@ use serde::Serialize;
 
 use super::Job;
 use super::file::Scope;
-use super::rules::{self, Hold};
+use super::rules::{self, JobBlock};
 use super::state::{JobState, Stage};
-use crate::protocol::job_record::{Ending, Outcome, Shared};
+use crate::protocol::job_record::{JobOutcome, JobRecord, JobResult};
 
 #[derive(Debug, Clone, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -26,63 +26,63 @@ pub struct JobStatus {
     pub missed: u64,
     pub failures: u32,
     pub last_start: Option<Timestamp>,
-    pub last: Option<Last>,
+    pub last: Option<LastAttempt>,
     /// The last attempt on each master, as recorded in etcd.
-    pub masters: Vec<Last>,
+    pub masters: Vec<LastAttempt>,
 }
 
 #[derive(Debug, Clone, Serialize)]
-pub struct Last {
+pub struct LastAttempt {
     pub node: String,
     pub started: Timestamp,
     pub finished: Timestamp,
-    pub result: Ending,
+    pub result: JobResult,
     pub detail: String,
     pub run: Option<String>,
 }
 
-impl From<&Outcome> for Last {
-    fn from(outcome: &Outcome) -> Self {
-        let Outcome { node, started, finished, result, detail, run, .. } = outcome.clone();
+impl From<&JobOutcome> for LastAttempt {
+    fn from(outcome: &JobOutcome) -> Self {
+        let JobOutcome { node, started, finished, result, detail, run, .. } = outcome.clone();
         Self { node, started, finished, result, detail, run }
     }
 }
 
 /// A job with its local state and its record in etcd, each updated from the other.
-pub struct View<'a> {
+pub struct JobView<'a> {
     job: &'a Job,
     job_state: JobState,
-    shared: Shared,
+    shared: JobRecord,
     /// Whether etcd's record is known. Without it, only this master's attempts at a one-master job
     /// are.
-    informed: bool,
+    has_etcd_record: bool,
     now: Timestamp,
 }
 
-impl<'a> View<'a> {
+impl<'a> JobView<'a> {
     pub fn new(
         job: &'a Job,
         node: &str,
         mut job_state: JobState,
-        shared: Option<&Shared>,
+        shared: Option<&JobRecord>,
         now: Timestamp,
     ) -> Self {
-        job_state.follow(job, shared, now);
+        job_state.update_from(job, shared, now);
         let (informed, mut shared) = (shared.is_some(), shared.cloned().unwrap_or_default());
-        job_state.tell(node, &mut shared);
-        Self { job, job_state, shared, informed, now }
+        job_state.merge_into(node, &mut shared);
+        Self { job, job_state, shared, has_etcd_record: informed, now }
     }
 
     fn is_shared(&self) -> bool {
-        self.job.scope == Scope::OneMaster && self.informed
+        self.job.scope == Scope::OneMaster && self.has_etcd_record
     }
 
-    fn last(&self) -> Option<&Outcome> {
+    fn last(&self) -> Option<&JobOutcome> {
         if self.is_shared() { self.shared.last.as_ref() } else { self.job_state.last.as_ref() }
     }
 
-    fn hold(&self) -> Option<Hold> {
-        rules::hold(self.job, &self.job_state.switch, self.last(), self.now)
+    fn blocked_by(&self) -> Option<JobBlock> {
+        rules::blocked_by(self.job, &self.job_state.switch, self.last(), self.now)
     }
 
     /// The firings that will run, unless the job is suspended or fails.
@@ -90,29 +90,31 @@ impl<'a> View<'a> {
         let (Some(schedule), mut firings) = (self.job_state.schedule(self.job), Vec::new()) else {
             return Vec::new();
         };
-        let mut after = match self.hold() {
-            Some(Hold::BackingOff { until }) => until,
+        let mut after = match self.blocked_by() {
+            Some(JobBlock::BackingOff { until }) => until,
             _ => self.now,
         };
-        let tally = if self.is_shared() { &self.shared.tally } else { &self.job_state.tally };
+        let tally = if self.is_shared() { &self.shared.firings } else { &self.job_state.tally };
         while let Some(firing) = schedule.next(after).filter(|_| firings.len() < count) {
-            firings.extend(Some(firing).filter(|firing| !tally.has_taken(*firing)));
-            after = tally.taken_until(firing).unwrap_or(firing);
+            firings.extend(Some(firing).filter(|firing| !tally.is_handled(*firing)));
+            after = tally.handled_until(firing).unwrap_or(firing);
         }
         firings
     }
 
-    pub fn standing(&self) -> JobStatus {
+    pub fn status(&self) -> JobStatus {
         let Self { job, job_state, shared, .. } = self;
         let here = job_state.attempt.as_ref().filter(|attempt| attempt.stage != Stage::Claim);
         let running =
             shared.claim.as_ref().map(|claim| claim.at).or(here.map(|attempt| attempt.started));
-        let (state, reason) = match self.hold() {
-            Some(Hold::Suspended(reason)) => ("suspended", Some(reason)),
+        let (state, reason) = match self.blocked_by() {
+            Some(JobBlock::Suspended(reason)) => ("suspended", Some(reason)),
             _ if running.is_some() => {
                 ("running", shared.claim.as_ref().map(|claim| format!("on {}", claim.node)))
             }
-            Some(Hold::BackingOff { until }) => ("backing-off", Some(format!("until {until:.0}"))),
+            Some(JobBlock::BackingOff { until }) => {
+                ("backing-off", Some(format!("until {until:.0}")))
+            }
             None if job_state.resolved.is_none() => (
                 "waiting",
                 Some("for an agent to pick the values for R and store them in etcd".into()),
@@ -131,7 +133,7 @@ impl<'a> View<'a> {
             reason,
             next: self.upcoming(1).pop().filter(|_| state != "suspended"),
             missed: if job.scope == Scope::OneMaster {
-                shared.tally.missed
+                shared.firings.missed
             } else {
                 job_state.tally.missed
             },

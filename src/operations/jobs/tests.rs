@@ -6,9 +6,9 @@ use jiff::{SignedDuration, Timestamp};
 use proptest::prelude::*;
 
 use super::Job;
-use super::state::{self, JobState, Report, Stage};
-use super::status::View;
-use crate::protocol::job_record::{Ending, Shared, Switch};
+use super::state::{self, AttemptReport, JobState, Stage};
+use super::status::JobView;
+use crate::protocol::job_record::{JobRecord, JobResult, Suspension};
 
 /// 2026-12-25T00:00:00Z
 pub const START: Timestamp = Timestamp::constant(1_798_156_800, 0);
@@ -26,15 +26,15 @@ struct Agent {
     job_state: JobState,
     /// `None` while it is down.
     since: Option<Timestamp>,
-    cut_off: bool,
+    partitioned: bool,
 }
 
 struct World {
     job: Job,
     now: Timestamp,
     agents: Vec<Agent>,
-    etcd: Shared,
-    result: Ending,
+    etcd: JobRecord,
+    result: JobResult,
     /// While this is set, attempts do not finish.
     slow: bool,
     /// The master and firing of each attempt that ran.
@@ -49,8 +49,8 @@ impl World {
             job: job(schedule, rest),
             now: START,
             agents,
-            etcd: Shared::default(),
-            result: Ending::Succeeded,
+            etcd: JobRecord::default(),
+            result: JobResult::Succeeded,
             slow: false,
             ran: vec![],
             ids: 0,
@@ -69,29 +69,31 @@ impl World {
 
     fn step(&mut self, seconds: i64) {
         self.now += SignedDuration::from_secs(seconds);
-        (0..self.agents.len()).for_each(|master| self.look(master));
+        (0..self.agents.len()).for_each(|master| self.tick(master));
     }
 
     fn minutes(&mut self, count: usize) {
         (0..count * 2).for_each(|_| self.step(30));
     }
 
-    fn look(&mut self, master: usize) {
+    fn tick(&mut self, master: usize) {
         let alive: Vec<_> =
-            self.agents.iter().map(|agent| agent.since.is_some() && !agent.cut_off).collect();
+            self.agents.iter().map(|agent| agent.since.is_some() && !agent.partitioned).collect();
         let (job, mut etcd, now, node) =
             (self.job.clone(), self.etcd.clone(), self.now, master.to_string());
-        let Agent { job_state, since: Some(since), cut_off } = &mut self.agents[master] else {
+        let Agent { job_state, since: Some(since), partitioned: cut_off } =
+            &mut self.agents[master]
+        else {
             return;
         };
         *since = now.min(*since);
-        job_state.follow(&job, Some(&etcd).filter(|_| !*cut_off), now);
-        if let Some(firing) = job_state.look(&job, *since, now) {
+        job_state.update_from(&job, Some(&etcd).filter(|_| !*cut_off), now);
+        if let Some(firing) = job_state.take_due_firing(&job, *since, now) {
             self.ids += 1;
             job_state.begin(&job, self.ids.to_string(), "agent", Some(firing), String::new(), now);
             let attempt = job_state.attempt.clone().unwrap();
-            let claims = |etcd: &mut Shared| {
-                job_state.tell(&node, etcd);
+            let claims = |etcd: &mut JobRecord| {
+                job_state.merge_into(&node, etcd);
                 let has_agent = |node: &str| alive[node.parse::<usize>().unwrap()];
                 // Twice, as after a lost reply.
                 (0..2).all(|_| {
@@ -114,14 +116,14 @@ impl World {
             self.ran.extend(job_state.attempt.is_some().then_some((master, firing)));
         }
         if !self.slow {
-            job_state.finish(&node, job.max_failures, Report::new(self.result, ""), now);
+            job_state.finish(&node, job.max_failures, AttemptReport::new(self.result, ""), now);
         }
         if !*cut_off {
             let drawn =
                 super::schedule::resolve(&job_state.expression, |_| self.ids % 20 + master as u32);
             JobState { resolved: job_state.resolved.clone().or(Some(drawn)), ..job_state.clone() }
-                .tell(&node, &mut etcd);
-            job_state.follow(&job, Some(&etcd), now);
+                .merge_into(&node, &mut etcd);
+            job_state.update_from(&job, Some(&etcd), now);
             self.etcd = etcd;
         }
     }
@@ -131,14 +133,14 @@ impl World {
     }
 
     fn state(&self, master: usize) -> &'static str {
-        View::new(
+        JobView::new(
             &self.job,
             &master.to_string(),
             self.agents[master].job_state.clone(),
             Some(&self.etcd),
             self.now,
         )
-        .standing()
+        .status()
         .state
     }
 }
@@ -155,14 +157,14 @@ fn ten_thousand_missed_firings_are_counted_and_skipped_and_the_schedule_goes_on(
         assert_eq!(world.minutes_run(), [1]);
         world.minutes(2);
         assert_eq!(world.minutes_run(), [1, 10_002, 10_003]);
-        let view = View::new(
+        let view = JobView::new(
             &world.job,
             "0",
             world.agents[0].job_state.clone(),
             Some(&world.etcd),
             world.now,
         );
-        assert_eq!(view.standing().missed, 10_000);
+        assert_eq!(view.status().missed, 10_000);
     }
 }
 
@@ -196,14 +198,14 @@ fn work_whose_record_cannot_be_published_is_not_done_again() {
     let mut world = World::new(3, "0 * * * *", SHARED);
     world.slow = true;
     world.minutes(60);
-    (world.agents[0].cut_off, world.slow) = (true, false);
+    (world.agents[0].partitioned, world.slow) = (true, false);
     world.minutes(10);
     world.restart(0);
     world.minutes(10);
     assert_eq!((world.minutes_run(), world.state(1)), (vec![60], "running"));
-    world.agents[0].cut_off = false;
+    world.agents[0].partitioned = false;
     world.minutes(1);
-    assert_eq!(world.etcd.last.as_ref().map(|last| last.result), Some(Ending::Succeeded));
+    assert_eq!(world.etcd.last.as_ref().map(|last| last.result), Some(JobResult::Succeeded));
     assert_eq!((world.minutes_run(), world.state(1)), (vec![60], "scheduled"));
 }
 
@@ -259,22 +261,22 @@ fn the_claim_of_a_dead_master_lapses_once_its_command_cannot_be_running() {
 fn failures_back_off_and_then_suspend_the_job_until_it_is_resumed_on_any_master() {
     for (rest, copies) in [("maxFailures: 4", 2), ("maxFailures: 4, runOn: one-master", 1)] {
         let mut world = World::new(2, "* * * * *", rest);
-        world.result = Ending::Failed;
+        world.result = JobResult::Failed;
         world.minutes(500);
         assert_eq!(world.minutes_run(), [1, 2, 6, 22].map(|minute| vec![minute; copies]).concat());
         assert_eq!([world.state(0), world.state(1)], ["suspended"; 2]);
 
         let job_state = &mut world.agents[1].job_state;
         (job_state.switch, job_state.unpublished) =
-            (Switch { id: "resumed".into(), suspended_by: None }, true);
-        (world.result, world.ran) = (Ending::Succeeded, vec![]);
+            (Suspension { id: "resumed".into(), suspended_by: None }, true);
+        (world.result, world.ran) = (JobResult::Succeeded, vec![]);
         world.minutes(2);
         assert_eq!(world.ran.len(), 2 * copies);
     }
 }
 
 #[derive(Debug, Clone)]
-enum Happening {
+enum Event {
     Minutes(usize),
     Step(i64),
     Stop(usize),
@@ -283,15 +285,15 @@ enum Happening {
     Slow(bool),
 }
 
-fn event() -> impl Strategy<Value = Happening> {
+fn event() -> impl Strategy<Value = Event> {
     prop_oneof![
-        3 => (1..12_usize).prop_map(Happening::Minutes),
-        2 => (-900..900_i64).prop_map(Happening::Step),
-        1 => (-40_000..40_000_i64).prop_map(Happening::Step),
-        1 => (0..3_usize).prop_map(Happening::Stop),
-        2 => (0..3_usize).prop_map(Happening::Start),
-        1 => (0..3_usize, any::<bool>()).prop_map(|(master, cut)| Happening::Cut(master, cut)),
-        1 => any::<bool>().prop_map(Happening::Slow),
+        3 => (1..12_usize).prop_map(Event::Minutes),
+        2 => (-900..900_i64).prop_map(Event::Step),
+        1 => (-40_000..40_000_i64).prop_map(Event::Step),
+        1 => (0..3_usize).prop_map(Event::Stop),
+        2 => (0..3_usize).prop_map(Event::Start),
+        1 => (0..3_usize, any::<bool>()).prop_map(|(master, cut)| Event::Cut(master, cut)),
+        1 => any::<bool>().prop_map(Event::Slow),
     ]
 }
 
@@ -306,22 +308,22 @@ proptest! {
         let mut world = World::new(3, "* * * * *", if shared { SHARED } else { "" });
         for event in history {
             match event {
-                Happening::Minutes(count) => world.minutes(count),
-                Happening::Step(seconds) => world.step(seconds),
-                Happening::Stop(master) => world.agents[master].since = None,
-                Happening::Start(master) => {
+                Event::Minutes(count) => world.minutes(count),
+                Event::Step(seconds) => world.step(seconds),
+                Event::Stop(master) => world.agents[master].since = None,
+                Event::Start(master) => {
                     let before = world.ran.len();
                     world.restart(master);
-                    world.look(master);
+                    world.tick(master);
                     prop_assert_eq!(world.ran.len(), before);
                 }
-                Happening::Cut(master, cut) => world.agents[master].cut_off = cut,
-                Happening::Slow(slow) => world.slow = slow,
+                Event::Cut(master, cut) => world.agents[master].partitioned = cut,
+                Event::Slow(slow) => world.slow = slow,
             }
         }
         world.slow = false;
         for master in 0..3 {
-            world.agents[master].cut_off = false;
+            world.agents[master].partitioned = false;
             world.restart(master);
         }
         world.minutes(1);
@@ -329,7 +331,7 @@ proptest! {
         // the firings before it were already run.
         let next = |master: usize| {
             let job_state = world.agents[master].job_state.clone();
-            View::new(&world.job, &master.to_string(), job_state, Some(&world.etcd), world.now).standing().next.unwrap()
+            JobView::new(&world.job, &master.to_string(), job_state, Some(&world.etcd), world.now).status().next.unwrap()
         };
         let (promised, newest) = (next(0), world.ran.iter().map(|(_, firing)| *firing).fold(world.now, Timestamp::max));
         prop_assert!(promised.duration_since(newest).as_secs() <= 60);

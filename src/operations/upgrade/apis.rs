@@ -10,7 +10,11 @@ use crate::observe::master::Master;
 use crate::observe::masters;
 
 /// Each apiserver knows only of the requests that it has served since it started.
-pub(super) async fn ask(master: &Master, target: &Version, check: &mut UpgradeCheck) {
+pub(super) async fn check_removed_apis(
+    master: &Master,
+    target: &Version,
+    check: &mut UpgradeCheck,
+) {
     let node = master.node().await;
     let peers = masters::find(&node).await.unwrap_or_default().peers;
     let others = peers.iter().map(|peer| (peer.name.clone(), node.apiserver_at(peer.address)));
@@ -22,11 +26,11 @@ pub(super) async fn ask(master: &Master, target: &Version, check: &mut UpgradeCh
             Ok(metrics) => removed(&metrics, target)
                 .into_iter()
                 .for_each(|api| used.entry(api).or_default().push(name.clone())),
-            Err(reason) => check.unasked.push(format!("the APIs in use on {name}: {reason}")),
+            Err(reason) => check.unchecked.push(format!("the APIs in use on {name}: {reason}")),
         }
     }
     for (api, nodes) in used {
-        check.find(
+        check.add_finding(
             Kind::Api,
             None,
             format!("{api}, and clients have requested it from {}", crate::list(nodes)),
@@ -36,7 +40,7 @@ pub(super) async fn ask(master: &Master, target: &Version, check: &mut UpgradeCh
     if !peers.is_empty() {
         let names = crate::list(peers.iter().map(|peer| &peer.name));
         check
-            .unasked
+            .unchecked
             .push(format!("what was edited or applied on {names} alone: run this there too"));
     }
 }

@@ -66,29 +66,33 @@ pub fn arguments(setting: &Setting, values: &[String]) -> Vec<String> {
     values.iter().map(argument).collect()
 }
 
-pub(super) async fn ask(upgrade: &Upgrade<'_>, binary: &NewBinary, check: &mut UpgradeCheck) {
+pub(super) async fn check_arguments(
+    upgrade: &Upgrade<'_>,
+    binary: &NewBinary,
+    check: &mut UpgradeCheck,
+) {
     let (component, mut settings) = (binary.component, upgrade.future_settings(binary.component));
     let unresolved =
         settings.extract_if(.., |_, values| values.iter().any(|it| has_placeholder(it)));
     let unresolved = crate::list(unresolved.map(|(setting, _)| setting));
-    check.unasked.extend(
+    check.unchecked.extend(
         (!unresolved.is_empty())
             .then(|| format!("{unresolved} of {component}: the values contain placeholders")),
     );
     match rejected(binary, &settings).await {
         Ok(rejected) => {
             for (setting, complaint) in rejected {
-                reject(upgrade, check, component, &setting, &complaint);
+                report_rejected(upgrade, check, component, &setting, &complaint);
             }
         }
         Err(reason) => {
             check.is_incomplete = true;
-            check.unasked.push(format!("the arguments of {component}: {reason}"));
+            check.unchecked.push(format!("the arguments of {component}: {reason}"));
         }
     }
 }
 
-pub(super) fn reject(
+pub(super) fn report_rejected(
     upgrade: &Upgrade,
     check: &mut UpgradeCheck,
     component: Component,
@@ -98,8 +102,9 @@ pub(super) fn reject(
     let (target, source) = (upgrade.target, upgrade.source_of(component, setting));
     let summary = format!("{component} {target} rejects {setting} ({complaint}){source}");
     let kind = remove(check.edit(component), setting);
-    check.find(kind, Some(component), summary, upgrade.change_of(component, setting)).is_in_fix =
-        true;
+    check
+        .add_finding(kind, Some(component), summary, upgrade.change_of(component, setting))
+        .is_in_fix = true;
 }
 
 /// The settings that the binary rejects, each with its error. A binary stops at the first error,
@@ -110,7 +115,7 @@ pub(super) async fn rejected(
 ) -> Result<Vec<(Setting, String)>, String> {
     let complaint = async |args: Vec<String>| {
         let answer = binary.run(&[vec!["--version".into()], args].concat(), None).await?;
-        Ok::<_, String>((!answer.accepted).then(|| complaint_in(&answer.output)))
+        Ok::<_, String>((!answer.succeeded).then(|| error_message_in(&answer.output)))
     };
     let (mut rejected, all) =
         (Vec::new(), settings.iter().flat_map(|(it, values)| arguments(it, values)));
@@ -141,8 +146,8 @@ pub(super) async fn rejected(
 }
 
 /// The error message in a binary's output, without the log line's prefix.
-pub fn complaint_in(output: &str) -> String {
-    let line = logs::complaint(&Vec::from_iter(output.lines())).unwrap_or_default();
+pub fn error_message_in(output: &str) -> String {
+    let line = logs::error_line(&Vec::from_iter(output.lines())).unwrap_or_default();
     let said = line.split_once(" err=\"").map_or(&*line, |(_, rest)| rest.trim_end_matches('"'));
     said.trim_start_matches("Error: ").replace("\\\"", "\"")
 }

@@ -10,7 +10,7 @@ use ring::rand::SystemRandom;
 use ring::signature::{ECDSA_P256_SHA256_ASN1_SIGNING, EcdsaKeyPair, KeyPair};
 use serde_json::{Value, json};
 
-use super::arguments::{arguments, complaint_in, reject};
+use super::arguments::{arguments, error_message_in, report_rejected};
 use super::{Kind, NewBinary, ScratchFolder, Upgrade, UpgradeCheck};
 use crate::change::{Component, Setting};
 use crate::host::files;
@@ -32,7 +32,7 @@ const ADMISSION: &str = "admission-control-config-file";
 const UNKNOWN_VERSION: [&str; 2] = ["is registered for version", "unknown group version"];
 const UNKNOWN_API: [&str; 2] = ["has not been registered", "unknown api groups"];
 /// What comes before the point in the DER form of a P-256 public key.
-const P256_HEAD: &str = "3059301306072a8648ce3d020106082a8648ce3d030107034200";
+const P256_DER_PREFIX: &str = "3059301306072a8648ce3d020106082a8648ce3d030107034200";
 
 /// The files that a new component would be told to read, and that are not there.
 pub(super) fn find_missing(upgrade: &Upgrade, check: &mut UpgradeCheck) {
@@ -53,40 +53,44 @@ pub(super) fn find_missing(upgrade: &Upgrade, check: &mut UpgradeCheck) {
         wanted.into_iter().filter(|(path, _)| !upgrade.env.fs.exists(path))
     {
         let summary = format!("{component} needs {}, which is missing", path.display());
-        check.find(Kind::File, Some(component), summary, change);
+        check.add_finding(Kind::File, Some(component), summary, change);
     }
 }
 
 fn on_host(upgrade: &Upgrade, component: Component, path: &str) -> Option<PathBuf> {
-    upgrade.facts.live.iter().find_map(|pod| pod.host_path(pod.container(component)?, path))
+    upgrade.facts.kubelet_pods.iter().find_map(|pod| pod.host_path(pod.container(component)?, path))
 }
 
-pub(super) async fn ask(upgrade: &Upgrade<'_>, binary: &NewBinary, check: &mut UpgradeCheck) {
+pub(super) async fn check_config_files(
+    upgrade: &Upgrade<'_>,
+    binary: &NewBinary,
+    check: &mut UpgradeCheck,
+) {
     let component = binary.component;
     for (setting, values) in upgrade.future_settings(component) {
         let is_file = |flag| FILE_FLAGS.contains(&(component, flag));
         let asked = match (&setting, values.last()) {
             (Setting::Flag(flag), Some(path)) if is_file(flag) && !path.is_empty() => {
-                file(upgrade, binary, &setting, path, check).await
+                check_file_version(upgrade, binary, &setting, path, check).await
             }
             (Setting::Key { .. }, _) => {
                 let output =
-                    async { Trial::new(binary)?.run(&arguments(&setting, &values)).await }.await;
+                    async { TrialRun::new(binary)?.run(&arguments(&setting, &values)).await }.await;
                 output.map(|output| {
                     if UNKNOWN_API.iter().any(|words| output.contains(words)) {
-                        reject(upgrade, check, component, &setting, &output);
+                        report_rejected(upgrade, check, component, &setting, &output);
                     }
                 })
             }
             _ => Ok(()),
         };
         check
-            .unasked
+            .unchecked
             .extend(asked.err().map(|reason| format!("{setting} of {component}: {reason}")));
     }
 }
 
-async fn file(
+async fn check_file_version(
     upgrade: &Upgrade<'_>,
     binary: &NewBinary,
     setting: &Setting,
@@ -102,7 +106,7 @@ async fn file(
     let (version, kind) = (real["apiVersion"].as_str().zip(real["kind"].as_str()))
         .ok_or(format!("{} has no apiVersion and kind", on_host.display()))?;
 
-    let trial = Trial::new(binary)?;
+    let trial = TrialRun::new(binary)?;
     let is_refused = async |version: &str| {
         let mut stub = json!({"apiVersion": version, "kind": kind});
         if flag == ADMISSION {
@@ -118,7 +122,7 @@ async fn file(
         let summary = format!(
             "{component} {target} cannot read {on_host}, which is {version}; write it in a later version"
         );
-        check.find(
+        check.add_finding(
             Kind::File,
             Some(component),
             summary,
@@ -135,12 +139,12 @@ async fn file(
 }
 
 /// A binary, and a folder for it to read.
-struct Trial<'a> {
+struct TrialRun<'a> {
     binary: &'a NewBinary,
     folder: ScratchFolder,
 }
 
-impl<'a> Trial<'a> {
+impl<'a> TrialRun<'a> {
     fn new(binary: &'a NewBinary) -> Result<Self, String> {
         let trial = Self { binary, folder: ScratchFolder::new(binary.env)? };
         trial.write("key", &throwaway_key().ok_or("no key could be made")?).map(|()| trial)
@@ -164,7 +168,7 @@ impl<'a> Trial<'a> {
             _ => "--secure-port=0".into(),
         };
         let args: Vec<_> = common.split_whitespace().map(Into::into).chain(own.to_vec()).collect();
-        Ok(complaint_in(&self.binary.run(&args, Some(&self.folder.path)).await?.output))
+        Ok(error_message_in(&self.binary.run(&args, Some(&self.folder.path)).await?.output))
     }
 }
 
@@ -173,7 +177,7 @@ fn throwaway_key() -> Option<String> {
     let (algorithm, random) = (&ECDSA_P256_SHA256_ASN1_SIGNING, SystemRandom::new());
     let private = EcdsaKeyPair::generate_pkcs8(algorithm, &random).ok()?;
     let pair = EcdsaKeyPair::from_pkcs8(algorithm, private.as_ref(), &random).ok()?;
-    let public = [&hex::decode(P256_HEAD).ok()?, pair.public_key().as_ref()].concat();
+    let public = [&hex::decode(P256_DER_PREFIX).ok()?, pair.public_key().as_ref()].concat();
     let pem = |kind: &str, der: &[u8]| {
         format!(
             "-----BEGIN {kind} KEY-----\n{}\n-----END {kind} KEY-----\n",

@@ -7,7 +7,7 @@ use crate::manifest::Pod;
 use crate::observe::master::Master;
 use crate::observe::masters;
 use crate::plan::desired::DesiredChange;
-use crate::plan::difference::{Placed, copy_setting, differences};
+use crate::plan::difference::{PodOnNode, copy_setting, differences};
 
 pub(super) async fn find(
     master: &Master,
@@ -27,12 +27,12 @@ pub(super) async fn find(
     };
     let (configuration, version, mut pods) = match asked.await {
         Ok(answer) => answer,
-        Err(reason) => return check.unasked.push(format!("hand edits: {reason}")),
+        Err(reason) => return check.unchecked.push(format!("hand edits: {reason}")),
     };
     if upgrade.facts.source(Component::Etcd).is_ok() {
         match kubeadm::etcd(master.env, configuration, upgrade.facts).await {
             Ok(pod) => pods.push(pod),
-            Err(reason) => check.unasked.push(format!("hand edits of etcd: {reason}")),
+            Err(reason) => check.unchecked.push(format!("hand edits of etcd: {reason}")),
         }
     }
     let is_same_kubeadm = version.is_some_and(|it| it.minor == upgrade.running.minor);
@@ -43,16 +43,18 @@ pub(super) async fn find(
         let Some(component) = new.containers.iter().find_map(|it| it.component) else { continue };
         let Ok(source) = upgrade.facts.source(component) else { continue };
         let [model, other] =
-            [&source.pod, &new].map(|pod| Placed { pod, node: &upgrade.facts.node });
+            [&source.pod, &new].map(|pod| PodOnNode { pod, node: &upgrade.facts.node });
         for setting in differences(component, model, other) {
             let is_there = !source.pod.read(component, &setting).is_empty();
             let is_by_hand =
-                is_same_kubeadm && !may_be_older_kubeadms(component, &setting, is_there);
-            if is_decided(upgrade, component, &setting)
+                is_same_kubeadm && !may_come_from_older_kubeadm(component, &setting, is_there);
+            if is_set_by_change(upgrade, component, &setting)
                 || !is_there && is_configured(upgrade, component, &setting)
             {
                 continue;
-            } else if is_by_hand && is_gone(binaries, component, &setting, &source.pod).await {
+            } else if is_by_hand
+                && is_rejected_by_new_binary(binaries, component, &setting, &source.pod).await
+            {
                 let target = upgrade.target;
                 check
                     .notes
@@ -60,7 +62,7 @@ pub(super) async fn find(
             } else if is_by_hand {
                 // A flag that is kept, and that the new binary rejects, would stop the component.
                 let is_unasked = setting.flag().is_some()
-                    && !upgrade.is_pinned(component)
+                    && !upgrade.has_pinned_image(component)
                     && !binaries.iter().any(|binary| binary.component == component);
                 let is_in_fix =
                     !is_unasked && copy_setting(check.edit(component), &setting, model, &peers);
@@ -74,9 +76,10 @@ pub(super) async fn find(
                 let summary = format!(
                     "{setting} of {component} was edited by hand, and the upgrade would undo that{advice}"
                 );
-                check.find(Kind::HandEdit, Some(component), summary, None).is_in_fix = is_in_fix;
+                check.add_finding(Kind::HandEdit, Some(component), summary, None).is_in_fix =
+                    is_in_fix;
             } else if is_there || is_same_kubeadm {
-                check.unasked.push(format!(
+                check.unchecked.push(format!(
                     "whether {setting} of {component} is a hand edit or comes from an older \
                      kubeadm: the installed kubeadm would write it differently"
                 ));
@@ -86,13 +89,13 @@ pub(super) async fn find(
 }
 
 /// An upgrade that brought no new etcd may have left its manifest as an earlier kubeadm wrote it.
-fn may_be_older_kubeadms(component: Component, setting: &Setting, is_there: bool) -> bool {
+fn may_come_from_older_kubeadm(component: Component, setting: &Setting, is_there: bool) -> bool {
     component == Component::Etcd
         && (!is_there || matches!(setting.field(), Some(Field::Image | Field::Probe(_))))
 }
 
 /// Whether the new binary rejects this flag, so that keeping the edit would break the upgrade.
-async fn is_gone(
+async fn is_rejected_by_new_binary(
     binaries: &[NewBinary],
     component: Component,
     setting: &Setting,
@@ -104,7 +107,7 @@ async fn is_gone(
     rejected(binary, &settings).await.is_ok_and(|all| !all.is_empty())
 }
 
-fn is_decided(upgrade: &Upgrade, component: Component, setting: &Setting) -> bool {
+fn is_set_by_change(upgrade: &Upgrade, component: Component, setting: &Setting) -> bool {
     let is_current = |desired: &&DesiredChange| !desired.is_retired(upgrade.facts);
     let changes = upgrade.changes.iter().filter(is_current);
     let mut decided = changes.flat_map(|desired| &desired.footprint.settings);

@@ -54,7 +54,7 @@ pub struct Finding {
 pub struct UpgradeCheck {
     pub findings: Vec<Finding>,
     /// What could not be checked, and why.
-    pub unasked: Vec<String>,
+    pub unchecked: Vec<String>,
     /// One of the new binaries could not be checked at all.
     pub is_incomplete: bool,
     pub notes: Vec<String>,
@@ -105,7 +105,7 @@ pub async fn check(
     {
         let summary =
             format!("this master runs {running}, and an upgrade goes up one minor version at most");
-        check.find(Kind::Version, None, summary, None);
+        check.add_finding(Kind::Version, None, summary, None);
     }
     files::find_missing(&upgrade, &mut check);
     let mut binaries = Vec::new();
@@ -113,20 +113,20 @@ pub async fn check(
         match upgrade.binary(master, component, etcd_image).await {
             Ok(None) => {}
             Ok(Some(binary)) => {
-                arguments::ask(&upgrade, &binary, &mut check).await;
-                files::ask(&upgrade, &binary, &mut check).await;
+                arguments::check_arguments(&upgrade, &binary, &mut check).await;
+                files::check_config_files(&upgrade, &binary, &mut check).await;
                 binaries.push(binary);
             }
             Err(reason) => {
                 check.is_incomplete |= component != Component::Etcd || etcd_image.is_some();
-                check.unasked.push(format!("{component}: {reason}"));
+                check.unchecked.push(format!("{component}: {reason}"));
             }
         }
     }
-    apis::ask(master, target, &mut check).await;
+    apis::check_removed_apis(master, target, &mut check).await;
     hand_edits::find(master, &upgrade, &binaries, &mut check).await;
     if let Some(config) = &config {
-        upgrade.note_what_is_dropped(master, config, &mut check)?;
+        upgrade.note_dropped_settings(master, config, &mut check)?;
     }
     Ok(UpgradeCheck { in_force: changes, ..check })
 }
@@ -139,11 +139,11 @@ impl Upgrade<'_> {
         component: Component,
         etcd_image: Option<&str>,
     ) -> Result<Option<NewBinary>, String> {
-        let mut live = self.facts.live.iter().filter_map(|pod| pod.container(component));
+        let mut live = self.facts.kubelet_pods.iter().filter_map(|pod| pod.container(component));
         let present = &live.next().ok_or("no pod runs it now")?.image;
         let image = match (component, etcd_image) {
             (Component::Etcd, Some(image)) => image.into(),
-            (Component::Etcd, None) if self.is_pinned(component) => return Ok(None),
+            (Component::Etcd, None) if self.has_pinned_image(component) => return Ok(None),
             (Component::Etcd, None) => {
                 return Err("its next image is not known; give --etcd-image".into());
             }
@@ -157,7 +157,7 @@ impl Upgrade<'_> {
         }
         let binary = NewBinary { env: self.env, component, image };
         let answer = binary.run(&["--version".into()], None).await?;
-        match answer.accepted
+        match answer.succeeded
             && (component == Component::Etcd
                 || answer.output.contains(&format!("v{}", self.target)))
         {
@@ -166,7 +166,7 @@ impl Upgrade<'_> {
         }
     }
 
-    fn is_pinned(&self, component: Component) -> bool {
+    fn has_pinned_image(&self, component: Component) -> bool {
         self.configuration.is_some_and(|it| it.section(component)["imageTag"].is_string())
     }
 
@@ -179,7 +179,7 @@ impl Upgrade<'_> {
         })
     }
 
-    fn note_what_is_dropped(
+    fn note_dropped_settings(
         &self,
         master: &Master,
         config: &ConfigUpdate,
@@ -187,7 +187,7 @@ impl Upgrade<'_> {
     ) -> Result<(), Fault> {
         if config.is_needed() {
             let summary = "kubeadm-config does not match the changes in force; run `quorate sync`";
-            check.find(Kind::KubeadmConfig, None, summary.into(), None);
+            check.add_finding(Kind::KubeadmConfig, None, summary.into(), None);
         }
         let (lasting, ending): (Vec<_>, Vec<_>) = (self.changes.iter())
             .filter(|desired| !desired.is_retired(self.facts))
@@ -228,7 +228,7 @@ impl NewBinary {
         &self,
         args: &[String],
         folder: Option<&std::path::Path>,
-    ) -> Result<crate::host::sandbox::Answer, String> {
+    ) -> Result<crate::host::sandbox::ProgramOutput, String> {
         runtime::run_once(self.env, &self.image, self.component.name(), args, folder).await
     }
 }
@@ -262,7 +262,7 @@ fn repository(image: &str) -> &str {
 }
 
 impl UpgradeCheck {
-    fn find(
+    fn add_finding(
         &mut self,
         kind: Kind,
         component: Option<Component>,

@@ -3,15 +3,15 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::Shared;
-use crate::change::flags::{entry_value, holds_one_entry};
+use super::SharedSetting;
+use crate::change::flags::{entry_value, takes_one_entry};
 use crate::change::{Component, Field, Flags, Setting};
 
 /// A setting that quorate has written to the ClusterConfiguration. A list of these is stored in an
 /// annotation of the ConfigMap (`docs/developers/formats.md`): a field may be added if it has a
 /// default, and none may change.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Owned {
+pub struct OwnedSetting {
     pub component: Component,
     pub setting: Setting,
     pub original: Vec<String>,
@@ -19,11 +19,11 @@ pub struct Owned {
     /// This is a list flag filled with kubeadm's default entries, so that others can be added to
     /// it.
     #[serde(default, rename = "isSeed", skip_serializing_if = "std::ops::Not::not")]
-    pub is_seed: bool,
+    pub is_default_list: bool,
 }
 
 /// The volumes that kubeadm writes by itself, where the host has their directories.
-const OWN_VOLUMES: [&str; 13] = [
+const KUBEADM_VOLUMES: [&str; 13] = [
     "ca-certs",
     "etc-ca-certificates",
     "etc-pki",
@@ -60,7 +60,7 @@ impl Configuration {
     }
 
     /// Rejects a configuration that kubeadm could not read either. Call it before editing.
-    pub fn require_plain(&self) -> Result<(), String> {
+    pub fn validate_structure(&self) -> Result<(), String> {
         for component in Component::ALL {
             let (section, keys) = (self.section(component), path(component));
             let is_mapping = |value: &Value| value.is_object() || value.is_null();
@@ -79,16 +79,20 @@ impl Configuration {
         Ok(())
     }
 
-    pub fn can_hold(&self, shared: &Shared) -> bool {
+    pub fn can_hold(&self, shared: &SharedSetting) -> bool {
         (self.has_lists() || !matches!(shared.setting.field(), Some(Field::Env(_))))
             && (shared.component != Component::Etcd || self.0["etcd"]["external"].is_null())
     }
 
     /// Reverts what quorate wrote before, unless somebody has changed it since, and writes
     /// `wanted`.
-    pub fn update(&mut self, owned: &[Owned], wanted: &[Shared]) -> Vec<Owned> {
+    pub fn update(
+        &mut self,
+        owned: &[OwnedSetting],
+        wanted: &[SharedSetting],
+    ) -> Vec<OwnedSetting> {
         let mut draft = self.clone();
-        for Owned { component, setting, original, written, .. } in owned.iter().rev() {
+        for OwnedSetting { component, setting, original, written, .. } in owned.iter().rev() {
             if draft.read(*component, setting) == *written {
                 draft.write(*component, setting, original);
             }
@@ -99,15 +103,21 @@ impl Configuration {
                 let original = draft.read(component, setting);
                 draft.write(component, setting, written);
                 let (setting, written) = (setting.clone(), written.to_vec());
-                now_owned.push(Owned { component, setting, original, written, is_seed });
+                now_owned.push(OwnedSetting {
+                    component,
+                    setting,
+                    original,
+                    written,
+                    is_default_list: is_seed,
+                });
             };
-        for Shared { component, setting, values, defaults } in
+        for SharedSetting { component, setting, values, defaults } in
             wanted.iter().filter(|it| self.can_hold(it))
         {
-            let whole = whole(setting);
+            let whole = whole_flag(setting);
             // Keep the defaults that the first master wrote, or the masters would keep overwriting
             // them.
-            let seeds = owned.iter().filter(|it| it.is_seed && setting.entry().is_some());
+            let seeds = owned.iter().filter(|it| it.is_default_list && setting.entry().is_some());
             let mut earlier =
                 seeds.filter(|it| (it.component, &it.setting) == (*component, &whole));
             let fresh = (!defaults.is_empty()).then(|| vec![defaults.join(",")]);
@@ -119,16 +129,20 @@ impl Configuration {
             own(&mut draft, *component, setting, values, false);
         }
         // Copy from the draft, so that unchanged settings keep their position.
-        for Owned { component, setting, .. } in owned.iter().chain(&now_owned) {
-            self.write(*component, &whole(setting), &draft.read(*component, &whole(setting)));
+        for OwnedSetting { component, setting, .. } in owned.iter().chain(&now_owned) {
+            self.write(
+                *component,
+                &whole_flag(setting),
+                &draft.read(*component, &whole_flag(setting)),
+            );
         }
         now_owned
     }
 
     /// What quorate has written here, and somebody has changed since.
-    pub fn lost<'a>(&self, owned: &'a [Owned]) -> Vec<&'a Owned> {
-        let is_lost = |(index, it): &(usize, &Owned)| {
-            let is_over = |later: &Owned| {
+    pub fn overwritten<'a>(&self, owned: &'a [OwnedSetting]) -> Vec<&'a OwnedSetting> {
+        let is_lost = |(index, it): &(usize, &OwnedSetting)| {
+            let is_over = |later: &OwnedSetting| {
                 later.component == it.component && later.setting.overlaps(&it.setting)
             };
             !owned[index + 1..].iter().any(is_over)
@@ -139,7 +153,7 @@ impl Configuration {
 
     /// Whether kubeadm gives the component a volume of this name.
     pub fn mounts(&self, component: Component, volume: &str) -> bool {
-        OWN_VOLUMES.contains(&volume)
+        KUBEADM_VOLUMES.contains(&volume)
             || self.items(component, "extraVolumes").iter().any(|item| item["name"] == volume)
     }
 
@@ -164,7 +178,7 @@ impl Configuration {
     }
 
     fn read(&self, component: Component, setting: &Setting) -> Vec<String> {
-        let (list, name) = place(setting);
+        let (list, name) = list_and_name(setting);
         let named = self.items(component, list).into_iter().filter(|item| item["name"] == name);
         let sorted = |mut item: Value| {
             item.sort_all_objects();
@@ -180,10 +194,10 @@ impl Configuration {
         if self.read(component, setting) == values {
             return;
         }
-        let ((list, name), mut values) = (place(setting), values.to_vec());
+        let ((list, name), mut values) = (list_and_name(setting), values.to_vec());
         if setting.entry().is_some() {
-            let old = self.read(component, &whole(setting));
-            let most = if holds_one_entry(name) { 1 } else { usize::MAX };
+            let old = self.read(component, &whole_flag(setting));
+            let most = if takes_one_entry(name) { 1 } else { usize::MAX };
             let entries = old.iter().flat_map(|value| value.splitn(most, ','));
             let mut entries = entries.filter(|it| !it.is_empty()).map(Into::into).collect();
             set_entry(&mut entries, setting, &values);
@@ -227,7 +241,7 @@ pub(super) fn set_entry(entries: &mut Vec<String>, setting: &Setting, values: &[
     entries.splice(at..at, new);
 }
 
-fn whole(setting: &Setting) -> Setting {
+fn whole_flag(setting: &Setting) -> Setting {
     setting.flag().map_or(setting.clone(), |flag| Setting::Flag(flag.into()))
 }
 
@@ -245,7 +259,7 @@ fn path(component: Component) -> &'static [&'static str] {
 }
 
 /// The list that has a setting, and its name there.
-fn place(setting: &Setting) -> (&'static str, &str) {
+fn list_and_name(setting: &Setting) -> (&'static str, &str) {
     match setting.field() {
         Some(Field::Env(name)) => ("extraEnvs", name),
         Some(Field::Volume(name)) => ("extraVolumes", name),

@@ -14,10 +14,10 @@ use super::desired::{DesiredChange, edited, final_edits};
 use super::{Error, Facts, mask};
 use crate::change::{Component, Field, Setting};
 use crate::manifest::{self, Mount, Pod};
-pub use configuration::{Configuration, Owned};
+pub use configuration::{Configuration, OwnedSetting};
 pub use kubespray::inventory;
 pub use patches::is_patch;
-pub use shared::{Shared, shared_of};
+pub use shared::{SharedSetting, shared_settings};
 
 /// The settings that a list of changes sets on this master, for export to an installer.
 pub struct Export<'a> {
@@ -30,7 +30,7 @@ pub struct Export<'a> {
 impl DesiredChange {
     /// Whether the change should be exported to an installer: it must still apply after the next
     /// minor upgrade.
-    pub fn outlasts(&self, version: &Version) -> bool {
+    pub fn survives_upgrade(&self, version: &Version) -> bool {
         let next = Version::new(version.major, version.minor + 1, 0);
         self.change.persists() && [version, &next].iter().all(|v| self.change.when.check(v).is_ok())
     }
@@ -39,7 +39,7 @@ impl DesiredChange {
 /// The mounts that contain the paths in a flag's values.
 fn mounts_under<'p>(pod: &'p Pod, component: Component, values: &[String]) -> Vec<&'p Mount> {
     let container = pod.container(component);
-    paths_in(values).filter_map(|path| Some(container?.mount_over(path)?.0)).collect()
+    paths_in(values).filter_map(|path| Some(container?.mount_containing(path)?.0)).collect()
 }
 
 pub fn paths_in(values: &[String]) -> impl Iterator<Item = &str> {

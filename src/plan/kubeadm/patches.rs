@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use super::Export;
-use crate::change::flags::{APPENDING, FEATURE_GATES};
+use crate::change::flags::{ACCUMULATING_FLAGS, FEATURE_GATES};
 use crate::change::{Component, Field, Setting};
 use crate::manifest::Pod;
 
@@ -33,7 +33,7 @@ impl Export<'_> {
                 let appended = appended(pod, component, setting).map(|all| {
                     all.into_iter().map(|argument| ("-".to_owned(), argument)).collect()
                 });
-                match appended.or_else(|| around(pod, component, setting, original?)) {
+                match appended.or_else(|| inserted_arguments(pod, component, setting, original?)) {
                     Some(arguments) => arguments.iter().for_each(|(place, argument)| {
                         let path = format!("/spec/containers/0/command/{place}");
                         let operation = json!({"op": "add", "path": path, "value": argument});
@@ -63,7 +63,7 @@ impl Export<'_> {
 fn appended(pod: &Pod, component: Component, setting: &Setting) -> Option<Vec<String>> {
     /// kubeadm sets these flags itself, and a second occurrence would add to its value, not replace
     /// it.
-    const KUBEADMS: [&str; 9] = [
+    const SET_BY_KUBEADM: [&str; 9] = [
         "authorization-mode",
         "controllers",
         "enable-admission-plugins",
@@ -78,23 +78,23 @@ fn appended(pod: &Pod, component: Component, setting: &Setting) -> Option<Vec<St
     let value = values.last()?;
     Some(match setting {
         Setting::Gate(gate) => vec![format!("--{FEATURE_GATES}={gate}={value}")],
-        Setting::Member { member, .. } if APPENDING.contains(&name) => {
+        Setting::Member { member, .. } if ACCUMULATING_FLAGS.contains(&name) => {
             vec![format!("--{name}={member}")]
         }
-        Setting::Key { key, .. } if APPENDING.contains(&name) => {
+        Setting::Key { key, .. } if ACCUMULATING_FLAGS.contains(&name) => {
             vec![format!("--{name}={key}={value}")]
         }
         Setting::Member { .. } | Setting::Key { .. } => {
             vec![format!("--{name}={}", pod.flags(component).last(name)?)]
         }
-        _ if KUBEADMS.contains(&name) => return None,
+        _ if SET_BY_KUBEADM.contains(&name) => return None,
         _ => values.iter().map(|value| format!("--{name}={value}")).collect(),
     })
 }
 
 /// For a flag whose values accumulate: the arguments to insert before and after kubeadm's own, each
 /// with its JSON Patch position.
-fn around(
+fn inserted_arguments(
     pod: &Pod,
     component: Component,
     setting: &Setting,

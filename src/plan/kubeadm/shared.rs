@@ -4,20 +4,20 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
 
-use super::configuration::{self, Configuration, Owned};
+use super::configuration::{self, Configuration, OwnedSetting};
 use super::{Export, is_public, mounts_under};
-use crate::change::flags::{entry_value, holds_one_entry};
+use crate::change::flags::{entry_value, takes_one_entry};
 use crate::change::{Component, Edit, Field, Flags, Setting};
 use crate::manifest::{self, Pod, has_placeholder};
 use crate::plan::desired::{DesiredChange, edited};
-use crate::plan::footprint::{names_master, written};
+use crate::plan::footprint::{names_master, values_as_written};
 use crate::plan::{Error, Facts};
 
 /// This flag is always exported: an apiserver that cannot start is better than one that writes
 /// secrets unencrypted.
 const ENCRYPTION: &str = "encryption-provider-config";
 /// The flags that decide whether a probe gets its answer.
-const PROBED: [&str; 5] = [
+const PROBE_FLAGS: [&str; 5] = [
     "anonymous-auth",
     "authentication-config",
     "bind-address",
@@ -27,7 +27,7 @@ const PROBED: [&str; 5] = [
 
 /// A setting that is the same on every master, and that a ClusterConfiguration can hold.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Shared {
+pub struct SharedSetting {
     pub component: Component,
     /// A flag or one of its entries, a variable, or a volume with its mount.
     pub setting: Setting,
@@ -39,21 +39,22 @@ pub struct Shared {
 
 /// The settings that the ConfigMap should have. If a change edits a manifest that cannot be read,
 /// its components keep their current settings there, and the other components are still updated.
-pub fn shared_of<'a>(
+pub fn shared_settings<'a>(
     changes: impl Iterator<Item = &'a DesiredChange>,
     others: &[DesiredChange],
     facts: &'a Facts,
     stored: Option<&Configuration>,
-    owned: &[Owned],
-) -> Result<Vec<Shared>, Error> {
+    owned: &[OwnedSetting],
+) -> Result<Vec<SharedSetting>, Error> {
     let (readable, broken): (Vec<_>, Vec<_>) =
         changes.partition(|desired| Export::new([*desired], facts).is_ok());
     let edits = broken.iter().flat_map(|desired| &desired.change.edits);
     let frozen = BTreeSet::from_iter(edits.map(|edit| edit.component));
     let mut shared = Export::new(readable, facts)?.shared(others, stored);
     shared.retain(|it| !frozen.contains(&it.component));
-    let kept = owned.iter().filter(|it| frozen.contains(&it.component) && !it.is_seed).cloned();
-    let kept = kept.map(|Owned { component, setting, written, .. }| Shared {
+    let kept =
+        owned.iter().filter(|it| frozen.contains(&it.component) && !it.is_default_list).cloned();
+    let kept = kept.map(|OwnedSetting { component, setting, written, .. }| SharedSetting {
         component,
         setting,
         values: written,
@@ -64,7 +65,7 @@ pub fn shared_of<'a>(
 
 impl Export<'_> {
     /// Removes the settings that `shared` already covers.
-    pub fn leave_out_shared(&mut self, shared: &[Shared]) {
+    pub fn leave_out_shared(&mut self, shared: &[SharedSetting]) {
         self.leave_out(|component, setting, pod| {
             let own = as_shared(pod, component, setting);
             let last = shared.iter().rfind(|it| {
@@ -80,8 +81,12 @@ impl Export<'_> {
     /// The settings that can go into the ClusterConfiguration. `others` are changes that are also
     /// in force, and must not leak into the result. `stored` is the configuration that kubeadm will
     /// generate the manifests from, if known.
-    pub fn shared(&self, others: &[DesiredChange], stored: Option<&Configuration>) -> Vec<Shared> {
-        let (mut all, mut pods) = (Vec::<Shared>::new(), BTreeMap::new());
+    pub fn shared(
+        &self,
+        others: &[DesiredChange],
+        stored: Option<&Configuration>,
+    ) -> Vec<SharedSetting> {
+        let (mut all, mut pods) = (Vec::<SharedSetting>::new(), BTreeMap::new());
         for desired in &self.changes {
             for edit in desired.resolve(self.facts).map(|it| it.edits).unwrap_or_default() {
                 let component = edit.component;
@@ -107,7 +112,7 @@ impl Export<'_> {
                 }
             }
         }
-        let works = |it: &&Shared| {
+        let works = |it: &&SharedSetting| {
             it.setting.flag() == Some(ENCRYPTION)
                 || !self.needs_other_probes(it) && self.is_mounted(it, &all, others, stored)
         };
@@ -119,8 +124,8 @@ impl Export<'_> {
     /// Sorts by name, and a list's entries in their stored order, or else in the manifest's.
     /// Declaring a change again moves it after the others, and that alone must not change the
     /// result.
-    fn rank(&self, shared: &Shared, stored: Option<&Configuration>) -> impl Ord + use<> {
-        let Shared { component, setting, .. } = shared;
+    fn rank(&self, shared: &SharedSetting, stored: Option<&Configuration>) -> impl Ord + use<> {
+        let SharedSetting { component, setting, .. } = shared;
         let position = |flags: Option<Flags>| {
             let flags = flags.filter(|_| setting.entry().is_some())?;
             let lists = flags.effective(setting.flag()?);
@@ -138,17 +143,17 @@ impl Export<'_> {
     }
 
     /// A ClusterConfiguration has no place for probes, and kubeadm's own would fail.
-    fn needs_other_probes(&self, shared: &Shared) -> bool {
+    fn needs_other_probes(&self, shared: &SharedSetting) -> bool {
         let mut decided = self.pods.get(&shared.component).into_iter().flat_map(|(_, all)| all);
-        shared.setting.flag().is_some_and(|flag| PROBED.contains(&flag))
+        shared.setting.flag().is_some_and(|flag| PROBE_FLAGS.contains(&flag))
             && decided.any(|setting| matches!(setting.field(), Some(Field::Probe(_))))
     }
 
     /// Whether kubeadm will mount each path that a flag names. The component needs that to start.
     fn is_mounted(
         &self,
-        shared: &Shared,
-        all: &[Shared],
+        shared: &SharedSetting,
+        all: &[SharedSetting],
         others: &[DesiredChange],
         stored: Option<&Configuration>,
     ) -> bool {
@@ -157,7 +162,9 @@ impl Export<'_> {
         mounts_under(pod, component, &shared.values).into_iter().all(|mount| {
             let volume = Setting::Field(Field::Volume(mount.name.clone()));
             let is_made = |it: &DesiredChange| {
-                it.footprint.setting(component, &volume).is_some_and(|decided| !decided.was_so)
+                it.footprint
+                    .setting(component, &volume)
+                    .is_some_and(|decided| !decided.was_already_set)
             };
             let is_kubeadms = |stored: &Configuration| stored.mounts(component, &mount.name);
             all.iter().any(|it| it.component == component && it.setting == volume)
@@ -173,36 +180,41 @@ impl Export<'_> {
         component: Component,
         setting: &Setting,
         others: &[DesiredChange],
-    ) -> Option<Shared> {
+    ) -> Option<SharedSetting> {
         let part = |edit: &Edit| edit.part(|own| own == setting, |_| false);
         let unresolved = desired.change.edits.iter().find(|edit| edit.component == component);
-        let is_alike = unresolved.map(part).is_some_and(|it| !it.is_empty() && !it.names_node())
-            && desired.elsewhere.iter().all(|footprint| footprint.has(component, setting));
+        let is_alike = unresolved
+            .map(part)
+            .is_some_and(|it| !it.is_empty() && !it.uses_node_values())
+            && desired.peer_footprints.iter().all(|footprint| footprint.has(component, setting));
         let (setting, values) = as_shared(pod, component, setting).filter(|_| is_alike)?;
         let defaults = match setting {
-            Setting::Member { .. } | Setting::Key { .. } => {
-                own_entries(pod, component, &setting, self.changes.iter().copied().chain(others))
-            }
+            Setting::Member { .. } | Setting::Key { .. } => original_entries(
+                pod,
+                component,
+                &setting,
+                self.changes.iter().copied().chain(others),
+            ),
             _ => Vec::new(),
         };
         let is_plain = |value: &String| !has_placeholder(value);
         let is_fit = values.iter().all(is_plain)
             && defaults.iter().all(|it| is_plain(it) && !names_master(it, &self.facts.node))
             && is_public(pod, component, &setting);
-        is_fit.then_some(Shared { component, setting, values, defaults })
+        is_fit.then_some(SharedSetting { component, setting, values, defaults })
     }
 }
 
 /// A setting in the form that a ClusterConfiguration has for it, if there is one.
 fn as_shared(pod: &Pod, component: Component, setting: &Setting) -> Option<(Setting, Vec<String>)> {
-    let values = written(pod, component, setting);
+    let values = values_as_written(pod, component, setting);
     match (setting, setting.field()) {
         // kubeadm sorts the values of a repeated flag.
         (Setting::Repeated(_), _) if values.len() > 1 => None,
         (Setting::Flag(name) | Setting::Repeated(name), _) => {
             Some((Setting::Flag(name.clone()), values))
         }
-        (_, None) => (!holds_one_entry(setting.flag()?)).then(|| (setting.clone(), values)),
+        (_, None) => (!takes_one_entry(setting.flag()?)).then(|| (setting.clone(), values)),
         (_, Some(Field::Env(_))) => Some((setting.clone(), values)),
         (_, Some(Field::Mount(_) | Field::Volume(_))) if component != Component::Etcd => {
             let mut mounts = pod.container(component)?.mounts.iter();
@@ -227,7 +239,7 @@ fn as_shared(pod: &Pod, component: Component, setting: &Setting) -> Option<(Sett
 }
 
 /// The entries that a list flag would have without any of `changes`.
-fn own_entries<'a>(
+fn original_entries<'a>(
     pod: &Pod,
     component: Component,
     setting: &Setting,

@@ -18,13 +18,13 @@ pub const MASK: &str = "<masked>";
 const SECRET_NAME: &str = "(?:password|passwd|passphrase|_pass|secret|token|credential\
     |(?:api|access|secret|private)[-_]?key)s?";
 /// A run of base64 this long is taken for a key.
-const SHORTEST_BLOB: usize = 100;
+const MIN_BASE64_KEY_LEN: usize = 100;
 /// A shorter value would appear in most messages by chance, so it is not searched for.
-const SHORTEST_QUOTED: usize = 4;
+const MIN_SEARCHED_SECRET_LEN: usize = 4;
 
 static NAME: LazyLock<Regex> = LazyLock::new(|| pattern(&format!("(?i){SECRET_NAME}$")));
 /// Each has a name as its first group, and the secret as its second.
-static SHAPES: LazyLock<[Regex; 8]> = LazyLock::new(|| {
+static SECRET_PATTERNS: LazyLock<[Regex; 8]> = LazyLock::new(|| {
     [
         r#"(\w*NAME)=["']?([^\s"']+)"#,
         // A flag and its value as two items of a list.
@@ -46,22 +46,22 @@ pub(super) fn is_secret_name(name: &str) -> bool {
     NAME.is_match(name) && !harmless::NAMES.contains(&name.trim_start_matches("env "))
 }
 
-fn is_switch(value: &str) -> bool {
+fn is_boolean(value: &str) -> bool {
     matches!(value, "true" | "false")
 }
 
 pub(super) fn is_secret(name: &str, value: &str) -> bool {
-    is_secret_name(name) && !is_switch(value)
+    is_secret_name(name) && !is_boolean(value)
 }
 
 /// Whether a setting is a variable that is not known to be harmless.
 fn is_unknown_variable(setting: &str, value: &str) -> bool {
-    setting.strip_prefix("env ").is_some_and(|name| !harmless::name(name)) && !is_switch(value)
+    setting.strip_prefix("env ").is_some_and(|name| !harmless::name(name)) && !is_boolean(value)
 }
 
 /// Hides what looks like a secret. It keeps the lines of `text`, so that a diff still lines up.
 pub fn mask(text: &str) -> String {
-    cover(text, by_shape(text))
+    mask_spans(text, secret_spans(text))
 }
 
 /// For a pod or a part of one: also hides each variable and header that is not known harmless.
@@ -70,16 +70,16 @@ pub fn manifest(text: &str) -> String {
     let spans = match tree::parse(text) {
         Ok(root) => {
             let values = hidden_values(&root).into_iter().map(|value| value.span.clone());
-            values.chain(by_shape(text)).collect()
+            values.chain(secret_spans(text)).collect()
         }
         Err(_) => Vec::from_iter(Some(0..text.len())),
     };
-    format!("{bom}{}", cover(text, spans))
+    format!("{bom}{}", mask_spans(text, spans))
 }
 
-fn by_shape(text: &str) -> Vec<Range<usize>> {
-    let pairs = SHAPES.iter().flat_map(|shape| shape.captures_iter(text));
-    let is_plain = |value: &str| is_switch(value.split(" #").next().unwrap_or(value).trim_end());
+fn secret_spans(text: &str) -> Vec<Range<usize>> {
+    let pairs = SECRET_PATTERNS.iter().flat_map(|shape| shape.captures_iter(text));
+    let is_plain = |value: &str| is_boolean(value.split(" #").next().unwrap_or(value).trim_end());
     let pairs = pairs.filter(|pair| !is_plain(&pair[2]) && !harmless::NAMES.contains(&&pair[1]));
     let spans = pairs.filter_map(|pair| Some(pair.get(2)?.range()));
     // `image:tag@sha256:...` looks like `user:password@host`, but is not a secret.
@@ -87,7 +87,7 @@ fn by_shape(text: &str) -> Vec<Range<usize>> {
         spans.filter(|span| !text[span.end..].starts_with("@sha256:")).collect();
     let mut start = 0;
     for run in text.as_bytes().split(|c| !c.is_ascii_alphanumeric() && !b"+/".contains(c)) {
-        spans.extend((run.len() >= SHORTEST_BLOB).then_some(start..start + run.len()));
+        spans.extend((run.len() >= MIN_BASE64_KEY_LEN).then_some(start..start + run.len()));
         start += run.len() + 1;
     }
     spans
@@ -102,8 +102,8 @@ fn hidden_values(root: &tree::Node) -> Vec<&tree::Node> {
         let name = node.get("name").and_then(tree::Node::text).unwrap_or_default();
         let is_hidden = if is_flag { is_secret_name(name) } else { !harmless::name(name) };
         let value = node.get("value").filter(|_| is_hidden);
-        let scalars = value.into_iter().chain(node.shared.then_some(node));
-        hidden.extend(scalars.filter(|it| it.text().is_some_and(|text| !is_switch(text))));
+        let scalars = value.into_iter().chain(node.is_aliased.then_some(node));
+        hidden.extend(scalars.filter(|it| it.text().is_some_and(|text| !is_boolean(text))));
         let are_flags = |child| node.get("extraArgs").is_some_and(|it| std::ptr::eq(it, child));
         open.extend(node.children.iter().map(|child| (child, is_flag || are_flags(child))));
     }
@@ -111,7 +111,7 @@ fn hidden_values(root: &tree::Node) -> Vec<&tree::Node> {
 }
 
 /// Puts the mask over each line of each span.
-fn cover(text: &str, mut spans: Vec<Range<usize>>) -> String {
+fn mask_spans(text: &str, mut spans: Vec<Range<usize>>) -> String {
     spans.sort_by_key(|span| span.start);
     spans.dedup_by(|next, first| {
         let overlaps = next.start <= first.end;
@@ -137,7 +137,7 @@ pub fn hide<'a>(text: &str, expects: impl IntoIterator<Item = &'a Expectation>) 
         let name = setting.to_string();
         for value in before.iter().chain(after).flatten() {
             if is_secret(&name, value)
-                || is_unknown_variable(&name, value) && value.len() >= SHORTEST_QUOTED
+                || is_unknown_variable(&name, value) && value.len() >= MIN_SEARCHED_SECRET_LEN
             {
                 secrets.insert(value.clone());
             } else if let Some(Field::Probe(_)) = setting.field() {
@@ -149,7 +149,7 @@ pub fn hide<'a>(text: &str, expects: impl IntoIterator<Item = &'a Expectation>) 
 }
 
 /// Hides the secrets from a component's flags and pod wherever they appear in `text`.
-pub fn hide_launch(text: &str, pod: &Pod, component: Component) -> String {
+pub fn hide_pod_secrets(text: &str, pod: &Pod, component: Component) -> String {
     let flags = pod.flags(component);
     let flags = flags.all().iter().filter(|flag| is_secret(&flag.name, &flag.value));
     hide_all(text, &flags.map(|flag| flag.value.clone()).chain(hidden_in(pod.text())).collect())
@@ -158,12 +158,12 @@ pub fn hide_launch(text: &str, pod: &Pod, component: Component) -> String {
 fn hidden_in(document: &str) -> Vec<String> {
     let Ok(root) = tree::parse(yaml::split_bom(document).1) else { return Vec::new() };
     let values = hidden_values(&root).into_iter().filter_map(tree::Node::text);
-    values.filter(|value| value.len() >= SHORTEST_QUOTED).map(Into::into).collect()
+    values.filter(|value| value.len() >= MIN_SEARCHED_SECRET_LEN).map(Into::into).collect()
 }
 
 fn hide_all(text: &str, secrets: &BTreeSet<String>) -> String {
     let found = secrets.iter().filter(|s| !s.is_empty()).flat_map(|s| text.match_indices(&**s));
-    cover(text, found.map(|(at, secret)| at..at + secret.len()).collect())
+    mask_spans(text, found.map(|(at, secret)| at..at + secret.len()).collect())
 }
 
 /// A setting's values as they may be shown. A probe reads as JSON.

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::change::{ChangeSet, Given};
+use crate::change::{ChangeSet, ParameterSource};
 use crate::plan::desired::DesiredState;
 use crate::plan::drift::{DriftStatus, compare};
 
@@ -13,7 +13,7 @@ const FIRST: &str = "--profiling, --v, '2', '--list=*'";
 pub fn named(name: &str, body: &str) -> Change {
     let edits = format!("[{{component: {KCM}, {body}}}]");
     let text = format!("{{apiVersion: quorate/v1, kind: Change, name: {name}, edits: {edits}}}");
-    Change::read(&text, Given::Pairs(&[]), "/".as_ref()).unwrap()
+    Change::read(&text, ParameterSource::Pairs(&[]), "/".as_ref()).unwrap()
 }
 
 pub struct Host {
@@ -36,18 +36,18 @@ impl Host {
         self.runs += 1;
         let provenance =
             Provenance { id: self.runs.to_string(), took_part: true, ..Provenance::default() };
-        self.state.take_in(&set, &plan.footprints, &provenance);
+        self.state.apply_set(&set, &plan.footprints, &provenance);
         let (backups, decided) = (&mut self.state.backups, &plan.expects);
         let decided: Vec<_> = decided.iter().map(|it| (it.component, it.setting.clone())).collect();
         backups.manifests.splice(..0, plan.files.iter().map(|it| (it.clone(), decided.clone())));
-        let replaced = plan.side.iter().filter_map(|edit| edit.before.clone()?.content);
+        let replaced = plan.side_files.iter().filter_map(|edit| edit.before.clone()?.content);
         backups.contents.extend(replaced.map(|bytes| (crate::sha256(&bytes), bytes)));
         self.facts = crate::plan::passes::after(self.facts.clone(), &plan)?;
         Ok(plan)
     }
 
     pub fn declare(&mut self, name: &str, body: &str) -> Plan {
-        self.run(ChangeSet { declares: true, ..named(name, body).into() }).unwrap()
+        self.run(ChangeSet { is_declarative: true, ..named(name, body).into() }).unwrap()
     }
 
     fn revert(&mut self, name: &str) -> Result<Plan, Error> {
@@ -63,7 +63,8 @@ impl Host {
     }
 
     fn file(&self, path: &str) -> Option<String> {
-        let content = self.facts.disk.look(path.as_ref()).unwrap()?.content.unwrap_or_default();
+        let content =
+            self.facts.disk.read_entry(path.as_ref()).unwrap()?.content.unwrap_or_default();
         String::from_utf8(content).ok()
     }
 
@@ -72,7 +73,7 @@ impl Host {
     }
 
     fn write(&mut self, path: &str, content: &str) {
-        let entry = Entry { content: Some(content.into()), mode: 0o600, uid: 0, gid: 0 };
+        let entry = FileEntry { content: Some(content.into()), mode: 0o600, uid: 0, gid: 0 };
         self.facts = self.facts.clone().with_files([(path.into(), Some(entry))].into());
     }
 
@@ -144,7 +145,7 @@ fn an_image_that_an_upgrade_has_replaced_is_neither_reverted_nor_repaired() {
     host.declare("a", "image: mirror, flags: {set: {a: 1}}");
     host.facts.sources =
         vec![source("/m.yaml", &pod(KCM, FIRST).replace("image: i", "image: new"))];
-    host.run(ChangeSet { spares_images: true, ..ChangeSet::syncing([]) }).unwrap();
+    host.run(ChangeSet { skips_images: true, ..ChangeSet::syncing([]) }).unwrap();
     assert_eq!((&*host.flag("a"), host.text().contains("image: new")), ("1", true));
     host.revert("a").unwrap();
     assert!(host.text().contains("image: new"));
@@ -155,16 +156,18 @@ fn a_revert_keeps_an_earlier_value_and_reports_a_setting_with_no_recorded_origin
     let mut host = Host::plain();
     host.declare("a", "flags: {set: {v: 2}}");
     let plan = host.revert("a").unwrap();
-    assert!(plan.files.is_empty() && plan.keeps.is_empty());
+    assert!(plan.files.is_empty() && plan.not_reverted.is_empty());
 
     host.state.changes = desired(&[&named("a", "flags: {set: {v: 2}}")]);
-    assert!(host.revert("a").unwrap().keeps[0].starts_with("nothing records what --v"));
+    assert!(host.revert("a").unwrap().not_reverted[0].starts_with("nothing records what --v"));
 
     let mut other = Host::new(&pod(KCM, "--v=1"));
     let elsewhere = other.declare("a", "flags: {set: {v: 2}}").footprints;
     host.declare("a", "flags: {set: {v: 2}}");
-    host.state.changes[0].elsewhere = elsewhere.into_values().collect();
-    assert!(host.revert("a").unwrap().keeps[0].starts_with("it already had all of a before"));
+    host.state.changes[0].peer_footprints = elsewhere.into_values().collect();
+    assert!(
+        host.revert("a").unwrap().not_reverted[0].starts_with("it already had all of a before")
+    );
 }
 
 #[test]
@@ -240,7 +243,7 @@ fn sync_gives_the_last_pass_at_once_and_never_the_first() {
 fn in_a_set_a_change_for_other_versions_is_retired_and_two_that_disagree_are_refused() {
     let mut host = Host::plain();
     host.facts.version = Ok(parse_version("1.34.3").unwrap());
-    let set = |changes| ChangeSet { changes, declares: true, ..ChangeSet::default() };
+    let set = |changes| ChangeSet { changes, is_declarative: true, ..ChangeSet::default() };
     host.run(set(vec![recipe("cronjob-controller-v2"), named("a", "flags: {set: {a: 1}}")]))
         .unwrap();
     assert_eq!(host.states(), [DriftStatus::Retired, DriftStatus::Holds]);
@@ -251,7 +254,7 @@ fn in_a_set_a_change_for_other_versions_is_retired_and_two_that_disagree_are_ref
 }
 
 fn in_set(changes: Vec<Change>) -> ChangeSet {
-    ChangeSet { changes, declares: true, is_named: true, ..ChangeSet::default() }
+    ChangeSet { changes, is_declarative: true, is_named: true, ..ChangeSet::default() }
 }
 
 fn for_versions(range: &str, body: &str) -> Change {
@@ -293,7 +296,7 @@ fn what_only_a_sync_has_made_is_reverted_too() {
 fn a_revert_reports_a_new_masters_setting_that_has_no_recorded_original() {
     let mut host = on("1.33.4", Host::new(&pod(KCM, "--v=3")));
     host.run(in_set(vec![for_versions(">=1.34", "flags: {set: {v: 3}}")])).unwrap();
-    assert!(on("1.34.3", host).revert("a").unwrap().keeps[0].starts_with("nothing records"));
+    assert!(on("1.34.3", host).revert("a").unwrap().not_reverted[0].starts_with("nothing records"));
 }
 
 #[test]
@@ -315,11 +318,12 @@ fn repeating_a_recipe_with_defaults_keeps_the_values_given_earlier() {
     let mut host = audited();
     let pairs = ["maxAge=365".into(), "level=Request".into()];
     let text = include_str!("../../../recipes/audit-logging.yaml");
-    host.run(Change::read(text, Given::Pairs(&pairs), "/".as_ref()).unwrap().into()).unwrap();
+    host.run(Change::read(text, ParameterSource::Pairs(&pairs), "/".as_ref()).unwrap().into())
+        .unwrap();
     host.run(recipe("audit-logging").into()).unwrap();
     assert_eq!(host.states(), [DriftStatus::Holds]);
     let plan = host.run(ChangeSet::syncing([])).unwrap();
-    assert!(plan.files.is_empty() && plan.side.is_empty());
+    assert!(plan.files.is_empty() && plan.side_files.is_empty());
 }
 
 #[test]
@@ -357,9 +361,9 @@ proptest! {
             let change = ChangeSet::from(named(names[name], BODIES[body]));
             let set = match action {
                 0 => ChangeSet::reverting(names[name], 0),
-                _ => ChangeSet { declares: action == 1, ..change },
+                _ => ChangeSet { is_declarative: action == 1, ..change },
             };
-            prop_assert!(host.run(set).unwrap().keeps.is_empty());
+            prop_assert!(host.run(set).unwrap().not_reverted.is_empty());
             let verdicts = compare(&host.state.changes, &host.facts);
             prop_assert!(!verdicts.iter().any(|drift| drift.needs_attention()), "{verdicts:?}");
         }

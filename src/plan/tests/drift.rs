@@ -1,5 +1,5 @@
 use super::*;
-use crate::plan::drift::{DriftStatus, Loss, compare};
+use crate::plan::drift::{DriftStatus, DriftedItem, compare};
 
 fn states(changes: &[&Change], flags: &str) -> Vec<DriftStatus> {
     compare(&desired(changes), &facts(&pod(KCM, flags), &[]))
@@ -42,7 +42,7 @@ fn a_later_change_decides_what_both_set_and_is_named() {
     assert_eq!([whole[0].state, whole[1].state], [DriftStatus::Superseded, DriftStatus::Holds]);
     assert_eq!(whole[0].details, ["--v of kube-controller-manager is set by inline-v"]);
     let lost = verdicts("--v=3").remove(0);
-    assert_eq!(lost.lost, [Loss::Setting(KCM, Setting::Flag("a".into()))]);
+    assert_eq!(lost.drifted, [DriftedItem::Setting(KCM, Setting::Flag("a".into()))]);
 }
 
 #[test]

@@ -2,8 +2,10 @@ use serde_json::json;
 
 use super::*;
 use crate::change::file::EditFile;
-use crate::plan::difference::{Placed, copy_setting, differences};
-use crate::plan::kubeadm::{Configuration, Export, Owned, inventory, is_patch, shared_of};
+use crate::plan::difference::{PodOnNode, copy_setting, differences};
+use crate::plan::kubeadm::{
+    Configuration, Export, OwnedSetting, inventory, is_patch, shared_settings,
+};
 
 fn m1() -> NodeValues {
     NodeValues { name: Some("m1".into()), address: Some([192, 0, 2, 1].into()) }
@@ -128,22 +130,24 @@ fn a_change_whose_manifest_is_broken_keeps_its_settings_and_blocks_no_other() {
     let mut host = host("--v=1", &["flags: {set: {a: 1}}"]);
     let elsewhere = crate::change::tests::change_of(Component::Scheduler, "flags: {set: {b: 1}}");
     host.state.changes.extend(desired(&[&elsewhere]));
-    let owned = [Owned {
+    let owned = [OwnedSetting {
         component: Component::Scheduler,
         setting: Setting::Flag("b".into()),
         original: Vec::new(),
         written: vec!["1".into()],
-        is_seed: false,
+        is_default_list: false,
     }];
-    let shared = shared_of(host.state.changes.iter(), &[], &host.facts, None, &owned).unwrap();
+    let shared =
+        shared_settings(host.state.changes.iter(), &[], &host.facts, None, &owned).unwrap();
     assert_eq!(crate::list(shared.iter().map(|it| &it.setting)), "--b, --a");
 
     // The same change has the last word on a flag of the manifest that can be read.
     let later = crate::change::tests::change_of(KCM, "flags: {set: {a: 2}}");
     host.state.changes[1].change.edits.extend(later.edits);
     let (setting, written) = (Setting::Flag("a".into()), vec!["2".into()]);
-    let owned = [Owned { component: KCM, setting, written, ..owned[0].clone() }];
-    let shared = shared_of(host.state.changes.iter(), &[], &host.facts, None, &owned).unwrap();
+    let owned = [OwnedSetting { component: KCM, setting, written, ..owned[0].clone() }];
+    let shared =
+        shared_settings(host.state.changes.iter(), &[], &host.facts, None, &owned).unwrap();
     assert_eq!(crate::list(shared.iter().flat_map(|it| &it.values)), "2");
 }
 
@@ -152,7 +156,7 @@ fn a_list_keeps_its_order_in_the_configuration_whatever_this_masters_is() {
     let host = host("--v=1", &["featureGates: {A: true}", "featureGates: {B: true}"]);
     let gates = json!([{"name": "feature-gates", "value": "B=true,A=true"}]);
     let stored = Configuration(json!({"controllerManager": {"extraArgs": gates}}));
-    let shared = shared_of(host.state.changes.iter(), &[], &host.facts, Some(&stored), &[]);
+    let shared = shared_settings(host.state.changes.iter(), &[], &host.facts, Some(&stored), &[]);
     assert_eq!(crate::list(shared.unwrap().iter().flat_map(|it| it.setting.entry())), "B, A");
 }
 
@@ -172,7 +176,7 @@ fn a_change_outlasts_an_upgrade_unless_it_ends_with_this_version_or_opts_out() {
         let edits = "edits: [{component: etcd, flags: {set: {a: 1}}}]";
         let text = format!("{{apiVersion: quorate/v1, kind: Change, name: a, {edits}, {keys}}}");
         desired(&[&crate::yaml::read(&text).unwrap()])[0]
-            .outlasts(&parse_version("1.33.4").unwrap())
+            .survives_upgrade(&parse_version("1.33.4").unwrap())
     };
     let keys = ["when: {kubernetes: '<1.35'}", "when: {kubernetes: '<1.34'}", "persist: false"];
     assert_eq!(keys.map(outlasts), [true, false, false]);
@@ -200,7 +204,8 @@ fn the_change_that_makes_masters_alike_leaves_each_its_own_address_and_shows_no_
         "--same=192.0.2.1, --bind=192.0.2.1, --feature-gates=A=true, --client-secret=hunter2";
     let [model, other] =
         [model, "--same=192.0.2.11, --extra=1"].map(|it| Pod::parse(&pod(KCM, it)).unwrap());
-    let (model, other) = (Placed { pod: &model, node: &m1() }, Placed { pod: &other, node: &m2 });
+    let (model, other) =
+        (PodOnNode { pod: &model, node: &m1() }, PodOnNode { pod: &other, node: &m2 });
     let (mut edit, mut omitted) = (EditFile::new(KCM), differences(KCM, model, other));
     omitted.retain(|setting| !copy_setting(&mut edit, setting, model, std::slice::from_ref(&m2)));
     let expected = json!({

@@ -33,10 +33,10 @@ pub fn pod(component: Component, flags: &str) -> String {
     )
 }
 
-fn process(component: Component, args: &[&str]) -> Running {
+fn process(component: Component, args: &[&str]) -> RunningProcess {
     let args = args.iter().map(ToString::to_string).collect();
     let (age, origin) = (Duration::from_secs(60), Origin::CurrentManifest);
-    Running { component, args, environment: BTreeMap::new(), age, uid: 0, origin }
+    RunningProcess { component, args, environment: BTreeMap::new(), age, uid: 0, origin }
 }
 
 pub fn facts(text: &str, running: &[&str]) -> Facts {
@@ -44,7 +44,7 @@ pub fn facts(text: &str, running: &[&str]) -> Facts {
         sources: vec![source("/m.yaml", text)],
         unreadable: vec![],
         appended: vec![],
-        live: vec![Pod::parse(text).unwrap()],
+        kubelet_pods: vec![Pod::parse(text).unwrap()],
         running: vec![process(KCM, running)],
         node: NodeValues::default(),
         disk: Arc::new(Files::default()),
@@ -153,7 +153,7 @@ fn a_placeholder_is_not_expected_of_a_process() {
     let plan = on_kubeadm(&set(KCM, "v=3"), &facts(&pod(KCM, "--v=__LEVEL__"), &[]));
     assert_eq!((&plan.expects[0].before, &plan.expects[0].after), (&None, &Some(vec!["3".into()])));
     let variable = on_kubeadm(&set(KCM, "v=$(LEVEL)"), &facts(&pod(KCM, "--v=1"), &["--v=1"]));
-    assert_eq!(variable.replaces, [KCM].into());
+    assert_eq!(variable.pod_replacements, [KCM].into());
 }
 
 #[test]
@@ -164,8 +164,8 @@ fn the_digest_changes_with_any_byte_of_the_manifest() {
     assert_ne!(digest(TEMPLATE), digest(&format!("{TEMPLATE}# later\n")));
 }
 
-fn record(plan: Plan) -> Done {
-    Done { files: plan.files, side: plan.side, expects: plan.expects }
+fn record(plan: Plan) -> AppliedEdits {
+    AppliedEdits { files: plan.files, side_files: plan.side_files, expects: plan.expects }
 }
 
 fn revert_onto(now: &str) -> Result<Plan, Error> {
@@ -253,7 +253,7 @@ fn an_edit_that_changes_no_meaning_leaves_nothing_to_do() {
 fn a_variable_that_the_process_lacks_is_still_to_do() {
     let text = pod(KCM, "--v=1") + "    env: [{name: A, value: b}]\n";
     let (change, mut facts) = (change_of(KCM, "env: {A: b}"), facts(&text, &[]));
-    assert_eq!(on_kubeadm(&change, &facts).replaces, [KCM].into());
+    assert_eq!(on_kubeadm(&change, &facts).pod_replacements, [KCM].into());
     facts.running[0].environment.insert("A".into(), "b".into());
     assert!(on_kubeadm(&change, &facts).is_empty());
 }
@@ -279,5 +279,5 @@ fn a_member_that_rendering_always_adds_cannot_be_removed() {
 fn removing_a_mistyped_argument_restarts_a_process_that_never_had_it() {
     let facts = facts(&pod(KCM, "--v=1, '--node-monitor-period 2s'"), &["--v=1"]);
     let plan = on_kubeadm(&change_of(KCM, "flags: {remove: [node-monitor-period]}"), &facts);
-    assert!(plan.replaces.contains(&KCM));
+    assert!(plan.pod_replacements.contains(&KCM));
 }

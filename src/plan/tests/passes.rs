@@ -25,7 +25,7 @@ fn encrypt(text: &str, disk: Files) -> Result<Vec<Plan>, Error> {
 }
 
 fn config(plan: &Plan) -> String {
-    let edit = plan.side.iter().find(|edit| edit.path.as_os_str() == CONFIG).unwrap();
+    let edit = plan.side_files.iter().find(|edit| edit.path.as_os_str() == CONFIG).unwrap();
     String::from_utf8(edit.after.clone().unwrap().content.unwrap()).unwrap()
 }
 
@@ -35,10 +35,10 @@ fn each_pass_is_planned_on_the_one_before_and_no_diff_shows_the_key() {
     assert_eq!([plans[0].files.len(), plans[1].files.len()], [1, 0]);
     for plan in &plans[..2] {
         assert!(config(plan).contains(KEY));
-        assert!(!format!("{:?}", diff::masked(&plan.files, &plan.side)).contains(KEY));
+        assert!(!format!("{:?}", diff::masked(&plan.files, &plan.side_files)).contains(KEY));
     }
 
-    assert!(plans[1].side[0].masked_diff().ends_with(
+    assert!(plans[1].side_files[0].masked_diff().ends_with(
         " secrets:\n-  write identity (no encryption)\n-  read  secretbox key key1: <masked>\n\
          +  write secretbox key key1: <masked>\n+  read  identity (no encryption)\n"
     ));
@@ -90,7 +90,8 @@ fn only_an_inline_secret_is_kept_out_of_etcd() {
     );
     for recipe in crate::change::Recipe::ALL {
         let change =
-            Change::read(recipe.text, crate::change::Given::Examples, "/".as_ref()).unwrap();
+            Change::read(recipe.text, crate::change::ParameterSource::Examples, "/".as_ref())
+                .unwrap();
         assert_eq!(secrets::inline(&change), None, "{}", recipe.name);
     }
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::*;
-use crate::change::{Given, Recipe};
+use crate::change::{ParameterSource, Recipe};
 use crate::plan::drift::{DriftStatus, compare};
 use crate::plan::kubeadm::{Configuration, Export};
 
@@ -22,7 +22,7 @@ fn with_parameters(line: &str) -> Change {
 /// A master whose one pod runs as its manifest says.
 fn master(text: &str, files: Files) -> Facts {
     let mut facts = facts(text, &[]);
-    let container = &facts.live[0].containers[0];
+    let container = &facts.kubelet_pods[0].containers[0];
     facts.running[0].component = container.component.unwrap();
     facts.running[0].args = container.arguments().unwrap();
     facts.node.address = "192.0.2.1".parse().ok();
@@ -44,7 +44,8 @@ fn flags_after(recipe: &str, component: Component, flags: &str) -> Flags {
     let facts = master(&text, Files::default());
     let after = plan(recipe, &facts).unwrap().files.pop().map_or(text.clone(), |file| file.after);
     let (change, _) = with_parameters(recipe).narrowed(|other| other == component);
-    let offline = Current::Pods(vec![&facts.live[0]], &facts.node).resolve(&change).unwrap();
+    let offline =
+        ConditionContext::Pods(vec![&facts.kubelet_pods[0]], &facts.node).resolve(&change).unwrap();
     assert_eq!(manifest::edit(&text, &offline.edits).unwrap(), after);
     Pod::parse(&after).unwrap().flags(component)
 }
@@ -244,7 +245,7 @@ fn rotated_logs_that_no_flag_names_get_no_default_limits() {
 fn a_stricter_setting_is_kept_even_if_it_is_mistyped() {
     let facts = master(&pod(API, "'--tls-min-version VersionTLS13'"), Files::default());
     let (change, _) = recipe("cis-control-plane").narrowed(|component| component == API);
-    let resolved = Current::Master(&facts).resolve(&change).unwrap();
+    let resolved = ConditionContext::Master(&facts).resolve(&change).unwrap();
     assert!(resolved.kept[0].contains("VersionTLS13, which stays"), "{:?}", resolved.kept);
     assert_eq!(resolved.exempt, [(API, 1)].into());
 }
@@ -271,7 +272,7 @@ fn audited_by_hand() -> String {
 fn an_audit_policy_a_log_and_their_mounts_stay_and_are_not_exported() {
     let (change, facts) = (recipe("audit-logging"), master(&audited_by_hand(), Files::default()));
     let plan = plan("audit-logging", &facts).unwrap();
-    assert!(plan.is_empty() && plan.files.is_empty() && plan.side.is_empty());
+    assert!(plan.is_empty() && plan.files.is_empty() && plan.side_files.is_empty());
     let changes = desired(&[&change]);
     assert_eq!(compare(&changes, &facts)[0].state, DriftStatus::Holds);
     assert!(Export::new(&changes, &facts).unwrap().patches().0.is_empty());
@@ -281,7 +282,8 @@ fn an_audit_policy_a_log_and_their_mounts_stay_and_are_not_exported() {
 fn a_policy_is_replaced_only_when_a_level_is_given() {
     let files = || Files::default().with(POLICY, Some("rules: [mine]"), 0o644, 600);
     let facts = master(&with_flags(API, "--v=1"), files());
-    let writes = |recipe| plan(recipe, &facts).unwrap().side.iter().any(|f| f.path == *POLICY);
+    let writes =
+        |recipe| plan(recipe, &facts).unwrap().side_files.iter().any(|f| f.path == *POLICY);
     let recipes = ["audit-logging", "audit-logging level=Request"];
     assert_eq!(recipes.map(writes), [false, true]);
     let elsewhere = master(&with_flags(API, "--audit-policy-file=/etc/p.yaml"), files());
@@ -300,8 +302,8 @@ fn a_new_policy_that_an_old_mount_would_hide_is_refused() {
 /// The manifest and the files that `audit-logging` leaves on a master that had no auditing.
 fn audited_by_recipe() -> (String, Files) {
     let plan = plan("audit-logging", &master(&with_flags(API, "--v=1"), Files::default())).unwrap();
-    let files = plan.side.iter().fold(Files::default(), |files, edit| {
-        let Entry { content, mode, .. } = edit.after.as_ref().unwrap();
+    let files = plan.side_files.iter().fold(Files::default(), |files, edit| {
+        let FileEntry { content, mode, .. } = edit.after.as_ref().unwrap();
         let content = content.as_deref().map(|bytes| str::from_utf8(bytes).unwrap());
         files.with(edit.path.to_str().unwrap(), content, *mode, 600)
     });
@@ -362,13 +364,13 @@ fn on_a_template_what_rendering_adds_or_fills_in_counts() {
         assert_eq!(sets_tls(&filled).unwrap(), raised);
     }
     filled.running.clear();
-    assert!(matches!(sets_tls(&filled), Err(Error::Undecided { .. })));
+    assert!(matches!(sets_tls(&filled), Err(Error::UnresolvedPlaceholder { .. })));
 }
 
 fn read(body: &str, parameters: &[&str]) -> Result<Change, change::Error> {
     let text = format!("apiVersion: quorate/v1\nkind: Change\nname: a\n{body}");
     let pairs: Vec<_> = parameters.iter().map(ToString::to_string).collect();
-    Change::read(&text, Given::Pairs(&pairs), Path::new("/"))
+    Change::read(&text, ParameterSource::Pairs(&pairs), Path::new("/"))
 }
 
 #[test]

@@ -26,7 +26,7 @@ fn restarts(body: &str, origin: Origin) -> bool {
     facts.running[0].origin = origin;
     facts.running[0].environment.insert("OLD".into(), "1".into());
     let plan = on_kubeadm(&change_of(KCM, body), &facts);
-    assert!(plan.files.is_empty() && plan.restarts == plan.renews);
+    assert!(plan.files.is_empty() && plan.restarts == plan.forced_restarts);
     !plan.is_empty()
 }
 

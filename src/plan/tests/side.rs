@@ -4,14 +4,14 @@ use super::*;
 
 /// Each path with its entry and age. Only `/etc` is there to begin with, and `/alias` leads to it.
 #[derive(Clone, Default)]
-pub struct Files(BTreeMap<PathBuf, (Entry, u64)>);
+pub struct Files(BTreeMap<PathBuf, (FileEntry, u64)>);
 
 impl Disk for Files {
-    fn place(&self, path: &Path) -> Result<PathBuf, String> {
+    fn resolve_allowed(&self, path: &Path) -> Result<PathBuf, String> {
         Ok(path.strip_prefix("/alias").map_or(path.into(), |rest| Path::new("/etc").join(rest)))
     }
 
-    fn look(&self, path: &Path) -> Result<Option<Entry>, String> {
+    fn read_entry(&self, path: &Path) -> Result<Option<FileEntry>, String> {
         let etc = (path == "/etc").then(|| entry(None, 0o755));
         Ok(self.0.get(path).map(|(entry, _)| entry.clone()).or(etc))
     }
@@ -33,8 +33,8 @@ impl Disk for Files {
     }
 }
 
-fn entry(content: Option<&str>, mode: u32) -> Entry {
-    Entry { content: content.map(Into::into), mode, uid: 0, gid: 0 }
+fn entry(content: Option<&str>, mode: u32) -> FileEntry {
+    FileEntry { content: content.map(Into::into), mode, uid: 0, gid: 0 }
 }
 
 impl Files {
@@ -53,13 +53,13 @@ impl Files {
 }
 
 fn shown(plan: &Plan) -> String {
-    plan.side.iter().map(SideEdit::masked_diff).collect()
+    plan.side_files.iter().map(SideEdit::masked_diff).collect()
 }
 
 #[test]
 fn a_side_file_alone_restarts_its_component_and_creates_its_directories() {
     let plan = Files::default().plan("{path: /etc/a/f, content: \"x\\n\", owner: etcd}").unwrap();
-    assert_eq!((plan.files.len(), &plan.renews), (0, &[KCM].into()));
+    assert_eq!((plan.files.len(), &plan.forced_restarts), (0, &[KCM].into()));
     assert_eq!(
         shown(&plan),
         "create directory /etc/a (mode 0755, owner 0:0)\n\
@@ -80,7 +80,10 @@ fn content_of_an_unknown_kind_is_neither_shown_nor_left_for_other_users() {
     ] {
         let plan = files.clone().plan(wanted).unwrap();
         assert!(!shown(&plan).contains("hunter2"), "{wanted}");
-        assert!(plan.side[0].after.as_ref().is_none_or(|entry| entry.mode == 0o600), "{wanted}");
+        assert!(
+            plan.side_files[0].after.as_ref().is_none_or(|entry| entry.mode == 0o600),
+            "{wanted}"
+        );
     }
 }
 
@@ -102,7 +105,7 @@ fn an_audit_policy_is_shown_and_may_be_rolled_out_though_its_file_is_private() {
 fn a_new_file_belongs_to_the_user_that_its_component_runs_as() {
     let owner = |facts: &Facts, rest: &str| {
         let change = change_of(KCM, &format!("files: [{{path: /etc/f, content: x, {rest}}}]"));
-        on_kubeadm(&change, facts).side[0].after.clone().unwrap().uid
+        on_kubeadm(&change, facts).side_files[0].after.clone().unwrap().uid
     };
     let rootless = facts(&(pod(KCM, "--v=1") + "  securityContext: {runAsUser: 998}\n"), &[]);
     assert_eq!([owner(&rootless, ""), owner(&rootless, "mode: '0644'")], [998, 0]);
@@ -139,7 +142,7 @@ fn a_file_that_is_right_needs_a_restart_only_if_the_process_is_older() {
             .unwrap()
     };
     assert!(plan(61).is_empty());
-    assert_eq!((plan(59).side.len(), plan(59).renews), (0, [KCM].into()));
+    assert_eq!((plan(59).side_files.len(), plan(59).forced_restarts), (0, [KCM].into()));
 }
 
 #[test]
@@ -163,7 +166,10 @@ fn a_secret_is_never_shown_however_it_comes_or_goes() {
             shown(&plan).contains("secret file") && !shown(&plan).contains("hunter2"),
             "{wanted}"
         );
-        assert!(plan.side[0].after.as_ref().is_none_or(|entry| entry.mode == 0o600), "{wanted}");
+        assert!(
+            plan.side_files[0].after.as_ref().is_none_or(|entry| entry.mode == 0o600),
+            "{wanted}"
+        );
     }
 }
 
@@ -200,10 +206,10 @@ fn a_revert_removes_what_the_run_made_and_keeps_what_came_later() {
         Files::default().with("/etc/d", None, 0o755, 99).with("/etc/d/f", Some("x"), 0o600, 99);
     let undo = |files: Files| revert(&done, &built_in("kubeadm"), &files.facts());
 
-    assert_eq!(undo(made.clone()).unwrap().side.len(), 2);
+    assert_eq!(undo(made.clone()).unwrap().side_files.len(), 2);
     let with_log = undo(made.clone().with("/etc/d/log", Some("y"), 0o600, 1)).unwrap();
     assert_eq!(
-        (with_log.side.len(), &*with_log.hints[0]),
+        (with_log.side_files.len(), &*with_log.hints[0]),
         (1, "/etc/d stays, since it is not empty")
     );
     assert!(matches!(

@@ -9,13 +9,15 @@ use std::collections::BTreeSet;
 
 use jiff::Timestamp;
 
-use super::records::{Claimant, ClusterState, Failure, Holder, LOCK, Lock, Override, Proof, Write};
+use super::records::{
+    Claimant, ClusterState, Failure, HealthProof, Holder, LOCK, Lock, Override, Write,
+};
 
-const MOST_FAILURES: usize = 100;
-const MOST_OVERRIDES: usize = 20;
+const MAX_FAILURES: usize = 100;
+const MAX_OVERRIDES: usize = 20;
 
 #[derive(Debug, Clone)]
-pub struct Claim {
+pub struct LockClaim {
     pub who: Claimant,
     /// Runs on this node that need a person, and whose lock this run takes over.
     pub inherits: Vec<String>,
@@ -24,13 +26,13 @@ pub struct Claim {
 /// What a run leaves for the other masters as it ends or gives up.
 #[derive(Debug, Default)]
 pub struct ReleaseRecord {
-    pub proof: Option<Proof>,
+    pub proof: Option<HealthProof>,
     /// The change's keyed hash, with its failure, or with `None` if it has now succeeded.
     pub verdict: Option<(String, Option<Failure>)>,
     pub broke_glass: Option<Override>,
 }
 
-impl Claim {
+impl LockClaim {
     pub fn holder<'a>(&self, cluster_state: &'a ClusterState) -> Option<&'a Holder> {
         let Lock::Held(holder) = &cluster_state.lock else { return None };
         (holder.who.run == self.who.run || self.inherits.contains(&holder.who.run))
@@ -50,7 +52,7 @@ impl Claim {
         if cluster_state.lock != Lock::Free {
             return Err(describe(cluster_state, now));
         }
-        match cluster_state.present.first() {
+        match cluster_state.live_runs.first() {
             Some(first) if first.run != self.who.run => {
                 Err(format!("{} is ahead in the queue, with {}", first.node, first.change))
             }
@@ -62,7 +64,7 @@ impl Claim {
     }
 
     /// Puts the current step on the lock. `None` if the lock is no longer this run's.
-    pub fn advance(
+    pub fn update_step(
         &self,
         cluster_state: &ClusterState,
         step: &str,
@@ -86,35 +88,35 @@ impl Claim {
         if self.holder(cluster_state).is_some() || cluster_state.lock == Lock::Free {
             writes.push(Write::Unlock);
         }
-        writes.push(Write::Up { node: self.who.node.clone() });
+        writes.push(Write::ClearDown { node: self.who.node.clone() });
         writes
     }
 
     /// Keeps the lock, and marks it as needing a person.
-    pub fn give_up(
+    pub fn hold_for_person(
         &self,
         cluster_state: &ClusterState,
         step: &str,
         release_record: &ReleaseRecord,
     ) -> Vec<Write> {
         let mut writes = release_record.writes(cluster_state);
-        writes.extend(self.advance(cluster_state, step, true).into_iter().flatten());
+        writes.extend(self.update_step(cluster_state, step, true).into_iter().flatten());
         writes
     }
 }
 
 impl ReleaseRecord {
     pub fn writes(&self, cluster_state: &ClusterState) -> Vec<Write> {
-        let mut writes: Vec<_> = self.proof.iter().cloned().map(Write::Prove).collect();
+        let mut writes: Vec<_> = self.proof.iter().cloned().map(Write::PublishProof).collect();
         match self.verdict.clone() {
             Some((change, Some(failure))) => {
                 let others = cluster_state.failures.iter().filter(|(other, _)| **other != change);
                 let oldest = others.min_by_key(|(_, failure)| failure.at);
-                let surplus = oldest.filter(|_| cluster_state.failures.len() >= MOST_FAILURES);
-                writes.extend(surplus.map(|(old, _)| Write::Forgive { change: old.clone() }));
-                writes.push(Write::Fail { change, failure });
+                let surplus = oldest.filter(|_| cluster_state.failures.len() >= MAX_FAILURES);
+                writes.extend(surplus.map(|(old, _)| Write::ClearFailure { change: old.clone() }));
+                writes.push(Write::RecordFailure { change, failure });
             }
-            Some((change, None)) => writes.push(Write::Forgive { change }),
+            Some((change, None)) => writes.push(Write::ClearFailure { change }),
             None => {}
         }
         writes.extend(
@@ -132,35 +134,35 @@ pub fn acknowledge(
     ended: &BTreeSet<String>,
 ) -> Vec<Write> {
     let marked = cluster_state.down.iter().any(|who| who.node == node)
-        && cluster_state.unreadable_marker(node).is_none();
+        && cluster_state.unreadable_down_marker(node).is_none();
     let orphaned =
         matches!(&cluster_state.lock, Lock::Held(holder) if ended.contains(&holder.who.run));
     let writes =
-        [marked.then(|| Write::Up { node: node.into() }), orphaned.then_some(Write::Unlock)];
+        [marked.then(|| Write::ClearDown { node: node.into() }), orphaned.then_some(Write::Unlock)];
     writes.into_iter().flatten().collect()
 }
 
 /// Frees the lock by force. The holder may only be paused, so it counts as down until it
 /// acknowledges, unless the operator declares it fenced.
-pub fn force(cluster_state: &ClusterState, record: &Override, fenced: bool) -> Vec<Write> {
+pub fn force_release(cluster_state: &ClusterState, record: &Override, fenced: bool) -> Vec<Write> {
     let mut writes = record_override(cluster_state, record);
     if let Lock::Unreadable(_) = cluster_state.lock {
         writes.push(Write::SetAside { key: LOCK.into() });
     }
     writes.push(Write::Unlock);
-    writes.extend(record.subject.clone().filter(|_| !fenced).map(Write::Down));
+    writes.extend(record.subject.clone().filter(|_| !fenced).map(Write::MarkDown));
     writes
 }
 
 /// Stops counting a former holder as down, because the operator has declared it fenced.
 pub fn fence(cluster_state: &ClusterState, record: &Override) -> Vec<Write> {
     let mut writes = record_override(cluster_state, record);
-    writes.extend(record.subject.iter().map(
-        |who| match cluster_state.unreadable_marker(&who.node) {
+    writes.extend(record.subject.iter().map(|who| {
+        match cluster_state.unreadable_down_marker(&who.node) {
             Some(marker) => Write::SetAside { key: marker.key.clone() },
-            None => Write::Up { node: who.node.clone() },
-        },
-    ));
+            None => Write::ClearDown { node: who.node.clone() },
+        }
+    }));
     writes
 }
 
@@ -168,9 +170,9 @@ pub fn record_override(cluster_state: &ClusterState, record: &Override) -> Vec<W
     if cluster_state.overrides.contains(record) {
         return Vec::new();
     }
-    let surplus = (cluster_state.overrides.len() + 1).saturating_sub(MOST_OVERRIDES);
-    let forgotten = cluster_state.overrides[..surplus].iter().cloned().map(Write::Forget);
-    forgotten.chain([Write::Record(record.clone())]).collect()
+    let surplus = (cluster_state.overrides.len() + 1).saturating_sub(MAX_OVERRIDES);
+    let forgotten = cluster_state.overrides[..surplus].iter().cloned().map(Write::DeleteOverride);
+    forgotten.chain([Write::RecordOverride(record.clone())]).collect()
 }
 
 /// Who holds the lock, at which step, and whether that run is alive.
@@ -183,7 +185,7 @@ pub fn describe(cluster_state: &ClusterState, now: Timestamp) -> String {
         Lock::Held(holder) => holder,
     };
     let Claimant { node, run, change, .. } = &holder.who;
-    let state = match (cluster_state.is_present(run), holder.needs_person) {
+    let state = match (cluster_state.is_run_alive(run), holder.needs_person) {
         (true, _) => "running",
         (false, true) => "it failed and needs a person",
         (false, false) => "its process is gone",
@@ -200,7 +202,7 @@ pub fn describe(cluster_state: &ClusterState, now: Timestamp) -> String {
 pub fn advice(cluster_state: &ClusterState) -> Option<String> {
     const FORCE: &str = "`quorate lock release --force --reason TEXT`";
     match &cluster_state.lock {
-        Lock::Held(Holder { who, .. }) if !cluster_state.is_present(&who.run) => Some(format!(
+        Lock::Held(Holder { who, .. }) if !cluster_state.is_run_alive(&who.run) => Some(format!(
             "Run `quorate recover` on {}. If that master is lost for good, use {FORCE}.",
             who.node
         )),

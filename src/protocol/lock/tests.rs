@@ -3,31 +3,31 @@ use crate::cluster::state_store::in_memory::InMemoryEtcd;
 
 const NOW: Timestamp = Timestamp::UNIX_EPOCH;
 
-fn claim(node: &str) -> Claim {
+fn claim(node: &str) -> LockClaim {
     let who = Claimant {
         node: node.into(),
         address: None,
         run: format!("{node}-run"),
         change: "c".into(),
     };
-    Claim { who, inherits: vec![] }
+    LockClaim { who, inherits: vec![] }
 }
 
-fn arrive(store: &mut InMemoryEtcd, claim: &Claim) {
-    store.write(&[Write::Present { who: claim.who.clone(), lease: 1 }]);
+fn arrive(store: &mut InMemoryEtcd, claim: &LockClaim) {
+    store.write(&[Write::RegisterRun { who: claim.who.clone(), lease: 1 }]);
 }
 
-fn take(store: &mut InMemoryEtcd, claim: &Claim) -> Result<(), String> {
+fn take(store: &mut InMemoryEtcd, claim: &LockClaim) -> Result<(), String> {
     claim.take(&store.cluster_state(), "lock", NOW).map(|writes| store.write(&writes))
 }
 
-fn held_by(claim: &Claim) -> InMemoryEtcd {
+fn held_by(claim: &LockClaim) -> InMemoryEtcd {
     let mut store = InMemoryEtcd::new();
     take(&mut store, claim).unwrap();
     store
 }
 
-fn forced(subject: &Claim) -> Override {
+fn forced(subject: &LockClaim) -> Override {
     let (action, by, reason) = ("forced-release".into(), "root".into(), "why".into());
     Override { action, subject: Some(subject.who.clone()), by, reason, at: NOW }
 }
@@ -80,7 +80,7 @@ fn only_the_holder_or_a_run_that_takes_over_can_release() {
     let mut store = held_by(&claim("m1"));
     store.write(&claim("m2").release(&store.cluster_state(), &ReleaseRecord::default()));
     assert_ne!(store.cluster_state().lock, Lock::Free);
-    let successor = Claim { inherits: vec!["m1-run".into()], ..claim("m1-again") };
+    let successor = LockClaim { inherits: vec!["m1-run".into()], ..claim("m1-again") };
     store.write(&successor.release(&store.cluster_state(), &ReleaseRecord::default()));
     assert_eq!(store.cluster_state().lock, Lock::Free);
 }
@@ -106,10 +106,10 @@ fn a_failure_appears_in_the_transaction_that_frees_the_lock() {
 fn a_holder_forced_out_counts_as_down_until_it_acknowledges() {
     let m1 = claim("m1");
     let mut store = held_by(&m1);
-    store.write(&force(&store.cluster_state(), &forced(&m1), false));
+    store.write(&force_release(&store.cluster_state(), &forced(&m1), false));
     take(&mut store, &claim("m2")).unwrap();
     assert!(store.cluster_state().is_marked_down(None, "m1"));
-    assert_eq!(m1.advance(&store.cluster_state(), "write", false), None);
+    assert_eq!(m1.update_step(&store.cluster_state(), "write", false), None);
 
     store.write(&m1.release(&store.cluster_state(), &ReleaseRecord::default()));
     assert!(store.cluster_state().down.is_empty());
@@ -127,7 +127,7 @@ fn a_node_frees_only_a_lock_of_a_run_that_it_knows_to_have_ended() {
 #[test]
 fn a_fenced_holder_leaves_no_marker() {
     let mut store = held_by(&claim("m1"));
-    store.write(&force(&store.cluster_state(), &forced(&claim("m1")), true));
+    store.write(&force_release(&store.cluster_state(), &forced(&claim("m1")), true));
     assert!(store.cluster_state().down.is_empty() && store.cluster_state().lock == Lock::Free);
 }
 

@@ -17,7 +17,8 @@ impl Rollout {
 
     /// Whether a master's copy is still to be changed in this pass.
     fn is_pending(&self, status: &NodeStatus, component: Component) -> bool {
-        status.review.elects.contains(&component) && !status.changed.contains(&self.pass)
+        status.review.leader_elected.contains(&component)
+            && !status.applied_passes.contains(&self.pass)
     }
 
     /// Whether conditions exempt this master's copy from edits that another master's copy gets in
@@ -29,22 +30,23 @@ impl Rollout {
             )
         };
         let mut changing =
-            self.nodes.iter().filter(|other| other.review.elects.contains(&component));
+            self.nodes.iter().filter(|other| other.review.leader_elected.contains(&component));
         let own = left_out(status);
         changing.any(|other| left_out(other).is_subset(&own) && left_out(other) != own)
     }
 
     /// Whether a master has a copy that can win the election.
     fn is_candidate(&self, status: &NodeStatus, component: Component) -> bool {
-        status.review.works.contains(&component)
-            || status.review.elects.contains(&component) && !self.is_pending(status, component)
+        status.review.healthy.contains(&component)
+            || status.review.leader_elected.contains(&component)
+                && !self.is_pending(status, component)
     }
 
     /// A component for which a changed copy must now be seen to lead. That is so when the next turn
     /// would change the last unchanged copy, the rollout is about to pause at the canary, or the
     /// only unchanged copies left are exempt.
     pub(super) fn unproven_leader(&self, at_canary: bool) -> Option<Component> {
-        let next = self.nodes.iter().find(|status| status.mark == NodePhase::Due);
+        let next = self.nodes.iter().find(|status| status.phase == NodePhase::Pending);
         let is_due = |&component: &Component| {
             let candidates =
                 self.nodes.iter().filter(|status| self.is_candidate(status, component));
@@ -55,13 +57,16 @@ impl Rollout {
                 && !unchanged.is_empty()
                 && next.is_none_or(|next| at_canary || pending.eq([&next]))
         };
-        Component::ALL.into_iter().filter(|component| !self.led.contains(component)).find(is_due)
+        Component::ALL
+            .into_iter()
+            .filter(|component| !self.proven_leaders.contains(component))
+            .find(is_due)
     }
 
     /// Whether leaders go first in this pass, and one of them has had its turn.
-    pub fn follows_leaders(&self) -> bool {
+    pub fn is_changing_leaders_first(&self) -> bool {
         !self.rolling_back
-            && self.nodes.iter().any(|s| s.review.keeps_lead && s.mark == NodePhase::Done)
+            && self.nodes.iter().any(|s| s.review.keeps_leadership && s.phase == NodePhase::Done)
     }
 
     /// The master that should go before `node`, given the hosts that now lead. If a standby has won
@@ -69,7 +74,7 @@ impl Rollout {
     /// restart.
     pub fn leader_to_go_first(&self, node: &str, hosts: &[String]) -> Option<String> {
         let leads = |status: &&NodeStatus| {
-            status.mark == NodePhase::Due
+            status.phase == NodePhase::Pending
                 && hosts.iter().any(|h| h.eq_ignore_ascii_case(&status.review.host))
         };
         self.nodes
@@ -86,7 +91,7 @@ impl Rollout {
     }
 
     /// The failure message, once the limit on hand-overs has been reached.
-    pub(super) fn out_of_hand_overs(&self) -> Option<String> {
+    pub(super) fn hand_over_limit_error(&self) -> Option<String> {
         let (Phase::Lead(component), count) = (self.phase, self.hand_overs) else { return None };
         (count >= HAND_OVERS_PER_MASTER * self.nodes.len()).then(|| {
             format!("no changed {component} won any of {count} elections, so none was seen to lead")

@@ -19,17 +19,17 @@ use crate::change::{Component, Guard};
 use crate::plan::footprint::Footprint;
 use crate::profile::window::Window;
 
-pub use record::{Effect, RecordEntry, Rollouts};
+pub use record::{RecordEntry, RecordUpdate, Rollouts};
 pub use transitions::{Assignment, Report, Task};
 
 /// The name of the payload that holds the `ChangeSet`. A revert has none. Each master's diffs are
 /// under `plans/NODE`.
-pub const CHANGE: &str = "change";
-pub const LARGEST_CHANGE: usize = 1 << 20;
+pub const CHANGE_PAYLOAD: &str = "change";
+pub const MAX_CHANGE_BYTES: usize = 1 << 20;
 /// The note that a master reports while a pause keeps it waiting.
 pub const PAUSED: &str = "the rollout is paused";
 
-pub fn plans_of(node: &str) -> String {
+pub fn plans_payload(node: &str) -> String {
     format!("plans/{node}")
 }
 
@@ -44,7 +44,7 @@ pub struct Rollout {
     pub at: Timestamp,
     #[serde(rename = "terms")]
     pub options: RolloutOptions,
-    pub passes: Vec<PassHead>,
+    pub passes: Vec<PassSummary>,
     /// The masters, in the order in which this pass changes them.
     #[serde(rename = "seats")]
     pub nodes: Vec<NodeStatus>,
@@ -59,22 +59,26 @@ pub struct Rollout {
     /// An operator resumed it after a failure, which has the effect of `--retry`.
     pub retried: bool,
     /// How many passes, counting from the first, must never be undone.
-    pub pinned: usize,
+    #[serde(rename = "pinned")]
+    pub irreversible_passes: usize,
     pub aborted_by: Option<String>,
     /// A master did not get the lock in time.
-    pub locked_out: bool,
+    #[serde(rename = "lockedOut")]
+    pub lock_timed_out: bool,
     pub fault: Option<String>,
     /// Why the rollback could not undo everything.
-    pub later_fault: Option<String>,
+    #[serde(rename = "laterFault")]
+    pub rollback_fault: Option<String>,
     /// The components for which a changed copy has held leadership steadily in this pass.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
-    pub led: BTreeSet<Component>,
+    #[serde(rename = "led")]
+    pub proven_leaders: BTreeSet<Component>,
     /// How many times a leader has been restarted so that a changed copy could win the election.
     #[serde(default, skip_serializing_if = "is_default")]
     pub hand_overs: usize,
     /// Absent in rollouts written by 0.2.0.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub effect: Option<Effect>,
+    pub effect: Option<RecordUpdate>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub reason: Option<String>,
 }
@@ -103,7 +107,7 @@ pub struct RolloutOptions {
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct PassHead {
+pub struct PassSummary {
     pub name: String,
     pub irreversible: bool,
 }
@@ -113,14 +117,17 @@ pub struct PassHead {
 pub struct NodeStatus {
     pub node: String,
     /// The master's progress in the current phase.
-    pub mark: NodePhase,
+    #[serde(rename = "mark")]
+    pub phase: NodePhase,
     /// What it waits for, or why it failed.
     pub note: Option<String>,
     pub review: Review,
     /// The components that were healthy before the first pass.
-    pub worked: BTreeSet<Component>,
+    #[serde(rename = "worked")]
+    pub healthy_before: BTreeSet<Component>,
     /// The passes that this rollout has applied on the master.
-    pub changed: BTreeSet<usize>,
+    #[serde(rename = "changed")]
+    pub applied_passes: BTreeSet<usize>,
     pub touched: bool,
     pub interruptions: u32,
     pub outcomes: Vec<OutcomeReport>,
@@ -132,8 +139,10 @@ pub struct Review {
     /// The keyed hash of the master's plans, if this pass has something to do there.
     pub plan: Option<String>,
     /// How many of the components to be disrupted this master leads. Lower goes first.
-    pub leads: usize,
-    pub works: BTreeSet<Component>,
+    #[serde(rename = "leads")]
+    pub leader_count: usize,
+    #[serde(rename = "works")]
+    pub healthy: BTreeSet<Component>,
     /// The keyed hash of each source file that the change reads on the master.
     pub sources: BTreeMap<PathBuf, String>,
     /// A `reencrypt` pass found something to do.
@@ -141,13 +150,14 @@ pub struct Review {
     pub reencrypted: bool,
     /// The components that the pass changes there, and that elect a leader.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
-    pub elects: BTreeSet<Component>,
+    #[serde(rename = "elects")]
+    pub leader_elected: BTreeSet<Component>,
     /// The edits that a condition skips on the master, as (component, edit index).
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub exempt: BTreeSet<(Component, usize)>,
     /// The master leads a changed component, and its new process will inherit the lease.
     #[serde(default, rename = "keepsLead", skip_serializing_if = "is_default")]
-    pub keeps_lead: bool,
+    pub keeps_leadership: bool,
     /// The master's host name, which is all that a lease records about its holder.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub host: String,
@@ -186,7 +196,8 @@ pub struct Plans {
 #[serde(rename_all = "kebab-case")]
 pub enum NodePhase {
     #[default]
-    Due,
+    #[serde(rename = "due")]
+    Pending,
     Running,
     /// Its run needs a person.
     Stuck,
@@ -269,7 +280,7 @@ impl Rollout {
     pub fn needs_person(&self) -> bool {
         self.is_active()
             && (self.pause == Some(Pause::Failure)
-                || self.nodes.iter().any(|status| status.mark == NodePhase::Stuck))
+                || self.nodes.iter().any(|status| status.phase == NodePhase::Stuck))
     }
 
     /// One word for scripts and metrics.
@@ -286,7 +297,7 @@ impl Rollout {
             Phase::Ended(End::RolledBack) => State::RolledBack,
             Phase::Ended(End::Abandoned) => State::Abandoned,
             Phase::Outcomes => State::AwaitingOutcomes,
-            Phase::Review if self.holds_rewrite() => State::Paused,
+            Phase::Review if self.is_reencryption_paused() => State::Paused,
             Phase::Review => State::Planning,
             Phase::Verify => State::Verifying,
             Phase::Change | Phase::Lead(_) if self.pause.is_some() && !self.is_busy() => {
@@ -299,13 +310,15 @@ impl Rollout {
 
     /// A `reencrypt` pass does its work during the review phase. It counts as paused only once
     /// every unfinished master reports that it has paused.
-    fn holds_rewrite(&self) -> bool {
-        let mut due = self.nodes.iter().filter(|status| status.mark == NodePhase::Due);
+    fn is_reencryption_paused(&self) -> bool {
+        let mut due = self.nodes.iter().filter(|status| status.phase == NodePhase::Pending);
         self.pause.is_some() && due.all(|status| status.note.as_deref() == Some(PAUSED))
     }
 
     /// Whether a master is in the middle of its turn.
     pub fn is_busy(&self) -> bool {
-        self.nodes.iter().any(|status| matches!(status.mark, NodePhase::Running | NodePhase::Stuck))
+        self.nodes
+            .iter()
+            .any(|status| matches!(status.phase, NodePhase::Running | NodePhase::Stuck))
     }
 }

@@ -4,7 +4,7 @@ use super::{NodePhase, NodeStatus, Rollout};
 
 impl Rollout {
     pub(super) fn next_master(&self) -> Option<&NodeStatus> {
-        self.nodes.iter().find(|status| status.mark != NodePhase::Done)
+        self.nodes.iter().find(|status| status.phase != NodePhase::Done)
     }
 
     /// Sets the order for a pass. A leader that keeps its lease through a restart goes first,
@@ -13,17 +13,23 @@ impl Rollout {
     pub(super) fn order_masters(&mut self) {
         self.nodes.sort_by_key(|status| {
             let review = &status.review;
-            (!review.keeps_lead, review.leads, review.exempt.len(), status.node.clone())
+            (
+                !review.keeps_leadership,
+                review.leader_count,
+                review.exempt.len(),
+                status.node.clone(),
+            )
         });
     }
 
     /// Moves `node` ahead of the other masters that are still due.
     pub(super) fn put_first(&mut self, node: &str) {
-        self.nodes.sort_by_key(|status| status.mark == NodePhase::Due && status.node != node);
+        self.nodes.sort_by_key(|status| status.phase == NodePhase::Pending && status.node != node);
     }
 
     pub(super) fn put_absent_last(&mut self, is_alive: impl Fn(&str) -> bool) {
-        self.nodes.sort_by_key(|status| status.mark == NodePhase::Due && !is_alive(&status.node));
+        self.nodes
+            .sort_by_key(|status| status.phase == NodePhase::Pending && !is_alive(&status.node));
     }
 
     /// A rollback begins with the master that was changed last.

@@ -13,9 +13,9 @@ use crate::plan::desired::Author;
 use crate::protocol::seal::Key;
 
 /// How many rollouts that touched a master are kept.
-const MOST_RECENT: usize = 20;
+const MAX_RECENT_ROLLOUTS: usize = 20;
 /// How many other rollouts, such as dry runs, are kept.
-const MOST_IDLE: usize = 5;
+const MAX_NO_OP_ROLLOUTS: usize = 5;
 
 /// All rollouts are in one etcd key, so that one compare-and-swap keeps two from starting at once.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -26,7 +26,8 @@ pub struct Rollouts {
     #[serde(rename = "standing")]
     pub entries: Vec<RecordEntry>,
     /// The names of the changes that have a pass that must never be undone.
-    pub pinned: BTreeSet<String>,
+    #[serde(rename = "pinned")]
+    pub irreversible: BTreeSet<String>,
     /// When each name was last declared or reverted. Anything that a master applied under that name
     /// before then no longer counts.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -59,44 +60,52 @@ pub struct RecordEntry {
 /// What a rollout does to the record. It is emptied once the rollout has ended.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Effect {
+pub struct RecordUpdate {
     pub clears: BTreeSet<String>,
     pub adds: Vec<RecordEntry>,
     /// The multi-pass change, and the index of its first pass among the rollout's passes.
-    pub with_passes: Option<(String, usize)>,
+    #[serde(rename = "withPasses")]
+    pub multi_pass_change: Option<(String, usize)>,
 }
 
-impl Effect {
+impl RecordUpdate {
     pub fn of(set: &ChangeSet, key: &Key) -> Self {
         let entry = |change: &Change| RecordEntry {
             change: change.name.clone(),
             content: key.keyed_hash(&serde_json::json!(change).to_string()),
-            shape: key.keyed_hash(&change.shape()),
+            shape: key.keyed_hash(&change.scope_digest()),
             set: set.is_named.then(|| set.name.clone()),
             ..RecordEntry::default()
         };
         let first_pass = |change: &Change| set.passes().len() - change.passes().len();
         Self {
             clears: set.names().filter(|name| set.drops(name, usize::MAX)).cloned().collect(),
-            adds: set.changes.iter().filter(|change| change.is_lasting()).map(entry).collect(),
-            with_passes: set.with_passes().map(|change| (change.name.clone(), first_pass(change))),
+            adds: set
+                .changes
+                .iter()
+                .filter(|change| change.has_lasting_effect())
+                .map(entry)
+                .collect(),
+            multi_pass_change: set
+                .with_passes()
+                .map(|change| (change.name.clone(), first_pass(change))),
         }
     }
 }
 
 impl Rollout {
     /// A rollout of 0.2.0 added its one change, or reverted it.
-    fn effect(&self) -> Effect {
+    fn effect(&self) -> RecordUpdate {
         let entry = RecordEntry { change: self.change.clone(), ..RecordEntry::default() };
         self.effect.clone().unwrap_or_else(|| match self.reverts {
-            true => Effect { clears: [entry.change].into(), ..Effect::default() },
-            false => Effect { adds: vec![entry], ..Effect::default() },
+            true => RecordUpdate { clears: [entry.change].into(), ..RecordUpdate::default() },
+            false => RecordUpdate { adds: vec![entry], ..RecordUpdate::default() },
         })
     }
 
     /// Whether the rollout is active, and applies or reverts the named change.
     pub fn concerns(&self, name: &str) -> bool {
-        let Effect { clears, adds, .. } = self.effect();
+        let RecordUpdate { clears, adds, .. } = self.effect();
         self.is_active() && (clears.contains(name) || adds.iter().any(|it| it.change == name))
     }
 
@@ -110,8 +119,8 @@ impl Rollout {
     }
 
     /// The name of the change that the irreversible pass belongs to.
-    fn pinned_name(&self) -> String {
-        self.effect().with_passes.map_or(self.change.clone(), |(name, _)| name)
+    fn irreversible_change_name(&self) -> String {
+        self.effect().multi_pass_change.map_or(self.change.clone(), |(name, _)| name)
     }
 }
 
@@ -121,7 +130,7 @@ impl Rollouts {
     }
 
     /// The active rollout, unless it is a dry run.
-    pub fn changing(&self) -> Option<&Rollout> {
+    pub fn active_unless_dry_run(&self) -> Option<&Rollout> {
         self.active().filter(|rollout| !rollout.options.dry_run)
     }
 
@@ -154,17 +163,18 @@ impl Rollouts {
             (None, Some(active)) => return Err(active.clone().into()),
             (None, None) => {
                 let last = rollout.passes.iter().rposition(|pass| pass.irreversible);
-                let last = last.filter(|_| self.pinned.contains(&rollout.pinned_name()));
-                self.forget_oldest(Rollout::has_touched, MOST_RECENT);
-                self.forget_oldest(|rollout| !rollout.has_touched(), MOST_IDLE);
+                let last = last
+                    .filter(|_| self.irreversible.contains(&rollout.irreversible_change_name()));
+                self.prune_oldest(Rollout::has_touched, MAX_RECENT_ROLLOUTS);
+                self.prune_oldest(|rollout| !rollout.has_touched(), MAX_NO_OP_ROLLOUTS);
                 let pinned = last.map_or(0, |last| last + 1);
-                self.recent.push(Rollout { pinned, ..rollout.clone() });
+                self.recent.push(Rollout { irreversible_passes: pinned, ..rollout.clone() });
             }
         }
         Ok(())
     }
 
-    fn forget_oldest(&mut self, is_of_kind: fn(&Rollout) -> bool, most: usize) {
+    fn prune_oldest(&mut self, is_of_kind: fn(&Rollout) -> bool, most: usize) {
         let mut surplus =
             self.recent.iter().filter(|it| is_of_kind(it)).count().saturating_sub(most);
         self.recent.retain(|rollout| {
@@ -175,17 +185,22 @@ impl Rollouts {
     }
 
     /// Modifies one rollout, and records its lasting effects in the same write.
-    pub fn amend<T>(&mut self, id: &str, amend: impl FnOnce(&mut Rollout) -> T) -> Option<T> {
+    pub fn update<T>(&mut self, id: &str, amend: impl FnOnce(&mut Rollout) -> T) -> Option<T> {
         let rollout = self.recent.iter_mut().find(|rollout| rollout.id == id)?;
         let (was_active, answer) = (rollout.is_active(), amend(rollout));
-        self.pinned.extend((was_active && rollout.pinned > 0).then(|| rollout.pinned_name()));
+        self.irreversible.extend(
+            (was_active && rollout.irreversible_passes > 0)
+                .then(|| rollout.irreversible_change_name()),
+        );
         if was_active && !rollout.is_active() {
             let ended = rollout.clone();
-            rollout.effect.iter_mut().for_each(|effect| *effect = Effect::default());
+            rollout.effect.iter_mut().for_each(|effect| *effect = RecordUpdate::default());
             match ended.phase {
                 _ if ended.options.dry_run => {}
-                Phase::Ended(End::Abandoned) => self.take_in(&ended, ended.pass),
-                _ if ended.has_reached_all() => self.take_in(&ended, ended.passes.len()),
+                Phase::Ended(End::Abandoned) => self.record_finished_passes(&ended, ended.pass),
+                _ if ended.has_reached_all() => {
+                    self.record_finished_passes(&ended, ended.passes.len())
+                }
                 _ => {}
             }
         }
@@ -193,9 +208,9 @@ impl Rollouts {
     }
 
     /// Records what a rollout has done, given that every master has completed `finished` passes.
-    pub fn take_in(&mut self, rollout: &Rollout, finished: usize) {
+    pub fn record_finished_passes(&mut self, rollout: &Rollout, finished: usize) {
         let (effect, is_whole) = (rollout.effect(), finished >= rollout.passes.len());
-        if !is_whole && (finished == 0 || effect.with_passes.is_none()) {
+        if !is_whole && (finished == 0 || effect.multi_pass_change.is_none()) {
             return;
         }
         let old = self.entries.clone();
@@ -204,7 +219,8 @@ impl Rollouts {
         for mut entry in effect.adds {
             let mut earlier = old.iter().filter(|it| it.change == entry.change);
             let same = earlier.clone().find(|it| it.content == entry.content);
-            let own_passes = effect.with_passes.as_ref().filter(|(name, _)| *name == entry.change);
+            let own_passes =
+                effect.multi_pass_change.as_ref().filter(|(name, _)| *name == entry.change);
             entry.passes = own_passes.filter(|_| !is_whole).map(|(_, first)| finished - first);
             // Repeating a change's passes must not lower the number recorded as finished.
             let is_further = |it: &RecordEntry| {
@@ -226,7 +242,7 @@ impl Rollouts {
     }
 
     /// Whether the effect would change the record's content, and not only who last rolled it out.
-    pub fn is_changed_by(&self, effect: &Effect) -> bool {
+    pub fn is_changed_by(&self, effect: &RecordUpdate) -> bool {
         let is_same = |old: &RecordEntry, new: &RecordEntry| {
             (&old.change, &old.content, old.passes) == (&new.change, &new.content, None)
                 && (new.set.is_none() || new.set == old.set)

@@ -6,8 +6,8 @@ use std::time::Duration;
 use super::{End, NodePhase, NodeStatus, OutcomeReport, Pause, Phase, Review, Rollout};
 use crate::change::Component;
 
-const MOST_INTERRUPTIONS: u32 = 3;
-const LONGEST_NOTE: usize = 2000;
+const MAX_INTERRUPTIONS: u32 = 3;
+const MAX_NOTE_CHARS: usize = 2000;
 
 /// What a master has to do now. A report is ignored if the assignment has changed since.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -20,7 +20,7 @@ pub struct Assignment {
 pub enum Task {
     Review,
     /// The master is next, and starts once nothing on its host delays it.
-    Await,
+    WaitToStart,
     /// A run under the lock. In the `Lead` phase, it only restarts the leader on this master.
     Run,
     /// A changed copy reports once it has led, and an unchanged one asks for a run if it leads.
@@ -37,22 +37,22 @@ pub enum Report {
     Yielded(String),
     Ready,
     Changed,
-    Led,
+    LeaderProven,
     /// A run that had nothing to do, or a verification that passed.
     Done,
     /// The run was interrupted and undone, through no fault of the change.
     Interrupted,
     /// By the time the run had the lock, it was no longer allowed to start.
-    HeldBack(String),
+    Deferred(String),
     Stuck(String),
     Failed {
         reason: String,
         touched: bool,
     },
     /// The lock was not free in time.
-    LockedOut(String),
+    LockTimedOut(String),
     /// A corrective change took the run over, and may have kept its edit.
-    Overtaken(String),
+    Superseded(String),
     Outcomes(Vec<OutcomeReport>),
 }
 
@@ -60,18 +60,20 @@ impl Rollout {
     pub fn assignment(&self, node: &str) -> Option<Assignment> {
         let status = self.nodes.iter().find(|status| status.node == node)?;
         let is_next = || self.next_master() == Some(status);
-        let task = match (self.phase, status.mark) {
+        let task = match (self.phase, status.phase) {
             _ if self.pause == Some(Pause::Failure) => return None,
-            (Phase::Review, NodePhase::Due) => Task::Review,
-            (Phase::Change, NodePhase::Due) if self.pause.is_none() && is_next() => Task::Await,
+            (Phase::Review, NodePhase::Pending) => Task::Review,
+            (Phase::Change, NodePhase::Pending) if self.pause.is_none() && is_next() => {
+                Task::WaitToStart
+            }
             (Phase::Change | Phase::Lead(_), NodePhase::Running | NodePhase::Stuck) => Task::Run,
-            (Phase::Lead(component), NodePhase::Due) => {
+            (Phase::Lead(component), NodePhase::Pending) => {
                 let may_hand_over = self.pause.is_none() && !self.is_busy();
                 (may_hand_over || !self.is_unchanged(status, component))
                     .then_some(Task::Lead(component))?
             }
-            (Phase::Verify, NodePhase::Due) => Task::Verify,
-            (Phase::Outcomes, NodePhase::Due) => Task::Outcomes,
+            (Phase::Verify, NodePhase::Pending) => Task::Verify,
+            (Phase::Outcomes, NodePhase::Pending) => Task::Outcomes,
             _ => return None,
         };
         Some(Assignment { round: self.round, task })
@@ -79,21 +81,21 @@ impl Rollout {
 
     pub fn record_report(&mut self, node: &str, assignment: Assignment, report: Report) {
         let (current, exhausted) =
-            (self.assignment(node) == Some(assignment), self.out_of_hand_overs());
+            (self.assignment(node) == Some(assignment), self.hand_over_limit_error());
         let electing = if let Phase::Lead(component) = self.phase { Some(component) } else { None };
         let Some(status) = self.nodes.iter_mut().find(|status| current && status.node == node)
         else {
             return;
         };
-        let brief = |text: String| Some(text.chars().take(LONGEST_NOTE).collect());
-        (status.mark, status.note) = match report {
-            Report::Waiting(reason) => (status.mark, brief(reason)),
+        let brief = |text: String| Some(text.chars().take(MAX_NOTE_CHARS).collect());
+        (status.phase, status.note) = match report {
+            Report::Waiting(reason) => (status.phase, brief(reason)),
             Report::Reviewed(review) => {
                 if self.pass == 0 {
-                    status.worked.clone_from(&review.works);
+                    status.healthy_before.clone_from(&review.healthy);
                 }
                 status.touched |= review.reencrypted;
-                status.changed.extend(review.reencrypted.then_some(self.pass));
+                status.applied_passes.extend(review.reencrypted.then_some(self.pass));
                 status.review = review;
                 (NodePhase::Done, None)
             }
@@ -102,8 +104,8 @@ impl Rollout {
                 // The master that is next now may have the last unchanged copy.
                 return self.advance();
             }
-            Report::Led => {
-                self.led.extend(electing);
+            Report::LeaderProven => {
+                self.proven_leaders.extend(electing);
                 (NodePhase::Done, None)
             }
             Report::Ready if exhausted.is_some() => (NodePhase::Failed, exhausted),
@@ -111,55 +113,55 @@ impl Rollout {
             Report::Changed | Report::Done if electing.is_some() => {
                 status.touched |= report == Report::Changed;
                 self.hand_overs += 1;
-                (NodePhase::Due, None)
+                (NodePhase::Pending, None)
             }
-            Report::Overtaken(reason) if electing.is_some() => (NodePhase::Failed, brief(reason)),
+            Report::Superseded(reason) if electing.is_some() => (NodePhase::Failed, brief(reason)),
             Report::Ready => {
                 self.round += 1;
                 if !self.rolling_back && electing.is_none() && self.passes[self.pass].irreversible {
-                    self.pinned = self.pinned.max(self.pass + 1);
+                    self.irreversible_passes = self.irreversible_passes.max(self.pass + 1);
                 }
                 (NodePhase::Running, None)
             }
             Report::Changed => {
                 status.touched = true;
                 if self.rolling_back {
-                    status.changed.remove(&self.pass)
+                    status.applied_passes.remove(&self.pass)
                 } else {
-                    status.changed.insert(self.pass)
+                    status.applied_passes.insert(self.pass)
                 };
                 (NodePhase::Done, None)
             }
             Report::Done => {
                 if self.rolling_back && self.phase == Phase::Change {
-                    status.changed.remove(&self.pass);
+                    status.applied_passes.remove(&self.pass);
                 } else if self.phase == Phase::Change {
                     // Somebody has applied the change there since the review.
                     status.review.plan = None;
-                    status.review.elects.clear();
+                    status.review.leader_elected.clear();
                 }
                 (NodePhase::Done, None)
             }
             Report::Interrupted => {
                 status.interruptions += 1;
                 match status.interruptions {
-                    ..MOST_INTERRUPTIONS => (NodePhase::Due, None),
+                    ..MAX_INTERRUPTIONS => (NodePhase::Pending, None),
                     _ => (NodePhase::Failed, Some("its run keeps being interrupted".into())),
                 }
             }
-            Report::HeldBack(reason) => (NodePhase::Due, brief(reason)),
+            Report::Deferred(reason) => (NodePhase::Pending, brief(reason)),
             Report::Stuck(reason) => (NodePhase::Stuck, brief(reason)),
             Report::Failed { reason, touched } => {
                 status.touched |= touched;
                 (NodePhase::Failed, brief(reason))
             }
-            Report::LockedOut(reason) => {
-                self.locked_out = true;
+            Report::LockTimedOut(reason) => {
+                self.lock_timed_out = true;
                 (NodePhase::Failed, brief(reason))
             }
-            Report::Overtaken(reason) => {
+            Report::Superseded(reason) => {
                 status.touched = true;
-                status.changed.insert(self.pass);
+                status.applied_passes.insert(self.pass);
                 (NodePhase::Failed, brief(reason))
             }
             Report::Outcomes(outcomes) => {
@@ -171,14 +173,16 @@ impl Rollout {
     }
 
     /// Whether the rollout is waiting for `node`, and that master has no run in progress.
-    pub fn awaits(&self, node: &str) -> bool {
+    pub fn is_waiting_for(&self, node: &str) -> bool {
         self.pause.is_none()
             && self.assignment(node).is_some_and(|assignment| assignment.task != Task::Run)
     }
 
     /// Stops waiting for a master whose agent has not come back. Its task counts as failed.
     pub fn give_up_on(&mut self, node: &str, waited: Duration) {
-        let Some(assignment) = self.assignment(node).filter(|_| self.awaits(node)) else { return };
+        let Some(assignment) = self.assignment(node).filter(|_| self.is_waiting_for(node)) else {
+            return;
+        };
         let reason = format!("its agent has been gone for {}", humantime::format_duration(waited));
         if self.rolling_back && self.phase == Phase::Change {
             // Start its turn anyway, so that the rollback continues by itself when the agent
@@ -195,7 +199,7 @@ impl Rollout {
     }
 
     /// Stops waiting for masters without an agent, in the phases where that is safe.
-    pub fn miss(&mut self, is_alive: impl Fn(&str) -> bool) {
+    pub fn handle_missing_agents(&mut self, is_alive: impl Fn(&str) -> bool) {
         let mark = match self.phase {
             Phase::Review if !self.has_touched() => NodePhase::Failed,
             Phase::Verify if self.rolling_back => NodePhase::Done,
@@ -209,9 +213,9 @@ impl Rollout {
         for status in self
             .nodes
             .iter_mut()
-            .filter(|status| status.mark == NodePhase::Due && !is_alive(&status.node))
+            .filter(|status| status.phase == NodePhase::Pending && !is_alive(&status.node))
         {
-            (status.mark, status.note) = (mark, Some("its agent is gone".into()));
+            (status.phase, status.note) = (mark, Some("its agent is gone".into()));
         }
         self.advance();
     }
@@ -228,16 +232,16 @@ impl Rollout {
         if self.pause.take() == Some(Pause::Failure) {
             (self.round, self.hand_overs) = (self.round + 1, 0);
             if self.rolling_back {
-                self.later_fault = None;
+                self.rollback_fault = None;
             } else {
                 (self.fault, self.retried) = (None, true);
             }
             for status in self
                 .nodes
                 .iter_mut()
-                .filter(|status| status.mark == NodePhase::Failed || self.phase == Phase::Review)
+                .filter(|status| status.phase == NodePhase::Failed || self.phase == Phase::Review)
             {
-                (status.mark, status.note, status.interruptions) = (NodePhase::Due, None, 0);
+                (status.phase, status.note, status.interruptions) = (NodePhase::Pending, None, 0);
             }
         }
     }
@@ -267,7 +271,7 @@ impl Rollout {
 
     /// The notes of the masters that are in this phase. Identical notes share one line.
     pub fn notes(&self, mark: NodePhase) -> Vec<String> {
-        let marked = self.nodes.iter().filter(|status| status.mark == mark);
+        let marked = self.nodes.iter().filter(|status| status.phase == mark);
         let notes = marked.map(|status| (&status.node, status.note.as_deref().unwrap_or_default()));
         let line = |(note, nodes)| format!("{}: {note}", crate::list(nodes));
         crate::group_by_text(notes).into_iter().map(line).collect()
@@ -280,7 +284,7 @@ impl Rollout {
         {
             return;
         }
-        let waiting = self.nodes.iter().any(|status| status.mark == NodePhase::Due);
+        let waiting = self.nodes.iter().any(|status| status.phase == NodePhase::Pending);
         let failures = self.notes(NodePhase::Failed);
         if self.aborted_by.is_some() && !self.rolling_back && self.is_active() {
             return self.begin_rollback();
@@ -291,7 +295,8 @@ impl Rollout {
             return self.fail(failures.join("\n"));
         }
         if self.phase == Phase::Change && !self.rolling_back {
-            let changed = self.nodes.iter().filter(|status| !status.changed.is_empty()).count();
+            let changed =
+                self.nodes.iter().filter(|status| !status.applied_passes.is_empty()).count();
             let at_canary = self.options.canary.is_some_and(|canary| changed >= canary);
             if let Some(component) = self.unproven_leader(at_canary) {
                 return self.begin_election(component);
@@ -302,7 +307,9 @@ impl Rollout {
             }
         }
         match (self.phase, self.rolling_back) {
-            (Phase::Lead(component), _) if self.led.contains(&component) => self.take_turns(),
+            (Phase::Lead(component), _) if self.proven_leaders.contains(&component) => {
+                self.begin_change_phase()
+            }
             (Phase::Lead(_), _) => {}
             _ if waiting => {}
             (Phase::Review, _) => self.begin_pass(),
@@ -317,8 +324,8 @@ impl Rollout {
     pub(super) fn enter(&mut self, phase: Phase, is_due: impl Fn(&NodeStatus) -> bool) {
         (self.phase, self.round) = (phase, self.round + 1);
         for status in &mut self.nodes {
-            (status.mark, status.note) =
-                (if is_due(status) { NodePhase::Due } else { NodePhase::Done }, None);
+            (status.phase, status.note) =
+                (if is_due(status) { NodePhase::Pending } else { NodePhase::Done }, None);
         }
     }
 
@@ -339,15 +346,15 @@ impl Rollout {
             }
         } else {
             self.order_masters();
-            self.led.clear();
-            self.take_turns();
+            self.proven_leaders.clear();
+            self.begin_change_phase();
         }
     }
 
-    fn take_turns(&mut self) {
+    fn begin_change_phase(&mut self) {
         let pass = self.pass;
         self.enter(Phase::Change, |status| {
-            status.review.plan.is_some() && !status.changed.contains(&pass)
+            status.review.plan.is_some() && !status.applied_passes.contains(&pass)
         });
         self.advance();
     }
@@ -373,9 +380,10 @@ impl Rollout {
     }
 
     fn fail(&mut self, reason: String) {
-        *(if self.rolling_back { &mut self.later_fault } else { &mut self.fault }) = Some(reason);
-        let changed = self.nodes.iter().any(|status| !status.changed.is_empty());
-        let cannot_undo = self.options.only_halt || self.reverts || self.pinned > 0;
+        *(if self.rolling_back { &mut self.rollback_fault } else { &mut self.fault }) =
+            Some(reason);
+        let changed = self.nodes.iter().any(|status| !status.applied_passes.is_empty());
+        let cannot_undo = self.options.only_halt || self.reverts || self.irreversible_passes > 0;
         if self.rolling_back || changed && cannot_undo {
             self.pause = Some(Pause::Failure);
         } else {
@@ -390,11 +398,12 @@ impl Rollout {
     }
 
     fn undo_next(&mut self) {
-        let newest = self.nodes.iter().filter_map(|status| status.changed.last().copied()).max();
+        let newest =
+            self.nodes.iter().filter_map(|status| status.applied_passes.last().copied()).max();
         match newest {
-            Some(pass) if pass >= self.pinned && !self.reverts => {
+            Some(pass) if pass >= self.irreversible_passes && !self.reverts => {
                 self.pass = pass;
-                self.enter(Phase::Change, |status| status.changed.contains(&pass));
+                self.enter(Phase::Change, |status| status.applied_passes.contains(&pass));
             }
             // Irreversible passes, and the passes of a revert, are not undone.
             Some(_) => self.phase = Phase::Ended(End::Abandoned),

@@ -12,23 +12,23 @@ use crate::change::Component;
 
 /// Old pods, processes and logs, which must not be mistaken for the new ones.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Retired {
+pub struct OldInstances {
     /// The uid of each component's old pod.
     pub pods: BTreeMap<Component, String>,
-    pub processes: Vec<Identity>,
+    pub processes: Vec<ProcessIdentity>,
     pub logs: Vec<PathBuf>,
 }
 
 /// A pid with its start time, since pids are reused.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Identity {
+pub struct ProcessIdentity {
     pub pid: u32,
     pub started: u64,
 }
 
 /// The peers with which this etcd member has long-lived connections.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Links {
+pub struct PeerConnections {
     /// The addresses that have connected to this member.
     pub inbound: BTreeSet<IpAddr>,
     pub outbound: BTreeSet<IpAddr>,
@@ -41,13 +41,14 @@ pub struct Endpoint {
     pub url: String,
     /// It balanced across this master and others. A virtual IP points to only one master, and need
     /// not return to this one.
-    pub balances_here: bool,
+    #[serde(rename = "balancesHere")]
+    pub is_load_balanced: bool,
 }
 
 /// Something that worked through the apiserver before the run, and must work afterwards.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "probe", rename_all = "kebab-case", rename_all_fields = "camelCase")]
-pub enum Ability {
+pub enum Capability {
     /// The namespace `kube-system` has this uid, which no other cluster's has.
     SameData {
         uid: String,
@@ -73,7 +74,7 @@ pub enum Ability {
     Proxies {
         path: String,
     },
-    Webhooks(Trial),
+    Webhooks(WebhookCheck),
     Listens {
         address: SocketAddr,
     },
@@ -86,14 +87,14 @@ pub enum Ability {
 /// Dry-run requests that trigger admission webhooks, and their results.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Trial {
-    pub requests: Vec<Request>,
+pub struct WebhookCheck {
+    pub requests: Vec<DryRunRequest>,
     /// Webhooks that answered, and whose failure the apiserver would silently ignore.
     pub optional: BTreeSet<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Request {
+pub struct DryRunRequest {
     pub path: String,
     pub object: Value,
     pub denied: bool,

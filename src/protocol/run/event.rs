@@ -7,11 +7,11 @@ use std::path::PathBuf;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::baseline::{Ability, Endpoint, Identity, Links, Retired};
+use super::baseline::{Capability, Endpoint, OldInstances, PeerConnections, ProcessIdentity};
 use super::goal::Goal;
 use crate::change::{Component, Guard};
 use crate::plan::footprint::Footprint;
-use crate::plan::{Expectation, Stage, Stored};
+use crate::plan::{Expectation, Stage, StoredEntry};
 use crate::protocol::records::RecordError;
 
 pub const FORMAT: u32 = 1;
@@ -34,12 +34,13 @@ pub struct Start {
     /// Runs that needed a person, whose lock and stopped agents this run takes over; newest first.
     pub inherits: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub part: Option<Part>,
+    #[serde(rename = "part")]
+    pub rollout_position: Option<RolloutPosition>,
 }
 
 /// A run's place in a rollout.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Part {
+pub struct RolloutPosition {
     pub rollout: String,
     pub round: u32,
     /// The pass of the change that the run applies or reverts.
@@ -112,7 +113,8 @@ pub enum Event {
         outgoing: BTreeMap<Component, String>,
     },
     /// For the rest of this attempt, none of these counts as evidence of the new configuration.
-    Retiring(Retired),
+    #[serde(rename = "retiring")]
+    ReplacingInstances(OldInstances),
     /// The run is about to stop processes.
     Disrupting,
     RestartingKubelet,
@@ -125,7 +127,7 @@ pub enum Event {
     },
     /// The results of the change's `verify` list, recorded after the run ended.
     Outcomes {
-        outcomes: Vec<Finding>,
+        outcomes: Vec<OutcomeResult>,
     },
     /// The run's change is gone already, so it is no longer watched for drift.
     Withdrawn {
@@ -140,18 +142,22 @@ pub enum Event {
         path: PathBuf,
     },
     /// A job's command is about to be launched. It is never launched twice.
-    Working,
+    #[serde(rename = "working")]
+    CommandStarting,
     /// The job's command has ended, and the backups hold what it wrote.
-    Worked {
+    #[serde(rename = "worked")]
+    CommandEnded {
         failure: Option<String>,
     },
     Rebooting,
     /// The Node is about to be cordoned.
     Cordoning(Cordon),
     /// The master is about to be taken out of its load balancer.
-    TakingOut,
+    #[serde(rename = "taking-out")]
+    LeavingBalancer,
     /// A rollout's rollback could not put the master back into its load balancer, and continued.
-    LeftOut,
+    #[serde(rename = "left-out")]
+    LeftOutOfBalancer,
     /// An etcd member was defragmented. The database sizes are in bytes.
     Defragmented {
         member: String,
@@ -225,11 +231,14 @@ pub enum Cause {
     LockBusy,
     Cancelled,
     /// Under the lock there was nothing left to do.
-    Moot,
+    #[serde(rename = "moot")]
+    NothingToDo,
     /// The node did not come up as intended.
-    Broke,
+    #[serde(rename = "broke")]
+    Unhealthy,
     /// The node came up, and then a health gate failed.
-    Gated,
+    #[serde(rename = "gated")]
+    GateFailed,
     Error,
 }
 
@@ -241,22 +250,28 @@ pub struct Planned {
     pub restarts: BTreeSet<Component>,
     pub disrupts: BTreeSet<Component>,
     /// The components that were healthy before the run.
-    pub sound: BTreeSet<Component>,
+    #[serde(rename = "sound")]
+    pub healthy_before: BTreeSet<Component>,
     /// The components that must be healthy before the lock is released. Others may stay broken.
     pub required: BTreeSet<Component>,
-    pub side: Vec<SideBackup>,
+    #[serde(rename = "side")]
+    pub side_files: Vec<SideBackup>,
     /// If this is empty, the whole run is one stage.
     pub stages: Vec<Stage>,
-    pub replaces: BTreeSet<Component>,
-    pub renews: BTreeSet<Component>,
+    #[serde(rename = "replaces")]
+    pub pod_replacements: BTreeSet<Component>,
+    #[serde(rename = "renews")]
+    pub forced_restarts: BTreeSet<Component>,
     /// Each component's process before anything was changed.
-    pub found: BTreeMap<Component, Found>,
+    #[serde(rename = "found")]
+    pub original_processes: BTreeMap<Component, OriginalProcess>,
     /// What worked through the apiserver, and must work again.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub clients: Vec<Ability>,
+    pub clients: Vec<Capability>,
     /// The peers that the etcd member had, and must have again.
-    #[serde(default, skip_serializing_if = "Links::is_empty")]
-    pub etcd_links: Links,
+    #[serde(default, skip_serializing_if = "PeerConnections::is_empty")]
+    #[serde(rename = "etcd_links")]
+    pub etcd_peer_connections: PeerConnections,
     /// The addresses that clients share, which must work again.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub endpoints: Vec<Endpoint>,
@@ -265,14 +280,16 @@ pub struct Planned {
     pub failing_probes: BTreeSet<(Component, String)>,
     /// The servers of each additional etcd cluster whose local member served, and must serve again.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
-    pub second_etcds: BTreeSet<String>,
+    #[serde(rename = "second_etcds")]
+    pub additional_etcds: BTreeSet<String>,
     /// The other static pod containers that ran before a certificate renewal, as `POD/CONTAINER`.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub other_containers: BTreeSet<String>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub drains: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub takes_out: bool,
+    #[serde(rename = "takes_out")]
+    pub leaves_balancer: bool,
     /// The Node was Ready before a job's command, and must be Ready after it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub node_ready: bool,
@@ -282,8 +299,8 @@ pub struct Planned {
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Found {
-    pub process: Identity,
+pub struct OriginalProcess {
+    pub process: ProcessIdentity,
     /// Its pod's uid.
     pub pod: Option<String>,
 }
@@ -292,8 +309,8 @@ pub struct Found {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct SideBackup {
     pub path: PathBuf,
-    pub before: Option<Stored>,
-    pub after: Option<Stored>,
+    pub before: Option<StoredEntry>,
+    pub after: Option<StoredEntry>,
     pub secret: bool,
     pub readers: BTreeSet<Component>,
 }
@@ -313,7 +330,7 @@ pub struct Unit {
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Finding {
+pub struct OutcomeResult {
     pub outcome: String,
     pub result: Observed,
     pub detail: String,
@@ -329,7 +346,10 @@ pub enum Observed {
 
 impl Planned {
     pub fn paths(&self) -> impl Iterator<Item = &PathBuf> {
-        self.files.iter().map(|file| &file.path).chain(self.side.iter().map(|file| &file.path))
+        self.files
+            .iter()
+            .map(|file| &file.path)
+            .chain(self.side_files.iter().map(|file| &file.path))
     }
 }
 
@@ -339,7 +359,7 @@ impl Step {
     }
 
     /// The step's name as the lock, the log and `status` show it.
-    pub fn going(self, direction: Direction) -> String {
+    pub fn label(self, direction: Direction) -> String {
         match direction {
             Direction::Undo if self < Self::Hold => format!("undo-{}", self.name()),
             _ => self.name().into(),
@@ -359,7 +379,7 @@ impl Direction {
 impl Fault {
     /// Whether the change itself is to blame, so that the failure is shared with the other masters.
     pub fn is_shared(&self) -> bool {
-        matches!(self.cause, Cause::Broke | Cause::Gated)
+        matches!(self.cause, Cause::Unhealthy | Cause::GateFailed)
     }
 
     pub fn new(cause: Cause, message: impl Into<String>) -> Self {

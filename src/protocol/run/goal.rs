@@ -16,12 +16,17 @@ pub enum Goal {
     /// The exact reverse of one run.
     Revert { run: String, change: ChangeSet },
     /// The disruptive part of a job. `attempt` links the run to the job's own state.
-    Job { name: String, attempt: String, work: Work },
+    Job {
+        name: String,
+        attempt: String,
+        #[serde(rename = "work")]
+        job_action: JobAction,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Work {
+pub enum JobAction {
     /// A command, which cannot be undone. `reboot` decides afterwards whether the master must
     /// reboot.
     Command { script: Script, reboot: Option<Script> },
@@ -56,8 +61,8 @@ impl Goal {
         Some(change)
     }
 
-    pub fn work(&self) -> Option<&Work> {
-        let Self::Job { work, .. } = self else { return None };
+    pub fn job_action(&self) -> Option<&JobAction> {
+        let Self::Job { job_action: work, .. } = self else { return None };
         Some(work)
     }
 
@@ -70,7 +75,7 @@ impl Goal {
 
     pub fn action(&self) -> &'static str {
         match self {
-            Self::Job { work: Work::Defragment { .. }, .. } => "defrag",
+            Self::Job { job_action: JobAction::Defragment { .. }, .. } => "defrag",
             Self::Job { .. } => "job",
             _ if self.is_revert() => "revert",
             _ if self.set().is_some_and(ChangeSet::only_syncs) => "sync",
@@ -80,7 +85,9 @@ impl Goal {
 
     pub fn title(&self) -> String {
         match self {
-            Self::Job { work: Work::Defragment { .. }, .. } => "the defragmentation of etcd".into(),
+            Self::Job { job_action: JobAction::Defragment { .. }, .. } => {
+                "the defragmentation of etcd".into()
+            }
             Self::Job { name, .. } => format!("the job {name}"),
             _ if self.is_revert() => format!("the revert of {}", self.name()),
             _ => self.name().into(),
@@ -105,11 +112,11 @@ impl Goal {
     }
 
     pub fn may_reboot(&self) -> bool {
-        matches!(self.work(), Some(Work::Command { reboot: Some(_), .. }))
+        matches!(self.job_action(), Some(JobAction::Command { reboot: Some(_), .. }))
     }
 
     pub fn is_reversible(&self) -> bool {
-        !matches!(self.work(), Some(Work::Command { .. }))
+        !matches!(self.job_action(), Some(JobAction::Command { .. }))
     }
 }
 

@@ -45,7 +45,7 @@ impl Policy {
             is_master_broken: state
                 .planned
                 .as_ref()
-                .is_some_and(|it| !it.restarts.is_subset(&it.sound)),
+                .is_some_and(|it| !it.restarts.is_subset(&it.healthy_before)),
             is_undoing: state.direction == Direction::Undo,
             has_disrupted: state.disrupted,
             allows_outage: state.allow_outage,
@@ -84,7 +84,7 @@ impl Policy {
     }
 
     /// Once a master is broken, disrupted or rolling back, nothing outside it may delay the run.
-    pub fn waits_for_nothing(self) -> bool {
+    pub fn skips_external_waits(self) -> bool {
         self.is_undoing || self.has_disrupted || self.rolls_back || self.is_repair()
     }
 

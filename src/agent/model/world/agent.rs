@@ -4,7 +4,7 @@ use super::{Master, NOW, Run, World, name};
 use crate::agent::rollout_worker::run;
 use crate::checks::quorum;
 use crate::observe::peers::Voter;
-use crate::protocol::lock::{Claim, ReleaseRecord};
+use crate::protocol::lock::{LockClaim, ReleaseRecord};
 use crate::protocol::records::Claimant;
 use crate::protocol::rollout::{self, Report, Task};
 use crate::protocol::run::event::{Cause, Direction, Event, FORMAT, Start, Step};
@@ -18,7 +18,7 @@ impl World {
         let goal = Goal::Job {
             name: String::new(),
             attempt: String::new(),
-            work: crate::protocol::run::goal::Work::Certificates { days: 0 },
+            job_action: crate::protocol::run::goal::JobAction::Certificates { days: 0 },
         };
         let (node, boot) = (name(m), master.boots.to_string());
         let start = Start {
@@ -32,13 +32,13 @@ impl World {
             goal,
             options: Default::default(),
             inherits: vec![],
-            part: None,
+            rollout_position: None,
         };
-        let claim = Claim {
+        let claim = LockClaim {
             who: Claimant { node: name(m), address: None, run: id, change: String::new() },
             inherits: vec![],
         };
-        master.runs.push(Run { claim, round, state: State::new(&start), cleared: false });
+        master.runs.push(Run { claim, round, state: State::new(&start), passed_checks: false });
     }
 
     pub(super) fn assignment(&mut self, m: usize) -> Option<()> {
@@ -47,16 +47,16 @@ impl World {
             assignment.task,
             master.runs.iter().find(|run| run.round == Some(assignment.round)),
         ) {
-            (Task::Await, _) => Report::Ready,
+            (Task::WaitToStart, _) => Report::Ready,
             (Task::Run, Some(run)) => run::report("", &run.state)?,
-            (Task::Run, None) if master.open().is_some_and(|run| run.state.is_stuck()) => {
+            (Task::Run, None) if master.open_run().is_some_and(|run| run.state.is_stuck()) => {
                 Report::Failed { reason: String::new(), touched: false }
             }
             (Task::Run, None) => {
-                return master.open().is_none().then(|| self.begin(m, Some(assignment.round)));
+                return master.open_run().is_none().then(|| self.begin(m, Some(assignment.round)));
             }
             (Task::Lead(_), _) if self.leader != m => return None,
-            (Task::Lead(_), _) if master.has_change => Report::Led,
+            (Task::Lead(_), _) if master.has_change => Report::LeaderProven,
             (Task::Lead(_), _) => Report::Ready,
             (Task::Outcomes, _) => Report::Outcomes(Vec::new()),
             (Task::Verify | Task::Review, _) if master.down => {
@@ -64,14 +64,14 @@ impl World {
             }
             (Task::Verify | Task::Review, _) => Report::Done,
         };
-        self.change_has_led |= report == Report::Led;
+        self.change_has_led |= report == Report::LeaderProven;
         // Report twice, as an agent does when the first reply is lost.
         (0..2).for_each(|_| self.rollout.record_report(&name(m), assignment, report.clone()));
         Some(())
     }
 
     pub(super) fn step(&mut self, m: usize) -> Option<()> {
-        let (mut run, linked) = (self.masters[m].runs.pop()?, !self.masters[m].cut_off);
+        let (mut run, linked) = (self.masters[m].runs.pop()?, !self.masters[m].partitioned);
         let Phase::At(step) = run.state.phase else { return None };
         let forward = run.state.direction == Direction::Forward;
         match step {
@@ -83,7 +83,7 @@ impl World {
             Step::Check => {
                 run.end(step, (!linked || self.would_cost_quorum(m)).then_some(Cause::Refused))
             }
-            Step::Write if run.cleared => {
+            Step::Write if run.passed_checks => {
                 run.record(Event::Writing { outgoing: [].into() });
                 run.record(Event::Disrupting);
                 self.masters[m].down = true;
@@ -105,7 +105,7 @@ impl World {
                 } else if if linked { self.would_cost_quorum(m) } else { needs_etcd } {
                     run.end(step, Some(Cause::Refused));
                 } else {
-                    run.cleared = true;
+                    run.passed_checks = true;
                 }
             }
             Step::Verify => {
@@ -116,7 +116,7 @@ impl World {
             }
             Step::Hold => {
                 if linked {
-                    self.commit(run.claim.give_up(
+                    self.commit(run.claim.hold_for_person(
                         &self.cluster_state,
                         "hold",
                         &ReleaseRecord::default(),
@@ -142,8 +142,8 @@ impl World {
 
     /// Joins the queue (`false`) or takes the lock (`true`). `None` while the run must wait.
     fn queue(&mut self, run: &Run) -> Option<bool> {
-        if !self.cluster_state.is_present(&run.claim.who.run) {
-            self.cluster_state.present.push(run.claim.who.clone());
+        if !self.cluster_state.is_run_alive(&run.claim.who.run) {
+            self.cluster_state.live_runs.push(run.claim.who.clone());
             return Some(false);
         }
         self.commit(run.claim.take(&self.cluster_state, "", NOW).ok()?);
@@ -152,11 +152,11 @@ impl World {
 
     fn would_cost_quorum(&self, m: usize) -> bool {
         let voter = |(index, master): (usize, &Master)| Voter {
-            listens: Ok(()),
+            peer_listener: Ok(()),
             name: name(index),
             label: String::new(),
             local: index == m,
-            health: if master.down || master.cut_off { Err(String::new()) } else { Ok(()) },
+            health: if master.down || master.partitioned { Err(String::new()) } else { Ok(()) },
             marked_down: self.cluster_state.is_marked_down(None, &name(index)),
         };
         quorum::quorum("", &self.masters.iter().enumerate().map(voter).collect::<Vec<_>>(), false)

@@ -10,9 +10,11 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use crate::change::Component;
-use crate::protocol::lock::{self, Claim};
+use crate::protocol::lock::{self, LockClaim};
 use crate::protocol::records::{ClusterState, Lock, Override, Write};
-use crate::protocol::rollout::{Assignment, NodeStatus, PassHead, Report, Review, Rollout, Task};
+use crate::protocol::rollout::{
+    Assignment, NodeStatus, PassSummary, Report, Review, Rollout, Task,
+};
 use crate::protocol::run::event::{Cause, Event, Fault, Record, Step};
 use crate::protocol::run::state::{Phase, State};
 
@@ -26,7 +28,7 @@ pub enum Action {
     Apply(usize),
     Acknowledge(usize),
     /// The lease of an agent that is dead or cut off runs out.
-    Lapse(usize),
+    LeaseExpires(usize),
     /// The other masters time out waiting for this one.
     GiveUp(usize),
     // Repairs, which may never come.
@@ -44,17 +46,24 @@ pub enum Action {
     /// wait.
     Fail(usize),
     /// Its changed copy wins the election, and dies.
-    DieLeading(usize),
+    CrashAsLeader(usize),
     /// `lock release --force`, against a holder that may still run.
-    Force,
-    Expire,
+    ForceRelease,
+    ExpireLock,
 }
 
 impl Action {
     pub fn work(master: usize) -> impl Iterator<Item = Self> {
-        [Self::Step, Self::Assignment, Self::Apply, Self::Acknowledge, Self::Lapse, Self::GiveUp]
-            .into_iter()
-            .map(move |action| action(master))
+        [
+            Self::Step,
+            Self::Assignment,
+            Self::Apply,
+            Self::Acknowledge,
+            Self::LeaseExpires,
+            Self::GiveUp,
+        ]
+        .into_iter()
+        .map(move |action| action(master))
     }
 
     pub fn repairs(master: usize) -> impl Iterator<Item = Self> {
@@ -69,7 +78,7 @@ impl Action {
             Self::Pause,
             Self::LoseReply,
             Self::Fail,
-            Self::DieLeading,
+            Self::CrashAsLeader,
         ]
         .into_iter()
         .map(move |action| action(master))
@@ -78,24 +87,24 @@ impl Action {
 
 #[derive(Debug, Clone)]
 struct Run {
-    claim: Claim,
+    claim: LockClaim,
     /// Its turn in the rollout, unless it is the `apply`.
     round: Option<u32>,
     state: State,
     /// It has passed its last check, and its next action takes the master down.
-    cleared: bool,
+    passed_checks: bool,
 }
 
 #[derive(Debug, Clone, Default)]
 pub struct Master {
     dead: bool,
     boots: u8,
-    cut_off: bool,
+    partitioned: bool,
     /// quorate has taken this master down.
     down: bool,
     has_change: bool,
     /// A person is about to run `apply` here.
-    requests: bool,
+    wants_apply: bool,
     /// Oldest first.
     runs: Vec<Run>,
 }
@@ -123,7 +132,7 @@ impl Run {
 
     /// The steps that touch neither etcd nor a process follow at once.
     fn end(&mut self, step: Step, failure: Option<Cause>) {
-        self.cleared = false;
+        self.passed_checks = false;
         self.record(failure.map_or(Event::Done { step }, |cause| Event::Failed {
             step,
             fault: Fault::new(cause, ""),
@@ -141,7 +150,7 @@ impl Run {
     }
 
     fn resume(&mut self, boots: u8) {
-        let (direction, boot) = (self.state.natural_direction(), boots.to_string());
+        let (direction, boot) = (self.state.default_recovery_direction(), boots.to_string());
         self.record(Event::Resumed { direction, boot, user: String::new(), allow_outage: false });
         if self.state.phase == Phase::At(Step::StopAgents) {
             self.end(Step::StopAgents, None);
@@ -150,12 +159,12 @@ impl Run {
 }
 
 impl Master {
-    fn open(&self) -> Option<&Run> {
+    fn open_run(&self) -> Option<&Run> {
         self.runs.last().filter(|run| run.state.is_open())
     }
 
-    fn is_gone(&self) -> bool {
-        self.dead || self.cut_off
+    fn is_unreachable(&self) -> bool {
+        self.dead || self.partitioned
     }
 }
 
@@ -166,10 +175,15 @@ impl World {
             .map(|master| NodeStatus { node: name(master), ..NodeStatus::default() })
             .collect();
         let mut rollout =
-            Rollout { nodes, passes: vec![PassHead::default()], ..Rollout::default() };
+            Rollout { nodes, passes: vec![PassSummary::default()], ..Rollout::default() };
         for node in (0..count).map(name) {
             let (works, elects) = ([Component::Scheduler].into(), [Component::Scheduler].into());
-            let review = Review { plan: Some(String::new()), works, elects, ..Review::default() };
+            let review = Review {
+                plan: Some(String::new()),
+                healthy: works,
+                leader_elected: elects,
+                ..Review::default()
+            };
             rollout.record_report(
                 &node,
                 Assignment { round: 0, task: Task::Review },
@@ -177,7 +191,7 @@ impl World {
             );
         }
         let masters = (0..count)
-            .map(|master| Master { requests: master + 1 == count, ..Master::default() })
+            .map(|master| Master { wants_apply: master + 1 == count, ..Master::default() })
             .collect();
         let cluster_state = ClusterState::default();
         Self {
@@ -202,54 +216,58 @@ impl World {
                 | Pause(_)
                 | LoseReply(_)
                 | Fail(_)
-                | DieLeading(_)
-                | Force
+                | CrashAsLeader(_)
+                | ForceRelease
         );
         let possible = match action {
             _ if is_fault && self.faults == 0 => false,
             Step(m) | Fail(m) | Pause(m) | LoseReply(m) | Recover(m) => {
-                !self.masters[m].dead && self.masters[m].open().is_some()
+                !self.masters[m].dead && self.masters[m].open_run().is_some()
             }
             Assignment(m) => {
-                !self.masters[m].is_gone() && self.rollout.assignment(&name(m)).is_some()
+                !self.masters[m].is_unreachable() && self.rollout.assignment(&name(m)).is_some()
             }
-            Acknowledge(m) => !self.masters[m].is_gone() && !self.acknowledgement(m).is_empty(),
-            Partition(m) => !self.masters[m].is_gone(),
+            Acknowledge(m) => {
+                !self.masters[m].is_unreachable() && !self.acknowledgement(m).is_empty()
+            }
+            Partition(m) => !self.masters[m].is_unreachable(),
             Apply(m) => {
                 !self.masters[m].dead
-                    && self.masters[m].requests
-                    && self.masters[m].open().is_none()
+                    && self.masters[m].wants_apply
+                    && self.masters[m].open_run().is_none()
             }
-            DieLeading(m) => self.leader == m && self.masters[m].has_change && !self.change_has_led,
-            Lapse(m) => self.masters[m].is_gone(),
-            GiveUp(m) => self.masters[m].is_gone() && self.rollout.awaits(&name(m)),
+            CrashAsLeader(m) => {
+                self.leader == m && self.masters[m].has_change && !self.change_has_led
+            }
+            LeaseExpires(m) => self.masters[m].is_unreachable(),
+            GiveUp(m) => self.masters[m].is_unreachable() && self.rollout.is_waiting_for(&name(m)),
             Boot(m) => self.masters[m].dead,
-            Heal(m) => self.masters[m].cut_off,
+            Heal(m) => self.masters[m].partitioned,
             Crash(m) | PowerCut(m) => !self.masters[m].dead,
-            Force | Expire => self.cluster_state.lock != Lock::Free,
+            ForceRelease | ExpireLock => self.cluster_state.lock != Lock::Free,
         };
         let mut next = possible.then(|| self.clone())?;
-        next.happen(action)?;
+        next.perform(action)?;
         (fingerprint(&next) != fingerprint(self))
             .then(|| Self { faults: self.faults - u8::from(is_fault), ..next })
     }
 
-    fn happen(&mut self, action: Action) -> Option<()> {
+    fn perform(&mut self, action: Action) -> Option<()> {
         match action {
             Action::Step(m) => self.step(m)?,
             Action::Assignment(m) => self.assignment(m)?,
             Action::Apply(m) => {
-                self.masters[m].requests = false;
+                self.masters[m].wants_apply = false;
                 self.begin(m, None);
             }
             Action::Acknowledge(m) => self.commit(self.acknowledgement(m)),
-            Action::Lapse(m) | Action::Pause(m) => {
+            Action::LeaseExpires(m) | Action::Pause(m) => {
                 self.withdraw(m);
                 let gone: Vec<_> = (0..self.masters.len())
-                    .filter(|&other| other == m || self.masters[other].is_gone())
+                    .filter(|&other| other == m || self.masters[other].is_unreachable())
                     .map(name)
                     .collect();
-                self.rollout.miss(|node| !gone.iter().any(|name| name == node));
+                self.rollout.handle_missing_agents(|node| !gone.iter().any(|name| name == node));
             }
             Action::GiveUp(m) => {
                 // The limit is far longer than any step takes.
@@ -260,7 +278,7 @@ impl World {
                 (0..self.masters.len()).find_map(at_work).is_none().then_some(())?;
                 self.rollout.give_up_on(&name(m), Duration::ZERO);
             }
-            Action::DieLeading(m) => {
+            Action::CrashAsLeader(m) => {
                 let failed = Report::Failed { reason: String::new(), touched: false };
                 // During the master's own turn, this shows as a failed verification of its run.
                 let assignment = self
@@ -273,7 +291,7 @@ impl World {
                 let by_person = action == Action::Recover(m);
                 // A person first brings the other masters back.
                 (!by_person
-                    || self.masters.iter().all(|master| !master.is_gone())
+                    || self.masters.iter().all(|master| !master.is_unreachable())
                         && self.disrupted() <= 1
                         && !self.can(Action::work))
                 .then_some(())?;
@@ -284,17 +302,17 @@ impl World {
                 };
                 runs.last_mut().filter(wanted).into_iter().for_each(|run| run.resume(*boots));
             }
-            Action::Heal(m) => self.masters[m].cut_off = false,
-            Action::Partition(m) => self.masters[m].cut_off = true,
+            Action::Heal(m) => self.masters[m].partitioned = false,
+            Action::Partition(m) => self.masters[m].partitioned = true,
             Action::Crash(m) | Action::PowerCut(m) => {
                 let master = &mut self.masters[m];
                 master.dead = true;
                 master.boots += u8::from(action == Action::PowerCut(m));
-                master.runs.iter_mut().for_each(|run| run.cleared = false);
+                master.runs.iter_mut().for_each(|run| run.passed_checks = false);
             }
             Action::LoseReply(m) => {
                 let (before, phase) =
-                    (self.masters[m].clone(), self.masters[m].open()?.state.phase);
+                    (self.masters[m].clone(), self.masters[m].open_run()?.state.phase);
                 matches!(phase, Phase::At(Step::Lock | Step::Hold | Step::Release)).then_some(())?;
                 self.step(m)?;
                 self.masters[m] = before;
@@ -306,14 +324,14 @@ impl World {
                     Phase::At(Step::Check) if run.round.is_some() && !self.rollout.rolling_back => {
                         run.end(Step::Check, Some(Cause::Cancelled))
                     }
-                    Phase::At(Step::Verify) => run.end(Step::Verify, Some(Cause::Broke)),
+                    Phase::At(Step::Verify) => run.end(Step::Verify, Some(Cause::Unhealthy)),
                     _ => return None,
                 }
             }
-            Action::Force | Action::Expire => {
+            Action::ForceRelease | Action::ExpireLock => {
                 let Lock::Held(holder) = self.cluster_state.lock.clone() else { return None };
-                if action == Action::Expire {
-                    return (!self.cluster_state.is_present(&holder.who.run))
+                if action == Action::ExpireLock {
+                    return (!self.cluster_state.is_run_alive(&holder.who.run))
                         .then(|| self.commit(vec![Write::Unlock]));
                 }
                 let record = Override {
@@ -323,7 +341,7 @@ impl World {
                     reason: String::new(),
                     at: NOW,
                 };
-                self.commit(lock::force(&self.cluster_state, &record, false));
+                self.commit(lock::force_release(&self.cluster_state, &record, false));
                 self.forced = true;
             }
         }
@@ -331,7 +349,7 @@ impl World {
     }
 
     fn acknowledgement(&self, m: usize) -> Vec<Write> {
-        if self.masters[m].open().is_some() {
+        if self.masters[m].open_run().is_some() {
             return Vec::new();
         }
         let ended = self.masters[m].runs.iter().map(|run| run.claim.who.run.clone()).collect();
@@ -339,7 +357,7 @@ impl World {
     }
 
     fn withdraw(&mut self, m: usize) {
-        self.cluster_state.present.retain(|who| who.node != name(m));
+        self.cluster_state.live_runs.retain(|who| who.node != name(m));
     }
 
     fn commit(&mut self, writes: Vec<Write>) {
@@ -347,8 +365,8 @@ impl World {
             match write {
                 Write::Lock(holder) => self.cluster_state.lock = Lock::Held(holder),
                 Write::Unlock => self.cluster_state.lock = Lock::Free,
-                Write::Down(who) => self.cluster_state.down.push(who),
-                Write::Up { node } => self.cluster_state.down.retain(|who| who.node != node),
+                Write::MarkDown(who) => self.cluster_state.down.push(who),
+                Write::ClearDown { node } => self.cluster_state.down.retain(|who| who.node != node),
                 _ => {}
             }
         }
@@ -368,19 +386,19 @@ impl World {
 
     /// A rollout that has halted for a person counts as ended, because it reports why.
     pub fn has_ended(&self) -> bool {
-        self.masters.iter().all(|master| master.open().is_none() && !master.down)
+        self.masters.iter().all(|master| master.open_run().is_none() && !master.down)
             && (!self.rollout.is_active() || self.rollout.needs_person())
     }
 
     /// Whether every wait is explained by a master that is unreachable or needs a person. Called
     /// only when no agent can make progress.
-    pub fn names_its_waits(&self) -> bool {
+    pub fn are_waits_explained(&self) -> bool {
         let culprit = |master: &Master| {
-            master.is_gone() || master.open().is_some_and(|run| run.state.is_stuck())
+            master.is_unreachable() || master.open_run().is_some_and(|run| run.state.is_stuck())
         };
         let explained = |m: usize| {
             let obstacle = self.masters[m]
-                .open()
+                .open_run()
                 .and_then(|run| run.claim.take(&self.cluster_state, "", NOW).err());
             culprit(&self.masters[m])
                 || obstacle.is_some_and(|text| {
@@ -398,7 +416,7 @@ impl World {
         };
         let assigned: Vec<_> = (0..self.masters.len()).filter(is_assigned).collect();
         (0..self.masters.len())
-            .filter(|&m| self.masters[m].open().is_some() || assigned.contains(&m))
+            .filter(|&m| self.masters[m].open_run().is_some() || assigned.contains(&m))
             .all(explained)
             && (!assigned.is_empty() || !self.rollout.is_active() || self.rollout.needs_person())
     }
@@ -408,33 +426,45 @@ impl World {
 impl Hash for World {
     fn hash<H: Hasher>(&self, hasher: &mut H) {
         let Self { cluster_state, rollout, masters, forced, leader, change_has_led, faults } = self;
-        (leader, change_has_led, &rollout.led).hash(hasher);
+        (leader, change_has_led, &rollout.proven_leaders).hash(hasher);
         let holder = if let Lock::Held(holder) = &cluster_state.lock {
             Some((&holder.who.run, holder.needs_person))
         } else {
             None
         };
-        (holder, forced, faults, cluster_state.present.len(), cluster_state.down.len())
+        (holder, forced, faults, cluster_state.live_runs.len(), cluster_state.down.len())
             .hash(hasher);
         cluster_state
-            .present
+            .live_runs
             .iter()
             .chain(&cluster_state.down)
             .for_each(|who| who.run.hash(hasher));
         (rollout.state(), discriminant(&rollout.phase), rollout.round, rollout.rolling_back)
             .hash(hasher);
-        for NodeStatus { node, mark, changed, touched, interruptions, .. } in &rollout.nodes {
+        for NodeStatus {
+            node, phase: mark, applied_passes: changed, touched, interruptions, ..
+        } in &rollout.nodes
+        {
             (node, *mark as u8, changed, touched, interruptions).hash(hasher);
         }
-        for Master { dead, boots, cut_off, down, has_change, requests, runs } in masters {
+        for Master {
+            dead,
+            boots,
+            partitioned: cut_off,
+            down,
+            has_change,
+            wants_apply: requests,
+            runs,
+        } in masters
+        {
             (dead, boots, cut_off, down, has_change, requests, runs.len()).hash(hasher);
-            for Run { round, state, cleared, .. } in runs {
+            for Run { round, state, passed_checks: cleared, .. } in runs {
                 let place = match state.phase {
                     Phase::At(step) => step as u8,
                     Phase::NeedsPerson => 50,
                     Phase::Ended(outcome) => 100 + outcome as u8,
                 };
-                let causes = [&state.fault, &state.later_fault]
+                let causes = [&state.fault, &state.cleanup_fault]
                     .map(|fault| fault.as_ref().map(|fault| fault.cause as u8));
                 (
                     round,

@@ -15,7 +15,7 @@ use crate::list;
 const CLIENT_CA: &str = "client-ca-file";
 const PROXY_CA: &str = "requestheader-client-ca-file";
 
-pub fn opened(&Transition { before, after, reverts, .. }: &Transition) -> Vec<Check> {
+pub fn check_widened_access(&Transition { before, after, reverts, .. }: &Transition) -> Vec<Check> {
     let mut checks = Vec::new();
     let mut refuse = |summary: &str, next: &str| {
         checks.push(Check::guard(Guard::Authentication, summary).next(next));
@@ -36,9 +36,9 @@ pub fn opened(&Transition { before, after, reverts, .. }: &Transition) -> Vec<Ch
     let named = |config: &Config| !config.list("requestheader-allowed-names").is_empty();
     let any_proxy = |config: &Config| config.value(PROXY_CA).is_some() && !named(config);
     let any_client = |config: &Config| {
-        let clients = authorities(config, CLIENT_CA);
+        let clients = trusted_cas(config, CLIENT_CA);
         any_proxy(config)
-            && authorities(config, PROXY_CA).keys().any(|key| clients.contains_key(key))
+            && trusted_cas(config, PROXY_CA).keys().any(|key| clients.contains_key(key))
     };
     if any_proxy(after) && named(before) || any_client(after) && !any_client(before) {
         refuse(
@@ -60,9 +60,9 @@ fn serves_anonymous(config: &Config) -> bool {
 
 /// Refuses to drop a client CA. The apiserver reloads both CA files as soon as they are written, so
 /// the harm would come before any restart.
-pub fn lost(&Transition { before, after, .. }: &Transition) -> Vec<Check> {
+pub fn check_removed_cas(&Transition { before, after, .. }: &Transition) -> Vec<Check> {
     let dropped = [CLIENT_CA, PROXY_CA].into_iter().filter_map(|flag| {
-        let (mut gone, kept) = (authorities(before, flag), authorities(after, flag));
+        let (mut gone, kept) = (trusted_cas(before, flag), trusted_cas(after, flag));
         gone.retain(|key, _| !kept.contains_key(key));
         (!gone.is_empty()).then(|| {
             let signers = list(gone.values());
@@ -75,7 +75,7 @@ pub fn lost(&Transition { before, after, .. }: &Transition) -> Vec<Check> {
 }
 
 /// The subject of each unexpired CA, by public key. A renewed CA keeps its key.
-fn authorities(config: &Config, flag: &str) -> BTreeMap<Vec<u8>, String> {
+fn trusted_cas(config: &Config, flag: &str) -> BTreeMap<Vec<u8>, String> {
     let read = |der: CertificateDer| {
         let (_, certificate) = x509_parser::parse_x509_certificate(&der).ok()?;
         let entry = (certificate.public_key().raw.to_vec(), certificate.subject().to_string());
@@ -87,7 +87,7 @@ fn authorities(config: &Config, flag: &str) -> BTreeMap<Vec<u8>, String> {
 
 /// Refuses to let etcd serve clients with no certificate: they could read every Secret and write
 /// any object.
-pub fn opens_etcd(before: &Config, after: &Config) -> Vec<Check> {
+pub fn check_etcd_client_auth(before: &Config, after: &Config) -> Vec<Check> {
     let opened = ETCD_FLAGS.as_chunks().0.iter().filter_map(|&[auth, ca, urls]| {
         // With a trusted CA file, etcd requires a certificate even if client-cert-auth is off.
         let verifies = |config: &Config| config.is_on(auth, false) || config.value(ca).is_some();

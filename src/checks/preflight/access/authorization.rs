@@ -30,16 +30,16 @@ fn authorizers(config: &Config) -> Option<Vec<String>> {
     })
 }
 
-fn has(config: &Config, authorizer: &str) -> bool {
+fn has_authorizer(config: &Config, authorizer: &str) -> bool {
     authorizers(config).is_some_and(|all| all.iter().any(|one| one == authorizer))
 }
 
-pub fn allows_everything(config: &Config) -> Option<Check> {
+pub fn check_always_allow(config: &Config) -> Option<Check> {
     let cause = match config.value("authorization-mode") {
         None => "with no --authorization-mode",
         Some(_) => "with AlwaysAllow",
     };
-    has(config, ALWAYS_ALLOW).then(|| {
+    has_authorizer(config, ALWAYS_ALLOW).then(|| {
         let summary = format!("{cause}, the apiserver would let every account do everything");
         Check::guard(Guard::Authorization, summary).next(
             "Set authorization-mode=Node,RBAC in the same change, and grant rights with RBAC.",
@@ -47,17 +47,19 @@ pub fn allows_everything(config: &Config) -> Option<Check> {
     })
 }
 
-pub fn opened(change: &Transition) -> Vec<Check> {
+pub fn check_widened_access(change: &Transition) -> Vec<Check> {
     let Transition { before, after, reverts, .. } = *change;
     let mut checks =
-        Vec::from_iter(allows_everything(after).filter(|_| !has(before, ALWAYS_ALLOW)));
+        Vec::from_iter(check_always_allow(after).filter(|_| !has_authorizer(before, ALWAYS_ALLOW)));
     let insecure = |config: &Config| config.value("insecure-port").is_some_and(|port| port != "0");
     if insecure(after) && !insecure(before) {
         let summary = "on --insecure-port, the apiserver would serve anybody with no check at all";
         checks.push(Check::guard(Guard::Authorization, summary).next("Leave it at 0."));
     }
     let plugins = POLICY_PLUGINS.into_iter().chain(["NodeRestriction"]);
-    let off: Vec<_> = plugins.filter(|name| admits(before, name) && !admits(after, name)).collect();
+    let off: Vec<_> = plugins
+        .filter(|name| is_plugin_enabled(before, name) && !is_plugin_enabled(after, name))
+        .collect();
     if !off.is_empty() && !reverts {
         let summary =
             format!("without {}, the apiserver would admit what it refuses now", list(off));
@@ -68,15 +70,19 @@ pub fn opened(change: &Transition) -> Vec<Check> {
     checks
 }
 
-fn admits(config: &Config, plugin: &str) -> bool {
+fn is_plugin_enabled(config: &Config, plugin: &str) -> bool {
     config.list("enable-admission-plugins").contains(&plugin)
         || POLICY_PLUGINS.contains(&plugin)
             && !config.list("disable-admission-plugins").contains(&plugin)
 }
 
-pub fn lost(&Transition { before, after, reverts, .. }: &Transition) -> Vec<Check> {
-    let decided = authorizers(after).is_some() && !has(after, ALWAYS_ALLOW);
-    let gone = |authorizer| decided && has(before, authorizer) && !has(after, authorizer);
+pub fn check_removed_authorizers(
+    &Transition { before, after, reverts, .. }: &Transition,
+) -> Vec<Check> {
+    let decided = authorizers(after).is_some() && !has_authorizer(after, ALWAYS_ALLOW);
+    let gone = |authorizer| {
+        decided && has_authorizer(before, authorizer) && !has_authorizer(after, authorizer)
+    };
     let holders = [("RBAC", "everyone who has rights through a role"), ("Node", "the kubelets")];
     let added = [("Webhook", "everyone who has rights through the webhook")];
     let holders = holders.into_iter().chain(added.into_iter().filter(|_| !reverts));

@@ -8,7 +8,7 @@ use crate::change::{Component, Flags, go_bool};
 use crate::host::side;
 use crate::manifest::{Pod, etcd_variable};
 use crate::observe::local::Node;
-use crate::plan::{Plan, SideEdit, own_flags, rendered_args};
+use crate::plan::{Plan, SideEdit, rendered_args, template_flags};
 use crate::ports::Fs;
 use crate::profile::Profile;
 use crate::yaml;
@@ -50,24 +50,24 @@ impl Config<'_> {
 }
 
 /// The component's configuration now, and after the plan. `None` if the plan does not change it.
-pub fn sides<'a>(
+pub fn before_and_after<'a>(
     profile: &Profile,
     node: &'a Node,
     plan: &'a Plan,
     component: Component,
 ) -> Option<(Config<'a>, Config<'a>)> {
     let intended = plan.intended.get(&component)?;
-    let live = node.live.find(component).map_or(&intended.was, |(pod, _)| pod);
+    let live = node.live_manifests.find(component).map_or(&intended.old_pod, |(pod, _)| pod);
     let running = node.processes.iter().find(|process| process.component == component);
     let args = running.map(|process| process.args.clone());
     let args = args.or_else(|| live.container(component)?.arguments()).unwrap_or_default();
-    let before = own_flags(profile, component, &args);
+    let before = template_flags(profile, component, &args);
     let after = Flags::parse(&rendered_args(&intended.flags, &before));
     let config = |pod: &'a Pod, flags, side: &'a [SideEdit]| Config {
         flags: if component == Component::Etcd { with_variables(pod, flags) } else { flags },
         files: Rc::new(move |path| read(node.env.fs, pod, component, side, path)),
     };
-    Some((config(live, before, &[]), config(&intended.pod, after, &plan.side)))
+    Some((config(live, before, &[]), config(&intended.pod, after, &plan.side_files)))
 }
 
 /// etcd also reads each flag from an environment variable.
@@ -90,7 +90,7 @@ fn read(
     let path = side::resolve(fs, &pod.host_path(pod.container(component)?, path)?).ok()?;
     match side.iter().find(|edit| edit.path == path) {
         Some(edit) => edit.after.clone()?.content,
-        None => side::look(fs, &path).ok()??.content,
+        None => side::read_entry(fs, &path).ok()??.content,
     }
 }
 

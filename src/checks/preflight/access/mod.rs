@@ -18,7 +18,7 @@ use crate::journal::run::Run;
 use crate::observe::local::Node;
 use crate::observe::master::Master;
 use crate::observe::proposal::running_version;
-use crate::plan::{Plan, own_flags};
+use crate::plan::{Plan, template_flags};
 use crate::protocol::run::goal::Goal;
 use config::Config;
 use tokens::Peer;
@@ -38,7 +38,7 @@ struct Transition<'a> {
 
 /// The refusals for a transition: the access that it would open, and the access or data that it
 /// would lose.
-struct Harm {
+struct AccessRisks {
     opened: Vec<Check>,
     lost: Vec<Check>,
 }
@@ -46,28 +46,33 @@ struct Harm {
 pub async fn checks(master: &Master, node: &Node, goal: &Goal, plan: &Plan) -> Vec<Check> {
     let reverts = goal.is_revert();
     let mut checks = Vec::new();
-    if let Some((before, after)) = config::sides(master.profile(), node, plan, Component::Etcd) {
-        checks.extend(authentication::opens_etcd(&before, &after));
+    if let Some((before, after)) =
+        config::before_and_after(master.profile(), node, plan, Component::Etcd)
+    {
+        checks.extend(authentication::check_etcd_client_auth(&before, &after));
     }
-    let Some((before, after)) = config::sides(master.profile(), node, plan, APISERVER) else {
+    let Some((before, after)) = config::before_and_after(master.profile(), node, plan, APISERVER)
+    else {
         return checks;
     };
     if tokens::changes_issuers(&before, &after)
-        && running_version(node).await.is_ok_and(|version| version.minor < tokens::SEVERAL_ISSUERS)
+        && running_version(node)
+            .await
+            .is_ok_and(|version| version.minor < tokens::MULTIPLE_ISSUERS_SINCE)
     {
-        checks.extend(tokens::only_issuer(&before, &after));
+        checks.extend(tokens::check_single_issuer(&before, &after));
     }
     let reverts_last_signer = reverts_last_signer(master, goal);
     let from = |before: &Config| {
-        judge(&Transition { before, after: &after, reverts, reverts_last_signer })
+        assess_risks(&Transition { before, after: &after, reverts, reverts_last_signer })
     };
     let own = from(&before);
-    checks.extend(storage::other_cluster(node, &before, &after).await);
-    let status = node.sight(APISERVER).await;
-    if status.works() && !reverts {
-        checks.extend(reach::lost(&before, &after));
+    checks.extend(storage::check_new_etcd_servers(node, &before, &after).await);
+    let status = node.component_status(APISERVER).await;
+    if status.is_healthy() && !reverts {
+        checks.extend(reach::checks(&before, &after));
     }
-    let is_healthy = status.sound().is_ok();
+    let is_healthy = status.check_running_as_intended().is_ok();
     let new_signer = tokens::new_issuer(&before, &after);
     if is_healthy && own.opened.is_empty() && own.lost.is_empty() && new_signer.is_none() {
         return checks;
@@ -77,16 +82,16 @@ pub async fn checks(master: &Master, node: &Node, goal: &Goal, plan: &Plan) -> V
     let known = peers.as_deref().unwrap_or_default();
     let on_peers: Vec<_> = known.iter().map(|peer| from(&peer.config)).collect();
     checks.extend(match is_healthy {
-        true => of_sound(own, &on_peers),
-        false => of_broken(own, &on_peers, &after, reverts),
+        true => refusals_when_healthy(own, &on_peers),
+        false => refusals_when_broken(own, &on_peers, &after, reverts),
     });
-    checks.extend(new_signer.and_then(|issuer| tokens::known_to_peers(&issuer, &peers)));
+    checks.extend(new_signer.and_then(|issuer| tokens::check_peers_accept_issuer(&issuer, &peers)));
     checks
 }
 
 /// The refusals for a healthy apiserver. A master that differs from its peers may be made like
 /// them, whatever it loses by that, so a loss counts only if a peer would have it too.
-fn of_sound(own: Harm, on_peers: &[Harm]) -> Vec<Check> {
+fn refusals_when_healthy(own: AccessRisks, on_peers: &[AccessRisks]) -> Vec<Check> {
     let is_real = |check: &Check| {
         on_peers.is_empty() || on_peers.iter().any(|peer| has_guard_of(&peer.lost, check))
     };
@@ -95,7 +100,12 @@ fn of_sound(own: Harm, on_peers: &[Harm]) -> Vec<Check> {
 
 /// The refusals for a broken apiserver. What it was meant to allow and serve can only be learned
 /// from its peers.
-fn of_broken(own: Harm, on_peers: &[Harm], after: &Config, reverts: bool) -> Vec<Check> {
+fn refusals_when_broken(
+    own: AccessRisks,
+    on_peers: &[AccessRisks],
+    after: &Config,
+    reverts: bool,
+) -> Vec<Check> {
     let Some((first, others)) = on_peers.split_first() else {
         // An apiserver that fails its probes or rejects quorate is repaired by undoing exactly
         // these settings.
@@ -108,7 +118,7 @@ fn of_broken(own: Harm, on_peers: &[Harm], after: &Config, reverts: bool) -> Vec
         let mut checks = own.opened;
         checks.extend(own.lost.into_iter().filter(|_| !reverts));
         checks.retain(|check| !is_repair(check));
-        let open = authorization::allows_everything(after).filter(|open| !checks.contains(open));
+        let open = authorization::check_always_allow(after).filter(|open| !checks.contains(open));
         checks.extend(open);
         return checks;
     };
@@ -127,16 +137,17 @@ fn has_guard_of(checks: &[Check], check: &Check) -> bool {
     checks.iter().any(|other| other.guard == check.guard)
 }
 
-fn judge(change: &Transition) -> Harm {
-    let opened = [authorization::opened(change), authentication::opened(change)];
+fn assess_risks(change: &Transition) -> AccessRisks {
+    let opened =
+        [authorization::check_widened_access(change), authentication::check_widened_access(change)];
     let lost = [
-        storage::swapped(change),
-        tokens::voided(change),
-        authorization::lost(change),
-        authentication::lost(change),
-        sign_in::lost(change),
+        storage::check_data_location(change),
+        tokens::check_invalidated_tokens(change),
+        authorization::check_removed_authorizers(change),
+        authentication::check_removed_cas(change),
+        sign_in::check_removed_methods(change),
     ];
-    Harm { opened: opened.concat(), lost: lost.concat() }
+    AccessRisks { opened: opened.concat(), lost: lost.concat() }
 }
 
 /// The other apiservers, as their mirror pods show them. Their files are assumed to be the same as
@@ -151,7 +162,7 @@ async fn peers<'a>(
     if masters.is_empty() {
         return Ok(Vec::new());
     }
-    let mirrors = node.api.clone()?.mirrors().await.map_err(|error| error.to_string())?;
+    let mirrors = node.api.clone()?.mirror_pods().await.map_err(|error| error.to_string())?;
     let cluster_state = master.cluster_state().await.unwrap_or_default();
     let peers = masters.into_iter().map(|peer| {
         let mirror = mirrors.iter().find(|mirror| {
@@ -161,7 +172,7 @@ async fn peers<'a>(
         let mirror = mirror.ok_or(format!("{} has no mirror pod of its apiserver", peer.name))?;
         let args = mirror.pod.container(APISERVER).and_then(|container| container.arguments());
         Ok(Peer {
-            config: own.with_flags(own_flags(
+            config: own.with_flags(template_flags(
                 master.profile(),
                 APISERVER,
                 &args.unwrap_or_default(),
@@ -174,7 +185,7 @@ async fn peers<'a>(
 }
 
 fn reverts_last_signer(master: &Master, goal: &Goal) -> bool {
-    let is_about_tokens = |setting: &Setting| setting.flag().is_some_and(tokens::is_flag);
+    let is_about_tokens = |setting: &Setting| setting.flag().is_some_and(tokens::is_token_flag);
     let runs = master.store.changes().unwrap_or_default();
     let last = runs.iter().rfind(|run| {
         let mut expects = run.state.planned.iter().flat_map(|planned| &planned.expects);

@@ -11,11 +11,14 @@ use crate::list;
 use crate::observe::clients::HEALTH_PATHS;
 use crate::observe::local::secure_port;
 
-pub fn lost(before: &Config, after: &Config) -> Vec<Check> {
-    addresses(before, after).into_iter().chain(anonymous_health(before, after)).collect()
+pub fn checks(before: &Config, after: &Config) -> Vec<Check> {
+    check_addresses(before, after)
+        .into_iter()
+        .chain(check_anonymous_health(before, after))
+        .collect()
 }
 
-fn addresses(before: &Config, after: &Config) -> Option<Check> {
+fn check_addresses(before: &Config, after: &Config) -> Option<Check> {
     let (old, new) = (socket(before)?, socket(after)?);
     let gone = match old.ip() {
         _ if old.port() != new.port() => format!("on port {}", old.port()),
@@ -38,8 +41,8 @@ fn socket(config: &Config) -> Option<SocketAddr> {
     Some(SocketAddr::new(address, secure_port(Component::Apiserver, &config.flags)))
 }
 
-fn anonymous_health(before: &Config, after: &Config) -> Option<Check> {
-    let closes = |path: &&str| is_open(before, path) && !is_open(after, path);
+fn check_anonymous_health(before: &Config, after: &Config) -> Option<Check> {
+    let closes = |path: &&str| allows_anonymous(before, path) && !allows_anonymous(after, path);
     let closed: Vec<_> = HEALTH_PATHS.into_iter().filter(closes).collect();
     (!closed.is_empty()).then(|| {
         let summary =
@@ -51,7 +54,7 @@ fn anonymous_health(before: &Config, after: &Config) -> Option<Check> {
     })
 }
 
-fn is_open(config: &Config, path: &str) -> bool {
+fn allows_anonymous(config: &Config, path: &str) -> bool {
     let document = config.document("authentication-config").unwrap_or_default();
     let Some(rules) = document.get("anonymous") else {
         return config.is_on("anonymous-auth", true);

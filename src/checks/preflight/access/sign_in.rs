@@ -9,8 +9,10 @@ use crate::change::Guard;
 use crate::checks::Check;
 use crate::cluster::api::items;
 
-pub fn lost(&Transition { before, after, reverts, .. }: &Transition) -> Vec<Check> {
-    let gone = &ways(before) - &ways(after);
+pub fn check_removed_methods(
+    &Transition { before, after, reverts, .. }: &Transition,
+) -> Vec<Check> {
+    let gone = &sign_in_methods(before) - &sign_in_methods(after);
     let refusal = |way| {
         Check::guard(Guard::SignIn, format!("nobody could sign in with {way} any more"))
             .next("Give those who use it other credentials first.")
@@ -18,7 +20,7 @@ pub fn lost(&Transition { before, after, reverts, .. }: &Transition) -> Vec<Chec
     gone.into_iter().filter(|_| !reverts).map(refusal).collect()
 }
 
-fn ways(config: &Config) -> BTreeSet<String> {
+fn sign_in_methods(config: &Config) -> BTreeSet<String> {
     let document = config.document("authentication-config").unwrap_or_default();
     let issuers = items(&document["jwt"]).filter_map(|entry| entry["issuer"]["url"].as_str());
     let issuers = issuers.chain(config.value("oidc-issuer-url"));

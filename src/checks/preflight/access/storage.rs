@@ -12,10 +12,10 @@ use crate::cluster::etcd::Member;
 use crate::observe::local::Node;
 
 const SERVERS: &str = "etcd-servers";
-const MOVE_THE_DATA: &str = "Changing this setting does not move any data. Keep it as it is; to move a \
+const MOVE_DATA_ADVICE: &str = "Changing this setting does not move any data. Keep it as it is; to move a \
     cluster, stop every apiserver and copy the data with etcd's own tools.";
 
-pub fn swapped(&Transition { before, after, .. }: &Transition) -> Vec<Check> {
+pub fn check_data_location(&Transition { before, after, .. }: &Transition) -> Vec<Check> {
     let mut checks = Vec::new();
     let [old, new] = [before, after].map(prefix);
     if old != new {
@@ -23,7 +23,7 @@ pub fn swapped(&Transition { before, after, .. }: &Transition) -> Vec<Check> {
             "the cluster's objects are under /{old} in etcd, so with --etcd-prefix=/{new} the \
              apiserver would serve none of them"
         );
-        checks.push(Check::guard(Guard::Storage, summary).next(MOVE_THE_DATA));
+        checks.push(Check::guard(Guard::Storage, summary).next(MOVE_DATA_ADVICE));
     }
     let [old, new] = [before, after].map(overrides);
     let stays = |resource: &&str| {
@@ -35,7 +35,7 @@ pub fn swapped(&Transition { before, after, .. }: &Transition) -> Vec<Check> {
     let mut resources = old.keys().chain(new.keys()).filter(|name| !name.ends_with("/events"));
     if let Some(moved) = resources.find(|resource| !stays(resource)) {
         let summary = format!("the apiserver would look for {moved} in another etcd");
-        checks.push(Check::guard(Guard::Storage, summary).next(MOVE_THE_DATA));
+        checks.push(Check::guard(Guard::Storage, summary).next(MOVE_DATA_ADVICE));
     }
     checks
 }
@@ -52,7 +52,11 @@ fn overrides<'a>(config: &'a Config) -> BTreeMap<&'a str, Vec<&'a str>> {
 }
 
 /// Asks each server that is new to the apiserver which cluster it belongs to.
-pub async fn other_cluster(node: &Node, before: &Config<'_>, after: &Config<'_>) -> Option<Check> {
+pub async fn check_new_etcd_servers(
+    node: &Node,
+    before: &Config<'_>,
+    after: &Config<'_>,
+) -> Option<Check> {
     let (etcd, known) = (node.etcd.as_ref().ok()?, before.list(SERVERS));
     let members = etcd.members();
     let is_new = |url: &&str| !known.contains(url) && members.iter().all(|m| m.endpoint != *url);
@@ -66,7 +70,7 @@ pub async fn other_cluster(node: &Node, before: &Config<'_>, after: &Config<'_>)
             Ok(status) if status.cluster == ours => {}
             Ok(_) => {
                 let summary = format!("{url} is another etcd cluster, with other data");
-                return Some(Check::guard(Guard::Storage, summary).next(MOVE_THE_DATA));
+                return Some(Check::guard(Guard::Storage, summary).next(MOVE_DATA_ADVICE));
             }
             Err(reason) => {
                 let summary = format!("{url} is not known to be a member of this etcd cluster");

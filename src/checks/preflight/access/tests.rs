@@ -41,14 +41,14 @@ fn config(flags: &str, trusted: &'static str) -> Config<'static> {
 }
 
 fn refusals(before: &Config, after: &Config, reverts: bool) -> Vec<Guard> {
-    let Harm { opened, lost } =
-        judge(&Transition { before, after, reverts, reverts_last_signer: reverts });
+    let AccessRisks { opened, lost } =
+        assess_risks(&Transition { before, after, reverts, reverts_last_signer: reverts });
     opened.iter().chain(&lost).map(|check| check.guard.unwrap()).collect()
 }
 
 /// The guards that refuse an edit of kubeadm's flags: `old` is replaced by `new`, or if `old` is
 /// empty, `new` is appended.
-fn of_edit(old: &str, new: &str) -> Vec<Guard> {
+fn refusals_for_edit(old: &str, new: &str) -> Vec<Guard> {
     assert!(KUBEADM.contains(old));
     let after = if old.is_empty() { format!("{KUBEADM} {new}") } else { KUBEADM.replace(old, new) };
     refusals(&config(KUBEADM, "A"), &config(&after, "A"), false)
@@ -78,7 +78,7 @@ fn switching_storage_opening_access_or_invalidating_credentials_is_refused() {
         ("--client-ca-file=/ca", "--client-ca-file=/proxy-ca", ClientCertificates),
         ("--client-ca-file=/ca", "", ClientCertificates),
     ] {
-        assert_eq!(of_edit(old, new), [guard], "{old} to {new}");
+        assert_eq!(refusals_for_edit(old, new), [guard], "{old} to {new}");
     }
 }
 
@@ -97,7 +97,7 @@ fn ordinary_changes_and_the_safe_ways_pass() {
         ("NodeRestriction", "NodeRestriction,AlwaysPullImages"),
         ("--client-ca-file=/ca", "--client-ca-file=/renewed-ca"),
     ] {
-        assert_eq!(of_edit(old, new), [], "{old} to {new}");
+        assert_eq!(refusals_for_edit(old, new), [], "{old} to {new}");
     }
 }
 
@@ -107,12 +107,17 @@ fn a_repair_may_make_a_master_like_its_peers_and_nothing_else() {
         let after = config(after, "A");
         let from = |before: &str| {
             let before = &config(before, "A");
-            judge(&Transition { before, after: &after, reverts: false, reverts_last_signer: false })
+            assess_risks(&Transition {
+                before,
+                after: &after,
+                reverts: false,
+                reverts_last_signer: false,
+            })
         };
         let on_peers = Vec::from_iter(peers.iter().map(|peer| from(peer)));
         let checks = match is_healthy {
-            true => of_sound(from(own), &on_peers),
-            false => of_broken(from(own), &on_peers, &after, false),
+            true => refusals_when_healthy(from(own), &on_peers),
+            false => refusals_when_broken(from(own), &on_peers, &after, false),
         };
         Vec::from_iter(checks.iter().filter_map(|check| check.guard))
     };
@@ -194,20 +199,20 @@ fn an_issuer_signs_only_once_every_peer_accepts_it() {
     assert_eq!(tokens::new_issuer(&config(KUBEADM, ""), &config(&second, "")), None);
     let verdict = |flags: &str, may_lag| {
         let peer = Peer { name: "m2".into(), config: config(flags, ""), may_lag };
-        tokens::known_to_peers("new", &Ok(vec![peer])).map(|check| check.verdict)
+        tokens::check_peers_accept_issuer("new", &Ok(vec![peer])).map(|check| check.verdict)
     };
     assert_eq!(verdict(&second, false), None);
     assert_eq!(verdict(KUBEADM, false), Some(Verdict::Fail));
     assert_eq!(verdict(KUBEADM, true), Some(Verdict::Unknown));
-    assert!(tokens::known_to_peers("new", &Err(String::new())).unwrap().blocks());
+    assert!(tokens::check_peers_accept_issuer("new", &Err(String::new())).unwrap().blocks());
 }
 
 #[test]
 fn a_second_issuer_is_refused_for_an_apiserver_that_supports_only_one() {
     let (one, two) =
         (config(KUBEADM, ""), config(&format!("{KUBEADM} --service-account-issuer=new"), ""));
-    assert_eq!(tokens::only_issuer(&one, &two).unwrap().guard, None);
-    assert_eq!(tokens::only_issuer(&two, &one), None);
+    assert_eq!(tokens::check_single_issuer(&one, &two).unwrap().guard, None);
+    assert_eq!(tokens::check_single_issuer(&two, &one), None);
 }
 
 #[test]
@@ -215,7 +220,7 @@ fn letting_etcd_serve_clients_without_certificates_is_refused() {
     let closed =
         "--client-cert-auth=true --trusted-ca-file=/ca --listen-client-urls=https://a:2379";
     let opens = |before, after: &str| {
-        !authentication::opens_etcd(&config(before, ""), &config(after, "")).is_empty()
+        !authentication::check_etcd_client_auth(&config(before, ""), &config(after, "")).is_empty()
     };
     assert!(opens(closed, "--listen-client-urls=https://a:2379"));
     assert!(opens(closed, &format!("{closed},http://127.0.0.1:4001")));
@@ -229,7 +234,7 @@ fn letting_etcd_serve_clients_without_certificates_is_refused() {
 #[test]
 fn an_address_or_an_anonymous_health_check_that_works_now_must_stay() {
     let guards = |before, after| {
-        let lost = reach::lost(&config(before, ""), &config(after, ""));
+        let lost = reach::checks(&config(before, ""), &config(after, ""));
         Vec::from_iter(lost.into_iter().filter_map(|check| check.guard))
     };
     for narrower in ["--bind-address=192.0.2.1", "--bind-address=127.0.0.1", "--secure-port=443"] {

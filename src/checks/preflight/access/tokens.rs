@@ -15,11 +15,11 @@ const AUDIENCES: &str = "api-audiences";
 const KEYS: &str = "service-account-key-file";
 const SIGNING_KEY: &str = "service-account-signing-key-file";
 
-const TWO_STEPS: &str = "From 1.22 on, first add the new issuer beside the old one on every master, with \
+const NEW_ISSUER_ADVICE: &str = "From 1.22 on, first add the new issuer beside the old one on every master, with \
     --add-member service-account-issuer=NEW. Then put it first, with `flags.repeat` in a change file.";
 
 /// The first minor version of Kubernetes that accepts more than one issuer.
-pub const SEVERAL_ISSUERS: u64 = 22;
+pub const MULTIPLE_ISSUERS_SINCE: u64 = 22;
 
 pub struct Peer<'a> {
     pub name: String,
@@ -28,12 +28,13 @@ pub struct Peer<'a> {
     pub may_lag: bool,
 }
 
-pub fn is_flag(name: &str) -> bool {
+pub fn is_token_flag(name: &str) -> bool {
     [ISSUER, AUDIENCES, KEYS, SIGNING_KEY].contains(&name)
 }
 
-pub fn voided(change: &Transition) -> Vec<Check> {
-    let check = issuers(change).or_else(|| audiences(change)).or_else(|| keys(change));
+pub fn check_invalidated_tokens(change: &Transition) -> Vec<Check> {
+    let check =
+        check_issuers(change).or_else(|| check_audiences(change)).or_else(|| check_keys(change));
     Vec::from_iter(check)
 }
 
@@ -42,17 +43,18 @@ pub fn changes_issuers(before: &Config, after: &Config) -> bool {
 }
 
 /// Refuses an additional issuer, for an old apiserver that obeys only the last one.
-pub fn only_issuer(before: &Config, after: &Config) -> Option<Check> {
+pub fn check_single_issuer(before: &Config, after: &Config) -> Option<Check> {
     (after.list(ISSUER).len() > before.list(ISSUER).len().max(1)).then(|| {
-        let summary =
-            format!("before 1.{SEVERAL_ISSUERS}, an apiserver obeys only the last --{ISSUER}");
+        let summary = format!(
+            "before 1.{MULTIPLE_ISSUERS_SINCE}, an apiserver obeys only the last --{ISSUER}"
+        );
         Check::new(Guard::Tokens, Verdict::Fail, summary)
             .next("Upgrade first, or replace the issuer with --accept tokens and restart the pods.")
     })
 }
 
 /// The first issuer signs, and all are accepted.
-fn issuers(change: &Transition) -> Option<Check> {
+fn check_issuers(change: &Transition) -> Option<Check> {
     let (mut in_use, kept) = (change.before.list(ISSUER), change.after.list(ISSUER));
     if change.reverts_last_signer {
         in_use.truncate(1);
@@ -61,13 +63,13 @@ fn issuers(change: &Transition) -> Option<Check> {
     let summary =
         format!("every service-account token issued by {} would become invalid", in_use[gone]);
     Some(Check::guard(Guard::Tokens, summary).next(match gone {
-        0 => TWO_STEPS,
+        0 => NEW_ISSUER_ADVICE,
         _ => "Pods renew their tokens within an hour, but a token that was copied elsewhere is not renewed.",
     }))
 }
 
 /// A token is issued for all of the apiserver's audiences, and is valid while one of them remains.
-fn audiences(&Transition { before, after, .. }: &Transition) -> Option<Check> {
+fn check_audiences(&Transition { before, after, .. }: &Transition) -> Option<Check> {
     fn of<'a>(config: &'a Config) -> Vec<&'a str> {
         let named = Some(config.list(AUDIENCES)).filter(|named| !named.is_empty());
         named.unwrap_or_else(|| config.list(ISSUER))
@@ -79,7 +81,7 @@ fn audiences(&Transition { before, after, .. }: &Transition) -> Option<Check> {
     Some(Check::guard(Guard::Tokens, summary).next(format!("Keep {first} in {AUDIENCES}.")))
 }
 
-fn keys(change: &Transition) -> Option<Check> {
+fn check_keys(change: &Transition) -> Option<Check> {
     let Transition { before, after, reverts_last_signer, .. } = *change;
     let (old, new) = (key_blocks(before), key_blocks(after));
     // A file's only key may be rewritten in another encoding. That key signs, so verification after
@@ -114,10 +116,10 @@ pub fn new_issuer(before: &Config, after: &Config) -> Option<String> {
 
 /// Every peer must accept the new issuer, because a pod gets its token from one apiserver and
 /// presents it to any.
-pub fn known_to_peers(issuer: &str, peers: &Result<Vec<Peer>, String>) -> Option<Check> {
+pub fn check_peers_accept_issuer(issuer: &str, peers: &Result<Vec<Peer>, String>) -> Option<Check> {
     let refusal = |who: String| {
         let summary = format!("{who} would reject the tokens that {issuer} issues here");
-        Check::guard(Guard::Tokens, summary).next(TWO_STEPS)
+        Check::guard(Guard::Tokens, summary).next(NEW_ISSUER_ADVICE)
     };
     let unknown = |check| Check { verdict: Verdict::Unknown, ..check };
     let peers = match peers {

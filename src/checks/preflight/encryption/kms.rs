@@ -16,17 +16,19 @@ pub async fn check_rewrite(master: &Master, change: &Change) -> Option<Check> {
     let first = change.passes().remove(0).change;
     first.reencrypts().first()?;
     let node = master.node().await;
-    let [config, _] = files::around(master.env.fs, &node.live, None, &[]);
+    let [config, _] = files::before_and_after(master.env.fs, &node.live_manifests, None, &[]);
     let config = config.ok()?;
     let named = first.reencrypts().iter().map(|name| Resource::from(name.as_str()));
     let resources = BTreeSet::from_iter(named.filter(|it| config.writer(it).prefix.is_kms()));
     match async { Storage::of(&node)?.count(&resources, &[&config], 0).await }.await {
-        Ok(counts) => resources.iter().find_map(|it| nothing_to_find(&config, it, &counts)),
+        Ok(counts) => {
+            resources.iter().find_map(|it| check_nothing_to_rewrite(&config, it, &counts))
+        }
         Err(reason) => Some(super::unknown(reason)),
     }
 }
 
-pub(super) fn nothing_to_find(
+pub(super) fn check_nothing_to_rewrite(
     config: &Config,
     resource: &Resource,
     counts: &Counts,

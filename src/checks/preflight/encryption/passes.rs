@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::ADD_SECOND;
+use super::ADD_KEY_ADVICE;
 use crate::change::Component::Apiserver;
 use crate::change::{Change, Guard};
 use crate::checks::{Check, Verdict};
@@ -10,7 +10,7 @@ use crate::host::side;
 use crate::observe::encryption::files::{self, Location};
 use crate::observe::local::Node;
 use crate::plan::encryption::Config;
-use crate::plan::{Entry, Plan, SideEdit};
+use crate::plan::{FileEntry, Plan, SideEdit};
 use crate::ports::Fs;
 
 /// `plans` has one plan for each pass.
@@ -20,8 +20,12 @@ pub fn check_passes(node: &Node, change: &Change, plans: &[Plan], alone: bool) -
         let mut named = passes[pass].change.edits.iter().flat_map(|edit| edit.files.keys());
         named.any(|named| side::resolve(node.env.fs, named).is_ok_and(|real| real == path))
     };
-    let replaced =
-        replaced_file(node.env.fs, &Location::live(node.env.fs, &node.live), plans, names);
+    let replaced = replaced_file(
+        node.env.fs,
+        &Location::live(node.env.fs, &node.live_manifests),
+        plans,
+        names,
+    );
     let kept = replaced.filter(|_| change.keeps_encryption()).map(|path| {
         let summary = format!("{} does not replace the encryption file {path}", change.name);
         Check::new(Guard::Encryption, Verdict::Fail, summary).next(
@@ -29,16 +33,16 @@ pub fn check_passes(node: &Node, change: &Change, plans: &[Plan], alone: bool) -
              which a `reencrypt` pass rewrites what is stored.",
         )
     });
-    let [current, _] = files::around(node.env.fs, &node.live, None, &[]);
-    kept.or_else(|| hasty_writer(current.ok()?, plans).filter(|_| !alone))
+    let [current, _] = files::before_and_after(node.env.fs, &node.live_manifests, None, &[]);
+    kept.or_else(|| check_key_order(current.ok()?, plans).filter(|_| !alone))
 }
 
-fn config(entry: &Option<Entry>) -> Option<Config> {
+fn config(entry: &Option<FileEntry>) -> Option<Config> {
     Config::parse(entry.as_ref()?.content.as_ref()?)
 }
 
-fn written(plan: &Plan) -> impl Iterator<Item = (&SideEdit, Config)> {
-    plan.side.iter().filter_map(|edit| Some((edit, config(&edit.after)?)))
+fn written_configs(plan: &Plan) -> impl Iterator<Item = (&SideEdit, Config)> {
+    plan.side_files.iter().filter_map(|edit| Some((edit, config(&edit.after)?)))
 }
 
 /// An existing encryption file that the change would replace or stop using, and whose content does
@@ -50,11 +54,12 @@ pub(super) fn replaced_file(
     plans: &[Plan],
     names: impl Fn(usize, &Path) -> bool,
 ) -> Option<String> {
-    let edits = || plans.iter().flat_map(written).map(|(edit, _)| edit);
-    let content = |entry: &Option<Entry>| entry.as_ref().and_then(|entry| entry.content.clone());
+    let edits = || plans.iter().flat_map(written_configs).map(|(edit, _)| edit);
+    let content =
+        |entry: &Option<FileEntry>| entry.as_ref().and_then(|entry| entry.content.clone());
     let own: Vec<_> = edits().map(|edit| content(&edit.after)).collect();
     let foreign = |(pass, plan): (usize, &Plan)| {
-        let mut edits = written(plan).map(|(edit, _)| edit);
+        let mut edits = written_configs(plan).map(|(edit, _)| edit);
         let found = edits.find(|edit| {
             edit.before.is_some()
                 && !own.contains(&content(&edit.before))
@@ -72,16 +77,16 @@ pub(super) fn replaced_file(
 }
 
 /// Refuses a later pass that writes with a key that the previous pass's configuration cannot read.
-pub(super) fn hasty_writer(mut current: Config, plans: &[Plan]) -> Option<Check> {
+pub(super) fn check_key_order(mut current: Config, plans: &[Plan]) -> Option<Check> {
     for (index, plan) in plans.iter().enumerate() {
-        let Some((_, next)) = written(plan).next() else { continue };
+        let Some((_, next)) = written_configs(plan).next() else { continue };
         if let Some((resource, key)) = next.unreadable_by(&current).first().filter(|_| index > 0) {
             let summary = format!(
                 "pass {} would write {resource} with {}, which the other masters cannot read by then",
                 index + 1,
                 key.prefix
             );
-            return Some(Check::guard(Guard::Encryption, summary).next(ADD_SECOND));
+            return Some(Check::guard(Guard::Encryption, summary).next(ADD_KEY_ADVICE));
         }
         current = next;
     }

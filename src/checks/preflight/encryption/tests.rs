@@ -1,12 +1,12 @@
-use super::passes::{hasty_writer, replaced_file};
+use super::passes::{check_key_order, replaced_file};
 use super::*;
 use crate::adapters::ENV;
 use crate::observe::encryption::files::Location;
 use crate::observe::encryption::stored::Count;
 use crate::plan::encryption::tests::{config, file};
-use crate::plan::{Entry, SideEdit};
+use crate::plan::{FileEntry, SideEdit};
 
-const SILENT: &str = "?";
+const UNKNOWN_KEYS: &str = "?";
 
 /// `words` lists the keys for Secrets. An empty string means that there is no encryption file.
 fn keys(words: &str) -> Config {
@@ -17,23 +17,28 @@ fn change(old: &str, new: &str, peers: &[&str]) -> KeyChange {
     let peer = |words: &&str| PeerKeys {
         name: "m2".into(),
         address: [192, 0, 2, 12].into(),
-        config: if *words == SILENT { Err("no answer".into()) } else { Ok(keys(words)) },
+        config: if *words == UNKNOWN_KEYS { Err("no answer".into()) } else { Ok(keys(words)) },
     };
     let peers = peers.iter().map(peer).collect();
-    KeyChange { loaded: Loaded::Known(keys(old)), on_disk: Some(keys(old)), new: keys(new), peers }
+    KeyChange {
+        loaded: LoadedConfig::Known(keys(old)),
+        on_disk: Some(keys(old)),
+        new: keys(new),
+        peers,
+    }
 }
 
 /// Judges the change as if etcd held Secrets under each of the `stored` keys. They are counted only
 /// if the check asks for that.
-fn judged(change: &KeyChange, stored: &str) -> Check {
-    let asked = change.to_count().contains(&"secrets".into());
+fn check_with_stored(change: &KeyChange, stored: &str) -> Check {
+    let asked = change.resources_to_count().contains(&"secrets".into());
     let prefixes = keys(stored).prefixes().filter(|_| asked).cloned().collect::<Vec<_>>();
     let count = Count { values: 3, example: "/registry/secrets/a/b".into() };
-    change.judge(&prefixes.into_iter().map(|it| (("secrets".into(), it), count.clone())).collect())
+    change.check(&prefixes.into_iter().map(|it| (("secrets".into(), it), count.clone())).collect())
 }
 
 fn refusal(old: &str, new: &str, peers: &[&str], stored: &str) -> String {
-    let check = judged(&change(old, new, peers), stored);
+    let check = check_with_stored(&change(old, new, peers), stored);
     assert_eq!((check.verdict, check.guard), (Verdict::Fail, Some(Guard::Encryption)), "{check:?}");
     format!("{}\n{}", check.summary, check.evidence.join("\n"))
 }
@@ -48,7 +53,8 @@ fn a_writing_key_that_a_peer_lacks_is_refused() {
 
 #[test]
 fn a_peer_whose_keys_are_unknown_blocks_a_new_writer_and_a_drop_but_not_a_new_reader() {
-    let verdict = |old, new, stored| judged(&change(old, new, &[SILENT]), stored).verdict;
+    let verdict =
+        |old, new, stored| check_with_stored(&change(old, new, &[UNKNOWN_KEYS]), stored).verdict;
     assert_eq!(verdict("a b", "b a", "a"), Verdict::Unknown);
     assert_eq!(verdict("b a", "b", "b"), Verdict::Unknown);
     assert_eq!(verdict("a", "a b", "a"), Verdict::Pass);
@@ -65,7 +71,7 @@ fn each_step_of_the_safe_way_passes_on_the_first_master_and_on_the_last() {
     ];
     for (old, new, stored) in steps {
         for peers in [old, new] {
-            let check = judged(&change(old, new, &[peers]), stored);
+            let check = check_with_stored(&change(old, new, &[peers]), stored);
             assert_eq!(check.verdict, Verdict::Pass, "{old} to {new}: {check:?}");
         }
     }
@@ -73,7 +79,10 @@ fn each_step_of_the_safe_way_passes_on_the_first_master_and_on_the_last() {
 
 #[test]
 fn a_single_master_may_write_with_a_new_key_at_once() {
-    assert_eq!(judged(&change("", "a identity", &[]), "identity").verdict, Verdict::Pass);
+    assert_eq!(
+        check_with_stored(&change("", "a identity", &[]), "identity").verdict,
+        Verdict::Pass
+    );
 }
 
 #[test]
@@ -86,7 +95,7 @@ fn removing_a_key_that_stored_values_need_is_refused_naming_the_key() {
     assert!(refusal("b a", "b a=other", &[], "a").contains("a would get another secret"));
     let moved =
         KeyChange { new: config("configmaps: a identity"), ..change("identity a", "", &[]) };
-    assert!(judged(&moved, "a").summary.contains("would lose aescbc key a"));
+    assert!(check_with_stored(&moved, "a").summary.contains("would lose aescbc key a"));
 }
 
 #[test]
@@ -97,15 +106,22 @@ fn removing_a_writing_key_is_refused_even_if_nothing_is_stored_under_it() {
 
 #[test]
 fn a_master_that_has_lost_its_keys_or_cannot_start_may_be_repaired() {
-    assert_eq!(judged(&change("", "a identity", &[SILENT]), "a").verdict, Verdict::Pass);
-    let crashing = KeyChange { loaded: Loaded::NotRunning, ..change("bad a", "a", &["a"]) };
-    assert_eq!(judged(&crashing, "a").verdict, Verdict::Pass);
+    assert_eq!(
+        check_with_stored(&change("", "a identity", &[UNKNOWN_KEYS]), "a").verdict,
+        Verdict::Pass
+    );
+    let crashing = KeyChange { loaded: LoadedConfig::NotRunning, ..change("bad a", "a", &["a"]) };
+    assert_eq!(check_with_stored(&crashing, "a").verdict, Verdict::Pass);
 }
 
 #[test]
 fn a_restart_onto_a_file_that_was_edited_by_hand_is_judged_by_what_is_stored() {
     let verdict = |new| {
-        judged(&KeyChange { loaded: Loaded::Unknown, ..change(new, new, &[SILENT]) }, "a").verdict
+        check_with_stored(
+            &KeyChange { loaded: LoadedConfig::Unknown, ..change(new, new, &[UNKNOWN_KEYS]) },
+            "a",
+        )
+        .verdict
     };
     assert_eq!(["a b", "b a", "b"].map(verdict), [Verdict::Pass, Verdict::Unknown, Verdict::Fail]);
 }
@@ -114,19 +130,19 @@ fn a_restart_onto_a_file_that_was_edited_by_hand_is_judged_by_what_is_stored() {
 fn plans(files: &[Option<&str>]) -> Vec<Plan> {
     let entry = |words: Option<&str>| {
         let content = Some(file(&format!("secrets: {}", words?)).into_bytes());
-        Some(Entry { content, mode: 0o600, uid: 0, gid: 0 })
+        Some(FileEntry { content, mode: 0o600, uid: 0, gid: 0 })
     };
     let plan = |pair: &[Option<&str>]| {
         let (path, before, after) = ("/etc/e".into(), entry(pair[0]), entry(pair[1]));
         let side = vec![SideEdit { path, before, after, secret: true, readers: [].into() }];
-        Plan { side, ..Plan::default() }
+        Plan { side_files: side, ..Plan::default() }
     };
     files.windows(2).map(plan).collect()
 }
 
 #[test]
 fn a_later_pass_with_a_key_that_nobody_reads_yet_is_refused_before_the_first() {
-    let check = |last| hasty_writer(keys("a"), &plans(&[Some("a"), Some("a b"), Some(last)]));
+    let check = |last| check_key_order(keys("a"), &plans(&[Some("a"), Some("a b"), Some(last)]));
     assert_eq!(check("b a"), None);
     assert!(check("c b a").unwrap().summary.starts_with("pass 2 would write secrets"));
 }
@@ -136,7 +152,7 @@ fn a_rewrite_is_refused_if_all_is_under_the_kms_provider_that_writes() {
     let is_refused = |now, stored| {
         let prefixes = keys(stored).prefixes().cloned().collect::<Vec<_>>();
         let counts = prefixes.into_iter().map(|it| (("secrets".into(), it), Count::default()));
-        kms::nothing_to_find(&keys(now), &"secrets".into(), &counts.collect()).is_some()
+        kms::check_nothing_to_rewrite(&keys(now), &"secrets".into(), &counts.collect()).is_some()
     };
     assert!(is_refused("kms identity", "kms"));
     assert!(!is_refused("kms identity", "kms identity") && !is_refused("kms", ""));
@@ -147,7 +163,7 @@ fn a_rewrite_is_refused_if_all_is_under_the_kms_provider_that_writes() {
 fn only_a_file_that_one_of_the_passes_writes_counts_as_the_changes_own() {
     let replaced = |there| {
         let mut plans = plans(&[there, Some("identity a"), Some("a identity")]);
-        plans[0].side.retain(|edit| edit.before != edit.after);
+        plans[0].side_files.retain(|edit| edit.before != edit.after);
         replaced_file(ENV.fs, &Location::None, &plans, |_, _| true)
     };
     assert_eq!([None, Some("identity a"), Some("a identity")].map(replaced), [None, None, None]);

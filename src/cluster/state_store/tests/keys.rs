@@ -51,7 +51,8 @@ fn a_keyring_sealed_with_an_untrusted_key_is_not_used() {
     put_sealed(&stranger, &mut store, ROLLOUTS, &rollouts());
     let cluster_state = m1.sync(&mut store);
     assert!(
-        cluster_state.rejection(&name).is_some() && cluster_state.rejection(ROLLOUTS).is_some()
+        cluster_state.unreadable_record(&name).is_some()
+            && cluster_state.unreadable_record(ROLLOUTS).is_some()
     );
     assert!(cluster_state.jobs.contains_key("j"));
 }
@@ -60,7 +61,7 @@ fn a_keyring_sealed_with_an_untrusted_key_is_not_used() {
 fn a_key_that_one_master_had_by_mistake_does_not_spread() {
     let (mut store, [m1, ..]) = cluster();
     let mut odd = Client::new("mistake");
-    odd.write(&mut store, &[Write::Down(who("m4"))]).unwrap();
+    odd.write(&mut store, &[Write::MarkDown(who("m4"))]).unwrap();
     odd.key = m1.key.clone();
     assert!(!odd.sync(&mut store).trusts_replaced_key);
     assert!(!m1.read(&store).trusts_replaced_key);
@@ -95,7 +96,7 @@ fn records_stay_readable_at_each_step_of_a_rekeying_and_keep_their_leases() {
 fn a_write_that_was_sealed_before_a_rekeying_does_not_commit_after_it() {
     let (mut store, mut masters) = cluster();
     masters.iter_mut().for_each(replace_key);
-    let late = masters[1].prepare(&mut store, &[Write::Down(who("m2"))]).unwrap();
+    let late = masters[1].prepare(&mut store, &[Write::MarkDown(who("m2"))]).unwrap();
     masters[0].converge(&mut store, View::begin_rekey);
     assert!(!store.commit(&late));
 }
@@ -112,7 +113,7 @@ fn a_retired_key_seals_nothing_and_a_master_that_missed_the_rekeying_cannot_revi
     );
     put_sealed(&Client::new("old"), &mut store, ROLLOUTS, &rollouts());
     was_off.sync(&mut store);
-    assert!(m1.read(&store).known_rollouts().is_err());
+    assert!(m1.read(&store).readable_rollouts().is_err());
 }
 
 #[test]
@@ -121,14 +122,14 @@ fn the_new_key_is_never_published_under_a_retired_one() {
     m1.key = Key::derive(b"old");
     m1.sync(&mut store);
     assert_reads_all(&m1, &store);
-    assert!(Client::new("old").read(&store).known_rollouts().is_err());
+    assert!(Client::new("old").read(&store).readable_rollouts().is_err());
 }
 
 #[test]
 fn records_whose_key_no_master_has_saved_are_resealed_using_the_old_key_file() {
     let (mut store, _) = cluster();
     let mut m1 = Client::new("new");
-    assert!(m1.sync(&mut store).known_rollouts().is_err());
+    assert!(m1.sync(&mut store).readable_rollouts().is_err());
     m1.old_key = Some(Key::derive(b"old"));
     rekey(&mut m1, &mut store);
     assert_reads_all(&m1, &store);
@@ -142,7 +143,7 @@ fn a_snapshot_from_before_a_rekeying_needs_the_old_key_file_and_is_detected_as_a
     m1.sync(&mut store);
     let mut restored = store.restored(0);
     rekey(&mut m1, &mut store);
-    assert!(m1.sync(&mut restored).known_rollouts().is_err());
+    assert!(m1.sync(&mut restored).readable_rollouts().is_err());
     m1.old_key = Some(Key::derive(b"old"));
     rekey(&mut m1, &mut restored);
     assert_reads_all(&m1, &restored);

@@ -9,7 +9,7 @@ use super::transaction::Target;
 use super::view::View;
 use crate::change::Component;
 use crate::cluster::Error;
-use crate::protocol::job_record::{Claim, Shared, Switch};
+use crate::protocol::job_record::{JobClaim, JobRecord, Suspension};
 use crate::protocol::lock;
 use crate::protocol::records::*;
 use crate::protocol::rollout::{NodeStatus, Phase, Rollout, Rollouts};
@@ -26,13 +26,16 @@ fn rollouts() -> Rollouts {
     let nodes =
         ["m1", "m2"].map(|node| NodeStatus { node: node.into(), ..NodeStatus::default() }).into();
     let active = Rollout { id: "r".into(), nodes, phase: Phase::Change, ..Rollout::default() };
-    Rollouts { recent: vec![active], pinned: ["pinned".into()].into(), ..Rollouts::default() }
+    Rollouts { recent: vec![active], irreversible: ["pinned".into()].into(), ..Rollouts::default() }
 }
 
 fn job() -> Write {
-    let claim = Some(Claim { node: "m1".into(), attempt: "a".into(), at: NOW });
-    let switch = Switch { id: "resumed".into(), suspended_by: None };
-    Write::Job { name: "j".into(), shared: Shared { claim, switch, ..Shared::default() }.into() }
+    let claim = Some(JobClaim { node: "m1".into(), attempt: "a".into(), at: NOW });
+    let switch = Suspension { id: "resumed".into(), suspended_by: None };
+    Write::Job {
+        name: "j".into(),
+        shared: JobRecord { claim, suspension: switch, ..JobRecord::default() }.into(),
+    }
 }
 
 /// Three masters with the key `old`, and one record of each long-lived kind.
@@ -48,9 +51,9 @@ fn cluster() -> (InMemoryEtcd, [Client; 3]) {
             since: NOW,
             needs_person: false,
         }),
-        Write::Present { who: who("m1"), lease: 9 },
-        Write::Down(who("m3")),
-        Write::Fail { change: masters[0].key.keyed_hash("bad"), failure },
+        Write::RegisterRun { who: who("m1"), lease: 9 },
+        Write::MarkDown(who("m3")),
+        Write::RecordFailure { change: masters[0].key.keyed_hash("bad"), failure },
         job(),
     ];
     masters[0].write(&mut store, &writes).unwrap();
@@ -74,15 +77,16 @@ fn put_sealed(master: &Client, store: &mut InMemoryEtcd, key: &str, body: &impl 
 #[track_caller]
 fn assert_reads_all(master: &Client, store: &InMemoryEtcd) {
     let (view, cluster_state) = (master.view(store), master.read(store));
-    assert_eq!(cluster_state.rejected, []);
+    assert_eq!(cluster_state.unreadable, []);
     assert!(
-        cluster_state.rollouts.pinned.contains("pinned") && cluster_state.jobs.contains_key("j")
+        cluster_state.rollouts.irreversible.contains("pinned")
+            && cluster_state.jobs.contains_key("j")
     );
     assert!(matches!(&cluster_state.lock, Lock::Held(holder) if holder.who == who("m1")));
     assert_eq!(
-        cluster_state.failure(&view.keyring.naming.keyed_hash("bad")).unwrap().reason,
+        cluster_state.failure(&view.keyring.hashing.keyed_hash("bad")).unwrap().reason,
         "crashed"
     );
-    assert_eq!((cluster_state.down, cluster_state.present), (vec![who("m3")], vec![who("m1")]));
+    assert_eq!((cluster_state.down, cluster_state.live_runs), (vec![who("m3")], vec![who("m1")]));
     assert_eq!(view.payload(PAYLOAD), Ok("payload".to_owned()));
 }

@@ -4,7 +4,7 @@ use crate::protocol::restore::INTERRUPTED;
 fn confirm(master: &mut Client, store: &mut InMemoryEtcd) {
     master.sync(store);
     let old = master.view(store).epoch.unwrap();
-    let between = old.salted_anew(Timestamp::from_second(store.revision).unwrap());
+    let between = old.with_new_salt(Timestamp::from_second(store.revision).unwrap());
     master.converge(store, |view| view.replace_epoch(&old, &between));
     master.converge(store, View::next_to_disarm);
     master.converge(store, View::next_to_reseal);
@@ -18,8 +18,8 @@ fn assert_harmless(cluster_state: &ClusterState) {
     let rollout = &cluster_state.rollouts.recent[0];
     assert_eq!((rollout.assignment("m1"), rollout.fault.as_deref()), (None, Some(INTERRUPTED)));
     assert_eq!(
-        (&cluster_state.jobs["j"].claim, &cluster_state.jobs["j"].switch),
-        (&None, &Switch::default())
+        (&cluster_state.jobs["j"].claim, &cluster_state.jobs["j"].suspension),
+        (&None, &Suspension::default())
     );
     assert!(cluster_state.failures.values().all(|failure| failure.kills_leader.is_none()));
 }
@@ -100,9 +100,9 @@ fn a_record_written_after_the_snapshot_cannot_be_replayed_after_the_restore() {
     }
     store.put(ROLLOUTS, &lost.stored[ROLLOUTS].value);
     assert_eq!(store.stored[ROLLOUTS].version, lost.stored[ROLLOUTS].version);
-    assert!(m2.read(&store).known_rollouts().is_err());
+    assert!(m2.read(&store).readable_rollouts().is_err());
     store.stored.remove(EPOCH);
-    assert!(m2.read(&store).known_rollouts().is_err());
+    assert!(m2.read(&store).readable_rollouts().is_err());
 }
 
 #[test]
@@ -141,7 +141,7 @@ fn a_snapshot_with_no_epoch_can_be_read_after_an_earlier_restore_was_confirmed()
         assert_harmless(&m1.sync(&mut store));
         confirm(&mut m1, &mut store);
         let cluster_state = m1.read(&store);
-        assert_eq!((cluster_state.restored, cluster_state.rejected), (false, vec![]));
+        assert_eq!((cluster_state.restored, cluster_state.unreadable), (false, vec![]));
     }
 }
 

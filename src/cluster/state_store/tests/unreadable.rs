@@ -5,7 +5,7 @@ use super::*;
 const MARKER: &str = "/quorate/state/down/m3";
 
 fn set_aside(store: &InMemoryEtcd) -> Vec<&[u8]> {
-    let copies = store.stored.iter().filter(|(name, _)| name.starts_with(ASIDE));
+    let copies = store.stored.iter().filter(|(name, _)| name.starts_with(SET_ASIDE_PREFIX));
     copies.map(|(_, entry)| &entry.value[..]).collect()
 }
 
@@ -52,12 +52,12 @@ fn releasing_the_lock_succeeds_and_preserves_unreadable_records() {
         verdict: Some(("x".into(), None)),
         ..Default::default()
     };
-    let writes =
-        lock::Claim { who: who("m1"), inherits: vec![] }.release(&m1.read(&store), &release_record);
+    let writes = lock::LockClaim { who: who("m1"), inherits: vec![] }
+        .release(&m1.read(&store), &release_record);
     m1.write(&mut store, &writes).unwrap();
     let cluster_state = m1.read(&store);
     assert_eq!(
-        (cluster_state.lock, cluster_state.proofs.len(), cluster_state.rejected.len()),
+        (cluster_state.lock, cluster_state.proofs.len(), cluster_state.unreadable.len()),
         (Lock::Free, 1, 2)
     );
     assert_eq!(set_aside(&store), [keys[2].as_bytes()]);
@@ -70,7 +70,7 @@ fn a_forced_release_and_a_fencing_keep_a_copy_of_what_they_cannot_read() {
     store.put(MARKER, b"marker");
     let (action, by, reason) = Default::default();
     let record = Override { action, subject: None, by, reason, at: NOW };
-    let force = lock::force(&m1.read(&store), &record, false);
+    let force = lock::force_release(&m1.read(&store), &record, false);
     m1.write(&mut store, &force).unwrap();
     let fence = lock::fence(&m1.read(&store), &Override { subject: Some(who("m3")), ..record });
     m1.write(&mut store, &fence).unwrap();

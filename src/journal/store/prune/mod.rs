@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{LocalLock, RunStore};
 use crate::host::{Error, files};
-use crate::journal::damage::Damaged;
+use crate::journal::damage::DamagedRun;
 use crate::journal::run::Run;
 use crate::journal::{applied, merge};
 use crate::ports::Fs;
@@ -23,11 +23,11 @@ use crate::protocol::run::state::{Outcome, Phase};
 
 const FORMAT: u32 = 1;
 /// This many of the newest runs are kept for `history`, whatever they did.
-const RECENT: usize = 100;
+const KEPT_RECENT_RUNS: usize = 100;
 /// How many runs of one change are kept: enough for the agent to count its attempts to reapply it.
-const TRIES: usize = 5;
+const KEPT_RUNS_PER_CHANGE: usize = 5;
 /// How many earlier values of one flag can be restored by reverting one change after another.
-const REVERTS: usize = 20;
+const KEPT_VALUES_PER_FLAG: usize = 20;
 
 /// A summary of the runs that have been pruned.
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -75,8 +75,9 @@ impl RunStore {
         )
     }
 
-    pub fn may_have_surplus(&self) -> bool {
-        files::list(self.env.fs, &self.root.join("runs")).is_ok_and(|runs| runs.len() > RECENT)
+    pub fn may_need_pruning(&self) -> bool {
+        files::list(self.env.fs, &self.root.join("runs"))
+            .is_ok_and(|runs| runs.len() > KEPT_RECENT_RUNS)
     }
 
     pub fn prune(&self, cluster_state: &ClusterState, _: &LocalLock) -> Result<(), Error> {
@@ -106,7 +107,7 @@ impl RunStore {
     }
 
     /// Takes a damaged run out of the history. Its backups may be needed, so it is not deleted.
-    pub fn set_aside(&self, run: &Damaged) -> Result<PathBuf, Error> {
+    pub fn set_aside(&self, run: &DamagedRun) -> Result<PathBuf, Error> {
         let (folder, mut pruned) = (self.root.join("abandoned"), self.pruned());
         files::create_directory(self.env.fs, &folder, 0o700)?;
         let target = folder.join(&run.id);
@@ -125,21 +126,21 @@ impl RunStore {
 fn needed<'a>(
     fs: &dyn Fs,
     runs: &'a [Run],
-    damaged: &[Damaged],
+    damaged: &[DamagedRun],
     cluster_state: &'a ClusterState,
 ) -> BTreeSet<&'a str> {
-    let mut kept: Vec<&Run> = runs.iter().rev().take(RECENT).collect();
+    let mut kept: Vec<&Run> = runs.iter().rev().take(KEPT_RECENT_RUNS).collect();
     kept.extend(in_use(runs, damaged, cluster_state));
     // If the active rollout rolls back, the changes from before it are in force again.
     let before = |active: &Rollout| runs.iter().filter(|run| !run.is_part_of(&active.id)).collect();
     let views = [Some(Vec::from_iter(runs)), cluster_state.rollouts.active().map(before)];
     kept.extend(views.iter().flatten().flat_map(|view| in_effect(view, cluster_state)));
     let is_irreversible =
-        |run: &&Run| run.start.part.as_ref().is_some_and(|part| part.irreversible);
+        |run: &&Run| run.start.rollout_position.as_ref().is_some_and(|part| part.irreversible);
     kept.extend(newest_of_each(runs.iter().filter(is_irreversible)));
     // A job looks for the run of its open attempt, which is its newest.
-    kept.extend(newest_of_each(runs.iter().filter(|run| run.start.goal.work().is_some())));
-    kept.extend(only_copies(runs));
+    kept.extend(newest_of_each(runs.iter().filter(|run| run.start.goal.job_action().is_some())));
+    kept.extend(runs_with_unique_backups(runs));
     // A restored etcd snapshot holds the lock of the run that saved it, and changes that were
     // reverted since. Both kinds of run are needed to sort that out.
     kept.extend(
@@ -151,7 +152,7 @@ fn needed<'a>(
     let mut count = 0;
     while count != kept.len() {
         count = kept.len();
-        for ending_run in views.iter().flatten().flat_map(|view| enders(view)) {
+        for ending_run in views.iter().flatten().flat_map(|view| ending_runs(view)) {
             let ends = |run: &&Run| ends(ending_run, run);
             if !kept.iter().any(|run| std::ptr::eq(*run, ending_run)) && kept.iter().any(ends) {
                 kept.push(ending_run);
@@ -168,11 +169,15 @@ fn needed<'a>(
 }
 
 /// The runs that a recovery, the lock or a rollout refers to.
-fn in_use<'a>(runs: &'a [Run], damaged: &[Damaged], cluster_state: &ClusterState) -> Vec<&'a Run> {
-    let mut ids: BTreeSet<String> = damaged.iter().flat_map(Damaged::lineage).collect();
+fn in_use<'a>(
+    runs: &'a [Run],
+    damaged: &[DamagedRun],
+    cluster_state: &ClusterState,
+) -> Vec<&'a Run> {
+    let mut ids: BTreeSet<String> = damaged.iter().flat_map(DamagedRun::lineage).collect();
     // Until a superseded run has its end marker, only its successor's journal shows that it has
     // ended.
-    let unmarked = runs.iter().filter(|run| run.state.is_superseded() && !run.has_note);
+    let unmarked = runs.iter().filter(|run| run.state.is_superseded() && !run.has_end_marker);
     ids.extend(unmarked.map(|run| run.start.run.clone()));
     for run in runs.iter().filter(|run| run.state.is_open()) {
         ids.extend(run.lineage());
@@ -194,13 +199,13 @@ fn in_use<'a>(runs: &'a [Run], damaged: &[Damaged], cluster_state: &ClusterState
 
 /// The runs that can end an earlier change: for each name, the last that cleared it, the last that
 /// undid each version of it, and the last that applied each shape (see `Change::shape`).
-fn enders<'a>(runs: &[&'a Run]) -> Vec<&'a Run> {
-    let (mut last, effective) = (BTreeMap::new(), applied::effective(runs.iter().copied()));
+fn ending_runs<'a>(runs: &[&'a Run]) -> Vec<&'a Run> {
+    let (mut last, effective) = (BTreeMap::new(), applied::effective_runs(runs.iter().copied()));
     for &run in &effective {
         let Some(set) = run.start.goal.set() else { continue };
         let cleared = set.names().filter(|name| set.drops(name, usize::MAX));
         last.extend(cleared.map(|name| ((name, set.from_pass.to_string()), run)));
-        last.extend(set.changes.iter().map(|change| ((&change.name, change.shape()), run)));
+        last.extend(set.changes.iter().map(|change| ((&change.name, change.scope_digest()), run)));
     }
     let rolled_back = BTreeSet::from_iter(applied::rollbacks(runs).into_iter().flatten());
     for &run in runs.iter().filter(|run| !rolled_back.contains(&*run.start.run)) {
@@ -219,8 +224,9 @@ fn ends(later: &Run, earlier: &Run) -> bool {
 /// The runs that `drift`, `revert` and the agent read for the changes that this master has or
 /// should have.
 fn in_effect<'a>(runs: &[&'a Run], cluster_state: &'a ClusterState) -> Vec<&'a Run> {
-    let mut kept = without_overridden(merge::of_runs(runs.iter().copied()));
-    let superseded = applied::applying(runs.iter().copied()).filter(|it| it.state.is_superseded());
+    let mut kept = without_overridden(merge::runs_in_force(runs.iter().copied()));
+    let superseded =
+        applied::applying_runs(runs.iter().copied()).filter(|it| it.state.is_superseded());
     kept.extend(newest_of_each(Vec::from_iter(superseded).into_iter().rev()));
     let entries = &cluster_state.rollouts.entries;
     let is_recorded = |run: &&&Run| entries.iter().any(|entry| run.is_part_of(&entry.rollout));
@@ -229,7 +235,7 @@ fn in_effect<'a>(runs: &[&'a Run], cluster_state: &'a ClusterState) -> Vec<&'a R
     // 0.2.0 did not carry original values forward, so only an earlier run of it may know them.
     let is_old = |run: &&Run| run.state.planned.is_some() && !run.has_footprints();
     let newest = kept.iter().copied().filter(is_old).map(|run| run.start.sequence).max();
-    let applied = applied::applying(runs.iter().copied()).filter(is_old);
+    let applied = applied::applying_runs(runs.iter().copied()).filter(is_old);
     kept.extend(applied.filter(|run| Some(run.start.sequence) < newest));
 
     let own = kept.iter().filter_map(|run| run.start.goal.set()).flat_map(|set| set.names());
@@ -241,7 +247,7 @@ fn in_effect<'a>(runs: &[&'a Run], cluster_state: &'a ClusterState) -> Vec<&'a R
         for name in names.iter().filter(|name| run.start.goal.concerns_or_syncs(name)) {
             let count = counts.entry((name, run.state.touched)).or_default();
             *count += 1;
-            kept.extend((*count <= TRIES).then_some(*run));
+            kept.extend((*count <= KEPT_RUNS_PER_CHANGE).then_some(*run));
         }
     }
     kept
@@ -260,7 +266,7 @@ fn without_overridden(in_force: Vec<&Run>) -> Vec<&Run> {
             overridden &= edit.is_only_arguments();
             for (setting, _) in edit.arguments() {
                 let count: &mut usize = later.entry((edit.component, setting)).or_default();
-                overridden &= *count >= REVERTS;
+                overridden &= *count >= KEPT_VALUES_PER_FLAG;
                 // A change that a Kubernetes upgrade may retire, or that may not have applied, does
                 // not override earlier ones permanently.
                 *count += usize::from(change.when.kubernetes.is_none() && !edit.if_present);
@@ -279,10 +285,10 @@ fn newest_of_each<'a>(runs: impl IntoIterator<Item = &'a Run>) -> impl Iterator<
 
 /// The newest run that holds each replaced version of a side file, and each version of a secret
 /// one. A key that was in use only briefly may be the only one that decrypts some data.
-fn only_copies(runs: &[Run]) -> impl Iterator<Item = &Run> {
+fn runs_with_unique_backups(runs: &[Run]) -> impl Iterator<Item = &Run> {
     let mut by_digest = BTreeMap::new();
     for run in runs.iter().filter(|run| run.state.touched) {
-        for file in run.state.planned.iter().flat_map(|planned| &planned.side) {
+        for file in run.state.planned.iter().flat_map(|planned| &planned.side_files) {
             let versions = file.before.iter().chain(file.after.iter().filter(|_| file.secret));
             by_digest.extend(versions.filter_map(|stored| Some((stored.digest.as_ref()?, run))));
         }

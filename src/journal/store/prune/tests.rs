@@ -8,23 +8,32 @@ use crate::adapters::ENV;
 use crate::change::ChangeSet;
 use crate::journal::store::tests::{History, apply, change_with, revert, rewrite, writes_a_file};
 use crate::observe::desired;
-use crate::plan::Stored;
+use crate::plan::StoredEntry;
 use crate::protocol::rollout::RecordEntry;
-use crate::protocol::run::event::{Part, RunOptions, SideBackup, Start};
-use crate::protocol::run::goal::Work;
+use crate::protocol::run::event::{RolloutPosition, RunOptions, SideBackup, Start};
+use crate::protocol::run::goal::JobAction;
 
 /// A history in memory.
 #[derive(Default)]
 struct Runs(Vec<Run>);
 
 fn job(name: &str) -> Goal {
-    Goal::Job { name: name.into(), attempt: String::new(), work: Work::Certificates { days: 1 } }
+    Goal::Job {
+        name: name.into(),
+        attempt: String::new(),
+        job_action: JobAction::Certificates { days: 1 },
+    }
 }
 
 impl Runs {
     fn add(&mut self, goal: Goal, rollout: Option<&str>) -> &mut Run {
         let sequence = self.0.len() as u64 + 1;
-        let part = |id: &str| Part { rollout: id.into(), round: 0, pass: 0, irreversible: false };
+        let part = |id: &str| RolloutPosition {
+            rollout: id.into(),
+            round: 0,
+            pass: 0,
+            irreversible: false,
+        };
         let start = Start {
             format: 1,
             run: sequence.to_string(),
@@ -36,7 +45,7 @@ impl Runs {
             goal,
             options: RunOptions::default(),
             inherits: Vec::new(),
-            part: rollout.map(part),
+            rollout_position: rollout.map(part),
         };
         let mut run = Run::empty(ENV, PathBuf::new(), start);
         (run.state.phase, run.state.touched) = (Phase::Ended(Outcome::Applied), true);
@@ -54,7 +63,7 @@ impl Runs {
     /// What is kept of these runs once they are no longer recent.
     fn kept(&mut self, cluster_state: &ClusterState) -> Vec<&Run> {
         let old = self.0.len();
-        (0..RECENT).for_each(|_| _ = self.add(job("filler"), None));
+        (0..KEPT_RECENT_RUNS).for_each(|_| _ = self.add(job("filler"), None));
         let needed = needed(ENV.fs, &self.0, &[], cluster_state);
         self.0[..old].iter().filter(|run| needed.contains(&*run.start.run)).collect()
     }
@@ -86,7 +95,7 @@ fn an_irreversible_run_a_jobs_last_run_and_an_open_run_with_what_it_needs_are_ke
     let mut runs = Runs::default();
     let pin = runs.add(apply("pinned"), Some("forgotten"));
     pin.state.phase = Phase::Ended(Outcome::RolledBack);
-    pin.start.part.as_mut().unwrap().irreversible = true;
+    pin.start.rollout_position.as_mut().unwrap().irreversible = true;
     runs.add(job("rare"), None);
     runs.add(job("rare"), None);
     let goal = revert(runs.add_reverted("a"));
@@ -98,13 +107,13 @@ fn an_irreversible_run_a_jobs_last_run_and_an_open_run_with_what_it_needs_are_ke
 fn the_only_copy_of_a_secret_stays_and_a_second_copy_does_not() {
     let mut runs = Runs::default();
     let stored =
-        |digest: &str| Some(Stored { digest: Some(digest.into()), mode: 0, uid: 0, gid: 0 });
+        |digest: &str| Some(StoredEntry { digest: Some(digest.into()), mode: 0, uid: 0, gid: 0 });
     for (before, after) in [("key-1", "key-2"), ("key-1", "key-3"), ("key-1", "key-3")] {
         let run = runs.add(apply("rotate"), None);
         run.state.phase = Phase::Ended(Outcome::RolledBack);
         let (before, after, readers) = (stored(before), stored(after), [].into());
         let file = SideBackup { path: "/key".into(), before, after, secret: true, readers };
-        run.state.planned.as_mut().unwrap().side.push(file);
+        run.state.planned.as_mut().unwrap().side_files.push(file);
     }
     assert_eq!(runs.kept_numbers(&ClusterState::default()), [1, 3]);
 }
@@ -113,7 +122,8 @@ fn the_only_copy_of_a_secret_stays_and_a_second_copy_does_not() {
 fn the_run_before_a_rollout_is_kept_while_the_rollout_may_roll_back() {
     let mut runs = Runs::default();
     runs.add(apply("a"), None);
-    (0..TRIES).for_each(|_| runs.add(apply("a"), None).state.phase = Phase::Ended(Outcome::Error));
+    (0..KEPT_RUNS_PER_CHANGE)
+        .for_each(|_| runs.add(apply("a"), None).state.phase = Phase::Ended(Outcome::Error));
     runs.add(apply("a"), Some("r"));
     let mut cluster_state = ClusterState::default();
     cluster_state.rollouts.recent.push(Rollout { id: "r".into(), ..Rollout::default() });
@@ -131,7 +141,7 @@ fn a_run_without_footprints_stays_while_a_later_one_may_lack_its_originals() {
         }
         runs.kept_numbers(&ClusterState::default()).len()
     };
-    assert_eq!([true, false].map(kept), [REVERTS, 30]);
+    assert_eq!([true, false].map(kept), [KEPT_VALUES_PER_FLAG, 30]);
 }
 
 #[test]
@@ -142,13 +152,13 @@ fn a_change_is_pruned_once_many_later_ones_have_set_all_its_flags_again() {
     };
     set(1, "v: 1, profiling: false");
     (2..=50).for_each(|name| set(name, &format!("v: {name}")));
-    let expected = Vec::from_iter([1].into_iter().chain(51 - REVERTS as u64..=50));
+    let expected = Vec::from_iter([1].into_iter().chain(51 - KEPT_VALUES_PER_FLAG as u64..=50));
     assert_eq!(runs.kept_numbers(&ClusterState::default()), expected);
 }
 
 /// The ids of the runs whose changes are in force. These runs also know what the changes replaced.
-fn meaning<'a>(runs: &[&'a Run]) -> Vec<&'a str> {
-    desired::of_runs(runs.iter().copied()).into_iter().map(|run| &*run.start.run).collect()
+fn ids_in_force<'a>(runs: &[&'a Run]) -> Vec<&'a str> {
+    desired::runs_in_force(runs.iter().copied()).into_iter().map(|run| &*run.start.run).collect()
 }
 
 proptest! {
@@ -171,7 +181,7 @@ proptest! {
                 6 => _ = runs.add(Goal::Apply(ChangeSet::reverting(&name, 0)), None),
                 7 | 8 => {
                     let change = change_with(&name, &format!("other: {index}"));
-                    runs.add(Goal::Apply(ChangeSet { declares: action == 7, ..change.into() }), None);
+                    runs.add(Goal::Apply(ChangeSet { is_declarative: action == 7, ..change.into() }), None);
                 }
                 _ => {
                     let goal = revert(runs.add(apply(&name), Some(&rollout)));
@@ -182,18 +192,18 @@ proptest! {
         let ids = Vec::from_iter(runs.kept(&ClusterState::default()).iter().map(|run| run.start.sequence));
         let all = Vec::from_iter(&runs.0);
         let kept = Vec::from_iter(runs.0.iter().filter(|run| ids.contains(&run.start.sequence)));
-        prop_assert_eq!(meaning(&kept), meaning(&all));
-        prop_assert!(kept.len() <= 3 * (2 * TRIES + 3));
+        prop_assert_eq!(ids_in_force(&kept), ids_in_force(&all));
+        prop_assert!(kept.len() <= 3 * (2 * KEPT_RUNS_PER_CHANGE + 3));
     }
 }
 
 #[test]
 fn counts_and_sequence_numbers_outlast_pruning_even_if_it_is_cut_short() {
     let history = History::new();
-    let (store, local_lock) = (&history.store, history.turn());
+    let (store, local_lock) = (&history.store, history.local_lock());
     rewrite(&history.applied(job("a")), "");
     let half_removed = history.applied(job("a"));
-    (0..RECENT + 1).for_each(|_| _ = history.applied(job("a")));
+    (0..KEPT_RECENT_RUNS + 1).for_each(|_| _ = history.applied(job("a")));
     let tally = || {
         let scan = store.scan(|_| Some(())).unwrap();
         (scan.runs.len(), scan.damaged.len(), scan.pruned.outcomes["applied"])
@@ -203,10 +213,10 @@ fn counts_and_sequence_numbers_outlast_pruning_even_if_it_is_cut_short() {
     cut_short.add(Some(2), Some(Outcome::Applied));
     store.save(&mut cut_short).unwrap();
     fs::remove_file(half_removed.directory.join("journal.jsonl")).unwrap();
-    assert_eq!(tally(), (RECENT + 1, 1, 1));
+    assert_eq!(tally(), (KEPT_RECENT_RUNS + 1, 1, 1));
 
     store.prune(&ClusterState::default(), &local_lock).unwrap();
-    assert_eq!(tally(), (RECENT, 1, 2));
-    assert_eq!(files::list(ENV.fs, &store.root.join("runs")).unwrap().len(), RECENT + 1);
-    assert_eq!(history.applied(job("a")).start.sequence, RECENT as u64 + 4);
+    assert_eq!(tally(), (KEPT_RECENT_RUNS, 1, 2));
+    assert_eq!(files::list(ENV.fs, &store.root.join("runs")).unwrap().len(), KEPT_RECENT_RUNS + 1);
+    assert_eq!(history.applied(job("a")).start.sequence, KEPT_RECENT_RUNS as u64 + 4);
 }

@@ -40,14 +40,14 @@ impl Election {
                     ("", Report::Ready)
                 }
                 (Task::Lead(_), _) if self.kills_leader => ("", failed()),
-                (Task::Lead(_), _) => ("*", Report::Led),
+                (Task::Lead(_), _) => ("*", Report::LeaderProven),
                 (Task::Run, Phase::Lead(_)) => (">", Report::Changed),
                 (Task::Run, _) => {
                     (if self.rollout.rolling_back { "-" } else { "+" }, Report::Changed)
                 }
-                (Task::Await, _) => {
+                (Task::WaitToStart, _) => {
                     let first = self.rollout.leader_to_go_first(node, &[self.leader.into()]);
-                    let first = first.filter(|_| self.rollout.follows_leaders());
+                    let first = first.filter(|_| self.rollout.is_changing_leaders_first());
                     ("", first.map_or(Report::Ready, Report::Yielded))
                 }
                 _ => ("", Report::Done),
@@ -74,16 +74,16 @@ impl Election {
 fn candidate(node: &str) -> Review {
     Review {
         plan: Some("plan".into()),
-        leads: (node == "m1").into(),
-        works: [SCHEDULER].into(),
-        elects: [SCHEDULER].into(),
+        leader_count: (node == "m1").into(),
+        healthy: [SCHEDULER].into(),
+        leader_elected: [SCHEDULER].into(),
         host: node.into(),
         ..Review::default()
     }
 }
 
 fn keeping_the_lead(node: &str) -> Review {
-    Review { keeps_lead: node == "m1", ..candidate(node) }
+    Review { keeps_leadership: node == "m1", ..candidate(node) }
 }
 
 #[test]
@@ -132,7 +132,7 @@ fn a_canary_leads_before_the_rollout_pauses() {
 fn if_the_standbys_already_have_the_change_one_must_lead_before_the_first_turn() {
     let review = |node: &str| match node {
         "m1" => candidate(node),
-        _ => Review { works: [SCHEDULER].into(), ..Review::default() },
+        _ => Review { healthy: [SCHEDULER].into(), ..Review::default() },
     };
     assert_eq!(Election::new(RolloutOptions::default(), review, &["m2"]).play(), "m1> m2* m1+");
 }
@@ -153,7 +153,7 @@ fn a_leader_that_a_condition_exempts_from_any_edit_hands_over() {
         Election::new(RolloutOptions::default(), review, winners).play()
     };
     let exempt = |review| Review { exempt: [(SCHEDULER, 0)].into(), ..review };
-    let idle = || exempt(Review { works: [SCHEDULER].into(), ..Review::default() });
+    let idle = || exempt(Review { healthy: [SCHEDULER].into(), ..Review::default() });
     let leader_only = |node: &str| if node == "m1" { idle() } else { candidate(node) };
     assert_eq!(play(&leader_only, &["m2"]), "m2+ m1> m2* m3+");
     let all_but_one = |node: &str| if node == "m3" { candidate(node) } else { idle() };
@@ -180,7 +180,7 @@ fn reencryption_counts_as_paused_only_once_every_master_has_stopped() {
 
 #[test]
 fn a_last_copy_that_is_already_broken_is_repaired_without_an_election() {
-    let review = |node: &str| Review { works: [].into(), ..candidate(node) };
+    let review = |node: &str| Review { healthy: [].into(), ..candidate(node) };
     assert_eq!(Election::new(RolloutOptions::default(), review, &[]).play(), "m2+ m3+ m1+");
 }
 

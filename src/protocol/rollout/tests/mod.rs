@@ -12,7 +12,7 @@ fn rollout(passes: &[bool], options: RolloutOptions) -> Rollout {
         options,
         passes: passes
             .iter()
-            .map(|&irreversible| PassHead { name: "p".into(), irreversible })
+            .map(|&irreversible| PassSummary { name: "p".into(), irreversible })
             .collect(),
         nodes: NODES.map(|node| NodeStatus { node: node.into(), ..NodeStatus::default() }).into(),
         ..Rollout::default()
@@ -43,12 +43,12 @@ fn play(
             override_report(rollout, node, assignment.task).unwrap_or(match assignment.task {
                 Task::Review => Report::Reviewed(Review {
                     plan: Some("plan".into()),
-                    leads: (node == "m1").into(),
+                    leader_count: (node == "m1").into(),
                     ..Review::default()
                 }),
-                Task::Await => Report::Ready,
+                Task::WaitToStart => Report::Ready,
                 Task::Run => Report::Changed,
-                Task::Lead(_) => Report::Led,
+                Task::Lead(_) => Report::LeaderProven,
                 Task::Verify => Report::Done,
                 Task::Outcomes => Report::Outcomes(Vec::new()),
             });
@@ -58,24 +58,24 @@ fn play(
         rollout.record_report(node, assignment, report);
         assert_eq!(*rollout, once);
         assert!(
-            rollout.nodes.iter().filter(|status| status.mark == NodePhase::Running).count() <= 1
+            rollout.nodes.iter().filter(|status| status.phase == NodePhase::Running).count() <= 1
         );
     }
     turns.join(" ")
 }
 
-fn smoothly(rollout: &mut Rollout) -> String {
+fn play_without_failures(rollout: &mut Rollout) -> String {
     play(rollout, |_, _, _| None)
 }
 
-fn failing(rollout: &mut Rollout, at: (&str, Task, usize)) -> String {
+fn play_failing_at(rollout: &mut Rollout, at: (&str, Task, usize)) -> String {
     play(rollout, |r, node, task| (!r.rolling_back && (node, task, r.pass) == at).then(failed))
 }
 
 #[test]
 fn standbys_go_first_and_each_pass_reaches_every_master_before_the_next() {
     let mut rollout = rollout(&[false, false], RolloutOptions::default());
-    assert_eq!(smoothly(&mut rollout), "m2+0 m3+0 m1+0 m2+1 m3+1 m1+1");
+    assert_eq!(play_without_failures(&mut rollout), "m2+0 m3+0 m1+0 m2+1 m3+1 m1+1");
     assert_eq!(rollout.state(), State::Done);
 }
 
@@ -90,10 +90,11 @@ fn one_refusal_keeps_every_master_untouched() {
 #[test]
 fn a_failure_reverts_the_changed_masters_newest_first() {
     let mut one = rollout(&[false], RolloutOptions::default());
-    assert_eq!(failing(&mut one, ("m1", Task::Run, 0)), "m2+0 m3+0 m1+0 m3-0 m2-0");
+    assert_eq!(play_failing_at(&mut one, ("m1", Task::Run, 0)), "m2+0 m3+0 m1+0 m3-0 m2-0");
     let mut two = rollout(&[false, false], RolloutOptions::default());
     assert!(
-        failing(&mut two, ("m2", Task::Verify, 1)).ends_with("m1+1 m1-1 m3-1 m2-1 m1-0 m3-0 m2-0")
+        play_failing_at(&mut two, ("m2", Task::Verify, 1))
+            .ends_with("m1+1 m1-1 m3-1 m2-1 m1-0 m3-0 m2-0")
     );
     assert_eq!([one.state(), two.state()], [State::RolledBack; 2]);
 }
@@ -102,40 +103,49 @@ fn a_failure_reverts_the_changed_masters_newest_first() {
 fn with_only_halt_a_failed_rollout_waits_for_resume_or_abort() {
     let mut halted =
         rollout(&[false], RolloutOptions { only_halt: true, ..RolloutOptions::default() });
-    assert_eq!(failing(&mut halted, ("m3", Task::Run, 0)), "m2+0 m3+0");
+    assert_eq!(play_failing_at(&mut halted, ("m3", Task::Run, 0)), "m2+0 m3+0");
     assert_eq!(halted.state(), State::Halted);
     let mut aborted = halted.clone();
     aborted.abort("ann");
     halted.resume();
-    assert_eq!([smoothly(&mut halted), smoothly(&mut aborted)], ["m3+0 m1+0", "m2-0"]);
+    assert_eq!(
+        [play_without_failures(&mut halted), play_without_failures(&mut aborted)],
+        ["m3+0 m1+0", "m2-0"]
+    );
     assert_eq!([halted.state(), aborted.state()], [State::Done, State::Aborted]);
 }
 
 #[test]
 fn once_an_irreversible_pass_has_begun_neither_it_nor_earlier_passes_are_undone() {
     let mut early = rollout(&[false, true], RolloutOptions::default());
-    assert!(failing(&mut early, ("m2", Task::Review, 1)).ends_with("m1-0 m3-0 m2-0"));
+    assert!(play_failing_at(&mut early, ("m2", Task::Review, 1)).ends_with("m1-0 m3-0 m2-0"));
 
     let mut all = Rollouts::default();
     all.start(&rollout(&[false, true], RolloutOptions::default())).unwrap();
-    all.amend("r1", |late| {
-        assert!(failing(late, ("m2", Task::Run, 1)).ends_with("m1+0 m2+1"));
+    all.update("r1", |late| {
+        assert!(play_failing_at(late, ("m2", Task::Run, 1)).ends_with("m1+0 m2+1"));
         assert_eq!(late.state(), State::Halted);
         late.abort("ann");
-        assert_eq!((smoothly(late).as_str(), late.state()), ("", State::Abandoned));
+        assert_eq!((play_without_failures(late).as_str(), late.state()), ("", State::Abandoned));
     });
-    assert!(all.pinned.contains("gc") && all.entries.is_empty());
+    assert!(all.irreversible.contains("gc") && all.entries.is_empty());
 
     all.start(&Rollout { id: "r2".into(), ..rollout(&[false, true], RolloutOptions::default()) })
         .unwrap();
-    assert_eq!(all.amend("r2", |again| failing(again, ("m3", Task::Run, 0))).unwrap(), "m2+0 m3+0");
+    assert_eq!(
+        all.update("r2", |again| play_failing_at(again, ("m3", Task::Run, 0))).unwrap(),
+        "m2+0 m3+0"
+    );
 }
 
 #[test]
 fn a_canary_pauses_once_and_an_abort_lets_the_master_at_work_finish() {
     let mut rollout =
         rollout(&[false], RolloutOptions { canary: Some(1), ..RolloutOptions::default() });
-    assert_eq!((smoothly(&mut rollout).as_str(), rollout.state()), ("m2+0", State::Paused));
+    assert_eq!(
+        (play_without_failures(&mut rollout).as_str(), rollout.state()),
+        ("m2+0", State::Paused)
+    );
     rollout.resume();
     let turns = play(&mut rollout, |rollout, node, task| {
         if (node, task, rollout.rolling_back) == ("m3", Task::Run, false) {
@@ -151,7 +161,11 @@ fn a_canary_of_every_master_pauses_before_the_next_pass() {
     let mut rollout =
         rollout(&[false, true], RolloutOptions { canary: Some(3), ..RolloutOptions::default() });
     assert_eq!(
-        (smoothly(&mut rollout).as_str(), rollout.state(), rollout.pinned),
+        (
+            play_without_failures(&mut rollout).as_str(),
+            rollout.state(),
+            rollout.irreversible_passes
+        ),
         ("m2+0 m3+0 m1+0", State::Paused, 0)
     );
 }
@@ -161,7 +175,7 @@ fn a_run_that_a_person_took_over_is_reverted_with_the_rest() {
     let mut rollout = rollout(&[false], RolloutOptions::default());
     let turns = play(&mut rollout, |r, node, task| {
         ((node, task, r.rolling_back) == ("m3", Task::Run, false))
-            .then(|| Report::Overtaken("stuck".into()))
+            .then(|| Report::Superseded("stuck".into()))
     });
     assert_eq!(turns, "m2+0 m3+0 m3-0 m2-0");
 }
@@ -170,10 +184,10 @@ fn a_run_that_a_person_took_over_is_reverted_with_the_rest() {
 fn a_dead_master_is_the_last_to_be_rolled_back() {
     let mut rollout =
         rollout(&[false], RolloutOptions { canary: Some(2), ..RolloutOptions::default() });
-    smoothly(&mut rollout);
+    play_without_failures(&mut rollout);
     rollout.abort("ann");
-    rollout.miss(|node| node != "m3");
-    assert_eq!(smoothly(&mut rollout), "m2-0 m3-0");
+    rollout.handle_missing_agents(|node| node != "m3");
+    assert_eq!(play_without_failures(&mut rollout), "m2-0 m3-0");
 }
 
 #[test]
@@ -188,13 +202,13 @@ fn an_interrupted_turn_is_taken_again_but_not_for_ever() {
 #[test]
 fn a_master_that_dies_fails_the_review_but_is_waited_for_in_its_turn() {
     let mut early = rollout(&[false], RolloutOptions::default());
-    early.miss(|node| node != "m3");
-    assert_eq!((smoothly(&mut early).as_str(), early.state()), ("", State::Refused));
+    early.handle_missing_agents(|node| node != "m3");
+    assert_eq!((play_without_failures(&mut early).as_str(), early.state()), ("", State::Refused));
     let mut late = rollout(&[false], RolloutOptions::default());
     play(&mut late, |rollout, _, task| {
-        if matches!(task, Task::Await | Task::Run | Task::Verify) {
+        if matches!(task, Task::WaitToStart | Task::Run | Task::Verify) {
             let before = rollout.clone();
-            rollout.miss(|_| false);
+            rollout.handle_missing_agents(|_| false);
             assert_eq!(*rollout, before);
         }
         None
@@ -217,10 +231,10 @@ fn one_rollout_is_active_at_a_time_and_its_change_is_recorded_until_it_is_revert
     let (mut all, first) = (Rollouts::default(), rollout(&[false], RolloutOptions::default()));
     let second = Rollout { id: "r2".into(), reverts: true, ..first.clone() };
     assert!(all.start(&first).is_ok() && all.start(&first).is_ok() && all.start(&second).is_err());
-    all.amend("r1", smoothly);
+    all.update("r1", play_without_failures);
     assert_eq!(all.entries[0].rollout, "r1");
     all.start(&second).unwrap();
-    all.amend("r2", smoothly);
+    all.update("r2", play_without_failures);
     assert!(all.entries.is_empty());
 }
 
@@ -228,7 +242,7 @@ fn one_rollout_is_active_at_a_time_and_its_change_is_recorded_until_it_is_revert
 fn a_pause_never_holds_back_a_rollback() {
     let mut rollout =
         rollout(&[false], RolloutOptions { canary: Some(2), ..RolloutOptions::default() });
-    smoothly(&mut rollout);
+    play_without_failures(&mut rollout);
     rollout.abort("ann");
     let turns = play(&mut rollout, |rollout, _, _| {
         rollout.pause("bob");
@@ -242,7 +256,7 @@ fn a_turn_that_is_held_back_is_neither_a_failure_nor_an_interruption() {
     let (mut rollout, mut freezes) = (rollout(&[false], RolloutOptions::default()), 0..5);
     play(&mut rollout, |_, node, task| {
         let frozen = (node, task) == ("m3", Task::Run) && freezes.next().is_some();
-        frozen.then(|| Report::HeldBack("blocked".into()))
+        frozen.then(|| Report::Deferred("blocked".into()))
     });
     assert_eq!((freezes.next(), rollout.state()), (None, State::Done));
 }
@@ -259,7 +273,7 @@ fn losing_m3_at(rollout: &mut Rollout, task: Task, pass: usize) {
 
 #[test]
 fn an_agent_that_stays_away_fails_the_rollout_in_every_phase_but_its_own_turn() {
-    for (task, pass) in [(Task::Await, 0), (Task::Verify, 0), (Task::Review, 1)] {
+    for (task, pass) in [(Task::WaitToStart, 0), (Task::Verify, 0), (Task::Review, 1)] {
         let mut rollout = rollout(&[false, false], RolloutOptions::default());
         losing_m3_at(&mut rollout, task, pass);
         assert_eq!(rollout.state(), State::RolledBack, "{task:?}");
@@ -274,9 +288,12 @@ fn an_agent_that_stays_away_fails_the_rollout_in_every_phase_but_its_own_turn() 
 fn a_rollback_halts_for_an_agent_that_stays_away_and_ends_once_it_is_back() {
     let mut rollout =
         rollout(&[false], RolloutOptions { canary: Some(1), ..RolloutOptions::default() });
-    smoothly(&mut rollout);
+    play_without_failures(&mut rollout);
     rollout.abort("ann");
     rollout.give_up_on("m2", Duration::from_secs(360));
     assert_eq!(rollout.state(), State::Halted);
-    assert_eq!((smoothly(&mut rollout).as_str(), rollout.state()), ("m2-0", State::Aborted));
+    assert_eq!(
+        (play_without_failures(&mut rollout).as_str(), rollout.state()),
+        ("m2-0", State::Aborted)
+    );
 }

@@ -7,7 +7,7 @@ use crate::protocol::seal::Key;
 
 fn of_set(id: &str, set: &ChangeSet) -> Rollout {
     let passes = Vec::from_iter(set.passes().iter().map(|pass| pass.irreversible));
-    let effect = Some(Effect::of(set, &Key::derive(b"")));
+    let effect = Some(RecordUpdate::of(set, &Key::derive(b"")));
     Rollout {
         id: id.into(),
         change: set.name.clone(),
@@ -18,7 +18,7 @@ fn of_set(id: &str, set: &ChangeSet) -> Rollout {
 
 fn finish(all: &mut Rollouts, rollout: &Rollout) {
     all.start(rollout).unwrap();
-    all.amend(&rollout.id, smoothly);
+    all.update(&rollout.id, play_without_failures);
 }
 
 fn flag(flags: &str) -> ChangeSet {
@@ -35,13 +35,13 @@ fn changes_accumulate_until_their_name_is_declared_and_restarts_are_not_recorded
     assert_eq!(after("1", change_of(Component::Etcd, "restart: true").into()), "");
     assert_eq!([after("2", flag("a: 1")), after("3", flag("b: 1"))], ["2", "2, 3"]);
     assert_eq!(after("4", flag("a: 2")), "3, 4");
-    assert_eq!(after("5", ChangeSet { declares: true, ..flag("c: 1") }), "5");
+    assert_eq!(after("5", ChangeSet { is_declarative: true, ..flag("c: 1") }), "5");
     assert_eq!(after("6", ChangeSet::reverting("test", 0)), "");
 }
 
 #[test]
 fn the_same_content_again_keeps_its_author_and_alters_nothing() {
-    let (mut all, set) = (Rollouts::default(), ChangeSet { declares: true, ..flag("a: 1") });
+    let (mut all, set) = (Rollouts::default(), ChangeSet { is_declarative: true, ..flag("a: 1") });
     finish(&mut all, &Rollout { by: "first".into(), ..of_set("1", &set) });
     let again = Rollout { by: "second".into(), ..of_set("2", &set) };
     assert!(!all.is_changed_by(again.effect.as_ref().unwrap()));
@@ -68,12 +68,12 @@ fn an_abandoned_rollout_records_finished_passes_and_never_lowers_their_count() {
     let (mut all, set) = (Rollouts::default(), ChangeSet { changes, ..ChangeSet::default() });
     let abandon_in_writing = |all: &mut Rollouts, id: &str| {
         all.start(&of_set(id, &set)).unwrap();
-        all.amend(id, |rollout| failing(rollout, ("m1", Task::Run, 2)));
-        all.amend(id, |rollout| rollout.abandon("root"));
+        all.update(id, |rollout| play_failing_at(rollout, ("m1", Task::Run, 2)));
+        all.update(id, |rollout| rollout.abandon("root"));
         Vec::from_iter(all.entries.iter().map(|entry| entry.passes))
     };
     assert_eq!(abandon_in_writing(&mut all, "1"), [None, Some(1)]);
-    assert_eq!(crate::list(&all.pinned), "encryption-at-rest");
+    assert_eq!(crate::list(&all.irreversible), "encryption-at-rest");
     finish(&mut all, &of_set("2", &set));
     assert_eq!(abandon_in_writing(&mut all, "3"), [None, None]);
 }

@@ -11,9 +11,9 @@ use std::path::PathBuf;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::baseline::{READINESS, Retired};
+use super::baseline::{OldInstances, READINESS};
 use super::event::{
-    Cause, Cordon, Direction, Event, Fault, Finding, Planned, Record, Start, Step, Unit,
+    Cause, Cordon, Direction, Event, Fault, OutcomeResult, Planned, Record, Start, Step, Unit,
 };
 use crate::change::{Component, Field, Setting};
 
@@ -55,7 +55,7 @@ pub enum CommandPhase {
 
 /// Whether the master is in its load balancer's pool.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Pool {
+pub enum BalancerState {
     In,
     /// The command that takes it out or puts it back may have been interrupted.
     Unknown,
@@ -67,10 +67,10 @@ pub struct State {
     pub phase: Phase,
     pub direction: Direction,
     /// Counts the attempts at the steps from `StopAgents` on. Each has its own restart command.
-    pub go: u32,
+    pub attempt: u32,
     /// The stage being written and verified. A rollback undoes all the stages reached at once.
     pub stage: usize,
-    reached: usize,
+    highest_stage: usize,
     /// An agent or a file may have been changed.
     pub touched: bool,
     /// A process may have been stopped.
@@ -79,27 +79,27 @@ pub struct State {
     pub lock_lost: bool,
     pub allow_outage: bool,
     /// An operator started this attempt after an earlier one had given up.
-    pub second_try: bool,
+    pub is_manual_retry: bool,
     pub kubelet_restarted: bool,
     pub planned: Option<Planned>,
     pub agents: Option<Vec<Unit>>,
     /// Set until the Node's cordon has been restored to what the run found.
     pub cordon: Option<Cordon>,
-    pub pool: Pool,
+    pub balancer: BalancerState,
     /// The run has given up putting the master back into its balancer.
-    pub left_out: bool,
+    pub left_out_of_balancer: bool,
     pub outgoing: BTreeMap<Component, String>,
     /// The side files that the run may have written.
     side_files: BTreeSet<PathBuf>,
-    pub retired: Retired,
+    pub old_instances: OldInstances,
     /// This stage has already recorded which old processes must exit.
-    pub retired_processes: bool,
+    pub has_recorded_old_processes: bool,
     pub written_at: Timestamp,
     /// Why the run stopped going forward.
     pub fault: Option<Fault>,
     /// Why the rollback, or the release, did not succeed.
-    pub later_fault: Option<Fault>,
-    pub outcomes: Vec<Finding>,
+    pub cleanup_fault: Option<Fault>,
+    pub outcomes: Vec<OutcomeResult>,
     pub withdrawn: bool,
     /// The run only recorded the desired state, and changed nothing on the master.
     pub recorded: bool,
@@ -110,9 +110,9 @@ pub struct State {
     /// The node has booted since the run first touched it.
     pub rebooted: bool,
     /// The node has booted since a job's command began.
-    pub rebooted_after_work: bool,
+    pub rebooted_after_command: bool,
     boot: String,
-    heir: bool,
+    takes_over: bool,
     reversible: bool,
 }
 
@@ -121,28 +121,28 @@ impl State {
         Self {
             phase: Phase::At(Step::Lock),
             direction: Direction::Forward,
-            go: 1,
+            attempt: 1,
             stage: 0,
-            reached: 0,
+            highest_stage: 0,
             side_files: BTreeSet::new(),
-            retired: Retired::default(),
-            retired_processes: false,
+            old_instances: OldInstances::default(),
+            has_recorded_old_processes: false,
             touched: false,
             disrupted: false,
             unlocked: false,
             lock_lost: false,
             allow_outage: start.options.allow_outage,
-            second_try: false,
+            is_manual_retry: false,
             kubelet_restarted: false,
             planned: None,
             agents: None,
             cordon: None,
-            pool: Pool::In,
-            left_out: false,
+            balancer: BalancerState::In,
+            left_out_of_balancer: false,
             outgoing: BTreeMap::new(),
             written_at: start.at,
             fault: None,
-            later_fault: None,
+            cleanup_fault: None,
             outcomes: Vec::new(),
             withdrawn: false,
             recorded: false,
@@ -150,10 +150,10 @@ impl State {
             command_phase: CommandPhase::NotBegun,
             rebooting: false,
             rebooted: false,
-            rebooted_after_work: false,
+            rebooted_after_command: false,
             reversible: start.goal.is_reversible(),
             boot: start.boot.clone(),
-            heir: !start.inherits.is_empty(),
+            takes_over: !start.inherits.is_empty(),
         }
     }
 
@@ -166,19 +166,19 @@ impl State {
     }
 
     /// Whether a run that has only the lock left to release can still change direction.
-    pub fn can_turn_at_release(&self) -> bool {
+    pub fn can_reverse_at_release(&self) -> bool {
         self.touched && self.reversible
     }
 
     /// Whether the run cannot continue until an operator fixes something.
     pub fn is_stuck(&self) -> bool {
         self.phase == Phase::NeedsPerson
-            || self.phase == Phase::At(Step::Release) && self.later_fault.is_some()
+            || self.phase == Phase::At(Step::Release) && self.cleanup_fault.is_some()
     }
 
     /// The default for `recover`: it finishes a run that got as far as restarting something, and
     /// undoes any other.
-    pub fn natural_direction(&self) -> Direction {
+    pub fn default_recovery_direction(&self) -> Direction {
         match self.phase {
             Phase::At(Step::Release) => self.direction,
             _ if self.disrupted => self.direction,
@@ -195,16 +195,16 @@ impl State {
 
     /// The part of the plan that the run has reached. Until the last stage, a component that has
     /// not been changed yet need not be healthy.
-    pub fn in_play(&self) -> Option<Planned> {
+    pub fn plan_so_far(&self) -> Option<Planned> {
         let mut planned = self.planned.clone()?;
-        let count = self.direction.pick(self.reached, self.stage) + 1;
+        let count = self.direction.pick(self.highest_stage, self.stage) + 1;
         if count < planned.stages.len() {
             let stages = &planned.stages[..count];
             planned.restarts.retain(|c| stages.iter().any(|stage| stage.restarts.contains(c)));
             planned.expects.retain(|expectation| planned.restarts.contains(&expectation.component));
             let reached = |path| stages.iter().any(|stage| stage.paths.contains(&path));
             planned.files.retain(|file| reached(file.path.clone()));
-            planned.side.retain(|file| reached(file.path.clone()));
+            planned.side_files.retain(|file| reached(file.path.clone()));
             if self.direction == Direction::Forward {
                 planned.required.clone_from(&planned.restarts);
             }
@@ -213,7 +213,7 @@ impl State {
             (Direction::Forward, Some(stage)) => planned.disrupts.clone_from(&stage.disrupts),
             (Direction::Forward, None) => {}
             (Direction::Undo, _) => {
-                planned.side.retain(|file| self.side_files.contains(&file.path))
+                planned.side_files.retain(|file| self.side_files.contains(&file.path))
             }
         }
         Some(planned)
@@ -226,7 +226,7 @@ impl State {
 
     /// The probes whose failure is ignored because they failed before the run. The kubelet kills a
     /// container for any probe but readiness, so only a rollback may ignore the other kinds.
-    pub fn excused_probes(&self) -> BTreeSet<(Component, String)> {
+    pub fn ignored_probes(&self) -> BTreeSet<(Component, String)> {
         let Some(planned) = &self.planned else { return BTreeSet::new() };
         let is_edited = |component: &Component, kind: &String| {
             let probe = Setting::Field(Field::Probe(kind.clone()));
@@ -251,10 +251,10 @@ impl State {
             Event::Began { step } => {
                 self.phase = Phase::At(*step);
                 if *step == Step::PutBack {
-                    (self.pool, self.left_out) = (Pool::Unknown, false);
+                    (self.balancer, self.left_out_of_balancer) = (BalancerState::Unknown, false);
                 }
             }
-            Event::Done { step } => self.phase = self.after(*step),
+            Event::Done { step } => self.phase = self.complete_step(*step),
             Event::Failed { step, fault } => self.fail(*step, fault.clone()),
             Event::Unlocked => self.unlocked = true,
             Event::LockLost => self.lock_lost = true,
@@ -265,16 +265,16 @@ impl State {
             }
             Event::Writing { outgoing } => {
                 self.outgoing.extend(outgoing.clone());
-                let side = self.in_play().into_iter().flat_map(|planned| planned.side);
+                let side = self.plan_so_far().into_iter().flat_map(|planned| planned.side_files);
                 self.side_files.extend(side.map(|file| file.path));
                 self.written_at = record.at;
                 self.touch();
             }
-            Event::Retiring(Retired { pods, processes, logs }) => {
-                self.retired_processes |= self.phase == Phase::At(Step::Restart);
-                self.retired.pods.extend(pods.clone());
-                self.retired.processes.extend(processes);
-                self.retired.logs.extend(logs.clone());
+            Event::ReplacingInstances(OldInstances { pods, processes, logs }) => {
+                self.has_recorded_old_processes |= self.phase == Phase::At(Step::Restart);
+                self.old_instances.pods.extend(pods.clone());
+                self.old_instances.processes.extend(processes);
+                self.old_instances.logs.extend(logs.clone());
             }
             Event::Disrupting => (self.touched, self.disrupted) = (true, true),
             Event::RestartingKubelet => self.kubelet_restarted = true,
@@ -283,17 +283,17 @@ impl State {
                 self.lock_lost = false;
                 let rebooted = std::mem::replace(&mut self.boot, boot.clone()) != *boot;
                 self.rebooted |= rebooted && self.touched;
-                self.rebooted_after_work |=
+                self.rebooted_after_command |=
                     rebooted && self.command_phase != CommandPhase::NotBegun;
                 self.rebooting &= !rebooted;
                 self.resume(*direction, rebooted);
             }
             Event::Outcomes { outcomes } => self.outcomes.clone_from(outcomes),
-            Event::Working => {
+            Event::CommandStarting => {
                 (self.command_phase, self.touched, self.disrupted) =
                     (CommandPhase::Begun, true, true)
             }
-            Event::Worked { failure } => {
+            Event::CommandEnded { failure } => {
                 self.command_phase = CommandPhase::Ended { failure: failure.clone() }
             }
             Event::Rebooting => self.rebooting = true,
@@ -301,11 +301,11 @@ impl State {
                 self.cordon = Some(*cordon);
                 self.touch();
             }
-            Event::TakingOut => {
-                self.pool = Pool::Unknown;
+            Event::LeavingBalancer => {
+                self.balancer = BalancerState::Unknown;
                 self.touch();
             }
-            Event::LeftOut => self.left_out = true,
+            Event::LeftOutOfBalancer => self.left_out_of_balancer = true,
             Event::Defragmented { .. } => {}
             Event::Withdrawn { .. } => self.withdrawn = true,
             Event::Recorded { footprints } => {
@@ -320,15 +320,15 @@ impl State {
     fn touch(&mut self) {
         self.touched = true;
         // A run that takes over starts on a broken node, so it must always end with verification.
-        self.disrupted |= self.heir;
+        self.disrupted |= self.takes_over;
     }
 
-    fn after(&mut self, step: Step) -> Phase {
+    fn complete_step(&mut self, step: Step) -> Phase {
         let skips_restart = self.direction == Direction::Undo && !self.disrupted;
         match step {
-            Step::TakeOut => self.pool = Pool::Out,
+            Step::TakeOut => self.balancer = BalancerState::Out,
             Step::Uncordon => self.cordon = None,
-            Step::PutBack => self.pool = Pool::In,
+            Step::PutBack => self.balancer = BalancerState::In,
             _ => {}
         }
         let next = match step {
@@ -343,8 +343,8 @@ impl State {
             Step::Restart => Step::Verify,
             Step::Verify if !self.is_at_last_stage() => {
                 self.stage += 1;
-                self.reached = self.reached.max(self.stage);
-                (self.kubelet_restarted, self.retired_processes) = (false, false);
+                self.highest_stage = self.highest_stage.max(self.stage);
+                (self.kubelet_restarted, self.has_recorded_old_processes) = (false, false);
                 Step::Write
             }
             Step::Verify => Step::Uncordon,
@@ -354,7 +354,7 @@ impl State {
             Step::VerifyNode => Step::Release,
             Step::Hold => return Phase::NeedsPerson,
             Step::Release => {
-                self.later_fault = None;
+                self.cleanup_fault = None;
                 return Phase::Ended(self.outcome());
             }
         };
@@ -366,9 +366,13 @@ impl State {
         let plans = |wanted: fn(&Planned) -> bool| self.planned.as_ref().is_some_and(wanted);
         match step {
             Step::Drain if !plans(|it| it.drains) => self.first_needed(Step::TakeOut),
-            Step::TakeOut if !plans(|it| it.takes_out) || self.pool == Pool::Out => Step::Write,
+            Step::TakeOut
+                if !plans(|it| it.leaves_balancer) || self.balancer == BalancerState::Out =>
+            {
+                Step::Write
+            }
             Step::Uncordon if self.cordon.is_none() => Step::RestoreAgents,
-            Step::PutBack if self.pool == Pool::In => Step::VerifyNode,
+            Step::PutBack if self.balancer == BalancerState::In => Step::VerifyNode,
             _ => step,
         }
     }
@@ -376,14 +380,14 @@ impl State {
     fn fail(&mut self, step: Step, fault: Fault) {
         match (step, self.direction) {
             (Step::Hold, _) => self.phase = Phase::NeedsPerson,
-            (Step::Release, _) => self.later_fault = Some(fault),
+            (Step::Release, _) => self.cleanup_fault = Some(fault),
             (_, Direction::Undo) => {
-                self.later_fault = Some(fault);
+                self.cleanup_fault = Some(fault);
                 self.phase = Phase::At(Step::Hold);
             }
             (_, Direction::Forward) => {
                 self.fault = Some(fault);
-                self.begin_go(Direction::Undo, false);
+                self.begin_attempt(Direction::Undo, false);
             }
         }
     }
@@ -392,7 +396,7 @@ impl State {
         let reverses = direction != self.direction;
         let step = match self.phase {
             Phase::Ended(_) => return,
-            Phase::At(Step::Release) if !reverses || !self.can_turn_at_release() => return,
+            Phase::At(Step::Release) if !reverses || !self.can_reverse_at_release() => return,
             Phase::NeedsPerson | Phase::At(Step::Hold) => None,
             Phase::At(step) => Some(step),
         };
@@ -401,23 +405,26 @@ impl State {
         let must_repeat_steps = rebooted && step <= Some(Step::RestoreAgents);
         self.disrupted |= self.touched && must_repeat_steps;
         if step.is_none() || reverses || must_repeat_steps || !self.touched {
-            self.begin_go(direction, step.is_none());
+            self.begin_attempt(direction, step.is_none());
         }
     }
 
-    fn begin_go(&mut self, direction: Direction, second_try: bool) {
+    fn begin_attempt(&mut self, direction: Direction, second_try: bool) {
         // Pods that an earlier attempt replaced still count as old, unless the direction has
         // changed.
-        self.retired =
-            Retired { pods: std::mem::take(&mut self.retired.pods), ..Retired::default() };
+        self.old_instances = OldInstances {
+            pods: std::mem::take(&mut self.old_instances.pods),
+            ..OldInstances::default()
+        };
         if direction != self.direction {
-            self.retired.pods.clear();
+            self.old_instances.pods.clear();
             self.outgoing.clear();
         }
         self.direction = direction;
-        self.go += 1;
-        (self.second_try, self.kubelet_restarted, self.later_fault) = (second_try, false, None);
-        self.retired_processes = false;
+        self.attempt += 1;
+        (self.is_manual_retry, self.kubelet_restarted, self.cleanup_fault) =
+            (second_try, false, None);
+        self.has_recorded_old_processes = false;
         if direction == Direction::Forward {
             (self.fault, self.stage) = (None, 0);
         }
@@ -443,8 +450,10 @@ impl State {
             (Direction::Undo, Some(Cause::Refused)) => Outcome::Refused,
             (Direction::Undo, Some(Cause::LockBusy)) => Outcome::LockBusy,
             (Direction::Undo, Some(Cause::Cancelled)) => Outcome::Cancelled,
-            (Direction::Undo, Some(Cause::Moot)) => Outcome::Unchanged,
-            (Direction::Undo, Some(Cause::Broke | Cause::Gated | Cause::Error)) => Outcome::Error,
+            (Direction::Undo, Some(Cause::NothingToDo)) => Outcome::Unchanged,
+            (Direction::Undo, Some(Cause::Unhealthy | Cause::GateFailed | Cause::Error)) => {
+                Outcome::Error
+            }
         }
     }
 }

@@ -35,22 +35,22 @@ struct Node {
     model: Model,
     failing: Vec<(Direction, Step)>,
     /// Each point at which power could be lost: the number of records, and the node's state.
-    moments: Vec<(usize, Model)>,
+    crash_points: Vec<(usize, Model)>,
 }
 
 impl Node {
     fn new(model: Model, failing: &[(Direction, Step)]) -> Self {
-        Self { model, failing: failing.into(), moments: vec![] }
+        Self { model, failing: failing.into(), crash_points: vec![] }
     }
 
     fn effect(&mut self, run: &mut Run, intent: Option<Event>, change: impl FnOnce(&mut Model)) {
-        self.moments.push((run.records.len(), self.model.clone()));
+        self.crash_points.push((run.records.len(), self.model.clone()));
         if let Some(intent) = intent {
             run.record(intent).unwrap();
-            self.moments.push((run.records.len(), self.model.clone()));
+            self.crash_points.push((run.records.len(), self.model.clone()));
         }
         change(&mut self.model);
-        self.moments.push((run.records.len(), self.model.clone()));
+        self.crash_points.push((run.records.len(), self.model.clone()));
     }
 }
 
@@ -60,11 +60,11 @@ impl Steps for Node {
     }
 
     async fn perform(&mut self, step: Step, run: &mut Run) -> Result<(), Fault> {
-        self.moments.push((run.records.len() - 1, self.model.clone()));
+        self.crash_points.push((run.records.len() - 1, self.model.clone()));
         let direction = run.state.direction;
         if self.failing.contains(&(direction, step)) {
             return Err(Fault::new(
-                if step == Step::Check { Cause::Refused } else { Cause::Broke },
+                if step == Step::Check { Cause::Refused } else { Cause::Unhealthy },
                 "no",
             ));
         }
@@ -83,7 +83,7 @@ impl Steps for Node {
                 self.effect(run, Some(Event::Agents { units: vec![] }), |m| m.agents_run = false);
             }
             Step::BackUp => {
-                let planned = Planned { drains: true, takes_out: true, ..Planned::default() };
+                let planned = Planned { drains: true, leaves_balancer: true, ..Planned::default() };
                 self.effect(run, Some(Event::Planned(planned.into())), |_| {});
             }
             Step::Drain => {
@@ -91,7 +91,7 @@ impl Steps for Node {
                 let intent = run.state.cordon.is_none().then_some(Event::Cordoning(found));
                 self.effect(run, intent, |m| m.cordoned = true);
             }
-            Step::TakeOut => self.effect(run, Some(Event::TakingOut), |m| m.in_pool = false),
+            Step::TakeOut => self.effect(run, Some(Event::LeavingBalancer), |m| m.in_pool = false),
             Step::Uncordon => {
                 let was_cordoned = run.state.cordon.unwrap().was_cordoned;
                 self.effect(run, None, |m| m.cordoned = was_cordoned);
@@ -113,12 +113,12 @@ impl Steps for Node {
     }
 }
 
-struct Bench {
+struct Fixture {
     store: RunStore,
     _directory: tempfile::TempDir,
 }
 
-impl Bench {
+impl Fixture {
     fn new() -> Self {
         // Thousands of syncs are quick only in memory.
         let directory = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
@@ -143,7 +143,7 @@ impl Bench {
         boot: Option<&str>,
     ) -> Run {
         let mut run = self.store.open_run().unwrap().unwrap();
-        let direction = direction.unwrap_or(run.state.natural_direction());
+        let direction = direction.unwrap_or(run.state.default_recovery_direction());
         let boot = boot.map_or(run.start.boot.clone(), Into::into);
         run.record(Event::Resumed { direction, boot, user: "root".into(), allow_outage: false })
             .unwrap();
@@ -166,7 +166,7 @@ async fn a_failure_at_any_step_leaves_the_node_as_it_was() {
         .chain([Uncordon, RestoreAgents, PutBack, VerifyNode])
     {
         let mut node = Node::new(OLD, &[(Direction::Forward, step)]);
-        let run = Bench::new().run(&mut node).await;
+        let run = Fixture::new().run(&mut node).await;
         assert_eq!(node.model, OLD, "{step:?}");
         assert_eq!(run.state.phase == Phase::Ended(Outcome::RolledBack), step > StopAgents);
         assert_eq!(restarts(&run), if step > Restart { 2 } else { 0 }, "{step:?}");
@@ -177,7 +177,7 @@ async fn a_failure_at_any_step_leaves_the_node_as_it_was() {
 async fn a_cordon_that_was_there_before_stays() {
     for (failing, end) in [(&[][..], NEW), (&[CRASH], OLD)] {
         let mut node = Node::new(Model { cordoned: true, ..OLD }, failing);
-        Bench::new().run(&mut node).await;
+        Fixture::new().run(&mut node).await;
         assert_eq!(node.model, Model { cordoned: true, ..end });
     }
 }
@@ -185,15 +185,16 @@ async fn a_cordon_that_was_there_before_stays() {
 #[tokio::test]
 async fn a_run_interrupted_at_any_moment_ends_wholly_old_or_wholly_new() {
     for failing in [&[][..], &[CRASH]] {
-        let (bench, mut whole) = (Bench::new(), Node::new(OLD, failing));
+        let (bench, mut whole) = (Fixture::new(), Node::new(OLD, failing));
         let path = bench.run(&mut whole).await.directory.join("journal.jsonl");
         let journal = std::fs::read_to_string(&path).unwrap();
-        for (records, model) in whole.moments {
+        for (records, model) in whole.crash_points {
             for direction in [None, Some(Direction::Forward), Some(Direction::Undo)] {
                 for boot in [None, Some("another")] {
                     let kept: String = journal.split_inclusive('\n').take(records + 1).collect();
-                    let _ =
-                        std::fs::remove_file(path.with_file_name(crate::journal::end_marker::NOTE));
+                    let _ = std::fs::remove_file(
+                        path.with_file_name(crate::journal::end_marker::END_MARKER),
+                    );
                     std::fs::write(&path, kept + r#"{"at":"20"#).unwrap();
                     let mut node = Node::new(model.clone(), failing);
                     let run = bench.recover(&mut node, direction, boot).await;
@@ -210,7 +211,7 @@ async fn a_run_interrupted_at_any_moment_ends_wholly_old_or_wholly_new() {
 
 #[tokio::test]
 async fn a_failed_rollback_keeps_the_lock_and_the_agents_stopped_until_recovery() {
-    let bench = Bench::new();
+    let bench = Fixture::new();
     let mut node = Node::new(OLD, &[CRASH, (Direction::Undo, Step::VerifyNode)]);
     assert_eq!(bench.run(&mut node).await.state.phase, Phase::NeedsPerson);
     assert_eq!(node.model, Model { locked: true, agents_run: false, ..OLD });
@@ -225,7 +226,7 @@ async fn a_failed_rollback_keeps_the_lock_and_the_agents_stopped_until_recovery(
 
 #[tokio::test]
 async fn a_lock_that_cannot_be_released_undoes_nothing() {
-    let bench = Bench::new();
+    let bench = Fixture::new();
     let mut node = Node::new(OLD, &[(Direction::Forward, Step::Release)]);
     assert_eq!(bench.run(&mut node).await.state.phase, Phase::At(Step::Release));
     node.failing.clear();
@@ -235,7 +236,7 @@ async fn a_lock_that_cannot_be_released_undoes_nothing() {
 
 #[tokio::test]
 async fn a_run_that_is_stuck_at_the_release_can_be_undone() {
-    let bench = Bench::new();
+    let bench = Fixture::new();
     let mut node = Node::new(OLD, &[(Direction::Forward, Step::Release)]);
     assert!(bench.run(&mut node).await.state.is_stuck());
     let run = bench.recover(&mut node, Some(Direction::Undo), None).await;
@@ -244,7 +245,7 @@ async fn a_run_that_is_stuck_at_the_release_can_be_undone() {
 
 #[tokio::test]
 async fn a_corrective_run_takes_over_only_once_it_touches_the_node() {
-    let bench = Bench::new();
+    let bench = Fixture::new();
     let mut node = Node::new(OLD, &[CRASH, (Direction::Undo, Step::Verify)]);
     let stuck = bench.run(&mut node).await;
     for (failing, still_open) in [(vec![(Direction::Forward, Step::Check)], true), (vec![], false)]
@@ -257,7 +258,7 @@ async fn a_corrective_run_takes_over_only_once_it_touches_the_node() {
     // The run that took over counts although it is not among those that are kept.
     let first = bench.store.newest(|run| run.start.sequence == 1).unwrap().unwrap();
     assert_eq!(first.state.phase, Phase::Ended(Outcome::Superseded));
-    assert_eq!(bench.store.gather(|run| Some(run.start.sequence)).unwrap(), [1, 2, 3]);
+    assert_eq!(bench.store.filter_map_runs(|run| Some(run.start.sequence)).unwrap(), [1, 2, 3]);
 }
 
 #[test]
@@ -270,11 +271,11 @@ fn stages_go_forward_one_by_one_and_a_rollback_takes_all_that_were_ever_reached(
         stages: [Etcd, Apiserver, Scheduler].map(stage).into(),
         ..Planned::default()
     };
-    let bench = Bench::new();
+    let bench = Fixture::new();
     let mut run = bench.begin(None);
     let mut after = |event| {
         run.record(event).unwrap();
-        let Planned { restarts, required, .. } = run.state.in_play().unwrap();
+        let Planned { restarts, required, .. } = run.state.plan_so_far().unwrap();
         (run.state.phase, restarts.len(), required.len())
     };
     after(Event::Planned(planned.into()));
@@ -285,44 +286,44 @@ fn stages_go_forward_one_by_one_and_a_rollback_takes_all_that_were_ever_reached(
     let rebooted =
         Event::Resumed { direction: Direction::Forward, boot, user, allow_outage: false };
     assert_eq!(after(rebooted), (Phase::At(Step::StopAgents), 1, 1));
-    let failed = Event::Failed { step: Step::Verify, fault: Fault::new(Cause::Broke, "no") };
+    let failed = Event::Failed { step: Step::Verify, fault: Fault::new(Cause::Unhealthy, "no") };
     assert_eq!(after(failed), (Phase::At(Step::StopAgents), 2, 4));
     assert_eq!(after(Event::Done { step: Step::Verify }).0, Phase::At(Step::RestoreAgents));
 }
 
 #[test]
 fn a_boot_before_a_jobs_command_is_not_the_reboot_that_it_needs() {
-    let bench = Bench::new();
+    let bench = Fixture::new();
     let mut run = bench.begin(None);
     for (event, boot, counts) in
-        [(Event::TakingOut, "second", false), (Event::Working, "third", true)]
+        [(Event::LeavingBalancer, "second", false), (Event::CommandStarting, "third", true)]
     {
         let (direction, boot, user) = (Direction::Forward, boot.into(), "root".into());
         run.record(event).unwrap();
         run.record(Event::Resumed { direction, boot, user, allow_outage: false }).unwrap();
-        assert_eq!((run.state.rebooted, run.state.rebooted_after_work), (true, counts));
+        assert_eq!((run.state.rebooted, run.state.rebooted_after_command), (true, counts));
     }
 }
 
 #[test]
 fn a_change_ignores_only_an_already_failing_readiness_probe_and_a_rollback_ignores_any() {
     let probes = ["liveness", READINESS].map(|kind| (Component::Scheduler, kind.to_owned()));
-    let bench = Bench::new();
+    let bench = Fixture::new();
     let mut run = bench.begin(None);
     let planned = Planned { failing_probes: probes.clone().into(), ..Planned::default() };
     run.record(Event::Planned(planned.into())).unwrap();
-    assert_eq!(run.state.excused_probes(), [probes[1].clone()].into());
-    run.record(Event::Failed { step: Step::Verify, fault: Fault::new(Cause::Broke, "no") })
+    assert_eq!(run.state.ignored_probes(), [probes[1].clone()].into());
+    run.record(Event::Failed { step: Step::Verify, fault: Fault::new(Cause::Unhealthy, "no") })
         .unwrap();
-    assert_eq!(run.state.excused_probes(), probes.into());
+    assert_eq!(run.state.ignored_probes(), probes.into());
 }
 
 #[test]
 fn the_pod_that_a_change_replaced_is_watched_again_in_the_rollback() {
-    let bench = Bench::new();
+    let bench = Fixture::new();
     let mut run = bench.begin(None);
     run.record(Event::Writing { outgoing: [(Component::Scheduler, "old".into())].into() }).unwrap();
-    run.record(Event::Failed { step: Step::Verify, fault: Fault::new(Cause::Broke, "no") })
+    run.record(Event::Failed { step: Step::Verify, fault: Fault::new(Cause::Unhealthy, "no") })
         .unwrap();
     assert!(run.state.outgoing.is_empty());
 }

@@ -23,19 +23,19 @@ use crate::protocol::records::{self, Claimant, Lock};
 use crate::protocol::run::event::RunOptions;
 
 /// An etcd key and the numbers that follow it are shorter than this.
-const LONGEST_HEAD: usize = 1024;
+const MAX_ENTRY_HEADER_BYTES: usize = 1024;
 
-pub struct Cleanup<'a> {
+pub struct PlaintextCleanup<'a> {
     pub master: &'a Master,
     /// The etcd prefixes under which every value must be encrypted.
-    pub folders: Vec<String>,
+    pub prefixes: Vec<String>,
     /// The identity used in the lock queue. Its `run` also names the new snapshot.
-    pub who: Claimant,
+    pub claimant: Claimant,
     pub lock_wait: Duration,
     pub options: RunOptions,
 }
 
-impl Cleanup<'_> {
+impl PlaintextCleanup<'_> {
     /// Returns whether it found plaintext. A master that runs a member cleans only that one.
     pub async fn run(&self) -> Result<bool, String> {
         let etcd = self.master.etcd().await.map_err(|error| cause::chain(&error))?;
@@ -43,13 +43,13 @@ impl Cleanup<'_> {
         if members.iter().any(|it| it.is_local(self.master.env.net)) {
             members.retain(|it| it.is_local(self.master.env.net));
         }
-        let mut found = !self.clear_snapshots().await?.is_empty();
+        let mut found = !self.snapshots_with_plaintext().await?.is_empty();
         for member in &members {
-            found = found || self.holds_clear(&etcd, member).await?;
+            found = found || self.holds_plaintext(&etcd, member).await?;
         }
         if found {
             let presence =
-                self.await_local_lock(&etcd).await.map_err(|error| cause::chain(&error))?;
+                self.await_front_of_queue(&etcd).await.map_err(|error| cause::chain(&error))?;
             let removed = self.remove(&etcd, &members).await;
             presence.withdraw().await;
             removed?;
@@ -59,17 +59,17 @@ impl Cleanup<'_> {
 
     async fn remove(&self, etcd: &Etcd, members: &[Member]) -> Result<(), String> {
         for member in members {
-            if self.holds_clear(etcd, member).await? {
+            if self.holds_plaintext(etcd, member).await? {
                 tracing::warn!("compacting etcd and defragmenting {}", member.label());
                 etcd.compact(member, etcd.status(member).await?.revision).await?;
                 etcd.defragment(member).await?;
-                if self.holds_clear(etcd, member).await? {
+                if self.holds_plaintext(etcd, member).await? {
                     return Err(format!("{} still holds unencrypted values", member.label()));
                 }
             }
         }
         self.replace_snapshots().await?;
-        match self.clear_snapshots().await?.first() {
+        match self.snapshots_with_plaintext().await?.first() {
             Some(path) => Err(format!("{} still holds unencrypted values", path.display())),
             None => Ok(()),
         }
@@ -77,13 +77,14 @@ impl Cleanup<'_> {
 
     /// The old snapshots are deleted only after the new one is verified.
     async fn replace_snapshots(&self) -> Result<(), String> {
-        let (outdated, store) = (self.clear_snapshots().await?, &self.master.store);
+        let (outdated, store) = (self.snapshots_with_plaintext().await?, &self.master.store);
         let Some(newest) = outdated.first() else { return Ok(()) };
         let name = newest.file_name().unwrap_or_default().to_string_lossy();
         let sequence = name.split('-').next().unwrap_or_default();
         let (node, draft) = (self.master.node().await, store.snapshot_draft());
-        let room =
-            self.options.weigh(snapshot_space::Room::measure(self.master, &node).await?.check());
+        let room = self.options.apply_accepted_guards(
+            snapshot_space::SnapshotSpace::measure(self.master, &node).await?.check(),
+        );
         if room.blocks() {
             let clear = crate::list(outdated.iter().map(|path| path.display()));
             return Err(format!(
@@ -91,7 +92,7 @@ impl Cleanup<'_> {
                 room.summary
             ));
         }
-        let path = store.snapshots().join(format!("{sequence}-{}.db", self.who.run));
+        let path = store.snapshots().join(format!("{sequence}-{}.db", self.claimant.run));
         let saved = save_snapshot(&node, &draft, &path).await;
         let remove = |path: &PathBuf| {
             files::remove(self.master.env.fs, path).map_err(|error| cause::chain(&error))
@@ -103,11 +104,11 @@ impl Cleanup<'_> {
 
     /// Waits to be first in the lock queue, since a member cannot serve while it is defragmented.
     /// That blocks every run and every other master and, unlike the lock, ends if this agent dies.
-    async fn await_local_lock(&self, etcd: &Etcd) -> Result<Presence, Error> {
+    async fn await_front_of_queue(&self, etcd: &Etcd) -> Result<Presence, Error> {
         let (state_store, began) = (self.master.state_store().await?, Instant::now());
-        let run = format!("{}-{}", self.who.run, self.who.node);
-        let who = Claimant { run: run.clone(), ..self.who.clone() };
-        let present = move |lease| records::Write::Present { who: who.clone(), lease };
+        let run = format!("{}-{}", self.claimant.run, self.claimant.node);
+        let who = Claimant { run: run.clone(), ..self.claimant.clone() };
+        let present = move |lease| records::Write::RegisterRun { who: who.clone(), lease };
         let presence = Presence::announce(state_store.clone(), present).await?;
         loop {
             let obstacle = match state_store.read().await {
@@ -116,7 +117,7 @@ impl Cleanup<'_> {
                     lock::describe(&cluster_state, self.master.env.now())
                 }
                 Ok(cluster_state)
-                    if cluster_state.present.first().is_none_or(|first| first.run != run) =>
+                    if cluster_state.live_runs.first().is_none_or(|first| first.run != run) =>
                 {
                     "another master is ahead in the queue".into()
                 }
@@ -137,21 +138,21 @@ impl Cleanup<'_> {
         }
     }
 
-    async fn holds_clear(&self, etcd: &Etcd, member: &Member) -> Result<bool, String> {
-        let mut search = Search::new(&self.folders);
+    async fn holds_plaintext(&self, etcd: &Etcd, member: &Member) -> Result<bool, String> {
+        let mut search = PlaintextScanner::new(&self.prefixes);
         let read = etcd.snapshot(member, &mut search).await;
         read.map(|()| search.found).map_err(|why| format!("{}: {why}", member.label()))
     }
 
-    async fn clear_snapshots(&self) -> Result<Vec<PathBuf>, String> {
+    async fn snapshots_with_plaintext(&self) -> Result<Vec<PathBuf>, String> {
         let all =
             snapshot_space::newest_first(self.master.env.fs, &self.master.store.snapshots(), None);
-        let (all, folders) = (all.map_err(|error| cause::chain(&error))?, self.folders.clone());
+        let (all, folders) = (all.map_err(|error| cause::chain(&error))?, self.prefixes.clone());
         let fs = self.master.env.fs;
         let read = move || {
             let mut clear = Vec::new();
             for path in all {
-                let mut search = Search::new(&folders);
+                let mut search = PlaintextScanner::new(&folders);
                 fs.open(&path, Open::Read)
                     .and_then(|mut file| io::copy(&mut file, &mut search))
                     .map_err(|error| format!("{}: {error}", path.display()))?;
@@ -164,29 +165,29 @@ impl Cleanup<'_> {
 }
 
 /// Scans a database's raw bytes, free pages included, for a plaintext value under some prefixes.
-struct Search<'a> {
-    folders: &'a [String],
+struct PlaintextScanner<'a> {
+    prefixes: &'a [String],
     tail: Vec<u8>,
     found: bool,
 }
 
-impl<'a> Search<'a> {
+impl<'a> PlaintextScanner<'a> {
     fn new(folders: &'a [String]) -> Self {
-        Self { folders, tail: Vec::new(), found: false }
+        Self { prefixes: folders, tail: Vec::new(), found: false }
     }
 }
 
-impl Write for Search<'_> {
+impl Write for PlaintextScanner<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         if !self.found {
             self.tail.extend(bytes);
             let slashes = self.tail.iter().enumerate().filter(|(_, byte)| **byte == b'/');
             self.found = slashes.map(|(at, _)| &self.tail[at..]).any(|rest| {
-                self.folders.iter().any(|folder| rest.starts_with(folder.as_bytes()))
+                self.prefixes.iter().any(|folder| rest.starts_with(folder.as_bytes()))
                     && value_after_key(rest)
                         .is_some_and(|value| value.starts_with(b"k8s\0") || value.starts_with(b"{"))
             });
-            self.tail.drain(..self.tail.len().saturating_sub(LONGEST_HEAD));
+            self.tail.drain(..self.tail.len().saturating_sub(MAX_ENTRY_HEADER_BYTES));
         }
         Ok(bytes.len())
     }
@@ -198,7 +199,7 @@ impl Write for Search<'_> {
 
 /// etcd stores a protobuf of the key, two revisions, a version, and the value after its length.
 fn value_after_key(bytes: &[u8]) -> Option<&[u8]> {
-    let end = bytes.iter().take(LONGEST_HEAD).position(u8::is_ascii_control)?;
+    let end = bytes.iter().take(MAX_ENTRY_HEADER_BYTES).position(u8::is_ascii_control)?;
     [0x10, 0x18, 0x20, 0x2a].iter().try_fold(&bytes[end..], |rest, tag| {
         let mut rest = rest.strip_prefix(&[*tag])?;
         prost::encoding::decode_varint(&mut rest).ok().map(|_| rest)
@@ -227,7 +228,7 @@ mod tests {
             let mention = [&[b'/'; 2980][..], b"get /registry/secrets/"].concat();
             let bytes = [mention, entry.encode_to_vec(), vec![0; 9]].concat();
             for size in [7, 3010, 9000] {
-                let mut search = Search::new(&folders);
+                let mut search = PlaintextScanner::new(&folders);
                 bytes.chunks(size).for_each(|chunk| search.write_all(chunk).unwrap());
                 assert_eq!(search.found, clear, "{key} in pieces of {size}");
             }

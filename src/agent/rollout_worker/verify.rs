@@ -7,12 +7,12 @@ use futures_util::future::join_all;
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 
-use super::{RolloutWorker, TICK};
+use super::{POLL_INTERVAL, RolloutWorker};
 use crate::change::{Component, Outcome};
 use crate::checks::preflight::{health_gates, refusal};
 use crate::engine::outcomes::await_outcome;
 use crate::engine::progress_log::{ProgressLog, Silent};
-use crate::observe::leader::Term;
+use crate::observe::leader::LeaderWatch;
 use crate::observe::startup::Progress;
 use crate::protocol::rollout::{OutcomeReport, Report};
 use crate::protocol::run::event::{Cause, Fault};
@@ -20,36 +20,40 @@ use crate::protocol::run::event::{Cause, Fault};
 impl RolloutWorker {
     pub(super) async fn verify(&self) -> Result<Report, Fault> {
         let mut terms = BTreeMap::new();
-        let verified = match self.prove(&mut terms).await {
-            Ok(report) => self.write_config().await.map(|()| report),
+        let verified = match self.await_healthy(&mut terms).await {
+            Ok(report) => self.write_kubeadm_config().await.map(|()| report),
             failed => failed,
         };
         match &verified {
-            Ok(_) => self.take_back_failure().await,
+            Ok(_) => self.clear_shared_failure().await,
             Err(fault) if fault.is_shared() => {
                 let leaderless = terms.iter().find(|(_, term)| term.has_failed());
-                self.share(fault, leaderless.map(|(component, _)| *component)).await;
+                self.share_failure(fault, leaderless.map(|(component, _)| *component)).await;
             }
             Err(_) => {}
         }
         verified
     }
 
-    async fn prove(&self, terms: &mut BTreeMap<Component, Term>) -> Result<Report, Fault> {
+    async fn await_healthy(
+        &self,
+        terms: &mut BTreeMap<Component, LeaderWatch>,
+    ) -> Result<Report, Fault> {
         let (began, limit) = (Instant::now(), self.master.settings.timeouts.verify);
-        let (worked, mut checked) = (self.status().worked, self.rollout.rolling_back);
+        let (worked, mut checked) = (self.node_status().healthy_before, self.rollout.rolling_back);
         loop {
             // Read the leases first, so that the wait for their next renewal overlaps the other
             // checks.
-            let (mut pending, elections) = self.doubts(&worked, terms).await?;
+            let (mut pending, elections) = self.pending_checks(&worked, terms).await?;
             if pending.is_empty() && !checked {
                 let plans = self.plans().await?;
                 let lost = plans.first().is_some_and(|plan| {
-                    plan.files.len() + plan.side.len() > 0 || !plan.restarts.is_subset(&plan.renews)
+                    plan.files.len() + plan.side_files.len() > 0
+                        || !plan.restarts.is_subset(&plan.forced_restarts)
                 });
                 if lost {
                     return Err(Fault::new(
-                        Cause::Broke,
+                        Cause::Unhealthy,
                         "its configuration changed after the rollout updated it",
                     ));
                 } else if !self.rollout.reverts {
@@ -65,32 +69,33 @@ impl RolloutWorker {
             } else if began.elapsed() >= limit {
                 let waited = humantime::format_duration(limit);
                 return Err(Fault::new(
-                    Cause::Broke,
+                    Cause::Unhealthy,
                     format!("it was not healthy after {waited}\n{}", pending.join("\n")),
                 ));
             }
-            sleep(TICK / 4).await;
+            sleep(POLL_INTERVAL / 4).await;
         }
     }
 
     /// Each component that worked before the rollout must be stable and have a steady leader.
     /// Returns what is still missing: first for the components, then for their elections.
-    async fn doubts(
+    async fn pending_checks(
         &self,
         worked: &BTreeSet<Component>,
-        terms: &mut BTreeMap<Component, Term>,
+        terms: &mut BTreeMap<Component, LeaderWatch>,
     ) -> Result<(Vec<String>, Vec<String>), Fault> {
         let (node, settle) = (self.master.node().await, self.master.settings.timeouts.settle);
         let (mut pending, mut elections) = (Vec::new(), Vec::new());
         for &component in worked {
-            pending.extend(node.unsettled(component, settle).await);
+            pending.extend(node.unsettled_reason(component, settle).await);
             let Some(lease) = node.lease(component).await else { continue };
-            let term = terms.entry(component).or_insert_with(|| Term::since_won(settle));
+            let term =
+                terms.entry(component).or_insert_with(|| LeaderWatch::since_acquired(settle));
             match lease.map_or_else(Progress::Waiting, |lease| term.observe(lease.as_ref())) {
                 Progress::Done => {}
                 Progress::Waiting(reason) => elections.push(format!("{component}: {reason}")),
                 Progress::Failed(how) => {
-                    return Err(Fault::new(Cause::Broke, format!("{component} {how}")));
+                    return Err(Fault::new(Cause::Unhealthy, format!("{component} {how}")));
                 }
             }
         }

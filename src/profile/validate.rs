@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::yaml::{flow_list, if_showable};
+use crate::yaml::{flow_list, if_safe_to_show};
 
 /// Commands run as root must not depend on `PATH`.
 pub fn require_absolute(key: &str, command: Option<&Vec<String>>) -> Result<(), String> {
@@ -23,7 +23,8 @@ pub fn require_command(key: &str, command: Option<&Vec<String>>) -> Result<(), S
         return Ok(());
     }
     let words = program.split_whitespace().chain(rest.iter().map(String::as_str));
-    let form = if_showable(flow_list(words)).unwrap_or_else(|| flow_list(["/PROGRAM", "ARGUMENT"]));
+    let form =
+        if_safe_to_show(flow_list(words)).unwrap_or_else(|| flow_list(["/PROGRAM", "ARGUMENT"]));
     Err(format!("{key} is not run by a shell, so each word is an item of its own; write {form}"))
 }
 

@@ -10,26 +10,27 @@ use super::{Container, Pod};
 use crate::change::{Component, Field, Setting, quantity};
 
 impl Pod {
-    pub fn faults(&self) -> BTreeSet<String> {
+    pub fn validation_errors(&self) -> BTreeSet<String> {
         let spec = &self.document()["spec"];
         let volumes = || texts(&spec["volumes"], "name");
-        let mut faults: BTreeSet<_> =
-            repeats(volumes()).map(|name| format!("there are two volumes named {name}")).collect();
+        let mut faults: BTreeSet<_> = duplicates(volumes())
+            .map(|name| format!("there are two volumes named {name}"))
+            .collect();
         let volumes: BTreeSet<_> = volumes().collect();
         for container in spec["containers"].as_array().into_iter().flatten() {
             let (name, mounts) = (container["name"].as_str(), &container["volumeMounts"]);
             let doubled =
-                repeats(texts(mounts, "mountPath")).map(|at| format!("has two mounts at {at}"));
+                duplicates(texts(mounts, "mountPath")).map(|at| format!("has two mounts at {at}"));
             let lost = texts(mounts, "name").filter(|name| !volumes.contains(name));
             let lost = lost.map(|name| format!("mounts {name}, which is not a volume of the pod"));
             let own = doubled.chain(lost).chain(probes(container)).chain(resources(container));
             faults.extend(own.map(|fault| format!("{} {fault}", name.unwrap_or("a container"))));
         }
-        faults.extend(self.etcd_clashes());
+        faults.extend(self.etcd_conflicts());
         faults
     }
 
-    fn etcd_clashes(&self) -> Vec<String> {
+    fn etcd_conflicts(&self) -> Vec<String> {
         let argv = self.container(Component::Etcd).map(Container::argv).unwrap_or_default();
         let words = argv.iter().flat_map(|word| word.split([' ', '\t', '\n', ';']));
         let assigned: BTreeSet<_> =
@@ -67,7 +68,7 @@ fn texts<'a>(list: &'a Value, key: &'a str) -> impl Iterator<Item = &'a str> {
     list.as_array().into_iter().flatten().filter_map(move |item| item[key].as_str())
 }
 
-fn repeats<'a>(names: impl Iterator<Item = &'a str>) -> impl Iterator<Item = &'a str> {
+fn duplicates<'a>(names: impl Iterator<Item = &'a str>) -> impl Iterator<Item = &'a str> {
     let mut seen = BTreeSet::new();
     names.filter(move |name| !seen.insert(*name))
 }
