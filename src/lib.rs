@@ -1,6 +1,8 @@
 //! quorate changes a Kubernetes control plane one master at a time. Its interface is the command
 //! line; `docs/developers/architecture.md` describes these modules.
 
+#![cfg_attr(test, allow(clippy::disallowed_methods))]
+
 mod adapters;
 mod agent;
 mod cause;

@@ -1,5 +1,7 @@
 //! Tests of the commands that need no master, run through the real binary.
 
+#![allow(clippy::disallowed_methods)]
+
 use std::fs;
 use std::io::Write;
 use std::process::{Command, Stdio};

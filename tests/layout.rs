@@ -1,5 +1,6 @@
 //! The source keeps the layout that `docs/developers/architecture.md` describes.
 
+#![allow(clippy::disallowed_methods)]
 #![cfg(test)]
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -20,9 +20,9 @@ mod yaml;
 use std::path::Path;
 use std::sync::LazyLock;
 
-use change::{Change, Component, Edit, Given};
+use change::{Change, Component, Edit, ParameterSource};
 use serde_json::{Value, json};
-use text::{list, pattern, sha256, word};
+use text::{group_by_text, list, pattern, sha256, word};
 
 /// An edit, the one place that it may touch (`*` is its container), and what must then be there.
 const CASES: [(&str, &str, &str); 14] = [
@@ -49,7 +49,15 @@ const CASES: [(&str, &str, &str); 14] = [
 static EDITS: LazyLock<Vec<Edit>> = LazyLock::new(|| {
     let head = "apiVersion: quorate/v1\nkind: Change\nname: f\nedits";
     let text = |body| format!("{head}: [{{component: etcd, {body}}}]");
-    let read = |body| Change::read(&text(body), Given::Examples, Path::new("/")).unwrap();
+    let read = |body| {
+        Change::read_with_uploads(
+            &text(body),
+            ParameterSource::Examples,
+            Path::new("/"),
+            &|_| unreachable!(),
+        )
+        .unwrap()
+    };
     CASES.iter().map(|(body, ..)| read(body).edits.remove(0)).collect()
 });
 

@@ -1,6 +1,10 @@
 //! What is behind the ports: a real master, or the simulator's. Only `main` and tests name these.
 
+#![allow(clippy::disallowed_methods)]
+
 mod clients;
+#[cfg(test)]
+mod contracts;
 pub mod linux;
 #[cfg(test)]
 pub mod sim;

@@ -50,8 +50,10 @@ pub(super) async fn run_loop(agent: &Rc<Agent>) {
     loop {
         let recovered = recover_once(agent, &mut known).await;
         let failure = recovered.as_ref().err().map(|fault| fault.message.clone());
-        agent.status.borrow_mut().recovery_error =
-            failure.or_else(|| known.as_ref()?.damage.clone());
+        let error = failure.or_else(|| known.as_ref()?.damage.clone());
+        let earlier =
+            std::mem::replace(&mut agent.status.borrow_mut().recovery_error, error.clone());
+        error.iter().filter(|_| error != earlier).for_each(|error| tracing::warn!("{error}"));
         pause = match recovered {
             // Back off: each attempt adds to the journal, and the cause of the last failure may
             // persist.

@@ -1,11 +1,10 @@
 //! Reads a change file, and gives every error a line and column.
 
-use std::io;
 use std::path::Path;
 
 use super::file::ChangeFile;
 use super::flags::{canonical, takes_one_entry};
-use super::upload::{self, Open};
+use super::upload::{self, OpenUpload};
 use super::variables::{self, ParameterSource};
 use super::{Change, Error, each, locate, typos};
 use crate::yaml::{self, tree};
@@ -15,9 +14,9 @@ const SECTIONS_WHERE_NULL_REMOVES: [&str; 7] =
     ["featureGates", "env", "labels", "annotations", "probes", "resources/*", "flags/keys/*"];
 
 impl Change {
-    /// For a change that has no files beside it to upload.
+    #[cfg(test)]
     pub fn read(text: &str, given: ParameterSource, directory: &Path) -> Result<Change, Error> {
-        Self::read_with_uploads(text, given, directory, &|_| Err(io::ErrorKind::NotFound.into()))
+        Self::read_with_uploads(text, given, directory, &super::no_uploads)
     }
 
     /// A relative `source` or `upload` is resolved against `directory`.
@@ -25,7 +24,7 @@ impl Change {
         text: &str,
         given: ParameterSource,
         directory: &Path,
-        open: Open,
+        open: OpenUpload,
     ) -> Result<Change, Error> {
         let text = &variables::fill_typed(yaml::split_bom(text).1, given)?;
         let root = yaml::parse_input(text)?;

@@ -3,9 +3,9 @@
 use std::path::Path;
 
 use super::file::ChangeFile;
+use super::upload::OpenUpload;
 use super::{Change, Error, ParameterSource};
-use crate::spelling;
-use crate::yaml;
+use crate::{spelling, yaml};
 
 #[derive(Debug, Clone, Copy)]
 pub struct Recipe {
@@ -45,13 +45,17 @@ impl Recipe {
     }
 
     /// A relative `upload` path is resolved against the working directory.
-    pub fn change(self, parameters: &[String]) -> Result<Change, Error> {
-        Change::read(self.text, ParameterSource::Pairs(parameters), Path::new(".")).map_err(
-            |error| {
-                // The lines of a bundled file mean nothing to someone who passed a bad parameter.
-                let Error::Yaml(yaml::Error::At { message, .. }) = error else { return error };
-                Error::Invalid(format!("{message}\nSee `quorate recipes {}`.", self.name))
-            },
+    pub fn change(self, parameters: &[String], open: OpenUpload) -> Result<Change, Error> {
+        Change::read_with_uploads(
+            self.text,
+            ParameterSource::Pairs(parameters),
+            Path::new("."),
+            open,
         )
+        .map_err(|error| {
+            // The lines of a bundled file mean nothing to someone who passed a bad parameter.
+            let Error::Yaml(yaml::Error::At { message, .. }) = error else { return error };
+            Error::Invalid(format!("{message}\nSee `quorate recipes {}`.", self.name))
+        })
     }
 }

@@ -13,7 +13,7 @@ fn parse(text: &str) -> Result<Change, Error> {
 }
 
 pub fn recipe(name: &str) -> Change {
-    Recipe::named(name).unwrap().change(&[]).unwrap()
+    Recipe::named(name).unwrap().change(&[], &no_uploads).unwrap()
 }
 
 /// A change with one edit. `body` is the contents of a YAML flow mapping.
@@ -288,7 +288,7 @@ fn every_recipe_is_valid_with_its_examples_and_survives_the_journal() {
 
 #[test]
 fn parameters_are_required_checked_and_defaulted() {
-    let oidc = |given| Recipe::named("oidc").unwrap().change(&words(given));
+    let oidc = |given| Recipe::named("oidc").unwrap().change(&words(given), &no_uploads);
     for (given, expected) in [
         ("clientId=k", "needs --param issuerUrl=https://"),
         ("clientId=k issuerUrl=http://a", "must match https"),

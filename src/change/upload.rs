@@ -9,14 +9,14 @@ use super::file::{EditFile, SideFileFile};
 use super::{Error, each, under};
 use crate::yaml;
 
-pub type Open<'a> = &'a dyn Fn(&Path) -> std::io::Result<Box<dyn Read>>;
+pub type OpenUpload<'a> = &'a dyn Fn(&Path) -> std::io::Result<Box<dyn Read>>;
 
 /// Replaces each `upload` with `base64`, so that nothing in the content is expanded as a variable.
 /// With `is_example`, the path may come from a parameter's example, so the file need not exist.
 pub fn embed(
     edits: &mut [EditFile],
     directory: &Path,
-    open: Open,
+    open: OpenUpload,
     is_example: bool,
 ) -> Result<(), Error> {
     each("edits", edits.iter_mut().enumerate(), |_, edit| {
@@ -34,7 +34,7 @@ pub fn embed(
     })
 }
 
-fn read(open: Open, path: &Path) -> Result<Vec<u8>, String> {
+fn read(open: OpenUpload, path: &Path) -> Result<Vec<u8>, String> {
     let mut bytes = Vec::new();
     let limited = open(path).map(|file| file.take(yaml::MAX_BYTES as u64 + 1));
     limited.and_then(|mut file| file.read_to_end(&mut bytes)).map_err(|error| {

@@ -6,7 +6,14 @@ use crate::journal::store::RunStore;
 
 /// For `health`. `None` if every journal can be read.
 pub fn check(store: &RunStore) -> Option<Check> {
-    let damaged = store.damaged().ok()?;
+    let damaged = match store.damaged() {
+        Ok(damaged) => damaged,
+        Err(error) => {
+            let check =
+                Check::new(CheckId::Journals, Verdict::Unknown, "the runs cannot be listed");
+            return Some(check.evidence([crate::cause::chain(&error)]));
+        }
+    };
     let worst = damaged.iter().min_by_key(|run| run.ended)?;
     let verdict = if worst.ended { Verdict::Warn } else { Verdict::Fail };
     let check = Check::new(CheckId::Journals, verdict, "a run's journal is damaged");

@@ -20,7 +20,8 @@ fn usage(message: impl Into<String>) -> Failure {
 pub fn load(fs: &dyn Fs, args: &ChangeArgs) -> Result<ChangeSet, Failure> {
     let change = match (&args.file[..], &args.recipe, args.component) {
         ([_, ..], ..) => return from_files(fs, args),
-        (_, Some(name), _) => Recipe::named(name).and_then(|recipe| recipe.change(&args.param)),
+        (_, Some(name), _) => Recipe::named(name)
+            .and_then(|recipe| recipe.change(&args.param, &|path| open_upload(fs, path))),
         (.., Some(component)) => {
             let inline = Inline {
                 name: args.name.as_deref(),
@@ -119,7 +120,7 @@ pub fn from_texts(
         };
         // A run may be resumed from any directory, so a relative `source` is resolved now.
         let absolute = std::path::absolute(path).map_err(Failure::input)?;
-        let open = |path: &Path| Ok(fs.open(path, Open::Read)? as Box<dyn std::io::Read>);
+        let open = |path: &Path| open_upload(fs, path);
         let change =
             Change::read_with_uploads(text, given, absolute.parent().unwrap_or(&absolute), &open)
                 .map_err(|error| Failure::input(Error::content(label(path))(error)))?;
@@ -149,7 +150,7 @@ fn read_directory(fs: &dyn Fs, directory: &Path) -> Result<Vec<(PathBuf, String)
         let ending = path.extension().unwrap_or_default();
         !fs.is_dir(path) && ["yaml", "yml", "json"].iter().any(|it| ending.eq_ignore_ascii_case(it))
     };
-    let (mut texts, mut named) = (Vec::new(), Vec::new());
+    let (mut texts, mut named, mut changes) = (Vec::new(), Vec::new(), Vec::new());
     for path in files::list(fs, directory).map_err(Failure::input)?.into_iter().filter(is_data) {
         let text = read(fs, &path)?;
         let roots: Vec<_> =
@@ -159,6 +160,10 @@ fn read_directory(fs: &dyn Fs, directory: &Path) -> Result<Vec<(PathBuf, String)
             kind.is_some_and(|kind| !kind.eq_ignore_ascii_case("change"))
                 && root.get("edits").or(root.get("passes")).is_none()
         };
+        let is_change = |root: &yaml::tree::Node| {
+            root.get("kind").and_then(yaml::tree::Node::text) == Some("Change")
+        };
+        changes.extend(roots.iter().flatten().any(is_change).then(|| path.clone()));
         let nodes = roots.iter().flatten().flat_map(yaml::tree::Node::descendants);
         named.extend(
             nodes
@@ -169,7 +174,7 @@ fn read_directory(fs: &dyn Fs, directory: &Path) -> Result<Vec<(PathBuf, String)
             texts.push((path, text));
         }
     }
-    texts.retain(|(path, _)| !named.contains(path));
+    texts.retain(|(path, _)| changes.contains(path) || !named.contains(path));
     Ok(texts)
 }
 
@@ -203,4 +208,8 @@ pub fn render(fs: &dyn Fs, args: &ChangeArgs) -> Result<Report, Failure> {
 pub fn as_yaml(documents: &[Value]) -> Result<String, Failure> {
     let texts: Result<Vec<_>, _> = documents.iter().map(serde_saphyr::to_string).collect();
     Ok(texts.map_err(|error| Failure::new(Exit::Error, error.to_string()))?.join("---\n"))
+}
+
+fn open_upload(fs: &dyn Fs, path: &Path) -> std::io::Result<Box<dyn std::io::Read>> {
+    Ok(fs.open(path, Open::Read)?)
 }

@@ -93,9 +93,11 @@ impl Report {
             ));
         }
         match written.and_then(|()| io::stdout().flush()) {
-            // A truncated file or patch must not look like success. Other commands keep their exit
-            // code even if the output could not be written.
-            Err(error) if self.verbatim && error.kind() != io::ErrorKind::BrokenPipe => {
+            // Truncated output must not look like success. A terminal that has gone changes nothing.
+            Err(error)
+                if self.verbatim && error.kind() != io::ErrorKind::BrokenPipe
+                    || self.exit == Exit::Done && error.kind() == io::ErrorKind::StorageFull =>
+            {
                 terminal.tell(&format_error(
                     Exit::Error.error_prefix(),
                     &format!("cannot write the result: {error}"),

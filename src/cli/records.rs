@@ -100,6 +100,8 @@ impl RecordsSession<'_> {
                 .tell("nothing to do: the records are sealed with the current key, and no other is trusted\n");
             return Ok(());
         }
+        // The payloads are found through this record, and would stay sealed with the old key.
+        cluster_state.readable_rollouts()?;
         require_same_key(agents_with_another_key(&cluster_state))?;
         let question = "A master that still has the old key file will no longer read the records. \
             Does every master have the new one?";

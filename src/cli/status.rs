@@ -28,11 +28,11 @@ struct Row {
 
 /// Follows the rollout or the agent's run in progress. If there is none, prints the status.
 pub async fn follow(master: &Master) -> Result<Report, Failure> {
-    let cluster_state = master.cluster_state().await.unwrap_or_default();
+    let cluster_state = master.cluster_state().await;
     if let Some(newest) = cluster_state
-        .rollouts
-        .recent
-        .last()
+        .as_ref()
+        .ok()
+        .and_then(|it| it.rollouts.recent.last())
         .filter(|rollout| !matches!(rollout.phase, Phase::Ended(_)))
     {
         return rollout::follow(master, &newest.id).await;
@@ -42,7 +42,11 @@ pub async fn follow(master: &Master) -> Result<Report, Failure> {
         None => FollowResult::NoRun,
     };
     match reply {
-        FollowResult::NoRun => status(master).await,
+        // Without etcd, a rollout may be under way or may have failed.
+        FollowResult::NoRun => match cluster_state {
+            Ok(_) => status(master).await,
+            Err(error) => Err(error.into()),
+        },
         FollowResult::Disconnected => Err(session::agent_disconnected()),
         FollowResult::Finished(result) => {
             run_result::report_ended(master, result?, Direction::Forward).await

@@ -44,7 +44,11 @@ impl LastSeenFile {
     /// does.
     pub fn load(&self, fs: &dyn Fs) -> Result<Option<LastSeen>, Error> {
         let path = self.path();
-        let Ok(text) = files::read(fs, &path) else { return Ok(None) };
+        let text = match files::read_if_present(fs, &path) {
+            Ok(Some(text)) => text,
+            Ok(None) | Err(host::Error::Content { .. }) => return Ok(None),
+            Err(error) => return Err(Error::credentials(&path)(crate::cause::root(&error))),
+        };
         files::require_trusted(fs, &path).map_err(Error::credentials(&path))?;
         parse(&text).map_err(Error::credentials(&path))
     }

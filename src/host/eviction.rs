@@ -29,7 +29,7 @@ struct Config {
 /// The eviction threshold in bytes for the file system of `path`, which has `size` bytes. If the
 /// kubelet's settings cannot be read, its defaults are used.
 pub fn threshold(env: Env, path: &Path, size: u64) -> u64 {
-    let stores = IMAGE_STORES.into_iter().map(Path::new).filter(|store| store.exists());
+    let stores = IMAGE_STORES.into_iter().map(Path::new).filter(|store| env.fs.exists(store));
     let stores: Vec<_> = stores.collect();
     let nodefs = is_same_disk(env.fs, path, &kubelet_config::root_directory(env.processes));
     let imagefs =

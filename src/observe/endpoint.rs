@@ -11,6 +11,7 @@ use tokio::time::sleep;
 
 use super::local::Node;
 use super::masters;
+use crate::change::Component;
 use crate::cluster::api::Api;
 use crate::cluster::http::REQUEST_TIMEOUT;
 use crate::host::{detect, process};
@@ -170,8 +171,14 @@ impl Endpoint {
         if !self.is_load_balanced {
             return self.check_restored(node).await;
         }
-        // If this master's apiserver is down, it takes no connections anyway.
-        let Ok(own) = own_identity(&api, node).await else { return Ok(()) };
+        let own = match own_identity(&api, node).await {
+            Ok(own) => own,
+            Err(why) if node.component_status(Component::Apiserver).await.is_healthy() => {
+                return Err(why);
+            }
+            // An apiserver that is down takes no connections anyway.
+            Err(_) => return Ok(()),
+        };
         match sample(&api, url, Some(&own), |answers| answers.this_master).await {
             Answers { this_master: true, .. } => Err(format!("{url} still leads to this master")),
             Answers { other_master: true, .. } => Ok(()),

@@ -158,9 +158,15 @@ pub async fn check(
             None => None,
         };
         let changes = master.desired(record.as_ref()).ok()?.changes;
-        Some((drift::compare(&changes, &facts_for(master, &changes).await.ok()??), changes))
+        let facts = facts_for(master, &changes).await.ok()?;
+        Some((facts.map(|facts| drift::compare(&changes, &facts)).unwrap_or_default(), changes))
     });
-    let (mut own, changes) = files.await.ok().flatten().unwrap_or_default();
+    let Some((mut own, changes)) = files.await.ok().flatten() else {
+        let summary = "this master could not be compared with its changes";
+        return Some(
+            Check::new(CheckId::Drift, Verdict::Warn, summary).next("Run `quorate drift`."),
+        );
+    };
     kubeadm::note_config_map_drift(
         master,
         &changes,

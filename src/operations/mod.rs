@@ -1,6 +1,6 @@
 //! The operations that quorate performs on a master. Every run is started through `request`.
 //!
-//! To add one, give it a `Goal`, implement `Operation`, and list it in `of`.
+//! To add one, give it a `Goal`, implement `Operation`, and list it in `for_goal`.
 
 pub mod bundle;
 pub mod certificates;

@@ -1,7 +1,7 @@
 //! The real agents and commands, on simulated masters. See `docs/developers/simulator.md`.
 
 mod campaign;
-mod cluster;
+pub mod cluster;
 mod command;
 mod process;
 mod random_run;

@@ -29,7 +29,8 @@ pub struct Api {
 
 impl Default for Api {
     fn default() -> Self {
-        let configuration = "apiVersion: kubeadm.k8s.io/v1beta4\nkind: ClusterConfiguration\n";
+        let configuration = "apiServer: {}\napiVersion: kubeadm.k8s.io/v1beta4\ncontrollerManager: {}\n\
+                             kind: ClusterConfiguration\nscheduler: {}\n";
         let kubeadm_config = json!({
             "metadata": {"resourceVersion": 1},
             "data": {"ClusterConfiguration": configuration},

@@ -23,7 +23,8 @@ pub async fn share_earlier_rollouts(
             continue;
         }
         let state_store = master.state_store().await?;
-        if state_store.payload::<ChangeSet>(&provenance.id, CHANGE_PAYLOAD).await.is_err() {
+        if state_store.payloads(&provenance.id).await?.payload::<ChangeSet>(CHANGE_PAYLOAD).is_err()
+        {
             let changes = passes.iter().map(|pass| pass.given.clone()).collect();
             let set = ChangeSet { name: name.into(), changes, ..ChangeSet::default() };
             state_store.put_payload(&provenance.id, CHANGE_PAYLOAD, &set).await?;

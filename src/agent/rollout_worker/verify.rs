@@ -44,7 +44,15 @@ impl RolloutWorker {
         loop {
             // Read the leases first, so that the wait for their next renewal overlaps the other
             // checks.
-            let (mut pending, elections) = self.pending_checks(&worked, terms).await?;
+            let (mut pending, elections) = match self.pending_checks(&worked, terms).await {
+                // Masters that got the same change from `apply` may still be reverting it, and their copies
+                // go on dying as leaders until they have.
+                Err(fault) if self.rollout.rolling_back && self.is_any_run_alive().await => {
+                    terms.clear();
+                    (vec![fault.message], Vec::new())
+                }
+                other => other?,
+            };
             if pending.is_empty() && !checked {
                 let plans = self.plans().await?;
                 let lost = plans.first().is_some_and(|plan| {
@@ -102,9 +110,18 @@ impl RolloutWorker {
         Ok((pending, elections))
     }
 
+    async fn is_any_run_alive(&self) -> bool {
+        self.master.cluster_state().await.is_ok_and(|state| !state.live_runs.is_empty())
+    }
+
     /// An outcome that is not seen never fails a rollout.
     pub(super) async fn outcomes(&self) -> Result<Report, Fault> {
-        let set = self.set().await.unwrap_or_default();
+        let set = match self.set().await {
+            Ok(set) => set,
+            Err(fault) => {
+                return Ok(Report::Outcomes(vec![OutcomeReport::unchecked(fault.message)]));
+            }
+        };
         let log = ProgressLog::new(&Silent);
         let runs = self.master.store.changes().unwrap_or_default();
         let own: Vec<_> = runs.iter().filter(|run| run.is_part_of(&self.rollout.id)).collect();

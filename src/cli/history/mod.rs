@@ -28,11 +28,15 @@ pub async fn history(master: &Master, id: Option<&str>, all: bool) -> Result<Rep
         if let Some(run) = damaged.iter().find(|run| run.id == id) {
             return Err(crate::host::Error::from(run).into());
         }
-        let none = |_| {
-            Failure::new(
-                Exit::Usage,
-                format!("there is no run {id} here; see `quorate history --all`"),
-            )
+        let none = |failure: Failure| match failure.exit {
+            Exit::Usage => failure,
+            exit => Failure::new(
+                exit,
+                format!(
+                    "{id} is not a run of this master, and the other masters' runs cannot be read\n{}",
+                    failure.message
+                ),
+            ),
         };
         return match runs.iter().find(|run| run.start.run == id) {
             Some(run) => detail(run, alive(run)),

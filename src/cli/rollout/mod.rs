@@ -87,6 +87,15 @@ pub async fn rollout(
                 State::Aborted => {
                     Ok(result::status(master, &ended, &master.cluster_state().await?).await)
                 }
+                State::Done | State::Unchanged => {
+                    let message = format!(
+                        "the rollout finished before it could be aborted\nRun `quorate rollout revert {}` to undo it.",
+                        ended.change
+                    );
+                    Ok(result::report_ended(master, &ended)
+                        .await
+                        .with_error(Exit::Refused, message))
+                }
                 _ => Ok(result::report_ended(master, &ended).await),
             }
         }

@@ -254,6 +254,7 @@ pub async fn report_ended(master: &Master, rollout: &Rollout) -> Report {
     let is_lost = |status: &NodeStatus| {
         status.phase == NodePhase::Stuck && !cluster_state.has_agent(&status.node)
     };
+    let is_skipped = |status: &NodeStatus| status.phase == NodePhase::Done && status.note.is_some();
     let aborted = rollout.aborted_by.iter().map(|user| format!("{user} aborted it"));
     let undoing =
         rollout.rollback_fault.iter().map(|fault| format!("the rollback failed too: {fault}"));
@@ -265,6 +266,11 @@ pub async fn report_ended(master: &Master, rollout: &Rollout) -> Report {
             (Exit::LockBusy, "Nothing was changed.")
         }
         Phase::Ended(End::Refused) => (Exit::Refused, "Nothing was changed."),
+        Phase::Ended(End::RolledBack) if rollout.nodes.iter().any(is_skipped) => (
+            Exit::RolledBack,
+            "Every master is back on its old configuration. A master whose agent was gone missed \
+             the last check of all masters, so run `quorate health`.",
+        ),
         Phase::Ended(End::RolledBack) => (
             Exit::RolledBack,
             "Every master is back on its old configuration, and that was verified.",
@@ -289,10 +295,15 @@ pub async fn report_ended(master: &Master, rollout: &Rollout) -> Report {
         ),
         _ => {
             let mut outcome_reports = rollout.nodes.iter().flat_map(|status| &status.outcomes);
-            return match outcome_reports.find(|it| it.result == "not-seen") {
+            let has_outcomes = outcome_reports.clone().next().is_some();
+            let silent = rollout.nodes.iter().find(|it| has_outcomes && is_skipped(it));
+            let silent = silent
+                .map(|it| format!("{} did not report its outcomes: its agent is gone", it.node));
+            let missed = outcome_reports.find(|it| it.result == "not-seen");
+            return match missed.map(|it| it.outcome.clone()).or(silent) {
                 Some(missed) => report.with_error(
                     Exit::OutcomeNotSeen,
-                    format!("{}\nThe change stays, and the masters are healthy.", missed.outcome),
+                    format!("{missed}\nThe change stays, and the masters are healthy."),
                 ),
                 None => report,
             };

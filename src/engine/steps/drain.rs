@@ -136,7 +136,8 @@ impl Executor<'_> {
             let keep = run.state.cordon.is_some_and(|cordon| cordon.was_cordoned);
             // List the pods again, since one may have been scheduled before the cordon.
             return match self.set_cordon(&api, &node, true, keep).await {
-                Ok(()) => Box::pin(self.evict_once(run, leaving)).await,
+                Ok(()) if is_first_poll => Box::pin(self.evict_once(run, leaving)).await,
+                Ok(()) => no_answer("the Node does not stay cordoned".into()),
                 Err(reason) => no_answer(reason),
             };
         }

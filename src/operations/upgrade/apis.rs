@@ -16,7 +16,9 @@ pub(super) async fn check_removed_apis(
     check: &mut UpgradeCheck,
 ) {
     let node = master.node().await;
-    let peers = masters::find(&node).await.unwrap_or_default().peers;
+    let found = masters::find(&node).await;
+    check.unchecked.extend(found.as_ref().err().map(|why| format!("the other masters: {why}")));
+    let peers = found.unwrap_or_default().peers;
     let others = peers.iter().map(|peer| (peer.name.clone(), node.apiserver_at(peer.address)));
     let mut used = BTreeMap::<_, Vec<_>>::new();
     for (name, server) in

@@ -322,3 +322,10 @@ impl Rollout {
             .any(|status| matches!(status.phase, NodePhase::Running | NodePhase::Stuck))
     }
 }
+
+impl OutcomeReport {
+    /// Stands for all the outcomes that a master could not check.
+    pub fn unchecked(detail: String) -> Self {
+        Self { outcome: "the change's `verify` list".into(), result: "not-seen".into(), detail }
+    }
+}

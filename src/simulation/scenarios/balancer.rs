@@ -3,7 +3,8 @@
 use super::harness::*;
 
 const ENDPOINT: &str = "https://192.0.2.100:6443";
-const NO_PUT_BACK: &str = "balancer: {putBack: [/bin/false]}";
+const NO_PUT_BACK: &str =
+    "balancer: {takeOut: [/usr/bin/balancer, take-out], putBack: [/bin/false]}";
 
 fn is_in_pool(host: Host) -> bool {
     with(|world| world.masters[host.0].is_in_pool)

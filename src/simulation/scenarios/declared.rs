@@ -160,3 +160,31 @@ fn hand_edits_become_a_change_and_a_master_that_would_keep_it_fails_the_revert()
         .await;
     });
 }
+
+#[test]
+fn a_side_file_that_has_become_readable_to_all_has_drifted_and_sync_repairs_it() {
+    for (key, value) in [("secret", json!(true)), ("mode", json!("0600"))] {
+        without_agents(Setup::KUBEADM, async || {
+            let path = "/etc/kubernetes/pki/token";
+            let files = json!([{"path": path, "content": "text", key: value}]);
+            let change =
+                M1.change_file("token", json!([{"component": "kube-scheduler", "files": files}]));
+            M1.run(format!("apply {change} --yes")).await.exits(0);
+            let inode = with(|world| world.masters[0].disk.find(path.as_ref())).unwrap();
+            with(|world| world.masters[0].disk.inodes[inode].mode = 0o644);
+            M1.run("drift").await.exits(3).says(path);
+            M1.run("sync --here --yes").await.exits(0);
+            M1.run("drift").await.exits(0);
+        });
+    }
+}
+
+#[test]
+fn a_change_in_a_directory_is_read_although_another_file_names_it_as_a_source() {
+    without_agents(Setup::KUBEADM, async || {
+        let flag = Flag::good(Scheduler);
+        M1.change_file("named", json!([flag.edit()]));
+        M1.write("/root/changes/pipeline.yaml", "{kind: Pipeline, source: named.yaml}");
+        M1.run("plan -f /root/changes --exit-code").await.exits(10).says(&flag.argument());
+    });
+}

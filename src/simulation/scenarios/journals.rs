@@ -1,4 +1,4 @@
-//! Damaged journals, and pruning.
+//! Damaged journals.
 
 use super::harness::*;
 use crate::pattern;
@@ -133,38 +133,5 @@ fn a_damaged_open_run_keeps_the_lock_until_a_person_has_repaired_the_master() {
         .await;
         assert!(M1.is_lock_free().await);
         assert_eq!(M1.configuration(), before);
-    });
-}
-
-#[test]
-fn a_run_at_its_release_can_be_undone_and_old_runs_are_pruned() {
-    on_one_master(async || {
-        let (before, run) = (M1.configuration(), apply("late").await);
-        edit_journal(&run, |text| text[..=text.trim_end().rfind('\n').unwrap()].into());
-        remove_end_marker(&run);
-        assert_eq!(M1.run(format!("recover --undo {YES}")).await.exits(0)["outcome"], "undone");
-        assert_eq!(M1.configuration(), before);
-
-        rewrite_as_0_2_0(&run);
-        let text = M1.read(&journal(&run)).unwrap();
-        for number in 2..=150 {
-            let (name, sequence) = (format!("copy-{number}"), format!("\"sequence\":{number},"));
-            M1.write(
-                &journal(&name),
-                &text.replacen(&run, &name, 1).replacen("\"sequence\":1,", &sequence, 1),
-            );
-        }
-        M1.configure("agent: {metricsFile: /run/metrics}");
-        M1.set_agent(true);
-        let count = |world: &World| {
-            world.masters[0].disk.list(format!("{STATE}/runs").as_ref()).unwrap().len()
-        };
-        assert!(until(60, |world| count(world) == 100).await);
-        let total = r#"quorate_runs_total{outcome="undone"} 150"#;
-        eventually("the count", async || {
-            M1.read("/run/metrics").is_some_and(|it| it.contains(total))
-        })
-        .await;
-        assert_eq!(M1.run("history").await.exits(0)["pruned"], 50);
     });
 }

@@ -1,4 +1,6 @@
 use super::harness::*;
+use crate::protocol::rollout::Phase;
+use crate::simulation::cluster::rollouts;
 
 #[test]
 fn two_rollouts_started_at_once_do_not_interleave() {
@@ -121,5 +123,30 @@ fn a_blocker_holds_a_master_that_already_queues_and_an_agent_that_stays_away_end
         let report = rollout.ended().await.exits(3);
         assert_eq!(report["failure"], format!("{first}: its agent has been gone for 15s"));
         assert_eq!((each(Host::configuration), each(Host::pids)), before);
+    });
+}
+
+#[test]
+fn a_master_whose_agent_is_gone_when_outcomes_are_collected_gives_exit_7() {
+    scenario(Setup::KUBEADM, async || {
+        let change = json!({"edits": [Flag::good(Scheduler).edit()], "verify": [{"fileAppears": "/var/log/proof"}]});
+        let rollout =
+            M1.start(format!("rollout {} --yes", M1.change_file_with("with-outcome", change)));
+        let is_collecting = |world: &mut World| {
+            rollouts(world).recent.last().is_some_and(|it| it.phase == Phase::Outcomes)
+        };
+        assert!(until(600, is_collecting).await);
+        M3.set_agent(false);
+        [M1, M2].into_iter().for_each(|host| host.write("/var/log/proof", "here"));
+        rollout.ended().await.exits(7).says("m3 did not report its outcomes");
+    });
+}
+
+#[test]
+fn following_fails_when_etcd_cannot_say_whether_a_rollout_is_under_way() {
+    scenario(Setup::KUBEADM, async || {
+        M1.strike(Fault::Partition, FOR_EVER);
+        M1.run("status --follow").await.exits(1).says("etcd did not answer");
+        M1.run("history no-such-run").await.exits(1).says("cannot be read");
     });
 }

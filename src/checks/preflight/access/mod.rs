@@ -186,7 +186,7 @@ async fn peers<'a>(
 
 fn reverts_last_signer(master: &Master, goal: &Goal) -> bool {
     let is_about_tokens = |setting: &Setting| setting.flag().is_some_and(tokens::is_token_flag);
-    let runs = master.store.changes().unwrap_or_default();
+    let Ok(runs) = master.store.changes() else { return false };
     let last = runs.iter().rfind(|run| {
         let mut expects = run.state.planned.iter().flat_map(|planned| &planned.expects);
         run.state.disrupted && expects.any(|e| e.before != e.after && is_about_tokens(&e.setting))
