@@ -1,12 +1,13 @@
 # Everything is built as the calling user. Only the lab, and the packages that it installs, use sudo.
 
 BINARY := $(or $(CARGO_TARGET_DIR),target)/debug/quorate
+LAB_UNIT_TESTS := $(abspath $(dir $(BINARY))unit-tests)
 RELEASE = $(or $(CARGO_TARGET_DIR),target)/$(shell rustc -vV | sed -n 's/^host: //p')/release/quorate
 # sudo drops the environment, so the lab's settings are passed by name.
-SETTINGS := FLAVOUR LAB_DIR LAB_SLOT LAB_KEEP LAB_BINARIES LAB_RELEASE_BINARY LAB_KUBERNETES_URL LAB_ETCD_URL CAMPAIGN_SEED BENCH_ROUNDS
+SETTINGS := FLAVOUR LAB_DIR LAB_SLOT LAB_KEEP LAB_BINARIES LAB_RELEASE_BINARY LAB_UNIT_TESTS LAB_KUBERNETES_URL LAB_ETCD_URL CAMPAIGN_SEED BENCH_ROUNDS
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo) env $(foreach name,$(SETTINGS),$(if $($(name)),$(name)='$($(name))'))
 
-.PHONY: build packages demo fetch unit test test-lab test-packages test-full fuzz kills chaos model-check bench bench-editor bench-health bench-restarts lint lint-without-clippy
+.PHONY: build packages demo fetch unit unit-tests sim sim-planted book test test-lab test-packages test-full fuzz kills chaos model-check bench bench-editor bench-health bench-restarts lint lint-without-clippy
 .NOTPARALLEL:
 
 build:
@@ -25,17 +26,32 @@ fetch:
 unit:
 	cargo test --locked
 
+# The lab runs the ports' contracts from this file.
+unit-tests:
+	strip -o $(LAB_UNIT_TESTS) "$$(cargo test --locked --lib --no-run 2>&1 | sed -n 's/^ *Executable.*(\(.*\))$$/\1/p')"
+
+# One seed, such as SEEDS=7, prints its log.
+SEEDS ?= 0..20000
+sim:
+	SIM_SEEDS=$(SEEDS) cargo test --locked --lib --profile sim random_runs
+
+sim-planted:
+	python3 tests/simulator/plant_bugs.py
+
+book:
+	mdbook build
+
 # The command-line tests build the binary.
-test: unit
+test: unit unit-tests
 	$(AS_ROOT) tests/lab/run --two-labs $(BINARY) -v -m core
 
-test-lab: build
-	$(AS_ROOT) tests/lab/run --two-labs $(BINARY) -v -m 'not repeat'
+test-lab: packages unit-tests
+	$(AS_ROOT) tests/lab/run --two-labs $(RELEASE) -v -m 'not repeat'
 
 test-packages: packages
 	$(AS_ROOT) tests/packages/run
 
-test-full: unit test-packages
+test-full: unit unit-tests test-packages
 	tests/packages/from-git
 	$(AS_ROOT) tests/lab/run --two-labs $(RELEASE) -v
 
@@ -84,3 +100,4 @@ lint-without-clippy:
 	ruff check --no-cache
 	ruff format --no-cache --check
 	mypy --cache-dir=/dev/null
+	mdbook build

@@ -1,6 +1,6 @@
 # quorate's settings for this master. kubeadm, kubespray and Platform9 masters need none.
 # Files in config.d/ override this one, key by key. Check an edit with `quorate validate FILE`;
-# the agent needs no restart. configuration.md, in /usr/share/doc/quorate, describes every key.
+# the agent needs no restart. Every key is in /usr/share/doc/quorate/reference/configuration.md.
 
 # The kind of master, and the node name shown in the lock. Both are detected by default.
 #profile: kubeadm

@@ -98,3 +98,10 @@ impl Edit {
         settings.chain(probes).chain(host).chain(volumes).chain(files).chain(restart).collect()
     }
 }
+
+impl SideFile {
+    /// With no stated mode, any will do, except one that lets every user at a secret.
+    pub fn allows_mode(&self, mode: u32) -> bool {
+        self.mode.map_or(!self.secret || mode & 0o007 == 0, |stated| stated == mode)
+    }
+}

@@ -61,7 +61,9 @@ impl<'a> Drafts<'a> {
                     .zip(entry)
                     .and_then(|(file, it)| desired.matches_file(path, file, it, facts))
             };
-            if fits(facts.disk.read_entry(&real).map_err(refuse)?.as_ref()) == Some(true) {
+            let found = facts.disk.read_entry(&real).map_err(refuse)?;
+            let has_its_mode = file.iter().zip(&found).all(|(file, it)| file.allows_mode(it.mode));
+            if fits(found.as_ref()) == Some(true) && has_its_mode {
                 continue;
             }
             self.side_files.want(reader, path, file.as_ref())?;

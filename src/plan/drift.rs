@@ -192,15 +192,8 @@ impl<'a> Comparison<'a> {
             (Some(_), Ok(None)) => "is missing".into(),
             (Some(file), Ok(Some(found))) => {
                 match desired.matches_file(path, file, &found, self.facts) {
-                    Some(true) => match file.mode {
-                        Some(mode) if mode != found.mode => {
-                            format!("has mode {:04o} instead of {mode:04o}", found.mode)
-                        }
-                        None if file.secret && found.mode & 0o007 != 0 => {
-                            "is a secret that every user can read".into()
-                        }
-                        _ => return,
-                    },
+                    Some(true) if file.allows_mode(found.mode) => return,
+                    Some(true) => format!("has the wrong mode, {:04o}", found.mode),
                     Some(false) => "has other content".into(),
                     None => {
                         let how = "cannot be compared, because its source file cannot be read";

@@ -1,4 +1,4 @@
-//! Many random runs, on every core.
+//! Many random runs, on every core, until one fails.
 //!
 //! `SIM_SEEDS=FIRST..END` picks the seeds and `SIM_SECONDS` limits the time. With `SIM_SEEDS=SEED`,
 //! that one run's log is printed.
@@ -59,7 +59,9 @@ fn random_runs_break_no_rule_and_come_to_rest() {
     let limit = std::env::var("SIM_SECONDS").map_or(u64::MAX, |given| given.parse().unwrap());
     let (began, shows_log) = (Instant::now(), seeds().count() == 1);
     let (seeds, totals) = (Mutex::new(seeds()), Mutex::new(Totals::default()));
-    let next = || seeds.lock().unwrap().next().filter(|_| began.elapsed().as_secs() < limit);
+    let goes_on =
+        || began.elapsed().as_secs() < limit && totals.lock().unwrap().failures.is_empty();
+    let next = || seeds.lock().unwrap().next().filter(|_| goes_on());
     let work = || {
         while let Some(seed) = next() {
             let outcome = run(seed);

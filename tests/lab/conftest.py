@@ -32,14 +32,15 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     marker = metafunc.definition.get_closest_marker("on")
     if not marker or not marker.args or not set(marker.args) <= set(KINDS):
         pytest.fail(f"{metafunc.definition.nodeid} needs @pytest.mark.on(...) with some of {KINDS}", pytrace=False)
-    core = marker.kwargs.get("core", ())
-    if not set(core) <= set(marker.args):
-        pytest.fail(f"{metafunc.definition.nodeid} is core on a kind that it does not run on", pytrace=False)
+    core, repeat = marker.kwargs.get("core", ()), marker.kwargs.get("repeat", ())
+    if not {*core, *repeat} <= set(marker.args):
+        pytest.fail(f"{metafunc.definition.nodeid} marks a kind that it does not run on", pytrace=False)
 
     def marks(kind: str) -> list[pytest.MarkDecorator]:
         if kind in core:
             return [pytest.mark.core]
-        return [pytest.mark.repeat] if kind == lab.QUICK_1_20 and lab.QUICK_1_34 in marker.args else []
+        is_repeat = kind in repeat or (kind == lab.QUICK_1_20 and len(marker.args) > 1)
+        return [pytest.mark.repeat] if is_repeat else []
 
     metafunc.parametrize("cluster", [pytest.param(kind, marks=marks(kind)) for kind in marker.args], indirect=True)
 

@@ -26,7 +26,13 @@ def test_harm_that_can_be_foreseen_is_refused_before_any_master_restarts(cluster
     m1, pids = cluster.m1, [master.pids() for master in cluster]
     for component, edit, cause, safe_way, guard in [
         (APISERVER, "--set-flag=etcd-prefix=/other", "would serve none of them", "Keep it as it is", "storage"),
-        (APISERVER, f"--set-flag=service-account-issuer={NEW_ISSUER}", "would become invalid", "--add-member", "tokens"),
+        (
+            APISERVER,
+            f"--set-flag=service-account-issuer={NEW_ISSUER}",
+            "would become invalid",
+            "--add-member",
+            "tokens",
+        ),
         (APISERVER, "--remove-flag=authorization-mode", "every account do everything", "Node,RBAC", "authorization"),
         (APISERVER, "--remove-flag=enable-bootstrap-token-auth", "nobody could sign in", "credentials", "sign-in"),
         (ETCD, "--set-flag=listen-peer-urls=https://${node.address}:2390", ":2380", "member update", "etcd-peers"),

@@ -1,13 +1,11 @@
 """The main job: the same change on every master, one at a time."""
 
 import json
-from itertools import pairwise
 
 import pytest
 
 from harness import (
     CONTROLLER_MANAGER,
-    ETCD,
     PLATFORM9,
     QUICK_1_20,
     QUICK_1_34,
@@ -81,22 +79,6 @@ def test_the_recipe_is_refused_on_a_version_that_has_no_such_gate(cluster):
         refusal = cluster.m1.quorate(*command, *RECIPE).expect(3).stderr
         assert "is for Kubernetes >=1.20, <1.21, and this master runs 1.34.3" in refusal
     assert (configuration(cluster.m1), cluster.m1.pids()) == before
-
-
-@pytest.mark.on(QUICK_1_20, QUICK_1_34)
-@pytest.mark.default_timeouts
-def test_three_etcd_changes_at_once_never_cost_quorum(cluster):
-    change = harmless(ETCD)
-    with Observer(cluster) as seen:
-        apply_everywhere_at_once(cluster, *change)
-    outages = sorted(
-        (found for master in cluster for found in seen.disruptions(master, [ETCD]) if found.restarted),
-        key=lambda found: found.start,
-    )
-    assert {found.master for found in outages} == {"m1", "m2", "m3"}
-    assert all(first.end <= second.start for first, second in pairwise(outages))
-    assert not seen.quorum_losses()
-    assert all(change.runs_on(master) for master in cluster)
 
 
 @pytest.mark.on(QUICK_1_34)

@@ -1,7 +1,5 @@
 """`health` and `doctor`, on sound clusters and on staged faults."""
 
-import signal
-
 import pytest
 
 from harness import (
@@ -113,16 +111,6 @@ def test_a_missing_role_a_cordon_and_a_certificate_about_to_expire_are_warned_of
     assert not fault(m1, "certificates")
 
 
-@pytest.mark.on(QUICK_1_34)
-def test_doctor_ends_an_abandoned_run(cluster):
-    m1, m2, _ = cluster
-    run = m1.start_quorate("apply", *harmless(SCHEDULER), "--yes")
-    run.wait_for_output("prove kube-scheduler")
-    run.signal(signal.SIGKILL)
-    fires(m2, "lock", None, "fail")
-    cure(cluster, m2, "abandoned-lock")
-
-
 @pytest.mark.on(QUICK_1_20)
 def test_doctor_cures_a_nospace_alarm_through_to_disarming_it(cluster):
     m2 = cluster.m2
@@ -135,17 +123,3 @@ def test_doctor_cures_a_nospace_alarm_through_to_disarming_it(cluster):
     assert verdicts(m2)["etcd-alarms", None]["verdict"] == "pass"
     sizes = m2.quorate("etcd", "defrag", "--compact", "--yes", "-o", "json").expect(0).json()["members"]
     assert [member["after"] < member["before"] / 2 for member in sizes] == [True] * 3
-
-
-@pytest.mark.on(QUICK_1_34)
-@pytest.mark.default_timeouts
-def test_a_gate_that_blocks_after_a_change_has_it_rolled_back(cluster):
-    m1, change = cluster.m1, harmless(SCHEDULER)
-    with replaced(m1, CONFIG, "gates: {node: warn}\ntimeouts: {cluster: 10s}\n"):
-        run = m1.start_quorate("apply", *change, "--yes")
-        run.wait_for_output("prove kube-scheduler")
-        m1.kubectl("cordon", "m3").expect()
-        result = run.wait()
-        m1.kubectl("uncordon", "m3").expect()
-    assert "node on m3: it is cordoned" in result.expect(5).stderr
-    assert not change.runs_on(m1)

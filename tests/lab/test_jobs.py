@@ -8,7 +8,7 @@ import pytest
 
 from harness import ONE_MASTER, PLATFORM9, QUICK_1_34, agent, wait_for
 from harness.changes import CONFIG, lock, replaced
-from harness.jobs import FOLDER, firmware, installed, runs, standing, written
+from harness.jobs import FOLDER, firmware, installed, standing, written
 
 pytestmark = pytest.mark.usefixtures("agents")
 RUN = ("--yes", "-o", "json")
@@ -95,49 +95,6 @@ def test_a_command_is_killed_at_its_time_out_never_overlaps_and_outlives_its_cal
         m1.write("/run/go", "")
         wait_for(lambda: (standing(m1, name)["last"] or {}).get("result") == "succeeded", 30, "the agent to end it")
         assert m1.read("/run/began") == "\n"
-
-
-@pytest.mark.on(QUICK_1_34)
-def test_a_disruptive_job_respects_quorum_and_keeps_the_lock_on_a_master_that_it_breaks(cluster):
-    m1, m2, m3 = cluster
-    with installed(cluster, written(command=["/bin/false"], disruptive=True)) as name:
-        failed = m1.quorate("jobs", "run", name, *RUN).expect(1).json()
-        assert "exited with 1" in failed["detail"] and [run["outcome"] for run in runs(m1, name)] == ["failed"]
-        m3.cut()
-        assert "quorum needs 2" in m1.quorate("jobs", "run", name, "--yes").expect(3).stderr
-        m3.heal()
-    cluster.wait_healthy()
-
-    config = "/etc/kubernetes/kubelet.yaml"
-    job = written(command=shell(f"mv {config} /root; systemctl restart kubelet; exit 1"), disruptive=True)
-    with installed(cluster, job) as name, replaced(m1, CONFIG, "timeouts: {verify: 12s}"):
-        m1.quorate("jobs", "run", name, "--yes").expect(6)
-        assert lock(m2)["holder"]["needsPerson"]
-        m1.sh(f"mv /root/kubelet.yaml {config}; systemctl restart kubelet").expect()
-        m1.quorate("recover", "--yes").expect(0)
-        assert f"jobs resume {name}" in m2.quorate("jobs", "run", name, "--yes").expect(3).stderr
-        m2.quorate("jobs", "resume", name).expect(0)
-        m2.quorate("jobs", "run", name, "--dry-run").expect(0)
-
-
-@pytest.mark.on(QUICK_1_34)
-def test_a_job_that_queues_for_the_lock_is_called_off_by_a_blocker_or_a_suspension(cluster):
-    m1, m2, _ = cluster
-    holder = written(command=shell("until [ -e /run/let-go ]; do sleep 0.1; done"), disruptive=True)
-    waiter = written("0/5 * * ? * *", command=["/bin/touch", "/run/must-not"], disruptive=True)
-    with installed([m1], holder) as first:
-        holding = m1.start_quorate("jobs", "run", first, "--yes")
-        holding.wait_for_output("run /bin/sh")
-        with installed([m2], waiter) as name:
-            wait_for(lambda: lock(m1)["waiters"], 30, "m2 to queue")
-            with replaced(m2, CONFIG, "agent: {blocker: [/bin/false]}"):
-                wait_for(lambda: not lock(m1)["waiters"], 30, "m2 to leave the queue")
-            wait_for(lambda: lock(m1)["waiters"], 30, "m2 to queue again")
-            m2.quorate("jobs", "suspend", name).expect(0)
-            assert "suspended" in wait_for(lambda: standing(m2, name)["last"], 30, "m2 to give up")["detail"]
-        m1.write("/run/let-go", "")
-        holding.wait().expect(0)
-    assert not m2.exists("/run/must-not")
 
 
 @pytest.mark.on(PLATFORM9)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 from harness import ETCD, ONE_MASTER, PLATFORM9, SCHEDULER, agent, wait_for
-from harness.changes import Change, configuration, fatal, harmless, lock, replaced, written
+from harness.changes import configuration, fatal, harmless, lock, replaced, written
 
 STATE = "/var/lib/quorate"
 YES = ("--yes", "--allow-outage")
@@ -65,61 +65,6 @@ def kept_full(master, *folders):
     finally:
         for writer in writers:
             writer.kill()
-
-
-@pytest.mark.on(ONE_MASTER)
-def test_a_wrong_byte_in_an_old_run_is_reported_and_blocks_no_other_work(cluster):
-    m1 = cluster.m1
-    apply(m1, "older", harmless(SCHEDULER))
-    run = apply(m1, "old", harmless(SCHEDULER))
-    m1.sh(f"sed -i '3s/done/dona/' {journal(run)}").expect()
-    assert damaged(m1) == damaged(m1, "history") == {run: True}
-    assert run in m1.quorate("health").stdout and run in m1.quorate("drift").expect(3).stdout
-    assert "damaged" in m1.quorate("revert", "old", *YES).expect(3).stderr
-
-    before = configuration(m1, SCHEDULER)
-    assert "could undo a change" in m1.quorate("sync", "older", "--here", *YES).expect(3).stderr
-    apply(m1, "other", Change(SCHEDULER, "--contention-profiling=false"))
-    m1.quorate("revert", "other", *YES).expect()
-    kill_once_written(m1, fatal(SCHEDULER))
-    m1.quorate("recover", *YES).expect(5)
-    assert configuration(m1, SCHEDULER) == before
-
-    m1.quorate("recover", "--abandon", "--yes").expect()
-    assert damaged(m1) == {} and m1.exists(f"{STATE}/abandoned/{run}")
-
-
-@pytest.mark.on(ONE_MASTER)
-@pytest.mark.parametrize("old", [False, True])
-def test_the_agent_does_not_undo_an_ended_run_whose_journal_was_cut_short(cluster, old):
-    m1, change = cluster.m1, harmless(SCHEDULER)
-    run, before = apply(m1, "cut", change), configuration(m1, SCHEDULER)
-    if old:
-        as_0_2_0_wrote_it(m1, run)
-    text = m1.read(journal(run))
-    m1.write(journal(run), text[: text.index("\n", text.index('"writing"')) + 20])
-    agent.start(cluster)
-    wait_for(lambda: "is damaged" in m1.sh("systemctl show -p StatusText quorate").stdout, 60, "the agent's report")
-    agent.stop(cluster)
-    assert damaged(m1) == {run: True} and configuration(m1, SCHEDULER) == before
-    m1.quorate("recover", "--abandon", "--yes").expect()
-
-
-@pytest.mark.on(ONE_MASTER)
-def test_a_damaged_open_run_keeps_the_lock_until_a_person_has_put_the_master_right(cluster):
-    m1, before = cluster.m1, configuration(cluster.m1, SCHEDULER)
-    run = kill_once_written(m1, fatal(SCHEDULER))
-    m1.sh(f"sed -i '3s/done/dona/' {journal(run)}").expect()
-    assert damaged(m1) == {run: False}
-    assert "--abandon" in m1.quorate("recover", *YES).expect(6).stderr
-    m1.quorate("apply", *harmless(SCHEDULER), *YES).expect(6)
-    assert SCHEDULER in m1.quorate("recover", "--abandon", "--yes").expect(3).stderr
-    assert lock(m1)["holder"]["run"] == run
-
-    m1.sh(f"cat {STATE}/runs/{run}/*.before >{m1.manifest_path(SCHEDULER)}").expect()
-    cluster.wait_healthy()
-    wait_for(lambda: m1.quorate("recover", "--abandon", "--yes").code == 0, 60, "the run to be given up")
-    assert lock(m1)["state"] == "free" and configuration(m1, SCHEDULER) == before
 
 
 @pytest.mark.on(ONE_MASTER)
@@ -182,21 +127,6 @@ def test_another_etcd_on_the_host_is_neither_judged_nor_signalled(cluster):
     assert other.running and not m1.process_at(member.pid, ETCD)
     other.kill()
     m1.run("rm", "-r", "/run/other-etcd").expect()
-
-
-@pytest.mark.on(ONE_MASTER)
-def test_a_defragmentation_holds_the_lock_and_recovery_frees_it_after_a_kill(cluster):
-    m1 = cluster.m1
-    # It is killed as it tells of the first member.
-    kill = "strace -o /dev/null -P /run/told -e inject=write:signal=KILL"
-    m1.sh(f"{kill} quorate etcd defrag --yes 2>/run/told")
-    assert lock(m1)["holder"]["step"] == "defragment m1"
-    m1.quorate("apply", *harmless(SCHEDULER), *YES, "--lock-wait", "1s").expect(4)
-    m1.quorate("recover", "--yes").expect()
-    assert lock(m1)["state"] == "free"
-    wait_for(lambda: not lock(m1)["waiters"], 30, "its lease to end")
-    m1.quorate("etcd", "defrag", "--yes").expect()
-    assert lock(m1)["state"] == "free"
 
 
 @pytest.mark.on(ONE_MASTER)

@@ -23,7 +23,7 @@ def traced(master, injection, *args, only=None):
     return result.code
 
 
-@pytest.mark.on(QUICK_1_34, PLATFORM9, core=[QUICK_1_34])
+@pytest.mark.on(QUICK_1_34, PLATFORM9, core=[QUICK_1_34], repeat=[PLATFORM9])
 @pytest.mark.parametrize("make", [harmless, fatal])
 def test_a_run_that_is_cut_at_any_point_ends_wholly_old_or_wholly_new(cluster, make):
     m2, dice = cluster.m2, campaign.dice(make.__name__)

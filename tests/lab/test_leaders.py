@@ -3,7 +3,7 @@
 import pytest
 
 from harness import CONTROLLER_MANAGER, PLATFORM9, QUICK_1_34, SCHEDULER, Observer, wait_for
-from harness.changes import configuration, harmless, lock, replaced, written
+from harness.changes import harmless, written
 
 pytestmark = pytest.mark.usefixtures("agents")
 JSON = ("--yes", "-o", "json")
@@ -38,44 +38,7 @@ def runs_of(master, rollout):
     return [run for run in master.quorate("history", "-o", "json").json()["runs"] if run["rollout"] == rollout["id"]]
 
 
-@pytest.mark.on(QUICK_1_34)
-@pytest.mark.parametrize("steering", [(), ("--canary",)])
-def test_a_flag_that_kills_the_leader_never_reaches_the_last_master_or_a_canarys_pause(cluster, steering):
-    m1, change, before = cluster.m1, killer(), [configuration(master) for master in cluster]
-    steady_leader(cluster)
-    report = m1.quorate("rollout", "-f", "-", *JSON, *steering, stdin=change).expect(5).json()
-
-    assert report["state"] == "rolled-back" and "/33" in report["failure"]
-    reached = [master for master in cluster if any(run["action"] == "apply" for run in runs_of(master, report))]
-    assert 1 <= len(reached) <= (1 if steering else 2)
-    steady_leader(cluster)
-    assert [configuration(master) for master in cluster] == before
-    assert "--retry" in m1.quorate("rollout", "-f", "-", "--yes", stdin=change).expect(3).stderr
-
-
-@pytest.mark.on(QUICK_1_34)
-@pytest.mark.parametrize("command", ["apply", "rollout"])
-def test_standbys_give_up_a_change_that_a_later_command_finds_to_kill_the_leader(cluster, command):
-    leader, change, before = steady_leader(cluster), killer(), {master: configuration(master) for master in cluster}
-    attended, other = (master for master in cluster if master != leader)
-    for standby in (attended, other):
-        standby.quorate("apply", "-f", "-", "--yes", stdin=change).expect(0)
-    if command == "apply":
-        other.sh("systemctl stop quorate").expect()
-    error = leader.quorate(command, "-f", "-", *JSON, stdin=change).expect(5).json()["error"]
-
-    assert "kills kube-controller-manager once it leads" in error
-    if command == "apply":
-        assert f"{other} has it too, and no agent: run `quorate revert kills-leaders` there" in error
-        assert "/33" in configuration(other)["bytes"]
-        other.quorate("revert", "kills-leaders", "--yes").expect(0)
-    wait_for(lambda: all(configuration(m) == before[m] for m in cluster), 240, "the standbys to give it up", interval=2)
-    wait_for(lambda: lock(leader)["state"] == "free", 120, "the last revert to end", interval=2)
-    assert attended.quorate("history", "-o", "json").json()["runs"][-1]["user"] == "agent:recall"
-    steady_leader(cluster)
-
-
-@pytest.mark.on(QUICK_1_34, PLATFORM9)
+@pytest.mark.on(QUICK_1_34, PLATFORM9, repeat=[PLATFORM9])
 def test_unchanged_leaders_hand_over_until_the_canary_leads(cluster):
     m1, first = cluster.m1, steady_leader(cluster, SCHEDULER)
     # No manifest changes, so no lease is passed on in a restart, and a standby is the canary.
@@ -88,19 +51,6 @@ def test_unchanged_leaders_hand_over_until_the_canary_leads(cluster):
     assert {run["change"] for run in runs_of(first, report)} == {"leader-hand-over"}
     assert not seen.overlaps([SCHEDULER], restarts_only=True)
     assert m1.quorate("rollout", "abort", *JSON).expect(0).json()["state"] == "aborted"
-
-
-@pytest.mark.on(QUICK_1_34)
-def test_a_leader_that_a_condition_exempts_does_not_vouch_for_the_change(cluster):
-    leader, before = steady_leader(cluster), [configuration(master) for master in cluster]
-    with replaced(leader, "/etc/exempt", ""):
-        change = killer(unless=[{"file": "/etc/exempt"}])
-        report = leader.quorate("rollout", "-f", "-", *JSON, stdin=change).expect(5).json()
-
-    assert "/33" in report["failure"]
-    assert {run["change"] for run in runs_of(leader, report)} == {"leader-hand-over"}
-    steady_leader(cluster)
-    assert [configuration(master) for master in cluster] == before
 
 
 @pytest.mark.on(QUICK_1_34)

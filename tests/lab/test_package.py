@@ -115,10 +115,10 @@ def test_the_quick_start_works_as_written(cluster, binary, tmp_path):
     cronjob = cluster.stuck_cronjob() if cluster.is_platform9 else None
     for master in cluster:
         purge(master)
-    pages = ["docs/platform9.md"] if cluster.is_platform9 else ["docs/kubeadm.md", "README.md"]
+    pages = ["docs/guides/platform9.md"] if cluster.is_platform9 else ["docs/guides/first-change.md", "README.md"]
     for form in (DEB, RPM):
         form.pack(binary, tmp_path / "dist")
-    commands = [block for page in ["docs/install.md", *pages] for block in blocks(page)]
+    commands = [block for page in ["docs/guides/install.md", *pages] for block in blocks(page)]
     assert all(blocks(page) for page in pages)
     for block in commands:
         station.run("bash", "-ec", block).expect(0)

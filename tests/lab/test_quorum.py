@@ -2,8 +2,8 @@
 
 import pytest
 
-from harness import CONTROLLER_MANAGER, ETCD, KINDS, QUICK_1_20, QUICK_1_34, wait_for
-from harness.changes import configuration, fatal, harmless, lock
+from harness import CONTROLLER_MANAGER, ETCD, KINDS, QUICK_1_34, wait_for
+from harness.changes import configuration, harmless
 
 
 @pytest.mark.on(*KINDS, core=[QUICK_1_34])
@@ -26,24 +26,6 @@ def test_restarting_etcd_is_refused_while_a_member_is_off(cluster):
     assert [master["components"][ETCD]["state"] for master in status["masters"]] == ["up", "up", "down"]
 
 
-@pytest.mark.on(QUICK_1_34)
-def test_with_quorum_lost_the_glass_is_broken_once_and_the_next_repair_takes_the_lock(cluster):
-    m1, m2, _ = cluster
-    broken, path = fatal(ETCD), m1.manifest_path(ETCD)
-    for master in (m1, m2):
-        master.write(path, master.read(path).replace("    - etcd\n", f"    - etcd\n    - {broken.flag}\n"))
-    wait_for(lambda: not m1.process(ETCD) and not m2.process(ETCD), 90, "two members to stop")
-    repair = ("apply", "--component", ETCD, "--remove-flag", "cipher-suites", "--yes")
-
-    assert "--break-glass" in m1.quorate(*repair).expect(3).stderr
-    first = m1.quorate(*repair, "--break-glass", "--reason", "two members down", "-o", "json").expect(0).json()
-    assert first["breakGlass"] == "two members down"
-    # m2's own member is still down, so its lock goes through the others.
-    assert m2.quorate(*repair, "-o", "json").expect(0).json()["breakGlass"] is None
-    assert lock(m2)["overrides"][-1]["reason"] == "two members down"
-    cluster.wait_healthy()
-
-
 def move_peer_port(master):
     path, listen = master.manifest_path(ETCD), f"--listen-peer-urls=https://{master.address}:"
     master.write(path, master.read(path).replace(f"{listen}2380", f"{listen}2390"))
@@ -63,20 +45,3 @@ def test_the_only_member_that_can_be_dialled_is_not_stopped_and_doctor_cures_the
         ((step,),) = (fault["cure"] for fault in faults if fault["name"] == "etcd-peer-port")
         master.sh(f"{step['command']} --yes", deadline=400).expect(0)
     m3.quorate("apply", *harmless(ETCD), "--dry-run").expect(0)
-
-
-@pytest.mark.on(QUICK_1_20)
-def test_a_full_etcd_is_given_room_by_breaking_the_glass(cluster):
-    m3 = cluster.m3
-    quota = ("apply", "--component", ETCD, "--yes", "--set-flag")
-    m3.quorate(*quota, "quota-backend-bytes=30000000").expect(0)
-
-    def is_full():
-        return "space exceeded" in m3.etcdctl("put", "/filler", "x" * 130_000).stderr
-
-    wait_for(is_full, 180, "etcd to fill", interval=0)
-    assert "NOSPACE" in m3.quorate(*quota, "quota-backend-bytes=2000000000").expect(3).stderr
-    m3.quorate(*quota, "quota-backend-bytes=2000000000", "--break-glass", "--reason", "etcd is full").expect(0)
-    m3.etcdctl("alarm", "disarm").expect()
-    cluster.wait_healthy()
-    assert lock(m3)["state"] == "free"

@@ -92,7 +92,7 @@ def finished_pods(master, count, *, of_a_job=False):
     master.kubectl("delete", "namespace", namespace, "--wait=false").expect()
 
 
-@pytest.mark.on(ONE_MASTER, QUICK_1_20, PLATFORM9)
+@pytest.mark.on(ONE_MASTER, QUICK_1_20, PLATFORM9, repeat=[PLATFORM9])
 def test_audit_logging_logs_a_request_and_keeps_a_fuller_policy_and_a_longer_retention(cluster):
     m1, name = cluster.m1, uuid.uuid4().hex
     with applied(m1, recipe("audit-logging", "level=Request", "maxAge=365")):
@@ -172,7 +172,7 @@ def test_admission_plugins_makes_a_plugin_act_and_keeps_the_others(cluster):
         assert "--enable-admission-plugins=NodeRestriction,AlwaysPullImages" in m1.argv(APISERVER)
 
 
-@pytest.mark.on(QUICK_1_34, QUICK_1_20, PLATFORM9)
+@pytest.mark.on(QUICK_1_34, QUICK_1_20, PLATFORM9, repeat=[PLATFORM9])
 def test_metrics_bind_address_lets_another_master_in_and_keeps_an_address_that_does(cluster):
     m1, m2, _ = cluster
     urls = [f"https://{m1.address}:{port}/healthz" for port in (10257, 10259)]

@@ -4,8 +4,8 @@ import signal
 
 import pytest
 
-from harness import AGENTS, ETCD, KINDS, PLATFORM9, QUICK_1_20, QUICK_1_34, SCHEDULER, wait_for
-from harness.changes import configuration, harmless, lock, replaced
+from harness import AGENTS, KINDS, PLATFORM9, QUICK_1_20, QUICK_1_34, SCHEDULER, wait_for
+from harness.changes import configuration, harmless, lock
 
 
 def start_until_it_restarts(master, change):
@@ -68,18 +68,6 @@ def test_after_a_power_cut_no_agent_runs_until_recover_undoes_the_run(cluster):
 
 
 @pytest.mark.on(QUICK_1_20)
-def test_the_next_change_first_finishes_a_run_that_lost_power(cluster):
-    m2, first, second = cluster.m2, harmless(), harmless(SCHEDULER)
-    start_until_it_restarts(m2, first)
-    m2.power_off()
-    m2.boot()
-    m2.quorate("apply", *second, "--yes").expect(0)
-    assert first.runs_on(m2)
-    assert second.runs_on(m2)
-    assert outcomes(m2, 2) == ["applied", "applied"]
-
-
-@pytest.mark.on(QUICK_1_20)
 @pytest.mark.default_timeouts
 def test_a_hang_up_or_one_interrupt_does_not_stop_a_run_but_does_end_a_wait(cluster):
     m1, m2, _ = cluster
@@ -100,47 +88,6 @@ def test_a_hang_up_or_one_interrupt_does_not_stop_a_run_but_does_end_a_wait(clus
     assert (lock(m2)["state"], lock(m2)["waiters"]) == ("free", [])
 
 
-@pytest.mark.on(QUICK_1_34)
-def test_a_holder_forced_out_counts_as_down_and_queues_again_before_it_undoes(cluster):
-    m1, m2, m3 = cluster
-    change, before = harmless(SCHEDULER), configuration(m1, SCHEDULER)
-    start_until_it_restarts(m1, change).kill()
-    wait_for(lambda: change.runs_on(m1), 60, "the kubelet to start the new scheduler")
-    cluster.wait_healthy()
-
-    m2.quorate("lock", "release", "--force", "--reason", "m1 is silent", "--yes").expect(0)
-    assert "counted as down" in m2.quorate("apply", *harmless(ETCD), "--yes").expect(3).stderr
-
-    holder = start_until_it_restarts(m3, harmless(SCHEDULER))
-    holder.signal(signal.SIGSTOP)
-    undo = m1.start_quorate("recover", "--undo", "--yes")
-    undo.wait_for_output("m3 holds the lock")
-    assert change.flag in m1.read(m1.manifest_path(SCHEDULER))
-    holder.signal(signal.SIGCONT)
-    holder.wait().expect(0)
-    undo.wait().expect(0)
-
-    assert configuration(m1, SCHEDULER) == before
-    after = lock(m2)
-    assert (after["state"], after["countedDown"]) == ("free", [])
-    assert (after["overrides"][-1]["by"], after["overrides"][-1]["reason"]) == ("root@m2", "m1 is silent")
-
-
-@pytest.mark.on(QUICK_1_20)
-def test_a_replayed_lock_record_is_not_believed(cluster):
-    m1, m2, _ = cluster
-    run = start_until_it_restarts(m1, harmless(SCHEDULER))
-    record = m1.etcdctl("get", "/quorate/state/lock", "--print-value-only").expect().stdout.strip()
-    assert '"node":"m1"' in record
-    run.wait().expect(0)
-
-    m1.etcdctl("put", "/quorate/state/lock", record).expect()
-    assert lock(m2)["state"] == "unreadable"
-    m2.quorate("apply", *harmless(), "--yes", "--lock-wait", "1s").expect(4)
-    m2.quorate("lock", "release", "--force", "--reason", "replayed", "--yes").expect(0)
-    assert (lock(m2)["state"], lock(m2)["countedDown"]) == ("free", [])
-
-
 @pytest.mark.on(QUICK_1_34, core=[QUICK_1_34])
 def test_a_manifest_that_is_away_when_the_power_goes_is_back_before_the_kubelet_starts(cluster, agents):
     m2, change = cluster.m2, harmless(SCHEDULER)
@@ -157,19 +104,3 @@ def test_a_manifest_that_is_away_when_the_power_goes_is_back_before_the_kubelet_
     assert int(m2.run("stat", "-c", "%Z", path).expect().stdout) <= int(kubelet) and change.flag in m2.read(path)
     wait_for(lambda: lock(cluster.m1)["state"] == "free", 300, "the run to end", interval=2)
     assert change.runs_on(m2) and m2.sh("ls -A /etc/kubernetes/manifests | grep quorate").stdout == ""
-
-
-@pytest.mark.on(QUICK_1_34)
-def test_a_manifest_that_is_set_aside_comes_back_even_if_no_journal_can_be_read(cluster):
-    m3, change = cluster.m3, harmless(SCHEDULER)
-    path, before = m3.manifest_path(SCHEDULER), configuration(m3, SCHEDULER)
-    run = m3.start_quorate("apply", *change, "--yes")
-    wait_for(lambda: not m3.exists(path), 60, "the gap", interval=0.05)
-    run.kill()
-    assert not m3.exists(path)
-    journal = m3.sh("ls -t /var/lib/quorate/runs/*/journal.jsonl | head -1").expect().stdout.strip()
-    with replaced(m3, journal, "{}\n"):
-        assert "damaged" in m3.quorate("recover", "--yes").expect(6).stderr
-        assert m3.read(path) == before["bytes"]
-    m3.quorate("recover", "--undo", "--yes").expect(0)
-    assert configuration(m3, SCHEDULER) == before

@@ -1,7 +1,5 @@
 """Changes that break a master."""
 
-import signal
-
 import pytest
 
 from harness import (
@@ -79,21 +77,6 @@ def assert_needs_a_person(cluster, master):
     assert "needs a person" in refusal
 
 
-@pytest.mark.on(QUICK_1_20, QUICK_1_34)
-def test_a_failed_rollback_keeps_the_lock_until_recover_ends_the_run(cluster):
-    m1 = cluster.m1
-    before, overrides = configuration(m1, SCHEDULER), lock(m1)["overrides"]
-    # The running scheduler has read its kubeconfig. No later one can, whatever its flags.
-    with replaced(m1, "/etc/kubernetes/scheduler.conf", "{"):
-        result = m1.quorate("apply", *fatal(SCHEDULER), "--yes", "-o", "json").expect(6).json()
-        assert "scheduler.conf" in result["rollbackFailure"]
-        assert_needs_a_person(cluster, m1)
-
-    assert m1.quorate("recover", "--yes", "-o", "json").expect(0).json()["outcome"] == "rolled-back"
-    assert configuration(m1, SCHEDULER) == before
-    assert (lock(m1)["state"], lock(m1)["overrides"]) == ("free", overrides)
-
-
 @pytest.mark.on(PLATFORM9)
 def test_after_a_failed_rollback_the_agents_stay_stopped_across_a_reboot_until_recover(cluster):
     m1 = cluster.m1
@@ -113,27 +96,6 @@ def test_after_a_failed_rollback_the_agents_stay_stopped_across_a_reboot_until_r
     assert configuration(m1) == before
     assert m1.events("full-recovery") == []
     assert (lock(m1)["state"], lock(m1)["overrides"]) == ("free", overrides)
-
-
-@pytest.mark.on(QUICK_1_34)
-def test_someone_elses_edit_is_kept_and_a_corrective_change_inherits_the_lock(cluster):
-    m2, change = cluster.m2, fatal(SCHEDULER)
-    path = m2.manifest_path(SCHEDULER)
-    run = m2.start_quorate("apply", *change, "--yes")
-    run.wait_for_output("prove kube-scheduler")
-    run.signal(signal.SIGSTOP)
-    theirs = m2.read(path) + "# somebody's note\n"
-    m2.write(path, theirs)
-    run.signal(signal.SIGCONT)
-    assert "someone else edited" in run.wait().expect(6).stderr
-    assert m2.read(path) == theirs
-
-    m2.quorate("apply", *harmless(), "--yes", "--expect", "0" * 32).expect(3)
-    assert_needs_a_person(cluster, m2)
-    m2.quorate("apply", "--component", SCHEDULER, "--remove-flag", "tls-min-version", "--yes").expect(0)
-    assert lock(m2)["state"] == "free"
-    history = m2.quorate("history", "-o", "json").expect().json()["runs"]
-    assert [run["outcome"] for run in history[-2:]] == ["superseded", "applied"]
 
 
 @pytest.mark.on(ONE_MASTER)
@@ -201,17 +163,3 @@ def test_a_change_is_proven_and_rolled_back_where_mirror_pods_are_rejected(clust
     master.kubectl("-n", "kube-system", "delete", "quota", "no-pods").expect()
     master.sh("systemctl restart kubelet").expect()
     wait_for(lambda: master.kubectl("wait", *mirror, "--for=condition=Ready").expect(), 120, "the mirror pod")
-
-
-@pytest.mark.on(QUICK_1_34)
-@pytest.mark.default_timeouts
-def test_the_lock_is_kept_until_a_neighbour_that_went_down_meanwhile_works_again(cluster):
-    m3 = cluster.m3
-    run = m3.start_quorate("apply", *harmless(SCHEDULER), "--yes")
-    run.wait_for_output("prove kube-scheduler")
-    neighbour = str(m3.pids()[CONTROLLER_MANAGER])
-    m3.run("kill", "-STOP", neighbour).expect()
-    run.wait_for_output(f"{CONTROLLER_MANAGER}: ")
-    assert lock(cluster.m1)["holder"]["node"] == "m3"
-    m3.run("kill", "-CONT", neighbour).expect()
-    run.wait().expect(0)

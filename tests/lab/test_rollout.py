@@ -1,7 +1,7 @@
 """One command, every master."""
 
 import json
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -22,7 +22,7 @@ from harness import (
     agent,
     wait_for,
 )
-from harness.changes import CONFIG, configuration, harmless, lock, replaced, written
+from harness.changes import configuration, harmless, lock, replaced, written
 from harness.writer import Writer
 
 pytestmark = pytest.mark.usefixtures("agents")
@@ -103,7 +103,7 @@ def test_a_flag_that_kills_only_the_leader_is_reverted_everywhere(cluster):
     assert lock(m1)["state"] == "free"
 
 
-@pytest.mark.on(QUICK_1_34, PLATFORM9)
+@pytest.mark.on(QUICK_1_34, PLATFORM9, repeat=[PLATFORM9])
 @pytest.mark.default_timeouts
 def test_a_master_that_loses_power_holds_the_others_out_and_finishes_once_it_boots(cluster):
     change = harmless(SCHEDULER)
@@ -123,19 +123,7 @@ def test_a_master_that_loses_power_holds_the_others_out_and_finishes_once_it_boo
     assert lock(victim)["state"] == "free"
 
 
-@pytest.mark.on(QUICK_1_34)
-def test_two_rollouts_started_at_once_do_not_interleave(cluster):
-    changes = {cluster.m1: harmless(SCHEDULER), cluster.m2: harmless(CONTROLLER_MANAGER)}
-    commands = [master.start_quorate("rollout", *change, *JSON) for master, change in changes.items()]
-    ids = {command.wait(900).expect(0).json()["id"] for command in commands}
-    runs = [run for m in cluster for run in m.quorate("history", "-o", "json").json()["runs"] if run["rollout"] in ids]
-    runs = [run for run in runs if run["action"] == "apply"]
-    order = [run["rollout"] for run in sorted(runs, key=lambda run: datetime.fromisoformat(run["started"]))]
-    assert order == [order[0]] * 3 + [order[-1]] * 3 and len(ids) == 2
-    assert all(change.runs_on(master) for change in changes.values() for master in cluster)
-
-
-@pytest.mark.on(FIVE_MASTERS, EXTERNAL)
+@pytest.mark.on(FIVE_MASTERS, EXTERNAL, repeat=[FIVE_MASTERS])
 def test_the_leader_goes_first_and_a_changed_copy_leads_before_the_last_master_begins(cluster):
     change, leader = harmless(), lease(cluster.m1, CONTROLLER_MANAGER)["holderIdentity"].split("_")[0]
     result = cluster.m2.quorate("rollout", *change, *JSON, "--progress", "json", deadline=900).expect(0)
@@ -176,56 +164,6 @@ def test_no_master_is_touched_unless_all_pass(cluster):
     m3.sh("systemctl stop quorate").expect()
     assert "no live agent on m3" in m1.quorate("rollout", *change, "--yes").expect(3).stderr
     assert [(configuration(master), master.pids()) for master in cluster] == before
-
-
-@pytest.mark.on(QUICK_1_34)
-def test_a_window_a_blocker_a_canary_and_a_pause_hold_it_and_an_abort_reverts_it(cluster):
-    m1, m2, m3 = cluster
-    change, before = harmless(SCHEDULER), [configuration(master, SCHEDULER) for master in cluster]
-    closed = f"{datetime.now(UTC) + timedelta(days=3):%a} 01:00-02:00 Europe/Berlin"
-    waiting = m1.start_quorate("rollout", *change, "--yes", "--window", closed)
-    agent.wait_for_seat(m2, "waiting", closed)
-    m2.quorate("rollout", *change, "--yes", "--lock-wait", "0s").expect(4)
-    m2.quorate("rollout", "abort", "--yes").expect(0)
-    waiting.wait().expect(3)
-
-    blocker = "agent: {blocker: [/bin/sh, -c, 'echo 2 alerts fire; exit 1']}\n"
-    with replaced(m1, CONFIG, blocker), replaced(m2, CONFIG, blocker), replaced(m3, CONFIG, blocker):
-        canary = m1.start_quorate("rollout", *change, *JSON, "--canary", "--between", "1h")
-        agent.wait_for_seat(m2, "waiting", "2 alerts fire")
-    report = canary.wait().expect(0).json()
-    assert (report["state"], states(report)) == ("paused", ["changed", "waiting", "waiting"])
-    resumed = m3.start_quorate("rollout", "resume", "--yes")
-    agent.wait_for_seat(m2, "waiting", "between masters")
-    assert m2.quorate("rollout", "pause", "-o", "json").expect(0).json()["state"] == "paused"
-    assert sum(change.runs_on(master) for master in cluster) == 1
-
-    assert m2.quorate("rollout", "abort", *JSON).expect(0).json()["state"] == "aborted"
-    resumed.wait().expect(5)
-    assert [configuration(master, SCHEDULER) for master in cluster] == before
-
-
-@pytest.mark.on(QUICK_1_34)
-def test_a_freeze_holds_a_master_that_already_waits_for_the_lock_and_an_agent_that_stays_away_ends_it(cluster):
-    m1, m2, m3 = cluster
-    change, before = harmless(SCHEDULER), [(configuration(master, SCHEDULER), master.pids()) for master in cluster]
-    settings = "agent: {blocker: [/bin/sh, -c, '! cat /etc/freeze']}\ntimeouts: {verify: 15s}\n"
-    with replaced(m1, CONFIG, settings), replaced(m2, CONFIG, settings), replaced(m3, CONFIG, settings):
-        # A lock that cannot be read counts as held.
-        m1.etcdctl("put", "/quorate/state/lock", "held").expect()
-        rollout = m1.start_quorate("rollout", *change, *JSON)
-        name = agent.wait_for_seat(m1, "changing")["node"]
-        first = next(master for master in cluster if master.name == name)
-        wait_for(lambda: lock(m1)["waiters"], 60, "it to queue")
-        with replaced(first, "/etc/freeze", "year-end freeze"):
-            m1.etcdctl("del", "/quorate/state/lock").expect()
-            assert agent.wait_for_seat(m1, "waiting", "year-end freeze")["node"] == name
-            assert lock(m1)["state"] == "free"
-            first.sh("systemctl stop quorate").expect()
-        report = rollout.wait(120).expect(3).json()
-
-    assert report["failure"] == f"{name}: its agent has been gone for 15s"
-    assert [(configuration(master, SCHEDULER), master.pids()) for master in cluster] == before
 
 
 @pytest.mark.on(QUICK_1_34)

@@ -14,7 +14,7 @@ struct Keys(Rc<dyn EtcdMember>, String);
 
 impl Keys {
     fn new(subject: &Subject) -> Self {
-        let (access, env) = (subject.profile().etcd, subject.env);
+        let (access, env) = (subject.master().etcd_access(), subject.env);
         let member = env.clients.for_etcd(&access).unwrap().member(&access.endpoints[0]).unwrap();
         Self(member, format!("/contract-{}", env.clock.random()))
     }

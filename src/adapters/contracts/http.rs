@@ -17,7 +17,7 @@ pub async fn health_needs_no_credentials_and_objects_do(subject: Subject<'_>) {
     );
     assert!(env.net.accepts("127.0.0.1:10259").await && !env.net.accepts("127.0.0.1:1").await);
 
-    let api = env.clients.for_kubeconfig(&subject.profile().kubeconfig).await.unwrap();
+    let api = env.clients.for_kubeconfig(&subject.master().profile().kubeconfig).await.unwrap();
     let namespace = |name| format!("{}/api/v1/namespaces/{name}", api.server);
     let found = get(&*api.authenticated, &namespace("kube-system")).await.unwrap();
     assert!(found.status == 200 && found.date.is_some() && found.body.contains("uid"));
@@ -26,7 +26,8 @@ pub async fn health_needs_no_credentials_and_objects_do(subject: Subject<'_>) {
 }
 
 pub async fn a_write_from_an_old_version_conflicts(subject: Subject<'_>) {
-    let api = subject.env.clients.for_kubeconfig(&subject.profile().kubeconfig).await.unwrap();
+    let api =
+        subject.env.clients.for_kubeconfig(&subject.master().profile().kubeconfig).await.unwrap();
     let url = format!("{}/api/v1/namespaces/kube-system/configmaps/kubeadm-config", api.server);
     let read = async || {
         serde_json::from_str::<Value>(&get(&*api.authenticated, &url).await.unwrap().body).unwrap()

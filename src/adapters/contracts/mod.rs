@@ -16,8 +16,8 @@ use std::time::Duration;
 use super::ENV;
 use super::sim::{Port, Setup};
 use crate::host::detect;
+use crate::observe::master::Master;
 use crate::ports::Env;
-use crate::profile::Profile;
 use crate::simulation::cluster::simulate;
 
 /// A master to test on, with a directory that the test may fill.
@@ -27,8 +27,8 @@ struct Subject<'a> {
 }
 
 impl Subject<'_> {
-    fn profile(&self) -> Profile {
-        detect::settings(self.env, "/etc/quorate".as_ref()).unwrap().profile
+    fn master(&self) -> Master {
+        Master::new(self.env, detect::settings(self.env, "/etc/quorate".as_ref()).unwrap())
     }
 }
 

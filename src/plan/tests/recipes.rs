@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
+use super::*;
 use crate::change::{ParameterSource, Recipe, no_uploads};
 use crate::plan::drift::{DriftStatus, compare};
 use crate::plan::kubeadm::{Configuration, Export};
-use super::*;
 
 const API: Component = Component::Apiserver;
 const ETCD: Component = Component::Etcd;
@@ -124,7 +124,8 @@ fn a_size_takes_a_unit() {
         ["8589934592", "8000000000", "1536"].map(digest)
     );
     for typed in ["8GB", "8GiB", "8g", "500m", "", "99E"] {
-        let error = Recipe::named("etcd-quota").unwrap().change(&[format!("bytes={typed}")], &no_uploads);
+        let error =
+            Recipe::named("etcd-quota").unwrap().change(&[format!("bytes={typed}")], &no_uploads);
         assert!(error.unwrap_err().to_string().contains("such as 8Gi"), "{typed}");
     }
 }
@@ -227,7 +228,12 @@ fn the_default_limits_are_only_for_a_new_audit_log() {
     );
     let one = [("--audit-log-path=/l/a", "audit-log-maxage=7 !audit-log-maxbackup")];
     check("audit-logging maxAge=7", API, &one);
-    assert!(Recipe::named("audit-logging").unwrap().change(&["maxAge=030".into()], &no_uploads).is_err());
+    assert!(
+        Recipe::named("audit-logging")
+            .unwrap()
+            .change(&["maxAge=030".into()], &no_uploads)
+            .is_err()
+    );
 }
 
 #[test]

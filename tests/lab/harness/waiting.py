@@ -9,13 +9,15 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def wait_for(condition: Callable[[], T | None], deadline: float, what: str, *, interval: float = 0.25) -> T:
+def wait_for(condition: Callable[[], T | None], deadline: float, what: str, *, interval: float | None = None) -> T:
     """Returns the condition's first true value within `deadline` seconds.
 
     A failed assertion or checked command inside the condition means "not yet"; the last one is reported.
+    With no `interval`, a costly condition is tried less often, so that it leaves the cores to the masters.
     """
     end = time.monotonic() + deadline
     while True:
+        began = time.monotonic()
         try:
             if value := condition():
                 return value
@@ -24,7 +26,7 @@ def wait_for(condition: Callable[[], T | None], deadline: float, what: str, *, i
             last = str(error)
         if time.monotonic() > end:
             raise AssertionError(f"waited {deadline:g} s for {what}; last saw: {last}")
-        time.sleep(interval)
+        time.sleep(min(max(0.25, 3 * (time.monotonic() - began)), 2) if interval is None else interval)
 
 
 @contextmanager

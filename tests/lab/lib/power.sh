@@ -8,7 +8,7 @@ exec_on() { # exec_on N COMMAND...
   local node=$NODES/m$1
   is_on "$1" || die "m$1 is powered off"
   shift
-  exec nsenter -t "$(<"$node/pid")" -a env -i HOME=/root TERM="${TERM:-dumb}" \
+  exec nsenter -t "$(<"$node/pid")" -a env -i HOME=/root GOGC=400 TERM="${TERM:-dumb}" \
     PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin "$@" 9>&-
 }
 
