@@ -11,7 +11,7 @@ use crate::journal::run::Run;
 use crate::observe::master::Master;
 use crate::operations::request::ExecutionResult;
 use crate::protocol::run::event::{Direction, Event, Fault, Observed, OutcomeResult, Step};
-use crate::protocol::run::goal::Goal;
+use crate::protocol::run::goal::{Goal, JobAction};
 use crate::protocol::run::state::{Outcome, Phase};
 
 /// The run's outcome as one word, for scripts. `alive` is whether a process is executing the run.
@@ -173,6 +173,9 @@ fn describe(run: &Run, lacking: Option<Vec<String>>, aim: Direction, elsewhere: 
             Some(fault) => {
                 let Failure { exit, message } = fault.into();
                 fail(exit, &[&message])
+            }
+            None if matches!(run.start.goal.job_action(), Some(JobAction::Defragment { .. })) => {
+                say(format!("ended {title} on {node}; whatever it had done stays\n"))
             }
             None => say(format!(
                 "{} {title} on {node}; it has its old configuration\n",

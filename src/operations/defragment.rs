@@ -47,6 +47,12 @@ impl Operation for Defragment {
             executor.activity = Some(format!("defragment {}", member.master_name()));
             match executor.master.etcd().await?.is_full().await? {
                 true => executor.check_interrupt(run)?,
+                // Other masters can take the lock again, and this run does not hold it.
+                false if run.state.unlocked => {
+                    let message =
+                        "the NOSPACE alarm was cleared meanwhile; run this again, to take the lock";
+                    return Err(Fault::new(Cause::Refused, message));
+                }
                 false => executor.confirm_lock(run, Step::Write, true).await?,
             }
             require_all_voters_healthy(executor.master).await?;

@@ -145,7 +145,10 @@ impl ExecutionRequest {
             && run.state.phase == Phase::Ended(Outcome::Applied)
             && executor.lacking.as_ref().map_or(!run.state.unlocked, Vec::is_empty)
         {
-            check_outcomes(master, &run, &log, limit, cancelled).await?;
+            check_outcomes(master, &run, &log, limit, cancelled).await.map_err(|error| {
+let (id, cause) = (&run.start.run, cause::chain(&error));
+Fault::new(Cause::Error, format!("run {id} applied the change, but its outcomes could not be recorded: {cause}"))
+})?;
         }
         Ok(ExecutionResult { run: run.start.run, masters_without_change: executor.lacking })
     }

@@ -12,6 +12,7 @@ use crate::engine::steps::{
     Executor, Operation, POLL_INTERVAL, change_failure, format_duration, planned,
 };
 use crate::host::command::Command;
+use crate::host::side;
 use crate::journal::run::Run;
 use crate::observe::local::Node;
 use crate::observe::master::Master;
@@ -113,6 +114,18 @@ fn command(run: &Run, name: &str) -> Command {
     Command::named(run.env, &run.start.run, name, &run.directory)
 }
 
+/// Whatever differs after the command counts as its work, which a rollback overwrites.
+fn require_as_backed_up(run: &Run) -> Result<(), Fault> {
+    for file in run.load_edits()?.side_files {
+        if side::read_entry(run.env.fs, &file.path)? != file.before {
+            let message =
+                format!("someone else edited {} after it was backed up", file.path.display());
+            return Err(Fault::new(Cause::Refused, message));
+        }
+    }
+    Ok(())
+}
+
 /// Starts the command at most once and waits for it, even in a rollback, which must not race it.
 /// `check_files` is given the side files as the command has left them.
 pub(super) async fn run_once(
@@ -124,6 +137,7 @@ pub(super) async fn run_once(
     let (command, forward) = (command(run, "work"), run.state.direction == Direction::Forward);
     if run.state.command_phase == CommandPhase::NotBegun && forward {
         executor.await_safe_to_disrupt(run, Step::Write).await?;
+        require_as_backed_up(run)?;
         run.record(Event::Writing { outgoing: [].into() })?;
         run.record(Event::CommandStarting)?;
         script.start(&command).await.map_err(|reason| Fault::new(Cause::Error, reason))?;

@@ -77,6 +77,7 @@ pub struct Executor<'a> {
     proposal: Option<Proposal>,
     lost_leader: Option<release::LostLeader>,
     verified_processes: BTreeMap<Component, ProcessIdentity>,
+    has_verified: bool,
     apiserver_killer: Option<shutdown::ApiserverKiller>,
     /// The other masters that lacked the change when the lock was released, if that is known.
     pub lacking: Option<Vec<String>>,
@@ -105,6 +106,7 @@ impl<'a> Executor<'a> {
             proposal: None,
             lost_leader: None,
             verified_processes: BTreeMap::new(),
+            has_verified: false,
             apiserver_killer: None,
             lacking: None,
         }

@@ -96,7 +96,7 @@ impl Executor<'_> {
                 waiting = self.operation.pending_checks(self, run, &node, began.elapsed()).await?;
             }
             let Some(reason) = waiting.first() else {
-                self.verified_processes = watch.processes;
+                (self.verified_processes, self.has_verified) = (watch.processes, true);
                 return Ok(());
             };
             self.log.detail(reason);
@@ -228,7 +228,9 @@ impl Executor<'_> {
         let (planned, excused_probes) = (planned(run)?, run.state.ignored_probes());
         let node = Node { skipped_probes: excused_probes, ..self.master.node().await };
         self.require_manifest(run, &planned)?;
-        let mut steady = self.unsettled_components(&planned, &node).await.is_empty();
+        // A reboot voids the proof of a run that restarted no component, too.
+        let mut steady = (self.has_verified || !run.state.rebooted)
+            && self.unsettled_components(&planned, &node).await.is_empty();
         for &component in &planned.restarts {
             let status = node.component_status(component).await;
             let same = status

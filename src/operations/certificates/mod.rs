@@ -188,13 +188,15 @@ fn is_renewable(master: &Master, path: &Path) -> bool {
         && master.signing_key_path().is_none_or(|key| key != path)
 }
 
+fn expiry_of(env: Env, path: &Path, entry: &Option<FileEntry>) -> Option<Timestamp> {
+    expiry_in(env.fs, path, entry.as_ref()?.content.as_deref()?).map(|(end, _)| end)
+}
+
 /// Fails if the command renewed no expiring certificate, or left one missing or expiring sooner.
 fn check_renewed_files(env: Env, files: &[SideEdit], days: u32) -> Result<(), String> {
     let (mut not_renewed, mut renewed) = (Vec::new(), false);
     for file in files {
-        let end = |entry: &Option<FileEntry>| {
-            expiry_in(env.fs, &file.path, entry.as_ref()?.content.as_deref()?).map(|(end, _)| end)
-        };
+        let end = |entry| expiry_of(env, &file.path, entry);
         match (end(&file.before), end(&file.after)) {
             (Some(old), new)
                 if new.is_none_or(|new| new < old && expires_within(env.clock, new, days)) =>
@@ -220,7 +222,8 @@ pub async fn require_all_renewed(master: &Master, run: &Run, days: u32) -> Resul
     let files = run.load_edits().map_err(|error| crate::cause::chain(&error))?.side_files;
     let is_renewed = |path: &Path| {
         let path = side::resolve(master.env.fs, path).unwrap_or(path.into());
-        files.iter().any(|file| file.path == path && file.before != file.after)
+        let end = |entry| expiry_of(master.env, &path, entry);
+        files.iter().any(|file| file.path == path && end(&file.before) != end(&file.after))
     };
     let mut left = list_by_expiry(master).await;
     left.retain(|it| {

@@ -86,8 +86,10 @@ pub async fn restart_other_readers(executor: &Executor<'_>, run: &Run) -> Result
         let restarted = restart_if_older(executor, &reader, written, ran.contains(&reader.name()));
         let explain = |why| format!("{} mounts a renewed file, and {why}", reader.pod.name);
         match (restarted.await.map_err(explain), run.state.direction) {
-            (Err(reason), Direction::Forward) => return Err(change_failure(reason)),
-            (Err(reason), Direction::Undo) => executor.log.note(&reason),
+            (Err(reason), Direction::Undo) if !ran.contains(&reader.name()) => {
+                executor.log.note(&reason)
+            }
+            (Err(reason), _) => return Err(change_failure(reason)),
             (Ok(()), _) => {}
         }
     }

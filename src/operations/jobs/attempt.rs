@@ -286,9 +286,9 @@ fn report_of_run(run: &Run) -> Option<AttemptReport> {
         (Phase::Ended(state::Outcome::Applied), _) => AttemptReport::new(
             JobResult::Succeeded,
             if state.rebooted {
-                "the master has rebooted, and is healthy"
+                "the master has rebooted, and all that worked before works"
             } else {
-                "the master is healthy"
+                "all that worked before on the master works"
             },
         ),
         (Phase::Ended(_), Some(fault)) if state.touched => {

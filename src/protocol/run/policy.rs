@@ -80,7 +80,7 @@ impl Policy {
 
     /// A run that did not have to pass the gates beforehand need not pass them afterwards.
     pub fn must_pass_gates_afterwards(self) -> bool {
-        !(self.is_undoing || self.reverts || self.is_repair())
+        !(self.is_undoing || self.skips_checks_of_others())
     }
 
     /// Once a master is broken, disrupted or rolling back, nothing outside it may delay the run.

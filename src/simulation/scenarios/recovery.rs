@@ -156,9 +156,20 @@ fn a_defragmentation_holds_the_lock_and_recovery_frees_it_after_a_kill() {
         eventually("a member", async || M1.lock().await["holder"]["step"] == "defragment m1").await;
         run.kill();
         M2.run(format!("apply {} --yes --lock-wait 1s", Flag::good(Scheduler))).await.exits(4);
-        M1.run("recover --yes").await.exits(0);
+        M1.run("recover --yes").await.exits(0).says("whatever it had done stays");
         assert!(M1.is_lock_free().await);
         M1.run("etcd defrag --yes").await.exits(0);
         assert!(M1.is_lock_free().await);
+    });
+}
+
+#[test]
+fn a_defragmentation_without_the_lock_stops_once_other_masters_can_take_it() {
+    without_agents(Setup::KUBEADM, async || {
+        M1.strike(Fault::FullEtcd, FOR_EVER);
+        let run = M1.start("etcd defrag --yes");
+        run.prints("defragmenting m1").await;
+        M2.run("etcd disarm --yes").await.exits(0);
+        run.ended().await.exits(3).says("alarm was cleared");
     });
 }
