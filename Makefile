@@ -72,7 +72,7 @@ chaos: packages
 	$(AS_ROOT) CAMPAIGN_ROUNDS=$(CHAOS_ROUNDS) tests/lab/run $(RELEASE) -vs tests/lab/test_chaos.py
 
 model-check:
-	FAULTS_ON_3=3 FAULTS_ON_5=2 cargo test --locked --lib --config profile.dev.package.quorate.opt-level=1 agent::model
+	FAULTS_ON_3=3 FAULTS_ON_5=2 cargo test --locked --lib --config profile.dev.package.quorate.opt-level=1 agent::model_check
 
 bench: bench-editor
 	$(AS_ROOT) tests/bench/run $(RELEASE) 1.34.3 rollout unchanged idle

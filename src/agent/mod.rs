@@ -2,14 +2,13 @@
 //! time, and it recovers when it starts.
 
 mod absent_master;
-mod admission;
 pub mod client;
 mod drift;
 mod encryption;
 mod hook;
 mod metrics;
 #[cfg(test)]
-mod model;
+mod model_check;
 mod notifications;
 pub mod participants;
 mod progress_buffer;
@@ -19,6 +18,7 @@ mod scheduled_run;
 mod scheduler;
 pub mod shared_failure;
 mod socket;
+mod start_conditions;
 mod state_watch;
 mod status;
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
-use super::{Agent, admission};
+use super::{Agent, start_conditions};
 use crate::journal::store::LocalLock;
 use crate::observe::master::Master;
 use crate::operations::jobs::Job;
@@ -41,7 +41,7 @@ impl ScheduledExecutor<'_> {
         if rollouts.active().is_some_and(|rollout| rollout.state() != State::Paused) {
             return Ok(Err("a rollout is under way".into()));
         }
-        Ok(admission::check(self.agent, &[], &job.name).await)
+        Ok(start_conditions::check(self.agent, &[], &job.name).await)
     }
 
     async fn try_admit_and_lock(&self, job: &Job) -> Result<Result<LocalLock, String>, Fault> {

@@ -133,6 +133,6 @@ async fn execute_request(
         Ok((master, local_lock)) => {
             drop(agent.execute(&master, request, local_lock, feed, cancelled).await)
         }
-        Err(fault) => feed.finish(Err(RunError::Untouched(fault))),
+        Err(fault) => feed.finish(Err(RunError::Other(fault))),
     }
 }

@@ -78,7 +78,7 @@ impl StateWatcher {
             skip_absent_masters(agent, &master, &cluster_state).await?;
             report_version_mismatch(agent, &master, &cluster_state).await?;
             let period =
-                Duration::from_secs(if cluster_state.rollouts.active().is_some() { 2 } else { 10 });
+                Duration::from_secs(if cluster_state.rollouts.active().is_some() { 2 } else { 15 });
             match timeout(period, watch.changed()).await {
                 Ok(true) => {}
                 Err(_) if agent.master()?.key_path() == key_path => {}

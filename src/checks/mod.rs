@@ -8,8 +8,8 @@ pub mod journals;
 pub mod preflight;
 pub mod quorum;
 pub mod rehearsal;
+pub mod similar_setting;
 pub mod snapshot_space;
-pub mod spelling;
 
 pub use id::CheckId;
 use serde::Serialize;

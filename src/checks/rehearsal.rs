@@ -29,6 +29,15 @@ pub fn command_line(intended: &Flags, running: &Flags) -> Vec<String> {
     ["--version".into()].into_iter().chain(known).collect()
 }
 
+/// Whether the binary does not know a flag or a gate that the `running` arguments lack, so that the
+/// change is certainly the cause.
+pub fn names_what_is_new(complaint: &str, running: &Flags) -> bool {
+    let unknown = UNKNOWN_FLAG.captures(complaint).or_else(|| UNKNOWN_GATE.captures(complaint));
+    unknown.is_some_and(|found| {
+        !running.all().iter().any(|it| it.name == found[1] || it.value.contains(&found[1]))
+    })
+}
+
 /// The name in `help` that is nearest to the one that the binary complained of.
 pub fn suggestion(complaint: &str, help: &str) -> Option<String> {
     let nearest = |unknown: &Regex, known: &Regex| {
@@ -62,6 +71,22 @@ mod tests {
 
     fn flags(line: &str) -> Flags {
         Flags::parse(&line.split(' ').map(Into::into).collect::<Vec<_>>())
+    }
+
+    #[test]
+    fn only_a_name_that_the_change_brings_is_certain_to_be_its_fault() {
+        let running = Flags::parse(&["--old=1".into(), "--feature-gates=Old=true".into()]);
+        let complaints = [
+            "unknown flag: --new",
+            "unrecognized feature gate: New",
+            "unknown flag: --old",
+            "unrecognized feature gate: Old",
+            "permission denied",
+        ];
+        assert_eq!(
+            complaints.map(|it| names_what_is_new(it, &running)),
+            [true, true, false, false, false]
+        );
     }
 
     #[test]

@@ -51,7 +51,7 @@ impl From<RunError> for Failure {
     fn from(run_error: RunError) -> Self {
         let advice = "The run stopped there, and the lock is kept. Free some disk space, then run `quorate recover`.";
         match run_error {
-            RunError::Untouched(fault) => fault.into(),
+            RunError::Other(fault) => fault.into(),
             RunError::JournalUnwritable(reason) => {
                 Self::new(Exit::NeedsPerson, format!("{reason}\n{advice}"))
             }

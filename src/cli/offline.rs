@@ -11,7 +11,7 @@ use super::output::{Exit, Report, paint_diff, stdout_has_colour};
 use crate::cause;
 use crate::change::{Change, Edit, NodeValues};
 use crate::checks::preflight::refusal;
-use crate::checks::spelling;
+use crate::checks::similar_setting;
 use crate::manifest::{self, Pod};
 use crate::plan::{self, ConditionContext, Resolved, diff};
 use crate::ports::Env;
@@ -100,7 +100,7 @@ fn edited(
             resolved.and_then(Resolved::unless_refused).map_err(resolve_failure)?;
         after = manifest::edit(&after, &edits).map_err(manifest_failure)?;
         let misses = edits.iter().flat_map(|edit| pod.near_misses(edit));
-        let checks = misses.filter_map(|miss| spelling::check(&miss, ""));
+        let checks = misses.filter_map(|miss| similar_setting::check(&miss, ""));
         let checks: Vec<_> = checks.map(|check| options.apply_accepted_guards(check)).collect();
         refusal(checks.iter().filter(|check| check.blocks())).map_or(Ok(()), Err)?;
         edits

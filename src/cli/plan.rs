@@ -6,8 +6,8 @@ use super::args::SafetyArgs;
 use super::failure::Failure;
 use super::output::{BOLD, Exit, Report, WARNING, check_lines, paint, paint_diff};
 use super::request::RunRequest;
-use crate::engine::outcomes;
-use crate::engine::steps::GapRule;
+use crate::engine::steps::ManifestRemovalRule;
+use crate::engine::verify_list;
 use crate::journal::run::Run;
 use crate::list;
 use crate::observe::master::Master;
@@ -140,7 +140,7 @@ impl Review {
             (!outcomes.is_empty()).then(|| {
                 format!(
                     "on the last master, see that {}",
-                    list(outcomes.iter().copied().map(outcomes::title))
+                    list(outcomes.iter().copied().map(verify_list::title))
                 )
             }),
         ];
@@ -149,7 +149,7 @@ impl Review {
 
     fn stops_apiserver_first(&self, env: Env, profile: &Profile) -> bool {
         let plan = &self.proposal.plan;
-        let rule = GapRule { profile, policy: self.policy };
+        let rule = ManifestRemovalRule { profile, policy: self.policy };
         plan.stages.iter().any(|stage| {
             let edits = plan.files.iter().filter(|file| stage.paths.contains(&file.path));
             rule.apiserver_to_stop_first(env, &Vec::from_iter(edits.cloned()), &plan.restarts)

@@ -10,7 +10,7 @@ use crate::host::{self, files};
 use crate::ports::fs::{Lock, Open};
 use crate::ports::{Env, Fs};
 use crate::protocol::keyring::Keyring;
-use crate::protocol::restore::Epoch;
+use crate::protocol::restore_detection::Epoch;
 use crate::protocol::seal::Key;
 
 pub const FORMAT: u32 = 1;

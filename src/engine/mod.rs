@@ -3,10 +3,10 @@
 
 pub mod command;
 pub mod progress_log;
+pub mod verify_list;
 
 pub mod driver;
 
-pub mod outcomes;
 pub mod recovery;
 
 pub mod steps;

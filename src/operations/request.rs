@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use crate::engine::driver::{Steps, drive};
 use crate::engine::progress_log::{ProgressLog, Reporter};
 use crate::engine::steps::Executor;
-use crate::engine::{outcomes, recovery};
+use crate::engine::{recovery, verify_list};
 use crate::journal::reserve;
 use crate::journal::run::Run;
 use crate::journal::store::LocalLock;
@@ -58,28 +58,27 @@ pub enum OutcomeWait {
 pub struct ExecutionResult {
     pub run: String,
     /// The other masters that still lack the change, if that is known.
-    #[serde(rename = "lacking")]
     pub masters_without_change: Option<Vec<String>>,
 }
 
 /// Why a request ended without a result.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum RunError {
-    Untouched(Fault),
+    /// The master was not touched, or its run had already ended.
+    Other(Fault),
     /// The journal could not be written in the middle of a run.
-    #[serde(rename = "Stranded")]
     JournalUnwritable(String),
 }
 
 impl From<host::Error> for RunError {
     fn from(error: host::Error) -> Self {
-        Self::Untouched(error.into())
+        Self::Other(error.into())
     }
 }
 
 impl RunError {
     pub fn message(&self) -> &str {
-        let (Self::Untouched(Fault { message, .. }) | Self::JournalUnwritable(message)) = self;
+        let (Self::Other(Fault { message, .. }) | Self::JournalUnwritable(message)) = self;
         message
     }
 }
@@ -147,7 +146,7 @@ impl ExecutionRequest {
         {
             check_outcomes(master, &run, &log, limit, cancelled).await.map_err(|error| {
 let (id, cause) = (&run.start.run, cause::chain(&error));
-Fault::new(Cause::Error, format!("run {id} applied the change, but its outcomes could not be recorded: {cause}"))
+RunError::Other(Fault::new(Cause::Error, format!("run {id} applied the change, but its outcomes could not be recorded: {cause}")))
 })?;
         }
         Ok(ExecutionResult { run: run.start.run, masters_without_change: executor.lacking })
@@ -189,7 +188,7 @@ impl Task {
                 options.add_accepted_guards(&goal);
                 let node = &master.settings.node;
                 let begun = master.store.begin(node, user, *goal, options, open.as_ref(), part);
-                begun.map_err(|error| RunError::Untouched(reserve::refuse_if_disk_full(error)))
+                begun.map_err(|error| RunError::Other(reserve::refuse_if_disk_full(error)))
             }
             (Self::Resume { run, direction, allow_outage }, Some(mut open))
                 if run == open.start.run =>
@@ -200,7 +199,7 @@ impl Task {
                 let _ = open.reserve(master.profile());
                 Ok(open)
             }
-            _ => Err(RunError::Untouched(Fault::new(
+            _ => Err(RunError::Other(Fault::new(
                 Cause::Refused,
                 "another run began or ended on this master meanwhile; see `quorate status`",
             ))),
@@ -217,12 +216,12 @@ async fn check_outcomes(
 ) -> Result<(), host::Error> {
     let mut findings = Vec::new();
     for outcome in run.start.goal.outcomes() {
-        let title = outcomes::title(outcome);
+        let title = verify_list::title(outcome);
         log.begin(&run.start.run, "outcome", Some(format!("see that {title}")));
         // An earlier stage may have written the file.
         let is_file = matches!(outcome, crate::change::Outcome::FileAppears(_));
         let since = if is_file { run.start.at } else { run.state.written_at };
-        let wait = outcomes::await_outcome(master, log, outcome, since, limit);
+        let wait = verify_list::await_outcome(master, log, outcome, since, limit);
         let finding = tokio::select! {
             biased;
             finding = wait => finding,

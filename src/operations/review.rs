@@ -50,7 +50,7 @@ impl Review {
         checks.extend(
             proposal.plan.hints.iter().map(|hint| Check::new(CheckId::Change, Verdict::Warn, hint)),
         );
-        checks.extend(preflight::spelling::checks(master.env, &proposal.plan, &options).await);
+        checks.extend(preflight::unknown_flag::checks(master.env, &proposal.plan, &options).await);
         checks.extend(check_kept_settings(&proposal.plan, &options));
         checks.extend(check_pinned(master, &goal).await);
         if !proposal.plan.is_empty() {

@@ -9,7 +9,7 @@ use crate::change::Component;
 use crate::checks::preflight::second_etcd;
 use crate::engine::command::clean_up;
 use crate::engine::steps::{
-    Executor, Operation, POLL_INTERVAL, change_failure, format_duration, planned,
+    Executor, Operation, POLL_INTERVAL, format_duration, planned, unhealthy_fault,
 };
 use crate::host::command::Command;
 use crate::host::side;
@@ -173,7 +173,7 @@ async fn reboot_if_needed(
         // A pending reboot must not happen after the lock is released.
         let pending = state.rebooting && !state.is_manual_retry;
         return if pending {
-            Err(change_failure("the reboot may still be pending; see `systemctl list-jobs`"))
+            Err(unhealthy_fault("the reboot may still be pending; see `systemctl list-jobs`"))
         } else {
             Ok(())
         };
@@ -204,7 +204,7 @@ async fn reboot_if_needed(
         .err()
         .map(|error| format!(": {}", crate::cause::chain(&error)));
     sleep(limit).await;
-    Err(change_failure(format!(
+    Err(unhealthy_fault(format!(
         "the master did not reboot within {}{}",
         format_duration(limit),
         refusal.unwrap_or_default()

@@ -6,7 +6,7 @@ pub mod job_record;
 pub mod keyring;
 pub mod lock;
 pub mod records;
-pub mod restore;
+pub mod restore_detection;
 pub mod rollout;
 pub mod run;
 pub mod seal;

@@ -1,20 +1,28 @@
 //! Keeps kubeadm's patch directory up to date. It also updates kubeadm's ConfigMap when no rollout
 //! has done so: after an upgrade of quorate or Kubernetes, or after an abandoned rollout.
 
+use std::time::Duration;
+
+use tokio::time::Instant;
+
 use super::repair::require_same_apiserver_version;
 use crate::host::process;
 use crate::observe::desired::ClusterRecord;
 use crate::observe::master::Master;
 use crate::observe::proposal;
 use crate::operations::kubeadm::{self, ConfigUpdate};
+use crate::plan::Facts;
 use crate::plan::desired::DesiredChange;
+use crate::plan::drift::Drift;
 use crate::protocol::run::event::Fault;
+
+/// A sync asks the API, so with unchanged inputs it is repeated only this often.
+const REPEAT_INTERVAL: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
 pub struct KubeadmSync {
-    /// The newest rollout at the last sync that found no change in force. There is nothing more to
-    /// sync until another rollout or change appears.
-    cleared_after: Option<Option<String>>,
+    /// What the last complete sync was made from, and when.
+    synced: Option<(String, Instant)>,
     logged_error: String,
 }
 
@@ -24,17 +32,22 @@ impl KubeadmSync {
         master: &Master,
         record: &ClusterRecord,
         changes: &[DesiredChange],
+        facts: Option<&Facts>,
+        verdicts: &[Drift],
     ) {
         let installer = &master.profile().installer;
         let last = record.rollouts.recent.last().map(|rollout| rollout.id.clone());
-        let idle = changes.is_empty().then_some(last);
-        if idle.is_some() && idle == self.cleared_after
-            || !installer.kubeadm_config && installer.patches.is_none()
-        {
+        let version = facts.and_then(|facts| facts.version.as_ref().ok());
+        let own = Vec::from_iter(changes.iter().map(|it| (&it.provenance.id, it.pass, it.name())));
+        let inputs = format!("{:?}", (last, record.rollouts.version(), version, own, verdicts));
+        let is_current = self.synced.as_ref().is_some_and(|(synced, at)| {
+            *synced == inputs && (changes.is_empty() || at.elapsed() < REPEAT_INTERVAL)
+        });
+        if is_current || !installer.kubeadm_config && installer.patches.is_none() {
             return;
         }
         match update(master, record, changes).await {
-            Ok(is_done) => self.cleared_after = idle.filter(|_| is_done),
+            Ok(is_done) => self.synced = is_done.then(|| (inputs, Instant::now())),
             Err(fault) if fault.message == self.logged_error => {}
             Err(fault) => {
                 tracing::warn!("cannot update kubeadm's patches or ConfigMap: {}", fault.message);

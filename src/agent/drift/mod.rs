@@ -1,14 +1,16 @@
 //! Scans this master for drift from the changes that it should have, and reports or repairs it.
 
-mod dropped;
+mod file_watch;
 mod kubeadm;
+mod lost_to_installer;
 mod migrate;
 pub(super) mod repair;
-mod watch;
 
 use std::rc::Rc;
 use std::time::Duration;
 
+use file_watch::Watch;
+use lost_to_installer::DroppedSettings;
 use tokio::time::{sleep, timeout};
 
 use super::Agent;
@@ -22,9 +24,7 @@ use crate::plan::drift::{Drift, DriftStatus};
 use crate::protocol::drift_report::{MasterReport, RunReport};
 use crate::protocol::records::{ClusterState, Write};
 use crate::protocol::run::event::Fault;
-use dropped::DroppedSettings;
 use repair::Repairer;
-use watch::Watch;
 
 /// Gives a tool that writes a file in several steps time to finish.
 const DEBOUNCE: Duration = Duration::from_secs(1);
@@ -139,7 +139,7 @@ impl Scanner {
         }
         if rolling.is_empty() {
             migrate::share_earlier_rollouts(master, record, &known.changes).await?;
-            self.kubeadm.sync(master, record, &known.changes).await;
+            self.kubeadm.sync(master, record, &known.changes, facts.as_ref(), &all).await;
         }
         self.repairer.repair_if_due(agent, master, &known.changes, &dropped).await;
         Ok(true)

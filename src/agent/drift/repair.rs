@@ -8,10 +8,10 @@ use std::time::Duration;
 use jiff::{SignedDuration, Timestamp};
 use tokio::time::Instant;
 
-use super::dropped::{DroppedSettings, can_be_repaired};
-use super::watch::manifest_paths;
+use super::file_watch::manifest_paths;
+use super::lost_to_installer::{DroppedSettings, can_be_repaired};
 use crate::agent::notifications::Notification;
-use crate::agent::{Agent, LOCK_TIMEOUT, admission, never_cancelled};
+use crate::agent::{Agent, LOCK_TIMEOUT, never_cancelled, start_conditions};
 use crate::change::{ChangeSet, Guard};
 use crate::host::{files, process};
 use crate::journal::run::Run;
@@ -179,7 +179,7 @@ async fn repair(
     // Never skip this guard: another master may now be writing with a key that this one must keep.
     options.accept.remove(&Guard::Encryption);
     let name = set.name.clone();
-    let admit = async || admission::check(agent, &[], &name).await;
+    let admit = async || start_conditions::check(agent, &[], &name).await;
     admit().await?;
 
     let review = Review::new(master, Goal::Apply(set), options, false, None).await;

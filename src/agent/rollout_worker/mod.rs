@@ -1,9 +1,9 @@
 //! Carries out one assignment in a rollout and reports the result. Every assignment is safe to
 //! repeat.
 
-mod election;
 mod encryption;
 mod kubeadm;
+mod leader_trial;
 mod report;
 mod review;
 pub(super) mod run;

@@ -61,7 +61,7 @@ impl RolloutWorker {
         let mut options = self.options();
         options.accept.extend(self.set().await?.accepts());
         for plan in plans.iter().skip(usize::from(first.is_some())) {
-            let checks = preflight::spelling::checks(self.master.env, plan, &options).await;
+            let checks = preflight::unknown_flag::checks(self.master.env, plan, &options).await;
             let checks = checks.into_iter().chain(review::check_kept_settings(plan, &options));
             let (blocking, non_blocking): (Vec<_>, _) = checks.partition(Check::blocks);
             refusal = refusal.or(preflight::refusal(&blocking));

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 
 use super::{POLL_INTERVAL, RolloutWorker};
-use crate::agent::admission;
+use crate::agent::start_conditions;
 use crate::checks::preflight::cluster;
 use crate::engine::progress_log::Silent;
 use crate::journal::run::Run;
@@ -51,7 +51,7 @@ impl RolloutWorker {
             return Ok(());
         }
         let admitted =
-            admission::check(&self.agent, &rollout.options.windows, &rollout.change).await;
+            start_conditions::check(&self.agent, &rollout.options.windows, &rollout.change).await;
         match self.latest_rollout().and_then(|now| now.pause) {
             Some(_) => Err(crate::protocol::rollout::PAUSED.into()),
             None => admitted,
@@ -176,7 +176,7 @@ impl RolloutWorker {
             .execute_if_admitted(admit, master, request, local_lock, Rc::default(), cancelled)
             .await
         {
-            Err(RunError::Untouched(fault)) => Err(fault),
+            Err(RunError::Other(fault)) => Err(fault),
             Err(RunError::JournalUnwritable(reason)) => Ok(Some(Report::Stuck(reason))),
             // Report now instead of at the next poll, because the next master is waiting.
             Ok(ending) => Ok(master

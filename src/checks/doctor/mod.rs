@@ -2,10 +2,10 @@
 
 mod crash;
 mod etcd;
+mod misparsed_arguments;
 mod quota;
 #[cfg(test)]
 mod tests;
-mod typos;
 
 use jiff::Timestamp;
 use serde::Serialize;

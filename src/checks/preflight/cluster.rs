@@ -55,7 +55,7 @@ pub async fn checks(
     }
     checks.extend(check_earlier_failure(master, goal, &cluster_state, options).await);
 
-    let mut gates = gates(master, &cluster_state, disrupts, options).await;
+    let mut gates = check_safe_to_stop(master, &cluster_state, disrupts, options).await;
     if let Some(JobAction::Command { .. }) = goal.job_action() {
         gates
             .extend(super::second_etcd::checks(master, &cluster_state, options.allow_outage).await);
@@ -160,7 +160,7 @@ async fn quorum(
 }
 
 /// Checks whether the components in `disrupts` may be stopped on this master now.
-pub async fn gates(
+pub async fn check_safe_to_stop(
     master: &Master,
     cluster_state: &ClusterState,
     disrupts: &BTreeSet<Component>,

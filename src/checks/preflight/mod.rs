@@ -19,7 +19,7 @@ mod probes;
 mod rehearsal;
 pub mod second_etcd;
 mod skew;
-pub mod spelling;
+pub mod unknown_flag;
 
 use super::{Check, CheckId, Verdict};
 use crate::change::Component;

@@ -71,7 +71,7 @@ async fn rehearse_arguments(
     if !answer.succeeded {
         // The current arguments are known to be good. If they are rejected too, the rehearsal
         // itself is at fault.
-        if !is_new {
+        if !is_new && !rehearsal::names_what_is_new(&complaint(&answer.output), running) {
             let control = binary.run(env, &rehearsal::command_line(running, running)).await?;
             if !control.succeeded {
                 let complaint = complaint(&control.output);

@@ -11,7 +11,7 @@ use crate::cli::output::{BAD, BOLD, Exit, GOOD, Report, WARNING, paint, paint_di
 use crate::list;
 use crate::observe::master::Master;
 use crate::protocol::records::{ClusterState, Failure, Lock};
-use crate::protocol::restore;
+use crate::protocol::restore_detection;
 use crate::protocol::rollout::{
     End, NodePhase, NodeStatus, OutcomeReport, Pause, Phase, Plans, Rollout, plans_payload,
 };
@@ -72,7 +72,7 @@ pub fn rows(rollout: &Rollout, cluster_state: &ClusterState) -> Vec<Row> {
 
 fn node_state(rollout: &Rollout, status: &NodeStatus) -> &'static str {
     match (status.phase, rollout.phase) {
-        _ if rollout.fault.as_deref() == Some(restore::INTERRUPTED) => "unknown",
+        _ if rollout.fault.as_deref() == Some(restore_detection::INTERRUPTED) => "unknown",
         (NodePhase::Stuck, _) => "needs-person",
         (NodePhase::Failed, _) => "failed",
         (NodePhase::Running, _) if rollout.rolling_back || rollout.reverts => "reverting",

@@ -10,7 +10,7 @@ use crate::cluster::last_seen::LastSeen;
 use crate::ports::etcd::wire::request_op::Request;
 use crate::ports::etcd::wire::{self, KeyValue};
 use crate::protocol::records::{ClusterState, Write};
-use crate::protocol::restore::Epoch;
+use crate::protocol::restore_detection::Epoch;
 use crate::protocol::seal::Key;
 
 #[derive(Clone)]

@@ -13,7 +13,7 @@ use crate::change::ChangeSet;
 use crate::cluster::Error;
 use crate::protocol::keyring::Keyring;
 use crate::protocol::records::{EPOCH, REPORTS, UnreadableRecord, Write};
-use crate::protocol::restore::Epoch;
+use crate::protocol::restore_detection::Epoch;
 use crate::protocol::rollout::CHANGE_PAYLOAD;
 use crate::protocol::seal::Key;
 

@@ -24,7 +24,7 @@ use super::last_seen::LastSeenFile;
 use super::tenant::Tenant;
 use crate::ports::Fs;
 use crate::protocol::records::{ClusterState, PREFIX, Write};
-use crate::protocol::restore::Epoch;
+use crate::protocol::restore_detection::Epoch;
 use crate::protocol::rollout::Rollouts;
 use crate::protocol::seal::Key;
 use transaction::Target;

@@ -12,7 +12,7 @@ use crate::protocol::keyring::Keyring;
 use crate::protocol::records::{
     ClusterState, EPOCH, LOCK, Lock, Override, PREFIX, ROLLOUTS, SET_ASIDE_PREFIX, Write,
 };
-use crate::protocol::restore::Epoch;
+use crate::protocol::restore_detection::Epoch;
 use crate::protocol::seal::RecordPosition;
 
 /// The intended content of one etcd key.

@@ -14,7 +14,7 @@ use crate::protocol::keyring::Keyring;
 use crate::protocol::records::{
     Claimant, ClusterState, EPOCH, Lock, PREFIX, ROLLOUTS, UnreadableRecord,
 };
-use crate::protocol::restore::{self, Epoch};
+use crate::protocol::restore_detection::{self, Epoch};
 use crate::protocol::rollout::Rollouts;
 use crate::protocol::seal::{Key, RecordPosition, UnsealError};
 
@@ -205,7 +205,7 @@ impl View {
     pub fn cluster_state(&self) -> ClusterState {
         let mut cluster_state = self.cluster_state_as_stored();
         if cluster_state.restored {
-            restore::cancel_pending_work(&mut cluster_state);
+            restore_detection::cancel_pending_work(&mut cluster_state);
         }
         cluster_state
     }

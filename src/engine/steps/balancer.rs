@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use tokio::time::{Instant, sleep};
 
-use super::{Executor, POLL_INTERVAL, change_failure, format_duration, planned};
+use super::{Executor, POLL_INTERVAL, format_duration, planned, unhealthy_fault};
 use crate::change::{Component, Guard};
 use crate::host::command::Command;
 use crate::journal::run::Run;
@@ -78,7 +78,7 @@ impl Executor<'_> {
                 Fault::new(Cause::Refused, format!("balancer.takeOut has run, but {why}"))
             })
         };
-        self.tolerate_if_repairing(run, left.await)
+        self.warn_if_must_proceed(run, left.await)
     }
 
     pub(super) async fn put_back(&mut self, run: &mut Run) -> Result<(), Fault> {
@@ -136,7 +136,7 @@ impl Executor<'_> {
                 self.log.note(&why);
                 Ok(false)
             }
-            Err(why) => Err(change_failure(format!(
+            Err(why) => Err(unhealthy_fault(format!(
                 "this master is healthy, but clients do not reach it through its endpoint: {why}\n\
                  See what the balancer checks, and where it sends its connections. If it is \
                  meant to leave this master out, pass --accept endpoint and --retry."

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
-use super::{Executor, POLL_INTERVAL, change_failure, format_duration, planned};
+use super::{Executor, POLL_INTERVAL, format_duration, planned, unhealthy_fault};
 use crate::cause;
 use crate::change::Guard;
 use crate::checks::Check;
@@ -38,7 +38,7 @@ impl Executor<'_> {
         }
         if run.policy().skips_external_waits() {
             let drained = self.evict_all(run, SHORT_DRAIN_TIMEOUT, Duration::ZERO).await;
-            return self.tolerate_if_repairing(run, drained);
+            return self.warn_if_must_proceed(run, drained);
         }
         self.check_and_drain(run, Step::Drain).await
     }
@@ -174,7 +174,7 @@ impl Executor<'_> {
         };
         while let Err(reason) = restore().await {
             if began.elapsed() >= limit {
-                return Err(change_failure(format!(
+                return Err(unhealthy_fault(format!(
                     "the node is still cordoned after {}: {reason}",
                     format_duration(limit)
                 )));

@@ -8,8 +8,8 @@ use jiff::Timestamp;
 use regex_lite::Regex;
 use tokio::time::Instant;
 
-use super::change_failure;
 use super::stall::{Sample, StallDetector};
+use super::unhealthy_fault;
 use crate::change::Component;
 use crate::host::kubelet::{self, PodStartError};
 use crate::host::{files, logs};
@@ -58,7 +58,7 @@ impl EarlyFailure {
             if let Some(how) = self.stalls.entry(component).or_default().observe(sample) {
                 let excerpt =
                     logged_error(node, component, state.written_at).await.unwrap_or_default();
-                return Err(change_failure(format!("{component} {how}{excerpt}"))
+                return Err(unhealthy_fault(format!("{component} {how}{excerpt}"))
                     .blaming(Culprit::Process(component)));
             }
         }
@@ -97,14 +97,14 @@ impl EarlyFailure {
                 outgoing,
             )
         }) {
-            Some(PodStartError::Rejected(why)) => Err(change_failure(format!(
+            Some(PodStartError::Rejected(why)) => Err(unhealthy_fault(format!(
                 "the kubelet rejects the new pod of {component}: {why}"
             ))),
             Some(PodStartError::NotStarted(why)) => {
                 let since = self.not_started_since.entry(component).or_insert_with(Instant::now);
                 match since.elapsed() >= KUBELET_RETRY_TIMEOUT {
                     true => {
-                        Err(change_failure(format!("the kubelet cannot start {component}: {why}")))
+                        Err(unhealthy_fault(format!("the kubelet cannot start {component}: {why}")))
                     }
                     false => Ok(()),
                 }

@@ -1,30 +1,30 @@
 //! What each step does to a real master.
 
-mod agents;
 mod backup;
 mod balancer;
-mod clients;
 mod drain;
 mod early_failure;
 mod encryption;
 mod force_restart;
+mod host_agents;
+mod kill_old_apiserver;
 pub mod operation;
 mod quorum_gate;
-mod release;
+mod release_or_hold;
 mod replace_pod;
 mod replan;
 pub mod stall;
+mod startup_watch;
+mod verify_api_access;
+mod verify_etcd_member;
 
 mod label;
 mod leadership;
 mod locking;
-mod member;
 
 mod restart;
-mod shutdown;
 mod snapshot;
 mod verify;
-mod watch;
 mod write;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -49,7 +49,7 @@ use crate::protocol::run::event::{Cause, Event, Fault, Planned, Step};
 use crate::protocol::run::state::State;
 
 pub use operation::Operation;
-pub use replace_pod::GapRule;
+pub use replace_pod::ManifestRemovalRule;
 pub use snapshot::save as save_snapshot;
 pub use write::reconcile_files_at_boot;
 
@@ -75,10 +75,10 @@ pub struct Executor<'a> {
     /// When a rollback last found that no member of etcd serves.
     etcd_unavailable_at: Option<Instant>,
     proposal: Option<Proposal>,
-    lost_leader: Option<release::LostLeader>,
+    lost_leader: Option<release_or_hold::LostLeader>,
     verified_processes: BTreeMap<Component, ProcessIdentity>,
     has_verified: bool,
-    apiserver_killer: Option<shutdown::ApiserverKiller>,
+    apiserver_killer: Option<kill_old_apiserver::ApiserverKiller>,
     /// The other masters that lacked the change when the lock was released, if that is known.
     pub lacking: Option<Vec<String>>,
 }
@@ -132,7 +132,7 @@ impl<'a> Executor<'a> {
         run.start.inherits.iter().map(|id| Ok(self.master.store.run(id)?.state)).collect()
     }
 
-    fn tolerate_if_repairing(&self, run: &Run, result: Result<(), Fault>) -> Result<(), Fault> {
+    fn warn_if_must_proceed(&self, run: &Run, result: Result<(), Fault>) -> Result<(), Fault> {
         match result {
             Err(fault) if run.policy().skips_external_waits() => self.log.note(&fault.message),
             other => other?,
@@ -214,7 +214,7 @@ pub fn planned(run: &Run) -> Result<Planned, Fault> {
     run.state.plan_so_far().ok_or_else(|| Fault::new(Cause::Error, "the journal has no plan"))
 }
 
-pub fn change_failure(message: impl Into<String>) -> Fault {
+pub fn unhealthy_fault(message: impl Into<String>) -> Fault {
     Fault::new(Cause::Unhealthy, message)
 }
 

@@ -46,8 +46,13 @@ impl Executor<'_> {
                 Ok(cluster_state) => (cluster_state, None),
                 Err(error) => (ClusterState::default(), Some(unreadable_records_check(&error))),
             };
-            let mut checks =
-                cluster::gates(self.master, &cluster_state, &planned.disrupts, &options).await;
+            let mut checks = cluster::check_safe_to_stop(
+                self.master,
+                &cluster_state,
+                &planned.disrupts,
+                &options,
+            )
+            .await;
             checks.extend(unread);
             if matches!(run.start.goal.job_action(), Some(JobAction::Command { .. }))
                 && run.state.direction == Direction::Forward

@@ -41,12 +41,12 @@ fn is_regular_manifest(fs: &dyn Fs, profile: &Profile, manifest: &Path) -> bool 
 }
 
 /// Decides whether a run may use the gap. The plan and the steps share this rule.
-pub struct GapRule<'a> {
+pub struct ManifestRemovalRule<'a> {
     pub profile: &'a Profile,
     pub policy: Policy,
 }
 
-impl<'a> GapRule<'a> {
+impl<'a> ManifestRemovalRule<'a> {
     pub(super) fn gap_for(&self, fs: &dyn Fs, edits: &[FileEdit]) -> Option<&'a ManifestGap> {
         let (profile, components) = (self.profile, edited_components(edits));
         // A crash during the gap would leave the whole cluster down until a person stepped in.
@@ -89,8 +89,8 @@ impl<'a> GapRule<'a> {
 }
 
 impl<'a> Executor<'a> {
-    pub(super) fn gap_rule(&self, run: &Run) -> GapRule<'a> {
-        GapRule { profile: self.profile(), policy: run.policy() }
+    pub(super) fn gap_rule(&self, run: &Run) -> ManifestRemovalRule<'a> {
+        ManifestRemovalRule { profile: self.profile(), policy: run.policy() }
     }
 
     pub(super) async fn stop_apiserver<'p>(

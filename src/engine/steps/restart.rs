@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use super::startup_watch::StartupWatch;
 use super::verify::unmet_setting;
-use super::watch::StartupWatch;
-use super::{Executor, change_failure, planned};
+use super::{Executor, planned, unhealthy_fault};
 use crate::engine::command::await_command;
 use crate::host::command::Command;
 use crate::host::manifests::Manifests;
@@ -76,7 +76,7 @@ impl Executor<'_> {
             StartupWatch::new(self, run, &planned, planned.restarts.iter().copied())
                 .exit_messages()
                 .await;
-        Err(change_failure(
+        Err(unhealthy_fault(
             lines.chain(exit_messages).chain([output]).collect::<Vec<_>>().join("\n"),
         ))
     }

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::clients::ClientVerifier;
-use super::member::MemberVerifier;
-use super::watch::StartupWatch;
-use super::{Executor, POLL_INTERVAL, change_failure, format_duration, planned};
+use super::startup_watch::StartupWatch;
+use super::verify_api_access::ClientVerifier;
+use super::verify_etcd_member::MemberVerifier;
+use super::{Executor, POLL_INTERVAL, format_duration, planned, unhealthy_fault};
 use crate::change::{Component, Flags};
 use crate::checks::preflight::{health_gates, refusal};
 use crate::host::manifests::Manifests;
@@ -112,7 +112,7 @@ impl Executor<'_> {
                     None => format!("the node was not healthy after {waited}"),
                 };
                 let lines = [vec![headline], waiting, watch.exit_messages().await];
-                return Err(change_failure(lines.concat().join("\n")));
+                return Err(unhealthy_fault(lines.concat().join("\n")));
             }
             // With nothing written or stopped, or on a second try, the kubelet has had its time.
             let overdue = began.elapsed() >= timeouts.kubelet + delay
@@ -150,7 +150,7 @@ impl Executor<'_> {
         ) else {
             return Ok(());
         };
-        Err(change_failure(match profile.template {
+        Err(unhealthy_fault(match profile.template {
             Some(_) => format!("the restart did not render the template as intended: {reason}"),
             None => format!("something else changed the manifest during this run: {reason}"),
         }))
@@ -187,7 +187,7 @@ impl Executor<'_> {
             }
             Progress::Waiting(reason) => Ok(Some(format!("{component}: {reason}"))),
             Progress::Failed(how) => {
-                Err(change_failure(format!("{component} {how}"))
+                Err(unhealthy_fault(format!("{component} {how}"))
                     .blaming(Culprit::Leader(component)))
             }
         }

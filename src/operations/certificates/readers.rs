@@ -6,7 +6,7 @@ use std::path::Path;
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 
-use crate::engine::steps::{Executor, POLL_INTERVAL, change_failure, format_duration, planned};
+use crate::engine::steps::{Executor, POLL_INTERVAL, format_duration, planned, unhealthy_fault};
 use crate::host::manifests::Manifests;
 use crate::host::runtime::{self, Instance};
 use crate::host::side;
@@ -89,7 +89,7 @@ pub async fn restart_other_readers(executor: &Executor<'_>, run: &Run) -> Result
             (Err(reason), Direction::Undo) if !ran.contains(&reader.name()) => {
                 executor.log.note(&reason)
             }
-            (Err(reason), _) => return Err(change_failure(reason)),
+            (Err(reason), _) => return Err(unhealthy_fault(reason)),
             (Ok(()), _) => {}
         }
     }

@@ -1,9 +1,9 @@
 //! A rollout is a record in etcd that every agent follows. These types are a stored format
 //! (`docs/developers/formats.md`): a field may be added if it has a default, and none may change.
 
-mod election;
+mod changes_in_force;
+mod leader_trial;
 mod next_master;
-mod record;
 #[cfg(test)]
 mod tests;
 mod transitions;
@@ -19,7 +19,7 @@ use crate::change::{Component, Guard};
 use crate::plan::footprint::Footprint;
 use crate::profile::window::Window;
 
-pub use record::{RecordEntry, RecordUpdate, Rollouts};
+pub use changes_in_force::{RecordEntry, RecordUpdate, Rollouts};
 pub use transitions::{Assignment, Report, Task};
 
 /// The name of the payload that holds the `ChangeSet`. A revert has none. Each master's diffs are

@@ -1,5 +1,5 @@
 use super::*;
-use crate::protocol::restore::INTERRUPTED;
+use crate::protocol::restore_detection::INTERRUPTED;
 
 fn confirm(master: &mut Client, store: &mut InMemoryEtcd) {
     master.sync(store);

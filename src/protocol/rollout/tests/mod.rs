@@ -1,5 +1,5 @@
-mod election;
-mod record;
+mod changes_in_force;
+mod leader_trial;
 
 use super::*;
 

@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 use tokio::time::Instant;
 
 use super::early_failure::EarlyFailure;
-use super::{Executor, change_failure};
+use super::{Executor, unhealthy_fault};
 use crate::change::Component;
 use crate::host::logs::{self, Attempt};
 use crate::host::manifests::Manifests;
@@ -114,7 +114,7 @@ impl<'a> StartupWatch<'a> {
                         true => self.exit_message(&live, component).await,
                         false => None,
                     };
-                    return Err(change_failure(
+                    return Err(unhealthy_fault(
                         [format!("{component} {how}")]
                             .into_iter()
                             .chain(exit_message)

@@ -6,7 +6,7 @@ use std::time::Duration;
 use jiff::SignedDuration;
 use tokio::time::{Instant, sleep};
 
-use super::{Executor, POLL_INTERVAL, change_failure};
+use super::{Executor, POLL_INTERVAL, unhealthy_fault};
 use crate::change::{Component, Guard};
 use crate::checks::Check;
 use crate::host::process;
@@ -190,7 +190,7 @@ impl ClientVerifier {
                 Ok(None)
             }
             Progress::Waiting(reason) => Ok(Some(format!("{APISERVER}: {reason}"))),
-            Progress::Failed(reasons) => Err(change_failure(format!(
+            Progress::Failed(reasons) => Err(unhealthy_fault(format!(
                 "{APISERVER} is running, but fails its clients: {reasons}"
             ))),
         }

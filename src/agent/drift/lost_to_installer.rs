@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::watch::InstallerWrites;
+use super::file_watch::InstallerWrites;
 use crate::change::{Component, Field, Setting};
 use crate::host::{Error, files};
 use crate::manifest::Pod;

@@ -1,7 +1,7 @@
 //! Checks the names that a change removes against the component's `--help`, to catch typos.
 
 use crate::change::Component;
-use crate::checks::{Check, spelling};
+use crate::checks::{Check, similar_setting};
 use crate::host::{process, sandbox};
 use crate::plan::Plan;
 use crate::ports::Env;
@@ -12,7 +12,7 @@ pub async fn checks(env: Env, plan: &Plan, options: &RunOptions) -> Vec<Check> {
     let mut checks = Vec::new();
     for misses in plan.near_misses.chunk_by(|a, b| a.component == b.component) {
         let help = help(env, misses[0].component).await.unwrap_or_default();
-        let judged = misses.iter().filter_map(|miss| spelling::check(miss, &help));
+        let judged = misses.iter().filter_map(|miss| similar_setting::check(miss, &help));
         checks.extend(judged.map(|check| options.apply_accepted_guards(check)));
     }
     checks

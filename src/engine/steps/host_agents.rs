@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 
-use super::{Executor, POLL_INTERVAL, change_failure, format_duration};
+use super::{Executor, POLL_INTERVAL, format_duration, unhealthy_fault};
 use crate::host::agents::{self, Report};
 use crate::journal::run::Run;
 use crate::ports::units::UnitState;
@@ -140,7 +140,7 @@ impl Executor<'_> {
             if attempt == CHECK_TRIES {
                 let headline =
                     format!("`{line}` finds the node unhealthy, so its agents would rebuild it");
-                return Err(change_failure(format!(
+                return Err(unhealthy_fault(format!(
                     "{headline}\nIts output is in {}.",
                     output.display()
                 )));
@@ -175,7 +175,7 @@ impl Executor<'_> {
             }
             if began.elapsed() >= limit {
                 let waited = format_duration(limit);
-                return Err(change_failure(format!(
+                return Err(unhealthy_fault(format!(
                     "the host agents did not report a healthy node in {waited}: {reason}"
                 )));
             }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::time::Instant;
 
-use super::{Executor, change_failure};
+use super::{Executor, unhealthy_fault};
 use crate::cause;
 use crate::change::{Component, Guard};
 use crate::checks::Check;
@@ -110,7 +110,7 @@ impl MemberVerifier {
             return Ok(None);
         };
         if self.links_lost_since.get_or_insert_with(Instant::now).elapsed() >= RECONNECT_TIMEOUT {
-            return Err(change_failure(format!("etcd serves its own clients, but {lost}")));
+            return Err(unhealthy_fault(format!("etcd serves its own clients, but {lost}")));
         }
         Ok(Some(format!("etcd: {lost}")))
     }
@@ -124,7 +124,7 @@ impl MemberVerifier {
         } else if self.no_quorum_since.get_or_insert_with(Instant::now).elapsed()
             >= QUORUM_LOSS_TIMEOUT
         {
-            return Err(change_failure(
+            return Err(unhealthy_fault(
                 "etcd has lost its quorum with this restart, and the new member has not restored it",
             ));
         }
