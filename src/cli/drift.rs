@@ -96,13 +96,7 @@ pub async fn drift(master: &Master, all: bool) -> Result<Report, Failure> {
     let lacking = group_by_text(lacking.filter(|(_, lost)| !lost.is_empty()));
     let mut lines: Vec<_> = lacking
         .into_iter()
-        .map(|(lost, nodes)| {
-            format!(
-                "{} {} not known to have {lost}",
-                list(&nodes),
-                if nodes.len() > 1 { "are" } else { "is" }
-            )
-        })
+        .map(|(lost, nodes)| format!("missing or unconfirmed on {}: {lost}", list(nodes)))
         .collect();
     if let Some(fault) = no_record {
         lines.push(format!(

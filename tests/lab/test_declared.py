@@ -34,7 +34,7 @@ def test_the_guide_to_ci_works_as_written_and_an_altered_policy_is_seen_and_mend
 
     m3.write(POLICY, policy.replace("Metadata", "None"))
     wait_for(lambda: re.search(r"m3 +drifted +\S+ has other content", m2.run("quorate", "drift").stdout), 30, "drift")
-    assert "m3 is not known to have audit" in m2.quorate("drift", "--all").expect(3).stderr
+    assert "missing or unconfirmed on m3: audit" in m2.quorate("drift", "--all").expect(3).stderr
     assert "audit on m3" in m1.quorate("health").stdout and "quorate sync" in m1.quorate("doctor").stdout
     untouched = m1.pids()
     m2.quorate("sync", "--yes").expect()

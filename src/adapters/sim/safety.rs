@@ -42,6 +42,7 @@ impl World {
     }
 
     pub(super) fn tick_safety(&mut self) {
+        self.excuse_broken_copy_after_hand_over();
         let now = self.now();
         for (master, component) in
             self.all().flat_map(|master| Component::ALL.map(|it| (master, it)))
@@ -66,9 +67,30 @@ impl World {
 
     /// The master that the lock in etcd names.
     pub fn lock_holder(&self) -> Option<String> {
+        self.lock_field("node")
+    }
+
+    fn lock_field(&self, name: &str) -> Option<String> {
         let record: Value =
             serde_json::from_slice(&self.etcd.keys.get(&b"/quorate/state/lock"[..])?.value).ok()?;
-        record["body"]["node"].as_str().map(Into::into)
+        record["body"][name].as_str().map(Into::into)
+    }
+
+    /// A hand-over changes no file, so a copy that then cannot start was broken already. Its master
+    /// must not keep the lock, or the changed copies could never be rolled back.
+    fn excuse_broken_copy_after_hand_over(&mut self) {
+        let broken = |master: usize| Some((master, self.masters[master].kubelet.broken?));
+        let Some(copy) =
+            self.all().filter_map(broken).find(|it| self.safety.stopped.contains_key(it))
+        else {
+            return;
+        };
+        let is_own_lock = self.lock_holder().as_ref() == Some(&self.masters[copy.0].name);
+        if is_own_lock
+            && self.lock_field("change").is_some_and(|it| it.contains("leader-hand-over"))
+        {
+            self.safety.stopped.remove(&copy);
+        }
     }
 
     /// After a program has changed these paths.

@@ -32,7 +32,7 @@ fn describe(
         return check(Verdict::Pass, summary);
     }
     let summary = format!(
-        "{url} sends requests to this master; the next master waits until it does so again"
+        "{url} sends requests to this apiserver; quorate waits until it is back in the pool"
     );
     if takes_out || !open_requests::shutdown_delay(flags).is_zero() {
         return check(Verdict::Pass, summary);

@@ -41,9 +41,9 @@ pub(super) async fn check_removed_apis(
     }
     if !peers.is_empty() {
         let names = crate::list(peers.iter().map(|peer| &peer.name));
-        check
-            .unchecked
-            .push(format!("what was edited or applied on {names} alone: run this there too"));
+        check.unchecked.push(format!(
+            "hand edits and changes from `apply` on {names}; run this command there too"
+        ));
     }
 }
 

@@ -107,3 +107,18 @@ fn a_leader_that_a_condition_exempts_does_not_prove_the_change() {
         assert_eq!(each(Host::configuration), before);
     });
 }
+
+#[test]
+fn a_copy_that_cannot_start_after_a_hand_over_does_not_keep_the_others_from_rolling_back() {
+    scenario(Setup::KUBEADM, async || {
+        let (first, flag) = (leader(Scheduler).await, Flag::bad(Scheduler, Defect::CrashAsLeader));
+        first.write("/etc/exempt", "");
+        with(|world| world.masters[first.0].kubelet.broken = Some(Scheduler));
+        let mut edit = flag.edit();
+        edit["unless"] = json!([{"file": "/etc/exempt"}]);
+        let change = first.change_file("killer", json!([edit]));
+        first.run(format!("rollout {change} --yes")).await.exits(6).says("kube-scheduler");
+        assert_eq!(flag.count(), 0);
+        assert_ne!(steady_leader(Scheduler).await, first);
+    });
+}
