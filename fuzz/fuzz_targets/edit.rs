@@ -107,7 +107,7 @@ fn check(text: &str, case: usize, index: usize, component: Component) {
                 .zip(ours)
                 .all(|(theirs, ours)| theirs.as_str().is_none_or(|t| t == ours))
         );
-        assert!(edits[0].arguments_hold(&pod.flags(component)));
+        assert!(edits[0].arguments_match(&pod.flags(component)));
     } else {
         let wanted: Value = serde_json::from_str(wanted).unwrap();
         match take_both(place) {
