@@ -1,6 +1,6 @@
 //! One run on disk: its journal, a line of JSON for each record, and its backups.
 
-use std::io::{ErrorKind, SeekFrom};
+use std::io::ErrorKind;
 use std::path::PathBuf;
 
 use super::damage::{Damage, DamagedRun};
@@ -129,12 +129,11 @@ impl Run {
         let record = Record { at: self.env.now(), event };
         let line = lines::encode(&record).map_err(Error::content(&path))?;
         let append = || {
-            let mut file = self.env.fs.open(&path, Open::Write)?;
+            let file = self.env.fs.open(&path, Open::Write)?;
             let torn = file.metadata()?.len.saturating_sub(self.length);
-            let mut write = |bytes: &[u8]| {
-                file.seek(SeekFrom::Start(self.length))?;
-                file.write_all(bytes)?;
-                file.sync()
+            let write = |bytes: &[u8]| {
+                file.write_at(bytes, self.length)?;
+                file.sync_data()
             };
             // A torn line is zeroed, since truncating would free the reserved space.
             if torn > 0 {

@@ -56,6 +56,10 @@ pub trait File: Read + Write + Seek + Send {
     fn metadata(&self) -> io::Result<Metadata>;
     /// Returns once the content would survive a power cut. For a directory, that is its entries.
     fn sync(&self) -> io::Result<()>;
+    /// Leaves the position as it is.
+    fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()>;
+    /// As `sync`, for the content and the length alone.
+    fn sync_data(&self) -> io::Result<()>;
     /// Also gives back what `allocate` has taken beyond that length.
     fn set_len(&self, length: u64) -> io::Result<()>;
     fn set_owner(&self, uid: u32, gid: u32) -> io::Result<()>;

@@ -21,7 +21,11 @@ BUGS = {
         "let is_gone = matches!(&cluster_state.lock, Lock::Held(it) if !cluster_state.is_run_alive(&it.who.run));"
         "if cluster_state.lock != Lock::Free && !(BUG && is_gone) {",
     ),
-    "the journal is not synced": ("src/journal/run.rs", "file.sync()\n", "if BUG { Ok(()) } else { file.sync() }\n"),
+    "the journal is not synced": (
+        "src/journal/run.rs",
+        "file.sync_data()",
+        "if BUG { Ok(()) } else { file.sync_data() }",
+    ),
     "a file is renamed before it is synced": ("src/host/files.rs", "file.sync()?;", "if !BUG { file.sync()?; }"),
     "quorum is not checked": ("src/checks/quorum.rs", "if left >= needed {", "if left >= needed || BUG {"),
     "a restarted component is not proven": (

@@ -22,7 +22,9 @@ pub async fn a_file_is_private_and_keeps_what_is_written(Subject { env, scratch 
     file.write_all(b"X").unwrap();
     file.allocate(6, 1 << 16).unwrap();
     file.sync().unwrap();
-    assert_eq!(fs.read(&path).unwrap(), b"abXdef");
+    file.write_at(b"Y", 5).unwrap();
+    file.sync_data().unwrap();
+    assert_eq!(fs.read(&path).unwrap(), b"abXdeY");
     file.set_len(3).unwrap();
     assert_eq!(fs.read(&path).unwrap(), b"abX");
 

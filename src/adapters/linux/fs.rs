@@ -118,6 +118,14 @@ impl File for fs::File {
         self.sync_all()
     }
 
+    fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
+        std::os::unix::fs::FileExt::write_all_at(self, bytes, offset)
+    }
+
+    fn sync_data(&self) -> io::Result<()> {
+        std::fs::File::sync_data(self)
+    }
+
     fn set_len(&self, length: u64) -> io::Result<()> {
         fs::File::set_len(self, length)
     }

@@ -186,9 +186,7 @@ impl Read for OpenFile {
 
 impl Write for OpenFile {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.port.write_disk("write", &[&self.path], |disk| {
-            disk.write(self.inode, self.position, bytes)
-        })?;
+        self.write_at(bytes, self.position as u64)?;
         self.position += bytes.len();
         Ok(bytes.len())
     }
@@ -213,6 +211,16 @@ impl File for OpenFile {
 
     fn sync(&self) -> io::Result<()> {
         self.change("sync", |disk| disk.sync(self.inode))
+    }
+
+    fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
+        self.port.write_disk("write", &[&self.path], |disk| {
+            disk.write(self.inode, offset as usize, bytes)
+        })
+    }
+
+    fn sync_data(&self) -> io::Result<()> {
+        self.sync()
     }
 
     fn set_len(&self, length: u64) -> io::Result<()> {
