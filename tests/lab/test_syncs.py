@@ -32,6 +32,7 @@ def test_a_file_is_on_disk_before_it_gets_its_name_and_the_name_before_the_run_g
     change = written("synced", {"component": SCHEDULER, "env": {"SYNCED": "yes"}, "files": files})
     calls = successful_calls(m1, "apply", "-f", "-", stdin=change)
 
+    assert sum(call[0] == "fdatasync" for call in calls) > 10
     checked = set()
     for index, (name, *paths) in enumerate(calls):
         is_draft = name == "rename" and paths[0].endswith(".quorate")

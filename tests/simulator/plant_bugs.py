@@ -46,7 +46,7 @@ def plant(copy: Path) -> None:
     files = subprocess.run(["git", "ls-files"], cwd=SOURCE, capture_output=True, text=True, check=True).stdout
     for name in files.splitlines():
         (copy / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(SOURCE / name, copy / name)
+        shutil.copy(SOURCE / name, copy / name, follow_symlinks=False)
     for bug, (name, right, wrong) in BUGS.items():
         text = (copy / name).read_text()
         if text.count(right) != 1:
