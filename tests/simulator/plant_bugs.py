@@ -30,8 +30,8 @@ BUGS = {
     "quorum is not checked": ("src/checks/quorum.rs", "if left >= needed {", "if left >= needed || BUG {"),
     "a restarted component is not proven": (
         "src/engine/steps/verify.rs",
-        "self.require_manifest(run, &planned)?;",
-        "if BUG { return Ok(()); } self.require_manifest(run, &planned)?;",
+        "let Some(reason) = waiting.first() else {",
+        "let Some(reason) = waiting.first().filter(|_| !BUG) else {",
     ),
     "a failed rollback releases the lock": (
         "src/protocol/lock/mod.rs",
