@@ -55,16 +55,21 @@ def plant(copy: Path) -> None:
         (copy / name).write_text(text.replace(right, wrong.replace("BUG", switch)))
 
 
-def catch(copy: Path, bug: str) -> str | None:
-    """The first seed that fails, and the rule that it breaks."""
+def first_failure(copy: Path, bug: str, tests: str, failure: str) -> str | None:
     target = os.environ.get("CARGO_TARGET_DIR") or SOURCE / "target"
-    settings = {"PLANTED_BUG": bug, "SIM_SEEDS": "0..20000", "CARGO_TARGET_DIR": str(Path(target).resolve())}
-    command = ["cargo", "test", "--locked", "--lib", "--profile", "sim", "random_runs"]
+    settings = {"PLANTED_BUG": bug, "SIM_SEEDS": "0..1000", "CARGO_TARGET_DIR": str(Path(target).resolve())}
+    command = ["cargo", "test", "--locked", "--lib", "--profile", "sim", tests]
     result = subprocess.run(command, cwd=copy, env=os.environ | settings, capture_output=True, text=True, check=False)
-    found = re.search(r"FAILED (seed .*)", result.stderr)
+    found = re.search(failure, result.stdout + result.stderr)
     if result.returncode and not found:
         sys.exit(result.stderr)
     return found[1] if found else None
+
+
+def catch(copy: Path, bug: str) -> str | None:
+    """The first seed that fails and the rule that it breaks, or else a scenario that fails."""
+    seed = first_failure(copy, bug, "random_runs", r"FAILED (seed .*)")
+    return seed or first_failure(copy, bug, "scenarios", r"(scenarios::\S+) \.\.\. FAILED")
 
 
 def main() -> None:
