@@ -56,6 +56,16 @@ impl World {
             self.start_stack(master);
         }
         let works = Component::ALL.iter().all(|component| self.works(master, *component));
+        self.write_status(master, works);
+    }
+
+    pub fn keep_nodelet_busy(&mut self, master: usize, lasts: Duration) {
+        let until = self.now() + lasts;
+        self.masters[master].units.get_mut(AGENTS[1]).unwrap().step.1 = until;
+        self.write_status(master, false);
+    }
+
+    fn write_status(&mut self, master: usize, works: bool) {
         let status = json!({
             "pf9_kube_node_state": if works { "ok" } else { "converging" },
             "pf9_kube_service_state": works.to_string(),

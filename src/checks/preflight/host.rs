@@ -14,7 +14,7 @@ use crate::ports::units::UnitState;
 use crate::ports::{Env, Fs, Processes};
 use crate::profile::Profile;
 
-pub async fn checks(master: &Master, plan: &Plan) -> Vec<Check> {
+pub async fn checks(master: &Master, plan: &Plan, rolling_back: bool) -> Vec<Check> {
     let mut checks = check_components(master, plan).await;
     checks.extend(check_writable(master.env.fs, plan));
     // Rendering may supply what a template lacks.
@@ -26,7 +26,7 @@ pub async fn checks(master: &Master, plan: &Plan) -> Vec<Check> {
     }
     let repairing =
         checks.iter().any(|check| check.id == CheckId::Node && check.verdict != Verdict::Pass);
-    match check_units(master.env, master.profile(), repairing).await {
+    match check_units(master.env, master.profile(), repairing, rolling_back).await {
         Ok(found) => checks.extend(found),
         Err(error) => checks.push(Check::new(CheckId::Host, Verdict::Fail, cause::chain(&error))),
     }
@@ -90,10 +90,15 @@ fn check_writable(fs: &dyn Fs, plan: &Plan) -> Option<Check> {
     })
 }
 
-async fn check_units(env: Env, profile: &Profile, repairing: bool) -> Result<Vec<Check>, Error> {
+async fn check_units(
+    env: Env,
+    profile: &Profile,
+    repairing: bool,
+    rolling_back: bool,
+) -> Result<Vec<Check>, Error> {
     let mut checks = vec![check_restart(env, profile).await?];
     if !profile.agents.units.is_empty() {
-        checks.push(check_host_agents(env, profile, repairing).await?);
+        checks.push(check_host_agents(env, profile, repairing, rolling_back).await?);
     }
     Ok(checks)
 }
@@ -135,7 +140,12 @@ async fn check_restart(env: Env, profile: &Profile) -> Result<Check, Error> {
     Ok(check(Verdict::Pass, format!("`{}` can run", restart.command.join(" "))))
 }
 
-async fn check_host_agents(env: Env, profile: &Profile, repairing: bool) -> Result<Check, Error> {
+async fn check_host_agents(
+    env: Env,
+    profile: &Profile,
+    repairing: bool,
+    rolling_back: bool,
+) -> Result<Check, Error> {
     let check = |verdict, summary: String| Check::new(CheckId::Agents, verdict, summary);
     let mut running = Vec::new();
     for unit in &profile.agents.units {
@@ -151,12 +161,12 @@ async fn check_host_agents(env: Env, profile: &Profile, repairing: bool) -> Resu
             Ok(report) => report,
             Err(reason) => return Ok(check(Verdict::Unknown, reason)),
         };
-        if let Some(reason) =
-            report.busy_reason().filter(|_| running.contains(&rules.writer.as_str()))
-        {
+        let busy = report.busy_reason().filter(|_| running.contains(&rules.writer.as_str()));
+        // The change that is being rolled back may be what keeps it busy. The step that stops it waits.
+        if let Some(reason) = busy.as_ref().filter(|_| !rolling_back) {
             let summary = format!("{} is busy and must not be stopped", rules.writer);
             return Ok(check(Verdict::Unknown, summary)
-                .evidence([reason])
+                .evidence([reason.clone()])
                 .next("Wait for it to finish."));
         }
         if let Some(reason) =
@@ -172,6 +182,7 @@ async fn check_host_agents(env: Env, profile: &Profile, repairing: bool) -> Resu
         // of it.
         if let Err(reason) = report.ready_since(0)
             && !repairing
+            && busy.is_none()
             && running.contains(&rules.writer.as_str())
         {
             let summary = format!("{} does not report a healthy node", rules.writer);

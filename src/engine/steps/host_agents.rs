@@ -62,7 +62,10 @@ impl Executor<'_> {
                 self.profile().agents.status.as_ref().filter(|rules| rules.writer == *name)
             {
                 match self.await_host_agent_idle(rules).await {
-                    Err(fault) if run.state.direction == Direction::Undo => {
+                    Err(fault)
+                        if run.state.direction == Direction::Undo
+                            || run.start.options.rolling_back =>
+                    {
                         self.log.note(&fault.message)
                     }
                     other => other?,

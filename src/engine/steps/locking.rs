@@ -146,6 +146,21 @@ impl Executor<'_> {
         if self.etcd_unavailable_at.is_some_and(|at| at.elapsed() < OPTIONAL_ETCD_TIMEOUT) {
             return true;
         }
+        let unavailable = self.etcd_serves().await == Some(false);
+        self.etcd_unavailable_at = unavailable.then(Instant::now);
+        unavailable
+    }
+
+    /// Asks once more, briefly. What `is_rollback_without_etcd` found may be seconds old, and this
+    /// member may since have become part of a quorum that needs it.
+    pub(super) async fn has_etcd_returned(&mut self) -> bool {
+        let serves = timeout(LAST_ETCD_READ_TIMEOUT, self.etcd_serves()).await == Ok(Some(true));
+        self.etcd_unavailable_at.take_if(|_| serves);
+        serves
+    }
+
+    /// Whether any member serves a read. `None` if no member is known.
+    async fn etcd_serves(&self) -> Option<bool> {
         let remembered = || {
             Etcd::new(
                 self.master.env,
@@ -154,7 +169,7 @@ impl Executor<'_> {
             )
         };
         let known = timeout(POLL_INTERVAL, self.master.etcd()).await.ok().and_then(Result::ok);
-        let Some(etcd) = known.or_else(|| remembered().ok().map(Rc::new)) else { return false };
+        let etcd = known.or_else(|| remembered().ok().map(Rc::new))?;
         // Try twice, since an election can fail one read.
         let serves = async |member| match etcd.health(&member).await {
             Ok(()) => Ok(()),
@@ -162,9 +177,7 @@ impl Executor<'_> {
         };
         let reads: Vec<_> =
             etcd.members().into_iter().map(|member| Box::pin(serves(member))).collect();
-        let unavailable = !reads.is_empty() && select_ok(reads).await.is_err();
-        self.etcd_unavailable_at = unavailable.then(Instant::now);
-        unavailable
+        if reads.is_empty() { None } else { Some(select_ok(reads).await.is_ok()) }
     }
 
     /// Records the step in the lock, and queues again if the lock was taken away. Unless `needed`,

@@ -37,7 +37,7 @@ impl Executor<'_> {
         let options =
             RunOptions { allow_outage: run.state.allow_outage, ..run.start.options.clone() };
         loop {
-            if self.is_rollback_without_etcd(run).await {
+            if self.is_rollback_without_etcd(run).await && !self.has_etcd_returned().await {
                 return Ok(());
             }
             let strict = self.needs_etcd(run).await;

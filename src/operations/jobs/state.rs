@@ -94,10 +94,11 @@ impl JobState {
         });
         let timely = firing > since && !overlapped && late <= FIRING_TIMEOUT
             || job.catch_up.is_some_and(|limit| late <= limit);
-        // For a one-master job, failures are checked against etcd's record when it is claimed.
-        let last = self.last.as_ref().filter(|_| job.scope == Scope::EachMaster);
+        // For a one-master job, etcd's record says what has run or failed, when the job is claimed.
+        let is_local = job.scope == Scope::EachMaster;
+        let last = self.last.as_ref().filter(|_| is_local);
         let runs = timely
-            && !self.tally.is_handled(firing)
+            && !(is_local && self.tally.is_handled(firing))
             && rules::blocked_by(job, &self.switch, last, now).is_none();
         schedule.advance_tally(&mut self.tally, firing, runs);
         runs.then_some(firing)

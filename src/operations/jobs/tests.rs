@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use jiff::{SignedDuration, Timestamp};
 use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 
 use super::Job;
 use super::state::{self, AttemptReport, JobState, Stage};
@@ -194,6 +195,17 @@ fn a_clock_that_was_years_ahead_for_a_while_does_not_stop_the_schedule() {
 }
 
 #[test]
+fn a_firing_that_no_master_could_claim_runs_when_the_clock_comes_to_it_again() {
+    let mut world = World::new(3, "* * * * *", SHARED);
+    world.agents.iter_mut().for_each(|agent| agent.partitioned = true);
+    world.minutes(4);
+    world.step(-30);
+    world.agents.iter_mut().for_each(|agent| agent.partitioned = false);
+    world.minutes(1);
+    assert_eq!(world.minutes_run(), [4]);
+}
+
+#[test]
 fn work_whose_record_cannot_be_published_is_not_done_again() {
     let mut world = World::new(3, "0 * * * *", SHARED);
     world.slow = true;
@@ -298,7 +310,7 @@ fn event() -> impl Strategy<Value = Event> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig::with_cases(64))]
+    #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
     #[test]
     fn whatever_happens_no_firing_runs_twice_or_at_start_up_and_the_schedule_goes_on(

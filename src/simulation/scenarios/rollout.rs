@@ -103,6 +103,18 @@ fn a_blocker_a_canary_and_a_pause_hold_a_rollout_and_an_abort_reverts_it() {
 }
 
 #[test]
+fn a_rollback_waits_for_a_busy_host_agent() {
+    scenario(Setup::PLATFORM9, async || {
+        let (flag, before) = (Flag::good(Scheduler), each(Host::configuration));
+        M1.run(format!("rollout {flag} --yes --canary")).await.exits(0);
+        let canary = M1.wait_for_master("changed", "").await;
+        with(|world| world.keep_nodelet_busy(canary.0, std::time::Duration::from_secs(90)));
+        assert_eq!(M1.run("rollout abort --yes").await.exits(0)["state"], "aborted");
+        assert_eq!(each(Host::configuration), before);
+    });
+}
+
+#[test]
 fn a_blocker_holds_a_master_that_already_queues_and_an_agent_that_stays_away_ends_the_rollout() {
     scenario(Setup::KUBEADM, async || {
         let before = (each(Host::configuration), each(Host::pids));
