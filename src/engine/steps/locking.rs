@@ -19,6 +19,7 @@ use crate::protocol::run::event::{Cause, Direction, Event, Fault, Step};
 
 /// How long a step that can do without etcd waits for it: enough to try each of three members.
 pub(super) const OPTIONAL_ETCD_TIMEOUT: Duration = Duration::from_secs(10);
+const LAST_ETCD_READ_TIMEOUT: Duration = Duration::from_secs(1);
 
 enum LockOwnership {
     Ours,
