@@ -118,7 +118,9 @@ def test_an_upgrade_by_hand_ends_with_every_change_once_the_check_has_cleared_th
     found = check(m1).expect(3).json()
     assert [(f["kind"], f["change"]) for f in found["findings"]] == [("gate", "old-gate")]
     assert GATE in found["findings"][0]["summary"] and "-file" not in str(found["unasked"])
-    assert "hand edit" not in str(found["unasked"])
+    assert [note for note in found["unasked"] if "hand edit" in note] == [
+        "hand edits and changes from `apply` on m2, m3; run this command there too"
+    ]
     assert m1.sh("find /run /etc/kubernetes -maxdepth 2 -name 'quorate-*' -o -name '*dryrun*'").stdout == ""
 
     path, policy = m2.manifest_path(SCHEDULER), "/etc/kubernetes/audit/policy.yaml"
