@@ -266,7 +266,12 @@ impl RandomRun<'_> {
                         world.violate(0, format!("the cluster never comes to rest: {why}"))
                     });
                 }
-                Some(_) => self.follow_advice(),
+                Some(_) => {
+                    self.follow_advice();
+                    // Advice that never helps would otherwise start a thousand runs.
+                    let left = deadline.unwrap_or_default().saturating_sub(now);
+                    sleep((TIME_TO_REST - left).saturating_sub(TIME_TO_REST / 8) / 20).await;
+                }
             }
         }
     }

@@ -27,12 +27,14 @@ pub enum Defect {
 }
 
 impl Defect {
+    /// Of several, the one that shows first.
     pub fn among(argv: &[String], master: &str) -> Option<Self> {
         let values = argv.iter().filter_map(|argument| Some(argument.split_once('=')?.1));
-        let mut words =
-            values.map(|value| value.strip_suffix(&format!("-on-{master}")).unwrap_or(value));
+        let words = Vec::from_iter(
+            values.map(|value| value.strip_suffix(&format!("-on-{master}")).unwrap_or(value)),
+        );
         let all = <Self as strum::VariantArray>::VARIANTS;
-        words.find_map(|word| all.iter().copied().find(|defect| defect.to_string() == word))
+        all.iter().copied().find(|defect| words.contains(&defect.to_string().as_str()))
     }
 }
 
