@@ -82,13 +82,17 @@ impl<'a> Report<'a> {
         Some(self.describe_field(name))
     }
 
-    /// The file keeps an old "ok" while the agent is down, so only a check made after `since`, in
-    /// seconds since the epoch, counts.
     pub fn ready_since(&self, since: i64) -> Result<(), String> {
         if let Some((name, _)) = self.rules.ready.iter().find(|(name, ok)| self.field(name) != **ok)
         {
             return Err(self.describe_field(name));
         }
+        self.checked_since(since)
+    }
+
+    /// The file keeps an old "ok" while the agent is down, so only a check made after `since`, in
+    /// seconds since the epoch, counts.
+    pub fn checked_since(&self, since: i64) -> Result<(), String> {
         match self.field(&self.rules.timestamp).parse::<f64>() {
             Ok(checked) if checked as i64 > since => Ok(()),
             _ => Err(format!(

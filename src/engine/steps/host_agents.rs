@@ -6,7 +6,7 @@ use tokio::time::{Instant, sleep};
 use super::{Executor, POLL_INTERVAL, format_duration, unhealthy_fault};
 use crate::host::agents::{self, Report};
 use crate::journal::run::Run;
-use crate::ports::units::UnitState;
+use crate::ports::units::{Main, UnitState};
 use crate::profile::HostAgentStatus;
 use crate::protocol::run::event::{Cause, Direction, Event, Fault, Step, Unit};
 
@@ -61,7 +61,7 @@ impl Executor<'_> {
             if let Some(rules) =
                 self.profile().agents.status.as_ref().filter(|rules| rules.writer == *name)
             {
-                match self.await_host_agent_idle(rules).await {
+                match self.await_host_agent_idle(run, rules).await {
                     Err(fault)
                         if run.state.direction == Direction::Undo
                             || run.start.options.rolling_back =>
@@ -79,14 +79,28 @@ impl Executor<'_> {
 
     /// Waits for the host agent to be idle. Stopping it kills its current work, which may be a
     /// restart of the whole node.
-    async fn await_host_agent_idle(&self, rules: &HostAgentStatus) -> Result<(), Fault> {
-        let began = Instant::now();
-        while self.master.env.units.state(&rules.writer).await? == UnitState::Running {
+    async fn await_host_agent_idle(&self, run: &Run, rules: &HostAgentStatus) -> Result<(), Fault> {
+        let (env, began) = (self.master.env, Instant::now());
+        // After a boot, the file still says "ok" while the agent has yet to bring the node up.
+        let needs_new_report = run.state.direction == Direction::Forward && !run.state.disrupted;
+        loop {
+            let (state, main) =
+                tokio::join!(env.units.state(&rules.writer), env.units.main(&rules.writer));
+            if state? != UnitState::Running {
+                break;
+            }
+            let started = match main? {
+                Some(Main::Running { age }) => env.now().as_second() - age.as_secs() as i64,
+                _ => i64::MAX,
+            };
+            let work = |report: Report| {
+                // Both times are rounded to seconds.
+                let stale = report.checked_since(started - 2).err().filter(|_| needs_new_report);
+                report.busy_reason().or(stale)
+            };
             // An unreadable status file counts as busy: the agent does not write it atomically, and
             // writes most when it is busiest.
-            let Some(reason) = Report::read(self.master.env.fs, rules)
-                .map_or_else(Some, |report| report.busy_reason())
-            else {
+            let Some(reason) = Report::read(env.fs, rules).map_or_else(Some, work) else {
                 break;
             };
             if began.elapsed() >= self.timeouts().restart {

@@ -67,6 +67,18 @@ fn the_next_change_first_finishes_a_run_that_lost_power() {
 }
 
 #[test]
+fn after_a_boot_the_host_agents_bring_the_node_up_before_they_are_stopped() {
+    scenario(Setup::PLATFORM9, async || {
+        M2.strike(Fault::PowerCut, Duration::from_secs(30));
+        assert!(until(60, |world| world.masters[1].is_up).await);
+        let command = M2.start(format!("apply {} --yes", Flag::good(Scheduler)));
+        command.prints("drain the node").await;
+        assert!(with(|world| world.works(1, Apiserver)));
+        command.ended().await.exits(0);
+    });
+}
+
+#[test]
 fn a_run_that_is_killed_between_its_stages_is_finished_by_recover() {
     without_agents(Setup::KUBEADM, async || {
         let first = Flag::good(Apiserver);
