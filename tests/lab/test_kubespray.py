@@ -30,7 +30,7 @@ def test_a_flag_rolls_out_to_two_masters_under_their_nodes_names(cluster):
     flags = {"set": {change.flag.partition("=")[0]: change.value}}
     edit = {"component": CONTROLLER_MANAGER, "flags": flags, "env": {"NODE": "${node.name}"}}
     cluster.m1.quorate("rollout", "-f", "-", "--yes", stdin=written("named", edit)).expect(0)
-    assert [seat["node"] for seat in agent.rollout(cluster.m1)["masters"]] == ["m1", "m2"]
+    assert [row["node"] for row in agent.rollout(cluster.m1)["masters"]] == ["m1", "m2"]
     for master in cluster:
         assert change.runs_on(master)
         assert f"NODE={master.node_name}\0" in master.read(f"/proc/{master.process(CONTROLLER_MANAGER).pid}/environ")

@@ -16,7 +16,7 @@ from harness import (
     agent,
     wait_for,
 )
-from harness.changes import CONFIG, configuration, etcd_records, harmless, replaced, written
+from harness.changes import CONFIG, configuration, etcd_records, harmless, replaced, wait_for_leases_to_end, written
 
 
 def refusal(master, component, *edit):
@@ -25,6 +25,7 @@ def refusal(master, component, *edit):
     def traces():
         return configuration(master, component), master.pids(), etcd_records(master)
 
+    wait_for_leases_to_end(master)
     before = traces()
     error = master.quorate("apply", "--component", component, *edit, "--yes", "-o", "json").expect(3).json()["error"]
     assert traces() == before

@@ -108,11 +108,11 @@ def test_a_flag_that_kills_only_the_leader_is_reverted_everywhere(cluster):
 def test_a_master_that_loses_power_holds_the_others_out_and_finishes_once_it_boots(cluster):
     change = harmless(SCHEDULER)
     cluster.m1.start_quorate("rollout", *change, "--yes").wait_for_output(": changing")
-    name = agent.wait_for_seat(cluster.m1, "changing", "restart" if cluster.is_platform9 else "verify")["node"]
+    name = agent.wait_for_master(cluster.m1, "changing", "restart" if cluster.is_platform9 else "verify")["node"]
     (victim,), others = ([m for m in cluster if (m.name == name) == hit] for hit in (True, False))
     victim.power_off()
 
-    agent.wait_for_seat(others[0], "changing", "its agent is gone")
+    agent.wait_for_master(others[0], "changing", "its agent is gone")
     wait_for(lambda: not lock(others[0])["holder"]["alive"], 30, "the holder to be missed")
     assert lock(others[0])["holder"]["node"] == name
     assert not any(change.runs_on(master) for master in others)
@@ -173,8 +173,8 @@ def test_a_record_without_the_masters_key_is_not_followed_and_is_reported(cluste
     record = json.loads(m1.etcdctl("get", key, "--print-value-only").expect().stdout)
     planned = record["body"]["recent"][-1]
     planned["terms"]["dryRun"], planned["phase"] = False, "change"
-    for seat in planned["seats"]:
-        seat["mark"] = "due"
+    for master in planned["seats"]:
+        master["mark"] = "due"
     before = [master.quorate("history").stdout for master in cluster]
     m1.etcdctl("put", key, json.dumps(record)).expect()
 

@@ -31,7 +31,7 @@ def test_doctor_names_and_cures_a_flag_with_a_space_for_its_equals_sign(cluster)
     sound = m3.read(path)
     m3.write(path, sound.replace("--leader-elect=true", "--leader-elect true"))
     wait_for(lambda: fault(m3, "crash-loop"), 120, "the crash", interval=2)
-    assert "--leader-elect has a space" in fault(m3, "mistyped-flag")["evidence"][0]
+    assert "--leader-elect has a stray space, or a space instead of `=`" in fault(m3, "mistyped-flag")["evidence"][0]
     cure(cluster, m3, "mistyped-flag")
     assert m3.read(path) == sound
     assert "--leader-elect=true" in m3.argv(SCHEDULER)

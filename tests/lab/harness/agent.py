@@ -36,7 +36,7 @@ def rollout(master: Master) -> Any:
     return master.run("quorate", "rollout", "status", "-o", "json").expect().json()
 
 
-def wait_for_seat(master: Master, state: str, detail: str = "") -> Any:
+def wait_for_master(master: Master, state: str, detail: str = "") -> Any:
     """The first row of the newest rollout that fits."""
 
     def find() -> Any:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .master import APISERVER, CONTROLLER_MANAGER, ETCD, SCHEDULER, Master
+from .waiting import wait_for
 
 RECIPE = ("--recipe", "cronjob-controller-v2")
 CONFIG = "/etc/quorate/config.d/test.yaml"
@@ -88,6 +89,11 @@ def lock(master: Master) -> Any:
 def etcd_records(master: Master) -> Any:
     """quorate's keys with their revisions, as etcdctl reads them."""
     return master.etcdctl("get", "--prefix", "/quorate/", "-w", "json").expect().json().get("kvs", [])
+
+
+def wait_for_leases_to_end(master: Master) -> None:
+    """The keys of an earlier test's processes outlive them by some seconds."""
+    wait_for(lambda: not any("lease" in record for record in etcd_records(master)), 60, "the leases to end")
 
 
 @contextmanager
