@@ -68,3 +68,9 @@ set_endpoint() { # set_endpoint MODE
   until_ok 60 "the endpoint" ip netns exec "$NS" bash -c ": </dev/tcp/${ENDPOINT/://}"
   echo "$1" >"$NODES/endpoint"
 }
+
+# Another master has the address until m1's check passes. Its move to m1 cuts the open connections.
+address_has_settled() {
+  [[ $(on 1 journalctl -q -o cat -u keepalived | grep -F 'VRRP_Script(api)' | tail -n 1) == *succeeded ]] &&
+    [[ -n $(ip -n "$NS-m1" address show to "$VIRTUAL_ADDRESS") ]]
+}

@@ -116,5 +116,6 @@ kubeadm_start() {
   start_registries "$(setting hosts)"
   set_endpoint healthz
   run_kubeadm 1 init --config /etc/kubernetes/kubeadm.yaml --upload-certs
+  until_ok 60 "m1 to hold the virtual address" address_has_settled
   join_all_hosts $((4 * $(setting count) + $(setting hosts)))
 }
