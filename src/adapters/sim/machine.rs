@@ -130,6 +130,11 @@ impl World {
         self.read_manifests(master);
     }
 
+    /// For a master that has just booted.
+    pub fn delay_services(&mut self, master: usize, by: Duration) {
+        self.masters[master].starts_at = Some(self.now() + by);
+    }
+
     /// It stays off until `back_at`.
     pub fn power_off(&mut self, master: usize, is_orderly: bool, back_at: Duration) {
         for program in 0..self.programs.len() {

@@ -17,6 +17,7 @@ impl Executor<'_> {
     pub(super) async fn stop_agents(&mut self, run: &mut Run) -> Result<(), Fault> {
         self.await_earlier_commands(run).await?;
         if run.state.agents.is_none() {
+            self.await_first_report().await?;
             let units = self.find_agents(run).await?;
             if units.is_empty() {
                 return Ok(());
@@ -26,6 +27,34 @@ impl Executor<'_> {
             run.record(Event::Agents { units })?;
         }
         self.keep_agents_stopped(run).await
+    }
+
+    /// After a boot, the status file still says "ok" while its writer has yet to bring the node up.
+    /// A hold would keep the writer from starting at all.
+    async fn await_first_report(&self) -> Result<(), Fault> {
+        let Some(rules) = &self.profile().agents.status else { return Ok(()) };
+        let (env, began, limit) = (self.master.env, Instant::now(), self.timeouts().restart);
+        while env.units.state(&rules.writer).await? == UnitState::Running {
+            let started = match env.units.main(&rules.writer).await? {
+                // Both times are rounded to seconds.
+                Some(Main::Running { age }) => env.now().as_second() - age.as_secs() as i64 - 2,
+                _ => i64::MAX,
+            };
+            let reported =
+                Report::read(env.fs, rules).and_then(|report| report.checked_since(started));
+            let Err(reason) = reported else { break };
+            if began.elapsed() >= limit {
+                let message = format!(
+                    "{} has not reported in {}: {reason}",
+                    rules.writer,
+                    format_duration(limit)
+                );
+                return Err(Fault::new(Cause::Refused, message));
+            }
+            self.log.detail(&reason);
+            sleep(POLL_INTERVAL).await;
+        }
+        Ok(())
     }
 
     async fn find_agents(&self, run: &Run) -> Result<Vec<Unit>, Fault> {
@@ -61,7 +90,7 @@ impl Executor<'_> {
             if let Some(rules) =
                 self.profile().agents.status.as_ref().filter(|rules| rules.writer == *name)
             {
-                match self.await_host_agent_idle(run, rules).await {
+                match self.await_host_agent_idle(rules).await {
                     Err(fault)
                         if run.state.direction == Direction::Undo
                             || run.start.options.rolling_back =>
@@ -79,28 +108,14 @@ impl Executor<'_> {
 
     /// Waits for the host agent to be idle. Stopping it kills its current work, which may be a
     /// restart of the whole node.
-    async fn await_host_agent_idle(&self, run: &Run, rules: &HostAgentStatus) -> Result<(), Fault> {
-        let (env, began) = (self.master.env, Instant::now());
-        // After a boot, the file still says "ok" while the agent has yet to bring the node up.
-        let needs_new_report = run.state.direction == Direction::Forward && !run.state.disrupted;
-        loop {
-            let (state, main) =
-                tokio::join!(env.units.state(&rules.writer), env.units.main(&rules.writer));
-            if state? != UnitState::Running {
-                break;
-            }
-            let started = match main? {
-                Some(Main::Running { age }) => env.now().as_second() - age.as_secs() as i64,
-                _ => i64::MAX,
-            };
-            let work = |report: Report| {
-                // Both times are rounded to seconds.
-                let stale = report.checked_since(started - 2).err().filter(|_| needs_new_report);
-                report.busy_reason().or(stale)
-            };
+    async fn await_host_agent_idle(&self, rules: &HostAgentStatus) -> Result<(), Fault> {
+        let began = Instant::now();
+        while self.master.env.units.state(&rules.writer).await? == UnitState::Running {
             // An unreadable status file counts as busy: the agent does not write it atomically, and
             // writes most when it is busiest.
-            let Some(reason) = Report::read(env.fs, rules).map_or_else(Some, work) else {
+            let Some(reason) = Report::read(self.master.env.fs, rules)
+                .map_or_else(Some, |report| report.busy_reason())
+            else {
                 break;
             };
             if began.elapsed() >= self.timeouts().restart {

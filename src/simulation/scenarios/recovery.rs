@@ -71,6 +71,7 @@ fn after_a_boot_the_host_agents_bring_the_node_up_before_they_are_stopped() {
     scenario(Setup::PLATFORM9, async || {
         M2.strike(Fault::PowerCut, Duration::from_secs(30));
         assert!(until(60, |world| world.masters[1].is_up).await);
+        with(|world| world.delay_services(1, Duration::from_secs(20)));
         let command = M2.start(format!("apply {} --yes", Flag::good(Scheduler)));
         command.prints("drain the node").await;
         assert!(with(|world| world.works(1, Apiserver)));
