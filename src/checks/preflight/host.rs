@@ -13,8 +13,19 @@ use crate::ports::fs::Access;
 use crate::ports::units::UnitState;
 use crate::ports::{Env, Fs, Processes};
 use crate::profile::Profile;
+use crate::protocol::run::event::RunOptions;
 
-pub async fn checks(master: &Master, plan: &Plan, rolling_back: bool) -> Vec<Check> {
+/// The states of the host agents that do not block this run.
+#[derive(Clone, Copy)]
+struct Tolerated {
+    /// The change that is being rolled back may be what keeps them busy. The step that stops them
+    /// waits.
+    busy: bool,
+    /// The run may be the repair. Otherwise the fault is elsewhere, and would fail its verification.
+    unhealthy: bool,
+}
+
+pub async fn checks(master: &Master, plan: &Plan, options: &RunOptions) -> Vec<Check> {
     let mut checks = check_components(master, plan).await;
     checks.extend(check_writable(master.env.fs, plan));
     // Rendering may supply what a template lacks.
@@ -24,9 +35,10 @@ pub async fn checks(master: &Master, plan: &Plan, rolling_back: bool) -> Vec<Che
             Check::new(CheckId::Pod, Verdict::Fail, format!("the pod is not valid: {fault}"))
         }));
     }
-    let repairing =
-        checks.iter().any(|check| check.id == CheckId::Node && check.verdict != Verdict::Pass);
-    match check_units(master.env, master.profile(), repairing, rolling_back).await {
+    let is_broken = |check: &Check| check.id == CheckId::Node && check.verdict != Verdict::Pass;
+    let tolerated =
+        Tolerated { busy: options.rolling_back, unhealthy: checks.iter().any(is_broken) };
+    match check_units(master.env, master.profile(), tolerated).await {
         Ok(found) => checks.extend(found),
         Err(error) => checks.push(Check::new(CheckId::Host, Verdict::Fail, cause::chain(&error))),
     }
@@ -93,12 +105,11 @@ fn check_writable(fs: &dyn Fs, plan: &Plan) -> Option<Check> {
 async fn check_units(
     env: Env,
     profile: &Profile,
-    repairing: bool,
-    rolling_back: bool,
+    tolerated: Tolerated,
 ) -> Result<Vec<Check>, Error> {
     let mut checks = vec![check_restart(env, profile).await?];
     if !profile.agents.units.is_empty() {
-        checks.push(check_host_agents(env, profile, repairing, rolling_back).await?);
+        checks.push(check_host_agents(env, profile, tolerated).await?);
     }
     Ok(checks)
 }
@@ -143,8 +154,7 @@ async fn check_restart(env: Env, profile: &Profile) -> Result<Check, Error> {
 async fn check_host_agents(
     env: Env,
     profile: &Profile,
-    repairing: bool,
-    rolling_back: bool,
+    tolerated: Tolerated,
 ) -> Result<Check, Error> {
     let check = |verdict, summary: String| Check::new(CheckId::Agents, verdict, summary);
     let mut running = Vec::new();
@@ -162,8 +172,7 @@ async fn check_host_agents(
             Err(reason) => return Ok(check(Verdict::Unknown, reason)),
         };
         let busy = report.busy_reason().filter(|_| running.contains(&rules.writer.as_str()));
-        // The change that is being rolled back may be what keeps it busy. The step that stops it waits.
-        if let Some(reason) = busy.as_ref().filter(|_| !rolling_back) {
+        if let Some(reason) = busy.as_ref().filter(|_| !tolerated.busy) {
             let summary = format!("{} is busy and must not be stopped", rules.writer);
             return Ok(check(Verdict::Unknown, summary)
                 .evidence([reason.clone()])
@@ -178,10 +187,8 @@ async fn check_host_agents(
                 .evidence([reason])
                 .next("Wait for it to converge."));
         }
-        // Every component works, so the fault is elsewhere. The run would fail verification because
-        // of it.
         if let Err(reason) = report.ready_since(0)
-            && !repairing
+            && !tolerated.unhealthy
             && busy.is_none()
             && running.contains(&rules.writer.as_str())
         {

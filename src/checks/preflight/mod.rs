@@ -70,7 +70,7 @@ pub async fn checks(
             checks.extend(drain::checks(&node, drains && !is_broken).await);
         }
     }
-    checks.extend(host::checks(master, plan, options.rolling_back).await);
+    checks.extend(host::checks(master, plan, options).await);
     // An unhealthy component blocks a certificate renewal: the renewal, and then its rollback,
     // would fail verification because of a fault that they did not cause.
     if let Some(JobAction::Certificates { .. }) = goal.job_action() {

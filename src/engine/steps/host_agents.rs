@@ -17,7 +17,7 @@ impl Executor<'_> {
     pub(super) async fn stop_agents(&mut self, run: &mut Run) -> Result<(), Fault> {
         self.await_earlier_commands(run).await?;
         if run.state.agents.is_none() {
-            self.await_first_report().await?;
+            self.await_first_report(run).await?;
             let units = self.find_agents(run).await?;
             if units.is_empty() {
                 return Ok(());
@@ -31,30 +31,21 @@ impl Executor<'_> {
 
     /// After a boot, the status file still says "ok" while its writer has yet to bring the node up.
     /// A hold would keep the writer from starting at all.
-    async fn await_first_report(&self) -> Result<(), Fault> {
+    async fn await_first_report(&self, run: &Run) -> Result<(), Fault> {
         let Some(rules) = &self.profile().agents.status else { return Ok(()) };
-        let (env, began, limit) = (self.master.env, Instant::now(), self.timeouts().restart);
-        while env.units.state(&rules.writer).await? == UnitState::Running {
+        let env = self.master.env;
+        let has_reported = async |report: Report| {
             let started = match env.units.main(&rules.writer).await? {
                 // Both times are rounded to seconds.
                 Some(Main::Running { age }) => env.now().as_second() - age.as_secs() as i64 - 2,
                 _ => i64::MAX,
             };
-            let reported =
-                Report::read(env.fs, rules).and_then(|report| report.checked_since(started));
-            let Err(reason) = reported else { break };
-            if began.elapsed() >= limit {
-                let message = format!(
-                    "{} has not reported in {}: {reason}",
-                    rules.writer,
-                    format_duration(limit)
-                );
-                return Err(Fault::new(Cause::Refused, message));
-            }
-            self.log.detail(&reason);
-            sleep(POLL_INTERVAL).await;
+            Ok(report.checked_since(started).err())
+        };
+        match self.await_report(run, rules, has_reported).await? {
+            Some(reason) => Err(self.timed_out(rules, "has not reported", &reason)),
+            None => Ok(()),
         }
-        Ok(())
     }
 
     async fn find_agents(&self, run: &Run) -> Result<Vec<Unit>, Fault> {
@@ -90,15 +81,7 @@ impl Executor<'_> {
             if let Some(rules) =
                 self.profile().agents.status.as_ref().filter(|rules| rules.writer == *name)
             {
-                match self.await_host_agent_idle(rules).await {
-                    Err(fault)
-                        if run.state.direction == Direction::Undo
-                            || run.start.options.rolling_back =>
-                    {
-                        self.log.note(&fault.message)
-                    }
-                    other => other?,
-                }
+                self.await_host_agent_idle(run, rules).await?;
             }
             self.log.detail(&format!("stopping {name}"));
             self.master.env.units.stop(name, self.timeouts().agents).await?;
@@ -108,27 +91,47 @@ impl Executor<'_> {
 
     /// Waits for the host agent to be idle. Stopping it kills its current work, which may be a
     /// restart of the whole node.
-    async fn await_host_agent_idle(&self, rules: &HostAgentStatus) -> Result<(), Fault> {
-        let began = Instant::now();
-        while self.master.env.units.state(&rules.writer).await? == UnitState::Running {
-            // An unreadable status file counts as busy: the agent does not write it atomically, and
-            // writes most when it is busiest.
-            let Some(reason) = Report::read(self.master.env.fs, rules)
-                .map_or_else(Some, |report| report.busy_reason())
-            else {
-                break;
+    async fn await_host_agent_idle(&self, run: &Run, rules: &HostAgentStatus) -> Result<(), Fault> {
+        let is_idle = async |report: Report| Ok(report.busy_reason());
+        let Some(reason) = self.await_report(run, rules, is_idle).await? else { return Ok(()) };
+        let fault = self.timed_out(rules, "is still busy", &reason);
+        if !run.policy().is_rollback() {
+            return Err(fault);
+        }
+        self.log.note(&fault.message);
+        Ok(())
+    }
+
+    /// Waits for as long as the status file's writer runs and `obstacle` finds one in its report.
+    /// Returns the obstacle that is left when the time for a restart is up.
+    async fn await_report(
+        &self,
+        run: &Run,
+        rules: &HostAgentStatus,
+        obstacle: impl AsyncFn(Report) -> Result<Option<String>, Fault>,
+    ) -> Result<Option<String>, Fault> {
+        let (env, began) = (self.master.env, Instant::now());
+        while env.units.state(&rules.writer).await? == UnitState::Running {
+            self.check_interrupt(run)?;
+            let found = match Report::read(env.fs, rules) {
+                Ok(report) => obstacle(report).await?,
+                // The agent does not write the file atomically, and writes most when it is busiest.
+                Err(unreadable) => Some(unreadable),
             };
-            if began.elapsed() >= self.timeouts().restart {
-                let waited = format_duration(self.timeouts().restart);
-                return Err(Fault::new(
-                    Cause::Refused,
-                    format!("{} is still busy after {waited}: {reason}", rules.writer),
-                ));
+            match found {
+                Some(reason) if began.elapsed() < self.timeouts().restart => {
+                    self.log.detail(&reason)
+                }
+                _ => return Ok(found),
             }
-            self.log.detail(&reason);
             sleep(POLL_INTERVAL).await;
         }
-        Ok(())
+        Ok(None)
+    }
+
+    fn timed_out(&self, rules: &HostAgentStatus, state: &str, reason: &str) -> Fault {
+        let waited = format_duration(self.timeouts().restart);
+        Fault::new(Cause::Refused, format!("{} {state} after {waited}: {reason}", rules.writer))
     }
 
     pub(super) async fn restore_agents(&mut self, run: &Run) -> Result<(), Fault> {

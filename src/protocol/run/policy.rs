@@ -67,6 +67,11 @@ impl Policy {
         self.applies && !self.is_emergency() && !self.is_undoing
     }
 
+    /// Whether the run takes a change back, its own or a rollout's.
+    pub fn is_rollback(self) -> bool {
+        self.is_undoing || self.rolls_back
+    }
+
     /// Whether the run may be the fix for a broken master.
     pub fn is_repair(self) -> bool {
         self.is_emergency() || self.is_master_broken
@@ -85,7 +90,7 @@ impl Policy {
 
     /// Once a master is broken, disrupted or rolling back, nothing outside it may delay the run.
     pub fn skips_external_waits(self) -> bool {
-        self.is_undoing || self.has_disrupted || self.rolls_back || self.is_repair()
+        self.is_rollback() || self.has_disrupted || self.is_repair()
     }
 
     /// Whether the run may finish although the load balancer does not route to this master again.

@@ -1,5 +1,7 @@
 //! Changes while other masters are down, or while etcd gives no lock.
 
+use std::time::Duration;
+
 use super::harness::*;
 
 #[test]
@@ -35,6 +37,25 @@ fn restarting_etcd_is_refused_while_a_member_is_off() {
             let states =
                 items(&status["masters"]).iter().map(|it| &it["components"]["etcd"]["state"]);
             assert_eq!(Vec::from_iter(states), ["up", "up", "down"]);
+        });
+    }
+}
+
+#[test]
+fn a_rollback_that_began_without_etcd_spares_a_member_that_a_returning_quorum_needs() {
+    for returns_after in 0..12 {
+        without_agents(Setup::PLATFORM9, async || {
+            let before = M1.configuration();
+            M1.configure("timeouts: {verify: 30s, cluster: 3m}");
+            let apply = format!("apply {} --yes", Flag::good(Scheduler));
+            let run = M1.start_until_proof(apply, Scheduler).await;
+            M2.strike(Fault::Partition, FOR_EVER);
+            M3.strike(Fault::PowerCut, Duration::from_secs(100));
+            run.prints("undo: ").await;
+            tokio::time::sleep(Duration::from_secs(returns_after)).await;
+            with(|world| world.end_faults(world.now() + FOR_EVER));
+            run.ended().await.exits(5);
+            assert_eq!(M1.configuration(), before);
         });
     }
 }

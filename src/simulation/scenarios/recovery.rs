@@ -80,6 +80,21 @@ fn after_a_boot_the_host_agents_bring_the_node_up_before_they_are_stopped() {
 }
 
 #[test]
+fn the_wait_for_the_host_agents_first_report_can_be_interrupted() {
+    scenario(Setup::PLATFORM9, async || {
+        M2.strike(Fault::PowerCut, Duration::from_secs(30));
+        assert!(until(60, |world| world.masters[1].is_up).await);
+        with(|world| world.delay_services(1, FOR_EVER));
+        let command = M2.start(format!("apply {} --yes", Flag::good(Scheduler)));
+        command.prints("shows no status check").await;
+        command.interrupt();
+        assert!(until(10, |_| command.has_ended()).await);
+        assert_eq!(command.ended().await["outcome"], "cancelled");
+        assert!(M1.is_lock_free().await);
+    });
+}
+
+#[test]
 fn a_run_that_is_killed_between_its_stages_is_finished_by_recover() {
     without_agents(Setup::KUBEADM, async || {
         let first = Flag::good(Apiserver);
