@@ -43,17 +43,17 @@ book:
 
 # The command-line tests build the binary.
 test: unit unit-tests
-	$(AS_ROOT) tests/lab/run --two-labs $(BINARY) -v -m core
+	$(AS_ROOT) tests/lab/run --labs 2 $(BINARY) -v -m core
 
 test-lab: packages unit-tests
-	$(AS_ROOT) tests/lab/run --two-labs $(RELEASE) -v -m 'not repeat'
+	$(AS_ROOT) tests/lab/run --labs 3 $(RELEASE) -v -m 'not repeat'
 
 test-packages: packages
 	$(AS_ROOT) tests/packages/run
 
 test-full: unit unit-tests test-packages
 	tests/packages/from-git
-	$(AS_ROOT) tests/lab/run --two-labs $(RELEASE) -v
+	$(AS_ROOT) tests/lab/run --labs 3 $(RELEASE) -v
 
 # Needs a nightly toolchain and cargo-fuzz.
 FUZZ_SECONDS ?= 600

@@ -7,17 +7,18 @@ from typing import Any
 import pytest
 
 from harness import Cluster, agent, lab
+from resume import kind_of
 
-# Two labs work through these from opposite ends, so that only the kind where they meet is started twice.
+# The kinds with the most work come first, so that labs which share them end at about the same time.
 KINDS = (
     lab.QUICK_1_34,
-    lab.ONE_MASTER,
-    lab.EXTERNAL,
-    lab.QUICK_1_20,
-    lab.KUBESPRAY,
+    lab.KUBEADM_1_33,
     lab.PLATFORM9,
     lab.KUBEADM,
-    lab.KUBEADM_1_33,
+    lab.ONE_MASTER,
+    lab.QUICK_1_20,
+    lab.KUBESPRAY,
+    lab.EXTERNAL,
     lab.FIVE_MASTERS,
 )
 KEEP = os.environ.get("LAB_KEEP") == "1"
@@ -48,9 +49,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     running = lab.running_kind() if KEEP else None
-    kinds = reversed(KINDS) if lab.IS_SECOND_SLOT else KINDS
-    order = [None, *sorted(kinds, key=lambda kind: kind != running)]
-    items.sort(key=lambda item: order.index(item.callspec.params.get("cluster") if hasattr(item, "callspec") else None))
+    order = [None, *sorted(KINDS, key=lambda kind: kind != running)]
+    items.sort(key=lambda item: order.index(kind_of(item)))
 
 
 @pytest.hookimpl(hookwrapper=True)

@@ -1,9 +1,10 @@
-"""A pytest plugin that leaves out the cases that have passed, and shares the rest between two labs."""
+"""A pytest plugin that leaves out the cases that have passed, and shares the rest between labs."""
 
 import hashlib
 import os
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,11 @@ def short_name(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
+def kind_of(item: pytest.Item) -> object:
+    """The kind of cluster that a case is given, if any."""
+    return item.callspec.params.get("cluster") if hasattr(item, "callspec") else None
+
+
 class Resume:
     def __init__(self, config: pytest.Config, binary: Path) -> None:
         self._option = option = config.option
@@ -49,6 +55,16 @@ class Resume:
             return False
         return True
 
+    def _share(self, items: list[pytest.Item]) -> Iterator[pytest.Item]:
+        """A cluster is slow to start, so a lab helps with another's kind only when every kind has been taken."""
+        of_others: list[pytest.Item] = []
+        for kind, cases in groupby(items, kind_of):
+            if self._claim(f"the kind {kind}"):
+                yield from (case for case in cases if self._claim(case.nodeid))
+            else:
+                of_others += cases
+        yield from (case for case in of_others if self._claim(case.nodeid))
+
     def _passes(self) -> dict[str, Result]:
         passes = self._results.passes(None if self._option.keep_passes else self._inputs)
         return {case: result for case, result in passes.items() if case in self._selected}
@@ -67,10 +83,9 @@ class Resume:
         if passed:
             print(f"\n{len(passed)} cases passed earlier, and {len(left)} are left; --afresh runs them all")
         session.testscollected = len(left)
-        for item in left:
-            if self._claim(item.nodeid):
-                # Which case comes next is not known until it has been claimed.
-                item.config.hook.pytest_runtest_protocol(item=item, nextitem=None)
+        for item in self._share(left):
+            # Which case comes next is not known until it has been claimed.
+            item.config.hook.pytest_runtest_protocol(item=item, nextitem=None)
             if session.shouldfail or session.shouldstop:
                 raise session.Failed(session.shouldfail or session.shouldstop)
         return True

@@ -18,8 +18,8 @@ def name(request):
     yield request.param
     assert not pathlib.Path(f"spoil-{request.param}").exists()
 
-@pytest.mark.parametrize("name", "abc", indirect=True)
-def test_case(name):
+@pytest.mark.parametrize("name, cluster", [("a", "first"), ("b", "first"), ("c", "second")], indirect=["name"])
+def test_case(name, cluster):
     with open("ran", "a") as ran:
         ran.write(name)
     if pathlib.Path(f"interrupt-{name}").exists():
@@ -73,6 +73,11 @@ def test_passes_hold_for_one_command_binary_and_set_of_tests_unless_they_are_kep
 def test_a_case_runs_only_in_the_lab_that_claims_it(run, tmp_path):
     assert run("-x", faults=["fail-b"], LAB_CLAIMS=tmp_path) == ("ab", 1)
     assert run(LAB_CLAIMS=tmp_path) == ("c", 0)
+
+
+def test_a_lab_takes_a_kind_of_its_own_before_it_helps_with_anothers(run, tmp_path):
+    assert run("-x", faults=["fail-a"], LAB_CLAIMS=tmp_path) == ("a", 1)
+    assert run(LAB_CLAIMS=tmp_path) == ("cb", 0)
 
 
 def test_wall_time_counts_an_overlap_once_and_a_pause_not_at_all():

@@ -7,8 +7,7 @@ from pathlib import Path
 SCRIPT = Path(__file__).resolve().parents[1] / "lab"
 SOURCE = SCRIPT.parents[2]
 STATE = Path(os.environ.get("LAB_DIR") or "/var/tmp/quorate-lab")
-IS_SECOND_SLOT = os.environ.get("LAB_SLOT") == "2"
-_SUFFIX = "2" if IS_SECOND_SLOT else ""
+_SUFFIX = os.environ.get("LAB_SLOT", "").removeprefix("1")
 NAMESPACE = f"quorate-lab{_SUFFIX}"
 NODES = STATE / f"nodes{_SUFFIX}"
 

@@ -18,7 +18,7 @@ class Result:
 
 
 class Results:
-    """A line of JSON for each case that ran. Two labs may append at once."""
+    """A line of JSON for each case that ran. Several labs may append at once."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

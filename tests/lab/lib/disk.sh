@@ -33,6 +33,10 @@ create_disk() { # create_disk N
 
 kubelet_config() { # kubelet_config STATIC_POD_PATH CLIENT_CA
   sed -e "s|@STATIC_POD_PATH@|$1|" -e "s|@CLIENT_CA@|$2|" "$HERE/master/kubelet.yaml"
+  [[ $(setting version) != 1.20.* ]] || return 0
+  # Otherwise each restart of a container makes the next test's slower, up to five minutes.
+  echo "featureGates: {KubeletCrashLoopBackOffMax: true}"
+  echo "crashLoopBackOff: {maxContainerRestartPeriod: 5s}"
 }
 
 # Unpacking the images is the slowest step of a start, so one master does it once for the cache.
@@ -47,7 +51,7 @@ build_image_store() {
   fi
   on 1 systemctl stop docker.socket docker containerd
   power_off 1
-  mv -T "$NODES/m1/$(runtime)" "$(image_store)" 2>/dev/null || [[ -d $(image_store) ]] # the other slot was first
+  mv -T "$NODES/m1/$(runtime)" "$(image_store)" 2>/dev/null || [[ -d $(image_store) ]] # another slot was first
   rm -rf "$NODES/m1"
 }
 

@@ -23,11 +23,11 @@ open_state() {
   [[ -d $LAB && ! -L $LAB && -O $LAB ]] || die "$LAB is not a folder that root owns; remove it or set LAB_DIR"
   (((8#$(stat -c %a "$LAB") & 8#022) == 0)) || die "users other than root can write to $LAB; change that or set LAB_DIR"
   export LAB_DIR=$LAB
-  # The two slots share the cache, and nothing else.
+  # The slots share the cache, and nothing else.
   case $SLOT in
     1) NS=quorate-lab NODES=$LAB/nodes ;;
-    2) NS=quorate-lab2 NODES=$LAB/nodes2 ;;
-    *) die "LAB_SLOT is $SLOT; use 1 or 2" ;;
+    [2-4]) NS=quorate-lab$SLOT NODES=$LAB/nodes$SLOT ;;
+    *) die "LAB_SLOT is $SLOT; use 1 to 4" ;;
   esac
 }
 
@@ -41,7 +41,7 @@ claim() {
 }
 
 is_up() { [[ -e /run/netns/$NS ]]; }
-is_any_up() { [[ -e /run/netns/quorate-lab || -e /run/netns/quorate-lab2 ]]; }
+is_any_up() { compgen -G '/run/netns/quorate-lab*' >/dev/null; }
 down_command() { echo "LAB_SLOT=$SLOT $HERE/lab down"; }
 require_free() { ! is_up || die "lab $SLOT is already up and was left alone. If it is yours, run: $(down_command)"; }
 require_version() { [[ $1 =~ ^1\.(20\.3|33\.4|34\.3)$ ]] || die "unknown version $1; use 1.20.3, 1.33.4 or 1.34.3"; }
