@@ -3,6 +3,8 @@
 BINARY := $(or $(CARGO_TARGET_DIR),target)/debug/quorate
 LAB_UNIT_TESTS := $(abspath $(dir $(BINARY))unit-tests)
 RELEASE = $(or $(CARGO_TARGET_DIR),target)/$(shell rustc -vV | sed -n 's/^host: //p')/release/quorate
+# One for each core, up to four. Any more starve each other, and take longer in all.
+LABS ?= $(or $(filter 1 2 3,$(shell nproc)),4)
 # sudo drops the environment, so the lab's settings are passed by name.
 SETTINGS := FLAVOUR LAB_DIR LAB_SLOT LAB_KEEP LAB_BINARIES LAB_RELEASE_BINARY LAB_UNIT_TESTS LAB_KUBERNETES_URL LAB_ETCD_URL CAMPAIGN_SEED BENCH_ROUNDS
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo) env $(foreach name,$(SETTINGS),$(if $($(name)),$(name)='$($(name))'))
@@ -43,17 +45,17 @@ book:
 
 # The command-line tests build the binary.
 test: unit unit-tests
-	$(AS_ROOT) tests/lab/run --labs 2 $(BINARY) -v -m core
+	$(AS_ROOT) tests/lab/run --labs $(LABS) $(BINARY) -v -m core
 
 test-lab: packages unit-tests
-	$(AS_ROOT) tests/lab/run --labs 3 $(RELEASE) -v -m 'not repeat'
+	$(AS_ROOT) tests/lab/run --labs $(LABS) $(RELEASE) -v -m 'not repeat'
 
 test-packages: packages
 	$(AS_ROOT) tests/packages/run
 
 test-full: unit unit-tests test-packages
 	tests/packages/from-git
-	$(AS_ROOT) tests/lab/run --labs 3 $(RELEASE) -v
+	$(AS_ROOT) tests/lab/run --labs $(LABS) $(RELEASE) -v
 
 # Needs a nightly toolchain and cargo-fuzz.
 FUZZ_SECONDS ?= 600
