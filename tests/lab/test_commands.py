@@ -5,7 +5,7 @@ import json
 import pytest
 
 from harness import APISERVER, CONTROLLER_MANAGER, KINDS, PLATFORM9, QUICK_1_20, QUICK_1_34, SCHEDULER
-from harness.changes import CONFIG, configuration, etcd_records, harmless, replaced, wait_for_leases_to_end
+from harness.changes import CONFIG, configuration, etcd_records, harmless, replaced, settle_etcd_records
 
 
 @pytest.mark.on(*KINDS, core=[PLATFORM9, QUICK_1_34])
@@ -16,7 +16,7 @@ def test_plan_shows_the_diff_and_touches_nothing(cluster):
         state = m2.sh("find /var/lib/quorate -printf '%p %T@\\n'").stdout
         return state, configuration(m2, SCHEDULER), etcd_records(m2)
 
-    wait_for_leases_to_end(m2)
+    settle_etcd_records(m2)
     before = traces()
     plan = m2.quorate("plan", *change, "--exit-code", "-o", "json").expect(10).json()
     profile = "platform9" if cluster.is_platform9 else "kubeadm"

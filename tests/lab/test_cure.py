@@ -12,7 +12,7 @@ from harness import (
     SCHEDULER,
     Observer,
 )
-from harness.changes import RECIPE, configuration, etcd_records, harmless, lock, wait_for_leases_to_end
+from harness.changes import RECIPE, configuration, etcd_records, harmless, lock, settle_etcd_records
 from harness.diagnosis import fault
 
 GATE = "--feature-gates=CronJobControllerV2=true"
@@ -64,7 +64,7 @@ def test_a_second_apply_writes_locks_and_restarts_nothing(cluster):
         agents = m1.sh("systemctl show -p MainPID pf9-hostagent pf9-nodeletd").expect().stdout
         return files, agents, m1.pids(), etcd_records(m1)
 
-    wait_for_leases_to_end(m1)
+    settle_etcd_records(m1)
     before = traces()
     again = m1.quorate("apply", *RECIPE, "--yes", "-o", "json").expect(0).json()
     assert (again["outcome"], again["changed"], again["run"]) == ("unchanged", False, None)

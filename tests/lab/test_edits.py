@@ -9,7 +9,7 @@ from harness import (
     QUICK_1_34,
     SCHEDULER,
 )
-from harness.changes import configuration, etcd_records, wait_for_leases_to_end, written
+from harness.changes import configuration, etcd_records, settle_etcd_records, written
 
 FOLDER = "/etc/kubernetes/scheduler"
 CONFIG = f"{FOLDER}/tls.crt"
@@ -84,7 +84,7 @@ def test_env_resources_probes_and_metadata_reach_a_new_process(cluster):
     assert new not in (None, old)
     assert f"WHERE={m1.node_name} {m1.address}" in m1.read(f"/proc/{new.pid}/environ").split("\0")
 
-    wait_for_leases_to_end(m1)
+    settle_etcd_records(m1)
     records = etcd_records(m1)
     same = edit | {"resources": {"requests": {"memory": "65536Ki"}}}
     assert apply(m1, "fields", same)["outcome"] == "unchanged"

@@ -16,7 +16,7 @@ from harness import (
     agent,
     wait_for,
 )
-from harness.changes import CONFIG, configuration, etcd_records, harmless, replaced, wait_for_leases_to_end, written
+from harness.changes import CONFIG, configuration, etcd_records, harmless, replaced, settle_etcd_records, written
 
 
 def refusal(master, component, *edit):
@@ -25,7 +25,7 @@ def refusal(master, component, *edit):
     def traces():
         return configuration(master, component), master.pids(), etcd_records(master)
 
-    wait_for_leases_to_end(master)
+    settle_etcd_records(master)
     before = traces()
     error = master.quorate("apply", "--component", component, *edit, "--yes", "-o", "json").expect(3).json()["error"]
     assert traces() == before

@@ -91,8 +91,11 @@ def etcd_records(master: Master) -> Any:
     return master.etcdctl("get", "--prefix", "/quorate/", "-w", "json").expect().json().get("kvs", [])
 
 
-def wait_for_leases_to_end(master: Master) -> None:
-    """The keys of an earlier test's processes outlive them by some seconds."""
+def settle_etcd_records(master: Master) -> None:
+    """Ends what earlier tests have left pending, so that any later write is the doing of the command under test."""
+    # Any apply, even a refused one, publishes the encryption keys of an apiserver that has restarted.
+    if any(arg.startswith("--encryption-provider-config=") for arg in master.argv(APISERVER)):
+        master.run("quorate", "apply", "--component", SCHEDULER, "--set-flag", "no-such-flag", "--yes").expect(3)
     wait_for(lambda: not any("lease" in record for record in etcd_records(master)), 60, "the leases to end")
 
 
