@@ -23,3 +23,4 @@ installer:
   programs: [kubeadm]
   kubeadmConfig: true
   patches: /etc/kubernetes/patches
+  kubeletDropIns: /etc/kubernetes/kubelet.conf.d

@@ -18,6 +18,13 @@ etcd:
   cert: /etc/pf9/kube.d/certs/etcdctl/etcd/request.crt
   key: /etc/pf9/kube.d/certs/etcdctl/etcd/request.key
 
+unmanaged:
+  etcd: >-
+    nodelet runs it as a container, and writes its environment file anew at every restart, so no
+    edit would last
+  kubelet: >-
+    nodelet writes its unit and its configuration anew at every restart, so no edit would last
+
 environment:
   - /etc/pf9/kube.env
   - /etc/pf9/kube_extra_opts.env

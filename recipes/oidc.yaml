@@ -41,7 +41,7 @@ edits:
       - {flags: [authentication-config]}
     refuse: >-
       kube-apiserver has --authentication-config, and does not start with --oidc flags beside it.
-      Add the provider under `jwt` in that file.
+      Use the recipe structured-authentication.
   # Where people sign in already, even a flag that is left out decides their names.
   - component: kube-apiserver
     unless:

@@ -25,6 +25,7 @@ mod simulation;
 mod spelling;
 #[cfg(test)]
 mod stored_formats;
+mod targets;
 mod text;
 mod yaml;
 

@@ -11,12 +11,13 @@ use syn::visit::{self, Visit};
 use syn::{Attribute, Item, ItemMod, ItemUse, UseTree};
 
 /// Each folder may import only from those after it. `text` and the crate's root are open to all.
-const FOLDERS: [&str; 19] = [
+const FOLDERS: [&str; 20] = [
     "cli",
     "agent",
     "operations",
     "engine",
     "checks",
+    "targets",
     "observe",
     "journal",
     "cluster",

@@ -99,6 +99,7 @@ impl Edit {
             self.add_setting(Setting::Gate(rules::GATE.check(name)?), on.map(|on| on.to_string()))
         })?;
         self.add_fields(file)?;
+        self.add_config(file)?;
 
         let probes = file.probes.iter().map(|(kind, probe)| (json!(kind), probe));
         let probes = probes.map(|(kind, probe)| (kind.as_str().unwrap_or("").to_owned(), probe));
@@ -138,7 +139,7 @@ impl Edit {
         })
     }
 
-    fn add_setting(
+    pub(super) fn add_setting(
         &mut self,
         setting: Setting,
         values: impl IntoIterator<Item = String>,

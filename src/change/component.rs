@@ -1,4 +1,4 @@
-//! The control-plane components, and how to recognise their command lines.
+//! The components of a master, and how to recognise their command lines.
 
 use std::fmt;
 use std::str::FromStr;
@@ -30,10 +30,14 @@ pub enum Component {
     ControllerManager,
     #[serde(rename = "kube-scheduler")]
     Scheduler,
+    #[serde(rename = "kubelet")]
+    Kubelet,
 }
 
 impl Component {
-    pub const ALL: [Component; 4] =
+    pub const ALL: [Component; 5] =
+        [Self::Etcd, Self::Apiserver, Self::ControllerManager, Self::Scheduler, Self::Kubelet];
+    pub const CONTROL_PLANE: [Component; 4] =
         [Self::Etcd, Self::Apiserver, Self::ControllerManager, Self::Scheduler];
 
     pub fn name(self) -> &'static str {
@@ -42,6 +46,7 @@ impl Component {
             Self::Apiserver => "kube-apiserver",
             Self::ControllerManager => "kube-controller-manager",
             Self::Scheduler => "kube-scheduler",
+            Self::Kubelet => "kubelet",
         }
     }
 

@@ -13,7 +13,7 @@ use super::{Component, DesiredSettings, Flags, Setting};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Edit {
     pub component: Component,
-    /// Whether to skip the edit if no pod runs the component.
+    /// Whether to skip the edit if the component does not run here.
     pub if_present: bool,
     pub settings: DesiredSettings,
     /// Keys to merge into each probe. `None` removes the probe.

@@ -128,7 +128,7 @@ pub enum OutcomeFile {
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct EditFile {
     pub component: Component,
-    /// Skip this edit if no pod runs the component.
+    /// Skip this edit on a master that does not run the component.
     #[serde(default, skip_serializing_if = "is_default")]
     pub if_present: bool,
     /// Apply this edit only if at least one of these conditions is met.
@@ -146,6 +146,15 @@ pub struct EditFile {
     /// Feature gates to merge into --feature-gates. null removes one.
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
     pub feature_gates: BTreeMap<String, Option<bool>>,
+    /// Fields of the file that the kubelet's or the scheduler's --config names. null removes one.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    pub config: Fields,
+    /// Fields of other YAML or JSON files that the component reads.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    pub config_files: Vec<ConfigFileFile>,
+    /// By path, the mode and owner of files that exist already. Their content is not touched.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    pub permissions: BTreeMap<String, PermissionsFile>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub image: Option<String>,
     /// Environment variables. null removes one.
@@ -201,6 +210,40 @@ pub struct ConditionFile {
     /// NAME or NAME=VALUE. Met if it was not passed with --param.
     #[serde(skip_serializing_if = "is_default")]
     pub not_given: Option<String>,
+}
+
+/// By path, such as `a.b` or `list[name=x]`. A mapping is merged, and null removes a field.
+pub type Fields = IndexMap<String, serde_json::Value>;
+
+/// Give exactly one of flag and path.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ConfigFileFile {
+    /// The component's flag that names the file, such as authentication-config.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub flag: Option<String>,
+    /// The file's path on the host.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub path: Option<String>,
+    /// By path, such as `a.b` or `list[name=x]`. A mapping is merged, and null removes a field.
+    pub fields: Fields,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub struct PermissionsFile {
+    /// In octal, such as "0640".
+    #[serde(skip_serializing_if = "is_default")]
+    pub mode: Option<Text>,
+    /// Take away the permissions that this mode lacks, and add none.
+    #[serde(skip_serializing_if = "is_default")]
+    pub at_most: Option<Text>,
+    /// USER or USER:GROUP, as names or numbers.
+    #[serde(skip_serializing_if = "is_default")]
+    pub owner: Option<Text>,
+    /// Skip the file on a master that lacks it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub if_present: bool,
 }
 
 /// Keeps the written order, because an environment variable can refer only to earlier ones.
@@ -374,6 +417,9 @@ impl EditFile {
             refuse: None,
             flags: FlagsFile::default(),
             feature_gates: BTreeMap::new(),
+            config: Fields::new(),
+            config_files: Vec::new(),
+            permissions: BTreeMap::new(),
             image: None,
             env: Pairs::new(),
             resources: ResourcesFile::default(),

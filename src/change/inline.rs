@@ -1,8 +1,10 @@
 //! A change given on the command line.
 
+use super::field_path::{Step, split_assignment};
 use super::file::{ChangeFile, EditFile, Text};
 use super::flags::go_bool;
 use super::{Change, Component, Error, Setting, typos};
+use crate::yaml;
 
 #[derive(Debug, Default)]
 pub struct Inline<'a> {
@@ -12,6 +14,8 @@ pub struct Inline<'a> {
     pub remove: &'a [String],
     pub add_members: &'a [String],
     pub remove_members: &'a [String],
+    pub set_config: &'a [String],
+    pub remove_config: &'a [String],
     pub restart: bool,
 }
 
@@ -58,6 +62,13 @@ impl Inline<'_> {
                 });
             }
         }
+        for entry in self.set_config {
+            let (path, value) = config_assignment(entry)?;
+            add(&|edit| edit.config = [(path.into(), value.clone())].into());
+        }
+        for path in self.remove_config {
+            add(&|edit| edit.config = [(path.clone(), serde_json::Value::Null)].into());
+        }
         add(&|edit| edit.restart = self.restart);
 
         let mut file = ChangeFile { name: "inline".into(), edits, ..ChangeFile::default() };
@@ -70,12 +81,27 @@ impl Inline<'_> {
     }
 }
 
+/// The value is YAML, so `200` is a number, `[a, b]` a list and `"200"` text.
+fn config_assignment(entry: &str) -> Result<(&str, serde_json::Value), Error> {
+    let rule = "write FIELD=VALUE, such as maxPods=200";
+    let (path, text) = split_assignment(entry)
+        .filter(|(_, text)| !text.trim().is_empty())
+        .ok_or_else(|| Error::malformed("--set-config", entry, rule))?;
+    let value = yaml::read(text)
+        .map_err(|error| Error::Invalid(format!("the value of {path} is not YAML: {error}")))?;
+    Ok((path, value))
+}
+
 /// Uses a setting's name and never its value, since change names are visible to everyone and stored
 /// in etcd.
 fn default_name(change: &Change) -> String {
     let settings = change.edits.iter().flat_map(|edit| edit.settings.keys());
     let names = settings.filter_map(|setting| match setting {
         Setting::Gate(name) => Some((1, name.as_str())),
+        Setting::Config(field) => field.path.0.iter().find_map(|step| match step {
+            Step::Key(key) if key.chars().all(|c| c.is_ascii_alphanumeric()) => Some((0, &**key)),
+            _ => None,
+        }),
         other => Some((0, other.flag()?)),
     });
     let first = names.min().map_or("restart", |(_, name)| name);

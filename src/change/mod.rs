@@ -3,8 +3,10 @@
 mod compile;
 mod component;
 mod conditions;
+pub mod config;
 mod documents;
 mod edit;
+pub mod field_path;
 pub mod file;
 pub mod flags;
 mod guard;
@@ -36,8 +38,10 @@ use crate::sha256;
 use crate::yaml::{self, tree};
 
 pub use component::Component;
+pub use config::{ConfigField, Permissions, WantedField};
 pub use documents::{MAX_CHANGES, documents, is_list, takes_parameter};
 pub use edit::{Body, Edit, SideFile, Volume};
+pub use field_path::FieldPath;
 pub use flags::{Flags, go_bool};
 pub use guard::Guard;
 pub use inline::Inline;

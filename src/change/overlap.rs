@@ -7,7 +7,12 @@ use super::{Change, Edit, Field, Setting, sha256};
 impl Setting {
     /// Whether this setting includes all of `other`, as a whole flag includes its entries.
     pub fn covers(&self, other: &Setting) -> bool {
-        self == other || self.is_whole_flag() && self.flag() == other.flag()
+        match (self, other) {
+            (Self::Config(own), Self::Config(other)) => {
+                own.file == other.file && other.path.starts_with(&own.path)
+            }
+            _ => self == other || self.is_whole_flag() && self.flag() == other.flag(),
+        }
     }
 
     pub fn overlaps(&self, other: &Setting) -> bool {

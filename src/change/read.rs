@@ -137,6 +137,11 @@ fn refuse_omitted_values(text: &str, root: &tree::Node) -> Result<(), Error> {
     let sections = edits(root).flat_map(|edit| {
         SECTIONS_WHERE_NULL_REMOVES.into_iter().flat_map(|path| select(edit, path))
     });
+    let documents = edits(root).flat_map(|edit| {
+        let files = edit.get("configFiles").into_iter().flat_map(|files| &files.children);
+        files.filter_map(|file| file.get("fields")).chain(edit.get("config"))
+    });
+    let sections = sections.chain(documents.flat_map(tree::Node::descendants));
     let sections = sections.map(|section| (section, "give it one, or write null to remove it"));
     let when = root.get("when").map(|when| (when, "write a range such as \">=1.20, <1.21\""));
     for (section, advice) in sections.chain(when) {

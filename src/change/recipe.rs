@@ -28,8 +28,11 @@ impl Recipe {
         "encryption-at-rest",
         "etcd-quota",
         "graceful-shutdown",
+        "kubelet-reservations",
+        "log-rotation",
         "metrics-bind-address",
         "oidc",
+        "structured-authentication",
         "terminated-pod-gc"
     ];
 

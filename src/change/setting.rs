@@ -1,12 +1,12 @@
-//! The settings of a component that can be read from its manifest and set by a change.
+//! The settings of a component that can be read from its files and set by a change.
 
 use std::fmt;
 
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
-use super::Error;
 use super::flags::FEATURE_GATES;
+use super::{ConfigField, Error};
 
 /// The desired values of each setting. An empty list means that the setting should be absent.
 pub type DesiredSettings = IndexMap<Setting, Vec<String>>;
@@ -32,6 +32,10 @@ pub enum Setting {
     },
     /// A pod field. Its desired value is JSON text.
     Field(Field),
+    /// A field of a file that the component reads.
+    Config(ConfigField),
+    /// The mode and owner of the file at this path. Its desired value is `Permissions` as JSON.
+    Permissions(String),
 }
 
 /// A part of the pod other than the command line.
@@ -59,7 +63,7 @@ impl Setting {
             | Self::Member { flag, .. }
             | Self::Key { flag, .. } => Some(flag),
             Self::Gate(_) => Some(FEATURE_GATES),
-            Self::Field(_) => None,
+            Self::Field(_) | Self::Config(_) | Self::Permissions(_) => None,
         }
     }
 
@@ -75,6 +79,15 @@ impl Setting {
 
     pub fn field(&self) -> Option<&Field> {
         if let Self::Field(field) = self { Some(field) } else { None }
+    }
+
+    pub fn config(&self) -> Option<&ConfigField> {
+        if let Self::Config(field) = self { Some(field) } else { None }
+    }
+
+    /// Whether it is on the command line or in the rest of the pod, and not in another file.
+    pub fn is_in_pod(&self) -> bool {
+        !matches!(self, Self::Config(_) | Self::Permissions(_))
     }
 }
 
@@ -113,6 +126,8 @@ impl fmt::Display for Setting {
             Self::Member { flag, member } => write!(f, "--{flag} member {member}"),
             Self::Key { flag, key } => write!(f, "--{flag} key {key}"),
             Self::Field(field) => field.fmt(f),
+            Self::Config(field) => field.fmt(f),
+            Self::Permissions(path) => write!(f, "the access to {path}"),
         }
     }
 }
@@ -127,6 +142,8 @@ impl From<Setting> for String {
             Setting::Member { flag, member } => format!("member:{flag}={member}"),
             Setting::Key { flag, key } => format!("key:{flag}={key}"),
             Setting::Field(field) => format!("{}:{}", field.parts().0, field.parts().1),
+            Setting::Config(ConfigField { file, path }) => format!("config:{file}:{path}"),
+            Setting::Permissions(path) => format!("permissions:{path}"),
         }
     }
 }
@@ -147,6 +164,11 @@ impl TryFrom<String> for Setting {
             "gate" => return Ok(Self::Gate(name)),
             "member" => return pair().map(|(flag, member)| Self::Member { flag, member }),
             "key" => return pair().map(|(flag, key)| Self::Key { flag, key }),
+            "permissions" => return Ok(Self::Permissions(name)),
+            "config" => {
+                let (file, path) = name.split_once(':').ok_or_else(unknown)?;
+                return Ok(Self::Config(ConfigField { file: file.into(), path: path.parse()? }));
+            }
             "image" => Field::Image,
             "env" => Field::Env(name),
             "mount" => Field::Mount(name),

@@ -45,6 +45,9 @@ fn find_typo(path: &[&str], text: &str) -> Option<String> {
         ["volumes", key @ ("hostPath" | "mountPath")]
         | ["files", key @ ("path" | "source")]
         | ["probes", _, _, key @ ("path" | "host")] => (key.into(), literal_typo(text)),
+        ["config", .., key] | ["configFiles", "fields", .., key] => {
+            (format!("the value of {key}"), pasted_character(text))
+        }
         ["resources", _, name] => {
             let likely = likely_amount(name, text)?;
             return Some(format!("`{name}: {text}` is probably a mistake; did you mean {likely}?"));

@@ -7,7 +7,6 @@ mod id;
 pub mod journals;
 pub mod preflight;
 pub mod quorum;
-pub mod rehearsal;
 pub mod similar_setting;
 pub mod snapshot_space;
 

@@ -202,7 +202,11 @@ pub enum Command {
     ManPages { directory: PathBuf },
     /// Run a binary in the rehearsal sandbox (internal)
     #[command(name = sandbox::COMMAND, hide = true)]
-    Sandbox { pid: u32, argv: Vec<String> },
+    Sandbox {
+        #[arg(long)]
+        pid: Option<u32>,
+        argv: Vec<String>,
+    },
 }
 
 #[derive(Debug, Args)]
@@ -222,7 +226,7 @@ pub struct ChangeArgs {
     /// Set a parameter of the change file or recipe
     #[arg(long, value_name = "NAME=VALUE", conflicts_with = "component")]
     pub param: Vec<String>,
-    /// The component to change inline: kube-apiserver, kube-controller-manager, kube-scheduler or etcd
+    /// The component to change inline: kube-apiserver, kube-controller-manager, kube-scheduler, etcd or kubelet
     #[arg(long, value_name = "NAME")]
     pub component: Option<Component>,
     /// Set a feature gate, keeping the others
@@ -240,6 +244,12 @@ pub struct ChangeArgs {
     /// Remove an item from a flag's comma-separated list
     #[arg(long, value_name = "FLAG=MEMBER", group = "inline", allow_hyphen_values = true)]
     pub remove_member: Vec<String>,
+    /// Set a field of the kubelet's or the scheduler's configuration file
+    #[arg(long, value_name = "FIELD=VALUE", group = "inline")]
+    pub set_config: Vec<String>,
+    /// Remove a field from that file
+    #[arg(long, value_name = "FIELD", group = "inline")]
+    pub remove_config: Vec<String>,
     /// Restart the component even if nothing changes
     #[arg(long, group = "inline")]
     pub restart: bool,

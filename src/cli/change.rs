@@ -30,6 +30,8 @@ pub fn load(fs: &dyn Fs, args: &ChangeArgs) -> Result<ChangeSet, Failure> {
                 remove: &args.remove_flag,
                 add_members: &args.add_member,
                 remove_members: &args.remove_member,
+                set_config: &args.set_config,
+                remove_config: &args.remove_config,
                 restart: args.restart,
             };
             inline.change(component)

@@ -14,6 +14,7 @@ use crate::operations::kubeadm;
 use crate::plan::desired::DesiredChange;
 use crate::plan::kubeadm::{Configuration, Export, inventory};
 use crate::ports::Fs;
+use crate::targets;
 
 /// An export as JSON and as text, with the settings that it could not express.
 struct Exported {
@@ -33,7 +34,7 @@ pub async fn export(master: &Master, command: ExportCommand) -> Result<Report, F
     let record = record.map_err(|fault| {
         refuse(format!("the cluster's record cannot be read: {}", fault.message))
     })?;
-    let (changes, facts) = (master.desired(Some(&record))?.changes, proposal::facts(master).await?);
+    let (changes, facts) = (master.desired(Some(&record))?.changes, targets::facts(master).await?);
     let version = facts.known_version().map_err(refuse)?;
     let (lasting, ending): (Vec<_>, Vec<_>) = changes
         .iter()

@@ -46,8 +46,8 @@ use failure::Failure;
 use output::{Exit, Report};
 use request::RunRequest;
 
-/// Execs the binary of the given process inside a sandbox. Returns only on failure.
-pub type EnterSandbox = fn(u32, &[String]) -> std::io::Result<std::convert::Infallible>;
+/// Execs a program, or the binary of the given process, inside a sandbox. Returns only on failure.
+pub type EnterSandbox = fn(Option<u32>, &[String]) -> std::io::Result<std::convert::Infallible>;
 
 pub fn main(env: Env, enter_sandbox: EnterSandbox) -> ExitCode {
     let cli = match Cli::try_parse() {

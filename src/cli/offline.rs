@@ -137,5 +137,7 @@ fn notes(edit: &Edit) -> Vec<String> {
         .keys()
         .map(|path| format!("only `apply` deals with the side file {}", path.display()));
     let restart = edit.restart.then(|| format!("only `apply` restarts {}", edit.component));
-    files.chain(restart).collect()
+    let others = edit.settings.keys().filter(|setting| !setting.is_in_pod());
+    let others = others.map(|setting| format!("only `apply` deals with {setting}"));
+    files.chain(others).chain(restart).collect()
 }

@@ -13,10 +13,11 @@ use crate::list;
 use crate::observe::master::Master;
 use crate::observe::proposal::Proposal;
 use crate::operations::review::Review;
-use crate::plan::{Plan, Stage, diff, mask};
+use crate::plan::{Plan, Stage, mask};
 use crate::ports::Env;
 use crate::profile::Profile;
 use crate::protocol::run::event::RunOptions;
+use crate::targets::{self, Restart};
 
 pub async fn review(
     master: &Master,
@@ -53,7 +54,7 @@ pub async fn plan(
 impl Review {
     pub fn json(&self, master: &Master) -> serde_json::Value {
         let Proposal { plan, digest, version } = &self.proposal;
-        let diffs = diff::masked(&plan.files, &plan.side_files).into_iter();
+        let diffs = plan.masked_diffs().into_iter();
         let files: Vec<_> = diffs.map(|(path, diff)| json!({"path": path, "diff": diff})).collect();
         json!({
             "node": master.settings.node,
@@ -65,6 +66,8 @@ impl Review {
             "files": files,
             "restarts": plan.restarts,
             "disrupts": plan.disrupts,
+            "disruption": plan.disruption(),
+            "reasons": plan.reasons,
             "steps": self.steps(master),
             "notes": notes(master, plan),
             "checks": self.checks,
@@ -92,7 +95,7 @@ impl Review {
             paint(BOLD, title),
             master.profile().name
         );
-        let diffs = diff::masked(&plan.files, &plan.side_files);
+        let diffs = plan.masked_diffs();
         text.extend(diffs.iter().map(|(_, diff)| format!("\n{}", paint_diff(diff))));
         if diffs.is_empty() {
             text += &match &plan.restarts - &plan.forced_restarts {
@@ -107,7 +110,11 @@ impl Review {
         for (index, step) in self.steps(master).iter().enumerate() {
             text += &format!("  {}. {step}\n", index + 1);
         }
-        text += &format!("{}  {} on {node}\n", heading("Disrupts"), list(&plan.disrupts));
+        let disrupted =
+            if plan.disrupts.is_empty() { "nothing".into() } else { list(&plan.disrupts) };
+        text += &format!("{}  {disrupted} on {node}\n", heading("Disrupts"));
+        text += &format!("  It takes {}:\n", plan.disruption());
+        text.extend(plan.reasons.iter().map(|reason| format!("    {reason}\n")));
         for note in notes(master, plan) {
             text += &format!("  {}\n", paint(WARNING, note));
         }
@@ -120,7 +127,7 @@ impl Review {
             return Vec::new();
         }
         let (units, outcomes) = (&profile.agents.units, self.goal.outcomes());
-        let drains = self.goal.drains(profile);
+        let drains = self.goal.drains(plan);
         let stops_first = self.stops_apiserver_first(master.env, profile);
         let opening = [
             Some("take the cluster's lock, then plan and check again".into()),
@@ -130,6 +137,15 @@ impl Review {
             self.leaves_load_balancer.then(|| "take this master out of the balancer".into()),
             stops_first.then(|| "stop kube-apiserver until its etcd member is replaced".into()),
         ];
+        let permissions = list(plan.permissions.iter().map(|edit| edit.path.display()));
+        let permissions =
+            (!permissions.is_empty()).then(|| format!("change the permissions of {permissions}"));
+        let reloads = plan.reloads.iter().map(|file| {
+            Some(format!(
+                "prove that kube-apiserver has loaded {}, or restore it at once",
+                file.path.display()
+            ))
+        });
         let stages = plan.stages.iter().flat_map(|stage| stage_steps(master, plan, stage));
         let closing = [
             drains.then(|| "once the node is Ready, leave its cordon as it was".into()),
@@ -144,7 +160,14 @@ impl Review {
                 )
             }),
         ];
-        opening.into_iter().chain(stages).chain(closing).flatten().collect()
+        opening
+            .into_iter()
+            .chain([permissions])
+            .chain(stages)
+            .chain(reloads)
+            .chain(closing)
+            .flatten()
+            .collect()
     }
 
     fn stops_apiserver_first(&self, env: Env, profile: &Profile) -> bool {
@@ -176,14 +199,24 @@ fn stage_steps(master: &Master, plan: &Plan, stage: &Stage) -> [Option<String>; 
         }));
     let (restarts, settle) = (list(&stage.restarts), master.settings.timeouts.settle);
     let proof = format!("stays healthy for {}", humantime::format_duration(settle));
+    let write = (!paths.is_empty()).then(|| format!("back up and write {paths}"));
+    let Some(&first) = stage.restarts.first() else { return [write, None, None] };
+    let (profile, service) = (master.profile(), plan.services.get(&first));
     [
-        (!paths.is_empty()).then(|| format!("back up and write {paths}")),
-        Some(match &master.profile().restart {
-            Some(restart) => format!("run {}", restart.command.join(" ")),
-            None if rewritten || stage.restarts.is_disjoint(&plan.forced_restarts) => {
+        write,
+        Some(match (targets::of(profile, first, service.is_some()).restart(profile), service) {
+            (Restart::Command(restart), _) => format!("run {}", restart.command.join(" ")),
+            (Restart::Unit, Some(it)) if it.state_files.is_empty() => {
+                format!("restart {}", it.unit)
+            }
+            (Restart::Unit, Some(it)) => {
+                let files = list(it.state_files.iter().map(|path| path.display()));
+                format!("stop {}, delete {files}, and start it", it.unit)
+            }
+            _ if rewritten || stage.restarts.is_disjoint(&plan.forced_restarts) => {
                 "let the kubelet replace the pod".into()
             }
-            None => format!("stop {restarts}, for the kubelet to start again"),
+            _ => format!("stop {restarts}, for the kubelet to start again"),
         }),
         Some(match settings.is_empty() {
             true => format!("prove that a new process of {restarts} {proof}"),
@@ -197,6 +230,6 @@ fn notes<'a>(master: &'a Master, plan: &Plan) -> &'a [String] {
         .profile()
         .restart
         .as_ref()
-        .filter(|_| !plan.is_empty())
+        .filter(|_| plan.restarts.len() > plan.services.len())
         .map_or(&[], |restart| &restart.notes)
 }

@@ -198,7 +198,7 @@ fn copy_state_parts(copy: &CopyStatus) -> (&'static str, anstyle::Style, &str) {
 /// A line for each master, then the reason for whatever is not up.
 fn grid(rows: &[Row]) -> String {
     let cells = |row: &Row| {
-        let [etcd, api, controllers, scheduler] = Component::ALL.map(|component| {
+        let [etcd, api, controllers, scheduler] = Component::CONTROL_PLANE.map(|component| {
             let copy = row
                 .components
                 .iter()

@@ -78,7 +78,7 @@ async fn generate_matching_change(master: &Master, model: &str) -> Result<Report
     };
     let others = Vec::from_iter(nodes.values().filter(|it| it.name != own.name).cloned());
     let (mut edits, mut omitted) = (Vec::new(), Vec::new());
-    for component in Component::ALL {
+    for component in Component::CONTROL_PLANE {
         let placed = |node: &str| {
             let mirror =
                 mirrors.iter().find(|it| it.node == node && it.pod.container(component).is_some());

@@ -122,7 +122,7 @@ pub fn appended(
             appended.push(Appended { component, origin, args: split_flags(&variable.value) });
         }
     }
-    for component in Component::ALL {
+    for component in Component::CONTROL_PLANE {
         // Cloud overlays add `args`, which follow all of `command`.
         if let (Some((_, base)), Some((_, rendered))) =
             (editable.find(component), live.find(component))

@@ -8,8 +8,8 @@ use crate::change::Component;
 use crate::host::process::Process;
 use crate::ports::Env;
 
-/// This master's own components: the processes of its static pods and, if etcd is not in a pod, the
-/// etcd that listens on `member`. Another etcd or apiserver may run on the same host.
+/// This master's own components: its kubelet, the processes of its static pods and, if etcd is not
+/// in a pod, the etcd that listens on `member`. Another etcd or apiserver may run on the same host.
 pub fn own(env: Env, live: &Manifests, member: Option<SocketAddr>) -> Vec<Process> {
     candidates(env).into_iter().filter(|process| is_own(process, live, member)).collect()
 }
@@ -21,6 +21,7 @@ fn is_own(process: &Process, live: &Manifests, member: Option<SocketAddr>) -> bo
         {
             process.listens_on(member)
         }
+        _ if process.component == Component::Kubelet => process.pod_uid().is_none(),
         _ => process.pod_uid().is_some_and(|uid| is_static(&uid, live)),
     }
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::{Error, files};
-use crate::plan::{Disk, FileEntry};
+use crate::plan::{Access, Disk, FileEntry};
 use crate::ports::fs::{File, Kind, Open};
 use crate::ports::{Env, Fs};
 use crate::{cause, yaml};
@@ -19,7 +19,7 @@ pub struct SideFileDirectories {
 
 impl Disk for SideFileDirectories {
     fn resolve_allowed(&self, path: &Path) -> Result<PathBuf, String> {
-        let real = resolve(self.env.fs, path).map_err(|error| error.to_string())?;
+        let real = self.resolve(path)?;
         let is_in = |folder: &Path| {
             resolve(self.env.fs, folder).is_ok_and(|folder| real.starts_with(folder))
         };
@@ -27,7 +27,7 @@ impl Disk for SideFileDirectories {
         if let Some((folder, reason)) = reserved.find(|(f, _)| is_in(f) || path.starts_with(f)) {
             return Err(format!("{} {reason}", folder.display()));
         }
-        if self.allowed.iter().any(|folder| is_in(folder)) {
+        if self.is_in_allowed_directory(&real) {
             return Ok(real);
         }
         let allowed: Vec<_> = self.allowed.iter().map(|path| path.display().to_string()).collect();
@@ -41,6 +41,14 @@ impl Disk for SideFileDirectories {
              To allow more, set `sideFiles` in /etc/quorate/config.yaml.",
             allowed.join(", ")
         ))
+    }
+
+    fn resolve(&self, path: &Path) -> Result<PathBuf, String> {
+        resolve(self.env.fs, path).map_err(|error| error.to_string())
+    }
+
+    fn is_in_allowed_directory(&self, real: &Path) -> bool {
+        self.allowed.iter().flat_map(|folder| self.resolve(folder)).any(|it| real.starts_with(it))
     }
 
     fn read_entry(&self, path: &Path) -> Result<Option<FileEntry>, String> {
@@ -123,6 +131,11 @@ pub fn write_entry(fs: &dyn Fs, path: &Path, entry: &FileEntry) -> Result<(), Er
         file.set_owner(entry.uid, entry.gid)?;
         file.set_mode(entry.mode)
     };
+    if entry.content.is_some()
+        && read_entry(fs, path)?.is_some_and(|it| it.content == entry.content)
+    {
+        return set_access(fs, path, Access::of(entry));
+    }
     let write = || {
         require_not_redirected(fs, path)?;
         let Some(content) = &entry.content else {
@@ -144,6 +157,18 @@ pub fn write_entry(fs: &dyn Fs, path: &Path, entry: &FileEntry) -> Result<(), Er
         })
     };
     write().map_err(Error::io("write", path))
+}
+
+/// Changes the mode and owner in place, so that the file does not look newly written.
+pub fn set_access(fs: &dyn Fs, path: &Path, access: Access) -> Result<(), Error> {
+    let set = || {
+        require_not_redirected(fs, path)?;
+        let file = fs.open(path, Open::ReadNoFollow)?;
+        file.set_owner(access.uid, access.gid)?;
+        file.set_mode(access.mode)?;
+        file.sync()
+    };
+    set().map_err(Error::io("change the permissions of", path))
 }
 
 /// A directory stays if anything is in it: that may be a log which the component has written.

@@ -111,6 +111,7 @@ impl Run {
         Ok(AppliedEdits {
             files: self.files()?,
             side_files: self.side_files()?.into_iter().map(|(_, edit)| edit).collect(),
+            permissions: self.state.planned.iter().flat_map(|it| it.permissions.clone()).collect(),
             expects: self
                 .state
                 .planned

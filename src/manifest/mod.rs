@@ -3,6 +3,7 @@
 mod arguments;
 mod collection;
 mod command;
+pub mod document;
 mod draft;
 mod editor;
 mod fields;
@@ -14,6 +15,7 @@ mod pending;
 mod pod;
 mod probe;
 mod scalar;
+mod service;
 mod shell;
 #[cfg(test)]
 mod tests;
@@ -24,9 +26,11 @@ mod volumes;
 mod yaml_style;
 
 pub use editor::{edit, fields_match, settings};
+pub use launch::by_binary as find_component;
 pub use near_miss::NearMiss;
 pub use pod::{Container, Mount, Pod};
 pub use probe::{Probe, ProbeAction};
+pub use service::edit_arguments;
 pub use shell::quote as shell_word;
 pub use typos::Typo;
 pub use validation::etcd_variable;

@@ -107,7 +107,7 @@ fn near_misses(pod: &Pod, edit: &Edit) -> Vec<NearMiss> {
             Setting::Field(field @ Field::Annotation(name)) => {
                 look_for_field("annotation", field, name)
             }
-            Setting::Field(_) => None,
+            Setting::Field(_) | Setting::Config(_) | Setting::Permissions(_) => None,
         }
     };
     let volumes = edit.volumes.iter().filter(|(_, volume)| volume.is_none());

@@ -11,6 +11,9 @@ use crate::change::{Component, Field, Setting, quantity};
 
 impl Pod {
     pub fn validation_errors(&self) -> BTreeSet<String> {
+        if self.is_service() {
+            return BTreeSet::new();
+        }
         let spec = &self.document()["spec"];
         let volumes = || texts(&spec["volumes"], "name");
         let mut faults: BTreeSet<_> = duplicates(volumes())

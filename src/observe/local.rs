@@ -96,7 +96,7 @@ impl Node {
             self.live_manifests.find(*component).is_some()
                 || (*component == Component::Etcd && self.member().is_some())
         };
-        Component::ALL.into_iter().filter(here).collect()
+        Component::CONTROL_PLANE.into_iter().filter(here).collect()
     }
 
     /// The address of this master's own apiserver.
@@ -136,6 +136,12 @@ impl Node {
                 || found.addresses.iter().copied().any(|it| self.env.net.is_local(it))
         };
         Ok(found.filter(is_here))
+    }
+
+    /// The running kubelet's `/configz`, asked for through the API as `kubectl logs` would be.
+    pub async fn kubelet_config(&self) -> Result<serde_json::Value, String> {
+        let (api, own) = self.own_node().await?;
+        api.kubelet_config(&own.name).await.map_err(|error| cause::chain(&error))
     }
 
     /// The address by which the other masters know this one.
@@ -211,6 +217,8 @@ impl Node {
                 return self.etcd.clone()?.health(&member).await;
             }
             Component::Apiserver => self.api.clone()?.health(server).await,
+            // Its health port is optional. What it reports through the API proves it.
+            Component::Kubelet => Ok(()),
             _ => self.healthz(component, flags, server.ip()).await.flatten(),
         };
         outcome.map_err(|reason| format!("{server}: {reason}"))
@@ -293,6 +301,7 @@ pub fn secure_port(component: Component, flags: &Flags) -> u16 {
         Component::Apiserver => 6443,
         Component::ControllerManager => 10257,
         Component::Scheduler => 10259,
+        Component::Kubelet => 10250,
     })
 }
 

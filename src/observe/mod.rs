@@ -16,4 +16,5 @@ pub mod peers;
 pub mod probes;
 pub mod proposal;
 pub mod raft;
+pub mod reload;
 pub mod startup;

@@ -14,13 +14,14 @@ use crate::change::{Body, NodeValues, SideFile};
 use crate::checks::preflight::paths::is_output;
 use crate::host::{files, side};
 use crate::observe::master::Master;
-use crate::observe::proposal::{self, refused};
+use crate::observe::proposal::refused;
 use crate::plan::desired::{DesiredChange, final_edits};
 use crate::plan::footprint::names_master;
 use crate::plan::kubeadm::{is_patch, paths_in};
 use crate::plan::{self, Disk, Facts, FileEntry, Source, secrets};
 use crate::ports::Fs;
 use crate::protocol::run::event::{Cause, Fault};
+use crate::targets;
 
 pub const FORMAT: u32 = 1;
 /// What `kubeadm join` writes into its directory of certificates.
@@ -57,7 +58,7 @@ fn refusal(message: String) -> Fault {
 impl Bundle {
     /// Bundles the changes in the cluster's record for the master that `node` describes.
     pub async fn create(master: &Master, node: NodeValues) -> Result<Self, Fault> {
-        let (record, facts) = (master.record().await?, proposal::facts(master).await?);
+        let (record, facts) = (master.record().await?, targets::facts(master).await?);
         if let Some(rollout) = record.rollouts.active_unless_dry_run() {
             return Err(refusal(format!("rollout {} is under way; let it end first", rollout.id)));
         }

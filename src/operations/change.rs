@@ -5,17 +5,18 @@ use async_trait::async_trait;
 use crate::change::ChangeSet;
 use crate::engine::steps::Operation;
 use crate::observe::master::Master;
-use crate::observe::proposal::{self, Proposal, refused};
+use crate::observe::proposal::{Proposal, refused};
 use crate::plan::desired::DesiredChange;
 use crate::plan::{self, Disk, Plan};
 use crate::protocol::run::event::{Cause, Fault};
+use crate::targets;
 
 pub struct Apply(pub ChangeSet);
 
 #[async_trait(?Send)]
 impl Operation for Apply {
     async fn plan(&self, master: &Master, is_local: bool) -> Result<Proposal, Fault> {
-        let facts = proposal::facts(master).await?;
+        let facts = targets::facts(master).await?;
         let state = master.desired_for(std::slice::from_ref(&self.0), is_local).await?;
         let (set, profile, version) =
             (self.0.clone(), master.profile().clone(), facts.version.clone().ok());
@@ -55,7 +56,7 @@ pub struct Revert {
 impl Operation for Revert {
     async fn plan(&self, master: &Master, _: bool) -> Result<Proposal, Fault> {
         let (facts, done) =
-            (proposal::facts(master).await?, master.store.run(&self.run)?.load_edits()?);
+            (targets::facts(master).await?, master.store.run(&self.run)?.load_edits()?);
         let (profile, version) = (master.profile().clone(), facts.version.clone().ok());
         let plan = master.env.exec.off_thread(move || plan::revert(&done, &profile, &facts)).await;
         Ok(Proposal::new(master, plan.map_err(|error| refused(&error))?, version))

@@ -8,7 +8,7 @@ use super::kubeadm;
 use crate::checks::{Check, CheckId, Verdict};
 use crate::journal::run::Run;
 use crate::observe::master::Master;
-use crate::observe::{masters, proposal};
+use crate::observe::masters;
 use crate::plan::desired::{Author, DesiredChange};
 use crate::plan::drift::{self, Drift, DriftStatus};
 use crate::plan::{Facts, diff};
@@ -16,6 +16,7 @@ use crate::protocol::drift_report::{ChangeStatus, MasterReport, RunReport};
 use crate::protocol::records::ClusterState;
 use crate::protocol::run::event::Fault;
 use crate::protocol::run::state::Phase;
+use crate::targets;
 
 /// An agent reports a second after the record has changed.
 const REPORT_TIMEOUT: Duration = Duration::from_secs(8);
@@ -39,7 +40,7 @@ pub async fn compare(
 
 /// Skips inspecting the host when there are no changes to compare.
 pub async fn facts_for(master: &Master, changes: &[DesiredChange]) -> Result<Option<Facts>, Fault> {
-    Ok(if changes.is_empty() { None } else { Some(proposal::facts(master).await?) })
+    Ok(if changes.is_empty() { None } else { Some(targets::facts(master).await?) })
 }
 
 pub fn statuses(changes: &[DesiredChange], verdicts: &[Drift]) -> Vec<ChangeStatus> {
@@ -63,7 +64,9 @@ pub fn run_reports(runs: &[Run]) -> Vec<RunReport> {
     let report = |run: &Run| {
         let (start, Phase::Ended(outcome)) = (&run.start, run.state.phase) else { return None };
         let done = run.load_edits().unwrap_or_default();
-        let diffs = diff::masked(&done.files, &done.side_files).into_iter().map(|(_, diff)| diff);
+        let diffs = diff::masked(&done.files, &done.side_files, &done.permissions)
+            .into_iter()
+            .map(|(_, diff)| diff);
         Some(RunReport {
             run: start.run.clone(),
             action: start.goal.action().into(),

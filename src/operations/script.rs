@@ -39,7 +39,7 @@ pub struct RunScript {
 impl Operation for RunScript {
     /// A command could stop anything, so every component counts as disrupted.
     async fn plan(&self, master: &Master, _: bool) -> Result<Proposal, Fault> {
-        Ok(Proposal::disrupting(master, Component::ALL))
+        Ok(Proposal::disrupting(master, Component::CONTROL_PLANE))
     }
 
     fn label(&self, step: Step, run: &Run, usual: Option<String>) -> Option<String> {

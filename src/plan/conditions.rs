@@ -43,11 +43,11 @@ impl ConditionContext<'_> {
             if let Self::Master(facts) = self
                 && file.is_conditional()
             {
-                if file.if_present && facts.is_certainly_absent(file.component) {
+                if facts.skips(file.component, file.if_present) {
                     made.extend(file.refuse.is_none().then(|| file.clone()));
                     continue;
                 }
-                facts.source(file.component)?;
+                facts.pod(file.component)?;
             }
             let first_met = |conditions| self.first_met(file.component, conditions);
             if !file.only_if.is_empty() && first_met(&file.only_if)?.is_none() {
@@ -128,7 +128,7 @@ impl ConditionContext<'_> {
 
     fn pod(&self, component: Component) -> Option<&Pod> {
         match self {
-            Self::Master(facts) => facts.source(component).ok().map(|source| &source.pod),
+            Self::Master(facts) => facts.pod(component).ok(),
             Self::Pods(pods, _) => pods.iter().copied().find(|p| p.container(component).is_some()),
         }
     }

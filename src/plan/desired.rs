@@ -8,7 +8,6 @@ use serde::{Deserialize, Serialize};
 
 use super::footprint::{Footprint, ManagedFile, ManagedSetting};
 use super::{ConditionContext, Error, Facts, FileEdit, FileEntry, Resolved, StoredEntry};
-use crate::change::flags::ACCUMULATING_FLAGS;
 use crate::change::{Body, Change, ChangeSet, Component, Edit, Guard, Setting, SideFile};
 use crate::manifest::{self, Pod};
 
@@ -99,9 +98,7 @@ impl DesiredChange {
     /// The edits that the change resolves to on this master now.
     pub fn resolve(&self, facts: &Facts) -> Result<Resolved, Error> {
         let mut resolved = ConditionContext::Master(facts).resolve(&self.change)?;
-        resolved
-            .edits
-            .retain(|edit| !(edit.if_present && facts.is_certainly_absent(edit.component)));
+        resolved.edits.retain(|edit| !facts.skips(edit.component, edit.if_present));
         resolved.edits.iter_mut().for_each(|edit| edit.restart = false);
         Ok(resolved)
     }
@@ -154,16 +151,6 @@ pub fn final_edits<'a>(
     all
 }
 
-/// A setting's effective values. A kubeadm patch adds a flag after kubeadm's own, and the last one
-/// wins.
-pub fn effective(pod: &Pod, component: Component, setting: &Setting) -> Vec<String> {
-    let mut values = pod.read(component, setting);
-    if matches!(setting, Setting::Flag(name) if !ACCUMULATING_FLAGS.contains(&name.as_str())) {
-        values.drain(..values.len().saturating_sub(1));
-    }
-    values
-}
-
 /// `pod` with the edit made.
 pub fn edited(pod: &Pod, edit: &Edit) -> Result<Pod, manifest::Error> {
     match manifest::edit(pod.text(), std::slice::from_ref(edit))? {
@@ -191,14 +178,16 @@ impl DesiredState {
         setting: &Setting,
         facts: &Facts,
     ) -> bool {
-        let Ok(source) = facts.source(component) else { return false };
+        if facts.pod(component).is_err() {
+            return false;
+        }
         let edits = self.changes.iter().flat_map(|it| it.resolve(facts)).flat_map(|it| it.edits);
         let parts = edits.filter(|edit| edit.component == component);
         let parts = parts.map(|edit| edit.part(|own| own.overlaps(setting), |_| false));
-        let (mut pod, mut is_named) = (source.pod.clone(), false);
+        let (mut edited, mut is_named) = (facts.clone(), false);
         for part in parts.filter(|part| !part.is_empty()) {
-            (pod, is_named) = (edited(&pod, &part).unwrap_or(pod), true);
-            if effective(&pod, component, setting) == effective(&source.pod, component, setting) {
+            (_, is_named) = (edited.edit(&part), true);
+            if edited.effective(component, setting) == facts.effective(component, setting) {
                 return true;
             }
         }

@@ -8,7 +8,8 @@ use similar::udiff::UnifiedHunkHeader;
 
 use super::encryption::Config;
 use super::mask::{self, MASK, mask};
-use super::{FileEdit, FileEntry, SideEdit};
+use super::{Access, FileEdit, FileEntry, PermissionEdit, Plan, SideEdit};
+use crate::change::Component;
 
 const CONTEXT: usize = 3;
 
@@ -29,9 +30,7 @@ impl FileEdit {
 impl SideEdit {
     /// A line on what happens to the path, and then the diff of any content that may be shown.
     pub fn masked_diff(&self) -> String {
-        let form = |entry: &FileEntry| {
-            format!("mode {:04o}, owner {}:{}", entry.mode, entry.uid, entry.gid)
-        };
+        let form = Access::of;
         let directory = self.before.iter().chain(&self.after).any(FileEntry::is_directory);
         let kind = if directory {
             "directory"
@@ -62,11 +61,15 @@ impl SideEdit {
         if self.secret || contents[0] == contents[1] {
             return String::new();
         }
-        if !self.before.iter().chain(&self.after).all(FileEntry::is_harmless) {
+        let hide = if self.before.iter().chain(&self.after).all(FileEntry::is_harmless) {
+            mask
+        } else if self.readers.iter().any(|it| matches!(it, Component::Etcd | Component::Kubelet)) {
+            mask::service_file
+        } else {
             return "(its content is not shown, since it may hold a secret)\n".into();
-        }
+        };
         let [before, after] = contents.map(String::from_utf8_lossy);
-        render(&self.path, [&before, &after], [&mask(&before), &mask(&after)])
+        render(&self.path, [&before, &after], [&hide(&before), &hide(&after)])
     }
 
     /// The diff of an EncryptionConfiguration. Keys are masked, but a changed one still shows.
@@ -81,9 +84,23 @@ impl SideEdit {
 }
 
 /// Each path with its diff for people and logs.
-pub fn masked<'a>(files: &'a [FileEdit], side: &'a [SideEdit]) -> Vec<(&'a Path, String)> {
+pub fn masked<'a>(
+    files: &'a [FileEdit],
+    side: &'a [SideEdit],
+    permissions: &'a [PermissionEdit],
+) -> Vec<(&'a Path, String)> {
     let files = files.iter().map(|file| (&*file.path, file.masked_diff()));
-    files.chain(side.iter().map(|file| (&*file.path, file.masked_diff()))).collect()
+    let side = side.iter().map(|file| (&*file.path, file.masked_diff()));
+    let permissions = permissions.iter().map(|PermissionEdit { path, before, after }| {
+        (&**path, format!("change {} (from {before} to {after})\n", path.display()))
+    });
+    files.chain(side).chain(permissions).collect()
+}
+
+impl Plan {
+    pub fn masked_diffs(&self) -> Vec<(&Path, String)> {
+        masked(&self.files, &self.side_files, &self.permissions)
+    }
 }
 
 /// Truncates to `most` characters, and adds a line saying that `where_else` shows the whole diff.

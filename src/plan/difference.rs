@@ -4,6 +4,7 @@ use indexmap::IndexSet;
 
 use super::footprint::{names_master, values_as_written};
 use super::mask;
+use super::settings::last_wins;
 use crate::change::file::{EditFile, Text, VolumeFile};
 use crate::change::flags::{FEATURE_GATES, entry_name, takes_one_entry};
 use crate::change::{Component, Field, Flags, NodeValues, Setting, go_bool};
@@ -47,7 +48,7 @@ pub fn differences(component: Component, model: PodOnNode, other: PodOnNode) -> 
     };
     let differs = |setting: &Setting| {
         let read = |it: PodOnNode| {
-            let mut values = super::desired::effective(it.pod, component, setting);
+            let mut values = last_wins(setting, it.pod.read(component, setting));
             if let Some(Field::Mount(at)) = setting.field() {
                 let host = it.pod.container(component).and_then(|own| it.pod.host_path(own, at));
                 values = Vec::from_iter(host.map(|path| path.display().to_string()));
@@ -71,7 +72,7 @@ pub fn copy_setting(
     others: &[NodeValues],
 ) -> bool {
     let (component, pod) = (edit.component, model.pod);
-    let values = super::desired::effective(pod, component, setting);
+    let values = last_wins(setting, pod.read(component, setting));
     if !mask::is_public(&setting.to_string(), &values) || values.iter().any(|it| is_expanded(it)) {
         return false;
     }
@@ -112,7 +113,7 @@ pub fn copy_setting(
             let Some(volume) = volume(pod, component, &at) else { return false };
             edit.volumes.push(volume);
         }
-        Setting::Field(_) => return false,
+        Setting::Field(_) | Setting::Config(_) | Setting::Permissions(_) => return false,
     }
     true
 }

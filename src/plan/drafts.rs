@@ -1,22 +1,26 @@
 //! The files as they are being edited, and what follows from the edits.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::desired::DesiredChange;
 use super::side::{FileEntry, SideFilePlan};
 use super::{
-    Error, Expectation, Facts, FileEdit, Intended, Origin, Plan, RunningProcess, Source, stages,
-    template_flags,
+    Error, Expectation, Facts, FileEdit, Intended, Origin, PermissionEdit, Plan, RunningProcess,
+    stages, template_flags,
 };
 use crate::change::{Component, Edit, Field, Flags, Setting};
-use crate::manifest::{self, Pod};
+use crate::manifest;
 use crate::profile::Profile;
 
 pub struct Drafts<'a> {
     facts: &'a Facts,
     profile: &'a Profile,
-    edited: BTreeMap<PathBuf, Source>,
+    /// The master with the edits so far, apart from whole side files.
+    pub edited: Facts,
+    /// The files other than manifests that hold edited settings, with the components that read
+    /// their content.
+    files: BTreeMap<PathBuf, BTreeSet<Component>>,
     /// Every setting that the run sets, even if it already has the wanted value.
     pub settings: Vec<(Component, Setting)>,
     pub side_files: SideFilePlan<'a>,
@@ -30,23 +34,13 @@ impl<'a> Drafts<'a> {
         Self {
             facts,
             profile,
-            edited: BTreeMap::new(),
+            edited: facts.clone(),
+            files: BTreeMap::new(),
             settings: Vec::new(),
             side_files: SideFilePlan::new(&*facts.disk),
             requested_restarts: BTreeSet::new(),
             hints: Vec::new(),
         }
-    }
-
-    pub fn current(&self, component: Component) -> Result<&Source, Error> {
-        let source = self.facts.source(component)?;
-        Ok(self.edited.get(&source.path).unwrap_or(source))
-    }
-
-    /// The master with the manifests as they have been edited.
-    pub fn facts(&self) -> Facts {
-        let current = |source: &Source| self.edited.get(&source.path).unwrap_or(source).clone();
-        Facts { sources: self.facts.sources.iter().map(current).collect(), ..self.facts.clone() }
     }
 
     /// Plans restoring the side files of a change in force. A file built from other files must
@@ -79,21 +73,74 @@ impl<'a> Drafts<'a> {
     }
 
     pub fn edit(&mut self, edit: &Edit) -> Result<(), Error> {
-        let Source { path, text, .. } = self.current(edit.component)?;
-        let text = manifest::edit(text, std::slice::from_ref(edit))
-            .map_err(|source| Error::Edit { path: path.clone(), source })?;
-        self.put(path.clone(), text)
+        let is_permissions = |setting: &Setting| matches!(setting, Setting::Permissions(_));
+        let contents = edit.part(|setting| !is_permissions(setting), |_| true);
+        for path in self.edited.edit(&contents)? {
+            self.files.entry(path).or_default().insert(edit.component);
+        }
+        if contents.settings.len() < edit.settings.len() {
+            for path in self.edited.edit(&edit.part(is_permissions, |_| false))? {
+                self.files.entry(path).or_default();
+            }
+        }
+        Ok(())
     }
 
-    pub fn put(&mut self, path: PathBuf, text: String) -> Result<(), Error> {
-        let pod = Pod::parse(&text).map_err(|source| Error::Edit { path: path.clone(), source })?;
-        self.edited.insert(path.clone(), Source { path, text, pod });
+    /// Plans a mode and owner that the file had earlier.
+    pub fn put_permissions(&mut self, path: &Path, entry: FileEntry) {
+        self.files.entry(path.into()).or_default();
+        self.edited.write([(path.into(), Some(entry))].into());
+    }
+
+    /// Adds the files with edited settings to the side files. Call it once whole files are planned.
+    pub fn add_edited_files(&mut self) -> Result<(), Error> {
+        for (path, readers) in self.files.iter().filter(|(_, readers)| !readers.is_empty()) {
+            let refuse = |reason| Error::SideFile { path: path.clone(), reason };
+            if self.side_files.contains(path) {
+                return Err(refuse(
+                    "it would be written whole, and edited field by field too".into(),
+                ));
+            }
+            let is_defined_by = |facts: &Facts, reader: &Component| {
+                let files = facts.service(*reader).into_iter().flat_map(|it| &it.launch.files);
+                files.flat_map(|file| facts.disk.resolve(file)).any(|file| file == *path)
+            };
+            let is_service_file = [self.facts, &self.edited]
+                .iter()
+                .any(|facts| readers.iter().any(|reader| is_defined_by(facts, reader)));
+            let after = self.edited.disk.read_entry(path).map_err(refuse)?;
+            self.side_files.put_edited(path.clone(), after, readers.clone(), is_service_file)?;
+        }
         Ok(())
+    }
+
+    /// A file whose content is written too gets its permissions in the same step.
+    fn permissions(&mut self) -> Result<Vec<PermissionEdit>, Error> {
+        let mut edits = Vec::new();
+        for path in
+            self.files.iter().filter(|(_, readers)| readers.is_empty()).map(|(path, _)| path)
+        {
+            let refuse = |reason| Error::SideFile { path: path.clone(), reason };
+            let read = |facts: &Facts| facts.disk.read_entry(path).map_err(refuse);
+            let (Some(old), Some(new)) = (read(self.facts)?, read(&self.edited)?) else { continue };
+            let [before, after] = [&old, &new].map(super::Access::of);
+            match self.side_files.get(path).filter(|it| it.before != it.after).cloned() {
+                Some(mut edit) => {
+                    edit.after = edit.after.map(|entry| after.given_to(entry));
+                    self.side_files.put(edit);
+                }
+                None if before != after => {
+                    edits.push(PermissionEdit { path: path.clone(), before, after })
+                }
+                None => {}
+            }
+        }
+        Ok(edits)
     }
 
     pub fn refuse_overrides(&self, edit: &Edit) -> Result<(), Error> {
         let component = edit.component;
-        let flags = self.facts.flags(&self.current(component)?.pod, component);
+        let flags = self.facts.flags(self.edited.pod(component)?, component);
         let always = self.profile.template.as_ref().and_then(|t| t.appends.get(&component));
         for (setting, wanted) in edit.arguments() {
             let sets_it = |args: &[String]| !Flags::parse(args).read(setting).is_empty();
@@ -115,7 +162,7 @@ impl<'a> Drafts<'a> {
 
     /// A file in one of the edit's volumes would never be read if another mount hid it.
     pub fn refuse_hidden_files(&self, edit: &Edit) -> Result<(), Error> {
-        let pod = &self.current(edit.component)?.pod;
+        let pod = self.edited.pod(edit.component)?;
         let Some(container) = pod.container(edit.component) else { return Ok(()) };
         let written = edit.files.iter().filter(|(_, file)| file.is_some());
         for path in written.map(|(path, _)| path) {
@@ -133,73 +180,91 @@ impl<'a> Drafts<'a> {
         Ok(())
     }
 
-    pub fn into_plan(self) -> Result<Plan, Error> {
-        let mut plan = Plan { forced_restarts: self.requested_restarts.clone(), ..Plan::default() };
+    pub fn into_plan(mut self) -> Result<Plan, Error> {
+        let mut plan = Plan { permissions: self.permissions()?, ..Plan::default() };
+        plan.side_files = self.side_files.edits();
+        let written = plan.side_files.iter().map(|edit| (edit.path.clone(), edit.after.clone()));
+        let (facts, after) = (self.facts, self.edited.clone().with_files(written.collect()));
         for (component, setting) in self.settings.iter().cloned() {
-            let (old, new) = (&self.facts.source(component)?.pod, &self.current(component)?.pod);
-            let [before, after] = [old, new].map(|pod| {
-                Some(self.facts.read(pod, component, &setting))
-                    .filter(|values| !values.iter().any(|value| manifest::has_placeholder(value)))
-            });
-            let edited = old.read(component, &setting) != new.read(component, &setting);
-            let expectation = Expectation { component, setting, before, after };
-            if edited
-                || !self.facts.processes(component).any(|p| self.process_matches(p, &expectation))
-            {
-                plan.restarts.insert(component);
-                // Arguments that hold a placeholder would not tell the old process from the new.
-                let unseen =
-                    edited && (expectation.before.is_none() || expectation.after.is_none());
-                if unseen || expectation.setting.field().is_some() {
-                    let renewed = if new.has_fixed_uid() {
-                        &mut plan.forced_restarts
-                    } else {
-                        &mut plan.pod_replacements
-                    };
-                    renewed.insert(component);
-                }
-            } else if !self.facts.processes(component).any(|p| self.runs_with(p, &expectation)) {
-                // The kubelet may see no reason to replace the pod, so force a new process.
-                plan.forced_restarts.insert(component);
+            if !matches!(setting, Setting::Permissions(_)) {
+                self.expect(&mut plan, &after, component, setting)?;
             }
-            plan.expects.push(expectation);
         }
         // No setting shows that a mistyped argument has gone.
-        for component in Component::ALL {
-            let (Ok(old), Ok(new)) = (self.facts.source(component), self.current(component)) else {
-                continue;
-            };
-            if old.pod.typos(component).len() != new.pod.typos(component).len() {
-                plan.restarts.insert(component);
-                let renewed = if new.pod.has_fixed_uid() {
-                    &mut plan.forced_restarts
-                } else {
-                    &mut plan.pod_replacements
-                };
-                renewed.insert(component);
+        for component in Component::CONTROL_PLANE {
+            if let (Ok(old), Ok(new)) = (facts.source(component), after.source(component))
+                && old.pod.typos(component).len() != new.pod.typos(component).len()
+            {
+                plan.renew(component, &new.pod);
             }
         }
-        plan.forced_restarts.extend(self.side_files.readers_to_restart(self.facts));
-        plan.restarts.extend(&plan.forced_restarts);
+        let is_rewritten = |it: &&Component| facts.pod(**it).ok() != after.pod(**it).ok();
+        plan.reasons.extend(plan.restarts.iter().map(|component| match is_rewritten(&component) {
+            true => format!("{component} takes its flags and its environment only when it starts"),
+            false => format!("no process of {component} runs with these settings yet"),
+        }));
+        let requested = self.requested_restarts.difference(&plan.restarts);
+        plan.reasons
+            .extend(requested.map(|component| format!("a restart of {component} is asked for")));
+        plan.forced_restarts.extend(&self.requested_restarts);
+        plan.add_readers(self.side_files.all(), facts, &after);
+        plan.add_drain(self.profile, facts, &after)?;
         // If no process is running, the kubelet starts one, and may do so in the same pod.
-        plan.pod_replacements.retain(|c| self.facts.processes(*c).next().is_some());
+        plan.pod_replacements.retain(|c| facts.processes(*c).next().is_some());
 
-        for source in &self.facts.sources {
-            if let Some(edited) = self.edited.get(&source.path).filter(|e| e.text != source.text) {
-                let (path, before) = (source.path.clone(), source.text.clone());
-                plan.files.push(FileEdit { path, before, after: edited.text.clone() });
-            }
+        for (old, new) in facts.sources.iter().zip(&after.sources).filter(|(a, b)| a.text != b.text)
+        {
+            let (path, before) = (old.path.clone(), old.text.clone());
+            plan.files.push(FileEdit { path, before, after: new.text.clone() });
         }
-        let mut manifests = Vec::new();
-        for &component in &plan.restarts {
-            plan.intended.insert(component, self.intended(component)?);
-            manifests.push((component, self.facts.source(component)?));
+        let reloading = plan.reloads.first().map(|_| Component::Apiserver);
+        for component in plan.restarts.iter().copied().chain(reloading) {
+            plan.intended.insert(component, intended(facts, &after, component)?);
         }
-        plan.side_files = self.side_files.edits();
-        plan.stages = stages::order(&manifests, &plan.side_files, self.profile);
+        plan.stages = stages::order(&plan, &after, self.profile);
         plan.disrupts = plan.stages.iter().flat_map(|stage| stage.disrupts.clone()).collect();
         plan.hints = self.hints;
         Ok(plan)
+    }
+
+    /// Adds what the setting must be afterwards, and the restart that it takes. `new` is the master
+    /// with the plan.
+    fn expect(
+        &self,
+        plan: &mut Plan,
+        new: &Facts,
+        component: Component,
+        setting: Setting,
+    ) -> Result<(), Error> {
+        let (facts, pod) = (self.facts, new.pod(component)?);
+        let [before, after] = [facts, new].map(|facts| {
+            let is_open = |value: &String| setting.is_in_pod() && manifest::has_placeholder(value);
+            Some(facts.rendered(component, &setting)).filter(|values| !values.iter().any(is_open))
+        });
+        let edited = facts.read(component, &setting) != new.read(component, &setting);
+        let expectation = Expectation { component, setting, before, after };
+        let mut processes = facts.processes(component);
+        if let Some(field) = expectation.setting.config() {
+            // An edited file restarts its readers by itself.
+            let service = facts.service(component).ok().filter(|_| field.is_in_main_config());
+            let is_unread = |path: &PathBuf| facts.is_newer_than_process(path, component);
+            if !edited && service.is_some_and(|it| it.launch.files.iter().any(is_unread)) {
+                plan.renew(component, pod);
+            }
+        } else if edited || !processes.any(|p| self.process_matches(p, &expectation)) {
+            plan.restarts.insert(component);
+            // Arguments that hold a placeholder would not tell the old process from the new.
+            let unseen = edited && (expectation.before.is_none() || expectation.after.is_none());
+            if unseen || expectation.setting.field().is_some() || pod.is_service() {
+                plan.renew(component, pod);
+            }
+        } else if !facts.processes(component).any(|p| self.runs_with(p, &expectation)) {
+            // The kubelet may see no reason to replace the pod, so force a new process.
+            plan.restarts.insert(component);
+            plan.forced_restarts.insert(component);
+        }
+        plan.expects.push(expectation);
+        Ok(())
     }
 
     /// Whether the process has the expected value. Arguments and environment are read from the
@@ -209,6 +274,9 @@ impl<'a> Drafts<'a> {
             return true;
         };
         let given = || {
+            if self.facts.services.contains_key(component) {
+                return true;
+            }
             let mut pods =
                 self.facts.kubelet_pods.iter().filter(|pod| pod.container(*component).is_some());
             pods.any(|pod| pod.read(*component, setting) == *after)
@@ -238,15 +306,28 @@ impl<'a> Drafts<'a> {
             }),
         }
     }
+}
 
-    fn intended(&self, component: Component) -> Result<Intended, Error> {
-        let (was, pod) = (&self.facts.source(component)?.pod, &self.current(component)?.pod);
-        let (old, flags) = (self.facts.flags(was, component), self.facts.flags(pod, component));
-        let differs = |name: &&str| {
-            let flag = Setting::Flag((*name).into());
-            old.read(&flag) != flags.read(&flag)
+impl Plan {
+    /// Restarts a component whose arguments may stay the same.
+    fn renew(&mut self, component: Component, pod: &manifest::Pod) {
+        self.restarts.insert(component);
+        match pod.has_fixed_uid() || pod.is_service() {
+            true => self.forced_restarts.insert(component),
+            false => self.pod_replacements.insert(component),
         };
-        let changed = old.names().chain(flags.names()).filter(differs).map(Into::into).collect();
-        Ok(Intended { old_pod: was.clone(), pod: pod.clone(), flags, changed })
     }
+}
+
+fn intended(facts: &Facts, after: &Facts, component: Component) -> Result<Intended, Error> {
+    let (was, pod) = (facts.pod(component)?, after.pod(component)?);
+    let (old, flags) = (facts.flags(was, component), facts.flags(pod, component));
+    let differs = |name: &&str| {
+        let flag = Setting::Flag((*name).into());
+        old.read(&flag) != flags.read(&flag)
+    };
+    let changed = old.names().chain(flags.names()).filter(differs).map(Into::into).collect();
+    let services = facts.service(component).ok().zip(after.service(component).ok());
+    let launches = services.map(|(old, new)| [old.launch.clone(), new.launch.clone()]);
+    Ok(Intended { old_pod: was.clone(), pod: pod.clone(), flags, changed, launches })
 }

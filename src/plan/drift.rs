@@ -1,16 +1,14 @@
 //! Comparing the files with the changes that should be in force, by meaning and not by formatting.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
-use super::desired::{DesiredChange, edited, effective};
+use super::desired::DesiredChange;
 use super::{Error, Facts, Resolved, mask, overruled};
 use crate::cause;
 use crate::change::{Component, Edit, Field, Setting, SideFile};
-use crate::manifest::{self, Pod};
 
 /// Ordered by severity. A change has the greatest status of any of its parts.
 #[derive(
@@ -69,7 +67,7 @@ impl Drift {
 /// Returns one result for each change name.
 pub fn compare(changes: &[DesiredChange], facts: &Facts) -> Vec<Drift> {
     let mut verdicts = IndexMap::new();
-    let mut comparison = Comparison { facts, edits: Vec::new(), wanted: BTreeMap::new() };
+    let mut comparison = Comparison { facts, edits: Vec::new(), wanted: facts.clone() };
     for desired in changes {
         let fresh = || Drift { change: desired.name().into(), ..Drift::default() };
         let verdict = verdicts.entry(desired.name()).or_insert_with(fresh);
@@ -101,17 +99,15 @@ pub fn compare(changes: &[DesiredChange], facts: &Facts) -> Vec<Drift> {
 struct Comparison<'a> {
     facts: &'a Facts,
     edits: Vec<AppliedEdit<'a>>,
-    /// Each pod with all the edits made.
-    wanted: BTreeMap<Component, Pod>,
+    /// The master with all the edits made.
+    wanted: Facts,
 }
 
 struct AppliedEdit<'a> {
     desired: &'a DesiredChange,
     edit: Edit,
-    /// The pod as it is on disk. The next field has it with the edits up to and including this one.
-    found: &'a Pod,
-    after_edit: Pod,
-    settings: Vec<Setting>,
+    /// Each setting of the edit, with its values after the edits up to and including this one.
+    settings: Vec<(Setting, Vec<String>)>,
 }
 
 impl<'a> Comparison<'a> {
@@ -119,33 +115,27 @@ impl<'a> Comparison<'a> {
     fn add(&mut self, desired: &'a DesiredChange) -> Result<Vec<String>, Error> {
         let Resolved { edits, refusals, .. } = desired.resolve(self.facts)?;
         for edit in edits {
-            let source = self.facts.source(edit.component)?;
-            let pod = self.wanted.entry(edit.component).or_insert_with(|| source.pod.clone());
-            let settings = manifest::settings(pod, &edit);
-            *pod = edited(pod, &edit)
-                .map_err(|error| Error::Edit { path: source.path.clone(), source: error })?;
-            self.edits.push(AppliedEdit {
-                desired,
-                edit,
-                found: &source.pod,
-                after_edit: pod.clone(),
-                settings,
-            });
+            let settings = self.wanted.settings(&edit)?;
+            self.wanted.edit(&edit)?;
+            let values = |setting: Setting| {
+                let values = self.wanted.effective(edit.component, &setting);
+                (setting, values)
+            };
+            let settings = settings.into_iter().map(values).collect();
+            self.edits.push(AppliedEdit { desired, edit, settings });
         }
         Ok(refusals)
     }
 
     fn check_edit(&self, made: &AppliedEdit, later: &[AppliedEdit], verdict: &mut Drift) {
         let (component, name) = (made.edit.component, made.desired.name());
-        for setting in &made.settings {
-            let [is, own, should] = [made.found, &made.after_edit, &self.wanted[&component]]
-                .map(|pod| effective(pod, component, setting));
+        for (setting, own) in &made.settings {
+            let [is, should] =
+                &[self.facts, &self.wanted].map(|it| it.effective(component, setting));
             let deciding =
                 later.iter().filter(|it| it.edit.component == component).flat_map(|it| {
-                    it.settings
-                        .iter()
-                        .filter(|it| it.overlaps(setting))
-                        .map(|s| (it.desired.name(), s))
+                    let overlapping = it.settings.iter().filter(|(it, _)| it.overlaps(setting));
+                    overlapping.map(|(setting, _)| (it.desired.name(), setting))
                 });
             let deciding: Vec<_> = deciding.collect();
             if let Some((by, _)) = deciding.last().filter(|(by, _)| *by != name && own != should) {
@@ -157,7 +147,7 @@ impl<'a> Comparison<'a> {
             let is_covered = !is_probe && deciding.iter().any(|(_, it)| it.covers(setting));
             let show = |values| mask::values(&setting.to_string(), values);
             if is != should && (!is_covered || own == should) {
-                let (is, should) = (show(&is), show(&should));
+                let (is, should) = (show(is), show(should));
                 let detail = format!("{setting} of {component} is {is} and should be {should}");
                 verdict.add_drifted(DriftedItem::Setting(component, setting.clone()), detail);
             } else if let Some(file) = overruled::overriding_file(self.facts, component, setting) {

@@ -1,13 +1,14 @@
 //! What planning knows of a master.
 
-use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::Error;
 use super::container::RunningContainer;
 use super::overlay::Overlay;
+use super::service::Service;
 use super::side::{Disk, FileEntry};
 use crate::change::{Component, Flags, NodeValues, Setting};
 use crate::manifest::Pod;
@@ -50,11 +51,19 @@ pub enum Origin {
 
 #[derive(Clone)]
 pub struct Facts {
-    /// The files that may be edited.
+    /// The manifests that may be edited.
     pub sources: Vec<Source>,
     /// Why other files beside them could not be read as pods.
     pub unreadable: Vec<String>,
     pub appended: Vec<Appended>,
+    /// The components that systemd runs, or why one's files cannot be read.
+    pub services: BTreeMap<Component, Result<Service, String>>,
+    /// The components that run here but can never be edited, with the reason.
+    pub unmanaged: BTreeMap<Component, String>,
+    /// The components that other hosts run instead. Their edits are skipped here.
+    pub elsewhere: BTreeSet<Component>,
+    /// The files that the apiserver has loaded since they were last written.
+    pub reloaded: BTreeSet<PathBuf>,
     /// The pods that the kubelet is given. With a template, these are not the sources.
     pub kubelet_pods: Vec<Pod>,
     pub running: Vec<RunningProcess>,
@@ -64,9 +73,67 @@ pub struct Facts {
 }
 
 impl Facts {
-    /// With these side files in place of the disk's.
-    pub(super) fn with_files(self, written: BTreeMap<PathBuf, Option<FileEntry>>) -> Self {
-        Self { disk: Arc::new(Overlay { under: self.disk, written }), ..self }
+    /// A master with no component.
+    pub fn empty(disk: Arc<dyn Disk>, version: Result<semver::Version, String>) -> Self {
+        Self {
+            sources: Vec::new(),
+            unreadable: Vec::new(),
+            appended: Vec::new(),
+            services: BTreeMap::new(),
+            unmanaged: BTreeMap::new(),
+            elsewhere: BTreeSet::new(),
+            reloaded: BTreeSet::new(),
+            kubelet_pods: Vec::new(),
+            running: Vec::new(),
+            version,
+            node: NodeValues::default(),
+            disk,
+        }
+    }
+
+    /// With these files in place of the disk's.
+    pub(super) fn with_files(mut self, written: BTreeMap<PathBuf, Option<FileEntry>>) -> Self {
+        self.write(written);
+        self
+    }
+
+    pub(super) fn write(&mut self, written: BTreeMap<PathBuf, Option<FileEntry>>) {
+        if written.is_empty() {
+            return;
+        }
+        self.disk = Arc::new(Overlay { under: self.disk.clone(), written });
+        for service in self.services.values_mut() {
+            if let Ok(Service { definition, .. }) = service {
+                *service = Service::read(definition.clone(), &*self.disk);
+            }
+        }
+    }
+
+    /// How a component is started, whether by the kubelet or by systemd.
+    pub fn pod(&self, component: Component) -> Result<&Pod, Error> {
+        match self.services.contains_key(&component) || self.unmanaged.contains_key(&component) {
+            true => Ok(&self.service(component)?.launch.pod),
+            false => Ok(&self.source(component)?.pod),
+        }
+    }
+
+    pub fn service(&self, component: Component) -> Result<&Service, Error> {
+        let reason = match (self.services.get(&component), self.unmanaged.get(&component)) {
+            (Some(Ok(service)), _) => return Ok(service),
+            (Some(Err(reason)), _) | (None, Some(reason)) => reason.clone(),
+            (None, None) => "systemd does not run it".into(),
+        };
+        Err(Error::Service { component, reason })
+    }
+
+    /// Whether every process of the component started before the file was last written.
+    pub fn is_newer_than_process(&self, path: &Path, component: Component) -> bool {
+        self.disk.age(path).is_some_and(|age| self.processes(component).all(|it| it.age > age))
+    }
+
+    /// Whether an edit of the component is left out on this master.
+    pub(super) fn skips(&self, component: Component, if_present: bool) -> bool {
+        self.elsewhere.contains(&component) || if_present && self.is_certainly_absent(component)
     }
 
     pub fn known_version(&self) -> Result<&semver::Version, String> {
@@ -98,6 +165,7 @@ impl Facts {
     /// manifest, unless the file is clearly about something else.
     pub(super) fn is_certainly_absent(&self, component: Component) -> bool {
         matches!(self.source(component), Err(Error::Absent { .. }))
+            && !self.services.contains_key(&component)
             && (self.unreadable.is_empty() || self.processes(component).next().is_none())
             && !self.unreadable.iter().any(|why| why.contains(component.name()))
     }
@@ -107,8 +175,8 @@ impl Facts {
     }
 
     /// The uid that a component runs as: from its pod spec, or else from its running process.
-    pub(super) fn user(&self, component: Component) -> u32 {
-        let stated = self.source(component).ok().and_then(|source| source.pod.user(component));
+    pub fn user(&self, component: Component) -> u32 {
+        let stated = self.pod(component).ok().and_then(|pod| pod.user(component));
         stated.or_else(|| Some(self.processes(component).next()?.uid)).unwrap_or(0)
     }
 
@@ -126,10 +194,11 @@ impl Facts {
         Flags::parse(&args)
     }
 
-    pub(super) fn read(&self, pod: &Pod, component: Component, setting: &Setting) -> Vec<String> {
-        match setting.field() {
-            Some(_) => pod.read(component, setting),
-            None => self.flags(pod, component).read(setting),
+    /// A setting's values, with the flags that rendering adds.
+    pub(super) fn rendered(&self, component: Component, setting: &Setting) -> Vec<String> {
+        match self.pod(component) {
+            Ok(pod) if setting.flag().is_some() => self.flags(pod, component).read(setting),
+            _ => self.read(component, setting),
         }
     }
 }

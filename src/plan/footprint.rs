@@ -68,7 +68,7 @@ impl From<Option<StoredEntry>> for OriginalFile {
 }
 
 /// A setting's values, in the form that an edit takes.
-pub fn values_as_written(pod: &Pod, component: Component, setting: &Setting) -> Vec<String> {
+pub(super) fn values_as_written(pod: &Pod, component: Component, setting: &Setting) -> Vec<String> {
     match setting.field() {
         Some(field) => Vec::from_iter(pod.field(component, field).map(ToString::to_string)),
         None => pod.read(component, setting),

@@ -6,6 +6,7 @@ mod container;
 pub mod desired;
 pub mod diff;
 pub mod difference;
+mod disruption;
 mod drafts;
 pub mod drift;
 pub mod encryption;
@@ -16,10 +17,14 @@ pub mod mask;
 mod overlay;
 mod overruled;
 mod passes;
+mod permissions;
+mod reload;
 mod restore;
 mod revert;
 pub mod rewrite;
 pub mod secrets;
+pub mod service;
+mod settings;
 mod side;
 mod stages;
 #[cfg(test)]
@@ -40,9 +45,12 @@ pub use container::{Limits, RunningContainer, RunningMount};
 pub use facts::{Appended, Facts, Origin, RunningProcess, Source};
 use footprint::Footprint;
 pub use passes::passes;
+pub use permissions::{Access, PermissionEdit};
+pub use reload::{Reload, ReloadKind};
 pub use restore::without_changes;
 pub use revert::{AppliedEdits, revert};
-pub use side::{Disk, FileEntry, SideEdit, StoredEntry};
+use service::{Launch, ServiceRestart};
+pub use side::{Disk, FileEntry, SideEdit, StoredEntry, read_text};
 pub use stages::Stage;
 pub use update::{restart_all, update};
 
@@ -71,6 +79,8 @@ pub enum Error {
     UnresolvedPlaceholder { component: Component, flag: String },
     #[error("cannot edit {}", .path.display())]
     Edit { path: PathBuf, source: manifest::Error },
+    #[error("cannot edit {component}: {reason}")]
+    Service { component: Component, reason: String },
     #[error("cannot write {}: {reason}", .path.display())]
     SideFile { path: PathBuf, reason: String },
     #[error(transparent)]
@@ -101,6 +111,7 @@ pub struct Plan {
     /// Only files whose bytes change.
     pub files: Vec<FileEdit>,
     pub side_files: Vec<SideEdit>,
+    pub permissions: Vec<PermissionEdit>,
     pub expects: Vec<Expectation>,
     /// Components that must come back changed.
     pub restarts: BTreeSet<Component>,
@@ -110,10 +121,17 @@ pub struct Plan {
     pub forced_restarts: BTreeSet<Component>,
     /// The restarted components, and all that go down with them.
     pub disrupts: BTreeSet<Component>,
+    /// The restarted components that systemd runs.
+    pub services: BTreeMap<Component, ServiceRestart>,
+    /// The files that the apiserver must read again without a restart.
+    pub reloads: Vec<Reload>,
+    pub drains: bool,
+    /// Why the plan disrupts as much as it does.
+    pub reasons: Vec<String>,
     /// The edits that a condition skips on this master, as (component, edit index).
     pub exempt: BTreeSet<(Component, usize)>,
     pub stages: Vec<Stage>,
-    /// How each of `restarts` will be started.
+    /// How each component that restarts or reloads will be started from now on.
     pub intended: BTreeMap<Component, Intended>,
     /// Notes on things that the operator may not expect.
     pub hints: Vec<String>,
@@ -132,6 +150,8 @@ pub struct Intended {
     pub flags: Flags,
     /// The names of the flags that the edit adds, alters or removes.
     pub changed: BTreeSet<String>,
+    /// For a service, before and after the plan.
+    pub launches: Option<[Launch; 2]>,
 }
 
 impl Intended {
@@ -144,7 +164,10 @@ impl Intended {
 
 impl Plan {
     pub fn is_empty(&self) -> bool {
-        self.restarts.is_empty() && self.disrupts.is_empty()
+        self.restarts.is_empty()
+            && self.disrupts.is_empty()
+            && self.side_files.is_empty()
+            && self.permissions.is_empty()
     }
 
     /// Covers all that a reviewer approves: the bytes, what goes down, and the host commands.
@@ -165,6 +188,14 @@ impl Plan {
                 serde_json::json!([path.to_string_lossy(), before, after]).to_string().as_bytes(),
             );
         }
+        for edit in &self.permissions {
+            hash.update(
+                format!("{} {} {}", edit.path.display(), edit.before, edit.after).as_bytes(),
+            );
+        }
+        for service in self.services.values() {
+            hash.update(format!("{service:?}").as_bytes());
+        }
         self.forced_restarts.iter().for_each(|component| hash.update(component.name().as_bytes()));
         hex::encode(&hash.finish().as_ref()[..16])
     }
@@ -173,7 +204,7 @@ impl Plan {
 /// What a component on a master needs from that same master in order to work.
 pub fn dependencies(component: Component) -> &'static [Component] {
     match component {
-        Component::Etcd => &[],
+        Component::Etcd | Component::Kubelet => &[],
         Component::Apiserver => &[Component::Etcd],
         Component::ControllerManager | Component::Scheduler => {
             &[Component::Etcd, Component::Apiserver]

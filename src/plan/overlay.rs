@@ -17,6 +17,14 @@ impl Disk for Overlay {
         self.under.resolve_allowed(path)
     }
 
+    fn resolve(&self, path: &Path) -> Result<PathBuf, String> {
+        self.under.resolve(path)
+    }
+
+    fn is_in_allowed_directory(&self, real: &Path) -> bool {
+        self.under.is_in_allowed_directory(real)
+    }
+
     fn read_entry(&self, path: &Path) -> Result<Option<FileEntry>, String> {
         self.written.get(path).cloned().map_or_else(|| self.under.read_entry(path), Ok)
     }
@@ -27,7 +35,8 @@ impl Disk for Overlay {
 
     fn children(&self, directory: &Path) -> Vec<PathBuf> {
         let new = self.written.keys().filter(|path| path.parent() == Some(directory)).cloned();
-        let all = self.under.children(directory).into_iter().chain(new);
+        let old = self.under.children(directory).into_iter();
+        let all = old.filter(|path| !self.written.contains_key(path)).chain(new);
         all.filter(|path| self.written.get(path) != Some(&None)).collect()
     }
 

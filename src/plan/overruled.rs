@@ -51,7 +51,7 @@ pub fn refuse(drafts: &mut Drafts, facts: &Facts, edits: &[&Edit]) -> Result<(),
     if edits.is_empty() {
         return Ok(());
     }
-    let (was, pod) = (&facts.source(SCHEDULER)?.pod, drafts.current(SCHEDULER)?.pod.clone());
+    let (was, pod) = (&facts.source(SCHEDULER)?.pod, drafts.edited.pod(SCHEDULER)?.clone());
     let Some(file) = SchedulerConfig::of(facts, &pod, &drafts.side_files.edits()) else {
         return Ok(());
     };
@@ -71,7 +71,8 @@ pub fn refuse(drafts: &mut Drafts, facts: &Facts, edits: &[&Edit]) -> Result<(),
                 .filter(|_| default == "true")
                 .map_or(value.into(), |on| on.to_string());
             refusals.push(format!(
-                "{SCHEDULER} ignores --{flag} when it has --config; set {field} to {value} in {}",
+                "{SCHEDULER} ignores --{flag} when it has --config; set {field} to {value} in {}, \
+                 with `config` or --set-config",
                 file.path.display()
             ));
         } else if is_asked
@@ -87,7 +88,7 @@ pub fn refuse(drafts: &mut Drafts, facts: &Facts, edits: &[&Edit]) -> Result<(),
 
 /// The configuration file that makes a component ignore a flag in its manifest, if any.
 pub fn overriding_file(facts: &Facts, component: Component, setting: &Setting) -> Option<String> {
-    let (pod, flag) = (&facts.source(component).ok()?.pod, setting.flag()?);
+    let (pod, flag) = (facts.pod(component).ok()?, setting.flag()?);
     let flags = facts.flags(pod, component);
     let value = flags.last(flag).filter(|value| !has_placeholder(value))?;
     if component == Component::Etcd {

@@ -4,9 +4,8 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use super::desired::{DesiredState, Provenance};
-use super::{Error, Facts, Plan, Source, update};
+use super::{Error, Facts, Plan, update};
 use crate::change::ChangeSet;
-use crate::manifest::Pod;
 use crate::profile::Profile;
 
 /// Returns a plan for each set. From `first_of_change` on, the sets are the passes of one change.
@@ -52,12 +51,8 @@ fn cancel_out<'a, T: PartialEq + 'a>(
 
 /// The master once `plan` has been carried out.
 pub(super) fn after(mut facts: Facts, plan: &Plan) -> Result<Facts, Error> {
-    for Source { path, text, pod } in &mut facts.sources {
-        if let Some(edit) = plan.files.iter().find(|edit| edit.path == *path) {
-            *pod = Pod::parse(&edit.after)
-                .map_err(|source| Error::Edit { path: path.clone(), source })?;
-            text.clone_from(&edit.after);
-        }
+    for edit in &plan.files {
+        facts.put_manifest(&edit.path, edit.after.clone())?;
     }
     Ok(facts
         .with_files(plan.side_files.iter().map(|it| (it.path.clone(), it.after.clone())).collect()))

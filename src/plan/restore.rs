@@ -7,10 +7,10 @@ use indexmap::IndexSet;
 
 use super::desired::{DesiredChange, DesiredState, final_edits};
 use super::drafts::Drafts;
-use super::footprint::{Footprint, ManagedFile, ManagedSetting, OriginalFile, values_as_written};
+use super::footprint::{Footprint, ManagedFile, ManagedSetting, OriginalFile};
 use super::{Error, Facts, FileEntry, SideEdit, rewrite};
 use crate::change::{Change, ChangeSet, Component, DesiredSettings, Edit, Field, Setting};
-use crate::manifest::{self, Pod};
+use crate::manifest::Pod;
 use crate::profile::Profile;
 
 type Settings = IndexSet<(Component, Setting)>;
@@ -42,8 +42,7 @@ impl<'a> Restoration<'a> {
         let footprints = || dropped.iter().map(|desired| &desired.footprint);
         // For a retired change, only values that survived the upgrade are left to undo.
         let is_there = |it: &ManagedSetting| {
-            let source = facts.source(it.component);
-            source.is_ok_and(|source| !source.pod.read(it.component, &it.setting).is_empty())
+            !facts.read(it.component, &it.setting).is_empty()
                 && state.accounts_for_setting(it.component, &it.setting, facts)
         };
         let decided = dropped.iter().flat_map(|desired| {
@@ -56,8 +55,7 @@ impl<'a> Restoration<'a> {
         let mut settings: Settings = decided.map(|it| (it.component, it.setting.clone())).collect();
         // A change gets its own volume when another change, whose mount it used, is reverted.
         for edit in dropped.iter().flat_map(|it| it.resolve(facts)).flat_map(|it| it.edits) {
-            let Ok(source) = facts.source(edit.component) else { continue };
-            let own = manifest::settings(&source.pod, &edit).into_iter();
+            let own = facts.settings(&edit).unwrap_or_default().into_iter();
             let volumes = own.filter(|setting| matches!(setting.field(), Some(Field::Volume(_))));
             settings.extend(volumes.map(|setting| (edit.component, setting)));
         }
@@ -130,7 +128,7 @@ impl<'a> Restoration<'a> {
         }
         let originals =
             files.values().filter_map(|f| Some((f.path.clone(), self.original_file(f)?)));
-        Ok(drafts.facts().with_files(originals.collect()))
+        Ok(drafts.edited.with_files(originals.collect()))
     }
 
     /// Gives every setting of the dropped changes the value that it has in `base` with `new`
@@ -146,7 +144,7 @@ impl<'a> Restoration<'a> {
         }
         let (mut target, mut decided) = (Drafts::new(base, self.profile), Settings::new());
         for edit in new {
-            let own = manifest::settings(&target.current(edit.component)?.pod, edit);
+            let own = target.edited.settings(edit)?;
             decided.extend(own.into_iter().map(|setting| (edit.component, setting)));
             target.edit(edit)?;
         }
@@ -155,7 +153,8 @@ impl<'a> Restoration<'a> {
             if decided.iter().any(|(c, it)| *c == component && it.covers(&setting)) {
                 continue;
             }
-            let (now, then) = (&self.facts.source(component)?.pod, &target.current(component)?.pod);
+            self.facts.pod(component)?;
+            let (now, then) = (self.facts, &target.edited);
             let differs = now.read(component, &setting) != then.read(component, &setting);
             let is_ours = || self.state.accounts_for_setting(component, &setting, self.facts);
             match self.wanted_by(component, &setting) {
@@ -175,9 +174,7 @@ impl<'a> Restoration<'a> {
         drafts.settings.extend(due.iter().cloned());
         // A mount and its volume must change in one edit.
         due.extend(decided.into_iter().filter(|(_, setting)| setting.field().is_some()));
-        set_values(drafts, &due, |c, setting| {
-            Some(values_as_written(&target.current(c).ok()?.pod, c, setting))
-        })?;
+        set_values(drafts, &due, |c, setting| Some(target.edited.as_written(c, setting)))?;
         Ok(kept)
     }
 
@@ -262,18 +259,28 @@ impl<'a> Restoration<'a> {
     pub fn refuse_if_needed(&self, drafts: &Drafts) -> Result<(), Error> {
         for (desired, edit) in &self.remaining {
             let component = edit.component;
-            let (Ok(old), Ok(new)) = (self.facts.source(component), drafts.current(component))
+            let (Ok(old), Ok(new)) = (self.facts.pod(component), drafts.edited.pod(component))
             else {
                 continue;
             };
+            for (setting, _) in edit.settings.iter().filter(|(it, _)| it.config().is_some()) {
+                let is_decided =
+                    drafts.settings.iter().any(|(c, it)| *c == component && it.overlaps(setting));
+                if !is_decided
+                    && self.facts.read(component, setting) != drafts.edited.read(component, setting)
+                {
+                    return Err(Error::Irreversible(format!(
+                        "{0} needs the file that has {setting}; revert {0} first",
+                        desired.name()
+                    )));
+                }
+            }
             for (setting, values) in edit.arguments() {
-                let in_use = new.pod.read(component, setting);
+                let in_use = new.read(component, setting);
                 for path in values.iter().filter(|it| it.starts_with('/') && in_use.contains(it)) {
                     let on_host = |pod: &Pod| pod.host_path(pod.container(component)?, path);
                     let is_removed = |it: &PathBuf| drafts.side_files.after(it) == Some(None);
-                    if on_host(&old.pod).is_some()
-                        && on_host(&new.pod).is_none_or(|it| is_removed(&it))
-                    {
+                    if on_host(old).is_some() && on_host(new).is_none_or(|it| is_removed(&it)) {
                         return Err(Error::Irreversible(format!(
                             "{0} needs {path} for {setting} of {component}; revert {0} first, or \
                              declare the volume and the file in it too",
@@ -289,8 +296,8 @@ impl<'a> Restoration<'a> {
     /// If a manifest ends up equivalent to an earlier version, restores that version's exact bytes.
     pub fn restore_original_bytes(&self, drafts: &mut Drafts) -> Result<(), Error> {
         let components = BTreeSet::from_iter(self.settings.iter().map(|(component, _)| *component));
-        for component in components {
-            let (source, new) = (self.facts.source(component)?, drafts.current(component)?);
+        for component in components.into_iter().filter(|it| !self.facts.services.contains_key(it)) {
+            let (source, new) = (self.facts.source(component)?, drafts.edited.source(component)?);
             let (mut text, mut best) = (&source.text, None);
             let mut settings = Settings::from_iter(drafts.settings.iter().cloned());
             let runs = self.state.backups.manifests.iter().filter(|(it, _)| it.path == source.path);
@@ -303,13 +310,13 @@ impl<'a> Restoration<'a> {
                 settings.extend(decided.iter().cloned());
                 let means_the_same = |old: Pod| {
                     settings.iter().all(|(c, it)| old.read(*c, it) == new.pod.read(*c, it))
-                        && Component::ALL
+                        && Component::CONTROL_PLANE
                             .iter()
                             .all(|c| old.typos(*c).len() <= new.pod.typos(*c).len())
                 };
                 best = Pod::parse(text).is_ok_and(means_the_same).then_some(text).or(best);
             }
-            best.map_or(Ok(()), |text| drafts.put(source.path.clone(), text.clone()))?;
+            best.map_or(Ok(()), |text| drafts.edited.put_manifest(&source.path, text.clone()))?;
         }
         Ok(())
     }
@@ -331,21 +338,25 @@ pub fn without_changes(
     Restoration::new(&ChangeSet { reverts, ..ChangeSet::default() }, state, profile, facts).base()
 }
 
-/// Sets each setting for which `value` returns one: whole flags first, and then their entries.
+/// Sets each setting for which `value` returns one: the fields of files while flags still name those
+/// files, then whole flags, and then their entries and all the rest.
 fn set_values(
     drafts: &mut Drafts,
     settings: &Settings,
     value: impl Fn(Component, &Setting) -> Option<Vec<String>>,
 ) -> Result<(), Error> {
     for component in BTreeSet::from_iter(settings.iter().map(|(component, _)| *component)) {
-        for whole in [true, false] {
-            let (now, mut wants) = (&drafts.current(component)?.pod, DesiredSettings::new());
-            let own =
-                settings.iter().filter(|(c, it)| *c == component && it.is_whole_flag() == whole);
-            for (_, setting) in own {
+        for turn in 0..3 {
+            let (now, mut wants) = (&drafts.edited, DesiredSettings::new());
+            now.pod(component)?;
+            let turn_of = |it: &Setting| {
+                if it.config().is_some() { 0 } else { 2 - u8::from(it.is_whole_flag()) }
+            };
+            for (_, setting) in
+                settings.iter().filter(|(c, it)| *c == component && turn_of(it) == turn)
+            {
                 let values = value(component, setting);
-                let values =
-                    values.filter(|values| *values != values_as_written(now, component, setting));
+                let values = values.filter(|values| *values != now.as_written(component, setting));
                 let setting = match setting {
                     Setting::Flag(name) => Setting::Repeated(name.clone()),
                     other => other.clone(),

@@ -1,7 +1,7 @@
 //! Planning the exact reverse of one finished run, as a rollback needs.
 
 use super::drafts::Drafts;
-use super::{Error, Expectation, Facts, FileEdit, Plan, SideEdit, rewrite};
+use super::{Access, Error, Expectation, Facts, FileEdit, PermissionEdit, Plan, SideEdit, rewrite};
 use crate::change::{Component, DesiredSettings, Edit, Setting};
 use crate::manifest::Pod;
 use crate::profile::Profile;
@@ -11,6 +11,7 @@ use crate::profile::Profile;
 pub struct AppliedEdits {
     pub files: Vec<FileEdit>,
     pub side_files: Vec<SideEdit>,
+    pub permissions: Vec<PermissionEdit>,
     pub expects: Vec<Expectation>,
 }
 
@@ -18,16 +19,16 @@ pub struct AppliedEdits {
 /// settings are put back, so that later changes stay.
 pub fn revert(done: &AppliedEdits, profile: &Profile, facts: &Facts) -> Result<Plan, Error> {
     let mut drafts = Drafts::new(facts, profile);
-    for component in Component::ALL {
+    for component in Component::CONTROL_PLANE {
         let expects = done.expects.iter().filter(|e| e.component == component);
-        let settings: Vec<_> = expects.map(|e| &e.setting).collect();
-        if settings.is_empty() {
+        let settings: Vec<_> = expects.map(|e| &e.setting).filter(|it| it.is_in_pod()).collect();
+        if settings.is_empty() || facts.pod(component)?.is_service() {
             continue;
         }
         let source = facts.source(component)?;
         let Some(file) = done.files.iter().find(|file| file.path == source.path) else { continue };
         if rewrite::same(&file.after, &source.text, profile.rewrites()) {
-            drafts.put(file.path.clone(), file.before.clone())?;
+            drafts.edited.put_manifest(&file.path, file.before.clone())?;
             continue;
         }
         let wants = old_values(file, &source.pod, component, &settings)?;
@@ -37,6 +38,14 @@ pub fn revert(done: &AppliedEdits, profile: &Profile, facts: &Facts) -> Result<P
     }
     drafts.settings = done.expects.iter().map(|e| (e.component, e.setting.clone())).collect();
     drafts.hints = drafts.side_files.reverse(&done.side_files)?;
+    for PermissionEdit { path, before, after } in &done.permissions {
+        let found = facts.disk.read_entry(path);
+        let found = found.map_err(|reason| Error::SideFile { path: path.clone(), reason })?;
+        // A file that has been replaced since, or given other permissions, stays as it is.
+        if let Some(entry) = found.filter(|entry| Access::of(entry) == *after) {
+            drafts.put_permissions(path, before.given_to(entry));
+        }
+    }
     drafts.into_plan()
 }
 

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::Error;
 use super::mask::harmless;
-use super::{Error, Facts};
 use crate::change::{Body, Component, SideFile};
 
 /// Text that marks a file as secret, whether or not the change says so.
@@ -25,6 +25,10 @@ const SECRET_MARKERS: [&str; 7] = [
 pub trait Disk: Send + Sync {
     /// Resolves the symlinks in a side file's path. Fails if a side file is not allowed there.
     fn resolve_allowed(&self, path: &Path) -> Result<PathBuf, String>;
+    /// Resolves the symlinks in any path.
+    fn resolve(&self, path: &Path) -> Result<PathBuf, String>;
+    /// Whether a path is under `sideFiles`, even if no side file may take its place.
+    fn is_in_allowed_directory(&self, real: &Path) -> bool;
     fn read_entry(&self, path: &Path) -> Result<Option<FileEntry>, String>;
     fn is_link(&self, path: &Path) -> bool;
     fn children(&self, directory: &Path) -> Vec<PathBuf>;
@@ -92,6 +96,13 @@ impl FileEntry {
     }
 }
 
+/// A text file's content, through any link. `None` if it does not exist.
+pub fn read_text(disk: &dyn Disk, path: &Path) -> Result<Option<String>, String> {
+    let Some(entry) = disk.read_entry(&disk.resolve(path)?)? else { return Ok(None) };
+    let content = entry.content.ok_or("it is a directory")?;
+    crate::yaml::decode(content).map(Some).map_err(|error| error.to_string())
+}
+
 pub fn looks_secret(text: &str) -> bool {
     let lower = text.to_lowercase();
     SECRET_MARKERS.iter().any(|mark| lower.contains(mark)) && !harmless::file(text.as_bytes())
@@ -142,6 +153,23 @@ impl<'a> SideFilePlan<'a> {
         }
         known.readers.insert(reader);
         known.secret |= secret;
+        Ok(())
+    }
+
+    /// Plans a file in which only some settings are edited. A service's own files are masked line
+    /// by line when they are shown, so they do not count as secret.
+    pub fn put_edited(
+        &mut self,
+        path: PathBuf,
+        after: Option<FileEntry>,
+        readers: BTreeSet<Component>,
+        is_service_file: bool,
+    ) -> Result<(), Error> {
+        let before = self.disk.read_entry(&path);
+        let before = before.map_err(|reason| Error::SideFile { path: path.clone(), reason })?;
+        let is_secret = |entry: &FileEntry| entry.may_be_private_secret() || entry.looks_secret();
+        let secret = !is_service_file && before.iter().chain(&after).any(is_secret);
+        self.put(SideEdit { path, before, after, secret, readers });
         Ok(())
     }
 
@@ -268,17 +296,8 @@ impl<'a> SideFilePlan<'a> {
         self.disk.children(directory).into_iter().find(stays)
     }
 
-    /// The components that read a file that changes, or whose process is older than the file.
-    pub fn readers_to_restart(&self, facts: &Facts) -> BTreeSet<Component> {
-        let due = |edit: &SideEdit, reader: Component| {
-            let is_file = edit.after.as_ref().is_some_and(|entry| !entry.is_directory());
-            let age = self.disk.age(&edit.path).filter(|_| is_file);
-            edit.before != edit.after
-                || age.is_some_and(|age| facts.processes(reader).all(|process| process.age > age))
-        };
-        let readers =
-            self.wanted.values().flat_map(|edit| edit.readers.iter().map(move |r| (edit, *r)));
-        readers.filter(|(edit, reader)| due(edit, *reader)).map(|(_, reader)| reader).collect()
+    pub fn all(&self) -> impl Iterator<Item = &SideEdit> {
+        self.wanted.values()
     }
 
     /// Each directory comes before what is in it.

@@ -5,14 +5,12 @@ use std::path::{Path, PathBuf};
 
 use super::desired::{DesiredChange, DesiredState, final_edits};
 use super::drafts::Drafts;
-use super::footprint::{
-    Footprint, ManagedFile, ManagedSetting, OriginalFile, names_master, values_as_written,
-};
+use super::footprint::{Footprint, ManagedFile, ManagedSetting, OriginalFile, names_master};
 use super::restore::{Restoration, stays_retired};
 use super::{ConditionContext, Disk, Error, Facts, Plan, Resolved, StoredEntry, overruled};
 use crate::change::file::{ChangeFile, EditFile};
 use crate::change::{Change, ChangeSet, Component, Edit, Field, Flags, Setting};
-use crate::manifest::{self, NearMiss};
+use crate::manifest::NearMiss;
 use crate::profile::Profile;
 
 /// Plans one set of changes. A multi-pass change must already have been split into its passes.
@@ -45,7 +43,7 @@ pub fn update(
     }
     let mut decided = Vec::new();
     for edit in &new_edits {
-        plan.near_misses.extend(base.source(edit.component)?.pod.near_misses(edit));
+        plan.near_misses.extend(base.near_misses(edit)?);
         plan.near_misses.extend(mistyped_side_files(edit, &*base.disk));
         decided.push(apply_edit(&mut drafts, edit)?);
         for (path, file) in &edit.files {
@@ -56,6 +54,8 @@ pub fn update(
             )?;
         }
     }
+    refuse_mixed_edits(set, state, &drafts.edited, &new_edits)?;
+    drafts.add_edited_files()?;
     plan.not_reverted.extend(restoration.files(&mut drafts)?);
     plan.not_reverted.extend(restoration.preexisting_changes(set));
     drafts.side_files.complete()?;
@@ -107,7 +107,7 @@ fn resolve_all<'a>(
     order.sort_by_key(|(_, change)| change.written_edits().iter().any(|it| it.is_conditional()));
     let (mut seen, mut all) = (Drafts::new(base, profile), BTreeMap::new());
     for (index, change) in order {
-        let mut resolved = resolve(change, &seen.facts(), set.is_named || set.changes.len() > 1)?;
+        let mut resolved = resolve(change, &seen.edited, set.is_named || set.changes.len() > 1)?;
         // `base` lacks the change's earlier version, so files left by that would look like someone
         // else's.
         for old in state.changes.iter().filter(|old| old.name() == change.name) {
@@ -140,15 +140,16 @@ fn resolve(change: &Change, facts: &Facts, may_retire: bool) -> Result<Resolved,
         }
     }
     let mut resolved = ConditionContext::Master(facts).resolve(change)?;
-    let is_skipped = |edit: &Edit| edit.if_present && facts.is_certainly_absent(edit.component);
-    // If every edit would be skipped, keep them, so that the missing component is refused.
-    if !change.edits.iter().all(is_skipped) {
+    let is_skipped = |edit: &Edit| facts.skips(edit.component, edit.if_present);
+    // If no host would make any edit, keep them, so that the missing component is refused.
+    if !change.edits.iter().all(|it| is_skipped(it) && !facts.elsewhere.contains(&it.component)) {
         let skipped = resolved.edits.extract_if(.., |edit| is_skipped(edit));
-        resolved
-            .kept
-            .extend(skipped.map(|edit| {
-                format!("no pod here runs {}, so its edit is skipped", edit.component)
-            }));
+        resolved.kept.extend(skipped.map(|Edit { component, .. }| {
+            match facts.unmanaged.get(&component) {
+                Some(reason) => format!("the edit of {component} is skipped: {reason}"),
+                None => format!("{component} does not run here, so its edit is skipped"),
+            }
+        }));
     }
     Ok(resolved)
 }
@@ -163,6 +164,43 @@ fn refuse_disagreement(
         Some(format!("{} and {} disagree about {what} on this master", other.name, change.name))
     });
     found.map_or(Ok(()), |reason| Err(Error::Refused(vec![reason])))
+}
+
+/// A file that one change writes whole, and another edits field by field, would always have drifted
+/// from one of them.
+fn refuse_mixed_edits(
+    set: &ChangeSet,
+    state: &DesiredState,
+    facts: &Facts,
+    new: &[&Edit],
+) -> Result<(), Error> {
+    let whole = |edit: &Edit| {
+        Vec::from_iter(edit.files.keys().flat_map(|path| facts.disk.resolve_allowed(path)))
+    };
+    let in_part = |edit: &Edit| {
+        let fields = edit.config_fields();
+        Vec::from_iter(fields.flat_map(|(field, _)| facts.document_path(edit.component, field)))
+    };
+    if new.iter().all(|edit| edit.files.is_empty() && edit.config_fields().next().is_none()) {
+        return Ok(());
+    }
+    let staying = state.changes.iter().filter(|it| !set.drops(it.name(), it.pass));
+    for (desired, old) in final_edits(staying, facts) {
+        let name = desired.name();
+        for (theirs, own, how) in new.iter().flat_map(|edit| {
+            [
+                (whole(&old), in_part(edit), "writes all of it"),
+                (in_part(&old), whole(edit), "edits fields of it"),
+            ]
+        }) {
+            if let Some(path) = own.into_iter().find(|path| theirs.contains(path)) {
+                let reason =
+                    format!("{name} {how}; make this edit in {name}, or revert that first");
+                return Err(Error::SideFile { path, reason });
+            }
+        }
+    }
+    Ok(())
 }
 
 /// The edits of the changes to sync, and what later changes add to the same flags.
@@ -199,9 +237,9 @@ fn to_sync<'a>(
     Ok(chosen)
 }
 
-/// Edits the manifest, and returns the settings that the edit sets.
+/// Makes the edit, and returns the settings that the edit sets.
 fn apply_edit(drafts: &mut Drafts, edit: &Edit) -> Result<Vec<Setting>, Error> {
-    let settings = manifest::settings(&drafts.current(edit.component)?.pod, edit);
+    let settings = drafts.edited.settings(edit)?;
     drafts.edit(edit)?;
     for setting in &settings {
         drafts.settings.retain(|(c, it)| *c != edit.component || !it.is_same_as(setting));
@@ -245,17 +283,17 @@ impl FootprintRecorder<'_> {
         settings: &[Setting],
     ) -> Result<(), Error> {
         let component = edit.component;
-        let (old, new) = (&self.base.source(component)?.pod, &self.drafts.current(component)?.pod);
+        let (old, new) = (self.base, &self.drafts.edited);
         // A volume that an earlier version removed has no mount any more.
         let mut settings = indexmap::IndexSet::<_>::from_iter(settings.iter().cloned());
-        settings.extend(manifest::settings(old, edit));
+        settings.extend(old.settings(edit)?);
         let known = self.state.changes.iter().flat_map(|desired| &desired.footprint.settings);
         let entries = known.filter(|it| it.component == component && it.setting.entry().is_some());
         let covered = entries.filter(|entry| settings.iter().any(|own| own.covers(&entry.setting)));
         settings.extend(Vec::from_iter(covered.map(|entry| entry.setting.clone())));
         for setting in settings {
-            let original = self.original(component, &setting)?;
-            let was_so = original.as_ref() == Some(&values_as_written(new, component, &setting));
+            let original = self.original(component, &setting);
+            let was_so = original.as_ref() == Some(&new.as_written(component, &setting));
             let is_own = original.iter().flatten().any(|it| names_master(it, &self.facts.node));
             footprint.settings.push(ManagedSetting {
                 component,
@@ -278,24 +316,20 @@ impl FootprintRecorder<'_> {
         Ok(())
     }
 
-    fn original(
-        &self,
-        component: Component,
-        setting: &Setting,
-    ) -> Result<Option<Vec<String>>, Error> {
-        let present = values_as_written(&self.facts.source(component)?.pod, component, setting);
+    fn original(&self, component: Component, setting: &Setting) -> Option<Vec<String>> {
+        let present = self.facts.as_written(component, setting);
         let is_ours = || self.state.accounts_for_setting(component, setting, self.facts);
         if let Some(known) = self.state.setting(component, setting) {
             // Never revert to an image from before an upgrade.
             let is_stale = known.original.is_none() || setting.field() == Some(&Field::Image);
-            return Ok(if is_stale && !is_ours() { Some(present) } else { known.original.clone() });
+            return if is_stale && !is_ours() { Some(present) } else { known.original.clone() };
         }
         let flag = setting.flag().unwrap_or_default();
         let whole = self.state.setting(component, &Setting::Flag(flag.into()));
-        Ok(whole.map_or(Some(present), |whole| {
+        whole.map_or(Some(present), |whole| {
             let arguments = whole.original.as_ref()?.iter().map(|it| format!("--{flag}={it}"));
             Some(Flags::parse(&Vec::from_iter(arguments)).read(setting))
-        }))
+        })
     }
 
     /// Returns `None` for a parent directory that no change created.
@@ -324,12 +358,13 @@ impl FootprintRecorder<'_> {
     }
 }
 
-/// A restart of each component that this master has, with no edit.
+/// A restart of each static pod that this master has, with no edit.
 pub fn restart_all(profile: &Profile, facts: &Facts) -> Result<Plan, Error> {
     let edit = |component| EditFile { if_present: true, restart: true, ..EditFile::new(component) };
+    let pods = Component::CONTROL_PLANE.into_iter().filter(|it| !facts.services.contains_key(it));
     let file = ChangeFile {
         name: "restart".into(),
-        edits: Component::ALL.map(edit).into(),
+        edits: pods.map(edit).collect(),
         ..ChangeFile::default()
     };
     update(&Change::try_from(file)?.into(), &DesiredState::default(), profile, facts)

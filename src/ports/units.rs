@@ -1,6 +1,6 @@
 //! systemd's units.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -13,6 +13,10 @@ pub trait Units: Send + Sync {
     async fn state(&self, unit: &str) -> Result<UnitState, Error>;
     /// `None` if the service does not exist or has never been started.
     async fn main(&self, unit: &str) -> Result<Option<Main>, Error>;
+    /// `None` if systemd does not know the unit.
+    async fn files(&self, unit: &str) -> Result<Option<UnitFiles>, Error>;
+    /// The service whose main process this is.
+    async fn of_process(&self, pid: u32) -> Result<Option<String>, Error>;
     /// Returns systemd's word for how the job has ended.
     async fn run_job(&self, unit: &str, job: Job<'_>) -> Result<String, Error>;
     /// Sends SIGKILL to every process in the unit.
@@ -23,6 +27,14 @@ pub trait Units: Send + Sync {
     async fn reload(&self) -> Result<(), Error>;
     /// Returns once the shutdown has begun.
     async fn reboot(&self) -> Result<(), Error>;
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct UnitFiles {
+    /// The unit file, and then its drop-ins in the order in which they apply.
+    pub paths: Vec<PathBuf>,
+    /// They have changed since systemd read them.
+    pub are_stale: bool,
 }
 
 #[derive(Debug, Clone, Copy)]

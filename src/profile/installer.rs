@@ -17,4 +17,6 @@ pub struct Installer {
     pub kubeadm_config: bool,
     /// The directory where the agent keeps patches for settings that the ConfigMap cannot express.
     pub patches: Option<PathBuf>,
+    /// The directory for the kubelet's drop-ins, if the installer rewrites the kubelet's main file.
+    pub kubelet_drop_ins: Option<PathBuf>,
 }

@@ -18,12 +18,13 @@ use serde::Deserialize;
 use crate::change::Component;
 use crate::yaml;
 
-/// In detection order. kubeadm is last, because a kubespray host also has its paths, and a
+/// In detection order. kubeadm is the last for masters, because a kubespray host also has its paths, and a
 /// Platform9 host may.
-const BUILT_IN: [&str; 3] = [
+const BUILT_IN: [&str; 4] = [
     include_str!("../../profiles/platform9.yaml"),
     include_str!("../../profiles/kubespray.yaml"),
     include_str!("../../profiles/kubeadm.yaml"),
+    include_str!("../../profiles/etcd.yaml"),
 ];
 
 #[derive(Debug, thiserror::Error)]
@@ -56,10 +57,22 @@ pub struct Profile {
     /// The profile fits a host that has all of these paths.
     #[serde(default, deserialize_with = "yaml::or_default")]
     pub detect: Vec<PathBuf>,
+    /// The host runs etcd and no master, so it needs no `manifests`, `kubelet` or `kubeconfig`.
+    #[serde(default)]
+    pub etcd_only: bool,
     /// The kubelet's `staticPodPath`: a directory or a single file.
+    #[serde(default)]
     pub manifests: PathBuf,
+    #[serde(default)]
     pub kubelet: String,
+    #[serde(default)]
     pub kubeconfig: PathBuf,
+    /// etcd's unit, for when it runs in no pod and has no process that shows the unit.
+    #[serde(default = "usual_etcd_unit")]
+    pub etcd_unit: String,
+    /// The services that no edit would last on, each with the reason.
+    #[serde(default, deserialize_with = "yaml::or_default")]
+    pub unmanaged: BTreeMap<Component, String>,
     #[serde(default, deserialize_with = "yaml::or_default")]
     pub etcd: EtcdAccess,
     /// Shell files of `NAME=value` lines; later files win.
@@ -86,6 +99,10 @@ pub struct Profile {
     pub gap: Option<ManifestGap>,
     #[serde(default, deserialize_with = "yaml::or_default")]
     pub installer: installer::Installer,
+}
+
+fn usual_etcd_unit() -> String {
+    "etcd.service".into()
 }
 
 /// The kubelet backs off for 10 s if a pod appears while the old one of that name is terminating.
@@ -240,21 +257,35 @@ impl Profile {
         ] {
             validate::require_command(key, command).or_else(invalid)?;
         }
+        let of_master = [
+            ("manifests", self.manifests.as_os_str()),
+            ("kubelet", self.kubelet.as_ref()),
+            ("kubeconfig", self.kubeconfig.as_os_str()),
+        ];
+        match of_master.iter().find(|(_, value)| value.is_empty() != self.etcd_only) {
+            Some((key, _)) if self.etcd_only => {
+                return invalid(format!("with etcdOnly, leave out `{key}`"));
+            }
+            Some((key, _)) => return invalid(format!("the key `{key}` is missing")),
+            None => {}
+        }
         let status = self.agents.status.as_ref().map(|status| &status.file);
         for (key, paths) in [
             ("detect", self.detect.iter().collect()),
-            ("manifests", vec![&self.manifests]),
-            ("kubeconfig", vec![&self.kubeconfig]),
+            ("manifests", Vec::from_iter((!self.etcd_only).then_some(&self.manifests))),
+            ("kubeconfig", Vec::from_iter((!self.etcd_only).then_some(&self.kubeconfig))),
             ("environment", self.environment.iter().collect()),
             ("sideFiles", self.side_files.iter().collect()),
             ("template", self.templates().collect()),
             ("agents.status.file", Vec::from_iter(status)),
             ("installer.patches", Vec::from_iter(&self.installer.patches)),
+            ("installer.kubeletDropIns", Vec::from_iter(&self.installer.kubelet_drop_ins)),
         ] {
             validate::require_full_paths(key, paths).or_else(invalid)?;
         }
         self.etcd.validate().or_else(invalid)?;
-        for unit in self.agents.units.iter().chain([&self.kubelet]) {
+        let kubelet = (!self.etcd_only).then_some(&self.kubelet);
+        for unit in self.agents.units.iter().chain(kubelet).chain([&self.etcd_unit]) {
             if !unit.contains('.') || unit.contains('/') {
                 return invalid(format!("`{unit}` is not a full unit name like kubelet.service"));
             }

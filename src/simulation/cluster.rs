@@ -49,7 +49,7 @@ fn is_up(world: &mut World) -> bool {
     let has_leader = |component| world.all().any(|master| world.leads(master, component));
     let is_whole = |master: usize| {
         let agent = format!("/quorate/state/agent/{}", world.masters[master].name);
-        Component::ALL.iter().all(|it| world.works(master, *it))
+        Component::CONTROL_PLANE.iter().all(|it| world.works(master, *it))
             && world.etcd.keys.contains_key(agent.as_bytes())
     };
     world.all().all(is_whole)

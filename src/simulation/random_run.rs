@@ -69,6 +69,7 @@ pub struct Outcome {
 pub fn run(seed: u64) -> Outcome {
     let mut rng = Rng::with_seed(seed);
     let setup = Setup {
+        etcd_is_service: false,
         masters: if rng.u8(..5) == 0 { 5 } else { 3 },
         installer: if rng.u8(..4) == 0 { Installer::Platform9 } else { Installer::Kubeadm },
         has_balancer: rng.u8(..5) == 0,
@@ -140,8 +141,8 @@ impl RandomRun<'_> {
             _ => Kind::Defrag,
         };
         // Platform9's etcd is in no manifest.
-        let component =
-            Component::ALL[rng.usize(usize::from(setup.installer == Installer::Platform9)..4)];
+        let component = Component::CONTROL_PLANE
+            [rng.usize(usize::from(setup.installer == Installer::Platform9)..4)];
         // `apply` cannot see that a copy which only stands by would die as the leader.
         let can_show = |defect: &&Defect| {
             **defect != Defect::CrashAsLeader

@@ -51,7 +51,7 @@ fn of_master(world: &World, master: usize) -> Option<String> {
     let beside = machine.disk.list(source.parent()?).unwrap_or_default();
     let leftover = beside.iter().find(|path| path.to_string_lossy().contains(".quorate"));
     let is_off = |unit: &&&str| world.is_held(master, unit) || !machine.units.contains_key(**unit);
-    let why = (Component::ALL
+    let why = (Component::CONTROL_PLANE
         .into_iter()
         .find(|it| !is_as_written(it))
         .map(|it| format!("{it} does not run as its file says")))

@@ -16,15 +16,32 @@ use std::convert::Infallible;
 use std::fs;
 use std::fs::File;
 use std::io;
+use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
+
+use crate::host::sandbox::{INPUT, SCRATCH};
 
 const NOBODY: u32 = 65534;
 
-/// Becomes the binary that `pid` runs, or says why not.
-pub fn enter(pid: u32, argv: &[String]) -> io::Result<Infallible> {
-    let binary = fs::read_link(format!("/proc/{pid}/exe"))?;
-    let mounts = fs::read_to_string(format!("/proc/{pid}/mountinfo"))?;
-    setns(File::open(format!("/proc/{pid}/ns/mnt"))?, CloneFlags::CLONE_NEWNS)?;
+/// Becomes the binary that `pid` runs, or else the host's program that `argv` names, or says why
+/// not.
+pub fn enter(pid: Option<u32>, argv: &[String]) -> io::Result<Infallible> {
+    let (name, args) = argv.split_first().ok_or(io::ErrorKind::InvalidInput)?;
+    let mounts =
+        fs::read_to_string(format!("/proc/{}/mountinfo", pid.unwrap_or(std::process::id())))?;
+    // An open file can be run even from a directory that only root may enter.
+    let program;
+    let binary = match pid {
+        Some(pid) => {
+            let binary = fs::read_link(format!("/proc/{pid}/exe"))?;
+            setns(File::open(format!("/proc/{pid}/ns/mnt"))?, CloneFlags::CLONE_NEWNS)?;
+            binary
+        }
+        None => {
+            program = File::open(name)?;
+            format!("/proc/self/fd/{}", program.as_raw_fd()).into()
+        }
+    };
     // From here on the mounts are a private copy, and the container's own stay as they are.
     unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWIPC)?;
     let none = None::<&str>;
@@ -39,12 +56,16 @@ pub fn enter(pid: u32, argv: &[String]) -> io::Result<Infallible> {
             other => other?,
         }
     }
+    if pid.is_none() {
+        mount(Some("tmpfs"), SCRATCH, Some("tmpfs"), MsFlags::MS_NOSUID, Some("size=32m"))?;
+        io::copy(&mut io::stdin(), &mut File::create(INPUT)?)?;
+        std::os::unix::fs::chown(INPUT, Some(NOBODY), None)?;
+    }
     setgroups(&[])?;
     setgid(Gid::from_raw(NOBODY))?;
     setuid(Uid::from_raw(NOBODY))?;
     prctl::set_no_new_privs()?;
     prctl::set_pdeathsig(Signal::SIGKILL)?;
-    let (name, args) = argv.split_first().ok_or(io::ErrorKind::InvalidInput)?;
     Err(std::process::Command::new(binary).arg0(name).args(args).exec())
 }
 

@@ -11,7 +11,7 @@ use zbus::proxy::CacheProperties;
 use zbus::{Connection, OwnedObjectPath, Variant};
 
 use super::Linux;
-use crate::ports::units::{DONE, Error, Job, Main, UnitState, Units};
+use crate::ports::units::{DONE, Error, Job, Main, UnitFiles, UnitState, Units};
 
 /// How long systemd may take to answer a call, as against carrying out a job.
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
@@ -27,6 +27,8 @@ trait Manager {
     fn subscribe(&self) -> zbus::Result<()>;
     fn reload(&self) -> zbus::Result<()>;
     fn load_unit(&self, name: &str) -> zbus::Result<OwnedObjectPath>;
+    #[zbus(name = "GetUnitByPID")]
+    fn get_unit_by_pid(&self, pid: u32) -> zbus::Result<OwnedObjectPath>;
     fn start_unit(&self, name: &str, mode: &str) -> zbus::Result<OwnedObjectPath>;
     fn stop_unit(&self, name: &str, mode: &str) -> zbus::Result<OwnedObjectPath>;
     fn restart_unit(&self, name: &str, mode: &str) -> zbus::Result<OwnedObjectPath>;
@@ -53,6 +55,14 @@ trait Unit {
     fn load_state(&self) -> zbus::Result<String>;
     #[zbus(property)]
     fn active_state(&self) -> zbus::Result<String>;
+    #[zbus(property)]
+    fn id(&self) -> zbus::Result<String>;
+    #[zbus(property)]
+    fn fragment_path(&self) -> zbus::Result<String>;
+    #[zbus(property)]
+    fn drop_in_paths(&self) -> zbus::Result<Vec<String>>;
+    #[zbus(property)]
+    fn need_daemon_reload(&self) -> zbus::Result<bool>;
     /// The id is 0 if none is queued.
     #[zbus(property)]
     fn job(&self) -> zbus::Result<(u32, OwnedObjectPath)>;
@@ -63,6 +73,8 @@ trait Unit {
     default_service = "org.freedesktop.systemd1"
 )]
 trait Service {
+    #[zbus(property, name = "MainPID")]
+    fn main_pid(&self) -> zbus::Result<u32>;
     #[zbus(property)]
     fn exec_main_code(&self) -> zbus::Result<i32>;
     #[zbus(property)]
@@ -82,6 +94,14 @@ impl Units for Linux {
 
     async fn main(&self, unit: &str) -> Result<Option<Main>, Error> {
         call(async |bus| bus.main(unit).await).await
+    }
+
+    async fn files(&self, unit: &str) -> Result<Option<UnitFiles>, Error> {
+        call(async |bus| bus.files(unit).await).await
+    }
+
+    async fn of_process(&self, pid: u32) -> Result<Option<String>, Error> {
+        call(async |bus| bus.of_process(pid).await).await
     }
 
     async fn run_job(&self, unit: &str, job: Job<'_>) -> Result<String, Error> {
@@ -182,12 +202,43 @@ impl Bus {
         async { zbus::fdo::DBusProxy::new(&self.connection).await?.get_id().await }.await.is_ok()
     }
 
-    async fn state(&self, unit: &str) -> zbus::Result<UnitState> {
-        let proxy = UnitProxy::builder(&self.connection)
-            .path(self.manager.load_unit(unit).await?)
+    async fn unit(&self, path: OwnedObjectPath) -> zbus::Result<UnitProxy<'_>> {
+        UnitProxy::builder(&self.connection)
+            .path(path)
             .cache_properties(CacheProperties::No)
             .build()
-            .await?;
+            .await
+    }
+
+    async fn service(&self, path: OwnedObjectPath) -> zbus::Result<ServiceProxy<'_>> {
+        ServiceProxy::builder(&self.connection)
+            .path(path)
+            .cache_properties(CacheProperties::No)
+            .build()
+            .await
+    }
+
+    async fn files(&self, unit: &str) -> zbus::Result<Option<UnitFiles>> {
+        let proxy = self.unit(self.manager.load_unit(unit).await?).await?;
+        if proxy.load_state().await? != "loaded" {
+            return Ok(None);
+        }
+        let paths = [proxy.fragment_path().await?].into_iter().chain(proxy.drop_in_paths().await?);
+        let paths = paths.map(Into::into).collect();
+        Ok(Some(UnitFiles { paths, are_stale: proxy.need_daemon_reload().await? }))
+    }
+
+    async fn of_process(&self, pid: u32) -> zbus::Result<Option<String>> {
+        // It is an error to ask about a process that has ended, or that is in no unit.
+        let Ok(path) = self.manager.get_unit_by_pid(pid).await else { return Ok(None) };
+        let name = self.unit(path.clone()).await?.id().await?;
+        let is_main =
+            name.ends_with(".service") && self.service(path).await?.main_pid().await? == pid;
+        Ok(is_main.then_some(name))
+    }
+
+    async fn state(&self, unit: &str) -> zbus::Result<UnitState> {
+        let proxy = self.unit(self.manager.load_unit(unit).await?).await?;
         // Asked first, so that a unit which starts between the two questions counts as running.
         let is_queued = proxy.job().await?.0 != 0;
         Ok(match proxy.active_state().await?.as_str() {
@@ -202,11 +253,7 @@ impl Bus {
 
     async fn main(&self, unit: &str) -> zbus::Result<Option<Main>> {
         const CLD_EXITED: i32 = 1;
-        let proxy = ServiceProxy::builder(&self.connection)
-            .path(self.manager.load_unit(unit).await?)
-            .cache_properties(CacheProperties::No)
-            .build()
-            .await?;
+        let proxy = self.service(self.manager.load_unit(unit).await?).await?;
         let started = Duration::from_micros(proxy.exec_main_start_timestamp_monotonic().await?);
         if started.is_zero() {
             return Ok(None);

@@ -94,10 +94,14 @@ impl World {
             }
             (_, "/healthz" | "/livez" | "/readyz") => (500, "[-]poststarthook failed".into()),
             (Component::Apiserver, "/version") => ok(json!({"gitVersion": "v1.34.3"})),
-            (Component::Apiserver, "/metrics") => ok(format!(
-                "process_start_time_seconds {}\napiserver_request_duration_seconds_bucket{{verb=\"GET\",le=\"1\"}} 9\n",
-                self.masters[server].processes[&component].pid
-            )),
+            (Component::Apiserver, "/metrics") => {
+                let process = &self.masters[server].processes[&component];
+                ok(format!(
+                    "process_start_time_seconds {}\napiserver_request_duration_seconds_bucket{{verb=\"GET\",le=\"1\"}} 9\n{}",
+                    process.pid,
+                    process.authentication.metrics()
+                ))
+            }
             (Component::Apiserver, "/api") => ok(
                 json!({"serverAddressByClientCIDRs": [{"serverAddress": self.masters[server].address}]}),
             ),
@@ -116,6 +120,20 @@ impl World {
         let body: Value = serde_json::from_slice(request.body()).unwrap_or_default();
         let (folder, name) = path.rsplit_once('/').unwrap_or_default();
         match (request.method().as_str(), folder.rsplit('/').next().unwrap_or_default(), name) {
+            ("GET", "leases", _) if folder.contains("kube-node-lease") => {
+                match self.running_kubelet(name) {
+                    Some(master) => {
+                        ok(json!({"metadata": {}, "spec": {"renewTime": self.wall_clock(master)}}))
+                    }
+                    None => status(404),
+                }
+            }
+            ("GET", "proxy", "configz") => {
+                let master = folder.rsplit('/').nth(1).and_then(|node| self.running_kubelet(node));
+                let process =
+                    master.and_then(|it| self.masters[it].processes.get(&Component::Kubelet));
+                process.map_or(status(503), |it| ok(json!({"kubeletconfig": it.config})))
+            }
             (_, "leases", _) => {
                 Component::named(name).map_or(status(404), |it| self.lease(it, &body))
             }
@@ -196,14 +214,21 @@ impl World {
         ok(&self.api.kubeadm_config)
     }
 
-    fn node(&self, master: usize) -> Value {
+    fn running_kubelet(&self, node: &str) -> Option<usize> {
+        self.masters.iter().position(|machine| machine.name == node && machine.kubelet.is_running)
+    }
+
+    pub fn node(&self, master: usize) -> Value {
         let machine = &self.masters[master];
+        let pods =
+            machine.processes.get(&Component::Kubelet).map(|it| it.config["maxPods"].to_string());
         let ready = if machine.kubelet.is_running { "True" } else { "Unknown" };
         json!({
             "metadata": {"name": machine.name, "labels": {"node-role.kubernetes.io/control-plane": ""}},
             "spec": {"unschedulable": machine.is_cordoned},
             "status": {
                 "addresses": [{"address": machine.address}],
+                "capacity": {"cpu": "4", "memory": "8Gi", "pods": pods},
                 "conditions": [{"type": "Ready", "status": ready, "message": "the kubelet is silent"}],
                 "nodeInfo": {"bootID": machine.boot_id()},
             },
@@ -213,7 +238,7 @@ impl World {
     pub(super) fn tick_mirrors(&mut self, master: usize) {
         let (now, machine) = (self.now(), &self.masters[master]);
         let is_due = self.api.mirrors.get(&master).is_none_or(|(at, _)| now - *at >= MIRROR_LAG);
-        let is_up = || Component::ALL.iter().all(|it| self.works(master, *it));
+        let is_up = || Component::CONTROL_PLANE.iter().all(|it| self.works(master, *it));
         // The first report waits until all is up, so that a simulation need not wait for a second.
         let can_report = || {
             if self.api.mirrors.contains_key(&master) {

@@ -85,7 +85,7 @@ impl World {
         let program = program.or(self.rng.choice(own));
         // Most often it is the one that is being changed.
         let changing = self.safety.stopped_on(master).next().filter(|_| self.rng.u8(..4) > 0);
-        let component = changing.unwrap_or(Component::ALL[self.rng.usize(..4)]);
+        let component = changing.unwrap_or(Component::CONTROL_PLANE[self.rng.usize(..4)]);
         *self.struck.entry(fault.into()).or_default() += 1;
         self.note(master, format_args!("FAULT {fault:?} for {lasts:?}"));
         self.lasting.push((fault, master, until));

@@ -12,11 +12,18 @@ pub struct Setup {
     pub installer: Installer,
     /// Clients come through a load balancer, which quorate takes each master out of.
     pub has_balancer: bool,
+    /// systemd runs etcd, with its settings in an environment file.
+    pub etcd_is_service: bool,
 }
 
 impl Setup {
-    pub const KUBEADM: Self =
-        Self { masters: 3, installer: Installer::Kubeadm, has_balancer: false };
+    pub const KUBEADM: Self = Self {
+        masters: 3,
+        installer: Installer::Kubeadm,
+        has_balancer: false,
+        etcd_is_service: false,
+    };
+    pub const ETCD_SERVICE: Self = Self { etcd_is_service: true, ..Self::KUBEADM };
     pub const PLATFORM9: Self = Self { installer: Installer::Platform9, ..Self::KUBEADM };
     pub const ONE_MASTER: Self = Self { masters: 1, ..Self::KUBEADM };
     pub const BALANCED: Self = Self { has_balancer: true, ..Self::KUBEADM };
@@ -36,8 +43,10 @@ balancer:
 
 impl World {
     pub(super) fn install(&mut self, master: usize) {
-        let Setup { installer, has_balancer, .. } = self.setup;
-        let containers = Component::ALL.map(|component| self.container(master, component));
+        let Setup { installer, has_balancer, etcd_is_service, .. } = self.setup;
+        self.install_services(master, &self.founders());
+        let containers =
+            Component::CONTROL_PLANE.map(|component| self.container(master, component));
         let disk = &mut self.masters[master].disk;
         ["/run", "/var/lib/etcd"].into_iter().for_each(|path| disk.install_directory(path));
         disk.install(KEY, "a key that every master has, and nobody else");
@@ -47,7 +56,8 @@ impl World {
         );
         if installer == Installer::Kubeadm {
             disk.install("/etc/kubernetes/admin.conf", "");
-            for (component, container) in Component::ALL.into_iter().zip(containers) {
+            let pods = Component::CONTROL_PLANE.into_iter().zip(containers);
+            for (component, container) in pods.skip(etcd_is_service.into()) {
                 disk.install(installer.source(component), &pod(component.name(), &container));
             }
         } else {
@@ -58,10 +68,13 @@ impl World {
         }
     }
 
-    fn container(&self, master: usize, component: Component) -> String {
-        let address = self.masters[master].address;
+    fn founders(&self) -> String {
         let founder = |it: &super::Machine| format!("{}=https://{}:2380", it.name, it.address);
-        let founders = Vec::from_iter(self.masters.iter().map(founder)).join(",");
+        Vec::from_iter(self.masters.iter().map(founder)).join(",")
+    }
+
+    fn container(&self, master: usize, component: Component) -> String {
+        let (address, founders) = (self.masters[master].address, self.founders());
         let arguments = match component {
             Component::Etcd => format!("--data-dir=/var/lib/etcd --initial-cluster={founders}"),
             Component::Apiserver => format!(
@@ -71,7 +84,7 @@ impl World {
             Component::ControllerManager => {
                 format!("--bind-address=127.0.0.1 --service-account-private-key-file={KEY}")
             }
-            Component::Scheduler => "--bind-address=127.0.0.1".into(),
+            Component::Scheduler | Component::Kubelet => "--bind-address=127.0.0.1".into(),
         };
         let arguments: String = arguments.split(' ').map(|it| format!("    - {it}\n")).collect();
         let mount = if component == Component::Etcd {

@@ -8,6 +8,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::World;
+use super::reload::Authentication;
 use crate::change::Component;
 use crate::manifest::Pod;
 
@@ -42,6 +43,10 @@ pub struct Process {
     pub pid: u32,
     pub argv: Vec<String>,
     pub environment: BTreeMap<String, String>,
+    /// The kubelet's, with its files merged.
+    pub config: Value,
+    /// The apiserver's.
+    pub authentication: Authentication,
     /// The uid of its pod.
     pub pod: Option<String>,
     pub started: Duration,
@@ -125,7 +130,7 @@ impl World {
         if !self.masters[master].kubelet.is_running {
             return;
         }
-        for component in Component::ALL {
+        for component in Component::CONTROL_PLANE {
             self.follow_manifest(master, component);
             let machine = &self.masters[master];
             match (machine.processes.get(&component), machine.kubelet.workers.get(&component)) {
@@ -141,10 +146,12 @@ impl World {
                         pod.name, machine.name, pod.uid
                     );
                     let earlier = machine.disk.list(folder.as_ref()).unwrap_or_default().len();
+                    let defect = Defect::among(&argv, &machine.name);
                     self.start_process(
                         master,
                         component,
                         argv,
+                        defect,
                         Some((&pod.uid, format!("{folder}/{earlier}.log").into())),
                     );
                     self.masters[master].processes.get_mut(&component).unwrap().environment =
@@ -189,17 +196,20 @@ impl World {
         master: usize,
         component: Component,
         argv: Vec<String>,
+        defect: Option<Defect>,
         pod: Option<(&str, PathBuf)>,
     ) {
         let machine = &self.masters[master];
         let is_broken = machine.kubelet.broken == Some(component);
-        let defect = Defect::among(&argv, &machine.name).or(is_broken.then_some(Defect::Crash));
+        let defect = defect.or(is_broken.then_some(Defect::Crash));
         let crashes = matches!(defect, Some(Defect::Crash | Defect::Rejected));
         let (uid, log) = pod.unzip();
         let process = Process {
             pid: 100 + self.masters[master].next_id() as u32,
             argv,
             environment: BTreeMap::new(),
+            config: Value::Null,
+            authentication: Authentication::default(),
             pod: uid.map(Into::into),
             started: self.now(),
             defect,

@@ -18,7 +18,7 @@ use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use super::disk::Disk;
 use super::kubelet::{Defect, Kubelet, Process};
 use super::systemd::Unit;
-use super::{Port, World, or_hang};
+use super::{Port, World, or_hang, services};
 use crate::change::Component;
 use crate::ports::fs::Event;
 use crate::ports::{Clock, Exec, ProcessStatus, Processes, Signal, Terminal};
@@ -101,7 +101,7 @@ impl Machine {
             .is_some_and(|it| it.listens && it.defect != Some(Defect::Hang))
     }
 
-    fn process(&self, pid: u32) -> Option<(Component, &Process)> {
+    pub(super) fn process(&self, pid: u32) -> Option<(Component, &Process)> {
         self.processes.iter().map(|(component, it)| (*component, it)).find(|(_, it)| it.pid == pid)
     }
 
@@ -159,6 +159,8 @@ impl World {
             if machine.is_up { self.start_services(master) } else { self.boot(master) }
         } else if machine.is_up {
             self.tick_processes(master);
+            self.tick_services(master);
+            self.tick_reload(master);
             self.tick_kubelet(master);
             self.tick_units(master);
             self.tick_mirrors(master);
@@ -188,7 +190,8 @@ impl Processes for Port {
     fn find(&self, is_wanted: &dyn Fn(&[String]) -> bool) -> Vec<(u32, Vec<String>)> {
         let found = self.query(|world, master| {
             let machine = &world.masters[master];
-            let kubelet = machine.kubelet.is_running.then(|| (1, vec!["/usr/bin/kubelet".into()]));
+            let is_unlisted = machine.kubelet.is_running && world.services().next().is_none();
+            let kubelet = is_unlisted.then(|| (1, vec!["/usr/bin/kubelet".into()]));
             let components = machine.processes.values().filter(|it| is_wanted(&it.argv));
             let components = components.map(|it| (it.pid, it.argv.clone()));
             components.chain(kubelet.filter(|(_, argv)| is_wanted(argv))).collect()
@@ -263,6 +266,12 @@ impl Exec for Port {
         tokio::time::sleep(Duration::from_millis(50)).await;
         let run = |world: &mut World, master: usize| match &*argv[0] {
             // A rehearsal in the sandbox.
+            "/proc/self/exe" if argv[2].ends_with("/kubelet") && argv[3] == "--help" => {
+                Ok((0, "      --max-pods int32   Number of Pods\n".into()))
+            }
+            "/proc/self/exe" if argv[2].ends_with("/kubelet") => {
+                Ok((1, services::rehearse_kubelet(input).into()))
+            }
             "/proc/self/exe" if Defect::among(&argv, "") == Some(Defect::Rejected) => {
                 Ok((1, "Error: unknown flag".into()))
             }

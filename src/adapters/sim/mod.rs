@@ -15,7 +15,9 @@ mod kubelet;
 mod machine;
 mod network;
 mod platform9;
+mod reload;
 mod safety;
+pub mod services;
 mod systemd;
 mod world;
 

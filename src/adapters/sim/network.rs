@@ -167,8 +167,9 @@ impl Clients for Port {
         Err("TLS is not simulated".into())
     }
 
-    async fn oidc_issuer(&self, _: &OidcClient, _: &str) -> Result<String, String> {
-        Err(REFUSED.into())
+    async fn oidc_issuer(&self, _: &OidcClient, url: &str) -> Result<String, String> {
+        let issuer = url.split_once("/.well-known/").filter(|(it, _)| it.ends_with(".example"));
+        issuer.map(|(issuer, _)| issuer.into()).ok_or(REFUSED.into())
     }
 
     async fn call_runtime(

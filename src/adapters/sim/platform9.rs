@@ -30,7 +30,9 @@ impl World {
             (0, 1..) => {
                 self.stop_unit(master, Installer::Platform9.kubelet());
                 self.stop_unit(master, ETCD);
-                Component::ALL.into_iter().for_each(|component| self.terminate(master, component));
+                Component::CONTROL_PLANE
+                    .into_iter()
+                    .for_each(|component| self.terminate(master, component));
             }
             (1, 1..) if self.masters[master].processes.is_empty() => self.start_stack(master),
             (2, _) if self.works(master, Component::Apiserver) => return Some(0),
@@ -47,7 +49,13 @@ impl World {
             && !machine.processes.contains_key(&Component::Etcd)
             && self.rng.u8(..10) == 0
         {
-            self.start_process(master, Component::Etcd, vec!["/usr/local/bin/etcd".into()], None);
+            self.start_process(
+                master,
+                Component::Etcd,
+                vec!["/usr/local/bin/etcd".into()],
+                None,
+                None,
+            );
         }
         let nodelet = self.masters[master].units.get_mut(AGENTS[1]);
         let Some(nodelet) = nodelet.filter(|unit| unit.step.1 <= now) else { return };
@@ -55,7 +63,7 @@ impl World {
         if !self.masters[master].kubelet.is_running {
             self.start_stack(master);
         }
-        let works = Component::ALL.iter().all(|component| self.works(master, *component));
+        let works = Component::CONTROL_PLANE.iter().all(|component| self.works(master, *component));
         self.write_status(master, works);
     }
 

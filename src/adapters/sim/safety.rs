@@ -98,7 +98,7 @@ impl World {
         let (master, installer) = (self.programs[program].master, self.setup.installer);
         let is_source = |path: &&&Path| {
             path.extension().is_some_and(|it| it == "yaml")
-                && Component::ALL.iter().any(|it| installer.source(*it) == **path)
+                && Component::CONTROL_PLANE.iter().any(|it| installer.source(*it) == **path)
         };
         let Some(path) = paths.iter().find(is_source) else { return };
         self.safety.written.extend(self.masters[master].disk.read(path).map(|text| (master, text)));
@@ -111,7 +111,7 @@ impl World {
                 [&before, &machine.kubelet.on_disk].map(|all| Some(&all.get(component)?.pod.uid));
             running.is_some() && running == old && old != new
         };
-        let replaced = Vec::from_iter(Component::ALL.into_iter().filter(is_replaced));
+        let replaced = Vec::from_iter(Component::CONTROL_PLANE.into_iter().filter(is_replaced));
         // Anybody may put back a manifest that was set aside.
         if !paths[0].to_string_lossy().ends_with(".quorate-aside") {
             self.check_stop(program, &replaced, "writes a manifest");
@@ -127,7 +127,7 @@ impl World {
         {
             self.violate(master, "two restart commands run at once".into());
         }
-        self.check_stop(program, &Component::ALL, "runs the restart command");
+        self.check_stop(program, &Component::CONTROL_PLANE, "runs the restart command");
     }
 
     /// As a program does something that ends these components.

@@ -6,9 +6,9 @@ use std::time::Duration;
 use async_trait::async_trait;
 
 use super::installer::{self, Installer};
-use super::{Port, World, or_hang, platform9};
+use super::{Port, World, or_hang, platform9, services};
 use crate::change::Component;
-use crate::ports::units::{DONE, Error, Job, Main, UnitState, Units};
+use crate::ports::units::{DONE, Error, Job, Main, UnitFiles, UnitState, Units};
 
 pub struct Unit {
     pub started: Duration,
@@ -24,6 +24,11 @@ impl World {
     pub(super) fn start_services(&mut self, master: usize) {
         let installer = self.setup.installer;
         installer.enabled_units().iter().for_each(|unit| self.start_service(master, unit));
+        self.services().for_each(|(_, unit)| self.start_service(master, &unit));
+    }
+
+    fn has_unit(&self, unit: &str) -> bool {
+        self.setup.installer.has_unit(unit) || self.service_in(unit).is_some()
     }
 
     pub fn is_held(&self, master: usize, unit: &str) -> bool {
@@ -36,7 +41,13 @@ impl World {
     pub fn start_service(&mut self, master: usize, name: &str) {
         if !self.is_held(master, name) && !self.masters[master].units.contains_key(name) {
             self.start_unit(master, name, Vec::new());
-            self.masters[master].kubelet.is_running |= name == self.setup.installer.kubelet();
+            match self.service_in(name) {
+                Some(component) => self.start_main_process(master, component),
+                None => {
+                    self.masters[master].kubelet.is_running |=
+                        name == self.setup.installer.kubelet()
+                }
+            }
         }
     }
 
@@ -48,6 +59,9 @@ impl World {
 
     pub fn stop_unit(&mut self, master: usize, name: &str) {
         self.masters[master].units.remove(name);
+        self.service_in(name)
+            .into_iter()
+            .for_each(|it| self.end_process(master, it, Some("stopping")));
         if name == self.setup.installer.kubelet() {
             self.masters[master].kubelet.reset();
         }
@@ -90,7 +104,7 @@ impl World {
         match Vec::from_iter(argv.iter().map(String::as_str))[..] {
             ref words if words == platform9::RESTART => self.advance_restart(master, name),
             [installer::NODELETD, ..] => {
-                Some(Component::ALL.iter().any(|it| !self.works(master, *it)).into())
+                Some(Component::CONTROL_PLANE.iter().any(|it| !self.works(master, *it)).into())
             }
             ["/bin/sleep", seconds] => (age.as_secs() >= seconds.parse().unwrap()).then_some(0),
             ["/usr/bin/test", ..] => Some(self.test_file(master, &argv)),
@@ -132,7 +146,7 @@ impl Units for Port {
     async fn state(&self, unit: &str) -> Result<UnitState, Error> {
         self.ask_systemd(|world, master| match world.masters[master].units.get(unit) {
             Some(Unit { ended: None | Some(Main::Exited(0)), .. }) => UnitState::Running,
-            None if !world.setup.installer.has_unit(unit) => UnitState::Missing,
+            None if !world.has_unit(unit) => UnitState::Missing,
             None if world.masters[master].starts_at.is_some()
                 && world.setup.installer.enabled_units().contains(&unit) =>
             {
@@ -145,16 +159,41 @@ impl Units for Port {
 
     async fn main(&self, unit: &str) -> Result<Option<Main>, Error> {
         self.ask_systemd(|world, master| {
-            let unit = world.masters[master].units.get(unit)?;
-            Some(unit.ended.unwrap_or(Main::Running { age: world.now() - unit.started }))
+            let machine = &world.masters[master];
+            let has_exited =
+                world.service_in(unit).is_some_and(|it| !machine.processes.contains_key(&it));
+            let unit = machine.units.get(unit)?;
+            Some(
+                unit.ended
+                    .or(has_exited.then_some(Main::Exited(1)))
+                    .unwrap_or(Main::Running { age: world.now() - unit.started }),
+            )
+        })
+        .await
+    }
+
+    async fn files(&self, unit: &str) -> Result<Option<UnitFiles>, Error> {
+        let files = |component| UnitFiles {
+            paths: vec![services::unit_file(component).into()],
+            are_stale: false,
+        };
+        self.ask_systemd(|world, _| world.service_in(unit).map(files)).await
+    }
+
+    async fn of_process(&self, pid: u32) -> Result<Option<String>, Error> {
+        self.ask_systemd(|world, master| {
+            let (component, _) = world.masters[master].process(pid)?;
+            world.services().find(|(it, _)| *it == component).map(|(_, unit)| unit)
         })
         .await
     }
 
     async fn run_job(&self, unit: &str, job: Job<'_>) -> Result<String, Error> {
         let act = |world: &mut World, master: usize| {
-            let exists = world.masters[master].units.contains_key(unit)
-                || world.setup.installer.has_unit(unit);
+            let exists = world.masters[master].units.contains_key(unit) || world.has_unit(unit);
+            if let (Job::Stop | Job::Restart, Some(component)) = (job, world.service_in(unit)) {
+                world.check_stop(self.0, &[component], "stops a service");
+            }
             match (job, exists) {
                 (Job::RunScript(script), false) => world.run_script(self.0, master, unit, script),
                 (Job::RunScript(_), true) => return Err(format!("{unit} exists already")),
@@ -193,7 +232,7 @@ impl Units for Port {
 
     async fn reboot(&self) -> Result<(), Error> {
         let reboot = |world: &mut World, master: usize| {
-            world.check_stop(self.0, &Component::ALL, "reboots");
+            world.check_stop(self.0, &Component::CONTROL_PLANE, "reboots");
             world.masters[master].reboots_at = Some(world.soon(200..2000));
         };
         self.tell_systemd("reboot", reboot).await

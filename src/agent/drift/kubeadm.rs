@@ -9,12 +9,12 @@ use super::repair::require_same_apiserver_version;
 use crate::host::process;
 use crate::observe::desired::ClusterRecord;
 use crate::observe::master::Master;
-use crate::observe::proposal;
 use crate::operations::kubeadm::{self, ConfigUpdate};
 use crate::plan::Facts;
 use crate::plan::desired::DesiredChange;
 use crate::plan::drift::Drift;
 use crate::protocol::run::event::Fault;
+use crate::targets;
 
 /// A sync asks the API, so with unchanged inputs it is repeated only this often.
 const REPEAT_INTERVAL: Duration = Duration::from_secs(600);
@@ -66,7 +66,7 @@ async fn update(
     if process::is_running(master.env.processes, "kubeadm") {
         return Ok(false);
     }
-    let facts = proposal::facts(master).await?;
+    let facts = targets::facts(master).await?;
     let Ok(version) = &facts.version else { return Ok(false) };
     let config = ConfigUpdate::plan(master, &record.changes, changes, &facts).await?;
     if let Some(folder) = &master.profile().installer.patches {

@@ -3,6 +3,7 @@
 //! none may change.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
@@ -11,9 +12,9 @@ use crate::change::{Component, Field, Setting};
 use crate::host::{Error, files};
 use crate::manifest::Pod;
 use crate::observe::master::Master;
-use crate::plan::Facts;
 use crate::plan::desired::DesiredChange;
 use crate::plan::drift::{Drift, DriftStatus, DriftedItem};
+use crate::plan::{Facts, read_text};
 
 const FORMAT: u32 = 1;
 
@@ -68,12 +69,23 @@ impl DroppedSettings {
     ) -> Self {
         let mut new = Self::default();
         let installed: Vec<_> = written.values().flat_map(|text| Pod::parse(text)).collect();
+        let is_installed = |path: &PathBuf| {
+            written.get(path).is_some_and(|text| {
+                read_text(&*facts.disk, path).ok().flatten().as_ref() == Some(text)
+            })
+        };
         for loss in verdicts.iter().flat_map(|drift| &drift.drifted) {
             let DriftedItem::Setting(component, setting) = loss.clone() else { continue };
-            let Ok(source) = facts.source(component) else { continue };
-            let value = source.pod.read(component, &setting);
+            let value = facts.read(component, &setting);
             let mut pods = installed.iter().filter(|pod| pod.container(component).is_some());
-            let is_installers = pods.any(|pod| pod.read(component, &setting) == value);
+            let is_installers = match &setting {
+                // The installer's file is one of the kubelet's.
+                Setting::Config(_) => facts
+                    .service(component)
+                    .is_ok_and(|it| it.launch.files.iter().any(is_installed)),
+                Setting::Permissions(path) => is_installed(&path.into()),
+                _ => pods.any(|pod| pod.read(component, &setting) == value),
+            };
             let entry = (component, setting, crate::sha256(value.join("\n").as_bytes()));
             new.settings.extend((is_installers || self.settings.contains(&entry)).then_some(entry));
         }

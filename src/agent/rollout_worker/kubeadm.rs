@@ -6,9 +6,9 @@ use tokio::time::Instant;
 
 use super::{POLL_INTERVAL, RolloutWorker};
 use crate::change::Component;
-use crate::observe::proposal;
 use crate::operations::kubeadm::ConfigUpdate;
 use crate::protocol::run::event::{Cause, Fault};
+use crate::targets;
 
 impl RolloutWorker {
     /// The update that matches the cluster's record of changes after `finished` passes.
@@ -23,8 +23,7 @@ impl RolloutWorker {
         let before = master.record_of(&rollouts, cluster_state.ever_restored).await?;
         rollouts.record_finished_passes(&self.rollout, finished);
         let after = master.record_of(&rollouts, cluster_state.ever_restored).await?;
-        let (here, facts) =
-            (master.desired(Some(&before))?.changes, proposal::facts(master).await?);
+        let (here, facts) = (master.desired(Some(&before))?.changes, targets::facts(master).await?);
         ConfigUpdate::plan(master, &after.changes, &here, &facts).await
     }
 

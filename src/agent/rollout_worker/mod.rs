@@ -31,6 +31,7 @@ use crate::protocol::records::ClusterState;
 use crate::protocol::rollout::{Assignment, CHANGE_PAYLOAD, NodeStatus, Report, Rollout, Task};
 use crate::protocol::run::event::{Cause, Fault, RunOptions};
 use crate::protocol::run::goal::Goal;
+use crate::targets;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -188,7 +189,7 @@ impl RolloutWorker {
         );
         let sets = all[self.rollout.pass..].to_vec();
         let first_of_change = sets.len().saturating_sub(own.unwrap_or_default());
-        let (state, facts) = (self.desired(&sets).await?, proposal::facts(&self.master).await?);
+        let (state, facts) = (self.desired(&sets).await?, targets::facts(&self.master).await?);
         let (profile, first, in_force) =
             (self.master.profile().clone(), sets.first().cloned(), state.changes.clone());
         let planning = move || plan::passes(&sets, first_of_change, state, &profile, facts);

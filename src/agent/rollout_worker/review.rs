@@ -229,7 +229,11 @@ impl RolloutWorker {
                 Some(lease.host().eq_ignore_ascii_case(&self.master.env.processes.hostname()))
             };
             if leads.await == Some(true) {
-                weight += if plan.restarts.contains(&component) { Component::ALL.len() } else { 1 };
+                weight += if plan.restarts.contains(&component) {
+                    Component::CONTROL_PLANE.len()
+                } else {
+                    1
+                };
             }
         }
         weight
@@ -259,10 +263,15 @@ fn blocking(review: &Review) -> impl Iterator<Item = &Check> {
 }
 
 fn describe(plan: &Plan) -> String {
-    let diffs: String =
-        diff::masked(&plan.files, &plan.side_files).into_iter().map(|(_, diff)| diff).collect();
-    match diffs.is_empty() && !plan.is_empty() {
-        true => format!("No file changes, and {} restarts.\n", crate::list(&plan.restarts)),
-        false => diff::truncate(diffs, MAX_DIFF_CHARS, "`quorate plan` there"),
+    let mut diffs: String = plan.masked_diffs().into_iter().map(|(_, diff)| diff).collect();
+    if diffs.is_empty() && !plan.is_empty() {
+        return format!("No file changes, and {} restarts.\n", crate::list(&plan.restarts));
     }
+    diffs = diff::truncate(diffs, MAX_DIFF_CHARS, "`quorate plan` there");
+    diffs
+        + &if plan.is_empty() {
+            String::new()
+        } else {
+            format!("It takes {}.\n", plan.disruption())
+        }
 }

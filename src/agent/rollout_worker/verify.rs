@@ -56,7 +56,7 @@ impl RolloutWorker {
             if pending.is_empty() && !checked {
                 let plans = self.plans().await?;
                 let lost = plans.first().is_some_and(|plan| {
-                    plan.files.len() + plan.side_files.len() > 0
+                    plan.files.len() + plan.side_files.len() + plan.permissions.len() > 0
                         || !plan.restarts.is_subset(&plan.forced_restarts)
                 });
                 if lost {

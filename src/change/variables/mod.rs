@@ -254,7 +254,8 @@ fn fill(value: Value, scope: &str, lookup: Lookup) -> Result<Option<Value>, Erro
         Value::Object(entries) => {
             let entry = |(key, value): (String, Value)| {
                 let filled = under(&key, fill(value, scope, lookup)).transpose()?;
-                Some(filled.map(|value| (key, value)))
+                let name = under(&key, fill_text(&key, scope, lookup)).transpose()?;
+                Some(name.and_then(|name| Ok((name, filled?))))
             };
             Value::Object(entries.into_iter().filter_map(entry).collect::<Result<_, _>>()?)
         }

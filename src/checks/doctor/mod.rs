@@ -98,7 +98,8 @@ impl DiagnosisInput<'_> {
             self.certificates(),
             self.lock(),
         ];
-        let typos = Component::ALL.into_iter().filter_map(|component| self.typos(component));
+        let typos =
+            Component::CONTROL_PLANE.into_iter().filter_map(|component| self.typos(component));
         let local = self.shadows().chain(typos).chain(self.crashes());
         local.chain(single.into_iter().flatten()).collect()
     }
@@ -183,7 +184,7 @@ impl DiagnosisInput<'_> {
             if past { "certificates have expired" } else { "certificates expire within 30 days" };
         let evidence = due.iter().map(|c| format!("{}: {:.0}", c.path.display(), c.expires));
         let fault = Diagnosis::new("certificates", summary.into(), evidence);
-        let restarts = Component::ALL
+        let restarts = Component::CONTROL_PLANE
             .into_iter()
             .filter(|c| self.profile.restart.is_none() && self.flags(*c).is_some());
         let restarts =

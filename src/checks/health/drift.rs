@@ -35,7 +35,7 @@ pub fn compare_masters(
         }
     };
     let (mut differences, mut unseen) = (Vec::new(), BTreeSet::new());
-    for component in Component::ALL {
+    for component in Component::CONTROL_PLANE {
         let Some(own) =
             observed.host.live_manifests.iter().find_map(|source| source.pod.container(component))
         else {

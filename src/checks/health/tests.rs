@@ -47,7 +47,9 @@ pub fn source(path: &str, component: Component, flag: &str) -> Source {
 /// The mirror pods, with m3's scheduler as `alter` leaves it.
 pub fn pods(alter: impl Fn(&mut Value)) -> Result<Pods, String> {
     let mut pods = Pods::default();
-    for (n, component) in (1..=3).flat_map(|n| Component::ALL.map(|component| (n, component))) {
+    for (n, component) in
+        (1..=3).flat_map(|n| Component::CONTROL_PLANE.map(|component| (n, component)))
+    {
         let mut item = pod(component, n, "--v=2");
         if (n, component) == (3, SCHEDULER) {
             alter(&mut item);
@@ -105,8 +107,8 @@ pub fn healthy() -> Observations {
         health: Ok(()),
         probes: Ok(()),
     };
-    let live =
-        Component::ALL.map(|component| source(&format!("/m/{component}.yaml"), component, "--v=2"));
+    let live = Component::CONTROL_PLANE
+        .map(|component| source(&format!("/m/{component}.yaml"), component, "--v=2"));
     Observations {
         at: now(),
         masters: (1..=3).map(master).collect(),
@@ -122,7 +124,9 @@ pub fn healthy() -> Observations {
         pods: pods(|_| {}),
         cluster_state: Ok(ClusterState::default()),
         host: HostView {
-            statuses: Component::ALL.map(|component| (component, Ok(status.clone()))).into(),
+            statuses: Component::CONTROL_PLANE
+                .map(|component| (component, Ok(status.clone())))
+                .into(),
             running: [(SCHEDULER, live[3].pod.flags(SCHEDULER))].into(),
             live_manifests: live.into(),
             cpu: Some(0.1),

@@ -204,7 +204,7 @@ pub async fn check_safe_to_stop(
         && here.contains(&Component::Apiserver)
         && !node.component_status(Component::Apiserver).await.is_healthy();
     let guarded = |component: &&Component| match component {
-        Component::Etcd => false,
+        Component::Etcd | Component::Kubelet => false,
         Component::Apiserver => true,
         Component::ControllerManager | Component::Scheduler => !options.after_failure,
     };

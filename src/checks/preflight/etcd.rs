@@ -215,7 +215,13 @@ mod tests {
     fn a_new_config_file_would_overrule_the_flags_in_force() {
         let new = OLD.replace("[etcd,", "[etcd, --config-file=/data/etcd.yaml,");
         let [was, pod] = [OLD, &new].map(|text| Pod::parse(text).unwrap());
-        let intended = Intended { flags: pod.flags(ETCD), old_pod: was, pod, changed: [].into() };
+        let intended = Intended {
+            flags: pod.flags(ETCD),
+            old_pod: was,
+            pod,
+            changed: [].into(),
+            launches: None,
+        };
         assert!(check_new_config_file(&intended).unwrap().summary.contains("ignore --data-dir"));
     }
 

@@ -169,6 +169,7 @@ mod tests {
             let (component, pod) =
                 (Component::Scheduler, observations.host.live_manifests[3].pod.clone());
             let intended = crate::plan::Intended {
+                launches: None,
                 flags: pod.flags(component),
                 old_pod: pod.clone(),
                 pod,

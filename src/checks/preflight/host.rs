@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use crate::cause;
+use crate::change::Component;
 use crate::checks::{Check, CheckId, Verdict};
 use crate::host::agents::Report;
 use crate::host::{Error, detect, process};
@@ -38,7 +39,7 @@ pub async fn checks(master: &Master, plan: &Plan, options: &RunOptions) -> Vec<C
     let is_broken = |check: &Check| check.id == CheckId::Node && check.verdict != Verdict::Pass;
     let tolerated =
         Tolerated { busy: options.rolling_back, unhealthy: checks.iter().any(is_broken) };
-    match check_units(master.env, master.profile(), tolerated).await {
+    match check_units(master.env, master.profile(), plan, tolerated).await {
         Ok(found) => checks.extend(found),
         Err(error) => checks.push(Check::new(CheckId::Host, Verdict::Fail, cause::chain(&error))),
     }
@@ -105,9 +106,17 @@ fn check_writable(fs: &dyn Fs, plan: &Plan) -> Option<Check> {
 async fn check_units(
     env: Env,
     profile: &Profile,
+    plan: &Plan,
     tolerated: Tolerated,
 ) -> Result<Vec<Check>, Error> {
-    let mut checks = vec![check_restart(env, profile).await?];
+    let mut checks = Vec::new();
+    let is_pod = |component| !plan.services.contains_key(component);
+    let stops_pods =
+        plan.restarts.iter().any(is_pod) || plan.services.is_empty() && !plan.disrupts.is_empty();
+    // A kubelet that is down may be what the plan repairs first.
+    if stops_pods && !profile.etcd_only && is_pod(&Component::Kubelet) {
+        checks.push(check_restart(env, profile).await?);
+    }
     if !profile.agents.units.is_empty() {
         checks.push(check_host_agents(env, profile, tolerated).await?);
     }

@@ -3,7 +3,6 @@
 
 use semver::Version;
 
-use super::rehearsal::Binary;
 use crate::change::{Component, Guard, parse_version};
 use crate::checks::{Check, CheckId, Verdict};
 use crate::host::runtime;
@@ -11,6 +10,7 @@ use crate::manifest::has_placeholder;
 use crate::manifest::image::version_in_tag;
 use crate::plan::Intended;
 use crate::ports::Env;
+use crate::targets::rehearsal::Binary;
 
 pub async fn check_presence(env: Env, component: Component, intended: &Intended) -> Option<Check> {
     let (_, new) = intended.images(component)?;

@@ -3,6 +3,7 @@
 mod accept;
 mod access;
 pub mod cluster;
+mod config_files;
 pub mod drain;
 mod election;
 pub mod encryption;
@@ -12,6 +13,7 @@ mod etcd_urls;
 pub mod health_gates;
 pub mod host;
 pub mod image;
+mod kubelet;
 mod oidc;
 pub mod paths;
 mod pod_gc;
@@ -43,7 +45,7 @@ pub async fn checks(
     let node = master.node().await;
     let policy = policy.with_broken_master(is_broken(&node, plan).await);
     let (is_broken, repairing) = (policy.is_repair(), policy.skips_checks_of_others());
-    let mut checks = check_edited_pods(&node, goal, plan).await;
+    let mut checks = check_edited_pods(master, &node, goal, plan).await;
     if goal.applies() {
         for (&component, intended) in &plan.intended {
             checks.extend(probes::checks(component, intended));
@@ -65,7 +67,7 @@ pub async fn checks(
             endpoints.retain(|check| !check.blocks() || goal.applies());
             checks.extend(endpoints);
         }
-        let drains = goal.drains(master.profile());
+        let drains = goal.drains(plan);
         if drains || goal.may_reboot() {
             checks.extend(drain::checks(&node, drains && !is_broken).await);
         }
@@ -104,7 +106,7 @@ pub async fn checks_under_lock(
 ) -> Vec<Check> {
     let (node, mut checks) = (master.node().await, Vec::new());
     if plan.intended.iter().any(|(&component, intended)| intended.images(component).is_some()) {
-        checks = check_edited_pods(&node, goal, plan).await;
+        checks = check_edited_pods(master, &node, goal, plan).await;
     }
     if plan.restarts.contains(&Component::Etcd)
         && policy.with_broken_master(is_broken(&node, plan).await).must_pass_gates_afterwards()
@@ -128,18 +130,17 @@ async fn is_broken(node: &Node, plan: &Plan) -> bool {
 pub async fn rehearse_later_pass(master: &Master, plan: &Plan) -> Option<Fault> {
     let (node, mut checks) = (master.node().await, Vec::new());
     for (&component, intended) in &plan.intended {
-        let process = node.processes.iter().find(|process| process.component == component);
-        checks.push(rehearsal::check(master.env, component, intended, process).await);
+        checks.push(rehearsal::check(master.profile(), &node, component, intended).await);
     }
     refusal(mask_secrets(checks, plan).iter().filter(|check| check.blocks()))
 }
 
 /// Whether each edited pod can start: its arguments, its paths and its image.
-async fn check_edited_pods(node: &Node, goal: &Goal, plan: &Plan) -> Vec<Check> {
+async fn check_edited_pods(master: &Master, node: &Node, goal: &Goal, plan: &Plan) -> Vec<Check> {
     let mut checks = Vec::new();
     for (&component, intended) in &plan.intended {
         let process = node.processes.iter().find(|process| process.component == component);
-        checks.push(rehearsal::check(node.env, component, intended, process).await);
+        checks.push(rehearsal::check(master.profile(), node, component, intended).await);
         let sees = |path: &str| process.map(|process| process.has_path(path));
         checks.extend(
             Paths {
@@ -151,10 +152,11 @@ async fn check_edited_pods(node: &Node, goal: &Goal, plan: &Plan) -> Vec<Check> 
             }
             .checks(),
         );
+        checks.extend(config_files::checks(node, plan, component, intended).await);
         checks.extend(image::check_presence(node.env, component, intended).await);
         if component == Component::Etcd {
             checks.extend(etcd::checks(node, intended, process).await);
-        } else if !goal.is_revert() {
+        } else if !goal.is_revert() && component != Component::Kubelet {
             checks.extend(skew::check(node, plan, component, intended).await);
         }
     }
@@ -176,6 +178,7 @@ async fn check_side_effects(node: &Node, plan: &Plan, repairing: bool) -> Vec<Ch
             Component::ControllerManager => {
                 checks.extend(pod_gc::check(node, intended, process).await)
             }
+            Component::Kubelet => checks.extend(kubelet::checks(node, plan, intended).await),
             Component::Etcd | Component::Scheduler => {}
         }
     }

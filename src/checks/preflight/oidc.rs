@@ -225,7 +225,8 @@ mod tests {
         let edits = change_of(APISERVER, body).edits;
         let [was, pod] = [OLD, &edit(OLD, &edits).unwrap()].map(|text| Pod::parse(text).unwrap());
         let changed = edits[0].settings.keys().filter_map(|s| s.flag().map(Into::into)).collect();
-        let intended = Intended { flags: pod.flags(APISERVER), old_pod: was, pod, changed };
+        let intended =
+            Intended { flags: pod.flags(APISERVER), old_pod: was, pod, changed, launches: None };
         let apiserver = Apiserver { env: ENV, intended: &intended, side, process: None };
         let mut checks = apiserver.check_file().await;
         checks.extend(apiserver.check_flags(repairing).await);

@@ -38,7 +38,7 @@ fn check(verdict: Verdict, summary: String) -> Check {
 impl Paths<'_> {
     /// Checks only the paths and mounts that the change affects: the rest are known to work.
     pub fn checks(&self) -> Vec<Check> {
-        let Intended { old_pod: was, pod, flags, changed } = self.intended;
+        let Intended { old_pod: was, pod, flags, changed, .. } = self.intended;
         let Some(container) = pod.container(self.component) else { return Vec::new() };
         let values = flags.all().iter().flat_map(|flag| {
             // `--tls-sni-cert-key` has host names after its file names.
@@ -199,7 +199,8 @@ mod tests {
         let edits = change_of(component, &fill(body)).edits;
         let [was, pod] = [&old, &edit(&old, &edits).unwrap()].map(|text| Pod::parse(text).unwrap());
         let changed = edits[0].settings.keys().filter_map(|s| s.flag().map(Into::into)).collect();
-        let intended = Intended { flags: pod.flags(component), old_pod: was, pod, changed };
+        let intended =
+            Intended { flags: pod.flags(component), old_pod: was, pod, changed, launches: None };
         let planned = |(name, stays): &(&str, bool)| SideEdit {
             path: host.join(name),
             before: None,

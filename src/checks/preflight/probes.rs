@@ -61,8 +61,13 @@ mod tests {
     fn is_refused(probes: &str) -> bool {
         let edits = change_of(Component::Etcd, &format!("probes: {{{probes}}}")).edits;
         let [was, pod] = [OLD, &edit(OLD, &edits).unwrap()].map(|text| Pod::parse(text).unwrap());
-        let intended =
-            Intended { flags: pod.flags(Component::Etcd), old_pod: was, pod, changed: [].into() };
+        let intended = Intended {
+            flags: pod.flags(Component::Etcd),
+            old_pod: was,
+            pod,
+            changed: [].into(),
+            launches: None,
+        };
         !checks(Component::Etcd, &intended).is_empty()
     }
 
@@ -85,6 +90,7 @@ mod tests {
             let [was, pod] = [old, &new].map(|text| Pod::parse(text).unwrap());
             assert_eq!(pod.containers[0].probes.len(), 2);
             let intended = Intended {
+                launches: None,
                 flags: pod.flags(component),
                 old_pod: was,
                 pod,

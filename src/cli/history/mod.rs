@@ -112,7 +112,7 @@ fn detail(run: &Run, alive: bool) -> Result<Report, Failure> {
     );
     text.extend(summary.snapshot.map(|path| format!("snapshot of etcd: {}\n", path.display())));
     let done = run.load_edits()?;
-    let diffs = diff::masked(&done.files, &done.side_files);
+    let diffs = diff::masked(&done.files, &done.side_files, &done.permissions);
     text.extend(diffs.iter().map(|(_, diff)| format!("\n{}", paint_diff(diff))));
     json["files"] = diffs.iter().map(|(path, diff)| json!({"path": path, "diff": diff})).collect();
 

@@ -14,13 +14,22 @@ const METRICS_TIMEOUT: Duration = Duration::from_secs(10);
 impl Api {
     /// The lines of one apiserver's metrics that change when it may have read its encryption file.
     pub async fn encryption_metrics(&self, server: SocketAddr) -> Result<Vec<String>, String> {
+        self.metric_lines(server, "apiserver_encryption_config_controller_").await
+    }
+
+    /// The lines of one apiserver's metrics that contain `part`, and the one that says when it
+    /// started.
+    pub async fn metric_lines(
+        &self,
+        server: SocketAddr,
+        part: &str,
+    ) -> Result<Vec<String>, String> {
         const START: &str = "process_start_time_seconds ";
         let url = format!("https://{server}/metrics");
         let reply = self.http.get(&url, &[], METRICS_TIMEOUT).await?;
         reply.healthy()?;
-        let wanted = |line: &&str| {
-            line.starts_with(START) || line.starts_with("apiserver_encryption_config_controller_")
-        };
+        let wanted =
+            |line: &&str| line.starts_with(START) || !line.starts_with('#') && line.contains(part);
         let lines: Vec<String> = reply.body.lines().filter(wanted).map(Into::into).collect();
         let has_start = lines.iter().any(|line| line.starts_with(START));
         if has_start { Ok(lines) } else { Err("its metrics do not say when it started".into()) }

@@ -22,6 +22,7 @@ pub struct NodeView {
     pub cordoned: bool,
     /// CPU capacity in millicores.
     pub cpu_millicores: Option<u128>,
+    pub memory_bytes: Option<u128>,
     /// The boot id that its kubelet last reported.
     pub boot_id: String,
 }
@@ -62,6 +63,13 @@ impl Api {
         let mut nodes = Vec::new();
         self.for_each_item(path, |item| nodes.push(NodeView::read(&item))).await?;
         Ok(nodes)
+    }
+
+    pub async fn kubelet_config(&self, node: &str) -> Result<Value, Error> {
+        let path = format!("/api/v1/nodes/{node}/proxy/configz");
+        let config = self.get::<Value>(&path).await?.unwrap_or_default()["kubeletconfig"].take();
+        let missing = || Error::request("GET", &path)("the kubelet does not serve it".into());
+        Some(config).filter(Value::is_object).ok_or_else(missing)
     }
 
     pub async fn patch_node(&self, name: &str, patch: &Value) -> Result<(), Error> {
@@ -135,6 +143,10 @@ impl NodeView {
             not_ready_reason: trouble.map(Into::into),
             cordoned: item["spec"]["unschedulable"] == true,
             cpu_millicores: status["capacity"]["cpu"].as_str().and_then(quantity),
+            memory_bytes: status["capacity"]["memory"]
+                .as_str()
+                .and_then(quantity)
+                .map(|it| it / 1000),
             boot_id: status["nodeInfo"]["bootID"].as_str().unwrap_or_default().into(),
         }
     }

@@ -27,6 +27,7 @@ impl Executor<'_> {
             self.proposal.take().ok_or_else(|| Fault::new(Cause::Error, "there is no plan"))?;
         let (plan, node) = (proposal.plan, self.master.node().await);
         let (mut sound, mut required) = (BTreeSet::new(), plan.restarts.clone());
+        required.remove(&Component::Kubelet);
         let mut failing_probes = BTreeSet::new();
         for component in node.components() {
             let status = node.component_status(component).await;
@@ -44,7 +45,7 @@ impl Executor<'_> {
         let (mut clients, mut endpoints, mut etcd_links) = Default::default();
         let stops_apiserver = plan.disrupts.contains(&Component::Apiserver);
         let is_out = inherited.iter().any(|state| state.balancer != BalancerState::In);
-        if stops_apiserver {
+        if stops_apiserver || !plan.reloads.is_empty() {
             clients = self.baseline_clients(run, &node, &plan).await?;
         }
         if stops_apiserver || is_out {
@@ -53,6 +54,12 @@ impl Executor<'_> {
         let takes_out = is_out || self.master.takes_out(&plan).await;
         let mut planned = Planned::default();
         self.operation.record_baseline(self, run, &node, &mut planned).await?;
+        let restarts_kubelet = plan.restarts.contains(&Component::Kubelet);
+        if restarts_kubelet {
+            let own = node.find_own_node().await.ok().flatten();
+            planned.node_ready = own.is_some_and(|it| it.not_ready_reason.is_none());
+            planned.kubelet_answered = node.kubelet_config().await.is_ok();
+        }
         if plan.disrupts.contains(&Component::Etcd) {
             etcd_links = self.baseline_etcd_links(run, &node).await?;
         }
@@ -62,7 +69,11 @@ impl Executor<'_> {
         if let Ok(etcd) = &node.etcd {
             self.master.store.cache_members(etcd.members()).map_err(refuse_if_disk_full)?;
         }
-        let processes = node.processes.iter().filter(|p| plan.restarts.contains(&p.component));
+        // A restart of the kubelet must leave every other process as it is.
+        let processes = node
+            .processes
+            .iter()
+            .filter(|p| restarts_kubelet || plan.restarts.contains(&p.component));
         let found: BTreeMap<_, _> = processes
             .map(|p| (p.component, OriginalProcess { process: p.identity, pod: p.pod_uid() }))
             .collect();
@@ -71,6 +82,7 @@ impl Executor<'_> {
             plan.pod_replacements.iter().filter(|c| found.get(c).is_some_and(|f| f.pod.is_none()));
         let renews = plan.forced_restarts.iter().chain(without_pod_uid).copied().collect();
         let (files, side) = run.back_up(&plan).map_err(refuse_if_disk_full)?;
+        let drains = run.start.goal.drains(&plan) || inherited.iter().any(|it| it.cordon.is_some());
         let planned = Planned {
             digest: proposal.digest,
             files,
@@ -88,9 +100,10 @@ impl Executor<'_> {
             etcd_peer_connections: etcd_links,
             endpoints,
             failing_probes,
-
-            drains: run.start.goal.drains(self.profile())
-                || inherited.iter().any(|it| it.cordon.is_some()),
+            services: plan.services,
+            reloads: plan.reloads,
+            permissions: plan.permissions,
+            drains,
             leaves_balancer: takes_out,
             footprints: Some(plan.footprints),
             ..planned

@@ -48,7 +48,9 @@ impl Executor<'_> {
     fn is_repair_drain(&self, run: &Run) -> bool {
         run.state.phase == Phase::At(Step::Drain)
             && run.policy().skips_external_waits()
-            && run.start.goal.drains(self.profile())
+            && run.state.planned.as_ref().is_some_and(|planned| planned.drains)
+            && run.start.goal.is_reversible()
+            && self.profile().restart.is_some()
     }
 
     /// Checks quorum first, so that no pod is evicted for a restart that would be refused.

@@ -22,7 +22,7 @@ const REVISION_FILE: &str = "etcd-revision.json";
 
 /// The configuration before and after a run, if the old cannot read what the new writes.
 pub fn one_way_key_change(profile: &Profile, run: &Run) -> Result<Option<[Config; 2]>, Fault> {
-    if run.state.plan_so_far().is_none_or(|planned| !planned.restarts.contains(&Apiserver)) {
+    if run.state.plan_so_far().is_none_or(|planned| !planned.changes_apiserver()) {
         return Ok(None);
     }
     let done = run.load_edits()?;
@@ -68,7 +68,11 @@ impl Executor<'_> {
     /// Publishes which keys this apiserver runs with before the lock is released, so that the next
     /// master knows.
     pub(super) async fn publish_keys(&self, run: &Run) {
-        let disrupts = run.state.planned.iter().any(|plan| plan.disrupts.contains(&Apiserver));
+        let disrupts = run
+            .state
+            .planned
+            .iter()
+            .any(|it| it.disrupts.contains(&Apiserver) || it.changes_apiserver());
         if disrupts && run.state.disrupted {
             running::publish(self.master).await;
         }

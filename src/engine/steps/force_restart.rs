@@ -22,7 +22,12 @@ impl Executor<'_> {
         {
             self.arm_apiserver_killer().await;
         }
-        if !run.state.has_recorded_old_processes {
+        let planned = planned(run)?;
+        if planned.restarts.iter().all(|component| planned.services.contains_key(component)) {
+            return Ok(());
+        }
+        // A service's old processes have been recorded in this step too.
+        if !run.state.has_recorded_old_processes || !planned.services.is_empty() {
             let retired = self.outdated_processes(run).await?;
             if retired == OldInstances::default() {
                 return Ok(());
@@ -88,6 +93,7 @@ impl Executor<'_> {
 
 fn components_to_restart(run: &Run, planned: &Planned, by_command: bool) -> BTreeSet<Component> {
     let mut components = planned.forced_restarts.clone();
+    components.retain(|component| !planned.services.contains_key(component));
     if by_command {
         components.extend(&planned.pod_replacements);
     }

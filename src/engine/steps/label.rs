@@ -15,6 +15,13 @@ impl Executor<'_> {
             let stage = planned.stages.get(run.state.stage).filter(|_| !undoing);
             let paths =
                 planned.paths().filter(|path| stage.is_none_or(|s| s.paths.contains(*path)));
+            let paths = paths.chain(
+                planned
+                    .permissions
+                    .iter()
+                    .map(|it| &it.path)
+                    .filter(|_| undoing || run.state.stage == 0),
+            );
             Some(list(paths.map(|path| path.display()))).filter(|paths| !paths.is_empty())
         };
         let label = match step {
@@ -29,11 +36,16 @@ impl Executor<'_> {
             Step::Uncordon => "leave the node's cordon as it was".into(),
             Step::PutBack => "put the master back into the balancer".into(),
             Step::Write => format!("{} {}", if undoing { "restore" } else { "write" }, paths()?),
-            Step::Restart => match (&profile.restart, &restarting & &planned.forced_restarts) {
-                (Some(restart), _) => format!("run {}", restart.command.join(" ")),
-                (None, renewed) if renewed.is_empty() => return None,
-                (None, renewed) => format!("restart {}", list(renewed)),
-            },
+            Step::Restart => {
+                match (self.restart_command(run), &restarting & &planned.forced_restarts) {
+                    (Some(restart), _) => format!("run {}", restart.command.join(" ")),
+                    (None, renewed) if renewed.is_empty() => return None,
+                    (None, renewed) => format!("restart {}", list(renewed)),
+                }
+            }
+            Step::Verify if restarting.is_empty() => {
+                planned.reloads.first().map(|_| "prove the reload of kube-apiserver".to_owned())?
+            }
             Step::Verify => format!("prove {}", list(restarting)),
             Step::RestoreAgents => has_agents.then(|| "restore the host agents".to_owned())?,
             Step::VerifyNode => "verify the node and quorum".into(),

@@ -17,12 +17,14 @@ pub mod stall;
 mod startup_watch;
 mod verify_api_access;
 mod verify_etcd_member;
+mod verify_reload;
 
 mod label;
 mod leadership;
 mod locking;
 
 mod restart;
+mod restart_service;
 mod snapshot;
 mod verify;
 mod write;
@@ -42,11 +44,12 @@ use crate::journal::run::Run;
 use crate::observe::master::Master;
 use crate::observe::proposal::Proposal;
 use crate::plan::mask;
-use crate::profile::Profile;
 use crate::profile::config::Timeouts;
+use crate::profile::{self, Profile};
 use crate::protocol::run::baseline::ProcessIdentity;
 use crate::protocol::run::event::{Cause, Event, Fault, Planned, Step};
 use crate::protocol::run::state::State;
+use crate::targets::{self, Restart};
 
 pub use operation::Operation;
 pub use replace_pod::ManifestRemovalRule;
@@ -114,6 +117,19 @@ impl<'a> Executor<'a> {
 
     pub fn profile(&self) -> &'a Profile {
         self.master.profile()
+    }
+
+    /// The profile's restart command, if the part of the plan that is under way needs it.
+    fn restart_command(&self, run: &Run) -> Option<&'a profile::Restart> {
+        let (planned, profile) = (run.state.plan_so_far()?, self.profile());
+        let restarting = run.state.direction.pick(planned.restarts, run.state.restarting());
+        restarting.into_iter().find_map(|component| {
+            let is_service = planned.services.contains_key(&component);
+            match targets::of(profile, component, is_service).restart(profile) {
+                Restart::Command(command) => Some(command),
+                Restart::ByKubelet | Restart::Unit => None,
+            }
+        })
     }
 
     pub fn timeouts(&self) -> Timeouts {

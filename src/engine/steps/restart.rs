@@ -5,7 +5,6 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::startup_watch::StartupWatch;
-use super::verify::unmet_setting;
 use super::{Executor, planned, unhealthy_fault};
 use crate::engine::command::await_command;
 use crate::host::command::Command;
@@ -13,6 +12,7 @@ use crate::host::manifests::Manifests;
 use crate::journal::run::Run;
 use crate::ports::units::Main;
 use crate::protocol::run::event::{Event, Fault, Step};
+use crate::targets::unmet_setting;
 
 fn command(run: &Run, attempt: u32) -> Command {
     Command::named(run.env, &run.start.run, &format!("restart-{attempt}"), &run.directory)
@@ -20,7 +20,10 @@ fn command(run: &Run, attempt: u32) -> Command {
 
 impl Executor<'_> {
     pub async fn restart(&mut self, run: &mut Run) -> Result<(), Fault> {
-        let Some(restart) = &self.profile().restart else { return self.stop_processes(run).await };
+        self.restart_services(run).await?;
+        let Some(restart) = self.restart_command(run) else {
+            return self.stop_processes(run).await;
+        };
         let command = command(run, run.state.attempt);
         if command.state().await?.is_some() {
             self.log.note(&format!("adopting {}, which the interrupted run started", command.unit));

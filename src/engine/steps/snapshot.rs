@@ -23,7 +23,8 @@ impl Master {
     pub fn wants_snapshot(&self, plan: &Plan) -> bool {
         let edits_etcd = |stage: &crate::plan::Stage| {
             stage.restarts.contains(&Component::Etcd)
-                && plan.files.iter().any(|file| stage.paths.contains(&file.path))
+                && (plan.files.iter().any(|file| stage.paths.contains(&file.path))
+                    || plan.services.contains_key(&Component::Etcd) && !stage.paths.is_empty())
         };
         self.settings.snapshots > 0 && plan.stages.iter().any(edits_etcd)
     }

@@ -8,6 +8,7 @@ use tokio::time::Instant;
 use super::early_failure::EarlyFailure;
 use super::{Executor, unhealthy_fault};
 use crate::change::Component;
+use crate::host::kubelet;
 use crate::host::logs::{self, Attempt};
 use crate::host::manifests::Manifests;
 use crate::journal::run::Run;
@@ -15,14 +16,17 @@ use crate::observe::local::Node;
 use crate::observe::master::Master;
 use crate::observe::startup::{Progress, Startup};
 use crate::plan::dependencies;
+use crate::ports::units::Main;
 use crate::protocol::run::baseline::ProcessIdentity;
-use crate::protocol::run::event::{Culprit, Fault, Planned};
+use crate::protocol::run::event::{Culprit, Direction, Fault, Planned};
 use crate::protocol::run::state::State;
 
 pub(super) struct StartupWatch<'a> {
     master: &'a Master,
     state: State,
     startups: BTreeMap<Component, Startup>,
+    /// The units of those that systemd runs.
+    units: BTreeMap<Component, String>,
     early_failure: EarlyFailure,
     pub processes: BTreeMap<Component, ProcessIdentity>,
     /// The components whose new process has been healthy at least once.
@@ -46,6 +50,9 @@ impl<'a> StartupWatch<'a> {
             && !state.kubelet_restarted;
         let startup = |component| {
             let alive_is_enough = state.unlocked && !planned.healthy_before.contains(&component);
+            let alone = alone
+                || planned.services.contains_key(&component)
+                    && state.direction == Direction::Forward;
             (
                 component,
                 Startup::new(executor.timeouts().settle, usize::from(!alone), alive_is_enough),
@@ -56,6 +63,11 @@ impl<'a> StartupWatch<'a> {
             master: executor.master,
             state,
             startups,
+            units: planned
+                .services
+                .iter()
+                .map(|(component, it)| (*component, it.unit.clone()))
+                .collect(),
             early_failure: EarlyFailure::new(&executor.profile().kubelet),
             processes: BTreeMap::new(),
             serving: Vec::new(),
@@ -78,7 +90,19 @@ impl<'a> StartupWatch<'a> {
         let live = Manifests::live(self.master.env.fs, self.master.profile());
         let mut attempts = Vec::new();
         for &component in self.startups.keys() {
-            attempts.push((component, self.newest_attempt(&live, component).await));
+            attempts.push((
+                component,
+                match self.units.get(&component) {
+                    Some(unit) => match self.master.env.units.main(unit).await {
+                        Ok(Some(Main::Exited(_) | Main::Killed(_))) => Some(unit.clone()),
+                        _ => None,
+                    },
+                    None => self
+                        .newest_attempt(&live, component)
+                        .await
+                        .map(|it| it.log.to_string_lossy().into()),
+                },
+            ));
         }
         let (retired, excused_probes) =
             (self.state.old_instances.clone(), self.state.ignored_probes());
@@ -104,9 +128,8 @@ impl<'a> StartupWatch<'a> {
             if status.check_running_as_intended().is_ok() && !self.serving.contains(&component) {
                 self.serving.push(component);
             }
-            let log = attempt.as_ref().map(|attempt| attempt.log.to_string_lossy());
             let Some(startup) = self.startups.get_mut(&component) else { continue };
-            match startup.observe(Instant::now(), &status, log.as_deref(), upstream_works) {
+            match startup.observe(Instant::now(), &status, attempt.as_deref(), upstream_works) {
                 Progress::Done => {}
                 Progress::Waiting(reason) => waiting.push(format!("{component}: {reason}")),
                 Progress::Failed(how) => {
@@ -146,6 +169,14 @@ impl<'a> StartupWatch<'a> {
     }
 
     async fn exit_message(&self, live: &Manifests, component: Component) -> Option<String> {
+        if let Some(unit) = self.units.get(&component) {
+            let log = kubelet::log_since(self.master.env.exec, unit, self.state.written_at).await;
+            // systemd's own lines name the unit.
+            let own = log.lines().filter(|line| !line.contains(unit) && !line.starts_with("Start"));
+            let words =
+                logs::error_line(&Vec::from_iter(own)).unwrap_or("it logged nothing".into());
+            return Some(format!("{words}\nSee `journalctl -u {unit}`."));
+        }
         let (pod, container) = live.find(component)?;
         let (exit_message, log) =
             logs::exit_reason(self.master.env, pod, container, self.state.written_at, |attempt| {
@@ -173,10 +204,11 @@ impl<'a> StartupWatch<'a> {
             .collect()
     }
 
+    /// The first pod that the kubelet has not started.
     pub fn first_not_started(&self) -> Option<Component> {
         self.startups
             .iter()
-            .find(|(_, startup)| !startup.has_started())
+            .find(|(component, it)| !it.has_started() && !self.units.contains_key(component))
             .map(|(component, _)| *component)
     }
 }

@@ -12,46 +12,17 @@ use super::{Executor, POLL_INTERVAL, format_duration, planned, unhealthy_fault};
 use crate::change::{Component, Flags};
 use crate::checks::preflight::{health_gates, refusal};
 use crate::host::manifests::Manifests;
-use crate::host::process;
+use crate::host::process::{self, Process};
 use crate::journal::run::Run;
 use crate::observe::leader::LeaderWatch;
 use crate::observe::local::Node;
 use crate::observe::open_requests;
 use crate::observe::startup::Progress;
-use crate::plan::{mask, template_flags};
 use crate::ports::Env;
-use crate::profile::Profile;
-use crate::protocol::run::event::{Cause, Culprit, Direction, Event, Fault, Planned, Step};
-
-/// Describes the first setting in the kubelet's manifests that is wrong for this direction.
-pub(super) fn unmet_setting(
-    profile: &Profile,
-    planned: &Planned,
-    direction: Direction,
-    live: &Manifests,
-) -> Option<String> {
-    planned.expects.iter().find_map(|expectation| {
-        let (component, setting) = (expectation.component, &expectation.setting);
-        let Some((pod, container)) = live.find(component) else {
-            let lines = [format!("nothing in {} runs {component}", profile.manifests.display())];
-            return Some([&lines[..], &live.unreadable].concat().join("\n"));
-        };
-        let found = match (setting.field(), container.arguments()) {
-            (Some(_), _) => pod.read(component, setting),
-            (None, Some(args)) => template_flags(profile, component, &args).read(setting),
-            (None, None) => return Some(format!("the flags of {component} can no longer be read")),
-        };
-        let wanted = direction.pick(&expectation.before, &expectation.after);
-        let wanted = wanted.as_ref().filter(|wanted| **wanted != found)?;
-        let show = |values| mask::values(&setting.to_string(), values);
-        let path = profile.manifests.display();
-        Some(format!(
-            "in {path}, {setting} of {component} is {} and should be {}",
-            show(&found),
-            show(wanted)
-        ))
-    })
-}
+use crate::protocol::run::event::{
+    Cause, Culprit, Direction, Event, Fault, OriginalProcess, Planned, Step,
+};
+use crate::targets::{self, Proof, unmet_setting};
 
 fn shutdown_delay(env: Env, planned: &Planned) -> Duration {
     let outgoing = process::components(env)
@@ -65,7 +36,9 @@ fn shutdown_delay(env: Env, planned: &Planned) -> Duration {
 
 impl Executor<'_> {
     pub async fn verify(&mut self, run: &mut Run) -> Result<(), Fault> {
-        let (planned, began, timeouts) = (planned(run)?, Instant::now(), self.timeouts());
+        let planned = planned(run)?;
+        self.await_reloads(run, &planned).await?;
+        let (began, timeouts) = (Instant::now(), self.timeouts());
         let mut watch = StartupWatch::new(self, run, &planned, planned.restarts.iter().copied());
         let (mut terms, delay) = (BTreeMap::new(), shutdown_delay(self.master.env, &planned));
         let mut member = MemberVerifier::new(run, &planned);
@@ -88,6 +61,9 @@ impl Executor<'_> {
                 waiting.extend(
                     self.follow_leader(run, &planned, &node, component, term, began).await?,
                 );
+            }
+            if up && waiting.is_empty() {
+                waiting = self.unproven(run, &planned, &node, began).await?;
             }
             if up && waiting.is_empty() {
                 waiting = self.unsettled_components(&planned, &node).await;
@@ -128,6 +104,67 @@ impl Executor<'_> {
             }
             sleep(POLL_INTERVAL).await;
         }
+    }
+
+    /// What the restarted components' targets still wait for.
+    async fn unproven(
+        &self,
+        run: &Run,
+        planned: &Planned,
+        node: &Node,
+        began: Instant,
+    ) -> Result<Vec<String>, Fault> {
+        let (mut waiting, direction) = (Vec::new(), run.state.direction);
+        let is_new = |it: &&Process| !run.state.old_instances.processes.contains(&it.identity);
+        for process in node
+            .processes
+            .iter()
+            .filter(is_new)
+            .filter(|it| planned.restarts.contains(&it.component))
+        {
+            let component = process.component;
+            let target =
+                targets::of(self.profile(), component, planned.services.contains_key(&component));
+            match target
+                .prove(&Proof {
+                    node,
+                    process,
+                    planned,
+                    direction,
+                    is_unlocked: run.state.unlocked,
+                })
+                .await
+            {
+                Progress::Done => {}
+                Progress::Waiting(reason)
+                    if direction == Direction::Undo
+                        || began.elapsed() < self.timeouts().kubelet =>
+                {
+                    waiting.push(format!("{component}: {reason}"));
+                }
+                Progress::Waiting(how) => {
+                    return Err(unhealthy_fault(format!("{component}: {how}")));
+                }
+                Progress::Failed(how) => return Err(unhealthy_fault(format!("{component} {how}"))),
+            }
+        }
+        if direction == Direction::Forward
+            && !run.state.rebooted
+            && run.state.attempt == 1
+            && run.state.restarting().contains(&Component::Kubelet)
+        {
+            let is_gone = |(component, was): &(&Component, &OriginalProcess)| {
+                planned.healthy_before.contains(component)
+                    && node.live_manifests.find(**component).is_some()
+                    && !node.processes.iter().any(|process| process.identity == was.process)
+            };
+            if let Some((component, _)) = planned.original_processes.iter().find(is_gone) {
+                return Err(unhealthy_fault(format!(
+                    "the new kubelet has stopped or restarted {component}"
+                )));
+            }
+        }
+        Ok(waiting)
     }
 
     /// The only escalation. It clears a stuck pod worker and any crash back-off, and stops no

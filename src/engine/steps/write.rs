@@ -6,23 +6,25 @@ use std::path::Path;
 use super::encryption::one_way_key_change;
 use super::force_restart::outgoing_pods;
 use super::replace_pod::edited_components;
-use super::verify::unmet_setting;
 use super::{Executor, planned};
 use crate::change::Component;
 use crate::host::{files, logs, side};
 use crate::journal::run::Run;
 use crate::manifest::Pod;
 use crate::observe::local::Node;
-use crate::plan::{FileEdit, FileEntry, SideEdit, rewrite};
+use crate::plan::{Access, FileEdit, FileEntry, PermissionEdit, SideEdit, rewrite};
 use crate::ports::Fs;
 use crate::profile::Profile;
 use crate::protocol::run::event::{Cause, Direction, Event, Fault, Planned, Step};
 use crate::protocol::run::state::{CommandPhase, Phase};
+use crate::targets::unmet_setting;
 
 /// What still has to be written.
+#[derive(Default)]
 struct PendingWrites {
     manifests: Vec<FileEdit>,
     side: Vec<SideEdit>,
+    permissions: Vec<PermissionEdit>,
 }
 
 impl Executor<'_> {
@@ -30,11 +32,11 @@ impl Executor<'_> {
         let (planned, direction) = (planned(run)?, run.state.direction);
         // A file whose write was cut short is still old, so a rollback does not write it again.
         planned.paths().for_each(|path| files::remove_temp_file(self.master.env.fs, path));
-        let write_restarts = self.profile().restart.is_none();
+        let write_restarts = self.restart_command(run).is_none();
         // Even with no file to write, the first attempt may get the kubelet to replace the pod.
         let first =
             direction == Direction::Forward && (!run.state.disrupted || run.state.stage > 0);
-        let PendingWrites { manifests: edits, side } =
+        let PendingWrites { manifests: edits, side, .. } =
             pending_writes(self.profile(), run, &planned)?;
         let disrupts = write_restarts && (first || !edits.is_empty());
         let leases = self.leases_to_release(run, &edits).await;
@@ -126,7 +128,7 @@ impl Executor<'_> {
 pub fn reconcile_files_at_boot(profile: &Profile, mut run: Run) -> Result<(), Fault> {
     // A command that was cut short may have left a key without its certificate.
     if run.state.command_phase == CommandPhase::Begun {
-        return PendingWrites { manifests: Vec::new(), side: run.load_edits()?.side_files }
+        return PendingWrites { side: run.load_edits()?.side_files, ..PendingWrites::default() }
             .write(run.env.fs, Direction::Undo);
     }
     let mut last_step =
@@ -161,6 +163,9 @@ impl PendingWrites {
         for edit in &self.manifests {
             files::replace(fs, &edit.path, direction.pick(&edit.before, &edit.after))?;
         }
+        for edit in &self.permissions {
+            side::set_access(fs, &edit.path, direction.pick(edit.before, edit.after))?;
+        }
         let mut removed =
             self.side.iter().rev().filter(|e| direction.pick(&e.before, &e.after).is_none());
         Ok(removed.try_for_each(|edit| side::remove(fs, &edit.path))?)
@@ -169,7 +174,7 @@ impl PendingWrites {
 
 fn pending_writes(profile: &Profile, run: &Run, planned: &Planned) -> Result<PendingWrites, Fault> {
     let direction = run.state.direction;
-    let mut due = PendingWrites { manifests: Vec::new(), side: Vec::new() };
+    let mut due = PendingWrites::default();
     for (index, edit) in run.files()?.into_iter().enumerate() {
         if !planned.files.iter().any(|file| file.path == edit.path) {
             continue;
@@ -200,6 +205,11 @@ fn pending_writes(profile: &Profile, run: &Run, planned: &Planned) -> Result<Pen
         }
         due.side.extend((current != *target).then_some(edit.clone()));
     }
+    for edit in &planned.permissions {
+        let current = side::read_entry(run.env.fs, &edit.path)?.as_ref().map(Access::of);
+        let is_due = current.is_some_and(|it| it != direction.pick(edit.before, edit.after));
+        due.permissions.extend(is_due.then(|| edit.clone()));
+    }
     Ok(due)
 }
 
@@ -226,7 +236,7 @@ fn foreign_edit(run: &Run, path: &Path, copy: Option<usize>) -> Fault {
 /// Whether somebody's version of a file already has this run's settings as `target` has them.
 fn has_same_settings(current: &str, target: &str, planned: &Planned) -> bool {
     let (Ok(current), Ok(target)) = (Pod::parse(current), Pod::parse(target)) else { return false };
-    planned.expects.iter().all(|e| {
+    planned.expects.iter().filter(|e| e.setting.is_in_pod()).all(|e| {
         let read = |pod: &Pod| {
             let readable = pod.container(e.component).map(|c| c.arguments().is_some());
             (readable, pod.read(e.component, &e.setting))

@@ -55,10 +55,11 @@ pub async fn observe(settings: &Settings, node: &Node, deadline: Deadline) -> Ho
     };
     let (statuses, cpu) =
         tokio::join!(join_all(node.components().into_iter().map(status_of)), cpu(node));
+    let control_plane = node.processes.iter().filter(|it| it.component != Component::Kubelet);
     let running: BTreeMap<_, _> =
-        node.processes.iter().map(|p| (p.component, Flags::parse(&p.args))).collect();
+        control_plane.map(|p| (p.component, Flags::parse(&p.args))).collect();
     let mut last_words = BTreeMap::new();
-    for component in Component::ALL.into_iter().filter(|c| !running.contains_key(c)) {
+    for component in Component::CONTROL_PLANE.into_iter().filter(|c| !running.contains_key(c)) {
         if let Some((pod, container)) = node.live_manifests.find(component)
             && let Some((words, _)) =
                 logs::exit_reason(node.env, pod, container, Timestamp::UNIX_EPOCH, |_| true).await
@@ -99,7 +100,7 @@ pub fn certificates(settings: &Settings, node: &Node) -> Vec<Certificate> {
     let mut paths: BTreeSet<_> =
         [&profile.etcd.ca, &profile.etcd.cert].into_iter().flatten().cloned().collect();
     paths.insert(profile.kubeconfig.clone());
-    for component in Component::ALL {
+    for component in Component::CONTROL_PLANE {
         let flags = node.live_manifests.flags(component);
         let names_certificate = |name: &&str| {
             ["cert", "ca-file", "cafile", "kubeconfig"].iter().any(|part| name.contains(part))

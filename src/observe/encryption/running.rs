@@ -9,7 +9,6 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 
 use super::files::Location;
@@ -21,6 +20,8 @@ use crate::host::process::Process;
 use crate::observe::local::Node;
 use crate::observe::master::Master;
 use crate::observe::masters::{self, Peer};
+use crate::observe::reload::{LoadState, ReloadMetrics};
+use crate::plan::ReloadKind;
 use crate::plan::encryption::{Config, FLAG};
 use crate::ports::etcd::wire;
 use crate::ports::etcd::wire::request_op::Request;
@@ -74,10 +75,9 @@ pub fn from_file(node: &Node, metrics: &[String]) -> LoadedConfig {
         let content = node.env.fs.read(&path).ok()?;
         // Use the ctime: unlike the mtime, it cannot be preserved when a file is copied.
         let changed = node.env.fs.metadata(&path).ok()?.changed;
-        let is_loaded = match metrics.iter().find(|line| line.contains("_last_config_info{")) {
-            Some(line) => line.contains(&hex::encode(digest(&SHA256, &content))),
-            None => changed + process.age < node.env.now(),
-        };
+        let metrics = ReloadMetrics::parse(ReloadKind::Encryption, metrics);
+        let is_loaded = metrics.state(&content, changed) == LoadState::Loaded
+            || metrics.hash.is_none() && changed + process.age < node.env.now();
         Config::parse(&content).filter(|_| is_loaded)
     };
     read().map_or(LoadedConfig::Unknown, LoadedConfig::Known)

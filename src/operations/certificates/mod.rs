@@ -20,7 +20,7 @@ use crate::list;
 use crate::observe::control_plane::{Certificate, certificates};
 use crate::observe::local::{self, Node};
 use crate::observe::master::Master;
-use crate::observe::proposal::{self, Proposal, refused};
+use crate::observe::proposal::{Proposal, refused};
 use crate::plan::{self, Facts, FileEntry, Plan, SideEdit};
 use crate::ports::fs::Kind;
 use crate::ports::{Clock, Env};
@@ -28,6 +28,7 @@ use crate::profile::Profile;
 use crate::protocol::run::event::{Cause, Direction, Fault, Planned, Step};
 use crate::protocol::run::goal::Script;
 use crate::protocol::run::state::CommandPhase;
+use crate::targets;
 
 /// Renews the certificates if any of them expires within `days`.
 pub struct Renew {
@@ -37,7 +38,7 @@ pub struct Renew {
 #[async_trait(?Send)]
 impl Operation for Renew {
     async fn plan(&self, master: &Master, _: bool) -> Result<Proposal, Fault> {
-        let facts = proposal::facts(master).await?;
+        let facts = targets::facts(master).await?;
         Ok(Proposal::new(master, plan(master, self.days, &facts).await?, facts.version.ok()))
     }
 

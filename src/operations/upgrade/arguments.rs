@@ -5,12 +5,12 @@ use indexmap::IndexMap;
 use super::{Kind, NewBinary, Upgrade, UpgradeCheck};
 use crate::change::file::{EditFile, Text};
 use crate::change::{Component, Flags, Setting};
-use crate::checks::rehearsal;
 use crate::host::logs;
 use crate::manifest::has_placeholder;
 use crate::plan::Facts;
 use crate::plan::desired::{edited, final_edits};
 use crate::plan::difference::settings_of;
+use crate::targets::rehearsal::answers;
 
 impl Upgrade<'_> {
     /// Each setting that the component will get, with its values. kubeadm's default flags are left
@@ -135,7 +135,7 @@ pub(super) async fn rejected(
     let is_plugin = |it: &&Setting| matches!(it, Setting::Member { .. });
     if settings.keys().any(|setting| is_plugin(&setting)) {
         let help = binary.run(&["--help".into()], None).await?.output;
-        let known = rehearsal::plugins(&help).ok_or("its help lists no admission plugins")?;
+        let known = answers::plugins(&help).ok_or("its help lists no admission plugins")?;
         let unknown = settings
             .keys()
             .filter(is_plugin)

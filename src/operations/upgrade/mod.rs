@@ -24,6 +24,7 @@ use crate::plan::desired::DesiredChange;
 use crate::plan::kubeadm::{Configuration, Export};
 use crate::ports::{Env, Fs};
 use crate::protocol::run::event::{Cause, Fault};
+use crate::targets;
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -86,7 +87,7 @@ pub async fn check(
     target: &Version,
     etcd_image: Option<&str>,
 ) -> Result<UpgradeCheck, Fault> {
-    let (record, facts) = (master.record().await?, proposal::facts(master).await?);
+    let (record, facts) = (master.record().await?, targets::facts(master).await?);
     let changes = master.desired(Some(&record))?.changes;
     let running = facts.known_version().map_err(|why| Fault::new(Cause::Refused, why))?;
     let config = ConfigUpdate::plan(master, &record.changes, &changes, &facts).await?;
@@ -109,7 +110,7 @@ pub async fn check(
     }
     files::find_missing(&upgrade, &mut check);
     let mut binaries = Vec::new();
-    for component in Component::ALL.into_iter().filter(|it| facts.source(*it).is_ok()) {
+    for component in Component::CONTROL_PLANE.into_iter().filter(|it| facts.source(*it).is_ok()) {
         match upgrade.binary(master, component, etcd_image).await {
             Ok(None) => {}
             Ok(Some(binary)) => {

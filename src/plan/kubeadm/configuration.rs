@@ -61,7 +61,7 @@ impl Configuration {
 
     /// Rejects a configuration that kubeadm could not read either. Call it before editing.
     pub fn validate_structure(&self) -> Result<(), String> {
-        for component in Component::ALL {
+        for component in Component::CONTROL_PLANE {
             let (section, keys) = (self.section(component), path(component));
             let is_mapping = |value: &Value| value.is_object() || value.is_null();
             let is_list = |value: &Value| is_mapping(value) || value.is_array();
@@ -223,7 +223,7 @@ impl Configuration {
 
     /// Each component's part that differs from `old`, with the keys that lead to it.
     pub fn differences(&self, old: &Self) -> Vec<(&'static [&'static str], Value)> {
-        let changed = Component::ALL.into_iter();
+        let changed = Component::CONTROL_PLANE.into_iter();
         let changed = changed.filter(|c| self.section(*c) != old.section(*c));
         changed.map(|component| (path(component), self.section(component).clone())).collect()
     }
@@ -255,6 +255,7 @@ fn path(component: Component) -> &'static [&'static str] {
         Component::Apiserver => &["apiServer"],
         Component::ControllerManager => &["controllerManager"],
         Component::Scheduler => &["scheduler"],
+        Component::Kubelet => &["kubelet"],
     }
 }
 

@@ -57,6 +57,9 @@ impl<'a> Export<'a> {
             desired.resolve(facts)?;
         }
         for (_, edit) in final_edits(changes.iter().copied(), facts) {
+            if facts.pod(edit.component)?.is_service() {
+                continue;
+            }
             let source = facts.source(edit.component)?;
             let (pod, settings) =
                 pods.entry(edit.component).or_insert_with(|| (source.pod.clone(), IndexSet::new()));

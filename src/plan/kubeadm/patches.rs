@@ -12,7 +12,8 @@ use crate::manifest::Pod;
 
 /// Whether a file's name is one that quorate gives.
 pub fn is_patch(file: &str) -> bool {
-    let kind = Component::ALL.iter().find_map(|component| file.strip_prefix(component.name()));
+    let kind =
+        Component::CONTROL_PLANE.iter().find_map(|component| file.strip_prefix(component.name()));
     matches!(kind, Some("-quorate+json.json" | "-quorate+strategic.json"))
 }
 

@@ -32,16 +32,19 @@ pub const NAMES: [&str; 22] = [
 ];
 
 /// Configuration kinds that refer to credentials only by path.
-const KINDS: [&str; 8] = [
+const KINDS: [&str; 9] = [
     "AdmissionConfiguration",
     "AuthenticationConfiguration",
     "AuthorizationConfiguration",
     "EgressSelectorConfiguration",
+    "KubeletConfiguration",
     "KubeSchedulerConfiguration",
     "PodSecurityConfiguration",
     "Policy",
     "TracingConfiguration",
 ];
+
+const SECRET_PARTS: [&str; 2] = ["PRIVATE KEY", "staticPodURLHeader"];
 
 /// etcd's variables are its flags in another form.
 pub fn name(name: &str) -> bool {
@@ -51,7 +54,7 @@ pub fn name(name: &str) -> bool {
 
 pub fn file(content: &[u8]) -> bool {
     let Ok(text) = str::from_utf8(content) else { return false };
-    is_public_pem(text) || !text.contains("PRIVATE KEY") && is_known_kind(text)
+    is_public_pem(text) || !SECRET_PARTS.iter().any(|it| text.contains(it)) && is_known_kind(text)
 }
 
 fn is_known_kind(text: &str) -> bool {

@@ -43,7 +43,10 @@ static SECRET_PATTERNS: LazyLock<[Regex; 8]> = LazyLock::new(|| {
 
 /// Whether the name of a flag, a variable or a setting suggests a secret.
 pub(super) fn is_secret_name(name: &str) -> bool {
-    NAME.is_match(name) && !harmless::NAMES.contains(&name.trim_start_matches("env "))
+    // A field's name is followed by its file's.
+    let name = name.split(" in ").next().unwrap_or(name);
+    (NAME.is_match(name) || name.starts_with("staticPodURLHeader"))
+        && !harmless::NAMES.contains(&name.trim_start_matches("env "))
 }
 
 fn is_boolean(value: &str) -> bool {
@@ -75,6 +78,29 @@ pub fn manifest(text: &str) -> String {
         Err(_) => Vec::from_iter(Some(0..text.len())),
     };
     format!("{bom}{}", mask_spans(text, spans))
+}
+
+/// For a unit or an environment file: hides each line that is not known to hold flags or settings.
+pub fn service_file(text: &str) -> String {
+    static SHOWN: LazyLock<Regex> = LazyLock::new(|| {
+        pattern(r#"^\s*(?:\[\w+\]\s*$|["']?--|ExecStart=|(?:Environment=["']?)?(\w+)=(.*))"#)
+    });
+    let is_shown = |line: &str| {
+        SHOWN.captures(line).is_some_and(|found| match (found.get(1), found.get(2)) {
+            (Some(name), Some(value)) => {
+                let (name, value) = (name.as_str(), value.as_str());
+                let has_flags = value.trim_start_matches(['"', '\'']).starts_with("--");
+                has_flags || name.ends_with("_ARGS") || harmless::name(name) && !value.contains(' ')
+            }
+            _ => true,
+        })
+    };
+    let (mut spans, mut start) = (secret_spans(text), 0);
+    for line in text.split_inclusive('\n') {
+        spans.extend((!is_shown(line)).then_some(start..start + line.len()));
+        start += line.len();
+    }
+    mask_spans(text, spans)
 }
 
 fn secret_spans(text: &str) -> Vec<Range<usize>> {

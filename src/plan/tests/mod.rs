@@ -16,7 +16,7 @@ use crate::change::tests::{change_of, recipe};
 use crate::change::{Change, Inline, NodeValues, parse_version};
 use crate::profile::built_in;
 pub use declared::{Host, named};
-use side::Files;
+pub use side::Files;
 
 const TEMPLATE: &str = include_str!("../../../tests/fixtures/platform9-master.yaml");
 pub const KCM: Component = Component::ControllerManager;
@@ -42,13 +42,9 @@ fn process(component: Component, args: &[&str]) -> RunningProcess {
 pub fn facts(text: &str, running: &[&str]) -> Facts {
     Facts {
         sources: vec![source("/m.yaml", text)],
-        unreadable: vec![],
-        appended: vec![],
         kubelet_pods: vec![Pod::parse(text).unwrap()],
         running: vec![process(KCM, running)],
-        node: NodeValues::default(),
-        disk: Arc::new(Files::default()),
-        version: Ok(parse_version("v1.20.3").unwrap()),
+        ..Facts::empty(Arc::new(Files::default()), Ok(parse_version("v1.20.3").unwrap()))
     }
 }
 
@@ -83,7 +79,7 @@ fn on_platform9_one_added_line_takes_the_whole_node_down() {
     let plan = plan_cronjob_fix(&facts(TEMPLATE, &[])).unwrap();
     assert_eq!(plan.files[0].after.lines().count(), TEMPLATE.lines().count() + 1);
     assert_eq!(plan.restarts, [KCM].into());
-    assert_eq!(plan.disrupts, Component::ALL.into());
+    assert_eq!(plan.disrupts, Component::CONTROL_PLANE.into());
 }
 
 #[test]
@@ -94,7 +90,7 @@ fn on_kubeadm_only_the_component_and_its_dependants_are_disrupted() {
         disrupts(Component::Apiserver),
         [Component::Apiserver, KCM, Component::Scheduler].into()
     );
-    assert_eq!(disrupts(Component::Etcd), Component::ALL.into());
+    assert_eq!(disrupts(Component::Etcd), Component::CONTROL_PLANE.into());
 }
 
 #[test]
@@ -165,7 +161,8 @@ fn the_digest_changes_with_any_byte_of_the_manifest() {
 }
 
 fn record(plan: Plan) -> AppliedEdits {
-    AppliedEdits { files: plan.files, side_files: plan.side_files, expects: plan.expects }
+    let Plan { files, side_files, permissions, expects, .. } = plan;
+    AppliedEdits { files, side_files, permissions, expects }
 }
 
 fn revert_onto(now: &str) -> Result<Plan, Error> {
@@ -213,8 +210,8 @@ fn a_revert_puts_back_every_kind_of_edit_beside_a_later_change() {
 }
 
 fn separate_pods() -> Facts {
-    let sources = Component::ALL.map(|c| source(&format!("/{c}"), &pod(c, "--v=1")));
-    let running = Component::ALL.map(|component| process(component, &["--v=1"]));
+    let sources = Component::CONTROL_PLANE.map(|c| source(&format!("/{c}"), &pod(c, "--v=1")));
+    let running = Component::CONTROL_PLANE.map(|component| process(component, &["--v=1"]));
     Facts { sources: sources.into(), running: running.into(), ..facts(TEMPLATE, &[]) }
 }
 
@@ -229,11 +226,15 @@ fn components_restart_after_what_they_depend_on_unless_a_command_restarts_the_no
     };
     assert_eq!(
         order("kubeadm"),
-        [&Component::ALL[..1], &Component::ALL[1..2], &Component::ALL[2..]]
+        [
+            &Component::CONTROL_PLANE[..1],
+            &Component::CONTROL_PLANE[1..2],
+            &Component::CONTROL_PLANE[2..]
+        ]
     );
     let stages = on_kubeadm(&change, &separate_pods()).stages;
     assert_eq!(Vec::from_iter(stages.iter().map(|stage| stage.disrupts.len())), [4, 3, 2]);
-    assert_eq!(order("platform9"), [Component::ALL]);
+    assert_eq!(order("platform9"), [Component::CONTROL_PLANE]);
 }
 
 #[test]

@@ -35,7 +35,7 @@ fn each_pass_is_planned_on_the_one_before_and_no_diff_shows_the_key() {
     assert_eq!([plans[0].files.len(), plans[1].files.len()], [1, 0]);
     for plan in &plans[..2] {
         assert!(config(plan).contains(KEY));
-        assert!(!format!("{:?}", diff::masked(&plan.files, &plan.side_files)).contains(KEY));
+        assert!(!format!("{:?}", plan.masked_diffs()).contains(KEY));
     }
 
     assert!(plans[1].side_files[0].masked_diff().ends_with(

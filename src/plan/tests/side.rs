@@ -8,6 +8,14 @@ pub struct Files(BTreeMap<PathBuf, (FileEntry, u64)>);
 
 impl Disk for Files {
     fn resolve_allowed(&self, path: &Path) -> Result<PathBuf, String> {
+        self.resolve(path)
+    }
+
+    fn is_in_allowed_directory(&self, real: &Path) -> bool {
+        real.starts_with("/etc")
+    }
+
+    fn resolve(&self, path: &Path) -> Result<PathBuf, String> {
         Ok(path.strip_prefix("/alias").map_or(path.into(), |rest| Path::new("/etc").join(rest)))
     }
 

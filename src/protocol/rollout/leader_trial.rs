@@ -57,7 +57,7 @@ impl Rollout {
                 && !unchanged.is_empty()
                 && next.is_none_or(|next| at_canary || pending.eq([&next]))
         };
-        Component::ALL
+        Component::CONTROL_PLANE
             .into_iter()
             .filter(|component| !self.proven_leaders.contains(component))
             .find(is_due)

@@ -11,7 +11,8 @@ use super::baseline::{Capability, Endpoint, OldInstances, PeerConnections, Proce
 use super::goal::Goal;
 use crate::change::{Component, Guard};
 use crate::plan::footprint::Footprint;
-use crate::plan::{Expectation, Stage, StoredEntry};
+use crate::plan::service::ServiceRestart;
+use crate::plan::{Expectation, PermissionEdit, Reload, Stage, StoredEntry};
 use crate::protocol::records::RecordError;
 
 pub const FORMAT: u32 = 1;
@@ -290,9 +291,19 @@ pub struct Planned {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     #[serde(rename = "takes_out")]
     pub leaves_balancer: bool,
-    /// The Node was Ready before a job's command, and must be Ready after it.
+    /// The Node was Ready before a job's command or the kubelet's restart, and must be Ready after.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub node_ready: bool,
+    /// The kubelet answered through the API before its restart, and must answer again.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub kubelet_answered: bool,
+    /// The restarted components that systemd runs.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub services: BTreeMap<Component, ServiceRestart>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub reloads: Vec<Reload>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub permissions: Vec<PermissionEdit>,
     /// Indexed by change name. Absent in journals written by 0.2.0.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub footprints: Option<BTreeMap<String, Footprint>>,
@@ -345,6 +356,11 @@ pub enum Observed {
 }
 
 impl Planned {
+    /// Whether the apiserver ends up with other settings, by a restart or a reload.
+    pub fn changes_apiserver(&self) -> bool {
+        self.restarts.contains(&Component::Apiserver) || !self.reloads.is_empty()
+    }
+
     pub fn paths(&self) -> impl Iterator<Item = &PathBuf> {
         self.files
             .iter()

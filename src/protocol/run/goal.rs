@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::change::{ChangeSet, Component, Outcome};
-use crate::profile::Profile;
+use crate::plan::Plan;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -107,8 +107,8 @@ impl Goal {
     }
 
     /// Whether the run begins with a drain. A job drains only once it knows that it reboots.
-    pub fn drains(&self, profile: &Profile) -> bool {
-        self.is_reversible() && profile.restart.as_ref().is_some_and(|restart| restart.drains)
+    pub fn drains(&self, plan: &Plan) -> bool {
+        self.is_reversible() && plan.drains
     }
 
     pub fn may_reboot(&self) -> bool {

@@ -239,6 +239,16 @@ impl Host {
             .unwrap_or_default()
     }
 
+    pub fn variable(self, component: Component, name: &str) -> Option<String> {
+        with(|world| {
+            world.masters[self.0].processes.get(&component)?.environment.get(name).cloned()
+        })
+    }
+
+    pub fn works(self, component: Component) -> bool {
+        with(|world| world.works(self.0, component))
+    }
+
     pub fn pids(self) -> Vec<u32> {
         with(|world| world.masters[self.0].processes.values().map(|it| it.pid).collect())
     }

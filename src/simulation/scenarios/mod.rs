@@ -8,5 +8,7 @@ mod journals;
 mod leaders;
 mod quorum;
 mod recovery;
+mod reload;
 mod rollback;
 mod rollout;
+mod services;

@@ -267,7 +267,7 @@ fn stages_go_forward_one_by_one_and_a_rollback_takes_all_that_were_ever_reached(
     let stage = |component| Stage { restarts: [component].into(), ..Stage::default() };
     let planned = Planned {
         restarts: [Etcd, Apiserver, Scheduler].into(),
-        required: Component::ALL.into(),
+        required: Component::CONTROL_PLANE.into(),
         stages: [Etcd, Apiserver, Scheduler].map(stage).into(),
         ..Planned::default()
     };

@@ -49,6 +49,11 @@ pub fn suggestion(complaint: &str, help: &str) -> Option<String> {
     flag.or_else(|| nearest(&UNKNOWN_GATE, &GATE).map(Into::into))
 }
 
+/// The flags that a binary's help lists.
+pub fn flags_in(help: &str) -> impl Iterator<Item = &str> {
+    FLAG.captures_iter(help).filter_map(|found| Some(found.get(1)?.as_str()))
+}
+
 /// The admission plugins that an apiserver's help lists.
 pub fn plugins(help: &str) -> Option<Vec<&str>> {
     Some(PLUGINS.captures(help)?.get(1)?.as_str().split(',').map(str::trim).collect())
