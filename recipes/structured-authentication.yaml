@@ -41,7 +41,7 @@ edits:
       Write one change that removes them and lists both providers under `jwt`.
   - component: kube-apiserver
     unless:
-      - {flags: [authentication-config], otherThan: /etc/kubernetes/authentication/config\.yaml}
+      - {flags: [authentication-config]}
     flags:
       set:
         authentication-config: /etc/kubernetes/authentication/config.yaml

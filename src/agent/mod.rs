@@ -2,6 +2,7 @@
 //! time, and it recovers when it starts.
 
 mod absent_master;
+mod answers;
 pub mod client;
 mod drift;
 mod encryption;

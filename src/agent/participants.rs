@@ -1,8 +1,10 @@
-//! Finds the masters that take part in a rollout. It is refused unless every master can take part.
+//! Finds the hosts that take part in a rollout. It is refused unless every master can take part and,
+//! if it changes etcd, every member.
 
 use semver::Version;
 
 use super::socket::VERSION;
+use crate::change::{Change, ChangeSet, Component, Setting};
 use crate::cluster::api::NodeView;
 use crate::list;
 use crate::observe::control_plane::{Depth, MasterView};
@@ -11,9 +13,12 @@ use crate::protocol::records::AgentRegistration;
 use crate::protocol::rollout::NodeStatus;
 use crate::protocol::run::event::{Cause, Fault};
 
-pub async fn nodes(master: &Master) -> Result<Vec<NodeStatus>, Fault> {
-    let control_plane = master.observe(master.settings.timeouts.health, Depth::Quick).await;
+pub async fn nodes(master: &Master, set: &ChangeSet) -> Result<Vec<NodeStatus>, Fault> {
     let refuse = |message| Fault::new(Cause::Refused, message);
+    if master.profile().etcd_only {
+        return Err(refuse("this host runs only etcd; start the rollout on a master".into()));
+    }
+    let control_plane = master.observe(master.settings.timeouts.health, Depth::Quick).await;
     if let Err(reason) = &control_plane.nodes
         && !master.node().await.is_stacked()
     {
@@ -36,6 +41,16 @@ pub async fn nodes(master: &Master) -> Result<Vec<NodeStatus>, Fault> {
             list(missing)
         )));
     }
+    let (members, missing) =
+        (master.etcd().await?.members(), master.members_without_agent(&agents).await?);
+    let has_member = members.iter().any(|member| member.is_local(master.env.net));
+    if !missing.is_empty() && changes_etcd(master, set, has_member).await? {
+        return Err(refuse(format!(
+            "this changes etcd, and there is no live agent on its member {}\n\
+             Install quorate there, and run `quorate etcd share-key | ssh HOST sudo quorate etcd install-key`.",
+            list(missing)
+        )));
+    }
     if let Ok(nodes) = &control_plane.nodes
         && let foreign @ [_, ..] = &of_another_cluster(&control_plane.masters, nodes, &agents)[..]
     {
@@ -53,8 +68,30 @@ pub async fn nodes(master: &Master) -> Result<Vec<NodeStatus>, Fault> {
     }
     Ok(agents
         .into_iter()
-        .map(|agent| NodeStatus { node: agent.node, ..NodeStatus::default() })
+        .map(|agent| NodeStatus {
+            node: agent.node,
+            etcd_only: agent.etcd_only,
+            ..NodeStatus::default()
+        })
         .collect())
+}
+
+/// Whether the set makes or undoes an edit of etcd that every member should have. With etcd on other
+/// hosts alone, `ifPresent` lets an edit be left out.
+async fn changes_etcd(master: &Master, set: &ChangeSet, has_member: bool) -> Result<bool, Fault> {
+    let in_force = master.record().await?.changes;
+    let affected =
+        in_force.iter().filter(|it| set.drops(it.name(), it.pass) || set.syncs(it.name()));
+    let passes = set.changes.iter().flat_map(Change::passes).map(|pass| pass.change);
+    let mut changes = passes.chain(affected.map(|it| it.change.clone()));
+    let is_setting = |setting: &Setting| !matches!(setting, Setting::Permissions(_));
+    Ok(changes.any(|change| {
+        let mut edits = change.edits.iter().filter(|it| it.component == Component::Etcd);
+        edits.any(|it| {
+            (has_member || !it.if_present)
+                && (it.restart || !it.part(is_setting, |_| true).is_empty())
+        })
+    }))
 }
 
 /// Says what to upgrade, unless every agent has the version of this process. An older agent
@@ -99,7 +136,8 @@ fn of_another_cluster<'a>(
 ) -> Vec<&'a str> {
     let is_ours = |agent: &&AgentRegistration| {
         let mut addresses = nodes.iter().flat_map(|node| &node.addresses);
-        masters.iter().any(|it| it.name == agent.node || Some(it.address) == agent.address)
+        agent.etcd_only
+            || masters.iter().any(|it| it.name == agent.node || Some(it.address) == agent.address)
             || agent.address.is_none_or(|own| addresses.any(|address| *address == own))
     };
     agents.iter().filter(|agent| !is_ours(agent)).map(|agent| agent.node.as_str()).collect()

@@ -8,6 +8,7 @@ use tokio::sync::watch;
 use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::{Instant, sleep, timeout};
 
+use super::answers::Answers;
 use super::notifications::Notification;
 use super::rollout_worker::{RolloutWorker, update_rollout};
 use super::{Agent, drift, participants, socket};
@@ -34,6 +35,7 @@ struct StateWatcher {
     workers: Vec<RunningWorker>,
     reported: Vec<UnreadableRecord>,
     restored: bool,
+    answers: Answers,
 }
 
 pub(super) async fn run_loop(agent: &Rc<Agent>) {
@@ -73,6 +75,7 @@ impl StateWatcher {
                 cluster_state.rollouts = Default::default();
             }
             self.dispatch(agent, &master.settings.node, &cluster_state);
+            self.answers.update(agent, &cluster_state.questions);
             register_agent(agent, &master, &cluster_state).await;
             drift::publish(agent, &master).await;
             skip_absent_masters(agent, &master, &cluster_state).await?;
@@ -175,6 +178,7 @@ async fn register_agent(agent: &Agent, master: &Master, cluster_state: &ClusterS
         address: master.node().await.address(),
         version: socket::VERSION.into(),
         key_id,
+        etcd_only: master.profile().etcd_only,
     };
     let record = move |lease| Write::RegisterAgent { who: who.clone(), lease };
     if let Ok(presence) =

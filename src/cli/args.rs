@@ -151,9 +151,15 @@ pub enum Command {
         #[command(flatten)]
         look: TimeoutArgs,
     },
+    /// Report the CIS benchmark's controls for every master; exit 3 if one fails
+    Cis {
+        /// Print only the change that fixes what is safe to fix, for `rollout -f -`
+        #[arg(long)]
+        fix: bool,
+    },
     /// Diagnose known faults and print the commands that fix them; changes nothing
     Doctor(TimeoutArgs),
-    /// Defragment etcd, or clear its NOSPACE alarm
+    /// Defragment etcd, clear its NOSPACE alarm, or add a host that runs only etcd
     #[command(subcommand)]
     Etcd(EtcdCommand),
     /// List this master's runs, or show one
@@ -372,6 +378,10 @@ pub enum EtcdCommand {
         #[arg(short, long)]
         yes: bool,
     },
+    /// On a master: write the key for quorate's records to a pipe, for a host that runs only etcd
+    ShareKey,
+    /// On a host that runs only etcd: read that key from standard input, and take part in rollouts
+    InstallKey,
 }
 
 #[derive(Debug, Subcommand)]

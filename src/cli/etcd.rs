@@ -1,19 +1,26 @@
-//! `etcd defrag` and `etcd disarm`: fix a full etcd, even on hosts that have no `etcdctl`.
+//! The `etcd` commands: fixing a full etcd, even on hosts that have no `etcdctl`, and adding a host
+//! that runs only etcd.
 
+use std::io::IsTerminal;
+use std::path::Path;
 use std::time::Duration;
 
 use serde_json::json;
 
-use super::args::SessionArgs;
+use super::args::{Format, SessionArgs};
 use super::failure::Failure;
 use super::operator::Operator;
 use super::output::{Exit, Report};
 use super::session::CliSession;
 use crate::checks::health::format_size;
+use crate::cluster::state_store::read_key;
 use crate::observe::master::Master;
+use crate::operations::etcd_host;
 use crate::operations::request::{OutcomeWait, Task};
+use crate::ports::Env;
 use crate::protocol::run::event::{Event, RunOptions};
 use crate::protocol::run::goal::{Goal, JobAction};
+use crate::protocol::seal::Key;
 
 /// Long enough to wait for the agent, which periodically holds the local lock for a moment.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
@@ -86,4 +93,30 @@ pub async fn disarm(master: &Master, yes: bool) -> Result<Report, Failure> {
         "nothing to do: there is no NOSPACE alarm\n"
     };
     Ok(Report::new("Disarming", json!({"changed": full}), text.into()))
+}
+
+pub fn share_key(master: &Master, format: Format) -> Result<Report, Failure> {
+    if std::io::stdout().is_terminal() || format == Format::Json {
+        let message = "the key is a secret, so it is not printed to a terminal or as JSON\n\
+            Pipe it, with no --output, into `ssh HOST sudo quorate etcd install-key`.";
+        return Err(Failure::new(Exit::Usage, message));
+    }
+    let unnamed = || {
+        Failure::new(
+            Exit::Refused,
+            "no manifest names the service-account signing key; set keyFile",
+        )
+    };
+    let key = read_key(master.env.fs, &master.key_path().ok_or_else(unnamed)?)?;
+    Ok(Report::new("SealingKey", json!({}), key.export()).verbatim())
+}
+
+pub async fn install_key(env: Env, config_dir: &Path) -> Result<Report, Failure> {
+    let key = Key::import(&super::change::read(env.fs, Path::new("-"))?);
+    let key =
+        key.map_err(|reason| Failure::new(Exit::Usage, format!("standard input: {reason}")))?;
+    let written = etcd_host::install_key(env, config_dir, &key).await?;
+    let text = String::from_iter(written.iter().map(|path| format!("wrote {}\n", path.display())));
+    let text = text + "With quorate.service running, this host now takes part in rollouts.\n";
+    Ok(Report::new("SealingKey", json!({"written": written}), text))
 }

@@ -66,6 +66,8 @@ pub async fn export(master: &Master, command: ExportCommand) -> Result<Report, F
             }
         }
         ExportCommand::Kubespray => {
+            // A playbook run writes the services' files and the configuration files anew.
+            let outside = export.outside_pods();
             let (configuration, omitted) = configuration(export, &changes, version.minor);
             let (variables, more) = inventory(&configuration);
             let value = Value::Object(variables);
@@ -73,7 +75,7 @@ pub async fn export(master: &Master, command: ExportCommand) -> Result<Report, F
                 key: "variables",
                 text: as_yaml(std::slice::from_ref(&value))?,
                 value,
-                omitted: [omitted, more].concat(),
+                omitted: [omitted, more, outside].concat(),
             }
         }
     };
@@ -84,7 +86,7 @@ pub async fn export(master: &Master, command: ExportCommand) -> Result<Report, F
     }
     let message = format!(
         "this format cannot express {}\nSecret, repeated and per-master values can be exported \
-         only with `export kubeadm --patches DIR`. The agent reapplies the rest.",
+         only with `export kubeadm --patches DIR`. `quorate sync` puts back the rest.",
         crate::list(omitted)
     );
     Ok(report.with_error(Exit::Refused, message).with_error_prefix("incomplete"))

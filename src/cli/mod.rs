@@ -4,6 +4,7 @@ mod args;
 mod bundle;
 mod change;
 mod changes;
+mod cis;
 mod doctor;
 mod drift;
 mod etcd;
@@ -132,6 +133,12 @@ async fn on_master(env: Env, cli: Cli) -> Result<Report, Failure> {
             etcd::defrag(&master()?, compact, yes).await
         }
         Command::Etcd(EtcdCommand::Disarm { yes }) => etcd::disarm(&master()?, yes).await,
+        Command::Etcd(EtcdCommand::ShareKey) => etcd::share_key(&master()?, cli.output),
+        Command::Etcd(EtcdCommand::InstallKey) => {
+            require_root(env.fs)?;
+            etcd::install_key(env, &cli.config_dir).await
+        }
+        Command::Cis { fix } => cis::cis(&master()?, fix).await,
         Command::Status { follow: false } => status::status(&master()?).await,
         Command::Status { follow: true } => status::follow(&master()?).await,
         Command::Rollout(args) => rollout::rollout(env, *args, master).await,

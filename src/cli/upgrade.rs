@@ -1,5 +1,7 @@
 //! `upgrade check`: finds problems that would block an upgrade to a Kubernetes version.
 
+use std::path::PathBuf;
+
 use clap::Subcommand;
 use semver::Version;
 use serde_json::json;
@@ -25,6 +27,9 @@ pub enum UpgradeCommand {
         /// Also check this etcd image, which the upgrade will install
         #[arg(long, value_name = "IMAGE")]
         etcd_image: Option<String>,
+        /// Also check the kubelet's settings with this binary, which the upgrade will install
+        #[arg(long, value_name = "FILE")]
+        kubelet: Option<PathBuf>,
     },
 }
 
@@ -35,8 +40,8 @@ fn parse_full_version(text: &str) -> Result<Version, &'static str> {
 }
 
 pub async fn upgrade(master: &Master, command: UpgradeCommand) -> Result<Report, Failure> {
-    let UpgradeCommand::Check { version, fix: only_fix, etcd_image } = command;
-    let check = upgrade::check(master, &version, etcd_image.as_deref()).await?;
+    let UpgradeCommand::Check { version, fix: only_fix, etcd_image, kubelet } = command;
+    let check = upgrade::check(master, &version, etcd_image.as_deref(), kubelet.as_deref()).await?;
     let name = unused_name(&format!("before-{}.{}", version.major, version.minor), &check.in_force);
     let fix = check.fix(name).map(|change| change.as_document());
     let line = |Finding { kind, summary, change, .. }: &Finding| {

@@ -9,7 +9,7 @@ pub mod last_seen;
 pub mod state_store;
 
 pub mod presence;
-mod tenant;
+pub mod tenant;
 
 mod unknown_fields;
 

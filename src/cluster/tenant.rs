@@ -53,6 +53,10 @@ impl Tenant {
     }
 }
 
+pub async fn recorded_prefix(etcd: &Etcd) -> Result<Option<String>, Error> {
+    Ok(recorded(etcd).await?.map(|tenant| tenant.prefix))
+}
+
 async fn recorded(etcd: &Etcd) -> Result<Option<Tenant>, Error> {
     Ok(etcd.get(KEY).await?.and_then(|value| serde_json::from_slice(&value).ok()))
 }

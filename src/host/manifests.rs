@@ -22,6 +22,9 @@ impl Manifests {
     /// What the kubelet sees now: every file that is not hidden, whatever its extension. One that
     /// a run has set aside for a moment still counts.
     pub fn live(fs: &dyn Fs, profile: &Profile) -> Self {
+        if profile.etcd_only {
+            return Self::default();
+        }
         let root = &profile.manifests;
         let paths = if fs.is_dir(root) { aside::list(fs, root) } else { Ok(vec![root.clone()]) };
         match paths {

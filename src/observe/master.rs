@@ -13,12 +13,12 @@ use super::control_plane::{Deadline, Depth, Observations, observe};
 use super::local::Node;
 use crate::cause;
 use crate::change::{Component, NodeValues};
-use crate::cluster::Error;
 use crate::cluster::api::Api;
 use crate::cluster::etcd::Etcd;
 use crate::cluster::http::Http;
 use crate::cluster::last_seen::LastSeenFile;
 use crate::cluster::state_store::{StateStore, read_key};
+use crate::cluster::{Error, tenant};
 use crate::host::manifests::Manifests;
 use crate::host::side::SideFileDirectories;
 use crate::host::{self, aside, own_processes};
@@ -26,7 +26,7 @@ use crate::journal::store::{LocalLock, RunStore};
 use crate::ports::{Env, SetupError};
 use crate::profile::config::Settings;
 use crate::profile::{EtcdAccess, Profile};
-use crate::protocol::records::ClusterState;
+use crate::protocol::records::{AgentRegistration, ClusterState};
 use crate::protocol::run::baseline::OldInstances;
 
 /// The flags that name the service-account signing key, in order of preference.
@@ -157,11 +157,19 @@ impl Master {
         SideFileDirectories {
             env: self.env,
             allowed: profile.side_files.clone(),
-            reserved: reserved.into_iter().chain(edited).chain(key).collect(),
+            reserved: reserved
+                .into_iter()
+                .filter(|(path, _)| path.is_absolute())
+                .chain(edited)
+                .chain(key)
+                .collect(),
         }
     }
 
     pub async fn api(&self) -> Result<Rc<Api>, Error> {
+        if self.profile().etcd_only {
+            return Err(Error::Setup(SetupError::Other("this host runs only etcd".into())));
+        }
         let open = async || Ok(Rc::new(Api::open(self.env, &self.profile().kubeconfig).await?));
         self.api.get_or_try_init(open).await.cloned()
     }
@@ -196,14 +204,30 @@ impl Master {
                 other => other,
             }?;
             let flags = Manifests::live(self.env.fs, self.profile()).flags(Component::Apiserver);
-            let (etcd, prefix) = (self.etcd().await?, flags.last("etcd-prefix"));
-            Ok(Rc::new(StateStore::open(etcd, path, key, memory, prefix).await?))
+            let etcd = self.etcd().await?;
+            let prefix = match self.profile().etcd_only {
+                true => tenant::recorded_prefix(&etcd).await?,
+                false => flags.last("etcd-prefix").map(Into::into),
+            };
+            Ok(Rc::new(StateStore::open(etcd, path, key, memory, prefix.as_deref()).await?))
         };
         self.state_store.get_or_try_init(open).await.cloned()
     }
 
     pub async fn cluster_state(&self) -> Result<ClusterState, Error> {
         self.state_store().await?.read().await
+    }
+
+    /// The names of the etcd members whose hosts have none of these agents.
+    pub async fn members_without_agent(
+        &self,
+        agents: &[AgentRegistration],
+    ) -> Result<Vec<String>, Error> {
+        let members = self.etcd().await?.members().into_iter();
+        let lacking = members.filter(|it| {
+            it.address.is_some() && agents.iter().all(|agent| agent.address != it.address)
+        });
+        Ok(lacking.map(|member| member.label()).collect())
     }
 
     /// The file with the key for the records in etcd.

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::kubeadm::{self, ConfigUpdate};
-use crate::change::{Body, NodeValues, SideFile};
+use crate::change::{Body, Edit, NodeValues, SideFile};
 use crate::checks::preflight::paths::is_output;
 use crate::host::{files, side};
 use crate::observe::master::Master;
@@ -88,6 +88,9 @@ impl Bundle {
                 file.as_ref().map_or(Ok(()), |file| bundle.add(desired, path, file, &facts))?;
             }
         }
+        for desired in &changes {
+            bundle.add_config_files(desired, &facts)?;
+        }
         let certificates = config.as_ref().and_then(|it| it.stored.0["certificatesDir"].as_str());
         bundle.add_required_files(master.env.fs, &changes, &facts, certificates);
         // The new master needs the secret source files to repair drift and join later rollouts.
@@ -97,6 +100,25 @@ impl Bundle {
             bundle.files.extend(found.ok().flatten().map(|entry| (path, entry.into())));
         }
         Ok(bundle)
+    }
+
+    /// Adds this master's copy of each file that a pod reads and the change edits field by field.
+    fn add_config_files(&mut self, desired: &DesiredChange, facts: &Facts) -> Result<(), Fault> {
+        let edits = desired.resolve(facts).map_err(|it| refused(&it))?.edits;
+        for edit in edits.iter().filter(|edit| facts.source(edit.component).is_ok()) {
+            for (field, _) in edit.config_fields() {
+                let path = facts.document_path(edit.component, field).map_err(|it| refused(&it))?;
+                let Some(entry) = facts.disk.read_entry(&path).map_err(refusal)? else { continue };
+                let text = String::from_utf8_lossy(entry.content.as_deref().unwrap_or_default());
+                match names_master(&text, &facts.node)
+                    && desired.change.edits.iter().any(Edit::uses_node_values)
+                {
+                    true => _ = self.required_files.insert(path),
+                    false => _ = self.files.insert(path, entry.into()),
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Records the files that a change's flags name, but that neither it nor kubeadm provides.

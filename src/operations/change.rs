@@ -2,12 +2,12 @@
 
 use async_trait::async_trait;
 
-use crate::change::ChangeSet;
+use crate::change::{ChangeSet, Component};
 use crate::engine::steps::Operation;
 use crate::observe::master::Master;
 use crate::observe::proposal::{Proposal, refused};
 use crate::plan::desired::DesiredChange;
-use crate::plan::{self, Disk, Plan};
+use crate::plan::{self, Disk, Facts, Plan};
 use crate::protocol::run::event::{Cause, Fault};
 use crate::targets;
 
@@ -18,6 +18,11 @@ impl Operation for Apply {
     async fn plan(&self, master: &Master, is_local: bool) -> Result<Proposal, Fault> {
         let facts = targets::facts(master).await?;
         let state = master.desired_for(std::slice::from_ref(&self.0), is_local).await?;
+        if let Some(component) = only_elsewhere(&self.0, &state.changes, &facts) {
+            let message =
+                format!("{component} does not run on this host; use `quorate rollout` on a master");
+            return Err(Fault::new(Cause::Refused, message));
+        }
         let (set, profile, version) =
             (self.0.clone(), master.profile().clone(), facts.version.clone().ok());
         let planning = move || (plan::update(&set, &state, &profile, &facts), state.changes);
@@ -26,6 +31,17 @@ impl Operation for Apply {
         require_no_undo_of_damaged_run(master, &self.0, &plan, &in_force)?;
         Ok(Proposal::new(master, plan, version))
     }
+}
+
+/// A component of the set's edits, if the set has nothing for this host.
+fn only_elsewhere(set: &ChangeSet, in_force: &[DesiredChange], facts: &Facts) -> Option<Component> {
+    let edit = set.changes.first()?.edits.first()?;
+    let drops_earlier = !set.reverts.is_empty()
+        || in_force
+            .iter()
+            .any(|it| set.drops(it.name(), it.pass) && !facts.is_all_elsewhere(&it.change));
+    (!drops_earlier && set.changes.iter().all(|it| facts.is_all_elsewhere(it)))
+        .then_some(edit.component)
 }
 
 pub fn require_no_undo_of_damaged_run(

@@ -5,9 +5,11 @@
 pub mod bundle;
 pub mod certificates;
 mod change;
+pub mod cis;
 mod defragment;
 pub mod drift;
 pub mod encryption;
+pub mod etcd_host;
 pub mod jobs;
 pub mod kubeadm;
 mod leader_handover;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::{Error, Facts, mask};
 use crate::change::file::{ConditionFile, EditFile, SideFileFile, VolumeFile};
-use crate::change::{Change, Component, Edit, Flags, NodeValues};
+use crate::change::{Change, Component, Edit, Flags, NodeValues, Setting};
 use crate::manifest::{self, Pod, etcd_variable, has_placeholder};
 
 /// What conditions are evaluated against.
@@ -190,7 +190,18 @@ impl ConditionContext<'_> {
         let volumes = file.volumes.iter().map(volume).collect::<Option<_>>()?;
         let missing = |side: &&SideFileFile| !side.directory || self.read_side_file(side).is_none();
         let files = file.files.iter().filter(missing).cloned().collect();
-        Some(EditFile { volumes, files, ..file.clone() })
+        let config_files =
+            if self.has_other_fields(edit) { Vec::new() } else { file.config_files.clone() };
+        Some(EditFile { volumes, files, config_files, ..file.clone() })
+    }
+
+    /// Whether a field that the edit sets is there already, with another value.
+    fn has_other_fields(&self, edit: &Edit) -> bool {
+        let Self::Master(facts) = self else { return false };
+        edit.config_fields().any(|(field, wanted)| {
+            let found = facts.as_written(edit.component, &Setting::Config(field.clone()));
+            !found.is_empty() && found.first() != wanted.first()
+        })
     }
 
     /// Leaves out files that exist with other content: somebody wrote them, even if no flag refers

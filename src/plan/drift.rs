@@ -73,7 +73,9 @@ pub fn compare(changes: &[DesiredChange], facts: &Facts) -> Vec<Drift> {
         let verdict = verdicts.entry(desired.name()).or_insert_with(fresh);
         let when = &desired.change.when;
         match (&when.kubernetes, facts.version.as_ref().map(|version| when.check(version))) {
-            (Some(_), Err(reason)) => verdict.note(DriftStatus::Unknown, reason.clone()),
+            (Some(_), Err(reason)) if !facts.is_all_elsewhere(&desired.change) => {
+                verdict.note(DriftStatus::Unknown, reason.clone())
+            }
             (_, Ok(Err(reason))) => verdict.note(DriftStatus::Retired, reason),
             _ => match comparison.add(desired) {
                 Ok(refusals) => {

@@ -10,7 +10,7 @@ use super::container::RunningContainer;
 use super::overlay::Overlay;
 use super::service::Service;
 use super::side::{Disk, FileEntry};
-use crate::change::{Component, Flags, NodeValues, Setting};
+use crate::change::{Change, Component, Flags, NodeValues, Setting};
 use crate::manifest::Pod;
 
 /// A manifest or template as it is on disk.
@@ -134,6 +134,12 @@ impl Facts {
     /// Whether an edit of the component is left out on this master.
     pub(super) fn skips(&self, component: Component, if_present: bool) -> bool {
         self.elsewhere.contains(&component) || if_present && self.is_certainly_absent(component)
+    }
+
+    /// Whether other hosts make all of a change's edits.
+    pub fn is_all_elsewhere(&self, change: &Change) -> bool {
+        !change.edits.is_empty()
+            && change.edits.iter().all(|edit| self.elsewhere.contains(&edit.component))
     }
 
     pub fn known_version(&self) -> Result<&semver::Version, String> {

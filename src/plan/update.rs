@@ -127,7 +127,9 @@ fn resolve_all<'a>(
 
 /// In a set, a change for other Kubernetes versions is recorded but not applied.
 fn resolve(change: &Change, facts: &Facts, may_retire: bool) -> Result<Resolved, Error> {
-    if change.when.kubernetes.is_some() {
+    if change.when.kubernetes.is_some()
+        && (facts.version.is_ok() || !facts.is_all_elsewhere(change))
+    {
         let name = || change.name.clone();
         let version = facts.version.as_ref();
         let version =
@@ -214,7 +216,9 @@ fn to_sync<'a>(
     }
     let staying = || state.changes.iter().filter(|it| !set.drops(it.name(), it.pass));
     for desired in staying().filter(|it| set.syncs(it.name()) && !it.is_retired(facts)) {
-        if let (Some(_), Err(reason)) = (&desired.change.when.kubernetes, &facts.version) {
+        if let (Some(_), Err(reason)) = (&desired.change.when.kubernetes, &facts.version)
+            && !facts.is_all_elsewhere(&desired.change)
+        {
             return Err(Error::NoVersion { name: desired.name().into(), reason: reason.clone() });
         }
         let resolved = desired.resolve(facts)?;

@@ -13,6 +13,9 @@ use super::{ApiVersion, Error, EtcdAccess, Profile, duration, validate};
 use crate::text::ParseCache;
 use crate::{spelling, yaml};
 
+/// The key file of a host that runs only etcd, in the configuration directory.
+pub const SEALING_KEY: &str = "sealing.key";
+
 #[derive(Debug, Clone, Copy, Deserialize)]
 enum Kind {
     Config,
@@ -279,10 +282,10 @@ impl Fragment {
         Ok(Settings {
             is_node_given: self.node.is_some(),
             node: self.node.unwrap_or_else(|| hostname.to_lowercase()),
+            key_file: self.key_file.or(profile.etcd_only.then(|| config_dir.join(SEALING_KEY))),
             profile,
             config_dir: config_dir.into(),
             state_dir,
-            key_file: self.key_file,
             gates,
             timeouts,
             snapshots: self.snapshots.unwrap_or(3),

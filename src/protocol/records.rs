@@ -78,6 +78,17 @@ pub struct AgentRegistration {
     /// The id of the key in its key file.
     #[serde(default, rename = "keyId", skip_serializing_if = "Option::is_none")]
     pub key_id: Option<String>,
+    /// Its host runs an etcd member, and is no master.
+    #[serde(default, rename = "etcdOnly", skip_serializing_if = "std::ops::Not::not")]
+    pub etcd_only: bool,
+}
+
+/// A command's request that every agent report on its host. Each answers with a payload under `id`.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Question {
+    pub id: String,
+    /// An agent ignores a topic that it does not know.
+    pub topic: String,
 }
 
 /// An audit record of an operator bypassing the lock or repairing the records.
@@ -124,6 +135,7 @@ pub struct ClusterState {
     pub overrides: Vec<Override>,
     pub agents: Vec<AgentRegistration>,
     pub reports: Vec<MasterReport>,
+    pub questions: Vec<Question>,
     pub rollouts: Rollouts,
     /// Indexed by job name.
     pub jobs: BTreeMap<String, JobRecord>,
@@ -153,6 +165,7 @@ pub enum Write {
     DeleteOverride(Override),
     RegisterAgent { who: AgentRegistration, lease: i64 },
     Report { report: MasterReport, lease: i64 },
+    Ask { question: Question, lease: i64 },
     Rollouts(Rollouts),
     Job { name: String, shared: Box<JobRecord> },
     SetAside { key: String },

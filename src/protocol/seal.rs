@@ -19,6 +19,8 @@ const FORMAT: u32 = 1;
 /// The only field of an encrypted body. Its name includes the format version.
 const ENCRYPTED: &str = "encrypted1";
 const MIN_SECRET_BYTES: usize = 32;
+/// Starts a file that holds a key itself, in hex. It includes the format version.
+const EXPORTED: &str = "quorate-sealing-key-1:";
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Key([u8; 32]);
@@ -59,8 +61,11 @@ impl Key {
         if bytes.trim_ascii().len() < MIN_SECRET_BYTES {
             return Err("a key needs at least 32 bytes");
         }
-        // A partly written file may be easy to guess.
         let text = String::from_utf8_lossy(bytes);
+        if text.contains("quorate-sealing-key-") {
+            return Self::import(&text);
+        }
+        // A partly written file may be easy to guess.
         if text.contains("-----BEGIN") && !text.contains("-----END") {
             return Err("the key file is truncated");
         }
@@ -69,6 +74,17 @@ impl Key {
             Ok(der) => Self::derive(der.secret_der()),
             Err(_) => Self::derive(bytes.trim_ascii()),
         })
+    }
+
+    /// The content of a key file for a host that must not have the secret that this key comes from.
+    pub fn export(&self) -> String {
+        format!("{EXPORTED}{}\n", hex::encode(self.0))
+    }
+
+    pub fn import(text: &str) -> Result<Self, &'static str> {
+        let digits = text.trim_start_matches('\u{feff}').trim().strip_prefix(EXPORTED);
+        let bytes = digits.and_then(|digits| hex::decode(digits).ok()?.try_into().ok());
+        bytes.map(Self).ok_or("it is not a whole key from `quorate etcd share-key`")
     }
 
     pub fn derive(secret: &[u8]) -> Self {
@@ -181,6 +197,15 @@ mod tests {
     fn a_record_of_format_1_opens() {
         let stored = r#"{"format":1,"body":"m1","mac":"9d59c615de2cc614e888d5afec4c5bd0480057404552edcc1904143e3a395b9c"}"#;
         assert_eq!(Key::derive(b"secret").open(PLACE, stored.as_bytes()), Ok("m1".to_owned()));
+    }
+
+    #[test]
+    fn an_exported_key_is_the_same_key_and_never_a_secret_to_derive_another_from() {
+        let key = Key::derive(b"the signing key");
+        let read = |text: &str| Key::from_file_content(text.as_bytes()).map(|key| key.id());
+        let exported = key.export();
+        assert_eq!(read(&format!("\u{feff}{}\r\n", exported.trim())), Ok(key.id()));
+        assert!(read(&exported[..60]).is_err() && read(&exported.replace("-1:", "-2:")).is_err());
     }
 
     #[test]

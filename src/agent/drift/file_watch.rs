@@ -11,7 +11,9 @@ use tokio::time::Instant;
 use crate::agent::Agent;
 use crate::host::{files, process};
 use crate::observe::master::Master;
+use crate::plan::Facts;
 use crate::plan::desired::DesiredChange;
+use crate::plan::footprint::ManagedSetting;
 use crate::ports::fs::Event;
 use crate::profile::Profile;
 
@@ -19,13 +21,15 @@ const PROGRAM_DIRECTORIES: [&str; 3] = ["/usr/local/bin", "/usr/bin", "/opt/bin"
 /// A program that runs for longer than this is found among the processes.
 const ATTRIBUTION_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// By path, a manifest as an installer wrote it.
+/// By path, a file as an installer wrote it.
 pub type InstallerWrites = BTreeMap<PathBuf, String>;
 
 #[derive(Default)]
 pub struct Watch {
     watcher: Option<Box<dyn Any>>,
     writes: Arc<Mutex<ObservedWrites>>,
+    /// The files other than manifests that hold edited settings.
+    edited: BTreeSet<PathBuf>,
 }
 
 #[derive(Default)]
@@ -81,7 +85,7 @@ impl Watch {
             names.iter().flat_map(|name| PROGRAM_DIRECTORIES.map(|it| Path::new(it).join(name)));
         let programs: BTreeSet<_> =
             programs.flat_map(|path| master.env.fs.canonicalize(&path)).collect();
-        let manifests: Vec<_> = manifest_paths(profile).cloned().collect();
+        let manifests: Vec<_> = manifest_paths(profile).chain(&self.edited).cloned().collect();
         let decided = changes.into_iter().flat_map(|desired| &desired.footprint.files);
         let side: BTreeSet<_> =
             decided.map(|file| file.path.clone()).filter(|it| !master.env.fs.is_dir(it)).collect();
@@ -120,6 +124,25 @@ impl Watch {
         };
         // The old watcher is dropped only after the new one exists, so that no write is missed.
         self.watcher = Some(env.fs.watch(&Vec::from_iter(watched), Box::new(on_event)));
+    }
+
+    /// Finds the files of the edited services, and the edited configuration files. Returns whether
+    /// they are others than before.
+    pub fn find_edited_files(&mut self, changes: &[DesiredChange], facts: Option<&Facts>) -> bool {
+        let mut found = BTreeSet::new();
+        for (facts, desired) in
+            facts.iter().flat_map(|facts| changes.iter().map(move |it| (facts, it)))
+        {
+            for ManagedSetting { component, setting, .. } in &desired.footprint.settings {
+                found.extend(
+                    facts.service(*component).into_iter().flat_map(|it| it.launch.files.clone()),
+                );
+                found.extend(
+                    setting.config().and_then(|field| facts.document_path(*component, field).ok()),
+                );
+            }
+        }
+        std::mem::replace(&mut self.edited, found) != self.edited
     }
 
     pub fn installer_writes(&self) -> InstallerWrites {

@@ -80,7 +80,8 @@ async fn update(
     // Read after the ConfigMap, so that a rollout which has begun since makes the write fail.
     let cluster_state = master.cluster_state().await?;
     let rollouts = cluster_state.current_rollouts()?;
-    let first = cluster_state.agents.iter().map(|agent| &agent.node).min();
+    let first =
+        cluster_state.agents.iter().filter(|it| !it.etcd_only).map(|agent| &agent.node).min();
     if rollouts.active().is_some()
         || rollouts.version() != record.rollouts.version()
         || first != Some(&master.settings.node)

@@ -79,11 +79,13 @@ impl DroppedSettings {
             let value = facts.read(component, &setting);
             let mut pods = installed.iter().filter(|pod| pod.container(component).is_some());
             let is_installers = match &setting {
-                // The installer's file is one of the kubelet's.
-                Setting::Config(_) => facts
-                    .service(component)
-                    .is_ok_and(|it| it.launch.files.iter().any(is_installed)),
                 Setting::Permissions(path) => is_installed(&path.into()),
+                _ if let Ok(service) = facts.service(component) => {
+                    service.launch.files.iter().any(is_installed)
+                }
+                Setting::Config(field) => {
+                    facts.document_path(component, field).is_ok_and(|it| is_installed(&it))
+                }
                 _ => pods.any(|pod| pod.read(component, &setting) == value),
             };
             let entry = (component, setting, crate::sha256(value.join("\n").as_bytes()));

@@ -108,6 +108,9 @@ impl Scanner {
         };
         let written = self.watch.installer_writes();
         let facts = drift::facts_for(master, &known.changes).await?;
+        if self.watch.find_edited_files(&known.changes, facts.as_ref()) {
+            self.watch.renew(agent, master, &known.changes);
+        }
         let mut verdicts = drift::compare(master, &known.changes, facts.as_ref()).await?;
         if master.store.fingerprint() != known.stamp {
             return Ok(false);

@@ -1,7 +1,7 @@
 //! Encryption at rest in a rollout. A `reencrypt` pass edits no file. Its work is done in its
 //! review, which begins only after every master has verified the earlier passes.
 
-use super::RolloutWorker;
+use super::{POLL_INTERVAL, RolloutWorker};
 use crate::change::ChangeSet;
 use crate::checks::preflight;
 use crate::checks::preflight::encryption::check_passes;
@@ -12,13 +12,16 @@ use crate::operations::encryption::reencrypt::{self, Shard};
 use crate::plan::Plan;
 use crate::plan::encryption::Resource;
 use crate::protocol::records::Claimant;
-use crate::protocol::rollout::Report;
+use crate::protocol::rollout::{NodePhase, Report, Rollout};
 use crate::protocol::run::event::{Cause, Fault};
 
 impl RolloutWorker {
     /// Publishes which keys this master has, for the other masters' reviews. Returns a refusal if
     /// the passes can already be seen to be unsafe.
     pub(super) async fn review_encryption(&self, plans: &[Plan]) -> Result<Option<Fault>, Fault> {
+        if self.master.profile().etcd_only {
+            return Ok(None);
+        }
         running::publish_if_encrypting(&self.master).await;
         let set = self.set().await?;
         let change = set.with_passes().or(set.changes.first()).filter(|_| self.rollout.pass == 0);
@@ -28,7 +31,7 @@ impl RolloutWorker {
         let (mut options, node) = (self.options(), self.master.node().await);
         options.accept.extend(change.accepts());
         let own = &plans[plans.len().saturating_sub(change.passes().len())..];
-        let check = check_passes(&node, change, own, self.rollout.nodes.len() == 1);
+        let check = check_passes(&node, change, own, self.rollout.masters().count() == 1);
         let check = check.map(|check| options.apply_accepted_guards(check));
         Ok(preflight::refusal(check.iter().filter(|check| check.blocks())))
     }
@@ -51,13 +54,37 @@ impl RolloutWorker {
         Ok(diffs)
     }
 
-    /// Whether this pass rewrote or removed anything that is stored.
-    pub(super) async fn reencrypt(&self) -> Result<bool, Fault> {
-        match self.to_reencrypt().await?.get(self.rollout.pass) {
-            Some(resources) if !resources.is_empty() && !self.rollout.options.dry_run => {
-                self.rewrite(resources).await.map_err(|reason| Fault::new(Cause::Refused, reason))
+    /// Whether this pass rewrote or removed anything that is stored, and the etcd prefixes under
+    /// which all is now encrypted.
+    pub(super) async fn reencrypt(&self) -> Result<(bool, Vec<String>), Fault> {
+        let resources =
+            self.to_reencrypt().await?.into_iter().nth(self.rollout.pass).unwrap_or_default();
+        if resources.is_empty() || self.rollout.options.dry_run {
+            return Ok(Default::default());
+        }
+        let refuse = |reason| Fault::new(Cause::Refused, reason);
+        let (rewrote, prefixes) = match self.master.profile().etcd_only {
+            true => (false, self.await_rewritten().await),
+            false => self.rewrite(&resources).await.map_err(refuse)?,
+        };
+        let removed =
+            !prefixes.is_empty() && self.remove_plaintext(&prefixes).await.map_err(refuse)?;
+        Ok((rewrote || removed, prefixes))
+    }
+
+    /// A host with no apiserver learns the prefixes from the masters, once those have finished.
+    async fn await_rewritten(&self) -> Vec<String> {
+        loop {
+            let rollout = self.latest_rollout().filter(|it| it.round == self.assignment.round);
+            let masters = Vec::from_iter(rollout.iter().flat_map(Rollout::masters));
+            if masters.iter().any(|master| master.phase == NodePhase::Failed) {
+                return Vec::new();
+            } else if let Some(first) = masters.first()
+                && masters.iter().all(|master| master.phase == NodePhase::Done)
+            {
+                return first.review.encrypted_prefixes.clone();
             }
-            _ => Ok(false),
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
     }
 
@@ -70,15 +97,15 @@ impl RolloutWorker {
         Ok(self.pass_change_sets().await?.iter().map(resources).collect())
     }
 
-    async fn rewrite(&self, resources: &[Resource]) -> Result<bool, String> {
+    async fn rewrite(&self, resources: &[Resource]) -> Result<(bool, Vec<String>), String> {
         let (master, rollout) = (&self.master, &self.rollout);
         self.await_admission().await;
         self.send_report(Report::Waiting(format!("rewriting {}", crate::list(resources)))).await;
         let config = reencrypt::common_config(master, resources).await?;
         let node = master.node().await;
         let (storage, api) = (Storage::of(&node)?, node.api.clone()?);
-        let index = rollout.nodes.iter().position(|status| status.node == self.node());
-        let share = Shard { index: index.unwrap_or_default(), count: rollout.nodes.len() };
+        let index = rollout.masters().position(|status| status.node == self.node());
+        let share = Shard { index: index.unwrap_or_default(), count: rollout.masters().count() };
         let (mut changed, mut folders) = (false, Vec::new());
         for resource in resources {
             changed |= reencrypt::rewrite((&storage, &api), &config, resource, share).await?;
@@ -86,18 +113,18 @@ impl RolloutWorker {
                 folders.extend(storage.etcd_prefixes(resource)?);
             }
         }
-        if !folders.is_empty() {
-            self.await_admission().await;
-            self.send_report(Report::Waiting("removing old unencrypted copies".into())).await;
-            let (run, change) = (rollout.id.clone(), rollout.title());
-            let who = Claimant { node: self.node().into(), address: node.address(), run, change };
-            let lock_wait = rollout.options.lock_wait.max(master.settings.timeouts.verify);
-            let options = self.options();
-            changed |=
-                PlaintextCleanup { master, prefixes: folders, claimant: who, lock_wait, options }
-                    .run()
-                    .await?;
-        }
-        Ok(changed)
+        Ok((changed, folders))
+    }
+
+    async fn remove_plaintext(&self, prefixes: &[String]) -> Result<bool, String> {
+        let (master, rollout) = (&self.master, &self.rollout);
+        self.await_admission().await;
+        self.send_report(Report::Waiting("removing old unencrypted copies".into())).await;
+        let (run, change, address) =
+            (rollout.id.clone(), rollout.title(), master.node().await.address());
+        let claimant = Claimant { node: self.node().into(), address, run, change };
+        let lock_wait = rollout.options.lock_wait.max(master.settings.timeouts.verify);
+        let (prefixes, options) = (prefixes.to_vec(), self.options());
+        PlaintextCleanup { master, prefixes, claimant, lock_wait, options }.run().await
     }
 }

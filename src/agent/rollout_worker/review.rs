@@ -88,8 +88,10 @@ impl RolloutWorker {
             self.keeps_leadership(&node, first, &elects),
             working_components(master)
         );
+        let (reencrypted, encrypted_prefixes) = self.reencrypt().await?;
         Ok(Report::Reviewed(rollout::Review {
-            reencrypted: self.reencrypt().await?,
+            reencrypted,
+            encrypted_prefixes,
             plan,
             leader_count: leads,
             healthy: works,

@@ -117,6 +117,7 @@ impl RolloutWorker {
     /// An outcome that is not seen never fails a rollout.
     pub(super) async fn outcomes(&self) -> Result<Report, Fault> {
         let set = match self.set().await {
+            _ if self.master.profile().etcd_only => return Ok(Report::Outcomes(Vec::new())),
             Ok(set) => set,
             Err(fault) => {
                 return Ok(Report::Outcomes(vec![OutcomeReport::unchecked(fault.message)]));

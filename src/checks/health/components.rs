@@ -144,7 +144,7 @@ fn leader(component: Component, lease: &QueryResult<Option<Lease>>) -> Check {
     )
 }
 
-fn lock(cluster_state: &QueryResult<ClusterState>, now: Timestamp) -> Check {
+pub fn lock(cluster_state: &QueryResult<ClusterState>, now: Timestamp) -> Check {
     let cluster_state = match cluster_state {
         Ok(cluster_state) => cluster_state,
         Err(reason) => {

@@ -111,7 +111,7 @@ fn certificates(all: &[Certificate], now: Timestamp) -> Check {
     }
 }
 
-fn disks(disks: &[Disk]) -> Check {
+pub fn disks(disks: &[Disk]) -> Check {
     let line = |disk: &Disk| {
         format!(
             "{} has {} free of {}",

@@ -27,6 +27,13 @@ pub struct Finding {
 }
 
 pub fn evaluate(observed: &Observations) -> Vec<Finding> {
+    if observed.host.runs_only_etcd {
+        let own = [
+            components::lock(&observed.cluster_state, observed.at).cluster_wide(),
+            host::disks(&observed.host.disks).on(&observed.masters[0]),
+        ];
+        return etcd::evaluate(observed).into_iter().chain(own).collect();
+    }
     [nodes::evaluate, etcd::evaluate, components::evaluate, drift::evaluate, host::evaluate]
         .iter()
         .flat_map(|judge| judge(observed))

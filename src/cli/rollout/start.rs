@@ -227,7 +227,7 @@ async fn launch(
         let cluster_state = state_store.read().await?;
         let Some(other) = cluster_state.current_rollouts()?.active().cloned() else {
             let set = request.resolve(master, &cluster_state, &mut rollout).await?;
-            rollout.nodes = participants::nodes(master).await?;
+            rollout.nodes = participants::nodes(master, &set).await?;
             rollout.at = master.env.now();
             rollout.id = id::new_id(master.env.clock, rollout.at);
             if !rollout.reverts {

@@ -53,6 +53,9 @@ impl Target {
             Write::Report { report, lease } => {
                 Self { lease: *lease, ..view.put_payload(&key("report", &report.node), report) }
             }
+            Write::Ask { question, lease } => {
+                Self { lease: *lease, ..Self::put(&key("question", &question.id), question) }
+            }
             Write::Rollouts(all) => Self::put(ROLLOUTS, all),
             Write::Job { name, shared } => Self::put(&key("job", name), shared),
             Write::MarkDown(who) => Self::put(&key("down", &who.node), who),

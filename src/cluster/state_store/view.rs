@@ -247,6 +247,7 @@ impl View {
             // An unreadable report is ignored: its agent rewrites it as soon as it finds it
             // missing.
             ("report", _) => cluster_state.reports.extend(self.payload(name).ok()),
+            ("question", _) => cluster_state.questions.extend(self.require(name).ok()),
             ("rollouts", "") => cluster_state.rollouts = self.require(name)?,
             ("down", _) => cluster_state.down.push(self.require(name)?),
             ("proof", _) => cluster_state.proofs.push(self.require(name)?),

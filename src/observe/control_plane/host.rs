@@ -21,6 +21,7 @@ const CPU_SAMPLE_INTERVAL: Duration = Duration::from_millis(300);
 
 #[derive(Default)]
 pub struct HostView {
+    pub runs_only_etcd: bool,
     pub statuses: BTreeMap<Component, QueryResult<ComponentStatus>>,
     /// For each component with no process, why it last exited.
     pub exit_reasons: BTreeMap<Component, String>,
@@ -73,6 +74,7 @@ pub async fn observe(settings: &Settings, node: &Node, deadline: Deadline) -> Ho
         .as_ref()
         .and_then(|_| Manifests::editable(node.env.fs, &settings.profile).ok());
     HostView {
+        runs_only_etcd: settings.profile.etcd_only,
         statuses: statuses.into_iter().collect(),
         exit_reasons: last_words,
         running,

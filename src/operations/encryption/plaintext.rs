@@ -36,13 +36,15 @@ pub struct PlaintextCleanup<'a> {
 }
 
 impl PlaintextCleanup<'_> {
-    /// Returns whether it found plaintext. A master that runs a member cleans only that one.
+    /// Returns whether it found plaintext. A member on another host with an agent is left to that one.
     pub async fn run(&self) -> Result<bool, String> {
         let etcd = self.master.etcd().await.map_err(|error| cause::chain(&error))?;
         let mut members = etcd.members();
-        if members.iter().any(|it| it.is_local(self.master.env.net)) {
-            members.retain(|it| it.is_local(self.master.env.net));
-        }
+        let agents =
+            self.master.cluster_state().await.map_err(|error| cause::chain(&error))?.agents;
+        let has_agent =
+            |member: &Member| agents.iter().any(|agent| agent.address == member.address);
+        members.retain(|it| it.is_local(self.master.env.net) || !has_agent(it));
         let mut found = !self.snapshots_with_plaintext().await?.is_empty();
         for member in &members {
             found = found || self.holds_plaintext(&etcd, member).await?;

@@ -152,7 +152,7 @@ pub fn error_message_in(output: &str) -> String {
     said.trim_start_matches("Error: ").replace("\\\"", "\"")
 }
 
-fn remove(edit: &mut EditFile, setting: &Setting) -> Kind {
+pub(super) fn remove(edit: &mut EditFile, setting: &Setting) -> Kind {
     match setting.clone() {
         Setting::Gate(name) => {
             edit.feature_gates.insert(name, None);
@@ -164,6 +164,10 @@ fn remove(edit: &mut EditFile, setting: &Setting) -> Kind {
         }
         Setting::Key { flag, key } => {
             _ = edit.flags.keys.entry(flag).or_default().insert(key, None)
+        }
+        Setting::Config(field) => {
+            edit.config.insert(field.path.to_string(), serde_json::Value::Null);
+            return Kind::File;
         }
         other => edit.flags.remove.extend(other.flag().map(Into::into)),
     }

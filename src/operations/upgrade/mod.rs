@@ -6,9 +6,10 @@ mod arguments;
 mod files;
 mod hand_edits;
 mod kubeadm;
+mod kubelet;
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use semver::Version;
 use serde::Serialize;
@@ -86,6 +87,7 @@ pub async fn check(
     master: &Master,
     target: &Version,
     etcd_image: Option<&str>,
+    next_kubelet: Option<&Path>,
 ) -> Result<UpgradeCheck, Fault> {
     let (record, facts) = (master.record().await?, targets::facts(master).await?);
     let changes = master.desired(Some(&record))?.changes;
@@ -123,6 +125,14 @@ pub async fn check(
                 check.unchecked.push(format!("{component}: {reason}"));
             }
         }
+    }
+    let asked = match next_kubelet {
+        Some(program) => kubelet::check(&upgrade, program, &mut check).await,
+        None => Err("its next binary is not known; give --kubelet".into()),
+    };
+    if let Err(reason) = asked {
+        check.is_incomplete |= next_kubelet.is_some();
+        check.unchecked.push(format!("kubelet: {reason}"));
     }
     apis::check_removed_apis(master, target, &mut check).await;
     hand_edits::find(master, &upgrade, &binaries, &mut check).await;
@@ -228,7 +238,7 @@ impl NewBinary {
     async fn run(
         &self,
         args: &[String],
-        folder: Option<&std::path::Path>,
+        folder: Option<&Path>,
     ) -> Result<crate::host::sandbox::ProgramOutput, String> {
         runtime::run_once(self.env, &self.image, self.component.name(), args, folder).await
     }

@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 
 use indexmap::IndexSet;
 use semver::Version;
+use serde_json::Value;
 
 use super::desired::{DesiredChange, edited, final_edits};
 use super::{Error, Facts, mask};
@@ -25,6 +26,10 @@ pub struct Export<'a> {
     changes: Vec<&'a DesiredChange>,
     /// Each edited component's pod with the changes applied, and the settings that they set.
     pods: BTreeMap<Component, (Pod, IndexSet<Setting>)>,
+    /// The settings that are in a service's files or in a configuration file.
+    outside_pods: IndexSet<(Component, Setting)>,
+    /// The kubelet's configuration files, merged, with the changes applied.
+    kubelet: Value,
 }
 
 impl DesiredChange {
@@ -56,8 +61,16 @@ impl<'a> Export<'a> {
         for desired in &changes {
             desired.resolve(facts)?;
         }
+        let (mut outside_pods, mut edited_services) = (IndexSet::new(), facts.clone());
         for (_, edit) in final_edits(changes.iter().copied(), facts) {
-            if facts.pod(edit.component)?.is_service() {
+            let is_service = facts.pod(edit.component)?.is_service();
+            let outside = edit
+                .settings
+                .keys()
+                .filter(|it| it.config().is_some() || is_service && it.is_in_pod());
+            outside_pods.extend(outside.map(|setting| (edit.component, setting.clone())));
+            if is_service {
+                edited_services.edit(&edit)?;
                 continue;
             }
             let source = facts.source(edit.component)?;
@@ -67,7 +80,17 @@ impl<'a> Export<'a> {
             *pod = edited(pod, &edit)
                 .map_err(|error| Error::Edit { path: source.path.clone(), source: error })?;
         }
-        Ok(Self { facts, changes, pods })
+        let kubelet =
+            edited_services.service(Component::Kubelet).map(|it| it.launch.config_files.clone());
+        Ok(Self { facts, changes, pods, outside_pods, kubelet: kubelet.unwrap_or_default() })
+    }
+
+    /// The names of the settings that are in no manifest.
+    pub fn outside_pods(&self) -> Vec<String> {
+        self.outside_pods
+            .iter()
+            .map(|(component, setting)| format!("{setting} of {component}"))
+            .collect()
     }
 
     /// Removes the settings that `unwanted` selects, and returns their names.

@@ -10,11 +10,15 @@ use crate::change::flags::{ACCUMULATING_FLAGS, FEATURE_GATES};
 use crate::change::{Component, Field, Setting};
 use crate::manifest::Pod;
 
+const KUBELET_PATCH: &str = "kubeletconfiguration-quorate+merge.json";
+/// The first minor version whose kubeadm takes a patch for the kubelet.
+const KUBELET_PATCHES_FROM: u64 = 25;
+
 /// Whether a file's name is one that quorate gives.
 pub fn is_patch(file: &str) -> bool {
     let kind =
         Component::CONTROL_PLANE.iter().find_map(|component| file.strip_prefix(component.name()));
-    matches!(kind, Some("-quorate+json.json" | "-quorate+strategic.json"))
+    file == KUBELET_PATCH || matches!(kind, Some("-quorate+json.json" | "-quorate+strategic.json"))
 }
 
 impl Export<'_> {
@@ -56,7 +60,29 @@ impl Export<'_> {
                 patches.map(|(kind, patch)| (format!("{component}-quorate+{kind}.json"), patch)),
             );
         }
+        files.extend(self.kubelet_patch().map(|patch| (KUBELET_PATCH.into(), patch)));
         (files, omitted)
+    }
+
+    /// Only for a kubelet with no drop-ins, since kubeadm leaves those alone.
+    fn kubelet_patch(&self) -> Option<Value> {
+        let is_needed = self.facts.version.as_ref().ok()?.minor >= KUBELET_PATCHES_FROM
+            && self
+                .facts
+                .pod(Component::Kubelet)
+                .ok()?
+                .flags(Component::Kubelet)
+                .last("config-dir")
+                .is_none();
+        let own =
+            self.outside_pods.iter().filter(|(component, _)| *component == Component::Kubelet);
+        let fields =
+            own.filter_map(|(_, setting)| setting.config().filter(|it| it.is_in_main_config()));
+        // A whole top-level field, because one eviction signal alone would turn off the others.
+        let keys = fields.map(|field| field.path.first_key());
+        let patch =
+            serde_json::Map::from_iter(keys.map(|key| (key.into(), self.kubelet[key].clone())));
+        (is_needed && !patch.is_empty()).then_some(patch.into())
     }
 }
 

@@ -116,6 +116,9 @@ pub struct PassSummary {
 #[serde(rename_all = "camelCase")]
 pub struct NodeStatus {
     pub node: String,
+    /// The host runs an etcd member, and is no master.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub etcd_only: bool,
     /// The master's progress in the current phase.
     #[serde(rename = "mark")]
     pub phase: NodePhase,
@@ -148,6 +151,9 @@ pub struct Review {
     /// A `reencrypt` pass found something to do.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub reencrypted: bool,
+    /// The etcd prefixes under which a `reencrypt` pass has left every value encrypted.
+    #[serde(default, rename = "encryptedPrefixes", skip_serializing_if = "is_default")]
+    pub encrypted_prefixes: Vec<String>,
     /// The components that the pass changes there, and that elect a leader.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     #[serde(rename = "elects")]
@@ -272,6 +278,11 @@ impl Rollout {
         !matches!(self.phase, Phase::Outcomes | Phase::Ended(_))
     }
 
+    /// Without the hosts that run only etcd.
+    pub fn masters(&self) -> impl Iterator<Item = &NodeStatus> {
+        self.nodes.iter().filter(|status| !status.etcd_only)
+    }
+
     pub fn title(&self) -> String {
         if self.reverts { format!("the revert of {}", self.change) } else { self.change.clone() }
     }
@@ -311,7 +322,7 @@ impl Rollout {
     /// A `reencrypt` pass does its work during the review phase. It counts as paused only once
     /// every unfinished master reports that it has paused.
     fn is_reencryption_paused(&self) -> bool {
-        let mut due = self.nodes.iter().filter(|status| status.phase == NodePhase::Pending);
+        let mut due = self.masters().filter(|status| status.phase == NodePhase::Pending);
         self.pause.is_some() && due.all(|status| status.note.as_deref() == Some(PAUSED))
     }
 

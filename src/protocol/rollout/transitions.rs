@@ -360,10 +360,11 @@ impl Rollout {
     }
 
     fn differing_source(&self) -> Option<String> {
-        let (first, others) = self.nodes.split_first()?;
-        first.review.sources.iter().find_map(|(path, digest)| {
-            let odd =
-                others.iter().find(|status| status.review.sources.get(path) != Some(digest))?;
+        self.nodes.iter().find_map(|odd| {
+            let first = self.nodes.iter().find(|status| status.etcd_only == odd.etcd_only)?;
+            let mut sources = first.review.sources.iter();
+            let (path, _) =
+                sources.find(|(path, hash)| odd.review.sources.get(*path) != Some(hash))?;
             Some(format!("{} is not the same on {} and {}", path.display(), first.node, odd.node))
         })
     }

@@ -1,6 +1,7 @@
 //! Scripted cases of the protocols. The safety rules are checked throughout each of them.
 
 mod balancer;
+mod cis;
 mod declared;
 mod harness;
 mod jobs;

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use regex_lite::Regex;
 
-use crate::change::Flags;
+use crate::change::{Flags, Setting};
 use crate::manifest::has_placeholder;
 use crate::pattern;
 use crate::plan::rendered_args;
@@ -36,6 +36,12 @@ pub fn names_what_is_new(complaint: &str, running: &Flags) -> bool {
     unknown.is_some_and(|found| {
         !running.all().iter().any(|it| it.name == found[1] || it.value.contains(&found[1]))
     })
+}
+
+/// The flag or the gate that the binary does not know.
+pub fn unknown_setting(complaint: &str) -> Option<Setting> {
+    let flag = UNKNOWN_FLAG.captures(complaint).map(|found| Setting::Flag(found[1].into()));
+    flag.or_else(|| Some(Setting::Gate(UNKNOWN_GATE.captures(complaint)?[1].into())))
 }
 
 /// The name in `help` that is nearest to the one that the binary complained of.

@@ -23,7 +23,7 @@ use crate::plan::service::{Definition, Launch, Service, ServiceRestart, Writes};
 use crate::plan::{Disk, Facts, Intended, mask};
 use crate::profile::Profile;
 use crate::protocol::run::event::Fault;
-use edit::effective_arguments;
+pub use edit::effective_arguments;
 pub use unit::{Unit, UnitSource};
 
 const ETCD: Component = Component::Etcd;

@@ -1,0 +1,48 @@
+//! Answers the questions that a command on another master asks of every host.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use tokio::task::{JoinHandle, spawn_local};
+
+use super::Agent;
+use crate::operations::cis;
+use crate::protocol::records::Question;
+use crate::protocol::run::event::Fault;
+
+/// By question, the task that answers it.
+#[derive(Default)]
+pub struct Answers(BTreeMap<String, JoinHandle<()>>);
+
+impl Answers {
+    /// The answers to a question that has gone are deleted, in case its command was killed.
+    pub fn update(&mut self, agent: &Rc<Agent>, questions: &[Question]) {
+        let is_over = |id: &String, task: &mut JoinHandle<()>| {
+            task.is_finished() && questions.iter().all(|question| question.id != *id)
+        };
+        for (id, _) in self.0.extract_if(.., is_over) {
+            spawn_local(delete(agent.clone(), id));
+        }
+        for Question { id, .. } in questions.iter().filter(|question| question.topic == cis::TOPIC)
+        {
+            let (agent, own) = (agent.clone(), id.clone());
+            let answer = async move {
+                if let Err(fault) = answer(&agent, &own).await {
+                    tracing::warn!("cannot answer `quorate cis`: {}", fault.message);
+                }
+            };
+            self.0.entry(id.clone()).or_insert_with(|| spawn_local(answer));
+        }
+    }
+}
+
+async fn answer(agent: &Agent, id: &str) -> Result<(), Fault> {
+    let master = agent.master()?;
+    let report = cis::inspect(&master).await.map_err(|fault| fault.message);
+    Ok(master.state_store().await?.put_payload(id, &master.settings.node, &report).await?)
+}
+
+async fn delete(agent: Rc<Agent>, id: String) -> Result<(), Fault> {
+    agent.master()?.state_store().await?.delete_payloads(&id).await;
+    Ok(())
+}
