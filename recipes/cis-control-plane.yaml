@@ -5,6 +5,7 @@ description: >-
   Sets the control-plane flags of the CIS Kubernetes Benchmark that need nothing else in place.
   It leaves out --anonymous-auth, which fails kubeadm's probes, --kubelet-certificate-authority,
   which needs signed kubelet certificates, and audit logging and encryption at rest.
+  `quorate cis --fix` covers more, since it looks at your masters first.
 parameters:
   terminatedPods:
     description: How many finished pods the cluster keeps. Unless you give it, any threshold that is set stays.
@@ -61,6 +62,13 @@ edits:
     flags:
       set:
         profiling: false
+  # With --config, the scheduler ignores --profiling.
+  - component: kube-scheduler
+    ifPresent: true
+    if:
+      - {flags: [config]}
+    config:
+      enableProfiling: false
   - component: kube-scheduler
     ifPresent: true
     unless: *loopback

@@ -188,7 +188,6 @@ pub fn full_match_regex(pattern: &str) -> Result<Regex, Error> {
         .map_err(|error| Error::Invalid(format!("not a regular expression: {error}")))
 }
 
-#[cfg(test)]
 pub fn no_uploads(_: &std::path::Path) -> std::io::Result<Box<dyn std::io::Read>> {
     Err(std::io::ErrorKind::NotFound.into())
 }

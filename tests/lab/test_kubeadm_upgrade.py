@@ -23,6 +23,7 @@ CHANGES = {
     "issuers": {"component": APISERVER, "flags": {"repeat": {"service-account-issuer": ISSUERS}}},
     "own-address": {"component": APISERVER, "flags": {"set": {"external-hostname": "${node.address}"}}},
     "old-gate": {"component": CONTROLLER_MANAGER, "featureGates": {GATE: True}},
+    "max-pods": {"component": "kubelet", "config": {"maxPods": 150}},
 }
 NAMES = {*CHANGES, "audit-logging", "encryption-at-rest"}
 QUICK_REPAIR = "agent: {quiet: 10s, rescan: 3s}\n"
@@ -55,6 +56,10 @@ def assert_runs_with_all(master):
     assert f"--external-hostname={master.address}" in argv and "--audit-log-maxage=30" in argv
 
 
+def max_pods(cluster, host):
+    return cluster.m1.kubectl_json("get", "node", host.node_name)["status"]["capacity"]["pods"]
+
+
 @contextmanager
 def apiservers_of(masters):
     """Every command line that an apiserver is seen with."""
@@ -84,7 +89,7 @@ def test_a_fourth_master_joins_with_the_same_changes_and_leaves_nothing_in_the_w
         new.run("kubeadm", "join", "--config", join).expect()
         assert_runs_with_all(new)
         wait_for(lambda: in_force(new) == in_force(m1) >= NAMES, 300, "the same changes", interval=3)
-    assert all_encrypt(seen)
+    assert all_encrypt(seen) and max_pods(cluster, new) == "150"
     agent.wait_for_event(new, "ChangeApplied", "not-in-a-patch")
     wait_for(lambda: m1.run("quorate", "drift", "--all").code == 0, 60, "the new master's report")
     assert len(m1.quorate("drift", "--all", "-o", "json").expect().json()["masters"]) == 4
@@ -144,6 +149,12 @@ def test_an_upgrade_by_hand_ends_with_every_change_once_the_check_has_cleared_th
     fix = m1.quorate("upgrade", "check", NEXT, "--fix").expect().stdout
     m1.quorate("rollout", "-f", "-", "--yes", stdin=fix).expect()
     check(m3).expect()
+    next_kubelet = ("--kubelet", f"/opt/{NEXT}/kubelet")
+    check(m3, *next_kubelet).expect()
+    m3.quorate("apply", "--component", "kubelet", "--name", "gate", "--feature-gate", f"{GATE}=true", "--yes").expect()
+    (finding,) = check(m3, *next_kubelet).expect(3).json()["findings"]
+    assert (finding["kind"], finding["change"]) == ("gate", "gate") and f"kubelet {NEXT} rejects" in finding["summary"]
+    m3.quorate("revert", "gate", "--yes").expect()
     m1.kubectl("create", "secret", "generic", "before", "--from-literal=a=b").expect()
 
     with apiservers_of(cluster) as seen:
@@ -159,6 +170,12 @@ def test_an_upgrade_by_hand_ends_with_every_change_once_the_check_has_cleared_th
         assert in_force(master) >= NAMES and f"kube-apiserver:v{NEXT}" in master.read(master.manifest_path(APISERVER))
         assert_runs_with_all(master)
         assert QUOTA in master.argv(ETCD)
+        kubelet = master.process("kubelet")
+        master.sh("systemctl restart kubelet").expect()
+        configz = ("get", "--raw", f"/api/v1/nodes/{master.node_name}/proxy/configz")
+        running = wait_for(lambda configz=configz: m1.kubectl(*configz).expect(), 60, "the new kubelet").json()
+        assert running["kubeletconfig"]["maxPods"] == 150 and master.process("kubelet") != kubelet
+    assert "maxPods" not in m1.kubectl("-n", "kube-system", "get", "cm", "kubelet-config", "-o", "json").expect().stdout
     assert json.loads(m3.kubectl("get", "secret", "before", "-o", "json").expect().stdout)["data"] == {"a": "Yg=="}
     assert "quorate/owned" in m1.kubectl("-n", "kube-system", "get", "configmap", "kubeadm-config", "-o", "json").stdout
     # No other test can use a cluster that has been upgraded.

@@ -54,16 +54,13 @@ def test_a_change_is_exported_for_the_inventory_and_put_back_after_a_run_without
     assert change.runs_on(m1) and agent.drift(m1, "streams") == "holds"
 
 
-def test_the_cis_recipe_names_the_field_and_then_ends_with_profiling_off(cluster):
-    m1, cis = cluster.m1, ("rollout", "--recipe", "cis-control-plane", "--yes")
-    pids = [master.pids() for master in cluster]
-    for command in (cis, ("rollout", "--component", SCHEDULER, "--set-flag", "profiling=false", "--yes")):
-        assert f"set enableProfiling to false in {SCHEDULER_CONFIG}" in m1.quorate(*command).expect(3).output
+def test_the_schedulers_flag_is_refused_for_its_field_and_the_cis_recipe_sets_that(cluster):
+    m1, pids = cluster.m1, [master.pids() for master in cluster]
+    refusal = m1.quorate("rollout", "--component", SCHEDULER, "--set-flag", "profiling=false", "--yes").expect(3)
+    assert f"set enableProfiling to false in {SCHEDULER_CONFIG}" in refusal.output
     assert [master.pids() for master in cluster] == pids and profiles(m1, 10259)
 
-    for master in cluster:
-        master.write(SCHEDULER_CONFIG, master.read(SCHEDULER_CONFIG) + "enableProfiling: false\n")
-    m1.quorate(*cis).expect(0)
+    m1.quorate("rollout", "--recipe", "cis-control-plane", "--yes").expect(0)
     assert not any(profiles(master, port) for master in cluster for port in (6443, 10257, 10259))
     m1.quorate("health").expect(0)
 

@@ -236,7 +236,5 @@ def test_etcd_quota_shows_in_the_metrics_and_keeps_a_larger_one(cluster):
 
 
 @pytest.mark.on(PLATFORM9)
-def test_a_recipe_for_an_etcd_that_is_in_no_pod_is_refused(cluster):
-    assert (
-        "no static pod on this master runs etcd" in cluster.m1.quorate("plan", "--recipe=etcd-quota").expect(3).stderr
-    )
+def test_a_recipe_for_platform9s_etcd_is_refused_because_no_edit_would_last(cluster):
+    assert "no edit would last" in cluster.m1.quorate("plan", "--recipe=etcd-quota").expect(3).stderr

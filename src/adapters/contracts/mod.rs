@@ -92,6 +92,7 @@ contracts! {
         http::a_write_from_an_old_version_conflicts,
         processes::a_component_is_found_with_its_pod_and_its_port,
         units::a_script_runs_as_a_unit_that_keeps_its_exit_status,
-        units::a_service_stops_and_starts_and_an_unknown_one_is_missing
+        units::a_service_stops_and_starts_and_an_unknown_one_is_missing,
+        units::a_service_is_found_from_its_main_process_and_names_its_files
     ]
 }

@@ -1,6 +1,7 @@
 use std::time::Duration;
 
 use super::{Subject, eventually};
+use crate::change::Component;
 use crate::host::files;
 use crate::ports::units::{Main, UnitState};
 
@@ -48,4 +49,20 @@ pub async fn a_service_stops_and_starts_and_an_unknown_one_is_missing(
 
     assert_eq!(units.state("unknown.service").await.unwrap(), UnitState::Missing);
     assert!(units.start("unknown.service", TIMEOUT).await.is_err());
+}
+
+pub async fn a_service_is_found_from_its_main_process_and_names_its_files(
+    Subject { env, .. }: Subject<'_>,
+) {
+    let (units, running) = (env.units, crate::host::process::candidates(env));
+    let unit_of = async |component| {
+        let process = running.iter().find(|process| process.component == component).unwrap();
+        units.of_process(process.identity.pid).await.unwrap()
+    };
+    assert_eq!(unit_of(Component::Kubelet).await.unwrap(), "kubelet.service");
+    assert_eq!(unit_of(Component::Scheduler).await, None);
+
+    let files = units.files("kubelet.service").await.unwrap().unwrap();
+    assert!(files.paths[0].ends_with("kubelet.service"), "{files:?}");
+    assert_eq!(units.files("unknown.service").await.unwrap(), None);
 }

@@ -1,1 +1,104 @@
+use serde_json::{Value, json};
 
+use super::*;
+use crate::change::Component::{Apiserver, ControllerManager, Etcd};
+use crate::change::parse_version;
+use crate::plan::tests::{facts, pod};
+use crate::profile::built_in;
+
+/// A master on which `component` runs with these flags, and nothing else runs.
+fn host(component: Component, flags: &[&str], version: &str) -> Host {
+    let quoted = crate::list(flags.iter().map(|flag| format!("'{flag}'")));
+    let mut facts = facts(&pod(component, &quoted.replace(" and ", ", ")), flags);
+    (facts.running[0].component, facts.version) = (component, Ok(parse_version(version).unwrap()));
+    Host {
+        facts,
+        profile: built_in("kubeadm"),
+        desired: Default::default(),
+        kubelet: Err("it is down".into()),
+        public_paths: Vec::new(),
+        room_for_logs: u64::MAX,
+    }
+}
+
+fn control(host: &Host, id: &str) -> Control {
+    assess(host).into_iter().find(|control| control.id == id).unwrap()
+}
+
+fn left_out(host: &Host, id: &str) -> String {
+    control(host, id).remedy.unwrap().unwrap_err()
+}
+
+#[test]
+fn a_flag_is_judged_as_its_component_reads_it() {
+    for (component, flags, id, status) in [
+        (Apiserver, &["--profiling=False"][..], "1.2.15", Status::Pass),
+        (Apiserver, &["--profiling=false", "--profiling"], "1.2.15", Status::Fail),
+        (Apiserver, &["--v=1"], "1.2.6", Status::Fail),
+        (
+            Apiserver,
+            &["--authorization-mode=Node", "--authorization-mode=RBAC"],
+            "1.2.7",
+            Status::Pass,
+        ),
+        (Apiserver, &["--authorization-config=/etc/gone"], "1.2.8", Status::Unknown),
+        (Apiserver, &["--audit-log-path=-"], "1.2.17", Status::NotApplicable),
+        (
+            Apiserver,
+            &["--tls-cipher-suites=TLS_RSA_WITH_AES_128_GCM_SHA256"],
+            "1.2.29",
+            Status::Fail,
+        ),
+        (ControllerManager, &["--bind-address=::1"], "1.3.7", Status::Pass),
+        (Etcd, &["--trusted-ca-file=/ca"], "2.2", Status::Pass),
+        (Etcd, &["--config-file=/e.yaml", "--auto-tls=false"], "2.3", Status::Unknown),
+    ] {
+        assert_eq!(control(&host(component, flags, "1.34.0"), id).status, status, "{id} {flags:?}");
+    }
+}
+
+#[test]
+fn nothing_passes_for_a_component_that_cannot_be_seen() {
+    let unseen = assess(&host(Etcd, &["--name=a"], "1.34.0"));
+    let settings = unseen.iter().filter(|it| ["1.2", "1.3", "1.4", "4.2"].contains(&&it.id[..3]));
+    assert!(Vec::from_iter(settings.map(|it| it.status)).iter().all(|it| *it == Status::Unknown));
+}
+
+#[test]
+fn anonymous_access_is_closed_only_where_probes_and_joins_would_go_on_working() {
+    assert!(
+        left_out(&host(Apiserver, &["--v=1"], "1.31.9"), "1.2.1")
+            .contains("before Kubernetes 1.32")
+    );
+    assert!(
+        left_out(&host(Apiserver, &["--oidc-issuer-url=x"], "1.32.0"), "1.2.1").contains("--oidc")
+    );
+
+    let mut host = host(Apiserver, &["--anonymous-auth=true"], "1.32.0");
+    host.public_paths = vec!["/openid/v1/jwks"];
+    let edits = json!(control(&host, "1.2.1").remedy.unwrap().unwrap());
+    let open = edits[1]["configFiles"][0]["fields"]["anonymous"]["conditions"].as_array().unwrap();
+    let open = Vec::from_iter(open.iter().map(|it| &it["path"]).filter_map(Value::as_str));
+    let info = "/api/v1/namespaces/kube-public/configmaps/cluster-info";
+    assert_eq!(open, ["/healthz", "/livez", "/readyz", info, "/openid/v1/jwks"]);
+}
+
+#[test]
+fn no_audit_log_is_started_on_a_disk_that_it_could_fill() {
+    let mut host = host(Apiserver, &["--v=1"], "1.34.0");
+    assert!(control(&host, "1.2.16").remedy.unwrap().is_ok());
+    host.room_for_logs = 1 << 30;
+    assert!(left_out(&host, "1.2.16").contains("too little room"));
+}
+
+#[test]
+fn one_masters_objection_keeps_a_control_out_of_the_fix() {
+    let report = |flag| Ok(assess(&host(ControllerManager, &[flag], "1.34.0")));
+    let mut reports = Reports::from([("m1".into(), report("--v=1"))]);
+    assert_eq!(Fix::new(&reports).left_out["1.3.1"], None);
+    reports.insert("m2".into(), report("--terminated-pod-gc-threshold=0"));
+    let fix = Fix::new(&reports);
+    assert!(fix.left_out["1.3.1"].as_ref().unwrap().contains("would delete pods"));
+    let change = fix.change("cis".into()).unwrap().unwrap().as_document().to_string();
+    assert!(change.contains("profiling") && !change.contains("threshold"), "{change}");
+}

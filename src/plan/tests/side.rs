@@ -51,6 +51,11 @@ impl Files {
         self
     }
 
+    pub fn without(mut self, path: &Path) -> Self {
+        self.0.remove(path);
+        self
+    }
+
     fn facts(self) -> Facts {
         Facts { disk: Arc::new(self), ..facts(&pod(KCM, "--v=1"), &["--v=1"]) }
     }

@@ -4,7 +4,7 @@
 mod edit;
 mod syntax;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 mod unit;
 
 use std::sync::Arc;

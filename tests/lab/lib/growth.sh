@@ -6,7 +6,7 @@ require_kubeadm() {
   [[ $(setting flavour) == kubeadm ]] || die "only the kubeadm flavour can do that"
 }
 
-# Its images go into the registry, and its kubeadm to /opt/VERSION on each master.
+# Its images go into the registry, and its kubeadm and kubelet to /opt/VERSION on each master.
 offer() { # offer VERSION
   local n
   require_kubeadm
@@ -15,7 +15,7 @@ offer() { # offer VERSION
   on "$(setting hosts)" ctr -n k8s.io images import - <"$(release_dir "$1")/images.tar" >/dev/null
   start_registries "$(setting hosts)"
   for n in $(masters); do
-    on "$n" sh -ec "mkdir -p /opt/$1; cat >/opt/$1/kubeadm; chmod 755 /opt/$1/kubeadm" <"$(release_dir "$1")/bin/kubeadm"
+    tar -C "$(release_dir "$1")/bin" -ch kubeadm kubelet | on "$n" sh -ec "mkdir -p /opt/$1; tar -C /opt/$1 -x"
   done
 }
 
