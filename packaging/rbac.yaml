@@ -1,8 +1,8 @@
 # All that quorate asks of the Kubernetes API, for when it should not use the master's admin
 # kubeconfig. Make a kubeconfig for the user `quorate`, and name it as `kubeconfig` in config.yaml.
-# Leave out `quorate-pod-clean-up` unless that job runs, and `quorate-drain` unless a job reboots or the
-# masters are Platform9's. Without `quorate-client-proof`, a change that restarts the apiserver takes
-# `--accept clients`.
+# Leave out `quorate-pod-clean-up` unless that job runs, and `quorate-drain` unless a change or a job
+# drains. Without `quorate-client-proof`, a change that restarts the apiserver takes `--accept clients`.
+# `quorate-kubelet` is only for `cis` and for changes to the kubelet.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: quorate}
@@ -111,4 +111,18 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata: {name: quorate-drain}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: quorate-drain}
+subjects: [{apiGroup: rbac.authorization.k8s.io, kind: User, name: quorate}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: quorate-kubelet}
+rules:
+  # quorate reads only /configz, but this right also lets its holder run commands in any pod.
+  - {apiGroups: [""], resources: [nodes/proxy], verbs: [get]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: quorate-kubelet}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: quorate-kubelet}
 subjects: [{apiGroup: rbac.authorization.k8s.io, kind: User, name: quorate}]

@@ -61,6 +61,10 @@ fn write(draft: &mut Draft, field: &WantedField) -> Result<(), Refusal> {
     match &field.value {
         Some(value) => draft.assign(&path, value),
         None if draft.get(&path).is_none() => Ok(()),
+        // An empty text could not be parsed again, so the last field goes in one step.
+        None if (0..path.len()).all(|end| has_one_key(draft.get(&path[..end]))) => {
+            draft.remove(&path[..1])
+        }
         None => {
             draft.remove(&path)?;
             let parents = (1..path.len()).rev();
@@ -68,6 +72,10 @@ fn write(draft: &mut Draft, field: &WantedField) -> Result<(), Refusal> {
             keys.try_for_each(|end| draft.remove_if_empty(&path[..end]))
         }
     }
+}
+
+fn has_one_key(value: Option<&Value>) -> bool {
+    value.and_then(Value::as_object).is_some_and(|fields| fields.len() == 1)
 }
 
 fn borrowed(path: &[String]) -> Vec<&str> {
@@ -154,6 +162,11 @@ jwt:
 
     #[test]
     fn a_document_without_fields_is_gone() {
-        assert_eq!(with("a:\n  b: 1\n", "a.b", Value::Null), Ok(None));
+        let paths = ["a", "b.c", "b.d"].map(FieldPath::dotted);
+        for order in [[0, 1, 2], [1, 2, 0], [1, 0, 2]] {
+            let fields =
+                order.map(|at| WantedField { path: &paths[at], value: None, position: None });
+            assert_eq!(edit("a: 1\nb:\n  c: 2\n  d:\n  - 3\n", &fields), Ok(None));
+        }
     }
 }

@@ -18,7 +18,7 @@ def members(cluster, agents, binary, tmp_path):
         yield cluster.masters
         return
     m1, host = cluster.m1, cluster.worker
-    assert "has no live agent" in m1.quorate(*QUOTA).expect(3).output
+    assert "no live agent on its member etcd3" in m1.quorate(*QUOTA).expect(3).output
     DEB.install(host, DEB.pack(binary, tmp_path))
     host.quorate("etcd", "install-key", stdin=m1.run("quorate", "etcd", "share-key").expect().stdout).expect(0)
     agent.wait_for_agents(m1, 3)
@@ -67,7 +67,7 @@ def test_a_bad_value_is_rolled_back_on_one_member_and_reaches_no_other(cluster, 
     processes = [host.process(ETCD) for host in members]
     with Writer(cluster) as writer:
         ended = m1.quorate("rollout", *change, "--yes", "-o", "json", deadline=900).expect(5)
-    assert sorted(row["state"] for row in ended.json()["masters"]) == ["failed", "untouched", "untouched"]
+    assert sorted(row["state"] for row in ended.json()["masters"]) == ["rolled-back", "unchanged", "unchanged"]
     assert change.value in ended.output and settings(members) == before
     assert sum(host.process(ETCD) != old for host, old in zip(members, processes, strict=True)) == 1
     assert writer.unserved == [] and writer.collect() == writer.acknowledged

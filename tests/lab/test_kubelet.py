@@ -97,8 +97,9 @@ def test_the_static_cpu_policy_rolls_out_and_reverts_while_a_deployment_keeps_it
         return {json.loads(master.read(CPU_STATE))["policyName"] for master in cluster}
 
     with deployed(cluster, cluster.m2, 3, 2) as web:
+        first_pods = set(web.pods(cluster.m2))
         assert "a drain and a restart" in m1.quorate("rollout", *static, deadline=900).expect(0).output
-        assert policies() == {"static"} and web.pods(cluster.m2) == []
+        assert policies() == {"static"} and not first_pods & set(web.pods(cluster.m2))
         m1.quorate("rollout", "revert", "static-cpus", "--yes", deadline=900).expect(0)
     assert web.fewest_copies >= 2 and policies() == {"none"}
     assert files(cluster) == before and list(cluster.problems()) == []

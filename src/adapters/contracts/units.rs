@@ -40,12 +40,12 @@ pub async fn a_script_runs_as_a_unit_that_keeps_its_exit_status(
 pub async fn a_service_stops_and_starts_and_an_unknown_one_is_missing(
     Subject { env, .. }: Subject<'_>,
 ) {
-    let (units, kubelet) = (env.units, "kubelet.service");
-    units.stop(kubelet, TIMEOUT).await.unwrap();
-    assert_eq!(units.state(kubelet).await.unwrap(), UnitState::Stopped);
+    let (units, runtime) = (env.units, "containerd.service");
+    units.stop(runtime, TIMEOUT).await.unwrap();
+    assert_eq!(units.state(runtime).await.unwrap(), UnitState::Stopped);
     units.reload().await.unwrap();
-    units.start(kubelet, TIMEOUT).await.unwrap();
-    assert_eq!(units.state(kubelet).await.unwrap(), UnitState::Running);
+    units.start(runtime, TIMEOUT).await.unwrap();
+    assert_eq!(units.state(runtime).await.unwrap(), UnitState::Running);
 
     assert_eq!(units.state("unknown.service").await.unwrap(), UnitState::Missing);
     assert!(units.start("unknown.service", TIMEOUT).await.is_err());

@@ -36,7 +36,7 @@ impl Installer {
     /// Those that start at boot.
     pub fn enabled_units(self) -> &'static [&'static str] {
         match self {
-            Self::Kubeadm => &["kubelet.service"],
+            Self::Kubeadm => &["containerd.service", "kubelet.service"],
             Self::Platform9 => &AGENTS,
         }
     }

@@ -266,10 +266,10 @@ impl Exec for Port {
         tokio::time::sleep(Duration::from_millis(50)).await;
         let run = |world: &mut World, master: usize| match &*argv[0] {
             // A rehearsal in the sandbox.
-            "/proc/self/exe" if argv[2].ends_with("/kubelet") && argv[3] == "--help" => {
+            "/proc/self/exe" if argv[3].ends_with("/kubelet") && argv[4] == "--help" => {
                 Ok((0, "      --max-pods int32   Number of Pods\n".into()))
             }
-            "/proc/self/exe" if argv[2].ends_with("/kubelet") => {
+            "/proc/self/exe" if argv[3].ends_with("/kubelet") => {
                 Ok((1, services::rehearse_kubelet(input).into()))
             }
             "/proc/self/exe" if Defect::among(&argv, "") == Some(Defect::Rejected) => {

@@ -17,7 +17,7 @@ impl DiagnosisInput<'_> {
         let url = etcd.peer_urls.iter().find(|url| url.member == own.member.name).map(listener)?;
         let summary = "etcd does not listen on its advertised peer URL".into();
         let fault = Diagnosis::new("etcd-peer-port", summary, [reason]);
-        Some(match self.pod(Component::Etcd).and(set_flag("listen-peer-urls", &url)) {
+        Some(match set_flag("listen-peer-urls", &url).filter(|_| self.can_edit_etcd()) {
             Some(edit) => {
                 fault.with_command(THIS_MASTER, format!("quorate apply --component etcd {edit}"))
             }

@@ -166,6 +166,10 @@ impl DiagnosisInput<'_> {
         })
     }
 
+    fn can_edit_etcd(&self) -> bool {
+        !self.profile.unmanaged.contains_key(&Component::Etcd)
+    }
+
     fn pod(&self, component: Component) -> Option<&Pod> {
         let mut pods = self.observed.host.live_manifests.iter().map(|source| &source.pod);
         pods.find(|pod| pod.container(component).is_some())

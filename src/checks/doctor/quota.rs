@@ -1,7 +1,6 @@
 //! An etcd that is full, or nearly.
 
 use super::{Diagnosis, DiagnosisInput, THIS_MASTER};
-use crate::change::Component;
 use crate::checks::health::{NEAR_QUOTA, format_size};
 use crate::cluster::etcd::DEFAULT_QUOTA;
 use crate::observe::control_plane::EtcdView;
@@ -35,7 +34,7 @@ impl DiagnosisInput<'_> {
         let mut fault = Diagnosis::new("etcd-quota", summary.into(), evidence);
         let needs_more_than_defrag =
             near_quota.iter().any(|(_, status, quota)| near(status.in_use, quota));
-        if needs_more_than_defrag && self.flags(Component::Etcd).is_some() {
+        if needs_more_than_defrag && self.can_edit_etcd() {
             let needed = members
                 .iter()
                 .map(|(_, status, quota)| quota.unwrap_or_default().max(status.size * 2));

@@ -23,6 +23,14 @@ pub async fn checks(node: &Node, plan: &Plan, intended: &Intended) -> Vec<Check>
         let summary = "the kubelet's /configz cannot be read, so its new settings cannot be proven";
         checks.push(Check::guard(Guard::Clients, summary).evidence([reason]));
     }
+    if let Ok((api, own)) = node.own_node().await
+        && let Err(error) = api.lease("kube-node-lease", &own.name).await
+    {
+        let summary = "the kubelet's lease cannot be read, so its restart could not be proven";
+        checks.push(
+            Check::new(CheckId::Node, Verdict::Unknown, summary).evidence([cause::chain(&error)]),
+        );
+    }
     let room = check_room(node, [&old.config, &new.config], plan.drains).await;
     checks.extend(room.unwrap_or_else(|reason| {
         let summary = "the node's pods cannot be counted";

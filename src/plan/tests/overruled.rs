@@ -22,7 +22,7 @@ const NO_PROFILING: &str = "flags: {set: {profiling: false}}";
 #[test]
 fn a_flag_that_the_file_overrules_is_refused_with_its_field_even_if_the_process_shows_it() {
     let refusal = plan(WITH_FILE, ("{}", 99), "1.34", NO_PROFILING).unwrap_err();
-    assert!(refusal.ends_with("set enableProfiling to false in /etc/scheduler.yaml"), "{refusal}");
+    assert!(refusal.contains("set enableProfiling to false in /etc/scheduler.yaml,"), "{refusal}");
     let refusal = plan(WITH_FILE, ("{}", 99), "1.34", "flags: {set: {kube-api-qps: 80}}");
     assert!(refusal.unwrap_err().contains("clientConnection.qps to 80"));
     assert!(plan(WITH_FILE, ("{}", 99), "1.34", "flags: {set: {v: 3}}").is_ok());

@@ -207,7 +207,9 @@ fn a_dash_disables_the_prefix_for_users_and_for_groups() {
 #[test]
 fn oidc_is_refused_beside_an_authentication_config() {
     let facts = master(&with_flags(API, "--authentication-config=/a"), Files::default());
-    assert!(plan(OIDC, &facts).unwrap_err().to_string().contains("under `jwt`"));
+    assert!(
+        plan(OIDC, &facts).unwrap_err().to_string().contains("recipe structured-authentication")
+    );
 }
 
 #[test]

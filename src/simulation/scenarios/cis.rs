@@ -12,13 +12,15 @@ fn fixable(report: &Output) -> Vec<&str> {
 }
 
 async fn roll_out_fix() {
-    M1.write("/root/fix.yaml", &M1.run("cis --fix").await.exits(0).text);
+    M1.write("/root/fix.yaml", &M1.run("cis --fix").await.exits(0)["fix"].to_string());
     M1.run("rollout --yes -f /root/fix.yaml").await.exits(0);
 }
 
 async fn apply(host: Host, flags: &[&str]) {
     let flags = String::from_iter(flags.iter().map(|flag| format!(" --set-flag {flag}")));
-    host.run(format!("apply --yes --component kube-apiserver{flags}")).await.exits(0);
+    host.run(format!("apply --yes --accept anonymous-health --component kube-apiserver{flags}"))
+        .await
+        .exits(0);
 }
 
 #[test]

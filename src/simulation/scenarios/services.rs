@@ -154,7 +154,7 @@ fn a_kubelet_setting_that_is_edited_away_is_reported_and_put_back() {
     scenario(Setup::KUBEADM, async || {
         M1.run("rollout --yes --component kubelet --set-config maxPods=200").await.exits(0);
         M2.write(FLAGS, "KUBELET_EXTRA_ARGS=\n");
-        M2.run("drift").await.exits(3).says("maxPods of kubelet is absent and should be 200");
+        M2.run("drift").await.exits(3).says("maxPods of kubelet is unset and should be 200");
         M1.run("sync --yes").await.exits(0);
         M2.run("drift").await.exits(0);
         assert_eq!(field(M2, "maxPods"), 200);
@@ -187,7 +187,7 @@ fn a_value_that_kills_etcd_is_rolled_back_on_one_member_and_reaches_no_other() {
         let before = each(|host| host.read(ETCD_ENVIRONMENT));
         let ended =
             M1.run(format!("rollout --yes {}", Flag::bad(Etcd, Defect::Crash))).await.exits(5);
-        assert_eq!(ended.states(), ["failed", "untouched", "untouched"]);
+        assert_eq!(ended.states(), ["rolled-back", "unchanged", "unchanged"]);
         assert_eq!((each(|host| host.read(ETCD_ENVIRONMENT)), unrest()), (before, None));
     });
 }

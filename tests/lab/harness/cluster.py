@@ -36,6 +36,8 @@ class Cluster:
         self.m1, self.m2, self.m3, *_ = [*self.masters, Master(2, self.flavour), Master(3, self.flavour)]
         # Only the kubeadm and kubespray flavours have one.
         self.worker = Master(count + 1, self.flavour)
+        if self.flavour == "kubeadm":
+            self.worker.node_name = "w1"
         self.endpoint = "192.0.2.100:8443" if self.flavour == "kubeadm" else f"{self.m1.address}:6443"
 
     def __iter__(self) -> Iterator[Master]:

@@ -28,7 +28,7 @@ class Provider:
         self._master = master
         self.url, self.ca = f"https://{master.address}:8441", f"{FOLDER}/ca.crt"
         self.self_signed_url, self.self_signed_ca = f"https://{master.address}:8442", f"{FOLDER}/self.crt"
-        self.proxy, self.url_behind_proxy = f"http://{master.address}:8443", "https://sso.invalid"
+        self.proxy, self.url_behind_proxy = f"http://{master.address}:8444", "https://sso.invalid"
 
     def token(self, **claims: Any) -> str:
         parts = {"alg": "RS256"}, {"iss": self.url, "exp": int(time.time()) + 3600, **claims}

@@ -2,7 +2,7 @@
 
 usage: oidc_provider.py ADDRESS FOLDER
 
-Port 8441 has a certificate from ca.crt, and 8442 one that signs itself. Port 8443 is a proxy that leads only to 8441.
+Port 8441 has a certificate from ca.crt, and 8442 one that signs itself. Port 8444 is a proxy that leads only to 8441.
 """
 
 import base64
@@ -48,7 +48,7 @@ class Handler(BaseHTTPRequestHandler):
                 other[ready].sendall(data)
 
 
-for port, certificate in ((8441, "signed.crt"), (8442, "self.crt"), (8443, None)):
+for port, certificate in ((8441, "signed.crt"), (8442, "self.crt"), (8444, None)):
     server = ThreadingHTTPServer((ADDRESS, port), Handler)
     if certificate:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
