@@ -1,7 +1,6 @@
 //! A member that its peers cannot dial, and a restore that has not been confirmed.
 
 use super::{Diagnosis, DiagnosisInput, THIS_MASTER, set_flag};
-use crate::change::Component;
 use crate::cluster::etcd::PeerUrl;
 
 impl DiagnosisInput<'_> {
