@@ -238,7 +238,10 @@ impl Collection<'_> {
     /// The span's whole lines and the line break before them, so that a missing final newline stays
     /// missing.
     fn lines(&self, span: Range<usize>) -> Option<Range<usize>> {
-        let above = self.text[..line_start(self.text, span.start)].strip_suffix('\n')?;
+        // The first line has no break before it, so it takes its own.
+        let Some(above) = self.text[..line_start(self.text, span.start)].strip_suffix('\n') else {
+            return Some(0..span.end + self.text[span.end..].find('\n')? + 1);
+        };
         Some(above.strip_suffix('\r').unwrap_or(above).len()..line_end(self.text, span.end))
     }
 }

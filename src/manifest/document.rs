@@ -18,6 +18,11 @@ pub fn edit(text: &str, fields: &[WantedField]) -> Result<Option<String>, String
     if !draft.get(&[]).is_some_and(Value::is_object) {
         return Err("line 1: expected `key: value` pairs".into());
     }
+    let mut fields = Vec::from_iter(fields);
+    // An entry's position counts all the entries before it, and none that has to go.
+    if fields.iter().any(|field| field.position.is_some()) {
+        fields.sort_by_key(|field| (field.value.is_some(), field.position.unwrap_or(usize::MAX)));
+    }
     fields.iter().try_for_each(|field| write(&mut draft, field)).map_err(explain)?;
     if draft.get(&[]).and_then(Value::as_object).is_some_and(|fields| fields.is_empty()) {
         return Ok(None);
@@ -145,6 +150,20 @@ jwt:
     }
 
     #[test]
+    fn several_entries_go_back_in_their_order() {
+        let paths = ["b", "a", "new"].map(|name| format!("l[name={name}]").parse().unwrap());
+        let back = |at: usize, name: &str, position| WantedField {
+            path: &paths[at],
+            value: Some(json!({"name": name})),
+            position: Some(position),
+        };
+        let gone = WantedField { path: &paths[2], value: None, position: None };
+        let edited =
+            edit("l:\n- name: new\n- name: c\n", &[back(0, "b", 1), back(1, "a", 0), gone]);
+        assert_eq!(edited.unwrap().unwrap(), "l:\n- name: a\n- name: b\n- name: c\n");
+    }
+
+    #[test]
     fn what_cannot_be_edited_safely_is_refused_with_its_line() {
         let twice = format!("{FILE}- issuer: {{url: b}}\n");
         for (text, path, message) in [
@@ -158,6 +177,11 @@ jwt:
             let error = with(text, path, json!(2)).unwrap_err();
             assert!(error.starts_with(message), "{error}");
         }
+    }
+
+    #[test]
+    fn the_field_on_the_first_line_can_be_removed() {
+        assert_eq!(with("a: 1\r\nb: 2\r\n", "a", Value::Null).unwrap().unwrap(), "b: 2\r\n");
     }
 
     #[test]

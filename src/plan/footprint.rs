@@ -263,6 +263,14 @@ impl Footprint {
             && self.files.iter().all(ManagedFile::was_already_set)
     }
 
+    /// Whether it changed anything of a component that is not among `others`.
+    pub fn changed_more_than(&self, others: &BTreeSet<Component>) -> bool {
+        let is_of_others =
+            |it: &ManagedFile| !it.readers.is_empty() && it.readers.is_subset(others);
+        self.settings.iter().any(|it| !it.was_already_set && !others.contains(&it.component))
+            || self.files.iter().any(|it| !it.was_already_set() && !is_of_others(it))
+    }
+
     /// The change, with the conditions removed from the edits that were applied.
     pub fn as_applied(&self, change: &Change) -> Change {
         let was_made = |edit: &Edit| {

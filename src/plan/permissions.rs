@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Error, Facts, FileEntry};
+use super::{Error, Facts, FileEntry, read_text};
 use crate::change::{Component, Edit, Permissions, Setting};
 
 /// It is a stored format (`docs/developers/formats.md`).
@@ -117,6 +117,12 @@ impl Facts {
         let flags = self.flags(pod, component);
         let named = flags.all().iter().filter(|flag| flag.value.starts_with('/'));
         let named = named.filter_map(|flag| pod.host_path(pod.container(component)?, &flag.value));
+        // etcd may have its flags in a file.
+        let settings =
+            flags.last("config-file").and_then(|it| read_text(&*self.disk, it.as_ref()).ok()?);
+        let settings = settings.unwrap_or_default();
+        let words = settings.split(|c: char| c.is_whitespace() || "\"',".contains(c));
+        let named = named.chain(words.filter(|word| word.starts_with('/')).map(PathBuf::from));
         let own = self.service(component).into_iter().flat_map(|it| it.launch.files.clone());
         let manifest = self.source(component).into_iter().map(|source| source.path.clone());
         let mut paths = named.chain(own).chain(manifest).flat_map(|path| self.disk.resolve(&path));

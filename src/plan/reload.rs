@@ -107,6 +107,9 @@ pub(super) fn need(facts: &Facts, after: &Facts, edit: &SideEdit) -> Need {
             ReloadKind::Authorization if built_in(&old) != built_in(&new) => {
                 "a reload cannot add or remove Node or RBAC"
             }
+            ReloadKind::Authorization if old != new && meaning(&old) == meaning(&new) => {
+                "it would skip a file that means the same, so no reload could be proven"
+            }
             _ => return None,
         }))
     });
@@ -123,9 +126,45 @@ fn built_in(authorization: &Value) -> BTreeSet<&str> {
     authorizers.filter_map(|it| it["type"].as_str()).filter(|kind| *kind != "Webhook").collect()
 }
 
+/// The authorizers as the apiserver compares them, with their defaults filled in.
+fn meaning(authorization: &Value) -> Value {
+    let mut authorizers = authorization["authorizers"].clone();
+    let entries = authorizers.as_array_mut().into_iter().flatten();
+    for webhook in entries.filter_map(|it| it.get_mut("webhook")?.as_object_mut()) {
+        for (key, default) in [("authorizedTTL", 300), ("unauthorizedTTL", 30), ("timeout", 0)] {
+            let given =
+                webhook.get(key).and_then(|it| humantime::parse_duration(it.as_str()?).ok());
+            let time =
+                given.filter(|it| !it.is_zero()).map_or(default.into(), |it| it.as_secs_f64());
+            webhook.insert(key.into(), time.into());
+        }
+        webhook.retain(|key, value| !(key.starts_with("cache") && *value == true));
+    }
+    authorizers
+}
+
 impl Facts {
     /// Whether the apiserver has started since the file was written, or has reloaded it.
     fn has_loaded(&self, path: &Path) -> bool {
         !self.is_newer_than_process(path, Apiserver) || self.reloaded.contains(path)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_default_that_is_written_out_means_the_same() {
+        let file = |version, webhook| {
+            meaning(&json!({"apiVersion": version, "authorizers": [{"webhook": webhook}]}))
+        };
+        let plain = file("v1beta1", json!({"timeout": "3s"}));
+        let full =
+            json!({"timeout": "3000ms", "authorizedTTL": "5m", "cacheAuthorizedRequests": true});
+        assert_eq!(file("v1", full), plain);
+        assert_ne!(file("v1", json!({"timeout": "3s", "authorizedTTL": "1m"})), plain);
     }
 }

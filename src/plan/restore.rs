@@ -7,7 +7,7 @@ use indexmap::IndexSet;
 
 use super::desired::{DesiredChange, DesiredState, final_edits};
 use super::drafts::Drafts;
-use super::footprint::{Footprint, ManagedFile, ManagedSetting, OriginalFile};
+use super::footprint::{ManagedFile, ManagedSetting, OriginalFile};
 use super::{Error, Facts, FileEntry, SideEdit, rewrite};
 use crate::change::{Change, ChangeSet, Component, DesiredSettings, Edit, Field, Setting};
 use crate::manifest::Pod;
@@ -246,9 +246,9 @@ impl<'a> Restoration<'a> {
         let is_kept = |name: &&String| {
             let own = || self.dropped.iter().filter(|desired| desired.name() == *name);
             own().all(|desired| desired.footprint.was_already_set())
-                && !own()
+                && own()
                     .flat_map(|desired| &desired.peer_footprints)
-                    .all(Footprint::was_already_set)
+                    .any(|peer| peer.changed_more_than(&self.facts.elsewhere))
         };
         let kept = set.reverts.iter().filter(|_| set.from_pass == 0).filter(is_kept);
         kept.map(|name| format!("it already had all of {name} before that change was rolled out"))
@@ -257,6 +257,7 @@ impl<'a> Restoration<'a> {
 
     /// Refuses to remove a mount or a file that a flag of a remaining change refers to.
     pub fn refuse_if_needed(&self, drafts: &Drafts) -> Result<(), Error> {
+        self.refuse_to_orphan_fields(drafts)?;
         for (desired, edit) in &self.remaining {
             let component = edit.component;
             let (Ok(old), Ok(new)) = (self.facts.pod(component), drafts.edited.pod(component))
@@ -288,6 +289,25 @@ impl<'a> Restoration<'a> {
                         )));
                     }
                 }
+            }
+        }
+        Ok(())
+    }
+
+    /// A file that a dropped change created may have been given more fields by hand.
+    fn refuse_to_orphan_fields(&self, drafts: &Drafts) -> Result<(), Error> {
+        for (component, setting) in &self.settings {
+            let kind = setting.config().filter(|field| field.path.first_key() == "kind");
+            let Some(Ok(path)) = kind.map(|it| self.facts.document_path(*component, it)) else {
+                continue;
+            };
+            let left = drafts.edited.document_at(&path);
+            if let Some(fields) = left.as_object().filter(|fields| !fields.contains_key("kind")) {
+                return Err(Error::Irreversible(format!(
+                    "{} also has {}, which would no longer be read; remove that first",
+                    path.display(),
+                    crate::list(fields.keys())
+                )));
             }
         }
         Ok(())

@@ -31,7 +31,9 @@ def test_the_fix_leaves_no_fixable_failure_and_a_worker_joins_and_logs_are_read(
     first = controls(m1)
     assert "1.2.1" in fixable(first) and anonymously(m1, "/version") == 200
     assert not [control for control in first.values() if control["status"] == "unknown"]
-    print(m1.run("bash", "-o", "pipefail", "-c", "quorate cis --fix | quorate rollout -f - --yes", deadline=1200).expect())
+    print(
+        m1.run("bash", "-o", "pipefail", "-c", "quorate cis --fix | quorate rollout -f - --yes", deadline=1200).expect()
+    )
 
     second = controls(cluster.m2)
     assert fixable(second) == [] and {second[number]["status"] for number in fixable(first)} == {"pass"}

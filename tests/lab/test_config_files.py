@@ -84,6 +84,8 @@ def test_the_schedulers_field_goes_into_the_file_that_it_was_given(cluster):
 
     assert "percentageOfNodesToScore" in m2.quorate(*change, "percentageOfNodeToScore=40").expect(3).stderr
     m2.quorate(*change, "percentageOfNodesToScore=40").expect(0)
-    assert {key.lower(): value for key, value in wait_for(running, 30, "/configz").items()}["percentageofnodestoscore"] == 40
+    assert {key.lower(): value for key, value in wait_for(running, 30, "/configz").items()}[
+        "percentageofnodestoscore"
+    ] == 40
     m2.quorate("revert", "scoring", "--yes").expect(0)
     assert m2.read(SCHEDULER_CONFIG) == before

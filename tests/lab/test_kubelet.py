@@ -58,6 +58,7 @@ def test_a_misspelt_field_and_a_bad_value_are_refused_with_their_lines(cluster):
         ("maxPods=many", ("maxPods", ", line ")),
         ("featureGates.NoSuchGate=true", ("NoSuchGate",)),
         ("maxPods=2", ("would no longer fit",)),
+        ("evictionHard.nodefs.available=99%", ("would start to evict pods", "% is free")),
         ("staticPodPath=/elsewhere", ("would stop this master's control plane",)),
     ):
         refusal = m1.quorate("apply", *fields("typo", setting)).expect(3).stderr

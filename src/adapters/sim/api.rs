@@ -102,6 +102,12 @@ impl World {
                     process.authentication.metrics()
                 ))
             }
+            (Component::Apiserver, "/api")
+                if !is_admin
+                    && self.masters[server].processes[&component].authentication.locks_out() =>
+            {
+                status(401)
+            }
             (Component::Apiserver, "/api") => ok(
                 json!({"serverAddressByClientCIDRs": [{"serverAddress": self.masters[server].address}]}),
             ),

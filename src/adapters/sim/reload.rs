@@ -48,6 +48,11 @@ impl World {
 }
 
 impl Authentication {
+    /// The file is valid, and no token is accepted with it.
+    pub(super) fn locks_out(&self) -> bool {
+        self.loaded.contains("lockout")
+    }
+
     pub(super) fn metrics(&self) -> String {
         const NAME: &str = "apiserver_authentication_config_controller";
         let times = [("success", self.last_success), ("failure", self.last_failure)];

@@ -7,11 +7,19 @@ use crate::profile::built_in;
 
 /// The commands for a cluster of one minor version, with one stuck CronJob or with another fault.
 fn fix_commands(minor: u64, fault: impl FnOnce(&mut Observations)) -> Vec<String> {
+    fix_commands_on("kubeadm", minor, fault)
+}
+
+fn fix_commands_on(
+    profile: &str,
+    minor: u64,
+    fault: impl FnOnce(&mut Observations),
+) -> Vec<String> {
     let mut observed = healthy();
     fault(&mut observed);
     let stuck =
         [StuckJob { namespace: "a".into(), name: "b".into(), since: observed.at, deadline: 200 }];
-    let profile = &built_in("kubeadm");
+    let profile = &built_in(profile);
     let version = Some(semver::Version::new(1, minor, 0));
     let faults =
         DiagnosisInput { observed: &observed, profile, version, stuck_cron_jobs: &stuck }.faults();
@@ -208,13 +216,14 @@ fn a_full_etcd_gets_a_larger_quota_unless_defragmenting_makes_room() {
     assert!(full(95)[0].contains("etcd-quota --param bytes=2147483648 --break-glass"));
     assert_eq!(full(95)[1], "quorate etcd disarm");
     assert_eq!(full(10), ["quorate etcd defrag", "quorate etcd disarm"]);
-    let outside_a_pod_with_no_metrics = fix_commands(34, |observed| {
+    let outside_a_pod = |observed: &mut Observations| {
         etcd(observed).alarms = Ok(vec!["NOSPACE".into()]);
         etcd(observed).members.iter_mut().for_each(|view| view.quota = None);
         observed.host.live_manifests.remove(0);
-    });
+    };
+    assert!(fix_commands_on("kubespray", 34, outside_a_pod)[0].contains("etcd-quota"));
     assert_eq!(
-        outside_a_pod_with_no_metrics,
+        fix_commands_on("platform9", 34, outside_a_pod),
         ["quorate etcd defrag --compact", "quorate etcd disarm"]
     );
 }

@@ -31,6 +31,7 @@ pub async fn checks(node: &Node, plan: &Plan, intended: &Intended) -> Vec<Check>
             Check::new(CheckId::Node, Verdict::Unknown, summary).evidence([cause::chain(&error)]),
         );
     }
+    checks.extend(super::eviction::check(node, [&old.config, &new.config]).await);
     let room = check_room(node, [&old.config, &new.config], plan.drains).await;
     checks.extend(room.unwrap_or_else(|reason| {
         let summary = "the node's pods cannot be counted";

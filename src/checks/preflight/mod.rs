@@ -10,6 +10,8 @@ pub mod encryption;
 mod endpoint;
 mod etcd;
 mod etcd_urls;
+mod eviction;
+mod exposure;
 pub mod health_gates;
 pub mod host;
 pub mod image;
@@ -154,6 +156,9 @@ async fn check_edited_pods(master: &Master, node: &Node, goal: &Goal, plan: &Pla
         );
         checks.extend(config_files::checks(node, plan, component, intended).await);
         checks.extend(image::check_presence(node.env, component, intended).await);
+        if !goal.is_revert() {
+            checks.extend(exposure::checks(intended, &plan.side_files));
+        }
         if component == Component::Etcd {
             checks.extend(etcd::checks(node, intended, process).await);
         } else if !goal.is_revert() && component != Component::Kubelet {

@@ -25,13 +25,10 @@ pub async fn check(
             next: suggestion.map(|name| format!("Did you mean {name}?")),
             ..check(Verdict::Fail, summary).evidence(complaint)
         },
-        // etcd only warns of a variable that it does not know, so no proof would catch a typo.
+        // A service only warns of a variable or a field that it does not know, so no proof would
+        // catch a typo.
         Err(reason) => check(
-            if is_service && component == Component::Etcd {
-                Verdict::Unknown
-            } else {
-                Verdict::Warn
-            },
+            if is_service { Verdict::Unknown } else { Verdict::Warn },
             format!("the new {what} of {component} could not be rehearsed"),
         )
         .evidence([reason]),

@@ -7,7 +7,7 @@ use http::Method;
 use serde_json::{Value, json};
 
 use super::{Api, Error, denied, items};
-use crate::change::quantity;
+use crate::change::{parse_version, quantity};
 
 const ROLES: [&str; 2] =
     ["node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master"];
@@ -25,6 +25,7 @@ pub struct NodeView {
     pub memory_bytes: Option<u128>,
     /// The boot id that its kubelet last reported.
     pub boot_id: String,
+    pub kubelet_version: Option<semver::Version>,
 }
 
 /// A pod that runs on a node, and that is neither static nor a DaemonSet's.
@@ -70,6 +71,14 @@ impl Api {
         let config = self.get::<Value>(&path).await?.unwrap_or_default()["kubeletconfig"].take();
         let missing = || Error::request("GET", &path)("the kubelet does not serve it".into());
         Some(config).filter(Value::is_object).ok_or_else(missing)
+    }
+
+    /// What the node's kubelet has measured of its memory, disks and processes.
+    pub async fn node_usage(&self, node: &str) -> Result<Value, Error> {
+        let path = format!("/api/v1/nodes/{node}/proxy/stats/summary");
+        let usage = self.get::<Value>(&path).await?.unwrap_or_default()["node"].take();
+        let missing = || Error::request("GET", &path)("the kubelet does not serve it".into());
+        Some(usage).filter(Value::is_object).ok_or_else(missing)
     }
 
     pub async fn patch_node(&self, name: &str, patch: &Value) -> Result<(), Error> {
@@ -148,6 +157,7 @@ impl NodeView {
                 .and_then(quantity)
                 .map(|it| it / 1000),
             boot_id: status["nodeInfo"]["bootID"].as_str().unwrap_or_default().into(),
+            kubelet_version: status["nodeInfo"]["kubeletVersion"].as_str().and_then(parse_version),
         }
     }
 }

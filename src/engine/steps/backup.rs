@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Executor;
-use crate::change::Component;
+use crate::change::{Component, Guard};
 use crate::checks::{Check, preflight};
 use crate::journal::reserve::refuse_if_disk_full;
 use crate::journal::run::Run;
@@ -56,7 +56,11 @@ impl Executor<'_> {
         self.operation.record_baseline(self, run, &node, &mut planned).await?;
         let restarts_kubelet = plan.restarts.contains(&Component::Kubelet);
         if restarts_kubelet {
-            let own = node.find_own_node().await.ok().flatten();
+            let own = node.find_own_node().await.or_else(|reason| {
+                let summary = "the Node cannot be read, so the kubelet's restart cannot be proven";
+                let check = Check::guard(Guard::Clients, summary).evidence([reason]);
+                self.refuse_unverifiable(run, check).map(|()| None)
+            })?;
             planned.node_ready = own.is_some_and(|it| it.not_ready_reason.is_none());
             planned.kubelet_answered = node.kubelet_config().await.is_ok();
         }

@@ -34,7 +34,7 @@ impl Executor<'_> {
     async fn await_first_report(&self, run: &Run) -> Result<(), Fault> {
         let Some(rules) = &self.profile().agents.status else { return Ok(()) };
         let env = self.master.env;
-        let has_reported = async |report: Report| {
+        let why_no_report = async |report: Report| {
             let started = match env.units.main(&rules.writer).await? {
                 // Both times are rounded to seconds.
                 Some(Main::Running { age }) => env.now().as_second() - age.as_secs() as i64 - 2,
@@ -42,7 +42,7 @@ impl Executor<'_> {
             };
             Ok(report.checked_since(started).err())
         };
-        match self.await_report(run, rules, has_reported).await? {
+        match self.await_report(run, rules, why_no_report).await? {
             Some(reason) => Err(self.timed_out(rules, "has not reported", &reason)),
             None => Ok(()),
         }
@@ -92,8 +92,8 @@ impl Executor<'_> {
     /// Waits for the host agent to be idle. Stopping it kills its current work, which may be a
     /// restart of the whole node.
     async fn await_host_agent_idle(&self, run: &Run, rules: &HostAgentStatus) -> Result<(), Fault> {
-        let is_idle = async |report: Report| Ok(report.busy_reason());
-        let Some(reason) = self.await_report(run, rules, is_idle).await? else { return Ok(()) };
+        let why_busy = async |report: Report| Ok(report.busy_reason());
+        let Some(reason) = self.await_report(run, rules, why_busy).await? else { return Ok(()) };
         let fault = self.timed_out(rules, "is still busy", &reason);
         if !run.policy().is_rollback() {
             return Err(fault);

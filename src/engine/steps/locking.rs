@@ -8,6 +8,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::{Executor, POLL_INTERVAL, format_duration, working_components};
 use crate::cause;
+use crate::change::Component;
 use crate::cluster::Error;
 use crate::cluster::etcd::Etcd;
 use crate::cluster::presence::Presence;
@@ -266,7 +267,8 @@ impl Executor<'_> {
                 .stages
                 .iter()
                 .take(state.stage)
-                .any(|stage| !stage.restarts.is_subset(&working)),
+                .flat_map(|stage| &stage.restarts)
+                .any(|it| Component::CONTROL_PLANE.contains(it) && !working.contains(it)),
             _ => !planned.required.is_subset(&working),
         })
     }

@@ -142,7 +142,7 @@ impl ClientVerifier {
         let comes_later = !planned.restarts.contains(&APISERVER)
             && state.planned.as_ref().is_some_and(|whole| whole.restarts.contains(&APISERVER));
         abilities.retain(|ability| match (state.direction, ability) {
-            _ if !planned.disrupts.contains(&APISERVER) => false,
+            _ if !planned.disrupts.contains(&APISERVER) && planned.reloads.is_empty() => false,
             (_, Capability::OldToken { expires, .. })
                 if *expires < run.env.now() + EXPIRY_MARGIN =>
             {

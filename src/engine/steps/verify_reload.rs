@@ -27,12 +27,9 @@ impl Executor<'_> {
                 let node = self.master.node().await;
                 let reason = match load_state(&node, file).await {
                     Ok((LoadState::Loaded, _)) => break,
-                    // If it never took the new file, it may skip the old one as unchanged.
-                    Ok((LoadState::Untried, it))
-                        if is_undoing && it.last_success < Some(run.start.at) =>
-                    {
-                        break;
-                    }
+                    // If it never took the new file, it may skip the old one as unchanged, and
+                    // its last try of the new one may fail only now.
+                    Ok((_, it)) if is_undoing && it.last_success < Some(run.start.at) => break,
                     Ok((LoadState::Rejected, _)) if !is_undoing => {
                         let words = complaint(&node, file).await.unwrap_or_default();
                         return Err(unhealthy_fault(format!("{Apiserver} rejects {path}{words}")));

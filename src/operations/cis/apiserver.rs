@@ -14,6 +14,8 @@ use crate::cluster::api::items;
 use crate::plan::encryption;
 
 pub const ANONYMOUS: &str = "1.2.1";
+pub const AUDIT_LOG: &str = "1.2.16";
+pub const AUDIT_POLICY: &str = "3.2.1";
 /// The first minor version that can limit anonymous access to some paths.
 const ANONYMOUS_PATHS_FROM: u64 = 32;
 /// For the kubelet's probes, a load balancer, and a node that joins with a token.
@@ -21,8 +23,6 @@ const OPEN_PATHS: [&str; 4] =
     ["/healthz", "/livez", "/readyz", "/api/v1/namespaces/kube-public/configmaps/cluster-info"];
 /// The same as in the recipe structured-authentication, so that the two can be used in any order.
 const AUTHENTICATION_DIRECTORY: &str = "/etc/kubernetes/authentication";
-/// Twice what the default limits let an audit log take.
-const AUDIT_LOG_BYTES: u64 = 2200 << 20;
 
 pub fn controls(host: &Host) -> Vec<Control> {
     let mut list = Checklist::new(host, Apiserver);
@@ -216,8 +216,19 @@ fn admission(list: &mut Checklist) {
 fn audit(host: &Host, list: &mut Checklist) {
     let (path, has_policy) =
         (list.value("audit-log-path"), list.value("audit-policy-file").is_some());
-    let with_room = |remedy| match host.room_for_logs {
-        ..AUDIT_LOG_BYTES => left_out("the disk of /var/log has too little room for an audit log"),
+    let [days, files, megabytes] = ["maxage", "maxbackup", "maxsize"]
+        .map(|it| list.value(&format!("audit-log-{it}")).and_then(|it| it.parse::<u64>().ok()));
+    let is_new = path.is_none() && [days, files, megabytes] == [None; 3];
+    let most_files = files.unwrap_or(0).max(10).saturating_add(1);
+    let most_megabytes = megabytes.unwrap_or(0).max(100).saturating_mul(most_files);
+    let with_room = |remedy| match files.unwrap_or(0) {
+        _ if path.as_deref() == Some("-") => remedy,
+        0 if !is_new => {
+            left_out("without --audit-log-maxbackup, the audit log could fill its disk")
+        }
+        _ if (host.room_for_logs >> 20) / 2 < most_megabytes => {
+            left_out("the disk has too little room for the audit log")
+        }
         _ => remedy,
     };
     let recipe = Recipe::named("audit-logging").and_then(|recipe| recipe.change(&[], &no_uploads));
@@ -229,13 +240,13 @@ fn audit(host: &Host, list: &mut Checklist) {
         Err(error) => Remedy::LeftOut(error.to_string()),
     });
     list.add(
-        "1.2.16",
+        AUDIT_LOG,
         "The apiserver writes an audit log.",
         fails_if(path.is_none(), "--audit-log-path is not set"),
         new_log.clone(),
     );
     list.add(
-        "3.2.1",
+        AUDIT_POLICY,
         "The apiserver has an audit policy.",
         fails_if(!has_policy, "--audit-policy-file is not set"),
         new_log.clone(),
@@ -257,11 +268,8 @@ fn audit(host: &Host, list: &mut Checklist) {
             "unless": [{"flags": [flag], "atLeast": least.to_string()}],
             "flags": {"set": {flag: least.to_string()}},
         }));
-        let has_any_limit = ["maxage", "maxbackup", "maxsize"]
-            .iter()
-            .any(|it| list.value(&format!("audit-log-{it}")).is_some());
         let remedy = match limit {
-            0 if path.is_none() && !has_any_limit => new_log.clone(),
+            0 if is_new => new_log.clone(),
             0 => left_out("a new limit could delete audit logs that are kept now"),
             _ => with_room(raise),
         };

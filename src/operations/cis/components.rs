@@ -118,17 +118,20 @@ fn etcd(host: &Host) -> Vec<Control> {
         let [cert, key, auth, ca, auto] =
             ["cert-file", "key-file", "client-cert-auth", "trusted-ca-file", "auto-tls"]
                 .map(|it| format!("{prefix}{it}"));
-        list.require_set(
-            ids[0],
-            &format!("etcd serves its {who} over TLS."),
-            &[&cert, &key],
-            MIGRATION,
-        );
+        let urls = if prefix.is_empty() { "listen-client-urls" } else { "listen-peer-urls" };
+        let is_plain = list.value(urls).is_none_or(|all| all.contains("http:"));
+        let plain = || Finding::Fail(format!("--{urls} has an http address"));
+        let finding = match [&cert, &key].into_iter().find(|flag| list.value(flag).is_none()) {
+            Some(flag) => Finding::Fail(format!("--{flag} is not set")),
+            None if is_plain => plain(),
+            None => Finding::Pass,
+        };
+        let title = format!("etcd serves its {who} only over TLS.");
+        list.add(ids[0], &title, finding, left_out(MIGRATION));
         // With a trusted CA file, etcd requires a certificate even if client-cert-auth is off.
-        let finding = fails_if(
-            !list.is_on(&auth, false) && list.value(&ca).is_none(),
-            format!("--{auth} is false"),
-        );
+        let is_off = !list.is_on(&auth, false) && list.value(&ca).is_none();
+        let finding =
+            if is_plain { plain() } else { fails_if(is_off, format!("--{auth} is false")) };
         list.add(
             ids[1],
             &format!("etcd requires a certificate of its {who}."),

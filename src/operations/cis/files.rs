@@ -1,5 +1,6 @@
 //! The modes and owners of files: sections 1.1 and 4.1.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value, json};
@@ -11,6 +12,23 @@ use crate::change::Component::{self, Apiserver, ControllerManager, Etcd, Kubelet
 use crate::plan::FileEntry;
 
 const NETWORK_PLUGINS: &str = "/etc/cni/net.d";
+/// The apiserver's flags for files that may have any name, in any directory.
+const CERTIFICATE_FLAGS: [&str; 7] = [
+    "client-ca-file",
+    "etcd-cafile",
+    "etcd-certfile",
+    "kubelet-client-certificate",
+    "proxy-client-cert-file",
+    "requestheader-client-ca-file",
+    "tls-cert-file",
+];
+const KEY_FLAGS: [&str; 5] = [
+    "etcd-keyfile",
+    "kubelet-client-key",
+    "proxy-client-key-file",
+    "service-account-signing-key-file",
+    "tls-private-key-file",
+];
 
 /// Files that share a control for their mode, one for their owner, or both.
 struct Group<'a> {
@@ -42,10 +60,10 @@ pub fn controls(host: &Host) -> Vec<Control> {
     let pki =
         host.path(Apiserver, "tls-cert-file").and_then(|file| Some(tree(host, file.parent()?)));
     let pki = pki.unwrap_or_default();
-    let ending = |end: &str| {
-        Vec::from_iter(
-            pki.iter().filter(|it| it.extension().is_some_and(|own| own == end)).cloned(),
-        )
+    let ending = |end: &str, flags: &[&'static str]| {
+        let found = pki.iter().filter(|it| it.to_string_lossy().ends_with(end)).cloned();
+        let named = flags.iter().flat_map(|flag| named(Apiserver, flag));
+        Vec::from_iter(BTreeSet::from_iter(found.chain(named)))
     };
     let kubelet = host.facts.service(Kubelet).ok().map(|service| &service.launch);
     let texts = |files: Option<&Vec<(PathBuf, String)>>| {
@@ -140,8 +158,10 @@ pub fn controls(host: &Host) -> Vec<Control> {
     controls.extend([
         group(Apiserver, "the certificate directory and its files", pki.clone())
             .owned_by_root(host, "1.1.19"),
-        group(Apiserver, "the certificates", ending("crt")).mode(host, "1.1.20", 0o644),
-        group(Apiserver, "the private keys", ending("key")).mode(host, "1.1.21", 0o600),
+        group(Apiserver, "the certificates", ending(".crt", &CERTIFICATE_FLAGS))
+            .mode(host, "1.1.20", 0o644),
+        group(Apiserver, "the private keys", ending(".key", &KEY_FLAGS))
+            .mode(host, "1.1.21", 0o600),
     ]);
     controls
 }

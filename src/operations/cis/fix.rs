@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::apiserver::ANONYMOUS;
+use super::apiserver::{ANONYMOUS, AUDIT_LOG, AUDIT_POLICY};
 use super::{Control, Reports, Status};
 use crate::change::file::{ChangeFile, EditFile};
 use crate::change::{self, Change};
@@ -20,7 +20,10 @@ impl Fix {
         let all = Vec::from_iter(reports.values().flatten().flatten());
         let mut fix = Self::default();
         for failing in all.iter().filter(|control| control.status == Status::Fail) {
-            let reason = all.iter().filter(|it| it.id == failing.id).find_map(|it| objection(it));
+            // The policy's fix starts a log too.
+            let counts =
+                |id: &str| id == failing.id || id == AUDIT_LOG && failing.id == AUDIT_POLICY;
+            let reason = all.iter().filter(|it| counts(&it.id)).find_map(|it| objection(it));
             if let (None, Some(Ok(edits))) = (&reason, &failing.remedy) {
                 edits.iter().for_each(|edit| fix.add(edit));
             }

@@ -1,6 +1,6 @@
 //! What the controls are judged from on one host.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde_json::Value;
 
@@ -28,15 +28,14 @@ pub struct Host {
     pub kubelet: Result<Value, String>,
     /// Those of `ISSUER_PATHS` that the apiserver serves with no credentials.
     pub public_paths: Vec<&'static str>,
-    /// In bytes, what can be written under /var/log before the kubelet evicts pods.
+    /// In bytes, what the audit log can take before the kubelet evicts pods.
     pub room_for_logs: u64,
 }
 
 impl Host {
     pub async fn read(master: &Master) -> Result<Self, Fault> {
-        let (node, logs) = (master.node().await, Path::new("/var/log/kubernetes"));
-        let [free, size] = eviction::space(master.env.fs, logs).unwrap_or_default();
-        Ok(Self {
+        let node = master.node().await;
+        let mut host = Self {
             facts: targets::facts(master).await?,
             profile: master.profile().clone(),
             desired: master.desired_for(&[], false).await?,
@@ -45,8 +44,12 @@ impl Host {
                 .await
                 .map_err(|why| format!("its /configz cannot be read: {why}")),
             public_paths: public_paths(&node).await,
-            room_for_logs: free.saturating_sub(eviction::threshold(master.env, logs, size)),
-        })
+            room_for_logs: 0,
+        };
+        let log = host.path(Apiserver, "audit-log-path").unwrap_or("/var/log/kubernetes".into());
+        let [free, size] = eviction::space(master.env.fs, &log).unwrap_or_default();
+        host.room_for_logs = free.saturating_sub(eviction::threshold(master.env, &log, size));
+        Ok(host)
     }
 
     /// The flags of the component's newest process.

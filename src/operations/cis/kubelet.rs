@@ -1,6 +1,8 @@
 //! The settings of a master's kubelet: section 4.2. `/configz` has them with its files, flags and
 //! defaults merged, and leaves out a field that is false or zero.
 
+use std::path::Path;
+
 use serde_json::{Value, json};
 
 use super::Control;
@@ -92,9 +94,11 @@ pub fn controls(host: &Host) -> Vec<Control> {
         finding,
         left_out("the node could get another name, for which it has no credentials"),
     );
+    let self_signed = Path::new(&list.value("cert-dir").unwrap_or("/var/lib/kubelet/pki".into()))
+        .join("kubelet.crt");
     let finding = fails_if(
         config["serverTLSBootstrap"] != true
-            && config["tlsCertFile"].as_str().is_none_or(|it| it.ends_with("/pki/kubelet.crt")),
+            && config["tlsCertFile"].as_str().is_none_or(|it| Path::new(it) == self_signed),
         "it signs its own",
     );
     list.add(

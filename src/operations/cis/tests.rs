@@ -50,7 +50,14 @@ fn a_flag_is_judged_as_its_component_reads_it() {
             Status::Fail,
         ),
         (ControllerManager, &["--bind-address=::1"], "1.3.7", Status::Pass),
-        (Etcd, &["--trusted-ca-file=/ca"], "2.2", Status::Pass),
+        (Etcd, &["--trusted-ca-file=/ca", "--listen-client-urls=https://a"], "2.2", Status::Pass),
+        (
+            Etcd,
+            &["--trusted-ca-file=/ca", "--listen-client-urls=https://a,http://b"],
+            "2.2",
+            Status::Fail,
+        ),
+        (Etcd, &["--cert-file=/a", "--key-file=/b"], "2.1", Status::Fail),
         (Etcd, &["--config-file=/e.yaml", "--auto-tls=false"], "2.3", Status::Unknown),
     ] {
         assert_eq!(control(&host(component, flags, "1.34.0"), id).status, status, "{id} {flags:?}");
@@ -89,6 +96,27 @@ fn no_audit_log_is_started_on_a_disk_that_it_could_fill() {
     assert!(control(&host, "1.2.16").remedy.unwrap().is_ok());
     host.room_for_logs = 1 << 30;
     assert!(left_out(&host, "1.2.16").contains("too little room"));
+}
+
+#[test]
+fn an_audit_log_that_exists_grows_only_within_its_disk() {
+    let with = |flags: &[&str]| Host {
+        room_for_logs: 10 << 30,
+        ..host(Apiserver, &[&["--audit-log-path=/a.log"], flags].concat(), "1.34.0")
+    };
+    assert!(left_out(&with(&[]), "3.2.1").contains("could fill its disk"));
+    let large = with(&["--audit-log-maxsize=2000", "--audit-log-maxbackup=1"]);
+    assert!(left_out(&large, "1.2.18").contains("too little room"));
+    assert!(control(&with(&["--audit-log-maxbackup=1"]), "1.2.18").remedy.unwrap().is_ok());
+}
+
+#[test]
+fn no_masters_audit_policy_starts_a_log_on_one_that_has_a_webhook() {
+    let report = |flags| Ok(assess(&host(Apiserver, flags, "1.34.0")));
+    let webhook = ["--audit-policy-file=/p", "--audit-webhook-config-file=/w"];
+    let reports =
+        Reports::from([("m1".into(), report(&webhook)), ("m2".into(), report(&["--v=1"]))]);
+    assert!(Fix::new(&reports).left_out["3.2.1"].as_ref().unwrap().contains("webhook"));
 }
 
 #[test]

@@ -15,7 +15,7 @@ use crate::pattern;
 use crate::yaml::{self, tree};
 
 pub const MASK: &str = "<masked>";
-const SECRET_NAME: &str = "(?:password|passwd|passphrase|_pass|secret|token|credential\
+const SECRET_NAME: &str = "(?:password|passwd|passphrase|_pass|secret|token|credential|url-header\
     |(?:api|access|secret|private)[-_]?key)s?";
 /// A run of base64 this long is taken for a key.
 const MIN_BASE64_KEY_LEN: usize = 100;
@@ -85,6 +85,11 @@ pub fn service_file(text: &str) -> String {
     static SHOWN: LazyLock<Regex> = LazyLock::new(|| {
         pattern(r#"^\s*(?:\[\w+\]\s*$|["']?--|ExecStart=|(?:Environment=["']?)?(\w+)=(.*))"#)
     });
+    static SEPARATE_VALUE: LazyLock<Regex> = LazyLock::new(|| {
+        pattern(&format!(r#"(?i)--[\w-]*{SECRET_NAME}["']?[\s\\]+([^\s\\-]\S*)"#))
+    });
+    static SECOND_VARIABLE: LazyLock<Regex> =
+        LazyLock::new(|| pattern(r#"^\s*Environment=.*\s["']?\w+="#));
     let is_shown = |line: &str| {
         SHOWN.captures(line).is_some_and(|found| match (found.get(1), found.get(2)) {
             (Some(name), Some(value)) => {
@@ -96,11 +101,18 @@ pub fn service_file(text: &str) -> String {
         })
     };
     let (mut spans, mut start) = (secret_spans(text), 0);
+    spans.extend(SEPARATE_VALUE.captures_iter(text).filter_map(|it| Some(it.get(1)?.range())));
     for line in text.split_inclusive('\n') {
-        spans.extend((!is_shown(line)).then_some(start..start + line.len()));
+        let is_hidden = !is_shown(line) || SECOND_VARIABLE.is_match(line);
+        spans.extend(is_hidden.then_some(start..start + line.len()));
         start += line.len();
     }
     mask_spans(text, spans)
+}
+
+/// What looks like a secret in `text`.
+pub fn secrets(text: &str) -> BTreeSet<&str> {
+    secret_spans(text).into_iter().map(|span| &text[span]).collect()
 }
 
 fn secret_spans(text: &str) -> Vec<Range<usize>> {
@@ -216,6 +228,22 @@ mod tests {
     use crate::change::Setting;
 
     const PROBE: &str = r#"{"httpGet":{"httpHeaders":[{"name":"X-Any","value":"/hunter2"}]}}"#;
+
+    #[test]
+    fn a_services_file_shows_its_flags_and_no_secret() {
+        for text in [
+            "  --initial-cluster-token hunter2 \\",
+            "  --discovery-password \\\n  --b=1 --discovery-password 'hunter2'",
+            "Environment=\"KUBELET_EXTRA_ARGS=--v=2\" \"VAULT_ROLE_ID=hunter2\"",
+            "KUBELET_EXTRA_ARGS=\"--manifest-url-header=X-Auth:hunter2\"",
+            "ETCD_INITIAL_CLUSTER_TOKEN=hunter2",
+            "ANYTHING=hunter2",
+        ] {
+            assert!(!service_file(text).contains("hunter2"), "{text}");
+        }
+        let plain = "Environment=\"A_ARGS=--a=1 --b=2\"\nETCD_NAME=m1\n  --name m1 \\\n";
+        assert_eq!(service_file(plain), plain);
+    }
 
     #[test]
     fn secrets_in_flags_variables_and_urls_are_masked() {

@@ -60,19 +60,13 @@ fn the_fix_leaves_no_fixable_control_failing_and_is_reverted_whole() {
 #[test]
 fn the_fix_replaces_no_stricter_setting_on_any_master() {
     scenario(Setup::KUBEADM, async || {
-        apply(M1, &["audit-log-path=/etc/kubernetes/pki/audit.log", "audit-log-maxage=7"]).await;
-        apply(
-            M2,
-            &[
-                "audit-log-path=/etc/kubernetes/pki/audit.log",
-                "audit-log-maxage=90",
-                "anonymous-auth=false",
-            ],
-        )
-        .await;
+        let log = "audit-log-path=/etc/kubernetes/pki/audit.log";
+        apply(M1, &[log, "audit-log-maxage=7", "audit-log-maxbackup=20"]).await;
+        apply(M2, &[log, "audit-log-maxbackup=20", "audit-log-maxage=90", "anonymous-auth=false"])
+            .await;
         let report = M1.run("cis").await.exits(3);
         assert!(contains(&control(&report, "1.2.1")["leftOut"], "another master"));
-        assert!(contains(&control(&report, "1.2.18")["leftOut"], "could delete audit logs"));
+        assert!(contains(&control(&report, "1.2.19")["leftOut"], "could delete audit logs"));
 
         roll_out_fix().await;
         let has =

@@ -59,6 +59,28 @@ fn a_file_that_the_apiserver_rejects_gets_its_old_bytes_back_with_no_restart() {
 }
 
 #[test]
+fn a_file_that_loads_and_locks_clients_out_is_rolled_back() {
+    scenario(Setup::KUBEADM, async || {
+        M1.run(format!("apply --yes {}", add_issuer("first"))).await.exits(0);
+        let before = (M1.pids(), loaded(M1));
+        M1.run(format!("apply --yes {}", add_issuer("lockout")))
+            .await
+            .exits(5)
+            .says("not accepted");
+        assert_eq!((M1.pids(), loaded(M1)), before);
+    });
+}
+
+#[test]
+fn a_file_is_not_taken_away_while_it_has_a_field_that_was_added_by_hand() {
+    scenario(Setup::KUBEADM, async || {
+        M1.run(format!("apply --yes {}", add_issuer("first"))).await.exits(0);
+        M1.write(FILE, &(M1.read(FILE).unwrap() + "anonymous: {enabled: true}\n"));
+        M1.run("revert structured-authentication --yes").await.exits(3).says("also has anonymous");
+    });
+}
+
+#[test]
 fn a_field_that_the_apiserver_does_not_know_is_refused_with_its_line() {
     scenario(Setup::KUBEADM, async || {
         M1.run(format!("apply --yes {}", add_issuer("first"))).await.exits(0);

@@ -62,10 +62,27 @@ fn a_misspelt_field_or_a_bad_value_is_refused_with_its_line_and_nothing_is_touch
         let refused = async |field| {
             M1.run(format!("rollout --yes --component kubelet --set-config {field}")).await.exits(3)
         };
-        refused("maxPod=200").await.says("Did you mean maxPods?").says("99-quorate.conf, line 3");
+        refused("maxPod=200").await.says("Did you mean maxPods?").says("99-quorate.conf, line 4");
         refused("clusterDomain=rejected").await.says("invalid configuration");
         refused("staticPodPath=/elsewhere").await.says("would stop this master's control plane");
         assert_eq!((each(kubelet_files), each(Host::pids)), before);
+    });
+}
+
+#[test]
+fn a_password_is_written_only_to_a_file_that_is_private() {
+    scenario(Setup::KUBEADM, async || {
+        let edit = |more: Value| {
+            let env = json!({"HTTPS_PROXY": "http://bob:hunter2@proxy"});
+            M1.change_file(
+                "proxy",
+                json!([{"component": "kubelet", "env": env, "permissions": more}]),
+            )
+        };
+        let public = edit(json!({FLAGS: {"mode": "0644"}}));
+        M1.run(format!("apply --yes {public}")).await.exits(3).says("every user can read");
+        let private = edit(json!({FLAGS: {"mode": "0600"}}));
+        assert!(!M1.run(format!("apply --yes {private}")).await.exits(0).text.contains("hunter2"));
     });
 }
 
@@ -79,6 +96,23 @@ fn a_kubelet_that_dies_of_its_new_file_is_rolled_back_with_the_masters_before_it
         ended.exits(5).says("m2");
         assert_eq!(each(|host| field(host, "clusterDomain")), [""; 3]);
         assert_eq!((each(kubelet_files), each(pod_pids), unrest()), (before, pods, None));
+    });
+}
+
+#[test]
+fn a_stage_after_the_kubelets_needs_the_lock_as_any_other_does() {
+    without_agents(Setup::KUBEADM, async || {
+        let flag = Flag::good(Scheduler);
+        let edits = json!([{"component": "kubelet", "config": {"maxPods": 200}}, flag.edit()]);
+        let line = format!("apply --yes {}", M1.change_file("both", edits));
+        let run = M1.start_until_proof(line, Kubelet).await;
+        run.pause_for(Duration::from_secs(60));
+        eventually("a forced release", async || {
+            M2.run("lock release --force --reason silent --yes").await.exit == 0
+        })
+        .await;
+        run.prints("queueing again").await;
+        assert!(!M1.manifest(Scheduler).contains(&flag.argument()));
     });
 }
 

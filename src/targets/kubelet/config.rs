@@ -18,6 +18,9 @@ use crate::yaml;
 const OWN_DROP_IN: &str = "99-quorate.conf";
 const DROP_IN_HEAD: &str =
     "apiVersion: kubelet.config.k8s.io/v1beta1\nkind: KubeletConfiguration\n";
+/// Starts the drop-in if the flag is not the operator's.
+const OWN_FLAG_NOTE: &str =
+    "# quorate added --config-dir for this file, and removes both together.\n";
 const DROP_IN_FLAG: &str = "config-dir";
 
 pub struct KubeletFiles {
@@ -188,8 +191,10 @@ impl Editor<'_> {
         let others = merged(self.layers()?.iter().filter(|layer| !is_own(layer)));
         let value = (path.get(&others) != value).then(|| value.cloned().unwrap_or_default());
         let file = directory.join(OWN_DROP_IN);
-        self.write(&file, own.map_or(DROP_IN_HEAD, |it| &it.text), path, value.as_ref())?;
-        if self.unit.text(&file)?.as_deref() != Some(DROP_IN_HEAD) {
+        let is_own_flag = own.map_or(named.is_none(), |it| it.text.starts_with(OWN_FLAG_NOTE));
+        let empty = [if is_own_flag { OWN_FLAG_NOTE } else { "" }, DROP_IN_HEAD].concat();
+        self.write(&file, own.map_or(&empty, |it| &it.text), path, value.as_ref())?;
+        if self.unit.text(&file)? != Some(empty) {
             let directory = directory.to_string_lossy().into();
             return if named.is_some() {
                 Ok(())
@@ -199,7 +204,7 @@ impl Editor<'_> {
         }
         self.unit.writes.insert(file.clone(), None);
         let is_empty = self.disk.children(&directory).iter().all(|child| *child == file);
-        if is_empty && named.is_some() && named == self.files.drop_ins {
+        if is_empty && named.is_some() && is_own_flag {
             self.unit.set_flag(DROP_IN_FLAG, &[])?;
             self.unit.writes.insert(directory, None);
         }

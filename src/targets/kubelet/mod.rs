@@ -27,6 +27,8 @@ use config::KubeletFiles;
 const KUBELET: Component = Component::Kubelet;
 /// The first minor version whose kubelet reads drop-ins by default.
 const DROP_INS_FROM: u64 = 30;
+/// How many minor versions a kubelet may be behind its apiserver.
+const MOST_SKEW: u64 = 3;
 
 pub struct Kubelet;
 
@@ -41,8 +43,10 @@ impl Target for Kubelet {
         if facts.unmanaged.contains_key(&KUBELET) || facts.elsewhere.contains(&KUBELET) {
             return Ok(());
         }
-        let has_drop_ins = facts.version.as_ref().is_ok_and(|it| it.minor >= DROP_INS_FROM);
-        let drop_ins = profile.installer.kubelet_drop_ins.clone().filter(|_| has_drop_ins);
+        let mut drop_ins = profile.installer.kubelet_drop_ins.clone();
+        if drop_ins.is_some() && !reads_drop_ins(node, facts).await {
+            drop_ins = None;
+        }
         let unit = find_unit(node, KUBELET, &profile.kubelet).await;
         let unit = unit.and_then(|unit| unit.ok_or(format!("systemd has no {}", profile.kubelet)));
         add_service(
@@ -74,5 +78,17 @@ impl Target for Kubelet {
 
     async fn prove(&self, proof: &Proof<'_>) -> Progress {
         proof::prove(proof).await
+    }
+}
+
+/// In an upgrade, the kubelet is replaced after the apiserver.
+async fn reads_drop_ins(node: &Node, facts: &Facts) -> bool {
+    match facts.version.as_ref().map_or(0, |version| version.minor) {
+        ..DROP_INS_FROM => false,
+        minor if minor >= DROP_INS_FROM + MOST_SKEW => true,
+        _ => {
+            let version = node.own_node().await.ok().and_then(|(_, own)| own.kubelet_version);
+            version.is_some_and(|version| version.minor >= DROP_INS_FROM)
+        }
     }
 }

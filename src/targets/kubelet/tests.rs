@@ -78,20 +78,38 @@ fn without_drop_ins_the_main_file_keeps_its_comments() {
 #[test]
 fn a_drop_in_holds_what_differs_from_kubeadms_file_and_goes_when_nothing_does() {
     let mut master = Master::new("maxPods: 110\nclusterDomain: a\n", "").with_drop_ins();
+    let head = "# quorate added --config-dir for this file, and removes both together.\n"
+        .to_owned()
+        + HEAD;
     let with_directory = extra(&format!("--config-dir={DROP_INS}"));
     master.writes(
         "maxPods: 200",
-        &[(FLAGS, &with_directory), (OWN, &format!("{HEAD}maxPods: 200\n"))],
+        &[(FLAGS, &with_directory), (OWN, &format!("{head}maxPods: 200\n"))],
     );
     master.writes(
         "clusterDomain: null",
-        &[(OWN, &format!("{HEAD}maxPods: 200\nclusterDomain: null\n"))],
+        &[(OWN, &format!("{head}maxPods: 200\nclusterDomain: null\n"))],
     );
     assert_eq!(master.config().get("clusterDomain"), None);
     master.writes(
         "maxPods: 110, clusterDomain: a",
         &[(FLAGS, &extra("")), (DROP_INS, ""), (OWN, "")],
     );
+}
+
+#[test]
+fn a_file_of_flags_that_did_not_exist_goes_again() {
+    let mut master = Master::new("", "").with_drop_ins();
+    master.host.disk = master.host.disk.without(std::path::Path::new(FLAGS));
+    master.set("maxPods: 200").unwrap();
+    master.writes("maxPods: null", &[(FLAGS, ""), (DROP_INS, ""), (OWN, "")]);
+}
+
+#[test]
+fn a_directory_of_drop_ins_that_the_operator_has_named_stays() {
+    let mut master = Master::new("", &format!("--config-dir={DROP_INS}")).with_drop_ins();
+    master.writes("maxPods: 200", &[(OWN, &format!("{HEAD}maxPods: 200\n"))]);
+    master.writes("maxPods: null", &[(OWN, "")]);
 }
 
 #[test]

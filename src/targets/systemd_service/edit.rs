@@ -14,6 +14,9 @@ use crate::plan::service::Launch;
 /// Variables that look like flags of etcd, and are none.
 const NOT_ETCD_FLAGS: [&str; 2] = ["ETCD_UNSUPPORTED_ARCH", "ETCD_VERSION"];
 
+/// Starts an environment file that did not exist.
+const OWN_FILE_NOTE: &str = "# quorate created this file, and removes it once it sets nothing.\n";
+
 /// The flags that a process acts on: etcd's variables count as flags, and a flag that a later one
 /// overrides is left out.
 pub fn effective_arguments(
@@ -62,27 +65,45 @@ impl Unit<'_> {
     /// Makes the edit's flags and variables.
     pub fn edit(&mut self, edit: &Edit) -> Result<(), String> {
         refuse_pod_fields(edit)?;
+        let first = Flags::parse(&self.arguments()?);
         for (setting, values) in &edit.settings {
             if let Some(Field::Env(name)) = setting.field() {
                 let entry = values.first().and_then(|json| serde_json::from_str(json).ok());
                 let entry: serde_json::Value = entry.unwrap_or_default();
+                if entry["value"].is_string() {
+                    self.refuse_twin_of_flag(name)?;
+                }
                 self.set_variable(name, entry["value"].as_str())?;
             }
         }
         let old = self.arguments()?;
         let (new, old) = (Flags::parse(&manifest::edit_arguments(&old, edit)?), Flags::parse(&old));
-        for name in BTreeSet::from_iter(old.names().chain(new.names())) {
+        for name in BTreeSet::from_iter(first.names().chain(old.names()).chain(new.names())) {
             let flag = Setting::Flag(name.into());
-            if old.read(&flag) == new.read(&flag) {
-                continue;
-            } else if let Some(file) = new.last("config-file").filter(|_| name != "config-file") {
+            let is_ignored = name != "config-file" && first.read(&flag) != new.read(&flag);
+            if let Some(file) = new.last("config-file").filter(|_| is_ignored) {
                 return Err(format!(
                     "it takes its settings from {file}, and would ignore --{name}"
                 ));
+            } else if old.read(&flag) != new.read(&flag) {
+                self.set_flag(name, &new.read(&flag))?;
             }
-            self.set_flag(name, &new.read(&flag))?;
         }
         Ok(())
+    }
+
+    /// etcd exits if it has a flag both as an argument and as a variable, even with one value.
+    fn refuse_twin_of_flag(&self, variable: &str) -> Result<(), String> {
+        let parsed = self.parse()?;
+        let flags = Flags::parse(&parsed.argument_values());
+        let is_new =
+            self.source.component == Component::Etcd && parsed.variable(variable).is_none();
+        match flags.names().find(|name| is_new && etcd_variable(name) == variable) {
+            Some(name) => {
+                Err(format!("it has --{name}, and will not start if that is a variable too"))
+            }
+            None => Ok(()),
+        }
     }
 
     pub fn set_flag(&mut self, name: &str, values: &[String]) -> Result<(), String> {
@@ -275,9 +296,13 @@ impl Unit<'_> {
     }
 
     fn splice(&mut self, path: &Path, span: Range<usize>, new: &str) -> Result<(), String> {
-        let mut text = self.text(path)?.unwrap_or_default();
-        text.replace_range(span, new);
-        self.writes.insert(path.into(), Some(text));
+        let text = match self.text(path)? {
+            Some(text) => [&text[..span.start], new, &text[span.end..]].concat(),
+            None => [OWN_FILE_NOTE, new].concat(),
+        };
+        let is_blank = |line: &str| line.trim_end_matches('"').ends_with("_ARGS=");
+        let is_unused = text.strip_prefix(OWN_FILE_NOTE).is_some_and(|it| it.lines().all(is_blank));
+        self.writes.insert(path.into(), Some(text).filter(|_| !is_unused));
         Ok(())
     }
 }

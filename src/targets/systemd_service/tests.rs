@@ -160,6 +160,8 @@ fn what_could_not_last_or_would_be_ignored_is_refused_with_its_place() {
         (refusal(OWN_UNIT, KUBESPRAY, "ETCD_CONFIG_FILE=/e.yaml\n", set), "from /e.yaml"),
         (refusal(PACKAGED_UNIT, DEBIAN, "", "flags: {remove: [data-dir]}"), "line 4: "),
         (refusal(OWN_UNIT, WITH_FLAGS, "", "env: {ETCD_NAME: m2}"), "if that is a variable too"),
+        (refusal(OWN_UNIT, WITH_FLAGS, "", "env: {ETCD_NAME: m1}"), "if that is a variable too"),
+        (refusal(OWN_UNIT, KUBESPRAY, "ETCD_CONFIG_FILE=/e\n", "env: {ETCD_A: b}"), "from /e"),
         (refusal(OWN_UNIT, WITH_FLAGS, "", "flags: {set: {a: 'b c'}}"), "has a space"),
         (refusal(OWN_UNIT, KUBESPRAY, "", "resources: {requests: {cpu: 1}}"), "only for a pod"),
         (refusal(OWN_UNIT, &KUBESPRAY.replace("etcd.env", "*.env"), "", set), "is a pattern"),
@@ -170,7 +172,9 @@ fn what_could_not_last_or_would_be_ignored_is_refused_with_its_place() {
 
 #[test]
 fn a_unit_that_systemd_has_yet_to_read_is_not_reloaded_behind_the_operators_back() {
-    let mut host = Host::new(ETCD, &[(OWN_UNIT, WITH_FLAGS)], &[]);
-    host.source.files.are_stale = true;
-    assert!(host.edit("flags: {set: {a: 1}}").unwrap_err().contains("daemon-reload"));
+    for unit in [WITH_FLAGS, KUBESPRAY] {
+        let mut host = etcd(OWN_UNIT, unit, "");
+        host.source.files.are_stale = true;
+        assert!(host.edit("flags: {set: {a: 1}}").unwrap_err().contains("daemon-reload"));
+    }
 }

@@ -80,7 +80,7 @@ impl UnitSource {
     }
 
     pub fn restart(&self, reloads_units: bool) -> Result<ServiceRestart, String> {
-        if reloads_units && self.files.are_stale {
+        if self.files.are_stale {
             return Err(format!(
                 "the files of {} have changed since systemd read them; look them over, and run \
                  `systemctl daemon-reload`",

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Self
 
 from .cluster import Cluster
+from .lab import KUBESPRAY
 from .master import PF9_CERTS, Master
 from .probe import enter_network
 
@@ -24,7 +25,8 @@ class Writer:
         self.acknowledged: set[str] = set()
         self.unserved: list[list[str]] = []
         self.failovers = 0
-        pki = f"{cluster.m1.root}/etc/kubernetes/pki"
+        # kubespray's `pki` is a link that leads elsewhere outside the master.
+        pki = f"{cluster.m1.root}/etc/kubernetes/{'ssl' if cluster.kind == KUBESPRAY else 'pki'}"
         authority, client, self._port = f"{pki}/ca.crt", f"{pki}/apiserver-kubelet-client", 6443
         if cluster.is_platform9:
             admin = f"{cluster.m1.root}{PF9_CERTS}/admin"

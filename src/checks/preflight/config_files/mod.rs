@@ -6,6 +6,7 @@ mod shapes;
 #[cfg(test)]
 mod tests;
 
+use std::ops::Range;
 use std::path::Path;
 
 use serde_json::Value;
@@ -25,8 +26,8 @@ struct FileKind {
     component: Component,
     flag: &'static str,
     kind: &'static str,
-    /// Each apiVersion, with the first minor version of Kubernetes that reads it.
-    versions: &'static [(&'static str, u64)],
+    /// Each apiVersion, with the minor versions of Kubernetes that read it.
+    versions: &'static [(&'static str, Range<u64>)],
     fields: &'static Shape,
     rules: fn(&Value) -> Vec<Finding>,
 }
@@ -34,12 +35,14 @@ struct FileKind {
 /// The keys and list indices that lead to a fault, and what it is.
 type Finding = (Vec<String>, String);
 
+const NO_END: u64 = u64::MAX;
+
 const KINDS: [FileKind; 6] = [
     FileKind {
         component: Apiserver,
         flag: "audit-policy-file",
         kind: "Policy",
-        versions: &[("audit.k8s.io/v1", 0), ("audit.k8s.io/v1beta1", 0)],
+        versions: &[("audit.k8s.io/v1", 0..NO_END), ("audit.k8s.io/v1beta1", 0..24)],
         fields: &shapes::AUDIT,
         rules: rules::audit,
     },
@@ -48,9 +51,9 @@ const KINDS: [FileKind; 6] = [
         flag: "authentication-config",
         kind: "AuthenticationConfiguration",
         versions: &[
-            ("apiserver.config.k8s.io/v1", 34),
-            ("apiserver.config.k8s.io/v1beta1", 30),
-            ("apiserver.config.k8s.io/v1alpha1", 29),
+            ("apiserver.config.k8s.io/v1", 34..NO_END),
+            ("apiserver.config.k8s.io/v1beta1", 30..NO_END),
+            ("apiserver.config.k8s.io/v1alpha1", 29..NO_END),
         ],
         fields: &shapes::AUTHENTICATION,
         rules: rules::authentication,
@@ -60,9 +63,9 @@ const KINDS: [FileKind; 6] = [
         flag: "authorization-config",
         kind: "AuthorizationConfiguration",
         versions: &[
-            ("apiserver.config.k8s.io/v1", 32),
-            ("apiserver.config.k8s.io/v1beta1", 30),
-            ("apiserver.config.k8s.io/v1alpha1", 29),
+            ("apiserver.config.k8s.io/v1", 32..NO_END),
+            ("apiserver.config.k8s.io/v1beta1", 30..NO_END),
+            ("apiserver.config.k8s.io/v1alpha1", 29..NO_END),
         ],
         fields: &shapes::AUTHORIZATION,
         rules: rules::authorization,
@@ -71,7 +74,10 @@ const KINDS: [FileKind; 6] = [
         component: Apiserver,
         flag: "admission-control-config-file",
         kind: "AdmissionConfiguration",
-        versions: &[("apiserver.config.k8s.io/v1", 0), ("apiserver.k8s.io/v1alpha1", 0)],
+        versions: &[
+            ("apiserver.config.k8s.io/v1", 0..NO_END),
+            ("apiserver.k8s.io/v1alpha1", 0..NO_END),
+        ],
         fields: &shapes::ADMISSION,
         rules: rules::admission,
     },
@@ -79,7 +85,7 @@ const KINDS: [FileKind; 6] = [
         component: Apiserver,
         flag: "encryption-provider-config",
         kind: "EncryptionConfiguration",
-        versions: &[("apiserver.config.k8s.io/v1", 0)],
+        versions: &[("apiserver.config.k8s.io/v1", 0..NO_END)],
         fields: &shapes::ENCRYPTION,
         rules: rules::encryption,
     },
@@ -88,10 +94,10 @@ const KINDS: [FileKind; 6] = [
         flag: "config",
         kind: "KubeSchedulerConfiguration",
         versions: &[
-            ("kubescheduler.config.k8s.io/v1", 25),
-            ("kubescheduler.config.k8s.io/v1beta3", 23),
-            ("kubescheduler.config.k8s.io/v1beta2", 22),
-            ("kubescheduler.config.k8s.io/v1beta1", 0),
+            ("kubescheduler.config.k8s.io/v1", 25..NO_END),
+            ("kubescheduler.config.k8s.io/v1beta3", 23..29),
+            ("kubescheduler.config.k8s.io/v1beta2", 22..28),
+            ("kubescheduler.config.k8s.io/v1beta1", 0..23),
         ],
         fields: &shapes::SCHEDULER,
         rules: |_| Vec::new(),
@@ -158,10 +164,11 @@ impl FileKind {
             Err(error) => return vec![(None, error.to_string())],
         };
         let mut findings = Vec::new();
-        let versions = self.versions.iter().filter(|(_, from)| minor.is_none_or(|it| it >= *from));
+        let versions =
+            self.versions.iter().filter(|(_, read)| minor.is_none_or(|it| read.contains(&it)));
         let versions = Vec::from_iter(versions.map(|(name, _)| *name));
         // The first release that had encryption called its file otherwise.
-        if document["kind"] == "EncryptionConfig" {
+        if document["kind"] == "EncryptionConfig" && self.kind == "EncryptionConfiguration" {
             return Vec::new();
         } else if document["kind"] != self.kind {
             findings.push((vec!["kind".into()], format!("its kind must be {}", self.kind)));
@@ -173,9 +180,7 @@ impl FileKind {
             ));
         } else {
             self.fields.check(&document, &mut Vec::new(), &mut findings);
-            if findings.is_empty() {
-                findings = (self.rules)(&document);
-            }
+            findings.extend((self.rules)(&document));
         }
         findings.into_iter().map(|(keys, fault)| (Some(line_of(&root, &keys)), fault)).collect()
     }

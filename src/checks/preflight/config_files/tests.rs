@@ -64,6 +64,7 @@ fn a_fault_is_named_with_its_line_and_no_key_is_shown() {
         (AUDIT, "Metadata", "Metdata", "line 4: unknown value `Metdata`"),
         (AUDIT, "- level: Metadata\n", "", "line 3: a policy needs at least one rule"),
         (AUDIT, "Metadata\n", "Metadata\n  user: [a]\n", "line 5: unknown field `user`"),
+        (AUDIT, "Policy", "EncryptionConfig", "line 2: its kind must be Policy"),
         (AUDIT, "Policy", "Polcy", "line 2: its kind must be Policy"),
         (AUTHENTICATION, "https", "http", "line 4: an issuer needs an https URL"),
         (AUTHENTICATION, "[k]", "[k, l]", "line 4: several audiences need"),
@@ -89,9 +90,14 @@ fn a_fault_is_named_with_its_line_and_no_key_is_shown() {
 }
 
 #[test]
-fn a_version_that_the_apiserver_does_not_read_yet_is_refused() {
+fn a_version_that_the_apiserver_does_not_read_is_refused() {
     let found = check(AUTHORIZATION, None, AUTHORIZATION, 31);
     assert!(found.evidence[0].ends_with("it reads apiserver.config.k8s.io/v1beta1"));
+    let old = AUDIT.replace("/v1", "/v1beta1");
+    assert_eq!(
+        [23, 24].map(|it| check(AUDIT, None, &old, it).verdict),
+        [Verdict::Pass, Verdict::Fail]
+    );
 }
 
 #[test]
@@ -101,4 +107,6 @@ fn a_field_that_the_running_file_has_too_is_not_held_against_the_change() {
         check(AUDIT, Some(&old), &old.replace("Metadata", "None"), 34).verdict,
         Verdict::Pass
     );
+    let without_rules = old.replace("- level: Metadata\n", "");
+    assert_eq!(check(AUDIT, Some(&old), &without_rules, 34).verdict, Verdict::Fail);
 }
