@@ -17,7 +17,7 @@ pub struct ProcessStatus {
 
 pub trait Processes: Send + Sync {
     /// The pid and the arguments of each process that `is_wanted` picks by its arguments. One in a
-    /// network of its own belongs to a workload, and is left out.
+    /// network of its own belongs to a workload, and is left out. So is a fork of one that is found.
     fn find(&self, is_wanted: &dyn Fn(&[String]) -> bool) -> Vec<(u32, Vec<String>)>;
     fn status(&self, pid: u32) -> Option<ProcessStatus>;
     fn environment(&self, pid: u32) -> BTreeMap<String, String>;

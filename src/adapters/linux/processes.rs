@@ -30,7 +30,13 @@ impl Processes for Linux {
             (fs::read_dir("/proc").into_iter().flatten().flatten(), network(1));
         let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
         let found = pids.filter_map(|pid| Some((pid, argv(pid).filter(|argv| is_wanted(argv))?)));
-        found.filter(|(pid, _)| network(*pid) == host_network).collect()
+        let found = Vec::from_iter(found.filter(|(pid, _)| network(*pid) == host_network));
+        // A child has its parent's arguments until it has started another program.
+        let is_original = |(pid, argv): &&(u32, Vec<String>)| {
+            let parent = open(*pid).and_then(|process| process.stat().ok()).map(|it| it.ppid);
+            parent.is_some_and(|parent| !found.contains(&(parent.cast_unsigned(), argv.clone())))
+        };
+        found.iter().filter(is_original).cloned().collect()
     }
 
     fn status(&self, pid: u32) -> Option<ProcessStatus> {
@@ -144,8 +150,21 @@ fn argv(pid: u32) -> Option<Vec<String>> {
 #[cfg(test)]
 mod tests {
     use std::path::Path;
+    use std::process::{Command, Stdio};
 
     use super::*;
+
+    #[test]
+    fn a_fork_is_not_a_second_process_of_its_program() {
+        let name = format!("forking-{}", std::process::id());
+        let mut shell = Command::new("sh");
+        shell.args(["-c", "(echo forked; read line); :", &name]);
+        let mut parent = shell.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        BufReader::new(parent.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
+        let found = Linux.find(&|argv| argv.contains(&name));
+        parent.wait().unwrap();
+        assert_eq!(Vec::from_iter(found.iter().map(|(pid, _)| *pid)), [parent.id()]);
+    }
 
     #[test]
     fn a_wildcard_listener_serves_every_address_on_its_port_and_another_address_does_not() {

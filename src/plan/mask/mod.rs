@@ -83,7 +83,9 @@ pub fn manifest(text: &str) -> String {
 /// For a unit or an environment file: hides each line that is not known to hold flags or settings.
 pub fn service_file(text: &str) -> String {
     static SHOWN: LazyLock<Regex> = LazyLock::new(|| {
-        pattern(r#"^\s*(?:\[\w+\]\s*$|["']?--|ExecStart=|(?:Environment=["']?)?(\w+)=(.*))"#)
+        pattern(
+            r#"^\s*(?:\[\w+\]\s*$|# quorate |["']?--|ExecStart=|(?:Environment=["']?)?(\w+)=(.*))"#,
+        )
     });
     static SEPARATE_VALUE: LazyLock<Regex> = LazyLock::new(|| {
         pattern(&format!(r#"(?i)--[\w-]*{SECRET_NAME}["']?[\s\\]+([^\s\\-]\S*)"#))
