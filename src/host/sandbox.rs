@@ -15,10 +15,6 @@ use crate::ports::Exec;
 pub const COMMAND: &str = "internal-sandbox";
 /// Its exit code when it could not start the binary. No component uses it.
 pub const NOT_STARTED: u8 = 125;
-/// A directory that a host's program may write to, and that ends with it.
-pub const SCRATCH: &str = "/dev/shm";
-/// The file in which such a program finds its input.
-pub const INPUT: &str = "/dev/shm/input";
 const RUN_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct ProgramOutput {

@@ -12,6 +12,7 @@ pub mod fs;
 pub mod http;
 mod network;
 mod processes;
+pub mod sandbox;
 mod terminal;
 pub mod units;
 

@@ -19,7 +19,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 
-use crate::host::sandbox::{INPUT, SCRATCH};
+use crate::ports::sandbox::{INPUT, SCRATCH};
 
 const NOBODY: u32 = 65534;
 

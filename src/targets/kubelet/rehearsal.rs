@@ -11,10 +11,11 @@ use super::flags::field_of;
 use crate::change::Component::Kubelet;
 use crate::change::FieldPath;
 use crate::host::logs;
-use crate::host::sandbox::{self, INPUT, SCRATCH};
+use crate::host::sandbox;
 use crate::manifest::document;
 use crate::plan::service::Launch;
 use crate::ports::Exec;
+use crate::ports::sandbox::{INPUT, SCRATCH};
 use crate::targets::rehearsal::{Rehearsal, answers};
 use crate::{pattern, spelling, yaml};
 
