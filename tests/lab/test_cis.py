@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import KUBEADM, KUBESPRAY, PLATFORM9, QUICK_1_20, wait_for
+from harness import APISERVER, KUBEADM, KUBESPRAY, PLATFORM9, QUICK_1_20, wait_for
 
 pytestmark = pytest.mark.usefixtures("agents")
 JOIN_AGAIN = """
@@ -54,5 +54,9 @@ def test_the_fix_leaves_no_fixable_failure_and_a_worker_joins_and_logs_are_read(
 @pytest.mark.on(QUICK_1_20, PLATFORM9)
 def test_an_old_cluster_is_offered_only_what_it_could_take(cluster):
     m1 = cluster.m1
-    assert "before Kubernetes 1.32" in controls(m1)["1.2.1"]["leftOut"]
+    anonymous = controls(m1)["1.2.1"]
+    if cluster.is_platform9:
+        assert anonymous["status"] == "pass" and "--anonymous-auth=false" in m1.argv(APISERVER)
+    else:
+        assert "before Kubernetes 1.32" in anonymous["leftOut"]
     m1.quorate("rollout", "--dry-run", "-f", "-", stdin=m1.quorate("cis", "--fix").expect(0).stdout).expect(0)

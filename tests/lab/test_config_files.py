@@ -58,19 +58,22 @@ def test_a_second_issuer_signs_in_on_every_master_with_no_restart(cluster):
 
 @pytest.mark.on(ONE_MASTER)
 def test_an_audit_policy_is_checked_first_and_its_edit_takes_a_restart(cluster):
-    m1, path, go = cluster.m1, "/etc/kubernetes/audit/policy.yaml", ("--yes", "--allow-outage")
-    m1.quorate("apply", "--recipe", "audit-logging", *go).expect(0)
+    m1, path, go = cluster.m1, "/etc/kubernetes/pki/audit-policy.yaml", ("--yes", "--allow-outage")
+    m1.write(path, "# By hand.\napiVersion: audit.k8s.io/v1\nkind: Policy\nrules:\n- level: None\n")
+    flags = (f"--set-flag=audit-policy-file={path}", "--set-flag=audit-log-path=-")
+    m1.quorate("apply", "--component", APISERVER, "--name", "audit", *flags, *go).expect(0)
     before = m1.read(path), m1.pids()
     typo = edit_of("audit-policy-file", {"omitStage": ["Panic"]})
     assert "omitStages" in m1.quorate("apply", "-f", "-", *go, stdin=typo).expect(3).stderr
     assert (m1.read(path), m1.pids()) == before
 
-    quiet = edit_of("audit-policy-file", {"omitManagedFields": False})
+    quiet = edit_of("audit-policy-file", {"omitManagedFields": True})
     assert "only when it starts" in m1.quorate("apply", "-f", "-", *go, stdin=quiet).expect(0).output
     assert m1.pids()[APISERVER] != before[1][APISERVER]
     m1.quorate("revert", "fields", *go).expect(0)
     assert m1.read(path) == before[0]
-    m1.quorate("revert", "audit-logging", *go).expect(0)
+    m1.quorate("revert", "audit", *go).expect(0)
+    m1.run("rm", path).expect()
 
 
 @pytest.mark.on(KUBESPRAY)
