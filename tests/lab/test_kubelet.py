@@ -66,7 +66,7 @@ def test_a_misspelt_field_and_a_bad_value_are_refused_with_their_lines(cluster):
     assert (files(cluster), m1.process(KUBELET)) == before
 
 
-@pytest.mark.on(KUBEADM, QUICK_1_20)
+@pytest.mark.on(KUBEADM)
 def test_a_kubelet_that_dies_of_its_new_file_is_rolled_back(cluster):
     m2, before = cluster.m2, (files(cluster), cluster.m2.pids())
     # Only a kubelet that really starts looks for the cgroup.
