@@ -23,20 +23,27 @@ fn open(pid: u32) -> Option<Process> {
     Process::new(pid.cast_signed()).ok()
 }
 
+fn in_any_network(is_wanted: &dyn Fn(&[String]) -> bool) -> Vec<(u32, Vec<String>)> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let found = pids.filter_map(|pid| Some((pid, argv(pid).filter(|argv| is_wanted(argv))?)));
+    let found = Vec::from_iter(found);
+    // A child has its parent's arguments until it has started another program.
+    let is_original = |(pid, argv): &&(u32, Vec<String>)| {
+        let parent = open(*pid).and_then(|process| process.stat().ok()).map(|it| it.ppid);
+        parent.is_some_and(|parent| !found.contains(&(parent.cast_unsigned(), argv.clone())))
+    };
+    found.iter().filter(is_original).cloned().collect()
+}
+
 impl Processes for Linux {
     fn find(&self, is_wanted: &dyn Fn(&[String]) -> bool) -> Vec<(u32, Vec<String>)> {
         let network = |pid| fs::read_link(directory(pid).join("ns/net")).ok();
-        let (entries, host_network) =
-            (fs::read_dir("/proc").into_iter().flatten().flatten(), network(1));
-        let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-        let found = pids.filter_map(|pid| Some((pid, argv(pid).filter(|argv| is_wanted(argv))?)));
-        let found = Vec::from_iter(found.filter(|(pid, _)| network(*pid) == host_network));
-        // A child has its parent's arguments until it has started another program.
-        let is_original = |(pid, argv): &&(u32, Vec<String>)| {
-            let parent = open(*pid).and_then(|process| process.stat().ok()).map(|it| it.ppid);
-            parent.is_some_and(|parent| !found.contains(&(parent.cast_unsigned(), argv.clone())))
-        };
-        found.iter().filter(is_original).cloned().collect()
+        let host_network = network(1);
+        in_any_network(is_wanted)
+            .into_iter()
+            .filter(|(pid, _)| network(*pid) == host_network)
+            .collect()
     }
 
     fn status(&self, pid: u32) -> Option<ProcessStatus> {
@@ -161,7 +168,7 @@ mod tests {
         shell.args(["-c", "(echo forked; read line); :", &name]);
         let mut parent = shell.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         BufReader::new(parent.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
-        let found = Linux.find(&|argv| argv.contains(&name));
+        let found = in_any_network(&|argv| argv.contains(&name));
         parent.wait().unwrap();
         assert_eq!(Vec::from_iter(found.iter().map(|(pid, _)| *pid)), [parent.id()]);
     }
