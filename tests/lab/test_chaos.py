@@ -13,7 +13,7 @@ from harness.writer import Writer
 ENDED = ("done", "rolled-back", "refused", "aborted")
 
 
-@pytest.mark.on(QUICK_1_34, PLATFORM9, core=[QUICK_1_34], repeat=[PLATFORM9])
+@pytest.mark.on(QUICK_1_34, PLATFORM9, repeat=[PLATFORM9])
 @pytest.mark.usefixtures("agents")
 def test_no_fault_costs_quorum_or_a_write_or_leaves_a_master_broken_in_silence(cluster):
     dice = campaign.dice(cluster.kind)
