@@ -230,7 +230,10 @@ impl Bus {
 
     async fn of_process(&self, pid: u32) -> zbus::Result<Option<String>> {
         // It is an error to ask about a process that has ended, or that is in no unit.
-        let Ok(path) = self.manager.get_unit_by_pid(pid).await else { return Ok(None) };
+        let path = match self.manager.get_unit_by_pid(pid).await {
+            Err(zbus::Error::MethodError(..)) => return Ok(None),
+            found => found?,
+        };
         let name = self.unit(path.clone()).await?.id().await?;
         let is_main =
             name.ends_with(".service") && self.service(path).await?.main_pid().await? == pid;
