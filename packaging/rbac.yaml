@@ -117,7 +117,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: quorate-kubelet}
 rules:
-  # quorate reads only /configz, but this right also lets its holder run commands in any pod.
+  # quorate reads only /configz and /stats, but this right also lets its holder run commands in any pod.
   - {apiGroups: [""], resources: [nodes/proxy], verbs: [get]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get]}
 ---
