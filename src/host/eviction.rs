@@ -83,13 +83,18 @@ fn effective_thresholds(
 }
 
 fn in_bytes(in_force: &[Thresholds], signal: &str, size: u64) -> u64 {
-    let bytes = |amount: &String| match amount.strip_suffix('%') {
+    let amounts = in_force.iter().filter_map(|thresholds| thresholds.get(signal));
+    amounts.map(|amount| absolute(amount, size as f64) as u64).max().unwrap_or(0)
+}
+
+/// How much of `size` a threshold such as `10%` or `1Gi` keeps free.
+pub fn absolute(threshold: &str, size: f64) -> f64 {
+    match threshold.strip_suffix('%') {
         // The kubelet takes 100% to mean no threshold.
-        Some("100") => None,
-        Some(percent) => Some((size as f64 * percent.parse::<f64>().ok()? / 100.0) as u64),
-        None => u64::try_from(quantity(amount)? / 1000).ok(),
-    };
-    in_force.iter().filter_map(|thresholds| bytes(thresholds.get(signal)?)).max().unwrap_or(0)
+        Some("100") => 0.0,
+        Some(percent) => size * percent.parse().unwrap_or(0.0) / 100.0,
+        None => quantity(threshold).unwrap_or(0) as f64 / 1000.0,
+    }
 }
 
 #[cfg(test)]

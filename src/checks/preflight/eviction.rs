@@ -4,8 +4,8 @@
 use serde_json::Value;
 
 use crate::cause;
-use crate::change::quantity;
 use crate::checks::{Check, CheckId, Verdict};
+use crate::host::eviction::absolute;
 use crate::observe::local::Node;
 
 const KINDS: [&str; 2] = ["evictionHard", "evictionSoft"];
@@ -50,15 +50,6 @@ fn judge(configs: [&Value; 2], usage: &Value) -> Option<Check> {
             .evidence(passed)
             .next("A threshold is the amount that must stay free.")
     })
-}
-
-fn absolute(amount: &str, size: f64) -> f64 {
-    match amount.strip_suffix('%') {
-        // The kubelet takes this to mean no threshold.
-        Some("100") => 0.0,
-        Some(percent) => size * percent.parse().unwrap_or(0.0) / 100.0,
-        None => quantity(amount).unwrap_or(0) as f64 / 1000.0,
-    }
 }
 
 fn free_and_size(usage: &Value, signal: &str) -> Option<[f64; 2]> {

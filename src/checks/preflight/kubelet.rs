@@ -8,6 +8,7 @@ use crate::cause;
 use crate::change::{Component, Guard, quantity};
 use crate::checks::{Check, CheckId, Verdict};
 use crate::cluster::api::{NodeView, Workload, items};
+use crate::host::eviction;
 use crate::observe::local::Node;
 use crate::plan::{Intended, Plan};
 
@@ -105,10 +106,8 @@ fn allocatable(config: &Value, node: &NodeView) -> [u128; 3] {
             .filter_map(|(a, b)| a.trim().parse::<u128>().ok().zip(b.trim().parse::<u128>().ok()));
         ends.map(|(first, last)| 1000 * (1 + last.saturating_sub(first))).sum()
     });
-    let threshold = &config["evictionHard"]["memory.available"];
-    let percent = threshold.as_str().and_then(|it| it.strip_suffix('%')?.parse::<f64>().ok());
-    let threshold =
-        percent.map_or(amount(threshold) / 1000, |it| (memory as f64 * it / 100.0) as u128);
+    let threshold = config["evictionHard"]["memory.available"].as_str();
+    let threshold = threshold.map_or(0, |it| eviction::absolute(it, memory as f64) as u128);
     [
         count("maxPods").unwrap_or(110).min(per_core),
         cpu.saturating_sub(cpus.unwrap_or_else(|| reserved("cpu"))),
@@ -146,6 +145,7 @@ mod tests {
                 [110, 1000, 1000],
             ),
             (json!({"evictionHard": {"memory.available": "5%"}}), [110, 4000, 950]),
+            (json!({"evictionHard": {"memory.available": "100%"}}), [110, 4000, 1000]),
         ] {
             assert_eq!(allocatable(&config, &node), expected, "{config}");
         }

@@ -67,18 +67,20 @@ impl Api {
     }
 
     pub async fn kubelet_config(&self, node: &str) -> Result<Value, Error> {
-        let path = format!("/api/v1/nodes/{node}/proxy/configz");
-        let config = self.get::<Value>(&path).await?.unwrap_or_default()["kubeletconfig"].take();
-        let missing = || Error::request("GET", &path)("the kubelet does not serve it".into());
-        Some(config).filter(Value::is_object).ok_or_else(missing)
+        self.ask_kubelet(node, "configz", "kubeletconfig").await
     }
 
     /// What the node's kubelet has measured of its memory, disks and processes.
     pub async fn node_usage(&self, node: &str) -> Result<Value, Error> {
-        let path = format!("/api/v1/nodes/{node}/proxy/stats/summary");
-        let usage = self.get::<Value>(&path).await?.unwrap_or_default()["node"].take();
+        self.ask_kubelet(node, "stats/summary", "node").await
+    }
+
+    /// The object under `key` in one of the kubelet's pages.
+    async fn ask_kubelet(&self, node: &str, page: &str, key: &str) -> Result<Value, Error> {
+        let path = format!("/api/v1/nodes/{node}/proxy/{page}");
+        let found = self.get::<Value>(&path).await?.unwrap_or_default()[key].take();
         let missing = || Error::request("GET", &path)("the kubelet does not serve it".into());
-        Some(usage).filter(Value::is_object).ok_or_else(missing)
+        Some(found).filter(Value::is_object).ok_or_else(missing)
     }
 
     pub async fn patch_node(&self, name: &str, patch: &Value) -> Result<(), Error> {
