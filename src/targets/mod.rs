@@ -73,6 +73,8 @@ pub struct Proof<'a> {
     pub process: &'a Process,
     pub planned: &'a Planned,
     pub direction: Direction,
+    /// Nothing but this restart has disturbed the node since the run was planned.
+    pub is_first_try: bool,
     /// The run goes on without etcd, so the API may be down too.
     pub is_unlocked: bool,
 }

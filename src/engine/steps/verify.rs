@@ -19,9 +19,7 @@ use crate::observe::local::Node;
 use crate::observe::open_requests;
 use crate::observe::startup::Progress;
 use crate::ports::Env;
-use crate::protocol::run::event::{
-    Cause, Culprit, Direction, Event, Fault, OriginalProcess, Planned, Step,
-};
+use crate::protocol::run::event::{Cause, Culprit, Direction, Event, Fault, Planned, Step};
 use crate::targets::{self, Proof, unmet_setting};
 
 fn shutdown_delay(env: Env, planned: &Planned) -> Duration {
@@ -125,16 +123,13 @@ impl Executor<'_> {
             let component = process.component;
             let target =
                 targets::of(self.profile(), component, planned.services.contains_key(&component));
-            match target
-                .prove(&Proof {
-                    node,
-                    process,
-                    planned,
-                    direction,
-                    is_unlocked: run.state.unlocked,
-                })
-                .await
-            {
+            let is_first_try = direction == Direction::Forward
+                && !run.state.rebooted
+                && run.state.attempt == 1
+                && run.state.restarting().contains(&component);
+            let is_unlocked = run.state.unlocked;
+            let proof = Proof { node, process, planned, direction, is_first_try, is_unlocked };
+            match target.prove(&proof).await {
                 Progress::Done => {}
                 Progress::Waiting(reason)
                     if direction == Direction::Undo
@@ -146,22 +141,6 @@ impl Executor<'_> {
                     return Err(unhealthy_fault(format!("{component}: {how}")));
                 }
                 Progress::Failed(how) => return Err(unhealthy_fault(format!("{component} {how}"))),
-            }
-        }
-        if direction == Direction::Forward
-            && !run.state.rebooted
-            && run.state.attempt == 1
-            && run.state.restarting().contains(&Component::Kubelet)
-        {
-            let is_gone = |(component, was): &(&Component, &OriginalProcess)| {
-                planned.healthy_before.contains(component)
-                    && node.live_manifests.find(**component).is_some()
-                    && !node.processes.iter().any(|process| process.identity == was.process)
-            };
-            if let Some((component, _)) = planned.original_processes.iter().find(is_gone) {
-                return Err(unhealthy_fault(format!(
-                    "the new kubelet has stopped or restarted {component}"
-                )));
             }
         }
         Ok(waiting)

@@ -1,4 +1,4 @@
-//! Proving a restarted kubelet by what it reports through the API.
+//! Proving a restarted kubelet by its process, its static pods and what it reports through the API.
 
 use serde_json::Value;
 
@@ -10,11 +10,22 @@ use crate::targets::Proof;
 use crate::targets::systemd_service::unmet_in_process;
 
 pub async fn prove(proof: &Proof<'_>) -> Progress {
-    match unmet_in_process(proof) {
+    match unmet_in_process(proof).or_else(|| lost_static_pod(proof)) {
         Some(how) => Progress::Failed(how),
         None if proof.is_unlocked => Progress::Done,
         None => through_api(proof).await.unwrap_or_else(Progress::Waiting),
     }
+}
+
+fn lost_static_pod(proof: &Proof) -> Option<String> {
+    let Proof { node, planned, is_first_try, .. } = *proof;
+    let (component, _) = planned.original_processes.iter().find(|(component, was)| {
+        is_first_try
+            && planned.healthy_before.contains(component)
+            && node.live_manifests.find(**component).is_some()
+            && !node.processes.iter().any(|process| process.identity == was.process)
+    })?;
+    Some(format!("has stopped or restarted {component}"))
 }
 
 /// The error says what is still missing.
