@@ -263,6 +263,9 @@ def test_the_right_pods_are_deleted_and_small_workers_named_with_only_the_shippe
         assert is_denied()
         m1.kubectl("apply", "-f", rbac).expect()
         wait_for(lambda: not is_denied(), 30, "health to be denied nothing")
+        burst = ("--component", "kubelet", "--set-config", "registryBurst=11", "--name", "burst")
+        m1.quorate("apply", *burst, "--yes").expect(0)
+        m1.quorate("revert", "burst", "--yes").expect(0)
         assert m1.run("quorate", "jobs", "run", name, "--dry-run").expect(0).stdout.count("delete the pod") == 252
         assert len(left()) == 256
         assert m1.quorate("jobs", "run", name, *RUN).expect(0).json()["detail"] == "pods deleted: 252"

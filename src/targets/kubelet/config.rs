@@ -182,7 +182,7 @@ impl Editor<'_> {
         let (named, own) =
             (flags.last(DROP_IN_FLAG).map(PathBuf::from), layers.iter().find(is_own));
         let is_needed = self.files.drop_ins.is_some() || own.is_some();
-        let Some(directory) = named.clone().or(self.files.drop_ins.clone()).filter(|_| is_needed)
+        let Some(directory) = named.clone().or_else(|| self.new_drop_ins()).filter(|_| is_needed)
         else {
             return self.set_in_main_file(main, path, value);
         };
@@ -209,6 +209,14 @@ impl Editor<'_> {
             self.unit.writes.insert(directory, None);
         }
         Ok(())
+    }
+
+    /// `None` also if the kubelet cannot be given the flag, as when a script starts it.
+    fn new_drop_ins(&self) -> Option<PathBuf> {
+        let (directory, mut trial) =
+            (self.files.drop_ins.clone()?, self.files.unit.open(self.disk));
+        trial.writes.clone_from(&self.unit.writes);
+        trial.set_flag(DROP_IN_FLAG, &[directory.to_string_lossy().into()]).ok().map(|()| directory)
     }
 
     /// One eviction signal in the main file turns off all the others, so they are written with it.

@@ -44,7 +44,9 @@ impl Target for Kubelet {
             return Ok(());
         }
         let mut drop_ins = profile.installer.kubelet_drop_ins.clone();
-        if drop_ins.is_some() && !reads_drop_ins(node, facts).await {
+        let apiserver = facts.version.as_ref().map_or(0, |version| version.minor);
+        let kubelet = async { Some(node.own_node().await.ok()?.1.kubelet_version?.minor) };
+        if drop_ins.is_some() && !reads_drop_ins(apiserver, kubelet).await {
             drop_ins = None;
         }
         let unit = find_unit(node, KUBELET, &profile.kubelet).await;
@@ -81,14 +83,11 @@ impl Target for Kubelet {
     }
 }
 
-/// In an upgrade, the kubelet is replaced after the apiserver.
-async fn reads_drop_ins(node: &Node, facts: &Facts) -> bool {
-    match facts.version.as_ref().map_or(0, |version| version.minor) {
+/// Takes minor versions. In an upgrade, the kubelet is replaced after the apiserver.
+async fn reads_drop_ins(apiserver: u64, kubelet: impl Future<Output = Option<u64>>) -> bool {
+    match apiserver {
         ..DROP_INS_FROM => false,
         minor if minor >= DROP_INS_FROM + MOST_SKEW => true,
-        _ => {
-            let version = node.own_node().await.ok().and_then(|(_, own)| own.kubelet_version);
-            version.is_some_and(|version| version.minor >= DROP_INS_FROM)
-        }
+        _ => kubelet.await >= Some(DROP_INS_FROM),
     }
 }

@@ -10,6 +10,7 @@ Environment=\"KUBELET_CONFIG_ARGS=--config=/var/lib/kubelet/config.yaml\"
 EnvironmentFile=-/etc/default/kubelet
 ExecStart=/usr/bin/kubelet $KUBELET_CONFIG_ARGS $KUBELET_EXTRA_ARGS
 ";
+const UNIT_FILE: &str = "/usr/lib/systemd/system/kubelet.service";
 const HEAD: &str = "apiVersion: kubelet.config.k8s.io/v1beta1\nkind: KubeletConfiguration\n";
 const MAIN: &str = "/var/lib/kubelet/config.yaml";
 const FLAGS: &str = "/etc/default/kubelet";
@@ -25,7 +26,7 @@ impl Master {
     /// As on a kubelet that is too old for drop-ins.
     fn new(fields: &str, flags: &str) -> Self {
         let (main, flags) = (format!("{HEAD}{fields}"), extra(flags));
-        let unit = [("/usr/lib/systemd/system/kubelet.service", UNIT)];
+        let unit = [(UNIT_FILE, UNIT)];
         let host = Host::new(KUBELET, &unit, &[(MAIN, &main), (FLAGS, &flags)]);
         Self { files: KubeletFiles { unit: host.source.clone(), drop_ins: None }, host }
     }
@@ -95,6 +96,29 @@ fn a_drop_in_holds_what_differs_from_kubeadms_file_and_goes_when_nothing_does() 
         "maxPods: 110, clusterDomain: a",
         &[(FLAGS, &extra("")), (DROP_INS, ""), (OWN, "")],
     );
+}
+
+#[test]
+fn a_kubelet_that_a_script_starts_has_its_main_file_edited() {
+    let mut master = Master::new("", "")
+        .with_drop_ins()
+        .with_file(UNIT_FILE, "[Service]\nExecStart=/opt/start-kubelet\n");
+    master.files.unit.running = Some(("/usr/bin/kubelet".into(), vec![format!("--config={MAIN}")]));
+    master.writes("maxPods: 200", &[(MAIN, &format!("{HEAD}maxPods: 200\n"))]);
+    master.writes("maxPods: null", &[(MAIN, HEAD)]);
+}
+
+#[tokio::test]
+async fn drop_ins_are_used_only_if_the_kubelet_itself_is_new_enough() {
+    for (apiserver, kubelet, is_used) in [
+        (29, Some(29), false),
+        (30, Some(29), false),
+        (30, Some(30), true),
+        (32, None, false),
+        (33, None, true),
+    ] {
+        assert_eq!(reads_drop_ins(apiserver, async { kubelet }).await, is_used, "1.{apiserver}");
+    }
 }
 
 #[test]
