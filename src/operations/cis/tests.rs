@@ -1,9 +1,11 @@
+use std::sync::Arc;
+
 use serde_json::{Value, json};
 
 use super::*;
 use crate::change::Component::{Apiserver, ControllerManager, Etcd};
 use crate::change::parse_version;
-use crate::plan::tests::{facts, pod};
+use crate::plan::tests::{Files, facts, pod};
 use crate::profile::built_in;
 
 /// A master on which `component` runs with these flags, and nothing else runs.
@@ -129,4 +131,17 @@ fn one_masters_objection_keeps_a_control_out_of_the_fix() {
     assert!(fix.left_out["1.3.1"].as_ref().unwrap().contains("would delete pods"));
     let change = fix.change("cis".into()).unwrap().unwrap().as_document().to_string();
     assert!(change.contains("profiling") && !change.contains("threshold"), "{change}");
+}
+
+#[test]
+fn a_key_that_a_flag_names_is_judged_whatever_it_is_called() {
+    for (mode, status) in [(0o644, Status::Fail), (0o600, Status::Pass)] {
+        let mut host = host(Apiserver, &["--etcd-keyfile=/etc/ssl/node.pem"], "1.34.0");
+        let manifest = pod(Apiserver, "--etcd-keyfile=/etc/ssl/node.pem")
+            + "    volumeMounts: [{name: ssl, mountPath: /etc/ssl}]\n"
+            + "  volumes: [{name: ssl, hostPath: {path: /etc/ssl}}]\n";
+        host.facts.kubelet_pods = facts(&manifest, &[]).kubelet_pods;
+        host.facts.disk = Arc::new(Files::default().with("/etc/ssl/node.pem", Some(""), mode, 99));
+        assert_eq!(control(&host, "1.1.21").status, status);
+    }
 }

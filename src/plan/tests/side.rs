@@ -82,6 +82,23 @@ fn a_side_file_alone_restarts_its_component_and_creates_its_directories() {
 }
 
 #[test]
+fn etcd_is_not_shut_out_of_a_key_that_only_its_configuration_file_names() {
+    let files = Files::default()
+        .with("/etc/etcd.yaml", Some("key-file: '/etc/etcd.key'\n"), 0o644, 99)
+        .with("/etc/etcd.key", Some(""), 0o644, 99)
+        .with("/etc/other.key", Some(""), 0o644, 99);
+    let (etcd, flag) = (Component::Etcd, "--config-file=/etc/etcd.yaml");
+    let mut facts = Facts { disk: Arc::new(files), ..facts(&pod(etcd, flag), &[]) };
+    facts.running = vec![RunningProcess { uid: 7, ..process(etcd, &[flag]) }];
+    let hide = |path: &str| {
+        let change = change_of(etcd, &format!("permissions: {{{path}: {{mode: '0600'}}}}"));
+        apply(&change, &built_in("kubeadm"), &facts)
+    };
+    assert!(hide("/etc/etcd.key").unwrap_err().to_string().contains("could no longer read it"));
+    assert_eq!(hide("/etc/other.key").unwrap().permissions.len(), 1);
+}
+
+#[test]
 fn content_of_an_unknown_kind_is_neither_shown_nor_left_for_other_users() {
     let files = Files::default().with("/etc/public", Some("hunter2,admin,1"), 0o644, 99);
     for wanted in [

@@ -59,6 +59,19 @@ fn a_file_that_the_apiserver_rejects_gets_its_old_bytes_back_with_no_restart() {
 }
 
 #[test]
+fn undoing_a_killed_run_waits_until_the_old_file_is_loaded_again() {
+    without_agents(Setup::KUBEADM, async || {
+        M1.run(format!("apply --yes {}", add_issuer("first"))).await.exits(0);
+        let before = (M1.pids(), loaded(M1));
+        let run = M1.start(format!("apply --yes {}", add_issuer("second")));
+        eventually("the new file to load", async || loaded(M1) != before.1).await;
+        run.kill();
+        M1.run("recover --undo --yes").await.exits(0);
+        assert_eq!((M1.pids(), loaded(M1)), before);
+    });
+}
+
+#[test]
 fn a_file_that_loads_and_locks_clients_out_is_rolled_back() {
     scenario(Setup::KUBEADM, async || {
         M1.run(format!("apply --yes {}", add_issuer("first"))).await.exits(0);
