@@ -74,7 +74,6 @@ impl Operation for RunScript {
         if !run.state.rebooted_after_command {
             reboot_if_needed(executor, run, self.reboot.as_ref()).await?;
         }
-        // Host agents that were kept stopped across the reboot have not started the components.
         if run.state.rebooted && executor.profile().restart.is_some() {
             executor.restart(run).await?;
         }

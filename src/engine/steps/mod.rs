@@ -122,6 +122,10 @@ impl<'a> Executor<'a> {
     /// The profile's restart command, if the part of the plan that is under way needs it.
     fn restart_command(&self, run: &Run) -> Option<&'a profile::Restart> {
         let (planned, profile) = (run.state.plan_so_far()?, self.profile());
+        // Host agents that were kept stopped across the reboot have not started the components.
+        if run.state.rebooted && !planned.disrupts.is_empty() {
+            return profile.restart.as_ref();
+        }
         let restarting = run.state.direction.pick(planned.restarts, run.state.restarting());
         restarting.into_iter().find_map(|component| {
             let is_service = planned.services.contains_key(&component);

@@ -32,6 +32,24 @@ fn a_disruptive_job_reports_its_failure_and_respects_quorum() {
 }
 
 #[test]
+fn a_master_that_a_job_reboots_comes_back_and_frees_the_lock() {
+    for setup in [Setup::KUBEADM, Setup::PLATFORM9] {
+        scenario(setup, async || {
+            let job = json!({
+                "apiVersion": "quorate/v1", "kind": "Job", "name": "patch", "schedule": NEVER,
+                "command": ["/bin/sleep", "1"], "disruptive": true, "reboot": true,
+            });
+            M2.write("/etc/quorate/jobs.d/patch.yaml", &job.to_string());
+            let went_down = ever(|world| !world.etcd_serves(1));
+            M2.start("jobs run patch --yes").output().await;
+            eventually("the lock to be free", async || M1.is_lock_free().await).await;
+            assert!(went_down.get() && M2.works(Apiserver));
+            assert_eq!(column(&M2.runs().await.into(), "outcome"), ["applied"]);
+        });
+    }
+}
+
+#[test]
 fn a_job_that_breaks_a_master_keeps_the_lock_and_is_suspended_everywhere() {
     scenario(Setup::KUBEADM, async || {
         all().for_each(|host| install(host, "breaks", NEVER, &["/bin/sleep", "5"]));
