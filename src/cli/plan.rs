@@ -126,7 +126,7 @@ impl Review {
         if plan.is_empty() {
             return Vec::new();
         }
-        let (units, outcomes) = (&profile.agents.units, self.goal.outcomes());
+        let (units, outcomes) = (profile.agents_to_stop(&plan.disrupts), self.goal.outcomes());
         let drains = self.goal.drains(plan);
         let stops_first = self.stops_apiserver_first(master.env, profile);
         let opening = [

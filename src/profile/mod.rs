@@ -216,6 +216,12 @@ pub struct Precheck {
 }
 
 impl Profile {
+    /// Host agents stay stopped across a reboot. Where they are what starts the control plane, a
+    /// run that may restart nothing leaves them running.
+    pub fn agents_to_stop(&self, disrupts: &BTreeSet<Component>) -> &[String] {
+        if self.restart.is_some() && disrupts.is_empty() { &[] } else { &self.agents.units }
+    }
+
     pub fn parse(text: &str) -> Result<Self, Error> {
         let profile: Self = yaml::read_input(text)?;
         profile.validate()?;

@@ -48,6 +48,11 @@ impl Executor<'_> {
         }
     }
 
+    pub(super) fn agents_to_stop(&self, run: &Run) -> &[String] {
+        let planned = run.state.planned.as_ref();
+        planned.map_or(&[], |planned| self.profile().agents_to_stop(&planned.disrupts))
+    }
+
     async fn find_agents(&self, run: &Run) -> Result<Vec<Unit>, Fault> {
         // After a takeover they are already stopped, and only the earlier run knows their state
         // before.
@@ -56,7 +61,7 @@ impl Executor<'_> {
             return Ok(units);
         }
         let mut units = Vec::new();
-        for name in &self.profile().agents.units {
+        for name in self.agents_to_stop(run) {
             match self.master.env.units.state(name).await? {
                 UnitState::Missing => {}
                 state => {

@@ -8,7 +8,7 @@ use crate::protocol::run::event::{Direction, Step};
 impl Executor<'_> {
     pub(super) fn default_label(&self, step: Step, run: &Run) -> Option<String> {
         let (profile, planned) = (self.profile(), run.state.plan_so_far().unwrap_or_default());
-        let has_agents = !profile.agents.units.is_empty();
+        let has_agents = run.state.agents.is_some() || !self.agents_to_stop(run).is_empty();
         let undoing = run.state.direction == Direction::Undo;
         let restarting = if undoing { planned.restarts.clone() } else { run.state.restarting() };
         let paths = || {

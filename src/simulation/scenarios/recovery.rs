@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 use super::harness::*;
+use crate::adapters::sim::Trigger;
+use crate::simulation::rest::unrest;
 
 async fn start_applying(host: Host, flag: &Flag) -> Command {
     host.start_until_proof(format!("apply {flag} --yes"), flag.component).await
@@ -200,4 +202,31 @@ fn a_defragmentation_without_the_lock_stops_once_other_masters_can_take_it() {
         M2.run("etcd disarm --yes").await.exits(0);
         run.ended().await.exits(3).says("alarm was cleared");
     });
+}
+
+#[test]
+fn a_power_cut_in_a_change_of_permissions_leaves_a_platform9_master_to_start_itself() {
+    let (mut calls, mut has_struck) = (0, true);
+    while has_struck {
+        scenario(Setup::PLATFORM9, async || {
+            M1.write("/etc/kubernetes/key", "");
+            let permissions = json!({"/etc/kubernetes/key": {"mode": "0400"}});
+            let change = M1.change_file(
+                "private",
+                json!([{"component": "kube-apiserver", "permissions": permissions}]),
+            );
+            let (fault, at, lasts) = (Fault::PowerCut, FOR_EVER, Duration::from_secs(5));
+            with(|world| world.triggers.push(Trigger { fault, calls, at, master: None, lasts }));
+            let (pids, run) = (M1.pids(), M1.start(format!("apply --yes {change}")));
+            let output = run.output().await;
+            has_struck = with(|world| world.triggers.pop().is_none());
+            eventually("rest", async || with(|it| !it.has_faults()) && unrest().is_none()).await;
+            assert!(M1.works(Apiserver), "{calls}");
+            if !has_struck {
+                output.unwrap().exits(0);
+                assert_eq!(M1.pids(), pids);
+            }
+        });
+        calls += 23;
+    }
 }
