@@ -124,6 +124,22 @@ def test_after_a_package_only_the_change_that_allows_a_drain_is_put_back(cluster
     m1.quorate("revert", "kept", "--yes").expect(0)
 
 
+def test_a_change_of_permissions_stops_neither_the_agents_nor_the_node(cluster):
+    m1, path = cluster.m1, "/etc/kubernetes/private"
+    change = written("private", {"component": SCHEDULER, "permissions": {path: {"mode": "0400"}}})
+
+    def running():
+        return m1.pids(), m1.run("systemctl", "show", "-p", "MainPID", *AGENTS).expect().stdout
+
+    before = running()
+    with replaced(m1, path, ""):
+        m1.quorate("apply", "-f", "-", "--yes", stdin=change).expect(0)
+        assert m1.run("stat", "-c", "%a", path).stdout == "400\n"
+        m1.quorate("revert", "private", "--yes").expect(0)
+        assert m1.run("stat", "-c", "%a", path).stdout != "400\n"
+    assert running() == before
+
+
 def test_agents_are_left_as_they_were_found(cluster):
     m1 = cluster.m1
     # Standalone nodelet has no host agent.
