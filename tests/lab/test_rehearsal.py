@@ -156,7 +156,7 @@ def test_a_rehearsal_has_no_network_no_privileges_and_nothing_to_write_to(cluste
     shell = m1.start("unshare", "--mount", "bash", "-c", "echo ready; sleep 600; :")
     shell.wait_for_output("ready")
     script = "id -u; grep -E 'CapEff|NoNewPrivs' /proc/self/status; ip -o link | cut -d: -f2; touch /tmp/x /dev/shm/x"
-    inside = m1.run("quorate", "internal-sandbox", str(shell.pid), "--", "bash", "-c", script)
+    inside = m1.run("quorate", "internal-sandbox", "--pid", str(shell.pid), "--", "bash", "-c", script)
     assert inside.stdout.split()[:6] == ["65534", "CapEff:", "0" * 16, "NoNewPrivs:", "1", "lo"]
     assert "eth0" not in inside.stdout
     assert inside.stderr.count("Read-only file system") == 2
