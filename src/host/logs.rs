@@ -65,13 +65,14 @@ pub async fn attempts(env: Env, pod: &Pod, container: &Container) -> Vec<Attempt
         let logs = files::list(env.fs, &directory.join(&container.name)).unwrap_or_default();
         attempts.extend(logs.into_iter().filter_map(|log| {
             let metadata = env.fs.metadata(&log).ok()?;
-            let (written, spoke) = (metadata.modified, metadata.len > 0);
+            // A time in the future is from before the clock was set back.
+            let written = Some(metadata.modified).filter(|at| *at <= env.now()).unwrap_or_default();
             let is_log = log.extension()? == "log";
             is_log.then(|| Attempt {
                 pod: name.to_string(),
                 log,
                 written,
-                has_output: spoke,
+                has_output: metadata.len > 0,
                 exit_code: None,
             })
         }));

@@ -131,3 +131,18 @@ fn a_slow_component_is_waited_for() {
         assert!(flag.runs_on(M1));
     });
 }
+
+#[test]
+fn a_log_from_before_the_clock_was_set_back_is_not_taken_for_a_crash() {
+    without_agents(Setup::KUBEADM, async || {
+        let set_clock =
+            |hours| with(|it| it.masters[0].skew = jiff::SignedDuration::from_hours(hours));
+        let run = M1.start(format!("apply {} --name own --yes", Flag::good(Scheduler)));
+        set_clock(1);
+        run.prints("waiting for the old pod to end").await;
+        eventually("the old scheduler to end", async || !M1.works(Scheduler)).await;
+        set_clock(0);
+        run.ended().await.exits(0);
+        M1.run("revert own --yes").await.exits(0);
+    });
+}
