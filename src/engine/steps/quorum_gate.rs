@@ -33,6 +33,17 @@ fn unreadable_records_check(error: &Error) -> Check {
 impl Executor<'_> {
     /// The last check before something is stopped: quorum and the other copies, then the lock.
     pub async fn await_safe_to_disrupt(&mut self, run: &Run, step: Step) -> Result<(), Fault> {
+        self.await_safe(run, step, false).await
+    }
+
+    /// With `stays_strict`, damage to this master does not relax the checks.
+    pub(super) async fn await_safe(
+        &mut self,
+        run: &Run,
+        step: Step,
+        stays_strict: bool,
+    ) -> Result<(), Fault> {
+        let mut has_looked_again = false;
         let (planned, began) = (planned(run)?, Instant::now());
         let options =
             RunOptions { allow_outage: run.state.allow_outage, ..run.start.options.clone() };
@@ -40,7 +51,7 @@ impl Executor<'_> {
             if self.is_rollback_without_etcd(run).await && !self.has_etcd_returned().await {
                 return Ok(());
             }
-            let strict = self.needs_etcd(run).await;
+            let strict = stays_strict || self.needs_etcd(run).await;
             self.confirm_lock(run, step, strict).await?;
             let (cluster_state, unread) = match self.master.cluster_state().await {
                 Ok(cluster_state) => (cluster_state, None),
@@ -93,15 +104,22 @@ impl Executor<'_> {
                 }
                 _ => {}
             }
+            let saw_no_quorum =
+                checks.iter().any(|it| it.id == CheckId::Quorum && it.verdict == Verdict::Unknown);
             // If the run has to queue for the lock again, the cluster may change, so it checks
             // again.
             if self.checks_pass(run, checks, strict, began).await? {
                 if planned.disrupts.contains(&Component::Etcd) {
                     self.transfer_etcd_leadership(&cluster_state).await;
                 }
-                if self.kept_lock(run, step, strict).await? {
+                if !self.kept_lock(run, step, strict).await? {
+                    continue;
+                }
+                // Without quorum all of that was slow, and one may have formed with this member.
+                if !saw_no_quorum || has_looked_again || !self.has_etcd_returned().await {
                     return Ok(());
                 }
+                has_looked_again = true;
             }
         }
     }

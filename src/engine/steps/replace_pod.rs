@@ -98,11 +98,12 @@ impl<'a> Executor<'a> {
         run: &Run,
         node: &Node,
         manifest: &'p Path,
+        is_strict: bool,
     ) -> Result<Aside<'p>, Fault> {
         let aside = Aside::take(self.master.env.fs, manifest)?;
         self.await_exit(node, &[APISERVER]).await;
         // The wait was long enough for the last quorum check to be stale.
-        self.await_safe_to_disrupt(run, Step::Write).await.map(|()| aside)
+        self.await_safe(run, Step::Write, is_strict).await.map(|()| aside)
     }
 
     /// Called early, since nothing slow may come between the last check of the lock and the write.

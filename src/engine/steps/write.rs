@@ -49,6 +49,8 @@ impl Executor<'_> {
         {
             self.arm_apiserver_killer().await;
         }
+        // Decided now, because a master whose apiserver has been stopped looks broken.
+        let is_strict = apiserver.is_some() && self.needs_etcd(run).await;
         if disrupts {
             self.await_safe_to_disrupt(run, Step::Write).await?;
         }
@@ -77,7 +79,7 @@ impl Executor<'_> {
         if let Some(gap) = self.gap_rule(run).gap_for(self.master.env.fs, &left.manifests) {
             // The apiserver's manifest is put back when this block ends, even on an error.
             let _aside = match &apiserver {
-                Some(manifest) => Some(self.stop_apiserver(run, &node, manifest).await?),
+                Some(manifest) => Some(self.stop_apiserver(run, &node, manifest, is_strict).await?),
                 None => None,
             };
             left = pending_writes(self.profile(), run, &planned)?;

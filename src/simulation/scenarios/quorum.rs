@@ -93,3 +93,20 @@ fn a_full_etcd_is_given_room_with_break_glass() {
         assert!(M3.is_lock_free().await && !with(|world| world.etcd.is_full));
     });
 }
+
+#[test]
+fn etcd_is_left_alone_if_quorum_goes_while_its_apiserver_stops() {
+    without_agents(Setup::KUBEADM, async || {
+        let (before, flag) = (M1.manifest(Etcd), Flag::good(Etcd));
+        let run = M1.start(format!("apply {flag} --yes"));
+        run.prints("waiting for the old pod to end").await;
+        M2.strike(Fault::PowerCut, std::time::Duration::from_secs(42));
+        M3.strike(Fault::PowerCut, std::time::Duration::from_secs(32));
+        let was_changed = ever(move |world| {
+            let etcd = world.masters[0].processes.get(&Etcd);
+            etcd.is_none_or(|it| it.argv.contains(&flag.argument()))
+        });
+        run.ended().await;
+        assert_eq!((was_changed.get(), M1.manifest(Etcd)), (false, before));
+    });
+}
