@@ -151,6 +151,11 @@ fn render(status: &AgentStatus, now: Timestamp) -> String {
         "Whether a run on this master needs a person",
         plain(status.stuck_run.is_some().into()),
     );
+    gauge(
+        "etcd_backup_age_seconds",
+        "The age of this master's newest proven backup of etcd",
+        status.last_backup.map_or(Vec::new(), |at| plain(now.duration_since(at).as_secs())),
+    );
     let drift = status.drift.iter().map(|d| state(&d.change, &crate::word(d.state)));
     gauge("change_state", "The drift state of each applied change on this master", drift.collect());
     gauge(

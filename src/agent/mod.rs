@@ -6,6 +6,7 @@ mod answers;
 pub mod client;
 mod drift;
 mod encryption;
+mod etcd_watch;
 mod hook;
 mod metrics;
 #[cfg(test)]
@@ -131,6 +132,7 @@ impl Agent {
             absent_master::run_loop(self).boxed_local(),
             drift::run_loop(self).boxed_local(),
             encryption::run_loop(self).boxed_local(),
+            etcd_watch::run_loop(self).boxed_local(),
             shared_failure::run_loop(self).boxed_local(),
             scheduler::run_loop(self).boxed_local(),
         ]);

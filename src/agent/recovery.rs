@@ -9,6 +9,7 @@ use super::{Agent, LOCK_TIMEOUT, never_cancelled};
 use crate::engine::recovery::{self, OpenRun};
 use crate::engine::steps::reconcile_files_at_boot;
 use crate::host::{aside, process};
+use crate::journal::etcd::recovery::Recovery;
 use crate::journal::run::Run;
 use crate::journal::store::{JournalFingerprint, LocalLock};
 use crate::observe::master::Master;
@@ -30,6 +31,7 @@ pub(super) fn at_boot(agent: &Agent) {
             && !process::is_running(agent.env.processes, "kubelet");
         if let Some(_local_lock) = master.try_local_lock()?
             && nothing_runs
+            && Recovery::unfinished(agent.env.fs, &master.settings.state_dir).is_none()
             && let Some(run) = master.store.open_run()?
             // A run of 0.2.0 that holds no host agent stopped may have ended already, and etcd
             // cannot be asked yet.

@@ -26,6 +26,8 @@ pub struct AgentStatus {
     pub runs: BTreeMap<String, u64>,
     /// The run that needs a person.
     pub stuck_run: Option<String>,
+    /// When this master took its newest proven backup of etcd.
+    pub last_backup: Option<jiff::Timestamp>,
     pub jobs: Vec<status::JobStatus>,
     /// Job files and job state files that cannot be used, each with the reason.
     pub invalid_jobs: Vec<(PathBuf, String)>,

@@ -10,11 +10,11 @@ use crate::host::{Error, eviction, files};
 use crate::observe::local::Node;
 use crate::observe::master::Master;
 use crate::plan::Plan;
-use crate::ports::Fs;
+use crate::ports::{Env, Fs};
 use crate::protocol::run::policy::Policy;
 
 /// For logs, and for the 64 MiB WAL files that etcd preallocates.
-const HEADROOM: u64 = 256 << 20;
+pub const HEADROOM: u64 = 256 << 20;
 
 /// The space on the disk that holds the snapshots, in bytes.
 #[derive(Debug, Clone)]
@@ -23,6 +23,8 @@ pub struct SnapshotSpace {
     /// Includes the space of the old snapshots that are deleted first.
     free: u64,
     database: u64,
+    /// How many copies of the database are written.
+    copies: u64,
     /// Below this the kubelet evicts pods.
     eviction_threshold: u64,
     shares_disk_with_etcd: bool,
@@ -32,19 +34,32 @@ impl SnapshotSpace {
     pub async fn measure(master: &Master, node: &Node) -> Result<Self, String> {
         let (etcd, folder) = (node.etcd.clone()?, master.store.snapshots());
         let database = etcd.status(&source_member(&etcd).await?).await?.size.unsigned_abs();
-        let [free, total] = eviction::space(master.env.fs, &folder)
-            .ok_or(format!("the disk of {} cannot be measured", folder.display()))?;
         let old = prunable_before_saving(master.env.fs, &folder, master.settings.snapshots)
             .unwrap_or_default();
         let freed: u64 =
             old.iter().flat_map(|path| master.env.fs.metadata(path)).map(|file| file.len).sum();
         let data = node.live_manifests.host_file(Component::Etcd, "data-dir");
+        let space = Self::of(master.env, folder, database, 1, data.as_deref())?;
+        Ok(Self { free: space.free + freed, ..space })
+    }
+
+    /// `data` is etcd's own directory, if that is known.
+    pub fn of(
+        env: Env,
+        folder: PathBuf,
+        database: u64,
+        copies: u64,
+        data: Option<&Path>,
+    ) -> Result<Self, String> {
+        let [free, total] = eviction::space(env.fs, &folder)
+            .ok_or(format!("the disk of {} cannot be measured", folder.display()))?;
         Ok(Self {
-            free: free + freed,
+            free,
             database,
-            eviction_threshold: eviction::threshold(master.env, &folder, total),
+            copies,
+            eviction_threshold: eviction::threshold(env, &folder, total),
             shares_disk_with_etcd: data
-                .is_none_or(|data| eviction::is_same_disk(master.env.fs, &data, &folder)),
+                .is_none_or(|data| eviction::is_same_disk(env.fs, data, &folder)),
             folder,
         })
     }
@@ -54,9 +69,13 @@ impl SnapshotSpace {
         let (folder, database) = (self.folder.display(), show(self.database));
         // etcd needs room to double in size, which a defragmentation also takes.
         let growth = HEADROOM + if self.shares_disk_with_etcd { self.database } else { 0 };
-        let left = self.free.saturating_sub(self.database);
+        let left = self.free.saturating_sub(self.database * self.copies);
+        let what = match self.copies {
+            1 => "a snapshot".into(),
+            copies => format!("{copies} copies"),
+        };
         let summary =
-            format!("a snapshot of etcd ({database}) would leave {} free in {folder}", show(left));
+            format!("{what} of etcd ({database}) would leave {} free in {folder}", show(left));
         let check = match left {
             ..HEADROOM => Check::new(Guard::Disk, Verdict::Fail, summary),
             _ if left < self.eviction_threshold + growth => Check::guard(Guard::Disk, summary),
@@ -150,6 +169,7 @@ mod tests {
                 folder: "/s".into(),
                 free,
                 database: GIB,
+                copies: 1,
                 eviction_threshold: 10 * GIB,
                 shares_disk_with_etcd: has_etcd,
             };

@@ -13,6 +13,7 @@ use crate::observe::cron_job;
 use crate::observe::master::Master;
 use crate::observe::proposal::running_version;
 use crate::operations::drift;
+use crate::operations::etcd::survey::Survey;
 
 pub async fn doctor(master: &Master, timeout: Duration) -> Report {
     let deadline = Deadline(tokio::time::Instant::now() + timeout);
@@ -20,14 +21,23 @@ pub async fn doctor(master: &Master, timeout: Duration) -> Report {
         let node = master.node().await;
         Ok((running_version(&node).await?, cron_job::stuck_jobs(&*node.api?).await?))
     });
-    let (observed, cron_jobs) = tokio::join!(master.observe(timeout, Depth::Quick), cron_jobs);
+    let survey = tokio::time::timeout(timeout, Box::pin(Survey::take(master, &[])));
+    let (observed, cron_jobs, survey) =
+        tokio::join!(master.observe(timeout, Depth::Quick), cron_jobs, survey);
+    let has_lost_etcd_data = survey.is_ok_and(|it| it.is_ok_and(|it| it.has_lost_data()));
     let mut unchecked = Vec::from_iter(cron_jobs.as_ref().err().map(|_| "CronJobs"));
     unchecked.extend(observed.etcd.is_err().then_some("etcd's quota"));
     unchecked.extend(observed.cluster_state.is_err().then_some("the lock"));
     let (version, stuck) = cron_jobs.ok().unzip();
     let (profile, stuck) = (master.profile(), &stuck.unwrap_or_default());
-    let mut faults =
-        DiagnosisInput { observed: &observed, profile, version, stuck_cron_jobs: stuck }.faults();
+    let mut faults = DiagnosisInput {
+        observed: &observed,
+        profile,
+        version,
+        stuck_cron_jobs: stuck,
+        has_lost_etcd_data,
+    }
+    .faults();
     faults.extend(
         drift::check(master, observed.cluster_state.as_ref().ok(), timeout / 4)
             .await

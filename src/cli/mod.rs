@@ -41,14 +41,15 @@ use tracing_subscriber::prelude::*;
 
 use crate::host::{detect, sandbox};
 use crate::observe::master::Master;
+use crate::ports::sandbox::Kind;
 use crate::ports::{Env, Fs};
-use args::{BundleCommand, Cli, Command, EtcdCommand, LockCommand};
+use args::{BundleCommand, Cli, Command, LockCommand};
 use failure::Failure;
 use output::{Exit, Report};
 use request::RunRequest;
 
-/// Execs a program, or the binary of the given process, inside a sandbox. Returns only on failure.
-pub type EnterSandbox = fn(Option<u32>, &[String]) -> std::io::Result<std::convert::Infallible>;
+/// Execs a program inside a sandbox. Returns only on failure.
+pub type EnterSandbox = fn(Kind, &[String]) -> std::io::Result<std::convert::Infallible>;
 
 pub fn main(env: Env, enter_sandbox: EnterSandbox) -> ExitCode {
     let cli = match Cli::try_parse() {
@@ -60,8 +61,9 @@ pub fn main(env: Env, enter_sandbox: EnterSandbox) -> ExitCode {
         }
         Err(error) => error.exit(),
     };
-    if let Command::Sandbox { pid, argv } = &cli.command {
-        let Err(error) = enter_sandbox(*pid, argv);
+    if let Command::Sandbox { pid, offline_in, argv } = &cli.command {
+        let offline = offline_in.as_deref().map(|folder| Kind::Offline { folder });
+        let Err(error) = enter_sandbox(offline.unwrap_or(Kind::ReadOnly { pid: *pid }), argv);
         env.terminal.tell(&format!("cannot set up a sandbox: {error}\n"));
         return ExitCode::from(sandbox::NOT_STARTED);
     }
@@ -129,14 +131,8 @@ async fn on_master(env: Env, cli: Cli) -> Result<Report, Failure> {
         Command::Recover(options) => run::recover(&master()?, options).await,
         Command::Health { wait, look } => Ok(health::health(&master()?, look.timeout, wait).await),
         Command::Doctor(look) => Ok(doctor::doctor(&master()?, look.timeout).await),
-        Command::Etcd(EtcdCommand::Defrag { compact, yes }) => {
-            etcd::defrag(&master()?, compact, yes).await
-        }
-        Command::Etcd(EtcdCommand::Disarm { yes }) => etcd::disarm(&master()?, yes).await,
-        Command::Etcd(EtcdCommand::ShareKey) => etcd::share_key(&master()?, cli.output),
-        Command::Etcd(EtcdCommand::InstallKey) => {
-            require_root(env.fs)?;
-            etcd::install_key(env, &cli.config_dir).await
+        Command::Etcd(command) => {
+            etcd::etcd(env, command, &cli.config_dir, cli.output, master).await
         }
         Command::Cis { fix } => cis::cis(&master()?, fix).await,
         Command::Status { follow: false } => status::status(&master()?).await,

@@ -30,6 +30,19 @@ impl Operator {
     /// Installs signal handlers: SIGHUP is ignored, the first interrupt asks the run to stop, and
     /// the second exits.
     pub fn new(env: Env, yes: bool) -> Result<Self, Failure> {
+        Self::with_advice(
+            env,
+            yes,
+            "the run was left unfinished\nRun `quorate recover` on this master.",
+        )
+    }
+
+    /// For work on etcd's members, which is no run.
+    pub fn for_procedure(env: Env, yes: bool) -> Result<Self, Failure> {
+        Self::with_advice(env, yes, "the command was left unfinished\nRun it again on this master.")
+    }
+
+    fn with_advice(env: Env, yes: bool, if_unfinished: &'static str) -> Result<Self, Failure> {
         require_terminal_or_yes(env.terminal, yes)?;
         let interrupts = env.terminal.interrupts();
         let mut interrupts = interrupts.map_err(|error| {
@@ -51,10 +64,7 @@ impl Operator {
                     Exit::Error,
                     "the agent carries on with the run\nSee `quorate status --follow`.",
                 ),
-                false => (
-                    Exit::NeedsPerson,
-                    "the run was left unfinished\nRun `quorate recover` on this master.",
-                ),
+                false => (Exit::NeedsPerson, if_unfinished),
             };
             env.terminal.tell(&format_error(exit.error_prefix(), message));
             std::process::exit(exit as i32);

@@ -12,6 +12,7 @@ use super::output::{Exit, Report};
 use super::run::{acknowledge, open_run};
 use super::session::CliSession;
 use crate::host::detect;
+use crate::journal::etcd::recovery::Recovery;
 use crate::journal::store::{LocalLock, RunStore};
 use crate::observe::master::Master;
 use crate::operations::request::OutcomeWait;
@@ -51,6 +52,13 @@ async fn finish_work(master: &Master, wait: Duration) -> Result<LocalLock, Failu
     require_no_rollout(master).await?;
     let session = CliSession::new(master, &SessionArgs { yes: true, lock_wait: wait })?;
     let mut local_lock = session.await_local_lock().await?;
+    if let Some(recovery) = Recovery::unfinished(master.env.fs, &master.settings.state_dir) {
+        let file = master.settings.state_dir.join("etcd");
+        return Err(refusal(format!(
+            "{recovery}\nIf this host has left the cluster for good, delete recovery.json in {}.",
+            file.display()
+        )));
+    }
     let open =
         open_run(master, &local_lock, false).await.map_err(|failure| refusal(failure.message))?;
     if let Some(run) = open.filter(|run| !run.state.is_stuck()) {

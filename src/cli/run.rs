@@ -132,6 +132,12 @@ pub async fn open_run(
 }
 
 pub async fn recover(master: &Master, options: RecoverArgs) -> Result<Report, Failure> {
+    let waiting =
+        super::args::WaitArgs { yes: options.waiting.yes, wait: options.waiting.lock_wait };
+    let is_for_a_run = options.undo || options.abandon;
+    if !is_for_a_run && let Some(result) = super::etcd::recovery::resume(master, waiting).await {
+        return result;
+    }
     let session = CliSession::new(master, &options.waiting)?;
     let local_lock = session.await_local_lock().await?;
     if options.abandon {

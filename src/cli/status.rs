@@ -10,6 +10,7 @@ use crate::agent::client::{Client, FollowResult};
 use crate::cause;
 use crate::change::Component;
 use crate::host::agents;
+use crate::journal::etcd::recovery::Recovery;
 use crate::journal::store::Scan;
 use crate::observe::local::Node;
 use crate::observe::master::Master;
@@ -85,6 +86,11 @@ pub async fn status(master: &Master) -> Result<Report, Failure> {
         }
     }
     text.extend(damaged.iter().map(history::damaged_run_warning));
+    let recovery = Recovery::unfinished(master.env.fs, &master.settings.state_dir);
+    text.extend(recovery.iter().map(|open| match alive {
+        true => format!("{}\n", paint(WARNING, &open.summary)),
+        false => format!("{}\n  To finish, run `{}`.\n", paint(BAD, &open.summary), open.command),
+    }));
     text += &cluster_state.as_ref().map_or_else(
         |reason| format!("the lock cannot be read: {}\n", reason.replace('\n', "\n  ")),
         |cluster_state| lock::text(master.env.clock, cluster_state),
@@ -118,6 +124,7 @@ pub async fn status(master: &Master) -> Result<Report, Failure> {
         "agents": units,
         "openRun": open.map(|run| run_result::summary(run, alive)),
         "lastRun": runs.last().map(|run| run_result::summary(run, alive)),
+        "etcdRecovery": recovery,
         "damaged": history::damaged_runs_json(&damaged),
         "lock": cluster_state.as_ref().map_or_else(|reason| json!({
             "state": "unknown",

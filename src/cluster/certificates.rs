@@ -10,6 +10,16 @@ use rustls::pki_types::pem::PemObject;
 
 use crate::ports::{Env, Fs};
 
+/// Where distributions keep the CAs that they trust.
+pub const CA_BUNDLES: [&str; 6] = [
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/pki/tls/cacert.pem",
+    "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+];
+
 /// When a file's certificate expires, and whether it is a CA. `None` if the file has no
 /// certificate.
 pub fn expiry(fs: &dyn Fs, path: &Path) -> Option<(Timestamp, bool)> {

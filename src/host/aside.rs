@@ -4,7 +4,8 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use super::{Error, files};
+use super::files::{self, rename};
+use super::{Error, parked};
 use crate::ports::Fs;
 
 const SUFFIX: &str = ".quorate-aside";
@@ -39,10 +40,6 @@ impl Drop for Aside<'_> {
     }
 }
 
-fn rename(fs: &dyn Fs, from: &Path, to: &Path) -> Result<(), Error> {
-    fs.rename(from, to).and_then(|()| files::sync_parent(fs, to)).map_err(Error::io("rename", from))
-}
-
 /// If a file exists at `path`, it is kept, whoever wrote it, and the hidden one is removed.
 fn put_back(fs: &dyn Fs, path: &Path) -> Result<(), Error> {
     let old = files::hidden_path(path, SUFFIX);
@@ -55,8 +52,13 @@ fn put_back(fs: &dyn Fs, path: &Path) -> Result<(), Error> {
 
 /// The original paths of the manifests that are set aside.
 pub fn find(fs: &dyn Fs, directory: &Path) -> Vec<PathBuf> {
+    hidden_with(fs, directory, &[SUFFIX])
+}
+
+fn hidden_with(fs: &dyn Fs, directory: &Path, suffixes: &[&str]) -> Vec<PathBuf> {
     let path = |entry: PathBuf| {
-        Some(directory.join(entry.file_name()?.to_str()?.strip_prefix('.')?.strip_suffix(SUFFIX)?))
+        let name = entry.file_name()?.to_str()?.strip_prefix('.')?;
+        Some(directory.join(suffixes.iter().find_map(|suffix| name.strip_suffix(suffix))?))
     };
     fs.read_dir(directory).into_iter().flatten().filter_map(path).collect()
 }
@@ -71,19 +73,20 @@ pub fn restore(fs: &dyn Fs, directory: &Path) -> Result<(), Error> {
         .collect()
 }
 
-/// Like `files::list`, but includes the files that are set aside.
+/// Like `files::list`, but includes the files that are set aside or parked.
 pub fn list(fs: &dyn Fs, directory: &Path) -> Result<Vec<PathBuf>, Error> {
     // A file may be set aside or put back between two listings.
-    let paths = [find(fs, directory), files::list(fs, directory)?, find(fs, directory)].concat();
+    let hidden = || hidden_with(fs, directory, &[SUFFIX, parked::SUFFIX]);
+    let paths = [hidden(), files::list(fs, directory)?, hidden()].concat();
     Ok(BTreeSet::from_iter(paths).into_iter().collect())
 }
 
-/// Like `files::read`, but also finds a file that is set aside.
+/// Like `files::read`, but also finds a file that is set aside or parked.
 pub fn read(fs: &dyn Fs, path: &Path) -> Result<String, Error> {
     match files::read(fs, path) {
-        Err(error) if error.is_not_found() => {
-            files::read(fs, &files::hidden_path(path, SUFFIX)).or_else(|_| files::read(fs, path))
-        }
+        Err(error) if error.is_not_found() => files::read(fs, &files::hidden_path(path, SUFFIX))
+            .or_else(|_| files::read(fs, &parked::path(path)))
+            .or_else(|_| files::read(fs, path)),
         other => other,
     }
 }

@@ -125,6 +125,10 @@ pub fn remove(fs: &dyn Fs, path: &Path) -> Result<(), Error> {
     }
 }
 
+pub fn rename(fs: &dyn Fs, from: &Path, to: &Path) -> Result<(), Error> {
+    fs.rename(from, to).and_then(|()| sync_parent(fs, to)).map_err(Error::io("rename", from))
+}
+
 /// The temporary file for a write to `path`. The kubelet ignores dot files, and nodelet ignores
 /// names that do not end in `.yaml`.
 fn temp_path(path: &Path) -> PathBuf {

@@ -65,20 +65,22 @@ pub async fn attempts(env: Env, pod: &Pod, container: &Container) -> Vec<Attempt
         let logs = files::list(env.fs, &directory.join(&container.name)).unwrap_or_default();
         attempts.extend(logs.into_iter().filter_map(|log| {
             let metadata = env.fs.metadata(&log).ok()?;
-            // A time in the future is from before the clock was set back.
-            let written = Some(metadata.modified).filter(|at| *at <= env.now()).unwrap_or_default();
             let is_log = log.extension()? == "log";
             is_log.then(|| Attempt {
                 pod: name.to_string(),
                 log,
-                written,
+                written: metadata.modified,
                 has_output: metadata.len > 0,
                 exit_code: None,
             })
         }));
     }
     if attempts.is_empty() {
-        return from_runtime(env, pod, container).await.unwrap_or_default();
+        attempts = from_runtime(env, pod, container).await.unwrap_or_default();
+    }
+    // A time in the future is from before the clock was set back.
+    for attempt in attempts.iter_mut().filter(|attempt| attempt.written > env.now()) {
+        attempt.written = Timestamp::UNIX_EPOCH;
     }
     attempts.sort_by_key(|attempt| attempt.written);
     attempts

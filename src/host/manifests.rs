@@ -20,7 +20,7 @@ pub struct Manifests {
 
 impl Manifests {
     /// What the kubelet sees now: every file that is not hidden, whatever its extension. One that
-    /// a run has set aside for a moment still counts.
+    /// quorate has set aside or parked still counts.
     pub fn live(fs: &dyn Fs, profile: &Profile) -> Self {
         if profile.etcd_only {
             return Self::default();

@@ -11,13 +11,13 @@ mod kubelet_config;
 pub mod logs;
 pub mod manifests;
 pub mod own_processes;
-
+pub mod parked;
 pub mod process;
 pub mod reserve;
-
 pub mod runtime;
 pub mod sandbox;
 pub mod side;
+pub mod tree;
 
 use std::io;
 use std::path::{Path, PathBuf};

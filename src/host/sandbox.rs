@@ -41,15 +41,35 @@ pub async fn run_program(
     await_output(exec, command, input).await
 }
 
+/// Runs a program of the host in `folder`, with no network but with its privileges, and with no
+/// deadline.
+pub async fn run_offline(
+    exec: &dyn Exec,
+    program: &Path,
+    args: &[String],
+    folder: &Path,
+) -> Result<ProgramOutput, String> {
+    let mut command = Command::new("/proc/self/exe");
+    command.args([COMMAND, "--offline-in"]).arg(folder).arg("--").arg(program).args(args);
+    output(exec, command, "").await
+}
+
 async fn await_output(
+    exec: &dyn Exec,
+    command: Command,
+    input: &str,
+) -> Result<ProgramOutput, String> {
+    let ended = tokio::time::timeout(RUN_TIMEOUT, output(exec, command, input)).await;
+    ended.map_err(|_| format!("it timed out after {} s", RUN_TIMEOUT.as_secs()))?
+}
+
+async fn output(
     exec: &dyn Exec,
     mut command: Command,
     input: &str,
 ) -> Result<ProgramOutput, String> {
     command.env_clear();
-    let ended = tokio::time::timeout(RUN_TIMEOUT, exec.run(command, input.as_bytes())).await;
-    let ended = ended.map_err(|_| format!("it timed out after {} s", RUN_TIMEOUT.as_secs()))?;
-    let ended = ended.map_err(|error| error.to_string())?;
+    let ended = exec.run(command, input.as_bytes()).await.map_err(|error| error.to_string())?;
     let output = String::from_utf8_lossy(&[ended.stdout, ended.stderr].concat()).into_owned();
     match ended.status.code() {
         None => Err(format!("it ended with {}", ended.status)),

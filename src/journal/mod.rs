@@ -5,6 +5,7 @@ pub mod applied;
 pub mod backups;
 pub mod damage;
 pub mod end_marker;
+pub mod etcd;
 pub mod id;
 pub mod lines;
 pub mod merge;

@@ -60,6 +60,11 @@ impl Master {
         }
     }
 
+    /// This master, with an etcd client other than the one that its settings lead to.
+    pub fn with_etcd(&self, etcd: Rc<Etcd>) -> Self {
+        Self { etcd: OnceCell::new_with(Some(etcd)), ..Self::new(self.env, self.settings.clone()) }
+    }
+
     pub fn profile(&self) -> &Profile {
         &self.settings.profile
     }

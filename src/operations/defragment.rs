@@ -2,17 +2,19 @@
 
 use async_trait::async_trait;
 
-use crate::cluster::etcd::Member;
+use crate::cluster::etcd::{Etcd, Member, Status};
 use crate::engine::steps::{Executor, Operation};
 use crate::journal::run::Run;
 use crate::observe::master::Master;
 use crate::observe::peers;
 use crate::observe::proposal::Proposal;
 use crate::protocol::run::event::{Cause, Direction, Event, Fault, Step};
+use crate::protocol::run::goal::DefragmentThreshold;
 
 pub struct Defragment {
     /// Compact the revision history first.
     pub compact: bool,
+    pub threshold: Option<DefragmentThreshold>,
 }
 
 #[async_trait(?Send)]
@@ -38,12 +40,14 @@ impl Operation for Defragment {
     }
 
     async fn write(&self, executor: &mut Executor<'_>, run: &mut Run) -> Result<(), Fault> {
-        let etcd = executor.master.etcd().await?;
-        let voters = etcd
-            .members()
-            .into_iter()
-            .filter(|it| it.voter && run.state.direction == Direction::Forward);
-        for (index, member) in Vec::from_iter(voters).iter().enumerate() {
+        if run.state.direction == Direction::Undo {
+            return Ok(());
+        }
+        let (etcd, mut done) = (executor.master.etcd().await?, Vec::new());
+        // The leader is looked for anew each time, since a defragmentation can cause an election.
+        while let Some((member, _)) =
+            due(&etcd, self.threshold).await.iter().find(|it| !done.contains(&it.0))
+        {
             executor.activity = Some(format!("defragment {}", member.master_name()));
             match executor.master.etcd().await?.is_full().await? {
                 true => executor.check_interrupt(run)?,
@@ -57,7 +61,10 @@ impl Operation for Defragment {
             }
             require_all_voters_healthy(executor.master).await?;
             executor.log.detail(&format!("defragmenting {}", member.master_name()));
-            run.record(defragment(executor.master, member, self.compact && index == 0).await?)?;
+            run.record(
+                defragment(executor.master, member, self.compact && done.is_empty()).await?,
+            )?;
+            done.push(member.clone());
         }
         executor.activity = None;
         Ok(())
@@ -70,6 +77,27 @@ impl Operation for Defragment {
     async fn verify(&self, _: &mut Executor<'_>, _: &mut Run) -> Result<(), Fault> {
         Ok(())
     }
+}
+
+/// The voters to defragment, with the leader last. One that does not answer is among them, with no
+/// status.
+pub async fn due(
+    etcd: &Etcd,
+    threshold: Option<DefragmentThreshold>,
+) -> Vec<(Member, Option<Status>)> {
+    let mut due = Vec::new();
+    for member in etcd.members().into_iter().filter(|it| it.voter) {
+        let status = etcd.status(&member).await.ok();
+        if status
+            .as_ref()
+            .zip(threshold)
+            .is_none_or(|(it, least)| least.is_passed(it.size, it.in_use))
+        {
+            due.push((member, status));
+        }
+    }
+    due.sort_by_key(|(_, status)| status.as_ref().is_some_and(|it| it.id == it.leader));
+    due
 }
 
 async fn defragment(master: &Master, member: &Member, compact: bool) -> Result<Event, Fault> {

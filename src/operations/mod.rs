@@ -9,6 +9,7 @@ pub mod cis;
 mod defragment;
 pub mod drift;
 pub mod encryption;
+pub mod etcd;
 pub mod etcd_host;
 pub mod jobs;
 pub mod kubeadm;
@@ -31,7 +32,9 @@ pub fn for_goal(goal: &Goal) -> Box<dyn Operation> {
             JobAction::Command { script, reboot } => Box::new(script::RunScript { script, reboot }),
             JobAction::Certificates { days } => Box::new(certificates::Renew { days }),
             JobAction::HandOver { component } => Box::new(leader_handover::HandOver(component)),
-            JobAction::Defragment { compact } => Box::new(defragment::Defragment { compact }),
+            JobAction::Defragment { compact, threshold } => {
+                Box::new(defragment::Defragment { compact, threshold })
+            }
         },
     }
 }

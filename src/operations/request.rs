@@ -10,6 +10,7 @@ use crate::engine::driver::{Steps, drive};
 use crate::engine::progress_log::{ProgressLog, Reporter};
 use crate::engine::steps::Executor;
 use crate::engine::{recovery, verify_list};
+use crate::journal::etcd::recovery::Recovery;
 use crate::journal::reserve;
 use crate::journal::run::Run;
 use crate::journal::store::LocalLock;
@@ -181,6 +182,9 @@ impl Task {
 
     /// Rechecks the open run: the local lock may have been released since the task was chosen.
     fn open(self, master: &Master, user: &str) -> Result<Run, RunError> {
+        if let Some(recovery) = Recovery::unfinished(master.env.fs, &master.settings.state_dir) {
+            return Err(RunError::Other(Fault::new(Cause::Refused, recovery.to_string())));
+        }
         let open = master.store.open_run()?;
         let id = open.as_ref().map(|run| run.start.run.clone());
         match (self, open) {

@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::sync::Arc;
 
 use async_trait::async_trait;
+use object_store::ObjectStore;
 
 use super::etcd::EtcdConnector;
 use super::http::HttpClient;
@@ -16,6 +18,7 @@ pub trait Clients: Send + Sync {
     fn anonymous(&self) -> Rc<dyn HttpClient>;
     async fn for_kubeconfig(&self, path: &Path) -> Result<ApiClients, SetupError>;
     fn for_etcd(&self, access: &EtcdAccess) -> Result<Rc<dyn EtcdConnector>, SetupError>;
+    fn for_store(&self, access: &StoreAccess) -> Result<Arc<dyn ObjectStore>, SetupError>;
     /// The certificate that a server presents, in DER.
     async fn served_certificate(&self, url: &str) -> Result<Vec<u8>, String>;
     /// What a provider calls itself in the discovery document at `url`.
@@ -38,6 +41,24 @@ pub struct ApiClients {
     /// A controller-manager or scheduler signs its own certificate. So it is shown the kubeconfig's
     /// certificate, which gives nothing away, and never a token.
     pub for_components: Rc<dyn HttpClient>,
+}
+
+/// A place for copies of backups.
+pub enum StoreAccess {
+    Directory(PathBuf),
+    S3(S3Access),
+}
+
+pub struct S3Access {
+    pub bucket: String,
+    /// With none, it is Amazon's.
+    pub endpoint: Option<String>,
+    pub region: String,
+    pub key_id: String,
+    pub secret: String,
+    pub token: Option<String>,
+    /// The file with the certificates to trust. Plain HTTP needs none.
+    pub ca: Option<PathBuf>,
 }
 
 /// What decides, in an apiserver's container, how it reaches a provider.

@@ -28,7 +28,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 /// The credentials for one cluster.
 pub trait EtcdConnector {
-    /// The connection is made by the first call.
+    /// The connection is made by the first call. The endpoint is a URL, or `unix://` and a path.
     fn member(&self, endpoint: &str) -> Result<Rc<dyn EtcdMember>>;
     /// Renews a lease from another thread whenever the sender has been silent for `late`, and until
     /// it is dropped. Each message names the current lease.
@@ -50,6 +50,9 @@ pub trait EtcdMember {
     async fn renew_lease(&self, id: i64) -> Result<bool>;
     async fn revoke_lease(&self, id: i64) -> Result<()>;
     async fn member_list(&self) -> Result<Vec<wire::Member>>;
+    async fn add_learner(&self, peer_urls: Vec<String>) -> Result<()>;
+    async fn promote_member(&self, id: u64) -> Result<()>;
+    async fn remove_member(&self, id: u64) -> Result<()>;
     async fn status(&self) -> Result<wire::StatusResponse>;
     /// In Prometheus's text format.
     async fn metrics(&self) -> Result<String>;

@@ -16,7 +16,7 @@ pub mod sandbox;
 mod terminal;
 pub mod units;
 
-pub use clients::{ApiClients, Clients, OidcClient, SetupError};
+pub use clients::{ApiClients, Clients, OidcClient, S3Access, SetupError, StoreAccess};
 pub use clock::Clock;
 pub use exec::Exec;
 pub use fs::Fs;

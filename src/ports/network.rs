@@ -21,6 +21,9 @@ pub trait Network: Send + Sync {
     async fn accepts(&self, target: &str) -> bool;
     /// This host's established TCP connections.
     fn connections(&self) -> BTreeSet<Connection>;
+    /// The caller sets the deadline.
+    async fn connect_tcp(&self, target: SocketAddr) -> io::Result<Box<dyn Stream>>;
+    async fn listen_tcp(&self, address: SocketAddr) -> io::Result<Box<dyn Listener>>;
     async fn connect_unix(&self, path: &Path) -> io::Result<Box<dyn Stream>>;
     /// Only the user of this process can connect.
     fn listen_unix(&self, path: &Path) -> io::Result<Box<dyn Listener>>;

@@ -8,6 +8,7 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use super::agent::AgentSettings;
+use super::backup::BackupSettings;
 use super::balancer::Balancer;
 use super::{ApiVersion, Error, EtcdAccess, Profile, duration, validate};
 use crate::text::ParseCache;
@@ -22,7 +23,7 @@ enum Kind {
 }
 
 /// The checks of `health` that can be made gates.
-pub const CHECKS: [&str; 26] = [
+pub const CHECKS: [&str; 27] = [
     "node",
     "workers",
     "masters",
@@ -36,6 +37,7 @@ pub const CHECKS: [&str; 26] = [
     "etcd-alarms",
     "etcd-data",
     "etcd-restore",
+    "etcd-backup",
     "sealing-key",
     "kube-apiserver",
     "endpoint",
@@ -89,6 +91,8 @@ pub struct Fragment {
     agent: AgentSettings,
     #[serde(deserialize_with = "yaml::or_default")]
     balancer: Balancer,
+    #[serde(deserialize_with = "yaml::or_default")]
+    backup: BackupSettings,
 }
 
 #[derive(Debug, Clone, Default, Deserialize)]
@@ -148,6 +152,13 @@ pub struct Settings {
     pub snapshots: usize,
     pub agent: AgentSettings,
     pub balancer: Balancer,
+    pub backup: BackupSettings,
+}
+
+impl Settings {
+    pub fn backup_directory(&self) -> PathBuf {
+        self.backup.directory(&self.state_dir)
+    }
 }
 
 impl EtcdAccess {
@@ -200,6 +211,7 @@ impl Fragment {
         }
         fragment.agent.validate()?;
         fragment.balancer.validate().map_err(Error::Invalid)?;
+        fragment.backup.validate().map_err(Error::Invalid)?;
         Ok(fragment)
     }
 
@@ -219,6 +231,7 @@ impl Fragment {
             snapshots: self.snapshots.or(base.snapshots),
             agent: self.agent.merge_over(base.agent),
             balancer: self.balancer.merge_over(base.balancer),
+            backup: self.backup.merge_over(base.backup),
             gates: base.gates.into_iter().chain(self.gates).collect(),
             timeouts: TimeoutsFragment {
                 settle: ours.settle.or(theirs.settle),
@@ -291,6 +304,7 @@ impl Fragment {
             snapshots: self.snapshots.unwrap_or(3),
             agent: self.agent,
             balancer: self.balancer,
+            backup: self.backup,
         })
     }
 }

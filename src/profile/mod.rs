@@ -1,6 +1,7 @@
 //! Profiles: how one kind of master keeps its manifests, restarts, and reaches its cluster.
 
 pub mod agent;
+pub mod backup;
 pub mod balancer;
 pub mod config;
 pub mod duration;

@@ -50,7 +50,7 @@ fn is_up(world: &mut World) -> bool {
     let is_whole = |master: usize| {
         let agent = format!("/quorate/state/agent/{}", world.masters[master].name);
         Component::CONTROL_PLANE.iter().all(|it| world.works(master, *it))
-            && world.etcd.keys.contains_key(agent.as_bytes())
+            && world.etcd().keys.contains_key(agent.as_bytes())
     };
     world.all().all(is_whole)
         && has_leader(Component::ControllerManager)
@@ -104,7 +104,7 @@ pub fn agent_of(world: &World, master: usize) -> Option<usize> {
 /// The record in etcd, whatever can reach it.
 pub fn rollouts(world: &World) -> Rollouts {
     let stored = world
-        .etcd
+        .etcd()
         .keys
         .get(ROLLOUTS.as_bytes())
         .map(|entry| serde_json::from_slice::<Value>(&entry.value));

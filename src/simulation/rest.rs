@@ -20,7 +20,7 @@ pub fn unrest() -> Option<String> {
 
 fn of_etcd(world: &World) -> Option<String> {
     let marker = world
-        .etcd
+        .etcd()
         .keys
         .iter()
         .find(|(key, it)| key.starts_with(b"/quorate/state/down/") && !it.value.is_empty());

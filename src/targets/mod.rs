@@ -24,7 +24,7 @@ use crate::protocol::run::event::{Direction, Fault, Planned};
 use rehearsal::Rehearsal;
 
 pub use static_pod::unmet_setting;
-pub use systemd_service::effective_arguments;
+pub use systemd_service::{UnitSource, effective_arguments};
 
 /// Each component belongs to the first of these that handles it.
 const TARGETS: [&dyn Target; 4] = [

@@ -4,7 +4,6 @@ import pytest
 
 from harness import ETCD, EXTERNAL, KUBESPRAY, agent
 from harness.changes import fatal
-from harness.package import DEB
 from harness.writer import Writer
 
 ENVIRONMENT, UNIT = "/etc/etcd.env", "/etc/systemd/system/etcd.service"
@@ -17,14 +16,9 @@ def members(cluster, agents, binary, tmp_path):
     if cluster.kind != KUBESPRAY:
         yield cluster.masters
         return
-    m1, host = cluster.m1, cluster.worker
-    assert "no live agent on its member etcd3" in m1.quorate(*QUOTA).expect(3).output
-    DEB.install(host, DEB.pack(binary, tmp_path))
-    host.quorate("etcd", "install-key", stdin=m1.run("quorate", "etcd", "share-key").expect().stdout).expect(0)
-    agent.wait_for_agents(m1, 3)
-    yield [*cluster, host]
-    host.sh("dpkg --purge quorate && rm -r /etc/quorate").expect()
-    agent.wait_for_agents(m1, 2)
+    assert "no live agent on its member etcd3" in cluster.m1.quorate(*QUOTA).expect(3).output
+    with agent.on_etcd_host(cluster, binary, tmp_path) as host:
+        yield [*cluster, host]
 
 
 def settings(members):

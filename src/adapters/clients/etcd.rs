@@ -33,7 +33,8 @@ pub struct Connector(ClientConfig);
 impl Connector {
     pub fn new(access: &EtcdAccess) -> std::result::Result<Self, SetupError> {
         let Some(ca) = &access.ca else {
-            return match access.endpoints.iter().all(|url| url.starts_with("http:")) {
+            let is_plain = |url: &String| url.starts_with("http:") || url.starts_with("unix:");
+            return match access.endpoints.iter().all(is_plain) {
                 true => tls::client(Trust::Anyone, None).map(Self),
                 false => Err(SetupError::Other(
                     "etcd uses TLS and its CA is unknown; set etcd.ca".into(),
@@ -61,11 +62,14 @@ impl Connector {
 impl EtcdConnector for Connector {
     fn member(&self, endpoint: &str) -> Result<Rc<dyn EtcdMember>> {
         let connector = HttpsConnectorBuilder::new().with_tls_config(self.0.clone());
-        let channel = Endpoint::from_shared(endpoint.to_owned())
-            .map_err(|error| Error::Failed(cause::root(&error)))?
-            .connect_with_connector_lazy(
+        let target = Endpoint::from_shared(endpoint.to_owned());
+        let target = target.map_err(|error| Error::Failed(cause::root(&error)))?;
+        let channel = match endpoint.starts_with("unix:") {
+            true => target.connect_lazy(),
+            false => target.connect_with_connector_lazy(
                 connector.https_or_http().enable_http2().wrap_connector(tcp()),
-            );
+            ),
+        };
         Ok(Rc::new(Member { endpoint: endpoint.into(), tls: self.0.clone(), channel }))
     }
 
@@ -110,6 +114,10 @@ impl Member {
 
     fn leases(&self) -> LeaseClient<Channel> {
         LeaseClient::new(self.channel.clone())
+    }
+
+    fn cluster(&self) -> ClusterClient<Channel> {
+        ClusterClient::new(self.channel.clone())
     }
 
     fn maintenance(&self) -> MaintenanceClient<Channel> {
@@ -171,8 +179,20 @@ impl EtcdMember for Member {
     }
 
     async fn member_list(&self) -> Result<Vec<wire::Member>> {
-        let mut client = ClusterClient::new(self.channel.clone());
-        Ok(client.member_list(wire::Empty {}).await?.into_inner().members)
+        Ok(self.cluster().member_list(wire::Empty {}).await?.into_inner().members)
+    }
+
+    async fn add_learner(&self, peer_urls: Vec<String>) -> Result<()> {
+        let request = wire::MemberAddRequest { peer_urls, is_learner: true };
+        Ok(self.cluster().member_add(request).await.map(drop)?)
+    }
+
+    async fn promote_member(&self, id: u64) -> Result<()> {
+        Ok(self.cluster().member_promote(wire::MemberRequest { id }).await.map(drop)?)
+    }
+
+    async fn remove_member(&self, id: u64) -> Result<()> {
+        Ok(self.cluster().member_remove(wire::MemberRequest { id }).await.map(drop)?)
     }
 
     async fn status(&self) -> Result<wire::StatusResponse> {

@@ -1,20 +1,23 @@
-//! The clients for HTTP, etcd and the container runtime, with their TLS.
+//! The clients for HTTP, etcd, object stores and the container runtime, with their TLS.
 
 mod etcd;
 mod http;
 mod kubeconfig;
 mod oidc;
 mod runtime;
+mod store;
 mod tls;
 
 use std::path::Path;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use async_trait::async_trait;
+use object_store::ObjectStore;
 
 use crate::ports::etcd::EtcdConnector;
 use crate::ports::http::HttpClient;
-use crate::ports::{ApiClients, Clients, OidcClient, SetupError};
+use crate::ports::{ApiClients, Clients, OidcClient, SetupError, StoreAccess};
 use crate::profile::EtcdAccess;
 
 pub struct RealClients;
@@ -31,6 +34,10 @@ impl Clients for RealClients {
 
     fn for_etcd(&self, access: &EtcdAccess) -> Result<Rc<dyn EtcdConnector>, SetupError> {
         Ok(Rc::new(etcd::Connector::new(access)?))
+    }
+
+    fn for_store(&self, access: &StoreAccess) -> Result<Arc<dyn ObjectStore>, SetupError> {
+        store::open(access)
     }
 
     async fn served_certificate(&self, url: &str) -> Result<Vec<u8>, String> {

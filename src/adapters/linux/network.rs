@@ -11,7 +11,7 @@ use async_trait::async_trait;
 use nix::ifaddrs::getifaddrs;
 use nix::unistd::geteuid;
 use procfs::net::{self, TcpState};
-use tokio::net::{TcpStream, UnixListener, UnixStream, lookup_host};
+use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream, lookup_host};
 
 use super::Linux;
 use crate::ports::{Connection, Listener, Network, Stream};
@@ -43,6 +43,14 @@ impl Network for Linux {
         entries.map(|entry| (plain(entry.local_address), plain(entry.remote_address))).collect()
     }
 
+    async fn connect_tcp(&self, target: SocketAddr) -> io::Result<Box<dyn Stream>> {
+        Ok(Box::new(TcpStream::connect(target).await?))
+    }
+
+    async fn listen_tcp(&self, address: SocketAddr) -> io::Result<Box<dyn Listener>> {
+        Ok(Box::new(TcpListener::bind(address).await?))
+    }
+
     async fn connect_unix(&self, path: &Path) -> io::Result<Box<dyn Stream>> {
         Ok(Box::new(UnixStream::connect(path).await?))
     }
@@ -51,6 +59,13 @@ impl Network for Linux {
         let listener = UnixListener::bind(path)?;
         fs::set_permissions(path, Permissions::from_mode(0o600))?;
         Ok(Box::new(listener))
+    }
+}
+
+#[async_trait(?Send)]
+impl Listener for TcpListener {
+    async fn accept(&mut self) -> io::Result<Box<dyn Stream>> {
+        Ok(Box::new(TcpListener::accept(self).await?.0))
     }
 }
 

@@ -18,15 +18,30 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 
-use crate::ports::sandbox::{INPUT, SCRATCH};
+use crate::ports::sandbox::{INPUT, Kind, SCRATCH};
 
 const NOBODY: u32 = 65534;
 
-/// Becomes the binary that `pid` runs, or else the host's program that `argv` names, or says why
-/// not.
-pub fn enter(pid: Option<u32>, argv: &[String]) -> io::Result<Infallible> {
+/// Becomes the program, or says why not.
+pub fn enter(kind: Kind, argv: &[String]) -> io::Result<Infallible> {
     let (name, args) = argv.split_first().ok_or(io::ErrorKind::InvalidInput)?;
+    match kind {
+        Kind::ReadOnly { pid } => enter_read_only(pid, name, args),
+        Kind::Offline { folder } => enter_offline(folder, name, args),
+    }
+}
+
+fn enter_offline(folder: &Path, name: &str, args: &[String]) -> io::Result<Infallible> {
+    unshare(CloneFlags::CLONE_NEWNET)?;
+    // If memory runs out, this process must go before the real etcd does.
+    fs::write("/proc/self/oom_score_adj", "1000")?;
+    prctl::set_pdeathsig(Signal::SIGKILL)?;
+    Err(std::process::Command::new(name).args(args).current_dir(folder).exec())
+}
+
+fn enter_read_only(pid: Option<u32>, name: &str, args: &[String]) -> io::Result<Infallible> {
     let mounts =
         fs::read_to_string(format!("/proc/{}/mountinfo", pid.unwrap_or(std::process::id())))?;
     // An open file can be run even from a directory that only root may enter.

@@ -94,8 +94,8 @@ impl World {
             (Fault::Pause, Some(program)) => self.programs[program].paused_until = until,
             (Fault::Crash | Fault::Pause, None) => {}
             (Fault::PowerCut, _) => self.power_off(master, false, until),
-            (Fault::LostReply, _) => _ = self.etcd.txn_faults.insert(master, TxnFault::LostReply),
-            (Fault::DelayedWrite, _) => _ = self.etcd.txn_faults.insert(master, TxnFault::Delayed),
+            (Fault::LostReply, _) => _ = self.txn_faults.insert(master, TxnFault::LostReply),
+            (Fault::DelayedWrite, _) => _ = self.txn_faults.insert(master, TxnFault::Delayed),
             (Fault::ClockJump, _) => {
                 let seconds = [3, 100, 4000, 400_000][self.rng.usize(..4)];
                 self.masters[master].skew =
@@ -115,7 +115,7 @@ impl World {
             Fault::FullDisk => machine.disk.is_full = is_on,
             Fault::SlowKubelet => machine.kubelet.is_slow = is_on,
             Fault::StuckKubelet => machine.kubelet.is_stuck = is_on,
-            Fault::FullEtcd => self.etcd.is_full = is_on,
+            Fault::FullEtcd => self.etcd_mut().is_full = is_on,
             Fault::ClockJump => machine.skew = SignedDuration::ZERO,
             Fault::BrokenComponent => machine.kubelet.broken = None,
             Fault::Partition | Fault::BrokenLink => {

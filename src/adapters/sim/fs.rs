@@ -198,7 +198,11 @@ impl Write for OpenFile {
 
 impl Seek for OpenFile {
     fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
-        let SeekFrom::Start(position) = to else { return Err(ErrorKind::Unsupported.into()) };
+        let position = match to {
+            SeekFrom::Start(position) => position,
+            SeekFrom::Current(by) => (self.position as u64).saturating_add_signed(by),
+            SeekFrom::End(by) => self.metadata()?.len.saturating_add_signed(by),
+        };
         self.position = position as usize;
         Ok(position)
     }

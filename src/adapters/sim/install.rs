@@ -44,7 +44,7 @@ balancer:
 impl World {
     pub(super) fn install(&mut self, master: usize) {
         let Setup { installer, has_balancer, etcd_is_service, .. } = self.setup;
-        self.install_services(master, &self.founders());
+        self.install_services(master, &self.etcd_settings(master));
         let containers =
             Component::CONTROL_PLANE.map(|component| self.container(master, component));
         let disk = &mut self.masters[master].disk;
@@ -68,15 +68,25 @@ impl World {
         }
     }
 
-    fn founders(&self) -> String {
+    fn etcd_settings(&self, master: usize) -> [(&'static str, String); 5] {
         let founder = |it: &super::Machine| format!("{}=https://{}:2380", it.name, it.address);
-        Vec::from_iter(self.masters.iter().map(founder)).join(",")
+        let super::Machine { name, address, .. } = &self.masters[master];
+        [
+            ("name", name.clone()),
+            ("advertise-client-urls", format!("https://{address}:2379")),
+            ("initial-advertise-peer-urls", format!("https://{address}:2380")),
+            ("data-dir", "/var/lib/etcd".into()),
+            ("initial-cluster", Vec::from_iter(self.masters.iter().map(founder)).join(",")),
+        ]
     }
 
     fn container(&self, master: usize, component: Component) -> String {
-        let (address, founders) = (self.masters[master].address, self.founders());
+        let address = self.masters[master].address;
         let arguments = match component {
-            Component::Etcd => format!("--data-dir=/var/lib/etcd --initial-cluster={founders}"),
+            Component::Etcd => self
+                .etcd_settings(master)
+                .map(|(name, value)| format!("--{name}={value}"))
+                .join(" "),
             Component::Apiserver => format!(
                 "--advertise-address={address} --authorization-mode=Node,RBAC --etcd-servers=https://127.0.0.1:{}",
                 self.setup.installer.etcd_port()

@@ -8,6 +8,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::World;
+use super::etcd::Membership;
 use super::reload::Authentication;
 use crate::change::Component;
 use crate::manifest::Pod;
@@ -47,6 +48,8 @@ pub struct Process {
     pub config: Value,
     /// The apiserver's.
     pub authentication: Authentication,
+    /// etcd's, once it has opened its data.
+    pub(super) membership: Option<Membership>,
     /// The uid of its pod.
     pub pod: Option<String>,
     pub started: Duration,
@@ -210,6 +213,7 @@ impl World {
             environment: BTreeMap::new(),
             config: Value::Null,
             authentication: Authentication::default(),
+            membership: None,
             pod: uid.map(Into::into),
             started: self.now(),
             defect,
@@ -271,6 +275,12 @@ impl World {
             match process.exits_at {
                 Some((at, words)) if at <= now => self.end_process(master, component, Some(words)),
                 _ if process.listens || process.is_terminating || now < process.listens_at => {}
+                _ if component == Component::Etcd => match self.open_etcd_data(master) {
+                    Ok(()) => {
+                        self.masters[master].processes.get_mut(&component).unwrap().listens = true
+                    }
+                    Err(words) => self.end_process(master, component, Some(words)),
+                },
                 _ if !lacks_etcd() => {
                     self.masters[master].processes.get_mut(&component).unwrap().listens = true
                 }

@@ -18,7 +18,7 @@ use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use super::disk::Disk;
 use super::kubelet::{Defect, Kubelet, Process};
 use super::systemd::Unit;
-use super::{Port, World, or_hang, services};
+use super::{Port, World, etcd, or_hang, services};
 use crate::change::Component;
 use crate::ports::fs::Event;
 use crate::ports::{Clock, Exec, ProcessStatus, Processes, Signal, Terminal};
@@ -38,6 +38,8 @@ pub struct Machine {
     pub units: BTreeMap<String, Unit>,
     /// The agent's, with the program that listens.
     pub(super) socket: Option<(usize, PathBuf, UnboundedSender<DuplexStream>)>,
+    /// A restore's, on etcd's peer port.
+    pub(super) peer_port: Option<(usize, UnboundedSender<DuplexStream>)>,
     pub(super) watches: Vec<Watch>,
     pub is_cordoned: bool,
     pub is_in_pool: bool,
@@ -71,6 +73,7 @@ impl Machine {
             kubelet: Kubelet::default(),
             units: BTreeMap::new(),
             socket: None,
+            peer_port: None,
             watches: Vec::new(),
             is_cordoned: false,
             is_in_pool: true,
@@ -117,6 +120,7 @@ impl Machine {
         self.disk.close_all(program);
         self.watches.retain(|watch| watch.program != program);
         self.socket.take_if(|(owner, ..)| *owner == program);
+        self.peer_port.take_if(|(owner, _)| *owner == program);
     }
 }
 
@@ -264,6 +268,14 @@ impl Exec for Port {
         let words = [command.get_program()].into_iter().chain(command.get_args());
         let argv: Vec<String> = words.map(|word| word.to_string_lossy().into()).collect();
         tokio::time::sleep(Duration::from_millis(50)).await;
+        if argv.get(2).is_some_and(|it| it == "--offline-in") {
+            let (code, text) = etcd::run_tool(*self, argv[3].as_ref(), &argv[6..]).await;
+            return Ok(Output {
+                status: ExitStatus::from_raw(code << 8),
+                stdout: text.into(),
+                stderr: Vec::new(),
+            });
+        }
         let run = |world: &mut World, master: usize| match &*argv[0] {
             // A rehearsal in the sandbox.
             "/proc/self/exe" if argv[3].ends_with("/kubelet") && argv[4] == "--help" => {

@@ -26,6 +26,7 @@ use std::time::Duration;
 
 use crate::ports::Env;
 
+pub use etcd::DATABASE;
 pub use faults::{Fault, Trigger};
 pub use install::Setup;
 pub use installer::Installer;

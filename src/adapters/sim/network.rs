@@ -5,9 +5,11 @@ use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use object_store::ObjectStore;
 use tokio::io::DuplexStream;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio::time::sleep;
@@ -18,7 +20,7 @@ use crate::change::Component;
 use crate::ports::etcd::EtcdConnector;
 use crate::ports::http::HttpClient;
 use crate::ports::{
-    ApiClients, Clients, Connection, Listener, Network, OidcClient, SetupError, Stream,
+    ApiClients, Clients, Connection, Listener, Network, OidcClient, SetupError, StoreAccess, Stream,
 };
 use crate::profile::EtcdAccess;
 
@@ -116,6 +118,35 @@ impl Network for Port {
         connections.unwrap_or_default()
     }
 
+    async fn connect_tcp(&self, target: SocketAddr) -> io::Result<Box<dyn Stream>> {
+        let (near, far) = tokio::io::duplex(1 << 16);
+        let connect = |world: &mut World, from: usize| {
+            let to = world.all().find(|it| {
+                world.masters[*it].address == target.ip() && world.can_reach(from, *it)
+            })?;
+            Some(
+                world.masters[to]
+                    .peer_port
+                    .as_ref()
+                    .and_then(|(_, listener)| listener.send(far).ok()),
+            )
+        };
+        or_hang(self.effect("connect", connect).flatten())
+            .await
+            .ok_or(ErrorKind::ConnectionRefused)?;
+        Ok(Box::new(near))
+    }
+
+    async fn listen_tcp(&self, _: SocketAddr) -> io::Result<Box<dyn Listener>> {
+        let (sender, receiver) = unbounded_channel();
+        let listen = |world: &mut World, master: usize| {
+            let machine = &mut world.masters[master];
+            (!machine.listens(Component::Etcd)).then(|| machine.peer_port = Some((self.0, sender)))
+        };
+        or_hang(self.effect("listen", listen)).await.ok_or(ErrorKind::AddrInUse)?;
+        Ok(Box::new(receiver))
+    }
+
     async fn connect_unix(&self, path: &Path) -> io::Result<Box<dyn Stream>> {
         let (near, far) = tokio::io::duplex(1 << 16);
         let connect = |world: &mut World, master: usize| {
@@ -161,6 +192,10 @@ impl Clients for Port {
 
     fn for_etcd(&self, _: &EtcdAccess) -> Result<Rc<dyn EtcdConnector>, SetupError> {
         Ok(Rc::new(*self))
+    }
+
+    fn for_store(&self, _: &StoreAccess) -> Result<Arc<dyn ObjectStore>, SetupError> {
+        Ok(self.query(|world, _| world.bucket.clone()).unwrap_or_default())
     }
 
     async fn served_certificate(&self, _: &str) -> Result<Vec<u8>, String> {

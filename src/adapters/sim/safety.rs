@@ -13,12 +13,17 @@ use crate::change::Component;
 /// quorate checks the cluster and then acts, so it cannot know of a failure that is newer than this.
 const CHECK_TO_EFFECT: Duration = Duration::from_secs(15);
 
+const RECOVERY: &str = "/var/lib/quorate/etcd/recovery.json";
+
 #[derive(Default)]
 pub struct Safety {
     pub violations: Vec<String>,
     /// A person has forced the lock or broken the glass, which overrules one master at a time.
     pub is_overruled: bool,
     pub allows_outage: bool,
+    /// The masters that a person has cut off from every client.
+    pub fenced: BTreeSet<usize>,
+    has_split: bool,
     /// What quorate has taken down, each with the pid that it had, until another process works.
     stopped: BTreeMap<(usize, Component), u32>,
     last_worked: BTreeMap<(usize, Component), Duration>,
@@ -43,6 +48,7 @@ impl World {
 
     pub(super) fn tick_safety(&mut self) {
         self.excuse_broken_copy_after_hand_over();
+        self.check_one_cluster();
         let now = self.now();
         for (master, component) in
             self.all().flat_map(|master| Component::ALL.map(|it| (master, it)))
@@ -65,6 +71,22 @@ impl World {
         }
     }
 
+    /// Beside a restored cluster, no other serves a client.
+    fn check_one_cluster(&mut self) {
+        if self.etcds.len() == 1 || self.safety.has_split {
+            return;
+        }
+        let serving =
+            self.all().filter(|it| self.etcd_serves(*it) && !self.safety.fenced.contains(it));
+        let clusters =
+            BTreeMap::from_iter(serving.filter_map(|it| Some((self.etcd_member(it)?.0, it))));
+        let restored = clusters.iter().find(|(cluster, _)| self.etcds[**cluster].is_restored);
+        if let Some((_, &master)) = restored.filter(|_| clusters.len() > 1) {
+            self.safety.has_split = true;
+            self.violate(master, "a restored cluster serves beside another".into());
+        }
+    }
+
     /// The master that the lock in etcd names.
     pub fn lock_holder(&self) -> Option<String> {
         self.lock_field("node")
@@ -72,7 +94,8 @@ impl World {
 
     fn lock_field(&self, name: &str) -> Option<String> {
         let record: Value =
-            serde_json::from_slice(&self.etcd.keys.get(&b"/quorate/state/lock"[..])?.value).ok()?;
+            serde_json::from_slice(&self.etcd().keys.get(&b"/quorate/state/lock"[..])?.value)
+                .ok()?;
         record["body"][name].as_str().map(Into::into)
     }
 
@@ -134,6 +157,10 @@ impl World {
     pub(super) fn check_stop(&mut self, program: usize, components: &[Component], action: &str) {
         let master = self.programs[program].master;
         self.note(master, format!("{} {action}", self.programs[program].name));
+        // A member that rejoins is broken already, and a restore is an outage.
+        if self.masters[master].disk.is_durable(RECOVERY.as_ref()) {
+            return;
+        }
         let working =
             Vec::from_iter(components.iter().copied().filter(|it| self.works(master, *it)));
         let broken =

@@ -44,7 +44,7 @@ impl World {
         self.services().find(|(_, name)| name == unit).map(|(component, _)| component)
     }
 
-    pub(super) fn install_services(&mut self, master: usize, founders: &str) {
+    pub(super) fn install_services(&mut self, master: usize, etcd: &[(&str, String)]) {
         for (component, _) in self.services() {
             let disk = &mut self.masters[master].disk;
             let (environment, command) = match component {
@@ -58,10 +58,13 @@ impl World {
             );
             disk.install(unit_file(component), &unit);
             if component == Etcd {
-                let text = format!(
-                    "# etcd\nETCD_DATA_DIR=/var/lib/etcd\nETCD_INITIAL_CLUSTER={founders}\n"
+                let line = |(name, value): &(&str, String)| {
+                    format!("ETCD_{}={value}\n", name.to_uppercase().replace('-', "_"))
+                };
+                disk.install(
+                    environment,
+                    &format!("# etcd\n{}", String::from_iter(etcd.iter().map(line))),
                 );
-                disk.install(environment, &text);
             } else {
                 disk.install(environment, "KUBELET_EXTRA_ARGS=\n");
                 disk.install(

@@ -3,15 +3,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
+use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use object_store::memory::InMemory;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::time::Instant;
 
 use super::api::Api;
-use super::etcd::Etcd;
+use super::etcd::{Etcd, Membership, TxnFault};
 use super::faults::{Fault, Trigger};
 use super::install::Setup;
 use super::machine::Machine;
@@ -32,6 +34,8 @@ pub struct Program {
     pub waker: Option<Waker>,
     pub stderr: String,
     pub interrupts: Option<UnboundedSender<()>>,
+    /// The etcd that it last started in a scratch folder.
+    pub(super) scratch_etcd: Option<Membership>,
 }
 
 impl Program {
@@ -45,7 +49,13 @@ pub struct World {
     pub rng: fastrand::Rng,
     pub masters: Vec<Machine>,
     pub programs: Vec<Program>,
-    pub etcd: Etcd,
+    /// Every cluster that there has ever been.
+    pub etcds: Vec<Etcd>,
+    pub(super) current_etcd: usize,
+    /// What becomes of the next transaction that a master sends.
+    pub(super) txn_faults: BTreeMap<usize, TxnFault>,
+    /// For the copies of backups.
+    pub bucket: Arc<InMemory>,
     pub api: Api,
     pub safety: Safety,
     /// The pairs of masters that cannot reach each other, the lower index first.
@@ -73,7 +83,10 @@ impl World {
             masters: (0..setup.masters).map(Machine::new).collect(),
             setup,
             programs: Vec::new(),
-            etcd: Etcd::default(),
+            etcds: Vec::new(),
+            current_etcd: 0,
+            txn_faults: BTreeMap::new(),
+            bucket: Arc::default(),
             api: Api::default(),
             safety: Safety::default(),
             cut_links: BTreeSet::new(),
@@ -86,6 +99,7 @@ impl World {
             began: Instant::now(),
             clock_reads: 0,
         };
+        world.install_etcd();
         for master in world.all() {
             world.install(master);
             world.boot(master);

@@ -152,7 +152,7 @@ impl RolloutWorker {
         if cluster_state.rollouts.get(&rollout.id).and_then(|now| now.assignment(self.node()))
             != Some(self.assignment)
         {
-            return Ok(Some(Report::Interrupted));
+            return Ok(Some(Report::Interrupted { touched: false }));
         }
         let mut options = self.options();
         if !rollout.rolling_back && goal.set().is_some() {
@@ -205,7 +205,7 @@ pub fn report(run: &str, state: &State) -> Option<Report> {
         },
         Phase::Ended(Outcome::Applied) => Report::Changed,
         Phase::Ended(Outcome::Unchanged) => Report::Done,
-        Phase::Ended(Outcome::Undone) => Report::Interrupted,
+        Phase::Ended(Outcome::Undone) => Report::Interrupted { touched: state.touched },
         Phase::Ended(Outcome::Cancelled) => Report::Deferred(reason),
         Phase::Ended(Outcome::LockBusy) => Report::LockTimedOut(reason),
         Phase::Ended(Outcome::Superseded) => Report::Superseded(reason),

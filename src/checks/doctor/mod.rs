@@ -47,6 +47,8 @@ pub struct DiagnosisInput<'a> {
     pub profile: &'a Profile,
     pub version: Option<semver::Version>,
     pub stuck_cron_jobs: &'a [StuckJob],
+    /// A member has started again as part of an empty cluster.
+    pub has_lost_etcd_data: bool,
 }
 
 impl Diagnosis {
@@ -101,7 +103,7 @@ impl DiagnosisInput<'_> {
         let typos =
             Component::CONTROL_PLANE.into_iter().filter_map(|component| self.typos(component));
         let local = self.shadows().chain(typos).chain(self.crashes());
-        local.chain(single.into_iter().flatten()).collect()
+        local.chain(self.lost_members()).chain(single.into_iter().flatten()).collect()
     }
 
     fn cron_jobs(&self) -> Option<Diagnosis> {

@@ -21,8 +21,14 @@ fn fix_commands_on(
         [StuckJob { namespace: "a".into(), name: "b".into(), since: observed.at, deadline: 200 }];
     let profile = &built_in(profile);
     let version = Some(semver::Version::new(1, minor, 0));
-    let faults =
-        DiagnosisInput { observed: &observed, profile, version, stuck_cron_jobs: &stuck }.faults();
+    let faults = DiagnosisInput {
+        observed: &observed,
+        profile,
+        version,
+        stuck_cron_jobs: &stuck,
+        has_lost_etcd_data: false,
+    }
+    .faults();
     faults.into_iter().flat_map(|fault| fault.fix).map(|step| step.command).collect()
 }
 

@@ -201,16 +201,14 @@ fn data(etcd: &EtcdView, revision: i64) -> Check {
     });
     let pairs = || copies.iter().flat_map(|a| copies.iter().map(move |b| (a, b)));
 
-    if pairs().any(|(a, b)| a.keys != b.keys || a.compacted == b.compacted && a.hash != b.hash) {
+    if pairs().any(|(a, b)| a.differs_from(b)) {
         return Check::new(
             CheckId::EtcdData,
             Verdict::Fail,
             format!("the members hold different data at revision {revision}"),
         )
         .evidence(evidence)
-        .next(
-            "Take a snapshot of each. Then remove the member that differs, wipe its data and add it again.",
-        );
+        .next("Run `quorate etcd rejoin` on the master whose member differs from the others.");
     }
     match copies.first() {
         Some(copy) if copies.len() == serving.count() && pairs().all(|(a, b)| a == b) => {

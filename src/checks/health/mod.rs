@@ -1,5 +1,6 @@
 //! Turns observations into a verdict for each health check. Nothing here does I/O.
 
+mod backup;
 mod components;
 mod drift;
 mod etcd;
@@ -13,6 +14,7 @@ use serde::Serialize;
 use super::{Check, CheckId, Verdict};
 use crate::observe::control_plane::{MasterView, Observations};
 
+pub use backup::format_age;
 pub use components::mirror_of;
 pub use drift::compare_masters;
 pub use etcd::{NEAR_QUOTA, format_size};
@@ -32,12 +34,23 @@ pub fn evaluate(observed: &Observations) -> Vec<Finding> {
             components::lock(&observed.cluster_state, observed.at).cluster_wide(),
             host::disks(&observed.host.disks).on(&observed.masters[0]),
         ];
-        return etcd::evaluate(observed).into_iter().chain(own).collect();
+        return etcd::evaluate(observed)
+            .into_iter()
+            .chain(own)
+            .chain(backup::evaluate(observed))
+            .collect();
     }
-    [nodes::evaluate, etcd::evaluate, components::evaluate, drift::evaluate, host::evaluate]
-        .iter()
-        .flat_map(|judge| judge(observed))
-        .collect()
+    [
+        nodes::evaluate,
+        etcd::evaluate,
+        components::evaluate,
+        drift::evaluate,
+        host::evaluate,
+        backup::evaluate,
+    ]
+    .iter()
+    .flat_map(|judge| judge(observed))
+    .collect()
 }
 
 impl Check {

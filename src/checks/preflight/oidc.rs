@@ -9,6 +9,7 @@ use serde_json::Value;
 use crate::change::{Component, Field, Flags, Guard, Setting};
 use crate::checks::{Check, Verdict};
 use crate::cluster::api::items;
+use crate::cluster::certificates::CA_BUNDLES;
 use crate::host::process::Process;
 use crate::host::side;
 use crate::manifest::has_placeholder;
@@ -20,16 +21,7 @@ const APISERVER: Component = Component::Apiserver;
 const ISSUER: &str = "oidc-issuer-url";
 const CA_FILE: &str = "oidc-ca-file";
 const CONFIG: &str = "authentication-config";
-/// Without a CA file, Go trusts the first of these bundles that exists, and every certificate in
-/// `CA_DIRECTORIES`.
-const CA_BUNDLES: [&str; 6] = [
-    "/etc/ssl/certs/ca-certificates.crt",
-    "/etc/pki/tls/certs/ca-bundle.crt",
-    "/etc/ssl/ca-bundle.pem",
-    "/etc/pki/tls/cacert.pem",
-    "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",
-    "/etc/ssl/cert.pem",
-];
+/// Without a CA file, Go trusts the first of `CA_BUNDLES` that exists, and every certificate in these.
 const CA_DIRECTORIES: &str = "/etc/ssl/certs:/etc/pki/tls/certs";
 
 /// The apiserver as it will be after the change.

@@ -1,5 +1,6 @@
 //! Commands and flags. Scripts depend on all of them.
 
+mod etcd;
 mod options;
 mod subcommands;
 
@@ -13,6 +14,7 @@ use super::jobs::JobsCommand;
 use super::rollout::RolloutArgs;
 use crate::host::sandbox;
 use crate::profile::duration;
+pub use etcd::*;
 pub use options::*;
 pub use subcommands::*;
 
@@ -162,7 +164,7 @@ pub enum Command {
     },
     /// Diagnose known faults and print the commands that fix them; changes nothing
     Doctor(TimeoutArgs),
-    /// Defragment etcd, clear its NOSPACE alarm, or add a host that runs only etcd
+    /// Back up, restore or defragment etcd, and rejoin or remove its members
     #[command(subcommand)]
     Etcd(EtcdCommand),
     /// List this master's runs, or show one
@@ -214,6 +216,8 @@ pub enum Command {
     Sandbox {
         #[arg(long)]
         pid: Option<u32>,
+        #[arg(long)]
+        offline_in: Option<PathBuf>,
         argv: Vec<String>,
     },
 }

@@ -1,4 +1,4 @@
-//! The second words of commands, such as `defrag` in `quorate etcd defrag`.
+//! The second words of commands, such as `status` in `quorate lock status`.
 
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -17,29 +17,6 @@ pub enum ExportCommand {
     },
     /// Print the inventory variables that make kubespray keep the applied changes
     Kubespray,
-}
-
-#[derive(Debug, Subcommand)]
-pub enum EtcdCommand {
-    /// Defragment the etcd members one at a time, to reclaim free space
-    Defrag {
-        /// Compact the revision history first; clients that watch from an old revision must relist
-        #[arg(long)]
-        compact: bool,
-        /// Do not ask for confirmation; required without a terminal
-        #[arg(short, long)]
-        yes: bool,
-    },
-    /// Clear a NOSPACE alarm
-    Disarm {
-        /// Do not ask for confirmation; required without a terminal
-        #[arg(short, long)]
-        yes: bool,
-    },
-    /// On a master: write the key for quorate's records to a pipe, for a host that runs only etcd
-    ShareKey,
-    /// On a host that runs only etcd: read that key from standard input, and take part in rollouts
-    InstallKey,
 }
 
 #[derive(Debug, Subcommand)]

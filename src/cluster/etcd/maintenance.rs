@@ -123,11 +123,24 @@ impl Etcd {
         Ok(kinds.into_iter().collect())
     }
 
-    /// Clears NOSPACE, and no other alarm.
+    /// The ids that CORRUPT alarms name. An id is 0 if etcd could not tell which member is wrong.
+    pub async fn corrupt_members(&self) -> Result<Vec<u64>, Error> {
+        let raised = self.alarm(wire::AlarmRequest::default()).await?.into_iter();
+        Ok(raised.filter(|found| found.alarm() == Kind::Corrupt).map(|it| it.member_id).collect())
+    }
+
     pub async fn disarm_nospace(&self) -> Result<(), Error> {
+        self.disarm(Kind::Nospace).await
+    }
+
+    pub async fn disarm_corrupt(&self) -> Result<(), Error> {
+        self.disarm(Kind::Corrupt).await
+    }
+
+    async fn disarm(&self, kind: Kind) -> Result<(), Error> {
         let raised = self.alarm(wire::AlarmRequest::default()).await?;
         for wire::AlarmMember { member_id, alarm } in
-            raised.into_iter().filter(|found| found.alarm() == Kind::Nospace)
+            raised.into_iter().filter(|found| found.alarm() == kind)
         {
             let action = wire::alarm_request::Action::Deactivate.into();
             self.alarm(wire::AlarmRequest { action, member_id, alarm }).await?;

@@ -35,6 +35,11 @@ impl Member {
         }
     }
 
+    /// Whichever member is at this endpoint, for a call to it alone.
+    pub fn at(endpoint: &str) -> Self {
+        Self { name: endpoint.into(), endpoint: endpoint.into(), address: None, voter: true }
+    }
+
     pub fn is_local(&self, net: &dyn Network) -> bool {
         self.address.is_some_and(|address| net.is_local(address))
     }

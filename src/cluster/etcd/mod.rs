@@ -2,6 +2,7 @@
 
 mod maintenance;
 mod member;
+mod membership;
 mod pages;
 mod peers;
 
@@ -22,6 +23,7 @@ use crate::profile::EtcdAccess;
 
 pub use maintenance::Status;
 pub use member::Member;
+pub use membership::Peer;
 pub use peers::PeerUrl;
 
 /// In bytes, where `--quota-backend-bytes` is not given.
@@ -116,10 +118,14 @@ impl Etcd {
     }
 
     pub async fn get(&self, key: &str) -> Result<Option<Vec<u8>>, Error> {
+        Ok(self.entry(key).await?.map(|entry| entry.value))
+    }
+
+    pub async fn entry(&self, key: &str) -> Result<Option<wire::KeyValue>, Error> {
         let request = &wire::RangeRequest { key: key.into(), ..Default::default() };
         let mut found =
             self.call_any_member(async |member| member.range(request.clone()).await).await?;
-        Ok(found.kvs.pop().map(|entry| entry.value))
+        Ok(found.kvs.pop())
     }
 
     pub async fn put(&self, key: &str, value: Vec<u8>) -> Result<(), Error> {
@@ -156,6 +162,11 @@ impl Etcd {
         let create =
             wire::watch_request::Create { key: prefix.into(), range_end: prefix_end(prefix) };
         self.call_any_member(async |member| member.watch(create.clone()).await).await
+    }
+
+    pub async fn delete(&self, key: &str) -> Result<(), Error> {
+        let delete = wire::DeleteRangeRequest { key: key.into(), range_end: Vec::new() };
+        self.perform(wire::request_op::Request::Delete(delete)).await
     }
 
     pub async fn delete_prefix(&self, prefix: &str) -> Result<(), Error> {

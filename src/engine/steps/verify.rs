@@ -19,7 +19,7 @@ use crate::observe::local::Node;
 use crate::observe::open_requests;
 use crate::observe::startup::Progress;
 use crate::ports::Env;
-use crate::protocol::run::event::{Cause, Culprit, Direction, Event, Fault, Planned, Step};
+use crate::protocol::run::event::{Cause, Direction, Event, Fault, Planned, Step};
 use crate::targets::{self, Proof, unmet_setting};
 
 fn shutdown_delay(env: Env, planned: &Planned) -> Duration {
@@ -202,9 +202,11 @@ impl Executor<'_> {
                 Ok(None)
             }
             Progress::Waiting(reason) => Ok(Some(format!("{component}: {reason}"))),
-            Progress::Failed(how) => {
-                Err(unhealthy_fault(format!("{component} {how}"))
-                    .blaming(Culprit::Leader(component)))
+            // If this master's copy had stopped as leader, its exit would have failed the run. The
+            // others may be dying of another change, so this copy gets its turn to lead.
+            Progress::Failed(_) => {
+                term.start_again();
+                Ok(Some(format!("{component}: the copies on other masters stop once they lead")))
             }
         }
     }

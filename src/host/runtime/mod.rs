@@ -12,7 +12,7 @@ use crate::ports::Env;
 
 pub use containers::{Instance, container, instances, stop};
 pub use images::{has_image, pull};
-pub use tools::{MOUNT, PATH, last_output, run_once};
+pub use tools::{MOUNT, OneOff, PATH, last_output, run_once};
 
 /// The messages that quorate uses are the same in both CRI versions.
 const VERSIONS: [&str; 2] = ["v1", "v1alpha2"];

@@ -6,7 +6,6 @@ use tokio::time::Instant;
 use super::{Deadline, Depth, QueryResult};
 use crate::cause;
 use crate::cluster::etcd::{Etcd, Member, PeerUrl, Status};
-use crate::observe::local::Node;
 
 pub struct EtcdView {
     pub members: Vec<MemberView>,
@@ -38,6 +37,12 @@ pub struct DataHash {
     pub keys: i64,
 }
 
+impl DataHash {
+    pub fn differs_from(&self, other: &Self) -> bool {
+        self.keys != other.keys || self.compacted == other.compacted && self.hash != other.hash
+    }
+}
+
 impl MemberView {
     /// A learner refuses to hash.
     pub fn can_be_compared(&self) -> bool {
@@ -45,16 +50,16 @@ impl MemberView {
     }
 }
 
-pub async fn observe(node: &Node, deadline: Deadline, depth: Depth) -> QueryResult<EtcdView> {
-    let etcd = &*node.etcd.clone()?;
+pub async fn observe(etcd: &Etcd, deadline: Deadline, depth: Depth) -> EtcdView {
+    let net = etcd.env.net;
+    let own = etcd.members().into_iter().find(|member| member.is_local(net));
     let known = tokio::sync::OnceCell::new();
-    let urls = async || node.member().and(etcd.peer_urls().await.ok()).unwrap_or_default();
+    let urls = async || own.as_ref().and(etcd.peer_urls().await.ok()).unwrap_or_default();
 
     let ask = async |member: Member| {
         let (listens, health, status, quota) = tokio::join!(
-            deadline.run(async {
-                member.listens_to_peers(node.env.net, known.get_or_init(urls).await).await
-            }),
+            deadline
+                .run(async { member.listens_to_peers(net, known.get_or_init(urls).await).await }),
             deadline.run(etcd.health(&member)),
             deadline.run(etcd.status(&member)),
             deadline.run(etcd.quota(&member)),
@@ -75,7 +80,7 @@ pub async fn observe(node: &Node, deadline: Deadline, depth: Depth) -> QueryResu
         Depth::Quick => None,
         Depth::Thorough => Some(compare_data(etcd, &mut members, deadline).await),
     };
-    Ok(EtcdView { members, peer_urls: known.into_inner().unwrap_or_default(), alarms, revision })
+    EtcdView { members, peer_urls: known.into_inner().unwrap_or_default(), alarms, revision }
 }
 
 /// Hashes the members' data and returns the revision used. Tries up to three times, because a

@@ -12,6 +12,8 @@ use crate::change::{Component, Flags};
 use crate::cluster::certificates;
 use crate::host::logs;
 use crate::host::manifests::Manifests;
+use crate::journal::etcd::backups;
+use crate::journal::etcd::recovery::{Recovery, Unfinished};
 use crate::observe::local::{ComponentStatus, Node};
 use crate::plan::{Source, mask};
 use crate::ports::fs::Space;
@@ -34,6 +36,9 @@ pub struct HostView {
     pub cpu: Option<f64>,
     pub certificates: Vec<Certificate>,
     pub disks: Vec<Disk>,
+    /// When this master took its newest proven backup of etcd.
+    pub last_backup: Option<Timestamp>,
+    pub etcd_recovery: Option<Unfinished>,
 }
 
 #[derive(Debug, Clone)]
@@ -84,6 +89,8 @@ pub async fn observe(settings: &Settings, node: &Node, deadline: Deadline) -> Ho
         cpu,
         certificates: certificates(settings, node),
         disks: disks(settings, node),
+        last_backup: backups::last_proven(node.env, &settings.backup_directory()),
+        etcd_recovery: Recovery::unfinished(node.env.fs, &settings.state_dir),
     }
 }
 

@@ -20,7 +20,7 @@ use crate::protocol::records::ClusterState;
 
 #[cfg(test)]
 pub use etcd::DataHash;
-pub use etcd::{EtcdView, MemberView};
+pub use etcd::{EtcdView, MemberView, observe as observe_etcd};
 pub use host::{Certificate, Disk, HostView, certificates};
 pub use masters::MasterView;
 pub use pods::{PodView, Pods};
@@ -89,7 +89,7 @@ pub async fn observe(
     };
     let ((masters, nodes), etcd, endpoint, controllers, schedulers, pods, cluster_state, host) = tokio::join!(
         masters::observe(&settings.node, node, deadline),
-        etcd::observe(node, deadline, depth),
+        async { Ok(etcd::observe(&*node.etcd.clone()?, deadline, depth).await) },
         endpoint,
         lease(Component::ControllerManager),
         lease(Component::Scheduler),

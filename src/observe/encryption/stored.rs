@@ -42,12 +42,11 @@ pub struct Storage {
 
 impl Storage {
     pub fn of(node: &Node) -> Result<Self, String> {
-        let flags = node.live_manifests.flags(Component::Apiserver);
-        Ok(Self {
-            etcd: node.etcd.clone()?,
-            root: root(&flags),
-            overridden: overridden_resources(&flags),
-        })
+        Ok(Self::new(node.etcd.clone()?, &node.live_manifests.flags(Component::Apiserver)))
+    }
+
+    pub fn new(etcd: Rc<Etcd>, apiserver: &Flags) -> Self {
+        Self { etcd, root: root(apiserver), overridden: overridden_resources(apiserver) }
     }
 
     /// The etcd prefixes that a resource's values may be under.
@@ -123,7 +122,7 @@ impl Count {
     }
 }
 
-fn root(flags: &Flags) -> String {
+pub fn root(flags: &Flags) -> String {
     let parts = flags.last("etcd-prefix").unwrap_or("registry").split('/');
     parts.filter(|part| !part.is_empty()).fold("/".into(), |root, part| format!("{root}{part}/"))
 }

@@ -16,7 +16,7 @@ use crate::journal::run::Run;
 use crate::observe::master::Master;
 use crate::operations::certificates;
 use crate::protocol::job_record::{JobOutcome, JobResult};
-use crate::protocol::run::event::{Cause, Fault};
+use crate::protocol::run::event::{Cause, Direction, Event, Fault};
 use crate::protocol::run::goal::{Goal, JobAction, Script};
 use crate::protocol::run::state::{self, Phase};
 
@@ -81,6 +81,9 @@ pub fn goal(master: &Master, job: &Job, attempt: &str, firing: Option<Timestamp>
             JobAction::Command { script: script(argv), reboot: reboot.as_ref().map(script) }
         }
         Task::Certificates { days } => JobAction::Certificates { days: *days },
+        Task::Defragment(threshold) => {
+            JobAction::Defragment { compact: false, threshold: Some(*threshold) }
+        }
         _ => return None,
     };
     Some(Goal::Job { name: job.name.clone(), attempt: attempt.into(), job_action: work })
@@ -144,14 +147,14 @@ impl AttemptRunner<'_> {
                 })
             }
             _ if self.stale => Ok(skipped_as_stale()),
-            task => timeout(job.timeout, builtin::run_api_task(master, task)).await.unwrap_or_else(
-                |_| {
+            task => timeout(job.timeout, Box::pin(builtin::run(master, task)))
+                .await
+                .unwrap_or_else(|_| {
                     Err(format!(
                         "it did not end within {}",
                         humantime::format_duration(job.timeout)
                     ))
-                },
-            ),
+                }),
         };
         Ok(done.unwrap_or_else(|reason| AttemptReport::new(JobResult::Failed, reason)))
     }
@@ -209,6 +212,11 @@ impl AttemptRunner<'_> {
                 }
             }
             Task::Certificates { days } => builtin::certificates_due(master, *days).await.map(drop),
+            Task::Defragment(threshold) => {
+                builtin::defragmentation_due(master, *threshold, job.options().allow_outage)
+                    .await
+                    .map(drop)
+            }
             _ => Ok(()),
         }
     }
@@ -276,12 +284,25 @@ fn report_of_fault(fault: &Fault) -> AttemptReport {
     AttemptReport::new(result, &fault.message)
 }
 
+/// The members, if the run has defragmented all that were due.
+fn defragmented(run: &Run) -> Option<String> {
+    let members = run.records.iter().filter_map(|record| match &record.event {
+        Event::Defragmented { member, .. } => Some(member),
+        _ => None,
+    });
+    Some(crate::list(members))
+        .filter(|it| !it.is_empty() && run.state.direction == Direction::Forward)
+}
+
 /// `None` while the run goes on.
 fn report_of_run(run: &Run) -> Option<AttemptReport> {
     let state = &run.state;
     Some(match (state.phase, &state.fault) {
         _ if state.is_stuck() => {
             AttemptReport::new(JobResult::Failed, format!("run {} needs a person", run.start.run))
+        }
+        (Phase::Ended(_), None) if let Some(members) = defragmented(run) => {
+            AttemptReport::new(JobResult::Succeeded, format!("defragmented {members}"))
         }
         (Phase::Ended(state::Outcome::Applied), _) => AttemptReport::new(
             JobResult::Succeeded,

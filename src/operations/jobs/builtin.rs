@@ -1,15 +1,20 @@
-//! The built-in jobs, except for the certificate renewal itself, which is a run.
+//! The built-in jobs, except for the parts that are runs: a renewal and a defragmentation.
 
 use tokio::time::sleep;
 
 use super::file::Task;
 use super::pods;
 use super::state::AttemptReport;
+use crate::checks::health::format_size;
 use crate::cluster::api::NodeView;
+use crate::cluster::etcd::{Member, Status};
+use crate::engine::progress_log::Silent;
 use crate::observe::control_plane::{Certificate, Depth};
 use crate::observe::master::Master;
-use crate::operations::certificates;
+use crate::operations::etcd::{Context, backup};
+use crate::operations::{certificates, defragment};
 use crate::protocol::job_record::JobResult;
+use crate::protocol::run::goal::DefragmentThreshold;
 use crate::{cause, list};
 
 /// One line for each certificate that is due for renewal. `Err` says why nothing will be renewed.
@@ -45,9 +50,55 @@ pub async fn certificates_due(master: &Master, days: u32) -> Result<Vec<String>,
     }
 }
 
-/// Runs a built-in job that needs only the Kubernetes API.
-pub(super) async fn run_api_task(master: &Master, task: &Task) -> Result<AttemptReport, String> {
+/// One line for each member that is due. `Err` says why none will be defragmented.
+pub async fn defragmentation_due(
+    master: &Master,
+    threshold: DefragmentThreshold,
+    allows_outage: bool,
+) -> Result<Vec<String>, AttemptReport> {
+    let failed = |error| AttemptReport::new(JobResult::Failed, cause::chain(&error));
+    let etcd = master.etcd().await.map_err(failed)?;
+    let line = |(member, status): (Member, Option<Status>)| {
+        let (size, unused) =
+            status.map(|it| (format_size(it.size), format_size(it.size - it.in_use)))?;
+        Some(format!("defragment {}, which has {unused} unused of {size}", member.master_name()))
+    };
+    let due =
+        Vec::from_iter(defragment::due(&etcd, Some(threshold)).await.into_iter().filter_map(line));
+    if due.is_empty() {
+        let (percent, size) = (threshold.unused_percent, format_size(threshold.min_bytes));
+        Err(AttemptReport::new(
+            JobResult::NotDue,
+            format!("no member has {percent}% unused of {size} or more"),
+        ))
+    } else if etcd.members().iter().filter(|it| it.voter).count() < 2 && !allows_outage {
+        let why = "etcd's only member is due, and would serve nothing meanwhile; set allowOutage in the job";
+        Err(AttemptReport::new(JobResult::Attention, why))
+    } else {
+        Ok(due)
+    }
+}
+
+/// Runs a built-in job that needs no lock.
+pub(super) async fn run(master: &Master, task: &Task) -> Result<AttemptReport, String> {
     match *task {
+        Task::Backup => {
+            let taken = Box::pin(backup::take(&Context::unattended(master, &Silent)))
+                .await
+                .map_err(|it| it.message)?;
+            let proven = format!("{} is proven", taken.path.display());
+            match taken.copy.transpose() {
+                Ok(None) => Ok(AttemptReport::new(JobResult::Succeeded, proven)),
+                Ok(Some(url)) => Ok(AttemptReport::new(
+                    JobResult::Succeeded,
+                    format!("{proven}, and copied to {url}"),
+                )),
+                Err(reason) => Ok(AttemptReport::new(
+                    JobResult::Attention,
+                    format!("{proven}, but was not copied: {reason}"),
+                )),
+            }
+        }
         Task::Pods { older_than, delay } => {
             let (api, mut deleted) = (master.node().await.api?, 0);
             for pod in pods::expired(&api, older_than).await? {
@@ -69,7 +120,9 @@ pub(super) async fn run_api_task(master: &Master, task: &Task) -> Result<Attempt
                 control_plane.nodes.as_ref()?.iter().filter(|node| control_plane.is_worker(node));
             Ok(check_worker_cpus(&nodes.collect::<Vec<_>>(), minimum))
         }
-        Task::Command { .. } | Task::Certificates { .. } => unreachable!("these need the host"),
+        Task::Command { .. } | Task::Certificates { .. } | Task::Defragment(_) => {
+            unreachable!("these are commands or runs")
+        }
     }
 }
 
@@ -107,7 +160,18 @@ pub async fn preview(master: &Master, task: &Task) -> Result<Vec<String>, String
             let pods = pods::expired(&*master.node().await.api?, *older_than).await?;
             pods.iter().map(|pod| format!("delete the pod {pod}")).collect()
         }
-        Task::Cpus { .. } => vec![run_api_task(master, task).await?.detail],
+        Task::Cpus { .. } => vec![Box::pin(self::run(master, task)).await?.detail],
+        Task::Backup => {
+            let save = format!(
+                "save a backup in {}, and prove it",
+                master.settings.backup_directory().display()
+            );
+            let copy = master.settings.backup.copy_to.iter().map(|it| format!("copy it to {it}"));
+            [save].into_iter().chain(copy).collect()
+        }
+        Task::Defragment(threshold) => {
+            defragmentation_due(master, *threshold, true).await.unwrap_or_else(|it| vec![it.detail])
+        }
     })
 }
 

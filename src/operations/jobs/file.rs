@@ -9,11 +9,12 @@ use jiff::tz::TimeZone;
 use serde::{Deserialize, Serialize};
 
 use super::schedule::{self, Schedule};
-use crate::change::Guard;
 use crate::change::file::Text;
+use crate::change::{Guard, quantity};
 use crate::profile::validate::{require_absolute, require_command};
 use crate::profile::{ApiVersion, Error, duration};
 use crate::protocol::run::event::RunOptions;
+use crate::protocol::run::goal::DefragmentThreshold;
 use crate::{spelling, yaml};
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -77,6 +78,8 @@ enum Builtin {
     RenewCertificates,
     DeleteTerminatedPods,
     CheckWorkerCpus,
+    BackUpEtcd,
+    DefragmentEtcd,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -105,6 +108,8 @@ pub enum Task {
     Cpus {
         minimum: u32,
     },
+    Backup,
+    Defragment(DefragmentThreshold),
 }
 
 #[derive(Debug, Clone)]
@@ -161,7 +166,12 @@ impl Job {
     }
 
     pub fn is_disruptive(&self) -> bool {
-        matches!(self.task, Task::Certificates { .. } | Task::Command { disruptive: true, .. })
+        matches!(
+            self.task,
+            Task::Certificates { .. }
+                | Task::Defragment(_)
+                | Task::Command { disruptive: true, .. }
+        )
     }
 
     pub fn options(&self) -> RunOptions {
@@ -228,7 +238,7 @@ impl File {
                 return Err("each master has certificates of its own; leave runOn out".into());
             }
             (_, Some(scope)) => scope,
-            (Task::Pods { .. } | Task::Cpus { .. }, None) => Scope::OneMaster,
+            (Task::Pods { .. } | Task::Cpus { .. } | Task::Defragment(_), None) => Scope::OneMaster,
             (_, None) => Scope::EachMaster,
         };
         Ok(Job {
@@ -298,10 +308,27 @@ impl File {
             Builtin::CheckWorkerCpus => {
                 (Task::Cpus { minimum: self.parameter("minimum", "2")? }, &["minimum"])
             }
+            Builtin::BackUpEtcd => (Task::Backup, &[]),
+            Builtin::DefragmentEtcd => {
+                (Task::Defragment(self.threshold()?), &["unusedPercent", "minSize"])
+            }
         };
         match self.parameters.keys().find(|name| !known.contains(&name.as_str())) {
             Some(name) => Err(spelling::unknown("parameter", name, known)),
             None => Ok(task),
+        }
+    }
+
+    fn threshold(&self) -> Result<DefragmentThreshold, String> {
+        let (unused_percent, size) =
+            (self.parameter("unusedPercent", "45")?, self.parameter::<String>("minSize", "100Mi")?);
+        let bytes = quantity(&size)
+            .filter(|_| !size.ends_with('m'))
+            .and_then(|it| (it / 1000).try_into().ok());
+        match bytes {
+            _ if unused_percent > 99 => Err("the parameter unusedPercent must be below 100".into()),
+            Some(min_bytes) => Ok(DefragmentThreshold { unused_percent, min_bytes }),
+            None => Err(format!("the parameter minSize is `{size}`; write it like 100Mi")),
         }
     }
 

@@ -41,7 +41,9 @@ pub enum Report {
     /// A run that had nothing to do, or a verification that passed.
     Done,
     /// The run was interrupted and undone, through no fault of the change.
-    Interrupted,
+    Interrupted {
+        touched: bool,
+    },
     /// By the time the run had the lock, it was no longer allowed to start.
     Deferred(String),
     Stuck(String),
@@ -142,7 +144,8 @@ impl Rollout {
                 }
                 (NodePhase::Done, None)
             }
-            Report::Interrupted => {
+            Report::Interrupted { touched } => {
+                status.touched |= touched;
                 status.interruptions += 1;
                 match status.interruptions {
                     ..MAX_INTERRUPTIONS => (NodePhase::Pending, None),

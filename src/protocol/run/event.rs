@@ -212,16 +212,7 @@ pub struct Fault {
     pub message: String,
     /// Not stored in the journal, so only the process that found the fault has it.
     #[serde(skip)]
-    pub culprit: Option<Culprit>,
-}
-
-/// The restarted component that a fault is about.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Culprit {
-    /// Its new process has exited, or does not work.
-    Process(Component),
-    /// Each copy that wins its election stops.
-    Leader(Component),
+    pub culprit: Option<Component>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -402,7 +393,7 @@ impl Fault {
         Self { cause, message: message.into(), culprit: None }
     }
 
-    pub fn blaming(self, culprit: Culprit) -> Self {
+    pub fn blaming(self, culprit: Component) -> Self {
         Self { culprit: Some(culprit), ..self }
     }
 }

@@ -34,8 +34,25 @@ pub enum JobAction {
     Certificates { days: u32 },
     /// A rollout restarts the leader on this master, so that a changed copy can take over.
     HandOver { component: Component },
-    /// Defragments each etcd member in turn.
-    Defragment { compact: bool },
+    /// Defragments each etcd member in turn, or only those that pass the threshold.
+    Defragment {
+        compact: bool,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        threshold: Option<DefragmentThreshold>,
+    },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct DefragmentThreshold {
+    pub unused_percent: u8,
+    pub min_bytes: i64,
+}
+
+impl DefragmentThreshold {
+    pub fn is_passed(self, size: i64, in_use: i64) -> bool {
+        size >= self.min_bytes && (size - in_use) * 100 >= size * i64::from(self.unused_percent)
+    }
 }
 
 impl Goal {

@@ -47,7 +47,7 @@ fn the_fix_leaves_no_fixable_control_failing_and_is_reverted_whole() {
         M1.run("rollout revert cis --yes").await.exits(0);
         assert_eq!(each(Host::configuration), before);
         let has_answers = with(|world| {
-            world.etcd.keys.keys().any(|key| {
+            world.etcd().keys.keys().any(|key| {
                 key.ends_with(b"/m2")
                     && !key.starts_with(b"/quorate/state")
                     && !key.ends_with(b"plans/m2")

@@ -3,6 +3,7 @@
 mod balancer;
 mod cis;
 mod declared;
+mod etcd;
 mod harness;
 mod jobs;
 mod journals;

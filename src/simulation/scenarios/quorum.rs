@@ -90,7 +90,7 @@ fn a_full_etcd_is_given_room_with_break_glass() {
         with(|world| world.safety.is_overruled = true);
         M3.run(format!("{quota} --break-glass --reason etcd~is~full")).await.exits(0);
         M3.run("etcd disarm --yes").await.exits(0);
-        assert!(M3.is_lock_free().await && !with(|world| world.etcd.is_full));
+        assert!(M3.is_lock_free().await && !with(|world| world.etcd().is_full));
     });
 }
 

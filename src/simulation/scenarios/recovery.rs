@@ -146,7 +146,7 @@ fn a_replayed_lock_record_is_not_believed() {
     without_agents(Setup::KUBEADM, async || {
         let run = start_applying(M1, &Flag::good(Scheduler)).await;
         assert_eq!(with(|world| world.lock_holder()).unwrap(), "m1");
-        let record = with(|world| world.etcd.keys[LOCK.as_bytes()].value.clone());
+        let record = with(|world| world.etcd().keys[LOCK.as_bytes()].value.clone());
         run.ended().await.exits(0);
 
         with(|world| world.put_key(LOCK, Some(&record)));

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from .changes import CONFIG, replaced
 from .cluster import Cluster
 from .master import Master
+from .package import DEB
 from .waiting import wait_for
 
 METRICS = "http://127.0.0.1:9436/metrics"
@@ -16,6 +18,18 @@ def start(cluster: Cluster) -> None:
     for master in cluster:
         master.sh("systemctl enable -q quorate && systemctl restart quorate").expect()
     wait_for_agents(cluster.m1, len(cluster.masters))
+
+
+@contextmanager
+def on_etcd_host(cluster: Cluster, binary: str, folder: Path) -> Iterator[Master]:
+    """Has kubespray's worker, which runs only etcd, take part beside the masters' agents."""
+    m1, host = cluster.m1, cluster.worker
+    DEB.install(host, DEB.pack(binary, folder))
+    host.quorate("etcd", "install-key", stdin=m1.run("quorate", "etcd", "share-key").expect().stdout).expect(0)
+    wait_for_agents(m1, 3)
+    yield host
+    host.sh("dpkg --purge quorate && rm -r /etc/quorate").expect()
+    wait_for_agents(m1, 2)
 
 
 def wait_for_agents(master: Master, count: int) -> None:

@@ -35,6 +35,7 @@ class Master:
         self.is_platform9 = flavour == "platform9"
         self.node_name = {"platform9": self.address, "kubespray": f"node{number}"}.get(flavour, self.name)
         self.is_kubespray = flavour == "kubespray"
+        self.has_plain_etcd = flavour == "external"
         self.started: list[Background] = []
 
     def __repr__(self) -> str:
@@ -130,6 +131,8 @@ class Master:
 
     def etcdctl(self, *args: str) -> Result:
         """Talks to this master's own member."""
+        if self.has_plain_etcd:
+            return self.run("etcdctl", f"--endpoints=http://{self.address}:2379", *args)
         if self.is_platform9:
             port, folder, files = 4001, f"{PF9_CERTS}/etcdctl/etcd", "ca.crt request.crt request.key"
         elif self.is_kubespray:

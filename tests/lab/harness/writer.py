@@ -19,7 +19,8 @@ PATH = "/api/v1/namespaces/default/configmaps"
 class Writer:
     """Each write asks each master at most once."""
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, first: Master | None = None) -> None:
+        self._masters = sorted(cluster, key=lambda master: master is not first)
         self._cluster, self._stop = cluster, threading.Event()
         self._label = f"w{time.time_ns()}"
         self.acknowledged: set[str] = set()
@@ -45,7 +46,7 @@ class Writer:
         self._work.result()
 
     def _write_until_stopped(self) -> None:
-        masters = list(self._cluster)
+        masters = self._masters
         while not self._stop.wait(0.2):
             name, errors = f"{self._label}-{time.time_ns()}", list[str]()
             while len(errors) < len(masters) and (error := self._create(masters[0], name)):

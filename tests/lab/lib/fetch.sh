@@ -60,6 +60,7 @@ copy_tools() { # copy_tools FROM TO
     [[ -f $1/$tool ]] || die "$1 has no $tool"
     cp -L "$1/$tool" "$2/"
   done
+  [[ ! -f $1/etcdutl ]] || cp -L "$1/etcdutl" "$2/" # etcd 3.4 has none
 }
 
 from_folder() {
@@ -87,8 +88,25 @@ from_conda() {
   copy_tools "$prefix/bin" "$2"
   if [[ $(etcd_version_for "$1") != 3.4.* ]]; then # conda-forge stops at etcd 3.4; Debian 13 has 3.5
     debian_into --variant=extract --include=etcd-server,etcd-client trixie "$LAB/partial/etcd"
-    cp --remove-destination "$LAB"/partial/etcd/usr/bin/etcd{,ctl} "$2"
+    cp --remove-destination "$LAB"/partial/etcd/usr/bin/etcd{,ctl,utl} "$2"
   fi
+}
+
+# MinIO and age, for the copies of backups. It prints their folder.
+fetch_s3() {
+  local folder=$LAB/s3-1 micromamba
+  (
+    flock 8
+    [[ ! -d $folder ]] || exit 0
+    micromamba=$(find_micromamba) || die "MinIO comes from conda-forge, so this needs micromamba"
+    rm -rf --one-file-system "$LAB/partial"
+    "$micromamba" create -y -q -r "$LAB/partial/root" -p "$LAB/partial/conda" --override-channels -c conda-forge \
+      minio-server=2025.01.20.14.49.07 age=1.3.1 >&2
+    install -D -t "$LAB/partial/s3" "$LAB"/partial/conda/bin/{minio,age,age-keygen}
+    mv "$LAB/partial/s3" "$folder"
+    rm -rf --one-file-system "$LAB/partial"
+  ) 8>"$LAB/fetch.lock"
+  echo "$folder"
 }
 
 get() { curl --fail --silent --show-error --location --retry 3 --connect-timeout 20 "$@"; }
@@ -109,5 +127,5 @@ from_releases() {
   done
   sum=$(get "$etcd/SHA256SUMS" | awk -v file="$name.tar.gz" '$2 == file { print $1 }')
   download "$etcd/$name.tar.gz" "$LAB/partial/etcd.tar.gz" "$sum"
-  tar -xzf "$LAB/partial/etcd.tar.gz" -C "$2" --no-same-owner --strip-components=1 "$name"/etcd{,ctl}
+  tar -xzf "$LAB/partial/etcd.tar.gz" -C "$2" --no-same-owner --strip-components=1 --wildcards "$name/etcd" "$name/etcd*tl"
 }

@@ -194,7 +194,7 @@ fn a_dead_master_is_the_last_to_be_rolled_back() {
 fn an_interrupted_turn_is_taken_again_but_not_for_ever() {
     let mut rollout = rollout(&[false], RolloutOptions::default());
     let turns = play(&mut rollout, |_, node, task| {
-        ((node, task) == ("m3", Task::Run)).then_some(Report::Interrupted)
+        ((node, task) == ("m3", Task::Run)).then_some(Report::Interrupted { touched: false })
     });
     assert_eq!(turns, "m2+0 m3+0 m3+0 m3+0 m2-0");
 }

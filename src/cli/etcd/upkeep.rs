@@ -1,5 +1,4 @@
-//! The `etcd` commands: fixing a full etcd, even on hosts that have no `etcdctl`, and adding a host
-//! that runs only etcd.
+//! Fixing a full etcd, even on hosts that have no `etcdctl`, and adding a host that runs only etcd.
 
 use std::io::IsTerminal;
 use std::path::Path;
@@ -7,12 +6,12 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::args::{Format, SessionArgs};
-use super::failure::Failure;
-use super::operator::Operator;
-use super::output::{Exit, Report};
-use super::session::CliSession;
 use crate::checks::health::format_size;
+use crate::cli::args::{Format, SessionArgs};
+use crate::cli::failure::Failure;
+use crate::cli::operator::Operator;
+use crate::cli::output::{Exit, Report};
+use crate::cli::session::CliSession;
 use crate::cluster::state_store::read_key;
 use crate::observe::master::Master;
 use crate::operations::etcd_host;
@@ -51,7 +50,7 @@ pub async fn defrag(master: &Master, compact: bool, yes: bool) -> Result<Report,
     let goal = Goal::Job {
         name: "etcd".into(),
         attempt: String::new(),
-        job_action: JobAction::Defragment { compact },
+        job_action: JobAction::Defragment { compact, threshold: None },
     };
     let task = Task::Begin { goal: goal.into(), options: RunOptions::default(), stuck, part: None };
     let run = master.store.run(&session.submit(task, local_lock, OutcomeWait::Skip).await?.run)?;
@@ -112,7 +111,7 @@ pub fn share_key(master: &Master, format: Format) -> Result<Report, Failure> {
 }
 
 pub async fn install_key(env: Env, config_dir: &Path) -> Result<Report, Failure> {
-    let key = Key::import(&super::change::read(env.fs, Path::new("-"))?);
+    let key = Key::import(&crate::cli::change::read(env.fs, Path::new("-"))?);
     let key =
         key.map_err(|reason| Failure::new(Exit::Usage, format!("standard input: {reason}")))?;
     let written = etcd_host::install_key(env, config_dir, &key).await?;

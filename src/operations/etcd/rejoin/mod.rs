@@ -1,0 +1,143 @@
+//! Replacing this host's member with a new one, which gets its data from the others.
+
+mod join;
+mod preflight;
+mod wait;
+
+use std::path::PathBuf;
+
+use super::handshake::Announced;
+use super::local_member::{LocalMember, RunsAs};
+use super::lock::MembershipLock;
+use super::survey::{self, Survey};
+use super::{Context, refusal};
+use crate::cluster::etcd::Peer;
+use crate::journal::etcd::recovery::{Procedure, Recovery};
+use crate::list;
+use crate::protocol::run::event::{Cause, Fault};
+
+#[derive(Default)]
+pub struct Options {
+    /// Hosts with a member that this master may not know of.
+    pub peers: Vec<String>,
+    /// Whether to join nothing but a restore that is still to begin.
+    pub awaits_restore: bool,
+}
+
+pub struct Rejoin<'a> {
+    context: &'a Context<'a>,
+    member: LocalMember,
+    hearsay: Vec<Peer>,
+    recovery: Recovery,
+    awaits_restore: bool,
+    /// The restore for which this process has stopped the member.
+    stopped_for: Option<Announced>,
+    /// Whether `recovery` is on disk, as it must be before the lock is taken.
+    is_recorded: bool,
+}
+
+impl<'a> Rejoin<'a> {
+    /// `None` if the member is in good order.
+    pub async fn plan(context: &'a Context<'a>, options: Options) -> Result<Option<Self>, Fault> {
+        let (master, open) = (context.master, context.load()?);
+        let member = LocalMember::find(master).await?;
+        let procedure = match open.as_ref().map(|it| &it.procedure) {
+            Some(Procedure::Remove { .. }) => {
+                return Err(refusal(list(Recovery::unfinished(
+                    master.env.fs,
+                    &master.settings.state_dir,
+                ))));
+            }
+            Some(same @ Procedure::Rejoin { .. }) => same.clone(),
+            _ => Procedure::Rejoin { learner: None },
+        };
+        let rejoin = Self {
+            context,
+            hearsay: survey::hearsay(master, &member, &options.peers).await?,
+            member,
+            is_recorded: open.is_some(),
+            awaits_restore: options.awaits_restore
+                && open.as_ref().is_none_or(|it| !it.stopped.for_restore),
+            recovery: Recovery {
+                procedure,
+                stopped: open.map(|it| it.stopped).unwrap_or_default(),
+            },
+            stopped_for: None,
+        };
+        let survey = Survey::take(master, &rejoin.hearsay).await?;
+        let others = survey.other_members(&rejoin.member.peer, &rejoin.hearsay);
+        let is_asked_for = rejoin.is_recorded
+            || rejoin.awaits_restore
+            || !rejoin.announced(&survey.keys, &others).await.is_empty();
+        if !is_asked_for && Box::pin(rejoin.is_in_good_order(&survey)).await? {
+            return Ok(None);
+        } else if others.is_empty() {
+            return Err(refusal(
+                "this master knows of no other member to rejoin\nName the host of one with --peer. If \
+                 there is none, use `quorate etcd restore`.",
+            ));
+        }
+        rejoin.member.files_to_join(master, std::slice::from_ref(&rejoin.member.peer))?;
+        Ok(Some(rejoin))
+    }
+
+    pub fn describe(&self) -> Vec<String> {
+        let (member, data) = (&self.member.peer.member.name, self.member.data());
+        let file = match &self.member.runs_as {
+            RunsAs::Pod { manifest, .. } => manifest.display().to_string(),
+            RunsAs::Service { unit, .. } => format!("the files of {}", unit.name),
+        };
+        vec![
+            "wait for the other members to have quorum, or for a restore on another master".into(),
+            format!("stop the member {member}, and an apiserver here that depends on it"),
+            format!("set {} aside, and remove the member", data.display()),
+            format!(
+                "add it as a learner, and write --initial-cluster and --initial-cluster-state to {file}"
+            ),
+            "promote it once it has caught up, and start what was stopped".into(),
+        ]
+    }
+
+    pub fn old_data(&self) -> Vec<PathBuf> {
+        self.member.old_data()
+    }
+
+    pub async fn run(&mut self) -> Result<(), Fault> {
+        let (context, mut lock) = (self.context, None);
+        let result = async {
+            let held =
+                context.step("wait for etcd and its lock", self.await_lock(&mut lock)).await?;
+            Box::pin(self.join(held)).await
+        };
+        match (result.await, lock.map(|(_, lock)| lock)) {
+            (Ok(()), Some(lock)) => Box::pin(self.finish(lock)).await,
+            (Err(fault), Some(lock)) if !self.recovery.stopped.member => {
+                lock.release(context, None).await?;
+                context.end()?;
+                Err(if fault.cause == Cause::Unhealthy { refusal(fault.message) } else { fault })
+            }
+            (result, Some(lock)) => {
+                lock.hold().await;
+                result
+            }
+            (result, None) => result,
+        }
+    }
+
+    async fn finish(&self, lock: MembershipLock) -> Result<(), Fault> {
+        let (context, stopped) = (self.context, &self.recovery.stopped);
+        let record = context.record_of("etcd-rejoin", self.member.peer.member.name.clone());
+        let release = context.step("release the lock", lock.release(context, Some(record)));
+        // After a restore the next master has nothing left to lose, so it need not wait for this API.
+        let works = if stopped.for_restore {
+            release.await?;
+            context.start_api(stopped).await?
+        } else {
+            let works = context.start_api(stopped).await?;
+            release.await?;
+            works
+        };
+        Survey::take(context.master, &self.hearsay).await?.remember(context.master)?;
+        context.end().and(works)
+    }
+}

@@ -1,0 +1,248 @@
+//! Starting a new cluster of one member, from a backup or from this member's own data. The other
+//! masters then rejoin it.
+
+mod data;
+mod install;
+mod plan;
+mod source;
+
+use std::path::PathBuf;
+
+use data::Prepared;
+
+use super::backup::archive::Contents;
+use super::local_member::LocalMember;
+use super::scratch::Scratch;
+use super::survey::{self, Answer, Service, Survey};
+use super::tools::Tools;
+use super::{Context, refusal};
+use crate::cluster::etcd::Peer;
+use crate::host::tree;
+use crate::journal::etcd::recovery::{Procedure, Recovery, Stopped};
+use crate::list;
+use crate::protocol::run::event::Fault;
+
+/// In etcd's data directory, so that the data can be moved into place.
+const SCRATCH: &str = "quorate-restore";
+
+#[derive(Default)]
+pub struct Options {
+    /// An id, a path or a URL. With none, the data is this member's own.
+    pub backup: Option<String>,
+    pub identity: Option<PathBuf>,
+    pub fenced: Vec<String>,
+    /// Hosts with a member that this master may not know of.
+    pub peers: Vec<String>,
+    pub accepts_old_revision: bool,
+    /// Whether to restore a backup that the cluster was already restored from.
+    pub again: bool,
+}
+
+pub enum Begun<'a> {
+    /// etcd serves, and was restored here from the same data.
+    Done,
+    /// An earlier command got past the point at which every old member had stopped.
+    Resumed(Box<Restore<'a>>),
+    Planned(Box<Restore<'a>>),
+}
+
+pub struct Restore<'a> {
+    context: &'a Context<'a>,
+    member: LocalMember,
+    survey: Survey,
+    source: Option<String>,
+    recovery: Recovery,
+    backup: Option<Contents>,
+    scratch: Option<(Scratch, Tools)>,
+    prepared: Option<Prepared>,
+    bumps_revision: bool,
+    waits_for: Vec<Peer>,
+    fenced: Vec<Peer>,
+    /// It failed after it had stopped the control plane, and has started that again.
+    pub was_undone: bool,
+}
+
+impl<'a> Restore<'a> {
+    /// It stops nothing. A backup is restored in a scratch folder here, so that a bad one is refused.
+    pub async fn begin(context: &'a Context<'a>, options: &Options) -> Result<Begun<'a>, Fault> {
+        let (master, open) = (context.master, context.load()?);
+        let (member, source) =
+            (LocalMember::find(master).await?, options.backup.as_deref().map(source::name));
+        let mut hearsay = survey::hearsay(master, &member, &options.peers).await?;
+        let procedure = match open.as_ref().map(|it| &it.procedure) {
+            Some(same @ Procedure::Restore { source: open, .. })
+                if *open == source && !options.again =>
+            {
+                same.clone()
+            }
+            _ => Procedure::Restore { source: source.clone(), cluster_id: None },
+        };
+        let is_open = open.is_some();
+        // What another procedure has stopped is not this one's to start again.
+        let stopped = open.map(|Recovery { procedure, stopped }| Stopped {
+            for_restore: stopped.for_restore
+                || stopped.member && !matches!(procedure, Procedure::Restore { .. }),
+            ..stopped
+        });
+        let mut restore = Box::new(Self {
+            context,
+            survey: Survey::take(master, &hearsay).await?,
+            member,
+            source,
+            recovery: Recovery { procedure, stopped: stopped.unwrap_or_default() },
+            backup: None,
+            scratch: None,
+            prepared: None,
+            bumps_revision: true,
+            waits_for: Vec::new(),
+            fenced: Vec::new(),
+            was_undone: false,
+        });
+        if restore.installs().is_some() {
+            return Ok(Begun::Resumed(restore));
+        } else if !is_open && !options.again && restore.is_done() {
+            return Ok(Begun::Done);
+        }
+        Box::pin(restore.check_data(options)).await?;
+        hearsay.extend(restore.backup.iter().flat_map(|it| it.description.members.clone()));
+        // A guess must not hide what the backup knows of the same member.
+        hearsay.sort_by_key(|peer| peer.id == 0);
+        restore.choose_members(&hearsay, options)?;
+        Ok(Begun::Planned(restore))
+    }
+
+    /// The id of the restored cluster, once there is no way back.
+    fn installs(&self) -> Option<u64> {
+        if let Procedure::Restore { cluster_id, .. } = self.recovery.procedure {
+            cluster_id
+        } else {
+            None
+        }
+    }
+
+    fn is_done(&self) -> bool {
+        let marker = self.survey.serving().find(|it| it.is_local).and_then(Answer::marker);
+        marker.is_some_and(|it| {
+            it.source == self.source && it.node == self.context.master.settings.node
+        })
+    }
+
+    async fn check_data(&mut self, options: &Options) -> Result<(), Fault> {
+        let (context, master) = (self.context, self.context.master);
+        if options.backup.is_none() {
+            self.require_best_survivor()?;
+        }
+        self.member.create_data_dir()?;
+        // The scratch folder is about to lose the data that an earlier restore would install.
+        if let Some(
+            open @ Recovery { procedure: Procedure::Restore { cluster_id: Some(_), .. }, .. },
+        ) = context.load()?
+        {
+            context.save(&Recovery { procedure: self.recovery.procedure.clone(), ..open })?;
+        }
+        let scratch = Scratch::create(master.env, self.member.data_dir.join(SCRATCH))?;
+        let tools =
+            Tools::find(master, Some(&self.member), options.backup.is_none(), &scratch.folder)
+                .await;
+        let tools = tools.map_err(refusal)?;
+        self.bumps_revision = tools.can_bump_revision;
+        if !tools.can_bump_revision && !options.accepts_old_revision {
+            return Err(refusal(
+                "this etcd's tools cannot bump the revision, so clients would keep what they have cached\n\
+                 Put an etcdutl of 3.5.10 or later in /usr/local/bin. Or pass `--accept old-revision`, and \
+                 restart every kubelet and controller afterwards.",
+            ));
+        }
+        if let Some(given) = &options.backup {
+            let bad = |reason| refusal(format!("cannot restore {given}: {reason}"));
+            let unpack = source::unpack(
+                master,
+                &self.survey.keys,
+                given,
+                options.identity.as_deref(),
+                &scratch,
+            );
+            let backup =
+                context.step("read the backup", async { unpack.await.map_err(bad) }).await?;
+            let prepare = async {
+                self.prepare(&scratch, &tools, backup.description.revision, Some(&backup))
+                    .await
+                    .map_err(bad)
+            };
+            let prepared =
+                context.step("restore it in a scratch directory, and read it", prepare).await?;
+            (self.backup, self.prepared) = (Some(backup), Some(prepared));
+        }
+        self.scratch = Some((scratch, tools));
+        Ok(())
+    }
+
+    fn require_best_survivor(&self) -> Result<(), Fault> {
+        let (fs, data) = (self.context.master.env.fs, self.member.data());
+        let own = self.survey.local().map(|it| (it.status.cluster, it.status.revision));
+        let is_newer = |it: &&Answer| {
+            own.is_some_and(|own| it.status.cluster == own.0 && it.status.revision > own.1)
+        };
+        if !fs.is_file(&data.join("snap/db")) {
+            Err(refusal(format!("{} has no data to restore from", data.display())))
+        } else if self.survey.serving().any(|it| matches!(it.service, Service::Serves { .. })) {
+            Err(refusal(
+                "etcd has quorum, so --from-member could only lose writes\nRun `quorate etcd rejoin` on a master whose member is broken.",
+            ))
+        } else if let Some(newer) = self.survey.answers.iter().find(is_newer) {
+            Err(refusal(format!(
+                "{} has newer data, at revision {}\nRun this there. If its data is damaged, stop that member first.",
+                newer.label(),
+                newer.status.revision
+            )))
+        } else {
+            source::require_room(fs, &data, tree::walk(fs, &data)?.iter().map(|it| it.1.len).sum())
+                .map_err(refusal)
+        }
+    }
+
+    fn choose_members(&mut self, hearsay: &[Peer], options: &Options) -> Result<(), Fault> {
+        let Survey { answers, known, .. } = &self.survey;
+        let is_listed = answers.iter().any(|it| !it.members.is_empty())
+            || known.is_some()
+            || self.backup.is_some();
+        if !is_listed
+            && options.peers.is_empty()
+            && self.context.master.store.cached_members().is_empty()
+        {
+            return Err(refusal(
+                "this master does not know who etcd's members were\nName the host of each with --peer.",
+            ));
+        }
+        let others = self.survey.members_to_stop(&self.member.peer, hearsay);
+        if let Some(name) =
+            options.fenced.iter().find(|name| !others.iter().any(|it| it.is_called(name)))
+        {
+            let known = list(others.iter().map(Peer::label));
+            return Err(refusal(format!(
+                "--fenced {name} names none of the other members, which are: {known}"
+            )));
+        }
+        (self.fenced, self.waits_for) =
+            others.into_iter().partition(|it| options.fenced.iter().any(|name| it.is_called(name)));
+        // What this master can reach, a client can reach too.
+        let answering =
+            |peer: &&Peer| answers.iter().filter_map(Answer::peer).any(|it| it.is_same_as(peer));
+        self.fenced.iter().find(answering).map_or(Ok(()), |peer| {
+            Err(refusal(format!(
+                "{} answers, so it is not fenced\nRun `quorate etcd rejoin` there instead.",
+                peer.label()
+            )))
+        })
+    }
+
+    pub fn old_data(&self) -> Vec<PathBuf> {
+        self.member.old_data()
+    }
+
+    /// The revision and the number of keys that the restored cluster began with, if this command
+    /// made its data.
+    pub fn restored(&self) -> Option<(i64, i64)> {
+        self.prepared.map(|it| (it.revision, it.keys))
+    }
+}

@@ -1,0 +1,194 @@
+//! A restore on one master, and a rejoin on each of the others.
+
+use std::time::Duration;
+
+use tokio::time::sleep;
+
+use super::*;
+
+async fn all_succeed(commands: impl IntoIterator<Item = Command>) {
+    for command in commands {
+        command.ended().await.exits(0);
+    }
+}
+
+#[test]
+fn a_survivor_brings_back_every_write_once_the_others_have_stopped() {
+    scenario(Setup::KUBEADM, async || {
+        put(BEFORE);
+        M1.run(FROM_MEMBER).await.exits(3).says("etcd has quorum");
+        [M2, M3].into_iter().for_each(Host::wipe);
+        let (old, revision) = (M1.database(), with(|world| world.etcd().revision));
+        M2.run(FROM_MEMBER).await.exits(3).says("no data to restore from");
+        let first = M2.start(REJOIN);
+        first
+            .prints("etcd has no quorum; waiting for its members, or for `quorate etcd restore`")
+            .await;
+        let restore = M1.start(FROM_MEMBER);
+        restore.prints("waiting for `quorate etcd rejoin` on m3 (192.0.2.13)\n").await;
+        first.prints("waiting for the restore on m1").await;
+        assert!(!until(30, |world| world.etcd().is_restored).await);
+        all_succeed([M3.start(REJOIN), restore, first]).await;
+        require_whole().await;
+        assert!(has(BEFORE) && with(|world| world.etcd().revision) > revision + 1_000_000_000);
+        assert_eq!(M1.old_data(), [old]);
+        assert_eq!(M1.run(FROM_MEMBER).await.exits(0)["changed"], false);
+    });
+}
+
+#[test]
+fn a_backup_from_the_middle_of_a_rollout_comes_back_without_its_lock_or_its_rollout() {
+    scenario(Setup::KUBEADM, async || {
+        remembered().await;
+        let flag = Flag::good(Apiserver);
+        let rollout = M1.start(format!("rollout {flag} --yes"));
+        assert!(until(120, |world| world.lock_holder().is_some()).await);
+        put(BEFORE);
+        let id = M1.back_up().await;
+        put(AFTER);
+        rollout.ended().await.exits(0);
+        M1.run(format!(
+            "rollout --revert {} --yes",
+            M1.run("rollout status").await["change"].as_str().unwrap()
+        ))
+        .await
+        .exits(0);
+
+        all().for_each(Host::wipe);
+        assert!(until(120, |world| world.all().all(|it| world.etcd_serves(it))).await);
+        let rejoins = [M2, M3].map(|host| host.start(REJOIN));
+        rejoins[1].prints("etcd has started again without this cluster's data").await;
+        all_succeed([M1.start(format!("etcd restore {id} --yes"))].into_iter().chain(rejoins))
+            .await;
+        require_whole().await;
+        assert!(has(BEFORE) && !has(AFTER));
+        sleep(Duration::from_secs(60)).await;
+        assert_eq!(
+            (M1.run("rollout status").await["state"].clone(), flag.count()),
+            ("abandoned".into(), 0)
+        );
+        M2.run(format!("rollout {} --yes", Flag::good(Scheduler))).await.exits(0);
+    });
+}
+
+#[test]
+fn fenced_members_that_return_with_a_quorum_of_their_own_stop_themselves() {
+    for setup in [Setup::KUBEADM, Setup::ETCD_SERVICE] {
+        scenario(setup, async || {
+            remembered().await;
+            with(|world| {
+                world.safety.fenced = [M2.0, M3.0].into();
+                [M2, M3].iter().for_each(|host| {
+                    world.power_off(host.0, false, world.now() + Duration::from_secs(150))
+                });
+            });
+            let old = M2.database();
+            M1.run(format!("{FROM_MEMBER} --fenced m2,192.0.2.13"))
+                .await
+                .exits(0)
+                .says("no client can reach: m2");
+            put(AFTER);
+            eventually("both to stop", async || {
+                [M2, M3].iter().all(|it| it.exists(&format!("{STATE}/etcd/recovery.json")))
+            })
+            .await;
+            sleep(Duration::from_secs(30)).await;
+            with(|world| world.safety.fenced.clear());
+            M2.strike(Fault::PowerCut, Duration::from_secs(1));
+            sleep(Duration::from_secs(60)).await;
+            assert!(
+                [M2, M3]
+                    .iter()
+                    .all(|it| it.arguments(Etcd).is_empty() && it.arguments(Apiserver).is_empty())
+            );
+            M2.run("doctor").await.says("because etcd was restored on m1");
+            all_succeed([M2, M3].map(|host| host.start(REJOIN))).await;
+            require_whole().await;
+            assert!(has(AFTER) && M2.old_data() == [old]);
+        });
+    }
+}
+
+#[test]
+fn a_restore_that_is_given_up_leaves_the_old_cluster_and_frees_those_that_had_stopped() {
+    scenario(Setup::KUBEADM, async || {
+        let (id, before) = (M1.back_up().await, M1.configuration());
+        put(AFTER);
+        let restore = M1.start(format!("etcd restore {id} --yes"));
+        restore.prints("waiting for `quorate etcd rejoin`").await;
+        let rejoin = M2.start(REJOIN);
+        rejoin.prints("waiting for the restore on m1").await;
+        restore.interrupt();
+        restore.ended().await.exits(5).says("Nothing was restored");
+        rejoin.ended().await.exits(0);
+        require_whole().await;
+        assert!(has(AFTER) && M1.configuration() == before && M1.old_data().is_empty());
+    });
+}
+
+#[test]
+fn two_restores_at_once_wait_for_each_other_until_one_gives_way() {
+    scenario(Setup::KUBEADM, async || {
+        let ids = [M1.back_up().await, M2.back_up().await];
+        let [first, second] =
+            [M1, M2].map(|host| host.start(format!("etcd restore {} --yes", ids[host.0])));
+        second.prints("waiting for `quorate etcd rejoin`").await;
+        first.prints("waiting for `quorate etcd rejoin`").await;
+        let third = M3.start(REJOIN);
+        third.prints("are each restoring").await;
+        assert!(!until(30, |world| world.etcd().is_restored).await);
+        second.kill();
+        all_succeed([M2.start(REJOIN), first, third]).await;
+        require_whole().await;
+    });
+}
+
+#[test]
+fn a_master_with_another_key_neither_stops_nor_counts_as_stopped() {
+    scenario(Setup::KUBEADM, async || {
+        let id = M1.back_up().await;
+        M2.set_agent(false);
+        M2.write("/etc/kubernetes/pki/sa.key", "the key of a cluster that is not this one");
+        M2.remove(&format!("{STATE}/records/memory.json"));
+        let restore = M1.start(format!("etcd restore {id} --yes --wait 40s"));
+        restore.prints("waiting for `quorate etcd rejoin`").await;
+        M2.start(REJOIN).prints("has another key than this master").await;
+        restore.ended().await.exits(5).says("on m2 (192.0.2.12)");
+        assert!(!M2.arguments(Etcd).is_empty());
+    });
+}
+
+#[test]
+fn a_backup_is_refused_if_the_key_that_encrypted_its_secrets_has_been_dropped() {
+    scenario(Setup::KUBEADM, async || {
+        const FILE: &str = "/etc/kubernetes/pki/encryption.yaml";
+        let keys = |keys: &[(&str, &str)]| {
+            let keys = Vec::from_iter(
+                keys.iter().map(|(name, secret)| json!({"name": name, "secret": secret})),
+            );
+            let resources =
+                [json!({"resources": ["secrets"], "providers": [{"aescbc": {"keys": keys}}]})];
+            M1.write(
+                FILE,
+                &json!({"kind": "EncryptionConfiguration", "resources": resources}).to_string(),
+            );
+        };
+        keys(&[("one", "a")]);
+        Flag {
+            component: Apiserver,
+            name: "encryption-provider-config".into(),
+            value: FILE.into(),
+        }
+        .add_by_hand(M1);
+        with(|world| {
+            world.put_key("/registry/secrets/default/s", Some(b"k8s:enc:aescbc:v1:one:..."))
+        });
+        let plan = format!("etcd restore {} --dry-run", M1.back_up().await);
+        for dropped in [("two", "b"), ("one", "b")] {
+            keys(&[dropped]);
+            M1.run(&plan).await.exits(3).says("under aescbc key one").says(&format!("files{FILE}"));
+        }
+        keys(&[("two", "b"), ("one", "a")]);
+        assert_eq!(M1.run(&plan).await.exits(0)["plan"]["changedFiles"], json!([FILE]));
+    });
+}
