@@ -34,7 +34,7 @@ pub struct Program {
     pub waker: Option<Waker>,
     pub stderr: String,
     pub interrupts: Option<UnboundedSender<()>>,
-    /// The etcd that it last started in a scratch folder.
+    /// The etcd that it runs in a scratch folder.
     pub(super) scratch_etcd: Option<Membership>,
 }
 

@@ -56,7 +56,7 @@ impl DiagnosisInput<'_> {
             let advice = format!(
                 "Run `{REJOIN}` on the master whose member is corrupt. Elsewhere it refuses, and names that member."
             );
-            fault("etcd-corrupt", "etcd has a CORRUPT alarm, and serves nothing", advice)
+            fault("etcd-corrupt", "etcd has a CORRUPT alarm, and takes no writes", advice)
         } else if !members.iter().any(MemberView::can_be_compared) {
             let advice =
                 format!("Bring the members back if you can. If their data is lost, {restore}");

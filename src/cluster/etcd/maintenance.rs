@@ -23,6 +23,8 @@ pub struct Status {
     pub size: i64,
     pub in_use: i64,
     pub version: String,
+    /// Of any member.
+    pub has_corrupt_alarm: bool,
 }
 
 impl Etcd {
@@ -41,6 +43,7 @@ impl Etcd {
                 .unwrap_or(reply.raft_index),
             in_use: Some(reply.db_size_in_use).filter(|size| *size > 0).unwrap_or(reply.db_size),
             size: reply.db_size,
+            has_corrupt_alarm: reply.errors.iter().any(|it| it.contains("alarm:CORRUPT")),
             version: reply.version,
         })
     }

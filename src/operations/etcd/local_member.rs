@@ -98,6 +98,11 @@ impl LocalMember {
         self.data_dir.join("member")
     }
 
+    /// Where a restore makes the new data, so that it can be moved into place.
+    pub fn scratch(&self) -> PathBuf {
+        self.data_dir.join("quorate-restore")
+    }
+
     /// Another member of which only the peer URL is known. It is taken to use this one's client port.
     pub async fn peer_at(&self, name: &str, peer_url: &str) -> Peer {
         let own = self.peer.member.endpoint.parse::<Uri>().unwrap_or_default();

@@ -40,7 +40,7 @@ pub(super) struct Answer {
 pub(super) enum Service {
     /// It is a learner, or has no quorum.
     None,
-    /// It has quorum, but a CORRUPT alarm names these members, so it refuses every request for keys.
+    /// It has quorum, but a CORRUPT alarm names these members, so it takes no writes.
     Corrupt(Vec<u64>),
     Serves {
         identity: Option<ClusterIdentity>,
@@ -139,6 +139,9 @@ impl Survey {
     /// Why no member is `serving`.
     pub(super) fn trouble(&self) -> &'static str {
         match self.has_lost_data() {
+            _ if self.answers.iter().any(|it| it.status.has_corrupt_alarm) => {
+                "etcd has a CORRUPT alarm"
+            }
             true => "etcd has started again without this cluster's data",
             false => "etcd has no quorum",
         }
@@ -220,13 +223,10 @@ async fn ask(master: &Master, keys: &Keys, endpoint: String) -> Result<Option<An
     };
     let service = match status.leader {
         0 => Service::None,
-        _ if let Some(serves) = serves.await => serves,
-        _ => etcd
-            .corrupt_members()
-            .await
-            .ok()
-            .filter(|ids| !ids.is_empty())
-            .map_or(Service::None, Service::Corrupt),
+        _ if status.has_corrupt_alarm => {
+            etcd.corrupt_members().await.map_or(Service::None, Service::Corrupt)
+        }
+        _ => serves.await.unwrap_or(Service::None),
     };
     // After a read that needs quorum, this list is current.
     let members = etcd.peers().await.unwrap_or_default();

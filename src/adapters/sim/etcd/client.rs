@@ -316,6 +316,7 @@ impl EtcdMember for Member {
         let status = |world: &mut World, server: Server| wire::StatusResponse {
             header: server.header(world),
             version: "3.6.5".into(),
+            errors: Vec::new(),
             db_size: DATA_BYTES + server.own.unused_bytes,
             db_size_in_use: DATA_BYTES,
             leader: server.leader.unwrap_or(0),

@@ -200,6 +200,14 @@ fn database_in(folder: &Path, args: &[String]) -> PathBuf {
     folder.join(flag(args, "data-dir").unwrap()).join("member/snap/db")
 }
 
+struct Running(Port);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.0.query(|world, _| world.programs[self.0.0].scratch_etcd = None);
+    }
+}
+
 /// Returns the exit code and the output. A server runs until the future is dropped.
 pub async fn run_tool(port: Port, folder: &Path, args: &[String]) -> (i32, &'static str) {
     match args[0].as_str() {
@@ -219,7 +227,10 @@ pub async fn run_tool(port: Port, folder: &Path, args: &[String]) -> (i32, &'sta
                 Some(())
             };
             match or_hang(port.effect("scratch", start)).await {
-                Some(()) => std::future::pending().await,
+                Some(()) => {
+                    let _running = Running(port);
+                    std::future::pending().await
+                }
                 None => (1, "panic: a bad page"),
             }
         }

@@ -107,10 +107,7 @@ impl<'a> Backup<'a> {
         // A backup of an empty cluster would push the real ones out.
         let serving = survey.serving().filter(|it| matches!(it.service, Service::Serves { .. }));
         let no_source = || {
-            refusal(format!(
-                "{}, so there is nothing to back up\nSee `quorate doctor`.",
-                survey.trouble()
-            ))
+            refusal(format!("{}, so no backup is taken\nSee `quorate doctor`.", survey.trouble()))
         };
         let source = serving.min_by_key(|it| !it.is_local).ok_or_else(no_source)?;
         survey.remember(master)?;

@@ -6,7 +6,7 @@ use super::Rejoin;
 use crate::change::Component;
 use crate::cluster::etcd::{Etcd, Member, Peer};
 use crate::host::manifests::Manifests;
-use crate::host::{logs, own_processes};
+use crate::host::{logs, own_processes, tree};
 use crate::journal::etcd::recovery::Procedure;
 use crate::observe::local::uses_only_local_etcd;
 use crate::operations::etcd::lock::MembershipLock;
@@ -48,7 +48,7 @@ impl Rejoin<'_> {
             Manifests::live(master.env.fs, master.profile()).flags(Component::Apiserver);
         let api =
             self.recovery.stopped.for_restore || uses_only_local_etcd(master.env.net, &apiserver);
-        (self.recovery.procedure, self.is_recorded) = (Procedure::Rejoin { learner: None }, true);
+        self.recovery.procedure = Procedure::Rejoin { learner: None };
         context.stop(&self.member, &mut self.recovery, api).await
     }
 
@@ -65,6 +65,7 @@ impl Rejoin<'_> {
         let stop = async {
             lock.confirm(context).await?;
             self.stop_member().await?;
+            tree::remove(context.master.env.fs, &self.member.scratch())?;
             self.member.set_data_aside()
         };
         context.step("stop the member, and set its data aside", stop).await?;

@@ -32,8 +32,6 @@ pub struct Rejoin<'a> {
     awaits_restore: bool,
     /// The restore for which this process has stopped the member.
     stopped_for: Option<Announced>,
-    /// Whether `recovery` is on disk, as it must be before the lock is taken.
-    is_recorded: bool,
 }
 
 impl<'a> Rejoin<'a> {
@@ -51,11 +49,11 @@ impl<'a> Rejoin<'a> {
             Some(same @ Procedure::Rejoin { .. }) => same.clone(),
             _ => Procedure::Rejoin { learner: None },
         };
+        let is_open = open.is_some();
         let rejoin = Self {
             context,
             hearsay: survey::hearsay(master, &member, &options.peers).await?,
             member,
-            is_recorded: open.is_some(),
             awaits_restore: options.awaits_restore
                 && open.as_ref().is_none_or(|it| !it.stopped.for_restore),
             recovery: Recovery {
@@ -66,7 +64,7 @@ impl<'a> Rejoin<'a> {
         };
         let survey = Survey::take(master, &rejoin.hearsay).await?;
         let others = survey.other_members(&rejoin.member.peer, &rejoin.hearsay);
-        let is_asked_for = rejoin.is_recorded
+        let is_asked_for = is_open
             || rejoin.awaits_restore
             || !rejoin.announced(&survey.keys, &others).await.is_empty();
         if !is_asked_for && Box::pin(rejoin.is_in_good_order(&survey)).await? {

@@ -82,13 +82,10 @@ impl Rejoin<'_> {
             Some((_, lock)) => lock,
             None => match MembershipLock::queue(context, etcd, "the rejoin of etcd's member").await
             {
-                Ok(lock) => lock,
+                Ok(lock) => context.save(&self.recovery).map(|()| lock)?,
                 Err(reason) => return Ok(Err(reason)),
             },
         };
-        if !std::mem::replace(&mut self.is_recorded, true) {
-            context.save(&self.recovery)?;
-        }
         Ok(queued.insert((cluster_id, lock)).1.try_take().await)
     }
 
@@ -121,8 +118,7 @@ impl Rejoin<'_> {
             ));
             self.recovery.procedure = Procedure::Rejoin { learner: None };
             let stopped = &mut self.recovery.stopped;
-            (stopped.for_restore, stopped.promised_to, self.is_recorded) =
-                (true, Some(restore.at), true);
+            (stopped.for_restore, stopped.promised_to) = (true, Some(restore.at));
             context.stop(&self.member, &mut self.recovery, true).await?;
             (self.stopped_for, self.awaits_restore) = (Some(restore.clone()), false);
         }

@@ -2,7 +2,7 @@
 
 use tokio::time::Instant;
 
-use super::{Restore, SCRATCH};
+use super::Restore;
 use crate::cluster::etcd::Peer;
 use crate::host::{files, tree};
 use crate::journal::etcd::known_cluster::KnownCluster;
@@ -20,7 +20,8 @@ impl Restore<'_> {
     pub async fn run(&mut self) -> Result<(), Fault> {
         let context = self.context;
         let cluster_id = match self.installs() {
-            Some(cluster_id) => cluster_id,
+            // The command that was killed may not have synced it.
+            Some(cluster_id) => context.save(&self.recovery).map(|()| cluster_id)?,
             None => {
                 context.check_interrupt()?;
                 match Box::pin(self.stop_old_cluster()).await {
@@ -133,7 +134,7 @@ impl Restore<'_> {
 
     async fn start(&self, cluster_id: u64) -> Result<(), Fault> {
         let (context, fs) = (self.context, self.context.master.env.fs);
-        let scratch = self.member.data_dir.join(SCRATCH);
+        let scratch = self.member.scratch();
         let restored = scratch.join(RESTORED).join("member");
         if fs.exists(&restored) {
             self.member.set_data_aside()?;

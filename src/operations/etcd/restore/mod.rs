@@ -22,9 +22,6 @@ use crate::journal::etcd::recovery::{Procedure, Recovery, Stopped};
 use crate::list;
 use crate::protocol::run::event::Fault;
 
-/// In etcd's data directory, so that the data can be moved into place.
-const SCRATCH: &str = "quorate-restore";
-
 #[derive(Default)]
 pub struct Options {
     /// An id, a path or a URL. With none, the data is this member's own.
@@ -140,7 +137,7 @@ impl<'a> Restore<'a> {
         {
             context.save(&Recovery { procedure: self.recovery.procedure.clone(), ..open })?;
         }
-        let scratch = Scratch::create(master.env, self.member.data_dir.join(SCRATCH))?;
+        let scratch = Scratch::create(master.env, self.member.scratch())?;
         let tools =
             Tools::find(master, Some(&self.member), options.backup.is_none(), &scratch.folder)
                 .await;

@@ -75,9 +75,8 @@ fn two_lost_members_of_five_rejoin_after_one_is_removed() {
         for changed in [true, false] {
             assert_eq!(M1.run("etcd remove m3 --yes").await.exits(0)["changed"], changed);
         }
-        let both = [M2, M3].map(|host| host.start(REJOIN));
-        for command in both {
-            command.ended().await.exits(0);
+        for host in [M2, M3] {
+            host.run(REJOIN).await.exits(0);
         }
         require_whole().await;
     });
@@ -88,7 +87,7 @@ fn an_interrupted_rejoin_keeps_the_lock_and_blocks_runs_until_it_is_finished() {
     scenario(Setup::KUBEADM, async || {
         M2.wipe();
         let rejoin = M2.start(REJOIN);
-        rejoin.prints("add it as a learner").await;
+        rejoin.prints("remove it, and add it").await;
         rejoin.kill();
         M1.run(format!("apply {} --yes --lock-wait 20s", Flag::good(Scheduler)))
             .await

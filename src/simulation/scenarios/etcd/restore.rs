@@ -48,7 +48,7 @@ fn a_backup_from_the_middle_of_a_rollout_comes_back_without_its_lock_or_its_roll
         put(AFTER);
         rollout.ended().await.exits(0);
         M1.run(format!(
-            "rollout --revert {} --yes",
+            "rollout revert {} --yes",
             M1.run("rollout status").await["change"].as_str().unwrap()
         ))
         .await
