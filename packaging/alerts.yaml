@@ -34,6 +34,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: etcd was restored, and rollouts wait for a person. See `quorate doctor`.
+      - alert: QuorateEtcdBackupOld
+        expr: quorate_etcd_backup_age_seconds > 49 * 3600 or (quorate_agent_info unless ignoring (version) quorate_etcd_backup_age_seconds)
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has no recent proven backup of etcd. See `quorate etcd backups` there."
       - alert: QuorateAgentUnwell
         expr: quorate_agent_misconfigured == 1 or quorate_etcd_reachable == 0
         for: 15m

@@ -18,6 +18,13 @@
 #  takeOut: [/usr/local/sbin/pool, disable]
 #  putBack: [/usr/local/sbin/pool, enable]
 
+# Where `quorate etcd backup` puts an encrypted copy, and the age public keys that can open it.
+#backup:
+#  copyTo: s3://backups/production
+#  s3: {credentials: /etc/quorate/s3.env}
+#  # For example [age1...].
+#  recipients: []
+
 # The values below are the defaults.
 
 # The directory for journals and backups, and how many etcd snapshots to keep there.

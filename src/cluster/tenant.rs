@@ -57,6 +57,10 @@ pub async fn recorded_prefix(etcd: &Etcd) -> Result<Option<String>, Error> {
     Ok(recorded(etcd).await?.map(|tenant| tenant.prefix))
 }
 
+pub async fn recorded_key_id(etcd: &Etcd) -> Result<Option<String>, Error> {
+    Ok(recorded(etcd).await?.map(|tenant| tenant.key_id))
+}
+
 async fn recorded(etcd: &Etcd) -> Result<Option<Tenant>, Error> {
     Ok(etcd.get(KEY).await?.and_then(|value| serde_json::from_slice(&value).ok()))
 }

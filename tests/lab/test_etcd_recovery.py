@@ -171,15 +171,19 @@ def test_a_killed_restore_finishes_and_fenced_members_that_return_stop_themselve
 
 
 @pytest.mark.on(ONE_MASTER)
-def test_a_single_master_is_restored_from_its_own_backup(cluster, members):
+def test_a_single_master_is_restored_from_a_backup_and_from_a_plain_snapshot(cluster, members):
     m1 = cluster.m1
     before = create(m1, "before")
     backup = m1.quorate("etcd", "backup", "-o", "json").expect(0).json()["id"]
     after = create(m1, "after")
+    m1.etcdctl("snapshot", "save", "/root/plain.db").expect()
     for changed in (True, False):
         assert m1.quorate("etcd", "restore", backup, "--yes", "-o", "json").expect(0).json()["changed"] == changed
     require_whole(cluster, members)
     assert configmaps(m1) & {before, after} == {before}
+    m1.quorate("etcd", "restore", "/root/plain.db", "--yes").expect(0)
+    require_whole(cluster, members)
+    assert configmaps(m1) >= {before, after}
 
 
 @pytest.mark.on(QUICK_1_34)

@@ -70,7 +70,7 @@ pub struct RejoinArgs {
 #[derive(Debug, Args)]
 #[command(group(ArgGroup::new("data").required(true).args(["backup", "from_member"])))]
 pub struct RestoreArgs {
-    /// An id from `quorate etcd backups`, a file, or s3://BUCKET/KEY
+    /// An id from `quorate etcd backups`, a backup's file, s3://BUCKET/KEY, or a plain snapshot
     pub backup: Option<String>,
     /// Use this member's own data, when etcd has lost its quorum
     #[arg(long)]
@@ -101,4 +101,6 @@ pub struct RestoreArgs {
 pub enum RestoreGuard {
     /// etcd's tools are too old to bump the revision
     OldRevision,
+    /// Nothing shows that a plain snapshot is of this cluster
+    UnknownCluster,
 }

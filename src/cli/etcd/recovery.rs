@@ -148,6 +148,7 @@ pub async fn restore(master: &Master, args: RestoreArgs) -> Result<Report, Failu
         fenced: args.fenced,
         peers: args.peer,
         accepts_old_revision: args.accept.contains(&RestoreGuard::OldRevision),
+        accepts_unknown_cluster: args.accept.contains(&RestoreGuard::UnknownCluster),
         again: args.again,
     };
     let (context, heading) = (session.context(), format!("the restore of etcd on {node}"));

@@ -1,4 +1,4 @@
-//! A verified snapshot of etcd, before its own manifest changes. Nothing here ever restores one.
+//! A verified snapshot of etcd, before its own manifest changes.
 
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};

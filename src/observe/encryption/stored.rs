@@ -67,7 +67,7 @@ impl Storage {
         configs: &[&Config],
         since: i64,
     ) -> Result<Counts, String> {
-        let all = crate::plan::encryption::resources(configs.iter().copied());
+        let all = &crate::plan::encryption::resources(configs.iter().copied()) | wanted;
         let known = configs.iter().flat_map(|config| config.prefixes()).cloned().collect();
         for moved in &self.overridden {
             if matching_entries(&all, moved.name(), Some(moved.group()))

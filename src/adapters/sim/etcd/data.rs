@@ -12,6 +12,8 @@ use crate::ports::etcd::wire::{self, KeyValue};
 
 pub const DATABASE: &str = "/var/lib/etcd/member/snap/db";
 const NAMESPACE: &[u8] = b"/registry/namespaces/kube-system";
+/// As a bbolt database begins.
+const HEADER: &[u8; 20] = b"0123456789abcdef\xed\xda\x0c\xed";
 const FIRST_ID: u64 = 1;
 
 impl Etcd {
@@ -20,6 +22,7 @@ impl Etcd {
         let database =
             wire::RangeResponse { header, kvs: self.keys.values().cloned().collect(), count: 0 }
                 .encode_to_vec();
+        let database = [&HEADER[..], &database].concat();
         [&database, digest(&SHA256, &database).as_ref()].concat()
     }
 }
@@ -150,7 +153,7 @@ impl World {
             [disk.find(&folder.join(&args[2])).map_err(|_| "Error: no such file")?]
         .content;
         let (database, claimed) = file.split_at(file.len().saturating_sub(SHA256_OUTPUT_LEN));
-        let found = wire::RangeResponse::decode(database)
+        let found = wire::RangeResponse::decode(database.get(HEADER.len()..).unwrap_or_default())
             .ok()
             .filter(|_| digest(&SHA256, database).as_ref() == claimed);
         let found = found.ok_or("Error: expected another sha256")?;

@@ -54,7 +54,7 @@ pub struct Contents {
 
 #[derive(Debug, thiserror::Error)]
 pub enum ReadError {
-    #[error("it is not a backup that quorate took")]
+    #[error("it is not a backup that quorate took, nor a snapshot of etcd")]
     NotABackup,
     #[error("it has format {0}, from a newer quorate")]
     Newer(u64),

@@ -5,6 +5,8 @@ use std::collections::BTreeSet;
 use super::Restore;
 use crate::change::Component;
 use crate::cluster::etcd::Etcd;
+use crate::cluster::tenant;
+use crate::journal::etcd::known_cluster::ClusterIdentity;
 use crate::host::manifests::Manifests;
 use crate::host::{files, tree};
 use crate::observe::encryption::files::before_and_after;
@@ -22,9 +24,20 @@ const REVISION_MARGIN: i64 = 1_000_000_000;
 /// The kinds of record that say what some process is doing now.
 const LIVE_RECORDS: [&str; 6] = ["agent", "down", "present", "proof", "question", "report"];
 
+/// Where the snapshot in the scratch folder has come from.
+#[derive(Clone, Copy)]
+pub enum Origin<'a> {
+    Member { revision: i64 },
+    Backup(&'a Contents),
+    /// A plain snapshot has no seal, so only its content can show whose it is.
+    Snapshot { accepts_unknown_cluster: bool },
+}
+
 #[derive(Clone, Copy)]
 pub struct Prepared {
     pub cluster_id: u64,
+    /// Before it was bumped.
+    pub old_revision: i64,
     pub revision: i64,
     pub keys: i64,
 }
@@ -60,14 +73,13 @@ impl Restore<'_> {
         tree::remove(env.fs, &copy).map_err(explain).map(|()| revision)
     }
 
-    /// `revision` is at most that of the snapshot.
-    pub(super) async fn prepare(
-        &self,
-        scratch: &Scratch,
-        tools: &Tools,
-        revision: i64,
-        backup: Option<&Contents>,
-    ) -> Result<Prepared, String> {
+    pub(super) async fn prepare(&self, scratch: &Scratch, tools: &Tools, origin: Origin<'_>) -> Result<Prepared, String> {
+        // The snapshot has at least this revision.
+        let (revision, backup) = match origin {
+            Origin::Member { revision } => (revision, None),
+            Origin::Backup(backup) => (backup.description.revision, Some(backup)),
+            Origin::Snapshot { .. } => (0, None),
+        };
         let master = self.context.master;
         let answers = self.survey.answers.iter().map(|it| it.status.revision);
         let newest = answers
@@ -80,8 +92,11 @@ impl Restore<'_> {
             if bump.is_some() && status.revision <= newest {
                 return Err("this etcd does not keep a revision that was bumped".into());
             }
-            survey::identity(master, etcd).await?.ok_or("it has no namespace kube-system")?;
-            if let Some(backup) = backup {
+            let identity = survey::identity(master, etcd).await?.ok_or("it has no namespace kube-system")?;
+            if let Origin::Snapshot { accepts_unknown_cluster } = origin {
+                self.require_own_snapshot(etcd, &identity, accepts_unknown_cluster).await?;
+            }
+            if !matches!(origin, Origin::Member { .. }) {
                 self.require_decryptable(etcd, backup).await?;
             }
             let keys = etcd.count(member, 0).await?;
@@ -89,7 +104,8 @@ impl Restore<'_> {
             self.mark_restored(etcd, status.cluster, BTreeSet::from_iter(also))
                 .await
                 .map_err(explain)?;
-            Ok(Prepared { cluster_id: status.cluster, revision: status.revision, keys })
+            let old_revision = status.revision - bump.unwrap_or(0);
+            Ok(Prepared { cluster_id: status.cluster, old_revision, revision: status.revision, keys })
         };
         let name = format!("--name={}", self.member.peer.member.name);
         let prepared = scratch.serve(tools, RESTORED, &[&name], edit).await?;
@@ -127,19 +143,30 @@ impl Restore<'_> {
             .await
     }
 
+    async fn require_own_snapshot(&self, etcd: &Etcd, identity: &ClusterIdentity, accepts_unknown: bool) -> Result<(), String> {
+        let key_id = tenant::recorded_key_id(etcd).await.map_err(explain)?;
+        match &self.survey.known {
+            _ if key_id.is_some_and(|id| self.survey.keys.with_first().ids().contains(&id)) => Ok(()),
+            Some(known) if known.identity.matches(identity) => Ok(()),
+            Some(_) => Err("it is a snapshot of another cluster".into()),
+            None if accepts_unknown => Ok(()),
+            None => Err("nothing shows that it is a snapshot of this cluster\nIf it is, pass `--accept unknown-cluster`.".into()),
+        }
+    }
+
     /// The keys may have been rotated since the backup.
     async fn require_decryptable(
         &self,
         etcd: &std::rc::Rc<Etcd>,
-        backup: &Contents,
+        backup: Option<&Contents>,
     ) -> Result<(), String> {
         let (fs, profile) = (self.context.master.env.fs, self.context.master.profile());
         let (live, path) =
-            (Manifests::live(fs, profile), backup.description.encryption_file.as_ref());
+            (Manifests::live(fs, profile), backup.and_then(|it| it.description.encryption_file.as_ref()));
         if live.find(Component::Apiserver).is_none() {
             return Ok(());
         }
-        let text = path.and_then(|path| backup.files.get(path)?.content.as_deref());
+        let text = path.and_then(|path| backup?.files.get(path)?.content.as_deref());
         let (then, [now, _]) = (
             text.and_then(Config::parse).unwrap_or_default(),
             before_and_after(fs, &live, None, &[]),
@@ -149,15 +176,16 @@ impl Restore<'_> {
                 "The backup has its keys in files{}. Add what is missing to the file on every master.",
                 path.display()
             ),
-            None => "Add the provider `identity` to the encryption file on every master.".into(),
+            None => "Add what reads it to the encryption file on every master.".into(),
         };
         let now = now.map_err(|reason| format!("{reason}\n{advice}"))?;
-        if now == then {
+        if backup.is_some() && now == then {
             return Ok(());
         }
         let (storage, configs) =
             (Storage::new(etcd.clone(), &live.flags(Component::Apiserver)), [&then, &now]);
-        for ((resource, prefix), count) in storage.count(&resources(configs), &configs, 0).await? {
+        let wanted = &resources(configs) | &["secrets".into()].into();
+        for ((resource, prefix), count) in storage.count(&wanted, &configs, 0).await? {
             let old_key = then.readers(&resource).iter().find(|key| key.prefix == prefix);
             if !old_key
                 .map_or(now.reads_prefix(&resource, &prefix), |key| now.reads(&resource, key))

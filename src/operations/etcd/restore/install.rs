@@ -3,6 +3,7 @@
 use tokio::time::Instant;
 
 use super::Restore;
+use super::data::Origin;
 use crate::cluster::etcd::Peer;
 use crate::host::{files, tree};
 use crate::journal::etcd::known_cluster::KnownCluster;
@@ -58,7 +59,7 @@ impl Restore<'_> {
             (None, Some((scratch, tools))) => {
                 let prepare = async {
                     let revision = self.snapshot_own_data(scratch, tools).await?;
-                    self.prepare(scratch, tools, revision, None).await
+                    self.prepare(scratch, tools, Origin::Member { revision }).await
                 };
                 let bad = |reason| {
                     failure(format!(

@@ -8,7 +8,7 @@ mod source;
 
 use std::path::PathBuf;
 
-use data::Prepared;
+use data::{Origin, Prepared};
 
 use super::backup::archive::Contents;
 use super::local_member::LocalMember;
@@ -31,6 +31,7 @@ pub struct Options {
     /// Hosts with a member that this master may not know of.
     pub peers: Vec<String>,
     pub accepts_old_revision: bool,
+    pub accepts_unknown_cluster: bool,
     /// Whether to restore a backup that the cluster was already restored from.
     pub again: bool,
 }
@@ -161,14 +162,12 @@ impl<'a> Restore<'a> {
             );
             let backup =
                 context.step("read the backup", async { unpack.await.map_err(bad) }).await?;
-            let prepare = async {
-                self.prepare(&scratch, &tools, backup.description.revision, Some(&backup))
-                    .await
-                    .map_err(bad)
-            };
+            let plain = Origin::Snapshot { accepts_unknown_cluster: options.accepts_unknown_cluster };
+            let origin = backup.as_ref().map_or(plain, Origin::Backup);
+            let prepare = async { self.prepare(&scratch, &tools, origin).await.map_err(bad) };
             let prepared =
                 context.step("restore it in a scratch directory, and read it", prepare).await?;
-            (self.backup, self.prepared) = (Some(backup), Some(prepared));
+            (self.backup, self.prepared) = (backup, Some(prepared));
         }
         self.scratch = Some((scratch, tools));
         Ok(())

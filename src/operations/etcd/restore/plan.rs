@@ -16,7 +16,7 @@ use crate::list;
 pub struct RestorePlan {
     /// `None` for this member's own data.
     pub backup: Option<String>,
-    /// When the backup was taken, or the member's database was last written.
+    /// When the backup was taken, or the snapshot or the member's database was last written.
     pub data_at: Option<Timestamp>,
     pub data_revision: Option<i64>,
     /// The newest that a member still shows.
@@ -32,13 +32,8 @@ impl Restore<'_> {
     pub fn plan(&self) -> RestorePlan {
         let (fs, node) = (self.context.master.env.fs, &self.context.master.settings.node);
         let description = self.backup.as_ref().map(|it| &it.description);
-        let written = || {
-            tree::walk(fs, &self.member.data().join("snap"))
-                .ok()?
-                .into_iter()
-                .map(|it| it.1.modified)
-                .max()
-        };
+        let file = self.source.as_ref().map_or_else(|| self.member.data().join("snap"), PathBuf::from);
+        let written = || tree::walk(fs, &file).ok()?.into_iter().map(|it| it.1.modified).max();
         let own_files =
             self.backup.iter().filter(|it| it.description.node == *node).flat_map(|it| &it.files);
         let changed = own_files.filter(|(path, file)| {
@@ -46,10 +41,10 @@ impl Restore<'_> {
                 != fs.read(path).ok().or_else(|| aside::read(fs, path).ok().map(Into::into))
         });
         let data_revision =
-            description.map(|it| it.revision).or(self.survey.local().map(|it| it.status.revision));
+            self.prepared.map(|it| it.old_revision).or(self.survey.local().map(|it| it.status.revision));
         let revisions = self.survey.answers.iter().map(|it| it.status.revision);
         RestorePlan {
-            backup: description.map(|it| it.id.clone()),
+            backup: description.map(|it| it.id.clone()).or(self.source.clone()),
             data_at: description.map(|it| it.at).or_else(written),
             data_revision,
             newest_revision: revisions.max().filter(|it| Some(*it) >= data_revision),

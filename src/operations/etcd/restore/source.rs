@@ -18,6 +18,8 @@ use crate::operations::etcd::scratch::Scratch;
 use crate::ports::Fs;
 use crate::ports::fs::Open;
 
+/// A plain snapshot is a bbolt database, which has this number at this offset.
+const BOLT_MAGIC: (usize, [u8; 4]) = (16, 0xED0C_DAED_u32.to_le_bytes());
 const AGE_HEADER: &[u8] = b"age-encryption.org/";
 
 type Identities = Vec<Box<dyn age::Identity + Send + Sync>>;
@@ -29,14 +31,15 @@ pub fn name(given: &str) -> String {
     BackupId::parse(id.unwrap_or(file)).map_or_else(|| given.into(), |id| id.to_string())
 }
 
-/// Leaves the snapshot in `scratch`. `identity` is a file with the private key for a copy.
+/// Leaves the snapshot in `scratch`, and returns the rest, unless the file is a plain snapshot.
+/// `identity` is a file with the private key for a copy.
 pub async fn unpack(
     master: &Master,
     keys: &Keys,
     given: &str,
     identity: Option<&Path>,
     scratch: &Scratch,
-) -> Result<Contents, String> {
+) -> Result<Option<Contents>, String> {
     let (fs, download) = (master.env.fs, scratch.folder.join("download"));
     let identities = identity.map(|path| read_identities(fs, path)).transpose()?;
     let has_room = |size| require_room(fs, &scratch.folder, size);
@@ -113,11 +116,14 @@ fn read(
     identities: Option<Identities>,
     keys: &Keys,
     snapshot: &Path,
-) -> Result<Contents, String> {
+) -> Result<Option<Contents>, String> {
     let mut file = BufReader::new(fs.open(path, Open::Read).map_err(|error| error.to_string())?);
-    let snapshot = files::create_fresh(fs, snapshot).map_err(ReadError::Write).map_err(explain)?;
-    if !file.fill_buf().map_err(|error| error.to_string())?.starts_with(AGE_HEADER) {
-        return archive::read(file, keys, snapshot).map_err(explain);
+    let mut snapshot = files::create_fresh(fs, snapshot).map_err(ReadError::Write).map_err(explain)?;
+    let start = file.fill_buf().map_err(|error| error.to_string())?;
+    if start.get(BOLT_MAGIC.0..).is_some_and(|it| it.starts_with(&BOLT_MAGIC.1)) {
+        return std::io::copy(&mut file, &mut snapshot).map(|_| None).map_err(|error| error.to_string());
+    } else if !start.starts_with(AGE_HEADER) {
+        return archive::read(file, keys, snapshot).map(Some).map_err(explain);
     }
     let identities = identities.ok_or(NEEDS_IDENTITY)?;
     let identities = identities.iter().map(|it| &**it as &dyn age::Identity);
@@ -127,7 +133,7 @@ fn read(
         DecryptError::Io(error) => explain(ReadError::from(error)),
         _ => explain(ReadError::Damaged("its encryption header cannot be read".into())),
     })?;
-    archive::read(plain, keys, snapshot).map_err(|error| match error {
+    archive::read(plain, keys, snapshot).map(Some).map_err(|error| match error {
         ReadError::Damaged(_) => "it is truncated or damaged, and does not decrypt".into(),
         other => explain(other),
     })

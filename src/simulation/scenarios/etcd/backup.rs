@@ -153,6 +153,30 @@ fn a_bad_backup_or_a_wrong_key_is_refused_before_anything_stops() {
 }
 
 #[test]
+fn a_backup_and_the_files_of_format_1_can_be_read() {
+    const SAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/etcd-format-1");
+    scenario(Setup::KUBEADM, async || {
+        M1.set_agent(false);
+        if std::env::var("DUMP").is_ok() {
+            put(BEFORE);
+            let id = M1.back_up().await;
+            std::fs::write(format!("{SAMPLES}/backup.tar"), bytes(M1, &format!("{BACKUPS}/{id}.tar"))).unwrap();
+            std::fs::write(format!("{SAMPLES}/cluster.json"), bytes(M1, &format!("{STATE}/etcd/cluster.json"))).unwrap();
+        }
+        for name in ["backup.tar", "cluster.json", "recovery.json"] {
+            write_bytes(M1, &format!("{STATE}/etcd/{name}"), &std::fs::read(format!("{SAMPLES}/{name}")).unwrap());
+        }
+        assert_eq!(M1.run("status").await["etcdRecovery"]["command"], "quorate etcd rejoin");
+        all().for_each(Host::wipe);
+        assert!(until(120, |world| world.etcd_serves(0)).await);
+        M1.run("doctor").await.says("etcd-recovery");
+        let plan = M1.run(format!("etcd restore {STATE}/etcd/backup.tar --dry-run")).await.exits(0);
+        assert_eq!(plan["plan"]["waitsFor"], json!(["m2 (192.0.2.12)", "m3 (192.0.2.13)"]));
+        M1.run("etcd backup").await.exits(3).says("started again without this cluster's data");
+    });
+}
+
+#[test]
 fn the_job_defragments_only_the_members_past_its_threshold_with_the_leader_last() {
     scenario(Setup::KUBEADM, async || {
         install_job(include_str!("../../../../jobs/etcd-defrag.yaml"));

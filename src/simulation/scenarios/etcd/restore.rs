@@ -192,3 +192,25 @@ fn a_backup_is_refused_if_the_key_that_encrypted_its_secrets_has_been_dropped() 
         assert_eq!(M1.run(&plan).await.exits(0)["plan"]["changedFiles"], json!([FILE]));
     });
 }
+
+#[test]
+fn the_snapshot_from_before_a_change_of_etcd_can_be_restored_in_its_own_cluster_only() {
+    scenario(Setup::ONE_MASTER, async || {
+        remembered().await;
+        put(BEFORE);
+        let run = M1.run(format!("apply {} --yes --allow-outage", Flag::good(Etcd))).await.exits(0);
+        let restore = format!("etcd restore {} --yes", run["snapshot"].as_str().unwrap());
+        put(AFTER);
+        M1.run(&restore).await.exits(0).says("which is about");
+        require_whole().await;
+        assert!(has(BEFORE) && !has(AFTER));
+
+        M1.set_agent(false);
+        M1.write("/etc/kubernetes/pki/sa.key", "the key of a cluster that is not this one");
+        M1.remove(&format!("{STATE}/records/memory.json"));
+        M1.run(&restore).await.exits(3).says("--accept unknown-cluster");
+        with(|world| world.put_key("/registry/namespaces/kube-system", Some(b"ffffffff-0000-0000-0000-000000000000")));
+        M1.back_up().await;
+        M1.run(format!("{restore} --accept unknown-cluster")).await.exits(3).says("a snapshot of another cluster");
+    });
+}
