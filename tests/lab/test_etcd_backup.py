@@ -17,6 +17,10 @@ ETCDCTL = (
 )
 
 
+def backup_verdict(master):
+    return next(check["verdict"] for (name, _), check in verdicts(master).items() if name == "etcd-backup")
+
+
 @pytest.fixture
 def operator(cluster, tmp_path):
     yield s3.Operator(tmp_path)
@@ -26,7 +30,7 @@ def operator(cluster, tmp_path):
 @pytest.mark.on(QUICK_1_34, KUBESPRAY, PLATFORM9)
 def test_a_proven_backup_is_copied_and_opens_with_age_and_tar_alone(cluster, agents, operator):
     m1, pids = cluster.m1, cluster.m1.pids()
-    assert verdicts(m1)["etcd-backup", m1.node_name]["verdict"] == "warn"
+    assert backup_verdict(m1) == "warn"
     operator.configure(m1, "/root/copies")
     assert "/root/copies is no directory" in m1.quorate(*BACKUP).expect(1).json()["error"]
     m1.run("mkdir", "/root/copies").expect()
@@ -47,7 +51,7 @@ def test_a_proven_backup_is_copied_and_opens_with_age_and_tar_alone(cluster, age
     m1.write("/root/copies/snapshot.db", (opened / "snapshot.db").read_bytes())
     status = m1.run("etcdctl", "snapshot", "status", "/root/copies/snapshot.db", "-w", "json").expect().json()
     assert status["revision"] >= json.loads((opened / "backup.json").read_text())["revision"]
-    assert verdicts(m1)["etcd-backup", m1.node_name]["verdict"] == "pass"
+    assert backup_verdict(m1) == "pass"
     wait_for(lambda: "\nquorate_etcd_backup_age_seconds" in agent.metrics(m1), 60, "the metric")
     assert m1.pids() == pids and m1.run("pgrep", "-f", "unix://client").code == 1
 

@@ -63,6 +63,10 @@ def finish(*commands):
     return [result.expect(0) for result in results]
 
 
+def member_id(host):
+    return host.etcdctl("endpoint", "status", "-w", "json").expect().json()[0]["Status"]["header"]["member_id"]
+
+
 def create(master, prefix):
     master.kubectl("create", "configmap", name := f"{prefix}-{time.time_ns()}").expect()
     return name
@@ -77,6 +81,9 @@ def test_a_wiped_member_rejoins_with_no_failed_write(cluster, members):
     # kubeadm's first master names only itself in --initial-cluster, and so starts an empty cluster.
     host, other = (members[0], members[1]) if cluster.kind == KUBEADM else (members[1], members[0])
     assert "nothing to do" in host.quorate(*REJOIN).expect(0).stdout
+    # A new leader would send a short log again from its start, which would heal the member.
+    for member in members:
+        member.etcdctl("move-leader", f"{member_id(other):x}")
     with Writer(cluster, first=other) as writer:
         wait_for(lambda: writer.acknowledged, 30, "a write")
         wipe(host)
@@ -89,8 +96,7 @@ def test_a_wiped_member_rejoins_with_no_failed_write(cluster, members):
 @pytest.mark.on(QUICK_1_34)
 def test_a_member_that_etcd_calls_corrupt_rejoins_and_the_alarm_goes(cluster, members):
     m1, _, m3 = members
-    member = m3.etcdctl("endpoint", "status", "-w", "json").json()[0]["Status"]["header"]["member_id"]
-    alarm = json.dumps({"action": "ACTIVATE", "alarm": "CORRUPT", "memberID": str(member)})
+    alarm = json.dumps({"action": "ACTIVATE", "alarm": "CORRUPT", "memberID": str(member_id(m3))})
     m1.sh(f"{ETCD_CURL} https://127.0.0.1:2379/v3/maintenance/alarm -d '{alarm}'").expect()
     assert "alarm names m3" in m1.quorate(*REJOIN).expect(3).output
     (old,) = m3.quorate(*REJOIN, "-o", "json").expect(0).json()["oldData"]
@@ -214,6 +220,12 @@ def test_all_three_come_back_from_s3_after_a_backup_in_the_middle_of_a_rollout(c
         m1.sh("rm -r /var/lib/quorate/etcd/backups").expect()
         m1.write(s3.IDENTITY, operator.identity)
         wipe(m1, m2, m3)
+        # As they were installed, which makes them form an empty cluster. A rejoin has changed these flags.
+        founders = ",".join(f"{it}=https://{it.address}:2380" for it in members)
+        for master in members:
+            edits = ("-e", "/initial-cluster-state/d", "-e", f"s|initial-cluster=.*|initial-cluster={founders}|")
+            master.run("sed", *edits, "-e", "w /root/etcd.yaml", master.manifest_path(ETCD)).expect()
+            master.run("mv", "/root/etcd.yaml", master.manifest_path(ETCD)).expect()
         wait_for(lambda: fault(m2, "etcd-data-lost"), 120, "the members to form an empty cluster")
         began, rejoins = time.monotonic(), [host.start_quorate(*REJOIN) for host in (m2, m3)]
         restored, *_ = finish(m1.start_quorate("etcd", "restore", url, "-i", s3.IDENTITY, "--yes"), *rejoins)

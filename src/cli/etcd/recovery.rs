@@ -92,15 +92,20 @@ pub async fn rejoin(master: &Master, args: RejoinArgs) -> Result<Report, Failure
     let report = |changed: bool, old_data: &[PathBuf], text| {
         Report::new("Rejoin", json!({"node": node, "changed": changed, "oldData": old_data}), text)
     };
+    let unchanged = || {
+        let text = "nothing to do: the member serves, and no member that it knows has other data\n\
+            If it should know more members, name one with --peer. To wait for a restore, pass --wait-for-restore.\n";
+        Ok(report(false, &[], text.into()))
+    };
     let Some(mut rejoin) = Box::pin(Rejoin::plan(&context, options)).await? else {
-        let text = "nothing to do: the member serves, with the same data as the others\n\
-            To wait for a restore that has not begun yet, pass --wait-for-restore.\n";
-        return Ok(report(false, &[], text.into()));
+        return unchanged();
     };
     session
         .confirm(&format!("the rejoin of etcd on {node}"), &rejoin.describe(), "Rejoin?")
         .await?;
-    Box::pin(rejoin.run()).await.map_err(|fault| session.failure(fault))?;
+    if !Box::pin(rejoin.run()).await.map_err(|fault| session.failure(fault))? {
+        return unchanged();
+    }
     let old_data = rejoin.old_data();
     Ok(report(
         true,
@@ -152,14 +157,8 @@ pub async fn restore(master: &Master, args: RestoreArgs) -> Result<Report, Failu
         again: args.again,
     };
     let (context, heading) = (session.context(), format!("the restore of etcd on {node}"));
-    if args.dry_run
-        && let Some(open) = Recovery::unfinished(master.env.fs, &master.settings.state_dir)
-        && matches!(
-            context.load()?.map(|it| it.procedure),
-            Some(Procedure::Restore { cluster_id: Some(_), .. })
-        )
-    {
-        return Err(Failure::new(Exit::Refused, open.to_string()));
+    if args.dry_run && context.load()?.is_some_and(|it| it.installs().is_some()) {
+        return Err(Failure::new(Exit::Refused, context.unfinished()));
     }
     let (mut restore, plan) = match Box::pin(Restore::begin(&context, &options)).await? {
         Begun::Done => {

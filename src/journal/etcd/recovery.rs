@@ -62,6 +62,11 @@ impl Recovery {
         state_dir.join("etcd/recovery.json")
     }
 
+    /// The id of the restored cluster, once a restore has no way back.
+    pub fn installs(&self) -> Option<u64> {
+        if let Procedure::Restore { cluster_id, .. } = self.procedure { cluster_id } else { None }
+    }
+
     pub fn load(fs: &dyn Fs, state_dir: &Path) -> Result<Option<Self>, Error> {
         super::load(fs, &Self::path(state_dir))
     }

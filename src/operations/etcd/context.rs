@@ -90,6 +90,11 @@ impl<'a> Context<'a> {
         Ok(Recovery::load(self.master.env.fs, &self.master.settings.state_dir)?)
     }
 
+    /// What is open on this master, and how to finish it.
+    pub fn unfinished(&self) -> String {
+        crate::list(Recovery::unfinished(self.master.env.fs, &self.master.settings.state_dir))
+    }
+
     pub(super) fn save(&self, recovery: &Recovery) -> Result<(), Fault> {
         Ok(recovery.save(self.master.env.fs, &self.master.settings.state_dir)?)
     }

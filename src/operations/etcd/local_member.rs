@@ -6,6 +6,7 @@ use http::Uri;
 
 use super::{explain, refusal};
 use crate::change::{Component, Edit, Flags, Setting};
+use crate::cluster::certificates;
 use crate::cluster::etcd::Peer;
 use crate::host::manifests::Manifests;
 use crate::host::{aside, files, parked, process};
@@ -31,6 +32,8 @@ pub struct LocalMember {
     /// On the host.
     pub data_dir: PathBuf,
     pub runs_as: RunsAs,
+    /// Its own, on the host.
+    certificates: Vec<PathBuf>,
 }
 
 pub enum RunsAs {
@@ -86,7 +89,29 @@ impl LocalMember {
         let data_dir = data_dir.filter(|path| path.is_absolute());
         let data_dir =
             data_dir.ok_or_else(|| refusal("etcd's --data-dir must be a full path on the host"))?;
-        Ok(Self { env, peer: own_peer(env, &flags).await?, flags, data_dir, runs_as })
+        let on_host = |flag| {
+            if in_pod.is_some() {
+                live.host_file(ETCD, flag)
+            } else {
+                flags.last(flag).map(Into::into)
+            }
+        };
+        let certificates =
+            ["cert-file", "peer-cert-file"].into_iter().filter_map(on_host).collect();
+        Ok(Self { env, peer: own_peer(env, &flags).await?, flags, data_dir, runs_as, certificates })
+    }
+
+    /// An expired certificate looks like a lost member, and would keep the new one out as well.
+    pub fn require_unexpired_certificates(&self) -> Result<(), Fault> {
+        let has_expired = |path: &&PathBuf| {
+            certificates::expiry(self.env.fs, path).is_some_and(|(at, _)| at <= self.env.now())
+        };
+        self.certificates.iter().find(has_expired).map_or(Ok(()), |path| {
+            Err(refusal(format!(
+                "{} has expired\nRenew it first; see `quorate doctor`. etcd's data may be intact.",
+                path.display()
+            )))
+        })
     }
 
     pub fn unit(&self) -> Option<&str> {

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeSet;
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -22,6 +23,7 @@ pub struct RestoreMarker {
     /// The clusters that must never serve again.
     pub replaces: BTreeSet<u64>,
     pub node: String,
+    pub at: Timestamp,
     /// A backup's id, or none for that master's own data.
     pub source: Option<String>,
 }
@@ -34,6 +36,11 @@ struct Signed {
 }
 
 impl RestoreMarker {
+    /// Of two restores that have not heard of each other, the later one counts.
+    pub fn supersedes(&self, other: &Self) -> bool {
+        !other.replaces.contains(&self.cluster_id) && self.at > other.at
+    }
+
     /// `None` unless a master of this cluster has written it.
     pub async fn read(etcd: &Etcd, keys: &Keys) -> Result<Option<Self>, Error> {
         let open = |value: Vec<u8>| {

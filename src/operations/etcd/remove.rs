@@ -28,10 +28,11 @@ impl<'a> Removal<'a> {
         let master = context.master;
         let is_resumed = match context.load()?.map(|it| it.procedure) {
             None => false,
-            Some(Procedure::Remove { .. }) => true,
+            Some(Procedure::Remove { member }) if member == name => true,
             Some(_) => {
-                let open = Recovery::unfinished(master.env.fs, &master.settings.state_dir);
-                return Err(refusal(list(open) + "\nOr remove that member from another master."));
+                return Err(refusal(
+                    context.unfinished() + "\nOr remove that member from another master.",
+                ));
             }
         };
         let survey = Survey::take(master, &[]).await?;

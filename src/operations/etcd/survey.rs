@@ -34,14 +34,12 @@ pub(super) struct Answer {
     /// A learner gives none.
     pub members: Vec<Peer>,
     pub is_local: bool,
-    pub service: Service,
+    service: Service,
 }
 
-pub(super) enum Service {
+enum Service {
     /// It is a learner, or has no quorum.
     None,
-    /// It has quorum, but a CORRUPT alarm names these members, so it takes no writes.
-    Corrupt(Vec<u64>),
     Serves {
         identity: Option<ClusterIdentity>,
         marker: Option<RestoreMarker>,
@@ -105,7 +103,21 @@ impl Survey {
                 }
             }
         }
-        Ok(survey)
+        let is_of_founder =
+            |known: &KnownCluster| survey.is_founder_alone(known.cluster_id, &known.members);
+        Ok(Self { known: known.filter(|it| !is_of_founder(it)), ..survey })
+    }
+
+    /// kubeadm's first master names only itself in `--initial-cluster`. With no data it founds its
+    /// cluster a second time, under the same id, while the first one still lists it.
+    fn is_founder_alone(&self, cluster_id: u64, members: &[Peer]) -> bool {
+        let [founder] = members else { return false };
+        let lists_it = |it: &Answer| {
+            it.members.len() > 1 && it.members.iter().any(|peer| peer.is_same_as(founder))
+        };
+        self.answers
+            .iter()
+            .any(|it| it.status.cluster == cluster_id && it.identity().is_some() && lists_it(it))
     }
 
     pub(super) fn local(&self) -> Option<&Answer> {
@@ -120,11 +132,17 @@ impl Survey {
     }
 
     fn has_the_data(&self, answer: &Answer) -> bool {
-        match &answer.service {
-            Service::None | Service::Serves { identity: None, .. } => false,
-            Service::Corrupt(_) => true,
-            Service::Serves { identity: Some(found), marker } => {
-                marker.is_some() || self.known.as_ref().is_none_or(|it| it.identity.matches(found))
+        let Some(found) = answer.identity() else { return false };
+        // A member with no quorum takes no writes, so it is far ahead only of a cluster that has begun anew.
+        let is_far_ahead = |it: &Answer| {
+            matches!(it.service, Service::None) && it.status.revision > answer.status.revision * 2
+        };
+        match &self.known {
+            _ if answer.marker().is_some() => true,
+            Some(known) => known.identity.matches(found),
+            None => {
+                !self.is_founder_alone(answer.status.cluster, &answer.members)
+                    && !self.answers.iter().any(is_far_ahead)
             }
         }
     }
@@ -150,7 +168,16 @@ impl Survey {
     /// A member of the restored cluster that has replaced this one.
     pub(super) fn replacement_of(&self, cluster_id: u64) -> Option<(&Answer, &RestoreMarker)> {
         let mut restored = self.answers.iter().filter_map(|it| Some((it, it.marker()?)));
-        restored.find(|(_, marker)| marker.replaces.contains(&cluster_id))
+        let own = restored.clone().map(|(_, marker)| marker).find(|it| it.cluster_id == cluster_id);
+        restored.find(|(_, it)| {
+            it.replaces.contains(&cluster_id) || own.is_some_and(|own| it.supersedes(own))
+        })
+    }
+
+    /// The master on which some other cluster that serves was restored.
+    pub(super) fn restored_other_than(&self, cluster_id: u64) -> Option<&str> {
+        let markers = self.serving().filter(|it| !it.is_local).filter_map(Answer::marker);
+        markers.filter(|it| it.cluster_id != cluster_id).map(|it| &*it.node).next()
     }
 
     /// Of every cluster that this master has heard of.
@@ -167,11 +194,19 @@ impl Survey {
         distinct(own, self.answers.iter().flat_map(|it| &it.members).chain(remembered))
     }
 
-    /// As `other_members`, without those that a quorum knows to have been removed.
-    pub(super) fn members_to_stop(&self, own: &Peer, also: &[Peer]) -> Vec<Peer> {
-        match self.serving().next() {
-            Some(_) => distinct(own, self.answers.iter().flat_map(|it| &it.members)),
-            None => self.other_members(own, also),
+    /// As `other_members`, without those that a quorum with this `identity` knows to have been removed.
+    pub(super) fn members_to_stop(
+        &self,
+        own: &Peer,
+        also: &[Peer],
+        identity: Option<&ClusterIdentity>,
+    ) -> Vec<Peer> {
+        match self
+            .serving()
+            .any(|it| it.identity().zip(identity).is_some_and(|(a, b)| a.matches(b)))
+        {
+            true => distinct(own, self.answers.iter().flat_map(|it| &it.members)),
+            false => self.other_members(own, also),
         }
     }
 
@@ -199,6 +234,10 @@ impl Survey {
 }
 
 impl Answer {
+    fn identity(&self) -> Option<&ClusterIdentity> {
+        if let Service::Serves { identity, .. } = &self.service { identity.as_ref() } else { None }
+    }
+
     pub fn marker(&self) -> Option<&RestoreMarker> {
         if let Service::Serves { marker, .. } = &self.service { marker.as_ref() } else { None }
     }
@@ -223,9 +262,6 @@ async fn ask(master: &Master, keys: &Keys, endpoint: String) -> Result<Option<An
     };
     let service = match status.leader {
         0 => Service::None,
-        _ if status.has_corrupt_alarm => {
-            etcd.corrupt_members().await.map_or(Service::None, Service::Corrupt)
-        }
         _ => serves.await.unwrap_or(Service::None),
     };
     // After a read that needs quorum, this list is current.

@@ -133,6 +133,11 @@ impl World {
                 _ => Ok(Membership { cluster, id: own.id }),
             };
         }
+        if setting("initial-cluster").is_some_and(|it| !it.contains(',')) {
+            let cluster = self.found_etcd();
+            self.etcds[cluster].members.retain(|it| it.master == master);
+            return Ok(Membership { cluster, id: master as u64 + 1 });
+        }
         match found {
             Some((cluster, own)) if !own.has_started && own.id == master as u64 + 1 => {
                 Ok(Membership { cluster, id: own.id })

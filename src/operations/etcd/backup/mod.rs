@@ -15,7 +15,7 @@ use copies::Destination;
 use super::keys::Keys;
 use super::local_member::LocalMember;
 use super::scratch::{RESTORED, Scratch, Served};
-use super::survey::{self, Service, Survey};
+use super::survey::{self, Survey};
 use super::tools::Tools;
 use super::{Context, explain, failure, refusal};
 use crate::change::Component;
@@ -105,7 +105,7 @@ impl<'a> Backup<'a> {
     ) -> Result<(Self, BackupId, Contents), Fault> {
         let (env, survey) = (master.env, Survey::take(master, &[]).await?);
         // A backup of an empty cluster would push the real ones out.
-        let serving = survey.serving().filter(|it| matches!(it.service, Service::Serves { .. }));
+        let serving = survey.serving().filter(|it| !it.status.has_corrupt_alarm);
         let no_source = || {
             refusal(format!("{}, so no backup is taken\nSee `quorate doctor`.", survey.trouble()))
         };

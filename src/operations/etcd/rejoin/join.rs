@@ -26,6 +26,7 @@ impl Rejoin<'_> {
             Procedure::Rejoin { learner: Some(id) } if members.iter().any(|it| it.id == id) => id,
             _ => Box::pin(self.replace_with_learner(lock)).await?,
         };
+        self.has_left = true;
         let learn = async {
             context.start_member(&self.member).await?;
             context.retry(timeouts.verify, async || has_caught_up(etcd, id).await).await
@@ -64,6 +65,7 @@ impl Rejoin<'_> {
         self.member.create_data_dir()?;
         let stop = async {
             lock.confirm(context).await?;
+            self.has_left = true;
             self.stop_member().await?;
             tree::remove(context.master.env.fs, &self.member.scratch())?;
             self.member.set_data_aside()

@@ -13,7 +13,6 @@ use super::survey::{self, Survey};
 use super::{Context, refusal};
 use crate::cluster::etcd::Peer;
 use crate::journal::etcd::recovery::{Procedure, Recovery};
-use crate::list;
 use crate::protocol::run::event::{Cause, Fault};
 
 #[derive(Default)]
@@ -32,6 +31,8 @@ pub struct Rejoin<'a> {
     awaits_restore: bool,
     /// The restore for which this process has stopped the member.
     stopped_for: Option<Announced>,
+    /// Whether the cluster may now lack this member, or have it as a learner.
+    has_left: bool,
 }
 
 impl<'a> Rejoin<'a> {
@@ -40,16 +41,11 @@ impl<'a> Rejoin<'a> {
         let (master, open) = (context.master, context.load()?);
         let member = LocalMember::find(master).await?;
         let procedure = match open.as_ref().map(|it| &it.procedure) {
-            Some(Procedure::Remove { .. }) => {
-                return Err(refusal(list(Recovery::unfinished(
-                    master.env.fs,
-                    &master.settings.state_dir,
-                ))));
-            }
+            Some(Procedure::Remove { .. }) => return Err(refusal(context.unfinished())),
             Some(same @ Procedure::Rejoin { .. }) => same.clone(),
             _ => Procedure::Rejoin { learner: None },
         };
-        let is_open = open.is_some();
+        let (is_open, installs) = (open.is_some(), open.as_ref().and_then(Recovery::installs));
         let rejoin = Self {
             context,
             hearsay: survey::hearsay(master, &member, &options.peers).await?,
@@ -61,13 +57,19 @@ impl<'a> Rejoin<'a> {
                 stopped: open.map(|it| it.stopped).unwrap_or_default(),
             },
             stopped_for: None,
+            has_left: false,
         };
         let survey = Survey::take(master, &rejoin.hearsay).await?;
         let others = survey.other_members(&rejoin.member.peer, &rejoin.hearsay);
-        let is_asked_for = is_open
-            || rejoin.awaits_restore
-            || !rejoin.announced(&survey.keys, &others).await.is_empty();
-        if !is_asked_for && Box::pin(rejoin.is_in_good_order(&survey)).await? {
+        let is_announced = !rejoin.announced(&survey.keys, &others).await.is_empty();
+        rejoin.member.require_unexpired_certificates()?;
+        if installs.is_some_and(|id| {
+            !is_announced && !options.awaits_restore && survey.restored_other_than(id).is_none()
+        }) {
+            return Err(refusal(context.unfinished()));
+        } else if !(is_open || rejoin.awaits_restore || is_announced)
+            && Box::pin(rejoin.is_in_good_order(&survey)).await?
+        {
             return Ok(None);
         } else if others.is_empty() {
             return Err(refusal(
@@ -100,26 +102,33 @@ impl<'a> Rejoin<'a> {
         self.member.old_data()
     }
 
-    pub async fn run(&mut self) -> Result<(), Fault> {
+    /// `false` if the member has come back by itself meanwhile.
+    pub async fn run(&mut self) -> Result<bool, Fault> {
         let (context, mut lock) = (self.context, None);
         let result = async {
             let held =
                 context.step("wait for etcd and its lock", self.await_lock(&mut lock)).await?;
-            Box::pin(self.join(held)).await
+            let survey = Survey::take(context.master, &self.hearsay).await?;
+            match !self.recovery.stopped.member && Box::pin(self.is_in_good_order(&survey)).await? {
+                true => Ok(false),
+                false => Box::pin(self.join(held)).await.map(|()| true),
+            }
         };
-        match (result.await, lock.map(|(_, lock)| lock)) {
-            (Ok(()), Some(lock)) => Box::pin(self.finish(lock)).await,
-            (Err(fault), Some(lock)) if !self.recovery.stopped.member => {
+        let (result, lock) = (Box::pin(result).await, lock.map(|(_, lock)| lock));
+        match (&result, lock) {
+            (Ok(true), Some(lock)) => Box::pin(self.finish(lock)).await?,
+            (_, Some(lock)) if self.has_left => lock.hold().await,
+            (_, Some(lock)) => {
                 lock.release(context, None).await?;
-                context.end()?;
-                Err(if fault.cause == Cause::Unhealthy { refusal(fault.message) } else { fault })
+                if !self.recovery.stopped.member {
+                    context.end()?;
+                }
             }
-            (result, Some(lock)) => {
-                lock.hold().await;
-                result
-            }
-            (result, None) => result,
+            (_, None) => {}
         }
+        result.map_err(
+            |fault| if fault.cause == Cause::Unhealthy { refusal(fault.message) } else { fault },
+        )
     }
 
     async fn finish(&self, lock: MembershipLock) -> Result<(), Fault> {

@@ -5,21 +5,50 @@ use tokio::time::Instant;
 use super::Rejoin;
 use crate::checks::health::format_size;
 use crate::checks::snapshot_space::HEADROOM;
-use crate::cluster::etcd::Peer;
+use crate::cluster::etcd::{Etcd, Peer};
 use crate::host::eviction;
 use crate::observe::control_plane::{Deadline, Depth, MemberView, observe_etcd};
 use crate::operations::etcd::refusal;
-use crate::operations::etcd::survey::{self, Service, Survey};
+use crate::operations::etcd::survey::{self, Answer, Survey};
 use crate::protocol::run::event::Fault;
 
 impl Rejoin<'_> {
-    /// Whether it serves as a voter, with the same data as another member if there is one.
     pub(super) async fn is_in_good_order(&self, survey: &Survey) -> Result<bool, Fault> {
-        let serves =
-            survey.serving().find(|it| it.is_local && matches!(it.service, Service::Serves { .. }));
-        let Some(own) =
-            serves.filter(|own| survey.serving().all(|it| it.status.cluster == own.status.cluster))
-        else {
+        Ok(survey.serving().all(|it| !it.status.has_corrupt_alarm)
+            && self.has_same_data(survey).await?)
+    }
+
+    /// etcd may name no member in its alarm, and a corrupt leader names a good one. So the hashes
+    /// decide, and the alarm only if they are all the same.
+    pub(super) async fn require_only_corrupt(
+        &self,
+        survey: &Survey,
+        etcd: &Etcd,
+        members: &[Peer],
+    ) -> Result<(), Fault> {
+        self.check_others(members)
+            .await
+            .map_err(|reason| refusal(format!("etcd has a CORRUPT alarm, and {reason}")))?;
+        let ids = etcd.corrupt_members().await?;
+        let named = Vec::from_iter(members.iter().filter(|it| ids.contains(&it.id)));
+        if named.iter().any(|it| it.is_same_as(&self.member.peer))
+            || !self.has_same_data(survey).await?
+        {
+            return Ok(());
+        }
+        Err(refusal(match named.first() {
+            Some(peer) => format!("etcd's CORRUPT alarm names {}; run `quorate etcd rejoin` there", peer.label()),
+            None => "etcd's CORRUPT alarm names no member, and their data is the same; run `etcdctl alarm disarm`".into(),
+        }))
+    }
+
+    /// Whether it serves as a voter, with the same data as another member if there is one.
+    async fn has_same_data(&self, survey: &Survey) -> Result<bool, Fault> {
+        let lists_all = |own: &&Answer| {
+            let is_listed = |it: &Answer| own.members.iter().any(|peer| peer.id == it.status.id);
+            survey.serving().all(|it| it.status.cluster == own.status.cluster && is_listed(it))
+        };
+        let Some(own) = survey.serving().find(|it| it.is_local).filter(lists_all) else {
             return Ok(false);
         };
         let views =
@@ -62,7 +91,7 @@ impl Rejoin<'_> {
         }
         let hashes: Result<Vec<_>, _> = views.iter().map(|it| it.data_hash.clone()).collect();
         if hashes?.windows(2).any(|pair| pair[0].differs_from(&pair[1])) {
-            return Err("the other members differ in their data; see `quorate health`".into());
+            return Err("the other members differ in their data; `quorate health` shows which one to rejoin".into());
         }
         self.check_space(
             views.iter().flat_map(|it| &it.status).map(|it| it.size).max().unwrap_or_default(),

@@ -7,11 +7,11 @@ use super::Rejoin;
 use crate::cluster::etcd::Peer;
 use crate::journal::etcd::recovery::Procedure;
 use crate::list;
+use crate::operations::etcd::explain;
 use crate::operations::etcd::handshake::{self, Announced};
 use crate::operations::etcd::keys::Keys;
 use crate::operations::etcd::lock::MembershipLock;
-use crate::operations::etcd::survey::{self, Answer, Service, Survey};
-use crate::operations::etcd::{explain, refusal};
+use crate::operations::etcd::survey::{self, Answer, Survey};
 use crate::protocol::run::event::Fault;
 
 /// A place in the lock's queue, with the id of the cluster that has the queue.
@@ -71,8 +71,8 @@ impl Rejoin<'_> {
         let listed = first.members.iter().find(|it| it.is_same_as(&own));
         self.recovery.stopped.for_restore |=
             listed.is_none() && survey.replaced_by(context.master.env.net).is_some();
-        if let Service::Corrupt(ids) = &first.service {
-            require_only_corrupt(listed, ids, &first.members)?;
+        if first.status.has_corrupt_alarm {
+            Box::pin(self.require_only_corrupt(&survey, &etcd, &first.members)).await?;
             // The alarm blocks the lock too, and it would return while this member runs.
             self.stop_member().await?;
             let disarmed = etcd.disarm_corrupt().await.map_err(explain);
@@ -157,19 +157,4 @@ impl Rejoin<'_> {
     fn waits_for(&self, restorer: &Peer) -> String {
         format!("the member has stopped; waiting for the restore on {} to finish", restorer.label())
     }
-}
-
-fn require_only_corrupt(own: Option<&Peer>, ids: &[u64], members: &[Peer]) -> Result<(), Fault> {
-    let Some(other) = ids.iter().find(|id| own.is_none_or(|own| own.id != **id)) else {
-        return Ok(());
-    };
-    Err(refusal(match members.iter().find(|it| it.id == *other) {
-        Some(peer) => {
-            format!("etcd's CORRUPT alarm names {}; run `quorate etcd rejoin` there", peer.label())
-        }
-        None => {
-            "etcd's CORRUPT alarm names no member, so any of them may be wrong; restore a backup"
-                .into()
-        }
-    }))
 }

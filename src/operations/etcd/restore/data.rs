@@ -6,9 +6,9 @@ use super::Restore;
 use crate::change::Component;
 use crate::cluster::etcd::Etcd;
 use crate::cluster::tenant;
-use crate::journal::etcd::known_cluster::ClusterIdentity;
 use crate::host::manifests::Manifests;
 use crate::host::{files, tree};
+use crate::journal::etcd::known_cluster::ClusterIdentity;
 use crate::observe::encryption::files::before_and_after;
 use crate::observe::encryption::stored::Storage;
 use crate::operations::etcd::backup::archive::Contents;
@@ -27,14 +27,19 @@ const LIVE_RECORDS: [&str; 6] = ["agent", "down", "present", "proof", "question"
 /// Where the snapshot in the scratch folder has come from.
 #[derive(Clone, Copy)]
 pub enum Origin<'a> {
-    Member { revision: i64 },
+    Member {
+        revision: i64,
+    },
     Backup(&'a Contents),
     /// A plain snapshot has no seal, so only its content can show whose it is.
-    Snapshot { accepts_unknown_cluster: bool },
+    Snapshot {
+        accepts_unknown_cluster: bool,
+    },
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Prepared {
+    pub identity: ClusterIdentity,
     pub cluster_id: u64,
     /// Before it was bumped.
     pub old_revision: i64,
@@ -70,10 +75,16 @@ impl Restore<'_> {
             Ok(etcd.status(member).await?.revision)
         };
         let revision = scratch.serve(tools, COPY, &["--force-new-cluster"], save).await?;
+        self.require_none_newer(revision)?;
         tree::remove(env.fs, &copy).map_err(explain).map(|()| revision)
     }
 
-    pub(super) async fn prepare(&self, scratch: &Scratch, tools: &Tools, origin: Origin<'_>) -> Result<Prepared, String> {
+    pub(super) async fn prepare(
+        &self,
+        scratch: &Scratch,
+        tools: &Tools,
+        origin: Origin<'_>,
+    ) -> Result<Prepared, String> {
         // The snapshot has at least this revision.
         let (revision, backup) = match origin {
             Origin::Member { revision } => (revision, None),
@@ -92,7 +103,8 @@ impl Restore<'_> {
             if bump.is_some() && status.revision <= newest {
                 return Err("this etcd does not keep a revision that was bumped".into());
             }
-            let identity = survey::identity(master, etcd).await?.ok_or("it has no namespace kube-system")?;
+            let identity =
+                survey::identity(master, etcd).await?.ok_or("it has no namespace kube-system")?;
             if let Origin::Snapshot { accepts_unknown_cluster } = origin {
                 self.require_own_snapshot(etcd, &identity, accepts_unknown_cluster).await?;
             }
@@ -105,7 +117,13 @@ impl Restore<'_> {
                 .await
                 .map_err(explain)?;
             let old_revision = status.revision - bump.unwrap_or(0);
-            Ok(Prepared { cluster_id: status.cluster, old_revision, revision: status.revision, keys })
+            Ok(Prepared {
+                identity,
+                cluster_id: status.cluster,
+                old_revision,
+                revision: status.revision,
+                keys,
+            })
         };
         let name = format!("--name={}", self.member.peer.member.name);
         let prepared = scratch.serve(tools, RESTORED, &[&name], edit).await?;
@@ -138,12 +156,23 @@ impl Restore<'_> {
             earlier.into_iter().flat_map(|it| it.replaces.into_iter().chain([it.cluster_id])),
         );
         replaces.extend(self.survey.cluster_ids());
-        RestoreMarker { cluster_id, replaces, node, source: self.source.clone() }
-            .write(etcd, keys)
-            .await
+        RestoreMarker {
+            cluster_id,
+            replaces,
+            node,
+            at: etcd.env.now(),
+            source: self.source.clone(),
+        }
+        .write(etcd, keys)
+        .await
     }
 
-    async fn require_own_snapshot(&self, etcd: &Etcd, identity: &ClusterIdentity, accepts_unknown: bool) -> Result<(), String> {
+    async fn require_own_snapshot(
+        &self,
+        etcd: &Etcd,
+        identity: &ClusterIdentity,
+        accepts_unknown: bool,
+    ) -> Result<(), String> {
         let key_id = tenant::recorded_key_id(etcd).await.map_err(explain)?;
         match &self.survey.known {
             _ if key_id.is_some_and(|id| self.survey.keys.with_first().ids().contains(&id)) => Ok(()),
@@ -161,8 +190,10 @@ impl Restore<'_> {
         backup: Option<&Contents>,
     ) -> Result<(), String> {
         let (fs, profile) = (self.context.master.env.fs, self.context.master.profile());
-        let (live, path) =
-            (Manifests::live(fs, profile), backup.and_then(|it| it.description.encryption_file.as_ref()));
+        let (live, path) = (
+            Manifests::live(fs, profile),
+            backup.and_then(|it| it.description.encryption_file.as_ref()),
+        );
         if live.find(Component::Apiserver).is_none() {
             return Ok(());
         }

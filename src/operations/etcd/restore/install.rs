@@ -20,7 +20,7 @@ use crate::protocol::run::event::Fault;
 impl Restore<'_> {
     pub async fn run(&mut self) -> Result<(), Fault> {
         let context = self.context;
-        let cluster_id = match self.installs() {
+        let cluster_id = match self.recovery.installs() {
             // The command that was killed may not have synced it.
             Some(cluster_id) => context.save(&self.recovery).map(|()| cluster_id)?,
             None => {
@@ -54,7 +54,7 @@ impl Restore<'_> {
                 context.stop(&self.member, &mut self.recovery, true),
             )
             .await?;
-        let prepared = match (self.prepared, &self.scratch) {
+        let prepared = match (self.prepared.clone(), &self.scratch) {
             (Some(prepared), _) => prepared,
             (None, Some((scratch, tools))) => {
                 let prepare = async {
@@ -81,12 +81,11 @@ impl Restore<'_> {
                 .await?;
         }
         self.scratch.iter_mut().for_each(|(scratch, _)| scratch.keep());
-        self.recovery.procedure = Procedure::Restore {
-            source: self.source.clone(),
-            cluster_id: Some(prepared.cluster_id),
-        };
-        (self.recovery.stopped.for_restore, self.prepared) = (true, Some(prepared));
-        context.save(&self.recovery).map(|()| prepared.cluster_id)
+        let cluster_id = self.prepared.insert(prepared).cluster_id;
+        self.recovery.procedure =
+            Procedure::Restore { source: self.source.clone(), cluster_id: Some(cluster_id) };
+        self.recovery.stopped.for_restore = true;
+        context.save(&self.recovery).map(|()| cluster_id)
     }
 
     async fn await_promises(&self) -> Result<(), Fault> {

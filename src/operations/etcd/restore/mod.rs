@@ -13,7 +13,7 @@ use data::{Origin, Prepared};
 use super::backup::archive::Contents;
 use super::local_member::LocalMember;
 use super::scratch::Scratch;
-use super::survey::{self, Answer, Service, Survey};
+use super::survey::{self, Answer, Survey};
 use super::tools::Tools;
 use super::{Context, refusal};
 use crate::cluster::etcd::Peer;
@@ -73,6 +73,11 @@ impl<'a> Restore<'a> {
             {
                 same.clone()
             }
+            Some(Procedure::Restore { cluster_id: Some(_), .. }) if !options.again => {
+                return Err(refusal(
+                    context.unfinished() + "\nTo give that up for other data, pass --again.",
+                ));
+            }
             _ => Procedure::Restore { source: source.clone(), cluster_id: None },
         };
         let is_open = open.is_some();
@@ -96,26 +101,23 @@ impl<'a> Restore<'a> {
             fenced: Vec::new(),
             was_undone: false,
         });
-        if restore.installs().is_some() {
-            return Ok(Begun::Resumed(restore));
+        restore.member.require_unexpired_certificates()?;
+        if let Some(cluster_id) = restore.recovery.installs() {
+            return match restore.survey.restored_other_than(cluster_id) {
+                Some(node) => Err(refusal(format!(
+                    "etcd has since been restored on {node}\nRun `quorate etcd rejoin` here."
+                ))),
+                None => Ok(Begun::Resumed(restore)),
+            };
         } else if !is_open && !options.again && restore.is_done() {
             return Ok(Begun::Done);
         }
-        Box::pin(restore.check_data(options)).await?;
+        Box::pin(restore.check_data(options, is_open)).await?;
         hearsay.extend(restore.backup.iter().flat_map(|it| it.description.members.clone()));
         // A guess must not hide what the backup knows of the same member.
         hearsay.sort_by_key(|peer| peer.id == 0);
         restore.choose_members(&hearsay, options)?;
         Ok(Begun::Planned(restore))
-    }
-
-    /// The id of the restored cluster, once there is no way back.
-    fn installs(&self) -> Option<u64> {
-        if let Procedure::Restore { cluster_id, .. } = self.recovery.procedure {
-            cluster_id
-        } else {
-            None
-        }
     }
 
     fn is_done(&self) -> bool {
@@ -125,17 +127,14 @@ impl<'a> Restore<'a> {
         })
     }
 
-    async fn check_data(&mut self, options: &Options) -> Result<(), Fault> {
+    async fn check_data(&mut self, options: &Options, is_open: bool) -> Result<(), Fault> {
         let (context, master) = (self.context, self.context.master);
         if options.backup.is_none() {
-            self.require_best_survivor()?;
+            self.require_best_survivor(is_open)?;
         }
         self.member.create_data_dir()?;
         // The scratch folder is about to lose the data that an earlier restore would install.
-        if let Some(
-            open @ Recovery { procedure: Procedure::Restore { cluster_id: Some(_), .. }, .. },
-        ) = context.load()?
-        {
+        if let Some(open) = context.load()?.filter(|it| it.installs().is_some()) {
             context.save(&Recovery { procedure: self.recovery.procedure.clone(), ..open })?;
         }
         let scratch = Scratch::create(master.env, self.member.scratch())?;
@@ -162,7 +161,8 @@ impl<'a> Restore<'a> {
             );
             let backup =
                 context.step("read the backup", async { unpack.await.map_err(bad) }).await?;
-            let plain = Origin::Snapshot { accepts_unknown_cluster: options.accepts_unknown_cluster };
+            let plain =
+                Origin::Snapshot { accepts_unknown_cluster: options.accepts_unknown_cluster };
             let origin = backup.as_ref().map_or(plain, Origin::Backup);
             let prepare = async { self.prepare(&scratch, &tools, origin).await.map_err(bad) };
             let prepared =
@@ -173,28 +173,36 @@ impl<'a> Restore<'a> {
         Ok(())
     }
 
-    fn require_best_survivor(&self) -> Result<(), Fault> {
+    /// With `is_open`, this member may serve alone, as an earlier restore has left it.
+    fn require_best_survivor(&self, is_open: bool) -> Result<(), Fault> {
         let (fs, data) = (self.context.master.env.fs, self.member.data());
-        let own = self.survey.local().map(|it| (it.status.cluster, it.status.revision));
-        let is_newer = |it: &&Answer| {
-            own.is_some_and(|own| it.status.cluster == own.0 && it.status.revision > own.1)
-        };
         if !fs.is_file(&data.join("snap/db")) {
-            Err(refusal(format!("{} has no data to restore from", data.display())))
-        } else if self.survey.serving().any(|it| matches!(it.service, Service::Serves { .. })) {
-            Err(refusal(
-                "etcd has quorum, so --from-member could only lose writes\nRun `quorate etcd rejoin` on a master whose member is broken.",
-            ))
-        } else if let Some(newer) = self.survey.answers.iter().find(is_newer) {
-            Err(refusal(format!(
-                "{} has newer data, at revision {}\nRun this there. If its data is damaged, stop that member first.",
-                newer.label(),
-                newer.status.revision
-            )))
-        } else {
-            source::require_room(fs, &data, tree::walk(fs, &data)?.iter().map(|it| it.1.len).sum())
-                .map_err(refusal)
+            return Err(refusal(format!("{} has no data to restore from", data.display())));
+        } else if self
+            .survey
+            .serving()
+            .any(|it| !(it.status.has_corrupt_alarm || it.is_local && is_open))
+        {
+            return Err(refusal(
+                "etcd has quorum, so --from-member could only lose writes\nRun `quorate etcd rejoin` on a \
+                 master whose member is broken.",
+            ));
         }
+        self.survey
+            .local()
+            .map_or(Ok(()), |own| self.require_none_newer(own.status.revision))
+            .map_err(refusal)?;
+        source::require_room(fs, &data, tree::walk(fs, &data)?.iter().map(|it| it.1.len).sum())
+            .map_err(refusal)
+    }
+
+    fn require_none_newer(&self, revision: i64) -> Result<(), String> {
+        let newer =
+            self.survey.answers.iter().find(|it| !it.is_local && it.status.revision > revision);
+        newer.map_or(Ok(()), |newer| {
+            let (name, theirs) = (newer.label(), newer.status.revision);
+            Err(format!("{name} has newer data, at revision {theirs}\nRun this there. If its data is damaged, stop that member first."))
+        })
     }
 
     fn choose_members(&mut self, hearsay: &[Peer], options: &Options) -> Result<(), Fault> {
@@ -210,7 +218,9 @@ impl<'a> Restore<'a> {
                 "this master does not know who etcd's members were\nName the host of each with --peer.",
             ));
         }
-        let others = self.survey.members_to_stop(&self.member.peer, hearsay);
+        let identity =
+            self.prepared.as_ref().map(|it| &it.identity).filter(|_| options.peers.is_empty());
+        let others = self.survey.members_to_stop(&self.member.peer, hearsay, identity);
         if let Some(name) =
             options.fenced.iter().find(|name| !others.iter().any(|it| it.is_called(name)))
         {
@@ -239,6 +249,6 @@ impl<'a> Restore<'a> {
     /// The revision and the number of keys that the restored cluster began with, if this command
     /// made its data.
     pub fn restored(&self) -> Option<(i64, i64)> {
-        self.prepared.map(|it| (it.revision, it.keys))
+        self.prepared.as_ref().map(|it| (it.revision, it.keys))
     }
 }

@@ -32,7 +32,8 @@ impl Restore<'_> {
     pub fn plan(&self) -> RestorePlan {
         let (fs, node) = (self.context.master.env.fs, &self.context.master.settings.node);
         let description = self.backup.as_ref().map(|it| &it.description);
-        let file = self.source.as_ref().map_or_else(|| self.member.data().join("snap"), PathBuf::from);
+        let file =
+            self.source.as_ref().map_or_else(|| self.member.data().join("snap"), PathBuf::from);
         let written = || tree::walk(fs, &file).ok()?.into_iter().map(|it| it.1.modified).max();
         let own_files =
             self.backup.iter().filter(|it| it.description.node == *node).flat_map(|it| &it.files);
@@ -40,8 +41,11 @@ impl Restore<'_> {
             file.content
                 != fs.read(path).ok().or_else(|| aside::read(fs, path).ok().map(Into::into))
         });
-        let data_revision =
-            self.prepared.map(|it| it.old_revision).or(self.survey.local().map(|it| it.status.revision));
+        let data_revision = self
+            .prepared
+            .as_ref()
+            .map(|it| it.old_revision)
+            .or(self.survey.local().map(|it| it.status.revision));
         let revisions = self.survey.answers.iter().map(|it| it.status.revision);
         RestorePlan {
             backup: description.map(|it| it.id.clone()).or(self.source.clone()),

@@ -118,10 +118,13 @@ fn read(
     snapshot: &Path,
 ) -> Result<Option<Contents>, String> {
     let mut file = BufReader::new(fs.open(path, Open::Read).map_err(|error| error.to_string())?);
-    let mut snapshot = files::create_fresh(fs, snapshot).map_err(ReadError::Write).map_err(explain)?;
+    let mut snapshot =
+        files::create_fresh(fs, snapshot).map_err(ReadError::Write).map_err(explain)?;
     let start = file.fill_buf().map_err(|error| error.to_string())?;
     if start.get(BOLT_MAGIC.0..).is_some_and(|it| it.starts_with(&BOLT_MAGIC.1)) {
-        return std::io::copy(&mut file, &mut snapshot).map(|_| None).map_err(|error| error.to_string());
+        return std::io::copy(&mut file, &mut snapshot)
+            .map(|_| None)
+            .map_err(|error| error.to_string());
     } else if !start.starts_with(AGE_HEADER) {
         return archive::read(file, keys, snapshot).map(Some).map_err(explain);
     }

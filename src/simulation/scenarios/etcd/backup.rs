@@ -160,11 +160,23 @@ fn a_backup_and_the_files_of_format_1_can_be_read() {
         if std::env::var("DUMP").is_ok() {
             put(BEFORE);
             let id = M1.back_up().await;
-            std::fs::write(format!("{SAMPLES}/backup.tar"), bytes(M1, &format!("{BACKUPS}/{id}.tar"))).unwrap();
-            std::fs::write(format!("{SAMPLES}/cluster.json"), bytes(M1, &format!("{STATE}/etcd/cluster.json"))).unwrap();
+            std::fs::write(
+                format!("{SAMPLES}/backup.tar"),
+                bytes(M1, &format!("{BACKUPS}/{id}.tar")),
+            )
+            .unwrap();
+            std::fs::write(
+                format!("{SAMPLES}/cluster.json"),
+                bytes(M1, &format!("{STATE}/etcd/cluster.json")),
+            )
+            .unwrap();
         }
         for name in ["backup.tar", "cluster.json", "recovery.json"] {
-            write_bytes(M1, &format!("{STATE}/etcd/{name}"), &std::fs::read(format!("{SAMPLES}/{name}")).unwrap());
+            write_bytes(
+                M1,
+                &format!("{STATE}/etcd/{name}"),
+                &std::fs::read(format!("{SAMPLES}/{name}")).unwrap(),
+            );
         }
         assert_eq!(M1.run("status").await["etcdRecovery"]["command"], "quorate etcd rejoin");
         all().for_each(Host::wipe);

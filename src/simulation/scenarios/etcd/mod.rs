@@ -32,6 +32,22 @@ impl Host {
         });
     }
 
+    /// As on a new disk.
+    fn forget_all(self) {
+        with(|world| world.masters[self.0].disk.remove(format!("{STATE}/etcd").as_ref(), None))
+            .unwrap();
+    }
+
+    /// As kubeadm's first master does when it has lost its data.
+    fn found_alone(self) {
+        let manifest = self.manifest(Etcd);
+        let others = String::from_iter(
+            self.others().map(|it| format!(",{it}=https://192.0.2.1{}:2380", it.0 + 1)),
+        );
+        self.set_manifest(Etcd, &manifest.replace(&others, ""));
+        self.wipe();
+    }
+
     /// Returns its id.
     async fn back_up(self) -> String {
         self.run("etcd backup").await.exits(0)["id"].as_str().unwrap().into()

@@ -99,3 +99,44 @@ fn an_interrupted_rejoin_keeps_the_lock_and_blocks_runs_until_it_is_finished() {
         require_whole().await;
     });
 }
+
+#[test]
+fn a_member_that_was_only_cut_off_is_left_alone_once_it_serves_again() {
+    scenario(Setup::KUBEADM, async || {
+        let (before, data) = (M1.configuration(), M1.database());
+        M1.strike(Fault::Partition, Duration::from_secs(40));
+        assert_eq!(M1.run(REJOIN).await.exits(0).says("etcd has no quorum")["changed"], false);
+        require_whole().await;
+        assert_eq!((M1.configuration(), M1.database()), (before, data));
+    });
+}
+
+#[test]
+fn a_founder_that_remembers_only_its_own_empty_cluster_joins_the_real_one() {
+    scenario(Setup::KUBEADM, async || {
+        put(BEFORE);
+        M1.strike(Fault::Partition, Duration::from_secs(40));
+        M1.forget_all();
+        M1.found_alone();
+        remembered().await;
+        assert!(until(60, |world| !world.has_faults()).await);
+        assert_eq!(M1.run(format!("{REJOIN} --peer 192.0.2.12")).await.exits(0)["changed"], true);
+        require_whole().await;
+        assert!(has(BEFORE) && with(|world| world.etcd_member(M1.0).unwrap().0 == 0));
+    });
+}
+
+#[test]
+fn a_removal_that_was_killed_is_not_finished_under_another_name() {
+    scenario(Setup::KUBEADM, async || {
+        with(|world| world.power_off(M3.0, false, FOR_EVER));
+        with(|world| world.put_key(LOCK, Some(b"somebody's")));
+        let removal = M1.start("etcd remove m3 --yes");
+        removal.prints("cannot be trusted").await;
+        removal.kill();
+        with(|world| world.put_key(LOCK, None));
+        M1.run("etcd remove m33 --yes").await.exits(3).says("run `quorate etcd remove m3`");
+        M1.run("recover --yes").await.exits(0);
+        assert_eq!(with(|world| world.etcd().members.len()), 2);
+    });
+}

@@ -209,8 +209,67 @@ fn the_snapshot_from_before_a_change_of_etcd_can_be_restored_in_its_own_cluster_
         M1.write("/etc/kubernetes/pki/sa.key", "the key of a cluster that is not this one");
         M1.remove(&format!("{STATE}/records/memory.json"));
         M1.run(&restore).await.exits(3).says("--accept unknown-cluster");
-        with(|world| world.put_key("/registry/namespaces/kube-system", Some(b"ffffffff-0000-0000-0000-000000000000")));
+        with(|world| {
+            world.put_key(
+                "/registry/namespaces/kube-system",
+                Some(b"ffffffff-0000-0000-0000-000000000000"),
+            )
+        });
         M1.back_up().await;
-        M1.run(format!("{restore} --accept unknown-cluster")).await.exits(3).says("a snapshot of another cluster");
+        M1.run(format!("{restore} --accept unknown-cluster"))
+            .await
+            .exits(3)
+            .says("a snapshot of another cluster");
     });
+}
+
+#[test]
+fn a_founder_that_serves_an_empty_cluster_still_waits_for_the_members_in_the_backup() {
+    scenario(Setup::KUBEADM, async || {
+        let id = M1.back_up().await;
+        let archive = format!("{STATE}/etcd/backups/{id}.tar");
+        with(|world| {
+            world.masters[M1.0].disk.rename(archive.as_ref(), "/backup.tar".as_ref()).unwrap();
+            [M2, M3].iter().for_each(|host| world.power_off(host.0, false, FOR_EVER));
+        });
+        M1.forget_all();
+        M1.found_alone();
+        assert!(until(60, |world| world.etcd_serves(M1.0)).await);
+        let plan = M1.run("etcd restore /backup.tar --dry-run").await.exits(0);
+        assert_eq!(plan["plan"]["waitsFor"], json!(["m2 (192.0.2.12)", "m3 (192.0.2.13)"]));
+    });
+}
+
+#[test]
+fn an_unfinished_restore_survives_a_typo_and_a_rejoin_and_gives_way_to_a_later_restore() {
+    for step in ["set the old data aside", "end the work"] {
+        scenario(Setup::KUBEADM, async || {
+            let ids = [M1.back_up().await, M2.back_up().await];
+            let line = |host: Host| format!("etcd restore {} --yes", ids[host.0]);
+            M2.set_agent(false);
+            let first = M1.start(line(M1));
+            first.prints("waiting for `quorate etcd rejoin`").await;
+            let rejoins = [M2, M3].map(|host| host.start(REJOIN));
+            first.prints(&format!("->          {step}")).await;
+            rejoins.iter().chain([&first]).for_each(Command::kill);
+            for other in ["etcd restore typo --yes", REJOIN] {
+                M1.run(other)
+                    .await
+                    .exits(3)
+                    .says(&format!("run `quorate etcd restore {}`", ids[0]));
+            }
+
+            with(|world| {
+                world.safety.fenced.insert(M1.0);
+                world.power_off(M1.0, true, FOR_EVER);
+            });
+            all_succeed([M2.start(line(M2) + " --fenced m1"), M3.start(REJOIN)]).await;
+            with(|world| world.delay_services(M1.0, Duration::ZERO));
+            sleep(Duration::from_secs(40)).await;
+            assert!(M1.arguments(Etcd).is_empty(), "the earlier restore has stopped itself");
+            with(|world| world.safety.fenced.clear());
+            M1.run(REJOIN).await.exits(0);
+            require_whole().await;
+        });
+    }
 }
