@@ -40,11 +40,11 @@ def members(cluster, agents, binary, tmp_path):
         host.sh(f"rm -rf {DATA}/member.old-* /var/lib/quorate/etcd/backups {s3.SETTINGS}").expect()
 
 
-def wipe(*hosts):
+def wipe(*hosts, how=f"rm -r {DATA}/member"):
     """Each member is then started again, with no data."""
     running = [(host, str(host.process(ETCD).pid)) for host in hosts]
     for host, pid in running:
-        host.sh(f"kill -STOP {pid} && rm -r {DATA}/member").expect()
+        host.sh(f"kill -STOP {pid} && {how}").expect()
     for host, pid in running:
         host.run("kill", "-9", pid).expect()
 
@@ -130,9 +130,9 @@ def test_a_survivor_and_two_rejoins_bring_back_every_write(cluster, members):
     m1.sh(f"cp {DATA}/member/snap/db /root/db.old").expect()
     last = create(m1, "last")
     create(m1, "flush")
-    wipe(*others)
-    pid = m1.process(ETCD).pid
-    m1.sh(f"kill -STOP {pid} && mv /root/db.old {DATA}/member/snap/db && kill -9 {pid}").expect()
+    # With no files at all they could start, and the survivor would send them its short log.
+    wipe(*others, how=f"truncate -s 0 {DATA}/member/wal/*.wal {DATA}/member/snap/db")
+    m1.sh(f"mv /root/db.old {DATA}/member/snap/db").expect()
     accept = []
     if cluster.kind == QUICK_1_20:
         assert "cannot bump the revision" in m1.quorate(*FROM_MEMBER).expect(3).output

@@ -117,9 +117,10 @@ class Background:
             self._nsenter.wait(30)
 
     def wait_for_output(self, text: str, deadline: float = 120) -> None:
-        wait_for(lambda: text in self.output or not self.running, deadline, f"{text!r} from {self}", interval=0.05)
+        with suppress(AssertionError):
+            wait_for(lambda: text in self.output or not self.running, deadline, text, interval=0.05)
         if text not in self.output:
-            raise AssertionError(f"ended without printing {text!r}: {self.wait()}")
+            raise AssertionError(f"{self} has not printed {text!r}:\n{self.output}")
 
     def wait(self, deadline: float = 600) -> Result:
         try:

@@ -157,20 +157,6 @@ fn a_backup_and_the_files_of_format_1_can_be_read() {
     const SAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/etcd-format-1");
     scenario(Setup::KUBEADM, async || {
         M1.set_agent(false);
-        if std::env::var("DUMP").is_ok() {
-            put(BEFORE);
-            let id = M1.back_up().await;
-            std::fs::write(
-                format!("{SAMPLES}/backup.tar"),
-                bytes(M1, &format!("{BACKUPS}/{id}.tar")),
-            )
-            .unwrap();
-            std::fs::write(
-                format!("{SAMPLES}/cluster.json"),
-                bytes(M1, &format!("{STATE}/etcd/cluster.json")),
-            )
-            .unwrap();
-        }
         for name in ["backup.tar", "cluster.json", "recovery.json"] {
             write_bytes(
                 M1,

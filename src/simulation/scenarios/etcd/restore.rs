@@ -198,6 +198,7 @@ fn the_snapshot_from_before_a_change_of_etcd_can_be_restored_in_its_own_cluster_
     scenario(Setup::ONE_MASTER, async || {
         remembered().await;
         put(BEFORE);
+        with(|world| world.safety.allows_outage = true);
         let run = M1.run(format!("apply {} --yes --allow-outage", Flag::good(Etcd))).await.exits(0);
         let restore = format!("etcd restore {} --yes", run["snapshot"].as_str().unwrap());
         put(AFTER);
