@@ -8,7 +8,6 @@ import tempfile
 from pathlib import Path
 
 from comparison import ROUNDS, note, print_table
-
 from harness import Cluster, Master, lab, s3
 
 BYTES = 2 * 10**9
@@ -45,7 +44,9 @@ reader.join()
 print(*steps, time.monotonic() - began, peak * 1024 / 1e6)
 sys.exit(command.returncode)
 """
-ETCDCTL = [f"--{k}=/etc/kubernetes/pki/etcd/{v}" for k, v in (("cacert", "ca.crt"), ("cert", "peer.crt"), ("key", "peer.key"))]
+ETCDCTL = [
+    f"--{k}=/etc/kubernetes/pki/etcd/{v}" for k, v in (("cacert", "ca.crt"), ("cert", "peer.crt"), ("key", "peer.key"))
+]
 
 
 def measure(master: Master, *argv: str) -> list[float]:

@@ -64,14 +64,18 @@ def test_the_agent_copies_to_s3_in_parts_and_a_damaged_copy_or_a_wrong_key_stops
     with s3.minio(operator) as bucket:
         bucket.configure(m1, password="wrong")
         assert "signature" in m1.quorate(*BACKUP).expect(1).json()["error"]
-        bucket.configure(m1, s3={"endpoint": s3.ENDPOINT, "credentials": "/root/s3.env", "ca": "/etc/kubernetes/pki/ca.crt"})
+        bucket.configure(
+            m1, s3={"endpoint": s3.ENDPOINT, "credentials": "/root/s3.env", "ca": "/etc/kubernetes/pki/ca.crt"}
+        )
         assert "certificate" in m1.quorate(*BACKUP).expect(1).json()["error"]
         bucket.configure(m1, keepCopies=1)
         first = m1.quorate(*BACKUP).expect(0).json()["copy"]
         with jobs.installed([m1], jobs.shipped(m1, "etcd-backup", "*/20 * * * * ?")) as name:
             last = wait_for(lambda: jobs.standing(m1, name)["last"], 180, "the job")
             assert last["result"] == "succeeded", last
-        wait_for(lambda: not m1.exists(f"{BACKUPS}/.scratch") and m1.sh(f"flock -n {BACKUPS} true").code == 0, 90, "its end")
+        wait_for(
+            lambda: not m1.exists(f"{BACKUPS}/.scratch") and m1.sh(f"flock -n {BACKUPS} true").code == 0, 90, "its end"
+        )
         listed = m1.quorate("etcd", "backups", "-o", "json").expect().json()["backups"]
         (url,) = [it["location"] for it in listed if it["location"].startswith("s3:")]
         assert url != first and len(listed) == 4
@@ -107,7 +111,12 @@ def test_a_backup_refuses_to_fill_the_disk_and_a_killed_one_leaves_no_etcd(clust
     assert "would leave" in refused.expect(3).output and left == ""
 
     backup = m1.start_quorate("etcd", "backup")
-    wait_for(lambda: m1.run("pkill", "-STOP", "-P", str(backup.pid), "-f", "unix://client").code == 0, 60, "the proof", interval=0)
+    wait_for(
+        lambda: m1.run("pkill", "-STOP", "-P", str(backup.pid), "-f", "unix://client").code == 0,
+        60,
+        "the proof",
+        interval=0,
+    )
     scratch = m1.run("pgrep", "-f", "unix://client").expect().stdout.split()[0]
     assert len({m1.run("readlink", f"/proc/{pid}/ns/net").expect().stdout for pid in (scratch, 1)}) == 2
     backup.kill()

@@ -7,7 +7,19 @@ import time
 
 import pytest
 
-from harness import APISERVER, ETCD, EXTERNAL, KUBEADM, KUBESPRAY, ONE_MASTER, QUICK_1_20, QUICK_1_34, agent, s3, wait_for
+from harness import (
+    APISERVER,
+    ETCD,
+    EXTERNAL,
+    KUBEADM,
+    KUBESPRAY,
+    ONE_MASTER,
+    QUICK_1_20,
+    QUICK_1_34,
+    agent,
+    s3,
+    wait_for,
+)
 from harness.changes import harmless, lock
 from harness.client import PATH
 from harness.diagnosis import fault
@@ -28,7 +40,11 @@ def members(cluster, agents, binary, tmp_path):
 
     def remembering(hosts):
         for host in hosts:
-            wait_for(lambda host=host: host.read("/var/lib/quorate/etcd/cluster.json").count("peerUrls") == len(hosts), 60, "it")
+            wait_for(
+                lambda host=host: host.read("/var/lib/quorate/etcd/cluster.json").count("peerUrls") == len(hosts),
+                60,
+                "it",
+            )
         return hosts
 
     if cluster.kind == KUBESPRAY:
@@ -160,7 +176,9 @@ def test_a_killed_restore_finishes_and_fenced_members_that_return_stop_themselve
         command = m1.start_quorate(*restore)
         command.wait_for_output(f"->          {step}", 300)
         if "member's data" in step:
-            wait_for(lambda: m1.run("pgrep", "-xf", r"etcd --data-dir=copy .*").code == 0, 60, "the scratch etcd", interval=0)
+            wait_for(
+                lambda: m1.run("pgrep", "-xf", r"etcd --data-dir=copy .*").code == 0, 60, "the scratch etcd", interval=0
+            )
         command.kill()
     m1.quorate(*restore).expect(0)
     assert "quorate-etcd" not in m1.run("ctr", "-n", "k8s.io", "containers", "list").expect().stdout
@@ -168,7 +186,11 @@ def test_a_killed_restore_finishes_and_fenced_members_that_return_stop_themselve
     for host in (m2, m3):
         host.boot()
     for host in (m2, m3):
-        wait_for(lambda host=host: '"hasStopped": true' in host.read("/var/lib/quorate/etcd/recovery.json"), 120, "it to stop")
+        wait_for(
+            lambda host=host: '"hasStopped": true' in host.read("/var/lib/quorate/etcd/recovery.json"),
+            120,
+            "it to stop",
+        )
         assert set(host.pids().values()) == {None}
         assert fault(host, "etcd-recovery")["cure"][0]["command"] == "quorate etcd rejoin"
     finish(m2.start_quorate(*REJOIN), m3.start_quorate(*REJOIN))
