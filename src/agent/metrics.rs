@@ -247,6 +247,7 @@ mod tests {
             cluster_state: Some(cluster_state),
             drift: vec![drift],
             jobs,
+            last_backup: Some(now),
             ..AgentStatus::default()
         };
         let text = render(&status, Timestamp::UNIX_EPOCH);

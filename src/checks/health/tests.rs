@@ -130,6 +130,7 @@ pub fn healthy() -> Observations {
             running: [(SCHEDULER, live[3].pod.flags(SCHEDULER))].into(),
             live_manifests: live.into(),
             cpu: Some(0.1),
+            last_backup: Some(now()),
             certificates: vec![Certificate {
                 path: "/c".into(),
                 expires: now() + EXPIRY_WARNING,

@@ -433,7 +433,7 @@ mod tests {
     #[test]
     fn every_shipped_job_is_valid() {
         let paths = crate::host::detect::yaml_files(ENV.fs, "jobs".as_ref()).unwrap();
-        assert_eq!(paths.len(), 5);
+        assert_eq!(paths.len(), 7);
         for path in paths {
             let job = Job::read(&std::fs::read_to_string(&path).unwrap(), START).unwrap();
             assert_eq!(path.file_stem().unwrap(), &*job.name);
