@@ -78,11 +78,6 @@ impl LeaderWatch {
         Self { is_one_renewal_enough: true, ..Self::new(settle) }
     }
 
-    /// Forgets the leaders so far.
-    pub fn start_again(&mut self) {
-        (self.current, self.leaders_seen) = (None, 0);
-    }
-
     pub fn has_failed(&self) -> bool {
         self.leaders_seen > MAX_LEADERS
     }

@@ -96,7 +96,8 @@ def test_the_agent_copies_to_s3_in_parts_and_a_damaged_copy_or_a_wrong_key_stops
             ("/root/copies/plain", s3.IDENTITY, "expected sha256"),
         ]:
             assert why in m1.quorate("etcd", "restore", backup, "-i", key, "--yes").expect(3).output
-        assert "This loses all" in m1.quorate("etcd", "restore", url, "-i", s3.IDENTITY, "--dry-run").expect(0).stdout
+        piped = f"cat {s3.IDENTITY} | quorate etcd restore {url} --identity /dev/stdin --dry-run"
+        assert "This loses all" in m1.sh(piped).expect(0).stdout
         assert m1.pids() == pids and not m1.exists("/var/lib/etcd/quorate-restore")
     m1.etcdctl("del", "--prefix", "/filler/").expect()
     m1.quorate("revert", "kept", "--yes").expect(0)

@@ -17,6 +17,7 @@ from harness import (
     QUICK_1_20,
     QUICK_1_34,
     agent,
+    lab,
     s3,
     wait_for,
 )
@@ -92,6 +93,12 @@ def configmaps(master):
     return {item["metadata"]["name"] for item in master.kubectl_json("get", "configmaps")["items"]}
 
 
+def require_relist(master, version):
+    """A watcher resumes where it was, is told that this is too old, and lists again."""
+    event = json.loads(master.kubectl("get", "--raw", f"{PATH}?watch=1&resourceVersion={version}").expect().stdout)
+    assert (event["type"], event["object"]["code"]) == ("ERROR", 410)
+
+
 @pytest.mark.on(QUICK_1_34, KUBEADM, KUBESPRAY, EXTERNAL, QUICK_1_20)
 def test_a_wiped_member_rejoins_with_no_failed_write(cluster, members):
     # kubeadm's first master names only itself in --initial-cluster, and so starts an empty cluster.
@@ -163,6 +170,24 @@ def test_a_survivor_and_two_rejoins_bring_back_every_write(cluster, members):
     print(f"restored from a member in {time.monotonic() - began:.0f} s")
     require_whole(cluster, members)
     assert last in configmaps(m1) and writer.collect() == writer.acknowledged
+
+
+@pytest.mark.on(QUICK_1_20)
+def test_a_newer_etcdutl_bumps_the_revision_of_etcd_3_4(cluster, members):
+    m1, *others = members
+    before = create(m1, "before")
+    backup = m1.quorate("etcd", "backup", "-o", "json").expect(0).json()["id"]
+    after = create(m1, "after")
+    version = m1.kubectl("get", "--raw", PATH).json()["metadata"]["resourceVersion"]
+    lab.lab("fetch", "1.34.3")
+    m1.write(tool := "/usr/local/bin/etcdutl", next(lab.STATE.glob("kubernetes-1.34.3-*/bin/etcdutl")).read_bytes())
+    m1.run("chmod", "755", tool).expect()
+    rejoins = [host.start_quorate(*REJOIN, "--wait-for-restore") for host in others]
+    finish(m1.start_quorate("etcd", "restore", backup, "--yes"), *rejoins)
+    m1.run("rm", tool).expect()
+    require_whole(cluster, members)
+    assert configmaps(others[0]) & {before, after} == {before}
+    require_relist(others[0], version)
 
 
 @pytest.mark.on(QUICK_1_34)
@@ -255,9 +280,7 @@ def test_all_three_come_back_from_s3_after_a_backup_in_the_middle_of_a_rollout(c
 
     require_whole(cluster, members)
     assert base64.b64decode(m3.kubectl_json("get", "secret", "kept")["data"]["word"]) == b"hidden"
-    # A watcher resumes where it was, is told that this is too old, and lists again.
-    event = json.loads(m2.kubectl("get", "--raw", f"{PATH}?watch=1&resourceVersion={version}").expect().stdout)
-    assert (event["type"], event["object"]["code"]) == ("ERROR", 410)
+    require_relist(m2, version)
     assert configmaps(m2) & {deleted, lost} == {deleted}
     assert agent.rollout(m1)["state"] == "abandoned"
     m3.quorate("rollout", *harmless(), "--yes", deadline=900).expect(0)

@@ -219,6 +219,9 @@ impl Etcd {
         timeout: Duration,
         call: impl AsyncFnOnce(&dyn EtcdMember) -> etcd::Result<T>,
     ) -> Result<T, String> {
+        if member.endpoint.is_empty() {
+            return Err("it has not joined yet".into());
+        }
         self.call(&member.endpoint, timeout, call).await.map_err(|error| error.to_string())
     }
 

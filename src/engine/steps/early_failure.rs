@@ -16,7 +16,7 @@ use crate::host::{files, logs};
 use crate::observe::local::{ComponentStatus, Node};
 use crate::pattern;
 use crate::plan::dependencies;
-use crate::protocol::run::event::{Direction, Fault};
+use crate::protocol::run::event::{Culprit, Direction, Fault};
 use crate::protocol::run::state::State;
 
 /// Reading the kubelet's log spawns a process, so it is not done at every poll.
@@ -58,9 +58,8 @@ impl EarlyFailure {
             if let Some(how) = self.stalls.entry(component).or_default().observe(sample) {
                 let excerpt =
                     logged_error(node, component, state.written_at).await.unwrap_or_default();
-                return Err(
-                    unhealthy_fault(format!("{component} {how}{excerpt}")).blaming(component)
-                );
+                return Err(unhealthy_fault(format!("{component} {how}{excerpt}"))
+                    .blaming(Culprit::Process(component)));
             }
         }
         self.not_started_since.retain(|c, _| statuses.get(c).is_some_and(|s| s.process.is_none()));

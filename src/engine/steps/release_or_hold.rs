@@ -17,7 +17,7 @@ use crate::plan::mask::mask;
 use crate::plan::{ConditionContext, Resolved, template_flags};
 use crate::protocol::lock::{LockClaim, ReleaseRecord};
 use crate::protocol::records::{ClusterState, Failure, HealthProof, Override, Write};
-use crate::protocol::run::event::{Cause, Direction, Event, Fault, Step};
+use crate::protocol::run::event::{Cause, Culprit, Direction, Event, Fault, Step};
 use crate::protocol::run::goal::Goal;
 use crate::protocol::run::state::CommandPhase;
 use crate::{list, manifest};
@@ -27,7 +27,7 @@ pub(super) struct LostLeader {
     component: Component,
     /// The lease's holder identity. It was matched only by host name, which masters may share, so
     /// the suspicion is dropped if it still leads later.
-    suspect: String,
+    suspect: Option<String>,
 }
 
 impl Executor<'_> {
@@ -45,10 +45,11 @@ impl Executor<'_> {
             };
             let mut own = node.processes.iter().filter(|process| process.component == component);
             let died = won_since(written_at) && !own.any(|process| won_since(now - process.age));
-            died.then_some(LostLeader { component, suspect: lease.holder_identity })
+            died.then_some(LostLeader { component, suspect: Some(lease.holder_identity) })
         };
         self.lost_leader = match fault.culprit {
-            Some(component) => {
+            Some(Culprit::Leader(component)) => Some(LostLeader { component, suspect: None }),
+            Some(Culprit::Process(component)) => {
                 timeout(POLL_INTERVAL * 4, find_lost_leader(component)).await.ok().flatten()
             }
             None => None,
@@ -58,7 +59,7 @@ impl Executor<'_> {
     async fn killed_leader(&self) -> Option<Component> {
         let LostLeader { component, suspect } = self.lost_leader.as_ref()?;
         let lease = self.master.node().await.lease(*component).await.and_then(|l| l.ok()?);
-        let still_leads = lease.is_some_and(|lease| lease.holder_identity == *suspect);
+        let still_leads = lease.is_some_and(|lease| Some(lease.holder_identity) == *suspect);
         (!still_leads).then_some(*component)
     }
     pub(super) async fn hold(&mut self, run: &mut Run) -> Result<(), Fault> {

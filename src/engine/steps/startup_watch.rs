@@ -18,7 +18,7 @@ use crate::observe::startup::{Progress, Startup};
 use crate::plan::dependencies;
 use crate::ports::units::Main;
 use crate::protocol::run::baseline::ProcessIdentity;
-use crate::protocol::run::event::{Direction, Fault, Planned};
+use crate::protocol::run::event::{Culprit, Direction, Fault, Planned};
 use crate::protocol::run::state::State;
 
 pub(super) struct StartupWatch<'a> {
@@ -144,7 +144,7 @@ impl<'a> StartupWatch<'a> {
                             .collect::<Vec<_>>()
                             .join(": "),
                     )
-                    .blaming(component));
+                    .blaming(Culprit::Process(component)));
                 }
             }
             statuses.insert(component, status);

@@ -16,10 +16,11 @@ use crate::host::process::{self, Process};
 use crate::journal::run::Run;
 use crate::observe::leader::LeaderWatch;
 use crate::observe::local::Node;
-use crate::observe::open_requests;
+use crate::observe::peers::PeerSurvey;
 use crate::observe::startup::Progress;
+use crate::observe::{masters, open_requests};
 use crate::ports::Env;
-use crate::protocol::run::event::{Cause, Direction, Event, Fault, Planned, Step};
+use crate::protocol::run::event::{Cause, Culprit, Direction, Event, Fault, Planned, Step};
 use crate::targets::{self, Proof, unmet_setting};
 
 fn shutdown_delay(env: Env, planned: &Planned) -> Duration {
@@ -202,13 +203,33 @@ impl Executor<'_> {
                 Ok(None)
             }
             Progress::Waiting(reason) => Ok(Some(format!("{component}: {reason}"))),
-            // If this master's copy had stopped as leader, its exit would have failed the run. The
-            // others may be dying of another change, so this copy gets its turn to lead.
-            Progress::Failed(_) => {
-                term.start_again();
-                Ok(Some(format!("{component}: the copies on other masters stop once they lead")))
+            // If this master's copy had stopped as leader, its exit would have failed the run.
+            Progress::Failed(how) if self.is_only_here(run, node).await => {
+                self.log.note(&format!("{component} {how} on masters that lack this change"));
+                Ok(None)
+            }
+            Progress::Failed(how) => {
+                Err(unhealthy_fault(format!("{component} {how}"))
+                    .blaming(Culprit::Leader(component)))
             }
         }
+    }
+
+    /// Whether no other master runs with any of the run's changes.
+    async fn is_only_here(&self, run: &Run, node: &Node) -> bool {
+        let ask = async {
+            let (set, state_store) = (run.start.goal.set()?, self.master.state_store().await.ok()?);
+            let cluster_state = state_store.read().await.ok()?;
+            let peers = masters::find(node).await.ok()?.peers;
+            let keyed_hash = state_store.key.keyed_hash(&run.start.goal.identity());
+            let (survey, mut is_only_here) = (PeerSurvey::new(node, &cluster_state, &peers), true);
+            for change in &set.changes {
+                let lacking = survey.peers_without_change(change, &keyed_hash, self.profile());
+                is_only_here &= lacking.await.len() == peers.len();
+            }
+            Some(is_only_here && !peers.is_empty())
+        };
+        ask.await == Some(true)
     }
 
     /// Why each other required component is not yet steady. A restart can take its neighbours down.

@@ -212,7 +212,16 @@ pub struct Fault {
     pub message: String,
     /// Not stored in the journal, so only the process that found the fault has it.
     #[serde(skip)]
-    pub culprit: Option<Component>,
+    pub culprit: Option<Culprit>,
+}
+
+/// The restarted component that a fault is about.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Culprit {
+    /// Its new process has exited, or does not work.
+    Process(Component),
+    /// Each copy that wins its election stops.
+    Leader(Component),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -393,7 +402,7 @@ impl Fault {
         Self { cause, message: message.into(), culprit: None }
     }
 
-    pub fn blaming(self, culprit: Component) -> Self {
+    pub fn blaming(self, culprit: Culprit) -> Self {
         Self { culprit: Some(culprit), ..self }
     }
 }

@@ -66,6 +66,19 @@ fn standbys_give_up_a_change_that_a_later_command_finds_to_kill_the_leader() {
 }
 
 #[test]
+fn a_change_is_not_blamed_for_leaders_that_die_of_another_on_other_masters() {
+    without_agents(Setup::KUBEADM, async || {
+        let (killer, good) = (kills_leaders(), Flag::good(ControllerManager));
+        let first = leader(ControllerManager).await;
+        for standby in first.others() {
+            standby.run(format!("apply {killer} --yes")).await.exits(0);
+        }
+        first.run(format!("apply {good} --yes")).await.exits(0).says("that lack this change");
+        assert!(good.runs_on(first));
+    });
+}
+
+#[test]
 fn unchanged_leaders_hand_over_until_the_canary_leads() {
     for setup in [Setup::KUBEADM, Setup::PLATFORM9] {
         scenario(setup, async || {
