@@ -198,7 +198,7 @@ fn a_kubelet_setting_that_is_edited_away_is_reported_and_put_back() {
 #[test]
 fn an_etcd_quota_goes_into_the_environment_file_and_etcd_never_loses_its_quorum() {
     scenario(Setup::ETCD_SERVICE, async || {
-        let before = M1.read(ETCD_ENVIRONMENT).unwrap();
+        let before = each(|host| host.read(ETCD_ENVIRONMENT).unwrap());
         let lost_quorum = ever(|world| !world.all().any(|member| world.etcd_serves(member)));
         let done = M1.run("rollout --yes --recipe etcd-quota").await.exits(0);
         assert_eq!(done.states(), ["changed"; 3]);
@@ -206,11 +206,11 @@ fn an_etcd_quota_goes_into_the_environment_file_and_etcd_never_loses_its_quorum(
             assert_eq!(host.variable(Etcd, "ETCD_QUOTA_BACKEND_BYTES").unwrap(), "8589934592");
             assert_eq!(
                 host.read(ETCD_ENVIRONMENT).unwrap(),
-                format!("{before}ETCD_QUOTA_BACKEND_BYTES=8589934592\n")
+                format!("{}ETCD_QUOTA_BACKEND_BYTES=8589934592\n", before[host.0])
             );
         }
         M1.run("rollout revert etcd-quota --yes").await.exits(0);
-        assert_eq!(each(|host| host.read(ETCD_ENVIRONMENT).unwrap()), [&*before; 3]);
+        assert_eq!(each(|host| host.read(ETCD_ENVIRONMENT).unwrap()), before);
         assert!(!lost_quorum.get());
     });
 }
