@@ -19,6 +19,7 @@ const SNAPSHOT: &str = "snapshot.db";
 pub const RESTORED: &str = "restored";
 /// etcd 3.4 wants a port even in the name of a Unix socket.
 const SOCKET: &str = "client:0";
+const PEER_SOCKET: &str = "peer:0";
 /// Far above any database, so that no NOSPACE alarm ends up in the data.
 const QUOTA: u64 = 64 << 30;
 /// For etcd to read a large database.
@@ -92,11 +93,15 @@ impl Scratch {
         work: impl AsyncFnOnce(&Served) -> Result<T, String>,
     ) -> Result<T, String> {
         let socket = self.folder.join(SOCKET);
+        // etcd 3.4 does not replace the sockets that an earlier one has left.
+        for name in [SOCKET, PEER_SOCKET] {
+            files::remove(self.env.fs, &self.folder.join(name)).map_err(explain)?;
+        }
         let mut args = vec![
             format!("--data-dir={data}"),
             format!("--listen-client-urls=unix://{SOCKET}"),
             format!("--advertise-client-urls=unix://{SOCKET}"),
-            "--listen-peer-urls=unix://peer:0".into(),
+            format!("--listen-peer-urls=unix://{PEER_SOCKET}"),
             format!("--quota-backend-bytes={QUOTA}"),
         ];
         args.extend(flags.iter().map(|it| it.to_string()));
