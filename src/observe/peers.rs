@@ -11,7 +11,7 @@ use tokio::sync::OnceCell;
 use super::local::Node;
 use super::masters::Peer;
 use crate::cause;
-use crate::change::{Change, Component, Edit, Flags, NodeValues};
+use crate::change::{Change, ChangeSet, Component, Edit, Flags, NodeValues};
 use crate::cluster::api::MirrorPod;
 use crate::cluster::etcd::{Etcd, Member, PeerUrl};
 use crate::plan::{ConditionContext, Resolved, template_flags};
@@ -76,45 +76,62 @@ impl<'a> PeerSurvey<'a> {
         (fresh && elsewhere && !is_marked).then(|| CopyStatus::Up(format!("{host} leads")))
     }
 
-    /// The peers that are not known to run with a change.
-    pub async fn peers_without_change(
+    /// Whether each peer, by name, runs with the set's changes.
+    pub async fn adoption(
         &self,
+        set: &ChangeSet,
+        keyed_hash: &str,
+        profile: &Profile,
+    ) -> Vec<(String, Adoption)> {
+        let mut found = Vec::new();
+        for (peer, _) in &self.peers {
+            let mirrors = self.mirrors_of(peer).await.unwrap_or_default();
+            let of = |change| self.adoption_on(peer, &mirrors, change, keyed_hash, profile);
+            let agreed = |a, b| if a == b { a } else { Adoption::Unknown };
+            let adoption = set.changes.iter().map(of).reduce(agreed).unwrap_or(Adoption::Has);
+            found.push((peer.name.clone(), adoption));
+        }
+        found
+    }
+
+    fn adoption_on(
+        &self,
+        peer: &Peer,
+        mirrors: &[&MirrorPod],
         change: &Change,
         keyed_hash: &str,
         profile: &Profile,
-    ) -> Vec<String> {
-        let mut lacking = Vec::new();
-        for (peer, _) in &self.peers {
-            let proven = |proof: &HealthProof| proof.changes.contains(keyed_hash);
-            let mirrors = self.mirrors_of(peer).await.unwrap_or_default();
-            let on_peer = |mirror: &MirrorPod| {
-                let node =
-                    NodeValues { name: Some(mirror.node.clone()), address: Some(peer.address) };
-                let pods = mirrors.iter().map(|mirror| &mirror.pod).collect();
-                ConditionContext::Pods(pods, &node)
-                    .resolve(change)
-                    .and_then(Resolved::unless_refused)
-            };
-            let edits = mirrors.first().and_then(|mirror| on_peer(mirror).ok()).map(|c| c.edits);
-            let shows = |edit: &Edit| {
-                let container = mirrors.iter().find_map(|m| m.pod.container(edit.component));
-                let args = container.map(|container| container.arguments().unwrap_or_default());
-                args.map_or(edit.if_present, |args| {
-                    edit.arguments_match(&template_flags(profile, edit.component, &args))
-                })
-            };
-            let recorded = self.cluster_state.proof_of(peer.address).is_some_and(proven);
-            let has_it = match (self.fresh_proof(peer), edits) {
-                // A mirror pod shows only arguments. Other edits need the proof that the peer
-                // published.
-                (None, Some(edits)) => {
-                    edits.iter().all(|edit| shows(edit) && (edit.is_only_arguments() || recorded))
-                }
-                _ => recorded,
-            };
-            lacking.extend((!has_it).then(|| peer.name.clone()));
+    ) -> Adoption {
+        let resolve = |mirror: &&MirrorPod| {
+            let node = NodeValues { name: Some(mirror.node.clone()), address: Some(peer.address) };
+            let pods = mirrors.iter().map(|mirror| &mirror.pod).collect();
+            ConditionContext::Pods(pods, &node)
+                .resolve(change)
+                .and_then(Resolved::unless_refused)
+                .ok()
+        };
+        let edits = mirrors.first().and_then(resolve).map(|change| change.edits);
+        let shows = |edit: &Edit| {
+            let container = mirrors.iter().find_map(|it| it.pod.container(edit.component))?;
+            let args = container.arguments().unwrap_or_default();
+            Some(edit.arguments_match(&template_flags(profile, edit.component, &args)))
+        };
+        let proof = self.cluster_state.proof_of(peer.address);
+        let recorded = proof.is_some_and(|proof| proof.changes.contains(keyed_hash));
+        // A mirror pod shows only arguments. Other edits need the proof that the peer published.
+        let has = |edit: &Edit| {
+            shows(edit).unwrap_or(edit.if_present) && (edit.is_only_arguments() || recorded)
+        };
+        let has_it = match (self.fresh_proof(peer), &edits) {
+            (None, Some(edits)) => edits.iter().all(has),
+            _ => recorded,
+        };
+        let shows_none = |edits: Vec<Edit>| edits.iter().all(|edit| shows(edit) == Some(false));
+        match has_it {
+            true => Adoption::Has,
+            false if !recorded && edits.is_some_and(shows_none) => Adoption::Lacks,
+            false => Adoption::Unknown,
         }
-        lacking
     }
 
     async fn component_status(
@@ -208,6 +225,16 @@ pub struct Voter {
     pub peer_listener: Result<(), String>,
     /// Its lock was released by force, so its old run may still stop it at any moment.
     pub marked_down: bool,
+}
+
+/// Whether another master runs with a change.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Adoption {
+    Has,
+    /// Its mirror pods show it to run with no part of the change.
+    Lacks,
+    /// It has a part, or nothing shows what it has.
+    Unknown,
 }
 
 /// The state of a component on another master, with the evidence for it.

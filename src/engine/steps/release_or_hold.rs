@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use indexmap::IndexSet;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::locking::OPTIONAL_ETCD_TIMEOUT;
@@ -11,7 +10,7 @@ use crate::change::{Component, Edit};
 use crate::cluster::Error;
 use crate::cluster::state_store::StateStore;
 use crate::journal::run::Run;
-use crate::observe::peers::PeerSurvey;
+use crate::observe::peers::{Adoption, PeerSurvey};
 use crate::observe::{leader, masters};
 use crate::plan::mask::mask;
 use crate::plan::{ConditionContext, Resolved, template_flags};
@@ -147,25 +146,31 @@ impl Executor<'_> {
         }
     }
 
-    /// The other masters that lack the change. It is called under the lock, so that exactly one of
-    /// several runs finds that it is the last.
+    /// The other masters that are not known to have the change. It is called under the lock, so
+    /// that exactly one of several runs finds that it is the last.
     async fn lacking(
         &self,
         run: &Run,
         state_store: &StateStore,
         cluster_state: &ClusterState,
     ) -> Option<Vec<String>> {
-        let set =
-            run.start.goal.set().filter(|set| run.start.goal.applies() && !set.only_syncs())?;
-        let node = self.master.node().await;
+        run.start.goal.set().filter(|set| run.start.goal.applies() && !set.only_syncs())?;
+        let peers = self.adoption(run, state_store, cluster_state).await?.into_iter();
+        Some(peers.filter(|(_, it)| *it != Adoption::Has).map(|(name, _)| name).collect())
+    }
+
+    /// Whether each other master runs with the run's changes.
+    pub(super) async fn adoption(
+        &self,
+        run: &Run,
+        state_store: &StateStore,
+        cluster_state: &ClusterState,
+    ) -> Option<Vec<(String, Adoption)>> {
+        let (set, node) = (run.start.goal.set()?, self.master.node().await);
         let peers = masters::find(&node).await.ok()?.peers;
         let keyed_hash = state_store.key.keyed_hash(&run.start.goal.identity());
-        let (survey, mut lacking) =
-            (PeerSurvey::new(&node, cluster_state, &peers), IndexSet::new());
-        for change in &set.changes {
-            lacking.extend(survey.peers_without_change(change, &keyed_hash, self.profile()).await);
-        }
-        Some(lacking.into_iter().collect())
+        let survey = PeerSurvey::new(&node, cluster_state, &peers);
+        Some(survey.adoption(set, &keyed_hash, self.profile()).await)
     }
 
     async fn release_record(

@@ -16,9 +16,9 @@ use crate::host::process::{self, Process};
 use crate::journal::run::Run;
 use crate::observe::leader::LeaderWatch;
 use crate::observe::local::Node;
-use crate::observe::peers::PeerSurvey;
+use crate::observe::open_requests;
+use crate::observe::peers::Adoption;
 use crate::observe::startup::Progress;
-use crate::observe::{masters, open_requests};
 use crate::ports::Env;
 use crate::protocol::run::event::{Cause, Culprit, Direction, Event, Fault, Planned, Step};
 use crate::targets::{self, Proof, unmet_setting};
@@ -204,7 +204,7 @@ impl Executor<'_> {
             }
             Progress::Waiting(reason) => Ok(Some(format!("{component}: {reason}"))),
             // If this master's copy had stopped as leader, its exit would have failed the run.
-            Progress::Failed(how) if self.is_only_here(run, node).await => {
+            Progress::Failed(how) if self.is_only_here(run).await => {
                 self.log.note(&format!("{component} {how} on masters that lack this change"));
                 Ok(None)
             }
@@ -215,21 +215,14 @@ impl Executor<'_> {
         }
     }
 
-    /// Whether no other master runs with any of the run's changes.
-    async fn is_only_here(&self, run: &Run, node: &Node) -> bool {
+    /// Whether every other master is seen to run with none of the run's changes.
+    async fn is_only_here(&self, run: &Run) -> bool {
         let ask = async {
-            let (set, state_store) = (run.start.goal.set()?, self.master.state_store().await.ok()?);
-            let cluster_state = state_store.read().await.ok()?;
-            let peers = masters::find(node).await.ok()?.peers;
-            let keyed_hash = state_store.key.keyed_hash(&run.start.goal.identity());
-            let (survey, mut is_only_here) = (PeerSurvey::new(node, &cluster_state, &peers), true);
-            for change in &set.changes {
-                let lacking = survey.peers_without_change(change, &keyed_hash, self.profile());
-                is_only_here &= lacking.await.len() == peers.len();
-            }
-            Some(is_only_here && !peers.is_empty())
+            let state_store = self.master.state_store().await.ok()?;
+            self.adoption(run, &state_store, &state_store.read().await.ok()?).await
         };
-        ask.await == Some(true)
+        let peers = ask.await.unwrap_or_default();
+        !peers.is_empty() && peers.iter().all(|(_, adoption)| *adoption == Adoption::Lacks)
     }
 
     /// Why each other required component is not yet steady. A restart can take its neighbours down.

@@ -79,6 +79,20 @@ fn a_change_is_not_blamed_for_leaders_that_die_of_another_on_other_masters() {
 }
 
 #[test]
+fn a_change_is_rolled_back_if_masters_whose_leaders_die_cannot_be_seen_to_lack_it() {
+    without_agents(Setup::KUBEADM, async || {
+        let (killer, first) = (kills_leaders(), leader(ControllerManager).await);
+        for standby in first.others() {
+            standby.run(format!("apply {killer} --yes")).await.exits(0);
+        }
+        let edit = json!({"component": "kube-controller-manager", "env": {"A": "new"}});
+        let change = first.change_file("variable", json!([edit]));
+        first.run(format!("apply {change} --yes")).await.exits(5);
+        assert_eq!(first.variable(ControllerManager, "A"), None);
+    });
+}
+
+#[test]
 fn unchanged_leaders_hand_over_until_the_canary_leads() {
     for setup in [Setup::KUBEADM, Setup::PLATFORM9] {
         scenario(setup, async || {
