@@ -160,7 +160,7 @@ pub async fn restore(master: &Master, args: RestoreArgs) -> Result<Report, Failu
     if args.dry_run && context.load()?.is_some_and(|it| it.installs().is_some()) {
         return Err(Failure::new(Exit::Refused, context.unfinished()));
     }
-    let (mut restore, plan) = match Box::pin(Restore::begin(&context, &options)).await? {
+    let (mut restore, stage) = match Box::pin(Restore::begin(&context, &options)).await? {
         Begun::Done => {
             let again = if options.backup.is_some() {
                 "To restore it once more, pass --again.\n"
@@ -172,11 +172,14 @@ pub async fn restore(master: &Master, args: RestoreArgs) -> Result<Report, Failu
             );
             return Ok(Report::new("Restore", json!({"node": node, "changed": false}), text));
         }
-        Begun::Resumed(restore) => {
+        Begun::Open(restore, stage) => (restore, stage),
+    };
+    let plan = match stage {
+        restore::Stage::Installing { .. } => {
             session.operator.confirm("Finish the restore that was interrupted?").await?;
-            (restore, None)
+            None
         }
-        Begun::Planned(restore) => {
+        restore::Stage::Planned(..) => {
             let plan = restore.plan();
             let lines = plan.lines(master.env.now());
             if args.dry_run {
@@ -187,10 +190,10 @@ pub async fn restore(master: &Master, args: RestoreArgs) -> Result<Report, Failu
                 ));
             }
             session.confirm(&heading, &lines, "Restore?").await?;
-            (restore, Some(plan))
+            Some(plan)
         }
     };
-    Box::pin(restore.run()).await.map_err(|fault| match restore.was_undone {
+    Box::pin(restore.run(stage)).await.map_err(|fault| match restore.was_undone {
         true => {
             let advice = "Nothing was restored. Any master on which `rejoin` has stopped the member still waits.";
             Failure::new(Exit::RolledBack, format!("{}\n{advice}", fault.message))

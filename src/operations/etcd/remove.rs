@@ -61,11 +61,7 @@ impl<'a> Removal<'a> {
     }
 
     fn client(&self) -> Result<std::rc::Rc<Etcd>, Fault> {
-        survey::client(
-            self.context.master,
-            self.survey.serving().map(|it| it.endpoint.clone()).collect(),
-            Vec::new(),
-        )
+        survey::client_of(self.context.master, self.survey.serving())
     }
 
     /// Whether an earlier command has removed a member of that name.

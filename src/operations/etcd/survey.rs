@@ -55,6 +55,14 @@ pub(super) fn client(
     Ok(Rc::new(Etcd::new(master.env, &EtcdAccess { endpoints, ..master.etcd_access() }, members)?))
 }
 
+/// A client for the members that gave these answers.
+pub(super) fn client_of<'a>(
+    master: &Master,
+    answers: impl IntoIterator<Item = &'a Answer>,
+) -> Result<Rc<Etcd>, Fault> {
+    client(master, answers.into_iter().map(|it| it.endpoint.clone()).collect(), Vec::new())
+}
+
 /// The identity of the Kubernetes cluster whose objects are in this etcd, if it has any.
 pub(super) async fn identity(
     master: &Master,
@@ -212,6 +220,15 @@ impl Survey {
 
     /// Remembers the cluster that serves, if one does.
     pub fn remember(&self, master: &Master) -> Result<(), Fault> {
+        self.remember_with(master, [])
+    }
+
+    /// As `remember`, with `expected` among the members whether or not they have joined.
+    pub(super) fn remember_with<'a>(
+        &self,
+        master: &Master,
+        expected: impl IntoIterator<Item = &'a Peer>,
+    ) -> Result<(), Fault> {
         let serving = self.serving().min_by_key(|answer| !answer.is_local);
         let Some(Answer {
             status,
@@ -222,12 +239,18 @@ impl Survey {
         else {
             return Ok(());
         };
+        let mut members = members.clone();
+        for peer in expected {
+            if !members.iter().any(|it| it.is_same_as(peer)) {
+                members.push(peer.clone());
+            }
+        }
         let known = KnownCluster {
             key_id: self.keys.first_id(),
             cluster_id: status.cluster,
             identity: identity.clone(),
             revision: status.revision,
-            members: members.clone(),
+            members,
         };
         Ok(known.save(master.env.fs, &master.settings.state_dir)?)
     }

@@ -123,7 +123,7 @@ impl<'a> Backup<'a> {
             master,
             keys: survey.keys.clone(),
             member: LocalMember::find(master).await.ok(),
-            etcd: survey::client(master, vec![source.endpoint.clone()], Vec::new())?,
+            etcd: survey::client_of(master, [source])?,
             source: Member::at(&source.endpoint),
             scratch: Scratch::create(env, directory.join(".scratch"))?,
         };

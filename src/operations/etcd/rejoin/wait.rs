@@ -63,11 +63,7 @@ impl Rejoin<'_> {
                 "the other members serve as separate clusters; stop those that are wrong".into(),
             ));
         }
-        let etcd = survey::client(
-            context.master,
-            serving.iter().map(|it| it.endpoint.clone()).collect(),
-            Vec::new(),
-        )?;
+        let etcd = survey::client_of(context.master, serving.iter().copied())?;
         let listed = first.members.iter().find(|it| it.is_same_as(&own));
         self.recovery.stopped.for_restore |=
             listed.is_none() && survey.replaced_by(context.master.env.net).is_some();

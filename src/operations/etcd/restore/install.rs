@@ -2,30 +2,32 @@
 
 use tokio::time::Instant;
 
-use super::Restore;
 use super::data::Origin;
+use super::{Restore, Stage};
 use crate::cluster::etcd::Peer;
 use crate::host::{files, tree};
-use crate::journal::etcd::known_cluster::KnownCluster;
 use crate::journal::etcd::recovery::Procedure;
 use crate::list;
 use crate::operations::etcd::handshake::Announcement;
-use crate::operations::etcd::scratch::RESTORED;
+use crate::operations::etcd::scratch::{RESTORED, Scratch};
 use crate::operations::etcd::survey::{self, Survey};
+use crate::operations::etcd::tools::Tools;
 use crate::operations::etcd::{explain, failure};
 use crate::protocol::lock::record_override;
 use crate::protocol::records::ClusterState;
 use crate::protocol::run::event::Fault;
 
 impl Restore<'_> {
-    pub async fn run(&mut self) -> Result<(), Fault> {
+    pub async fn run(&mut self, stage: Stage) -> Result<(), Fault> {
         let context = self.context;
-        let cluster_id = match self.recovery.installs() {
+        let cluster_id = match stage {
             // The command that was killed may not have synced it.
-            Some(cluster_id) => context.save(&self.recovery).map(|()| cluster_id)?,
-            None => {
+            Stage::Installing { cluster_id } => {
+                context.save(&self.recovery).map(|()| cluster_id)?
+            }
+            Stage::Planned(scratch, tools) => {
                 context.check_interrupt()?;
-                match Box::pin(self.stop_old_cluster()).await {
+                match Box::pin(self.stop_old_cluster(*scratch, &tools)).await {
                     Ok(cluster_id) => cluster_id,
                     Err(fault) => return self.undo().await.and(Err(fault)),
                 }
@@ -46,7 +48,11 @@ impl Restore<'_> {
     }
 
     /// Returns the restored cluster's id.
-    async fn stop_old_cluster(&mut self) -> Result<u64, Fault> {
+    async fn stop_old_cluster(
+        &mut self,
+        mut scratch: Scratch,
+        tools: &Tools,
+    ) -> Result<u64, Fault> {
         let context = self.context;
         context
             .step(
@@ -54,12 +60,12 @@ impl Restore<'_> {
                 context.stop(&self.member, &mut self.recovery, true),
             )
             .await?;
-        let prepared = match (self.prepared.clone(), &self.scratch) {
-            (Some(prepared), _) => prepared,
-            (None, Some((scratch, tools))) => {
+        let prepared = match self.prepared.clone() {
+            Some(prepared) => prepared,
+            None => {
                 let prepare = async {
-                    let revision = self.snapshot_own_data(scratch, tools).await?;
-                    self.prepare(scratch, tools, Origin::Member { revision }).await
+                    let revision = self.snapshot_own_data(&scratch, tools).await?;
+                    self.prepare(&scratch, tools, Origin::Member { revision }).await
                 };
                 let bad = |reason| {
                     failure(format!(
@@ -73,14 +79,13 @@ impl Restore<'_> {
                     })
                     .await?
             }
-            (None, None) => unreachable!("a planned restore has a scratch folder"),
         };
         if !self.waits_for.is_empty() {
             context
                 .step("wait until the other members have stopped", self.await_promises())
                 .await?;
         }
-        self.scratch.iter_mut().for_each(|(scratch, _)| scratch.keep());
+        scratch.keep();
         let cluster_id = self.prepared.insert(prepared).cluster_id;
         self.recovery.procedure =
             Procedure::Restore { source: self.source.clone(), cluster_id: Some(cluster_id) };
@@ -185,17 +190,9 @@ impl Restore<'_> {
     /// The members that are about to rejoin stay on the list, so that the next restore waits for them
     /// even if no agent keeps the list current.
     async fn remember(&self) -> Result<(), Fault> {
-        let (master, fs) = (self.context.master, self.context.master.env.fs);
+        let master = self.context.master;
         let before = self.survey.known.iter().flat_map(|it| &it.members).chain(&self.waits_for);
-        Survey::take(master, &[]).await?.remember(master)?;
-        let Some(mut known) = KnownCluster::load(fs, &master.settings.state_dir) else {
-            return Ok(());
-        };
-        for peer in before.filter(|peer| !self.fenced.iter().any(|it| it.is_same_as(peer))) {
-            if !known.members.iter().any(|it| it.is_same_as(peer)) {
-                known.members.push(peer.clone());
-            }
-        }
-        Ok(known.save(fs, &master.settings.state_dir)?)
+        let expected = before.filter(|peer| !self.fenced.iter().any(|it| it.is_same_as(peer)));
+        Survey::take(master, &[]).await?.remember_with(master, expected)
     }
 }

@@ -39,9 +39,16 @@ pub struct Options {
 pub enum Begun<'a> {
     /// etcd serves, and was restored here from the same data.
     Done,
+    Open(Box<Restore<'a>>, Stage),
+}
+
+/// Where `run` starts from.
+pub enum Stage {
+    Planned(Box<Scratch>, Tools),
     /// An earlier command got past the point at which every old member had stopped.
-    Resumed(Box<Restore<'a>>),
-    Planned(Box<Restore<'a>>),
+    Installing {
+        cluster_id: u64,
+    },
 }
 
 pub struct Restore<'a> {
@@ -51,7 +58,6 @@ pub struct Restore<'a> {
     source: Option<String>,
     recovery: Recovery,
     backup: Option<Contents>,
-    scratch: Option<(Scratch, Tools)>,
     prepared: Option<Prepared>,
     bumps_revision: bool,
     waits_for: Vec<Peer>,
@@ -94,7 +100,6 @@ impl<'a> Restore<'a> {
             source,
             recovery: Recovery { procedure, stopped: stopped.unwrap_or_default() },
             backup: None,
-            scratch: None,
             prepared: None,
             bumps_revision: true,
             waits_for: Vec::new(),
@@ -107,17 +112,17 @@ impl<'a> Restore<'a> {
                 Some(node) => Err(refusal(format!(
                     "etcd has since been restored on {node}\nRun `quorate etcd rejoin` here."
                 ))),
-                None => Ok(Begun::Resumed(restore)),
+                None => Ok(Begun::Open(restore, Stage::Installing { cluster_id })),
             };
         } else if !is_open && !options.again && restore.is_done() {
             return Ok(Begun::Done);
         }
-        Box::pin(restore.check_data(options, is_open)).await?;
+        let stage = Box::pin(restore.check_data(options, is_open)).await?;
         hearsay.extend(restore.backup.iter().flat_map(|it| it.description.members.clone()));
         // A guess must not hide what the backup knows of the same member.
         hearsay.sort_by_key(|peer| peer.id == 0);
         restore.choose_members(&hearsay, options)?;
-        Ok(Begun::Planned(restore))
+        Ok(Begun::Open(restore, stage))
     }
 
     fn is_done(&self) -> bool {
@@ -127,7 +132,7 @@ impl<'a> Restore<'a> {
         })
     }
 
-    async fn check_data(&mut self, options: &Options, is_open: bool) -> Result<(), Fault> {
+    async fn check_data(&mut self, options: &Options, is_open: bool) -> Result<Stage, Fault> {
         let (context, master) = (self.context, self.context.master);
         if options.backup.is_none() {
             self.require_best_survivor(is_open)?;
@@ -169,8 +174,7 @@ impl<'a> Restore<'a> {
                 context.step("restore it in a scratch directory, and read it", prepare).await?;
             (self.backup, self.prepared) = (backup, Some(prepared));
         }
-        self.scratch = Some((scratch, tools));
-        Ok(())
+        Ok(Stage::Planned(Box::new(scratch), tools))
     }
 
     /// With `is_open`, this member may serve alone, as an earlier restore has left it.
