@@ -40,7 +40,7 @@ def rolls_back_and_warns_the_others(cluster, component):
     m2.quorate("apply", *change, "--retry", "--dry-run").expect(0)
 
 
-@pytest.mark.on(*KINDS, core=[PLATFORM9, QUICK_1_34])
+@pytest.mark.on(*KINDS, core=[QUICK_1_34])
 def test_a_crashing_controller_manager_is_rolled_back(cluster):
     rolls_back_and_warns_the_others(cluster, CONTROLLER_MANAGER)
     if cluster.is_platform9:
