@@ -21,7 +21,8 @@ def user(master, token):
     review = json.dumps({"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"})
     headers = ("-H", f"Authorization: Bearer {token}", "-H", "Content-Type: application/json")
     url = f"https://{master.address}:6443/apis/authentication.k8s.io/v1/selfsubjectreviews"
-    answer = master.run("curl", "--noproxy", "*", "-sk", *headers, "-d", review, url).json()
+    # The apiserver closes the HTTP/2 connection of a client that it rejects, which can cut its answer off.
+    answer = master.run("curl", "--noproxy", "*", "--http1.1", "-sSk", *headers, "-d", review, url).expect().json()
     return answer["status"]["userInfo"]["username"] if answer["kind"] != "Status" else None
 
 
