@@ -3,7 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::Error;
+use super::{Error, files};
 use crate::ports::Fs;
 use crate::ports::fs::{Kind, Metadata, Open};
 
@@ -50,9 +50,12 @@ pub fn hand_over(fs: &dyn Fs, root: &Path, model: &Path) -> Result<(), Error> {
     })
 }
 
+/// A power cut does not bring it back.
 pub fn remove(fs: &dyn Fs, root: &Path) -> Result<(), Error> {
     if fs.exists(root) {
-        fs.remove_dir_all(root).map_err(Error::io("remove", root))
+        fs.remove_dir_all(root)
+            .and_then(|()| files::sync_parent(fs, root))
+            .map_err(Error::io("remove", root))
     } else {
         Ok(())
     }
