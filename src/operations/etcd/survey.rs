@@ -139,6 +139,16 @@ impl Survey {
             .filter(|it| self.has_the_data(it) && self.replacement_of(it.status.cluster).is_none())
     }
 
+    /// A voter that this member lists, and that has not answered as one of its cluster.
+    pub(super) fn silent_voter<'a>(&self, of: &'a Answer) -> Option<&'a Peer> {
+        let has_answered = |peer: &Peer| {
+            self.answers
+                .iter()
+                .any(|it| (it.status.cluster, it.status.id) == (of.status.cluster, peer.id))
+        };
+        of.members.iter().find(|peer| peer.member.voter && !has_answered(peer))
+    }
+
     fn has_the_data(&self, answer: &Answer) -> bool {
         let Some(found) = answer.identity() else { return false };
         // A member with no quorum takes no writes, so it is far ahead only of a cluster that has begun anew.

@@ -13,9 +13,22 @@ use crate::operations::etcd::survey::{self, Answer, Survey};
 use crate::protocol::run::event::Fault;
 
 impl Rejoin<'_> {
+    /// Old members that were fenced serve among themselves as if nothing had happened. Only the member
+    /// that was restored can tell them, so every voter must answer.
     pub(super) async fn is_in_good_order(&self, survey: &Survey) -> Result<bool, Fault> {
-        Ok(survey.serving().all(|it| !it.status.has_corrupt_alarm)
-            && self.has_same_data(survey).await?)
+        if survey.serving().any(|it| it.status.has_corrupt_alarm)
+            || !self.has_same_data(survey).await?
+        {
+            return Ok(false);
+        }
+        let Some(silent) = survey.local().and_then(|own| survey.silent_voter(own)) else {
+            return Ok(true);
+        };
+        Err(refusal(format!(
+            "the member serves, but {} does not answer, and etcd may have been restored there\n\
+             Run this again once it answers. If its member is broken, run `quorate etcd rejoin` there.",
+            silent.label()
+        )))
     }
 
     /// etcd may name no member in its alarm, and a corrupt leader names a good one. So the hashes

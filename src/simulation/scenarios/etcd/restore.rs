@@ -110,6 +110,28 @@ fn fenced_members_that_return_with_a_quorum_of_their_own_stop_themselves() {
 }
 
 #[test]
+fn fenced_members_that_cannot_reach_the_restored_one_are_not_said_to_be_in_good_order() {
+    scenario(Setup::KUBEADM, async || {
+        remembered().await;
+        with(|world| {
+            world.safety.fenced = [M2.0, M3.0].into();
+            [M2, M3].iter().for_each(|host| world.power_off(host.0, false, FOR_EVER));
+        });
+        M1.run(format!("{FROM_MEMBER} --fenced m2,m3")).await.exits(0);
+        M1.strike(Fault::PowerCut, Duration::from_secs(120));
+        with(|world| [M2, M3].iter().for_each(|host| world.delay_services(host.0, Duration::ZERO)));
+        sleep(Duration::from_secs(30)).await;
+        M2.run(REJOIN).await.exits(3).says("etcd may have been restored there");
+        eventually("both to stop", async || {
+            M1.others().all(|it| it.exists(&format!("{STATE}/etcd/recovery.json")))
+        })
+        .await;
+        all_succeed([M2, M3].map(|host| host.start(REJOIN))).await;
+        require_whole().await;
+    });
+}
+
+#[test]
 fn a_restore_that_is_given_up_leaves_the_old_cluster_and_frees_those_that_had_stopped() {
     scenario(Setup::KUBEADM, async || {
         let (id, before) = (M1.back_up().await, M1.configuration());
