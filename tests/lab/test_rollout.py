@@ -22,7 +22,7 @@ from harness import (
     agent,
     wait_for,
 )
-from harness.changes import configuration, harmless, lock, replaced, written
+from harness.changes import Change, configuration, harmless, lock, replaced, written
 from harness.writer import Writer
 
 pytestmark = pytest.mark.usefixtures("agents")
@@ -150,7 +150,9 @@ def test_a_lone_master_needs_leave_for_an_outage_and_a_yes_on_a_terminal(cluster
 @pytest.mark.on(QUICK_1_34, core=[QUICK_1_34])
 def test_no_master_is_touched_unless_all_pass(cluster):
     m1, m2, m3 = cluster
-    change, before = harmless(), [(configuration(master), master.pids()) for master in cluster]
+    # Earlier tests leave each master its own value of the `harmless` flags, and so its own diff.
+    change = Change(CONTROLLER_MANAGER, "--controllers=*,tokencleaner,bootstrapsigner")
+    before = [(configuration(master), master.pids()) for master in cluster]
     folded = m1.quorate("rollout", *change, "--dry-run").expect(0).stdout
     assert "on m1, m2, m3:" in folded and folded.count(f"+    - {change.flag}\n") == 1
 
