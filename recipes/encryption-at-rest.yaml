@@ -3,13 +3,13 @@ kind: Change
 name: encryption-at-rest
 description: >-
   Encrypts Secrets in etcd, with `rollout`.
-  First put the same key on every master, readable by root alone: head -c 32 /dev/urandom | base64.
+  First put a key on any one master, readable by root alone: head -c 32 /dev/urandom | base64.
   Keep a copy elsewhere, since no backup of etcd is of use without it.
   Old Secrets are rewritten, etcd is compacted and defragmented,
   and snapshots that hold them in clear are replaced.
 parameters:
   keyFile:
-    description: Where each master has the key.
+    description: Where a master has the key. The others are given a copy.
     default: /etc/kubernetes/encryption.key
   configDir:
     description: Where the apiserver's configuration goes.
@@ -21,6 +21,8 @@ parameters:
 when:
   kubernetes: ">=1.13"
 keepEncryption: true
+distribute:
+  - path: ${params.keyFile}
 passes:
   # Every apiserver must be able to decrypt before any of them encrypts.
   - name: read

@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use serde_json::json;
 use tokio::task::{JoinHandle, spawn_local};
 
 use super::Agent;
+use crate::operations::certificates::inventory;
 use crate::operations::cis;
 use crate::protocol::records::Question;
 use crate::protocol::run::event::Fault;
@@ -23,22 +25,25 @@ impl Answers {
         for (id, _) in self.0.extract_if(.., is_over) {
             spawn_local(delete(agent.clone(), id));
         }
-        for Question { id, .. } in questions.iter().filter(|question| question.topic == cis::TOPIC)
-        {
-            let (agent, own) = (agent.clone(), id.clone());
+        for question in questions {
+            let (agent, own) = (agent.clone(), question.clone());
             let answer = async move {
                 if let Err(fault) = answer(&agent, &own).await {
-                    tracing::warn!("cannot answer `quorate cis`: {}", fault.message);
+                    tracing::warn!("cannot answer a question on {}: {}", own.topic, fault.message);
                 }
             };
-            self.0.entry(id.clone()).or_insert_with(|| spawn_local(answer));
+            self.0.entry(question.id.clone()).or_insert_with(|| spawn_local(answer));
         }
     }
 }
 
-async fn answer(agent: &Agent, id: &str) -> Result<(), Fault> {
+async fn answer(agent: &Agent, Question { id, topic }: &Question) -> Result<(), Fault> {
     let master = agent.master()?;
-    let report = cis::inspect(&master).await.map_err(|fault| fault.message);
+    let report = match topic.as_str() {
+        cis::TOPIC => json!(cis::inspect(&master).await.map_err(|fault| fault.message)),
+        inventory::TOPIC => json!(Ok::<_, String>(inventory::inspect(&master).await)),
+        _ => return Ok(()),
+    };
     Ok(master.state_store().await?.put_payload(id, &master.settings.node, &report).await?)
 }
 

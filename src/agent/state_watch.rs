@@ -154,6 +154,7 @@ impl StateWatcher {
                 assignment,
                 cancelled,
                 set: Default::default(),
+                unwritten_secrets: Default::default(),
             };
             self.workers.push(RunningWorker {
                 rollout: rollout.id.clone(),

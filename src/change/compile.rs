@@ -13,8 +13,8 @@ use super::file::{
 use super::flags::{FEATURE_GATES, takes_one_entry};
 use super::rules::{self, one_line};
 use super::{
-    Body, Change, Component, Edit, Error, Field, Outcome, Setting, SideFile, Volume, When, each,
-    passes, under, variables,
+    Body, Change, Component, Edit, Error, Field, Outcome, Setting, SideFile, Volume, When,
+    distribute, each, passes, under, variables,
 };
 
 impl TryFrom<ChangeFile> for Change {
@@ -51,6 +51,7 @@ impl TryFrom<ChangeFile> for Change {
             }
         }
         let passes = passes::compile(&file)?;
+        distribute::check(&file)?;
         if edits.is_empty() && passes.is_empty() && file.reencrypt.is_empty() {
             return under("edits", Err(Error::NoEdits));
         }

@@ -43,10 +43,13 @@ pub struct ChangeFile {
     /// An alternative to `edits`: each pass finishes on every master before the next begins.
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
     pub passes: Vec<PassFile>,
+    /// Secret files that a rollout gives to every master that lacks them, before anything else.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    pub distribute: Vec<DistributeFile>,
     /// Checks whose risk you accept, so that they do not refuse this change.
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
     pub accept: BTreeSet<Guard>,
-    /// Refuse the change if the apiserver uses an encryption file that none of the passes writes.
+    /// Refuse the change if it would replace an encryption file that has other keys or resources.
     #[serde(default, skip_serializing_if = "is_default")]
     pub keep_encryption: bool,
     /// Set only when this value represents one pass of a larger change.
@@ -75,6 +78,26 @@ pub struct PassFile {
     /// An alternative to `edits`: resources, such as secrets, to re-encrypt with the current key.
     #[serde(default, skip_serializing_if = "is_default")]
     pub reencrypt: Vec<String>,
+}
+
+/// A secret file that `source` or `secrets` names. It is copied from a master that has it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct DistributeFile {
+    pub path: String,
+    /// Make the secret if no master has the file.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub generate: Option<Generate>,
+    /// Take the secret from the apiserver's encryption file, where it is the key PROVIDER:NAME.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub encryption_key: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Generate {
+    /// 32 random bytes, in base64.
+    Random,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

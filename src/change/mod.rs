@@ -4,6 +4,7 @@ mod compile;
 mod component;
 mod conditions;
 pub mod config;
+mod distribute;
 mod documents;
 mod edit;
 pub mod field_path;
@@ -39,6 +40,7 @@ use crate::yaml::{self, tree};
 
 pub use component::Component;
 pub use config::{ConfigField, Permissions, WantedField};
+pub use distribute::{SecretOrigin, SharedSecret};
 pub use documents::{MAX_CHANGES, documents, is_list, takes_parameter};
 pub use edit::{Body, Edit, SideFile, Volume};
 pub use field_path::FieldPath;

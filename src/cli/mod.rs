@@ -2,6 +2,7 @@
 
 mod args;
 mod bundle;
+mod certs;
 mod change;
 mod changes;
 mod cis;
@@ -25,6 +26,7 @@ mod records;
 mod removal;
 mod request;
 mod rollout;
+mod rotate;
 mod run;
 mod run_result;
 mod session;
@@ -138,6 +140,10 @@ async fn on_master(env: Env, cli: Cli) -> Result<Report, Failure> {
         Command::Status { follow: false } => status::status(&master()?).await,
         Command::Status { follow: true } => status::follow(&master()?).await,
         Command::Rollout(args) => rollout::rollout(env, *args, master).await,
+        Command::Rotate(command) => Box::pin(rotate::rotate(&master()?, *command)).await,
+        Command::Certs { command } => {
+            Box::pin(certs::certs(&master()?, command.map(|it| *it))).await
+        }
         Command::Jobs(command) => jobs::jobs(&master()?, command).await,
         Command::Changes { name: None } => changes::list(&master()?).await,
         Command::Changes { name: Some(name) } => changes::print(&master()?, &name).await,

@@ -49,6 +49,20 @@ impl Report {
         Self { text: self.text + text, ..self }
     }
 
+    pub fn with_field(mut self, key: &str, value: Value) -> Self {
+        self.json[key] = value;
+        self
+    }
+
+    pub fn is_success(&self) -> bool {
+        self.exit == Exit::Done
+    }
+
+    /// Whether it reports a rollout that has changed every master.
+    pub fn is_done(&self) -> bool {
+        self.json["state"] == "done"
+    }
+
     pub fn verbatim(self) -> Self {
         Self { verbatim: true, ..self }
     }

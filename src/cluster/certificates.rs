@@ -1,12 +1,15 @@
 //! When the certificates in a PEM file or a kubeconfig expire, and whether a server presents one.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
 use kube::config::Kubeconfig;
-use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::SigningKey;
+use x509_cert::der::pem::{self, LineEnding};
 
 use crate::ports::{Env, Fs};
 
@@ -37,6 +40,14 @@ pub async fn is_served(env: Env, file: &Path, url: &str) -> Result<bool, String>
         env.fs.read(file).map_err(|error| format!("cannot read {}: {error}", file.display()))?;
     let served = env.clients.served_certificate(url).await?;
     Ok(CertificateDer::from_pem_slice(&pem).is_ok_and(|wanted| *wanted == *served))
+}
+
+pub fn load_private_key(der: &PrivateKeyDer) -> Option<Arc<dyn SigningKey>> {
+    rustls::crypto::ring::sign::any_supported_type(der).ok()
+}
+
+pub fn to_pem(label: &str, der: &[u8]) -> String {
+    pem::encode_string(label, LineEnding::LF, der).expect("the label is valid")
 }
 
 fn in_kubeconfig(fs: &dyn Fs, folder: &Path, kubeconfig: Kubeconfig) -> Option<(Timestamp, bool)> {

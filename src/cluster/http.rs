@@ -42,6 +42,15 @@ impl Http {
         self.send(request, object.to_string().into(), REQUEST_TIMEOUT).await
     }
 
+    /// One of thousands in a row, so it keeps its connection, and asks for no content in reply.
+    pub async fn patch_nothing(&self, url: &str) -> Result<Reply, String> {
+        let request = Request::patch(url)
+            .header("content-type", "application/merge-patch+json")
+            .header("accept", "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1")
+            .header("connection", "keep-alive");
+        self.send(request, b"{}".into(), REQUEST_TIMEOUT * 5).await
+    }
+
     async fn send(
         &self,
         request: request::Builder,

@@ -7,7 +7,7 @@ pub mod detect;
 pub mod eviction;
 pub mod files;
 pub mod kubelet;
-mod kubelet_config;
+pub mod kubelet_config;
 pub mod logs;
 pub mod manifests;
 pub mod own_processes;

@@ -9,6 +9,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::encryption::retired;
 use super::kubeadm::{self, ConfigUpdate};
 use crate::change::{Body, Edit, NodeValues, SideFile};
 use crate::checks::preflight::paths::is_output;
@@ -94,7 +95,9 @@ impl Bundle {
         let certificates = config.as_ref().and_then(|it| it.stored.0["certificatesDir"].as_str());
         bundle.add_required_files(master.env.fs, &changes, &facts, certificates);
         // The new master needs the secret source files to repair drift and join later rollouts.
-        for path in changes.iter().flat_map(|desired| secrets::sources(&desired.change)) {
+        // It needs the retired encryption keys to serve an old backup.
+        let sources = changes.iter().flat_map(|desired| secrets::sources(&desired.change));
+        for path in sources.chain(retired::key_paths(master.env.fs)) {
             let found =
                 facts.disk.resolve_allowed(&path).and_then(|real| facts.disk.read_entry(&real));
             bundle.files.extend(found.ok().flatten().map(|entry| (path, entry.into())));

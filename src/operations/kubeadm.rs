@@ -175,6 +175,30 @@ impl ConfigUpdate {
         Ok(Self { map, edit, owned, stored: old, shared })
     }
 
+    /// Adds to `apiServer.certSANs`, from which the certificate of a later master gets its names.
+    pub async fn adding_names(master: &Master, names: &[String]) -> Result<Option<Self>, Fault> {
+        let map = master.api().await?.kubeadm_config().await.map_err(refuse_if_denied)?;
+        map.map(|map| Self::with_names(map, names)).transpose()
+    }
+
+    fn with_names(mut map: Value, names: &[String]) -> Result<Self, Fault> {
+        let (before, stored, owned) = read(&map)?;
+        let mut new = stored.clone();
+        for name in names.iter().map(|name| json!(name)) {
+            let list = &mut new.0["apiServer"]["certSANs"];
+            match list {
+                Value::Null => *list = json!([name]),
+                Value::Array(all) if all.contains(&name) => {}
+                Value::Array(all) => all.push(name),
+                _ => return Err(error("its apiServer.certSANs is not a list")),
+            }
+        }
+        let after = manifest::assign(&before, &new.differences(&stored)).map_err(error)?;
+        map["data"][KEY] = after.clone().into();
+        let edit = FileEdit { path: "configmap/kubeadm-config".into(), before, after };
+        Ok(Self { map, edit, owned: [owned.clone(), owned], stored, shared: Vec::new() })
+    }
+
     pub fn is_needed(&self) -> bool {
         self.edit.before != self.edit.after || !has_same_items(&self.owned[0], &self.owned[1])
     }
@@ -303,6 +327,25 @@ mod tests {
             assert_eq!(undone.edit.after, text);
             assert!(undone.map["metadata"]["annotations"][ANNOTATION].is_null());
         }
+    }
+
+    #[test]
+    fn a_name_joins_the_certificates_other_names_once() {
+        let add = |map| ConfigUpdate::with_names(map, &["a.example".into(), "::1".into()]);
+        for (text, before) in [
+            ("kind: C\n", 0),
+            ("apiServer: {}\n", 0),
+            ("apiServer:\n  certSANs:\n  - old # why\n", 1),
+        ] {
+            let update = add(map(text)).unwrap();
+            let after: Value = yaml::read(&update.edit.after).unwrap();
+            assert_eq!(
+                after["apiServer"]["certSANs"].as_array().unwrap()[before..],
+                ["a.example", "::1"]
+            );
+            assert!(!add(update.map).unwrap().is_needed());
+        }
+        assert!(add(map("apiServer: {certSANs: old}\n")).is_err());
     }
 
     #[test]

@@ -14,9 +14,13 @@ pub mod etcd_host;
 pub mod jobs;
 pub mod kubeadm;
 mod leader_handover;
+pub mod procedure;
+pub mod questions;
 pub mod request;
 pub mod review;
 mod script;
+pub mod secret_files;
+pub mod signing_key;
 pub mod upgrade;
 
 use crate::engine::steps::Operation;
@@ -31,6 +35,12 @@ pub fn for_goal(goal: &Goal) -> Box<dyn Operation> {
         Goal::Job { job_action: work, .. } => match work {
             JobAction::Command { script, reboot } => Box::new(script::RunScript { script, reboot }),
             JobAction::Certificates { days } => Box::new(certificates::Renew { days }),
+            JobAction::RenewCertificates => {
+                Box::new(certificates::Renew { days: certificates::EVERY_CERTIFICATE })
+            }
+            JobAction::Revive => Box::new(certificates::revive::Revive),
+            JobAction::AddNames { names } => Box::new(certificates::names::AddNames(names)),
+            JobAction::SigningKey { step } => Box::new(signing_key::ReplaceSigningKey(step)),
             JobAction::HandOver { component } => Box::new(leader_handover::HandOver(component)),
             JobAction::Defragment { compact, threshold } => {
                 Box::new(defragment::Defragment { compact, threshold })

@@ -9,6 +9,7 @@ use serde_json::Value;
 use crate::yaml;
 
 pub const FLAG: &str = "encryption-provider-config";
+pub const RELOAD_FLAG: &str = "encryption-provider-config-automatic-reload";
 const ENCRYPTED: &str = "k8s:enc:";
 
 /// The keys, in order, for each resource or wildcard. The default is an apiserver with no file.
@@ -79,6 +80,17 @@ impl Config {
     pub fn unreadable_by(&self, other: &Self) -> Vec<(Resource, &Key)> {
         let writers = resources([self, other]).into_iter().map(|r| (self.writer(&r), r));
         writers.filter(|(key, r)| !other.reads(r, key)).map(|(key, r)| (r, key)).collect()
+    }
+
+    /// The secret of the key `PROVIDER:NAME`.
+    pub fn secret_of(&self, key: &str) -> Result<Option<String>, String> {
+        let is_it = |it: &&Key| it.prefix.provider_and_name() == key.split_once(':');
+        let secrets = self.0.values().flatten().filter(is_it).map(|it| it.secret.clone());
+        let mut secrets = BTreeSet::from_iter(secrets);
+        match (secrets.pop_first(), secrets.is_empty()) {
+            (only, true) => Ok(only),
+            _ => Err(format!("the encryption file has different keys under the one name {key}")),
+        }
     }
 
     pub fn prefixes(&self) -> impl Iterator<Item = &Prefix> {
@@ -159,6 +171,12 @@ impl Prefix {
             let parts = value.split_inclusive(|byte| *byte == b':').take(5).flatten();
             Self(parts.take_while(|c| c.is_ascii_graphic()).map(|c| char::from(*c)).collect())
         })
+    }
+
+    /// `None` for plaintext and for a KMS.
+    pub fn provider_and_name(&self) -> Option<(&str, &str)> {
+        let named = self.0.strip_prefix(ENCRYPTED)?.strip_suffix(':').filter(|_| !self.is_kms());
+        named?.split_once(":v1:")
     }
 
     pub fn is_kms(&self) -> bool {

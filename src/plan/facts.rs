@@ -92,7 +92,7 @@ impl Facts {
     }
 
     /// With these files in place of the disk's.
-    pub(super) fn with_files(mut self, written: BTreeMap<PathBuf, Option<FileEntry>>) -> Self {
+    pub fn with_files(mut self, written: BTreeMap<PathBuf, Option<FileEntry>>) -> Self {
         self.write(written);
         self
     }

@@ -18,7 +18,7 @@ mod overlay;
 mod overruled;
 mod passes;
 mod permissions;
-mod reload;
+pub mod reload;
 mod restore;
 mod revert;
 pub mod rewrite;
@@ -52,7 +52,7 @@ pub use revert::{AppliedEdits, revert};
 use service::{Launch, ServiceRestart};
 pub use side::{Disk, FileEntry, SideEdit, StoredEntry, read_text};
 pub use stages::Stage;
-pub use update::{restart_all, update};
+pub use update::{rewrite_files, update};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

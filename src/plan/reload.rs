@@ -6,12 +6,13 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::encryption::RELOAD_FLAG;
 use super::{Facts, SideEdit};
 use crate::change::Component::Apiserver;
 use crate::change::{Flags, go_bool};
 
 /// The first minor version with metrics that show a reload.
-const FIRST_MINOR: u64 = 30;
+pub const FIRST_MINOR: u64 = 30;
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
@@ -61,7 +62,6 @@ impl Facts {
 
     /// Why the running apiserver would not notice a new version of the file.
     pub fn reload_obstacle(&self, Reload { kind, path }: &Reload) -> Option<String> {
-        const SWITCH: &str = "encryption-provider-config-automatic-reload";
         let (Some(process), Ok(pod)) = (self.processes(Apiserver).next(), self.pod(Apiserver))
         else {
             return Some("it is not running".into());
@@ -76,9 +76,9 @@ impl Facts {
         } else if running.last(kind.flag()) != Some(named) {
             format!("it does not run with this --{}", kind.flag())
         } else if *kind == ReloadKind::Encryption
-            && running.last(SWITCH).and_then(go_bool) != Some(true)
+            && running.last(RELOAD_FLAG).and_then(go_bool) != Some(true)
         {
-            format!("--{SWITCH} is off")
+            format!("--{RELOAD_FLAG} is off")
         } else if is_link || mount.is_none_or(|(_, rest)| rest.as_os_str().is_empty()) {
             format!(
                 "{} is linked or mounted by itself; mount its directory to have it reloaded",

@@ -1,13 +1,15 @@
 //! Planning a set of changes on a master, beside those that are in force there.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use super::desired::{DesiredChange, DesiredState, final_edits};
 use super::drafts::Drafts;
 use super::footprint::{Footprint, ManagedFile, ManagedSetting, OriginalFile, names_master};
 use super::restore::{Restoration, stays_retired};
-use super::{ConditionContext, Disk, Error, Facts, Plan, Resolved, StoredEntry, overruled};
+use super::{
+    ConditionContext, Disk, Error, Facts, Plan, Resolved, SideEdit, Stage, StoredEntry, overruled,
+};
 use crate::change::file::{ChangeFile, EditFile};
 use crate::change::{Change, ChangeSet, Component, Edit, Field, Flags, Setting};
 use crate::manifest::NearMiss;
@@ -362,14 +364,26 @@ impl FootprintRecorder<'_> {
     }
 }
 
-/// A restart of each static pod that this master has, with no edit.
-pub fn restart_all(profile: &Profile, facts: &Facts) -> Result<Plan, Error> {
+/// A plan that writes files which belong to no change, and restarts those of the components that
+/// this master has.
+pub fn rewrite_files(
+    files: Vec<SideEdit>,
+    restarts: BTreeSet<Component>,
+    profile: &Profile,
+    facts: &Facts,
+) -> Result<Plan, Error> {
     let edit = |component| EditFile { if_present: true, restart: true, ..EditFile::new(component) };
-    let pods = Component::CONTROL_PLANE.into_iter().filter(|it| !facts.services.contains_key(it));
-    let file = ChangeFile {
-        name: "restart".into(),
-        edits: pods.map(edit).collect(),
-        ..ChangeFile::default()
-    };
-    update(&Change::try_from(file)?.into(), &DesiredState::default(), profile, facts)
+    let edits = Vec::from_iter(restarts.into_iter().map(edit));
+    let mut plan = Plan::default();
+    if !edits.is_empty() {
+        let file = ChangeFile { name: "restart".into(), edits, ..ChangeFile::default() };
+        plan = update(&Change::try_from(file)?.into(), &DesiredState::default(), profile, facts)?;
+    }
+    if plan.stages.is_empty() && !files.is_empty() {
+        plan.stages.push(Stage::default());
+    }
+    if let Some(first) = plan.stages.first_mut() {
+        first.paths.extend(files.iter().map(|file| file.path.clone()));
+    }
+    Ok(Plan { side_files: files, ..plan })
 }

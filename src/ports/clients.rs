@@ -21,6 +21,8 @@ pub trait Clients: Send + Sync {
     fn for_store(&self, access: &StoreAccess) -> Result<Arc<dyn ObjectStore>, SetupError>;
     /// The certificate that a server presents, in DER.
     async fn served_certificate(&self, url: &str) -> Result<Vec<u8>, String>;
+    /// Connects to `url` as a client would that asks for `name`, and trusts only this CA, in DER.
+    async fn handshake(&self, url: &str, name: &str, ca: &[u8]) -> Result<(), String>;
     /// What a provider calls itself in the discovery document at `url`.
     async fn oidc_issuer(&self, client: &OidcClient, url: &str) -> Result<String, String>;
     /// One gRPC call to the container runtime. `None` if it has no such method.

@@ -2,8 +2,8 @@
 
 use async_trait::async_trait;
 
-/// It has its credentials and its trusted certificates, and keeps no connection: a kept one could
-/// vouch for a process that no longer listens.
+/// It has its credentials and its trusted certificates, and keeps no connection unless a request's
+/// `connection` header says so: a kept one could vouch for a process that no longer listens.
 #[async_trait(?Send)]
 pub trait HttpClient {
     /// The error says, in a few words, why there was no reply. The caller sets the deadline.

@@ -10,3 +10,4 @@ pub mod restore_detection;
 pub mod rollout;
 pub mod run;
 pub mod seal;
+pub mod secret_exchange;

@@ -1,18 +1,20 @@
-//! HTTP and HTTPS, with a new connection for each request.
+//! HTTP and HTTPS, with a new connection for each request that does not ask to keep one.
 
 use std::cell::OnceCell;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use http::Request;
+use http::header::CONNECTION;
+use http::{HeaderValue, Request};
 use http_body_util::{BodyExt, Limited};
-use hyper_rustls::HttpsConnectorBuilder;
+use hyper_rustls::{FixedServerNameResolver, HttpsConnectorBuilder};
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
 use jiff::fmt::rfc2822::DateTimeParser;
 use kube::client::{Body, ConfigExt};
 use rustls::ClientConfig;
+use rustls::pki_types::ServerName;
 
 use super::tls::{self, Trust};
 use crate::cause;
@@ -27,14 +29,21 @@ pub struct Client(kube::Client);
 impl Client {
     /// With a `user`, each request has that user's token.
     pub fn new(tls: ClientConfig, user: Option<&kube::Config>) -> Result<Self, SetupError> {
-        let connector = HttpsConnectorBuilder::new()
-            .with_tls_config(tls)
-            .https_or_http()
-            .enable_http1()
-            .wrap_connector(tcp());
+        Self::asking_for(None, tls, user)
+    }
+
+    /// With a `name`, the handshake asks for that in place of the URL's host.
+    fn asking_for(
+        name: Option<ServerName<'static>>,
+        tls: ClientConfig,
+        user: Option<&kube::Config>,
+    ) -> Result<Self, SetupError> {
+        let mut connector = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http();
+        if let Some(name) = name {
+            connector = connector.with_server_name_resolver(FixedServerNameResolver::new(name));
+        }
         let client = hyper_util::client::legacy::Client::builder(TokioExecutor::new())
-            .pool_max_idle_per_host(0)
-            .build::<_, Body>(connector);
+            .build::<_, Body>(connector.enable_http1().wrap_connector(tcp()));
         let token = user.map(ConfigExt::auth_layer).transpose();
         let token = token.map_err(|error| SetupError::Other(cause::chain(&error)))?.flatten();
         let service = tower::ServiceBuilder::new()
@@ -51,7 +60,8 @@ impl Client {
 
 #[async_trait(?Send)]
 impl HttpClient for Client {
-    async fn send(&self, request: Request<Vec<u8>>) -> Result<Reply, String> {
+    async fn send(&self, mut request: Request<Vec<u8>>) -> Result<Reply, String> {
+        request.headers_mut().entry(CONNECTION).or_insert(HeaderValue::from_static("close"));
         let exchange = async {
             let response = self.0.send(request.map(Body::from)).await?;
             let status = response.status().as_u16();
@@ -93,6 +103,16 @@ pub async fn served_certificate(url: &str) -> Result<Vec<u8>, String> {
         (None, Ok(Err(reason))) => Err(reason),
         (None, _) => Err("it showed no certificate".into()),
     }
+}
+
+/// Any reply will do, since it comes after the handshake.
+pub async fn handshake(url: &str, name: &str, ca: &[u8]) -> Result<(), String> {
+    let name = ServerName::try_from(name.to_owned()).map_err(|error| error.to_string())?;
+    let tls = tls::client(Trust::Roots { roots: vec![ca.to_vec().into()], alias: None }, None);
+    let client = tls.and_then(|tls| Client::asking_for(Some(name), tls, None));
+    let client = client.map_err(|error| error.to_string())?;
+    let reply = tokio::time::timeout(HANDSHAKE_TIMEOUT, client.get(url)).await;
+    reply.map_err(|_| "no answer")?.map(drop)
 }
 
 /// With Nagle's algorithm, each request after a TLS handshake would wait 40 ms for an ACK.

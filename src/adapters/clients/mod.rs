@@ -44,6 +44,10 @@ impl Clients for RealClients {
         http::served_certificate(url).await
     }
 
+    async fn handshake(&self, url: &str, name: &str, ca: &[u8]) -> Result<(), String> {
+        http::handshake(url, name, ca).await
+    }
+
     async fn oidc_issuer(&self, client: &OidcClient, url: &str) -> Result<String, String> {
         client.discover(url).await
     }

@@ -202,6 +202,10 @@ impl Clients for Port {
         Err("TLS is not simulated".into())
     }
 
+    async fn handshake(&self, _: &str, _: &str, _: &[u8]) -> Result<(), String> {
+        Err("TLS is not simulated".into())
+    }
+
     async fn oidc_issuer(&self, _: &OidcClient, url: &str) -> Result<String, String> {
         let issuer = url.split_once("/.well-known/").filter(|(it, _)| it.ends_with(".example"));
         issuer.map(|(issuer, _)| issuer.into()).ok_or(REFUSED.into())

@@ -1,12 +1,16 @@
 //! Encryption at rest in a rollout. A `reencrypt` pass edits no file. Its work is done in its
 //! review, which begins only after every master has verified the earlier passes.
 
+use std::cell::Cell;
+use std::convert::Infallible;
+
 use super::{POLL_INTERVAL, RolloutWorker};
 use crate::change::ChangeSet;
 use crate::checks::preflight;
 use crate::checks::preflight::encryption::check_passes;
 use crate::observe::encryption::running;
 use crate::observe::encryption::stored::Storage;
+use crate::observe::master::Master;
 use crate::operations::encryption::plaintext::PlaintextCleanup;
 use crate::operations::encryption::reencrypt::{self, Shard};
 use crate::plan::Plan;
@@ -103,17 +107,33 @@ impl RolloutWorker {
         self.send_report(Report::Waiting(format!("rewriting {}", crate::list(resources)))).await;
         let config = reencrypt::common_config(master, resources).await?;
         let node = master.node().await;
-        let (storage, api) = (Storage::of(&node)?, node.api.clone()?);
+        // These clients are its own, since it keeps their connections open.
+        let api = Master::new(master.env, master.settings.clone()).node().await.api?;
+        let (storage, rewritten) = (Storage::of(&node)?, Cell::new(0));
         let index = rollout.masters().position(|status| status.node == self.node());
         let share = Shard { index: index.unwrap_or_default(), count: rollout.masters().count() };
         let (mut changed, mut folders) = (false, Vec::new());
         for resource in resources {
-            changed |= reencrypt::rewrite((&storage, &api), &config, resource, share).await?;
+            let rewrite =
+                reencrypt::rewrite((&storage, &api), &config, resource, share, &rewritten);
+            changed |= tokio::select! {
+                biased;
+                result = rewrite => result?,
+                never = self.report_progress(resource, &rewritten) => match never {},
+            };
             if !config.writer(resource).prefix.is_plaintext() {
                 folders.extend(storage.etcd_prefixes(resource)?);
             }
         }
         Ok((changed, folders))
+    }
+
+    async fn report_progress(&self, resource: &Resource, rewritten: &Cell<usize>) -> Infallible {
+        loop {
+            tokio::time::sleep(POLL_INTERVAL * 5).await;
+            let note = format!("rewriting {resource}: {} objects by this master", rewritten.get());
+            self.send_report(Report::Waiting(note)).await;
+        }
     }
 
     async fn remove_plaintext(&self, prefixes: &[String]) -> Result<bool, String> {

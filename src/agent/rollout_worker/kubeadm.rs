@@ -7,6 +7,7 @@ use tokio::time::Instant;
 use super::{POLL_INTERVAL, RolloutWorker};
 use crate::change::Component;
 use crate::operations::kubeadm::ConfigUpdate;
+use crate::protocol::rollout::Procedure;
 use crate::protocol::run::event::{Cause, Fault};
 use crate::targets;
 
@@ -16,6 +17,13 @@ impl RolloutWorker {
         let master = &self.master;
         if !master.profile().installer.kubeadm_config {
             return Ok(None);
+        }
+        match &self.rollout.procedure {
+            Some(Procedure::AddNames(names)) if finished > 0 => {
+                return ConfigUpdate::adding_names(master, names).await;
+            }
+            Some(_) => return Ok(None),
+            None => {}
         }
         let cluster_state =
             self.retry_while_unavailable(async || master.cluster_state().await).await?;

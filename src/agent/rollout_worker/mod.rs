@@ -4,11 +4,14 @@
 mod encryption;
 mod kubeadm;
 mod leader_trial;
+mod procedure;
 mod report;
 mod review;
 pub(super) mod run;
+mod secrets;
 mod verify;
 
+use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -26,11 +29,12 @@ use crate::observe::proposal;
 use crate::operations;
 use crate::plan::desired::DesiredState;
 use crate::plan::mask::mask;
-use crate::plan::{self, Plan};
+use crate::plan::{self, Facts, FileEntry, Plan};
 use crate::protocol::records::ClusterState;
 use crate::protocol::rollout::{Assignment, CHANGE_PAYLOAD, NodeStatus, Report, Rollout, Task};
 use crate::protocol::run::event::{Cause, Fault, RunOptions};
 use crate::protocol::run::goal::Goal;
+use crate::protocol::secret_exchange::Files;
 use crate::targets;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
@@ -44,6 +48,8 @@ pub(super) struct RolloutWorker {
     pub cancelled: Receiver<bool>,
     /// Read from etcd when it is first needed.
     pub set: OnceCell<ChangeSet>,
+    /// What a dry run would have written of the secrets that it has received or made.
+    pub unwritten_secrets: RefCell<Files>,
 }
 
 /// Updates a rollout in etcd. If this write ends, pauses or halts it, this agent sends the
@@ -59,6 +65,9 @@ pub(super) async fn update_rollout(
         all.update(id, |rollout| {
             let was = rollout.state();
             change(rollout, cluster_state);
+            if rollout.procedure.is_some() && rollout.has_reached_all() {
+                rollout.ended_at.get_or_insert(master.env.now());
+            }
             Notification::of_rollout(rollout).filter(|_| was != rollout.state())
         })
     });
@@ -139,7 +148,9 @@ impl RolloutWorker {
     /// `None` where there is nothing to roll back.
     async fn goal(&self) -> Result<Option<Goal>, Fault> {
         let (rollout, store) = (&self.rollout, &self.master.store);
-        if rollout.rolling_back {
+        if rollout.procedure.is_some() {
+            return Ok(self.procedure_goal());
+        } else if rollout.rolling_back {
             let is_own = |run: &Run| {
                 run.is_part_of(&rollout.id) && run.pass() == self.pass() && run.undoes().is_none()
             };
@@ -178,9 +189,19 @@ impl RolloutWorker {
         self.rollout.options.retry || self.rollout.retried || self.rollout.rolling_back
     }
 
+    async fn facts(&self) -> Result<Facts, Fault> {
+        let (facts, unwritten) =
+            (targets::facts(&self.master).await?, self.unwritten_secrets.borrow().clone());
+        let entry =
+            |content| Some(FileEntry { content: Some(content), mode: 0o600, uid: 0, gid: 0 });
+        Ok(facts.with_files(unwritten.into_iter().map(|(path, it)| (path, entry(it))).collect()))
+    }
+
     /// The plans for this pass and, where they can be computed in advance, for the later passes.
     async fn plans(&self) -> Result<Vec<Plan>, Fault> {
-        if let Some(goal @ Goal::Revert { .. }) = self.goal().await? {
+        if self.rollout.procedure.is_some() {
+            return Ok(vec![self.procedure_plan().await?]);
+        } else if let Some(goal @ Goal::Revert { .. }) = self.goal().await? {
             return Ok(vec![operations::for_goal(&goal).plan(&self.master, false).await?.plan]);
         }
         let (all, own) = (
@@ -189,7 +210,7 @@ impl RolloutWorker {
         );
         let sets = all[self.rollout.pass..].to_vec();
         let first_of_change = sets.len().saturating_sub(own.unwrap_or_default());
-        let (state, facts) = (self.desired(&sets).await?, targets::facts(&self.master).await?);
+        let (state, facts) = (self.desired(&sets).await?, self.facts().await?);
         let (profile, first, in_force) =
             (self.master.profile().clone(), sets.first().cloned(), state.changes.clone());
         let planning = move || plan::passes(&sets, first_of_change, state, &profile, facts);

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use tokio::time::Instant;
 
+use super::secrets::keyed_hash;
 use super::{POLL_INTERVAL, RolloutWorker};
 use crate::change::Component;
 use crate::checks::{Check, Verdict, preflight};
@@ -15,6 +16,7 @@ use crate::observe::election::LeaderEvidence;
 use crate::observe::leader;
 use crate::observe::local::Node;
 use crate::observe::proposal::Proposal;
+use crate::operations::procedure;
 use crate::operations::review::{self, Review};
 use crate::plan::mask::mask;
 use crate::plan::{Plan, diff, secrets};
@@ -38,6 +40,7 @@ impl RolloutWorker {
             ));
         }
         let state_store = self.retry_while_unavailable(async || master.state_store().await).await?;
+        let new_secrets = Box::pin(self.exchange_secrets()).await?;
         let plans = self.plans().await?;
         let first = plans.first().filter(|plan| !plan.is_empty());
         let (mut warnings, mut refusal) = (Vec::new(), self.review_encryption(&plans).await?);
@@ -70,13 +73,19 @@ impl RolloutWorker {
         for later in plans.iter().skip(1) {
             refusal = refusal.or(preflight::rehearse_later_pass(master, later).await);
         }
-        let (writes_config, denial) = self.store_plans(&plans, warnings).await?;
+        let diffs = self.describe_passes(&plans).await?;
+        let varies = rollout.procedure.is_some() || !self.shared_secrets().await?.is_empty();
+        let shown = varies.then(|| state_store.key.keyed_hash(&diffs.concat()));
+        let mut stored = Plans { diffs, warnings, ..Plans::default() };
+        stored.diffs.iter_mut().take(1).for_each(|diff| diff.insert_str(0, &new_secrets));
+        let (writes_config, denial) = self.store_plans(&plans, stored).await?;
         let refusal = refusal.or(denial);
         refusal.map_or(Ok(()), Err)?;
 
         let plan = first.map(|plan| state_store.key.keyed_hash(&plan.digest(master.profile())));
         let reviewed = rollout.options.expect.get(self.node()).filter(|_| rollout.pass == 0);
-        if reviewed.is_some_and(|reviewed| reviewed != plan.as_deref().unwrap_or_default()) {
+        let own = rollout::Review { plan, shown, ..rollout::Review::default() };
+        if reviewed.is_some_and(|reviewed| *reviewed != own.confirmed()) {
             return refuse("the plan is no longer the one that was reviewed".into());
         }
         let (node, nothing) = (master.node().await, Plan::default());
@@ -90,19 +99,27 @@ impl RolloutWorker {
         );
         let (reencrypted, encrypted_prefixes) = self.reencrypt().await?;
         Ok(Report::Reviewed(rollout::Review {
-            reencrypted,
+            reencrypted: reencrypted || self.reseal_records().await?,
             encrypted_prefixes,
-            plan,
             leader_count: leads,
             healthy: works,
             leader_elected: elects,
             exempt,
             keeps_leadership: keeps_lead,
             writes_config,
-            has_later_work: plans.iter().skip(1).any(|plan| !plan.is_empty()),
+            has_later_work: !new_secrets.is_empty()
+                || plans.iter().skip(1).any(|it| !it.is_empty()),
             host: self.master.env.processes.hostname(),
             sources: self.source_hashes(&state_store.key).await?,
+            ..own
         }))
+    }
+
+    async fn describe_passes(&self, plans: &[Plan]) -> Result<Vec<String>, Fault> {
+        match (&self.rollout.procedure, plans) {
+            (Some(it), [first]) => Ok(procedure::describe(&self.master, it, first)),
+            _ => self.describe_reencryption(plans.iter().map(describe).collect()).await,
+        }
     }
 
     /// Stores the plans in etcd. Returns whether the pass has to write kubeadm's ConfigMap, and the
@@ -110,11 +127,9 @@ impl RolloutWorker {
     async fn store_plans(
         &self,
         plans: &[Plan],
-        warnings: Vec<String>,
+        mut payload: Plans,
     ) -> Result<(bool, Option<Fault>), Fault> {
         let (state_store, rollout) = (self.master.state_store().await?, &self.rollout);
-        let diffs = self.describe_reencryption(plans.iter().map(describe).collect()).await?;
-        let mut payload = Plans { diffs, warnings, ..Plans::default() };
         for (name, footprint) in plans.iter().flat_map(|plan| plan.footprints.clone()) {
             payload.footprints.entry(name).or_default().push(footprint.without_secrets());
         }
@@ -178,7 +193,8 @@ impl RolloutWorker {
     }
 
     /// The restarted components that keep the same leader lease, and so must be tested as leader. A
-    /// revert needs no test, because it restores a configuration that has been leader before.
+    /// revert needs no test, because it restores a configuration that has been leader before. Nor
+    /// does a procedure, which changes no flag.
     fn components_to_test_as_leader(&self, node: &Node, plan: &Plan) -> BTreeSet<Component> {
         let stays = |&component: &Component| {
             let before = leader::lease_name(component, &node.live_manifests.flags(component));
@@ -189,7 +205,7 @@ impl RolloutWorker {
         plan.restarts
             .iter()
             .copied()
-            .filter(|component| !self.rollout.reverts && stays(component))
+            .filter(|it| !self.rollout.reverts && self.rollout.procedure.is_none() && stays(it))
             .collect()
     }
 
@@ -245,12 +261,16 @@ impl RolloutWorker {
         &self,
         key: &Key,
     ) -> Result<BTreeMap<PathBuf, String>, Fault> {
-        let mut sources = BTreeMap::new();
-        for path in self.set().await?.changes.iter().flat_map(secrets::sources) {
-            let content = side::read_entry(self.master.env.fs, &path)?
-                .and_then(|file| file.content)
-                .unwrap_or_default();
-            sources.insert(path, key.keyed_hash(&crate::sha256(content.trim_ascii())));
+        let (mut sources, set) = (BTreeMap::new(), self.set().await?);
+        let common =
+            self.rollout.procedure.as_ref().map(|it| procedure::common_file(&self.master, it));
+        for path in
+            set.changes.iter().flat_map(secrets::sources).chain(common.transpose()?.flatten())
+        {
+            let on_disk =
+                side::read_entry(self.master.env.fs, &path)?.and_then(|file| file.content);
+            let content = on_disk.or_else(|| self.unwritten_secrets.borrow().get(&path).cloned());
+            sources.insert(path, keyed_hash(key, &content.unwrap_or_default()));
         }
         Ok(sources)
     }

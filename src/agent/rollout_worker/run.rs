@@ -119,6 +119,7 @@ impl RolloutWorker {
         }
         // A restart that was cut short may have rewritten the template.
         if self.rollout.options.expect.is_empty()
+            || self.rollout.procedure.is_some()
             || self.rollout.retried
             || status.interruptions > 0
         {
@@ -155,7 +156,7 @@ impl RolloutWorker {
             return Ok(Some(Report::Interrupted { touched: false }));
         }
         let mut options = self.options();
-        if !rollout.rolling_back && goal.set().is_some() {
+        if !rollout.rolling_back && (goal.set().is_some() || goal.is_procedure()) {
             options.expect_keyed = self.require_unchanged_since_review().await?;
         }
         if self.ignores_shared_failure() {

@@ -54,7 +54,9 @@ impl RolloutWorker {
                 other => other?,
             };
             if pending.is_empty() && !checked {
-                let plans = self.plans().await?;
+                pending.extend(self.unproven_procedure().await);
+                let is_change = self.rollout.procedure.is_none();
+                let plans = if is_change { self.plans().await? } else { Vec::new() };
                 let lost = plans.first().is_some_and(|plan| {
                     plan.files.len() + plan.side_files.len() + plan.permissions.len() > 0
                         || !plan.restarts.is_subset(&plan.forced_restarts)
@@ -118,6 +120,9 @@ impl RolloutWorker {
     pub(super) async fn outcomes(&self) -> Result<Report, Fault> {
         let set = match self.set().await {
             _ if self.master.profile().etcd_only => return Ok(Report::Outcomes(Vec::new())),
+            _ if self.rollout.procedure.is_some() => {
+                return Ok(Report::Outcomes(self.procedure_outcomes().await));
+            }
             Ok(set) => set,
             Err(fault) => {
                 return Ok(Report::Outcomes(vec![OutcomeReport::unchecked(fault.message)]));

@@ -187,6 +187,7 @@ pub fn bind(mut file: ChangeFile, given: ParameterSource) -> Result<ChangeFile, 
     let values = Values::new(&std::mem::take(&mut file.parameters), given)?;
     values.bind(&mut file.edits)?;
     each("passes", file.passes.iter_mut().enumerate(), |_, pass| values.bind(&mut pass.edits))?;
+    file.distribute = under("distribute", values.fill(&file.distribute))?;
     file.when = under("when", values.fill(&file.when))?;
     // An outcome whose optional parameter is left out comes back empty.
     let outcomes = under("verify", values.fill(&json!(file.verify)))?;

@@ -108,6 +108,10 @@ pub async fn check_earlier_failure(
     cluster_state: &ClusterState,
     options: &RunOptions,
 ) -> Option<Check> {
+    // A master with expired certificates has nothing to lose by another try.
+    if goal.job_action() == Some(&JobAction::Revive) {
+        return None;
+    }
     // An unreadable failure record counts as a failure of every goal, but must not block a
     // rollback.
     let is_named =
@@ -116,6 +120,7 @@ pub async fn check_earlier_failure(
         .await
         .filter(|f| !options.rolling_back || is_named(f))?;
     let (what, next) = match goal {
+        _ if goal.is_procedure() => ("command", "Fix the cause, and pass --retry.".into()),
         Goal::Job { name, .. } => {
             ("job", format!("Fix the cause, then run `quorate jobs resume {name}`."))
         }

@@ -9,7 +9,7 @@ use crate::observe::control_plane::{Depth, Observations};
 use crate::observe::master::Master;
 use crate::plan::Plan;
 use crate::profile::config::GateThreshold;
-use crate::protocol::run::goal::{Goal, JobAction};
+use crate::protocol::run::goal::Goal;
 
 /// A restart can trigger or worsen these checks, so they must not cause a rollback, which is
 /// another restart.
@@ -19,7 +19,7 @@ const ONLY_BEFORE: [CheckId; 4] =
 /// The gates before a change. They never block a repair, since what it repairs may be why they
 /// fail.
 pub async fn before(master: &Master, goal: &Goal, plan: &Plan, repairing: bool) -> Vec<Check> {
-    let renews = matches!(goal.job_action(), Some(JobAction::Certificates { .. }));
+    let renews = goal.renews_certificates();
     let counts = |id| !(repairing || renews && id == CheckId::Certificates);
     let (blocking, others) = partition_blocking(
         findings_not_fixed_by(&observe_quickly(master).await, plan),

@@ -77,14 +77,17 @@ pub async fn checks(
     checks.extend(host::checks(master, plan, options).await);
     // An unhealthy component blocks a certificate renewal: the renewal, and then its rollback,
     // would fail verification because of a fault that they did not cause.
-    if let Some(JobAction::Certificates { .. }) = goal.job_action() {
+    if goal.renews_certificates() {
         let unhealthy = checks
             .iter_mut()
             .filter(|check| check.id == CheckId::Node && check.verdict == Verdict::Warn);
         unhealthy.for_each(|check| check.verdict = Verdict::Unknown);
     }
     checks.extend(encryption::check(master, &node, plan).await);
-    checks.extend(mask_secrets(access::checks(master, &node, goal, plan).await, plan));
+    // A rotation of the signing key has checks of its own, which know whose tokens it invalidates.
+    if !matches!(goal.job_action(), Some(JobAction::SigningKey { .. })) {
+        checks.extend(mask_secrets(access::checks(master, &node, goal, plan).await, plan));
+    }
     checks.extend(etcd_urls::checks(&node, plan).await);
     checks.extend(super::snapshot_space::check(master, &node, plan, policy).await);
     let (mut health, cluster) = tokio::join!(

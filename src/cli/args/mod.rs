@@ -167,6 +167,14 @@ pub enum Command {
     /// Back up, restore or defragment etcd, and rejoin or remove its members
     #[command(subcommand)]
     Etcd(EtcdCommand),
+    /// Replace the encryption key or the service-account key on every master
+    #[command(subcommand)]
+    Rotate(Box<super::rotate::RotateCommand>),
+    /// List every master's certificates, renew them, or add a name; exit 3 if one has expired
+    Certs {
+        #[command(subcommand)]
+        command: Option<Box<super::certs::CertsCommand>>,
+    },
     /// List this master's runs, or show one
     History {
         /// The ID of a run or rollout to show in detail

@@ -99,6 +99,16 @@ pub struct RolloutOptionArgs {
     pub verify_wait: Option<Duration>,
 }
 
+/// The flags of `rotate` and `certs`, which are rollouts too.
+#[derive(Debug, Args)]
+pub struct ProcedureArgs {
+    #[command(flatten)]
+    pub options: RolloutOptionArgs,
+    /// How to show progress on standard error
+    #[arg(long, default_value = "auto", value_name = "FORM")]
+    pub progress: ProgressFormat,
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
 pub enum ProgressFormat {
     /// A live table on a terminal, and lines elsewhere

@@ -14,7 +14,7 @@ use crate::protocol::rollout::{Rollout, State};
 use args::{Command, ConfirmArgs};
 use watch::Watch;
 
-pub use args::{ProgressFormat, RolloutArgs, RolloutOptionArgs};
+pub use args::{ProcedureArgs, ProgressFormat, RolloutArgs, RolloutOptionArgs};
 pub use result::headline;
 
 pub async fn rollout(

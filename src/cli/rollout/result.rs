@@ -277,7 +277,7 @@ pub async fn report_ended(master: &Master, rollout: &Rollout) -> Report {
         ),
         Phase::Ended(End::Abandoned) => (
             Exit::NeedsPerson,
-            "It ended with some masters changed. Roll it out again to change the others.",
+            "It ended with some masters changed. Run the same command again to change the others.",
         ),
         _ if rollout.nodes.iter().any(is_lost) => (
             Exit::NeedsPerson,

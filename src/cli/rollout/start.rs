@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::args::{ProgressFormat, RolloutOptionArgs};
+use super::args::{ProcedureArgs, ProgressFormat, RolloutOptionArgs};
 use super::result::{self, headline};
 use super::watch::Watch;
 use crate::agent::participants;
@@ -17,20 +17,22 @@ use crate::journal::{applied, id};
 use crate::list;
 use crate::observe::desired::ClusterRecord;
 use crate::observe::master::Master;
+use crate::operations::encryption::rotation;
 use crate::operations::review;
 use crate::plan::secrets;
 use crate::protocol::records::ClusterState;
 use crate::protocol::rollout::{
-    CHANGE_PAYLOAD, MAX_CHANGE_BYTES, PassSummary, RecordUpdate, Rollout, RolloutOptions, Rollouts,
-    State,
+    CHANGE_PAYLOAD, MAX_CHANGE_BYTES, PassSummary, Procedure, RecordUpdate, Rollout,
+    RolloutOptions, Rollouts, State,
 };
 use crate::protocol::run::event::RunOptions;
 use crate::protocol::run::goal::Goal;
 
 /// What the operator asked to roll out. The details depend on the cluster state at the start.
-enum Request<'a> {
+pub enum Request<'a> {
     Set { set: ChangeSet, prune: bool },
     Revert(&'a str),
+    Procedure(Procedure),
 }
 
 /// Refuses a change set that is too large for etcd, or that contains an inline secret.
@@ -71,7 +73,48 @@ pub async fn revert(
     start(master, &Request::Revert(name), args, form).await
 }
 
+/// Starts a procedure, or goes on with the same one if that is under way.
+pub async fn procedure(
+    master: &Master,
+    procedure: Procedure,
+    args: &ProcedureArgs,
+) -> Result<Report, Failure> {
+    match resume(master, |it| it.procedure.as_ref() == Some(&procedure), args).await? {
+        Some(report) => Ok(report),
+        None => start(master, &Request::Procedure(procedure), &args.options, args.progress).await,
+    }
+}
+
+/// Resumes and follows the active rollout, if an earlier use of the same command started it.
+pub async fn resume(
+    master: &Master,
+    is_same: impl Fn(&Rollout) -> bool,
+    args: &ProcedureArgs,
+) -> Result<Option<Report>, Failure> {
+    let (state, terminal) = (master.cluster_state().await?, master.env.terminal);
+    let active = state.current_rollouts()?.active_unless_dry_run();
+    let Some(active) = active.filter(|it| is_same(it) && !args.options.dry_run) else {
+        return Ok(None);
+    };
+    operator::require_terminal_or_yes(terminal, args.options.waiting.yes)?;
+    let question = format!("{}\nGo on with it?", headline(active));
+    operator::ask(terminal, args.options.waiting.yes, &question).await?;
+    let store = master.state_store().await?;
+    store.update_rollouts(|all, _| all.update(&active.id, Rollout::resume)).await?;
+    let mut watch = Watch::new(master.env, args.progress);
+    watch.note(&format!("going on with rollout {}", active.id));
+    Ok(Some(result::report_ended(master, &watch.until_stopped(master, &active.id).await?).await))
+}
+
 impl Request<'_> {
+    fn distributes_secrets(&self) -> bool {
+        match self {
+            Self::Set { set, .. } => !set.shared_secrets().is_empty(),
+            Self::Procedure(procedure) => *procedure == Procedure::RotateSigningKey,
+            Self::Revert(_) => false,
+        }
+    }
+
     /// Fills in the rollout's change, passes and effect, and returns its payload.
     async fn resolve(
         &self,
@@ -84,9 +127,11 @@ impl Request<'_> {
         let set = match self {
             Self::Set { set, prune: false } if set.with_passes().is_none() => set.clone(),
             Self::Set { set, prune } => {
-                request::resolve_set(set, *prune, &in_force().await?.changes)?
+                let in_force = in_force().await?.changes;
+                rotation::without_outdated(request::resolve_set(set, *prune, &in_force)?, &in_force)
             }
             Self::Revert(name) => ChangeSet::reverting(name, 0),
+            Self::Procedure(it) => ChangeSet { name: it.name().into(), ..ChangeSet::default() },
         };
         let mut checks =
             Vec::from_iter(review::check_pinned(master, &Goal::Apply(set.clone())).await);
@@ -109,6 +154,7 @@ impl Request<'_> {
                 };
                 set.passes().into_iter().map(head).collect()
             }
+            Self::Procedure(procedure) => rollout.procedure.insert(procedure.clone()).passes(),
             Self::Revert(name) => {
                 let head = |pass| PassSummary {
                     name: format!("revert of pass {pass}"),
@@ -150,8 +196,9 @@ fn pass_count(
 }
 
 /// Without `--yes`, does a dry run first and asks for confirmation. The real rollout then requires
-/// each master's plan to match the one that was shown.
-async fn start(
+/// each master's plan to match the one that was shown. A dry run also comes before secrets are
+/// distributed, so that a refusal leaves none behind.
+pub async fn start(
     master: &Master,
     request: &Request<'_>,
     args: &RolloutOptionArgs,
@@ -164,7 +211,7 @@ async fn start(
         ..Rollout::default()
     };
     draft.options = RolloutOptions {
-        dry_run: args.dry_run || !args.waiting.yes,
+        dry_run: args.dry_run || !args.waiting.yes || request.distributes_secrets(),
         expect: Default::default(),
         retry: args.retry,
         allow_outage: args.allow_outage,
@@ -183,7 +230,7 @@ async fn start(
     if !args.dry_run && ended.state() == State::Planned {
         operator::ask(
             master.env.terminal,
-            false,
+            args.waiting.yes,
             &format!("Change {}?", list(ended.nodes.iter().map(|status| &status.node))),
         )
         .await?;
@@ -191,7 +238,7 @@ async fn start(
         draft.options.expect = ended
             .nodes
             .into_iter()
-            .map(|status| (status.node, status.review.plan.unwrap_or_default()))
+            .map(|status| (status.node, status.review.confirmed()))
             .collect();
         let mut watch = Watch::new(master.env, form);
         let (id, _) = launch(master, draft, request, &watch).await?;
@@ -228,6 +275,7 @@ async fn launch(
         let Some(other) = cluster_state.current_rollouts()?.active().cloned() else {
             let set = request.resolve(master, &cluster_state, &mut rollout).await?;
             rollout.nodes = participants::nodes(master, &set).await?;
+            rollout.nodes.retain(|status| rollout.procedure.is_none() || !status.etcd_only);
             rollout.at = master.env.now();
             rollout.id = id::new_id(master.env.clock, rollout.at);
             if !rollout.reverts {

@@ -3,7 +3,6 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use http::Method;
 use serde_json::Value;
 
 use super::{Api, Error};
@@ -47,21 +46,15 @@ impl Api {
         Ok(format!("{path}/{}", version.ok_or_else(missing)?))
     }
 
-    /// Writes an object back unchanged, which makes the apiserver re-encrypt it if its write key
-    /// has changed. A conflict counts as success, because someone else has just rewritten the
-    /// object.
+    /// Patches nothing in an object, which makes the apiserver re-encrypt it if its write key has
+    /// changed. The connection is kept, so use a client that does nothing else.
     pub async fn rewrite(&self, path: &str) -> Result<(), Error> {
-        let failed = Error::request("PUT", path);
-        let Some(object) = self.get::<Value>(path).await? else {
-            return Err(failed("the object was not found".into()));
-        };
-        let reply = self
-            .request(path, async |url| self.http.write(Method::PUT, url, &object).await)
-            .await?;
-        if matches!(reply.status, 200 | 409) {
+        let reply = self.request(path, async |url| self.http.patch_nothing(url).await).await?;
+        if reply.status == 200 {
             return Ok(());
         }
         let status: Value = serde_json::from_str(&reply.body).unwrap_or_default();
-        Err(failed(format!("HTTP {} {}", reply.status, status["message"].as_str().unwrap_or(""))))
+        let message = status["message"].as_str().unwrap_or("");
+        Err(Error::request("PATCH", path)(format!("HTTP {} {message}", reply.status)))
     }
 }

@@ -181,8 +181,10 @@ impl<'a> Executor<'a> {
         let operation = self.operation;
         match step {
             Step::BackUp if !operation.changes_master() => {
-                let disrupts = operation.plan(self.master, true).await?.plan.disrupts;
-                Ok(run.record(Event::Planned(Planned { disrupts, ..Planned::default() }.into()))?)
+                let plan = operation.plan(self.master, true).await?.plan;
+                let ((_, side_files), disrupts) = (run.back_up(&plan)?, plan.disrupts);
+                let planned = Planned { side_files, disrupts, ..Planned::default() };
+                Ok(run.record(Event::Planned(planned.into()))?)
             }
             _ if !self.has_step(step) => Ok(()),
             Step::Lock => self.take_lock(run).await,

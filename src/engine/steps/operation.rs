@@ -20,7 +20,7 @@ pub trait Operation {
     /// that is unavailable.
     async fn plan(&self, master: &Master, is_local: bool) -> Result<Proposal, Fault>;
 
-    /// If not, the run has no preflight, backups, host agents, drain or balancer.
+    /// If not, the run has no preflight, baseline, host agents, drain or balancer.
     fn changes_master(&self) -> bool {
         true
     }

@@ -1,5 +1,6 @@
 //! Checks each capability against one specific apiserver, with no failover.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::path::Path;
 use std::time::Duration;
@@ -10,7 +11,7 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use super::CapabilityLoss;
-use crate::cluster::api::Api;
+use crate::cluster::api::{Api, items};
 use crate::cluster::http::Http;
 use crate::ports::http::Reply;
 use crate::protocol::run::baseline::Capability;
@@ -126,6 +127,23 @@ impl Apiserver<'_> {
         let expires =
             issued["status"]["expirationTimestamp"].as_str().and_then(|at| at.parse().ok());
         token.zip(expires).ok_or(Failure::NoAnswer("the reply has no token".into()))
+    }
+
+    pub async fn new_token(self) -> Result<String, String> {
+        let issued = self.issue_token().await.map(|(token, _)| token);
+        issued.map_err(|failure| format!("the apiserver issues no token: {failure}"))
+    }
+
+    /// The ids of the service-account keys that it accepts. `None` if it does not list them, as with
+    /// an issuer that is no HTTPS URL.
+    pub async fn trusted_key_ids(self) -> Result<Option<BTreeSet<String>>, String> {
+        match self.object("/openid/v1/jwks").await {
+            Ok(set) => Ok(Some(
+                items(&set["keys"]).filter_map(|it| Some(it["kid"].as_str()?.into())).collect(),
+            )),
+            Err(Failure::Status(404, _)) => Ok(None),
+            Err(failure) => Err(format!("the apiserver does not list its keys: {failure}")),
+        }
     }
 
     /// Whether the token authenticates. HTTP 403 counts, because it comes after authentication.

@@ -1,6 +1,11 @@
 //! Renewing this master's certificates, and proving that its components serve the new ones.
 
+pub mod inventory;
+mod issuer;
+mod kubelet;
+pub mod names;
 mod readers;
+pub mod revive;
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
@@ -12,8 +17,10 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::script::run_once;
 use crate::change::Component;
+use crate::checks::health::EXPIRY_WARNING;
 use crate::cluster::certificates::{expiry, expiry_in, is_served};
 use crate::engine::steps::{Executor, Operation, planned};
+use crate::host::manifests::Manifests;
 use crate::host::{files, side};
 use crate::journal::run::Run;
 use crate::list;
@@ -25,10 +32,15 @@ use crate::plan::{self, Facts, FileEntry, Plan, SideEdit};
 use crate::ports::fs::Kind;
 use crate::ports::{Clock, Env};
 use crate::profile::Profile;
-use crate::protocol::run::event::{Cause, Direction, Fault, Planned, Step};
+use crate::protocol::rollout::OutcomeReport;
+use crate::protocol::run::event::{Cause, Direction, Fault, Observed, Planned, Step};
 use crate::protocol::run::goal::Script;
 use crate::protocol::run::state::CommandPhase;
 use crate::targets;
+use issuer::Issuer;
+
+/// As `days`, it is more than any certificate has left.
+pub const EVERY_CERTIFICATE: u32 = 1_000_000;
 
 /// Renews the certificates if any of them expires within `days`.
 pub struct Renew {
@@ -77,7 +89,16 @@ impl Operation for Renew {
         let env = run.env;
         run_once(executor, run, &script, |files| check_renewed_files(env, files, self.days))
             .await?;
-        executor.write(run).await
+        executor.write(run).await?;
+        // A kubelet that cannot start would not start the components again.
+        if run.state.direction == Direction::Forward {
+            match kubelet::renew_expired(executor.master) {
+                Ok(true) => restart_kubelet(executor).await,
+                Ok(false) => {}
+                Err(reason) => executor.log.note(&format!("the kubelet was not renewed: {reason}")),
+            }
+        }
+        Ok(())
     }
 
     async fn verify(&self, executor: &mut Executor<'_>, run: &mut Run) -> Result<(), Fault> {
@@ -111,6 +132,15 @@ impl Operation for Renew {
     }
 }
 
+/// A failure shows as components that do not come back.
+async fn restart_kubelet(executor: &Executor<'_>) {
+    let (units, kubelet) = (executor.master.env.units, &executor.profile().kubelet);
+    units.reset(kubelet).await;
+    if let Err(error) = units.restart(kubelet, executor.timeouts().agents).await {
+        executor.log.note(&crate::cause::chain(&error));
+    }
+}
+
 /// This master's certificates, earliest expiry first.
 pub async fn list_by_expiry(master: &Master) -> Vec<Certificate> {
     let mut all = certificates(&master.settings, &master.node().await);
@@ -139,8 +169,8 @@ async fn plan(master: &Master, days: u32, facts: &Facts) -> Result<Plan, Fault> 
     if !leaves().any(|certificate| expires_within(master.env.clock, certificate.expires, days)) {
         return Ok(Plan::default());
     }
-    let mut plan = plan::restart_all(master.profile(), facts).map_err(|error| refused(&error))?;
-
+    let pods = Component::CONTROL_PLANE.into_iter().filter(|it| !facts.services.contains_key(it));
+    let (pods, mut files) = (BTreeSet::from_iter(pods), Vec::new());
     let mut paths: BTreeSet<PathBuf> = leaves().map(|leaf| leaf.path.clone()).collect();
     for folder in leaves().filter_map(|leaf| leaf.path.parent()).collect::<BTreeSet<_>>() {
         paths.extend(
@@ -154,19 +184,48 @@ async fn plan(master: &Master, days: u32, facts: &Facts) -> Result<Plan, Fault> 
         .filter_map(|path| side::resolve(master.env.fs, path).ok())
         .collect::<BTreeSet<_>>()
     {
-        let (found, readers) = (side::read_entry(master.env.fs, &path)?, plan.restarts.clone());
-        plan.side_files.push(SideEdit {
-            path,
-            before: found.clone(),
-            after: found,
-            secret: true,
-            readers,
-        });
+        let (before, readers) = (side::read_entry(master.env.fs, &path)?, pods.clone());
+        files.push(SideEdit { path, before: before.clone(), after: before, secret: true, readers });
     }
-    if let Some(first) = plan.stages.first_mut() {
-        first.paths.extend(plan.side_files.iter().map(|file| file.path.clone()));
+    plan::rewrite_files(files, pods, master.profile(), facts).map_err(|error| refused(&error))
+}
+
+/// Plans a renewal that a person has asked for. It refuses where the renewal could do nothing.
+pub async fn plan_renewal_now(master: &Master, facts: &Facts) -> Result<Plan, Fault> {
+    let (env, profile) = (master.env, master.profile());
+    let (live, refusal) = (Manifests::live(env.fs, profile), |it| Fault::new(Cause::Refused, it));
+    if profile.renew_command.is_none() {
+        return Err(refusal(format!(
+            "the profile {} has no command that renews certificates; see `quorate doctor`",
+            profile.name
+        )));
     }
-    Ok(plan)
+    if let Some(path) = live.host_file(Component::Apiserver, "tls-cert-file") {
+        let pem = files::read(env.fs, &path)?;
+        Issuer::of(env, &live, &path, pem.as_bytes()).map_err(refusal)?;
+    }
+    plan(master, EVERY_CERTIFICATE, facts).await
+}
+
+/// What a rollout's renewal has left as it was. It counts as missed if that expires soon.
+pub async fn renewal_outcome(master: &Master, rollout: &str) -> OutcomeReport {
+    let run = master.store.newest(|run| run.is_part_of(rollout)).ok().flatten();
+    let left = match run {
+        Some(run) => not_renewed(master, &run).await,
+        None => Err("the journal of its run cannot be read".into()),
+    };
+    let is_urgent = |it: &Certificate| it.expires.duration_since(master.env.now()) < EXPIRY_WARNING;
+    let line =
+        |it: &Certificate| format!("{} until {}", it.path.display(), it.expires.strftime("%F"));
+    let (is_seen, detail) = match left {
+        Ok(left) if left.is_empty() => (true, "all of them".into()),
+        Ok(left) => {
+            (!left.iter().any(is_urgent), format!("except {}", list(left.iter().map(line))))
+        }
+        Err(reason) => (false, reason),
+    };
+    let result = crate::word(if is_seen { Observed::Seen } else { Observed::NotSeen });
+    OutcomeReport { outcome: "the certificates are renewed".into(), result, detail }
 }
 
 /// Whether a renewal may rewrite this file: a certificate, a kubeconfig or a key. No renewal
@@ -217,9 +276,7 @@ fn check_renewed_files(env: Env, files: &[SideEdit], days: u32) -> Result<(), St
     if renewed { Ok(()) } else { Err(format!("the renewal did not renew {}", list(not_renewed))) }
 }
 
-/// Fails if an expiring certificate was not renewed. The renewed ones stay in use, since restoring
-/// the old files would only let them expire too.
-pub async fn require_all_renewed(master: &Master, run: &Run, days: u32) -> Result<(), String> {
+async fn not_renewed(master: &Master, run: &Run) -> Result<Vec<Certificate>, String> {
     let files = run.load_edits().map_err(|error| crate::cause::chain(&error))?.side_files;
     let is_renewed = |path: &Path| {
         let path = side::resolve(master.env.fs, path).unwrap_or(path.into());
@@ -227,17 +284,29 @@ pub async fn require_all_renewed(master: &Master, run: &Run, days: u32) -> Resul
         files.iter().any(|file| file.path == path && end(&file.before) != end(&file.after))
     };
     let mut left = list_by_expiry(master).await;
-    left.retain(|it| {
-        is_ours_to_renew(master, it)
-            && expires_within(master.env.clock, it.expires, days)
-            && !is_renewed(&it.path)
-    });
+    left.retain(|it| is_ours_to_renew(master, it) && !is_renewed(&it.path));
+    Ok(left)
+}
+
+/// Fails if an expiring certificate was not renewed. The renewed ones stay in use, since restoring
+/// the old files would only let them expire too.
+pub async fn require_all_renewed(master: &Master, run: &Run, days: u32) -> Result<(), String> {
+    let mut left = not_renewed(master, run).await?;
+    left.retain(|it| expires_within(master.env.clock, it.expires, days));
     match list(left.iter().map(|certificate| certificate.path.display())) {
         none if none.is_empty() => Ok(()),
         paths => {
             Err(format!("the renewal did not renew {paths}\nThe others are renewed, and in use."))
         }
     }
+}
+
+/// Fails unless each static pod serves the certificate in its file.
+pub async fn prove_all_served(node: &Node) -> Result<(), String> {
+    for component in node.components() {
+        verify_served_certificate(node, component).await.map_err(|fault| fault.message)??;
+    }
+    Ok(())
 }
 
 /// Checks that the component serves the certificate in its file. The inner error means that it

@@ -1,4 +1,7 @@
-//! Rewriting stored objects with a new encryption key, and removing their unencrypted copies.
+//! Rotating the encryption key, rewriting stored objects with it, and removing their unencrypted
+//! copies.
 
 pub mod plaintext;
 pub mod reencrypt;
+pub mod retired;
+pub mod rotation;

@@ -1,6 +1,7 @@
 //! Rewriting stored objects with the current write key. The work is found by reading etcd, so it
 //! can be interrupted and repeated, and a final scan that finds nothing proves that it is done.
 
+use std::cell::Cell;
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
@@ -68,16 +69,20 @@ async fn require_same_write_keys(
 }
 
 /// Returns whether there was anything to rewrite. The error names the objects that are left.
+/// `rewritten` counts this master's writes meanwhile.
 pub async fn rewrite(
     (storage, api): (&Storage, &Api),
     config: &Config,
     resource: &Resource,
     share: Shard,
+    rewritten: &Cell<usize>,
 ) -> Result<bool, String> {
     if config.readers(resource).iter().all(|key| key.prefix.is_plaintext()) {
         return Err(format!("the apiserver has no encryption key for {resource}"));
     }
-    let sweep = async |share| rewrite_stale_objects((storage, api), config, resource, share).await;
+    let sweep = async |share| {
+        rewrite_stale_objects((storage, api), config, resource, share, rewritten).await
+    };
     if sweep(share).await?.found == 0 {
         return Ok(false);
     }
@@ -103,6 +108,7 @@ async fn rewrite_stale_objects(
     config: &Config,
     resource: &Resource,
     share: Shard,
+    rewritten: &Cell<usize>,
 ) -> Result<StaleObjects, String> {
     let chain = |error| cause::chain(&error);
     let (known, writer) = (config.prefixes().cloned().collect(), &config.writer(resource).prefix);
@@ -117,6 +123,7 @@ async fn rewrite_stale_objects(
             sweep.found += names.len();
             let rewrite = async |name: &String| {
                 let outcome = api.rewrite(&object_path(&base, resource, name)).await;
+                rewritten.update(|count| count + usize::from(outcome.is_ok()));
                 let why = outcome
                     .err()
                     .map_or("the update succeeded, but it was not re-encrypted".into(), chain);

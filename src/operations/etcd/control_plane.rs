@@ -2,6 +2,7 @@
 //! them again.
 
 use std::path::PathBuf;
+use std::rc::Rc;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
@@ -9,10 +10,12 @@ use tokio::time::{Instant, sleep};
 use super::local_member::LocalMember;
 use super::{Context, failure};
 use crate::change::Component::{self, Apiserver, ControllerManager, Etcd, Scheduler};
+use crate::cluster::etcd::Etcd as Client;
 use crate::engine::steps::POLL_INTERVAL;
 use crate::host::manifests::Manifests;
-use crate::host::{agents, own_processes, parked};
+use crate::host::{agents, files, own_processes, parked};
 use crate::journal::etcd::recovery::{Recovery, Stopped};
+use crate::operations::encryption::retired;
 use crate::ports::Signal;
 use crate::ports::units::UnitState;
 use crate::protocol::run::event::Fault;
@@ -93,6 +96,21 @@ impl Context<'_> {
         }
         for unit in stopped.agents.iter().rev() {
             env.units.start(unit, self.master.settings.timeouts.agents).await?;
+        }
+        Ok(())
+    }
+
+    /// Restored data may be from before a rotation. The apiserver must still be stopped.
+    pub(super) async fn reinstate_keys(&self, etcd: &Rc<Client>) -> Result<(), Fault> {
+        let find = async || retired::reinstate(self.master, etcd).await;
+        if let Some(it) = self.retry(self.master.settings.timeouts.cluster, find).await? {
+            files::replace(self.master.env.fs, &it.path, &it.text)?;
+            self.log.note(&format!(
+                "the restored data needs the retired {}, which is back in {}; once every master \
+                 is back, run `quorate rotate encryption-key`",
+                crate::list(it.keys),
+                it.path.display()
+            ));
         }
         Ok(())
     }

@@ -8,7 +8,7 @@ mod context;
 mod control_plane;
 mod handshake;
 mod keys;
-mod local_member;
+pub(super) mod local_member;
 mod lock;
 mod marker;
 pub mod rejoin;

@@ -4,6 +4,7 @@
 mod changes_in_force;
 mod leader_trial;
 mod next_master;
+mod procedure;
 #[cfg(test)]
 mod tests;
 mod transitions;
@@ -20,6 +21,7 @@ use crate::plan::footprint::Footprint;
 use crate::profile::window::Window;
 
 pub use changes_in_force::{RecordEntry, RecordUpdate, Rollouts};
+pub use procedure::Procedure;
 pub use transitions::{Assignment, Report, Task};
 
 /// The name of the payload that holds the `ChangeSet`. A revert has none. Each master's diffs are
@@ -81,6 +83,11 @@ pub struct Rollout {
     pub effect: Option<RecordUpdate>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub reason: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub procedure: Option<Procedure>,
+    /// When a procedure had reached every master.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ended_at: Option<Timestamp>,
 }
 
 /// What the operator asked for.
@@ -141,6 +148,10 @@ pub struct NodeStatus {
 pub struct Review {
     /// The keyed hash of the master's plans, if this pass has something to do there.
     pub plan: Option<String>,
+    /// The keyed hash of what the operator is shown, where the plans have a key that is made anew
+    /// after a dry run.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub shown: Option<String>,
     /// How many of the components to be disrupted this master leads. Lower goes first.
     #[serde(rename = "leads")]
     pub leader_count: usize,
@@ -148,7 +159,7 @@ pub struct Review {
     pub healthy: BTreeSet<Component>,
     /// The keyed hash of each source file that the change reads on the master.
     pub sources: BTreeMap<PathBuf, String>,
-    /// A `reencrypt` pass found something to do.
+    /// A pass that rewrites objects or records found something to do.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub reencrypted: bool,
     /// The etcd prefixes under which a `reencrypt` pass has left every value encrypted.
@@ -331,6 +342,13 @@ impl Rollout {
         self.nodes
             .iter()
             .any(|status| matches!(status.phase, NodePhase::Running | NodePhase::Stuck))
+    }
+}
+
+impl Review {
+    /// What a rollout must find again, once the operator has confirmed its dry run.
+    pub fn confirmed(&self) -> String {
+        self.shown.clone().or(self.plan.clone()).unwrap_or_default()
     }
 }
 

@@ -387,12 +387,18 @@ impl Rollout {
         *(if self.rolling_back { &mut self.rollback_fault } else { &mut self.fault }) =
             Some(reason);
         let changed = self.nodes.iter().any(|status| !status.applied_passes.is_empty());
-        let cannot_undo = self.options.only_halt || self.reverts || self.irreversible_passes > 0;
+        let cannot_undo =
+            self.options.only_halt || self.only_goes_forward() || self.irreversible_passes > 0;
         if self.rolling_back || changed && cannot_undo {
             self.pause = Some(Pause::Failure);
         } else {
             self.begin_rollback();
         }
+    }
+
+    /// A revert is not undone. Nor is a procedure, each of whose passes is safe to leave half done.
+    fn only_goes_forward(&self) -> bool {
+        self.reverts || self.procedure.is_some()
     }
 
     fn begin_rollback(&mut self) {
@@ -405,11 +411,10 @@ impl Rollout {
         let newest =
             self.nodes.iter().filter_map(|status| status.applied_passes.last().copied()).max();
         match newest {
-            Some(pass) if pass >= self.irreversible_passes && !self.reverts => {
+            Some(pass) if pass >= self.irreversible_passes && !self.only_goes_forward() => {
                 self.pass = pass;
                 self.enter(Phase::Change, |status| status.applied_passes.contains(&pass));
             }
-            // Irreversible passes, and the passes of a revert, are not undone.
             Some(_) => self.phase = Phase::Ended(End::Abandoned),
             None if self.has_touched() => self.enter(Phase::Verify, |_| true),
             None => self.phase = Phase::Ended(End::Refused),

@@ -29,17 +29,42 @@ pub enum Goal {
 pub enum JobAction {
     /// A command, which cannot be undone. `reboot` decides afterwards whether the master must
     /// reboot.
-    Command { script: Script, reboot: Option<Script> },
+    Command {
+        script: Script,
+        reboot: Option<Script>,
+    },
     /// Renews the certificates if any expires within this many days.
-    Certificates { days: u32 },
+    Certificates {
+        days: u32,
+    },
     /// A rollout restarts the leader on this master, so that a changed copy can take over.
-    HandOver { component: Component },
+    HandOver {
+        component: Component,
+    },
     /// Defragments each etcd member in turn, or only those that pass the threshold.
     Defragment {
         compact: bool,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         threshold: Option<DefragmentThreshold>,
     },
+    /// `certs renew`, in a rollout.
+    RenewCertificates,
+    /// `certs renew`, on a master whose certificates have expired.
+    Revive,
+    AddNames {
+        names: Vec<String>,
+    },
+    SigningKey {
+        step: SigningKeyStep,
+    },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum SigningKeyStep {
+    Trust,
+    Sign,
+    DropOld,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -83,6 +108,22 @@ impl Goal {
         Some(work)
     }
 
+    /// Whether `rotate` or `certs` asked for it.
+    pub fn is_procedure(&self) -> bool {
+        use JobAction::{AddNames, RenewCertificates, Revive, SigningKey};
+        matches!(
+            self.job_action(),
+            Some(RenewCertificates | Revive | AddNames { .. } | SigningKey { .. })
+        )
+    }
+
+    pub fn renews_certificates(&self) -> bool {
+        matches!(
+            self.job_action(),
+            Some(JobAction::Certificates { .. } | JobAction::RenewCertificates)
+        )
+    }
+
     pub fn name(&self) -> &str {
         match self {
             Self::Apply(change) | Self::Revert { change, .. } => &change.name,
@@ -93,6 +134,8 @@ impl Goal {
     pub fn action(&self) -> &'static str {
         match self {
             Self::Job { job_action: JobAction::Defragment { .. }, .. } => "defrag",
+            Self::Job { job_action: JobAction::SigningKey { .. }, .. } => "rotate",
+            Self::Job { .. } if self.is_procedure() => "certs",
             Self::Job { .. } => "job",
             _ if self.is_revert() => "revert",
             _ if self.set().is_some_and(ChangeSet::only_syncs) => "sync",
@@ -105,7 +148,7 @@ impl Goal {
             Self::Job { job_action: JobAction::Defragment { .. }, .. } => {
                 "the defragmentation of etcd".into()
             }
-            Self::Job { name, .. } => format!("the job {name}"),
+            Self::Job { name, .. } if !self.is_procedure() => format!("the job {name}"),
             _ if self.is_revert() => format!("the revert of {}", self.name()),
             _ => self.name().into(),
         }

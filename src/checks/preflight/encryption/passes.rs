@@ -9,7 +9,7 @@ use crate::checks::{Check, Verdict};
 use crate::host::side;
 use crate::observe::encryption::files::{self, Location};
 use crate::observe::local::Node;
-use crate::plan::encryption::Config;
+use crate::plan::encryption::{Config, resources};
 use crate::plan::{FileEntry, Plan, SideEdit};
 use crate::ports::Fs;
 
@@ -29,8 +29,8 @@ pub fn check_passes(node: &Node, change: &Change, plans: &[Plan], alone: bool) -
     let kept = replaced.filter(|_| change.keeps_encryption()).map(|path| {
         let summary = format!("{} does not replace the encryption file {path}", change.name);
         Check::new(Guard::Encryption, Verdict::Fail, summary).next(
-            "That file may have other keys or resources. Edit it with a change of your own, in \
-             which a `reencrypt` pass rewrites what is stored.",
+            "That file has other keys or resources. Run `quorate rotate encryption-key` on the \
+             master whose file has them all, or edit it with a change of your own.",
         )
     });
     let [current, _] = files::before_and_after(node.env.fs, &node.live_manifests, None, &[]);
@@ -43,6 +43,16 @@ fn config(entry: &Option<FileEntry>) -> Option<Config> {
 
 fn written_configs(plan: &Plan) -> impl Iterator<Item = (&SideEdit, Config)> {
     plan.side_files.iter().filter_map(|edit| Some((edit, config(&edit.after)?)))
+}
+
+/// Whether all that could be read still can, and nothing that was encrypted no longer is.
+fn only_adds_keys(edit: &SideEdit) -> bool {
+    config(&edit.before).zip(config(&edit.after)).is_some_and(|(old, new)| {
+        resources([&old]).iter().all(|it| {
+            old.readers(it).iter().all(|key| new.reads(it, key))
+                && (old.writer(it).prefix.is_plaintext() || !new.writer(it).prefix.is_plaintext())
+        })
+    })
 }
 
 /// An existing encryption file that the change would replace or stop using, and whose content does
@@ -63,6 +73,7 @@ pub(super) fn replaced_file(
         let found = edits.find(|edit| {
             edit.before.is_some()
                 && !own.contains(&content(&edit.before))
+                && !only_adds_keys(edit)
                 && !(0..pass).any(|earlier| names(earlier, &edit.path))
         });
         found.map(|edit| edit.path.display().to_string())

@@ -10,6 +10,7 @@ use crate::checks::preflight::paths::is_output;
 use crate::host::manifests::Manifests;
 use crate::host::{self, aside, files, tree};
 use crate::observe::master::Master;
+use crate::operations::encryption::retired;
 use crate::operations::etcd::local_member::{LocalMember, RunsAs};
 use crate::operations::etcd::refusal;
 use crate::plan::desired::DesiredChange;
@@ -49,6 +50,7 @@ pub fn collect(
         settings.filter(|path| path.extension().is_some_and(|it| it == "yaml" || it == "yml")),
     );
     paths.extend(profile.templates().chain(&profile.environment).cloned());
+    paths.extend(retired::key_paths(fs));
     for DesiredChange { change, .. } in changes {
         paths.extend(secrets::sources(change));
         paths.extend(change.edits.iter().flat_map(|edit| edit.files.keys().cloned()));

@@ -133,6 +133,9 @@ impl<'a> Rejoin<'a> {
 
     async fn finish(&self, lock: MembershipLock) -> Result<(), Fault> {
         let (context, stopped) = (self.context, &self.recovery.stopped);
+        if stopped.for_restore {
+            context.reinstate_keys(&lock.etcd).await?;
+        }
         let record = context.record_of("etcd-rejoin", self.member.peer.member.name.clone());
         let release = context.step("release the lock", lock.release(context, Some(record)));
         // After a restore the next master has nothing left to lose, so it need not wait for this API.

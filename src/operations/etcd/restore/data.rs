@@ -11,6 +11,7 @@ use crate::host::{files, tree};
 use crate::journal::etcd::known_cluster::ClusterIdentity;
 use crate::observe::encryption::files::before_and_after;
 use crate::observe::encryption::stored::Storage;
+use crate::operations::encryption::retired;
 use crate::operations::etcd::backup::archive::Contents;
 use crate::operations::etcd::marker::RestoreMarker;
 use crate::operations::etcd::scratch::{RESTORED, Scratch, Served};
@@ -213,6 +214,8 @@ impl Restore<'_> {
         if backup.is_some() && now == then {
             return Ok(());
         }
+        let reinstated = retired::reinstate(self.context.master, etcd).await?;
+        let now = reinstated.and_then(|it| Config::parse(it.text.as_bytes())).unwrap_or(now);
         let (storage, configs) =
             (Storage::new(etcd.clone(), &live.flags(Component::Apiserver)), [&then, &now]);
         let wanted = &resources(configs) | &["secrets".into()].into();

@@ -5,6 +5,7 @@ use tokio::time::Instant;
 use super::data::Origin;
 use super::{Restore, Stage};
 use crate::cluster::etcd::Peer;
+use crate::cluster::state_store::read_key;
 use crate::host::{files, tree};
 use crate::journal::etcd::recovery::Procedure;
 use crate::list;
@@ -16,6 +17,7 @@ use crate::operations::etcd::{explain, failure};
 use crate::protocol::lock::record_override;
 use crate::protocol::records::ClusterState;
 use crate::protocol::run::event::Fault;
+use crate::protocol::seal::Key;
 
 impl Restore<'_> {
     pub async fn run(&mut self, stage: Stage) -> Result<(), Fault> {
@@ -42,6 +44,7 @@ impl Restore<'_> {
         context
             .step("end the work that the restored records describe", self.confirm_records())
             .await?;
+        context.reinstate_keys(&self.client()?).await?;
         let works = context.start_api(&self.recovery.stopped).await?;
         self.remember().await?;
         context.end().and(works)
@@ -165,6 +168,14 @@ impl Restore<'_> {
         )
     }
 
+    /// The key that sealed the backup's records, if it has been replaced since.
+    fn key_of_backup(&self) -> Option<Key> {
+        let (master, files) = (self.context.master, &self.backup.as_ref()?.files);
+        let path = master.key_path()?;
+        let old = Key::from_file_content(files.get(&path)?.content.as_deref()?).ok()?;
+        (read_key(master.env.fs, &path).ok()? != old).then_some(old)
+    }
+
     /// Records that this master cannot read cannot act either, so they do not hold the restore up.
     async fn confirm_records(&self) -> Result<(), Fault> {
         let (context, master) = (self.context, self.context.master.with_etcd(self.client()?));
@@ -173,6 +184,12 @@ impl Restore<'_> {
         let confirm = async || {
             let confirmed = async {
                 let store = master.state_store().await?;
+                if let Some(old) = self.key_of_backup()
+                    && !store.read().await?.unreadable.is_empty()
+                {
+                    store.trust_old_key(old);
+                    store.rekey().await?;
+                }
                 store.confirm_restore().await?;
                 store.update(|state: &ClusterState| (record_override(state, &record), ())).await
             };

@@ -1,0 +1,78 @@
+//! The folder with every encryption key that a rotation has made or retired. quorate never deletes
+//! one, since it cannot know of every snapshot that needs it.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde_json::{Value, json};
+
+use crate::change::Component::Apiserver;
+use crate::cluster::etcd::Etcd;
+use crate::host::files;
+use crate::host::manifests::Manifests;
+use crate::observe::encryption::files::Location;
+use crate::observe::encryption::stored::Storage;
+use crate::observe::master::Master;
+use crate::plan::encryption::{Config, Prefix, Resource, resources};
+use crate::ports::Fs;
+use crate::{cause, yaml};
+
+pub const FOLDER: &str = "/etc/kubernetes/encryption-keys";
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
+
+pub fn key_path(provider: &str, name: &str) -> PathBuf {
+    let [provider, name] = [provider, name].map(|it| utf8_percent_encode(it, ESCAPED));
+    Path::new(FOLDER).join(format!("{provider}.{name}.key"))
+}
+
+pub fn key_paths(fs: &dyn Fs) -> Vec<PathBuf> {
+    let all = files::list(fs, FOLDER.as_ref()).unwrap_or_default();
+    all.into_iter().filter(|path| path.extension().is_some_and(|it| it == "key")).collect()
+}
+
+/// The text of an encryption file, with the kept key for `prefix` as the last reader of `resource`.
+/// `None` if this master has no such key.
+fn with_key(fs: &dyn Fs, text: &str, resource: &Resource, prefix: &Prefix) -> Option<String> {
+    let (provider, name) = prefix.provider_and_name()?;
+    let secret = files::read(fs, &key_path(provider, name)).ok()?;
+    let mut file: Value = yaml::read(text).ok()?;
+    let names = |entry: &&mut Value| {
+        let names = entry["resources"].as_array().into_iter().flatten().filter_map(Value::as_str);
+        names.map(Resource::from).any(|it| it == *resource)
+    };
+    let entry = file["resources"].as_array_mut()?.iter_mut().find(names)?;
+    let key = json!({provider: {"keys": [{"name": name, "secret": secret.trim()}]}});
+    entry["providers"].as_array_mut()?.push(key);
+    serde_saphyr::to_string(&file).ok()
+}
+
+/// An encryption file with the retired keys that some data needs.
+pub struct Reinstated {
+    pub path: PathBuf,
+    pub text: String,
+    pub keys: BTreeSet<Prefix>,
+}
+
+/// `None` if the data in `etcd` needs no retired key that this master has.
+pub async fn reinstate(master: &Master, etcd: &Rc<Etcd>) -> Result<Option<Reinstated>, String> {
+    let (fs, live) = (master.env.fs, Manifests::live(master.env.fs, master.profile()));
+    let (Location::Host(path), false) = (Location::live(fs, &live), key_paths(fs).is_empty())
+    else {
+        return Ok(None);
+    };
+    let mut text = files::read(fs, &path).map_err(|error| cause::chain(&error))?;
+    let Some(config) = Config::parse(text.as_bytes()) else { return Ok(None) };
+    let (storage, mut keys) = (Storage::new(etcd.clone(), &live.flags(Apiserver)), BTreeSet::new());
+    for (resource, prefix) in storage.count(&resources([&config]), &[&config], 0).await?.into_keys()
+    {
+        if !config.reads_prefix(&resource, &prefix)
+            && let Some(more) = with_key(fs, &text, &resource, &prefix)
+        {
+            text = more;
+            keys.insert(prefix);
+        }
+    }
+    Ok((!keys.is_empty()).then_some(Reinstated { path, text, keys }))
+}
