@@ -22,7 +22,7 @@ KINDS = (
     lab.FIVE_MASTERS,
 )
 KEEP = os.environ.get("LAB_KEEP") == "1"
-# Set while a test has the lab, and left set if it fails.
+# Set while a test has the lab, and left set if it fails or is marked `spoils`.
 SPOILED = pytest.StashKey[bool]()
 PASSED = pytest.StashKey[bool]()
 
@@ -88,7 +88,7 @@ def cluster(request: pytest.FixtureRequest, binary: str) -> Iterator[Cluster]:
     cluster.set_timeouts(short=not request.node.get_closest_marker("default_timeouts"))
     yield cluster
     cluster.kill_started()
-    session[SPOILED] = not request.node.stash.get(PASSED, False)
+    session[SPOILED] = not request.node.stash.get(PASSED, False) or bool(request.node.get_closest_marker("spoils"))
 
 
 @pytest.fixture
