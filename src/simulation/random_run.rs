@@ -70,6 +70,7 @@ pub fn run(seed: u64) -> Outcome {
     let mut rng = Rng::with_seed(seed);
     let setup = Setup {
         etcd_is_service: false,
+        has_keys: false,
         masters: if rng.u8(..5) == 0 { 5 } else { 3 },
         installer: if rng.u8(..4) == 0 { Installer::Platform9 } else { Installer::Kubeadm },
         has_balancer: rng.u8(..5) == 0,

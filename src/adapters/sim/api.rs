@@ -97,9 +97,10 @@ impl World {
             (Component::Apiserver, "/metrics") => {
                 let process = &self.masters[server].processes[&component];
                 ok(format!(
-                    "process_start_time_seconds {}\napiserver_request_duration_seconds_bucket{{verb=\"GET\",le=\"1\"}} 9\n{}",
+                    "process_start_time_seconds {}\napiserver_request_duration_seconds_bucket{{verb=\"GET\",le=\"1\"}} 9\n{}{}",
                     process.pid,
-                    process.authentication.metrics()
+                    process.authentication.metrics(),
+                    process.keys.metrics()
                 ))
             }
             (Component::Apiserver, "/api")
@@ -112,7 +113,8 @@ impl World {
                 json!({"serverAddressByClientCIDRs": [{"serverAddress": self.masters[server].address}]}),
             ),
             (Component::Apiserver, _) if !is_admin => status(403),
-            (Component::Apiserver, _) => works.then(|| self.answer_from_etcd(request))?,
+            (Component::Apiserver, "/openid/v1/jwks") => ok(self.keys_of(server).key_set()),
+            (Component::Apiserver, _) => works.then(|| self.answer_from_etcd(server, request))?,
             (_, "/metrics") => {
                 let leads = u8::from(self.leads(server, component));
                 ok(format!("leader_election_master_status{{name=\"{component}\"}} {leads}\n"))
@@ -121,7 +123,7 @@ impl World {
         })
     }
 
-    fn answer_from_etcd(&mut self, request: &Request<Vec<u8>>) -> Answer {
+    fn answer_from_etcd(&mut self, server: usize, request: &Request<Vec<u8>>) -> Answer {
         let (path, query) = (request.uri().path(), request.uri().query().unwrap_or_default());
         let body: Value = serde_json::from_slice(request.body()).unwrap_or_default();
         let (folder, name) = path.rsplit_once('/').unwrap_or_default();
@@ -175,8 +177,13 @@ impl World {
                 ok(json!({"metadata": {"uid": "this-cluster"}}))
             }
             ("POST", _, "token") => ok(
-                json!({"status": {"token": "a-token", "expirationTimestamp": "2040-01-01T00:00:00Z"}}),
+                json!({"status": {"token": self.keys_of(server).token(), "expirationTimestamp": "2040-01-01T00:00:00Z"}}),
             ),
+            ("PATCH", "secrets", "frozen") => status(422),
+            ("PATCH", "secrets", _) => {
+                self.write_secret(server, name);
+                status(200)
+            }
             ("POST", _, "events") => {
                 self.api.events.push(body);
                 status(201)

@@ -2,9 +2,11 @@
 
 use super::World;
 use super::installer::{Installer, NODELETD, TEMPLATE};
+use super::keys::new_signing_key;
 use crate::change::Component;
 
 const KEY: &str = "/etc/kubernetes/pki/sa.key";
+const PUBLIC_KEY: &str = "/etc/kubernetes/pki/sa.pub";
 
 #[derive(Debug, Clone)]
 pub struct Setup {
@@ -14,6 +16,8 @@ pub struct Setup {
     pub has_balancer: bool,
     /// systemd runs etcd, with its settings in an environment file.
     pub etcd_is_service: bool,
+    /// The service-account key is real and random, and the apiservers use their keys.
+    pub has_keys: bool,
 }
 
 impl Setup {
@@ -22,10 +26,12 @@ impl Setup {
         installer: Installer::Kubeadm,
         has_balancer: false,
         etcd_is_service: false,
+        has_keys: false,
     };
     pub const ETCD_SERVICE: Self = Self { etcd_is_service: true, ..Self::KUBEADM };
     pub const PLATFORM9: Self = Self { installer: Installer::Platform9, ..Self::KUBEADM };
     pub const ONE_MASTER: Self = Self { masters: 1, ..Self::KUBEADM };
+    pub const WITH_KEYS: Self = Self { has_keys: true, ..Self::KUBEADM };
     pub const BALANCED: Self = Self { has_balancer: true, ..Self::KUBEADM };
 }
 
@@ -47,9 +53,14 @@ impl World {
         self.install_services(master, &self.etcd_settings(master));
         let containers =
             Component::CONTROL_PLANE.map(|component| self.container(master, component));
+        let of_first = [KEY, PUBLIC_KEY].map(|path| self.masters[0].disk.read(path));
         let disk = &mut self.masters[master].disk;
         ["/run", "/var/lib/etcd"].into_iter().for_each(|path| disk.install_directory(path));
         disk.install(KEY, "a key that every master has, and nobody else");
+        if self.setup.has_keys {
+            let pair = if master == 0 { new_signing_key() } else { of_first.map(Option::unwrap) };
+            [KEY, PUBLIC_KEY].iter().zip(pair).for_each(|(path, pem)| disk.install(path, &pem));
+        }
         disk.install(
             "/etc/quorate/config.yaml",
             &[CONFIG, if has_balancer { BALANCER } else { "" }].concat(),
@@ -82,7 +93,7 @@ impl World {
 
     fn container(&self, master: usize, component: Component) -> String {
         let address = self.masters[master].address;
-        let arguments = match component {
+        let mut arguments = match component {
             Component::Etcd => self
                 .etcd_settings(master)
                 .map(|(name, value)| format!("--{name}={value}"))
@@ -96,6 +107,11 @@ impl World {
             }
             Component::Scheduler | Component::Kubelet => "--bind-address=127.0.0.1".into(),
         };
+        if component == Component::Apiserver && self.setup.has_keys {
+            arguments += &format!(
+                " --service-account-key-file={PUBLIC_KEY} --service-account-signing-key-file={KEY}"
+            );
+        }
         let arguments: String = arguments.split(' ').map(|it| format!("    - {it}\n")).collect();
         let mount = if component == Component::Etcd {
             "/var/lib/etcd\n      name: data"

@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use super::World;
 use super::etcd::Membership;
+use super::keys::LoadedKeys;
 use super::reload::Authentication;
 use crate::change::Component;
 use crate::manifest::Pod;
@@ -48,6 +49,7 @@ pub struct Process {
     pub config: Value,
     /// The apiserver's.
     pub authentication: Authentication,
+    pub keys: LoadedKeys,
     /// etcd's, once it has opened its data.
     pub(super) membership: Option<Membership>,
     /// The uid of its pod.
@@ -213,6 +215,7 @@ impl World {
             environment: BTreeMap::new(),
             config: Value::Null,
             authentication: Authentication::default(),
+            keys: LoadedKeys::default(),
             membership: None,
             pod: uid.map(Into::into),
             started: self.now(),

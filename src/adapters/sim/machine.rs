@@ -165,6 +165,7 @@ impl World {
             self.tick_processes(master);
             self.tick_services(master);
             self.tick_reload(master);
+            self.tick_keys(master);
             self.tick_kubelet(master);
             self.tick_units(master);
             self.tick_mirrors(master);

@@ -49,6 +49,7 @@ impl World {
     pub(super) fn tick_safety(&mut self) {
         self.excuse_broken_copy_after_hand_over();
         self.check_one_cluster();
+        self.check_keys();
         let now = self.now();
         for (master, component) in
             self.all().flat_map(|master| Component::ALL.map(|it| (master, it)))

@@ -7,6 +7,7 @@ mod etcd;
 mod harness;
 mod jobs;
 mod journals;
+mod keys;
 mod leaders;
 mod quorum;
 mod recovery;
