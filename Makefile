@@ -9,7 +9,7 @@ LABS ?= $(or $(filter 1 2 3,$(shell nproc)),4)
 SETTINGS := FLAVOUR LAB_DIR LAB_SLOT LAB_KEEP LAB_BINARIES LAB_RELEASE_BINARY LAB_UNIT_TESTS LAB_KUBERNETES_URL LAB_ETCD_URL CAMPAIGN_SEED BENCH_ROUNDS
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo) env $(foreach name,$(SETTINGS),$(if $($(name)),$(name)='$($(name))'))
 
-.PHONY: build packages demo fetch unit unit-tests sim sim-recovery sim-planted book test test-lab test-packages test-full fuzz kills chaos model-check bench bench-backup bench-editor bench-health bench-restarts lint lint-without-clippy
+.PHONY: build packages demo fetch unit unit-tests sim sim-recovery sim-rotation sim-planted book test test-lab test-packages test-full fuzz kills chaos model-check bench bench-backup bench-editor bench-health bench-restarts bench-rewrite lint lint-without-clippy
 .NOTPARALLEL:
 
 build:
@@ -40,6 +40,10 @@ sim:
 RECOVERY_SEEDS ?= 0..3000
 sim-recovery:
 	RECOVERY_STRIDE=1 RECOVERY_SEEDS=$(RECOVERY_SEEDS) cargo test --locked --lib --profile sim etcd::kills
+
+ROTATION_STRIDE ?= 50
+sim-rotation:
+	ROTATION_STRIDE=$(ROTATION_STRIDE) cargo test --locked --lib --profile sim keys::a_power_cut
 
 sim-planted:
 	python3 tests/simulator/plant_bugs.py
@@ -86,6 +90,9 @@ bench: bench-editor
 
 bench-restarts: packages
 	$(AS_ROOT) FLAVOUR=kubeadm tests/bench/run $(RELEASE) 1.34.3 restarts stall
+
+bench-rewrite: packages
+	$(AS_ROOT) FLAVOUR=kubeadm tests/bench/run $(RELEASE) 1.34.3 rewrite
 
 bench-backup: packages
 	$(AS_ROOT) MASTERS=1 tests/bench/run $(RELEASE) 1.34.3 backup

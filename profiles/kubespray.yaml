@@ -14,9 +14,6 @@ kubeconfig: /etc/kubernetes/admin.conf
 sideFiles:
   - /etc/kubernetes
   - /var/log/kubernetes
-# The path is given in full because sudo on CentOS 7 does not search /usr/local/bin.
-renewCertificates:
-  - /usr/local/bin/kubeadm certs renew all
 renewCommand: [/usr/bin/env, kubeadm, certs, renew, all]
 gap:
   components: [etcd, kube-apiserver, kube-controller-manager, kube-scheduler]
@@ -25,3 +22,4 @@ gap:
 # kubespray writes kubeadm's configuration from its inventory at each run.
 installer:
   programs: [kubeadm]
+  encryptionFile: secrets_encryption.yaml

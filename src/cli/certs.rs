@@ -1,5 +1,7 @@
 //! `certs`: lists, renews and extends the control plane's certificates.
 
+use std::path::PathBuf;
+
 use clap::Subcommand;
 use jiff::Timestamp;
 use serde_json::json;
@@ -10,7 +12,6 @@ use super::rollout::{ProcedureArgs, start};
 use super::session::CliSession;
 use crate::checks::health::{EXPIRY_WARNING, format_age};
 use crate::list;
-use crate::observe::control_plane::Certificate;
 use crate::observe::master::Master;
 use crate::operations::certificates::inventory::{self, Entry, State};
 use crate::operations::certificates::names::parse_name;
@@ -126,14 +127,14 @@ fn row(entry: &Entry, now: Timestamp) -> [String; 6] {
 
 async fn revive(
     master: &Master,
-    expired: &[Certificate],
+    expired: &[PathBuf],
     args: &ProcedureArgs,
 ) -> Result<Report, Failure> {
     let node = &master.settings.node;
     let (name, job_action) = (Procedure::RenewCertificates.name().into(), JobAction::Revive);
     let goal = Goal::Job { name, attempt: String::new(), job_action };
     operations::for_goal(&goal).plan(master, true).await?;
-    let paths = Vec::from_iter(expired.iter().map(|it| it.path.display().to_string()));
+    let paths = Vec::from_iter(expired.iter().map(|it| it.display().to_string()));
     let plan = format!(
         "{node} is down, and these certificates have expired:\n  {}\n\
          They are backed up and renewed on this master alone, without the lock if etcd cannot give \

@@ -108,7 +108,8 @@ pub fn warnings(cluster_state: &ClusterState) -> String {
     lines.extend(cluster_state.restored.then(|| RecordError::Restored.to_string()));
     lines.extend(cluster_state.trusts_replaced_key.then(|| {
         "quorate still trusts a key that has been replaced on this master\nOnce every master has \
-         the new key, stop trusting the old one with `quorate records rekey --reason TEXT`."
+         the new key, run `quorate rotate service-account-key --drop-old`, or for quorate's records alone \
+         `quorate records rekey --reason TEXT`."
             .into()
     }));
     lines.into_iter().map(warning).collect()

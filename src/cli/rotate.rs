@@ -3,14 +3,17 @@
 use clap::Subcommand;
 use serde_json::json;
 
+use super::args::SessionArgs;
 use super::failure::Failure;
 use super::output::{Exit, Report};
 use super::rollout::ProcedureArgs;
 use super::rollout::start::{self, Request};
+use super::session::CliSession;
 use crate::change::Guard;
 use crate::list;
 use crate::observe::master::Master;
-use crate::operations::encryption::{retired, rotation};
+use crate::operations::encryption::retired::{self, Reinstated};
+use crate::operations::encryption::rotation;
 use crate::operations::signing_key::{self, users::OldKeyUsers};
 use crate::protocol::rollout::Procedure;
 use crate::protocol::run::event::{Cause, Fault};
@@ -20,7 +23,13 @@ const MAX_LISTED: usize = 10;
 #[derive(Debug, Subcommand)]
 pub enum RotateCommand {
     /// Encrypt Secrets with a new key, rewrite them all, and retire the old key
-    EncryptionKey(ProcedureArgs),
+    EncryptionKey {
+        /// Only put back, on this master, the retired keys that restored data needs
+        #[arg(long)]
+        reinstate: bool,
+        #[command(flatten)]
+        args: ProcedureArgs,
+    },
     /// Sign service-account tokens with a new key, and go on accepting the old one
     ServiceAccountKey {
         /// Stop accepting the old key; with --dry-run, show what still uses it
@@ -37,7 +46,10 @@ fn refusal(message: String) -> Failure {
 
 pub async fn rotate(master: &Master, command: RotateCommand) -> Result<Report, Failure> {
     match command {
-        RotateCommand::EncryptionKey(args) => encryption_key(master, &args).await,
+        RotateCommand::EncryptionKey { reinstate: false, args } => {
+            encryption_key(master, &args).await
+        }
+        RotateCommand::EncryptionKey { reinstate: true, args } => reinstate(master, &args).await,
         RotateCommand::ServiceAccountKey { drop_old: false, args } => sign(master, &args).await,
         RotateCommand::ServiceAccountKey { drop_old: true, args } => drop_old(master, &args).await,
     }
@@ -54,12 +66,39 @@ async fn encryption_key(master: &Master, args: &ProcedureArgs) -> Result<Report,
     };
     Ok(match report.is_done() {
         true => report.with_appended_text(&format!(
-            "Every master has the new key, and all retired ones, in {}.\n\
+            "Every master has the new key in {}, and keeps the retired ones there.\n\
              Run `quorate etcd backup` now. A snapshot is of no use without those keys.\n",
             retired::FOLDER
         )),
         false => report,
     })
+}
+
+async fn reinstate(master: &Master, args: &ProcedureArgs) -> Result<Report, Failure> {
+    let is_dry = args.options.dry_run;
+    let waiting = SessionArgs { yes: args.options.waiting.yes || is_dry, ..args.options.waiting };
+    let session = CliSession::new(master, &waiting)?;
+    let _local_lock = session.await_local_lock().await?;
+    let found = Reinstated::find(master, &master.etcd().await?).await.map_err(refusal)?;
+    found.describe_missing().map_or(Ok(()), |message| Err(refusal(message)))?;
+    let (keys, path) =
+        (Vec::from_iter(found.keys.iter().map(ToString::to_string)), found.path.display());
+    let text = if keys.is_empty() {
+        "nothing to do: the encryption file reads all that etcd has\n".into()
+    } else if is_dry {
+        format!("{path} needs the retired {}\n", list(&keys))
+    } else {
+        session.operator.confirm(&format!("Add the retired {} to {path}?", list(&keys))).await?;
+        found.write(master.env.fs).map_err(Fault::from)?;
+        format!(
+            "{path} has the retired {} again\nRestart an apiserver that does not reload it. Once \
+             every master has the key, run `quorate rotate encryption-key`.\n",
+            list(&keys)
+        )
+    };
+    let json =
+        json!({"node": master.settings.node, "keys": keys, "changed": !is_dry && !keys.is_empty()});
+    Ok(Report::new("ReinstatedKeys", json, text))
 }
 
 async fn sign(master: &Master, args: &ProcedureArgs) -> Result<Report, Failure> {
@@ -86,19 +125,12 @@ async fn drop_old(master: &Master, args: &ProcedureArgs) -> Result<Report, Failu
     {
         return Ok(report);
     }
-    let behind =
-        state.agents.iter().filter(|it| it.etcd_only && it.key_id != Some(state.key_id.clone()));
-    if let hosts @ [_, ..] = &Vec::from_iter(behind.map(|agent| &agent.node))[..] {
-        return Err(refusal(format!(
-            "{} could no longer read quorate's records, which the old key seals\n\
-             Run `quorate etcd share-key | ssh HOST sudo quorate etcd install-key` for each first.",
-            list(hosts)
-        )));
-    }
-    let is_accepted = args.options.accept.contains(&Guard::Tokens);
-    if !is_accepted && !signing_key::old_key_ids(master).map_err(refusal)?.is_empty() {
-        let users = OldKeyUsers::find(master).await.map_err(refusal)?;
-        if !users.is_empty() {
+    signing_key::require_key_shared(&state).map_err(refusal)?;
+    let has_old_keys = !signing_key::old_key_ids(master).map_err(refusal)?.is_empty();
+    let must_be_unused = has_old_keys && !args.options.accept.contains(&Guard::Tokens);
+    match OldKeyUsers::find(master).await {
+        Ok(users) if users.is_empty() => {}
+        Ok(users) if must_be_unused => {
             let message = format!(
                 "the old key is still in use\n{}\nTo drop it anyway, pass --accept tokens.\n\
                  Nothing was changed.",
@@ -107,6 +139,9 @@ async fn drop_old(master: &Master, args: &ProcedureArgs) -> Result<Report, Failu
             let report = Report::new("Error", json!({"oldKeyUsers": users}), String::new());
             return Ok(report.with_error(Exit::Refused, message));
         }
+        Ok(users) => master.env.terminal.tell(&(describe(&users) + "\n")),
+        Err(reason) if must_be_unused => return Err(refusal(reason)),
+        Err(_) => {}
     }
     start::procedure(master, procedure, args).await
 }
@@ -129,7 +164,7 @@ fn describe(users: &OldKeyUsers) -> String {
     let stale = (users.stale_token_requests > 0).then(|| {
         format!(
             "{} requests came from pods that never reread their token. The audit log marks them \
-             with `stale-token`; restart those pods.",
+             with `stale-token`; restart those pods. The count goes on until the apiservers restart.",
             users.stale_token_requests
         )
     });

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::certificates::{self, names};
+use super::certificates::{self, kubelet, names};
 use super::signing_key;
 use crate::change::{SecretOrigin, SharedSecret};
 use crate::list;
@@ -44,7 +44,8 @@ pub async fn plan(master: &Master, action: &JobAction, facts: &Facts) -> Result<
             signing_key::plan(master, *step, facts).map_err(refusal)?
         }
         JobAction::AddNames { names } => names::plan(master, names, facts).map_err(refusal)?,
-        _ => certificates::plan_renewal_now(master, facts).await?,
+        JobAction::RenewCertificates => certificates::plan_renewal_now(master, facts).await?,
+        other => unreachable!("no procedure has the action {other:?}"),
     };
     if plan.is_empty() {
         prove(master, action).await.map_err(refusal)?;
@@ -58,7 +59,8 @@ pub async fn prove(master: &Master, action: &JobAction) -> Result<(), String> {
     match action {
         JobAction::SigningKey { .. } => signing_key::prove(master, &node).await,
         JobAction::AddNames { names } => names::prove(&node, names).await,
-        _ => certificates::prove_all_served(&node).await,
+        JobAction::RenewCertificates => certificates::prove_all_served(&node).await,
+        other => unreachable!("no procedure has the action {other:?}"),
     }
 }
 
@@ -87,7 +89,11 @@ pub fn describe(master: &Master, procedure: &Procedure, first: &Plan) -> Vec<Str
         Procedure::RenewCertificates => {
             let command = master.profile().renew_command.iter().flatten();
             let command = Vec::from_iter(command.map(String::as_str)).join(" ");
-            (format!("These files are backed up, and `{command}` renews them."), None)
+            let kubelet = match list(kubelet::due(master.env).keys().map(|it| it.display())) {
+                none if none.is_empty() => none,
+                paths => format!("The kubelet restarts with a new {paths}.\n"),
+            };
+            (format!("{kubelet}These files are backed up, and `{command}` renews them."), None)
         }
         Procedure::AddNames(names) => (
             format!(

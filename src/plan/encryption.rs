@@ -89,7 +89,10 @@ impl Config {
         let mut secrets = BTreeSet::from_iter(secrets);
         match (secrets.pop_first(), secrets.is_empty()) {
             (only, true) => Ok(only),
-            _ => Err(format!("the encryption file has different keys under the one name {key}")),
+            _ => Err(format!(
+                "the encryption file has different keys under the one name {key}\n\
+                 Rotate with a change of your own once, to keys with different names."
+            )),
         }
     }
 

@@ -19,4 +19,6 @@ pub struct Installer {
     pub patches: Option<PathBuf>,
     /// The directory for the kubelet's drop-ins, if the installer rewrites the kubelet's main file.
     pub kubelet_drop_ins: Option<PathBuf>,
+    /// The name of an encryption file that the installer writes again, with its own key names.
+    pub encryption_file: Option<PathBuf>,
 }

@@ -8,6 +8,7 @@ import pytest
 
 from harness import APISERVER, ONE_MASTER, QUICK_1_34, agent, wait_for
 from harness.changes import CONFIG, lock, replaced, written
+from harness.secrets import stored_keys
 
 RECIPE = ("rollout", "--recipe", "encryption-at-rest", "--yes", "-o", "json")
 FOLDER = "/etc/kubernetes/encryption"
@@ -69,13 +70,6 @@ def create(master, *names):
     return master.kubectl("create", "-f", "-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": items}))
 
 
-def writers(master):
-    """The name of each key that a Secret in etcd is under."""
-    entries = master.etcdctl("get", "--prefix", "/registry/secrets/", "-w", "json").expect().json()["kvs"]
-    values = [base64.b64decode(entry["value"]) for entry in entries]
-    return {value.split(b":")[4].decode() if value.startswith(b"k8s:enc:") else "identity" for value in values}
-
-
 def assert_all_read(cluster, name):
     for master in cluster:
         secret = cluster.m1.kubectl_json("get", "secret", name, f"--server=https://{master.address}:6443")
@@ -109,9 +103,11 @@ def test_the_recipe_leaves_no_secret_in_clear_and_cannot_be_undone(cluster):
     key = new_key("key1", *cluster)
     outputs = [send(m1, "rollout", using("key1", "identity"), 3)]
     assert "m2 has no encryption file" in outputs[0].stderr and "in second place" in outputs[0].stderr
+    for master in (m1, cluster.m2):
+        master.run("rm", KEYS["key1"]).expect()
     outputs.append(m1.quorate(*RECIPE[:3], "--dry-run").expect(0))
     assert "+  write secretbox key key1" in outputs[1].stdout
-    assert [master.pids() for master in cluster] == pids and writers(m1) == {"identity"}
+    assert [master.pids() for master in cluster] == pids and stored_keys(m1) == {"identity"}
 
     outputs.append(m1.quorate(*RECIPE, deadline=1500).expect(6))
     assert "1 of secrets could not be rewritten" in outputs[2].stderr and "default/frozen" in outputs[2].stderr
@@ -122,7 +118,7 @@ def test_the_recipe_leaves_no_secret_in_clear_and_cannot_be_undone(cluster):
     assert m1.quorate(*RECIPE).expect(0).json()["state"] == "done"
     m1.quorate(*pending).expect(0)
 
-    assert writers(m1) == {"key1"}
+    assert stored_keys(m1) == {"key1"}
     assert_all_read(cluster, "frozen")
     for master in cluster:
         assert master.sh(f"ls {SNAPSHOTS}/*.db").code == 0
@@ -148,7 +144,7 @@ def test_a_key_is_rotated_only_in_safe_steps(cluster):
     first = ("key1", "identity") if m1.exists(FILE) else ("identity", "key1")
     key = new_key("key2", *cluster)
     create(m1, "before-rotation").expect()
-    (old,) = writers(m1)
+    (old,) = stored_keys(m1)
     added, promoted = using(*first, "key2"), using("key2", *first)
 
     # With no agents, one master at a time.
@@ -160,7 +156,7 @@ def test_a_key_is_rotated_only_in_safe_steps(cluster):
     send(m3, "apply", added, 0)
     send(m1, "apply", promoted, 0)
     create(m1, "during-rotation").expect()
-    assert writers(m1) == {old, "key2"}
+    assert stored_keys(m1) == {old, "key2"}
     assert_all_read(cluster, "during-rotation")
     refusal = send(m1, "apply", using("key2"), 3).stderr
     assert "would lose" in refusal and old in refusal
@@ -175,7 +171,7 @@ def test_a_key_is_rotated_only_in_safe_steps(cluster):
     change = json.dumps({"apiVersion": "quorate/v1", "kind": "Change", "name": "rotate", "passes": passes})
     outputs.append(m1.quorate("rollout", "-f", "-", "--yes", stdin=change, deadline=1500).expect(0))
     agent.stop(cluster)
-    assert writers(m1) == {"key2"} and "key1" not in m3.read(FILE)
+    assert stored_keys(m1) == {"key2"} and "key1" not in m3.read(FILE)
     assert_all_read(cluster, "before-rotation")
     assert_no_trace(cluster, key, outputs)
 

@@ -1,10 +1,10 @@
 //! What differs in a rollout that replaces keys or certificates.
 
 use super::RolloutWorker;
-use crate::operations::{certificates, procedure};
+use crate::operations::{certificates, procedure, signing_key};
 use crate::plan::Plan;
 use crate::protocol::rollout::{OutcomeReport, Procedure};
-use crate::protocol::run::event::Fault;
+use crate::protocol::run::event::{Cause, Fault};
 use crate::protocol::run::goal::{Goal, JobAction};
 
 impl RolloutWorker {
@@ -37,12 +37,14 @@ impl RolloutWorker {
         if self.rollout.procedure.is_none() || self.action().is_some() || !is_first {
             return Ok(false);
         }
-        let reseal = async || {
-            let store = self.master.state_store().await?;
-            let is_due = store.read().await?.trusts_replaced_key;
-            if is_due { store.rekey().await.map(|()| true) } else { Ok(false) }
-        };
-        self.retry_while_unavailable(reseal).await
+        let state =
+            self.retry_while_unavailable(async || self.master.cluster_state().await).await?;
+        if !state.trusts_replaced_key {
+            return Ok(false);
+        }
+        signing_key::require_key_shared(&state).map_err(|why| Fault::new(Cause::Refused, why))?;
+        let rekey = async || self.master.state_store().await?.rekey().await;
+        self.retry_while_unavailable(rekey).await.map(|()| true)
     }
 
     pub(super) async fn procedure_outcomes(&self) -> Vec<OutcomeReport> {

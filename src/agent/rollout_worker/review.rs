@@ -98,8 +98,9 @@ impl RolloutWorker {
             working_components(master)
         );
         let (reencrypted, encrypted_prefixes) = self.reencrypt().await?;
+        let resealed = self.reseal_records().await?;
         Ok(Report::Reviewed(rollout::Review {
-            reencrypted: reencrypted || self.reseal_records().await?,
+            reencrypted: reencrypted || resealed,
             encrypted_prefixes,
             leader_count: leads,
             healthy: works,

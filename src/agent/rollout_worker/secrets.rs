@@ -97,6 +97,12 @@ impl RolloutWorker {
             let (on_disk, in_use) = secret_files::read(&self.master, secret).map_err(refusal)?;
             if let (None, Some(content)) = (&on_disk, &in_use) {
                 lines += &self.keep(secret, content)?;
+            } else if secret.origin == SecretOrigin::SigningKey
+                && let Ok(file) = self.master.env.fs.metadata(&secret.path)
+            {
+                let (path, at) = (secret.path.display(), file.modified.strftime("%F"));
+                lines +=
+                    &format!("use the new key {path}, which an earlier attempt made on {at}\n");
             }
             held.extend(on_disk.or(in_use).map(|content| (secret.path.clone(), content)));
         }

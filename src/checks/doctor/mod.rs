@@ -207,6 +207,9 @@ impl DiagnosisInput<'_> {
                 "One is a certificate authority. \
                  Rotating it involves every node, and no single command does that.",
             ),
+            _ if self.profile.renew_command.is_some() => {
+                fault.with_command(THIS_MASTER, "quorate certs renew".into())
+            }
             (_, 0) => fault.advise("Renew them with the tool that built the cluster."),
             _ => renewal
                 .iter()

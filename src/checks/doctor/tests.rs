@@ -238,7 +238,7 @@ fn a_full_etcd_gets_a_larger_quota_unless_defragmenting_makes_room() {
 fn certificates_are_renewed_and_an_abandoned_run_is_recovered() {
     assert_eq!(
         fix_commands(34, |observed| observed.host.certificates[0].expires = observed.at)[0],
-        "kubeadm certs renew all"
+        "quorate certs renew"
     );
     assert_eq!(fix_commands(34, abandon_lock), ["quorate recover"]);
 }

@@ -207,7 +207,10 @@ async fn describe(master: &Master, rollout: &Rollout, cluster_state: &ClusterSta
         text += &format!("on {}: {line}\n", list(nodes));
     }
     if rollout.pause == Some(Pause::Canary) && rollout.is_active() {
-        text += "Go on with `quorate rollout resume`, or go back with `quorate rollout abort`.\n";
+        let other = if rollout.irreversible_passes > 0 { "stop" } else { "go back" };
+        text += &format!(
+            "Go on with `quorate rollout resume`, or {other} with `quorate rollout abort`.\n"
+        );
     }
     let with_plans = |row: &Row| {
         let Plans { diffs, warnings, .. } = plans.get(&row.node).cloned().unwrap_or_default();

@@ -22,7 +22,7 @@ use crate::operations::review;
 use crate::plan::secrets;
 use crate::protocol::records::ClusterState;
 use crate::protocol::rollout::{
-    CHANGE_PAYLOAD, MAX_CHANGE_BYTES, PassSummary, Procedure, RecordUpdate, Rollout,
+    CHANGE_PAYLOAD, MAX_CHANGE_BYTES, PassSummary, Pause, Procedure, RecordUpdate, Rollout,
     RolloutOptions, Rollouts, State,
 };
 use crate::protocol::run::event::RunOptions;
@@ -96,6 +96,20 @@ pub async fn resume(
     let Some(active) = active.filter(|it| is_same(it) && !args.options.dry_run) else {
         return Ok(None);
     };
+    let (given, old) = (&args.options, &active.options);
+    if matches!(active.pause, Some(Pause::By(_))) {
+        let message = format!("{}\nGo on with `quorate rollout resume`.", headline(active));
+        return Err(Failure::new(Exit::Refused, message));
+    } else if given.allow_outage && !old.allow_outage
+        || given.accept.iter().any(|guard| !old.accept.contains(guard))
+    {
+        let message = format!(
+            "{}\nIt cannot take more --accept or --allow-outage than it began with. Run `quorate \
+             rollout abort`, and then this command again.",
+            headline(active)
+        );
+        return Err(Failure::new(Exit::Refused, message));
+    }
     operator::require_terminal_or_yes(terminal, args.options.waiting.yes)?;
     let question = format!("{}\nGo on with it?", headline(active));
     operator::ask(terminal, args.options.waiting.yes, &question).await?;

@@ -11,11 +11,17 @@ use super::view::{KEYRINGS, View};
 use super::{MAX_ATTEMPTS, PAYLOADS, StateStore, payload_key};
 use crate::change::ChangeSet;
 use crate::cluster::Error;
+use crate::cluster::etcd::Etcd;
 use crate::protocol::keyring::Keyring;
-use crate::protocol::records::{EPOCH, REPORTS, UnreadableRecord, Write};
+use crate::protocol::records::{EPOCH, PREFIX, REPORTS, UnreadableRecord, Write};
 use crate::protocol::restore_detection::Epoch;
 use crate::protocol::rollout::CHANGE_PAYLOAD;
 use crate::protocol::seal::Key;
+
+/// The key that seals the records in `etcd`, for a master whose key file has `configured`.
+pub async fn sealing_key_of(etcd: &Etcd, configured: Key) -> Result<Key, Error> {
+    Ok(View::new(etcd.listing(PREFIX).await?, configured, None, None).keyring.sealing)
+}
 
 impl StateStore {
     /// The records that cannot be read. Includes the payloads of the changes that every master
@@ -71,6 +77,16 @@ impl StateStore {
         self.reseal().await?;
         self.converge(None, View::finish_rekey).await?;
         self.sync().await.map(drop)
+    }
+
+    /// Reseals restored records, if a rekey since has retired their `key`. Returns whether it had.
+    pub async fn reseal_from(&self, key: &Key) -> Result<bool, Error> {
+        let view = self.view().await?;
+        if view.keyring.keys().any(|it| it == key) || view.cluster_state().unreadable.is_empty() {
+            return Ok(false);
+        }
+        self.trust_old_key(key.clone());
+        self.rekey().await.map(|()| true)
     }
 
     /// Begins a new epoch, in which nothing that was sealed before is valid.

@@ -27,6 +27,7 @@ use crate::protocol::records::{ClusterState, PREFIX, Write};
 use crate::protocol::restore_detection::Epoch;
 use crate::protocol::rollout::Rollouts;
 use crate::protocol::seal::Key;
+pub use maintenance::sealing_key_of;
 use transaction::Target;
 use view::View;
 

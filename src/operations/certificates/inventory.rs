@@ -142,12 +142,13 @@ async fn state(node: &Node, Use { path, component, url }: &Use) -> State {
             Err(_) => State::Unknown,
         };
     }
+    // The kubelet itself writes its rotated certificate, and a kubeconfig that names it.
+    let expiry_of = |path| expiry(node.env.fs, path);
+    let rotated = KubeletFiles::find(node.env).rotated;
+    let is_kubelets_own = || expiry_of(path) == expiry_of(&rotated);
     let mut processes = node.processes.iter().filter(|it| it.component == *component);
     match (processes.next(), node.env.fs.metadata(path)) {
-        // The kubelet itself wrote its rotated certificate.
-        (Some(_), Ok(_)) if *component == Component::Kubelet && node.env.fs.is_symlink(path) => {
-            State::Loaded
-        }
+        (Some(_), Ok(_)) if *component == Component::Kubelet && is_kubelets_own() => State::Loaded,
         (Some(process), Ok(file)) if file.modified + process.age < node.env.now() => State::Loaded,
         (Some(_), Ok(_)) => State::NewerThanProcess,
         _ => State::Unknown,

@@ -1,16 +1,18 @@
 //! The kubelet's own certificates. It renews its client certificate by itself, but only while the
 //! old one is still valid.
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use jiff::SignedDuration;
-use kube::config::Kubeconfig;
+use jiff::{SignedDuration, Timestamp};
+use kube::config::{AuthInfo, Kubeconfig};
 use serde::Deserialize;
 
 use super::issuer::{Issuer, valid};
 use crate::cause;
+use crate::checks::health::EXPIRY_WARNING;
 use crate::cluster::certificates::expiry;
 use crate::host::manifests::Manifests;
 use crate::host::{files, kubelet_config, process};
@@ -69,41 +71,59 @@ impl KubeletFiles {
     }
 }
 
-/// Reissues an expired client certificate, and removes an expired self-signed one, which the kubelet
-/// then makes again. Returns whether the kubelet has to restart.
-pub fn renew_expired(master: &Master) -> Result<bool, String> {
-    let (env, kubelet) = (master.env, KubeletFiles::find(master.env));
-    let has_expired = |path: &Path| expiry(env.fs, path).is_some_and(|(at, _)| at <= env.now());
-    let explain = |error| cause::chain(&error);
-    let live = Manifests::live(env.fs, master.profile());
-    let reissue = |path: &Path, pem: &str| {
-        let validity = valid(env.now() - BACKDATING, env.now() + LIFETIME);
-        Issuer::of(env, &live, path, pem.as_bytes())?.reissue(pem, validity)
-    };
-    let text = files::read(env.fs, &kubelet.kubeconfig).unwrap_or_default();
-    let users = Kubeconfig::from_yaml(&text).unwrap_or_default().auth_infos;
-    let user = users.into_iter().find_map(|user| user.auth_info).unwrap_or_default();
-    let named =
-        user.client_certificate.map(|path| kubelet.kubeconfig.with_file_name("").join(path));
+fn user_of(kubeconfig: &str) -> AuthInfo {
+    let users = Kubeconfig::from_yaml(kubeconfig).unwrap_or_default().auth_infos;
+    users.into_iter().find_map(|user| user.auth_info).unwrap_or_default()
+}
 
-    let mut has_changed = false;
-    for path in named.iter().chain([&kubelet.rotated]).filter(|path| has_expired(path)) {
-        let new = reissue(path, &files::read(env.fs, path).map_err(explain)?)?;
+/// The files with a client certificate. The kubelet does not start if one has expired.
+pub fn client_certificates(env: Env) -> BTreeMap<PathBuf, Timestamp> {
+    let KubeletFiles { kubeconfig, rotated, .. } = KubeletFiles::find(env);
+    let user = user_of(&files::read(env.fs, &kubeconfig).unwrap_or_default());
+    let named = user.client_certificate.map(|path| kubeconfig.with_file_name("").join(path));
+    let paths = [named.unwrap_or(kubeconfig), rotated].into_iter();
+    paths.filter_map(|path| Some((path.clone(), expiry(env.fs, &path)?.0))).collect()
+}
+
+/// What `renew_due` would replace. The certificate that the kubelet renews may be short-lived on
+/// purpose, so it is due only once it has expired.
+pub fn due(env: Env) -> BTreeMap<PathBuf, Timestamp> {
+    let (kubelet, mut all) = (KubeletFiles::find(env), client_certificates(env));
+    let serving = expiry(env.fs, &kubelet.serving).filter(|_| kubelet.is_self_signed);
+    all.extend(serving.map(|(at, _)| (kubelet.serving.clone(), at)));
+    let never_renews = |path| [&kubelet.kubeconfig, &kubelet.serving].contains(&path);
+    let is_due = |path, at: Timestamp| {
+        at <= env.now() || never_renews(path) && at.duration_since(env.now()) < EXPIRY_WARNING
+    };
+    all.iter().filter(|(path, at)| is_due(*path, **at)).map(|(it, at)| (it.clone(), *at)).collect()
+}
+
+/// Reissues a client certificate for the same key, and removes a self-signed one, which the kubelet
+/// then makes again. Returns whether the kubelet has to restart.
+pub fn renew_due(master: &Master) -> Result<bool, String> {
+    let (env, kubelet, due) = (master.env, KubeletFiles::find(master.env), due(master.env));
+    let (live, explain) = (Manifests::live(env.fs, master.profile()), |it| cause::chain(&it));
+    for path in due.keys() {
+        if *path == kubelet.serving {
+            // The certificate goes last, so that a second try still finds it due.
+            files::remove(env.fs, &path.with_extension("key")).map_err(explain)?;
+            files::remove(env.fs, path).map_err(explain)?;
+            continue;
+        }
+        let reissue = |pem: &str| {
+            let validity = valid(env.now() - BACKDATING, env.now() + LIFETIME);
+            Issuer::of(env, &live, path, pem.as_bytes())?.reissue(pem, validity)
+        };
+        let text = files::read(env.fs, path).map_err(explain)?;
+        let new = match user_of(&text).client_certificate_data {
+            Some(data) => {
+                let old = BASE64_STANDARD.decode(&data).map_err(|error| error.to_string())?;
+                let new = reissue(&String::from_utf8_lossy(&old))?;
+                text.replace(&data, &BASE64_STANDARD.encode(new))
+            }
+            None => reissue(&text)?,
+        };
         files::replace(env.fs, path, &new).map_err(explain)?;
-        has_changed = true;
     }
-    if let Some(data) = user.client_certificate_data.filter(|_| has_expired(&kubelet.kubeconfig)) {
-        let old = BASE64_STANDARD.decode(&data).map_err(|error| error.to_string())?;
-        let new = reissue(&kubelet.kubeconfig, &String::from_utf8_lossy(&old))?;
-        let text = text.replace(&data, &BASE64_STANDARD.encode(new));
-        files::replace(env.fs, &kubelet.kubeconfig, &text).map_err(explain)?;
-        has_changed = true;
-    }
-    if kubelet.is_self_signed && has_expired(&kubelet.serving) {
-        // The certificate goes last, so that a second try still finds it expired.
-        files::remove(env.fs, &kubelet.serving.with_extension("key")).map_err(explain)?;
-        files::remove(env.fs, &kubelet.serving).map_err(explain)?;
-        has_changed = true;
-    }
-    Ok(has_changed)
+    Ok(!due.is_empty())
 }

@@ -2,7 +2,7 @@
 
 pub mod inventory;
 mod issuer;
-mod kubelet;
+pub mod kubelet;
 pub mod names;
 mod readers;
 pub mod revive;
@@ -92,7 +92,7 @@ impl Operation for Renew {
         executor.write(run).await?;
         // A kubelet that cannot start would not start the components again.
         if run.state.direction == Direction::Forward {
-            match kubelet::renew_expired(executor.master) {
+            match kubelet::renew_due(executor.master) {
                 Ok(true) => restart_kubelet(executor).await,
                 Ok(false) => {}
                 Err(reason) => executor.log.note(&format!("the kubelet was not renewed: {reason}")),
@@ -214,9 +214,15 @@ pub async fn renewal_outcome(master: &Master, rollout: &str) -> OutcomeReport {
         Some(run) => not_renewed(master, &run).await,
         None => Err("the journal of its run cannot be read".into()),
     };
-    let is_urgent = |it: &Certificate| it.expires.duration_since(master.env.now()) < EXPIRY_WARNING;
-    let line =
-        |it: &Certificate| format!("{} until {}", it.path.display(), it.expires.strftime("%F"));
+    let left = left.map(|left| {
+        Vec::from_iter(
+            left.into_iter().map(|it| (it.path, it.expires)).chain(kubelet::due(master.env)),
+        )
+    });
+    let is_urgent = |(_, at): &(_, Timestamp)| at.duration_since(master.env.now()) < EXPIRY_WARNING;
+    let line = |(path, at): &(PathBuf, Timestamp)| {
+        format!("{} until {}", path.display(), at.strftime("%F"))
+    };
     let (is_seen, detail) = match left {
         Ok(left) if left.is_empty() => (true, "all of them".into()),
         Ok(left) => {

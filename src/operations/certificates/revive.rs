@@ -3,18 +3,18 @@
 //! are nothing to go back to, so only a renewal that itself fails is undone.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use tokio::time::{Instant, sleep};
 
-use super::{EVERY_CERTIFICATE, Renew, is_ours_to_renew, list_by_expiry, readers};
+use super::{EVERY_CERTIFICATE, Renew, is_ours_to_renew, kubelet, list_by_expiry, readers};
 use crate::change::Component::{self, Apiserver, ControllerManager, Etcd, Scheduler};
 use crate::cluster::certificates::{expiry_in, to_pem};
 use crate::engine::steps::{Executor, Operation, POLL_INTERVAL};
 use crate::journal::etcd::known_cluster::KnownCluster;
 use crate::journal::run::Run;
-use crate::observe::control_plane::Certificate;
 use crate::observe::master::Master;
 use crate::observe::proposal::Proposal;
 use crate::plan::Plan;
@@ -34,9 +34,10 @@ pub enum Health {
 }
 
 /// The expired certificates, if this master is down. An ordinary renewal cannot run then.
-pub async fn expired_on_broken_master(master: &Master) -> Vec<Certificate> {
-    let mut expired = list_by_expiry(master).await;
-    expired.retain(|it| it.expires <= master.env.now() && is_ours_to_renew(master, it));
+pub async fn expired_on_broken_master(master: &Master) -> Vec<PathBuf> {
+    let own = list_by_expiry(master).await.into_iter().filter(|it| is_ours_to_renew(master, it));
+    let all = own.map(|it| (it.path, it.expires)).chain(kubelet::client_certificates(master.env));
+    let expired = Vec::from_iter(all.filter(|it| it.1 <= master.env.now()).map(|(path, _)| path));
     if expired.is_empty() || why_down(master).await.is_none() { Vec::new() } else { expired }
 }
 
@@ -112,21 +113,19 @@ pub async fn health(master: &Master) -> Health {
             .await
             .map_or_else(Health::Broken, |()| Health::Works);
     };
-    let (peers, mut expired, mut silent) = (peer_urls(&master).await, Vec::new(), 0);
+    let (peers, mut missing) = (peer_urls(&master).await, Vec::new());
     for (name, url) in &peers {
         let served = master.env.clients.served_certificate(url).await;
         let pem = served.map(|der| to_pem("CERTIFICATE", &der)).unwrap_or_default();
-        match expiry_in(master.env.fs, "/".as_ref(), pem.as_bytes()) {
-            Some((at, _)) if at <= master.env.now() => expired.push(name.clone()),
-            Some(_) => {}
-            None => silent += 1,
-        }
+        // After a reboot, a kubelet with an expired certificate starts no member at all.
+        let expiry = expiry_in(master.env.fs, "/".as_ref(), pem.as_bytes());
+        missing.extend(expiry.is_none_or(|(at, _)| at <= master.env.now()).then(|| name.clone()));
     }
     let node = master.node().await;
     let has_etcd = node.processes.iter().any(|it| it.component == Etcd)
         && node.component_status(Etcd).await.health.is_err();
-    match has_etcd && !expired.is_empty() && (expired.len() + silent) * 2 > peers.len() {
-        true => Health::WaitsFor(expired),
+    match has_etcd && missing.len() * 2 > peers.len() {
+        true => Health::WaitsFor(missing),
         false => Health::Broken(reason),
     }
 }

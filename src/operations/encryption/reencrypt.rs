@@ -112,7 +112,6 @@ async fn rewrite_stale_objects(
 ) -> Result<StaleObjects, String> {
     let chain = |error| cause::chain(&error);
     let (known, writer) = (config.prefixes().cloned().collect(), &config.writer(resource).prefix);
-    let base = api.group_path(resource.group()).await.map_err(chain)?;
     let mut sweep = StaleObjects::default();
     for folder in storage.etcd_prefixes(resource)? {
         let mut pages = storage.etcd.pages(&folder);
@@ -120,7 +119,12 @@ async fn rewrite_stale_objects(
             let stale = page.into_iter().filter(|it| Prefix::of(&it.value, &known) != *writer);
             let names: Vec<String> =
                 stale.map(|it| String::from_utf8_lossy(&it.key[folder.len()..]).into()).collect();
+            if names.is_empty() {
+                continue;
+            }
             sweep.found += names.len();
+            // The file may list a group that is gone, so this waits until there is an object.
+            let base = api.group_path(resource.group()).await.map_err(chain)?;
             let rewrite = async |name: &String| {
                 let outcome = api.rewrite(&object_path(&base, resource, name)).await;
                 rewritten.update(|count| count + usize::from(outcome.is_ok()));

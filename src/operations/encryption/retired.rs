@@ -10,14 +10,14 @@ use serde_json::{Value, json};
 
 use crate::change::Component::Apiserver;
 use crate::cluster::etcd::Etcd;
-use crate::host::files;
 use crate::host::manifests::Manifests;
+use crate::host::{self, files};
 use crate::observe::encryption::files::Location;
 use crate::observe::encryption::stored::Storage;
 use crate::observe::master::Master;
 use crate::plan::encryption::{Config, Prefix, Resource, resources};
 use crate::ports::Fs;
-use crate::{cause, yaml};
+use crate::yaml;
 
 pub const FOLDER: &str = "/etc/kubernetes/encryption-keys";
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
@@ -49,30 +49,48 @@ fn with_key(fs: &dyn Fs, text: &str, resource: &Resource, prefix: &Prefix) -> Op
 }
 
 /// An encryption file with the retired keys that some data needs.
+#[derive(Default)]
 pub struct Reinstated {
     pub path: PathBuf,
     pub text: String,
     pub keys: BTreeSet<Prefix>,
+    /// The data needs these too, and this master does not have them.
+    pub missing: BTreeSet<Prefix>,
 }
 
-/// `None` if the data in `etcd` needs no retired key that this master has.
-pub async fn reinstate(master: &Master, etcd: &Rc<Etcd>) -> Result<Option<Reinstated>, String> {
-    let (fs, live) = (master.env.fs, Manifests::live(master.env.fs, master.profile()));
-    let (Location::Host(path), false) = (Location::live(fs, &live), key_paths(fs).is_empty())
-    else {
-        return Ok(None);
-    };
-    let mut text = files::read(fs, &path).map_err(|error| cause::chain(&error))?;
-    let Some(config) = Config::parse(text.as_bytes()) else { return Ok(None) };
-    let (storage, mut keys) = (Storage::new(etcd.clone(), &live.flags(Apiserver)), BTreeSet::new());
-    for (resource, prefix) in storage.count(&resources([&config]), &[&config], 0).await?.into_keys()
-    {
-        if !config.reads_prefix(&resource, &prefix)
-            && let Some(more) = with_key(fs, &text, &resource, &prefix)
-        {
-            text = more;
-            keys.insert(prefix);
+impl Reinstated {
+    pub async fn find(master: &Master, etcd: &Rc<Etcd>) -> Result<Self, String> {
+        let (fs, live) = (master.env.fs, Manifests::live(master.env.fs, master.profile()));
+        let Location::Host(path) = Location::live(fs, &live) else { return Ok(Self::default()) };
+        let text = files::read(fs, &path).unwrap_or_default();
+        let Some(config) = Config::parse(text.as_bytes()) else { return Ok(Self::default()) };
+        let storage = Storage::new(etcd.clone(), &live.flags(Apiserver));
+        let counts = storage.count(&resources([&config]), &[&config], 0).await?;
+        let mut found = Self { path, text, ..Self::default() };
+        for (resource, prefix) in counts.into_keys() {
+            if config.reads_prefix(&resource, &prefix) {
+                continue;
+            } else if let Some(text) = with_key(fs, &found.text, &resource, &prefix) {
+                found.text = text;
+                found.keys.insert(prefix);
+            } else {
+                found.missing.insert(prefix);
+            }
         }
+        Ok(found)
     }
-    Ok((!keys.is_empty()).then_some(Reinstated { path, text, keys }))
+
+    pub fn write(&self, fs: &dyn Fs) -> Result<(), host::Error> {
+        if self.keys.is_empty() { Ok(()) } else { files::replace(fs, &self.path, &self.text) }
+    }
+
+    pub fn describe_missing(&self) -> Option<String> {
+        (!self.missing.is_empty()).then(|| {
+            format!(
+                "etcd has data under {}, which this master cannot read\nCopy {FOLDER} from another \
+                 master or a backup, and run `quorate rotate encryption-key --reinstate`.",
+                crate::list(&self.missing)
+            )
+        })
+    }
 }

@@ -11,6 +11,7 @@ use crate::change::Component::Apiserver;
 use crate::change::{Change, ChangeSet, go_bool};
 use crate::host::files;
 use crate::observe::encryption::files::Location;
+use crate::observe::encryption::stored::Storage;
 use crate::observe::master::Master;
 use crate::observe::proposal::running_version;
 use crate::plan::desired::DesiredChange;
@@ -45,11 +46,20 @@ struct Mount {
 pub async fn change(master: &Master) -> Result<Change, String> {
     let node = master.node().await;
     let (pod, _) = node.live_manifests.find(Apiserver).ok_or("this host runs no apiserver")?;
+    let installers_file = master.profile().installer.encryption_file.as_ref();
     let (path, text, mount) = match Location::live(master.env.fs, &node.live_manifests) {
         Location::Container(path) => return Err(format!("{path} is not mounted from the host")),
         Location::None => {
             let reloads = running_version(&node).await?.minor >= FIRST_MINOR;
             (DEFAULT_FILE.into(), None, Some(Mount { reloads }))
+        }
+        Location::Host(path) if installers_file.is_some_and(|name| path.ends_with(name)) => {
+            return Err(format!(
+                "{} writes {} again at each run, and would rename the new key\n\
+                 No Secret could be read then. Have the apiserver use a copy under another name first.",
+                master.profile().name,
+                path.display()
+            ));
         }
         Location::Host(path) => {
             let text = files::read(master.env.fs, &path).map_err(|error| cause::chain(&error))?;
@@ -70,7 +80,13 @@ pub async fn change(master: &Master) -> Result<Change, String> {
     let entries = text.as_deref().map_or(Ok(Vec::new()), parse);
     let entries = entries.map_err(|why| format!("{}: {why}", path.display()))?;
     let name = format!("key-{}", master.env.now().strftime("%Y%m%d-%H%M%S"));
-    build(&path, entries, &name, mount)
+    let (change, storage) = (build(&path, entries, &name, mount)?, Storage::of(&node)?);
+    for pass in change.passes() {
+        for resource in pass.change.reencrypts() {
+            storage.etcd_prefixes(&resource.as_str().into())?;
+        }
+    }
+    Ok(change)
 }
 
 /// A directory of changes may still list the one that first turned encryption on. That can never be
@@ -103,9 +119,8 @@ fn parse(text: &str) -> Result<Vec<Entry>, String> {
              place, and rewrite with a `reencrypt` pass."
         ));
     }
-    let (file, list) = (yaml::read::<Value>(text).map_err(|_| invalid)?, |it: &Value| {
-        it.as_array().cloned().unwrap_or_default()
-    });
+    let file: Value = yaml::read(text).map_err(|_| invalid)?;
+    let list = |it: &Value| it.as_array().cloned().unwrap_or_default();
     let text_of = |it: &Value| it.as_str().unwrap_or_default().to_owned();
     let keys = |provider: Value| {
         let mut kinds = provider.as_object().into_iter().flatten();
@@ -303,7 +318,7 @@ mod tests {
         let shared = ChangeSet::from(change).shared_secrets();
         assert_eq!(shared.len(), 3);
         assert!(shared.iter().all(|it| it.path.parent() == key_path("a", "b").parent()));
-        assert_eq!(passes("secrets: ${node.name}", "secrets")[0], "${node.name}, new");
+        assert_eq!(passes("secrets: ${node.name}=a", "secrets")[0], "${node.name}, new");
     }
 
     #[test]

@@ -13,9 +13,9 @@ use crate::change::Component::{self, Apiserver, ControllerManager, Etcd, Schedul
 use crate::cluster::etcd::Etcd as Client;
 use crate::engine::steps::POLL_INTERVAL;
 use crate::host::manifests::Manifests;
-use crate::host::{agents, files, own_processes, parked};
+use crate::host::{agents, own_processes, parked};
 use crate::journal::etcd::recovery::{Recovery, Stopped};
-use crate::operations::encryption::retired;
+use crate::operations::encryption::retired::Reinstated;
 use crate::ports::Signal;
 use crate::ports::units::UnitState;
 use crate::protocol::run::event::Fault;
@@ -102,9 +102,11 @@ impl Context<'_> {
 
     /// Restored data may be from before a rotation. The apiserver must still be stopped.
     pub(super) async fn reinstate_keys(&self, etcd: &Rc<Client>) -> Result<(), Fault> {
-        let find = async || retired::reinstate(self.master, etcd).await;
-        if let Some(it) = self.retry(self.master.settings.timeouts.cluster, find).await? {
-            files::replace(self.master.env.fs, &it.path, &it.text)?;
+        let find = async || Reinstated::find(self.master, etcd).await;
+        let it = self.retry(self.master.settings.timeouts.cluster, find).await?;
+        it.write(self.master.env.fs)?;
+        it.describe_missing().inspect(|warning| self.log.note(warning));
+        if !it.keys.is_empty() {
             self.log.note(&format!(
                 "the restored data needs the retired {}, which is back in {}; once every master \
                  is back, run `quorate rotate encryption-key`",

@@ -20,6 +20,7 @@ use crate::observe::local::Node;
 use crate::observe::master::Master;
 use crate::observe::proposal::Proposal;
 use crate::plan::{self, Facts, Plan, SideEdit};
+use crate::protocol::records::ClusterState;
 use crate::protocol::run::event::{Cause, Direction, Fault};
 use crate::protocol::run::goal::SigningKeyStep;
 use crate::{cause, list, targets};
@@ -83,16 +84,16 @@ pub fn old_key_ids(master: &Master) -> Result<BTreeSet<String>, String> {
 pub fn plan(master: &Master, step: SigningKeyStep, facts: &Facts) -> Result<Plan, String> {
     let (files, path) = (key_files(master)?, next_key_path(master)?);
     let waiting = facts.disk.read_entry(&path)?;
-    let next = match (step, waiting.as_ref().and_then(|it| it.content.as_deref())) {
-        (SigningKeyStep::DropOld, None) => files.signing_key()?,
-        (SigningKeyStep::DropOld, Some(_)) => {
+    let next = waiting.as_ref().and_then(|it| it.content.as_deref());
+    let next = match (step, next.map(SigningKey::first_private_in)) {
+        (SigningKeyStep::DropOld, Some(Ok(next))) if files.trusted_ids().contains(&next.id()) => {
             return Err(
                 "a rotation is unfinished\nRun `quorate rotate service-account-key`.".into()
             );
         }
+        (SigningKeyStep::DropOld, _) => files.signing_key()?,
         (_, None) => return Err(format!("the new key, {}, is gone", path.display())),
-        (_, Some(content)) => SigningKey::first_private_in(content)
-            .map_err(|why| format!("cannot use {}: {why}", path.display()))?,
+        (_, Some(next)) => next.map_err(|why| format!("cannot use {}: {why}", path.display()))?,
     };
     let mut edits = files.edits(step, &next)?;
     let mut restarts = BTreeSet::new();
@@ -132,6 +133,19 @@ pub async fn prove(master: &Master, node: &Node) -> Result<(), String> {
             list(files.trusted_ids())
         )),
         _ => Ok(()),
+    }
+}
+
+/// Refuses to reseal the records while a host that only runs etcd has only the old key.
+pub fn require_key_shared(state: &ClusterState) -> Result<(), String> {
+    let own = Some(&state.key_id);
+    let behind = state.agents.iter().filter(|it| it.etcd_only && it.key_id.as_ref() != own);
+    match list(behind.map(|agent| &agent.node)) {
+        none if none.is_empty() => Ok(()),
+        hosts => Err(format!(
+            "{hosts} could no longer read quorate's records, which the old key seals\n\
+             Run `quorate etcd share-key | ssh HOST sudo quorate etcd install-key` for each first."
+        )),
     }
 }
 

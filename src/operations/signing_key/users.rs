@@ -1,5 +1,7 @@
 //! What may still hold a token that an old key signed.
 
+use std::collections::BTreeMap;
+
 use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
@@ -38,7 +40,11 @@ impl OldKeyUsers {
     pub async fn find(master: &Master) -> Result<Self, String> {
         let (kept, node) = (key_files(master)?.kept_ids()?, master.node().await);
         let (api, mut users) = (node.api.clone()?, Self::default());
+        let mut filled = BTreeMap::new();
         let visit = |secret: Value| {
+            let writes = items(&secret["metadata"]["managedFields"]);
+            let times = writes.filter_map(|it| it["time"].as_str()?.parse::<Timestamp>().ok());
+            filled.extend(times.max().map(|at| (name(&secret), at)));
             let token = secret["data"]["token"].as_str().map(|it| BASE64_STANDARD.decode(it));
             let Some(token) = token.and_then(Result::ok).filter(|it| !it.is_empty()) else {
                 return;
@@ -50,7 +56,8 @@ impl OldKeyUsers {
 
         let switched = last_signed_with_old_key(master).await?;
         let visit = |pod: Value| {
-            if let Some(at) = renewed_by(&pod, switched).filter(|at| *at > master.env.now()) {
+            let at = renewed_by(&pod, switched).max(remounted_by(&pod, &filled));
+            if let Some(at) = at.filter(|at| *at > master.env.now()) {
                 users.pods.push(name(&pod));
                 users.pods_renewed_by = users.pods_renewed_by.max(Some(at));
             }
@@ -94,6 +101,15 @@ fn renewed_by(pod: &Value, switched: Timestamp) -> Option<Timestamp> {
     (started <= switched).then(|| switched + renewal + RENEWAL_LAG)
 }
 
+/// When a pod is sure to see each token Secret that was `filled` again after it had started.
+fn remounted_by(pod: &Value, filled: &BTreeMap<String, Timestamp>) -> Option<Timestamp> {
+    let started: Timestamp = pod["status"]["startTime"].as_str()?.parse().ok()?;
+    let namespace = pod["metadata"]["namespace"].as_str()?;
+    let names = items(&pod["spec"]["volumes"]).filter_map(|it| it["secret"]["secretName"].as_str());
+    let last = names.filter_map(|name| filled.get(&format!("{namespace}/{name}"))).max()?;
+    (started < *last).then(|| *last + RENEWAL_LAG)
+}
+
 fn name(object: &Value) -> String {
     let part = |key| object["metadata"][key].as_str().unwrap_or_default();
     format!("{}/{}", part("namespace"), part("name"))
@@ -120,5 +136,20 @@ mod tests {
         assert_eq!(minutes("11:59", &[600, 3607]), Some(51));
         assert_eq!(minutes("11:59", &[3600 * 24 * 365]), Some(24 * 60 + 3));
         assert_eq!([minutes("12:01", &[3607]), minutes("11:59", &[])], [None; 2]);
+    }
+
+    #[test]
+    fn a_pod_counts_until_its_kubelet_has_mounted_a_refilled_secret() {
+        let at = |time: &str| format!("2027-01-01T{time}:00Z").parse::<Timestamp>().unwrap();
+        let remounted = |namespace: &str, started| {
+            let pod = json!({
+                "metadata": {"namespace": namespace},
+                "spec": {"volumes": [{"secret": {"secretName": "token"}}]},
+                "status": {"startTime": at(started)},
+            });
+            remounted_by(&pod, &[("a/token".into(), at("12:00"))].into())
+        };
+        assert_eq!(remounted("a", "11:00"), Some(at("12:03")));
+        assert_eq!([remounted("a", "12:01"), remounted("b", "11:00")], [None; 2]);
     }
 }

@@ -168,7 +168,9 @@ impl Rollouts {
                 self.prune_oldest(Rollout::has_touched, MAX_RECENT_ROLLOUTS);
                 self.prune_oldest(|rollout| !rollout.has_touched(), MAX_NO_OP_ROLLOUTS);
                 let pinned = last.map_or(0, |last| last + 1);
-                self.recent.push(Rollout { irreversible_passes: pinned, ..rollout.clone() });
+                let mut rollout = Rollout { irreversible_passes: pinned, ..rollout.clone() };
+                rollout.passes[..pinned].iter_mut().for_each(|pass| pass.irreversible = true);
+                self.recent.push(rollout);
             }
         }
         Ok(())

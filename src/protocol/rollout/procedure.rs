@@ -27,15 +27,13 @@ impl Procedure {
     }
 
     pub fn passes(&self) -> Vec<PassSummary> {
-        let passes: &[_] = match self {
-            Self::RotateSigningKey => &[("trust", false), ("sign", true)],
-            Self::DropOldSigningKeys => &[("drop", true), ("reseal", true)],
-            Self::RenewCertificates => &[("renew", true)],
-            Self::AddNames(_) => &[("reissue", true)],
+        let names: &[&str] = match self {
+            Self::RotateSigningKey => &["trust", "sign"],
+            Self::DropOldSigningKeys => &["drop", "reseal"],
+            Self::RenewCertificates => &["renew"],
+            Self::AddNames(_) => &["reissue"],
         };
-        let summary =
-            |&(name, irreversible): &(&str, _)| PassSummary { name: name.into(), irreversible };
-        passes.iter().map(summary).collect()
+        names.iter().map(|&name| PassSummary { name: name.into(), irreversible: true }).collect()
     }
 
     /// What each master's run does in this pass. `None` for the pass that reseals the records.

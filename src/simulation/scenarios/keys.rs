@@ -1,7 +1,7 @@
 //! Secret files that travel between masters, and the rotation of keys. Throughout, the world checks
 //! that every apiserver reads every Secret and accepts every other's tokens.
 //!
-//! `ROTATION_STRIDE=1` cuts the power at every call of a rotation.
+//! `ROTATION_STRIDE=N` cuts the power at every Nth port call of a rotation.
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
@@ -20,6 +20,8 @@ const SIGN: &str = "rotate service-account-key --yes";
 const DROP_OLD: &str = "rotate service-account-key --drop-old --yes";
 const FILE: &str = "/etc/kubernetes/encryption/config.yaml";
 const FOLDER: &str = "/etc/kubernetes/encryption-keys";
+/// The port calls between one power cut and the next.
+const SAMPLE: [u64; 3] = [1000, 2500, 4000];
 const TOKEN: &str = "/etc/kubernetes/token";
 
 /// A client writes through each apiserver in turn, until the scenario ends.
@@ -95,10 +97,11 @@ fn a_secret_file_on_one_master_reaches_the_others_and_never_replaces_theirs() {
 fn a_key_is_made_once_and_a_refused_rollout_leaves_none() {
     scenario(Setup::KUBEADM, async || {
         let rollout = format!("rollout --yes {}", distributing(json!({"generate": "random"})));
-        M3.configure("sideFiles: [/etc/kubernetes/token]");
-        M1.run(&rollout).await.exits(3).says("side files may go only under");
+        let in_the_way = "/etc/kubernetes/pki/tokens";
+        with(|world| world.masters[2].disk.install_directory(in_the_way));
+        M1.run(&rollout).await.exits(3).says("it is a directory now");
         assert_eq!(each(|host| host.exists(TOKEN)), [false; 3]);
-        M3.configure("{}");
+        with(|world| world.masters[2].disk.remove(in_the_way.as_ref(), Some(true))).unwrap();
         M1.run(&rollout).await.exits(0);
         let key = M1.read(TOKEN).unwrap();
         assert_eq!(M1.run(&rollout).await.exits(0)["state"], "unchanged");
@@ -107,15 +110,20 @@ fn a_key_is_made_once_and_a_refused_rollout_leaves_none() {
 }
 
 #[test]
-fn encryption_is_turned_on_and_then_rotated_with_no_restart() {
+fn encryption_is_turned_on_and_an_object_that_cannot_be_rewritten_keeps_the_old_key() {
     with_client(async || {
         M1.run("rotate encryption-key --dry-run").await.exits(0).says("can never be undone");
         assert_eq!(each(|host| host.exists(FOLDER)), [false; 3]);
         M1.run(ENCRYPT).await.exits(0);
-        let (first, pids) = (stored_keys(), each(Host::pids));
+        let (old, pids) = (stored_keys().remove(0), each(Host::pids));
+        with(|world| world.write_secret(0, "frozen"));
+        M1.run(ENCRYPT).await.exits(6).says("default/frozen");
+        assert!(old != "identity" && all().all(|host| host.read(FILE).unwrap().contains(&old)));
+        M2.run(format!("{ENCRYPT} --accept disk")).await.exits(3).says("cannot take more");
+        with(|world| world.put_key(&format!("{SECRETS}frozen"), None));
         M2.run(ENCRYPT).await.exits(0);
-        assert!(first != ["identity"] && stored_keys().len() == 1 && stored_keys() != first);
-        assert!(all().all(|host| !host.read(FILE).unwrap().contains(&first[0])));
+        assert!(stored_keys().len() == 1 && stored_keys() != [old.clone()]);
+        assert!(all().all(|host| !host.read(FILE).unwrap().contains(&old)));
         assert_eq!((each(Host::pids), each(|host| kept_keys(host).len())), (pids, vec![2; 3]));
         M3.run("drift --all").await.exits(0);
         M3.run("rollout revert encryption-key --yes").await.exits(3).says("never be undone");
@@ -123,35 +131,7 @@ fn encryption_is_turned_on_and_then_rotated_with_no_restart() {
 }
 
 #[test]
-fn an_object_that_cannot_be_rewritten_is_named_and_keeps_the_old_key() {
-    with_client(async || {
-        M1.run(ENCRYPT).await.exits(0);
-        let old = stored_keys().remove(0);
-        with(|world| world.write_secret(0, "frozen"));
-        M1.run(ENCRYPT).await.exits(6).says("default/frozen");
-        assert!(all().all(|host| host.read(FILE).unwrap().contains(&old)));
-        with(|world| world.put_key(&format!("{SECRETS}frozen"), None));
-        M2.run(ENCRYPT).await.exits(0);
-        assert!(!M3.read(FILE).unwrap().contains(&old) && kept_keys(M3).len() == 2);
-    });
-}
-
-#[test]
-fn a_rotation_that_was_abandoned_is_finished_from_a_master_that_has_every_key() {
-    with_client(async || {
-        M1.run(ENCRYPT).await.exits(0);
-        M1.run(format!("{ENCRYPT} --canary")).await.exits(0);
-        M1.run("rollout abort --force --yes").await.exits(0);
-        let ahead = all().max_by_key(|host| host.read(FILE).unwrap().len()).unwrap();
-        ahead.others().next().unwrap().run(ENCRYPT).await.exits(3).says("has other keys");
-        ahead.run(ENCRYPT).await.exits(0);
-        assert_eq!(each(|host| host.read(FILE).unwrap().matches("name:").count()), [1; 3]);
-        M1.run("drift --all").await.exits(0);
-    });
-}
-
-#[test]
-fn a_set_that_first_turned_encryption_on_still_rolls_out_after_a_rotation() {
+fn an_abandoned_rotation_is_finished_and_the_set_that_began_encryption_still_rolls_out() {
     with_client(async || {
         let recipe = include_str!("../../../recipes/encryption-at-rest.yaml");
         let recipe = recipe.replace("distribute:\n  - ", "distribute:\n  - generate: random\n    ");
@@ -160,7 +140,14 @@ fn a_set_that_first_turned_encryption_on_still_rolls_out_after_a_rotation() {
         let rollout = "rollout --yes -f /root/changes --name all --prune";
         M1.run(rollout).await.exits(0);
         assert_eq!(stored_keys(), ["key1"]);
-        M1.run(ENCRYPT).await.exits(0);
+
+        M1.run(format!("{ENCRYPT} --canary")).await.exits(0);
+        M1.run("rollout abort --force --yes").await.exits(0);
+        let ahead = all().max_by_key(|host| host.read(FILE).unwrap().len()).unwrap();
+        ahead.others().next().unwrap().run(ENCRYPT).await.exits(3).says("has other keys");
+        ahead.run(ENCRYPT).await.exits(0);
+        assert_eq!(each(|host| host.read(FILE).unwrap().matches("name:").count()), [1; 3]);
+
         let file = M1.read(FILE);
         M1.run(rollout).await.exits(0);
         M1.run("drift --all").await.exits(0);
@@ -188,29 +175,42 @@ fn the_signing_key_is_rotated_and_the_records_stay_readable() {
 }
 
 #[test]
-fn a_backup_from_before_both_rotations_restores_with_its_records() {
+fn backups_from_before_and_between_rotations_restore_with_their_records() {
     scenario(Setup::WITH_KEYS, async || {
         with(|world| world.write_secret(0, "kept"));
-        M1.run(ENCRYPT).await.exits(0);
-        let (old, backup) = (stored_keys(), M1.run("etcd backup").await.exits(0)["id"].clone());
-        for command in [ENCRYPT, SIGN, DROP_OLD] {
+        let mut backups = Vec::new();
+        for command in [ENCRYPT, SIGN] {
             M1.run(command).await.exits(0);
+            backups.push(M1.run("etcd backup").await.exits(0)["id"].as_str().unwrap().to_owned());
         }
-        let rejoins = [M2, M3].map(|host| host.start("etcd rejoin --yes --wait-for-restore"));
-        let restore = format!("etcd restore {} --yes", backup.as_str().unwrap());
-        M1.run(restore).await.exits(0).says("needs the retired");
-        for rejoin in rejoins {
-            rejoin.ended().await.exits(0);
+        let old = stored_keys();
+        M1.run(ENCRYPT).await.exits(0);
+        let rotated = M3.read(FILE).unwrap();
+        M1.run(DROP_OLD).await.exits(0);
+        for backup in backups.iter().rev() {
+            let rejoins = [M2, M3].map(|host| host.start("etcd rejoin --yes --wait-for-restore"));
+            M1.run(format!("etcd restore {backup} --yes")).await.exits(0).says("no longer work");
+            for rejoin in rejoins {
+                rejoin.ended().await.exits(0);
+            }
+            assert!(stored_keys() == old && M3.lock().await["rejected"] == json!([]));
+            assert!(all().all(|host| host.read(FILE).unwrap().contains(&old[0])));
         }
-        assert_eq!(stored_keys(), old);
+
+        // A master with no member of etcd runs no rejoin, and is left with this file.
+        M3.write(FILE, &rotated);
+        let kept = M3.read(&format!("{FOLDER}/secretbox.{}.key", old[0])).unwrap();
+        M3.run("rotate encryption-key --reinstate --yes").await.exits(0).says("again");
+        assert!(M3.read(FILE).unwrap().contains(kept.trim()));
+
         eventually("the agents", async || M2.run(ENCRYPT).await.exit == 0).await;
-        assert!(stored_keys() != old && M3.lock().await["rejected"] == json!([]));
+        assert!(stored_keys() != old);
         M3.run("drift --all").await.exits(0);
     });
 }
 
 /// Runs the commands, each until it succeeds, and returns how many calls that took.
-fn rotate_with_fault(first: &[&str], commands: &[&str], fault: Option<(Fault, u64)>) -> u64 {
+fn rotate_with_power_cuts(first: &[&str], commands: &[&str], cuts: &[u64]) -> u64 {
     let calls = Cell::new(0);
     with_client(async || {
         for command in first {
@@ -219,9 +219,9 @@ fn rotate_with_fault(first: &[&str], commands: &[&str], fault: Option<(Fault, u6
         let (old_keys, old_signers) = (stored_keys(), signers());
         let began = with(|world| {
             let lasts = Duration::from_secs(5);
-            let trigger =
-                |(fault, calls)| Trigger { fault, calls, at: FOR_EVER, master: None, lasts };
-            world.triggers = Vec::from_iter(fault.map(trigger));
+            let (fault, at) = (Fault::PowerCut, FOR_EVER);
+            let trigger = |&calls| Trigger { fault, calls, at, master: None, lasts };
+            world.triggers = Vec::from_iter(cuts.iter().map(trigger));
             world.calls
         });
         for command in commands {
@@ -232,7 +232,7 @@ fn rotate_with_fault(first: &[&str], commands: &[&str], fault: Option<(Fault, u6
                 .is_some_and(|output| output.exit == 0)
             {
                 tries += 1;
-                assert!(tries < 10, "`{command}` keeps failing after {fault:?}");
+                assert!(tries < 10, "`{command}` keeps failing after {cuts:?}");
                 sleep(Duration::from_secs(30)).await;
             }
         }
@@ -240,22 +240,26 @@ fn rotate_with_fault(first: &[&str], commands: &[&str], fault: Option<(Fault, u6
         with(|world| world.triggers.clear());
         eventually("rest", async || unrest().is_none()).await;
         if commands.contains(&ENCRYPT) {
-            assert!(stored_keys().len() == 1 && stored_keys() != old_keys, "{fault:?}");
+            assert!(stored_keys().len() == 1 && stored_keys() != old_keys, "{cuts:?}");
             assert_eq!(each(|host| host.read(FILE).unwrap().matches("name:").count()), [1; 3]);
             assert_eq!(each(kept_keys), vec![kept_keys(M1); 3]);
         } else {
-            assert!(signers() == trusted() && signers().is_disjoint(&old_signers), "{fault:?}");
+            assert!(signers() == trusted() && signers().is_disjoint(&old_signers), "{cuts:?}");
             M2.run("records rekey --yes --reason test").await.exits(0).says("nothing to do");
         }
     });
     calls.get()
 }
 
+/// With a stride, each run has one power cut. Otherwise a single run has a few.
 fn sweep(first: &[&str], commands: &[&str]) {
-    let calls = rotate_with_fault(first, commands, None);
-    let stride = std::env::var("ROTATION_STRIDE").map_or(calls / 4, |it| it.parse().unwrap());
+    let Ok(stride) = std::env::var("ROTATION_STRIDE").map(|it| it.parse::<u64>().unwrap()) else {
+        let calls = rotate_with_power_cuts(first, commands, &SAMPLE);
+        return assert!(SAMPLE.iter().sum::<u64>() < calls, "it took only {calls} calls");
+    };
+    let calls = rotate_with_power_cuts(first, commands, &[]);
     for call in (stride / 2..calls).step_by(stride as usize) {
-        rotate_with_fault(first, commands, Some((Fault::PowerCut, call)));
+        rotate_with_power_cuts(first, commands, &[call]);
     }
     writeln!(std::io::stderr(), "{first:?}, {commands:?}: one in {stride} of {calls} points")
         .unwrap();

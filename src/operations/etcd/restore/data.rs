@@ -5,13 +5,14 @@ use std::collections::BTreeSet;
 use super::Restore;
 use crate::change::Component;
 use crate::cluster::etcd::Etcd;
+use crate::cluster::state_store::{read_key, sealing_key_of};
 use crate::cluster::tenant;
 use crate::host::manifests::Manifests;
 use crate::host::{files, tree};
 use crate::journal::etcd::known_cluster::ClusterIdentity;
 use crate::observe::encryption::files::before_and_after;
 use crate::observe::encryption::stored::Storage;
-use crate::operations::encryption::retired;
+use crate::operations::encryption::retired::Reinstated;
 use crate::operations::etcd::backup::archive::Contents;
 use crate::operations::etcd::marker::RestoreMarker;
 use crate::operations::etcd::scratch::{RESTORED, Scratch, Served};
@@ -19,6 +20,7 @@ use crate::operations::etcd::tools::Tools;
 use crate::operations::etcd::{explain, survey};
 use crate::plan::encryption::{Config, resources};
 use crate::protocol::records::{LOCK, PREFIX};
+use crate::protocol::seal::Key;
 
 /// Above the newest revision that is known, so that no client has seen a later one.
 const REVISION_MARGIN: i64 = 1_000_000_000;
@@ -46,6 +48,8 @@ pub struct Prepared {
     pub old_revision: i64,
     pub revision: i64,
     pub keys: i64,
+    /// It seals quorate's records in this data.
+    pub sealing_key: Option<Key>,
 }
 
 impl Restore<'_> {
@@ -112,6 +116,10 @@ impl Restore<'_> {
             if !matches!(origin, Origin::Member { .. }) {
                 self.require_decryptable(etcd, backup).await?;
             }
+            let sealing_key = match (origin, self.key_file_of(backup)) {
+                (Origin::Member { .. }, _) | (_, None) => None,
+                (_, Some(key)) => Some(sealing_key_of(etcd, key).await.map_err(explain)?),
+            };
             let keys = etcd.count(member, 0).await?;
             let also = backup.map(|it| it.description.cluster_id);
             self.mark_restored(etcd, status.cluster, BTreeSet::from_iter(also))
@@ -124,6 +132,7 @@ impl Restore<'_> {
                 old_revision,
                 revision: status.revision,
                 keys,
+                sealing_key,
             })
         };
         let name = format!("--name={}", self.member.peer.member.name);
@@ -137,6 +146,13 @@ impl Restore<'_> {
             )
         };
         env.exec.off_thread(finish).await.map_err(explain).map(|()| prepared)
+    }
+
+    /// The key file as it was at the time of the data, as far as that is known.
+    fn key_file_of(&self, backup: Option<&Contents>) -> Option<Key> {
+        let (fs, path) = (self.context.master.env.fs, self.context.master.key_path()?);
+        let then = backup.and_then(|it| it.files.get(&path)?.content.as_deref());
+        then.map_or_else(|| read_key(fs, &path).ok(), |it| Key::from_file_content(it).ok())
     }
 
     /// Rollouts and jobs are held by `restore_detection`. The records that are deleted here would
@@ -214,8 +230,10 @@ impl Restore<'_> {
         if backup.is_some() && now == then {
             return Ok(());
         }
-        let reinstated = retired::reinstate(self.context.master, etcd).await?;
-        let now = reinstated.and_then(|it| Config::parse(it.text.as_bytes())).unwrap_or(now);
+        let reinstated = Reinstated::find(self.context.master, etcd).await?;
+        let now = Config::parse(reinstated.text.as_bytes())
+            .filter(|_| !reinstated.keys.is_empty())
+            .unwrap_or(now);
         let (storage, configs) =
             (Storage::new(etcd.clone(), &live.flags(Component::Apiserver)), [&then, &now]);
         let wanted = &resources(configs) | &["secrets".into()].into();

@@ -5,7 +5,6 @@ use tokio::time::Instant;
 use super::data::Origin;
 use super::{Restore, Stage};
 use crate::cluster::etcd::Peer;
-use crate::cluster::state_store::read_key;
 use crate::host::{files, tree};
 use crate::journal::etcd::recovery::Procedure;
 use crate::list;
@@ -17,7 +16,12 @@ use crate::operations::etcd::{explain, failure};
 use crate::protocol::lock::record_override;
 use crate::protocol::records::ClusterState;
 use crate::protocol::run::event::Fault;
-use crate::protocol::seal::Key;
+
+const DEAD_TOKENS: &str = "the data is from before a key was dropped, so its Secrets may hold \
+    service-account tokens that no longer work; `quorate rotate service-account-key --drop-old \
+    --dry-run` lists them";
+const UNCHECKED_KEYS: &str = "this host has no apiserver; if the encryption key was rotated since, \
+    run `quorate rotate encryption-key --reinstate` on each master that has no member of etcd";
 
 impl Restore<'_> {
     pub async fn run(&mut self, stage: Stage) -> Result<(), Fault> {
@@ -45,6 +49,9 @@ impl Restore<'_> {
             .step("end the work that the restored records describe", self.confirm_records())
             .await?;
         context.reinstate_keys(&self.client()?).await?;
+        if context.master.profile().etcd_only && self.source.is_some() {
+            context.log.note(UNCHECKED_KEYS);
+        }
         let works = context.start_api(&self.recovery.stopped).await?;
         self.remember().await?;
         context.end().and(works)
@@ -89,9 +96,13 @@ impl Restore<'_> {
                 .await?;
         }
         scratch.keep();
-        let cluster_id = self.prepared.insert(prepared).cluster_id;
-        self.recovery.procedure =
-            Procedure::Restore { source: self.source.clone(), cluster_id: Some(cluster_id) };
+        let (cluster_id, sealing_key) = (prepared.cluster_id, prepared.sealing_key.clone());
+        self.prepared = Some(prepared);
+        self.recovery.procedure = Procedure::Restore {
+            source: self.source.clone(),
+            cluster_id: Some(cluster_id),
+            sealing_key,
+        };
         self.recovery.stopped.for_restore = true;
         context.save(&self.recovery).map(|()| cluster_id)
     }
@@ -168,14 +179,6 @@ impl Restore<'_> {
         )
     }
 
-    /// The key that sealed the backup's records, if it has been replaced since.
-    fn key_of_backup(&self) -> Option<Key> {
-        let (master, files) = (self.context.master, &self.backup.as_ref()?.files);
-        let path = master.key_path()?;
-        let old = Key::from_file_content(files.get(&path)?.content.as_deref()?).ok()?;
-        (read_key(master.env.fs, &path).ok()? != old).then_some(old)
-    }
-
     /// Records that this master cannot read cannot act either, so they do not hold the restore up.
     async fn confirm_records(&self) -> Result<(), Fault> {
         let (context, master) = (self.context, self.context.master.with_etcd(self.client()?));
@@ -184,11 +187,10 @@ impl Restore<'_> {
         let confirm = async || {
             let confirmed = async {
                 let store = master.state_store().await?;
-                if let Some(old) = self.key_of_backup()
-                    && !store.read().await?.unreadable.is_empty()
+                if let Procedure::Restore { sealing_key: Some(key), .. } = &self.recovery.procedure
+                    && store.reseal_from(key).await?
                 {
-                    store.trust_old_key(old);
-                    store.rekey().await?;
+                    context.log.note(DEAD_TOKENS);
                 }
                 store.confirm_restore().await?;
                 store.update(|state: &ClusterState| (record_override(state, &record), ())).await
