@@ -25,12 +25,6 @@ const EXPORTED: &str = "quorate-sealing-key-1:";
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Key([u8; 32]);
 
-impl std::fmt::Debug for Key {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(f, "Key({})", self.id())
-    }
-}
-
 /// Why a record cannot be read.
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 pub enum UnsealError {

@@ -79,16 +79,6 @@ impl StateStore {
         self.sync().await.map(drop)
     }
 
-    /// Reseals restored records, if a rekey since has retired their `key`. Returns whether it had.
-    pub async fn reseal_from(&self, key: &Key) -> Result<bool, Error> {
-        let view = self.view().await?;
-        if view.keyring.keys().any(|it| it == key) || view.cluster_state().unreadable.is_empty() {
-            return Ok(false);
-        }
-        self.trust_old_key(key.clone());
-        self.rekey().await.map(|()| true)
-    }
-
     /// Begins a new epoch, in which nothing that was sealed before is valid.
     pub async fn confirm_restore(&self) -> Result<(), Error> {
         let view = self.synced_view().await?;

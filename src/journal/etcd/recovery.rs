@@ -8,7 +8,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::host::{Error, files};
 use crate::ports::Fs;
-use crate::protocol::seal::Key;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -30,9 +29,6 @@ pub enum Procedure {
     Restore {
         source: Option<String>,
         cluster_id: Option<u64>,
-        /// It seals quorate's records in that data, and may have been replaced since.
-        #[serde(default, skip_serializing_if = "Option::is_none")]
-        sealing_key: Option<Key>,
     },
     Remove {
         member: String,

@@ -21,7 +21,7 @@ const DROP_OLD: &str = "rotate service-account-key --drop-old --yes";
 const FILE: &str = "/etc/kubernetes/encryption/config.yaml";
 const FOLDER: &str = "/etc/kubernetes/encryption-keys";
 /// The port calls between one power cut and the next.
-const SAMPLE: [u64; 3] = [1000, 2500, 4000];
+const SAMPLE: [u64; 3] = [700, 900, 1100];
 const TOKEN: &str = "/etc/kubernetes/token";
 
 /// A client writes through each apiserver in turn, until the scenario ends.

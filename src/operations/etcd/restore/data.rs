@@ -5,7 +5,6 @@ use std::collections::BTreeSet;
 use super::Restore;
 use crate::change::Component;
 use crate::cluster::etcd::Etcd;
-use crate::cluster::state_store::{read_key, sealing_key_of};
 use crate::cluster::tenant;
 use crate::host::manifests::Manifests;
 use crate::host::{files, tree};
@@ -20,7 +19,6 @@ use crate::operations::etcd::tools::Tools;
 use crate::operations::etcd::{explain, survey};
 use crate::plan::encryption::{Config, resources};
 use crate::protocol::records::{LOCK, PREFIX};
-use crate::protocol::seal::Key;
 
 /// Above the newest revision that is known, so that no client has seen a later one.
 const REVISION_MARGIN: i64 = 1_000_000_000;
@@ -48,8 +46,6 @@ pub struct Prepared {
     pub old_revision: i64,
     pub revision: i64,
     pub keys: i64,
-    /// It seals quorate's records in this data.
-    pub sealing_key: Option<Key>,
 }
 
 impl Restore<'_> {
@@ -115,11 +111,8 @@ impl Restore<'_> {
             }
             if !matches!(origin, Origin::Member { .. }) {
                 self.require_decryptable(etcd, backup).await?;
+                Box::pin(self.reseal_records(scratch, etcd, backup)).await?;
             }
-            let sealing_key = match (origin, self.key_file_of(backup)) {
-                (Origin::Member { .. }, _) | (_, None) => None,
-                (_, Some(key)) => Some(sealing_key_of(etcd, key).await.map_err(explain)?),
-            };
             let keys = etcd.count(member, 0).await?;
             let also = backup.map(|it| it.description.cluster_id);
             self.mark_restored(etcd, status.cluster, BTreeSet::from_iter(also))
@@ -132,7 +125,6 @@ impl Restore<'_> {
                 old_revision,
                 revision: status.revision,
                 keys,
-                sealing_key,
             })
         };
         let name = format!("--name={}", self.member.peer.member.name);
@@ -146,13 +138,6 @@ impl Restore<'_> {
             )
         };
         env.exec.off_thread(finish).await.map_err(explain).map(|()| prepared)
-    }
-
-    /// The key file as it was at the time of the data, as far as that is known.
-    fn key_file_of(&self, backup: Option<&Contents>) -> Option<Key> {
-        let (fs, path) = (self.context.master.env.fs, self.context.master.key_path()?);
-        let then = backup.and_then(|it| it.files.get(&path)?.content.as_deref());
-        then.map_or_else(|| read_key(fs, &path).ok(), |it| Key::from_file_content(it).ok())
     }
 
     /// Rollouts and jobs are held by `restore_detection`. The records that are deleted here would

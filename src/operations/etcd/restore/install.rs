@@ -17,9 +17,6 @@ use crate::protocol::lock::record_override;
 use crate::protocol::records::ClusterState;
 use crate::protocol::run::event::Fault;
 
-const DEAD_TOKENS: &str = "the data is from before a key was dropped, so its Secrets may hold \
-    service-account tokens that no longer work; `quorate rotate service-account-key --drop-old \
-    --dry-run` lists them";
 const UNCHECKED_KEYS: &str = "this host has no apiserver; if the encryption key was rotated since, \
     run `quorate rotate encryption-key --reinstate` on each master that has no member of etcd";
 
@@ -96,13 +93,9 @@ impl Restore<'_> {
                 .await?;
         }
         scratch.keep();
-        let (cluster_id, sealing_key) = (prepared.cluster_id, prepared.sealing_key.clone());
-        self.prepared = Some(prepared);
-        self.recovery.procedure = Procedure::Restore {
-            source: self.source.clone(),
-            cluster_id: Some(cluster_id),
-            sealing_key,
-        };
+        let cluster_id = self.prepared.insert(prepared).cluster_id;
+        self.recovery.procedure =
+            Procedure::Restore { source: self.source.clone(), cluster_id: Some(cluster_id) };
         self.recovery.stopped.for_restore = true;
         context.save(&self.recovery).map(|()| cluster_id)
     }
@@ -187,11 +180,6 @@ impl Restore<'_> {
         let confirm = async || {
             let confirmed = async {
                 let store = master.state_store().await?;
-                if let Procedure::Restore { sealing_key: Some(key), .. } = &self.recovery.procedure
-                    && store.reseal_from(key).await?
-                {
-                    context.log.note(DEAD_TOKENS);
-                }
                 store.confirm_restore().await?;
                 store.update(|state: &ClusterState| (record_override(state, &record), ())).await
             };

@@ -4,6 +4,7 @@
 mod data;
 mod install;
 mod plan;
+mod records;
 mod source;
 
 use std::path::PathBuf;
@@ -84,7 +85,7 @@ impl<'a> Restore<'a> {
                     context.unfinished() + "\nTo give that up for other data, pass --again.",
                 ));
             }
-            _ => Procedure::Restore { source: source.clone(), cluster_id: None, sealing_key: None },
+            _ => Procedure::Restore { source: source.clone(), cluster_id: None },
         };
         let is_open = open.is_some();
         // What another procedure has stopped is not this one's to start again.
