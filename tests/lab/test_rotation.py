@@ -193,13 +193,22 @@ def test_tokens_work_throughout_a_rotation_and_old_ones_fail_once_the_key_is_dro
 
 @pytest.mark.on(KUBESPRAY)
 @pytest.mark.spoils
-def test_both_keys_are_rotated_on_kubespray(cluster):
-    m1, names = cluster.m1, fill(cluster, 100)
-    old = m1.read(f"{PKI}/sa.pub")
+def test_both_keys_are_rotated_on_kubespray_and_an_older_backup_restores_with_its_records(cluster):
+    (m1, *others), names = cluster, fill(cluster, 100)
+    m1.quorate("rollout", "--yes", *harmless()).expect(0)
+    old, backup = m1.read(f"{PKI}/sa.pub"), m1.quorate("etcd", "backup", "-o", "json").expect(0).json()["id"]
     for command in (SIGNING, (*SIGNING, "--drop-old", "--accept", "tokens"), ENCRYPTION):
         assert m1.quorate(*command, deadline=1200).expect(0).json()["state"] == "done"
     assert old not in cluster.m2.read(f"{PKI}/sa.pub")
     read_all(cluster, names)
+
+    rejoins = [master.start_quorate("etcd", "rejoin", "--yes", "--wait-for-restore") for master in others]
+    assert "tokens that no longer work" in m1.quorate("etcd", "restore", backup, "--yes").expect(0).stderr
+    for rejoin in rejoins:
+        rejoin.wait().expect(0)
+    cluster.wait_healthy()
+    read_all(cluster, names)
+    assert lock(cluster.m2)["rejected"] == [] and agent.rollout(cluster.m3)["state"] == "done"
 
 
 @pytest.mark.on(PLATFORM9)

@@ -111,13 +111,16 @@ impl Restore<'_> {
             }
             if !matches!(origin, Origin::Member { .. }) {
                 self.require_decryptable(etcd, backup).await?;
-                Box::pin(self.reseal_records(scratch, etcd, backup)).await?;
             }
             let keys = etcd.count(member, 0).await?;
             let also = backup.map(|it| it.description.cluster_id);
             self.mark_restored(etcd, status.cluster, BTreeSet::from_iter(also))
                 .await
                 .map_err(explain)?;
+            // Only now, since a record on a lease could expire meanwhile.
+            if !matches!(origin, Origin::Member { .. }) {
+                Box::pin(self.reseal_records(scratch, etcd, backup)).await?;
+            }
             let old_revision = status.revision - bump.unwrap_or(0);
             Ok(Prepared {
                 identity,
