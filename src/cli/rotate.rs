@@ -60,6 +60,13 @@ async fn encryption_key(master: &Master, args: &ProcedureArgs) -> Result<Report,
         Some(report) => report,
         None => {
             let set = rotation::change(master).await.map_err(refusal)?.into();
+            let profile = master.profile();
+            if !profile.installer.kubeadm_config && profile.template.is_none() {
+                master.env.terminal.tell(
+                    "note: your installer must keep --encryption-provider-config and its volume, \
+                     or no Secret can be read after its next run; see `quorate export --help`\n",
+                );
+            }
             start::start(master, &Request::Set { set, prune: false }, &args.options, args.progress)
                 .await?
         }

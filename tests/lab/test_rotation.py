@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from harness import APISERVER, KUBEADM, KUBESPRAY, PLATFORM9, QUICK_1_20, agent, wait_for
-from harness.changes import harmless, lock, written
+from harness.changes import harmless, lock, replaced, written
 from harness.secrets import fill, stored_keys, using_secrets, using_token
 
 pytestmark = pytest.mark.usefixtures("agents")
@@ -122,6 +122,7 @@ def test_a_power_cut_in_each_pass_loses_nothing_and_an_older_backup_restores(clu
     assert traffic.wrong == [] and new != "key1" and all("key1" not in master.read(path) for master in cluster)
     read_all(cluster, names)
 
+    rotated = m1.read(path)
     rejoins = [master.start_quorate("etcd", "rejoin", "--yes", "--wait-for-restore") for master in others]
     assert "needs the retired aescbc key key1" in m1.quorate("etcd", "restore", backup, "--yes").expect(0).stderr
     for rejoin in rejoins:
@@ -129,6 +130,9 @@ def test_a_power_cut_in_each_pass_loses_nothing_and_an_older_backup_restores(clu
     cluster.wait_healthy()
     assert stored_keys(m1) == {"key1"}
     read_all(cluster, before)
+    # A master that has no member of etcd runs neither command.
+    m1.write(path, rotated)
+    assert m1.quorate(*ENCRYPTION, "--reinstate").expect(0).json()["changed"] and key["secret"] in m1.read(path)
 
 
 def start_pod(cluster):
@@ -193,22 +197,39 @@ def test_tokens_work_throughout_a_rotation_and_old_ones_fail_once_the_key_is_dro
 
 @pytest.mark.on(KUBESPRAY)
 @pytest.mark.spoils
-def test_both_keys_are_rotated_on_kubespray_and_an_older_backup_restores_with_its_records(cluster):
-    (m1, *others), names = cluster, fill(cluster, 100)
-    m1.quorate("rollout", "--yes", *harmless()).expect(0)
-    old, backup = m1.read(f"{PKI}/sa.pub"), m1.quorate("etcd", "backup", "-o", "json").expect(0).json()["id"]
-    for command in (SIGNING, (*SIGNING, "--drop-old", "--accept", "tokens"), ENCRYPTION):
-        assert m1.quorate(*command, deadline=1200).expect(0).json()["state"] == "done"
-    assert old not in cluster.m2.read(f"{PKI}/sa.pub")
-    read_all(cluster, names)
+def test_both_keys_are_rotated_with_an_etcd_host_and_an_older_backup_restores(cluster, binary, tmp_path):
+    (m1, m2), names = cluster, fill(cluster, 100)
+    old, drop = m1.read(f"{PKI}/sa.pub"), (*SIGNING, "--drop-old", "--accept", "tokens")
+    with agent.on_etcd_host(cluster, binary, tmp_path) as host:
+        m1.quorate(*SIGNING, deadline=1200).expect(0)
+        backup = m1.quorate("etcd", "backup", "-o", "json").expect(0).json()["id"]
+        assert "share-key" in m1.quorate(*drop).expect(3).stderr
+        host.quorate("etcd", "install-key", stdin=m1.run("quorate", "etcd", "share-key").expect().stdout).expect(0)
+        wait_for(lambda: m1.quorate(*drop, "--dry-run").code == 0, 120, "the host's agent to have the new key")
+        for command in (drop, ENCRYPTION):
+            assert m1.quorate(*command, deadline=1200).expect(0).json()["state"] == "done"
+        assert old not in m2.read(f"{PKI}/sa.pub") and "identity" not in stored_keys(m1)
+        read_all(cluster, names)
 
-    rejoins = [master.start_quorate("etcd", "rejoin", "--yes", "--wait-for-restore") for master in others]
-    assert "tokens that no longer work" in m1.quorate("etcd", "restore", backup, "--yes").expect(0).stderr
-    for rejoin in rejoins:
-        rejoin.wait().expect(0)
-    cluster.wait_healthy()
-    read_all(cluster, names)
-    assert lock(cluster.m2)["rejected"] == [] and agent.rollout(cluster.m3)["state"] == "done"
+        rejoins = [other.start_quorate("etcd", "rejoin", "--yes", "--wait-for-restore") for other in (m2, host)]
+        assert "tokens that no longer work" in m1.quorate("etcd", "restore", backup, "--yes").expect(0).stderr
+        for rejoin in rejoins:
+            rejoin.wait().expect(0)
+        cluster.wait_healthy()
+        read_all(cluster, names)
+        assert lock(host)["rejected"] == [] and agent.rollout(m2)["change"] == "rotate-service-account-key"
+
+
+@pytest.mark.on(KUBESPRAY)
+def test_the_encryption_file_that_kubespray_writes_is_left_to_it(cluster):
+    m1, path = cluster.m1, "/etc/kubernetes/ssl/secrets_encryption.yaml"
+    manifest, flag = m1.manifest_path(APISERVER), "    - kube-apiserver\n"
+    with_flag = m1.read(manifest).replace(flag, f"{flag}    - --encryption-provider-config={path}\n")
+    m1.run("systemctl", "stop", "kubelet").expect()
+    with replaced(m1, manifest, with_flag):
+        refusal = m1.quorate(*ENCRYPTION)
+    m1.run("systemctl", "start", "kubelet").expect()
+    assert "would rename the new key" in refusal.expect(3).stderr
 
 
 @pytest.mark.on(PLATFORM9)

@@ -226,10 +226,10 @@ fn rotate_with_power_cuts(first: &[&str], commands: &[&str], cuts: &[u64]) -> u6
         });
         for command in commands {
             let mut tries = 0;
-            while !timeout(Duration::from_secs(3600), M1.start(command).output())
+            while timeout(Duration::from_secs(3600), M1.start(command).output())
                 .await
                 .expect("the command does not end")
-                .is_some_and(|output| output.exit == 0)
+                .is_none_or(|output| output.exit != 0)
             {
                 tries += 1;
                 assert!(tries < 10, "`{command}` keeps failing after {cuts:?}");
