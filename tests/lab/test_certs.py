@@ -10,22 +10,32 @@ pytestmark = pytest.mark.usefixtures("agents")
 PKI = "/etc/kubernetes/pki"
 KUBELET = "/var/lib/kubelet/pki"
 NAME = "api.lab.example"
-EXPIRE = rf"""
-expire() {{ # expire CERTIFICATE KEY CA
+PRELUDE = f"""
+expire() {{ # expire CERTIFICATE KEY CA [DAYS]
   openssl x509 -x509toreq -copy_extensions copyall -in $1 -key $2 |
-    openssl x509 -req -copy_extensions copyall -CA $3.crt -CAkey $3.key -days -1
+    openssl x509 -req -copy_extensions copyall -CA $3.crt -CAkey $3.key -days ${{4:--1}}
 }}
 cd {PKI}
+own={KUBELET}/kubelet-client-current.pem
+"""
+# As kubeadm wrote kubelet.conf before 1.17, with three days left.
+EMBED = """
+expire $own $own ca 3 >/tmp/certificate
+kubectl --kubeconfig ../kubelet.conf config set-credentials --embed-certs --client-certificate /tmp/certificate \\
+  --client-key $own "$(kubectl --kubeconfig ../kubelet.conf config view -o jsonpath='{.users[0].name}')"
+"""
+EXPIRE_KUBELET = "{ expire $own $own ca; openssl pkey -in $own; } >/tmp/new && cat /tmp/new >$own"
+EXPIRE = rf"""
 for pair in apiserver:ca apiserver-kubelet-client:ca front-proxy-client:front-proxy-ca apiserver-etcd-client:etcd/ca \
   etcd/server:etcd/ca etcd/peer:etcd/ca etcd/healthcheck-client:etcd/ca; do
   expire ${{pair%:*}}.crt ${{pair%:*}}.key ${{pair#*:}} >/tmp/new && mv /tmp/new ${{pair%:*}}.crt
 done
 for file in $(grep -l client-certificate-data ../*.conf); do
   for part in certificate key; do sed -n "s/.*client-$part-data: //p" $file | base64 -d >/tmp/$part; done
-  sed -i "s|client-certificate-data: .*|client-certificate-data: $(expire /tmp/certificate /tmp/key ca | base64 -w0)|" $file
+  expired=$(expire /tmp/certificate /tmp/key ca | base64 -w0)
+  sed -i "s|client-certificate-data: .*|client-certificate-data: $expired|" $file
 done
-own={KUBELET}/kubelet-client-current.pem
-{{ expire $own $own ca; openssl pkey -in $own; }} >/tmp/new && cat /tmp/new >$own
+{EXPIRE_KUBELET}
 expire {KUBELET}/kubelet.crt {KUBELET}/kubelet.key ca >/tmp/new && mv /tmp/new {KUBELET}/kubelet.crt
 """
 
@@ -83,16 +93,18 @@ def test_a_client_connects_under_an_added_name_and_no_apiserver_restarts(cluster
     assert m2.quorate(*add).expect(0).json()["state"] == "unchanged"
     if cluster.kind == KUBEADM:
         stored = m1.kubectl_json("get", "cm", "-n", "kube-system", "kubeadm-config")["data"]["ClusterConfiguration"]
-        m1.write("/root/stored.yaml", stored)
-        m1.sh(f"rm -rf /root/pki; mkdir /root/pki; cp {PKI}/ca.* /root/pki; sed -i s,{PKI},/root/pki, /root/stored.yaml")
+        m1.write("/root/stored.yaml", stored.replace(PKI, "/root/pki"))
+        m1.sh(f"rm -rf /root/pki; mkdir /root/pki; cp {PKI}/ca.* /root/pki").expect()
         assert NAME in m1.sh("kubeadm init phase certs apiserver --config /root/stored.yaml").expect().stdout
 
 
 @pytest.mark.on(KUBEADM)
 def test_a_renewal_reaches_every_master_with_the_api_always_served(cluster):
     m1, path = cluster.m1, f"{PKI}/apiserver.crt"
+    m1.run("bash", "-ec", PRELUDE + EMBED).expect()
     before, old_names = listed(m1), [names(master) for master in cluster]
-    assert "kubeadm certs renew all" in m1.quorate("certs", "renew", "--dry-run").expect(0).stdout
+    plan = m1.quorate("certs", "renew", "--dry-run").expect(0).stdout
+    assert "kubeadm certs renew all" in plan and "The kubelet restarts with a new /etc/kubernetes/kubelet.conf" in plan
     with Observer(cluster) as seen, Writer(cluster) as writer:
         report = m1.quorate("certs", "renew", "--yes", "-o", "json", deadline=1200).expect(0).json()
     assert writer.unserved == [] and not seen.quorum_losses()
@@ -100,6 +112,7 @@ def test_a_renewal_reaches_every_master_with_the_api_always_served(cluster):
     for node, entries in listed(m1).items():
         assert entries[path]["expires"] > before[node][path]["expires"] and entries[path]["state"] == "served"
     assert [names(master) for master in cluster] == old_names
+    assert listed(m1)["m1"]["/etc/kubernetes/kubelet.conf"]["expires"] > before["m1"][path]["expires"]
 
 
 @pytest.mark.on(KUBEADM)
@@ -109,7 +122,7 @@ def test_an_expired_cluster_comes_back_with_one_command_on_each_master(cluster, 
     for master in cluster:
         wait_for(lambda m=master: m.read("/var/lib/quorate/etcd/cluster.json").count("peerUrls") == 3, 60, "members")
     for master in cluster:
-        master.run("bash", "-ec", EXPIRE).expect()
+        master.run("bash", "-ec", PRELUDE + EXPIRE).expect()
     for master in cluster if has_rebooted else ():
         master.power_off()
     for master in cluster:
@@ -123,3 +136,14 @@ def test_an_expired_cluster_comes_back_with_one_command_on_each_master(cluster, 
     agent.start(cluster)
     assert len(listed(m1)) == 3 and lock(m1)["state"] == "free"
     m1.quorate("rollout", "--yes", *harmless()).expect(0)
+
+
+@pytest.mark.on(KUBEADM)
+def test_a_master_whose_kubelet_cannot_start_with_its_expired_certificate_comes_back(cluster):
+    m3 = cluster.m3
+    m3.run("bash", "-ec", PRELUDE + EXPIRE_KUBELET).expect()
+    m3.power_off()
+    m3.boot()
+    report = m3.quorate("certs", "renew", "--yes", "-o", "json").expect(0).json()
+    assert (report["state"], report["expired"]) == ("working", [f"{KUBELET}/kubelet-client-current.pem"])
+    cluster.wait_healthy()
