@@ -21,7 +21,7 @@ const DROP_OLD: &str = "rotate service-account-key --drop-old --yes";
 const FILE: &str = "/etc/kubernetes/encryption/config.yaml";
 const FOLDER: &str = "/etc/kubernetes/encryption-keys";
 /// The port calls between one power cut and the next.
-const SAMPLE: [u64; 3] = [700, 900, 1100];
+const SAMPLE: [u64; 3] = [700, 1500, 1500];
 const TOKEN: &str = "/etc/kubernetes/token";
 
 /// A client writes through each apiserver in turn, until the scenario ends.
@@ -210,13 +210,10 @@ fn backups_from_before_and_between_rotations_restore_with_their_records() {
 }
 
 /// Runs the commands, each until it succeeds, and returns how many calls that took.
-fn rotate_with_power_cuts(first: &[&str], commands: &[&str], cuts: &[u64]) -> u64 {
+fn rotate_with_power_cuts(commands: &[&str], cuts: &[u64]) -> u64 {
     let calls = Cell::new(0);
     with_client(async || {
-        for command in first {
-            M1.run(command).await.exits(0);
-        }
-        let (old_keys, old_signers) = (stored_keys(), signers());
+        let old_signers = signers();
         let began = with(|world| {
             let lasts = Duration::from_secs(5);
             let (fault, at) = (Fault::PowerCut, FOR_EVER);
@@ -225,7 +222,7 @@ fn rotate_with_power_cuts(first: &[&str], commands: &[&str], cuts: &[u64]) -> u6
             world.calls
         });
         for command in commands {
-            let mut tries = 0;
+            let (old_keys, mut tries) = (stored_keys(), 0);
             while timeout(Duration::from_secs(3600), M1.start(command).output())
                 .await
                 .expect("the command does not end")
@@ -235,12 +232,13 @@ fn rotate_with_power_cuts(first: &[&str], commands: &[&str], cuts: &[u64]) -> u6
                 assert!(tries < 10, "`{command}` keeps failing after {cuts:?}");
                 sleep(Duration::from_secs(30)).await;
             }
+            let is_rotated = stored_keys().len() == 1 && stored_keys() != old_keys;
+            assert_eq!(is_rotated, *command == ENCRYPT, "{cuts:?}");
         }
         calls.set(with(|world| world.calls) - began);
         with(|world| world.triggers.clear());
         eventually("rest", async || unrest().is_none()).await;
         if commands.contains(&ENCRYPT) {
-            assert!(stored_keys().len() == 1 && stored_keys() != old_keys, "{cuts:?}");
             assert_eq!(each(|host| host.read(FILE).unwrap().matches("name:").count()), [1; 3]);
             assert_eq!(each(kept_keys), vec![kept_keys(M1); 3]);
         } else {
@@ -252,30 +250,24 @@ fn rotate_with_power_cuts(first: &[&str], commands: &[&str], cuts: &[u64]) -> u6
 }
 
 /// With a stride, each run has one power cut. Otherwise a single run has a few.
-fn sweep(first: &[&str], commands: &[&str]) {
+fn sweep(commands: &[&str]) {
     let Ok(stride) = std::env::var("ROTATION_STRIDE").map(|it| it.parse::<u64>().unwrap()) else {
-        let calls = rotate_with_power_cuts(first, commands, &SAMPLE);
+        let calls = rotate_with_power_cuts(commands, &SAMPLE);
         return assert!(SAMPLE.iter().sum::<u64>() < calls, "it took only {calls} calls");
     };
-    let calls = rotate_with_power_cuts(first, commands, &[]);
+    let calls = rotate_with_power_cuts(commands, &[]);
     for call in (stride / 2..calls).step_by(stride as usize) {
-        rotate_with_power_cuts(first, commands, &[call]);
+        rotate_with_power_cuts(commands, &[call]);
     }
-    writeln!(std::io::stderr(), "{first:?}, {commands:?}: one in {stride} of {calls} points")
-        .unwrap();
+    writeln!(std::io::stderr(), "{commands:?}: one in {stride} of {calls} points").unwrap();
 }
 
 #[test]
-fn a_power_cut_while_encryption_is_turned_on_loses_nothing() {
-    sweep(&[], &[ENCRYPT]);
-}
-
-#[test]
-fn a_power_cut_while_the_encryption_key_is_rotated_loses_nothing() {
-    sweep(&[ENCRYPT], &[ENCRYPT]);
+fn a_power_cut_while_encryption_is_turned_on_and_rotated_loses_nothing() {
+    sweep(&[ENCRYPT, ENCRYPT]);
 }
 
 #[test]
 fn a_power_cut_while_the_signing_key_is_rotated_and_dropped_loses_nothing() {
-    sweep(&[], &[SIGN, DROP_OLD]);
+    sweep(&[SIGN, DROP_OLD]);
 }
