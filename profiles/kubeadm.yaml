@@ -12,6 +12,8 @@ kubeconfig: /etc/kubernetes/admin.conf
 sideFiles:
   - /etc/kubernetes
   - /var/log/kubernetes
+renewCertificates:
+  - kubeadm certs renew all
 renewCommand: [/usr/bin/env, kubeadm, certs, renew, all]
 gap:
   components: [etcd, kube-apiserver, kube-controller-manager, kube-scheduler]

@@ -14,6 +14,9 @@ kubeconfig: /etc/kubernetes/admin.conf
 sideFiles:
   - /etc/kubernetes
   - /var/log/kubernetes
+# The path is given in full because sudo on CentOS 7 does not search /usr/local/bin.
+renewCertificates:
+  - /usr/local/bin/kubeadm certs renew all
 renewCommand: [/usr/bin/env, kubeadm, certs, renew, all]
 gap:
   components: [etcd, kube-apiserver, kube-controller-manager, kube-scheduler]

@@ -6,8 +6,8 @@ use serde_json::json;
 use super::args::SessionArgs;
 use super::failure::Failure;
 use super::output::{Exit, Report};
-use super::rollout::ProcedureArgs;
 use super::rollout::start::{self, Request};
+use super::rollout::{ProcedureArgs, result};
 use super::session::CliSession;
 use crate::change::Guard;
 use crate::list;
@@ -19,6 +19,7 @@ use crate::protocol::rollout::Procedure;
 use crate::protocol::run::event::{Cause, Fault};
 
 const MAX_LISTED: usize = 10;
+const NOT_LISTED: &str = "What still uses the old key could not be listed";
 
 #[derive(Debug, Subcommand)]
 pub enum RotateCommand {
@@ -87,6 +88,8 @@ async fn reinstate(master: &Master, args: &ProcedureArgs) -> Result<Report, Fail
     let session = CliSession::new(master, &waiting)?;
     let _local_lock = session.await_local_lock().await?;
     let found = Reinstated::find(master, &master.etcd().await?).await.map_err(refusal)?;
+    let found = found
+        .ok_or_else(|| refusal("this host has no apiserver with a valid encryption file".into()))?;
     found.describe_missing().map_or(Ok(()), |message| Err(refusal(message)))?;
     let (keys, path) =
         (Vec::from_iter(found.keys.iter().map(ToString::to_string)), found.path.display());
@@ -109,7 +112,13 @@ async fn reinstate(master: &Master, args: &ProcedureArgs) -> Result<Report, Fail
 }
 
 async fn sign(master: &Master, args: &ProcedureArgs) -> Result<Report, Failure> {
-    let report = start::procedure(master, Procedure::RotateSigningKey, args).await?;
+    let state = master.cluster_state().await?;
+    let report = match signing_key::rotation_awaiting_drop(master, &state) {
+        Some(earlier) => result::report_ended(master, earlier).await.with_appended_text(
+            "Nothing was changed now: that rotation is done, and its old key is still accepted.\n",
+        ),
+        None => start::procedure(master, Procedure::RotateSigningKey, args).await?,
+    };
     if !report.is_done() {
         return Ok(report);
     }
@@ -117,7 +126,7 @@ async fn sign(master: &Master, args: &ProcedureArgs) -> Result<Report, Failure> 
     let text = match &users {
         Ok(users) if users.is_empty() => "Nothing in the cluster still uses the old key.".into(),
         Ok(users) => describe(users),
-        Err(reason) => format!("What still uses the old key could not be listed: {reason}"),
+        Err(reason) => format!("{NOT_LISTED}: {reason}"),
     };
     Ok(report.with_field("oldKeyUsers", json!(users.ok())).with_appended_text(&format!(
         "{text}\nTokens that were copied out of the cluster cannot be listed. Once those are \
@@ -135,28 +144,31 @@ async fn drop_old(master: &Master, args: &ProcedureArgs) -> Result<Report, Failu
     signing_key::require_key_shared(&state).map_err(refusal)?;
     let has_old_keys = !signing_key::old_key_ids(master).map_err(refusal)?.is_empty();
     let must_be_unused = has_old_keys && !args.options.accept.contains(&Guard::Tokens);
-    match OldKeyUsers::find(master).await {
+    let users = OldKeyUsers::find(master).await;
+    match &users {
         Ok(users) if users.is_empty() => {}
         Ok(users) if must_be_unused => {
             let message = format!(
                 "the old key is still in use\n{}\nTo drop it anyway, pass --accept tokens.\n\
                  Nothing was changed.",
-                describe(&users)
+                describe(users)
             );
             let report = Report::new("Error", json!({"oldKeyUsers": users}), String::new());
             return Ok(report.with_error(Exit::Refused, message));
         }
-        Ok(users) => master.env.terminal.tell(&(describe(&users) + "\n")),
-        Err(reason) if must_be_unused => return Err(refusal(reason)),
-        Err(_) => {}
+        Ok(users) => master.env.terminal.tell(&(describe(users) + "\n")),
+        Err(reason) if must_be_unused => return Err(refusal(reason.clone())),
+        Err(reason) => master.env.terminal.tell(&format!("{NOT_LISTED}: {reason}\n")),
     }
-    start::procedure(master, procedure, args).await
+    Ok(start::procedure(master, procedure, args)
+        .await?
+        .with_field("oldKeyUsers", json!(users.ok())))
 }
 
 fn describe(users: &OldKeyUsers) -> String {
     let names = |all: &[String]| match all.len().saturating_sub(MAX_LISTED) {
         0 => list(all),
-        more => format!("{} and {more} more", list(&all[..MAX_LISTED])),
+        more => format!("{} and {more} more, which --output json lists", list(&all[..MAX_LISTED])),
     };
     let secrets = (!users.secrets.is_empty()).then(|| {
         format!(

@@ -18,11 +18,12 @@ expire() {{ # expire CERTIFICATE KEY CA [DAYS]
 cd {PKI}
 own={KUBELET}/kubelet-client-current.pem
 """
-# As kubeadm wrote kubelet.conf before 1.17, with three days left.
+# Three days are left to a kubelet.conf as kubeadm wrote it before 1.17, and to a self-signed certificate.
 EMBED = """
 expire $own $own ca 3 >/tmp/certificate
 kubectl --kubeconfig ../kubelet.conf config set-credentials --embed-certs --client-certificate /tmp/certificate \\
   --client-key $own "$(kubectl --kubeconfig ../kubelet.conf config view -o jsonpath='{.users[0].name}')"
+openssl req -x509 -key ${own%/*}/kubelet.key -subj /CN=m1-ca@1 -days 3 -out ${own%/*}/kubelet.crt
 """
 EXPIRE_KUBELET = "{ expire $own $own ca; openssl pkey -in $own; } >/tmp/new && cat /tmp/new >$own"
 EXPIRE = rf"""
@@ -102,7 +103,7 @@ def test_a_client_connects_under_an_added_name_and_no_apiserver_restarts(cluster
 def test_a_renewal_reaches_every_master_with_the_api_always_served(cluster):
     m1, path = cluster.m1, f"{PKI}/apiserver.crt"
     m1.run("bash", "-ec", PRELUDE + EMBED).expect()
-    before, old_names = listed(m1), [names(master) for master in cluster]
+    before, old_names = listed(m1, 3), [names(master) for master in cluster]
     plan = m1.quorate("certs", "renew", "--dry-run").expect(0).stdout
     assert "kubeadm certs renew all" in plan and "The kubelet restarts with a new /etc/kubernetes/kubelet.conf" in plan
     with Observer(cluster) as seen, Writer(cluster) as writer:
@@ -112,7 +113,8 @@ def test_a_renewal_reaches_every_master_with_the_api_always_served(cluster):
     for node, entries in listed(m1).items():
         assert entries[path]["expires"] > before[node][path]["expires"] and entries[path]["state"] == "served"
     assert [names(master) for master in cluster] == old_names
-    assert listed(m1)["m1"]["/etc/kubernetes/kubelet.conf"]["expires"] > before["m1"][path]["expires"]
+    for own in ("/etc/kubernetes/kubelet.conf", f"{KUBELET}/kubelet.crt"):
+        assert listed(m1)["m1"][own]["expires"][:7] > before["m1"][own]["expires"][:7]
 
 
 @pytest.mark.on(KUBEADM)

@@ -211,6 +211,7 @@ def test_both_keys_are_rotated_with_an_etcd_host_and_an_older_backup_restores(cl
         assert old not in m2.read(f"{PKI}/sa.pub") and "identity" not in stored_keys(m1)
         read_all(cluster, names)
 
+        m1.run("chown", "nobody", "/var/lib/etcd").expect()
         rejoins = [other.start_quorate("etcd", "rejoin", "--yes", "--wait-for-restore") for other in (m2, host)]
         assert "tokens that no longer work" in m1.quorate("etcd", "restore", backup, "--yes").expect(0).stderr
         for rejoin in rejoins:

@@ -195,6 +195,9 @@ impl DiagnosisInput<'_> {
             .filter(|c| self.profile.restart.is_none() && self.flags(*c).is_some());
         let restarts =
             restarts.map(|component| format!("quorate apply --component {component} --restart"));
+        // Without agents, `certs renew` only revives a master that is down.
+        let can_renew =
+            self.observed.cluster_state.as_ref().map_or(past, |it| !it.agents.is_empty());
         let renewal = &self.profile.renew_certificates;
         let advice = self
             .profile
@@ -207,7 +210,7 @@ impl DiagnosisInput<'_> {
                 "One is a certificate authority. \
                  Rotating it involves every node, and no single command does that.",
             ),
-            _ if self.profile.renew_command.is_some() => {
+            _ if self.profile.renew_command.is_some() && can_renew => {
                 fault.with_command(THIS_MASTER, "quorate certs renew".into())
             }
             (_, 0) => fault.advise("Renew them with the tool that built the cluster."),

@@ -238,7 +238,12 @@ fn a_full_etcd_gets_a_larger_quota_unless_defragmenting_makes_room() {
 fn certificates_are_renewed_and_an_abandoned_run_is_recovered() {
     assert_eq!(
         fix_commands(34, |observed| observed.host.certificates[0].expires = observed.at)[0],
-        "quorate certs renew"
+        "kubeadm certs renew all"
     );
+    let down = |observed: &mut Observations| {
+        observed.host.certificates[0].expires = observed.at - jiff::SignedDuration::from_secs(1);
+        observed.cluster_state = Err("no answer".into());
+    };
+    assert_eq!(fix_commands(34, down), ["quorate certs renew"]);
     assert_eq!(fix_commands(34, abandon_lock), ["quorate recover"]);
 }

@@ -3,12 +3,15 @@
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::{SignedDuration, Timestamp};
 use kube::config::{AuthInfo, Kubeconfig};
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
 use serde::Deserialize;
+use x509_parser::parse_x509_certificate;
 
 use super::issuer::{Issuer, valid};
 use crate::cause;
@@ -39,7 +42,8 @@ pub struct KubeletFiles {
     /// The client certificate that it renews by itself.
     pub rotated: PathBuf,
     pub serving: PathBuf,
-    is_self_signed: bool,
+    /// No setting names `serving`, so the kubelet makes it if it is missing.
+    is_default: bool,
     pub server: SocketAddr,
 }
 
@@ -61,7 +65,7 @@ impl KubeletFiles {
         Self {
             kubeconfig: flag("kubeconfig").unwrap_or("/etc/kubernetes/kubelet.conf".into()).into(),
             rotated: folder.join("kubelet-client-current.pem"),
-            is_self_signed: serving.is_none(),
+            is_default: serving.is_none(),
             serving: serving.unwrap_or(folder.join("kubelet.crt")),
             server: SocketAddr::new(
                 address.filter(|it| !it.is_unspecified()).unwrap_or(Ipv4Addr::LOCALHOST.into()),
@@ -85,11 +89,11 @@ pub fn client_certificates(env: Env) -> BTreeMap<PathBuf, Timestamp> {
     paths.filter_map(|path| Some((path.clone(), expiry(env.fs, &path)?.0))).collect()
 }
 
-/// What `renew_due` would replace. The certificate that the kubelet renews may be short-lived on
+/// What has to be renewed. The certificate that the kubelet renews may be short-lived on
 /// purpose, so it is due only once it has expired.
 pub fn due(env: Env) -> BTreeMap<PathBuf, Timestamp> {
     let (kubelet, mut all) = (KubeletFiles::find(env), client_certificates(env));
-    let serving = expiry(env.fs, &kubelet.serving).filter(|_| kubelet.is_self_signed);
+    let serving = expiry(env.fs, &kubelet.serving).filter(|_| kubelet.is_default);
     all.extend(serving.map(|(at, _)| (kubelet.serving.clone(), at)));
     let never_renews = |path| [&kubelet.kubeconfig, &kubelet.serving].contains(&path);
     let is_due = |path, at: Timestamp| {
@@ -98,32 +102,33 @@ pub fn due(env: Env) -> BTreeMap<PathBuf, Timestamp> {
     all.iter().filter(|(path, at)| is_due(*path, **at)).map(|(it, at)| (it.clone(), *at)).collect()
 }
 
-/// Reissues a client certificate for the same key, and removes a self-signed one, which the kubelet
-/// then makes again. Returns whether the kubelet has to restart.
-pub fn renew_due(master: &Master) -> Result<bool, String> {
-    let (env, kubelet, due) = (master.env, KubeletFiles::find(master.env), due(master.env));
-    let (live, explain) = (Manifests::live(env.fs, master.profile()), |it| cause::chain(&it));
-    for path in due.keys() {
-        if *path == kubelet.serving {
-            // The certificate goes last, so that a second try still finds it due.
-            files::remove(env.fs, &path.with_extension("key")).map_err(explain)?;
-            files::remove(env.fs, path).map_err(explain)?;
-            continue;
-        }
-        let reissue = |pem: &str| {
-            let validity = valid(env.now() - BACKDATING, env.now() + LIFETIME);
-            Issuer::of(env, &live, path, pem.as_bytes())?.reissue(pem, validity)
-        };
-        let text = files::read(env.fs, path).map_err(explain)?;
-        let new = match user_of(&text).client_certificate_data {
-            Some(data) => {
-                let old = BASE64_STANDARD.decode(&data).map_err(|error| error.to_string())?;
-                let new = reissue(&String::from_utf8_lossy(&old))?;
-                text.replace(&data, &BASE64_STANDARD.encode(new))
-            }
-            None => reissue(&text)?,
-        };
-        files::replace(env.fs, path, &new).map_err(explain)?;
+/// Reissues the certificate in `path` for the same key. One that the kubelet has signed itself is
+/// removed, and the kubelet makes another when it starts.
+pub fn renew(master: &Master, path: &Path) -> Result<(), String> {
+    let (env, explain) = (master.env, |error| cause::chain(&error));
+    let (live, text) =
+        (Manifests::live(env.fs, master.profile()), files::read(env.fs, path).map_err(explain)?);
+    if path == KubeletFiles::find(env).serving && is_signed_by_kubelet(&text) {
+        // The certificate goes last, so that a second try still finds it due.
+        files::remove(env.fs, &path.with_extension("key")).map_err(explain)?;
+        return files::remove(env.fs, path).map_err(explain);
     }
-    Ok(!due.is_empty())
+    let reissue = |pem: &str| {
+        let validity = valid(env.now() - BACKDATING, env.now() + LIFETIME);
+        Issuer::of(env, &live, path, pem.as_bytes())?.reissue(pem, validity)
+    };
+    let new = match user_of(&text).client_certificate_data {
+        Some(data) => {
+            let old = BASE64_STANDARD.decode(&data).map_err(|error| error.to_string())?;
+            text.replace(&data, &BASE64_STANDARD.encode(reissue(&String::from_utf8_lossy(&old))?))
+        }
+        None => reissue(&text)?,
+    };
+    files::replace(env.fs, path, &new).map_err(explain)
+}
+
+/// The kubelet calls its throwaway CA `HOST-ca@SECONDS`.
+fn is_signed_by_kubelet(pem: &str) -> bool {
+    let der = CertificateDer::from_pem_slice(pem.as_bytes()).unwrap_or(Vec::new().into());
+    parse_x509_certificate(&der).is_ok_and(|(_, it)| it.issuer().to_string().contains("-ca@"))
 }

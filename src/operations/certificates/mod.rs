@@ -92,11 +92,7 @@ impl Operation for Renew {
         executor.write(run).await?;
         // A kubelet that cannot start would not start the components again.
         if run.state.direction == Direction::Forward {
-            match kubelet::renew_due(executor.master) {
-                Ok(true) => restart_kubelet(executor).await,
-                Ok(false) => {}
-                Err(reason) => executor.log.note(&format!("the kubelet was not renewed: {reason}")),
-            }
+            renew_kubelet(executor).await;
         }
         Ok(())
     }
@@ -129,6 +125,20 @@ impl Operation for Renew {
             }
         }
         Ok(reasons)
+    }
+}
+
+/// What fails here is still due afterwards, and is reported then.
+async fn renew_kubelet(executor: &Executor<'_>) {
+    let mut has_changed = false;
+    for path in kubelet::due(executor.master.env).keys() {
+        match kubelet::renew(executor.master, path) {
+            Ok(()) => has_changed = true,
+            Err(reason) => executor.log.note(&format!("the kubelet was not renewed: {reason}")),
+        }
+    }
+    if has_changed {
+        restart_kubelet(executor).await;
     }
 }
 
@@ -179,6 +189,8 @@ async fn plan(master: &Master, days: u32, facts: &Facts) -> Result<Plan, Fault> 
                 .filter(|path| is_renewable(master, path)),
         );
     }
+    // It is renewed after the command, and never rolled back.
+    paths.remove(&kubelet::KubeletFiles::find(master.env).kubeconfig);
     for path in paths
         .iter()
         .filter_map(|path| side::resolve(master.env.fs, path).ok())

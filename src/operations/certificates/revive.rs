@@ -3,11 +3,13 @@
 //! are nothing to go back to, so only a renewal that itself fails is undone.
 
 use std::collections::BTreeSet;
+use std::io::ErrorKind;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::{EVERY_CERTIFICATE, Renew, is_ours_to_renew, kubelet, list_by_expiry, readers};
 use crate::change::Component::{self, Apiserver, ControllerManager, Etcd, Scheduler};
@@ -18,7 +20,7 @@ use crate::journal::run::Run;
 use crate::observe::master::Master;
 use crate::observe::proposal::Proposal;
 use crate::plan::Plan;
-use crate::ports::Signal;
+use crate::ports::{Env, Signal};
 use crate::protocol::run::event::{Direction, Event, Fault, Step};
 use crate::targets;
 
@@ -113,13 +115,9 @@ pub async fn health(master: &Master) -> Health {
             .await
             .map_or_else(Health::Broken, |()| Health::Works);
     };
-    let (peers, mut missing) = (peer_urls(&master).await, Vec::new());
-    for (name, url) in &peers {
-        let served = master.env.clients.served_certificate(url).await;
-        let pem = served.map(|der| to_pem("CERTIFICATE", &der)).unwrap_or_default();
-        // After a reboot, a kubelet with an expired certificate starts no member at all.
-        let expiry = expiry_in(master.env.fs, "/".as_ref(), pem.as_bytes());
-        missing.extend(expiry.is_none_or(|(at, _)| at <= master.env.now()).then(|| name.clone()));
+    let (peers, mut missing) = (other_members(&master).await, Vec::new());
+    for (name, socket) in &peers {
+        missing.extend(awaits_renewal(master.env, *socket).await.then(|| name.clone()));
     }
     let node = master.node().await;
     let has_etcd = node.processes.iter().any(|it| it.component == Etcd)
@@ -127,6 +125,20 @@ pub async fn health(master: &Master) -> Health {
     match has_etcd && missing.len() * 2 > peers.len() {
         true => Health::WaitsFor(missing),
         false => Health::Broken(reason),
+    }
+}
+
+/// After a reboot, a kubelet with an expired certificate starts no member at all. A host that does
+/// not answer has some other fault.
+async fn awaits_renewal(env: Env, peer: SocketAddr) -> bool {
+    match timeout(GRACE, env.net.connect_tcp(peer)).await {
+        Ok(Ok(_)) => {
+            let served = env.clients.served_certificate(&format!("https://{peer}")).await;
+            let pem = served.map(|der| to_pem("CERTIFICATE", &der)).unwrap_or_default();
+            expiry_in(env.fs, "/".as_ref(), pem.as_bytes()).is_some_and(|(at, _)| at <= env.now())
+        }
+        Ok(Err(error)) => error.kind() == ErrorKind::ConnectionRefused,
+        Err(_) => false,
     }
 }
 
@@ -140,8 +152,8 @@ async fn why_down(master: &Master) -> Option<String> {
     None
 }
 
-/// The other members' names and peer URLs. Without a quorum, etcd may not list them.
-async fn peer_urls(master: &Master) -> BTreeSet<(String, String)> {
+/// The other members' names and peer addresses. Without a quorum, etcd may not list them.
+async fn other_members(master: &Master) -> BTreeSet<(String, SocketAddr)> {
     let listed = async { master.etcd().await.ok()?.peer_urls().await.ok() }.await;
     let listed =
         listed.map(|all| Vec::from_iter(all.into_iter().map(|it| (it.member, it.address))));
@@ -150,6 +162,5 @@ async fn peer_urls(master: &Master) -> BTreeSet<(String, String)> {
         Some(members.into_iter().filter_map(|it| Some((it.member.name, it.socket?))).collect())
     };
     let all = listed.or_else(known).unwrap_or_default().into_iter();
-    let others = all.filter(|(_, socket)| !master.env.net.is_local(socket.ip()));
-    others.map(|(name, socket)| (name, format!("https://{socket}"))).collect()
+    all.filter(|(_, socket)| !master.env.net.is_local(socket.ip())).collect()
 }

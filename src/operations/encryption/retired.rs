@@ -49,7 +49,6 @@ fn with_key(fs: &dyn Fs, text: &str, resource: &Resource, prefix: &Prefix) -> Op
 }
 
 /// An encryption file with the retired keys that some data needs.
-#[derive(Default)]
 pub struct Reinstated {
     pub path: PathBuf,
     pub text: String,
@@ -59,14 +58,18 @@ pub struct Reinstated {
 }
 
 impl Reinstated {
-    pub async fn find(master: &Master, etcd: &Rc<Etcd>) -> Result<Self, String> {
+    /// `None` if this host has no valid encryption file.
+    pub async fn find(master: &Master, etcd: &Rc<Etcd>) -> Result<Option<Self>, String> {
         let (fs, live) = (master.env.fs, Manifests::live(master.env.fs, master.profile()));
-        let Location::Host(path) = Location::live(fs, &live) else { return Ok(Self::default()) };
+        let Location::Host(path) = Location::live(fs, &live) else { return Ok(None) };
         let text = files::read(fs, &path).unwrap_or_default();
-        let Some(config) = Config::parse(text.as_bytes()) else { return Ok(Self::default()) };
+        let Some(config) = Config::parse(text.as_bytes()) else { return Ok(None) };
         let storage = Storage::new(etcd.clone(), &live.flags(Apiserver));
-        let counts = storage.count(&resources([&config]), &[&config], 0).await?;
-        let mut found = Self { path, text, ..Self::default() };
+        // A rotation refuses a wildcard, and a resource that is in another etcd.
+        let mut rotated = resources([&config]);
+        rotated.retain(|it| !it.name().starts_with('*') && storage.etcd_prefixes(it).is_ok());
+        let counts = storage.count(&rotated, &[&config], 0).await?;
+        let mut found = Self { path, text, keys: BTreeSet::new(), missing: BTreeSet::new() };
         for (resource, prefix) in counts.into_keys() {
             if config.reads_prefix(&resource, &prefix) {
                 continue;
@@ -77,7 +80,7 @@ impl Reinstated {
                 found.missing.insert(prefix);
             }
         }
-        Ok(found)
+        Ok(Some(found))
     }
 
     pub fn write(&self, fs: &dyn Fs) -> Result<(), host::Error> {
@@ -87,8 +90,9 @@ impl Reinstated {
     pub fn describe_missing(&self) -> Option<String> {
         (!self.missing.is_empty()).then(|| {
             format!(
-                "etcd has data under {}, which this master cannot read\nCopy {FOLDER} from another \
-                 master or a backup, and run `quorate rotate encryption-key --reinstate`.",
+                "etcd has data under {}, which this master cannot read\nIf another master or a \
+                 backup has it in {FOLDER}, copy that file here, and run `quorate rotate \
+                 encryption-key --reinstate`. Otherwise add it to the encryption file by hand.",
                 crate::list(&self.missing)
             )
         })

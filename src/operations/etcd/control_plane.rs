@@ -103,7 +103,9 @@ impl Context<'_> {
     /// Restored data may be from before a rotation. The apiserver must still be stopped.
     pub(super) async fn reinstate_keys(&self, etcd: &Rc<Client>) -> Result<(), Fault> {
         let find = async || Reinstated::find(self.master, etcd).await;
-        let it = self.retry(self.master.settings.timeouts.cluster, find).await?;
+        let Some(it) = self.retry(self.master.settings.timeouts.cluster, find).await? else {
+            return Ok(());
+        };
         it.write(self.master.env.fs)?;
         it.describe_missing().inspect(|warning| self.log.note(warning));
         if !it.keys.is_empty() {

@@ -21,6 +21,7 @@ use crate::observe::master::Master;
 use crate::observe::proposal::Proposal;
 use crate::plan::{self, Facts, Plan, SideEdit};
 use crate::protocol::records::ClusterState;
+use crate::protocol::rollout::{Procedure, Rollout, State};
 use crate::protocol::run::event::{Cause, Direction, Fault};
 use crate::protocol::run::goal::SigningKeyStep;
 use crate::{cause, list, targets};
@@ -134,6 +135,16 @@ pub async fn prove(master: &Master, node: &Node) -> Result<(), String> {
         )),
         _ => Ok(()),
     }
+}
+
+/// A command that is repeated after a lost connection must not make a third key.
+pub fn rotation_awaiting_drop<'a>(master: &Master, state: &'a ClusterState) -> Option<&'a Rollout> {
+    use Procedure::{DropOldSigningKeys, RotateSigningKey};
+    let last = state.rollouts.recent.iter().rfind(|it| {
+        it.has_touched() && matches!(it.procedure, Some(RotateSigningKey | DropOldSigningKeys))
+    })?;
+    let is_done = last.procedure == Some(RotateSigningKey) && last.state() == State::Done;
+    (is_done && !old_key_ids(master).ok()?.is_empty()).then_some(last)
 }
 
 /// Refuses to reseal the records while a host that only runs etcd has only the old key.

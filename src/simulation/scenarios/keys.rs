@@ -165,6 +165,8 @@ fn the_signing_key_is_rotated_and_the_records_stay_readable() {
         M1.run(DROP_OLD).await.exits(3).says("a rotation is unfinished");
         M2.run(SIGN).await.exits(0).says("--drop-old");
         assert!(signers().len() == 1 && signers() != old && trusted() == &old | &signers());
+        M1.run(SIGN).await.exits(0).says("Nothing was changed now");
+        assert_eq!(trusted().len(), 2);
         M3.run("drift --all").await.exits(0).says(&flag.name);
         M3.run(DROP_OLD).await.exits(0);
         assert_eq!(trusted(), signers());

@@ -119,7 +119,7 @@ impl Restore<'_> {
                 .map_err(explain)?;
             // Only now, since a record on a lease could expire meanwhile.
             if !matches!(origin, Origin::Member { .. }) {
-                Box::pin(self.reseal_records(scratch, etcd, backup)).await?;
+                Box::pin(self.reseal_records(etcd, backup)).await?;
             }
             let old_revision = status.revision - bump.unwrap_or(0);
             Ok(Prepared {
@@ -219,9 +219,7 @@ impl Restore<'_> {
             return Ok(());
         }
         let reinstated = Reinstated::find(self.context.master, etcd).await?;
-        let now = Config::parse(reinstated.text.as_bytes())
-            .filter(|_| !reinstated.keys.is_empty())
-            .unwrap_or(now);
+        let now = reinstated.and_then(|it| Config::parse(it.text.as_bytes())).unwrap_or(now);
         let (storage, configs) =
             (Storage::new(etcd.clone(), &live.flags(Component::Apiserver)), [&then, &now]);
         let wanted = &resources(configs) | &["secrets".into()].into();

@@ -1,17 +1,19 @@
 //! Resealing quorate's records in restored data, if their key has been dropped since. It is done
-//! in the scratch folder, because a master that rejoins could not tell how to seal its own records.
+//! before that data serves, because a master that rejoins could not tell how to seal its own records.
 
+use std::path::Path;
 use std::rc::Rc;
 
 use super::Restore;
 use crate::cluster::Error;
 use crate::cluster::etcd::Etcd;
 use crate::cluster::last_seen::LastSeenFile;
-use crate::cluster::state_store::{read_key, sealing_key_of};
-use crate::observe::master::Master;
+use crate::cluster::state_store::{StateStore, read_key, sealing_key_of};
+use crate::cluster::tenant;
+use crate::host::{files, tree};
 use crate::operations::etcd::backup::archive::Contents;
 use crate::operations::etcd::explain;
-use crate::operations::etcd::scratch::Scratch;
+use crate::protocol::keyring::Keyring;
 use crate::protocol::seal::Key;
 
 const DEAD_TOKENS: &str = "the data is from before a key was dropped, so its Secrets may hold \
@@ -22,11 +24,17 @@ impl Restore<'_> {
     /// Records that this master cannot read cannot act either, so they do not hold the restore up.
     pub(super) async fn reseal_records(
         &self,
-        scratch: &Scratch,
         etcd: &Rc<Etcd>,
         backup: Option<&Contents>,
     ) -> Result<(), String> {
-        match self.try_reseal(scratch, etcd, backup).await {
+        // The scratch folder will not do, since etcd's own user may be able to write there.
+        let (fs, settings) = (self.context.master.env.fs, &self.context.master.settings);
+        let folder = settings.state_dir.join("etcd/resealing");
+        tree::remove(fs, &folder).map_err(explain)?;
+        files::create_directory(fs, &folder, 0o700).map_err(explain)?;
+        let resealed = self.try_reseal(&folder, etcd, backup).await;
+        tree::remove(fs, &folder).map_err(explain)?;
+        match resealed {
             Ok(false) => {}
             Ok(true) => self.context.log.note(DEAD_TOKENS),
             Err(error) if error.is_refusal() => self.context.log.note(&explain(error)),
@@ -37,23 +45,27 @@ impl Restore<'_> {
 
     async fn try_reseal(
         &self,
-        scratch: &Scratch,
+        folder: &Path,
         etcd: &Rc<Etcd>,
         backup: Option<&Contents>,
     ) -> Result<bool, Error> {
         let (master, env) = (self.context.master, self.context.master.env);
-        let Some(key_file) = self.key_file_of(backup) else { return Ok(false) };
-        let then = sealing_key_of(etcd, key_file).await?;
-        let memory = |state_dir| LastSeenFile { env, state_dir };
-        let remembered = memory(master.settings.state_dir.clone()).load(env.fs)?;
-        if remembered.iter().flat_map(|it| it.keyring.keys()).any(|key| *key == then) {
+        let (Some(then), Some(now)) = (self.key_file_of(backup), self.key_file_of(None)) else {
+            return Ok(false);
+        };
+        let then = sealing_key_of(etcd, then).await?;
+        let memory = |state_dir: &Path| LastSeenFile { env, state_dir: state_dir.into() };
+        let remembered = memory(&master.settings.state_dir).load(env.fs)?;
+        let keyring = remembered.as_ref().map_or(Keyring::of(&now), |it| it.keyring.clone());
+        if keyring.keys().any(|key| *key == then) {
             return Ok(false);
         }
         // What this master remembers of the live records must not learn from the old ones.
-        remembered.inspect(|it| memory(scratch.folder.clone()).replace(env.fs, None, it));
-        let mut settings = master.settings.clone();
-        settings.state_dir = scratch.folder.clone();
-        let store = Master::new(env, settings).with_etcd(etcd.clone()).state_store().await?;
+        let copy = memory(folder);
+        remembered.inspect(|it| copy.replace(env.fs, None, it));
+        let prefix = tenant::recorded_prefix(etcd).await?;
+        let store =
+            StateStore::open(etcd.clone(), None, keyring.sealing, copy, prefix.as_deref()).await?;
         if store.read().await?.unreadable.is_empty() {
             return Ok(false);
         }
