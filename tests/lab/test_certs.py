@@ -81,7 +81,7 @@ def test_a_client_connects_under_an_added_name_and_no_apiserver_restarts(cluster
     before = [(names(master), master.pids()[APISERVER]) for master in cluster]
     m2.run("mv", f"{PKI}/ca.key", "/root/ca.key").expect()
     for command in (add, ("certs", "renew", "--yes")):
-        assert f"{m2.node_name}: the key of the CA" in m1.quorate(*command).expect(3).stderr
+        assert "m2: the key of the CA" in m1.quorate(*command).expect(3).stderr
     m2.run("mv", "/root/ca.key", f"{PKI}/ca.key").expect()
     assert "Nothing restarts" in m1.quorate(*add[:3], "--dry-run", "--exit-code").expect(10).stdout
     assert not any(connects(master, NAME) for master in cluster)
