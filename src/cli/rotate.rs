@@ -3,7 +3,6 @@
 use clap::Subcommand;
 use serde_json::json;
 
-use super::args::SessionArgs;
 use super::failure::Failure;
 use super::output::{Exit, Report};
 use super::rollout::start::{self, Request};
@@ -83,8 +82,8 @@ async fn encryption_key(master: &Master, args: &ProcedureArgs) -> Result<Report,
 }
 
 async fn reinstate(master: &Master, args: &ProcedureArgs) -> Result<Report, Failure> {
-    let is_dry = args.options.dry_run;
-    let waiting = SessionArgs { yes: args.options.waiting.yes || is_dry, ..args.options.waiting };
+    let (is_dry, mut waiting) = (args.options.dry_run, args.options.waiting.clone());
+    waiting.yes |= is_dry;
     let session = CliSession::new(master, &waiting)?;
     let _local_lock = session.await_local_lock().await?;
     let found = Reinstated::find(master, &master.etcd().await?).await.map_err(refusal)?;

@@ -93,7 +93,7 @@ pub struct RunArgs {
     pub permits: SafetyArgs,
 }
 
-#[derive(Debug, Args)]
+#[derive(Debug, Clone, Args)]
 pub struct SessionArgs {
     /// Do not ask for confirmation; required without a terminal
     #[arg(short, long)]
