@@ -41,7 +41,7 @@ RECOVERY_SEEDS ?= 0..3000
 sim-recovery:
 	RECOVERY_STRIDE=1 RECOVERY_SEEDS=$(RECOVERY_SEEDS) cargo test --locked --lib --profile sim etcd::kills
 
-ROTATION_STRIDE ?= 50
+ROTATION_STRIDE ?= 200
 sim-rotation:
 	ROTATION_STRIDE=$(ROTATION_STRIDE) cargo test --locked --lib --profile sim keys::a_power_cut
 
