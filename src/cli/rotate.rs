@@ -15,7 +15,7 @@ use crate::operations::encryption::retired::{self, Reinstated};
 use crate::operations::encryption::rotation;
 use crate::operations::signing_key::{self, users::OldKeyUsers};
 use crate::protocol::rollout::Procedure;
-use crate::protocol::run::event::{Cause, Fault};
+use crate::protocol::run::event::Fault;
 
 const MAX_LISTED: usize = 10;
 const NOT_LISTED: &str = "What still uses the old key could not be listed";
@@ -40,10 +40,6 @@ pub enum RotateCommand {
     },
 }
 
-fn refusal(message: String) -> Failure {
-    Fault::new(Cause::Refused, message).into()
-}
-
 pub async fn rotate(master: &Master, command: RotateCommand) -> Result<Report, Failure> {
     match command {
         RotateCommand::EncryptionKey { reinstate: false, args } => {
@@ -59,7 +55,7 @@ async fn encryption_key(master: &Master, args: &ProcedureArgs) -> Result<Report,
     let report = match start::resume(master, |it| it.change == rotation::CHANGE, args).await? {
         Some(report) => report,
         None => {
-            let set = rotation::change(master).await.map_err(refusal)?.into();
+            let set = rotation::change(master).await.map_err(Fault::refusal)?.into();
             let profile = master.profile();
             if !profile.installer.kubeadm_config && profile.template.is_none() {
                 master.env.terminal.tell(
@@ -86,10 +82,10 @@ async fn reinstate(master: &Master, args: &ProcedureArgs) -> Result<Report, Fail
     waiting.yes |= is_dry;
     let session = CliSession::new(master, &waiting)?;
     let _local_lock = session.await_local_lock().await?;
-    let found = Reinstated::find(master, &master.etcd().await?).await.map_err(refusal)?;
+    let found = Reinstated::find(master, &master.etcd().await?).await.map_err(Fault::refusal)?;
     let found = found
-        .ok_or_else(|| refusal("this host has no apiserver with a valid encryption file".into()))?;
-    found.describe_missing().map_or(Ok(()), |message| Err(refusal(message)))?;
+        .ok_or_else(|| Fault::refusal("this host has no apiserver with a valid encryption file"))?;
+    found.describe_missing().map_or(Ok(()), |message| Err(Fault::refusal(message)))?;
     let (keys, path) =
         (Vec::from_iter(found.keys.iter().map(ToString::to_string)), found.path.display());
     let text = if keys.is_empty() {
@@ -140,8 +136,8 @@ async fn drop_old(master: &Master, args: &ProcedureArgs) -> Result<Report, Failu
     {
         return Ok(report);
     }
-    signing_key::require_key_shared(&state).map_err(refusal)?;
-    let has_old_keys = !signing_key::old_key_ids(master).map_err(refusal)?.is_empty();
+    signing_key::require_key_shared(&state).map_err(Fault::refusal)?;
+    let has_old_keys = !signing_key::old_key_ids(master).map_err(Fault::refusal)?.is_empty();
     let must_be_unused = has_old_keys && !args.options.accept.contains(&Guard::Tokens);
     let users = OldKeyUsers::find(master).await;
     match &users {
@@ -156,12 +152,11 @@ async fn drop_old(master: &Master, args: &ProcedureArgs) -> Result<Report, Failu
             return Ok(report.with_error(Exit::Refused, message));
         }
         Ok(users) => master.env.terminal.tell(&(describe(users) + "\n")),
-        Err(reason) if must_be_unused => return Err(refusal(reason.clone())),
+        Err(reason) if must_be_unused => return Err(Fault::refusal(reason).into()),
         Err(reason) => master.env.terminal.tell(&format!("{NOT_LISTED}: {reason}\n")),
     }
-    Ok(start::procedure(master, procedure, args)
-        .await?
-        .with_field("oldKeyUsers", json!(users.ok())))
+    let report = start::procedure(master, procedure, args).await?;
+    Ok(report.with_field("oldKeyUsers", json!(users.ok())))
 }
 
 fn describe(users: &OldKeyUsers) -> String {

@@ -21,7 +21,7 @@ use crate::plan::footprint::names_master;
 use crate::plan::kubeadm::{is_patch, paths_in};
 use crate::plan::{self, Disk, Facts, FileEntry, Source, secrets};
 use crate::ports::Fs;
-use crate::protocol::run::event::{Cause, Fault};
+use crate::protocol::run::event::Fault;
 use crate::targets;
 
 pub const FORMAT: u32 = 1;
@@ -52,22 +52,21 @@ struct BundledFile {
     gid: u32,
 }
 
-fn refusal(message: String) -> Fault {
-    Fault::new(Cause::Refused, message)
-}
-
 impl Bundle {
     /// Bundles the changes in the cluster's record for the master that `node` describes.
     pub async fn create(master: &Master, node: NodeValues) -> Result<Self, Fault> {
         let (record, facts) = (master.record().await?, targets::facts(master).await?);
         if let Some(rollout) = record.rollouts.active_unless_dry_run() {
-            return Err(refusal(format!("rollout {} is under way; let it end first", rollout.id)));
+            return Err(Fault::refusal(format!(
+                "rollout {} is under way; let it end first",
+                rollout.id
+            )));
         }
         let here = master.desired(Some(&record))?;
         let config = ConfigUpdate::plan(master, &record.changes, &here.changes, &facts).await?;
         if config.as_ref().is_some_and(ConfigUpdate::is_needed) {
-            return Err(refusal(
-                "kubeadm-config does not match the changes in force; run `quorate sync`".into(),
+            return Err(Fault::refusal(
+                "kubeadm-config does not match the changes in force; run `quorate sync`",
             ));
         }
         let changes: Vec<_> = record.changes.iter().filter(|it| !it.is_retired(&facts)).collect();
@@ -111,7 +110,9 @@ impl Bundle {
         for edit in edits.iter().filter(|edit| facts.source(edit.component).is_ok()) {
             for (field, _) in edit.config_fields() {
                 let path = facts.document_path(edit.component, field).map_err(|it| refused(&it))?;
-                let Some(entry) = facts.disk.read_entry(&path).map_err(refusal)? else { continue };
+                let Some(entry) = facts.disk.read_entry(&path).map_err(Fault::refusal)? else {
+                    continue;
+                };
                 let text = String::from_utf8_lossy(entry.content.as_deref().unwrap_or_default());
                 match names_master(&text, &facts.node)
                     && desired.change.edits.iter().any(Edit::uses_node_values)
@@ -163,7 +164,7 @@ impl Bundle {
             .disk
             .resolve_allowed(path)
             .and_then(|real| facts.disk.read_entry(&real))
-            .map_err(refusal)?;
+            .map_err(Fault::refusal)?;
         let made = |content: Option<Vec<u8>>, mode| {
             let model = own.clone().unwrap_or(FileEntry {
                 content: None,
@@ -184,7 +185,7 @@ impl Bundle {
                 .clone()
                 .filter(|it| desired.matches_file(path, file, it, facts) == Some(true))
                 .ok_or_else(|| {
-                    refusal(format!(
+                    Fault::refusal(format!(
                         "{} on this master does not match the change {}; see `quorate drift`",
                         path.display(),
                         desired.name()
@@ -200,16 +201,17 @@ impl Bundle {
         if let Some(path) = self.required_files.iter().find(|path| !master.env.fs.exists(path)) {
             let advice =
                 "a change needs it and the bundle does not include it, so put it there first";
-            return Err(refusal(format!("{} is missing; {advice}", path.display())));
+            return Err(Fault::refusal(format!("{} is missing; {advice}", path.display())));
         }
         let (folders, mut new) = (master.side_file_folders(), Vec::new());
         for (path, packed) in &self.files {
-            let (real, entry) = (folders.resolve_allowed(path).map_err(refusal)?, packed.entry()?);
+            let (real, entry) =
+                (folders.resolve_allowed(path).map_err(Fault::refusal)?, packed.entry()?);
             match side::read_entry(master.env.fs, &real)? {
                 None => new.push((real, entry)),
                 Some(found) if found.content == entry.content => {}
                 Some(_) => {
-                    return Err(refusal(format!(
+                    return Err(Fault::refusal(format!(
                         "{} already exists with different content; move it away first",
                         path.display()
                     )));
@@ -218,7 +220,7 @@ impl Bundle {
         }
         let folder = master.profile().installer.patches.as_ref();
         if !self.patches.keys().all(|name| is_patch(name)) {
-            return Err(refusal("the bundle has a patch that quorate did not make".into()));
+            return Err(Fault::refusal("the bundle has a patch that quorate did not make"));
         }
         for (path, entry) in &new {
             path.parent()
@@ -261,7 +263,7 @@ impl From<FileEntry> for BundledFile {
 impl BundledFile {
     fn entry(&self) -> Result<FileEntry, Fault> {
         let content = self.base64.as_ref().map(|text| BASE64_STANDARD.decode(text)).transpose();
-        let content = content.map_err(|_| refusal("the bundle is damaged".into()))?;
+        let content = content.map_err(|_| Fault::refusal("the bundle is damaged"))?;
         Ok(FileEntry { content, mode: self.mode & 0o777, uid: self.uid, gid: self.gid })
     }
 }

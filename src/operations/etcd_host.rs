@@ -14,21 +14,17 @@ use crate::observe::master::Master;
 use crate::observe::proposal::refused;
 use crate::ports::Env;
 use crate::profile::EtcdAccess;
-use crate::protocol::run::event::{Cause, Fault};
+use crate::protocol::run::event::Fault;
 use crate::protocol::seal::Key;
 use crate::targets::effective_arguments;
 
 const ACCESS_FILE: &str = "config.d/10-etcd-host.yaml";
 
-fn refusal(message: impl Into<String>) -> Fault {
-    Fault::new(Cause::Refused, message.into())
-}
-
 /// Writes nothing unless the key is the one that the masters use in this host's etcd. Returns the
 /// paths that it wrote.
 pub async fn install_key(env: Env, config_dir: &Path, key: &Key) -> Result<Vec<PathBuf>, Fault> {
     if detect::settings(env, config_dir).is_ok_and(|it| !it.profile.etcd_only) {
-        return Err(refusal("this host is a master, and has the key already"));
+        return Err(Fault::refusal("this host is a master, and has the key already"));
     }
     let mut settings =
         detect::settings_with_profile(env, config_dir, Some("etcd")).map_err(|it| refused(&it))?;
@@ -59,7 +55,7 @@ fn access_of_running_etcd(env: Env) -> Result<EtcdAccess, Fault> {
     running.retain(|process| process.component == Component::Etcd && process.pod_uid().is_none());
     let advice = "Set `etcd` in /etc/quorate/config.yaml, with its endpoints, ca, cert and key.";
     let [process] = &running[..] else {
-        return Err(refusal(match running.len() {
+        return Err(Fault::refusal(match running.len() {
             0 => "systemd runs no etcd on this host; start it first".into(),
             count => format!("{count} processes of etcd run on this host\n{advice}"),
         }));
@@ -67,8 +63,9 @@ fn access_of_running_etcd(env: Env) -> Result<EtcdAccess, Fault> {
     let environment = process.environment();
     let flags = Flags::parse(&effective_arguments(Component::Etcd, &process.args, &environment));
     let urls = flags.last("advertise-client-urls");
-    let urls =
-        urls.ok_or_else(|| refusal(format!("etcd's flags do not say how to reach it\n{advice}")))?;
+    let urls = urls.ok_or_else(|| {
+        Fault::refusal(format!("etcd's flags do not say how to reach it\n{advice}"))
+    })?;
     let file = |variable: &str, flag| {
         environment.get(variable).map(String::as_str).or(flags.last(flag)).map(PathBuf::from)
     };
@@ -83,14 +80,14 @@ fn access_of_running_etcd(env: Env) -> Result<EtcdAccess, Fault> {
 async fn require_masters_key(master: &Master, key: &Key) -> Result<(), Fault> {
     let (env, etcd) = (master.env, master.etcd().await?);
     if !etcd.members().iter().any(|member| member.is_local(env.net)) {
-        return Err(refusal("no member of that etcd advertises an address of this host"));
+        return Err(Fault::refusal("no member of that etcd advertises an address of this host"));
     }
     let prefix = tenant::recorded_prefix(&etcd).await?;
     let last_seen = LastSeenFile { env, state_dir: master.settings.state_dir.clone() };
     let store = StateStore::open(etcd, None, key.clone(), last_seen, prefix.as_deref()).await?;
     match store.read().await?.agents.iter().any(|it| !it.etcd_only && it.key_id == Some(key.id())) {
         true => Ok(()),
-        false => Err(refusal(
+        false => Err(Fault::refusal(
             "no master's agent uses this key in this etcd\n\
              Take the key from a master of this cluster, and see that quorate.service runs there.",
         )),

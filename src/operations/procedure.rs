@@ -9,18 +9,14 @@ use crate::list;
 use crate::observe::master::Master;
 use crate::plan::{Facts, Plan};
 use crate::protocol::rollout::Procedure;
-use crate::protocol::run::event::{Cause, Fault};
+use crate::protocol::run::event::Fault;
 use crate::protocol::run::goal::{JobAction, SigningKeyStep};
-
-fn refusal(message: String) -> Fault {
-    Fault::new(Cause::Refused, message)
-}
 
 pub fn shared_secrets(master: &Master, procedure: &Procedure) -> Result<Vec<SharedSecret>, Fault> {
     if *procedure != Procedure::RotateSigningKey {
         return Ok(Vec::new());
     }
-    let path = signing_key::next_key_path(master).map_err(refusal)?;
+    let path = signing_key::next_key_path(master).map_err(Fault::refusal)?;
     Ok(vec![SharedSecret { path, origin: SecretOrigin::SigningKey }])
 }
 
@@ -31,7 +27,7 @@ pub fn common_file(master: &Master, procedure: &Procedure) -> Result<Option<Path
         Procedure::DropOldSigningKeys => signing_key::present_key_path(master),
         Procedure::RenewCertificates | Procedure::AddNames(_) => return Ok(None),
     };
-    path.map(Some).map_err(refusal)
+    path.map(Some).map_err(Fault::refusal)
 }
 
 /// Plans a pass for its review. If there is nothing to do, the running process must agree.
@@ -39,16 +35,20 @@ pub async fn plan(master: &Master, action: &JobAction, facts: &Facts) -> Result<
     let plan = match action {
         JobAction::SigningKey { step } => {
             if *step == SigningKeyStep::DropOld {
-                signing_key::require_signing_with_file(master, facts).await.map_err(refusal)?;
+                signing_key::require_signing_with_file(master, facts)
+                    .await
+                    .map_err(Fault::refusal)?;
             }
-            signing_key::plan(master, *step, facts).map_err(refusal)?
+            signing_key::plan(master, *step, facts).map_err(Fault::refusal)?
         }
-        JobAction::AddNames { names } => names::plan(master, names, facts).map_err(refusal)?,
+        JobAction::AddNames { names } => {
+            names::plan(master, names, facts).map_err(Fault::refusal)?
+        }
         JobAction::RenewCertificates => certificates::plan_renewal_now(master, facts).await?,
         other => unreachable!("no procedure has the action {other:?}"),
     };
     if plan.is_empty() {
-        prove(master, action).await.map_err(refusal)?;
+        prove(master, action).await.map_err(Fault::refusal)?;
     }
     Ok(plan)
 }

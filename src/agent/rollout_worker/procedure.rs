@@ -4,7 +4,7 @@ use super::RolloutWorker;
 use crate::operations::{certificates, procedure, signing_key};
 use crate::plan::Plan;
 use crate::protocol::rollout::{OutcomeReport, Procedure};
-use crate::protocol::run::event::{Cause, Fault};
+use crate::protocol::run::event::Fault;
 use crate::protocol::run::goal::{Goal, JobAction};
 
 impl RolloutWorker {
@@ -42,7 +42,7 @@ impl RolloutWorker {
         if !state.trusts_replaced_key {
             return Ok(false);
         }
-        signing_key::require_key_shared(&state).map_err(|why| Fault::new(Cause::Refused, why))?;
+        signing_key::require_key_shared(&state).map_err(Fault::refusal)?;
         let rekey = async || self.master.state_store().await?.rekey().await;
         self.retry_while_unavailable(rekey).await.map(|()| true)
     }

@@ -12,13 +12,9 @@ use crate::host::files;
 use crate::list;
 use crate::operations::{procedure, secret_files};
 use crate::protocol::rollout::NodePhase;
-use crate::protocol::run::event::{Cause, Fault};
+use crate::protocol::run::event::Fault;
 use crate::protocol::seal::Key;
 use crate::protocol::secret_exchange::{Exchange, Files, MAX_SECRET_BYTES, OFFERS, Offer};
-
-fn refusal(message: String) -> Fault {
-    Fault::new(Cause::Refused, message)
-}
 
 pub(super) fn keyed_hash(key: &Key, content: &[u8]) -> String {
     key.keyed_hash(&crate::sha256(content.trim_ascii()))
@@ -63,7 +59,8 @@ impl RolloutWorker {
                     for secret in &wanted {
                         self.require_no_conflict(&exchange, &secret.path)?;
                     }
-                    own.sent = exchange.to_send((self.node(), &own), &held).map_err(refusal)?;
+                    own.sent =
+                        exchange.to_send((self.node(), &own), &held).map_err(Fault::refusal)?;
                     let is_over = wanted.iter().all(|it| exchange.all_have(&it.path));
                     if is_over && published.as_ref() == Some(&own) {
                         return Ok(lines);
@@ -82,9 +79,11 @@ impl RolloutWorker {
                 Err(silent) => silent,
             };
             if self.has_another_failed() {
-                return Err(refusal("the secrets were not exchanged".into()));
+                return Err(Fault::refusal("the secrets were not exchanged"));
             } else if began.elapsed() >= self.master.settings.timeouts.verify {
-                return Err(refusal(format!("the exchange of secrets still waits for {late}")));
+                return Err(Fault::refusal(format!(
+                    "the exchange of secrets still waits for {late}"
+                )));
             }
             sleep(POLL_INTERVAL / 4).await;
         }
@@ -94,7 +93,8 @@ impl RolloutWorker {
     fn own_secrets(&self, wanted: &[SharedSecret]) -> Result<(Files, String), Fault> {
         let (mut held, mut lines) = (Files::new(), String::new());
         for secret in wanted {
-            let (on_disk, in_use) = secret_files::read(&self.master, secret).map_err(refusal)?;
+            let (on_disk, in_use) =
+                secret_files::read(&self.master, secret).map_err(Fault::refusal)?;
             if let (None, Some(content)) = (&on_disk, &in_use) {
                 lines += &self.keep(secret, content)?;
             } else if secret.origin == SecretOrigin::SigningKey
@@ -108,7 +108,7 @@ impl RolloutWorker {
         }
         if held.values().map(Vec::len).sum::<usize>() > MAX_SECRET_BYTES {
             let limit = MAX_SECRET_BYTES >> 10;
-            return Err(refusal(format!(
+            return Err(Fault::refusal(format!(
                 "the files to distribute are over the limit of {limit} KiB"
             )));
         }
@@ -129,7 +129,7 @@ impl RolloutWorker {
 
     fn require_no_conflict(&self, exchange: &Exchange, path: &Path) -> Result<(), Fault> {
         exchange.conflict(path).map_or(Ok(()), |[one, other]| {
-            Err(refusal(format!(
+            Err(Fault::refusal(format!(
                 "{} is not the same on {one} and {other}\n\
                  Move the wrong one away, and that master gets the other.",
                 path.display()
@@ -147,16 +147,16 @@ impl RolloutWorker {
         let is_first = exchange.0.first().is_some_and(|(node, _)| *node == self.node());
         match (exchange.sender(&secret.path), &secret.origin) {
             (Some(_), _) => Ok(exchange.receive(identity, &secret.path)),
-            (None, SecretOrigin::Nowhere) => Err(refusal(format!(
+            (None, SecretOrigin::Nowhere) => Err(Fault::refusal(format!(
                 "no master has {}\nPut it on any one of them.",
                 secret.path.display()
             ))),
             (None, SecretOrigin::EncryptionKey(key)) => {
-                Err(refusal(format!("no master's encryption file has the key {key}")))
+                Err(Fault::refusal(format!("no master's encryption file has the key {key}")))
             }
             (None, SecretOrigin::Random) => Ok(is_first.then(secret_files::random_key)),
             (None, SecretOrigin::SigningKey) if is_first => {
-                secret_files::signing_key(&self.master).await.map(Some).map_err(refusal)
+                secret_files::signing_key(&self.master).await.map(Some).map_err(Fault::refusal)
             }
             (None, SecretOrigin::SigningKey) => Ok(None),
         }

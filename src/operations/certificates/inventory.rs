@@ -81,9 +81,9 @@ pub async fn inspect(master: &Master) -> Vec<Entry> {
 
     let kubelet = KubeletFiles::find(master.env);
     let url = Some(format!("https://{}", kubelet.server));
-    let own = [(kubelet.kubeconfig, None), (kubelet.rotated, None), (kubelet.serving, url)];
+    let own = [(kubelet.kubeconfig, None), (kubelet.rotated.clone(), None), (kubelet.serving, url)];
     uses.extend(own.map(|(path, url)| Use { path, component: Component::Kubelet, url }));
-    let states = join_all(uses.iter().map(|it| state(&node, it))).await;
+    let states = join_all(uses.iter().map(|it| state(&node, it, &kubelet.rotated))).await;
 
     // A link and its target are one file, which is listed under the name that a flag gives it.
     let mut entries = BTreeMap::new();
@@ -134,7 +134,7 @@ async fn control_plane_uses(master: &Master, node: &Node) -> Vec<Use> {
     uses
 }
 
-async fn state(node: &Node, Use { path, component, url }: &Use) -> State {
+async fn state(node: &Node, Use { path, component, url }: &Use, rotated: &Path) -> State {
     if let Some(url) = url.as_ref().filter(|url| url.starts_with("https:")) {
         return match is_served(node.env, path, url).await {
             Ok(true) => State::Served,
@@ -143,9 +143,7 @@ async fn state(node: &Node, Use { path, component, url }: &Use) -> State {
         };
     }
     // The kubelet itself writes its rotated certificate, and a kubeconfig that names it.
-    let expiry_of = |path| expiry(node.env.fs, path);
-    let rotated = KubeletFiles::find(node.env).rotated;
-    let is_kubelets_own = || expiry_of(path) == expiry_of(&rotated);
+    let is_kubelets_own = || expiry(node.env.fs, path) == expiry(node.env.fs, rotated);
     let mut processes = node.processes.iter().filter(|it| it.component == *component);
     match (processes.next(), node.env.fs.metadata(path)) {
         (Some(_), Ok(_)) if *component == Component::Kubelet && is_kubelets_own() => State::Loaded,

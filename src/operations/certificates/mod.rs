@@ -205,16 +205,16 @@ async fn plan(master: &Master, days: u32, facts: &Facts) -> Result<Plan, Fault> 
 /// Plans a renewal that a person has asked for. It refuses where the renewal could do nothing.
 pub async fn plan_renewal_now(master: &Master, facts: &Facts) -> Result<Plan, Fault> {
     let (env, profile) = (master.env, master.profile());
-    let (live, refusal) = (Manifests::live(env.fs, profile), |it| Fault::new(Cause::Refused, it));
+    let live = Manifests::live(env.fs, profile);
     if profile.renew_command.is_none() {
-        return Err(refusal(format!(
+        return Err(Fault::refusal(format!(
             "the profile {} has no command that renews certificates; see `quorate doctor`",
             profile.name
         )));
     }
     if let Some(path) = live.host_file(Component::Apiserver, "tls-cert-file") {
         let pem = files::read(env.fs, &path)?;
-        Issuer::of(env, &live, &path, pem.as_bytes()).map_err(refusal)?;
+        Issuer::of(env, &live, &path, pem.as_bytes()).map_err(Fault::refusal)?;
     }
     plan(master, EVERY_CERTIFICATE, facts).await
 }

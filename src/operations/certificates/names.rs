@@ -26,7 +26,7 @@ use crate::observe::local::Node;
 use crate::observe::master::Master;
 use crate::observe::proposal::Proposal;
 use crate::plan::{self, Facts, FileEntry, Plan, SideEdit};
-use crate::protocol::run::event::{Cause, Direction, Fault};
+use crate::protocol::run::event::{Direction, Fault};
 use crate::text::unbracket;
 use crate::{cause, targets};
 
@@ -81,7 +81,7 @@ pub struct AddNames(pub Vec<String>);
 impl Operation for AddNames {
     async fn plan(&self, master: &Master, _: bool) -> Result<Proposal, Fault> {
         let facts = targets::facts(master).await?;
-        let plan = plan(master, &self.0, &facts).map_err(|why| Fault::new(Cause::Refused, why))?;
+        let plan = plan(master, &self.0, &facts).map_err(Fault::refusal)?;
         Ok(Proposal::new(master, plan, facts.version.ok()))
     }
 

@@ -22,7 +22,7 @@ use crate::observe::proposal::Proposal;
 use crate::plan::{self, Facts, Plan, SideEdit};
 use crate::protocol::records::ClusterState;
 use crate::protocol::rollout::{Procedure, Rollout, State};
-use crate::protocol::run::event::{Cause, Direction, Fault};
+use crate::protocol::run::event::{Direction, Fault};
 use crate::protocol::run::goal::SigningKeyStep;
 use crate::{cause, list, targets};
 use files::KeyFiles;
@@ -34,7 +34,7 @@ pub struct ReplaceSigningKey(pub SigningKeyStep);
 impl Operation for ReplaceSigningKey {
     async fn plan(&self, master: &Master, _: bool) -> Result<Proposal, Fault> {
         let facts = targets::facts(master).await?;
-        let plan = plan(master, self.0, &facts).map_err(|why| Fault::new(Cause::Refused, why))?;
+        let plan = plan(master, self.0, &facts).map_err(Fault::refusal)?;
         Ok(Proposal::new(master, plan, facts.version.ok()))
     }
 

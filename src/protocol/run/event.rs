@@ -402,6 +402,10 @@ impl Fault {
         Self { cause, message: message.into(), culprit: None }
     }
 
+    pub fn refusal(message: impl Into<String>) -> Self {
+        Self::new(Cause::Refused, message)
+    }
+
     pub fn blaming(self, culprit: Culprit) -> Self {
         Self { culprit: Some(culprit), ..self }
     }
