@@ -11,7 +11,7 @@ use super::overlay::Overlay;
 use super::service::Service;
 use super::side::{Disk, FileEntry};
 use crate::change::{Change, Component, Flags, NodeValues, Setting};
-use crate::manifest::Pod;
+use crate::manifest::{Pod, has_placeholder};
 
 /// A manifest or template as it is on disk.
 #[derive(Debug, Clone)]
@@ -106,6 +106,20 @@ impl Facts {
             if let Ok(Service { definition, .. }) = service {
                 *service = Service::read(definition.clone(), &*self.disk);
             }
+        }
+    }
+
+    /// Makes the component's processes new ones. Where a rendering decides the arguments, they keep
+    /// those that they have.
+    pub(super) fn restart(&mut self, component: Component) {
+        let container = self.pod(component).ok().and_then(|pod| pod.container(component));
+        let args = container.and_then(|it| it.arguments()).filter(|args| {
+            self.appended_to(component).next().is_none()
+                && !args.iter().any(|it| has_placeholder(it))
+        });
+        for process in self.running.iter_mut().filter(|it| it.component == component) {
+            process.age = Duration::ZERO;
+            args.iter().for_each(|args| process.args.clone_from(args));
         }
     }
 

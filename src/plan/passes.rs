@@ -1,4 +1,4 @@
-//! Planning passes, each on the files as the ones before it would leave them.
+//! Planning passes, each on the master as the ones before it would leave it.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -23,6 +23,7 @@ pub fn passes(
         let plan = update(set, &state, profile, &facts)?;
         state.apply_set(set, &plan.footprints, &Provenance::default());
         facts = after(facts, &plan)?;
+        plan.restarts.iter().for_each(|component| facts.restart(*component));
         plans.push(plan);
     }
     let been_through = |plans: &[Plan]| {
