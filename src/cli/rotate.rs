@@ -5,8 +5,8 @@ use serde_json::json;
 
 use super::failure::Failure;
 use super::output::{Exit, Report};
+use super::rollout::ProcedureArgs;
 use super::rollout::start::{self, Request};
-use super::rollout::{ProcedureArgs, result};
 use super::session::CliSession;
 use crate::change::Guard;
 use crate::list;
@@ -108,12 +108,8 @@ async fn reinstate(master: &Master, args: &ProcedureArgs) -> Result<Report, Fail
 
 async fn sign(master: &Master, args: &ProcedureArgs) -> Result<Report, Failure> {
     let state = master.cluster_state().await?;
-    let report = match signing_key::rotation_awaiting_drop(master, &state) {
-        Some(earlier) => result::report_ended(master, earlier).await.with_appended_text(
-            "Nothing was changed now: that rotation is done, and its old key is still accepted.\n",
-        ),
-        None => start::procedure(master, Procedure::RotateSigningKey, args).await?,
-    };
+    signing_key::require_old_key_dropped(master, &state).map_err(Fault::refusal)?;
+    let report = start::procedure(master, Procedure::RotateSigningKey, args).await?;
     if !report.is_done() {
         return Ok(report);
     }

@@ -137,14 +137,20 @@ pub async fn prove(master: &Master, node: &Node) -> Result<(), String> {
     }
 }
 
-/// A command that is repeated after a lost connection must not make a third key.
-pub fn rotation_awaiting_drop<'a>(master: &Master, state: &'a ClusterState) -> Option<&'a Rollout> {
+/// A command that is repeated after a lost connection must not make a third key. Nor may it
+/// succeed, since whoever repeats it may want the present key gone.
+pub fn require_old_key_dropped(master: &Master, state: &ClusterState) -> Result<(), String> {
     use Procedure::{DropOldSigningKeys, RotateSigningKey};
     let last = state.rollouts.recent.iter().rfind(|it| {
         it.has_touched() && matches!(it.procedure, Some(RotateSigningKey | DropOldSigningKeys))
-    })?;
-    let is_done = last.procedure == Some(RotateSigningKey) && last.state() == State::Done;
-    (is_done && !old_key_ids(master).ok()?.is_empty()).then_some(last)
+    });
+    match last.filter(|it| it.procedure == Some(RotateSigningKey) && it.state() == State::Done) {
+        Some(Rollout { id, at, .. }) if !old_key_ids(master)?.is_empty() => Err(format!(
+            "rollout {id} of {at:.0} has rotated the key, and the old one is still accepted\n\
+             Run `quorate rotate service-account-key --drop-old` before the next rotation."
+        )),
+        _ => Ok(()),
+    }
 }
 
 /// Refuses to reseal the records while a host that only runs etcd has only the old key.

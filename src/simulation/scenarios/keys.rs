@@ -18,6 +18,7 @@ use crate::simulation::rest::unrest;
 const ENCRYPT: &str = "rotate encryption-key --yes";
 const SIGN: &str = "rotate service-account-key --yes";
 const DROP_OLD: &str = "rotate service-account-key --drop-old --yes";
+const ROTATED: &str = "has rotated the key, and the old one is still accepted";
 const FILE: &str = "/etc/kubernetes/encryption/config.yaml";
 const FOLDER: &str = "/etc/kubernetes/encryption-keys";
 /// The port calls between one power cut and the next.
@@ -156,6 +157,15 @@ fn an_abandoned_rotation_is_finished_and_the_set_that_began_encryption_still_rol
 }
 
 #[test]
+fn a_dry_run_counts_on_the_reloading_that_its_first_pass_turns_on() {
+    scenario(Setup::WITH_KEYS, async || {
+        let text = M1.run("rotate encryption-key --dry-run").await.exits(0).text;
+        let takes = Vec::from_iter(text.lines().filter_map(|line| line.strip_prefix("It takes ")));
+        assert_eq!(takes, ["a restart.", "a reload and no restart."]);
+    });
+}
+
+#[test]
 fn the_signing_key_is_rotated_and_the_records_stay_readable() {
     with_client(async || {
         let (flag, old) = (Flag::good(Scheduler), signers());
@@ -165,7 +175,7 @@ fn the_signing_key_is_rotated_and_the_records_stay_readable() {
         M1.run(DROP_OLD).await.exits(3).says("a rotation is unfinished");
         M2.run(SIGN).await.exits(0).says("--drop-old");
         assert!(signers().len() == 1 && signers() != old && trusted() == &old | &signers());
-        M1.run(SIGN).await.exits(0).says("Nothing was changed now");
+        M1.run(SIGN).await.exits(3).says(ROTATED);
         assert_eq!(trusted().len(), 2);
         M3.run("drift --all").await.exits(0).says(&flag.name);
         M3.run(DROP_OLD).await.exits(0);
@@ -228,7 +238,7 @@ fn rotate_with_power_cuts(commands: &[&str], cuts: &[u64]) -> u64 {
             while timeout(Duration::from_secs(3600), M1.start(command).output())
                 .await
                 .expect("the command does not end")
-                .is_none_or(|output| output.exit != 0)
+                .is_none_or(|output| output.exit != 0 && !output.text.contains(ROTATED))
             {
                 tries += 1;
                 assert!(tries < 10, "`{command}` keeps failing after {cuts:?}");
