@@ -48,7 +48,7 @@ use crate::journal::store::LocalLock;
 use crate::observe::master::Master;
 use crate::operations::request::{ExecutionRequest, ExecutionResult, RunError};
 use crate::ports::Env;
-use crate::protocol::run::event::{Cause, Fault};
+use crate::protocol::run::event::Fault;
 
 /// The same as the default of `--lock-wait`.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(3600);
@@ -101,8 +101,8 @@ pub async fn serve(env: Env, config_dir: PathBuf) -> Result<(), host::Error> {
 
 /// Each task opens its own `Master`, so that it uses the current configuration and certificates.
 fn open_master(env: Env, config_dir: &Path) -> Result<Master, Fault> {
-    let settings = detect::settings(env, config_dir)
-        .map_err(|error| Fault::new(Cause::Refused, cause::chain(&error)))?;
+    let settings =
+        detect::settings(env, config_dir).map_err(|error| Fault::refusal(cause::chain(&error)))?;
     Ok(Master::new(env, settings))
 }
 

@@ -11,22 +11,21 @@ use crate::observe::control_plane::{Depth, MasterView};
 use crate::observe::master::Master;
 use crate::protocol::records::AgentRegistration;
 use crate::protocol::rollout::NodeStatus;
-use crate::protocol::run::event::{Cause, Fault};
+use crate::protocol::run::event::Fault;
 
 pub async fn nodes(master: &Master, set: &ChangeSet) -> Result<Vec<NodeStatus>, Fault> {
-    let refuse = |message| Fault::new(Cause::Refused, message);
     if master.profile().etcd_only {
-        return Err(refuse("this host runs only etcd; start the rollout on a master".into()));
+        return Err(Fault::refusal("this host runs only etcd; start the rollout on a master"));
     }
     let control_plane = master.observe(master.settings.timeouts.health, Depth::Quick).await;
     if let Err(reason) = &control_plane.nodes
         && !master.node().await.is_stacked()
     {
-        return Err(refuse(format!("the masters cannot be listed: {reason}")));
+        return Err(Fault::refusal(format!("the masters cannot be listed: {reason}")));
     }
     let cluster_state = master.cluster_state().await?;
     if let others @ [_, ..] = &cluster_state.unreadable_agents()[..] {
-        return Err(refuse(format!(
+        return Err(Fault::refusal(format!(
             "the agent on {} has another key than this master, or an older release\n\
              Give every master the same key file and release.",
             list(others)
@@ -36,7 +35,7 @@ pub async fn nodes(master: &Master, set: &ChangeSet) -> Result<Vec<NodeStatus>, 
     agents.sort_by(|a, b| a.node.cmp(&b.node));
     let missing = without_agent(&control_plane.masters, &agents);
     if !missing.is_empty() {
-        return Err(refuse(format!(
+        return Err(Fault::refusal(format!(
             "there is no live agent on {}\nSee `systemctl status quorate` there.",
             list(missing)
         )));
@@ -45,7 +44,7 @@ pub async fn nodes(master: &Master, set: &ChangeSet) -> Result<Vec<NodeStatus>, 
         (master.etcd().await?.members(), master.members_without_agent(&agents).await?);
     let has_member = members.iter().any(|member| member.is_local(master.env.net));
     if !missing.is_empty() && changes_etcd(master, set, has_member).await? {
-        return Err(refuse(format!(
+        return Err(Fault::refusal(format!(
             "this changes etcd, and there is no live agent on its member {}\n\
              Install quorate there, and run `quorate etcd share-key | ssh HOST sudo quorate etcd install-key`.",
             list(missing)
@@ -54,14 +53,14 @@ pub async fn nodes(master: &Master, set: &ChangeSet) -> Result<Vec<NodeStatus>, 
     if let Ok(nodes) = &control_plane.nodes
         && let foreign @ [_, ..] = &of_another_cluster(&control_plane.masters, nodes, &agents)[..]
     {
-        return Err(refuse(format!(
+        return Err(Fault::refusal(format!(
             "the agent on {} is not on a node of this cluster\n\
              Of the clusters that share an etcd, only one can use quorate. Stop that agent.",
             list(foreign)
         )));
     }
     if let Some(reason) = mixed_versions(&agents, VERSION) {
-        return Err(refuse(format!(
+        return Err(Fault::refusal(format!(
             "{reason}\nIf the package there is new already, run \
              `systemctl reload quorate` there."
         )));

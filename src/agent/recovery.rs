@@ -15,7 +15,7 @@ use crate::journal::store::{JournalFingerprint, LocalLock};
 use crate::observe::master::Master;
 use crate::operations::request::{ExecutionRequest, Task};
 use crate::protocol::lock;
-use crate::protocol::run::event::{Cause, Fault};
+use crate::protocol::run::event::Fault;
 use crate::protocol::run::state::Phase;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(5);
@@ -147,7 +147,7 @@ async fn recover_once(agent: &Agent, known: &mut Option<JournalSummary>) -> Resu
             return Ok(true);
         }
         OpenRun::Unconfirmed(run) => {
-            return Err(Fault::new(Cause::Refused, recovery::unconfirmed_message(&run)));
+            return Err(Fault::refusal(recovery::unconfirmed_message(&run)));
         }
         OpenRun::Interrupted(_) | OpenRun::Damaged(_) => {}
         OpenRun::None if unexamined => recovery::clean_up_journals(&master, &local_lock).await,

@@ -51,10 +51,7 @@ impl ScheduledExecutor<'_> {
         let local_lock = self.master.try_local_lock()?;
         Ok(match self.master.store.open_run()? {
             Some(run) if run.state.is_stuck() => {
-                return Err(Fault::new(
-                    Cause::Refused,
-                    format!("run {} needs a person", run.start.run),
-                ));
+                return Err(Fault::refusal(format!("run {} needs a person", run.start.run)));
             }
             Some(run) => Err(format!("run {} has not ended", run.start.run)),
             None => local_lock.ok_or("another quorate command is running".into()),

@@ -10,7 +10,7 @@ use crate::cause;
 use crate::host::{Error, files, reserve, side};
 use crate::ports::Fs;
 use crate::profile::Profile;
-use crate::protocol::run::event::{Cause, Direction, Event, Fault, Record};
+use crate::protocol::run::event::{Direction, Event, Fault, Record};
 
 /// A run with its rollback writes about 6 kB, and each further try half of that.
 const JOURNAL_RESERVE_BYTES: u64 = 256 << 10;
@@ -22,7 +22,7 @@ pub fn refuse_if_disk_full(error: Error) -> Fault {
         return error.into();
     }
     let why = cause::chain(&error);
-    Fault::new(Cause::Refused, format!("there is no room for a rollback: {why}\nMake room there."))
+    Fault::refusal(format!("there is no room for a rollback: {why}\nMake room there."))
 }
 
 impl Run {

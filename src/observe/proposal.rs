@@ -6,7 +6,7 @@ use crate::cause;
 use crate::change::{Component, parse_version};
 use crate::manifest::image::version_in_tag;
 use crate::plan::Plan;
-use crate::protocol::run::event::{Cause, Fault, RunOptions};
+use crate::protocol::run::event::{Fault, RunOptions};
 
 pub struct Proposal {
     pub plan: Plan,
@@ -15,7 +15,7 @@ pub struct Proposal {
 }
 
 pub fn refused(error: &(dyn std::error::Error + 'static)) -> Fault {
-    Fault::new(Cause::Refused, cause::chain(error))
+    Fault::refusal(cause::chain(error))
 }
 
 /// Asks this master's own apiserver, because during an upgrade its peers run another version. If it
@@ -60,6 +60,6 @@ impl Proposal {
             }
             _ => return Ok(()),
         };
-        Err(Fault::new(Cause::Refused, message))
+        Err(Fault::refusal(message))
     }
 }

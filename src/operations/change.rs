@@ -8,7 +8,7 @@ use crate::observe::master::Master;
 use crate::observe::proposal::{Proposal, refused};
 use crate::plan::desired::DesiredChange;
 use crate::plan::{self, Disk, Facts, Plan};
-use crate::protocol::run::event::{Cause, Fault};
+use crate::protocol::run::event::Fault;
 use crate::targets;
 
 pub struct Apply(pub ChangeSet);
@@ -21,7 +21,7 @@ impl Operation for Apply {
         if let Some(component) = only_elsewhere(&self.0, &state.changes, &facts) {
             let message =
                 format!("{component} does not run on this host; use `quorate rollout` on a master");
-            return Err(Fault::new(Cause::Refused, message));
+            return Err(Fault::refusal(message));
         }
         let (set, profile, version) =
             (self.0.clone(), master.profile().clone(), facts.version.clone().ok());
@@ -57,10 +57,7 @@ pub fn require_no_undo_of_damaged_run(
     let Some(run) = damaged.iter().find(|run| run.is_undone_by(set, plan, in_force, place)) else {
         return Ok(());
     };
-    Err(Fault::new(
-        Cause::Refused,
-        format!("this could undo a change, since {run}\n{}", run.advice()),
-    ))
+    Err(Fault::refusal(format!("this could undo a change, since {run}\n{}", run.advice())))
 }
 
 /// The exact reverse of one run, from its backups.

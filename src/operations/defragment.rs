@@ -55,7 +55,7 @@ impl Operation for Defragment {
                 false if run.state.unlocked => {
                     let message =
                         "the NOSPACE alarm was cleared meanwhile; run this again, to take the lock";
-                    return Err(Fault::new(Cause::Refused, message));
+                    return Err(Fault::refusal(message));
                 }
                 false => executor.confirm_lock(run, Step::Write, true).await?,
             }
@@ -122,10 +122,10 @@ async fn defragment(master: &Master, member: &Member, compact: bool) -> Result<E
 async fn require_all_voters_healthy(master: &Master) -> Result<(), Fault> {
     let voters = peers::voters(&*master.etcd().await?, &master.cluster_state().await?, &[]).await;
     match voters.iter().find(|voter| voter.health.is_err() || voter.marked_down) {
-        Some(voter) => Err(Fault::new(
-            Cause::Refused,
-            format!("{} is down, and defragmenting another member could lose quorum", voter.label),
-        )),
+        Some(voter) => Err(Fault::refusal(format!(
+            "{} is down, and defragmenting another member could lose quorum",
+            voter.label
+        ))),
         None => Ok(()),
     }
 }

@@ -43,7 +43,7 @@ pub struct ConfigUpdate {
 }
 
 fn error(message: impl std::fmt::Display) -> Fault {
-    Fault::new(Cause::Refused, format!("cannot edit the ConfigMap kubeadm-config: {message}"))
+    Fault::refusal(format!("cannot edit the ConfigMap kubeadm-config: {message}"))
 }
 
 /// A permission error is a refusal, since retrying will not help.

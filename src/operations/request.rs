@@ -183,7 +183,7 @@ impl Task {
     /// Rechecks the open run: the local lock may have been released since the task was chosen.
     fn open(self, master: &Master, user: &str) -> Result<Run, RunError> {
         if let Some(recovery) = Recovery::unfinished(master.env.fs, &master.settings.state_dir) {
-            return Err(RunError::Other(Fault::new(Cause::Refused, recovery.to_string())));
+            return Err(RunError::Other(Fault::refusal(recovery.to_string())));
         }
         let open = master.store.open_run()?;
         let id = open.as_ref().map(|run| run.start.run.clone());
@@ -203,8 +203,7 @@ impl Task {
                 let _ = open.reserve(master.profile());
                 Ok(open)
             }
-            _ => Err(RunError::Other(Fault::new(
-                Cause::Refused,
+            _ => Err(RunError::Other(Fault::refusal(
                 "another run began or ended on this master meanwhile; see `quorate status`",
             ))),
         }

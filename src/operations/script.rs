@@ -119,7 +119,7 @@ fn require_as_backed_up(run: &Run) -> Result<(), Fault> {
         if side::read_entry(run.env.fs, &file.path)? != file.before {
             let message =
                 format!("someone else edited {} after it was backed up", file.path.display());
-            return Err(Fault::new(Cause::Refused, message));
+            return Err(Fault::refusal(message));
         }
     }
     Ok(())
@@ -227,10 +227,9 @@ async fn is_node_ready(run: &Run, node: &Node) -> Result<bool, Fault> {
         {
             Ok(false)
         }
-        Err(reason) => Err(Fault::new(
-            Cause::Refused,
-            format!("this master's Node cannot be read, so it could not be proven Ready: {reason}"),
-        )),
+        Err(reason) => Err(Fault::refusal(format!(
+            "this master's Node cannot be read, so it could not be proven Ready: {reason}"
+        ))),
     }
 }
 

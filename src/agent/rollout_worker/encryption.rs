@@ -17,7 +17,7 @@ use crate::plan::Plan;
 use crate::plan::encryption::Resource;
 use crate::protocol::records::Claimant;
 use crate::protocol::rollout::{NodePhase, Report, Rollout};
-use crate::protocol::run::event::{Cause, Fault};
+use crate::protocol::run::event::Fault;
 
 impl RolloutWorker {
     /// Publishes which keys this master has, for the other masters' reviews. Returns a refusal if
@@ -66,13 +66,12 @@ impl RolloutWorker {
         if resources.is_empty() || self.rollout.options.dry_run {
             return Ok(Default::default());
         }
-        let refuse = |reason| Fault::new(Cause::Refused, reason);
         let (rewrote, prefixes) = match self.master.profile().etcd_only {
             true => (false, self.await_rewritten().await),
-            false => self.rewrite(&resources).await.map_err(refuse)?,
+            false => self.rewrite(&resources).await.map_err(Fault::refusal)?,
         };
-        let removed =
-            !prefixes.is_empty() && self.remove_plaintext(&prefixes).await.map_err(refuse)?;
+        let removed = !prefixes.is_empty()
+            && self.remove_plaintext(&prefixes).await.map_err(Fault::refusal)?;
         Ok((rewrote || removed, prefixes))
     }
 

@@ -92,7 +92,7 @@ impl RolloutWorker {
         };
         let message =
             format!("no changed {component} became leader and stayed leader within {waited}{hint}");
-        Err(Fault::new(Cause::Refused, message))
+        Err(Fault::refusal(message))
     }
 
     fn is_another_master_waiting(&self) -> bool {

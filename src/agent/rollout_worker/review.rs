@@ -31,7 +31,7 @@ const MAX_DIFF_CHARS: usize = 30_000;
 impl RolloutWorker {
     pub(super) async fn review(&self) -> Result<Report, Fault> {
         let (master, rollout) = (&self.master, &self.rollout);
-        let refuse = |message: String| Err(Fault::new(Cause::Refused, message));
+        let refuse = |message: String| Err(Fault::refusal(message));
         let open = master.store.open_run()?;
         if let Some(run) = open.as_ref().filter(|run| run.state.is_stuck()) {
             return refuse(format!(

@@ -13,7 +13,7 @@ use crate::journal::run::Run;
 use crate::operations::request::{ExecutionRequest, RunError, Task, await_local_lock};
 use crate::plan::mask::mask;
 use crate::protocol::rollout::{self, Report};
-use crate::protocol::run::event::{Cause, Fault, RolloutPosition};
+use crate::protocol::run::event::{Fault, RolloutPosition};
 use crate::protocol::run::state::{Outcome, Phase, State};
 
 const ADMISSION_RETRY_INTERVAL: Duration = Duration::from_secs(5);
@@ -106,10 +106,7 @@ impl RolloutWorker {
     async fn require_unchanged_since_review(&self) -> Result<Option<String>, Fault> {
         let (state_store, status) = (self.master.state_store().await?, self.node_status());
         let stale = |what: String| {
-            Err(Fault::new(
-                Cause::Refused,
-                format!("{what} has changed since every master planned"),
-            ))
+            Err(Fault::refusal(format!("{what} has changed since every master planned")))
         };
         let sources = self.source_hashes(&state_store.key).await?;
         if let Some(path) =
@@ -140,10 +137,7 @@ impl RolloutWorker {
             await_local_lock(master, rollout.options.lock_wait, &Silent, &self.cancelled).await?;
         match master.store.open_run()? {
             Some(run) if run.state.is_stuck() => {
-                return Err(Fault::new(
-                    Cause::Refused,
-                    format!("run {} needs a person", run.start.run),
-                ));
+                return Err(Fault::refusal(format!("run {} needs a person", run.start.run)));
             }
             Some(_) => return Ok(None),
             None => {}

@@ -30,7 +30,7 @@ use crate::change::Component;
 use crate::observe::local::Node;
 use crate::observe::master::Master;
 use crate::plan::{Plan, mask};
-use crate::protocol::run::event::{Cause, Fault, RunOptions};
+use crate::protocol::run::event::{Fault, RunOptions};
 use crate::protocol::run::goal::{Goal, JobAction};
 use crate::protocol::run::policy::Policy;
 use paths::Paths;
@@ -208,5 +208,5 @@ pub fn refusal<'a>(blocking: impl IntoIterator<Item = &'a Check>) -> Option<Faul
     let lines =
         |check: &'a Check| [&check.summary].into_iter().chain(&check.evidence).chain(&check.next);
     let lines: Vec<&str> = blocking.into_iter().flat_map(lines).map(String::as_str).collect();
-    (!lines.is_empty()).then(|| Fault::new(Cause::Refused, lines.join("\n")))
+    (!lines.is_empty()).then(|| Fault::refusal(lines.join("\n")))
 }

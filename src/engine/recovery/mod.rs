@@ -17,7 +17,7 @@ use crate::observe::desired;
 use crate::observe::master::Master;
 use crate::protocol::lock;
 use crate::protocol::records::{ClusterState, Lock};
-use crate::protocol::run::event::{Cause, Fault, Step};
+use crate::protocol::run::event::{Fault, Step};
 use crate::protocol::run::state::{Outcome, Phase};
 
 pub enum OpenRun {
@@ -216,5 +216,5 @@ async fn require_healthy(master: &Master) -> Result<(), Fault> {
         master.settings.node,
         reasons.join("\n")
     );
-    Err(Fault::new(Cause::Refused, message))
+    Err(Fault::refusal(message))
 }

@@ -74,9 +74,7 @@ impl Executor<'_> {
             let left = self
                 .await_each(&endpoints, async |it, node| it.check_master_removed(node).await)
                 .await;
-            left.map_err(|why| {
-                Fault::new(Cause::Refused, format!("balancer.takeOut has run, but {why}"))
-            })
+            left.map_err(|why| Fault::refusal(format!("balancer.takeOut has run, but {why}")))
         };
         self.warn_if_must_proceed(run, left.await)
     }

@@ -14,7 +14,7 @@ use crate::checks::preflight::drain::{check_pod_losses, try_evict};
 use crate::checks::preflight::refusal;
 use crate::cluster::api::{Api, NodeView};
 use crate::journal::run::Run;
-use crate::protocol::run::event::{Cause, Cordon, Event, Fault, Step};
+use crate::protocol::run::event::{Cordon, Event, Fault, Step};
 use crate::protocol::run::state::Phase;
 
 /// How long to wait for a PodDisruptionBudget when the run will go ahead regardless.
@@ -71,7 +71,7 @@ impl Executor<'_> {
             if !matches!(obstacle, Obstacle::ApiUnavailable(_)) {
                 answered = Instant::now();
             }
-            let refuse = |message| Err(Fault::new(Cause::Refused, message));
+            let refuse = |message| Err(Fault::refusal(message));
             let waited = began.elapsed();
             let reason = match obstacle {
                 Obstacle::Loss(fault) => return Err(fault),

@@ -15,7 +15,7 @@ use crate::observe::encryption::running;
 use crate::observe::encryption::stored::Storage;
 use crate::plan::encryption::Config;
 use crate::profile::Profile;
-use crate::protocol::run::event::{Cause, Direction, Fault};
+use crate::protocol::run::event::{Direction, Fault};
 
 /// The file in a run's directory that holds etcd's revision from before the new key could be used.
 const REVISION_FILE: &str = "etcd-revision.json";
@@ -112,7 +112,7 @@ impl Executor<'_> {
                  {evidence}\n\
                  Run `quorate recover --finish`, or apply a corrective change that keeps it."
             );
-            Err(Fault::new(Cause::Refused, message))
+            Err(Fault::refusal(message))
         })
     }
 }

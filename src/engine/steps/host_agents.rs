@@ -136,7 +136,7 @@ impl Executor<'_> {
 
     fn timed_out(&self, rules: &HostAgentStatus, state: &str, reason: &str) -> Fault {
         let waited = format_duration(self.timeouts().restart);
-        Fault::new(Cause::Refused, format!("{} {state} after {waited}: {reason}", rules.writer))
+        Fault::refusal(format!("{} {state} after {waited}: {reason}", rules.writer))
     }
 
     pub(super) async fn restore_agents(&mut self, run: &Run) -> Result<(), Fault> {

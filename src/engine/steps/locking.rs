@@ -211,10 +211,9 @@ impl Executor<'_> {
                 return Ok(());
             }
             if began.elapsed() >= self.timeouts().cluster {
-                return Err(Fault::new(
-                    Cause::Refused,
-                    format!("cannot confirm that this run holds the lock: {reason}"),
-                ));
+                return Err(Fault::refusal(format!(
+                    "cannot confirm that this run holds the lock: {reason}"
+                )));
             }
             self.log.detail(&reason);
             sleep(POLL_INTERVAL).await;

@@ -113,10 +113,9 @@ impl Executor<'_> {
             && !planned.required.is_subset(&proof.healthy)
         {
             let unhealthy = list(planned.required.difference(&proof.healthy));
-            return Err(Fault::new(
-                Cause::Refused,
-                format!("the lock is kept, since these are not working here: {unhealthy}"),
-            ));
+            return Err(Fault::refusal(format!(
+                "the lock is kept, since these are not working here: {unhealthy}"
+            )));
         }
         if run.state.touched && run.state.direction == Direction::Forward {
             self.lacking = self.lacking(run, &state_store, &cluster_state).await;

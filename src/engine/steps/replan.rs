@@ -64,7 +64,7 @@ impl Executor<'_> {
             });
         tokio::select! {
             biased;
-            pulled = pull => pulled.map_err(|reason| Fault::new(Cause::Refused, reason)),
+            pulled = pull => pulled.map_err(Fault::refusal),
             Ok(_) = cancelled.wait_for(|cancelled| *cancelled) => self.check_interrupt(run),
         }
     }
@@ -84,7 +84,7 @@ impl Executor<'_> {
                     "`{line}` fails here, and so would the restart\nIts output is in {output}.\n{}",
                     precheck.advice
                 );
-                Fault::new(Cause::Refused, message)
+                Fault::refusal(message)
             },
         )
     }

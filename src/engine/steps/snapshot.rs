@@ -17,7 +17,7 @@ use crate::observe::master::Master;
 use crate::plan::Plan;
 use crate::ports::Fs;
 use crate::ports::fs::Open;
-use crate::protocol::run::event::{Cause, Event, Fault};
+use crate::protocol::run::event::{Event, Fault};
 
 impl Master {
     pub fn wants_snapshot(&self, plan: &Plan) -> bool {
@@ -69,10 +69,9 @@ impl Executor<'_> {
             }
             Err(reason) => {
                 let advice = "Fix that, or set `snapshots: 0` in /etc/quorate/config.yaml.";
-                return Err(Fault::new(
-                    Cause::Refused,
-                    format!("cannot save a snapshot of etcd: {reason}\n{advice}"),
-                ));
+                return Err(Fault::refusal(format!(
+                    "cannot save a snapshot of etcd: {reason}\n{advice}"
+                )));
             }
         }
         Ok(())

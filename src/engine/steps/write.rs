@@ -15,7 +15,7 @@ use crate::observe::local::Node;
 use crate::plan::{Access, FileEdit, FileEntry, PermissionEdit, SideEdit, rewrite};
 use crate::ports::Fs;
 use crate::profile::Profile;
-use crate::protocol::run::event::{Cause, Direction, Event, Fault, Planned, Step};
+use crate::protocol::run::event::{Direction, Event, Fault, Planned, Step};
 use crate::protocol::run::state::{CommandPhase, Phase};
 use crate::targets::unmet_setting;
 
@@ -232,7 +232,7 @@ fn foreign_edit(run: &Run, path: &Path, copy: Option<usize>) -> Fault {
              Take the change out of it by hand. {old}"
         ),
     };
-    Fault::new(Cause::Refused, message)
+    Fault::refusal(message)
 }
 
 /// Whether somebody's version of a file already has this run's settings as `target` has them.

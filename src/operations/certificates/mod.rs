@@ -83,8 +83,7 @@ impl Operation for Renew {
         };
         // A rollback needs no command, so it proceeds even if the profile no longer has one.
         let argv = executor.profile().renew_command.clone().or((!has_to_run).then(Vec::new));
-        let argv =
-            argv.ok_or_else(|| Fault::new(Cause::Refused, "the profile has no renewCommand"))?;
+        let argv = argv.ok_or_else(|| Fault::refusal("the profile has no renewCommand"))?;
         let script = Script { argv, environment: [].into(), timeout: executor.timeouts().agents };
         let env = run.env;
         run_once(executor, run, &script, |files| check_renewed_files(env, files, self.days))

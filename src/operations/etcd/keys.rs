@@ -1,7 +1,6 @@
 //! The keys by which the masters of one cluster know each other's backups and messages, with no
 //! etcd to ask.
 
-use super::refusal;
 use crate::cluster::last_seen::LastSeenFile;
 use crate::cluster::state_store::read_key;
 use crate::observe::master::Master;
@@ -19,7 +18,8 @@ pub struct Keys {
 impl Keys {
     pub fn of(master: &Master) -> Result<Self, Fault> {
         let (env, state_dir) = (master.env, master.settings.state_dir.clone());
-        let unnamed = || refusal("no manifest names the service-account signing key; set keyFile");
+        let unnamed =
+            || Fault::refusal("no manifest names the service-account signing key; set keyFile");
         let configured = read_key(env.fs, &master.key_path().ok_or_else(unnamed)?)?;
         let keyring = LastSeenFile { env, state_dir }.load(env.fs)?.map(|it| it.keyring);
         let others = keyring.iter().flat_map(|it| it.keys()).filter(|key| **key != configured);

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use http::Uri;
 
-use super::{explain, refusal};
+use super::explain;
 use crate::change::{Component, Edit, Flags, Setting};
 use crate::cluster::certificates;
 use crate::cluster::etcd::Peer;
@@ -46,11 +46,11 @@ impl LocalMember {
     pub async fn find(master: &Master) -> Result<Self, Fault> {
         let (env, profile) = (master.env, master.profile());
         if let Some(reason) = profile.unmanaged.get(&ETCD) {
-            return Err(refusal(format!(
+            return Err(Fault::refusal(format!(
                 "quorate cannot stop and start etcd on this host: {reason}"
             )));
         } else if profile.template.is_some() {
-            return Err(refusal(
+            return Err(Fault::refusal(
                 "quorate cannot stop and start etcd where manifests come from a template",
             ));
         }
@@ -60,7 +60,7 @@ impl LocalMember {
             Some((source, _))
                 if source.pod.containers.iter().flat_map(|it| it.component).count() > 1 =>
             {
-                return Err(refusal(format!(
+                return Err(Fault::refusal(format!(
                     "{} runs other components too",
                     source.path.display()
                 )));
@@ -74,7 +74,7 @@ impl LocalMember {
                 let none =
                     ["this host has no manifest or unit for a member of this cluster's etcd"
                         .into()];
-                let none = || refusal([&none[..], &live.unreadable].concat().join("\n"));
+                let none = || Fault::refusal([&none[..], &live.unreadable].concat().join("\n"));
                 let (unit, launch) = find_service(master).await?.ok_or_else(none)?;
                 let flags = launch.pod.flags(ETCD);
                 let data_dir = flags.last("data-dir").map(PathBuf::from);
@@ -82,13 +82,13 @@ impl LocalMember {
             }
         };
         if let Some(name) = UNSUPPORTED_FLAGS.into_iter().find(|name| flags.last(name).is_some()) {
-            return Err(refusal(format!(
+            return Err(Fault::refusal(format!(
                 "quorate cannot replace the data of an etcd that has --{name}"
             )));
         }
         let data_dir = data_dir.filter(|path| path.is_absolute());
-        let data_dir =
-            data_dir.ok_or_else(|| refusal("etcd's --data-dir must be a full path on the host"))?;
+        let data_dir = data_dir
+            .ok_or_else(|| Fault::refusal("etcd's --data-dir must be a full path on the host"))?;
         let on_host = |flag| {
             if in_pod.is_some() {
                 live.host_file(ETCD, flag)
@@ -107,7 +107,7 @@ impl LocalMember {
             certificates::expiry(self.env.fs, path).is_some_and(|(at, _)| at <= self.env.now())
         };
         self.certificates.iter().find(has_expired).map_or(Ok(()), |path| {
-            Err(refusal(format!(
+            Err(Fault::refusal(format!(
                 "{} has expired\nRenew it first; see `quorate doctor`. etcd's data may be intact.",
                 path.display()
             )))
@@ -179,12 +179,13 @@ impl LocalMember {
             RunsAs::Pod { manifest, .. } => {
                 let text =
                     manifest::edit(&aside::read(self.env.fs, manifest)?, &[edit]).map_err(explain);
-                let text =
-                    text.map_err(|reason| refusal(format!("{}: {reason}", manifest.display())))?;
+                let text = text.map_err(|reason| {
+                    Fault::refusal(format!("{}: {reason}", manifest.display()))
+                })?;
                 Ok([(parked::path(manifest), Some(text))].into())
             }
             RunsAs::Service { unit, .. } => {
-                unit.edit(&master.side_file_folders(), &edit).map_err(refusal)
+                unit.edit(&master.side_file_folders(), &edit).map_err(Fault::refusal)
             }
         }
     }
@@ -220,7 +221,7 @@ impl LocalMember {
             RunsAs::Service { launch, .. }
                 if has_user(launch) && !self.env.fs.is_dir(&self.data_dir) =>
             {
-                Err(refusal(format!(
+                Err(Fault::refusal(format!(
                     "{} is missing; create it, and give it to etcd's user",
                     self.data_dir.display()
                 )))
@@ -264,7 +265,7 @@ fn on_host(url: &Uri, host: &str) -> String {
 async fn own_peer(env: Env, flags: &Flags) -> Result<Peer, Fault> {
     let flag = |name: &str| match flags.last(name) {
         Some(value) if !is_expanded(value) => Ok(value),
-        _ => Err(refusal(format!("etcd's --{name} must be set, with no placeholder in it"))),
+        _ => Err(Fault::refusal(format!("etcd's --{name} must be set, with no placeholder in it"))),
     };
     let urls = |name| flag(name).map(|list| list.split(',').map(|url| url.trim().into()).collect());
     let member = wire::Member {
@@ -277,7 +278,7 @@ async fn own_peer(env: Env, flags: &Flags) -> Result<Peer, Fault> {
     // With another host's files, this one would remove that host's member.
     match peer.is_local(env.net) {
         true => Ok(peer),
-        false => Err(refusal(format!(
+        false => Err(Fault::refusal(format!(
             "etcd's peer URL, {}, does not lead to this host",
             peer.peer_urls[0]
         ))),
@@ -320,7 +321,7 @@ async fn find_service(master: &Master) -> Result<Option<(UnitSource, Launch)>, F
                 }
             }
             Err(reason) => {
-                unreadable = Some(refusal(format!(
+                unreadable = Some(Fault::refusal(format!(
                     "quorate cannot tell how {} starts etcd: {reason}",
                     unit.name
                 )))

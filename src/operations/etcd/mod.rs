@@ -23,10 +23,6 @@ pub use context::Context;
 
 use crate::protocol::run::event::{Cause, Fault};
 
-fn refusal(message: impl Into<String>) -> Fault {
-    Fault::new(Cause::Refused, message.into())
-}
-
 fn failure(message: impl Into<String>) -> Fault {
     Fault::new(Cause::Error, message.into())
 }

@@ -5,7 +5,7 @@ use tokio::time::Instant;
 
 use super::lock::MembershipLock;
 use super::survey::{self, Survey};
-use super::{Context, explain, refusal};
+use super::{Context, explain};
 use crate::cluster::etcd::{Etcd, Peer};
 use crate::journal::etcd::recovery::{Procedure, Recovery, Stopped};
 use crate::list;
@@ -30,14 +30,14 @@ impl<'a> Removal<'a> {
             None => false,
             Some(Procedure::Remove { member }) if member == name => true,
             Some(_) => {
-                return Err(refusal(
+                return Err(Fault::refusal(
                     context.unfinished() + "\nOr remove that member from another master.",
                 ));
             }
         };
         let survey = Survey::take(master, &[]).await?;
         let no_quorum = || {
-            refusal(format!(
+            Fault::refusal(format!(
                 "{}, so it cannot remove a member\nSee `quorate doctor`.",
                 survey.trouble()
             ))
@@ -48,7 +48,7 @@ impl<'a> Removal<'a> {
             [member] => Some(member.clone()),
             ref several => {
                 let ids = list(several.iter().map(|it| format!("{:x}", it.id)));
-                return Err(refusal(format!(
+                return Err(Fault::refusal(format!(
                     "several members are called {name}; give one of the ids {ids}"
                 )));
             }
@@ -74,7 +74,8 @@ impl<'a> Removal<'a> {
     pub async fn run(&self) -> Result<(), Fault> {
         let context = self.context;
         let title = format!("the removal of {}", self.name);
-        let lock = MembershipLock::queue(context, self.client()?, &title).await.map_err(refusal)?;
+        let lock =
+            MembershipLock::queue(context, self.client()?, &title).await.map_err(Fault::refusal)?;
         let procedure = Procedure::Remove { member: self.name.clone() };
         context.save(&Recovery { procedure, stopped: Stopped::default() })?;
         let removed = Box::pin(self.remove(&lock)).await;
@@ -110,7 +111,7 @@ impl<'a> Removal<'a> {
 
 async fn require_gone(etcd: &Etcd, member: &Peer, members: &[Peer]) -> Result<(), Fault> {
     if member.has_started() && etcd.status(&member.member).await.is_ok() {
-        return Err(refusal(format!(
+        return Err(Fault::refusal(format!(
             "{} still answers\nTo replace its data, run `quorate etcd rejoin` there. To retire it, stop it first.",
             member.label()
         )));
@@ -123,7 +124,7 @@ async fn require_gone(etcd: &Etcd, member: &Peer, members: &[Peer]) -> Result<()
         .count();
     match healthy > voters.len() / 2 {
         true => Ok(()),
-        false => Err(refusal(format!(
+        false => Err(Fault::refusal(format!(
             "only {healthy} of the {} voters that would be left are healthy",
             voters.len()
         ))),

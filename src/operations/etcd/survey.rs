@@ -331,7 +331,7 @@ pub(super) async fn hearsay(
     for host in given {
         let peer = member.peer_on(host, host).await;
         peer.socket.ok_or_else(|| {
-            super::refusal(format!("--peer {host} is no address or known host name"))
+            Fault::refusal(format!("--peer {host} is no address or known host name"))
         })?;
         peers.push(peer);
     }

@@ -24,7 +24,7 @@ use crate::plan::Facts;
 use crate::plan::desired::DesiredChange;
 use crate::plan::kubeadm::{Configuration, Export};
 use crate::ports::{Env, Fs};
-use crate::protocol::run::event::{Cause, Fault};
+use crate::protocol::run::event::Fault;
 use crate::targets;
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
@@ -91,7 +91,7 @@ pub async fn check(
 ) -> Result<UpgradeCheck, Fault> {
     let (record, facts) = (master.record().await?, targets::facts(master).await?);
     let changes = master.desired(Some(&record))?.changes;
-    let running = facts.known_version().map_err(|why| Fault::new(Cause::Refused, why))?;
+    let running = facts.known_version().map_err(Fault::refusal)?;
     let config = ConfigUpdate::plan(master, &record.changes, &changes, &facts).await?;
     let configuration = config.as_ref().map(|config| &config.stored);
     let upgrade = Upgrade {

@@ -12,7 +12,6 @@ use crate::host::{self, aside, files, tree};
 use crate::observe::master::Master;
 use crate::operations::encryption::retired;
 use crate::operations::etcd::local_member::{LocalMember, RunsAs};
-use crate::operations::etcd::refusal;
 use crate::plan::desired::DesiredChange;
 use crate::plan::kubeadm::paths_in;
 use crate::plan::{FileEntry, secrets};
@@ -60,7 +59,7 @@ pub fn collect(
     for path in paths.into_iter().filter(|path| path.is_absolute() && fs.is_file(path)) {
         let about = fs.metadata(&path).map_err(host::Error::io("read", &path))?;
         let too_large = || {
-            refusal(format!(
+            Fault::refusal(format!(
                 "with {}, the files for the backup pass {} MiB",
                 path.display(),
                 MAX_FILE_BYTES >> 20

@@ -17,7 +17,7 @@ use super::local_member::LocalMember;
 use super::scratch::{RESTORED, Scratch, Served};
 use super::survey::{self, Survey};
 use super::tools::Tools;
-use super::{Context, explain, failure, refusal};
+use super::{Context, explain, failure};
 use crate::change::Component;
 use crate::checks::snapshot_space::SnapshotSpace;
 use crate::cluster::etcd::{Etcd, Member};
@@ -107,7 +107,10 @@ impl<'a> Backup<'a> {
         // A backup of an empty cluster would push the real ones out.
         let serving = survey.serving().filter(|it| !it.status.has_corrupt_alarm);
         let no_source = || {
-            refusal(format!("{}, so no backup is taken\nSee `quorate doctor`.", survey.trouble()))
+            Fault::refusal(format!(
+                "{}, so no backup is taken\nSee `quorate doctor`.",
+                survey.trouble()
+            ))
         };
         let source = serving.min_by_key(|it| !it.is_local).ok_or_else(no_source)?;
         survey.remember(master)?;
@@ -176,12 +179,12 @@ impl<'a> Backup<'a> {
         let copy = copy_to.filter(shares_disk).map(|folder| (folder, 1));
         for (folder, copies) in [(directory, COPIES_ON_DISK)].into_iter().chain(copy) {
             let check = SnapshotSpace::of(env, folder.into(), database, copies, data)
-                .map_err(refusal)?
+                .map_err(Fault::refusal)?
                 .check();
             if check.blocks() {
                 let advice =
                     "Make room, lower backup.keep, or set backup.directory to another disk.".into();
-                return Err(refusal(
+                return Err(Fault::refusal(
                     [vec![check.summary], check.evidence, vec![advice]].concat().join("\n"),
                 ));
             }

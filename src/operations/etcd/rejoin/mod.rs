@@ -6,11 +6,11 @@ mod wait;
 
 use std::path::PathBuf;
 
+use super::Context;
 use super::handshake::Announced;
 use super::local_member::{LocalMember, RunsAs};
 use super::lock::MembershipLock;
 use super::survey::{self, Survey};
-use super::{Context, refusal};
 use crate::cluster::etcd::Peer;
 use crate::journal::etcd::recovery::{Procedure, Recovery};
 use crate::protocol::run::event::{Cause, Fault};
@@ -41,7 +41,7 @@ impl<'a> Rejoin<'a> {
         let (master, open) = (context.master, context.load()?);
         let member = LocalMember::find(master).await?;
         let procedure = match open.as_ref().map(|it| &it.procedure) {
-            Some(Procedure::Remove { .. }) => return Err(refusal(context.unfinished())),
+            Some(Procedure::Remove { .. }) => return Err(Fault::refusal(context.unfinished())),
             Some(same @ Procedure::Rejoin { .. }) => same.clone(),
             _ => Procedure::Rejoin { learner: None },
         };
@@ -66,13 +66,13 @@ impl<'a> Rejoin<'a> {
         if installs.is_some_and(|id| {
             !is_announced && !options.awaits_restore && survey.restored_other_than(id).is_none()
         }) {
-            return Err(refusal(context.unfinished()));
+            return Err(Fault::refusal(context.unfinished()));
         } else if !(is_open || rejoin.awaits_restore || is_announced)
             && Box::pin(rejoin.is_in_good_order(&survey)).await?
         {
             return Ok(None);
         } else if others.is_empty() {
-            return Err(refusal(
+            return Err(Fault::refusal(
                 "this master knows of no other member to rejoin\nName the host of one with --peer. If \
                  there is none, use `quorate etcd restore`.",
             ));
@@ -126,9 +126,9 @@ impl<'a> Rejoin<'a> {
             }
             (_, None) => {}
         }
-        result.map_err(
-            |fault| if fault.cause == Cause::Unhealthy { refusal(fault.message) } else { fault },
-        )
+        result.map_err(|fault| {
+            if fault.cause == Cause::Unhealthy { Fault::refusal(fault.message) } else { fault }
+        })
     }
 
     async fn finish(&self, lock: MembershipLock) -> Result<(), Fault> {

@@ -8,7 +8,6 @@ use crate::checks::snapshot_space::HEADROOM;
 use crate::cluster::etcd::{Etcd, Peer};
 use crate::host::eviction;
 use crate::observe::control_plane::{Deadline, Depth, MemberView, observe_etcd};
-use crate::operations::etcd::refusal;
 use crate::operations::etcd::survey::{self, Answer, Survey};
 use crate::protocol::run::event::Fault;
 
@@ -24,7 +23,7 @@ impl Rejoin<'_> {
         let Some(silent) = survey.local().and_then(|own| survey.silent_voter(own)) else {
             return Ok(true);
         };
-        Err(refusal(format!(
+        Err(Fault::refusal(format!(
             "the member serves, but {} does not answer, and etcd may have been restored there\n\
              Run this again once it answers. If its member is broken, run `quorate etcd rejoin` there.",
             silent.label()
@@ -41,7 +40,7 @@ impl Rejoin<'_> {
     ) -> Result<(), Fault> {
         self.check_others(members)
             .await
-            .map_err(|reason| refusal(format!("etcd has a CORRUPT alarm, and {reason}")))?;
+            .map_err(|reason| Fault::refusal(format!("etcd has a CORRUPT alarm, and {reason}")))?;
         let ids = etcd.corrupt_members().await?;
         let named = Vec::from_iter(members.iter().filter(|it| ids.contains(&it.id)));
         if named.iter().any(|it| it.is_same_as(&self.member.peer))
@@ -49,7 +48,7 @@ impl Rejoin<'_> {
         {
             return Ok(());
         }
-        Err(refusal(match named.first() {
+        Err(Fault::refusal(match named.first() {
             Some(peer) => format!("etcd's CORRUPT alarm names {}; run `quorate etcd rejoin` there", peer.label()),
             None => "etcd's CORRUPT alarm names no member, and their data is the same; run `etcdctl alarm disarm`".into(),
         }))
@@ -75,7 +74,7 @@ impl Rejoin<'_> {
             hashes.iter().any(|it| it.differs_from(own)),
         ) {
             (false, false) => {
-                Err(refusal("the members' data could not be compared; run this again"))
+                Err(Fault::refusal("the members' data could not be compared; run this again"))
             }
             (is_same, _) => Ok(is_same),
         }

@@ -11,12 +11,12 @@ use std::path::PathBuf;
 
 use data::{Origin, Prepared};
 
+use super::Context;
 use super::backup::archive::Contents;
 use super::local_member::LocalMember;
 use super::scratch::Scratch;
 use super::survey::{self, Answer, Survey};
 use super::tools::Tools;
-use super::{Context, refusal};
 use crate::cluster::etcd::Peer;
 use crate::host::tree;
 use crate::journal::etcd::recovery::{Procedure, Recovery, Stopped};
@@ -81,7 +81,7 @@ impl<'a> Restore<'a> {
                 same.clone()
             }
             Some(Procedure::Restore { cluster_id: Some(_), .. }) if !options.again => {
-                return Err(refusal(
+                return Err(Fault::refusal(
                     context.unfinished() + "\nTo give that up for other data, pass --again.",
                 ));
             }
@@ -110,7 +110,7 @@ impl<'a> Restore<'a> {
         restore.member.require_unexpired_certificates()?;
         if let Some(cluster_id) = restore.recovery.installs() {
             return match restore.survey.restored_other_than(cluster_id) {
-                Some(node) => Err(refusal(format!(
+                Some(node) => Err(Fault::refusal(format!(
                     "etcd has since been restored on {node}\nRun `quorate etcd rejoin` here."
                 ))),
                 None => Ok(Begun::Open(restore, Stage::Installing { cluster_id })),
@@ -147,17 +147,17 @@ impl<'a> Restore<'a> {
         let tools =
             Tools::find(master, Some(&self.member), options.backup.is_none(), &scratch.folder)
                 .await;
-        let tools = tools.map_err(refusal)?;
+        let tools = tools.map_err(Fault::refusal)?;
         self.bumps_revision = tools.can_bump_revision;
         if !tools.can_bump_revision && !options.accepts_old_revision {
-            return Err(refusal(
+            return Err(Fault::refusal(
                 "this etcd's tools cannot bump the revision, so clients would keep what they have cached\n\
                  Put an etcdutl of 3.5.10 or later in /usr/local/bin. Or pass `--accept old-revision`, and \
                  restart every kubelet and controller afterwards.",
             ));
         }
         if let Some(given) = &options.backup {
-            let bad = |reason| refusal(format!("cannot restore {given}: {reason}"));
+            let bad = |reason| Fault::refusal(format!("cannot restore {given}: {reason}"));
             let unpack = source::unpack(
                 master,
                 &self.survey.keys,
@@ -182,13 +182,13 @@ impl<'a> Restore<'a> {
     fn require_best_survivor(&self, is_open: bool) -> Result<(), Fault> {
         let (fs, data) = (self.context.master.env.fs, self.member.data());
         if !fs.is_file(&data.join("snap/db")) {
-            return Err(refusal(format!("{} has no data to restore from", data.display())));
+            return Err(Fault::refusal(format!("{} has no data to restore from", data.display())));
         } else if self
             .survey
             .serving()
             .any(|it| !(it.status.has_corrupt_alarm || it.is_local && is_open))
         {
-            return Err(refusal(
+            return Err(Fault::refusal(
                 "etcd has quorum, so --from-member could only lose writes\nRun `quorate etcd rejoin` on a \
                  master whose member is broken.",
             ));
@@ -196,9 +196,9 @@ impl<'a> Restore<'a> {
         self.survey
             .local()
             .map_or(Ok(()), |own| self.require_none_newer(own.status.revision))
-            .map_err(refusal)?;
+            .map_err(Fault::refusal)?;
         source::require_room(fs, &data, tree::walk(fs, &data)?.iter().map(|it| it.1.len).sum())
-            .map_err(refusal)
+            .map_err(Fault::refusal)
     }
 
     fn require_none_newer(&self, revision: i64) -> Result<(), String> {
@@ -219,7 +219,7 @@ impl<'a> Restore<'a> {
             && options.peers.is_empty()
             && self.context.master.store.cached_members().is_empty()
         {
-            return Err(refusal(
+            return Err(Fault::refusal(
                 "this master does not know who etcd's members were\nName the host of each with --peer.",
             ));
         }
@@ -230,7 +230,7 @@ impl<'a> Restore<'a> {
             options.fenced.iter().find(|name| !others.iter().any(|it| it.is_called(name)))
         {
             let known = list(others.iter().map(Peer::label));
-            return Err(refusal(format!(
+            return Err(Fault::refusal(format!(
                 "--fenced {name} names none of the other members, which are: {known}"
             )));
         }
@@ -240,7 +240,7 @@ impl<'a> Restore<'a> {
         let answering =
             |peer: &&Peer| answers.iter().filter_map(Answer::peer).any(|it| it.is_same_as(peer));
         self.fenced.iter().find(answering).map_or(Ok(()), |peer| {
-            Err(refusal(format!(
+            Err(Fault::refusal(format!(
                 "{} answers, so it is not fenced\nRun `quorate etcd rejoin` there instead.",
                 peer.label()
             )))
