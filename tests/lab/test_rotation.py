@@ -54,6 +54,7 @@ def test_ten_thousand_secrets_are_encrypted_and_rotated_under_a_client(cluster):
     names = fill(cluster, 10_000)
     outputs = [m1.quorate("rotate", "encryption-key", "--dry-run").expect(0)]
     assert "pass 2 (write), which can never be undone" in outputs[0].stdout
+    assert "It takes a reload and no restart" in outputs[0].stdout
     assert not any(master.exists(KEYS) for master in cluster)
 
     with using_secrets(cluster, names) as traffic:
@@ -171,6 +172,7 @@ def test_tokens_work_throughout_a_rotation_and_old_ones_fail_once_the_key_is_dro
     with using_token(cluster, token) as traffic:
         outputs.append(m2.quorate(*SIGNING, deadline=900).expect(0))
     assert traffic.wrong == [] and traffic.succeeded > 50 and answers(cluster, old_token) == {"200"}
+    assert "--drop-old` before the next rotation" in m1.quorate(*SIGNING).expect(3).stderr
     users, (new_key,) = outputs[-1].json()["oldKeyUsers"], {master.read(f"{PKI}/sa.key") for master in cluster}
     assert "default/legacy" in users["secrets"] and f"default/{pod}" in users["pods"]
     assert new_key != old_key and not any(master.exists(f"{PKI}/sa.key.next") for master in cluster)
