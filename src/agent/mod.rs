@@ -41,11 +41,11 @@ use tokio::sync::Notify;
 use tokio::sync::watch::Receiver;
 
 use self::socket::Socket;
-use crate::cause;
 use crate::cluster::presence::Presence;
 use crate::host::{self, detect};
 use crate::journal::store::LocalLock;
 use crate::observe::master::Master;
+use crate::observe::proposal::refused;
 use crate::operations::request::{ExecutionRequest, ExecutionResult, RunError};
 use crate::ports::Env;
 use crate::protocol::run::event::Fault;
@@ -101,8 +101,7 @@ pub async fn serve(env: Env, config_dir: PathBuf) -> Result<(), host::Error> {
 
 /// Each task opens its own `Master`, so that it uses the current configuration and certificates.
 fn open_master(env: Env, config_dir: &Path) -> Result<Master, Fault> {
-    let settings =
-        detect::settings(env, config_dir).map_err(|error| Fault::refusal(cause::chain(&error)))?;
+    let settings = detect::settings(env, config_dir).map_err(|error| refused(&error))?;
     Ok(Master::new(env, settings))
 }
 

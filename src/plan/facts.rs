@@ -111,7 +111,7 @@ impl Facts {
 
     /// Makes the component's processes new ones. Where a rendering decides the arguments, they keep
     /// those that they have.
-    pub(super) fn restart(&mut self, component: Component) {
+    pub(super) fn assume_restarted(&mut self, component: Component) {
         let container = self.pod(component).ok().and_then(|pod| pod.container(component));
         let args = container.and_then(|it| it.arguments()).filter(|args| {
             self.appended_to(component).next().is_none()
@@ -119,7 +119,9 @@ impl Facts {
         });
         for process in self.running.iter_mut().filter(|it| it.component == component) {
             process.age = Duration::ZERO;
-            args.iter().for_each(|args| process.args.clone_from(args));
+            if let Some(args) = &args {
+                process.args.clone_from(args);
+            }
         }
     }
 

@@ -23,7 +23,6 @@ pub fn passes(
         let plan = update(set, &state, profile, &facts)?;
         state.apply_set(set, &plan.footprints, &Provenance::default());
         facts = after(facts, &plan)?;
-        plan.restarts.iter().for_each(|component| facts.restart(*component));
         plans.push(plan);
     }
     let been_through = |plans: &[Plan]| {
@@ -55,6 +54,9 @@ pub(super) fn after(mut facts: Facts, plan: &Plan) -> Result<Facts, Error> {
     for edit in &plan.files {
         facts.put_manifest(&edit.path, edit.after.clone())?;
     }
-    Ok(facts
-        .with_files(plan.side_files.iter().map(|it| (it.path.clone(), it.after.clone())).collect()))
+    facts.write(plan.side_files.iter().map(|it| (it.path.clone(), it.after.clone())).collect());
+    for component in &plan.restarts {
+        facts.assume_restarted(*component);
+    }
+    Ok(facts)
 }

@@ -413,6 +413,6 @@ impl Fault {
 
 impl From<RecordError> for Fault {
     fn from(error: RecordError) -> Self {
-        Self::new(Cause::Refused, error.to_string())
+        Self::refusal(error.to_string())
     }
 }
